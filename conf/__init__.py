@@ -1,0 +1,1 @@
+"""The YAML that Hydra composes: the defaults, and ready sweeps under sweep/."""

@@ -1,0 +1,61 @@
+"""Compiling kernels, and spreading them over threads."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from calsweep.kernels import cache
+
+Array = npt.NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
+
+# Below about this many elementary steps, a thread costs more than it saves.
+_WORK_PER_THREAD = 1 << 19
+
+
+def kernel(function: Function) -> Function:
+    """Compile an entry point on first use. No fastmath: NaN and infinity carry meaning here."""
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    if folder := cache.folder():
+        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            dispatcher.enable_caching()
+        finally:
+            numba.config.CACHE_DIR = previous
+    return cast(Function, dispatcher)
+
+
+def inlined(function: Function) -> Function:
+    """Compile a helper into its callers, where LLVM drops the results that they do not use."""
+    options = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+    return cast(Function, numba.extending.register_jitable(**options)(function))
+
+
+def as_array(tensor: Tensor, dtype: torch.dtype | None = None) -> Array:
+    """A contiguous view, or a copy where the layout or the type asks for one."""
+    return tensor.to(dtype or tensor.dtype).contiguous().numpy()
+
+
+def in_parallel(
+    work: Callable[[int, int], Result], items: int, cost: float, most_parts: int | None = None
+) -> list[Result]:
+    """Call work(start, stop) over ranges that cover the items, each of which takes `cost` steps.
+
+    It takes as many threads as torch may use in the calling thread: one in a decoding worker.
+    """
+    parts = min(torch.get_num_threads(), int(items * cost) // _WORK_PER_THREAD, items)
+    if most_parts is not None:
+        parts = min(parts, most_parts)
+    if parts <= 1:
+        return [work(0, items)]
+    first, *others = itertools.pairwise(items * part // parts for part in range(parts + 1))
+    with ThreadPoolExecutor(len(others)) as pool:
+        futures = [pool.submit(work, *bounds) for bounds in others]
+        return [work(*first), *(future.result() for future in futures)]

@@ -1,0 +1,79 @@
+"""Bin search, and float64 sums by cell and bucket.
+
+Rows pass through in blocks, widened to float64 while in cache, so one compiled loop serves every
+mix of column types. Threads take ranges of rows and keep their own sums, where those are small
+beside the rows.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, kernel
+from calsweep.kernels.interface import Summands, Tallies, check_indices, check_summands
+
+_BLOCK = 16_384
+_SLOTS = 1024  # equal parts of [0, 1] that narrow the search; a power of two, so scaling is exact
+
+
+def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
+    check_summands(summands, buckets)
+    check_indices(buckets, bucket_count, "buckets")
+    row_buckets, rows = as_array(buckets), len(buckets)
+    shape = len(summands.cuts) + 1, bucket_count, len(summands.columns) + 1
+
+    def work(start: int, stop: int) -> tuple[Array, Array]:
+        sums, counts = np.zeros(shape), np.zeros(shape[0], np.int64)
+        for first, cells, values in blocks(summands, start, stop):
+            _tally(cells, row_buckets[first:], values, sums, counts)
+        return sums, counts
+
+    (sums, counts), *others = in_parallel(work, rows, 8, most_parts=rows // (shape[0] * shape[1]))
+    for more_sums, more_counts in others:
+        sums += more_sums
+        counts += more_counts
+    return Tallies(torch.from_numpy(sums).permute(2, 0, 1).contiguous(), torch.from_numpy(counts))
+
+
+def blocks(summands: Summands, start: int, stop: int) -> Iterator[tuple[int, Array, Array]]:
+    """Each block's first row, its rows' cells, and its weights above its columns."""
+    columns = [column.numpy() for column in summands.columns]
+    cuts = as_array(summands.cuts, torch.float64)
+    cuts_below = np.searchsorted(cuts, np.arange(_SLOTS + 1) / _SLOTS)
+    cuts_below[0], cuts_below[-1] = 0, len(cuts)
+    size = min(_BLOCK, stop - start)
+    cells, values = np.zeros(size, np.uint32), np.ones((len(columns) + 1, size))
+    for first in range(start, stop, _BLOCK):
+        size = min(_BLOCK, stop - first)
+        if summands.weights is not None:
+            values[0, :size] = summands.weights.numpy()[first : first + size]
+        for index, column in enumerate(columns, 1):
+            values[index, :size] = column[first : first + size]
+        if len(cuts):
+            _find_cells(values[1], cuts, cuts_below, cells[:size])
+        yield first, cells[:size], values
+
+
+@kernel
+def _find_cells(positions: Array, cuts: Array, cuts_below: Array, cells: Array) -> None:
+    for row in range(len(cells)):
+        position = positions[row]
+        slot = int(min(position * _SLOTS, _SLOTS - 1.0)) if position > 0 else 0
+        low, high = cuts_below[slot], cuts_below[slot + 1]
+        while low < high:
+            middle = (low + high) >> 1
+            above = cuts[middle] < position
+            low, high = (middle + 1 if above else low), (high if above else middle)
+        cells[row] = low
+
+
+@kernel
+def _tally(cells: Array, buckets: Array, values: Array, sums: Array, counts: Array) -> None:
+    for row in range(len(cells)):
+        cell, bucket, weight = cells[row], np.uint32(buckets[row]), values[0, row]
+        counts[cell] += 1
+        sums[cell, bucket, 0] += weight
+        for column in range(1, len(values)):
+            sums[cell, bucket, np.uint32(column)] += weight * values[np.uint32(column), row]

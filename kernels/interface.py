@@ -1,0 +1,101 @@
+"""What every back end computes. Tensors go in and come out on the back end's own device.
+
+Shapes: n rows, K classes, M inverse temperatures (β = 1/T) a row, C cells, V columns, G buckets
+and R replicates. float64 logits are worked on in float64, all others in float32; sums across
+rows are always float64.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Scores(NamedTuple):
+    """What softmax(β·logits) says of each row. Nothing is defined for an invalid row."""
+
+    confidence: Tensor  # [M, n] float64, the largest probability
+    nll: Tensor  # [M, n] in the working precision
+    brier: Tensor  # [M, n] in the working precision, summed over classes
+    correct: Tensor  # [n] bool, whether the first of the largest logits is the label's
+    invalid: Tensor  # [n] bool, the row holds NaN or +inf, or nothing but -inf
+
+
+class Derivatives(NamedTuple):
+    """The NLL and its derivatives in β. The k-th is multiplied by β^k, so none has a unit.
+
+    Invalid rows, and rows whose label has the logit -inf, count as zero everywhere.
+    """
+
+    sums: Tensor  # [groups, M, 4] weighted sums of the NLL and its first three derivatives
+    slope: Tensor  # [n] each row's first derivative at its first β, unweighted
+    curvature: Tensor  # [n] the second
+    used: Tensor  # [n] bool, whether the row counted
+    invalid: Tensor  # [n] bool, as in Scores
+
+
+class Summands(NamedTuple):
+    """Columns to be summed by cell. Cell i holds the rows with cuts[i-1] < columns[0] <= cuts[i]."""
+
+    columns: Sequence[Tensor]  # V tensors [n], float or bool
+    weights: Tensor | None  # [n] float64; None weighs every row 1
+    cuts: Tensor  # [C - 1] float64, ascending; with none, all rows share one cell
+
+
+class Tallies(NamedTuple):
+    sums: Tensor  # [1 + V, C, G] the weight, then each column's weighted sum
+    counts: Tensor  # [C] int64, rows in each cell
+
+
+class Kernels(Protocol):
+    def score(self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scores:
+        """Score logits [n, K] against int32 labels [n], row i at each of betas[groups[i]].
+
+        betas is [groups, M] float64 and groups is [n] int32.
+        """
+
+    def temperature(
+        self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None
+    ) -> Derivatives:
+        """Differentiate the NLL of the same arguments as `score`, and sum it by group."""
+
+    def tally(self, summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
+        """Sum by cell and by each row's int32 bucket."""
+
+    def resample(self, sums: Tensor, keys: Tensor, seed: int, resamples: int) -> Tensor:
+        """Replicates [..., R] of sums [..., G], with bucket g weighed by an Exp(1) draw.
+
+        A draw depends on the seed, the replicate's number and the int64 keys[g] alone.
+        """
+
+    def resample_rows(self, summands: Summands, keys: Tensor, seed: int, resamples: int) -> Tensor:
+        """Replicates [1 + V, C, R] with a draw for each row's key, and no buckets between."""
+
+
+def working_dtype(stored: torch.dtype) -> torch.dtype:
+    return torch.float64 if stored == torch.float64 else torch.float32
+
+
+def check_rows(logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> None:
+    """Kernels index memory with these arguments unchecked, so the launchers check them."""
+    rows, classes = logits.shape
+    if labels.shape != (rows,) or groups.shape != (rows,) or betas.ndim != 2:
+        raise ValueError("labels and groups need one entry a row, and betas two axes")
+    check_indices(labels, classes, "labels")
+    check_indices(groups, len(betas), "groups")
+
+
+def check_summands(summands: Summands, per_row: Tensor) -> None:
+    tensors = [*summands.columns, *([] if summands.weights is None else [summands.weights])]
+    if any(tensor.shape != per_row.shape for tensor in tensors):
+        raise ValueError("columns and weights need one entry a row")
+
+
+def check_indices(indices: Tensor, bound: int, name: str) -> None:
+    if indices.dtype != torch.int32:
+        raise TypeError(f"{name} must be int32, not {indices.dtype}")
+    if len(indices):
+        low, high = torch.aminmax(indices)
+        if int(low) < 0 or int(high) >= bound:
+            raise ValueError(f"{name} must lie in 0..{bound - 1}")
