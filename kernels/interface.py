@@ -36,7 +36,7 @@ class Derivatives(NamedTuple):
 
 
 class Summands(NamedTuple):
-    """Columns to be summed by cell. Cell i holds the rows with cuts[i-1] < columns[0] <= cuts[i]."""
+    """Columns to be summed by cell. Cell i has the rows with cuts[i-1] < columns[0] <= cuts[i]."""
 
     columns: Sequence[Tensor]  # V tensors [n], float or bool
     weights: Tensor | None  # [n] float64; None weighs every row 1

@@ -205,7 +205,9 @@ def _address(context: Any, builder: Any, array: Any, values: Any) -> Any:
 
 def _first(builder: Any, count: Any) -> Any:
     """The mask of the first `count` lanes."""
-    capped = builder.select(builder.icmp_signed("<", count, count.type(WIDTH)), count, count.type(WIDTH))
+    capped = builder.select(
+        builder.icmp_signed("<", count, count.type(WIDTH)), count, count.type(WIDTH)
+    )
     return builder.icmp_signed("<", _NUMBERS, _repeat(builder, builder.trunc(capped, _INDEX)))
 
 

@@ -39,7 +39,9 @@ def resample(sums: Tensor, keys: Tensor, seed: int, resamples: int) -> Tensor:
     for first in range(0, len(keys), step):
         some_keys = bucket_keys[first : first + step]
         _draw(some_keys, seed, draws)
-        replicates.addmm_(matrix[:, first : first + step], torch.from_numpy(draws[: len(some_keys)]))
+        replicates.addmm_(
+            matrix[:, first : first + step], torch.from_numpy(draws[: len(some_keys)])
+        )
     return replicates.reshape(*sums.shape[:-1], resamples)
 
 

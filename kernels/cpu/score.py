@@ -25,11 +25,9 @@ def score(logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scor
     (rows, classes), count = logits.shape, betas.shape[1]
     dtype = working_dtype(logits.dtype)
     inputs = as_array(logits, dtype), as_array(labels), as_array(betas, dtype), as_array(groups)
-    outputs = (
-        np.empty((count, rows), np.float64),
-        *np.empty((2, count, rows), inputs[0].dtype),
-        *np.empty((2, rows), np.bool_),
-    )
+    nll, brier = np.empty((2, count, rows), inputs[0].dtype)
+    correct, invalid = np.empty((2, rows), np.bool_)
+    outputs = np.empty((count, rows), np.float64), nll, brier, correct, invalid
 
     def work(start: int, stop: int) -> None:
         _score(*inputs, *outputs, np.empty(NARROW * WIDTH, inputs[0].dtype), start, stop)

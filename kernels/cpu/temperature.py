@@ -33,7 +33,9 @@ def temperature(
     dtype = working_dtype(logits.dtype)
     inputs = as_array(logits, dtype), as_array(labels), as_array(betas, dtype), as_array(groups)
     row_weights = np.empty(0) if weights is None else as_array(weights, torch.float64)
-    outputs = (*np.empty((2, rows), inputs[0].dtype), *np.empty((2, rows), np.bool_))
+    slopes, curvatures = np.empty((2, rows), inputs[0].dtype)
+    used, invalid = np.empty((2, rows), np.bool_)
+    outputs = slopes, curvatures, used, invalid
 
     def work(start: int, stop: int) -> Array:
         sums = np.zeros((len(betas), count * _ORDERS))

@@ -1,0 +1,23 @@
+"""Calibration sweeps over millions of predictions, with intervals that cover."""
+
+from typing import TYPE_CHECKING, Any
+
+from calsweep.errors import InputError
+
+if TYPE_CHECKING:
+    from calsweep.api import Results, evaluate, load, run
+
+__all__ = ["InputError", "Results", "evaluate", "load", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `calsweep --help` must not wait for.
+    if name not in __all__:
+        raise AttributeError(f"module 'calsweep' has no attribute {name!r}")
+    from calsweep import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

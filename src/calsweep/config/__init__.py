@@ -1,0 +1,1 @@
+"""Typed settings, composed by Hydra from conf/, the user's file and overrides."""

@@ -1,0 +1,1 @@
+"""The second stage: calibrators, fitted on rows that they will not be scored on."""

@@ -1,0 +1,1 @@
+"""The last stage: the result tables, and the folder that holds them."""

@@ -1,0 +1,59 @@
+# The defaults. Laid over them, in this order: a ready sweep (sweep=NAME), your own file
+# (--config FILE), and key=value overrides. A single value will do wherever there is a list.
+defaults:
+  - calsweep_schema
+  - _self_
+  - sweep: null
+
+data:
+  path: null              # files, folders or globs; a PATH on the command line replaces them
+
+  # One prediction column: whichever of these three the file has, or the one that you set.
+  logits: [logits]        # a list column, a pattern such as logit_*, or a list of columns;
+                          # a scalar column is a binary logit
+  probs: [probs]          # the same; a scalar column is P(class 1)
+  confidence: confidence  # goes with `correct`, or with `prediction` and `label`
+
+  label: label
+  correct: correct
+  prediction: null
+  classes: null           # the label of each class, in order, where labels are not 0..K-1
+  scale: null             # [low, high] of a confidence or scalar probability, such as [0, 100]
+  normalize: false        # divide each row of probabilities by its sum
+  clip: null              # the least probability that NLL and the calibrators see
+  target: auto            # top or positive; auto is positive for scalar logits and probs
+  weight: null
+  id: null                # column(s) naming the unit that is resampled: question, conversation
+  by: []                  # columns that tell models apart; each model is calibrated by itself
+  ignore_label: -100
+  invalid: error          # or drop: leave out and count rows with NaN, null or values out of range
+
+# Where calibrators are fitted: the first of these that applies.
+split:
+  fit_path: null          # 1. another source; it may use PATH's captures: runs/{model}/val.parquet
+  column: split           # 2. this column, if the file has it
+  fit: val
+  eval: test
+  fold_column: null       # 3. cross-fitting on your own folds
+  folds: 5                # 4. cross-fitting on random folds of whole units
+  seed: 0
+
+calibrators: [none, temperature]
+temperatures: []          # fixed values of T to evaluate too, as the calibrator `fixed`
+
+binning:                  # every count is evaluated under every scheme
+  bins: [15]
+  scheme: [width]         # width, mass
+  closed: right           # equal-width bins are (low, high]; left makes them [low, high)
+
+metrics: [accuracy, confidence, gap, ece, nll, brier]  # also rmsce, mce
+slices: []                # columns whose values are reported apart; [[a, b]] crosses two
+
+bootstrap:
+  resamples: 1000         # 0 turns intervals off
+  level: 0.95
+  seed: 0
+  buckets: 2048           # null gives every unit a weight of its own: exact, and slower
+
+device: auto
+memory_gb: auto           # the most that cached batches may take; auto is half of what is free

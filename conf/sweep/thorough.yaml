@@ -1,0 +1,8 @@
+# @package _global_
+# For figures that will be published: every metric, both schemes, and steadier interval ends.
+metrics: [accuracy, confidence, gap, ece, rmsce, mce, nll, brier]
+binning:
+  scheme: [width, mass]
+bootstrap:
+  resamples: 10000
+  buckets: 8192

@@ -1,0 +1,5 @@
+import sys
+
+from calsweep.cli import main
+
+sys.exit(main())

@@ -1,0 +1,119 @@
+"""calsweep from Python."""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from calsweep.config.compose import compose
+from calsweep.errors import InputError, ResultWarning
+from calsweep.jobs import job_id, key_type
+from calsweep.monitor import Monitor
+from calsweep.pipeline import run_job
+from calsweep.read.memory import MemorySource
+from calsweep.results import schema
+from calsweep.results.folder import Folder
+from calsweep.results.frames import Results, as_results
+from calsweep.results.tables import Identity
+from calsweep.sweep import StrPath, Sweep, open_fit_source
+
+__all__ = ["Results", "evaluate", "load", "run"]
+
+
+def run(
+    paths: StrPath | Iterable[StrPath] = (),
+    out: StrPath | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    config: StrPath | None = None,
+    multirun: bool = False,
+) -> Results:
+    """Do what `calsweep run` does, and return all that the results folder then holds.
+
+    Args:
+        paths: Parquet files, folders of shards, or globs.
+        out: The results folder; by default a new dated one under `outputs/`.
+        overrides: Settings as `key=value`.
+        config: A YAML file to lay over the defaults.
+        multirun: Make a job of each combination of comma-separated values, as `-m` does.
+
+    Raises:
+        InputError: For bad input or config. If one job of several fails, the others are
+            finished and written before its error is raised.
+    """
+    typed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    sweep = Sweep([os.fspath(path) for path in typed], out, _listed(overrides), config, multirun)
+    errors, notes = [], []
+    for outcome in sweep.run():
+        errors += [outcome.error] if outcome.error else []
+        notes += [f"{outcome.job.title}: {warning}" for warning in outcome.warnings]
+    _warn(notes)
+    if errors:
+        raise errors[0]
+    return load(sweep.folder.path)
+
+
+def evaluate(
+    logits: Any = None,
+    labels: Any = None,
+    overrides: Sequence[str] = (),
+    *,
+    probs: Any = None,
+    confidence: Any = None,
+    correct: Any = None,
+    data: Any = None,
+) -> Results:
+    """Run one job on predictions in memory, and write nothing.
+
+    Args:
+        logits: A torch tensor or numpy array, [rows, classes], or [rows] for a binary logit.
+        labels: Each row's label.
+        overrides: Settings as `key=value`.
+        probs: In the place of `logits`, probabilities.
+        confidence: In the place of `logits`, each row's confidence.
+        correct: With `confidence`, whether each row is right.
+        data: A polars or Arrow table that is read as a file would be. Beside arrays, it supplies
+            the other columns, such as weights and slices.
+
+    Raises:
+        InputError: For bad input or config.
+    """
+    predictions = {"logits": logits, "probs": probs, "confidence": confidence}
+    roles = [role for role, values in predictions.items() if values is not None]
+    if len(roles) > 1:
+        raise InputError(f"Pass only one of {' and '.join(f'{role}=' for role in roles)}.")
+    ((config, _),) = compose([*_listed(overrides), *(f"data.{role}={role}" for role in roles)])
+    arrays = {**predictions, config.data.label: labels, config.data.correct: correct}
+    source = MemorySource(
+        data, {name: values for name, values in arrays.items() if values is not None}
+    )
+
+    monitor, by = Monitor(), config.data.by
+    tables = run_job(source, open_fit_source(config, {}), config, monitor)
+    names = dict(zip(schema.key_names(by), by, strict=True))
+    keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
+    _warn(monitor.warnings)
+    return as_results(
+        tables.build(Identity(job_id(source.name, {}), source.name, keys, names, {})), None
+    )
+
+
+def load(out: StrPath) -> Results:
+    """Read a results folder, also while a sweep is writing to it."""
+    path = Path(out).expanduser()
+    return as_results(Folder(path).read(), path)
+
+
+def _listed(overrides: Sequence[str]) -> list[str]:
+    listed = [overrides] if isinstance(overrides, str) else list(overrides or ())
+    if isinstance(overrides, dict) or not all(isinstance(each, str) for each in listed):
+        raise InputError("overrides must be a list of strings, such as ['binning.bins=[10,15]'].")
+    return listed
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, ResultWarning, stacklevel=3)

@@ -1,0 +1,121 @@
+"""The Bayesian bootstrap over buckets of units, or in its exact form over the units themselves.
+
+Each unit is hashed into a bucket, and each replicate gives every bucket an Exp(1) weight. The
+cost of replicates then does not grow with the rows; a unit's rows stay together; and a unit has
+the same weight under every calibrator, slice and model.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+import torch
+from torch import Tensor
+
+from calsweep import kernels
+from calsweep.config import schema
+from calsweep.kernels.cpu.hashing import hash_into
+from calsweep.kernels.interface import Summands
+from calsweep.read.units import Units
+from calsweep.seeds import Purpose, seed_for
+
+Floats = npt.NDArray[np.float64]
+
+# The exact form still takes the variance within a bin from buckets.
+_BUCKETS_BESIDE_EXACT = 2048
+
+
+class Bootstrap:
+    """The draws that all of a job's samples share."""
+
+    def __init__(self, settings: schema.Bootstrap, clustered: bool, device: torch.device) -> None:
+        self.resamples, self.level, self.seed = settings.resamples, settings.level, settings.seed
+        self.is_exact = settings.buckets is None
+        self.buckets = (settings.buckets or _BUCKETS_BESIDE_EXACT) if self.resamples else 1
+        self.clustered, self.device = clustered, device
+        self.kernels = kernels.for_device(device)
+        self._normals: Floats = np.empty((self.resamples, 0))
+
+    def _exponentials(self, purpose: Purpose, keys: range) -> Tensor:
+        """Draws [keys, R], as the replicates of buckets that each hold a single 1."""
+        one = torch.ones((1, 1), dtype=torch.float64, device=self.device)
+        seed = seed_for(purpose, self.seed)
+        each = torch.tensor(keys, device=self.device)[:, None]
+        return torch.cat(
+            [self.kernels.resample(one, key, seed, self.resamples) for key in each]
+        ).cpu()
+
+    @functools.cached_property
+    def phantom(self) -> Floats:
+        """The weights [R] of one more unit, which intervals give the worst outcome."""
+        return self._exponentials(Purpose.PHANTOM, range(1))[0].numpy()
+
+    def normals(self, count: int) -> Floats:
+        """Standard normal draws [R, count], the same for every sample."""
+        if missing := range(self._normals.shape[1], count):
+            more = torch.special.ndtri(torch.exp(-self._exponentials(Purpose.NOISE, missing)))
+            self._normals = np.vstack([self._normals.T, more.numpy()]).T
+        return self._normals[:, :count]
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Weighted sums by cell. The first axis has the weight, then each column."""
+
+    by_bucket: Floats  # [1 + V, C, G], perhaps without the empty buckets
+    counts: npt.NDArray[np.int64]  # [C]
+    resample: Callable[[], Floats]  # gives [1 + V, C, R]
+
+
+class Sample:
+    """Rows that are summed and resampled together, such as one slice of one model."""
+
+    def __init__(self, bootstrap: Bootstrap, units: Units, weights: Floats | None) -> None:
+        self.bootstrap, self.rows = bootstrap, len(units)
+        self._units, self._host_weights = units, weights
+        self.weights = None if weights is None else self._on_device(weights)
+        buckets = hash_into(units, seed_for(Purpose.BUCKETS, bootstrap.seed), bootstrap.buckets)
+        keys = np.arange(bootstrap.buckets)
+        if self.rows < 4 * bootstrap.buckets:  # leave out the empty buckets of a small sample
+            keys, places = np.unique(buckets, return_inverse=True)
+            buckets = places.astype(np.int32)
+        self._buckets, self._keys = self._on_device(buckets), self._on_device(keys.astype(np.int64))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether rows are independent and weigh the same."""
+        return self.weights is None and not self.bootstrap.clustered
+
+    @functools.cached_property
+    def unit_weight(self) -> float:
+        """ΣW²/ΣW over the units' total weights: that of the unit that a random row belongs to."""
+        if self.is_plain:
+            return 1.0
+        totals = np.ones(self.rows) if self._host_weights is None else self._host_weights
+        if self.bootstrap.clustered:
+            rows = pl.DataFrame({"unit": self._units, "weight": totals})
+            totals = rows.group_by("unit").agg(pl.sum("weight"))["weight"].sort().to_numpy()
+        return float(np.square(totals).sum() / totals.sum())
+
+    def sum(self, columns: Sequence[Tensor], cuts: Floats | None = None) -> Sums:
+        """Sum the columns, in cells between the cuts on the first if there are any."""
+        bootstrap = self.bootstrap
+        summands = Summands(
+            columns, self.weights, self._on_device(np.empty(0) if cuts is None else cuts)
+        )
+        tallies = bootstrap.kernels.tally(summands, self._buckets, len(self._keys))
+
+        def resample() -> Floats:
+            draws = seed_for(Purpose.WEIGHTS, bootstrap.seed), bootstrap.resamples
+            if bootstrap.is_exact:
+                keys = self._on_device(self._units.astype(np.int64))
+                return bootstrap.kernels.resample_rows(summands, keys, *draws).cpu().numpy()
+            return bootstrap.kernels.resample(tallies.sums, self._keys, *draws).cpu().numpy()
+
+        return Sums(tallies.sums.cpu().numpy(), tallies.counts.cpu().numpy(), resample)
+
+    def _on_device(self, array: npt.NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(array).to(self.bootstrap.device)

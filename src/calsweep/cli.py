@@ -1,0 +1,134 @@
+"""The command line. It imports the engine only once the arguments have been read."""
+
+import argparse
+import importlib.resources
+import os
+import re
+import sys
+from collections.abc import Sequence
+
+from calsweep.errors import InputError
+
+_EXAMPLES = """\
+examples:
+  calsweep run preds.parquet
+  calsweep run preds.parquet -o results 'binning.bins=[10,15,30]' slices=subject
+  calsweep run 'ckpt/step_{step}.parquet' split.fit_path='val/step_{step}.parquet'
+  calsweep run answers.parquet data.by=model data.id=question 'data.scale=[0,100]'
+  calsweep run shards/ sweep=thorough --config mine.yaml
+  calsweep run preds.parquet -m bootstrap.seed=0,1,2
+
+exit status: 0 done, 1 a job failed, 2 bad input or config"""
+
+_RUN = """\
+Measure calibration before and after temperature scaling, and write the tables metrics, bins,
+calibrators and jobs as Parquet.
+
+A PATH is a Parquet file, a folder of shards, or a glob; {name} in a glob becomes a column. It
+needs the columns logits and label, probs and label, or confidence and correct. The temperature
+is fitted where a column `split` is val, and scored where it is test; without one it is
+cross-fitted.
+
+key=value changes a setting, and --defaults lists them all. Ready sweeps:
+sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures."""
+
+_DEMO_OVERRIDES = ["data.by=model", "data.id=image", "slices=noise"]
+_INTERRUPTED = 130
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    raw = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="calsweep",
+        description="Calibration sweeps over millions of predictions, with intervals that cover.",
+        epilog=_EXAMPLES.replace("examples:\n", "examples:\n  calsweep demo\n"),
+        formatter_class=raw,
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    run = commands.add_parser(
+        "run",
+        help="evaluate predictions in Parquet",
+        usage="calsweep run PATH... [-o DIR] [--config FILE.yaml] [-m] [key=value ...]",
+        description=_RUN,
+        epilog=_EXAMPLES,
+        formatter_class=raw,
+    )
+    run.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    run.add_argument(
+        "--config", metavar="FILE.yaml", help="your own settings, laid over the defaults"
+    )
+    run.add_argument(
+        "-m", "--multirun", action="store_true", help="a job for each value of key=a,b"
+    )
+    run.add_argument("--defaults", action="store_true", help="show every setting and exit")
+    demo = commands.add_parser(
+        "demo",
+        help="run the bundled example",
+        description="Evaluate three small networks that read digits under rising noise.",
+    )
+    demo.add_argument("words", nargs="*", metavar="key=value", help="settings, as for `run`")
+    for command in run, demo:
+        command.add_argument(
+            "-o", "--out", metavar="DIR", help="the results folder (default: a new one in outputs/)"
+        )
+    return parser, {"run": run, "demo": demo}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    parser, commands = _parsers()
+    if not words or words[0] not in commands:
+        if not parser.parse_args(words).version:
+            parser.print_help()
+            return 2
+        from importlib.metadata import version
+
+        print("calsweep", version("calsweep"))
+        return 0
+    options = commands[words[0]].parse_intermixed_args(words[1:])
+    try:
+        return _demo(options) if words[0] == "demo" else _run(options)
+    except InputError as error:
+        from calsweep import terminal
+
+        terminal.error(str(error))
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. Jobs that had finished are in the results folder.", file=sys.stderr)
+        return _INTERRUPTED
+
+
+def _run(options: argparse.Namespace) -> int:
+    if options.defaults:
+        text = (importlib.resources.files("calsweep.conf") / "config.yaml").read_text("utf-8")
+        print(text[text.index("\ndata:") + 1 :], end="")
+        return 0
+    from calsweep import terminal
+    from calsweep.sweep import Sweep
+
+    paths = [word for word in options.words if _is_path(word)]
+    overrides = [word for word in options.words if word not in paths]
+    return terminal.follow(Sweep(paths, options.out, overrides, options.config, options.multirun))
+
+
+def _is_path(word: str) -> bool:
+    from calsweep.read.paths import matching
+
+    return os.path.exists(word) or not re.match(r"[+~]*[\w.]+=", word) or bool(matching(word))
+
+
+def _demo(options: argparse.Namespace) -> int:
+    from calsweep import terminal
+    from calsweep.sweep import Sweep
+
+    with importlib.resources.as_file(
+        importlib.resources.files("calsweep") / "digits.parquet"
+    ) as path:
+        print(
+            "Three small networks read handwritten digits. Each one's temperature is fitted on\n"
+            "clean images, and then scored on others under rising noise.\n"
+        )
+        return terminal.follow(
+            Sweep([str(path)], options.out, [*_DEMO_OVERRIDES, *options.words], None, False)
+        )

@@ -1,0 +1,102 @@
+"""Lay the user's settings over the defaults: a ready sweep, then their file, then overrides."""
+
+import copy
+import dataclasses
+import functools
+import importlib.resources
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.singleton import Singleton
+from hydra.version import VersionBase
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from calsweep.config import keys
+from calsweep.config.overrides import expand
+from calsweep.config.schema import Config
+from calsweep.config.validate import validate
+from calsweep.errors import InputError, listing
+
+_PACKAGE = "calsweep.conf"
+
+
+class Variant(NamedTuple):
+    config: Config
+    swept: dict[str, Any]  # the values that -m gave it
+
+
+def compose(
+    overrides: Sequence[str], file: str | os.PathLike[str] | None = None, multirun: bool = False
+) -> list[Variant]:
+    """One checked config for each point of the multirun, or just one."""
+    from_file = {} if file is None else _read_file(Path(file))
+    return [
+        Variant(_resolve(from_file | point.settings), point.swept)
+        for point in expand(overrides, multirun)
+    ]
+
+
+def ready_sweeps() -> list[str]:
+    files = (importlib.resources.files(_PACKAGE) / keys.SWEEP).iterdir()
+    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        # As bytes, so that YAML's own rules find the encoding.
+        with path.open("rb") as stream:
+            loaded = OmegaConf.load(stream)
+        if not isinstance(loaded, DictConfig):
+            raise InputError("It must hold keys and values, such as `metrics: [ece]`.")
+        return keys.flatten(cast(dict[str, Any], OmegaConf.to_container(loaded)))
+    except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError, InputError) as error:
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise InputError(f"{path}: cannot use this config file. {reason}") from None
+
+
+@functools.cache
+def _packaged(sweep: str | None) -> tuple[DictConfig, Config]:
+    """The defaults under a ready sweep, as Hydra composes them and as a dataclass."""
+    if sweep is not None and sweep not in ready_sweeps():
+        raise InputError(f"sweep={sweep}: the ready sweeps are {listing(ready_sweeps())}.")
+    ConfigStore.instance().store(name="calsweep_schema", node=Config)
+    # The caller may be a Hydra app itself, so its state is put aside and then back.
+    theirs = {kind: Singleton._instances.pop(kind, None) for kind in (GlobalHydra, VersionBase)}
+    try:
+        with hydra.initialize_config_module(_PACKAGE, version_base="1.3"):
+            composed = hydra.compose("config", [f"{keys.SWEEP}={sweep}"] if sweep else [])
+    finally:
+        for kind, instance in theirs.items():
+            Singleton._instances.pop(kind, None)
+            if instance is not None:
+                Singleton._instances[kind] = instance
+    return composed, cast(Config, OmegaConf.to_object(composed))
+
+
+def _resolve(settings: dict[str, Any]) -> Config:
+    sweep = settings.pop(keys.SWEEP, None)
+    composed = copy.deepcopy(_packaged(None if sweep is None else str(sweep))[0])
+    key = ""
+    try:
+        for key, value in settings.items():
+            OmegaConf.update(composed, key, value, merge=False)
+        key = ""
+        config = cast(Config, OmegaConf.to_object(composed))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{key or error.full_key}: {str(error).splitlines()[0]}.") from None
+    defaults = _packaged(None)[1]
+    changed = {
+        key for key in keys.TYPES if keys.value_of(config, key) != keys.value_of(defaults, key)
+    }
+    config = dataclasses.replace(
+        config, given=frozenset(changed | set(settings)), changed=frozenset(changed)
+    )
+    validate(config)
+    return config

@@ -1,0 +1,93 @@
+"""Hydra's key=value syntax, read into the settings of each point of a multirun."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from calsweep import limits
+from calsweep.config import keys
+from calsweep.errors import InputError
+
+_PATH_KEYS = ("data.path", "split.fit_path")
+
+
+class Point(NamedTuple):
+    settings: dict[str, Any]  # by dotted key
+    swept: dict[str, Any]  # the values that tell this point from the others
+
+
+def expand(overrides: Sequence[str], multirun: bool) -> list[Point]:
+    """One point for each combination of swept values. A later override replaces an earlier one."""
+    values: dict[str, list[Any]] = {}
+    swept: dict[str, bool] = {}
+    for text in overrides:
+        key, choices, sweeps = _read(text, multirun)
+        values.pop(key, None)
+        values[key], swept[key] = choices, sweeps
+    count = math.prod(map(len, values.values()))
+    limits.enforce(count, limits.JOBS, "Points in the multirun", "Lists share a job: key=[a,b].")
+    combinations = (
+        dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())
+    )
+    return [
+        Point(keys.flatten(chosen), {key: chosen[key] for key in chosen if swept[key]})
+        for chosen in combinations
+    ]
+
+
+@functools.cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()
+
+
+def _parse(text: str) -> Override:
+    return _parser().parse_overrides([text])[0]
+
+
+def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
+    key, equals, value = text.partition("=")
+    if not equals or key.startswith("~"):
+        raise InputError(f"Cannot read the override {text!r}. Write key=value, or key=null.")
+    key = key.lstrip("+")
+    keys.check_known(key)
+    try:
+        override = _parse(f"{key}={value}")
+    except HydraException:
+        return key, *_read_unquoted(text, value, multirun and key not in _PATH_KEYS)
+    if not override.is_sweep_override():
+        is_bare_path = key in _PATH_KEYS and isinstance(override.value(), int | float | dict)
+        return key, [value if is_bare_path else override.value()], False
+    if not multirun:
+        if key in _PATH_KEYS:
+            return key, [value], False
+        raise InputError(
+            f"{text!r} has several values. Add -m for a job with each, write a list as "
+            f"{key}=[a,b] for one job, or quote a value that holds a comma."
+        )
+    try:
+        choices = list(itertools.islice(override.sweep_string_iterator(), limits.JOBS + 1))
+    except (HydraException, AssertionError):
+        choices = []
+    if not 0 < len(choices) <= limits.JOBS:
+        raise InputError(f"{text!r} must list from 1 to {limits.JOBS:,} values, as a,b or range().")
+    return key, [_parse(f"{key}={choice}").value() for choice in choices], True
+
+
+def _read_unquoted(text: str, value: str, may_sweep: bool) -> tuple[list[Any], bool]:
+    """Hydra wants quotes around accents, braces and `=`, but the shell has usually eaten them."""
+    if not may_sweep and not value.startswith(("[", "'", '"')):
+        return [value], False
+    try:
+        choices = yaml.safe_load(f"[{value}]")
+    except yaml.YAMLError:
+        choices = []
+    if len(choices) != 1 and not (choices and may_sweep):
+        raise InputError(f"Cannot read the value of {text!r}. Check its brackets and quotes.")
+    return choices, len(choices) > 1

@@ -1,0 +1,72 @@
+"""The type of every setting. Defaults and meanings are in conf/config.yaml."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+_NOT_A_KEY = {"omegaconf_ignore": True}
+
+
+@dataclass
+class Data:
+    path: list[str] | None
+    logits: list[str] | None
+    probs: list[str] | None
+    confidence: str | None
+    label: str
+    correct: str
+    prediction: str | None
+    classes: list[Any] | None
+    scale: list[float] | None
+    normalize: bool
+    clip: float | None
+    target: str
+    weight: str | None
+    id: list[str] | None
+    by: list[str]
+    ignore_label: Any
+    invalid: str
+
+
+@dataclass
+class Split:
+    fit_path: str | None
+    column: str | None
+    fit: str
+    eval: str
+    fold_column: str | None
+    folds: int
+    seed: int
+
+
+@dataclass
+class Binning:
+    bins: list[int]
+    scheme: list[str]
+    closed: str
+
+
+@dataclass
+class Bootstrap:
+    resamples: int
+    level: float
+    seed: int
+    buckets: int | None
+
+
+@dataclass
+class Config:
+    data: Data
+    split: Split
+    calibrators: list[str]
+    temperatures: list[float]
+    binning: Binning
+    metrics: list[str]
+    slices: list[list[str]]
+    bootstrap: Bootstrap
+    device: str
+    memory_gb: Any  # a number, or "auto"
+
+    # A default that cannot apply gives way quietly, and a choice does not. These tell them apart:
+    # the dotted keys that the user set, and those among them that differ from the default.
+    given: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
+    changed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)

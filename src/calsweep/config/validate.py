@@ -1,0 +1,120 @@
+"""What types cannot say of a config: choices, ranges and limits."""
+
+import math
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from calsweep import limits
+from calsweep.config import keys
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, listing, suggestion
+from calsweep.metrics import METRICS
+
+_LARGEST_SEED = 2**59
+_FEWEST_BUCKETS = 16
+
+_CHOICES: dict[str, Collection[str]] = {
+    "data.target": ("auto", "top", "positive"),
+    "data.invalid": ("error", "drop"),
+    "calibrators": ("none", "temperature", "fixed"),
+    "binning.scheme": ("width", "mass"),
+    "binning.closed": ("right", "left"),
+    "metrics": (*METRICS, "temperature"),
+}
+_RANGES: dict[str, tuple[float, float]] = {
+    "split.folds": (2, limits.FOLDS),
+    "split.seed": (0, _LARGEST_SEED),
+    "temperatures": (limits.LOWEST_TEMPERATURE, limits.HIGHEST_TEMPERATURE),
+    "binning.bins": (1, limits.BINS),
+    "bootstrap.resamples": (0, limits.RESAMPLES),
+    "bootstrap.seed": (0, _LARGEST_SEED),
+    "bootstrap.buckets": (_FEWEST_BUCKETS, limits.BUCKETS),
+}
+# A repeat in one of these would write the same rows twice.
+_SETS = ("calibrators", "temperatures", "binning.bins", "binning.scheme", "metrics", "slices")
+
+
+def validate(config: Config) -> None:
+    """Refuse what cannot be run, and drop repeated entries of lists."""
+    for key in keys.TYPES:
+        _check_entries(key, _entries(config, key))
+    for key in (*_SETS, "data.by"):
+        entries = keys.value_of(config, key)
+        entries[:] = {str(entry): entry for entry in entries}.values()
+    _check_data(config)
+    _check_sweep(config)
+    _require(
+        bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device)),
+        config,
+        "device",
+        "be auto, cpu, cuda or cuda:N",
+    )
+    memory = config.memory_gb
+    is_size = type(memory) in (int, float) and 0 <= memory < math.inf
+    _require(is_size or memory == "auto", config, "memory_gb", "be auto, or a number from 0 up")
+
+
+def _entries(config: Config, key: str) -> list[Any]:
+    value = keys.value_of(config, key)
+    if key == "slices":
+        return [column for crossed in value for column in crossed]
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _check_entries(key: str, entries: Iterable[Any]) -> None:
+    for entry in entries:
+        if isinstance(entry, list | dict) or entry is None:
+            raise InputError(f"{key}: expected a single value, not {entry!r}.")
+        if key in _CHOICES and entry not in _CHOICES[key]:
+            raise InputError(
+                f"{key}: {entry!r} is not one of {listing(_CHOICES[key])}."
+                f"{suggestion(entry, _CHOICES[key])}"
+            )
+        if key in _RANGES and not _RANGES[key][0] <= entry <= _RANGES[key][1]:
+            low, high = _RANGES[key]
+            raise InputError(f"{key}: {entry} is outside the limits, {low:,} to {high:,}.")
+
+
+def _require(holds: bool, config: Config, key: str, demand: str) -> None:
+    if not holds:
+        raise InputError(f"{key} must {demand}, but is {keys.value_of(config, key)!r}.")
+
+
+def _check_data(config: Config) -> None:
+    data = config.data
+    if data.scale is not None:
+        ordered = len(data.scale) == 2 and -math.inf < data.scale[0] < data.scale[1] < math.inf
+        _require(ordered, config, "data.scale", "be [low, high], with low below high")
+    if data.classes is not None:
+        distinct = len(set(map(str, data.classes))) == len(data.classes) > 1
+        _require(distinct, config, "data.classes", "list two or more labels, each once")
+    _require(data.clip is None or 0 < data.clip < 0.5, config, "data.clip", "lie between 0 and 0.5")
+    _require(not isinstance(data.ignore_label, list), config, "data.ignore_label", "be one value")
+    _require(config.split.fit != config.split.eval, config, "split.fit", "differ from split.eval")
+
+
+def _check_sweep(config: Config) -> None:
+    for key in ("metrics", "binning.bins", "binning.scheme"):
+        _require(bool(keys.value_of(config, key)), config, key, "have at least one entry")
+    _require(all(config.slices), config, "slices", "name a column in every entry")
+    has_calibrator = bool(config.calibrators or config.temperatures)
+    _require(has_calibrator, config, "calibrators", "have at least one entry")
+    if "fixed" in config.calibrators:
+        _require(bool(config.temperatures), config, "temperatures", "list the values of `fixed`")
+    if "temperature" in config.metrics:
+        fitted = "temperature" in config.calibrators
+        _require(fitted, config, "calibrators", "include temperature for the metric of that name")
+
+    binning, bootstrap = config.binning, config.bootstrap
+    _require(0 < bootstrap.level < 1, config, "bootstrap.level", "lie between 0 and 1, as 0.95")
+    _require(bootstrap.resamples != 1, config, "bootstrap.resamples", "be 0, or 2 or more")
+    fewer = "Split the list over several runs."
+    limits.enforce(len(config.temperatures), limits.TEMPERATURES, "Fixed temperatures", fewer)
+    limits.enforce(len(binning.bins) * len(binning.scheme), limits.BINNINGS, "Binnings", fewer)
+    limits.enforce(
+        max(binning.bins) * max(bootstrap.resamples, bootstrap.buckets or 0),
+        limits.BIN_REPLICATES,
+        "binning.bins times the larger of bootstrap.resamples and bootstrap.buckets",
+        "Lower one of them.",
+    )

@@ -1,0 +1,30 @@
+"""What calsweep raises and warns, and helpers that word it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input or config. The message says where the fault is and what to do about it."""
+
+
+class ResultWarning(UserWarning):
+    """A result was computed, but should be read with care."""
+
+
+def listing(items: Iterable[object], most: int = 20) -> str:
+    """The items, quoted and cut short if there are many."""
+    shown = [repr(item) for item in items]
+    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest if shown else "none"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or nothing if none is near."""
+    by_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(word.lower(), by_case, n=1)
+    return f" Did you mean {by_case[nearest[0]]!r}?" if nearest else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

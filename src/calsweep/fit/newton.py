@@ -1,0 +1,63 @@
+"""Safeguarded Newton for many convex losses in β = 1/T at once, in as few passes as may be.
+
+A pass over the data costs far more than an exponential, so the first tries several values of β
+and steps use the third derivative (Halley's correction). Two passes are then usual. A step that
+leaves the bracket or fails to shrink gives way to a bound or to bisection.
+"""
+
+import numpy as np
+import numpy.typing as npt
+
+from calsweep import limits
+
+Floats = npt.NDArray[np.float64]
+
+FIRST_BETAS = np.array([1.0, 0.5, 0.25, 2.0])  # T = 1 comes first, and so wins a tie
+LEAST_BETA, GREATEST_BETA = 1 / limits.HIGHEST_TEMPERATURE, 1 / limits.LOWEST_TEMPERATURE
+_TOLERANCE = 1e-7  # of β, relative
+
+
+class Search:
+    """`betas` is where to evaluate next, and where `converged` is set, the minimum.
+
+    Sums are those of the temperature kernel: the loss and three derivatives on the last axis.
+    """
+
+    def __init__(self, first_sums: Floats) -> None:
+        """Start from the sums [..., len(FIRST_BETAS), 4]."""
+        slopes = first_sums[..., 1]
+        # The bracket: 0 and infinity stand for a side on which nothing has been seen.
+        self._low = np.where(slopes < 0, FIRST_BETAS, 0).max(axis=-1)
+        self._high = np.where(slopes > 0, FIRST_BETAS, np.inf).min(axis=-1)
+        best = first_sums[..., 0].argmin(axis=-1)
+        self.betas: Floats = FIRST_BETAS[best]
+        # Where the loss does not depend on β at all.
+        self.flat: npt.NDArray[np.bool_] = np.asarray(~first_sums[..., 1:3].any(axis=(-2, -1)))
+        self.converged = self.flat.copy()
+        self.at_bound = np.zeros_like(self.flat)
+        self._last_steps = np.full((2, *best.shape), np.inf)
+        self.step(np.take_along_axis(first_sums, best[..., None, None], axis=-2)[..., 0, :])
+
+    def step(self, sums: Floats) -> None:
+        """Move on from the sums [..., 4] at `betas`."""
+        beta, (_, slope, curvature, skew) = self.betas, np.moveaxis(sums, -1, 0)
+        low = self._low = np.where(slope < 0, np.maximum(self._low, beta), self._low)
+        high = self._high = np.where(slope > 0, np.minimum(self._high, beta), self._high)
+        with np.errstate(all="ignore"):
+            newton = -slope / curvature
+            bend = newton * skew / curvature
+            change = newton / np.clip(1 + bend / 2, 0.25, 4)
+            halley = np.clip(beta * (1 + change), LEAST_BETA, GREATEST_BETA)
+            close = np.abs(change) * np.maximum(np.abs(change), np.abs(bend)) ** 2 < _TOLERANCE
+            shrinks = np.abs(np.log(halley / beta)) <= self._last_steps[0] / 2
+            trusted = close | ((low < halley) & (halley < high) & shrinks)
+            cautious = np.clip(
+                np.where(low == 0, 0, np.sqrt(low * high)), LEAST_BETA, GREATEST_BETA
+            )
+
+        at_bound = (low >= GREATEST_BETA) | (high <= LEAST_BETA)
+        arrived = at_bound | (slope == 0) | (high <= low * (1 + _TOLERANCE))
+        self.betas = np.where(self.converged | arrived, beta, np.where(trusted, halley, cautious))
+        self._last_steps = np.stack([self._last_steps[1], np.abs(np.log(self.betas / beta))])
+        self.at_bound |= at_bound & ~self.converged
+        self.converged |= arrived | (close & (halley > LEAST_BETA) & (halley < GREATEST_BETA))

@@ -1,0 +1,194 @@
+"""Temperature scaling, for all models and folds in shared passes.
+
+Each model has a fit on all its fit rows, in column 0, and when cross-fitting one more for each
+fold, which leaves that fold out.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from calsweep import kernels, limits
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, counted
+from calsweep.fit.newton import FIRST_BETAS, Floats, Search
+from calsweep.monitor import Monitor
+from calsweep.read.dataset import Dataset, Part
+from calsweep.read.keys import Keys
+from calsweep.read.predictions import Batch
+from calsweep.read.screen import Mask
+
+_MOST_PASSES = 80  # bisection alone would need 30
+
+
+@dataclass(frozen=True)
+class TemperatureFits:
+    betas: Floats  # [models, 1 + folds], like the next four
+    rows: npt.NDArray[np.int64]
+    converged: Mask
+    at_bound: Mask
+    in_use: Mask  # not so where the fold that it leaves out is empty
+    determined: Mask  # [models], whether column 0 is a proper minimum
+    # For the interval of column 0: the fit rows, and derivatives near the minimum.
+    keys: Keys
+    used: Mask
+    slope: Tensor
+    curvature: Tensor
+    skew: Floats  # [models], the third derivative over the second
+    dropped: int
+
+    @property
+    def fitted(self) -> Mask:
+        """For each model, whether it has a temperature. One with too few units has none."""
+        return self.in_use[:, 0]
+
+    def betas_by_group(self) -> Floats:
+        """What each group of evaluated rows is scored with: never a fit that saw it."""
+        return (self.betas[:, 1:] if self.betas.shape[1] > 1 else self.betas).ravel()
+
+
+def fold_groups(keys: Keys, dataset: Dataset) -> npt.NDArray[np.int32]:
+    """Rows of one model and fold form a group."""
+    return keys.model if keys.fold is None else keys.model * len(dataset.fold_names) + keys.fold
+
+
+class _Passes:
+    def __init__(self, dataset: Dataset, part: Part, monitor: Monitor) -> None:
+        self._part, self._monitor, self.count = part, monitor, 0
+        keys, self._device = part.keys, part.predictions.device
+        self._models, self._folds = dataset.models.size, max(1, len(dataset.fold_names))
+        self._host_groups = fold_groups(keys, dataset)
+        self._groups = torch.from_numpy(self._host_groups).to(self._device)
+        self._weights = (
+            None if keys.weight is None else torch.from_numpy(keys.weight).to(self._device)
+        )
+        self.slope, self.curvature = torch.empty((2, len(keys)), device=self._device)
+        self._used = torch.empty(len(keys), dtype=torch.bool, device=self._device)
+        self.dropped: Mask = np.zeros(0, np.bool_)
+        # For each fit, the folds that it learns from.
+        self.learns_from = np.vstack(
+            [np.ones(self._folds), 1 - np.eye(self._folds)[: len(dataset.fold_names)]]
+        )
+
+    def run(self, betas: Floats) -> Floats:
+        """The sums [models, folds, M, 4] at betas [models, M]."""
+        predictions, self.count = self._part.predictions, self.count + 1
+        table = torch.from_numpy(betas.repeat(self._folds, axis=0)).to(self._device)
+        back_end = kernels.for_device(self._device)
+
+        def visit(batch: Batch) -> tuple[tuple[Tensor, Tensor], Tensor]:
+            at, weights = batch.at, None if self._weights is None else self._weights[batch.at]
+            logits = predictions.form.logits(batch.prepared)
+            found = back_end.temperature(logits, batch.labels, table, self._groups[at], weights)
+            self.slope[at], self.curvature[at], self._used[at] = (
+                found.slope,
+                found.curvature,
+                found.used,
+            )
+            groups = found.sums.flatten(1).any(dim=1).nonzero()[:, 0]  # of many, a batch meets few
+            return (groups, found.sums[groups]), found.invalid
+
+        task = f"fit, pass {self.count}"
+        parts, self.dropped = predictions.scan(
+            self._part.keys, visit, self._monitor, task, again=True
+        )
+        sums = np.zeros((*table.shape, 4))
+        for groups, part in parts:
+            sums[groups.cpu().numpy()] += part.cpu().numpy()
+        return sums.reshape(self._models, self._folds, -1, 4)
+
+    @property
+    def used(self) -> Mask:
+        return self._used.cpu().numpy()
+
+    def rows_by_fit(self, chosen: Mask) -> npt.NDArray[np.int64]:
+        groups = self._host_groups if chosen.all() else self._host_groups[chosen]
+        by_group = np.bincount(groups, minlength=self._models * self._folds)
+        return by_group.reshape(self._models, self._folds) @ self.learns_from.T.astype(np.int64)
+
+
+def fit_temperatures(dataset: Dataset, config: Config, monitor: Monitor) -> TemperatureFits | None:
+    if (part := dataset.to_fit) is None:
+        return None
+    passes = _Passes(dataset, part, monitor)
+    first = passes.run(np.tile(FIRST_BETAS, (dataset.models.size, 1)))
+    if not passes.dropped.all():
+        part.predictions.check_classes()
+    valid_rows = passes.rows_by_fit(~passes.dropped)
+    fitted = _fittable(valid_rows, dataset, config, monitor)
+    in_use = fitted[:, None] & (valid_rows < valid_rows[:, :1])
+    in_use[:, 0] = fitted
+    search = Search(np.einsum("jf,mfkd->mjkd", passes.learns_from, first))
+    while True:
+        sums = np.einsum("jf,mfjd->mjd", passes.learns_from, passes.run(search.betas))
+        search.step(sums)
+        if search.converged.all() or passes.count >= _MOST_PASSES:
+            break
+    if part.predictions is not dataset.to_evaluate.predictions:
+        part.predictions.stream.release()
+
+    determined = fitted & (search.converged & ~search.at_bound & ~search.flat)[:, 0]
+    fits = TemperatureFits(
+        betas=search.betas,
+        rows=passes.rows_by_fit(passes.used),
+        converged=search.converged,
+        at_bound=search.at_bound,
+        in_use=in_use,
+        determined=determined,
+        keys=part.keys,
+        used=passes.used,
+        slope=passes.slope,
+        curvature=passes.curvature,
+        skew=np.divide(sums[:, 0, 3], sums[:, 0, 2], out=np.zeros(len(sums)), where=determined),
+        dropped=int(passes.dropped.sum()),
+    )
+    _warn(fits, search, dataset, monitor)
+    return fits
+
+
+def _fittable(
+    rows: npt.NDArray[np.int64], dataset: Dataset, config: Config, monitor: Monitor
+) -> Mask:
+    """The models whose every fit has rows. Only the default calibrator may be left out."""
+    fitted: Mask = rows.min(axis=1) > 0
+    evaluated = np.bincount(dataset.to_evaluate.keys.model, minlength=len(rows)) > 0
+    for model in np.flatnonzero(evaluated & ~fitted).tolist():
+        assert dataset.to_fit is not None
+        name, whose = dataset.to_fit.predictions.source.name, dataset.of_model(model)
+        if dataset.method != "folds":
+            raise InputError(
+                f"{name}: no valid rows{whose} are there to fit the temperature on. Add some, or "
+                "set calibrators=none."
+            )
+        reason = f"all valid rows{whose} are in one unit or fold, too few to cross-fit on"
+        if "calibrators" in config.given:
+            raise InputError(
+                f"{name}: {reason}. Add rows, or set split.fit_path or calibrators=none."
+            )
+        monitor.warn(f"Temperature scaling is left out: {reason}.")
+    return fitted
+
+
+def _warn(fits: TemperatureFits, search: Search, dataset: Dataset, monitor: Monitor) -> None:
+    if impossible := int((~fits.used).sum()) - fits.dropped:
+        monitor.warn(
+            f"The temperature is fitted without {counted(impossible, 'row')} whose label has "
+            "probability 0. Set data.clip to include them."
+        )
+    findings = {
+        f"is at its lower bound, {limits.LOWEST_TEMPERATURE:g}: next to no fit row is wrong": (
+            search.at_bound & (search.betas > 1)
+        ),
+        f"is at its upper bound, {limits.HIGHEST_TEMPERATURE:g}: the predictions do no better "
+        "than chance on the fit rows": search.at_bound & (search.betas < 1),
+        "is left at 1, as no value changes the NLL of the fit rows": search.flat,
+        f"did not converge in {_MOST_PASSES} passes": ~search.converged,
+    }
+    for finding, anywhere in findings.items():
+        holds = anywhere & fits.in_use
+        for model in np.flatnonzero(holds.any(axis=1)).tolist():
+            which = "" if holds[model, 0] else f", in {counted(holds[model].sum(), 'fold')},"
+            monitor.warn(f"The temperature{dataset.of_model(model)}{which} {finding}.")

@@ -1,0 +1,25 @@
+"""Sizes beyond which a job is refused at once, rather than left to exhaust the machine."""
+
+from calsweep.errors import InputError
+
+CLASSES = 2_000_000
+ROWS = 2_000_000_000  # rows are numbered in int32
+BINS = 10_000
+BINNINGS = 1_000
+TEMPERATURES = 1_000
+FOLDS = 100
+RESAMPLES = 100_000
+BUCKETS = 65_536
+BIN_REPLICATES = 50_000_000  # bins × the larger of resamples and buckets, held at once
+MODELS = 10_000
+SLICES = 50_000  # over all of a job's models
+RESULT_ROWS = 50_000_000
+JOBS = 100_000
+
+LOWEST_TEMPERATURE = 0.001
+HIGHEST_TEMPERATURE = 1000.0
+
+
+def enforce(count: int, limit: int, what: str, way_out: str) -> None:
+    if count > limit:
+        raise InputError(f"{what}: {count:,} is over the limit of {limit:,}. {way_out}")

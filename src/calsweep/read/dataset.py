@@ -1,0 +1,147 @@
+"""A job's input, opened: the rows to fit on and the rows to evaluate, each with its predictions."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from calsweep import limits, machine
+from calsweep.config.schema import Config
+from calsweep.errors import InputError
+from calsweep.monitor import Monitor
+from calsweep.read import splits
+from calsweep.read.coded import Groups, encode, texts
+from calsweep.read.keys import Keys, key_columns, read_columns, read_folds, read_keys
+from calsweep.read.layout import find_layout
+from calsweep.read.predictions import Predictions
+from calsweep.read.screen import Screen
+from calsweep.read.source import Source
+from calsweep.read.units import random_folds
+
+# What a row takes at the peak, roughly: its keys, and its scores under one calibrator.
+_KEY_BYTES, _SCORE_BYTES = 48, 24
+
+
+class Part(NamedTuple):
+    predictions: Predictions
+    keys: Keys
+    dropped: int  # rows of the source that were left out for a bad key
+
+
+@dataclass(frozen=True)
+class Dataset:
+    to_evaluate: Part
+    to_fit: Part | None
+    method: splits.Method
+    models: Groups
+    fold_names: list[str]  # empty unless cross-fitting
+
+    def of_model(self, model: int) -> str:
+        """Words that say which model a message is about, if there are several."""
+        values = ", ".join(repr(column[model].as_py()) for column in self.models.values)
+        return f" of the model {values}" if values else ""
+
+
+def open_dataset(
+    source: Source,
+    fit_source: Source | None,
+    config: Config,
+    device: torch.device,
+    monitor: Monitor,
+) -> Dataset:
+    data, split = config.data, config.split
+    layout = find_layout(source, config)
+    cache_bytes = _cache_budget(source, fit_source, config)
+    predictions = Predictions(source, layout, config, device, cache_bytes)
+    method = splits.choose_method(source, config, monitor)
+    split_column = split.column if method == "column" else None
+    fold_column = split.fold_column if method == "folds" else None
+    slice_columns = [column for crossed in config.slices for column in crossed]
+    others: dict[str, Sequence[str | None]] = {
+        "slices": slice_columns,
+        "split.column": [split_column],
+        "split.fold_column": [fold_column],
+    }
+    columns = read_columns(source, {**key_columns(layout, data), **others})
+
+    screen = Screen(source, drops=data.invalid == "drop")
+    to_fit = to_evaluate = screen.kept
+    if split_column:
+        to_fit, to_evaluate = splits.split_by_column(columns[split_column], source, config)
+        screen.ignore(~(to_fit | to_evaluate))
+    keys, models = read_keys(columns, layout, data, screen)
+    keys = dataclasses.replace(keys, slices={name: encode(columns[name]) for name in slice_columns})
+
+    fold_names: list[str] = []
+    if fold_column:
+        folds, fold_names = read_folds(columns[fold_column], fold_column, screen)
+        keys = dataclasses.replace(keys, fold=folds)
+    evaluated = _require_rows(keys.where(to_evaluate & screen.kept), screen)
+    if method == "folds" and not fold_column:
+        folds = random_folds(evaluated.unit, evaluated.model, models.size, split.folds, split.seed)
+        evaluated, fold_names = (
+            dataclasses.replace(evaluated, fold=folds),
+            list(map(str, range(split.folds))),
+        )
+
+    part = Part(predictions, evaluated, screen.dropped)
+    fitted = None
+    if method == "folds":
+        fitted = part
+    elif fit_source:
+        fitted = _open_fit_source(fit_source, part, models, config, cache_bytes)
+    elif split_column and to_fit.any():
+        fitted = part._replace(keys=keys.where(to_fit & screen.kept))
+    return Dataset(part, fitted, method, models, fold_names)
+
+
+def _open_fit_source(
+    source: Source, evaluated: Part, models: Groups, config: Config, cache_bytes: int
+) -> Part:
+    layout, other = find_layout(source, config), evaluated.predictions
+    if layout.kind != other.layout.kind or layout.class_names != other.layout.class_names:
+        raise InputError(
+            f"{source.name}: column {layout.columns[0]!r} ({layout.kind}) differs from the "
+            f"predictions of {other.source.name} ({other.layout.kind}) in kind or in the order of "
+            "its classes. Store the fit rows and the evaluated rows alike."
+        )
+    screen = Screen(source, drops=config.data.invalid == "drop")
+    columns = read_columns(source, key_columns(layout, config.data))
+    keys, own_models = read_keys(columns, layout, config.data, screen)
+
+    numbers = {name: number for number, name in enumerate(_names(models))}
+    as_evaluated = np.array([numbers.get(name, -1) for name in _names(own_models)], np.int32)
+    keys = dataclasses.replace(keys, model=as_evaluated.take(keys.model))
+    predictions = Predictions(source, layout, config, other.device, cache_bytes)
+    return Part(predictions, keys.where(screen.kept & (keys.model >= 0)), screen.dropped)
+
+
+def _names(models: Groups) -> list[tuple[str | None, ...]]:
+    return list(zip(*(texts(column).to_pylist() for column in models.values), strict=True)) or [()]
+
+
+def _require_rows(keys: Keys, screen: Screen) -> Keys:
+    if not len(keys):
+        raise InputError(
+            f"{screen.source.name}: no rows are left to evaluate: {screen.dropped:,} were dropped "
+            "as invalid, and the others have data.ignore_label, a weight of 0 or another split."
+        )
+    return keys
+
+
+def _cache_budget(source: Source, fit_source: Source | None, config: Config) -> int:
+    """Bytes for cached batches. Refuses a job whose rows alone would not fit in memory."""
+    calibrators = len(set(config.calibrators) - {"fixed"}) + len(config.temperatures)
+    rows = source.rows + (fit_source.rows if fit_source else 0)
+    limits.enforce(rows, limits.ROWS, f"{source.name}: rows", "Run its shards as a glob.")
+    needed, available = rows * (_KEY_BYTES + calibrators * _SCORE_BYTES), machine.available_memory()
+    if needed > available:
+        raise InputError(
+            f"{source.name}: {rows:,} rows under {calibrators} calibrators need about "
+            f"{needed / 1e9:.1f} GB, over the limit of the {available / 1e9:.1f} GB that are free. "
+            "Use fewer temperatures, run shards as a glob, or give the job more memory."
+        )
+    return (available - needed) // 2 if config.memory_gb == "auto" else int(config.memory_gb * 1e9)

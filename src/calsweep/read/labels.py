@@ -1,0 +1,136 @@
+"""Labels as class numbers. For a confidence, the label is 1 where the model was right."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.config.schema import Data
+from calsweep.errors import InputError, listing
+from calsweep.read import types
+from calsweep.read.coded import Codes, encode, text_of, texts
+from calsweep.read.layout import Layout
+from calsweep.read.screen import Mask, Screen, bad_row
+
+_TRUTHS = {"false": 0.0, "true": 1.0}
+_NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?\s*")
+
+
+def label_columns(layout: Layout, data: Data) -> dict[str, str]:
+    """The columns that the labels come from, by the settings that name them."""
+    if layout.role != "confidence":
+        return {"data.label": data.label}
+    if data.prediction:
+        return {"data.label": data.label, "data.prediction": data.prediction}
+    return {"data.correct": data.correct}
+
+
+def read_labels(
+    columns: Mapping[str, pa.ChunkedArray], layout: Layout, data: Data, screen: Screen
+) -> Codes:
+    """One label a row. Whether it is below the number of classes is checked beside the logits."""
+    name = next(iter(label_columns(layout, data).values()))
+    column = columns[name]
+    screen.reject(_nulls(column), name, lambda _: "the label is null.")
+    if layout.role == "confidence" and data.prediction:
+        screen.ignore(equals(column, data.ignore_label))
+        return _agreement(columns, data.prediction, name, screen)
+    named = [text_of(label) for label in data.classes] if data.classes else layout.class_names
+    if text_of(data.ignore_label) not in (named or []):
+        screen.ignore(equals(column, data.ignore_label))
+    if named and (data.classes or pa.types.is_dictionary(column.type)):
+        return _by_name(column, name, named, screen)
+
+    numbers = _numbers(column, name, layout, screen)
+    if layout.role == "confidence":
+        bad, demand = (numbers != 0) & (numbers != 1), "true, false, 0 or 1"
+    else:
+        bad, demand = ~(np.abs(numbers.astype(np.float64)) < 2**31), "a class's number"
+        bad |= numbers != np.floor(numbers) if numbers.dtype.kind == "f" else False
+    screen.reject(bad, name, lambda row: f"the label {column[row].as_py()!r} is not {demand}.")
+    return np.where(bad, 0, numbers).astype(np.int32)
+
+
+def equals(column: pa.ChunkedArray, value: object) -> Mask:
+    """Where a column holds a setting's value, whichever types the two have."""
+    if value is None:
+        return np.zeros(len(column), np.bool_)
+    if pa.types.is_integer(column.type) and type(value) is int:
+        return np.asarray((column.fill_null(0).to_numpy() == value) & ~_nulls(column))
+    coded = encode(column)
+    wanted = text_of(value).lower() if pa.types.is_boolean(column.type) else text_of(value)
+    return _as_mask(pc.equal(texts(coded.values), wanted)).take(coded.codes)
+
+
+def _as_mask(truths: pa.Array | pa.ChunkedArray) -> Mask:
+    return np.asarray(truths.fill_null(False).to_numpy(zero_copy_only=False))
+
+
+def _nulls(column: pa.ChunkedArray) -> Mask:
+    return _as_mask(column.is_null()) if column.null_count else np.zeros(len(column), np.bool_)
+
+
+def missing(column: pa.ChunkedArray) -> Mask:
+    """Null, or the NaN that pandas writes for it."""
+    is_float = pa.types.is_floating(column.type)
+    return _as_mask(column.is_null(nan_is_null=True)) if is_float else _nulls(column)
+
+
+def _by_name(column: pa.ChunkedArray, name: str, classes: list[str], screen: Screen) -> Codes:
+    coded = encode(column)
+    numbers = pc.index_in(texts(coded.values), pa.array(classes, pa.large_string()))
+    labels: Codes = numbers.fill_null(-1).to_numpy().take(coded.codes)
+    screen.reject(
+        labels < 0,
+        name,
+        lambda row: (
+            f"the label {column[row].as_py()!r} is not among the classes, {listing(classes)}. "
+            "Check data.classes."
+        ),
+    )
+    return labels
+
+
+def _numbers(
+    column: pa.ChunkedArray, name: str, layout: Layout, screen: Screen
+) -> npt.NDArray[np.integer | np.floating]:
+    if pa.types.is_integer(column.type):
+        return np.asarray(column.fill_null(0).to_numpy())
+    if types.is_number(column.type) or pa.types.is_boolean(column.type):
+        return np.asarray(column.cast(pa.float64()).to_numpy())
+    coded = encode(column)
+    words = [word or "" for word in texts(coded.values).to_pylist()]
+    read = [float(w) if _NUMBER.fullmatch(w) else _TRUTHS.get(w.lower(), np.nan) for w in words]
+    numbers: npt.NDArray[np.float64] = np.array(read).take(coded.codes)
+    unread = np.isnan(numbers) & screen.kept
+    if layout.role != "confidence" and unread.any():
+        row = int(unread.argmax())
+        raise bad_row(
+            screen.source,
+            name,
+            row,
+            f"the label {column[row].as_py()!r} is not a number. List the label of each class, "
+            "in the order of the predictions, as in 'data.classes=[cat,dog]'.",
+        )
+    return numbers
+
+
+def _agreement(
+    columns: Mapping[str, pa.ChunkedArray], prediction: str, label: str, screen: Screen
+) -> Codes:
+    sides = [columns[prediction], columns[label]]
+    for name, side in zip((prediction, label), sides, strict=True):
+        screen.reject(missing(side), name, lambda _: "the value is null or NaN.")
+    numeric = [types.is_number(side.type) or pa.types.is_boolean(side.type) for side in sides]
+    if numeric[0] != numeric[1]:
+        kinds = " and ".join(str(types.plain(side.type)) for side in sides)
+        raise InputError(
+            f"{screen.source.name}: columns {prediction!r} and {label!r} are {kinds}, and cannot "
+            "be compared. Store both as numbers or both as text."
+        )
+    coded = [encode(side.cast(pa.int8()) if side.type == pa.bool_() else side) for side in sides]
+    as_label = pc.index_in(texts(coded[0].values), texts(coded[1].values)).fill_null(-1).to_numpy()
+    return np.asarray(as_label.take(coded[0].codes) == coded[1].codes).astype(np.int32)

@@ -1,0 +1,172 @@
+"""Which columns hold the predictions, and of what kind they are."""
+
+import fnmatch
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import pyarrow as pa
+
+from calsweep import limits
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, listing, suggestion
+from calsweep.read import paths, types
+from calsweep.read.coded import text_of
+from calsweep.read.source import Source
+
+Role = Literal["logits", "probs", "confidence"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    role: Role
+    columns: list[str]
+    is_vector: bool
+    classes: int | None  # None where rows may differ in length
+    positive: bool  # c is P(class 1), not the top class's probability
+    class_names: list[str] | None  # what the columns' names end in, if those are words
+
+    @property
+    def kind(self) -> str:
+        is_binary = not self.is_vector and self.role != "confidence"
+        return f"binary_{self.role}" if is_binary else self.role
+
+    @property
+    def target(self) -> str:
+        return "positive" if self.positive and self.role != "confidence" else "top"
+
+
+def require_column(source: Source, column: str, key: str) -> pa.DataType:
+    """The type of a column that the setting `key` names."""
+    if column not in source.names:
+        raise InputError(
+            f"{source.name}: there is no column {column!r}.{suggestion(column, source.names)} "
+            f"The columns are {listing(source.names)}. Set {key} to one of them."
+        )
+    return source.type_of(column)
+
+
+def find_layout(source: Source, config: Config) -> Layout:
+    role, columns = _choose_predictions(source, config)
+    class_names = _class_names(columns)
+    wanted = [text_of(label) for label in config.data.classes or []]
+    if class_names and sorted(wanted) == sorted(class_names):
+        columns, class_names = [columns[class_names.index(name)] for name in wanted], wanted
+
+    kinds = [require_column(source, column, f"data.{role}") for column in columns]
+    takes_vector = len(columns) == 1 and role != "confidence"
+    for column, kind in zip(columns, kinds, strict=True):
+        if not types.is_number(kind.value_type if takes_vector and types.is_vector(kind) else kind):
+            raise InputError(
+                f"{source.name}: column {column!r} is {kind}, but data.{role} needs a number"
+                f"{' or a flat list of numbers' if takes_vector else ''} in each row. Convert it, "
+                "or name another column."
+            )
+    is_list = types.is_vector(kinds[0])
+    is_vector = is_list or len(columns) > 1
+    classes = types.width(kinds[0]) if is_list else max(2, len(columns))
+    target = config.data.target
+    positive = target == "positive" or role == "confidence" or (target == "auto" and not is_vector)
+    layout = Layout(role, columns, is_vector, classes, positive, class_names)
+    _check_settings(layout, source, config)
+    if classes is not None:
+        check_classes(classes, layout, source, config)
+    return layout
+
+
+def check_classes(classes: int, layout: Layout, source: Source, config: Config) -> None:
+    """Check the number of classes, which for a plain list is known only once it has been read."""
+    where = f"{source.name}, column {layout.columns[0]!r}"
+    limits.enforce(classes, limits.CLASSES, f"{where}: classes", "Keep the classes that matter.")
+    if classes < 2:
+        raise InputError(
+            f"{where}: rows need two classes or more. Give a binary score as a plain number, "
+            "not as a list of one."
+        )
+    if layout.positive and classes != 2:
+        raise InputError(
+            f"{where}: data.target=positive needs 2 classes, not {classes:,}. Use data.target=top."
+        )
+    named = config.data.classes
+    if named and layout.role != "confidence" and len(named) != classes:
+        raise InputError(
+            f"{where}: there are {classes:,} classes, but data.classes lists {len(named):,}. "
+            "List one label a class, in order."
+        )
+
+
+def _choose_predictions(source: Source, config: Config) -> tuple[Role, list[str]]:
+    data = config.data
+    named: dict[Role, list[str] | None] = {
+        "logits": data.logits,
+        "probs": data.probs,
+        "confidence": [data.confidence] if data.confidence else None,
+    }
+    columns = {role: _expand(names, source, role) for role, names in named.items() if names}
+    changed = [role for role in columns if f"data.{role}" in config.changed]
+    given = [role for role in columns if f"data.{role}" in config.given]
+    present = [role for role in given or columns if columns[role][0] in source.names]
+    roles = changed or (given if len(given) == 1 else present)
+    if len(roles) == 1:
+        return roles[0], columns[roles[0]]
+    if roles:
+        choices = " or ".join(f"data.{role}={(named[role] or [])[0]}" for role in roles)
+        raise InputError(
+            f"{source.name}: there is more than one prediction column. Choose with only one of "
+            f"{choices}."
+        )
+    numbered = [found[1] for name in source.names if (found := re.fullmatch(r"(.*\D)\d+", name))]
+    example = f", as in 'data.logits={numbered[0]}*'" if len(numbered) > 1 else ""
+    raise InputError(
+        f"{source.name}: there is no column 'logits', 'probs' or 'confidence'. The columns are "
+        f"{listing(source.names)}. Name the predictions with data.logits, data.probs or "
+        f"data.confidence{example}."
+    )
+
+
+def _expand(names: list[str], source: Source, role: Role) -> list[str]:
+    if len(set(names)) < len(names):
+        raise InputError(f"data.{role} names a column twice. List each class once.")
+    if len(names) > 1 or names[0] in source.names or not re.search(r"[*?[]", names[0]):
+        return names
+    matched = [name for name in source.names if fnmatch.fnmatchcase(name, names[0])]
+    if len(matched) == 1:
+        raise InputError(
+            f"{source.name}: data.{role}={names[0]} matches only {matched[0]!r}. A pattern needs "
+            "a column for each class; give a single column by its name."
+        )
+    if not (words := _class_names(matched)):
+        return sorted(matched, key=paths.natural_order) or names
+    if any(word.isdigit() for word in words) and sum(not word.isdigit() for word in words) == 1:
+        raise InputError(
+            f"{source.name}: data.{role}={names[0]} matches numbered columns and also "
+            f"{next(name for name in matched if not name[-1].isdigit())!r}. Narrow the pattern, "
+            "or list the columns."
+        )
+    return matched
+
+
+def _class_names(columns: list[str]) -> list[str] | None:
+    """cat and dog for logit_cat and logit_dog; nothing for columns that are numbered."""
+    if len({re.sub(r"[0-9]+", "0", column) for column in columns}) < 2:
+        return None
+    shared = re.sub(r"[^\W_]*$", "", os.path.commonprefix(columns))
+    return [column.removeprefix(shared) for column in columns]
+
+
+def _check_settings(layout: Layout, source: Source, config: Config) -> None:
+    data, is_confidence = config.data, layout.role == "confidence"
+    misfits = {
+        "data.normalize": data.normalize and layout.kind != "probs",
+        "data.scale": data.scale and layout.kind not in ("confidence", "binary_probs"),
+        "data.prediction": data.prediction and not is_confidence,
+        "data.classes": data.classes and is_confidence,
+        "data.target=positive": data.target == "positive" and is_confidence,
+    }
+    for setting, misfit in misfits.items():
+        if misfit:
+            raise InputError(
+                f"{source.name}: {setting} does not apply to column {layout.columns[0]!r}, which "
+                f"is read as {layout.kind.replace('_', ' ')}. Leave the setting out."
+            )

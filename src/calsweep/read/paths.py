@@ -1,0 +1,115 @@
+"""From what the user typed to sources: files, folders of shards, and globs with captures."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from calsweep.errors import InputError, listing
+
+_CAPTURE = re.compile(r"\{([^\W\d][\w.]*)\}")
+_WILDCARD = re.compile(r"(\{[^\W\d][\w.]*\}|\*\*/|\*|\?|\[!?[^]/]+\])")
+_WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
+_FRACTION = re.compile(r"[+-]?([0-9]{1,15}\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+class Match(NamedTuple):
+    path: str
+    captures: dict[str, str]
+
+
+def find_sources(typed: str) -> list[Match]:
+    if matches := matching(typed):
+        return matches
+    if re.match(r"\w+://", typed):
+        raise InputError("Only local paths can be read. Copy or mount the data, and give its path.")
+    if _WILDCARD.search(typed):
+        raise InputError(f"{typed}: no file or folder matches. Check the pattern and the folder.")
+    raise InputError(f"{typed}: no such file or folder. Check the path.")
+
+
+def matching(typed: str) -> list[Match]:
+    """The sources that a PATH names, in natural order. One that exists is taken as it is."""
+    if os.path.exists(typed):
+        return [Match(typed, {})]
+    pattern = os.path.expanduser(typed).rstrip("/")
+    # Folders that exist are not patterns, whatever their names hold.
+    slashes = [found.end() for found in re.finditer("/", pattern)]
+    literal = max((end for end in slashes if os.path.isdir(pattern[:end])), default=0)
+    root, rest = pattern[:literal], pattern[literal:]
+    names, expression = _as_regex(rest)
+    matches = []
+    for path in glob.glob(_CAPTURE.sub("?*", rest), root_dir=root or None, recursive=True):
+        is_marker = os.path.basename(path).startswith("_") and not path.endswith(".parquet")
+        if (found := expression.fullmatch(path)) and not is_marker:
+            matches.append(Match(root + path, dict(zip(names, found.groups(), strict=True))))
+    return sorted(matches, key=lambda match: natural_order(match.path))
+
+
+def _as_regex(pattern: str) -> tuple[list[str], re.Pattern[str]]:
+    names: list[str] = []
+    parts = []
+    for index, token in enumerate(_WILDCARD.split(pattern)):
+        if index % 2 == 0:
+            parts.append(re.escape(token))
+        elif not token.startswith("{"):
+            parts.append({"**/": "(?:.*/)?", "*": "[^/]*"}.get(token, "[^/]"))
+        elif (name := token[1:-1]) in names:
+            parts.append(f"(?P=capture{names.index(name)})")
+        else:
+            parts.append(f"(?P<capture{len(names)}>[^/]+)")
+            names.append(name)
+    return names, re.compile("".join(parts), re.DOTALL)
+
+
+def find_fit_source(typed: str, captures: dict[str, str]) -> str:
+    """The one source that split.fit_path names for a job with these captures."""
+
+    def captured(found: re.Match[str]) -> str:
+        if found[1] not in captures:
+            raise InputError(
+                f"split.fit_path uses {found[0]}, but PATH's captures are {listing(captures)}."
+            )
+        return captures[found[1]]
+
+    filled = typed if os.path.exists(typed) else _CAPTURE.sub(captured, typed)
+    matches = find_sources(filled)
+    if len(matches) > 1:
+        raise InputError(
+            f"split.fit_path={filled} matches {len(matches)} sources. Name one file or folder."
+        )
+    return matches[0].path
+
+
+def natural_order(text: str) -> list[tuple[int, str]]:
+    """A sort key under which step_2 comes before step_10."""
+    parts = re.split(r"([0-9]+)", text)
+    return [(int(part) if index % 2 else 0, part) for index, part in enumerate(parts)]
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Every file but the hidden ones and writers' markers, such as _SUCCESS."""
+    for entry in sorted(folder.iterdir(), key=lambda entry: natural_order(entry.name)):
+        if entry.name.startswith((".", "_")) and not (entry.is_dir() and "=" in entry.name):
+            continue
+        yield from files_under(entry) if entry.is_dir() else [entry]
+
+
+def hive_partitions(relative: Path) -> dict[str, str | None]:
+    pairs = (part.split("=", 1) for part in relative.parent.parts if "=" in part)
+    return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
+
+
+def typed_texts(texts: Sequence[str | None]) -> pa.Array:
+    """Parts of paths as a column: numeric if they always read as numbers."""
+    present = [text for text in texts if text is not None]
+    for expression, number in ((_WHOLE_NUMBER, int), (_FRACTION, float)):
+        if present and all(map(expression.fullmatch, present)):
+            return pa.array([None if text is None else number(text) for text in texts])
+    return pa.array(texts, pa.string())

@@ -1,0 +1,41 @@
+"""Which rows count, and what becomes of the bad ones: an error, or under `drop` a tally."""
+
+from collections.abc import Callable
+
+import numpy as np
+import numpy.typing as npt
+
+from calsweep.errors import InputError
+from calsweep.read.source import Source
+
+MEND_OR_DROP = "Mend the row, or leave such rows out with data.invalid=drop."
+
+Mask = npt.NDArray[np.bool_]
+
+
+def bad_row(source: Source, column: str, row: int, complaint: str) -> InputError:
+    file, number = source.locate(row)
+    return InputError(f"{file}, column {column!r}, row {number} (counting from 0): {complaint}")
+
+
+class Screen:
+    """Rows that were set aside earlier are not checked again, so their faults do no harm."""
+
+    def __init__(self, source: Source, drops: bool) -> None:
+        self.source = source
+        self.kept: Mask = np.ones(source.rows, np.bool_)
+        self.dropped = 0
+        self._drops = drops
+
+    def ignore(self, rows: Mask) -> None:
+        self.kept &= ~rows
+
+    def reject(self, rows: Mask, column: str, complaint: Callable[[int], str]) -> None:
+        bad = rows & self.kept
+        if not bad.any():
+            return
+        if not self._drops:
+            first = int(bad.argmax())
+            raise bad_row(self.source, column, first, f"{complaint(first)} {MEND_OR_DROP}")
+        self.dropped += int(bad.sum())
+        self.ignore(bad)

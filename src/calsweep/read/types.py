@@ -1,0 +1,74 @@
+"""Arrow types, less the differences between writers that mean nothing here."""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+_CODED_TEXT = pa.dictionary(pa.int32(), pa.large_string())
+_FLOATS = {pa.float16(): torch.float16, pa.float32(): torch.float32}
+
+
+def plain(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return plain(kind.value_type)
+    if isinstance(kind, pa.FixedShapeTensorType) and sum(size > 1 for size in kind.shape) > 1:
+        return kind  # not a vector, and so refused where one is needed
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain(kind.storage_type)
+    if kind in (pa.large_string(), pa.string_view()):
+        return pa.string()
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(plain(kind.value_type), kind.list_size)
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType):
+        return pa.list_(plain(kind.value_type))
+    return kind
+
+
+def common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """The plain type that holds both without changing their meaning, if there is one."""
+    if first == second or pa.types.is_null(second):
+        return first
+    if pa.types.is_null(first):
+        return second
+    if pa.types.is_integer(first) and pa.types.is_integer(second):
+        return pa.int64()
+    if is_vector(first) and is_vector(second) and first.value_type == second.value_type:
+        return None if width(first) and width(second) else pa.list_(first.value_type)
+    return None
+
+
+def is_vector(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.FixedSizeListType)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    )
+
+
+def width(kind: pa.DataType) -> int | None:
+    """The length of every row, where the type fixes it."""
+    return kind.list_size if isinstance(kind, pa.FixedSizeListType) else None
+
+
+def tensor_dtype(kinds: Iterable[pa.DataType]) -> torch.dtype:
+    """The type in which these prediction columns arrive: their own, if they share a float."""
+    elements = {kind.value_type if is_vector(kind) else kind for kind in kinds}
+    return _FLOATS.get(elements.pop(), torch.float64) if len(elements) == 1 else torch.float64
+
+
+def joined(chunks: Iterable[pa.Array], kind: pa.DataType) -> pa.ChunkedArray:
+    """Chunks as one column of their common plain type, with text dictionary-coded."""
+    stored = [chunk.storage if isinstance(chunk, pa.ExtensionArray) else chunk for chunk in chunks]
+    if kind != pa.string():
+        return pa.chunked_array([chunk.cast(kind) for chunk in stored], kind)
+    coded = (
+        chunk
+        if pa.types.is_dictionary(chunk.type)
+        else pc.dictionary_encode(chunk.cast("large_utf8"))
+        for chunk in stored
+    )
+    return pa.chunked_array([chunk.cast(_CODED_TEXT) for chunk in coded], _CODED_TEXT)

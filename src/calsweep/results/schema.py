@@ -1,0 +1,88 @@
+"""Format version 1 of the result tables. docs/results.md says what each column means."""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+VERSION_KEY = b"calsweep.format_version"
+
+_TEXT, _FLOAT, _INT = pa.string(), pa.float64(), pa.int64()
+_SAMPLE = {"calibrator": _TEXT, "fixed_t": _FLOAT, "slice_by": _TEXT, "slice": _TEXT}
+_BINNING = {"scheme": _TEXT, "bins": _INT}
+_INTERVAL = {"ci_low": _FLOAT, "ci_high": _FLOAT}
+
+STAGES = ("read", "fit", "score", "measure")
+LEADING = {"job": _TEXT, "source": _TEXT}
+# Each table's own columns, which follow the leading ones and the key columns.
+TABLES: dict[str, dict[str, pa.DataType]] = {
+    "metrics": {
+        **_SAMPLE,
+        "metric": _TEXT,
+        **_BINNING,
+        "param": _FLOAT,
+        "n": _INT,
+        "value": _FLOAT,
+        **_INTERVAL,
+        "stderr": _FLOAT,
+    },
+    "bins": {
+        **_SAMPLE,
+        **_BINNING,
+        "bin": _INT,
+        "low": _FLOAT,
+        "high": _FLOAT,
+        "n": _INT,
+        "weight": _FLOAT,
+        "confidence": _FLOAT,
+        "accuracy": _FLOAT,
+        **_INTERVAL,
+    },
+    "calibrators": {
+        "calibrator": _TEXT,
+        "fitted_on": _TEXT,
+        "held_out_fold": _TEXT,
+        "n": _INT,
+        "parameters": _TEXT,
+        "converged": pa.bool_(),
+        "at_bound": pa.bool_(),
+    },
+    "jobs": {
+        "status": _TEXT,
+        "error": _TEXT,
+        "warnings": pa.list_(_TEXT),
+        "config": _TEXT,
+        "fingerprint": _TEXT,
+        "input_kind": _TEXT,
+        "target": _TEXT,
+        "classes": _INT,
+        **{f"rows_{fate}": _INT for fate in ("read", "ignored", "dropped", "fitted", "evaluated")},
+        "device": _TEXT,
+        "versions": _TEXT,
+        "started": pa.timestamp("us", "UTC"),
+        **{f"seconds_{stage}": _FLOAT for stage in STAGES},
+    },
+}
+
+# The last two are kept free for the table of gates, so that no key column is ever renamed.
+_TAKEN = {*LEADING, *(name for table in TABLES.values() for name in table), "bound", "verdict"}
+
+
+def key_names(wanted: Iterable[str]) -> list[str]:
+    """The names of key columns: their own, with key_ in front of any that is taken."""
+    names: list[str] = []
+    for name in wanted:
+        while name in _TAKEN or name in names:
+            name = f"key_{name}"
+        names.append(name)
+    return names
+
+
+def table_schema(table: str, keys: pa.Schema) -> pa.Schema:
+    fields = [*LEADING.items(), *keys, *TABLES[table].items()]
+    return pa.schema(fields, metadata={VERSION_KEY: str(FORMAT_VERSION)})
+
+
+def keys_of(jobs: pa.Schema) -> pa.Schema:
+    """The key columns of a part of the table `jobs`."""
+    return pa.schema(list(jobs)[len(LEADING) : jobs.get_field_index("status")])

@@ -1,0 +1,86 @@
+"""A job's result rows, gathered and then made into Arrow tables."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.errors import InputError
+from calsweep.results import schema
+
+
+class Identity(NamedTuple):
+    """What every row of a job starts with."""
+
+    job: str
+    source: str
+    keys: pa.Schema
+    by: dict[str, str]  # the key columns that come from data.by, and their names in the source
+    constants: dict[str, Any]  # the other key columns' values
+
+
+class TableRows:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._runs: list[dict[str, Any]] = []
+
+    def add(self, **columns: Any) -> None:
+        """One row, or a run of rows if some values are arrays. `model` picks the data.by values.
+
+        A column that is left out is null, and so is NaN in an array.
+        """
+        self._runs.append(columns)
+
+    def build(self, identity: Identity, models: Mapping[str, pa.Array]) -> pa.Table:
+        sizes = [
+            max((len(value) for value in run.values() if isinstance(value, np.ndarray)), default=1)
+            for run in self._runs
+        ]
+        run_of_row = np.repeat(np.arange(len(sizes)), np.array(sizes, np.int64))
+
+        def own(name: str, kind: pa.DataType) -> pa.Array:
+            values: list[Any] = [run.get(name) for run in self._runs]
+            if values and isinstance(values[0], np.ndarray):
+                return pa.array(np.concatenate(values), from_pandas=True).cast(kind)
+            return pa.array(values, kind).take(run_of_row)
+
+        def shared(field: pa.Field) -> pa.Array:
+            if identity.by.get(field.name) in models:
+                values = as_key(models[identity.by[field.name]], field)
+                return values.take(own("model", pa.int64()))
+            return pa.repeat(
+                pa.scalar(identity.constants.get(field.name), field.type), len(run_of_row)
+            )
+
+        leading = [pa.repeat(text, len(run_of_row)) for text in (identity.job, identity.source)]
+        rest = [own(name, kind) for name, kind in schema.TABLES[self.name].items()]
+        columns = [*leading, *map(shared, identity.keys), *rest]
+        return pa.Table.from_arrays(columns, schema=schema.table_schema(self.name, identity.keys))
+
+
+class JobTables:
+    def __init__(self, models: Mapping[str, pa.Array]) -> None:
+        """`models` has each data.by column's value for each model."""
+        self._models = models
+        self.metrics, self.bins, self.calibrators, self.jobs = map(TableRows, schema.TABLES)
+
+    def build(self, identity: Identity) -> dict[str, pa.Table]:
+        tables = self.metrics, self.bins, self.calibrators, self.jobs
+        return {rows.name: rows.build(identity, self._models) for rows in tables}
+
+
+def as_key(values: pa.Array, field: pa.Field) -> pa.Array:
+    """Values in the type that their key column has, which must hold them exactly."""
+    if values.type == field.type:
+        return values
+    try:
+        converted = values.cast(field.type)
+        if values.null_count == len(values) or converted.cast(values.type).equals(values):
+            return converted
+    except pa.ArrowException:
+        pass
+    raise InputError(
+        f"The key column {field.name!r} is {field.type} in these results, which cannot hold this "
+        f"run's {values.type} values. Write to another folder with -o."
+    )

@@ -1,0 +1,56 @@
+"""The sets of rows that are reported apart: each model as a whole, and its slices."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from calsweep import limits
+from calsweep.read.coded import Coded, Groups, group, rows_by_code, texts
+from calsweep.read.keys import Keys
+
+WHOLE = "all"
+
+
+class Slice(NamedTuple):
+    model: int
+    by: str
+    value: str | None
+    rows: npt.NDArray[np.intp] | None  # None for every row of the job
+
+
+def count_slices(keys: Keys, models: int, slicings: Sequence[Sequence[str]], source: str) -> int:
+    count = models + sum(_groups(keys, models, columns).size for columns in slicings)
+    what = f"{source}: slices by {[list(columns) for columns in slicings]}"
+    limits.enforce(count, limits.SLICES, what, "Slice by columns with fewer values.")
+    return count
+
+
+def each_slice(keys: Keys, models: int, slicings: Sequence[Sequence[str]]) -> Iterator[Slice]:
+    if models == 1:
+        yield Slice(0, WHOLE, WHOLE, None)
+    for columns in slicings if models == 1 else [(), *slicings]:
+        groups = _groups(keys, models, columns)
+        names = zip(*(texts(values).to_pylist() for values in groups.values[1:]), strict=True)
+        values = map(_joined, names) if columns else [WHOLE] * groups.size
+        rows = rows_by_code(groups.codes, groups.size)
+        for model, value, members in zip(groups.values[0].to_pylist(), values, rows, strict=True):
+            yield Slice(model, _joined(columns) or WHOLE, value, members)
+
+
+def _groups(keys: Keys, models: int, columns: Sequence[str]) -> Groups:
+    return group([Coded(keys.model, pa.array(range(models))), *(keys.slices[c] for c in columns)])
+
+
+def _joined(parts: Sequence[str | None]) -> str | None:
+    """One part as it is; several as a line of CSV, in which null is empty and no two look alike."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def field(part: str) -> str:
+        needs_quotes = not part or "," in part or '"' in part
+        return '"' + part.replace('"', '""') + '"' if needs_quotes else part
+
+    return ",".join("" if part is None else field(part) for part in parts)
