@@ -53,7 +53,7 @@ class Means:
 
     @property
     def worst_nll(self) -> float:
-        """NLL has no bound. This is the worst seen, or that of the mean row had it been wrong."""
+        """The worst NLL that was seen, or if that is less, the mean row's had it been wrong."""
         mean = float(self.observed.nll / self.observed.weight)
         if_wrong = -math.log(max(-math.expm1(-mean), np.finfo(float).eps))
         return max(float(self._nll.max()), if_wrong)

@@ -58,6 +58,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         return keys.flatten(cast(dict[str, Any], OmegaConf.to_container(loaded)))
     except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError, InputError) as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+        if isinstance(error, yaml.reader.ReaderError):
+            reason += ". Save it as UTF-8."
         raise InputError(f"{path}: cannot use this config file. {reason}") from None
 
 

@@ -47,7 +47,7 @@ def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
             flat[key] = _shaped(value, TYPES.get(key))
         elif isinstance(value, Mapping):
             flat.update(flatten(value, f"{key}."))
-        else:
+        elif value is not None:
             inner = [known for known in TYPES if known.startswith(f"{key}.")]
             raise InputError(f"{key!r} is a section, not a value. Set one of {listing(inner)}.")
     return flat

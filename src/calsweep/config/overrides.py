@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -57,6 +58,8 @@ def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
         raise InputError(f"Cannot read the override {text!r}. Write key=value, or key=null.")
     key = key.lstrip("+")
     keys.check_known(key)
+    if key in _PATH_KEYS and os.path.exists(value):
+        return key, [value.replace("${", r"\${")], False
     try:
         override = _parse(f"{key}={value}")
     except HydraException:

@@ -18,7 +18,9 @@ _TOLERANCE = 1e-7  # of β, relative
 
 
 class Search:
-    """`betas` is where to evaluate next, and where `converged` is set, the minimum.
+    """`probes` is where to evaluate next, and `betas` the best guess at each minimum.
+
+    A fit that has converged keeps its last probe, so what it gives owes nothing to slower ones.
 
     Sums are those of the temperature kernel: the loss and three derivatives on the last axis.
     """
@@ -31,6 +33,7 @@ class Search:
         self._high = np.where(slopes > 0, FIRST_BETAS, np.inf).min(axis=-1)
         best = first_sums[..., 0].argmin(axis=-1)
         self.betas: Floats = FIRST_BETAS[best]
+        self.probes = self.betas
         # Where the loss does not depend on β at all.
         self.flat: npt.NDArray[np.bool_] = np.asarray(~first_sums[..., 1:3].any(axis=(-2, -1)))
         self.converged = self.flat.copy()
@@ -39,8 +42,8 @@ class Search:
         self.step(np.take_along_axis(first_sums, best[..., None, None], axis=-2)[..., 0, :])
 
     def step(self, sums: Floats) -> None:
-        """Move on from the sums [..., 4] at `betas`."""
-        beta, (_, slope, curvature, skew) = self.betas, np.moveaxis(sums, -1, 0)
+        """Move on from the sums [..., 4] at `probes`."""
+        beta, (_, slope, curvature, skew) = self.probes, np.moveaxis(sums, -1, 0)
         low = self._low = np.where(slope < 0, np.maximum(self._low, beta), self._low)
         high = self._high = np.where(slope > 0, np.minimum(self._high, beta), self._high)
         with np.errstate(all="ignore"):
@@ -57,7 +60,9 @@ class Search:
 
         at_bound = (low >= GREATEST_BETA) | (high <= LEAST_BETA)
         arrived = at_bound | (slope == 0) | (high <= low * (1 + _TOLERANCE))
-        self.betas = np.where(self.converged | arrived, beta, np.where(trusted, halley, cautious))
+        moved = np.where(arrived, beta, np.where(trusted, halley, cautious))
+        self.betas = np.where(self.converged, self.betas, moved)
         self._last_steps = np.stack([self._last_steps[1], np.abs(np.log(self.betas / beta))])
         self.at_bound |= at_bound & ~self.converged
         self.converged |= arrived | (close & (halley > LEAST_BETA) & (halley < GREATEST_BETA))
+        self.probes = np.where(self.converged, beta, self.betas)

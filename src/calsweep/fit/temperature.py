@@ -123,7 +123,7 @@ def fit_temperatures(dataset: Dataset, config: Config, monitor: Monitor) -> Temp
     in_use[:, 0] = fitted
     search = Search(np.einsum("jf,mfkd->mjkd", passes.learns_from, first))
     while True:
-        sums = np.einsum("jf,mfjd->mjd", passes.learns_from, passes.run(search.betas))
+        sums = np.einsum("jf,mfjd->mjd", passes.learns_from, passes.run(search.probes))
         search.step(sums)
         if search.converged.all() or passes.count >= _MOST_PASSES:
             break

@@ -13,6 +13,8 @@ Tally = TypeVar("Tally", Means, Bins)
 Interval = tuple[float, float]
 
 _ROUNDING = 1e-12
+# Where a row's value has no bound, the phantom goes this far beyond the worst that was seen.
+BEYOND_SEEN = 1.5
 
 
 class Estimate(NamedTuple):

@@ -3,7 +3,14 @@
 from collections.abc import Callable
 
 from calsweep.bootstrap import Floats
-from calsweep.metrics.estimate import Interval, Metric, lower_quantile, upper_quantile, with_phantom
+from calsweep.metrics.estimate import (
+    BEYOND_SEEN,
+    Interval,
+    Metric,
+    lower_quantile,
+    upper_quantile,
+    with_phantom,
+)
 from calsweep.tally import Means, Totals
 
 
@@ -26,5 +33,5 @@ def _mean_of(
 ACCURACY = _mean_of(lambda totals: totals.correct, lambda _: (0, 1))
 CONFIDENCE = _mean_of(lambda totals: totals.confidence, lambda _: (0, 1))
 GAP = _mean_of(lambda totals: totals.confidence - totals.outcome, lambda _: (-1, 1))
-NLL = _mean_of(lambda totals: totals.nll, lambda means: (0, means.worst_nll))
+NLL = _mean_of(lambda totals: totals.nll, lambda means: (0, BEYOND_SEEN * means.worst_nll))
 BRIER = _mean_of(lambda totals: totals.brier, lambda means: (0, means.worst_brier))

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from calsweep import limits
 from calsweep.bootstrap import Floats, Sample
-from calsweep.metrics.estimate import Estimate, lower_quantile, upper_quantile, with_interval
+from calsweep.metrics.estimate import (
+    BEYOND_SEEN,
+    Estimate,
+    lower_quantile,
+    upper_quantile,
+    with_interval,
+)
 
 
 def estimate_temperature(
@@ -13,14 +19,14 @@ def estimate_temperature(
 ) -> Estimate:
     """Each replicate's T is one step from the fit towards the root of its own slope.
 
-    The phantom is one more unit that pulls as hard as the hardest-pulling row, either way.
+    The phantom is one more unit that pulls harder than any row does, one way or the other.
     """
     sums = sample.sum([slope, curvature])
     weight, total_slope, total_curvature = sums.by_bucket[:, 0].sum(axis=-1)
     weights, slopes, _ = sums.resample()[:, 0]
     # The derivatives were taken a hair's breadth from the minimum, so their mean is taken out.
     pull = (slopes - weights * total_slope / weight) / total_curvature
-    phantom = sample.unit_weight * sample.bootstrap.phantom / total_curvature
+    phantom = BEYOND_SEEN * sample.unit_weight * sample.bootstrap.phantom / total_curvature
 
     def temperatures(pulls: Floats) -> Floats:
         return np.clip(

@@ -53,6 +53,8 @@ def open_dataset(
     monitor: Monitor,
 ) -> Dataset:
     data, split = config.data, config.split
+    for opened in filter(None, (source, fit_source)):
+        monitor.warnings += opened.warnings
     layout = find_layout(source, config)
     cache_bytes = _cache_budget(source, fit_source, config)
     predictions = Predictions(source, layout, config, device, cache_bytes)

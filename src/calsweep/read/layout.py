@@ -136,13 +136,14 @@ def _expand(names: list[str], source: Source, role: Role) -> list[str]:
             f"{source.name}: data.{role}={names[0]} matches only {matched[0]!r}. A pattern needs "
             "a column for each class; give a single column by its name."
         )
-    if not (words := _class_names(matched)):
+    if not _class_names(matched):
         return sorted(matched, key=paths.natural_order) or names
-    if any(word.isdigit() for word in words) and sum(not word.isdigit() for word in words) == 1:
+    stem = re.escape(os.path.commonprefix(matched))
+    strays = [name for name in matched if not re.fullmatch(f"{stem}[^a-zA-Z]*[0-9]", name)]
+    if len(matched) - len(strays) > len(strays):
         raise InputError(
             f"{source.name}: data.{role}={names[0]} matches numbered columns and also "
-            f"{next(name for name in matched if not name[-1].isdigit())!r}. Narrow the pattern, "
-            "or list the columns."
+            f"{listing(strays)}. Narrow the pattern, or list the columns."
         )
     return matched
 

@@ -19,7 +19,7 @@ from calsweep.read.source import Block, Piece
 # With these two settings pyarrow reads a row group page by page, and not all at once.
 _STREAMING = {"pre_buffer": False, "buffer_size": 1 << 16}
 _SUFFIXES = (".parquet", ".parq", ".pq")
-_BLOCKS_PER_PIECE = 4  # small row groups are joined until a piece holds this many
+_BLOCKS_PER_PIECE = 2  # small row groups are joined until a piece holds this many
 
 
 @contextlib.contextmanager
@@ -152,7 +152,7 @@ class ParquetSource:
             raise InputError(f"{folder}: this folder holds no Parquet file. Check the path.")
         if others:
             what = counted(len(others), "file")
-            self.warnings.append(f"Left out {what} in another format: {listing(others, 5)}.")
+            self.warnings.append(f"Left out {what} of {folder}, not Parquet: {listing(others, 5)}.")
         return files
 
     def _add_partitions(self, root: Path) -> None:

@@ -15,7 +15,7 @@ from calsweep.errors import InputError, listing
 _CAPTURE = re.compile(r"\{([^\W\d][\w.]*)\}")
 _WILDCARD = re.compile(r"(\{[^\W\d][\w.]*\}|\*\*/|\*|\?|\[!?[^]/]+\])")
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
-_FRACTION = re.compile(r"[+-]?([0-9]{1,15}\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
+_FRACTION = re.compile(r"[+-]?([0-9]{1,15}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -38,7 +38,7 @@ def matching(typed: str) -> list[Match]:
     """The sources that a PATH names, in natural order. One that exists is taken as it is."""
     if os.path.exists(typed):
         return [Match(typed, {})]
-    pattern = os.path.expanduser(typed).rstrip("/")
+    pattern = os.path.expanduser(typed)
     # Folders that exist are not patterns, whatever their names hold.
     slashes = [found.end() for found in re.finditer("/", pattern)]
     literal = max((end for end in slashes if os.path.isdir(pattern[:end])), default=0)
@@ -107,9 +107,13 @@ def hive_partitions(relative: Path) -> dict[str, str | None]:
 
 
 def typed_texts(texts: Sequence[str | None]) -> pa.Array:
-    """Parts of paths as a column: numeric if they always read as numbers."""
-    present = [text for text in texts if text is not None]
+    """Parts of paths as a column: numeric if they always read as numbers.
+
+    Text that numbers would not keep apart, such as the versions 1.1 and 1.10, stays text.
+    """
+    present = {text for text in texts if text is not None}
     for expression, number in ((_WHOLE_NUMBER, int), (_FRACTION, float)):
-        if present and all(map(expression.fullmatch, present)):
+        is_numeric = present and all(map(expression.fullmatch, present))
+        if is_numeric and len(set(map(number, present))) == len(present):
             return pa.array([None if text is None else number(text) for text in texts])
     return pa.array(texts, pa.string())

@@ -11,7 +11,7 @@ import torch
 
 from calsweep.read.source import Block, Piece
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 
 Result = TypeVar("Result")
 Cursor = Generator[Block, None, None]

@@ -1,0 +1,75 @@
+"""Peak memory on a file that is one huge row group, beside reading it with polars. Linux only.
+
+    python bench/memory.py [--rows 375000]
+
+Each figure is from a process of its own: its peak resident size, less its size once everything
+is imported and has run on a small file.
+"""
+
+import argparse
+import multiprocessing
+import re
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import polars as pl
+
+import calsweep
+from files import write_logits
+from report import Aims, markdown
+
+CLASSES, MOST_MB = 1000, 500
+WAYS = {
+    "calsweep, memory_gb=0.1": ["memory_gb=0.1"],
+    "the same, cross-fitted": ["memory_gb=0.1", "split.column=null"],
+    "polars.read_parquet": None,
+}
+
+
+def _megabytes(field: str) -> float:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) * 1024 / 1e6
+
+
+def added_megabytes(small: Path, large: Path, overrides: list[str] | None) -> float:
+    def work(path: Path) -> object:
+        return (
+            pl.read_parquet(path)
+            if overrides is None
+            else calsweep.run(path, path.parent / "out", overrides)
+        )
+
+    work(small)
+    before = _megabytes("VmRSS")
+    work(large)
+    return _megabytes("VmHWM") - before
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--rows", type=int, default=375_000)
+    rows, aims, added = parser.parse_args().rows, Aims(), {}
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
+    ):
+        small = write_logits(Path(folder, "small.parquet"), 100, CLASSES, 100)
+        large = write_logits(Path(folder, "large.parquet"), rows, CLASSES, rows, shuffled=True)
+        print(
+            f"{rows:,} × {CLASSES:,} logits in one row group: {large.stat().st_size / 1e9:.2f} GB"
+        )
+        for name, overrides in WAYS.items():
+            added[name] = pool.submit(added_megabytes, small, large, overrides).result()
+    print(markdown(pl.DataFrame({"work": list(added), "MB added": list(added.values())}), 0))
+    aims.at_most("MB added", max(added[name] for name in WAYS if WAYS[name]), MOST_MB)
+    return aims.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,164 @@
+"""calsweep beside its peers in one run, once their answers are seen to agree.
+
+    python bench/speed.py [--rows 2000000]
+
+Times are medians of runs that take turns, so that a busy moment costs both sides alike.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow.parquet as pq
+import torch
+
+import calsweep
+import peers
+from calsweep.kernels import cpu
+from calsweep.kernels.interface import Summands
+from files import logits_and_labels, write_logits
+from report import Aims, hardware, markdown
+
+CLASSES, GROUP_ROWS = 100, 40_000
+KERNEL_AIMS = {10: 4, 100: 8, 1000: 8}
+_PEER_RESAMPLES, _REPEATS = 50, 7
+
+
+def medians(
+    contenders: dict[str, Callable[[], object]], repeats: int = _REPEATS
+) -> dict[str, float]:
+    """After one run of each that is not timed."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(1 + repeats):
+        for name, work in contenders.items():
+            start = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def decode(path: Path, batch_size: int = 65_536, **options: object) -> None:
+    for _ in pq.ParquetFile(path, **options).iter_batches(batch_size):
+        pass
+
+
+def check_agreement(metrics: pl.DataFrame, theirs: peers.Answer) -> None:
+    eces, temperature = (
+        metrics.filter(metric="ece"),
+        metrics.filter(metric="temperature")["value"].item(),
+    )
+    print(
+        f"T {temperature:.5f} and {theirs.temperature:.5f}; "
+        f"ECE {np.round(eces['value'].to_list(), 5)} and {np.round(theirs.eces, 5)}"
+    )
+    # The peers work in float32, and their standard errors come from few resamples.
+    np.testing.assert_allclose(temperature, theirs.temperature, rtol=2e-3)
+    np.testing.assert_allclose(eces["value"], theirs.eces, atol=1e-3)
+    np.testing.assert_allclose(eces["stderr"], theirs.stderrs, rtol=0.5)
+
+
+def whole_job(path: Path, shuffled: Path, out: Path, aims: Aims) -> None:
+    theirs = peers.headline(path, _PEER_RESAMPLES)
+    check_agreement(calsweep.run(path, out / "check").metrics, theirs)
+    ours, forty = "calsweep", "calsweep, 40 binnings"
+    mixed = "calsweep, fit rows spread over the file"
+    plain, tuned = "iter_batches, defaults", "iter_batches, streaming batches of 4 MB"
+    seconds = medians(
+        {
+            ours: lambda: calsweep.run(path, out / "one"),
+            forty: lambda: calsweep.run(path, out / "forty", ["sweep=bins"]),
+            mixed: lambda: calsweep.run(shuffled, out / "shuffled"),
+            plain: lambda: decode(path),
+            tuned: lambda: decode(path, 10_000, pre_buffer=False, buffer_size=1 << 16),
+        }
+    )
+    seconds["the peers' pipeline"] = total = sum(theirs.seconds.values())
+    seconds |= {f"of which {name}": part for name, part in theirs.seconds.items()}
+    table = pl.DataFrame({"work": list(seconds), "seconds": list(seconds.values())})
+    print(f"scipy's time is scaled from {_PEER_RESAMPLES} resamples to {peers.RESAMPLES:,}.")
+    print(markdown(table.with_columns(ratio=pl.col("seconds") / seconds[ours]), 2))
+    floor = min(seconds[plain], seconds[tuned])
+    aims.at_least("times as fast as the peers", total / seconds[ours], 50)
+    aims.at_most("times the faster decoding", seconds[ours] / floor, 2)
+    aims.at_most("times the faster decoding, fit rows spread", seconds[mixed] / floor, 2)
+    aims.at_most("40 binnings over one", seconds[forty] / seconds[ours], 3)
+
+
+def kernel_ece(logits: torch.Tensor, labels: torch.Tensor) -> float:
+    """Score and tally, which is what torchmetrics does in its one call."""
+    labels, zeros = labels.int(), torch.zeros(len(labels), dtype=torch.int32)
+    scores = cpu.score(logits, labels, torch.ones((1, 1), dtype=torch.float64), zeros)
+    cuts = torch.arange(1, peers.BINS, dtype=torch.float64) / peers.BINS
+    _, confidence, correct = cpu.tally(
+        Summands([scores.confidence[0], scores.correct], None, cuts), zeros, 1
+    ).sums
+    return float((confidence - correct).abs().sum() / len(labels))
+
+
+def score_kernel(logit_count: int, aims: Aims) -> None:
+    rows = []
+    for classes, aim in KERNEL_AIMS.items():
+        arrays = logits_and_labels(logit_count // classes, classes, np.random.default_rng(0))
+        batch = tuple(map(torch.from_numpy, arrays))
+        some = [column[:100_000] for column in batch]  # on millions, torchmetrics' sums drift
+        np.testing.assert_allclose(kernel_ece(*some), peers.ece(*some), atol=1e-4)
+        ours, theirs = medians(
+            {"ours": partial(kernel_ece, *batch), "theirs": partial(peers.ece, *batch)}
+        ).values()
+        speeds = (arrays[0].nbytes / seconds / 1e9 for seconds in (ours, theirs))
+        rows.append((classes, len(arrays[1]), *speeds, theirs / ours))
+        aims.at_least(f"times as fast as torchmetrics at {classes} classes", theirs / ours, aim)
+    names = ["classes", "rows", "calsweep GB/s", "torchmetrics GB/s", "ratio"]
+    print(markdown(pl.DataFrame(rows, names, orient="row"), 1))
+
+
+def whole_command(path: Path, scratch: Path) -> None:
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(scratch / "compiled")}
+
+    def python(*arguments: object) -> None:
+        subprocess.run(
+            [sys.executable, *map(str, arguments)], env=environment, check=True, capture_output=True
+        )
+
+    command = partial(python, "-m", "calsweep", "run", path, "-o", scratch / "command")
+    start = time.perf_counter()
+    command()
+    seconds = {"the first run, which compiles": time.perf_counter() - start}
+    others = {
+        "importing torch": partial(python, "-c", "import torch"),
+        "--help": partial(python, "-m", "calsweep", "--help"),
+    }
+    seconds |= medians({"later runs": command, **others}, repeats=3)
+    print(markdown(pl.DataFrame({"command": list(seconds), "seconds": list(seconds.values())}), 2))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    rows, aims = parser.parse_args().rows, Aims()
+    print(f"{rows:,} × {CLASSES} logits on {hardware()}")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        path = write_logits(scratch / "headline.parquet", rows, CLASSES, GROUP_ROWS)
+        shuffled = write_logits(
+            scratch / "shuffled.parquet", rows, CLASSES, GROUP_ROWS, shuffled=True
+        )
+        whole_job(path, shuffled, scratch, aims)
+        score_kernel(rows * CLASSES // 4, aims)
+        whole_command(path, scratch)
+    return aims.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

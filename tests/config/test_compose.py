@@ -1,0 +1,187 @@
+from pathlib import Path
+
+import hydra
+import pytest
+from hydra.core.global_hydra import GlobalHydra
+
+from calsweep import InputError
+from calsweep.config import compose as composing
+from calsweep.config import keys
+from calsweep.config.compose import compose, ready_sweeps
+
+
+def single(*overrides, file=None):
+    ((config, _),) = compose(overrides, file)
+    return config
+
+
+def test_the_defaults():
+    config = single()
+    assert keys.as_dict(config)["bootstrap"] == {
+        "resamples": 1000,
+        "level": 0.95,
+        "seed": 0,
+        "buckets": 2048,
+    }
+    assert (config.calibrators, config.binning.bins, config.split.folds) == (
+        ["none", "temperature"],
+        [15],
+        5,
+    )
+    assert config.given == config.changed == set()
+
+
+@pytest.mark.parametrize(
+    ("override", "key", "expected"),
+    [
+        ("binning.bins=10", "binning.bins", [10]),
+        ("binning.bins=[10, 5, 10]", "binning.bins", [10, 5]),
+        ("++binning={scheme:mass}", "binning.scheme", ["mass"]),
+        ("+temperatures=[1,2.5]", "temperatures", [1.0, 2.5]),
+        ("slices=[a,[b,c]]", "slices", [["a"], ["b", "c"]]),
+        ("slices=null", "slices", []),
+        ("slices=région", "slices", [["région"]]),
+        ("slices=[région,[a, größe]]", "slices", [["région"], ["a", "größe"]]),
+        ("data.label=true label", "data.label", "true label"),
+        ("data.label=7", "data.label", "7"),
+        ("data.label='a,b'", "data.label", "a,b"),
+        ("data.logits=logit_*", "data.logits", ["logit_*"]),
+        ("data.logits=logit_[0-9]", "data.logits", ["logit_[0-9]"]),
+        ("data.clip=1e-12", "data.clip", 1e-12),
+        (
+            "split.fit_path=runs/{model}/lr=1,2/é#~.parquet",
+            "split.fit_path",
+            "runs/{model}/lr=1,2/é#~.parquet",
+        ),
+        ("split.fit_path=a,b.parquet", "split.fit_path", "a,b.parquet"),
+        ("split.fit_path=007", "split.fit_path", "007"),
+        ("split.seed=${bootstrap.resamples}", "split.seed", 1000),
+        ("bootstrap.buckets=null", "bootstrap.buckets", None),
+    ],
+)
+def test_overrides(override, key, expected):
+    assert keys.value_of(single(override), key) == expected
+
+
+def test_the_order_of_layers():
+    Path("config.yml").write_text("binning: {bins: 7}\nbootstrap:\n  resamples: 300\n  seed: 4\n")
+    config = single("bootstrap.seed=8", "bootstrap.seed=9", "sweep=thorough", file="config.yml")
+    assert (config.binning.scheme, config.binning.bins) == (["width", "mass"], [7])
+    assert (config.bootstrap.resamples, config.bootstrap.seed) == (300, 9)
+    assert single().binning.bins == [15]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_editors_save_it(encoding):
+    Path("mine").write_bytes("# é\r\nsweep: quick\r\nslices: région\r\ndata:\r\n".encode(encoding))
+    config = single(file="mine")
+    assert (config.slices, config.calibrators) == ([["région"]], ["none"])
+
+
+def test_the_printed_defaults_are_a_config_file(command, preds):
+    status, text, _ = command("run", "--defaults")
+    Path("all.yaml").write_text(text)
+    assert (status, keys.as_dict(single(file="all.yaml"))) == (0, keys.as_dict(single()))
+    assert single(file="all.yaml").given == set(keys.TYPES)
+    assert command("run", preds, "--config", "all.yaml")[0] == 0
+
+
+def test_multirun():
+    variants = compose(
+        ["binning.bins=[5,6],7", "split.seed=range(2)", "slices=é,b", "device=cpu"], multirun=True
+    )
+    assert len(variants) == 8
+    assert variants[-1].swept == {"binning.bins": 7, "split.seed": 1, "slices": "b"}
+    assert (variants[0].config.binning.bins, variants[0].config.slices) == ([5, 6], [["é"]])
+
+
+@pytest.mark.parametrize("name", ready_sweeps())
+def test_every_ready_sweep_runs(name, preds, run):
+    assert len(run(preds, f"sweep={name}").metrics) != len(run(preds).metrics)
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("bining.bins=5", "Did you mean 'binning.bins'"),
+        ("bins=5", "Did you mean 'binning.bins'"),
+        ("data.lable=y", "Did you mean 'data.label'"),
+        ("+bootstrap.resample=5", "Did you mean 'bootstrap.resamples'"),
+        ("binning={binz:5}", "Did you mean 'binning.bins'"),
+        ("zzz=1", "The keys are"),
+        ("given=1", "Unknown key"),
+        ("binning=5", "is a section"),
+        ("metrics", "key=value"),
+        ("~metrics=1", "key=null"),
+        ("metrics=[ece", "brackets"),
+        ("metrics=[eec]", "Did you mean 'ece'"),
+        ("metrics=[]", "at least one"),
+        ("metrics=[[ece]]", "metrics"),
+        ("calibrators=[]", "at least one"),
+        ("calibrators=fixed", "temperatures must"),
+        ("binning.bins=5,10", "Add -m"),
+        ("binning.bins=many", "binning.bins"),
+        ("binning.bins=1.5", "binning.bins"),
+        ("binning.bins=0", "outside the limits"),
+        ("binning.bins=1000000000", "1 to 10,000"),
+        ("binning.closed=both", "'right', 'left'"),
+        ("temperatures=-1", "outside the limits"),
+        ("temperatures=nan", "outside the limits"),
+        ("bootstrap.resamples=1000000000", "0 to 100,000"),
+        ("bootstrap.resamples=null", "bootstrap.resamples"),
+        ("bootstrap.level=95", "between 0 and 1"),
+        ("bootstrap.seed=-1", "outside the limits"),
+        ("split.folds=1", "outside the limits"),
+        ("split.fit=test", "differ"),
+        ("data.scale=100", r"\[low, high\]"),
+        ("data.clip=0", "data.clip"),
+        ("data.classes=[a,a]", "each once"),
+        ("data.label=[a,b]", "data.label"),
+        ("data.label=${nowhere}", "nowhere"),
+        ("data.label=???", "data.label"),
+        ("slices=[[]]", "name a column"),
+        ("memory_gb=lots", "memory_gb"),
+        ("device=gpu", "device must"),
+        ("sweep=nope", "the ready sweeps are"),
+    ],
+)
+def test_bad_settings(override, words):
+    with pytest.raises(InputError, match=words):
+        single(override)
+
+
+def test_settings_that_are_too_much_together():
+    with pytest.raises(InputError, match="over the limit"):
+        single("binning.bins=10000", "bootstrap.resamples=100000")
+    for sweep in "split.seed=range(1000000000)", "bootstrap.level=interval(0,1)":
+        with pytest.raises(InputError, match="must list"):
+            compose([sweep], multirun=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "No such file"),
+        (b"- ece", "keys and values"),
+        (b"5", "cannot use"),
+        (b"metrics: [ece", "line 1"),
+        (b"metrics: ece\nmetrics: nll", "duplicate"),
+        (b"binning:\n  bin: 5", "Did you mean 'binning.bins'"),
+        (b"slices: r\xe9gion", "UTF-8"),
+        (b"metrics: !!python/object/apply:os.getcwd []", "cannot use"),
+    ],
+)
+def test_bad_files(content, words):
+    if content:
+        Path("mine.yaml").write_bytes(content)
+    with pytest.raises(InputError, match=f"^mine.yaml: .*{words}"):
+        single(file="mine.yaml")
+
+
+def test_inside_another_hydra_app():
+    composing._packaged.cache_clear()
+    Path("app.yaml").write_text("rate: 3")
+    with hydra.initialize_config_dir(str(Path.cwd()), version_base=None):
+        assert single().binning.bins == [15]
+        assert hydra.compose("app").rate == 3
+    assert not GlobalHydra.instance().is_initialized()

@@ -1,0 +1,227 @@
+"""score and temperature against the float64 reference."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import reference
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+SHAPES = [
+    (1, 2),
+    (15, 3),
+    (17, 4),
+    (130, 10),
+    (33, 31),
+    (16, 32),
+    (35, 33),
+    (20, 48),
+    (19, 49),
+    (37, 100),
+]
+SHAPES += [(9, 257), (5, 1000), (3, 1025), (2, 4099)]
+BETAS = torch.tensor([[1.0, 0.37, 4.0], [0.001, 2.5, 1.0]], dtype=torch.float64)
+
+
+def problem(rows, classes, dtype=torch.float32, scale=3.0, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    logits = (torch.randn((rows, classes), generator=generator, dtype=torch.float64) * scale).to(
+        dtype
+    )
+    guessed = torch.randint(classes, (rows,), generator=generator)
+    labels = torch.where(torch.rand(rows, generator=generator) < 0.5, logits.argmax(1), guessed)
+    return logits, labels.int(), torch.randint(2, (rows,), generator=generator).int()
+
+
+def tolerance(dtype):
+    return (
+        {"rtol": 1e-12, "atol": 1e-12} if dtype == torch.float64 else {"rtol": 3e-6, "atol": 3e-6}
+    )
+
+
+def check_score(kernels, logits, labels, groups, betas=BETAS):
+    found = kernels.score(logits, labels, betas, groups)
+    assert not found.invalid.any()
+    for index in range(betas.shape[1]):
+        expected = reference.scores(
+            logits.double().numpy(), labels.numpy(), betas[groups, index].numpy()
+        )
+        assert_array_equal(found.correct, expected["correct"])
+        for name in "confidence", "nll", "brier":
+            assert_allclose(
+                getattr(found, name)[index],
+                expected[name],
+                equal_nan=False,
+                **tolerance(logits.dtype),
+            )
+
+
+def check_temperature(kernels, logits, labels, groups, weights=None, betas=BETAS):
+    found = kernels.temperature(logits, labels, betas, groups, weights)
+    used = logits[torch.arange(len(labels)), labels].isfinite().numpy()
+    assert not found.invalid.any()
+    assert_array_equal(found.used, used)
+    shares = (np.arange(len(betas))[:, None] == groups.numpy()) * (
+        1 if weights is None else weights.numpy()
+    )
+    limits = {name: 10 * limit for name, limit in tolerance(logits.dtype).items()}
+    for index in range(betas.shape[1]):
+        rows = reference.derivatives(
+            logits.double().numpy(), labels.numpy(), betas[groups, index].numpy()
+        )
+        rows[~used] = 0
+        slack = limits["rtol"] * shares @ (np.abs(rows) + 1)
+        assert (np.abs(found.sums[:, index].numpy() - shares @ rows) <= slack).all()
+        if index == 0:
+            assert_allclose(found.slope, rows[:, 1], equal_nan=False, **limits)
+            assert_allclose(found.curvature, rows[:, 2], equal_nan=False, **limits)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_awkward_shapes(kernels, shape, dtype):
+    arguments = problem(*shape, dtype)
+    check_score(kernels, *arguments)
+    check_temperature(kernels, *arguments, torch.linspace(0.1, 3, shape[0], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_whole_vocabulary(kernels, dtype):
+    arguments = problem(2, 256_000, dtype)
+    check_score(kernels, *arguments, BETAS[:, :1])
+    check_temperature(kernels, *arguments, betas=BETAS[:, :1])
+
+
+def test_a_long_tail_is_not_lost_beside_a_runner_up(kernels):
+    logits = torch.full((1, 256_000), -17.5)
+    logits[0, :2] = torch.tensor([0.0, -0.1])
+    zero = torch.zeros(1, dtype=torch.int32)
+    check_score(kernels, logits, zero, zero, BETAS[:1, :1])
+
+
+@settings(max_examples=60)
+@given(
+    rows=st.integers(1, 70),
+    classes=st.integers(2, 140),
+    dtype=st.sampled_from(DTYPES),
+    scale=st.sampled_from([0.0, 1e-3, 1.0, 30.0, 3000.0]),
+    masked=st.sampled_from([0.0, 0.5]),
+    rounded=st.booleans(),
+    seed=st.integers(0, 2**31),
+)
+def test_any_logits(kernels, rows, classes, dtype, scale, masked, rounded, seed):
+    logits, labels, groups = problem(rows, classes, dtype, scale, seed)
+    logits = logits.round() if rounded else logits
+    mask = torch.from_numpy(np.random.default_rng(seed).random(logits.shape) < masked)
+    mask[torch.arange(rows), torch.arange(rows) % classes] = False
+    logits = logits.masked_fill(mask, -math.inf)
+    check_score(kernels, logits, labels, groups)
+    check_temperature(kernels, logits, labels, groups)
+
+
+@pytest.mark.parametrize("classes", [3, 40, 100, 5000])
+def test_the_first_of_tied_classes_wins(kernels, classes):
+    logits = torch.zeros((3, classes))
+    logits[:, [1, classes - 1]] = 2
+    labels = torch.tensor([0, 1, classes - 1], dtype=torch.int32)
+    found = kernels.score(logits, labels, BETAS, torch.zeros_like(labels))
+    assert found.correct.tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("classes", [2, 7, 49, 100, 4100])
+def test_bad_rows_are_flagged_and_harm_no_other(kernels, classes, dtype):
+    logits, labels, groups = problem(19, classes, dtype)
+    logits[1, 0], logits[5, -1], logits[6, classes // 2], logits[18] = (
+        math.nan,
+        math.nan,
+        math.inf,
+        -math.inf,
+    )
+    good = torch.ones(19, dtype=torch.bool)
+    good[[1, 5, 6, 18]] = False
+    clean = logits[good], labels[good], BETAS, groups[good]
+
+    scores = kernels.score(logits, labels, BETAS, groups)
+    assert_array_equal(scores.invalid, ~good)
+    assert_allclose(
+        scores.nll[:, good], kernels.score(*clean).nll, equal_nan=False, **tolerance(dtype)
+    )
+    found = kernels.temperature(logits, labels, BETAS, groups, None)
+    assert_array_equal(found.invalid, ~good)
+    assert_array_equal(found.used, good)
+    assert_array_equal(found.slope[~good], 0)
+    assert_allclose(
+        found.sums, kernels.temperature(*clean, None).sums, equal_nan=False, **tolerance(dtype)
+    )
+
+
+@pytest.mark.parametrize("classes", [3, 70, 4100])
+def test_classes_masked_with_the_lowest_float(kernels, classes):
+    logits, labels, groups = problem(20, classes)
+    logits[:, 1:-1] = torch.finfo(torch.float32).min
+    labels = labels % 2 * (classes - 1)
+    check_score(kernels, logits, labels, groups)
+    check_temperature(kernels, logits, labels, groups)
+    assert (
+        kernels.temperature(logits, torch.ones_like(labels), BETAS, groups, None)
+        .sums.isfinite()
+        .all()
+    )
+
+
+def test_very_confident_rows_keep_their_digits(kernels):
+    logits, zeros = torch.tensor([[20.0, 0.0], [25.0, 0.0]]), torch.zeros(2, dtype=torch.int32)
+    found = kernels.score(logits, zeros, BETAS[:1, :1], zeros)
+    assert_allclose(1 - found.confidence[0], np.exp([-20, -25]), rtol=1e-4)
+    assert_allclose(found.nll[0], np.exp([-20, -25]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("classes", [2, 100, 4100])
+def test_a_saturated_row_still_slopes_down(kernels, classes):
+    logits, zero = torch.zeros((1, classes)), torch.zeros(1, dtype=torch.int32)
+    logits[0, -1] = 1e4
+    assert (
+        kernels.temperature(logits, zero + classes - 1, BETAS[:1], zero, None).sums[..., 1] < 0
+    ).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("classes", [8, 64, 4104])
+def test_views_that_are_misaligned_or_strided(kernels, classes, dtype):
+    logits, labels, groups = problem(9, classes, dtype)
+    shifted = torch.cat([logits[0, :1], logits.flatten()])[1:].view(logits.shape)
+    for view in shifted, logits.T.contiguous().T:
+        check_score(kernels, view, labels, groups)
+        check_temperature(kernels, view, labels, groups)
+
+
+def test_many_temperatures(kernels):
+    betas = torch.linspace(0.1, 3, 42, dtype=torch.float64).reshape(2, 21)
+    for classes in 6, 90, 4100:
+        arguments = problem(7, classes)
+        check_score(kernels, *arguments, betas)
+        check_temperature(kernels, *arguments, betas=betas)
+
+
+def test_no_rows(kernels):
+    logits, labels, groups = problem(0, 5)
+    assert kernels.score(logits, labels, BETAS, groups).confidence.shape == (3, 0)
+    assert not kernels.temperature(logits, labels, BETAS, groups, None).sums.any()
+
+
+def test_arguments_that_would_stray_in_memory_are_refused(kernels):
+    logits, labels, groups = problem(4, 3)
+    with pytest.raises(TypeError, match="int32"):
+        kernels.score(logits, labels.long(), BETAS, groups)
+    with pytest.raises(ValueError, match="one entry a row"):
+        kernels.score(logits, labels[1:], BETAS, groups)
+    with pytest.raises(ValueError, match="labels must lie"):
+        kernels.score(logits, labels + 3, BETAS, groups)
+    with pytest.raises(ValueError, match="groups must lie"):
+        kernels.temperature(logits, labels, BETAS, groups - 2, None)
