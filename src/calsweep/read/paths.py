@@ -94,11 +94,11 @@ def natural_order(text: str) -> list[tuple[int, str]]:
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """Every file but the hidden ones and writers' markers, such as _SUCCESS."""
+    """Every file but the hidden ones and writers' markers, such as _SUCCESS and checksums."""
     for entry in sorted(folder.iterdir(), key=lambda entry: natural_order(entry.name)):
-        if entry.name.startswith((".", "_")) and not (entry.is_dir() and "=" in entry.name):
-            continue
-        yield from files_under(entry) if entry.is_dir() else [entry]
+        is_marker = entry.name.startswith((".", "_")) or entry.suffix == ".crc"
+        if not is_marker or (entry.is_dir() and "=" in entry.name):
+            yield from files_under(entry) if entry.is_dir() else [entry]
 
 
 def hive_partitions(relative: Path) -> dict[str, str | None]:
