@@ -1,6 +1,6 @@
 """How often 95% intervals hold the truth, and how wide ECE's is beside the percentile interval.
 
-python bench/interval_coverage.py [--trials 2000] [--rows 200 2000 20000]
+python bench/interval_coverage.py [--trials 2000] [--save FILE.csv]
 """
 
 import argparse
@@ -31,7 +31,7 @@ _TRIALS_A_SEED = 50
 
 def intervals(table: pa.Table, design: str, seed: int, *more: str) -> pl.DataFrame:
     """Each trial's intervals, named as in simulate.truth."""
-    settings = [*simulate.overrides(design), f"bootstrap.seed={seed}", *more]
+    settings = [*simulate.overrides(design), f"bootstrap.seed={seed}", "device=cpu", *more]
     # The temperature's interval comes from a run of its own, which spares the other metrics.
     with warnings.catch_warnings(action="ignore"):
         plain = calsweep.evaluate(data=table, overrides=[*settings, *_SWEEP, "calibrators=none"])
@@ -69,7 +69,7 @@ def percentile_intervals(table: pa.Table, trials: int, rng: np.random.Generator)
 def measure(model: str, design: str, rows: int, trials: int, *more: str) -> pl.DataFrame:
     """The coverage and the mean width of each interval. A missing interval is a miss."""
     rng = np.random.default_rng(
-        [list(simulate.MODELS).index(model), simulate.DESIGNS.index(design), rows]
+        [list(simulate.MODELS).index(model), list(simulate.DESIGNS).index(design), rows]
     )
 
     def batches() -> Iterator[pl.DataFrame]:
@@ -97,12 +97,10 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--trials", type=int, default=2000)
-    parser.add_argument("--rows", type=int, nargs="+", default=[200, 2000, 20000])
     parser.add_argument("--save", help="a CSV file for every setting's figures")
     options = parser.parse_args()
-    settings = list(
-        itertools.product(simulate.MODELS, simulate.DESIGNS, options.rows, [options.trials])
-    )
+    samples = [*itertools.product(simulate.DESIGNS, (200, 2000)), ("plain", 20_000)]
+    settings = [(model, *each, options.trials) for each in samples for model in simulate.MODELS]
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(torch.get_num_threads(), spawn, torch.set_num_threads, (1,)) as pool:
         results = pl.concat(pool.map(measure, *zip(*settings, strict=True)))
@@ -116,10 +114,7 @@ def main() -> int:
     lowest = ours.group_by("name", "design", "rows", maintain_order=True).agg(
         pl.min("coverage") * 100
     )
-    heading = pl.format("{} {}", "design", "rows").alias("setting")
-    print(
-        markdown(lowest.with_columns(heading).pivot("setting", index="name", values="coverage"), 1)
-    )
+    print(markdown(lowest.pivot("name", index=["design", "rows"], values="coverage"), 1))
 
     pair = [results.filter(name=name, design="plain") for name in ("ece width", "percentile")]
     widths = pair[0].join(

@@ -1,6 +1,7 @@
 """Simulated classifiers whose true calibration is known."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,6 @@ Floats = npt.NDArray[np.float64]
 
 BINS = 15
 _POPULATION = 2_000_000
-_UNIT_ROWS = (1, 3, 5, 7, 9)  # sizes of clusters, in turn
 _SHARED = 0.7  # the share of a row's logits and luck that it has from its cluster
 
 
@@ -32,7 +32,29 @@ MODELS = {
     "95% right, calibrated": Model(4, 16.0, 1.0),
     "95% right, overconfident": Model(4, 16.0, 2.5),
 }
-DESIGNS = ("plain", "weights", "clusters", "both")
+
+
+class Design(NamedTuple):
+    weights: Callable[[np.random.Generator, int], Floats] | None = None
+    units: Callable[[int], npt.NDArray[np.int64]] | None = None  # each row's cluster
+
+
+def _lognormal(rng: np.random.Generator, rows: int) -> Floats:
+    return rng.lognormal(size=rows)
+
+
+def _small_clusters(rows: int) -> npt.NDArray[np.int64]:
+    return np.arange(rows).repeat(np.resize([1, 3, 5, 7, 9], rows))[:rows]
+
+
+DESIGNS = {
+    "plain": Design(),
+    "weights": Design(_lognormal),
+    "5% heavy": Design(lambda rng, rows: np.where(rng.random(rows) < 0.05, 20.0, 1.0)),
+    "clusters": Design(None, _small_clusters),
+    "10 clusters": Design(None, lambda rows: np.arange(rows) % 10),
+    "both": Design(_lognormal, _small_clusters),
+}
 
 
 def draw(model: Model, design: str, rows: int, trials: int, rng: np.random.Generator) -> pa.Table:
@@ -40,13 +62,13 @@ def draw(model: Model, design: str, rows: int, trials: int, rng: np.random.Gener
     shape = trials * rows, model.classes
     normal, luck = rng.standard_normal(shape), rng.gumbel(size=shape)
     columns: dict[str, Any] = {"trial": np.arange(trials).repeat(rows)}
-    if design in ("clusters", "both"):
-        unit = np.arange(rows).repeat(np.resize(_UNIT_ROWS, rows))[:rows]
-        columns["unit"] = unit = np.tile(unit, trials) + columns["trial"] * rows
+    weights, units = DESIGNS[design]
+    if units:
+        columns["unit"] = unit = np.tile(units(rows), trials) + columns["trial"] * rows
         normal = _SHARED**0.5 * rng.standard_normal(shape)[unit] + (1 - _SHARED) ** 0.5 * normal
         luck = np.where(rng.random((shape[0], 1)) < _SHARED, rng.gumbel(size=shape)[unit], luck)
-    if design in ("weights", "both"):
-        columns["weight"] = rng.lognormal(sigma=0.75, size=shape[0])
+    if weights:
+        columns["weight"] = weights(rng, shape[0])
     true_logits = model.spread * normal
     reported = (true_logits * model.temperature).astype(np.float32)
     columns["logits"] = pa.FixedSizeListArray.from_arrays(reported.ravel(), model.classes)
@@ -54,9 +76,9 @@ def draw(model: Model, design: str, rows: int, trials: int, rng: np.random.Gener
 
 
 def overrides(design: str) -> list[str]:
-    weights, clusters = ["data.weight=weight"], ["data.id=unit"]
-    chosen = {"plain": [], "weights": weights, "clusters": clusters, "both": weights + clusters}
-    return ["data.by=trial", f"binning.bins={BINS}", *chosen[design]]
+    weights, units = DESIGNS[design]
+    chosen = ["data.weight=weight"] * bool(weights) + ["data.id=unit"] * bool(units)
+    return ["data.by=trial", f"binning.bins={BINS}", *chosen]
 
 
 @functools.cache

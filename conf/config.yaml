@@ -55,5 +55,5 @@ bootstrap:
   seed: 0
   buckets: 2048           # null gives every unit a weight of its own: exact, and slower
 
-device: auto
+device: auto              # a GPU if there is one; or cpu, cuda, cuda:1
 memory_gb: auto           # the most that cached batches may take; auto is half of what is free

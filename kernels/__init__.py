@@ -7,8 +7,7 @@ from calsweep.kernels.interface import Kernels
 
 def for_device(device: torch.device) -> Kernels:
     """The back end that works on tensors held by `device`."""
-    if device.type != "cpu":
-        raise ValueError(f"no kernels for {device}")
-    from calsweep.kernels import cpu
+    from calsweep.kernels import cpu, cuda
 
-    return cpu
+    back_ends: dict[str, Kernels] = {"cpu": cpu, "cuda": cuda}
+    return back_ends[device.type]

@@ -5,11 +5,15 @@ and R replicates. float64 logits are worked on in float64, all others in float32
 rows are always float64.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+
+class DeviceError(RuntimeError):
+    """A device could not compile or run the kernels, or gave wrong answers."""
 
 
 class Scores(NamedTuple):
@@ -77,11 +81,33 @@ def working_dtype(stored: torch.dtype) -> torch.dtype:
     return torch.float64 if stored == torch.float64 else torch.float32
 
 
-def check_rows(logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> None:
+def weigh_by_draws(
+    sums: Tensor, keys: Tensor, resamples: int, draw: Callable[[Tensor, Tensor], None], at_once: int
+) -> Tensor:
+    """`resample` as a matrix product, given a kernel that fills draws [keys, R] for int64 keys."""
+    if keys.shape != sums.shape[-1:]:
+        raise ValueError("sums need one key a bucket")
+    keys, matrix = keys.long().contiguous(), sums.flatten(end_dim=-2)
+    step = max(1, at_once // resamples)
+    replicates = matrix.new_zeros((len(matrix), resamples))
+    room = torch.empty((min(step, len(keys)), resamples), dtype=torch.float64, device=sums.device)
+    for first in range(0, len(keys), step):
+        some_keys = keys[first : first + step]
+        draws = room[: len(some_keys)]
+        draw(some_keys, draws)
+        replicates.addmm_(matrix[:, first : first + step], draws)
+    return replicates.reshape(*sums.shape[:-1], resamples)
+
+
+def check_rows(
+    logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None = None
+) -> None:
     """Kernels index memory with these arguments unchecked, so the launchers check them."""
     rows, classes = logits.shape
-    if labels.shape != (rows,) or groups.shape != (rows,) or betas.ndim != 2:
-        raise ValueError("labels and groups need one entry a row, and betas two axes")
+    if any(each is not None and each.shape != (rows,) for each in (labels, groups, weights)):
+        raise ValueError("labels, groups and weights need one entry a row")
+    if betas.ndim != 2 or not betas.shape[1]:
+        raise ValueError("betas need a row for each group, of one value or more")
     check_indices(labels, classes, "labels")
     check_indices(groups, len(betas), "groups")
 
@@ -96,6 +122,6 @@ def check_indices(indices: Tensor, bound: int, name: str) -> None:
     if indices.dtype != torch.int32:
         raise TypeError(f"{name} must be int32, not {indices.dtype}")
     if len(indices):
-        low, high = torch.aminmax(indices)
-        if int(low) < 0 or int(high) >= bound:
+        low, high = torch.stack(torch.aminmax(indices)).tolist()
+        if low < 0 or high >= bound:
             raise ValueError(f"{name} must lie in 0..{bound - 1}")

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import calsweep
-from calsweep import cli
-from calsweep.read import stream
+from calsweep import cli, devices
+from calsweep.kernels.cuda import driver
+from calsweep.read import feed
+from emulator.gpu import emulated
 from helpers import as_table, overconfident
 
 hypothesis.settings.register_profile(
@@ -58,6 +60,34 @@ def command(capsys):
     return lambda *words: (cli.main(words), *capsys.readouterr())
 
 
+@pytest.fixture(autouse=True)
+def _no_driver_node(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "_DRIVER_NODE", tmp_path / "absent")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_unless_asked(request, monkeypatch):
+    if not {"emulator", "hardware", "gpu", "kernels"} & set(request.fixturenames):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture(params=["emulator", "hardware"])
+def gpu(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def emulator():
+    with emulated() as cards:
+        yield cards
+
+
+@pytest.fixture
+def hardware():
+    if not driver.gpu_count():
+        pytest.skip("needs an NVIDIA GPU")
+
+
 @pytest.fixture
 def threads():
     before = torch.get_num_threads()
@@ -67,4 +97,4 @@ def threads():
 
 @pytest.fixture
 def block_bytes(monkeypatch):
-    return lambda size: monkeypatch.setattr(stream, "BLOCK_BYTES", size)
+    return lambda size: monkeypatch.setattr(feed, "BLOCK_BYTES", size)

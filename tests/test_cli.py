@@ -11,7 +11,8 @@ import pytest
 import calsweep
 from calsweep import pipeline
 from calsweep.config.compose import ready_sweeps
-from helpers import overconfident, row
+from calsweep.summary import summarise
+from helpers import as_table, overconfident, row
 
 LOGITS, LABELS = overconfident(120)
 
@@ -143,3 +144,27 @@ def test_progress_on_a_terminal(preds):
                 shown += more
     assert b"measure" in shown
     assert b"%" in shown
+
+
+@pytest.mark.parametrize("name", ["small", "meta-llama/Llama-3.1-70B-Instruct"])
+def test_a_narrow_terminal_cuts_and_folds_nothing(name):
+    table = as_table(
+        {"logits": LOGITS, "label": LABELS, "model": [name] * 120, "noise": [0.1, 0.2] * 60}
+    )
+    results = calsweep.evaluate(
+        data=table, overrides=["data.by=model", "slices=noise", "temperatures=1.5"]
+    )
+    lines = [line.plain for line in summarise(results.metrics, 80)]
+    assert max(map(len, lines)) <= 80 or len(name) > 30
+    figure = row(results, slice="0.2", calibrator="fixed")
+    own = " ".join(line for line in lines if f"{name}  noise=0.2" in line)
+    assert any(f"{figure['value']:.{digits}f} [" in own for digits in (3, 4))
+
+
+def test_every_job_of_a_multirun_shows_its_figures(preds, command):
+    _, out, _ = command(
+        "run", preds, "-o", "out", "-m", "binning.bins=3,30", "bootstrap.level=0.8,0.9"
+    )
+    for figure in calsweep.load("out").metrics.filter(metric="ece").to_dicts():
+        assert f"{figure['value']:.4f} [{figure['ci_low']:.4f}, {figure['ci_high']:.4f}]" in out
+    assert "%" not in out

@@ -24,25 +24,16 @@ from calsweep.kernels.cpu.lanes import (
 )
 from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, inlined, kernel
 from calsweep.kernels.cpu.tally import blocks
-from calsweep.kernels.interface import Summands, check_summands
+from calsweep.kernels.interface import Summands, check_summands, weigh_by_draws
 
 _DRAWS_AT_ONCE = 1 << 19
 
 
 def resample(sums: Tensor, keys: Tensor, seed: int, resamples: int) -> Tensor:
-    if keys.shape != sums.shape[-1:]:
-        raise ValueError("sums need one key a bucket")
-    bucket_keys, matrix = as_array(keys, torch.int64), sums.flatten(end_dim=-2)
-    replicates = torch.zeros((len(matrix), resamples), dtype=torch.float64)
-    step = max(1, _DRAWS_AT_ONCE // resamples)
-    draws = np.empty((min(step, len(keys)), resamples))
-    for first in range(0, len(keys), step):
-        some_keys = bucket_keys[first : first + step]
-        _draw(some_keys, seed, draws)
-        replicates.addmm_(
-            matrix[:, first : first + step], torch.from_numpy(draws[: len(some_keys)])
-        )
-    return replicates.reshape(*sums.shape[:-1], resamples)
+    def draw(some_keys: Tensor, draws: Tensor) -> None:
+        _draw(some_keys.numpy(), seed, draws.numpy())
+
+    return weigh_by_draws(sums, keys, resamples, draw, _DRAWS_AT_ONCE)
 
 
 def resample_rows(summands: Summands, keys: Tensor, seed: int, resamples: int) -> Tensor:

@@ -26,10 +26,8 @@ _LOWEST_MARGIN = -1e30
 def temperature(
     logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None
 ) -> Derivatives:
-    check_rows(logits, labels, betas, groups)
+    check_rows(logits, labels, betas, groups, weights)
     (rows, classes), count = logits.shape, betas.shape[1]
-    if weights is not None and weights.shape != (rows,):
-        raise ValueError("weights need one entry a row")
     dtype = working_dtype(logits.dtype)
     inputs = as_array(logits, dtype), as_array(labels), as_array(betas, dtype), as_array(groups)
     row_weights = np.empty(0) if weights is None else as_array(weights, torch.float64)

@@ -26,6 +26,7 @@ Floats = npt.NDArray[np.float64]
 
 # The exact form still takes the variance within a bin from buckets.
 _BUCKETS_BESIDE_EXACT = 2048
+_KEYS_AT_ONCE = 64
 
 
 class Bootstrap:
@@ -41,12 +42,12 @@ class Bootstrap:
 
     def _exponentials(self, purpose: Purpose, keys: range) -> Tensor:
         """Draws [keys, R], as the replicates of buckets that each hold a single 1."""
-        one = torch.ones((1, 1), dtype=torch.float64, device=self.device)
-        seed = seed_for(purpose, self.seed)
-        each = torch.tensor(keys, device=self.device)[:, None]
-        return torch.cat(
-            [self.kernels.resample(one, key, seed, self.resamples) for key in each]
-        ).cpu()
+        seed, draws = seed_for(purpose, self.seed), []
+        for first in range(0, len(keys), _KEYS_AT_ONCE):
+            some = torch.tensor(keys[first : first + _KEYS_AT_ONCE], device=self.device)
+            ones = torch.eye(len(some), dtype=torch.float64, device=self.device)
+            draws.append(self.kernels.resample(ones, some, seed, self.resamples).cpu())
+        return torch.cat(draws)
 
     @functools.cached_property
     def phantom(self) -> Floats:

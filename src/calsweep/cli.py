@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.resources
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -72,7 +71,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         command.add_argument(
             "-o", "--out", metavar="DIR", help="the results folder (default: a new one in outputs/)"
         )
-    return parser, {"run": run, "demo": demo}
+    about = "show versions and devices, and check every kernel on each device"
+    doctor = commands.add_parser("doctor", help=about, description=f"{about.capitalize()}.")
+    return parser, {"run": run, "demo": demo, "doctor": doctor}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -88,7 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     options = commands[words[0]].parse_intermixed_args(words[1:])
     try:
-        return _demo(options) if words[0] == "demo" else _run(options)
+        return {"run": _run, "demo": _demo, "doctor": _doctor}[words[0]](options)
     except InputError as error:
         from calsweep import terminal
 
@@ -115,7 +116,16 @@ def _run(options: argparse.Namespace) -> int:
 def _is_path(word: str) -> bool:
     from calsweep.read.paths import matching
 
-    return os.path.exists(word) or not re.match(r"[+~]*[\w.]+=", word) or bool(matching(word))
+    if not (found := re.match(r"[+~]*([\w.]+)=", word)) or matching(word):
+        return True
+    # A hive path that does not exist, such as model=a/test.parquet, is a path all the same.
+    return "/" in word and "." not in found[1] and not found[1].endswith("path")
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from calsweep import doctor
+
+    return doctor.examine()
 
 
 def _demo(options: argparse.Namespace) -> int:

@@ -1,19 +1,20 @@
-"""What this process may use: memory and a device."""
+"""What this process has to work with: libraries and memory."""
 
 import contextlib
+import functools
+import importlib.metadata
 import os
+import platform
 import re
 from pathlib import Path
 
-import torch
-
-from calsweep.errors import InputError
+_LIBRARIES = ("calsweep", "torch", "numba", "numpy", "pyarrow", "polars", "scipy", "hydra-core")
 
 
-def choose_device(name: str) -> torch.device:
-    if name in ("auto", "cpu"):
-        return torch.device("cpu")
-    raise InputError(f"device={name}: this release has CPU kernels only. Use device=cpu.")
+@functools.cache
+def versions() -> dict[str, str]:
+    installed = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {"python": platform.python_version(), **installed}
 
 
 def available_memory() -> int:

@@ -1,18 +1,20 @@
 """One job, from its source to its tables."""
 
+import contextlib
 import datetime
-import functools
 import hashlib
-import importlib.metadata
 import json
-import platform
+from collections.abc import Iterator
 from typing import Any
 
-from calsweep import machine
+import torch
+
+from calsweep import devices, machine
 from calsweep.config import keys
 from calsweep.config.schema import Config
 from calsweep.errors import counted
 from calsweep.fit.temperature import TemperatureFits, fit_temperatures
+from calsweep.kernels.check import require_sound
 from calsweep.measure import measure, plan_slices
 from calsweep.monitor import Monitor
 from calsweep.read.dataset import Dataset, open_dataset
@@ -20,42 +22,62 @@ from calsweep.read.source import Source
 from calsweep.results.tables import JobTables
 from calsweep.score import Rows, score_rows
 
-_LIBRARIES = ("calsweep", "torch", "numba", "numpy", "pyarrow", "polars", "scipy", "hydra-core")
+
+@contextlib.contextmanager
+def _torch_as_it_starts() -> Iterator[None]:
+    """A caller's modes belong to its own thread, and worker threads would not share them."""
+    on_host = torch.get_default_device().type == "cpu"
+    with torch.inference_mode(False), contextlib.nullcontext() if on_host else torch.device("cpu"):
+        yield
 
 
+@_torch_as_it_starts()
 def run_job(
     source: Source, fit_source: Source | None, config: Config, monitor: Monitor
 ) -> JobTables:
-    begun = _beginning(config)
+    started = _now()
     with monitor.stage("read"):
-        device = machine.choose_device(config.device)
+        device = devices.choose_device(config.device, source.resident)
         dataset = open_dataset(source, fit_source, config, device, monitor)
         slices = plan_slices(dataset, config)
+        _vet_device(dataset, config, monitor)
     with monitor.stage("fit"):
         fits = fit_temperatures(dataset, config, monitor)
     with monitor.stage("score"):
         rows = score_rows(dataset, fits, config, monitor)
     with monitor.stage("measure"):
         tables = measure(dataset, fits, rows, slices, config, monitor)
-    tables.jobs.add(status="done", **begun, **_account(dataset, fits, rows, monitor))
+    settings = _settings(config, dataset.to_evaluate.predictions.layout.role)
+    tables.jobs.add(
+        status="done", started=started, **settings, **_account(dataset, fits, rows, monitor)
+    )
     return tables
 
 
 def failed_job(config: Config, error: str) -> JobTables:
     tables = JobTables({})
-    tables.jobs.add(status="failed", error=error, warnings=[], **_beginning(config))
+    tables.jobs.add(status="failed", error=error, warnings=[], started=_now(), **_settings(config))
     return tables
 
 
-def _beginning(config: Config) -> dict[str, Any]:
-    now = datetime.datetime.now(datetime.UTC)
-    return {"config": json.dumps(keys.as_dict(config)), "versions": _versions(), "started": now}
+def _vet_device(dataset: Dataset, config: Config, monitor: Monitor) -> None:
+    for predictions, _, _ in filter(None, (dataset.to_evaluate, dataset.to_fit)):
+        if predictions.device.type == "cuda":
+            require_sound(predictions.device, predictions.stored_dtype, predictions.layout.classes)
+    if config.device == "auto" and devices.overlooked_gpu():
+        monitor.warn(f"Ran on the CPU: {devices.why_no_gpu()}. Or set device=cpu.")
 
 
-@functools.cache
-def _versions() -> str:
-    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    return json.dumps({"python": platform.python_version(), **versions})
+def _now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)
+
+
+def _settings(config: Config, role: str | None = None) -> dict[str, Any]:
+    """With the choice of prediction column spelled out, so that they can be run again."""
+    settings = keys.as_dict(config)
+    if role:
+        settings["data"] |= dict.fromkeys({"logits", "probs", "confidence"} - {role})
+    return {"config": json.dumps(settings), "versions": json.dumps(machine.versions())}
 
 
 def _account(

@@ -84,12 +84,13 @@ def score_rows(
 
     _, dropped = predictions.scan(keys, visit, monitor, "score")
     predictions.stream.release()
+    if predictions.classes:
+        _check_classes(dataset)
     if dropped.all():
         raise InputError(
             f"{predictions.source.name}: no rows are left to evaluate, as all {len(keys):,} are "
             "invalid. Run with data.invalid=error to see why."
         )
-    _check_classes(dataset)
     if dropped.any():
         kept = torch.from_numpy(~dropped).to(device)
         keys, scores = keys.where(~dropped), Scores(*(column[..., kept] for column in scores))

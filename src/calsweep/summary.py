@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
-from rich import box
-from rich.table import Table
+from rich.cells import cell_len
 from rich.text import Text
 
 from calsweep.slices import WHOLE
@@ -16,6 +15,12 @@ _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
 
 Row = dict[str, Any]
+Cells = dict[tuple[str, ...], dict[str, Text]]  # by a row's labels, then by column
+
+
+class _Style(NamedTuple):
+    side_by_side: bool
+    digits: int
 
 
 def printable(text: str) -> str:
@@ -23,93 +28,93 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def summarise(metrics: pl.DataFrame, level: float) -> Iterator[Table | Text]:
+def summarise(metrics: pl.DataFrame, width: int) -> list[Text]:
+    """Lines that fit the width if they can. Nothing is ever cut or folded to make them."""
+    styles = [_Style(False, 4), _Style(False, 3)]
+    if metrics.n_unique(["calibrator", "fixed_t"]) <= _MOST_COLUMNS:
+        styles = [_Style(True, 4), _Style(True, 3), *styles]
+    for style in styles:
+        lines = list(_tables(metrics, style))
+        if all(line.cell_len <= width for line in lines):
+            break
+    return lines
+
+
+def _tables(metrics: pl.DataFrame, style: _Style) -> Iterator[Text]:
     """One model gets every metric. Several models or slices get the headline metric each."""
     keys = metrics.columns[2 : metrics.columns.index("calibrator")]
-    whole = metrics.filter(pl.col("slice_by") == WHOLE, pl.col("slice") == WHOLE)
-    is_single = whole.n_unique(["job", *keys]) == 1
-    is_narrow = metrics.n_unique(["calibrator", "fixed_t"]) <= _MOST_COLUMNS
-    if is_single and is_narrow:
-        yield from _every_metric(whole)
-    if not (is_single and is_narrow) or len(whole) < len(metrics):
-        yield from _headline(metrics, keys, is_narrow)
-    if metrics["ci_low"].is_not_null().any():
-        yield Text(f"In brackets: {level * 100:g}% intervals.", "dim")
+    whole = metrics.filter(slice_by=WHOLE, slice=WHOLE)
+    has_all = style.side_by_side and whole.n_unique(["job", *keys]) == 1
+    if has_all:
+        cells: Cells = {}
+        for row in whole.iter_rows(named=True):
+            cells.setdefault((_metric_name(row),), {})[_calibrator_name(row)] = _figure(row, style)
+        yield from _table(f"Rows: {whole['n'][0]:,}", ["metric"], cells)
+    if not has_all or len(whole) < len(metrics):
+        yield from _headline(metrics, keys, style)
 
 
-def _every_metric(whole: pl.DataFrame) -> Iterator[Table | Text]:
-    cells: dict[tuple[str, ...], dict[str, Text]] = {}
-    for row in whole.iter_rows(named=True):
-        cells.setdefault((_metric_name(row),), {})[_calibrator_name(row)] = _figure(row)
-    yield from _table(f"{whole['n'][0]:,} rows evaluated", ["metric"], cells)
-
-
-def _headline(metrics: pl.DataFrame, keys: list[str], is_narrow: bool) -> Iterator[Table | Text]:
-    names = metrics["metric"].unique(maintain_order=True).to_list()
-    name = next((name for name in _HEADLINES if name in names), names[0])
-    binning = metrics.filter(pl.col("metric") == name).row(0, named=True)
-    is_headline = (pl.col("metric") == name) & pl.all_horizontal(
-        pl.col(column).eq_missing(binning[column]) for column in ("scheme", "bins")
+def _headline(metrics: pl.DataFrame, keys: list[str], style: _Style) -> Iterator[Text]:
+    # Each job shows its best-known metric, under its first binning.
+    rank = pl.col("metric").replace_strict(
+        _HEADLINES, range(len(_HEADLINES)), default=len(_HEADLINES)
     )
-    shown = metrics.filter(is_headline | pl.col("metric").is_in(["accuracy", "temperature"]))
+    is_headline = pl.all_horizontal(
+        pl.col(name).eq_missing(pl.col(name).get(rank.arg_min()).over("job"))
+        for name in ("metric", "scheme", "bins")
+    )
+    shown = metrics.with_columns(is_headline.alias("")).filter(
+        pl.col("") | pl.col("metric").is_in(["accuracy", "temperature"])
+    )
     if metrics.n_unique(["job", *keys]) > _MOST_ROWS // 2:
-        shown = shown.filter(pl.col("slice_by") == WHOLE)
+        shown = shown.filter(slice_by=WHOLE)
     if shown.n_unique(["source", *keys]) > (shown.n_unique(keys) if keys else 1):
         keys = ["source", *keys]
     is_sliced = (shown["slice_by"] != WHOLE).any()
     root = os.path.dirname(os.path.commonprefix(shown["source"].unique().to_list()))
 
-    models: dict[tuple[str, ...], dict[tuple[str, ...], dict[str, Text]]] = {}
+    titles: dict[str, None] = {}
+    models: dict[tuple[str, ...], Cells] = {}
     for row in shown.iter_rows(named=True):
         row["source"] = row["source"].removeprefix(f"{root}/") if root else row["source"]
         model = tuple(str(row[key]) for key in keys)
         rest = [
             WHOLE if row["slice_by"] == WHOLE else f"{row['slice_by']}={row['slice']}"
         ] * is_sliced
-        rest += [] if is_narrow else [_calibrator_name(row)]
+        rest += [] if style.side_by_side else [_calibrator_name(row)]
         cells = models.setdefault(model, {}).setdefault((*model, *rest), {})
-        if row["metric"] == name:
-            cells[_calibrator_name(row) if is_narrow else name] = _figure(row)
+        if row[""]:
+            titles[_metric_name(row)] = None
+            cells[_calibrator_name(row) if style.side_by_side else "value"] = _figure(row, style)
         elif row["metric"] == "accuracy":
             cells["acc"] = Text(f"{row['value']:.3f}")
         else:
             cells["T"] = Text(f"{row['value']:.3g}")
-    labels = [*keys, *["slice"] * is_sliced, *["calibrator"] * (not is_narrow)]
+    labels = [*keys, *["slice"] * is_sliced, *["calibrator"] * (not style.side_by_side)]
     rows = {label: cells for model in models.values() for label, cells in model.items()}
-    yield from _table(_metric_name(binning), labels, rows)
+    yield from _table(" or ".join(list(titles)[:3]) + " ..." * (len(titles) > 3), labels, rows)
 
 
-def _table(
-    title: str, labels: Sequence[str], rows: dict[tuple[str, ...], dict[str, Text]]
-) -> Iterator[Table | Text]:
+def _table(title: str, labels: Sequence[str], rows: Cells) -> Iterator[Text]:
     columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
-    table = Table(
-        box=box.SIMPLE_HEAD,
-        title=Text(title, "bold"),
-        title_justify="left",
-        pad_edge=False,
-        collapse_padding=True,
-        show_edge=False,
-    )
-    for heading in labels:
-        table.add_column(Text(printable(heading)), overflow="fold")
-    for column in columns:
-        table.add_column(column, no_wrap=True)
-    # With many rows, the last ones are kept too: the temperature comes last.
-    shown = (
-        list(rows)
-        if len(rows) <= _MOST_ROWS
-        else [*list(rows)[: _MOST_ROWS - 2], None, list(rows)[-1]]
-    )
+    left_out, shown = len(rows) - _MOST_ROWS, list(rows)
+    if left_out > 0:  # the last row stays, as the temperature comes last
+        del shown[_MOST_ROWS - 1 : -1]
+    grid = [[Text(printable(name), "bold") for name in (*labels, *columns)]]
     for label in shown:
-        if label is None:
-            table.add_row(Text(f"({len(rows) - _MOST_ROWS + 1:,} more)", "dim"))
-        else:
-            table.add_row(
-                *(Text(printable(part)) for part in label),
-                *(rows[label].get(c, "") for c in columns),
-            )
-    yield table
+        figures = (rows[label].get(column, Text()) for column in columns)
+        grid.append([*(Text(printable(part)) for part in label), *figures])
+    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*grid, strict=True)]
+
+    yield Text(title, "bold")
+    for cells in grid:
+        if cells is grid[-1] and left_out > 0:
+            yield Text(f"({left_out:,} more)", "dim")
+        for cell, width in zip(cells, widths, strict=True):
+            cell.align("left", width)
+        line = Text("  ").join(cells)
+        line.rstrip()
+        yield line
     yield Text()
 
 
@@ -121,9 +126,10 @@ def _calibrator_name(row: Row) -> str:
     return f"T={row['fixed_t']:g}" if row["fixed_t"] else str(row["calibrator"])
 
 
-def _figure(row: Row) -> Text:
-    if row["ci_low"] is None:
-        return Text(f"{row['value']:.4f}")
-    return Text.assemble(
-        f"{row['value']:.4f}", (f" [{row['ci_low']:.4f}, {row['ci_high']:.4f}]", "dim")
+def _figure(row: Row, style: _Style) -> Text:
+    value, low, high = (
+        f"{row[name] or 0:.{style.digits}f}" for name in ("value", "ci_low", "ci_high")
+    )
+    return (
+        Text(value) if row["ci_low"] is None else Text.assemble(value, (f" [{low}, {high}]", "dim"))
     )

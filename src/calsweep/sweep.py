@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from calsweep import machine
+from calsweep import devices
 from calsweep.config.compose import compose
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.jobs import Job, plan_jobs
+from calsweep.kernels.interface import DeviceError
 from calsweep.monitor import Monitor, Progress
 from calsweep.pipeline import failed_job, run_job
 from calsweep.read.parquet import ParquetSource
@@ -39,7 +40,9 @@ def open_fit_source(config: Config, captures: dict[str, str]) -> Source | None:
 
 
 def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, InputError | DeviceError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
 
 
 class Sweep:
@@ -54,7 +57,7 @@ class Sweep:
         """Whatever can be refused before any job starts is refused here."""
         variants = compose(overrides, config, multirun)
         for name in {variant.config.device for variant in variants}:
-            machine.choose_device(name)
+            devices.choose_device(name)
         if out is not None and "://" in os.fspath(out):
             raise InputError("Results can only be written to a local folder. Give one with -o.")
         self._folder = None if out is None else Folder(Path(out).expanduser())

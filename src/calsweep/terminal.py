@@ -10,10 +10,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.text import Text
 
 from calsweep.errors import InputError, counted
+from calsweep.kernels.interface import DeviceError
 from calsweep.summary import printable, summarise
 from calsweep.sweep import Outcome, Sweep, describe
 
 _PATIENCE = 0.5  # seconds before a progress bar is worth showing
+_PIPED_WIDTH = 200
 _MOST_WARNINGS = 10  # of one job; the table `jobs` has them all
 
 
@@ -39,9 +41,13 @@ def follow(sweep: Sweep) -> int:
             else:
                 metrics.append(pl.DataFrame(outcome.tables["metrics"]))
     if metrics:
-        console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
-        for part in summarise(pl.concat(metrics), sweep.jobs[0].config.bootstrap.level):
-            console.print(part)
+        console = Console(highlight=False)
+        table, levels = pl.concat(metrics), {job.config.bootstrap.level for job in sweep.jobs}
+        for line in summarise(table, console.width if sys.stdout.isatty() else _PIPED_WIDTH):
+            console.print(line, soft_wrap=True)
+        if table["ci_low"].is_not_null().any():
+            level = f"{levels.pop() * 100:g}% " if len(levels) == 1 else ""
+            console.print(Text(f"In brackets: {level}intervals.", "dim"))
         failed = f", {len(statuses):,} failed," if statuses else ""
         folder, seconds = sweep.folder.path, time.perf_counter() - started
         done = f"{counted(len(metrics), 'job')} done{failed} in {seconds:.1f} s."
@@ -59,7 +65,7 @@ def _report(outcome: Outcome, named: bool) -> None:
     if (more := len(outcome.warnings) - _MOST_WARNINGS) > 0:
         _say("warning", "yellow", f"{prefix}{more:,} more are in the table `jobs`.")
     if outcome.error:
-        if not isinstance(outcome.error, InputError | OSError | MemoryError):
+        if not isinstance(outcome.error, InputError | DeviceError | OSError | MemoryError):
             traceback.print_exception(outcome.error)  # a fault of calsweep's own
         message = describe(outcome.error)
         error(message if message.startswith(title) else prefix + message)

@@ -4,6 +4,7 @@ import hydra
 import pytest
 from hydra.core.global_hydra import GlobalHydra
 
+import calsweep
 from calsweep import InputError
 from calsweep.config import compose as composing
 from calsweep.config import keys
@@ -134,6 +135,8 @@ def test_every_ready_sweep_runs(name, preds, run):
         ("split.folds=1", "outside the limits"),
         ("split.fit=test", "differ"),
         ("data.scale=100", r"\[low, high\]"),
+        ("data.weight=", "is empty"),
+        ("slices=", "is empty"),
         ("data.clip=0", "data.clip"),
         ("data.classes=[a,a]", "each once"),
         ("data.label=[a,b]", "data.label"),
@@ -185,3 +188,11 @@ def test_inside_another_hydra_app():
         assert single().binning.bins == [15]
         assert hydra.compose("app").rate == 3
     assert not GlobalHydra.instance().is_initialized()
+
+
+def test_a_choice_of_prediction_column_survives(write, command):
+    path = write(logits=[0.5, -1.0], probs=[0.5, 0.2], label=[0, 1])
+    Path("all.yaml").write_text(command("run", "--defaults")[1])
+    first = calsweep.run(path, "first", ["data.probs=probs"], config="all.yaml")
+    Path("saved.yaml").write_text(first.jobs["config"].item())
+    assert calsweep.run(config="saved.yaml").jobs["input_kind"].item() == "binary_probs"

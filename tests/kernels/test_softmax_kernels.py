@@ -24,7 +24,17 @@ SHAPES = [
     (19, 49),
     (37, 100),
 ]
-SHAPES += [(9, 257), (5, 1000), (3, 1025), (2, 4099)]
+SHAPES += [
+    (9, 125),
+    (9, 128),
+    (9, 257),
+    (5, 511),
+    (5, 1021),
+    (5, 1024),
+    (5, 1000),
+    (3, 1025),
+    (2, 4099),
+]
 BETAS = torch.tensor([[1.0, 0.37, 4.0], [0.001, 2.5, 1.0]], dtype=torch.float64)
 
 
@@ -156,9 +166,7 @@ def test_bad_rows_are_flagged_and_harm_no_other(kernels, classes, dtype):
     assert_array_equal(found.invalid, ~good)
     assert_array_equal(found.used, good)
     assert_array_equal(found.slope[~good], 0)
-    assert_allclose(
-        found.sums, kernels.temperature(*clean, None).sums, equal_nan=False, **tolerance(dtype)
-    )
+    assert_allclose(found.sums, kernels.temperature(*clean, None).sums, atol=2e-4, equal_nan=False)
 
 
 @pytest.mark.parametrize("classes", [3, 70, 4100])

@@ -142,6 +142,8 @@ def test_a_calibrated_model_has_an_interval_from_zero():
         ("calibrated", "plain", 200, FORMS[0]),
         ("nearly calibrated", "both", 200, FORMS[0]),
         ("overconfident", "weights", 200, FORMS[1]),
+        ("calibrated", "5% heavy", 2000, FORMS[0]),
+        ("calibrated", "10 clusters", 1000, FORMS[0]),
         ("95% right, overconfident", "clusters", 500, FORMS[0]),
     ],
 )

@@ -96,6 +96,8 @@ def test_label_types(labels, overrides, write, run, expected):
     [
         ([True, False, True], []),
         (["TRUE", "false", "1"], []),
+        (["True", "False", "True"], ["data.classes=[False,True]"]),
+        (["yes", "no", "yes"], ["data.classes=[false,true]"]),
         ([1, -1, 1], ["data.classes=[-1,1]"]),
         ([False, True, False], ["data.classes=[true,false]"]),
         (["spam", "ham", "spam"], ["data.classes=[ham,spam]"]),
@@ -112,6 +114,7 @@ def test_binary_labels(labels, overrides):
     [
         ([0, 1, 255], "255"),
         ([0.0, 1.0, -100.0], "-100"),
+        (["0.0", "1.0", "-100.0"], "-100"),
         (["0", "1", "skip"], "skip"),
         (np.uint8([0, 1, 9]), "9"),
     ],
@@ -127,6 +130,8 @@ def test_ignored_labels(labels, override):
         (["cat", "dog", "eel"], ["cat", "cat", "eel"]),
         ([1.0, 2.0, 3.0], [1, 1, 3]),
         ([True, False, True], [1, 1, 1]),
+        ([-0.0, 1.0, 1e10], [0, 2, 10**10]),
+        ([1, 2, 3], [decimal.Decimal(text) for text in ("1.0", "1.0", "3.0")]),
     ],
 )
 def test_confidence_with_a_prediction(prediction, label):
@@ -199,7 +204,9 @@ def test_empty_row_groups_and_shards_and_markers(write, run, expected):
     assert not warnings_of(results)
 
     Path("shards/extra.csv").write_text("logits,label")
-    assert "Left out 1 file of shards, not Parquet: 'extra.csv'" in warnings_of(run("shards"))
+    assert "Left out 1 file of shards, not named as Parquet: 'extra.csv'" in warnings_of(
+        run("shards")
+    )
 
 
 def test_hive_partitions(write, run):
@@ -233,16 +240,18 @@ def test_hive_partitions(write, run):
         pa.array([b"\xff", b"a"]),
         pa.array([uuid.UUID(int=index).bytes for index in (255, 1)], pa.uuid()),
         pa.array([True, None]),
+        pa.array([b"a", b"b"], pa.binary_view()),
+        pa.array([decimal.Decimal("0.5"), None], pa.decimal32(3, 1)),
         pa.array([2**64 - 1, 0], pa.uint64()),
     ],
     ids=lambda keys: str(keys.type),
 )
 def test_key_types(keys, write, run):
-    other = keys.take([0] * 240)
+    other = pa.concat_arrays([keys[:1]] * 240)
     path = write(
         logits=LOGITS,
         label=LABELS,
-        key=keys.take(np.arange(240) % 2),
+        key=pa.concat_arrays([keys] * 120),
         same=other,
         row=np.arange(240),
         none=[None] * 240,
@@ -303,3 +312,79 @@ def test_arrays_beside_a_table():
     assert_same(results, evaluate("data.weight=w", logits=LOGITS, label=LABELS, w=np.arange(240)))
     assert results.path is None
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "pattern", ["z{}", "logit_{}_of_12", "logit-{}", "{}", "c{:03}", "p_{}_{name}"]
+)
+def test_numbered_columns_go_by_their_numbers(pattern, expected):
+    columns = {pattern.format(k, name=NAMES[k]): LOGITS[:, k] for k in sorted(range(12), key=str)}
+    assert_same(evaluate("data.logits='*[!l]'", **columns | {"label": LABELS}), expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "labels", "overrides"),
+    [
+        (["true", "false"], [True, False, False], []),
+        (["0.25", "0.5"], [0, 1, 1], []),
+        (["-1", "1"], [-1, 1, 1], ["data.classes=[-1,1]"]),
+        (["1", "2"], [0, 1, 1], []),
+        (["1", "2"], [1, 2, 2], ["data.classes=[2,1]"]),
+    ],
+)
+def test_columns_are_matched_with_their_labels(names, labels, overrides):
+    columns = {f"p_{names[0]}": [0.9, 0.2, 0.4], f"p_{names[1]}": [0.1, 0.8, 0.6]}
+    assert value(evaluate("data.probs=p_*", *overrides, label=labels, **columns), "accuracy") == 1
+
+
+@pytest.mark.parametrize(
+    "probs",
+    [[0.33, 0.33, 0.33], [0.334, 0.334, 0.333], torch.tensor([1 / 3] * 3).bfloat16().tolist()],
+)
+def test_sums_that_rounding_explains(probs):
+    assert value(evaluate(probs=[probs], label=[0]), "confidence") == probs[0]
+
+
+def test_normalize_leaves_whole_rows_on_their_edges():
+    columns = {"probs": [[0.7, 0.2, 0.1], [0.65, 0.25, 0.1]], "label": [0, 1]}
+    assert value(evaluate("binning.bins=10", "data.normalize=true", **columns)) == pytest.approx(
+        0.175
+    )
+
+
+def test_predictions_that_never_meet_a_label_are_pointed_out():
+    results = evaluate(
+        "data.prediction=guess", confidence=[0.5, 0.5], guess=["a", "b"], label=["A", "B"]
+    )
+    assert "every row counts as wrong" in warnings_of(results)
+
+
+def test_a_folder_counts_each_shard_once(write, expected):
+    path = Path(write("shards/v1/part.parquet", logits=LOGITS, label=LABELS))
+    Path("shards/v1/part.parquet.bak").write_bytes(path.read_bytes())
+    Path("shards/latest").symlink_to("v1")
+    Path("shards/v1/up").symlink_to("..")
+    for _ in range(2):
+        results = calsweep.run("shards", "shards/results")
+        assert_same(results, expected)
+        assert "part.parquet.bak" in warnings_of(results)
+
+
+def test_partitions_may_differ_in_their_classes(write, run):
+    write("lake/task=a/0.parquet", logits=[[1.0, 0.0]] * 4, label=[0, 1] * 2)
+    write("lake/task=b/0.parquet", logits=[[1.0, 0.0, 0.0]] * 4, label=[0, 2] * 2)
+    assert run("lake").jobs.select("classes", "rows_evaluated").row(0) == (3, 8)
+
+
+def test_inside_an_evaluation_loop(expected, block_bytes, threads):
+    block_bytes(2000)
+    threads(3)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"):
+            logits, labels = torch.tensor(LOGITS), torch.tensor(LABELS)
+            with torch.device("meta"):
+                results = calsweep.evaluate(logits, labels)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same(results, expected)

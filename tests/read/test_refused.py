@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -73,6 +74,7 @@ BAD_ROWS = {
         "label",
         "outside 0..1",
     ),
+    "stray word": (labels(0) | {"label": ["0", "1", "n/a", "2", "1"]}, [], "label", "n/a"),
     "unlisted label": (labels(7), ["data.classes=[0,1,2]"], "label", "data.classes"),
     "negative weight": (extra(-1), ["data.weight=x"], "x", "negative"),
     "NaN weight": (extra(NAN), ["data.weight=x"], "x", "nan"),
@@ -200,6 +202,25 @@ def test_or_dropped_and_counted(case, size, write, run, block_bytes):
         ),
         ({"logits": GOOD, "label": [-100, 1], "split": ["val", "test"]}, [], ["no valid rows"]),
         ({"logits": GOOD, "label": [0, 1], "f": [3, 3]}, ["split.fold_column=f"], ["two folds"]),
+        ({"logits": GOOD * 2, "label": [1, 2, 3, -1]}, ["data.invalid=drop"], ["run 1..3"]),
+        (
+            {"logits": GOOD * 2, "label": [0, 2, 3, 1], "m": [0, 0, 1, 1]},
+            ["data.by=m", "data.invalid=drop"],
+            ["run 1..3"],
+        ),
+        (
+            {"z1": [0.1], "z2": [0.2], "label": [1]},
+            ["data.logits=z*"],
+            ["run 1..2", "data.classes=[1,2]"],
+        ),
+        (
+            {"z0": [0], "z1": [0], "zmax": [0], "zmin": [0], "label": [1]},
+            ["data.logits=z*"],
+            ["also 'zmax', 'zmin'"],
+        ),
+        ({"z0": [0], "z0_raw": [0], "label": [1]}, ["data.logits=z*"], ["share a number"]),
+        ({"probs": [[0.331, 0.331, 0.331]], "label": [1]}, [], ["sum to 0.993"]),
+        ({"logits": [0.5], "label": [1]}, ["metrics=temperature"], ["too few"]),
         ({"logits": [], "label": []}, [], ["no rows"]),
         ({"logits": GOOD, "label": [-100, -100]}, [], ["no rows are left"]),
         ({"logits": [NAN, NAN], "label": [0, 1]}, ["data.invalid=drop"], ["all 2 are invalid"]),
@@ -260,6 +281,12 @@ def test_the_shard_at_fault_is_named(second, words, write, refusal):
     assert words in message
 
 
+def test_shards_of_plain_lists_that_differ_in_length(write, refusal):
+    write("shards/0.parquet", logits=GOOD, label=[0, 1])
+    write("shards/1.parquet", logits=[[1.0, 0.0]], label=[0])
+    assert "shards/1.parquet: the shards disagree: column 'logits' has 2" in refusal("shards")
+
+
 def test_a_fit_source_that_does_not_match(preds, write, refusal):
     fit = "split.fit_path=val.parquet"
     assert "val.parquet: no such file" in refusal(preds, fit)
@@ -275,6 +302,7 @@ def test_paths_that_lead_to_no_parquet(preds, refusal):
     assert "no file or folder matches" in refusal("ckpt/*.parquet")
     assert "no such file" in refusal(preds, "missing.parquet")
     assert "secret" not in refusal("s3://key:secret@bucket/file.parquet")
+    assert "no such file" in refusal("model=a/missing.parquet")
     assert "nothing to read" in refusal()
     Path("empty").mkdir()
     assert "holds no Parquet file" in refusal("empty")
@@ -348,6 +376,7 @@ def test_rows_that_would_not_fit_in_memory(preds, refusal, monkeypatch):
         ({"logits": np.ones((2, 2), complex), "labels": [0, 1]}, "Cannot read"),
         ({"logits": np.ma.masked_equal([[1.0, 2.0]], 2), "labels": [0]}, "null"),
         ({"logits": [0.5], "probs": [0.5], "labels": [0]}, "only one"),
+        ({"logits": torch.eye(2).to_sparse(), "labels": [0, 1]}, "sparse"),
         ({"data": "preds.parquet"}, "Cannot read"),
         ({"logits": [0.5], "labels": [0], "overrides": {"a": 1}}, "list of strings"),
     ],

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import calsweep
+from calsweep.read.feed import Feed
 from calsweep.read.source import Block, Piece
 from calsweep.read.stream import Stream
 from helpers import ALL_METRICS, as_table, assert_same, overconfident
@@ -75,13 +76,17 @@ class Counted:
             yield Block(first, torch.zeros(10), None)
 
 
+def on_cpu(pieces, cache_bytes):
+    return Stream(pieces, Feed(torch.device("cpu"), None), cache_bytes)
+
+
 def starts(stream, rows, again):
     return stream.scan(np.array(rows, np.int32), lambda block: block.start, again=again)
 
 
 def test_a_job_with_a_split_is_decoded_once():
     source = Counted()
-    stream = Stream(source.pieces, cache_bytes=2 * Counted.BYTES)
+    stream = on_cpu(source.pieces, 2 * Counted.BYTES)
     for _ in range(3):
         assert starts(stream, range(60), again=True) == list(range(0, 100, 10))
     assert starts(stream, range(60, 200), again=False) == list(range(50, 200, 10))
@@ -93,7 +98,7 @@ def test_a_job_with_a_split_is_decoded_once():
 )
 def test_what_does_not_fit_is_read_again(claimed):
     source = Counted(claimed)
-    stream = Stream(source.pieces, cache_bytes=Counted.BYTES + 50)
+    stream = on_cpu(source.pieces, Counted.BYTES + 50)
     for _ in range(2):
         assert starts(stream, range(200), again=True) == list(range(0, 200, 10))
     assert sorted(source.decoded.values()) == [5, 10, 10, 10]
@@ -101,7 +106,7 @@ def test_what_does_not_fit_is_read_again(claimed):
 
 def test_decoding_stops_after_the_last_row_that_is_needed():
     source = Counted()
-    assert starts(Stream(source.pieces, 0), [50, 61], again=True) == [50, 60]
+    assert starts(on_cpu(source.pieces, 0), [50, 61], again=True) == [50, 60]
     assert source.decoded[50] < 5
 
 
@@ -109,6 +114,6 @@ def test_one_piece_is_decoded_ahead_of_the_work_on_it(block_bytes, threads):
     block_bytes(1)
     threads(5)
     all_at_once = threading.Barrier(5, timeout=30)
-    stream = Stream(Counted().pieces[:1], 0)
+    stream = on_cpu(Counted().pieces[:1], 0)
     arrivals = stream.scan(np.arange(50, dtype=np.int32), lambda _: all_at_once.wait(), again=False)
     assert sorted(arrivals) == list(range(5))

@@ -38,9 +38,18 @@ def compose(
     """One checked config for each point of the multirun, or just one."""
     from_file = {} if file is None else _read_file(Path(file))
     return [
-        Variant(_resolve(from_file | point.settings), point.swept)
+        Variant(_resolve(_laid_over(from_file, point.settings)), point.swept)
         for point in expand(overrides, multirun)
     ]
+
+
+def _laid_over(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Choosing a prediction column on the command line sets aside the file's choice."""
+    roles = {"data.logits", "data.probs", "data.confidence"}
+    chooses = any(overrides.get(key) for key in roles)
+    return {
+        key: value for key, value in from_file.items() if not (chooses and key in roles)
+    } | overrides
 
 
 def ready_sweeps() -> list[str]:

@@ -66,6 +66,8 @@ def _check_entries(key: str, entries: Iterable[Any]) -> None:
     for entry in entries:
         if isinstance(entry, list | dict) or entry is None:
             raise InputError(f"{key}: expected a single value, not {entry!r}.")
+        if entry == "" and key not in ("data.classes", "data.ignore_label"):
+            raise InputError(f"{key} is empty. Give it a value, or write null for none.")
         if key in _CHOICES and entry not in _CHOICES[key]:
             raise InputError(
                 f"{key}: {entry!r} is not one of {listing(_CHOICES[key])}."

@@ -65,7 +65,9 @@ class _Passes:
         self._weights = (
             None if keys.weight is None else torch.from_numpy(keys.weight).to(self._device)
         )
-        self.slope, self.curvature = torch.empty((2, len(keys)), device=self._device)
+        self.slope, self.curvature = torch.empty(
+            (2, len(keys)), dtype=torch.float32, device=self._device
+        )
         self._used = torch.empty(len(keys), dtype=torch.bool, device=self._device)
         self.dropped: Mask = np.zeros(0, np.bool_)
         # For each fit, the folds that it learns from.
@@ -164,7 +166,7 @@ def _fittable(
                 "set calibrators=none."
             )
         reason = f"all valid rows{whose} are in one unit or fold, too few to cross-fit on"
-        if "calibrators" in config.given:
+        if "calibrators" in config.given or "temperature" in config.metrics:
             raise InputError(
                 f"{name}: {reason}. Add rows, or set split.fit_path or calibrators=none."
             )
@@ -173,10 +175,11 @@ def _fittable(
 
 
 def _warn(fits: TemperatureFits, search: Search, dataset: Dataset, monitor: Monitor) -> None:
+    can_clip = dataset.to_evaluate.predictions.layout.role != "logits"
     if impossible := int((~fits.used).sum()) - fits.dropped:
         monitor.warn(
             f"The temperature is fitted without {counted(impossible, 'row')} whose label has "
-            "probability 0. Set data.clip to include them."
+            "probability 0." + (" data.clip includes them." if can_clip else "")
         )
     findings = {
         f"is at its lower bound, {limits.LOWEST_TEMPERATURE:g}: next to no fit row is wrong": (

@@ -7,7 +7,14 @@ on their last axis.
 import numpy as np
 
 from calsweep.bootstrap import Floats
-from calsweep.metrics.estimate import Interval, Metric, tail, upper_quantile, with_phantom
+from calsweep.metrics.estimate import (
+    Interval,
+    Metric,
+    few_units_stretch,
+    tail,
+    upper_quantile,
+    with_phantom,
+)
 from calsweep.metrics.within_bins import clopper_pearson, effective_rows, spread_of
 from calsweep.tally import Bins, BinTotals
 
@@ -46,6 +53,15 @@ def _unseen_noise(bins: Bins, only_thin: bool) -> Floats:
     return np.asarray(bins.sample.bootstrap.normals(len(scale)) * scale)
 
 
+def _stretch(bins: Bins) -> float:
+    """For the lower ends, which have no phantom. Of m units, replicates show (m − 1)/(m + 1) of
+    the variance. Few plain rows need no such help, as their bins are thin."""
+    if bins.sample.is_plain:
+        return 1
+    units = max(2, bins.observed.weight.sum() / bins.sample.unit_weight)
+    return float(few_units_stretch(units, bins.sample) * np.sqrt((units + 1) / (units - 1)))
+
+
 def _ece_interval(bins: Bins) -> Interval:
     sample, delta, starred = bins.sample, _deltas(bins.observed), _deltas(bins.replicates)
     sign = np.where(delta < 0, -1.0, 1.0)
@@ -53,7 +69,8 @@ def _ece_interval(bins: Bins) -> Interval:
     high = upper_quantile(with_phantom((starred * sign).sum(axis=-1), weight, 1, sample), sample)
 
     # Noise adds to ECE in every bin whose sign is in doubt, so there it counts in absolute value.
-    error = starred - delta + _unseen_noise(bins, only_thin=True) / bins.observed.weight.sum()
+    noise = _unseen_noise(bins, only_thin=True) / bins.observed.weight.sum()
+    error = _stretch(bins) * (starred - delta) + noise
     clear = np.abs(delta) > _CLEAR_SIGN * error.std(axis=0)
     excess = np.where(clear, sign * error, np.abs(error)).sum(axis=-1)
     return max(0, float(ece(bins.observed)) - upper_quantile(excess, sample)), high
@@ -68,7 +85,8 @@ def _rmsce_interval(bins: Bins) -> Interval:
     noise = _unseen_noise(bins, only_thin=False) / bins.observed.weight
     noisy = (replicates.weight * (_gaps(replicates) + noise) ** 2).sum(axis=-1) / weight
     square = float(rmsce(bins.observed)) ** 2
-    return max(0, square - upper_quantile(noisy - square, sample)) ** 0.5, high**0.5
+    excess = _stretch(bins) * upper_quantile(noisy - square, sample)
+    return max(0, square - excess) ** 0.5, high**0.5
 
 
 def _mce_interval(bins: Bins) -> Interval:

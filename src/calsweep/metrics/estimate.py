@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+import numpy.typing as npt
+from scipy import special
 
 from calsweep.bootstrap import Floats, Sample
 from calsweep.tally import Bins, Means
@@ -47,6 +49,12 @@ def with_interval(value: float, interval: Interval, replicates: Floats) -> Estim
 def tail(sample: Sample) -> float:
     """The chance of a miss that each end of an interval may have."""
     return (1 - sample.bootstrap.level) / 2
+
+
+def few_units_stretch(units: npt.ArrayLike, sample: Sample) -> Floats:
+    """Student's t over the normal quantile: a variance from few units is itself uncertain."""
+    freedom = np.maximum(np.asarray(units) - 1, 1)
+    return np.asarray(special.stdtrit(freedom, tail(sample)) / special.ndtri(tail(sample)))
 
 
 def upper_quantile(replicates: Floats, sample: Sample) -> float:

@@ -7,10 +7,11 @@ import numpy.typing as npt
 from scipy import special
 
 from calsweep.bootstrap import Floats
-from calsweep.metrics.estimate import tail
+from calsweep.metrics.estimate import few_units_stretch, tail
 from calsweep.tally import Bins
 
-_FEWEST_BUCKETS = 5  # with the rarer outcome, for a bin's observed variance to be believed
+_FEWEST_UNITS = 5  # with the rarer outcome, for a bin's observed variance to be believed
+_FEWEST_CLUSTERS = 20  # the same, for a cluster to be believed to be worth more than a row
 _ROUNDING = 1e-9
 
 
@@ -21,7 +22,11 @@ class Spread(NamedTuple):
     residual: Floats  # V, the variance of its sum of c − y, at a fixed weight
     outcome: Floats  # the same for its sum of y
     buckets: npt.NDArray[np.intp]  # how many hold any of its rows
-    thin: npt.NDArray[np.bool_]
+    rarer: Floats  # how many units, in effect, have its rarer outcome
+
+    @property
+    def thin(self) -> npt.NDArray[np.bool_]:
+        return self.rarer < _FEWEST_UNITS
 
 
 def spread_of(bins: Bins) -> Spread:
@@ -32,12 +37,18 @@ def spread_of(bins: Bins) -> Spread:
 
     right = (cells.outcome > 0).sum(axis=0)
     wrong = (cells.outcome < cells.weight * (1 - _ROUNDING)).sum(axis=0)
+    rarer = np.minimum(right, wrong)
+    squares = _sum_of_squares(cells.weight) - totals.weight**2 / bins.sample.bootstrap.buckets
+    squares = np.maximum(squares, (_ROUNDING * totals.weight) ** 2)
+    if not bins.sample.is_plain:  # many light units are worth few beside a heavy one
+        lesser = np.minimum(totals.outcome, totals.weight - totals.outcome)
+        rarer = np.minimum(rarer, lesser * totals.weight / squares)
     return Spread(
-        weight=_sum_of_squares(cells.weight) - totals.weight**2 / bins.sample.bootstrap.buckets,
+        weight=squares,
         residual=variance(cells.residual, totals.residual),
         outcome=variance(cells.outcome, totals.outcome),
         buckets=(cells.weight > 0).sum(axis=0),
-        thin=np.minimum(right, wrong) < _FEWEST_BUCKETS,
+        rarer=rarer,
     )
 
 
@@ -48,17 +59,18 @@ def _sum_of_squares(by_bucket: Floats) -> Floats:
 def effective_rows(bins: Bins, spread: Spread, variance: Floats) -> Floats:
     """How many plain rows would make a bin's accuracy vary as much (Korn and Graubard 1998)."""
     weight, accuracy = bins.observed.weight, bins.observed.outcome / bins.observed.weight
-    tiny = np.finfo(float).tiny + (_ROUNDING * weight) ** 2
+    tiny = (_ROUNDING * weight) ** 2
     by_variance = accuracy * (1 - accuracy) * weight**2 / np.maximum(variance, tiny)
     if bins.sample.is_plain:
         return np.where(spread.thin, bins.counts, np.minimum(by_variance, bins.counts))
-    # A variance from few buckets is itself uncertain; in a thin bin, units count as single rows.
-    chance = tail(bins.sample)
-    doubt = (
-        special.ndtri(chance) / special.stdtrit(np.maximum(spread.buckets - 1, 1), chance)
-    ) ** 2
-    by_weight = weight**2 / np.maximum(spread.weight, tiny)
-    return np.minimum(np.where(spread.thin, by_weight, by_variance * doubt), bins.counts)
+    # The variance collapses when a bin's few heavy units happen to agree. So each unit counts as
+    # no more than one row, unless there are clusters enough to show that they are worth more.
+    units = weight**2 / spread.weight
+    by_variance /= few_units_stretch(spread.buckets, bins.sample) ** 2
+    rows = np.where(spread.thin, units, np.minimum(by_variance, units))
+    if bins.sample.bootstrap.clustered:
+        rows = np.where(spread.rarer < _FEWEST_CLUSTERS, rows, by_variance)
+    return np.minimum(rows, bins.counts)
 
 
 def clopper_pearson(accuracy: Floats, rows: Floats, chance: float) -> tuple[Floats, Floats]:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from calsweep import limits, machine
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.monitor import Monitor
 from calsweep.read import splits
+from calsweep.read.budget import cache_budget
 from calsweep.read.coded import Groups, encode, texts
 from calsweep.read.keys import Keys, key_columns, read_columns, read_folds, read_keys
 from calsweep.read.layout import find_layout
@@ -20,9 +20,6 @@ from calsweep.read.predictions import Predictions
 from calsweep.read.screen import Screen
 from calsweep.read.source import Source
 from calsweep.read.units import random_folds
-
-# What a row takes at the peak, roughly: its keys, and its scores under one calibrator.
-_KEY_BYTES, _SCORE_BYTES = 48, 24
 
 
 class Part(NamedTuple):
@@ -53,10 +50,9 @@ def open_dataset(
     monitor: Monitor,
 ) -> Dataset:
     data, split = config.data, config.split
-    for opened in filter(None, (source, fit_source)):
-        monitor.warnings += opened.warnings
     layout = find_layout(source, config)
-    cache_bytes = _cache_budget(source, fit_source, config)
+    rows = source.rows + (fit_source.rows if fit_source else 0)
+    cache_bytes = cache_budget(source.name, rows, config, device)
     predictions = Predictions(source, layout, config, device, cache_bytes)
     method = splits.choose_method(source, config, monitor)
     split_column = split.column if method == "column" else None
@@ -97,6 +93,8 @@ def open_dataset(
         fitted = _open_fit_source(fit_source, part, models, config, cache_bytes)
     elif split_column and to_fit.any():
         fitted = part._replace(keys=keys.where(to_fit & screen.kept))
+    for opened in filter(None, (source, fit_source)):
+        monitor.warnings += opened.warnings
     return Dataset(part, fitted, method, models, fold_names)
 
 
@@ -132,18 +130,3 @@ def _require_rows(keys: Keys, screen: Screen) -> Keys:
             "as invalid, and the others have data.ignore_label, a weight of 0 or another split."
         )
     return keys
-
-
-def _cache_budget(source: Source, fit_source: Source | None, config: Config) -> int:
-    """Bytes for cached batches. Refuses a job whose rows alone would not fit in memory."""
-    calibrators = len(set(config.calibrators) - {"fixed"}) + len(config.temperatures)
-    rows = source.rows + (fit_source.rows if fit_source else 0)
-    limits.enforce(rows, limits.ROWS, f"{source.name}: rows", "Run its shards as a glob.")
-    needed, available = rows * (_KEY_BYTES + calibrators * _SCORE_BYTES), machine.available_memory()
-    if needed > available:
-        raise InputError(
-            f"{source.name}: {rows:,} rows under {calibrators} calibrators need about "
-            f"{needed / 1e9:.1f} GB, over the limit of the {available / 1e9:.1f} GB that are free. "
-            "Use fewer temperatures, run shards as a glob, or give the job more memory."
-        )
-    return (available - needed) // 2 if config.memory_gb == "auto" else int(config.memory_gb * 1e9)

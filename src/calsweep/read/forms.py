@@ -13,7 +13,7 @@ from calsweep.read.layout import Layout
 from calsweep.read.screen import MEND_OR_DROP
 
 _RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
-_SUM_SLACK = 1e-3
+_SUM_SLACK, _MOST_ROUNDING = 1e-3, 0.03
 
 
 class Form(ABC):
@@ -109,12 +109,11 @@ class Probabilities(Form):
         valid = probabilities.amin(1, keepdim=True) >= -_RANGE_SLACK
         if self.data.normalize:
             valid &= (total > 0) & total.isfinite()
-            probabilities = probabilities / total
+            # A row that sums to 1 but for rounding is left as it is, and so stays on any edge.
+            is_whole = (total - 1).abs() <= 4 * torch.finfo(total.dtype).eps
+            probabilities = probabilities / total.masked_fill(is_whole, 1)
         else:
-            rounding = torch.finfo(values.dtype)
-            # Each of a vocabulary's tiniest float16 probabilities is rounded to a fixed step.
-            underflow = values.shape[1] * rounding.smallest_normal * rounding.eps / 2
-            valid &= (total - 1).abs() <= _SUM_SLACK + rounding.eps + underflow
+            valid &= _sums_to_one(values, (total - 1).abs())
             valid &= probabilities.amax(1, keepdim=True) <= 1 + _RANGE_SLACK
         return probabilities.clamp(0, 1).masked_fill_(~valid, math.nan)
 
@@ -196,6 +195,23 @@ class Probability(Form):
         steps = torch.arange(1, bins, dtype=torch.float64)
         images = self.prepare(((low * (bins - steps) + high * steps) / bins).to(stored)).double()
         return images[None] if self.layout.positive else torch.stack([images, 1 - images.flip(0)])
+
+
+def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:
+    """Whether rounding explains how far each row's sum is off."""
+    rounding, classes = torch.finfo(values.dtype), values.shape[1]
+    # Each of a vocabulary's tiniest float16 probabilities is rounded to a fixed step.
+    explained = off <= _SUM_SLACK + rounding.eps * (1 + classes * rounding.smallest_normal / 2)
+    if explained.all():
+        return explained
+    # Rows may have been rounded more coarsely before they were stored: to bfloat16, or in print.
+    exact = values.double()
+    was_bfloat16 = (exact.bfloat16().double() == exact).all(1, keepdim=True)
+    explained |= was_bfloat16 & (off <= torch.finfo(torch.bfloat16).eps)
+    for steps in 100, 1000, 10_000:
+        was_printed = ((exact * steps - (exact * steps).round()).abs() < 1e-3).all(1, keepdim=True)
+        explained |= was_printed & (off <= min(classes / steps / 2, _MOST_ROUNDING) + 1e-6)
+    return explained
 
 
 def form_of(layout: Layout, data: Data) -> Form:

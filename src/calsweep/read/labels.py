@@ -41,7 +41,7 @@ def read_labels(
     named = [text_of(label) for label in data.classes] if data.classes else layout.class_names
     if text_of(data.ignore_label) not in (named or []):
         screen.ignore(equals(column, data.ignore_label))
-    if named and (data.classes or pa.types.is_dictionary(column.type)):
+    if named and (data.classes or _are_named(column, name, named, screen)):
         return _by_name(column, name, named, screen)
 
     numbers = _numbers(column, name, layout, screen)
@@ -62,7 +62,16 @@ def equals(column: pa.ChunkedArray, value: object) -> Mask:
         return np.asarray((column.fill_null(0).to_numpy() == value) & ~_nulls(column))
     coded = encode(column)
     wanted = text_of(value).lower() if pa.types.is_boolean(column.type) else text_of(value)
-    return _as_mask(pc.equal(texts(coded.values), wanted)).take(coded.codes)
+    return _as_mask(pc.equal(_spelled(coded.values), wanted)).take(coded.codes)
+
+
+def _spelled(values: pa.Array) -> pa.Array:
+    """Labels as text, in which equal numbers look alike: 1.0 is 1, and -0.0 is 0."""
+    if pa.types.is_floating(values.type) or pa.types.is_decimal(values.type):
+        numbers = (number and float(number) for number in values.to_pylist())
+        spelled = [None if n is None else str(int(n)) if n % 1 == 0 else str(n) for n in numbers]
+        return pa.array(spelled, pa.large_string())
+    return pc.replace_substring_regex(texts(values), r"^(-?[0-9]+)\.0*$", r"\1")
 
 
 def _as_mask(truths: pa.Array | pa.ChunkedArray) -> Mask:
@@ -79,9 +88,33 @@ def missing(column: pa.ChunkedArray) -> Mask:
     return _as_mask(column.is_null(nan_is_null=True)) if is_float else _nulls(column)
 
 
+def _are_named(column: pa.ChunkedArray, name: str, classes: list[str], screen: Screen) -> bool:
+    """Whether labels are what the prediction columns are named after, and not their places."""
+    codes, values = encode(column)
+    present = set(_spelled(values).take(np.unique(codes[screen.kept])).to_pylist())
+    if pa.types.is_boolean(column.type):
+        return {each.lower() for each in classes} == set(_TRUTHS)
+    if not all(map(_NUMBER.fullmatch, present)):
+        return True
+    if present and present <= set(classes):
+        first, last = classes[0], classes[-1]
+        raise InputError(
+            f"{screen.source.name}, column {name!r}: the labels may run {first}..{last}, as the "
+            f"prediction columns' names do, or 0..{len(classes) - 1}, by their places. List each "
+            f"column's label, as in 'data.classes=[{','.join(classes[:12])}]'."
+        )
+    return False
+
+
 def _by_name(column: pa.ChunkedArray, name: str, classes: list[str], screen: Screen) -> Codes:
     coded = encode(column)
-    numbers = pc.index_in(texts(coded.values), pa.array(classes, pa.large_string()))
+    words, wanted = _spelled(coded.values), _spelled(pa.array(classes))
+    if {each.lower() for each in classes} == set(_TRUTHS):
+        # YAML reads no and yes as truths too, and Hydra reads them in any case.
+        words, wanted = pc.utf8_lower(words), pc.utf8_lower(wanted)
+        for word, truth in ("^yes$", "true"), ("^no$", "false"):
+            words = pc.replace_substring_regex(words, word, truth)
+    numbers = pc.index_in(words, wanted)
     labels: Codes = numbers.fill_null(-1).to_numpy().take(coded.codes)
     screen.reject(
         labels < 0,
@@ -106,7 +139,8 @@ def _numbers(
     read = [float(w) if _NUMBER.fullmatch(w) else _TRUTHS.get(w.lower(), np.nan) for w in words]
     numbers: npt.NDArray[np.float64] = np.array(read).take(coded.codes)
     unread = np.isnan(numbers) & screen.kept
-    if layout.role != "confidence" and unread.any():
+    # A few stray words are bad rows. Labels that are mostly words need data.classes.
+    if layout.role != "confidence" and 2 * unread.sum() > screen.kept.sum():
         row = int(unread.argmax())
         raise bad_row(
             screen.source,
@@ -132,5 +166,13 @@ def _agreement(
             "be compared. Store both as numbers or both as text."
         )
     coded = [encode(side.cast(pa.int8()) if side.type == pa.bool_() else side) for side in sides]
-    as_label = pc.index_in(texts(coded[0].values), texts(coded[1].values)).fill_null(-1).to_numpy()
-    return np.asarray(as_label.take(coded[0].codes) == coded[1].codes).astype(np.int32)
+    shared = pc.unique(pa.concat_arrays([_spelled(side.values) for side in coded]))
+    spellings = [
+        pc.index_in(_spelled(values), shared).to_numpy().take(codes) for codes, values in coded
+    ]
+    correct = np.asarray(spellings[0] == spellings[1])
+    if not np.isin(spellings[0], spellings[1]).any():
+        screen.source.warnings.append(
+            f"No value of column {prediction!r} occurs in {label!r}, so every row counts as wrong."
+        )
+    return correct.astype(np.int32)

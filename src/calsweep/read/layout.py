@@ -1,7 +1,5 @@
 """Which columns hold the predictions, and of what kind they are."""
 
-import fnmatch
-import os
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +9,7 @@ import pyarrow as pa
 from calsweep import limits
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, suggestion
-from calsweep.read import paths, types
+from calsweep.read import class_columns, types
 from calsweep.read.coded import text_of
 from calsweep.read.source import Source
 
@@ -25,7 +23,7 @@ class Layout:
     is_vector: bool
     classes: int | None  # None where rows may differ in length
     positive: bool  # c is P(class 1), not the top class's probability
-    class_names: list[str] | None  # what the columns' names end in, if those are words
+    class_names: list[str] | None  # the labels that the columns are named after, if any
 
     @property
     def kind(self) -> str:
@@ -49,7 +47,7 @@ def require_column(source: Source, column: str, key: str) -> pa.DataType:
 
 def find_layout(source: Source, config: Config) -> Layout:
     role, columns = _choose_predictions(source, config)
-    class_names = _class_names(columns)
+    class_names = class_columns.class_names(columns)
     wanted = [text_of(label) for label in config.data.classes or []]
     if class_names and sorted(wanted) == sorted(class_names):
         columns, class_names = [columns[class_names.index(name)] for name in wanted], wanted
@@ -103,7 +101,11 @@ def _choose_predictions(source: Source, config: Config) -> tuple[Role, list[str]
         "probs": data.probs,
         "confidence": [data.confidence] if data.confidence else None,
     }
-    columns = {role: _expand(names, source, role) for role, names in named.items() if names}
+    columns = {
+        role: class_columns.expand(names, source, f"data.{role}")
+        for role, names in named.items()
+        if names
+    }
     changed = [role for role in columns if f"data.{role}" in config.changed]
     given = [role for role in columns if f"data.{role}" in config.given]
     present = [role for role in given or columns if columns[role][0] in source.names]
@@ -123,37 +125,6 @@ def _choose_predictions(source: Source, config: Config) -> tuple[Role, list[str]
         f"{listing(source.names)}. Name the predictions with data.logits, data.probs or "
         f"data.confidence{example}."
     )
-
-
-def _expand(names: list[str], source: Source, role: Role) -> list[str]:
-    if len(set(names)) < len(names):
-        raise InputError(f"data.{role} names a column twice. List each class once.")
-    if len(names) > 1 or names[0] in source.names or not re.search(r"[*?[]", names[0]):
-        return names
-    matched = [name for name in source.names if fnmatch.fnmatchcase(name, names[0])]
-    if len(matched) == 1:
-        raise InputError(
-            f"{source.name}: data.{role}={names[0]} matches only {matched[0]!r}. A pattern needs "
-            "a column for each class; give a single column by its name."
-        )
-    if not _class_names(matched):
-        return sorted(matched, key=paths.natural_order) or names
-    stem = re.escape(os.path.commonprefix(matched))
-    strays = [name for name in matched if not re.fullmatch(f"{stem}[^a-zA-Z]*[0-9]", name)]
-    if len(matched) - len(strays) > len(strays):
-        raise InputError(
-            f"{source.name}: data.{role}={names[0]} matches numbered columns and also "
-            f"{listing(strays)}. Narrow the pattern, or list the columns."
-        )
-    return matched
-
-
-def _class_names(columns: list[str]) -> list[str] | None:
-    """cat and dog for logit_cat and logit_dog; nothing for columns that are numbered."""
-    if len({re.sub(r"[0-9]+", "0", column) for column in columns}) < 2:
-        return None
-    shared = re.sub(r"[^\W_]*$", "", os.path.commonprefix(columns))
-    return [column.removeprefix(shared) for column in columns]
 
 
 def _check_settings(layout: Layout, source: Source, config: Config) -> None:

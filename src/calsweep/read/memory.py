@@ -40,6 +40,8 @@ class MemorySource:
         if len(set(lengths.values())) > 1:
             sizes = listing(f"{name}: {length}" for name, length in lengths.items())
             raise InputError(f"The inputs differ in their number of rows ({sizes}). Align them.")
+        tensors = (column for column in self._columns.values() if isinstance(column, Tensor))
+        self.resident = next((tensor.device for tensor in tensors), None)
         self.names = list(lengths)
         self.rows = max(lengths.values(), default=0)
         if not self.rows:
@@ -116,6 +118,10 @@ def _as_column(name: str, array: Any) -> Tensor | pa.ChunkedArray:
             "[rows, classes] or [rows]."
         )
     if isinstance(array, Tensor):
+        if array.layout != torch.strided:
+            raise InputError(f"{name} is a sparse tensor. Make it dense.")
+        if array.is_floating_point() and array.itemsize == 1:
+            raise InputError(f"{name} is {array.dtype}. Convert it to float16 or wider.")
         if array.is_floating_point():
             return array.detach()
         array = array.cpu().numpy()

@@ -15,6 +15,7 @@ import torch
 from calsweep.errors import InputError, counted, listing
 from calsweep.read import blocks, paths, types
 from calsweep.read.source import Block, Piece
+from calsweep.results.schema import VERSION_KEY
 
 # With these two settings pyarrow reads a row group page by page, and not all at once.
 _STREAMING = {"pre_buffer": False, "buffer_size": 1 << 16}
@@ -120,19 +121,25 @@ def _leaf_count(kind: pa.DataType) -> int:
 
 
 class ParquetSource:
+    resident: torch.device | None = None
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.warnings: list[str] = []
         root = Path(name)
         with _reading(root):
             files = self._shard_files(root) if root.is_dir() else [root]
-            stamps = [
-                (str(file.relative_to(root)), file.stat().st_size, file.stat().st_mtime_ns)
-                for file in files
+            # Writers often leave the types of an empty shard unset, so those have no say; and
+            # results may have been written into the folder.
+            self._shards = [
+                shard
+                for shard in map(_Shard, files)
+                if shard.rows
+                and not (root.is_dir() and VERSION_KEY in (shard.schema.metadata or {}))
             ]
+            stats = {str(shard.path.relative_to(root)): shard.path.stat() for shard in self._shards}
+        stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
         self.fingerprint: str | None = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
-        # Writers often leave the types of an empty shard unset, so those have no say.
-        self._shards = [shard for shard in map(_Shard, files) if shard.rows]
         if not self._shards:
             raise InputError(f"{name}: there are no rows. Check the step that wrote it.")
         self._add_partitions(root)
@@ -144,7 +151,7 @@ class ParquetSource:
     def _shard_files(self, folder: Path) -> list[Path]:
         files, others = [], []
         for file in paths.files_under(folder):
-            if file.suffix.lower() in _SUFFIXES or _starts_as_parquet(file):
+            if file.suffix.lower() in _SUFFIXES or (not file.suffix and _starts_as_parquet(file)):
                 files.append(file)
             else:
                 others.append(str(file.relative_to(folder)))
@@ -152,7 +159,9 @@ class ParquetSource:
             raise InputError(f"{folder}: this folder holds no Parquet file. Check the path.")
         if others:
             what = counted(len(others), "file")
-            self.warnings.append(f"Left out {what} of {folder}, not Parquet: {listing(others, 5)}.")
+            self.warnings.append(
+                f"Left out {what} of {folder}, not named as Parquet: {listing(others, 5)}."
+            )
         return files
 
     def _add_partitions(self, root: Path) -> None:

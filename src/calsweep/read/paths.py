@@ -26,6 +26,9 @@ class Match(NamedTuple):
 
 def find_sources(typed: str) -> list[Match]:
     if matches := matching(typed):
+        for match in matches:
+            if re.search("[\ud800-\udfff]", match.path):
+                raise InputError(f"{match.path!a}: this name is not UTF-8. Rename it.")
         return matches
     if re.match(r"\w+://", typed):
         raise InputError("Only local paths can be read. Copy or mount the data, and give its path.")
@@ -93,12 +96,15 @@ def natural_order(text: str) -> list[tuple[int, str]]:
     return [(int(part) if index % 2 else 0, part) for index, part in enumerate(parts)]
 
 
-def files_under(folder: Path) -> Iterator[Path]:
-    """Every file but the hidden ones and writers' markers, such as _SUCCESS and checksums."""
+def files_under(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
+    """Every file once, whatever links lead to it, but for hidden ones and writers' markers."""
+    seen = {folder.resolve()} if seen is None else seen
     for entry in sorted(folder.iterdir(), key=lambda entry: natural_order(entry.name)):
         is_marker = entry.name.startswith((".", "_")) or entry.suffix == ".crc"
-        if not is_marker or (entry.is_dir() and "=" in entry.name):
-            yield from files_under(entry) if entry.is_dir() else [entry]
+        if (is_marker and not (entry.is_dir() and "=" in entry.name)) or entry.resolve() in seen:
+            continue
+        seen.add(entry.resolve())
+        yield from files_under(entry, seen) if entry.is_dir() else [entry]
 
 
 def hive_partitions(relative: Path) -> dict[str, str | None]:

@@ -1,6 +1,7 @@
 """Batches of a source's predictions, matched with their keys and screened for bad rows."""
 
 import math
+import os
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -13,13 +14,14 @@ from calsweep import limits
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.monitor import Monitor
-from calsweep.read import stream
+from calsweep.read.faults import Faults
+from calsweep.read.feed import Feed
 from calsweep.read.forms import form_of
 from calsweep.read.keys import Keys
-from calsweep.read.labels import label_columns
 from calsweep.read.layout import Layout, check_classes
-from calsweep.read.screen import MEND_OR_DROP, Mask, bad_row
+from calsweep.read.screen import Mask
 from calsweep.read.source import Block, Source
+from calsweep.read.stream import Stream
 
 Result = TypeVar("Result")
 
@@ -37,19 +39,20 @@ class Predictions:
         self.source, self.layout, self.device = source, layout, device
         self.form = form_of(layout, config.data)
         self.stored_dtype = source.dtype_of(layout.columns)
-        self._lengths = {layout.classes} if layout.classes else set()  # the extremes met so far
+        self._lengths: dict[str, set[int]] = {}  # of the longest and shortest rows, by file
         self._config = config
-        self.stream = stream.Stream(source.pieces(layout.columns, stream.BLOCK_BYTES), cache_bytes)
+        feed = Feed(device, source.resident)
+        self.stream = Stream(source.pieces(layout.columns, feed.block_bytes), feed, cache_bytes)
         if layout.classes is None:
             self._check_mean_length()
 
     @property
     def classes(self) -> int:
-        return max(self._lengths, default=0)
+        return max(map(max, self._lengths.values()), default=0)
 
     @property
     def is_ragged(self) -> bool:
-        return len(self._lengths - {0}) > 1
+        return len(set().union(*self._lengths.values()) - {0}) > 1
 
     def scan(
         self,
@@ -65,26 +68,25 @@ class Predictions:
         `visit` gives a result and the rows that it found invalid.
         """
         advance = monitor.task(task, len(keys))
-        dropped = np.zeros(len(keys), np.bool_)
+        dropped, faults = np.zeros(len(keys), np.bool_), Faults(self.source, self.form, keys)
 
         def on_block(block: Block) -> list[Result]:
             bounds = np.array([block.start, block.start + len(block.values)], np.int32)
             at = slice(*keys.row.searchsorted(bounds).tolist())
             if at.start == at.stop:
                 return []
-            values, lengths = _select(block, keys.row[at])
-            met = [self._width(values)] if lengths is None else [lengths.min(), lengths.max()]
-            self._lengths.update(map(int, met))
-            result, invalid = visit(self._batch(at, values, lengths, keys.label[at]))
+            block = _select(block, keys.row[at])
+            lengths, (file, _) = _row_lengths(block), self.source.locate(block.start)
+            self._lengths.setdefault(file, set()).update((int(lengths.min()), int(lengths.max())))
+            result, invalid = visit(self._batch(at, block, keys.label[at]))
             dropped[at] = invalid.cpu().numpy()
             if dropped[at].any():
-                self._refuse_unless_dropping(keys, at, dropped[at], values, lengths)
-            advance(len(values))
+                self._screen(faults, keys, at, dropped[at], block)
+            advance(len(block.values))
             return [result]
 
         results = self.stream.scan(keys.row, on_block, again=again)
-        if dropped.any():
-            self._refuse_labels_from_one(keys, self.classes)
+        self._check_shards()
         return [result for some in results for result in some], dropped
 
     def check_classes(self) -> None:
@@ -97,25 +99,33 @@ class Predictions:
         if mean <= 1 or mean > limits.CLASSES:
             check_classes(math.ceil(mean), self.layout, self.source, self._config)
 
-    def _width(self, values: Tensor) -> int:
-        return values.shape[1] if values.ndim == 2 else 2
+    def _check_shards(self) -> None:
+        """Plain lists do not state their length, so shards are compared once they have been read.
 
-    def _batch(
-        self,
-        at: slice,
-        values: Tensor,
-        lengths: npt.NDArray[np.int32] | None,
-        labels: npt.NDArray[np.int32],
-    ) -> Batch:
-        classes = self._width(values) if lengths is None else lengths
+        Partitions may differ, as tasks with their own numbers of choices do.
+        """
+        if any(len(lengths - {0}) > 1 for lengths in self._lengths.values()):
+            return
+        first_in: dict[str, str] = {}
+        for file in sorted(file for file, lengths in self._lengths.items() if any(lengths)):
+            other = first_in.setdefault(os.path.dirname(file), file)
+            own, others = max(self._lengths[file]), max(self._lengths[other])
+            if own != others:
+                raise InputError(
+                    f"{file}: the shards disagree: column {self.layout.columns[0]!r} has {own:,} "
+                    f"classes here, but {others:,} in {other}. Run each as a source of its own "
+                    "with a glob, or put them in partitions if they belong together."
+                )
+
+    def _batch(self, at: slice, block: Block, labels: npt.NDArray[np.int32]) -> Batch:
+        values, lengths, classes = block.values, block.lengths, _row_lengths(block)
         unfit = (labels < 0) | (labels >= classes)
         if self.layout.positive and self.layout.classes is None:
             unfit |= classes != 2
-        values = values.to(self.device)
         if unfit.any():
             # Kernels take only labels in range. NaN makes them flag the row instead.
             labels, values = np.where(unfit, np.int32(0), labels), values.clone()
-            values[torch.from_numpy(unfit)] = math.nan
+            values[torch.from_numpy(unfit).to(self.device)] = math.nan
         if values.ndim == 2 and values.shape[1] == 1:
             values = torch.nn.functional.pad(values, (0, 1), value=-math.inf)
             lengths = np.ones(len(values), np.int32)
@@ -124,65 +134,28 @@ class Predictions:
             at, self.form.prepare(values, on_device), torch.from_numpy(labels).to(self.device)
         )
 
-    def _refuse_unless_dropping(
-        self,
-        keys: Keys,
-        at: slice,
-        invalid: Mask,
-        values: Tensor,
-        lengths: npt.NDArray[np.int32] | None,
-    ) -> None:
-        first = int(invalid.argmax())
-        classes = self._width(values) if lengths is None else int(lengths[first])
-        if self.layout.positive and classes > 2:
-            check_classes(classes, self.layout, self.source, self._config)
-        if self._config.data.invalid == "drop":
-            return
-        row, label = int(keys.row[at][first]), int(keys.label[at][first])
-        if classes and not 0 <= label < classes:
-            self._refuse_labels_from_one(keys, classes)
-            raise self._bad_label(
-                row,
-                f"the label {label} is outside 0..{classes - 1}, as the row has {classes} classes. "
-                f"If labels are numbered otherwise, list them in data.classes; if {label} marks "
-                f"rows to skip, set data.ignore_label={label}; or use data.invalid=drop.",
-            )
-        prediction = values[first][:classes] if values.ndim == 2 else values[first]
-        columns = self.layout.columns
-        column = columns[int((~prediction.isfinite()).int().argmax()) if len(columns) > 1 else 0]
-        if self.layout.positive and classes == 1:
-            complaint = f"data.target=positive needs 2 classes, and the row has 1. {MEND_OR_DROP}"
-        elif classes:
-            complaint = self.form.explain(prediction)
-        else:
-            complaint = f"the prediction is null or empty. {MEND_OR_DROP}"
-        raise bad_row(self.source, column, row, complaint)
-
-    def _refuse_labels_from_one(self, keys: Keys, classes: int) -> None:
-        """Also under `drop`, which would lose the last class and misread all the others."""
-        if keys.label.min() == 1 and keys.label.max() == classes:
-            listed = (
-                ",".join(map(str, range(1, classes + 1))) if classes <= 12 else f"1,2,...,{classes}"
-            )
-            raise self._bad_label(
-                int(keys.row[keys.label.argmax()]),
-                f"the labels run 1..{classes}, but classes are numbered 0..{classes - 1}. Subtract "
-                f"1 from them, or set 'data.classes=[{listed}]'.",
-            )
-
-    def _bad_label(self, row: int, complaint: str) -> InputError:
-        column = next(iter(label_columns(self.layout, self._config.data).values()))
-        return bad_row(self.source, column, row, complaint)
+    def _screen(self, faults: Faults, keys: Keys, at: slice, invalid: Mask, block: Block) -> None:
+        rows = np.flatnonzero(invalid)
+        classes = np.broadcast_to(_row_lengths(block), invalid.shape)
+        drops = self._config.data.invalid == "drop"
+        rows = rows if drops else rows[:1]
+        beyond = rows[(keys.label[at][rows] == classes[rows]) & (classes[rows] > 0)]
+        for row in beyond[np.unique(keys.model[at][beyond], return_index=True)[1]].tolist():
+            faults.refuse_labels_from_one(at.start + row)
+        if not drops:
+            raise faults.describe(at.start + rows[0], block.values[rows[0]], int(classes[rows[0]]))
 
 
-def _select(
-    block: Block, rows: npt.NDArray[np.int32]
-) -> tuple[Tensor, npt.NDArray[np.int32] | None]:
-    first, stop = int(rows[0]) - block.start, int(rows[-1]) - block.start + 1
-    if stop - first == len(rows):
-        return block.values[first:stop], None if block.lengths is None else block.lengths[
-            first:stop
-        ]
+def _row_lengths(block: Block) -> npt.NDArray[np.int32]:
+    """Each row's number of classes, or one number if they are all alike."""
+    width = block.values.shape[1] if block.values.ndim == 2 else 2
+    return np.array(width, np.int32) if block.lengths is None else block.lengths
+
+
+def _select(block: Block, rows: npt.NDArray[np.int32]) -> Block:
     local = rows - np.int32(block.start)
-    values = block.values.index_select(0, torch.from_numpy(local).to(block.values.device))
-    return values, None if block.lengths is None else block.lengths[local]
+    if local[-1] - local[0] == len(local) - 1:
+        values = block.values[int(local[0]) : int(local[-1]) + 1]
+    else:
+        values = block.values.index_select(0, torch.from_numpy(local).to(block.values.device))
+    return Block(int(rows[0]), values, None if block.lengths is None else block.lengths[local])

@@ -32,6 +32,7 @@ class Source(Protocol):
     rows: int
     names: list[str]  # of the columns
     fingerprint: str | None  # changes when the data does
+    resident: torch.device | None  # where its tensors are, if it is made of tensors
     warnings: list[str]
 
     def type_of(self, column: str) -> pa.DataType:

@@ -9,17 +9,16 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from calsweep.read.feed import Feed
 from calsweep.read.source import Block, Piece
-
-BLOCK_BYTES = 4 << 20
 
 Result = TypeVar("Result")
 Cursor = Generator[Block, None, None]
 
 
 class Stream:
-    def __init__(self, pieces: list[Piece], cache_bytes: int) -> None:
-        self.pieces = pieces
+    def __init__(self, pieces: list[Piece], feed: Feed, cache_bytes: int) -> None:
+        self.pieces, self._feed = pieces, feed
         self._cached: dict[int, list[Block]] = {}
         self._room = cache_bytes
         self._lock = threading.Lock()
@@ -37,8 +36,7 @@ class Stream:
             if first < stop:
                 cursors.append((piece.start, self._blocks(piece, int(rows[stop - 1]), again)))
                 size += piece.size
-        workers = min(torch.get_num_threads(), 1 + size // BLOCK_BYTES)
-        return _Pass(cursors, visit).run(workers)
+        return _Pass(cursors, visit).run(self._feed.workers(size), self._feed.enter_worker)
 
     def release(self) -> None:
         self._cached.clear()
@@ -49,7 +47,7 @@ class Stream:
         elif keep and self._reserve(piece.size):
             yield from self._decode_and_keep(piece)
         else:
-            for block in piece.decode():
+            for block in self._feed.decode(piece):
                 if block.start > last_row:
                     return
                 yield block
@@ -57,7 +55,7 @@ class Stream:
     def _decode_and_keep(self, piece: Piece) -> Cursor:
         kept: list[Block] | None = []
         reserved, size = piece.size, 0
-        for block in piece.decode():
+        for block in self._feed.decode(piece):
             size += block.values.nbytes
             if kept is not None and size > reserved:  # padding is not in the estimate
                 if self._reserve(size - reserved):
@@ -93,29 +91,26 @@ class _Pass(Generic[Result]):
         self._errors: dict[int, BaseException] = {}
         self._changed = threading.Condition()
 
-    def run(self, workers: int) -> list[Result]:
+    def run(self, workers: int, enter: Callable[[], None]) -> list[Result]:
         if workers == 1:
             self._work()
         else:
-            self._work_in_threads(workers)
+            self._work_in_threads(workers, enter)
         if self._errors:
             raise self._errors[min(self._errors)]
         return [self._results[start] for start in sorted(self._results)]
 
-    def _work_in_threads(self, workers: int) -> None:
+    def _work_in_threads(self, workers: int, enter: Callable[[], None]) -> None:
         threads = torch.get_num_threads()
         try:
-            # The workers fill the cores, so torch and the kernels must not branch out in them.
-            with ThreadPoolExecutor(
-                workers, initializer=torch.set_num_threads, initargs=(1,)
-            ) as pool:
+            with ThreadPoolExecutor(workers, initializer=enter) as pool:
                 try:
                     for future in [pool.submit(self._work) for _ in range(workers)]:
                         future.result()
                 except KeyboardInterrupt as interrupt:
                     self._fail(-1, interrupt)
         finally:
-            torch.set_num_threads(threads)
+            torch.set_num_threads(threads)  # what workers set is also the default of later threads
 
     def _work(self) -> None:
         while taken := self._take():

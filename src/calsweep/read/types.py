@@ -19,6 +19,10 @@ def plain(kind: pa.DataType) -> pa.DataType:
         return plain(kind.storage_type)
     if kind in (pa.large_string(), pa.string_view()):
         return pa.string()
+    if kind in (pa.large_binary(), pa.binary_view()):
+        return pa.binary()
+    if pa.types.is_decimal(kind) and kind.bit_width < 128:
+        return pa.decimal128(kind.precision, kind.scale)
     if pa.types.is_fixed_size_list(kind):
         return pa.list_(plain(kind.value_type), kind.list_size)
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType):

@@ -1,0 +1,7 @@
+"""The CUDA back end: C++ kernels that NVRTC compiles for the card, launched on torch's stream."""
+
+from calsweep.kernels.cuda.resample import resample, resample_rows
+from calsweep.kernels.cuda.softmax import score, temperature
+from calsweep.kernels.cuda.tally import tally
+
+__all__ = ["resample", "resample_rows", "score", "tally", "temperature"]

@@ -1,0 +1,60 @@
+// Bin search, and float64 sums of terms [rows, columns] by segment. See segments.cuh.
+// A thread has a row in the search, and a team has a tile or a segment in the sums.
+#include "segments.cuh"
+
+// Each row's segment: its cell among the cuts, times bucket_count, plus its bucket if it has one.
+KERNEL find_segments(
+    const double* positions, const double* cuts, const int* buckets,
+    Index rows, Index cut_count, Index bucket_count, int* keys) {
+    const Index row = Index(blockIdx.x) * THREADS + threadIdx.x;
+    if (row >= rows) return;
+    const double position = positions[row];
+    Index low = 0, high = cut_count;
+    while (low < high) {
+        const Index middle = (low + high) / 2;
+        if (cuts[middle] < position) low = middle + 1; else high = middle;
+    }
+    keys[row] = low * bucket_count + (buckets ? buckets[row] : 0);
+}
+
+// One lane's part of a column's sum over a range. A null order takes the rows as they lie.
+__device__ double lane_sum(
+    const double* column, Index columns, const Index* order, Range range, int lane) {
+    double sum = 0;
+    for (Index place = range.start + lane; place < range.stop; place += TEAM_LANES) {
+        sum += column[(order ? order[place] : place) * columns];
+    }
+    return sum;
+}
+
+KERNEL sum_tiles(
+    const double* terms, const Index* order, const int* keys,
+    Index rows, Index columns, Index tile_rows, double* tile_sums /* [tiles, columns] */) {
+    const Team<TEAM_LANES> team;
+    const Range tile = Segments{keys, rows, tile_rows}.whole_tile(team.number);
+    if (tile.start == tile.stop) return;
+    for (Index column = 0; column < columns; ++column) {
+        const double sum = team.sum(lane_sum(terms + column, columns, order, tile, team.lane));
+        if (team.lane == 0) tile_sums[team.number * columns + column] = sum;
+    }
+}
+
+KERNEL sum_segments(
+    const double* terms, const Index* order, const int* keys,
+    Index rows, Index columns, Index tile_rows, const double* tile_sums,
+    Index segments, double* sums /* [columns, segments] */, Index* counts) {
+    const Team<TEAM_LANES> team;
+    if (team.number >= segments) return;
+    const auto [head, tiles, tail] = Segments{keys, rows, tile_rows}.parts(team.number);
+    for (Index column = 0; column < columns; ++column) {
+        const double sum = team.sum(
+            lane_sum(terms + column, columns, order, head, team.lane) +
+            lane_sum(tile_sums + column, columns, nullptr, tiles, team.lane) +
+            lane_sum(terms + column, columns, order, tail, team.lane));
+        if (team.lane == 0) sums[column * segments + team.number] = sum;
+    }
+    if (team.lane == 0) {
+        counts[team.number] =
+            head.stop - head.start + (tiles.stop - tiles.start) * tile_rows + tail.stop - tail.start;
+    }
+}

@@ -1,0 +1,47 @@
+"""Which device a job runs on."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from calsweep.errors import InputError, counted
+from calsweep.kernels.cuda import driver
+
+_DRIVER_NODE = Path("/dev/nvidiactl")
+
+
+def choose_device(name: str, resident: torch.device | None = None) -> torch.device:
+    """`resident` is where the predictions already are. Unless told otherwise, they stay there."""
+    if name == "cpu" or (name == "auto" and not driver.gpu_count()):
+        return torch.device("cpu")
+    if not (count := driver.gpu_count()):
+        raise InputError(
+            f"device={name}, but there is no GPU to use: {why_no_gpu()}. Or set device=cpu."
+        )
+    if ":" not in name:
+        on_gpu = resident is not None and resident.type == "cuda"
+        return resident if resident and on_gpu else torch.device("cuda", driver.current_gpu())
+    if (index := int(name.partition(":")[2])) >= count:
+        raise InputError(f"device={name}, but torch sees {counted(count, 'GPU')}, numbered from 0.")
+    return torch.device("cuda", index)
+
+
+def why_no_gpu() -> str:
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} is built without CUDA. Install a CUDA build of torch"
+    if _is_hidden():
+        return "CUDA_VISIBLE_DEVICES hides every card. Unset it, or ask the scheduler for a GPU"
+    return (
+        f"torch finds no NVIDIA card with a driver for CUDA {torch.version.cuda}. See what "
+        "nvidia-smi says"
+    )
+
+
+def overlooked_gpu() -> bool:
+    """Whether this machine has an NVIDIA driver that torch cannot use, and not by choice."""
+    return _DRIVER_NODE.exists() and not driver.gpu_count() and not _is_hidden()
+
+
+def _is_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")

@@ -1,0 +1,247 @@
+"""Whole jobs on a GPU, emulated or real: the same results, the feed, the choice of device."""
+
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import expit, softmax
+
+import calsweep
+from calsweep import InputError, devices
+from calsweep.kernels import check, cpu
+from calsweep.kernels.cuda import driver, program
+from emulator import tensors
+from helpers import ALL_METRICS, as_table, assert_same, overconfident, warnings_of
+
+GPU = torch.device("cuda", 0)
+SMALL = ["bootstrap={resamples:200,buckets:32}", "binning.bins=6"]  # the emulator is slow
+ROWS = 240
+LOGITS, LABELS = overconfident(ROWS, 5)
+KEYS = {
+    "w": np.random.default_rng(1).lognormal(size=ROWS),
+    "unit": np.arange(ROWS) // 3,
+    "model": ["a", "b"] * (ROWS // 2),
+    "topic": ["x"] * 100 + ["y"] * (ROWS - 100),
+}
+BAD = np.where(np.arange(ROWS)[:, None] % 50 == 7, np.nan, LOGITS)
+RAGGED = [softmax(row[: max(2, label + 1)]) for row, label in zip(LOGITS, LABELS, strict=True)]
+
+SWEEPS = {
+    "everything": (
+        {"logits": LOGITS, "label": LABELS, **KEYS},
+        [
+            "data={weight:w,id:unit,by:model}",
+            "slices=topic",
+            "temperatures=[0.5,3]",
+            "binning.scheme=[width,mass]",
+        ],
+    ),
+    "a split, exactly": (
+        {
+            "logits": LOGITS.astype(np.float64),
+            "label": LABELS,
+            "split": ["val", "test", "test"] * (ROWS // 3),
+        },
+        ["bootstrap.buckets=null", "data.clip=0.001"],
+    ),
+    "many classes": (
+        dict(zip(("logits", "label"), overconfident(40, 1500, dtype=np.float16), strict=True)),
+        ["split.folds=2"],
+    ),
+    "dropped rows": (
+        {"logits": BAD, "label": np.where(np.arange(ROWS) == 3, 9, LABELS)},
+        ["data.invalid=drop"],
+    ),
+    "ragged probabilities": ({"probs": RAGGED, "label": LABELS}, ["data.clip=0.001"]),
+    "rounded probabilities": (
+        {"probs": softmax(LOGITS.astype(float), axis=1).round(2), "label": LABELS},
+        [],
+    ),
+    "binary logits": ({"logits": LOGITS[:, 0], "label": LABELS == 0}, []),
+    "percent": (
+        {"confidence": (100 * expit(LOGITS[:, 0] / 4)).round(), "correct": LABELS == 0},
+        ["data.scale=[0,100]"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_sweeps_match_the_cpu(name, gpu, write, run, block_bytes, threads):
+    block_bytes(40_000 if name == "many classes" else 600)
+    threads(3)
+    columns, overrides = SWEEPS[name]
+    path = write(options={"row_group_size": 100}, **columns)
+    on_gpu, on_cpu = (
+        run(path, ALL_METRICS, *SMALL, *overrides, f"device={each}") for each in ("auto", "cpu")
+    )
+    assert (on_gpu.jobs["device"].item(), on_cpu.jobs["device"].item()) == ("cuda:0", "cpu")
+    assert_same(on_gpu, on_cpu, 2e-5)
+    assert on_gpu.jobs.select("^rows_.*$", "warnings").equals(
+        on_cpu.jobs.select("^rows_.*$", "warnings")
+    )
+
+
+def test_a_bad_row_is_named(gpu, write, run):
+    with pytest.raises(InputError, match=r"'logits', row 7 .*NaN"):
+        run(write(logits=BAD, label=LABELS), "device=cuda")
+
+
+def test_a_fit_source(gpu, preds, write, run):
+    settings = (
+        *SMALL,
+        f"split.fit_path={write('val.parquet', logits=LOGITS.astype(np.float16), label=LABELS)}",
+    )
+    assert_same(run(preds, *settings, "device=cuda"), run(preds, *settings, "device=cpu"), 2e-5)
+
+
+def test_tensors_on_the_gpu_are_evaluated_in_place(gpu, monkeypatch):
+    logits, labels = torch.from_numpy(LOGITS).bfloat16(), torch.from_numpy(LABELS)
+    expected, resident = calsweep.evaluate(logits, labels, [*SMALL, "device=cpu"]), logits.to(GPU)
+    check.require_sound(GPU, torch.bfloat16, 5)
+    launch, pointers = driver.launch, set()
+
+    def spy(device, source, kernel, grid, values):
+        pointers.update([values[0].value] * (kernel in ("score", "temperature")))
+        launch(device, source, kernel, grid, values)
+
+    monkeypatch.setattr(driver, "launch", spy)
+    assert_same(calsweep.evaluate(resident, labels.to(GPU), SMALL), expected, 2e-5)
+    assert pointers == {resident.data_ptr()}
+    assert torch.equal(resident.cpu(), logits)
+    assert_same(calsweep.evaluate(resident, labels, [*SMALL, "device=cpu"]), expected)
+
+
+def test_a_job_stays_on_its_card_and_on_the_callers_stream(
+    emulator, preds, run, block_bytes, threads
+):
+    block_bytes(600)
+    threads(3)
+    second = torch.device("cuda", 1)
+    with torch.cuda.stream(stream := torch.cuda.Stream(second)):
+        assert run(preds, *SMALL, "device=cuda:1").jobs["device"].item() == "cuda:1"
+        resident = torch.from_numpy(LOGITS).to(second)
+        assert calsweep.evaluate(resident, LABELS, SMALL).jobs["device"].item() == "cuda:1"
+    assert {launch.stream for launch in emulator.launches} == {stream}
+
+
+def test_batches_are_cached_on_the_card_as_far_as_they_fit(emulator, write, run, block_bytes):
+    block_bytes(4000)
+    logits, labels = overconfident(160, 100)
+    path = write(logits=logits, label=labels, options={"row_group_size": 80})
+    check.require_sound(GPU, torch.float32, 100)
+
+    def uploads(free_bytes, *overrides):
+        emulator.free_bytes, before = free_bytes, emulator.cuda.uploads
+        results = run(path, *SMALL, "split.folds=2", *overrides)
+        assert_same(results, run(path, *SMALL, "split.folds=2", "device=cpu"), 2e-5)
+        return emulator.cuda.uploads - before
+
+    for_rows = 160 * (128 + 2 * 24)
+    assert uploads(1 << 30) == 4
+    assert (
+        4
+        < uploads(for_rows + 70_000, "memory_gb=100")
+        < uploads(for_rows)
+        == uploads(1 << 30, "memory_gb=0")
+    )
+    with pytest.raises(InputError, match="of GPU memory"):
+        uploads(for_rows - 1)
+
+
+def uploads_arrive():
+    uploader, blocks = driver.Uploader(GPU), [torch.rand(size, 3) for size in (50, 50, 20, 90)]
+    uploaded = [uploader.upload(block) for block in blocks]
+    return all(torch.equal(there.cpu(), here) for there, here in zip(uploaded, blocks, strict=True))
+
+
+def test_uploads_arrive(gpu):
+    assert uploads_arrive()
+
+
+def test_uploads_without_their_guards_are_caught(emulator, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tensors.Stream, "wait_event", lambda *_: None)
+        assert not uploads_arrive()
+    with monkeypatch.context() as patch:
+        patch.setattr(tensors.Event, "synchronize", lambda _: None)
+        assert not uploads_arrive()
+    with torch.cuda.stream(torch.cuda.Stream(GPU)):
+        unrecorded = torch.ones(1, device=GPU)
+    with pytest.raises(RuntimeError, match="not recorded"):
+        unrecorded + 1
+
+
+@pytest.fixture
+def faulty(emulator, tmp_path):
+    emulator.sources = shutil.copytree(program.SOURCES, tmp_path / "cuda")
+    source = emulator.sources / "score.cu"
+    source.write_text(source.read_text().replace("1 - 2 * label_share", "1 - label_share"))
+
+
+def test_a_run_does_not_trust_a_faulty_gpu(faulty, preds, command, tmp_path):
+    status, out, err = command("run", preds, "-o", "out")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert "the score kernel differs from the CPU's" in err
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_doctor_finds_a_faulty_gpu(faulty, command, monkeypatch):
+    monkeypatch.setattr(check.check, "__defaults__", ([2],))
+    monkeypatch.setattr("calsweep.doctor.DTYPES", [torch.float32])
+    status, out, _ = command("doctor")
+    assert status == 1
+    assert "cuda:1: Emulated, sm_90" in out
+    assert [line.split()[0] for line in out.splitlines() if "FAILED on" in line] == ["score"] * 2
+
+
+def test_the_doctor_on_real_cards(hardware, command):
+    status, out, _ = command("doctor")
+    assert (status, "cuda:0" in out) == (0, True), out
+
+
+def test_the_doctor_without_a_gpu(command, monkeypatch):
+    status, out, _ = command("doctor")
+    assert (status, out.count("  ok\n"), "No GPU: " in out, torch.__version__ in out) == (
+        0,
+        5,
+        True,
+        True,
+    )
+    tally = cpu.tally
+    monkeypatch.setattr(cpu, "tally", lambda *given: [each * math.nan for each in tally(*given)])
+    status, out, _ = command("doctor")
+    assert (status, out.count("  ok\n")) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("built_for", "visible", "reason"),
+    [
+        (None, None, "built without CUDA"),
+        ("13.0", "", "CUDA_VISIBLE_DEVICES"),
+        ("13.0", None, "nvidia-smi"),
+    ],
+)
+def test_asking_for_a_gpu_that_is_not_there(
+    built_for, visible, reason, preds, command, monkeypatch
+):
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    status, out, err = command("run", preds, "device=cuda")
+    assert (status, out, reason in err) == (2, "", True)
+
+
+def test_asking_for_a_card_beyond_the_last(emulator, preds, command):
+    status, _, err = command("run", preds, "device=cuda:2")
+    assert (status, "sees 2 GPUs" in err) == (2, True)
+
+
+def test_a_card_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
+    table = as_table({"logits": LOGITS, "label": LABELS})
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(devices, "_DRIVER_NODE", tmp_path)
+    assert "Ran on the CPU" in warnings_of(calsweep.evaluate(data=table))
+    assert not warnings_of(calsweep.evaluate(data=table, overrides=["device=cpu"]))
