@@ -22,8 +22,8 @@ from report import Aims, markdown
 
 CLASSES, MOST_MB = 1000, 500
 WAYS = {
-    "calsweep, memory_gb=0.1": ["memory_gb=0.1"],
-    "the same, cross-fitted": ["memory_gb=0.1", "split.column=null"],
+    "calsweep, memory_gb=0.1": ["device=cpu", "memory_gb=0.1"],
+    "the same, cross-fitted": ["device=cpu", "memory_gb=0.1", "split.column=null"],
     "polars.read_parquet": None,
 }
 

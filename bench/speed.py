@@ -23,7 +23,7 @@ import torch
 
 import calsweep
 import peers
-from calsweep.kernels import cpu
+from calsweep import kernels
 from calsweep.kernels.interface import Summands
 from files import logits_and_labels, write_logits
 from report import Aims, hardware, markdown
@@ -44,6 +44,10 @@ def medians(
             work()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def run(path: Path, out: Path, *overrides: str) -> calsweep.Results:
+    return calsweep.run(path, out, ["device=cpu", *overrides])
 
 
 def decode(path: Path, batch_size: int = 65_536, **options: object) -> None:
@@ -68,15 +72,15 @@ def check_agreement(metrics: pl.DataFrame, theirs: peers.Answer) -> None:
 
 def whole_job(path: Path, shuffled: Path, out: Path, aims: Aims) -> None:
     theirs = peers.headline(path, _PEER_RESAMPLES)
-    check_agreement(calsweep.run(path, out / "check").metrics, theirs)
+    check_agreement(run(path, out / "check").metrics, theirs)
     ours, forty = "calsweep", "calsweep, 40 binnings"
     mixed = "calsweep, fit rows spread over the file"
     plain, tuned = "iter_batches, defaults", "iter_batches, streaming batches of 4 MB"
     seconds = medians(
         {
-            ours: lambda: calsweep.run(path, out / "one"),
-            forty: lambda: calsweep.run(path, out / "forty", ["sweep=bins"]),
-            mixed: lambda: calsweep.run(shuffled, out / "shuffled"),
+            ours: lambda: run(path, out / "one"),
+            forty: lambda: run(path, out / "forty", "sweep=bins"),
+            mixed: lambda: run(shuffled, out / "shuffled"),
             plain: lambda: decode(path),
             tuned: lambda: decode(path, 10_000, pre_buffer=False, buffer_size=1 << 16),
         }
@@ -95,12 +99,13 @@ def whole_job(path: Path, shuffled: Path, out: Path, aims: Aims) -> None:
 
 def kernel_ece(logits: torch.Tensor, labels: torch.Tensor) -> float:
     """Score and tally, which is what torchmetrics does in its one call."""
-    labels, zeros = labels.int(), torch.zeros(len(labels), dtype=torch.int32)
-    scores = cpu.score(logits, labels, torch.ones((1, 1), dtype=torch.float64), zeros)
-    cuts = torch.arange(1, peers.BINS, dtype=torch.float64) / peers.BINS
-    _, confidence, correct = cpu.tally(
-        Summands([scores.confidence[0], scores.correct], None, cuts), zeros, 1
-    ).sums
+    device, back_end = logits.device, kernels.for_device(logits.device)
+    zeros = torch.zeros(len(labels), dtype=torch.int32, device=device)
+    one = torch.ones((1, 1), dtype=torch.float64, device=device)
+    scores = back_end.score(logits, labels.int(), one, zeros)
+    cuts = torch.arange(1, peers.BINS, dtype=torch.float64, device=device) / peers.BINS
+    summands = Summands([scores.confidence[0], scores.correct], None, cuts)
+    _, confidence, correct = back_end.tally(summands, zeros, 1).sums
     return float((confidence - correct).abs().sum() / len(labels))
 
 
@@ -129,7 +134,9 @@ def whole_command(path: Path, scratch: Path) -> None:
             [sys.executable, *map(str, arguments)], env=environment, check=True, capture_output=True
         )
 
-    command = partial(python, "-m", "calsweep", "run", path, "-o", scratch / "command")
+    command = partial(
+        python, "-m", "calsweep", "run", path, "device=cpu", "-o", scratch / "command"
+    )
     start = time.perf_counter()
     command()
     seconds = {"the first run, which compiles": time.perf_counter() - start}

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from scipy.special import expit, softmax
 
 import calsweep
+import gpu as benchmark
 from calsweep import InputError, devices
 from calsweep.kernels import check, cpu
 from calsweep.kernels.cuda import driver, program
@@ -245,3 +247,17 @@ def test_a_card_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "_DRIVER_NODE", tmp_path)
     assert "Ran on the CPU" in warnings_of(calsweep.evaluate(data=table))
     assert not warnings_of(calsweep.evaluate(data=table, overrides=["device=cpu"]))
+
+
+def test_the_benchmark_runs(emulator, monkeypatch, capsys):
+    """At a toy size and with a made-up clock, so that its first run on a card is not its first."""
+    clock = dict.fromkeys(["record", "synchronize"], lambda: None) | {"elapsed_time": lambda _: 1.0}
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: types.SimpleNamespace(**clock))
+    monkeypatch.setattr(
+        benchmark, "SHAPES", {(1000, torch.float32): 400_000, (10, torch.bfloat16): 10**6}
+    )
+    monkeypatch.setattr(benchmark, "DTYPES", [torch.float32])
+    monkeypatch.setattr(benchmark, "REPEATS", 1)
+    monkeypatch.setattr(benchmark, "RESAMPLES", 50)
+    assert benchmark.main(["--scale", "0.00002"]) == 1
+    assert "MISSED score / copy: 0.5 " in capsys.readouterr().out

@@ -118,6 +118,7 @@ class Card:
             self.parameters[line.split()[0]] = re.search(r"Parameters = \{(.*?)\}", line)[1].split(
                 ", "
             )
+        assert self.parameters, self.stop()  # the sanitiser cannot start under `ulimit -v`
 
     def stop(self):
         process, self._process = self._process, None

@@ -146,6 +146,7 @@ def emulated():
             patch.setattr(torch.cuda, name, stand_in)
         for name in filter(lambda name: re.match("cu[A-Z]", name), dir(Gpu)):
             patch.setattr(bindings, name, _answering(getattr(gpu, name)))
+        patch.setattr(torch.Tensor, "record_stream", tensors.record_stream)
         patch.setattr(torch.version, "cuda", "emulated")
         patch.setattr(driver, "cubin", gpu.cubin)
         patch.setattr(threading.Thread, "run", run_in_mode)

@@ -24,6 +24,10 @@ def device_of(tensor):
     return getattr(tensor.untyped_storage(), "card", HOST)
 
 
+def record_stream(tensor, stream):
+    tensor.untyped_storage().streams.add(stream)
+
+
 def poison(tensor):
     """NaN in floats, -1 in integers, and neither true nor false in booleans."""
     if tensor.nbytes < _POISONED_BYTES:
@@ -133,12 +137,10 @@ class Mode(TorchFunctionMode):
         options, name = dict(options or {}), getattr(function, "__name__", "")
         if name == "__get__" and function.__self__ is Tensor.device:
             return device_of(arguments[0])
-        if name == "record_stream":
-            return arguments[0].untyped_storage().streams.add(arguments[1])
         if name == "cpu":
             return self._move(arguments[0], HOST)
-        if name == "to" and isinstance(arguments[1], torch.device | str):
-            return self._move(arguments[0], self._cuda.resolve(arguments[1]), **options)
+        if name == "to" and isinstance(arguments[-1], torch.device | str):
+            return self._move(arguments[0], self._cuda.resolve(arguments[-1]), **options)
         if name == "data_ptr":
             self._cuda.by_address[function(*arguments), threading.get_ident()] = arguments[0]
 
@@ -151,7 +153,7 @@ class Mode(TorchFunctionMode):
             device_of(each) != device and (each.ndim or device_of(each) != HOST) for each in tensors
         ):
             raise RuntimeError(f"{name} expected all tensors to be on the same device")
-        if on_card and name not in ("__get__", "__len__"):
+        if on_card and name not in ("__get__", "__len__", "untyped_storage"):
             self._cuda.use(device, on_card)
 
         pinned = options.pop("pin_memory", False)

@@ -79,8 +79,10 @@ def test_offsets_beyond_32_bits(gpu, classes):
     logits = torch.empty((rows, classes), dtype=torch.float16, device=GPU)
     logits[-1:] = last.to(GPU)
     zeros = torch.zeros(rows, dtype=torch.int32, device=GPU)
-    found = cuda.score(logits, zeros, BETAS.to(GPU), zeros).nll[:, -1:].cpu()
-    torch.testing.assert_close(found, cpu.score(last, zeros[:1].cpu(), BETAS, zeros[:1].cpu()).nll)
+    found = cuda.score(logits, zeros, BETAS[:, :1].to(GPU), zeros).nll[:, -1:].cpu()
+    torch.testing.assert_close(
+        found, cpu.score(last, zeros[:1].cpu(), BETAS, zeros[:1].cpu()).nll[:1]
+    )
 
 
 def test_host_and_device_tensors_are_not_mixed(gpu):

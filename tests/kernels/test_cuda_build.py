@@ -110,7 +110,8 @@ def test_without_nvrtc(monkeypatch):
 
 
 THROUGH_THE_BINDINGS = """
-import ctypes, types, torch
+import ctypes, sys, types, torch
+ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 from calsweep.kernels.cuda import driver
 from calsweep.kernels.cuda.resample import PROGRAM
 torch.cuda.current_stream = lambda _: types.SimpleNamespace(cuda_stream=stream)
@@ -137,11 +138,14 @@ def test_what_nvidias_own_bindings_hand_to_the_driver(tmp_path):
         ],
         check=True,
     )
-    script = f"import ctypes, torch; ctypes.CDLL({str(library)!r}, ctypes.RTLD_GLOBAL)\n{THROUGH_THE_BINDINGS}"
     done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+        [sys.executable, "-c", THROUGH_THE_BINDINGS, library],
+        capture_output=True,
+        text=True,
+        check=False,
     )
-    launch = f"launch 201 grid {2**31 - 1} 8 2 block 128 1 1 shared 0 stream %d extra 0 with {2**47} {2**62} -5 0"
+    launch = f"launch 201 grid {2**31 - 1} 8 2 block 128 1 1 shared 0 stream %d extra 0"
+    launch += f" with {2**47} {2**62} -5 0"
     assert done.stdout.splitlines() == [
         *["push 101", "load ELF", launch % 0, "pop"],
         *["push 101", launch % 2**46, "pop"],

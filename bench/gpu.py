@@ -1,0 +1,195 @@
+"""Check and time each kernel on a GPU, beside plain torch, torchmetrics and a copy; then a sweep.
+
+    python bench/gpu.py [--device cuda:0] [--scale 1]
+
+Kernels are timed by CUDA events, as medians, with their launchers' checks and allocations. It
+needs about 16 GB of GPU memory; --scale 0.25 takes a quarter of the rows.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+import torch
+from polars.testing import assert_frame_equal
+from torch import Tensor
+from torch.testing import assert_close
+
+import calsweep
+import peers
+import speed
+from calsweep import devices
+from calsweep.kernels import check, cuda, plain
+from calsweep.kernels.cuda import driver
+from calsweep.kernels.cuda.softmax import DTYPES
+from calsweep.kernels.interface import Summands
+from files import write_logits
+from report import Aims, hardware, markdown
+
+# Classes and type, and the rows at full scale. The aims are for the first.
+SHAPES = {
+    (1000, torch.float32): 500_000,
+    (10, torch.float32): 20_000_000,
+    (100, torch.float32): 4_000_000,
+    (1000, torch.bfloat16): 500_000,
+    (128_000, torch.float16): 4_000,
+}
+ROWS, RESAMPLES, BUCKETS, REPEATS = 10_000_000, 1000, 2048, 11
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(1 + REPEATS):
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        work()
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop))
+    return statistics.median(times[1:])
+
+
+def torch_score(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    logs = logits.log_softmax(1, dtype=torch.float32)
+    probabilities, of_label = logs.exp(), logs.gather(1, labels[:, None])[:, 0]
+    confidence, top = probabilities.max(1)
+    return (
+        confidence,
+        -of_label,
+        probabilities.square().sum(1) - 2 * of_label.exp() + 1,
+        top == labels,
+    )
+
+
+def torch_derivatives(logits: Tensor, labels: Tensor) -> Tensor:
+    """The first two, where the kernel gives three."""
+    probabilities = logits.softmax(1, dtype=torch.float32)
+    mean = (probabilities * logits).sum(1)
+    slope = mean - logits.gather(1, labels[:, None])[:, 0]
+    curvature = (probabilities * logits.float().square_()).sum(1) - mean.square()
+    return torch.stack([slope.double().sum(), curvature.double().sum()])
+
+
+def softmax_kernels(
+    rows: int, classes: int, dtype: torch.dtype, device: torch.device
+) -> dict[str, object]:
+    logits = torch.randn((rows, classes), device=device).mul_(3).to(dtype)
+    labels, zeros = (
+        torch.randint(classes, (rows,), device=device),
+        torch.zeros(rows, dtype=torch.int32, device=device),
+    )
+    arguments = logits, labels.int(), torch.ones((1, 1), dtype=torch.float64, device=device), zeros
+    for ours, theirs in zip(cuda.score(*arguments)[:3], torch_score(logits, labels), strict=False):
+        assert_close(ours[0].float(), theirs, rtol=1e-4, atol=1e-4)
+    sums = cuda.temperature(*arguments, None).sums[0, 0, 1:3]
+    assert_close(sums, torch_derivatives(logits, labels), rtol=1e-3, atol=0)
+
+    copy = milliseconds(partial(torch.empty_like(logits).copy_, logits))
+    score = milliseconds(partial(cuda.score, *arguments))
+    temperature = milliseconds(partial(cuda.temperature, *arguments, None))
+    ece = milliseconds(partial(speed.kernel_ece, logits, labels))
+    return {
+        "logits": f"{rows:,} × {classes:,} {dtype}",
+        "copy GB/s": 2 * logits.nbytes / copy / 1e6,  # it reads and writes each byte
+        "score / copy": copy / score / 2,
+        "temperature / copy": copy / temperature / 2,
+        "score × torch": milliseconds(partial(torch_score, logits, labels)) / score,
+        "temperature × torch": milliseconds(partial(torch_derivatives, logits, labels))
+        / temperature,
+        "ECE × torchmetrics": milliseconds(partial(peers.ece, logits, labels)) / ece,
+    }
+
+
+def sum_kernels(rows: int, device: torch.device, aims: Aims) -> None:
+    confidence = torch.rand(rows, dtype=torch.float64, device=device)
+    cuts = torch.arange(1, peers.BINS, dtype=torch.float64, device=device) / peers.BINS
+    summands = Summands([confidence, torch.rand_like(confidence) < confidence], None, cuts)
+    units = torch.arange(rows, device=device)
+    arguments = summands, (units % BUCKETS).int(), BUCKETS
+    sums = cuda.tally(*arguments).sums
+    assert_close(sums, plain.tally(*arguments).sums)
+    exact = cuda.resample_rows(summands, units % BUCKETS, 0, RESAMPLES)
+    assert_close(exact, cuda.resample(sums, torch.arange(BUCKETS, device=device), 0, RESAMPLES))
+
+    def torch_replicates(terms: Tensor, count: int) -> Tensor:
+        return terms @ terms.new_empty((terms.shape[-1], count)).exponential_()
+
+    by_row = torch.stack([torch.ones_like(confidence), confidence, summands.columns[1].double()])
+    pairs = {
+        "tally": (partial(cuda.tally, *arguments), partial(plain.tally, *arguments)),
+        "resample": (
+            partial(cuda.resample, sums, torch.arange(BUCKETS, device=device), 0, RESAMPLES),
+            partial(torch_replicates, sums, RESAMPLES),
+        ),
+        "resample_rows (torch without bins)": (
+            partial(cuda.resample_rows, summands, units, 0, RESAMPLES),
+            lambda: [torch_replicates(by_row, 50) for _ in range(RESAMPLES // 50)],
+        ),
+    }
+    times = [(name, *map(milliseconds, pair)) for name, pair in pairs.items()]
+    print(f"{rows:,} rows, {RESAMPLES:,} resamples")
+    print(markdown(pl.DataFrame(times, ["kernel", "ms", "plain torch ms"], orient="row"), 2))
+    aims.at_most(
+        "seconds for the exact bootstrap (on an H100)", times[-1][1] / 1000, 0.2 * rows / ROWS
+    )
+
+
+def whole_sweep(rows: int, device: torch.device) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_logits(
+            Path(folder, "headline.parquet"), rows, speed.CLASSES, min(rows, speed.GROUP_ROWS)
+        )
+        runs = {
+            str(each): partial(calsweep.run, path, Path(folder, "out"), [f"device={each}"])
+            for each in (device, "cpu")
+        }
+        assert_frame_equal(*(run().metrics for run in runs.values()), rel_tol=1e-4, abs_tol=1e-4)
+        seconds = speed.medians(
+            {**runs, "iter_batches": partial(speed.decode, path)}, min(REPEATS, 5)
+        )
+    print(f"The headline job, {rows:,} × {speed.CLASSES}")
+    print(markdown(pl.DataFrame({"on": list(seconds), "seconds": list(seconds.values())}), 2))
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--scale", type=float, default=1.0)
+    options, aims = parser.parse_args(arguments), Aims()
+    try:
+        device = devices.choose_device(options.device)
+    except calsweep.InputError as error:
+        parser.error(str(error))
+    torch.cuda.set_device(device)
+    print(f"{driver.card_name(device)} and {hardware()}, torch {torch.__version__}")
+    if faults := [finding for finding in check.check(device, DTYPES) if not finding.holds]:
+        sys.exit(f"The kernels differ from the CPU's: {faults}")
+
+    def scaled(rows: int) -> int:
+        return max(2, int(rows * options.scale))
+
+    table = pl.DataFrame(
+        [softmax_kernels(scaled(rows), *shape, device) for shape, rows in SHAPES.items()]
+    )
+    print("/ copy: the share of the copy's bandwidth, counting only the logits. ×: times as fast.")
+    print(markdown(table, 2))
+    for column, aim in {
+        "score / copy": 0.7,
+        "temperature / copy": 0.7,
+        "ECE × torchmetrics": 5,
+    }.items():
+        aims.at_least(column, table[column][0], aim)
+    sum_kernels(scaled(ROWS), device, aims)
+    whole_sweep(scaled(2_000_000), device)
+    return aims.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
