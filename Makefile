@@ -19,6 +19,7 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-dev
 	$(BIN)/python bench/speed.py
 	$(BIN)/python bench/memory.py
+	$(BIN)/python bench/many_sources.py
 	$(BIN)/python bench/interval_coverage.py
 
 $(BIN)/python:

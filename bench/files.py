@@ -19,10 +19,10 @@ def logits_and_labels(
 
 
 def write_logits(
-    path: Path, rows: int, classes: int, group_rows: int, shuffled: bool = False
+    path: Path, rows: int, classes: int, group_rows: int, shuffled: bool = False, seed: int = 0
 ) -> Path:
     """Uncompressed float32. The fit rows come first, or are spread over the file if `shuffled`."""
-    rng, writer = np.random.default_rng(0), None
+    rng, writer = np.random.default_rng(seed), None
     for start in range(0, rows, group_rows):
         logits, labels = logits_and_labels(group_rows, classes, rng)
         place = rng.random(group_rows) if shuffled else np.arange(start, start + group_rows) / rows

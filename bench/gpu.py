@@ -145,7 +145,9 @@ def whole_sweep(rows: int, device: torch.device) -> None:
             Path(folder, "headline.parquet"), rows, speed.CLASSES, min(rows, speed.GROUP_ROWS)
         )
         runs = {
-            str(each): partial(calsweep.run, path, Path(folder, "out"), [f"device={each}"])
+            str(each): partial(
+                calsweep.run, path, Path(folder, "out"), [f"device={each}", "resume=false"]
+            )
             for each in (device, "cpu")
         }
         assert_frame_equal(*(run().metrics for run in runs.values()), rel_tol=1e-4, abs_tol=1e-4)

@@ -47,7 +47,7 @@ def medians(
 
 
 def run(path: Path, out: Path, *overrides: str) -> calsweep.Results:
-    return calsweep.run(path, out, ["device=cpu", *overrides])
+    return calsweep.run(path, out, ["device=cpu", "resume=false", *overrides])
 
 
 def decode(path: Path, batch_size: int = 65_536, **options: object) -> None:
@@ -135,7 +135,15 @@ def whole_command(path: Path, scratch: Path) -> None:
         )
 
     command = partial(
-        python, "-m", "calsweep", "run", path, "device=cpu", "-o", scratch / "command"
+        python,
+        "-m",
+        "calsweep",
+        "run",
+        path,
+        "device=cpu",
+        "resume=false",
+        "-o",
+        scratch / "command",
     )
     start = time.perf_counter()
     command()

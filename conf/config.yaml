@@ -4,6 +4,7 @@ defaults:
   - calsweep_schema
   - _self_
   - sweep: null
+  - cluster: none
 
 data:
   path: null              # files, folders or globs; a PATH on the command line replaces them
@@ -57,3 +58,4 @@ bootstrap:
 
 device: auto              # a GPU if there is one; or cpu, cuda, cuda:1
 memory_gb: auto           # the most that cached batches may take; auto is half of what is free
+resume: true              # skip jobs that the results folder has, with the same input and config

@@ -1,9 +1,11 @@
-"""Where compiled kernels are kept between runs."""
+"""Where compiled kernels are kept between runs. Any number of processes may share it."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import tempfile
+import uuid
 from pathlib import Path
 
 
@@ -26,3 +28,30 @@ def folder() -> Path | None:
     except OSError:
         return None
     return path
+
+
+def load(recipe: object) -> bytes | None:
+    """What was saved under a recipe, unless it is damaged: machine code is run unchecked."""
+    if path := _path(recipe):
+        with contextlib.suppress(OSError):
+            stored = path.read_bytes()
+            if stored[:32] == hashlib.sha256(stored[32:]).digest():
+                return stored[32:]
+    return None
+
+
+def save(recipe: object, compiled: bytes) -> None:
+    """A full disk costs the next run a compilation, and no more."""
+    if path := _path(recipe):
+        aside = path.with_name(uuid.uuid4().hex)
+        with contextlib.suppress(OSError):
+            try:
+                aside.write_bytes(hashlib.sha256(compiled).digest() + compiled)
+                aside.replace(path)
+            finally:
+                aside.unlink(missing_ok=True)
+
+
+def _path(recipe: object) -> Path | None:
+    root = folder()
+    return root and root / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.compiled"

@@ -46,6 +46,19 @@ def preds(write):
 
 
 @pytest.fixture
+def sources(write):
+    """Write this many small sources that differ, and give the glob for them."""
+
+    def sources(count, rows=60):
+        for step in range(count):
+            logits, labels = overconfident(rows, seed=step)
+            write(f"runs/{step}.parquet", logits=logits, label=labels)
+        return "runs/{step}.parquet"
+
+    return sources
+
+
+@pytest.fixture
 def run():
     """Run into a new folder each time."""
     folders = (f"out{number}" for number in itertools.count())

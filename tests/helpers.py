@@ -1,5 +1,12 @@
 """Made-up predictions, and short ways to look into results."""
 
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -59,3 +66,76 @@ def assert_same(first, second, tolerance=1e-11):
     for table in "metrics", "bins":
         frames = (getattr(each, table).drop("job", "source") for each in (first, second))
         assert_frame_equal(*frames, rel_tol=tolerance, abs_tol=tolerance)
+
+
+def assert_same_tables(folder, expected):
+    """As polars reads two results folders, but for when and where their jobs ran."""
+    incidental = "^(started|seconds_.*|threads|config)$"
+    for table in "metrics", "bins", "calibrators", "jobs":
+        frames = (
+            pl.read_parquet(f"{each}/{table}").drop(incidental).sort("job", maintain_order=True)
+            for each in (folder, expected)
+        )
+        assert_frame_equal(*frames, rel_tol=1e-11, abs_tol=1e-11)
+
+
+def statuses(folder):
+    return dict(pl.read_parquet(f"{folder}/jobs").select("step", "status").rows())
+
+
+@contextlib.contextmanager
+def started(*words, **options):
+    """The command line in a process of its own, which does not outlive the test."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-m", "calsweep", *words], **pipes, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return found
+
+
+def stall_at(monkeypatch, *sources):
+    """Make other processes stop in these jobs until their flags, which hold the pid, are removed.
+
+    Each job stalls only the first time. Gives a function that waits for a job's flag.
+    """
+    Path("hook").mkdir()
+    Path("hook/sitecustomize.py").write_text(_STALL % (set(sources),))
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("hook"))
+
+    def reached(source):
+        wait_for(Path(f"{source}.pid").exists)
+        return Path(f"{source}.pid")
+
+    return reached
+
+
+# It stops a job just before that writes its tables.
+_STALL = """
+import os, sys, time
+
+def stall(event, arguments):
+    if event == "os.mkdir" and ".writing-" in str(arguments[0]):
+        frame = sys._getframe()
+        while frame and frame.f_code.co_name != "attempt":
+            frame = frame.f_back
+        source = frame and frame.f_locals["job"].path
+        if source in %r and not os.path.exists(f"{source}.seen"):
+            with open(f"{source}.seen", "w") as file:
+                file.write(str(os.getpid()))
+            os.link(f"{source}.seen", f"{source}.pid")
+            while os.path.exists(f"{source}.pid"):
+                time.sleep(0.05)
+
+sys.addaudithook(stall)
+"""

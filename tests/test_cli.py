@@ -10,7 +10,7 @@ import pytest
 
 import calsweep
 from calsweep import pipeline
-from calsweep.config.compose import ready_sweeps
+from calsweep.config.compose import choices
 from calsweep.summary import summarise
 from helpers import as_table, overconfident, row
 
@@ -25,7 +25,9 @@ def test_help_shows_examples_without_loading_the_engine(words):
     imported = {line.split("|")[-1].strip() for line in finished.stderr.splitlines()}
     assert "calsweep.cli" in imported
     assert not imported & {"torch", "numba", "numpy", "pyarrow", "polars", "hydra"}
-    assert "run" not in words or all(f"sweep={name}" in finished.stdout for name in ready_sweeps())
+    assert "run" not in words or all(
+        f"sweep={name}" in finished.stdout for name in choices("sweep")
+    )
 
 
 def test_version_and_no_command(command):

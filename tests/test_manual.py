@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import calsweep
-from calsweep.config.compose import ready_sweeps
+from calsweep.config.compose import choices
 from calsweep.metrics import METRICS
 from calsweep.results import schema
 from helpers import overconfident
@@ -50,7 +50,7 @@ def test_examples(page, write, command):
     [
         ("results.md", [column for table in schema.TABLES.values() for column in table]),
         ("metrics.md", METRICS),
-        ("sweeps.md", ready_sweeps()),
+        ("sweeps.md", choices("sweep")),
     ],
 )
 def test_nothing_is_left_out(page, names):

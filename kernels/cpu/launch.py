@@ -1,6 +1,8 @@
 """Compiling kernels, and spreading them over threads."""
 
 import itertools
+import pickle
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
@@ -8,6 +10,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy.typing as npt
 import torch
+from numba.core import serialize
 from torch import Tensor
 
 from calsweep.kernels import cache
@@ -20,6 +23,24 @@ Result = TypeVar("Result")
 _WORK_PER_THREAD = 1 << 19
 
 
+class _FileEach:
+    """In the place of numba's index, which is not safe between processes.
+
+    It numbers its files, so two that compile different variants at once both write number 1, and
+    one variant is then run as the other. Here a file is named after its variant.
+    """
+
+    def __init__(self, function: str) -> None:
+        self._owner = function, numba.__version__, sys.version
+
+    def load(self, variant: object) -> Any:
+        stored = cache.load((self._owner, variant))
+        return stored and pickle.loads(stored)
+
+    def save(self, variant: object, compiled: object) -> None:
+        cache.save((self._owner, variant), serialize.dumps(compiled))
+
+
 def kernel(function: Function) -> Function:
     """Compile an entry point on first use. No fastmath: NaN and infinity carry meaning here."""
     dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
@@ -27,6 +48,7 @@ def kernel(function: Function) -> Function:
         previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
             dispatcher.enable_caching()
+            dispatcher._cache._cache_file = _FileEach(f"{function.__module__}.{function.__name__}")
         finally:
             numba.config.CACHE_DIR = previous
     return cast(Function, dispatcher)

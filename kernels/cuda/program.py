@@ -1,9 +1,5 @@
 """A .cu file with its macros set, and its compilation by NVRTC. None of this needs a GPU."""
 
-import contextlib
-import hashlib
-import os
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,18 +88,7 @@ def build(program: Program, architecture: str) -> Compiled:
 
 def cubin(program: Program, architecture: str) -> bytes:
     """Machine code from the cache, which is keyed on all that goes into it, or else built."""
-    if (folder := cache.folder()) is None:
-        return build(program, architecture).cubin
     recipe = _texts(program), program.options, architecture, nvrtc_version()
-    path = folder / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.cubin"
-    with contextlib.suppress(OSError):
-        # The driver takes a cubin without its length, so a damaged one must never reach it.
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    built = build(program, architecture).cubin
-    with contextlib.suppress(OSError):  # a full disk costs the next run a compilation, no more
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(built).digest() + built)
-        os.replace(file.name, path)
+    if (built := cache.load(recipe)) is None:
+        cache.save(recipe, built := build(program, architecture).cubin)
     return built

@@ -8,6 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from calsweep import storage
+from calsweep.attempt import Outcome, Watcher, open_fit_source
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, ResultWarning
 from calsweep.jobs import job_id, key_type
@@ -18,7 +20,7 @@ from calsweep.results import schema
 from calsweep.results.folder import Folder
 from calsweep.results.frames import Results, as_results
 from calsweep.results.tables import Identity
-from calsweep.sweep import StrPath, Sweep, open_fit_source
+from calsweep.sweep import StrPath, Sweep
 
 __all__ = ["Results", "evaluate", "load", "run"]
 
@@ -34,7 +36,7 @@ def run(
     """Do what `calsweep run` does, and return all that the results folder then holds.
 
     Args:
-        paths: Parquet files, folders of shards, or globs.
+        paths: Parquet files, folders of shards, or globs, local or as s3:// or gs:// URIs.
         out: The results folder; by default a new dated one under `outputs/`.
         overrides: Settings as `key=value`.
         config: A YAML file to lay over the defaults.
@@ -46,14 +48,18 @@ def run(
     """
     typed = [paths] if isinstance(paths, str | os.PathLike) else paths
     sweep = Sweep([os.fspath(path) for path in typed], out, _listed(overrides), config, multirun)
-    errors, notes = [], []
-    for outcome in sweep.run():
-        errors += [outcome.error] if outcome.error else []
-        notes += [f"{outcome.job.title}: {warning}" for warning in outcome.warnings]
+    errors: list[Exception] = []
+    notes: list[str] = []
+
+    def ended(outcome: Outcome) -> None:
+        errors.extend([outcome.error] if outcome.error else [])
+        notes.extend(f"{outcome.job.title}: {warning}" for warning in outcome.warnings)
+
+    sweep.run(Watcher(ended))
     _warn(notes)
     if errors:
         raise errors[0]
-    return load(sweep.folder.path)
+    return load(sweep.folder.place.typed)
 
 
 def evaluate(
@@ -86,6 +92,8 @@ def evaluate(
     if len(roles) > 1:
         raise InputError(f"Pass only one of {' and '.join(f'{role}=' for role in roles)}.")
     ((config, _),) = compose([*_listed(overrides), *(f"data.{role}={role}" for role in roles)])
+    if config.cluster.launcher != "none":
+        raise InputError("evaluate runs in this process. Leave `cluster` out, or use calsweep.run.")
     arrays = {**predictions, config.data.label: labels, config.data.correct: correct}
     source = MemorySource(
         data, {name: values for name, values in arrays.items() if values is not None}
@@ -103,8 +111,8 @@ def evaluate(
 
 def load(out: StrPath) -> Results:
     """Read a results folder, also while a sweep is writing to it."""
-    path = Path(out).expanduser()
-    return as_results(Folder(path).read(), path)
+    place = storage.locate(out)
+    return as_results(Folder(place).read(), str(place) if place.is_remote else Path(place.path))
 
 
 def _listed(overrides: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.resources
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ examples:
   calsweep run answers.parquet data.by=model data.id=question 'data.scale=[0,100]'
   calsweep run shards/ sweep=thorough --config mine.yaml
   calsweep run preds.parquet -m bootstrap.seed=0,1,2
+  calsweep run 's3://bucket/runs/*.parquet' -o results cluster=slurm cluster.partition=gpu
 
 exit status: 0 done, 1 a job failed, 2 bad input or config"""
 
@@ -29,7 +31,10 @@ is fitted where a column `split` is val, and scored where it is test; without on
 cross-fitted.
 
 key=value changes a setting, and --defaults lists them all. Ready sweeps:
-sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures."""
+sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures.
+
+cluster=local and cluster=slurm spread the jobs over workers. The same command again does only
+what is missing from its results folder."""
 
 _DEMO_OVERRIDES = ["data.by=model", "data.id=image", "slices=noise"]
 _INTERRUPTED = 130
@@ -88,22 +93,38 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("calsweep", version("calsweep"))
         return 0
     options = commands[words[0]].parse_intermixed_args(words[1:])
+    if "torch" not in sys.modules:
+        _size_thread_pools()
     try:
         return {"run": _run, "demo": _demo, "doctor": _doctor}[words[0]](options)
-    except InputError as error:
+    except (InputError, OSError) as error:
         from calsweep import terminal
 
-        terminal.error(str(error))
-        return 2
-    except KeyboardInterrupt:
-        print("Interrupted. Jobs that had finished are in the results folder.", file=sys.stderr)
+        terminal.error(" ".join([str(error), *getattr(error, "__notes__", [])]))
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt as interrupt:
+        finished = "Interrupted. Jobs that had finished are in the results folder."
+        print(finished, *getattr(interrupt, "__notes__", []), sep="\n", file=sys.stderr)
         return _INTERRUPTED
+
+
+def _size_thread_pools() -> None:
+    from calsweep import machine
+
+    cores = machine.cores()
+    if cores < (os.cpu_count() or 1) and "OMP_NUM_THREADS" not in os.environ:
+        os.environ.update(machine.thread_settings(cores) | dict(os.environ))
 
 
 def _run(options: argparse.Namespace) -> int:
     if options.defaults:
-        text = (importlib.resources.files("calsweep.conf") / "config.yaml").read_text("utf-8")
+        conf = importlib.resources.files("calsweep.conf")
+        text = (conf / "config.yaml").read_text("utf-8")
         print(text[text.index("\ndata:") + 1 :], end="")
+        print("cluster: none             # or one of these, whose keys go under `cluster`:")
+        for name in "local", "slurm":
+            lines = (conf / "cluster" / f"{name}.yaml").read_text("utf-8").splitlines()
+            print("", *(f"# {line.removeprefix('# ')}" for line in lines), sep="\n")
         return 0
     from calsweep import terminal
     from calsweep.sweep import Sweep

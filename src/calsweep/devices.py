@@ -39,8 +39,9 @@ def why_no_gpu() -> str:
 
 
 def overlooked_gpu() -> bool:
-    """Whether this machine has an NVIDIA driver that torch cannot use, and not by choice."""
-    return _DRIVER_NODE.exists() and not driver.gpu_count() and not _is_hidden()
+    """Whether there is a GPU here that torch cannot use, and not by choice."""
+    is_there = _DRIVER_NODE.exists() or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
+    return is_there and not driver.gpu_count() and not _is_hidden()
 
 
 def _is_hidden() -> bool:

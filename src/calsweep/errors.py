@@ -1,15 +1,33 @@
 """What calsweep raises and warns, and helpers that word it."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_LOGIN = re.compile(r"(?<=://)[^\s/:@]*:\S*@")
+_SECRET_OPTION = re.compile(
+    r"([?&][\w-]*(secret|token|sig|password|credential|key)[\w-]*=)[^\s&]*", re.I
+)
 
 
 class InputError(ValueError):
     """Bad input or config. The message says where the fault is and what to do about it."""
 
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))
+
+
+class JobError(RuntimeError):
+    """A job failed in another process, or with it."""
+
 
 class ResultWarning(UserWarning):
     """A result was computed, but should be read with care."""
+
+
+def without_secrets(text: str) -> str:
+    """The text with the credentials taken out of any URI in it."""
+    return _SECRET_OPTION.sub(r"\1***", _LOGIN.sub("", text)) if "://" in text else text
 
 
 def listing(items: Iterable[object], most: int = 20) -> str:

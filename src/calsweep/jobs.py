@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from calsweep import limits
+from calsweep import limits, storage
 from calsweep.config import keys
 from calsweep.config.compose import Variant
 from calsweep.config.schema import Config
@@ -26,6 +25,16 @@ class Job(NamedTuple):
     config: Config
     captures: dict[str, str]
     swept: dict[str, Any]
+
+    @property
+    def id(self) -> str:
+        return self.identity.job
+
+    @property
+    def path(self) -> str:
+        """Its source, with any credentials that were typed."""
+        assert self.config.data.path
+        return self.config.data.path[0]
 
     @property
     def title(self) -> str:
@@ -83,7 +92,9 @@ def plan_jobs(
     jobs = []
     for index, (job, (match, variant)) in enumerate(drafts.items()):
         own = {name: column[index] for name, column in values.items()}
-        identity = Identity(job, match.path, fields, dict(zip(names, by, strict=False)), own)
+        identity = Identity(
+            job, str(storage.locate(match.path)), fields, dict(zip(names, by, strict=False)), own
+        )
         data = dataclasses.replace(variant.config.data, path=[match.path])
         jobs.append(
             Job(
@@ -114,7 +125,8 @@ def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant]) -> dict[str
                 matches[pattern] = paths.find_sources(pattern)
             for match in matches[pattern]:
                 drafts.setdefault(
-                    job_id(os.path.abspath(match.path), variant.swept), _Draft(match, variant)
+                    job_id(storage.locate(match.path).absolute, variant.swept),
+                    _Draft(match, variant),
                 )
         limits.enforce(len(drafts), limits.JOBS, "Jobs", "Split the run.")
     return drafts
@@ -137,12 +149,18 @@ def _swept_values(variants: Sequence[Variant], key: str) -> pa.Array:
 
 def _types_of(columns: Sequence[str], sources: Sequence[str]) -> list[pa.DataType]:
     """The type that each data.by column has in all sources. A faulty one fails in its own job."""
-    agreed = dict.fromkeys(columns, pa.null())
-    for path in sources if columns else []:
-        found = {}
-        with contextlib.suppress(InputError):
+
+    def types_in(path: str) -> dict[str, pa.DataType]:
+        with contextlib.suppress(InputError, OSError):
             source = ParquetSource(path)
-            found = {column: source.type_of(column) for column in columns}
+            return {column: source.type_of(column) for column in columns}
+        return {}
+
+    if not columns:
+        return []
+    agreed = dict.fromkeys(columns, pa.null())
+    everywhere = storage.each_at_once(types_in, sources, storage.is_uri(sources[0]))
+    for path, found in zip(sources, everywhere, strict=True):
         for column, kind in found.items():
             if (merged := types.common(agreed[column], kind)) is None:
                 raise InputError(

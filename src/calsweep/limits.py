@@ -15,6 +15,8 @@ MODELS = 10_000
 SLICES = 50_000  # over all of a job's models
 RESULT_ROWS = 50_000_000
 JOBS = 100_000
+WORKERS = 1_024
+TASKS = 1_000  # Slurm's arrays stop at 1,001 by default
 
 LOWEST_TEMPERATURE = 0.001
 HIGHEST_TEMPERATURE = 1000.0

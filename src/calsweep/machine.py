@@ -1,14 +1,23 @@
-"""What this process has to work with: libraries and memory."""
+"""What this process has to work with: libraries, cores and memory."""
 
 import contextlib
 import functools
 import importlib.metadata
+import math
 import os
 import platform
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 _LIBRARIES = ("calsweep", "torch", "numba", "numpy", "pyarrow", "polars", "scipy", "hydra-core")
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+)
+_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 @functools.cache
@@ -17,26 +26,63 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version(), **installed}
 
 
+def cores() -> int:
+    """The cores that this process was given: by affinity, by Slurm or by a container's quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    bounds = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    bounds += _numbers_in("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
+    with contextlib.suppress(OSError):
+        bounds += cgroup_cores(_MEMBERSHIP.read_text(), _GROUPS)
+    return min(bounds)
+
+
+def thread_settings(threads: int) -> dict[str, str]:
+    """Environment variables that size the libraries' pools, if they are set before these load."""
+    return dict.fromkeys(_THREAD_VARIABLES, str(threads))
+
+
 def available_memory() -> int:
     """Bytes that can still be had, within the limit of a container or a Slurm job."""
     bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    bounds += [megabytes << 20 for megabytes in _numbers_in("SLURM_MEM_PER_NODE")]
     with contextlib.suppress(OSError):
         if free := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
             bounds.append(int(free[1]) * 1024)
-        bounds += cgroup_limits(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))
+        bounds += cgroup_limits(_MEMBERSHIP.read_text(), _GROUPS)
     return min(bounds)
 
 
 def cgroup_limits(membership: str, root: Path) -> list[int]:
-    """The memory limits of the process's control groups and their parents, in version 1 or 2."""
+    """The memory limits of the process's control groups."""
     limits = []
-    for line in membership.splitlines():
-        _, controller, group = line.split(":", 2)
-        if controller not in ("", "memory"):
-            continue
-        name = "memory.limit_in_bytes" if controller else "memory.max"
-        relative = Path(group.lstrip("/"))
-        for folder in (relative, *relative.parents):
-            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                limits.append(int((root / controller / folder / name).read_text()))
+    for folder, is_version_2 in _control_groups(membership, root, "memory"):
+        name = "memory.max" if is_version_2 else "memory.limit_in_bytes"
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int((folder / name).read_text()))
     return limits
+
+
+def cgroup_cores(membership: str, root: Path) -> list[int]:
+    """Their quotas of CPU time, in whole cores."""
+    limits = []
+    for folder, is_version_2 in _control_groups(membership, root, "cpu"):
+        names = ["cpu.max"] if is_version_2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+            limits += [math.ceil(quota / period)] if quota > 0 else []
+    return limits
+
+
+def _control_groups(membership: str, root: Path, wanted: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of a controller's groups and their parents, and whether each is of version 2."""
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or wanted in controllers.split(","):
+            relative = Path(group.lstrip("/"))
+            for folder in (relative, *relative.parents):
+                yield root / controllers / folder, not controllers
+
+
+def _numbers_in(*variables: str) -> list[int]:
+    texts = (os.environ.get(name, "") for name in variables)
+    return [int(text) for text in texts if text.isdigit() and int(text)]

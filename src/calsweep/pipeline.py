@@ -2,15 +2,14 @@
 
 import contextlib
 import datetime
-import hashlib
 import json
 from collections.abc import Iterator
 from typing import Any
 
+import pyarrow as pa
 import torch
 
-from calsweep import devices, machine
-from calsweep.config import keys
+from calsweep import devices, machine, resume
 from calsweep.config.schema import Config
 from calsweep.errors import counted
 from calsweep.fit.temperature import TemperatureFits, fit_temperatures
@@ -31,7 +30,20 @@ def _torch_as_it_starts() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _within_the_given_cores() -> Iterator[None]:
+    """torch and Arrow count the node's cores, whatever Slurm or a container allows."""
+    pools = (torch.get_num_threads(), torch.set_num_threads), (pa.cpu_count(), pa.set_cpu_count)
+    with contextlib.ExitStack() as afterwards:
+        for threads, set_threads in pools:
+            if threads > (cores := machine.cores()):
+                set_threads(cores)
+                afterwards.callback(set_threads, threads)
+        yield
+
+
 @_torch_as_it_starts()
+@_within_the_given_cores()
 def run_job(
     source: Source, fit_source: Source | None, config: Config, monitor: Monitor
 ) -> JobTables:
@@ -49,7 +61,11 @@ def run_job(
         tables = measure(dataset, fits, rows, slices, config, monitor)
     settings = _settings(config, dataset.to_evaluate.predictions.layout.role)
     tables.jobs.add(
-        status="done", started=started, **settings, **_account(dataset, fits, rows, monitor)
+        status="done",
+        started=started,
+        fingerprint=resume.fingerprint(source, fit_source),
+        **settings,
+        **_account(dataset, fits, rows, monitor),
     )
     return tables
 
@@ -73,11 +89,10 @@ def _now() -> datetime.datetime:
 
 
 def _settings(config: Config, role: str | None = None) -> dict[str, Any]:
-    """With the choice of prediction column spelled out, so that they can be run again."""
-    settings = keys.as_dict(config)
-    if role:
-        settings["data"] |= dict.fromkeys({"logits", "probs", "confidence"} - {role})
-    return {"config": json.dumps(settings), "versions": json.dumps(machine.versions())}
+    return {
+        "config": resume.recorded_config(config, role),
+        "versions": json.dumps(machine.versions()),
+    }
 
 
 def _account(
@@ -87,12 +102,10 @@ def _account(
     predictions, evaluated, dropped = dataset.to_evaluate
     source, layout, used = predictions.source, predictions.layout, len(evaluated) + dropped
     dropped += rows.dropped
-    fingerprints = [source.fingerprint]
     if fits and dataset.to_fit and dataset.method == "column":
         used, dropped = used + len(fits.keys), dropped + fits.dropped
     if fits and dataset.to_fit and dataset.method == "path":
         fit_source = dataset.to_fit.predictions.source
-        fingerprints.append(fit_source.fingerprint)
         if in_fit_source := dataset.to_fit.dropped + fits.dropped:
             monitor.warn(f"Dropped {counted(in_fit_source, 'invalid row')} of {fit_source.name}.")
         if fit_source.fingerprint == source.fingerprint:
@@ -103,8 +116,6 @@ def _account(
         monitor.warn(f"Dropped {counted(dropped, 'invalid row')} of {source.rows:,}.")
     return {
         "warnings": monitor.warnings,
-        "fingerprint": source.fingerprint
-        and hashlib.sha256(str(fingerprints).encode()).hexdigest()[:32],
         "input_kind": layout.kind,
         "target": layout.target,
         "classes": None if layout.role == "confidence" else predictions.classes,
@@ -114,5 +125,6 @@ def _account(
         "rows_fitted": int(fits.rows[fits.fitted, 0].sum()) if fits else 0,
         "rows_evaluated": len(rows.keys),
         "device": str(predictions.device),
+        "threads": torch.get_num_threads(),
         **{f"seconds_{stage}": seconds for stage, seconds in monitor.seconds.items()},
     }

@@ -1,48 +1,23 @@
-"""Run jobs one after another into a results folder. One that fails does not stop the rest."""
+"""Run jobs into a results folder, here or on a cluster. One that fails does not stop the rest."""
 
 import contextlib
+import datetime
+import itertools
 import os
-import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-import pyarrow as pa
-
-from calsweep import devices
+from calsweep import devices, storage
+from calsweep.attempt import Outcome, Watcher, record_failure
+from calsweep.cluster import LAUNCHERS, slurm
 from calsweep.config.compose import compose
-from calsweep.config.schema import Config
-from calsweep.errors import InputError
-from calsweep.jobs import Job, plan_jobs
-from calsweep.kernels.interface import DeviceError
-from calsweep.monitor import Monitor, Progress
-from calsweep.pipeline import failed_job, run_job
-from calsweep.read.parquet import ParquetSource
-from calsweep.read.paths import find_fit_source
-from calsweep.read.source import Source
-from calsweep.results.folder import Folder, new_dated_folder
+from calsweep.errors import InputError, counted
+from calsweep.jobs import plan_jobs
+from calsweep.results.folder import Folder
 
 StrPath = str | os.PathLike[str]
 
-
-class Outcome(NamedTuple):
-    job: Job
-    tables: dict[str, pa.Table]  # only `jobs` after a failure
-    warnings: list[str]
-    error: Exception | None
-    had_results: bool  # from an earlier run: they are replaced, or after a failure kept
-
-
-def open_fit_source(config: Config, captures: dict[str, str]) -> Source | None:
-    path = config.split.fit_path
-    needed = path and "temperature" in config.calibrators
-    return ParquetSource(find_fit_source(path, captures)) if path and needed else None
-
-
-def describe(error: Exception) -> str:
-    if isinstance(error, InputError | DeviceError):
-        return str(error)
-    return f"{type(error).__name__}: {error}"
+_OUTPUTS = "outputs"
 
 
 class Sweep:
@@ -56,50 +31,59 @@ class Sweep:
     ) -> None:
         """Whatever can be refused before any job starts is refused here."""
         variants = compose(overrides, config, multirun)
-        for name in {variant.config.device for variant in variants}:
-            devices.choose_device(name)
-        if out is not None and "://" in os.fspath(out):
-            raise InputError("Results can only be written to a local folder. Give one with -o.")
-        self._folder = None if out is None else Folder(Path(out).expanduser())
-        (self._folder or Folder(Path("outputs"))).check_writable()
-        existing = self._folder.key_columns() if self._folder else None
-        self._has_results = existing is not None
-        self.jobs = plan_jobs(paths, variants, existing)
+        self.cluster = variants[0].config.cluster
+        if any(variant.config.cluster != self.cluster for variant in variants):
+            raise InputError("-m cannot sweep `cluster` or its keys. Use two runs.")
+        if self.cluster.launcher == "slurm":
+            slurm.check([*paths, os.fspath(out or "")], [variant.config for variant in variants])
+        else:
+            for name in {variant.config.device for variant in variants}:
+                devices.choose_device(name)
+        self._is_dated = out is None
+        self.folder = Folder(storage.locate(_OUTPUTS if out is None else out))
+        self.folder.check_writable()
+        self.jobs = plan_jobs(paths, variants, None if out is None else self.folder.key_columns())
 
-    @property
-    def folder(self) -> Folder:
-        """Without -o, it is made when there first is something to put in it."""
-        self._folder = self._folder or Folder(new_dated_folder())
-        return self._folder
+    def run(self, watcher: Watcher) -> None:
+        with self._opened():
+            is_begun = self.cluster.launcher == "slurm" or self.folder.key_columns() is not None
+            waiting: list[Outcome] = []
+            unrecorded = 0
 
-    def run(self, progress: Progress | None = None) -> Iterator[Outcome]:
-        unrecorded: list[Outcome] = []
-        for job in self.jobs:
-            outcome = self._run(job, Monitor(progress))
-            if outcome.error:
-                unrecorded.append(outcome)
-            else:
-                self._has_results = True
-            # Failures alone do not start a results folder: a mistyped command leaves no trace.
-            while self._has_results and unrecorded:
-                failure = unrecorded.pop()
-                with contextlib.suppress(OSError):  # as on a full disk; the caller still reports it
-                    self.folder.write_failure(failure.job.identity.job, failure.tables["jobs"])
-            yield outcome
+            def ended(outcome: Outcome) -> None:
+                nonlocal is_begun, unrecorded
+                is_begun |= not isinstance(outcome.error, InputError)
+                waiting.extend([outcome] if outcome.error else [])
+                # Bad input alone starts no results folder: a mistyped command leaves no trace.
+                while is_begun and waiting:
+                    unrecorded += not record_failure(waiting.pop(), self.folder)
+                watcher.outcome(outcome)
 
-    def _run(self, job: Job, monitor: Monitor) -> Outcome:
-        identity, config = job.identity, job.config
-        had_results = self._folder is not None and self._folder.has(identity.job)
-        try:
-            source, fit_source = (
-                ParquetSource(identity.source),
-                open_fit_source(config, job.captures),
+            LAUNCHERS[self.cluster.launcher](
+                self.jobs, self.folder, watcher._replace(outcome=ended)
             )
-            tables = run_job(source, fit_source, config, monitor).build(identity)
-            self.folder.write(identity.job, tables)
-        except Exception as error:
-            # Its frames would keep the job's rows and batches alive for the rest of the sweep.
-            traceback.clear_frames(error.__traceback__)
-            tables = failed_job(config, describe(error)).build(identity)
-            return Outcome(job, tables, [], error, had_results)
-        return Outcome(job, tables, monitor.warnings, None, had_results)
+        if unrecorded:
+            watcher.note(f"{counted(unrecorded, 'failure')} could not be written to `jobs`.")
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[None]:
+        """Without -o, a new dated folder is claimed, and given up again if it stays empty."""
+        if self._is_dated:
+            self.folder = Folder(storage.locate(_new_dated_folder()))
+        self.folder.clear_abandoned()
+        try:
+            yield
+        finally:
+            if self._is_dated:
+                with contextlib.suppress(OSError):
+                    os.removedirs(self.folder.place.path)
+
+
+def _new_dated_folder() -> Path:
+    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in itertools.count(1):
+        path = Path(_OUTPUTS, stamp if attempt == 1 else f"{stamp}_{attempt}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return path

@@ -1,26 +1,36 @@
 """A sweep as the terminal shows it: progress and messages on stderr, results on stdout."""
 
+import collections
 import sys
 import time
 import traceback
+from collections.abc import Sequence
 
 import polars as pl
+import pyarrow as pa
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from calsweep.attempt import Outcome, Watcher, describe, is_foreseen
 from calsweep.errors import InputError, counted
-from calsweep.kernels.interface import DeviceError
+from calsweep.storage.place import Place
+from calsweep.storage.remote import RemotePlace
 from calsweep.summary import printable, summarise
-from calsweep.sweep import Outcome, Sweep, describe
+from calsweep.sweep import Sweep
 
 _PATIENCE = 0.5  # seconds before a progress bar is worth showing
 _PIPED_WIDTH = 200
 _MOST_WARNINGS = 10  # of one job; the table `jobs` has them all
+_MOST_TITLES = 5
 
 
 def error(message: str) -> None:
     _say("error", "bold red", message)
+
+
+def _note(message: str) -> None:
+    _say("note", "cyan", message)
 
 
 def _say(kind: str, style: str, message: str) -> None:
@@ -31,30 +41,29 @@ def _say(kind: str, style: str, message: str) -> None:
 
 def follow(sweep: Sweep) -> int:
     """Run a sweep, show it, and give the exit status."""
-    started, metrics, statuses = time.perf_counter(), [], []
+    started, ended = time.perf_counter(), {}
+    warned: collections.Counter[str] = collections.Counter()
     with _Bar(len(sweep.jobs)) as bar:
-        for outcome in sweep.run(bar.show):
+
+        def report(outcome: Outcome) -> None:
             bar.next_job()
-            _report(outcome, named=len(sweep.jobs) > 1)
-            if outcome.error:
-                statuses.append(2 if isinstance(outcome.error, InputError) else 1)
-            else:
-                metrics.append(pl.DataFrame(outcome.tables["metrics"]))
-    if metrics:
-        console = Console(highlight=False)
-        table, levels = pl.concat(metrics), {job.config.bootstrap.level for job in sweep.jobs}
-        for line in summarise(table, console.width if sys.stdout.isatty() else _PIPED_WIDTH):
-            console.print(line, soft_wrap=True)
-        if table["ci_low"].is_not_null().any():
-            level = f"{levels.pop() * 100:g}% " if len(levels) == 1 else ""
-            console.print(Text(f"In brackets: {level}intervals.", "dim"))
-        failed = f", {len(statuses):,} failed," if statuses else ""
-        folder, seconds = sweep.folder.path, time.perf_counter() - started
-        done = f"{counted(len(metrics), 'job')} done{failed} in {seconds:.1f} s."
-        console.print(Text(printable(f"{done} Results are in {folder}")), soft_wrap=True)
-        reading = f"Read them with polars.read_parquet({str(folder / 'metrics')!r})"
-        console.print(Text(reading), soft_wrap=True)
-    return min(statuses, default=0)
+            warned.update(outcome.warnings)
+            fresh = [each for each in outcome.warnings if warned[each] <= _MOST_TITLES]
+            _report(outcome._replace(warnings=fresh), named=len(sweep.jobs) > 1)
+            ended[outcome.job.id] = outcome
+
+        sweep.run(Watcher(report, bar.show, _note))
+    for warning, count in warned.items():
+        if count > _MOST_TITLES:
+            _say("warning", "yellow", f"{counted(count - _MOST_TITLES, 'more job')}: {warning}")
+    outcomes = [ended[job.id] for job in sweep.jobs]
+    for status, fate in ("done", "Replaced"), ("failed", "Kept"):
+        if titles := [o.job.title for o in outcomes if o.had_results and o.status == status]:
+            _note(f"{fate} the earlier results of {_some(titles)}.")
+    _show_results(outcomes)
+    _show_totals(outcomes, sweep.folder.place, time.perf_counter() - started)
+    errors = (outcome.error for outcome in outcomes if outcome.error)
+    return min((2 if isinstance(each, InputError) else 1 for each in errors), default=0)
 
 
 def _report(outcome: Outcome, named: bool) -> None:
@@ -65,20 +74,60 @@ def _report(outcome: Outcome, named: bool) -> None:
     if (more := len(outcome.warnings) - _MOST_WARNINGS) > 0:
         _say("warning", "yellow", f"{prefix}{more:,} more are in the table `jobs`.")
     if outcome.error:
-        if not isinstance(outcome.error, InputError | DeviceError | OSError | MemoryError):
-            traceback.print_exception(outcome.error)  # a fault of calsweep's own
+        if not is_foreseen(outcome.error):
+            traceback.print_exception(outcome.error)
         message = describe(outcome.error)
         error(message if message.startswith(title) else prefix + message)
-    if outcome.had_results:
-        fate = "Kept" if outcome.error else "Replaced"
-        _say("note", "cyan", f"{fate} the earlier results of {title}.")
+
+
+def _show_results(outcomes: Sequence[Outcome]) -> None:
+    if not (parts := [outcome.metrics for outcome in outcomes if outcome.metrics is not None]):
+        return
+    console, table = (
+        Console(highlight=False),
+        pl.DataFrame(pa.concat_tables(parts).combine_chunks()),
+    )
+    for line in summarise(table, console.width if sys.stdout.isatty() else _PIPED_WIDTH):
+        console.print(line, soft_wrap=True)
+    if table["ci_low"].is_not_null().any():
+        levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
+        level = f"{levels.pop() * 100:g}% " if len(levels) == 1 else ""
+        console.print(Text(f"In brackets: {level}intervals.", "dim"))
+
+
+def _show_totals(outcomes: Sequence[Outcome], folder: Place, seconds: float) -> None:
+    count = collections.Counter(outcome.status for outcome in outcomes)
+    if count["failed"] == len(outcomes) == 1:
+        return  # its error says it all
+    totals = f"{counted(count['done'], 'job')} done"
+    if count["done"] < len(outcomes):
+        totals += f", {count['skipped']:,} skipped as done before, {count['failed']:,} failed,"
+    lines = [f"{totals} in {seconds:.1f} s."]
+    if count["failed"] < len(outcomes):
+        lines[0] += f" Results are in {folder}"
+        metrics = folder / "metrics"
+        readable = (
+            f"{folder.scheme}://{metrics.path}/"
+            if isinstance(folder, RemotePlace)
+            else metrics.path
+        )
+        lines.append(f"Read them with polars.read_parquet({readable!r})")
+    if failed := [outcome.job.title for outcome in outcomes if outcome.error]:
+        lines.append(f"Failed: {_some(failed)}. The same command tries these again.")
+    for line in lines:
+        Console(highlight=False).print(Text(printable(line)), soft_wrap=True)
+
+
+def _some(titles: Sequence[str]) -> str:
+    more = len(titles) - _MOST_TITLES
+    return ", ".join(titles[:_MOST_TITLES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 class _Bar:
     """Shown only on a terminal, and only once the work has proved long."""
 
     def __init__(self, jobs: int) -> None:
-        self._jobs, self._job, self._started = jobs, 1, time.perf_counter()
+        self._jobs, self._ended, self._started = jobs, 0, time.perf_counter()
         columns = (
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -99,11 +148,12 @@ class _Bar:
             self._progress.stop()
 
     def next_job(self) -> None:
-        self._job += 1
+        self._ended += 1
 
     def show(self, task: str, share: float) -> None:
         if self._jobs > 1:
-            task = f"job {self._job:,} of {self._jobs:,}: {task}"
+            task = f"{self._ended:,} of {self._jobs:,} jobs ended: {task}"
+            share = (self._ended + share) / self._jobs
         is_long = time.perf_counter() - self._started > _PATIENCE
         # rich stops a task's clock for good once it is complete.
         self._progress.update(

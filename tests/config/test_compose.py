@@ -8,7 +8,7 @@ import calsweep
 from calsweep import InputError
 from calsweep.config import compose as composing
 from calsweep.config import keys
-from calsweep.config.compose import compose, ready_sweeps
+from calsweep.config.compose import choices, compose
 
 
 def single(*overrides, file=None):
@@ -83,7 +83,9 @@ def test_the_printed_defaults_are_a_config_file(command, preds):
     status, text, _ = command("run", "--defaults")
     Path("all.yaml").write_text(text)
     assert (status, keys.as_dict(single(file="all.yaml"))) == (0, keys.as_dict(single()))
-    assert single(file="all.yaml").given == set(keys.TYPES)
+    assert single(file="all.yaml").given == {
+        key for key in keys.TYPES if key == keys.LAUNCHER or not key.startswith("cluster.")
+    }
     assert command("run", preds, "--config", "all.yaml")[0] == 0
 
 
@@ -96,7 +98,7 @@ def test_multirun():
     assert (variants[0].config.binning.bins, variants[0].config.slices) == ([5, 6], [["é"]])
 
 
-@pytest.mark.parametrize("name", ready_sweeps())
+@pytest.mark.parametrize("name", choices("sweep"))
 def test_every_ready_sweep_runs(name, preds, run):
     assert len(run(preds, f"sweep={name}").metrics) != len(run(preds).metrics)
 

@@ -8,7 +8,8 @@ import pytest
 
 import calsweep
 from calsweep import InputError
-from calsweep.results import folder, schema
+from calsweep.results import schema
+from calsweep.storage.local import LocalPlace
 from helpers import overconfident, value
 
 LOGITS, LABELS = overconfident(120)
@@ -162,7 +163,11 @@ def test_one_bad_source_costs_its_own_job_alone(write, command):
     Path("a.parquet").write_text("not yet")
     write("b.parquet", logits=LOGITS, label=LABELS, model=[1] * 120)
     status, out, err = command("run", "*.parquet", "-o", "out", "data.by=model")
-    assert (status, "1 job done, 1 failed" in out, "a.parquet: cannot be read" in err) == (
+    assert (
+        status,
+        "1 job done, 0 skipped as done before, 1 failed" in out,
+        "a.parquet: cannot be read" in err,
+    ) == (
         2,
         True,
         True,
@@ -181,20 +186,20 @@ def test_one_bad_source_costs_its_own_job_alone(write, command):
     ]
 
 
-@pytest.mark.parametrize("tables_written", range(4))
+@pytest.mark.parametrize("tables_written", range(5))
 def test_a_failed_write_loses_nothing_and_leaves_no_part(
     tables_written, preds, command, monkeypatch
 ):
-    before, write_table, calls = calsweep.run(preds, "out"), pq.write_table, []
+    before, write, calls = calsweep.run(preds, "out"), LocalPlace.write, []
 
-    def until_the_disk_is_full(table, file, **options):
-        calls.append(table)
+    def until_the_disk_is_full(place, content):
+        calls.append(place)
         if len(calls) == tables_written + 1:
-            file.write(b"PAR1")
+            write(place, content[:100])
             raise OSError(28, "No space left on device")
-        write_table(table, file, **options)
+        write(place, content)
 
-    monkeypatch.setattr(folder.pq, "write_table", until_the_disk_is_full)
+    monkeypatch.setattr(LocalPlace, "write", until_the_disk_is_full)
     status, _, err = command("run", preds, "-o", "out", "binning.bins=3")
     assert (status, "No space left" in err, "Kept the earlier" in err, "Traceback" in err) == (
         1,

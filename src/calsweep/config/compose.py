@@ -52,8 +52,8 @@ def _laid_over(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str
     } | overrides
 
 
-def ready_sweeps() -> list[str]:
-    files = (importlib.resources.files(_PACKAGE) / keys.SWEEP).iterdir()
+def choices(group: str) -> list[str]:
+    files = (importlib.resources.files(_PACKAGE) / group).iterdir()
     return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
 
 
@@ -73,16 +73,19 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 
 @functools.cache
-def _packaged(sweep: str | None) -> tuple[DictConfig, Config]:
-    """The defaults under a ready sweep, as Hydra composes them and as a dataclass."""
-    if sweep is not None and sweep not in ready_sweeps():
-        raise InputError(f"sweep={sweep}: the ready sweeps are {listing(ready_sweeps())}.")
+def _packaged(sweep: str | None, cluster: str) -> tuple[DictConfig, Config]:
+    """The defaults under a ready sweep and a cluster, from Hydra and as a dataclass."""
+    if sweep is not None and sweep not in choices(keys.SWEEP):
+        raise InputError(f"sweep={sweep}: the ready sweeps are {listing(choices(keys.SWEEP))}.")
+    if cluster not in choices(keys.CLUSTER):
+        raise InputError(f"cluster={cluster}: the clusters are {listing(choices(keys.CLUSTER))}.")
+    groups = [f"{keys.CLUSTER}={cluster}", *([f"{keys.SWEEP}={sweep}"] if sweep else [])]
     ConfigStore.instance().store(name="calsweep_schema", node=Config)
     # The caller may be a Hydra app itself, so its state is put aside and then back.
     theirs = {kind: Singleton._instances.pop(kind, None) for kind in (GlobalHydra, VersionBase)}
     try:
         with hydra.initialize_config_module(_PACKAGE, version_base="1.3"):
-            composed = hydra.compose("config", [f"{keys.SWEEP}={sweep}"] if sweep else [])
+            composed = hydra.compose("config", groups)
     finally:
         for kind, instance in theirs.items():
             Singleton._instances.pop(kind, None)
@@ -93,7 +96,8 @@ def _packaged(sweep: str | None) -> tuple[DictConfig, Config]:
 
 def _resolve(settings: dict[str, Any]) -> Config:
     sweep = settings.pop(keys.SWEEP, None)
-    composed = copy.deepcopy(_packaged(None if sweep is None else str(sweep))[0])
+    cluster = str(settings.get(keys.LAUNCHER, "none"))
+    composed = copy.deepcopy(_packaged(None if sweep is None else str(sweep), cluster)[0])
     key = ""
     try:
         for key, value in settings.items():
@@ -102,7 +106,7 @@ def _resolve(settings: dict[str, Any]) -> Config:
         config = cast(Config, OmegaConf.to_object(composed))
     except OmegaConfBaseException as error:
         raise InputError(f"{key or error.full_key}: {str(error).splitlines()[0]}.") from None
-    defaults = _packaged(None)[1]
+    defaults = _packaged(None, cluster)[1]
     changed = {
         key for key in keys.TYPES if keys.value_of(config, key) != keys.value_of(defaults, key)
     }

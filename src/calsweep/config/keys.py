@@ -10,6 +10,8 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, suggestion
 
 SWEEP = "sweep"  # the config group of ready sweeps
+CLUSTER, LAUNCHER = "cluster", "cluster.launcher"  # a group too: cluster=slurm sets the launcher
+_HYDRAS_LAUNCHER = "hydra.launcher"
 
 
 def _leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -24,13 +26,16 @@ TYPES: dict[str, Any] = dict(_leaves(Config))
 _SECTIONS = {key.partition(".")[0] for key in TYPES if "." in key}
 
 
-def check_known(key: str) -> None:
+def known(key: str) -> str:
+    """The key under its own name, which `hydra.launcher` is not. An unknown one is refused."""
+    if f"{key}.".startswith(f"{_HYDRAS_LAUNCHER}."):
+        key = key.replace(_HYDRAS_LAUNCHER, CLUSTER, 1)
     if key in TYPES or key in _SECTIONS or key == SWEEP:
-        return
-    by_last_word = [known for known in TYPES if known.split(".")[-1] == key.split(".")[-1]]
+        return key
+    by_last_word = [each for each in TYPES if each.split(".")[-1] == key.split(".")[-1]]
     hint = f" Did you mean {by_last_word[0]!r}?" if len(by_last_word) == 1 else ""
     section, _, name = key.rpartition(".")
-    siblings = [known.removeprefix(f"{section}.") for known in TYPES if known.startswith(section)]
+    siblings = [each.removeprefix(f"{section}.") for each in TYPES if each.startswith(section)]
     if not hint and section in _SECTIONS and (near := suggestion(name, siblings)):
         hint = near.replace("'", f"'{section}.", 1)
     hint = hint or suggestion(key, [*TYPES, *_SECTIONS, SWEEP])
@@ -41,14 +46,18 @@ def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under their dotted keys, with single values made lists where due."""
     flat = {}
     for name, value in settings.items():
-        key = f"{prefix}{name}"
-        check_known(key)
+        if (name, prefix) == ("hydra", "") and isinstance(value, Mapping):
+            flat.update(flatten(value, "hydra."))
+            continue
+        key = known(f"{prefix}{name}")
         if key not in _SECTIONS:
             flat[key] = _shaped(value, TYPES.get(key))
         elif isinstance(value, Mapping):
             flat.update(flatten(value, f"{key}."))
+        elif key == CLUSTER:
+            flat[LAUNCHER] = "none" if value is None else value
         elif value is not None:
-            inner = [known for known in TYPES if known.startswith(f"{key}.")]
+            inner = [each for each in TYPES if each.startswith(f"{key}.")]
             raise InputError(f"{key!r} is a section, not a value. Set one of {listing(inner)}.")
     return flat
 

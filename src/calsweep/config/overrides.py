@@ -14,9 +14,9 @@ from hydra.errors import HydraException
 
 from calsweep import limits
 from calsweep.config import keys
-from calsweep.errors import InputError
+from calsweep.errors import InputError, without_secrets
 
-_PATH_KEYS = ("data.path", "split.fit_path")
+_PATH_KEYS = ("data.path", "split.fit_path", "cluster.logs")
 
 
 class Point(NamedTuple):
@@ -38,9 +38,18 @@ def expand(overrides: Sequence[str], multirun: bool) -> list[Point]:
         dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())
     )
     return [
-        Point(keys.flatten(chosen), {key: chosen[key] for key in chosen if swept[key]})
+        Point(keys.flatten(chosen), {key: _shown(chosen[key]) for key in chosen if swept[key]})
         for chosen in combinations
     ]
+
+
+def _shown(value: Any) -> Any:
+    """A swept value as the results will have it."""
+    if isinstance(value, list):
+        return list(map(_shown, value))
+    if isinstance(value, dict):
+        return {key: _shown(inner) for key, inner in value.items()}
+    return without_secrets(value) if isinstance(value, str) else value
 
 
 @functools.cache
@@ -56,8 +65,7 @@ def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
     key, equals, value = text.partition("=")
     if not equals or key.startswith("~"):
         raise InputError(f"Cannot read the override {text!r}. Write key=value, or key=null.")
-    key = key.lstrip("+")
-    keys.check_known(key)
+    key = keys.known(key.lstrip("+"))
     if key in _PATH_KEYS and os.path.exists(value):
         return key, [value.replace("${", r"\${")], False
     try:

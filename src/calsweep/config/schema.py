@@ -54,6 +54,30 @@ class Bootstrap:
 
 
 @dataclass
+class Cluster:
+    """conf/cluster/ gives values to the keys that each launcher reads."""
+
+    launcher: str
+    workers: int | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    gpus_per_node: int | None = None
+    gres: str | None = None
+    cpus_per_task: int | None = None
+    mem_gb: float | None = None
+    timeout_min: int = 60
+    max_num_timeout: int | None = None
+    signal_delay_s: int | None = None
+    array_parallelism: int | None = None
+    setup: list[str] = field(default_factory=list)
+    additional_parameters: dict[str, Any] = field(default_factory=dict)
+    tasks: int | None = None
+    logs: str | None = None
+
+
+@dataclass
 class Config:
     data: Data
     split: Split
@@ -65,6 +89,8 @@ class Config:
     bootstrap: Bootstrap
     device: str
     memory_gb: Any  # a number, or "auto"
+    resume: bool
+    cluster: Cluster
 
     # A default that cannot apply gives way quietly, and a choice does not. These tell them apart:
     # the dotted keys that the user set, and those among them that differ from the default.

@@ -30,6 +30,13 @@ _RANGES: dict[str, tuple[float, float]] = {
     "bootstrap.resamples": (0, limits.RESAMPLES),
     "bootstrap.seed": (0, _LARGEST_SEED),
     "bootstrap.buckets": (_FEWEST_BUCKETS, limits.BUCKETS),
+    "cluster.workers": (1, limits.WORKERS),
+    "cluster.tasks": (1, limits.TASKS),
+    "cluster.cpus_per_task": (1, limits.WORKERS),
+    "cluster.mem_gb": (0.1, 1_000_000),
+    "cluster.timeout_min": (1, 1_000_000),
+    "cluster.max_num_timeout": (0, 1000),
+    "cluster.array_parallelism": (1, limits.JOBS),
 }
 # A repeat in one of these would write the same rows twice.
 _SETS = ("calibrators", "temperatures", "binning.bins", "binning.scheme", "metrics", "slices")
@@ -44,6 +51,7 @@ def validate(config: Config) -> None:
         entries[:] = {str(entry): entry for entry in entries}.values()
     _check_data(config)
     _check_sweep(config)
+    _check_cluster(config)
     _require(
         bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device)),
         config,
@@ -57,6 +65,8 @@ def validate(config: Config) -> None:
 
 def _entries(config: Config, key: str) -> list[Any]:
     value = keys.value_of(config, key)
+    if key == "cluster.additional_parameters":
+        return list(value.values())
     if key == "slices":
         return [column for crossed in value for column in crossed]
     return value if isinstance(value, list) else [] if value is None else [value]
@@ -94,6 +104,21 @@ def _check_data(config: Config) -> None:
     _require(data.clip is None or 0 < data.clip < 0.5, config, "data.clip", "lie between 0 and 0.5")
     _require(not isinstance(data.ignore_label, list), config, "data.ignore_label", "be one value")
     _require(config.split.fit != config.split.eval, config, "split.fit", "differ from split.eval")
+
+
+def _check_cluster(config: Config) -> None:
+    cluster = config.cluster
+    given = sorted(key for key in config.given if key.startswith("cluster."))
+    if given and keys.LAUNCHER not in given:
+        launcher = "local" if given == ["cluster.workers"] else "slurm"
+        raise InputError(f"{given[0]} is set, but no cluster is chosen. Add cluster={launcher}.")
+    one_device = "be 0 or 1, as a job runs on one device"
+    _require(cluster.gpus_per_node in (None, 0, 1), config, "cluster.gpus_per_node", one_device)
+    in_time = 0 <= (cluster.signal_delay_s or 0) < 60 * cluster.timeout_min
+    _require(in_time, config, "cluster.signal_delay_s", "be shorter than cluster.timeout_min")
+    for key in set(given) - {"cluster.setup"}:  # each becomes a line of sbatch's script
+        texts = [*map(str, _entries(config, key)), *cluster.additional_parameters]
+        _require(all(map(str.isprintable, texts)), config, key, "be one line of text")
 
 
 def _check_sweep(config: Config) -> None:

@@ -6,31 +6,37 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import PurePosixPath
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
+from calsweep import storage
 from calsweep.errors import InputError, counted, listing
 from calsweep.read import blocks, paths, types
 from calsweep.read.source import Block, Piece
 from calsweep.results.schema import VERSION_KEY
+from calsweep.storage.place import Info, Place
+from calsweep.storage.remote import is_store_fault
 
-# With these two settings pyarrow reads a row group page by page, and not all at once.
-_STREAMING = {"pre_buffer": False, "buffer_size": 1 << 16}
+# Given a buffer, and no pre-buffering, pyarrow reads a row group page by page. From an object
+# store each read is a request, so there the buffers are larger.
+_BUFFER_BYTES, _REMOTE_BUFFERS_BYTES = 1 << 16, 16 << 20
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _BLOCKS_PER_PIECE = 2  # small row groups are joined until a piece holds this many
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Place) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         reason = " ".join(str(error).split()).rstrip(".")
+        if is_store_fault(error):
+            raise OSError(f"{path}: {reason}.") from None
         raise InputError(
             f"{path}: cannot be read as Parquet ({reason}). If it is cut off or damaged, write it "
             "again; if it is in another format, convert it."
@@ -38,18 +44,26 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 class _Shard:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Place, relative: str, info: Info) -> None:
+        self.path, self.relative, self.info = path, relative, info
         self.partitions: dict[str, pa.Scalar] = {}
-        with _reading(path), pq.ParquetFile(path) as file:
+        with _reading(path), path.open() as stream:
+            file = pq.ParquetFile(stream)
             self.metadata, self.schema = file.metadata, file.schema_arrow
+            # Stores keep times to the second, and copies keep them as they were.
+            footer = pa.BufferOutputStream()
+            self.metadata.write_metadata_file(footer)
+            tag = stream.metadata().get("ETag") if path.is_remote else None
+            self.stamp = relative, info, tag, hashlib.sha256(footer.getvalue()).hexdigest()
             self.names: list[str] = self.schema.names
         self.rows: int = self.metadata.num_rows
 
-    def open(self, **options: object) -> pq.ParquetFile:
-        return pq.ParquetFile(
-            self.path, metadata=self.metadata, page_checksum_verification=True, **options
-        )
+    @contextlib.contextmanager
+    def open(self, **options: object) -> Iterator[pq.ParquetFile]:
+        with _reading(self.path), self.path.open() as stream:
+            yield pq.ParquetFile(
+                stream, metadata=self.metadata, page_checksum_verification=True, **options
+            )
 
     def type_of(self, column: str) -> pa.DataType | None:
         places = self.schema.get_all_field_indices(column)
@@ -62,7 +76,7 @@ class _Shard:
     def read(self, columns: Sequence[str]) -> dict[str, list[pa.Array]]:
         stored = [column for column in columns if column in self.names]
         text = [column for column in stored if self.type_of(column) == pa.string()]
-        with _reading(self.path), self.open(read_dictionary=text) as file:
+        with self.open(read_dictionary=text) as file:
             table = file.read(stored)
             table.validate(full=True)
         return {
@@ -106,7 +120,10 @@ class _Shard:
         step: int,
     ) -> Iterator[Block]:
         start, stop = span
-        with _reading(self.path), self.open(**_STREAMING) as file:
+        buffer_size = max(
+            _BUFFER_BYTES, self.path.is_remote * _REMOTE_BUFFERS_BYTES // len(columns)
+        )
+        with self.open(pre_buffer=False, buffer_size=buffer_size) as file:
             for batch in file.iter_batches(step, groups, columns, use_threads=False):
                 if batch.num_rows:
                     yield from blocks.to_blocks(start, [batch[name] for name in columns])
@@ -123,38 +140,35 @@ def _leaf_count(kind: pa.DataType) -> int:
 class ParquetSource:
     resident: torch.device | None = None
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, typed: str) -> None:
+        root = self._root = storage.locate(typed)
+        self.name = str(root)
         self.warnings: list[str] = []
-        root = Path(name)
         with _reading(root):
-            files = self._shard_files(root) if root.is_dir() else [root]
-            # Writers often leave the types of an empty shard unset, so those have no say; and
-            # results may have been written into the folder.
-            self._shards = [
-                shard
-                for shard in map(_Shard, files)
-                if shard.rows
-                and not (root.is_dir() and VERSION_KEY in (shard.schema.metadata or {}))
-            ]
-            stats = {str(shard.path.relative_to(root)): shard.path.stat() for shard in self._shards}
-        stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
-        self.fingerprint: str | None = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
+            if (info := root.info()) is None:
+                raise InputError(f"{root}: no such file or folder. Check the path.")
+            shards = self._shards_under(root) if info.is_folder else [_Shard(root, "", info)]
+        # Writers often leave the types of an empty shard unset, so those have no say.
+        self._shards = [shard for shard in shards if shard.rows]
         if not self._shards:
-            raise InputError(f"{name}: there are no rows. Check the step that wrote it.")
-        self._add_partitions(root)
+            raise InputError(f"{root}: there are no rows. Check the step that wrote it.")
+        stamps = [shard.stamp for shard in self._shards]
+        self.fingerprint: str | None = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
+        self.size = sum(shard.info.size for shard in self._shards)
+        self._add_partitions()
         self._starts = list(itertools.accumulate((shard.rows for shard in self._shards), initial=0))
         self.rows = self._starts[-1]
         everywhere = (name for shard in self._shards for name in (*shard.names, *shard.partitions))
         self.names = list(dict.fromkeys(everywhere))
 
-    def _shard_files(self, folder: Path) -> list[Path]:
+    def _shards_under(self, folder: Place) -> list[_Shard]:
         files, others = [], []
-        for file in paths.files_under(folder):
-            if file.suffix.lower() in _SUFFIXES or (not file.suffix and _starts_as_parquet(file)):
-                files.append(file)
+        for name, info in paths.files_under(folder):
+            suffix = PurePosixPath(name).suffix.lower()
+            if suffix in _SUFFIXES or (not suffix and _starts_as_parquet(folder / name)):
+                files.append((folder / name, name, info))
             else:
-                others.append(str(file.relative_to(folder)))
+                others.append(name)
         if not files:
             raise InputError(f"{folder}: this folder holds no Parquet file. Check the path.")
         if others:
@@ -162,10 +176,12 @@ class ParquetSource:
             self.warnings.append(
                 f"Left out {what} of {folder}, not named as Parquet: {listing(others, 5)}."
             )
-        return files
+        shards = storage.each_at_once(lambda file: _Shard(*file), files, folder.is_remote)
+        # Results may have been written into the folder.
+        return [shard for shard in shards if VERSION_KEY not in (shard.schema.metadata or {})]
 
-    def _add_partitions(self, root: Path) -> None:
-        found = [paths.hive_partitions(shard.path.relative_to(root)) for shard in self._shards]
+    def _add_partitions(self) -> None:
+        found = [paths.hive_partitions(shard.relative) for shard in self._shards]
         for key in dict.fromkeys(itertools.chain.from_iterable(found)):
             values = paths.typed_texts([partitions.get(key) for partitions in found])
             for shard, partitions, value in zip(self._shards, found, values, strict=True):
@@ -190,8 +206,10 @@ class ParquetSource:
 
     def read(self, columns: Sequence[str]) -> dict[str, pa.ChunkedArray]:
         kinds = {column: self.type_of(column) for column in columns}
-        parts = [shard.read(list(kinds)) for shard in self._shards]
-        with _reading(Path(self.name)):
+        parts = storage.each_at_once(
+            lambda shard: shard.read(list(kinds)), self._shards, self._root.is_remote
+        )
+        with _reading(self._root):
             return {
                 column: types.joined((chunk for part in parts for chunk in part[column]), kind)
                 for column, kind in kinds.items()
@@ -211,6 +229,6 @@ class ParquetSource:
         return str(self._shards[index].path), row - self._starts[index]
 
 
-def _starts_as_parquet(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return stream.read(4) == b"PAR1"
+def _starts_as_parquet(file: Place) -> bool:
+    with file.open() as stream:
+        return bool(stream.read(4) == b"PAR1")

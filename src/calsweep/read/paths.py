@@ -1,16 +1,19 @@
 """From what the user typed to sources: files, folders of shards, and globs with captures."""
 
+import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
 
+from calsweep import storage
 from calsweep.errors import InputError, listing
+from calsweep.storage.place import Info, Place
+from calsweep.storage.remote import RemotePlace
 
 _CAPTURE = re.compile(r"\{([^\W\d][\w.]*)\}")
 _WILDCARD = re.compile(r"(\{[^\W\d][\w.]*\}|\*\*/|\*|\?|\[!?[^]/]+\])")
@@ -30,29 +33,70 @@ def find_sources(typed: str) -> list[Match]:
             if re.search("[\ud800-\udfff]", match.path):
                 raise InputError(f"{match.path!a}: this name is not UTF-8. Rename it.")
         return matches
-    if re.match(r"\w+://", typed):
-        raise InputError("Only local paths can be read. Copy or mount the data, and give its path.")
-    if _WILDCARD.search(typed):
-        raise InputError(f"{typed}: no file or folder matches. Check the pattern and the folder.")
-    raise InputError(f"{typed}: no such file or folder. Check the path.")
+    place = storage.locate(typed)
+    if _WILDCARD.search(place.path):
+        raise InputError(f"{place}: no file or folder matches. Check the pattern and the folder.")
+    raise InputError(f"{place}: no such file or folder. Check the path.")
 
 
 def matching(typed: str) -> list[Match]:
     """The sources that a PATH names, in natural order. One that exists is taken as it is."""
-    if os.path.exists(typed):
-        return [Match(typed, {})]
-    pattern = os.path.expanduser(typed)
+    place = storage.locate(typed)
+    try:
+        matches = _in_store(place) if isinstance(place, RemotePlace) else _on_disk(place.path)
+    except OSError as error:
+        raise InputError(
+            f"{place} cannot be listed ({error}). Check the credentials, region and endpoint."
+        ) from None
+    return sorted(matches, key=lambda match: natural_order(match.path))
+
+
+def _on_disk(pattern: str) -> list[Match]:
+    if os.path.exists(pattern):
+        return [Match(pattern, {})]
     # Folders that exist are not patterns, whatever their names hold.
     slashes = [found.end() for found in re.finditer("/", pattern)]
     literal = max((end for end in slashes if os.path.isdir(pattern[:end])), default=0)
     root, rest = pattern[:literal], pattern[literal:]
-    names, expression = _as_regex(rest)
-    matches = []
-    for path in glob.glob(_CAPTURE.sub("?*", rest), root_dir=root or None, recursive=True):
+    found = glob.glob(_CAPTURE.sub("?*", rest), root_dir=root or None, recursive=True)
+    return [Match(root + path, captures) for path, captures in _captured(rest, found)]
+
+
+def _in_store(place: RemotePlace) -> list[Match]:
+    if place.info():
+        return [Match(place.typed, {})]
+    bucket, _, rest = place.path.partition("/")
+    root = place.at(bucket)
+    found = dict.fromkeys(_glob(root, _CAPTURE.sub("?*", rest).split("/")))
+    return [Match((root / path).typed, captures) for path, captures in _captured(rest, found)]
+
+
+def _glob(folder: Place, segments: list[str]) -> Iterator[str]:
+    """A store cannot glob, so it is listed level by level, and only where the pattern leads."""
+    first, *rest = segments
+    if not _WILDCARD.search(first):
+        if rest:
+            yield from (f"{first}/{path}" for path in _glob(folder / first, rest))
+        elif first and (folder / first).info():
+            yield first
+        return
+    if first == "**" and rest:
+        yield from _glob(folder, rest)
+        rest = segments
+    for name, info in folder.entries().items():
+        if fnmatch.fnmatchcase(name, first) and name.startswith(".") <= first.startswith("."):
+            if not rest:
+                yield name
+            elif info.is_folder:
+                yield from (f"{name}/{path}" for path in _glob(folder / name, rest))
+
+
+def _captured(pattern: str, paths: Iterable[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    names, expression = _as_regex(pattern)
+    for path in paths:
         is_marker = os.path.basename(path).startswith("_") and not path.endswith(".parquet")
         if (found := expression.fullmatch(path)) and not is_marker:
-            matches.append(Match(root + path, dict(zip(names, found.groups(), strict=True))))
-    return sorted(matches, key=lambda match: natural_order(match.path))
+            yield path, dict(zip(names, found.groups(), strict=True))
 
 
 def _as_regex(pattern: str) -> tuple[list[str], re.Pattern[str]]:
@@ -96,19 +140,22 @@ def natural_order(text: str) -> list[tuple[int, str]]:
     return [(int(part) if index % 2 else 0, part) for index, part in enumerate(parts)]
 
 
-def files_under(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
+def files_under(folder: Place, seen: set[str] | None = None) -> Iterator[tuple[str, Info]]:
     """Every file once, whatever links lead to it, but for hidden ones and writers' markers."""
-    seen = {folder.resolve()} if seen is None else seen
-    for entry in sorted(folder.iterdir(), key=lambda entry: natural_order(entry.name)):
-        is_marker = entry.name.startswith((".", "_")) or entry.suffix == ".crc"
-        if (is_marker and not (entry.is_dir() and "=" in entry.name)) or entry.resolve() in seen:
+    seen = {folder.resolved} if seen is None else seen
+    for name, info in sorted(folder.entries().items(), key=lambda entry: natural_order(entry[0])):
+        is_marker = name.startswith((".", "_")) or name.endswith(".crc")
+        if (is_marker and not (info.is_folder and "=" in name)) or (folder / name).resolved in seen:
             continue
-        seen.add(entry.resolve())
-        yield from files_under(entry, seen) if entry.is_dir() else [entry]
+        seen.add((folder / name).resolved)
+        if info.is_folder:
+            yield from ((f"{name}/{path}", own) for path, own in files_under(folder / name, seen))
+        else:
+            yield name, info
 
 
-def hive_partitions(relative: Path) -> dict[str, str | None]:
-    pairs = (part.split("=", 1) for part in relative.parent.parts if "=" in part)
+def hive_partitions(relative: str) -> dict[str, str | None]:
+    pairs = (part.split("=", 1) for part in relative.split("/")[:-1] if "=" in part)
     return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
 
 

@@ -107,7 +107,7 @@ class _Pass(Generic[Result]):
                 try:
                     for future in [pool.submit(self._work) for _ in range(workers)]:
                         future.result()
-                except KeyboardInterrupt as interrupt:
+                except BaseException as interrupt:  # Ctrl-C, or a scheduler's signal
                     self._fail(-1, interrupt)
         finally:
             torch.set_num_threads(threads)  # what workers set is also the default of later threads

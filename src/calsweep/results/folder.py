@@ -1,129 +1,230 @@
 """A results folder: a subfolder for each table, and in it one Parquet part for each job.
 
-Parts are written aside and then renamed, so a reader never meets half of one. A job's part of
-`jobs` goes last, and marks the job as whole.
+A part is written aside and then put in place whole, under its job's name, so no reader meets half
+of one and no job is there twice. A job is whole when all its parts are of one edition and its row
+of `jobs`, which goes last, says "done". Object stores have no locks, so none is used: writers look
+afterwards whether another came between.
 """
 
 import contextlib
-import datetime
-import itertools
+import hashlib
 import os
-import tempfile
-from collections.abc import Mapping
+import random
+import time
+import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from calsweep.errors import InputError
+from calsweep import storage
+from calsweep.errors import InputError, listing
 from calsweep.results import schema
+from calsweep.results.parts import BrokenPartError, Part, encode
+from calsweep.storage.place import Place
 
-_FAILURE = "-failed"
+Tables = dict[str, pa.Table]
 
-
-def new_dated_folder() -> Path:
-    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    for attempt in itertools.count(1):
-        path = Path("outputs", stamp if attempt == 1 else f"{stamp}_{attempt}")
-        with contextlib.suppress(FileExistsError):
-            path.mkdir(parents=True)
-            break
-    return path
+_FAILURE, _ASIDE = "-failed", ".writing-"
+_ABANDONED_SECONDS = 3600
+_TRIES = 8
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._agreed_keys: pa.Schema | None = None
 
     def check_writable(self) -> None:
-        nearest = next(
-            place for place in (self.path, *self.path.absolute().parents) if os.path.lexists(place)
-        )
+        """An object store tells only when something is written."""
+        if self.place.is_remote:
+            try:
+                with self._aside() as aside:
+                    (aside / "trial").write(b"")
+            except OSError as error:
+                raise InputError(
+                    f"{self.place} cannot be written to ({error}). Check the bucket, the "
+                    "credentials and the endpoint, or choose another folder with -o."
+                ) from None
+            return
+        path = Path(self.place.path)
+        nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(
                 f"{nearest} is not a folder that can be written to. Choose another with -o."
             )
 
+    def clear_abandoned(self) -> None:
+        """Remove what killed writers left aside."""
+        for name, info in self.place.entries().items():
+            if name.startswith(_ASIDE):
+                with contextlib.suppress(OSError):
+                    within = (self.place / name).entries().values()
+                    changed = max(each.changed_ns for each in (info, *within)) / 1e9
+                    if changed and time.time() - changed > _ABANDONED_SECONDS:
+                        (self.place / name).remove_tree()
+
     def key_columns(self) -> pa.Schema | None:
         """The key columns of the results that are there, if there are any."""
-        part = next((self.path / "jobs").glob("*.parquet"), None)
-        return None if part is None else schema.keys_of(_open(part).schema_arrow)
+        return next((part.keys for part in self._job_parts(failures=False)), None)
 
     def has(self, job: str) -> bool:
-        return self._part("jobs", job).exists()
+        return self._place("jobs", job).info() is not None
+
+    def read_job(self, job: str) -> Tables | None:
+        """A job's tables, if it is whole."""
+        with contextlib.suppress(BrokenPartError):
+            tables = self._read_once(job)
+            return tables if len(tables) > 1 else None
+        return None
+
+    def read(self) -> Tables:
+        """The tables of all whole jobs, in the order in which they ran, and all rows of `jobs`."""
+        found = storage.each_at_once(self._read_patiently, self._names(), self.place.is_remote)
+        if not (jobs := [tables for tables in found if tables]):
+            raise InputError(
+                f"{self.place}: there are no results here. Give the folder that -o named."
+            )
+        jobs.sort(key=lambda tables: tables["jobs"]["started"][0].value)
+        keys = schema.keys_of(jobs[0]["jobs"].schema)
+        try:
+            return {
+                table: pa.concat_tables(
+                    [schema.table_schema(table, keys).empty_table()]
+                    + [tables[table] for tables in jobs if table in tables]
+                )
+                for table in schema.TABLES
+            }
+        except pa.ArrowInvalid:
+            raise InputError(
+                f"{self.place}: its parts differ in their columns. Keep runs with other key "
+                "columns in folders of their own."
+            ) from None
 
     def write(self, job: str, tables: Mapping[str, pa.Table]) -> None:
         """Put a job's tables in the place of any that it had."""
-        self._publish(job, tables)
-        self._part("jobs", job + _FAILURE).unlink(missing_ok=True)
+        with self._under_one_set_of_keys(job, tables["jobs"]):
+            for _ in _tries():
+                self._publish(job, tables)
+                with contextlib.suppress(BrokenPartError):
+                    self._parts(job, Part(self._place("jobs", job)))
+                    break
+            else:
+                raise OSError(f"{self.place}: another run keeps writing this job.")
+        self.forget_failure(job)
 
     def write_failure(self, job: str, row: pa.Table) -> None:
         """Record a failure beside the job's earlier results, which stay."""
-        self._publish(job + _FAILURE, {"jobs": row})
+        with self._under_one_set_of_keys(job + _FAILURE, row):
+            self._publish(job + _FAILURE, {"jobs": row})
+
+    def forget_failure(self, job: str) -> None:
+        self._place("jobs", job + _FAILURE).remove()
+
+    def withdraw(self, name: str) -> None:
+        for table in sorted(schema.TABLES, key=lambda table: table != "jobs"):
+            self._place(table, name).remove()
 
     def _publish(self, name: str, tables: Mapping[str, pa.Table]) -> None:
-        for table in tables:
-            (self.path / table).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".writing-", dir=self.path) as aside:
-            for table, rows in tables.items():
-                with open(Path(aside, table), "wb") as file:
-                    pq.write_table(rows, file, compression="zstd")
-                    file.flush()
-                    os.fsync(file.fileno())
-            self._part("jobs", name).unlink(missing_ok=True)
-            for table in sorted(tables, key=lambda table: table == "jobs"):
-                Path(aside, table).replace(self._part(table, name))
+        row = tables["jobs"]
+        steps = sorted(tables.items(), key=lambda step: step[0] == "jobs")
+        if len(tables) > 1 and self.has(name):  # its old row must not vouch for the new parts
+            at = row.schema.get_field_index("status")
+            steps.insert(0, ("jobs", row.set_column(at, "status", pa.array(["writing"]))))
+        edition = _edition(row)
+        with self._aside() as aside:
+            for step, (_, rows) in enumerate(steps):
+                (aside / str(step)).write(encode(rows, edition))
+            for step, (table, _) in enumerate(steps):
+                (aside / str(step)).publish(self._place(table, name))
 
-    def read(self) -> dict[str, pa.Table]:
-        """The tables of all whole jobs, in the order in which they ran."""
-        jobs = {part.stem: _read(part) for part in (self.path / "jobs").glob("*.parquet")}
-        if not jobs:
-            raise InputError(
-                f"{self.path}: there are no results here. Give the folder that -o named."
-            )
-        names = sorted(jobs, key=lambda name: (jobs[name]["started"][0].value, name))
-        done = [name for name in names if not name.endswith(_FAILURE)]
-        keys = schema.keys_of(jobs[names[0]].schema)
-        parts = {
-            table: [
-                schema.table_schema(table, keys).empty_table(),
-                *(_read(self._part(table, name)) for name in done),
-            ]
-            for table in schema.TABLES
-            if table != "jobs"
-        }
-        parts["jobs"] = [jobs[name] for name in names]
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[Place]:
+        aside = self.place / f"{_ASIDE}{uuid.uuid4().hex}"
         try:
-            return {table: pa.concat_tables(some) for table, some in parts.items()}
-        except pa.ArrowInvalid:
+            yield aside
+        finally:
+            with contextlib.suppress(OSError):
+                aside.remove_tree()
+
+    @contextlib.contextmanager
+    def _under_one_set_of_keys(self, name: str, row: pa.Table) -> Iterator[None]:
+        """Another sweep may have begun in this folder since this one was planned."""
+        keys = schema.keys_of(row.schema)
+        if keys == self._agreed_keys:
+            yield
+            return
+        if (existing := self.key_columns()) is not None:
+            self._require_keys(keys, existing)
+            self._agreed_keys = keys
+            yield
+            return
+        for part in self._job_parts(failures=True):  # failures alone do not bind a folder
+            if part.keys != keys:
+                part.place.remove()
+        yield
+        for part in self._job_parts(failures=False):
+            if part.keys != keys:
+                self.withdraw(name)
+                self._require_keys(keys, part.keys)
+
+    def _require_keys(self, ours: pa.Schema, theirs: pa.Schema) -> None:
+        if ours != theirs:
+            other, own = (listing(f"{f.name}: {f.type}" for f in keys) for keys in (theirs, ours))
             raise InputError(
-                f"{self.path}: its parts differ in their columns. Keep runs with other key columns "
-                "in folders of their own."
-            ) from None
+                f"{self.place}: another run has written the key columns {other} here, and this one "
+                f"has {own}. A folder holds one set: choose another with -o."
+            )
 
-    def _part(self, table: str, name: str) -> Path:
-        return self.path / table / f"{name}.parquet"
+    def _read_patiently(self, name: str) -> Tables:
+        """A job that is being replaced can look broken for a moment."""
+        for tries_left in _tries():
+            try:
+                return self._read_once(name)
+            except BrokenPartError:
+                if not self.has(name):
+                    break
+                if not tries_left:
+                    raise
+        return {}
+
+    def _read_once(self, name: str) -> Tables:
+        """Only `jobs`, unless that says "done"."""
+        last = Part(self._place("jobs", name))
+        row = last.read()
+        parts = self._parts(name, last) if row["status"][0].as_py() == "done" else {}
+        return {**{table: part.read() for table, part in parts.items()}, "jobs": row}
+
+    def _parts(self, job: str, last: Part) -> dict[str, Part]:
+        parts = {table: Part(self._place(table, job)) for table in schema.TABLES if table != "jobs"}
+        for part in parts.values():
+            if part.edition != last.edition:
+                raise BrokenPartError(part.place, "is from another run than the job's others")
+        return parts
+
+    def _job_parts(self, failures: bool) -> Iterator[Part]:
+        for name in self._names():
+            if name.endswith(_FAILURE) == failures:
+                with contextlib.suppress(BrokenPartError):
+                    yield Part(self._place("jobs", name))
+
+    def _names(self) -> list[str]:
+        files = sorted((self.place / "jobs").entries())
+        return [file.removesuffix(".parquet") for file in files if file.endswith(".parquet")]
+
+    def _place(self, table: str, name: str) -> Place:
+        return self.place / table / f"{name}.parquet"
 
 
-def _open(part: Path) -> pq.ParquetFile:
-    try:
-        file = pq.ParquetFile(pa.BufferReader(part.read_bytes()))
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(
-            f"{part}: cannot read this part of the results ({error}). Run its job again."
-        ) from None
-    version = (file.schema_arrow.metadata or {}).get(schema.VERSION_KEY, b"")
-    if not version.isdigit():
-        raise InputError(
-            f"{part}: calsweep did not write this file. Move it, or use another folder."
-        )
-    if int(version) > schema.FORMAT_VERSION:
-        raise InputError(
-            f"{part}: these results have format version {int(version)}, and this calsweep reads up "
-            f"to {schema.FORMAT_VERSION}. Upgrade it."
-        )
-    return file
+def _edition(row: pa.Table) -> str:
+    """The same for two runs that compute the same, so those may mix their parts."""
+    names = ["source", *schema.keys_of(row.schema).names, "config", "fingerprint", "versions"]
+    return hashlib.sha256(ascii(row.select(names).to_pylist()).encode()).hexdigest()[:16]
 
 
-def _read(part: Path) -> pa.Table:
-    return _open(part).read(use_threads=False)
+def _tries() -> Iterator[int]:
+    """Counts down, with random pauses that grow, so that two writers fall out of step."""
+    for done in range(_TRIES):
+        if done:
+            time.sleep(random.SystemRandom().uniform(0, 0.01 * 2**done))
+        yield _TRIES - 1 - done

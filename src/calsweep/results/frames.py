@@ -10,13 +10,13 @@ import pyarrow as pa
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Results:
-    """The result tables as polars frames. `path` is their folder, or None if there is none."""
+    """The result tables as polars frames. `path` is their folder or its URI, if there is one."""
 
     metrics: pl.DataFrame
     bins: pl.DataFrame
     calibrators: pl.DataFrame
     jobs: pl.DataFrame
-    path: Path | None
+    path: Path | str | None
 
     def __repr__(self) -> str:
         sizes = (
@@ -25,5 +25,5 @@ class Results:
         return f"<Results{f' in {self.path}' if self.path else ''} ({', '.join(sizes)})>"
 
 
-def as_results(tables: Mapping[str, pa.Table], path: Path | None) -> Results:
+def as_results(tables: Mapping[str, pa.Table], path: Path | str | None) -> Results:
     return Results(**{name: pl.DataFrame(table) for name, table in tables.items()}, path=path)

@@ -58,6 +58,7 @@ TABLES: dict[str, dict[str, pa.DataType]] = {
         "classes": _INT,
         **{f"rows_{fate}": _INT for fate in ("read", "ignored", "dropped", "fitted", "evaluated")},
         "device": _TEXT,
+        "threads": _INT,
         "versions": _TEXT,
         "started": pa.timestamp("us", "UTC"),
         **{f"seconds_{stage}": _FLOAT for stage in STAGES},

@@ -1,0 +1,69 @@
+"""What a small source costs in a large sweep, and what it costs to find that all is done.
+
+    python bench/many_sources.py [--sources 1000]
+
+Times are those of the whole command, with its imports. The peers' pipeline is timed on a few of
+the sources.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import polars as pl
+
+import calsweep
+import peers
+import speed
+from files import write_logits
+from report import Aims, hardware, markdown
+
+ROWS, CLASSES = 10_000, 10
+_PEER_SOURCES = 5
+
+
+def seconds_for(*words: object) -> float:
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "calsweep", "run", "device=cpu", *map(str, words)]
+    subprocess.run(command, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--sources", type=int, default=1000)
+    count, aims = parser.parse_args().sources, Aims()
+    print(f"{count:,} sources of {ROWS:,} × {CLASSES} logits on {hardware()}")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, glob = Path(folder), f"{folder}/{{step}}.parquet"
+        paths = [
+            write_logits(scratch / f"{step}.parquet", ROWS, CLASSES, ROWS, seed=step)
+            for step in range(count)
+        ]
+        theirs = [peers.headline(path, peers.RESAMPLES) for path in paths[:_PEER_SOURCES]]
+        speed.check_agreement(speed.run(paths[0], scratch / "check").metrics, theirs[0])
+
+        first, again = (seconds_for(glob, "-o", scratch / "out") for _ in range(2))
+        assert calsweep.load(scratch / "out").jobs["status"].to_list() == ["done"] * count
+        seconds = {
+            "calsweep": first,
+            "the same again": again,
+            "calsweep, cluster=local": seconds_for(glob, "-o", scratch / "local", "cluster=local"),
+            "the peers' pipeline, scaled": count
+            * statistics.median(sum(answer.seconds.values()) for answer in theirs),
+        }
+    table = pl.DataFrame({"work": list(seconds), "seconds": list(seconds.values())})
+    print(markdown(table.with_columns(ratio=pl.col("seconds") / first), 2))
+    aims.at_most("milliseconds a source", 1000 * first / count, 60)
+    aims.at_most("seconds for the same command again", again, 10)
+    return aims.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

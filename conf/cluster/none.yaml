@@ -1,0 +1,2 @@
+# cluster=none: one job after another, in this process.
+launcher: none

@@ -1,0 +1,122 @@
+"""One job into a results folder: skipped if it is there already, and never fatal to the rest."""
+
+import contextlib
+import traceback
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import pyarrow as pa
+
+from calsweep import resume
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, JobError, without_secrets
+from calsweep.jobs import Job
+from calsweep.kernels.interface import DeviceError
+from calsweep.monitor import Monitor, Progress
+from calsweep.pipeline import failed_job, run_job
+from calsweep.read.layout import find_layout
+from calsweep.read.parquet import ParquetSource
+from calsweep.read.paths import find_fit_source
+from calsweep.results.folder import Folder
+
+
+class Outcome(NamedTuple):
+    job: Job
+    status: Literal["done", "skipped", "failed"]
+    metrics: pa.Table | None
+    warnings: list[str]
+    error: Exception | None = None
+    had_results: bool = False  # from an earlier run: they are replaced, or after a failure kept
+
+    def portable(self) -> "Outcome":
+        """Fit for another process. A traceback cannot travel, so it is printed here."""
+        if self.error is None:
+            return self
+        if not is_foreseen(self.error):
+            traceback.print_exception(self.error)
+        kind = InputError if isinstance(self.error, InputError) else JobError
+        return self._replace(error=kind(describe(self.error)))
+
+
+class Watcher(NamedTuple):
+    """Where a sweep reports to."""
+
+    outcome: Callable[[Outcome], None]
+    progress: Progress = lambda _task, _share: None
+    note: Callable[[str], None] = lambda _message: None
+
+
+class Inputs(NamedTuple):
+    source: ParquetSource
+    fit_source: ParquetSource | None
+
+    @classmethod
+    def of(cls, job: Job) -> "Inputs":
+        return cls(ParquetSource(job.path), open_fit_source(job.config, job.captures))
+
+
+def describe(error: Exception) -> str:
+    is_worded = isinstance(error, InputError | DeviceError | JobError)
+    return without_secrets(str(error) if is_worded else f"{type(error).__name__}: {error}")
+
+
+def is_foreseen(error: Exception) -> bool:
+    """Any other is a fault of calsweep's own, and deserves its traceback."""
+    return isinstance(error, InputError | DeviceError | JobError | OSError | MemoryError)
+
+
+def open_fit_source(config: Config, captures: dict[str, str]) -> ParquetSource | None:
+    path = config.split.fit_path
+    needed = path and "temperature" in config.calibrators
+    return ParquetSource(find_fit_source(path, captures)) if path and needed else None
+
+
+def attempt(job: Job, folder: Folder, monitor: Monitor) -> Outcome:
+    try:
+        inputs = Inputs.of(job)
+        if skipped := already_done(job, inputs, folder):
+            return skipped
+        tables = run_job(*inputs, job.config, monitor).build(job.identity)
+        had_results = folder.has(job.id)
+        folder.write(job.id, tables)
+    except Exception as error:
+        # Its frames would keep the job's rows and batches alive for the rest of the sweep.
+        traceback.clear_frames(error.__traceback__)
+        return failure(job, folder, error)
+    return Outcome(job, "done", tables["metrics"], monitor.warnings, None, had_results)
+
+
+def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
+    if not job.config.resume or not (tables := folder.read_job(job.id)):
+        return None
+    (row,), role = tables["jobs"].to_pylist(), find_layout(inputs.source, job.config).role
+    if (
+        row["fingerprint"] != resume.fingerprint(*inputs)
+        or any(row.get(name) != value for name, value in job.identity.constants.items())
+        or not resume.gives_the_same(row["config"], job.config, role)
+    ):
+        return None
+    folder.forget_failure(job.id)
+    return Outcome(job, "skipped", tables["metrics"], row["warnings"])
+
+
+def failure(job: Job, folder: Folder, error: Exception) -> Outcome:
+    """Earlier results stay if they are whole. What a write that broke off has left does not."""
+    had_results = False
+    with contextlib.suppress(OSError, InputError):
+        had_results = folder.read_job(job.id) is not None
+        if not had_results:
+            folder.withdraw(job.id)
+    return Outcome(job, "failed", None, [], error, had_results)
+
+
+def record_failure(outcome: Outcome, folder: Folder) -> bool:
+    """Whether the table `jobs` could take it, as on a full disk it cannot."""
+    assert outcome.error is not None
+    job = outcome.job
+    row = failed_job(job.config, describe(outcome.error)).build(job.identity)["jobs"]
+    try:
+        folder.write_failure(job.id, row)
+    except (OSError, InputError):
+        return False
+    return True

@@ -1,0 +1,14 @@
+"""Where a sweep's jobs run. A launcher attempts them all, and reports each outcome once."""
+
+from collections.abc import Callable, Sequence
+
+from calsweep.attempt import Watcher
+from calsweep.cluster import here, local, slurm
+from calsweep.jobs import Job
+from calsweep.results.folder import Folder
+
+LAUNCHERS: dict[str, Callable[[Sequence[Job], Folder, Watcher], None]] = {
+    "none": here.launch,
+    "local": local.launch,
+    "slurm": slurm.launch,
+}

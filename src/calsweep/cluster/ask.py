@@ -1,0 +1,89 @@
+"""What Slurm says of its partitions and its queue."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from calsweep.config.schema import Cluster, Config
+from calsweep.errors import counted
+
+FORGOTTEN = "FORGOTTEN"  # squeue drops a job some minutes after its end
+
+
+class State(NamedTuple):
+    name: str
+    reason: str
+
+
+def states(tasks: Sequence[str]) -> dict[str, State]:
+    """Nothing if Slurm does not answer. It asks squeue, as not every cluster has sacct."""
+    own = f"--user={os.getuid()}"
+    if (listed := _ask("squeue", "--array", "--states=all", own, "--format=%i %T %r")) is None:
+        return {}
+    found = {task: State(*rest) for task, *rest in re.findall(r"^(\S+) (\S+) (.*)$", listed, re.M)}
+    return {task: found.get(task, State(FORGOTTEN, "")) for task in tasks}
+
+
+def resources(configs: Sequence[Config]) -> tuple[Cluster, str]:
+    """What to ask for, also in words. Defaults give way to what the partition's nodes have."""
+    cluster, given = configs[0].cluster, configs[0].given
+    nodes = _nodes(cluster.partition)
+    cores, memory, gpus = cluster.cpus_per_task or 1, cluster.mem_gb, cluster.gpus_per_node
+    if nodes and "cluster.cpus_per_task" not in given:
+        cores = min(cores, max(node.cores for node in nodes))
+    if nodes and memory and "cluster.mem_gb" not in given:
+        most = max(node.megabytes for node in nodes) / 1024
+        memory = min(memory, most // 2) or None  # some Slurms do not count memory, and say 1 MB
+
+    devices, why_not = {config.device for config in configs}, ""
+    if gpus is None and not cluster.gres and devices != {"cpu"}:
+        if devices <= {"auto", "cpu"} and not torch.version.cuda:
+            why_not = ", as this torch is built without CUDA"
+        elif devices <= {"auto", "cpu"} and nodes and not any(node.has_gpu for node in nodes):
+            why_not = ", as the partition has none"
+        gpus = 0 if why_not else 1
+    card = cluster.gres or ("a GPU" if gpus else f"no GPU{why_not}")
+    words = f"{counted(cores, 'core')}{f', {memory:g} GB' if memory else ''} and {card}"
+    fitted = dataclasses.replace(
+        cluster, cpus_per_task=cores, mem_gb=memory, gpus_per_node=gpus or None
+    )
+    return fitted, words
+
+
+class _Node(NamedTuple):
+    cores: int
+    megabytes: int
+    has_gpu: bool
+
+
+def _nodes(partition: str | None) -> list[_Node]:
+    wanted = (os.environ.get("SBATCH_PARTITION") or partition or "").split(",")
+    listed = _ask("sinfo", "--exact", "--format=%P %c %m %G") or ""
+    return [
+        _Node(int(cores), int(megabytes), "gpu" in gres)
+        for name, star, cores, megabytes, gres in re.findall(
+            r"^([^\s*]+)(\*?) (\d+) (\d+) (.*)$", listed, re.M
+        )
+        if name in wanted or (star and wanted == [""])
+    ]
+
+
+def _ask(command: str, *options: str) -> str | None:
+    # Variables such as SQUEUE_PARTITION would hide part of the answer.
+    prefix = f"{command.upper()}_"
+    plain = {name: text for name, text in os.environ.items() if not name.startswith(prefix)}
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(
+            [command, "--noheader", "--all", *options],
+            stderr=subprocess.DEVNULL,
+            text=True,
+            env=plain,
+            timeout=120,
+        )
+    return None

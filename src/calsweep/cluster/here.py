@@ -1,0 +1,13 @@
+"""cluster=none: one job after another, in this process."""
+
+from collections.abc import Sequence
+
+from calsweep.attempt import Watcher, attempt
+from calsweep.jobs import Job
+from calsweep.monitor import Monitor
+from calsweep.results.folder import Folder
+
+
+def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher) -> None:
+    for job in jobs:
+        watcher.outcome(attempt(job, folder, Monitor(watcher.progress)))

@@ -1,0 +1,55 @@
+"""Which jobs still need a worker, and how to share them out."""
+
+import contextlib
+import heapq
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from calsweep import limits, storage
+from calsweep.attempt import Inputs, Outcome, Watcher, already_done
+from calsweep.jobs import Job
+from calsweep.results.folder import Folder
+
+# Rough, as they only decide how jobs are grouped.
+_SECONDS_A_JOB, _BYTES_A_SECOND = 0.05, 300e6
+_SECONDS_A_TASK = 30  # several times what it takes to start one
+_FEWEST_TASKS = 4  # a heavy config makes small sources slow too
+
+
+class Missing(NamedTuple):
+    job: Job
+    seconds: float
+
+
+def missing_jobs(jobs: Sequence[Job], folder: Folder, watcher: Watcher) -> list[Missing]:
+    """Report the jobs that are done already, and give the others."""
+
+    def look_at(job: Job) -> Outcome | Missing:
+        size = 0
+        with contextlib.suppress(Exception):  # its worker will meet the fault too, and report it
+            inputs = Inputs.of(job)
+            if skipped := already_done(job, inputs, folder):
+                return skipped
+            size = sum(source.size for source in inputs if source)
+        return Missing(job, _SECONDS_A_JOB + size / _BYTES_A_SECOND)
+
+    far = folder.place.is_remote or storage.is_uri(jobs[0].path)
+    found = storage.each_at_once(look_at, jobs, far)
+    for each in found:
+        if isinstance(each, Outcome):
+            watcher.outcome(each)
+    return [each for each in found if isinstance(each, Missing)]
+
+
+def share_out(missing: Sequence[Missing], tasks: int | None) -> list[list[Job]]:
+    """Groups of about equal work: the longest job left goes to the group with the least."""
+    worthwhile = math.ceil(sum(each.seconds for each in missing) / _SECONDS_A_TASK)
+    count = min(tasks or max(worthwhile, _FEWEST_TASKS), len(missing), limits.TASKS)
+    groups: list[list[Job]] = [[] for _ in range(count)]
+    loads = [(0.0, index) for index in range(count)]
+    for job, seconds in sorted(missing, key=lambda each: -each.seconds):
+        load, index = loads[0]
+        groups[index].append(job)
+        heapq.heapreplace(loads, (load + seconds, index))
+    return groups

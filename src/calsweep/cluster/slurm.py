@@ -1,0 +1,163 @@
+"""cluster=slurm: submit what is missing as a job array, and follow it until it has ended."""
+
+import collections
+import datetime
+import functools
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from calsweep import storage
+from calsweep.attempt import Watcher, describe, failure
+from calsweep.cluster import ask
+from calsweep.cluster.missing import missing_jobs, share_out
+from calsweep.cluster.task import Task
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, JobError, counted
+from calsweep.jobs import Job
+from calsweep.results.folder import Folder
+from calsweep.storage.remote import RemotePlace
+
+_ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", ask.FORGOTTEN),
+}
+_ADVICE = {"OUT_OF_MEMORY": " Raise cluster.mem_gb.", "TIMEOUT": " Raise cluster.timeout_min."}
+_NEVER_STARTS = re.compile(r"^Partition|PerJob|PerNode|BadConstraints|held", re.IGNORECASE)
+# Slurm's controller is shared, so it is asked less often as the wait grows.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+
+
+def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
+    if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
+        raise InputError(
+            "cluster=slurm, but Slurm's commands are not on the PATH. Run this on a login node, or "
+            "set cluster=local."
+        )
+    in_configs = (each for c in configs for each in (*(c.data.path or []), c.split.fit_path or ""))
+    for place in map(storage.locate, {*paths, *in_configs}):
+        if isinstance(place, RemotePlace) and place.has_secret:
+            raise InputError(
+                f"{place}: with cluster=slurm, credentials in a URI would be stored beside the "
+                "logs. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, which Slurm passes on."
+            )
+
+
+def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher) -> None:
+    if missing := missing_jobs(jobs, folder, watcher):
+        arrays = _Arrays([job.config for job in jobs], folder, watcher)
+        try:
+            arrays.submit(share_out(missing, jobs[0].config.cluster.tasks))
+            arrays.follow()
+        except BaseException as error:
+            if ids := arrays.unfinished():
+                error.add_note(f"Slurm goes on with the rest. To cancel it: scancel {ids}")
+            raise
+
+
+class _Submitted(NamedTuple):
+    task: Task
+    waiting: dict[str, Job]  # by id, in the order in which they run
+
+
+class _Arrays:
+    def __init__(self, configs: Sequence[Config], folder: Folder, watcher: Watcher) -> None:
+        self._cluster, self._resources = ask.resources(configs)
+        self._folder, self._watcher = folder, watcher
+        self._logs = _log_folder(self._cluster.logs, folder)
+        self._submitted: dict[str, _Submitted] = {}
+        self._is_submitting = False
+
+    def unfinished(self) -> str:
+        """What scancel needs. An interrupted sbatch may have queued an array of unknown id."""
+        if self._is_submitting:
+            return "--me --name=calsweep"
+        return " ".join(sorted({name.partition("_")[0] for name in self._submitted}))
+
+    def submit(self, groups: Sequence[Sequence[Job]]) -> None:
+        from calsweep.cluster.submit import submit
+
+        tasks = [Task.create(self._logs / uuid.uuid4().hex, jobs, self._folder) for jobs in groups]
+        self._is_submitting = True
+        try:
+            ids = submit(tasks, self._cluster, self._logs)
+        except Exception:
+            self._is_submitting = False
+            for task in tasks:
+                task.remove()
+            raise
+        for name, task, jobs in zip(ids, tasks, groups, strict=True):
+            self._submitted[name] = _Submitted(task, {job.id: job for job in jobs})
+        self._is_submitting = False
+        self._watcher.note(
+            f"Submitted {counted(sum(map(len, groups)), 'job')} in {counted(len(ids), 'task')} as "
+            f"Slurm job {ids[0].partition('_')[0]}, each with {self._resources}. "
+            f"Logs are in {self._logs}"
+        )
+
+    def follow(self) -> None:
+        started, say_once = time.monotonic(), functools.cache(self._watcher.note)
+        ended: dict[str, str] = {}
+        while self._submitted:
+            time.sleep(min(max((time.monotonic() - started) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            if not (states := ask.states(list(self._submitted))):
+                say_once("squeue does not answer. Waiting until it does.")
+            for state, reason in states.values():
+                if state == "PENDING" and _NEVER_STARTS.search(reason):
+                    say_once(f"Slurm holds a task back ({reason}), perhaps for good.")
+            self._collect()
+            # Twice in a row, as a requeue passes through such states and files arrive late.
+            before = ended.keys() & self._submitted
+            ended = {task: state for task, (state, _) in states.items() if state in _ENDED}
+            self._recover({task: state for task, state in ended.items() if task in before})
+            count = collections.Counter(state for state, _ in states.values())
+            self._watcher.progress(f"{count['RUNNING']} tasks run, {count['PENDING']} wait", 0)
+
+    def _collect(self) -> None:
+        for name, (task, waiting) in list(self._submitted.items()):
+            for outcome in task.outcomes(waiting):
+                self._watcher.outcome(outcome._replace(job=waiting.pop(outcome.job.id)))
+            if not waiting:
+                del self._submitted[name]
+
+    def _recover(self, ended: dict[str, str]) -> None:
+        """A task that died costs the job that it was at. Those behind it are submitted again."""
+        again = []
+        for name, state in ended.items():
+            task, waiting = self._submitted.pop(name)
+            left = [
+                job for job, _ in missing_jobs([*waiting.values()], self._folder, self._watcher)
+            ]
+            # What was cancelled is meant to stop, and what could not begin would not next time.
+            is_final = state == "CANCELLED" or not task.began
+            lost = len(left) if is_final else 0 if task.gave_up or state == "PREEMPTED" else 1
+            fate = "has ended" if state == ask.FORGOTTEN else f"ended as {state}"
+            log = self._logs / f"{name}_0_log.out"
+            self._fail(left[:lost], f"Slurm job {name} {fate}.{_ADVICE.get(state, '')} See {log}")
+            again += [left[lost:]] if left[lost:] else []
+        if again:
+            try:
+                self.submit(again)
+            except (InputError, OSError) as error:
+                self._fail([job for jobs in again for job in jobs], describe(error))
+
+    def _fail(self, jobs: Sequence[Job], message: str) -> None:
+        for job in jobs:
+            self._watcher.outcome(failure(job, self._folder, JobError(message)))
+
+
+def _log_folder(chosen: str | None, folder: Folder) -> Path:
+    """It must be on a file system that the nodes share, as a local results folder is."""
+    default = Path("outputs" if folder.place.is_remote else folder.place.path, ".slurm")
+    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    logs = Path(chosen or default, f"{stamp}_{uuid.uuid4().hex[:6]}").expanduser().absolute()
+    if storage.is_uri(chosen or "") or re.search(r"[%\\\n'\"]", str(logs)):
+        raise InputError(
+            f"Slurm cannot keep its logs in {chosen or logs.parent}. Set cluster.logs to a shared "
+            "folder with no %, backslash or quote in its path."
+        )
+    return logs

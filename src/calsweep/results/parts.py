@@ -1,0 +1,61 @@
+"""One job's rows of one table, as a Parquet file that names its format and its edition."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from calsweep.errors import InputError
+from calsweep.results import schema
+from calsweep.storage.place import Place
+
+_EDITION_KEY = b"calsweep.edition"
+
+
+class BrokenPartError(InputError):
+    """A part that is missing or damaged, or at odds with its job's others. A new run mends it."""
+
+    def __init__(self, place: Place, fault: str) -> None:
+        super().__init__(f"{place}: this part of the results {fault}. Run its job again.")
+
+
+def encode(rows: pa.Table, edition: str) -> bytes:
+    """Parts of one job belong together if they have the same edition."""
+    buffer = pa.BufferOutputStream()
+    marked = rows.replace_schema_metadata({**rows.schema.metadata, _EDITION_KEY: edition})
+    pq.write_table(marked, buffer, compression="zstd", write_page_checksum=True)
+    return bytes(buffer.getvalue())
+
+
+class Part:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        try:
+            content = pa.BufferReader(place.read())
+        except FileNotFoundError:
+            raise BrokenPartError(place, "is missing") from None
+        try:
+            self._file = pq.ParquetFile(content, pre_buffer=False, page_checksum_verification=True)
+        except (OSError, pa.ArrowException):
+            raise BrokenPartError(place, "is damaged") from None
+        metadata = self._file.metadata.metadata or {}
+        self.edition: bytes | None = metadata.get(_EDITION_KEY)
+        version = metadata.get(schema.VERSION_KEY, b"")
+        if not version.isdigit():
+            raise InputError(
+                f"{place}: calsweep did not write this file. Move it, or use another folder."
+            )
+        if int(version) > schema.FORMAT_VERSION:
+            raise InputError(
+                f"{place}: these results have format version {int(version)}, and this calsweep "
+                f"reads up to {schema.FORMAT_VERSION}. Upgrade it."
+            )
+
+    @property
+    def keys(self) -> pa.Schema:
+        """The key columns, if it is a part of `jobs`."""
+        return schema.keys_of(self._file.schema_arrow)
+
+    def read(self) -> pa.Table:
+        try:
+            return self._file.read(use_threads=False)
+        except (OSError, pa.ArrowException):
+            raise BrokenPartError(self.place, "is damaged") from None

@@ -1,0 +1,51 @@
+"""What a job records of its config and input, and whether a stored job is still current."""
+
+import hashlib
+import json
+from typing import Any
+
+from calsweep.config import keys
+from calsweep.config.schema import Config
+from calsweep.errors import without_secrets
+from calsweep.read.source import Source
+
+# These change no result. What the path leads to is in the job's id and fingerprint.
+_INCIDENTAL = ("data.path", "device", "memory_gb", "resume")
+
+
+def recorded_config(config: Config, role: str | None = None) -> str:
+    """With the choice of prediction column spelled out, so that it can be run again.
+
+    `cluster` is left out: it belongs to a site, and its commands may hold secrets.
+    """
+    settings = keys.as_dict(config)
+    del settings["cluster"]
+    data, split = settings["data"], settings["split"]
+    data["path"] = data["path"] and list(map(without_secrets, data["path"]))
+    split["fit_path"] = split["fit_path"] and without_secrets(split["fit_path"])
+    if role:
+        data |= dict.fromkeys({"logits", "probs", "confidence"} - {role})
+    return json.dumps(settings)
+
+
+def fingerprint(source: Source, fit_source: Source | None) -> str | None:
+    both = [each.fingerprint for each in (source, fit_source) if each]
+    return source.fingerprint and hashlib.sha256(str(both).encode()).hexdigest()[:32]
+
+
+def gives_the_same(recorded: str, config: Config, role: str) -> bool:
+    """A key that is newer than the record counts as the same, while it has its default."""
+    then, now = _decisive(recorded), _decisive(recorded_config(config, role))
+    return all(
+        then[key] == value if key in then else key not in config.changed
+        for key, value in now.items()
+    )
+
+
+def _decisive(recorded: str) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in json.loads(recorded).items():
+        is_section = isinstance(value, dict)
+        flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
+    flat["split.fit_path"] = bool(flat["split.fit_path"])
+    return {key: repr(value) for key, value in flat.items() if key not in _INCIDENTAL}
