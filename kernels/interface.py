@@ -122,6 +122,9 @@ def check_indices(indices: Tensor, bound: int, name: str) -> None:
     if indices.dtype != torch.int32:
         raise TypeError(f"{name} must be int32, not {indices.dtype}")
     if len(indices):
-        low, high = torch.stack(torch.aminmax(indices)).tolist()
+        if indices.device.type == "cpu":  # torch's threads would go on spinning beside the kernel's
+            low, high = indices.numpy().min(), indices.numpy().max()
+        else:
+            low, high = torch.stack(torch.aminmax(indices)).tolist()
         if low < 0 or high >= bound:
             raise ValueError(f"{name} must lie in 0..{bound - 1}")

@@ -235,6 +235,18 @@ def load_first(_: Any, array: Any, offset: Any, count: Any, fill: Any) -> Typed:
 
 
 @_intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Typed:
+    """Begin to fetch an element's cache line. It is harmless beyond the array's end."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, values), cgutils.voidptr_t)
+        to_read, into_level_2, as_data = map(_INDEX, (0, 2, 1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, to_read, into_level_2, as_data])
+
+    return types.void(array, types.int64), lower
+
+
+@_intrinsic
 def gather(_: Any, array: Any, offset: Any, steps: Any) -> Typed:
     """The elements at offset + steps. Plain loads beat the gather instruction on most CPUs."""
 

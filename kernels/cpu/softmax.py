@@ -23,6 +23,7 @@ from calsweep.kernels.cpu.lanes import (
     load,
     load_first,
     multiply_add,
+    prefetch,
     store,
     where,
 )
@@ -162,6 +163,8 @@ def _wide_moments(
     for span in range(0, classes, _SPAN):
         sums = Moments(zero, zero, zero, zero, zero)
         for first in range(span, min(span + _SPAN, classes), WIDTH):
+            # The next tile comes from memory while this one, which is in cache, is worked on.
+            prefetch(logits, (tile.start + WIDTH + row) * classes + first)
             x = (_load_classes(logits, tile.start + row, first) - peak) * rate
             sums = _add_term(sums, x, top_less_lane != first, cutoff)
         e += float_sum(sums.e)

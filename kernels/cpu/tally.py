@@ -71,9 +71,17 @@ def _find_cells(positions: Array, cuts: Array, cuts_below: Array, cells: Array) 
 
 @kernel
 def _tally(cells: Array, buckets: Array, values: Array, sums: Array, counts: Array) -> None:
+    _, bucket_count, columns = sums.shape
+    flat = sums.reshape(-1)
     for row in range(len(cells)):
-        cell, bucket, weight = cells[row], np.uint32(buckets[row]), values[0, row]
+        cell, weight = cells[row], values[0, row]
+        at = np.uint64((cell * bucket_count + buckets[row]) * columns)
         counts[cell] += 1
-        sums[cell, bucket, 0] += weight
-        for column in range(1, len(values)):
-            sums[cell, bucket, np.uint32(column)] += weight * values[np.uint32(column), row]
+        flat[at] += weight
+        # Bins have two columns, and for so few a loop costs more than the sums.
+        if columns == 3:
+            flat[at + np.uint64(1)] += weight * values[1, row]
+            flat[at + np.uint64(2)] += weight * values[2, row]
+        else:
+            for column in range(1, columns):
+                flat[at + np.uint64(column)] += weight * values[np.uint64(column), row]

@@ -26,7 +26,22 @@ Floats = npt.NDArray[np.float64]
 
 # The exact form still takes the variance within a bin from buckets.
 _BUCKETS_BESIDE_EXACT = 2048
-_KEYS_AT_ONCE = 64
+_KEYS_AT_ONCE, _KEPT_DRAWS = 64, 1 << 22
+
+
+def _draws(seed: int, keys: range, resamples: int, device: torch.device) -> Tensor:
+    """Exp(1) draws [keys, R] on the host, as the replicates of buckets that each hold a 1."""
+    draws = torch.empty((len(keys), resamples), dtype=torch.float64)
+    for first in range(0, len(keys), _KEYS_AT_ONCE):
+        some = torch.tensor(keys[first : first + _KEYS_AT_ONCE], device=device)
+        ones = torch.eye(len(some), dtype=torch.float64, device=device)
+        found = kernels.for_device(device).resample(ones, some, seed, resamples)
+        draws[first : first + _KEYS_AT_ONCE] = found.cpu()
+    return draws
+
+
+# On the CPU, drawing costs more than weighing a small tally, and every job draws the same.
+_kept_draws = functools.lru_cache(maxsize=1)(_draws)
 
 
 class Bootstrap:
@@ -41,13 +56,15 @@ class Bootstrap:
         self._normals: Floats = np.empty((self.resamples, 0))
 
     def _exponentials(self, purpose: Purpose, keys: range) -> Tensor:
-        """Draws [keys, R], as the replicates of buckets that each hold a single 1."""
-        seed, draws = seed_for(purpose, self.seed), []
-        for first in range(0, len(keys), _KEYS_AT_ONCE):
-            some = torch.tensor(keys[first : first + _KEYS_AT_ONCE], device=self.device)
-            ones = torch.eye(len(some), dtype=torch.float64, device=self.device)
-            draws.append(self.kernels.resample(ones, some, seed, self.resamples).cpu())
-        return torch.cat(draws)
+        return _draws(seed_for(purpose, self.seed), keys, self.resamples, self.device)
+
+    def resample(self, sums: Tensor, buckets: Tensor) -> Floats:
+        """Replicates [..., R] of the sums [..., G] of these buckets."""
+        seed = seed_for(Purpose.WEIGHTS, self.seed)
+        if self.device.type != "cpu" or self.buckets * self.resamples > _KEPT_DRAWS:
+            return self.kernels.resample(sums, buckets, seed, self.resamples).cpu().numpy()
+        draws = _kept_draws(seed, range(self.buckets), self.resamples, self.device)
+        return (sums @ (draws if len(buckets) == self.buckets else draws[buckets])).numpy()
 
     @functools.cached_property
     def phantom(self) -> Floats:
@@ -80,7 +97,7 @@ class Sample:
         self.weights = None if weights is None else self._on_device(weights)
         buckets = hash_into(units, seed_for(Purpose.BUCKETS, bootstrap.seed), bootstrap.buckets)
         keys = np.arange(bootstrap.buckets)
-        if self.rows < 4 * bootstrap.buckets:  # leave out the empty buckets of a small sample
+        if self.rows < bootstrap.buckets // 2:  # leave out the empty buckets of a small sample
             keys, places = np.unique(buckets, return_inverse=True)
             buckets = places.astype(np.int32)
         self._buckets, self._keys = self._on_device(buckets), self._on_device(keys.astype(np.int64))
@@ -110,11 +127,11 @@ class Sample:
         tallies = bootstrap.kernels.tally(summands, self._buckets, len(self._keys))
 
         def resample() -> Floats:
+            if not bootstrap.is_exact:
+                return bootstrap.resample(tallies.sums, self._keys)
+            keys = self._on_device(self._units.astype(np.int64))
             draws = seed_for(Purpose.WEIGHTS, bootstrap.seed), bootstrap.resamples
-            if bootstrap.is_exact:
-                keys = self._on_device(self._units.astype(np.int64))
-                return bootstrap.kernels.resample_rows(summands, keys, *draws).cpu().numpy()
-            return bootstrap.kernels.resample(tallies.sums, self._keys, *draws).cpu().numpy()
+            return bootstrap.kernels.resample_rows(summands, keys, *draws).cpu().numpy()
 
         return Sums(tallies.sums.cpu().numpy(), tallies.counts.cpu().numpy(), resample)
 

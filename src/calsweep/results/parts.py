@@ -8,6 +8,7 @@ from calsweep.results import schema
 from calsweep.storage.place import Place
 
 _EDITION_KEY = b"calsweep.edition"
+_FEW_ROWS = 1000  # dictionaries would take longer to write than they save
 
 
 class BrokenPartError(InputError):
@@ -21,7 +22,13 @@ def encode(rows: pa.Table, edition: str) -> bytes:
     """Parts of one job belong together if they have the same edition."""
     buffer = pa.BufferOutputStream()
     marked = rows.replace_schema_metadata({**rows.schema.metadata, _EDITION_KEY: edition})
-    pq.write_table(marked, buffer, compression="zstd", write_page_checksum=True)
+    pq.write_table(
+        marked,
+        buffer,
+        compression="zstd",
+        use_dictionary=len(rows) > _FEW_ROWS,
+        write_page_checksum=True,
+    )
     return bytes(buffer.getvalue())
 
 
