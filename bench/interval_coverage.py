@@ -6,6 +6,7 @@ python bench/interval_coverage.py [--trials 2000] [--save FILE.csv]
 import argparse
 import itertools
 import multiprocessing
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from scipy.special import softmax
 
 import calsweep
 import simulate
+from calsweep import machine
 from report import Aims, markdown
 
 LEAST_COVERAGE, WIDEST = 0.93, 1.3
@@ -101,6 +103,7 @@ def main() -> int:
     options = parser.parse_args()
     samples = [*itertools.product(simulate.DESIGNS, (200, 2000)), ("plain", 20_000)]
     settings = [(model, *each, options.trials) for each in samples for model in simulate.MODELS]
+    os.environ.update(machine.thread_settings(1))  # for the workers
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(torch.get_num_threads(), spawn, torch.set_num_threads, (1,)) as pool:
         results = pl.concat(pool.map(measure, *zip(*settings, strict=True)))

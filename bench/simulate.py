@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
+
+import population
+from calsweep.metrics import METRICS
 
 Floats = npt.NDArray[np.float64]
 
-BINS = 15
+BINS = population.BINS
+WITH_INTERVALS = [name for name, metric in METRICS.items() if metric.draws]
 _POPULATION = 2_000_000
 _SHARED = 0.7  # the share of a row's logits and luck that it has from its cluster
 
@@ -83,31 +87,9 @@ def overrides(design: str) -> list[str]:
 
 @functools.cache
 def truth(model: Model) -> dict[str, float]:
-    """Each metric in the population, with labels averaged out. "ece mass" has equal-mass bins."""
-    true_logits = model.spread * np.random.default_rng(0).standard_normal(
-        (_POPULATION, model.classes)
-    )
-    true, logs = softmax(true_logits, axis=1), log_softmax(true_logits * model.temperature, axis=1)
-    reported = np.exp(logs)
-    confidence, right = reported.max(axis=1), true.max(axis=1)
-    values = {
-        "accuracy": right.mean(),
-        "confidence": confidence.mean(),
-        "gap": (confidence - right).mean(),
-        "nll": -(true * logs).sum(axis=1).mean(),
-        "brier": ((reported * (reported - 2 * true)).sum(axis=1) + 1).mean(),
-        "temperature": model.temperature,
-    }
-    inner = np.arange(1, BINS) / BINS
-    for scheme, edges in {"width": inner, "mass": np.quantile(confidence, inner)}.items():
-        bins = edges.searchsorted(confidence)
-        counts = np.bincount(bins)
-        means = [
-            np.bincount(bins, column) / np.maximum(counts, 1) for column in (confidence, right)
-        ]
-        share, gap = counts / _POPULATION, np.abs(means[0] - means[1])
-        values[f"ece {scheme}"] = share @ gap
-        values[f"rmsce {scheme}"] = (share @ gap**2) ** 0.5
-        values[f"mce {scheme}"] = gap.max()
-        values |= {f"bin {index} {scheme}": means[1][index] for index in np.flatnonzero(counts)}
-    return {name: float(value) for name, value in values.items()}
+    """Each metric of the model as it is."""
+    shape = _POPULATION, model.classes
+    logits = model.spread * np.random.default_rng(0).standard_normal(shape)
+    true, stated = (softmax(logits * scale, axis=1) for scale in (1, model.temperature))
+    found = population.metrics(true, stated, stated.argmax(axis=1), stated.max(axis=1), 1e-300)
+    return found | {"temperature": model.temperature}

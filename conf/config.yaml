@@ -39,15 +39,16 @@ split:
   folds: 5                # 4. cross-fitting on random folds of whole units
   seed: 0
 
-calibrators: [none, temperature]
+calibrators: [none, temperature]  # also vector, platt, beta, isotonic, histogram
 temperatures: []          # fixed values of T to evaluate too, as the calibrator `fixed`
+histogram: {bins: 15, scheme: width}  # the bins of the calibrator `histogram`
 
 binning:                  # every count is evaluated under every scheme
   bins: [15]
   scheme: [width]         # width, mass
   closed: right           # equal-width bins are (low, high]; left makes them [low, high)
 
-metrics: [accuracy, confidence, gap, ece, nll, brier]  # also rmsce, mce
+metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has them all
 slices: []                # columns whose values are reported apart; [[a, b]] crosses two
 
 bootstrap:
@@ -55,6 +56,10 @@ bootstrap:
   level: 0.95
   seed: 0
   buckets: 2048           # null gives every unit a weight of its own: exact, and slower
+
+compare:
+  baseline: null          # the model that the others are compared with: a value of data.by or of a
+                          # capture, or a source, which may use PATH's captures
 
 device: auto              # a GPU if there is one; or cpu, cuda, cuda:1
 memory_gb: auto           # the most that cached batches may take; auto is half of what is free

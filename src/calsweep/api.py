@@ -9,13 +9,16 @@ from typing import Any
 import pyarrow as pa
 
 from calsweep import storage
-from calsweep.attempt import Outcome, Watcher, open_fit_source
+from calsweep.attempt import Outcome, Watcher
+from calsweep.compare.find import Sources
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, ResultWarning
+from calsweep.inputs import open_inputs
 from calsweep.jobs import job_id, key_type
 from calsweep.monitor import Monitor
-from calsweep.pipeline import run_job
+from calsweep.pipeline import forget_baseline, run_job
 from calsweep.read.memory import MemorySource
+from calsweep.read.paths import Match
 from calsweep.results import schema
 from calsweep.results.folder import Folder
 from calsweep.results.frames import Results, as_results
@@ -100,7 +103,11 @@ def evaluate(
     )
 
     monitor, by = Monitor(), config.data.by
-    tables = run_job(source, open_fit_source(config, {}), config, monitor)
+    baseline = Sources([]).baseline_of(Match(source.name, {}), config)
+    try:
+        tables = run_job(open_inputs(source, {}, baseline, config), config, monitor)
+    finally:
+        forget_baseline()
     names = dict(zip(schema.key_names(by), by, strict=True))
     keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
     _warn(monitor.warnings)

@@ -6,24 +6,25 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from calsweep import resume
-from calsweep.config.schema import Config
 from calsweep.errors import InputError, JobError, without_secrets
+from calsweep.inputs import Inputs, open_inputs
 from calsweep.jobs import Job
 from calsweep.kernels.interface import DeviceError
 from calsweep.monitor import Monitor, Progress
 from calsweep.pipeline import failed_job, run_job
 from calsweep.read.layout import find_layout
 from calsweep.read.parquet import ParquetSource
-from calsweep.read.paths import find_fit_source
 from calsweep.results.folder import Folder
+from calsweep.slices import WHOLE
 
 
 class Outcome(NamedTuple):
     job: Job
     status: Literal["done", "skipped", "failed"]
-    metrics: pa.Table | None
+    shown: dict[str, pa.Table]  # the tables that the terminal sums up, unless it failed
     warnings: list[str]
     error: Exception | None = None
     had_results: bool = False  # from an earlier run: they are replaced, or after a failure kept
@@ -46,13 +47,8 @@ class Watcher(NamedTuple):
     note: Callable[[str], None] = lambda _message: None
 
 
-class Inputs(NamedTuple):
-    source: ParquetSource
-    fit_source: ParquetSource | None
-
-    @classmethod
-    def of(cls, job: Job) -> "Inputs":
-        return cls(ParquetSource(job.path), open_fit_source(job.config, job.captures))
+def inputs_of(job: Job) -> Inputs:
+    return open_inputs(ParquetSource(job.path), job.captures, job.baseline, job.config)
 
 
 def describe(error: Exception) -> str:
@@ -65,25 +61,19 @@ def is_foreseen(error: Exception) -> bool:
     return isinstance(error, InputError | DeviceError | JobError | OSError | MemoryError)
 
 
-def open_fit_source(config: Config, captures: dict[str, str]) -> ParquetSource | None:
-    path = config.split.fit_path
-    needed = path and "temperature" in config.calibrators
-    return ParquetSource(find_fit_source(path, captures)) if path and needed else None
-
-
 def attempt(job: Job, folder: Folder, monitor: Monitor) -> Outcome:
     try:
-        inputs = Inputs.of(job)
+        inputs = inputs_of(job)
         if skipped := already_done(job, inputs, folder):
             return skipped
-        tables = run_job(*inputs, job.config, monitor).build(job.identity)
+        tables = run_job(inputs, job.config, monitor).build(job.identity)
         had_results = folder.has(job.id)
         folder.write(job.id, tables)
     except Exception as error:
         # Its frames would keep the job's rows and batches alive for the rest of the sweep.
         traceback.clear_frames(error.__traceback__)
         return failure(job, folder, error)
-    return Outcome(job, "done", tables["metrics"], monitor.warnings, None, had_results)
+    return Outcome(job, "done", _shown(tables), monitor.warnings, None, had_results)
 
 
 def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
@@ -91,13 +81,18 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
         return None
     (row,), role = tables["jobs"].to_pylist(), find_layout(inputs.source, job.config).role
     if (
-        row["fingerprint"] != resume.fingerprint(*inputs)
+        row["fingerprint"] != inputs.fingerprint
         or any(row.get(name) != value for name, value in job.identity.constants.items())
         or not resume.gives_the_same(row["config"], job.config, role)
     ):
         return None
     folder.forget_failure(job.id)
-    return Outcome(job, "skipped", tables["metrics"], row["warnings"])
+    return Outcome(job, "skipped", _shown(tables), row["warnings"])
+
+
+def _shown(tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
+    whole = tables["comparisons"].filter(pc.field("slice_by") == WHOLE)
+    return {"metrics": tables["metrics"], "comparisons": whole}
 
 
 def failure(job: Job, folder: Folder, error: Exception) -> Outcome:
@@ -107,7 +102,7 @@ def failure(job: Job, folder: Folder, error: Exception) -> Outcome:
         had_results = folder.read_job(job.id) is not None
         if not had_results:
             folder.withdraw(job.id)
-    return Outcome(job, "failed", None, [], error, had_results)
+    return Outcome(job, "failed", {}, [], error, had_results)
 
 
 def record_failure(outcome: Outcome, folder: Folder) -> bool:

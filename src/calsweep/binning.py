@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -51,14 +52,19 @@ def equal_mass(
         reached = np.cumsum(weights.cpu().numpy()[order], dtype=np.longdouble)
     binnings = []
     for bins in settings.bins:
-        steps = np.arange(1, bins)
         if reached is None:
-            last_rows = -(-steps * len(values) // bins) - 1
+            last_rows = -(-np.arange(1, bins) * len(values) // bins) - 1
         else:
-            last_rows = reached.searchsorted(steps * (reached[-1] * (1 - _MASS_SLACK) / bins))
+            last_rows = mass_stops(reached, bins)
         cuts = ascending[last_rows]
         binnings.append(Binning("mass", bins, np.concatenate([[0], cuts, [1]]), cuts))
     return binnings
+
+
+def mass_stops(reached: npt.NDArray[np.longdouble], bins: int) -> npt.NDArray[np.intp]:
+    """Given running sums of weight, where each equal-mass bin but the last ends."""
+    share = reached[-1] * (1 - _MASS_SLACK) / bins
+    return np.asarray(reached.searchsorted(np.arange(1, bins) * share))
 
 
 def shared_cuts(

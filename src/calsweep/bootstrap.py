@@ -26,6 +26,7 @@ Floats = npt.NDArray[np.float64]
 
 # The exact form still takes the variance within a bin from buckets.
 _BUCKETS_BESIDE_EXACT = 2048
+_CELL_DRAWS = 1 << 22  # cells × buckets or replicates, held at once for each column
 _KEYS_AT_ONCE, _KEPT_DRAWS = 64, 1 << 22
 
 
@@ -51,6 +52,7 @@ class Bootstrap:
         self.resamples, self.level, self.seed = settings.resamples, settings.level, settings.seed
         self.is_exact = settings.buckets is None
         self.buckets = (settings.buckets or _BUCKETS_BESIDE_EXACT) if self.resamples else 1
+        self.most_cells = _CELL_DRAWS // max(self.buckets, self.resamples)
         self.clustered, self.device = clustered, device
         self.kernels = kernels.for_device(device)
         self._normals: Floats = np.empty((self.resamples, 0))
@@ -93,14 +95,18 @@ class Sample:
 
     def __init__(self, bootstrap: Bootstrap, units: Units, weights: Floats | None) -> None:
         self.bootstrap, self.rows = bootstrap, len(units)
-        self._units, self._host_weights = units, weights
+        self._units, self.host_weights = units, weights
         self.weights = None if weights is None else self._on_device(weights)
         buckets = hash_into(units, seed_for(Purpose.BUCKETS, bootstrap.seed), bootstrap.buckets)
         keys = np.arange(bootstrap.buckets)
         if self.rows < bootstrap.buckets // 2:  # leave out the empty buckets of a small sample
             keys, places = np.unique(buckets, return_inverse=True)
             buckets = places.astype(np.int32)
-        self._buckets, self._keys = self._on_device(buckets), self._on_device(keys.astype(np.int64))
+        self.host_buckets = buckets
+        self._buckets, self.bucket_keys = (
+            self._on_device(buckets),
+            self._on_device(keys.astype(np.int64)),
+        )
 
     @property
     def is_plain(self) -> bool:
@@ -108,11 +114,20 @@ class Sample:
         return self.weights is None and not self.bootstrap.clustered
 
     @functools.cached_property
+    def weight(self) -> float:
+        return float(self.rows if self.host_weights is None else self.host_weights.sum())
+
+    @functools.cached_property
+    def has_repeats(self) -> bool:
+        """Whether any unit has more than one row."""
+        return self.bootstrap.clustered and pl.Series(self._units).n_unique() < self.rows
+
+    @functools.cached_property
     def unit_weight(self) -> float:
         """ΣW²/ΣW over the units' total weights: that of the unit that a random row belongs to."""
         if self.is_plain:
             return 1.0
-        totals = np.ones(self.rows) if self._host_weights is None else self._host_weights
+        totals = np.ones(self.rows) if self.host_weights is None else self.host_weights
         if self.bootstrap.clustered:
             rows = pl.DataFrame({"unit": self._units, "weight": totals})
             totals = rows.group_by("unit").agg(pl.sum("weight"))["weight"].sort().to_numpy()
@@ -124,11 +139,11 @@ class Sample:
         summands = Summands(
             columns, self.weights, self._on_device(np.empty(0) if cuts is None else cuts)
         )
-        tallies = bootstrap.kernels.tally(summands, self._buckets, len(self._keys))
+        tallies = bootstrap.kernels.tally(summands, self._buckets, len(self.bucket_keys))
 
         def resample() -> Floats:
             if not bootstrap.is_exact:
-                return bootstrap.resample(tallies.sums, self._keys)
+                return bootstrap.resample(tallies.sums, self.bucket_keys)
             keys = self._on_device(self._units.astype(np.int64))
             draws = seed_for(Purpose.WEIGHTS, bootstrap.seed), bootstrap.resamples
             return bootstrap.kernels.resample_rows(summands, keys, *draws).cpu().numpy()

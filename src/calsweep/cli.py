@@ -15,6 +15,7 @@ examples:
   calsweep run preds.parquet -o results 'binning.bins=[10,15,30]' slices=subject
   calsweep run 'ckpt/step_{step}.parquet' split.fit_path='val/step_{step}.parquet'
   calsweep run answers.parquet data.by=model data.id=question 'data.scale=[0,100]'
+  calsweep run 'models/{model}.parquet' compare.baseline=resnet
   calsweep run shards/ sweep=thorough --config mine.yaml
   calsweep run preds.parquet -m bootstrap.seed=0,1,2
   calsweep run 's3://bucket/runs/*.parquet' -o results cluster=slurm cluster.partition=gpu
@@ -23,7 +24,7 @@ exit status: 0 done, 1 a job failed, 2 bad input or config"""
 
 _RUN = """\
 Measure calibration before and after temperature scaling, and write the tables metrics, bins,
-calibrators and jobs as Parquet.
+calibrators, comparisons and jobs as Parquet.
 
 A PATH is a Parquet file, a folder of shards, or a glob; {name} in a glob becomes a column. It
 needs the columns logits and label, probs and label, or confidence and correct. The temperature
@@ -31,7 +32,7 @@ is fitted where a column `split` is val, and scored where it is test; without on
 cross-fitted.
 
 key=value changes a setting, and --defaults lists them all. Ready sweeps:
-sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures.
+sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures, sweep=metrics, sweep=calibrators.
 
 cluster=local and cluster=slurm spread the jobs over workers. The same command again does only
 what is missing from its results folder."""
@@ -76,9 +77,26 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         command.add_argument(
             "-o", "--out", metavar="DIR", help="the results folder (default: a new one in outputs/)"
         )
+    apply = commands.add_parser(
+        "apply",
+        help="calibrate new predictions",
+        usage="calsweep apply DIR PATH -o FILE [--calibrator NAME] [--source PATH] [key=value ...]",
+        description="Stream predictions through a calibrator that was fitted in the results folder "
+        "DIR. Their column is replaced by calibrated probabilities, and the others are kept.",
+    )
+    apply.add_argument("results", help=argparse.SUPPRESS, metavar="DIR")
+    apply.add_argument("path", help=argparse.SUPPRESS, metavar="PATH")
+    apply.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    apply.add_argument(
+        "-o", "--out", metavar="FILE", required=True, help="the Parquet file to write"
+    )
+    apply.add_argument("--calibrator", metavar="NAME", help="which, if several were fitted")
+    apply.add_argument(
+        "--source", help="whose fit, if DIR has several jobs: a source or a job's id"
+    )
     about = "show versions and devices, and check every kernel on each device"
     doctor = commands.add_parser("doctor", help=about, description=f"{about.capitalize()}.")
-    return parser, {"run": run, "demo": demo, "doctor": doctor}
+    return parser, {"run": run, "demo": demo, "apply": apply, "doctor": doctor}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -96,7 +114,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "torch" not in sys.modules:
         _size_thread_pools()
     try:
-        return {"run": _run, "demo": _demo, "doctor": _doctor}[words[0]](options)
+        return {"run": _run, "demo": _demo, "apply": _apply, "doctor": _doctor}[words[0]](options)
     except (InputError, OSError) as error:
         from calsweep import terminal
 
@@ -141,6 +159,15 @@ def _is_path(word: str) -> bool:
         return True
     # A hive path that does not exist, such as model=a/test.parquet, is a path all the same.
     return "/" in word and "." not in found[1] and not found[1].endswith("path")
+
+
+def _apply(options: argparse.Namespace) -> int:
+    from calsweep import terminal
+    from calsweep.apply import apply
+
+    choice = options.calibrator, options.source
+    terminal.applied(apply(options.results, options.path, options.out, *choice, options.words))
+    return 0
 
 
 def _doctor(_: argparse.Namespace) -> int:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from calsweep import limits, storage
+from calsweep.compare.find import Sources
 from calsweep.config import keys
 from calsweep.config.compose import Variant
 from calsweep.config.schema import Config
@@ -25,6 +26,7 @@ class Job(NamedTuple):
     config: Config
     captures: dict[str, str]
     swept: dict[str, Any]
+    baseline: paths.Match | None  # if it is a source
 
     @property
     def id(self) -> str:
@@ -89,7 +91,7 @@ def plan_jobs(
         name: as_key(array, fields.field(name)).to_pylist() for name, array in constants.items()
     }
 
-    jobs = []
+    jobs, everyone = [], Sources([draft.match for draft in drafts.values()])
     for index, (job, (match, variant)) in enumerate(drafts.items()):
         own = {name: column[index] for name, column in values.items()}
         identity = Identity(
@@ -102,6 +104,7 @@ def plan_jobs(
                 dataclasses.replace(variant.config, data=data),
                 match.captures,
                 variant.swept,
+                everyone.baseline_of(match, variant.config),
             )
         )
     return jobs

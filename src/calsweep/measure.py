@@ -1,28 +1,29 @@
 """The sweep inside a job: every slice × calibrator × binning × metric, into result rows."""
 
+import functools
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from calsweep import binning, limits
-from calsweep.bootstrap import Bootstrap, Sample
+from calsweep import limits
+from calsweep.bootstrap import Bootstrap
+from calsweep.compare.baseline import Comparer
 from calsweep.config.schema import Config
+from calsweep.fit.calibrators import Calibrators
 from calsweep.fit.temperature import TemperatureFits
 from calsweep.metrics import METRICS
-from calsweep.metrics.estimate import Estimate
-from calsweep.metrics.temperature import estimate_temperature
+from calsweep.metrics.estimate import Estimate, Reading
+from calsweep.metrics.temperature import read_temperature
 from calsweep.metrics.within_bins import accuracy_limits
 from calsweep.monitor import Monitor
 from calsweep.read.dataset import Dataset
-from calsweep.read.keys import Keys
+from calsweep.readings import Gauge, Readings
 from calsweep.results.tables import JobTables
-from calsweep.score import Rows, Scored
+from calsweep.score import NONE
 from calsweep.slices import WHOLE, Slice, count_slices, each_slice
-from calsweep.tally import Bins, Means, tally_bins
+from calsweep.tally import Bins
 
 _FEWEST_IN_TAIL = 5  # replicates beyond each end of an interval
 
@@ -43,97 +44,101 @@ def plan_slices(dataset: Dataset, config: Config) -> int:
 
 def measure(
     dataset: Dataset,
-    fits: TemperatureFits | None,
-    rows: Rows,
+    fits: Calibrators | None,
+    gauge: Gauge,
+    comparer: Comparer | None,
     slices: int,
     config: Config,
     monitor: Monitor,
 ) -> JobTables:
-    bootstrap = Bootstrap(
-        config.bootstrap, bool(config.data.id), dataset.to_evaluate.predictions.device
-    )
+    rows, bootstrap = gauge.rows, gauge.bootstrap
     tables = JobTables(dict(zip(config.data.by, dataset.models.values, strict=True)))
     if 0 < bootstrap.resamples * (1 - bootstrap.level) / 2 < _FEWEST_IN_TAIL - 1e-9:
         monitor.warn(
             f"{bootstrap.resamples:,} resamples are too few to place the ends of intervals at the "
             f"level {bootstrap.level:g}. Raise bootstrap.resamples."
         )
-    widths = {
-        is_identity: binning.equal_width(config.binning, edges)
-        for is_identity, edges in ((True, rows.stored_edges), (False, binning.exact_edges))
-    }
     advance, unseen = monitor.task("measure", slices), set(range(dataset.models.size))
     for each in each_slice(rows.keys, dataset.models.size, config.slices):
-        sample = _sample(bootstrap, rows.keys, each)
-        for calibrator, everywhere in rows.scored.items():
-            if calibrator.name == "temperature" and not (fits and fits.fitted[each.model]):
-                continue
-            scored = Scored(*_take(everywhere, each))
-            masses = binning.equal_mass(config.binning, scored.confidence, sample.weights)
-            where = {"model": each.model, "slice_by": each.by, "slice": each.value}
-            where |= {"calibrator": calibrator.name, "fixed_t": calibrator.fixed_t}
-            _add_metrics(tables, Means(sample, scored, rows.worst_brier), config, where)
-            for bins in tally_bins(sample, scored, widths[calibrator.is_identity] + masses):
-                binned = where | {"scheme": bins.binning.scheme, "bins": bins.binning.bins}
-                _add_metrics(tables, bins, config, binned)
-                _add_bins(tables, bins, binned)
+        _add_slice(tables, each, gauge, comparer)
         unseen.discard(each.model)
         advance(1)
     for model in sorted(unseen):
-        monitor.warn(f"No rows{dataset.of_model(model)} are left to evaluate.")
+        monitor.warn(f"No rows{dataset.models.describe(model)} are left to evaluate.")
     if fits:
-        _add_temperatures(tables, fits, bootstrap)
+        if "temperature" in config.calibrators:
+            _add_temperatures(tables, fits.temperature, bootstrap)
         _add_calibrators(tables, fits, dataset, config)
     return tables
 
 
-def _sample(bootstrap: Bootstrap, keys: Keys, each: Slice) -> Sample:
-    chosen = slice(None) if each.rows is None else each.rows
-    return Sample(
-        bootstrap, keys.unit[chosen], None if keys.weight is None else keys.weight[chosen]
-    )
+def _add_slice(tables: JobTables, each: Slice, gauge: Gauge, comparer: Comparer | None) -> None:
+    level, size, uncalibrated = gauge.bootstrap.level, each.size(gauge.rows.keys), None
+    for calibrator in sorted(gauge.rows.calibrators_of(each.model), key=lambda one: one != NONE):
+        where = {"model": each.model, "slice_by": each.by, "slice": each.value}
+        where |= {"calibrator": calibrator.name, "fixed_t": calibrator.fixed_t}
+        readings = gauge.read(each, calibrator, functools.partial(_add_bins, tables, where))
+        for figure, reading in readings.items():
+            tables.metrics.add(
+                **where, **figure._asdict(), n=size, **reading.estimate(level)._asdict()
+            )
+        if calibrator == NONE:
+            uncalibrated = readings
+        elif uncalibrated is not None:
+            against = {"compared": "calibrator", "baseline": NONE.name, "n": size}
+            _add_differences(tables, where | against, readings, uncalibrated, level)
+        if comparer and (paired := comparer.pair(each, calibrator, readings)):
+            against = {"compared": "model", "baseline": paired.baseline, "n": paired.rows}
+            _add_differences(tables, where | against, paired.ours, paired.theirs, level)
 
 
-def _take(columns: Sequence[Tensor], each: Slice) -> Sequence[Tensor]:
-    if each.rows is None:
-        return columns
-    rows = torch.from_numpy(each.rows).to(columns[0].device)
-    return [column.index_select(0, rows) for column in columns]
-
-
-def _add_metrics(
-    tables: JobTables, tally: Means | Bins, config: Config, where: dict[str, Any]
+def _add_differences(
+    tables: JobTables, where: dict[str, Any], ours: Readings, theirs: Readings, level: float
 ) -> None:
-    for name in config.metrics:
-        if name in METRICS and isinstance(tally, METRICS[name].tally):
-            estimate = METRICS[name].estimate(tally)
-            tables.metrics.add(**where, metric=name, n=tally.sample.rows, **estimate._asdict())
+    for figure in filter(theirs.__contains__, ours):
+        estimate = ours[figure].minus(theirs[figure]).estimate(level)
+        verdict = _verdict(estimate, METRICS[figure.metric].better)
+        tables.comparisons.add(**where, **figure._asdict(), **estimate._asdict(), verdict=verdict)
 
 
-def _add_bins(tables: JobTables, bins: Bins, where: dict[str, Any]) -> None:
-    totals, (_, count, edges, _) = bins.observed, bins.binning
+def _verdict(difference: Estimate, better: str | None) -> str | None:
+    if better is None or difference.ci_low is None or difference.ci_high is None:
+        return None
+    if difference.ci_low <= 0 <= difference.ci_high:
+        return "inconclusive"
+    return "better" if (difference.ci_low > 0) == (better == "higher") else "worse"
+
+
+def _add_bins(tables: JobTables, where: dict[str, Any], bins: Bins) -> None:
+    totals, (scheme, count, edges, _) = bins.observed, bins.binning
     columns = np.full((6, count), np.nan)  # NaN is written as null
     columns[:2] = 0
     columns[:4, bins.filled] = bins.counts, totals.weight, *(totals[1:] / totals.weight)
     if bins.sample.bootstrap.resamples:
         columns[4:, bins.filled] = accuracy_limits(bins)
     names = "n", "weight", "confidence", "accuracy", "ci_low", "ci_high"
-    place = {"bin": np.arange(count), "low": edges[:-1], "high": edges[1:]}
+    place = {
+        "scheme": scheme,
+        "bins": count,
+        "bin": np.arange(count),
+        "low": edges[:-1],
+        "high": edges[1:],
+    }
     tables.bins.add(**where, **place, **dict(zip(names, columns, strict=True)))
 
 
 def _add_temperatures(tables: JobTables, fits: TemperatureFits, bootstrap: Bootstrap) -> None:
     keys, used = fits.keys.where(fits.used), torch.from_numpy(fits.used).to(bootstrap.device)
     derivatives = [d if fits.used.all() else d[used] for d in (fits.slope, fits.curvature)]
-    estimates = {
-        model: Estimate(1 / fits.betas[model, 0]) for model in np.flatnonzero(fits.fitted).tolist()
+    readings = {
+        model: Reading(1 / fits.betas[model, 0]) for model in np.flatnonzero(fits.fitted).tolist()
     }
     for each in each_slice(keys, len(fits.betas), []):
         if bootstrap.resamples and fits.determined[each.model]:
-            slope, curvature = _take(derivatives, each)
+            slope, curvature = each.take(derivatives)
             beta, skew = fits.betas[each.model, 0], fits.skew[each.model]
-            estimates[each.model] = estimate_temperature(
-                beta, _sample(bootstrap, keys, each), slope, curvature, skew
+            readings[each.model] = read_temperature(
+                beta, each.sample(keys, bootstrap), slope, curvature, skew
             )
     where = {
         "calibrator": "temperature",
@@ -141,12 +146,13 @@ def _add_temperatures(tables: JobTables, fits: TemperatureFits, bootstrap: Boots
         "slice": WHOLE,
         "metric": "temperature",
     }
-    for model, estimate in estimates.items():
+    for model, reading in readings.items():
+        estimate = reading.estimate(bootstrap.level)
         tables.metrics.add(model=model, **where, n=fits.rows[model, 0], **estimate._asdict())
 
 
 def _add_calibrators(
-    tables: JobTables, fits: TemperatureFits, dataset: Dataset, config: Config
+    tables: JobTables, fits: Calibrators, dataset: Dataset, config: Config
 ) -> None:
     assert dataset.to_fit is not None
     split = config.split
@@ -154,17 +160,15 @@ def _add_calibrators(
         "path": dataset.to_fit.predictions.source.name,
         "column": f"{split.column}={split.fit}",
     }
-    for model in np.flatnonzero(fits.fitted).tolist():
-        for column, fold in enumerate([None, *dataset.fold_names]):
-            if not fits.in_use[model, column]:
-                continue
+    for name, own in fits.by_name.items():
+        for (model, column), fit in own.items():
             tables.calibrators.add(
                 model=model,
-                calibrator="temperature",
+                calibrator=name,
                 fitted_on=fitted_on.get(dataset.method, "other folds" if column else "all rows"),
-                held_out_fold=fold,
-                n=fits.rows[model, column],
-                parameters=json.dumps({"temperature": 1 / fits.betas[model, column]}),
-                converged=fits.converged[model, column],
-                at_bound=fits.at_bound[model, column],
+                held_out_fold=dataset.fold_names[column - 1] if column else None,
+                n=fit.rows,
+                parameters=json.dumps(fit.parameters),
+                converged=fit.converged,
+                at_bound=fit.at_bound,
             )

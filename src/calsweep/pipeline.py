@@ -1,6 +1,7 @@
 """One job, from its source to its tables."""
 
 import contextlib
+import dataclasses
 import datetime
 import json
 from collections.abc import Iterator
@@ -10,14 +11,17 @@ import pyarrow as pa
 import torch
 
 from calsweep import devices, machine, resume
+from calsweep.compare.baseline import Baseline, Comparer
 from calsweep.config.schema import Config
 from calsweep.errors import counted
-from calsweep.fit.temperature import TemperatureFits, fit_temperatures
+from calsweep.fit.calibrators import Calibrators, fit_calibrators
+from calsweep.fit.temperature import TemperatureFits
+from calsweep.inputs import Inputs
 from calsweep.kernels.check import require_sound
 from calsweep.measure import measure, plan_slices
 from calsweep.monitor import Monitor
 from calsweep.read.dataset import Dataset, open_dataset
-from calsweep.read.source import Source
+from calsweep.readings import Gauge, check_support
 from calsweep.results.tables import JobTables
 from calsweep.score import Rows, score_rows
 
@@ -44,30 +48,54 @@ def _within_the_given_cores() -> Iterator[None]:
 
 @_torch_as_it_starts()
 @_within_the_given_cores()
-def run_job(
-    source: Source, fit_source: Source | None, config: Config, monitor: Monitor
-) -> JobTables:
+def run_job(inputs: Inputs, config: Config, monitor: Monitor) -> JobTables:
     started = _now()
-    with monitor.stage("read"):
-        device = devices.choose_device(config.device, source.resident)
-        dataset = open_dataset(source, fit_source, config, device, monitor)
-        slices = plan_slices(dataset, config)
-        _vet_device(dataset, config, monitor)
-    with monitor.stage("fit"):
-        fits = fit_temperatures(dataset, config, monitor)
-    with monitor.stage("score"):
-        rows = score_rows(dataset, fits, config, monitor)
+    dataset, slices, fits, gauge = _score(inputs, config, monitor)
     with monitor.stage("measure"):
-        tables = measure(dataset, fits, rows, slices, config, monitor)
-    settings = _settings(config, dataset.to_evaluate.predictions.layout.role)
+        comparer = _comparer(inputs, gauge, config, monitor)
+        tables = measure(dataset, fits, gauge, comparer, slices, config, monitor)
     tables.jobs.add(
         status="done",
         started=started,
-        fingerprint=resume.fingerprint(source, fit_source),
-        **settings,
-        **_account(dataset, fits, rows, monitor),
+        fingerprint=inputs.fingerprint,
+        **_settings(config, gauge.rows.layout.role),
+        **_account(dataset, fits.temperature if fits else None, gauge.rows, monitor),
     )
     return tables
+
+
+def _score(
+    inputs: Inputs, config: Config, monitor: Monitor
+) -> tuple[Dataset, int, Calibrators | None, Gauge]:
+    with monitor.stage("read"):
+        device = devices.choose_device(config.device, inputs.source.resident)
+        dataset = open_dataset(inputs.source, inputs.fit_source, config, device, monitor)
+        check_support(dataset.to_evaluate, config)
+        slices = plan_slices(dataset, config)
+        _vet_device(dataset, config, monitor)
+    with monitor.stage("fit"):
+        fits = fit_calibrators(dataset, config, monitor)
+    with monitor.stage("score"):
+        rows = score_rows(dataset, fits, config, monitor)
+    return dataset, slices, fits, Gauge(rows, config, device)
+
+
+# A sweep's jobs mostly share their baseline, so the last one stays until `forget_baseline`.
+_baseline: dict[object, Baseline] = {}
+forget_baseline = _baseline.clear
+
+
+def _comparer(inputs: Inputs, gauge: Gauge, config: Config, monitor: Monitor) -> Comparer | None:
+    if config.compare.baseline is None or inputs.is_baseline:
+        return None
+    if (other := inputs.baseline) is None:
+        return Comparer(gauge, None, config, monitor)
+    settings = dataclasses.replace(config, data=dataclasses.replace(config.data, path=None))
+    key = other.source.name, other.fingerprint, repr(settings)
+    if (found := _baseline.get(key)) is None:
+        forget_baseline()
+        found = _baseline[key] = Baseline(_score(other, config, Monitor())[-1], config)
+    return Comparer(gauge, found, config, monitor)
 
 
 def failed_job(config: Config, error: str) -> JobTables:

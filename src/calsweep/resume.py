@@ -1,13 +1,11 @@
 """What a job records of its config and input, and whether a stored job is still current."""
 
-import hashlib
 import json
 from typing import Any
 
 from calsweep.config import keys
 from calsweep.config.schema import Config
 from calsweep.errors import without_secrets
-from calsweep.read.source import Source
 
 # These change no result. What the path leads to is in the job's id and fingerprint.
 _INCIDENTAL = ("data.path", "device", "memory_gb", "resume")
@@ -23,14 +21,11 @@ def recorded_config(config: Config, role: str | None = None) -> str:
     data, split = settings["data"], settings["split"]
     data["path"] = data["path"] and list(map(without_secrets, data["path"]))
     split["fit_path"] = split["fit_path"] and without_secrets(split["fit_path"])
+    if isinstance(baseline := config.compare.baseline, str):
+        settings["compare"]["baseline"] = without_secrets(baseline)
     if role:
         data |= dict.fromkeys({"logits", "probs", "confidence"} - {role})
     return json.dumps(settings)
-
-
-def fingerprint(source: Source, fit_source: Source | None) -> str | None:
-    both = [each.fingerprint for each in (source, fit_source) if each]
-    return source.fingerprint and hashlib.sha256(str(both).encode()).hexdigest()[:32]
 
 
 def gives_the_same(recorded: str, config: Config, role: str) -> bool:

@@ -9,6 +9,7 @@ class Purpose(enum.IntEnum):
     WEIGHTS = 2
     PHANTOM = 3
     NOISE = 4
+    OUTCOMES = 5
 
 
 def seed_for(purpose: Purpose, seed: int) -> int:

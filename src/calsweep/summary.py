@@ -13,6 +13,7 @@ from calsweep.slices import WHOLE
 _MOST_ROWS = 24
 _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
+_TELLING = ("ece", "brier", "nll")  # of differences; Brier tells close models apart best
 
 Row = dict[str, Any]
 Cells = dict[tuple[str, ...], dict[str, Text]]  # by a row's labels, then by column
@@ -35,6 +36,36 @@ def summarise(metrics: pl.DataFrame, width: int) -> list[Text]:
         styles = [_Style(True, 4), _Style(True, 3), *styles]
     for style in styles:
         lines = list(_tables(metrics, style))
+        if all(line.cell_len <= width for line in lines):
+            break
+    return lines
+
+
+def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
+    """Each model against the baseline, or else a single model's calibrators against none."""
+    keys = comparisons.columns[2 : comparisons.columns.index("calibrator")]
+    judged = comparisons.filter(pl.col("verdict").is_not_null())
+    shown, title = judged.filter(compared="model"), "Less the baseline"
+    if shown.is_empty():
+        shown, title = judged.filter(pl.col("calibrator") != "fixed"), "Less uncalibrated"
+        if shown.is_empty() or shown.n_unique(["job", *keys]) > 1:
+            return []
+        keys = []
+    elif not keys or shown.n_unique(["source", *keys]) > shown.n_unique(keys):
+        keys = ["source", *keys]
+    present = shown["metric"].unique(maintain_order=True).to_list()
+    metrics = [name for name in _TELLING if name in present] or present
+    for count in 2, 1:
+        cells: Cells = {}
+        own = shown.filter(pl.col("metric").is_in(metrics[:count]))
+        firsts = own.unique(
+            ["job", *keys, "calibrator", "fixed_t", "metric"], keep="first", maintain_order=True
+        )
+        for row in firsts.iter_rows(named=True):
+            label = (*(str(row[key]) for key in keys), _calibrator_name(row))
+            figure = Text.assemble(_figure(row, _Style(False, 4), "+"), f" {row['verdict']}")
+            cells.setdefault(label, {})[_metric_name(row)] = figure
+        lines = list(_table(title, [*keys, "calibrator"], cells))
         if all(line.cell_len <= width for line in lines):
             break
     return lines
@@ -126,9 +157,11 @@ def _calibrator_name(row: Row) -> str:
     return f"T={row['fixed_t']:g}" if row["fixed_t"] else str(row["calibrator"])
 
 
-def _figure(row: Row, style: _Style) -> Text:
+def _figure(row: Row, style: _Style, sign: str = "") -> Text:
+    if row["value"] is None:
+        return Text("undefined", "dim")
     value, low, high = (
-        f"{row[name] or 0:.{style.digits}f}" for name in ("value", "ci_low", "ci_high")
+        f"{row[name] or 0:{sign}.{style.digits}f}" for name in ("value", "ci_low", "ci_high")
     )
     return (
         Text(value) if row["ci_low"] is None else Text.assemble(value, (f" [{low}, {high}]", "dim"))

@@ -13,6 +13,7 @@ from calsweep.cluster import LAUNCHERS, slurm
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, counted
 from calsweep.jobs import plan_jobs
+from calsweep.pipeline import forget_baseline
 from calsweep.results.folder import Folder
 
 StrPath = str | os.PathLike[str]
@@ -74,6 +75,7 @@ class Sweep:
         try:
             yield
         finally:
+            forget_baseline()
             if self._is_dated:
                 with contextlib.suppress(OSError):
                     os.removedirs(self.folder.place.path)

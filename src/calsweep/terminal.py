@@ -12,11 +12,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from calsweep.apply import Applied
 from calsweep.attempt import Outcome, Watcher, describe, is_foreseen
-from calsweep.errors import InputError, counted
+from calsweep.errors import InputError, counted, listing
 from calsweep.storage.place import Place
 from calsweep.storage.remote import RemotePlace
-from calsweep.summary import printable, summarise
+from calsweep.summary import printable, summarise, summarise_differences
 from calsweep.sweep import Sweep
 
 _PATIENCE = 0.5  # seconds before a progress bar is worth showing
@@ -36,6 +37,17 @@ def _note(message: str) -> None:
 def _say(kind: str, style: str, message: str) -> None:
     Console(stderr=True).print(
         Text.assemble((f"{kind}: ", style), printable(message)), soft_wrap=True
+    )
+
+
+def applied(done: Applied) -> None:
+    if done.invalid:
+        _say("warning", "yellow", f"Left null: {counted(done.invalid, 'invalid prediction')}.")
+    print(
+        printable(
+            f"Wrote {counted(done.rows, 'row')} to {done.target}, with {listing(done.columns)} "
+            f"under the calibrator {done.fit.calibrator} of {done.fit.source}."
+        )
     )
 
 
@@ -81,13 +93,15 @@ def _report(outcome: Outcome, named: bool) -> None:
 
 
 def _show_results(outcomes: Sequence[Outcome]) -> None:
-    if not (parts := [outcome.metrics for outcome in outcomes if outcome.metrics is not None]):
+    if not (parts := [outcome.shown for outcome in outcomes if outcome.shown]):
         return
-    console, table = (
-        Console(highlight=False),
-        pl.DataFrame(pa.concat_tables(parts).combine_chunks()),
+    table, comparisons = (
+        pl.DataFrame(pa.concat_tables(part[name] for part in parts).combine_chunks())
+        for name in ("metrics", "comparisons")
     )
-    for line in summarise(table, console.width if sys.stdout.isatty() else _PIPED_WIDTH):
+    console = Console(highlight=False)
+    width = console.width if sys.stdout.isatty() else _PIPED_WIDTH
+    for line in [*summarise(table, width), *summarise_differences(comparisons, width)]:
         console.print(line, soft_wrap=True)
     if table["ci_low"].is_not_null().any():
         levels = {outcome.job.config.bootstrap.level for outcome in outcomes}

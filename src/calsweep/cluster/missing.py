@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from calsweep import limits, storage
-from calsweep.attempt import Inputs, Outcome, Watcher, already_done
+from calsweep.attempt import Outcome, Watcher, already_done, inputs_of
 from calsweep.jobs import Job
 from calsweep.results.folder import Folder
 
@@ -28,10 +28,10 @@ def missing_jobs(jobs: Sequence[Job], folder: Folder, watcher: Watcher) -> list[
     def look_at(job: Job) -> Outcome | Missing:
         size = 0
         with contextlib.suppress(Exception):  # its worker will meet the fault too, and report it
-            inputs = Inputs.of(job)
+            inputs = inputs_of(job)
             if skipped := already_done(job, inputs, folder):
                 return skipped
-            size = sum(source.size for source in inputs if source)
+            size = sum(source.size for source in inputs.sources)
         return Missing(job, _SECONDS_A_JOB + size / _BYTES_A_SECOND)
 
     far = folder.place.is_remote or storage.is_uri(jobs[0].path)

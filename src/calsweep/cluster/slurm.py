@@ -38,7 +38,11 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
             "cluster=slurm, but Slurm's commands are not on the PATH. Run this on a login node, or "
             "set cluster=local."
         )
-    in_configs = (each for c in configs for each in (*(c.data.path or []), c.split.fit_path or ""))
+    in_configs = (
+        str(each)
+        for c in configs
+        for each in (*(c.data.path or []), c.split.fit_path, c.compare.baseline)
+    )
     for place in map(storage.locate, {*paths, *in_configs}):
         if isinstance(place, RemotePlace) and place.has_secret:
             raise InputError(

@@ -16,7 +16,7 @@ from calsweep import limits
 from calsweep.config import keys
 from calsweep.errors import InputError, without_secrets
 
-_PATH_KEYS = ("data.path", "split.fit_path", "cluster.logs")
+_PATH_KEYS = ("data.path", "split.fit_path", "compare.baseline", "cluster.logs")
 
 
 class Point(NamedTuple):

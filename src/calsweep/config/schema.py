@@ -54,6 +54,17 @@ class Bootstrap:
 
 
 @dataclass
+class Histogram:
+    bins: int
+    scheme: str
+
+
+@dataclass
+class Compare:
+    baseline: Any  # a value, a list of them, or a path
+
+
+@dataclass
 class Cluster:
     """conf/cluster/ gives values to the keys that each launcher reads."""
 
@@ -83,10 +94,12 @@ class Config:
     split: Split
     calibrators: list[str]
     temperatures: list[float]
+    histogram: Histogram
     binning: Binning
     metrics: list[str]
     slices: list[list[str]]
     bootstrap: Bootstrap
+    compare: Compare
     device: str
     memory_gb: Any  # a number, or "auto"
     resume: bool
@@ -96,3 +109,6 @@ class Config:
     # the dotted keys that the user set, and those among them that differ from the default.
     given: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
     changed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
+
+    def fits_any(self) -> bool:
+        return bool(set(self.calibrators) - {"none", "fixed"})

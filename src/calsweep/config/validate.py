@@ -9,6 +9,7 @@ from calsweep import limits
 from calsweep.config import keys
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, suggestion
+from calsweep.fit.curves import CURVES
 from calsweep.metrics import METRICS
 
 _LARGEST_SEED = 2**59
@@ -17,7 +18,8 @@ _FEWEST_BUCKETS = 16
 _CHOICES: dict[str, Collection[str]] = {
     "data.target": ("auto", "top", "positive"),
     "data.invalid": ("error", "drop"),
-    "calibrators": ("none", "temperature", "fixed"),
+    "calibrators": ("none", "temperature", "fixed", "vector", *CURVES),
+    "histogram.scheme": ("width", "mass"),
     "binning.scheme": ("width", "mass"),
     "binning.closed": ("right", "left"),
     "metrics": (*METRICS, "temperature"),
@@ -27,6 +29,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "split.seed": (0, _LARGEST_SEED),
     "temperatures": (limits.LOWEST_TEMPERATURE, limits.HIGHEST_TEMPERATURE),
     "binning.bins": (1, limits.BINS),
+    "histogram.bins": (1, limits.BINS),
     "bootstrap.resamples": (0, limits.RESAMPLES),
     "bootstrap.seed": (0, _LARGEST_SEED),
     "bootstrap.buckets": (_FEWEST_BUCKETS, limits.BUCKETS),
@@ -134,6 +137,16 @@ def _check_sweep(config: Config) -> None:
         _require(fitted, config, "calibrators", "include temperature for the metric of that name")
 
     binning, bootstrap = config.binning, config.bootstrap
+    if "classwise_ece" in config.metrics:
+        _require(
+            "width" in binning.scheme, config, "binning.scheme", "include width for classwise_ece"
+        )
+        limits.enforce(
+            max(binning.bins), limits.CLASSWISE_BINS, "Bins of classwise_ece", "Use fewer."
+        )
+    if isinstance(config.compare.baseline, list):
+        is_whole = len(config.compare.baseline) == len(config.data.by) > 0
+        _require(is_whole, config, "compare.baseline", "have one value for each column of data.by")
     _require(0 < bootstrap.level < 1, config, "bootstrap.level", "lie between 0 and 1, as 0.95")
     _require(bootstrap.resamples != 1, config, "bootstrap.resamples", "be 0, or 2 or more")
     fewer = "Split the list over several runs."

@@ -55,6 +55,12 @@ def fold_groups(keys: Keys, dataset: Dataset) -> npt.NDArray[np.int32]:
     return keys.model if keys.fold is None else keys.model * len(dataset.fold_names) + keys.fold
 
 
+def learns_from(keys: Keys, dataset: Dataset) -> Mask:
+    """[1 + folds, n]: the rows that each of a model's fits may see."""
+    left_out = np.arange(-1, len(dataset.fold_names))[:, None]
+    return np.ones((1, len(keys)), np.bool_) if keys.fold is None else keys.fold != left_out
+
+
 class _Passes:
     def __init__(self, dataset: Dataset, part: Part, monitor: Monitor) -> None:
         self._part, self._monitor, self.count = part, monitor, 0
@@ -71,7 +77,7 @@ class _Passes:
         self._used = torch.empty(len(keys), dtype=torch.bool, device=self._device)
         self.dropped: Mask = np.zeros(0, np.bool_)
         # For each fit, the folds that it learns from.
-        self.learns_from = np.vstack(
+        self.folds_of_fit = np.vstack(
             [np.ones(self._folds), 1 - np.eye(self._folds)[: len(dataset.fold_names)]]
         )
 
@@ -109,12 +115,12 @@ class _Passes:
     def rows_by_fit(self, chosen: Mask) -> npt.NDArray[np.int64]:
         groups = self._host_groups if chosen.all() else self._host_groups[chosen]
         by_group = np.bincount(groups, minlength=self._models * self._folds)
-        return by_group.reshape(self._models, self._folds) @ self.learns_from.T.astype(np.int64)
+        return by_group.reshape(self._models, self._folds) @ self.folds_of_fit.T.astype(np.int64)
 
 
-def fit_temperatures(dataset: Dataset, config: Config, monitor: Monitor) -> TemperatureFits | None:
-    if (part := dataset.to_fit) is None:
-        return None
+def fit_temperatures(
+    dataset: Dataset, part: Part, config: Config, monitor: Monitor
+) -> TemperatureFits:
     passes = _Passes(dataset, part, monitor)
     first = passes.run(np.tile(FIRST_BETAS, (dataset.models.size, 1)))
     if not passes.dropped.all():
@@ -123,14 +129,12 @@ def fit_temperatures(dataset: Dataset, config: Config, monitor: Monitor) -> Temp
     fitted = _fittable(valid_rows, dataset, config, monitor)
     in_use = fitted[:, None] & (valid_rows < valid_rows[:, :1])
     in_use[:, 0] = fitted
-    search = Search(np.einsum("jf,mfkd->mjkd", passes.learns_from, first))
+    search = Search(np.einsum("jf,mfkd->mjkd", passes.folds_of_fit, first))
     while True:
-        sums = np.einsum("jf,mfjd->mjd", passes.learns_from, passes.run(search.probes))
+        sums = np.einsum("jf,mfjd->mjd", passes.folds_of_fit, passes.run(search.probes))
         search.step(sums)
         if search.converged.all() or passes.count >= _MOST_PASSES:
             break
-    if part.predictions is not dataset.to_evaluate.predictions:
-        part.predictions.stream.release()
 
     determined = fitted & (search.converged & ~search.at_bound & ~search.flat)[:, 0]
     fits = TemperatureFits(
@@ -147,7 +151,7 @@ def fit_temperatures(dataset: Dataset, config: Config, monitor: Monitor) -> Temp
         skew=np.divide(sums[:, 0, 3], sums[:, 0, 2], out=np.zeros(len(sums)), where=determined),
         dropped=int(passes.dropped.sum()),
     )
-    _warn(fits, search, dataset, monitor)
+    _warn(fits, search, dataset, config, monitor)
     return fits
 
 
@@ -159,10 +163,10 @@ def _fittable(
     evaluated = np.bincount(dataset.to_evaluate.keys.model, minlength=len(rows)) > 0
     for model in np.flatnonzero(evaluated & ~fitted).tolist():
         assert dataset.to_fit is not None
-        name, whose = dataset.to_fit.predictions.source.name, dataset.of_model(model)
+        name, whose = dataset.to_fit.predictions.source.name, dataset.models.describe(model)
         if dataset.method != "folds":
             raise InputError(
-                f"{name}: no valid rows{whose} are there to fit the temperature on. Add some, or "
+                f"{name}: no valid rows{whose} are there to fit calibrators on. Add some, or "
                 "set calibrators=none."
             )
         reason = f"all valid rows{whose} are in one unit or fold, too few to cross-fit on"
@@ -174,13 +178,19 @@ def _fittable(
     return fitted
 
 
-def _warn(fits: TemperatureFits, search: Search, dataset: Dataset, monitor: Monitor) -> None:
+def _warn(
+    fits: TemperatureFits, search: Search, dataset: Dataset, config: Config, monitor: Monitor
+) -> None:
     can_clip = dataset.to_evaluate.predictions.layout.role != "logits"
-    if impossible := int((~fits.used).sum()) - fits.dropped:
+    names = {"temperature": "The temperature", "vector": "Vector scaling"}
+    impossible = int((~fits.used).sum()) - fits.dropped
+    for name in [names[name] for name in config.calibrators if name in names and impossible]:
         monitor.warn(
-            f"The temperature is fitted without {counted(impossible, 'row')} whose label has "
+            f"{name} is fitted without {counted(impossible, 'row')} whose label has "
             "probability 0." + (" data.clip includes them." if can_clip else "")
         )
+    if "temperature" not in config.calibrators:
+        return
     findings = {
         f"is at its lower bound, {limits.LOWEST_TEMPERATURE:g}: next to no fit row is wrong": (
             search.at_bound & (search.betas > 1)
@@ -194,4 +204,4 @@ def _warn(fits: TemperatureFits, search: Search, dataset: Dataset, monitor: Moni
         holds = anywhere & fits.in_use
         for model in np.flatnonzero(holds.any(axis=1)).tolist():
             which = "" if holds[model, 0] else f", in {counted(holds[model].sum(), 'fold')},"
-            monitor.warn(f"The temperature{dataset.of_model(model)}{which} {finding}.")
+            monitor.warn(f"The temperature{dataset.models.describe(model)}{which} {finding}.")

@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from calsweep.metrics import binned, means
+from calsweep.metrics import (
+    baselines,
+    binned,
+    classwise,
+    decomposition,
+    floor,
+    means,
+    ranking,
+    unbinned,
+)
 from calsweep.metrics.estimate import Metric
 
 METRICS: dict[str, Metric[Any]] = {
@@ -14,4 +23,19 @@ METRICS: dict[str, Metric[Any]] = {
     "ece": binned.ECE,
     "rmsce": binned.RMSCE,
     "mce": binned.MCE,
+    "debiased_rmsce": binned.DEBIASED_RMSCE,
+    "ece_floor": floor.ECE_FLOOR,
+    "calibration_p": floor.CALIBRATION_P,
+    "classwise_ece": classwise.CLASSWISE_ECE,
+    "sweep_ece": unbinned.SWEEP_ECE,
+    "smooth_ece": unbinned.SMOOTH_ECE,
+    "ks": unbinned.KS,
+    "miscalibration": decomposition.MISCALIBRATION,
+    "discrimination": decomposition.DISCRIMINATION,
+    "uncertainty": decomposition.UNCERTAINTY,
+    "auroc": ranking.AUROC,
+    "aurc": ranking.AURC,
+    "augrc": ranking.AUGRC,
+    "majority_accuracy": baselines.MAJORITY_ACCURACY,
+    "brier_skill": baselines.BRIER_SKILL,
 }

@@ -8,20 +8,20 @@ import numpy as np
 
 from calsweep.bootstrap import Floats
 from calsweep.metrics.estimate import (
-    Interval,
+    Draws,
     Metric,
-    few_units_stretch,
+    excess_of_sum,
+    signs,
+    stretch,
     tail,
-    upper_quantile,
     with_phantom,
 )
 from calsweep.metrics.within_bins import clopper_pearson, effective_rows, spread_of
-from calsweep.tally import Bins, BinTotals
+from calsweep.tally.bins import Bins
+from calsweep.tally.levels import BinTotals
 
-_CLEAR_SIGN = 2.5  # standard errors from zero, beyond which a bin's sign is taken as known
 
-
-def _deltas(totals: BinTotals) -> Floats:
+def deltas(totals: BinTotals) -> Floats:
     return np.asarray(totals.residual / totals.weight.sum(axis=-1, keepdims=True))
 
 
@@ -37,7 +37,7 @@ def ece(totals: BinTotals) -> Floats:
 
 def rmsce(totals: BinTotals) -> Floats:
     """√(Σ share_b·gap_b²)."""
-    return np.asarray(np.sqrt((_deltas(totals) * _gaps(totals)).sum(axis=-1)))
+    return np.asarray(np.sqrt((deltas(totals) * _gaps(totals)).sum(axis=-1)))
 
 
 def mce(totals: BinTotals) -> Floats:
@@ -53,43 +53,45 @@ def _unseen_noise(bins: Bins, only_thin: bool) -> Floats:
     return np.asarray(bins.sample.bootstrap.normals(len(scale)) * scale)
 
 
-def _stretch(bins: Bins) -> float:
-    """For the lower ends, which have no phantom. Of m units, replicates show (m − 1)/(m + 1) of
-    the variance. Few plain rows need no such help, as their bins are thin."""
-    if bins.sample.is_plain:
-        return 1
-    units = max(2, bins.observed.weight.sum() / bins.sample.unit_weight)
-    return float(few_units_stretch(units, bins.sample) * np.sqrt((units + 1) / (units - 1)))
+def _ece_draws(bins: Bins, value: float) -> Draws:
+    sample, delta, starred = bins.sample, deltas(bins.observed), deltas(bins.replicates)
+    high = with_phantom(starred @ signs(delta), bins.replicates.weight.sum(axis=-1), 1, sample)
+    noise = _unseen_noise(bins, only_thin=True) / sample.weight
+    low = value - excess_of_sum(delta, stretch(sample) * (starred - delta) + noise)
+    return Draws(ece(bins.replicates), low, high)
 
 
-def _ece_interval(bins: Bins) -> Interval:
-    sample, delta, starred = bins.sample, _deltas(bins.observed), _deltas(bins.replicates)
-    sign = np.where(delta < 0, -1.0, 1.0)
-    weight = bins.replicates.weight.sum(axis=-1)
-    high = upper_quantile(with_phantom((starred * sign).sum(axis=-1), weight, 1, sample), sample)
-
-    # Noise adds to ECE in every bin whose sign is in doubt, so there it counts in absolute value.
-    noise = _unseen_noise(bins, only_thin=True) / bins.observed.weight.sum()
-    error = _stretch(bins) * (starred - delta) + noise
-    clear = np.abs(delta) > _CLEAR_SIGN * error.std(axis=0)
-    excess = np.where(clear, sign * error, np.abs(error)).sum(axis=-1)
-    return max(0, float(ece(bins.observed)) - upper_quantile(excess, sample)), high
-
-
-def _rmsce_interval(bins: Bins) -> Interval:
-    sample, replicates = bins.sample, bins.replicates
-    weight = replicates.weight.sum(axis=-1)
-    high = upper_quantile(with_phantom(rmsce(replicates) ** 2, weight, 1, sample), sample)
-
-    # The noise is set against the observed weights, as a replicate's can be all but zero.
-    noise = _unseen_noise(bins, only_thin=False) / bins.observed.weight
-    noisy = (replicates.weight * (_gaps(replicates) + noise) ** 2).sum(axis=-1) / weight
-    square = float(rmsce(bins.observed)) ** 2
-    excess = _stretch(bins) * upper_quantile(noisy - square, sample)
-    return max(0, square - excess) ** 0.5, high**0.5
+def _rmsce_draws(bins: Bins, _: float) -> Draws:
+    sample, observed, replicates = bins.sample, bins.observed, bins.replicates
+    plain, weight = rmsce(replicates), replicates.weight.sum(axis=-1)
+    # RMSCE is the length of these terms. The noise is set against the observed weights, as a
+    # replicate's can be all but zero.
+    noise = _unseen_noise(bins, only_thin=False) / observed.weight
+    terms = np.sqrt(observed.weight / sample.weight) * _gaps(observed)
+    starred = np.sqrt(replicates.weight.clip(min=0) / weight[:, None]) * (_gaps(replicates) + noise)
+    square = terms @ terms
+    excess = stretch(sample) * (np.square(2 * terms - starred).sum(axis=-1) - square)
+    high = with_phantom(plain**2, weight, 1, sample)
+    return Draws(plain, np.sqrt(np.maximum(0, square - excess)), np.sqrt(high))
 
 
-def _mce_interval(bins: Bins) -> Interval:
+def debiased_rmsce(totals: BinTotals, rows: Floats) -> Floats:
+    """RMSCE less what noise adds to each bin's square (Kumar, Liang and Ma 2019)."""
+    accuracy = totals.outcome / np.where(totals.weight > 0, totals.weight, np.inf)
+    has_pair = rows > 1 + 1e-9
+    squares = _gaps(totals) ** 2 - accuracy * (1 - accuracy) / np.where(has_pair, rows - 1, 1)
+    mean = (totals.weight * squares * has_pair).sum(axis=-1) / totals.weight.sum(axis=-1)
+    return np.where(has_pair.any(), np.sqrt(np.maximum(0, mean)), np.nan)
+
+
+def _debiased_draws(bins: Bins, value: float) -> Draws:
+    """It estimates what RMSCE does, so it has that interval."""
+    plain = debiased_rmsce(bins.replicates, bins.effective_counts)
+    return _rmsce_draws(bins, value)._replace(plain=plain)
+
+
+def _mce_draws(bins: Bins, _: float) -> Draws:
+    """Its limits are not resampled, so nothing of them cancels in a difference."""
     totals, spread, chance = bins.observed, spread_of(bins), tail(bins.sample)
     confidence, accuracy = totals.confidence / totals.weight, totals.outcome / totals.weight
     rows = effective_rows(bins, spread, spread.residual)
@@ -97,9 +99,16 @@ def _mce_interval(bins: Bins) -> Interval:
     low, high = clopper_pearson(accuracy, rows, chance / len(rows))
     least = np.maximum(confidence - high, low - confidence).max()
     low, high = clopper_pearson(accuracy, rows, chance)
-    return max(0, float(least)), float(np.maximum(confidence - low, high - confidence).max())
+    plain, most = mce(bins.replicates), np.maximum(confidence - low, high - confidence).max()
+    return Draws(plain, np.full_like(plain, max(0, least)), np.full_like(plain, most))
 
 
-ECE = Metric(Bins, ece, _ece_interval)
-RMSCE = Metric(Bins, rmsce, _rmsce_interval)
-MCE = Metric(Bins, mce, _mce_interval)
+ECE = Metric(Bins, lambda bins: ece(bins.observed), _ece_draws, "lower")
+RMSCE = Metric(Bins, lambda bins: rmsce(bins.observed), _rmsce_draws, "lower")
+MCE = Metric(Bins, lambda bins: mce(bins.observed), _mce_draws, "lower")
+DEBIASED_RMSCE = Metric(
+    Bins,
+    lambda bins: debiased_rmsce(bins.observed, bins.effective_counts),
+    _debiased_draws,
+    "lower",
+)

@@ -1,49 +1,100 @@
 """A number with its interval, and the arithmetic that all intervals share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 from scipy import special
 
 from calsweep.bootstrap import Floats, Sample
-from calsweep.tally import Bins, Means
 
-Tally = TypeVar("Tally", Means, Bins)
+
+class _OfSample(Protocol):
+    @property
+    def sample(self) -> Sample: ...
+
+
+Tally = TypeVar("Tally", bound=_OfSample)
 Interval = tuple[float, float]
 
 _ROUNDING = 1e-12
 # Where a row's value has no bound, the phantom goes this far beyond the worst that was seen.
 BEYOND_SEEN = 1.5
+_CLEAR = 2.5  # standard errors, beyond which a sign or a rank is taken as known
 
 
 class Estimate(NamedTuple):
-    value: float
+    value: float | None
     ci_low: float | None = None
     ci_high: float | None = None
     stderr: float | None = None
 
 
+class Draws(NamedTuple):
+    """Replicates [R] of a figure. An interval ends at a quantile of `low` and one of `high`.
+
+    All three move with the replicate's own error, so what two figures share cancels between them.
+    """
+
+    plain: Floats
+    low: Floats
+    high: Floats
+
+
+class Reading(NamedTuple):
+    value: float  # NaN where it is undefined
+    draws: Draws | None = None
+    bounds: Interval = (-math.inf, math.inf)
+
+    def minus(self, other: "Reading") -> "Reading":
+        """The paired difference: its low end is this one's low less the other's high."""
+        ours, theirs, (least, most) = self.draws, other.draws, self.bounds
+        paired = None
+        if ours is not None and theirs is not None:
+            paired = Draws(
+                ours.plain - theirs.plain, ours.low - theirs.high, ours.high - theirs.low
+            )
+        return Reading(self.value - other.value, paired, (least - most, most - least))
+
+    def estimate(self, level: float) -> Estimate:
+        value, (least, most) = self.value, self.bounds
+        if self.draws is None:
+            return Estimate(None if math.isnan(value) else value)
+        low, high = (
+            -_upper_quantile(-self.draws.low, level),
+            _upper_quantile(self.draws.high, level),
+        )
+        # Replicates that never vary, as with a single unit, say nothing of the error.
+        spread = float(self.draws.plain.std(ddof=1))
+        stderr = spread if spread > _ROUNDING * max(1, abs(value)) else None
+        return Estimate(value, min(max(low, least), value), max(min(high, most), value), stderr)
+
+
 @dataclass(frozen=True)
 class Metric(Generic[Tally]):
     tally: type[Tally]
-    value: Callable[[Any], Floats]  # of the tally's totals, with or without a replicate axis
-    interval: Callable[[Tally], Interval]
+    value: Callable[[Tally], float | Floats]
+    draws: Callable[[Tally, float], Draws] | None  # given the value; None if it has no interval
+    better: Literal["lower", "higher"] | None
+    bounds: Interval = (0, 1)
 
-    def estimate(self, tally: Tally) -> Estimate:
-        value = float(self.value(tally.observed))
-        if not tally.sample.bootstrap.resamples or np.isinf(value):
-            return Estimate(value)
-        return with_interval(value, self.interval(tally), self.value(tally.replicates))
+    def read(self, tally: Tally) -> Reading:
+        value = float(self.value(tally))
+        if self.draws is None or not tally.sample.bootstrap.resamples or not math.isfinite(value):
+            return Reading(value)
+        return Reading(value, self.draws(tally, value), self.bounds)
 
 
-def with_interval(value: float, interval: Interval, replicates: Floats) -> Estimate:
-    # Replicates that never vary, as with a single unit, say nothing of the error.
-    spread = float(replicates.std(ddof=1))
-    stderr = spread if spread > _ROUNDING * max(1, abs(value)) else None
-    return Estimate(value, min(interval[0], value), max(interval[1], value), stderr)
+def _upper_quantile(replicates: Floats, level: float) -> float:
+    """The (R + 1)(1 + level)/2-th smallest replicate, interpolated."""
+    place = min((len(replicates) + 1) * (1 + level) / 2, len(replicates)) - 1
+    below = int(place)
+    above = min(below + 1, len(replicates) - 1)
+    ordered = np.partition(replicates, [below, above])
+    return float(ordered[below] + (place - below) * (ordered[above] - ordered[below]))
 
 
 def tail(sample: Sample) -> float:
@@ -57,17 +108,17 @@ def few_units_stretch(units: npt.ArrayLike, sample: Sample) -> Floats:
     return np.asarray(special.stdtrit(freedom, tail(sample)) / special.ndtri(tail(sample)))
 
 
-def upper_quantile(replicates: Floats, sample: Sample) -> float:
-    """The (R + 1)(1 − tail)-th smallest replicate, interpolated."""
-    place = min((len(replicates) + 1) * (1 - tail(sample)), len(replicates)) - 1
-    below = int(place)
-    above = min(below + 1, len(replicates) - 1)
-    ordered = np.partition(replicates, [below, above])
-    return float(ordered[below] + (place - below) * (ordered[above] - ordered[below]))
+def stretch(sample: Sample) -> float:
+    """For the errors behind a lower end. Of m units, replicates show (m − 1)/(m + 1) of the
+    variance. Few plain rows need no such help, as noise or a phantom is added for them."""
+    if sample.is_plain:
+        return 1
+    units = max(2, sample.weight / sample.unit_weight)
+    return float(few_units_stretch(units, sample) * np.sqrt((units + 1) / (units - 1)))
 
 
-def lower_quantile(replicates: Floats, sample: Sample) -> float:
-    return -upper_quantile(-replicates, sample)
+def phantom_weight(sample: Sample) -> Floats:
+    return sample.unit_weight * sample.bootstrap.phantom
 
 
 def with_phantom(mean: Floats, weight: Floats, worst: float, sample: Sample) -> Floats:
@@ -76,5 +127,21 @@ def with_phantom(mean: Floats, weight: Floats, worst: float, sample: Sample) -> 
     Resampling sees no variance where no error was observed. The phantom stands for what the
     sample may have missed. For a proportion of plain rows it gives the Clopper–Pearson limits.
     """
-    phantom = sample.unit_weight * sample.bootstrap.phantom
+    phantom = phantom_weight(sample)
     return (mean * weight + worst * phantom) / (weight + phantom)
+
+
+def signs(terms: Floats) -> Floats:
+    return np.where(terms < 0, -1.0, 1.0)
+
+
+def excess_of_sum(terms: Floats, errors: Floats) -> Floats:
+    """How much errors [R, B] may have added to Σ|terms|. Where a sign is in doubt, any does."""
+    clear = np.abs(terms) > _CLEAR * errors.std(axis=0)
+    return np.asarray(np.where(clear, -signs(terms) * errors, np.abs(errors)).sum(axis=-1))
+
+
+def excess_of_largest(terms: Floats, errors: Floats) -> Floats:
+    """How much errors [R, B] may have added to max(terms). Any term near it may be the largest."""
+    behind = np.maximum(0, terms.max() - terms - _CLEAR * errors.std(axis=0).max())
+    return np.asarray((-errors - behind).max(axis=-1))

@@ -1,37 +1,37 @@
 """Metrics that are weighted means over rows."""
 
+import math
 from collections.abc import Callable
+from typing import Literal
 
 from calsweep.bootstrap import Floats
-from calsweep.metrics.estimate import (
-    BEYOND_SEEN,
-    Interval,
-    Metric,
-    lower_quantile,
-    upper_quantile,
-    with_phantom,
-)
-from calsweep.tally import Means, Totals
+from calsweep.metrics.estimate import BEYOND_SEEN, Draws, Interval, Metric, with_phantom
+from calsweep.tally.means import Means, Totals
 
 
 def _mean_of(
-    total: Callable[[Totals], Floats], extremes: Callable[[Means], Interval]
+    total: Callable[[Totals], Floats],
+    better: Literal["lower", "higher"] | None,
+    bounds: Interval,
+    worst: Callable[[Means], float] | None = None,
 ) -> Metric[Means]:
-    """`extremes` gives the least and the most that a row can score: one phantom for each end."""
+    """Each end has a phantom at a bound, or for the upper at `worst`."""
 
-    def value(totals: Totals) -> Floats:
+    def mean(totals: Totals) -> Floats:
         return total(totals) / totals.weight
 
-    def interval(means: Means) -> Interval:
-        replicates, weight, sample = value(means.replicates), means.replicates.weight, means.sample
-        low, high = (with_phantom(replicates, weight, worst, sample) for worst in extremes(means))
-        return lower_quantile(low, sample), upper_quantile(high, sample)
+    def draws(means: Means, _: float) -> Draws:
+        plain, weight = mean(means.replicates), means.replicates.weight
+        ends = bounds[0], worst(means) if worst else bounds[1]
+        return Draws(plain, *(with_phantom(plain, weight, end, means.sample) for end in ends))
 
-    return Metric(Means, value, interval)
+    return Metric(Means, lambda means: mean(means.observed), draws, better, bounds)
 
 
-ACCURACY = _mean_of(lambda totals: totals.correct, lambda _: (0, 1))
-CONFIDENCE = _mean_of(lambda totals: totals.confidence, lambda _: (0, 1))
-GAP = _mean_of(lambda totals: totals.confidence - totals.outcome, lambda _: (-1, 1))
-NLL = _mean_of(lambda totals: totals.nll, lambda means: (0, BEYOND_SEEN * means.worst_nll))
-BRIER = _mean_of(lambda totals: totals.brier, lambda means: (0, means.worst_brier))
+ACCURACY = _mean_of(lambda totals: totals.correct, "higher", (0, 1))
+CONFIDENCE = _mean_of(lambda totals: totals.confidence, None, (0, 1))
+GAP = _mean_of(lambda totals: totals.confidence - totals.outcome, None, (-1, 1))
+NLL = _mean_of(
+    lambda totals: totals.nll, "lower", (0, math.inf), lambda means: BEYOND_SEEN * means.worst_nll
+)
+BRIER = _mean_of(lambda totals: totals.brier, "lower", (0, 2), lambda means: means.worst_brier)

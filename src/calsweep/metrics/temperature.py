@@ -5,18 +5,12 @@ from torch import Tensor
 
 from calsweep import limits
 from calsweep.bootstrap import Floats, Sample
-from calsweep.metrics.estimate import (
-    BEYOND_SEEN,
-    Estimate,
-    lower_quantile,
-    upper_quantile,
-    with_interval,
-)
+from calsweep.metrics.estimate import BEYOND_SEEN, Draws, Reading, phantom_weight
 
 
-def estimate_temperature(
+def read_temperature(
     beta: float, sample: Sample, slope: Tensor, curvature: Tensor, skew: float
-) -> Estimate:
+) -> Reading:
     """Each replicate's T is one step from the fit towards the root of its own slope.
 
     The phantom is one more unit that pulls harder than any row does, one way or the other.
@@ -26,16 +20,15 @@ def estimate_temperature(
     weights, slopes, _ = sums.resample()[:, 0]
     # The derivatives were taken a hair's breadth from the minimum, so their mean is taken out.
     pull = (slopes - weights * total_slope / weight) / total_curvature
-    phantom = BEYOND_SEEN * sample.unit_weight * sample.bootstrap.phantom / total_curvature
+    phantom = BEYOND_SEEN * phantom_weight(sample) / total_curvature
 
     def temperatures(pulls: Floats) -> Floats:
         return np.clip(
             _stretch(pulls, skew) / beta, limits.LOWEST_TEMPERATURE, limits.HIGHEST_TEMPERATURE
         )
 
-    low = lower_quantile(temperatures(pull + phantom * float(slope.min())), sample)
-    high = upper_quantile(temperatures(pull + phantom * float(slope.max())), sample)
-    return with_interval(1 / beta, (low, high), temperatures(pull))
+    low, high = (temperatures(pull + phantom * float(end)) for end in (slope.min(), slope.max()))
+    return Reading(1 / beta, Draws(temperatures(pull), low, high))
 
 
 def _stretch(pull: Floats, skew: float) -> Floats:

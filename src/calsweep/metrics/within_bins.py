@@ -8,7 +8,7 @@ from scipy import special
 
 from calsweep.bootstrap import Floats
 from calsweep.metrics.estimate import few_units_stretch, tail
-from calsweep.tally import Bins
+from calsweep.tally.bins import Bins
 
 _FEWEST_UNITS = 5  # with the rarer outcome, for a bin's observed variance to be believed
 _FEWEST_CLUSTERS = 20  # the same, for a cluster to be believed to be worth more than a row

@@ -23,6 +23,17 @@ class Groups(NamedTuple):
     values: list[pa.Array]  # for each column, its value in each group
     size: int
 
+    def names(self) -> list[tuple[str | None, ...]]:
+        """Each group's values as text, which other files would spell alike."""
+        return list(zip(*(texts(column).to_pylist() for column in self.values), strict=True)) or [
+            ()
+        ]
+
+    def describe(self, model: int) -> str:
+        """Words that say which model a message is about, if there are several."""
+        values = ", ".join(repr(column[model].as_py()) for column in self.values)
+        return f" of the model {values}" if values else ""
+
 
 def encode(column: pa.ChunkedArray) -> Coded:
     if pa.types.is_null(column.type):

@@ -13,13 +13,13 @@ from calsweep.errors import InputError
 from calsweep.monitor import Monitor
 from calsweep.read import splits
 from calsweep.read.budget import cache_budget
-from calsweep.read.coded import Groups, encode, texts
+from calsweep.read.coded import Groups, encode
 from calsweep.read.keys import Keys, key_columns, read_columns, read_folds, read_keys
 from calsweep.read.layout import find_layout
 from calsweep.read.predictions import Predictions
 from calsweep.read.screen import Screen
 from calsweep.read.source import Source
-from calsweep.read.units import random_folds
+from calsweep.read.units import random_folds, units_by_id
 
 
 class Part(NamedTuple):
@@ -35,11 +35,6 @@ class Dataset:
     method: splits.Method
     models: Groups
     fold_names: list[str]  # empty unless cross-fitting
-
-    def of_model(self, model: int) -> str:
-        """Words that say which model a message is about, if there are several."""
-        values = ", ".join(repr(column[model].as_py()) for column in self.models.values)
-        return f" of the model {values}" if values else ""
 
 
 def open_dataset(
@@ -58,12 +53,15 @@ def open_dataset(
     split_column = split.column if method == "column" else None
     fold_column = split.fold_column if method == "folds" else None
     slice_columns = [column for crossed in config.slices for column in crossed]
+    wants_truth = config.compare.baseline is not None or "majority_accuracy" in config.metrics
+    has_truth = wants_truth and layout.role == "confidence" and data.label in source.names
     others: dict[str, Sequence[str | None]] = {
         "slices": slice_columns,
         "split.column": [split_column],
         "split.fold_column": [fold_column],
+        "data.label": [data.label if has_truth else None],
     }
-    columns = read_columns(source, {**key_columns(layout, data), **others})
+    columns = read_columns(source, others | key_columns(layout, data))
 
     screen = Screen(source, drops=data.invalid == "drop")
     to_fit = to_evaluate = screen.kept
@@ -72,6 +70,8 @@ def open_dataset(
         screen.ignore(~(to_fit | to_evaluate))
     keys, models = read_keys(columns, layout, data, screen)
     keys = dataclasses.replace(keys, slices={name: encode(columns[name]) for name in slice_columns})
+    if has_truth:
+        keys = dataclasses.replace(keys, truth=units_by_id([columns[data.label]]))
 
     fold_names: list[str] = []
     if fold_column:
@@ -112,15 +112,11 @@ def _open_fit_source(
     columns = read_columns(source, key_columns(layout, config.data))
     keys, own_models = read_keys(columns, layout, config.data, screen)
 
-    numbers = {name: number for number, name in enumerate(_names(models))}
-    as_evaluated = np.array([numbers.get(name, -1) for name in _names(own_models)], np.int32)
+    numbers = {name: number for number, name in enumerate(models.names())}
+    as_evaluated = np.array([numbers.get(name, -1) for name in own_models.names()], np.int32)
     keys = dataclasses.replace(keys, model=as_evaluated.take(keys.model))
     predictions = Predictions(source, layout, config, other.device, cache_bytes)
     return Part(predictions, keys.where(screen.kept & (keys.model >= 0)), screen.dropped)
-
-
-def _names(models: Groups) -> list[tuple[str | None, ...]]:
-    return list(zip(*(texts(column).to_pylist() for column in models.values), strict=True)) or [()]
 
 
 def _require_rows(keys: Keys, screen: Screen) -> Keys:

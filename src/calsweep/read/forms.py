@@ -37,6 +37,10 @@ class Form(ABC):
     def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores: ...
 
     @abstractmethod
+    def probabilities(self, prepared: Tensor) -> Tensor:
+        """Of every class, uncalibrated, [n, K]."""
+
+    @abstractmethod
     def complaint(self, row: Tensor) -> str:
         """What is wrong with an invalid row that holds no NaN, and the way out."""
 
@@ -54,6 +58,12 @@ class Form(ABC):
         return self._on_target(
             kernels.for_device(logits.device).score(logits, labels, betas, groups), labels
         )
+
+    def scores_of(self, logits: Tensor, labels: Tensor) -> Scores:
+        """Of logits as they are."""
+        one = torch.ones((1, 1), dtype=torch.float64, device=logits.device)
+        scores = kernels.for_device(one.device).score(logits, labels, one, torch.zeros_like(labels))
+        return self._on_target(scores, labels)
 
     def _on_target(self, scores: Scores, labels: Tensor) -> Scores:
         """The kernel speaks of the top class of a vector, and the input may ask for otherwise."""
@@ -85,11 +95,10 @@ class Logits(Form):
         return self.data.clip is not None
 
     def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
-        one = torch.ones((1, 1), dtype=torch.float64, device=prepared.device)
-        scores = kernels.for_device(one.device).score(
-            prepared, labels, one, torch.zeros_like(labels)
-        )
-        return self._on_target(scores, labels)
+        return self.scores_of(prepared, labels)
+
+    def probabilities(self, prepared: Tensor) -> Tensor:
+        return prepared.softmax(1, dtype=working_dtype(prepared.dtype))
 
     def complaint(self, row: Tensor) -> str:
         return f"every logit is -inf, so no class is possible. {MEND_OR_DROP}"
@@ -130,6 +139,9 @@ class Probabilities(Form):
         confidence = prepared[:, 1] if self.layout.positive else largest
         nll = 0 - of_label.log().T
         return Scores(confidence.double()[None], nll, brier[None], top == labels, largest.isnan())
+
+    def probabilities(self, prepared: Tensor) -> Tensor:
+        return prepared.clamp(min=0)
 
     def complaint(self, row: Tensor) -> str:
         as_logits = (
@@ -180,6 +192,9 @@ class Probability(Form):
         brier = (prepared - is_one.to(prepared.dtype)).square_()
         correct = (prepared > 0.5) == is_one
         return Scores(confidence[None], nll[None], brier[None], correct, prepared.isnan())
+
+    def probabilities(self, prepared: Tensor) -> Tensor:
+        return torch.stack([1 - prepared.double(), prepared.double()], 1)
 
     def complaint(self, row: Tensor) -> str:
         value = float(row)

@@ -31,6 +31,7 @@ class Keys:
     unit: Units
     weight: npt.NDArray[np.float64] | None
     fold: Codes | None = None
+    truth: Units | None = None  # beside a confidence, whose `label` is being right: the true class
     slices: dict[str, Coded] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:

@@ -20,7 +20,7 @@ _ARROW_FLOATS = {torch.float32: pa.float32(), torch.float64: pa.float64()}
 
 
 class MemorySource:
-    name = "<memory>"
+    name, size = "<memory>", 0
     fingerprint: str | None = None
 
     def __init__(self, table: Any, arrays: Mapping[str, Any]) -> None:

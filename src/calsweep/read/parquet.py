@@ -65,6 +65,18 @@ class _Shard:
                 stream, metadata=self.metadata, page_checksum_verification=True, **options
             )
 
+    def streamed(self, columns: int) -> contextlib.AbstractContextManager[pq.ParquetFile]:
+        remote = self.path.is_remote * _REMOTE_BUFFERS_BYTES // columns
+        return self.open(pre_buffer=False, buffer_size=max(_BUFFER_BYTES, remote))
+
+    def decoded_size(self) -> int:
+        """Roughly. Dictionaries and runs can make the stored size far less."""
+        groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
+        chunks = (group.column(leaf) for group in groups for leaf in range(group.num_columns))
+        return (
+            sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks) or 1
+        )
+
     def type_of(self, column: str) -> pa.DataType | None:
         places = self.schema.get_all_field_indices(column)
         if len(places) > 1:
@@ -120,10 +132,7 @@ class _Shard:
         step: int,
     ) -> Iterator[Block]:
         start, stop = span
-        buffer_size = max(
-            _BUFFER_BYTES, self.path.is_remote * _REMOTE_BUFFERS_BYTES // len(columns)
-        )
-        with self.open(pre_buffer=False, buffer_size=buffer_size) as file:
+        with self.streamed(len(columns)) as file:
             for batch in file.iter_batches(step, groups, columns, use_threads=False):
                 if batch.num_rows:
                     yield from blocks.to_blocks(start, [batch[name] for name in columns])
@@ -223,6 +232,32 @@ class ParquetSource:
                 if not pieces or pieces[-1].stop != start + shard.rows:
                     raise OSError("its row groups do not hold the rows that its footer counts")
         return pieces
+
+    @property
+    def files(self) -> list[str]:
+        return [shard.path.resolved for shard in self._shards]
+
+    def tables(
+        self, kept: Sequence[str], predictions: Sequence[str], size: int
+    ) -> Iterator[pa.Table]:
+        """Whole rows, about `size` bytes at a time. The kept columns have one type throughout."""
+        kinds = {}
+        for name in kept:
+            stored = {s.schema.field(name).type if name in s.names else None for s in self._shards}
+            agreed = self.type_of(name)
+            kinds[name] = agreed if len(stored) > 1 or None in stored else stored.pop()
+        for shard in self._shards:
+            step = max(1, min(size * shard.rows // shard.decoded_size(), size // 64))
+            with shard.streamed(len(shard.names)) as file:
+                for batch in file.iter_batches(step, use_threads=False):
+                    columns = {
+                        name: pa.repeat(value, len(batch))
+                        for name, value in shard.partitions.items()
+                    }
+                    columns |= dict(zip(batch.schema.names, batch.columns, strict=True))
+                    if len(batch):
+                        own = {name: columns[name].cast(kind) for name, kind in kinds.items()}
+                        yield pa.table(own | {name: columns[name] for name in predictions})
 
     def locate(self, row: int) -> tuple[str, int]:
         index = bisect.bisect_right(self._starts, row) - 1

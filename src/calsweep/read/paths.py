@@ -115,22 +115,21 @@ def _as_regex(pattern: str) -> tuple[list[str], re.Pattern[str]]:
     return names, re.compile("".join(parts), re.DOTALL)
 
 
-def find_fit_source(typed: str, captures: dict[str, str]) -> str:
-    """The one source that split.fit_path names for a job with these captures."""
+def find_one(key: str, typed: str, captures: dict[str, str]) -> str:
+    """The one source that a setting names for a job with these captures."""
 
     def captured(found: re.Match[str]) -> str:
         if found[1] not in captures:
-            raise InputError(
-                f"split.fit_path uses {found[0]}, but PATH's captures are {listing(captures)}."
-            )
+            raise InputError(f"{key} uses {found[0]}, but PATH's captures are {listing(captures)}.")
         return captures[found[1]]
 
     filled = typed if os.path.exists(typed) else _CAPTURE.sub(captured, typed)
-    matches = find_sources(filled)
+    try:
+        matches = find_sources(filled)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
     if len(matches) > 1:
-        raise InputError(
-            f"split.fit_path={filled} matches {len(matches)} sources. Name one file or folder."
-        )
+        raise InputError(f"{key}={filled} matches {len(matches)} sources. Name one file or folder.")
     return matches[0].path
 
 

@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     at: slice  # of the keys that are being scanned
     prepared: Tensor  # see Form.prepare
     labels: Tensor
+    lengths: Tensor | None  # of rows that were padded
 
 
 class Predictions:
@@ -131,7 +132,10 @@ class Predictions:
             lengths = np.ones(len(values), np.int32)
         on_device = None if lengths is None else torch.from_numpy(lengths).to(self.device)
         return Batch(
-            at, self.form.prepare(values, on_device), torch.from_numpy(labels).to(self.device)
+            at,
+            self.form.prepare(values, on_device),
+            torch.from_numpy(labels).to(self.device),
+            on_device,
         )
 
     def _screen(self, faults: Faults, keys: Keys, at: slice, invalid: Mask, block: Block) -> None:

@@ -30,6 +30,7 @@ class Piece(NamedTuple):
 class Source(Protocol):
     name: str
     rows: int
+    size: int  # stored bytes, or 0 in memory
     names: list[str]  # of the columns
     fingerprint: str | None  # changes when the data does
     resident: torch.device | None  # where its tensors are, if it is made of tensors

@@ -19,7 +19,7 @@ Method = Literal["path", "column", "folds", "whole"]
 
 def choose_method(source: Source, config: Config, monitor: Monitor) -> Method:
     """The first way that applies. "whole" evaluates every row and fits on none."""
-    split, fits = config.split, "temperature" in config.calibrators
+    split, fits = config.split, config.fits_any()
     if split.column and "split.column" in config.changed and not split.fit_path:
         require_column(source, split.column, "split.column")
     has_column = split.column in source.names
@@ -62,6 +62,6 @@ def split_by_column(column: pa.ChunkedArray, source: Source, config: Config) -> 
             )
         return rows
 
-    fits = "temperature" in config.calibrators
+    fits = config.fits_any()
     to_fit = rows_with(config.split.fit, "split.fit") if fits else np.zeros(len(column), np.bool_)
     return to_fit, rows_with(config.split.eval, "split.eval")

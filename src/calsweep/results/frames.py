@@ -15,6 +15,7 @@ class Results:
     metrics: pl.DataFrame
     bins: pl.DataFrame
     calibrators: pl.DataFrame
+    comparisons: pl.DataFrame
     jobs: pl.DataFrame
     path: Path | str | None
 

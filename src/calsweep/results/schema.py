@@ -11,21 +11,21 @@ _TEXT, _FLOAT, _INT = pa.string(), pa.float64(), pa.int64()
 _SAMPLE = {"calibrator": _TEXT, "fixed_t": _FLOAT, "slice_by": _TEXT, "slice": _TEXT}
 _BINNING = {"scheme": _TEXT, "bins": _INT}
 _INTERVAL = {"ci_low": _FLOAT, "ci_high": _FLOAT}
+_FIGURE = {
+    "metric": _TEXT,
+    **_BINNING,
+    "param": _FLOAT,
+    "n": _INT,
+    "value": _FLOAT,
+    **_INTERVAL,
+    "stderr": _FLOAT,
+}
 
 STAGES = ("read", "fit", "score", "measure")
 LEADING = {"job": _TEXT, "source": _TEXT}
 # Each table's own columns, which follow the leading ones and the key columns.
 TABLES: dict[str, dict[str, pa.DataType]] = {
-    "metrics": {
-        **_SAMPLE,
-        "metric": _TEXT,
-        **_BINNING,
-        "param": _FLOAT,
-        "n": _INT,
-        "value": _FLOAT,
-        **_INTERVAL,
-        "stderr": _FLOAT,
-    },
+    "metrics": {**_SAMPLE, **_FIGURE},
     "bins": {
         **_SAMPLE,
         **_BINNING,
@@ -47,6 +47,7 @@ TABLES: dict[str, dict[str, pa.DataType]] = {
         "converged": pa.bool_(),
         "at_bound": pa.bool_(),
     },
+    "comparisons": {**_SAMPLE, "compared": _TEXT, "baseline": _TEXT, **_FIGURE, "verdict": _TEXT},
     "jobs": {
         "status": _TEXT,
         "error": _TEXT,
@@ -65,8 +66,8 @@ TABLES: dict[str, dict[str, pa.DataType]] = {
     },
 }
 
-# The last two are kept free for the table of gates, so that no key column is ever renamed.
-_TAKEN = {*LEADING, *(name for table in TABLES.values() for name in table), "bound", "verdict"}
+# The last is kept free for the table of gates, so that no key column is ever renamed.
+_TAKEN = {*LEADING, *(name for table in TABLES.values() for name in table), "bound"}
 
 
 def key_names(wanted: Iterable[str]) -> list[str]:

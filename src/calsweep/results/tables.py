@@ -63,11 +63,11 @@ class JobTables:
     def __init__(self, models: Mapping[str, pa.Array]) -> None:
         """`models` has each data.by column's value for each model."""
         self._models = models
-        self.metrics, self.bins, self.calibrators, self.jobs = map(TableRows, schema.TABLES)
+        self._tables = list(map(TableRows, schema.TABLES))
+        self.metrics, self.bins, self.calibrators, self.comparisons, self.jobs = self._tables
 
     def build(self, identity: Identity) -> dict[str, pa.Table]:
-        tables = self.metrics, self.bins, self.calibrators, self.jobs
-        return {rows.name: rows.build(identity, self._models) for rows in tables}
+        return {rows.name: rows.build(identity, self._models) for rows in self._tables}
 
 
 def as_key(values: pa.Array, field: pa.Field) -> pa.Array:

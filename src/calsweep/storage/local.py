@@ -26,6 +26,9 @@ class LocalPlace(Place):
     def __truediv__(self, relative: str) -> Self:
         return type(self)(os.path.join(self.path, relative))
 
+    def beside(self, name: str) -> Self:
+        return type(self)(os.path.join(os.path.dirname(self.path), name))
+
     @property
     def absolute(self) -> str:
         return os.path.abspath(self.path)
@@ -53,6 +56,10 @@ class LocalPlace(Place):
 
     def read(self) -> bytes:
         return Path(self.path).read_bytes()
+
+    def create(self) -> pa.NativeFile:
+        os.makedirs(os.path.dirname(self.absolute), exist_ok=True)
+        return pa.OSFile(self.absolute, "wb")
 
     def write(self, content: bytes) -> None:
         os.makedirs(os.path.dirname(self.absolute), exist_ok=True)

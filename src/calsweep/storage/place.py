@@ -25,6 +25,10 @@ class Place(ABC):
     @abstractmethod
     def __truediv__(self, relative: str) -> Self: ...
 
+    @abstractmethod
+    def beside(self, name: str) -> Self:
+        """Another entry of the same folder."""
+
     @property
     def name(self) -> str:
         return self.path.rstrip("/").rpartition("/")[2]
@@ -58,6 +62,10 @@ class Place(ABC):
 
     @abstractmethod
     def read(self) -> bytes: ...
+
+    @abstractmethod
+    def create(self) -> pa.NativeFile:
+        """For writing from start to end."""
 
     @abstractmethod
     def write(self, content: bytes) -> None:

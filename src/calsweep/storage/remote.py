@@ -72,6 +72,9 @@ class RemotePlace(Place):
     def __truediv__(self, relative: str) -> Self:
         return self.at(f"{self.path}/{relative}")
 
+    def beside(self, name: str) -> Self:
+        return self.at(f"{self.path.rpartition('/')[0]}/{name}")
+
     def at(self, path: str) -> Self:
         return dataclasses.replace(self, path=path)
 
@@ -110,8 +113,11 @@ class RemotePlace(Place):
         with self._store.open_input_stream(self.path, compression=None) as stream:
             return bytes(stream.read())
 
+    def create(self) -> pa.NativeFile:
+        return self._store.open_output_stream(self.path, compression=None)
+
     def write(self, content: bytes) -> None:
-        with self._store.open_output_stream(self.path, compression=None) as stream:
+        with self.create() as stream:
             stream.write(content)
 
     def publish(self, target: Self) -> None:

@@ -1,73 +1,30 @@
-"""The fourth stage: from the rows of a sample to the sums that metrics are functions of."""
+"""Sums in the bins of one or many binnings."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from calsweep.binning import Binning, shared_cuts
 from calsweep.bootstrap import Floats, Sample, Sums
-from calsweep.score import Scored
-
-_CELL_DRAWS = 1 << 22  # cells × buckets or replicates, held at once for each column
-
-
-class Totals(NamedTuple):
-    """Weighted sums over a sample. Each is a number, or [R] for replicates."""
-
-    weight: Floats
-    confidence: Floats
-    outcome: Floats
-    correct: Floats
-    nll: Floats
-    brier: Floats
-
-
-class BinTotals(NamedTuple):
-    """Weighted sums in each bin. Each is [B], or has a leading axis of replicates or buckets."""
-
-    weight: Floats
-    confidence: Floats
-    outcome: Floats
-
-    @property
-    def residual(self) -> Floats:
-        return self.confidence - self.outcome
-
-
-class Means:
-    """What the metrics without bins are computed from."""
-
-    def __init__(self, sample: Sample, scored: Scored, worst_brier: float) -> None:
-        self.sample, self.worst_brier = sample, worst_brier
-        self._nll, self._sums = scored.nll, sample.sum(scored)
-        self.observed = Totals(*self._sums.by_bucket[:, 0].sum(axis=-1))
-
-    @functools.cached_property
-    def replicates(self) -> Totals:
-        return Totals(*self._sums.resample()[:, 0])
-
-    @property
-    def worst_nll(self) -> float:
-        """The worst NLL that was seen, or if that is less, the mean row's had it been wrong."""
-        mean = float(self.observed.nll / self.observed.weight)
-        if_wrong = -math.log(max(-math.expm1(-mean), np.finfo(float).eps))
-        return max(float(self._nll.max()), if_wrong)
+from calsweep.tally.levels import BinTotals, Levels
 
 
 @dataclass(frozen=True)
 class Bins:
     """What the metrics of one binning are computed from. Empty bins are left out."""
 
-    sample: Sample
+    levels: Levels
     binning: Binning
     filled: npt.NDArray[np.intp]  # the numbers of the bins that have rows
     _cells: "_Cells"
     _bounds: tuple[npt.NDArray[np.intp], npt.NDArray[np.intp]]  # each bin's first and stop cell
+
+    @property
+    def sample(self) -> Sample:
+        return self.levels.sample
 
     def _between(self, running: Floats) -> Floats:
         first, stop = self._bounds
@@ -76,6 +33,17 @@ class Bins:
     @functools.cached_property
     def counts(self) -> Floats:
         return self._between(self._cells.counts)[:, 0]
+
+    @functools.cached_property
+    def effective_counts(self) -> Floats:
+        """(Σw)²/Σw²: how many plain rows would give as steady a mean."""
+        if self.sample.weights is None:
+            return self.counts
+        firsts = (self.counts.cumsum() - self.counts).astype(np.intp)
+        shares = self.levels.ranked.weight / self.observed.weight.repeat(
+            self.counts.astype(np.intp)
+        )
+        return np.asarray(1 / np.add.reduceat(shares**2, firsts))
 
     @functools.cached_property
     def by_bucket(self) -> BinTotals:
@@ -118,12 +86,11 @@ def _running(cells: npt.NDArray[np.generic]) -> Floats:
     return running
 
 
-def tally_bins(sample: Sample, scored: Scored, binnings: Sequence[Binning]) -> Iterator[Bins]:
+def tally_bins(levels: Levels, binnings: Sequence[Binning]) -> Iterator[Bins]:
     """Tally and resample once on the union of the cuts, as far as memory allows."""
-    most_cells = _CELL_DRAWS // max(sample.bootstrap.buckets, sample.bootstrap.resamples)
-    for cuts, run in shared_cuts(binnings, most_cells):
-        cells = _Cells(sample.sum([scored.confidence, scored.outcome], cuts))
+    for cuts, run in shared_cuts(binnings, levels.sample.bootstrap.most_cells):
+        cells = _Cells(levels.sample.sum(levels.columns, cuts))
         for binning in run:
             bounds = np.concatenate([[0], cuts.searchsorted(binning.cuts) + 1, [len(cuts) + 1]])
             filled = np.flatnonzero(np.diff(cells.counts[bounds, 0]))
-            yield Bins(sample, binning, filled, cells, (bounds[filled], bounds[filled + 1]))
+            yield Bins(levels, binning, filled, cells, (bounds[filled], bounds[filled + 1]))

@@ -1,0 +1,200 @@
+"""`calsweep apply`: stream new predictions through a stored calibrator, into Parquet."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from calsweep import storage
+from calsweep.config.compose import compose
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, listing
+from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
+from calsweep.read import blocks, paths
+from calsweep.read.coded import Codes, encode, group
+from calsweep.read.forms import form_of
+from calsweep.read.layout import find_layout
+from calsweep.read.parquet import ParquetSource
+from calsweep.read.screen import bad_row
+from calsweep.read.source import Block
+from calsweep.results.folder import Folder
+from calsweep.results.stored_fit import StoredFit, find_fit
+from calsweep.storage.place import Place
+
+_GROUP_BYTES = 32 << 20
+
+
+class Applied(NamedTuple):
+    fit: StoredFit
+    target: Place
+    rows: int
+    invalid: int
+    columns: list[str]  # the new ones
+
+
+def apply(
+    results: str,
+    path: str,
+    out: str,
+    calibrator: str | None,
+    source: str | None,
+    overrides: Sequence[str],
+) -> Applied:
+    fit = find_fit(Folder(storage.locate(results)), calibrator, source)
+    rewriter = _Rewriter(
+        ParquetSource(paths.find_one("PATH", path, {})), fit, _config(fit, overrides)
+    )
+    target = storage.locate(out)
+    if target.resolved in rewriter.source.files or ((info := target.info()) and info.is_folder):
+        raise InputError(f"{target} is the input, or a folder. Name a new file with -o.")
+    with _written_whole(target) as stream, contextlib.ExitStack() as open_writer:
+        writer = None
+        for table in rewriter.tables():
+            writer = writer or open_writer.enter_context(
+                pq.ParquetWriter(stream, table.schema, use_dictionary=rewriter.kept)
+            )
+            writer.write_table(table)
+    return Applied(fit, target, rewriter.source.rows, rewriter.invalid, rewriter.added)
+
+
+def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
+    """The predictions are read as the fit's were, but for what the overrides say."""
+    ((config, _),) = compose(overrides)
+    if others := sorted(key for key in config.given if not key.startswith("data.")):
+        raise InputError(f"apply takes only settings under `data`, not {listing(others)}.")
+    roles = {"data.logits", "data.probs", "data.confidence"}
+    own = config.given | (roles if config.given & roles else set())
+    stored = {
+        key: value
+        for key, value in json.loads(fit.config)["data"].items()
+        if f"data.{key}" not in own
+    }
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **stored))
+
+
+@contextlib.contextmanager
+def _written_whole(target: Place) -> Iterator[pa.NativeFile]:
+    aside = target.beside(f".writing-{uuid.uuid4().hex}")
+    try:
+        with (aside / "part").create() as stream:
+            yield stream
+        (aside / "part").publish(target)
+    finally:
+        with contextlib.suppress(OSError):
+            aside.remove_tree()
+
+
+class _Rewriter:
+    def __init__(self, source: ParquetSource, fit: StoredFit, config: Config) -> None:
+        self.source, self._fit, self._data, self.invalid = source, fit, config.data, 0
+        layout = self._layout = find_layout(source, config)
+        self._form = form_of(layout, config.data)
+        fit.check(layout, source.name)
+        self.kept = [name for name in source.names if name not in layout.columns]
+        self.added = []
+        first = "confidence" if layout.role == "confidence" else "probs"
+        for name in [first, "top_class", "top_confidence"] if layout.is_vector else [first]:
+            while name in self.kept:
+                name = f"calibrated_{name}"
+            self.added.append(name)
+        self._by = (
+            config.data.by
+            if len(fit.models) > 1 or set(config.data.by) <= set(source.names)
+            else []
+        )
+        if missing := [name for name in self._by if name not in source.names]:
+            raise InputError(
+                f"{source.name}: there is no column {listing(missing)} to tell which of the "
+                f"{len(fit.models)} models' calibrators a row needs. Add it, or name it with "
+                "data.by."
+            )
+
+    def tables(self) -> Iterator[pa.Table]:
+        start = 0
+        for table in self.source.tables(self.kept, self._layout.columns, _GROUP_BYTES):
+            groups = self._models(table, start)
+            predictions = [table[name].combine_chunks() for name in self._layout.columns]
+            parts = [
+                self._rewrite(block, groups[block.start - start :][: len(block.values)])
+                for block in blocks.to_blocks(start, predictions)
+            ]
+            added = map(pa.chunked_array, zip(*parts, strict=True))
+            yield pa.table(
+                [*(table[name] for name in self.kept), *added], names=self.kept + self.added
+            )
+            start += len(table)
+
+    def _models(self, table: pa.Table, start: int) -> Codes:
+        if not self._by:
+            return np.zeros(len(table), np.int32)
+        found = group([encode(table[name]) for name in self._by])
+        numbers = {name: number for number, name in enumerate(self._fit.models)}
+        codes: Codes = np.array([numbers.get(name, -1) for name in found.names()], np.int32)[
+            found.codes
+        ]
+        if codes.min() < 0:
+            row = int(codes.argmin())
+            complaint = f"no calibrator was fitted for the rows{found.describe(found.codes[row])}."
+            raise bad_row(
+                self.source, self._by[0], start + row, f"{complaint} Leave them out, or fit one."
+            )
+        return codes
+
+    def _rewrite(self, block: Block, groups: Codes) -> list[pa.Array]:
+        values, lengths = (
+            block.values,
+            None if block.lengths is None else torch.from_numpy(block.lengths),
+        )
+        if values.ndim == 2 and values.shape[1] == 1:
+            lengths = torch.ones(len(values), dtype=torch.int32) if lengths is None else lengths
+            values = torch.nn.functional.pad(values, (0, 1), value=-math.inf)
+        if self._layout.is_vector:
+            self._fit.check_classes(values.shape[1], False, self.source.name)
+        prepared = self._form.prepare(values, lengths)
+        plain = self._form.stored_scores(prepared, torch.zeros(len(values), dtype=torch.int32))
+        if plain.invalid.any() and self._data.invalid == "error":
+            row = int(plain.invalid.int().argmax())
+            own = values[row] if lengths is None else values[row, : lengths[row]]
+            complaint = (
+                self._form.explain(own) if own.numel() else "the prediction is null or empty."
+            )
+            raise bad_row(self.source, self._layout.columns[0], block.start + row, complaint)
+        self.invalid += int(plain.invalid.sum())
+        seen = Uncalibrated(self._form, prepared, lengths, plain.confidence[0])
+        calibrated = calibrate(self._fit.calibrator, list(self._fit.models.values()), groups, seen)
+        return self._as_arrays(calibrated, lengths, plain.invalid.numpy())
+
+    def _as_arrays(
+        self, calibrated: Calibrated, lengths: Tensor | None, invalid: Any
+    ) -> list[pa.Array]:
+        logits, chosen, confidence = calibrated
+        probabilities = logits.double().softmax(1)
+        if not self._layout.is_vector:
+            is_stated = confidence is not None and self._layout.positive
+            return [
+                pa.array(np.asarray(confidence if is_stated else probabilities[:, 1]), mask=invalid)
+            ]
+        if chosen is None or confidence is None or self._layout.positive:
+            confidence, chosen = probabilities.max(1)
+        rows, classes = logits.shape
+        counts = np.where(invalid, 0, classes if lengths is None else lengths.numpy())
+        flat = probabilities.to(logits.dtype).numpy()
+        flat = (
+            flat.ravel()
+            if counts.sum() == rows * classes
+            else flat[np.arange(classes) < counts[:, None]]
+        )
+        offsets = np.append(0, counts.cumsum()).astype(np.int32)
+        return [
+            pa.ListArray.from_arrays(offsets, flat, mask=pa.array(invalid)),
+            *(pa.array(column.numpy(), mask=invalid) for column in (chosen, confidence)),
+        ]

@@ -1,0 +1,133 @@
+"""The baseline's side of each comparison.
+
+A unit has the same bootstrap weight wherever it occurs, so replicates that are computed apart, even
+from different files, are already paired.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from calsweep.compare import pairs
+from calsweep.compare.find import partners_within
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, counted
+from calsweep.monitor import Monitor
+from calsweep.read.units import Units
+from calsweep.readings import Gauge, Readings
+from calsweep.score import Calibrator, Rows
+from calsweep.slices import WHOLE, Slice, SliceName, each_slice, joined
+
+_KEPT_REPLICATES = 1 << 23
+
+
+class Baseline:
+    """Models that others are compared with. Their readings are kept, as far as there is room."""
+
+    def __init__(self, gauge: Gauge, config: Config) -> None:
+        self.gauge, self.rows = gauge, gauge.rows
+        slices = each_slice(self.rows.keys, self.rows.models.size, config.slices)
+        self.slices = {each.name: each for each in slices}
+        figures = len(config.metrics) * len(config.binning.bins) * len(config.binning.scheme)
+        self._room = _KEPT_REPLICATES // (figures * max(100, config.bootstrap.resamples))
+        self._kept: dict[tuple[SliceName, Calibrator], Readings] = {}
+
+    def read(self, name: SliceName, calibrator: Calibrator) -> Readings:
+        found = self._kept.get((name, calibrator)) or self.gauge.read(self.slices[name], calibrator)
+        self.keep(name, calibrator, found)
+        return found
+
+    def keep(self, name: SliceName, calibrator: Calibrator, readings: Readings) -> None:
+        if len(self._kept) < self._room:
+            self._kept[name, calibrator] = readings
+
+
+class Paired(NamedTuple):
+    baseline: str
+    rows: int
+    ours: Readings
+    theirs: Readings
+
+
+class _Partner(NamedTuple):
+    model: int
+    name: str
+    shared: Units | None
+
+
+class Comparer:
+    def __init__(
+        self, gauge: Gauge, other: Baseline | None, config: Config, monitor: Monitor
+    ) -> None:
+        """Without `other`, the baseline is among the gauge's own models."""
+        self._gauge, self._baseline = gauge, other or Baseline(gauge, config)
+        rows, theirs = gauge.rows, self._baseline.rows
+        if other is None:
+            partners = partners_within(
+                rows.models, config.compare.baseline, config.data.by, rows.source
+            )
+        else:
+            _check_alike(rows, theirs)
+            numbers = {name: number for number, name in enumerate(theirs.models.names())}
+            partners = [numbers.get(name) for name in rows.models.names()]
+
+        self._own_baselines = set() if other else set(partners)
+        self._partners: dict[int, _Partner] = {}
+        by_id, names = bool(config.data.id), theirs.models.names()
+        for whole in each_slice(rows.keys, rows.models.size, []):
+            partner, whose = partners[whole.model], rows.models.describe(whole.model)
+            if partner is None or (partner, WHOLE, WHOLE) not in self._baseline.slices:
+                monitor.warn(f"The rows{whose} have no baseline to be compared with.")
+            elif other or partner != whole.model:
+                name = theirs.source if other else str(joined(names[partner]))
+                sides = (rows, whole), (theirs, self._baseline.slices[partner, WHOLE, WHOLE])
+                shared = pairs.shared_units(*sides, by_id, repr(name))
+                self._partners[whole.model] = _Partner(partner, name, shared)
+                if shared is not None:
+                    monitor.warn(
+                        f"The comparison{whose} with {name} is on the "
+                        f"{counted(len(shared), 'unit')} that both have."
+                    )
+        if (
+            self._partners
+            and not by_id
+            and not (pairs.has_labels(rows) and pairs.has_labels(theirs))
+        ):
+            monitor.warn(
+                "Rows are paired by position, with no labels to check that by. Set data.id."
+            )
+
+    def pair(self, each: Slice, calibrator: Calibrator, readings: Readings) -> Paired | None:
+        """The readings of a slice and of the baseline's, on the units that the models share."""
+        if each.model in self._own_baselines:
+            self._baseline.keep(each.name, calibrator, readings)
+        if (partner := self._partners.get(each.model)) is None:
+            return None
+        baseline, rows = self._baseline, self._gauge.rows
+        theirs = baseline.slices.get((partner.model, each.by, each.value))
+        if theirs is None or calibrator not in baseline.rows.calibrators_of(partner.model):
+            return None
+        if partner.shared is None:
+            return Paired(
+                partner.name, each.size(rows.keys), readings, baseline.read(theirs.name, calibrator)
+            )
+        each, theirs = (
+            one.part(np.isin(side.keys.unit[one.members], partner.shared))
+            for one, side in ((each, rows), (theirs, baseline.rows))
+        )
+        if not (size := each.size(rows.keys)) or not theirs.size(baseline.rows.keys):
+            return None
+        sides = self._gauge.read(each, calibrator), baseline.gauge.read(theirs, calibrator)
+        return Paired(partner.name, size, *sides)
+
+
+def _check_alike(ours: Rows, theirs: Rows) -> None:
+    """Logits and probabilities may be compared. Other kinds give the metrics other meanings."""
+    kinds = [
+        (r.layout.is_vector, r.layout.target, r.layout.role == "confidence") for r in (ours, theirs)
+    ]
+    if kinds[0] != kinds[1]:
+        raise InputError(
+            f"{ours.source}: its predictions ({ours.layout.kind}) and those of the baseline "
+            f"{theirs.source} ({theirs.layout.kind}) are scored differently. Store them alike."
+        )

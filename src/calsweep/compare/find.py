@@ -1,0 +1,83 @@
+"""What compare.baseline names: a source, a capture's value, or a value of data.by."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from calsweep import storage
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, listing, suggestion
+from calsweep.read import paths
+from calsweep.read.coded import Groups, text_of
+from calsweep.read.paths import Match
+
+
+class Sources:
+    """A run's sources, among which a job's baseline may be."""
+
+    def __init__(self, matches: Sequence[Match]) -> None:
+        self._by_place = {storage.locate(match.path).absolute: match for match in matches}
+        self._by_captures = {frozenset(match.captures.items()): match for match in matches}
+        self._captured = {pair for match in matches for pair in match.captures.items()}
+        self._named = functools.cache(self._find)
+
+    def baseline_of(self, own: Match, config: Config) -> Match | None:
+        """None if there is no baseline, or if it is a model of the job's own source."""
+        if (wanted := config.compare.baseline) is None or isinstance(wanted, list):
+            return None
+        text = text_of(wanted)
+        if len(pairs := self._named(text)) == 1:
+            captures = own.captures | dict(pairs)
+            if (partner := self._by_captures.get(frozenset(captures.items()))) is None:
+                raise InputError(
+                    f"{storage.locate(own.path)}: no source with the captures {captures} is there "
+                    "to be its baseline. Add one, or narrow PATH."
+                )
+            return partner
+        # A model may have the name of a folder, so beside data.by a source must look like one.
+        is_source = storage.is_uri(text) or text.endswith((".parquet", "/")) or "{" in text
+        if config.data.by and not is_source and storage.locate(text).absolute not in self._by_place:
+            return None
+        path = paths.find_one("compare.baseline", text, own.captures)
+        return self._by_place.get(storage.locate(path).absolute, Match(path, {}))
+
+    def _find(self, text: str) -> list[tuple[str, str]]:
+        pairs = [pair for pair in self._captured if pair[1] == text]
+        return pairs or [pair for pair in self._captured if _is_same(pair[1], text)]
+
+
+def partners_within(
+    models: Groups, wanted: Any, by: Sequence[str], source: str
+) -> list[int | None]:
+    """Each model's baseline. A value of one column leaves the others as the model has them."""
+    names = models.names()
+    values = list(map(text_of, wanted if isinstance(wanted, list) else [wanted]))
+    spellings = [
+        _spelling(value, {name[column] for name in names})
+        for column, value in enumerate(values * len(by) if len(values) == 1 else values[: len(by)])
+    ]
+    changes = {column: text for column, text in enumerate(spellings) if text is not None}
+    if len(changes) != len(values) or len(values) not in (1, len(by)):
+        present = sorted({text for name in names for text in name if text is not None})
+        raise InputError(
+            f"{source}: compare.baseline={wanted} must be a source, or a value of one column of "
+            f"data.by={list(by)}, or of each.{suggestion(values[0], present) * (not changes)} "
+            f"The values here are {listing(present)}."
+        )
+    numbers = {name: number for number, name in enumerate(names)}
+    return [
+        numbers.get(tuple(changes.get(column, text) for column, text in enumerate(name)))
+        for name in names
+    ]
+
+
+def _spelling(value: str, present: set[str | None]) -> str | None:
+    alike = (text for text in present if text is not None and _is_same(text, value))
+    return value if value in present else next(alike, None)
+
+
+def _is_same(first: str, second: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return float(first) == float(second)
+    return False

@@ -1,0 +1,70 @@
+"""Which units two models share, once their labels are seen to agree."""
+
+import numpy as np
+import polars as pl
+
+from calsweep.errors import InputError, counted
+from calsweep.kernels.cpu.hashing import hash_pairs
+from calsweep.read.units import Units
+from calsweep.score import Rows
+from calsweep.slices import Slice
+
+Side = tuple[Rows, Slice]
+
+
+def shared_units(ours: Side, theirs: Side, by_id: bool, baseline: str) -> Units | None:
+    """None if they share all."""
+    own, other = _units(*ours), _units(*theirs)
+    both = own.join(other, on="unit", suffix="_other")
+    is_whole = len(both) == len(own) == len(other)
+    paired = "by data.id" if by_id else "by position"
+    cannot = f"{ours[0].source}: cannot pair rows {paired} with those of {baseline}:"
+    way_out = "Check data.id." if by_id else "Sort them alike, or name their key with data.id."
+    if both.is_empty():
+        raise InputError(f"{cannot} they have none in common. {way_out}")
+    if has_labels(ours[0]) and has_labels(theirs[0]):
+        # A unit may have more rows on one side, as with repeats. Its labels must then overlap.
+        differ = both.filter(
+            pl.when(pl.col("rows") == pl.col("rows_other"))
+            .then(pl.col("labels") != pl.col("labels_other"))
+            .otherwise(
+                (pl.col("least") > pl.col("most_other")) | (pl.col("most") < pl.col("least_other"))
+            )
+        )
+        if len(differ):
+            row, other_row = differ.sort("row").select("row", "row_other").row(0)
+            raise InputError(
+                f"{cannot} the labels differ in {counted(len(differ), 'pair')}, first at row {row} "
+                f"here and row {other_row} there (counting from 0). {way_out}"
+            )
+    elif not by_id and own["unit"].max() != other["unit"].max():
+        raise InputError(
+            f"{cannot} they differ in number, and there are no labels to check. {way_out}"
+        )
+    return None if is_whole else both["unit"].to_numpy()
+
+
+def has_labels(rows: Rows) -> bool:
+    return rows.layout.role != "confidence" or rows.keys.truth is not None
+
+
+def _units(rows: Rows, whole: Slice) -> pl.DataFrame:
+    keys = rows.keys
+    label = (keys.label if keys.truth is None else keys.truth)[whole.members].astype(np.int64)
+    columns = {
+        "unit": keys.unit[whole.members].astype(np.int64),
+        "row": keys.row[whole.members],
+        "label": label,
+        "hash": hash_pairs(label, label) >> 32,  # its sum does not depend on the order of rows
+    }
+    return (
+        pl.DataFrame(columns)
+        .group_by("unit")
+        .agg(
+            pl.min("row"),
+            rows=pl.len(),
+            labels=pl.sum("hash"),
+            least=pl.min("label"),
+            most=pl.max("label"),
+        )
+    )

@@ -1,0 +1,65 @@
+"""How well confidence sorts right rows from wrong ones. Totals ascend in confidence."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from calsweep.bootstrap import Floats
+from calsweep.metrics.estimate import Draws, Metric, phantom_weight, with_phantom
+from calsweep.tally.levels import BinTotals, Levels, Selection
+
+
+def _zeros(totals: BinTotals) -> Floats:
+    return np.maximum(totals.weight - totals.outcome, 0)
+
+
+def auroc(totals: BinTotals) -> Floats:
+    """P(c of a row with y = 1 > c of one with y = 0), ties counting half."""
+    ones, zeros = totals.outcome, _zeros(totals)
+    below = zeros.cumsum(axis=-1) - zeros / 2
+    with np.errstate(invalid="ignore"):  # undefined without both outcomes
+        return np.asarray((ones * below).sum(axis=-1) / (ones.sum(axis=-1) * zeros.sum(axis=-1)))
+
+
+def _auroc_draws(levels: Levels, value: float) -> Draws:
+    """The phantom has the rarer outcome, and lies beyond every row."""
+    starred = levels.replicates
+    plain = np.nan_to_num(auroc(starred) - auroc(levels.cells)) + value
+    rarer = np.minimum(starred.outcome.sum(axis=-1), _zeros(starred).sum(axis=-1))
+    return Draws(plain, *(with_phantom(plain, rarer, end, levels.sample) for end in (0, 1)))
+
+
+def aurc(weight: Floats, wrong: Floats) -> Floats:
+    """The mean over rows of the error rate among those at least as confident (Geifman, Uziel and
+    El-Yaniv 2019). Here the most confident come first."""
+    risk = wrong.cumsum(axis=-1) / weight.cumsum(axis=-1)
+    return np.asarray((weight * risk).sum(axis=-1) / weight.sum(axis=-1))
+
+
+def augrc(weight: Floats, wrong: Floats) -> Floats:
+    """The area, by trapezoids, under the share of all rows that is accepted and wrong (Traub and
+    others 2024)."""
+    total = weight.sum(axis=-1)
+    return np.asarray((weight * (wrong.cumsum(axis=-1) - wrong / 2)).sum(axis=-1) / total**2)
+
+
+def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
+    def descending(totals: BinTotals) -> tuple[Floats, Floats]:
+        return totals.weight[..., ::-1], _zeros(totals)[..., ::-1]
+
+    def draws(selection: Selection, value: float) -> Draws:
+        """The phantom is the most confident of all, and right or wrong."""
+        weight, wrong = descending(selection.levels.replicates)
+        shift = value - under(*descending(selection.levels.cells))
+        phantom = phantom_weight(selection.sample)[:, None]
+        low, high = (
+            under(np.hstack([phantom, weight]), np.hstack([phantom * is_wrong, wrong]))
+            for is_wrong in (0, 1)
+        )
+        return Draws(under(weight, wrong) + shift, low + shift, high + shift)
+
+    return Metric(Selection, lambda each: under(*descending(each.levels.exact)), draws, "lower")
+
+
+AUROC = Metric(Levels, lambda levels: auroc(levels.exact), _auroc_draws, "higher")
+AURC, AUGRC = _area(aurc), _area(augrc)

@@ -1,0 +1,105 @@
+"""A fitted calibrator, read back from a results folder."""
+
+import json
+from typing import Any, NamedTuple
+
+import pyarrow.compute as pc
+
+from calsweep import storage
+from calsweep.errors import InputError, listing, suggestion
+from calsweep.read.coded import texts
+from calsweep.read.layout import Layout
+from calsweep.results import schema
+from calsweep.results.folder import Folder
+
+
+class StoredFit(NamedTuple):
+    calibrator: str
+    source: str
+    config: str
+    kind: str
+    target: str
+    classes: int | None
+    models: dict[tuple[str | None, ...], dict[str, Any]]  # parameters, by the values of data.by
+
+    def check(self, layout: Layout, name: str) -> None:
+        columns = next(iter(self.models.values())).get("columns", layout.columns)
+        if (layout.kind, layout.target) != (self.kind, self.target):
+            raise InputError(
+                f"{name}: column {layout.columns[0]!r} is read as {layout.kind} "
+                f"({layout.target}), but the calibrator was fitted on {self.kind} ({self.target}). "
+                "Store them alike."
+            )
+        if (
+            len(layout.columns) > 1
+            and columns != layout.columns
+            and set(columns) == set(layout.columns)
+        ):
+            raise InputError(
+                f"{name}: its classes are in another order than the fit's. List the columns as "
+                f"{listing(columns)}."
+            )
+        if layout.is_vector and layout.classes is not None:
+            self.check_classes(layout.classes, True, name)
+
+    def check_classes(self, classes: int, is_fixed: bool, name: str) -> None:
+        """Rows of a plain list may be shorter than the longest that was fitted on."""
+        if self.classes and (classes > self.classes or (is_fixed and classes < self.classes)):
+            raise InputError(
+                f"{name}: there are {classes:,} classes, but the calibrator was fitted on "
+                f"{self.classes:,}. Use the results of the model that made these predictions."
+            )
+
+
+def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> StoredFit:
+    """The fit on all of a job's fit rows. Each choice may be left out where there is only one."""
+    tables = folder.read()
+    fits = tables["calibrators"].filter(pc.field("held_out_fold").is_null())
+    fitted = set(fits["job"].to_pylist())
+    jobs = [
+        job
+        for job in tables["jobs"].to_pylist()
+        if job["status"] == "done" and job["job"] in fitted
+    ]
+    if not jobs:
+        raise InputError(
+            f"{folder.place}: no calibrator was fitted here. Run with calibrators=temperature."
+        )
+    place = source and storage.locate(source).absolute
+    named = [
+        job
+        for job in jobs
+        if source in (None, job["job"]) or place == storage.locate(job["source"]).absolute
+    ]
+    if len(named) != 1:
+        sources = [job["source"] for job in named or jobs]
+        choices = (
+            sources if len(set(sources)) == len(sources) else [job["job"] for job in named or jobs]
+        )
+        raise InputError(
+            f"{folder.place}: choose the job with --source, as one of {listing(choices)}."
+        )
+    (job,) = named
+
+    fits = fits.filter(pc.field("job") == job["job"])
+    names = list(dict.fromkeys(fits["calibrator"].to_pylist()))
+    if (calibrator is None and len(names) > 1) or calibrator not in (None, *names):
+        raise InputError(
+            f"{folder.place}: choose with --calibrator, as one of {listing(names)}."
+            f"{suggestion(calibrator or '', names)}"
+        )
+    fits = fits.filter(pc.field("calibrator") == (calibrator or names[0]))
+    by = schema.key_names(json.loads(job["config"])["data"]["by"])
+    values = list(
+        zip(*(texts(fits[name].combine_chunks()).to_pylist() for name in by), strict=True)
+    ) or [()]
+    models = dict(zip(values, map(json.loads, fits["parameters"].to_pylist()), strict=True))
+    return StoredFit(
+        calibrator or names[0],
+        job["source"],
+        job["config"],
+        job["input_kind"],
+        job["target"],
+        job["classes"],
+        models,
+    )
