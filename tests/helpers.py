@@ -70,8 +70,8 @@ def assert_same(first, second, tolerance=1e-11):
 
 def assert_same_tables(folder, expected):
     """As polars reads two results folders, but for when and where their jobs ran."""
-    incidental = "^(started|seconds_.*|threads|config)$"
-    for table in "metrics", "bins", "calibrators", "jobs":
+    incidental = "^(planned|started|seconds_.*|threads|config)$"
+    for table in "metrics", "bins", "calibrators", "comparisons", "jobs":
         frames = (
             pl.read_parquet(f"{each}/{table}").drop(incidental).sort("job", maintain_order=True)
             for each in (folder, expected)

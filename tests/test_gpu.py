@@ -1,6 +1,7 @@
 """Whole jobs on a GPU, emulated or real: the same results, the feed, the choice of device."""
 
 import math
+import os
 import shutil
 import types
 
@@ -186,7 +187,7 @@ def test_a_run_does_not_trust_a_faulty_gpu(faulty, preds, command, tmp_path):
     status, out, err = command("run", preds, "-o", "out")
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert "the score kernel differs from the CPU's" in err
-    assert not (tmp_path / "out").exists()
+    assert os.listdir(tmp_path / "out") == ["jobs"]
 
 
 def test_the_doctor_finds_a_faulty_gpu(faulty, command, monkeypatch):
@@ -205,7 +206,12 @@ def test_the_doctor_on_real_cards(hardware, command):
 
 def test_the_doctor_without_a_gpu(command, monkeypatch):
     status, out, _ = command("doctor")
-    assert (status, out.count("  ok\n"), "No GPU: " in out, torch.__version__ in out) == (
+    assert (
+        status,
+        out.count("  ok\n"),
+        "No GPU: " in out,
+        torch.__version__.partition("+")[0] in out,
+    ) == (
         0,
         5,
         True,

@@ -75,6 +75,26 @@ def test_another_spelling_of_the_path_is_the_same_job(preds, totals):
     assert totals(os.path.abspath(preds)) == totals(Path(preds).absolute().as_uri()) == (0, 1, 0)
 
 
+def test_a_project_that_moves_or_is_reached_by_a_link(sources, totals, monkeypatch, tmp_path):
+    totals(sources(2))
+    os.mkdir("moved")
+    for name in "runs", "out":
+        os.rename(name, f"moved/{name}")
+    monkeypatch.chdir("moved")
+    os.symlink("runs", "link")
+    assert totals(sources(0)) == totals("link/{step}.parquet") == (0, 2, 0)
+    assert totals(f"{tmp_path}/moved/runs/{{step}}.parquet", "resume=false") == (2, 0, 0)
+    assert totals(sources(0)) == (0, 2, 0)
+    os.symlink("1.parquet", "runs/9.parquet")
+    assert totals(sources(0)) == (1, 2, 0)
+    assert len(calsweep.load("out").jobs) == 3
+
+
+def test_a_glob_passes_over_results(sources, totals):
+    sources(1)
+    assert (totals("**/*.parquet"), totals("**/*.parquet")) == ((1, 0, 0), (0, 1, 0))
+
+
 def test_another_prediction_column_or_capture_is_another_result(write, totals):
     write("a_b.parquet", logits=LOGITS, probs=np.full((60, 5), 0.2), label=LABELS)
     totals("{x}_b.parquet", "data.logits=logits")

@@ -14,7 +14,8 @@ from calsweep.compare.find import Sources
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, ResultWarning
 from calsweep.inputs import open_inputs
-from calsweep.jobs import job_id, key_type
+from calsweep.jobs import job_id
+from calsweep.key_columns import key_type
 from calsweep.monitor import Monitor
 from calsweep.pipeline import forget_baseline, run_job
 from calsweep.read.memory import MemorySource

@@ -3,6 +3,7 @@
 import contextlib
 import traceback
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 import pyarrow as pa
@@ -48,6 +49,8 @@ class Watcher(NamedTuple):
 
 
 def inputs_of(job: Job) -> Inputs:
+    if job.refusal:
+        raise InputError(job.refusal)
     return open_inputs(ParquetSource(job.path), job.captures, job.baseline, job.config)
 
 
@@ -77,17 +80,24 @@ def attempt(job: Job, folder: Folder, monitor: Monitor) -> Outcome:
 
 
 def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
-    if not job.config.resume or not (tables := folder.read_job(job.id)):
+    is_queued = job.config.cluster.launcher == "slurm"
+    if not (job.config.resume or is_queued) or not (tables := folder.read_job(job.id)):
         return None
     (row,), role = tables["jobs"].to_pylist(), find_layout(inputs.source, job.config).role
+    warnings = row["warnings"]
     if (
-        row["fingerprint"] != inputs.fingerprint
+        not job.config.resume
+        or row["fingerprint"] != inputs.fingerprint
         or any(row.get(name) != value for name, value in job.identity.constants.items())
         or not resume.gives_the_same(row["config"], job.config, role)
     ):
-        return None
-    folder.forget_failure(job.id)
-    return Outcome(job, "skipped", _shown(tables), row["warnings"])
+        # A task may have waited in the queue for hours, and must not undo what came after it.
+        if not (is_queued and job.identity.planned < row["planned"] < datetime.now(UTC)):
+            return None
+        warnings = [*warnings, "A later command has written this job, so its results stay."]
+    else:
+        folder.forget_failure(job.id)
+    return Outcome(job, "skipped", _shown(tables), warnings)
 
 
 def _shown(tables: dict[str, pa.Table]) -> dict[str, pa.Table]:

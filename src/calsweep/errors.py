@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-_LOGIN = re.compile(r"(?<=://)[^\s/:@]*:\S*@")
+_LOGIN = re.compile(r"(://|\b(?:s3|gs|gcs):/*)[^\s/:@]*:\S*@")
 _SECRET_OPTION = re.compile(
     r"([?&][\w-]*(secret|token|sig|password|credential|key)[\w-]*=)[^\s&]*", re.I
 )
@@ -27,7 +27,7 @@ class ResultWarning(UserWarning):
 
 def without_secrets(text: str) -> str:
     """The text with the credentials taken out of any URI in it."""
-    return _SECRET_OPTION.sub(r"\1***", _LOGIN.sub("", text)) if "://" in text else text
+    return _SECRET_OPTION.sub(r"\1***", _LOGIN.sub(r"\1", text)) if ":" in text else text
 
 
 def listing(items: Iterable[object], most: int = 20) -> str:

@@ -43,10 +43,11 @@ class Sweep:
         self._is_dated = out is None
         self.folder = Folder(storage.locate(_OUTPUTS if out is None else out))
         self.folder.check_writable()
-        self.jobs = plan_jobs(paths, variants, None if out is None else self.folder.key_columns())
+        self.jobs = plan_jobs(paths, variants, None if out is None else self.folder)
 
     def run(self, watcher: Watcher) -> None:
         with self._opened():
+            slurm.warn_of_earlier_arrays(self.folder, watcher)
             is_begun = self.cluster.launcher == "slurm" or self.folder.key_columns() is not None
             waiting: list[Outcome] = []
             unrecorded = 0

@@ -145,10 +145,23 @@ def test_more_sources_than_an_array_has_tasks(sources, command):
     assert statuses("out") == dict.fromkeys(range(1010), "done")
 
 
+def test_an_abandoned_array_is_pointed_out_and_undoes_nothing(sources, command):
+    wait = f"cluster.setup=['cd /; until [ -e {os.getcwd()}/go ]; do sleep 0.1; done']"
+    with started("run", sources(2), "-o", "out", *SMALL, "cluster.tasks=1", wait) as sweep:
+        assert "Submitted" in sweep.stderr.readline()
+    err = command("run", sources(0), "-o", "out", "binning.bins=3")[2]
+    assert re.search(r"Slurm still has tasks .* scancel \d+", err)
+    Path("out/jobs", min(os.listdir("out/jobs"))).unlink()
+    Path("go").touch()
+    wait_for(lambda: not slurm("squeue", "--noheader"))
+    assert sorted(calsweep.load("out").bins["bins"].unique()) == [3, 15]
+
+
 def test_a_task_that_cannot_start(sources, command):
     words = "cluster.tasks=1", "cluster.setup=['echo no such module; exit 3']"
     status, _, err = command("run", sources(2), "-o", "out", *SMALL, *words)
     assert (status, statuses("out")) == (1, {0: "failed", 1: "failed"})
+    assert err.count("Submitted") == 2
     assert "no such module" in Path(re.search(r"See (.*)", err)[1]).read_text()
 
 

@@ -20,6 +20,7 @@ def test_polars_reads_each_table(preds):
     assert sorted(path.name for path in Path("out").iterdir()) == [
         "bins",
         "calibrators",
+        "comparisons",
         "jobs",
         "metrics",
     ]
@@ -137,14 +138,12 @@ def test_a_folder_holds_one_set_of_key_columns(write):
         write(f"{name}/p.parquet", logits=LOGITS, label=LABELS, model=[name] * 120)
     write("6/p.parquet", logits=LOGITS, label=LABELS, model=[1] * 120)
     before = calsweep.run("[5]/{name}.parquet", "out", ["data.by=model"]).metrics
-    for path, overrides, words in [
-        ("5/p.parquet", ["data.by=model"], "key columns 'model', 'name', and this run has 'model'"),
-        ("6/{name}.parquet", ["data.by=model"], "is string in the results folder"),
-        ("*/{name}.parquet", ["data.by=model"], "in the sources before it"),
-    ]:
-        with pytest.raises(InputError, match=words):
-            calsweep.run(path, "out", overrides)
+    with pytest.raises(InputError, match="key columns 'model', 'name', and this run has 'model'"):
+        calsweep.run("5/p.parquet", "out", ["data.by=model"])
     assert calsweep.load("out").metrics.equals(before)
+    for out in "out", "new":
+        models = calsweep.run("[056l]*/{name}.parquet", out, ["data.by=model"]).metrics["model"]
+        assert set(models) == {"5", "0.5", "last", "1"}
 
 
 def test_later_runs_take_the_types_of_the_folder(write):
@@ -155,8 +154,17 @@ def test_later_runs_take_the_types_of_the_folder(write):
     calsweep.run("b_{step}.parquet", "float")
     assert calsweep.run("a_{step}.parquet", "float").jobs["step"].to_list() == [0.5, 5.0]
     calsweep.run("a_{step}.parquet", "int")
-    with pytest.raises(InputError, match="cannot hold"):
-        calsweep.run("b_{step}.parquet", "int")
+    write("d_7.parquet", logits=LOGITS, label=LABELS)
+    with pytest.raises(
+        InputError, match=r"b_0.5.parquet: the key column 'step' .* cannot hold 0.5"
+    ):
+        calsweep.run("?_{step}.parquet", "int")
+    assert pl.read_parquet("int/jobs").sort("source").select("step", "status").rows() == [
+        (5, "done"),
+        (None, "failed"),
+        (None, "failed"),
+        (7, "done"),
+    ]
 
 
 def test_one_bad_source_costs_its_own_job_alone(write, command):
@@ -186,7 +194,7 @@ def test_one_bad_source_costs_its_own_job_alone(write, command):
     ]
 
 
-@pytest.mark.parametrize("tables_written", range(5))
+@pytest.mark.parametrize("tables_written", range(6))
 def test_a_failed_write_loses_nothing_and_leaves_no_part(
     tables_written, preds, command, monkeypatch
 ):
@@ -209,7 +217,7 @@ def test_a_failed_write_loses_nothing_and_leaves_no_part(
     )
     assert pl.read_parquet("out/metrics").equals(before.metrics)
     assert calsweep.load("out").jobs["status"].to_list() == ["done", "failed"]
-    assert len(list(Path("out").iterdir())) == 4
+    assert len(list(Path("out").iterdir())) == len(schema.TABLES)
 
 
 def test_load_passes_over_a_job_that_is_not_whole(preds, write):

@@ -119,6 +119,7 @@ def test_input_and_output(s3, sources, write, command):
     assert set(storage.locate("s3://bucket/out").entries()) == {
         "bins",
         "calibrators",
+        "comparisons",
         "jobs",
         "metrics",
     }
@@ -222,6 +223,7 @@ def test_no_secret_reaches_a_log_or_a_result(s3, sources, command, monkeypatch):
     assert "2 jobs done, 0 skipped as done before, 4 failed" in said[0][1]
     for words in [
         [uri("no/*")],
+        [uri("x").replace("//", "/", 1)],
         [uri(glob), "-o", uri("out")],
         [uri(glob), f"data.path=[{uri('x')}"],
         [uri(glob), f"data.label={uri('x')}"],

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,12 @@ def states(tasks: Sequence[str]) -> dict[str, State]:
         return {}
     found = {task: State(*rest) for task, *rest in re.findall(r"^(\S+) (\S+) (.*)$", listed, re.M)}
     return {task: found.get(task, State(FORGOTTEN, "")) for task in tasks}
+
+
+def arrays_under(logs: Path) -> str:
+    """The ids of the arrays that have not ended, and whose scripts are in this folder."""
+    listed = _ask("squeue", "--states=PD,R,S", f"--user={os.getuid()}", "--format=%F %o") or ""
+    return " ".join(sorted(set(re.findall(rf"^(\d+) {re.escape(str(logs))}/", listed, re.M))))
 
 
 def resources(configs: Sequence[Config]) -> tuple[Cluster, str]:

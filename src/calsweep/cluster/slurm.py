@@ -51,6 +51,15 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
             )
 
 
+def warn_of_earlier_arrays(folder: Folder, watcher: Watcher) -> None:
+    """They outlive their command. Only logs in the results folder show whose an array is."""
+    logs = _default_logs(folder)
+    if not folder.place.is_remote and logs.is_dir() and (ids := ask.arrays_under(logs.absolute())):
+        watcher.note(
+            f"Slurm still has tasks that write to {folder.place}. To cancel them: scancel {ids}"
+        )
+
+
 def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher) -> None:
     if missing := missing_jobs(jobs, folder, watcher):
         arrays = _Arrays([job.config for job in jobs], folder, watcher)
@@ -74,6 +83,7 @@ class _Arrays:
         self._folder, self._watcher = folder, watcher
         self._logs = _log_folder(self._cluster.logs, folder)
         self._submitted: dict[str, _Submitted] = {}
+        self._false_starts: set[str] = set()
         self._is_submitting = False
 
     def unfinished(self) -> str:
@@ -136,9 +146,7 @@ class _Arrays:
             left = [
                 job for job, _ in missing_jobs([*waiting.values()], self._folder, self._watcher)
             ]
-            # What was cancelled is meant to stop, and what could not begin would not next time.
-            is_final = state == "CANCELLED" or not task.began
-            lost = len(left) if is_final else 0 if task.gave_up or state == "PREEMPTED" else 1
+            lost = self._lost(task, state, left)
             fate = "has ended" if state == ask.FORGOTTEN else f"ended as {state}"
             log = self._logs / f"{name}_0_log.out"
             self._fail(left[:lost], f"Slurm job {name} {fate}.{_ADVICE.get(state, '')} See {log}")
@@ -149,16 +157,35 @@ class _Arrays:
             except (InputError, OSError) as error:
                 self._fail([job for jobs in again for job in jobs], describe(error))
 
+    def _lost(self, task: Task, state: str, left: Sequence[Job]) -> int:
+        """How many of the jobs that a dead task has left are given up."""
+        if state == "CANCELLED" or not left:
+            return len(left)
+        if task.gave_up or state == "PREEMPTED":
+            return 0
+        if task.began:
+            return 1
+        is_second_time = left[0].id in self._false_starts
+        self._false_starts.add(left[0].id)
+        return len(left) if is_second_time else 0
+
     def _fail(self, jobs: Sequence[Job], message: str) -> None:
         for job in jobs:
             self._watcher.outcome(failure(job, self._folder, JobError(message)))
 
 
-def _log_folder(chosen: str | None, folder: Folder) -> Path:
+def _default_logs(folder: Folder) -> Path:
     """It must be on a file system that the nodes share, as a local results folder is."""
-    default = Path("outputs" if folder.place.is_remote else folder.place.path, ".slurm")
+    return Path("outputs" if folder.place.is_remote else folder.place.path, ".slurm")
+
+
+def _log_folder(chosen: str | None, folder: Folder) -> Path:
     stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    logs = Path(chosen or default, f"{stamp}_{uuid.uuid4().hex[:6]}").expanduser().absolute()
+    logs = (
+        Path(chosen or _default_logs(folder), f"{stamp}_{uuid.uuid4().hex[:6]}")
+        .expanduser()
+        .absolute()
+    )
     if storage.is_uri(chosen or "") or re.search(r"[%\\\n'\"]", str(logs)):
         raise InputError(
             f"Slurm cannot keep its logs in {chosen or logs.parent}. Set cluster.logs to a shared "

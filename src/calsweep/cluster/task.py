@@ -24,14 +24,15 @@ class Task:
     def create(cls, path: Path, jobs: Sequence[Job], folder: Folder) -> "Task":
         """Jobs are stored with their configs resolved, so later edits to YAML do not reach them."""
         path.mkdir(parents=True)
-        (path / _ORDERS).write_bytes(pickle.dumps((jobs, folder)))
+        (path / _ORDERS).write_bytes(pickle.dumps((jobs, folder, os.getcwd())))
         return cls(path)
 
     def run(self) -> None:
         """On the node. After a requeue it starts here again, and goes on where it stopped."""
         from submitit.core.utils import UncompletedJobError
 
-        jobs, folder = pickle.loads((self.path / _ORDERS).read_bytes())
+        jobs, folder, working_folder = pickle.loads((self.path / _ORDERS).read_bytes())
+        os.chdir(working_folder)  # cluster.setup may have left it
         self._leave(_BEGAN)
         for place, job in enumerate([job for job in jobs if not (self.path / job.id).exists()]):
             outcome = attempt(job, folder, Monitor())

@@ -33,7 +33,7 @@ def known(key: str) -> str:
     if key in TYPES or key in _SECTIONS or key == SWEEP:
         return key
     by_last_word = [each for each in TYPES if each.split(".")[-1] == key.split(".")[-1]]
-    hint = f" Did you mean {by_last_word[0]!r}?" if len(by_last_word) == 1 else ""
+    hint = f" Did you mean {' or '.join(map(repr, sorted(by_last_word)))}?" if by_last_word else ""
     section, _, name = key.rpartition(".")
     siblings = [each.removeprefix(f"{section}.") for each in TYPES if each.startswith(section)]
     if not hint and section in _SECTIONS and (near := suggestion(name, siblings)):

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from calsweep import storage
 from calsweep.errors import InputError, listing
+from calsweep.results.schema import TABLES
 from calsweep.storage.place import Info, Place
 from calsweep.storage.remote import RemotePlace
 
@@ -19,6 +20,7 @@ _CAPTURE = re.compile(r"\{([^\W\d][\w.]*)\}")
 _WILDCARD = re.compile(r"(\{[^\W\d][\w.]*\}|\*\*/|\*|\?|\[!?[^]/]+\])")
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
 _FRACTION = re.compile(r"[+-]?([0-9]{1,15}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
+_RESULT_PART = re.compile(rf"(^|/)({'|'.join(TABLES)})/[0-9a-f]{{16}}(-failed)?\.parquet$")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -95,6 +97,7 @@ def _captured(pattern: str, paths: Iterable[str]) -> Iterator[tuple[str, dict[st
     names, expression = _as_regex(pattern)
     for path in paths:
         is_marker = os.path.basename(path).startswith("_") and not path.endswith(".parquet")
+        is_marker |= bool(_RESULT_PART.search(path))
         if (found := expression.fullmatch(path)) and not is_marker:
             yield path, dict(zip(names, found.groups(), strict=True))
 

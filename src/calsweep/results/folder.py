@@ -12,8 +12,9 @@ import os
 import random
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -70,6 +71,21 @@ class Folder:
 
     def has(self, job: str) -> bool:
         return self._place("jobs", job).info() is not None
+
+    def job_ids(self) -> set[str]:
+        return {name.removesuffix(_FAILURE) for name in self._names()}
+
+    def job_rows(self, jobs: Iterable[str]) -> list[dict[str, Any]]:
+        """A row of `jobs` for each of these that has one."""
+
+        def rows_of(job: str) -> list[dict[str, Any]]:
+            for name in job, job + _FAILURE:
+                with contextlib.suppress(BrokenPartError):
+                    return list(Part(self._place("jobs", name)).read().to_pylist())
+            return []
+
+        found = storage.each_at_once(rows_of, sorted(jobs), self.place.is_remote)
+        return [row for rows in found for row in rows]
 
     def read_job(self, job: str) -> Tables | None:
         """A job's tables, if it is whole."""

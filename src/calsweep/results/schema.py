@@ -61,7 +61,7 @@ TABLES: dict[str, dict[str, pa.DataType]] = {
         "device": _TEXT,
         "threads": _INT,
         "versions": _TEXT,
-        "started": pa.timestamp("us", "UTC"),
+        **dict.fromkeys(("planned", "started"), pa.timestamp("us", "UTC")),
         **{f"seconds_{stage}": _FLOAT for stage in STAGES},
     },
 }

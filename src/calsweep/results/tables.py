@@ -1,12 +1,13 @@
 """A job's result rows, gathered and then made into Arrow tables."""
 
+import datetime
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from calsweep.errors import InputError
+from calsweep.errors import InputError, listing
 from calsweep.results import schema
 
 
@@ -18,6 +19,7 @@ class Identity(NamedTuple):
     keys: pa.Schema
     by: dict[str, str]  # the key columns that come from data.by, and their names in the source
     constants: dict[str, Any]  # the other key columns' values
+    planned: datetime.datetime | None = None  # when its command began
 
 
 class TableRows:
@@ -41,6 +43,8 @@ class TableRows:
 
         def own(name: str, kind: pa.DataType) -> pa.Array:
             values: list[Any] = [run.get(name) for run in self._runs]
+            if name == "planned":
+                values = [identity.planned] * len(values)
             if values and isinstance(values[0], np.ndarray):
                 return pa.array(np.concatenate(values), from_pandas=True).cast(kind)
             return pa.array(values, kind).take(run_of_row)
@@ -81,6 +85,6 @@ def as_key(values: pa.Array, field: pa.Field) -> pa.Array:
     except pa.ArrowException:
         pass
     raise InputError(
-        f"The key column {field.name!r} is {field.type} in these results, which cannot hold this "
-        f"run's {values.type} values. Write to another folder with -o."
+        f"the key column {field.name!r} is {field.type} in these results, which cannot hold "
+        f"{listing(values.to_pylist(), 3)}. Rename that, or write it to another folder with -o."
     )

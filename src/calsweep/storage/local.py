@@ -34,6 +34,10 @@ class LocalPlace(Place):
         return os.path.abspath(self.path)
 
     @property
+    def identity(self) -> str:
+        return os.path.normpath(self.path)
+
+    @property
     def resolved(self) -> str:
         return os.path.realpath(self.path)
 

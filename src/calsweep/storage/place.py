@@ -44,6 +44,11 @@ class Place(ABC):
         """A name that does not depend on the working folder or on credentials."""
 
     @property
+    def identity(self) -> str:
+        """The path as it was typed, tidied."""
+        return self.absolute
+
+    @property
     def resolved(self) -> str:
         """The same for all links to one file."""
         return self.absolute
