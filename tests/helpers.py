@@ -14,7 +14,7 @@ from polars.testing import assert_frame_equal
 
 import calsweep
 
-ALL_METRICS = "metrics=[accuracy,confidence,gap,nll,brier,ece,rmsce,mce]"
+BASIC_METRICS = "metrics=[accuracy,confidence,gap,nll,brier,ece,rmsce,mce]"
 
 
 def overconfident(rows=500, classes=5, seed=0, temperature=2.0, dtype=np.float32):
@@ -63,7 +63,7 @@ def warnings_of(results):
 
 def assert_same(first, second, tolerance=1e-11):
     """The same estimates and intervals, wherever they came from."""
-    for table in "metrics", "bins":
+    for table in "metrics", "bins", "comparisons":
         frames = (getattr(each, table).drop("job", "source") for each in (first, second))
         assert_frame_equal(*frames, rel_tol=tolerance, abs_tol=tolerance)
 

@@ -1,5 +1,7 @@
 """Slow and obvious float64 versions of everything. Nothing here imports calsweep."""
 
+import collections
+import itertools
 import math
 from fractions import Fraction
 
@@ -86,6 +88,123 @@ def metrics(rows, bins=15, scheme="width", closed="right", weights=None):
     }
     averages = {name: np.average(column, weights=weights) for name, column in means.items()}
     return averages | binned(rows["confidence"], outcome, bins, scheme, closed, weights)
+
+
+def every_metric(probabilities, labels, weights, bins=15, positive=False, scalar=False):
+    """All but calibration_p. Undefined ones are None. The floor is exact, so keep rows few."""
+    rows, classes = probabilities.shape
+    share, onehot = weights / weights.sum(), np.eye(classes)[labels]
+    top, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
+    c, y = (probabilities[:, 1], labels) if positive else (top, right.astype(int))
+    scale = 0.5 if scalar else 1
+    brier = scale * ((probabilities - onehot) ** 2).sum(axis=1)
+    nll = -np.log(probabilities[np.arange(rows), labels])
+    found = metrics(
+        {"confidence": c, "outcome": y, "correct": right, "nll": nll, "brier": brier},
+        bins,
+        weights=weights,
+    )
+
+    numbers = bin_numbers(c, bins)
+    members = [numbers == number for number in np.unique(numbers)]
+    squares = []
+    for own in (each for each in members if each.sum() > 1):
+        accuracy, gap = (np.average(each[own], weights=share[own]) for each in (y, c - y))
+        effective = share[own].sum() ** 2 / (share[own] ** 2).sum()
+        squares.append(share[own].sum() * (gap**2 - accuracy * (1 - accuracy) / (effective - 1)))
+
+    at_least = top[None, :] >= top[:, None]
+    at_least_half = (at_least + (top[None, :] > top[:, None]).astype(float)) / 2
+    pairs = np.outer(share * y, share * (1 - y))
+    recalibrated, uncertainty = (
+        share @ (isotonic(c, y, weights) - y) ** 2,
+        (share @ y) * (share @ (1 - y)),
+    )
+    frequencies = share @ onehot
+    of_frequencies = scale * share @ ((frequencies - onehot) ** 2).sum(axis=1)
+    return found | {
+        "debiased_rmsce": math.sqrt(max(0, sum(squares))) if squares else None,
+        "ece_floor": sum(expected_residual(c[own], share[own]) for own in members),
+        "classwise_ece": np.mean(
+            [
+                binned(p, hits, bins, weights=weights)["ece"]
+                for p, hits in zip(probabilities.T, onehot.T, strict=True)
+            ]
+        ),
+        "sweep_ece": sweep_ece(c, y, weights),
+        "smooth_ece": smooth_ece(c, y, share),
+        "ks": max(abs(share[c <= level] @ (c - y)[c <= level]) for level in c),
+        "miscalibration": share @ (c - y) ** 2 - recalibrated,
+        "discrimination": uncertainty - recalibrated,
+        "uncertainty": uncertainty,
+        "auroc": (pairs * (1 + np.sign(c[:, None] - c)) / 2).sum() / pairs.sum()
+        if pairs.any()
+        else None,
+        "aurc": share @ (at_least @ (share * ~right) / (at_least @ share)),
+        "augrc": share @ at_least_half @ (share * ~right),
+        "majority_accuracy": frequencies.max(),
+        "brier_skill": 1 - share @ brier / of_frequencies if len(set(labels)) > 1 else None,
+    }
+
+
+def isotonic(c, y, weights):
+    """By the formula of the largest least mean."""
+    levels = np.unique(c)
+
+    def mean(low, high):
+        return np.average(y[(c >= low) & (c <= high)], weights=weights[(c >= low) & (c <= high)])
+
+    means = {(low, high): mean(low, high) for low in levels for high in levels[levels >= low]}
+    fit = {
+        at: max(
+            min(means[low, high] for high in levels[levels >= at]) for low in levels[levels <= at]
+        )
+        for at in levels
+    }
+    return np.array([fit[each] for each in c])
+
+
+def expected_residual(c, share):
+    """E|Σ share·(c − y)| for y ~ Bernoulli(c), by following every value of the sum."""
+    chances = {0.0: 1.0}
+    for p, w in zip(c, share, strict=True):
+        before, chances = chances, collections.defaultdict(float)
+        for total, chance in before.items():
+            chances[total] += chance * (1 - p)
+            chances[round(total + w, 13)] += chance * p
+    return sum(chance * abs(total - share @ c) for total, chance in chances.items())
+
+
+def sweep_ece(c, y, weights):
+    def rises(numbers):
+        rates = [
+            np.average(y[numbers == n], weights=weights[numbers == n]) for n in np.unique(numbers)
+        ]
+        return (np.diff(rates) > -1e-10).all()
+
+    if rises(c):
+        return (
+            sum(abs(weights[c == level] @ (c - y)[c == level]) for level in np.unique(c))
+            / weights.sum()
+        )
+    broken = next(
+        b for b in itertools.count(2) if not rises(bin_numbers(c, b, "mass", weights=weights))
+    )
+    return binned(c, y, broken - 1, "mass", weights=weights)["ece"]
+
+
+def smooth_ece(c, y, share):
+    grid = (np.arange(1500) + 0.5) / 1500
+    images = np.array([2 * turn + side * c for turn in range(-3, 4) for side in (1, -1)])
+
+    def surplus(bandwidth):
+        kernel = np.exp(-(((grid[:, None, None] - images) / bandwidth) ** 2) / 2).sum(axis=1)
+        return (
+            np.abs(kernel @ (share * (c - y))).mean() / (bandwidth * math.sqrt(2 * math.pi))
+            - bandwidth
+        )
+
+    return optimize.brentq(surplus, 0.002, 1.01, xtol=1e-7)
 
 
 def tally(columns, weights, cuts, buckets, bucket_count):

@@ -15,8 +15,9 @@ import gpu as benchmark
 from calsweep import InputError, devices
 from calsweep.kernels import check, cpu
 from calsweep.kernels.cuda import driver, program
+from calsweep.metrics import METRICS
 from emulator import tensors
-from helpers import ALL_METRICS, as_table, assert_same, overconfident, warnings_of
+from helpers import BASIC_METRICS, as_table, assert_same, overconfident, warnings_of
 
 GPU = torch.device("cuda", 0)
 SMALL = ["bootstrap={resamples:200,buckets:32}", "binning.bins=6"]  # the emulator is slow
@@ -49,6 +50,21 @@ SWEEPS = {
         },
         ["bootstrap.buckets=null", "data.clip=0.001"],
     ),
+    "every metric and calibrator": (
+        {
+            "logits": BAD.astype(float),
+            "label": LABELS,
+            **KEYS,
+            "split": ["val"] * 80 + ["test"] * (ROWS - 80),
+        },
+        [
+            f"metrics=[{','.join(METRICS)}]",
+            "calibrators=[none,temperature,vector,platt,histogram]",
+            "data={weight:w,invalid:drop,clip:0.001}",
+            "slices=model",
+            "bootstrap.resamples=20",
+        ],
+    ),
     "many classes": (
         dict(zip(("logits", "label"), overconfident(40, 1500, dtype=np.float16), strict=True)),
         ["split.folds=2"],
@@ -77,7 +93,7 @@ def test_sweeps_match_the_cpu(name, gpu, write, run, block_bytes, threads):
     columns, overrides = SWEEPS[name]
     path = write(options={"row_group_size": 100}, **columns)
     on_gpu, on_cpu = (
-        run(path, ALL_METRICS, *SMALL, *overrides, f"device={each}") for each in ("auto", "cpu")
+        run(path, BASIC_METRICS, *SMALL, *overrides, f"device={each}") for each in ("auto", "cpu")
     )
     assert (on_gpu.jobs["device"].item(), on_cpu.jobs["device"].item()) == ("cuda:0", "cpu")
     assert_same(on_gpu, on_cpu, 2e-5)

@@ -9,6 +9,7 @@ import pytest
 
 import calsweep
 from calsweep.config.compose import choices
+from calsweep.fit.curves import CURVES
 from calsweep.metrics import METRICS
 from calsweep.results import schema
 from helpers import overconfident
@@ -34,6 +35,15 @@ def test_examples(page, write, command):
     calsweep.run(write(logits=logits, label=label, **keys), "results")
     for name in "ckpt/step_1", "ckpt/step_2", "runs/a/val", "runs/a/test_fog":
         write(f"{name}.parquet", logits=logits, label=label)
+    for name in "new", "models/resnet", "models/vit":
+        write(f"{name}.parquet", logits=logits, label=label)
+    write(
+        "answers.parquet",
+        logits=logits,
+        label=label[::2].repeat(2),
+        model=["small", "large"] * 150,
+        question=keys["question"],
+    )
     for language, text in examples(page):
         if language == "python":
             exec(text, {})
@@ -50,6 +60,7 @@ def test_examples(page, write, command):
     [
         ("results.md", [column for table in schema.TABLES.values() for column in table]),
         ("metrics.md", METRICS),
+        ("calibrators.md", ["temperature", "vector", *CURVES]),
         ("sweeps.md", choices("sweep")),
     ],
 )

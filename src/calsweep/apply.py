@@ -17,7 +17,7 @@ from torch import Tensor
 from calsweep import storage
 from calsweep.config.compose import compose
 from calsweep.config.schema import Config
-from calsweep.errors import InputError, listing
+from calsweep.errors import InputError, counted, listing
 from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
 from calsweep.read import blocks, paths
 from calsweep.read.coded import Codes, encode, group
@@ -37,7 +37,7 @@ class Applied(NamedTuple):
     fit: StoredFit
     target: Place
     rows: int
-    invalid: int
+    warnings: list[str]
     columns: list[str]  # the new ones
 
 
@@ -63,7 +63,7 @@ def apply(
                 pq.ParquetWriter(stream, table.schema, use_dictionary=rewriter.kept)
             )
             writer.write_table(table)
-    return Applied(fit, target, rewriter.source.rows, rewriter.invalid, rewriter.added)
+    return Applied(fit, target, rewriter.source.rows, rewriter.warnings(), rewriter.added)
 
 
 def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
@@ -95,7 +95,8 @@ def _written_whole(target: Place) -> Iterator[pa.NativeFile]:
 
 class _Rewriter:
     def __init__(self, source: ParquetSource, fit: StoredFit, config: Config) -> None:
-        self.source, self._fit, self._data, self.invalid = source, fit, config.data, 0
+        self.source, self._fit, self._data = source, fit, config.data
+        self._invalid = self._widest = 0
         layout = self._layout = find_layout(source, config)
         self._form = form_of(layout, config.data)
         fit.check(layout, source.name)
@@ -117,6 +118,17 @@ class _Rewriter:
                 f"{len(fit.models)} models' calibrators a row needs. Add it, or name it with "
                 "data.by."
             )
+
+    def warnings(self) -> list[str]:
+        found = list(self.source.warnings)
+        if self._invalid:
+            found.append(f"Left null: {counted(self._invalid, 'invalid prediction')}.")
+        if 0 < self._widest < (self._fit.classes or 0):
+            found.append(
+                f"Rows have {self._widest:,} classes at most, and the calibrator was fitted on "
+                f"{self._fit.classes:,}."
+            )
+        return found
 
     def tables(self) -> Iterator[pa.Table]:
         start = 0
@@ -158,6 +170,7 @@ class _Rewriter:
             lengths = torch.ones(len(values), dtype=torch.int32) if lengths is None else lengths
             values = torch.nn.functional.pad(values, (0, 1), value=-math.inf)
         if self._layout.is_vector:
+            self._widest = max(self._widest, values.shape[1])
             self._fit.check_classes(values.shape[1], False, self.source.name)
         prepared = self._form.prepare(values, lengths)
         plain = self._form.stored_scores(prepared, torch.zeros(len(values), dtype=torch.int32))
@@ -168,7 +181,7 @@ class _Rewriter:
                 self._form.explain(own) if own.numel() else "the prediction is null or empty."
             )
             raise bad_row(self.source, self._layout.columns[0], block.start + row, complaint)
-        self.invalid += int(plain.invalid.sum())
+        self._invalid += int(plain.invalid.sum())
         seen = Uncalibrated(self._form, prepared, lengths, plain.confidence[0])
         calibrated = calibrate(self._fit.calibrator, list(self._fit.models.values()), groups, seen)
         return self._as_arrays(calibrated, lengths, plain.invalid.numpy())

@@ -41,8 +41,8 @@ def _say(kind: str, style: str, message: str) -> None:
 
 
 def applied(done: Applied) -> None:
-    if done.invalid:
-        _say("warning", "yellow", f"Left null: {counted(done.invalid, 'invalid prediction')}.")
+    for warning in done.warnings:
+        _say("warning", "yellow", warning)
     print(
         printable(
             f"Wrote {counted(done.rows, 'row')} to {done.target}, with {listing(done.columns)} "

@@ -11,7 +11,7 @@ import reference
 from calsweep import InputError
 from calsweep.errors import ResultWarning
 from calsweep.fit import temperature
-from helpers import ALL_METRICS, assert_same, evaluate, overconfident, row, value, warnings_of
+from helpers import BASIC_METRICS, assert_same, evaluate, overconfident, row, value, warnings_of
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_split_column():
     logits, labels = overconfident(900, dtype=np.float64)
     split = np.array(["val", "test", "train"] * 300)
     logits[split == "train"] = np.nan
-    results = evaluate(ALL_METRICS, logits=logits, label=labels, split=split)
+    results = evaluate(BASIC_METRICS, logits=logits, label=labels, split=split)
     fitted = reference.temperature(logits[::3], labels[::3])
     assert value(results, "temperature") == pytest.approx(fitted)
     for name, expected in reference.metrics(
@@ -122,7 +122,7 @@ def test_a_split_column():
     assert results.jobs.select("^rows_.*$").row(0) == (900, 300, 0, 300, 300)
 
     renamed = {"logits": logits, "label": labels, "part": np.arange(900) % 3}
-    assert_same(results, evaluate(ALL_METRICS, "split={column:part,fit:0,eval:1}", **renamed))
+    assert_same(results, evaluate(BASIC_METRICS, "split={column:part,fit:0,eval:1}", **renamed))
 
 
 def test_cross_fitting_scores_no_row_with_a_fit_that_saw_it():

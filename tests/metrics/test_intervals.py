@@ -5,7 +5,7 @@ from scipy import stats
 
 import interval_coverage
 import reference
-from helpers import ALL_METRICS, assert_same, evaluate, overconfident, row, warnings_of, width
+from helpers import BASIC_METRICS, assert_same, evaluate, overconfident, row, warnings_of, width
 
 FORMS = ["bootstrap.buckets=2048", "bootstrap.buckets=null"]
 
@@ -39,14 +39,14 @@ def test_accuracy_has_the_clopper_pearson_limits():
 @pytest.mark.parametrize("confidence", [0.99, 1.0])
 @pytest.mark.parametrize("metric", ["ece", "rmsce", "mce"])
 def test_three_confident_right_rows_settle_nothing(confidence, metric):
-    found = row(evaluate(ALL_METRICS, confidence=[confidence] * 3, correct=[True] * 3), metric)
+    found = row(evaluate(BASIC_METRICS, confidence=[confidence] * 3, correct=[True] * 3), metric)
     assert found["ci_low"] < 0.05 < found["ci_high"]
 
 
 @pytest.mark.parametrize("metric", ["ece", "rmsce", "mce"])
 def test_an_accurate_but_miscalibrated_model_is_clearly_so(metric):
     found = row(
-        evaluate(ALL_METRICS, confidence=[0.65] * 10_000, correct=np.arange(10_000) % 20 > 0),
+        evaluate(BASIC_METRICS, confidence=[0.65] * 10_000, correct=np.arange(10_000) % 20 > 0),
         metric,
     )
     assert 0.28 < found["ci_low"] < 0.3 < found["ci_high"] < 0.32
@@ -55,13 +55,13 @@ def test_an_accurate_but_miscalibrated_model_is_clearly_so(metric):
 @pytest.mark.parametrize("form", FORMS)
 def test_repeats_under_one_id_add_nothing(form):
     logits, labels = overconfident(400)
-    once = evaluate(form, ALL_METRICS, logits=logits, label=labels)
+    once = evaluate(form, BASIC_METRICS, logits=logits, label=labels)
     rows = np.tile(np.arange(400), 20)
     repeated = {"logits": logits[rows], "label": labels[rows], "id": rows, "name": rows.astype(str)}
     by_number, by_name = (
-        evaluate(form, ALL_METRICS, f"data.id={id}", **repeated) for id in ("id", "name")
+        evaluate(form, BASIC_METRICS, f"data.id={id}", **repeated) for id in ("id", "name")
     )
-    unclustered = evaluate(form, ALL_METRICS, **repeated)
+    unclustered = evaluate(form, BASIC_METRICS, **repeated)
     for metric in "accuracy", "gap", "nll", "brier", "ece", "rmsce", "temperature":
         assert width(by_number, metric) == pytest.approx(width(once, metric), rel=0.04)
         assert width(by_name, metric) == pytest.approx(width(once, metric), rel=0.2)

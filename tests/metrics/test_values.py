@@ -1,4 +1,4 @@
-"""Every metric against the float64 reference, and invariants over all of them."""
+"""Means and binned metrics against the float64 reference, for every kind of input."""
 
 import numpy as np
 import pytest
@@ -7,15 +7,13 @@ from hypothesis import strategies as st
 from scipy.special import expit, softmax
 
 import reference
-from calsweep import tally
-from calsweep.metrics import METRICS
-from helpers import ALL_METRICS, assert_same, evaluate, overconfident, row, value
+from calsweep import bootstrap
+from helpers import BASIC_METRICS, assert_same, evaluate, overconfident, row, value
 
 BOTH_SCHEMES = "binning.scheme=[width,mass]"
 
 
 def check(results, expected, tolerance=1e-10, **where):
-    assert set(expected) == set(METRICS)
     for name, number in expected.items():
         assert value(results, name, **where) == pytest.approx(number, abs=tolerance), name
 
@@ -49,7 +47,7 @@ def test_any_input(kind, rows, classes, positive, bins, scheme, closed, weighted
     weights = np.random.default_rng(seed).integers(1, 9, rows) / 4 if weighted else None
     columns, logits, brier_scale = stored_as(kind, logits)
     results = evaluate(
-        ALL_METRICS,
+        BASIC_METRICS,
         f"binning={{bins:{bins},scheme:{scheme},closed:{closed}}}",
         f"data.target={'positive' if positive else 'top'}",
         f"data.weight={'w' if weighted else 'null'}",
@@ -80,7 +78,7 @@ def test_any_input(kind, rows, classes, positive, bins, scheme, closed, weighted
 def test_narrow_floats(dtype):
     logits, labels = overconfident(2000, 12, dtype=dtype)
     check(
-        evaluate(ALL_METRICS, logits=logits, label=labels),
+        evaluate(BASIC_METRICS, logits=logits, label=labels),
         reference.metrics(reference.scores(logits, labels)),
         1e-6,
     )
@@ -91,7 +89,7 @@ def test_stated_confidences_with_many_ties(scheme):
     rng = np.random.default_rng(0)
     confidence, correct = rng.integers(1, 20, 400) / 20, rng.random(400) < 0.6
     results = evaluate(
-        ALL_METRICS,
+        BASIC_METRICS,
         "binning.bins=10",
         f"binning.scheme={scheme}",
         confidence=confidence,
@@ -133,14 +131,14 @@ def test_the_table_of_bins():
 
 @pytest.mark.parametrize("cell_draws", [1 << 22, 2048 * 12])
 def test_binnings_that_share_a_tally_are_as_if_alone(cell_draws, monkeypatch):
-    monkeypatch.setattr(tally, "_CELL_DRAWS", cell_draws)
+    monkeypatch.setattr(bootstrap, "_CELL_DRAWS", cell_draws)
     logits, labels = overconfident(3000)
     together = evaluate(
-        ALL_METRICS, "binning.bins=[1,4,10,33]", BOTH_SCHEMES, logits=logits, label=labels
+        BASIC_METRICS, "binning.bins=[1,4,10,33]", BOTH_SCHEMES, logits=logits, label=labels
     )
     for bins, scheme in (1, "width"), (10, "width"), (4, "mass"), (33, "mass"):
         alone = evaluate(
-            ALL_METRICS,
+            BASIC_METRICS,
             f"binning.bins={bins}",
             f"binning.scheme={scheme}",
             logits=logits,
@@ -148,31 +146,6 @@ def test_binnings_that_share_a_tally_are_as_if_alone(cell_draws, monkeypatch):
         )
         for name in "ece", "rmsce", "mce":
             assert row(together, name, bins=bins, scheme=scheme) == pytest.approx(row(alone, name))
-
-
-def weighted_values(logits, labels, weights):
-    settings = ALL_METRICS, BOTH_SCHEMES, "data.weight=w", "split.fold_column=fold"
-    fold = (logits[:, 0] > 0).astype(int)
-    return (
-        evaluate(*settings, logits=logits, label=labels, w=weights, fold=fold)
-        .metrics["value"]
-        .to_list()
-    )
-
-
-@settings(max_examples=10)
-@given(seed=st.integers(0, 2**31))
-def test_invariants(seed):
-    rng = np.random.default_rng(seed)
-    logits, labels = overconfident(120, seed=seed, dtype=np.float64)
-    weights = rng.integers(0, 4, 120)
-    expected = pytest.approx(weighted_values(logits, labels, weights), abs=1e-9)
-
-    order, repeats = rng.permutation(120), np.arange(120).repeat(weights)
-    assert weighted_values(logits[order], labels[order], weights[order]) == expected
-    assert weighted_values(logits[repeats], labels[repeats], np.ones(len(repeats))) == expected
-    assert weighted_values(logits, labels, weights * 0.1) == expected
-    assert weighted_values(logits, labels, weights * 1e40) == expected
 
 
 def test_each_model_is_as_if_alone():
@@ -184,13 +157,16 @@ def test_each_model_is_as_if_alone():
         np.stack(parts, axis=1).reshape(600, -1) for parts in zip(*models.values(), strict=True)
     )
     together = evaluate(
-        ALL_METRICS, "data.by=model", logits=logits, label=labels[:, 0], model=[*models] * 200
+        BASIC_METRICS, "data.by=model", logits=logits, label=labels[:, 0], model=[*models] * 200
     )
     for name, (logits, labels) in models.items():
         alone = evaluate(
-            ALL_METRICS, "data.by=model", logits=logits, label=labels, model=[name] * 200
+            BASIC_METRICS, "data.by=model", logits=logits, label=labels, model=[name] * 200
         )
-        own = {table: getattr(together, table).filter(model=name) for table in ("metrics", "bins")}
+        own = {
+            table: getattr(together, table).filter(model=name)
+            for table in ("metrics", "bins", "comparisons")
+        }
         assert_same(alone, type("Some", (), own), 1e-6)
 
 
@@ -199,7 +175,7 @@ def test_slices_share_the_calibrator_of_their_model():
     subject = np.array(["law", "a,b", None])[np.arange(600) % 3]
     hard, split = np.arange(600) % 2 == 0, ["val"] * 120 + ["test"] * 480
     columns = {"logits": logits, "label": labels, "subject": subject, "hard": hard, "split": split}
-    results = evaluate(ALL_METRICS, "slices=[subject,[subject,hard]]", **columns)
+    results = evaluate(BASIC_METRICS, "slices=[subject,[subject,hard]]", **columns)
     assert results.metrics.select("slice_by", "slice").unique(maintain_order=True).rows() == [
         ("all", "all"),
         *[("subject", name) for name in ("a,b", "law", None)],

@@ -11,10 +11,10 @@ import calsweep
 from calsweep.read.feed import Feed
 from calsweep.read.source import Block, Piece
 from calsweep.read.stream import Stream
-from helpers import ALL_METRICS, as_table, assert_same, overconfident
+from helpers import BASIC_METRICS, as_table, assert_same, overconfident
 
 SWEEP = [
-    ALL_METRICS,
+    BASIC_METRICS,
     "binning.scheme=[width,mass]",
     "temperatures=3",
     "data.by=model",

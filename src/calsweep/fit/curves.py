@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +83,16 @@ def _logistic(names: list[str], features: Callable[[Floats], list[Floats]], leas
     return Curve(fit, apply)
 
 
+def _tidied(rates: Floats) -> list[float]:
+    """Rounding must not part rates that are one simple fraction, or move one off a bin's edge."""
+    exact = rates.clip(0, 1).tolist()
+    simple = (float(Fraction(rate).limit_denominator(10_000)) for rate in exact)
+    return [
+        near if math.isclose(near, rate, rel_tol=1e-13) else rate
+        for near, rate in zip(simple, exact, strict=True)
+    ]
+
+
 def _fit_isotonic(stated: Stated, outcome: Floats, weight: Floats, _: Config) -> Fit:
     levels, of_row = np.unique(stated.confidence, return_inverse=True)
     weights = np.bincount(of_row, weight)
@@ -89,9 +100,7 @@ def _fit_isotonic(stated: Stated, outcome: Floats, weight: Floats, _: Config) ->
         np.bincount(of_row, weight * outcome) / weights, weights=weights
     )
     ends = np.union1d(rates.blocks[:-1], rates.blocks[1:] - 1)
-    return Fit(
-        {"from": levels[ends].tolist(), "to": rates.x[ends].clip(0, 1).tolist()}, len(weight)
-    )
+    return Fit({"from": levels[ends].tolist(), "to": _tidied(rates.x[ends])}, len(weight))
 
 
 def _apply_isotonic(parameters: Parameters, stated: Stated) -> Stated:
@@ -114,8 +123,8 @@ def _fit_histogram(stated: Stated, outcome: Floats, weight: Floats, config: Conf
         np.bincount(of_row, each, len(edges) + 1) for each in (weight, weight * outcome)
     )
     middles = (np.append(0, edges) + np.append(edges, 1)) / 2  # for bins with no fit row
-    rates = np.divide(right, weights, out=middles, where=weights > 0).clip(0, 1)
-    return Fit({"edges": edges.tolist(), "to": rates.tolist()}, len(weight))
+    rates = np.divide(right, weights, out=middles, where=weights > 0)
+    return Fit({"edges": edges.tolist(), "to": _tidied(rates)}, len(weight))
 
 
 def _apply_histogram(parameters: Parameters, stated: Stated) -> Stated:
