@@ -27,7 +27,7 @@ from calsweep import devices
 from calsweep.kernels import check, cuda, plain
 from calsweep.kernels.cuda import driver
 from calsweep.kernels.cuda.softmax import DTYPES
-from calsweep.kernels.interface import Summands
+from calsweep.kernels.interface import Summands, working_dtype
 from files import write_logits
 from report import Aims, hardware, markdown
 
@@ -37,6 +37,7 @@ SHAPES = {
     (10, torch.float32): 20_000_000,
     (100, torch.float32): 4_000_000,
     (1000, torch.bfloat16): 500_000,
+    (1000, torch.float64): 250_000,
     (128_000, torch.float16): 4_000,
 }
 ROWS, RESAMPLES, BUCKETS, REPEATS = 10_000_000, 1000, 2048, 11
@@ -55,7 +56,7 @@ def milliseconds(work: Callable[[], object]) -> float:
 
 
 def torch_score(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    logs = logits.log_softmax(1, dtype=torch.float32)
+    logs = logits.log_softmax(1, dtype=working_dtype(logits.dtype))
     probabilities, of_label = logs.exp(), logs.gather(1, labels[:, None])[:, 0]
     confidence, top = probabilities.max(1)
     return (
@@ -68,10 +69,10 @@ def torch_score(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
 
 def torch_derivatives(logits: Tensor, labels: Tensor) -> Tensor:
     """The first two, where the kernel gives three."""
-    probabilities = logits.softmax(1, dtype=torch.float32)
+    probabilities = logits.softmax(1, dtype=working_dtype(logits.dtype))
     mean = (probabilities * logits).sum(1)
     slope = mean - logits.gather(1, labels[:, None])[:, 0]
-    curvature = (probabilities * logits.float().square_()).sum(1) - mean.square()
+    curvature = (probabilities * logits.to(probabilities.dtype).square()).sum(1) - mean.square()
     return torch.stack([slope.double().sum(), curvature.double().sum()])
 
 
@@ -85,7 +86,7 @@ def softmax_kernels(
     )
     arguments = logits, labels.int(), torch.ones((1, 1), dtype=torch.float64, device=device), zeros
     for ours, theirs in zip(cuda.score(*arguments)[:3], torch_score(logits, labels), strict=False):
-        assert_close(ours[0].float(), theirs, rtol=1e-4, atol=1e-4)
+        assert_close(ours[0].to(theirs.dtype), theirs, rtol=1e-4, atol=1e-4)
     sums = cuda.temperature(*arguments, None).sums[0, 0, 1:3]
     assert_close(sums, torch_derivatives(logits, labels), rtol=1e-3, atol=0)
 
@@ -151,9 +152,16 @@ def whole_sweep(rows: int, device: torch.device) -> None:
             for each in (device, "cpu")
         }
         assert_frame_equal(*(run().metrics for run in runs.values()), rel_tol=1e-4, abs_tol=1e-4)
-        seconds = speed.medians(
-            {**runs, "iter_batches": partial(speed.decode, path)}, min(REPEATS, 5)
-        )
+        frame = pl.read_parquet(path)
+        logits, labels = (frame[name].to_torch().to(device) for name in ("logits", "label"))
+        others = {
+            "iter_batches": partial(speed.decode, path),
+            "cross-fitted, from tensors on the GPU": partial(calsweep.evaluate, logits, labels),
+            "cross-fitted, from tensors on the CPU": partial(
+                calsweep.evaluate, logits.cpu(), labels.cpu(), ["device=cpu"]
+            ),
+        }
+        seconds = speed.medians(runs | others, min(REPEATS, 5))
     print(f"The headline job, {rows:,} × {speed.CLASSES}")
     print(markdown(pl.DataFrame({"on": list(seconds), "seconds": list(seconds.values())}), 2))
 

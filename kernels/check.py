@@ -13,7 +13,7 @@ from calsweep.kernels import cpu, plain
 from calsweep.kernels.cuda import driver
 from calsweep.kernels.interface import DeviceError, Summands, working_dtype
 
-WIDTHS = (2, 31, 100, 400, 1000, 2500)  # at least one for each way of mapping rows to threads
+WIDTHS = (2, 31, 40, 100, 200, 400, 1000, 2500)  # one or more for each mapping of rows to threads
 # Well above rounding, as a false alarm would bar a sound card, and far below any real fault.
 _TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
 _DRAW_TOLERANCE = 1e-6  # draws are float32, and a CPU without fused multiply-add rounds otherwise

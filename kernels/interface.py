@@ -102,14 +102,23 @@ def weigh_by_draws(
 def check_rows(
     logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None = None
 ) -> None:
-    """Kernels index memory with these arguments unchecked, so the launchers check them."""
+    """Kernels index memory with these arguments, so the launchers check them."""
+    check_shapes(logits, labels, betas, groups, weights)
+    check_indices(labels, logits.shape[1], "labels")
+    check_indices(groups, len(betas), "groups")
+
+
+def check_shapes(
+    logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None = None
+) -> None:
+    """The part of `check_rows` that need not wait for a device."""
     rows, classes = logits.shape
     if any(each is not None and each.shape != (rows,) for each in (labels, groups, weights)):
         raise ValueError("labels, groups and weights need one entry a row")
-    if betas.ndim != 2 or not betas.shape[1]:
-        raise ValueError("betas need a row for each group, of one value or more")
-    check_indices(labels, classes, "labels")
-    check_indices(groups, len(betas), "groups")
+    if betas.ndim != 2 or not betas.numel() or not classes:
+        raise ValueError("logits need a class, and betas a row of values for each group")
+    if not labels.dtype == groups.dtype == torch.int32:
+        raise TypeError(f"labels and groups must be int32, not {labels.dtype} and {groups.dtype}")
 
 
 def check_summands(summands: Summands, per_row: Tensor) -> None:

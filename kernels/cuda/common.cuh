@@ -17,18 +17,22 @@ struct Team {
     Index number = Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES;
     unsigned mask = (0xFFFFFFFFu >> (WARP - LANES)) << (threadIdx.x % WARP / LANES * LANES);
 
-    template <class Value>
-    __device__ Value partner(Value value, int distance) const {
-        return __shfl_xor_sync(mask, value, distance);
+    template <class Value, class Combine>
+    __device__ Value reduce(Value value, Combine combine) const {
+#pragma unroll
+        for (int distance = LANES / 2; distance > 0; distance /= 2) {
+            value = combine(value, __shfl_xor_sync(mask, value, distance));
+        }
+        return value;
     }
 
     template <class Value>
     __device__ Value sum(Value value) const {
-#pragma unroll
-        for (int distance = LANES / 2; distance > 0; distance /= 2) {
-            value += partner(value, distance);
-        }
-        return value;
+        return reduce(value, [](Value a, Value b) { return a + b; });
+    }
+
+    __device__ int least(int value) const {
+        return reduce(value, [](int a, int b) { return a < b ? a : b; });
     }
 };
 

@@ -62,6 +62,12 @@ def _module(device: torch.device, program: Program) -> tuple[Any, bytes]:
     return _call("cuModuleLoadData", image), image
 
 
+@functools.cache
+def _function(device: torch.device, program: Program, kernel: str) -> Any:
+    with _loading:
+        return _call("cuModuleGetFunction", _module(device, program)[0], kernel.encode())
+
+
 def launch(
     device: torch.device,
     program: Program,
@@ -75,13 +81,10 @@ def launch(
     # A context is current for one thread, and this one may have another card's, or none.
     _call("cuCtxPushCurrent", _context(device.index))
     try:
-        with _loading:
-            module, _ = _module(device, program)
-        function = _call("cuModuleGetFunction", module, kernel.encode())
         block, shared_bytes = (THREADS, 1, 1), 0
         _call(
             "cuLaunchKernel",
-            function,
+            _function(device, program, kernel),
             *grid,
             *block,
             shared_bytes,

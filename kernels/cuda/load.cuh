@@ -44,20 +44,31 @@ struct Span {
         return window * WINDOW - int(reinterpret_cast<unsigned long long>(data) % 16 / sizeof(Stored));
     }
 
-    // What lies outside the span is not touched, and reads as -inf.
-    __device__ Window load(int window) const {
-        const int first = first_of(window);
-        Window loaded;
-        if (first >= 0 && first + WINDOW <= size) {
-            const uint4 bytes = *reinterpret_cast<const uint4*>(data + first);
-            memcpy(&loaded, &bytes, sizeof(loaded));
-            return loaded;
-        }
+    // Every `stride`-th window from one on. All loads are issued before any is used, so that their
+    // latencies overlap. What lies outside the span is not touched, and reads as -inf.
+    template <int COUNT>
+    __device__ void load(Window (&loaded)[COUNT], int window, int stride) const {
+        const int start = first_of(window);
+        const uint4* aligned = reinterpret_cast<const uint4*>(data + start);
 #pragma unroll
-        for (int place = 0; place < WINDOW; ++place) {
-            mask_out(loaded.values[place]);
-            if (first + place >= 0 && first + place < size) loaded.values[place] = data[first + place];
+        for (int turn = 0; turn < COUNT; ++turn) {
+            const int first = start + turn * stride * WINDOW;
+#pragma unroll
+            for (int place = 0; place < WINDOW; ++place) mask_out(loaded[turn].values[place]);
+            uint4 bytes;
+            memcpy(&bytes, &loaded[turn], sizeof(bytes));
+            if (first >= 0 && first + WINDOW <= size) bytes = aligned[turn * stride];
+            memcpy(&loaded[turn], &bytes, sizeof(bytes));
         }
-        return loaded;
+        if (first_of(0) == 0 && size % WINDOW == 0) return;
+#pragma unroll
+        for (int turn = 0; turn < COUNT; ++turn) {
+            const int first = start + turn * stride * WINDOW;
+            if (first >= size || (first >= 0 && first + WINDOW <= size)) continue;
+#pragma unroll
+            for (int place = 0; place < WINDOW; ++place) {
+                if (first + place >= 0 && first + place < size) loaded[turn].values[place] = data[first + place];
+            }
+        }
     }
 };

@@ -1,5 +1,6 @@
 // Bin search, and float64 sums of terms [rows, columns] by segment. See segments.cuh.
-// A thread has a row in the search, and a team has a tile or a segment in the sums.
+// A thread has a row in the search, and a team has one column of a tile or a segment in the sums.
+// Neighbouring teams so read the same rows together.
 #include "segments.cuh"
 
 // Each row's segment: its cell among the cuts, times bucket_count, plus its bucket if it has one.
@@ -21,6 +22,7 @@ KERNEL find_segments(
 __device__ double lane_sum(
     const double* column, Index columns, const Index* order, Range range, int lane) {
     double sum = 0;
+#pragma unroll 4
     for (Index place = range.start + lane; place < range.stop; place += TEAM_LANES) {
         sum += column[(order ? order[place] : place) * columns];
     }
@@ -31,12 +33,10 @@ KERNEL sum_tiles(
     const double* terms, const Index* order, const int* keys,
     Index rows, Index columns, Index tile_rows, double* tile_sums /* [tiles, columns] */) {
     const Team<TEAM_LANES> team;
-    const Range tile = Segments{keys, rows, tile_rows}.whole_tile(team.number);
+    const Range tile = Segments{keys, rows, tile_rows}.whole_tile(team.number / columns);
     if (tile.start == tile.stop) return;
-    for (Index column = 0; column < columns; ++column) {
-        const double sum = team.sum(lane_sum(terms + column, columns, order, tile, team.lane));
-        if (team.lane == 0) tile_sums[team.number * columns + column] = sum;
-    }
+    const double sum = team.sum(lane_sum(terms + team.number % columns, columns, order, tile, team.lane));
+    if (team.lane == 0) tile_sums[team.number] = sum;
 }
 
 KERNEL sum_segments(
@@ -44,17 +44,16 @@ KERNEL sum_segments(
     Index rows, Index columns, Index tile_rows, const double* tile_sums,
     Index segments, double* sums /* [columns, segments] */, Index* counts) {
     const Team<TEAM_LANES> team;
-    if (team.number >= segments) return;
-    const auto [head, tiles, tail] = Segments{keys, rows, tile_rows}.parts(team.number);
-    for (Index column = 0; column < columns; ++column) {
-        const double sum = team.sum(
-            lane_sum(terms + column, columns, order, head, team.lane) +
-            lane_sum(tile_sums + column, columns, nullptr, tiles, team.lane) +
-            lane_sum(terms + column, columns, order, tail, team.lane));
-        if (team.lane == 0) sums[column * segments + team.number] = sum;
-    }
-    if (team.lane == 0) {
-        counts[team.number] =
-            head.stop - head.start + (tiles.stop - tiles.start) * tile_rows + tail.stop - tail.start;
+    const Index segment = team.number / columns, column = team.number % columns;
+    if (segment >= segments) return;
+    const auto [head, tiles, tail] = Segments{keys, rows, tile_rows}.parts(segment);
+    const double sum = team.sum(
+        lane_sum(terms + column, columns, order, head, team.lane) +
+        lane_sum(tile_sums + column, columns, nullptr, tiles, team.lane) +
+        lane_sum(terms + column, columns, order, tail, team.lane));
+    if (team.lane != 0) return;
+    sums[column * segments + segment] = sum;
+    if (column == 0) {
+        counts[segment] = head.stop - head.start + (tiles.stop - tiles.start) * tile_rows + tail.stop - tail.start;
     }
 }

@@ -1,5 +1,7 @@
 """Launchers of tally.cu."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from calsweep.kernels.cuda.launch import blocks, launch, same_gpu
 from calsweep.kernels.cuda.program import Program
 from calsweep.kernels.interface import Summands, Tallies, check_indices, check_summands
 
-_LANES, _TILE_ROWS = 8, 512
+_LANES, _LEAST_TILE_ROWS = 8, 512
 PROGRAM = Program.of("tally.cu", TEAM_LANES=_LANES)
 
 
@@ -63,10 +65,13 @@ def in_order(keys: Tensor, segments: int) -> tuple[Tensor | None, Tensor]:
 
 def sum_by_key(terms: Tensor, keys: Tensor, segments: int) -> tuple[Tensor, Tensor]:
     """The sums [columns, segments] of terms [n, columns], and the rows in each segment."""
-    (rows, columns), tiles = terms.shape, len(terms) // _TILE_ROWS
+    rows, columns = terms.shape
+    tile_rows = max(_LEAST_TILE_ROWS, math.isqrt(rows))  # one team may have to add up all tiles
+    tiles = rows // tile_rows
     tile_sums, sums = terms.new_empty((tiles, columns)), terms.new_empty((columns, segments))
     counts = torch.empty(segments, dtype=torch.int64, device=terms.device)
-    shared = terms, *in_order(keys, segments), rows, columns, _TILE_ROWS, tile_sums
-    launch(PROGRAM, "sum_tiles", (blocks(tiles, _LANES),), *shared)
-    launch(PROGRAM, "sum_segments", (blocks(segments, _LANES),), *shared, segments, sums, counts)
+    shared = terms, *in_order(keys, segments), rows, columns, tile_rows, tile_sums
+    launch(PROGRAM, "sum_tiles", (blocks(tiles * columns, _LANES),), *shared)
+    grid = (blocks(segments * columns, _LANES),)
+    launch(PROGRAM, "sum_segments", grid, *shared, segments, sums, counts)
     return sums, counts

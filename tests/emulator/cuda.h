@@ -6,6 +6,7 @@
 
 #define __global__
 #define __device__
+#define __noinline__
 #define __launch_bounds__(...)
 #define __shared__ static  // blocks run one after another
 
@@ -37,6 +38,8 @@ inline float __half2float(unsigned short bits) {
                                       : __builtin_ldexpf(mantissa, -24);
     return bits >> 15 ? -size : size;
 }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }

@@ -114,7 +114,13 @@ def _answering(function):
 
 
 def _forget_devices():
-    for cached in driver._context, driver._module, driver._copy_stream, check.require_sound:
+    for cached in (
+        driver._context,
+        driver._module,
+        driver._function,
+        driver._copy_stream,
+        check.require_sound,
+    ):
         cached.cache_clear()
 
 

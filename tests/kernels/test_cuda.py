@@ -139,23 +139,23 @@ WRONG = "wrong answers"
         ),
         pytest.param(
             "softmax.cuh",
-            "    __syncthreads();\n    if (row >= input.rows) return;",
-            "if (row >= input.rows) return; __syncthreads();",
+            "    __syncthreads();\n    if (number >= input.rows) return;",
+            "if (number >= input.rows) return; __syncthreads();",
             2,
             "never come",
             id="a barrier that some skip",
         ),
         pytest.param(
             "load.cuh",
-            "first + WINDOW <= size",
-            "first < size",
+            "first + WINDOW <= size) bytes",
+            "first < size) bytes",
             31,
             "heap-buffer-overflow",
             id="a load past the end",
         ),
         pytest.param(
             "softmax.cuh",
-            "tile[THREADS * (NARROW + 1)]",
+            "tile[THREADS * (ITEMS + 1)]",
             "tile[THREADS * 30]",
             31,
             "out of bounds",
@@ -165,7 +165,12 @@ WRONG = "wrong answers"
             "load.cuh", "% 16 / sizeof", "% 8 / sizeof", 401, "misaligned", id="a misaligned load"
         ),
         pytest.param(
-            "temperature.cu", "order < 4", "order < 3", 2, WRONG, id="an output left unwritten"
+            "temperature.cu",
+            "curvatures[row.number] =",
+            "//",
+            2,
+            WRONG,
+            id="an output left unwritten",
         ),
         pytest.param(
             "common.cuh",

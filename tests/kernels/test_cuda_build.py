@@ -22,7 +22,7 @@ from emulator import card
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
 
 WALKS = [
-    mapping.program(kernel, dtype)
+    softmax.program_of(kernel, dtype, mapping)
     for kernel in ("score", "temperature")
     for dtype in softmax.DTYPES
     for mapping in softmax.MAPPINGS

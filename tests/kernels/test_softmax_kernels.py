@@ -25,8 +25,10 @@ SHAPES = [
     (37, 100),
 ]
 SHAPES += [
+    (9, 63),
     (9, 125),
     (9, 128),
+    (9, 250),
     (9, 257),
     (5, 511),
     (5, 1021),
@@ -134,13 +136,21 @@ def test_any_logits(kernels, rows, classes, dtype, scale, masked, rounded, seed)
     check_temperature(kernels, logits, labels, groups)
 
 
-@pytest.mark.parametrize("classes", [3, 40, 100, 5000])
+@pytest.mark.parametrize("classes", [3, 40, 100, 200, 400, 1000, 5000])
 def test_the_first_of_tied_classes_wins(kernels, classes):
     logits = torch.zeros((3, classes))
     logits[:, [1, classes - 1]] = 2
     labels = torch.tensor([0, 1, classes - 1], dtype=torch.int32)
     found = kernels.score(logits, labels, BETAS, torch.zeros_like(labels))
     assert found.correct.tolist() == [False, True, False]
+    check_score(kernels, logits, labels, labels % 2)
+
+
+def test_whole_chunks_may_be_masked(kernels):
+    logits, labels, groups = problem(3, 4099)
+    logits[0, :2100] = logits[1, 900:] = logits[2, 1:-1] = -math.inf
+    check_score(kernels, logits, logits.argmax(1).int(), groups)
+    check_temperature(kernels, logits, labels, groups)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -210,7 +220,7 @@ def test_views_that_are_misaligned_or_strided(kernels, classes, dtype):
 
 
 def test_many_temperatures(kernels):
-    betas = torch.linspace(0.1, 3, 42, dtype=torch.float64).reshape(2, 21)
+    betas = torch.linspace(0.1, 3, 70, dtype=torch.float64).reshape(2, 35)
     for classes in 6, 90, 4100:
         arguments = problem(7, classes)
         check_score(kernels, *arguments, betas)
@@ -223,13 +233,14 @@ def test_no_rows(kernels):
     assert not kernels.temperature(logits, labels, BETAS, groups, None).sums.any()
 
 
-def test_arguments_that_would_stray_in_memory_are_refused(kernels):
-    logits, labels, groups = problem(4, 3)
+@pytest.mark.parametrize("classes", [3, 100, 4100])
+def test_arguments_that_would_stray_in_memory_are_refused(kernels, classes):
+    logits, labels, groups = problem(4, classes)
     with pytest.raises(TypeError, match="int32"):
         kernels.score(logits, labels.long(), BETAS, groups)
     with pytest.raises(ValueError, match="one entry a row"):
         kernels.score(logits, labels[1:], BETAS, groups)
     with pytest.raises(ValueError, match="labels must lie"):
-        kernels.score(logits, labels + 3, BETAS, groups)
+        kernels.score(logits, labels + classes, BETAS, groups)
     with pytest.raises(ValueError, match="groups must lie"):
         kernels.temperature(logits, labels, BETAS, groups - 2, None)

@@ -21,9 +21,11 @@ class Feed:
         on_gpu = _LARGER_IN_PLACE if self._in_place else _LARGER_ON_GPU
         self.block_bytes = BLOCK_BYTES * (on_gpu if self._uploader else 1)
 
-    def workers(self, size: int) -> int:
-        """The threads that are worth starting for this many bytes."""
-        return 1 if self._in_place else min(torch.get_num_threads(), 1 + size // self.block_bytes)
+    def workers(self, size: int, cached: int) -> int:
+        """The threads that are worth starting for this many bytes, some of which are cached."""
+        if self._uploader:  # what is on the card takes only launches, and threads would queue
+            size = 0 if self._in_place else size - cached
+        return min(torch.get_num_threads(), 1 + size // self.block_bytes)
 
     def enter_worker(self) -> None:
         # The workers fill the cores, so torch and the kernels must not branch out in them.

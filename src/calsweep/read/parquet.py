@@ -89,10 +89,12 @@ class _Shard:
         stored = [column for column in columns if column in self.names]
         text = [column for column in stored if self.type_of(column) == pa.string()]
         with self.open(read_dictionary=text) as file:
-            table = file.read(stored)
-            table.validate(full=True)
+            # `read` makes room for as many rows as the file has logits, in pyarrow 25.
+            batches = list(file.iter_batches(self.rows, columns=stored))
+            for batch in batches:
+                batch.validate(full=True)
         return {
-            column: table[column].chunks
+            column: [batch[column] for batch in batches]
             if column in stored
             else [pa.repeat(self.partitions[column], self.rows)]
             for column in columns

@@ -31,12 +31,13 @@ class Stream:
         Results come back in the blocks' order. `again` says that another pass will follow.
         """
         bounds = np.array([(piece.start, piece.stop) for piece in self.pieces], np.int32)
-        cursors, size = [], 0
+        cursors, size, cached = [], 0, 0
         for piece, (first, stop) in zip(self.pieces, rows.searchsorted(bounds), strict=True):
             if first < stop:
                 cursors.append((piece.start, self._blocks(piece, int(rows[stop - 1]), again)))
                 size += piece.size
-        return _Pass(cursors, visit).run(self._feed.workers(size), self._feed.enter_worker)
+                cached += piece.size * (piece.start in self._cached)
+        return _Pass(cursors, visit).run(self._feed.workers(size, cached), self._feed.enter_worker)
 
     def release(self) -> None:
         self._cached.clear()
