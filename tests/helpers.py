@@ -111,7 +111,7 @@ def stall_at(monkeypatch, *sources):
     """
     Path("hook").mkdir()
     Path("hook/sitecustomize.py").write_text(_STALL % (set(sources),))
-    monkeypatch.setenv("PYTHONPATH", os.path.abspath("hook"))
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("hook"), prepend=os.pathsep)
 
     def reached(source):
         wait_for(Path(f"{source}.pid").exists)

@@ -102,6 +102,35 @@ def test_sweeps_match_the_cpu(name, gpu, write, run, block_bytes, threads):
     )
 
 
+def test_threads_and_the_cache_change_no_bit(gpu, write, run, block_bytes, threads):
+    """Batches do, in the last place: a row's alignment decides which thread adds which logit."""
+    logits, labels = overconfident(90, 70)
+    path, settings = write(logits=logits, label=labels), [*SMALL, "split.folds=2", "device=cuda"]
+    in_one_batch = run(path, *settings)
+    block_bytes(1500)
+    threads(1)
+    first = run(path, *settings)
+    threads(3)
+    assert_same(run(path, *settings, "memory_gb=0"), first, 0)
+    assert_same(in_one_batch, first, 1e-6)
+
+
+def test_local_workers_share_a_real_card(hardware, sources, run):
+    glob = sources(3)
+    spread = run(glob, "cluster=local", "cluster.workers=2")
+    assert spread.jobs["device"].to_list() == ["cuda:0"] * 3
+    assert_same(spread, run(glob), 0)
+
+
+def test_work_queued_on_the_callers_real_stream_comes_first(hardware):
+    logits, labels = torch.from_numpy(LOGITS).to(GPU), torch.from_numpy(LABELS).to(GPU)
+    expected, late = calsweep.evaluate(logits, labels, SMALL), torch.full_like(logits, math.nan)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream(GPU)):
+        torch.cuda._sleep(2_000_000_000)  # cycles
+        assert_same(calsweep.evaluate(late.copy_(logits), labels, SMALL), expected, 0)
+
+
 def test_a_bad_row_is_named(gpu, write, run):
     with pytest.raises(InputError, match=r"'logits', row 7 .*NaN"):
         run(write(logits=BAD, label=LABELS), "device=cuda")

@@ -64,7 +64,11 @@ def test_repeats_under_one_id_add_nothing(form):
     unclustered = evaluate(form, BASIC_METRICS, **repeated)
     for metric in "accuracy", "gap", "nll", "brier", "ece", "rmsce", "temperature":
         assert width(by_number, metric) == pytest.approx(width(once, metric), rel=0.04)
-        assert width(by_name, metric) == pytest.approx(width(once, metric), rel=0.2)
+        # Names get other draws, and a root near 0 magnifies their noise.
+        power = 2 if metric == "rmsce" else 1
+        ends = (row(each, metric) for each in (by_name, once))
+        named, plain = (each["ci_high"] ** power - each["ci_low"] ** power for each in ends)
+        assert named == pytest.approx(plain, rel=0.2)
         assert width(unclustered, metric) < 0.4 * width(once, metric)
     spans = [(each.bins["ci_high"] - each.bins["ci_low"]).mean() for each in (once, by_number)]
     assert spans[1] == pytest.approx(spans[0], rel=0.15)

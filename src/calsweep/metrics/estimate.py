@@ -70,7 +70,7 @@ class Reading(NamedTuple):
         # Replicates that never vary, as with a single unit, say nothing of the error.
         spread = float(self.draws.plain.std(ddof=1))
         stderr = spread if spread > _ROUNDING * max(1, abs(value)) else None
-        return Estimate(value, min(max(low, least), value), max(min(high, most), value), stderr)
+        return Estimate(value, min(max(least, low), value), max(min(high, most), value), stderr)
 
 
 @dataclass(frozen=True)
