@@ -301,7 +301,7 @@ def test_a_card_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
 
 
 def test_the_benchmark_runs(emulator, monkeypatch, capsys):
-    """At a toy size and with a made-up clock, so that its first run on a card is not its first."""
+    """At a toy size and with a made-up clock, as most machines have no card to run it on."""
     clock = dict.fromkeys(["record", "synchronize"], lambda: None) | {"elapsed_time": lambda _: 1.0}
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: types.SimpleNamespace(**clock))
     monkeypatch.setattr(
