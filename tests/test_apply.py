@@ -170,6 +170,15 @@ def test_classes_in_another_order_than_the_fits(write, command):
     )
     err = command("apply", "out", write(**dict(reversed(columns.items()))), "-o", "cal")[2]
     assert "another order" in err
+    err = command("apply", "out", write(z_dog=LOGITS[:, 0], z_eel=LOGITS[:, 1]), "-o", "cal")[2]
+    assert "was fitted on 'cat', 'dog'" in err
+
+
+def test_several_models_must_be_told_apart(write, command):
+    path = write(logits=LOGITS, label=LABELS, model=["a", "b"] * 200)
+    calsweep.run(path, "out", ["data.by=model"])
+    status, _, err = command("apply", "out", path, "-o", "cal", "data.by=[]")
+    assert (status, "cannot tell the 2 fitted models apart" in err) == (2, True)
 
 
 def test_results_without_a_fit(preds, command):

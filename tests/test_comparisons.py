@@ -188,3 +188,47 @@ def test_confidences_pair_by_their_labels_where_they_have_any(write, run):
     ]:
         with pytest.raises(InputError, match=message):
             run(write(**columns), *words)
+
+
+BY_MODEL = "data={by:model,id:id}", "compare.baseline=a", "calibrators=none"
+
+
+def test_slices_that_differ_by_model_are_compared_on_what_they_share():
+    is_right = GOOD.argmax(axis=1) == LABELS
+    both = together(a=model(GOOD), b=model(GOOD, topic=is_right.astype(int)))
+    results = evaluate(*BY_MODEL, "slices=topic", **both)
+    found = difference(results, "accuracy", slice="1")
+    assert (found["value"], found["n"]) == (0, (is_right & (TOPIC == 1)).sum())
+    assert warnings_of(results).count("different slices of topic") == 1
+
+
+def test_units_with_other_rows_or_weights_are_pointed_out():
+    ones, clusters = np.ones(ROWS), np.arange(ROWS) // 10
+    a = model(GOOD, id=clusters, w=ones)
+    others = {
+        "1 unit": model(GOOD, slice(1, None), id=clusters, w=ones),
+        "300 units": model(GOOD, id=clusters, w=ones + TOPIC),
+    }
+    for count, b in others.items():
+        results = evaluate(*BY_MODEL, "data.weight=w", **together(a=a, b=b))
+        assert f"other rows or weights in {count}." in warnings_of(results)
+    assert not warnings_of(evaluate(*BY_MODEL, "data.weight=w", **together(a=a, b=a)))
+
+
+def test_whole_floats_pair_with_integers(write, run):
+    for name, kind in ("a", int), ("b", float):
+        keys = {"id": np.arange(ROWS).astype(kind), "label": LABELS.astype(kind)}
+        write(f"{name}.parquet", confidence=np.full(ROWS, 0.6), correct=TOPIC, **keys)
+    results = run("{model}.parquet", "data.id=id", "compare.baseline=a")
+    assert difference(results, "ece")["n"] == ROWS
+
+
+@pytest.mark.parametrize("levels", [[0.8], [0.7, 0.8, 0.9]], ids=str)
+@pytest.mark.parametrize("role", ["confidence", "probs"])
+def test_cross_fitting_does_not_rank_folds_against_their_outcomes(role, levels):
+    rng = np.random.default_rng(0)
+    stated = rng.choice(levels, ROWS)
+    outcome = rng.random(ROWS) < stated - 0.05
+    columns = {role: stated, "correct": outcome, "label": outcome}
+    results = evaluate("metrics=[auroc,aurc,augrc]", "calibrators=[none,temperature]", **columns)
+    assert results.comparisons.select("value", "verdict").rows() == [(0, "inconclusive")] * 3

@@ -1,3 +1,3 @@
 # @package _global_
-# Which calibrator helps most? It needs logits or probabilities.
+# Which calibrator helps most?
 calibrators: [none, temperature, vector, platt, beta, isotonic, histogram]

@@ -112,6 +112,11 @@ class _Rewriter:
             if len(fit.models) > 1 or set(config.data.by) <= set(source.names)
             else []
         )
+        if len(fit.models) > 1 and len(self._by) != len(next(iter(fit.models))):
+            raise InputError(
+                f"data.by={self._by} cannot tell the {len(fit.models)} fitted models apart. Name "
+                "one column for each that the fit had."
+            )
         if missing := [name for name in self._by if name not in source.names]:
             raise InputError(
                 f"{source.name}: there is no column {listing(missing)} to tell which of the "

@@ -21,7 +21,7 @@ from calsweep.kernels.check import require_sound
 from calsweep.measure import measure, plan_slices
 from calsweep.monitor import Monitor
 from calsweep.read.dataset import Dataset, open_dataset
-from calsweep.readings import Gauge, check_support
+from calsweep.readings import Gauge, supported
 from calsweep.results.tables import JobTables
 from calsweep.score import Rows, score_rows
 
@@ -70,7 +70,7 @@ def _score(
     with monitor.stage("read"):
         device = devices.choose_device(config.device, inputs.source.resident)
         dataset = open_dataset(inputs.source, inputs.fit_source, config, device, monitor)
-        check_support(dataset.to_evaluate, config)
+        config = supported(config, dataset.to_evaluate, monitor)
         slices = plan_slices(dataset, config)
         _vet_device(dataset, config, monitor)
     with monitor.stage("fit"):

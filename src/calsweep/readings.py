@@ -1,5 +1,6 @@
 """Every metric of one slice under one calibrator."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.metrics import METRICS
 from calsweep.metrics.estimate import Reading
+from calsweep.monitor import Monitor
 from calsweep.read.dataset import Part
 from calsweep.score import Calibrator, Rows
 from calsweep.slices import Slice
@@ -38,23 +40,25 @@ class Gauge:
         for tally in self._tallier.tallies(each, calibrator, kinds):
             binning = tally.binning[:2] if isinstance(tally, Bins | ClassBins) else ()
             for name, metric in self._metrics.items():
-                if isinstance(tally, metric.tally):
+                if type(tally) is metric.tally:
                     readings[Figure(name, *binning)] = metric.read(tally)
             if on_bins and isinstance(tally, Bins):
                 on_bins(tally)
         return readings
 
 
-def check_support(part: Part, config: Config) -> None:
-    """Refuse the metrics and calibrators that need more than a confidence."""
+def supported(config: Config, part: Part, monitor: Monitor) -> Config:
+    """Some need more than a confidence. A ready sweep goes without; a choice is refused."""
     source, layout = part.predictions.source, part.predictions.layout
     needs = {"classwise_ece": "every class's probability", "vector": "every class's logit"}
     if part.keys.truth is None:
-        needs["majority_accuracy"] = f"the true classes, in a column {config.data.label!r}"
+        needs["majority_accuracy"] = f"every row's true class, in a column {config.data.label!r}"
+    lists = {"metrics": list(config.metrics), "calibrators": list(config.calibrators)}
     for name, need in needs.items() if layout.role == "confidence" else ():
-        for key, asked in ("metrics", config.metrics), ("calibrators", config.calibrators):
-            if name in asked:
-                raise InputError(
-                    f"{source.name}: {name} needs {need}, and column {layout.columns[0]!r} is only "
-                    f"a confidence. Leave it out of `{key}`."
-                )
+        reason = f"{name} needs {need}, and column {layout.columns[0]!r} is only a confidence."
+        for key in [key for key in lists if name in lists[key]]:
+            if key in config.typed:
+                raise InputError(f"{source.name}: {reason} Leave it out of `{key}`.")
+            monitor.warn(f"{reason} It is left out.")
+            lists[key].remove(name)
+    return dataclasses.replace(config, metrics=lists["metrics"], calibrators=lists["calibrators"])

@@ -37,6 +37,10 @@ class Calibrator(NamedTuple):
     def is_identity(self) -> bool:
         return self.name == "none" or self.fixed_t == 1
 
+    @property
+    def is_fitted(self) -> bool:
+        return self.name not in ("none", "fixed")
+
 
 NONE = Calibrator("none")
 
@@ -58,6 +62,7 @@ class Rows:
     models: Groups
     keys: Keys
     scored: dict[Calibrator, Scored]
+    uncalibrated: Tensor  # the confidence, even if `none` was not asked for
     by_class: dict[Calibrator, ByClass]  # only for classwise ECE
     # Given a number of equal-width bins, see Form.edge_images. It holds for uncalibrated rows.
     stored_edges: Callable[[int], Tensor]
@@ -65,7 +70,7 @@ class Rows:
     dropped: int
 
     def calibrators_of(self, model: int) -> list[Calibrator]:
-        return [c for c in self.scored if self.fitted[model] or c.name in ("none", "fixed")]
+        return [c for c in self.scored if self.fitted[model] or not c.is_fitted]
 
 
 class _Scorer:
@@ -201,6 +206,7 @@ def score_rows(
         dataset.models,
         keys,
         {each: columns[column] for each, column in stands_for.items()},
+        columns[NONE].confidence,
         {each: by_class[column] for each, column in stands_for.items() if by_class},
         lambda bins: form.edge_images(bins, dtype),
         fits.temperature.fitted if fits else np.zeros(dataset.models.size, np.bool_),

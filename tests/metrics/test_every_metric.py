@@ -15,7 +15,7 @@ import reference
 from calsweep import InputError, bootstrap
 from calsweep.config.compose import compose
 from calsweep.metrics import METRICS
-from helpers import assert_same, evaluate, overconfident, row, value
+from helpers import assert_same, evaluate, overconfident, row, value, warnings_of
 
 EVERY = "sweep=metrics"
 LOGITS, LABELS = overconfident(150, dtype=np.float64)
@@ -205,7 +205,7 @@ def test_extremes(probs, label, expected, form, command, write):
     ("overrides", "words"),
     [
         (["metrics=classwise_ece"], "classwise_ece needs every class's probability"),
-        (["metrics=majority_accuracy"], "needs the true classes, in a column 'label'"),
+        (["metrics=majority_accuracy"], "needs every row's true class, in a column 'label'"),
         (["calibrators=vector"], "vector needs every class's logit"),
         (["metrics=classwise_ece", "binning.scheme=mass"], "include width"),
         (["metrics=classwise_ece", "binning.bins=500"], "over the limit"),
@@ -264,3 +264,28 @@ def test_coverage_alone_and_in_pairs(setting):
     assert found["name"].str.replace(" .*", "").n_unique() == len(METRICS) - 3
     assert found["coverage"].min() >= 0.87
     assert found["coverage"].mean() >= 0.96
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("target", ["top", "positive"])
+def test_a_probability_ties_with_its_mirror(target, dtype):
+    for low in 0.07, 0.2:
+        probs = np.array([low, round(1 - low, 2)], dtype)
+        settings = "sweep=quick", "metrics=aurc", f"data.target={target}"
+        assert value(evaluate(*settings, probs=probs, label=[0, 0]), "aurc") == 0.5
+
+
+@pytest.mark.parametrize("unknown", [None, -100])
+def test_a_missing_label_is_no_class(unknown):
+    columns = {"confidence": [0.7] * 4, "correct": [1, 0, 1, 1], "label": [unknown] * 3 + [1]}
+    with pytest.raises(InputError, match="every row's true class"):
+        evaluate("metrics=majority_accuracy", **columns)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "name"), [("metrics", "classwise_ece"), ("calibrators", "vector")]
+)
+def test_a_ready_sweep_goes_without_what_a_confidence_cannot_give(sweep, name):
+    results = evaluate(f"sweep={sweep}", confidence=[0.6, 0.8] * 50, correct=[1, 1, 0, 1, 0] * 20)
+    assert f"{name} needs every class's" in warnings_of(results)
+    assert name not in {*results.metrics["metric"], *results.metrics["calibrator"]}

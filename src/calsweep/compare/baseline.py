@@ -61,6 +61,7 @@ class Comparer:
     ) -> None:
         """Without `other`, the baseline is among the gauge's own models."""
         self._gauge, self._baseline = gauge, other or Baseline(gauge, config)
+        self._monitor, self._unlike_slicings = monitor, set[str]()
         rows, theirs = gauge.rows, self._baseline.rows
         if other is None:
             partners = partners_within(
@@ -81,8 +82,13 @@ class Comparer:
             elif other or partner != whole.model:
                 name = theirs.source if other else str(joined(names[partner]))
                 sides = (rows, whole), (theirs, self._baseline.slices[partner, WHOLE, WHOLE])
-                shared = pairs.shared_units(*sides, by_id, repr(name))
+                shared, uneven = pairs.pair_units(*sides, by_id, repr(name))
                 self._partners[whole.model] = _Partner(partner, name, shared)
+                if uneven:
+                    monitor.warn(
+                        f"In the comparison{whose} with {name}, the sides have other rows or "
+                        f"weights in {counted(uneven, 'unit')}. That alone can make a difference."
+                    )
                 if shared is not None:
                     monitor.warn(
                         f"The comparison{whose} with {name} is on the "
@@ -107,18 +113,28 @@ class Comparer:
         theirs = baseline.slices.get((partner.model, each.by, each.value))
         if theirs is None or calibrator not in baseline.rows.calibrators_of(partner.model):
             return None
-        if partner.shared is None:
-            return Paired(
-                partner.name, each.size(rows.keys), readings, baseline.read(theirs.name, calibrator)
-            )
-        each, theirs = (
-            one.part(np.isin(side.keys.unit[one.members], partner.shared))
-            for one, side in ((each, rows), (theirs, baseline.rows))
-        )
-        if not (size := each.size(rows.keys)) or not theirs.size(baseline.rows.keys):
-            return None
+        own, other = rows.keys.unit[each.members], baseline.rows.keys.unit[theirs.members]
+        if (each.rows is not None or partner.shared is not None) and not np.array_equal(own, other):
+            shared = np.isin(own, other), np.isin(other, own)
+            alone = np.concatenate([own[~shared[0]], other[~shared[1]]])
+            if len(alone) if partner.shared is None else np.isin(alone, partner.shared).any():
+                self._warn_of_unlike_slices(each.by)
+            if not shared[0].any():
+                return None
+            each, theirs = each.part(shared[0]), theirs.part(shared[1])
+        size = each.size(rows.keys)
+        if not (each.is_partial or theirs.is_partial):
+            return Paired(partner.name, size, readings, baseline.read(theirs.name, calibrator))
         sides = self._gauge.read(each, calibrator), baseline.gauge.read(theirs, calibrator)
         return Paired(partner.name, size, *sides)
+
+    def _warn_of_unlike_slices(self, by: str) -> None:
+        if by not in self._unlike_slicings:
+            self._unlike_slicings.add(by)
+            self._monitor.warn(
+                f"Models put the same unit in different slices of {by}. Each slice is compared on "
+                "the units that both put in it."
+            )
 
 
 def _check_alike(ours: Rows, theirs: Rows) -> None:

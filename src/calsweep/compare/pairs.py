@@ -1,5 +1,7 @@
 """Which units two models share, once their labels are seen to agree."""
 
+from typing import NamedTuple
+
 import numpy as np
 import polars as pl
 
@@ -12,14 +14,22 @@ from calsweep.slices import Slice
 Side = tuple[Rows, Slice]
 
 
-def shared_units(ours: Side, theirs: Side, by_id: bool, baseline: str) -> Units | None:
-    """None if they share all."""
+class Pairing(NamedTuple):
+    shared: Units | None  # None if they share all
+    uneven: int  # shared units whose rows or weights differ between the sides
+
+
+def pair_units(ours: Side, theirs: Side, by_id: bool, baseline: str) -> Pairing:
     own, other = _units(*ours), _units(*theirs)
     both = own.join(other, on="unit", suffix="_other")
     is_whole = len(both) == len(own) == len(other)
     paired = "by data.id" if by_id else "by position"
     cannot = f"{ours[0].source}: cannot pair rows {paired} with those of {baseline}:"
-    way_out = "Check data.id." if by_id else "Sort them alike, or name their key with data.id."
+    way_out = (
+        "Check data.id, and its type."
+        if by_id
+        else "Sort them alike, or name their key with data.id."
+    )
     if both.is_empty():
         raise InputError(f"{cannot} they have none in common. {way_out}")
     if has_labels(ours[0]) and has_labels(theirs[0]):
@@ -41,7 +51,10 @@ def shared_units(ours: Side, theirs: Side, by_id: bool, baseline: str) -> Units 
         raise InputError(
             f"{cannot} they differ in number, and there are no labels to check. {way_out}"
         )
-    return None if is_whole else both["unit"].to_numpy()
+    is_even = (pl.col("rows") == pl.col("rows_other")) & pl.col("weight").is_close(
+        pl.col("weight_other"), rel_tol=1e-6
+    )
+    return Pairing(None if is_whole else both["unit"].to_numpy(), len(both.filter(~is_even)))
 
 
 def has_labels(rows: Rows) -> bool:
@@ -55,6 +68,7 @@ def _units(rows: Rows, whole: Slice) -> pl.DataFrame:
         "unit": keys.unit[whole.members].astype(np.int64),
         "row": keys.row[whole.members],
         "label": label,
+        "weight": np.ones(len(label)) if keys.weight is None else keys.weight[whole.members],
         "hash": hash_pairs(label, label) >> 32,  # its sum does not depend on the order of rows
     }
     return (
@@ -62,6 +76,7 @@ def _units(rows: Rows, whole: Slice) -> pl.DataFrame:
         .group_by("unit")
         .agg(
             pl.min("row"),
+            pl.sum("weight"),
             rows=pl.len(),
             labels=pl.sum("hash"),
             least=pl.min("label"),

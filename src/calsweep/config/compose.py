@@ -110,8 +110,9 @@ def _resolve(settings: dict[str, Any]) -> Config:
     changed = {
         key for key in keys.TYPES if keys.value_of(config, key) != keys.value_of(defaults, key)
     }
+    typed = frozenset(settings)
     config = dataclasses.replace(
-        config, given=frozenset(changed | set(settings)), changed=frozenset(changed)
+        config, given=typed | changed, changed=frozenset(changed), typed=typed
     )
     validate(config)
     return config

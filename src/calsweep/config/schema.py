@@ -105,10 +105,11 @@ class Config:
     resume: bool
     cluster: Cluster
 
-    # A default that cannot apply gives way quietly, and a choice does not. These tell them apart:
-    # the dotted keys that the user set, and those among them that differ from the default.
+    # A default that cannot apply gives way, and a choice does not. These dotted keys tell them
+    # apart: set by the user or a ready sweep; other than the default; set by the user.
     given: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
     changed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
+    typed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
 
     def fits_any(self) -> bool:
         return bool(set(self.calibrators) - {"none", "fixed"})

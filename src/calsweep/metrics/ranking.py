@@ -6,7 +6,8 @@ import numpy as np
 
 from calsweep.bootstrap import Floats
 from calsweep.metrics.estimate import Draws, Metric, phantom_weight, with_phantom
-from calsweep.tally.levels import BinTotals, Levels, Selection
+from calsweep.tally.levels import BinTotals
+from calsweep.tally.ranks import Ranking, Selection
 
 
 def _zeros(totals: BinTotals) -> Floats:
@@ -21,9 +22,9 @@ def auroc(totals: BinTotals) -> Floats:
         return np.asarray((ones * below).sum(axis=-1) / (ones.sum(axis=-1) * zeros.sum(axis=-1)))
 
 
-def _auroc_draws(levels: Levels, value: float) -> Draws:
+def _auroc_draws(ranking: Ranking, value: float) -> Draws:
     """The phantom has the rarer outcome, and lies beyond every row."""
-    starred = levels.replicates
+    levels, starred = ranking.levels, ranking.levels.replicates
     plain = np.nan_to_num(auroc(starred) - auroc(levels.cells)) + value
     rarer = np.minimum(starred.outcome.sum(axis=-1), _zeros(starred).sum(axis=-1))
     return Draws(plain, *(with_phantom(plain, rarer, end, levels.sample) for end in (0, 1)))
@@ -61,5 +62,5 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
     return Metric(Selection, lambda each: under(*descending(each.levels.exact)), draws, "lower")
 
 
-AUROC = Metric(Levels, lambda levels: auroc(levels.exact), _auroc_draws, "higher")
+AUROC = Metric(Ranking, lambda each: auroc(each.levels.exact), _auroc_draws, "higher")
 AURC, AUGRC = _area(aurc), _area(augrc)

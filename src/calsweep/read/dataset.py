@@ -9,17 +9,18 @@ import numpy as np
 import torch
 
 from calsweep.config.schema import Config
-from calsweep.errors import InputError
+from calsweep.errors import InputError, counted
 from calsweep.monitor import Monitor
 from calsweep.read import splits
 from calsweep.read.budget import cache_budget
 from calsweep.read.coded import Groups, encode
 from calsweep.read.keys import Keys, key_columns, read_columns, read_folds, read_keys
+from calsweep.read.labels import equals, missing
 from calsweep.read.layout import find_layout
 from calsweep.read.predictions import Predictions
 from calsweep.read.screen import Screen
 from calsweep.read.source import Source
-from calsweep.read.units import random_folds, units_by_id
+from calsweep.read.units import count_straddlers, random_folds, units_by_id
 
 
 class Part(NamedTuple):
@@ -71,12 +72,21 @@ def open_dataset(
     keys, models = read_keys(columns, layout, data, screen)
     keys = dataclasses.replace(keys, slices={name: encode(columns[name]) for name in slice_columns})
     if has_truth:
-        keys = dataclasses.replace(keys, truth=units_by_id([columns[data.label]]))
+        unknown = missing(columns[data.label]) | equals(columns[data.label], data.ignore_label)
+        if not (unknown & to_evaluate & screen.kept).any():
+            keys = dataclasses.replace(keys, truth=units_by_id([columns[data.label]]))
 
     fold_names: list[str] = []
     if fold_column:
         folds, fold_names = read_folds(columns[fold_column], fold_column, screen)
         keys = dataclasses.replace(keys, fold=folds)
+    if data.id and (column := fold_column or split_column) and to_fit.any():
+        sides, kept = to_fit if keys.fold is None else keys.fold, screen.kept
+        if count := count_straddlers(keys.unit[kept], keys.model[kept], sides[kept]):
+            monitor.warn(
+                f"The column {column!r} parts the rows of {counted(count, 'unit')} of data.id, so "
+                "calibrators have seen units that they are scored on, which flatters them."
+            )
     evaluated = _require_rows(keys.where(to_evaluate & screen.kept), screen)
     if method == "folds" and not fold_column:
         folds = random_folds(evaluated.unit, evaluated.model, models.size, split.folds, split.seed)

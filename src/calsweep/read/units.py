@@ -1,5 +1,6 @@
 """The unit that each row is resampled with, as an integer that is the same in every file."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs, hash_texts
 from calsweep.read.coded import Codes, Groups, encode, rows_by_code, texts
@@ -27,6 +29,9 @@ def units_by_position(models: Groups) -> Units:
 
 
 def _identify(column: pa.ChunkedArray) -> npt.NDArray[np.int64]:
+    if pa.types.is_floating(column.type):  # pandas stores integers so, once one has been missing
+        with contextlib.suppress(pa.ArrowException):
+            column = pc.if_else(pc.is_nan(column), None, column).cast(pa.int64())
     if pa.types.is_integer(column.type):
         return np.asarray(column.fill_null(0).to_numpy()).astype(np.int64)
     coded = encode(column)
@@ -34,6 +39,13 @@ def _identify(column: pa.ChunkedArray) -> npt.NDArray[np.int64]:
     _, offsets, data = words.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(words) + 1)
     return hash_texts(np.frombuffer(data or b"", np.uint8).copy(), bounds.copy()).take(coded.codes)
+
+
+def count_straddlers(units: Units, models: Codes, sides: npt.NDArray[np.generic]) -> int:
+    """The units that have rows on more than one side, within a model."""
+    rows = pl.DataFrame({"unit": units, "model": models, "side": sides})
+    spans = rows.group_by("model", "unit").agg(pl.min("side") != pl.max("side"))
+    return int(spans["side"].sum())
 
 
 def random_folds(units: Units, models: Codes, model_count: int, folds: int, seed: int) -> Codes:

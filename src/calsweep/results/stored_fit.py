@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from calsweep import storage
 from calsweep.errors import InputError, listing, suggestion
+from calsweep.read.class_columns import class_names
 from calsweep.read.coded import texts
 from calsweep.read.layout import Layout
 from calsweep.results import schema
@@ -38,6 +39,12 @@ class StoredFit(NamedTuple):
             raise InputError(
                 f"{name}: its classes are in another order than the fit's. List the columns as "
                 f"{listing(columns)}."
+            )
+        fitted, found = class_names(columns), class_names(layout.columns)
+        if fitted and found and fitted != found:
+            raise InputError(
+                f"{name}: its classes are {listing(found)}, but the calibrator was fitted on "
+                f"{listing(fitted)}. Use the results of the model that made these predictions."
             )
         if layout.is_vector and layout.classes is not None:
             self.check_classes(layout.classes, True, name)

@@ -4,17 +4,19 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from calsweep import binning
-from calsweep.bootstrap import Bootstrap
+from calsweep.bootstrap import Bootstrap, Sample
 from calsweep.config import schema
 from calsweep.score import Calibrator, Rows, Scored
 from calsweep.slices import Slice
 from calsweep.tally.bins import Bins, tally_bins
 from calsweep.tally.classes import ClassBins
 from calsweep.tally.labels import Frequencies, Labels
-from calsweep.tally.levels import Levels, Selection
+from calsweep.tally.levels import Levels
 from calsweep.tally.means import Means
+from calsweep.tally.ranks import Ranking, Selection, on_one_scale, with_mirrors_tied
 
 __all__ = ["Bins", "ClassBins", "Labels", "Levels", "Means", "Selection", "Tallier"]
 
@@ -28,28 +30,58 @@ class Tallier:
         }
         self._last: tuple[Slice, Frequencies] | None = None
 
+    def sample(self, each: Slice) -> Sample:
+        return self._frequencies(each).sample
+
+    def _frequencies(self, each: Slice) -> Frequencies:
+        if self._last is None or self._last[0] is not each:
+            keys = self.rows.keys
+            self._last = each, Frequencies(each.sample(keys, self._bootstrap), keys, each)
+        return self._last[1]
+
     def tallies(
         self, each: Slice, calibrator: Calibrator, kinds: Collection[type]
     ) -> Iterator[Any]:
         """A slice's tallies. Those that few metrics need do no work until they are asked."""
-        rows, layout = self.rows, self.rows.layout
-        if self._last is None or self._last[0] is not each:
-            self._last = each, Frequencies(each.sample(rows.keys, self._bootstrap), rows.keys, each)
-        sample = self._last[1].sample
+        rows, sample = self.rows, self.sample(each)
         scored = Scored(*each.take(rows.scored[calibrator]))
-        means = Means(sample, scored, worst_brier=2 if layout.is_vector else 1)
+        means = Means(sample, scored, worst_brier=2 if rows.layout.is_vector else 1)
         yield means
 
-        widths = self._widths[calibrator.is_identity]
-        masses = binning.equal_mass(self._settings, scored.confidence, sample.weights)
         levels = Levels(sample, scored.confidence, scored.outcome)
-        yield from tally_bins(levels, widths + masses)
+        yield from self.bins(levels, calibrator)
         if ClassBins in kinds and not each.is_partial:
+            widths = self._widths[calibrator.is_identity]
             yield from (ClassBins(sample, rows.by_class[calibrator], each, one) for one in widths)
-
         yield levels
-        if Selection in kinds and layout.target == "positive":
-            in_top_class = torch.maximum(scored.confidence, 1 - scored.confidence)
-            levels = Levels(sample, in_top_class, scored.correct)
-        yield Selection(levels)
-        yield Labels(means, self._last[1])
+        if Ranking in kinds:
+            yield Ranking(self._ranked(levels, each, calibrator, of_top_class=False))
+        if Selection in kinds:
+            if rows.layout.target == "positive":
+                levels = Levels(sample, _of_top_class(scored.confidence), scored.correct)
+            yield Selection(self._ranked(levels, each, calibrator, of_top_class=True))
+        yield Labels(means, self._frequencies(each))
+
+    def bins(self, levels: Levels, calibrator: Calibrator) -> Iterator[Bins]:
+        masses = binning.equal_mass(self._settings, levels.columns[0], levels.sample.weights)
+        return tally_bins(levels, self._widths[calibrator.is_identity] + masses)
+
+    def _ranked(
+        self, levels: Levels, each: Slice, calibrator: Calibrator, of_top_class: bool
+    ) -> Levels:
+        layout, folds = self.rows.layout, self.rows.keys.fold
+        is_mirrored = layout.kind == "binary_probs" and (of_top_class or not layout.positive)
+        tidied = with_mirrors_tied if is_mirrored else torch.as_tensor
+        confidence, outcome = levels.columns
+        if folds is not None and calibrator.is_fitted:
+            (scale,) = each.take([self.rows.uncalibrated])
+            scale = _of_top_class(scale) if of_top_class and layout.target == "positive" else scale
+            weights = levels.sample.host_weights
+            confidence = on_one_scale(confidence, tidied(scale), folds[each.members], weights)
+        elif not is_mirrored:
+            return levels
+        return Levels(levels.sample, tidied(confidence), outcome)
+
+
+def _of_top_class(of_class_one: Tensor) -> Tensor:
+    return torch.maximum(of_class_one, 1 - of_class_one)

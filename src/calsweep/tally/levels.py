@@ -87,13 +87,3 @@ class Levels:
     @property
     def replicates(self) -> BinTotals:
         return self._cells[1]
-
-
-class Selection(NamedTuple):
-    """The levels of the top class's probability, against being right, whatever the target is."""
-
-    levels: Levels
-
-    @property
-    def sample(self) -> Sample:
-        return self.levels.sample
