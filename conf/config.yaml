@@ -50,6 +50,7 @@ binning:                  # every count is evaluated under every scheme
 
 metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has them all
 slices: []                # columns whose values are reported apart; [[a, b]] crosses two
+studies: []               # tail, drift, robustness, judges; each has settings under its name
 
 bootstrap:
   resamples: 1000         # 0 turns intervals off
@@ -60,6 +61,12 @@ bootstrap:
 compare:
   baseline: null          # the model that the others are compared with: a value of data.by or of a
                           # capture, or a source, which may use PATH's captures
+
+gate:
+  epsilon: null           # short for the rule {metric: ece, max: epsilon}
+  rules: []               # each {metric, max or min}, and optionally param and slices
+  calibrator: none        # whose verdicts set the exit status
+  min_units: 0            # slices with fewer units are listed as skipped
 
 device: auto              # a GPU if there is one; or cpu, cuda, cuda:1
 memory_gb: auto           # the most that cached batches may take; auto is half of what is free

@@ -63,7 +63,7 @@ def warnings_of(results):
 
 def assert_same(first, second, tolerance=1e-11):
     """The same estimates and intervals, wherever they came from."""
-    for table in "metrics", "bins", "comparisons":
+    for table in "metrics", "bins", "comparisons", "gates", "conversations", "panel":
         frames = (getattr(each, table).drop("job", "source") for each in (first, second))
         assert_frame_equal(*frames, rel_tol=tolerance, abs_tol=tolerance)
 
@@ -71,7 +71,7 @@ def assert_same(first, second, tolerance=1e-11):
 def assert_same_tables(folder, expected):
     """As polars reads two results folders, but for when and where their jobs ran."""
     incidental = "^(planned|started|seconds_.*|threads|config)$"
-    for table in "metrics", "bins", "calibrators", "comparisons", "jobs":
+    for table in "metrics", "bins", "calibrators", "comparisons", "gates", "jobs":
         frames = (
             pl.read_parquet(f"{each}/{table}").drop(incidental).sort("job", maintain_order=True)
             for each in (folder, expected)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import polars as pl
 import pyarrow as pa
 
 from calsweep import storage
@@ -13,6 +14,7 @@ from calsweep.attempt import Outcome, Watcher
 from calsweep.compare.find import Sources
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, ResultWarning
+from calsweep.gate.leaderboard import rank_models
 from calsweep.inputs import open_inputs
 from calsweep.jobs import job_id
 from calsweep.key_columns import key_type
@@ -26,7 +28,7 @@ from calsweep.results.frames import Results, as_results
 from calsweep.results.tables import Identity
 from calsweep.sweep import StrPath, Sweep
 
-__all__ = ["Results", "evaluate", "load", "run"]
+__all__ = ["Results", "evaluate", "leaderboard", "load", "run"]
 
 
 def run(
@@ -121,6 +123,11 @@ def load(out: StrPath) -> Results:
     """Read a results folder, also while a sweep is writing to it."""
     place = storage.locate(out)
     return as_results(Folder(place).read(), str(place) if place.is_remote else Path(place.path))
+
+
+def leaderboard(results: Results | StrPath) -> pl.DataFrame:
+    """The models of some results, or of their folder. Those that pass the gate have a rank."""
+    return rank_models(results if isinstance(results, Results) else load(results))
 
 
 def _listed(overrides: Sequence[str]) -> list[str]:

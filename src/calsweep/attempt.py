@@ -76,7 +76,7 @@ def attempt(job: Job, folder: Folder, monitor: Monitor) -> Outcome:
         # Its frames would keep the job's rows and batches alive for the rest of the sweep.
         traceback.clear_frames(error.__traceback__)
         return failure(job, folder, error)
-    return Outcome(job, "done", _shown(tables), monitor.warnings, None, had_results)
+    return Outcome(job, "done", _shown(job, tables), monitor.warnings, None, had_results)
 
 
 def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
@@ -97,12 +97,17 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
         warnings = [*warnings, "A later command has written this job, so its results stay."]
     else:
         folder.forget_failure(job.id)
-    return Outcome(job, "skipped", _shown(tables), warnings)
+    return Outcome(job, "skipped", _shown(job, tables), warnings)
 
 
-def _shown(tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
+def _shown(job: Job, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
+    is_judged = pc.field("binding") | (pc.field("calibrator") == job.config.gate.calibrator)
     whole = tables["comparisons"].filter(pc.field("slice_by") == WHOLE)
-    return {"metrics": tables["metrics"], "comparisons": whole}
+    return {
+        "metrics": tables["metrics"],
+        "comparisons": whole,
+        "gates": tables["gates"].filter(is_judged),
+    }
 
 
 def failure(job: Job, folder: Folder, error: Exception) -> Outcome:

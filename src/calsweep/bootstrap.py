@@ -118,9 +118,20 @@ class Sample:
         return float(self.rows if self.host_weights is None else self.host_weights.sum())
 
     @functools.cached_property
+    def _unit_count(self) -> int:
+        return pl.Series(self._units).n_unique() if self.bootstrap.clustered else self.rows
+
+    @property
     def has_repeats(self) -> bool:
         """Whether any unit has more than one row."""
-        return self.bootstrap.clustered and pl.Series(self._units).n_unique() < self.rows
+        return self._unit_count < self.rows
+
+    def has_fewer(self, units: int) -> bool:
+        return units > 1 and self._unit_count < units
+
+    @property
+    def effective_units(self) -> float:
+        return self.weight / self.unit_weight
 
     @functools.cached_property
     def unit_weight(self) -> float:

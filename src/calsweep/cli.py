@@ -16,15 +16,17 @@ examples:
   calsweep run 'ckpt/step_{step}.parquet' split.fit_path='val/step_{step}.parquet'
   calsweep run answers.parquet data.by=model data.id=question 'data.scale=[0,100]'
   calsweep run 'models/{model}.parquet' compare.baseline=resnet
+  calsweep run preds.parquet gate.epsilon=0.05 slices=subject
   calsweep run shards/ sweep=thorough --config mine.yaml
   calsweep run preds.parquet -m bootstrap.seed=0,1,2
   calsweep run 's3://bucket/runs/*.parquet' -o results cluster=slurm cluster.partition=gpu
 
-exit status: 0 done, 1 a job failed, 2 bad input or config"""
+exit status: 0 done, 1 a job failed, 2 bad input or config, 3 a gate failed,
+4 a gate was inconclusive"""
 
 _RUN = """\
 Measure calibration before and after temperature scaling, and write the tables metrics, bins,
-calibrators, comparisons and jobs as Parquet.
+calibrators, comparisons, gates and jobs as Parquet.
 
 A PATH is a Parquet file, a folder of shards, or a glob; {name} in a glob becomes a column. It
 needs the columns logits and label, probs and label, or confidence and correct. The temperature
@@ -32,7 +34,8 @@ is fitted where a column `split` is val, and scored where it is test; without on
 cross-fitted.
 
 key=value changes a setting, and --defaults lists them all. Ready sweeps:
-sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures, sweep=metrics, sweep=calibrators.
+sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures, sweep=metrics, sweep=calibrators,
+sweep=gate, sweep=tail, sweep=drift, sweep=robustness, sweep=judges.
 
 cluster=local and cluster=slurm spread the jobs over workers. The same command again does only
 what is missing from its results folder."""
@@ -94,9 +97,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     apply.add_argument(
         "--source", help="whose fit, if DIR has several jobs: a source or a job's id"
     )
+    board = commands.add_parser(
+        "leaderboard",
+        help="rank the models that pass their gate",
+        description="Rank by accuracy the models that passed their gate, and list the rest apart.",
+    )
+    board.add_argument("results", metavar="DIR", help="the folder of a run with a gate")
     about = "show versions and devices, and check every kernel on each device"
-    doctor = commands.add_parser("doctor", help=about, description=f"{about.capitalize()}.")
-    return parser, {"run": run, "demo": demo, "apply": apply, "doctor": doctor}
+    commands.add_parser("doctor", help=about, description=f"{about.capitalize()}.")
+    return parser, commands.choices
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -114,7 +123,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "torch" not in sys.modules:
         _size_thread_pools()
     try:
-        return {"run": _run, "demo": _demo, "apply": _apply, "doctor": _doctor}[words[0]](options)
+        return _COMMANDS[words[0]](options)
     except (InputError, OSError) as error:
         from calsweep import terminal
 
@@ -136,13 +145,9 @@ def _size_thread_pools() -> None:
 
 def _run(options: argparse.Namespace) -> int:
     if options.defaults:
-        conf = importlib.resources.files("calsweep.conf")
-        text = (conf / "config.yaml").read_text("utf-8")
-        print(text[text.index("\ndata:") + 1 :], end="")
-        print("cluster: none             # or one of these, whose keys go under `cluster`:")
-        for name in "local", "slurm":
-            lines = (conf / "cluster" / f"{name}.yaml").read_text("utf-8").splitlines()
-            print("", *(f"# {line.removeprefix('# ')}" for line in lines), sep="\n")
+        from calsweep.config.defaults import described
+
+        print(described(), end="")
         return 0
     from calsweep import terminal
     from calsweep.sweep import Sweep
@@ -170,6 +175,13 @@ def _apply(options: argparse.Namespace) -> int:
     return 0
 
 
+def _leaderboard(options: argparse.Namespace) -> int:
+    from calsweep import api, terminal
+
+    terminal.leaderboard(api.load(options.results))
+    return 0
+
+
 def _doctor(_: argparse.Namespace) -> int:
     from calsweep import doctor
 
@@ -190,3 +202,12 @@ def _demo(options: argparse.Namespace) -> int:
         return terminal.follow(
             Sweep([str(path)], options.out, [*_DEMO_OVERRIDES, *options.words], None, False)
         )
+
+
+_COMMANDS = {
+    "run": _run,
+    "demo": _demo,
+    "leaderboard": _leaderboard,
+    "apply": _apply,
+    "doctor": _doctor,
+}

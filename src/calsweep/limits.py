@@ -11,6 +11,7 @@ FOLDS = 100
 RESAMPLES = 100_000
 BUCKETS = 65_536
 BIN_REPLICATES = 50_000_000  # bins × the larger of resamples and buckets, held at once
+LEVELS = 1_000  # turns, or ordered conditions
 MODELS = 10_000
 SLICES = 50_000  # over all of a job's models
 RESULT_ROWS = 50_000_000

@@ -1,7 +1,9 @@
 """The sweep inside a job: every slice × calibrator × binning × metric, into result rows."""
 
+import dataclasses
 import functools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,19 +12,24 @@ import torch
 from calsweep import limits
 from calsweep.bootstrap import Bootstrap
 from calsweep.compare.baseline import Comparer
+from calsweep.config import schema
 from calsweep.config.schema import Config
+from calsweep.findings import Findings
 from calsweep.fit.calibrators import Calibrators
 from calsweep.fit.temperature import TemperatureFits
+from calsweep.gate.verdicts import Gate, Reread, Subject
 from calsweep.metrics import METRICS
-from calsweep.metrics.estimate import Estimate, Reading
+from calsweep.metrics.estimate import Estimate, Figure, Reading, Readings
 from calsweep.metrics.temperature import read_temperature
 from calsweep.metrics.within_bins import accuracy_limits
 from calsweep.monitor import Monitor
 from calsweep.read.dataset import Dataset
-from calsweep.readings import Gauge, Readings
+from calsweep.readings import Gauge
 from calsweep.results.tables import JobTables
-from calsweep.score import NONE
-from calsweep.slices import WHOLE, Slice, count_slices, each_slice
+from calsweep.score import NONE, Calibrator
+from calsweep.slices import Slice, count_slices, each_slice
+from calsweep.studies import STUDIES
+from calsweep.studies.study import Context, Study
 from calsweep.tally import Bins
 
 _FEWEST_IN_TAIL = 5  # replicates beyond each end of an interval
@@ -53,6 +60,11 @@ def measure(
 ) -> JobTables:
     rows, bootstrap = gauge.rows, gauge.bootstrap
     tables = JobTables(dict(zip(config.data.by, dataset.models.values, strict=True)))
+    context = Context(dataset, fits, rows, config, monitor)
+    studies = [study(context) for name, study in STUDIES.items() if name in config.studies]
+    alarms = [alarm for study in studies for alarm in study.alarms()]
+    gate = Gate(config, dataset.models.size, alarms, _rereader(gauge, studies, config))
+    findings = Findings(tables, gate, bootstrap.level)
     if 0 < bootstrap.resamples * (1 - bootstrap.level) / 2 < _FEWEST_IN_TAIL - 1e-9:
         monitor.warn(
             f"{bootstrap.resamples:,} resamples are too few to place the ends of intervals at the "
@@ -60,28 +72,60 @@ def measure(
         )
     advance, unseen = monitor.task("measure", slices), set(range(dataset.models.size))
     for each in each_slice(rows.keys, dataset.models.size, config.slices):
-        _add_slice(tables, each, gauge, comparer)
+        _add_slice(findings, each, gauge, studies, comparer)
         unseen.discard(each.model)
         advance(1)
     for model in sorted(unseen):
         monitor.warn(f"No rows{dataset.models.describe(model)} are left to evaluate.")
     if fits:
         if "temperature" in config.calibrators:
-            _add_temperatures(tables, fits.temperature, bootstrap)
+            _add_temperatures(findings, fits.temperature, bootstrap)
         _add_calibrators(tables, fits, dataset, config)
+    for study in studies:
+        study.conclude(gauge.tallier, findings)
+    gate.write(tables.gates, rows.source)
     return tables
 
 
-def _add_slice(tables: JobTables, each: Slice, gauge: Gauge, comparer: Comparer | None) -> None:
-    level, size, uncalibrated = gauge.bootstrap.level, each.size(gauge.rows.keys), None
-    for calibrator in sorted(gauge.rows.calibrators_of(each.model), key=lambda one: one != NONE):
-        where = {"model": each.model, "slice_by": each.by, "slice": each.value}
-        where |= {"calibrator": calibrator.name, "fixed_t": calibrator.fixed_t}
-        readings = gauge.read(each, calibrator, functools.partial(_add_bins, tables, where))
-        for figure, reading in readings.items():
-            tables.metrics.add(
-                **where, **figure._asdict(), n=size, **reading.estimate(level)._asdict()
+def _rereader(gauge: Gauge, studies: Sequence[Study], config: Config) -> Reread:
+    """The gate asks for the figures of one slice one after another, so the last ones are kept."""
+    last: dict[str, Readings] = {}
+
+    def reread(
+        each: Slice, calibrator: Calibrator, metric: str, bootstrap: schema.Bootstrap
+    ) -> Readings:
+        if (key := repr((each.name, calibrator, metric, bootstrap))) not in last:
+            narrowed = dataclasses.replace(config, metrics=[metric], bootstrap=bootstrap)
+            other = Gauge(gauge.rows, narrowed, gauge.bootstrap.device)
+            study = next((study for study in studies if metric in study.metrics), None)
+            last.clear()
+            last[key] = (
+                study.read(other.tallier, each, calibrator)
+                if study
+                else other.read(each, calibrator)
             )
+        return last[key]
+
+    return reread
+
+
+def _add_slice(
+    findings: Findings,
+    each: Slice,
+    gauge: Gauge,
+    studies: Sequence[Study],
+    comparer: Comparer | None,
+) -> None:
+    (tables, _, level), size, uncalibrated = findings, each.size(gauge.rows.keys), None
+    for calibrator in sorted(gauge.rows.calibrators_of(each.model), key=lambda one: one != NONE):
+        where = Subject(each, calibrator).columns
+        readings = gauge.read(each, calibrator, functools.partial(_add_bins, tables, where))
+        found = dict(readings)
+        for study in studies:
+            found |= study.read(gauge.tallier, each, calibrator)
+        for study in studies:
+            study.note(gauge.tallier, each, calibrator, found)
+        findings.add(each, calibrator, found, gauge.tallier.sample(each))
         if calibrator == NONE:
             uncalibrated = readings
         elif uncalibrated is not None:
@@ -127,7 +171,7 @@ def _add_bins(tables: JobTables, where: dict[str, Any], bins: Bins) -> None:
     tables.bins.add(**where, **place, **dict(zip(names, columns, strict=True)))
 
 
-def _add_temperatures(tables: JobTables, fits: TemperatureFits, bootstrap: Bootstrap) -> None:
+def _add_temperatures(findings: Findings, fits: TemperatureFits, bootstrap: Bootstrap) -> None:
     keys, used = fits.keys.where(fits.used), torch.from_numpy(fits.used).to(bootstrap.device)
     derivatives = [d if fits.used.all() else d[used] for d in (fits.slope, fits.curvature)]
     readings = {
@@ -140,15 +184,9 @@ def _add_temperatures(tables: JobTables, fits: TemperatureFits, bootstrap: Boots
             readings[each.model] = read_temperature(
                 beta, each.sample(keys, bootstrap), slope, curvature, skew
             )
-    where = {
-        "calibrator": "temperature",
-        "slice_by": WHOLE,
-        "slice": WHOLE,
-        "metric": "temperature",
-    }
     for model, reading in readings.items():
-        estimate = reading.estimate(bootstrap.level)
-        tables.metrics.add(model=model, **where, n=fits.rows[model, 0], **estimate._asdict())
+        found = {Figure("temperature"): reading._replace(rows=int(fits.rows[model, 0]))}
+        findings.add(Slice.whole(model), Calibrator("temperature"), found, always_binds=True)
 
 
 def _add_calibrators(

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
@@ -10,7 +9,7 @@ from calsweep.bootstrap import Bootstrap
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.metrics import METRICS
-from calsweep.metrics.estimate import Reading
+from calsweep.metrics.estimate import Figure, Readings
 from calsweep.monitor import Monitor
 from calsweep.read.dataset import Part
 from calsweep.score import Calibrator, Rows
@@ -18,28 +17,24 @@ from calsweep.slices import Slice
 from calsweep.tally import Bins, ClassBins, Tallier
 
 
-class Figure(NamedTuple):
-    metric: str
-    scheme: str | None = None
-    bins: int | None = None
-
-
-Readings = dict[Figure, Reading]
-
-
 class Gauge:
     def __init__(self, rows: Rows, config: Config, device: torch.device) -> None:
         self.bootstrap = Bootstrap(config.bootstrap, bool(config.data.id), device)
-        self.rows, self._tallier = rows, Tallier(rows, config.binning, self.bootstrap)
+        self.rows, self.tallier = rows, Tallier(rows, config.binning, self.bootstrap)
         self._metrics = {name: METRICS[name] for name in config.metrics if name in METRICS}
+        # A leaderboard shows this beside gated models.
+        knows_classes = rows.layout.role != "confidence" or rows.keys.truth is not None
+        names = ["majority_accuracy"] * (config.is_gated() and knows_classes)
+        self._of_the_whole = {name: METRICS[name] for name in names}
 
     def read(
         self, each: Slice, calibrator: Calibrator, on_bins: Callable[[Bins], None] | None = None
     ) -> Readings:
-        readings, kinds = {}, {metric.tally for metric in self._metrics.values()}
-        for tally in self._tallier.tallies(each, calibrator, kinds):
+        metrics = self._metrics | (self._of_the_whole if each.is_whole else {})
+        readings, kinds = {}, {metric.tally for metric in metrics.values()}
+        for tally in self.tallier.tallies(each, calibrator, kinds):
             binning = tally.binning[:2] if isinstance(tally, Bins | ClassBins) else ()
-            for name, metric in self._metrics.items():
+            for name, metric in metrics.items():
                 if type(tally) is metric.tally:
                     readings[Figure(name, *binning)] = metric.read(tally)
             if on_bins and isinstance(tally, Bins):

@@ -27,6 +27,19 @@ class Slice(NamedTuple):
     rows: npt.NDArray[np.intp] | None  # None for every row of the job
     is_partial: bool = False  # only the rows that a baseline has too
 
+    @classmethod
+    def whole(cls, model: int) -> "Slice":
+        """To name a model. Its rows are right only if it is the job's only one."""
+        return cls(model, WHOLE, WHOLE, None)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.by == self.value == WHOLE
+
+    @property
+    def first(self) -> int:
+        return 0 if self.rows is None else int(self.rows[0])
+
     @property
     def name(self) -> SliceName:
         return self.model, self.by, self.value
@@ -62,7 +75,7 @@ def count_slices(keys: Keys, models: int, slicings: Sequence[Sequence[str]], sou
 
 def each_slice(keys: Keys, models: int, slicings: Sequence[Sequence[str]]) -> Iterator[Slice]:
     if models == 1:
-        yield Slice(0, WHOLE, WHOLE, None)
+        yield Slice.whole(0)
     for columns in slicings if models == 1 else [(), *slicings]:
         groups = _groups(keys, models, columns)
         names = zip(*(texts(values).to_pylist() for values in groups.values[1:]), strict=True)

@@ -9,17 +9,19 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from calsweep.slices import WHOLE
+from calsweep.studies import STUDIES
 
 _MOST_ROWS = 24
 _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
+_BESIDE = ["accuracy", "temperature", *(study.headline or "" for study in STUDIES.values())]
 _TELLING = ("ece", "brier", "nll")  # of differences; Brier tells close models apart best
 
 Row = dict[str, Any]
 Cells = dict[tuple[str, ...], dict[str, Text]]  # by a row's labels, then by column
 
 
-class _Style(NamedTuple):
+class Style(NamedTuple):
     side_by_side: bool
     digits: int
 
@@ -31,9 +33,9 @@ def printable(text: str) -> str:
 
 def summarise(metrics: pl.DataFrame, width: int) -> list[Text]:
     """Lines that fit the width if they can. Nothing is ever cut or folded to make them."""
-    styles = [_Style(False, 4), _Style(False, 3)]
+    styles = [Style(False, 4), Style(False, 3)]
     if metrics.n_unique(["calibrator", "fixed_t"]) <= _MOST_COLUMNS:
-        styles = [_Style(True, 4), _Style(True, 3), *styles]
+        styles = [Style(True, 4), Style(True, 3), *styles]
     for style in styles:
         lines = list(_tables(metrics, style))
         if all(line.cell_len <= width for line in lines):
@@ -63,29 +65,29 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
         )
         for row in firsts.iter_rows(named=True):
             label = (*(str(row[key]) for key in keys), _calibrator_name(row))
-            figure = Text.assemble(_figure(row, _Style(False, 4), "+"), f" {row['verdict']}")
-            cells.setdefault(label, {})[_metric_name(row)] = figure
-        lines = list(_table(title, [*keys, "calibrator"], cells))
+            cell = Text.assemble(figure(row, Style(False, 4), "+"), f" {row['verdict']}")
+            cells.setdefault(label, {})[metric_name(row)] = cell
+        lines = list(table(title, [*keys, "calibrator"], cells))
         if all(line.cell_len <= width for line in lines):
             break
     return lines
 
 
-def _tables(metrics: pl.DataFrame, style: _Style) -> Iterator[Text]:
+def _tables(metrics: pl.DataFrame, style: Style) -> Iterator[Text]:
     """One model gets every metric. Several models or slices get the headline metric each."""
     keys = metrics.columns[2 : metrics.columns.index("calibrator")]
     whole = metrics.filter(slice_by=WHOLE, slice=WHOLE)
     has_all = style.side_by_side and whole.n_unique(["job", *keys]) == 1
     if has_all:
         cells: Cells = {}
-        for row in whole.iter_rows(named=True):
-            cells.setdefault((_metric_name(row),), {})[_calibrator_name(row)] = _figure(row, style)
-        yield from _table(f"Rows: {whole['n'][0]:,}", ["metric"], cells)
+        for row in whole.filter(pl.col("metric") != "turn_reach").iter_rows(named=True):
+            cells.setdefault((metric_name(row),), {})[_calibrator_name(row)] = figure(row, style)
+        yield from table(f"Rows: {whole['n'][0]:,}", ["metric"], cells)
     if not has_all or len(whole) < len(metrics):
         yield from _headline(metrics, keys, style)
 
 
-def _headline(metrics: pl.DataFrame, keys: list[str], style: _Style) -> Iterator[Text]:
+def _headline(metrics: pl.DataFrame, keys: list[str], style: Style) -> Iterator[Text]:
     # Each job shows its best-known metric, under its first binning.
     rank = pl.col("metric").replace_strict(
         _HEADLINES, range(len(_HEADLINES)), default=len(_HEADLINES)
@@ -95,7 +97,7 @@ def _headline(metrics: pl.DataFrame, keys: list[str], style: _Style) -> Iterator
         for name in ("metric", "scheme", "bins")
     )
     shown = metrics.with_columns(is_headline.alias("")).filter(
-        pl.col("") | pl.col("metric").is_in(["accuracy", "temperature"])
+        pl.col("") | pl.col("metric").is_in(_BESIDE)
     )
     if metrics.n_unique(["job", *keys]) > _MOST_ROWS // 2:
         shown = shown.filter(slice_by=WHOLE)
@@ -115,22 +117,25 @@ def _headline(metrics: pl.DataFrame, keys: list[str], style: _Style) -> Iterator
         rest += [] if style.side_by_side else [_calibrator_name(row)]
         cells = models.setdefault(model, {}).setdefault((*model, *rest), {})
         if row[""]:
-            titles[_metric_name(row)] = None
-            cells[_calibrator_name(row) if style.side_by_side else "value"] = _figure(row, style)
-        elif row["metric"] == "accuracy":
-            cells["acc"] = Text(f"{row['value']:.3f}")
-        else:
+            titles[metric_name(row)] = None
+            cells[_calibrator_name(row) if style.side_by_side else "value"] = figure(row, style)
+        elif row["metric"] == "temperature":
             cells["T"] = Text(f"{row['value']:.3g}")
+        elif row["value"] is not None:
+            name = "acc" if row["metric"] == "accuracy" else metric_name(row)
+            cells.setdefault(name, Text(f"{row['value']:.3f}"))
     labels = [*keys, *["slice"] * is_sliced, *["calibrator"] * (not style.side_by_side)]
     rows = {label: cells for model in models.values() for label, cells in model.items()}
-    yield from _table(" or ".join(list(titles)[:3]) + " ..." * (len(titles) > 3), labels, rows)
+    yield from table(" or ".join(list(titles)[:3]) + " ..." * (len(titles) > 3), labels, rows)
 
 
-def _table(title: str, labels: Sequence[str], rows: Cells) -> Iterator[Text]:
+def table(
+    title: str, labels: Sequence[str], rows: Cells, most_rows: int = _MOST_ROWS
+) -> Iterator[Text]:
     columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
-    left_out, shown = len(rows) - _MOST_ROWS, list(rows)
+    left_out, shown = len(rows) - most_rows, list(rows)
     if left_out > 0:  # the last row stays, as the temperature comes last
-        del shown[_MOST_ROWS - 1 : -1]
+        del shown[most_rows - 1 : -1]
     grid = [[Text(printable(name), "bold") for name in (*labels, *columns)]]
     for label in shown:
         figures = (rows[label].get(column, Text()) for column in columns)
@@ -149,15 +154,16 @@ def _table(title: str, labels: Sequence[str], rows: Cells) -> Iterator[Text]:
     yield Text()
 
 
-def _metric_name(row: Row) -> str:
-    return f"{row['metric']} ({row['bins']} {row['scheme']})" if row["bins"] else str(row["metric"])
+def metric_name(row: Row) -> str:
+    param = "" if row["param"] is None else f" at {row['param']:g}"
+    return f"{row['metric']}{param}" + (f" ({row['bins']} {row['scheme']})" if row["bins"] else "")
 
 
 def _calibrator_name(row: Row) -> str:
     return f"T={row['fixed_t']:g}" if row["fixed_t"] else str(row["calibrator"])
 
 
-def _figure(row: Row, style: _Style, sign: str = "") -> Text:
+def figure(row: Row, style: Style, sign: str = "") -> Text:
     if row["value"] is None:
         return Text("undefined", "dim")
     value, low, high = (

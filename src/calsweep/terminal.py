@@ -4,7 +4,7 @@ import collections
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import polars as pl
 import pyarrow as pa
@@ -15,6 +15,10 @@ from rich.text import Text
 from calsweep.apply import Applied
 from calsweep.attempt import Outcome, Watcher, describe, is_foreseen
 from calsweep.errors import InputError, counted, listing
+from calsweep.gate.leaderboard import rank_models
+from calsweep.gate.verdicts import exit_status
+from calsweep.results.frames import Results
+from calsweep.standings import show_leaderboard, summarise_gates
 from calsweep.storage.place import Place
 from calsweep.storage.remote import RemotePlace
 from calsweep.summary import printable, summarise, summarise_differences
@@ -75,7 +79,9 @@ def follow(sweep: Sweep) -> int:
     _show_results(outcomes)
     _show_totals(outcomes, sweep.folder.place, time.perf_counter() - started)
     errors = (outcome.error for outcome in outcomes if outcome.error)
-    return min((2 if isinstance(each, InputError) else 1 for each in errors), default=0)
+    statuses = [2 if isinstance(each, InputError) else 1 for each in errors]
+    statuses += [exit_status(outcome.shown["gates"]) for outcome in outcomes if outcome.shown]
+    return min(filter(None, statuses), default=0)
 
 
 def _report(outcome: Outcome, named: bool) -> None:
@@ -95,18 +101,30 @@ def _report(outcome: Outcome, named: bool) -> None:
 def _show_results(outcomes: Sequence[Outcome]) -> None:
     if not (parts := [outcome.shown for outcome in outcomes if outcome.shown]):
         return
-    table, comparisons = (
+    table, comparisons, gates = (
         pl.DataFrame(pa.concat_tables(part[name] for part in parts).combine_chunks())
-        for name in ("metrics", "comparisons")
+        for name in ("metrics", "comparisons", "gates")
     )
     console = Console(highlight=False)
     width = console.width if sys.stdout.isatty() else _PIPED_WIDTH
-    for line in [*summarise(table, width), *summarise_differences(comparisons, width)]:
-        console.print(line, soft_wrap=True)
+    _print([*summarise(table, width), *summarise_differences(comparisons, width)])
     if table["ci_low"].is_not_null().any():
         levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
         level = f"{levels.pop() * 100:g}% " if len(levels) == 1 else ""
         console.print(Text(f"In brackets: {level}intervals.", "dim"))
+    if lines := list(summarise_gates(gates)):
+        _print([Text(), *lines, Text()])
+
+
+def _print(lines: Iterable[Text]) -> None:
+    for line in lines:
+        Console(highlight=False).print(line, soft_wrap=True)
+
+
+def leaderboard(results: Results) -> None:
+    _print(show_leaderboard(rank_models(results)))
+    if unfinished := len(results.jobs.filter(pl.col("status") != "done")):
+        _note(f"{counted(unfinished, 'job')} failed or did not finish; see the table `jobs`.")
 
 
 def _show_totals(outcomes: Sequence[Outcome], folder: Place, seconds: float) -> None:
@@ -128,8 +146,7 @@ def _show_totals(outcomes: Sequence[Outcome], folder: Place, seconds: float) -> 
         lines.append(f"Read them with polars.read_parquet({readable!r})")
     if failed := [outcome.job.title for outcome in outcomes if outcome.error]:
         lines.append(f"Failed: {_some(failed)}. The same command tries these again.")
-    for line in lines:
-        Console(highlight=False).print(Text(printable(line)), soft_wrap=True)
+    _print(Text(printable(line)) for line in lines)
 
 
 def _some(titles: Sequence[str]) -> str:

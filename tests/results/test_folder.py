@@ -21,6 +21,7 @@ def test_polars_reads_each_table(preds):
         "bins",
         "calibrators",
         "comparisons",
+        "gates",
         "jobs",
         "metrics",
     ]

@@ -120,6 +120,7 @@ def test_input_and_output(s3, sources, write, command):
         "bins",
         "calibrators",
         "comparisons",
+        "gates",
         "jobs",
         "metrics",
     }

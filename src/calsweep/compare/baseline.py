@@ -12,9 +12,10 @@ from calsweep.compare import pairs
 from calsweep.compare.find import partners_within
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
+from calsweep.metrics.estimate import Readings
 from calsweep.monitor import Monitor
 from calsweep.read.units import Units
-from calsweep.readings import Gauge, Readings
+from calsweep.readings import Gauge
 from calsweep.score import Calibrator, Rows
 from calsweep.slices import WHOLE, Slice, SliceName, each_slice, joined
 

@@ -80,7 +80,7 @@ def _packaged(sweep: str | None, cluster: str) -> tuple[DictConfig, Config]:
     if cluster not in choices(keys.CLUSTER):
         raise InputError(f"cluster={cluster}: the clusters are {listing(choices(keys.CLUSTER))}.")
     groups = [f"{keys.CLUSTER}={cluster}", *([f"{keys.SWEEP}={sweep}"] if sweep else [])]
-    ConfigStore.instance().store(name="calsweep_schema", node=Config)
+    ConfigStore.instance().store(name="calsweep_schema", node=keys.ConfigWithStudies)
     # The caller may be a Hydra app itself, so its state is put aside and then back.
     theirs = {kind: Singleton._instances.pop(kind, None) for kind in (GlobalHydra, VersionBase)}
     try:

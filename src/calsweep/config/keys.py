@@ -3,26 +3,47 @@
 import dataclasses
 import functools
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from calsweep.config.schema import Config
+from calsweep.config.schema import Config, Data
 from calsweep.errors import InputError, listing, suggestion
+from calsweep.studies import STUDIES
 
 SWEEP = "sweep"  # the config group of ready sweeps
 CLUSTER, LAUNCHER = "cluster", "cluster.launcher"  # a group too: cluster=slurm sets the launcher
 _HYDRAS_LAUNCHER = "hydra.launcher"
 
 
+def _extended(name: str, base: type, fields: Iterable[tuple[str, type, Any]]) -> type:
+    kind = dataclasses.make_dataclass(name, fields, bases=(base,), kw_only=True)
+    kind.__module__ = __name__  # so that a config can be pickled
+    return kind
+
+
+# Studies declare their own columns and settings. A column has its key's name by default.
+STUDY_COLUMNS = {key: text for study in STUDIES.values() for key, text in study.columns.items()}
+DataWithStudies = _extended("DataWithStudies", Data, [(key, str, key) for key in STUDY_COLUMNS])
+ConfigWithStudies = _extended(
+    "ConfigWithStudies",
+    Config,
+    [("data", DataWithStudies, dataclasses.field())]
+    + [
+        (name, study.Settings, dataclasses.field(default_factory=study.Settings))
+        for name, study in STUDIES.items()
+    ],
+)
+
+
 def _leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for field in dataclasses.fields(section):
         if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
             yield from _leaves(field.type, f"{prefix}{field.name}.")
-        elif not field.metadata:
+        elif "omegaconf_ignore" not in field.metadata:
             yield prefix + field.name, field.type
 
 
-TYPES: dict[str, Any] = dict(_leaves(Config))
+TYPES: dict[str, Any] = dict(_leaves(ConfigWithStudies))
 _SECTIONS = {key.partition(".")[0] for key in TYPES if "." in key}
 
 

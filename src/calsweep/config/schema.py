@@ -65,6 +65,14 @@ class Compare:
 
 
 @dataclass
+class Gate:
+    epsilon: float | None
+    rules: list[Any]
+    calibrator: str
+    min_units: int
+
+
+@dataclass
 class Cluster:
     """conf/cluster/ gives values to the keys that each launcher reads."""
 
@@ -98,8 +106,10 @@ class Config:
     binning: Binning
     metrics: list[str]
     slices: list[list[str]]
+    studies: list[str]
     bootstrap: Bootstrap
     compare: Compare
+    gate: Gate
     device: str
     memory_gb: Any  # a number, or "auto"
     resume: bool
@@ -110,6 +120,16 @@ class Config:
     given: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
     changed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
     typed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
+    # What the studies need: their columns by key, and whether a null label is no fault.
+    study_columns: dict[str, str] = field(default_factory=dict, metadata=_NOT_A_KEY)
+    keeps_unlabelled: bool = field(default=False, metadata=_NOT_A_KEY)
+
+    def of_study(self, name: str) -> Any:
+        """A study's settings, which config/keys.py adds to these."""
+        return getattr(self, name)
+
+    def is_gated(self) -> bool:
+        return self.gate.epsilon is not None or bool(self.gate.rules)
 
     def fits_any(self) -> bool:
         return bool(set(self.calibrators) - {"none", "fixed"})

@@ -7,10 +7,12 @@ from typing import Any
 
 from calsweep import limits
 from calsweep.config import keys
+from calsweep.config.complete import complete
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.fit.curves import CURVES
 from calsweep.metrics import METRICS
+from calsweep.studies import STUDIES
 
 _LARGEST_SEED = 2**59
 _FEWEST_BUCKETS = 16
@@ -23,6 +25,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "binning.scheme": ("width", "mass"),
     "binning.closed": ("right", "left"),
     "metrics": (*METRICS, "temperature"),
+    "studies": STUDIES,
 }
 _RANGES: dict[str, tuple[float, float]] = {
     "split.folds": (2, limits.FOLDS),
@@ -33,6 +36,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "bootstrap.resamples": (0, limits.RESAMPLES),
     "bootstrap.seed": (0, _LARGEST_SEED),
     "bootstrap.buckets": (_FEWEST_BUCKETS, limits.BUCKETS),
+    "gate.epsilon": (0, 1),
+    "gate.min_units": (0, limits.ROWS),
     "cluster.workers": (1, limits.WORKERS),
     "cluster.tasks": (1, limits.TASKS),
     "cluster.cpus_per_task": (1, limits.WORKERS),
@@ -42,13 +47,22 @@ _RANGES: dict[str, tuple[float, float]] = {
     "cluster.array_parallelism": (1, limits.JOBS),
 }
 # A repeat in one of these would write the same rows twice.
-_SETS = ("calibrators", "temperatures", "binning.bins", "binning.scheme", "metrics", "slices")
+_SETS = (
+    "calibrators",
+    "temperatures",
+    "binning.bins",
+    "binning.scheme",
+    "metrics",
+    "slices",
+    "studies",
+)
 
 
 def validate(config: Config) -> None:
     """Refuse what cannot be run, and drop repeated entries of lists."""
     for key in keys.TYPES:
         _check_entries(key, _entries(config, key))
+    complete(config)
     for key in (*_SETS, "data.by"):
         entries = keys.value_of(config, key)
         entries[:] = {str(entry): entry for entry in entries}.values()
@@ -70,6 +84,8 @@ def _entries(config: Config, key: str) -> list[Any]:
     value = keys.value_of(config, key)
     if key == "cluster.additional_parameters":
         return list(value.values())
+    if key == "gate.rules":  # they are checked as they are read
+        return []
     if key == "slices":
         return [column for crossed in value for column in crossed]
     return value if isinstance(value, list) else [] if value is None else [value]

@@ -48,6 +48,11 @@ class Reading(NamedTuple):
     value: float  # NaN where it is undefined
     draws: Draws | None = None
     bounds: Interval = (-math.inf, math.inf)
+    rows: int | None = None  # if not all of its sample's
+
+    @property
+    def is_signed(self) -> bool:
+        return self.draws is not None and self.bounds[0] == -self.bounds[1]
 
     def minus(self, other: "Reading") -> "Reading":
         """The paired difference: its low end is this one's low less the other's high."""
@@ -71,6 +76,16 @@ class Reading(NamedTuple):
         spread = float(self.draws.plain.std(ddof=1))
         stderr = spread if spread > _ROUNDING * max(1, abs(value)) else None
         return Estimate(value, min(max(least, low), value), max(min(high, most), value), stderr)
+
+
+class Figure(NamedTuple):
+    metric: str
+    scheme: str | None = None
+    bins: int | None = None
+    param: float | None = None
+
+
+Readings = dict[Figure, Reading]
 
 
 @dataclass(frozen=True)
@@ -113,7 +128,7 @@ def stretch(sample: Sample) -> float:
     variance. Few plain rows need no such help, as noise or a phantom is added for them."""
     if sample.is_plain:
         return 1
-    units = max(2, sample.weight / sample.unit_weight)
+    units = max(2, sample.effective_units)
     return float(few_units_stretch(units, sample) * np.sqrt((units + 1) / (units - 1)))
 
 

@@ -15,7 +15,7 @@ from calsweep.read import splits
 from calsweep.read.budget import cache_budget
 from calsweep.read.coded import Groups, encode
 from calsweep.read.keys import Keys, key_columns, read_columns, read_folds, read_keys
-from calsweep.read.labels import equals, missing
+from calsweep.read.labels import equals, label_columns, missing
 from calsweep.read.layout import find_layout
 from calsweep.read.predictions import Predictions
 from calsweep.read.screen import Screen
@@ -36,6 +36,7 @@ class Dataset:
     method: splits.Method
     models: Groups
     fold_names: list[str]  # empty unless cross-fitting
+    unlabelled: Keys | None = None  # for a study; their labels mean nothing
 
 
 def open_dataset(
@@ -54,23 +55,34 @@ def open_dataset(
     split_column = split.column if method == "column" else None
     fold_column = split.fold_column if method == "folds" else None
     slice_columns = [column for crossed in config.slices for column in crossed]
-    wants_truth = config.compare.baseline is not None or "majority_accuracy" in config.metrics
-    has_truth = wants_truth and layout.role == "confidence" and data.label in source.names
+    has_truth = layout.role == "confidence" and data.label in source.names and _wants_truth(config)
     others: dict[str, Sequence[str | None]] = {
         "slices": slice_columns,
         "split.column": [split_column],
         "split.fold_column": [fold_column],
         "data.label": [data.label if has_truth else None],
+        **{key: [column] for key, column in config.study_columns.items()},
     }
     columns = read_columns(source, others | key_columns(layout, data))
 
     screen = Screen(source, drops=data.invalid == "drop")
+    labels = next(iter(label_columns(layout, data).values()))
+    has_no_label = missing(columns[labels]) if config.keeps_unlabelled else None
     to_fit = to_evaluate = screen.kept
     if split_column:
         to_fit, to_evaluate = splits.split_by_column(columns[split_column], source, config)
-        screen.ignore(~(to_fit | to_evaluate))
-    keys, models = read_keys(columns, layout, data, screen)
-    keys = dataclasses.replace(keys, slices={name: encode(columns[name]) for name in slice_columns})
+        is_used = to_fit | to_evaluate
+        screen.ignore(~(is_used if has_no_label is None else is_used | has_no_label))
+    for name in config.study_columns.values():
+        screen.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
+    keys, models = read_keys(columns, layout, data, screen, has_no_label)
+    coded = {
+        name: encode(columns[name]) for name in (*slice_columns, *config.study_columns.values())
+    }
+    keys, unlabelled = dataclasses.replace(keys, slices=coded), None
+    if has_no_label is not None:
+        unlabelled = keys.where(has_no_label & screen.kept)
+        screen.ignore(has_no_label)
     if has_truth:
         unknown = missing(columns[data.label]) | equals(columns[data.label], data.ignore_label)
         if not (unknown & to_evaluate & screen.kept).any():
@@ -105,7 +117,14 @@ def open_dataset(
         fitted = part._replace(keys=keys.where(to_fit & screen.kept))
     for opened in filter(None, (source, fit_source)):
         monitor.warnings += opened.warnings
-    return Dataset(part, fitted, method, models, fold_names)
+    if unlabelled and fold_names:  # no fit has seen them, so any fold's will do
+        unlabelled = dataclasses.replace(unlabelled, fold=np.zeros(len(unlabelled), np.int32))
+    return Dataset(part, fitted, method, models, fold_names, unlabelled)
+
+
+def _wants_truth(config: Config) -> bool:
+    is_compared = config.compare.baseline is not None
+    return is_compared or config.is_gated() or "majority_accuracy" in config.metrics
 
 
 def _open_fit_source(

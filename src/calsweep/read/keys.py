@@ -82,11 +82,21 @@ def read_columns(
 
 
 def read_keys(
-    columns: Mapping[str, pa.ChunkedArray], layout: Layout, data: Data, screen: Screen
+    columns: Mapping[str, pa.ChunkedArray],
+    layout: Layout,
+    data: Data,
+    screen: Screen,
+    unlabelled: Mask | None = None,
 ) -> tuple[Keys, Groups]:
     """Keys for all of a source's rows, and its models. The screen says which rows count."""
     rows = np.arange(screen.source.rows, dtype=np.int32)
-    labels = read_labels(columns, layout, data, screen)
+    if unlabelled is None:
+        labels = read_labels(columns, layout, data, screen)
+    else:
+        with screen.sparing(unlabelled):
+            labels = np.where(unlabelled, np.int32(0), read_labels(columns, layout, data, screen))
+        for name in filter(None, [data.prediction]):
+            screen.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
     weights = _read_weights(columns, data, screen)
     if data.by:
         models = group([encode(columns[name]) for name in data.by])

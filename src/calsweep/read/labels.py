@@ -62,10 +62,10 @@ def equals(column: pa.ChunkedArray, value: object) -> Mask:
         return np.asarray((column.fill_null(0).to_numpy() == value) & ~_nulls(column))
     coded = encode(column)
     wanted = text_of(value).lower() if pa.types.is_boolean(column.type) else text_of(value)
-    return _as_mask(pc.equal(_spelled(coded.values), wanted)).take(coded.codes)
+    return _as_mask(pc.equal(spelled(coded.values), wanted)).take(coded.codes)
 
 
-def _spelled(values: pa.Array) -> pa.Array:
+def spelled(values: pa.Array) -> pa.Array:
     """Labels as text, in which equal numbers look alike: 1.0 is 1, and -0.0 is 0."""
     if pa.types.is_floating(values.type) or pa.types.is_decimal(values.type):
         numbers = (number and float(number) for number in values.to_pylist())
@@ -91,7 +91,7 @@ def missing(column: pa.ChunkedArray) -> Mask:
 def _are_named(column: pa.ChunkedArray, name: str, classes: list[str], screen: Screen) -> bool:
     """Whether labels are what the prediction columns are named after, and not their places."""
     codes, values = encode(column)
-    present = set(_spelled(values).take(np.unique(codes[screen.kept])).to_pylist())
+    present = set(spelled(values).take(np.unique(codes[screen.kept])).to_pylist())
     if pa.types.is_boolean(column.type):
         return {each.lower() for each in classes} == set(_TRUTHS)
     if not all(map(_NUMBER.fullmatch, present)):
@@ -108,7 +108,7 @@ def _are_named(column: pa.ChunkedArray, name: str, classes: list[str], screen: S
 
 def _by_name(column: pa.ChunkedArray, name: str, classes: list[str], screen: Screen) -> Codes:
     coded = encode(column)
-    words, wanted = _spelled(coded.values), _spelled(pa.array(classes))
+    words, wanted = spelled(coded.values), spelled(pa.array(classes))
     if {each.lower() for each in classes} == set(_TRUTHS):
         # YAML reads no and yes as truths too, and Hydra reads them in any case.
         words, wanted = pc.utf8_lower(words), pc.utf8_lower(wanted)
@@ -166,9 +166,9 @@ def _agreement(
             "be compared. Store both as numbers or both as text."
         )
     coded = [encode(side.cast(pa.int8()) if side.type == pa.bool_() else side) for side in sides]
-    shared = pc.unique(pa.concat_arrays([_spelled(side.values) for side in coded]))
+    shared = pc.unique(pa.concat_arrays([spelled(side.values) for side in coded]))
     spellings = [
-        pc.index_in(_spelled(values), shared).to_numpy().take(codes) for codes, values in coded
+        pc.index_in(spelled(values), shared).to_numpy().take(codes) for codes, values in coded
     ]
     correct = np.asarray(spellings[0] == spellings[1])
     if not np.isin(spellings[0], spellings[1]).any():

@@ -1,6 +1,7 @@
 """Which rows count, and what becomes of the bad ones: an error, or under `drop` a tally."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import numpy.typing as npt
@@ -29,6 +30,14 @@ class Screen:
 
     def ignore(self, rows: Mask) -> None:
         self.kept &= ~rows
+
+    @contextlib.contextmanager
+    def sparing(self, rows: Mask) -> Iterator[None]:
+        """Keep these rows out of some checks."""
+        spared = rows & self.kept
+        self.ignore(spared)
+        yield
+        self.kept |= spared
 
     def reject(self, rows: Mask, column: str, complaint: Callable[[int], str]) -> None:
         bad = rows & self.kept

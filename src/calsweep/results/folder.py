@@ -109,7 +109,7 @@ class Folder:
                     [schema.table_schema(table, keys).empty_table()]
                     + [tables[table] for tables in jobs if table in tables]
                 )
-                for table in schema.TABLES
+                for table in schema.ALL_TABLES
             }
         except pa.ArrowInvalid:
             raise InputError(
@@ -138,21 +138,26 @@ class Folder:
         self._place("jobs", job + _FAILURE).remove()
 
     def withdraw(self, name: str) -> None:
-        for table in sorted(schema.TABLES, key=lambda table: table != "jobs"):
+        for table in sorted(schema.ALL_TABLES, key=lambda table: table != "jobs"):
             self._place(table, name).remove()
 
     def _publish(self, name: str, tables: Mapping[str, pa.Table]) -> None:
         row = tables["jobs"]
         steps = sorted(tables.items(), key=lambda step: step[0] == "jobs")
-        if len(tables) > 1 and self.has(name):  # its old row must not vouch for the new parts
+        own = [table for table in schema.STUDY_TABLES if table in tables]
+        replaces = len(tables) > 1 and self.has(name)
+        if replaces:  # its old row must not vouch for the new parts
             at = row.schema.get_field_index("status")
             steps.insert(0, ("jobs", row.set_column(at, "status", pa.array(["writing"]))))
         edition = _edition(row)
         with self._aside() as aside:
             for step, (_, rows) in enumerate(steps):
-                (aside / str(step)).write(encode(rows, edition))
+                (aside / str(step)).write(encode(rows, edition, own))
             for step, (table, _) in enumerate(steps):
                 (aside / str(step)).publish(self._place(table, name))
+                if replaces and not step:
+                    for stale in schema.STUDY_TABLES.keys() - own:
+                        self._place(stale, name).remove()
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[Place]:
@@ -212,7 +217,8 @@ class Folder:
         return {**{table: part.read() for table, part in parts.items()}, "jobs": row}
 
     def _parts(self, job: str, last: Part) -> dict[str, Part]:
-        parts = {table: Part(self._place(table, job)) for table in schema.TABLES if table != "jobs"}
+        tables = [table for table in (*schema.TABLES, *last.study_tables) if table != "jobs"]
+        parts = {table: Part(self._place(table, job)) for table in tables}
         for part in parts.values():
             if part.edition != last.edition:
                 raise BrokenPartError(part.place, "is from another run than the job's others")

@@ -7,6 +7,8 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
+from calsweep.results import schema
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Results:
@@ -16,6 +18,9 @@ class Results:
     bins: pl.DataFrame
     calibrators: pl.DataFrame
     comparisons: pl.DataFrame
+    gates: pl.DataFrame
+    conversations: pl.DataFrame
+    panel: pl.DataFrame
     jobs: pl.DataFrame
     path: Path | str | None
 
@@ -27,4 +32,7 @@ class Results:
 
 
 def as_results(tables: Mapping[str, pa.Table], path: Path | str | None) -> Results:
-    return Results(**{name: pl.DataFrame(table) for name, table in tables.items()}, path=path)
+    keys = schema.keys_of(tables["jobs"].schema)
+    empty = {name: schema.table_schema(name, keys).empty_table() for name in schema.STUDY_TABLES}
+    frames = {name: pl.DataFrame(table) for name, table in {**empty, **tables}.items()}
+    return Results(**frames, path=path)

@@ -1,5 +1,7 @@
 """One job's rows of one table, as a Parquet file that names its format and its edition."""
 
+from collections.abc import Sequence
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -8,6 +10,7 @@ from calsweep.results import schema
 from calsweep.storage.place import Place
 
 _EDITION_KEY = b"calsweep.edition"
+_STUDY_TABLES_KEY = b"calsweep.study_tables"
 _FEW_ROWS = 1000  # dictionaries would take longer to write than they save
 
 
@@ -18,10 +21,11 @@ class BrokenPartError(InputError):
         super().__init__(f"{place}: this part of the results {fault}. Run its job again.")
 
 
-def encode(rows: pa.Table, edition: str) -> bytes:
+def encode(rows: pa.Table, edition: str, study_tables: Sequence[str]) -> bytes:
     """Parts of one job belong together if they have the same edition."""
     buffer = pa.BufferOutputStream()
-    marked = rows.replace_schema_metadata({**rows.schema.metadata, _EDITION_KEY: edition})
+    marks = {_EDITION_KEY: edition, _STUDY_TABLES_KEY: " ".join(study_tables)}
+    marked = rows.replace_schema_metadata(rows.schema.metadata | marks)
     pq.write_table(
         marked,
         buffer,
@@ -45,6 +49,8 @@ class Part:
             raise BrokenPartError(place, "is damaged") from None
         metadata = self._file.metadata.metadata or {}
         self.edition: bytes | None = metadata.get(_EDITION_KEY)
+        named = metadata.get(_STUDY_TABLES_KEY, b"").split()
+        self.study_tables = [name for name in schema.STUDY_TABLES if name.encode() in named]
         version = metadata.get(schema.VERSION_KEY, b"")
         if not version.isdigit():
             raise InputError(

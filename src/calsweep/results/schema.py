@@ -48,6 +48,16 @@ TABLES: dict[str, dict[str, pa.DataType]] = {
         "at_bound": pa.bool_(),
     },
     "comparisons": {**_SAMPLE, "compared": _TEXT, "baseline": _TEXT, **_FIGURE, "verdict": _TEXT},
+    "gates": {
+        **_SAMPLE,
+        **_FIGURE,
+        "rule": _TEXT,
+        "bound": _FLOAT,
+        "ci_strict": _FLOAT,
+        "verdict": _TEXT,
+        "rows_needed": _INT,
+        "binding": pa.bool_(),
+    },
     "jobs": {
         "status": _TEXT,
         "error": _TEXT,
@@ -66,8 +76,20 @@ TABLES: dict[str, dict[str, pa.DataType]] = {
     },
 }
 
-# The last is kept free for the table of gates, so that no key column is ever renamed.
-_TAKEN = {*LEADING, *(name for table in TABLES.values() for name in table), "bound"}
+# Only a job that runs the study has one of these.
+STUDY_TABLES: dict[str, dict[str, pa.DataType]] = {
+    "conversations": {
+        "calibrator": _TEXT,
+        "fixed_t": _FLOAT,
+        "unit": _TEXT,
+        "rises": _INT,
+        **dict.fromkeys(("first_turn", "last_turn", "first_gap", "last_gap"), _FLOAT),
+    },
+    "panel": {"unit": _TEXT, "n": _INT, "verdict": _TEXT, "confidence": _FLOAT, "reference": _TEXT},
+}
+ALL_TABLES = TABLES | STUDY_TABLES
+
+_TAKEN = {*LEADING, *(name for table in ALL_TABLES.values() for name in table)}
 
 
 def key_names(wanted: Iterable[str]) -> list[str]:
@@ -81,7 +103,7 @@ def key_names(wanted: Iterable[str]) -> list[str]:
 
 
 def table_schema(table: str, keys: pa.Schema) -> pa.Schema:
-    fields = [*LEADING.items(), *keys, *TABLES[table].items()]
+    fields = [*LEADING.items(), *keys, *ALL_TABLES[table].items()]
     return pa.schema(fields, metadata={VERSION_KEY: str(FORMAT_VERSION)})
 
 

@@ -58,7 +58,7 @@ class TableRows:
             )
 
         leading = [pa.repeat(text, len(run_of_row)) for text in (identity.job, identity.source)]
-        rest = [own(name, kind) for name, kind in schema.TABLES[self.name].items()]
+        rest = [own(name, kind) for name, kind in schema.ALL_TABLES[self.name].items()]
         columns = [*leading, *map(shared, identity.keys), *rest]
         return pa.Table.from_arrays(columns, schema=schema.table_schema(self.name, identity.keys))
 
@@ -66,12 +66,25 @@ class TableRows:
 class JobTables:
     def __init__(self, models: Mapping[str, pa.Array]) -> None:
         """`models` has each data.by column's value for each model."""
-        self._models = models
-        self._tables = list(map(TableRows, schema.TABLES))
-        self.metrics, self.bins, self.calibrators, self.comparisons, self.jobs = self._tables
+        self._models = dict(models)
+        self._tables = {name: TableRows(name) for name in schema.TABLES}
+        self.metrics, self.bins, self.calibrators, self.comparisons, self.gates, self.jobs = (
+            self._tables.values()
+        )
+
+    def own(self, name: str) -> TableRows:
+        """A study's table, which the job then has."""
+        return self._tables.setdefault(name, TableRows(name))
+
+    def add_model(self, like: int, without: str) -> int:
+        """The number of a further model, with another's values of data.by but null for one."""
+        for name, values in self._models.items():
+            more = pa.nulls(1, values.type) if name == without else values.slice(like, 1)
+            self._models[name] = pa.concat_arrays([values, more])
+        return len(self._models[without]) - 1
 
     def build(self, identity: Identity) -> dict[str, pa.Table]:
-        return {rows.name: rows.build(identity, self._models) for rows in self._tables}
+        return {rows.name: rows.build(identity, self._models) for rows in self._tables.values()}
 
 
 def as_key(values: pa.Array, field: pa.Field) -> pa.Array:

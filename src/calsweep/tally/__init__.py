@@ -23,7 +23,7 @@ __all__ = ["Bins", "ClassBins", "Labels", "Levels", "Means", "Selection", "Talli
 
 class Tallier:
     def __init__(self, rows: Rows, settings: schema.Binning, bootstrap: Bootstrap) -> None:
-        self.rows, self._settings, self._bootstrap = rows, settings, bootstrap
+        self.rows, self._settings, self.bootstrap = rows, settings, bootstrap
         self._widths = {
             is_identity: binning.equal_width(settings, edges)
             for is_identity, edges in ((True, rows.stored_edges), (False, binning.exact_edges))
@@ -33,22 +33,24 @@ class Tallier:
     def sample(self, each: Slice) -> Sample:
         return self._frequencies(each).sample
 
+    def new_sample(self, each: Slice) -> Sample:
+        """Without putting the last slice's out of mind."""
+        return each.sample(self.rows.keys, self.bootstrap)
+
     def _frequencies(self, each: Slice) -> Frequencies:
         if self._last is None or self._last[0] is not each:
-            keys = self.rows.keys
-            self._last = each, Frequencies(each.sample(keys, self._bootstrap), keys, each)
+            self._last = each, Frequencies(self.new_sample(each), self.rows.keys, each)
         return self._last[1]
 
     def tallies(
         self, each: Slice, calibrator: Calibrator, kinds: Collection[type]
     ) -> Iterator[Any]:
         """A slice's tallies. Those that few metrics need do no work until they are asked."""
-        rows, sample = self.rows, self.sample(each)
-        scored = Scored(*each.take(rows.scored[calibrator]))
-        means = Means(sample, scored, worst_brier=2 if rows.layout.is_vector else 1)
+        rows, means = self.rows, self.means(each, calibrator)
         yield means
 
-        levels = Levels(sample, scored.confidence, scored.outcome)
+        sample = means.sample
+        levels = Levels(sample, means.scored.confidence, means.scored.outcome)
         yield from self.bins(levels, calibrator)
         if ClassBins in kinds and not each.is_partial:
             widths = self._widths[calibrator.is_identity]
@@ -57,10 +59,25 @@ class Tallier:
         if Ranking in kinds:
             yield Ranking(self._ranked(levels, each, calibrator, of_top_class=False))
         if Selection in kinds:
-            if rows.layout.target == "positive":
-                levels = Levels(sample, _of_top_class(scored.confidence), scored.correct)
+            levels = (
+                self.selection(each, calibrator) if rows.layout.target == "positive" else levels
+            )
             yield Selection(self._ranked(levels, each, calibrator, of_top_class=True))
         yield Labels(means, self._frequencies(each))
+
+    def means(self, each: Slice, calibrator: Calibrator) -> Means:
+        scored = Scored(*each.take(self.rows.scored[calibrator]))
+        return Means(self.sample(each), scored, worst_brier=2 if self.rows.layout.is_vector else 1)
+
+    def selection(self, each: Slice, calibrator: Calibrator) -> Levels:
+        """The top class's probability, against being right."""
+        scored = self.rows.scored[calibrator]
+        confidence, correct = each.take([scored.confidence, scored.correct])
+        if self.rows.layout.target == "positive":
+            confidence = _of_top_class(confidence)
+            is_stored = self.rows.layout.kind == "binary_probs" and calibrator.is_identity
+            confidence = with_mirrors_tied(confidence) if is_stored else confidence
+        return Levels(self.sample(each), confidence, correct)
 
     def bins(self, levels: Levels, calibrator: Calibrator) -> Iterator[Bins]:
         masses = binning.equal_mass(self._settings, levels.columns[0], levels.sample.weights)

@@ -26,7 +26,7 @@ class Means:
 
     def __init__(self, sample: Sample, scored: Scored, worst_brier: float) -> None:
         self.sample, self.worst_brier = sample, worst_brier
-        self._nll, self._sums = scored.nll, sample.sum(scored)
+        self.scored, self._sums = scored, sample.sum(scored)
         self.observed = Totals(*self._sums.by_bucket[:, 0].sum(axis=-1))
 
     @functools.cached_property
@@ -38,4 +38,4 @@ class Means:
         """The worst NLL that was seen, or if that is less, the mean row's had it been wrong."""
         mean = float(self.observed.nll / self.observed.weight)
         if_wrong = -math.log(max(-math.expm1(-mean), np.finfo(float).eps))
-        return max(float(self._nll.max()), if_wrong)
+        return max(float(self.scored.nll.max()), if_wrong)

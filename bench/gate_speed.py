@@ -1,0 +1,52 @@
+"""A gate over slices and turns, beside the same job without them.
+
+python bench/gate_speed.py [--rows 10000000]
+"""
+
+import argparse
+import sys
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+import speed
+from files import logits_and_labels
+from report import Aims, hardware, markdown
+
+CLASSES, SLICES, TURNS = 4, 100, 20
+GATED = "slices=topic", "studies=drift", "data.id=conversation", "gate.epsilon=0.05"
+
+
+def write(path: Path, rows: int) -> Path:
+    """Rows are in no order. The model is overconfident, so every slice fails until it is scaled."""
+    rng = np.random.default_rng(0)
+    logits, labels = logits_and_labels(rows, CLASSES, rng)
+    conversation, turn = np.divmod(rng.permutation(rows), TURNS)
+    columns = {"conversation": conversation, "turn": turn, "topic": conversation % SLICES}
+    pl.DataFrame({"logits": logits, "label": labels, **columns}).write_parquet(path)
+    return path
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    rows, aims = parser.parse_args().rows, Aims()
+    print(f"{rows:,} × {CLASSES} logits, {SLICES} slices and {TURNS} turns on {hardware()}")
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        run = partial(speed.run, write(Path(folder, "talks.parquet"), rows), Path(folder, "out"))
+        gates = run(*GATED).gates.filter(metric="ece")
+        print(markdown(gates.group_by("calibrator", "verdict", maintain_order=True).len(), 0))
+        seconds = speed.medians({"the default job": run, "gated": partial(run, *GATED)}, 3)
+    print(markdown(pl.DataFrame({"work": list(seconds), "seconds": list(seconds.values())}), 2))
+    aims.at_most("gated over the default", seconds["gated"] / seconds["the default job"], 5)
+    return aims.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,3 @@
+# @package _global_
+# The most confident rows, and the worst of any slices.
+studies: [tail]

@@ -1,0 +1,55 @@
+"""Add to a config what its studies and gate need, and refuse a gate that could judge nothing."""
+
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, listing, suggestion
+from calsweep.gate.rules import Rule, rules_of
+from calsweep.metrics import METRICS
+from calsweep.slices import WHOLE, joined
+from calsweep.studies import STUDIES
+
+
+def complete(config: Config) -> None:
+    for name in config.studies:
+        study = STUDIES[name]
+        if study.unit and not config.data.id:
+            raise InputError(
+                f"The study {name} needs a column that names each row's {study.unit}. Set data.id."
+            )
+        config.study_columns |= {f"data.{key}": getattr(config.data, key) for key in study.columns}
+        study.prepare(config)
+    if config.is_gated():
+        _check_gate(config)
+        rules = rules_of(config.gate)
+        for rule in rules:
+            _check_rule(rule, config)
+        config.metrics += ["accuracy", *(rule.metric for rule in rules if rule.metric in METRICS)]
+
+
+def _check_gate(config: Config) -> None:
+    if not config.bootstrap.resamples:
+        raise InputError("A gate needs intervals. Set bootstrap.resamples above 0.")
+    scored = [*config.calibrators, *["fixed"] * bool(config.temperatures)]
+    if config.gate.calibrator not in scored:
+        raise InputError(
+            f"gate.calibrator is {config.gate.calibrator!r}, which is not among the calibrators. "
+            f"Add it, or choose one of {listing(scored)}."
+        )
+
+
+def _check_rule(rule: Rule, config: Config) -> None:
+    studies = {metric: name for name, study in STUDIES.items() for metric in study.metrics}
+    known, fault = [*METRICS, "temperature", *studies], None
+    slicings = [WHOLE, *map(joined, config.slices)]
+    if rule.metric not in known:
+        fault = f"names no metric that can be gated.{suggestion(rule.metric, known)}"
+    elif rule.metric in METRICS and not METRICS[rule.metric].draws:
+        fault = f"cannot be judged, as {rule.metric} has no interval."
+    elif rule.metric in studies and studies[rule.metric] not in config.studies:
+        fault = f"needs its study. Add studies={studies[rule.metric]}."
+    elif rule.metric == "temperature" and "temperature" not in config.calibrators:
+        fault = "needs the calibrator of that name."
+    for name in rule.slices or []:
+        if not any(name == by or name.startswith(f"{by}=") for by in slicings):
+            fault = f"names {name!r}, and slices are by {listing(slicings)}. Add it to `slices`."
+    if fault:
+        raise InputError(f"gate.rules: {rule} {fault}")

@@ -1,0 +1,39 @@
+"""Where a job's figures go: into the table `metrics`, and before the gate."""
+
+from typing import NamedTuple
+
+from calsweep.bootstrap import Sample
+from calsweep.gate.verdicts import Gate, Subject
+from calsweep.metrics.estimate import Readings
+from calsweep.results.tables import JobTables
+from calsweep.score import Calibrator
+from calsweep.slices import Slice
+
+
+class Findings(NamedTuple):
+    tables: JobTables
+    gate: Gate
+    level: float
+
+    def add(
+        self,
+        each: Slice,
+        calibrator: Calibrator,
+        readings: Readings,
+        sample: Sample | None = None,
+        *,
+        always_binds: bool = False,
+    ) -> None:
+        """Figures that come with their sample can be read again. The others must state their rows.
+
+        Some belong to no calibrator that `gate.calibrator` could choose, and so always bind.
+        """
+        subject = Subject(each, calibrator, sample, always_binds)
+        for figure, reading in readings.items():
+            self.tables.metrics.add(
+                **subject.columns,
+                **figure._asdict(),
+                n=subject.rows_of(reading),
+                **reading.estimate(self.level)._asdict(),
+            )
+        self.gate.check(subject, readings)

@@ -1,0 +1,1 @@
+"""Verdicts on figures, from their intervals. docs/gate.md has the reasons."""

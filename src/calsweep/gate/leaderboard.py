@@ -1,0 +1,105 @@
+"""Models ranked by accuracy, but only those that pass their gate."""
+
+import json
+from typing import Any
+
+import polars as pl
+
+from calsweep.config import schema
+from calsweep.errors import InputError
+from calsweep.gate.rules import rules_of
+from calsweep.results.frames import Results
+from calsweep.slices import WHOLE
+
+VERDICTS = ("pass", "inconclusive", "fail")  # from the best; a model has its worst
+_OWN = ("rank", "gate", "epsilon", "majority_accuracy", "ece", "worst")
+
+
+def rank_models(results: Results) -> pl.DataFrame:
+    done = results.jobs.filter(status="done")
+    model = results.metrics.columns[: results.metrics.columns.index("calibrator")]
+    gates = [_gate(json.loads(config)) for config in done["config"]]
+    if not any(gate["gate"] for gate in gates):
+        raise InputError(
+            f"{results.path}: no job here has a gate, so no model can be ranked. Run them again "
+            "with one, such as gate.epsilon=0.05."
+        )
+    # Key columns are set aside under plain names, so that none can meet a column made here.
+    aside = {name: f"_{place}" for place, name in enumerate(model)}
+    kinds = {"gate": pl.String, "epsilon": pl.Float64, "judged": pl.String}
+    settings = pl.DataFrame(gates, kinds).with_columns(_0=done["job"])
+    keys, is_judged = list(aside.values()), pl.col("calibrator") == pl.col("judged")
+    metrics, checks = (
+        table.rename(aside).join(settings, "_0", maintain_order="left")
+        for table in (results.metrics, results.gates)
+    )
+
+    def figure(metric: str, column: str = "value") -> pl.Expr:
+        return pl.col(column).filter(pl.col("metric") == metric).first()
+
+    figures = (
+        metrics.filter(is_judged | pl.col("gate").is_null(), slice_by=WHOLE, slice=WHOLE)
+        .group_by(keys, maintain_order=True)
+        .agg(
+            figure("accuracy").alias("accuracy"),
+            *(figure("accuracy", name) for name in ("ci_low", "ci_high")),
+            *(figure(name).alias(name) for name in ("majority_accuracy", "ece")),
+            figure("accuracy", "n"),
+        )
+    )
+    verdicts = (
+        worst_first(checks.filter(is_judged | pl.col("binding"), pl.col("gate").is_not_null()))
+        .group_by(keys, maintain_order=True)
+        .agg(pl.first("verdict"), worst=_in_words().first())
+    )
+    passes = (pl.col("verdict") == "pass").fill_null(False)
+    board = (
+        figures.join(
+            verdicts, keys, "full", nulls_equal=True, coalesce=True, maintain_order="left_right"
+        )
+        .filter(pl.col("accuracy").is_not_null() | ~passes)
+        .join(settings, "_0", maintain_order="left")
+        .with_columns(
+            rank=pl.when(passes)
+            .then("accuracy")
+            .rank("min", descending=True)
+            .over("gate")
+            .cast(pl.Int64),
+            worst=pl.when(~passes).then("worst"),
+        )
+        .sort("gate", _severity(), -pl.col("accuracy"), nulls_last=True, maintain_order=True)
+    )
+    shown = "accuracy", "ci_low", "ci_high", "majority_accuracy", "ece", "n", "worst"
+    return board.select("rank", *keys, "verdict", *shown, "epsilon", "gate").rename(
+        {plain: f"key_{name}" if name in _OWN else name for name, plain in aside.items()}
+    )
+
+
+def worst_first(checks: pl.DataFrame) -> pl.DataFrame:
+    """Those that were not skipped."""
+    beyond = (pl.col("value") - pl.col("bound")) * pl.when(rule="max").then(1).otherwise(-1)
+    judged = checks.filter(pl.col("verdict").is_in(VERDICTS))
+    return judged.sort(_severity(), beyond, descending=True, nulls_last=True, maintain_order=True)
+
+
+def _severity() -> pl.Expr:
+    return pl.col("verdict").replace_strict(VERDICTS, range(len(VERDICTS)), default=None)
+
+
+def _in_words() -> pl.Expr:
+    place = pl.format(" on {}={}", "slice_by", pl.col("slice").fill_null("null"))
+    return pl.concat_str(
+        "metric",
+        pl.format(" at {}", "param"),
+        pl.format(" {}", pl.col("value").round(3)),
+        pl.when(pl.col("slice_by") != WHOLE).then(place),
+        ignore_nulls=True,
+    )
+
+
+def _gate(config: dict[str, Any]) -> dict[str, Any]:
+    gate = schema.Gate(**config["gate"])
+    rules = " and ".join(map(str, rules_of(gate)))
+    skipping = f", skipping slices under {gate.min_units:,} units" * (gate.min_units > 1)
+    words = f"{rules}, under the calibrator {gate.calibrator}{skipping}" if rules else None
+    return {"gate": words, "epsilon": gate.epsilon, "judged": gate.calibrator}

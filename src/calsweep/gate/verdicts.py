@@ -1,0 +1,176 @@
+"""A job's gate: it gathers checks while figures are read, and then gives the verdicts."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from calsweep import limits
+from calsweep.bootstrap import Sample
+from calsweep.config import schema
+from calsweep.errors import InputError
+from calsweep.gate.check import RESOLVING, Check
+from calsweep.gate.rules import Rule, rules_of
+from calsweep.metrics.estimate import Figure, Reading, Readings
+from calsweep.results.tables import TableRows
+from calsweep.score import Calibrator
+from calsweep.slices import Slice
+
+# Reads one metric of a slice again, under other bootstrap settings.
+Reread = Callable[[Slice, Calibrator, str, schema.Bootstrap], Readings]
+
+_STATUSES = {"fail": 3, "inconclusive": 4}
+_MANY_UNITS = 200  # from which Student's t is as good as normal, also far out
+_REPLICATES_AT_ONCE = 10_000_000
+
+
+class Subject(NamedTuple):
+    """What some figures are about."""
+
+    slice: Slice
+    calibrator: Calibrator
+    sample: Sample | None = None
+    always_binds: bool = False
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        each, (name, fixed_t) = self.slice, self.calibrator
+        where = {"model": each.model, "slice_by": each.by, "slice": each.value}
+        return where | {"calibrator": name, "fixed_t": fixed_t}
+
+    def rows_of(self, reading: Reading) -> int:
+        return self.sample.rows if self.sample and reading.rows is None else reading.rows or 0
+
+
+class _Pending(NamedTuple):
+    subject: Subject  # without its sample, which is large
+    figure: Figure
+    check: Check
+    is_skipped: bool
+    units: float  # in effect; 0 if it cannot be read again
+    cells: int  # that reading it again takes
+
+    @property
+    def family(self) -> tuple[object, ...]:
+        """Checks that share one chance of a false fail: those of the whole, or of the slices."""
+        each = self.subject.slice
+        return each.model, each.is_whole, self.subject.calibrator, self.check.rule
+
+
+class Gate:
+    def __init__(
+        self, config: schema.Config, models: int, alarms: Sequence[Rule], reread: Reread
+    ) -> None:
+        """An alarm fails or passes, and is never inconclusive. It binds only beside rules, and a
+        rule on its metric takes its place."""
+        self._config, self._reread, self._rules = config, reread, rules_of(config.gate)
+        self._alarms, ruled = {each.metric for each in alarms}, {r.metric for r in self._rules}
+        self._checked = self._rules + [each for each in alarms if each.metric not in ruled]
+        self._unsettled = range(models)
+        self._unmet = {(rule, name) for rule in self._rules for name in rule.slices or [None]}
+        self._pending: list[_Pending] = []
+        self._rows: list[dict[str, Any]] = []
+
+    def check(self, subject: Subject, readings: Readings) -> None:
+        each, sample, settings = subject.slice, subject.sample, self._config
+        cells = max(len(readings), *settings.binning.bins)
+        for rule in self._checked:
+            if not (names := rule.names_for(each)):
+                continue
+            for figure in filter(rule.covers, readings):
+                self._unmet -= {(rule, name) for name in names}
+                reading = readings[figure]
+                check = Check.of(rule, reading, subject.rows_of(reading), settings.bootstrap.level)
+                is_small = sample is not None and sample.has_fewer(settings.gate.min_units)
+                units = sample.effective_units * check.rows / sample.rows if sample else 0
+                light = subject._replace(sample=None)
+                self._pending.append(
+                    _Pending(light, figure, check, is_small and not each.is_whole, units, cells)
+                )
+
+    def settle(self, later: Collection[str] = ()) -> None:
+        """Give the verdicts so far. A model does not pass a rule that has judged nothing of it,
+        unless the rule's metric comes `later`."""
+        judged = [each for each in self._pending if not each.is_skipped]
+        sizes = collections.Counter(each.family for each in judged)
+        self._rows += [self._row(each, sizes[each.family]) for each in self._pending]
+        heard = {(e.subject.slice.model, e.check.rule) for e in judged if self._binds(e.subject)}
+        for model in self._unsettled:
+            for rule in self._rules:
+                if rule.metric not in later and (model, rule) not in heard:
+                    self.state(model, rule, None, "inconclusive")
+        self._pending, self._unsettled = [], range(0)
+
+    def state(self, model: int, rule: Rule, value: float | None, verdict: str) -> None:
+        """A binding verdict that needs no interval."""
+        self._rows.append(
+            Subject(Slice.whole(model), Calibrator(self._config.gate.calibrator)).columns
+            | {"metric": rule.metric, "param": rule.param, "n": 0, "value": value}
+            | {"rule": rule.side, "bound": rule.bound, "verdict": verdict, "binding": True}
+        )
+
+    def excuse(self) -> set[int]:
+        """Make the verdicts so far bind nothing. Gives the models that would not have passed."""
+        doubted = {r["model"] for r in self._rows if r["binding"] and r["verdict"] in _STATUSES}
+        for row in self._rows:
+            row["binding"] = False
+        return doubted
+
+    def write(self, table: TableRows, source: str) -> None:
+        for rule, name in sorted(self._unmet, key=str):
+            raise InputError(
+                f"{source}: the rule {rule} meets no figure{f' on {name}' if name else ''}. Check "
+                "its param and slices against the table `metrics` of a run without it."
+            )
+        self.settle()
+        for row in self._rows:
+            table.add(**row)
+
+    def _binds(self, subject: Subject) -> bool:
+        is_chosen = subject.always_binds or subject.calibrator.name == self._config.gate.calibrator
+        return is_chosen and bool(self._rules)
+
+    def _row(self, pending: _Pending, family: int) -> dict[str, Any]:
+        subject, figure, check, is_skipped, *_ = pending
+        (least, greatest), rule = check.limits, check.rule
+        if 0 < least < math.inf and family > 1 and not is_skipped:
+            least = min(least, self._strict_excess(pending, family))
+        is_clear = greatest <= 0 or figure.metric in self._alarms
+        verdict = "fail" if least > 0 else "pass" if is_clear else "inconclusive"
+        verdict = "skipped" if is_skipped else verdict
+        return {
+            **subject.columns,
+            **figure._asdict(),
+            "n": check.rows,
+            **check.estimate._asdict(),
+            "rule": rule.side,
+            "bound": rule.bound,
+            "ci_strict": check.at_excess(least) if least > -math.inf else None,
+            "verdict": verdict,
+            "rows_needed": check.rows_to_settle(least) if verdict == "inconclusive" else None,
+            "binding": self._binds(subject),
+        }
+
+    def _strict_excess(self, pending: _Pending, family: int) -> float:
+        """The least excess at 1/family of the tail's chance."""
+        subject, figure, check, _, units, cells = pending
+        settings = self._config.bootstrap
+        chance = (1 - settings.level) / 2 / family
+        least = check.least_excess(chance)
+        if not units or (least > 0 and units >= _MANY_UNITS and check.is_resampled):
+            return least
+        most = min(limits.RESAMPLES, _REPLICATES_AT_ONCE // cells)
+        resamples = min(math.ceil(RESOLVING / chance), most) if check.is_resampled else 0
+        strict = dataclasses.replace(
+            settings, level=1 - 2 * chance, resamples=max(resamples, settings.resamples)
+        )
+        again = self._reread(subject.slice, subject.calibrator, figure.metric, strict)[figure]
+        return Check.of(check.rule, again, check.rows, strict.level).least_excess(chance)
+
+
+def exit_status(gates: pa.Table) -> int:
+    verdicts = gates["verdict"].filter(gates["binding"]).unique().to_pylist()
+    return min((_STATUSES[each] for each in verdicts if each in _STATUSES), default=0)

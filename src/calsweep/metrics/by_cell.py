@@ -1,0 +1,64 @@
+"""A value's mean in each cell, and its trend over cells that have an order."""
+
+import math
+
+import numpy as np
+
+from calsweep.bootstrap import Floats
+from calsweep.metrics.estimate import Draws, Interval, Reading, phantom_weight, stretch
+from calsweep.tally.cells import Cells
+
+_UNBOUNDED = -math.inf, math.inf
+
+
+def mean_draws(cells: Cells, ends: Interval | tuple[Floats, Floats]) -> Draws:
+    """[R, cells], with a phantom in each cell, at one end or the other."""
+    weight, plain = cells.replicates
+    phantom = cells.sample.bootstrap.phantom[:, None] * cells.unit_weight
+    return Draws(plain, *((plain * weight + end * phantom) / (weight + phantom) for end in ends))
+
+
+def means(cells: Cells, bounds: Interval) -> dict[int, Reading]:
+    """By the codes of the cells that hold rows."""
+    draws = mean_draws(cells, bounds) if cells.sample.bootstrap.resamples else None
+    return {
+        code: Reading(
+            float(cells.mean[at]),
+            draws and Draws(*(each[:, at] for each in draws)),
+            bounds,
+            int(cells.rows[at]),
+        )
+        for at, code in enumerate(cells.filled.tolist())
+    }
+
+
+def trend(cells: Cells, levels: Floats, order: int) -> Reading:
+    """The order-th derivative of the polynomial of that order that fits the rows best.
+
+    `levels` has the level of each code. The phantom is spread over the cells as the rows are, and
+    has in each the outcome that pulls the trend furthest.
+    """
+    if len(cells.filled) <= order:
+        return Reading(math.nan)
+    levels, sample = levels[cells.filled], cells.sample
+    centred = levels - np.average(levels, weights=cells.weight)
+    powers = np.vander(centred / np.ptp(levels), order + 1)
+    scale = math.factorial(order) / np.ptp(levels) ** order
+
+    def pulls(weight: Floats) -> Floats:
+        """What each cell's mean is multiplied by."""
+        shares = weight / weight.sum(axis=-1, keepdims=True)
+        inverse = np.linalg.pinv(np.tensordot(shares, powers[:, None] * powers[..., None], 1))
+        return np.asarray(scale * shares * (inverse[..., 0, :] @ powers.T))
+
+    pull = pulls(cells.weight)
+    value = float(pull @ cells.mean)
+    if not sample.bootstrap.resamples:
+        return Reading(value, None, _UNBOUNDED)
+    weight, mean = cells.replicates
+    plain, phantom = (pulls(weight) * mean).sum(axis=-1), phantom_weight(sample)
+    share = phantom / (phantom + weight.sum(axis=-1))
+    furthest = np.abs(pull).sum() / 2
+    starred = value + stretch(sample) * (plain - value)
+    low, high = (starred + share * shift for shift in (-furthest, furthest))
+    return Reading(value, Draws(plain, low, high), _UNBOUNDED)

@@ -1,0 +1,110 @@
+"""Verdicts and the leaderboard, as the terminal shows them."""
+
+from collections.abc import Iterator
+
+import polars as pl
+from rich.text import Text
+
+from calsweep.errors import counted, listing
+from calsweep.gate.leaderboard import VERDICTS, worst_first
+from calsweep.slices import WHOLE
+from calsweep.summary import Cells, Row, Style, figure, metric_name, printable, table
+
+_STYLE = Style(side_by_side=False, digits=4)
+_COLOURS = dict(zip(VERDICTS, ("green", "yellow", "red"), strict=True))
+_MOST_CHECKS = 12
+
+
+def summarise_gates(gates: pl.DataFrame) -> Iterator[Text]:
+    """What did not pass, the worst first."""
+    keys = _telling_keys(gates, gates.columns[2 : gates.columns.index("calibrator")])
+    judged = worst_first(gates)
+    doubted, cells = judged.filter(pl.col("verdict") != "pass"), Cells()
+    for row in doubted.head(_MOST_CHECKS).iter_rows(named=True):
+        rule = f"{metric_name(row)} {'≤' if row['rule'] == 'max' else '≥'} {row['bound']:g}"
+        label = (*(str(row[key]) for key in keys), _slice_name(row), rule)
+        cells.setdefault(label, {"value": figure(row, _STYLE), "verdict": _verdict(row)})
+    if cells:
+        lines = list(table("Did not pass", [*keys, "slice", "rule"], cells))
+        more = len(doubted) - len(cells)
+        yield from lines[:-1]
+        yield from [Text(f"({more:,} more in the table `gates`)", "dim")] * (more > 0)
+    if skipped := list(dict.fromkeys(map(_slice_name, gates.filter(verdict="skipped").to_dicts()))):
+        yield Text(printable(f"Skipped, for too few units: {listing(skipped, 10)}."))
+    if verdicts := judged.filter("binding")["verdict"].to_list():
+        counts = ", ".join(f"{verdicts.count(each):,} {each}" for each in VERDICTS)
+        yield Text.assemble(
+            ("Gate: ", "bold"),
+            (verdicts[0], f"bold {_COLOURS[verdicts[0]]}"),
+            f" ({counted(len(verdicts), 'check')}: {counts})",
+        )
+    elif cells:
+        yield Text("No gate is set, so this does not change the exit status.", "dim")
+
+
+def _verdict(row: Row) -> Text:
+    words = ""
+    if row["verdict"] == "fail":
+        beyond, surely = (
+            abs(row[name] - row["bound"]) if row[name] is not None else None
+            for name in ("value", "ci_strict")
+        )
+        words = f" by {beyond:.3g}" + (f", and by {surely:.2g} at least" if surely else "")
+    elif row["rows_needed"]:
+        words = f": {row['n']:,} rows, and about {row['rows_needed']:,} would settle it"
+    elif row["value"] is None:
+        words = ": there is nothing to judge"
+    return Text.assemble((row["verdict"], _COLOURS[row["verdict"]]), words)
+
+
+def _slice_name(row: Row) -> str:
+    return WHOLE if row["slice_by"] == WHOLE else f"{row['slice_by']}={row['slice']}"
+
+
+def _telling_keys(frame: pl.DataFrame, keys: list[str]) -> list[str]:
+    """With the source, if the keys alone do not tell the models apart."""
+    alone = frame.n_unique(keys) if keys else 1
+    return ["source", *keys] if frame.n_unique(["source", *keys]) > alone else keys
+
+
+def show_leaderboard(board: pl.DataFrame) -> Iterator[Text]:
+    keys = board.columns[board.columns.index("source") + 1 : board.columns.index("verdict")]
+    keys = _telling_keys(board, keys) or ["source"]
+    for (gate,), models in board.group_by("gate", maintain_order=True):
+        if gate is None:
+            yield from _standings("Run without a gate, so not ranked", models, keys)
+            continue
+        epsilon = models["epsilon"][0]
+        yield Text(
+            printable(f"{'' if epsilon is None else f'ε = {epsilon:g}. '}The gate is {gate}.")
+        )
+        yield Text()
+        passed, rest = (
+            models.filter(side)
+            for side in (pl.col("verdict") == "pass", pl.col("verdict") != "pass")
+        )
+        yield from (
+            _standings("Passed, by accuracy", passed, keys)
+            if len(passed)
+            else [Text("No model passed.", "bold"), Text()]
+        )
+        yield from _standings("Not ranked", rest, keys) if len(rest) else []
+
+
+def _standings(title: str, models: pl.DataFrame, keys: list[str]) -> Iterator[Text]:
+    cells, labels = Cells(), ["rank"] * (models["rank"][0] is not None) + keys
+    for row in models.iter_rows(named=True):
+        majority, ece = row["majority_accuracy"], row["ece"]
+        is_beaten = majority is not None and (row["accuracy"] or 0) <= majority
+        own = {
+            "accuracy": figure(row | {"value": row["accuracy"]}, _STYLE),
+            "majority": Text("unknown", "dim")
+            if majority is None
+            else Text(f"{majority:.4f}" + " (not beaten)" * is_beaten),
+            "ece": Text("" if ece is None else f"{ece:.4f}"),
+        }
+        if row["worst"]:
+            verdict = row["verdict"], _COLOURS[row["verdict"]]
+            own["verdict"] = Text.assemble(verdict, printable(f": {row['worst']}"))
+        cells[tuple(str(row[name]) for name in labels)] = own
+    return table(title, labels, cells, most_rows=len(cells))

@@ -1,0 +1,189 @@
+"""How the gap between confidence and outcome moves over the turns of conversations."""
+
+import functools
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+from scipy import special
+from torch import Tensor
+
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, counted
+from calsweep.findings import Findings
+from calsweep.gate.rules import Rule
+from calsweep.metrics import by_cell
+from calsweep.metrics.estimate import Draws, Figure, Reading, Readings, tail
+from calsweep.read import types
+from calsweep.score import Calibrator
+from calsweep.slices import Slice
+from calsweep.studies.study import Context, Study, as_numbers, require, setting
+from calsweep.tally import Tallier
+from calsweep.tally.cells import Cells
+
+Places = npt.NDArray[np.intp]
+
+_GAPS = -1, 1
+_ROUNDING = 1e-9
+
+
+class Drift(Study):
+    @dataclass
+    class Settings:
+        turns: int = setting(3, "more rises of the gap in a row than this raise the flag")
+
+    columns: ClassVar = {"turn": "a number that orders the rows of a conversation"}
+    unit = "conversation"
+    metrics = "turn_gap", "drift_slope", "drift_acceleration", "drift_streak"
+    headline = "drift_slope"
+
+    @classmethod
+    def prepare(cls, config: Config) -> None:
+        require(config.of_study("drift").turns >= 0, "drift.turns", "be 0 or more")
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._most_rises: int = self.config.of_study("drift").turns
+        column = self.config.study_columns["data.turn"]
+        _, values = self.rows.keys.slices[column]
+        if not types.is_number(values.type):
+            raise InputError(
+                f"{self.rows.source}: column {column!r} is {values.type}, but data.turn needs a "
+                "number in each row. Convert it, or name another column."
+            )
+        self._turns, self._codes = self.in_order("turn", as_numbers(values))
+        if len(self._turns) <= self._most_rises + 1:
+            self.monitor.warn(
+                f"With {counted(len(self._turns), 'turn')}, no streak can be above "
+                f"drift.turns={self._most_rises}, so nothing is flagged."
+            )
+
+    def alarms(self) -> list[Rule]:
+        return [Rule("drift_streak", "max", self._most_rises)] * bool(
+            self.config.bootstrap.resamples
+        )
+
+    def _residuals(self, each: Slice, calibrator: Calibrator) -> Tensor:
+        confidence, outcome = each.take(self.rows.scored[calibrator][:2])
+        return confidence - outcome.double()
+
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+        (codes,), turns = each.take([self._codes]), self._turns.tolist()
+        cells = Cells(tallier.sample(each), codes, len(turns), self._residuals(each, calibrator))
+        found = {
+            Figure("drift_slope"): by_cell.trend(cells, self._turns, 1),
+            Figure("drift_acceleration"): by_cell.trend(cells, self._turns, 2),
+            Figure("drift_streak"): _longest_streak(cells),
+        }
+        for code, gap in by_cell.means(cells, _GAPS).items():
+            found[Figure("turn_gap", param=turns[code])] = gap
+        if each.is_whole:
+            reach = self._conversations.reach[each.model]
+            for code in cells.filled.tolist():
+                found[Figure("turn_reach", param=turns[code])] = Reading(float(reach[code]))
+        return found
+
+    @functools.cached_property
+    def _conversations(self) -> "_Conversations":
+        keys, shape = self.rows.keys, (self.rows.models.size, len(self._turns))
+        return _Conversations(keys.model, keys.unit, self._codes.cpu().numpy(), shape)
+
+    def conclude(self, tallier: Tallier, findings: Findings) -> None:
+        """List the streaks of single conversations, under the gate's calibrator or the first."""
+        keys, talks = self.rows.keys, self._conversations
+        calibrator = min(self.rows.scored, key=lambda one: one.name != self.config.gate.calibrator)
+        residuals = self._residuals(Slice.whole(0), calibrator).cpu().numpy()
+        gaps = talks.means(residuals, keys.weight)
+        firsts, rises = _streaks(gaps, talks.goes_on)
+        models = keys.model[talks.rows[firsts]]
+        is_listed = (rises > self._most_rises) & (
+            self.rows.fitted[models] | (not calibrator.is_fitted)
+        )
+        firsts, lasts = firsts[is_listed], (firsts + rises)[is_listed]
+        findings.tables.own("conversations").add(
+            model=models[is_listed],
+            calibrator=calibrator.name,
+            fixed_t=calibrator.fixed_t,
+            unit=self.ids(keys.row[talks.rows[firsts]]),
+            rises=lasts - firsts,
+            first_turn=self._turns[talks.turns[firsts]],
+            last_turn=self._turns[talks.turns[lasts]],
+            first_gap=gaps[firsts],
+            last_gap=gaps[lasts],
+        )
+
+
+class _Conversations:
+    """Each conversation's turns in order, one conversation after another."""
+
+    def __init__(
+        self,
+        models: npt.NDArray[np.integer],
+        units: npt.NDArray[np.integer],
+        turns: npt.NDArray[np.integer],
+        shape: tuple[int, int],
+    ) -> None:
+        frame = pl.DataFrame({"model": models, "unit": units, "turn": turns})
+        self._order = frame.select(pl.arg_sort_by(frame.columns)).to_series().to_numpy()
+        models, units, turns = (each[self._order] for each in (models, units, turns))
+        is_same = (models[1:] == models[:-1]) & (units[1:] == units[:-1])
+        self._starts = np.flatnonzero(np.append(True, ~is_same | (turns[1:] != turns[:-1])))
+        self.rows, self.turns = self._order[self._starts], turns[self._starts]
+        self.goes_on = is_same[self._starts[1:] - 1]  # whether the next turn is its conversation's
+
+        lasts = np.flatnonzero(np.append(~is_same, True))
+        places = np.ravel_multi_index((models[lasts], turns[lasts]), shape)
+        ending = np.bincount(places, minlength=shape[0] * shape[1]).reshape(shape)
+        self.reach = ending[:, ::-1].cumsum(axis=1)[:, ::-1]  # that last to each turn, by model
+
+    def means(
+        self, values: npt.NDArray[np.float64], weights: npt.NDArray[np.float64] | None
+    ) -> npt.NDArray[np.float64]:
+        if len(self._starts) == len(values):
+            return values.take(self._order)
+        weights = np.ones(len(values)) if weights is None else weights
+        total, weight = (
+            np.add.reduceat(each[self._order], self._starts) for each in (values * weights, weights)
+        )
+        return np.asarray(total / weight)
+
+
+def _streaks(
+    gaps: npt.NDArray[np.float64], goes_on: npt.NDArray[np.bool_] | bool = True
+) -> tuple[Places, Places]:
+    """Where each run of rises in |gap| begins, and how many it has."""
+    rises = (np.diff(np.abs(gaps)) > _ROUNDING) & goes_on
+    firsts, lasts = np.flatnonzero(np.diff(rises, prepend=False, append=False)).reshape(-1, 2).T
+    return firsts, lasts - firsts
+
+
+def _longest_streak(cells: Cells) -> Reading:
+    """Its interval begins at the longest part of a streak whose rise is beyond noise."""
+    firsts, rises = _streaks(cells.mean)
+    longest, bootstrap = int(rises.max(initial=0)), cells.sample.bootstrap
+    if not bootstrap.resamples:
+        return Reading(longest)
+    is_risen = _clear_rises(cells)
+    confirmed = 0
+    for first, count in zip(firsts, rises, strict=True):
+        starts, ends = is_risen[first : first + count + 1, first : first + count + 1].nonzero()
+        confirmed = int((ends - starts).max(initial=confirmed))
+    plain, low = (np.full(bootstrap.resamples, float(each)) for each in (longest, confirmed))
+    return Reading(longest, Draws(plain, low, plain), (0, len(cells.mean)))
+
+
+def _clear_rises(cells: Cells) -> npt.NDArray[np.bool_]:
+    """[from, to]: whether |gap| is larger at the second turn, for all pairs of turns at once."""
+    _, low, high = by_cell.mean_draws(cells, (cells.mean - 0.5, cells.mean + 0.5))
+    size, turns = np.where(cells.mean < 0, -high, low), len(cells.mean)
+    freedom = np.maximum(cells.weight / cells.unit_weight - 1, 1)
+    errors = -special.stdtrit(freedom, tail(cells.sample) / max(1, turns * (turns - 1) / 2))
+    is_clear = np.ones((turns, turns), np.bool_)
+    for before in high, -low:
+        shared = (before - before.mean(axis=0)).T @ (size - size.mean(axis=0)) / len(size)
+        variance = before.var(axis=0)[:, None] + size.var(axis=0) - 2 * shared
+        margin = np.maximum.outer(errors, errors) * np.sqrt(variance.clip(min=0))
+        is_clear &= size.mean(axis=0) - before.mean(axis=0)[:, None] > margin
+    return is_clear

@@ -1,0 +1,155 @@
+"""A panel of the judges that pass the gate, which then votes on every item."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import polars as pl
+import torch
+
+from calsweep.bootstrap import Sample
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, listing
+from calsweep.findings import Findings
+from calsweep.gate.rules import Rule, rules_of
+from calsweep.metrics import by_cell
+from calsweep.metrics.estimate import Figure, Reading, Readings
+from calsweep.read.coded import Coded, group
+from calsweep.score import NONE, Calibrator
+from calsweep.slices import Slice, joined
+from calsweep.studies.ballots import read_ballots
+from calsweep.studies.study import Context, Study, require, setting
+from calsweep.tally import Tallier
+from calsweep.tally.cells import Cells
+
+_SUREST = 1 - 1e-6  # so that judges who are certain can still be outvoted
+_TIE = 1e-9
+
+
+class Judges(Study):
+    @dataclass
+    class Settings:
+        calibrator: str = setting("temperature", "whose log-odds weigh the votes")
+
+    columns: ClassVar = {"agent": "the judge of each row"}
+    unit = "item"
+    metrics = "panel_accuracy", "panel_gap", "panel_brier"
+    headline = "panel_accuracy"
+
+    @classmethod
+    def prepare(cls, config: Config) -> None:
+        own = [rule for rule in rules_of(config.gate) if rule.metric not in cls.metrics]
+        if not own:
+            raise InputError("The study judges needs a gate to screen them by. Set gate.epsilon.")
+        fitted = [name for name in config.calibrators if name != "fixed"]
+        is_there = config.of_study("judges").calibrator in fitted
+        require(is_there, "judges.calibrator", f"be one of the calibrators, {listing(fitted)}")
+        config.data.by.append(config.study_columns["data.agent"])
+        config.keeps_unlabelled = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if self.rows.layout.role == "confidence" and not self.config.data.prediction:
+            raise InputError(
+                f"{self.rows.source}: the study judges needs each judge's answer beside its "
+                "confidence. Set data.prediction to that column, and data.label to the reference."
+            )
+
+    def conclude(self, tallier: Tallier, findings: Findings) -> None:
+        findings.gate.settle(later=self.metrics)
+        left_out, calibrator = findings.gate.excuse(), self.config.of_study("judges").calibrator
+        ballots, answers = read_ballots(
+            self.dataset, self.fits, calibrator, self.config, self.monitor
+        )
+        names = list(map(joined, self.rows.models.names()))
+        for judges, panel in self._panels(findings):
+            own = ballots.filter(pl.col("judge").is_in(judges))
+            passing = [judge for judge in judges if judge not in left_out]
+            verdict = "pass" if passing else "fail"
+            findings.gate.state(panel, Rule("panel_size", "min", 1), len(passing), verdict)
+            if silenced := [names[judge] for judge in judges if judge in left_out]:
+                self.monitor.warn(f"No vote for judges that do not pass: {listing(silenced)}.")
+
+            screened = _vote(own, pl.col("judge").is_in(passing), "calibrated", len(answers))
+            unscreened = _vote(own, pl.lit(True), "stated", len(answers))
+            size = {Figure("panel_size"): Reading(len(passing), rows=len(own))}
+            whole = Slice.whole(panel)
+            readings = size | _scores("panel", screened, tallier)
+            findings.add(whole, Calibrator(calibrator), readings, always_binds=True)
+            findings.add(whole, NONE, _scores("unscreened", unscreened, tallier))
+
+            items = screened if passing else screened.clear()
+            words = pl.Series(answers, dtype=pl.String)
+            findings.tables.own("panel").add(
+                model=panel,
+                unit=self.ids(items["row"].to_numpy()),
+                n=items["votes"].to_numpy(),
+                verdict=words.gather(items["answer"]).to_numpy(),
+                confidence=items["confidence"].to_numpy(),
+                reference=words.gather(items["reference"]).to_numpy(),
+            )
+
+    def _panels(self, findings: Findings) -> list[tuple[list[int], int]]:
+        """Judges sit together if they share the other columns of data.by. Each panel gets the
+        number of a further model, whose judge is null."""
+        models, agent = self.rows.models, self.config.study_columns["data.agent"]
+        places = np.arange(models.size, dtype=np.int32)
+        others = [
+            Coded(encoded.indices.to_numpy(), encoded.dictionary)
+            for name, values in zip(self.config.data.by, models.values, strict=True)
+            if name != agent and (encoded := values.dictionary_encode("encode"))
+        ]
+        codes = group(others).codes if others else places * 0
+        sitting = (places[codes == code].tolist() for code in np.unique(codes))
+        return [(judges, findings.tables.add_model(judges[0], without=agent)) for judges in sitting]
+
+
+def _vote(ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int) -> pl.DataFrame:
+    """A row for each item. This is Bayes's rule, if judges err independently and evenly."""
+    sure = pl.col(chance).clip(1 - _SUREST, _SUREST)
+    odds = (sure / (1 - sure) * (classes - 1)).log() / pl.len().over("unit", "judge")
+    votes = ballots.filter(may_vote).with_columns(score=odds)
+    if classes == 2:  # a vote against one answer is a vote for the other
+        other = pl.when(pl.col("score") < 0).then(1 - pl.col("answer")).otherwise("answer")
+        votes = votes.with_columns(answer=other, score=pl.col("score").abs())
+    score = pl.col("score")
+    behind, unnamed = score - score.max(), classes - pl.len()
+    is_tied = ((behind > -_TIE).sum() > 1) | ((unnamed > 0) & (score.max().abs() < _TIE))
+    verdicts = (
+        votes.group_by("unit", "answer", maintain_order=True)
+        .agg(score.sum())
+        .group_by("unit", maintain_order=True)
+        .agg(
+            answer=pl.when(~is_tied).then(pl.col("answer").get(score.arg_max())),
+            confidence=1 / (behind.exp().sum() + unnamed * (-score.max()).exp()),
+        )
+    )
+    voters = votes.group_by("unit").agg(votes=pl.n_unique("judge"))
+    items = ballots.group_by("unit", maintain_order=True).agg(
+        pl.first("row"), pl.col("reference").drop_nulls().first(), pl.mean("weight")
+    )
+    decided = items.join(verdicts, "unit", "left", maintain_order="left")
+    return decided.join(voters, "unit", "left", maintain_order="left").with_columns(
+        pl.col("votes").fill_null(0)
+    )
+
+
+def _scores(prefix: str, items: pl.DataFrame, tallier: Tallier) -> Readings:
+    """On the items that have a reference and a vote. A tie counts as wrong."""
+    known = items.filter(pl.col("reference").is_not_null(), pl.col("votes") > 0)
+    right, sure = (known["answer"] == known["reference"]).fill_null(False), known["confidence"]
+    figures = {
+        "accuracy": (right, (0, 1)),
+        "gap": (sure - right, (-1, 1)),
+        "brier": ((sure - right) ** 2, (0, 1)),
+    }
+    if known.is_empty():
+        return {Figure(f"{prefix}_{name}"): Reading(math.nan, rows=0) for name in figures}
+    units, weights = (known[name].to_numpy(writable=True) for name in ("unit", "weight"))
+    sample, found = Sample(tallier.bootstrap, units, weights), {}
+    for name, (values, bounds) in figures.items():
+        column = values.cast(pl.Float64).to_torch().to(tallier.bootstrap.device)
+        cells = Cells(sample, torch.zeros_like(column), 1, column)
+        found[Figure(f"{prefix}_{name}")] = by_cell.means(cells, bounds)[0]
+    return found

@@ -1,0 +1,118 @@
+"""The most confident rows, and the worst slice, which a good average can hide."""
+
+import collections
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from calsweep.config.schema import Config
+from calsweep.findings import Findings
+from calsweep.metrics import by_cell
+from calsweep.metrics.binned import ECE
+from calsweep.metrics.estimate import Draws, Figure, Reading, Readings
+from calsweep.score import Calibrator
+from calsweep.slices import Slice
+from calsweep.studies.study import Context, Study, require, setting
+from calsweep.tally import Tallier
+from calsweep.tally.cells import Cells
+from calsweep.tally.levels import Levels
+
+_MASS_SLACK = 1e-12
+_STEPS = 10_000  # a threshold with four decimals is met by what was stored as that number
+
+
+class Tail(Study):
+    @dataclass
+    class Settings:
+        shares: list[float] = setting([0.5, 0.1, 0.01], "of the rows, from the most confident")
+        thresholds: list[float] = setting([0.9, 0.99], "the confidences that count as confident")
+
+    metrics = "tail_gap", "tail_ece", "confident_error_rate", "worst_slice_ece"
+
+    @classmethod
+    def prepare(cls, config: Config) -> None:
+        settings: Tail.Settings = config.of_study("tail")
+        for key, values in vars(settings).items():
+            require(all(0 < each <= 1 for each in values), f"tail.{key}", "lie above 0, up to 1")
+        config.metrics.append("ece")
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._settings: Tail.Settings = self.config.of_study("tail")
+        self._stored_steps = self.rows.stored_edges(_STEPS).min(dim=0).values.tolist()
+        self._worst: dict[tuple[int, Calibrator], dict[Figure, _Worst]] = collections.defaultdict(
+            lambda: collections.defaultdict(_Worst)
+        )
+
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+        levels, found = tallier.selection(each, calibrator), {}
+        confidence, correct = levels.columns
+        for threshold in self._settings.thresholds:
+            is_confident = confidence >= self._least_that_meets(threshold, calibrator)
+            rates = by_cell.means(Cells(levels.sample, is_confident, 2, ~correct), (0, 1))
+            figure = Figure("confident_error_rate", param=threshold)
+            found[figure] = rates.get(1, Reading(math.nan, rows=0))
+
+        ascending, _, weight = levels.ranked
+        from_the_top = weight[::-1].cumsum(dtype=np.longdouble)
+        for share in self._settings.shares:
+            last = from_the_top.searchsorted(from_the_top[-1] * share * (1 - _MASS_SLACK))
+            chosen = confidence >= ascending[-1 - last]
+            sample = tallier.new_sample(each.part(chosen.cpu().numpy()))
+            tail = Levels(sample, confidence[chosen], correct[chosen])
+            residual = tail.columns[0] - tail.columns[1].double()
+            gaps = by_cell.means(Cells(sample, torch.zeros_like(residual), 1, residual), (-1, 1))
+            found[Figure("tail_gap", param=share)] = gaps[0]
+            for bins in tallier.bins(tail, calibrator):
+                figure = Figure("tail_ece", bins.binning.scheme, bins.binning.bins, share)
+                found[figure] = ECE.read(bins)._replace(rows=sample.rows)
+        return found
+
+    def _least_that_meets(self, threshold: float, calibrator: Calibrator) -> float:
+        step = round(threshold * _STEPS)
+        is_stored = calibrator.is_identity and step / _STEPS == threshold and step < _STEPS
+        return min(threshold, self._stored_steps[step - 1]) if is_stored else threshold
+
+    def note(self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: Readings) -> None:
+        sample = tallier.sample(each)
+        if not each.is_whole and not sample.has_fewer(self.config.gate.min_units):
+            for figure in (figure for figure in found if figure.metric == "ece"):
+                worst = self._worst[each.model, calibrator][
+                    figure._replace(metric="worst_slice_ece")
+                ]
+                worst.add(found[figure]._replace(rows=sample.rows), sample.bootstrap.level)
+
+    def conclude(self, tallier: Tallier, findings: Findings) -> None:
+        for (model, calibrator), worst in self._worst.items():
+            readings = {figure: each.reading() for figure, each in worst.items()}
+            findings.add(Slice.whole(model), calibrator, readings)
+
+
+class _Worst:
+    """The largest of some figures. Its lower end is the best of limits that hold all at once, from
+    each replicate's largest standardised error. Its upper end need hold only for the true worst."""
+
+    def __init__(self) -> None:
+        self._largest, self._highest = Reading(-math.inf), 0.0
+        self._lows: list[tuple[float, float]] = []  # the centre and spread of each one's lower end
+        self._errors = np.zeros(1)
+
+    def add(self, reading: Reading, level: float) -> None:
+        self._largest = max(self._largest, reading, key=lambda each: each.value)
+        if reading.draws is not None:
+            self._highest = max(self._highest, reading.estimate(level).ci_high or 0)
+            centre, spread = reading.draws.low.mean(), reading.draws.low.std()
+            if spread > 0:
+                self._lows.append((centre, spread))
+                self._errors = np.maximum(self._errors, (centre - reading.draws.low) / spread)
+
+    def reading(self) -> Reading:
+        if self._largest.draws is None:
+            return self._largest
+        low = np.zeros_like(self._largest.draws.low)
+        for centre, spread in self._lows:
+            low = np.maximum(low, centre - self._errors * spread)
+        high = np.full_like(low, self._highest)
+        return self._largest._replace(draws=Draws(self._largest.draws.plain, low, high))
