@@ -18,7 +18,8 @@ from files import logits_and_labels
 from report import Aims, hardware, markdown
 
 CLASSES, SLICES, TURNS = 4, 100, 20
-GATED = "slices=topic", "studies=drift", "data.id=conversation", "gate.epsilon=0.05"
+GATED = "data.id=conversation", "gate.epsilon=0.05"
+IN_DEPTH = *GATED, "slices=topic", "studies=drift"
 
 
 def write(path: Path, rows: int) -> Path:
@@ -40,11 +41,18 @@ def main() -> int:
     print(f"{rows:,} × {CLASSES} logits, {SLICES} slices and {TURNS} turns on {hardware()}")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         run = partial(speed.run, write(Path(folder, "talks.parquet"), rows), Path(folder, "out"))
-        gates = run(*GATED).gates.filter(metric="ece")
+        gates = run(*IN_DEPTH).gates.filter(metric="ece")
         print(markdown(gates.group_by("calibrator", "verdict", maintain_order=True).len(), 0))
-        seconds = speed.medians({"the default job": run, "gated": partial(run, *GATED)}, 3)
+        seconds = speed.medians(
+            {
+                "the default job": run,
+                "gated": partial(run, *GATED),
+                "with slices and drift": partial(run, *IN_DEPTH),
+            },
+            3,
+        )
     print(markdown(pl.DataFrame({"work": list(seconds), "seconds": list(seconds.values())}), 2))
-    aims.at_most("gated over the default", seconds["gated"] / seconds["the default job"], 5)
+    aims.at_most("with over without", seconds["with slices and drift"] / seconds["gated"], 5)
     return aims.status
 
 

@@ -65,6 +65,20 @@ SWEEPS = {
             "bootstrap.resamples=20",
         ],
     ),
+    "studies and a gate": (
+        {"logits": LOGITS, "label": LABELS, **KEYS, "turn": np.arange(ROWS) % 3},
+        [
+            "studies=[tail,drift,robustness]",
+            "data={weight:w,id:unit,condition:turn}",
+            "gate.epsilon=0.05",
+            "drift.turns=1",
+            "bootstrap.resamples=20",
+        ],
+    ),
+    "judges": (
+        {"logits": LOGITS, "label": [*LABELS[:200], *[None] * 40], **KEYS, "item": np.arange(ROWS)},
+        ["studies=judges", "data={agent:model,id:item}", "gate.epsilon=0.6"],
+    ),
     "many classes": (
         dict(zip(("logits", "label"), overconfident(40, 1500, dtype=np.float16), strict=True)),
         ["split.folds=2"],

@@ -12,6 +12,7 @@ from calsweep.config.compose import choices
 from calsweep.fit.curves import CURVES
 from calsweep.metrics import METRICS
 from calsweep.results import schema
+from calsweep.studies import STUDIES
 from helpers import overconfident
 
 ROOT = Path(__file__).parents[1]
@@ -52,15 +53,16 @@ def test_examples(page, write, command):
         for line in text.splitlines():
             if line.startswith("calsweep "):
                 status, _, err = command(*shlex.split(line, comments=True)[1:])
-                assert status == 0, err
+                assert status == int(line.partition("# exit status ")[2] or 0), err
 
 
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("results.md", [column for table in schema.TABLES.values() for column in table]),
+        ("results.md", [column for table in schema.ALL_TABLES.values() for column in table]),
         ("metrics.md", METRICS),
         ("calibrators.md", ["temperature", "vector", *CURVES]),
+        ("studies.md", [metric for study in STUDIES.values() for metric in study.metrics]),
         ("sweeps.md", choices("sweep")),
     ],
 )

@@ -87,7 +87,9 @@ class Sums:
 
     by_bucket: Floats  # [1 + V, C, G], perhaps without the empty buckets
     counts: npt.NDArray[np.int64]  # [C]
-    resample: Callable[[], Floats]  # gives [1 + V, C, R]
+    resample: Callable[
+        ..., Floats
+    ]  # gives [1 + V, C, R], or those of the first axis that it is given
 
 
 class Sample:
@@ -118,31 +120,34 @@ class Sample:
         return float(self.rows if self.host_weights is None else self.host_weights.sum())
 
     @functools.cached_property
-    def _unit_count(self) -> int:
-        return pl.Series(self._units).n_unique() if self.bootstrap.clustered else self.rows
+    def _unit_sizes(self) -> tuple[int, float]:
+        """The number of units, and the sum of their squared weights."""
+        totals = self.host_weights
+        if self.bootstrap.clustered and totals is None:  # sorting is several times as fast
+            ascending = np.sort(self._units)
+            lasts = np.flatnonzero(ascending[1:] != ascending[:-1])
+            totals = np.diff(lasts, prepend=-1, append=self.rows - 1).astype(float)
+        elif self.bootstrap.clustered:
+            rows = pl.DataFrame({"unit": self._units, "weight": totals})
+            totals = rows.group_by("unit").agg(pl.sum("weight"))["weight"].sort().to_numpy()
+        return (self.rows, self.rows) if totals is None else (len(totals), np.square(totals).sum())
 
     @property
     def has_repeats(self) -> bool:
         """Whether any unit has more than one row."""
-        return self._unit_count < self.rows
+        return self._unit_sizes[0] < self.rows
 
     def has_fewer(self, units: int) -> bool:
-        return units > 1 and self._unit_count < units
+        return self._unit_sizes[0] < units
 
     @property
     def effective_units(self) -> float:
         return self.weight / self.unit_weight
 
-    @functools.cached_property
+    @property
     def unit_weight(self) -> float:
         """ΣW²/ΣW over the units' total weights: that of the unit that a random row belongs to."""
-        if self.is_plain:
-            return 1.0
-        totals = np.ones(self.rows) if self.host_weights is None else self.host_weights
-        if self.bootstrap.clustered:
-            rows = pl.DataFrame({"unit": self._units, "weight": totals})
-            totals = rows.group_by("unit").agg(pl.sum("weight"))["weight"].sort().to_numpy()
-        return float(np.square(totals).sum() / totals.sum())
+        return float(self._unit_sizes[1] / self.weight)
 
     def sum(self, columns: Sequence[Tensor], cuts: Floats | None = None) -> Sums:
         """Sum the columns, in cells between the cuts on the first if there are any."""
@@ -152,12 +157,12 @@ class Sample:
         )
         tallies = bootstrap.kernels.tally(summands, self._buckets, len(self.bucket_keys))
 
-        def resample() -> Floats:
+        def resample(wanted: slice = slice(None)) -> Floats:
             if not bootstrap.is_exact:
-                return bootstrap.resample(tallies.sums, self.bucket_keys)
+                return bootstrap.resample(tallies.sums[wanted], self.bucket_keys)
             keys = self._on_device(self._units.astype(np.int64))
             draws = seed_for(Purpose.WEIGHTS, bootstrap.seed), bootstrap.resamples
-            return bootstrap.kernels.resample_rows(summands, keys, *draws).cpu().numpy()
+            return bootstrap.kernels.resample_rows(summands, keys, *draws)[wanted].cpu().numpy()
 
         return Sums(tallies.sums.cpu().numpy(), tallies.counts.cpu().numpy(), resample)
 

@@ -54,6 +54,10 @@ class Scored(NamedTuple):
     nll: Tensor
     brier: Tensor
 
+    @property
+    def residual(self) -> Tensor:
+        return self.confidence - self.outcome.double()
+
 
 @dataclass(frozen=True)
 class Rows:

@@ -63,7 +63,9 @@ class Slice(NamedTuple):
         if self.rows is None:
             return columns
         rows = torch.from_numpy(self.rows).to(columns[0].device)
-        return [column.index_select(0, rows) for column in columns]
+        distinct = {id(column): column for column in columns}  # outcomes are mostly `correct` too
+        taken = {key: column.index_select(0, rows) for key, column in distinct.items()}
+        return [taken[id(column)] for column in columns]
 
 
 def count_slices(keys: Keys, models: int, slicings: Sequence[Sequence[str]], source: str) -> int:

@@ -45,18 +45,16 @@ def trend(cells: Cells, levels: Floats, order: int) -> Reading:
     powers = np.vander(centred / np.ptp(levels), order + 1)
     scale = math.factorial(order) / np.ptp(levels) ** order
 
-    def pulls(weight: Floats) -> Floats:
-        """What each cell's mean is multiplied by."""
-        shares = weight / weight.sum(axis=-1, keepdims=True)
-        inverse = np.linalg.pinv(np.tensordot(shares, powers[:, None] * powers[..., None], 1))
-        return np.asarray(scale * shares * (inverse[..., 0, :] @ powers.T))
-
-    pull = pulls(cells.weight)
+    shares = cells.weight / cells.weight.sum()
+    solve = np.linalg.pinv(powers * np.sqrt(shares)[:, None]) * np.sqrt(shares)
+    pull = scale * solve[0]  # what each cell's mean is multiplied by
     value = float(pull @ cells.mean)
     if not sample.bootstrap.resamples:
         return Reading(value, None, _UNBOUNDED)
-    weight, mean = cells.replicates
-    plain, phantom = (pulls(weight) * mean).sum(axis=-1), phantom_weight(sample)
+    # One step from the fit towards each replicate's own.
+    (weight, mean), phantom = cells.replicates, phantom_weight(sample)
+    errors = (mean - powers @ solve @ cells.mean) * weight / cells.weight
+    plain = value + errors @ pull * cells.weight.sum() / weight.sum(axis=-1)
     share = phantom / (phantom + weight.sum(axis=-1))
     furthest = np.abs(pull).sum() / 2
     starred = value + stretch(sample) * (plain - value)

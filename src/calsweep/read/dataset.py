@@ -57,11 +57,11 @@ def open_dataset(
     slice_columns = [column for crossed in config.slices for column in crossed]
     has_truth = layout.role == "confidence" and data.label in source.names and _wants_truth(config)
     others: dict[str, Sequence[str | None]] = {
+        **{key: [column] for key, column in config.study_columns.items()},
         "slices": slice_columns,
         "split.column": [split_column],
         "split.fold_column": [fold_column],
         "data.label": [data.label if has_truth else None],
-        **{key: [column] for key, column in config.study_columns.items()},
     }
     columns = read_columns(source, others | key_columns(layout, data))
 

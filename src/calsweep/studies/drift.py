@@ -6,9 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 import numpy.typing as npt
-import polars as pl
+import pyarrow as pa
 from scipy import special
-from torch import Tensor
 
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
@@ -65,13 +64,10 @@ class Drift(Study):
             self.config.bootstrap.resamples
         )
 
-    def _residuals(self, each: Slice, calibrator: Calibrator) -> Tensor:
-        confidence, outcome = each.take(self.rows.scored[calibrator][:2])
-        return confidence - outcome.double()
-
     def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
         (codes,), turns = each.take([self._codes]), self._turns.tolist()
-        cells = Cells(tallier.sample(each), codes, len(turns), self._residuals(each, calibrator))
+        residuals = tallier.scored(each, calibrator).residual
+        cells = Cells(tallier.sample(each), codes, len(turns), residuals)
         found = {
             Figure("drift_slope"): by_cell.trend(cells, self._turns, 1),
             Figure("drift_acceleration"): by_cell.trend(cells, self._turns, 2),
@@ -94,19 +90,18 @@ class Drift(Study):
         """List the streaks of single conversations, under the gate's calibrator or the first."""
         keys, talks = self.rows.keys, self._conversations
         calibrator = min(self.rows.scored, key=lambda one: one.name != self.config.gate.calibrator)
-        residuals = self._residuals(Slice.whole(0), calibrator).cpu().numpy()
+        residuals = self.rows.scored[calibrator].residual.cpu().numpy()
         gaps = talks.means(residuals, keys.weight)
         firsts, rises = _streaks(gaps, talks.goes_on)
-        models = keys.model[talks.rows[firsts]]
-        is_listed = (rises > self._most_rises) & (
-            self.rows.fitted[models] | (not calibrator.is_fitted)
-        )
+        firsts, rises = (each[rises > self._most_rises] for each in (firsts, rises))
+        models = keys.model[talks.row_of(firsts)]
+        is_listed = self.rows.fitted[models] | (not calibrator.is_fitted)
         firsts, lasts = firsts[is_listed], (firsts + rises)[is_listed]
         findings.tables.own("conversations").add(
             model=models[is_listed],
             calibrator=calibrator.name,
             fixed_t=calibrator.fixed_t,
-            unit=self.ids(keys.row[talks.rows[firsts]]),
+            unit=self.ids(keys.row[talks.row_of(firsts)]),
             rises=lasts - firsts,
             first_turn=self._turns[talks.turns[firsts]],
             last_turn=self._turns[talks.turns[lasts]],
@@ -125,18 +120,20 @@ class _Conversations:
         turns: npt.NDArray[np.integer],
         shape: tuple[int, int],
     ) -> None:
-        frame = pl.DataFrame({"model": models, "unit": units, "turn": turns})
-        self._order = frame.select(pl.arg_sort_by(frame.columns)).to_series().to_numpy()
-        models, units, turns = (each[self._order] for each in (models, units, turns))
-        is_same = (models[1:] == models[:-1]) & (units[1:] == units[:-1])
-        self._starts = np.flatnonzero(np.append(True, ~is_same | (turns[1:] != turns[:-1])))
-        self.rows, self.turns = self._order[self._starts], turns[self._starts]
-        self.goes_on = is_same[self._starts[1:] - 1]  # whether the next turn is its conversation's
+        coded = pa.array(units).dictionary_encode()
+        talks = models.astype(np.int64) * len(coded.dictionary) + coded.indices.to_numpy()
+        places, self._order = _sorted(talks * shape[1] + turns)
+        self._starts = np.flatnonzero(np.diff(places, prepend=-1))
+        talks, self.turns = np.divmod(places[self._starts], shape[1])
+        self.goes_on = talks[1:] == talks[:-1]  # whether the next turn is its conversation's
 
-        lasts = np.flatnonzero(np.append(~is_same, True))
-        places = np.ravel_multi_index((models[lasts], turns[lasts]), shape)
-        ending = np.bincount(places, minlength=shape[0] * shape[1]).reshape(shape)
+        lasts = np.flatnonzero(np.append(~self.goes_on, True))
+        ends = talks[lasts] // len(coded.dictionary) * shape[1] + self.turns[lasts]
+        ending = np.bincount(ends, minlength=shape[0] * shape[1]).reshape(shape)
         self.reach = ending[:, ::-1].cumsum(axis=1)[:, ::-1]  # that last to each turn, by model
+
+    def row_of(self, turns: Places) -> Places:
+        return self._order[self._starts[turns]]
 
     def means(
         self, values: npt.NDArray[np.float64], weights: npt.NDArray[np.float64] | None
@@ -148,6 +145,16 @@ class _Conversations:
             np.add.reduceat(each[self._order], self._starts) for each in (values * weights, weights)
         )
         return np.asarray(total / weight)
+
+
+def _sorted(numbers: npt.NDArray[np.int64]) -> tuple[npt.NDArray[np.int64], Places]:
+    """And their order. Sorting with each one's place in its low bits is ten times as fast."""
+    bits = len(numbers).bit_length()
+    if int(numbers.max()).bit_length() + bits > 63:
+        order = np.argsort(numbers, kind="stable")
+        return numbers[order], order
+    packed = np.sort(numbers << bits | np.arange(len(numbers)))
+    return packed >> bits, packed & ((1 << bits) - 1)
 
 
 def _streaks(

@@ -106,11 +106,11 @@ class Robustness(Study):
         if self._levels is None:
             return {}
         (levels, codes), sample = self._levels, tallier.sample(each)
-        codes, confidence, outcome, correct = each.take([codes, *self.rows.scored[calibrator][:3]])
+        (codes,), scored = each.take([codes]), tallier.scored(each, calibrator)
         moving = {
-            "accuracy": correct,
-            "confidence": confidence,
-            "gap": confidence - outcome.double(),
+            "accuracy": scored.correct,
+            "confidence": scored.confidence,
+            "gap": scored.residual,
         }
         return {
             Figure(f"{name}_slope"): by_cell.trend(

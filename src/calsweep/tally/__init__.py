@@ -29,6 +29,7 @@ class Tallier:
             for is_identity, edges in ((True, rows.stored_edges), (False, binning.exact_edges))
         }
         self._last: tuple[Slice, Frequencies] | None = None
+        self._taken: tuple[Slice, Calibrator, Scored] | None = None
 
     def sample(self, each: Slice) -> Sample:
         return self._frequencies(each).sample
@@ -65,14 +66,19 @@ class Tallier:
             yield Selection(self._ranked(levels, each, calibrator, of_top_class=True))
         yield Labels(means, self._frequencies(each))
 
+    def scored(self, each: Slice, calibrator: Calibrator) -> Scored:
+        """The last are kept, as the studies ask for them in turn."""
+        if self._taken is None or self._taken[0] is not each or self._taken[1] != calibrator:
+            self._taken = each, calibrator, Scored(*each.take(self.rows.scored[calibrator]))
+        return self._taken[2]
+
     def means(self, each: Slice, calibrator: Calibrator) -> Means:
-        scored = Scored(*each.take(self.rows.scored[calibrator]))
+        scored = self.scored(each, calibrator)
         return Means(self.sample(each), scored, worst_brier=2 if self.rows.layout.is_vector else 1)
 
     def selection(self, each: Slice, calibrator: Calibrator) -> Levels:
         """The top class's probability, against being right."""
-        scored = self.rows.scored[calibrator]
-        confidence, correct = each.take([scored.confidence, scored.correct])
+        confidence, _, correct, *_ = self.scored(each, calibrator)
         if self.rows.layout.target == "positive":
             confidence = _of_top_class(confidence)
             is_stored = self.rows.layout.kind == "binary_probs" and calibrator.is_identity

@@ -13,10 +13,11 @@ class Cells:
     """Arrays have the cells that hold rows on their last axis, after replicates if any."""
 
     def __init__(self, sample: Sample, codes: Tensor, count: int, values: Tensor) -> None:
-        columns = [column.to(torch.float64) for column in (codes, values)]
+        # Cells are found fastest between 0 and 1.
+        places, cuts = codes.to(torch.float32) / count, np.arange(0.5, count - 1) / count
         self.sample, self._sums = (
             sample,
-            sample.sum(columns, np.linspace(0.5, count - 1.5, count - 1)),
+            sample.sum([places, values], cuts.astype(float)),
         )
         self.filled = np.flatnonzero(self._sums.counts)
         self.rows = self._sums.counts[self.filled]
@@ -36,5 +37,5 @@ class Cells:
     @functools.cached_property
     def replicates(self) -> tuple[Floats, Floats]:
         """Of the weight and of the mean."""
-        weight, _, total = self._sums.resample()[:, self.filled].transpose(0, 2, 1)
+        weight, total = self._sums.resample(slice(0, 3, 2))[:, self.filled].transpose(0, 2, 1)
         return weight, total / weight

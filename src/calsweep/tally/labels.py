@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-import polars as pl
+import pyarrow as pa
 import torch
 
 from calsweep.bootstrap import Floats, Sample
@@ -19,18 +19,19 @@ _MOST_RESAMPLED = 256  # the commonest classes; rarer ones move no metric here
 class Shares:
     def __init__(self, sample: Sample, labels: npt.NDArray[np.integer]) -> None:
         self._sample = sample
-        self._codes = pl.Series(labels).rank("dense").to_numpy().astype(np.intp) - 1
+        coded = pa.array(labels).dictionary_encode()
+        self._codes = coded.indices.to_numpy()
         weights = np.bincount(self._codes, sample.host_weights)
-        self._order = np.argsort(-weights, kind="stable")
+        self._order = np.lexsort((coded.dictionary.to_numpy(), -weights))
         self.observed: Floats = weights[self._order] / weights.sum()  # the commonest first
 
     @functools.cached_property
     def replicates(self) -> Floats:
         """[R, the first few classes]."""
         kept = min(len(self._order), _MOST_RESAMPLED, self._sample.bootstrap.most_cells - 1)
-        places = np.minimum(np.argsort(self._order), kept)[self._codes] / kept
+        places = (np.minimum(np.argsort(self._order), kept) / kept).take(self._codes)
         column = torch.from_numpy(places).to(self._sample.bootstrap.device)
-        weights = self._sample.sum([column], np.arange(kept) / kept).resample()[0].T
+        weights = self._sample.sum([column], np.arange(kept) / kept).resample(slice(1))[0].T
         return np.asarray(weights[:, :kept] / weights.sum(axis=-1, keepdims=True))
 
 

@@ -1,0 +1,224 @@
+import numpy as np
+import polars as pl
+import pytest
+from scipy import stats
+
+import calsweep
+import gate_errors
+from calsweep import InputError, measure
+from helpers import evaluate, overconfident, row, stated
+
+GATE = "gate.epsilon=0.05"
+
+
+def verdicts(results, **where):
+    return dict(results.gates.filter("binding", **where).select("slice", "verdict").rows())
+
+
+def rule(text):
+    return f"gate.rules=[{{{text}}}]"
+
+
+@pytest.mark.parametrize(
+    ("columns", "verdict", "status"),
+    [
+        (stated(10_000, 0.65, gap=-0.3), "fail", 3),
+        (stated(10_000, 0.95), "pass", 0),
+        ({"confidence": [0.99] * 3, "correct": [True] * 3}, "inconclusive", 4),
+        ({"confidence": [1.0] * 3, "correct": [True] * 3}, "inconclusive", 4),
+    ],
+)
+def test_verdicts_set_the_exit_status_also_when_resumed(columns, verdict, status, write, command):
+    path = write(**columns)
+    for done in "1 job done", "1 skipped":
+        found, out, _ = command("run", path, "-o", "out", "sweep=gate")
+        assert (found, done in out, f"Gate: {verdict}" in out) == (status, True, True)
+    assert verdicts(calsweep.run(path, "out", [GATE])) == {"all": verdict}
+
+
+def test_the_lowest_status_of_several_jobs(write, command):
+    write("runs/a.parquet", **stated(30, 0.9))
+    assert command("run", "runs/*.parquet", GATE)[0] == 4
+    write("runs/b.parquet", **stated(3000, 0.9, gap=0.3))
+    assert command("run", "runs/*.parquet", GATE)[0] == 3
+    write("runs/c.parquet", other=[1])
+    assert command("run", "runs/*.parquet", GATE)[0] == 2
+
+
+def test_a_bad_slice_of_two_percent_inside_a_passing_whole(write, command):
+    is_bad = np.arange(30_000) < 600
+    path = write(**stated(30_000, 0.9, gap=0.3 * is_bad), topic=np.where(is_bad, "law", "rest"))
+    status, out, _ = command("run", path, GATE, "slices=topic", "-o", "out")
+    results = calsweep.load("out")
+    assert (status, verdicts(results)) == (3, {"all": "pass", "law": "fail", "rest": "pass"})
+    (line,) = [line for line in out.splitlines() if "fail by" in line]
+    assert "topic=law" in line
+    assert f"fail by {row(results, slice='law')['value'] - 0.05:.3g}" in line
+
+
+def test_every_calibrator_has_verdicts_and_one_binds():
+    logits, label = overconfident(8000)
+    for name, verdict in ("none", "fail"), ("temperature", "pass"):
+        results = evaluate(GATE, f"gate.calibrator={name}", logits=logits, label=label)
+        assert results.gates["verdict"].to_list() == ["fail", "pass"]
+        assert verdicts(results) == {"all": verdict}
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [
+        ("metric:accuracy,min:0.85", "pass"),
+        ("metric:accuracy,min:0.9", "inconclusive"),
+        ("metric:accuracy,min:0.95", "fail"),
+        ("metric:gap,max:0.05", "fail"),
+        ("metric:gap,max:0.15", "pass"),
+        ("metric:gap,min:0.05", "pass"),
+        ("metric:gap,min:0.15", "fail"),
+        ("metric:auroc,min:0.9", "fail"),
+        ("metric:mce,max:0.2", "pass"),
+        ("metric:brier_skill,min:0", "fail"),
+        ("metric:temperature,min:0.9", "fail"),
+    ],
+)
+def test_ceilings_and_floors_on_an_underconfident_model(text, verdict):
+    columns = {"confidence": [0.8] * 2000, "correct": np.arange(2000) % 10 > 0}
+    assert verdicts(evaluate(rule(text), "metrics=nll", **columns)) == {"all": verdict}
+
+
+def test_an_infinite_nll_fails_and_an_undefined_figure_does_not_pass():
+    certain = {"confidence": [1.0] * 500, "correct": np.arange(500) > 0}
+    assert verdicts(evaluate(rule("metric:nll,max:5"), **certain)) == {"all": "fail"}
+    certain["correct"][0] = True
+    assert verdicts(evaluate(rule("metric:auroc,min:0"), **certain)) == {"all": "inconclusive"}
+
+
+def with_slices(count, right_of_first, rows=100):
+    right = [right_of_first] + [rows * 9 // 10] * (count - 1)
+    correct = np.concatenate([np.arange(rows) < each for each in right])
+    return {
+        "confidence": [0.9] * len(correct),
+        "correct": correct,
+        "s": np.arange(count).repeat(rows),
+    }
+
+
+@pytest.mark.parametrize(("right", "verdict"), [(80, "inconclusive"), (72, "fail")])
+def test_failing_allows_for_the_number_of_slices(right, verdict, monkeypatch):
+    rereads, gauge = [], measure.Gauge
+    monkeypatch.setattr(measure, "Gauge", lambda *given: rereads.append(given[1]) or gauge(*given))
+    settings = rule("metric:accuracy,min:0.89"), "slices=s", "calibrators=none"
+    results = evaluate(*settings, "bootstrap.buckets=null", **with_slices(40, right))
+    (found,) = results.gates.filter(slice="0").to_dicts()
+    assert (found["ci_high"] < 0.89, found["verdict"]) == (True, verdict)
+    exact = stats.beta.isf(0.025 / 40, right + 1, 100 - right)
+    assert found["ci_strict"] == pytest.approx(exact, abs=0.008)
+    assert [each.bootstrap.resamples for each in rereads] == [pytest.approx(16_000, abs=1)]
+
+
+def test_a_clear_fail_needs_no_more_replicates_and_its_limit_errs_on_the_safe_side(monkeypatch):
+    monkeypatch.setattr(measure, "Gauge", None)
+    settings = rule("metric:accuracy,min:0.8"), "slices=s", "calibrators=none"
+    (found,) = evaluate(*settings, **with_slices(40, 200, 400)).gates.filter(slice="0").to_dicts()
+    assert stats.beta.isf(0.025 / 40, 201, 200) < found["ci_strict"] < 0.65
+    assert found["verdict"] == "fail"
+
+
+def test_about_as_many_rows_as_it_says_settle_it():
+    (found,) = evaluate(GATE, **stated(300)).gates.filter("binding").to_dicts()
+    assert (found["verdict"], 800 < found["rows_needed"] < 4000) == ("inconclusive", True)
+    assert verdicts(evaluate(GATE, **stated(2 * found["rows_needed"]))) == {"all": "pass"}
+
+
+def test_small_slices_are_skipped_by_name_and_by_units(write, command):
+    topic, unit = np.where(np.arange(6000) < 60, "rare", "common"), np.arange(6000) // 3
+    path = write(**stated(6000, 0.95), topic=topic, unit=unit)
+    words = "run", path, GATE, "slices=topic", "data.id=unit"
+    assert command(*words, "gate.min_units=20")[0] == 4
+    status, out, _ = command(*words, "gate.min_units=21")
+    assert (status, "Skipped, for too few units: 'topic=rare'" in out) == (0, True)
+    assert command(*words, "gate.min_units=9999", rule("metric:gap,max:1,slices:topic"))[0] == 4
+
+
+@pytest.mark.parametrize(
+    ("slices", "judged"),
+    [("all", {"all"}), ("false", {"all"}), ("s", {"0", "1"}), ("[all,'s=1']", {"all", "1"})],
+)
+def test_a_rule_for_some_slices(slices, judged):
+    results = evaluate(rule(f"metric:ece,max:1,slices:{slices}"), "slices=s", **with_slices(2, 90))
+    assert set(verdicts(results)) == judged
+
+
+def test_a_model_with_nothing_to_judge_does_not_pass():
+    columns = stated(4000, 0.95) | {"model": ["a"] * 3999 + ["b"], "w": [1.0] * 3999 + [0.0]}
+    gates = evaluate(GATE, "data={by:model,weight:w}", **columns).gates.filter("binding")
+    assert gates.select("model", "verdict").rows() == [("a", "pass"), ("b", "inconclusive")]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["gate.epsilon=5"], "outside the limits"),
+        ([GATE, "bootstrap.resamples=0"], "needs intervals"),
+        ([GATE, "calibrators=temperature"], "not among the calibrators"),
+        (["gate.rules=ece"], "is no rule"),
+        ([rule("metric:ece")], "needs a max"),
+        ([rule("metric:ece,max:low")], "needs a number"),
+        ([rule("metric:ece,max:0.1,min:0.2")], "min below max"),
+        ([rule("metric:ece,maxx:1")], "Did you mean 'max'"),
+        ([rule("metric:brierr,max:1")], "Did you mean 'brier'"),
+        ([rule("metric:sweep_ece,max:1")], "has no interval"),
+        ([rule("metric:tail_gap,max:1")], "Add studies=tail"),
+        ([rule("metric:ece,max:1,slices:s")], "Add it to `slices`"),
+        ([rule("metric:ece,max:1,slices:['s=0','s=9']"), "slices=s"], "meets no figure on s=9"),
+        ([rule("metric:tail_gap,max:1,param:0.2"), "studies=tail"], "meets no figure"),
+    ],
+)
+def test_a_gate_that_could_judge_nothing_is_refused(overrides, words):
+    with pytest.raises(InputError, match=words):
+        evaluate(*overrides, **with_slices(2, 90))
+
+
+def test_false_verdicts_are_rare():
+    assert gate_errors.false_passes("always 0.99", "plain", 100, trials=100) <= 0.05
+    assert gate_errors.false_fails("0.4 to 1", "plain", 30, trials=10) == 0
+
+
+@pytest.fixture
+def board(write):
+    rng = np.random.default_rng(0)
+    for name, right, gap, rows in (
+        ("boastful", 0.95, -0.3, 5000),
+        ("modest", 0.8, 0, 5000),
+        ("good", 0.9, 0, 5000),
+        ("tiny", 0.99, 0, 5),
+    ):
+        label = rng.random(rows) < 0.85
+        write(f"models/{name}.parquet", **stated(rows, right + gap, gap), label=label)
+    return calsweep.run("models/{rank}.parquet", "out", [GATE])
+
+
+def test_the_leaderboard_ranks_only_those_that_pass(board, command):
+    frame = calsweep.leaderboard("out")
+    assert frame.equals(calsweep.leaderboard(board))
+    assert frame.select("rank", "key_rank", "verdict", "epsilon").rows() == [
+        (1, "good", "pass", 0.05),
+        (2, "modest", "pass", 0.05),
+        (None, "tiny", "inconclusive", 0.05),
+        (None, "boastful", "fail", 0.05),
+    ]
+    assert frame["majority_accuracy"][0] == pytest.approx(0.85, abs=0.02)
+    status, out, _ = command("leaderboard", "out")
+    assert (status, "ε = 0.05" in out) == (0, True)
+    assert out.index("modest") < out.index("(not beaten)") < out.index("Not ranked")
+    assert out.index("Not ranked") < out.index("boastful")
+
+
+def test_models_under_other_gates_are_ranked_apart(board, command):
+    calsweep.run("models/{rank}.parquet", "out", ["gate.epsilon=0.5"])
+    calsweep.run("models/{rank}.parquet", "ungated")
+    assert calsweep.leaderboard("out").filter(rank=1)["key_rank"].to_list() == ["boastful"]
+    assert "no job here has a gate" in command("leaderboard", "ungated")[2]
+    calsweep.run("models/{rank}.parquet", "swept", ["gate.epsilon=0.05,0.5,null"], multirun=True)
+    firsts = calsweep.leaderboard("swept").filter(pl.col("rank") == 1)
+    assert firsts.select("epsilon", "key_rank").rows() == [(0.05, "good"), (0.5, "boastful")]
+    assert "Run without a gate" in command("leaderboard", "swept")[1]
