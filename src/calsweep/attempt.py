@@ -101,13 +101,10 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
 
 
 def _shown(job: Job, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
-    is_judged = pc.field("binding") | (pc.field("calibrator") == job.config.gate.calibrator)
-    whole = tables["comparisons"].filter(pc.field("slice_by") == WHOLE)
-    return {
-        "metrics": tables["metrics"],
-        "comparisons": whole,
-        "gates": tables["gates"].filter(is_judged),
-    }
+    gates, comparisons = tables["gates"], tables["comparisons"]
+    is_judged = pc.or_(gates["binding"], pc.equal(gates["calibrator"], job.config.gate.calibrator))
+    whole = comparisons.filter(pc.equal(comparisons["slice_by"], WHOLE))
+    return {"metrics": tables["metrics"], "comparisons": whole, "gates": gates.filter(is_judged)}
 
 
 def failure(job: Job, folder: Folder, error: Exception) -> Outcome:

@@ -43,6 +43,7 @@ def _draws(seed: int, keys: range, resamples: int, device: torch.device) -> Tens
 
 # On the CPU, drawing costs more than weighing a small tally, and every job draws the same.
 _kept_draws = functools.lru_cache(maxsize=1)(_draws)
+_kept_few_draws = functools.lru_cache(maxsize=32)(_draws)
 
 
 class Bootstrap:
@@ -58,7 +59,9 @@ class Bootstrap:
         self._normals: Floats = np.empty((self.resamples, 0))
 
     def _exponentials(self, purpose: Purpose, keys: range) -> Tensor:
-        return _draws(seed_for(purpose, self.seed), keys, self.resamples, self.device)
+        is_kept = self.device.type == "cpu" and len(keys) * self.resamples <= _KEPT_DRAWS // 32
+        draw = _kept_few_draws if is_kept else _draws
+        return draw(seed_for(purpose, self.seed), keys, self.resamples, self.device)
 
     def resample(self, sums: Tensor, buckets: Tensor) -> Floats:
         """Replicates [..., R] of the sums [..., G] of these buckets."""

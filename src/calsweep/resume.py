@@ -30,7 +30,9 @@ def recorded_config(config: Config, role: str | None = None) -> str:
 
 def gives_the_same(recorded: str, config: Config, role: str) -> bool:
     """A key that is newer than the record counts as the same, while it has its default."""
-    then, now = _decisive(recorded), _decisive(recorded_config(config, role))
+    if (current := recorded_config(config, role)) == recorded:
+        return True
+    then, now = _decisive(recorded), _decisive(current)
     return all(
         then[key] == value if key in then else key not in config.changed
         for key, value in now.items()

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import hydra
+import numpy as np
 import pytest
 from hydra.core.global_hydra import GlobalHydra
 
@@ -9,6 +10,7 @@ from calsweep import InputError
 from calsweep.config import compose as composing
 from calsweep.config import keys
 from calsweep.config.compose import choices, compose
+from helpers import overconfident
 
 
 def single(*overrides, file=None):
@@ -99,8 +101,13 @@ def test_multirun():
 
 
 @pytest.mark.parametrize("name", choices("sweep"))
-def test_every_ready_sweep_runs(name, preds, run):
-    assert len(run(preds, f"sweep={name}").metrics) != len(run(preds).metrics)
+def test_every_ready_sweep_runs(name, write, run):
+    (logits, label), (item, step) = overconfident(), np.divmod(np.arange(500), 2)
+    path = write(
+        logits=logits, label=label[::2].repeat(2), item=item, turn=step, condition=step, agent=step
+    )
+    own, default = (run(path, "data.id=item", f"sweep={each}") for each in (name, "null"))
+    assert len(own.metrics) != len(default.metrics)
 
 
 @pytest.mark.parametrize(

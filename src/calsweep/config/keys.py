@@ -98,5 +98,8 @@ def value_of(config: Config, key: str) -> Any:
 
 def as_dict(config: Config) -> dict[str, Any]:
     """The settings as they would stand in a YAML file."""
-    keys = {key.partition(".")[0] for key in TYPES}
-    return {name: value for name, value in dataclasses.asdict(config).items() if name in keys}
+    settings: dict[str, Any] = {}
+    for key in TYPES:
+        section, _, name = key.rpartition(".")
+        (settings.setdefault(section, {}) if section else settings)[name] = value_of(config, key)
+    return settings

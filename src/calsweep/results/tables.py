@@ -35,6 +35,8 @@ class TableRows:
         self._runs.append(columns)
 
     def build(self, identity: Identity, models: Mapping[str, pa.Array]) -> pa.Table:
+        if not self._runs:
+            return pa.Table.from_batches([], schema.table_schema(self.name, identity.keys))
         sizes = [
             max((len(value) for value in run.values() if isinstance(value, np.ndarray)), default=1)
             for run in self._runs
@@ -45,7 +47,7 @@ class TableRows:
             values: list[Any] = [run.get(name) for run in self._runs]
             if name == "planned":
                 values = [identity.planned] * len(values)
-            if values and isinstance(values[0], np.ndarray):
+            if isinstance(values[0], np.ndarray):
                 return pa.array(np.concatenate(values), from_pandas=True).cast(kind)
             return pa.array(values, kind).take(run_of_row)
 
