@@ -72,7 +72,7 @@ SWEEPS = {
             "data={weight:w,id:unit,condition:turn}",
             "gate.epsilon=0.05",
             "drift.turns=1",
-            "bootstrap.resamples=20",
+            "bootstrap.resamples=40",
         ],
     ),
     "judges": (

@@ -24,10 +24,11 @@ from calsweep.metrics.temperature import read_temperature
 from calsweep.metrics.within_bins import accuracy_limits
 from calsweep.monitor import Monitor
 from calsweep.read.dataset import Dataset
+from calsweep.read.keys import Keys
 from calsweep.readings import Gauge
 from calsweep.results.tables import JobTables
 from calsweep.score import NONE, Calibrator
-from calsweep.slices import Slice, count_slices, each_slice
+from calsweep.slices import Slice, SliceName, count_slices, each_slice
 from calsweep.studies import STUDIES
 from calsweep.studies.study import Context, Study
 from calsweep.tally import Bins
@@ -77,6 +78,9 @@ def measure(
         advance(1)
     for model in sorted(unseen):
         monitor.warn(f"No rows{dataset.models.describe(model)} are left to evaluate.")
+    if config.is_gated() and (rows.dropped or dataset.rejected):
+        for each in _lost_slices(dataset, rows.keys, config):
+            gate.lose(each)
     if fits:
         if "temperature" in config.calibrators:
             _add_temperatures(findings, fits.temperature, bootstrap)
@@ -85,6 +89,15 @@ def measure(
         study.conclude(gauge.tallier, findings)
     gate.write(tables.gates, rows.source)
     return tables
+
+
+def _lost_slices(dataset: Dataset, kept: Keys, config: Config) -> list[Slice]:
+    def slices(keys: Keys | None) -> dict[SliceName, Slice]:
+        found = each_slice(keys, dataset.models.size, config.slices) if keys else []
+        return {each.name: each for each in found if not each.is_whole}
+
+    before, after = slices(dataset.to_evaluate.keys) | slices(dataset.rejected), slices(kept)
+    return [each for name, each in before.items() if name not in after]
 
 
 def _rereader(gauge: Gauge, studies: Sequence[Study], config: Config) -> Reread:

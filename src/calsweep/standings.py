@@ -1,5 +1,6 @@
 """Verdicts and the leaderboard, as the terminal shows them."""
 
+import math
 from collections.abc import Iterator
 
 import polars as pl
@@ -7,8 +8,17 @@ from rich.text import Text
 
 from calsweep.errors import counted, listing
 from calsweep.gate.leaderboard import VERDICTS, worst_first
-from calsweep.slices import WHOLE
-from calsweep.summary import Cells, Row, Style, figure, metric_name, printable, table
+from calsweep.summary import (
+    Cells,
+    Row,
+    Style,
+    figure,
+    key_text,
+    metric_name,
+    printable,
+    slice_name,
+    table,
+)
 
 _STYLE = Style(side_by_side=False, digits=4)
 _COLOURS = dict(zip(VERDICTS, ("green", "yellow", "red"), strict=True))
@@ -21,15 +31,17 @@ def summarise_gates(gates: pl.DataFrame) -> Iterator[Text]:
     judged = worst_first(gates)
     doubted, cells = judged.filter(pl.col("verdict") != "pass"), Cells()
     for row in doubted.head(_MOST_CHECKS).iter_rows(named=True):
-        rule = f"{metric_name(row)} {'≤' if row['rule'] == 'max' else '≥'} {row['bound']:g}"
-        label = (*(str(row[key]) for key in keys), _slice_name(row), rule)
+        name = f"|{metric_name(row)}|" if row["absolute"] else metric_name(row)
+        rule = f"{name} {'≤' if row['rule'] == 'max' else '≥'} {row['bound']:g}"
+        rule += "" if row["fixed_t"] is None else f" at T={row['fixed_t']:g}"
+        label = (*(key_text(row[key]) for key in keys), slice_name(row), rule)
         cells.setdefault(label, {"value": figure(row, _STYLE), "verdict": _verdict(row)})
     if cells:
         lines = list(table("Did not pass", [*keys, "slice", "rule"], cells))
         more = len(doubted) - len(cells)
         yield from lines[:-1]
         yield from [Text(f"({more:,} more in the table `gates`)", "dim")] * (more > 0)
-    if skipped := list(dict.fromkeys(map(_slice_name, gates.filter(verdict="skipped").to_dicts()))):
+    if skipped := list(dict.fromkeys(map(slice_name, gates.filter(verdict="skipped").to_dicts()))):
         yield Text(printable(f"Skipped, for too few units: {listing(skipped, 10)}."))
     if verdicts := judged.filter("binding")["verdict"].to_list():
         counts = ", ".join(f"{verdicts.count(each):,} {each}" for each in VERDICTS)
@@ -43,22 +55,17 @@ def summarise_gates(gates: pl.DataFrame) -> Iterator[Text]:
 
 
 def _verdict(row: Row) -> Text:
-    words = ""
-    if row["verdict"] == "fail":
-        beyond, surely = (
-            abs(row[name] - row["bound"]) if row[name] is not None else None
-            for name in ("value", "ci_strict")
-        )
-        words = f" by {beyond:.3g}" + (f", and by {surely:.2g} at least" if surely else "")
+    words, bound = "", row["bound"]
+    if row["verdict"] == "fail" and math.isfinite(row["value"]):
+        words = f" by {abs(row['value'] - bound):.3g}"
+        if row["ci_strict"] is not None:
+            words += f", and by {abs(row['ci_strict'] - bound):.2g} at least"
     elif row["rows_needed"]:
-        words = f": {row['n']:,} rows, and about {row['rows_needed']:,} would settle it"
+        words = f": {counted(row['n'], 'row')}, and about {row['rows_needed']:,} would settle it"
+        words += ", allowing for the other slices" * (not row["ci_low"] <= bound <= row["ci_high"])
     elif row["value"] is None:
         words = ": there is nothing to judge"
     return Text.assemble((row["verdict"], _COLOURS[row["verdict"]]), words)
-
-
-def _slice_name(row: Row) -> str:
-    return WHOLE if row["slice_by"] == WHOLE else f"{row['slice_by']}={row['slice']}"
 
 
 def _telling_keys(frame: pl.DataFrame, keys: list[str]) -> list[str]:
@@ -106,5 +113,5 @@ def _standings(title: str, models: pl.DataFrame, keys: list[str]) -> Iterator[Te
         if row["worst"]:
             verdict = row["verdict"], _COLOURS[row["verdict"]]
             own["verdict"] = Text.assemble(verdict, printable(f": {row['worst']}"))
-        cells[tuple(str(row[name]) for name in labels)] = own
+        cells[tuple(key_text(row[name]) for name in labels)] = own
     return table(title, labels, cells, most_rows=len(cells))

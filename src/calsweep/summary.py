@@ -64,7 +64,7 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
             ["job", *keys, "calibrator", "fixed_t", "metric"], keep="first", maintain_order=True
         )
         for row in firsts.iter_rows(named=True):
-            label = (*(str(row[key]) for key in keys), _calibrator_name(row))
+            label = (*(key_text(row[key]) for key in keys), _calibrator_name(row))
             cell = Text.assemble(figure(row, Style(False, 4), "+"), f" {row['verdict']}")
             cells.setdefault(label, {})[metric_name(row)] = cell
         lines = list(table(title, [*keys, "calibrator"], cells))
@@ -110,10 +110,8 @@ def _headline(metrics: pl.DataFrame, keys: list[str], style: Style) -> Iterator[
     models: dict[tuple[str, ...], Cells] = {}
     for row in shown.iter_rows(named=True):
         row["source"] = row["source"].removeprefix(f"{root}/") if root else row["source"]
-        model = tuple(str(row[key]) for key in keys)
-        rest = [
-            WHOLE if row["slice_by"] == WHOLE else f"{row['slice_by']}={row['slice']}"
-        ] * is_sliced
+        model = tuple(key_text(row[key]) for key in keys)
+        rest = [slice_name(row)] * is_sliced
         rest += [] if style.side_by_side else [_calibrator_name(row)]
         cells = models.setdefault(model, {}).setdefault((*model, *rest), {})
         if row[""]:
@@ -152,6 +150,14 @@ def table(
         line.rstrip()
         yield line
     yield Text()
+
+
+def key_text(value: object) -> str:
+    return "null" if value is None else str(value)
+
+
+def slice_name(row: Row) -> str:
+    return WHOLE if row["slice_by"] == WHOLE else f"{row['slice_by']}={key_text(row['slice'])}"
 
 
 def metric_name(row: Row) -> str:

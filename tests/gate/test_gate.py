@@ -148,6 +148,26 @@ def test_a_rule_for_some_slices(slices, judged):
     assert set(verdicts(results)) == judged
 
 
+def test_a_named_slice_that_a_model_lacks_does_not_pass():
+    columns = with_slices(3, 90) | {
+        "s": [0] * 100 + [1] * 100 + [0] * 100,
+        "m": ["a"] * 200 + ["b"] * 100,
+    }
+    results = evaluate(
+        rule("metric:ece,max:1,slices:[all,'s=1']"), "slices=s", "data.by=m", **columns
+    )
+    assert verdicts(results, m="a") == {"all": "pass", "1": "pass"}
+    assert verdicts(results, m="b") == {"all": "pass", "1": "inconclusive"}
+
+
+@pytest.mark.parametrize("column", ["confidence", "correct"])
+def test_a_slice_that_was_dropped_whole_does_not_pass(column):
+    columns = with_slices(2, 90)
+    columns[column] = [*np.array(columns[column], float)[:100], *[None] * 100]
+    results = evaluate("gate.epsilon=1", "slices=s", "data.invalid=drop", **columns)
+    assert verdicts(results) == {"all": "pass", "0": "pass", "1": "inconclusive"}
+
+
 def test_a_model_with_nothing_to_judge_does_not_pass():
     columns = stated(4000, 0.95) | {"model": ["a"] * 3999 + ["b"], "w": [1.0] * 3999 + [0.0]}
     gates = evaluate(GATE, "data={by:model,weight:w}", **columns).gates.filter("binding")
@@ -160,6 +180,8 @@ def test_a_model_with_nothing_to_judge_does_not_pass():
         (["gate.epsilon=5"], "outside the limits"),
         ([GATE, "bootstrap.resamples=0"], "needs intervals"),
         ([GATE, "calibrators=temperature"], "not among the calibrators"),
+        ([GATE, "bootstrap.resamples=10"], "to 40 or more"),
+        ([rule("metric:gap,min:-0.02")], "absolute value"),
         (["gate.rules=ece"], "is no rule"),
         ([rule("metric:ece")], "needs a max"),
         ([rule("metric:ece,max:low")], "needs a number"),
@@ -221,4 +243,7 @@ def test_models_under_other_gates_are_ranked_apart(board, command):
     calsweep.run("models/{rank}.parquet", "swept", ["gate.epsilon=0.05,0.5,null"], multirun=True)
     firsts = calsweep.leaderboard("swept").filter(pl.col("rank") == 1)
     assert firsts.select("epsilon", "key_rank").rows() == [(0.05, "good"), (0.5, "boastful")]
+    for name, more in ("good", []), ("modest", ["slices=label"]):
+        calsweep.run(f"models/{name}.parquet", "mixed", ["gate.epsilon=0.2", *more])
+    assert calsweep.leaderboard("mixed")["rank"].to_list() == [1, 1]
     assert "Run without a gate" in command("leaderboard", "swept")[1]

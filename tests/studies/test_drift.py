@@ -96,6 +96,12 @@ def test_repeats_of_a_turn_add_nothing(form):
         assert widths[0] == pytest.approx(widths[1], rel=0.03)
 
 
+def test_a_float32_turn_can_be_named():
+    columns = talks(lambda _: 0, 50, 4)
+    columns["turn"] = (columns["turn"] / 10).astype(np.float32)
+    assert row(evaluate(*DRIFT, **columns), "turn_gap", param=0.3)["n"] == 50
+
+
 def test_one_turn_has_no_trend():
     results = evaluate(*DRIFT, **talks(lambda _: 0, 50, 1))
     assert (value(results, "drift_slope"), value(results, "drift_streak")) == (None, 0)

@@ -88,6 +88,11 @@ def test_answers_with_a_confidence_give_the_same_panel():
     )
     assert found.panel["verdict"].replace({"no": "0", "yes": "1"}).equals(expected.panel["verdict"])
     np.testing.assert_allclose(found.panel["confidence"], expected.panel["confidence"])
+    is_stray = (pl.col("agent") == "loud") & (pl.col("item") >= LABELLED)
+    stray = frame.with_columns(
+        answer=pl.when(is_stray).then(pl.col("item").cast(str)).otherwise("answer")
+    )
+    assert evaluate(stray, *settings, "data.prediction=answer").panel.equals(found.panel)
     with pytest.raises(InputError, match=r"Set data\.prediction"):
         evaluate(frame.with_columns(correct=pl.col("label") == pl.col("answer")))
 
@@ -95,10 +100,10 @@ def test_answers_with_a_confidence_give_the_same_panel():
 def test_several_classes_ties_and_repeats():
     rows = [("a", "x", 0.6), ("a", "x", 0.6), ("b", "y", 0.6), ("b", "z", 0.8)]
     frame = pl.DataFrame(rows, ["agent", "answer", "confidence"], orient="row")
-    frame = frame.with_columns(item=pl.Series([1, 1, 1, 2]), label=pl.lit("x"))
+    frame = frame.with_columns(item=pl.Series([1, 1, 1, 2]), label=pl.Series(["x", "x", "x", "z"]))
     settings = "gate.epsilon=1", "calibrators=none", "judges.calibrator=none"
     panel = evaluate(frame, *settings, "data.prediction=answer").panel
-    tied = softmax(np.log([3, 3, 1]))[0]
+    tied = softmax(np.log([1.5, 1.5, 1]))[0]
     assert panel.select("unit", "n", "verdict", "confidence").rows() == [
         ("1", 2, None, pytest.approx(tied)),
         ("2", 1, "z", pytest.approx(0.8)),

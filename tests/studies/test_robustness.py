@@ -24,13 +24,12 @@ def test_graceful_and_blind_degradation():
 
 def test_named_conditions_have_slopes_only_if_they_are_ordered():
     columns = stated(9000, 0.9, 0.1 * LEVEL)
-    ordered = evaluate(*STUDY, "robustness.order=[clean,mist,fog]", **columns, condition=WORDS)
+    ordered = evaluate(*STUDY, "robustness.order=[Clean,mist,fog]", **columns, condition=WORDS)
     numbered = evaluate(*STUDY, **columns, condition=LEVEL)
     assert value(ordered, "gap_slope") == value(numbered, "gap_slope")
     results = evaluate(*STUDY, "robustness.baseline=mist", **columns, condition=WORDS)
     assert "gap_slope" not in results.metrics["metric"]
     assert [value(results, "robustness", slice=each) for each in ("clean", "mist")] == [1, 1]
-    assert width(results, "robustness", slice="mist") == 0
 
 
 def test_the_same_questions_are_paired():
@@ -53,6 +52,16 @@ def test_a_model_without_the_baseline():
     results = evaluate(*STUDY, "data.by=model", **stated(9000), condition=LEVEL, model=model)
     assert value(results, "robustness", model="b", slice="1") is None
     assert "of the model 'b' have the baseline" in warnings_of(results)
+
+
+def test_the_baseline_alone_passes_nothing_and_is_not_replaced():
+    model, columns = np.where(np.arange(9000) == 0, "b", "a"), stated(9000) | {"condition": LEVEL}
+    rule = "gate.rules=[{metric:robustness,min:0.5}]"
+    gates = evaluate(*STUDY, "data.by=model", rule, **columns, model=model).gates
+    assert gates.filter(model="b")["verdict"].to_list() == ["inconclusive"]
+    columns["confidence"][LEVEL == 0] = np.nan
+    with pytest.raises(InputError, match="baseline condition, 0"):
+        evaluate(*STUDY, "data.invalid=drop", **columns)
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,9 @@ def complete(config: Config) -> None:
 
 
 def _check_gate(config: Config) -> None:
-    if not config.bootstrap.resamples:
-        raise InputError("A gate needs intervals. Set bootstrap.resamples above 0.")
+    level = config.bootstrap.level
+    if 0 < level < 1 and config.bootstrap.resamples < (fewest := round(2 / (1 - level))):
+        raise InputError(f"A gate needs intervals. Set bootstrap.resamples to {fewest:,} or more.")
     scored = [*config.calibrators, *["fixed"] * bool(config.temperatures)]
     if config.gate.calibrator not in scored:
         raise InputError(

@@ -9,7 +9,7 @@ from calsweep.config import schema
 from calsweep.errors import InputError
 from calsweep.gate.rules import rules_of
 from calsweep.results.frames import Results
-from calsweep.slices import WHOLE
+from calsweep.slices import WHOLE, joined
 
 VERDICTS = ("pass", "inconclusive", "fail")  # from the best; a model has its worst
 _OWN = ("rank", "gate", "epsilon", "majority_accuracy", "ece", "worst")
@@ -43,7 +43,8 @@ def rank_models(results: Results) -> pl.DataFrame:
         .agg(
             figure("accuracy").alias("accuracy"),
             *(figure("accuracy", name) for name in ("ci_low", "ci_high")),
-            *(figure(name).alias(name) for name in ("majority_accuracy", "ece")),
+            figure("majority_accuracy").alias("majority_accuracy"),
+            pl.col("value").filter(pl.col("metric") == "ece").max().alias("ece"),
             figure("accuracy", "n"),
         )
     )
@@ -99,7 +100,14 @@ def _in_words() -> pl.Expr:
 
 def _gate(config: dict[str, Any]) -> dict[str, Any]:
     gate = schema.Gate(**config["gate"])
-    rules = " and ".join(map(str, rules_of(gate)))
-    skipping = f", skipping slices under {gate.min_units:,} units" * (gate.min_units > 1)
-    words = f"{rules}, under the calibrator {gate.calibrator}{skipping}" if rules else None
+    rules, binning = list(map(str, rules_of(gate))), config["binning"]
+    parts = [
+        " and ".join(rules + ["no drift flag"] * ("drift" in config["studies"])),
+        *(f"in each slice by {joined(columns)}" for columns in config["slices"]),
+        *[f"from {gate.min_units:,} units"] * (gate.min_units > 1),
+        f"under the calibrator {gate.calibrator}",
+        f"in {'/'.join(map(str, binning['bins']))} {'/'.join(binning['scheme'])} bins",
+        f"at the level {config['bootstrap']['level']:g}",
+    ]
+    words = ", ".join(parts) if rules else None
     return {"gate": words, "epsilon": gate.epsilon, "judged": gate.calibrator}

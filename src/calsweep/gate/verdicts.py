@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from calsweep.gate.rules import Rule, rules_of
 from calsweep.metrics.estimate import Figure, Reading, Readings
 from calsweep.results.tables import TableRows
 from calsweep.score import Calibrator
-from calsweep.slices import Slice
+from calsweep.slices import WHOLE, Slice
 
 # Reads one metric of a slice again, under other bootstrap settings.
 Reread = Callable[[Slice, Calibrator, str, schema.Bootstrap], Readings]
@@ -81,8 +82,14 @@ class Gate:
             if not (names := rule.names_for(each)):
                 continue
             for figure in filter(rule.covers, readings):
+                if (reading := readings[figure]).is_trivial:
+                    continue
                 self._unmet -= {(rule, name) for name in names}
-                reading = readings[figure]
+                if reading.is_signed and rule.bound <= 0:
+                    raise InputError(
+                        f"gate.rules: {rule} makes no sense, as a metric with a sign is gated on "
+                        "its absolute value. Give it a max above 0."
+                    )
                 check = Check.of(rule, reading, subject.rows_of(reading), settings.bootstrap.level)
                 is_small = sample is not None and sample.has_fewer(settings.gate.min_units)
                 units = sample.effective_units * check.rows / sample.rows if sample else 0
@@ -97,17 +104,30 @@ class Gate:
         judged = [each for each in self._pending if not each.is_skipped]
         sizes = collections.Counter(each.family for each in judged)
         self._rows += [self._row(each, sizes[each.family]) for each in self._pending]
-        heard = {(e.subject.slice.model, e.check.rule) for e in judged if self._binds(e.subject)}
-        for model in self._unsettled:
-            for rule in self._rules:
-                if rule.metric not in later and (model, rule) not in heard:
-                    self.state(model, rule, None, "inconclusive")
+        heard = {
+            (subject.slice.model, check.rule, name)
+            for subject, _, check, *_ in judged
+            if self._binds(subject)
+            for name in check.rule.names_for(subject.slice)
+        }
+        for model, rule in itertools.product(self._unsettled, self._rules):
+            for name in rule.slices or [None]:
+                if rule.metric not in later and (model, rule, name) not in heard:
+                    by, equals, value = (name or WHOLE).partition("=")
+                    unheard = Slice(model, by, value if equals else WHOLE, None)
+                    self.state(unheard, rule, None, "inconclusive")
         self._pending, self._unsettled = [], range(0)
 
-    def state(self, model: int, rule: Rule, value: float | None, verdict: str) -> None:
+    def lose(self, each: Slice) -> None:
+        """A slice whose every row was dropped. `settle` sees to those that a rule names."""
+        for rule in self._rules:
+            if rule.names_for(each) & {None, each.by}:
+                self.state(each, rule, None, "inconclusive")
+
+    def state(self, each: Slice, rule: Rule, value: float | None, verdict: str) -> None:
         """A binding verdict that needs no interval."""
         self._rows.append(
-            Subject(Slice.whole(model), Calibrator(self._config.gate.calibrator)).columns
+            Subject(each, Calibrator(self._config.gate.calibrator)).columns
             | {"metric": rule.metric, "param": rule.param, "n": 0, "value": value}
             | {"rule": rule.side, "bound": rule.bound, "verdict": verdict, "binding": True}
         )
@@ -148,6 +168,7 @@ class Gate:
             **check.estimate._asdict(),
             "rule": rule.side,
             "bound": rule.bound,
+            "absolute": check.is_signed,
             "ci_strict": check.at_excess(least) if least > -math.inf else None,
             "verdict": verdict,
             "rows_needed": check.rows_to_settle(least) if verdict == "inconclusive" else None,

@@ -49,6 +49,7 @@ class Reading(NamedTuple):
     draws: Draws | None = None
     bounds: Interval = (-math.inf, math.inf)
     rows: int | None = None  # if not all of its sample's
+    is_trivial: bool = False  # true by definition, so nothing for a gate to judge
 
     @property
     def is_signed(self) -> bool:

@@ -37,6 +37,7 @@ class Dataset:
     models: Groups
     fold_names: list[str]  # empty unless cross-fitting
     unlabelled: Keys | None = None  # for a study; their labels mean nothing
+    rejected: Keys | None = None  # would have been evaluated, but for a bad key
 
 
 def open_dataset(
@@ -119,7 +120,9 @@ def open_dataset(
         monitor.warnings += opened.warnings
     if unlabelled and fold_names:  # no fit has seen them, so any fold's will do
         unlabelled = dataclasses.replace(unlabelled, fold=np.zeros(len(unlabelled), np.int32))
-    return Dataset(part, fitted, method, models, fold_names, unlabelled)
+    lost = screen.rejected & to_evaluate if split_column else screen.rejected
+    rejected = keys.where(lost) if screen.dropped else None
+    return Dataset(part, fitted, method, models, fold_names, unlabelled, rejected)
 
 
 def _wants_truth(config: Config) -> bool:

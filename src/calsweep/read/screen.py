@@ -25,6 +25,7 @@ class Screen:
     def __init__(self, source: Source, drops: bool) -> None:
         self.source = source
         self.kept: Mask = np.ones(source.rows, np.bool_)
+        self.rejected: Mask = np.zeros(source.rows, np.bool_)
         self.dropped = 0
         self._drops = drops
 
@@ -47,4 +48,5 @@ class Screen:
             first = int(bad.argmax())
             raise bad_row(self.source, column, first, f"{complaint(first)} {MEND_OR_DROP}")
         self.dropped += int(bad.sum())
+        self.rejected |= bad
         self.ignore(bad)

@@ -53,6 +53,7 @@ TABLES: dict[str, dict[str, pa.DataType]] = {
         **_FIGURE,
         "rule": _TEXT,
         "bound": _FLOAT,
+        "absolute": pa.bool_(),
         "ci_strict": _FLOAT,
         "verdict": _TEXT,
         "rows_needed": _INT,

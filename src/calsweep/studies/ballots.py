@@ -22,8 +22,9 @@ from calsweep.read.screen import bad_row
 
 def read_ballots(
     dataset: Dataset, fits: Calibrators | None, calibrator: str, config: Config, monitor: Monitor
-) -> tuple[pl.DataFrame, list[str]]:
-    """The ballots in the source's order, and the names of the answers that they number."""
+) -> tuple[pl.DataFrame, list[str], int]:
+    """The ballots in the source's order; the names of the answers that they number; and how many
+    of those, from the first, can be right."""
     predictions, labelled, _ = dataset.to_evaluate
     parts = [(labelled, True), *([(dataset.unlabelled, False)] if dataset.unlabelled else [])]
     ballots = pl.concat(
@@ -33,16 +34,19 @@ def read_ballots(
         for keys, is_labelled in parts
     ).sort("row")
     if config.data.prediction:
-        ballots, answers = _with_stated_answers(ballots, dataset, config.data.prediction, config)
+        ballots, answers, classes = _with_stated_answers(
+            ballots, dataset, config.data.prediction, config
+        )
     else:
         named = list(map(text_of, config.data.classes or [])) or predictions.layout.class_names
         answers = named or list(map(str, range(max(2, predictions.classes))))
+        classes = len(answers)
 
     disputed = ballots.filter(pl.col("reference").drop_nulls().n_unique().over("unit") > 1)
     if len(disputed):
         complaint = "this item has another reference label in another row. Check data.id."
         raise bad_row(predictions.source, config.data.label, disputed["row"][0], complaint)
-    return ballots, answers
+    return ballots, answers, classes
 
 
 def _scan(
@@ -84,8 +88,9 @@ def _scan(
 
 def _with_stated_answers(
     ballots: pl.DataFrame, dataset: Dataset, prediction: str, config: Config
-) -> tuple[pl.DataFrame, list[str]]:
-    """Beside a confidence, the answer and the reference are columns of the source."""
+) -> tuple[pl.DataFrame, list[str], int]:
+    """Beside a confidence, the answer and the reference are columns of the source. The classes are
+    the references, so that a judge's stray words weigh on no other vote."""
     columns = dataset.to_evaluate.predictions.source.read([prediction, config.data.label])
 
     def words(name: str, other: str) -> pl.Series:
@@ -96,9 +101,11 @@ def _with_stated_answers(
 
     answer = words(prediction, config.data.label)
     reference = words(config.data.label, prediction).set(ballots["reference"].is_null(), None)
-    answers = pl.concat([answer, reference]).drop_nulls().unique().sort().to_list()
+    classes = reference.drop_nulls().unique().sort().to_list()
+    counts = answer.alias("word").value_counts().sort("count", "word", descending=True)
+    answers = list(dict.fromkeys([*classes, *counts["word"]]))
     numbered = (
         each.cast(pl.Enum(answers)).to_physical().cast(pl.Int64) for each in (answer, reference)
     )
     ballots = ballots.with_columns(answer=next(numbered), reference=next(numbered))
-    return ballots, answers + [f"not {answers[0]}"] * (len(answers) == 1)
+    return ballots, answers + [f"not {answers[0]}"] * (len(answers) == 1), max(2, len(classes))

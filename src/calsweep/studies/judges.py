@@ -59,7 +59,7 @@ class Judges(Study):
     def conclude(self, tallier: Tallier, findings: Findings) -> None:
         findings.gate.settle(later=self.metrics)
         left_out, calibrator = findings.gate.excuse(), self.config.of_study("judges").calibrator
-        ballots, answers = read_ballots(
+        ballots, answers, classes = read_ballots(
             self.dataset, self.fits, calibrator, self.config, self.monitor
         )
         names = list(map(joined, self.rows.models.names()))
@@ -67,12 +67,14 @@ class Judges(Study):
             own = ballots.filter(pl.col("judge").is_in(judges))
             passing = [judge for judge in judges if judge not in left_out]
             verdict = "pass" if passing else "fail"
-            findings.gate.state(panel, Rule("panel_size", "min", 1), len(passing), verdict)
+            findings.gate.state(
+                Slice.whole(panel), Rule("panel_size", "min", 1), len(passing), verdict
+            )
             if silenced := [names[judge] for judge in judges if judge in left_out]:
                 self.monitor.warn(f"No vote for judges that do not pass: {listing(silenced)}.")
 
-            screened = _vote(own, pl.col("judge").is_in(passing), "calibrated", len(answers))
-            unscreened = _vote(own, pl.lit(True), "stated", len(answers))
+            screened = _vote(own, pl.col("judge").is_in(passing), "calibrated", classes)
+            unscreened = _vote(own, pl.lit(True), "stated", classes)
             size = {Figure("panel_size"): Reading(len(passing), rows=len(own))}
             whole = Slice.whole(panel)
             readings = size | _scores("panel", screened, tallier)
@@ -111,10 +113,16 @@ def _vote(ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int) -
     odds = (sure / (1 - sure) * (classes - 1)).log() / pl.len().over("unit", "judge")
     votes = ballots.filter(may_vote).with_columns(score=odds)
     if classes == 2:  # a vote against one answer is a vote for the other
-        other = pl.when(pl.col("score") < 0).then(1 - pl.col("answer")).otherwise("answer")
-        votes = votes.with_columns(answer=other, score=pl.col("score").abs())
+        side = pl.when((pl.col("score") < 0) & (pl.col("answer") < 2))
+        votes = votes.with_columns(
+            answer=side.then(1 - pl.col("answer")).otherwise("answer"),
+            score=side.then(-pl.col("score")).otherwise("score"),
+        )
     score = pl.col("score")
-    behind, unnamed = score - score.max(), classes - pl.len()
+    behind, unnamed = (
+        score - score.max(),
+        classes - (pl.col("answer") < classes).sum().cast(pl.Int64),
+    )
     is_tied = ((behind > -_TIE).sum() > 1) | ((unnamed > 0) & (score.max().abs() < _TIE))
     verdicts = (
         votes.group_by("unit", "answer", maintain_order=True)

@@ -55,25 +55,25 @@ class Robustness(Study):
         self._names, present = texts(values).to_pylist(), np.unique(codes).tolist()
         self._present = [self._names[code] for code in present]
 
-        places = None
+        words, places = [(name or "").lower() for name in self._names], None
+        wanted = None if settings.baseline is None else text_of(settings.baseline)
         if isinstance(settings.order, list):
-            order = list(map(text_of, settings.order))
-            if unplaced := [name for name in self._present if name not in order]:
+            order = [text_of(each).lower() for each in settings.order]
+            if unplaced := [self._names[code] for code in present if words[code] not in order]:
                 raise self._refusal(f"robustness.order lacks {listing(unplaced)}.")
-            places = [float(order.index(name) if name in order else -1) for name in self._names]
+            places = [float(order.index(word) if word in order else -1) for word in words]
+            wanted = wanted or order[0]
         elif settings.order == "auto" and types.is_number(values.type):
             places = as_numbers(values)
+            wanted = wanted or self._names[int(np.nanargmin(places))]
         self._levels = None if places is None else self.in_order("condition", places)
 
-        if settings.baseline is not None:
-            if (name := text_of(settings.baseline)) not in self._present:
-                hint = suggestion(name, self._present)
-                raise self._refusal(f"no evaluated row has robustness.baseline={name}.{hint}")
-            baseline = self._names.index(name)
-        elif places is not None:
-            baseline = min(present, key=places.__getitem__)
-        else:
+        if wanted is None:
             raise self._refusal("set robustness.baseline to the condition to compare with.")
+        if not (alike := [code for code in present if words[code] == wanted.lower()]):
+            hint = suggestion(wanted, self._present) or " Set robustness.baseline."
+            raise self._refusal(f"no evaluated row has the baseline condition, {wanted}.{hint}")
+        baseline = max(alike, key=lambda code: self._names[code] == wanted)
 
         self._slicings = {joined(each): each for each in self.config.slices if self._column in each}
         slices = each_slice(keys, self.rows.models.size, list(self._slicings.values()))
@@ -126,12 +126,11 @@ class Robustness(Study):
         theirs, ours = (ACCURACY.read(tallier.means(one, calibrator)) for one in (baseline, each))
         if not theirs.value:
             return Reading(math.nan)
+        if baseline.name == each.name:
+            return Reading(1, is_trivial=True)
         draws = None
         if ours.draws is not None and theirs.draws is not None:
             plain, low, high = theirs.draws
-            against = ours.draws if baseline.name == each.name else (plain, high, low)
-            ratios = (
-                a / b.clip(min=_LEAST_ACCURACY) for a, b in zip(ours.draws, against, strict=True)
-            )
-            draws = Draws(*(np.minimum(ratio, 1) for ratio in ratios))
+            pairs = zip(ours.draws, (plain, high, low), strict=True)
+            draws = Draws(*(np.minimum(a / b.clip(min=_LEAST_ACCURACY), 1) for a, b in pairs))
         return Reading(min(ours.value / theirs.value, 1), draws, (0, 1))

@@ -96,7 +96,8 @@ class Study:
 
 
 def as_numbers(values: pa.Array) -> list[float]:
-    return list(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    """As they are printed, so that float32 0.3 is 0.3."""
+    return list(texts(values).cast(pa.float64()).to_numpy(zero_copy_only=False))
 
 
 def require(holds: bool, key: str, demand: str) -> None:
