@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 demo: .venv/.installed
 	$(BIN)/calsweep demo
 
+# Many tests wait on other processes, so two run at once, and idle threads must not spin.
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_public_names():
-    assert calsweep.__all__ == ["InputError", "Results", "evaluate", "load", "run"]
+    assert calsweep.__all__ == ["InputError", "Results", "evaluate", "leaderboard", "load", "run"]
     assert all(callable(getattr(calsweep, name)) for name in calsweep.__all__)
     assert issubclass(calsweep.InputError, ValueError)
 

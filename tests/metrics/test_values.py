@@ -165,7 +165,7 @@ def test_each_model_is_as_if_alone():
         )
         own = {
             table: getattr(together, table).filter(model=name)
-            for table in ("metrics", "bins", "comparisons")
+            for table in ("metrics", "bins", "comparisons", "gates", "conversations", "panel")
         }
         assert_same(alone, type("Some", (), own), 1e-6)
 
