@@ -102,8 +102,12 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
 
 def _shown(job: Job, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
     gates, comparisons = tables["gates"], tables["comparisons"]
-    is_judged = pc.or_(gates["binding"], pc.equal(gates["calibrator"], job.config.gate.calibrator))
-    whole = comparisons.filter(pc.equal(comparisons["slice_by"], WHOLE))
+    # Given a plain string, pyarrow takes long to find its type.
+    judged, everyone = (
+        pa.scalar(each, pa.string()) for each in (job.config.gate.calibrator, WHOLE)
+    )
+    is_judged = pc.or_(gates["binding"], pc.equal(gates["calibrator"], judged))
+    whole = comparisons.filter(pc.equal(comparisons["slice_by"], everyone))
     return {"metrics": tables["metrics"], "comparisons": whole, "gates": gates.filter(is_judged)}
 
 

@@ -1,6 +1,8 @@
 """The command line. It imports the engine only once the arguments have been read."""
 
 import argparse
+import atexit
+import gc
 import importlib.resources
 import os
 import re
@@ -122,6 +124,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = commands[words[0]].parse_intermixed_args(words[1:])
     if "torch" not in sys.modules:
         _size_thread_pools()
+        _collect_garbage_seldom()
     try:
         return _COMMANDS[words[0]](options)
     except (InputError, OSError) as error:
@@ -141,6 +144,12 @@ def _size_thread_pools() -> None:
     cores = machine.cores()
     if cores < (os.cpu_count() or 1) and "OMP_NUM_THREADS" not in os.environ:
         os.environ.update(machine.thread_settings(cores) | dict(os.environ))
+
+
+def _collect_garbage_seldom() -> None:
+    """The imports leave a great many objects, which each collection, and the exit, would walk."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _run(options: argparse.Namespace) -> int:

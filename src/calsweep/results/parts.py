@@ -11,7 +11,7 @@ from calsweep.storage.place import Place
 
 _EDITION_KEY = b"calsweep.edition"
 _STUDY_TABLES_KEY = b"calsweep.study_tables"
-_FEW_ROWS = 1000  # dictionaries would take longer to write than they save
+_FEW_ROWS = 1000  # dictionaries and statistics would take longer to write than they save
 
 
 class BrokenPartError(InputError):
@@ -31,6 +31,7 @@ def encode(rows: pa.Table, edition: str, study_tables: Sequence[str]) -> bytes:
         buffer,
         compression="zstd",
         use_dictionary=len(rows) > _FEW_ROWS,
+        write_statistics=len(rows) > _FEW_ROWS,
         write_page_checksum=True,
     )
     return bytes(buffer.getvalue())
@@ -69,6 +70,8 @@ class Part:
 
     def read(self) -> pa.Table:
         try:
+            if not self._file.metadata.num_rows:
+                return pa.Table.from_batches([], self._file.schema_arrow)
             return self._file.read(use_threads=False)
         except (OSError, pa.ArrowException):
             raise BrokenPartError(self.place, "is damaged") from None
