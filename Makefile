@@ -21,11 +21,13 @@ bench: .venv/.installed-dev
 	$(BIN)/python bench/speed.py
 	$(BIN)/python bench/each_metric.py
 	$(BIN)/python bench/gate_speed.py
+	$(BIN)/python bench/agent_speed.py
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/many_sources.py
 	$(BIN)/python bench/interval_coverage.py
 	$(BIN)/python bench/paired_coverage.py
 	$(BIN)/python bench/gate_errors.py
+	$(BIN)/python bench/agent_errors.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "calsweep needs Python 3.11 or later: make PYTHON=python3.11")'

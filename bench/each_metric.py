@@ -6,7 +6,6 @@ Each side starts from probabilities in memory, and ends with 1,000 resamples. Th
 a few resamples, and scaled.
 """
 
-import argparse
 import sys
 import tempfile
 import time
@@ -28,7 +27,7 @@ import speed
 from calsweep.metrics import METRICS
 from files import FIT_SHARE, logits_and_labels, write_logits
 from peers import BINS, RESAMPLES
-from report import Aims, hardware, markdown
+from report import Aims, hardware, markdown, medians, read_sizes
 
 with warnings.catch_warnings(action="ignore"):
     import calibration
@@ -107,7 +106,7 @@ def each_metric(rows: int, aims: Aims) -> None:
     for metric in METRICS:
         needs_all = metric in (*OF_PROBABILITIES, "majority_accuracy", "nll", "brier")
         arrays = {"probs": probs, "labels": labels} if needs_all else stated
-        seconds = speed.medians({"": partial(ours, metric, **arrays)}, 3)[""]
+        seconds = medians({"": partial(ours, metric, **arrays)}, 3)[""]
         part, times = _PART if needs_all else 1, {}
         some = {name: column[: rows // part] for name, column in arrays.items()}
         for name, peer in (OF_CONFIDENCE | OF_PROBABILITIES).get(metric, {}).items():
@@ -132,11 +131,7 @@ def each_metric(rows: int, aims: Aims) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--rows", type=int, default=2_000_000)
-    rows, aims = parser.parse_args().rows, Aims()
+    rows, aims = read_sizes(__doc__, rows=2_000_000).rows, Aims()
     print(f"{rows:,} × {speed.CLASSES} logits on {hardware()}")
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
@@ -150,7 +145,7 @@ def main() -> int:
             name: partial(speed.run, path, Path(folder, "out"), each)
             for name, each in sweeps.items()
         }
-        seconds = speed.medians(runs, 3)
+        seconds = medians(runs, 3)
     table = pl.DataFrame({"sweep": list(seconds), "seconds": list(seconds.values())})
     print(markdown(table.with_columns(ratio=pl.col("seconds") / seconds["the default"]), 2))
     aims.at_most(

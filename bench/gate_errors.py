@@ -5,7 +5,6 @@
 An outcome is right with the chance c − gap, so the true ECE is the gap under any binning.
 """
 
-import argparse
 import itertools
 import multiprocessing
 import sys
@@ -20,7 +19,7 @@ import polars as pl
 import torch
 
 import calsweep
-from report import Aims, markdown
+from report import Aims, markdown, read_sizes
 
 EPSILON, HAIR, SLICES, TURNS = 0.05, 0.001, 50, 20
 MOST_ERRORS, LEAST_COVERAGE = 0.05, 0.93
@@ -129,11 +128,11 @@ def coverage(count: int, trials: int) -> dict[str, Any]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    trials, aims, designs = (
+        read_sizes(__doc__, trials=500).trials,
+        Aims(),
+        ["plain", "weights and clusters"],
     )
-    parser.add_argument("--trials", type=int, default=500)
-    trials, aims, designs = parser.parse_args().trials, Aims(), ["plain", "weights and clusters"]
     parts = {
         "passes of a model just beyond ε": (
             false_passes,

@@ -3,7 +3,6 @@
 python bench/gate_speed.py [--rows 10000000]
 """
 
-import argparse
 import sys
 import tempfile
 import warnings
@@ -15,7 +14,7 @@ import polars as pl
 
 import speed
 from files import logits_and_labels
-from report import Aims, hardware, markdown
+from report import Aims, hardware, markdown, medians, read_sizes
 
 CLASSES, SLICES, TURNS = 4, 100, 20
 GATED = "data.id=conversation", "gate.epsilon=0.05"
@@ -33,17 +32,13 @@ def write(path: Path, rows: int) -> Path:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--rows", type=int, default=10_000_000)
-    rows, aims = parser.parse_args().rows, Aims()
+    rows, aims = read_sizes(__doc__, rows=10_000_000).rows, Aims()
     print(f"{rows:,} × {CLASSES} logits, {SLICES} slices and {TURNS} turns on {hardware()}")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         run = partial(speed.run, write(Path(folder, "talks.parquet"), rows), Path(folder, "out"))
         gates = run(*IN_DEPTH).gates.filter(metric="ece")
         print(markdown(gates.group_by("calibrator", "verdict", maintain_order=True).len(), 0))
-        seconds = speed.medians(
+        seconds = medians(
             {
                 "the default job": run,
                 "gated": partial(run, *GATED),

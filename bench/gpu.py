@@ -29,7 +29,7 @@ from calsweep.kernels.cuda import driver
 from calsweep.kernels.cuda.softmax import DTYPES
 from calsweep.kernels.interface import Summands, working_dtype
 from files import write_logits
-from report import Aims, hardware, markdown
+from report import Aims, hardware, markdown, medians
 
 # Classes and type, and the rows at full scale. The aims are for the first.
 SHAPES = {
@@ -161,7 +161,7 @@ def whole_sweep(rows: int, device: torch.device) -> None:
                 calsweep.evaluate, logits.cpu(), labels.cpu(), ["device=cpu"]
             ),
         }
-        seconds = speed.medians(runs | others, min(REPEATS, 5))
+        seconds = medians(runs | others, min(REPEATS, 5))
     print(f"The headline job, {rows:,} × {speed.CLASSES}")
     print(markdown(pl.DataFrame({"on": list(seconds), "seconds": list(seconds.values())}), 2))
 

@@ -6,7 +6,6 @@ Times are those of the whole command, with its imports. The peers' pipeline is t
 the sources.
 """
 
-import argparse
 import statistics
 import subprocess
 import sys
@@ -20,7 +19,7 @@ import calsweep
 import peers
 import speed
 from files import write_logits
-from report import Aims, hardware, markdown
+from report import Aims, hardware, markdown, read_sizes
 
 ROWS, CLASSES = 10_000, 10
 _PEER_SOURCES = 5
@@ -34,11 +33,7 @@ def seconds_for(*words: object) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--sources", type=int, default=1000)
-    count, aims = parser.parse_args().sources, Aims()
+    count, aims = read_sizes(__doc__, sources=1000).sources, Aims()
     print(f"{count:,} sources of {ROWS:,} × {CLASSES} logits on {hardware()}")
     with tempfile.TemporaryDirectory() as folder:
         scratch, glob = Path(folder), f"{folder}/{{step}}.parquet"

@@ -6,7 +6,6 @@ Each figure is from a process of its own: its peak resident size, less its size 
 is imported and has run on a small file.
 """
 
-import argparse
 import multiprocessing
 import re
 import sys
@@ -18,7 +17,7 @@ import polars as pl
 
 import calsweep
 from files import write_logits
-from report import Aims, markdown
+from report import Aims, markdown, read_sizes
 
 CLASSES, MOST_MB = 1000, 500
 WAYS = {
@@ -28,7 +27,7 @@ WAYS = {
 }
 
 
-def _megabytes(field: str) -> float:
+def megabytes(field: str) -> float:
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) * 1024 / 1e6
@@ -43,17 +42,13 @@ def added_megabytes(small: Path, large: Path, overrides: list[str] | None) -> fl
         )
 
     work(small)
-    before = _megabytes("VmRSS")
+    before = megabytes("VmRSS")
     work(large)
-    return _megabytes("VmHWM") - before
+    return megabytes("VmHWM") - before
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--rows", type=int, default=375_000)
-    rows, aims, added = parser.parse_args().rows, Aims(), {}
+    rows, aims, added = read_sizes(__doc__, rows=375_000).rows, Aims(), {}
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,

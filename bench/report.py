@@ -1,8 +1,12 @@
-"""How the benchmarks print: tables for the manual, and each aim as met or missed."""
+"""What the benchmarks share: sizes, timing, tables for the manual, and aims met or missed."""
 
+import argparse
 import os
 import platform
 import re
+import statistics
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,3 +44,24 @@ class Aims:
     def _note(self, what: str, value: float, aim: str, met: bool) -> None:
         print(f"{'met   ' if met else 'MISSED'} {what}: {value:.4g} (aim: {aim})")
         self.status |= not met
+
+
+def read_sizes(about: str | None, **defaults: int) -> argparse.Namespace:
+    """A benchmark's command line: one flag for each of its sizes."""
+    parser = argparse.ArgumentParser(
+        description=about, formatter_class=argparse.RawTextHelpFormatter
+    )
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    return parser.parse_args()
+
+
+def medians(contenders: dict[str, Callable[[], object]], repeats: int = 7) -> dict[str, float]:
+    """After one run of each that is not timed."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(1 + repeats):
+        for name, work in contenders.items():
+            start = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}

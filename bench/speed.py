@@ -5,14 +5,11 @@
 Times are medians of runs that take turns, so that a busy moment costs both sides alike.
 """
 
-import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -26,24 +23,11 @@ import peers
 from calsweep import kernels
 from calsweep.kernels.interface import Summands
 from files import logits_and_labels, write_logits
-from report import Aims, hardware, markdown
+from report import Aims, hardware, markdown, medians, read_sizes
 
 CLASSES, GROUP_ROWS = 100, 40_000
 KERNEL_AIMS = {10: 4, 100: 8, 1000: 8}
-_PEER_RESAMPLES, _REPEATS = 50, 7
-
-
-def medians(
-    contenders: dict[str, Callable[[], object]], repeats: int = _REPEATS
-) -> dict[str, float]:
-    """After one run of each that is not timed."""
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + repeats):
-        for name, work in contenders.items():
-            start = time.perf_counter()
-            work()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+_PEER_RESAMPLES = 50
 
 
 def run(path: Path, out: Path, *overrides: str) -> calsweep.Results:
@@ -157,11 +141,7 @@ def whole_command(path: Path, scratch: Path) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--rows", type=int, default=2_000_000)
-    rows, aims = parser.parse_args().rows, Aims()
+    rows, aims = read_sizes(__doc__, rows=2_000_000).rows, Aims()
     print(f"{rows:,} × {CLASSES} logits on {hardware()}")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)

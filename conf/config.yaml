@@ -17,6 +17,7 @@ data:
 
   label: label
   correct: correct
+  pass_mark: null         # a reward in `correct` of at least this is a success
   prediction: null
   classes: null           # the label of each class, in order, where labels are not 0..K-1
   scale: null             # [low, high] of a confidence or scalar probability, such as [0, 100]
@@ -50,7 +51,8 @@ binning:                  # every count is evaluated under every scheme
 
 metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has them all
 slices: []                # columns whose values are reported apart; [[a, b]] crosses two
-studies: []               # tail, drift, robustness, judges; each has settings under its name
+studies: []               # tail, drift, robustness, judges, repeats, severity, abstention, routing,
+                          # verification; each has settings under its name
 
 bootstrap:
   resamples: 1000         # 0 turns intervals off

@@ -59,6 +59,11 @@ def value(results, metric="ece", **where):
     return row(results, metric, **where)["value"]
 
 
+def covers(results, metric, truth, **where):
+    found = row(results, metric, **where)
+    return found["ci_low"] <= truth <= found["ci_high"]
+
+
 def width(results, metric="ece", **where):
     found = row(results, metric, **where)
     return found["ci_high"] - found["ci_low"]

@@ -29,7 +29,7 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
-    monkeypatch.setattr(apply, "_GROUP_BYTES", 8000)
+    monkeypatch.setattr(apply, "GROUP_BYTES", 8000)
 
 
 @pytest.mark.parametrize("kind", KINDS)

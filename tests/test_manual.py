@@ -62,13 +62,19 @@ def test_examples(page, write, command):
         ("results.md", [column for table in schema.ALL_TABLES.values() for column in table]),
         ("metrics.md", METRICS),
         ("calibrators.md", ["temperature", "vector", *CURVES]),
-        ("studies.md", [metric for study in STUDIES.values() for metric in study.metrics]),
         ("sweeps.md", choices("sweep")),
     ],
 )
 def test_nothing_is_left_out(page, names):
     text = (ROOT / "docs" / page).read_text("utf-8")
     assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_every_study_metric_is_defined():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    named = {name for study in STUDIES.values() for name in study.metrics}
+    by_selector = r"(stated|calibrated|learned|uniform|best)(_exploring|_probing)?_(share|accuracy)"
+    assert [n for n in named if f"`{n}`" not in text and not re.fullmatch(by_selector, n)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

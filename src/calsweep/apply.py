@@ -1,16 +1,13 @@
 """`calsweep apply`: stream new predictions through a stored calibrator, into Parquet."""
 
-import contextlib
 import dataclasses
 import json
 import math
-import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
@@ -29,8 +26,7 @@ from calsweep.read.source import Block
 from calsweep.results.folder import Folder
 from calsweep.results.stored_fit import StoredFit, find_fit
 from calsweep.storage.place import Place
-
-_GROUP_BYTES = 32 << 20
+from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
 
 
 class Applied(NamedTuple):
@@ -53,16 +49,8 @@ def apply(
     rewriter = _Rewriter(
         ParquetSource(paths.find_one("PATH", path, {})), fit, _config(fit, overrides)
     )
-    target = storage.locate(out)
-    if target.resolved in rewriter.source.files or ((info := target.info()) and info.is_folder):
-        raise InputError(f"{target} is the input, or a folder. Name a new file with -o.")
-    with _written_whole(target) as stream, contextlib.ExitStack() as open_writer:
-        writer = None
-        for table in rewriter.tables():
-            writer = writer or open_writer.enter_context(
-                pq.ParquetWriter(stream, table.schema, use_dictionary=rewriter.kept)
-            )
-            writer.write_table(table)
+    target = new_file(out, rewriter.source.files)
+    write_tables(target, rewriter.tables(), use_dictionary=rewriter.kept)
     return Applied(fit, target, rewriter.source.rows, rewriter.warnings(), rewriter.added)
 
 
@@ -79,18 +67,6 @@ def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
         if f"data.{key}" not in own
     }
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **stored))
-
-
-@contextlib.contextmanager
-def _written_whole(target: Place) -> Iterator[pa.NativeFile]:
-    aside = target.beside(f".writing-{uuid.uuid4().hex}")
-    try:
-        with (aside / "part").create() as stream:
-            yield stream
-        (aside / "part").publish(target)
-    finally:
-        with contextlib.suppress(OSError):
-            aside.remove_tree()
 
 
 class _Rewriter:
@@ -137,7 +113,7 @@ class _Rewriter:
 
     def tables(self) -> Iterator[pa.Table]:
         start = 0
-        for table in self.source.tables(self.kept, self._layout.columns, _GROUP_BYTES):
+        for table in self.source.tables(self.kept, self._layout.columns, GROUP_BYTES):
             groups = self._models(table, start)
             predictions = [table[name].combine_chunks() for name in self._layout.columns]
             parts = [

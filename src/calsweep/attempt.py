@@ -83,7 +83,7 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
     is_queued = job.config.cluster.launcher == "slurm"
     if not (job.config.resume or is_queued) or not (tables := folder.read_job(job.id)):
         return None
-    (row,), role = tables["jobs"].to_pylist(), find_layout(inputs.source, job.config).role
+    (row,), role = tables["jobs"].to_pylist(), find_layout(inputs.source, job.config).chosen
     warnings = row["warnings"]
     if (
         not job.config.resume

@@ -1,7 +1,7 @@
 """Where bins begin and end. Every binning comes down to cuts, with bins (cut, next cut]."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -63,8 +63,12 @@ def equal_mass(
 
 def mass_stops(reached: npt.NDArray[np.longdouble], bins: int) -> npt.NDArray[np.intp]:
     """Given running sums of weight, where each equal-mass bin but the last ends."""
-    share = reached[-1] * (1 - _MASS_SLACK) / bins
-    return np.asarray(reached.searchsorted(np.arange(1, bins) * share))
+    return first_to_reach(reached, np.arange(1, bins) * (reached[-1] / bins))
+
+
+def first_to_reach(reached: npt.NDArray[np.longdouble], masses: Any) -> npt.NDArray[np.intp]:
+    """Where running sums of weight first amount to each of these masses."""
+    return np.asarray(reached.searchsorted(masses * (1 - _MASS_SLACK)))
 
 
 def shared_cuts(

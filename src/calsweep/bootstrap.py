@@ -51,7 +51,7 @@ class Bootstrap:
 
     def __init__(self, settings: schema.Bootstrap, clustered: bool, device: torch.device) -> None:
         self.resamples, self.level, self.seed = settings.resamples, settings.level, settings.seed
-        self.is_exact = settings.buckets is None
+        self.settings, self.is_exact = settings, settings.buckets is None
         self.buckets = (settings.buckets or _BUCKETS_BESIDE_EXACT) if self.resamples else 1
         self.most_cells = _CELL_DRAWS // max(self.buckets, self.resamples)
         self.clustered, self.device = clustered, device

@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from calsweep.errors import InputError
+from calsweep.errors import InputError, counted, listing
 
 _EXAMPLES = """\
 examples:
@@ -37,7 +37,8 @@ cross-fitted.
 
 key=value changes a setting, and --defaults lists them all. Ready sweeps:
 sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures, sweep=metrics, sweep=calibrators,
-sweep=gate, sweep=tail, sweep=drift, sweep=robustness, sweep=judges.
+sweep=gate, sweep=tail, sweep=drift, sweep=robustness, sweep=judges, sweep=repeats,
+sweep=severity, sweep=abstention, sweep=routing, sweep=verification.
 
 cluster=local and cluster=slurm spread the jobs over workers. The same command again does only
 what is missing from its results folder."""
@@ -91,14 +92,28 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     apply.add_argument("results", help=argparse.SUPPRESS, metavar="DIR")
     apply.add_argument("path", help=argparse.SUPPRESS, metavar="PATH")
-    apply.add_argument("words", nargs="*", help=argparse.SUPPRESS)
-    apply.add_argument(
-        "-o", "--out", metavar="FILE", required=True, help="the Parquet file to write"
-    )
     apply.add_argument("--calibrator", metavar="NAME", help="which, if several were fitted")
     apply.add_argument(
         "--source", help="whose fit, if DIR has several jobs: a source or a job's id"
     )
+    audit = commands.add_parser(
+        "audit",
+        help="draw a sample to verify",
+        usage="calsweep audit PATH -o FILE [--size N | --share S] [--seed N] [data.id=COLUMN]",
+        description="Draw rows at random, whatever their confidence, and write them with their "
+        "propensity. With data.id, whole units are drawn. By default 10%, and 2,000 at most.",
+    )
+    audit.add_argument("path", help=argparse.SUPPRESS, metavar="PATH")
+    amount = audit.add_mutually_exclusive_group()
+    amount.add_argument("--size", type=int, metavar="N", help="how many rows or units")
+    amount.add_argument("--share", type=float, metavar="S", help="what share of them")
+    audit.add_argument("--seed", type=int, default=0, metavar="N", help="for another sample")
+    for command in apply, audit:
+        command.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+        command.add_argument(
+            "-o", "--out", metavar="FILE", required=True, help="the Parquet file to write"
+        )
+
     board = commands.add_parser(
         "leaderboard",
         help="rank the models that pass their gate",
@@ -180,7 +195,26 @@ def _apply(options: argparse.Namespace) -> int:
     from calsweep.apply import apply
 
     choice = options.calibrator, options.source
-    terminal.applied(apply(options.results, options.path, options.out, *choice, options.words))
+    made = apply(options.results, options.path, options.out, *choice, options.words)
+    terminal.done(
+        f"Wrote {counted(made.rows, 'row')} to {made.target}, with {listing(made.columns)} under "
+        f"the calibrator {made.fit.calibrator} of {made.fit.source}.",
+        made.warnings,
+    )
+    return 0
+
+
+def _audit(options: argparse.Namespace) -> int:
+    from calsweep import terminal
+    from calsweep.audit import audit
+
+    amount = options.size, options.share
+    drawn = audit(options.path, options.out, *amount, options.seed, options.words)
+    terminal.done(
+        f"Wrote {drawn.rows:,} of {drawn.of_rows:,} rows to {drawn.target}, each with the "
+        f"propensity {drawn.propensity:.4g}. Verify every one, and then run that file.",
+        drawn.warnings,
+    )
     return 0
 
 
@@ -218,5 +252,6 @@ _COMMANDS = {
     "demo": _demo,
     "leaderboard": _leaderboard,
     "apply": _apply,
+    "audit": _audit,
     "doctor": _doctor,
 }

@@ -46,3 +46,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def require(holds: object, key: str, demand: str) -> None:
+    if not holds:
+        raise InputError(f"{key} must {demand}.")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from calsweep.bootstrap import Sample
-from calsweep.gate.verdicts import Gate, Subject
+from calsweep.gate.verdicts import Gate, Reread, Subject
 from calsweep.metrics.estimate import Readings
 from calsweep.results.tables import JobTables
 from calsweep.score import Calibrator
@@ -21,14 +21,15 @@ class Findings(NamedTuple):
         calibrator: Calibrator,
         readings: Readings,
         sample: Sample | None = None,
+        reread: Reread | None = None,
         *,
         always_binds: bool = False,
     ) -> None:
-        """Figures that come with their sample can be read again. The others must state their rows.
+        """Figures that come without their sample must state their rows.
 
         Some belong to no calibrator that `gate.calibrator` could choose, and so always bind.
         """
-        subject = Subject(each, calibrator, sample, always_binds)
+        subject = Subject(each, calibrator, sample, reread, always_binds)
         for figure, reading in readings.items():
             self.tables.metrics.add(
                 **subject.columns,

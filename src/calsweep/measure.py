@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,11 @@ from calsweep.config.schema import Config
 from calsweep.findings import Findings
 from calsweep.fit.calibrators import Calibrators
 from calsweep.fit.temperature import TemperatureFits
-from calsweep.gate.verdicts import Gate, Reread, Subject
+from calsweep.gate.verdicts import Gate, Subject
 from calsweep.metrics import METRICS
 from calsweep.metrics.estimate import Estimate, Figure, Reading, Readings
 from calsweep.metrics.temperature import read_temperature
 from calsweep.metrics.within_bins import accuracy_limits
-from calsweep.monitor import Monitor
 from calsweep.read.dataset import Dataset
 from calsweep.read.keys import Keys
 from calsweep.readings import Gauge
@@ -34,6 +33,9 @@ from calsweep.studies.study import Context, Study
 from calsweep.tally import Bins
 
 _FEWEST_IN_TAIL = 5  # replicates beyond each end of an interval
+_BETTER = {name: metric.better for name, metric in METRICS.items()} | {
+    name: better for study in STUDIES.values() for name, better in study.compared.items()
+}
 
 
 def plan_slices(dataset: Dataset, config: Config) -> int:
@@ -51,20 +53,14 @@ def plan_slices(dataset: Dataset, config: Config) -> int:
 
 
 def measure(
-    dataset: Dataset,
-    fits: Calibrators | None,
-    gauge: Gauge,
-    comparer: Comparer | None,
-    slices: int,
-    config: Config,
-    monitor: Monitor,
+    context: Context, studies: Sequence[Study], gauge: Gauge, comparer: Comparer | None
 ) -> JobTables:
-    rows, bootstrap = gauge.rows, gauge.bootstrap
+    dataset, fits, rows, config, monitor, slices = context
+    bootstrap, reread = gauge.bootstrap, _rereader(gauge, studies, config)
     tables = JobTables(dict(zip(config.data.by, dataset.models.values, strict=True)))
-    context = Context(dataset, fits, rows, config, monitor)
-    studies = [study(context) for name, study in STUDIES.items() if name in config.studies]
     alarms = [alarm for study in studies for alarm in study.alarms()]
-    gate = Gate(config, dataset.models.size, alarms, _rereader(gauge, studies, config))
+    joint = [metric for study in studies for metric in study.joint]
+    gate = Gate(config, dataset.models.size, alarms, joint)
     findings = Findings(tables, gate, bootstrap.level)
     if 0 < bootstrap.resamples * (1 - bootstrap.level) / 2 < _FEWEST_IN_TAIL - 1e-9:
         monitor.warn(
@@ -73,7 +69,7 @@ def measure(
         )
     advance, unseen = monitor.task("measure", slices), set(range(dataset.models.size))
     for each in each_slice(rows.keys, dataset.models.size, config.slices):
-        _add_slice(findings, each, gauge, studies, comparer)
+        _add_slice(findings, each, gauge, studies, comparer, reread)
         unseen.discard(each.model)
         advance(1)
     for model in sorted(unseen):
@@ -100,7 +96,7 @@ def _lost_slices(dataset: Dataset, kept: Keys, config: Config) -> list[Slice]:
     return [each for name, each in before.items() if name not in after]
 
 
-def _rereader(gauge: Gauge, studies: Sequence[Study], config: Config) -> Reread:
+def _rereader(gauge: Gauge, studies: Sequence[Study], config: Config) -> Callable[..., Readings]:
     """The gate asks for the figures of one slice one after another, so the last ones are kept."""
     last: dict[str, Readings] = {}
 
@@ -109,13 +105,10 @@ def _rereader(gauge: Gauge, studies: Sequence[Study], config: Config) -> Reread:
     ) -> Readings:
         if (key := repr((each.name, calibrator, metric, bootstrap))) not in last:
             narrowed = dataclasses.replace(config, metrics=[metric], bootstrap=bootstrap)
-            other = Gauge(gauge.rows, narrowed, gauge.bootstrap.device)
-            study = next((study for study in studies if metric in study.metrics), None)
+            owners = [study for study in studies if metric in study.metrics]
             last.clear()
-            last[key] = (
-                study.read(other.tallier, each, calibrator)
-                if study
-                else other.read(each, calibrator)
+            last[key] = Gauge(gauge.rows, narrowed, gauge.bootstrap.device, owners).read(
+                each, calibrator
             )
         return last[key]
 
@@ -128,19 +121,18 @@ def _add_slice(
     gauge: Gauge,
     studies: Sequence[Study],
     comparer: Comparer | None,
+    reread: Callable[..., Readings],
 ) -> None:
     (tables, _, level), size, uncalibrated = findings, each.size(gauge.rows.keys), None
     for calibrator in sorted(gauge.rows.calibrators_of(each.model), key=lambda one: one != NONE):
         where = Subject(each, calibrator).columns
         readings = gauge.read(each, calibrator, functools.partial(_add_bins, tables, where))
-        found = dict(readings)
         for study in studies:
-            found |= study.read(gauge.tallier, each, calibrator)
-        for study in studies:
-            study.note(gauge.tallier, each, calibrator, found)
-        findings.add(each, calibrator, found, gauge.tallier.sample(each))
+            study.note(gauge.tallier, each, calibrator, readings)
+        again = functools.partial(reread, each, calibrator)
+        findings.add(each, calibrator, readings, gauge.tallier.sample(each), again)
         if calibrator == NONE:
-            uncalibrated = readings
+            uncalibrated = {each: one for each, one in readings.items() if each.metric in METRICS}
         elif uncalibrated is not None:
             against = {"compared": "calibrator", "baseline": NONE.name, "n": size}
             _add_differences(tables, where | against, readings, uncalibrated, level)
@@ -152,10 +144,11 @@ def _add_slice(
 def _add_differences(
     tables: JobTables, where: dict[str, Any], ours: Readings, theirs: Readings, level: float
 ) -> None:
-    for figure in filter(theirs.__contains__, ours):
-        estimate = ours[figure].minus(theirs[figure]).estimate(level)
-        verdict = _verdict(estimate, METRICS[figure.metric].better)
-        tables.comparisons.add(**where, **figure._asdict(), **estimate._asdict(), verdict=verdict)
+    for figure in (each for each in ours if each in theirs and each.metric in _BETTER):
+        estimate, rows = ours[figure].minus(theirs[figure]).estimate(level), ours[figure].rows
+        own = where if rows is None else where | {"n": rows}
+        verdict = _verdict(estimate, _BETTER[figure.metric])
+        tables.comparisons.add(**own, **figure._asdict(), **estimate._asdict(), verdict=verdict)
 
 
 def _verdict(difference: Estimate, better: str | None) -> str | None:

@@ -12,18 +12,22 @@ import torch
 
 from calsweep import devices, machine, resume
 from calsweep.compare.baseline import Baseline, Comparer
+from calsweep.config import narrow
 from calsweep.config.schema import Config
 from calsweep.errors import counted
-from calsweep.fit.calibrators import Calibrators, fit_calibrators
-from calsweep.fit.temperature import TemperatureFits
+from calsweep.fit.calibrators import fit_calibrators
 from calsweep.inputs import Inputs
 from calsweep.kernels.check import require_sound
 from calsweep.measure import measure, plan_slices
 from calsweep.monitor import Monitor
 from calsweep.read.dataset import Dataset, open_dataset
-from calsweep.readings import Gauge, supported
+from calsweep.read.layout import find_layout
+from calsweep.read.unanswered import as_answered
+from calsweep.readings import Gauge
 from calsweep.results.tables import JobTables
-from calsweep.score import Rows, score_rows
+from calsweep.score import score_rows
+from calsweep.studies import STUDIES
+from calsweep.studies.study import Context, Study
 
 
 @contextlib.contextmanager
@@ -50,34 +54,37 @@ def _within_the_given_cores() -> Iterator[None]:
 @_within_the_given_cores()
 def run_job(inputs: Inputs, config: Config, monitor: Monitor) -> JobTables:
     started = _now()
-    dataset, slices, fits, gauge = _score(inputs, config, monitor)
+    context, studies, gauge = _score(inputs, config, monitor)
     with monitor.stage("measure"):
-        comparer = _comparer(inputs, gauge, config, monitor)
-        tables = measure(dataset, fits, gauge, comparer, slices, config, monitor)
+        tables = measure(context, studies, gauge, _comparer(inputs, gauge, config, monitor))
     tables.jobs.add(
         status="done",
         started=started,
         fingerprint=inputs.fingerprint,
-        **_settings(config, gauge.rows.layout.role),
-        **_account(dataset, fits.temperature if fits else None, gauge.rows, monitor),
+        **_settings(config, gauge.rows.layout.chosen),
+        **_account(context),
     )
     return tables
 
 
-def _score(
-    inputs: Inputs, config: Config, monitor: Monitor
-) -> tuple[Dataset, int, Calibrators | None, Gauge]:
+def _score(inputs: Inputs, config: Config, monitor: Monitor) -> tuple[Context, list[Study], Gauge]:
+    source = inputs.source
     with monitor.stage("read"):
-        device = devices.choose_device(config.device, inputs.source.resident)
-        dataset = open_dataset(inputs.source, inputs.fit_source, config, device, monitor)
-        config = supported(config, dataset.to_evaluate, monitor)
+        device = devices.choose_device(config.device, source.resident)
+        layout = as_answered(source, find_layout(source, config), config)
+        config = narrow.to_columns(config, source, layout, monitor)
+        fit_source = inputs.fit_source if config.fits_any() else None
+        dataset = open_dataset(source, fit_source, layout, config, device, monitor)
+        config = narrow.to_rows(config, dataset.to_evaluate, monitor)
         slices = plan_slices(dataset, config)
         _vet_device(dataset, config, monitor)
     with monitor.stage("fit"):
         fits = fit_calibrators(dataset, config, monitor)
     with monitor.stage("score"):
         rows = score_rows(dataset, fits, config, monitor)
-    return dataset, slices, fits, Gauge(rows, config, device)
+        context = Context(dataset, fits, rows, config, monitor, slices)
+        studies = [study(context) for name, study in STUDIES.items() if name in config.studies]
+    return context, studies, Gauge(rows, config, device, studies)
 
 
 # A sweep's jobs mostly share their baseline, so the last one stays until `forget_baseline`.
@@ -123,10 +130,10 @@ def _settings(config: Config, role: str | None = None) -> dict[str, Any]:
     }
 
 
-def _account(
-    dataset: Dataset, fits: TemperatureFits | None, rows: Rows, monitor: Monitor
-) -> dict[str, Any]:
+def _account(context: Context) -> dict[str, Any]:
     """What the job read, and what became of each row."""
+    dataset, rows, monitor = context.dataset, context.rows, context.monitor
+    fits = context.fits.temperature if context.fits else None
     predictions, evaluated, dropped = dataset.to_evaluate
     source, layout, used = predictions.source, predictions.layout, len(evaluated) + dropped
     dropped += rows.dropped

@@ -28,7 +28,7 @@ def recorded_config(config: Config, role: str | None = None) -> str:
     return json.dumps(settings)
 
 
-def gives_the_same(recorded: str, config: Config, role: str) -> bool:
+def gives_the_same(recorded: str, config: Config, role: str | None) -> bool:
     """A key that is newer than the record counts as the same, while it has its default."""
     if (current := recorded_config(config, role)) == recorded:
         return True

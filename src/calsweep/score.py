@@ -3,6 +3,7 @@
 Every kind of input arrives at `Rows`, so nothing later reads predictions.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from calsweep.read.layout import Layout
 from calsweep.read.predictions import Batch
 from calsweep.read.screen import Mask
 from calsweep.slices import each_slice
+
+_STEPS = 10_000
 
 
 class Calibrator(NamedTuple):
@@ -67,6 +70,7 @@ class Rows:
     keys: Keys
     scored: dict[Calibrator, Scored]
     uncalibrated: Tensor  # the confidence, even if `none` was not asked for
+    correct_as_stated: Tensor
     by_class: dict[Calibrator, ByClass]  # only for classwise ECE
     # Given a number of equal-width bins, see Form.edge_images. It holds for uncalibrated rows.
     stored_edges: Callable[[int], Tensor]
@@ -75,6 +79,17 @@ class Rows:
 
     def calibrators_of(self, model: int) -> list[Calibrator]:
         return [c for c in self.scored if self.fitted[model] or not c.is_fitted]
+
+    def least_that_meets(self, threshold: float, calibrator: Calibrator) -> float:
+        """A threshold with four decimals is met by what was stored as that number."""
+        step = round(threshold * _STEPS)
+        if not (calibrator.is_identity and step / _STEPS == threshold and 0 < step < _STEPS):
+            return threshold
+        return min(threshold, float(self._stored_steps[step - 1]))
+
+    @functools.cached_property
+    def _stored_steps(self) -> Tensor:
+        return self.stored_edges(_STEPS).min(dim=0).values
 
 
 class _Scorer:
@@ -211,6 +226,7 @@ def score_rows(
         keys,
         {each: columns[column] for each, column in stands_for.items()},
         columns[NONE].confidence,
+        columns[NONE].correct,
         {each: by_class[column] for each, column in stands_for.items() if by_class},
         lambda bins: form.edge_images(bins, dtype),
         fits.temperature.fitted if fits else np.zeros(dataset.models.size, np.bool_),

@@ -10,6 +10,8 @@ class Purpose(enum.IntEnum):
     PHANTOM = 3
     NOISE = 4
     OUTCOMES = 5
+    ROUTING = 6
+    AUDIT = 7
 
 
 def seed_for(purpose: Purpose, seed: int) -> int:

@@ -14,7 +14,9 @@ from calsweep.studies import STUDIES
 _MOST_ROWS = 24
 _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
-_BESIDE = ["accuracy", "temperature", *(study.headline or "" for study in STUDIES.values())]
+_MOST_FIGURES = 32  # of a single model
+_BESIDE = ["accuracy", "temperature", "robustness"]
+_HIGHLIGHTS = [name for study in STUDIES.values() for name in study.highlights]
 _TELLING = ("ece", "brier", "nll")  # of differences; Brier tells close models apart best
 
 Row = dict[str, Any]
@@ -80,11 +82,29 @@ def _tables(metrics: pl.DataFrame, style: Style) -> Iterator[Text]:
     has_all = style.side_by_side and whole.n_unique(["job", *keys]) == 1
     if has_all:
         cells: Cells = {}
-        for row in whole.filter(pl.col("metric") != "turn_reach").iter_rows(named=True):
+        is_share = (pl.col("metric") == "verified_share") & pl.col("param").is_not_null()
+        is_detail = is_share | (pl.col("metric") == "turn_reach")
+        for row in whole.filter(~is_detail).iter_rows(named=True):
             cells.setdefault((metric_name(row),), {})[_calibrator_name(row)] = figure(row, style)
-        yield from table(f"Rows: {whole['n'][0]:,}", ["metric"], cells)
+        yield from table(f"Rows: {whole['n'][0]:,}", ["metric"], cells, _MOST_FIGURES)
     if not has_all or len(whole) < len(metrics):
         yield from _headline(metrics, keys, style)
+    if not has_all:
+        yield from _highlights(whole, keys, style)
+
+
+def _highlights(whole: pl.DataFrame, keys: list[str], style: Style) -> Iterator[Text]:
+    """What the studies found, under each figure's first calibrator."""
+    if whole.n_unique(["source", *keys]) > (whole.n_unique(keys) if keys else 1):
+        keys = ["source", *keys]
+    place = pl.col("metric").replace_strict(_HIGHLIGHTS, range(len(_HIGHLIGHTS)), default=None)
+    shown = whole.filter(place.is_not_null()).sort(place, "param", maintain_order=True)
+    cells: Cells = {}
+    for row in shown.iter_rows(named=True):
+        label = metric_name(row), *(key_text(row[key]) for key in keys)
+        cells.setdefault(label, {"value": figure(row, style)})
+    if cells:
+        yield from table("Studies", ["metric", *keys], cells)
 
 
 def _headline(metrics: pl.DataFrame, keys: list[str], style: Style) -> Iterator[Text]:

@@ -12,9 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from calsweep.apply import Applied
 from calsweep.attempt import Outcome, Watcher, describe, is_foreseen
-from calsweep.errors import InputError, counted, listing
+from calsweep.errors import InputError, counted
 from calsweep.gate.leaderboard import rank_models
 from calsweep.gate.verdicts import exit_status
 from calsweep.results.frames import Results
@@ -44,15 +43,11 @@ def _say(kind: str, style: str, message: str) -> None:
     )
 
 
-def applied(done: Applied) -> None:
-    for warning in done.warnings:
+def done(message: str, warnings: Iterable[str] = ()) -> None:
+    """How a command that writes one file ends."""
+    for warning in warnings:
         _say("warning", "yellow", warning)
-    print(
-        printable(
-            f"Wrote {counted(done.rows, 'row')} to {done.target}, with {listing(done.columns)} "
-            f"under the calibrator {done.fit.calibrator} of {done.fit.source}."
-        )
-    )
+    print(printable(message))
 
 
 def follow(sweep: Sweep) -> int:

@@ -29,8 +29,7 @@ class Baseline:
         self.gauge, self.rows = gauge, gauge.rows
         slices = each_slice(self.rows.keys, self.rows.models.size, config.slices)
         self.slices = {each.name: each for each in slices}
-        figures = len(config.metrics) * len(config.binning.bins) * len(config.binning.scheme)
-        self._room = _KEPT_REPLICATES // (figures * max(100, config.bootstrap.resamples))
+        self._room = _KEPT_REPLICATES // max(100, config.bootstrap.resamples)  # in figures
         self._kept: dict[tuple[SliceName, Calibrator], Readings] = {}
 
     def read(self, name: SliceName, calibrator: Calibrator) -> Readings:
@@ -39,7 +38,8 @@ class Baseline:
         return found
 
     def keep(self, name: SliceName, calibrator: Calibrator, readings: Readings) -> None:
-        if len(self._kept) < self._room:
+        if (name, calibrator) not in self._kept and len(readings) <= self._room:
+            self._room -= len(readings)
             self._kept[name, calibrator] = readings
 
 

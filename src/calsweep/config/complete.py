@@ -1,7 +1,9 @@
 """Add to a config what its studies and gate need, and refuse a gate that could judge nothing."""
 
-from calsweep.config.schema import Config
-from calsweep.errors import InputError, listing, suggestion
+import typing
+
+from calsweep.config.schema import Config, Content
+from calsweep.errors import InputError, listing, require, suggestion
 from calsweep.gate.rules import Rule, rules_of
 from calsweep.metrics import METRICS
 from calsweep.slices import WHOLE, joined
@@ -15,8 +17,13 @@ def complete(config: Config) -> None:
             raise InputError(
                 f"The study {name} needs a column that names each row's {study.unit}. Set data.id."
             )
-        config.study_columns |= {f"data.{key}": getattr(config.data, key) for key in study.columns}
+        for key in study.required:
+            require(getattr(config.data, key), f"data.{key}", f"name a column for {name}")
+            config.study_columns[f"data.{key}"] = getattr(config.data, key)
+        config.optional_columns += study.optional
         study.prepare(config)
+    needs = (STUDIES[name].needs for name in config.studies)
+    config.needs = min(needs, key=typing.get_args(Content).index, default="confidence")
     if config.is_gated():
         _check_gate(config)
         rules = rules_of(config.gate)
@@ -38,15 +45,16 @@ def _check_gate(config: Config) -> None:
 
 
 def _check_rule(rule: Rule, config: Config) -> None:
-    studies = {metric: name for name, study in STUDIES.items() for metric in study.metrics}
-    known, fault = [*METRICS, "temperature", *studies], None
+    owners = [name for name, study in STUDIES.items() if rule.metric in study.metrics]
+    of_studies = (metric for study in STUDIES.values() for metric in study.metrics)
+    known, fault = [*METRICS, "temperature", *of_studies], None
     slicings = [WHOLE, *map(joined, config.slices)]
     if rule.metric not in known:
         fault = f"names no metric that can be gated.{suggestion(rule.metric, known)}"
     elif rule.metric in METRICS and not METRICS[rule.metric].draws:
         fault = f"cannot be judged, as {rule.metric} has no interval."
-    elif rule.metric in studies and studies[rule.metric] not in config.studies:
-        fault = f"needs its study. Add studies={studies[rule.metric]}."
+    elif owners and not set(owners) & set(config.studies):
+        fault = f"needs its study. Add studies={owners[0]}."
     elif rule.metric == "temperature" and "temperature" not in config.calibrators:
         fault = "needs the calibrator of that name."
     for name in rule.slices or []:

@@ -13,7 +13,9 @@ def described() -> str:
     text = (conf / "config.yaml").read_text("utf-8")
     data, _, rest = text[text.index("\ndata:") + 1 :].partition("\n\n# Where calibrators")
     lines = [data, "", "  # Read only by the studies that need them."]
-    lines += [_line(key, key, meaning) for key, meaning in STUDY_COLUMNS.items()]
+    lines += [
+        _line(key, str(default), meaning) for key, (default, meaning) in STUDY_COLUMNS.items()
+    ]
     lines += ["", f"# Where calibrators{rest}"]
     for name, study in STUDIES.items():
         defaults = study.Settings()

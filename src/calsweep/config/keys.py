@@ -15,15 +15,24 @@ CLUSTER, LAUNCHER = "cluster", "cluster.launcher"  # a group too: cluster=slurm 
 _HYDRAS_LAUNCHER = "hydra.launcher"
 
 
-def _extended(name: str, base: type, fields: Iterable[tuple[str, type, Any]]) -> type:
+def _extended(name: str, base: type, fields: Iterable[tuple[str, Any, Any]]) -> type:
     kind = dataclasses.make_dataclass(name, fields, bases=(base,), kw_only=True)
     kind.__module__ = __name__  # so that a config can be pickled
     return kind
 
 
-# Studies declare their own columns and settings. A column has its key's name by default.
-STUDY_COLUMNS = {key: text for study in STUDIES.values() for key, text in study.columns.items()}
-DataWithStudies = _extended("DataWithStudies", Data, [(key, str, key) for key in STUDY_COLUMNS])
+# Studies declare their own columns and settings.
+STUDY_COLUMNS = {key: column for study in STUDIES.values() for key, column in study.columns.items()}
+DataWithStudies = _extended(
+    "DataWithStudies",
+    Data,
+    [
+        (key, list[str], dataclasses.field(default_factory=list))
+        if isinstance(column.default, list)
+        else (key, str | None, column.default)
+        for key, column in STUDY_COLUMNS.items()
+    ],
+)
 ConfigWithStudies = _extended(
     "ConfigWithStudies",
     Config,

@@ -1,9 +1,12 @@
 """The type of every setting. Defaults and meanings are in conf/config.yaml."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 _NOT_A_KEY = {"omegaconf_ignore": True}
+
+# What rows hold, from the most to the least. A confidence comes with an outcome.
+Content = Literal["confidence", "outcome", "nothing"]
 
 
 @dataclass
@@ -14,6 +17,7 @@ class Data:
     confidence: str | None
     label: str
     correct: str
+    pass_mark: float | None
     prediction: str | None
     classes: list[Any] | None
     scale: list[float] | None
@@ -120,9 +124,13 @@ class Config:
     given: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
     changed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
     typed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
-    # What the studies need: their columns by key, and whether a null label is no fault.
+    # What the studies need: their columns by key, the keys of those that they can do without,
+    # whether a null label is no fault, the least that rows must hold, and rows to fit on.
     study_columns: dict[str, str] = field(default_factory=dict, metadata=_NOT_A_KEY)
+    optional_columns: list[str] = field(default_factory=list, metadata=_NOT_A_KEY)
     keeps_unlabelled: bool = field(default=False, metadata=_NOT_A_KEY)
+    needs: Content = field(default="confidence", metadata=_NOT_A_KEY)
+    study_fits: bool = field(default=False, metadata=_NOT_A_KEY)
 
     def of_study(self, name: str) -> Any:
         """A study's settings, which config/keys.py adds to these."""
@@ -132,4 +140,4 @@ class Config:
         return self.gate.epsilon is not None or bool(self.gate.rules)
 
     def fits_any(self) -> bool:
-        return bool(set(self.calibrators) - {"none", "fixed"})
+        return self.study_fits or bool(set(self.calibrators) - {"none", "fixed"})

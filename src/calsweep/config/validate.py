@@ -9,7 +9,7 @@ from calsweep import limits
 from calsweep.config import keys
 from calsweep.config.complete import complete
 from calsweep.config.schema import Config
-from calsweep.errors import InputError, listing, suggestion
+from calsweep.errors import InputError, listing, require, suggestion
 from calsweep.fit.curves import CURVES
 from calsweep.metrics import METRICS
 from calsweep.studies import STUDIES
@@ -108,8 +108,7 @@ def _check_entries(key: str, entries: Iterable[Any]) -> None:
 
 
 def _require(holds: bool, config: Config, key: str, demand: str) -> None:
-    if not holds:
-        raise InputError(f"{key} must {demand}, but is {keys.value_of(config, key)!r}.")
+    require(holds, key, f"{demand}, but is {keys.value_of(config, key)!r}")
 
 
 def _check_data(config: Config) -> None:
@@ -121,6 +120,7 @@ def _check_data(config: Config) -> None:
         distinct = len(set(map(str, data.classes))) == len(data.classes) > 1
         _require(distinct, config, "data.classes", "list two or more labels, each once")
     _require(data.clip is None or 0 < data.clip < 0.5, config, "data.clip", "lie between 0 and 0.5")
+    _require(math.isfinite(data.pass_mark or 0), config, "data.pass_mark", "be a finite number")
     _require(not isinstance(data.ignore_label, list), config, "data.ignore_label", "be one value")
     _require(config.split.fit != config.split.eval, config, "split.fit", "differ from split.eval")
 

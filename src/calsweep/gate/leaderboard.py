@@ -35,17 +35,19 @@ def rank_models(results: Results) -> pl.DataFrame:
     )
 
     def figure(metric: str, column: str = "value") -> pl.Expr:
-        return pl.col(column).filter(pl.col("metric") == metric).first()
+        """Where only some rows were verified, the weighted figure stands for them all."""
+        own, weighted = (pl.col("metric") == name for name in (metric, f"weighted_{metric}"))
+        return pl.col(column).filter(weighted | (own & ~weighted.any()))
 
     figures = (
         metrics.filter(is_judged | pl.col("gate").is_null(), slice_by=WHOLE, slice=WHOLE)
         .group_by(keys, maintain_order=True)
         .agg(
-            figure("accuracy").alias("accuracy"),
-            *(figure("accuracy", name) for name in ("ci_low", "ci_high")),
-            figure("majority_accuracy").alias("majority_accuracy"),
-            pl.col("value").filter(pl.col("metric") == "ece").max().alias("ece"),
-            figure("accuracy", "n"),
+            figure("accuracy").first().alias("accuracy"),
+            *(figure("accuracy", name).first() for name in ("ci_low", "ci_high")),
+            figure("majority_accuracy").first().alias("majority_accuracy"),
+            figure("ece").max().alias("ece"),
+            figure("accuracy", "n").first(),
         )
     )
     verdicts = (

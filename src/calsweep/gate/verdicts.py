@@ -20,8 +20,8 @@ from calsweep.results.tables import TableRows
 from calsweep.score import Calibrator
 from calsweep.slices import WHOLE, Slice
 
-# Reads one metric of a slice again, under other bootstrap settings.
-Reread = Callable[[Slice, Calibrator, str, schema.Bootstrap], Readings]
+# Reads a metric of the same rows again, under other bootstrap settings.
+Reread = Callable[[str, schema.Bootstrap], Readings]
 
 _STATUSES = {"fail": 3, "inconclusive": 4}
 _MANY_UNITS = 200  # from which Student's t is as good as normal, also far out
@@ -34,6 +34,7 @@ class Subject(NamedTuple):
     slice: Slice
     calibrator: Calibrator
     sample: Sample | None = None
+    reread: Reread | None = None
     always_binds: bool = False
 
     @property
@@ -63,14 +64,14 @@ class _Pending(NamedTuple):
 
 class Gate:
     def __init__(
-        self, config: schema.Config, models: int, alarms: Sequence[Rule], reread: Reread
+        self, config: schema.Config, models: int, alarms: Sequence[Rule], joint: Collection[str]
     ) -> None:
         """An alarm fails or passes, and is never inconclusive. It binds only beside rules, and a
-        rule on its metric takes its place."""
-        self._config, self._reread, self._rules = config, reread, rules_of(config.gate)
+        rule on its metric takes its place. `joint` metrics belong to several models together."""
+        self._config, self._joint, self._rules = config, joint, rules_of(config.gate)
         self._alarms, ruled = {each.metric for each in alarms}, {r.metric for r in self._rules}
         self._checked = self._rules + [each for each in alarms if each.metric not in ruled]
-        self._unsettled = range(models)
+        self._models, self._unsettled = models, range(models)
         self._unmet = {(rule, name) for rule in self._rules for name in rule.slices or [None]}
         self._pending: list[_Pending] = []
         self._rows: list[dict[str, Any]] = []
@@ -98,9 +99,8 @@ class Gate:
                     _Pending(light, figure, check, is_small and not each.is_whole, units, cells)
                 )
 
-    def settle(self, later: Collection[str] = ()) -> None:
-        """Give the verdicts so far. A model does not pass a rule that has judged nothing of it,
-        unless the rule's metric comes `later`."""
+    def settle(self) -> None:
+        """Give the verdicts so far. No model passes a rule that has judged nothing of it."""
         judged = [each for each in self._pending if not each.is_skipped]
         sizes = collections.Counter(each.family for each in judged)
         self._rows += [self._row(each, sizes[each.family]) for each in self._pending]
@@ -112,7 +112,7 @@ class Gate:
         }
         for model, rule in itertools.product(self._unsettled, self._rules):
             for name in rule.slices or [None]:
-                if rule.metric not in later and (model, rule, name) not in heard:
+                if rule.metric not in self._joint and (model, rule, name) not in heard:
                     by, equals, value = (name or WHOLE).partition("=")
                     unheard = Slice(model, by, value if equals else WHOLE, None)
                     self.state(unheard, rule, None, "inconclusive")
@@ -133,9 +133,10 @@ class Gate:
         )
 
     def excuse(self) -> set[int]:
-        """Make the verdicts so far bind nothing. Gives the models that would not have passed."""
-        doubted = {r["model"] for r in self._rows if r["binding"] and r["verdict"] in _STATUSES}
-        for row in self._rows:
+        """Make single models' verdicts so far bind nothing. Gives those that would not pass."""
+        own = [row for row in self._rows if row["model"] < self._models]
+        doubted = {row["model"] for row in own if row["binding"] and row["verdict"] in _STATUSES}
+        for row in own:
             row["binding"] = False
         return doubted
 
@@ -181,14 +182,16 @@ class Gate:
         settings = self._config.bootstrap
         chance = (1 - settings.level) / 2 / family
         least = check.least_excess(chance)
-        if not units or (least > 0 and units >= _MANY_UNITS and check.is_resampled):
+        if not (units and subject.reread) or (
+            least > 0 and units >= _MANY_UNITS and check.is_resampled
+        ):
             return least
         most = min(limits.RESAMPLES, _REPLICATES_AT_ONCE // cells)
         resamples = min(math.ceil(RESOLVING / chance), most) if check.is_resampled else 0
         strict = dataclasses.replace(
             settings, level=1 - 2 * chance, resamples=max(resamples, settings.resamples)
         )
-        again = self._reread(subject.slice, subject.calibrator, figure.metric, strict)[figure]
+        again = subject.reread(figure.metric, strict)[figure]
         return Check.of(check.rule, again, check.rows, strict.level).least_excess(chance)
 
 

@@ -19,6 +19,7 @@ class _OfSample(Protocol):
 
 Tally = TypeVar("Tally", bound=_OfSample)
 Interval = tuple[float, float]
+Better = Literal["lower", "higher"] | None
 
 _ROUNDING = 1e-12
 # Where a row's value has no bound, the phantom goes this far beyond the worst that was seen.
@@ -94,7 +95,7 @@ class Metric(Generic[Tally]):
     tally: type[Tally]
     value: Callable[[Tally], float | Floats]
     draws: Callable[[Tally, float], Draws] | None  # given the value; None if it has no interval
-    better: Literal["lower", "higher"] | None
+    better: Better
     bounds: Interval = (0, 1)
 
     def read(self, tally: Tally) -> Reading:

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
 
 from calsweep.bootstrap import Floats
-from calsweep.metrics.estimate import BEYOND_SEEN, Draws, Interval, Metric, with_phantom
+from calsweep.metrics.estimate import BEYOND_SEEN, Better, Draws, Interval, Metric, with_phantom
 from calsweep.tally.means import Means, Totals
 
 
 def _mean_of(
     total: Callable[[Totals], Floats],
-    better: Literal["lower", "higher"] | None,
+    better: Better,
     bounds: Interval,
     worst: Callable[[Means], float] | None = None,
 ) -> Metric[Means]:

@@ -16,10 +16,11 @@ from calsweep.read.budget import cache_budget
 from calsweep.read.coded import Groups, encode
 from calsweep.read.keys import Keys, key_columns, read_columns, read_folds, read_keys
 from calsweep.read.labels import equals, label_columns, missing
-from calsweep.read.layout import find_layout
+from calsweep.read.layout import Layout, find_layout
 from calsweep.read.predictions import Predictions
 from calsweep.read.screen import Screen
 from calsweep.read.source import Source
+from calsweep.read.unanswered import columns_to_tell_by, find_unanswered
 from calsweep.read.units import count_straddlers, random_folds, units_by_id
 
 
@@ -37,18 +38,19 @@ class Dataset:
     models: Groups
     fold_names: list[str]  # empty unless cross-fitting
     unlabelled: Keys | None = None  # for a study; their labels mean nothing
+    unscored: Keys | None = None  # those of them that the split would have evaluated
     rejected: Keys | None = None  # would have been evaluated, but for a bad key
 
 
 def open_dataset(
     source: Source,
     fit_source: Source | None,
+    layout: Layout,
     config: Config,
     device: torch.device,
     monitor: Monitor,
 ) -> Dataset:
     data, split = config.data, config.split
-    layout = find_layout(source, config)
     rows = source.rows + (fit_source.rows if fit_source else 0)
     cache_bytes = cache_budget(source.name, rows, config, device)
     predictions = Predictions(source, layout, config, device, cache_bytes)
@@ -59,6 +61,7 @@ def open_dataset(
     has_truth = layout.role == "confidence" and data.label in source.names and _wants_truth(config)
     others: dict[str, Sequence[str | None]] = {
         **{key: [column] for key, column in config.study_columns.items()},
+        **columns_to_tell_by(source, layout, config),
         "slices": slice_columns,
         "split.column": [split_column],
         "split.fold_column": [fold_column],
@@ -67,22 +70,24 @@ def open_dataset(
     columns = read_columns(source, others | key_columns(layout, data))
 
     screen = Screen(source, drops=data.invalid == "drop")
-    labels = next(iter(label_columns(layout, data).values()))
-    has_no_label = missing(columns[labels]) if config.keeps_unlabelled else None
     to_fit = to_evaluate = screen.kept
     if split_column:
         to_fit, to_evaluate = splits.split_by_column(columns[split_column], source, config)
         is_used = to_fit | to_evaluate
-        screen.ignore(~(is_used if has_no_label is None else is_used | has_no_label))
+        for name in list(label_columns(layout, data).values())[: config.keeps_unlabelled]:
+            is_used = is_used | missing(columns[name])
+        screen.ignore(~is_used)
+    abstained, has_no_label = find_unanswered(columns, layout, config, screen)
     for name in config.study_columns.values():
         screen.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
-    keys, models = read_keys(columns, layout, data, screen, has_no_label)
+    keys, models = read_keys(columns, layout, data, screen, abstained, has_no_label)
     coded = {
         name: encode(columns[name]) for name in (*slice_columns, *config.study_columns.values())
     }
-    keys, unlabelled = dataclasses.replace(keys, slices=coded), None
+    keys, unlabelled, unscored = dataclasses.replace(keys, slices=coded), None, None
     if has_no_label is not None:
         unlabelled = keys.where(has_no_label & screen.kept)
+        unscored = keys.where(has_no_label & screen.kept & to_evaluate)
         screen.ignore(has_no_label)
     if has_truth:
         unknown = missing(columns[data.label]) | equals(columns[data.label], data.ignore_label)
@@ -122,7 +127,7 @@ def open_dataset(
         unlabelled = dataclasses.replace(unlabelled, fold=np.zeros(len(unlabelled), np.int32))
     lost = screen.rejected & to_evaluate if split_column else screen.rejected
     rejected = keys.where(lost) if screen.dropped else None
-    return Dataset(part, fitted, method, models, fold_names, unlabelled, rejected)
+    return Dataset(part, fitted, method, models, fold_names, unlabelled, unscored, rejected)
 
 
 def _wants_truth(config: Config) -> bool:
@@ -141,8 +146,12 @@ def _open_fit_source(
             "its classes. Store the fit rows and the evaluated rows alike."
         )
     screen = Screen(source, drops=config.data.invalid == "drop")
-    columns = read_columns(source, key_columns(layout, config.data))
-    keys, own_models = read_keys(columns, layout, config.data, screen)
+    named = key_columns(layout, config.data) | columns_to_tell_by(source, layout, config)
+    columns = read_columns(source, named)
+    abstained, has_no_label = find_unanswered(columns, layout, config, screen)
+    keys, own_models = read_keys(columns, layout, config.data, screen, abstained, has_no_label)
+    if has_no_label is not None:
+        screen.ignore(has_no_label)
 
     numbers = {name: number for number, name in enumerate(models.names())}
     as_evaluated = np.array([numbers.get(name, -1) for name in own_models.names()], np.int32)
@@ -155,6 +164,7 @@ def _require_rows(keys: Keys, screen: Screen) -> Keys:
     if not len(keys):
         raise InputError(
             f"{screen.source.name}: no rows are left to evaluate: {screen.dropped:,} were dropped "
-            "as invalid, and the others have data.ignore_label, a weight of 0 or another split."
+            "as invalid, and the others have data.ignore_label, no outcome, a weight of 0 or "
+            "another split."
         )
     return keys

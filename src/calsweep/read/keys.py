@@ -32,6 +32,7 @@ class Keys:
     weight: npt.NDArray[np.float64] | None
     fold: Codes | None = None
     truth: Units | None = None  # beside a confidence, whose `label` is being right: the true class
+    abstained: Mask | None = None
     slices: dict[str, Coded] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -52,6 +53,21 @@ class Keys:
             name: Coded(codes[index], values) for name, (codes, values) in self.slices.items()
         }
         return dataclasses.replace(self, **arrays, slices=slices)
+
+    def followed_by(self, others: "Keys | None") -> "Keys":
+        """With more rows of the same source, to be sliced. Their places no longer ascend."""
+        if not others:
+            return self
+        arrays = {
+            name: np.concatenate([array, getattr(others, name)])
+            for name, array in vars(self).items()
+            if isinstance(array, np.ndarray) and name not in ("fold", "truth")
+        }
+        slices = {
+            name: Coded(np.concatenate([codes, others.slices[name].codes]), values)
+            for name, (codes, values) in self.slices.items()
+        }
+        return dataclasses.replace(self, **arrays, fold=None, truth=None, slices=slices)
 
 
 def key_columns(layout: Layout, data: Data) -> dict[str, Sequence[str | None]]:
@@ -86,6 +102,7 @@ def read_keys(
     layout: Layout,
     data: Data,
     screen: Screen,
+    abstained: Mask | None = None,
     unlabelled: Mask | None = None,
 ) -> tuple[Keys, Groups]:
     """Keys for all of a source's rows, and its models. The screen says which rows count."""
@@ -96,7 +113,8 @@ def read_keys(
         with screen.sparing(unlabelled):
             labels = np.where(unlabelled, np.int32(0), read_labels(columns, layout, data, screen))
         for name in filter(None, [data.prediction]):
-            screen.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
+            is_blank = missing(columns[name]) & (True if abstained is None else ~abstained)
+            screen.reject(is_blank, name, lambda _: "the value is null or NaN.")
     weights = _read_weights(columns, data, screen)
     if data.by:
         models = group([encode(columns[name]) for name in data.by])
@@ -108,7 +126,7 @@ def read_keys(
         units = _read_ids(columns, data.id, screen)
     else:
         units = units_by_position(models) if models.size > 1 else rows
-    return Keys(rows, labels, models.codes, units, weights), models
+    return Keys(rows, labels, models.codes, units, weights, abstained=abstained), models
 
 
 def _read_weights(

@@ -21,6 +21,8 @@ _NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?\s*")
 
 def label_columns(layout: Layout, data: Data) -> dict[str, str]:
     """The columns that the labels come from, by the settings that name them."""
+    if layout.content == "nothing":
+        return {}
     if layout.role != "confidence":
         return {"data.label": data.label}
     if data.prediction:
@@ -32,7 +34,8 @@ def read_labels(
     columns: Mapping[str, pa.ChunkedArray], layout: Layout, data: Data, screen: Screen
 ) -> Codes:
     """One label a row. Whether it is below the number of classes is checked beside the logits."""
-    name = next(iter(label_columns(layout, data).values()))
+    if not (name := next(iter(label_columns(layout, data).values()), None)):
+        return np.zeros(screen.source.rows, np.int32)
     column = columns[name]
     screen.reject(_nulls(column), name, lambda _: "the label is null.")
     if layout.role == "confidence" and data.prediction:
@@ -44,14 +47,45 @@ def read_labels(
     if named and (data.classes or _are_named(column, name, named, screen)):
         return _by_name(column, name, named, screen)
 
-    numbers = _numbers(column, name, layout, screen)
     if layout.role == "confidence":
-        bad, demand = (numbers != 0) & (numbers != 1), "true, false, 0 or 1"
-    else:
-        bad, demand = ~(np.abs(numbers.astype(np.float64)) < 2**31), "a class's number"
-        bad |= numbers != np.floor(numbers) if numbers.dtype.kind == "f" else False
-    screen.reject(bad, name, lambda row: f"the label {column[row].as_py()!r} is not {demand}.")
+        return _successes(column, name, data.pass_mark, screen).astype(np.int32)
+    numbers = _numbers(column)
+    if not (types.is_number(column.type) or pa.types.is_boolean(column.type)):
+        _refuse_words(np.isnan(numbers), column, name, screen)
+    bad = ~(np.abs(numbers.astype(np.float64)) < 2**31)
+    bad |= numbers != np.floor(numbers) if numbers.dtype.kind == "f" else False
+    screen.reject(
+        bad, name, lambda row: f"the label {column[row].as_py()!r} is not a class's number."
+    )
     return np.where(bad, 0, numbers).astype(np.int32)
+
+
+def _successes(column: pa.ChunkedArray, name: str, mark: float | None, screen: Screen) -> Mask:
+    numbers = _numbers(column)
+
+    def complaint(row: int) -> str:
+        is_reward = np.isfinite(numbers[row])
+        way_out = " To count a reward from some level as a success, set data.pass_mark=1 or less."
+        demand = "true, false, 0 or 1" if mark is None else "a number"
+        return f"the label {column[row].as_py()!r} is not {demand}.{way_out * bool(is_reward)}"
+
+    if mark is None:
+        screen.reject((numbers != 0) & (numbers != 1), name, complaint)
+        return np.asarray(numbers == 1)
+    screen.reject(~np.isfinite(numbers), name, complaint)
+    is_narrow = pa.types.is_floating(column.type)  # float32's 0.7 meets a mark of 0.7
+    return np.asarray(numbers >= (column.type.to_pandas_dtype()(mark) if is_narrow else mark))
+
+
+def read_flags(column: pa.ChunkedArray, name: str, screen: Screen) -> Mask:
+    numbers = _numbers(column)
+    screen.reject(_nulls(column), name, lambda _: "the value is null.")
+    screen.reject(
+        (numbers != 0) & (numbers != 1),
+        name,
+        lambda row: f"{column[row].as_py()!r} is not true, false, 0 or 1.",
+    )
+    return np.asarray(numbers == 1)
 
 
 def equals(column: pa.ChunkedArray, value: object) -> Mask:
@@ -127,9 +161,8 @@ def _by_name(column: pa.ChunkedArray, name: str, classes: list[str], screen: Scr
     return labels
 
 
-def _numbers(
-    column: pa.ChunkedArray, name: str, layout: Layout, screen: Screen
-) -> npt.NDArray[np.integer | np.floating]:
+def _numbers(column: pa.ChunkedArray) -> npt.NDArray[np.integer | np.floating]:
+    """NaN for a word that is no number and no truth."""
     if pa.types.is_integer(column.type):
         return np.asarray(column.fill_null(0).to_numpy())
     if types.is_number(column.type) or pa.types.is_boolean(column.type):
@@ -137,10 +170,13 @@ def _numbers(
     coded = encode(column)
     words = [word or "" for word in texts(coded.values).to_pylist()]
     read = [float(w) if _NUMBER.fullmatch(w) else _TRUTHS.get(w.lower(), np.nan) for w in words]
-    numbers: npt.NDArray[np.float64] = np.array(read).take(coded.codes)
-    unread = np.isnan(numbers) & screen.kept
-    # A few stray words are bad rows. Labels that are mostly words need data.classes.
-    if layout.role != "confidence" and 2 * unread.sum() > screen.kept.sum():
+    return np.asarray(np.array(read).take(coded.codes))
+
+
+def _refuse_words(is_word: Mask, column: pa.ChunkedArray, name: str, screen: Screen) -> None:
+    """A few stray words are bad rows. Labels that are mostly words need data.classes."""
+    unread = is_word & screen.kept
+    if 2 * unread.sum() > screen.kept.sum():
         row = int(unread.argmax())
         raise bad_row(
             screen.source,
@@ -149,7 +185,6 @@ def _numbers(
             f"the label {column[row].as_py()!r} is not a number. List the label of each class, "
             "in the order of the predictions, as in 'data.classes=[cat,dog]'.",
         )
-    return numbers
 
 
 def _agreement(

@@ -7,7 +7,7 @@ from typing import Literal
 import pyarrow as pa
 
 from calsweep import limits
-from calsweep.config.schema import Config
+from calsweep.config.schema import Config, Content
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.read import class_columns, types
 from calsweep.read.coded import text_of
@@ -24,11 +24,25 @@ class Layout:
     classes: int | None  # None where rows may differ in length
     positive: bool  # c is P(class 1), not the top class's probability
     class_names: list[str] | None  # the labels that the columns are named after, if any
+    content: Content = "confidence"
+
+    @classmethod
+    def without_predictions(cls, content: Content) -> "Layout":
+        """Scored as a confidence that never varies, of which no figure is reported."""
+        return cls("confidence", [], False, 2, True, None, content)
+
+    @property
+    def has_confidence(self) -> bool:
+        return self.content == "confidence"
+
+    @property
+    def chosen(self) -> Role | None:
+        return self.role if self.has_confidence else None
 
     @property
     def kind(self) -> str:
         is_binary = not self.is_vector and self.role != "confidence"
-        return f"binary_{self.role}" if is_binary else self.role
+        return f"binary_{self.role}" if is_binary else self.chosen or self.content
 
     @property
     def target(self) -> str:
@@ -45,8 +59,19 @@ def require_column(source: Source, column: str, key: str) -> pa.DataType:
     return source.type_of(column)
 
 
+def optional_column(source: Source, config: Config, key: str) -> str | None:
+    """The column that data.<key> names. By default it has the key's name, and may be absent."""
+    if f"data.{key}" not in config.changed:
+        return key if key in source.names else None
+    if (column := getattr(config.data, key)) is not None:
+        require_column(source, column, f"data.{key}")
+    return None if column is None else str(column)
+
+
 def find_layout(source: Source, config: Config) -> Layout:
-    role, columns = _choose_predictions(source, config)
+    if (found := _choose_predictions(source, config)) is None:
+        return Layout.without_predictions(_content_without_predictions(source, config))
+    role, columns = found
     class_names = class_columns.class_names(columns)
     wanted = [text_of(label) for label in config.data.classes or []]
     if class_names and sorted(wanted) == sorted(class_names):
@@ -55,7 +80,9 @@ def find_layout(source: Source, config: Config) -> Layout:
     kinds = [require_column(source, column, f"data.{role}") for column in columns]
     takes_vector = len(columns) == 1 and role != "confidence"
     for column, kind in zip(columns, kinds, strict=True):
-        if not types.is_number(kind.value_type if takes_vector and types.is_vector(kind) else kind):
+        element = kind.value_type if takes_vector and types.is_vector(kind) else kind
+        is_blank = role == "confidence" and kind == pa.null()  # as when every row abstains
+        if not (types.is_number(element) or is_blank):
             raise InputError(
                 f"{source.name}: column {column!r} is {kind}, but data.{role} needs a number"
                 f"{' or a flat list of numbers' if takes_vector else ''} in each row. Convert it, "
@@ -94,7 +121,13 @@ def check_classes(classes: int, layout: Layout, source: Source, config: Config) 
         )
 
 
-def _choose_predictions(source: Source, config: Config) -> tuple[Role, list[str]]:
+def _content_without_predictions(source: Source, config: Config) -> Content:
+    data = config.data
+    is_named = data.correct in source.names or data.prediction or "data.correct" in config.changed
+    return "outcome" if is_named or config.needs == "outcome" else "nothing"
+
+
+def _choose_predictions(source: Source, config: Config) -> tuple[Role, list[str]] | None:
     data = config.data
     named: dict[Role, list[str] | None] = {
         "logits": data.logits,
@@ -118,6 +151,8 @@ def _choose_predictions(source: Source, config: Config) -> tuple[Role, list[str]
             f"{source.name}: there is more than one prediction column. Choose with only one of "
             f"{choices}."
         )
+    if config.needs != "confidence" and not (data.scale or data.normalize or data.classes):
+        return None
     numbered = [found[1] for name in source.names if (found := re.fullmatch(r"(.*\D)\d+", name))]
     example = f", as in 'data.logits={numbered[0]}*'" if len(numbered) > 1 else ""
     raise InputError(
@@ -133,6 +168,7 @@ def _check_settings(layout: Layout, source: Source, config: Config) -> None:
         "data.normalize": data.normalize and layout.kind != "probs",
         "data.scale": data.scale and layout.kind not in ("confidence", "binary_probs"),
         "data.prediction": data.prediction and not is_confidence,
+        "data.pass_mark": data.pass_mark is not None and (data.prediction or not is_confidence),
         "data.classes": data.classes and is_confidence,
         "data.target=positive": data.target == "positive" and is_confidence,
     }

@@ -20,7 +20,7 @@ from calsweep.read.forms import form_of
 from calsweep.read.keys import Keys
 from calsweep.read.layout import Layout, check_classes
 from calsweep.read.screen import Mask
-from calsweep.read.source import Block, Source
+from calsweep.read.source import Block, Piece, Source
 from calsweep.read.stream import Stream
 
 Result = TypeVar("Result")
@@ -39,11 +39,12 @@ class Predictions:
     ) -> None:
         self.source, self.layout, self.device = source, layout, device
         self.form = form_of(layout, config.data)
-        self.stored_dtype = source.dtype_of(layout.columns)
+        self.stored_dtype = source.dtype_of(layout.columns) if layout.columns else torch.float64
         self._lengths: dict[str, set[int]] = {}  # of the longest and shortest rows, by file
         self._config = config
         feed = Feed(device, source.resident)
-        self.stream = Stream(source.pieces(layout.columns, feed.block_bytes), feed, cache_bytes)
+        pieces = source.pieces(layout.columns, feed.block_bytes) if layout.columns else None
+        self.stream = Stream(pieces or [_even_odds(source.rows)], feed, cache_bytes)
         if layout.classes is None:
             self._check_mean_length()
 
@@ -91,7 +92,8 @@ class Predictions:
         return [result for some in results for result in some], dropped
 
     def check_classes(self) -> None:
-        check_classes(self.classes, self.layout, self.source, self._config)
+        if self.layout.columns:
+            check_classes(self.classes, self.layout, self.source, self._config)
 
     def _check_mean_length(self) -> None:
         """Lists of one are a common slip, which would otherwise be reported as a bad label."""
@@ -148,6 +150,12 @@ class Predictions:
             faults.refuse_labels_from_one(at.start + row)
         if not drops:
             raise faults.describe(at.start + rows[0], block.values[rows[0]], int(classes[rows[0]]))
+
+
+def _even_odds(rows: int) -> Piece:
+    """In the place of predictions, for a log that has none."""
+    block = Block(0, torch.full((rows,), 0.5, dtype=torch.float64), None)
+    return Piece(0, rows, block.values.nbytes, lambda: iter([block]))
 
 
 def _row_lengths(block: Block) -> npt.NDArray[np.int32]:

@@ -1,14 +1,24 @@
 """Questions that go beyond single metrics. Each study is one module, and one line of this table."""
 
+from calsweep.studies.abstention import Abstention
 from calsweep.studies.drift import Drift
 from calsweep.studies.judges import Judges
+from calsweep.studies.repeats import Repeats
 from calsweep.studies.robustness import Robustness
+from calsweep.studies.routing import Routing
+from calsweep.studies.severity import Severity
 from calsweep.studies.study import Study
 from calsweep.studies.tail import Tail
+from calsweep.studies.verification import Verification
 
 STUDIES: dict[str, type[Study]] = {
     "tail": Tail,
     "drift": Drift,
     "robustness": Robustness,
-    "judges": Judges,
+    "repeats": Repeats,
+    "severity": Severity,
+    "abstention": Abstention,
+    "routing": Routing,
+    "verification": Verification,
+    "judges": Judges,  # last, as they are screened on all that the others have found
 }

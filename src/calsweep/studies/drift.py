@@ -10,7 +10,7 @@ import pyarrow as pa
 from scipy import special
 
 from calsweep.config.schema import Config
-from calsweep.errors import InputError, counted
+from calsweep.errors import InputError, counted, require
 from calsweep.findings import Findings
 from calsweep.gate.rules import Rule
 from calsweep.metrics import by_cell
@@ -18,7 +18,7 @@ from calsweep.metrics.estimate import Draws, Figure, Reading, Readings, tail
 from calsweep.read import types
 from calsweep.score import Calibrator
 from calsweep.slices import Slice
-from calsweep.studies.study import Context, Study, as_numbers, require, setting
+from calsweep.studies.study import Column, Context, Study, as_numbers, setting
 from calsweep.tally import Tallier
 from calsweep.tally.cells import Cells
 
@@ -33,10 +33,12 @@ class Drift(Study):
     class Settings:
         turns: int = setting(3, "more rises of the gap in a row than this raise the flag")
 
-    columns: ClassVar = {"turn": "a number that orders the rows of a conversation"}
+    columns: ClassVar = {"turn": Column("turn", "a number that orders a conversation's rows")}
+    required = ("turn",)
     unit = "conversation"
     metrics = "turn_gap", "drift_slope", "drift_acceleration", "drift_streak"
-    headline = "drift_slope"
+    compared: ClassVar = dict.fromkeys(("turn_gap", "drift_slope", "drift_acceleration"))
+    highlights = ("drift_slope",)
 
     @classmethod
     def prepare(cls, config: Config) -> None:

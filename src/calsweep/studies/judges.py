@@ -4,24 +4,21 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
 import polars as pl
-import torch
 
 from calsweep.bootstrap import Sample
 from calsweep.config.schema import Config
-from calsweep.errors import InputError, listing
+from calsweep.errors import InputError, listing, require
 from calsweep.findings import Findings
 from calsweep.gate.rules import Rule, rules_of
-from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import Figure, Reading, Readings
-from calsweep.read.coded import Coded, group
+from calsweep.metrics.ratios import mean_of
 from calsweep.score import NONE, Calibrator
 from calsweep.slices import Slice, joined
 from calsweep.studies.ballots import read_ballots
-from calsweep.studies.study import Context, Study, require, setting
+from calsweep.studies.panels import AGENT, panels_of
+from calsweep.studies.study import Context, Study, setting
 from calsweep.tally import Tallier
-from calsweep.tally.cells import Cells
 
 _SUREST = 1 - 1e-6  # so that judges who are certain can still be outvoted
 _TIE = 1e-9
@@ -32,10 +29,11 @@ class Judges(Study):
     class Settings:
         calibrator: str = setting("temperature", "whose log-odds weigh the votes")
 
-    columns: ClassVar = {"agent": "the judge of each row"}
+    columns: ClassVar = {"agent": AGENT}
+    required = ("agent",)
     unit = "item"
-    metrics = "panel_accuracy", "panel_gap", "panel_brier"
-    headline = "panel_accuracy"
+    metrics = joint = "panel_accuracy", "panel_gap", "panel_brier"
+    highlights = ("panel_accuracy", "unscreened_accuracy")
 
     @classmethod
     def prepare(cls, config: Config) -> None:
@@ -57,13 +55,13 @@ class Judges(Study):
             )
 
     def conclude(self, tallier: Tallier, findings: Findings) -> None:
-        findings.gate.settle(later=self.metrics)
+        findings.gate.settle()
         left_out, calibrator = findings.gate.excuse(), self.config.of_study("judges").calibrator
         ballots, answers, classes = read_ballots(
             self.dataset, self.fits, calibrator, self.config, self.monitor
         )
         names = list(map(joined, self.rows.models.names()))
-        for judges, panel in self._panels(findings):
+        for judges, panel in panels_of(self.rows.models, self.config, findings.tables):
             own = ballots.filter(pl.col("judge").is_in(judges))
             passing = [judge for judge in judges if judge not in left_out]
             verdict = "pass" if passing else "fail"
@@ -91,20 +89,6 @@ class Judges(Study):
                 confidence=items["confidence"].to_numpy(),
                 reference=words.gather(items["reference"]).to_numpy(),
             )
-
-    def _panels(self, findings: Findings) -> list[tuple[list[int], int]]:
-        """Judges sit together if they share the other columns of data.by. Each panel gets the
-        number of a further model, whose judge is null."""
-        models, agent = self.rows.models, self.config.study_columns["data.agent"]
-        places = np.arange(models.size, dtype=np.int32)
-        others = [
-            Coded(encoded.indices.to_numpy(), encoded.dictionary)
-            for name, values in zip(self.config.data.by, models.values, strict=True)
-            if name != agent and (encoded := values.dictionary_encode("encode"))
-        ]
-        codes = group(others).codes if others else places * 0
-        sitting = (places[codes == code].tolist() for code in np.unique(codes))
-        return [(judges, findings.tables.add_model(judges[0], without=agent)) for judges in sitting]
 
 
 def _vote(ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int) -> pl.DataFrame:
@@ -157,7 +141,5 @@ def _scores(prefix: str, items: pl.DataFrame, tallier: Tallier) -> Readings:
     units, weights = (known[name].to_numpy(writable=True) for name in ("unit", "weight"))
     sample, found = Sample(tallier.bootstrap, units, weights), {}
     for name, (values, bounds) in figures.items():
-        column = values.cast(pl.Float64).to_torch().to(tallier.bootstrap.device)
-        cells = Cells(sample, torch.zeros_like(column), 1, column)
-        found[Figure(f"{prefix}_{name}")] = by_cell.means(cells, bounds)[0]
+        found[Figure(f"{prefix}_{name}")] = mean_of(sample, values, bounds)
     return found

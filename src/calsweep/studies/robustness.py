@@ -7,36 +7,34 @@ from typing import Any, ClassVar
 import numpy as np
 
 from calsweep.config.schema import Config
-from calsweep.errors import InputError, listing, suggestion
+from calsweep.errors import require
 from calsweep.metrics import by_cell
-from calsweep.metrics.estimate import Draws, Figure, Reading, Readings
+from calsweep.metrics.estimate import Figure, Reading, Readings
 from calsweep.metrics.means import ACCURACY
-from calsweep.read import types
-from calsweep.read.coded import text_of, texts
+from calsweep.read.coded import text_of
 from calsweep.score import Calibrator
 from calsweep.slices import Slice, each_slice, joined
-from calsweep.studies.study import Context, Study, as_numbers, require, setting
+from calsweep.studies.conditions import CONDITION, find_conditions, kept_share
+from calsweep.studies.study import Context, Study, setting
 from calsweep.tally import Tallier
 from calsweep.tally.cells import Cells
-
-_LEAST_ACCURACY = 1e-12
 
 
 class Robustness(Study):
     @dataclass
     class Settings:
         baseline: Any = setting(
-            None, "the condition that the others are held against; null is the first in order"
+            None, "the condition that the others are held against; null is `baseline`, or the first"
         )
         order: Any = setting(
             "auto", "conditions from mild to severe; auto orders numbers, and null nothing"
         )
 
-    columns: ClassVar = {
-        "condition": "what was done to the input, such as a level of noise or a prompt"
-    }
+    columns: ClassVar = {"condition": CONDITION}
+    required = ("condition",)
+    needs = "outcome"
     metrics = "robustness", "accuracy_slope", "confidence_slope", "gap_slope"
-    headline = "robustness"
+    highlights = "accuracy_slope", "gap_slope"
 
     @classmethod
     def prepare(cls, config: Config) -> None:
@@ -49,32 +47,9 @@ class Robustness(Study):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        settings: Robustness.Settings = self.config.of_study("robustness")
         self._column, keys = self.config.study_columns["data.condition"], self.rows.keys
-        codes, values = keys.slices[self._column]
-        self._names, present = texts(values).to_pylist(), np.unique(codes).tolist()
-        self._present = [self._names[code] for code in present]
-
-        words, places = [(name or "").lower() for name in self._names], None
-        wanted = None if settings.baseline is None else text_of(settings.baseline)
-        if isinstance(settings.order, list):
-            order = [text_of(each).lower() for each in settings.order]
-            if unplaced := [self._names[code] for code in present if words[code] not in order]:
-                raise self._refusal(f"robustness.order lacks {listing(unplaced)}.")
-            places = [float(order.index(word) if word in order else -1) for word in words]
-            wanted = wanted or order[0]
-        elif settings.order == "auto" and types.is_number(values.type):
-            places = as_numbers(values)
-            wanted = wanted or self._names[int(np.nanargmin(places))]
+        codes, baseline, places = find_conditions(self.rows, self.config)
         self._levels = None if places is None else self.in_order("condition", places)
-
-        if wanted is None:
-            raise self._refusal("set robustness.baseline to the condition to compare with.")
-        if not (alike := [code for code in present if words[code] == wanted.lower()]):
-            hint = suggestion(wanted, self._present) or " Set robustness.baseline."
-            raise self._refusal(f"no evaluated row has the baseline condition, {wanted}.{hint}")
-        baseline = max(alike, key=lambda code: self._names[code] == wanted)
-
         self._slicings = {joined(each): each for each in self.config.slices if self._column in each}
         slices = each_slice(keys, self.rows.models.size, list(self._slicings.values()))
         self._baselines = {
@@ -86,10 +61,6 @@ class Robustness(Study):
             self.monitor.warn(
                 f"No rows{self.rows.models.describe(model)} have the baseline condition."
             )
-
-    def _refusal(self, fault: str) -> InputError:
-        where = f"{self.rows.source}, column {self._column!r}"
-        return InputError(f"{where}: {fault} Its values are {listing(self._present)}.")
 
     def _siblings(self, each: Slice) -> tuple[Any, ...]:
         """The same for slices that differ only in their condition."""
@@ -117,6 +88,7 @@ class Robustness(Study):
                 Cells(sample, codes, len(levels), values), levels, 1
             )
             for name, values in moving.items()
+            if name == "accuracy" or self.rows.layout.has_confidence
         }
 
     def _kept(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Reading:
@@ -124,13 +96,6 @@ class Robustness(Study):
         if (baseline := self._baselines.get(self._siblings(each))) is None:
             return Reading(math.nan)
         theirs, ours = (ACCURACY.read(tallier.means(one, calibrator)) for one in (baseline, each))
-        if not theirs.value:
-            return Reading(math.nan)
-        if baseline.name == each.name:
+        if theirs.value and baseline.name == each.name:
             return Reading(1, is_trivial=True)
-        draws = None
-        if ours.draws is not None and theirs.draws is not None:
-            plain, low, high = theirs.draws
-            pairs = zip(ours.draws, (plain, high, low), strict=True)
-            draws = Draws(*(np.minimum(a / b.clip(min=_LEAST_ACCURACY), 1) for a, b in pairs))
-        return Reading(min(ours.value / theirs.value, 1), draws, (0, 1))
+        return kept_share(ours, theirs)

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,17 +14,21 @@ import torch
 from torch import Tensor
 
 from calsweep import limits
-from calsweep.config.schema import Config
+from calsweep.bootstrap import Floats
+from calsweep.config.schema import Bootstrap, Config, Content
 from calsweep.errors import InputError
 from calsweep.findings import Findings
 from calsweep.fit.calibrators import Calibrators
 from calsweep.gate.rules import Rule
-from calsweep.metrics.estimate import Readings
+from calsweep.metrics.estimate import Better, Readings
 from calsweep.monitor import Monitor
+from calsweep.read import types
 from calsweep.read.coded import texts
 from calsweep.read.dataset import Dataset
+from calsweep.read.keys import Keys
+from calsweep.read.layout import require_column
 from calsweep.score import Calibrator, Rows
-from calsweep.slices import Slice, joined
+from calsweep.slices import Slice, each_slice, joined
 from calsweep.tally import Tallier
 
 
@@ -34,12 +39,20 @@ def setting(default: Any, meaning: str) -> Any:
     )
 
 
+class Column(NamedTuple):
+    """A key under `data`. `auto` is the column of the key's name, if the source has it."""
+
+    default: str | list[str]
+    meaning: str
+
+
 class Context(NamedTuple):
     dataset: Dataset
     fits: Calibrators | None
     rows: Rows
     config: Config
     monitor: Monitor
+    slices: int  # how many there are
 
 
 class Study:
@@ -47,13 +60,20 @@ class Study:
     class Settings:
         pass
 
-    columns: ClassVar[dict[str, str]] = {}  # the keys under `data` that it reads, and their meaning
+    columns: ClassVar[dict[str, Column]] = {}  # the keys under `data` that it brings
+    required: ClassVar[tuple[str, ...]] = ()  # the keys whose columns are read with the slices'
+    optional: ClassVar[tuple[str, ...]] = ()  # the same, if the source has them
+    needs: ClassVar[Content] = "confidence"
     unit: ClassVar[str | None] = None  # what data.id must name, if it is needed
     metrics: ClassVar[tuple[str, ...]] = ()  # those that can be gated
-    headline: ClassVar[str | None] = None  # what the terminal shows of it for several models
+    joint: ClassVar[tuple[str, ...]] = ()  # those of them that belong to no single model
+    compared: ClassVar[dict[str, Better]] = {}  # those that `read` gives and models are paired on
+    highlights: ClassVar[tuple[str, ...]] = ()  # what the terminal shows for several models
+    replaces: tuple[str, ...] = ()  # the usual metrics that it gives itself
 
     def __init__(self, context: Context) -> None:
-        self.dataset, self.fits, self.rows, self.config, self.monitor = context
+        self.dataset, self.fits, self.rows, self.config, self.monitor, _ = context
+        self.source = self.dataset.to_evaluate.predictions.source
 
     @classmethod
     def prepare(cls, config: Config) -> None:
@@ -72,9 +92,42 @@ class Study:
     def conclude(self, tallier: Tallier, findings: Findings) -> None:
         """After the last slice."""
 
+    def report(
+        self,
+        findings: Findings,
+        tallier: Tallier,
+        keys: Keys,
+        read: Callable[[Tallier, Slice, Calibrator], Readings],
+        only: Calibrator | None = None,
+    ) -> None:
+        """Figures for the slices of more rows than were scored, under each calibrator.
+
+        Those that are given under `only` one bind the gate whichever it has chosen.
+        """
+
+        def reread(each: Slice, calibrator: Calibrator, _: str, settings: Bootstrap) -> Readings:
+            return read(tallier.under(settings), each, calibrator)
+
+        for each in each_slice(keys, self.rows.models.size, self.config.slices):
+            sample = each.sample(keys, tallier.bootstrap)
+            for calibrator in [only] if only else self.rows.calibrators_of(each.model):
+                again = functools.partial(reread, each, calibrator)
+                found = read(tallier, each, calibrator)
+                findings.add(each, calibrator, found, sample, again, always_binds=bool(only))
+
+    def numbers(self, key: str, column: str) -> Floats:
+        """A column for every row of the source, with NaN for null."""
+        kind = require_column(self.source, column, key)
+        if not (types.is_number(kind) or kind in (pa.bool_(), pa.null())):
+            raise InputError(
+                f"{self.source.name}: column {column!r} is {kind}, but {key} needs a number in "
+                "each row. Convert it, or name another column."
+            )
+        return np.asarray(self.source.read([column])[column].cast(pa.float64(), safe=False))
+
     def ids(self, rows: npt.NDArray[np.int32]) -> npt.NDArray[np.object_]:
         """The data.id of these rows of the source, as text."""
-        columns = self.dataset.to_evaluate.predictions.source.read(self.config.data.id or [])
+        columns = self.source.read(self.config.data.id or [])
         parts = [texts(each.take(rows).combine_chunks()).to_pylist() for each in columns.values()]
         return np.array([joined(names) for names in zip(*parts, strict=True)], object)
 
@@ -98,8 +151,3 @@ class Study:
 def as_numbers(values: pa.Array) -> list[float]:
     """As they are printed, so that float32 0.3 is 0.3."""
     return list(texts(values).cast(pa.float64()).to_numpy(zero_copy_only=False))
-
-
-def require(holds: bool, key: str, demand: str) -> None:
-    if not holds:
-        raise InputError(f"{key} must {demand}.")

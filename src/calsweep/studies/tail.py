@@ -5,22 +5,19 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
+from calsweep.binning import first_to_reach
 from calsweep.config.schema import Config
+from calsweep.errors import require
 from calsweep.findings import Findings
-from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
 from calsweep.metrics.estimate import Draws, Figure, Reading, Readings
+from calsweep.metrics.ratios import mean_of
 from calsweep.score import Calibrator
 from calsweep.slices import Slice
-from calsweep.studies.study import Context, Study, require, setting
+from calsweep.studies.study import Context, Study, setting
 from calsweep.tally import Tallier
-from calsweep.tally.cells import Cells
 from calsweep.tally.levels import Levels
-
-_MASS_SLACK = 1e-12
-_STEPS = 10_000  # a threshold with four decimals is met by what was stored as that number
 
 
 class Tail(Study):
@@ -41,7 +38,6 @@ class Tail(Study):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._settings: Tail.Settings = self.config.of_study("tail")
-        self._stored_steps = self.rows.stored_edges(_STEPS).min(dim=0).values.tolist()
         self._worst: dict[tuple[int, Calibrator], dict[Figure, _Worst]] = collections.defaultdict(
             lambda: collections.defaultdict(_Worst)
         )
@@ -50,30 +46,23 @@ class Tail(Study):
         levels, found = tallier.selection(each, calibrator), {}
         confidence, correct = levels.columns
         for threshold in self._settings.thresholds:
-            is_confident = confidence >= self._least_that_meets(threshold, calibrator)
-            rates = by_cell.means(Cells(levels.sample, is_confident, 2, ~correct), (0, 1))
+            is_confident = confidence >= self.rows.least_that_meets(threshold, calibrator)
             figure = Figure("confident_error_rate", param=threshold)
-            found[figure] = rates.get(1, Reading(math.nan, rows=0))
+            found[figure] = mean_of(levels.sample, ~correct, among=is_confident)
 
         ascending, _, weight = levels.ranked
         from_the_top = weight[::-1].cumsum(dtype=np.longdouble)
         for share in self._settings.shares:
-            last = from_the_top.searchsorted(from_the_top[-1] * share * (1 - _MASS_SLACK))
-            chosen = confidence >= ascending[-1 - last]
+            last = first_to_reach(from_the_top, from_the_top[-1] * share)
+            chosen = confidence >= float(ascending[-1 - last])
             sample = tallier.new_sample(each.part(chosen.cpu().numpy()))
             tail = Levels(sample, confidence[chosen], correct[chosen])
             residual = tail.columns[0] - tail.columns[1].double()
-            gaps = by_cell.means(Cells(sample, torch.zeros_like(residual), 1, residual), (-1, 1))
-            found[Figure("tail_gap", param=share)] = gaps[0]
+            found[Figure("tail_gap", param=share)] = mean_of(sample, residual, (-1, 1))
             for bins in tallier.bins(tail, calibrator):
                 figure = Figure("tail_ece", bins.binning.scheme, bins.binning.bins, share)
                 found[figure] = ECE.read(bins)._replace(rows=sample.rows)
         return found
-
-    def _least_that_meets(self, threshold: float, calibrator: Calibrator) -> float:
-        step = round(threshold * _STEPS)
-        is_stored = calibrator.is_identity and step / _STEPS == threshold and step < _STEPS
-        return min(threshold, self._stored_steps[step - 1]) if is_stored else threshold
 
     def note(self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: Readings) -> None:
         sample = tallier.sample(each)

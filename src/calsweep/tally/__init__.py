@@ -18,7 +18,7 @@ from calsweep.tally.levels import Levels
 from calsweep.tally.means import Means
 from calsweep.tally.ranks import Ranking, Selection, on_one_scale, with_mirrors_tied
 
-__all__ = ["Bins", "ClassBins", "Labels", "Levels", "Means", "Selection", "Tallier"]
+__all__ = ["Bins", "ClassBins", "Labels", "Levels", "Means", "Selection", "Tallier", "of_answer"]
 
 
 class Tallier:
@@ -30,6 +30,10 @@ class Tallier:
         }
         self._last: tuple[Slice, Frequencies] | None = None
         self._taken: tuple[Slice, Calibrator, Scored] | None = None
+
+    def under(self, settings: schema.Bootstrap) -> "Tallier":
+        ours = self.bootstrap
+        return Tallier(self.rows, self._settings, Bootstrap(settings, ours.clustered, ours.device))
 
     def sample(self, each: Slice) -> Sample:
         return self._frequencies(each).sample
@@ -58,12 +62,12 @@ class Tallier:
             yield from (ClassBins(sample, rows.by_class[calibrator], each, one) for one in widths)
         yield levels
         if Ranking in kinds:
-            yield Ranking(self._ranked(levels, each, calibrator, of_top_class=False))
+            yield Ranking(self.ranked(levels, each, calibrator, of_top_class=False))
         if Selection in kinds:
             levels = (
                 self.selection(each, calibrator) if rows.layout.target == "positive" else levels
             )
-            yield Selection(self._ranked(levels, each, calibrator, of_top_class=True))
+            yield Selection(self.ranked(levels, each, calibrator, of_top_class=True))
         yield Labels(means, self._frequencies(each))
 
     def scored(self, each: Slice, calibrator: Calibrator) -> Scored:
@@ -79,17 +83,13 @@ class Tallier:
     def selection(self, each: Slice, calibrator: Calibrator) -> Levels:
         """The top class's probability, against being right."""
         confidence, _, correct, *_ = self.scored(each, calibrator)
-        if self.rows.layout.target == "positive":
-            confidence = _of_top_class(confidence)
-            is_stored = self.rows.layout.kind == "binary_probs" and calibrator.is_identity
-            confidence = with_mirrors_tied(confidence) if is_stored else confidence
-        return Levels(self.sample(each), confidence, correct)
+        return Levels(self.sample(each), of_answer(confidence, self.rows, calibrator), correct)
 
     def bins(self, levels: Levels, calibrator: Calibrator) -> Iterator[Bins]:
         masses = binning.equal_mass(self._settings, levels.columns[0], levels.sample.weights)
         return tally_bins(levels, self._widths[calibrator.is_identity] + masses)
 
-    def _ranked(
+    def ranked(
         self, levels: Levels, each: Slice, calibrator: Calibrator, of_top_class: bool
     ) -> Levels:
         layout, folds = self.rows.layout, self.rows.keys.fold
@@ -104,6 +104,14 @@ class Tallier:
         elif not is_mirrored:
             return levels
         return Levels(levels.sample, tidied(confidence), outcome)
+
+
+def of_answer(confidence: Tensor, rows: Rows, calibrator: Calibrator) -> Tensor:
+    """The top class's probability, whatever the target is."""
+    if rows.layout.target != "positive":
+        return confidence
+    is_stored = rows.layout.kind == "binary_probs" and calibrator.is_identity
+    return (with_mirrors_tied if is_stored else torch.as_tensor)(_of_top_class(confidence))
 
 
 def _of_top_class(of_class_one: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -27,15 +28,20 @@ class Cells:
 
     @functools.cached_property
     def unit_weight(self) -> Floats:
-        """As a sample's, for the part of each unit that is in the cell, from its buckets."""
         if self.sample.is_plain:
             return np.ones(len(self.filled))
-        squares = np.square(self._weights).sum(axis=-1) / self.weight
-        by_chance = self.weight / self.sample.bootstrap.buckets
-        return np.asarray(np.maximum(squares - by_chance, self.weight / self.rows))
+        return weight_of_a_unit(self._weights, self.rows, self.sample)
 
     @functools.cached_property
     def replicates(self) -> tuple[Floats, Floats]:
         """Of the weight and of the mean."""
         weight, total = self._sums.resample(slice(0, 3, 2))[:, self.filled].transpose(0, 2, 1)
         return weight, total / weight
+
+
+def weight_of_a_unit(by_bucket: Floats, rows: npt.ArrayLike, sample: Sample) -> Floats:
+    """As a sample's `unit_weight`, for the part of each unit that is among some of its rows."""
+    weight = by_bucket.sum(axis=-1)
+    squares = np.square(by_bucket).sum(axis=-1) / weight
+    by_chance = weight / sample.bootstrap.buckets
+    return np.asarray(np.maximum(squares - by_chance, weight / rows))

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from calsweep.binning import first_to_reach
 from calsweep.bootstrap import Floats, Sample
 from calsweep.read.coded import Codes, rows_by_code
 from calsweep.tally.levels import Levels
 
 _DECIMALS, _FLOAT32_ROUNDING = 4, 6e-8
-_MASS_SLACK = 1e-12  # a middle that falls between two rows must not be placed by rounding
 
 
 class Ranking(NamedTuple):
@@ -50,5 +50,5 @@ def on_one_scale(
         masses, ascending = np.bincount(level, weights[rows]), rows[np.argsort(scale[rows])]
         middles = masses.cumsum(dtype=np.longdouble) - masses / 2
         reached = weights[ascending].cumsum(dtype=np.longdouble)[:-1]
-        placed[rows] = scale[ascending[reached.searchsorted(middles * (1 - _MASS_SLACK))]][level]
+        placed[rows] = scale[ascending[first_to_reach(reached, middles)]][level]
     return torch.from_numpy(placed).to(calibrated.device)

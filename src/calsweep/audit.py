@@ -1,0 +1,74 @@
+"""`calsweep audit`: a sample to verify, drawn without a look at confidence."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.config.compose import compose
+from calsweep.errors import InputError, listing
+from calsweep.kernels.cpu.hashing import hash_pairs
+from calsweep.read import paths
+from calsweep.read.keys import read_columns
+from calsweep.read.labels import missing
+from calsweep.read.parquet import ParquetSource
+from calsweep.read.screen import Mask, bad_row
+from calsweep.read.units import units_by_id
+from calsweep.seeds import Purpose, seed_for
+from calsweep.storage.place import Place
+from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
+
+DEFAULT_SHARE, DEFAULT_MOST = 0.1, 2000
+
+
+class Audit(NamedTuple):
+    target: Place
+    rows: int
+    of_rows: int
+    propensity: float
+    warnings: list[str]
+
+
+def audit(
+    path: str, out: str, size: int | None, share: float | None, seed: int, overrides: Sequence[str]
+) -> Audit:
+    """A simple random sample of rows, or of the units of data.id."""
+    ((config, _),) = compose(overrides)
+    if others := sorted(config.given - {"data.id"}):
+        raise InputError(f"audit takes only the setting data.id, not {listing(others)}.")
+    if not ((size is None or size > 0) and (share is None or 0 < share <= 1) and 0 <= seed < 2**59):
+        raise InputError(
+            "--size must be above 0, --share above 0 and up to 1, and --seed 0 or more."
+        )
+    source = ParquetSource(paths.find_one("PATH", path, {}))
+    target, units = new_file(out, source.files), np.arange(source.rows)
+    if config.data.id:
+        columns = read_columns(source, {"data.id": config.data.id})
+        for name, column in columns.items():
+            for row in np.flatnonzero(missing(column))[:1].tolist():
+                raise bad_row(source, name, row, "the id is null or NaN. Mend the row.")
+        units = units_by_id(list(columns.values())).astype(np.int64)
+    lots = hash_pairs(np.full(source.rows, seed_for(Purpose.AUDIT, seed)), units)
+    distinct = np.unique(lots)
+    if size is None:
+        size = round(len(distinct) * (share or DEFAULT_SHARE))
+        size = max(1, size if share else min(size, DEFAULT_MOST))
+    size = min(size, len(distinct))
+    is_drawn, propensity = lots <= distinct[size - 1], size / len(distinct)
+    write_tables(target, _drawn(source, is_drawn, propensity))
+    return Audit(target, int(is_drawn.sum()), source.rows, propensity, source.warnings)
+
+
+def _drawn(source: ParquetSource, is_drawn: Mask, propensity: float) -> Iterator[pa.Table]:
+    names, start = list(source.names), 0
+    for added in "source_row", "propensity":
+        for place in [place for place, name in enumerate(names) if name == added]:
+            while names.count(names[place]) > 1 or names[place] == added:
+                names[place] = f"earlier_{names[place]}"
+    for table in source.tables(source.names, [], GROUP_BYTES):
+        rows = np.flatnonzero(is_drawn[start : start + len(table)])
+        added_columns = pa.array(rows + start), pa.array(np.full(len(rows), propensity))
+        columns = [*table.take(rows).columns, *added_columns]
+        yield pa.table(columns, names=[*names, "source_row", "propensity"])
+        start += len(table)

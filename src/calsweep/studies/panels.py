@@ -1,0 +1,24 @@
+"""Agents that answer the same items, such as judges or tools, as one further model."""
+
+import numpy as np
+
+from calsweep.config.schema import Config
+from calsweep.read.coded import Coded, Groups, group
+from calsweep.results.tables import JobTables
+from calsweep.studies.study import Column
+
+AGENT = Column("agent", "the judge or the tool that gave each row")
+
+
+def panels_of(models: Groups, config: Config, tables: JobTables) -> list[tuple[list[int], int]]:
+    """Agents sit together if they share the other columns of data.by. Each panel gets the number
+    of a further model, whose agent is null."""
+    agent, places = config.study_columns["data.agent"], np.arange(models.size, dtype=np.int32)
+    others = [
+        Coded(encoded.indices.to_numpy(), encoded.dictionary)
+        for name, values in zip(config.data.by, models.values, strict=True)
+        if name != agent and (encoded := values.dictionary_encode("encode"))
+    ]
+    codes = group(others).codes if others else places * 0
+    sitting = (places[codes == code].tolist() for code in np.unique(codes))
+    return [(members, tables.add_model(members[0], without=agent)) for members in sitting]

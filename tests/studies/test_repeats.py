@@ -1,0 +1,177 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import jensenshannon
+
+from calsweep import InputError
+from calsweep.kernels.cpu.trajectories import likeness
+from helpers import evaluate, row, value, warnings_of, width
+
+REPEATS = "studies=repeats", "data.id=task"
+
+
+def edit_distance(ours, theirs):
+    above = list(range(len(theirs) + 1))
+    for place, one in enumerate(ours, 1):
+        current = [place]
+        for at, other in enumerate(theirs):
+            current.append(min(above[at] + (one != other), above[at + 1] + 1, current[-1] + 1))
+        above = current
+    return above[-1]
+
+
+@pytest.mark.parametrize("longest", [1, 5, 63, 64, 65, 128, 200])
+@pytest.mark.parametrize("kinds", [2, 30])
+def test_likeness_is_the_textbooks(longest, kinds):
+    rng = np.random.default_rng(longest)
+    lengths = longest, longest, *rng.integers(1, longest + 1, 3)
+    runs = [rng.integers(kinds, size=length, dtype=np.int32) for length in lengths]
+    bounds = np.cumsum([0, *lengths])
+    found = likeness(np.concatenate(runs), bounds[:-1], bounds[1:], np.array([0, 2, 5]), kinds)
+    for task, own in enumerate([runs[:2], runs[2:]]):
+        pairs = list(itertools.combinations(own, 2))
+        counts = [[np.bincount(run, minlength=kinds) for run in pair] for pair in pairs]
+        divergence = np.mean([jensenshannon(*pair, base=2) ** 2 for pair in counts])
+        distance = np.mean([edit_distance(a, b) / max(len(a), len(b)) for a, b in pairs])
+        assert found[:, task] == pytest.approx([1 - divergence, 1 - distance])
+
+
+def test_unequal_runs_and_what_is_left_out():
+    results = evaluate(
+        *REPEATS,
+        "data.resources=[cost,errors]",
+        task=[*"aaaabbc"],
+        correct=[1, 1, 1, 0, 1, 1, 0],
+        actions=[["x", "y"], ["x"], [], ["z"], ["x"], None, ["x"]],
+        cost=[1.0, 3.0, None, None, 2.0, None, 5.0],
+        errors=[0, 0, 0, 0, 1, 1, 0],
+    )
+
+    def found(metric, **where):
+        return pytest.approx(value(results, metric, **where)), row(results, metric, **where)["n"]
+
+    assert found("pass_hat_k", param=1) == ((3 / 4 + 1 + 0) / 3, 7)
+    assert found("pass_hat_k", param=2) == ((3 / 6 + 1) / 2, 6)
+    assert found("pass_hat_k", param=4) == (0, 4)
+    assert found("pass_at_k", param=2) == (1, 6)
+    assert found("outcome_consistency") == ((0.25 + 1) / 2, 6)
+    assert found("trajectory_sequence") == (0.5, 2)
+    assert found("resource_consistency") == ((math.exp(-(2**0.5) / 2) + 1) / 2, 6)
+    assert set(results.metrics["calibrator"]) == {"none"}
+    assert results.bins.is_empty()
+    assert results.jobs["input_kind"].item() == "outcome"
+    assert "goes without 'predictability', 'robustness'" in warnings_of(results)
+
+
+def test_single_runs_have_no_consistency():
+    results = evaluate(*REPEATS, task=[1, 2], correct=[1, 0], actions=[["x"], ["y"]])
+    for metric in "outcome_consistency", "trajectory_sequence", "reliability":
+        assert [row(results, metric)[name] for name in ("value", "n")] == [None, 0]
+
+
+def test_the_whole_profile():
+    rng = np.random.default_rng(0)
+    task, condition = np.arange(1200) // 6, ["Baseline"] * 4 + ["fault", "prompt"]
+    correct = rng.random(1200) < np.tile([0.8] * 4 + [0.4, 0.95], 200)
+    confidence = rng.integers(5, 11, 1200) / 10
+    columns = {"correct": correct, "confidence": confidence, "cost": rng.random(1200)}
+    results = evaluate(
+        *REPEATS,
+        "data.resources=cost",
+        task=task,
+        condition=condition * 200,
+        actions=rng.integers(3, size=(1200, 4)).tolist(),
+        **columns,
+    )
+    usual = {name: column.reshape(200, 6)[:, :4] for name, column in columns.items()}
+    alone = evaluate(
+        "binning.bins=10",
+        "binning.closed=left",
+        "metrics=[ece,auroc,brier]",
+        **{name: column.ravel() for name, column in usual.items()},
+    )
+    spread = usual["confidence"].std(axis=1, ddof=1) / usual["confidence"].mean(axis=1)
+
+    def mean(*names):
+        return np.mean([value(results, name) for name in names])
+
+    trajectory = mean("trajectory_sequence", "trajectory_distribution")
+    expected = {
+        "confidence_consistency": np.exp(-spread).mean(),
+        "predictability": 1 - value(alone, "brier"),
+        "predictability_calibration": 1 - value(alone, "ece"),
+        "predictability_auroc": value(alone, "auroc"),
+        "robustness": (correct[4::6].mean() / usual["correct"].mean() + 1) / 2,
+        "consistency": (2 * mean("outcome_consistency", "resource_consistency") + trajectory) / 3,
+        "reliability": mean("consistency", "predictability", "robustness"),
+    }
+    assert {name: value(results, name) for name in expected} == pytest.approx(expected)
+    assert all(0 < width(results, name) < 0.2 for name in expected)
+    assert row(results, "pass_hat_k", param=4)["n"] == 800
+    assert "goes without" not in warnings_of(results)
+
+
+def test_intervals_resample_tasks():
+    correct = np.random.default_rng(0).random(300) < 0.5
+    few, many = (
+        evaluate(*REPEATS, task=np.arange(300).repeat(runs), correct=correct.repeat(runs))
+        for runs in (2, 20)
+    )
+    assert width(many, "pass_hat_k", param=2) == pytest.approx(width(few, "pass_hat_k", param=2))
+
+
+def test_models_slices_gates_and_comparisons():
+    rng = np.random.default_rng(0)
+    task = np.tile(np.arange(1600) // 4, 2)
+    steady = (rng.random(400) < 0.7).repeat(4)
+    results = evaluate(
+        *REPEATS,
+        "data.by=model",
+        "slices=part",
+        "compare.baseline=steady",
+        "gate.rules=[{metric:pass_hat_k,param:4,min:0.5}]",
+        task=task,
+        part=task % 2,
+        model=np.repeat(["steady", "erratic"], 1600),
+        correct=np.append(steady, rng.random(1600) < 0.7),
+    )
+    verdicts = results.gates.group_by("model").agg("verdict").rows()
+    assert dict(verdicts) == {"steady": ["pass"] * 3, "erratic": ["fail"] * 3}
+    fourth = results.comparisons.filter(metric="pass_hat_k", param=4)
+    assert fourth["verdict"].to_list() == ["worse"] * 3
+
+
+def test_a_pass_mark_reads_rewards():
+    rewards = np.array([0.7, 0.5, 1, 0], np.float32)
+    results = evaluate(*REPEATS, "data.pass_mark=0.7", task=[1, 1, 2, 2], correct=rewards)
+    assert value(results, "accuracy") == 0.5
+
+
+def test_a_finished_job_is_skipped(write, command):
+    path = write(task=[1, 1, 2, 2], correct=[1, 0, 1, 1])
+    outputs = [command("run", path, "-o", "out", *REPEATS)[1] for _ in range(2)]
+    assert "pass_hat_k at 2" in outputs[0]
+    assert "1 skipped" in outputs[1]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "columns", "words"),
+    [
+        ([], {"correct": [1, 0.5]}, "row 1 .* 0.5 is not true.* data.pass_mark"),
+        (["data.actions=actions"], {}, "no column 'actions'"),
+        ([], {"actions": ["a", "b"]}, "needs a list"),
+        (["data.resources=cost"], {"cost": [1, -2]}, "row 1 .* cannot use -2"),
+        (["data.resources=cost"], {"cost": ["a", "b"]}, "needs a number"),
+        (["metrics=[ece]"], {}, "ece, in `metrics`, needs a confidence"),
+        (["gate.epsilon=0.1"], {}, "ece, in `gate`, needs a confidence"),
+        (["calibrators=[platt]"], {}, "needs a confidence"),
+        (["studies=[repeats,tail]"], {}, "no column 'logits'"),
+        (["data.confidence=sure"], {}, "no column 'sure'"),
+        ([], {"condition": ["a", "b"]}, "robustness.baseline"),
+    ],
+)
+def test_refused(overrides, columns, words):
+    with pytest.raises(InputError, match=words):
+        evaluate(*REPEATS, *overrides, **{"task": [1, 1], "correct": [1, 0]} | columns)
