@@ -19,7 +19,7 @@ from calsweep.inputs import open_inputs
 from calsweep.jobs import job_id
 from calsweep.key_columns import key_type
 from calsweep.monitor import Monitor
-from calsweep.pipeline import forget_baseline, run_job
+from calsweep.pipeline import forget_inputs, run_job
 from calsweep.read.memory import MemorySource
 from calsweep.read.paths import Match
 from calsweep.results import schema
@@ -110,7 +110,7 @@ def evaluate(
     try:
         tables = run_job(open_inputs(source, {}, baseline, config), config, monitor)
     finally:
-        forget_baseline()
+        forget_inputs()
     names = dict(zip(schema.key_names(by), by, strict=True))
     keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
     _warn(monitor.warnings)

@@ -18,11 +18,12 @@ from calsweep.errors import InputError, counted, listing
 from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
 from calsweep.read import blocks, paths
 from calsweep.read.coded import Codes, encode, group
+from calsweep.read.files import FileSource
 from calsweep.read.forms import form_of
 from calsweep.read.layout import find_layout
-from calsweep.read.parquet import ParquetSource
 from calsweep.read.screen import bad_row
 from calsweep.read.source import Block
+from calsweep.read.wanted import Wanted
 from calsweep.results.folder import Folder
 from calsweep.results.stored_fit import StoredFit, find_fit
 from calsweep.storage.place import Place
@@ -46,9 +47,9 @@ def apply(
     overrides: Sequence[str],
 ) -> Applied:
     fit = find_fit(Folder(storage.locate(results)), calibrator, source)
-    rewriter = _Rewriter(
-        ParquetSource(paths.find_one("PATH", path, {})), fit, _config(fit, overrides)
-    )
+    config = _config(fit, overrides)
+    predictions = FileSource(paths.find_one("PATH", path, {}), Wanted.by(config, and_the_rest=True))
+    rewriter = _Rewriter(predictions, fit, config)
     target = new_file(out, rewriter.source.files)
     write_tables(target, rewriter.tables(), use_dictionary=rewriter.kept)
     return Applied(fit, target, rewriter.source.rows, rewriter.warnings(), rewriter.added)
@@ -70,7 +71,7 @@ def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
 
 
 class _Rewriter:
-    def __init__(self, source: ParquetSource, fit: StoredFit, config: Config) -> None:
+    def __init__(self, source: FileSource, fit: StoredFit, config: Config) -> None:
         self.source, self._fit, self._data = source, fit, config.data
         self._invalid = self._widest = 0
         layout = self._layout = find_layout(source, config)

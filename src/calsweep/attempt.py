@@ -16,8 +16,9 @@ from calsweep.jobs import Job
 from calsweep.kernels.interface import DeviceError
 from calsweep.monitor import Monitor, Progress
 from calsweep.pipeline import failed_job, run_job
+from calsweep.read.files import FileSource
 from calsweep.read.layout import find_layout
-from calsweep.read.parquet import ParquetSource
+from calsweep.read.wanted import Wanted
 from calsweep.results.folder import Folder
 from calsweep.slices import WHOLE
 
@@ -51,7 +52,8 @@ class Watcher(NamedTuple):
 def inputs_of(job: Job) -> Inputs:
     if job.refusal:
         raise InputError(job.refusal)
-    return open_inputs(ParquetSource(job.path), job.captures, job.baseline, job.config)
+    source = FileSource(job.path, Wanted.by(job.config))
+    return open_inputs(source, job.captures, job.baseline, job.config)
 
 
 def describe(error: Exception) -> str:

@@ -10,11 +10,12 @@ from calsweep.config.compose import compose
 from calsweep.errors import InputError, listing
 from calsweep.kernels.cpu.hashing import hash_pairs
 from calsweep.read import paths
+from calsweep.read.files import FileSource
 from calsweep.read.keys import read_columns
 from calsweep.read.labels import missing
-from calsweep.read.parquet import ParquetSource
 from calsweep.read.screen import Mask, bad_row
 from calsweep.read.units import units_by_id
+from calsweep.read.wanted import Wanted
 from calsweep.seeds import Purpose, seed_for
 from calsweep.storage.place import Place
 from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
@@ -41,7 +42,7 @@ def audit(
         raise InputError(
             "--size must be above 0, --share above 0 and up to 1, and --seed 0 or more."
         )
-    source = ParquetSource(paths.find_one("PATH", path, {}))
+    source = FileSource(paths.find_one("PATH", path, {}), Wanted.by(config, and_the_rest=True))
     target, units = new_file(out, source.files), np.arange(source.rows)
     if config.data.id:
         columns = read_columns(source, {"data.id": config.data.id})
@@ -60,7 +61,7 @@ def audit(
     return Audit(target, int(is_drawn.sum()), source.rows, propensity, source.warnings)
 
 
-def _drawn(source: ParquetSource, is_drawn: Mask, propensity: float) -> Iterator[pa.Table]:
+def _drawn(source: FileSource, is_drawn: Mask, propensity: float) -> Iterator[pa.Table]:
     names, start = list(source.names), 0
     for added in "source_row", "propensity":
         for place in [place for place, name in enumerate(names) if name == added]:

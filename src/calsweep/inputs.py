@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from calsweep import storage
 from calsweep.config.schema import Config
-from calsweep.read.parquet import ParquetSource
+from calsweep.read.files import FileSource
 from calsweep.read.paths import Match, find_one
 from calsweep.read.source import Source
+from calsweep.read.wanted import Wanted
 
 
 class Inputs(NamedTuple):
@@ -33,10 +34,11 @@ def open_inputs(
     """A baseline in another source is fitted as its own job would be, under its own captures."""
     path, fit_source = config.split.fit_path, None
     if path and config.fits_any():
-        fit_source = ParquetSource(find_one("split.fit_path", path, captures))
+        fit_source = FileSource(find_one("split.fit_path", path, captures), Wanted.by(config))
     if baseline is None:
         return Inputs(source, fit_source)
     if storage.locate(baseline.path).absolute == storage.locate(source.name).absolute:
         return Inputs(source, fit_source, is_baseline=True)
-    other = open_inputs(ParquetSource(baseline.path), baseline.captures, None, config)
+    theirs = FileSource(baseline.path, Wanted.by(config))
+    other = open_inputs(theirs, baseline.captures, None, config)
     return Inputs(source, fit_source, other)

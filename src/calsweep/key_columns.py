@@ -10,9 +10,11 @@ import pyarrow as pa
 from calsweep import storage
 from calsweep.config import keys
 from calsweep.config.compose import Variant
+from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing
 from calsweep.read import paths, types
-from calsweep.read.parquet import ParquetSource
+from calsweep.read.files import FileSource
+from calsweep.read.wanted import Wanted
 from calsweep.results import schema
 
 
@@ -57,7 +59,9 @@ def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None) -> KeyColumns
         kinds[name], values[name] = typed.type, typed.to_pylist()
     if existing is None:
         sources = list(dict.fromkeys(draft.match.path for draft in drafts))
-        existing = pa.schema(zip(names, [*_types_of(by, sources), *kinds.values()], strict=True))
+        existing = pa.schema(
+            zip(names, [*_types_of(variants[0].config, sources), *kinds.values()], strict=True)
+        )
     constants = [{name: own[at] for name, own in values.items()} for at in range(len(drafts))]
     return KeyColumns(existing, dict(zip(names, by, strict=False)), constants)
 
@@ -77,12 +81,13 @@ def _swept_values(variants: Sequence[Variant], key: str) -> pa.Array:
     return pa.array(as_text, pa.string())
 
 
-def _types_of(columns: Sequence[str], sources: Sequence[str]) -> list[pa.DataType]:
+def _types_of(config: Config, sources: Sequence[str]) -> list[pa.DataType]:
     """The type that each data.by column has in all sources, or text where they differ."""
+    columns = config.data.by
 
     def types_in(path: str) -> dict[str, pa.DataType]:
-        with contextlib.suppress(InputError, OSError):
-            source = ParquetSource(path)
+        with contextlib.suppress(InputError, OSError):  # its job will report that
+            source = FileSource(path, Wanted.by(config))
             return {column: source.type_of(column) for column in columns}
         return {}
 

@@ -22,6 +22,7 @@ from calsweep.measure import measure, plan_slices
 from calsweep.monitor import Monitor
 from calsweep.read.dataset import Dataset, open_dataset
 from calsweep.read.layout import find_layout
+from calsweep.read.opening import forget_parsed
 from calsweep.read.unanswered import as_answered
 from calsweep.readings import Gauge
 from calsweep.results.tables import JobTables
@@ -87,9 +88,14 @@ def _score(inputs: Inputs, config: Config, monitor: Monitor) -> tuple[Context, l
     return context, studies, Gauge(rows, config, device, studies)
 
 
-# A sweep's jobs mostly share their baseline, so the last one stays until `forget_baseline`.
+# A sweep's jobs mostly share their baseline, so the last one stays for the next.
 _baseline: dict[object, Baseline] = {}
-forget_baseline = _baseline.clear
+
+
+def forget_inputs() -> None:
+    """Let go of what was kept from one job for the next."""
+    _baseline.clear()
+    forget_parsed()
 
 
 def _comparer(inputs: Inputs, gauge: Gauge, config: Config, monitor: Monitor) -> Comparer | None:
@@ -100,7 +106,7 @@ def _comparer(inputs: Inputs, gauge: Gauge, config: Config, monitor: Monitor) ->
     settings = dataclasses.replace(config, data=dataclasses.replace(config.data, path=None))
     key = other.source.name, other.fingerprint, repr(settings)
     if (found := _baseline.get(key)) is None:
-        forget_baseline()
+        _baseline.clear()
         found = _baseline[key] = Baseline(_score(other, config, Monitor())[-1], config)
     return Comparer(gauge, found, config, monitor)
 

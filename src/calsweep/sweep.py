@@ -13,7 +13,7 @@ from calsweep.cluster import LAUNCHERS, slurm
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, counted
 from calsweep.jobs import plan_jobs
-from calsweep.pipeline import forget_baseline
+from calsweep.pipeline import forget_inputs
 from calsweep.results.folder import Folder
 
 StrPath = str | os.PathLike[str]
@@ -76,7 +76,7 @@ class Sweep:
         try:
             yield
         finally:
-            forget_baseline()
+            forget_inputs()
             if self._is_dated:
                 with contextlib.suppress(OSError):
                     os.removedirs(self.folder.place.path)

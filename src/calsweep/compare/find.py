@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.read import paths
 from calsweep.read.coded import Groups, text_of
+from calsweep.read.formats import FORMATS, suffix_of
 from calsweep.read.paths import Match
 
 
@@ -36,7 +38,8 @@ class Sources:
                 )
             return partner
         # A model may have the name of a folder, so beside data.by a source must look like one.
-        is_source = storage.is_uri(text) or text.endswith((".parquet", "/")) or "{" in text
+        is_file = text.endswith(".parquet") or (suffix_of(text) in FORMATS and os.path.isfile(text))
+        is_source = storage.is_uri(text) or is_file or text.endswith("/") or "{" in text
         if config.data.by and not is_source and storage.locate(text).absolute not in self._by_place:
             return None
         path = paths.find_one("compare.baseline", text, own.captures)

@@ -2,6 +2,7 @@
 
 import typing
 
+from calsweep.config.keys import STUDY_COLUMNS
 from calsweep.config.schema import Config, Content
 from calsweep.errors import InputError, listing, require, suggestion
 from calsweep.gate.rules import Rule, rules_of
@@ -21,6 +22,12 @@ def complete(config: Config) -> None:
             require(getattr(config.data, key), f"data.{key}", f"name a column for {name}")
             config.study_columns[f"data.{key}"] = getattr(config.data, key)
         config.optional_columns += study.optional
+        for key in *study.columns, *study.required, *study.optional:
+            named = getattr(config.data, key)
+            for column in (
+                [key] if named == "auto" else named if isinstance(named, list) else [named]
+            ):
+                config.study_cells |= {column: STUDY_COLUMNS[key].cell} if column else {}
         study.prepare(config)
     needs = (STUDIES[name].needs for name in config.studies)
     config.needs = min(needs, key=typing.get_args(Content).index, default="confidence")

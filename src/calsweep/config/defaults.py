@@ -13,9 +13,7 @@ def described() -> str:
     text = (conf / "config.yaml").read_text("utf-8")
     data, _, rest = text[text.index("\ndata:") + 1 :].partition("\n\n# Where calibrators")
     lines = [data, "", "  # Read only by the studies that need them."]
-    lines += [
-        _line(key, str(default), meaning) for key, (default, meaning) in STUDY_COLUMNS.items()
-    ]
+    lines += [_line(key, str(each.default), each.meaning) for key, each in STUDY_COLUMNS.items()]
     lines += ["", f"# Where calibrators{rest}"]
     for name, study in STUDIES.items():
         defaults = study.Settings()

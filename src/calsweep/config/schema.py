@@ -7,6 +7,8 @@ _NOT_A_KEY = {"omegaconf_ignore": True}
 
 # What rows hold, from the most to the least. A confidence comes with an outcome.
 Content = Literal["confidence", "outcome", "nothing"]
+# How a column of a text file is read. A name is a number if all are; "other" is only passed on.
+Cell = Literal["prediction", "number", "name", "text", "list", "other"]
 
 
 @dataclass
@@ -124,9 +126,11 @@ class Config:
     given: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
     changed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
     typed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
-    # What the studies need: their columns by key, the keys of those that they can do without,
-    # whether a null label is no fault, the least that rows must hold, and rows to fit on.
+    # What the studies need: their columns by key, how any that they may use is read, the keys of
+    # those that they can do without, whether a null label is no fault, the least that rows must
+    # hold, and rows to fit on.
     study_columns: dict[str, str] = field(default_factory=dict, metadata=_NOT_A_KEY)
+    study_cells: dict[str, Cell] = field(default_factory=dict, metadata=_NOT_A_KEY)
     optional_columns: list[str] = field(default_factory=list, metadata=_NOT_A_KEY)
     keeps_unlabelled: bool = field(default=False, metadata=_NOT_A_KEY)
     needs: Content = field(default="confidence", metadata=_NOT_A_KEY)

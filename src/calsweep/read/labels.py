@@ -16,6 +16,7 @@ from calsweep.read.layout import Layout
 from calsweep.read.screen import Mask, Screen, bad_row
 
 _TRUTHS = {"false": 0.0, "true": 1.0}
+_TRUTH_WORDS = _TRUTHS | {"no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0, "f": 0.0, "t": 1.0}
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?\s*")
 
 
@@ -49,7 +50,7 @@ def read_labels(
 
     if layout.role == "confidence":
         return _successes(column, name, data.pass_mark, screen).astype(np.int32)
-    numbers = _numbers(column)
+    numbers = _numbers(column, is_binary=not layout.is_vector)
     if not (types.is_number(column.type) or pa.types.is_boolean(column.type)):
         _refuse_words(np.isnan(numbers), column, name, screen)
     bad = ~(np.abs(numbers.astype(np.float64)) < 2**31)
@@ -161,15 +162,18 @@ def _by_name(column: pa.ChunkedArray, name: str, classes: list[str], screen: Scr
     return labels
 
 
-def _numbers(column: pa.ChunkedArray) -> npt.NDArray[np.integer | np.floating]:
-    """NaN for a word that is no number and no truth."""
+def _numbers(
+    column: pa.ChunkedArray, is_binary: bool = True
+) -> npt.NDArray[np.integer | np.floating]:
+    """NaN for a word that is no number and no truth. Among classes, yes need not be the second."""
     if pa.types.is_integer(column.type):
         return np.asarray(column.fill_null(0).to_numpy())
     if types.is_number(column.type) or pa.types.is_boolean(column.type):
         return np.asarray(column.cast(pa.float64()).to_numpy())
     coded = encode(column)
     words = [word or "" for word in texts(coded.values).to_pylist()]
-    read = [float(w) if _NUMBER.fullmatch(w) else _TRUTHS.get(w.lower(), np.nan) for w in words]
+    truths = _TRUTH_WORDS if is_binary else _TRUTHS
+    read = [float(w) if _NUMBER.fullmatch(w) else truths.get(w.lower(), np.nan) for w in words]
     return np.asarray(np.array(read).take(coded.codes))
 
 

@@ -16,7 +16,11 @@ Mask = npt.NDArray[np.bool_]
 
 def bad_row(source: Source, column: str, row: int, complaint: str) -> InputError:
     file, number = source.locate(row)
-    return InputError(f"{file}, column {column!r}, row {number} (counting from 0): {complaint}")
+    return in_row(file, column, number, complaint)
+
+
+def in_row(file: object, column: str, row: int, complaint: str) -> InputError:
+    return InputError(f"{file}, column {column!r}, row {row} (counting from 0): {complaint}")
 
 
 class Screen:

@@ -36,8 +36,10 @@ _PARTS = "outcome_consistency", *_TRAJECTORY, "resource_consistency", "predictab
 
 class Repeats(Study):
     columns: ClassVar = {
-        "actions": Column("auto", "each run's list of actions, such as the tools that it called"),
-        "resources": Column([], "columns of what each run used: cost, tokens, seconds"),
+        "actions": Column(
+            "auto", "each run's list of actions, such as the tools that it called", "list"
+        ),
+        "resources": Column([], "columns of what each run used: cost, tokens, seconds", "number"),
     }
     optional = ("condition",)
     needs = "outcome"

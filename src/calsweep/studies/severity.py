@@ -34,7 +34,9 @@ class Severity(Study):
         thresholds: list[float] = setting([0.9], "the confidences that count as confident")
 
     columns: ClassVar = {
-        "severity": Column("severity", "the harm done: 0 to 1, or none, low, medium or high")
+        "severity": Column(
+            "severity", "the harm done: 0 to 1, or none, low, medium or high", "text"
+        )
     }
     required = ("severity",)
     needs = "nothing"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from calsweep import limits
 from calsweep.bootstrap import Floats
-from calsweep.config.schema import Bootstrap, Config, Content
+from calsweep.config.schema import Bootstrap, Cell, Config, Content
 from calsweep.errors import InputError
 from calsweep.findings import Findings
 from calsweep.fit.calibrators import Calibrators
@@ -44,6 +44,7 @@ class Column(NamedTuple):
 
     default: str | list[str]
     meaning: str
+    cell: Cell = "name"
 
 
 class Context(NamedTuple):

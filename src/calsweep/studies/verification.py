@@ -44,7 +44,9 @@ class Verification(Study):
         bins: int = setting(20, "equal-width bins of confidence, for shares and propensities")
 
     columns: ClassVar = {
-        "propensity": Column("auto", "each row's chance of being verified; null estimates it")
+        "propensity": Column(
+            "auto", "each row's chance of being verified; null estimates it", "number"
+        )
     }
     metrics = (
         *("verified_share", "verification_bias", "never_verified_share"),

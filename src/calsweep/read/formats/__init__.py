@@ -1,0 +1,23 @@
+"""Formats that are read from start to end. Each is one module, and its suffixes in this table."""
+
+from pathlib import PurePosixPath
+
+from calsweep.read.formats.delimited import Delimited
+from calsweep.read.formats.format import Format
+from calsweep.read.formats.ipc import Ipc
+from calsweep.read.formats.json_lines import JsonLines
+from calsweep.read.formats.npz import Npz
+
+FORMATS: dict[str, type[Format]] = {
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), Delimited),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), JsonLines),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), Ipc),
+    ".npz": Npz,
+}
+_PACKED = ".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"
+
+
+def suffix_of(name: str) -> str:
+    """The one that names the format: .csv for a.CSV.gz."""
+    path = PurePosixPath(name.lower())
+    return (PurePosixPath(path.stem).suffix if path.suffix in _PACKED else "") or path.suffix

@@ -1,0 +1,81 @@
+"""The type of a column of text. It follows from the column's use and from all of its rows."""
+
+import contextlib
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.config.schema import Cell
+from calsweep.read import types
+from calsweep.read.coded import encode
+from calsweep.read.formats.numbers import MISSING, NO_NUMBER, BadCellError, Spelling
+
+_ITEM = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'" + r"|[^,\s][^,]*"
+_TRUTHS = ["true", "false"]
+
+
+def convert(words: pa.Array, column: str, cell: Cell | None, spelling: Spelling) -> pa.Array:
+    """One batch: in its final type, or in a compact one from which `settle` gets its text back."""
+    if cell in ("prediction", "number"):
+        return spelling.numbers(words, column, cell == "prediction")
+    if cell == "list":
+        return _lists_of_words(words, column)
+    if not words.null_count and pc.all(pc.ascii_is_decimal(words)).as_py():
+        is_padded = pc.and_(pc.starts_with(words, "0"), pc.greater(pc.binary_length(words), 1))
+        if not pc.any(is_padded).as_py():
+            with contextlib.suppress(pa.ArrowInvalid):
+                return words.cast(pa.int64())
+    return words.dictionary_encode()
+
+
+def settle(chunks: list[pa.Array], cell: Cell, spelling: Spelling) -> tuple[list[pa.Array], str]:
+    """All batches in one type, and any word among names that was taken for a missing value."""
+    if cell != "text" and all(chunk.type == pa.int64() for chunk in chunks):
+        return chunks, ""
+    codes, values = encode(types.joined(chunks, pa.string()))
+    stored = pl.Series(values)
+    words = stored.str.strip_chars()
+    if cell != "text" and (typed := _typed(words, spelling)) is not None:
+        return [typed.to_arrow().take(codes)], ""
+    lost = ""
+    if cell != "other":
+        is_missing, lower = words.is_in(MISSING).fill_null(False), words.str.to_lowercase()
+        lost = next(iter(words.filter(is_missing & (words != ""))), "")
+        # Answers are compared with labels, which a spreadsheet may have turned into TRUE.
+        words = lower.zip_with(lower.is_in(_TRUTHS), words) if cell == "text" else words
+        stored = words.set(is_missing, None)
+    indices = pa.array(codes, mask=stored.is_null().to_numpy()[codes])
+    return [pa.DictionaryArray.from_arrays(indices, stored.fill_null("").to_arrow())], lost
+
+
+def _typed(words: pl.Series, spelling: Spelling) -> pl.Series | None:
+    """Truths or numbers, unless that would lose something, as of 007, or of 1.1 beside 1.10."""
+    words = words.replace(NO_NUMBER, [None] * len(NO_NUMBER))
+    if not len(present := words.drop_nulls()):
+        return None
+    if present.str.to_lowercase().is_in(_TRUTHS).all():
+        return words.str.to_lowercase() == "true"
+    if present.str.contains(r"^(0|-?[1-9][0-9]{0,17})$").all():
+        return words.cast(pl.Int64)
+    if not present.str.contains(r"^[-+−.,0-9]").all():
+        return None
+    numbers = spelling.read(words)
+    is_lossy = present.str.contains(r"^[+-]?(0[0-9]|[0-9]{16})").any()
+    is_whole = numbers.count() == len(present)
+    keeps_apart = numbers.drop_nulls().n_unique() == present.n_unique()
+    return numbers if is_whole and keeps_apart and not is_lossy else None
+
+
+def _lists_of_words(words: pa.Array, column: str) -> pa.Array:
+    """["a", "b"], ['a' 'b'] and [a, b] alike."""
+    cells = pl.Series(words).str.strip_chars().replace(NO_NUMBER, [None] * len(NO_NUMBER))
+    inner = cells.str.extract(r"(?s)^[\[(](.*)[\])]$")
+    is_unfit = inner.str.contains(r"^\s*[\[{]|\s\.\.\.\s").fill_null(True) & cells.is_not_null()
+    if is_unfit.any():
+        row = int(is_unfit.arg_true()[0])
+        complaint = f"{cells[row][:60]!r} is not a whole, flat list of names. Write it as [a, b]."
+        raise BadCellError(column, row, complaint)
+    inner = inner.str.replace_all(r"\s+", ",").zip_with(inner.str.contains(r"^[-\d\s]*$"), inner)
+    item = pl.element().str.strip_chars().str.strip_chars("\"'")
+    return inner.str.extract_all(_ITEM).list.eval(item).to_arrow()

@@ -1,0 +1,107 @@
+"""NumPy's archive of arrays, in which each array is a column. Nothing is unpickled."""
+
+import contextlib
+import io
+import math
+import tokenize
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.errors import InputError, listing
+from calsweep.read.formats.format import Format, open_member, open_zip, unpacked
+from calsweep.read.wanted import Wanted
+from calsweep.storage.place import Place
+
+_BATCH_BYTES = 4 << 20
+
+
+class _Stored(NamedTuple):
+    shape: tuple[int, ...]
+    is_by_column: bool
+    dtype: np.dtype[Any]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+class Npz(Format):
+    title = "a NumPy archive"
+
+    def __init__(self, place: Place, wanted: Wanted) -> None:
+        super().__init__(place, wanted)
+        with self._open() as archive:
+            members = [name for name in archive.namelist() if name.endswith(".npy")]
+        self.names = [name.removesuffix(".npy") for name in members]
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[zipfile.ZipFile]:
+        with self.place.open() as stream:
+            if not self.place.name.lower().endswith(".npz"):  # compressed again, so held whole
+                with unpacked(self.place) as packed:
+                    stream = io.BytesIO(packed.read())
+            with open_zip(stream) as archive:
+                yield archive
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        with contextlib.ExitStack() as stack:
+            archive = stack.enter_context(self._open())
+            streams = {n: stack.enter_context(open_member(archive, f"{n}.npy")) for n in columns}
+            arrays = {name: self._header(name, stream) for name, stream in streams.items()}
+            if len({stored.shape[0] for stored in arrays.values()}) > 1:
+                sizes = listing(f"{name}: {each.shape[0]}" for name, each in arrays.items())
+                raise InputError(
+                    f"{self.place}: its arrays differ in length ({sizes}). Align them."
+                )
+            step = max(1, _BATCH_BYTES // sum(stored.row_bytes for stored in arrays.values()))
+            parts = (_parts(streams[name], stored, step) for name, stored in arrays.items())
+            for batch in zip(*parts, strict=True):
+                yield pa.table(list(map(_as_column, batch)), names=list(columns))
+
+    def _header(self, name: str, stream: IO[bytes]) -> _Stored:
+        npy = np.lib.format
+        try:
+            is_old = npy.read_magic(stream) == (1, 0)
+            stored = _Stored(
+                *(npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(stream)
+            )
+        except (ValueError, SyntaxError, tokenize.TokenError) as error:
+            raise zipfile.BadZipFile(error) from None
+        where, shape = f"{self.place}: the array {name!r}", stored.shape
+        if stored.dtype.kind not in "biufSU":
+            raise InputError(
+                f"{where} is of the type {stored.dtype}. Save numbers or text, as with "
+                "astype(float) or astype(str): objects are pickles, which are never read."
+            )
+        if len(shape) not in (1, 2) or min(shape) < 0 or not stored.row_bytes:
+            raise InputError(f"{where} has the shape {shape}. Make it [rows, classes] or [rows].")
+        return stored
+
+
+def _parts(stream: IO[bytes], stored: _Stored, step: int) -> Iterator[np.ndarray]:
+    def read(rows: int) -> np.ndarray:
+        content = stream.read(rows * stored.row_bytes)
+        if len(content) < rows * stored.row_bytes:
+            raise EOFError("an array is shorter than its header says")
+        order: Any = "F" if stored.is_by_column else "C"
+        return np.frombuffer(content, stored.dtype).reshape((rows, *stored.shape[1:]), order=order)
+
+    rows = stored.shape[0]
+    whole = read(rows) if stored.is_by_column else None
+    for start in range(0, rows, step):
+        yield read(min(step, rows - start)) if whole is None else whole[start : start + step]
+    if stream.read(1):  # reaching the end also makes zipfile compare its checksum
+        raise EOFError("an array is longer than its header says")
+
+
+def _as_column(part: np.ndarray) -> pa.Array:
+    dtype = np.dtype("f8") if part.dtype.kind == "f" and part.itemsize > 8 else part.dtype
+    flat = pa.array(part.astype(dtype.newbyteorder("="), order="C").ravel())
+    if dtype.kind == "S":
+        flat = flat.cast(pa.string())
+    is_vector = part.ndim == 2 and part.shape[1] > 1
+    return pa.FixedSizeListArray.from_arrays(flat, part.shape[1]) if is_vector else flat

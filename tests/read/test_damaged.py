@@ -1,0 +1,164 @@
+"""Files that are ambiguous, cut, garbled or wrongly typed are refused, or read rightly."""
+
+import contextlib
+import gzip
+import io
+import json
+import pickle
+import warnings
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import calsweep
+from calsweep import InputError, limits
+from calsweep.config.compose import compose
+from calsweep.read.files import FileSource
+from calsweep.read.formats import text
+from calsweep.read.opening import forget_parsed
+from calsweep.read.wanted import Wanted
+from helpers import value
+
+HEAD, ROW = "confidence,correct,note\n", "0.5,1,a\n"
+LINE = '{"confidence": 0.5, "correct": 1}\n'
+
+
+def archive(**arrays):
+    np.savez(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def outcome(name, content, *overrides):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return calsweep.run(name, "out", ["sweep=quick", "resume=false", *overrides])
+
+
+REFUSED = [
+    ("a.csv", HEAD + ROW * 300 + "0,5,1,a\n", "line 302: there are 4 cells .* needs quotes"),
+    ("a.csv", HEAD + ROW + "0.5", "line 3: there are 1 cell.* cut off"),
+    ("a.csv", HEAD + ROW * 300 + "high,1,a\n", "'confidence', row 300 .* 'high' is not a number"),
+    ("a.csv", HEAD + ROW + ",,b\n", "row 1 .*null"),
+    ("a.csv", HEAD + '0.5,1,"a\n' + ROW * 3, "line 2: a quote is never closed"),
+    ("a.csv", HEAD + '0.5,1,"a\n' + ROW + '0.5,1,"b\n', "line 2: a quote opens a cell"),
+    ("a.csv", "logits;label\n1,234;1\n2;0\n", "'1,234' may be a decimal one"),
+    ("a.csv", "logits;label\n0,5;1\n1.234;0\n", "'1.234' may be a decimal one"),
+    ("a.csv", "logits,label\n[0.1 ... 0.2],1\n", "shortened when it was printed"),
+    ("a.csv", 'logits,label\n"[0,1 0,9]",1\n', "not a number, or a flat list"),
+    ("a.csv", 'logits,label\n"[[1, 2]]",1\n', "not a number, or a flat list"),
+    ("a.csv", "logits,label\n" + "1,1\n" * 500 + "[1 2],1\n" * 500, "list"),
+    ("a.csv", "Confidence,CONFIDENCE,correct\n1,1,1\n", "could each be 'confidence'"),
+    ("a.csv", "confidence,confidence,correct\n1,1,1\n", "two columns are named"),
+    ("a.csv", "0.5,1\n0.7,0\n", "there is no column"),
+    ("a.csv", HEAD + "85,1,a\n", "set data.scale"),
+    ("a.csv", HEAD, "there are no rows"),
+    ("a.csv", "", "there are no rows"),
+    ("a.csv", HEAD.encode() + "1,1,é\n".encode() + b"1,1,\xe9\n", "neither UTF-8 nor"),
+    ("a.csv", bytes(range(256)), "not text|cannot be read"),
+    ("a.csv.gz", gzip.compress((HEAD + ROW * 99).encode())[:-12], "cannot be read as CSV"),
+    ("a.jsonl", LINE * 300 + LINE[:20], "line 301: this is not JSON"),
+    ("a.json", f"[{LINE.strip()}]", "line 1: this is no JSON object"),
+    ("a.jsonl", LINE + "[" * 1_000_000, "line 2: it nests beyond"),
+    ("a.jsonl", LINE.replace("0.5", '{"a": 1}'), "not a number"),
+    ("a.jsonl", LINE.replace("0.5", "NaN"), "holds NaN"),
+    ("a.jsonl", '{"other": 1}\n', "The columns are 'other'. Name"),
+    ("a.npz", archive(logits=np.array([{}], object), label=[0]), "pickles, which are never read"),
+    ("a.npz", archive(logits=np.ones((3, 2)), label=[0]), "differ in length"),
+    ("a.npz", archive(logits=np.ones((1, 2, 2)), label=[0]), "has the shape"),
+    ("a.npz", pickle.dumps([1]), "cannot be read as a NumPy archive"),
+    ("a.pt", pickle.dumps([1]), "a pickle, which could run code"),
+    ("a.xlsx", "PK", "Save the sheet as CSV"),
+    ("a.arrow", HEAD, "cannot be read as Arrow IPC"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "words"), REFUSED, ids=[each[2] for each in REFUSED])
+def test_refused_with_the_cause(name, content, words, monkeypatch):
+    monkeypatch.setattr(text, "CHUNK_BYTES", 1000 if len(content) < 10_000 else text.CHUNK_BYTES)
+    with pytest.raises(InputError, match=f"^{name}.*({words})"):
+        outcome(name, content)
+
+
+def test_a_percentage_on_another_scale_is_refused():
+    with pytest.raises(InputError, match=r"needs no data\.scale"):
+        outcome("a.csv", HEAD + "85%,1,a\n", "data.scale=[0,1]")
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.csv.gz", ""), ("a.csv.gz", HEAD + ROW * 99), ("a.jsonl.gz", LINE * 200)]
+)
+def test_an_endless_line_is_refused_before_its_end(name, start):
+    """The damage at its end is never reached."""
+    content = gzip.compress(start.encode()) + gzip.compress(b"x" * limits.LINE_BYTES, 1) * 2
+    with pytest.raises(InputError, match="over the limit of 64 MB"):
+        outcome(name, content + b"damage")
+
+
+FRAME = pl.DataFrame({"note": ['a,"b'] * 8, "probs": [[0.25, 0.75]] * 8, "label": [1, 0] * 4})
+WHOLE = {
+    "a.csv": FRAME.to_pandas().to_csv().encode(),
+    "a.csv.gz": gzip.compress(FRAME.to_pandas().to_csv().encode()),
+    "utf16.csv": FRAME.to_pandas().to_csv().encode("utf-16"),
+    "a.jsonl": FRAME.write_ndjson().encode(),
+    "a.arrow": FRAME.write_ipc(None).getvalue(),
+    "a.arrows": FRAME.write_ipc_stream(None, compression="zstd").getvalue(),
+    "a.npz": archive(probs=np.tile([0.25, 0.75], (8, 1)), label=[1, 0] * 4),
+}
+((CONFIG, _),) = compose([])
+
+
+def rows_of(name, content):
+    """None if it is refused."""
+    Path(name).write_bytes(content)
+    forget_parsed()
+    with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
+        source = FileSource(name, Wanted.by(CONFIG))
+        if {"probs", "label"} <= set(source.names):
+            return pl.from_dict(source.read(["probs", "label"])).select("probs", "label").rows()
+    return None
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_file_cut_anywhere_is_refused_or_gives_its_first_rows(name):
+    expected = rows_of(name, WHOLE[name])
+    assert expected == FRAME.drop("note").rows()
+    for size in range(0, len(WHOLE[name]), 3):
+        if found := rows_of(name, WHOLE[name][:size]):
+            *before, (probs, label) = found  # a null label is refused later
+            assert [*before, probs] == [*expected[: len(before)], [0.25, 0.75]]
+            assert label in (None, expected[len(before)][1])
+
+
+@pytest.mark.parametrize("name", WHOLE)
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.binary(max_size=2)), max_size=3))
+def test_a_garbled_file_gives_an_input_error_or_a_result(name, changes):
+    content = bytearray(WHOLE[name])
+    for place, new in changes:
+        content[int(place * len(content)) : int(place * len(content)) + 1] = new
+    with contextlib.suppress(InputError):
+        accuracy = value(outcome(name, bytes(content)), "accuracy")
+        has_checksum = name.endswith((".gz", ".npz"))
+        assert accuracy == 0.5 if has_checksum else 0 <= accuracy <= 1
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("01.,%[] eNA", max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("a"), inner),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=120)
+@given(st.sampled_from(["logits", "confidence"]), VALUES, VALUES, st.booleans())
+def test_a_wrongly_typed_row_is_refused_or_counted(role, prediction, label, drops):
+    good = {role: [0, 1] if role == "logits" else 0.5, "label": 1, "correct": 1}
+    rows = [good, {role: prediction, "label": label, "correct": label}, good]
+    with contextlib.suppress(InputError):
+        invalid = f"data.invalid={'drop' if drops else 'error'}"
+        job = outcome("a.jsonl", "\n".join(map(json.dumps, rows)), invalid).jobs.row(0, named=True)
+        assert job["rows_evaluated"] + job["rows_dropped"] + job["rows_ignored"] == 3
+        assert job["rows_evaluated"] >= 2
