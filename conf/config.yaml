@@ -52,7 +52,7 @@ binning:                  # every count is evaluated under every scheme
 metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has them all
 slices: []                # columns whose values are reported apart; [[a, b]] crosses two
 studies: []               # tail, drift, robustness, judges, repeats, severity, abstention, routing,
-                          # verification; each has settings under its name
+                          # verification, evidence; each has settings under its name
 
 bootstrap:
   resamples: 1000         # 0 turns intervals off

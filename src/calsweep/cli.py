@@ -4,6 +4,8 @@ import argparse
 import atexit
 import gc
 import importlib.resources
+import importlib.util
+import io
 import os
 import re
 import sys
@@ -30,7 +32,8 @@ _RUN = """\
 Measure calibration before and after temperature scaling, and write the tables metrics, bins,
 calibrators, comparisons, gates and jobs as Parquet.
 
-A PATH is a Parquet file, a folder of shards, or a glob; {name} in a glob becomes a column. It
+A PATH is a file, a folder of shards, or a glob; {name} in a glob becomes a column. Files are
+Parquet, CSV, TSV, JSON Lines, Arrow IPC or .npz, compressed or not. Each
 needs the columns logits and label, probs and label, or confidence and correct. The temperature
 is fitted where a column `split` is val, and scored where it is test; without one it is
 cross-fitted.
@@ -38,7 +41,7 @@ cross-fitted.
 key=value changes a setting, and --defaults lists them all. Ready sweeps:
 sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures, sweep=metrics, sweep=calibrators,
 sweep=gate, sweep=tail, sweep=drift, sweep=robustness, sweep=judges, sweep=repeats,
-sweep=severity, sweep=abstention, sweep=routing, sweep=verification.
+sweep=severity, sweep=abstention, sweep=routing, sweep=verification, sweep=evidence.
 
 cluster=local and cluster=slurm spread the jobs over workers. The same command again does only
 what is missing from its results folder."""
@@ -59,7 +62,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     run = commands.add_parser(
         "run",
-        help="evaluate predictions in Parquet",
+        help="evaluate predictions",
         usage="calsweep run PATH... [-o DIR] [--config FILE.yaml] [-m] [key=value ...]",
         description=_RUN,
         epilog=_EXAMPLES,
@@ -108,8 +111,29 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     amount.add_argument("--size", type=int, metavar="N", help="how many rows or units")
     amount.add_argument("--share", type=float, metavar="S", help="what share of them")
     audit.add_argument("--seed", type=int, default=0, metavar="N", help="for another sample")
+    importer = commands.add_parser(
+        "import",
+        help="convert the logs of lm-eval or Inspect",
+        description="Turn a log, or a folder of them, into a file that `calsweep run` takes with "
+        "no further settings. Each accuracy is checked against the harness's own.",
+    )
+    importer.add_argument("harness", choices=["lm-eval", "inspect"])
+    importer.add_argument("source", metavar="SOURCE", help="a log, or a folder of logs")
+    importer.add_argument("--task", metavar="NAME", help="only this task")
+    importer.add_argument("--unchecked", action="store_true", help="warn if an accuracy differs")
+    of_inspect = importer.add_argument_group("for inspect")
+    of_inspect.add_argument("--score", metavar="NAME", help="a scorer, or SCORER.KEY")
+    of_inspect.add_argument(
+        "--confidence",
+        metavar="FIELD",
+        help="a field of the score or of the sample's metadata (default: any logprobs)",
+    )
+    of_inspect.add_argument(
+        "--scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help="that field's range"
+    )
     for command in apply, audit:
         command.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    for command in apply, audit, importer:
         command.add_argument(
             "-o", "--out", metavar="FILE", required=True, help="the Parquet file to write"
         )
@@ -137,15 +161,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("calsweep", version("calsweep"))
         return 0
     options = commands[words[0]].parse_intermixed_args(words[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every locale has ε, or users' names
+        sys.stdout.reconfigure(errors="backslashreplace")
     if "torch" not in sys.modules:
         _size_thread_pools()
         _collect_garbage_seldom()
     try:
         return _COMMANDS[words[0]](options)
     except (InputError, OSError) as error:
-        from calsweep import terminal
+        from calsweep import messages
 
-        terminal.error(" ".join([str(error), *getattr(error, "__notes__", [])]))
+        messages.say("error", " ".join([str(error), *getattr(error, "__notes__", [])]))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
         finished = "Interrupted. Jobs that had finished are in the results folder."
@@ -191,30 +217,51 @@ def _is_path(word: str) -> bool:
 
 
 def _apply(options: argparse.Namespace) -> int:
-    from calsweep import terminal
+    from calsweep import messages
     from calsweep.apply import apply
 
     choice = options.calibrator, options.source
     made = apply(options.results, options.path, options.out, *choice, options.words)
-    terminal.done(
+    messages.done(
         f"Wrote {counted(made.rows, 'row')} to {made.target}, with {listing(made.columns)} under "
         f"the calibrator {made.fit.calibrator} of {made.fit.source}.",
-        made.warnings,
+        warnings=made.warnings,
     )
     return 0
 
 
 def _audit(options: argparse.Namespace) -> int:
-    from calsweep import terminal
+    from calsweep import messages
     from calsweep.audit import audit
 
     amount = options.size, options.share
     drawn = audit(options.path, options.out, *amount, options.seed, options.words)
-    terminal.done(
+    messages.done(
         f"Wrote {drawn.rows:,} of {drawn.of_rows:,} rows to {drawn.target}, each with the "
         f"propensity {drawn.propensity:.4g}. Verify every one, and then run that file.",
-        drawn.warnings,
+        warnings=drawn.warnings,
     )
+    return 0
+
+
+def _import(options: argparse.Namespace) -> int:
+    from calsweep import messages
+
+    given = options.source, options.out, options.task, not options.unchecked
+    choices = options.score, options.confidence, options.scale
+    if options.harness == "lm-eval":
+        from calsweep.importers.lm_eval import import_lm_eval
+
+        if any(choices):
+            raise InputError("--score, --confidence and --scale are for inspect. Leave them out.")
+        made = import_lm_eval(*given)
+    elif importlib.util.find_spec("inspect_ai") is None:
+        raise InputError("This needs Inspect. Install it: pip install inspect-ai")
+    else:
+        from calsweep.importers.inspect_logs import Choices, import_inspect
+
+        made = import_inspect(*given, Choices(*choices))
+    messages.done(*made.lines, warnings=made.warnings)
     return 0
 
 
@@ -253,5 +300,6 @@ _COMMANDS = {
     "leaderboard": _leaderboard,
     "apply": _apply,
     "audit": _audit,
+    "import": _import,
     "doctor": _doctor,
 }

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from calsweep.errors import counted, listing
 from calsweep.gate.leaderboard import VERDICTS, worst_first
+from calsweep.messages import printable
 from calsweep.summary import (
     Cells,
     Row,
@@ -15,7 +16,6 @@ from calsweep.summary import (
     figure,
     key_text,
     metric_name,
-    printable,
     slice_name,
     table,
 )

@@ -8,6 +8,7 @@ import polars as pl
 from rich.cells import cell_len
 from rich.text import Text
 
+from calsweep.messages import printable
 from calsweep.slices import WHOLE
 from calsweep.studies import STUDIES
 
@@ -26,11 +27,6 @@ Cells = dict[tuple[str, ...], dict[str, Text]]  # by a row's labels, then by col
 class Style(NamedTuple):
     side_by_side: bool
     digits: int
-
-
-def printable(text: str) -> str:
-    """Users' text, with anything that a terminal would obey written out instead."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def summarise(metrics: pl.DataFrame, width: int) -> list[Text]:
@@ -73,6 +69,19 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
         if all(line.cell_len <= width for line in lines):
             break
     return lines
+
+
+def summarise_drift(comparisons: pl.DataFrame) -> list[Text]:
+    """Each model's gap by turn less the baseline's. No side is better, so there is no verdict."""
+    keys = comparisons.columns[2 : comparisons.columns.index("calibrator")] or ["source"]
+    shown = comparisons.filter(
+        pl.col("metric").is_in(["turn_gap", "drift_slope"]), compared="model"
+    )
+    cells: Cells = {}
+    for row in shown.iter_rows(named=True):
+        label = *(key_text(row[key]) for key in keys), metric_name(row)
+        cells.setdefault(label, {"value": figure(row, Style(False, 4), "+")})
+    return list(table("Drift, less the baseline's", [*keys, "metric"], cells)) if cells else []
 
 
 def _tables(metrics: pl.DataFrame, style: Style) -> Iterator[Text]:

@@ -2,10 +2,13 @@
 
 import contextlib
 import datetime
+import functools
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from calsweep import devices, storage
 from calsweep.attempt import Outcome, Watcher, record_failure
@@ -14,6 +17,7 @@ from calsweep.config.compose import compose
 from calsweep.errors import InputError, counted
 from calsweep.jobs import plan_jobs
 from calsweep.pipeline import forget_inputs
+from calsweep.read.carried import carried_settings
 from calsweep.results.folder import Folder
 
 StrPath = str | os.PathLike[str]
@@ -31,7 +35,14 @@ class Sweep:
         multirun: bool,
     ) -> None:
         """Whatever can be refused before any job starts is refused here."""
-        variants = compose(overrides, config, multirun)
+        self._carried: dict[str, Any] = {}
+
+        @functools.cache
+        def carried(in_config: tuple[str, ...], chosen: frozenset[str]) -> dict[str, Any]:
+            self._carried = carried_settings(paths or in_config, chosen)
+            return self._carried
+
+        variants = compose(overrides, config, multirun, carried)
         self.cluster = variants[0].config.cluster
         if any(variant.config.cluster != self.cluster for variant in variants):
             raise InputError("-m cannot sweep `cluster` or its keys. Use two runs.")
@@ -46,6 +57,9 @@ class Sweep:
         self.jobs = plan_jobs(paths, variants, None if out is None else self.folder)
 
     def run(self, watcher: Watcher) -> None:
+        if self._carried:
+            said = (f"{key}={value}" for key, value in self._carried.items())
+            watcher.note("The input sets " + " ".join(re.sub("[' ]", "", each) for each in said))
         with self._opened():
             slurm.warn_of_earlier_arrays(self.folder, watcher)
             is_begun = self.cluster.launcher == "slurm" or self.folder.key_columns() is not None

@@ -1,6 +1,7 @@
 """A sweep as the terminal shows it: progress and messages on stderr, results on stdout."""
 
 import collections
+import functools
 import sys
 import time
 import traceback
@@ -16,38 +17,18 @@ from calsweep.attempt import Outcome, Watcher, describe, is_foreseen
 from calsweep.errors import InputError, counted
 from calsweep.gate.leaderboard import rank_models
 from calsweep.gate.verdicts import exit_status
+from calsweep.messages import printable, say
 from calsweep.results.frames import Results
 from calsweep.standings import show_leaderboard, summarise_gates
 from calsweep.storage.place import Place
 from calsweep.storage.remote import RemotePlace
-from calsweep.summary import printable, summarise, summarise_differences
+from calsweep.summary import summarise, summarise_differences, summarise_drift
 from calsweep.sweep import Sweep
 
 _PATIENCE = 0.5  # seconds before a progress bar is worth showing
 _PIPED_WIDTH = 200
 _MOST_WARNINGS = 10  # of one job; the table `jobs` has them all
 _MOST_TITLES = 5
-
-
-def error(message: str) -> None:
-    _say("error", "bold red", message)
-
-
-def _note(message: str) -> None:
-    _say("note", "cyan", message)
-
-
-def _say(kind: str, style: str, message: str) -> None:
-    Console(stderr=True).print(
-        Text.assemble((f"{kind}: ", style), printable(message)), soft_wrap=True
-    )
-
-
-def done(message: str, warnings: Iterable[str] = ()) -> None:
-    """How a command that writes one file ends."""
-    for warning in warnings:
-        _say("warning", "yellow", warning)
-    print(printable(message))
 
 
 def follow(sweep: Sweep) -> int:
@@ -63,14 +44,14 @@ def follow(sweep: Sweep) -> int:
             _report(outcome._replace(warnings=fresh), named=len(sweep.jobs) > 1)
             ended[outcome.job.id] = outcome
 
-        sweep.run(Watcher(report, bar.show, _note))
+        sweep.run(Watcher(report, bar.show, functools.partial(say, "note")))
     for warning, count in warned.items():
         if count > _MOST_TITLES:
-            _say("warning", "yellow", f"{counted(count - _MOST_TITLES, 'more job')}: {warning}")
+            say("warning", f"{counted(count - _MOST_TITLES, 'more job')}: {warning}")
     outcomes = [ended[job.id] for job in sweep.jobs]
     for status, fate in ("done", "Replaced"), ("failed", "Kept"):
         if titles := [o.job.title for o in outcomes if o.had_results and o.status == status]:
-            _note(f"{fate} the earlier results of {_some(titles)}.")
+            say("note", f"{fate} the earlier results of {_some(titles)}.")
     _show_results(outcomes)
     _show_totals(outcomes, sweep.folder.place, time.perf_counter() - started)
     errors = (outcome.error for outcome in outcomes if outcome.error)
@@ -83,14 +64,14 @@ def _report(outcome: Outcome, named: bool) -> None:
     title = outcome.job.title
     prefix = f"{title}: " if named else ""
     for warning in outcome.warnings[:_MOST_WARNINGS]:
-        _say("warning", "yellow", prefix + warning)
+        say("warning", prefix + warning)
     if (more := len(outcome.warnings) - _MOST_WARNINGS) > 0:
-        _say("warning", "yellow", f"{prefix}{more:,} more are in the table `jobs`.")
+        say("warning", f"{prefix}{more:,} more are in the table `jobs`.")
     if outcome.error:
         if not is_foreseen(outcome.error):
             traceback.print_exception(outcome.error)
         message = describe(outcome.error)
-        error(message if message.startswith(title) else prefix + message)
+        say("error", message if message.startswith(title) else prefix + message)
 
 
 def _show_results(outcomes: Sequence[Outcome]) -> None:
@@ -103,6 +84,7 @@ def _show_results(outcomes: Sequence[Outcome]) -> None:
     console = Console(highlight=False)
     width = console.width if sys.stdout.isatty() else _PIPED_WIDTH
     _print([*summarise(table, width), *summarise_differences(comparisons, width)])
+    _print(summarise_drift(comparisons))
     if table["ci_low"].is_not_null().any():
         levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
         level = f"{levels.pop() * 100:g}% " if len(levels) == 1 else ""
@@ -119,7 +101,7 @@ def _print(lines: Iterable[Text]) -> None:
 def leaderboard(results: Results) -> None:
     _print(show_leaderboard(rank_models(results)))
     if unfinished := len(results.jobs.filter(pl.col("status") != "done")):
-        _note(f"{counted(unfinished, 'job')} failed or did not finish; see the table `jobs`.")
+        say("note", f"{counted(unfinished, 'job')} failed or did not finish; see the table `jobs`.")
 
 
 def _show_totals(outcomes: Sequence[Outcome], folder: Place, seconds: float) -> None:

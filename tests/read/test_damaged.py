@@ -38,8 +38,8 @@ def outcome(name, content, *overrides):
 
 
 REFUSED = [
-    ("a.csv", HEAD + ROW * 300 + "0,5,1,a\n", "line 302: there are 4 cells .* needs quotes"),
-    ("a.csv", HEAD + ROW + "0.5", "line 3: there are 1 cell.* cut off"),
+    ("a.csv", HEAD + ROW * 300 + "0,5,1,a\n", "line 302: .* has 4 cells.* needs quotes"),
+    ("a.csv", HEAD + ROW + "0.5", "line 3: .* has 1 cell.* cut off"),
     ("a.csv", HEAD + ROW * 300 + "high,1,a\n", "'confidence', row 300 .* 'high' is not a number"),
     ("a.csv", HEAD + ROW + ",,b\n", "row 1 .*null"),
     ("a.csv", HEAD + '0.5,1,"a\n' + ROW * 3, "line 2: a quote is never closed"),

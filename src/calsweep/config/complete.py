@@ -22,7 +22,7 @@ def complete(config: Config) -> None:
             require(getattr(config.data, key), f"data.{key}", f"name a column for {name}")
             config.study_columns[f"data.{key}"] = getattr(config.data, key)
         config.optional_columns += study.optional
-        for key in *study.columns, *study.required, *study.optional:
+        for key in *study.columns, *study.required, *study.optional, *study.borrows:
             named = getattr(config.data, key)
             for column in (
                 [key] if named == "auto" else named if isinstance(named, list) else [named]
@@ -30,7 +30,9 @@ def complete(config: Config) -> None:
                 config.study_cells |= {column: STUDY_COLUMNS[key].cell} if column else {}
         study.prepare(config)
     needs = (STUDIES[name].needs for name in config.studies)
-    config.needs = min(needs, key=typing.get_args(Content).index, default="confidence")
+    is_bare = config.metrics == ["accuracy"] and config.calibrators == ["none"]
+    unstudied: Content = "outcome" if is_bare else "confidence"
+    config.needs = min(needs, key=typing.get_args(Content).index, default=unstudied)
     if config.is_gated():
         _check_gate(config)
         rules = rules_of(config.gate)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import importlib.resources
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -26,6 +26,9 @@ from calsweep.errors import InputError, listing
 
 _PACKAGE = "calsweep.conf"
 
+# Given data.path and the keys that are chosen already: the settings that the sources bring.
+Carried = Callable[[tuple[str, ...], frozenset[str]], dict[str, Any]]
+
 
 class Variant(NamedTuple):
     config: Config
@@ -33,12 +36,15 @@ class Variant(NamedTuple):
 
 
 def compose(
-    overrides: Sequence[str], file: str | os.PathLike[str] | None = None, multirun: bool = False
+    overrides: Sequence[str],
+    file: str | os.PathLike[str] | None = None,
+    multirun: bool = False,
+    carried: Carried = lambda _paths, _chosen: {},
 ) -> list[Variant]:
     """One checked config for each point of the multirun, or just one."""
     from_file = {} if file is None else _read_file(Path(file))
     return [
-        Variant(_resolve(_laid_over(from_file, point.settings)), point.swept)
+        Variant(_resolve(_laid_over(from_file, point.settings), carried), point.swept)
         for point in expand(overrides, multirun)
     ]
 
@@ -94,11 +100,24 @@ def _packaged(sweep: str | None, cluster: str) -> tuple[DictConfig, Config]:
     return composed, cast(Config, OmegaConf.to_object(composed))
 
 
-def _resolve(settings: dict[str, Any]) -> Config:
+def _resolve(settings: dict[str, Any], carried: Carried) -> Config:
     sweep = settings.pop(keys.SWEEP, None)
     cluster = str(settings.get(keys.LAUNCHER, "none"))
-    composed = copy.deepcopy(_packaged(None if sweep is None else str(sweep), cluster)[0])
-    key = ""
+    packaged = _packaged(None if sweep is None else str(sweep), cluster)[0]
+    config, changed = _updated(packaged, settings)
+    if brought := carried(tuple(config.data.path or ()), frozenset({*settings, *changed})):
+        config, changed = _updated(packaged, keys.flatten(brought) | settings)
+    typed = frozenset(settings)
+    config = dataclasses.replace(
+        config, given=typed | changed, changed=frozenset(changed), typed=typed
+    )
+    validate(config)
+    return config
+
+
+def _updated(packaged: DictConfig, settings: dict[str, Any]) -> tuple[Config, set[str]]:
+    """And the keys in which it differs from the defaults."""
+    composed, key = copy.deepcopy(packaged), ""
     try:
         for key, value in settings.items():
             OmegaConf.update(composed, key, value, merge=False)
@@ -106,13 +125,7 @@ def _resolve(settings: dict[str, Any]) -> Config:
         config = cast(Config, OmegaConf.to_object(composed))
     except OmegaConfBaseException as error:
         raise InputError(f"{key or error.full_key}: {str(error).splitlines()[0]}.") from None
-    defaults = _packaged(None, cluster)[1]
-    changed = {
+    defaults = _packaged(None, packaged.cluster.launcher)[1]
+    return config, {
         key for key in keys.TYPES if keys.value_of(config, key) != keys.value_of(defaults, key)
     }
-    typed = frozenset(settings)
-    config = dataclasses.replace(
-        config, given=typed | changed, changed=frozenset(changed), typed=typed
-    )
-    validate(config)
-    return config

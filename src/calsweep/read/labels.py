@@ -16,7 +16,7 @@ from calsweep.read.layout import Layout
 from calsweep.read.screen import Mask, Screen, bad_row
 
 _TRUTHS = {"false": 0.0, "true": 1.0}
-_TRUTH_WORDS = _TRUTHS | {"no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0, "f": 0.0, "t": 1.0}
+TRUTH_WORDS = _TRUTHS | {"no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0, "f": 0.0, "t": 1.0}
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?\s*")
 
 
@@ -172,7 +172,7 @@ def _numbers(
         return np.asarray(column.cast(pa.float64()).to_numpy())
     coded = encode(column)
     words = [word or "" for word in texts(coded.values).to_pylist()]
-    truths = _TRUTH_WORDS if is_binary else _TRUTHS
+    truths = TRUTH_WORDS if is_binary else _TRUTHS
     read = [float(w) if _NUMBER.fullmatch(w) else truths.get(w.lower(), np.nan) for w in words]
     return np.asarray(np.array(read).take(coded.codes))
 

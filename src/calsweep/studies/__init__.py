@@ -2,6 +2,7 @@
 
 from calsweep.studies.abstention import Abstention
 from calsweep.studies.drift import Drift
+from calsweep.studies.evidence import Evidence
 from calsweep.studies.judges import Judges
 from calsweep.studies.repeats import Repeats
 from calsweep.studies.robustness import Robustness
@@ -20,5 +21,6 @@ STUDIES: dict[str, type[Study]] = {
     "abstention": Abstention,
     "routing": Routing,
     "verification": Verification,
+    "evidence": Evidence,
     "judges": Judges,  # last, as they are screened on all that the others have found
 }

@@ -64,6 +64,7 @@ class Study:
     columns: ClassVar[dict[str, Column]] = {}  # the keys under `data` that it brings
     required: ClassVar[tuple[str, ...]] = ()  # the keys whose columns are read with the slices'
     optional: ClassVar[tuple[str, ...]] = ()  # the same, if the source has them
+    borrows: ClassVar[tuple[str, ...]] = ()  # keys of other studies, whose columns it reads itself
     needs: ClassVar[Content] = "confidence"
     unit: ClassVar[str | None] = None  # what data.id must name, if it is needed
     metrics: ClassVar[tuple[str, ...]] = ()  # those that can be gated

@@ -1,6 +1,7 @@
 """The type of a column of text. It follows from the column's use and from all of its rows."""
 
 import contextlib
+import unicodedata
 
 import polars as pl
 import pyarrow as pa
@@ -10,9 +11,11 @@ from calsweep.config.schema import Cell
 from calsweep.read import types
 from calsweep.read.coded import encode
 from calsweep.read.formats.numbers import MISSING, NO_NUMBER, BadCellError, Spelling
+from calsweep.read.labels import TRUTH_WORDS
 
 _ITEM = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'" + r"|[^,\s][^,]*"
 _TRUTHS = ["true", "false"]
+_FEW_NAMES = 1000  # more are ids, in which letter case often matters
 
 
 def convert(words: pa.Array, column: str, cell: Cell | None, spelling: Spelling) -> pa.Array:
@@ -29,24 +32,37 @@ def convert(words: pa.Array, column: str, cell: Cell | None, spelling: Spelling)
     return words.dictionary_encode()
 
 
-def settle(chunks: list[pa.Array], cell: Cell, spelling: Spelling) -> tuple[list[pa.Array], str]:
-    """All batches in one type, and any word among names that was taken for a missing value."""
+def settle(
+    chunks: list[pa.Array], cell: Cell, spelling: Spelling
+) -> tuple[list[pa.Array], list[str]]:
+    """All batches in one type, and what the user may not have meant."""
     if cell != "text" and all(chunk.type == pa.int64() for chunk in chunks):
-        return chunks, ""
+        return chunks, []
     codes, values = encode(types.joined(chunks, pa.string()))
     stored = pl.Series(values)
     words = stored.str.strip_chars()
     if cell != "text" and (typed := _typed(words, spelling)) is not None:
-        return [typed.to_arrow().take(codes)], ""
-    lost = ""
+        return [typed.to_arrow().take(codes)], []
+    doubts = []
     if cell != "other":
         is_missing, lower = words.is_in(MISSING).fill_null(False), words.str.to_lowercase()
-        lost = next(iter(words.filter(is_missing & (words != ""))), "")
+        lost = words.filter(is_missing & (words != ""))
+        doubts += [f"{word!r} is read as missing" for word in lost[:1]]
         # Answers are compared with labels, which a spreadsheet may have turned into TRUE.
         words = lower.zip_with(lower.is_in(_TRUTHS), words) if cell == "text" else words
         stored = words.set(is_missing, None)
+        doubts += _look_alikes(stored) if cell == "name" and len(stored) < _FEW_NAMES else []
     indices = pa.array(codes, mask=stored.is_null().to_numpy()[codes])
-    return [pa.DictionaryArray.from_arrays(indices, stored.fill_null("").to_arrow())], lost
+    return [pa.DictionaryArray.from_arrays(indices, stored.fill_null("").to_arrow())], doubts
+
+
+def _look_alikes(names: pl.Series) -> list[str]:
+    seen: dict[str, str] = {}
+    for name in names.drop_nulls():
+        folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (other := seen.setdefault(folded, name)) != name and folded not in TRUTH_WORDS:
+            return [f"{other!a} and {name!a} count as two values"]
+    return []
 
 
 def _typed(words: pl.Series, spelling: Spelling) -> pl.Series | None:

@@ -121,7 +121,7 @@ class Delimited(Text):
             cause = f"A cell that holds {self._separator!r} needs quotes, and each column a name"
         raise BadLineError(
             line_at(lines, max(0, lines.find(f"\n{row.text}\n".encode()))),
-            f"there are {counted(row.actual_columns, 'cell')} in {row.text[:60]!r}, and the header "
+            f"{row.text[:60]!r} has {counted(row.actual_columns, 'cell')}, and the header "
             f"has {row.expected_columns:,}. {cause}.",
         )
 

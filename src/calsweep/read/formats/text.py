@@ -79,9 +79,9 @@ class Text(Format):
         if cell in ("number", "list"):
             return chunks
         assert self._spelling
-        found, lost = cells.settle(chunks, cell, self._spelling)
-        if lost:
-            self.warn(f"{lost!r} in the column {column!r} is read as missing.")
+        found, doubts = cells.settle(chunks, cell, self._spelling)
+        for doubt in doubts:
+            self.warn(f"in the column {column!r}, {doubt}.")
         return found
 
     def _in_threads(self, columns: Sequence[str]) -> Iterator[pa.Table]:

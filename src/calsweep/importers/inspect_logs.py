@@ -1,0 +1,243 @@
+"""Inspect's .eval and .json logs, through its own reader: one row for each sample and epoch."""
+
+import collections
+import contextlib
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import polars as pl
+from inspect_ai.log import EvalLog, EvalSample, read_eval_log
+from inspect_ai.scorer import Score
+
+from calsweep.errors import InputError, counted, listing
+from calsweep.importers.runs import Imported, Run, Settings, UnusableError, find_logs, import_runs
+
+LOGPROBS = "logprobs"
+# A task's metadata may hold settings, and a score's may hold several rows, such as one a turn.
+SETTINGS_KEY, ROWS_KEY = "calsweep", "calsweep_rows"
+
+_GRADES = {"C": 1, "P": 0.5, "I": 0, "N": 0, "yes": 1, "no": 0, "true": 1, "false": 0}
+_TYPES: dict[str, Any] = {
+    "question": pl.String,
+    "epoch": pl.Int64,
+    "correct": pl.Float64,
+    "abstained": pl.Boolean,
+    "confidence": pl.Float64,
+    "actions": pl.List(pl.String),
+    "tokens": pl.Int64,
+    "seconds": pl.Float64,
+}
+# A sample's own metadata must not pass for one of these.
+_RESERVED = {*_TYPES, "model", "task", "split", "label", "logits", "probs", "condition"}
+_LONGEST_KEPT = 200  # characters of a value in the metadata
+
+
+class Choices(NamedTuple):
+    score: str | None
+    confidence: str | None
+    scale: tuple[float, float] | None
+
+
+def import_inspect(
+    source: str, out: str, task: str | None, is_checked: bool, choices: Choices
+) -> Imported:
+    if choices.scale and not -math.inf < choices.scale[0] < choices.scale[1] < math.inf:
+        raise InputError("--scale must be LOW HIGH, with LOW below HIGH.")
+    logs = find_logs(source, _is_log, "Inspect")
+
+    def read(log: Path) -> Run:
+        return _read_run(log, choices, is_alone=len(logs) == 1)
+
+    return import_runs(logs, read, _suggest, out, task, is_checked)
+
+
+def _is_log(path: Path) -> bool:
+    is_index = path.name in ("logs.json", "listing.json", "eval-set.json")
+    return path.suffix in (".eval", ".json") and not is_index
+
+
+def _read_run(path: Path, choices: Choices, is_alone: bool) -> Run:
+    try:
+        log = read_eval_log(str(path.resolve()), exclude_fields={"events", "store", "attachments"})
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # its reader raises whatever its libraries do
+        reason = " ".join(str(error).split())[:200] or type(error).__name__
+        raise UnusableError(f"Inspect cannot read it ({reason}).") from None
+    notes = []
+    if log.status != "success":
+        if not is_alone:
+            raise UnusableError(f"its status is {log.status}. Import it by itself for what it has.")
+        notes.append(f"its status is {log.status}, so samples may be missing.")
+    scorer, key = _choose_score(log, choices.score, path, notes)
+    rows, graded = [], collections.defaultdict(list)
+    for sample in log.samples or []:
+        score = (sample.scores or {}).get(scorer)
+        if score and (value := _grade(score, key, f"{path}, sample {sample.id!r}")) is not None:
+            row = _row(sample, score, value, choices, path)
+            rows += [row | own for own in (score.metadata or {}).get(ROWS_KEY) or [{}]]
+            graded[sample.id].append(value)
+    if not rows:
+        raise UnusableError(f"no sample has the score {scorer!r}.")
+    if lost := len(log.samples or []) - sum(map(len, graded.values())):
+        notes.append(f"skipped {counted(lost, 'sample')} with no score, as after an error.")
+    frame = _as_frame(rows)
+    if choices.confidence and frame["confidence"].is_null().all():
+        raise InputError(f"{path}: no sample has {choices.confidence!r}. Check --confidence.")
+    accuracy = sum(sum(each) / len(each) for each in graded.values()) / len(graded)
+    asked = (log.eval.metadata or {}).get(SETTINGS_KEY)
+    spec, published = log.eval, _published(log, scorer, key)
+    settings = asked if isinstance(asked, dict) else {}
+    return Run(
+        path, spec.model, spec.task, spec.created, frame, accuracy, published, settings, notes
+    )
+
+
+def _choose_score(
+    log: EvalLog, wanted: str | None, path: Path, notes: list[str]
+) -> tuple[str, str | None]:
+    """A scorer, and the key of its value if that is a dictionary."""
+    found: dict[str, tuple[str, str | None]] = {}
+    for sample in log.samples or []:
+        for name, score in (sample.scores or {}).items():
+            keys = score.value if isinstance(score.value, dict) else [None]
+            found |= {name if key is None else f"{name}.{key}": (name, key) for key in keys}
+    if not found:
+        raise UnusableError("it has no scored samples.")
+    if wanted is None:
+        wanted = min(found, key=lambda name: _published(log, *found[name]) is None)
+        if len(found) > 1:
+            notes.append(f"took the score {wanted!r} of {listing(found)}. Choose with --score.")
+    if not (alike := [each for name, each in found.items() if wanted in (name, each[1])]):
+        raise InputError(f"{path}: there is no score {wanted!r}. The scores are {listing(found)}.")
+    return alike[0]
+
+
+def _published(log: EvalLog, scorer: str, key: str | None) -> float | None:
+    """Only a mean over epochs is an accuracy of the rows."""
+    reducers = log.eval.config.epochs_reducer or ["mean"]
+    for each in log.results.scores if log.results else []:
+        is_mean = (each.reducer or reducers[0]) == "mean" or (log.eval.config.epochs or 1) == 1
+        metric = each.metrics.get("accuracy") or each.metrics.get("mean")
+        if (each.scorer, each.name) == (scorer, key or scorer) and is_mean and metric:
+            return None if math.isnan(metric.value) else float(metric.value)
+    return None
+
+
+def _grade(score: Score, key: str | None, where: str) -> float | None:
+    value = score.value.get(key or "") if isinstance(score.value, dict) else score.value
+    if isinstance(value, str):
+        value = _GRADES.get(value, _GRADES.get(value.lower(), value))
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if (number := _number(value)) is None:
+        raise InputError(
+            f"{where}: the score {value!r} is not C, P, I, N or a number. See --score."
+        )
+    return number
+
+
+def _number(value: Any) -> float | None:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return number if math.isfinite(number := float(value)) else None
+    return None
+
+
+def _row(
+    sample: EvalSample, score: Score, value: float, choices: Choices, path: Path
+) -> dict[str, Any]:
+    calls = (getattr(message, "tool_calls", None) or [] for message in sample.messages)
+    used = sample.model_usage.values()
+    described = {
+        f"metadata_{name}" if name in _RESERVED else name: each
+        for name, each in sample.metadata.items()
+        if isinstance(each, int | float | str) and len(str(each)) <= _LONGEST_KEPT
+    }
+    return described | {
+        "question": str(sample.id),
+        "epoch": sample.epoch,
+        "correct": value,
+        "abstained": score.value == "N",
+        "confidence": _confidence(sample, score, choices, f"{path}, sample {sample.id!r}"),
+        "actions": [call.function for some in calls for call in some],
+        "tokens": sum(each.total_tokens for each in used) if used else None,
+        "seconds": sample.working_time if sample.working_time is not None else sample.total_time,
+    }
+
+
+def _confidence(sample: EvalSample, score: Score, choices: Choices, where: str) -> float | None:
+    if choices.confidence in (None, LOGPROBS):
+        return _chance_of_the_answer(sample, score.answer)
+    assert choices.confidence
+    of_scorers = {name: each.value for name, each in (sample.scores or {}).items()}
+    of_value = score.value if isinstance(score.value, dict) else {}
+    fields = {"metadata": sample.metadata, "score": of_scorers | (score.metadata or {}) | of_value}
+    stated: Any = fields["metadata"] | fields["score"] | fields
+    for part in (
+        [choices.confidence] if choices.confidence in stated else choices.confidence.split(".")
+    ):
+        stated = stated.get(part) if isinstance(stated, dict) else None
+    if stated is None or (isinstance(stated, float) and math.isnan(stated)):
+        return None
+    is_percent = isinstance(stated, str) and stated.strip().endswith("%")
+    low, high = (0, 100) if is_percent else choices.scale or (0, 1)
+    number = _number(stated.strip(" %") if is_percent else stated)
+    if number is None or not low <= number <= high:
+        raise InputError(
+            f"{where}: the confidence {stated!r} is not a number from {low:g} to {high:g}. For "
+            "another range, give --scale LOW HIGH."
+        )
+    return (number - low) / (high - low)
+
+
+def _chance_of_the_answer(sample: EvalSample, answer: str | None) -> float | None:
+    """Of the tokens that spell the scorer's answer, or of the whole reply if it names none."""
+    logprobs = sample.output.choices[0].logprobs if sample.output.choices else None
+    if not (logprobs and logprobs.content):
+        return None
+    text = "".join(token.token for token in logprobs.content)
+    start, stop = 0, len(text)
+    if answer and answer.strip():
+        word = rf"(?<!\w)({re.escape(answer.strip())})(?!\w)"
+        marked = list(re.finditer(rf"(?i:answer)\W*{word}", text))
+        found = marked or list(re.finditer(word, text)) or list(re.finditer(word, text, re.I))
+        if not found:
+            return None
+        start, stop = found[-1].span(1)
+    total, at = 0.0, 0
+    for token in logprobs.content:
+        total += token.logprob if at < stop and at + len(token.token) > start else 0
+        at += len(token.token)
+    return None if math.isnan(total) else math.exp(min(total, 0))
+
+
+def _as_frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
+    names = dict.fromkeys([*_TYPES, *(name for row in rows for name in row)])
+    return pl.DataFrame(
+        pl.Series(name, [row.get(name) for row in rows], _TYPES.get(name), strict=False)
+        for name in names
+    )
+
+
+def _suggest(rows: pl.DataFrame, warnings: list[str]) -> Settings:
+    settings: Settings = {"data.resources": ["tokens", "seconds"]}
+    studies = ["repeats"] * (rows["epoch"].n_unique() > 1)
+    if not rows["correct"].is_in([0.0, 1.0]).all():
+        settings["data.pass_mark"] = 1
+        warnings.append("Some scores are not 0 or 1. Only 1 or more is a success: data.pass_mark.")
+    blank = rows.filter(pl.col("confidence").is_null())
+    if len(blank) == len(rows):
+        rows.drop_in_place("confidence")
+        settings |= {"metrics": ["accuracy"], "calibrators": ["none"]}
+    elif len(blank) and blank["abstained"].all():
+        studies.append("abstention")
+    elif len(blank):
+        settings["data.invalid"] = "drop"
+        warnings.append(
+            f"Runs will leave out {counted(len(blank), 'row')} of {len(rows):,} with no confidence."
+        )
+    if "unparsed" in rows.columns and (count := (rows["unparsed"].cast(pl.String) == "true").sum()):
+        warnings.append(f"Replies that could not be parsed: {count:,} of {len(rows):,}.")
+    return settings | ({"studies": studies} if studies else {})

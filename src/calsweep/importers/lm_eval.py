@@ -1,0 +1,189 @@
+"""The output of lm-evaluation-harness under --log_samples, for multiple-choice tasks."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from calsweep.errors import InputError, counted
+from calsweep.importers.runs import Imported, Run, UnusableError, find_logs, import_runs
+
+_NAME = re.compile(r"samples_(?P<task>.+?)(_(?P<when>\d{4}-\d\d-\d\dT[\d.:-]+))?")
+_MALFORMED = KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError
+
+
+class _Question(NamedTuple):
+    id: str
+    logits: list[float]
+    choices: list[str]
+    target: Any
+    gold: Any  # what the document calls its label
+    acc: float | None
+
+    @property
+    def top(self) -> int:
+        return int(np.argmax(self.logits))
+
+    def as_index(self, value: Any) -> int | None:
+        is_index = re.fullmatch("[0-9]{1,9}", str(value)) and int(value) < len(self.logits)
+        return int(value) if is_index else None
+
+
+def _by_text(question: _Question) -> int | None:
+    choices, text = question.choices, str(question.target).strip()
+    return choices.index(text) if text in choices and len(set(choices)) > 1 else None
+
+
+def _by_score(question: _Question) -> int | None:
+    """Where two contexts share one continuation, as in WinoGrande, the target says nothing."""
+    if len(question.logits) != 2 or question.acc is None or len(set(question.choices)) > 1:
+        return None
+    return question.top if question.acc else 1 - question.top
+
+
+# A target is an index or a choice's text, which can look like one. The later ways are last resorts.
+_WAYS: list[list[Callable[[_Question], int | None]]] = [
+    [lambda question: question.as_index(question.target), _by_text],
+    [_by_score],
+    [lambda question: None if question.acc is None else question.as_index(question.gold)],
+]
+
+
+def import_lm_eval(source: str, out: str, task: str | None, is_checked: bool) -> Imported:
+    logs = find_logs(source, _is_samples, "lm-eval with --log_samples")
+    return import_runs(logs, _read_run, lambda *_: {}, out, task, is_checked)
+
+
+def _is_samples(path: Path) -> bool:
+    return path.suffix == ".jsonl" or (path.suffix == ".json" and path.name.startswith("samples_"))
+
+
+def _read_run(log: Path) -> Run:
+    named = _NAME.fullmatch(log.stem)
+    when = named and named["when"]
+    results = _results_beside(log, when)
+    # Up to 0.4.2, a file is named after the model's arguments and then the task.
+    known = [task for task in _at(results, "results") or {} if f"_{log.stem}".endswith(f"_{task}")]
+    task = named["task"] if named else max(known, key=len, default=log.stem)
+    questions, first_filter, notes = _read_questions(log)
+    labels = _labels(questions)
+    kept = [
+        (each, label) for each, label in zip(questions, labels, strict=True) if label is not None
+    ]
+    if lost := len(questions) - len(kept):
+        notes.append(f"skipped {counted(lost, 'question')} whose target is none of its choices.")
+    rows = pl.DataFrame(
+        [(each.id, each.logits, label) for each, label in kept],
+        {"question": pl.String, "logits": pl.List(pl.Float64), "label": pl.Int64},
+        orient="row",
+    )
+    accuracy = sum(each.top == label for each, label in kept) / len(questions)
+    published = _at(results, "results", task, f"acc,{first_filter}")
+    published = published if isinstance(published, int | float) else None
+    model = _model_of(results) or log.resolve().parent.name.replace("__", "/")
+    return Run(log, model, task, when or "", rows, accuracy, published, notes=notes)
+
+
+def _results_beside(log: Path, when: str | None) -> Any:
+    if not (file := log.with_name(f"results_{when}.json" if when else "results.json")).is_file():
+        return None
+    try:
+        return json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file}: this is not JSON ({error}). Mend it, or move it.") from None
+
+
+def _at(nested: Any, *keys: str) -> Any:
+    for key in keys:
+        nested = nested.get(key) if isinstance(nested, dict) else None
+    return nested
+
+
+def _model_of(results: Any) -> str | None:
+    arguments = _at(results, "config", "model_args")
+    found = re.search(r"(?:pretrained|model)=([^,]+)", str(arguments))
+    name = _at(results, "model_name") or _at(arguments, "pretrained") or (found and found[1])
+    return str(name) if name else None
+
+
+def _records(log: Path) -> Iterator[tuple[str, Any]]:
+    """With where each is. Up to 0.4.2 the file is one array, whatever its name."""
+    where = str(log)
+    try:
+        with log.open(encoding="utf-8-sig") as file:
+            is_array = file.read(1024).lstrip().startswith("[")
+            file.seek(0)
+            if is_array:
+                yield from ((f"{log}, sample {at}", one) for at, one in enumerate(json.load(file)))
+            for number, line in enumerate([] if is_array else file, 1):
+                where = f"{log}, line {number}"
+                if line.strip():
+                    yield where, json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", type(error).__name__)
+        raise InputError(f"{where}: this is not JSON ({reason}). It may be cut off.") from None
+
+
+def _read_questions(log: Path) -> tuple[list[_Question], str, list[str]]:
+    """Under the first filter, as each document has a row for every one."""
+    questions: dict[str, _Question] = {}
+    filters: dict[str, None] = {}
+    repeated = 0
+    for where, record in _records(log):
+        if not filters and not _at(record, "filtered_resps"):
+            raise UnusableError("it holds no samples of lm-eval.")
+        try:
+            filters[own := str(record.get("filter", "none"))] = None
+            if own != next(iter(filters)) or str(record["doc_id"]) in questions:
+                repeated += 1
+            else:
+                questions[str(record["doc_id"])] = _question(record)
+        except _MALFORMED as error:
+            raise InputError(f"{where}: this is no sample of lm-eval ({error!r}).") from None
+    if not questions:
+        raise UnusableError("it is empty.")
+    note = f"skipped {counted(repeated, 'row')} of further filters, or of documents seen before."
+    return list(questions.values()), next(iter(filters)), [note] * bool(repeated)
+
+
+def _question(record: dict[str, Any]) -> _Question:
+    responses, arguments = record["filtered_resps"], record["arguments"]
+    if len(responses) < 2 or not all(isinstance(each, list) for each in responses):
+        raise UnusableError("its task is not multiple choice, so it has no likelihoods of options.")
+    if isinstance(arguments, dict):
+        arguments = [list(request.values()) for request in arguments.values()]
+    count = len(responses) // (2 if "acc_mutual_info" in record else 1)  # the rest lack context
+    acc, document = record.get("acc"), record.get("doc")
+    if acc not in (None, 0, 1) or re.fullmatch(r"\[\d+(, \d+)+\]", str(record["target"])):
+        raise UnusableError("its questions have more than one right choice.")
+    golds = (_at(document, key) for key in ("gold", "label", "answer"))
+    return _Question(
+        str(record["doc_id"]),
+        [float(each[0]) for each in responses[:count]],
+        [str(request[1]).strip() for request in arguments[:count]],
+        record["target"],
+        next((gold for gold in golds if gold is not None), None),
+        acc,
+    )
+
+
+def _labels(questions: list[_Question]) -> list[int | None]:
+    """One way must explain every row's `acc`. The harness counts a row with no label as wrong."""
+
+    def holds(labels: tuple[int | None, ...]) -> bool:
+        pairs = zip(questions, labels, strict=True)
+        return all(each.acc in (None, each.top == label) for each, label in pairs)
+
+    for ways in _WAYS:
+        found = filter(holds, {tuple(map(way, questions)) for way in ways})
+        ranked = sorted(found, key=lambda labels: labels.count(None))
+        if not ranked or 2 * ranked[0].count(None) > len(questions):
+            continue
+        if ranked[1:] and ranked[1].count(None) == ranked[0].count(None):
+            raise UnusableError("its targets may be indices or texts, and `acc` does not tell.")
+        return list(ranked[0])
+    raise UnusableError("no reading of its targets agrees with the rows' own `acc`.")

@@ -1,0 +1,56 @@
+"""The settings that a run's sources carry, which lie under all of the user's own."""
+
+import contextlib
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from calsweep import storage
+from calsweep.errors import InputError
+from calsweep.read import paths
+from calsweep.read.formats import FORMATS, suffix_of
+from calsweep.read.opening import PARQUET
+from calsweep.storage.stored_settings import settings_in
+
+_ADDED_UP = "slices", "studies"
+_KEPT_IF_ANY = "data.resources", "data.invalid", "data.pass_mark"
+
+
+def carried_settings(typed_paths: Sequence[str], chosen: Collection[str]) -> dict[str, Any]:
+    """But for the keys that the user has chosen. One run has one config, so they must agree."""
+    sources = [match.path for typed in typed_paths for match in paths.matching(typed)]
+    found = storage.each_at_once(_of_source, sources, any(map(storage.is_uri, typed_paths)))
+    readable = {source: own for source, own in zip(sources, found, strict=True) if own is not None}
+    settings: dict[str, Any] = {}
+    for key in dict.fromkeys(key for own in readable.values() for key in own if key not in chosen):
+        first, value = next((source, own[key]) for source, own in readable.items() if key in own)
+        for source, own in readable.items():
+            if key in _ADDED_UP and isinstance(value, list):
+                value = list(dict.fromkeys([*value, *own.get(key, [])]))
+            elif own.get(key, value if key in _KEPT_IF_ANY else None) != value:
+                raise InputError(
+                    f"{storage.locate(first)} carries the setting {key}={value}, and "
+                    f"{storage.locate(source)} does not. Run them apart, or set it yourself."
+                )
+        settings[key] = value
+    return settings
+
+
+def _of_source(source: str) -> dict[str, Any] | None:
+    """None if it cannot be read, which its job will report."""
+    place = storage.locate(source)
+    if suffix_of(place.name) in FORMATS:
+        return {}
+    with contextlib.suppress(OSError, UnicodeError, pa.ArrowException):
+        if (info := place.info()) and info.is_folder:
+            shards = (
+                name for name, _ in paths.files_under(place) if name.lower().endswith(PARQUET)
+            )
+            if (first := next(shards, None)) is None:
+                return {}
+            place = place / first
+        with place.open() as stream:
+            return settings_in(pq.read_metadata(stream).metadata, place)
+    return None

@@ -1,0 +1,42 @@
+"""Settings that a Parquet file carries in its metadata, so that it runs with no others."""
+
+import json
+import re
+from typing import Any
+
+import pyarrow as pa
+
+from calsweep.errors import InputError
+
+_KEY = b"calsweep.settings"
+# A file may say what its columns mean. It has no say in gates, paths or clusters.
+_ALLOWED = (
+    *("data.by", "data.id", "data.invalid", "data.pass_mark", "data.resources"),
+    *("slices", "studies", "metrics", "calibrators", "compare.baseline"),
+)
+
+
+def with_settings(table: pa.Table, settings: dict[str, Any]) -> pa.Table:
+    return table.replace_schema_metadata({_KEY: json.dumps(_vetted(settings, "The task"))})
+
+
+def settings_in(metadata: dict[bytes, bytes] | None, file: object) -> dict[str, Any]:
+    try:
+        stored = json.loads((metadata or {}).get(_KEY, b"{}"))
+    except (ValueError, RecursionError):
+        stored = None
+    return _vetted(stored, file)
+
+
+def _vetted(settings: Any, whose: object) -> dict[str, Any]:
+    def is_plain(value: Any) -> bool:
+        words = value if isinstance(value, list) else [value]
+        return all(re.fullmatch(r"\w[\w -]*|\d*\.\d+", str(word)) for word in words)
+
+    if isinstance(settings, dict) and all(
+        k in _ALLOWED and is_plain(v) for k, v in settings.items()
+    ):
+        return settings
+    raise InputError(
+        f"{whose} carries settings that this calsweep does not take. Upgrade it, or import again."
+    )
