@@ -42,7 +42,7 @@ def run(
     """Do what `calsweep run` does, and return all that the results folder then holds.
 
     Args:
-        paths: Parquet files, folders of shards, or globs, local or as s3:// or gs:// URIs.
+        paths: Files, folders of shards, or globs, local or as s3:// or gs:// URIs.
         out: The results folder; by default a new dated one under `outputs/`.
         overrides: Settings as `key=value`.
         config: A YAML file to lay over the defaults.
