@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from calsweep.errors import InputError
 
 if TYPE_CHECKING:
-    from calsweep.api import Results, evaluate, leaderboard, load, run
+    from calsweep.api import Results, evaluate, leaderboard, load, plot, run
 
-__all__ = ["InputError", "Results", "evaluate", "leaderboard", "load", "run"]
+__all__ = ["InputError", "Results", "evaluate", "leaderboard", "load", "plot", "run"]
 
 
 def __getattr__(name: str) -> Any:

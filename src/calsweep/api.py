@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 import pyarrow as pa
@@ -28,7 +28,10 @@ from calsweep.results.frames import Results, as_results
 from calsweep.results.tables import Identity
 from calsweep.sweep import StrPath, Sweep
 
-__all__ = ["Results", "evaluate", "leaderboard", "load", "run"]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["Results", "evaluate", "leaderboard", "load", "plot", "run"]
 
 
 def run(
@@ -128,6 +131,36 @@ def load(out: StrPath) -> Results:
 def leaderboard(results: Results | StrPath) -> pl.DataFrame:
     """The models of some results, or of their folder. Those that pass the gate have a rank."""
     return rank_models(results if isinstance(results, Results) else load(results))
+
+
+def plot(
+    results: Results | StrPath,
+    picture: str,
+    /,
+    ax: "Axes | None" = None,
+    *,
+    metric: str | None = None,
+    against: str | None = None,
+    **where: Any,
+) -> "Axes":
+    """Draw one of the report's pictures, and return its axis.
+
+    Args:
+        results: Results, or their folder.
+        picture: Its name, such as "reliability", "intervals", "sweep" or "slices".
+        ax: Where to draw; by default in a new figure.
+        metric: For a picture that can show any.
+        against: The swept key of "sweep"; for "differences", "model" or "calibrator".
+        **where: Only the rows with this value, or one of this list, in a column of the results.
+
+    Raises:
+        InputError: If the results have nothing for that picture.
+    """
+    from calsweep.report import plot as pictures
+    from calsweep.report.picture import Choice
+
+    loaded = results if isinstance(results, Results) else load(results)
+    return pictures.plot(loaded, picture, ax, Choice(metric, against), where)
 
 
 def _listed(overrides: Sequence[str]) -> list[str]:

@@ -20,7 +20,7 @@ from calsweep.read.files import FileSource
 from calsweep.read.layout import find_layout
 from calsweep.read.wanted import Wanted
 from calsweep.results.folder import Folder
-from calsweep.slices import WHOLE
+from calsweep.results.schema import WHOLE
 
 
 class Outcome(NamedTuple):

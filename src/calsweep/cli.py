@@ -144,6 +144,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         description="Rank by accuracy the models that passed their gate, and list the rest apart.",
     )
     board.add_argument("results", metavar="DIR", help="the folder of a run with a gate")
+    report = commands.add_parser(
+        "report",
+        help="write a page of verdicts and pictures",
+        description="Write one HTML file that opens anywhere, from the jobs that have finished.",
+    )
+    report.add_argument("results", metavar="DIR", help="a results folder")
+    report.add_argument("-o", "--out", metavar="FILE", help="the page (default: DIR/report.html)")
     about = "show versions and devices, and check every kernel on each device"
     commands.add_parser("doctor", help=about, description=f"{about.capitalize()}.")
     return parser, commands.choices
@@ -272,6 +279,23 @@ def _leaderboard(options: argparse.Namespace) -> int:
     return 0
 
 
+def _report(options: argparse.Namespace) -> int:
+    _write_report(options.results, options.out)
+    return 0
+
+
+def _write_report(folder: str, out: str | None = None) -> None:
+    from calsweep import api, messages, storage
+    from calsweep.report import page
+
+    results = api.load(folder)
+    target = storage.locate(out) if out else storage.locate(folder) / page.NAME
+    if not target.name.lower().endswith((".html", ".htm")):
+        raise InputError(f"{target}: the report is a web page. Name it .html.")
+    page.write_report(results, target)
+    messages.done(f"The report is {target}")
+
+
 def _doctor(_: argparse.Namespace) -> int:
     from calsweep import doctor
 
@@ -289,15 +313,18 @@ def _demo(options: argparse.Namespace) -> int:
             "Three small networks read handwritten digits. Each one's temperature is fitted on\n"
             "clean images, and then scored on others under rising noise.\n"
         )
-        return terminal.follow(
-            Sweep([str(path)], options.out, [*_DEMO_OVERRIDES, *options.words], None, False)
-        )
+        sweep = Sweep([str(path)], options.out, [*_DEMO_OVERRIDES, *options.words], None, False)
+        status = terminal.follow(sweep)
+    if sweep.folder.key_columns() is not None:
+        _write_report(sweep.folder.place.typed)
+    return status
 
 
 _COMMANDS = {
     "run": _run,
     "demo": _demo,
     "leaderboard": _leaderboard,
+    "report": _report,
     "apply": _apply,
     "audit": _audit,
     "import": _import,

@@ -14,8 +14,7 @@ from calsweep.bootstrap import Bootstrap, Sample
 from calsweep.read.coded import Coded, Groups, group, rows_by_code, texts
 from calsweep.read.keys import Keys
 from calsweep.read.screen import Mask
-
-WHOLE = "all"
+from calsweep.results.schema import WHOLE
 
 SliceName = tuple[int, str, str | None]
 

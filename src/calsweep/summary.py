@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from calsweep.messages import printable
-from calsweep.slices import WHOLE
+from calsweep.results.schema import WHOLE
 from calsweep.studies import STUDIES
 
 _MOST_ROWS = 24

@@ -16,8 +16,9 @@ from calsweep.metrics.estimate import Readings
 from calsweep.monitor import Monitor
 from calsweep.read.units import Units
 from calsweep.readings import Gauge
+from calsweep.results.schema import WHOLE
 from calsweep.score import Calibrator, Rows
-from calsweep.slices import WHOLE, Slice, SliceName, each_slice, joined
+from calsweep.slices import Slice, SliceName, each_slice, joined
 
 _KEPT_REPLICATES = 1 << 23
 

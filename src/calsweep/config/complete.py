@@ -7,7 +7,8 @@ from calsweep.config.schema import Config, Content
 from calsweep.errors import InputError, listing, require, suggestion
 from calsweep.gate.rules import Rule, rules_of
 from calsweep.metrics import METRICS
-from calsweep.slices import WHOLE, joined
+from calsweep.results.schema import WHOLE
+from calsweep.slices import joined
 from calsweep.studies import STUDIES
 
 

@@ -9,7 +9,8 @@ from calsweep.config import schema
 from calsweep.errors import InputError
 from calsweep.gate.rules import rules_of
 from calsweep.results.frames import Results
-from calsweep.slices import WHOLE, joined
+from calsweep.results.schema import WHOLE
+from calsweep.slices import joined
 
 VERDICTS = ("pass", "inconclusive", "fail")  # from the best; a model has its worst
 _OWN = ("rank", "gate", "epsilon", "majority_accuracy", "ece", "worst")

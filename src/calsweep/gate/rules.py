@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from calsweep.config import schema
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.metrics.estimate import Figure
-from calsweep.slices import WHOLE, Slice
+from calsweep.results.schema import WHOLE
+from calsweep.slices import Slice
 
 _KEYS = ("metric", "max", "min", "param", "slices")
 

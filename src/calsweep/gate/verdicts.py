@@ -16,9 +16,10 @@ from calsweep.errors import InputError
 from calsweep.gate.check import RESOLVING, Check
 from calsweep.gate.rules import Rule, rules_of
 from calsweep.metrics.estimate import Figure, Reading, Readings
+from calsweep.results.schema import WHOLE
 from calsweep.results.tables import TableRows
 from calsweep.score import Calibrator
-from calsweep.slices import WHOLE, Slice
+from calsweep.slices import Slice
 
 # Reads a metric of the same rows again, under other bootstrap settings.
 Reread = Callable[[str, schema.Bootstrap], Readings]

@@ -239,5 +239,6 @@ def _suggest(rows: pl.DataFrame, warnings: list[str]) -> Settings:
             f"Runs will leave out {counted(len(blank), 'row')} of {len(rows):,} with no confidence."
         )
     if "unparsed" in rows.columns and (count := (rows["unparsed"].cast(pl.String) == "true").sum()):
-        warnings.append(f"Replies that could not be parsed: {count:,} of {len(rows):,}.")
+        rest = " So there is nothing to measure." * (count == len(rows))
+        warnings.append(f"Replies that could not be parsed: {count:,} of {len(rows):,}.{rest}")
     return settings | ({"studies": studies} if studies else {})

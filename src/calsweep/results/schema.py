@@ -6,6 +6,7 @@ import pyarrow as pa
 
 FORMAT_VERSION = 1
 VERSION_KEY = b"calsweep.format_version"
+WHOLE = "all"  # the slice that has all of a model's rows
 
 _TEXT, _FLOAT, _INT = pa.string(), pa.float64(), pa.int64()
 _SAMPLE = {"calibrator": _TEXT, "fixed_t": _FLOAT, "slice_by": _TEXT, "slice": _TEXT}

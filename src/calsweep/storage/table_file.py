@@ -1,8 +1,8 @@
-"""One Parquet file that a command writes: it appears whole, or not at all."""
+"""One file that a command writes: it appears whole, or not at all."""
 
 import contextlib
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -26,17 +26,24 @@ def new_file(typed: str, inputs: Collection[str]) -> Place:
     return target
 
 
-def write_tables(target: Place, tables: Iterable[pa.Table], **options: Any) -> None:
+@contextlib.contextmanager
+def whole_or_not_at_all(target: Place) -> Iterator[Place]:
+    """Gives a place to write to, which then becomes the target."""
     aside = target.beside(f".writing-{uuid.uuid4().hex}")
     try:
-        with (aside / "part").create() as stream, contextlib.ExitStack() as open_writer:
-            writer = None
-            for table in tables:
-                writer = writer or open_writer.enter_context(
-                    pq.ParquetWriter(stream, table.schema, **options)
-                )
-                writer.write_table(table)
+        yield aside / "part"
         (aside / "part").publish(target)
     finally:
         with contextlib.suppress(OSError):
             aside.remove_tree()
+
+
+def write_tables(target: Place, tables: Iterable[pa.Table], **options: Any) -> None:
+    with contextlib.ExitStack() as stack:
+        stream = stack.enter_context(stack.enter_context(whole_or_not_at_all(target)).create())
+        writer = None
+        for table in tables:
+            writer = writer or stack.enter_context(
+                pq.ParquetWriter(stream, table.schema, **options)
+            )
+            writer.write_table(table)

@@ -1,0 +1,117 @@
+"""The few kinds of mark that pictures are made of, in one palette."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from calsweep.messages import printable
+
+# Okabe and Ito's, which stay apart under colour blindness. Markers differ too, for print.
+PALETTE = "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
+GREY, FAINT = "#666666", "#C8C8C8"
+MOST_ROWS, MOST_LINES = 16, 6
+
+_MARKERS = "osD^vPX"
+_CALIBRATORS = "uncalibrated", "temperature", "isotonic", "vector", "platt", "beta", "histogram"
+_LONGEST_LABEL, _MOST_MARKERS, _MOST_FAINT = 34, 25, 60
+
+
+def plain(text: object) -> str:
+    """Users' text as a label: no mathematics, no control codes, and not too long."""
+    words = printable(str(text))
+    if len(words) > _LONGEST_LABEL:
+        words = f"{words[: _LONGEST_LABEL // 3]}…{words[-(_LONGEST_LABEL * 2 // 3) :]}"
+    # A legend would leave out a label that starts with an underscore.
+    return (" " if words.startswith("_") else "") + words.replace("$", r"\$")
+
+
+def style_of(place: int, name: str) -> dict[str, Any]:
+    """Of a series. A calibrator looks the same in every picture."""
+    place = _CALIBRATORS.index(name) if name in _CALIBRATORS else place % len(PALETTE)
+    return {"color": PALETTE[place], "marker": _MARKERS[place], "ms": 4.5, "label": plain(name)}
+
+
+def numbers(rows: pl.DataFrame, *names: str) -> list[np.ndarray]:
+    """With NaN for what cannot be drawn."""
+    columns = (rows[name].cast(pl.Float64).to_numpy() for name in names)
+    return [np.where(np.isfinite(column), column, np.nan) for column in columns]
+
+
+def each_series(rows: pl.DataFrame, by: str = "series") -> list[tuple[str, pl.DataFrame]]:
+    return [(str(name), own) for (name,), own in rows.group_by(by, maintain_order=True)]
+
+
+def finish(ax: Axes, x: str, y: str, *, has_legend: bool = True, note: str = "") -> None:
+    ax.set_xlabel(x + (f"\n{note}" if note else ""))
+    ax.set_ylabel(y)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(color="#EBEBEB")
+    ax.set_axisbelow(True)
+    if has_legend and (labels := ax.get_legend_handles_labels()[1]):
+        columns = max(1, min(4, 52 // (max(map(len, labels)) + 6)))
+        ax.legend(
+            loc="lower right",
+            bbox_to_anchor=(1, 1),
+            ncols=columns,
+            frameon=False,
+            fontsize="small",
+            borderaxespad=0.1,
+            columnspacing=1.2,
+            handletextpad=0.4,
+        )
+
+
+def limit(ax: Axes, bounds: Sequence[float], metric: str, *, is_upright: bool) -> None:
+    name = "ε" if metric.endswith("ece") else "bound"
+    for bound in bounds[:3]:
+        draw = ax.axvline if is_upright else ax.axhline
+        draw(bound, color="black", linestyle="--", linewidth=1, label=f"{name} = {bound:g}")
+
+
+def forest(ax: Axes, rows: pl.DataFrame, most: int = MOST_ROWS) -> str:
+    """A row for each `label`, with an interval for each `series`. Says what is left out."""
+    labels = rows["label"].unique(maintain_order=True).to_list()
+    shown, series = labels[:most], each_series(rows.filter(pl.col("label").is_in(labels[:most])))
+    for place, (name, own) in enumerate(series):
+        offset = (place - (len(series) - 1) / 2) * min(0.28, 0.8 / len(series))
+        y = np.array([shown.index(label) for label in own["label"]]) + offset
+        value, low, high = numbers(own, "value", "ci_low", "ci_high")
+        ax.hlines(y, low, high, color=style_of(place, name)["color"], linewidth=1.6)
+        ax.plot(value, y, linestyle="", **style_of(place, name))
+    ax.set_yticks(range(len(shown)), list(map(plain, shown)))
+    ax.set_ylim(len(shown) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0)
+    ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    return f"the worst {len(shown)} of {len(labels):,}" if len(labels) > len(shown) else ""
+
+
+def lines(ax: Axes, rows: pl.DataFrame, x: str) -> str:
+    """A line for each `series`, with its interval as a band. Later ones are faint."""
+    series = each_series(rows)
+    for place, (name, own) in enumerate(series[: MOST_LINES + _MOST_FAINT]):
+        at, value, low, high = numbers(own.sort(x), x, "value", "ci_low", "ci_high")
+        if place >= MOST_LINES:
+            ax.plot(at, value, color=FAINT, linewidth=0.6, zorder=1)
+            continue
+        style = style_of(place, name)
+        ax.plot(at, value, linewidth=1.5, markevery=1 + len(at) // _MOST_MARKERS, **style)
+        if len(at) > 1:
+            ax.fill_between(at, low, high, color=style["color"], alpha=0.14, linewidth=0)
+        else:
+            ax.vlines(at, low, high, color=style["color"])
+    if (numbers(rows, x)[0] % 1 == 0).all():
+        ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    return f"in colour, the worst {MOST_LINES} of {len(series):,}" * (len(series) > MOST_LINES)
+
+
+def zero(ax: Axes, *, is_upright: bool) -> None:
+    (ax.axvline if is_upright else ax.axhline)(0, color=GREY, linewidth=1, zorder=1.5)
+
+
+def diagonal(ax: Axes) -> None:
+    ax.plot([0, 1], [0, 1], color=GREY, linewidth=1, zorder=1.5)
+    ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))

@@ -1,0 +1,212 @@
+"""The pictures of any sweep."""
+
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+
+from calsweep.errors import InputError, listing
+from calsweep.report import marks
+from calsweep.report.picture import Choice, Picture, axis_name, of_one, worst_models
+from calsweep.report.view import IS_WHOLE, SLICE_NAME, View
+
+_MOST_DIAGRAMS, _MOST_CURVES = 6, 3
+_WITHIN_A_JOB = {"bins": "bins", "temperature": "fixed_t"}
+
+
+def _unfixed(rows: pl.DataFrame) -> pl.DataFrame:
+    """Fixed temperatures have a picture of their own, unless there is nothing else."""
+    others = rows.filter(pl.col("calibrator") != "fixed")
+    return others if len(others) else rows
+
+
+def _bins(view: View, choice: Choice) -> pl.DataFrame:
+    rows = _unfixed(of_one(view.of(table=view.bins.with_columns(metric=pl.lit("ece"))), choice))
+    if rows.is_empty():
+        return rows
+    rows = rows.filter(SLICE_NAME.first() == SLICE_NAME)
+    return rows.filter(
+        pl.col("how").is_in(rows["how"].unique(maintain_order=True)[:_MOST_CURVES].to_list())
+    )
+
+
+def _draw_diagram(ax: Axes, rows: pl.DataFrame, view: View) -> None:
+    marks.diagonal(ax)
+    series = marks.each_series(rows, "how")
+    for place, (how, own) in enumerate(series):
+        style, filled = marks.style_of(place, how), own.filter(pl.col("n") > 0)
+        low, high, weight = marks.numbers(own, "low", "high", "weight")
+        width = (high - low) * 0.9 / len(series)
+        left = low + (high - low) * 0.05 + place * width
+        ax.bar(left, weight / weight.sum(), width, align="edge", color=style["color"], alpha=0.25)
+        x, y, bottom, top = marks.numbers(filled, "confidence", "accuracy", "ci_low", "ci_high")
+        ax.vlines(x, bottom, top, color=style["color"], linewidth=1, alpha=0.7)
+        ax.plot(x, y, linewidth=1.5, **style)
+    is_positive = view.targets.get(rows["job"][0]) == "positive"
+    names = ("P(class 1)", "Share of class 1") if is_positive else ("Confidence", "Accuracy")
+    marks.finish(ax, names[0], f"{names[1]} (lines), share of rows (bars)")
+
+
+def _intervals(view: View, choice: Choice) -> pl.DataFrame:
+    rows = _unfixed(view.of(choice.metric or view.headline))
+    return rows.with_columns(label=_label(rows, "who"), series="how")
+
+
+def _label(rows: pl.DataFrame, first: str | pl.Expr) -> pl.Expr:
+    """With whatever else tells the rows apart."""
+    parts = [pl.col(first) if isinstance(first, str) else first]
+    parts += [SLICE_NAME] * (isinstance(first, str) and rows.n_unique(["slice_by", "slice"]) > 1)
+    parts += [pl.format("at {}", "param")] * (rows["param"].n_unique() > 1)
+    return pl.concat_str(parts, separator=", ", ignore_nulls=True)
+
+
+def _draw_intervals(y: str) -> Callable[..., None]:
+    def draw(ax: Axes, rows: pl.DataFrame, view: View) -> None:
+        note, metric = marks.forest(ax, rows), rows["metric"][0]
+        marks.limit(ax, view.bounds(metric), metric, is_upright=True)
+        if metric.endswith("ce"):
+            ax.set_xlim(left=0)
+        marks.finish(ax, axis_name(rows), y, note=note)
+
+    return draw
+
+
+def _draw_spread(ax: Axes, rows: pl.DataFrame, view: View) -> None:
+    (values,) = marks.numbers(rows, "value")
+    edges = np.histogram_bin_edges(values[~np.isnan(values)], 30)
+    for place, (how, own) in enumerate(marks.each_series(rows)):
+        colour, (values,) = marks.style_of(place, how)["color"], marks.numbers(own, "value")
+        ax.stairs(
+            np.histogram(values, edges)[0], edges, color=colour, alpha=0.55, fill=True, label=how
+        )
+    marks.limit(ax, view.bounds(rows["metric"][0]), rows["metric"][0], is_upright=True)
+    marks.finish(ax, axis_name(rows), "Models")
+
+
+def _swept(view: View, metric: str) -> dict[str, str]:
+    """The numbers that a metric was swept over, with their columns."""
+    rows = view.metrics.filter(IS_WHOLE, metric=metric)
+    return {
+        name: column
+        for name, column in (view.keys | _WITHIN_A_JOB).items()
+        if rows[column].dtype.is_numeric() and rows[column].drop_nulls().n_unique() > 1
+    }
+
+
+def _sweep(view: View, choice: Choice) -> pl.DataFrame:
+    metric = choice.metric or view.headline
+    swept = _swept(view, metric)
+    if choice.against not in (None, *swept):
+        raise InputError(f"against={choice.against!r}: {metric} was swept over {listing(swept)}.")
+    if (name := choice.against or next(iter(swept), None)) is None:
+        return view.metrics.clear()
+    rows, column = view.of(metric, every_binning=name == "bins"), swept[name]
+    rows = rows.filter(calibrator="fixed") if column == "fixed_t" else _unfixed(rows)
+    apart = ["who"]
+    if column in view.keys.values():
+        apart = [own for own in view.keys.values() if own != column]
+        apart += ["who"] * rows.select(
+            pl.struct(column, "how", "slice", "param", *apart).is_duplicated().any()
+        ).item()
+    apart += ["scheme", "slice", "param", *["how"] * (column != "fixed_t")]
+    telling = [pl.col(own).cast(pl.String) for own in apart if rows[own].n_unique() > 1]
+    series = pl.concat_str(
+        telling or ["how" if column != "fixed_t" else "who"], separator=", ", ignore_nulls=True
+    )
+    return rows.with_columns(x=column, against=pl.lit(name), series=series).drop_nulls("x")
+
+
+def _draw_sweep(ax: Axes, rows: pl.DataFrame, view: View) -> None:
+    note, metric, against = marks.lines(ax, rows, "x"), rows["metric"][0], rows["against"][0]
+    (x,) = marks.numbers(rows, "x")
+    if 0 < np.nanmin(x) < np.nanmedian(x) < np.nanmax(x) / 10:
+        ax.set_xscale("log")
+    marks.limit(ax, view.bounds(metric), metric, is_upright=False)
+    x_name = "Fixed temperature" if against == "temperature" else marks.plain(against)
+    marks.finish(ax, x_name, axis_name(rows).removesuffix(", after fixed"), note=note)
+
+
+def _slices(view: View, choice: Choice) -> pl.DataFrame:
+    rows = _unfixed(view.of(choice.metric or view.headline, sliced=True))
+    if rows.is_empty():
+        return rows
+    name = pl.format("{}, {}", "who", SLICE_NAME) if rows["who"].n_unique() > 1 else SLICE_NAME
+    rows = rows.with_columns(label=_label(rows, name), series="how")
+    is_score = rows["metric"][0] == "accuracy"
+    order = view.judged(rows).sort("value", descending=not is_score, nulls_last=True)
+    return (
+        order.select("label")
+        .unique(maintain_order=True)
+        .join(rows, "label", maintain_order="left_right")
+    )
+
+
+def _differences(view: View, choice: Choice) -> pl.DataFrame:
+    metric = choice.metric or view.headline.removeprefix("weighted_")
+    rows = _unfixed(view.of(metric, table=view.comparisons))
+    rows = rows.filter(compared=choice.against or rows["compared"].max() or "")
+    if len(rows) and rows["compared"][0] == "model":
+        rows = rows.sort(
+            pl.col("value").first().over("who"),
+            descending=metric != "accuracy",
+            maintain_order=True,
+        )
+    return rows.with_columns(label=_label(rows, "who"), series="how")
+
+
+def _draw_differences(ax: Axes, rows: pl.DataFrame, view: View) -> None:
+    note = marks.forest(ax, rows)
+    marks.zero(ax, is_upright=True)
+    other = "the baseline's" if rows["compared"][0] == "model" else "uncalibrated"
+    marks.finish(ax, f"{axis_name(rows).partition(',')[0]}, less {other}", "Model", note=note)
+
+
+PICTURES = {
+    "reliability": Picture(
+        "Reliability",
+        "A calibrated model lies on the diagonal; points below it are overconfident. Upright lines "
+        "are intervals, and bars show where the rows are.",
+        _bins,
+        _draw_diagram,
+        lambda view: worst_models(view, view.bins, _MOST_DIAGRAMS),
+    ),
+    "intervals": Picture(
+        "Models and calibrators",
+        "Points are estimates, and lines their intervals. To pass a gate, drawn dashed if there is "
+        "one, the whole interval must be within it.",
+        _intervals,
+        _draw_intervals("Model"),
+    ),
+    "spread": Picture(
+        "All models",
+        "How many models have each value, under each calibrator.",
+        _intervals,
+        _draw_spread,
+        lambda view: [Choice()] * (len(view.worst_first) > marks.MOST_ROWS),
+    ),
+    "sweep": Picture(
+        "Over the sweep",
+        "Bands are intervals. A flat line means that the figure owes little to what was swept.",
+        _sweep,
+        _draw_sweep,
+        lambda view: [Choice(against=name) for name in _swept(view, view.headline)],
+    ),
+    "slices": Picture(
+        "Slices, worst first",
+        "Each slice is scored under its model's calibrator. A long line means few rows.",
+        _slices,
+        _draw_intervals("Slice"),
+    ),
+    "differences": Picture(
+        "Paired differences",
+        "For an error, left of 0 is better. It is clear only if its interval leaves out 0.",
+        _differences,
+        _draw_differences,
+        lambda view: [
+            Choice(metric, compared)
+            for compared in ("model", "calibrator")
+            for metric in dict.fromkeys([view.headline.removeprefix("weighted_"), "brier"])
+        ],
+    ),
+}

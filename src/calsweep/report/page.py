@@ -1,0 +1,114 @@
+"""`calsweep report`: one HTML file that needs no network, no server and no script."""
+
+import collections
+import datetime
+import importlib.resources
+import json
+from typing import Any
+
+import jinja2
+import polars as pl
+import yaml
+
+from calsweep.errors import counted
+from calsweep.messages import printable
+from calsweep.report import of_studies
+from calsweep.report.plot import images
+from calsweep.report.verdict import Table, verdict_of
+from calsweep.report.view import View
+from calsweep.results.frames import Results
+from calsweep.storage.place import Place
+from calsweep.storage.table_file import whole_or_not_at_all
+
+NAME = "report.html"
+
+_MOST_INPUTS, _MOST_MESSAGES, _MOST_CONFIGS = 20, 30, 4
+_COUNTS = {
+    f"rows_{fate}": fate.capitalize()
+    for fate in ("read", "ignored", "dropped", "fitted", "evaluated")
+}
+
+
+def write_report(results: Results, target: Place) -> None:
+    with whole_or_not_at_all(target) as aside:
+        aside.write(render(results).encode())
+
+
+def render(results: Results) -> str:
+    view, jobs = View(results), results.jobs
+    done, unfinished = jobs.filter(status="done"), jobs.filter(pl.col("status") != "done")
+    sections = collections.defaultdict(list)
+    for image in images(view) if len(view.metrics) else []:
+        is_diagram, is_study = image.name == "reliability", image.name in of_studies.PICTURES
+        sections["Reliability" if is_diagram else "Studies" if is_study else "Comparing"].append(
+            image
+        )
+    levels = sorted({f"{100 * each['bootstrap']['level']:g}%" for each in view.configs.values()})
+    errors = unfinished.select("source", pl.col("error").fill_null("It is being written."))
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text, trim_blocks=True
+    )
+    template = (importlib.resources.files(__package__) / "page.html.jinja").read_text("utf-8")
+    return environment.from_string(template).render(
+        folder=str(results.path),
+        made=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        jobs=counted(len(done), "finished job"),
+        models=len(view.worst_first),
+        levels=" or ".join(levels),
+        verdict=verdict_of(results, view),
+        sections=sections,
+        dropped=done["rows_dropped"].sum(),
+        inputs=_inputs(done),
+        failed=len(unfinished),
+        errors=errors.head(_MOST_MESSAGES).rows(),
+        warnings=_warnings(done),
+        configs=_configs(view),
+        versions=[json.loads(each) for each in jobs["versions"].unique(maintain_order=True)],
+    )
+
+
+def _as_text(value: Any) -> Any:
+    return printable(value) if type(value) is str else value
+
+
+def _inputs(done: pl.DataFrame) -> Table:
+    """Those that lost rows come first."""
+    shown = done.sort("rows_dropped", descending=True, maintain_order=True).head(_MOST_INPUTS)
+    rows = [
+        [row["source"], row["input_kind"], *(f"{row[name]:,}" for name in _COUNTS), row["device"]]
+        for row in shown.iter_rows(named=True)
+    ]
+    rows += [[f"{len(done) - len(shown):,} more"]] * (len(done) > len(shown))
+    if len(done) > 1:
+        rows.append(["All", "", *(f"{done[name].sum():,}" for name in _COUNTS), ""])
+    return Table("Each job's rows.", ["Source", "Kind", *_COUNTS.values(), "Device"], rows)
+
+
+def _warnings(done: pl.DataFrame) -> list[str]:
+    sources = collections.defaultdict(list)
+    for source, warnings in done.select("source", "warnings").rows():
+        for warning in warnings:
+            sources[warning].append(source)
+    said = [
+        f"{counted(len(own), 'job') if len(own) > 1 else own[0]}: {text}" if len(done) > 1 else text
+        for text, own in sources.items()
+    ]
+    more = len(said) - _MOST_MESSAGES
+    return said[:_MOST_MESSAGES] + [f"The table jobs has {more:,} more."] * (more > 0)
+
+
+def _configs(view: View) -> list[tuple[str, list[str]]]:
+    """The commonest, each with the number of its jobs, as lines of YAML."""
+    counts = collections.Counter(
+        json.dumps(config | {"data": config["data"] | {"path": None}})
+        for config in view.configs.values()
+    )
+    return [
+        (
+            counted(jobs, "job"),
+            yaml.safe_dump(
+                json.loads(config), sort_keys=False, default_flow_style=None, allow_unicode=True
+            ).splitlines(),
+        )
+        for config, jobs in counts.most_common(_MOST_CONFIGS)
+    ]

@@ -1,0 +1,77 @@
+"""What a picture is: the rows that it shows, how they are drawn, and how to read it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import polars as pl
+from matplotlib.axes import Axes
+
+from calsweep.report import marks
+from calsweep.report.view import AS_IT_IS, View
+
+_SPELLED = {"ece": "ECE", "rmsce": "RMSCE", "mce": "MCE", "nll": "NLL", "brier": "Brier score"}
+
+
+class Choice(NamedTuple):
+    """What to show, where a picture can show several things. None is its default."""
+
+    metric: str | None = None
+    against: str | None = None
+    who: str | None = None
+
+
+class Picture(NamedTuple):
+    title: str
+    reading: str
+    rows: Callable[[View, Choice], pl.DataFrame]  # empty if the results have nothing for it
+    draw: Callable[[Axes, pl.DataFrame, View], None]
+    choices: Callable[[View], list[Choice]] = lambda _: [Choice()]  # those that a page shows
+
+
+def spelled(metric: str) -> str:
+    return " ".join(_SPELLED.get(word, word) for word in metric.split("_"))
+
+
+def axis_name(rows: pl.DataFrame) -> str:
+    """Of their metric, with its bins and calibrator if they share those."""
+    first: dict[str, Any] = rows.row(0, named=True)
+    name = spelled(first["metric"])
+    parts = [name[0].upper() + name[1:]]
+    if first["bins"] and rows.n_unique(["scheme", "bins"]) == 1:
+        parts.append(f"{first['bins']} equal-{first['scheme']} bins")
+    return ", ".join(parts) + under(rows)
+
+
+def under(rows: pl.DataFrame) -> str:
+    hows = rows["how"].unique().to_list()
+    return f", after {hows[0]}" if len(hows) == 1 and hows[0] != AS_IT_IS else ""
+
+
+def of_one(rows: pl.DataFrame, choice: Choice) -> pl.DataFrame:
+    """The chosen model's, or the worst one's."""
+    return rows.filter(who=choice.who or rows["who"][0]) if len(rows) else rows
+
+
+def worst_models(view: View, rows: pl.DataFrame, most: int) -> list[Choice]:
+    present = set(rows["who"])
+    return [Choice(who=who) for who in view.worst_first if who in present][:most]
+
+
+def draw_lines(x: str, y: str, *, is_signed: bool = False) -> Callable[..., None]:
+    """A line for each `series`, over `param`."""
+
+    def draw(ax: Axes, rows: pl.DataFrame, view: View) -> None:
+        note = marks.lines(ax, rows, "param")
+        if is_signed:
+            marks.zero(ax, is_upright=False)
+        marks.finish(ax, x, y + under(rows), note=note)
+
+    return draw
+
+
+def draw_forest(x: str, y: str) -> Callable[..., None]:
+    def draw(ax: Axes, rows: pl.DataFrame, view: View) -> None:
+        note = marks.forest(ax, rows)
+        marks.finish(ax, x, y, has_legend=rows["series"].n_unique() > 1, note=note)
+
+    return draw

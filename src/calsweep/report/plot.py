@@ -1,0 +1,82 @@
+"""Every picture by its name, onto a caller's axis or as an image for the page."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from calsweep.errors import InputError, listing, suggestion
+from calsweep.report import marks, of_calibration, of_studies
+from calsweep.report.picture import Choice
+from calsweep.report.view import View
+from calsweep.results.frames import Results
+
+PICTURES = of_calibration.PICTURES | of_studies.PICTURES
+
+_INCHES_WIDE, _INCHES_HIGH = 5.0, 3.7
+# Text stays text, so that a browser draws any script, and ids do not change from run to run.
+_FOR_THE_PAGE: Any = {"svg.fonttype": "none", "svg.hashsalt": "calsweep", "font.size": 10}
+
+
+class Image(NamedTuple):
+    name: str
+    title: str
+    reading: str
+    address: str
+
+
+def plot(
+    results: Results, name: str, ax: Axes | None, choice: Choice, where: Mapping[str, Any]
+) -> Axes:
+    if name not in PICTURES:
+        raise InputError(
+            f"There is no picture {name!r}.{suggestion(name, PICTURES)} "
+            f"They are {listing(PICTURES)}."
+        )
+    view = View(results, where)
+    if (rows := PICTURES[name].rows(view, choice)).is_empty():
+        raise InputError(
+            f"These results have nothing for the picture {name!r}. Check the metric, and that its "
+            "study, slices or sweep ran."
+        )
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(figsize=_size(rows), layout="constrained")
+    PICTURES[name].draw(ax, rows, view)
+    return ax
+
+
+def images(view: View) -> Iterator[Image]:
+    """Of all that the results have."""
+    for name, picture in PICTURES.items():
+        for choice in picture.choices(view):
+            if len(rows := picture.rows(view, choice)):
+                with (
+                    warnings.catch_warnings(),
+                    matplotlib.style.context(["default", _FOR_THE_PAGE]),
+                ):
+                    warnings.filterwarnings(
+                        "ignore", "Glyph .* missing|Matplotlib currently does not"
+                    )
+                    figure = Figure(_size(rows), layout="constrained")
+                    picture.draw(figure.add_subplot(), rows, view)
+                    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+                address = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+                title = picture.title + (f": {choice.who}" if choice.who else "")
+                yield Image(name, title, picture.reading, address)
+
+
+def _size(rows: pl.DataFrame) -> tuple[float, float]:
+    """A forest grows with its rows."""
+    if "label" not in rows.columns:
+        return _INCHES_WIDE, _INCHES_HIGH
+    series = min(rows["series"].n_unique(), len(marks.PALETTE))
+    height = 1.3 + min(rows["label"].n_unique(), marks.MOST_ROWS) * (0.13 + 0.07 * series)
+    return _INCHES_WIDE, max(height, 2.2)

@@ -1,0 +1,144 @@
+"""Results as pictures need them: each model under one short name, and the worst first."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import polars as pl
+
+from calsweep.errors import InputError, listing, suggestion
+from calsweep.gate.leaderboard import VERDICTS
+from calsweep.results.frames import Results
+from calsweep.results.schema import WHOLE
+
+IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
+SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
+
+AS_IT_IS = "uncalibrated"
+
+_HEADLINES = "weighted_ece", "ece", "rmsce", "mce", "smooth_ece", "brier", "nll", "accuracy"
+_USUAL_BINS = 15
+
+
+class View:
+    """Its frames have `who` for the model and `how` for the calibrator, and key columns under
+    plain names, so that none can meet a column made here."""
+
+    def __init__(self, results: Results, where: Mapping[str, Any] | None = None) -> None:
+        columns = results.metrics.columns
+        self.keys = {
+            name: f"_{at}" for at, name in enumerate(columns[2 : columns.index("calibrator")])
+        }
+        self.where = dict(where or {})
+        for name in self.where.keys() - {*columns, "compared"}:
+            raise InputError(
+                f"There is no column {name!r} to choose by.{suggestion(name, columns)}"
+            )
+        self._identity = ["job", "source", *self.keys.values()]
+        done = results.jobs.filter(status="done")
+        self.configs = {job: json.loads(text) for job, text in done["job", "config"].rows()}
+        self.targets = dict(done["job", "target"].rows())
+        self._models = self._named(results.metrics.rename(self.keys))
+        self.metrics, self.bins, self.comparisons, self.gates = map(
+            self._tidy, (results.metrics, results.bins, results.comparisons, results.gates)
+        )
+        if self.where and self.metrics.is_empty():
+            raise InputError(
+                f"No figures have {listing(f'{k}={v}' for k, v in self.where.items())}."
+            )
+        present = self.metrics["metric"].unique(maintain_order=True).to_list()
+        self.headline: str = next((name for name in (*_HEADLINES, *present) if name in present), "")
+        self.worst_first: list[str] = []
+        self.worst_first = self._ranked()
+
+    def named(self, table: pl.DataFrame) -> pl.DataFrame:
+        """Any table that has the key columns, with `who`."""
+        return table.rename(self.keys, strict=False).join(
+            self._models, self._identity, "left", nulls_equal=True, maintain_order="left"
+        )
+
+    def of(
+        self,
+        *metrics: str,
+        table: pl.DataFrame | None = None,
+        sliced: bool = False,
+        every_binning: bool = False,
+    ) -> pl.DataFrame:
+        """Under each job's usual binning, and the worst model first. Of the whole, or of slices
+        if those were asked for."""
+        rows = (self.metrics if table is None else table).filter(
+            pl.col("metric").is_in(metrics) if metrics else True
+        )
+        if sliced or not {"slice", "slice_by"} & self.where.keys():
+            rows = rows.filter(~IS_WHOLE if sliced else IS_WHOLE)
+        distance = (pl.col("bins") - _USUAL_BINS).abs() + (pl.col("scheme") == "mass") / 2
+        nearest = pl.col("bins").get(distance.arg_min()), pl.col("scheme").get(distance.arg_min())
+        is_usual = pl.all_horizontal(
+            pl.col(name).eq_missing(usual.over("job", "metric"))
+            for name, usual in zip(("bins", "scheme"), nearest, strict=True)
+        )
+        places = {who: place for place, who in enumerate(self.worst_first)}
+        place = pl.col("who").replace_strict(places, default=len(places), return_dtype=pl.Int64)
+        return rows.filter(is_usual | every_binning).sort(place, maintain_order=True)
+
+    def judged(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Each figure under one calibrator: the gate's, or else the first."""
+        figure = ["who", "slice_by", "slice", "metric", "scheme", "bins", "param"]
+        chosen = {job: config["gate"]["calibrator"] for job, config in self.configs.items()}
+        is_chosen = pl.col("calibrator") == pl.col("job").replace_strict(chosen, default=None)
+        kept = rows.filter(is_chosen | ~is_chosen.any().over(figure)) if len(rows) else rows
+        return kept.unique(figure, keep="first", maintain_order=True)
+
+    def bounds(self, metric: str) -> list[float]:
+        return sorted(set(self.gates.filter(metric=metric)["bound"]))
+
+    def _tidy(self, table: pl.DataFrame) -> pl.DataFrame:
+        for name in self.where.keys() & set(table.columns):
+            wanted = self.where[name] if isinstance(self.where[name], list) else [self.where[name]]
+            present = table[name].unique().to_list()
+            chosen = (pl.col(name).eq_missing(each) for each in present if each in wanted)
+            table = table.filter(pl.any_horizontal(False, *chosen))
+        how = pl.coalesce(
+            pl.format("T={}", "fixed_t"), pl.col("calibrator").replace("none", AS_IT_IS)
+        )
+        return self.named(table).with_columns(how=how)
+
+    def _named(self, metrics: pl.DataFrame) -> pl.DataFrame:
+        models = metrics.select(self._identity).unique(maintain_order=True)
+        telling = {name: own for name, own in self.keys.items() if models[own].n_unique() > 1}
+        telling = telling or dict(self.keys if len(models) == 1 else {})
+        needs_source = not telling or models.n_unique(list(telling.values())) < len(models)
+        root = os.path.dirname(os.path.commonprefix(models["source"].to_list()))
+        names = []
+        for row in models.iter_rows(named=True):
+            parts = [row["source"].removeprefix(root).lstrip("/")] * needs_source
+            parts += [_key_text(name, row[own]) for name, own in telling.items()]
+            names.append(", ".join(parts))
+        who = pl.col("who")
+        again = pl.format("{} ({})", who, who.cum_count().over("who"))
+        return models.with_columns(who=pl.Series(names, dtype=pl.String)).with_columns(
+            who=pl.when(who.is_duplicated()).then(again).otherwise(who)
+        )
+
+    def _ranked(self) -> list[str]:
+        """By their worst verdict, and then by the headline metric."""
+        severity = pl.col("verdict").replace_strict(VERDICTS, range(len(VERDICTS)), default=None)
+        verdicts = self.gates.filter("binding").group_by("who").agg(severity=severity.max())
+        value = pl.col("value") * (-1 if self.headline == "accuracy" else 1)
+        figures = self.judged(self.of(self.headline)).group_by("who").agg(value.max())
+        everyone = self.metrics.select("who").unique(maintain_order=True)
+        for known in verdicts, figures:
+            everyone = everyone.join(known, "who", "left", maintain_order="left")
+        ordered = everyone.sort(
+            "severity", "value", descending=True, nulls_last=True, maintain_order=True
+        )
+        return ordered["who"].to_list()
+
+
+def _key_text(name: str, value: object) -> str:
+    return (
+        value
+        if isinstance(value, str) and value
+        else f"{name}={'null' if value is None else value}"
+    )
