@@ -17,6 +17,7 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted, listing
 from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
 from calsweep.read import blocks, paths
+from calsweep.read.carried import carried_settings
 from calsweep.read.coded import Codes, encode, group
 from calsweep.read.files import FileSource
 from calsweep.read.forms import form_of
@@ -27,6 +28,7 @@ from calsweep.read.wanted import Wanted
 from calsweep.results.folder import Folder
 from calsweep.results.stored_fit import StoredFit, find_fit
 from calsweep.storage.place import Place
+from calsweep.storage.stored_settings import with_settings
 from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
 
 
@@ -51,7 +53,9 @@ def apply(
     predictions = FileSource(paths.find_one("PATH", path, {}), Wanted.by(config, and_the_rest=True))
     rewriter = _Rewriter(predictions, fit, config)
     target = new_file(out, rewriter.source.files)
-    write_tables(target, rewriter.tables(), use_dictionary=rewriter.kept)
+    carried = carried_settings([path], ())
+    tables = (with_settings(table, carried) for table in rewriter.tables())
+    write_tables(target, tables, use_dictionary=rewriter.kept)
     return Applied(fit, target, rewriter.source.rows, rewriter.warnings(), rewriter.added)
 
 

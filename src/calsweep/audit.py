@@ -10,6 +10,7 @@ from calsweep.config.compose import compose
 from calsweep.errors import InputError, listing
 from calsweep.kernels.cpu.hashing import hash_pairs
 from calsweep.read import paths
+from calsweep.read.carried import carried_settings
 from calsweep.read.files import FileSource
 from calsweep.read.keys import read_columns
 from calsweep.read.labels import missing
@@ -18,6 +19,7 @@ from calsweep.read.units import units_by_id
 from calsweep.read.wanted import Wanted
 from calsweep.seeds import Purpose, seed_for
 from calsweep.storage.place import Place
+from calsweep.storage.stored_settings import with_settings
 from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
 
 DEFAULT_SHARE, DEFAULT_MOST = 0.1, 2000
@@ -57,7 +59,8 @@ def audit(
         size = max(1, size if share else min(size, DEFAULT_MOST))
     size = min(size, len(distinct))
     is_drawn, propensity = lots <= distinct[size - 1], size / len(distinct)
-    write_tables(target, _drawn(source, is_drawn, propensity))
+    carried, drawn = carried_settings([path], ()), _drawn(source, is_drawn, propensity)
+    write_tables(target, (with_settings(table, carried) for table in drawn))
     return Audit(target, int(is_drawn.sum()), source.rows, propensity, source.warnings)
 
 

@@ -74,7 +74,7 @@ def measure(
         advance(1)
     for model in sorted(unseen):
         monitor.warn(f"No rows{dataset.models.describe(model)} are left to evaluate.")
-    if config.is_gated() and (rows.dropped or dataset.rejected):
+    if config.is_gated() and (rows.dropped or dataset.rejected or dataset.unscored):
         for each in _lost_slices(dataset, rows.keys, config):
             gate.lose(each)
     if fits:
@@ -93,6 +93,8 @@ def _lost_slices(dataset: Dataset, kept: Keys, config: Config) -> list[Slice]:
         return {each.name: each for each in found if not each.is_whole}
 
     before, after = slices(dataset.to_evaluate.keys) | slices(dataset.rejected), slices(kept)
+    if "judges" not in config.studies:  # their items with no label are there to be voted on
+        before |= slices(dataset.unscored)
     return [each for name, each in before.items() if name not in after]
 
 

@@ -195,7 +195,7 @@ def test_too_few_rows_leave_out_the_default_and_refuse_a_choice():
     results = evaluate("data.by=model", **columns)
     assert results.metrics.filter(model="b")["calibrator"].unique().to_list() == ["none"]
     assert value(results, "temperature", model="a") == pytest.approx(1 / math.log(2))
-    assert "left out: all valid rows of the model 'b'" in warnings_of(results)
+    assert "left out: the valid rows of the model 'b'" in warnings_of(results)
     with pytest.raises(InputError, match="too few to cross-fit"):
         evaluate("data.by=model", "calibrators=[none,temperature]", **columns)
 

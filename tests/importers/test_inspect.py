@@ -36,7 +36,16 @@ def told():
 
 def graded(*grades, **options):
     samples = [
-        Sample("?", metadata={"grade": grade, "percent": 10 * at, "split": "dev", "topic": "law"})
+        Sample(
+            "?",
+            metadata={
+                "grade": grade,
+                "percent": 10 * at,
+                "split": "dev",
+                "topic": "law",
+                "seed": 2**70,
+            },
+        )
         for at, grade in enumerate(grades)
     ]
     return Task(samples, scorer=told(), name="graded", **options)

@@ -102,6 +102,14 @@ def test_a_folder_runs_with_no_settings_and_says_what_was_skipped(imported):
     assert len(imported("--task", "riddles")[0]) == 40
 
 
+def test_calibrated_predictions_still_carry_the_settings(imported, command):
+    save(samples())
+    imported()
+    calsweep.run("quiz.parquet", "fits")
+    assert command("apply", "fits", "quiz.parquet", "-o", "applied.parquet")[0] == 0
+    assert "model" in calsweep.run("applied.parquet", "out").metrics.columns
+
+
 def test_two_runs_of_one_model_are_kept_apart(imported):
     save(samples())
     save(samples(), when=WHEN.replace("2025", "2026"))

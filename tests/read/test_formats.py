@@ -87,6 +87,11 @@ SAVED = {
     "padded.csv": csv({"confidence": [f" {each} " for each in COLUMNS["confidence"]]}),
     "whole_floats.csv": csv({"question": COLUMNS["question"] * 1.0, "correct": CORRECT * 1.0}),
     "unused.csv": csv({"notes": ["NA", '5" disk', "[1, 2"] * 40, "": None}),
+    "savetxt.csv": "# " + csv(),
+    "r.tsv": csv(sep="\t", index=True, index_label=False),
+    "spaces.csv": csv({"correct": np.where(CORRECT, "SURE", "NOT")})
+    .replace("SURE", ' "yes"')
+    .replace("NOT", ' "no"'),
     "no_last_break.csv": csv().rstrip("\n"),
     "a.csv.gz": gzip.compress(csv().encode()),
     "a.csv.bz2": bz2.compress(csv().encode()),
@@ -192,6 +197,8 @@ def test_names_that_turn_into_text_late(name, read):
         (["10", "9"], [9, 10]),
         (["0.5", "1"], [0.5, 1]),
         (["1.1", "1.10"], ["1.1", "1.10"]),
+        (["3.10", "3.9"], ["3.10", "3.9"]),
+        (["1e-05", "0.1"], [1e-5, 0.1]),
         (["007", "7"], ["007", "7"]),
         (["1" * 30, "1" * 29 + "2"], ["1" * 30, "1" * 29 + "2"]),
         (["TRUE", "false"], [False, True]),
@@ -265,7 +272,8 @@ def test_a_folder_of_text_shards(run):
     frame = pl.DataFrame(COLUMNS).with_columns(split=pl.Series(["test"] * 60 + ["val"] * 60))
     for (split,), part in frame.group_by("split"):
         Path(f"shards/split={split}").mkdir(parents=True)
-        part.drop("split").write_csv(f"shards/split={split}/0.csv")
+        written = part.cast({"correct": pl.Float64 if split == "val" else pl.Int64})
+        written.drop("split").write_csv(f"shards/split={split}/0.csv")
     Path("shards/notes.txt").write_text("Two shards.")
     assert_same(run("shards", *SETTINGS), calsweep.evaluate(data=frame, overrides=SETTINGS))
 

@@ -141,3 +141,16 @@ def test_everything_goes_to_a_person_if_nothing_is_safe():
 def test_refused(override, columns, words):
     with pytest.raises(InputError, match=words):
         evaluate(ABSTENTION, override, **{"correct": [1, 0]} | columns)
+
+
+def test_other_studies_count_an_abstention_as_no_success():
+    columns = {"task": [1, 1, 2, 2], "abstained": [False, True] * 2, "agent": [*"abab"]}
+    columns |= {"correct": [1, None, 1, 1], "confidence": [0.9, None, 0.6, 0.9]}
+    results = evaluate("studies=[repeats,abstention]", "data.id=task", **columns)
+    assert [value(results, "pass_hat_k", param=k) for k in (1, 2)] == [0.5, 0]
+    with pytest.raises(InputError, match="nothing to route"):
+        evaluate(
+            "studies=[routing,abstention]",
+            "data.id=task",
+            **columns | {"correct": [1] * 4, "confidence": [0.9] * 4},
+        )

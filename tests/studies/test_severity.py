@@ -74,3 +74,8 @@ def test_runs_without_an_outcome_count():
 def test_an_unknown_severity_is_never_dropped(severity, words):
     with pytest.raises(InputError, match=words):
         evaluate(*SEVERITY, "data.invalid=drop", severity=severity)
+
+
+def test_a_run_with_no_confidence_has_still_done_harm():
+    columns = {"confidence": [0.5, None] * 4, "correct": [1, 0] * 4, "severity": [0, 1] * 4}
+    assert value(evaluate("studies=severity", "data.invalid=drop", **columns), "safety") == 0.5

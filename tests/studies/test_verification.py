@@ -109,3 +109,11 @@ def test_the_size_of_an_audit(words, rows, preds, command):
 )
 def test_an_audit_refuses(words, preds, command):
     assert command("audit", preds, "-o", "sample.parquet", *words)[0] == 2
+
+
+def test_a_slice_that_nobody_checked_does_not_pass():
+    columns = {"confidence": [0.5] * 6000, "correct": [0, 1, None] * 2000, "topic": [*"aab"] * 2000}
+    results = evaluate(VERIFICATION, "slices=topic", "gate.epsilon=0.1", **columns)
+    verdicts = set(results.gates.filter("binding").select("slice", "verdict").rows())
+    assert verdicts == {("all", "pass"), ("a", "pass"), ("b", "inconclusive")}
+    assert value(results, "never_verified_share", slice="b") == 1

@@ -105,8 +105,11 @@ def _resolve(settings: dict[str, Any], carried: Carried) -> Config:
     cluster = str(settings.get(keys.LAUNCHER, "none"))
     packaged = _packaged(None if sweep is None else str(sweep), cluster)[0]
     config, changed = _updated(packaged, settings)
-    if brought := carried(tuple(config.data.path or ()), frozenset({*settings, *changed})):
-        config, changed = _updated(packaged, keys.flatten(brought) | settings)
+    chosen = frozenset({*settings, *changed - {"studies"}})
+    if brought := keys.flatten(carried(tuple(config.data.path or ()), chosen)):
+        if "studies" in brought:  # a ready sweep's are added to them
+            brought["studies"] = [*brought["studies"], *config.studies]
+        config, changed = _updated(packaged, brought | settings)
     typed = frozenset(settings)
     config = dataclasses.replace(
         config, given=typed | changed, changed=frozenset(changed), typed=typed

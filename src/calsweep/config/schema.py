@@ -8,7 +8,7 @@ _NOT_A_KEY = {"omegaconf_ignore": True}
 # What rows hold, from the most to the least. A confidence comes with an outcome.
 Content = Literal["confidence", "outcome", "nothing"]
 # How a column of a text file is read. A name is a number if all are; "other" is only passed on.
-Cell = Literal["prediction", "number", "name", "text", "list", "other"]
+Cell = Literal["prediction", "number", "name", "text", "other"]
 
 
 @dataclass

@@ -169,7 +169,7 @@ def _fittable(
                 f"{name}: no valid rows{whose} are there to fit calibrators on. Add some, or "
                 "set calibrators=none."
             )
-        reason = f"all valid rows{whose} are in one unit or fold, too few to cross-fit on"
+        reason = f"the valid rows{whose} are in one unit or fold at most, too few to cross-fit on"
         if "calibrators" in config.given or "temperature" in config.metrics:
             raise InputError(
                 f"{name}: {reason}. Add rows, or set split.fit_path or calibrators=none."

@@ -75,6 +75,7 @@ class Gate:
         self._models, self._unsettled = models, range(models)
         self._unmet = {(rule, name) for rule in self._rules for name in rule.slices or [None]}
         self._pending: list[_Pending] = []
+        self._lost: list[Slice] = []
         self._rows: list[dict[str, Any]] = []
 
     def check(self, subject: Subject, readings: Readings) -> None:
@@ -117,13 +118,15 @@ class Gate:
                     by, equals, value = (name or WHOLE).partition("=")
                     unheard = Slice(model, by, value if equals else WHOLE, None)
                     self.state(unheard, rule, None, "inconclusive")
-        self._pending, self._unsettled = [], range(0)
+        seen = {(each.subject.slice.name, each.check.rule) for each in self._pending}
+        for each, rule in itertools.product(self._lost, self._rules):
+            if rule.names_for(each) & {None, each.by} and (each.name, rule) not in seen:
+                self.state(each, rule, None, "inconclusive")
+        self._pending, self._lost, self._unsettled = [], [], range(0)
 
     def lose(self, each: Slice) -> None:
-        """A slice whose every row was dropped. `settle` sees to those that a rule names."""
-        for rule in self._rules:
-            if rule.names_for(each) & {None, each.by}:
-                self.state(each, rule, None, "inconclusive")
+        """A slice with no row left to score. A study may yet have figures for it."""
+        self._lost.append(each)
 
     def state(self, each: Slice, rule: Rule, value: float | None, verdict: str) -> None:
         """A binding verdict that needs no interval."""

@@ -12,7 +12,15 @@ from inspect_ai.log import EvalLog, EvalSample, read_eval_log
 from inspect_ai.scorer import Score
 
 from calsweep.errors import InputError, counted, listing
-from calsweep.importers.runs import Imported, Run, Settings, UnusableError, find_logs, import_runs
+from calsweep.importers.runs import (
+    Imported,
+    Run,
+    Settings,
+    UnusableError,
+    find_logs,
+    import_runs,
+    require_task,
+)
 
 LOGPROBS = "logprobs"
 # A task's metadata may hold settings, and a score's may hold several rows, such as one a turn.
@@ -48,9 +56,9 @@ def import_inspect(
     logs = find_logs(source, _is_log, "Inspect")
 
     def read(log: Path) -> Run:
-        return _read_run(log, choices, is_alone=len(logs) == 1)
+        return _read_run(log, task, choices, is_alone=len(logs) == 1)
 
-    return import_runs(logs, read, _suggest, out, task, is_checked)
+    return import_runs(logs, read, _suggest, out, is_checked)
 
 
 def _is_log(path: Path) -> bool:
@@ -58,7 +66,7 @@ def _is_log(path: Path) -> bool:
     return path.suffix in (".eval", ".json") and not is_index
 
 
-def _read_run(path: Path, choices: Choices, is_alone: bool) -> Run:
+def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) -> Run:
     try:
         log = read_eval_log(str(path.resolve()), exclude_fields={"events", "store", "attachments"})
     except (MemoryError, PermissionError):
@@ -66,6 +74,7 @@ def _read_run(path: Path, choices: Choices, is_alone: bool) -> Run:
     except Exception as error:  # its reader raises whatever its libraries do
         reason = " ".join(str(error).split())[:200] or type(error).__name__
         raise UnusableError(f"Inspect cannot read it ({reason}).") from None
+    require_task(log.eval.task, task)
     notes = []
     if log.status != "success":
         if not is_alone:
@@ -76,7 +85,9 @@ def _read_run(path: Path, choices: Choices, is_alone: bool) -> Run:
     for sample in log.samples or []:
         score = (sample.scores or {}).get(scorer)
         if score and (value := _grade(score, key, f"{path}, sample {sample.id!r}")) is not None:
-            row = _row(sample, score, value, choices, path)
+            row = _row(sample, score, value, choices, path) | {
+                "abstained": _value(score, key) == "N"
+            }
             rows += [row | own for own in (score.metadata or {}).get(ROWS_KEY) or [{}]]
             graded[sample.id].append(value)
     if not rows:
@@ -126,8 +137,12 @@ def _published(log: EvalLog, scorer: str, key: str | None) -> float | None:
     return None
 
 
+def _value(score: Score, key: str | None) -> Any:
+    return score.value.get(key or "") if isinstance(score.value, dict) else score.value
+
+
 def _grade(score: Score, key: str | None, where: str) -> float | None:
-    value = score.value.get(key or "") if isinstance(score.value, dict) else score.value
+    value = _value(score, key)
     if isinstance(value, str):
         value = _GRADES.get(value, _GRADES.get(value.lower(), value))
     if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -151,7 +166,7 @@ def _row(
     calls = (getattr(message, "tool_calls", None) or [] for message in sample.messages)
     used = sample.model_usage.values()
     described = {
-        f"metadata_{name}" if name in _RESERVED else name: each
+        f"metadata_{name}" if name in _RESERVED else name: _storable(each)
         for name, each in sample.metadata.items()
         if isinstance(each, int | float | str) and len(str(each)) <= _LONGEST_KEPT
     }
@@ -159,12 +174,15 @@ def _row(
         "question": str(sample.id),
         "epoch": sample.epoch,
         "correct": value,
-        "abstained": score.value == "N",
         "confidence": _confidence(sample, score, choices, f"{path}, sample {sample.id!r}"),
         "actions": [call.function for some in calls for call in some],
         "tokens": sum(each.total_tokens for each in used) if used else None,
         "seconds": sample.working_time if sample.working_time is not None else sample.total_time,
     }
+
+
+def _storable(value: float | str) -> float | str:
+    return str(value) if isinstance(value, int) and abs(value) >= 2**63 else value
 
 
 def _confidence(sample: EvalSample, score: Score, choices: Choices, where: str) -> float | None:
@@ -224,6 +242,7 @@ def _as_frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
 def _suggest(rows: pl.DataFrame, warnings: list[str]) -> Settings:
     settings: Settings = {"data.resources": ["tokens", "seconds"]}
     studies = ["repeats"] * (rows["epoch"].n_unique() > 1)
+    studies += ["abstention"] * rows["abstained"].any()
     if not rows["correct"].is_in([0.0, 1.0]).all():
         settings["data.pass_mark"] = 1
         warnings.append("Some scores are not 0 or 1. Only 1 or more is a success: data.pass_mark.")
@@ -231,9 +250,7 @@ def _suggest(rows: pl.DataFrame, warnings: list[str]) -> Settings:
     if len(blank) == len(rows):
         rows.drop_in_place("confidence")
         settings |= {"metrics": ["accuracy"], "calibrators": ["none"]}
-    elif len(blank) and blank["abstained"].all():
-        studies.append("abstention")
-    elif len(blank):
+    elif len(blank := blank.filter(~pl.col("abstained"))):
         settings["data.invalid"] = "drop"
         warnings.append(
             f"Runs will leave out {counted(len(blank), 'row')} of {len(rows):,} with no confidence."

@@ -10,7 +10,14 @@ import numpy as np
 import polars as pl
 
 from calsweep.errors import InputError, counted
-from calsweep.importers.runs import Imported, Run, UnusableError, find_logs, import_runs
+from calsweep.importers.runs import (
+    Imported,
+    Run,
+    UnusableError,
+    find_logs,
+    import_runs,
+    require_task,
+)
 
 _NAME = re.compile(r"samples_(?P<task>.+?)(_(?P<when>\d{4}-\d\d-\d\dT[\d.:-]+))?")
 _MALFORMED = KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError
@@ -55,20 +62,21 @@ _WAYS: list[list[Callable[[_Question], int | None]]] = [
 
 def import_lm_eval(source: str, out: str, task: str | None, is_checked: bool) -> Imported:
     logs = find_logs(source, _is_samples, "lm-eval with --log_samples")
-    return import_runs(logs, _read_run, lambda *_: {}, out, task, is_checked)
+    return import_runs(logs, lambda log: _read_run(log, task), lambda *_: {}, out, is_checked)
 
 
 def _is_samples(path: Path) -> bool:
     return path.suffix == ".jsonl" or (path.suffix == ".json" and path.name.startswith("samples_"))
 
 
-def _read_run(log: Path) -> Run:
+def _read_run(log: Path, wanted: str | None) -> Run:
     named = _NAME.fullmatch(log.stem)
     when = named and named["when"]
     results = _results_beside(log, when)
     # Up to 0.4.2, a file is named after the model's arguments and then the task.
     known = [task for task in _at(results, "results") or {} if f"_{log.stem}".endswith(f"_{task}")]
     task = named["task"] if named else max(known, key=len, default=log.stem)
+    require_task(task, wanted)
     questions, first_filter, notes = _read_questions(log)
     labels = _labels(questions)
     kept = [

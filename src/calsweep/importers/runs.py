@@ -20,6 +20,15 @@ class UnusableError(Exception):
     """A log that has nothing to import, with the reason. In a folder it is skipped."""
 
 
+class OtherTaskError(Exception):
+    """A log of a task that was not asked for, with its name."""
+
+
+def require_task(name: str, wanted: str | None) -> None:
+    if wanted not in (None, name, name.split("/")[-1]):
+        raise OtherTaskError(name)
+
+
 @dataclass
 class Run:
     """One model on one task."""
@@ -55,20 +64,20 @@ def import_runs(
     read: Callable[[Path], Run],
     suggest: Callable[[pl.DataFrame, list[str]], Settings],
     out: str,
-    task: str | None,
     is_checked: bool,
 ) -> Imported:
     """`suggest` gives the settings that the rows need, and adds to the warnings."""
     target, runs, warnings = new_file(out, [str(log.resolve()) for log in logs]), [], []
+    others: set[str] = set()
     for log in logs:
         try:
             runs.append(read(log))
         except UnusableError as reason:
             warnings.append(f"Skipped {log}: {reason}")
-    if task is not None and runs:
-        tasks = sorted({run.task for run in runs})
-        if not (runs := [run for run in runs if task in (run.task, run.task.split("/")[-1])]):
-            raise InputError(f"--task {task}: the tasks are {listing(tasks)}.")
+        except OtherTaskError as other:
+            others.add(other.args[0])
+    if others and not runs and not warnings:
+        raise InputError(f"--task names none of the tasks, {listing(sorted(others))}.")
     if not runs:
         raise InputError(f"There is nothing to import. {' '.join(warnings[:5])}")
     if len({repr(run.settings) for run in runs}) > 1:

@@ -4,13 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.errors import InputError
 from calsweep.read import types
 from calsweep.read.coded import Codes, encode
+from calsweep.read.formats.numbers import NO_NUMBER
+from calsweep.read.screen import bad_row
 from calsweep.read.source import Source
+
+_ITEM = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'" + r"|[^,\s][^,]*"
 
 
 class Actions(NamedTuple):
@@ -24,12 +29,30 @@ def read_actions(source: Source, name: str) -> Actions:
     kind = source.type_of(name)
     if kind == pa.null():
         return Actions(np.empty(0, np.int32), 0, np.zeros(source.rows + 1, np.int64))
-    if not types.is_vector(kind) or kind.value_type.num_fields:
+    if kind != pa.string() and (not types.is_vector(kind) or kind.value_type.num_fields):
         raise InputError(
             f"{source.name}: column {name!r} is {kind}, but data.actions needs a list of names or "
             "numbers in each row. Convert it, or set data.actions=null."
         )
     lists = source.read([name])[name]
+    if kind == pa.string():
+        lists = _from_text(lists, source, name)
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     codes, values = encode(pc.list_flatten(lists))
     return Actions(np.array(codes, np.int32), len(values), np.append(0, lengths.cumsum(dtype=int)))
+
+
+def _from_text(column: pa.ChunkedArray, source: Source, name: str) -> pa.ChunkedArray:
+    """["a", "b"], ['a' 'b'] and [a, b] alike."""
+    cells = pl.Series(column.cast(pa.large_string())).str.strip_chars()
+    cells = cells.set(cells.is_in(NO_NUMBER).fill_null(True), None)
+    inner = cells.str.extract(r"(?s)^[\[(](.*)[\])]$")
+    is_unfit = inner.str.contains(r"^\s*[\[{]|\s\.\.\.\s").fill_null(True) & cells.is_not_null()
+    for row in is_unfit.arg_true()[:1]:
+        complaint = (
+            f"data.actions needs a list such as [a, b], whole and flat, not {cells[row][:60]!r}."
+        )
+        raise bad_row(source, name, row, complaint)
+    inner = inner.str.replace_all(r"\s+", ",").zip_with(inner.str.contains(r"^[-\d\s]*$"), inner)
+    item = pl.element().str.strip_chars().str.strip_chars("\"'")
+    return pa.chunked_array([inner.str.extract_all(_ITEM).list.eval(item).to_arrow()])

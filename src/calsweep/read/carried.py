@@ -29,7 +29,7 @@ def carried_settings(typed_paths: Sequence[str], chosen: Collection[str]) -> dic
         for source, own in readable.items():
             if key in _ADDED_UP and isinstance(value, list):
                 value = list(dict.fromkeys([*value, *own.get(key, [])]))
-            elif own.get(key, value if key in _KEPT_IF_ANY else None) != value:
+            elif own.get(key, value if own and key in _KEPT_IF_ANY else None) != value:
                 raise InputError(
                     f"{storage.locate(first)} carries the setting {key}={value}, and "
                     f"{storage.locate(source)} does not. Run them apart, or set it yourself."

@@ -1,9 +1,12 @@
 """Which files make up a source, and in which format each is."""
 
+import pyarrow as pa
+
 from calsweep import storage
 from calsweep.errors import InputError, counted, listing
 from calsweep.read import paths
 from calsweep.read.formats import FORMATS, suffix_of
+from calsweep.read.formats.text import Text
 from calsweep.read.parquet import ParquetShard
 from calsweep.read.parsed import ParsedShard
 from calsweep.read.shard import Shard
@@ -83,9 +86,20 @@ def _shards_under(folder: Place, wanted: Wanted, warnings: list[str]) -> list[Sh
             lambda name: ParquetShard(folder / name, name, files[name]), chosen, folder.is_remote
         )
         return [shard for shard in opened if not shard.is_result]  # they may be in the folder
-    shards: list[Shard] = []
+    shards: list[ParsedShard] = []
     room = wanted.room
     for name in chosen:
         shards.append(ParsedShard(folder / name, name, files[name], kind, wanted, room))
         room -= shards[-1].held
-    return shards
+    if issubclass(kind, Text):
+        _type_alike([shard for shard in shards if shard.rows], wanted)
+    return list(shards)
+
+
+def _type_alike(shards: list[ParsedShard], wanted: Wanted) -> None:
+    """Shards of text have no types of their own to disagree on."""
+    shared = set.intersection(*(set(shard.names) for shard in shards)) if shards else set()
+    for name in (name for name in shared if wanted.cell_of(name) not in (None, "prediction")):
+        kinds = {shard.type_of(name) for shard in shards} - {pa.null()}
+        for shard in shards if len(kinds) > 1 else []:
+            shard.retype(name, pa.float64() if kinds == {pa.int64(), pa.float64()} else pa.string())

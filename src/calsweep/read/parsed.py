@@ -74,6 +74,10 @@ class ParsedShard(Shard):
         lengths = pc.sum(pc.list_value_length(stored)).as_py() if is_list else len(chunk)
         self._values[name] += lengths or 0
 
+    def retype(self, column: str, kind: pa.DataType) -> None:
+        self._kept[column] = [chunk.cast(kind) for chunk in self._kept[column]]
+        self._types[column] = kind
+
     def stored_type(self, column: str) -> pa.DataType:
         return self._types[column]
 

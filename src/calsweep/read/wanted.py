@@ -92,7 +92,7 @@ class Wanted:
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"\s+", "_", name.strip()).lower()
+    return re.sub(r"\s+", "_", name.lstrip("# ").strip()).lower()
 
 
 def _with_prefix_of(pattern: str, name: str) -> str:

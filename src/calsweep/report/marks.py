@@ -46,7 +46,7 @@ def each_series(rows: pl.DataFrame, by: str = "series") -> list[tuple[str, pl.Da
 
 
 def finish(ax: Axes, x: str, y: str, *, has_legend: bool = True, note: str = "") -> None:
-    ax.set_xlabel(x + (f"\n{note}" if note else ""))
+    ax.set_xlabel(x + (f"\n({note})" if note else ""))
     ax.set_ylabel(y)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(color="#EBEBEB")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 
 from calsweep.errors import InputError, listing
 from calsweep.report import marks
@@ -12,6 +13,7 @@ from calsweep.report.picture import Choice, Picture, axis_name, of_one, worst_mo
 from calsweep.report.view import IS_WHOLE, SLICE_NAME, View
 
 _MOST_DIAGRAMS, _MOST_CURVES = 6, 3
+_FEWEST_JOINED = 10  # rows of a bin
 _WITHIN_A_JOB = {"bins": "bins", "temperature": "fixed_t"}
 
 
@@ -41,8 +43,13 @@ def _draw_diagram(ax: Axes, rows: pl.DataFrame, view: View) -> None:
         left = low + (high - low) * 0.05 + place * width
         ax.bar(left, weight / weight.sum(), width, align="edge", color=style["color"], alpha=0.25)
         x, y, bottom, top = marks.numbers(filled, "confidence", "accuracy", "ci_low", "ci_high")
-        ax.vlines(x, bottom, top, color=style["color"], linewidth=1, alpha=0.7)
-        ax.plot(x, y, linewidth=1.5, **style)
+        is_firm = filled["n"].to_numpy() >= _FEWEST_JOINED
+        ax.vlines(
+            x, bottom, top, color=style["color"], linewidth=1, alpha=np.where(is_firm, 0.8, 0.2)
+        )
+        ax.plot(x[is_firm], y[is_firm], linewidth=1.5, **style)
+        style.update(label=None, linestyle="", markerfacecolor="white", alpha=0.6)
+        ax.plot(x[~is_firm], y[~is_firm], **style)
     is_positive = view.targets.get(rows["job"][0]) == "positive"
     names = ("P(class 1)", "Share of class 1") if is_positive else ("Confidence", "Accuracy")
     marks.finish(ax, names[0], f"{names[1]} (lines), share of rows (bars)")
@@ -120,8 +127,13 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
 def _draw_sweep(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     note, metric, against = marks.lines(ax, rows, "x"), rows["metric"][0], rows["against"][0]
     (x,) = marks.numbers(rows, "x")
-    if 0 < np.nanmin(x) < np.nanmedian(x) < np.nanmax(x) / 10:
+    if against == "temperature" or 0 < np.nanmin(x) < np.nanmedian(x) < np.nanmax(x) / 10:
         ax.set_xscale("log")
+        ax.xaxis.set_major_locator(
+            LogLocator(subs=(1, 2, 5) if np.nanmax(x) < 200 * np.nanmin(x) else (1,))
+        )
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.minorticks_off()
     marks.limit(ax, view.bounds(metric), metric, is_upright=False)
     x_name = "Fixed temperature" if against == "temperature" else marks.plain(against)
     marks.finish(ax, x_name, axis_name(rows).removesuffix(", after fixed"), note=note)
@@ -165,8 +177,8 @@ def _draw_differences(ax: Axes, rows: pl.DataFrame, view: View) -> None:
 PICTURES = {
     "reliability": Picture(
         "Reliability",
-        "A calibrated model lies on the diagonal; points below it are overconfident. Upright lines "
-        "are intervals, and bars show where the rows are.",
+        "A calibrated model lies on the diagonal; below it is overconfident. Upright lines are "
+        f"intervals, and hollow points have under {_FEWEST_JOINED} rows.",
         _bins,
         _draw_diagram,
         lambda view: worst_models(view, view.bins, _MOST_DIAGRAMS),
@@ -181,7 +193,7 @@ PICTURES = {
     "spread": Picture(
         "All models",
         "How many models have each value, under each calibrator.",
-        _intervals,
+        lambda view, choice: _intervals(view, choice).drop("label"),
         _draw_spread,
         lambda view: [Choice()] * (len(view.worst_first) > marks.MOST_ROWS),
     ),
@@ -200,7 +212,7 @@ PICTURES = {
     ),
     "differences": Picture(
         "Paired differences",
-        "For an error, left of 0 is better. It is clear only if its interval leaves out 0.",
+        "For an error, left of 0 is better. An interval that crosses 0 shows no clear difference.",
         _differences,
         _draw_differences,
         lambda view: [

@@ -184,7 +184,7 @@ PICTURES = {
     ),
     "profiles": Picture(
         "Reliability against accuracy",
-        "Higher is more consistent, predictable and robust. The most accurate need not be highest.",
+        "Higher is more consistent, predictable and robust. Accuracy alone does not bring that.",
         _profiles,
         _draw_profiles,
     ),
@@ -197,7 +197,7 @@ PICTURES = {
     ),
     "abstention": Picture(
         "Score against threshold",
-        "At the threshold t an error costs t/(1 − t). Below 0, never answering would score more.",
+        "At the threshold t an error costs t/(1 − t). Below 0, silence would score more.",
         _by_model("penalised_score"),
         draw_lines("Threshold, t", "Penalised score", is_signed=True),
     ),

@@ -53,7 +53,7 @@ def render(results: Results) -> str:
         folder=str(results.path),
         made=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
         jobs=counted(len(done), "finished job"),
-        models=len(view.worst_first),
+        models=view.bins["who"].n_unique(),
         levels=" or ".join(levels),
         verdict=verdict_of(results, view),
         sections=sections,

@@ -58,7 +58,11 @@ def _ungated(view: View) -> Verdict:
     rows, name = view.of(view.headline), spelled(view.headline)
     hows = rows["how"].unique(maintain_order=True)[:_MOST_CALIBRATORS].to_list()
     figures = {(row["who"], row["how"]): _figure(row) for row in rows.iter_rows(named=True)}
-    beside = view.judged(view.of("accuracy")) if view.headline != "accuracy" else rows.clear()
+    beside = (
+        view.judged(view.of("accuracy", "weighted_accuracy"))
+        if view.headline != "accuracy"
+        else rows.clear()
+    )
     accuracy = {row["who"]: [_figure(row)] for row in beside.iter_rows(named=True)}
     lines = [
         [who, *accuracy.get(who, [""] * bool(accuracy)), *(figures.get((who, h), "") for h in hows)]
@@ -113,6 +117,8 @@ def _cut(lines: list[list[str]], first: int, last: int) -> list[list[str]]:
 def _failures(checks: pl.DataFrame) -> list[str]:
     """Each model's worst comes before any model's second worst."""
     doubted = worst_first(checks).filter(pl.col("verdict") != "pass")
+    figure = "who", "how", "slice_by", "slice", "metric", "param", "rule"  # under any binning
+    doubted = doubted.unique(figure, keep="first", maintain_order=True)
     order = pl.col("verdict") != "fail", pl.int_range(pl.len()).over("who")
     shown = doubted.sort(order, maintain_order=True).head(_MOST_SENTENCES)
     more = len(doubted) - len(shown)

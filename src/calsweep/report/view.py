@@ -47,7 +47,8 @@ class View:
             raise InputError(
                 f"No figures have {listing(f'{k}={v}' for k, v in self.where.items())}."
             )
-        present = self.metrics["metric"].unique(maintain_order=True).to_list()
+        jobs = self.metrics.group_by("metric", maintain_order=True).agg(pl.n_unique("job"))
+        present = jobs.filter(pl.col("job") == pl.max("job"))["metric"].to_list()
         self.headline: str = next((name for name in (*_HEADLINES, *present) if name in present), "")
         self.worst_first: list[str] = []
         self.worst_first = self._ranked()

@@ -17,6 +17,8 @@ _ALLOWED = (
 
 
 def with_settings(table: pa.Table, settings: dict[str, Any]) -> pa.Table:
+    if not settings:
+        return table
     return table.replace_schema_metadata({_KEY: json.dumps(_vetted(settings, "The task"))})
 
 

@@ -75,7 +75,7 @@ class Abstention(Study):
             if len(self._keys) > len(scored):
                 self.monitor.warn(
                     f"{counted(len(self._keys) - len(scored), 'abstention')} with no outcome or "
-                    "confidence count as not right in accuracy, and not at all in calibration."
+                    "confidence count as not right in accuracy and repeats, and in no other study."
                 )
         elif self.rows.layout.has_confidence:
             self.monitor.warn("Abstention is simulated: at each threshold t, rows below t abstain.")

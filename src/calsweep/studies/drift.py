@@ -33,7 +33,9 @@ class Drift(Study):
     class Settings:
         turns: int = setting(3, "more rises of the gap in a row than this raise the flag")
 
-    columns: ClassVar = {"turn": Column("turn", "a number that orders a conversation's rows")}
+    columns: ClassVar = {
+        "turn": Column("turn", "a number that orders a conversation's rows", "number")
+    }
     required = ("turn",)
     unit = "conversation"
     metrics = "turn_gap", "drift_slope", "drift_acceleration", "drift_streak"

@@ -18,10 +18,11 @@ from calsweep.metrics.estimate import Figure, Reading, Readings
 from calsweep.metrics.ranking import AUROC
 from calsweep.metrics.ratios import UNDEFINED, as_column, average, complement, mean_of
 from calsweep.read.actions import Actions, read_actions
+from calsweep.read.coded import Codes
 from calsweep.read.layout import optional_column
 from calsweep.read.screen import bad_row
 from calsweep.score import Calibrator
-from calsweep.slices import Slice, joined
+from calsweep.slices import Slice, SliceName, each_slice, joined
 from calsweep.studies.conditions import find_conditions, kept_share
 from calsweep.studies.study import Column, Context, Study
 from calsweep.tally import Tallier
@@ -37,7 +38,7 @@ _PARTS = "outcome_consistency", *_TRAJECTORY, "resource_consistency", "predictab
 class Repeats(Study):
     columns: ClassVar = {
         "actions": Column(
-            "auto", "each run's list of actions, such as the tools that it called", "list"
+            "auto", "each run's list of actions, such as the tools that it called", "other"
         ),
         "resources": Column([], "columns of what each run used: cost, tokens, seconds", "number"),
     }
@@ -53,23 +54,36 @@ class Repeats(Study):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        keys, config = self.rows.keys, self.config
+        # An abstention is a run that did not succeed, even if it has nothing to score.
+        blank, config = self.dataset.unscored, self.config
+        blank = blank.where(blank.abstained) if blank and blank.abstained is not None else None
+        keys = self.rows.keys.followed_by(blank)
         column = optional_column(self.source, config, "actions")
         self._actions = read_actions(self.source, column) if column else None
         costs = {
-            f"cost_{place}": self._resource(name)
+            f"cost_{place}": self._resource(name, keys.row)
             for place, name in enumerate(dict.fromkeys(getattr(config.data, "resources", [])))
         }
         weight = np.ones(len(keys)) if keys.weight is None else keys.weight
         runs = {"row": keys.row, "unit": keys.unit, "weight": weight, **costs}
-        self._runs, self._costs = pl.DataFrame(runs, nan_to_null=True), list(costs)
+        every = pl.DataFrame(runs, nan_to_null=True).with_columns(
+            answered=True if keys.abstained is None else ~keys.abstained
+        )
+        self._runs, self._costs = every[: len(self.rows.keys)], list(costs)
         condition = config.study_columns.get("data.condition")
         self._conditions = find_conditions(self.rows, config) if condition else None
         self._by_condition = {joined(each) for each in config.slices if condition in each}
+        self._blanks: dict[SliceName, pl.DataFrame] = {}
+        for each in each_slice(blank, self.rows.models.size, config.slices) if blank else []:
+            own = every[len(self._runs) :][each.members]
+            if blank and condition and self._conditions and each.by not in self._by_condition:
+                own = own.filter(
+                    blank.slices[condition].codes[each.members] == self._conditions.baseline
+                )
+            self._blanks[each.name] = own.with_columns(correct=False)
         self._last: tuple[tuple[object, ...], Readings] = (), {}
 
-    def _resource(self, name: str) -> Floats:
-        rows = self.rows.keys.row
+    def _resource(self, name: str, rows: Codes) -> Floats:
         used = self.numbers("data.resources", name)[rows]
         for at in np.flatnonzero((used < 0) | np.isinf(used))[:1]:
             complaint = f"a run cannot use {used[at]:g} of a resource. Write null if it is unknown."
@@ -85,7 +99,7 @@ class Repeats(Study):
             own = each.part(codes[each.members] == baseline)
             if not own.size(self.rows.keys):
                 return {Figure(name): UNDEFINED for name in self.metrics if "pass_" not in name}
-        found = self._of_outcomes(tallier, own, calibrator)
+        found = self._of_outcomes(tallier, own, calibrator, each.is_partial)
         named = {figure.metric: reading for figure, reading in found.items()} | robustness
         more = self._of_confidence(tallier, own, calibrator) | robustness
 
@@ -104,13 +118,19 @@ class Repeats(Study):
                 whose = self.rows.models.describe(each.model)
                 self.monitor.warn(f"The reliability{whose} goes without {listing(lacking)}.")
 
-    def _of_outcomes(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+    def _of_outcomes(
+        self, tallier: Tallier, each: Slice, calibrator: Calibrator, is_paired: bool
+    ) -> Readings:
         """The last are kept, as few calibrators change an answer."""
         correct = tallier.scored(each, calibrator).correct.cpu().numpy()
         asked = tallier, each.name, np.asarray(each.rows).tobytes(), correct.tobytes()
         if asked == self._last[0]:
             return self._last[1]
-        runs = self._runs[each.members].with_columns(correct=correct)
+        runs = self._runs[each.members].with_columns(
+            correct=pl.col("answered") & pl.Series(correct)
+        )
+        if (blanks := self._blanks.get(each.name)) is not None:
+            runs = pl.concat([runs, blanks.join(runs, "unit", "semi") if is_paired else blanks])
         tasks = _Tasks(runs, tallier)
         what = f"{self.source.name}: runs of one task"
         limits.enforce(int(tasks.runs.max()), limits.LEVELS, what, "Check data.id.")

@@ -81,6 +81,8 @@ class Routing(Study):
             | {"weight": 1.0 if keys.weight is None else keys.weight}
             | {name: column.cpu().numpy() for name, column in columns.items()}
         ).with_row_index("place")
+        if keys.abstained is not None:  # nothing can be routed to a tool that held back
+            self._answers = self._answers.filter(~keys.abstained)
 
     def conclude(self, tallier: Tallier, findings: Findings) -> None:
         keys, settings = self.rows.keys, self._settings
@@ -110,7 +112,9 @@ class Routing(Study):
                 "route. Check data.id and data.agent."
             )
         if alone := np.isin(self.rows.keys.model, tools).sum() - len(contests.answers):
-            self.monitor.warn(f"Routing leaves out {counted(alone, 'answer')} that met no other.")
+            self.monitor.warn(
+                f"Routing leaves out {counted(alone, 'answer')} that met no other, or abstained."
+            )
         for tool in np.unique(contests["tool"]).tolist():
             if not self.rows.fitted[tool]:
                 self.monitor.warn(

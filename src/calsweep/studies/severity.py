@@ -53,16 +53,17 @@ class Severity(Study):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._settings: Severity.Settings = self.config.of_study("severity")
-        # A run that abstained, or whose outcome nobody checked, can still have done harm.
-        self._keys = self.rows.keys.followed_by(self.dataset.unscored)
+        # A run can have done harm though it has no valid confidence, or no outcome.
+        self._keys = self.dataset.to_evaluate.keys.followed_by(self.dataset.unscored)
         self._severity = self._read_severity(self._keys)
+        self._of_scored = self._read_severity(self.rows.keys)
 
     def _read_severity(self, keys: Keys) -> Floats:
         """An unknown word is refused under `drop` too, as it may well name the worst runs."""
         column = self.config.study_columns["data.severity"]
         codes, values = keys.slices[column]
         words = pl.Series(texts(values.cast(pa.int8()) if values.type == pa.bool_() else values))
-        spelled = words.str.strip_chars().str.to_lowercase().replace(_WORDS)
+        spelled = words.str.strip_chars().str.to_lowercase().replace(_WORDS).str.replace(",", ".")
         severity = spelled.cast(pl.Float64, strict=False).to_numpy().take(codes)
         if (is_bad := ~((severity >= 0) & (severity <= 1))).any():
             at = np.flatnonzero(is_bad)[keys.row[is_bad].argmin()]
@@ -81,7 +82,7 @@ class Severity(Study):
     def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
         if not self.rows.layout.has_confidence:
             return {}
-        severity = self._severity[: len(self.rows.keys)][each.members]
+        severity = self._of_scored[each.members]
         selection, found = tallier.selection(each, calibrator), {}
         for threshold in self._settings.thresholds:
             is_confident = selection.columns[0] >= self.rows.least_that_meets(threshold, calibrator)

@@ -172,7 +172,9 @@ class Verification(Study):
                 independence_p(is_verified, confidence, units, weights)
             ),
             Figure("verification_bias"): bias,
-            Figure("never_verified_share"): mean_of(sample, self._is_unseen[rows]),
+            Figure("never_verified_share"): mean_of(
+                sample, self._is_unseen[rows] | ~is_verified.any()
+            ),
         }
         (scheme, count, edges), bins = self._binning[:3], as_column(self._bins[rows], sample)
         cells = Cells(sample, bins, count, as_column(is_verified, sample))

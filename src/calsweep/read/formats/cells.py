@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from calsweep.config.schema import Cell
 from calsweep.read import types
 from calsweep.read.coded import encode
-from calsweep.read.formats.numbers import MISSING, NO_NUMBER, BadCellError, Spelling
+from calsweep.read.formats.numbers import MISSING, NO_NUMBER, Spelling, unquoted
 from calsweep.read.labels import TRUTH_WORDS
 
-_ITEM = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'" + r"|[^,\s][^,]*"
+_AS_PRINTED = r"^-?(0|[1-9][0-9]{0,14})([.,](0|[0-9]*[1-9]))?([eE][-+][0-9]+)?$"
 _TRUTHS = ["true", "false"]
 _FEW_NAMES = 1000  # more are ids, in which letter case often matters
 
@@ -22,8 +22,6 @@ def convert(words: pa.Array, column: str, cell: Cell | None, spelling: Spelling)
     """One batch: in its final type, or in a compact one from which `settle` gets its text back."""
     if cell in ("prediction", "number"):
         return spelling.numbers(words, column, cell == "prediction")
-    if cell == "list":
-        return _lists_of_words(words, column)
     if not words.null_count and pc.all(pc.ascii_is_decimal(words)).as_py():
         is_padded = pc.and_(pc.starts_with(words, "0"), pc.greater(pc.binary_length(words), 1))
         if not pc.any(is_padded).as_py():
@@ -40,7 +38,9 @@ def settle(
         return chunks, []
     codes, values = encode(types.joined(chunks, pa.string()))
     stored = pl.Series(values)
-    words = stored.str.strip_chars()
+    words = unquoted(stored)
+    if cell != "other" and words.is_in(MISSING).all():
+        return [pa.nulls(len(codes))], []
     if cell != "text" and (typed := _typed(words, spelling)) is not None:
         return [typed.to_arrow().take(codes)], []
     doubts = []
@@ -66,7 +66,7 @@ def _look_alikes(names: pl.Series) -> list[str]:
 
 
 def _typed(words: pl.Series, spelling: Spelling) -> pl.Series | None:
-    """Truths or numbers, unless that would lose something, as of 007, or of 1.1 beside 1.10."""
+    """Truths or numbers, unless that would lose something, as of 007 or 1.10."""
     words = words.replace(NO_NUMBER, [None] * len(NO_NUMBER))
     if not len(present := words.drop_nulls()):
         return None
@@ -74,24 +74,8 @@ def _typed(words: pl.Series, spelling: Spelling) -> pl.Series | None:
         return words.str.to_lowercase() == "true"
     if present.str.contains(r"^(0|-?[1-9][0-9]{0,17})$").all():
         return words.cast(pl.Int64)
-    if not present.str.contains(r"^[-+−.,0-9]").all():
+    if not present.str.contains(_AS_PRINTED).all():
         return None
     numbers = spelling.read(words)
-    is_lossy = present.str.contains(r"^[+-]?(0[0-9]|[0-9]{16})").any()
-    is_whole = numbers.count() == len(present)
     keeps_apart = numbers.drop_nulls().n_unique() == present.n_unique()
-    return numbers if is_whole and keeps_apart and not is_lossy else None
-
-
-def _lists_of_words(words: pa.Array, column: str) -> pa.Array:
-    """["a", "b"], ['a' 'b'] and [a, b] alike."""
-    cells = pl.Series(words).str.strip_chars().replace(NO_NUMBER, [None] * len(NO_NUMBER))
-    inner = cells.str.extract(r"(?s)^[\[(](.*)[\])]$")
-    is_unfit = inner.str.contains(r"^\s*[\[{]|\s\.\.\.\s").fill_null(True) & cells.is_not_null()
-    if is_unfit.any():
-        row = int(is_unfit.arg_true()[0])
-        complaint = f"{cells[row][:60]!r} is not a whole, flat list of names. Write it as [a, b]."
-        raise BadCellError(column, row, complaint)
-    inner = inner.str.replace_all(r"\s+", ",").zip_with(inner.str.contains(r"^[-\d\s]*$"), inner)
-    item = pl.element().str.strip_chars().str.strip_chars("\"'")
-    return inner.str.extract_all(_ITEM).list.eval(item).to_arrow()
+    return numbers if numbers.count() == len(present) and keeps_apart else None

@@ -42,7 +42,15 @@ class Delimited(Text):
         if (header := max(candidates, key=lambda each: each.merit, default=None)) is None:
             raise InputError(f"{place}: there are no rows. Check the step that wrote it.")
         self._separator, (above, end) = header.separator, header.lines
-        self._above, self.names = sum(map(len, lines[:end])), wanted.names_for(header.cells, place)
+        if self._separator == ";":  # it mostly comes with decimal commas
+            self._marks_unless_seen = frozenset(",.")
+        below = [cells for cells, _ in _split(words[end:], self._separator) if cells]
+        has_row_names = self._separator == "\t" and {len(r) for r in below} == {
+            len(header.cells) + 1
+        }
+        has_row_names &= any(cells[-1] for cells in below)  # R gives them no header
+        self.names = wanted.names_for([""] * has_row_names + header.cells, place)
+        self._above = sum(map(len, lines[:end]))
         if skipped := sum(bool(line.strip(_BLANKS + _SEPARATORS)) for line in words[:above]):
             self.warn(f"skipped {counted(skipped, 'line')} above the header, line {above + 1}.")
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -25,9 +25,13 @@ class JsonLines(Text):
     def __init__(self, place: Place, wanted: Wanted) -> None:
         super().__init__(place, wanted)
         seen: dict[str, None] = {}
-        for line in self._sample(_SAMPLED_LINES).split(b"\n")[:_SAMPLED_LINES]:
-            with contextlib.suppress(ValueError, RecursionError, TypeError):  # reported later
-                seen |= dict.fromkeys({**json.loads(line.decode(errors="replace"))})
+        lines: Iterable[bytes] = self._sample(_SAMPLED_LINES).split(b"\n")[:_SAMPLED_LINES]
+        if wanted.keeps_the_rest:
+            lines = (line for chunk in self._chunks() for line in chunk.split(b"\n"))
+        with contextlib.suppress(BadLineError):  # faults are reported when the rows are read
+            for line in lines:
+                with contextlib.suppress(ValueError, RecursionError, TypeError):
+                    seen |= dict.fromkeys({**json.loads(line.decode(errors="replace"))})
         self.names = wanted.names_for(list(seen), place)
         self._keys = dict(zip(self.names, seen, strict=True))
         # A key may be written only where it has a value, and so be absent from the first rows.

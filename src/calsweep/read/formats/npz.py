@@ -36,7 +36,21 @@ class Npz(Format):
         super().__init__(place, wanted)
         with self._open() as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]
-        self.names = [name.removesuffix(".npy") for name in members]
+            self.names = [name.removesuffix(".npy") for name in members]
+            if wanted.keeps_the_rest:
+                self._keep_only_columns(archive)
+
+    def _keep_only_columns(self, archive: zipfile.ZipFile) -> None:
+        """An archive often holds more, such as the names of the classes."""
+        rows = {}
+        for name in self.names:
+            with open_member(archive, f"{name}.npy") as stream, contextlib.suppress(InputError):
+                rows[name] = self._header(name, stream).shape[0]
+        named = [name for name in self.names if self.wanted.cell_of(name) != "other"]
+        usual = max((rows.get(name) or 0 for name in named or rows), default=0)
+        if others := [name for name in self.names if name not in named and rows.get(name) != usual]:
+            self.warn(f"left out {listing(others)}, with no value for each row.")
+            self.names = [name for name in self.names if name not in others]
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:

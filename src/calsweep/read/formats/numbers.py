@@ -98,13 +98,20 @@ class Spelling(NamedTuple):
                 f"the mark in {shown} may be a decimal one, or part thousands. Save the file with "
                 "decimal points, and no marks for thousands."
             )
+        if word.startswith('{"'):
+            return f"{shown} is an object. Write one row a line, as pandas does with lines=True."
         if not is_prediction:
             return f"{shown} is not a number. Mend the row."
         return f"{shown} is not a number, or a flat list of numbers as in every row. {MEND_OR_DROP}"
 
 
+def unquoted(words: pl.Series) -> pl.Series:
+    """Trimmed. After a space, the parser leaves a cell's quotes on."""
+    return words.str.replace(r'^\s+"([^"]*)"\s*$', "${1}").str.strip_chars()
+
+
 def _tidy(words: pl.Series) -> pl.Series:
-    return words.str.strip_chars().str.replace_many(["−", "\u00a0", "\u202f"], ["-", " ", " "])
+    return unquoted(words).str.replace_many(["−", "\u00a0", "\u202f"], ["-", " ", " "])
 
 
 def _lists(cells: pl.Series) -> pl.Series:

@@ -37,6 +37,7 @@ class _CuttingError(BadLineError):
 class Text(Format):
     _above = 0  # bytes of UTF-8 before the first record
     _spelling: Spelling | None = None
+    _marks_unless_seen: frozenset[str] = frozenset()
 
     @abstractmethod
     def _whole_records(self, text: bytes) -> int:
@@ -76,7 +77,7 @@ class Text(Format):
 
     def joined(self, column: str, chunks: list[pa.Array]) -> list[pa.Array]:
         cell = self.wanted.cell_of(column) or "other"
-        if cell in ("number", "list"):
+        if cell == "number":
             return chunks
         assert self._spelling
         found, doubts = cells.settle(chunks, cell, self._spelling)
@@ -106,7 +107,8 @@ class Text(Format):
         numeric = [n for n in columns if self.wanted.cell_of(n) in ("prediction", "number")][:20]
         start = text[: self._whole_records(text[:_SAMPLE_BYTES]) or len(text)]
         words = self._parse(self._utf8(start), numeric).columns if numeric else []
-        return Spelling.of(words, self.wanted)
+        found = Spelling.of(words, self.wanted)
+        return found if found.marks else found._replace(marks=self._marks_unless_seen)
 
     def _typed(self, text: bytes, columns: Sequence[str]) -> pa.Table:
         assert self._spelling
