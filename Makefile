@@ -19,6 +19,8 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python bench/speed.py
+	$(BIN)/python bench/shapes.py
+	$(BIN)/python bench/csv_speed.py
 	$(BIN)/python bench/each_metric.py
 	$(BIN)/python bench/gate_speed.py
 	$(BIN)/python bench/agent_speed.py

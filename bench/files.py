@@ -19,21 +19,32 @@ def logits_and_labels(
 
 
 def write_logits(
-    path: Path, rows: int, classes: int, group_rows: int, shuffled: bool = False, seed: int = 0
+    path: Path,
+    rows: int,
+    classes: int,
+    group_rows: int,
+    shuffled: bool = False,
+    seed: int = 0,
+    dtype: type = np.float32,
+    compression: str = "none",
 ) -> Path:
-    """Uncompressed float32. The fit rows come first, or are spread over the file if `shuffled`."""
+    """The fit rows come first, or are spread over the file if `shuffled`. With one class, a row
+    is a confidence and whether it was right."""
     rng, writer = np.random.default_rng(seed), None
     for start in range(0, rows, group_rows):
         logits, labels = logits_and_labels(group_rows, classes, rng)
         place = rng.random(group_rows) if shuffled else np.arange(start, start + group_rows) / rows
-        table = pa.table(
-            {
-                "logits": pa.FixedSizeListArray.from_arrays(logits.ravel(), classes),
-                "label": labels,
-                "split": np.where(place < FIT_SHARE, "val", "test"),
+        vectors = pa.FixedSizeListArray.from_arrays(logits.ravel().astype(dtype), classes)
+        columns = {"logits": vectors, "label": labels}
+        if classes == 1:
+            chance = rng.uniform(0.5, 1, group_rows).astype(dtype)
+            columns = {
+                "confidence": chance,
+                "correct": rng.random(group_rows) < chance**TEMPERATURE,
             }
-        )
-        writer = writer or pq.ParquetWriter(path, table.schema, compression="none")
+        split = pa.array(["test", "val"]).take((place < FIT_SHARE).astype(np.int8))
+        table = pa.table(columns | {"split": split})
+        writer = writer or pq.ParquetWriter(path, table.schema, compression=compression)
         writer.write_table(table, row_group_size=group_rows)
     assert writer is not None
     writer.close()

@@ -18,6 +18,7 @@ import polars as pl
 import pyarrow.parquet as pq
 import torch
 
+import by_hand
 import calsweep
 import peers
 from calsweep import kernels
@@ -26,7 +27,7 @@ from files import logits_and_labels, write_logits
 from report import Aims, hardware, markdown, medians, read_sizes
 
 CLASSES, GROUP_ROWS = 100, 40_000
-KERNEL_AIMS = {10: 4, 100: 8, 1000: 8}
+KERNEL_AIMS = {2: 8, 4: 8, 10: 8, 100: 12, 1000: 12}
 _PEER_RESAMPLES = 50
 
 
@@ -57,6 +58,7 @@ def check_agreement(metrics: pl.DataFrame, theirs: peers.Answer) -> None:
 def whole_job(path: Path, shuffled: Path, out: Path, aims: Aims) -> None:
     theirs = peers.headline(path, _PEER_RESAMPLES)
     check_agreement(run(path, out / "check").metrics, theirs)
+    np.testing.assert_allclose(by_hand.headline(path)[0], theirs.eces, atol=1e-3)
     ours, forty = "calsweep", "calsweep, 40 binnings"
     mixed = "calsweep, fit rows spread over the file"
     plain, tuned = "iter_batches, defaults", "iter_batches, streaming batches of 4 MB"
@@ -65,6 +67,7 @@ def whole_job(path: Path, shuffled: Path, out: Path, aims: Aims) -> None:
             ours: lambda: run(path, out / "one"),
             forty: lambda: run(path, out / "forty", "sweep=bins"),
             mixed: lambda: run(shuffled, out / "shuffled"),
+            "numpy and torch, by hand": lambda: by_hand.headline(path),
             plain: lambda: decode(path),
             tuned: lambda: decode(path, 10_000, pre_buffer=False, buffer_size=1 << 16),
         }
@@ -74,11 +77,9 @@ def whole_job(path: Path, shuffled: Path, out: Path, aims: Aims) -> None:
     table = pl.DataFrame({"work": list(seconds), "seconds": list(seconds.values())})
     print(f"scipy's time is scaled from {_PEER_RESAMPLES} resamples to {peers.RESAMPLES:,}.")
     print(markdown(table.with_columns(ratio=pl.col("seconds") / seconds[ours]), 2))
-    floor = min(seconds[plain], seconds[tuned])
-    aims.at_least("times as fast as the peers", total / seconds[ours], 50)
-    aims.at_most("times the faster decoding", seconds[ours] / floor, 2)
-    aims.at_most("times the faster decoding, fit rows spread", seconds[mixed] / floor, 2)
-    aims.at_most("40 binnings over one", seconds[forty] / seconds[ours], 3)
+    aims.at_least("times as fast as the peers", total / seconds[ours], 150)
+    aims.at_most("times iter_batches", seconds[ours] / seconds[plain], 1)
+    aims.at_most("40 binnings over one", seconds[forty] / seconds[ours], 1.5)
 
 
 def kernel_ece(logits: torch.Tensor, labels: torch.Tensor) -> float:
@@ -110,7 +111,7 @@ def score_kernel(logit_count: int, aims: Aims) -> None:
     print(markdown(pl.DataFrame(rows, names, orient="row"), 1))
 
 
-def whole_command(path: Path, scratch: Path) -> None:
+def whole_command(path: Path, scratch: Path, aims: Aims) -> None:
     environment = os.environ | {"NUMBA_CACHE_DIR": str(scratch / "compiled")}
 
     def python(*arguments: object) -> None:
@@ -136,8 +137,11 @@ def whole_command(path: Path, scratch: Path) -> None:
         "importing torch": partial(python, "-c", "import torch"),
         "--help": partial(python, "-m", "calsweep", "--help"),
     }
-    seconds |= medians({"later runs": command, **others}, repeats=3)
+    seconds |= medians({"later runs": command, **others}, repeats=9)
     print(markdown(pl.DataFrame({"command": list(seconds), "seconds": list(seconds.values())}), 2))
+    aims.at_most(
+        "seconds beyond torch's import", seconds["later runs"] - seconds["importing torch"], 1.5
+    )
 
 
 def main() -> int:
@@ -151,7 +155,8 @@ def main() -> int:
         )
         whole_job(path, shuffled, scratch, aims)
         score_kernel(rows * CLASSES // 4, aims)
-        whole_command(path, scratch)
+        small = write_logits(scratch / "small.parquet", 10_000, 10, 10_000)
+        whole_command(small, scratch, aims)
     return aims.status
 
 

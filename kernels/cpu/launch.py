@@ -1,5 +1,6 @@
 """Compiling kernels, and spreading them over threads."""
 
+import functools
 import itertools
 import pickle
 import sys
@@ -11,6 +12,7 @@ import numba
 import numpy.typing as npt
 import torch
 from numba.core import serialize
+from numba.core.runtime import rtsys
 from torch import Tensor
 
 from calsweep.kernels import cache
@@ -41,6 +43,12 @@ class _FileEach:
         cache.save((self._owner, variant), serialize.dumps(compiled))
 
 
+def _load(kept: Any, signature: object, context: object) -> Any:
+    """numba would first import its whole compiler, which finished code does not need."""
+    rtsys.initialize(context)
+    return kept._load_overload(signature, context)
+
+
 def kernel(function: Function) -> Function:
     """Compile an entry point on first use. No fastmath: NaN and infinity carry meaning here."""
     dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
@@ -49,6 +57,7 @@ def kernel(function: Function) -> Function:
         try:
             dispatcher.enable_caching()
             dispatcher._cache._cache_file = _FileEach(f"{function.__module__}.{function.__name__}")
+            dispatcher._cache.load_overload = functools.partial(_load, dispatcher._cache)
         finally:
             numba.config.CACHE_DIR = previous
     return cast(Function, dispatcher)

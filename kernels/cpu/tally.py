@@ -34,7 +34,9 @@ def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
     for more_sums, more_counts in others:
         sums += more_sums
         counts += more_counts
-    return Tallies(torch.from_numpy(sums).permute(2, 0, 1).contiguous(), torch.from_numpy(counts))
+    by_column = np.empty((shape[2], *shape[:2]))  # numpy's huge pages are cheaper to touch
+    torch.from_numpy(by_column).copy_(torch.from_numpy(sums).permute(2, 0, 1))
+    return Tallies(torch.from_numpy(by_column), torch.from_numpy(counts))
 
 
 def blocks(summands: Summands, start: int, stop: int) -> Iterator[tuple[int, Array, Array]]:

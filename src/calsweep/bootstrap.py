@@ -58,6 +58,10 @@ class Bootstrap:
         self.kernels = kernels.for_device(device)
         self._normals: Floats = np.empty((self.resamples, 0))
 
+    @classmethod
+    def of(cls, config: schema.Config, device: torch.device) -> "Bootstrap":
+        return cls(config.bootstrap, bool(config.data.id), device)
+
     def _exponentials(self, purpose: Purpose, keys: range) -> Tensor:
         is_kept = self.device.type == "cpu" and len(keys) * self.resamples <= _KEPT_DRAWS // 32
         draw = _kept_few_draws if is_kept else _draws
@@ -168,6 +172,10 @@ class Sample:
             return bootstrap.kernels.resample_rows(summands, keys, *draws)[wanted].cpu().numpy()
 
         return Sums(tallies.sums.cpu().numpy(), tallies.counts.cpu().numpy(), resample)
+
+    def resample(self, by_bucket: Floats) -> Floats:
+        """Replicates [..., R] of any sums [..., G] over this sample's buckets."""
+        return self.bootstrap.resample(self._on_device(by_bucket), self.bucket_keys)
 
     def _on_device(self, array: npt.NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(self.bootstrap.device)

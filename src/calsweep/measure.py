@@ -7,20 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from calsweep import limits
-from calsweep.bootstrap import Bootstrap
 from calsweep.compare.baseline import Comparer
 from calsweep.config import schema
 from calsweep.config.schema import Config
 from calsweep.findings import Findings
 from calsweep.fit.calibrators import Calibrators
-from calsweep.fit.temperature import TemperatureFits
 from calsweep.gate.verdicts import Gate, Subject
 from calsweep.metrics import METRICS
-from calsweep.metrics.estimate import Estimate, Figure, Reading, Readings
-from calsweep.metrics.temperature import read_temperature
+from calsweep.metrics.estimate import Estimate, Figure, Readings
 from calsweep.metrics.within_bins import accuracy_limits
 from calsweep.read.dataset import Dataset
 from calsweep.read.keys import Keys
@@ -55,7 +51,7 @@ def plan_slices(dataset: Dataset, config: Config) -> int:
 def measure(
     context: Context, studies: Sequence[Study], gauge: Gauge, comparer: Comparer | None
 ) -> JobTables:
-    dataset, fits, rows, config, monitor, slices = context
+    dataset, fits, rows, config, monitor, slices, temperatures = context
     bootstrap, reread = gauge.bootstrap, _rereader(gauge, studies, config)
     tables = JobTables(dict(zip(config.data.by, dataset.models.values, strict=True)))
     alarms = [alarm for study in studies for alarm in study.alarms()]
@@ -77,9 +73,10 @@ def measure(
     if config.is_gated() and (rows.dropped or dataset.rejected or dataset.unscored):
         for each in _lost_slices(dataset, rows.keys, config):
             gate.lose(each)
+    for model, reading in temperatures.items():
+        found = {Figure("temperature"): reading}
+        findings.add(Slice.whole(model), Calibrator("temperature"), found, always_binds=True)
     if fits:
-        if "temperature" in config.calibrators:
-            _add_temperatures(findings, fits.temperature, bootstrap)
         _add_calibrators(tables, fits, dataset, config)
     for study in studies:
         study.conclude(gauge.tallier, findings)
@@ -177,24 +174,6 @@ def _add_bins(tables: JobTables, where: dict[str, Any], bins: Bins) -> None:
         "high": edges[1:],
     }
     tables.bins.add(**where, **place, **dict(zip(names, columns, strict=True)))
-
-
-def _add_temperatures(findings: Findings, fits: TemperatureFits, bootstrap: Bootstrap) -> None:
-    keys, used = fits.keys.where(fits.used), torch.from_numpy(fits.used).to(bootstrap.device)
-    derivatives = [d if fits.used.all() else d[used] for d in (fits.slope, fits.curvature)]
-    readings = {
-        model: Reading(1 / fits.betas[model, 0]) for model in np.flatnonzero(fits.fitted).tolist()
-    }
-    for each in each_slice(keys, len(fits.betas), []):
-        if bootstrap.resamples and fits.determined[each.model]:
-            slope, curvature = each.take(derivatives)
-            beta, skew = fits.betas[each.model, 0], fits.skew[each.model]
-            readings[each.model] = read_temperature(
-                beta, each.sample(keys, bootstrap), slope, curvature, skew
-            )
-    for model, reading in readings.items():
-        found = {Figure("temperature"): reading._replace(rows=int(fits.rows[model, 0]))}
-        findings.add(Slice.whole(model), Calibrator("temperature"), found, always_binds=True)
 
 
 def _add_calibrators(

@@ -19,6 +19,7 @@ from calsweep.fit.calibrators import fit_calibrators
 from calsweep.inputs import Inputs
 from calsweep.kernels.check import require_sound
 from calsweep.measure import measure, plan_slices
+from calsweep.metrics.temperature import read_temperatures
 from calsweep.monitor import Monitor
 from calsweep.read.dataset import Dataset, open_dataset
 from calsweep.read.layout import find_layout
@@ -29,6 +30,8 @@ from calsweep.results.tables import JobTables
 from calsweep.score import score_rows
 from calsweep.studies import STUDIES
 from calsweep.studies.study import Context, Study
+
+_MANY_ROWS = 5_000_000
 
 
 @contextlib.contextmanager
@@ -79,11 +82,14 @@ def _score(inputs: Inputs, config: Config, monitor: Monitor) -> tuple[Context, l
         config = narrow.to_rows(config, dataset.to_evaluate, monitor)
         slices = plan_slices(dataset, config)
         _vet_device(dataset, config, monitor)
+        if source.rows > _MANY_ROWS:  # Arrow would keep what the key columns took
+            pa.default_memory_pool().release_unused()
     with monitor.stage("fit"):
         fits = fit_calibrators(dataset, config, monitor)
+        temperatures = read_temperatures(fits, config)
     with monitor.stage("score"):
         rows = score_rows(dataset, fits, config, monitor)
-        context = Context(dataset, fits, rows, config, monitor, slices)
+        context = Context(dataset, fits, rows, config, monitor, slices, temperatures)
         studies = [study(context) for name, study in STUDIES.items() if name in config.studies]
     return context, studies, Gauge(rows, config, device, studies)
 

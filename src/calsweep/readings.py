@@ -26,7 +26,7 @@ class Gauge:
     def __init__(
         self, rows: Rows, config: Config, device: torch.device, studies: Sequence[Reader] = ()
     ) -> None:
-        self.bootstrap = Bootstrap(config.bootstrap, bool(config.data.id), device)
+        self.bootstrap = Bootstrap.of(config, device)
         self.rows, self.tallier = rows, Tallier(rows, config.binning, self.bootstrap)
         self._studies, replaced = studies, {name for study in studies for name in study.replaces}
         self._metrics = {

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from calsweep import devices
 from calsweep.by_class import ByClass, Collector, Grouping
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
@@ -110,15 +111,12 @@ class _Scorer:
         fitted = fits.temperature.betas_by_group() if fits else np.ones(dataset.models.size)
         betas = [np.full_like(fitted, 1 / c.fixed_t) if c.fixed_t else fitted for c in self._cooled]
         self._betas = torch.from_numpy(np.stack([np.ones_like(fitted), *betas], axis=1)).to(device)
-        self._host_groups = fold_groups(keys, dataset)
-        self._groups = torch.from_numpy(self._host_groups).to(device)
+        self._groups_at = functools.partial(fold_groups, keys, dataset)
 
         shape, dtype = (len(self.columns), len(keys)), working_dtype(predictions.stored_dtype)
-        self.confidence = torch.empty(shape, dtype=torch.float64, device=device)
-        self.nll, self.brier = torch.empty((2, *shape), dtype=dtype, device=device)
-        self.correct = torch.empty(
-            (1 + len(self._mapped), len(keys)), dtype=torch.bool, device=device
-        )
+        self.confidence = devices.empty(shape, torch.float64, device)
+        self.nll, self.brier = devices.empty((2, *shape), dtype, device)
+        self.correct = devices.empty((1 + len(self._mapped), len(keys)), torch.bool, device)
         self.collectors: dict[Calibrator, Collector] = {}
         if "classwise_ece" in config.metrics:
             grouping = Grouping(
@@ -130,22 +128,25 @@ class _Scorer:
 
     def visit(self, batch: Batch) -> tuple[None, Tensor]:
         (at, prepared, labels, lengths), form = batch, self._form
+        groups = torch.from_numpy(self._groups_at(at)).to(labels.device)
         if form.scores_stored:
             plain = form.stored_scores(prepared, labels)
             if self._cooled:
                 betas = self._betas[:, 1:].contiguous()
-                self._put(1, at, form.scaled_scores(prepared, labels, betas, self._groups[at]))
+                self._put(1, at, form.scaled_scores(prepared, labels, betas, groups))
         else:
-            plain = form.scaled_scores(prepared, labels, self._betas, self._groups[at])
+            plain = form.scaled_scores(prepared, labels, self._betas, groups)
         self._put(0, at, plain)
         self.correct[0, at] = plain.correct
         if self._mapped or self.collectors:
             self._visit_each_class(
-                batch, plain, Uncalibrated(form, prepared, lengths, plain.confidence[0])
+                batch, groups, plain, Uncalibrated(form, prepared, lengths, plain.confidence[0])
             )
         return None, plain.invalid
 
-    def _visit_each_class(self, batch: Batch, plain: Scores, seen: Uncalibrated) -> None:
+    def _visit_each_class(
+        self, batch: Batch, groups: Tensor, plain: Scores, seen: Uncalibrated
+    ) -> None:
         at, prepared, labels, _ = batch
 
         def collect(calibrator: Calibrator, probabilities: Tensor) -> None:
@@ -154,12 +155,10 @@ class _Scorer:
         if NONE in self.collectors:
             collect(NONE, self._form.probabilities(prepared))
         for column, calibrator in enumerate(self._cooled if self.collectors else [], 1):
-            betas = self._betas[self._groups[at], column, None].to(seen.logits.dtype)
+            betas = self._betas[groups, column, None].to(seen.logits.dtype)
             collect(calibrator, (seen.logits * betas).softmax(1))
         for place, (calibrator, fits) in enumerate(self._mapped.items(), 1):
-            logits, chosen, confidence = calibrate(
-                calibrator.name, fits, self._host_groups[at], seen
-            )
+            logits, chosen, confidence = calibrate(calibrator.name, fits, self._groups_at(at), seen)
             scores = self._form.scores_of(logits, labels)
             if confidence is not None:
                 correct = scores.correct if self._form.layout.positive else plain.correct

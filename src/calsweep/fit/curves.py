@@ -6,7 +6,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # it loads its subpackages, which take long, only when they are used
+from scipy import special
 
 from calsweep import binning
 from calsweep.config.schema import Config
@@ -66,7 +67,7 @@ def _logistic(names: list[str], features: Callable[[Floats], list[Floats]], leas
 
         bounds = [(least, None)] * (len(names) - 1) + [(None, None)]
         options = {"ftol": 0, "gtol": 1e-9, "maxiter": 500}
-        found = optimize.minimize(
+        found = scipy.optimize.minimize(
             loss, np.zeros(len(names)), jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
         pull = np.where((found.x <= least) & (found.jac > 0), 0, found.jac)[:-1], found.jac[-1]
@@ -96,7 +97,7 @@ def _tidied(rates: Floats) -> list[float]:
 def _fit_isotonic(stated: Stated, outcome: Floats, weight: Floats, _: Config) -> Fit:
     levels, of_row = np.unique(stated.confidence, return_inverse=True)
     weights = np.bincount(of_row, weight)
-    rates = optimize.isotonic_regression(
+    rates = scipy.optimize.isotonic_regression(
         np.bincount(of_row, weight * outcome) / weights, weights=weights
     )
     ends = np.union1d(rates.blocks[:-1], rates.blocks[1:] - 1)

@@ -13,6 +13,8 @@ from calsweep import limits
 Floats = npt.NDArray[np.float64]
 
 FIRST_BETAS = np.array([1.0, 0.5, 0.25, 2.0])  # T = 1 comes first, and so wins a tie
+# Where every pass decodes again, the first reaches from T = 1/16 to 32.
+WIDE_BETAS = np.append(FIRST_BETAS, [1 / 8, 1 / 16, 1 / 32, 4, 8, 16])
 LEAST_BETA, GREATEST_BETA = 1 / limits.HIGHEST_TEMPERATURE, 1 / limits.LOWEST_TEMPERATURE
 _TOLERANCE = 1e-7  # of β, relative
 
@@ -25,14 +27,14 @@ class Search:
     Sums are those of the temperature kernel: the loss and three derivatives on the last axis.
     """
 
-    def __init__(self, first_sums: Floats) -> None:
-        """Start from the sums [..., len(FIRST_BETAS), 4]."""
+    def __init__(self, first_sums: Floats, betas: Floats = FIRST_BETAS) -> None:
+        """Start from the sums [..., len(betas), 4]."""
         slopes = first_sums[..., 1]
         # The bracket: 0 and infinity stand for a side on which nothing has been seen.
-        self._low = np.where(slopes < 0, FIRST_BETAS, 0).max(axis=-1)
-        self._high = np.where(slopes > 0, FIRST_BETAS, np.inf).min(axis=-1)
+        self._low = np.where(slopes < 0, betas, 0).max(axis=-1)
+        self._high = np.where(slopes > 0, betas, np.inf).min(axis=-1)
         best = first_sums[..., 0].argmin(axis=-1)
-        self.betas: Floats = FIRST_BETAS[best]
+        self.betas: Floats = betas[best]
         self.probes = self.betas
         # Where the loss does not depend on β at all.
         self.flat: npt.NDArray[np.bool_] = np.asarray(~first_sums[..., 1:3].any(axis=(-2, -1)))

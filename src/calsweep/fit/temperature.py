@@ -11,11 +11,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from calsweep import kernels, limits
+from calsweep import devices, kernels, limits
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
-from calsweep.fit.newton import FIRST_BETAS, Floats, Search
+from calsweep.fit.newton import FIRST_BETAS, WIDE_BETAS, Floats, Search
 from calsweep.monitor import Monitor
+from calsweep.read.coded import Codes, count_codes
 from calsweep.read.dataset import Dataset, Part
 from calsweep.read.keys import Keys
 from calsweep.read.predictions import Batch
@@ -35,8 +36,7 @@ class TemperatureFits:
     # For the interval of column 0: the fit rows, and derivatives near the minimum.
     keys: Keys
     used: Mask
-    slope: Tensor
-    curvature: Tensor
+    derivatives: list[Tensor]  # the first and the second, until the interval has been read
     skew: Floats  # [models], the third derivative over the second
     dropped: int
 
@@ -50,9 +50,10 @@ class TemperatureFits:
         return (self.betas[:, 1:] if self.betas.shape[1] > 1 else self.betas).ravel()
 
 
-def fold_groups(keys: Keys, dataset: Dataset) -> npt.NDArray[np.int32]:
+def fold_groups(keys: Keys, dataset: Dataset, at: slice = slice(None)) -> Codes:
     """Rows of one model and fold form a group."""
-    return keys.model if keys.fold is None else keys.model * len(dataset.fold_names) + keys.fold
+    models = keys.model[at]
+    return models if keys.fold is None else models * len(dataset.fold_names) + keys.fold[at]
 
 
 def learns_from(keys: Keys, dataset: Dataset) -> Mask:
@@ -71,9 +72,7 @@ class _Passes:
         self._weights = (
             None if keys.weight is None else torch.from_numpy(keys.weight).to(self._device)
         )
-        self.slope, self.curvature = torch.empty(
-            (2, len(keys)), dtype=torch.float32, device=self._device
-        )
+        self.slope, self.curvature = devices.empty((2, len(keys)), torch.float32, self._device)
         self._used = torch.empty(len(keys), dtype=torch.bool, device=self._device)
         self.dropped: Mask = np.zeros(0, np.bool_)
         # For each fit, the folds that it learns from.
@@ -114,7 +113,7 @@ class _Passes:
 
     def rows_by_fit(self, chosen: Mask) -> npt.NDArray[np.int64]:
         groups = self._host_groups if chosen.all() else self._host_groups[chosen]
-        by_group = np.bincount(groups, minlength=self._models * self._folds)
+        by_group = count_codes(groups, self._models * self._folds)
         return by_group.reshape(self._models, self._folds) @ self.folds_of_fit.T.astype(np.int64)
 
 
@@ -122,14 +121,15 @@ def fit_temperatures(
     dataset: Dataset, part: Part, config: Config, monitor: Monitor
 ) -> TemperatureFits:
     passes = _Passes(dataset, part, monitor)
-    first = passes.run(np.tile(FIRST_BETAS, (dataset.models.size, 1)))
+    tried = FIRST_BETAS if part.predictions.stream.can_keep(part.keys.row) else WIDE_BETAS
+    first = passes.run(np.tile(tried, (dataset.models.size, 1)))
     if not passes.dropped.all():
         part.predictions.check_classes()
     valid_rows = passes.rows_by_fit(~passes.dropped)
     fitted = _fittable(valid_rows, dataset, config, monitor)
     in_use = fitted[:, None] & (valid_rows < valid_rows[:, :1])
     in_use[:, 0] = fitted
-    search = Search(np.einsum("jf,mfkd->mjkd", passes.folds_of_fit, first))
+    search = Search(np.einsum("jf,mfkd->mjkd", passes.folds_of_fit, first), tried)
     while True:
         sums = np.einsum("jf,mfjd->mjd", passes.folds_of_fit, passes.run(search.probes))
         search.step(sums)
@@ -146,8 +146,7 @@ def fit_temperatures(
         determined=determined,
         keys=part.keys,
         used=passes.used,
-        slope=passes.slope,
-        curvature=passes.curvature,
+        derivatives=[passes.slope, passes.curvature],
         skew=np.divide(sums[:, 0, 3], sums[:, 0, 2], out=np.zeros(len(sums)), where=determined),
         dropped=int(passes.dropped.sum()),
     )
@@ -160,7 +159,7 @@ def _fittable(
 ) -> Mask:
     """The models whose every fit has rows. Only the default calibrator may be left out."""
     fitted: Mask = rows.min(axis=1) > 0
-    evaluated = np.bincount(dataset.to_evaluate.keys.model, minlength=len(rows)) > 0
+    evaluated = count_codes(dataset.to_evaluate.keys.model, len(rows)) > 0
     for model in np.flatnonzero(evaluated & ~fitted).tolist():
         assert dataset.to_fit is not None
         name, whose = dataset.to_fit.predictions.source.name, dataset.models.describe(model)

@@ -8,8 +8,8 @@ import math
 import threading
 
 import numpy as np
+import scipy  # it loads its subpackages, which take long, only when they are used
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from calsweep import limits
@@ -118,7 +118,7 @@ def fit_vectors(
         "maxiter": _MOST_PASSES,
         "maxcor": 20,
     }
-    found = optimize.minimize(
+    found = scipy.optimize.minimize(
         loss, np.zeros(origin.size), jac=True, method="L-BFGS-B", options=options
     )
     scales, biases = origin + offsets(found.x)

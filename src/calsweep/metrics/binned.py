@@ -16,7 +16,7 @@ from calsweep.metrics.estimate import (
     tail,
     with_phantom,
 )
-from calsweep.metrics.within_bins import clopper_pearson, effective_rows, spread_of
+from calsweep.metrics.within_bins import clopper_pearson, effective_rows, may_be_thin, spread_of
 from calsweep.tally.bins import Bins
 from calsweep.tally.levels import BinTotals
 
@@ -47,18 +47,26 @@ def mce(totals: BinTotals) -> Floats:
 
 def _unseen_noise(bins: Bins, only_thin: bool) -> Floats:
     """Noise [R, B] in S_b: what a calibrated model would have, beyond what the sample shows."""
-    spread, confidence = spread_of(bins), bins.observed.confidence / bins.observed.weight
-    variance = np.maximum(0, spread.weight * confidence * (1 - confidence) - spread.residual)
-    scale = np.sqrt(variance * spread.thin if only_thin else variance)
+    scale = np.zeros(len(bins.filled))
+    if len(chosen := may_be_thin(bins) if only_thin else np.arange(len(scale))):
+        spread = spread_of(bins, chosen)
+        confidence = (bins.observed.confidence / bins.observed.weight)[chosen]
+        variance = np.maximum(0, spread.weight * confidence * (1 - confidence) - spread.residual)
+        scale[chosen] = np.sqrt(variance * spread.thin if only_thin else variance)
     return np.asarray(bins.sample.bootstrap.normals(len(scale)) * scale)
 
 
 def _ece_draws(bins: Bins, value: float) -> Draws:
-    sample, delta, starred = bins.sample, deltas(bins.observed), deltas(bins.replicates)
-    high = with_phantom(starred @ signs(delta), bins.replicates.weight.sum(axis=-1), 1, sample)
+    sample, delta, (residuals, weight) = (
+        bins.sample,
+        deltas(bins.observed),
+        bins.residual_replicates,
+    )
+    starred = residuals / weight[:, None]
+    high = with_phantom(starred @ signs(delta), weight, 1, sample)
     noise = _unseen_noise(bins, only_thin=True) / sample.weight
     low = value - excess_of_sum(delta, stretch(sample) * (starred - delta) + noise)
-    return Draws(ece(bins.replicates), low, high)
+    return Draws(np.abs(starred).sum(axis=-1), low, high)
 
 
 def _rmsce_draws(bins: Bins, _: float) -> Draws:

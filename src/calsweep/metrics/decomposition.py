@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
-from scipy import optimize
+import scipy  # it loads its subpackages, which take long, only when they are used
 
 from calsweep.bootstrap import Floats
 from calsweep.metrics.estimate import Draws, Metric, stretch, with_phantom
@@ -23,7 +23,7 @@ def _isotonic(totals: BinTotals) -> Floats:
     """Replicates are fitted in one call, each lifted above the one before."""
     rates = np.atleast_2d(totals.outcome / totals.weight)
     lifts = 2.0 * np.arange(len(rates))[:, None]
-    fit = optimize.isotonic_regression((rates + lifts).ravel(), weights=totals.weight.ravel())
+    fit = scipy.optimize.isotonic_regression((rates + lifts).ravel(), weights=totals.weight.ravel())
     return np.asarray((fit.x.reshape(rates.shape) - lifts).reshape(totals.weight.shape))
 
 

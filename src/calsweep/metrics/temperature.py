@@ -1,14 +1,38 @@
 """The fitted temperature's interval, from each row's derivatives and with no further pass."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from calsweep import limits
-from calsweep.bootstrap import Floats, Sample
+from calsweep.bootstrap import Bootstrap, Floats, Sample
+from calsweep.config.schema import Config
+from calsweep.fit.calibrators import Calibrators
 from calsweep.metrics.estimate import BEYOND_SEEN, Draws, Reading, phantom_weight
+from calsweep.slices import each_slice
 
 
-def read_temperature(
+def read_temperatures(fits: Calibrators | None, config: Config) -> dict[int, Reading]:
+    """For each model. It uses up the rows' derivatives, whose memory the scores then get."""
+    if fits is None:
+        return {}
+    found, derivatives = fits.temperature, fits.temperature.derivatives.copy()
+    found.derivatives.clear()
+    if "temperature" not in config.calibrators:
+        return {}
+    betas, device = found.betas[:, 0], derivatives[0].device
+    readings = {model: Reading(1 / betas[model]) for model in np.flatnonzero(found.fitted).tolist()}
+    keys, bootstrap = found.keys.where(found.used), Bootstrap.of(config, device)
+    if not found.used.all():
+        derivatives = [each[torch.from_numpy(found.used).to(device)] for each in derivatives]
+    for each in each_slice(keys, len(betas), []):
+        if bootstrap.resamples and found.determined[model := each.model]:
+            (slope, curvature), sample = each.take(derivatives), each.sample(keys, bootstrap)
+            readings[model] = _with_draws(betas[model], sample, slope, curvature, found.skew[model])
+    return {model: own._replace(rows=int(found.rows[model, 0])) for model, own in readings.items()}
+
+
+def _with_draws(
     beta: float, sample: Sample, slope: Tensor, curvature: Tensor, skew: float
 ) -> Reading:
     """Each replicate's T is one step from the fit towards the root of its own slope.

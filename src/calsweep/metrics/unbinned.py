@@ -1,7 +1,8 @@
 """Calibration errors that leave no choice of bins to the user."""
 
 import numpy as np
-from scipy import fft, optimize, special
+import scipy  # it loads its subpackages, which take long, only when they are used
+from scipy import special
 
 from calsweep import binning, limits
 from calsweep.bootstrap import Floats
@@ -51,15 +52,17 @@ def smooth_ece(levels: Levels) -> float:
     masses = np.bincount(below, residuals * (below + 1 - places), _GRID + 1)
     masses += np.bincount(below + 1, residuals * (places - below), _GRID + 1)
     masses[[0, -1]] *= 2  # the ends have half a step each
-    cosines, waves = fft.dct(masses, 1), np.pi * np.arange(_GRID + 1)
+    cosines, waves = scipy.fft.dct(masses, 1), np.pi * np.arange(_GRID + 1)
 
     def error(bandwidth: float) -> float:
         damping = np.exp(-np.minimum((waves * bandwidth) ** 2 / 2, 100))
-        return float(np.trapezoid(np.abs(fft.idct(cosines * damping, 1))))
+        return float(np.trapezoid(np.abs(scipy.fft.idct(cosines * damping, 1))))
 
     if (finest := error(_LEAST_BANDWIDTH)) <= _LEAST_BANDWIDTH:
         return finest
-    return min(1, float(optimize.brentq(lambda s: error(s) - s, _LEAST_BANDWIDTH, 2, xtol=1e-12)))
+    return min(
+        1, float(scipy.optimize.brentq(lambda s: error(s) - s, _LEAST_BANDWIDTH, 2, xtol=1e-12))
+    )
 
 
 def _smooth_draws(levels: Levels, value: float) -> Draws:

@@ -9,9 +9,11 @@ from scipy import special
 from calsweep.bootstrap import Floats
 from calsweep.metrics.estimate import few_units_stretch, tail
 from calsweep.tally.bins import Bins
+from calsweep.tally.levels import BinTotals
 
 _FEWEST_UNITS = 5  # with the rarer outcome, for a bin's observed variance to be believed
 _FEWEST_CLUSTERS = 20  # the same, for a cluster to be believed to be worth more than a row
+_SURELY_SPREAD = 64
 _ROUNDING = 1e-9
 
 
@@ -29,8 +31,16 @@ class Spread(NamedTuple):
         return self.rarer < _FEWEST_UNITS
 
 
-def spread_of(bins: Bins) -> Spread:
-    cells, totals = bins.by_bucket, bins.observed
+def may_be_thin(bins: Bins) -> npt.NDArray[np.intp]:
+    """So many plain rows of each outcome are sure to lie in enough buckets."""
+    totals = bins.observed
+    rarer = np.minimum(totals.outcome, totals.weight - totals.outcome)
+    return np.flatnonzero((rarer < _SURELY_SPREAD) | (not bins.sample.is_plain))
+
+
+def spread_of(bins: Bins, chosen: npt.NDArray[np.intp] | None = None) -> Spread:
+    chosen = np.arange(len(bins.filled)) if chosen is None else chosen
+    cells, totals = bins.by_bucket(chosen), BinTotals(*(each[chosen] for each in bins.observed))
 
     def variance(part: Floats, total: Floats) -> Floats:
         return _sum_of_squares(part - cells.weight * (total / totals.weight))

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 Codes = npt.NDArray[np.int32]
 
 _DENSE_COMBINATIONS = 1 << 22
+_COUNTED_AT_ONCE = 1 << 16
 
 
 class Coded(NamedTuple):
@@ -46,10 +47,8 @@ def encode(column: pa.ChunkedArray) -> Coded:
     # A dictionary made elsewhere may hold null, or a value twice.
     with_null = pa.concat_arrays([whole.dictionary, pa.nulls(1, whole.dictionary.type)])
     distinct = pc.dictionary_encode(with_null, null_encoding="encode")
-    codes, recode = (
-        whole.indices.fill_null(len(with_null) - 1).to_numpy(),
-        distinct.indices.to_numpy(),
-    )
+    indices = whole.indices.fill_null(len(with_null) - 1) if whole.null_count else whole.indices
+    codes, recode = indices.to_numpy(), distinct.indices.to_numpy()
     return Coded(
         codes if len(distinct.dictionary) == len(recode) else recode[codes], distinct.dictionary
     )
@@ -79,11 +78,20 @@ def _compact(codes: npt.NDArray[np.int64], bound: int) -> tuple[npt.NDArray[np.i
     return np.flatnonzero(occurs), (np.cumsum(occurs, dtype=np.int32) - np.int32(1)).take(codes)
 
 
+def count_codes(codes: Codes, size: int) -> npt.NDArray[np.int64]:
+    """In parts, as bincount would widen them all to 64 bits first."""
+    counts = np.zeros(size, np.int64)
+    for start in range(0, len(codes), step := max(_COUNTED_AT_ONCE, size)):
+        part = codes[start : start + step]
+        counts += len(part) if size == 1 else np.bincount(part, minlength=size)
+    return counts
+
+
 def rows_by_code(codes: Codes, size: int) -> list[npt.NDArray[np.intp]]:
     """For each code, the rows that have it, in their order."""
     # numpy sorts 16-bit keys by radix, in linear time.
     order = np.argsort(codes.astype(np.uint16) if size <= 1 << 16 else codes, kind="stable")
-    return np.split(order, np.cumsum(np.bincount(codes, minlength=size))[:-1])
+    return np.split(order, np.cumsum(count_codes(codes, size))[:-1])
 
 
 def texts(values: pa.Array) -> pa.Array:

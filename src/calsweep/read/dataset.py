@@ -124,7 +124,7 @@ def open_dataset(
     for opened in filter(None, (source, fit_source)):
         monitor.warnings += opened.warnings
     if unlabelled and fold_names:  # no fit has seen them, so any fold's will do
-        unlabelled = dataclasses.replace(unlabelled, fold=np.zeros(len(unlabelled), np.int32))
+        unlabelled = dataclasses.replace(unlabelled, fold=np.zeros(len(unlabelled), np.int8))
     lost = screen.rejected & to_evaluate if split_column else screen.rejected
     rejected = keys.where(lost) if screen.dropped else None
     return Dataset(part, fitted, method, models, fold_names, unlabelled, unscored, rejected)

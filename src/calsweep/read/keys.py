@@ -17,7 +17,7 @@ from calsweep.read.labels import label_columns, missing, read_labels
 from calsweep.read.layout import Layout, require_column
 from calsweep.read.screen import Mask, Screen
 from calsweep.read.source import Source
-from calsweep.read.units import Units, units_by_id, units_by_position
+from calsweep.read.units import Folds, Units, units_by_id, units_by_position
 
 # Beyond these, the squares that intervals need would leave float64.
 _LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-100, 1e100
@@ -30,7 +30,7 @@ class Keys:
     model: Codes
     unit: Units
     weight: npt.NDArray[np.float64] | None
-    fold: Codes | None = None
+    fold: Folds | None = None
     truth: Units | None = None  # beside a confidence, whose `label` is being right: the true class
     abstained: Mask | None = None
     slices: dict[str, Coded] = dataclasses.field(default_factory=dict)
@@ -154,7 +154,7 @@ def _read_ids(
     return units_by_id([columns[name] for name in names])
 
 
-def read_folds(column: pa.ChunkedArray, name: str, screen: Screen) -> tuple[Codes, list[str]]:
+def read_folds(column: pa.ChunkedArray, name: str, screen: Screen) -> tuple[Folds, list[str]]:
     """Each row's fold, and the folds' names."""
     screen.reject(missing(column), name, lambda _: "the fold is null or NaN.")
     codes, values = encode(column)
@@ -163,6 +163,6 @@ def read_folds(column: pa.ChunkedArray, name: str, screen: Screen) -> tuple[Code
     limits.enforce(folds.size, limits.FOLDS, f"{where}: folds", "Use data.id to keep units whole.")
     if folds.size == 1:
         raise InputError(f"{where}: cross-fitting needs two folds or more, and all rows share one.")
-    numbers = np.zeros(len(column), np.int32)
+    numbers = np.zeros(len(column), np.int8)
     numbers[screen.kept] = folds.codes
     return numbers, texts(folds.values[0]).to_pylist()

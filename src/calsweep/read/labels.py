@@ -53,12 +53,13 @@ def read_labels(
     numbers = _numbers(column, is_binary=not layout.is_vector)
     if not (types.is_number(column.type) or pa.types.is_boolean(column.type)):
         _refuse_words(np.isnan(numbers), column, name, screen)
-    bad = ~(np.abs(numbers.astype(np.float64)) < 2**31)
-    bad |= numbers != np.floor(numbers) if numbers.dtype.kind == "f" else False
+    bad = ~((numbers > -(2**31)) & (numbers < 2**31))
+    if numbers.dtype.kind == "f":
+        bad |= numbers != np.floor(numbers)
     screen.reject(
         bad, name, lambda row: f"the label {column[row].as_py()!r} is not a class's number."
     )
-    return np.where(bad, 0, numbers).astype(np.int32)
+    return (np.where(bad, 0, numbers) if bad.any() else numbers).astype(np.int32)
 
 
 def _successes(column: pa.ChunkedArray, name: str, mark: float | None, screen: Screen) -> Mask:
@@ -94,7 +95,10 @@ def equals(column: pa.ChunkedArray, value: object) -> Mask:
     if value is None:
         return np.zeros(len(column), np.bool_)
     if pa.types.is_integer(column.type) and type(value) is int:
-        return np.asarray((column.fill_null(0).to_numpy() == value) & ~_nulls(column))
+        is_equal = np.concatenate([_filled(chunk) == value for chunk in column.chunks])
+        return is_equal & ~_nulls(column) if column.null_count else is_equal
+    if pa.types.is_boolean(column.type) and type(value) is int:
+        return np.zeros(len(column), np.bool_)
     coded = encode(column)
     wanted = text_of(value).lower() if pa.types.is_boolean(column.type) else text_of(value)
     return _as_mask(pc.equal(spelled(coded.values), wanted)).take(coded.codes)
@@ -107,6 +111,10 @@ def spelled(values: pa.Array) -> pa.Array:
         spelled = [None if n is None else str(int(n)) if n % 1 == 0 else str(n) for n in numbers]
         return pa.array(spelled, pa.large_string())
     return pc.replace_substring_regex(texts(values), r"^(-?[0-9]+)\.0*$", r"\1")
+
+
+def _filled(integers: pa.Array | pa.ChunkedArray) -> npt.NDArray[np.integer]:
+    return np.asarray((integers.fill_null(0) if integers.null_count else integers).to_numpy())
 
 
 def _as_mask(truths: pa.Array | pa.ChunkedArray) -> Mask:
@@ -167,7 +175,9 @@ def _numbers(
 ) -> npt.NDArray[np.integer | np.floating]:
     """NaN for a word that is no number and no truth. Among classes, yes need not be the second."""
     if pa.types.is_integer(column.type):
-        return np.asarray(column.fill_null(0).to_numpy())
+        return _filled(column)
+    if pa.types.is_boolean(column.type) and not column.null_count:
+        return np.asarray(column.to_numpy()).view(np.int8)
     if types.is_number(column.type) or pa.types.is_boolean(column.type):
         return np.asarray(column.cast(pa.float64()).to_numpy())
     coded = encode(column)

@@ -30,14 +30,21 @@ class Stream:
 
         Results come back in the blocks' order. `again` says that another pass will follow.
         """
-        bounds = np.array([(piece.start, piece.stop) for piece in self.pieces], np.int32)
         cursors, size, cached = [], 0, 0
-        for piece, (first, stop) in zip(self.pieces, rows.searchsorted(bounds), strict=True):
-            if first < stop:
-                cursors.append((piece.start, self._blocks(piece, int(rows[stop - 1]), again)))
-                size += piece.size
-                cached += piece.size * (piece.start in self._cached)
+        for piece, last_row in self._holding(rows):
+            cursors.append((piece.start, self._blocks(piece, last_row, again)))
+            size += piece.size
+            cached += piece.size * (piece.start in self._cached)
         return _Pass(cursors, visit).run(self._feed.workers(size, cached), self._feed.enter_worker)
+
+    def can_keep(self, rows: npt.NDArray[np.int32]) -> bool:
+        return sum(piece.size for piece, _ in self._holding(rows)) <= self._room
+
+    def _holding(self, rows: npt.NDArray[np.int32]) -> list[tuple[Piece, int]]:
+        """The pieces that hold any of the rows, each with its last."""
+        bounds = np.array([(piece.start, piece.stop) for piece in self.pieces], np.int32)
+        spans = zip(self.pieces, rows.searchsorted(bounds), strict=True)
+        return [(piece, int(rows[stop - 1])) for piece, (first, stop) in spans if first < stop]
 
     def release(self) -> None:
         self._cached.clear()

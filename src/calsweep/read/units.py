@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs, hash_texts
-from calsweep.read.coded import Codes, Groups, encode, rows_by_code, texts
+from calsweep.read.coded import Codes, Groups, count_codes, encode, rows_by_code, texts
 from calsweep.seeds import Purpose, seed_for
 
 Units = npt.NDArray[np.int32] | npt.NDArray[np.int64]
+Folds = npt.NDArray[np.int8]
 
 
 def units_by_id(columns: Sequence[pa.ChunkedArray]) -> Units:
@@ -48,11 +49,11 @@ def count_straddlers(units: Units, models: Codes, sides: npt.NDArray[np.generic]
     return int(spans["side"].sum())
 
 
-def random_folds(units: Units, models: Codes, model_count: int, folds: int, seed: int) -> Codes:
+def random_folds(units: Units, models: Codes, model_count: int, folds: int, seed: int) -> Folds:
     """Folds of whole units, by hash. Where chance leaves one empty, units are dealt in turn."""
     seed = seed_for(Purpose.FOLDS, seed)
     chosen: Codes = hash_into(units, seed, folds)
-    sizes = np.bincount(models * folds + chosen, minlength=model_count * folds)
+    sizes = count_codes(models * folds + chosen if model_count > 1 else chosen, model_count * folds)
     has_gap = (sizes.reshape(model_count, folds) == 0).any(axis=1)
     if has_gap.any():
         rows = np.flatnonzero(has_gap[models])
@@ -60,4 +61,4 @@ def random_folds(units: Units, models: Codes, model_count: int, folds: int, seed
         frame = pl.DataFrame({"model": models[rows], "order": order})
         ranks = frame.select(pl.col("order").rank("dense").over("model")).to_series().to_numpy()
         chosen[rows] = (ranks - 1) % folds
-    return chosen
+    return chosen.astype(np.int8)

@@ -209,7 +209,7 @@ PICTURES = {
     ),
     "rounds": Picture(
         "Traffic over rounds",
-        "The selector learns only from the traffic that it gives. A tool that stays low is starved.",
+        "The selector learns only from its own traffic. A tool that stays low is starved.",
         _by_model("learned_share"),
         draw_lines("Round", "Share of the traffic"),
     ),

@@ -20,7 +20,7 @@ from calsweep.errors import InputError
 from calsweep.findings import Findings
 from calsweep.fit.calibrators import Calibrators
 from calsweep.gate.rules import Rule
-from calsweep.metrics.estimate import Better, Readings
+from calsweep.metrics.estimate import Better, Reading, Readings
 from calsweep.monitor import Monitor
 from calsweep.read import types
 from calsweep.read.coded import texts
@@ -54,6 +54,7 @@ class Context(NamedTuple):
     config: Config
     monitor: Monitor
     slices: int  # how many there are
+    temperatures: dict[int, Reading]  # by model
 
 
 class Study:
@@ -74,7 +75,7 @@ class Study:
     replaces: tuple[str, ...] = ()  # the usual metrics that it gives itself
 
     def __init__(self, context: Context) -> None:
-        self.dataset, self.fits, self.rows, self.config, self.monitor, _ = context
+        self.dataset, self.fits, self.rows, self.config, self.monitor, *_ = context
         self.source = self.dataset.to_evaluate.predictions.source
 
     @classmethod

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from calsweep.binning import first_to_reach
 from calsweep.bootstrap import Floats, Sample
-from calsweep.read.coded import Codes, rows_by_code
+from calsweep.read.coded import rows_by_code
+from calsweep.read.units import Folds
 from calsweep.tally.levels import Levels
 
 _DECIMALS, _FLOAT32_ROUNDING = 4, 6e-8
@@ -36,7 +37,7 @@ def with_mirrors_tied(confidence: Tensor) -> Tensor:
 
 
 def on_one_scale(
-    calibrated: Tensor, uncalibrated: Tensor, folds: Codes, weights: Floats | None
+    calibrated: Tensor, uncalibrated: Tensor, folds: Folds, weights: Floats | None
 ) -> Tensor:
     """Each row's calibrated rank in its fold, as the uncalibrated confidence of that rank.
 
@@ -45,7 +46,7 @@ def on_one_scale(
     """
     ours, scale = calibrated.cpu().numpy(), uncalibrated.cpu().numpy()
     placed, weights = np.empty_like(ours), np.ones(len(ours)) if weights is None else weights
-    for rows in rows_by_code(folds, int(folds.max()) + 1):
+    for rows in rows_by_code(folds.astype(np.int32), int(folds.max()) + 1):
         level = np.unique(ours[rows], return_inverse=True)[1]
         masses, ascending = np.bincount(level, weights[rows]), rows[np.argsort(scale[rows])]
         middles = masses.cumsum(dtype=np.longdouble) - masses / 2
