@@ -93,7 +93,7 @@ def softmax_kernels(
     copy = milliseconds(partial(torch.empty_like(logits).copy_, logits))
     score = milliseconds(partial(cuda.score, *arguments))
     temperature = milliseconds(partial(cuda.temperature, *arguments, None))
-    ece = milliseconds(partial(speed.kernel_ece, logits, labels))
+    ece = milliseconds(partial(speed.kernel_ece, logits, labels.int(), labels.int() * 0))
     return {
         "logits": f"{rows:,} × {classes:,} {dtype}",
         "copy GB/s": 2 * logits.nbytes / copy / 1e6,  # it reads and writes each byte

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import polars as pl
@@ -25,10 +26,10 @@ ROWS, CLASSES = 10_000, 10
 _PEER_SOURCES = 5
 
 
-def seconds_for(*words: object) -> float:
+def seconds_for(*words: object, command: Sequence[str] = ("run", "device=cpu")) -> float:
     start = time.perf_counter()
-    command = [sys.executable, "-m", "calsweep", "run", "device=cpu", *map(str, words)]
-    subprocess.run(command, check=True, capture_output=True)
+    line = [sys.executable, "-m", "calsweep", *command, *map(str, words)]
+    subprocess.run(line, check=True, capture_output=True)
     return time.perf_counter() - start
 
 
@@ -46,9 +47,12 @@ def main() -> int:
 
         first, again = (seconds_for(glob, "-o", scratch / "out") for _ in range(2))
         assert calsweep.load(scratch / "out").jobs["status"].to_list() == ["done"] * count
+        report = seconds_for(scratch / "out", command=["report"])
+        megabytes = (scratch / "out" / "report.html").stat().st_size / 1e6
         seconds = {
             "calsweep": first,
             "the same again": again,
+            "calsweep report": report,
             "calsweep, cluster=local": seconds_for(glob, "-o", scratch / "local", "cluster=local"),
             "the peers' pipeline, scaled": count
             * statistics.median(sum(answer.seconds.values()) for answer in theirs),
@@ -57,6 +61,8 @@ def main() -> int:
     print(markdown(table.with_columns(ratio=pl.col("seconds") / first), 2))
     aims.at_most("milliseconds a source", 1000 * first / count, 60)
     aims.at_most("seconds for the same command again", again, 10)
+    aims.at_most("seconds for the report", report, 30)
+    aims.at_most("MB of the report", megabytes, 10)
     return aims.status
 
 

@@ -262,6 +262,39 @@ def gather(_: Any, array: Any, offset: Any, steps: Any) -> Typed:
 
 
 @_intrinsic
+def gather_four(_: Any, array: Any, offset: Any, steps: Any) -> Typed:
+    """`gather` at four offsets in a row, from a quarter of the loads: 4 × 4 blocks, transposed."""
+    result = types.UniTuple(LanesType(array.dtype), 4)
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        base = _address(context, builder, array, values)
+        four = ir.VectorType(context.get_value_type(array.dtype), 4).as_pointer()
+
+        def shuffled(left: Any, right: Any, picks: list[int]) -> Any:
+            return builder.shuffle_vector(left, right, ir.VectorType(_INDEX, len(picks))(picks))
+
+        def joined(lanes: range) -> Any:
+            if len(lanes) == 1:
+                address = builder.gep(base, [builder.extract_element(values[2], _INDEX(lanes[0]))])
+                return builder.load(builder.bitcast(address, four), align=1)
+            half = len(lanes) // 2
+            return shuffled(joined(lanes[:half]), joined(lanes[half:]), list(range(8 * half)))
+
+        def in_fours(left: Any, right: Any, *pattern: int) -> Any:
+            return shuffled(left, right, [at + p for at in range(0, WIDTH, 4) for p in pattern])
+
+        a, b, c, d = (joined(range(first, WIDTH, 4)) for first in range(4))
+        columns = []
+        for first in 0, 2:
+            pattern = first, WIDTH + first, first + 1, WIDTH + first + 1
+            upper, lower = in_fours(a, b, *pattern), in_fours(c, d, *pattern)
+            columns += [in_fours(upper, lower, p, p + 1, WIDTH + p, WIDTH + p + 1) for p in (0, 2)]
+        return context.make_tuple(builder, result, columns)
+
+    return result(array, types.int64, steps), lower
+
+
+@_intrinsic
 def store(_: Any, array: Any, offset: Any, lanes: Any, count: Any) -> Typed:
     """Store no more than the first `count` lanes."""
 

@@ -17,6 +17,7 @@ from calsweep.kernels.cpu.lanes import (
     float_sum,
     full,
     gather,
+    gather_four,
     int_min,
     lane,
     lane_numbers,
@@ -29,7 +30,7 @@ from calsweep.kernels.cpu.lanes import (
 )
 from calsweep.kernels.cpu.launch import Array, inlined
 
-NARROW = 48  # the most classes for which transposing is the faster way
+NARROW = 160  # the most classes for which transposing is the faster way
 _SPAN = 64 * WIDTH  # classes summed in the working precision before float64 takes over
 
 
@@ -76,15 +77,25 @@ def _narrow_peaks(
     logits: Array, start: int, row_steps: Lanes, columns: Array
 ) -> tuple[Lanes, Lanes, Lanes]:
     classes = logits.shape[1]
-    peak, top = full(logits, -np.inf), full(row_steps, 0)
-    has_nan = peak != peak
+    if classes < 4:
+        for index in range(classes):
+            store(columns, index * WIDTH, gather(logits, start * classes + index, row_steps), WIDTH)
+    else:
+        for step in range(0, classes, 4):
+            first = min(step, classes - 4)  # the last four may overlap
+            a, b, c, d = gather_four(logits, start * classes + first, row_steps)
+            store(columns, first * WIDTH, a, WIDTH)
+            store(columns, (first + 1) * WIDTH, b, WIDTH)
+            store(columns, (first + 2) * WIDTH, c, WIDTH)
+            store(columns, (first + 3) * WIDTH, d, WIDTH)
+    # A sum of what is not above 0 is NaN only if a term is, and is cheaper to keep than a mask.
+    peak, top, witness = full(logits, -np.inf), full(row_steps, 0), full(logits, 0.0)
     for index in range(classes):
-        values = gather(logits, start * classes + index, row_steps)
-        store(columns, index * WIDTH, values, WIDTH)
+        values = load(columns, index * WIDTH)
         higher = values > peak
         peak, top = where(higher, values, peak), where(higher, index, top)
-        has_nan = has_nan | (values != values)
-    return peak, top, has_nan
+        witness = witness + where(values > 0.0, 0.0, values)
+    return peak, top, witness != witness
 
 
 @inlined
@@ -137,6 +148,7 @@ def moments(logits: Array, tile: Tile, columns: Array, rate: Lanes, cutoff: floa
     sums = Moments(zero, zero, zero, zero, zero)
     if logits.shape[1] <= NARROW:
         for index in range(logits.shape[1]):
+            prefetch(logits, (tile.start + WIDTH) * logits.shape[1] + index * WIDTH)
             x = (load(columns, index * WIDTH) - tile.peak) * rate
             sums = _add_term(sums, x, tile.top != index, cutoff)
         return sums

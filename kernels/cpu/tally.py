@@ -24,10 +24,12 @@ def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
     row_buckets, rows = as_array(buckets), len(buckets)
     shape = len(summands.cuts) + 1, bucket_count, len(summands.columns) + 1
 
+    is_weighted = summands.weights is not None
+
     def work(start: int, stop: int) -> tuple[Array, Array]:
         sums, counts = np.zeros(shape), np.zeros(shape[0], np.int64)
         for first, cells, values in blocks(summands, start, stop):
-            _tally(cells, row_buckets[first:], values, sums, counts)
+            _tally(cells, row_buckets[first:], values, is_weighted, sums, counts)
         return sums, counts
 
     (sums, counts), *others = in_parallel(work, rows, 8, most_parts=rows // (shape[0] * shape[1]))
@@ -36,12 +38,16 @@ def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
         counts += more_counts
     by_column = np.empty((shape[2], *shape[:2]))  # numpy's huge pages are cheaper to touch
     torch.from_numpy(by_column).copy_(torch.from_numpy(sums).permute(2, 0, 1))
+    counts = counts if is_weighted else by_column[0].sum(axis=1).astype(np.int64)
     return Tallies(torch.from_numpy(by_column), torch.from_numpy(counts))
 
 
 def blocks(summands: Summands, start: int, stop: int) -> Iterator[tuple[int, Array, Array]]:
     """Each block's first row, its rows' cells, and its weights above its columns."""
-    columns = [column.numpy() for column in summands.columns]
+    # numpy widens bytes several times as fast as it does truths.
+    columns = [
+        (c.view(torch.uint8) if c.dtype == torch.bool else c).numpy() for c in summands.columns
+    ]
     cuts = as_array(summands.cuts, torch.float64)
     cuts_below = np.searchsorted(cuts, np.arange(_SLOTS + 1) / _SLOTS)
     cuts_below[0], cuts_below[-1] = 0, len(cuts)
@@ -72,13 +78,16 @@ def _find_cells(positions: Array, cuts: Array, cuts_below: Array, cells: Array) 
 
 
 @kernel
-def _tally(cells: Array, buckets: Array, values: Array, sums: Array, counts: Array) -> None:
+def _tally(
+    cells: Array, buckets: Array, values: Array, is_weighted: bool, sums: Array, counts: Array
+) -> None:
     _, bucket_count, columns = sums.shape
     flat = sums.reshape(-1)
     for row in range(len(cells)):
         cell, weight = cells[row], values[0, row]
         at = np.uint64((cell * bucket_count + buckets[row]) * columns)
-        counts[cell] += 1
+        if is_weighted:
+            counts[cell] += 1
         flat[at] += weight
         # Bins have two columns, and for so few a loop costs more than the sums.
         if columns == 3:

@@ -88,14 +88,24 @@ def test_rows_sorted_by_label_give_the_same(block_bytes):
     assert value(by_label, "temperature") == pytest.approx(value(in_order, "temperature"), rel=1e-9)
 
 
-@pytest.mark.parametrize("true", [0.5, 0.8, 1.4, 2.9, 4.5])
-def test_two_passes_are_usual(true, monkeypatch):
+@pytest.mark.parametrize(
+    ("true", "memory"),
+    [(t, "auto") for t in (0.5, 0.8, 1.4, 2.9, 4.5)] + [(t, 0) for t in (0.07, 0.18, 1.4, 11, 30)],
+)
+def test_two_passes_are_usual(true, memory, monkeypatch):
     monkeypatch.setattr(temperature, "_MOST_PASSES", 2)
     logits, labels = overconfident(20_000, 10, temperature=true)
     fitted = value(
-        evaluate("sweep=quick", "calibrators=temperature", logits=logits, label=labels),
+        results := evaluate(
+            "sweep=quick",
+            "calibrators=temperature",
+            f"memory_gb={memory}",
+            logits=logits,
+            label=labels,
+        ),
         "temperature",
     )
+    assert results.calibrators["converged"].all()
     assert fitted == pytest.approx(reference.temperature(logits, labels), rel=1e-6)
 
 

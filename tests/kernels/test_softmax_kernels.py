@@ -22,6 +22,8 @@ SHAPES = [
     (35, 33),
     (20, 48),
     (19, 49),
+    (18, 160),
+    (17, 161),
     (37, 100),
 ]
 SHAPES += [
@@ -154,7 +156,7 @@ def test_whole_chunks_may_be_masked(kernels):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("classes", [2, 7, 49, 100, 4100])
+@pytest.mark.parametrize("classes", [2, 7, 49, 100, 161, 4100])
 def test_bad_rows_are_flagged_and_harm_no_other(kernels, classes, dtype):
     logits, labels, groups = problem(19, classes, dtype)
     logits[1, 0], logits[5, -1], logits[6, classes // 2], logits[18] = (
