@@ -2,15 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+MARKED := not slow
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: .venv/.installed
 	$(BIN)/calsweep demo
 
 # Many tests wait on other processes, so two run at once, and idle threads must not spin.
 test: .venv/.installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "$(MARKED)"
+
+# Slurm, simulations of coverage, and builds for other hardware.
+test-slow:
+	$(MAKE) test MARKED=slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

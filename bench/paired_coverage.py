@@ -29,7 +29,7 @@ import calsweep
 import population
 import simulate
 from calsweep import machine
-from calsweep.apply import apply
+from calsweep.rewrite.apply import apply
 from interval_coverage import LEAST_COVERAGE
 from report import Aims, markdown
 

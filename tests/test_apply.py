@@ -9,7 +9,7 @@ import pytest
 from scipy.special import expit, softmax
 
 import calsweep
-from calsweep import apply
+from calsweep.rewrite import apply
 from helpers import overconfident, value
 
 LOGITS, LABELS = overconfident(400)

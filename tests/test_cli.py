@@ -10,8 +10,8 @@ import pytest
 
 import calsweep
 from calsweep import pipeline
+from calsweep.cli.summary import summarise
 from calsweep.config.compose import choices
-from calsweep.summary import summarise
 from helpers import as_table, overconfident, row
 
 LOGITS, LABELS = overconfident(120)
@@ -130,7 +130,7 @@ def test_an_interrupt_leaves_no_table(preds, command, monkeypatch):
 
 
 def test_progress_on_a_terminal(preds):
-    program = "from calsweep import cli, terminal; terminal._PATIENCE = 0; cli.main()"
+    program = "from calsweep.cli import main, terminal; terminal._PATIENCE = 0; main()"
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}
     with subprocess.Popen(

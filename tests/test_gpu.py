@@ -79,6 +79,22 @@ SWEEPS = {
         {"logits": LOGITS, "label": [*LABELS[:200], *[None] * 40], **KEYS, "item": np.arange(ROWS)},
         ["studies=judges", "data={agent:model,id:item}", "gate.epsilon=0.6"],
     ),
+    "agents": (
+        {
+            "logits": LOGITS,
+            "label": [*LABELS[:200], *[None] * 40],
+            **KEYS,
+            "item": np.arange(ROWS) // 6,
+            "severity": LABELS % 2,
+            "tool": np.arange(ROWS) % 2,
+        },
+        [
+            "studies=[repeats,severity,routing,verification]",
+            "data={id:item,agent:tool}",
+            "routing.calibrator=temperature",
+        ],
+    ),
+    "abstention": ({"logits": LOGITS, "label": LABELS}, ["studies=abstention"]),
     "many classes": (
         dict(zip(("logits", "label"), overconfident(40, 1500, dtype=np.float16), strict=True)),
         ["split.folds=2"],
@@ -251,7 +267,7 @@ def test_a_run_does_not_trust_a_faulty_gpu(faulty, preds, command, tmp_path):
 
 def test_the_doctor_finds_a_faulty_gpu(faulty, command, monkeypatch):
     monkeypatch.setattr(check.check, "__defaults__", ([2],))
-    monkeypatch.setattr("calsweep.doctor.DTYPES", [torch.float32])
+    monkeypatch.setattr("calsweep.cli.doctor.DTYPES", [torch.float32])
     status, out, _ = command("doctor")
     assert status == 1
     assert "cuda:1: Emulated, sm_90" in out

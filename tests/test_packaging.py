@@ -1,3 +1,4 @@
+import ast
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,40 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_public_names():
-    assert calsweep.__all__ == ["InputError", "Results", "evaluate", "leaderboard", "load", "run"]
+    assert calsweep.__all__ == [
+        "InputError",
+        "Results",
+        "evaluate",
+        "leaderboard",
+        "load",
+        "plot",
+        "run",
+    ]
     assert all(callable(getattr(calsweep, name)) for name in calsweep.__all__)
     assert issubclass(calsweep.InputError, ValueError)
+
+
+# Each may import only those before it.
+LAYERS = """
+    errors limits machine seeds monitor messages kernels devices storage config.schema results
+    read grouping fit score tally metrics compare gate studies measure config account pipeline
+    jobs cluster sweep report api rewrite importers tasks cli __init__ __main__
+""".split()  # noqa: SIM905
+
+
+def test_imports_run_one_way():
+    def layer(name):
+        return next(at for at, each in enumerate(LAYERS) if f"{name}.".startswith(f"{each}."))
+
+    backwards = []
+    for root, prefix in (ROOT / "src/calsweep", ()), (ROOT / "kernels", ("kernels",)):
+        for file in root.rglob("*.py"):
+            own = ".".join((*prefix, *file.relative_to(root).with_suffix("").parts))
+            for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("calsweep"):
+                    names = (f"{node.module}.{each.name}".partition(".")[2] for each in node.names)
+                    backwards += [(own, name) for name in names if layer(name) > layer(own)]
+    assert backwards == []
 
 
 def test_the_wheel_built_from_the_sdist_has_every_file(tmp_path):

@@ -16,9 +16,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import calsweep
-from calsweep import InputError, resume
-from calsweep.attempt import Watcher
+from calsweep import InputError
+from calsweep.config import record
 from calsweep.config.compose import compose
+from calsweep.jobs.attempt import Watcher
 from calsweep.results import schema
 from calsweep.storage.local import LocalPlace
 from calsweep.sweep import Sweep
@@ -122,10 +123,10 @@ def test_new_content_of_the_same_size_and_time(changed, write, totals):
 
 def test_a_key_that_the_record_does_not_know():
     ((default, _),), ((other, _),) = compose([]), compose(["bootstrap.seed=1"])
-    older = json.loads(resume.recorded_config(default, "logits"))
+    older = json.loads(record.recorded_config(default, "logits"))
     del older["bootstrap"]["seed"]
-    assert resume.gives_the_same(json.dumps(older), default, "logits")
-    assert not resume.gives_the_same(json.dumps(older), other, "logits")
+    assert record.gives_the_same(json.dumps(older), default, "logits")
+    assert not record.gives_the_same(json.dumps(older), other, "logits")
 
 
 @pytest.mark.parametrize("table", schema.TABLES)
@@ -185,6 +186,11 @@ import calsweep.api
 from calsweep.kernels import check
 import torch
 list(check.check(torch.device("cpu"), [torch.float32], [5]))
+import pandas  # pyarrow would import it in every fork, and Hydra compose
+from calsweep.config.compose import compose
+from calsweep.kernels.cpu.hashing import hash_into
+compose([])
+hash_into(torch.arange(2, dtype=torch.int32).numpy(), 0, 2)
 
 for step in itertools.count():
     out = f"killed/{step}"

@@ -10,16 +10,16 @@ import polars as pl
 import pyarrow as pa
 
 from calsweep import storage
-from calsweep.attempt import Outcome, Watcher
 from calsweep.compare.find import Sources
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, ResultWarning
 from calsweep.gate.leaderboard import rank_models
-from calsweep.inputs import open_inputs
-from calsweep.jobs import job_id
-from calsweep.key_columns import key_type
+from calsweep.jobs.attempt import Outcome, Watcher
+from calsweep.jobs.key_columns import key_type
+from calsweep.jobs.plan import job_id
 from calsweep.monitor import Monitor
 from calsweep.pipeline import forget_inputs, run_job
+from calsweep.read.inputs import open_inputs
 from calsweep.read.memory import MemorySource
 from calsweep.read.paths import Match
 from calsweep.results import schema

@@ -1,11 +1,15 @@
-"""Which device a job runs on."""
+"""Which device a job runs on, and with how many threads."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 
+from calsweep import machine
 from calsweep.errors import InputError, counted
 from calsweep.kernels.cuda import driver
 
@@ -54,3 +58,23 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))
+
+
+@contextlib.contextmanager
+def torch_as_it_starts() -> Iterator[None]:
+    """A caller's modes belong to its own thread, and worker threads would not share them."""
+    on_host = torch.get_default_device().type == "cpu"
+    with torch.inference_mode(False), contextlib.nullcontext() if on_host else torch.device("cpu"):
+        yield
+
+
+@contextlib.contextmanager
+def within_the_given_cores() -> Iterator[None]:
+    """torch and Arrow count the node's cores, whatever Slurm or a container allows."""
+    pools = (torch.get_num_threads(), torch.set_num_threads), (pa.cpu_count(), pa.set_cpu_count)
+    with contextlib.ExitStack() as afterwards:
+        for threads, set_threads in pools:
+            if threads > (cores := machine.cores()):
+                set_threads(cores)
+                afterwards.callback(set_threads, threads)
+        yield

@@ -12,18 +12,18 @@ from calsweep import limits
 from calsweep.compare.baseline import Comparer
 from calsweep.config import schema
 from calsweep.config.schema import Config
-from calsweep.findings import Findings
 from calsweep.fit.calibrators import Calibrators
+from calsweep.gate.findings import Findings
 from calsweep.gate.verdicts import Gate, Subject
+from calsweep.grouping.slices import Slice, SliceName, count_slices, each_slice
 from calsweep.metrics import METRICS
 from calsweep.metrics.estimate import Estimate, Figure, Readings
+from calsweep.metrics.gauge import Gauge
 from calsweep.metrics.within_bins import accuracy_limits
 from calsweep.read.dataset import Dataset
 from calsweep.read.keys import Keys
-from calsweep.readings import Gauge
 from calsweep.results.tables import JobTables
 from calsweep.score import NONE, Calibrator
-from calsweep.slices import Slice, SliceName, count_slices, each_slice
 from calsweep.studies import STUDIES
 from calsweep.studies.study import Context, Study
 from calsweep.tally import Bins
@@ -34,7 +34,7 @@ _BETTER = {name: metric.better for name, metric in METRICS.items()} | {
 }
 
 
-def plan_slices(dataset: Dataset, config: Config) -> int:
+def check_size(dataset: Dataset, config: Config) -> int:
     """How many slices there will be. Refuses too many before any prediction is read."""
     predictions, keys, _ = dataset.to_evaluate
     count = count_slices(keys, dataset.models.size, config.slices, predictions.source.name)

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from calsweep import devices, storage
-from calsweep.attempt import Outcome, Watcher, record_failure
 from calsweep.cluster import LAUNCHERS, slurm
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, counted
-from calsweep.jobs import plan_jobs
+from calsweep.jobs.attempt import Outcome, Watcher, record_failure
+from calsweep.jobs.plan import plan_jobs
 from calsweep.pipeline import forget_inputs
 from calsweep.read.carried import carried_settings
 from calsweep.results.folder import Folder

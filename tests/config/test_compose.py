@@ -103,7 +103,8 @@ def test_multirun():
 @pytest.mark.parametrize("name", choices("sweep"))
 def test_every_ready_sweep_runs(name, write, run):
     (logits, label), (item, step) = overconfident(), np.divmod(np.arange(500), 2)
-    columns = dict.fromkeys(["turn", "condition", "agent", "severity"], step)
+    columns = dict.fromkeys(["turn", "condition", "agent", "severity", "family"], step)
+    columns |= {"evidence": ["strong", "thin"] * 250, "rating": step + 1, "warranted": step + 2}
     path = write(logits=logits, label=label[::2].repeat(2), item=item, **columns)
     own, default = (run(path, "data.id=item", f"sweep={each}") for each in (name, "null"))
     assert len(own.metrics) != len(default.metrics)

@@ -42,6 +42,7 @@ def score(how, *types, cache="cache"):
     return subprocess.Popen(command, env=os.environ | {"NUMBA_CACHE_DIR": os.path.abspath(cache)})
 
 
+@pytest.mark.slow
 def test_processes_that_compile_different_variants_at_once():
     assert [each.wait(200) for each in [score("together", name) for name in TYPES]] == [0, 0, 0]
     assert score("cached", *TYPES).wait(200) == 0

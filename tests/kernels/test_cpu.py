@@ -58,6 +58,7 @@ def test_without_a_writable_folder_there_is_no_cache(monkeypatch, tmp_path):
     assert cache.folder.__wrapped__() is None
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
 @pytest.mark.parametrize("name", ["x86-64", "x86-64-v3"])
 def test_kernels_compiled_for_older_cpus(name, request):

@@ -12,8 +12,9 @@ from scipy.special import softmax
 
 import paired_coverage
 import reference
-from calsweep import InputError, bootstrap
+from calsweep import InputError
 from calsweep.config.compose import compose
+from calsweep.grouping import bootstrap
 from calsweep.metrics import METRICS
 from helpers import assert_same, evaluate, overconfident, row, value, warnings_of
 
@@ -257,6 +258,7 @@ def test_calibration_p_is_uniform_for_a_calibrated_model(design):
 @pytest.mark.parametrize(
     "setting", [("calibrated", "plain", 200, "isotonic"), ("overconfident", "both", 300, "vector")]
 )
+@pytest.mark.slow
 def test_coverage_alone_and_in_pairs(setting):
     """80 trials show only gross faults. bench/paired_coverage.py measures it."""
     found = paired_coverage.measure(*setting, trials=80, everyone=50_000)

@@ -151,6 +151,7 @@ def test_a_calibrated_model_has_an_interval_from_zero():
         ("95% right, overconfident", "clusters", 500, FORMS[0]),
     ],
 )
+@pytest.mark.slow
 def test_coverage(model, design, rows, form):
     """300 trials cannot tell 93% from 95%, so each interval gets 2.5 standard errors of grace."""
     found = interval_coverage.measure(model, design, rows, 300, form).filter(

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from calsweep.attempt import Watcher
 from calsweep.cluster import here, local, slurm
-from calsweep.jobs import Job
+from calsweep.jobs.attempt import Watcher
+from calsweep.jobs.plan import Job
 from calsweep.results.folder import Folder
 
 LAUNCHERS: dict[str, Callable[[Sequence[Job], Folder, Watcher], None]] = {

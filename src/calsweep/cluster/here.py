@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from calsweep.attempt import Watcher, attempt
-from calsweep.jobs import Job
+from calsweep.jobs.attempt import Watcher, attempt
+from calsweep.jobs.plan import Job
 from calsweep.monitor import Monitor
 from calsweep.results.folder import Folder
 

@@ -16,11 +16,11 @@ from collections.abc import Sequence
 from typing import IO, cast
 
 from calsweep import machine
-from calsweep.attempt import Outcome, Watcher, attempt, failure
 from calsweep.cluster.missing import missing_jobs
 from calsweep.config.schema import Config
 from calsweep.errors import JobError
-from calsweep.jobs import Job
+from calsweep.jobs.attempt import Outcome, Watcher, attempt, failure
+from calsweep.jobs.plan import Job
 from calsweep.kernels.cuda import driver
 from calsweep.monitor import Monitor
 from calsweep.results.folder import Folder

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from calsweep import limits, storage
-from calsweep.attempt import Outcome, Watcher, already_done, inputs_of
-from calsweep.jobs import Job
+from calsweep.jobs.attempt import Outcome, Watcher, already_done, inputs_of
+from calsweep.jobs.plan import Job
 from calsweep.results.folder import Folder
 
 # Rough, as they only decide how jobs are grouped.

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from calsweep import storage
-from calsweep.attempt import Watcher, describe, failure
 from calsweep.cluster import ask
 from calsweep.cluster.missing import missing_jobs, share_out
 from calsweep.cluster.task import Task
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, JobError, counted
-from calsweep.jobs import Job
+from calsweep.jobs.attempt import Watcher, describe, failure
+from calsweep.jobs.plan import Job
 from calsweep.results.folder import Folder
 from calsweep.storage.remote import RemotePlace
 

@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from calsweep.attempt import Outcome, attempt, record_failure
 from calsweep.errors import JobError
-from calsweep.jobs import Job
+from calsweep.jobs.attempt import Outcome, attempt, record_failure
+from calsweep.jobs.plan import Job
 from calsweep.monitor import Monitor
 from calsweep.results.folder import Folder
 

@@ -12,13 +12,13 @@ from calsweep.compare import pairs
 from calsweep.compare.find import partners_within
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
+from calsweep.grouping.slices import Slice, SliceName, each_slice, joined
 from calsweep.metrics.estimate import Readings
+from calsweep.metrics.gauge import Gauge
 from calsweep.monitor import Monitor
 from calsweep.read.units import Units
-from calsweep.readings import Gauge
 from calsweep.results.schema import WHOLE
 from calsweep.score import Calibrator, Rows
-from calsweep.slices import Slice, SliceName, each_slice, joined
 
 _KEPT_REPLICATES = 1 << 23
 

@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 
 from calsweep.errors import InputError, counted
+from calsweep.grouping.slices import Slice
 from calsweep.kernels.cpu.hashing import hash_pairs
 from calsweep.read.units import Units
 from calsweep.score import Rows
-from calsweep.slices import Slice
 
 Side = tuple[Rows, Slice]
 

@@ -6,9 +6,9 @@ from calsweep.config.keys import STUDY_COLUMNS
 from calsweep.config.schema import Config, Content
 from calsweep.errors import InputError, listing, require, suggestion
 from calsweep.gate.rules import Rule, rules_of
+from calsweep.grouping.slices import joined
 from calsweep.metrics import METRICS
 from calsweep.results.schema import WHOLE
-from calsweep.slices import joined
 from calsweep.studies import STUDIES
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import scipy  # it loads its subpackages, which take long, only when they are used
 from scipy import special
 
-from calsweep import binning
 from calsweep.config.schema import Config
 from calsweep.fit.newton import Floats
+from calsweep.grouping import binning
 
 Parameters = dict[str, Any]
 

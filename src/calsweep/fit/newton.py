@@ -42,16 +42,18 @@ class Search:
         self.at_bound = np.zeros_like(self.flat)
         self._last_steps = np.full((2, *best.shape), np.inf)
         self.step(np.take_along_axis(first_sums, best[..., None, None], axis=-2)[..., 0, :])
+        between = _from_both_sides(first_sums, betas)
+        is_better = (self._low < between) & (between < self._high) & ~self.converged
+        self.probes = np.where(is_better, between, self.probes)
+        self.betas = np.where(is_better, between, self.betas)
 
     def step(self, sums: Floats) -> None:
         """Move on from the sums [..., 4] at `probes`."""
-        beta, (_, slope, curvature, skew) = self.probes, np.moveaxis(sums, -1, 0)
+        beta, slope = self.probes, sums[..., 1]
         low = self._low = np.where(slope < 0, np.maximum(self._low, beta), self._low)
         high = self._high = np.where(slope > 0, np.minimum(self._high, beta), self._high)
         with np.errstate(all="ignore"):
-            newton = -slope / curvature
-            bend = newton * skew / curvature
-            change = newton / np.clip(1 + bend / 2, 0.25, 4)
+            change, bend = _halley(sums)
             halley = np.clip(beta * (1 + change), LEAST_BETA, GREATEST_BETA)
             close = np.abs(change) * np.maximum(np.abs(change), np.abs(bend)) ** 2 < _TOLERANCE
             shrinks = np.abs(np.log(halley / beta)) <= self._last_steps[0] / 2
@@ -68,3 +70,24 @@ class Search:
         self.at_bound |= at_bound & ~self.converged
         self.converged |= arrived | (close & (halley > LEAST_BETA) & (halley < GREATEST_BETA))
         self.probes = np.where(self.converged, beta, self.betas)
+
+
+def _halley(sums: Floats) -> tuple[Floats, Floats]:
+    """The step as a share of β, and how much the third derivative bends it."""
+    _, slope, curvature, skew = np.moveaxis(sums, -1, 0)
+    newton = -slope / curvature
+    bend = newton * skew / curvature
+    return newton / np.clip(1 + bend / 2, 0.25, 4), bend
+
+
+def _from_both_sides(sums: Floats, betas: Floats) -> Floats:
+    """The steps from the bracket's two ends, blended. Each errs by the cube of its length, and
+    so they err to opposite sides. NaN without a bracket."""
+    slopes = sums[..., 1]
+    ends = np.where(slopes < 0, betas, 0).argmax(-1), np.where(slopes > 0, betas, np.inf).argmin(-1)
+    with np.errstate(all="ignore"):
+        steps = np.log1p(_halley(sums)[0])
+        up, down = (np.take_along_axis(steps, end[..., None], -1)[..., 0] for end in ends)
+        from_low, from_high = np.log(betas[ends[0]]) + up, np.log(betas[ends[1]]) + down
+        blend = (from_low * -(down**3) + from_high * up**3) / (up**3 - down**3)
+        return np.where((up > 0) & (down < 0), np.exp(blend), np.nan)

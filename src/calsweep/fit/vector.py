@@ -33,7 +33,7 @@ class _Passes:
         assert dataset.to_fit is not None
         (self._predictions, keys, _), self._monitor = dataset.to_fit, monitor
         self.keys, self.count = keys.where(start.used), 0
-        self.classes, self._shape = self._predictions.classes, start.betas.shape
+        self.classes = self._predictions.classes
         self._learns = learns_from(self.keys, dataset)
         weight = np.ones(len(self.keys)) if self.keys.weight is None else self.keys.weight
         totals = [

@@ -8,9 +8,9 @@ import polars as pl
 from calsweep.config import schema
 from calsweep.errors import InputError
 from calsweep.gate.rules import rules_of
+from calsweep.grouping.slices import joined
 from calsweep.results.frames import Results
 from calsweep.results.schema import WHOLE
-from calsweep.slices import joined
 
 VERDICTS = ("pass", "inconclusive", "fail")  # from the best; a model has its worst
 _OWN = ("rank", "gate", "epsilon", "majority_accuracy", "ece", "worst")

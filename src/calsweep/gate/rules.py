@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from calsweep.config import schema
 from calsweep.errors import InputError, listing, suggestion
+from calsweep.grouping.slices import Slice
 from calsweep.metrics.estimate import Figure
 from calsweep.results.schema import WHOLE
-from calsweep.slices import Slice
 
 _KEYS = ("metric", "max", "min", "param", "slices")
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from calsweep import limits
-from calsweep.bootstrap import Sample
 from calsweep.config import schema
 from calsweep.errors import InputError
 from calsweep.gate.check import RESOLVING, Check
 from calsweep.gate.rules import Rule, rules_of
+from calsweep.grouping.bootstrap import Sample
+from calsweep.grouping.slices import Slice
 from calsweep.metrics.estimate import Figure, Reading, Readings
 from calsweep.results.schema import WHOLE
 from calsweep.results.tables import TableRows
 from calsweep.score import Calibrator
-from calsweep.slices import Slice
 
 # Reads a metric of the same rows again, under other bootstrap settings.
 Reread = Callable[[str, schema.Bootstrap], Readings]

@@ -6,7 +6,7 @@ on their last axis.
 
 import numpy as np
 
-from calsweep.bootstrap import Floats
+from calsweep.grouping.bootstrap import Floats
 from calsweep.metrics.estimate import (
     Draws,
     Metric,

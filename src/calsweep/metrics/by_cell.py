@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from calsweep.bootstrap import Floats
+from calsweep.grouping.bootstrap import Floats
 from calsweep.metrics.estimate import Draws, Interval, Reading, phantom_weight, stretch
 from calsweep.tally.cells import Cells
 

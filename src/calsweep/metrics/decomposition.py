@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 import scipy  # it loads its subpackages, which take long, only when they are used
 
-from calsweep.bootstrap import Floats
+from calsweep.grouping.bootstrap import Floats
 from calsweep.metrics.estimate import Draws, Metric, stretch, with_phantom
 from calsweep.tally.levels import BinTotals, Levels
 from calsweep.tally.means import Means

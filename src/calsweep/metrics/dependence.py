@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import special
 
-from calsweep.bootstrap import Floats
+from calsweep.grouping.bootstrap import Floats
 from calsweep.kernels.cpu.hashing import hash_into
 from calsweep.read.screen import Mask
 from calsweep.read.units import Units

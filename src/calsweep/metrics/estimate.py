@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 from scipy import special
 
-from calsweep.bootstrap import Floats, Sample
+from calsweep.grouping.bootstrap import Floats, Sample
 
 
 class _OfSample(Protocol):

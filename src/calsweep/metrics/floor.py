@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calsweep.bootstrap import Floats
+from calsweep.grouping.bootstrap import Floats
 from calsweep.metrics.binned import ece
 from calsweep.metrics.estimate import Metric
 from calsweep.seeds import Purpose, seed_for

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from calsweep.bootstrap import Floats
+from calsweep.grouping.bootstrap import Floats
 from calsweep.metrics.estimate import BEYOND_SEEN, Better, Draws, Interval, Metric, with_phantom
 from calsweep.tally.means import Means, Totals
 

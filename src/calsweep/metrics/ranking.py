@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from calsweep.bootstrap import Floats
+from calsweep.grouping.bootstrap import Floats
 from calsweep.metrics.estimate import Draws, Metric, phantom_weight, with_phantom
 from calsweep.tally.levels import BinTotals
 from calsweep.tally.ranks import Ranking, Selection

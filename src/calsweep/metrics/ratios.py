@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calsweep.bootstrap import Sample
+from calsweep.grouping.bootstrap import Sample
 from calsweep.metrics.estimate import Draws, Interval, Reading
 from calsweep.tally.cells import weight_of_a_unit
 
@@ -18,7 +18,7 @@ UNDEFINED = Reading(math.nan, rows=0)
 def as_column(values: Any, sample: Sample) -> Tensor:
     """A tensor, array or series on the sample's device."""
     column = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, float))
-    return column.to(sample.bootstrap.device, torch.float64)
+    return column.to(sample.bootstrap.device).double()
 
 
 def mean_of(sample: Sample, values: Any, bounds: Interval = (0, 1), among: Any = None) -> Reading:

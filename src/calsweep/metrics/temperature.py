@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from calsweep import limits
-from calsweep.bootstrap import Bootstrap, Floats, Sample
 from calsweep.config.schema import Config
 from calsweep.fit.calibrators import Calibrators
+from calsweep.grouping.bootstrap import Bootstrap, Floats, Sample
+from calsweep.grouping.slices import each_slice
 from calsweep.metrics.estimate import BEYOND_SEEN, Draws, Reading, phantom_weight
-from calsweep.slices import each_slice
 
 
 def read_temperatures(fits: Calibrators | None, config: Config) -> dict[int, Reading]:

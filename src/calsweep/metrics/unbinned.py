@@ -4,8 +4,9 @@ import numpy as np
 import scipy  # it loads its subpackages, which take long, only when they are used
 from scipy import special
 
-from calsweep import binning, limits
-from calsweep.bootstrap import Floats
+from calsweep import limits
+from calsweep.grouping import binning
+from calsweep.grouping.bootstrap import Floats
 from calsweep.metrics.binned import deltas, ece
 from calsweep.metrics.estimate import (
     Draws,

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 from scipy import special
 
-from calsweep.bootstrap import Floats
+from calsweep.grouping.bootstrap import Floats
 from calsweep.metrics.estimate import few_units_stretch, tail
 from calsweep.tally.bins import Bins
 from calsweep.tally.levels import BinTotals

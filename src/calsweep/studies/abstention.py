@@ -8,16 +8,16 @@ import numpy as np
 import polars as pl
 from torch import Tensor
 
-from calsweep.bootstrap import Sample
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted, require
-from calsweep.findings import Findings
+from calsweep.gate.findings import Findings
+from calsweep.grouping.bootstrap import Sample
+from calsweep.grouping.slices import Slice
 from calsweep.metrics.estimate import Figure, Reading, Readings
 from calsweep.metrics.ratios import mean_of
 from calsweep.read.keys import Keys
 from calsweep.read.screen import Mask
 from calsweep.score import NONE, Calibrator
-from calsweep.slices import Slice
 from calsweep.studies.escalation import Candidates
 from calsweep.studies.stated import read_stated
 from calsweep.studies.study import Column, Context, Study, setting

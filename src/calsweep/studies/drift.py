@@ -11,13 +11,13 @@ from scipy import special
 
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted, require
-from calsweep.findings import Findings
+from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule
+from calsweep.grouping.slices import Slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import Draws, Figure, Reading, Readings, tail
 from calsweep.read import types
 from calsweep.score import Calibrator
-from calsweep.slices import Slice
 from calsweep.studies.study import Column, Context, Study, as_numbers, setting
 from calsweep.tally import Tallier
 from calsweep.tally.cells import Cells

@@ -5,9 +5,10 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from calsweep.bootstrap import Floats, Sample
 from calsweep.config.schema import Config
 from calsweep.errors import counted, require
+from calsweep.grouping.bootstrap import Floats, Sample
+from calsweep.grouping.slices import Slice
 from calsweep.metrics.estimate import Better, Draws, Figure, Reading, Readings, phantom_weight
 from calsweep.metrics.ratios import UNDEFINED, as_column, mean_of
 from calsweep.read.coded import texts
@@ -16,7 +17,6 @@ from calsweep.read.labels import read_flags
 from calsweep.read.layout import optional_column
 from calsweep.read.screen import Mask, Screen, bad_row
 from calsweep.score import Calibrator
-from calsweep.slices import Slice
 from calsweep.studies.study import Column, Context, Study
 from calsweep.tally import Tallier
 

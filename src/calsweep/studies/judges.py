@@ -6,15 +6,15 @@ from typing import ClassVar
 
 import polars as pl
 
-from calsweep.bootstrap import Sample
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, require
-from calsweep.findings import Findings
+from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule, rules_of
+from calsweep.grouping.bootstrap import Sample
+from calsweep.grouping.slices import Slice, joined
 from calsweep.metrics.estimate import Figure, Reading, Readings
 from calsweep.metrics.ratios import mean_of
 from calsweep.score import NONE, Calibrator
-from calsweep.slices import Slice, joined
 from calsweep.studies.ballots import read_ballots
 from calsweep.studies.panels import AGENT, panels_of
 from calsweep.studies.study import Context, Study, setting

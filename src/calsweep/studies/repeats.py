@@ -7,10 +7,11 @@ import numpy as np
 import polars as pl
 
 from calsweep import limits
-from calsweep.binning import equal_width, exact_edges
-from calsweep.bootstrap import Floats, Sample
 from calsweep.config import schema
 from calsweep.errors import listing
+from calsweep.grouping.binning import equal_width, exact_edges
+from calsweep.grouping.bootstrap import Floats, Sample
+from calsweep.grouping.slices import Slice, SliceName, each_slice, joined
 from calsweep.kernels.cpu.trajectories import likeness
 from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
@@ -22,7 +23,6 @@ from calsweep.read.coded import Codes
 from calsweep.read.layout import optional_column
 from calsweep.read.screen import bad_row
 from calsweep.score import Calibrator
-from calsweep.slices import Slice, SliceName, each_slice, joined
 from calsweep.studies.conditions import find_conditions, kept_share
 from calsweep.studies.study import Column, Context, Study
 from calsweep.tally import Tallier

@@ -8,12 +8,12 @@ import numpy as np
 
 from calsweep.config.schema import Config
 from calsweep.errors import require
+from calsweep.grouping.slices import Slice, each_slice, joined
 from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import Figure, Reading, Readings
 from calsweep.metrics.means import ACCURACY
 from calsweep.read.coded import text_of
 from calsweep.score import Calibrator
-from calsweep.slices import Slice, each_slice, joined
 from calsweep.studies.conditions import CONDITION, find_conditions, kept_share
 from calsweep.studies.study import Context, Study, setting
 from calsweep.tally import Tallier

@@ -10,18 +10,18 @@ import numpy as np
 import polars as pl
 
 from calsweep import limits
-from calsweep.bootstrap import Bootstrap, Floats, Sample
 from calsweep.config import schema
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted, require
-from calsweep.findings import Findings
 from calsweep.fit.curves import CURVES
+from calsweep.gate.findings import Findings
+from calsweep.grouping.bootstrap import Bootstrap, Floats, Sample
+from calsweep.grouping.slices import Slice, each_slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import Figure, Reading, Readings
 from calsweep.metrics.ratios import as_column, mean_of
 from calsweep.score import NONE, Calibrator
 from calsweep.seeds import Purpose, seed_for
-from calsweep.slices import Slice, each_slice
 from calsweep.studies.panels import AGENT, panels_of
 from calsweep.studies.selectors import Contests, Rounds
 from calsweep.studies.study import Context, Study, setting

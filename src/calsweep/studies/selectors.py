@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from calsweep.bootstrap import Floats
+from calsweep.grouping.bootstrap import Floats
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs
 
 _BINS, _DRAWS = 10, 1 << 30

@@ -9,10 +9,11 @@ import polars as pl
 import pyarrow as pa
 import torch
 
-from calsweep.bootstrap import Floats, Sample
 from calsweep.config.schema import Config
 from calsweep.errors import require
-from calsweep.findings import Findings
+from calsweep.gate.findings import Findings
+from calsweep.grouping.bootstrap import Floats, Sample
+from calsweep.grouping.slices import Slice
 from calsweep.metrics.binned import ECE
 from calsweep.metrics.estimate import Draws, Figure, Reading, Readings, phantom_weight
 from calsweep.metrics.ratios import UNDEFINED, as_column, complement, mean_of
@@ -20,7 +21,6 @@ from calsweep.read.coded import texts
 from calsweep.read.keys import Keys
 from calsweep.read.screen import bad_row
 from calsweep.score import Calibrator
-from calsweep.slices import Slice
 from calsweep.studies.study import Column, Context, Study, setting
 from calsweep.tally import Levels, Tallier
 

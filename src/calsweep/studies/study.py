@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from calsweep import limits
-from calsweep.bootstrap import Floats
 from calsweep.config.schema import Bootstrap, Cell, Config, Content
 from calsweep.errors import InputError
-from calsweep.findings import Findings
 from calsweep.fit.calibrators import Calibrators
+from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule
+from calsweep.grouping.bootstrap import Floats
+from calsweep.grouping.slices import Slice, each_slice, joined
 from calsweep.metrics.estimate import Better, Reading, Readings
 from calsweep.monitor import Monitor
 from calsweep.read import types
@@ -28,7 +29,6 @@ from calsweep.read.dataset import Dataset
 from calsweep.read.keys import Keys
 from calsweep.read.layout import require_column
 from calsweep.score import Calibrator, Rows
-from calsweep.slices import Slice, each_slice, joined
 from calsweep.tally import Tallier
 
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calsweep.binning import first_to_reach
 from calsweep.config.schema import Config
 from calsweep.errors import require
-from calsweep.findings import Findings
+from calsweep.gate.findings import Findings
+from calsweep.grouping.binning import first_to_reach
+from calsweep.grouping.slices import Slice
 from calsweep.metrics.binned import ECE
 from calsweep.metrics.estimate import Draws, Figure, Reading, Readings
 from calsweep.metrics.ratios import mean_of
 from calsweep.score import Calibrator
-from calsweep.slices import Slice
 from calsweep.studies.study import Context, Study, setting
 from calsweep.tally import Tallier
 from calsweep.tally.levels import Levels

@@ -7,21 +7,21 @@ from typing import ClassVar
 
 import numpy as np
 
-from calsweep.binning import equal_width
-from calsweep.bootstrap import Floats
 from calsweep.config import schema
 from calsweep.config.schema import Config
 from calsweep.errors import counted, require
-from calsweep.findings import Findings
+from calsweep.gate.findings import Findings
+from calsweep.grouping.binning import equal_width
+from calsweep.grouping.bootstrap import Floats
+from calsweep.grouping.slices import Slice, each_slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.dependence import independence_p
 from calsweep.metrics.estimate import Draws, Figure, Reading, Readings
+from calsweep.metrics.gauge import Gauge
 from calsweep.metrics.ratios import UNDEFINED, as_column, mean_of
 from calsweep.read.layout import optional_column
 from calsweep.read.screen import bad_row
-from calsweep.readings import Gauge
 from calsweep.score import NONE, Calibrator
-from calsweep.slices import Slice, each_slice
 from calsweep.studies.stated import read_stated
 from calsweep.studies.study import Column, Context, Study, setting
 from calsweep.tally import Tallier

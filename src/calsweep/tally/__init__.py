@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calsweep import binning
-from calsweep.bootstrap import Bootstrap, Sample
 from calsweep.config import schema
+from calsweep.grouping import binning
+from calsweep.grouping.bootstrap import Bootstrap, Sample
+from calsweep.grouping.slices import Slice
 from calsweep.score import Calibrator, Rows, Scored
-from calsweep.slices import Slice
 from calsweep.tally.bins import Bins, tally_bins
 from calsweep.tally.classes import ClassBins
 from calsweep.tally.labels import Frequencies, Labels

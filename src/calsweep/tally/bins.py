@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from calsweep.binning import Binning, shared_cuts
-from calsweep.bootstrap import Floats, Sample, Sums
+from calsweep.grouping.binning import Binning, shared_cuts
+from calsweep.grouping.bootstrap import Floats, Sample, Sums
 from calsweep.tally.levels import BinTotals, Levels
 
 

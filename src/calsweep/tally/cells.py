@@ -7,7 +7,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from calsweep.bootstrap import Floats, Sample
+from calsweep.grouping.bootstrap import Floats, Sample
 
 
 class Cells:

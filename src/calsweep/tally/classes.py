@@ -8,10 +8,10 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from calsweep.binning import Binning
-from calsweep.bootstrap import Floats, Sample
-from calsweep.by_class import ByClass
-from calsweep.slices import Slice
+from calsweep.grouping.binning import Binning
+from calsweep.grouping.bootstrap import Floats, Sample
+from calsweep.grouping.slices import Slice
+from calsweep.score.by_class import ByClass
 
 
 class SomeCells(NamedTuple):

@@ -8,9 +8,9 @@ import numpy.typing as npt
 import pyarrow as pa
 import torch
 
-from calsweep.bootstrap import Floats, Sample
+from calsweep.grouping.bootstrap import Floats, Sample
+from calsweep.grouping.slices import Slice
 from calsweep.read.keys import Keys
-from calsweep.slices import Slice
 from calsweep.tally.means import Means
 
 _MOST_RESAMPLED = 256  # the commonest classes; rarer ones move no metric here

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from calsweep.bootstrap import Floats, Sample
+from calsweep.grouping.bootstrap import Floats, Sample
 
 _FEWEST_CUTS, _MOST_CUTS = 32, 512  # of equal width, and as many of equal mass
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calsweep.bootstrap import Floats, Sample
+from calsweep.grouping.bootstrap import Floats, Sample
 from calsweep.score import Scored
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calsweep.binning import first_to_reach
-from calsweep.bootstrap import Floats, Sample
+from calsweep.grouping.binning import first_to_reach
+from calsweep.grouping.bootstrap import Floats, Sample
 from calsweep.read.coded import rows_by_code
 from calsweep.read.units import Folds
 from calsweep.tally.levels import Levels

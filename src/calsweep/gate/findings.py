@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from calsweep.bootstrap import Sample
 from calsweep.gate.verdicts import Gate, Reread, Subject
+from calsweep.grouping.bootstrap import Sample
+from calsweep.grouping.slices import Slice
 from calsweep.metrics.estimate import Readings
 from calsweep.results.tables import JobTables
 from calsweep.score import Calibrator
-from calsweep.slices import Slice
 
 
 class Findings(NamedTuple):

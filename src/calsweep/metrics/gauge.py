@@ -5,12 +5,12 @@ from typing import Protocol
 
 import torch
 
-from calsweep.bootstrap import Bootstrap
 from calsweep.config.schema import Config
+from calsweep.grouping.bootstrap import Bootstrap
+from calsweep.grouping.slices import Slice
 from calsweep.metrics import METRICS
 from calsweep.metrics.estimate import Figure, Readings
 from calsweep.score import Calibrator, Rows
-from calsweep.slices import Slice
 from calsweep.tally import Bins, ClassBins, Tallier
 
 

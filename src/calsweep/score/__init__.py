@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from calsweep import devices
-from calsweep.by_class import ByClass, Collector, Grouping
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
 from calsweep.fit.calibrators import Calibrators
 from calsweep.fit.maps import Uncalibrated, calibrate
 from calsweep.fit.temperature import fold_groups
+from calsweep.grouping.slices import each_slice
 from calsweep.kernels.interface import Scores, working_dtype
 from calsweep.monitor import Monitor
 from calsweep.read.coded import Groups
@@ -28,7 +28,7 @@ from calsweep.read.keys import Keys
 from calsweep.read.layout import Layout
 from calsweep.read.predictions import Batch
 from calsweep.read.screen import Mask
-from calsweep.slices import each_slice
+from calsweep.score.by_class import ByClass, Collector, Grouping
 
 _STEPS = 10_000
 

@@ -8,8 +8,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from calsweep.bootstrap import Floats
 from calsweep.config import schema
+from calsweep.grouping.bootstrap import Floats
 
 # Equal weights that add up to a bin's share exactly must fill it, whatever the rounding.
 _MASS_SLACK = 1e-12

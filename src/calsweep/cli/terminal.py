@@ -13,16 +13,16 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from calsweep.attempt import Outcome, Watcher, describe, is_foreseen
+from calsweep.cli.standings import show_leaderboard, summarise_gates
+from calsweep.cli.summary import summarise, summarise_differences, summarise_drift
 from calsweep.errors import InputError, counted
 from calsweep.gate.leaderboard import rank_models
 from calsweep.gate.verdicts import exit_status
+from calsweep.jobs.attempt import Outcome, Watcher, describe, is_foreseen
 from calsweep.messages import printable, say
 from calsweep.results.frames import Results
-from calsweep.standings import show_leaderboard, summarise_gates
 from calsweep.storage.place import Place
 from calsweep.storage.remote import RemotePlace
-from calsweep.summary import summarise, summarise_differences, summarise_drift
 from calsweep.sweep import Sweep
 
 _PATIENCE = 0.5  # seconds before a progress bar is worth showing

@@ -9,14 +9,15 @@ from typing import Literal, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep import resume
+from calsweep.account import failed_job
+from calsweep.config import record
 from calsweep.errors import InputError, JobError, without_secrets
-from calsweep.inputs import Inputs, open_inputs
-from calsweep.jobs import Job
+from calsweep.jobs.plan import Job
 from calsweep.kernels.interface import DeviceError
 from calsweep.monitor import Monitor, Progress
-from calsweep.pipeline import failed_job, run_job
+from calsweep.pipeline import run_job
 from calsweep.read.files import FileSource
+from calsweep.read.inputs import Inputs, open_inputs
 from calsweep.read.layout import find_layout
 from calsweep.read.wanted import Wanted
 from calsweep.results.folder import Folder
@@ -91,7 +92,7 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
         not job.config.resume
         or row["fingerprint"] != inputs.fingerprint
         or any(row.get(name) != value for name, value in job.identity.constants.items())
-        or not resume.gives_the_same(row["config"], job.config, role)
+        or not record.gives_the_same(row["config"], job.config, role)
     ):
         # A task may have waited in the queue for hours, and must not undo what came after it.
         if not (is_queued and job.identity.planned < row["planned"] < datetime.now(UTC)):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from calsweep import limits
-from calsweep.bootstrap import Bootstrap, Sample
+from calsweep.grouping.bootstrap import Bootstrap, Sample
 from calsweep.read.coded import Coded, Groups, group, rows_by_code, texts
 from calsweep.read.keys import Keys
 from calsweep.read.screen import Mask

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from calsweep import limits
-from calsweep.bootstrap import Floats
 from calsweep.config.schema import Config
+from calsweep.grouping.bootstrap import Floats
+from calsweep.grouping.slices import Slice, SliceName
 from calsweep.read.keys import Keys
 from calsweep.read.screen import Mask
-from calsweep.slices import Slice, SliceName
 
 _MOST_POOLED = 1 / 16  # replicates take the pooled probabilities to vary little
 

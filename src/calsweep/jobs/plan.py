@@ -15,7 +15,7 @@ from calsweep.compare.find import Sources
 from calsweep.config.compose import Variant
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
-from calsweep.key_columns import Draft, plan_keys
+from calsweep.jobs.key_columns import Draft, plan_keys
 from calsweep.read import paths
 from calsweep.results.folder import Folder
 from calsweep.results.tables import Identity, as_key

@@ -26,7 +26,7 @@ from calsweep.read.screen import bad_row
 from calsweep.read.source import Block
 from calsweep.read.wanted import Wanted
 from calsweep.results.folder import Folder
-from calsweep.results.stored_fit import StoredFit, find_fit
+from calsweep.rewrite.stored_fit import StoredFit, find_fit
 from calsweep.storage.place import Place
 from calsweep.storage.stored_settings import with_settings
 from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables

@@ -1,0 +1,195 @@
+"""The command line. It imports the engine only once the arguments have been read."""
+
+import argparse
+import atexit
+import gc
+import importlib.resources
+import importlib.util
+import io
+import os
+import re
+import sys
+from collections.abc import Sequence
+
+from calsweep.cli.parsers import make_parsers
+from calsweep.errors import InputError, counted, listing
+
+_DEMO_OVERRIDES = ["data.by=model", "data.id=image", "slices=noise"]
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    parser, commands = make_parsers()
+    if not words or words[0] not in commands:
+        if not parser.parse_args(words).version:
+            parser.print_help()
+            return 2
+        from importlib.metadata import version
+
+        print("calsweep", version("calsweep"))
+        return 0
+    options = commands[words[0]].parse_intermixed_args(words[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every locale has ε, or users' names
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if "torch" not in sys.modules:
+        _size_thread_pools()
+        _collect_garbage_seldom()
+    try:
+        return _COMMANDS[words[0]](options)
+    except (InputError, OSError) as error:
+        from calsweep import messages
+
+        messages.say("error", " ".join([str(error), *getattr(error, "__notes__", [])]))
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt as interrupt:
+        finished = "Interrupted. Jobs that had finished are in the results folder."
+        print(finished, *getattr(interrupt, "__notes__", []), sep="\n", file=sys.stderr)
+        return _INTERRUPTED
+
+
+def _size_thread_pools() -> None:
+    from calsweep import machine
+
+    cores = machine.cores()
+    if cores < (os.cpu_count() or 1) and "OMP_NUM_THREADS" not in os.environ:
+        os.environ.update(machine.thread_settings(cores) | dict(os.environ))
+
+
+def _collect_garbage_seldom() -> None:
+    """The imports leave a great many objects, which each collection, and the exit, would walk."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
+def _run(options: argparse.Namespace) -> int:
+    if options.defaults:
+        from calsweep.config.defaults import described
+
+        print(described(), end="")
+        return 0
+    from calsweep.cli import terminal
+    from calsweep.sweep import Sweep
+
+    paths = [word for word in options.words if _is_path(word)]
+    overrides = [word for word in options.words if word not in paths]
+    return terminal.follow(Sweep(paths, options.out, overrides, options.config, options.multirun))
+
+
+def _is_path(word: str) -> bool:
+    from calsweep.read.paths import matching
+
+    if not (found := re.match(r"[+~]*([\w.]+)=", word)) or matching(word):
+        return True
+    # A hive path that does not exist, such as model=a/test.parquet, is a path all the same.
+    return "/" in word and "." not in found[1] and not found[1].endswith("path")
+
+
+def _apply(options: argparse.Namespace) -> int:
+    from calsweep import messages
+    from calsweep.rewrite.apply import apply
+
+    choice = options.calibrator, options.source
+    made = apply(options.results, options.path, options.out, *choice, options.words)
+    messages.done(
+        f"Wrote {counted(made.rows, 'row')} to {made.target}, with {listing(made.columns)} under "
+        f"the calibrator {made.fit.calibrator} of {made.fit.source}.",
+        warnings=made.warnings,
+    )
+    return 0
+
+
+def _audit(options: argparse.Namespace) -> int:
+    from calsweep import messages
+    from calsweep.rewrite.audit import audit
+
+    amount = options.size, options.share
+    drawn = audit(options.path, options.out, *amount, options.seed, options.words)
+    messages.done(
+        f"Wrote {drawn.rows:,} of {drawn.of_rows:,} rows to {drawn.target}, each with the "
+        f"propensity {drawn.propensity:.4g}. Verify every one, and then run that file.",
+        warnings=drawn.warnings,
+    )
+    return 0
+
+
+def _import(options: argparse.Namespace) -> int:
+    from calsweep import messages
+
+    given = options.source, options.out, options.task, not options.unchecked
+    choices = options.score, options.confidence, options.scale
+    if options.harness == "lm-eval":
+        from calsweep.importers.lm_eval import import_lm_eval
+
+        if any(choices):
+            raise InputError("--score, --confidence and --scale are for inspect. Leave them out.")
+        made = import_lm_eval(*given)
+    elif importlib.util.find_spec("inspect_ai") is None:
+        raise InputError("This needs Inspect. Install it: pip install inspect-ai")
+    else:
+        from calsweep.importers.inspect_logs import Choices, import_inspect
+
+        made = import_inspect(*given, Choices(*choices))
+    messages.done(*made.lines, warnings=made.warnings)
+    return 0
+
+
+def _leaderboard(options: argparse.Namespace) -> int:
+    from calsweep import api
+    from calsweep.cli import terminal
+
+    terminal.leaderboard(api.load(options.results))
+    return 0
+
+
+def _report(options: argparse.Namespace) -> int:
+    _write_report(options.results, options.out)
+    return 0
+
+
+def _write_report(folder: str, out: str | None = None) -> None:
+    from calsweep import api, messages, storage
+    from calsweep.report import page
+
+    results = api.load(folder)
+    target = storage.locate(out) if out else storage.locate(folder) / page.NAME
+    if not target.name.lower().endswith((".html", ".htm")):
+        raise InputError(f"{target}: the report is a web page. Name it .html.")
+    page.write_report(results, target)
+    messages.done(f"The report is {target}")
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from calsweep.cli import doctor
+
+    return doctor.examine()
+
+
+def _demo(options: argparse.Namespace) -> int:
+    from calsweep.cli import terminal
+    from calsweep.sweep import Sweep
+
+    with importlib.resources.as_file(
+        importlib.resources.files("calsweep") / "digits.parquet"
+    ) as path:
+        print(
+            "Three small networks read handwritten digits. Each one's temperature is fitted on\n"
+            "clean images, and then scored on others under rising noise.\n"
+        )
+        sweep = Sweep([str(path)], options.out, [*_DEMO_OVERRIDES, *options.words], None, False)
+        status = terminal.follow(sweep)
+    if sweep.folder.key_columns() is not None:
+        _write_report(sweep.folder.place.typed)
+    return status
+
+
+_COMMANDS = {
+    "run": _run,
+    "demo": _demo,
+    "leaderboard": _leaderboard,
+    "report": _report,
+    "apply": _apply,
+    "audit": _audit,
+    "import": _import,
+    "doctor": _doctor,
+}

@@ -1,0 +1,1 @@
+"""The commands that turn a source into another file: apply and audit."""
