@@ -97,6 +97,16 @@ def download(store, folder):
             path.write_bytes(store.open_input_file(info.path).read())
 
 
+def test_other_formats_and_a_report(s3, command):
+    s3.store.create_dir("bucket")
+    with s3.store.open_output_stream("bucket/a.csv.gz") as stream:
+        stream.write(b"confidence,correct\n" + b"0.5,1\n0.5,0\n" * 10)
+    results = calsweep.run("s3://bucket/a.csv.gz", "s3://bucket/out", ["sweep=quick"])
+    assert results.metrics.filter(metric="accuracy")["value"].item() == 0.5
+    assert command("report", "s3://bucket/out")[0] == 0
+    assert b"a.csv.gz" in storage.locate("s3://bucket/out/report.html").read()
+
+
 def test_input_and_output(s3, sources, write, command):
     glob, fit = sources(2), write("val é.parquet", logits=LOGITS, label=LABELS)
     upload(s3.store)

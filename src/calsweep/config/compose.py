@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from calsweep.config import keys
 from calsweep.config.overrides import expand
-from calsweep.config.schema import Config
+from calsweep.config.schema import ROLES, Config
 from calsweep.config.validate import validate
 from calsweep.errors import InputError, listing
 
@@ -51,10 +51,9 @@ def compose(
 
 def _laid_over(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Choosing a prediction column on the command line sets aside the file's choice."""
-    roles = {"data.logits", "data.probs", "data.confidence"}
-    chooses = any(overrides.get(key) for key in roles)
+    chooses = any(overrides.get(key) for key in ROLES)
     return {
-        key: value for key, value in from_file.items() if not (chooses and key in roles)
+        key: value for key, value in from_file.items() if not (chooses and key in ROLES)
     } | overrides
 
 

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 _NOT_A_KEY = {"omegaconf_ignore": True}
 
+ROLES = frozenset({"data.logits", "data.probs", "data.confidence"})  # one names the predictions
+
 # What rows hold, from the most to the least. A confidence comes with an outcome.
 Content = Literal["confidence", "outcome", "nothing"]
 # How a column of a text file is read. A name is a number if all are; "other" is only passed on.

@@ -71,7 +71,7 @@ def rank_models(results: Results) -> pl.DataFrame:
             .cast(pl.Int64),
             worst=pl.when(~passes).then("worst"),
         )
-        .sort("gate", _severity(), -pl.col("accuracy"), nulls_last=True, maintain_order=True)
+        .sort("gate", severity(), -pl.col("accuracy"), nulls_last=True, maintain_order=True)
     )
     shown = "accuracy", "ci_low", "ci_high", "majority_accuracy", "ece", "n", "worst"
     return board.select("rank", *keys, "verdict", *shown, "epsilon", "gate").rename(
@@ -83,10 +83,11 @@ def worst_first(checks: pl.DataFrame) -> pl.DataFrame:
     """Those that were not skipped."""
     beyond = (pl.col("value") - pl.col("bound")) * pl.when(rule="max").then(1).otherwise(-1)
     judged = checks.filter(pl.col("verdict").is_in(VERDICTS))
-    return judged.sort(_severity(), beyond, descending=True, nulls_last=True, maintain_order=True)
+    return judged.sort(severity(), beyond, descending=True, nulls_last=True, maintain_order=True)
 
 
-def _severity() -> pl.Expr:
+def severity() -> pl.Expr:
+    """Of the column `verdict`: the worse, the higher."""
     return pl.col("verdict").replace_strict(VERDICTS, range(len(VERDICTS)), default=None)
 
 

@@ -61,7 +61,7 @@ class ParsedShard(Shard):
             self._types[name] = next(known, pa.null())
 
     def _note(self, name: str, chunk: pa.Array) -> None:
-        self.held += chunk.nbytes
+        self.held += chunk.get_total_buffer_size()
         if self._types[name] == pa.null():
             self._types[name] = chunk.type
         elif chunk.type not in (self._types[name], pa.null()) and chunk.null_count < len(chunk):
@@ -69,10 +69,11 @@ class ParsedShard(Shard):
                 f"{self.path}: column {name!r} changes between numbers and lists, near row "
                 f"{self.rows}. Write every row alike."
             )
-        stored = chunk.storage if isinstance(chunk, pa.ExtensionArray) else chunk
-        is_list = types.is_vector(types.plain(stored.type))
-        lengths = pc.sum(pc.list_value_length(stored)).as_py() if is_list else len(chunk)
-        self._values[name] += lengths or 0
+        values = len(chunk)
+        if not pa.types.is_floating(chunk.type) and types.is_vector(types.plain(chunk.type)):
+            stored = chunk.storage if isinstance(chunk, pa.ExtensionArray) else chunk
+            values = pc.sum(pc.list_value_length(stored)).as_py() or 0
+        self._values[name] += values
 
     def retype(self, column: str, kind: pa.DataType) -> None:
         self._kept[column] = [chunk.cast(kind) for chunk in self._kept[column]]

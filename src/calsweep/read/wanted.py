@@ -1,6 +1,7 @@
 """Which columns a job may use, and as what. A file without types or an index is parsed by this."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ class Wanted:
             for wanted in self.cells
         )
 
-    @property
+    @functools.cached_property
     def _patterns(self) -> list[str]:
         predictions = (name for name, cell in self.cells.items() if cell == "prediction")
         return [name for name in predictions if re.search(r"[*?[]", name)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from calsweep.errors import counted
-from calsweep.gate.leaderboard import VERDICTS, rank_models, worst_first
+from calsweep.gate.leaderboard import VERDICTS, rank_models, severity, worst_first
 from calsweep.report.picture import spelled
 from calsweep.report.view import AS_IT_IS, View
 from calsweep.results.frames import Results
@@ -96,7 +96,7 @@ def _leaderboard(board: pl.DataFrame) -> Table:
             row["worst"] or "",
         ]
         for row in board.sort(
-            pl.col("verdict").replace_strict(VERDICTS, range(len(VERDICTS)), default=None),
+            severity(),
             "rank",
             "ece",
             maintain_order=True,

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from calsweep.errors import InputError, listing, suggestion
-from calsweep.gate.leaderboard import VERDICTS
+from calsweep.gate.leaderboard import severity
 from calsweep.results.frames import Results
 from calsweep.results.schema import WHOLE
 
@@ -124,8 +124,7 @@ class View:
 
     def _ranked(self) -> list[str]:
         """By their worst verdict, and then by the headline metric."""
-        severity = pl.col("verdict").replace_strict(VERDICTS, range(len(VERDICTS)), default=None)
-        verdicts = self.gates.filter("binding").group_by("who").agg(severity=severity.max())
+        verdicts = self.gates.filter("binding").group_by("who").agg(severity=severity().max())
         value = pl.col("value") * (-1 if self.headline == "accuracy" else 1)
         figures = self.judged(self.of(self.headline)).group_by("who").agg(value.max())
         everyone = self.metrics.select("who").unique(maintain_order=True)

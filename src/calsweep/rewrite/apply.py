@@ -13,7 +13,7 @@ from torch import Tensor
 
 from calsweep import storage
 from calsweep.config.compose import compose
-from calsweep.config.schema import Config
+from calsweep.config.schema import ROLES, Config
 from calsweep.errors import InputError, counted, listing
 from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
 from calsweep.read import blocks, paths
@@ -64,8 +64,7 @@ def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
     ((config, _),) = compose(overrides)
     if others := sorted(key for key in config.given if not key.startswith("data.")):
         raise InputError(f"apply takes only settings under `data`, not {listing(others)}.")
-    roles = {"data.logits", "data.probs", "data.confidence"}
-    own = config.given | (roles if config.given & roles else set())
+    own = config.given | (ROLES if config.given & ROLES else set())
     stored = {
         key: value
         for key, value in json.loads(fit.config)["data"].items()

@@ -24,6 +24,7 @@ class JsonLines(Text):
 
     def __init__(self, place: Place, wanted: Wanted) -> None:
         super().__init__(place, wanted)
+        self.names = []
         seen: dict[str, None] = {}
         lines: Iterable[bytes] = self._sample(_SAMPLED_LINES).split(b"\n")[:_SAMPLED_LINES]
         if wanted.keeps_the_rest:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from calsweep.read.screen import MEND_OR_DROP
 from calsweep.read.wanted import Wanted
@@ -65,7 +66,9 @@ class Spelling(NamedTuple):
         """Floats, or for predictions lists of them too. Anything else is refused."""
         if "," not in self.marks:
             with contextlib.suppress(pa.ArrowInvalid):
-                return words.cast(pa.float64())
+                return _plain_numbers(words)
+        if is_prediction and (lists := _plain_lists(words)) is not None:
+            return lists
         cells = _tidy(pl.Series(words)).replace(NO_NUMBER, [None] * len(NO_NUMBER))
         if cells.null_count() == len(cells):
             return pa.nulls(len(cells))
@@ -103,6 +106,27 @@ class Spelling(NamedTuple):
         if not is_prediction:
             return f"{shown} is not a number. Mend the row."
         return f"{shown} is not a number, or a flat list of numbers as in every row. {MEND_OR_DROP}"
+
+
+def _plain_numbers(words: pa.Array) -> pa.Array:
+    """The fast way, which raises for anything but numbers as programs write them, and blanks."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        if not words.null_count:
+            return words.cast(pa.float64())
+    present = pc.if_else(pc.is_in(words, pa.array(NO_NUMBER)), None, words)
+    return pa.nulls(len(words)) if present.null_count == len(words) else present.cast(pa.float64())
+
+
+def _plain_lists(words: pa.Array) -> pa.Array | None:
+    """The fast way for lists as JSON writes them."""
+    is_list = pc.and_(pc.starts_with(words, "["), pc.ends_with(words, "]"))
+    if not words.null_count and pc.all(is_list).as_py():
+        inner = pc.binary_slice(words.cast(pa.large_binary()), 1, -1).cast(pa.large_string())
+        items = pc.split_pattern(inner, ",")
+        with contextlib.suppress(pa.ArrowInvalid):
+            numbers = pc.ascii_trim_whitespace(items.flatten()).cast(pa.float64())
+            return pa.LargeListArray.from_arrays(items.offsets.cast(pa.int64()), numbers)
+    return None
 
 
 def unquoted(words: pl.Series) -> pl.Series:

@@ -149,7 +149,8 @@ class Text(Format):
     def _chunks(self) -> Iterator[bytes]:
         rest, above = b"", self._above
         try:
-            for block in self._blocks(CHUNK_BYTES):
+            # Each chunk pays for every column.
+            for block in self._blocks(CHUNK_BYTES * min(8, 1 + len(self.names) // 100)):
                 rest, above = rest + block[above:], max(0, above - len(block))
                 # A CRLF is not parted, so that lines can be counted.
                 if end := self._whole_records(rest[:-1] if rest.endswith(b"\r") else rest):
