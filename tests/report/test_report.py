@@ -87,7 +87,7 @@ def test_the_verdict_comes_first_and_names_what_failed(write, page):
     first = text[: text.index("<figure")]
     for words in "1 of 2 models passed", "bold fails where topic is law: its ECE is 0.", "ε = 0.08":
         assert words in first
-    assert "did not finish: 1" in first
+    assert "1 job did not finish" in first
     assert "torn.parquet: cannot be read as Parquet" in text
     assert "ε = 0.08" in shown(text)["intervals"]
     assert not re.search(r'(src|href)="(?!data:|#)', text)
@@ -124,6 +124,43 @@ def test_many_models_show_the_worst_and_sum_up_the_rest(write, page):
     assert re.findall(r"<h3>Reliability: step=(\d+)", text) == list(map(str, range(39, 33, -1)))
     assert f"the worst {marks.MOST_ROWS} of 40" in shown(text)["intervals"]
     assert {"spread", "sweep"} <= shown(text).keys()
+
+
+def test_long_names_stay_apart_and_the_worst_score_comes_first():
+    names = [f"{'a' * 40}-{size}-{'z' * 40}" for size in ("8B", "70B")]
+    columns = {"confidence": [0.9, 0.6] * 4, "correct": [1, 0] * 2 + [0, 1] * 2}
+    results = evaluate(
+        "sweep=quick", "metrics=auroc", "data.by=m", m=np.repeat(names, 4), **columns
+    )
+    first, second = calsweep.plot(results, "intervals", axis()).get_yticklabels()
+    assert ("70B" in first.get_text(), "8B" in second.get_text()) == (True, True)
+
+
+@pytest.mark.parametrize("key", ["rank", "epsilon", "temperature", "who"])
+def test_a_key_may_have_any_name(key, write, page):
+    path = write(**stated(200), **{key: [0, 1] * 100})
+    calsweep.run(path, "out", [FAST, f"data.by={key}", "gate.epsilon=0.9"])
+    text = page()
+    assert "2 of 2 models passed" in text
+    assert key in shown(text)["sweep"]
+
+
+def test_a_bound_is_drawn_only_where_it_holds():
+    rules = "gate.rules=[{metric:ece,max:0.01,slices:'agent=a'},{metric:ece,max:0.5,slices:all}]"
+    results = evaluate(FAST, "slices=agent", rules, **log())
+    whole, sliced = (calsweep.plot(results, name, axis()) for name in ("intervals", "slices"))
+    assert whole.get_legend_handles_labels()[1][-1:] == ["ε = 0.5"]
+    assert [mark[0, 0] for mark in sliced.collections[-1].get_segments()] == [0.01]
+
+
+def test_results_that_a_later_failure_has_overtaken_are_no_pass(preds, page):
+    calsweep.run(preds, "out", [FAST, "gate.epsilon=0.9"])
+    Path(preds).write_text("PAR1")
+    with pytest.raises(calsweep.InputError):
+        calsweep.run(preds, "out", [FAST, "gate.epsilon=0.9"])
+    text = page()
+    assert "<h2>Incomplete, as 1 job did not finish." in text
+    assert "from an earlier run" in text
 
 
 def test_a_sweep_that_is_still_running(sources, page):
@@ -165,7 +202,7 @@ def test_the_marks_are_the_figures():
     [
         ("reliabilty", {}, "Did you mean 'reliability'"),
         ("drift", {}, "nothing for the picture"),
-        ("intervals", {"metric": "auroc"}, "nothing for the picture"),
+        ("intervals", {"metric": "auroc"}, "have no 'auroc'"),
         ("intervals", {"modle": "a"}, "no column 'modle'"),
         ("intervals", {"calibrator": 3}, "No figures have"),
         ("sweep", {"against": "step"}, "swept over"),

@@ -125,7 +125,7 @@ def _import(options: argparse.Namespace) -> int:
             raise InputError("--score, --confidence and --scale are for inspect. Leave them out.")
         made = import_lm_eval(*given)
     elif importlib.util.find_spec("inspect_ai") is None:
-        raise InputError("This needs Inspect. Install it: pip install inspect-ai")
+        raise InputError("This needs Inspect. Install it: pip install 'inspect-ai>=0.3.298'")
     else:
         from calsweep.importers.inspect_logs import Choices, import_inspect
 

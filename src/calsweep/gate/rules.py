@@ -44,7 +44,10 @@ def _read(entry: Any) -> list[Rule]:
         return InputError(f"gate.rules: {entry!r} {fault}")
 
     if not isinstance(entry, Mapping) or not isinstance(entry.get("metric"), str):
-        raise refuse("is no rule. Write 'gate.rules=[{metric:ece,max:0.05}]'.")
+        raise refuse(
+            "is no rule. Write 'gate.rules=[{metric:ece,max:0.05}]', with quotes around any value "
+            "that holds `=`."
+        )
     for key in entry:
         if key not in _KEYS:
             raise refuse(f"has the key {key!r}.{suggestion(str(key), _KEYS)} Use {listing(_KEYS)}.")

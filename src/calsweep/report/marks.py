@@ -1,5 +1,6 @@
 """The few kinds of mark that pictures are made of, in one palette."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,19 +15,34 @@ from calsweep.messages import printable
 PALETTE = "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 GREY, FAINT = "#666666", "#C8C8C8"
 MOST_ROWS, MOST_LINES = 16, 6
+LINE_LENGTH = 26  # of a label, which has two lines at most
 
 _MARKERS = "osD^vPX"
 _CALIBRATORS = "uncalibrated", "temperature", "isotonic", "vector", "platt", "beta", "histogram"
-_LONGEST_LABEL, _MOST_MARKERS, _MOST_FAINT = 34, 25, 60
+_CONTEXT, _MOST_MARKERS, _MOST_FAINT = 8, 25, 60
 
 
 def plain(text: object) -> str:
     """Users' text as a label: no mathematics, no control codes, and not too long."""
     words = printable(str(text))
-    if len(words) > _LONGEST_LABEL:
-        words = f"{words[: _LONGEST_LABEL // 3]}…{words[-(_LONGEST_LABEL * 2 // 3) :]}"
+    if len(words) > 2 * LINE_LENGTH:
+        words = f"{words[: LINE_LENGTH - 1]}…{words[-LINE_LENGTH:]}"
+    if len(words) > LINE_LENGTH:
+        fits = range(max(1, len(words) - LINE_LENGTH - 6), min(len(words), LINE_LENGTH + 6))
+        merit = {",": 2, "/": 1, "-": 1, "_": 1, " ": 1}  # of a break after each
+        at = max(fits, key=lambda at: (merit.get(words[at - 1], 0), -abs(2 * at - len(words))))
+        words = f"{words[:at].rstrip()}\n{words[at:].lstrip()}"
     # A legend would leave out a label that starts with an underscore.
     return (" " if words.startswith("_") else "") + words.replace("$", r"\$")
+
+
+def _told_apart(names: Sequence[str]) -> list[str]:
+    """Names that are too long lose what they all share, and not what differs."""
+    if len(names) < 2 or max(map(len, names)) <= 2 * LINE_LENGTH:
+        return list(names)
+    start = max(0, len(os.path.commonprefix(list(names))) - _CONTEXT)
+    end = max(0, len(os.path.commonprefix([name[start:][::-1] for name in names])) - _CONTEXT)
+    return ["…" * bool(start) + name[start : len(name) - end] + "…" * bool(end) for name in names]
 
 
 def style_of(place: int, name: str) -> dict[str, Any]:
@@ -42,7 +58,8 @@ def numbers(rows: pl.DataFrame, *names: str) -> list[np.ndarray]:
 
 
 def each_series(rows: pl.DataFrame, by: str = "series") -> list[tuple[str, pl.DataFrame]]:
-    return [(str(name), own) for (name,), own in rows.group_by(by, maintain_order=True)]
+    parts = rows.partition_by(by)
+    return list(zip(_told_apart([str(own[by][0]) for own in parts]), parts, strict=True))
 
 
 def finish(ax: Axes, x: str, y: str, *, has_legend: bool = True, note: str = "") -> None:
@@ -72,6 +89,13 @@ def limit(ax: Axes, bounds: Sequence[float], metric: str, *, is_upright: bool) -
         draw(bound, color="black", linestyle="--", linewidth=1, label=f"{name} = {bound:g}")
 
 
+def bounds_by_row(ax: Axes, checks: pl.DataFrame, labels: list[str]) -> None:
+    """Where a forest's rows are held to different bounds, or some to none."""
+    shown = checks.filter(pl.col("label").is_in(labels)).unique(["label", "bound"])
+    y = np.array([labels.index(label) for label in shown["label"]])
+    ax.vlines(shown["bound"], y - 0.45, y + 0.45, "black", "--", linewidth=1, label="its bound")
+
+
 def forest(ax: Axes, rows: pl.DataFrame, most: int = MOST_ROWS) -> str:
     """A row for each `label`, with an interval for each `series`. Says what is left out."""
     labels = rows["label"].unique(maintain_order=True).to_list()
@@ -82,14 +106,17 @@ def forest(ax: Axes, rows: pl.DataFrame, most: int = MOST_ROWS) -> str:
         value, low, high = numbers(own, "value", "ci_low", "ci_high")
         ax.hlines(y, low, high, color=style_of(place, name)["color"], linewidth=1.6)
         ax.plot(value, y, linestyle="", **style_of(place, name))
-    ax.set_yticks(range(len(shown)), list(map(plain, shown)))
+        for at in y[own["value"].is_infinite().fill_null(False).to_numpy()]:
+            colour, edge = style_of(place, name)["color"], ax.get_yaxis_transform()
+            ax.text(0.99, at, "infinite", color=colour, transform=edge, ha="right", va="center")
+    ax.set_yticks(range(len(shown)), list(map(plain, _told_apart(shown))))
     ax.set_ylim(len(shown) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
     ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     return f"the worst {len(shown)} of {len(labels):,}" if len(labels) > len(shown) else ""
 
 
-def lines(ax: Axes, rows: pl.DataFrame, x: str) -> str:
+def lines(ax: Axes, rows: pl.DataFrame, x: str, is_joined: bool = True) -> str:
     """A line for each `series`, with its interval as a band. Later ones are faint."""
     series = each_series(rows)
     for place, (name, own) in enumerate(series[: MOST_LINES + _MOST_FAINT]):
@@ -98,8 +125,10 @@ def lines(ax: Axes, rows: pl.DataFrame, x: str) -> str:
             ax.plot(at, value, color=FAINT, linewidth=0.6, zorder=1)
             continue
         style = style_of(place, name)
-        ax.plot(at, value, linewidth=1.5, markevery=1 + len(at) // _MOST_MARKERS, **style)
-        if len(at) > 1:
+        ax.plot(
+            at, value, linewidth=1.5 * is_joined, markevery=1 + len(at) // _MOST_MARKERS, **style
+        )
+        if len(at) > 1 and is_joined:
             ax.fill_between(at, low, high, color=style["color"], alpha=0.14, linewidth=0)
         else:
             ax.vlines(at, low, high, color=style["color"])

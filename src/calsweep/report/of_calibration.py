@@ -9,28 +9,30 @@ from matplotlib.ticker import LogLocator
 
 from calsweep.errors import InputError, listing
 from calsweep.report import marks
-from calsweep.report.picture import Choice, Picture, axis_name, of_one, worst_models
-from calsweep.report.view import IS_WHOLE, SLICE_NAME, View
+from calsweep.report.picture import (
+    Choice,
+    Picture,
+    axis_name,
+    of_one,
+    spelled,
+    unfixed,
+    worst_models,
+)
+from calsweep.report.view import IS_WHOLE, SLICE_NAME, View, is_score
 
 _MOST_DIAGRAMS, _MOST_CURVES = 6, 3
 _FEWEST_JOINED = 10  # rows of a bin
-_WITHIN_A_JOB = {"bins": "bins", "temperature": "fixed_t"}
-
-
-def _unfixed(rows: pl.DataFrame) -> pl.DataFrame:
-    """Fixed temperatures have a picture of their own, unless there is nothing else."""
-    others = rows.filter(pl.col("calibrator") != "fixed")
-    return others if len(others) else rows
 
 
 def _bins(view: View, choice: Choice) -> pl.DataFrame:
-    rows = _unfixed(of_one(view.of(table=view.bins.with_columns(metric=pl.lit("ece"))), choice))
+    rows = unfixed(
+        of_one(view.of(table=view.bins.with_columns(metric=pl.lit("ece"), param=pl.lit(0))), choice)
+    )
     if rows.is_empty():
         return rows
     rows = rows.filter(SLICE_NAME.first() == SLICE_NAME)
-    return rows.filter(
-        pl.col("how").is_in(rows["how"].unique(maintain_order=True)[:_MOST_CURVES].to_list())
-    )
+    hows = dict.fromkeys([rows["how"][0], view.judged(rows)["how"][0], *rows["how"]])
+    return rows.filter(pl.col("how").is_in(list(hows)[:_MOST_CURVES]))
 
 
 def _draw_diagram(ax: Axes, rows: pl.DataFrame, view: View) -> None:
@@ -56,8 +58,9 @@ def _draw_diagram(ax: Axes, rows: pl.DataFrame, view: View) -> None:
 
 
 def _intervals(view: View, choice: Choice) -> pl.DataFrame:
-    rows = _unfixed(view.of(choice.metric or view.headline))
-    return rows.with_columns(label=_label(rows, "who"), series="how")
+    rows = unfixed(view.of(choice.metric or view.headline))
+    is_alone = len(rows) == rows["how"].n_unique()  # one figure, under each calibrator
+    return rows.with_columns(label="how" if is_alone else _label(rows, "who"), series="how")
 
 
 def _label(rows: pl.DataFrame, first: str | pl.Expr) -> pl.Expr:
@@ -68,13 +71,29 @@ def _label(rows: pl.DataFrame, first: str | pl.Expr) -> pl.Expr:
     return pl.concat_str(parts, separator=", ", ignore_nulls=True)
 
 
+def _draw_shared_bounds(ax: Axes, rows: pl.DataFrame, view: View, *, is_upright: bool) -> bool:
+    """Only if every row is held to them."""
+    held = view.bounds(rows)
+    bounds = sorted(set(held["bound"]))
+    if is_shared := len(held) == len(rows) * len(bounds):
+        marks.limit(ax, bounds, rows["metric"][0], is_upright=is_upright)
+    return is_shared
+
+
 def _draw_intervals(y: str) -> Callable[..., None]:
     def draw(ax: Axes, rows: pl.DataFrame, view: View) -> None:
         note, metric = marks.forest(ax, rows), rows["metric"][0]
-        marks.limit(ax, view.bounds(metric), metric, is_upright=True)
+        labels = rows["label"].unique(maintain_order=True)[: marks.MOST_ROWS].to_list()
+        if not _draw_shared_bounds(ax, rows, view, is_upright=True) and len(view.bounds(rows)):
+            marks.bounds_by_row(ax, view.bounds(rows), labels)
         if metric.endswith("ce"):
             ax.set_xlim(left=0)
-        marks.finish(ax, axis_name(rows), y, note=note)
+        marks.finish(
+            ax,
+            axis_name(rows),
+            "Calibrator" if (rows["label"] == rows["how"]).all() else y,
+            note=note,
+        )
 
     return draw
 
@@ -87,16 +106,17 @@ def _draw_spread(ax: Axes, rows: pl.DataFrame, view: View) -> None:
         ax.stairs(
             np.histogram(values, edges)[0], edges, color=colour, alpha=0.55, fill=True, label=how
         )
-    marks.limit(ax, view.bounds(rows["metric"][0]), rows["metric"][0], is_upright=True)
+    _draw_shared_bounds(ax, rows, view, is_upright=True)
     marks.finish(ax, axis_name(rows), "Models")
 
 
 def _swept(view: View, metric: str) -> dict[str, str]:
     """The numbers that a metric was swept over, with their columns."""
     rows = view.metrics.filter(IS_WHOLE, metric=metric)
+    fixed = "fixed_t" if "temperature" in view.keys else "temperature"
     return {
         name: column
-        for name, column in (view.keys | _WITHIN_A_JOB).items()
+        for name, column in (view.keys | {"bins": "bins", fixed: "fixed_t"}).items()
         if rows[column].dtype.is_numeric() and rows[column].drop_nulls().n_unique() > 1
     }
 
@@ -109,7 +129,7 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
     if (name := choice.against or next(iter(swept), None)) is None:
         return view.metrics.clear()
     rows, column = view.of(metric, every_binning=name == "bins"), swept[name]
-    rows = rows.filter(calibrator="fixed") if column == "fixed_t" else _unfixed(rows)
+    rows = rows.filter(calibrator="fixed") if column == "fixed_t" else unfixed(rows)
     apart = ["who"]
     if column in view.keys.values():
         apart = [own for own in view.keys.values() if own != column]
@@ -125,28 +145,29 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
 
 
 def _draw_sweep(ax: Axes, rows: pl.DataFrame, view: View) -> None:
-    note, metric, against = marks.lines(ax, rows, "x"), rows["metric"][0], rows["against"][0]
+    note, is_fixed = marks.lines(ax, rows, "x"), rows["x"].equals(rows["fixed_t"])
     (x,) = marks.numbers(rows, "x")
-    if against == "temperature" or 0 < np.nanmin(x) < np.nanmedian(x) < np.nanmax(x) / 10:
+    if is_fixed or 0 < np.nanmin(x) < np.nanmedian(x) < np.nanmax(x) / 10:
         ax.set_xscale("log")
         ax.xaxis.set_major_locator(
             LogLocator(subs=(1, 2, 5) if np.nanmax(x) < 200 * np.nanmin(x) else (1,))
         )
         ax.xaxis.set_major_formatter("{x:g}")
         ax.minorticks_off()
-    marks.limit(ax, view.bounds(metric), metric, is_upright=False)
-    x_name = "Fixed temperature" if against == "temperature" else marks.plain(against)
+    _draw_shared_bounds(ax, rows, view, is_upright=False)
+    x_name = "Fixed temperature" if is_fixed else marks.plain(rows["against"][0])
     marks.finish(ax, x_name, axis_name(rows).removesuffix(", after fixed"), note=note)
 
 
 def _slices(view: View, choice: Choice) -> pl.DataFrame:
-    rows = _unfixed(view.of(choice.metric or view.headline, sliced=True))
+    rows = unfixed(view.of(choice.metric or view.headline, sliced=True))
     if rows.is_empty():
         return rows
     name = pl.format("{}, {}", "who", SLICE_NAME) if rows["who"].n_unique() > 1 else SLICE_NAME
     rows = rows.with_columns(label=_label(rows, name), series="how")
-    is_score = rows["metric"][0] == "accuracy"
-    order = view.judged(rows).sort("value", descending=not is_score, nulls_last=True)
+    order = view.judged(rows).sort(
+        "value", descending=not is_score(rows["metric"][0]), nulls_last=True
+    )
     return (
         order.select("label")
         .unique(maintain_order=True)
@@ -156,12 +177,14 @@ def _slices(view: View, choice: Choice) -> pl.DataFrame:
 
 def _differences(view: View, choice: Choice) -> pl.DataFrame:
     metric = choice.metric or view.headline.removeprefix("weighted_")
-    rows = _unfixed(view.of(metric, table=view.comparisons))
+    rows = unfixed(view.of(metric, table=view.comparisons))
+    if choice.against not in (None, "model", "calibrator"):
+        raise InputError(f"against={choice.against!r}: differences are by model or by calibrator.")
     rows = rows.filter(compared=choice.against or rows["compared"].max() or "")
     if len(rows) and rows["compared"][0] == "model":
         rows = rows.sort(
             pl.col("value").first().over("who"),
-            descending=metric != "accuracy",
+            descending=not is_score(metric),
             maintain_order=True,
         )
     return rows.with_columns(label=_label(rows, "who"), series="how")
@@ -170,8 +193,8 @@ def _differences(view: View, choice: Choice) -> pl.DataFrame:
 def _draw_differences(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     note = marks.forest(ax, rows)
     marks.zero(ax, is_upright=True)
-    other = "the baseline's" if rows["compared"][0] == "model" else "uncalibrated"
-    marks.finish(ax, f"{axis_name(rows).partition(',')[0]}, less {other}", "Model", note=note)
+    other = "the baseline" if rows["compared"][0] == "model" else "no calibration"
+    marks.finish(ax, f"Change in {spelled(rows['metric'][0])} from {other}", "Model", note=note)
 
 
 PICTURES = {

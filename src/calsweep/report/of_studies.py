@@ -71,6 +71,7 @@ def _draw_profiles(ax: Axes, rows: pl.DataFrame, view: View) -> None:
         ax.hlines(y, left, right, color=style["color"], linewidth=1)
         ax.vlines(x, low, high, color=style["color"], linewidth=1)
         ax.plot(x, y, linestyle="", **style)
+    ax.set(xlim=(0, 1), ylim=(0, 1))
     marks.finish(ax, "Accuracy (pass^1)", "Reliability" + under(rows))
 
 
@@ -91,11 +92,16 @@ def _shift(view: View, choice: Choice) -> pl.DataFrame:
     is_ordered = order == "auto" and not names.cast(pl.Float64, strict=False).null_count()
     numbered = pl.col("slice").replace_strict(names, range(len(names)))
     x = pl.col("slice").cast(pl.Float64) if is_ordered else numbered
-    return rows.with_columns(x=x, series="metric", is_named=not is_ordered)
+    return rows.with_columns(
+        x=x,
+        series="metric",
+        is_named=not is_ordered,
+        is_joined=is_ordered or isinstance(order, list),
+    )
 
 
 def _draw_shift(ax: Axes, rows: pl.DataFrame, view: View) -> None:
-    marks.lines(ax, rows, "x")
+    marks.lines(ax, rows, "x", rows["is_joined"][0])
     if rows["is_named"][0]:
         ticks = rows.unique("x", keep="first").sort("x")
         ticks = ticks.gather_every(-(-len(ticks) // marks.MOST_ROWS))

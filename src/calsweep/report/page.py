@@ -43,7 +43,8 @@ def render(results: Results) -> str:
         sections["Reliability" if is_diagram else "Studies" if is_study else "Comparing"].append(
             image
         )
-    levels = sorted({f"{100 * each['bootstrap']['level']:g}%" for each in view.configs.values()})
+    bootstraps = (config["bootstrap"] for config in view.configs.values())
+    levels = sorted({f"{100 * each['level']:g}%" for each in bootstraps if each["resamples"]})
     errors = unfinished.select("source", pl.col("error").fill_null("It is being written."))
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text, trim_blocks=True

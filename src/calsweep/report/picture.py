@@ -75,3 +75,9 @@ def draw_forest(x: str, y: str) -> Callable[..., None]:
         marks.finish(ax, x, y, has_legend=rows["series"].n_unique() > 1, note=note)
 
     return draw
+
+
+def unfixed(rows: pl.DataFrame) -> pl.DataFrame:
+    """Fixed temperatures have a picture of their own, unless there is nothing else."""
+    others = rows.filter(pl.col("calibrator") != "fixed")
+    return others if len(others) else rows

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.report import marks, of_calibration, of_studies
-from calsweep.report.picture import Choice
+from calsweep.report.picture import Choice, spelled
 from calsweep.report.view import View
 from calsweep.results.frames import Results
 
@@ -40,6 +40,9 @@ def plot(
             f"They are {listing(PICTURES)}."
         )
     view = View(results, where)
+    known = view.metrics["metric"].unique(maintain_order=True).to_list()
+    if choice.metric not in (None, *known):
+        raise InputError(f"These results have no {choice.metric!r}. They have {listing(known)}.")
     if (rows := PICTURES[name].rows(view, choice)).is_empty():
         raise InputError(
             f"These results have nothing for the picture {name!r}. Check the metric, and that its "
@@ -50,6 +53,8 @@ def plot(
 
         _, ax = pyplot.subplots(figsize=_size(rows), layout="constrained")
     PICTURES[name].draw(ax, rows, view)
+    if rows["who"].n_unique() == 1 < len(view.worst_first):  # it has picked one
+        ax.set_title(marks.plain(rows["who"][0]), loc="left", pad=20)
     return ax
 
 
@@ -70,6 +75,8 @@ def images(view: View) -> Iterator[Image]:
                     figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
                 address = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
                 title = picture.title + (f": {choice.who}" if choice.who else "")
+                if name == "differences":
+                    title += f": {spelled(rows['metric'][0])}, by {choice.against}"
                 yield Image(name, title, picture.reading, address)
 
 
@@ -78,5 +85,8 @@ def _size(rows: pl.DataFrame) -> tuple[float, float]:
     if "label" not in rows.columns:
         return _INCHES_WIDE, _INCHES_HIGH
     series = min(rows["series"].n_unique(), len(marks.PALETTE))
-    height = 1.3 + min(rows["label"].n_unique(), marks.MOST_ROWS) * (0.13 + 0.07 * series)
+    is_wrapped = max(map(len, rows["label"])) > marks.LINE_LENGTH
+    height = 1.3 + min(rows["label"].n_unique(), marks.MOST_ROWS) * max(
+        0.13 + 0.07 * series, 0.36 * is_wrapped
+    )
     return _INCHES_WIDE, max(height, 2.2)

@@ -5,14 +5,19 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from calsweep.errors import counted
+from calsweep.errors import counted, listing
 from calsweep.gate.leaderboard import VERDICTS, rank_models, severity, worst_first
-from calsweep.report.picture import spelled
-from calsweep.report.view import AS_IT_IS, View
+from calsweep.report.picture import spelled, unfixed
+from calsweep.report.view import AS_IT_IS, PANEL, View, is_score
 from calsweep.results.frames import Results
 from calsweep.results.schema import WHOLE
 
-_MOST_SENTENCES, _MOST_BEST, _MOST_WORST, _MOST_CALIBRATORS = 8, 10, 15, 3
+_MOST_SENTENCES, _MOST_BEST, _MOST_WORST, _MOST_CALIBRATORS = 6, 10, 15, 3
+_OF_ONE = {
+    "pass": "The model passed the gate.",
+    "inconclusive": "The gate is inconclusive: the model has not passed.",
+    "fail": "The model failed the gate.",
+}
 
 Row = dict[str, Any]
 
@@ -31,50 +36,69 @@ class Verdict(NamedTuple):
 
 
 def verdict_of(results: Results, view: View) -> Verdict:
+    """With jobs that did not finish, it says first that it is incomplete."""
     if not view.configs:
         return Verdict("fail", "No job has finished, so there is nothing to judge.", [], [])
     gates = (config["gate"] for config in view.configs.values())
-    if not any(gate["epsilon"] is not None or gate["rules"] for gate in gates):
-        return _ungated(view)
+    is_gated = any(gate["epsilon"] is not None or gate["rules"] for gate in gates)
+    word, headline, sentences, tables = _gated(results, view) if is_gated else _ungated(view)
+    if len(unfinished := results.jobs.filter(pl.col("status") != "done")):
+        word = "inconclusive" if word == "pass" else word
+        headline = f"Incomplete, as {counted(len(unfinished), 'job')} did not finish. {headline}"
+        if stale := [
+            source for job, source in unfinished["job", "source"].rows() if job in view.configs
+        ]:
+            sentences.insert(
+                0,
+                f"The figures of {listing(stale, 3)} are from an earlier run: the last one failed.",
+            )
+    return Verdict(word, headline, sentences, tables)
+
+
+def _gated(results: Results, view: View) -> Verdict:
     board = rank_models(results)
     keys = board.columns[board.columns.index("source") + 1 : board.columns.index("verdict")]
     board = view.named(board.rename(dict(zip(keys, view.keys.values(), strict=True))))
+    if any({"judges", "routing"} & set(config["studies"]) for config in view.configs.values()):
+        board = board.filter(~pl.col("who").str.contains(PANEL, literal=True))
     verdicts = board["verdict"].drop_nulls().to_list()
     binding = worst_first(view.gates.filter("binding"))["verdict"]
-    counts = {word: verdicts.count(word) for word in VERDICTS}
-    headline = f"{counts['pass']:,} of {counted(len(verdicts), 'model')} passed the gate."
-    if len(verdicts) == 1:
-        headline = {"pass": "The model passed the gate.", "fail": "The model failed the gate."}.get(
-            verdicts[0], "The gate is inconclusive: the model has not passed."
+    word, checks = binding[0] if len(binding) else "inconclusive", view.gates.filter("binding")
+    passed, doubted, failed = map(verdicts.count, VERDICTS)
+    headline = f"{passed:,} of {counted(len(verdicts), 'model')} passed the gate."
+    if all("judges" in config["studies"] for config in view.configs.values()):
+        headline = (
+            f"{passed:,} of {counted(len(verdicts), 'judge')} passed the gate, and get a vote."
         )
-    elif counts["pass"] < len(verdicts):
-        headline += f" Failed: {counts['fail']:,}. Inconclusive: {counts['inconclusive']:,}."
+        checks = view.judged(view.gates.filter(pl.col("metric") != "panel_size"))
+    elif len(verdicts) == 1:
+        headline = _OF_ONE[word]
+    elif doubted or failed:
+        headline += f" Failed: {failed:,}. Inconclusive: {doubted:,}."
     tables = [_leaderboard(own) for _, own in board.group_by("gate", maintain_order=True)]
-    word = binding[0] if len(binding) else "inconclusive"
-    return Verdict(word, headline, _failures(view.gates.filter("binding")), tables)
+    return Verdict(word, headline, _failures(checks), tables)
 
 
 def _ungated(view: View) -> Verdict:
-    rows, name = view.of(view.headline), spelled(view.headline)
-    hows = rows["how"].unique(maintain_order=True)[:_MOST_CALIBRATORS].to_list()
+    """Of many calibrators, it shows the first and the best."""
+    rows, name = unfixed(view.of(view.headline)), spelled(view.headline)
+    means = rows.group_by("how", maintain_order=True).agg(pl.mean("value"))
+    by_merit = means[1:].sort("value", descending=is_score(view.headline), nulls_last=True)
+    hows = [*means["how"][:1], *by_merit["how"]][:_MOST_CALIBRATORS]
     figures = {(row["who"], row["how"]): _figure(row) for row in rows.iter_rows(named=True)}
-    beside = (
-        view.judged(view.of("accuracy", "weighted_accuracy"))
-        if view.headline != "accuracy"
-        else rows.clear()
-    )
-    accuracy = {row["who"]: [_figure(row)] for row in beside.iter_rows(named=True)}
+    beside = view.judged(view.of("accuracy", "weighted_accuracy"))
+    accuracy = {row["who"]: [_figure(row)] for row in beside.to_dicts() if name != "accuracy"}
     lines = [
         [who, *accuracy.get(who, [""] * bool(accuracy)), *(figures.get((who, h), "") for h in hows)]
         for who in rows["who"].unique(maintain_order=True)
     ]
-    header = ["Model", *["Accuracy"] * bool(accuracy)]
+    header, name = ["Model", *["Accuracy"] * bool(accuracy)], name[:1].upper() + name[1:]
     header += [name if how == AS_IT_IS else f"{name} after {how}" for how in hows]
-    table = Table(
-        "The worst first, with intervals in brackets.", header, _cut(lines, _MOST_WORST, 5)
-    )
-    advice = "For a verdict, run again with a bound, such as gate.epsilon=0.05."
+    caption = "The worst first." + " Of the calibrators, these did best." * (len(means) > len(hows))
+    rule = "gate.epsilon=0.05" if len(view.bins) else "'gate.rules=[{metric:accuracy,min:0.8}]'"
+    advice = f"For a verdict, run again with a bound, such as {rule}."
     sentences = [*_failures(view.gates.filter(verdict="fail")), advice]
+    table = Table(caption, header, _cut(lines, _MOST_WORST, 5))
     return Verdict("ungated", "No gate was set, so nothing passes or fails.", sentences, [table])
 
 
@@ -85,7 +109,7 @@ def _leaderboard(board: pl.DataFrame) -> Table:
         caption = ("" if epsilon is None else f"ε = {epsilon:g}. ") + f"The gate is {gate}."
     lines = [
         [
-            str(row["rank"] or "–"),
+            str(row["rank"] or ""),
             row["who"],
             row["verdict"] or "",
             _figure(row | {"value": row["accuracy"]}),

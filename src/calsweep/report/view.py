@@ -9,13 +9,14 @@ import polars as pl
 
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.gate.leaderboard import severity
+from calsweep.metrics import METRICS
 from calsweep.results.frames import Results
 from calsweep.results.schema import WHOLE
 
 IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
 SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
 
-AS_IT_IS = "uncalibrated"
+AS_IT_IS, PANEL = "uncalibrated", "the panel"
 
 _HEADLINES = "weighted_ece", "ece", "rmsce", "mce", "smooth_ece", "brier", "nll", "accuracy"
 _USUAL_BINS = 15
@@ -54,8 +55,8 @@ class View:
         self.worst_first = self._ranked()
 
     def named(self, table: pl.DataFrame) -> pl.DataFrame:
-        """Any table that has the key columns, with `who`."""
-        return table.rename(self.keys, strict=False).join(
+        """A table whose key columns have their plain names, with `who`."""
+        return table.join(
             self._models, self._identity, "left", nulls_equal=True, maintain_order="left"
         )
 
@@ -91,8 +92,10 @@ class View:
         kept = rows.filter(is_chosen | ~is_chosen.any().over(figure)) if len(rows) else rows
         return kept.unique(figure, keep="first", maintain_order=True)
 
-    def bounds(self, metric: str) -> list[float]:
-        return sorted(set(self.gates.filter(metric=metric)["bound"]))
+    def bounds(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """The rows that a rule holds, each with its `bound`."""
+        figure = ["who", "slice_by", "slice", "metric", "param"]
+        return rows.join(self.gates.select(*figure, "bound").unique(), figure, nulls_equal=True)
 
     def _tidy(self, table: pl.DataFrame) -> pl.DataFrame:
         for name in self.where.keys() & set(table.columns):
@@ -103,7 +106,7 @@ class View:
         how = pl.coalesce(
             pl.format("T={}", "fixed_t"), pl.col("calibrator").replace("none", AS_IT_IS)
         )
-        return self.named(table).with_columns(how=how)
+        return self.named(table.rename(self.keys)).with_columns(how=how)
 
     def _named(self, metrics: pl.DataFrame) -> pl.DataFrame:
         models = metrics.select(self._identity).unique(maintain_order=True)
@@ -114,7 +117,8 @@ class View:
         names = []
         for row in models.iter_rows(named=True):
             parts = [row["source"].removeprefix(root).lstrip("/")] * needs_source
-            parts += [_key_text(name, row[own]) for name, own in telling.items()]
+            config = self.configs[row["job"]]
+            parts += [_key_text(name, row[own], config) for name, own in telling.items()]
             names.append(", ".join(parts))
         who = pl.col("who")
         again = pl.format("{} ({})", who, who.cum_count().over("who"))
@@ -125,7 +129,7 @@ class View:
     def _ranked(self) -> list[str]:
         """By their worst verdict, and then by the headline metric."""
         verdicts = self.gates.filter("binding").group_by("who").agg(severity=severity().max())
-        value = pl.col("value") * (-1 if self.headline == "accuracy" else 1)
+        value = pl.col("value") * (-1 if is_score(self.headline) else 1)
         figures = self.judged(self.of(self.headline)).group_by("who").agg(value.max())
         everyone = self.metrics.select("who").unique(maintain_order=True)
         for known in verdicts, figures:
@@ -136,9 +140,19 @@ class View:
         return ordered["who"].to_list()
 
 
-def _key_text(name: str, value: object) -> str:
-    return (
-        value
-        if isinstance(value, str) and value
-        else f"{name}={'null' if value is None else value}"
+def is_score(metric: str) -> bool:
+    """Whether higher is better."""
+    return metric in METRICS and METRICS[metric].better == "higher"
+
+
+def _key_text(name: str, value: object, config: dict[str, Any]) -> str:
+    """A model's name stands alone. A number, or the value of a swept setting, needs its key."""
+    has_panel = {"judges", "routing"} & set(config["studies"])
+    if value is None and has_panel and name == config["data"]["agent"]:
+        return PANEL
+    is_name = (
+        isinstance(value, str)
+        and value
+        and name.removeprefix("key_").partition(".")[0] not in config
     )
+    return str(value) if is_name else f"{name}={'null' if value is None else value}"
