@@ -1,8 +1,8 @@
 """Bin search, and float64 sums by cell and bucket.
 
 Rows pass through in blocks, widened to float64 while in cache, so one compiled loop serves every
-mix of column types. Threads take ranges of rows and keep their own sums, where those are small
-beside the rows.
+mix of column types. Plain bins, the commonest, have a loop of their own with no copy. Threads take
+ranges of rows and keep their own sums, where those are small beside the rows.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, kernel
+from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, inlined, kernel
 from calsweep.kernels.interface import Summands, Tallies, check_indices, check_summands
 
 _BLOCK = 16_384
@@ -26,9 +26,15 @@ def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
 
     is_weighted = summands.weights is not None
 
+    kinds = [(column.dtype, column.is_contiguous()) for column in summands.columns]
+    is_bins = not is_weighted and kinds == [(torch.float64, True), (torch.bool, True)]
+
     def work(start: int, stop: int) -> tuple[Array, Array]:
         sums, counts = np.zeros(shape), np.zeros(shape[0], np.int64)
-        for first, cells, values in blocks(summands, start, stop):
+        if is_bins:
+            confidence, outcome = (column[start:stop] for column in _as_arrays(summands))
+            _tally_bins(confidence, outcome, row_buckets[start:], *_cuts_and_slots(summands), sums)
+        for first, cells, values in [] if is_bins else blocks(summands, start, stop):
             _tally(cells, row_buckets[first:], values, is_weighted, sums, counts)
         return sums, counts
 
@@ -42,15 +48,22 @@ def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
     return Tallies(torch.from_numpy(by_column), torch.from_numpy(counts))
 
 
-def blocks(summands: Summands, start: int, stop: int) -> Iterator[tuple[int, Array, Array]]:
-    """Each block's first row, its rows' cells, and its weights above its columns."""
-    # numpy widens bytes several times as fast as it does truths.
-    columns = [
-        (c.view(torch.uint8) if c.dtype == torch.bool else c).numpy() for c in summands.columns
-    ]
+def _as_arrays(summands: Summands) -> list[Array]:
+    """With truths as bytes, which numpy widens several times as fast."""
+    return [(c.view(torch.uint8) if c.dtype == torch.bool else c).numpy() for c in summands.columns]
+
+
+def _cuts_and_slots(summands: Summands) -> tuple[Array, Array]:
+    """And how many cuts lie below each slot."""
     cuts = as_array(summands.cuts, torch.float64)
     cuts_below = np.searchsorted(cuts, np.arange(_SLOTS + 1) / _SLOTS)
     cuts_below[0], cuts_below[-1] = 0, len(cuts)
+    return cuts, cuts_below
+
+
+def blocks(summands: Summands, start: int, stop: int) -> Iterator[tuple[int, Array, Array]]:
+    """Each block's first row, its rows' cells, and its weights above its columns."""
+    columns, (cuts, cuts_below) = _as_arrays(summands), _cuts_and_slots(summands)
     size = min(_BLOCK, stop - start)
     cells, values = np.zeros(size, np.uint32), np.ones((len(columns) + 1, size))
     for first in range(start, stop, _BLOCK):
@@ -64,17 +77,32 @@ def blocks(summands: Summands, start: int, stop: int) -> Iterator[tuple[int, Arr
         yield first, cells[:size], values
 
 
+@inlined
+def _cell_of(position: float, cuts: Array, cuts_below: Array) -> np.uint64:
+    slot = np.uint64(min(position * _SLOTS, _SLOTS - 1.0) if position > 0 else 0.0)
+    low, high = cuts_below[slot], cuts_below[slot + np.uint64(1)]
+    while low < high:
+        middle = (low + high) >> 1
+        above = cuts[middle] < position
+        low, high = (middle + 1 if above else low), (high if above else middle)
+    return np.uint64(low)
+
+
 @kernel
 def _find_cells(positions: Array, cuts: Array, cuts_below: Array, cells: Array) -> None:
     for row in range(len(cells)):
-        position = positions[row]
-        slot = int(min(position * _SLOTS, _SLOTS - 1.0)) if position > 0 else 0
-        low, high = cuts_below[slot], cuts_below[slot + 1]
-        while low < high:
-            middle = (low + high) >> 1
-            above = cuts[middle] < position
-            low, high = (middle + 1 if above else low), (high if above else middle)
-        cells[row] = low
+        cells[row] = _cell_of(positions[row], cuts, cuts_below)
+
+
+@kernel
+def _tally_bins(
+    confidence: Array, outcome: Array, buckets: Array, cuts: Array, cuts_below: Array, sums: Array
+) -> None:
+    for row in range(len(confidence)):
+        cell, bucket = _cell_of(confidence[row], cuts, cuts_below), np.uint64(buckets[row])
+        sums[cell, bucket, 0] += 1
+        sums[cell, bucket, 1] += confidence[row]
+        sums[cell, bucket, 2] += outcome[row]
 
 
 @kernel

@@ -83,7 +83,7 @@ class Delimited(Text):
             table = self._cells_among_uneven_rows(text)
         is_empty = None
         for column in table.columns:  # mostly, the first shows that no row is empty
-            own = pc.equal(pc.binary_length(pc.ascii_trim_whitespace(column)), 0)
+            own = pc.or_(pc.ascii_is_space(column), pc.equal(pc.binary_length(column), 0))
             is_empty = own if is_empty is None else pc.and_(is_empty, own)
             if not pc.any(is_empty).as_py():
                 break
