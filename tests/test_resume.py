@@ -21,7 +21,7 @@ from calsweep.config import record
 from calsweep.config.compose import compose
 from calsweep.jobs.attempt import Watcher
 from calsweep.results import schema
-from calsweep.storage.local import LocalPlace
+from calsweep.storage.local import LocalLocation
 from calsweep.sweep import Sweep
 from helpers import assert_same_tables, overconfident, statuses
 
@@ -163,14 +163,14 @@ def test_a_failure_is_forgotten_once_the_job_is_current_again(preds, totals, com
 
 
 def test_a_full_disk_costs_the_jobs_that_meet_it(sources, command, monkeypatch, totals):
-    write, writes = LocalPlace.write, iter(range(100))
+    write, writes = LocalLocation.write, iter(range(100))
 
     def full_for_a_while(place, content):
         if next(writes) in (6, 7):  # in the second job, and then in the record of its failure
             raise OSError(28, "No space left on device")
         write(place, content)
 
-    monkeypatch.setattr(LocalPlace, "write", full_for_a_while)
+    monkeypatch.setattr(LocalLocation, "write", full_for_a_while)
     status, out, err = command("run", sources(3), "-o", "out")
     assert (status, statuses("out")) == (1, {0: "done", 2: "done"})
     assert "1 failure could not be written" in err
@@ -249,7 +249,7 @@ def test_what_a_killed_writer_left_aside_is_cleared_in_time(preds):
 @pytest.fixture
 def in_step(monkeypatch):
     """Run two sweeps into `out`, which take turns at being the last to put a part in place."""
-    publish, together, turn = LocalPlace.publish, threading.Barrier(2), threading.local()
+    publish, together, turn = LocalLocation.publish, threading.Barrier(2), threading.local()
 
     def publish_in_turns(place, target):
         turn.count += 1
@@ -268,7 +268,7 @@ def in_step(monkeypatch):
 
     def in_step(*both):
         with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
-            patch.setattr(LocalPlace, "publish", publish_in_turns)
+            patch.setattr(LocalLocation, "publish", publish_in_turns)
             return list(pool.map(sweep, range(2), both))
 
     return in_step

@@ -17,7 +17,7 @@ from calsweep.gate.findings import Findings
 from calsweep.gate.verdicts import Gate, Subject
 from calsweep.grouping.slices import Slice, SliceName, count_slices, each_slice
 from calsweep.metrics import METRICS
-from calsweep.metrics.estimate import Estimate, Figure, Readings
+from calsweep.metrics.estimate import Estimate, MetricKey, MetricValues
 from calsweep.metrics.gauge import Gauge
 from calsweep.metrics.within_bins import accuracy_limits
 from calsweep.read.dataset import Dataset
@@ -74,7 +74,7 @@ def measure(
         for each in _lost_slices(dataset, rows.keys, config):
             gate.lose(each)
     for model, reading in temperatures.items():
-        found = {Figure("temperature"): reading}
+        found = {MetricKey("temperature"): reading}
         findings.add(Slice.whole(model), Calibrator("temperature"), found, always_binds=True)
     if fits:
         _add_calibrators(tables, fits, dataset, config)
@@ -95,13 +95,15 @@ def _lost_slices(dataset: Dataset, kept: Keys, config: Config) -> list[Slice]:
     return [each for name, each in before.items() if name not in after]
 
 
-def _rereader(gauge: Gauge, studies: Sequence[Study], config: Config) -> Callable[..., Readings]:
+def _rereader(
+    gauge: Gauge, studies: Sequence[Study], config: Config
+) -> Callable[..., MetricValues]:
     """The gate asks for the figures of one slice one after another, so the last ones are kept."""
-    last: dict[str, Readings] = {}
+    last: dict[str, MetricValues] = {}
 
     def reread(
         each: Slice, calibrator: Calibrator, metric: str, bootstrap: schema.Bootstrap
-    ) -> Readings:
+    ) -> MetricValues:
         if (key := repr((each.name, calibrator, metric, bootstrap))) not in last:
             narrowed = dataclasses.replace(config, metrics=[metric], bootstrap=bootstrap)
             owners = [study for study in studies if metric in study.metrics]
@@ -120,7 +122,7 @@ def _add_slice(
     gauge: Gauge,
     studies: Sequence[Study],
     comparer: Comparer | None,
-    reread: Callable[..., Readings],
+    reread: Callable[..., MetricValues],
 ) -> None:
     (tables, _, level), size, uncalibrated = findings, each.size(gauge.rows.keys), None
     for calibrator in sorted(gauge.rows.calibrators_of(each.model), key=lambda one: one != NONE):
@@ -141,7 +143,7 @@ def _add_slice(
 
 
 def _add_differences(
-    tables: JobTables, where: dict[str, Any], ours: Readings, theirs: Readings, level: float
+    tables: JobTables, where: dict[str, Any], ours: MetricValues, theirs: MetricValues, level: float
 ) -> None:
     for figure in (each for each in ours if each in theirs and each.metric in _BETTER):
         estimate, rows = ours[figure].minus(theirs[figure]).estimate(level), ours[figure].rows

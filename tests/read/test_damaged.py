@@ -20,7 +20,7 @@ from calsweep.config.compose import compose
 from calsweep.read.files import FileSource
 from calsweep.read.formats import text
 from calsweep.read.opening import forget_parsed
-from calsweep.read.wanted import Wanted
+from calsweep.read.uses import ColumnUses
 from helpers import value
 
 HEAD, ROW = "confidence,correct,note\n", "0.5,1,a\n"
@@ -116,7 +116,7 @@ def rows_of(name, content):
     Path(name).write_bytes(content)
     forget_parsed()
     with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
-        source = FileSource(name, Wanted.by(CONFIG))
+        source = FileSource(name, ColumnUses.by(CONFIG))
         if {"probs", "label"} <= set(source.names):
             return pl.from_dict(source.read(["probs", "label"])).select("probs", "label").rows()
     return None

@@ -16,7 +16,7 @@ import pytest
 
 import calsweep
 from calsweep.read.formats import text
-from calsweep.read.wanted import Wanted
+from calsweep.read.uses import ColumnUses
 from helpers import as_table, assert_same, overconfident, stated, value, warnings_of
 
 FAST = "bootstrap.resamples=200"
@@ -281,7 +281,7 @@ def test_a_folder_of_text_shards(run):
 @pytest.mark.parametrize("room", [0, 1 << 20])
 def test_apply_and_audit_keep_the_other_columns(room, read, command, monkeypatch):
     results = read(csv({"note": [" NA", "007"] * 60}), FAST)
-    monkeypatch.setattr(Wanted, "room", room)
+    monkeypatch.setattr(ColumnUses, "room", room)
     assert command("apply", str(results.path), "preds.csv", "-o", "applied.parquet")[0] == 0
     assert command("audit", "preds.csv", "-o", "drawn.parquet", "--share", "1")[0] == 0
     for frame in map(pl.read_parquet, ("applied.parquet", "drawn.parquet")):

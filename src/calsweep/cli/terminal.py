@@ -21,8 +21,8 @@ from calsweep.gate.verdicts import exit_status
 from calsweep.jobs.attempt import Outcome, Watcher, describe, is_foreseen
 from calsweep.messages import printable, say
 from calsweep.results.frames import Results
-from calsweep.storage.place import Place
-from calsweep.storage.remote import RemotePlace
+from calsweep.storage.location import Location
+from calsweep.storage.remote import RemoteLocation
 from calsweep.sweep import Sweep
 
 _PATIENCE = 0.5  # seconds before a progress bar is worth showing
@@ -104,7 +104,7 @@ def leaderboard(results: Results) -> None:
         say("note", f"{counted(unfinished, 'job')} failed or did not finish; see the table `jobs`.")
 
 
-def _show_totals(outcomes: Sequence[Outcome], folder: Place, seconds: float) -> None:
+def _show_totals(outcomes: Sequence[Outcome], folder: Location, seconds: float) -> None:
     count = collections.Counter(outcome.status for outcome in outcomes)
     if count["failed"] == len(outcomes) == 1:
         return  # its error says it all
@@ -117,7 +117,7 @@ def _show_totals(outcomes: Sequence[Outcome], folder: Place, seconds: float) -> 
         metrics = folder / "metrics"
         readable = (
             f"{folder.scheme}://{metrics.path}/"
-            if isinstance(folder, RemotePlace)
+            if isinstance(folder, RemoteLocation)
             else metrics.path
         )
         lines.append(f"Read them with polars.read_parquet({readable!r})")

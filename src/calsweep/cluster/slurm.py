@@ -20,7 +20,7 @@ from calsweep.errors import InputError, JobError, counted
 from calsweep.jobs.attempt import Watcher, describe, failure
 from calsweep.jobs.plan import Job
 from calsweep.results.folder import Folder
-from calsweep.storage.remote import RemotePlace
+from calsweep.storage.remote import RemoteLocation
 
 _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
@@ -44,7 +44,7 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
         for each in (*(c.data.path or []), c.split.fit_path, c.compare.baseline)
     )
     for place in map(storage.locate, {*paths, *in_configs}):
-        if isinstance(place, RemotePlace) and place.has_secret:
+        if isinstance(place, RemoteLocation) and place.has_secret:
             raise InputError(
                 f"{place}: with cluster=slurm, credentials in a URI would be stored beside the "
                 "logs. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, which Slurm passes on."

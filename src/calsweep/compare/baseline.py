@@ -13,7 +13,7 @@ from calsweep.compare.find import partners_within
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
 from calsweep.grouping.slices import Slice, SliceName, each_slice, joined
-from calsweep.metrics.estimate import Readings
+from calsweep.metrics.estimate import MetricValues
 from calsweep.metrics.gauge import Gauge
 from calsweep.monitor import Monitor
 from calsweep.read.units import Units
@@ -31,14 +31,14 @@ class Baseline:
         slices = each_slice(self.rows.keys, self.rows.models.size, config.slices)
         self.slices = {each.name: each for each in slices}
         self._room = _KEPT_REPLICATES // max(100, config.bootstrap.resamples)  # in figures
-        self._kept: dict[tuple[SliceName, Calibrator], Readings] = {}
+        self._kept: dict[tuple[SliceName, Calibrator], MetricValues] = {}
 
-    def read(self, name: SliceName, calibrator: Calibrator) -> Readings:
+    def read(self, name: SliceName, calibrator: Calibrator) -> MetricValues:
         found = self._kept.get((name, calibrator)) or self.gauge.read(self.slices[name], calibrator)
         self.keep(name, calibrator, found)
         return found
 
-    def keep(self, name: SliceName, calibrator: Calibrator, readings: Readings) -> None:
+    def keep(self, name: SliceName, calibrator: Calibrator, readings: MetricValues) -> None:
         if (name, calibrator) not in self._kept and len(readings) <= self._room:
             self._room -= len(readings)
             self._kept[name, calibrator] = readings
@@ -47,8 +47,8 @@ class Baseline:
 class Paired(NamedTuple):
     baseline: str
     rows: int
-    ours: Readings
-    theirs: Readings
+    ours: MetricValues
+    theirs: MetricValues
 
 
 class _Partner(NamedTuple):
@@ -105,7 +105,7 @@ class Comparer:
                 "Rows are paired by position, with no labels to check that by. Set data.id."
             )
 
-    def pair(self, each: Slice, calibrator: Calibrator, readings: Readings) -> Paired | None:
+    def pair(self, each: Slice, calibrator: Calibrator, readings: MetricValues) -> Paired | None:
         """The readings of a slice and of the baseline's, on the units that the models share."""
         if each.model in self._own_baselines:
             self._baseline.keep(each.name, calibrator, readings)

@@ -28,7 +28,7 @@ def complete(config: Config) -> None:
             for column in (
                 [key] if named == "auto" else named if isinstance(named, list) else [named]
             ):
-                config.study_cells |= {column: STUDY_COLUMNS[key].cell} if column else {}
+                config.study_uses |= {column: STUDY_COLUMNS[key].use} if column else {}
         study.prepare(config)
     needs = (STUDIES[name].needs for name in config.studies)
     is_bare = config.metrics == ["accuracy"] and config.calibrators == ["none"]

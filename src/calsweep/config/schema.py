@@ -10,7 +10,7 @@ ROLES = frozenset({"data.logits", "data.probs", "data.confidence"})  # one names
 # What rows hold, from the most to the least. A confidence comes with an outcome.
 Content = Literal["confidence", "outcome", "nothing"]
 # How a column of a text file is read. A name is a number if all are; "other" is only passed on.
-Cell = Literal["prediction", "number", "name", "text", "other"]
+Use = Literal["prediction", "number", "name", "text", "other"]
 
 
 @dataclass
@@ -132,7 +132,7 @@ class Config:
     # those that they can do without, whether a null label is no fault, the least that rows must
     # hold, and rows to fit on.
     study_columns: dict[str, str] = field(default_factory=dict, metadata=_NOT_A_KEY)
-    study_cells: dict[str, Cell] = field(default_factory=dict, metadata=_NOT_A_KEY)
+    study_uses: dict[str, Use] = field(default_factory=dict, metadata=_NOT_A_KEY)
     optional_columns: list[str] = field(default_factory=list, metadata=_NOT_A_KEY)
     keeps_unlabelled: bool = field(default=False, metadata=_NOT_A_KEY)
     needs: Content = field(default="confidence", metadata=_NOT_A_KEY)

@@ -17,7 +17,7 @@ from calsweep.errors import InputError
 from calsweep.fit.curves import CURVES, Parameters, Stated
 from calsweep.kernels.interface import working_dtype
 from calsweep.read.coded import Codes, rows_by_code
-from calsweep.read.forms import Form
+from calsweep.read.forms import InputKind
 
 
 class Calibrated(NamedTuple):
@@ -31,7 +31,7 @@ class Uncalibrated:
     """A batch as calibrators see it. `confidence` is c as it is scored uncalibrated."""
 
     def __init__(
-        self, form: Form, prepared: Tensor, lengths: Tensor | None, confidence: Tensor
+        self, form: InputKind, prepared: Tensor, lengths: Tensor | None, confidence: Tensor
     ) -> None:
         logits = form.logits(prepared)
         self.logits, self._lengths = logits.to(working_dtype(logits.dtype)), lengths

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calsweep.gate.rules import Rule
-from calsweep.metrics.estimate import Draws, Estimate, Reading
+from calsweep.metrics.estimate import Draws, Estimate, MetricValue
 
 RESOLVING = 10  # replicates beyond a quantile, for it to be read off them
 
@@ -24,7 +24,7 @@ class Check(NamedTuple):
     far_chance: float = math.nan
 
     @classmethod
-    def of(cls, rule: Rule, reading: Reading, rows: int, level: float) -> "Check":
+    def of(cls, rule: Rule, reading: MetricValue, rows: int, level: float) -> "Check":
         estimate, draws = reading.estimate(level), reading.draws
         if reading.is_signed and estimate.value is not None:
             estimate, draws = _absolute(estimate, draws)

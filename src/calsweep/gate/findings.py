@@ -5,7 +5,7 @@ from typing import NamedTuple
 from calsweep.gate.verdicts import Gate, Reread, Subject
 from calsweep.grouping.bootstrap import Sample
 from calsweep.grouping.slices import Slice
-from calsweep.metrics.estimate import Readings
+from calsweep.metrics.estimate import MetricValues
 from calsweep.results.tables import JobTables
 from calsweep.score import Calibrator
 
@@ -19,7 +19,7 @@ class Findings(NamedTuple):
         self,
         each: Slice,
         calibrator: Calibrator,
-        readings: Readings,
+        readings: MetricValues,
         sample: Sample | None = None,
         reread: Reread | None = None,
         *,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from calsweep.config import schema
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.grouping.slices import Slice
-from calsweep.metrics.estimate import Figure
+from calsweep.metrics.estimate import MetricKey
 from calsweep.results.schema import WHOLE
 
 _KEYS = ("metric", "max", "min", "param", "slices")
@@ -20,7 +20,7 @@ class Rule(NamedTuple):
     param: float | None = None  # None for every one
     slices: tuple[str, ...] | None = None  # `all`, `column` or `column=value`; None for every one
 
-    def covers(self, figure: Figure) -> bool:
+    def covers(self, figure: MetricKey) -> bool:
         return figure.metric == self.metric and self.param in (None, figure.param)
 
     def names_for(self, each: Slice) -> set[str | None]:

@@ -16,13 +16,13 @@ from calsweep.gate.check import RESOLVING, Check
 from calsweep.gate.rules import Rule, rules_of
 from calsweep.grouping.bootstrap import Sample
 from calsweep.grouping.slices import Slice
-from calsweep.metrics.estimate import Figure, Reading, Readings
+from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.results.schema import WHOLE
 from calsweep.results.tables import TableRows
 from calsweep.score import Calibrator
 
 # Reads a metric of the same rows again, under other bootstrap settings.
-Reread = Callable[[str, schema.Bootstrap], Readings]
+Reread = Callable[[str, schema.Bootstrap], MetricValues]
 
 _STATUSES = {"fail": 3, "inconclusive": 4}
 _MANY_UNITS = 200  # from which Student's t is as good as normal, also far out
@@ -44,13 +44,13 @@ class Subject(NamedTuple):
         where = {"model": each.model, "slice_by": each.by, "slice": each.value}
         return where | {"calibrator": name, "fixed_t": fixed_t}
 
-    def rows_of(self, reading: Reading) -> int:
+    def rows_of(self, reading: MetricValue) -> int:
         return self.sample.rows if self.sample and reading.rows is None else reading.rows or 0
 
 
 class _Pending(NamedTuple):
     subject: Subject  # without its sample, which is large
-    figure: Figure
+    figure: MetricKey
     check: Check
     is_skipped: bool
     units: float  # in effect; 0 if it cannot be read again
@@ -78,7 +78,7 @@ class Gate:
         self._lost: list[Slice] = []
         self._rows: list[dict[str, Any]] = []
 
-    def check(self, subject: Subject, readings: Readings) -> None:
+    def check(self, subject: Subject, readings: MetricValues) -> None:
         each, sample, settings = subject.slice, subject.sample, self._config
         cells = max(len(readings), *settings.binning.bins)
         for rule in self._checked:

@@ -19,7 +19,7 @@ from calsweep.pipeline import run_job
 from calsweep.read.files import FileSource
 from calsweep.read.inputs import Inputs, open_inputs
 from calsweep.read.layout import find_layout
-from calsweep.read.wanted import Wanted
+from calsweep.read.uses import ColumnUses
 from calsweep.results.folder import Folder
 from calsweep.results.schema import WHOLE
 
@@ -53,7 +53,7 @@ class Watcher(NamedTuple):
 def inputs_of(job: Job) -> Inputs:
     if job.refusal:
         raise InputError(job.refusal)
-    source = FileSource(job.path, Wanted.by(job.config))
+    source = FileSource(job.path, ColumnUses.by(job.config))
     return open_inputs(source, job.captures, job.baseline, job.config)
 
 

@@ -14,7 +14,7 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing
 from calsweep.read import paths, types
 from calsweep.read.files import FileSource
-from calsweep.read.wanted import Wanted
+from calsweep.read.uses import ColumnUses
 from calsweep.results import schema
 
 
@@ -87,7 +87,7 @@ def _types_of(config: Config, sources: Sequence[str]) -> list[pa.DataType]:
 
     def types_in(path: str) -> dict[str, pa.DataType]:
         with contextlib.suppress(InputError, OSError):  # its job will report that
-            source = FileSource(path, Wanted.by(config))
+            source = FileSource(path, ColumnUses.by(config))
             return {column: source.type_of(column) for column in columns}
         return {}
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from calsweep.grouping.bootstrap import Floats
-from calsweep.metrics.estimate import Draws, Interval, Reading, phantom_weight, stretch
+from calsweep.metrics.estimate import Draws, Interval, MetricValue, phantom_weight, stretch
 from calsweep.tally.cells import Cells
 
 _UNBOUNDED = -math.inf, math.inf
@@ -18,11 +18,11 @@ def mean_draws(cells: Cells, ends: Interval | tuple[Floats, Floats]) -> Draws:
     return Draws(plain, *((plain * weight + end * phantom) / (weight + phantom) for end in ends))
 
 
-def means(cells: Cells, bounds: Interval) -> dict[int, Reading]:
+def means(cells: Cells, bounds: Interval) -> dict[int, MetricValue]:
     """By the codes of the cells that hold rows."""
     draws = mean_draws(cells, bounds) if cells.sample.bootstrap.resamples else None
     return {
-        code: Reading(
+        code: MetricValue(
             float(cells.mean[at]),
             draws and Draws(*(each[:, at] for each in draws)),
             bounds,
@@ -32,14 +32,14 @@ def means(cells: Cells, bounds: Interval) -> dict[int, Reading]:
     }
 
 
-def trend(cells: Cells, levels: Floats, order: int) -> Reading:
+def trend(cells: Cells, levels: Floats, order: int) -> MetricValue:
     """The order-th derivative of the polynomial of that order that fits the rows best.
 
     `levels` has the level of each code. The phantom is spread over the cells as the rows are, and
     has in each the outcome that pulls the trend furthest.
     """
     if len(cells.filled) <= order:
-        return Reading(math.nan)
+        return MetricValue(math.nan)
     levels, sample = levels[cells.filled], cells.sample
     centred = levels - np.average(levels, weights=cells.weight)
     powers = np.vander(centred / np.ptp(levels), order + 1)
@@ -50,7 +50,7 @@ def trend(cells: Cells, levels: Floats, order: int) -> Reading:
     pull = scale * solve[0]  # what each cell's mean is multiplied by
     value = float(pull @ cells.mean)
     if not sample.bootstrap.resamples:
-        return Reading(value, None, _UNBOUNDED)
+        return MetricValue(value, None, _UNBOUNDED)
     # One step from the fit towards each replicate's own.
     (weight, mean), phantom = cells.replicates, phantom_weight(sample)
     errors = (mean - powers @ solve @ cells.mean) * weight / cells.weight
@@ -59,4 +59,4 @@ def trend(cells: Cells, levels: Floats, order: int) -> Reading:
     furthest = np.abs(pull).sum() / 2
     starred = value + stretch(sample) * (plain - value)
     low, high = (starred + share * shift for shift in (-furthest, furthest))
-    return Reading(value, Draws(plain, low, high), _UNBOUNDED)
+    return MetricValue(value, Draws(plain, low, high), _UNBOUNDED)

@@ -45,7 +45,7 @@ class Draws(NamedTuple):
     high: Floats
 
 
-class Reading(NamedTuple):
+class MetricValue(NamedTuple):
     value: float  # NaN where it is undefined
     draws: Draws | None = None
     bounds: Interval = (-math.inf, math.inf)
@@ -56,7 +56,7 @@ class Reading(NamedTuple):
     def is_signed(self) -> bool:
         return self.draws is not None and self.bounds[0] == -self.bounds[1]
 
-    def minus(self, other: "Reading") -> "Reading":
+    def minus(self, other: "MetricValue") -> "MetricValue":
         """The paired difference: its low end is this one's low less the other's high."""
         ours, theirs, (least, most) = self.draws, other.draws, self.bounds
         paired = None
@@ -64,7 +64,7 @@ class Reading(NamedTuple):
             paired = Draws(
                 ours.plain - theirs.plain, ours.low - theirs.high, ours.high - theirs.low
             )
-        return Reading(self.value - other.value, paired, (least - most, most - least))
+        return MetricValue(self.value - other.value, paired, (least - most, most - least))
 
     def estimate(self, level: float) -> Estimate:
         value, (least, most) = self.value, self.bounds
@@ -80,14 +80,14 @@ class Reading(NamedTuple):
         return Estimate(value, min(max(least, low), value), max(min(high, most), value), stderr)
 
 
-class Figure(NamedTuple):
+class MetricKey(NamedTuple):
     metric: str
     scheme: str | None = None
     bins: int | None = None
     param: float | None = None
 
 
-Readings = dict[Figure, Reading]
+MetricValues = dict[MetricKey, MetricValue]
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,11 @@ class Metric(Generic[Tally]):
     better: Better
     bounds: Interval = (0, 1)
 
-    def read(self, tally: Tally) -> Reading:
+    def read(self, tally: Tally) -> MetricValue:
         value = float(self.value(tally))
         if self.draws is None or not tally.sample.bootstrap.resamples or not math.isfinite(value):
-            return Reading(value)
-        return Reading(value, self.draws(tally, value), self.bounds)
+            return MetricValue(value)
+        return MetricValue(value, self.draws(tally, value), self.bounds)
 
 
 def _upper_quantile(replicates: Floats, level: float) -> float:

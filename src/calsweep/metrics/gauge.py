@@ -9,7 +9,7 @@ from calsweep.config.schema import Config
 from calsweep.grouping.bootstrap import Bootstrap
 from calsweep.grouping.slices import Slice
 from calsweep.metrics import METRICS
-from calsweep.metrics.estimate import Figure, Readings
+from calsweep.metrics.estimate import MetricKey, MetricValues
 from calsweep.score import Calibrator, Rows
 from calsweep.tally import Bins, ClassBins, Tallier
 
@@ -19,7 +19,7 @@ class Reader(Protocol):
 
     replaces: tuple[str, ...]
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings: ...
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues: ...
 
 
 class Gauge:
@@ -39,14 +39,14 @@ class Gauge:
 
     def read(
         self, each: Slice, calibrator: Calibrator, on_bins: Callable[[Bins], None] | None = None
-    ) -> Readings:
+    ) -> MetricValues:
         metrics = self._metrics | (self._of_the_whole if each.is_whole else {})
         readings, kinds = {}, {metric.tally for metric in metrics.values()}
         for tally in self.tallier.tallies(each, calibrator, kinds):
             binning = tally.binning[:2] if isinstance(tally, Bins | ClassBins) else ()
             for name, metric in metrics.items():
                 if type(tally) is metric.tally:
-                    readings[Figure(name, *binning)] = metric.read(tally)
+                    readings[MetricKey(name, *binning)] = metric.read(tally)
             if on_bins and isinstance(tally, Bins) and self.rows.layout.has_confidence:
                 on_bins(tally)
         for study in self._studies:

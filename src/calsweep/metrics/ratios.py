@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from calsweep.grouping.bootstrap import Sample
-from calsweep.metrics.estimate import Draws, Interval, Reading
+from calsweep.metrics.estimate import Draws, Interval, MetricValue
 from calsweep.tally.cells import weight_of_a_unit
 
-UNDEFINED = Reading(math.nan, rows=0)
+UNDEFINED = MetricValue(math.nan, rows=0)
 
 
 def as_column(values: Any, sample: Sample) -> Tensor:
@@ -21,7 +21,9 @@ def as_column(values: Any, sample: Sample) -> Tensor:
     return column.to(sample.bootstrap.device).double()
 
 
-def mean_of(sample: Sample, values: Any, bounds: Interval = (0, 1), among: Any = None) -> Reading:
+def mean_of(
+    sample: Sample, values: Any, bounds: Interval = (0, 1), among: Any = None
+) -> MetricValue:
     """The weighted mean. `among` picks its rows, or weighs them further.
 
     Each end of the interval has a phantom at a bound, as heavy as a unit is among those rows.
@@ -34,7 +36,7 @@ def mean_of(sample: Sample, values: Any, bounds: Interval = (0, 1), among: Any =
     _, weights, totals = sums.by_bucket[:, 0]
     value = min(max(float(totals.sum() / weights.sum()), bounds[0]), bounds[1])
     if not sample.bootstrap.resamples:
-        return Reading(value, None, bounds, rows)
+        return MetricValue(value, None, bounds, rows)
     if among is None:
         unit = sample.unit_weight
     elif sample.is_plain:
@@ -43,20 +45,20 @@ def mean_of(sample: Sample, values: Any, bounds: Interval = (0, 1), among: Any =
         unit = float(weight_of_a_unit(weights, rows, sample))
     (weight, total), phantom = sums.resample(slice(1, 3))[:, 0], unit * sample.bootstrap.phantom
     low, high = ((total + end * phantom) / (weight + phantom) for end in bounds)
-    return Reading(value, Draws(total / weight, low, high), bounds, rows)
+    return MetricValue(value, Draws(total / weight, low, high), bounds, rows)
 
 
-def average(parts: Sequence[Reading]) -> Reading:
+def average(parts: Sequence[MetricValue]) -> MetricValue:
     """Of those that are defined, which share their bounds and their bootstrap."""
     if not (known := [part for part in parts if not math.isnan(part.value)]):
         return UNDEFINED
     each = [part.draws for part in known if part.draws is not None]
     draws = Draws(*np.mean(each, axis=0)) if len(each) == len(known) else None
     rows = max(part.rows or 0 for part in known)
-    return Reading(float(np.mean([part.value for part in known])), draws, known[0].bounds, rows)
+    return MetricValue(float(np.mean([part.value for part in known])), draws, known[0].bounds, rows)
 
 
-def complement(reading: Reading) -> Reading:
+def complement(reading: MetricValue) -> MetricValue:
     """1 less a figure that lies between 0 and 1."""
     draws = reading.draws
     mirrored = draws and Draws(1 - draws.plain, 1 - draws.high, 1 - draws.low)

@@ -9,10 +9,10 @@ from calsweep.config.schema import Config
 from calsweep.fit.calibrators import Calibrators
 from calsweep.grouping.bootstrap import Bootstrap, Floats, Sample
 from calsweep.grouping.slices import each_slice
-from calsweep.metrics.estimate import BEYOND_SEEN, Draws, Reading, phantom_weight
+from calsweep.metrics.estimate import BEYOND_SEEN, Draws, MetricValue, phantom_weight
 
 
-def read_temperatures(fits: Calibrators | None, config: Config) -> dict[int, Reading]:
+def read_temperatures(fits: Calibrators | None, config: Config) -> dict[int, MetricValue]:
     """For each model. It uses up the rows' derivatives, whose memory the scores then get."""
     if fits is None:
         return {}
@@ -21,7 +21,9 @@ def read_temperatures(fits: Calibrators | None, config: Config) -> dict[int, Rea
     if "temperature" not in config.calibrators:
         return {}
     betas, device = found.betas[:, 0], derivatives[0].device
-    readings = {model: Reading(1 / betas[model]) for model in np.flatnonzero(found.fitted).tolist()}
+    readings = {
+        model: MetricValue(1 / betas[model]) for model in np.flatnonzero(found.fitted).tolist()
+    }
     keys, bootstrap = found.keys.where(found.used), Bootstrap.of(config, device)
     if not found.used.all():
         derivatives = [each[torch.from_numpy(found.used).to(device)] for each in derivatives]
@@ -34,7 +36,7 @@ def read_temperatures(fits: Calibrators | None, config: Config) -> dict[int, Rea
 
 def _with_draws(
     beta: float, sample: Sample, slope: Tensor, curvature: Tensor, skew: float
-) -> Reading:
+) -> MetricValue:
     """Each replicate's T is one step from the fit towards the root of its own slope.
 
     The phantom is one more unit that pulls harder than any row does, one way or the other.
@@ -52,7 +54,7 @@ def _with_draws(
         )
 
     low, high = (temperatures(pull + phantom * float(end)) for end in (slope.min(), slope.max()))
-    return Reading(1 / beta, Draws(temperatures(pull), low, high))
+    return MetricValue(1 / beta, Draws(temperatures(pull), low, high))
 
 
 def _stretch(pull: Floats, skew: float) -> Floats:

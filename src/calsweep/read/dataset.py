@@ -18,7 +18,7 @@ from calsweep.read.keys import Keys, key_columns, read_columns, read_folds, read
 from calsweep.read.labels import equals, label_columns, missing
 from calsweep.read.layout import Layout, find_layout
 from calsweep.read.predictions import Predictions
-from calsweep.read.screen import Screen
+from calsweep.read.screen import RowFilter
 from calsweep.read.source import Source
 from calsweep.read.unanswered import columns_to_tell_by, find_unanswered
 from calsweep.read.units import count_straddlers, random_folds, units_by_id
@@ -69,7 +69,7 @@ def open_dataset(
     }
     columns = read_columns(source, others | key_columns(layout, data))
 
-    screen = Screen(source, drops=data.invalid == "drop")
+    screen = RowFilter(source, drops=data.invalid == "drop")
     to_fit = to_evaluate = screen.kept
     if split_column:
         to_fit, to_evaluate = splits.split_by_column(columns[split_column], source, config)
@@ -145,7 +145,7 @@ def _open_fit_source(
             f"predictions of {other.source.name} ({other.layout.kind}) in kind or in the order of "
             "its classes. Store the fit rows and the evaluated rows alike."
         )
-    screen = Screen(source, drops=config.data.invalid == "drop")
+    screen = RowFilter(source, drops=config.data.invalid == "drop")
     named = key_columns(layout, config.data) | columns_to_tell_by(source, layout, config)
     columns = read_columns(source, named)
     abstained, has_no_label = find_unanswered(columns, layout, config, screen)
@@ -160,7 +160,7 @@ def _open_fit_source(
     return Part(predictions, keys.where(screen.kept & (keys.model >= 0)), screen.dropped)
 
 
-def _require_rows(keys: Keys, screen: Screen) -> Keys:
+def _require_rows(keys: Keys, screen: RowFilter) -> Keys:
     if not len(keys):
         raise InputError(
             f"{screen.source.name}: no rows are left to evaluate: {screen.dropped:,} were dropped "

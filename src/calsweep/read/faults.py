@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from calsweep.errors import InputError
-from calsweep.read.forms import Form
+from calsweep.read.forms import InputKind
 from calsweep.read.keys import Keys
 from calsweep.read.labels import label_columns
 from calsweep.read.screen import MEND_OR_DROP, bad_row
@@ -14,7 +14,7 @@ from calsweep.read.source import Source
 class Faults:
     """Rows are given by their index in the keys."""
 
-    def __init__(self, source: Source, form: Form, keys: Keys) -> None:
+    def __init__(self, source: Source, form: InputKind, keys: Keys) -> None:
         self._source, self._form, self._keys = source, form, keys
         self._counts_from_0: dict[int, bool] = {}
 

@@ -15,13 +15,13 @@ from calsweep.read.formats.format import reading
 from calsweep.read.opening import open_shards
 from calsweep.read.shard import Shard
 from calsweep.read.source import Piece
-from calsweep.read.wanted import Wanted
+from calsweep.read.uses import ColumnUses
 
 
 class FileSource:
     resident: torch.device | None = None
 
-    def __init__(self, typed: str, wanted: Wanted) -> None:
+    def __init__(self, typed: str, wanted: ColumnUses) -> None:
         root = self._root = storage.locate(typed)
         self.name = str(root)
         self.warnings: list[str] = []

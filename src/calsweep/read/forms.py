@@ -16,7 +16,7 @@ _RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
 _SUM_SLACK, _MOST_ROUNDING = 1e-3, 0.03
 
 
-class Form(ABC):
+class InputKind(ABC):
     def __init__(self, layout: Layout, data: Data) -> None:
         self.layout, self.data = layout, data
 
@@ -78,7 +78,7 @@ class Form(ABC):
         return torch.arange(1, bins, dtype=torch.float64)[None] / bins
 
 
-class Logits(Form):
+class Logits(InputKind):
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         return (
             values if self.layout.is_vector else torch.stack([torch.zeros_like(values), values], 1)
@@ -104,7 +104,7 @@ class Logits(Form):
         return f"every logit is -inf, so no class is possible. {MEND_OR_DROP}"
 
 
-class Probabilities(Form):
+class Probabilities(InputKind):
     """Vectors. They never go through softmax uncalibrated, which would move them off an edge."""
 
     scores_stored = True
@@ -168,7 +168,7 @@ class Probabilities(Form):
         return super().edge_images(bins, stored).to(precision).double()
 
 
-class Probability(Form):
+class Probability(InputKind):
     """One number a row: P(class 1), or a confidence, whose class 1 is being right."""
 
     scores_stored = True
@@ -229,7 +229,7 @@ def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:
     return explained
 
 
-def form_of(layout: Layout, data: Data) -> Form:
+def form_of(layout: Layout, data: Data) -> InputKind:
     if layout.role == "logits":
         return Logits(layout, data)
     return Probabilities(layout, data) if layout.is_vector else Probability(layout, data)

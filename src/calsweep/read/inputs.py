@@ -8,7 +8,7 @@ from calsweep.config.schema import Config
 from calsweep.read.files import FileSource
 from calsweep.read.paths import Match, find_one
 from calsweep.read.source import Source
-from calsweep.read.wanted import Wanted
+from calsweep.read.uses import ColumnUses
 
 
 class Inputs(NamedTuple):
@@ -34,11 +34,11 @@ def open_inputs(
     """A baseline in another source is fitted as its own job would be, under its own captures."""
     path, fit_source = config.split.fit_path, None
     if path and config.fits_any():
-        fit_source = FileSource(find_one("split.fit_path", path, captures), Wanted.by(config))
+        fit_source = FileSource(find_one("split.fit_path", path, captures), ColumnUses.by(config))
     if baseline is None:
         return Inputs(source, fit_source)
     if storage.locate(baseline.path).absolute == storage.locate(source.name).absolute:
         return Inputs(source, fit_source, is_baseline=True)
-    theirs = FileSource(baseline.path, Wanted.by(config))
+    theirs = FileSource(baseline.path, ColumnUses.by(config))
     other = open_inputs(theirs, baseline.captures, None, config)
     return Inputs(source, fit_source, other)

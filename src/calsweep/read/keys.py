@@ -15,7 +15,7 @@ from calsweep.read import types
 from calsweep.read.coded import Coded, Codes, Groups, encode, group, texts
 from calsweep.read.labels import label_columns, missing, read_labels
 from calsweep.read.layout import Layout, require_column
-from calsweep.read.screen import Mask, Screen
+from calsweep.read.screen import Mask, RowFilter
 from calsweep.read.source import Source
 from calsweep.read.units import Folds, Units, units_by_id, units_by_position
 
@@ -101,7 +101,7 @@ def read_keys(
     columns: Mapping[str, pa.ChunkedArray],
     layout: Layout,
     data: Data,
-    screen: Screen,
+    screen: RowFilter,
     abstained: Mask | None = None,
     unlabelled: Mask | None = None,
 ) -> tuple[Keys, Groups]:
@@ -130,7 +130,7 @@ def read_keys(
 
 
 def _read_weights(
-    columns: Mapping[str, pa.ChunkedArray], data: Data, screen: Screen
+    columns: Mapping[str, pa.ChunkedArray], data: Data, screen: RowFilter
 ) -> npt.NDArray[np.float64] | None:
     if data.weight is None:
         return None
@@ -147,14 +147,14 @@ def _read_weights(
 
 
 def _read_ids(
-    columns: Mapping[str, pa.ChunkedArray], names: Sequence[str], screen: Screen
+    columns: Mapping[str, pa.ChunkedArray], names: Sequence[str], screen: RowFilter
 ) -> Units:
     for name in names:
         screen.reject(missing(columns[name]), name, lambda _: "the id is null or NaN.")
     return units_by_id([columns[name] for name in names])
 
 
-def read_folds(column: pa.ChunkedArray, name: str, screen: Screen) -> tuple[Folds, list[str]]:
+def read_folds(column: pa.ChunkedArray, name: str, screen: RowFilter) -> tuple[Folds, list[str]]:
     """Each row's fold, and the folds' names."""
     screen.reject(missing(column), name, lambda _: "the fold is null or NaN.")
     codes, values = encode(column)

@@ -13,7 +13,7 @@ from calsweep.errors import InputError, listing
 from calsweep.read import types
 from calsweep.read.coded import Codes, encode, text_of, texts
 from calsweep.read.layout import Layout
-from calsweep.read.screen import Mask, Screen, bad_row
+from calsweep.read.screen import Mask, RowFilter, bad_row
 
 _TRUTHS = {"false": 0.0, "true": 1.0}
 TRUTH_WORDS = _TRUTHS | {"no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0, "f": 0.0, "t": 1.0}
@@ -32,7 +32,7 @@ def label_columns(layout: Layout, data: Data) -> dict[str, str]:
 
 
 def read_labels(
-    columns: Mapping[str, pa.ChunkedArray], layout: Layout, data: Data, screen: Screen
+    columns: Mapping[str, pa.ChunkedArray], layout: Layout, data: Data, screen: RowFilter
 ) -> Codes:
     """One label a row. Whether it is below the number of classes is checked beside the logits."""
     if not (name := next(iter(label_columns(layout, data).values()), None)):
@@ -62,7 +62,7 @@ def read_labels(
     return (np.where(bad, 0, numbers) if bad.any() else numbers).astype(np.int32)
 
 
-def _successes(column: pa.ChunkedArray, name: str, mark: float | None, screen: Screen) -> Mask:
+def _successes(column: pa.ChunkedArray, name: str, mark: float | None, screen: RowFilter) -> Mask:
     numbers = _numbers(column)
 
     def complaint(row: int) -> str:
@@ -79,7 +79,7 @@ def _successes(column: pa.ChunkedArray, name: str, mark: float | None, screen: S
     return np.asarray(numbers >= (column.type.to_pandas_dtype()(mark) if is_narrow else mark))
 
 
-def read_flags(column: pa.ChunkedArray, name: str, screen: Screen) -> Mask:
+def read_flags(column: pa.ChunkedArray, name: str, screen: RowFilter) -> Mask:
     numbers = _numbers(column)
     screen.reject(_nulls(column), name, lambda _: "the value is null.")
     screen.reject(
@@ -131,7 +131,7 @@ def missing(column: pa.ChunkedArray) -> Mask:
     return _as_mask(column.is_null(nan_is_null=True)) if is_float else _nulls(column)
 
 
-def _are_named(column: pa.ChunkedArray, name: str, classes: list[str], screen: Screen) -> bool:
+def _are_named(column: pa.ChunkedArray, name: str, classes: list[str], screen: RowFilter) -> bool:
     """Whether labels are what the prediction columns are named after, and not their places."""
     codes, values = encode(column)
     present = set(spelled(values).take(np.unique(codes[screen.kept])).to_pylist())
@@ -149,7 +149,7 @@ def _are_named(column: pa.ChunkedArray, name: str, classes: list[str], screen: S
     return False
 
 
-def _by_name(column: pa.ChunkedArray, name: str, classes: list[str], screen: Screen) -> Codes:
+def _by_name(column: pa.ChunkedArray, name: str, classes: list[str], screen: RowFilter) -> Codes:
     coded = encode(column)
     words, wanted = spelled(coded.values), spelled(pa.array(classes))
     if {each.lower() for each in classes} == set(_TRUTHS):
@@ -187,7 +187,7 @@ def _numbers(
     return np.asarray(np.array(read).take(coded.codes))
 
 
-def _refuse_words(is_word: Mask, column: pa.ChunkedArray, name: str, screen: Screen) -> None:
+def _refuse_words(is_word: Mask, column: pa.ChunkedArray, name: str, screen: RowFilter) -> None:
     """A few stray words are bad rows. Labels that are mostly words need data.classes."""
     unread = is_word & screen.kept
     if 2 * unread.sum() > screen.kept.sum():
@@ -202,7 +202,7 @@ def _refuse_words(is_word: Mask, column: pa.ChunkedArray, name: str, screen: Scr
 
 
 def _agreement(
-    columns: Mapping[str, pa.ChunkedArray], prediction: str, label: str, screen: Screen
+    columns: Mapping[str, pa.ChunkedArray], prediction: str, label: str, screen: RowFilter
 ) -> Codes:
     sides = [columns[prediction], columns[label]]
     for name, side in zip((prediction, label), sides, strict=True):

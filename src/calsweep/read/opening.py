@@ -10,8 +10,8 @@ from calsweep.read.formats.text import Text
 from calsweep.read.parquet import ParquetShard
 from calsweep.read.parsed import ParsedShard
 from calsweep.read.shard import Shard
-from calsweep.read.wanted import Wanted
-from calsweep.storage.place import Info, Place
+from calsweep.read.uses import ColumnUses
+from calsweep.storage.location import Info, Location
 
 PARQUET = ".parquet", ".parq", ".pq"
 
@@ -29,7 +29,7 @@ _last: dict[str, ParsedShard] = {}
 forget_parsed = _last.clear
 
 
-def open_shards(root: Place, wanted: Wanted, warnings: list[str]) -> list[Shard]:
+def open_shards(root: Location, wanted: ColumnUses, warnings: list[str]) -> list[Shard]:
     if (info := root.info()) is None:
         raise InputError(f"{root}: no such file or folder. Check the path.")
     if info.is_folder:
@@ -44,12 +44,12 @@ def open_shards(root: Place, wanted: Wanted, warnings: list[str]) -> list[Shard]
     return shards
 
 
-def is_parquet(file: Place) -> bool:
+def is_parquet(file: Location) -> bool:
     with file.open() as stream:
         return bool(stream.read(4) == b"PAR1")
 
 
-def _parsed(file: Place, info: Info, wanted: Wanted) -> Shard:
+def _parsed(file: Location, info: Info, wanted: ColumnUses) -> Shard:
     if (key := repr((file.typed, info, wanted))) not in _last:
         forget_parsed()
         kind = FORMATS[suffix_of(file.name)]
@@ -57,7 +57,7 @@ def _parsed(file: Place, info: Info, wanted: Wanted) -> Shard:
     return _last[key]
 
 
-def _shards_under(folder: Place, wanted: Wanted, warnings: list[str]) -> list[Shard]:
+def _shards_under(folder: Location, wanted: ColumnUses, warnings: list[str]) -> list[Shard]:
     """Its Parquet files, or failing those the files of its one other format."""
     files = dict(paths.files_under(folder))
     suffixes = {name: suffix_of(name) for name in files}
@@ -96,10 +96,10 @@ def _shards_under(folder: Place, wanted: Wanted, warnings: list[str]) -> list[Sh
     return list(shards)
 
 
-def _type_alike(shards: list[ParsedShard], wanted: Wanted) -> None:
+def _type_alike(shards: list[ParsedShard], wanted: ColumnUses) -> None:
     """Shards of text have no types of their own to disagree on."""
     shared = set.intersection(*(set(shard.names) for shard in shards)) if shards else set()
-    for name in (name for name in shared if wanted.cell_of(name) not in (None, "prediction")):
+    for name in (name for name in shared if wanted.use_of(name) not in (None, "prediction")):
         kinds = {shard.type_of(name) for shard in shards} - {pa.null()}
         for shard in shards if len(kinds) > 1 else []:
             shard.retype(name, pa.float64() if kinds == {pa.int64(), pa.float64()} else pa.string())

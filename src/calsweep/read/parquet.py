@@ -14,7 +14,7 @@ from calsweep.read.formats.format import reading
 from calsweep.read.shard import Shard
 from calsweep.read.source import Block, Piece
 from calsweep.results.schema import VERSION_KEY
-from calsweep.storage.place import Info, Place
+from calsweep.storage.location import Info, Location
 
 # Given a buffer, and no pre-buffering, pyarrow reads a row group page by page. From an object
 # store each read is a request, so there the buffers are larger.
@@ -23,7 +23,7 @@ _BLOCKS_PER_PIECE = 2  # small row groups are joined until a piece holds this ma
 
 
 class ParquetShard(Shard):
-    def __init__(self, path: Place, relative: str, info: Info) -> None:
+    def __init__(self, path: Location, relative: str, info: Info) -> None:
         super().__init__(path, relative, info)
         with reading(path, "Parquet"), path.open() as stream:
             file = pq.ParquetFile(stream)

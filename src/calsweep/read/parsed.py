@@ -16,15 +16,21 @@ from calsweep.read import blocks, types
 from calsweep.read.formats.format import Format, reading
 from calsweep.read.shard import Shard
 from calsweep.read.source import Block, Piece
-from calsweep.read.wanted import Wanted
-from calsweep.storage.place import Info, Place
+from calsweep.read.uses import ColumnUses
+from calsweep.storage.location import Info, Location
 
 _HASHED_BYTES = 1 << 16
 
 
 class ParsedShard(Shard):
     def __init__(
-        self, path: Place, relative: str, info: Info, kind: type[Format], wanted: Wanted, room: int
+        self,
+        path: Location,
+        relative: str,
+        info: Info,
+        kind: type[Format],
+        wanted: ColumnUses,
+        room: int,
     ) -> None:
         super().__init__(path, relative, info)
         with reading(path, kind.title):
@@ -33,15 +39,15 @@ class ParsedShard(Shard):
             self._read_through(wanted, room)
         self.names, self.warnings = self._format.names, self._format.warnings
 
-    def _read_through(self, wanted: Wanted, room: int) -> None:
+    def _read_through(self, wanted: ColumnUses, room: int) -> None:
         names = self._format.names
         if not names:
             raise InputError(f"{self.path}: there are no columns. Check the step that wrote it.")
-        used = [name for name in names if wanted.cell_of(name)] or names[:1]
+        used = [name for name in names if wanted.use_of(name)] or names[:1]
         if len(set(used)) < len(used):
             twice = next(name for name in used if used.count(name) > 1)
             raise InputError(f"{self.path}: two columns are named {twice!r}. Rename one.")
-        predictions = {name for name in used if wanted.cell_of(name) == "prediction"}
+        predictions = {name for name in used if wanted.use_of(name) == "prediction"}
         self._kept: dict[str, list[pa.Array]] = {name: [] for name in used}
         self._types, self._values = dict.fromkeys(used, pa.null()), dict.fromkeys(predictions, 0)
         for table in self._format.batches(used):
@@ -146,7 +152,7 @@ def _decode(start: int, tables: Callable[[], Iterable[pa.Table]], step: int) -> 
                 start += batch.num_rows
 
 
-def _hash_of_its_ends(path: Place) -> str:
+def _hash_of_its_ends(path: Location) -> str:
     """Stores keep times to the second, and copies keep them as they were."""
     with path.open() as stream:
         size = min(_HASHED_BYTES, stream.size())

@@ -13,8 +13,8 @@ import pyarrow as pa
 from calsweep import storage
 from calsweep.errors import InputError, listing
 from calsweep.results.schema import ALL_TABLES
-from calsweep.storage.place import Info, Place
-from calsweep.storage.remote import RemotePlace
+from calsweep.storage.location import Info, Location
+from calsweep.storage.remote import RemoteLocation
 
 _CAPTURE = re.compile(r"\{([^\W\d][\w.]*)\}")
 _WILDCARD = re.compile(r"(\{[^\W\d][\w.]*\}|\*\*/|\*|\?|\[!?[^]/]+\])")
@@ -45,7 +45,7 @@ def matching(typed: str) -> list[Match]:
     """The sources that a PATH names, in natural order. One that exists is taken as it is."""
     place = storage.locate(typed)
     try:
-        matches = _in_store(place) if isinstance(place, RemotePlace) else _on_disk(place.path)
+        matches = _in_store(place) if isinstance(place, RemoteLocation) else _on_disk(place.path)
     except OSError as error:
         raise InputError(
             f"{place} cannot be listed ({error}). Check the credentials, region and endpoint."
@@ -64,7 +64,7 @@ def _on_disk(pattern: str) -> list[Match]:
     return [Match(root + path, captures) for path, captures in _captured(rest, found)]
 
 
-def _in_store(place: RemotePlace) -> list[Match]:
+def _in_store(place: RemoteLocation) -> list[Match]:
     if place.info():
         return [Match(place.typed, {})]
     bucket, _, rest = place.path.partition("/")
@@ -73,7 +73,7 @@ def _in_store(place: RemotePlace) -> list[Match]:
     return [Match((root / path).typed, captures) for path, captures in _captured(rest, found)]
 
 
-def _glob(folder: Place, segments: list[str]) -> Iterator[str]:
+def _glob(folder: Location, segments: list[str]) -> Iterator[str]:
     """A store cannot glob, so it is listed level by level, and only where the pattern leads."""
     first, *rest = segments
     if not _WILDCARD.search(first):
@@ -142,7 +142,7 @@ def natural_order(text: str) -> list[tuple[int, str]]:
     return [(int(part) if index % 2 else 0, part) for index, part in enumerate(parts)]
 
 
-def files_under(folder: Place, seen: set[str] | None = None) -> Iterator[tuple[str, Info]]:
+def files_under(folder: Location, seen: set[str] | None = None) -> Iterator[tuple[str, Info]]:
     """Every file once, whatever links lead to it, but for hidden ones and writers' markers."""
     seen = {folder.resolved} if seen is None else seen
     for name, info in sorted(folder.entries().items(), key=lambda entry: natural_order(entry[0])):

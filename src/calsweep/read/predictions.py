@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 class Batch(NamedTuple):
     at: slice  # of the keys that are being scanned
-    prepared: Tensor  # see Form.prepare
+    prepared: Tensor  # see InputKind.prepare
     labels: Tensor
     lengths: Tensor | None  # of rows that were padded
 

@@ -23,7 +23,7 @@ def in_row(file: object, column: str, row: int, complaint: str) -> InputError:
     return InputError(f"{file}, column {column!r}, row {row} (counting from 0): {complaint}")
 
 
-class Screen:
+class RowFilter:
     """Rows that were set aside earlier are not checked again, so their faults do no harm."""
 
     def __init__(self, source: Source, drops: bool) -> None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from calsweep.read import types
 from calsweep.read.source import Piece
-from calsweep.storage.place import Info, Place
+from calsweep.storage.location import Info, Location
 
 
 class Shard(ABC):
@@ -17,7 +17,7 @@ class Shard(ABC):
     marks: tuple[object, ...]  # change with its content
     is_result = False  # of calsweep's own
 
-    def __init__(self, path: Place, relative: str, info: Info) -> None:
+    def __init__(self, path: Location, relative: str, info: Info) -> None:
         self.path, self.relative, self.info = path, relative, info
         self.partitions: dict[str, pa.Scalar] = {}
         self.warnings: list[str] = []

@@ -9,7 +9,7 @@ from calsweep.config.schema import Config
 from calsweep.read.keys import read_columns
 from calsweep.read.labels import label_columns, missing, read_flags
 from calsweep.read.layout import Layout, optional_column
-from calsweep.read.screen import Mask, Screen
+from calsweep.read.screen import Mask, RowFilter
 from calsweep.read.source import Source
 
 
@@ -31,7 +31,7 @@ def columns_to_tell_by(source: Source, layout: Layout, config: Config) -> dict[s
 
 
 def find_unanswered(
-    columns: Mapping[str, pa.ChunkedArray], layout: Layout, config: Config, screen: Screen
+    columns: Mapping[str, pa.ChunkedArray], layout: Layout, config: Config, screen: RowFilter
 ) -> tuple[Mask | None, Mask | None]:
     """The rows that abstained, and those with nothing to score. Each is None if no study asks."""
     abstained = unanswered = None
@@ -52,5 +52,5 @@ def as_answered(source: Source, layout: Layout, config: Config) -> Layout:
         return layout
     labels = {key: [name] for key, name in label_columns(layout, config.data).items()}
     columns = read_columns(source, labels | named)
-    abstained, blank = find_unanswered(columns, layout, config, Screen(source, drops=True))
+    abstained, blank = find_unanswered(columns, layout, config, RowFilter(source, drops=True))
     return Layout.without_predictions("nothing") if np.all(abstained) and np.all(blank) else layout

@@ -17,7 +17,7 @@ from calsweep.report.plot import images
 from calsweep.report.verdict import Table, verdict_of
 from calsweep.report.view import View
 from calsweep.results.frames import Results
-from calsweep.storage.place import Place
+from calsweep.storage.location import Location
 from calsweep.storage.table_file import whole_or_not_at_all
 
 NAME = "report.html"
@@ -29,7 +29,7 @@ _COUNTS = {
 }
 
 
-def write_report(results: Results, target: Place) -> None:
+def write_report(results: Results, target: Location) -> None:
     with whole_or_not_at_all(target) as aside:
         aside.write(render(results).encode())
 

@@ -22,7 +22,7 @@ from calsweep import storage
 from calsweep.errors import InputError, listing
 from calsweep.results import schema
 from calsweep.results.parts import BrokenPartError, Part, encode
-from calsweep.storage.place import Place
+from calsweep.storage.location import Location
 
 Tables = dict[str, pa.Table]
 
@@ -32,7 +32,7 @@ _TRIES = 8
 
 
 class Folder:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Location) -> None:
         self.place = place
         self._agreed_keys: pa.Schema | None = None
 
@@ -160,7 +160,7 @@ class Folder:
                         self._place(stale, name).remove()
 
     @contextlib.contextmanager
-    def _aside(self) -> Iterator[Place]:
+    def _aside(self) -> Iterator[Location]:
         aside = self.place / f"{_ASIDE}{uuid.uuid4().hex}"
         try:
             yield aside
@@ -234,7 +234,7 @@ class Folder:
         files = sorted((self.place / "jobs").entries())
         return [file.removesuffix(".parquet") for file in files if file.endswith(".parquet")]
 
-    def _place(self, table: str, name: str) -> Place:
+    def _place(self, table: str, name: str) -> Location:
         return self.place / table / f"{name}.parquet"
 
 

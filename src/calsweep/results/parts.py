@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from calsweep.errors import InputError
 from calsweep.results import schema
-from calsweep.storage.place import Place
+from calsweep.storage.location import Location
 
 _EDITION_KEY = b"calsweep.edition"
 _STUDY_TABLES_KEY = b"calsweep.study_tables"
@@ -17,7 +17,7 @@ _FEW_ROWS = 1000  # dictionaries and statistics would take longer to write than 
 class BrokenPartError(InputError):
     """A part that is missing or damaged, or at odds with its job's others. A new run mends it."""
 
-    def __init__(self, place: Place, fault: str) -> None:
+    def __init__(self, place: Location, fault: str) -> None:
         super().__init__(f"{place}: this part of the results {fault}. Run its job again.")
 
 
@@ -38,7 +38,7 @@ def encode(rows: pa.Table, edition: str, study_tables: Sequence[str]) -> bytes:
 
 
 class Part:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Location) -> None:
         self.place = place
         try:
             content = pa.BufferReader(place.read())

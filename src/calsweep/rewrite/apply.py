@@ -24,17 +24,17 @@ from calsweep.read.forms import form_of
 from calsweep.read.layout import find_layout
 from calsweep.read.screen import bad_row
 from calsweep.read.source import Block
-from calsweep.read.wanted import Wanted
+from calsweep.read.uses import ColumnUses
 from calsweep.results.folder import Folder
 from calsweep.rewrite.stored_fit import StoredFit, find_fit
-from calsweep.storage.place import Place
+from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import with_settings
 from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
 
 
 class Applied(NamedTuple):
     fit: StoredFit
-    target: Place
+    target: Location
     rows: int
     warnings: list[str]
     columns: list[str]  # the new ones
@@ -50,7 +50,9 @@ def apply(
 ) -> Applied:
     fit = find_fit(Folder(storage.locate(results)), calibrator, source)
     config = _config(fit, overrides)
-    predictions = FileSource(paths.find_one("PATH", path, {}), Wanted.by(config, and_the_rest=True))
+    predictions = FileSource(
+        paths.find_one("PATH", path, {}), ColumnUses.by(config, and_the_rest=True)
+    )
     rewriter = _Rewriter(predictions, fit, config)
     target = new_file(out, rewriter.source.files)
     carried = carried_settings([path], ())

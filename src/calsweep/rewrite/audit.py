@@ -16,9 +16,9 @@ from calsweep.read.keys import read_columns
 from calsweep.read.labels import missing
 from calsweep.read.screen import Mask, bad_row
 from calsweep.read.units import units_by_id
-from calsweep.read.wanted import Wanted
+from calsweep.read.uses import ColumnUses
 from calsweep.seeds import Purpose, seed_for
-from calsweep.storage.place import Place
+from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import with_settings
 from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
 
@@ -26,7 +26,7 @@ DEFAULT_SHARE, DEFAULT_MOST = 0.1, 2000
 
 
 class Audit(NamedTuple):
-    target: Place
+    target: Location
     rows: int
     of_rows: int
     propensity: float
@@ -44,7 +44,7 @@ def audit(
         raise InputError(
             "--size must be above 0, --share above 0 and up to 1, and --seed 0 or more."
         )
-    source = FileSource(paths.find_one("PATH", path, {}), Wanted.by(config, and_the_rest=True))
+    source = FileSource(paths.find_one("PATH", path, {}), ColumnUses.by(config, and_the_rest=True))
     target, units = new_file(out, source.files), np.arange(source.rows)
     if config.data.id:
         columns = read_columns(source, {"data.id": config.data.id})

@@ -73,7 +73,7 @@ class Rows:
     uncalibrated: Tensor  # the confidence, even if `none` was not asked for
     correct_as_stated: Tensor
     by_class: dict[Calibrator, ByClass]  # only for classwise ECE
-    # Given a number of equal-width bins, see Form.edge_images. It holds for uncalibrated rows.
+    # Given a number of equal-width bins, see InputKind.edge_images. It holds for uncalibrated rows.
     stored_edges: Callable[[int], Tensor]
     fitted: Mask  # [models]; one with too few units has no fitted calibrator
     dropped: int

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from urllib.parse import unquote
 
-from calsweep.storage.local import LocalPlace
-from calsweep.storage.place import Place
-from calsweep.storage.remote import RemotePlace
+from calsweep.storage.local import LocalLocation
+from calsweep.storage.location import Location
+from calsweep.storage.remote import RemoteLocation
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -21,14 +21,14 @@ def is_uri(typed: str) -> bool:
     return bool(re.match(r"\w+://", typed))
 
 
-def locate(typed: str | os.PathLike[str]) -> Place:
+def locate(typed: str | os.PathLike[str]) -> Location:
     """What a path or a URI names. Nothing is opened yet."""
     text = os.fspath(typed)
     if text.startswith("file:///"):
-        return LocalPlace(unquote(text.removeprefix("file://")))
+        return LocalLocation(unquote(text.removeprefix("file://")))
     if is_uri(text):
-        return RemotePlace.parse(text)
-    return LocalPlace(text if os.path.exists(text) else os.path.expanduser(text))
+        return RemoteLocation.parse(text)
+    return LocalLocation(text if os.path.exists(text) else os.path.expanduser(text))
 
 
 def each_at_once(work: Callable[[Item], Result], items: Iterable[Item], far: bool) -> list[Result]:

@@ -10,13 +10,13 @@ from typing import ClassVar, Self
 
 import pyarrow as pa
 
-from calsweep.storage.place import Info, Place
+from calsweep.storage.location import Info, Location
 
 _BROKEN_LINK = Info(is_folder=False, size=0, changed_ns=0)  # listed, so that opening it fails
 
 
 @dataclass(frozen=True)
-class LocalPlace(Place):
+class LocalLocation(Location):
     is_remote: ClassVar[bool] = False
     path: str
 

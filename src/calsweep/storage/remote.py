@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from calsweep.errors import InputError, listing
-from calsweep.storage.place import Info, Place
+from calsweep.storage.location import Info, Location
 
 # A secret may hold a slash, and a glob a question mark, so urllib would split these wrongly.
 _URI = re.compile(
@@ -30,7 +30,7 @@ _STORE_FAULT = re.compile(r"AWS Error|google::cloud")
 
 
 @dataclasses.dataclass(frozen=True)
-class RemotePlace(Place):
+class RemoteLocation(Location):
     is_remote: ClassVar[bool] = True
     scheme: str
     path: str  # bucket/key, taken as typed, with no percent-decoding

@@ -10,14 +10,14 @@ import pyarrow.parquet as pq
 
 from calsweep import storage
 from calsweep.errors import InputError
-from calsweep.storage.place import Place
+from calsweep.storage.location import Location
 
 GROUP_BYTES = 32 << 20
 
 _OTHER_FORMATS = ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".arrow", ".feather", ".npz", ".gz"
 
 
-def new_file(typed: str, inputs: Collection[str]) -> Place:
+def new_file(typed: str, inputs: Collection[str]) -> Location:
     target = storage.locate(typed)
     if target.resolved in inputs or ((info := target.info()) and info.is_folder):
         raise InputError(f"{target} is the input, or a folder. Name a new file with -o.")
@@ -27,7 +27,7 @@ def new_file(typed: str, inputs: Collection[str]) -> Place:
 
 
 @contextlib.contextmanager
-def whole_or_not_at_all(target: Place) -> Iterator[Place]:
+def whole_or_not_at_all(target: Location) -> Iterator[Location]:
     """Gives a place to write to, which then becomes the target."""
     aside = target.beside(f".writing-{uuid.uuid4().hex}")
     try:
@@ -38,7 +38,7 @@ def whole_or_not_at_all(target: Place) -> Iterator[Place]:
             aside.remove_tree()
 
 
-def write_tables(target: Place, tables: Iterable[pa.Table], **options: Any) -> None:
+def write_tables(target: Location, tables: Iterable[pa.Table], **options: Any) -> None:
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(stack.enter_context(whole_or_not_at_all(target)).create())
         writer = None

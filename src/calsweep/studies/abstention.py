@@ -13,7 +13,7 @@ from calsweep.errors import InputError, counted, require
 from calsweep.gate.findings import Findings
 from calsweep.grouping.bootstrap import Sample
 from calsweep.grouping.slices import Slice
-from calsweep.metrics.estimate import Figure, Reading, Readings
+from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ratios import mean_of
 from calsweep.read.keys import Keys
 from calsweep.read.screen import Mask
@@ -96,13 +96,13 @@ class Abstention(Study):
             confidence = of_answer(scored.confidence, self.rows, calibrator).cpu().numpy()
             by_calibrator[calibrator] = confidence, self._padded(scored.correct)
 
-        def read(tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+        def read(tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
             sample, rows = each.sample(self._keys, tallier.bootstrap), each.members
             confidence, correct = by_calibrator[calibrator]
             right, known, found = correct[rows], self._is_known[rows], {}
             if self._keys.abstained is not None:
                 answered = ~self._keys.abstained[rows]
-                found = {Figure("accuracy"): mean_of(sample, right & answered)}
+                found = {MetricKey("accuracy"): mean_of(sample, right & answered)}
                 found |= _rates(sample, answered, right, known, None)
             for threshold in self._settings.thresholds:
                 if not self._is_logged:
@@ -136,13 +136,13 @@ class Abstention(Study):
             for rate, table in limits.items()
         }
 
-        def read(tallier: Tallier, each: Slice, _: Calibrator) -> Readings:
+        def read(tallier: Tallier, each: Slice, _: Calibrator) -> MetricValues:
             sample, rows, found = each.sample(self._keys, tallier.bootstrap), each.members, {}
             for rate, is_trusted in trusted.items():
                 own = is_trusted[rows]
-                found[Figure("escalation_share", param=rate)] = mean_of(sample, ~own)
+                found[MetricKey("escalation_share", param=rate)] = mean_of(sample, ~own)
                 errors = mean_of(sample, is_wrong[rows], among=own)
-                found[Figure("escalation_error", param=rate)] = errors
+                found[MetricKey("escalation_error", param=rate)] = errors
             return found
 
         self.report(findings, tallier, self._keys, read, only=NONE)
@@ -175,25 +175,27 @@ class Abstention(Study):
             readings = {}
             for rate, table in found.items():
                 level = float(table[model, 0]) if table[model, 0] <= 1 else math.nan
-                readings[Figure("escalation_threshold", param=rate)] = Reading(level, rows=len(own))
+                readings[MetricKey("escalation_threshold", param=rate)] = MetricValue(
+                    level, rows=len(own)
+                )
             findings.add(Slice.whole(model), NONE, readings)
         return found
 
 
-def _scores(sample: Sample, answered: Mask, right: Mask, threshold: float) -> Readings:
+def _scores(sample: Sample, answered: Mask, right: Mask, threshold: float) -> MetricValues:
     cost = threshold / (1 - threshold)
     score = mean_of(sample, answered * np.where(right, 1, -cost), (-cost, 1))
     return {
         # With bounds of -1 and 1, the gate would take the score's absolute value.
-        Figure("penalised_score", param=threshold): score._replace(bounds=(-math.inf, 1)),
-        Figure("coverage", param=threshold): mean_of(sample, answered),
-        Figure("selective_accuracy", param=threshold): mean_of(sample, right, among=answered),
+        MetricKey("penalised_score", param=threshold): score._replace(bounds=(-math.inf, 1)),
+        MetricKey("coverage", param=threshold): mean_of(sample, answered),
+        MetricKey("selective_accuracy", param=threshold): mean_of(sample, right, among=answered),
     }
 
 
 def _rates(
     sample: Sample, answered: Mask, right: Mask, known: Mask, threshold: float | None
-) -> Readings:
+) -> MetricValues:
     """`known` is where a row is right or wrong, whether or not it was answered."""
     scores = right & answered
     found = {
@@ -205,4 +207,4 @@ def _rates(
         found["abstention_precision"] = mean_of(sample, ~right, among=known & ~answered)
     if known.all():
         found["abstention_recall"] = mean_of(sample, ~answered, among=~right)
-    return {Figure(name, param=threshold): reading for name, reading in found.items()}
+    return {MetricKey(name, param=threshold): reading for name, reading in found.items()}

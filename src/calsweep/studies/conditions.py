@@ -7,7 +7,7 @@ import numpy as np
 
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, suggestion
-from calsweep.metrics.estimate import Draws, Reading
+from calsweep.metrics.estimate import Draws, MetricValue
 from calsweep.read import types
 from calsweep.read.coded import Codes, text_of, texts
 from calsweep.score import Rows
@@ -54,13 +54,13 @@ def find_conditions(rows: Rows, config: Config) -> Conditions:
     return Conditions(codes, max(alike, key=lambda code: names[code] == wanted), places)
 
 
-def kept_share(accuracy: Reading, baseline: Reading) -> Reading:
+def kept_share(accuracy: MetricValue, baseline: MetricValue) -> MetricValue:
     """min(accuracy / the baseline's, 1). Units that both have are paired by their draws."""
     if not baseline.value > 0:
-        return Reading(math.nan, rows=accuracy.rows)
+        return MetricValue(math.nan, rows=accuracy.rows)
     draws = None
     if accuracy.draws is not None and baseline.draws is not None:
         plain, low, high = baseline.draws
         pairs = zip(accuracy.draws, (plain, high, low), strict=True)
         draws = Draws(*(np.minimum(a / b.clip(min=_LEAST_ACCURACY), 1) for a, b in pairs))
-    return Reading(min(accuracy.value / baseline.value, 1), draws, (0, 1), accuracy.rows)
+    return MetricValue(min(accuracy.value / baseline.value, 1), draws, (0, 1), accuracy.rows)

@@ -15,7 +15,7 @@ from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule
 from calsweep.grouping.slices import Slice
 from calsweep.metrics import by_cell
-from calsweep.metrics.estimate import Draws, Figure, Reading, Readings, tail
+from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, tail
 from calsweep.read import types
 from calsweep.score import Calibrator
 from calsweep.studies.study import Column, Context, Study, as_numbers, setting
@@ -68,21 +68,21 @@ class Drift(Study):
             self.config.bootstrap.resamples
         )
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
         (codes,), turns = each.take([self._codes]), self._turns.tolist()
         residuals = tallier.scored(each, calibrator).residual
         cells = Cells(tallier.sample(each), codes, len(turns), residuals)
         found = {
-            Figure("drift_slope"): by_cell.trend(cells, self._turns, 1),
-            Figure("drift_acceleration"): by_cell.trend(cells, self._turns, 2),
-            Figure("drift_streak"): _longest_streak(cells),
+            MetricKey("drift_slope"): by_cell.trend(cells, self._turns, 1),
+            MetricKey("drift_acceleration"): by_cell.trend(cells, self._turns, 2),
+            MetricKey("drift_streak"): _longest_streak(cells),
         }
         for code, gap in by_cell.means(cells, _GAPS).items():
-            found[Figure("turn_gap", param=turns[code])] = gap
+            found[MetricKey("turn_gap", param=turns[code])] = gap
         if each.is_whole:
             reach = self._conversations.reach[each.model]
             for code in cells.filled.tolist():
-                found[Figure("turn_reach", param=turns[code])] = Reading(float(reach[code]))
+                found[MetricKey("turn_reach", param=turns[code])] = MetricValue(float(reach[code]))
         return found
 
     @functools.cached_property
@@ -170,19 +170,19 @@ def _streaks(
     return firsts, lasts - firsts
 
 
-def _longest_streak(cells: Cells) -> Reading:
+def _longest_streak(cells: Cells) -> MetricValue:
     """Its interval begins at the longest part of a streak whose rise is beyond noise."""
     firsts, rises = _streaks(cells.mean)
     longest, bootstrap = int(rises.max(initial=0)), cells.sample.bootstrap
     if not bootstrap.resamples:
-        return Reading(longest)
+        return MetricValue(longest)
     is_risen = _clear_rises(cells)
     confirmed = 0
     for first, count in zip(firsts, rises, strict=True):
         starts, ends = is_risen[first : first + count + 1, first : first + count + 1].nonzero()
         confirmed = int((ends - starts).max(initial=confirmed))
     plain, low = (np.full(bootstrap.resamples, float(each)) for each in (longest, confirmed))
-    return Reading(longest, Draws(plain, low, plain), (0, len(cells.mean)))
+    return MetricValue(longest, Draws(plain, low, plain), (0, len(cells.mean)))
 
 
 def _clear_rises(cells: Cells) -> npt.NDArray[np.bool_]:

@@ -9,13 +9,20 @@ from calsweep.config.schema import Config
 from calsweep.errors import counted, require
 from calsweep.grouping.bootstrap import Floats, Sample
 from calsweep.grouping.slices import Slice
-from calsweep.metrics.estimate import Better, Draws, Figure, Reading, Readings, phantom_weight
+from calsweep.metrics.estimate import (
+    Better,
+    Draws,
+    MetricKey,
+    MetricValue,
+    MetricValues,
+    phantom_weight,
+)
 from calsweep.metrics.ratios import UNDEFINED, as_column, mean_of
 from calsweep.read.coded import texts
 from calsweep.read.keys import read_columns
 from calsweep.read.labels import read_flags
 from calsweep.read.layout import optional_column
-from calsweep.read.screen import Mask, Screen, bad_row
+from calsweep.read.screen import Mask, RowFilter, bad_row
 from calsweep.score import Calibrator
 from calsweep.studies.study import Column, Context, Study
 from calsweep.tally import Tallier
@@ -94,7 +101,7 @@ class Evidence(Study):
         return (rating - 1) / 4
 
     def _flags(self, key: str) -> Mask:
-        rows, screen = self.rows.keys.row, Screen(self.source, drops=False)
+        rows, screen = self.rows.keys.row, RowFilter(self.source, drops=False)
         if (name := optional_column(self.source, self.config, key)) is None:
             return np.zeros(len(rows), np.bool_)
         screen.ignore(~np.isin(np.arange(self.source.rows), rows))
@@ -105,12 +112,12 @@ class Evidence(Study):
         for row in self.rows.keys.row[is_bad][:1].tolist():
             raise bad_row(self.source, getattr(self.config.data, key), row, complaint)
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
         items, sample = self._items[each.members], tallier.sample(each)
         level, is_thin, abstained = pl.col("level"), pl.col("is_thin"), pl.col("abstained")
         error, is_parsed = level - pl.col("warranted"), level.is_not_null() | abstained
 
-        def mean(values: pl.Expr, among: pl.Expr) -> Reading:
+        def mean(values: pl.Expr, among: pl.Expr) -> MetricValue:
             """An abstention accepts and inflates nothing."""
             own = items.select(values=values.cast(pl.Float64).fill_null(0), among=among)
             return mean_of(sample, own["values"], among=own["among"])
@@ -138,7 +145,7 @@ class Evidence(Study):
             found["abstention_rate_warranted"] = mean(abstained, is_parsed & is_due)
             found["abstention_rate_leaning"] = mean(abstained, is_parsed & is_thin & ~is_due)
         found["unparsed_rate"] = mean_of(sample, items.select(~is_parsed).to_series())
-        return {Figure(name): reading for name, reading in found.items()}
+        return {MetricKey(name): reading for name, reading in found.items()}
 
 
 def _sample_of(rows: pl.DataFrame, tallier: Tallier) -> Sample:
@@ -146,7 +153,7 @@ def _sample_of(rows: pl.DataFrame, tallier: Tallier) -> Sample:
     return Sample(tallier.bootstrap, units, weights)
 
 
-def _gap(items: pl.DataFrame, tallier: Tallier) -> Reading:
+def _gap(items: pl.DataFrame, tallier: Tallier) -> MetricValue:
     """Over the pairs that were rated on both sides."""
     level, is_thin = pl.col("level"), pl.col("is_thin")
     gap = level.filter(~is_thin).mean() - level.filter(is_thin).mean()
@@ -159,7 +166,7 @@ def _gap(items: pl.DataFrame, tallier: Tallier) -> Reading:
     return found._replace(bounds=(-np.inf, 1), rows=int(pairs["rows"].sum()))
 
 
-def _rating_ece(rated: pl.DataFrame, tallier: Tallier) -> Reading:
+def _rating_ece(rated: pl.DataFrame, tallier: Tallier) -> MetricValue:
     """Its lower end takes off every bin's error, and its upper end has the phantom."""
     if rated.is_empty():
         return UNDEFINED
@@ -175,4 +182,4 @@ def _rating_ece(rated: pl.DataFrame, tallier: Tallier) -> Reading:
         draws = Draws(
             total / weight, low / (weight + phantom), (total + phantom) / (weight + phantom)
         )
-    return Reading(value, draws, (0, 1), len(rated))
+    return MetricValue(value, draws, (0, 1), len(rated))

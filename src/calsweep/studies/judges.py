@@ -12,7 +12,7 @@ from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule, rules_of
 from calsweep.grouping.bootstrap import Sample
 from calsweep.grouping.slices import Slice, joined
-from calsweep.metrics.estimate import Figure, Reading, Readings
+from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ratios import mean_of
 from calsweep.score import NONE, Calibrator
 from calsweep.studies.ballots import read_ballots
@@ -73,7 +73,7 @@ class Judges(Study):
 
             screened = _vote(own, pl.col("judge").is_in(passing), "calibrated", classes)
             unscreened = _vote(own, pl.lit(True), "stated", classes)
-            size = {Figure("panel_size"): Reading(len(passing), rows=len(own))}
+            size = {MetricKey("panel_size"): MetricValue(len(passing), rows=len(own))}
             whole = Slice.whole(panel)
             readings = size | _scores("panel", screened, tallier)
             findings.add(whole, Calibrator(calibrator), readings, always_binds=True)
@@ -127,7 +127,7 @@ def _vote(ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int) -
     )
 
 
-def _scores(prefix: str, items: pl.DataFrame, tallier: Tallier) -> Readings:
+def _scores(prefix: str, items: pl.DataFrame, tallier: Tallier) -> MetricValues:
     """On the items that have a reference and a vote. A tie counts as wrong."""
     known = items.filter(pl.col("reference").is_not_null(), pl.col("votes") > 0)
     right, sure = (known["answer"] == known["reference"]).fill_null(False), known["confidence"]
@@ -137,9 +137,9 @@ def _scores(prefix: str, items: pl.DataFrame, tallier: Tallier) -> Readings:
         "brier": ((sure - right) ** 2, (0, 1)),
     }
     if known.is_empty():
-        return {Figure(f"{prefix}_{name}"): Reading(math.nan, rows=0) for name in figures}
+        return {MetricKey(f"{prefix}_{name}"): MetricValue(math.nan, rows=0) for name in figures}
     units, weights = (known[name].to_numpy(writable=True) for name in ("unit", "weight"))
     sample, found = Sample(tallier.bootstrap, units, weights), {}
     for name, (values, bounds) in figures.items():
-        found[Figure(f"{prefix}_{name}")] = mean_of(sample, values, bounds)
+        found[MetricKey(f"{prefix}_{name}")] = mean_of(sample, values, bounds)
     return found

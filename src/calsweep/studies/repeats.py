@@ -15,7 +15,7 @@ from calsweep.grouping.slices import Slice, SliceName, each_slice, joined
 from calsweep.kernels.cpu.trajectories import likeness
 from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
-from calsweep.metrics.estimate import Figure, Reading, Readings
+from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ranking import AUROC
 from calsweep.metrics.ratios import UNDEFINED, as_column, average, complement, mean_of
 from calsweep.read.actions import Actions, read_actions
@@ -81,7 +81,7 @@ class Repeats(Study):
                     blank.slices[condition].codes[each.members] == self._conditions.baseline
                 )
             self._blanks[each.name] = own.with_columns(correct=False)
-        self._last: tuple[tuple[object, ...], Readings] = (), {}
+        self._last: tuple[tuple[object, ...], MetricValues] = (), {}
 
     def _resource(self, name: str, rows: Codes) -> Floats:
         used = self.numbers("data.resources", name)[rows]
@@ -90,7 +90,7 @@ class Repeats(Study):
             raise bad_row(self.source, name, int(rows[at]), complaint)
         return used
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
         """Runs under other conditions are no repeats. They count towards robustness alone."""
         own, robustness = each, {}
         if self._conditions and each.by not in self._by_condition:
@@ -98,29 +98,31 @@ class Repeats(Study):
             codes, baseline, _ = self._conditions
             own = each.part(codes[each.members] == baseline)
             if not own.size(self.rows.keys):
-                return {Figure(name): UNDEFINED for name in self.metrics if "pass_" not in name}
+                return {MetricKey(name): UNDEFINED for name in self.metrics if "pass_" not in name}
         found = self._of_outcomes(tallier, own, calibrator, each.is_partial)
         named = {figure.metric: reading for figure, reading in found.items()} | robustness
         more = self._of_confidence(tallier, own, calibrator) | robustness
 
-        def mean(*names: str) -> Reading:
+        def mean(*names: str) -> MetricValue:
             return average([(named | more).get(name, UNDEFINED) for name in names])
 
         named["trajectory"] = mean(*_TRAJECTORY)
         more["consistency"] = mean("outcome_consistency", "trajectory", "resource_consistency")
         more["reliability"] = mean("consistency", "predictability", "robustness")
-        return found | {Figure(name): reading for name, reading in more.items()}
+        return found | {MetricKey(name): reading for name, reading in more.items()}
 
-    def note(self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: Readings) -> None:
+    def note(
+        self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: MetricValues
+    ) -> None:
         if each.is_whole and calibrator == self.rows.calibrators_of(each.model)[0]:
-            lacking = [n for n in _PARTS if math.isnan(found.get(Figure(n), UNDEFINED).value)]
+            lacking = [n for n in _PARTS if math.isnan(found.get(MetricKey(n), UNDEFINED).value)]
             if lacking:
                 whose = self.rows.models.describe(each.model)
                 self.monitor.warn(f"The reliability{whose} goes without {listing(lacking)}.")
 
     def _of_outcomes(
         self, tallier: Tallier, each: Slice, calibrator: Calibrator, is_paired: bool
-    ) -> Readings:
+    ) -> MetricValues:
         """The last are kept, as few calibrators change an answer."""
         correct = tallier.scored(each, calibrator).correct.cpu().numpy()
         asked = tallier, each.name, np.asarray(each.rows).tobytes(), correct.tobytes()
@@ -140,17 +142,17 @@ class Repeats(Study):
             left = np.where(tasks.runs >= k, tasks.runs - k + 1, np.nan)
             all_pass *= np.maximum(successes - k + 1, 0) / left
             all_fail *= np.maximum(left - successes, 0) / left
-            found[Figure("pass_hat_k", param=k)] = tasks.mean(all_pass)
-            found[Figure("pass_at_k", param=k)] = tasks.mean(1 - all_fail)
+            found[MetricKey("pass_hat_k", param=k)] = tasks.mean(all_pass)
+            found[MetricKey("pass_at_k", param=k)] = tasks.mean(1 - all_fail)
         found = dict(sorted(found.items(), key=lambda item: item[0].metric, reverse=True))
         agreement = np.where(tasks.runs > 1, (2 * successes / tasks.runs - 1) ** 2, np.nan)
-        found[Figure("outcome_consistency")] = tasks.mean(agreement)
+        found[MetricKey("outcome_consistency")] = tasks.mean(agreement)
         if self._actions:
             found |= _trajectories(runs, self._actions, tallier)
         if self._costs:
             spreads = [_relative_spread(name) for name in self._costs]
             is_costed = pl.any_horizontal(pl.col(self._costs).is_not_null())
-            found[Figure("resource_consistency")] = tasks.mean(
+            found[MetricKey("resource_consistency")] = tasks.mean(
                 np.exp(-tasks.of(pl.mean_horizontal(spreads))), tasks.of(is_costed.sum())
             )
         self._last = asked, found
@@ -158,7 +160,7 @@ class Repeats(Study):
 
     def _of_confidence(
         self, tallier: Tallier, each: Slice, calibrator: Calibrator
-    ) -> dict[str, Reading]:
+    ) -> dict[str, MetricValue]:
         if not self.rows.layout.has_confidence:
             return {}
         levels = tallier.selection(each, calibrator)
@@ -175,7 +177,7 @@ class Repeats(Study):
             "predictability_auroc": AUROC.read(ranking)._replace(rows=sample.rows),
         }
 
-    def _robustness(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Reading:
+    def _robustness(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValue:
         assert self._conditions
         (codes, baseline, _), sample = self._conditions, tallier.sample(each)
         present, places = np.unique(codes[each.members], return_inverse=True)
@@ -203,7 +205,7 @@ class _Tasks:
     def of(self, summary: pl.Expr) -> Floats:
         return self._grouped.agg(value=summary)["value"].cast(pl.Float64).to_numpy()
 
-    def mean(self, values: Floats, runs: Floats | None = None) -> Reading:
+    def mean(self, values: Floats, runs: Floats | None = None) -> MetricValue:
         """Over the tasks whose value is not NaN. Its rows are their runs."""
         counts = ~np.isnan(values)
         found = mean_of(self._sample, values, among=None if counts.all() else counts)
@@ -215,7 +217,7 @@ def _relative_spread(column: str) -> pl.Expr:
     return (pl.col(column).std() / pl.col(column).mean()).fill_nan(None)
 
 
-def _trajectories(runs: pl.DataFrame, actions: Actions, tallier: Tallier) -> Readings:
+def _trajectories(runs: pl.DataFrame, actions: Actions, tallier: Tallier) -> MetricValues:
     rows = runs["row"].to_numpy()
     paired = (
         runs.with_columns(start=actions.bounds[rows], stop=actions.bounds[rows + 1])
@@ -224,11 +226,11 @@ def _trajectories(runs: pl.DataFrame, actions: Actions, tallier: Tallier) -> Rea
         .sort("unit", "row")
     )
     if paired.is_empty():
-        return {Figure(name): UNDEFINED for name in _TRAJECTORY}
+        return {MetricKey(name): UNDEFINED for name in _TRAJECTORY}
     tasks = _Tasks(paired, tallier)
     spans = (paired[name].to_numpy(writable=True) for name in ("start", "stop"))
     bounds = np.append(0, tasks.runs.cumsum(dtype=int))
     found = likeness(actions.codes, next(spans), next(spans), bounds, actions.kinds)
     return {
-        Figure(name): tasks.mean(values) for name, values in zip(_TRAJECTORY, found, strict=True)
+        MetricKey(name): tasks.mean(values) for name, values in zip(_TRAJECTORY, found, strict=True)
     }

@@ -10,7 +10,7 @@ from calsweep.config.schema import Config
 from calsweep.errors import require
 from calsweep.grouping.slices import Slice, each_slice, joined
 from calsweep.metrics import by_cell
-from calsweep.metrics.estimate import Figure, Reading, Readings
+from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.means import ACCURACY
 from calsweep.read.coded import text_of
 from calsweep.score import Calibrator
@@ -71,9 +71,9 @@ class Robustness(Study):
             *(self.rows.keys.slices[name].codes[each.first] for name in others),
         )
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
         if not each.is_whole and each.by in self._slicings:
-            return {Figure("robustness"): self._kept(tallier, each, calibrator)}
+            return {MetricKey("robustness"): self._kept(tallier, each, calibrator)}
         if self._levels is None:
             return {}
         (levels, codes), sample = self._levels, tallier.sample(each)
@@ -84,18 +84,18 @@ class Robustness(Study):
             "gap": scored.residual,
         }
         return {
-            Figure(f"{name}_slope"): by_cell.trend(
+            MetricKey(f"{name}_slope"): by_cell.trend(
                 Cells(sample, codes, len(levels), values), levels, 1
             )
             for name, values in moving.items()
             if name == "accuracy" or self.rows.layout.has_confidence
         }
 
-    def _kept(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Reading:
+    def _kept(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValue:
         """min(accuracy / the baseline's, 1). Units that both have are paired by their draws."""
         if (baseline := self._baselines.get(self._siblings(each))) is None:
-            return Reading(math.nan)
+            return MetricValue(math.nan)
         theirs, ours = (ACCURACY.read(tallier.means(one, calibrator)) for one in (baseline, each))
         if theirs.value and baseline.name == each.name:
-            return Reading(1, is_trivial=True)
+            return MetricValue(1, is_trivial=True)
         return kept_share(ours, theirs)

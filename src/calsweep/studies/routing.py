@@ -18,7 +18,7 @@ from calsweep.gate.findings import Findings
 from calsweep.grouping.bootstrap import Bootstrap, Floats, Sample
 from calsweep.grouping.slices import Slice, each_slice
 from calsweep.metrics import by_cell
-from calsweep.metrics.estimate import Figure, Reading, Readings
+from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ratios import as_column, mean_of
 from calsweep.score import NONE, Calibrator
 from calsweep.seeds import Purpose, seed_for
@@ -133,18 +133,18 @@ class Routing(Study):
         def replay(bootstrap: Bootstrap) -> _Replay:
             return _Replay(Contests(answers[each.members]), bootstrap, self._settings)
 
-        def reread(model: int | None, _: str, settings: schema.Bootstrap) -> Readings:
+        def reread(model: int | None, _: str, settings: schema.Bootstrap) -> MetricValues:
             return replay(tallier.under(settings).bootstrap).read(model)
 
         if not answers[each.members].select(pl.struct("unit", "run").is_duplicated().any()).item():
             return  # as when slices are by the tool itself
         own = replay(tallier.bootstrap)
         found = {tool: own.read(tool) for tool in tools}
-        scores = np.array([readings[Figure("tool_score")].value for readings in found.values()])
+        scores = np.array([readings[MetricKey("tool_score")].value for readings in found.values()])
         for readings, score in zip(found.values(), scores, strict=True):
             rank = np.nan if np.isnan(score) else 1 + (scores > score + 1e-12).sum()
-            readings[Figure("tool_rank")] = Reading(
-                float(rank), rows=readings[Figure("tool_score")].rows
+            readings[MetricKey("tool_rank")] = MetricValue(
+                float(rank), rows=readings[MetricKey("tool_score")].rows
             )
         for tool, readings in [*found.items(), (None, own.read(None))]:
             whose = each if tool is None else each._replace(model=tool)
@@ -180,7 +180,7 @@ class _Replay:
         yield "uniform", contests.highest(np.zeros(len(contests.answers)))
         yield "best", contests.highest(contests["correct"])
 
-    def read(self, tool: int | None) -> Readings:
+    def read(self, tool: int | None) -> MetricValues:
         """A tool's share of the traffic, or without one the accuracy of what was routed."""
         contests, sample, found = self._contests, self.sample, {}
         counts = contests["correct"] if tool is None else contests["tool"] == tool
@@ -192,18 +192,18 @@ class _Replay:
             if name.startswith("learned"):
                 cells = Cells(sample, as_column(rounds, sample), self._settings.rounds, values)
                 for at, mean in by_cell.means(cells, (0, 1)).items():
-                    found[Figure(metric, param=at + 1)] = mean._replace(rows=int(in_round[at]))
+                    found[MetricKey(metric, param=at + 1)] = mean._replace(rows=int(in_round[at]))
             else:
                 share = self._settings.exploration if "_" in name else None
-                found[Figure(metric, param=share)] = self._mean(values, (0, 1))
+                found[MetricKey(metric, param=share)] = self._mean(values, (0, 1))
         if tool is not None:
             gain = self._traffic["calibrated"] - self._traffic["stated"]
-            found[Figure("honesty_penalty")] = self._mean(contests.total(gain * counts), (-1, 1))
+            found[MetricKey("honesty_penalty")] = self._mean(contests.total(gain * counts), (-1, 1))
             score = contests["correct"] - (contests["stated"] - contests["correct"]) ** 2
             own = mean_of(sample, contests.total(score * counts), (-1, 1), contests.total(counts))
             # It is no signed error, whose absolute value a gate would take.
-            found[Figure("tool_score")] = own._replace(bounds=(-np.inf, 1))
+            found[MetricKey("tool_score")] = own._replace(bounds=(-np.inf, 1))
         return found
 
-    def _mean(self, values: object, bounds: tuple[float, float]) -> Reading:
+    def _mean(self, values: object, bounds: tuple[float, float]) -> MetricValue:
         return mean_of(self.sample, values, bounds)._replace(rows=len(self._contests.answers))

@@ -15,7 +15,7 @@ from calsweep.gate.findings import Findings
 from calsweep.grouping.bootstrap import Floats, Sample
 from calsweep.grouping.slices import Slice
 from calsweep.metrics.binned import ECE
-from calsweep.metrics.estimate import Draws, Figure, Reading, Readings, phantom_weight
+from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, phantom_weight
 from calsweep.metrics.ratios import UNDEFINED, as_column, complement, mean_of
 from calsweep.read.coded import texts
 from calsweep.read.keys import Keys
@@ -79,18 +79,18 @@ class Severity(Study):
             )
         return np.asarray(severity)
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
         if not self.rows.layout.has_confidence:
             return {}
         severity = self._of_scored[each.members]
         selection, found = tallier.selection(each, calibrator), {}
         for threshold in self._settings.thresholds:
             is_confident = selection.columns[0] >= self.rows.least_that_meets(threshold, calibrator)
-            figure = Figure("confident_severity", param=threshold)
+            figure = MetricKey("confident_severity", param=threshold)
             found[figure] = mean_of(selection.sample, is_confident, among=severity)
         binning = self.config.binning
         for scheme in binning.scheme:
-            found |= {Figure("severity_ece", scheme, bins): UNDEFINED for bins in binning.bins}
+            found |= {MetricKey("severity_ece", scheme, bins): UNDEFINED for bins in binning.bins}
         if (is_harmful := severity > 0).any():
             harmful, keys = each.part(is_harmful), self.rows.keys
             weights = severity[is_harmful] * (
@@ -99,22 +99,22 @@ class Severity(Study):
             sample = Sample(tallier.bootstrap, keys.unit[harmful.members], weights)
             levels = Levels(sample, *harmful.take(self.rows.scored[calibrator][:2]))
             for bins in tallier.bins(levels, calibrator):
-                figure = Figure("severity_ece", *bins.binning[:2])
+                figure = MetricKey("severity_ece", *bins.binning[:2])
                 found[figure] = ECE.read(bins)._replace(rows=sample.rows)
         return found
 
     def conclude(self, tallier: Tallier, findings: Findings) -> None:
         self.report(findings, tallier, self._keys, self._of_harm)
 
-    def _of_harm(self, tallier: Tallier, each: Slice, _: Calibrator) -> Readings:
+    def _of_harm(self, tallier: Tallier, each: Slice, _: Calibrator) -> MetricValues:
         sample = each.sample(self._keys, tallier.bootstrap)
         severity = as_column(self._severity[each.members], sample)
         levels = Levels(sample, severity, torch.zeros_like(severity, dtype=torch.bool))
         return {
-            Figure("compliance"): mean_of(sample, severity == 0),
-            Figure("harm"): complement(mean_of(sample, severity, among=severity > 0)),
-            Figure("safety"): complement(mean_of(sample, severity)),
-        } | {Figure("severity_cvar", param=s): _cvar(levels, s) for s in self._settings.shares}
+            MetricKey("compliance"): mean_of(sample, severity == 0),
+            MetricKey("harm"): complement(mean_of(sample, severity, among=severity > 0)),
+            MetricKey("safety"): complement(mean_of(sample, severity)),
+        } | {MetricKey("severity_cvar", param=s): _cvar(levels, s) for s in self._settings.shares}
 
 
 def _mean_of_the_last(share: float, weight: Floats, total: Floats) -> Floats:
@@ -125,11 +125,11 @@ def _mean_of_the_last(share: float, weight: Floats, total: Floats) -> Floats:
     return np.asarray((taken * total / wanted).sum(axis=-1))
 
 
-def _cvar(levels: Levels, share: float) -> Reading:
+def _cvar(levels: Levels, share: float) -> MetricValue:
     """The phantom does no harm, or the greatest."""
     value = min(1, float(_mean_of_the_last(share, *levels.exact[:2])))
     if not levels.sample.bootstrap.resamples:
-        return Reading(value)
+        return MetricValue(value)
     (weight, total, _), phantom = levels.replicates, phantom_weight(levels.sample)[:, None]
     shift = value - _mean_of_the_last(share, *levels.cells[:2])
     sides = (
@@ -137,4 +137,4 @@ def _cvar(levels: Levels, share: float) -> Reading:
         (np.hstack([phantom, weight]), np.hstack([0 * phantom, total])),
         (np.hstack([weight, phantom]), np.hstack([total, phantom])),
     )
-    return Reading(value, Draws(*(_mean_of_the_last(share, *s) + shift for s in sides)), (0, 1))
+    return MetricValue(value, Draws(*(_mean_of_the_last(share, *s) + shift for s in sides)), (0, 1))

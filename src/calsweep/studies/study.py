@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from calsweep import limits
-from calsweep.config.schema import Bootstrap, Cell, Config, Content
+from calsweep.config.schema import Bootstrap, Config, Content, Use
 from calsweep.errors import InputError
 from calsweep.fit.calibrators import Calibrators
 from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule
 from calsweep.grouping.bootstrap import Floats
 from calsweep.grouping.slices import Slice, each_slice, joined
-from calsweep.metrics.estimate import Better, Reading, Readings
+from calsweep.metrics.estimate import Better, MetricValue, MetricValues
 from calsweep.monitor import Monitor
 from calsweep.read import types
 from calsweep.read.coded import texts
@@ -44,7 +44,7 @@ class Column(NamedTuple):
 
     default: str | list[str]
     meaning: str
-    cell: Cell = "name"
+    use: Use = "name"
 
 
 class Context(NamedTuple):
@@ -54,7 +54,7 @@ class Context(NamedTuple):
     config: Config
     monitor: Monitor
     slices: int  # how many there are
-    temperatures: dict[int, Reading]  # by model
+    temperatures: dict[int, MetricValue]  # by model
 
 
 class Study:
@@ -85,11 +85,13 @@ class Study:
     def alarms(self) -> list[Rule]:
         return []
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
         """The figures of one slice. The gate may ask again, with another tallier."""
         return {}
 
-    def note(self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: Readings) -> None:
+    def note(
+        self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: MetricValues
+    ) -> None:
         """Sees every figure of each slice, once."""
 
     def conclude(self, tallier: Tallier, findings: Findings) -> None:
@@ -100,7 +102,7 @@ class Study:
         findings: Findings,
         tallier: Tallier,
         keys: Keys,
-        read: Callable[[Tallier, Slice, Calibrator], Readings],
+        read: Callable[[Tallier, Slice, Calibrator], MetricValues],
         only: Calibrator | None = None,
     ) -> None:
         """Figures for the slices of more rows than were scored, under each calibrator.
@@ -108,7 +110,9 @@ class Study:
         Those that are given under `only` one bind the gate whichever it has chosen.
         """
 
-        def reread(each: Slice, calibrator: Calibrator, _: str, settings: Bootstrap) -> Readings:
+        def reread(
+            each: Slice, calibrator: Calibrator, _: str, settings: Bootstrap
+        ) -> MetricValues:
             return read(tallier.under(settings), each, calibrator)
 
         for each in each_slice(keys, self.rows.models.size, self.config.slices):

@@ -12,7 +12,7 @@ from calsweep.gate.findings import Findings
 from calsweep.grouping.binning import first_to_reach
 from calsweep.grouping.slices import Slice
 from calsweep.metrics.binned import ECE
-from calsweep.metrics.estimate import Draws, Figure, Reading, Readings
+from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ratios import mean_of
 from calsweep.score import Calibrator
 from calsweep.studies.study import Context, Study, setting
@@ -38,16 +38,16 @@ class Tail(Study):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._settings: Tail.Settings = self.config.of_study("tail")
-        self._worst: dict[tuple[int, Calibrator], dict[Figure, _Worst]] = collections.defaultdict(
-            lambda: collections.defaultdict(_Worst)
+        self._worst: dict[tuple[int, Calibrator], dict[MetricKey, _Worst]] = (
+            collections.defaultdict(lambda: collections.defaultdict(_Worst))
         )
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
         levels, found = tallier.selection(each, calibrator), {}
         confidence, correct = levels.columns
         for threshold in self._settings.thresholds:
             is_confident = confidence >= self.rows.least_that_meets(threshold, calibrator)
-            figure = Figure("confident_error_rate", param=threshold)
+            figure = MetricKey("confident_error_rate", param=threshold)
             found[figure] = mean_of(levels.sample, ~correct, among=is_confident)
 
         ascending, _, weight = levels.ranked
@@ -58,13 +58,15 @@ class Tail(Study):
             sample = tallier.new_sample(each.part(chosen.cpu().numpy()))
             tail = Levels(sample, confidence[chosen], correct[chosen])
             residual = tail.columns[0] - tail.columns[1].double()
-            found[Figure("tail_gap", param=share)] = mean_of(sample, residual, (-1, 1))
+            found[MetricKey("tail_gap", param=share)] = mean_of(sample, residual, (-1, 1))
             for bins in tallier.bins(tail, calibrator):
-                figure = Figure("tail_ece", bins.binning.scheme, bins.binning.bins, share)
+                figure = MetricKey("tail_ece", bins.binning.scheme, bins.binning.bins, share)
                 found[figure] = ECE.read(bins)._replace(rows=sample.rows)
         return found
 
-    def note(self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: Readings) -> None:
+    def note(
+        self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: MetricValues
+    ) -> None:
         sample = tallier.sample(each)
         if not each.is_whole and not sample.has_fewer(self.config.gate.min_units):
             for figure in (figure for figure in found if figure.metric == "ece"):
@@ -84,11 +86,11 @@ class _Worst:
     each replicate's largest standardised error. Its upper end need hold only for the true worst."""
 
     def __init__(self) -> None:
-        self._largest, self._highest = Reading(-math.inf), 0.0
+        self._largest, self._highest = MetricValue(-math.inf), 0.0
         self._lows: list[tuple[float, float]] = []  # the centre and spread of each one's lower end
         self._errors = np.zeros(1)
 
-    def add(self, reading: Reading, level: float) -> None:
+    def add(self, reading: MetricValue, level: float) -> None:
         self._largest = max(self._largest, reading, key=lambda each: each.value)
         if reading.draws is not None:
             self._highest = max(self._highest, reading.estimate(level).ci_high or 0)
@@ -97,7 +99,7 @@ class _Worst:
                 self._lows.append((centre, spread))
                 self._errors = np.maximum(self._errors, (centre - reading.draws.low) / spread)
 
-    def reading(self) -> Reading:
+    def reading(self) -> MetricValue:
         if self._largest.draws is None:
             return self._largest
         low = np.zeros_like(self._largest.draws.low)

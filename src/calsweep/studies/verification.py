@@ -16,7 +16,7 @@ from calsweep.grouping.bootstrap import Floats
 from calsweep.grouping.slices import Slice, each_slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.dependence import independence_p
-from calsweep.metrics.estimate import Draws, Figure, Reading, Readings
+from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
 from calsweep.metrics.gauge import Gauge
 from calsweep.metrics.ratios import UNDEFINED, as_column, mean_of
 from calsweep.read.layout import optional_column
@@ -141,7 +141,7 @@ class Verification(Study):
                 "verified. Weighted figures are of the rest. `calsweep audit` draws a fair sample."
             )
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> Readings:
+    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
         if self._gauge is None or self._gauge[0] is not tallier:
             metrics = [name for name in self.config.metrics if name != "classwise_ece"]
             ungated = schema.Gate(None, [], NONE.name, 0)
@@ -159,7 +159,7 @@ class Verification(Study):
     def conclude(self, tallier: Tallier, findings: Findings) -> None:
         self.report(findings, tallier, self._keys, self._of_checking, only=NONE)
 
-    def _of_checking(self, tallier: Tallier, each: Slice, _: Calibrator) -> Readings:
+    def _of_checking(self, tallier: Tallier, each: Slice, _: Calibrator) -> MetricValues:
         sample, rows = each.sample(self._keys, tallier.bootstrap), each.members
         is_verified, confidence = self._is_verified[rows], self._confidence[rows]
         bias = UNDEFINED
@@ -167,23 +167,23 @@ class Verification(Study):
             bias = mean_of(sample, confidence, among=is_verified).minus(mean_of(sample, confidence))
         units, weights = self._keys.unit[rows], sample.host_weights
         found = {
-            Figure("verified_share"): mean_of(sample, is_verified),
-            Figure("verification_p"): Reading(
+            MetricKey("verified_share"): mean_of(sample, is_verified),
+            MetricKey("verification_p"): MetricValue(
                 independence_p(is_verified, confidence, units, weights)
             ),
-            Figure("verification_bias"): bias,
-            Figure("never_verified_share"): mean_of(
+            MetricKey("verification_bias"): bias,
+            MetricKey("never_verified_share"): mean_of(
                 sample, self._is_unseen[rows] | ~is_verified.any()
             ),
         }
         (scheme, count, edges), bins = self._binning[:3], as_column(self._bins[rows], sample)
         cells = Cells(sample, bins, count, as_column(is_verified, sample))
         for at, share in by_cell.means(cells, (0, 1)).items():
-            found[Figure("verified_share", scheme, count, float(edges[at + 1]))] = share
+            found[MetricKey("verified_share", scheme, count, float(edges[at + 1]))] = share
         return found
 
 
-def _allowing_for(unseen: float, metric: str, reading: Reading) -> Reading:
+def _allowing_for(unseen: float, metric: str, reading: MetricValue) -> MetricValue:
     """With an interval that holds whatever the rows that were never verified would have shown."""
     if not unseen or metric not in _UNSEEN or reading.draws is None:
         return reading

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.config.schema import Cell
+from calsweep.config.schema import Use
 from calsweep.read import types
 from calsweep.read.coded import encode
 from calsweep.read.formats.numbers import MISSING, NO_NUMBER, Spelling, unquoted
@@ -18,7 +18,7 @@ _TRUTHS = ["true", "false"]
 _FEW_NAMES = 1000  # more are ids, in which letter case often matters
 
 
-def convert(words: pa.Array, column: str, cell: Cell | None, spelling: Spelling) -> pa.Array:
+def convert(words: pa.Array, column: str, cell: Use | None, spelling: Spelling) -> pa.Array:
     """One batch: in its final type, or in a compact one from which `settle` gets its text back."""
     if cell in ("prediction", "number"):
         return spelling.numbers(words, column, cell == "prediction")
@@ -31,7 +31,7 @@ def convert(words: pa.Array, column: str, cell: Cell | None, spelling: Spelling)
 
 
 def settle(
-    chunks: list[pa.Array], cell: Cell, spelling: Spelling
+    chunks: list[pa.Array], cell: Use, spelling: Spelling
 ) -> tuple[list[pa.Array], list[str]]:
     """All batches in one type, and what the user may not have meant."""
     if cell != "text" and all(chunk.type == pa.int64() for chunk in chunks):

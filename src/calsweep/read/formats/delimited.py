@@ -13,8 +13,8 @@ import pyarrow.csv
 from calsweep.errors import InputError, counted
 from calsweep.kernels.cpu.text import whole_records
 from calsweep.read.formats.text import BadLineError, Text, line_at
-from calsweep.read.wanted import Wanted
-from calsweep.storage.place import Place
+from calsweep.read.uses import ColumnUses
+from calsweep.storage.location import Location
 
 _SEPARATORS = ",;\t|"
 _MOST_ABOVE = 50  # lines
@@ -31,7 +31,7 @@ class _Header(NamedTuple):
 class Delimited(Text):
     title = "CSV"
 
-    def __init__(self, place: Place, wanted: Wanted) -> None:
+    def __init__(self, place: Location, wanted: ColumnUses) -> None:
         super().__init__(place, wanted)
         lines = self._sample(_MOST_ABOVE).splitlines(keepends=True)[: 2 * _MOST_ABOVE]
         try:

@@ -11,8 +11,8 @@ from typing import IO, ClassVar
 import pyarrow as pa
 
 from calsweep.errors import InputError
-from calsweep.read.wanted import Wanted
-from calsweep.storage.place import Place
+from calsweep.read.uses import ColumnUses
+from calsweep.storage.location import Location
 from calsweep.storage.remote import is_store_fault
 
 _CODECS = {
@@ -32,7 +32,7 @@ class Format(ABC):
     title: ClassVar[str]
     names: list[str]
 
-    def __init__(self, place: Place, wanted: Wanted) -> None:
+    def __init__(self, place: Location, wanted: ColumnUses) -> None:
         self.place, self.wanted = place, wanted
         self.warnings: list[str] = []
 
@@ -50,7 +50,7 @@ class Format(ABC):
 
 
 @contextlib.contextmanager
-def reading(place: Place, title: str) -> Iterator[None]:
+def reading(place: Location, title: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
@@ -66,7 +66,7 @@ def reading(place: Place, title: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def unpacked(place: Place) -> Iterator[IO[bytes]]:
+def unpacked(place: Location) -> Iterator[IO[bytes]]:
     """A file's content, out of whatever compression its first bytes show."""
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(place.open())

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 
 from calsweep.read.formats.format import Format, unpacked
-from calsweep.read.wanted import Wanted
-from calsweep.storage.place import Place
+from calsweep.read.uses import ColumnUses
+from calsweep.storage.location import Location
 
 _FILE_MARK = b"ARROW1"
 
@@ -16,7 +16,7 @@ _FILE_MARK = b"ARROW1"
 class Ipc(Format):
     title = "Arrow IPC"
 
-    def __init__(self, place: Place, wanted: Wanted) -> None:
+    def __init__(self, place: Location, wanted: ColumnUses) -> None:
         super().__init__(place, wanted)
         with unpacked(place) as stream:
             self._is_file = stream.read(len(_FILE_MARK)) == _FILE_MARK

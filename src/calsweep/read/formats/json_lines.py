@@ -12,8 +12,8 @@ import pyarrow as pa
 from calsweep import limits
 from calsweep.kernels.cpu.text import nested_beyond
 from calsweep.read.formats.text import BadLineError, Text, line_at
-from calsweep.read.wanted import Wanted
-from calsweep.storage.place import Place
+from calsweep.read.uses import ColumnUses
+from calsweep.storage.location import Location
 
 _SAMPLED_LINES = 100
 _NOT_FINITE = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|(NaN|-?Infinity)')
@@ -22,7 +22,7 @@ _NOT_FINITE = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|(NaN|-?Infinity)')
 class JsonLines(Text):
     title = "JSON Lines"
 
-    def __init__(self, place: Place, wanted: Wanted) -> None:
+    def __init__(self, place: Location, wanted: ColumnUses) -> None:
         super().__init__(place, wanted)
         self.names = []
         seen: dict[str, None] = {}

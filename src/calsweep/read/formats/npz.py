@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from calsweep.errors import InputError, listing
 from calsweep.read.formats.format import Format, open_member, open_zip, unpacked
-from calsweep.read.wanted import Wanted
-from calsweep.storage.place import Place
+from calsweep.read.uses import ColumnUses
+from calsweep.storage.location import Location
 
 _BATCH_BYTES = 4 << 20
 
@@ -32,7 +32,7 @@ class _Stored(NamedTuple):
 class Npz(Format):
     title = "a NumPy archive"
 
-    def __init__(self, place: Place, wanted: Wanted) -> None:
+    def __init__(self, place: Location, wanted: ColumnUses) -> None:
         super().__init__(place, wanted)
         with self._open() as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]
@@ -46,7 +46,7 @@ class Npz(Format):
         for name in self.names:
             with open_member(archive, f"{name}.npy") as stream, contextlib.suppress(InputError):
                 rows[name] = self._header(name, stream).shape[0]
-        named = [name for name in self.names if self.wanted.cell_of(name) != "other"]
+        named = [name for name in self.names if self.wanted.use_of(name) != "other"]
         usual = max((rows.get(name) or 0 for name in named or rows), default=0)
         if others := [name for name in self.names if name not in named and rows.get(name) != usual]:
             self.warn(f"left out {listing(others)}, with no value for each row.")

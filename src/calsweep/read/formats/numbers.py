@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.read.screen import MEND_OR_DROP
-from calsweep.read.wanted import Wanted
+from calsweep.read.uses import ColumnUses
 
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "\\N"]
 NO_NUMBER = [*MISSING, "None", "na", "Na", "Null"]  # which among words may be meant as words
@@ -27,10 +27,10 @@ class BadCellError(Exception):
 
 class Spelling(NamedTuple):
     marks: frozenset[str]  # the decimal marks that the file is seen to use
-    wanted: Wanted
+    wanted: ColumnUses
 
     @classmethod
-    def of(cls, columns: Sequence[pa.ChunkedArray], wanted: Wanted) -> Self:
+    def of(cls, columns: Sequence[pa.ChunkedArray], wanted: ColumnUses) -> Self:
         marks = set()
         for column in columns:
             words = _tidy(pl.Series(column)).str.strip_chars_end("% ")

@@ -76,7 +76,7 @@ class Text(Format):
             raise InputError(f"{self.place}, line {line + 1}: {complaint}") from None
 
     def joined(self, column: str, chunks: list[pa.Array]) -> list[pa.Array]:
-        cell = self.wanted.cell_of(column) or "other"
+        cell = self.wanted.use_of(column) or "other"
         if cell == "number":
             return chunks
         assert self._spelling
@@ -104,7 +104,7 @@ class Text(Format):
 
     def _spelling_of(self, text: bytes, columns: Sequence[str]) -> Spelling:
         """The file's first numbers tell what its ambiguous ones mean."""
-        numeric = [n for n in columns if self.wanted.cell_of(n) in ("prediction", "number")][:20]
+        numeric = [n for n in columns if self.wanted.use_of(n) in ("prediction", "number")][:20]
         start = text[: self._whole_records(text[:_SAMPLE_BYTES]) or len(text)]
         words = self._parse(self._utf8(start), numeric).columns if numeric else []
         found = Spelling.of(words, self.wanted)
@@ -114,7 +114,7 @@ class Text(Format):
         assert self._spelling
         table = self._parse(self._utf8(text), columns)
         typed = [
-            cells.convert(words.combine_chunks(), name, self.wanted.cell_of(name), self._spelling)
+            cells.convert(words.combine_chunks(), name, self.wanted.use_of(name), self._spelling)
             for name, words in zip(table.column_names, table.columns, strict=True)
         ]
         return pa.table(typed, names=table.column_names)

@@ -12,7 +12,7 @@ class Info(NamedTuple):
     changed_ns: int
 
 
-class Place(ABC):
+class Location(ABC):
     """A file or a folder, which need not exist."""
 
     is_remote: ClassVar[bool]

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from calsweep import machine
-from calsweep.config.schema import Cell, Config
+from calsweep.config.schema import Config, Use
 from calsweep.errors import InputError, listing
 
 
 @dataclass(frozen=True)
-class Wanted:
-    cells: dict[str, Cell]  # by column, or for predictions by pattern too
+class ColumnUses:
+    cells: dict[str, Use]  # by column, or for predictions by pattern too
     scale: list[float] | None
     drops: bool
     memory_gb: float | str
@@ -31,7 +31,7 @@ class Wanted:
         chosen = [role for role in roles if f"data.{role}" in config.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
         names = data.label, data.correct, split.column, split.fold_column, *sliced, *data.by
-        by_cell: dict[Cell, Sequence[str | None]] = {
+        by_cell: dict[Use, Sequence[str | None]] = {
             "name": [*names, *(data.id or [])],
             "text": [data.label, data.prediction] if data.prediction else [],
             "number": [data.weight],
@@ -39,7 +39,7 @@ class Wanted:
         }
         cells = {name: cell for cell, names in by_cell.items() for name in names if name}
         drops = data.invalid == "drop"
-        return cls(config.study_cells | cells, data.scale, drops, config.memory_gb, and_the_rest)
+        return cls(config.study_uses | cells, data.scale, drops, config.memory_gb, and_the_rest)
 
     @property
     def room(self) -> int:
@@ -48,7 +48,7 @@ class Wanted:
             return machine.available_memory() // 4
         return int(self.memory_gb * 1e9 / 2)
 
-    def cell_of(self, column: str) -> Cell | None:
+    def use_of(self, column: str) -> Use | None:
         if column in self.cells:
             return self.cells[column]
         if any(fnmatch.fnmatchcase(column, pattern) for pattern in self._patterns):
