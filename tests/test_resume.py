@@ -21,7 +21,7 @@ from calsweep.config import record
 from calsweep.config.compose import compose
 from calsweep.jobs.attempt import Watcher
 from calsweep.results import schema
-from calsweep.storage.local import LocalLocation
+from calsweep.storage.location import Location
 from calsweep.sweep import Sweep
 from helpers import assert_same_tables, overconfident, statuses
 
@@ -163,14 +163,14 @@ def test_a_failure_is_forgotten_once_the_job_is_current_again(preds, totals, com
 
 
 def test_a_full_disk_costs_the_jobs_that_meet_it(sources, command, monkeypatch, totals):
-    write, writes = LocalLocation.write, iter(range(100))
+    write, writes = Location.write, iter(range(100))
 
-    def full_for_a_while(place, content):
+    def full_for_a_while(location, content):
         if next(writes) in (6, 7):  # in the second job, and then in the record of its failure
             raise OSError(28, "No space left on device")
-        write(place, content)
+        write(location, content)
 
-    monkeypatch.setattr(LocalLocation, "write", full_for_a_while)
+    monkeypatch.setattr(Location, "write", full_for_a_while)
     status, out, err = command("run", sources(3), "-o", "out")
     assert (status, statuses("out")) == (1, {0: "done", 2: "done"})
     assert "1 failure could not be written" in err
@@ -192,6 +192,13 @@ from calsweep.kernels.cpu.hashing import hash_into
 compose([])
 hash_into(torch.arange(2, dtype=torch.int32).numpy(), 0, 2)
 
+# pyarrow changes files without the audit events that `os` and `open` raise.
+from calsweep.storage.location import Location
+def audited(method):
+    return lambda location: sys.audit("storage", location.path) or method(location)
+for name in "create", "remove", "remove_tree":
+    setattr(Location, name, audited(getattr(Location, name)))
+
 for step in itertools.count():
     out = f"killed/{step}"
     if os.path.exists("earlier"):
@@ -199,7 +206,7 @@ for step in itertools.count():
     if not os.fork():
         steps = itertools.count()
         def kill(event, arguments):
-            changes = event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir")
+            changes = event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "storage")
             if (changes or (event == "open" and arguments[1] == "w")) and out in str(arguments[0]):
                 if next(steps) == step:
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -249,15 +256,15 @@ def test_what_a_killed_writer_left_aside_is_cleared_in_time(preds):
 @pytest.fixture
 def in_step(monkeypatch):
     """Run two sweeps into `out`, which take turns at being the last to put a part in place."""
-    publish, together, turn = LocalLocation.publish, threading.Barrier(2), threading.local()
+    publish, together, turn = Location.publish, threading.Barrier(2), threading.local()
 
-    def publish_in_turns(place, target):
+    def publish_in_turns(location, target):
         turn.count += 1
         for slot in range(2):
             if turn.count <= len(schema.TABLES):
                 together.wait(60)
             if slot == (turn.count + turn.number) % 2:
-                publish(place, target)
+                publish(location, target)
 
     def sweep(number, arguments):
         turn.count, turn.number = 0, number
@@ -268,7 +275,7 @@ def in_step(monkeypatch):
 
     def in_step(*both):
         with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
-            patch.setattr(LocalLocation, "publish", publish_in_turns)
+            patch.setattr(Location, "publish", publish_in_turns)
             return list(pool.map(sweep, range(2), both))
 
     return in_step

@@ -68,7 +68,7 @@ def run(
     _warn(notes)
     if errors:
         raise errors[0]
-    return load(sweep.folder.place.typed)
+    return load(sweep.folder.location.typed)
 
 
 def evaluate(
@@ -124,8 +124,9 @@ def evaluate(
 
 def load(out: StrPath) -> Results:
     """Read a results folder, also while a sweep is writing to it."""
-    place = storage.locate(out)
-    return as_results(Folder(place).read(), str(place) if place.is_remote else Path(place.path))
+    location = storage.locate(out)
+    path = str(location) if location.is_remote else Path(location.path)
+    return as_results(Folder(location).read(), path)
 
 
 def leaderboard(results: Results | StrPath) -> pl.DataFrame:

@@ -93,7 +93,7 @@ class Sweep:
             forget_inputs()
             if self._is_dated:
                 with contextlib.suppress(OSError):
-                    os.removedirs(self.folder.place.path)
+                    os.removedirs(self.folder.location.path)
 
 
 def _new_dated_folder() -> Path:

@@ -34,6 +34,7 @@ def _files(tmp_path):
         ("{name}/{name}.parquet", [("a/a.parquet", {"name": "a"})]),
         ("a/**/{name}.parquet", [("a/a.parquet", {"name": "a"}), ("a/b/c.parquet", {"name": "c"})]),
         ("a/*/", [("a/b/", {})]),
+        ("*/**/", [("a/", {}), ("a/b/", {}), ("r[1]/", {})]),
         ("r[1]/{name}.parquet", [("r[1]/x.parquet", {"name": "x"})]),
         ("{x}*.parquet", [("{x}*.parquet", {})]),
         ("*S*", []),
@@ -42,6 +43,16 @@ def _files(tmp_path):
 )
 def test_matching(typed, expected):
     assert matching(typed) == [Match(*each) for each in expected]
+
+
+def test_broken_links_match_so_that_their_jobs_fail():
+    Path("a/gone.parquet").symlink_to("nowhere")
+    Path("a/loop.parquet").symlink_to("loop.parquet")
+    assert [match.path for match in matching("a/????.parquet")] == [
+        "a/gone.parquet",
+        "a/loop.parquet",
+    ]
+    assert matching("*/gone.parquet") == [Match("a/gone.parquet", {})]
 
 
 def test_absolute_patterns_and_the_home_folder(monkeypatch):

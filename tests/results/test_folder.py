@@ -9,7 +9,7 @@ import pytest
 import calsweep
 from calsweep import InputError
 from calsweep.results import schema
-from calsweep.storage.local import LocalLocation
+from calsweep.storage.location import Location
 from helpers import overconfident, value
 
 LOGITS, LABELS = overconfident(120)
@@ -199,16 +199,16 @@ def test_one_bad_source_costs_its_own_job_alone(write, command):
 def test_a_failed_write_loses_nothing_and_leaves_no_part(
     tables_written, preds, command, monkeypatch
 ):
-    before, write, calls = calsweep.run(preds, "out"), LocalLocation.write, []
+    before, write, calls = calsweep.run(preds, "out"), Location.write, []
 
-    def until_the_disk_is_full(place, content):
-        calls.append(place)
+    def until_the_disk_is_full(location, content):
+        calls.append(location)
         if len(calls) == tables_written + 1:
-            write(place, content[:100])
+            write(location, content[:100])
             raise OSError(28, "No space left on device")
-        write(place, content)
+        write(location, content)
 
-    monkeypatch.setattr(LocalLocation, "write", until_the_disk_is_full)
+    monkeypatch.setattr(Location, "write", until_the_disk_is_full)
     status, _, err = command("run", preds, "-o", "out", "binning.bins=3")
     assert (status, "No space left" in err, "Kept the earlier" in err, "Traceback" in err) == (
         1,

@@ -162,10 +162,11 @@ def test_a_folder_of_partitions(s3, write, run):
         "no/*",
         "*/no",
         "a/**",
+        "d[1]/{x}.parquet",
     ],
 )
 def test_globs_match_as_on_disk(pattern, s3):
-    for name in "step_10", "step_2", ".hidden", "a/a", "a/b/c", "a/.d/e", "r[1]":
+    for name in "step_10", "step_2", ".hidden", "a/a", "a/b/c", "a/.d/e", "r[1]", "d[1]/f", "d1/g":
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(f"{name}.parquet").write_text("x")
     upload(s3.store)

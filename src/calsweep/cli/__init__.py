@@ -179,7 +179,7 @@ def _demo(options: argparse.Namespace) -> int:
         sweep = Sweep([str(path)], options.out, [*_DEMO_OVERRIDES, *options.words], None, False)
         status = terminal.follow(sweep)
     if sweep.folder.key_columns() is not None:
-        _write_report(sweep.folder.place.typed)
+        _write_report(sweep.folder.location.typed)
     return status
 
 

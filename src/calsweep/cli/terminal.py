@@ -22,7 +22,6 @@ from calsweep.jobs.attempt import Outcome, Watcher, describe, is_foreseen
 from calsweep.messages import printable, say
 from calsweep.results.frames import Results
 from calsweep.storage.location import Location
-from calsweep.storage.remote import RemoteLocation
 from calsweep.sweep import Sweep
 
 _PATIENCE = 0.5  # seconds before a progress bar is worth showing
@@ -53,7 +52,7 @@ def follow(sweep: Sweep) -> int:
         if titles := [o.job.title for o in outcomes if o.had_results and o.status == status]:
             say("note", f"{fate} the earlier results of {_some(titles)}.")
     _show_results(outcomes)
-    _show_totals(outcomes, sweep.folder.place, time.perf_counter() - started)
+    _show_totals(outcomes, sweep.folder.location, time.perf_counter() - started)
     errors = (outcome.error for outcome in outcomes if outcome.error)
     statuses = [2 if isinstance(each, InputError) else 1 for each in errors]
     statuses += [exit_status(outcome.shown["gates"]) for outcome in outcomes if outcome.shown]
@@ -115,11 +114,7 @@ def _show_totals(outcomes: Sequence[Outcome], folder: Location, seconds: float) 
     if count["failed"] < len(outcomes):
         lines[0] += f" Results are in {folder}"
         metrics = folder / "metrics"
-        readable = (
-            f"{folder.scheme}://{metrics.path}/"
-            if isinstance(folder, RemoteLocation)
-            else metrics.path
-        )
+        readable = f"{folder.scheme}://{metrics.path}/" if folder.is_remote else metrics.path
         lines.append(f"Read them with polars.read_parquet({readable!r})")
     if failed := [outcome.job.title for outcome in outcomes if outcome.error]:
         lines.append(f"Failed: {_some(failed)}. The same command tries these again.")

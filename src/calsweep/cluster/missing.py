@@ -34,7 +34,7 @@ def missing_jobs(jobs: Sequence[Job], folder: Folder, watcher: Watcher) -> list[
             size = sum(source.size for source in inputs.sources)
         return Missing(job, _SECONDS_A_JOB + size / _BYTES_A_SECOND)
 
-    far = folder.place.is_remote or storage.is_uri(jobs[0].path)
+    far = folder.location.is_remote or storage.is_uri(jobs[0].path)
     found = storage.each_at_once(look_at, jobs, far)
     for each in found:
         if isinstance(each, Outcome):

@@ -20,7 +20,6 @@ from calsweep.errors import InputError, JobError, counted
 from calsweep.jobs.attempt import Watcher, describe, failure
 from calsweep.jobs.plan import Job
 from calsweep.results.folder import Folder
-from calsweep.storage.remote import RemoteLocation
 
 _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
@@ -43,10 +42,10 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
         for c in configs
         for each in (*(c.data.path or []), c.split.fit_path, c.compare.baseline)
     )
-    for place in map(storage.locate, {*paths, *in_configs}):
-        if isinstance(place, RemoteLocation) and place.has_secret:
+    for location in map(storage.locate, {*paths, *in_configs}):
+        if location.has_secret:
             raise InputError(
-                f"{place}: with cluster=slurm, credentials in a URI would be stored beside the "
+                f"{location}: with cluster=slurm, credentials in a URI would be stored beside the "
                 "logs. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, which Slurm passes on."
             )
 
@@ -54,9 +53,13 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
 def warn_of_earlier_arrays(folder: Folder, watcher: Watcher) -> None:
     """They outlive their command. Only logs in the results folder show whose an array is."""
     logs = _default_logs(folder)
-    if not folder.place.is_remote and logs.is_dir() and (ids := ask.arrays_under(logs.absolute())):
+    if (
+        not folder.location.is_remote
+        and logs.is_dir()
+        and (ids := ask.arrays_under(logs.absolute()))
+    ):
         watcher.note(
-            f"Slurm still has tasks that write to {folder.place}. To cancel them: scancel {ids}"
+            f"Slurm still has tasks that write to {folder.location}. To cancel them: scancel {ids}"
         )
 
 
@@ -176,7 +179,7 @@ class _Arrays:
 
 def _default_logs(folder: Folder) -> Path:
     """It must be on a file system that the nodes share, as a local results folder is."""
-    return Path("outputs" if folder.place.is_remote else folder.place.path, ".slurm")
+    return Path("outputs" if folder.location.is_remote else folder.location.path, ".slurm")
 
 
 def _log_folder(chosen: str | None, folder: Folder) -> Path:

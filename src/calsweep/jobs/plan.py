@@ -54,14 +54,14 @@ def plan_jobs(
     keys = plan_keys(drafts, folder.key_columns() if folder else None)
     jobs, everyone = [], Sources([draft.match for draft in drafts])
     for (match, variant), values in zip(drafts, keys.constants, strict=True):
-        place, refusal, constants = storage.locate(match.path), None, dict.fromkeys(values)
+        location, refusal, constants = storage.locate(match.path), None, dict.fromkeys(values)
         for name, value in values.items():
             try:
                 constants[name] = as_key(pa.array([value]), keys.fields.field(name))[0].as_py()
             except InputError as error:
-                refusal = f"{place}: {error}"
-        job = job_id(place.identity, variant.swept)
-        identity = Identity(job, str(place), keys.fields, keys.by, constants, now)
+                refusal = f"{location}: {error}"
+        job = job_id(location.identity, variant.swept)
+        identity = Identity(job, str(location), keys.fields, keys.by, constants, now)
         data = dataclasses.replace(variant.config.data, path=[match.path])
         config = dataclasses.replace(variant.config, data=data)
         baseline = everyone.baseline_of(match, config)
@@ -115,6 +115,6 @@ def _under_earlier_ids(jobs: list[Job], folder: Folder) -> list[Job]:
 
 def _whereabouts(source: str) -> str:
     """A link under a name of its own, such as best.parquet, stays a source of its own."""
-    place = storage.locate(source)
-    folder, name = os.path.split(place.absolute)
-    return place.path if place.is_remote else os.path.join(os.path.realpath(folder), name)
+    location = storage.locate(source)
+    folder, name = os.path.split(location.absolute)
+    return location.path if location.is_remote else os.path.join(os.path.realpath(folder), name)

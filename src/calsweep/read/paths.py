@@ -1,10 +1,9 @@
 """From what the user typed to sources: files, folders of shards, and globs with captures."""
 
 import fnmatch
-import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -14,7 +13,6 @@ from calsweep import storage
 from calsweep.errors import InputError, listing
 from calsweep.results.schema import ALL_TABLES
 from calsweep.storage.location import Info, Location
-from calsweep.storage.remote import RemoteLocation
 
 _CAPTURE = re.compile(r"\{([^\W\d][\w.]*)\}")
 _WILDCARD = re.compile(r"(\{[^\W\d][\w.]*\}|\*\*/|\*|\?|\[!?[^]/]+\])")
@@ -35,71 +33,70 @@ def find_sources(typed: str) -> list[Match]:
             if re.search("[\ud800-\udfff]", match.path):
                 raise InputError(f"{match.path!a}: this name is not UTF-8. Rename it.")
         return matches
-    place = storage.locate(typed)
-    if _WILDCARD.search(place.path):
-        raise InputError(f"{place}: no file or folder matches. Check the pattern and the folder.")
-    raise InputError(f"{place}: no such file or folder. Check the path.")
+    location = storage.locate(typed)
+    if _WILDCARD.search(location.path):
+        raise InputError(
+            f"{location}: no file or folder matches. Check the pattern and the folder."
+        )
+    raise InputError(f"{location}: no such file or folder. Check the path.")
 
 
 def matching(typed: str) -> list[Match]:
     """The sources that a PATH names, in natural order. One that exists is taken as it is."""
-    place = storage.locate(typed)
+    location = storage.locate(typed)
     try:
-        matches = _in_store(place) if isinstance(place, RemoteLocation) else _on_disk(place.path)
+        matches = [Match(location.typed, {})] if location.exists() else list(_expand(location))
     except OSError as error:
         raise InputError(
-            f"{place} cannot be listed ({error}). Check the credentials, region and endpoint."
+            f"{location} cannot be listed ({error}). Check the credentials, region and endpoint."
         ) from None
     return sorted(matches, key=lambda match: natural_order(match.path))
 
 
-def _on_disk(pattern: str) -> list[Match]:
-    if os.path.exists(pattern):
-        return [Match(pattern, {})]
-    # Folders that exist are not patterns, whatever their names hold.
-    slashes = [found.end() for found in re.finditer("/", pattern)]
-    literal = max((end for end in slashes if os.path.isdir(pattern[:end])), default=0)
-    root, rest = pattern[:literal], pattern[literal:]
-    found = glob.glob(_CAPTURE.sub("?*", rest), root_dir=root or None, recursive=True)
-    return [Match(root + path, captures) for path, captures in _captured(rest, found)]
+def _expand(location: Location) -> Iterator[Match]:
+    """What a glob matches, but for writers' markers and parts of results."""
+    root, pattern = _split_at_pattern(location)
+    names, expression = _as_regex(pattern)
+    for path in dict.fromkeys(_glob(root, _CAPTURE.sub("?*", pattern).split("/"))):
+        is_marker = os.path.basename(path).startswith("_") and not path.endswith(".parquet")
+        is_marker |= bool(_RESULT_PART.search(path))
+        if path and not is_marker and (match := expression.fullmatch(path)):
+            yield Match((root / path).typed, dict(zip(names, match.groups(), strict=True)))
 
 
-def _in_store(place: RemoteLocation) -> list[Match]:
-    if place.info():
-        return [Match(place.typed, {})]
-    bucket, _, rest = place.path.partition("/")
-    root = place.at(bucket)
-    found = dict.fromkeys(_glob(root, _CAPTURE.sub("?*", rest).split("/")))
-    return [Match((root / path).typed, captures) for path, captures in _captured(rest, found)]
+def _split_at_pattern(location: Location) -> tuple[Location, str]:
+    """The deepest folder that is no pattern, and the rest of the path.
+
+    A folder that exists is no pattern, whatever its name holds.
+    """
+    path = location.path
+    for end in reversed([slash.end() for slash in re.finditer("/", path)]):
+        folder = location.with_path(path[:end])
+        if not _WILDCARD.search(folder.path) or folder.exists():
+            return folder, path[end:]
+    return (location, "") if location.is_remote else (Location(""), path)
 
 
 def _glob(folder: Location, segments: list[str]) -> Iterator[str]:
-    """A store cannot glob, so it is listed level by level, and only where the pattern leads."""
+    """Relative paths that match. It lists level by level, and only where the pattern leads."""
     first, *rest = segments
     if not _WILDCARD.search(first):
         if rest:
             yield from (f"{first}/{path}" for path in _glob(folder / first, rest))
-        elif first and (folder / first).info():
+        elif (folder / first).exists():
             yield first
         return
     if first == "**" and rest:
         yield from _glob(folder, rest)
         rest = segments
-    for name, info in folder.entries().items():
+    elif first == "**" and not folder.is_remote:
+        yield from _glob(folder, [""])  # as in a shell, a last ** matches its folder too
+    for name, is_folder in folder.children().items():
         if fnmatch.fnmatchcase(name, first) and name.startswith(".") <= first.startswith("."):
             if not rest:
                 yield name
-            elif info.is_folder:
+            elif is_folder:
                 yield from (f"{name}/{path}" for path in _glob(folder / name, rest))
-
-
-def _captured(pattern: str, paths: Iterable[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    names, expression = _as_regex(pattern)
-    for path in paths:
-        is_marker = os.path.basename(path).startswith("_") and not path.endswith(".parquet")
-        is_marker |= bool(_RESULT_PART.search(path))
-        if (found := expression.fullmatch(path)) and not is_marker:
-            yield path, dict(zip(names, found.groups(), strict=True))
 
 
 def _as_regex(pattern: str) -> tuple[list[str], re.Pattern[str]]:
@@ -121,10 +118,10 @@ def _as_regex(pattern: str) -> tuple[list[str], re.Pattern[str]]:
 def find_one(key: str, typed: str, captures: dict[str, str]) -> str:
     """The one source that a setting names for a job with these captures."""
 
-    def captured(found: re.Match[str]) -> str:
-        if found[1] not in captures:
-            raise InputError(f"{key} uses {found[0]}, but PATH's captures are {listing(captures)}.")
-        return captures[found[1]]
+    def captured(match: re.Match[str]) -> str:
+        if match[1] not in captures:
+            raise InputError(f"{key} uses {match[0]}, but PATH's captures are {listing(captures)}.")
+        return captures[match[1]]
 
     filled = typed if os.path.exists(typed) else _CAPTURE.sub(captured, typed)
     try:
@@ -151,7 +148,7 @@ def files_under(folder: Location, seen: set[str] | None = None) -> Iterator[tupl
             continue
         seen.add((folder / name).resolved)
         if info.is_folder:
-            yield from ((f"{name}/{path}", own) for path, own in files_under(folder / name, seen))
+            yield from ((f"{name}/{path}", file) for path, file in files_under(folder / name, seen))
         else:
             yield name, info
 

@@ -32,23 +32,23 @@ _TRIES = 8
 
 
 class Folder:
-    def __init__(self, place: Location) -> None:
-        self.place = place
+    def __init__(self, location: Location) -> None:
+        self.location = location
         self._agreed_keys: pa.Schema | None = None
 
     def check_writable(self) -> None:
         """An object store tells only when something is written."""
-        if self.place.is_remote:
+        if self.location.is_remote:
             try:
                 with self._aside() as aside:
                     (aside / "trial").write(b"")
             except OSError as error:
                 raise InputError(
-                    f"{self.place} cannot be written to ({error}). Check the bucket, the "
+                    f"{self.location} cannot be written to ({error}). Check the bucket, the "
                     "credentials and the endpoint, or choose another folder with -o."
                 ) from None
             return
-        path = Path(self.place.path)
+        path = Path(self.location.path)
         nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(
@@ -57,20 +57,20 @@ class Folder:
 
     def clear_abandoned(self) -> None:
         """Remove what killed writers left aside."""
-        for name, info in self.place.entries().items():
+        for name, info in self.location.entries().items():
             if name.startswith(_ASIDE):
                 with contextlib.suppress(OSError):
-                    within = (self.place / name).entries().values()
+                    within = (self.location / name).entries().values()
                     changed = max(each.changed_ns for each in (info, *within)) / 1e9
                     if changed and time.time() - changed > _ABANDONED_SECONDS:
-                        (self.place / name).remove_tree()
+                        (self.location / name).remove_tree()
 
     def key_columns(self) -> pa.Schema | None:
         """The key columns of the results that are there, if there are any."""
         return next((part.keys for part in self._job_parts(failures=False)), None)
 
     def has(self, job: str) -> bool:
-        return self._place("jobs", job).info() is not None
+        return self._part_file("jobs", job).info() is not None
 
     def job_ids(self) -> set[str]:
         return {name.removesuffix(_FAILURE) for name in self._names()}
@@ -81,10 +81,10 @@ class Folder:
         def rows_of(job: str) -> list[dict[str, Any]]:
             for name in job, job + _FAILURE:
                 with contextlib.suppress(BrokenPartError):
-                    return list(Part(self._place("jobs", name)).read().to_pylist())
+                    return list(Part(self._part_file("jobs", name)).read().to_pylist())
             return []
 
-        found = storage.each_at_once(rows_of, sorted(jobs), self.place.is_remote)
+        found = storage.each_at_once(rows_of, sorted(jobs), self.location.is_remote)
         return [row for rows in found for row in rows]
 
     def read_job(self, job: str) -> Tables | None:
@@ -96,10 +96,10 @@ class Folder:
 
     def read(self) -> Tables:
         """The tables of all whole jobs, in the order in which they ran, and all rows of `jobs`."""
-        found = storage.each_at_once(self._read_patiently, self._names(), self.place.is_remote)
+        found = storage.each_at_once(self._read_patiently, self._names(), self.location.is_remote)
         if not (jobs := [tables for tables in found if tables]):
             raise InputError(
-                f"{self.place}: there are no results here. Give the folder that -o named."
+                f"{self.location}: there are no results here. Give the folder that -o named."
             )
         jobs.sort(key=lambda tables: tables["jobs"]["started"][0].value)
         keys = schema.keys_of(jobs[0]["jobs"].schema)
@@ -113,7 +113,7 @@ class Folder:
             }
         except pa.ArrowInvalid:
             raise InputError(
-                f"{self.place}: its parts differ in their columns. Keep runs with other key "
+                f"{self.location}: its parts differ in their columns. Keep runs with other key "
                 "columns in folders of their own."
             ) from None
 
@@ -123,10 +123,10 @@ class Folder:
             for _ in _tries():
                 self._publish(job, tables)
                 with contextlib.suppress(BrokenPartError):
-                    self._parts(job, Part(self._place("jobs", job)))
+                    self._parts(job, Part(self._part_file("jobs", job)))
                     break
             else:
-                raise OSError(f"{self.place}: another run keeps writing this job.")
+                raise OSError(f"{self.location}: another run keeps writing this job.")
         self.forget_failure(job)
 
     def write_failure(self, job: str, row: pa.Table) -> None:
@@ -135,11 +135,11 @@ class Folder:
             self._publish(job + _FAILURE, {"jobs": row})
 
     def forget_failure(self, job: str) -> None:
-        self._place("jobs", job + _FAILURE).remove()
+        self._part_file("jobs", job + _FAILURE).remove()
 
     def withdraw(self, name: str) -> None:
         for table in sorted(schema.ALL_TABLES, key=lambda table: table != "jobs"):
-            self._place(table, name).remove()
+            self._part_file(table, name).remove()
 
     def _publish(self, name: str, tables: Mapping[str, pa.Table]) -> None:
         row = tables["jobs"]
@@ -154,14 +154,14 @@ class Folder:
             for step, (_, rows) in enumerate(steps):
                 (aside / str(step)).write(encode(rows, edition, own))
             for step, (table, _) in enumerate(steps):
-                (aside / str(step)).publish(self._place(table, name))
+                (aside / str(step)).publish(self._part_file(table, name))
                 if replaces and not step:
                     for stale in schema.STUDY_TABLES.keys() - own:
-                        self._place(stale, name).remove()
+                        self._part_file(stale, name).remove()
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[Location]:
-        aside = self.place / f"{_ASIDE}{uuid.uuid4().hex}"
+        aside = self.location / f"{_ASIDE}{uuid.uuid4().hex}"
         try:
             yield aside
         finally:
@@ -182,7 +182,7 @@ class Folder:
             return
         for part in self._job_parts(failures=True):  # failures alone do not bind a folder
             if part.keys != keys:
-                part.place.remove()
+                part.location.remove()
         yield
         for part in self._job_parts(failures=False):
             if part.keys != keys:
@@ -193,8 +193,8 @@ class Folder:
         if ours != theirs:
             other, own = (listing(f"{f.name}: {f.type}" for f in keys) for keys in (theirs, ours))
             raise InputError(
-                f"{self.place}: another run has written the key columns {other} here, and this one "
-                f"has {own}. A folder holds one set: choose another with -o."
+                f"{self.location}: another run has written the key columns {other} here, and this "
+                f"one has {own}. A folder holds one set: choose another with -o."
             )
 
     def _read_patiently(self, name: str) -> Tables:
@@ -211,31 +211,31 @@ class Folder:
 
     def _read_once(self, name: str) -> Tables:
         """Only `jobs`, unless that says "done"."""
-        last = Part(self._place("jobs", name))
+        last = Part(self._part_file("jobs", name))
         row = last.read()
         parts = self._parts(name, last) if row["status"][0].as_py() == "done" else {}
         return {**{table: part.read() for table, part in parts.items()}, "jobs": row}
 
     def _parts(self, job: str, last: Part) -> dict[str, Part]:
         tables = [table for table in (*schema.TABLES, *last.study_tables) if table != "jobs"]
-        parts = {table: Part(self._place(table, job)) for table in tables}
+        parts = {table: Part(self._part_file(table, job)) for table in tables}
         for part in parts.values():
             if part.edition != last.edition:
-                raise BrokenPartError(part.place, "is from another run than the job's others")
+                raise BrokenPartError(part.location, "is from another run than the job's others")
         return parts
 
     def _job_parts(self, failures: bool) -> Iterator[Part]:
         for name in self._names():
             if name.endswith(_FAILURE) == failures:
                 with contextlib.suppress(BrokenPartError):
-                    yield Part(self._place("jobs", name))
+                    yield Part(self._part_file("jobs", name))
 
     def _names(self) -> list[str]:
-        files = sorted((self.place / "jobs").entries())
+        files = sorted((self.location / "jobs").entries())
         return [file.removesuffix(".parquet") for file in files if file.endswith(".parquet")]
 
-    def _place(self, table: str, name: str) -> Location:
-        return self.place / table / f"{name}.parquet"
+    def _part_file(self, table: str, name: str) -> Location:
+        return self.location / table / f"{name}.parquet"
 
 
 def _edition(row: pa.Table) -> str:

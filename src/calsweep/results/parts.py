@@ -17,8 +17,8 @@ _FEW_ROWS = 1000  # dictionaries and statistics would take longer to write than 
 class BrokenPartError(InputError):
     """A part that is missing or damaged, or at odds with its job's others. A new run mends it."""
 
-    def __init__(self, place: Location, fault: str) -> None:
-        super().__init__(f"{place}: this part of the results {fault}. Run its job again.")
+    def __init__(self, location: Location, fault: str) -> None:
+        super().__init__(f"{location}: this part of the results {fault}. Run its job again.")
 
 
 def encode(rows: pa.Table, edition: str, study_tables: Sequence[str]) -> bytes:
@@ -38,16 +38,16 @@ def encode(rows: pa.Table, edition: str, study_tables: Sequence[str]) -> bytes:
 
 
 class Part:
-    def __init__(self, place: Location) -> None:
-        self.place = place
+    def __init__(self, location: Location) -> None:
+        self.location = location
         try:
-            content = pa.BufferReader(place.read())
+            content = pa.BufferReader(location.read())
         except FileNotFoundError:
-            raise BrokenPartError(place, "is missing") from None
+            raise BrokenPartError(location, "is missing") from None
         try:
             self._file = pq.ParquetFile(content, pre_buffer=False, page_checksum_verification=True)
         except (OSError, pa.ArrowException):
-            raise BrokenPartError(place, "is damaged") from None
+            raise BrokenPartError(location, "is damaged") from None
         metadata = self._file.metadata.metadata or {}
         self.edition: bytes | None = metadata.get(_EDITION_KEY)
         named = metadata.get(_STUDY_TABLES_KEY, b"").split()
@@ -55,11 +55,11 @@ class Part:
         version = metadata.get(schema.VERSION_KEY, b"")
         if not version.isdigit():
             raise InputError(
-                f"{place}: calsweep did not write this file. Move it, or use another folder."
+                f"{location}: calsweep did not write this file. Move it, or use another folder."
             )
         if int(version) > schema.FORMAT_VERSION:
             raise InputError(
-                f"{place}: these results have format version {int(version)}, and this calsweep "
+                f"{location}: these results have format version {int(version)}, and this calsweep "
                 f"reads up to {schema.FORMAT_VERSION}. Upgrade it."
             )
 
@@ -74,4 +74,4 @@ class Part:
                 return pa.Table.from_batches([], self._file.schema_arrow)
             return self._file.read(use_threads=False)
         except (OSError, pa.ArrowException):
-            raise BrokenPartError(self.place, "is damaged") from None
+            raise BrokenPartError(self.location, "is damaged") from None

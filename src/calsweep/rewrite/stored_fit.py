@@ -70,7 +70,7 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
     ]
     if not jobs:
         raise InputError(
-            f"{folder.place}: no calibrator was fitted here. Run with calibrators=temperature."
+            f"{folder.location}: no calibrator was fitted here. Run with calibrators=temperature."
         )
     place = source and storage.locate(source).absolute
     named = [
@@ -84,7 +84,7 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
             sources if len(set(sources)) == len(sources) else [job["job"] for job in named or jobs]
         )
         raise InputError(
-            f"{folder.place}: choose the job with --source, as one of {listing(choices)}."
+            f"{folder.location}: choose the job with --source, as one of {listing(choices)}."
         )
     (job,) = named
 
@@ -92,7 +92,7 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
     names = list(dict.fromkeys(fits["calibrator"].to_pylist()))
     if (calibrator is None and len(names) > 1) or calibrator not in (None, *names):
         raise InputError(
-            f"{folder.place}: choose with --calibrator, as one of {listing(names)}."
+            f"{folder.location}: choose with --calibrator, as one of {listing(names)}."
             f"{suggestion(calibrator or '', names)}"
         )
     fits = fits.filter(pc.field("calibrator") == (calibrator or names[0]))

@@ -1,33 +1,67 @@
-"""What calsweep needs of a file system. Every method raises OSError when it fails."""
+"""A file or a folder on a disk, in S3 or in Google Cloud Storage, through pyarrow.fs."""
 
-from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple, Self
+import contextlib
+import dataclasses
+import functools
+import os
+import re
+import stat
+from pathlib import Path
+from typing import NamedTuple, Self
+from urllib.parse import parse_qsl
 
 import pyarrow as pa
+from pyarrow import fs
+
+from calsweep.errors import InputError
+
+_DISK = fs.LocalFileSystem()
+_GCS_RETRY_LIMIT = "retry_limit_seconds=60"  # by itself it keeps trying for a quarter of an hour
 
 
 class Info(NamedTuple):
+    """Fingerprints hash its repr, so a change of a name here makes every finished job run again."""
+
     is_folder: bool
     size: int
     changed_ns: int
 
 
-class Location(ABC):
-    """A file or a folder, which need not exist."""
+_BROKEN_LINK = Info(is_folder=False, size=0, changed_ns=0)  # listed, so that opening it fails
 
-    is_remote: ClassVar[bool]
-    path: str
 
-    @abstractmethod
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """A file or a folder, which need not exist. Methods raise OSError when they fail.
+
+    A disk is listed with `os`, as pyarrow leaves out broken links, which would lose shards in
+    silence, and fails on a whole folder if one name in it is not UTF-8.
+    """
+
+    path: str  # in a store bucket/key, as typed, with no percent-decoding
+    scheme: str = ""  # empty on a disk
+    query: str = ""  # empty, or from the ? on
+    login: str = dataclasses.field(default="", repr=False)  # empty, or up to and with the @
+
     def __str__(self) -> str:
         """Its name for messages and results, which holds no secret."""
+        return (dataclasses.replace(self, login="") if self.has_secret else self).typed
 
-    @abstractmethod
-    def __truediv__(self, relative: str) -> Self: ...
+    def __truediv__(self, relative: str) -> Self:
+        return self.with_path(os.path.join(self.path, relative))
 
-    @abstractmethod
-    def beside(self, name: str) -> Self:
-        """Another entry of the same folder."""
+    def with_path(self, path: str) -> Self:
+        """Another location on the same disk or in the same store."""
+        path = path.rstrip("/") if self.is_remote else path
+        return type(self)(path, self.scheme, self.query, self.login)
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.scheme)
+
+    @property
+    def has_secret(self) -> bool:
+        return self.login not in ("", "anonymous@")
 
     @property
     def name(self) -> str:
@@ -35,54 +69,145 @@ class Location(ABC):
 
     @property
     def typed(self) -> str:
-        """What `locate` needs to find it again, credentials and all."""
-        return str(self)
+        """What `locate` needs to find it again, credentials included."""
+        uri = f"{self.scheme}://{self.login}{self.path}{self.query}"
+        return uri if self.is_remote else self.path
 
     @property
-    @abstractmethod
     def absolute(self) -> str:
         """A name that does not depend on the working folder or on credentials."""
+        if not self.is_remote:
+            return os.path.abspath(self.path)
+        endpoint = dict(parse_qsl(self.query[1:])).get("endpoint_override", "")
+        return f"{'s3' if self.scheme == 's3' else 'gs'}:{endpoint}//{self.path}"
 
     @property
     def identity(self) -> str:
-        """The path as it was typed, tidied."""
-        return self.absolute
+        """The name that job ids hash. A relative path stays relative, so a project can move."""
+        return self.absolute if self.is_remote else os.path.normpath(self.path)
 
     @property
     def resolved(self) -> str:
-        """The same for all links to one file."""
-        return self.absolute
+        """A name that is the same for all links to one file."""
+        return self.absolute if self.is_remote else os.path.realpath(self.path)
 
-    @abstractmethod
+    def exists(self) -> bool:
+        """Whether anything has this name, even a broken link."""
+        return self.info() is not None if self.is_remote else os.path.lexists(self.path)
+
     def info(self) -> Info | None:
-        """None if there is nothing here."""
+        """Its kind, size and time of change, or None if there is nothing here."""
+        if self.is_remote:
+            file = self._filesystem.get_file_info(self.path)
+            return None if file.type == fs.FileType.NotFound else _as_info(file)
+        try:
+            status = os.stat(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return Info(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime_ns)
 
-    @abstractmethod
     def entries(self) -> dict[str, Info]:
         """What a folder holds, by name. Nothing if it does not exist."""
+        if self.is_remote:
+            files = self._filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+            return {file.base_name: _as_info(file) for file in files}
+        try:
+            names = os.listdir(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        return {name: (self / name).info() or _BROKEN_LINK for name in names}
 
-    @abstractmethod
+    def children(self) -> dict[str, bool]:
+        """Whether each entry is a folder, for globs. On a disk this spares a `stat` for each
+        file, and a folder that cannot be read is empty, as it is to a shell."""
+        if self.is_remote:
+            return {name: info.is_folder for name, info in self.entries().items()}
+        with contextlib.suppress(OSError), os.scandir(self.path or ".") as entries:
+            return {
+                entry.name: os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                for entry in entries
+            }
+        return {}
+
     def open(self) -> pa.NativeFile:
-        """For reading at any offset."""
+        """Open it for reading at any offset."""
+        return self._filesystem.open_input_file(self._arrow_path)
 
-    @abstractmethod
-    def read(self) -> bytes: ...
+    def read(self) -> bytes:
+        with self._filesystem.open_input_stream(self._arrow_path, compression=None) as stream:
+            return bytes(stream.read())
 
-    @abstractmethod
     def create(self) -> pa.NativeFile:
-        """For writing from start to end."""
+        """Open it for writing from start to end, making any folders that it needs."""
+        if not self.is_remote:
+            os.makedirs(os.path.dirname(self.path) or ".", exist_ok=True)
+        return self._filesystem.open_output_stream(self._arrow_path, compression=None)
 
-    @abstractmethod
     def write(self, content: bytes) -> None:
-        """Store it durably. After a failure, part of it may be there."""
+        """Store the content durably. After a failure, part of it may be there."""
+        with self.create() as stream:
+            stream.write(content)
+        if not self.is_remote:
+            with open(self.path, "ab") as file:  # pyarrow's stream has no descriptor
+                os.fsync(file.fileno())
 
-    @abstractmethod
     def publish(self, target: Self) -> None:
         """Make this file appear whole at the target, in one step. It may be used up."""
+        if self.is_remote:
+            self._filesystem.copy_file(self.path, target.path)
+            return
+        try:
+            os.replace(self.path, target.path)
+        except FileNotFoundError:
+            # polars cannot open an empty folder, so a new one arrives with its first file in it.
+            folder = Path(f"{self.path}.folder")
+            folder.mkdir()
+            file = Path(self.path).replace(folder / target.name)
+            try:
+                folder.rename(os.path.dirname(target.path))
+            except OSError:  # another process has just made it
+                file.replace(target.path)
 
-    @abstractmethod
     def remove(self) -> None:
         """Remove a file, if it is there."""
+        with contextlib.suppress(FileNotFoundError):
+            self._filesystem.delete_file(self._arrow_path)
+            if not self.is_remote:
+                with contextlib.suppress(OSError):  # as in a store, no folder stays empty
+                    os.rmdir(os.path.dirname(self.path))
 
-    @abstractmethod
-    def remove_tree(self) -> None: ...
+    def remove_tree(self) -> None:
+        self._filesystem.delete_dir(self._arrow_path)
+
+    @property
+    def _arrow_path(self) -> bytes:
+        """pyarrow takes `a:b` for a URI unless ./ leads it, and takes text only if it is UTF-8."""
+        return self.path.encode() if self.is_remote else os.fsencode(os.path.join(".", self.path))
+
+    @property
+    def _filesystem(self) -> fs.FileSystem:
+        if not self.is_remote:
+            return _DISK
+        bucket, query = self.path.partition("/")[0], self.query
+        if self.scheme != "s3" and "retry_limit_seconds" not in query:
+            query += ("&" if query else "?") + _GCS_RETRY_LIMIT
+        settings = (item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_")))
+        try:
+            return _connect(f"{self.scheme}://{self.login}{bucket}{query}", frozenset(settings))
+        except pa.ArrowException as error:
+            raise InputError(f"{self}: {error}") from None
+
+
+def is_store_fault(error: Exception) -> bool:
+    """Whether a store failed to answer. pyarrow raises OSError for that and for a damaged file."""
+    return bool(re.search(r"AWS Error|google::cloud", str(error)))
+
+
+@functools.lru_cache(maxsize=16)
+def _connect(uri: str, _environment: frozenset[tuple[str, str]]) -> fs.FileSystem:
+    """Kept, with its connections, for as long as the settings that it was made from."""
+    return fs.FileSystem.from_uri(uri)[0]
+
+
+def _as_info(file: fs.FileInfo) -> Info:
+    return Info(file.type == fs.FileType.Directory, file.size or 0, file.mtime_ns or 0)

@@ -1,6 +1,7 @@
 """One file that a command writes: it appears whole, or not at all."""
 
 import contextlib
+import os
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -28,8 +29,8 @@ def new_file(typed: str, inputs: Collection[str]) -> Location:
 
 @contextlib.contextmanager
 def whole_or_not_at_all(target: Location) -> Iterator[Location]:
-    """Gives a place to write to, which then becomes the target."""
-    aside = target.beside(f".writing-{uuid.uuid4().hex}")
+    """Gives a temporary file to write, which then becomes the target."""
+    aside = target.with_path(os.path.dirname(target.path)) / f".writing-{uuid.uuid4().hex}"
     try:
         yield aside / "part"
         (aside / "part").publish(target)

@@ -12,8 +12,7 @@ import pyarrow as pa
 
 from calsweep.errors import InputError
 from calsweep.read.uses import ColumnUses
-from calsweep.storage.location import Location
-from calsweep.storage.remote import is_store_fault
+from calsweep.storage.location import Location, is_store_fault
 
 _CODECS = {
     b"\x1f\x8b": "gzip",
