@@ -1,5 +1,5 @@
 # cluster=slurm: a job array. Change a key as in cluster.partition=gpu. But for `tasks` and `logs`,
-# these are the options of Hydra's submitit launcher, and hydra.launcher.KEY names them too.
+# these are submitit's options, and hydra.launcher.KEY names them too.
 launcher: slurm
 partition: null
 account: null
