@@ -1,1 +1,1 @@
-"""The YAML that Hydra composes: the defaults, and ready sweeps under sweep/."""
+"""Config groups in Hydra's layout: the defaults, and ready sweeps under sweep/."""

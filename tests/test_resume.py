@@ -186,7 +186,7 @@ import calsweep.api
 from calsweep.kernels import check
 import torch
 list(check.check(torch.device("cpu"), [torch.float32], [5]))
-import pandas  # pyarrow would import it in every fork, and Hydra compose
+import pandas  # pyarrow would import it in every fork, and compose would read conf/
 from calsweep.config.compose import compose
 from calsweep.kernels.cpu.hashing import hash_into
 compose([])

@@ -1,9 +1,15 @@
+import datetime
+import platform
+import subprocess
+import sys
 from pathlib import Path
 
 import hydra
 import numpy as np
 import pytest
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from omegaconf import OmegaConf
 
 import calsweep
 from calsweep import InputError
@@ -197,6 +203,96 @@ def test_inside_another_hydra_app():
         assert single().binning.bins == [15]
         assert hydra.compose("app").rate == 3
     assert not GlobalHydra.instance().is_initialized()
+
+
+def in_new_process(script):
+    """Hydra's and OmegaConf's state is process-wide, and earlier tests have touched it."""
+    Path("app.py").write_text(script)
+    process = subprocess.run(
+        [sys.executable, "app.py"], capture_output=True, text=True, timeout=120
+    )
+    assert process.returncode == 0, process.stderr
+    return process.stdout.split()
+
+
+CALLERS_APP = """
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
+from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
+
+def state():
+    return (
+        JobRuntime().get("name"),
+        ConfigStore.instance().list(""),
+        dict(BaseContainer._resolvers),
+        dict(Singleton._instances),
+    )
+
+@hydra.main(version_base="1.3")
+def main(_):
+    OmegaConf.register_new_resolver("now", lambda _: "frozen", replace=True)
+    before = state()
+    from calsweep.config.compose import compose
+    ((config, _),) = compose(["data.label=${hydra:job.name}", "data.weight=${now:%Y}"])
+    assert state() == before
+    print(config.data.label, config.data.weight)
+
+main()
+"""
+
+
+def test_a_callers_hydra_app_is_left_alone():
+    assert in_new_process(CALLERS_APP) == ["app", "frozen"]
+
+
+FOUR_THREADS = """
+import sys, threading
+from concurrent.futures import ThreadPoolExecutor
+from calsweep.config.compose import compose
+
+def settings(seed):
+    together.wait(60)
+    overrides = "sweep=thorough", f"bootstrap.seed={seed}", "split.seed=${bootstrap.seed}"
+    ((config, _),) = compose([*overrides, "data.label=${python_version:major}"])
+    return f"{config.split.seed},{config.bootstrap.resamples},{config.data.label}"
+
+together = threading.Barrier(4)
+sys.setswitchinterval(1e-5)
+with ThreadPoolExecutor(4) as pool:
+    print(*pool.map(settings, range(12)))
+"""
+
+
+def test_four_threads_make_their_first_call_at_once():
+    assert in_new_process(FOUR_THREADS) == [f"{seed},10000,3" for seed in range(12)]
+
+
+def test_resolvers(monkeypatch):
+    monkeypatch.setenv("COLUMN", "truth")
+    OmegaConf.clear_resolvers()  # so that they are not Hydra's, from another test
+    Path("mine.yaml").write_text("data:\n  label: ${oc.env:COLUMN}\n  weight: w${now:%Y}\n")
+    before = datetime.date.today()
+    versions = "data.id=[${python_version:},${python_version:micro}]"
+    data = single(versions, file="mine.yaml").data
+    assert data.label == "truth"
+    assert data.weight in {f"w{day.year}" for day in (before, datetime.date.today())}
+    assert data.id == [platform.python_version().rpartition(".")[0], platform.python_version()]
+
+
+@pytest.mark.parametrize(
+    "group", [f"{group}={name}" for group in ("sweep", "cluster") for name in choices(group)]
+)
+def test_hydra_composes_the_same_settings(group, monkeypatch):
+    monkeypatch.setattr(composing, "validate", lambda _: None)  # it adds what studies need
+    store = ConfigStore.instance()
+    monkeypatch.setattr(store, "repo", dict(store.repo))
+    store.store(name="calsweep_schema", node=keys.ConfigWithStudies)
+    with hydra.initialize_config_module("calsweep.conf", version_base="1.3"):
+        expected = OmegaConf.to_object(hydra.compose("config", [group]))
+    assert keys.as_dict(single(group)) == keys.as_dict(expected)
 
 
 def test_a_choice_of_prediction_column_survives(write, command):

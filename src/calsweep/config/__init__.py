@@ -1,1 +1,1 @@
-"""Typed settings, composed by Hydra from conf/, the user's file and overrides."""
+"""Typed settings, merged from conf/, the user's file and overrides in Hydra's syntax."""

@@ -1,20 +1,22 @@
-"""Lay the user's settings over the defaults: a ready sweep, then their file, then overrides."""
+"""Lay the user's settings over the defaults: a ready sweep, then their file, then overrides.
+
+OmegaConf merges conf/'s files as Hydra would. Hydra's own composition needs its process-wide
+state, which may belong to the caller's app.
+"""
 
 import copy
 import dataclasses
+import datetime
 import functools
 import importlib.resources
 import os
+import sys
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-import hydra
 import yaml
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.singleton import Singleton
-from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -25,6 +27,8 @@ from calsweep.config.validate import validate
 from calsweep.errors import InputError, listing
 
 _PACKAGE = "calsweep.conf"
+# Hydra's parsers share their caches, and OmegaConf changes a config for a moment to copy it.
+_LOCK = threading.RLock()
 
 # Given data.path and the keys that are chosen already: the settings that the sources bring.
 Carried = Callable[[tuple[str, ...], frozenset[str]], dict[str, Any]]
@@ -43,10 +47,27 @@ def compose(
 ) -> list[Variant]:
     """One checked config for each point of the multirun, or just one."""
     from_file = {} if file is None else _read_file(Path(file))
+    with _LOCK:
+        _register_missing_resolvers()
+        points = expand(overrides, multirun)
     return [
         Variant(_resolve(_laid_over(from_file, point.settings), carried), point.swept)
-        for point in expand(overrides, multirun)
+        for point in points
     ]
+
+
+def _register_missing_resolvers() -> None:
+    """Provide Hydra's ${now:...} and ${python_version:...}, unless the caller has these names."""
+    if not OmegaConf.has_resolver("now"):
+        OmegaConf.register_new_resolver(
+            "now", lambda pattern: datetime.datetime.now().strftime(pattern), use_cache=True
+        )
+    if not OmegaConf.has_resolver("python_version"):
+        versions = {
+            level: ".".join(map(str, sys.version_info[:length]))
+            for length, level in enumerate(("major", "minor", "micro"), 1)
+        }
+        OmegaConf.register_new_resolver("python_version", lambda level="minor": versions.get(level))
 
 
 def _laid_over(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -79,36 +100,38 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 @functools.cache
 def _packaged(sweep: str | None, cluster: str) -> tuple[DictConfig, Config]:
-    """The defaults under a ready sweep and a cluster, from Hydra and as a dataclass."""
+    """The defaults under a ready sweep and a cluster, for OmegaConf and as a dataclass."""
     if sweep is not None and sweep not in choices(keys.SWEEP):
         raise InputError(f"sweep={sweep}: the ready sweeps are {listing(choices(keys.SWEEP))}.")
     if cluster not in choices(keys.CLUSTER):
         raise InputError(f"cluster={cluster}: the clusters are {listing(choices(keys.CLUSTER))}.")
-    groups = [f"{keys.CLUSTER}={cluster}", *([f"{keys.SWEEP}={sweep}"] if sweep else [])]
-    ConfigStore.instance().store(name="calsweep_schema", node=keys.ConfigWithStudies)
-    # The caller may be a Hydra app itself, so its state is put aside and then back.
-    theirs = {kind: Singleton._instances.pop(kind, None) for kind in (GlobalHydra, VersionBase)}
-    try:
-        with hydra.initialize_config_module(_PACKAGE, version_base="1.3"):
-            composed = hydra.compose("config", groups)
-    finally:
-        for kind, instance in theirs.items():
-            Singleton._instances.pop(kind, None)
-            if instance is not None:
-                Singleton._instances[kind] = instance
-    return composed, cast(Config, OmegaConf.to_object(composed))
+    defaults = _load_packaged("config")
+    del defaults["defaults"]  # Hydra's list of the layers that are merged here
+    composed = OmegaConf.merge(
+        OmegaConf.structured(keys.ConfigWithStudies),
+        defaults,
+        _load_packaged(f"{keys.SWEEP}/{sweep}") if sweep else {},
+        {keys.CLUSTER: _load_packaged(f"{keys.CLUSTER}/{cluster}")},
+    )
+    OmegaConf.set_struct(composed, True)
+    return cast(DictConfig, composed), cast(Config, OmegaConf.to_object(composed))
+
+
+def _load_packaged(name: str) -> DictConfig:
+    text = (importlib.resources.files(_PACKAGE) / f"{name}.yaml").read_text("utf-8")
+    return cast(DictConfig, OmegaConf.create(text))
 
 
 def _resolve(settings: dict[str, Any], carried: Carried) -> Config:
     sweep = settings.pop(keys.SWEEP, None)
     cluster = str(settings.get(keys.LAUNCHER, "none"))
-    packaged = _packaged(None if sweep is None else str(sweep), cluster)[0]
-    config, changed = _updated(packaged, settings)
+    groups = None if sweep is None else str(sweep), cluster
+    config, changed = _updated(*groups, settings)
     chosen = frozenset({*settings, *changed - {"studies"}})
     if brought := keys.flatten(carried(tuple(config.data.path or ()), chosen)):
         if "studies" in brought:  # a ready sweep's are added to them
             brought["studies"] = [*brought["studies"], *config.studies]
-        config, changed = _updated(packaged, brought | settings)
+        config, changed = _updated(*groups, brought | settings)
     typed = frozenset(settings)
     config = dataclasses.replace(
         config, given=typed | changed, changed=frozenset(changed), typed=typed
@@ -117,9 +140,11 @@ def _resolve(settings: dict[str, Any], carried: Carried) -> Config:
     return config
 
 
-def _updated(packaged: DictConfig, settings: dict[str, Any]) -> tuple[Config, set[str]]:
-    """And the keys in which it differs from the defaults."""
-    composed, key = copy.deepcopy(packaged), ""
+def _updated(sweep: str | None, cluster: str, settings: dict[str, Any]) -> tuple[Config, set[str]]:
+    """The config with these settings, and the keys in which it differs from the defaults."""
+    with _LOCK:
+        composed, key = copy.deepcopy(_packaged(sweep, cluster)[0]), ""
+        defaults = _packaged(None, cluster)[1]
     try:
         for key, value in settings.items():
             OmegaConf.update(composed, key, value, merge=False)
@@ -127,7 +152,6 @@ def _updated(packaged: DictConfig, settings: dict[str, Any]) -> tuple[Config, se
         config = cast(Config, OmegaConf.to_object(composed))
     except OmegaConfBaseException as error:
         raise InputError(f"{key or error.full_key}: {str(error).splitlines()[0]}.") from None
-    defaults = _packaged(None, packaged.cluster.launcher)[1]
     return config, {
         key for key in keys.TYPES if keys.value_of(config, key) != keys.value_of(defaults, key)
     }
