@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+MEND_OR_DROP = "Mend the row, or leave such rows out with data.invalid=drop."
+
 _LOGIN = re.compile(r"(://|\b(?:s3|gs|gcs):/*)[^\s/:@]*:\S*@")
 _SECRET_OPTION = re.compile(
     r"([?&][\w-]*(secret|token|sig|password|credential|key)[\w-]*=)[^\s&]*", re.I
@@ -46,6 +48,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_row(file: object, column: str, row: int, complaint: str) -> InputError:
+    return InputError(f"{file}, column {column!r}, row {row} (counting from 0): {complaint}")
 
 
 def require(holds: object, key: str, demand: str) -> None:

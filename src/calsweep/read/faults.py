@@ -3,11 +3,11 @@
 import numpy as np
 from torch import Tensor
 
-from calsweep.errors import InputError
+from calsweep.errors import MEND_OR_DROP, InputError
 from calsweep.read.forms import InputKind
 from calsweep.read.keys import Keys
 from calsweep.read.labels import label_columns
-from calsweep.read.screen import MEND_OR_DROP, bad_row
+from calsweep.read.screen import bad_row
 from calsweep.read.source import Source
 
 

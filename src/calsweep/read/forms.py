@@ -8,9 +8,9 @@ from torch import Tensor
 
 from calsweep import kernels
 from calsweep.config.schema import Data
+from calsweep.errors import MEND_OR_DROP
 from calsweep.kernels.interface import Scores, working_dtype
 from calsweep.read.layout import Layout
-from calsweep.read.screen import MEND_OR_DROP
 
 _RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
 _SUM_SLACK, _MOST_ROUNDING = 1e-3, 0.03

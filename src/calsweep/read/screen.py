@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import numpy.typing as npt
 
-from calsweep.errors import InputError
+from calsweep.errors import MEND_OR_DROP, InputError, in_row
 from calsweep.read.source import Source
-
-MEND_OR_DROP = "Mend the row, or leave such rows out with data.invalid=drop."
 
 Mask = npt.NDArray[np.bool_]
 
@@ -17,10 +15,6 @@ Mask = npt.NDArray[np.bool_]
 def bad_row(source: Source, column: str, row: int, complaint: str) -> InputError:
     file, number = source.locate(row)
     return in_row(file, column, number, complaint)
-
-
-def in_row(file: object, column: str, row: int, complaint: str) -> InputError:
-    return InputError(f"{file}, column {column!r}, row {row} (counting from 0): {complaint}")
 
 
 class RowFilter:

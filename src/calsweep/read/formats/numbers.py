@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.read.screen import MEND_OR_DROP
+from calsweep.errors import MEND_OR_DROP
 from calsweep.read.uses import ColumnUses
 
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "\\N"]

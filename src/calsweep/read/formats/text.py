@@ -12,11 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pyarrow as pa
 
 from calsweep import limits, machine
-from calsweep.errors import InputError
+from calsweep.errors import InputError, in_row
 from calsweep.read.formats import cells
 from calsweep.read.formats.format import Format, unpacked
 from calsweep.read.formats.numbers import BadCellError, Spelling
-from calsweep.read.screen import in_row
 
 CHUNK_BYTES = 4 << 20
 _SAMPLE_BYTES = 1 << 16
