@@ -5,6 +5,8 @@ import gzip
 import io
 import json
 import pickle
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -58,6 +60,11 @@ REFUSED = [
     ("a.csv", HEAD, "there are no rows"),
     ("a.csv", "", "there are no rows"),
     ("a.csv", HEAD.encode() + "1,1,é\n".encode() + b"1,1,\xe9\n", "neither UTF-8 nor"),
+    ("a.csv", (HEAD + "1,1,é\n" + ROW * 300).encode() + b"1,1,\xe9\n", "line 303: .* neither"),
+    ("a.csv", (HEAD + "1,1,é\n" + ROW * 300).encode("cp1252") + "1,1,é".encode(), "line 303: "),
+    ("a.csv", HEAD + ROW * 300 + "\0" * 50, "line 302: this is not text"),
+    ("a.csv", HEAD + ROW * 300 + "1\n" + ROW * 50 + '1,1,"a\n', "line 302: '1' has 1 cell"),
+    ("a.csv", (HEAD + ROW * 300 + "1\n").replace("\n", "\r"), "line 302: '1' has 1"),
     ("a.csv", bytes(range(256)), "not text|cannot be read"),
     ("a.csv.gz", gzip.compress((HEAD + ROW * 99).encode())[:-12], "cannot be read as CSV"),
     ("a.jsonl", LINE * 300 + LINE[:20], "line 301: this is not JSON"),
@@ -78,7 +85,7 @@ REFUSED = [
 
 @pytest.mark.parametrize(("name", "content", "words"), REFUSED, ids=[each[2] for each in REFUSED])
 def test_refused_with_the_cause(name, content, words, monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_BYTES", 1000 if len(content) < 10_000 else text.CHUNK_BYTES)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 250 if len(content) < 10_000 else text.BLOCK_BYTES)
     with pytest.raises(InputError, match=f"^{name}.*({words})"):
         outcome(name, content)
 
@@ -96,6 +103,27 @@ def test_an_endless_line_is_refused_before_its_end(name, start):
     content = gzip.compress(start.encode()) + gzip.compress(b"x" * limits.LINE_BYTES, 1) * 2
     with pytest.raises(InputError, match="over the limit of 64 MB"):
         outcome(name, content + b"damage")
+
+
+LEAVE_EARLY = """
+from calsweep import InputError, storage
+from calsweep.read.formats import FORMATS, ParsedFile, text
+from calsweep.read.uses import ColumnUses
+
+text.BLOCK_BYTES = 100_000
+uses = ColumnUses({"confidence": "prediction"}, None, False)
+tables = ParsedFile(storage.locate("a.csv.gz"), FORMATS[".csv"], uses, 0).tables(["confidence"])
+next(tables)
+ParsedFile(storage.locate("uneven.csv.gz"), FORMATS[".csv"], uses, 0)
+"""
+
+
+def test_python_exits_cleanly_while_rows_are_read_ahead():
+    Path("a.csv.gz").write_bytes(gzip.compress((HEAD + ROW * 1_000_000).encode()))
+    Path("uneven.csv.gz").write_bytes(gzip.compress((HEAD + "1\n" + ROW * 1_000_000).encode()))
+    done = subprocess.run([sys.executable, "-c", LEAVE_EARLY], capture_output=True, timeout=120)
+    assert done.returncode == 1
+    assert b"line 2: '1' has 1 cell" in done.stderr.splitlines()[-1]
 
 
 FRAME = pl.DataFrame({"note": ['a,"b'] * 8, "probs": [[0.25, 0.75]] * 8, "label": [1, 0] * 4})

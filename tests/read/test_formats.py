@@ -5,7 +5,9 @@ import gzip
 import io
 import json
 import lzma
+import random
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,9 @@ import pyarrow as pa
 import pytest
 
 import calsweep
-from calsweep.read.formats import text
+from calsweep import InputError, storage
+from calsweep.read import opening
+from calsweep.read.formats import FORMATS, ParsedFile, suffix_of, text, type_alike, values
 from calsweep.read.uses import ColumnUses
 from helpers import as_table, assert_same, overconfident, stated, value, warnings_of
 
@@ -33,7 +37,7 @@ SETTINGS = FAST, "data.id=question", "slices=the_topic", "binning.bins=20"
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_BYTES", 700)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 175)
 
 
 @pytest.fixture
@@ -167,16 +171,17 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("memory", ["auto", 0])
+@pytest.mark.parametrize("room", [0, 1 << 20])
 @pytest.mark.parametrize("name", WRITERS)
-def test_vectors_whether_kept_or_parsed_again(name, memory, run):
+def test_vectors_whether_kept_or_parsed_again(name, room, run, monkeypatch):
+    monkeypatch.setattr(opening, "_room", lambda: room)
     logits, label = overconfident(ROWS, dtype=np.float64)
     logits = logits.round(3)
     logits[3, (label[3] + 1) % 5] = -np.inf
     WRITERS[name](name, logits, label)
     settings = ["data.logits=logit_*"] * (name == "columns.csv")
     clean = calsweep.evaluate(logits, label, [FAST])
-    assert_same(run(name, FAST, f"memory_gb={memory}", *settings), clean)
+    assert_same(run(name, FAST, f"memory_gb={'auto' if room else 0}", *settings), clean)
 
 
 @pytest.mark.parametrize("name", ["late.csv", "late.jsonl"])
@@ -281,7 +286,7 @@ def test_a_folder_of_text_shards(run):
 @pytest.mark.parametrize("room", [0, 1 << 20])
 def test_apply_and_audit_keep_the_other_columns(room, read, command, monkeypatch):
     results = read(csv({"note": [" NA", "007"] * 60}), FAST)
-    monkeypatch.setattr(ColumnUses, "room", room)
+    monkeypatch.setattr(opening, "_room", lambda: room)
     assert command("apply", str(results.path), "preds.csv", "-o", "applied.parquet")[0] == 0
     assert command("audit", "preds.csv", "-o", "drawn.parquet", "--share", "1")[0] == 0
     for frame in map(pl.read_parquet, ("applied.parquet", "drawn.parquet")):
@@ -293,3 +298,133 @@ def test_a_changed_file_is_run_again():
     for ones in 1, 2:
         Path("a.csv").write_text("confidence,correct\n" + "1,1\n" * ones + "1,0\n" * (4 - ones))
         assert value(calsweep.run("a.csv", "out", ["sweep=quick"]), "accuracy") == ones / 4
+
+
+USES = ColumnUses(
+    {"confidence": "prediction", "logits": "prediction", "label": "name", "name": "name"},
+    scale=None,
+    drops=False,
+)
+
+
+def parsed(content=None, name="a.csv", room=1 << 30, uses=USES):
+    if content is not None:
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return ParsedFile(storage.locate(name), FORMATS[suffix_of(name)], uses, room)
+
+
+def column_of(file, column="name"):
+    tables = list(file.tables([column]))
+    assert {table[column].type for table in tables} == {file.stored_type(column)}
+    return pa.concat_tables(tables)[column].to_pylist()
+
+
+def with_names(names):
+    return "confidence,name\n" + "".join(f"0.5,{name}\n" for name in names)
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"],
+)
+def test_odd_text_is_never_taken_for_another_encoding(encoding):
+    """Accents come early or late, and blocks end within characters."""
+    rng = random.Random(0)
+    letters = "éñüÿàÖ" if encoding == "cp1252" else ["Ã©", *"é€—😀中文한Ж½\u200b"]
+    for _ in range(40):
+        odd = rng.sample(letters, 2)
+        names = ["plain"] * rng.choice([0, 1, rng.randrange(60)])
+        names += [
+            "".join(rng.choices(odd, k=rng.randint(1, 9))) for _ in range(rng.choice([1, 30]))
+        ]
+        file = parsed(with_names(names).encode(encoding))
+        assert column_of(file) == names
+        assert ("Windows-1252" in str(file.warnings)) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("room", [0, 1 << 30])
+@pytest.mark.parametrize(
+    ("early", "late", "expected"),
+    [
+        ("1", "0.5", [1.0, 0.5]),
+        ("1", "1.0", ["1", "1.0"]),
+        ("1", "NA", [1, None]),
+        ("1", "01", ["1", "01"]),
+        ("1" * 17, "0.5", ["1" * 17, "0.5"]),
+        ("", "TRUE", [None, True]),
+        ("None", "3", [None, 3]),
+        ("None", "low", ["None", "low"]),
+        ("true", "1", ["true", "1"]),
+    ],
+)
+def test_a_late_row_has_its_say_in_the_type(early, late, expected, room):
+    names = column_of(parsed(with_names([early] * 300 + [late]), room=room))
+    assert repr(names) == repr(expected[:1] * 300 + expected[1:])
+
+
+def test_typing_remembers_a_bounded_number_of_words(monkeypatch):
+    monkeypatch.setattr(values, "_MOST_REMEMBERED", 50)
+    file = parsed(with_names([*range(3000), *np.arange(1000) + 0.5]), room=0)
+    assert file.stored_type("name") == pa.float64()
+    assert len(file._columns["name"]._seen) <= 100
+
+
+@pytest.mark.parametrize("name", ["python.csv", "a.jsonl", "a.arrow", "a.arrows", "a.npz"])
+def test_rows_are_held_only_if_all_fit(name):
+    WRITERS[name](name, *overconfident(1000, dtype=np.float64))
+    whole = parsed(name=name)
+    expected = column_of(whole, "logits")
+    assert 40_000 < whole.held < 80_000
+    for room in 0, whole.held // 2, whole.held - 1:
+        before = pa.total_allocated_bytes()
+        file = parsed(name=name, room=room)
+        assert pa.total_allocated_bytes() - before < 1000
+        assert (file.held, file.rows, file.value_count("logits")) == (0, 1000, 5000)
+        with ThreadPoolExecutor(3) as pool:
+            assert list(pool.map(column_of, [file] * 3, ["logits"] * 3)) == [expected] * 3
+    Path(name).unlink()
+    assert column_of(whole, "logits") == expected
+
+
+def test_a_pass_holds_no_more_for_more_rows(monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 10_000)
+    peaks = []
+    for rows in 20_000, 200_000:
+        file = parsed(with_names(f"q{row}" for row in range(rows)), room=100_000)
+        before = pa.total_allocated_bytes()
+        peaks.append(max(pa.total_allocated_bytes() - before for _ in file.tables(file.names)))
+    assert peaks[1] < 2 * peaks[0]
+
+
+def test_a_huge_record_batch_is_given_in_parts():
+    with pa.ipc.new_file("a.arrow", pa.schema({"confidence": pa.float64()})) as writer:
+        writer.write_table(pa.table({"confidence": np.zeros(1 << 21)}))
+    assert [len(table) for table in parsed(name="a.arrow").tables(["confidence"])] == [1 << 19] * 4
+
+
+def test_a_row_may_span_many_blocks():
+    names = ["a", "line\r\n" * 500 + "end", "x" * 5000, "b"]
+    assert column_of(parsed(with_names(f'"{name}"' for name in names))) == names
+
+
+@pytest.mark.parametrize("room", [0, 1 << 30])
+@pytest.mark.parametrize(("other", "expected"), [("0.5", [1.0, 0.5]), ("a", ["1", "a"])])
+def test_shards_of_text_are_typed_alike(other, expected, room):
+    files = [parsed(with_names([word]), f"{word}.csv", room) for word in ("1", other, "NA")]
+    type_alike(files)
+    assert len({file.stored_type("name") for file in files}) == 1
+    assert repr([column_of(file)[0] for file in files]) == repr([*expected, None])
+
+
+@pytest.mark.parametrize("names", [[1], [1, 3], [1, 2, 3]])
+def test_a_file_that_changes_between_passes_is_refused(names):
+    file = parsed(with_names([1, 2]), room=0)
+    Path("a.csv").write_text(with_names(names))
+    with pytest.raises(InputError, match="changed while it was read"):
+        column_of(file)
+
+
+def test_bad_predictions_are_dropped_wherever_batches_end():
+    uses = ColumnUses(USES.uses, scale=None, drops=True)
+    file = parsed("confidence\n0.5\n" + "sure\n" * 500, uses=uses)
+    assert column_of(file, "confidence") == [0.5] + [None] * 500

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from calsweep.errors import InputError
 from calsweep.read import types
 from calsweep.read.coded import Codes, encode
-from calsweep.read.formats.numbers import NO_NUMBER
+from calsweep.read.formats import NO_NUMBER
 from calsweep.read.screen import bad_row
 from calsweep.read.source import Source
 

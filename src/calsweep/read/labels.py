@@ -12,11 +12,11 @@ from calsweep.config.schema import Data
 from calsweep.errors import InputError, listing
 from calsweep.read import types
 from calsweep.read.coded import Codes, encode, text_of, texts
+from calsweep.read.formats import TRUTH_WORDS
 from calsweep.read.layout import Layout
 from calsweep.read.screen import Mask, RowFilter, bad_row
 
 _TRUTHS = {"false": 0.0, "true": 1.0}
-TRUTH_WORDS = _TRUTHS | {"no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0, "f": 0.0, "t": 1.0}
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?\s*")
 
 

@@ -1,12 +1,9 @@
 """Which files make up a source, and in which format each is."""
 
-import pyarrow as pa
-
-from calsweep import storage
+from calsweep import machine, storage
 from calsweep.errors import InputError, counted, listing
 from calsweep.read import paths
-from calsweep.read.formats import FORMATS, suffix_of
-from calsweep.read.formats.text import Text
+from calsweep.read.formats import FORMATS, ParsedFile, suffix_of, type_alike
 from calsweep.read.parquet import ParquetShard
 from calsweep.read.parsed import ParsedShard
 from calsweep.read.shard import Shard
@@ -53,7 +50,7 @@ def _parsed(file: Location, info: Info, wanted: ColumnUses) -> Shard:
     if (key := repr((file.typed, info, wanted))) not in _last:
         forget_parsed()
         kind = FORMATS[suffix_of(file.name)]
-        _last[key] = ParsedShard(file, "", info, kind, wanted, wanted.room)
+        _last[key] = ParsedShard(file, "", info, ParsedFile(file, kind, wanted, _room()))
     return _last[key]
 
 
@@ -87,19 +84,15 @@ def _shards_under(folder: Location, wanted: ColumnUses, warnings: list[str]) -> 
         )
         return [shard for shard in opened if not shard.is_result]  # they may be in the folder
     shards: list[ParsedShard] = []
-    room = wanted.room
+    room = _room()
     for name in chosen:
-        shards.append(ParsedShard(folder / name, name, files[name], kind, wanted, room))
-        room -= shards[-1].held
-    if issubclass(kind, Text):
-        _type_alike([shard for shard in shards if shard.rows], wanted)
+        file = ParsedFile(folder / name, kind, wanted, room)
+        shards.append(ParsedShard(folder / name, name, files[name], file))
+        room -= file.held
+    type_alike([shard.file for shard in shards])
     return list(shards)
 
 
-def _type_alike(shards: list[ParsedShard], wanted: ColumnUses) -> None:
-    """Shards of text have no types of their own to disagree on."""
-    shared = set.intersection(*(set(shard.names) for shard in shards)) if shards else set()
-    for name in (name for name in shared if wanted.use_of(name) not in (None, "prediction")):
-        kinds = {shard.type_of(name) for shard in shards} - {pa.null()}
-        for shard in shards if len(kinds) > 1 else []:
-            shard.retype(name, pa.float64() if kinds == {pa.int64(), pa.float64()} else pa.string())
+def _room() -> int:
+    """Bytes for parsed rows, beyond which a later pass parses them again."""
+    return machine.available_memory() // 4

@@ -7,17 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from calsweep import machine
 from calsweep.config.schema import Config, Use
 from calsweep.errors import InputError, listing
 
 
 @dataclass(frozen=True)
 class ColumnUses:
-    cells: dict[str, Use]  # by column, or for predictions by pattern too
+    uses: dict[str, Use]  # by column, or for predictions by pattern too
     scale: list[float] | None
     drops: bool
-    memory_gb: float | str
     keeps_the_rest: bool = False
 
     @classmethod
@@ -31,65 +29,58 @@ class ColumnUses:
         chosen = [role for role in roles if f"data.{role}" in config.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
         names = data.label, data.correct, split.column, split.fold_column, *sliced, *data.by
-        by_cell: dict[Use, Sequence[str | None]] = {
+        by_use: dict[Use, Sequence[str | None]] = {
             "name": [*names, *(data.id or [])],
             "text": [data.label, data.prediction] if data.prediction else [],
             "number": [data.weight],
             "prediction": [name for role in chosen or roles for name in roles[role] or []],
         }
-        cells = {name: cell for cell, names in by_cell.items() for name in names if name}
+        uses = {name: use for use, names in by_use.items() for name in names if name}
         drops = data.invalid == "drop"
-        return cls(config.study_uses | cells, data.scale, drops, config.memory_gb, and_the_rest)
-
-    @property
-    def room(self) -> int:
-        """Bytes for parsed predictions, beyond which a later pass parses them again."""
-        if isinstance(self.memory_gb, str):
-            return machine.available_memory() // 4
-        return int(self.memory_gb * 1e9 / 2)
+        return cls(config.study_uses | uses, data.scale, drops, and_the_rest)
 
     def use_of(self, column: str) -> Use | None:
-        if column in self.cells:
-            return self.cells[column]
+        if column in self.uses:
+            return self.uses[column]
         if any(fnmatch.fnmatchcase(column, pattern) for pattern in self._patterns):
             return "prediction"
         return "other" if self.keeps_the_rest else None
 
     def names_for(self, headers: Sequence[str], where: object) -> list[str]:
         """Headers under the names that the settings use, whatever their spaces and letter case."""
-        names = [header.strip() or f"column_{place}" for place, header in enumerate(headers, 1)]
-        for wanted in [name for name in self.cells if name not in names]:
-            alike = [place for place, name in enumerate(names) if self._is_alike(name, wanted)]
-            if wanted in self._patterns:
-                for place in alike:
-                    names[place] = _with_prefix_of(wanted, _folded(names[place]))
+        names = [header.strip() or f"column_{index}" for index, header in enumerate(headers, 1)]
+        for used in [name for name in self.uses if name not in names]:
+            alike = [index for index, name in enumerate(names) if self._is_alike(name, used)]
+            if used in self._patterns:
+                for index in alike:
+                    names[index] = _with_prefix_of(used, _folded(names[index]))
             elif len(alike) > 1:
-                found = listing(names[place] for place in alike)
-                raise InputError(f"{where}: {found} could each be {wanted!r}. Rename all but one.")
+                rivals = listing(names[index] for index in alike)
+                raise InputError(f"{where}: {rivals} could each be {used!r}. Rename all but one.")
             elif alike:
-                names[alike[0]] = wanted
+                names[alike[0]] = used
         return names
 
     def matches(self, headers: Sequence[str]) -> int:
-        """How many of the wanted columns these would give."""
+        """How many of the used columns these would give."""
         spelled = set(map(_folded, headers))
         return sum(
-            _folded(wanted) in spelled
-            or (wanted in self._patterns and bool(fnmatch.filter(spelled, _folded(wanted))))
-            for wanted in self.cells
+            _folded(used) in spelled
+            or (used in self._patterns and bool(fnmatch.filter(spelled, _folded(used))))
+            for used in self.uses
         )
 
     @functools.cached_property
     def _patterns(self) -> list[str]:
-        predictions = (name for name, cell in self.cells.items() if cell == "prediction")
+        predictions = (name for name, use in self.uses.items() if use == "prediction")
         return [name for name in predictions if re.search(r"[*?[]", name)]
 
-    def _is_alike(self, name: str, wanted: str) -> bool:
-        if name in self.cells or fnmatch.fnmatchcase(name, wanted):
+    def _is_alike(self, name: str, used: str) -> bool:
+        if name in self.uses or fnmatch.fnmatchcase(name, used):
             return False
-        if wanted in self._patterns:
-            return fnmatch.fnmatchcase(_folded(name), _folded(wanted))
-        return _folded(name) == _folded(wanted)
+        if used in self._patterns:
+            return fnmatch.fnmatchcase(_folded(name), _folded(used))
+        return _folded(name) == _folded(used)
 
 
 def _folded(name: str) -> str:

@@ -1,12 +1,24 @@
-"""Formats that are read from start to end. Each is one module, and its suffixes in this table."""
+"""Formats that are read from start to end. Each is one class, and its suffixes in this table."""
 
 from pathlib import PurePosixPath
 
+from calsweep.read.formats.binary import Ipc, Npz
 from calsweep.read.formats.delimited import Delimited
-from calsweep.read.formats.format import Format
-from calsweep.read.formats.ipc import Ipc
-from calsweep.read.formats.json_lines import JsonLines
-from calsweep.read.formats.npz import Npz
+from calsweep.read.formats.format import Format, reading
+from calsweep.read.formats.parsed_file import ParsedFile, type_alike
+from calsweep.read.formats.text import JsonLines
+from calsweep.read.formats.values import NO_NUMBER, TRUTH_WORDS
+
+__all__ = [
+    "FORMATS",
+    "NO_NUMBER",
+    "TRUTH_WORDS",
+    "Format",
+    "ParsedFile",
+    "reading",
+    "suffix_of",
+    "type_alike",
+]
 
 FORMATS: dict[str, type[Format]] = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), Delimited),
@@ -18,6 +30,6 @@ _PACKED = ".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"
 
 
 def suffix_of(name: str) -> str:
-    """The one that names the format: .csv for a.CSV.gz."""
+    """The suffix that names the format: .csv for a.CSV.gz."""
     path = PurePosixPath(name.lower())
     return (PurePosixPath(path.stem).suffix if path.suffix in _PACKED else "") or path.suffix

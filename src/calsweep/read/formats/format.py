@@ -5,7 +5,7 @@ import lzma
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import IO, ClassVar
 
 import pyarrow as pa
@@ -13,6 +13,9 @@ import pyarrow as pa
 from calsweep.errors import InputError
 from calsweep.read.uses import ColumnUses
 from calsweep.storage.location import Location, is_store_fault
+
+BATCH_BYTES = 4 << 20
+Batches = Generator[pa.Table, None, None]
 
 _CODECS = {
     b"\x1f\x8b": "gzip",
@@ -27,29 +30,62 @@ _DAMAGE = (
 )
 
 
+class ColumnType:
+    """Settles the type of a column from its batches, which have that type or only nulls."""
+
+    type: pa.DataType = pa.null()
+
+    def observe(self, values: pa.Array) -> bool:
+        """Take a batch into account, and say whether it agrees with those before."""
+        if self.type == pa.null():
+            self.type = values.type
+        return bool(values.type == self.type or values.null_count == len(values))
+
+    def convert(self, values: pa.Array) -> pa.Array:
+        """A batch in the settled type, once all have been observed."""
+        return values if values.type == self.type else pa.nulls(len(values), self.type)
+
+    def doubts(self) -> list[str]:
+        """What the user may not have meant."""
+        return []
+
+
 class Format(ABC):
     title: ClassVar[str]
     names: list[str]
 
-    def __init__(self, place: Location, wanted: ColumnUses) -> None:
-        self.place, self.wanted = place, wanted
+    def __init__(self, location: Location, uses: ColumnUses) -> None:
+        self.location, self.uses = location, uses
         self.warnings: list[str] = []
+        self.absent: set[str] = set()  # names that were looked for, and are in no row so far
 
     @abstractmethod
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        """Every row, a few megabytes at a time. It may be asked again."""
+    def batches(self, columns: Sequence[str]) -> Batches:
+        """Every row, in tables of one chunk. It may be asked again, and from any thread."""
 
-    def joined(self, column: str, chunks: list[pa.Array]) -> list[pa.Array]:
-        """All the batches of a column other than a prediction, in one type."""
-        return chunks
+    def column_type(self, column: str) -> ColumnType:
+        return ColumnType()
+
+    def used_columns(self) -> list[str]:
+        """Those that have a use, or else the first, by which the rows can be counted."""
+        if not self.names:
+            raise InputError(
+                f"{self.location}: there are no columns. Check the step that wrote it."
+            )
+        used = [name for name in self.names if self.uses.use_of(name)] or self.names[:1]
+        if len(set(used)) < len(used):
+            twice = next(name for name in used if used.count(name) > 1)
+            raise InputError(f"{self.location}: two columns are named {twice!r}. Rename one.")
+        return used
 
     def warn(self, message: str) -> None:
-        if (named := f"{self.place}: {message}") not in self.warnings:
+        if (named := f"{self.location}: {message}") not in self.warnings:
             self.warnings.append(named)
 
 
 @contextlib.contextmanager
-def reading(place: Location, title: str) -> Iterator[None]:
+def reading(location: Location, title: str) -> Iterator[None]:
+    """Turn the errors of a damaged file into an InputError that names it."""
     try:
         yield
     except MemoryError:
@@ -57,18 +93,18 @@ def reading(place: Location, title: str) -> Iterator[None]:
     except _DAMAGE as error:
         reason = " ".join(str(error).split()).rstrip(".")[:300]
         if is_store_fault(error):
-            raise OSError(f"{place}: {reason}.") from None
+            raise OSError(f"{location}: {reason}.") from None
         raise InputError(
-            f"{place}: cannot be read as {title} ({reason}). If it is cut off or damaged, write it "
-            "again; if it is in another format, name it so or convert it."
+            f"{location}: cannot be read as {title} ({reason}). If it is cut off or damaged, write "
+            "it again; if it is in another format, name it so or convert it."
         ) from None
 
 
 @contextlib.contextmanager
-def unpacked(place: Location) -> Iterator[IO[bytes]]:
+def unpacked(location: Location) -> Iterator[IO[bytes]]:
     """A file's content, out of whatever compression its first bytes show."""
     with contextlib.ExitStack() as stack:
-        stream = stack.enter_context(place.open())
+        stream = stack.enter_context(location.open())
         start = stream.read_at(min(8, stream.size()), 0)
         stream.seek(0)
         if codec := next((name for mark, name in _CODECS.items() if start.startswith(mark)), None):
@@ -80,8 +116,8 @@ def unpacked(place: Location) -> Iterator[IO[bytes]]:
             files = [name for name in archive.namelist() if not _is_litter(name)]
             if len(files) != 1:
                 raise InputError(
-                    f"{place}: this is a zip of {len(files)} files, such as a workbook. Save the "
-                    "table as a file of its own."
+                    f"{location}: this is a zip of {len(files)} files, such as a workbook. Save "
+                    "the table as a file of its own."
                 )
             stream = stack.enter_context(open_member(archive, files[0]))
         yield stream

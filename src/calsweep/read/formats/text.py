@@ -1,182 +1,229 @@
-"""Files of text: cut into whole records, which threads parse as cells and then give types."""
+"""Files of text, as blocks of whole lines in UTF-8 and then as typed values. And JSON Lines."""
 
 import codecs
-import collections
 import contextlib
+import functools
 import itertools
 import json
+import math
+import re
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 
+import charset_normalizer
+import numpy as np
+import polars as pl
 import pyarrow as pa
 
-from calsweep import limits, machine
+from calsweep import limits
 from calsweep.errors import InputError, in_row
-from calsweep.read.formats import cells
-from calsweep.read.formats.format import Format, unpacked
-from calsweep.read.formats.numbers import BadCellError, Spelling
+from calsweep.kernels.cpu.text import nested_beyond
+from calsweep.read.formats.format import BATCH_BYTES, Batches, ColumnType, Format, unpacked
+from calsweep.read.formats.values import BadCellError, InferredType, Spelling, compact
+from calsweep.read.uses import ColumnUses
+from calsweep.storage.location import Location
 
-CHUNK_BYTES = 4 << 20
-_SAMPLE_BYTES = 1 << 16
-_TOO_LONG = (
+BLOCK_BYTES = BATCH_BYTES // 4  # pyarrow reads 32 blocks ahead
+TOO_LONG = (
     f"a row is over the limit of {limits.LINE_BYTES >> 20} MB, or a quote is never closed. Check "
     "the file's format, or store it as Parquet."
 )
-
-
-class BadLineError(Exception):
-    """Its arguments are the line within the text at hand, from 0, and the complaint."""
-
-
-class _CuttingError(BadLineError):
-    """One that was met ahead of the parsers, whose own faults come first."""
+_SAMPLE_BYTES = 1 << 16
+_SAMPLE_LINES = 100
+_NARROW = ["utf_8", "cp1252"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_NOT_TEXT = "this is not text. Check the file's format."
+_MIXED = "the text is neither UTF-8 nor Windows-1252 throughout. Save it as UTF-8."
+_NOT_FINITE = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|(NaN|-?Infinity)')
 
 
 class Text(Format):
-    _above = 0  # bytes of UTF-8 before the first record
-    _spelling: Spelling | None = None
-    _marks_unless_seen: frozenset[str] = frozenset()
+    default_marks: frozenset[str] = frozenset()  # decimal marks, if the first rows show none
 
     @abstractmethod
-    def _whole_records(self, text: bytes) -> int:
-        """How many of these bytes are whole records."""
+    def words(self, columns: Sequence[str], size: int) -> Batches:
+        """Every row's cells as text, from about `size` bytes of the file at a time."""
 
-    @abstractmethod
-    def _parse(self, text: bytes, columns: Sequence[str]) -> pa.Table:
-        """The cells of whole records in UTF-8, as text."""
+    def batches(self, columns: Sequence[str]) -> Batches:
+        # A batch has a cost for each column, so wide files get larger ones.
+        size, rows = 4 * BLOCK_BYTES * min(8, 1 + len(self.names) // 100), 0
+        with contextlib.closing(self.words(columns, size)) as tables:
+            for table in filter(len, tables):
+                yield pa.table({name: self._values(table, name, rows) for name in columns})
+                rows += len(table)
 
-    def _note_the_last_line(self) -> None:
-        """It has no line break."""
+    def column_type(self, column: str) -> ColumnType:
+        use = self.uses.use_of(column) or "other"
+        return ColumnType() if use in ("prediction", "number") else InferredType(use, self.spelling)
 
-    def _sample(self, lines: int) -> bytes:
-        """The start of the file: this many lines at least, unless they are huge."""
-        sample, breaks = bytearray(), 0
-        for block in self._blocks(_SAMPLE_BYTES):
-            sample += block
-            breaks += max(block.count(b"\n"), block.count(b"\r"))
-            if breaks >= (lines if len(sample) < _SAMPLE_BYTES << 4 else 2):
-                return bytes(sample[: max(sample.rfind(b"\n"), sample.rfind(b"\r")) + 1])
-            if len(sample) > limits.LINE_BYTES:
-                raise InputError(f"{self.place}, line {breaks + 1}: {_TOO_LONG}")
-        return bytes(sample)
+    @functools.cached_property
+    def spelling(self) -> Spelling:
+        """How the file's first numbers are written, which tells what its ambiguous ones mean."""
+        numeric = [n for n in self.names if self.uses.use_of(n) in ("prediction", "number")][:20]
+        with contextlib.closing(self.words(numeric, _SAMPLE_BYTES)) as tables:
+            first = next(filter(len, tables), None) if numeric else None
+        return Spelling.of(first.columns if first else [], self.default_marks, self.uses)
 
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        rows = chunks = 0
+    def _values(self, table: pa.Table, column: str, first_row: int) -> pa.Array:
+        words, use = table[column].combine_chunks(), self.uses.use_of(column)
+        if use not in ("prediction", "number"):
+            return compact(words)
         try:
-            for table in self._in_threads(columns):
-                yield table
-                rows, chunks = rows + len(table), chunks + 1
+            return self.spelling.numbers(words, use == "prediction", is_first=not first_row)
         except BadCellError as fault:
-            column, row, complaint = fault.args
-            raise in_row(self.place, column, rows + row, complaint) from None
-        except BadLineError as fault:
-            line, complaint = self._lines_before(chunks) + fault.args[0], fault.args[1]
-            raise InputError(f"{self.place}, line {line + 1}: {complaint}") from None
+            raise in_row(self.location, column, first_row + fault.args[0], fault.args[1]) from None
 
-    def joined(self, column: str, chunks: list[pa.Array]) -> list[pa.Array]:
-        cell = self.wanted.use_of(column) or "other"
-        if cell == "number":
-            return chunks
-        assert self._spelling
-        found, doubts = cells.settle(chunks, cell, self._spelling)
-        for doubt in doubts:
-            self.warn(f"in the column {column!r}, {doubt}.")
-        return found
+    def in_line(self, line: int, before: bytes, complaint: str) -> InputError:
+        """The error for a fault that follows the text `before`, which starts at `line`."""
+        return InputError(f"{self.location}, line {line + count_lines(before)}: {complaint}")
 
-    def _in_threads(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        """Tables in their order, and any fault in its place among them."""
-        workers = machine.cores()
-        pending: collections.deque[Future[pa.Table]] = collections.deque()
-        with ThreadPoolExecutor(workers) as pool:
-            try:
-                for chunk in self._chunks():
-                    if self._spelling is None:
-                        self._spelling = self._spelling_of(chunk, columns)
-                    pending.append(pool.submit(self._typed, chunk, columns))
-                    if len(pending) > workers:
-                        yield pending.popleft().result()
-            except _CuttingError:
-                yield from (future.result() for future in pending)
-                raise
-            yield from (future.result() for future in pending)
+    def first_lines(self) -> list[bytes]:
+        """A hundred lines, or as few as two if they are huge."""
+        lines: list[bytes] = []
+        for _, block in self.blocks(_SAMPLE_BYTES):
+            lines += block.splitlines(keepends=True)
+            if len(lines) >= (_SAMPLE_LINES if sum(map(len, lines)) < 1 << 20 else 2):
+                break
+        return lines[:_SAMPLE_LINES]
 
-    def _spelling_of(self, text: bytes, columns: Sequence[str]) -> Spelling:
-        """The file's first numbers tell what its ambiguous ones mean."""
-        numeric = [n for n in columns if self.wanted.use_of(n) in ("prediction", "number")][:20]
-        start = text[: self._whole_records(text[:_SAMPLE_BYTES]) or len(text)]
-        words = self._parse(self._utf8(start), numeric).columns if numeric else []
-        found = Spelling.of(words, self.wanted)
-        return found if found.marks else found._replace(marks=self._marks_unless_seen)
-
-    def _typed(self, text: bytes, columns: Sequence[str]) -> pa.Table:
-        assert self._spelling
-        table = self._parse(self._utf8(text), columns)
-        typed = [
-            cells.convert(words.combine_chunks(), name, self.wanted.use_of(name), self._spelling)
-            for name, words in zip(table.column_names, table.columns, strict=True)
-        ]
-        return pa.table(typed, names=table.column_names)
-
-    def _utf8(self, text: bytes) -> bytes:
-        if (at := text.find(b"\0")) >= 0:
-            raise BadLineError(line_at(text, at), "this is not text. Check the file's format.")
+    def blocks(self, size: int, skip: int = 0) -> Iterator[tuple[int, bytes]]:
+        """Whole lines after `skip` bytes, about `size` bytes at a time, with the first's number."""
+        line, pending = 1, bytearray()
         try:
-            text.isascii() or text.decode()
+            for text in itertools.chain(self._utf8(), [b""]):
+                line += count_lines(text[:skip])
+                pending += text[skip:]
+                skip = max(0, skip - len(text))
+                if (nul := pending.find(b"\0")) >= 0:
+                    raise self.in_line(line, bytes(pending[:nul]), _NOT_TEXT)
+                while (len(pending) >= size or not text) and (end := _last_line_end(pending, size)):
+                    yield line, (block := bytes(pending[:end]))
+                    line += count_lines(block)
+                    del pending[:end]
+                if len(pending) > limits.LINE_BYTES:
+                    raise self.in_line(line, b"", TOO_LONG)
         except UnicodeDecodeError as error:
-            with contextlib.suppress(UnicodeDecodeError):
-                if text.decode(errors="ignore").isascii():
-                    converted = text.decode("cp1252").encode()
-                    self.warn("it is not UTF-8, and is read as Windows-1252.")
-                    return converted
-            complaint = "the text is neither UTF-8 nor Windows-1252 throughout. Save it as UTF-8."
-            raise BadLineError(line_at(text, error.start), complaint) from None
-        return text
+            if error.encoding.startswith(("utf-16", "utf-32")):
+                raise
+            before = bytes(pending) + error.object[: error.start]
+            raise self.in_line(line, before, _NOT_TEXT if b"\0" in before else _MIXED) from None
+        if pending:  # the last line, with no line break
+            yield line, bytes(pending)
 
-    def _blocks(self, size: int) -> Iterator[bytes]:
-        """With no byte-order mark, and UTF-16 and UTF-32 turned into UTF-8."""
-        with unpacked(self.place) as stream:
-            block = stream.read(max(size, 4))
-            encoding = json.detect_encoding(block)
+    def _utf8(self) -> Iterator[bytes]:
+        """The text in UTF-8. The first block that is not plain ASCII decides the encoding."""
+        with unpacked(self.location) as stream:
+            block = stream.read(BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
+            has_nuls = b"\0" in block[:1024].rstrip(b"\0")  # as only wide encodings have
+            while block and block.isascii() and not has_nuls:
+                yield block
+                block = stream.read(BLOCK_BYTES)
+            block += (ahead := stream.read(BLOCK_BYTES))
+            sample = block[:1024] if has_nuls else block
+            if has_nuls or len(ahead) == BLOCK_BYTES:
+                sample = _whole_characters(sample)
+            encoding = _encoding_of(sample, _NARROW + _WIDE * has_nuls)
+            if encoding == "cp1252":
+                self.warn("it is not UTF-8, and is read as Windows-1252.")
             decoder = codecs.getincrementaldecoder(encoding)()
-            block = block.removeprefix(codecs.BOM_UTF8) or stream.read(size)
             while block:
-                yield block if encoding.startswith("utf-8") else decoder.decode(block).encode()
-                block = stream.read(size)
+                # Windows-1252 would decode stretches of UTF-8 too, and garble them.
+                if encoding == "cp1252" and not block.decode(errors="ignore").isascii():
+                    block.decode()  # raises at the first byte that is not UTF-8,
+                    block.decode("ascii")  # or failing that at the first that is
+                yield decoder.decode(block).encode()
+                block = stream.read(BLOCK_BYTES)
             decoder.decode(b"", final=True)
 
-    def _chunks(self) -> Iterator[bytes]:
-        rest, above = b"", self._above
-        try:
-            # Each chunk pays for every column.
-            for block in self._blocks(CHUNK_BYTES * min(8, 1 + len(self.names) // 100)):
-                rest, above = rest + block[above:], max(0, above - len(block))
-                # A CRLF is not parted, so that lines can be counted.
-                if end := self._whole_records(rest[:-1] if rest.endswith(b"\r") else rest):
-                    yield rest[:end]
-                    rest = rest[end:]
-                if len(rest) > limits.LINE_BYTES:
-                    raise BadLineError(0, _TOO_LONG)
-            if rest.strip():
-                if self._whole_records(rest + b"\n") <= len(rest):
-                    raise BadLineError(0, "a quote is never closed. The file may be cut off.")
-                if not rest.endswith(b"\r"):
-                    self._note_the_last_line()
-                yield rest + b"\n"
-        except BadLineError as fault:
-            raise _CuttingError(*fault.args) from None
 
-    def _lines_before(self, chunks: int) -> int:
-        """Counted only for a message, by reading the file again."""
-        size = self._above + sum(map(len, itertools.islice(self._chunks(), chunks)))
-        lines = returns = 0
-        for block in self._blocks(CHUNK_BYTES):
-            lines += block.count(b"\n", 0, size)
-            returns += block.count(b"\r", 0, size)
-            if (size := size - len(block)) <= 0:
-                break
-        return lines or returns
+def _encoding_of(sample: bytes, candidates: list[str]) -> str:
+    """Of the candidates that decode the sample, the one that gives the least UTF-8.
+
+    A wrong one makes several characters of one, or CJK of ASCII. The library's threshold and
+    ranking are made for prose: on tables they take some valid UTF-8 for Windows-1252.
+    """
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
+    )
+    best = min(matches, key=lambda match: len(str(match).encode()), default=None)
+    return best.encoding if best else "utf_8"  # with no match, decoding shows where it fails
 
 
-def line_at(text: bytes, at: int) -> int:
-    return text.count(b"\n", 0, at) or text.count(b"\r", 0, at)
+def _whole_characters(start: bytes) -> bytes:
+    """Cut back to where a character ends in every candidate encoding."""
+    ends = range(len(start) // 4 * 4, 0, -4)
+    return start[: next((end for end in ends if start[end - 2 : end].isascii()), 0)]
+
+
+def _last_line_end(text: bytearray, size: int) -> int:
+    """Where the last whole line within `size` bytes ends, or else the last of all, or 0."""
+    for stop in min(size, len(text)), len(text):
+        # A return at the very end may be half of a CRLF.
+        if end := text.rfind(b"\n", 0, stop) + 1 or text.rfind(b"\r", 0, stop - 1) + 1:
+            break
+    return end
+
+
+def count_lines(text: bytes) -> int:
+    """Line breaks of any kind. numpy counts several times as fast as `bytes.count`."""
+    data = np.frombuffer(text, np.uint8)
+    is_break = data == ord("\n")
+    if b"\r" in text:
+        is_break |= (data == ord("\r")) & ~np.append(is_break[1:], False)
+    return int(np.count_nonzero(is_break))
+
+
+class JsonLines(Text):
+    """One object a row. Values are taken as text, so that their types may vary."""
+
+    title = "JSON Lines"
+
+    def __init__(self, location: Location, uses: ColumnUses) -> None:
+        super().__init__(location, uses)
+        lines: Iterable[bytes] = self.first_lines()
+        if uses.keeps_the_rest:
+            lines = (line for _, block in self.blocks(BLOCK_BYTES) for line in block.split(b"\n"))
+        keys: dict[str, None] = {}
+        for line in lines:
+            # Faults are reported when the rows are read.
+            with contextlib.suppress(ValueError, RecursionError, TypeError):
+                keys |= dict.fromkeys({**json.loads(line)})
+        self._keys = dict(zip(names := uses.names_for(list(keys), location), keys, strict=True))
+        # A key may be written only where it has a value, and so be absent from the first rows.
+        unseen = [name for name in uses.uses if name not in self._keys and name not in keys]
+        self.names, self.absent = names + unseen, set(unseen)
+
+    def words(self, columns: Sequence[str], size: int) -> Batches:
+        schema = {self._keys.get(name, name): pl.String for name in columns}
+        for line, block in self.blocks(size):
+            if (at := nested_beyond(np.frombuffer(block, np.uint8), limits.NESTING)) >= 0:
+                complaint = f"it nests beyond the limit of {limits.NESTING} levels. Flatten it."
+                raise self.in_line(line, block[:at], complaint)
+            frame = _as_frame(block, schema)
+            if frame is None:  # Python writes NaN and Infinity, which JSON lacks
+                quoted = _NOT_FINITE.sub(lambda match: match[1] or b'"%s"' % match[2], block)
+                frame = _as_frame(quoted, schema)
+            if frame is None:
+                raise self._first_fault(line, block)
+            frame.columns = list(columns)
+            self.absent -= {column.name for column in frame if column.count()}
+            yield frame.to_arrow()
+
+    def _first_fault(self, first_line: int, block: bytes) -> InputError:
+        way_out = "Each line must be one whole object, as pandas writes with lines=True."
+        for line, text in enumerate(block.split(b"\n"), first_line):
+            try:
+                if text.strip() and not isinstance(json.loads(text), dict):
+                    return self.in_line(line, b"", f"this is no JSON object. {way_out}")
+            except ValueError as error:
+                reason = getattr(error, "msg", "a number is too long")
+                return self.in_line(line, b"", f"this is not JSON ({reason}). {way_out}")
+        complaint = "from here on, a line has a number or an escape that JSON cannot hold."
+        return self.in_line(first_line, b"", complaint)
+
+
+def _as_frame(text: bytes, schema: dict[str, type[pl.String]]) -> pl.DataFrame | None:
+    try:
+        return pl.read_ndjson(text, schema=schema) if text.strip() else pl.DataFrame(schema=schema)
+    except pl.exceptions.PolarsError:
+        return None

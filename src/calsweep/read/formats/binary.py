@@ -1,4 +1,4 @@
-"""NumPy's archive of arrays, in which each array is a column. Nothing is unpickled."""
+"""Formats that have types of their own: Arrow IPC, and NumPy's archive of arrays."""
 
 import contextlib
 import io
@@ -12,11 +12,55 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep.errors import InputError, listing
-from calsweep.read.formats.format import Format, open_member, open_zip, unpacked
+from calsweep.read.formats.format import (
+    BATCH_BYTES,
+    Batches,
+    Format,
+    open_member,
+    open_zip,
+    unpacked,
+)
 from calsweep.read.uses import ColumnUses
 from calsweep.storage.location import Location
 
-_BATCH_BYTES = 4 << 20
+_IPC_FILE_MARK = b"ARROW1"
+
+
+class Ipc(Format):
+    """A file (Feather) or a stream."""
+
+    title = "Arrow IPC"
+
+    def __init__(self, location: Location, uses: ColumnUses) -> None:
+        super().__init__(location, uses)
+        with unpacked(location) as stream:
+            self._is_file = stream.read(len(_IPC_FILE_MARK)) == _IPC_FILE_MARK
+        with self._open([]) as reader:
+            self.names = reader.schema.names
+
+    @contextlib.contextmanager
+    def _open(self, fields: list[int]) -> Iterator[Any]:
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        with unpacked(self.location) as stream:
+            if not self._is_file:
+                yield pa.ipc.open_stream(stream, options=options)
+            else:  # its index is at its end, so one inside a compressed file is held whole
+                is_seekable = isinstance(stream, pa.NativeFile) and stream.seekable()
+                yield pa.ipc.open_file(stream if is_seekable else stream.read(), options=options)
+
+    def batches(self, columns: Sequence[str]) -> Batches:
+        with self._open(sorted(map(self.names.index, columns))) as reader:
+            stored = reader
+            if self._is_file:
+                stored = map(reader.get_batch, range(reader.num_record_batches))
+            try:
+                for batch in stored:
+                    batch.validate(full=True)
+                    # A batch's columns share one buffer. A copy lets go of the unused ones.
+                    is_part = len(columns) < len(self.names)
+                    yield pa.table(pa.concat_batches([batch]) if is_part else batch)
+            except pa.ArrowMemoryError:  # a damaged size looks like this too
+                raise OSError("a batch is larger than memory") from None
 
 
 class _Stored(NamedTuple):
@@ -30,14 +74,16 @@ class _Stored(NamedTuple):
 
 
 class Npz(Format):
+    """Each array is a column. Nothing is unpickled."""
+
     title = "a NumPy archive"
 
-    def __init__(self, place: Location, wanted: ColumnUses) -> None:
-        super().__init__(place, wanted)
+    def __init__(self, location: Location, uses: ColumnUses) -> None:
+        super().__init__(location, uses)
         with self._open() as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]
             self.names = [name.removesuffix(".npy") for name in members]
-            if wanted.keeps_the_rest:
+            if uses.keeps_the_rest:
                 self._keep_only_columns(archive)
 
     def _keep_only_columns(self, archive: zipfile.ZipFile) -> None:
@@ -46,7 +92,7 @@ class Npz(Format):
         for name in self.names:
             with open_member(archive, f"{name}.npy") as stream, contextlib.suppress(InputError):
                 rows[name] = self._header(name, stream).shape[0]
-        named = [name for name in self.names if self.wanted.use_of(name) != "other"]
+        named = [name for name in self.names if self.uses.use_of(name) != "other"]
         usual = max((rows.get(name) or 0 for name in named or rows), default=0)
         if others := [name for name in self.names if name not in named and rows.get(name) != usual]:
             self.warn(f"left out {listing(others)}, with no value for each row.")
@@ -54,24 +100,24 @@ class Npz(Format):
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
-        with self.place.open() as stream:
-            if not self.place.name.lower().endswith(".npz"):  # compressed again, so held whole
-                with unpacked(self.place) as packed:
+        with self.location.open() as stream:
+            if not self.location.name.lower().endswith(".npz"):  # compressed again, so held whole
+                with unpacked(self.location) as packed:
                     stream = io.BytesIO(packed.read())
             with open_zip(stream) as archive:
                 yield archive
 
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+    def batches(self, columns: Sequence[str]) -> Batches:
         with contextlib.ExitStack() as stack:
             archive = stack.enter_context(self._open())
             streams = {n: stack.enter_context(open_member(archive, f"{n}.npy")) for n in columns}
             arrays = {name: self._header(name, stream) for name, stream in streams.items()}
             if len({stored.shape[0] for stored in arrays.values()}) > 1:
-                sizes = listing(f"{name}: {each.shape[0]}" for name, each in arrays.items())
+                sizes = listing(f"{name}: {array.shape[0]}" for name, array in arrays.items())
                 raise InputError(
-                    f"{self.place}: its arrays differ in length ({sizes}). Align them."
+                    f"{self.location}: its arrays differ in length ({sizes}). Align them."
                 )
-            step = max(1, _BATCH_BYTES // sum(stored.row_bytes for stored in arrays.values()))
+            step = max(1, BATCH_BYTES // sum(stored.row_bytes for stored in arrays.values()))
             parts = (_parts(streams[name], stored, step) for name, stored in arrays.items())
             for batch in zip(*parts, strict=True):
                 yield pa.table(list(map(_as_column, batch)), names=list(columns))
@@ -85,7 +131,7 @@ class Npz(Format):
             )
         except (ValueError, SyntaxError, tokenize.TokenError) as error:
             raise zipfile.BadZipFile(error) from None
-        where, shape = f"{self.place}: the array {name!r}", stored.shape
+        where, shape = f"{self.location}: the array {name!r}", stored.shape
         if stored.dtype.kind not in "biufSU":
             raise InputError(
                 f"{where} is of the type {stored.dtype}. Save numbers or text, as with "

@@ -1,0 +1,143 @@
+"""A file that is read from start to end: once to count and type its rows, then when asked."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.errors import InputError
+from calsweep.read import types
+from calsweep.read.formats.format import BATCH_BYTES, Format, reading
+from calsweep.read.formats.text import Text
+from calsweep.read.uses import ColumnUses
+from calsweep.storage.location import Location
+
+_HASHED_BYTES = 1 << 16
+
+
+class ParsedFile:
+    """Makes the first pass, and holds the columns that have a use if they fit in `room` bytes."""
+
+    def __init__(
+        self, location: Location, format_class: type[Format], uses: ColumnUses, room: int
+    ) -> None:
+        self._location, self._uses, self._room = location, uses, room
+        self._casts: dict[str, pa.DataType] = {}
+        self._kept: list[pa.Table] = []
+        self.rows = self.held = 0
+        with reading(location, format_class.title):
+            self._info, self.marks = location.info(), (_hash_of_ends(location),)
+            self._format = format_class(location, uses)
+            self._first_pass()
+        self.names = [name for name in self._format.names if name not in self._format.absent]
+        self.warnings = list(self._format.warnings)
+
+    def stored_type(self, column: str) -> pa.DataType:
+        return self._casts.get(column, self._columns[column].type)
+
+    def value_count(self, column: str) -> int:
+        """How many numbers a prediction column holds over all rows."""
+        return self._value_counts[column]
+
+    def tables(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """Every row in order, a few megabytes at a time, in the settled types."""
+        columns = list(dict.fromkeys(columns))
+        for table in self._kept or self._parse_again(columns):
+            parts = max(1, table.get_total_buffer_size() // BATCH_BYTES)
+            step, selected = -(-len(table) // parts), table.select(columns)
+            yield from (selected.slice(start, step) for start in range(0, len(table), step))
+
+    def _first_pass(self) -> None:
+        used = self._format.used_columns()
+        self._columns = {name: self._format.column_type(name) for name in used}
+        self._value_counts = {name: 0 for name in used if self._uses.use_of(name) == "prediction"}
+        size = 0
+        with contextlib.closing(self._format.batches(used)) as batches:
+            for table in filter(len, batches):
+                for name, column in self._columns.items():
+                    if not column.observe(values := table[name].chunk(0)):
+                        raise InputError(
+                            f"{self._location}: column {name!r} changes between numbers and "
+                            f"lists, near row {self.rows}. Write every row alike."
+                        )
+                    if name in self._value_counts:
+                        self._value_counts[name] += _count_values(values)
+                self.rows += len(table)
+                self._kept.append(table)
+                if (size := size + table.get_total_buffer_size()) > self._room:
+                    self._kept.clear()
+        for name, column in self._columns.items():
+            for doubt in column.doubts():
+                self._format.warn(f"in the column {name!r}, {doubt}.")
+        self._hold(map(self._converted, _drained(self._kept)))
+
+    def _hold(self, tables: Iterator[pa.Table]) -> None:
+        """Keep all of the tables, or none: conversion may have made them too large."""
+        kept, size = [], 0
+        for table in tables:
+            kept.append(table)
+            if (size := size + table.get_total_buffer_size()) > self._room:
+                kept, size = [], 0
+                break
+        self._kept, self.held = kept, size
+
+    def _converted(self, table: pa.Table) -> pa.Table:
+        names = table.column_names
+        return pa.table({name: self._columns[name].convert(table[name].chunk(0)) for name in names})
+
+    def _cast(self, table: pa.Table) -> pa.Table:
+        if not self._casts:
+            return table
+        return table.cast(pa.schema((name, self.stored_type(name)) for name in table.column_names))
+
+    def _parse_again(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        location, rows = self._location, 0
+        with reading(location, self._format.title):
+            if location.info() == self._info and (_hash_of_ends(location),) == self.marks:
+                with contextlib.closing(self._format.batches(columns)) as batches:
+                    for table in filter(len, batches):
+                        if (rows := rows + len(table)) > self.rows:
+                            break
+                        yield self._cast(self._converted(table))
+                if rows == self.rows and location.info() == self._info:
+                    return
+        raise InputError(f"{location}: it changed while it was read. Run it again.")
+
+
+def type_alike(files: Sequence[ParsedFile]) -> None:
+    """Give shards of text one type for each column, as they have no types to disagree on."""
+    files = [file for file in files if file.rows and isinstance(file._format, Text)]
+    casts = {}
+    for name in set.intersection(*(set(file.names) for file in files)) if files else ():
+        if files[0]._uses.use_of(name) not in (None, "prediction"):
+            kinds = {types.plain(file.stored_type(name)) for file in files} - {pa.null()}
+            if len(kinds) > 1:
+                casts[name] = pa.float64() if kinds == {pa.int64(), pa.float64()} else pa.string()
+    for file in files if casts else ():
+        file._casts |= casts
+        with reading(file._location, file._format.title):
+            file._hold(map(file._cast, _drained(file._kept)))
+
+
+def _drained(tables: list[pa.Table]) -> Iterator[pa.Table]:
+    """Empty the list from its front, so that a table is freed once it has been converted."""
+    while tables:
+        yield tables.pop(0)
+
+
+def _count_values(values: pa.Array) -> int:
+    if not types.is_vector(types.plain(values.type)):
+        return len(values)
+    lists = values.storage if isinstance(values, pa.ExtensionArray) else values
+    return pc.sum(pc.list_value_length(lists)).as_py() or 0
+
+
+def _hash_of_ends(location: Location) -> str:
+    """Marks a change that the time does not: stores keep it to the second, and copies keep it."""
+    with location.open() as stream:
+        size = min(_HASHED_BYTES, stream.size())
+        ends = stream.read_at(size, 0) + stream.read_at(size, stream.size() - size)
+        tag = stream.metadata().get("ETag") if location.is_remote else None
+    return hashlib.sha256(ends + (tag or b"")).hexdigest()
