@@ -100,6 +100,7 @@ class Text(Format):
                     yield line, (block := bytes(pending[:end]))
                     line += count_lines(block)
                     del pending[:end]
+                    size = max(size, BLOCK_BYTES)  # only a first block is worth keeping small
                 if len(pending) > limits.LINE_BYTES:
                     raise self.in_line(line, b"", TOO_LONG)
         except UnicodeDecodeError as error:
