@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import calsweep
-from calsweep import cli, devices
+from calsweep import batches, cli, devices
 from calsweep.kernels.cuda import driver
-from calsweep.read import feed
 from emulator.gpu import emulated
 from helpers import as_table, overconfident
 
@@ -110,4 +109,4 @@ def threads():
 
 @pytest.fixture
 def block_bytes(monkeypatch):
-    return lambda size: monkeypatch.setattr(feed, "BLOCK_BYTES", size)
+    return lambda size: monkeypatch.setattr(batches, "BATCH_BYTES", size)

@@ -94,9 +94,9 @@ def test_a_file_each_is_as_one_file(baseline, write, run, monkeypatch):
         *(each.format(model="all") for each in fit_path),
         **together(**models),
     )
-    scored, score = [], pipeline._up_to_scores
+    scored, score = [], pipeline._summarise
     monkeypatch.setattr(
-        pipeline, "_up_to_scores", lambda *given: scored.append(given) or score(*given)
+        pipeline, "_summarise", lambda *given: scored.append(given) or score(*given)
     )
     apart = run("m/{model}.parquet", *words, *fit_path, f"compare.baseline={baseline}")
     assert len(scored) == 4

@@ -30,10 +30,17 @@ _DRAWS_AT_ONCE = 1 << 19
 
 
 def resample(sums: Tensor, keys: Tensor, seed: int, resamples: int) -> Tensor:
-    def draw(some_keys: Tensor, draws: Tensor) -> None:
-        _draw(some_keys.numpy(), seed, draws.numpy())
+    def draw(some_keys: Tensor, drawn: Tensor) -> None:
+        _draw(some_keys.numpy(), seed, drawn.numpy())
 
     return weigh_by_draws(sums, keys, resamples, draw, _DRAWS_AT_ONCE)
+
+
+def draws(keys: Array, seed: int, resamples: int) -> Array:
+    """The draws [keys, R] themselves."""
+    drawn = np.empty((len(keys), resamples))
+    _draw(np.ascontiguousarray(keys, np.int64), seed, drawn)
+    return drawn
 
 
 def resample_rows(summands: Summands, keys: Tensor, seed: int, resamples: int) -> Tensor:

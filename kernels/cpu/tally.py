@@ -33,9 +33,12 @@ def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
         sums, counts = np.zeros(shape), np.zeros(shape[0], np.int64)
         if is_bins:
             confidence, outcome = (column[start:stop] for column in _as_arrays(summands))
-            _tally_bins(confidence, outcome, row_buckets[start:], *_cuts_and_slots(summands), sums)
-        for first, cells, values in [] if is_bins else blocks(summands, start, stop):
-            _tally(cells, row_buckets[first:], values, is_weighted, sums, counts)
+            _tally_bins(
+                confidence, outcome, row_buckets[start:], *_cuts_and_slots(summands.cuts), sums
+            )
+        else:
+            for first, cells, values in blocks(summands, start, stop):
+                _tally(cells, row_buckets[first:], values, is_weighted, sums, counts)
         return sums, counts
 
     (sums, counts), *others = in_parallel(work, rows, 8, most_parts=rows // (shape[0] * shape[1]))
@@ -53,9 +56,16 @@ def _as_arrays(summands: Summands) -> list[Array]:
     return [(c.view(torch.uint8) if c.dtype == torch.bool else c).numpy() for c in summands.columns]
 
 
-def _cuts_and_slots(summands: Summands) -> tuple[Array, Array]:
-    """And how many cuts lie below each slot."""
-    cuts = as_array(summands.cuts, torch.float64)
+def find_cells(positions: Array, cuts: Array) -> Array:
+    """For each position, the number of cuts below it."""
+    cells = np.empty(len(positions), np.uint32)
+    _find_cells(np.ascontiguousarray(positions, float), *_cuts_and_slots(cuts), cells)
+    return cells
+
+
+def _cuts_and_slots(ascending: Tensor | Array) -> tuple[Array, Array]:
+    """The cuts, and how many of them lie below each slot."""
+    cuts = as_array(torch.as_tensor(ascending), torch.float64)
     cuts_below = np.searchsorted(cuts, np.arange(_SLOTS + 1) / _SLOTS)
     cuts_below[0], cuts_below[-1] = 0, len(cuts)
     return cuts, cuts_below
@@ -63,7 +73,7 @@ def _cuts_and_slots(summands: Summands) -> tuple[Array, Array]:
 
 def blocks(summands: Summands, start: int, stop: int) -> Iterator[tuple[int, Array, Array]]:
     """Each block's first row, its rows' cells, and its weights above its columns."""
-    columns, (cuts, cuts_below) = _as_arrays(summands), _cuts_and_slots(summands)
+    columns, (cuts, cuts_below) = _as_arrays(summands), _cuts_and_slots(summands.cuts)
     size = min(_BLOCK, stop - start)
     cells, values = np.zeros(size, np.uint32), np.ones((len(columns) + 1, size))
     for first in range(start, stop, _BLOCK):

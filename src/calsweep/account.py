@@ -10,17 +10,34 @@ from calsweep import machine
 from calsweep.config import record
 from calsweep.config.schema import Config
 from calsweep.errors import counted
+from calsweep.fit.calibrators import Calibrators
+from calsweep.keys import Role
+from calsweep.monitor import Monitor
 from calsweep.results.tables import JobTables
-from calsweep.studies.study import Context
+from calsweep.tally.view import SummaryView
 
 
 def now() -> datetime.datetime:
     return datetime.datetime.now(datetime.UTC)
 
 
-def done_job(config: Config, context: Context) -> dict[str, Any]:
+def done_job(
+    config: Config, summary: SummaryView, fits: Calibrators | None, classes: int, monitor: Monitor
+) -> dict[str, Any]:
     """`config` is as it was given, before it was fitted to the source."""
-    return {"status": "done", **_settings(config, context.rows.layout.chosen), **_counts(context)}
+    plan, kind = summary.plan, summary.plan.kind
+    return {
+        "status": "done",
+        **_settings(config, kind.role),
+        **_counts(summary, fits, monitor),
+        "warnings": monitor.warnings,
+        "input_kind": kind.name,
+        "target": kind.target,
+        "classes": classes if kind.has_classes else None,
+        "device": str(plan.device),
+        "threads": torch.get_num_threads(),
+        **{f"seconds_{stage}": seconds for stage, seconds in monitor.seconds.items()},
+    }
 
 
 def failed_job(config: Config, error: str) -> JobTables:
@@ -36,17 +53,15 @@ def _settings(config: Config, role: str | None = None) -> dict[str, Any]:
     }
 
 
-def _counts(context: Context) -> dict[str, Any]:
-    dataset, rows, monitor = context.dataset, context.rows, context.monitor
-    fits = context.fits.temperature if context.fits else None
-    predictions, evaluated, dropped = dataset.to_evaluate
-    source, layout, used = predictions.source, predictions.layout, len(evaluated) + dropped
-    dropped += rows.dropped
-    if fits and dataset.to_fit and dataset.method == "column":
-        used, dropped = used + len(fits.keys), dropped + fits.dropped
-    if fits and dataset.to_fit and dataset.method == "path":
-        fit_source = dataset.to_fit.predictions.source
-        if in_fit_source := dataset.to_fit.dropped + fits.dropped:
+def _counts(summary: SummaryView, fits: Calibrators | None, monitor: Monitor) -> dict[str, int]:
+    plan, temperature = summary.plan, fits and fits.temperature
+    source, census = plan.source, plan.evaluated.census
+    dropped = census.rejected + summary.summary.dropped
+    if temperature and plan.method == "column":
+        dropped += temperature.dropped
+    if temperature and plan.fitted and plan.method == "path":
+        fit_source = plan.fitted.reader.source
+        if in_fit_source := plan.fitted.census.rejected + temperature.dropped:
             monitor.warn(f"Dropped {counted(in_fit_source, 'invalid row')} of {fit_source.name}.")
         if fit_source.fingerprint == source.fingerprint:
             monitor.warn(
@@ -54,17 +69,11 @@ def _counts(context: Context) -> dict[str, Any]:
             )
     if dropped:
         monitor.warn(f"Dropped {counted(dropped, 'invalid row')} of {source.rows:,}.")
+    used = census.rows[Role.EVALUATED] + census.rows[Role.FIT] + census.rejected
     return {
-        "warnings": monitor.warnings,
-        "input_kind": layout.kind,
-        "target": layout.target,
-        "classes": None if layout.role == "confidence" else predictions.classes,
         "rows_read": source.rows,
         "rows_ignored": source.rows - used,
         "rows_dropped": dropped,
-        "rows_fitted": int(fits.rows[fits.fitted, 0].sum()) if fits else 0,
-        "rows_evaluated": len(rows.keys),
-        "device": str(predictions.device),
-        "threads": torch.get_num_threads(),
-        **{f"seconds_{stage}": seconds for stage, seconds in monitor.seconds.items()},
+        "rows_fitted": temperature.rows[temperature.fitted, 0].sum() if temperature else 0,
+        "rows_evaluated": census.rows[Role.EVALUATED] - summary.summary.dropped,
     }

@@ -14,12 +14,12 @@ from calsweep.compare.find import Sources
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, ResultWarning
 from calsweep.gate.leaderboard import rank_models
+from calsweep.inputs import Reuse, open_inputs
 from calsweep.jobs.attempt import Outcome, Watcher
 from calsweep.jobs.key_columns import key_type
 from calsweep.jobs.plan import job_id
 from calsweep.monitor import Monitor
-from calsweep.pipeline import forget_inputs, run_job
-from calsweep.read.inputs import open_inputs
+from calsweep.pipeline import run_job
 from calsweep.read.memory import MemorySource
 from calsweep.read.paths import Match
 from calsweep.results import schema
@@ -110,10 +110,8 @@ def evaluate(
 
     monitor, by = Monitor(), config.data.by
     baseline = Sources([]).baseline_of(Match(source.name, {}), config)
-    try:
-        tables = run_job(open_inputs(source, {}, baseline, config), config, monitor)
-    finally:
-        forget_inputs()
+    reuse = Reuse()
+    tables = run_job(open_inputs(source, {}, baseline, config, reuse), config, monitor, reuse)
     names = dict(zip(schema.key_names(by), by, strict=True))
     keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
     _warn(monitor.warnings)

@@ -3,7 +3,6 @@
 from calsweep.errors import InputError
 
 CLASSES = 2_000_000
-ROWS = 2_000_000_000  # rows are numbered in int32
 LINE_BYTES = 64 << 20  # of a row of text
 NESTING = 100  # levels of JSON
 BINS = 10_000

@@ -7,8 +7,12 @@ import math
 import os
 import platform
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
+
+SHARE_VARIABLE = "CALSWEEP_WORKERS"  # how many processes of one sweep share the machine
+MOST_CACHED_BYTES = 2_000_000_000
 
 _LIBRARIES = ("calsweep", "torch", "numba", "numpy", "pyarrow", "polars", "scipy", "hydra-core")
 _THREAD_VARIABLES = (
@@ -42,14 +46,37 @@ def thread_settings(threads: int) -> dict[str, str]:
 
 
 def available_memory() -> int:
-    """Bytes that can still be had, within the limit of a container or a Slurm job."""
+    """Bytes that can still be had, within the limit of a container, a Slurm job or a ulimit."""
     bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     bounds += [megabytes << 20 for megabytes in _numbers_in("SLURM_MEM_PER_NODE")]
+    bounds.append(_reported("/proc/meminfo", "MemAvailable", bounds[0]))
     with contextlib.suppress(OSError):
-        if free := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
-            bounds.append(int(free[1]) * 1024)
         bounds += cgroup_limits(_MEMBERSHIP.read_text(), _GROUPS)
+    for limit, field in (resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize"):
+        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            bounds.append(max(0, most - _reported("/proc/self/status", field, 0)))
     return min(bounds)
+
+
+def budget_bytes(memory_gb: float | str) -> int:
+    """What the setting memory_gb allows."""
+    if not isinstance(memory_gb, str):
+        return int(memory_gb * 1e9)
+    return available_memory() // 2 // max(_numbers_in(SHARE_VARIABLE), default=1)
+
+
+def cache_bytes(memory_gb: float | str) -> int:
+    """What may be kept only to save reading it again. By default, that has a fixed bound."""
+    budget = budget_bytes(memory_gb)
+    return min(budget, MOST_CACHED_BYTES) if isinstance(memory_gb, str) else budget
+
+
+def _reported(file: str, field: str, default: int) -> int:
+    """A size that Linux reports, in bytes."""
+    with contextlib.suppress(OSError):
+        if line := re.search(rf"{field}:\s*(\d+) kB", Path(file).read_text()):
+            return int(line[1]) * 1024
+    return default
 
 
 def cgroup_limits(membership: str, root: Path) -> list[int]:

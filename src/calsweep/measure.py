@@ -1,199 +1,185 @@
-"""The sweep inside a job: every slice × calibrator × binning × metric, into result rows."""
+"""From a summary to result rows: every slice × calibrator × binning × metric."""
 
-import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from calsweep import limits
-from calsweep.compare.baseline import Comparer
-from calsweep.config import schema
-from calsweep.config.schema import Config
+from calsweep.bootstrap import Bootstrap
+from calsweep.compare.baseline import Baseline, Comparer
 from calsweep.fit.calibrators import Calibrators
 from calsweep.gate.findings import Findings
-from calsweep.gate.verdicts import Gate, Subject
-from calsweep.grouping.slices import Slice, SliceName, count_slices, each_slice
-from calsweep.metrics import METRICS
-from calsweep.metrics.estimate import Estimate, MetricKey, MetricValues
-from calsweep.metrics.gauge import Gauge
-from calsweep.metrics.within_bins import accuracy_limits
-from calsweep.read.dataset import Dataset
-from calsweep.read.keys import Keys
+from calsweep.gate.verdicts import Gate
+from calsweep.keys.slices import Slice
+from calsweep.metrics import METRICS, compute
+from calsweep.metrics.estimate import MetricKey, MetricValues
+from calsweep.metrics.temperature import temperatures
+from calsweep.monitor import Monitor
+from calsweep.plan import Plan
 from calsweep.results.tables import JobTables
-from calsweep.score import NONE, Calibrator
 from calsweep.studies import STUDIES
-from calsweep.studies.study import Context, Study
-from calsweep.tally import Bins
+from calsweep.summary.rows import NONE, Calibrator
+from calsweep.tally.view import SliceView, SummaryView
 
 _FEWEST_IN_TAIL = 5  # replicates beyond each end of an interval
+_REPLICATES_AT_ONCE = 1 << 19  # slices × bins × resamples, so that they stay in the CPU's cache
 _BETTER = {name: metric.better for name, metric in METRICS.items()} | {
     name: better for study in STUDIES.values() for name, better in study.compared.items()
 }
 
 
-def check_size(dataset: Dataset, config: Config) -> int:
-    """How many slices there will be. Refuses too many before any prediction is read."""
-    predictions, keys, _ = dataset.to_evaluate
-    count = count_slices(keys, dataset.models.size, config.slices, predictions.source.name)
-    calibrators = len(config.calibrators) + len(config.temperatures)
-    limits.enforce(
-        count * calibrators * len(config.binning.scheme) * sum(config.binning.bins),
-        limits.RESULT_ROWS,
-        f"{predictions.source.name}: rows of the table `bins`",
-        "Use fewer slices, temperatures or bins.",
-    )
-    return count
+class Measurer:
+    """The metrics and studies of one summary."""
+
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        self.summary, names = summary, summary.plan.config.studies
+        self.studies = [study(summary, monitor) for name, study in STUDIES.items() if name in names]
+        self._replaced = {name for study in self.studies for name in study.replaces}
+
+    def metrics(self, where: Slice) -> compute.Metrics:
+        every = compute.metrics_of(self.summary.plan, where.is_whole)
+        return {name: metric for name, metric in every.items() if name not in self._replaced}
+
+    def values(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
+        return compute.of_slice(part, calibrator, self.metrics(part.slice), self.studies)
+
+    def recompute(
+        self, calibrator: Calibrator, where: Slice, name: str, bootstrap: Bootstrap
+    ) -> MetricValues:
+        """One metric alone, for the gate."""
+        metrics = {name: METRICS[name]} if name in self.metrics(where) else {}
+        owners = [study for study in self.studies if name in study.metrics]
+        return compute.of_slice(self.summary.of(where, bootstrap), calibrator, metrics, owners)
 
 
 def measure(
-    context: Context, studies: Sequence[Study], gauge: Gauge, comparer: Comparer | None
+    summary: SummaryView, fits: Calibrators | None, baseline: Baseline | None, monitor: Monitor
 ) -> JobTables:
-    dataset, fits, rows, config, monitor, slices, temperatures = context
-    bootstrap, reread = gauge.bootstrap, _rereader(gauge, studies, config)
-    tables = JobTables(dict(zip(config.data.by, dataset.models.values, strict=True)))
+    """`baseline` is the one in another source, if there is one."""
+    plan, measurer = summary.plan, Measurer(summary, monitor)
+    studies, bootstrap, comparer = measurer.studies, plan.bootstrap, None
+    if baseline or plan.compares_within:
+        comparer = Comparer(summary, measurer.values, baseline, monitor)
+    tables = JobTables(dict(zip(plan.config.data.by, plan.models.values, strict=True)))
     alarms = [alarm for study in studies for alarm in study.alarms()]
-    joint = [metric for study in studies for metric in study.joint]
-    gate = Gate(config, dataset.models.size, alarms, joint)
-    findings = Findings(tables, gate, bootstrap.level)
+    gate = Gate(plan, alarms, [metric for study in studies for metric in study.joint])
+    findings = Findings(tables, gate, bootstrap.level, _BETTER)
     if 0 < bootstrap.resamples * (1 - bootstrap.level) / 2 < _FEWEST_IN_TAIL - 1e-9:
         monitor.warn(
             f"{bootstrap.resamples:,} resamples are too few to place the ends of intervals at the "
             f"level {bootstrap.level:g}. Raise bootstrap.resamples."
         )
-    advance, unseen = monitor.task("measure", slices), set(range(dataset.models.size))
-    for each in each_slice(rows.keys, dataset.models.size, config.slices):
-        _add_slice(findings, each, gauge, studies, comparer, reread)
-        unseen.discard(each.model)
-        advance(1)
-    for model in sorted(unseen):
-        monitor.warn(f"No rows{dataset.models.describe(model)} are left to evaluate.")
-    if config.is_gated() and (rows.dropped or dataset.rejected or dataset.unscored):
-        for each in _lost_slices(dataset, rows.keys, config):
-            gate.lose(each)
-    for model, reading in temperatures.items():
-        found = {MetricKey("temperature"): reading}
-        findings.add(Slice.whole(model), Calibrator("temperature"), found, always_binds=True)
+    advance = monitor.task("measure", sum(map(len, plan.slicings)))
+    for run in _runs(summary):
+        _add_run(findings, measurer, comparer, run)
+        advance(len(run))
+    _note_empty_slices(summary, gate, monitor)
     if fits:
-        _add_calibrators(tables, fits, dataset, config)
+        _add_calibrators(findings, fits, plan)
     for study in studies:
-        study.conclude(gauge.tallier, findings)
-    gate.write(tables.gates, rows.source)
+        study.conclude(findings)
+    gate.write(tables.gates, plan.source.name)
     return tables
 
 
-def _lost_slices(dataset: Dataset, kept: Keys, config: Config) -> list[Slice]:
-    def slices(keys: Keys | None) -> dict[SliceName, Slice]:
-        found = each_slice(keys, dataset.models.size, config.slices) if keys else []
-        return {each.name: each for each in found if not each.is_whole}
+def _runs(summary: SummaryView) -> Iterator[list[Slice]]:
+    """Consecutive slices of a slicing that have the same calibrators."""
+    bootstrap, bins = summary.plan.bootstrap, sum(summary.plan.config.binning.bins)
+    most = max(1, _REPLICATES_AT_ONCE // (max(bins, 16) * max(bootstrap.resamples, 256)))
 
-    before, after = slices(dataset.to_evaluate.keys) | slices(dataset.rejected), slices(kept)
-    if "judges" not in config.studies:  # their items with no label are there to be voted on
-        before |= slices(dataset.unscored)
-    return [each for name, each in before.items() if name not in after]
+    def alike(numbered: tuple[int, Slice]) -> object:
+        number, where = numbered
+        return where.slicing, where.code - number, where.code // most, summary.fitted[where.model]
+
+    for _, run in itertools.groupby(enumerate(summary.slices()), alike):
+        slices = [where for _, where in run]
+        yield from ([one] for one in slices) if bootstrap.is_exact else [slices]
 
 
-def _rereader(
-    gauge: Gauge, studies: Sequence[Study], config: Config
-) -> Callable[..., MetricValues]:
-    """The gate asks for the figures of one slice one after another, so the last ones are kept."""
-    last: dict[str, MetricValues] = {}
+def _add_run(
+    findings: Findings, measurer: Measurer, comparer: Comparer | None, run: Sequence[Slice]
+) -> None:
+    summary, metrics = measurer.summary, measurer.metrics(run[0])
+    calibrators = sorted(summary.calibrators_of(run[0].model), key=lambda one: one != NONE)
 
-    def reread(
-        each: Slice, calibrator: Calibrator, metric: str, bootstrap: schema.Bootstrap
-    ) -> MetricValues:
-        if (key := repr((each.name, calibrator, metric, bootstrap))) not in last:
-            narrowed = dataclasses.replace(config, metrics=[metric], bootstrap=bootstrap)
-            owners = [study for study in studies if metric in study.metrics]
-            last.clear()
-            last[key] = Gauge(gauge.rows, narrowed, gauge.bootstrap.device, owners).read(
-                each, calibrator
+    def add(part: SliceView, values_of: compute.Computation) -> dict[Calibrator, MetricValues]:
+        by_calibrator: dict[Calibrator, MetricValues] = {}
+        for rank, calibrator in enumerate(calibrators):
+            on_bins = functools.partial(findings.add_bins, part.where, calibrator, rank)
+            values = values_of(
+                part, calibrator, metrics, on_bins if summary.plan.kind.has_confidence else None
             )
-        return last[key]
+            if not values:
+                continue
+            by_calibrator[calibrator], again = (
+                values,
+                functools.partial(measurer.recompute, calibrator),
+            )
+            findings.add(part.where, calibrator, values, part.sample, again, rank=rank)
+            if calibrator != NONE and NONE in by_calibrator:
+                plain = {key: v for key, v in by_calibrator[NONE].items() if key.metric in METRICS}
+                against = {"compared": "calibrator", "baseline": NONE.name, "n": part.sample.rows}
+                findings.add_differences(part.where, calibrator, rank, values, plain, **against)
+        return by_calibrator
 
-    return reread
+    def with_studies(
+        part: SliceView, calibrator: Calibrator, metrics: compute.Metrics, on_bins: compute.OnBins
+    ) -> MetricValues:
+        values = compute.of_one_slice(part, calibrator, metrics, on_bins)
+        for study in measurer.studies:
+            values |= study.compute(part, calibrator)
+        return values
 
-
-def _add_slice(
-    findings: Findings,
-    each: Slice,
-    gauge: Gauge,
-    studies: Sequence[Study],
-    comparer: Comparer | None,
-    reread: Callable[..., MetricValues],
-) -> None:
-    (tables, _, level), size, uncalibrated = findings, each.size(gauge.rows.keys), None
-    for calibrator in sorted(gauge.rows.calibrators_of(each.model), key=lambda one: one != NONE):
-        where = Subject(each, calibrator).columns
-        readings = gauge.read(each, calibrator, functools.partial(_add_bins, tables, where))
-        for study in studies:
-            study.note(gauge.tallier, each, calibrator, readings)
-        again = functools.partial(reread, each, calibrator)
-        findings.add(each, calibrator, readings, gauge.tallier.sample(each), again)
-        if calibrator == NONE:
-            uncalibrated = {each: one for each, one in readings.items() if each.metric in METRICS}
-        elif uncalibrated is not None:
-            against = {"compared": "calibrator", "baseline": NONE.name, "n": size}
-            _add_differences(tables, where | against, readings, uncalibrated, level)
-        if comparer and (paired := comparer.pair(each, calibrator, readings)):
-            against = {"compared": "model", "baseline": paired.baseline, "n": paired.rows}
-            _add_differences(tables, where | against, paired.ours, paired.theirs, level)
-
-
-def _add_differences(
-    tables: JobTables, where: dict[str, Any], ours: MetricValues, theirs: MetricValues, level: float
-) -> None:
-    for figure in (each for each in ours if each in theirs and each.metric in _BETTER):
-        estimate, rows = ours[figure].minus(theirs[figure]).estimate(level), ours[figure].rows
-        own = where if rows is None else where | {"n": rows}
-        verdict = _verdict(estimate, _BETTER[figure.metric])
-        tables.comparisons.add(**own, **figure._asdict(), **estimate._asdict(), verdict=verdict)
-
-
-def _verdict(difference: Estimate, better: str | None) -> str | None:
-    if better is None or difference.ci_low is None or difference.ci_high is None:
-        return None
-    if difference.ci_low <= 0 <= difference.ci_high:
-        return "inconclusive"
-    return "better" if (difference.ci_low > 0) == (better == "higher") else "worse"
+    together = summary.of(run if len(run) > 1 else run[0])
+    shared = add(together, compute.of_many_slices)
+    if not (measurer.studies or comparer or compute.has_others(summary.plan, metrics)):
+        return
+    for at, where in enumerate(run):
+        part = summary.of(where) if len(run) > 1 else together
+        others = add(part, with_studies)
+        for rank, calibrator in enumerate(calibrators):
+            values = shared.get(calibrator, {})
+            values = (
+                {key: value.at(at) for key, value in values.items()} if len(run) > 1 else values
+            )
+            values = values | others.get(calibrator, {})
+            for study in measurer.studies:
+                study.note(part, calibrator, values)
+            if comparer and (paired := comparer.pair(part, calibrator, values)):
+                against = {"compared": "model", "baseline": paired.baseline, "n": paired.rows}
+                findings.add_differences(
+                    where, calibrator, rank, paired.ours, paired.theirs, **against
+                )
 
 
-def _add_bins(tables: JobTables, where: dict[str, Any], bins: Bins) -> None:
-    totals, (scheme, count, edges, _) = bins.observed, bins.binning
-    columns = np.full((6, count), np.nan)  # NaN is written as null
-    columns[:2] = 0
-    columns[:4, bins.filled] = bins.counts, totals.weight, *(totals[1:] / totals.weight)
-    if bins.sample.bootstrap.resamples:
-        columns[4:, bins.filled] = accuracy_limits(bins)
-    names = "n", "weight", "confidence", "accuracy", "ci_low", "ci_high"
-    place = {
-        "scheme": scheme,
-        "bins": count,
-        "bin": np.arange(count),
-        "low": edges[:-1],
-        "high": edges[1:],
-    }
-    tables.bins.add(**where, **place, **dict(zip(names, columns, strict=True)))
+def _note_empty_slices(summary: SummaryView, gate: Gate, monitor: Monitor) -> None:
+    plan = summary.plan
+    for whole in itertools.filterfalse(summary.rows_in, plan.slicings[0].slices):
+        monitor.warn(f"No rows{plan.models.describe(whole.model)} are left to evaluate.")
+    for slicing in plan.slicings[1:]:
+        was_due = plan.evaluated.census.slices[slicing.number].counts > 0
+        for where in itertools.filterfalse(summary.rows_in, slicing.slices):
+            # The judges' items with no label are there to be voted on.
+            if was_due[where.code] or "judges" not in plan.config.studies:
+                gate.lose(where)
 
 
-def _add_calibrators(
-    tables: JobTables, fits: Calibrators, dataset: Dataset, config: Config
-) -> None:
-    assert dataset.to_fit is not None
-    split = config.split
-    fitted_on = {
-        "path": dataset.to_fit.predictions.source.name,
-        "column": f"{split.column}={split.fit}",
-    }
-    for name, own in fits.by_name.items():
-        for (model, column), fit in own.items():
-            tables.calibrators.add(
+def _add_calibrators(findings: Findings, fits: Calibrators, plan: Plan) -> None:
+    assert plan.fitted is not None
+    for model, value in (
+        temperatures(fits.temperature, plan) if "temperature" in fits.by_name else ()
+    ):
+        values = {MetricKey("temperature"): value}
+        findings.add(Slice(model), Calibrator("temperature"), values, always_binds=True)
+    split = plan.config.split
+    fitted_on = {"path": plan.fitted.reader.source.name, "column": f"{split.column}={split.fit}"}
+    for name, by_model in fits.by_name.items():
+        for (model, column), fit in by_model.items():
+            findings.tables.calibrators.add(
                 model=model,
                 calibrator=name,
-                fitted_on=fitted_on.get(dataset.method, "other folds" if column else "all rows"),
-                held_out_fold=dataset.fold_names[column - 1] if column else None,
+                fitted_on=fitted_on.get(plan.method, "other folds" if column else "all rows"),
+                held_out_fold=plan.fold_names[column - 1] if column else None,
                 n=fit.rows,
                 parameters=json.dumps(fit.parameters),
                 converged=fit.converged,

@@ -2,100 +2,62 @@
 
 import dataclasses
 
-import pyarrow as pa
+import numpy as np
 
 from calsweep import account, devices
-from calsweep.compare.baseline import Baseline, Comparer
-from calsweep.config import narrow
+from calsweep.batches import Passes
+from calsweep.compare.baseline import Baseline
 from calsweep.config.schema import Config
-from calsweep.fit.calibrators import fit_calibrators
-from calsweep.kernels.check import require_sound
-from calsweep.measure import check_size, measure
-from calsweep.metrics.gauge import Gauge
-from calsweep.metrics.temperature import read_temperatures
+from calsweep.fit.calibrators import Calibrators, fit_calibrators
+from calsweep.inputs import Inputs, Reuse
+from calsweep.measure import Measurer, measure
 from calsweep.monitor import Monitor
-from calsweep.read.dataset import Dataset, open_dataset
-from calsweep.read.inputs import Inputs
-from calsweep.read.layout import find_layout
-from calsweep.read.opening import forget_parsed
-from calsweep.read.unanswered import as_answered
+from calsweep.planner import make_plan
 from calsweep.results.tables import JobTables
-from calsweep.score import score_rows
-from calsweep.studies import STUDIES
-from calsweep.studies.study import Context, Study
-
-_MANY_ROWS = 5_000_000
+from calsweep.summarise import stated_fit_rows, summarise
+from calsweep.tally.view import SummaryView
 
 
 @devices.torch_as_it_starts()
 @devices.within_the_given_cores()
-def run_job(inputs: Inputs, config: Config, monitor: Monitor) -> JobTables:
+def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> JobTables:
     started = account.now()
-    context, studies, gauge = _up_to_scores(inputs, config, monitor)
+    summary, fits, classes = _summarise(inputs, config, monitor)
     with monitor.stage("measure"):
-        tables = measure(context, studies, gauge, _comparer(inputs, gauge, config, monitor))
-    row = account.done_job(config, context)
+        tables = measure(summary, fits, _baseline(inputs.baseline, config, reuse), monitor)
+    row = account.done_job(config, summary, fits, classes, monitor)
     tables.jobs.add(started=started, fingerprint=inputs.fingerprint, **row)
     return tables
 
 
-def _up_to_scores(
+def _summarise(
     inputs: Inputs, config: Config, monitor: Monitor
-) -> tuple[Context, list[Study], Gauge]:
-    """The stages that a baseline goes through too."""
+) -> tuple[SummaryView, Calibrators | None, int]:
+    """The stages that read the source, which a baseline goes through too."""
     with monitor.stage("read"):
-        dataset, config = _read(inputs, config, monitor)
-        slices = check_size(dataset, config)
+        plan = make_plan(inputs, config, monitor)
+        passes = Passes(plan, plan.evaluated, monitor)
     with monitor.stage("fit"):
-        fits = fit_calibrators(dataset, config, monitor)
-        temperatures = read_temperatures(fits, config)
+        fits = fit_rows = to_fit = None
+        if plan.fitted:
+            to_fit = passes if plan.fitted is plan.evaluated else Passes(plan, plan.fitted, monitor)
+            fits = fit_calibrators(plan, to_fit, monitor)
+            fit_rows = stated_fit_rows(plan, to_fit) if plan.keeps.fit_rows else None
+            to_fit.release(unless=passes)
     with monitor.stage("score"):
-        rows = score_rows(dataset, fits, config, monitor)
-        context = Context(dataset, fits, rows, config, monitor, slices, temperatures)
-        studies = [study(context) for name, study in STUDIES.items() if name in config.studies]
-    return context, studies, Gauge(rows, config, dataset.to_evaluate.predictions.device, studies)
+        summary = summarise(plan, passes, fits, monitor)
+        passes.require_classes_of(to_fit or passes)
+    fitted = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
+    return SummaryView(plan, summary, fitted, fit_rows), fits, passes.classes
 
 
-def _read(inputs: Inputs, config: Config, monitor: Monitor) -> tuple[Dataset, Config]:
-    """The key columns, and the config as far as the source allows it."""
-    source = inputs.source
-    device = devices.choose_device(config.device, source.resident)
-    layout = as_answered(source, find_layout(source, config), config)
-    config = narrow.to_columns(config, source, layout, monitor)
-    fit_source = inputs.fit_source if config.fits_any() else None
-    dataset = open_dataset(source, fit_source, layout, config, device, monitor)
-    _vet_device(dataset, config, monitor)
-    if source.rows > _MANY_ROWS:  # Arrow would keep what the key columns took
-        pa.default_memory_pool().release_unused()
-    return dataset, narrow.to_rows(config, dataset.to_evaluate, monitor)
-
-
-def _vet_device(dataset: Dataset, config: Config, monitor: Monitor) -> None:
-    for predictions, _, _ in filter(None, (dataset.to_evaluate, dataset.to_fit)):
-        if predictions.device.type == "cuda":
-            require_sound(predictions.device, predictions.stored_dtype, predictions.layout.classes)
-    if config.device == "auto" and devices.overlooked_gpu():
-        monitor.warn(f"Ran on the CPU: {devices.why_no_gpu()}. Or set device=cpu.")
-
-
-# A sweep's jobs mostly share their baseline, so the last one stays for the next.
-_baseline: dict[object, Baseline] = {}
-
-
-def forget_inputs() -> None:
-    """Let go of what was kept from one job for the next."""
-    _baseline.clear()
-    forget_parsed()
-
-
-def _comparer(inputs: Inputs, gauge: Gauge, config: Config, monitor: Monitor) -> Comparer | None:
-    if config.compare.baseline is None or inputs.is_baseline:
+def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline | None:
+    """The baseline that is in another source, if there is one."""
+    if inputs is None:
         return None
-    if (other := inputs.baseline) is None:
-        return Comparer(gauge, None, config, monitor)
     settings = dataclasses.replace(config, data=dataclasses.replace(config.data, path=None))
-    key = other.source.name, other.fingerprint, repr(settings)
-    if (found := _baseline.get(key)) is None:
-        _baseline.clear()
-        found = _baseline[key] = Baseline(_up_to_scores(other, config, Monitor())[-1], config)
-    return Comparer(gauge, found, config, monitor)
+    if (key := (inputs.source.name, inputs.fingerprint, repr(settings))) not in reuse.baselines:
+        reuse.baselines.clear()
+        summary, _, _ = _summarise(inputs, config, Monitor())
+        reuse.baselines[key] = Baseline(summary, Measurer(summary, Monitor()).values)
+    return reuse.baselines[key]  # type: ignore[no-any-return]

@@ -14,9 +14,9 @@ from calsweep import devices, storage
 from calsweep.cluster import LAUNCHERS, slurm
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, counted
+from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Outcome, Watcher, record_failure
 from calsweep.jobs.plan import plan_jobs
-from calsweep.pipeline import forget_inputs
 from calsweep.read.carried import carried_settings
 from calsweep.results.folder import Folder
 
@@ -54,7 +54,10 @@ class Sweep:
         self._is_dated = out is None
         self.folder = Folder(storage.locate(_OUTPUTS if out is None else out))
         self.folder.check_writable()
-        self.jobs = plan_jobs(paths, variants, None if out is None else self.folder)
+        self._reuse = Reuse()
+        self.jobs = plan_jobs(
+            paths, variants, None if out is None else self.folder, self._reuse.parsed
+        )
 
     def run(self, watcher: Watcher) -> None:
         if self._carried:
@@ -76,7 +79,7 @@ class Sweep:
                 watcher.outcome(outcome)
 
             LAUNCHERS[self.cluster.launcher](
-                self.jobs, self.folder, watcher._replace(outcome=ended)
+                self.jobs, self.folder, watcher._replace(outcome=ended), self._reuse
             )
         if unrecorded:
             watcher.note(f"{counted(unrecorded, 'failure')} could not be written to `jobs`.")
@@ -90,7 +93,7 @@ class Sweep:
         try:
             yield
         finally:
-            forget_inputs()
+            self._reuse = Reuse()
             if self._is_dated:
                 with contextlib.suppress(OSError):
                     os.removedirs(self.folder.location.path)

@@ -5,7 +5,8 @@ from scipy import stats
 
 import calsweep
 import gate_errors
-from calsweep import InputError, measure
+from calsweep import InputError
+from calsweep.bootstrap import Bootstrap
 from helpers import evaluate, overconfident, row, stated
 
 GATE = "gate.epsilon=0.05"
@@ -104,19 +105,21 @@ def with_slices(count, right_of_first, rows=100):
 
 @pytest.mark.parametrize(("right", "verdict"), [(80, "inconclusive"), (72, "fail")])
 def test_failing_allows_for_the_number_of_slices(right, verdict, monkeypatch):
-    rereads, gauge = [], measure.Gauge
-    monkeypatch.setattr(measure, "Gauge", lambda *given: rereads.append(given[1]) or gauge(*given))
+    asked, stricter = [], Bootstrap.stricter
+    monkeypatch.setattr(
+        Bootstrap, "stricter", lambda *given: asked.append(given[2]) or stricter(*given)
+    )
     settings = rule("metric:accuracy,min:0.89"), "slices=s", "calibrators=none"
     results = evaluate(*settings, "bootstrap.buckets=null", **with_slices(40, right))
     (found,) = results.gates.filter(slice="0").to_dicts()
     assert (found["ci_high"] < 0.89, found["verdict"]) == (True, verdict)
     exact = stats.beta.isf(0.025 / 40, right + 1, 100 - right)
     assert found["ci_strict"] == pytest.approx(exact, abs=0.008)
-    assert [each.bootstrap.resamples for each in rereads] == [pytest.approx(16_000, abs=1)]
+    assert asked == [pytest.approx(16_000, abs=1)]
 
 
 def test_a_clear_fail_needs_no_more_replicates_and_its_limit_errs_on_the_safe_side(monkeypatch):
-    monkeypatch.setattr(measure, "Gauge", None)
+    monkeypatch.setattr(Bootstrap, "stricter", lambda *_: pytest.fail("it drew again"))
     settings = rule("metric:accuracy,min:0.8"), "slices=s", "calibrators=none"
     (found,) = evaluate(*settings, **with_slices(40, 200, 400)).gates.filter(slice="0").to_dicts()
     assert stats.beta.isf(0.025 / 40, 201, 200) < found["ci_strict"] < 0.65

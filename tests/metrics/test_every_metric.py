@@ -12,9 +12,8 @@ from scipy.special import softmax
 
 import paired_coverage
 import reference
-from calsweep import InputError
+from calsweep import InputError, bootstrap
 from calsweep.config.compose import compose
-from calsweep.grouping import bootstrap
 from calsweep.metrics import METRICS
 from helpers import assert_same, evaluate, overconfident, row, value, warnings_of
 

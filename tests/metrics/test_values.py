@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.special import expit, softmax
 
 import reference
-from calsweep.grouping import bootstrap
+from calsweep import bootstrap
 from helpers import BASIC_METRICS, assert_same, evaluate, overconfident, row, value
 
 BOTH_SCHEMES = "binning.scheme=[width,mass]"

@@ -21,8 +21,6 @@ from calsweep import InputError, limits
 from calsweep.config.compose import compose
 from calsweep.read.files import FileSource
 from calsweep.read.formats import text
-from calsweep.read.opening import forget_parsed
-from calsweep.read.uses import ColumnUses
 from helpers import value
 
 HEAD, ROW = "confidence,correct,note\n", "0.5,1,a\n"
@@ -142,9 +140,8 @@ WHOLE = {
 def rows_of(name, content):
     """None if it is refused."""
     Path(name).write_bytes(content)
-    forget_parsed()
     with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
-        source = FileSource(name, ColumnUses.by(CONFIG))
+        source = FileSource(name, CONFIG)
         if {"probs", "label"} <= set(source.names):
             return pl.from_dict(source.read(["probs", "label"])).select("probs", "label").rows()
     return None

@@ -17,8 +17,7 @@ import pyarrow as pa
 import pytest
 
 import calsweep
-from calsweep import InputError, storage
-from calsweep.read import opening
+from calsweep import InputError, machine, storage
 from calsweep.read.formats import FORMATS, ParsedFile, suffix_of, text, type_alike, values
 from calsweep.read.uses import ColumnUses
 from helpers import as_table, assert_same, overconfident, stated, value, warnings_of
@@ -174,7 +173,7 @@ WRITERS = {
 @pytest.mark.parametrize("room", [0, 1 << 20])
 @pytest.mark.parametrize("name", WRITERS)
 def test_vectors_whether_kept_or_parsed_again(name, room, run, monkeypatch):
-    monkeypatch.setattr(opening, "_room", lambda: room)
+    monkeypatch.setattr(machine, "cache_bytes", lambda _: 2 * room)
     logits, label = overconfident(ROWS, dtype=np.float64)
     logits = logits.round(3)
     logits[3, (label[3] + 1) % 5] = -np.inf
@@ -286,7 +285,7 @@ def test_a_folder_of_text_shards(run):
 @pytest.mark.parametrize("room", [0, 1 << 20])
 def test_apply_and_audit_keep_the_other_columns(room, read, command, monkeypatch):
     results = read(csv({"note": [" NA", "007"] * 60}), FAST)
-    monkeypatch.setattr(opening, "_room", lambda: room)
+    monkeypatch.setattr(machine, "cache_bytes", lambda _: 2 * room)
     assert command("apply", str(results.path), "preds.csv", "-o", "applied.parquet")[0] == 0
     assert command("audit", "preds.csv", "-o", "drawn.parquet", "--share", "1")[0] == 0
     for frame in map(pl.read_parquet, ("applied.parquet", "drawn.parquet")):

@@ -343,7 +343,6 @@ def test_the_first_bad_row_is_reported_whichever_thread_meets_it(
     ("limit", "overrides"),
     [
         ("CLASSES", []),
-        ("ROWS", []),
         ("MODELS", ["data.by=x"]),
         ("SLICES", ["slices=x"]),
         ("FOLDS", ["split.fold_column=x", "split.folds=2"]),

@@ -1,16 +1,10 @@
 """How the data is cut up, cached and shared among threads changes no result."""
 
-import collections
-import threading
-
 import numpy as np
 import pytest
 import torch
 
 import calsweep
-from calsweep.read.feed import Feed
-from calsweep.read.source import Block, Piece
-from calsweep.read.stream import Stream
 from helpers import BASIC_METRICS, as_table, assert_same, overconfident
 
 SWEEP = [
@@ -56,64 +50,3 @@ def test_batches_row_groups_threads_and_cache(classes, extra, write, run, block_
         path = write(options={"row_group_size": group_rows}, **columns)
         assert_same(run(path, *SWEEP, *extra, f"memory_gb={memory}"), expected, 1e-9)
         assert torch.get_num_threads() == count
-
-
-class Counted:
-    """Four pieces of five blocks of ten rows, which count how often they are decoded."""
-
-    BYTES = 50 * 4
-
-    def __init__(self, claimed=BYTES):
-        self.decoded = collections.Counter()
-        self.pieces = [
-            Piece(start, start + 50, claimed, lambda start=start: self.blocks(start))
-            for start in range(0, 200, 50)
-        ]
-
-    def blocks(self, start):
-        for first in range(start, start + 50, 10):
-            self.decoded[start] += 1
-            yield Block(first, torch.zeros(10), None)
-
-
-def on_cpu(pieces, cache_bytes):
-    return Stream(pieces, Feed(torch.device("cpu"), None), cache_bytes)
-
-
-def starts(stream, rows, again):
-    return stream.scan(np.array(rows, np.int32), lambda block: block.start, again=again)
-
-
-def test_a_job_with_a_split_is_decoded_once():
-    source = Counted()
-    stream = on_cpu(source.pieces, 2 * Counted.BYTES)
-    for _ in range(3):
-        assert starts(stream, range(60), again=True) == list(range(0, 100, 10))
-    assert starts(stream, range(60, 200), again=False) == list(range(50, 200, 10))
-    assert source.decoded == dict.fromkeys(range(0, 200, 50), 5)
-
-
-@pytest.mark.parametrize(
-    "claimed", [Counted.BYTES, 1], ids=["as estimated", "larger than estimated"]
-)
-def test_what_does_not_fit_is_read_again(claimed):
-    source = Counted(claimed)
-    stream = on_cpu(source.pieces, Counted.BYTES + 50)
-    for _ in range(2):
-        assert starts(stream, range(200), again=True) == list(range(0, 200, 10))
-    assert sorted(source.decoded.values()) == [5, 10, 10, 10]
-
-
-def test_decoding_stops_after_the_last_row_that_is_needed():
-    source = Counted()
-    assert starts(on_cpu(source.pieces, 0), [50, 61], again=True) == [50, 60]
-    assert source.decoded[50] < 5
-
-
-def test_one_piece_is_decoded_ahead_of_the_work_on_it(block_bytes, threads):
-    block_bytes(1)
-    threads(5)
-    all_at_once = threading.Barrier(5, timeout=30)
-    stream = on_cpu(Counted().pieces[:1], 0)
-    arrivals = stream.scan(np.arange(50, dtype=np.int32), lambda _: all_at_once.wait(), again=False)
-    assert sorted(arrivals) == list(range(5))

@@ -175,7 +175,7 @@ def test_globs_match_as_on_disk(pattern, s3):
 
 
 def test_a_row_group_is_streamed(s3, write, run, monkeypatch):
-    monkeypatch.setattr("calsweep.read.parquet._REMOTE_BUFFERS_BYTES", 1 << 20)
+    monkeypatch.setattr("calsweep.read.shards._REMOTE_BUFFERS_BYTES", 1 << 20)
     logits = np.random.default_rng(0).standard_normal((20_000, 100), np.float32)
     size = os.path.getsize(write(logits=logits, label=np.zeros(20_000, int)))
     upload(s3.store)

@@ -5,7 +5,6 @@ again in each worker.
 """
 
 import contextlib
-import dataclasses
 import os
 import pickle
 import selectors
@@ -19,6 +18,7 @@ from calsweep import machine
 from calsweep.cluster.missing import missing_jobs
 from calsweep.config.schema import Config
 from calsweep.errors import JobError
+from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Outcome, Watcher, attempt, failure
 from calsweep.jobs.plan import Job
 from calsweep.kernels.cuda import driver
@@ -33,13 +33,12 @@ _PROGRAM = (
 )
 
 
-def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher) -> None:
-    missing = sorted(missing_jobs(jobs, folder, watcher), key=lambda each: -each.seconds)
+def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) -> None:
+    missing = sorted(missing_jobs(jobs, folder, watcher, reuse), key=lambda each: -each.seconds)
     if not missing:
         return
     environments = shares([job.config for job in jobs], len(missing))
-    memory_gb = machine.available_memory() / 2 / len(environments) / 1e9
-    queue = [_within(job, memory_gb) for job, _ in reversed(missing)]
+    queue = [job for job, _ in reversed(missing)]
     with selectors.DefaultSelector() as busy, contextlib.ExitStack() as workers:
 
         def employ(worker: _Worker) -> None:
@@ -68,16 +67,10 @@ def shares(configs: Sequence[Config], jobs: int) -> list[dict[str, str]]:
     workers = min(configs[0].cluster.workers or len(cards) or by_cores, jobs)
     return [
         machine.thread_settings(max(1, (cores + index) // workers))
+        | {machine.SHARE_VARIABLE: str(workers)}
         | ({"CUDA_VISIBLE_DEVICES": cards[index % len(cards)]} if cards else {})
         for index in range(workers)
     ]
-
-
-def _within(job: Job, memory_gb: float) -> Job:
-    """Left to itself, every worker would take half of what is free."""
-    if job.config.memory_gb != "auto":
-        return job
-    return job._replace(config=dataclasses.replace(job.config, memory_gb=round(memory_gb, 3)))
 
 
 class _Worker:
@@ -123,12 +116,12 @@ class _Worker:
 
 def serve(pipe: int) -> None:
     """A worker's life. It ends with its sweep, as the pipes then close."""
-    folder = None
+    folder, reuse = None, Reuse()
     with contextlib.suppress(EOFError, BrokenPipeError), open(pipe, "wb") as answers:
         while True:
             job, sent = pickle.load(sys.stdin.buffer)
             folder = folder or sent
-            _send(attempt(job, folder, Monitor()).portable(), answers)
+            _send(attempt(job, folder, Monitor(), reuse).portable(), answers)
 
 
 def _send(message: object, pipe: IO[bytes]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from calsweep import limits, storage
+from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Outcome, Watcher, already_done, inputs_of
 from calsweep.jobs.plan import Job
 from calsweep.results.folder import Folder
@@ -22,13 +23,15 @@ class Missing(NamedTuple):
     seconds: float
 
 
-def missing_jobs(jobs: Sequence[Job], folder: Folder, watcher: Watcher) -> list[Missing]:
+def missing_jobs(
+    jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse
+) -> list[Missing]:
     """Report the jobs that are done already, and give the others."""
 
     def look_at(job: Job) -> Outcome | Missing:
         size = 0
         with contextlib.suppress(Exception):  # its worker will meet the fault too, and report it
-            inputs = inputs_of(job)
+            inputs = inputs_of(job, reuse)
             if skipped := already_done(job, inputs, folder):
                 return skipped
             size = sum(source.size for source in inputs.sources)

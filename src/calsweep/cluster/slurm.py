@@ -17,6 +17,7 @@ from calsweep.cluster.missing import missing_jobs, share_out
 from calsweep.cluster.task import Task
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, JobError, counted
+from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Watcher, describe, failure
 from calsweep.jobs.plan import Job
 from calsweep.results.folder import Folder
@@ -63,8 +64,8 @@ def warn_of_earlier_arrays(folder: Folder, watcher: Watcher) -> None:
         )
 
 
-def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher) -> None:
-    if missing := missing_jobs(jobs, folder, watcher):
+def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) -> None:
+    if missing := missing_jobs(jobs, folder, watcher, reuse):
         arrays = _Arrays([job.config for job in jobs], folder, watcher)
         try:
             arrays.submit(share_out(missing, jobs[0].config.cluster.tasks))
@@ -147,7 +148,10 @@ class _Arrays:
         for name, state in ended.items():
             task, waiting = self._submitted.pop(name)
             left = [
-                job for job, _ in missing_jobs([*waiting.values()], self._folder, self._watcher)
+                job
+                for job, _ in missing_jobs(
+                    [*waiting.values()], self._folder, self._watcher, Reuse()
+                )
             ]
             lost = self._lost(task, state, left)
             fate = "has ended" if state == ask.FORGOTTEN else f"ended as {state}"

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from calsweep.errors import JobError
+from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Outcome, attempt, record_failure
 from calsweep.jobs.plan import Job
 from calsweep.monitor import Monitor
@@ -34,8 +35,9 @@ class Task:
         jobs, folder, working_folder = pickle.loads((self.path / _ORDERS).read_bytes())
         os.chdir(working_folder)  # cluster.setup may have left it
         self._leave(_BEGAN)
+        reuse = Reuse()
         for place, job in enumerate([job for job in jobs if not (self.path / job.id).exists()]):
-            outcome = attempt(job, folder, Monitor())
+            outcome = attempt(job, folder, Monitor(), reuse)
             # submitit raises this, wherever the task is, when it will requeue it no more.
             if isinstance(outcome.error, UncompletedJobError):
                 if place == 0:  # it had all the time to itself

@@ -10,7 +10,7 @@ from calsweep import storage
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.read import paths
-from calsweep.read.coded import Groups, text_of
+from calsweep.read.columns import Groups, text_of
 from calsweep.read.formats import FORMATS, suffix_of
 from calsweep.read.paths import Match
 

@@ -6,12 +6,9 @@ import numpy as np
 import polars as pl
 
 from calsweep.errors import InputError, counted
-from calsweep.grouping.slices import Slice
 from calsweep.kernels.cpu.hashing import hash_pairs
-from calsweep.read.units import Units
-from calsweep.score import Rows
-
-Side = tuple[Rows, Slice]
+from calsweep.keys import Units
+from calsweep.tally.view import SliceView
 
 
 class Pairing(NamedTuple):
@@ -19,12 +16,12 @@ class Pairing(NamedTuple):
     uneven: int  # shared units whose rows or weights differ between the sides
 
 
-def pair_units(ours: Side, theirs: Side, by_id: bool, baseline: str) -> Pairing:
-    own, other = _units(*ours), _units(*theirs)
+def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -> Pairing:
+    own, other = _units(ours), _units(theirs)
     both = own.join(other, on="unit", suffix="_other")
     is_whole = len(both) == len(own) == len(other)
     paired = "by data.id" if by_id else "by position"
-    cannot = f"{ours[0].source}: cannot pair rows {paired} with those of {baseline}:"
+    cannot = f"{ours.plan.source.name}: cannot pair rows {paired} with those of {baseline}:"
     way_out = (
         "Check data.id, and its type."
         if by_id
@@ -32,7 +29,7 @@ def pair_units(ours: Side, theirs: Side, by_id: bool, baseline: str) -> Pairing:
     )
     if both.is_empty():
         raise InputError(f"{cannot} they have none in common. {way_out}")
-    if has_labels(ours[0]) and has_labels(theirs[0]):
+    if ours.plan.has_truth and theirs.plan.has_truth:
         # A unit may have more rows on one side, as with repeats. Its labels must then overlap.
         differ = both.filter(
             pl.when(pl.col("rows") == pl.col("rows_other"))
@@ -57,18 +54,18 @@ def pair_units(ours: Side, theirs: Side, by_id: bool, baseline: str) -> Pairing:
     return Pairing(None if is_whole else both["unit"].to_numpy(), len(both.filter(~is_even)))
 
 
-def has_labels(rows: Rows) -> bool:
-    return rows.layout.role != "confidence" or rows.keys.truth is not None
-
-
-def _units(rows: Rows, whole: Slice) -> pl.DataFrame:
-    keys = rows.keys
-    label = (keys.label if keys.truth is None else keys.truth)[whole.members].astype(np.int64)
+def _units(whole: SliceView) -> pl.DataFrame:
+    keys = whole.rows.keys
+    label = (
+        keys.truth
+        if keys.truth is not None and whole.plan.has_truth
+        else keys.label.astype(np.int64)
+    )
     columns = {
-        "unit": keys.unit[whole.members].astype(np.int64),
-        "row": keys.row[whole.members],
+        "unit": keys.unit,
+        "row": keys.row,
         "label": label,
-        "weight": np.ones(len(label)) if keys.weight is None else keys.weight[whole.members],
+        "weight": np.ones(len(label)) if keys.weight is None else keys.weight,
         "hash": hash_pairs(label, label) >> 32,  # its sum does not depend on the order of rows
     }
     return (

@@ -6,7 +6,7 @@ from calsweep.config.keys import STUDY_COLUMNS
 from calsweep.config.schema import Config, Content
 from calsweep.errors import InputError, listing, require, suggestion
 from calsweep.gate.rules import Rule, rules_of
-from calsweep.grouping.slices import joined
+from calsweep.keys.slices import joined
 from calsweep.metrics import METRICS
 from calsweep.results.schema import WHOLE
 from calsweep.studies import STUDIES
@@ -30,7 +30,7 @@ def complete(config: Config) -> None:
             ):
                 config.study_uses |= {column: STUDY_COLUMNS[key].use} if column else {}
         study.prepare(config)
-    needs = (STUDIES[name].needs for name in config.studies)
+    needs = (STUDIES[name].content for name in config.studies)
     is_bare = config.metrics == ["accuracy"] and config.calibrators == ["none"]
     unstudied: Content = "outcome" if is_bare else "confidence"
     config.needs = min(needs, key=typing.get_args(Content).index, default=unstudied)

@@ -5,21 +5,18 @@ import dataclasses
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.gate.rules import rules_of
+from calsweep.kinds import InputKind
 from calsweep.metrics import METRICS
 from calsweep.monitor import Monitor
-from calsweep.read.dataset import Part
-from calsweep.read.layout import Layout, optional_column
 from calsweep.read.source import Source
 
 
-def to_columns(config: Config, source: Source, layout: Layout, monitor: Monitor) -> Config:
+def to_columns(config: Config, source: Source, kind: InputKind, monitor: Monitor) -> Config:
     """Before any rows are read."""
-    if "condition" in config.optional_columns and (
-        column := optional_column(source, config, "condition")
-    ):
+    if "condition" in config.optional_columns and (column := source.optional(config, "condition")):
         columns = config.study_columns | {"data.condition": column}
         config = dataclasses.replace(config, study_columns=columns)
-    if layout.has_confidence:
+    if kind.has_confidence:
         return config
     ruled = [rule.metric for rule in rules_of(config.gate) if rule.metric in METRICS]
     asked = {
@@ -35,22 +32,21 @@ def to_columns(config: Config, source: Source, layout: Layout, monitor: Monitor)
                 "it out, or name the column with data.confidence, data.probs or data.logits."
             )
     monitor.warn("There is no confidence, so the figures that need one are left out.")
-    metrics = ["accuracy"] * (layout.content == "outcome")
+    metrics = ["accuracy"] * kind.has_outcome
     return dataclasses.replace(config, metrics=metrics, calibrators=["none"], study_fits=False)
 
 
-def to_rows(config: Config, part: Part, monitor: Monitor) -> Config:
+def to_rows(config: Config, kind: InputKind, has_truth: bool, monitor: Monitor) -> Config:
     """Some metrics and calibrators need more than a confidence."""
-    source, layout = part.predictions.source, part.predictions.layout
     needs = {"classwise_ece": "every class's probability", "vector": "every class's logit"}
-    if part.keys.truth is None:
+    if not has_truth:
         needs["majority_accuracy"] = f"every row's true class, in a column {config.data.label!r}"
     lists = {"metrics": list(config.metrics), "calibrators": list(config.calibrators)}
-    for name, need in needs.items() if layout.chosen == "confidence" else ():
-        reason = f"{name} needs {need}, and column {layout.columns[0]!r} is only a confidence."
+    for name, need in needs.items() if kind.has_confidence and not kind.has_classes else ():
+        reason = f"{name} needs {need}, and column {kind.columns[0]!r} is only a confidence."
         for key in [key for key in lists if name in lists[key]]:
             if key in config.typed:
-                raise InputError(f"{source.name}: {reason} Leave it out of `{key}`.")
+                raise InputError(f"{kind.source_name}: {reason} Leave it out of `{key}`.")
             monitor.warn(f"{reason} It is left out.")
             lists[key].remove(name)
     return dataclasses.replace(config, metrics=lists["metrics"], calibrators=lists["calibrators"])

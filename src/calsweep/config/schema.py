@@ -145,5 +145,10 @@ class Config:
     def is_gated(self) -> bool:
         return self.gate.epsilon is not None or bool(self.gate.rules)
 
+    def wants_truth(self) -> bool:
+        """Whether anything uses the true class beside a stated confidence."""
+        is_compared = self.compare.baseline is not None
+        return is_compared or self.is_gated() or "majority_accuracy" in self.metrics
+
     def fits_any(self) -> bool:
         return self.study_fits or bool(set(self.calibrators) - {"none", "fixed"})

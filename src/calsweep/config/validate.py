@@ -37,7 +37,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "bootstrap.seed": (0, _LARGEST_SEED),
     "bootstrap.buckets": (_FEWEST_BUCKETS, limits.BUCKETS),
     "gate.epsilon": (0, 1),
-    "gate.min_units": (0, limits.ROWS),
+    "gate.min_units": (0, 2**63 - 1),
     "cluster.workers": (1, limits.WORKERS),
     "cluster.tasks": (1, limits.TASKS),
     "cluster.cpus_per_task": (1, limits.WORKERS),

@@ -3,17 +3,29 @@
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
+import polars as pl
 
-from calsweep.config.schema import Config
+from calsweep import machine
+from calsweep.batches import Batch, Passes
 from calsweep.fit.curves import CURVES, Fit, Parameters, Stated
 from calsweep.fit.maps import Uncalibrated
-from calsweep.fit.temperature import TemperatureFits, fit_temperatures, learns_from
+from calsweep.fit.temperature import TemperatureFits, fit_temperatures
 from calsweep.fit.vector import fit_vectors
 from calsweep.monitor import Monitor
-from calsweep.read.coded import rows_by_code
-from calsweep.read.dataset import Dataset
-from calsweep.read.predictions import Batch
+from calsweep.plan import Plan
+from calsweep.summary import Need
+from calsweep.summary.levels import (
+    FEWEST_LEVELS,
+    Histogram,
+    confidence_of,
+    level_of,
+    merged_warning,
+)
+from calsweep.summary.sums import on_host
+
+NEEDS = {"temperature": Need.SUMS, "vector": Need.SUMS} | dict.fromkeys(CURVES, Need.LEVELS)
+
+_CURVE_ROW_BYTES = 200  # at the peak of a fit
 
 Fits = dict[tuple[int, int], Fit]  # by model, and by 0 for all rows or 1 + the fold left out
 
@@ -27,70 +39,93 @@ class Calibrators:
         """What each group of evaluated rows is scored with: never a fit that saw it."""
         models, columns = self.temperature.betas.shape
         wanted = ((model, fit) for model in range(models) for fit in range(columns > 1, columns))
-        return [
-            found.parameters if (found := self.by_name[name].get(key)) else None for key in wanted
-        ]
+        return [fit.parameters if (fit := self.by_name[name].get(key)) else None for key in wanted]
 
 
-def fit_calibrators(dataset: Dataset, config: Config, monitor: Monitor) -> Calibrators | None:
-    if (part := dataset.to_fit) is None:
-        return None
-    temperature = fit_temperatures(dataset, part, config, monitor)
+def fit_calibrators(plan: Plan, passes: Passes, monitor: Monitor) -> Calibrators:
+    names = [name for name in plan.config.calibrators if name in NEEDS]
+    temperature = fit_temperatures(plan, passes, monitor)
     fits = {"temperature": _as_fits(temperature)}
-    if "vector" in config.calibrators:
-        fits["vector"] = fit_vectors(dataset, temperature, monitor)
-    if curves := [name for name in config.calibrators if name in CURVES]:
-        fits |= _fit_curves(curves, dataset, temperature, config, monitor)
-    if part.predictions is not dataset.to_evaluate.predictions:
-        part.predictions.stream.release()
+    if "vector" in names:
+        fits["vector"] = fit_vectors(plan, passes, temperature, monitor)
+    if curves := [name for name in names if NEEDS[name] == Need.LEVELS]:
+        fits |= _fit_curves(curves, _stated_levels(plan, passes, monitor), temperature, plan)
     for name in [name for name in fits if name != "temperature"]:
-        _warn(name, fits[name], dataset, monitor)
-    return Calibrators(
-        temperature, {name: fits[name] for name in config.calibrators if name in fits}
-    )
+        _warn(name, fits[name], plan, monitor)
+    return Calibrators(temperature, {name: fits[name] for name in names})
 
 
-def _as_fits(found: TemperatureFits) -> Fits:
+def _as_fits(fits: TemperatureFits) -> Fits:
     return {
         (at[0], at[1]): Fit(
-            {"temperature": 1 / found.betas[at]},
-            int(found.rows[at]),
-            bool(found.converged[at]),
-            bool(found.at_bound[at]),
+            {"temperature": 1 / fits.betas[at]},
+            int(fits.rows[at]),
+            bool(fits.converged[at]),
+            bool(fits.at_bound[at]),
         )
-        for at in map(tuple, np.argwhere(found.in_use).tolist())
+        for at in map(tuple, np.argwhere(fits.in_use).tolist())
     }
 
 
+def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame:
+    """The fit rows as curves see them. If they do not fit the budget, like ones are merged."""
+    assert plan.fitted
+    room = machine.budget_bytes(plan.config.memory_gb) // _CURVE_ROW_BYTES
+    merges = plan.fitted.census.rows[plan.fit_role] > max(room, FEWEST_LEVELS)
+    most = max(FEWEST_LEVELS, room // (8 * plan.models.size * max(1, len(plan.fold_names))))
+
+    def summarise(batch: Batch) -> list[pl.DataFrame] | Histogram:
+        scores, keys = batch.kind.stored_scores(batch.prepared, batch.labels), batch.keys
+        valid = batch.valid_rows(scores.invalid)
+        chosen, stated, _ = Uncalibrated(
+            batch.kind, batch.prepared, batch.lengths, scores.confidence
+        ).split()
+        columns = {
+            "group": keys.model,
+            "fold": 0 if keys.fold is None else keys.fold,
+            "outcome": on_host(chosen[:, 0] == batch.labels),
+            "weight": 1.0 if keys.weight is None else keys.weight,
+            "log_odds": stated.log_odds,
+        }
+        rows = pl.DataFrame(columns).with_columns(count=pl.lit(1, pl.Int64))
+        if not merges:
+            return [rows.with_columns(confidence=stated.confidence).filter(valid)]
+        level = level_of(stated.confidence, stated.log_odds.__getitem__)
+        rows = rows.with_columns(pl.col("log_odds") * pl.col("weight"), level=level).filter(valid)
+        return Histogram(rows, ["fold", "outcome"], plan.models.size, most)
+
+    total = passes.fold([plan.fit_role], summarise, "fit curves", again=True)
+    if isinstance(total, list):
+        return pl.concat(total)
+    if share := total.largest_merged_share():
+        monitor.warn(merged_warning("The fitted curves", share))
+    levels = total.frame().with_columns(pl.col("log_odds") / pl.col("weight"))
+    return levels.with_columns(confidence=confidence_of(levels["level"].to_numpy()))
+
+
 def _fit_curves(
-    names: list[str], dataset: Dataset, screened: TemperatureFits, config: Config, monitor: Monitor
+    names: list[str], levels: pl.DataFrame, screened: TemperatureFits, plan: Plan
 ) -> dict[str, Fits]:
-    assert dataset.to_fit is not None
-    predictions, keys, _ = dataset.to_fit
-    form, columns = predictions.form, np.empty((3, len(keys)))
-
-    def visit(batch: Batch) -> tuple[None, Tensor]:
-        scores = form.stored_scores(batch.prepared, batch.labels)
-        seen = Uncalibrated(form, batch.prepared, batch.lengths, scores.confidence[0])
-        chosen, stated, _ = seen.split()
-        columns[:, batch.at] = *stated, (chosen[:, 0] == batch.labels).cpu().numpy()
-        return None, scores.invalid
-
-    _, dropped = predictions.scan(keys, visit, monitor, "fit curves", again=True)
-    weight = np.ones(len(keys)) if keys.weight is None else keys.weight
-    learns = learns_from(keys, dataset) & ~dropped
-    of_model = rows_by_code(keys.model, dataset.models.size)
     fits: dict[str, Fits] = {name: {} for name in names}
+    by_model = levels.partition_by("group", as_dict=True)
     for model, column in np.argwhere(screened.in_use).tolist():
-        rows = of_model[model][learns[column, of_model[model]]]
-        confidence, log_odds, outcome = columns[:, rows]
+        rows = by_model[model,].filter(pl.col("fold") != column - 1)
+        confidence, log_odds, outcome, weight = (
+            rows[name].cast(pl.Float64).to_numpy()
+            for name in ("confidence", "log_odds", "outcome", "weight")
+        )
         for name in names:
-            fit = CURVES[name].fit(Stated(confidence, log_odds), outcome, weight[rows], config)
-            fits[name][model, column] = fit._replace(at_bound=fit.at_bound or not np.ptp(outcome))
+            fit = CURVES[name].fit(
+                Stated(confidence, log_odds), outcome, weight, plan.config.histogram
+            )
+            at_bound = fit.at_bound or not np.ptp(outcome)
+            fits[name][model, column] = fit._replace(
+                rows=int(rows["count"].sum()), at_bound=at_bound
+            )
     return fits
 
 
-def _warn(name: str, fits: Fits, dataset: Dataset, monitor: Monitor) -> None:
+def _warn(name: str, fits: Fits, plan: Plan, monitor: Monitor) -> None:
     findings = {
         "goes to certainty, as its fit rows are all alike or can be told apart without error": [
             model for (model, _), fit in fits.items() if fit.at_bound
@@ -99,4 +134,4 @@ def _warn(name: str, fits: Fits, dataset: Dataset, monitor: Monitor) -> None:
     }
     for finding, models in findings.items():
         for model in dict.fromkeys(models):
-            monitor.warn(f"The calibrator {name}{dataset.models.describe(model)} {finding}.")
+            monitor.warn(f"The calibrator {name}{plan.models.describe(model)} {finding}.")

@@ -9,9 +9,9 @@ import numpy as np
 import scipy  # it loads its subpackages, which take long, only when they are used
 from scipy import special
 
-from calsweep.config.schema import Config
+from calsweep import binning
+from calsweep.config.schema import Histogram
 from calsweep.fit.newton import Floats
-from calsweep.grouping import binning
 
 Parameters = dict[str, Any]
 
@@ -42,7 +42,9 @@ class Fit(NamedTuple):
 
 
 class Curve(NamedTuple):
-    fit: Callable[[Stated, Floats, Floats, Config], Fit]  # given outcomes and weights
+    """It is fitted on levels: rows, or the weighted means of rows that have been merged."""
+
+    fit: Callable[[Stated, Floats, Floats, Histogram], Fit]  # given outcomes and weights
     apply: Callable[[Parameters, Stated], Stated]
 
 
@@ -53,7 +55,7 @@ def _logistic(names: list[str], features: Callable[[Floats], list[Floats]], leas
         finite = np.nan_to_num(log_odds, posinf=certain, neginf=-certain)
         return np.array([*features(finite), np.ones(len(finite))])
 
-    def fit(stated: Stated, outcome: Floats, weight: Floats, _: Config) -> Fit:
+    def fit(stated: Stated, outcome: Floats, weight: Floats, _: Histogram) -> Fit:
         # A confidence of 0 or 1 has no log-odds. It counts as twice as sure as the surest other.
         sizes = np.abs(stated.log_odds)
         certain = float(sizes.max(initial=0, where=np.isfinite(sizes))) + math.log(2)
@@ -67,14 +69,17 @@ def _logistic(names: list[str], features: Callable[[Floats], list[Floats]], leas
 
         bounds = [(least, None)] * (len(names) - 1) + [(None, None)]
         options = {"ftol": 0, "gtol": 1e-9, "maxiter": 500}
-        found = scipy.optimize.minimize(
+        optimum = scipy.optimize.minimize(
             loss, np.zeros(len(names)), jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
-        pull = np.where((found.x <= least) & (found.jac > 0), 0, found.jac)[:-1], found.jac[-1]
+        pull = (
+            np.where((optimum.x <= least) & (optimum.jac > 0), 0, optimum.jac)[:-1],
+            optimum.jac[-1],
+        )
         converged = bool(np.abs(np.hstack(pull)).max() < 1e-6)
-        parameters = dict(zip(names, (found.x / scales).tolist(), strict=True))
+        parameters = dict(zip(names, (optimum.x / scales).tolist(), strict=True))
         return Fit(
-            parameters | {"certain": certain}, len(weight), converged, bool(found.fun < _NO_LOSS)
+            parameters | {"certain": certain}, len(weight), converged, bool(optimum.fun < _NO_LOSS)
         )
 
     def apply(parameters: Parameters, stated: Stated) -> Stated:
@@ -94,7 +99,7 @@ def _tidied(rates: Floats) -> list[float]:
     ]
 
 
-def _fit_isotonic(stated: Stated, outcome: Floats, weight: Floats, _: Config) -> Fit:
+def _fit_isotonic(stated: Stated, outcome: Floats, weight: Floats, _: Histogram) -> Fit:
     levels, of_row = np.unique(stated.confidence, return_inverse=True)
     weights = np.bincount(of_row, weight)
     rates = scipy.optimize.isotonic_regression(
@@ -110,10 +115,10 @@ def _apply_isotonic(parameters: Parameters, stated: Stated) -> Stated:
     )
 
 
-def _fit_histogram(stated: Stated, outcome: Floats, weight: Floats, config: Config) -> Fit:
-    bins = config.histogram.bins
+def _fit_histogram(stated: Stated, outcome: Floats, weight: Floats, settings: Histogram) -> Fit:
+    bins = settings.bins
     edges = np.arange(1, bins) / bins
-    if config.histogram.scheme == "mass":
+    if settings.scheme == "mass":
         order = np.argsort(stated.confidence)
         reached = np.cumsum(weight[order], dtype=np.longdouble)
         edges = np.unique(stated.confidence[order[binning.mass_stops(reached, bins)]])

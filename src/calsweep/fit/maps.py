@@ -16,8 +16,8 @@ from torch.nn.functional import logsigmoid
 from calsweep.errors import InputError
 from calsweep.fit.curves import CURVES, Parameters, Stated
 from calsweep.kernels.interface import working_dtype
-from calsweep.read.coded import Codes, rows_by_code
-from calsweep.read.forms import InputKind
+from calsweep.kinds import InputKind
+from calsweep.read.columns import Codes, rows_by_code
 
 
 class Calibrated(NamedTuple):
@@ -25,25 +25,26 @@ class Calibrated(NamedTuple):
     # From a curve: the class that it speaks of, which need not be the largest any more.
     chosen: Tensor | None = None  # [n]
     confidence: Tensor | None = None  # [n] float64
+    log_odds: Tensor | None = None  # of that confidence
 
 
 class Uncalibrated:
     """A batch as calibrators see it. `confidence` is c as it is scored uncalibrated."""
 
     def __init__(
-        self, form: InputKind, prepared: Tensor, lengths: Tensor | None, confidence: Tensor
+        self, kind: InputKind, prepared: Tensor, lengths: Tensor | None, confidence: Tensor
     ) -> None:
-        logits = form.logits(prepared)
+        logits = kind.logits(prepared)
         self.logits, self._lengths = logits.to(working_dtype(logits.dtype)), lengths
-        self._form, self._prepared, self._confidence = form, prepared, confidence
+        self.kind, self.prepared, self._confidence = kind, prepared, confidence
         self._parts: tuple[Tensor, Stated, Tensor] | None = None
 
     def split(self) -> tuple[Tensor, Stated, Tensor]:
         """The chosen class [n, 1], what is stated of it, and the logs of the others' shares."""
         if self._parts is None:
-            prepared, logits = self._prepared, self.logits
+            prepared, logits = self.prepared, self.logits
             top = prepared.argmax(1) if prepared.ndim == 2 else (prepared > 0.5).long()
-            chosen = (torch.ones_like(top) if self._form.layout.positive else top)[:, None]
+            chosen = (torch.ones_like(top) if self.kind.positive else top)[:, None]
             others = logits.scatter(1, chosen, -math.inf)
             total = others.logsumexp(1, keepdim=True)
             log_odds = (logits.gather(1, chosen).double() - total)[:, 0]
@@ -67,17 +68,18 @@ def calibrate(
 ) -> Calibrated:
     """Row i under fits[groups[i]]. Rows with no fit are left as they are."""
     present, codes = np.unique(groups, return_inverse=True)
-    own = [fits[group] for group in present]
+    used = [fits[group] for group in present]
     if name not in CURVES:
-        return Calibrated(_affine(own, codes, batch.logits))
+        return Calibrated(_affine(used, codes, batch.logits))
     chosen, stated, others = batch.split()
-    found = np.array(stated)
-    for parameters, rows in zip(own, rows_by_code(codes.astype(np.int32), len(own)), strict=True):
+    mapped = np.array(stated)
+    for parameters, rows in zip(used, rows_by_code(codes, len(used)), strict=True):
         if parameters is not None:
-            found[:, rows] = CURVES[name].apply(parameters, Stated(*found[:, rows]))
-    confidence, log_odds = torch.from_numpy(found).to(others.device)
+            mapped[:, rows] = CURVES[name].apply(parameters, Stated(*mapped[:, rows]))
+    confidence, log_odds = torch.from_numpy(mapped).to(others.device)
     for_it, against = (logsigmoid(side * log_odds[:, None]).to(others.dtype) for side in (1, -1))
-    return Calibrated((others + against).scatter_(1, chosen, for_it), chosen[:, 0], confidence)
+    logits = (others + against).scatter_(1, chosen, for_it)
+    return Calibrated(logits, chosen[:, 0], confidence, log_odds)
 
 
 def _affine(fits: Sequence[Parameters | None], codes: np.ndarray, logits: Tensor) -> Tensor:

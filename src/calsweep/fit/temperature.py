@@ -1,4 +1,4 @@
-"""Temperature scaling, for all models and folds in shared passes.
+"""Temperature scaling, for all models and folds in shared passes. It needs only sums.
 
 Each model has a fit on all its fit rows, in column 0, and when cross-fitting one more for each
 fold, which leaves that fold out.
@@ -9,36 +9,60 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 import torch
-from torch import Tensor
 
-from calsweep import devices, kernels, limits
-from calsweep.config.schema import Config
+from calsweep import kernels, limits
+from calsweep.batches import Batch, Passes
 from calsweep.errors import InputError, counted
 from calsweep.fit.newton import FIRST_BETAS, WIDE_BETAS, Floats, Search
+from calsweep.kernels.interface import Derivatives
+from calsweep.keys import Keys, Role, take
+from calsweep.keys.counts import Largest
 from calsweep.monitor import Monitor
-from calsweep.read.coded import Codes, count_codes
-from calsweep.read.dataset import Dataset, Part
-from calsweep.read.keys import Keys
-from calsweep.read.predictions import Batch
-from calsweep.read.screen import Mask
+from calsweep.plan import Plan
+from calsweep.read.columns import Mask, count_codes
+from calsweep.summary import Sizes
+from calsweep.summary.sums import BatchSums, Summed, Sums, on_host
+
+Counts = npt.NDArray[np.int64]
 
 _MOST_PASSES = 80  # bisection alone would need 30
 
 
+@dataclass
+class Slopes:
+    """For the interval of column 0: the rows' first two derivatives near the minimum, by model."""
+
+    sizes: Sizes
+    sums: Sums
+    lowest: Largest  # minus the least slope
+    highest: Largest
+    rows: list[tuple[Keys, Floats, Floats]]  # for the exact bootstrap alone
+
+
+@dataclass
+class _Pass:
+    """By model and fold."""
+
+    derivatives: Sums
+    valid: Counts
+    used: Counts  # the valid rows whose label is not impossible
+    weight: Floats  # of those
+    slopes: Slopes | None
+
+
 @dataclass(frozen=True)
 class TemperatureFits:
-    betas: Floats  # [models, 1 + folds], like the next four
-    rows: npt.NDArray[np.int64]
+    betas: Floats  # [models, 1 + folds], like the next five
+    rows: Counts
+    weight: Floats
     converged: Mask
     at_bound: Mask
     in_use: Mask  # not so where the fold that it leaves out is empty
     determined: Mask  # [models], whether column 0 is a proper minimum
-    # For the interval of column 0: the fit rows, and derivatives near the minimum.
-    keys: Keys
-    used: Mask
-    derivatives: list[Tensor]  # the first and the second, until the interval has been read
     skew: Floats  # [models], the third derivative over the second
+    slopes: Slopes | None
     dropped: int
+    impossible: int  # rows whose label has probability 0
 
     @property
     def fitted(self) -> Mask:
@@ -50,120 +74,101 @@ class TemperatureFits:
         return (self.betas[:, 1:] if self.betas.shape[1] > 1 else self.betas).ravel()
 
 
-def fold_groups(keys: Keys, dataset: Dataset, at: slice = slice(None)) -> Codes:
-    """Rows of one model and fold form a group."""
-    models = keys.model[at]
-    return models if keys.fold is None else models * len(dataset.fold_names) + keys.fold[at]
+def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tuple[Floats, _Pass]:
+    """One pass at betas [models, M]. Its sums [models, folds, M, 4] come first."""
+    models, folds = plan.models.size, max(1, len(plan.fold_names))
+    table = torch.from_numpy(betas.repeat(folds, axis=0)).to(plan.device)
+    back_end, size = kernels.for_device(plan.device), models * folds
+    has_interval = (
+        number > 1 and plan.bootstrap.resamples and "temperature" in plan.config.calibrators
+    )
 
-
-def learns_from(keys: Keys, dataset: Dataset) -> Mask:
-    """[1 + folds, n]: the rows that each of a model's fits may see."""
-    left_out = np.arange(-1, len(dataset.fold_names))[:, None]
-    return np.ones((1, len(keys)), np.bool_) if keys.fold is None else keys.fold != left_out
-
-
-class _Passes:
-    def __init__(self, dataset: Dataset, part: Part, monitor: Monitor) -> None:
-        self._part, self._monitor, self.count = part, monitor, 0
-        keys, self._device = part.keys, part.predictions.device
-        self._models, self._folds = dataset.models.size, max(1, len(dataset.fold_names))
-        self._host_groups = fold_groups(keys, dataset)
-        self._groups = torch.from_numpy(self._host_groups).to(self._device)
-        self._weights = (
-            None if keys.weight is None else torch.from_numpy(keys.weight).to(self._device)
+    def summarise(batch: Batch) -> _Pass:
+        keys, groups = batch.keys, plan.fit_groups(batch.keys)
+        weights = None if keys.weight is None else torch.from_numpy(keys.weight).to(plan.device)
+        logits, on_device = (
+            batch.kind.logits(batch.prepared),
+            torch.from_numpy(groups).to(plan.device),
         )
-        self.slope, self.curvature = devices.empty((2, len(keys)), torch.float32, self._device)
-        self._used = torch.empty(len(keys), dtype=torch.bool, device=self._device)
-        self.dropped: Mask = np.zeros(0, np.bool_)
-        # For each fit, the folds that it learns from.
-        self.folds_of_fit = np.vstack(
-            [np.ones(self._folds), 1 - np.eye(self._folds)[: len(dataset.fold_names)]]
+        derivatives = back_end.temperature(logits, batch.labels, table, on_device, weights)
+        valid, used = batch.valid_rows(derivatives.invalid), on_host(derivatives.used)
+        rows, used_keys = count_codes(take(groups, used), size), take(keys, used)
+        met = np.flatnonzero(rows)  # of many groups, a batch meets few
+        weight = rows if weights is None else count_codes(groups[used], size, used_keys.weight)
+        return _Pass(
+            Sums(size, 1, met, on_host(derivatives.sums.flatten(1))[met].T),
+            rows.copy() if used.all() else count_codes(groups[valid], size),
+            rows,
+            weight.astype(float),
+            _slopes(plan, used_keys, derivatives, used) if has_interval else None,
         )
 
-    def run(self, betas: Floats) -> Floats:
-        """The sums [models, folds, M, 4] at betas [models, M]."""
-        predictions, self.count = self._part.predictions, self.count + 1
-        table = torch.from_numpy(betas.repeat(self._folds, axis=0)).to(self._device)
-        back_end = kernels.for_device(self._device)
-
-        def visit(batch: Batch) -> tuple[tuple[Tensor, Tensor], Tensor]:
-            at, weights = batch.at, None if self._weights is None else self._weights[batch.at]
-            logits = predictions.form.logits(batch.prepared)
-            found = back_end.temperature(logits, batch.labels, table, self._groups[at], weights)
-            self.slope[at], self.curvature[at], self._used[at] = (
-                found.slope,
-                found.curvature,
-                found.used,
-            )
-            groups = found.sums.flatten(1).any(dim=1).nonzero()[:, 0]  # of many, a batch meets few
-            return (groups, found.sums[groups]), found.invalid
-
-        task = f"fit, pass {self.count}"
-        parts, self.dropped = predictions.scan(
-            self._part.keys, visit, self._monitor, task, again=True
-        )
-        sums = np.zeros((*table.shape, 4))
-        for groups, part in parts:
-            sums[groups.cpu().numpy()] += part.cpu().numpy()
-        return sums.reshape(self._models, self._folds, -1, 4)
-
-    @property
-    def used(self) -> Mask:
-        return self._used.cpu().numpy()
-
-    def rows_by_fit(self, chosen: Mask) -> npt.NDArray[np.int64]:
-        groups = self._host_groups if chosen.all() else self._host_groups[chosen]
-        by_group = count_codes(groups, self._models * self._folds)
-        return by_group.reshape(self._models, self._folds) @ self.folds_of_fit.T.astype(np.int64)
+    total = passes.fold([plan.fit_role], summarise, f"fit, pass {number}", again=True)
+    return total.derivatives.totals().reshape(models, folds, -1, 4), total
 
 
-def fit_temperatures(
-    dataset: Dataset, part: Part, config: Config, monitor: Monitor
-) -> TemperatureFits:
-    passes = _Passes(dataset, part, monitor)
-    tried = FIRST_BETAS if part.predictions.stream.can_keep(part.keys.row) else WIDE_BETAS
-    first = passes.run(np.tile(tried, (dataset.models.size, 1)))
-    if not passes.dropped.all():
-        part.predictions.check_classes()
-    valid_rows = passes.rows_by_fit(~passes.dropped)
-    fitted = _fittable(valid_rows, dataset, config, monitor)
-    in_use = fitted[:, None] & (valid_rows < valid_rows[:, :1])
+def _slopes(plan: Plan, keys: Keys, derivatives: Derivatives, used: Mask) -> Slopes:
+    models, bootstrap = plan.models.size, plan.bootstrap
+    slope, curvature = take((on_host(derivatives.slope), on_host(derivatives.curvature)), used)
+    places = keys.model * bootstrap.buckets + bootstrap.buckets_of(keys.unit)
+    return Slopes(
+        Sizes.of(keys, keys.model, models, bootstrap.clustered),
+        BatchSums(Summed(()), keys, [slope, curvature]).by(places, models, bootstrap.buckets),
+        Largest.by_code(keys.model, models, -slope),
+        Largest.by_code(keys.model, models, slope),
+        [(keys, slope, curvature)] * bootstrap.is_exact,
+    )
+
+
+def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> TemperatureFits:
+    assert plan.fitted
+    models, folds = plan.models.size, len(plan.fold_names)
+    # For each fit, the folds that it learns from.
+    learns = np.vstack([np.ones(folds or 1), 1 - np.eye(folds or 1)[:folds]]).astype(np.int64)
+    if not (fit_rows := int(plan.fitted.census.rows[plan.fit_role])):
+        _fittable(np.zeros((models, 1), np.int64), plan, monitor)
+
+    tried = FIRST_BETAS if passes.is_cached else WIDE_BETAS
+    sums, first = _differentiate(plan, passes, np.tile(tried, (models, 1)), 1)
+    if first.valid.any():
+        passes.check_classes()
+    valid, used = (rows.reshape(models, -1) @ learns.T for rows in (first.valid, first.used))
+    fitted = _fittable(valid, plan, monitor)
+    in_use = fitted[:, None] & (valid < valid[:, :1])
     in_use[:, 0] = fitted
-    search = Search(np.einsum("jf,mfkd->mjkd", passes.folds_of_fit, first), tried)
-    while True:
-        sums = np.einsum("jf,mfjd->mjd", passes.folds_of_fit, passes.run(search.probes))
-        search.step(sums)
-        if search.converged.all() or passes.count >= _MOST_PASSES:
+    search = Search(np.einsum("jf,mfkd->mjkd", learns, sums), tried)
+    for number in range(2, _MOST_PASSES + 1):
+        by_fold, last = _differentiate(plan, passes, search.probes, number)
+        search.step(sums := np.einsum("jf,mfjd->mjd", learns, by_fold))
+        if search.converged.all():
             break
 
     determined = fitted & (search.converged & ~search.at_bound & ~search.flat)[:, 0]
     fits = TemperatureFits(
         betas=search.betas,
-        rows=passes.rows_by_fit(passes.used),
+        rows=used,
+        weight=first.weight.reshape(models, -1) @ learns.T,
         converged=search.converged,
         at_bound=search.at_bound,
         in_use=in_use,
         determined=determined,
-        keys=part.keys,
-        used=passes.used,
-        derivatives=[passes.slope, passes.curvature],
-        skew=np.divide(sums[:, 0, 3], sums[:, 0, 2], out=np.zeros(len(sums)), where=determined),
-        dropped=int(passes.dropped.sum()),
+        skew=np.divide(sums[:, 0, 3], sums[:, 0, 2], out=np.zeros(models), where=determined),
+        slopes=last.slopes,
+        dropped=fit_rows - int(first.valid.sum()),
+        impossible=int(first.valid.sum() - first.used.sum()),
     )
-    _warn(fits, search, dataset, config, monitor)
+    _warn(fits, search, plan, monitor)
     return fits
 
 
-def _fittable(
-    rows: npt.NDArray[np.int64], dataset: Dataset, config: Config, monitor: Monitor
-) -> Mask:
+def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
     """The models whose every fit has rows. Only the default calibrator may be left out."""
+    assert plan.fitted
     fitted: Mask = rows.min(axis=1) > 0
-    evaluated = count_codes(dataset.to_evaluate.keys.model, len(rows)) > 0
-    for model in np.flatnonzero(evaluated & ~fitted).tolist():
-        assert dataset.to_fit is not None
-        name, whose = dataset.to_fit.predictions.source.name, dataset.models.describe(model)
-        if dataset.method != "folds":
+    is_evaluated, config = plan.evaluated.census.by_model[Role.EVALUATED] > 0, plan.config
+    for model in np.flatnonzero(is_evaluated & ~fitted).tolist():
+        name, whose = plan.fitted.reader.source.name, plan.models.describe(model)
+        if plan.method != "folds":
             raise InputError(
                 f"{name}: no valid rows{whose} are there to fit calibrators on. Add some, or "
                 "set calibrators=none."
@@ -177,18 +182,15 @@ def _fittable(
     return fitted
 
 
-def _warn(
-    fits: TemperatureFits, search: Search, dataset: Dataset, config: Config, monitor: Monitor
-) -> None:
-    can_clip = dataset.to_evaluate.predictions.layout.role != "logits"
+def _warn(fits: TemperatureFits, search: Search, plan: Plan, monitor: Monitor) -> None:
     names = {"temperature": "The temperature", "vector": "Vector scaling"}
-    impossible = int((~fits.used).sum()) - fits.dropped
-    for name in [names[name] for name in config.calibrators if name in names and impossible]:
+    way_out = " data.clip includes them." * (not plan.kind.stores_logits)
+    for name in [name for name in plan.config.calibrators if name in names and fits.impossible]:
         monitor.warn(
-            f"{name} is fitted without {counted(impossible, 'row')} whose label has "
-            "probability 0." + (" data.clip includes them." if can_clip else "")
+            f"{names[name]} is fitted without {counted(fits.impossible, 'row')} whose label has "
+            f"probability 0.{way_out}"
         )
-    if "temperature" not in config.calibrators:
+    if "temperature" not in plan.config.calibrators:
         return
     findings = {
         f"is at its lower bound, {limits.LOWEST_TEMPERATURE:g}: next to no fit row is wrong": (
@@ -203,4 +205,4 @@ def _warn(
         holds = anywhere & fits.in_use
         for model in np.flatnonzero(holds.any(axis=1)).tolist():
             which = "" if holds[model, 0] else f", in {counted(holds[model].sum(), 'fold')},"
-            monitor.warn(f"The temperature{dataset.models.describe(model)}{which} {finding}.")
+            monitor.warn(f"The temperature{plan.models.describe(model)}{which} {finding}.")

@@ -5,21 +5,22 @@ temperature, in coordinates that make each class's curvature 1 there, which save
 """
 
 import math
-import threading
+from dataclasses import dataclass
 
 import numpy as np
 import scipy  # it loads its subpackages, which take long, only when they are used
 import torch
-from torch import Tensor
 
 from calsweep import limits
+from calsweep.batches import Batch, Passes
 from calsweep.errors import counted
 from calsweep.fit.curves import Fit
 from calsweep.fit.newton import Floats
-from calsweep.fit.temperature import TemperatureFits, learns_from
+from calsweep.fit.temperature import TemperatureFits
+from calsweep.keys import take
 from calsweep.monitor import Monitor
-from calsweep.read.dataset import Dataset
-from calsweep.read.predictions import Batch
+from calsweep.plan import Plan
+from calsweep.summary.sums import Sums, on_host, sum_rows
 
 _MOST_PASSES = 300
 _GOAL, _GOOD_ENOUGH = 1e-6, 1e-4  # of the gradient, in those coordinates
@@ -28,66 +29,79 @@ _GOAL, _GOOD_ENOUGH = 1e-6, 1e-4  # of the gradient, in those coordinates
 _RIDGE = 1e-5
 
 
-class _Passes:
-    def __init__(self, dataset: Dataset, start: TemperatureFits, monitor: Monitor) -> None:
-        assert dataset.to_fit is not None
-        (self._predictions, keys, _), self._monitor = dataset.to_fit, monitor
-        self.keys, self.count = keys.where(start.used), 0
-        self.classes = self._predictions.classes
-        self._learns = learns_from(self.keys, dataset)
-        weight = np.ones(len(self.keys)) if self.keys.weight is None else self.keys.weight
-        totals = [
-            np.bincount(self.keys.model, weight * rows, len(start.betas)) for rows in self._learns
-        ]
-        self._weight, self._totals = weight, np.maximum(totals, np.finfo(float).tiny)
+@dataclass
+class _Pass:
+    loss: float
+    by_model: Sums
 
-    def run(self, betas: Floats, pairs: Floats, curvature: bool = False) -> tuple[float, Floats]:
-        """At softmax(pairs[0]·β·z + pairs[1]), with pairs [2, models, fits, K]: the sum of the
-        fits' mean NLL, and its gradient, or else each class's three second derivatives."""
-        self.count += 1
-        device, lock = self._predictions.device, threading.Lock()
-        scales, biases = torch.from_numpy(pairs).to(device)
-        rates = torch.from_numpy(betas).to(device)
-        sums = torch.zeros((2 + curvature, *pairs.shape[1:]), dtype=torch.float64, device=device)
 
-        def visit(batch: Batch) -> tuple[float, Tensor]:
-            logits, models = (
-                self._predictions.form.logits(batch.prepared).double(),
-                self.keys.model[batch.at],
-            )
-            masked, labels, width = logits.isneginf(), batch.labels.long()[:, None], logits.shape[1]
-            logits, loss = logits.masked_fill(masked, 0), 0.0
-            is_one = models.min() == models.max()
-            own = torch.from_numpy(models[:1] if is_one else models).long().to(device)
-            for fit, learns in enumerate(self._learns[:, batch.at]):
-                shares = learns * self._weight[batch.at] / self._totals[fit, models]
-                share = torch.from_numpy(shares).to(device)[:, None]
-                cooled = logits * rates[own, fit, None]
-                scaled = torch.addcmul(biases[own, fit, :width], cooled, scales[own, fit, :width])
-                logs = scaled.masked_fill_(masked, -math.inf).log_softmax(1)
-                loss -= float((logs.gather(1, labels) * share).sum())
-                chances = logs.exp_()
-                if curvature:
-                    bend = chances * (1 - chances) * share
-                    terms = [bend * cooled**2, bend * cooled, bend]
-                else:
-                    pull = chances.scatter_add_(1, labels, -torch.ones_like(share)).mul_(share)
-                    terms = [cooled.mul_(pull), pull]
-                terms = [term.sum(0, keepdim=True) for term in terms] if is_one else terms
-                with lock:
-                    for total, term in zip(sums[:, :, fit, :width], terms, strict=True):
-                        total.index_add_(0, own, term)
-            return loss, torch.zeros_like(batch.labels, dtype=torch.bool)
+class _Loss:
+    """The sum of the fits' mean NLL at softmax(pairs[0]·β·z + pairs[1]). It needs only sums."""
 
-        task = f"fit vector, pass {self.count}"
-        losses, _ = self._predictions.scan(self.keys, visit, self._monitor, task, again=True)
-        return sum(losses), sums.cpu().numpy()
+    def __init__(self, plan: Plan, passes: Passes, start: TemperatureFits, betas: Floats) -> None:
+        self._plan, self._passes, self._count = plan, passes, 0
+        self._betas = torch.from_numpy(betas).to(plan.device)
+        self._totals = np.maximum(start.weight, np.finfo(float).tiny)
+        self._has_unused = bool(start.dropped or start.impossible)
+
+    def at(self, pairs: Floats, curvature: bool = False) -> tuple[float, Floats]:
+        """For pairs [2, models, fits, K]: the loss and its gradient. With `curvature`, each
+        class's three second derivatives and the share of its label take the gradient's place."""
+        self._count += 1
+        on_device, (_, models, fits, classes) = (
+            torch.from_numpy(pairs).to(self._plan.device),
+            pairs.shape,
+        )
+        total = self._passes.fold(
+            [self._plan.fit_role],
+            lambda batch: self._summarise(batch, on_device, curvature),
+            f"fit vector, pass {self._count}",
+            again=True,
+        )
+        return total.loss, np.moveaxis(
+            total.by_model.totals().reshape(models, fits, -1, classes), 2, 0
+        )
+
+    def _summarise(self, batch: Batch, pairs: torch.Tensor, curvature: bool) -> _Pass:
+        (scales, biases), keys, device = pairs, batch.keys, pairs.device
+        logits, labels = batch.kind.logits(batch.prepared).double(), batch.labels.long()[:, None]
+        if self._has_unused:
+            is_used = logits.amax(1).isfinite() & logits.gather(1, labels)[:, 0].isfinite()
+            keys, logits, labels = take((keys, logits, labels), on_host(is_used))
+        masked, width, loss = logits.isneginf(), logits.shape[1], 0.0
+        logits, (present, places) = (
+            logits.masked_fill(masked, 0),
+            np.unique(keys.model, return_inverse=True),
+        )
+        models = torch.from_numpy(keys.model if len(present) > 1 else present).long().to(device)
+        sums = logits.new_zeros(
+            (len(present), len(scales[0]), 4 if curvature else 2, scales.shape[-1])
+        )
+        for fit in range(len(scales[0])):
+            shares = (1 if keys.weight is None else keys.weight) / self._totals[keys.model, fit]
+            shares *= True if keys.fold is None else keys.fold != fit - 1
+            share = torch.from_numpy(shares).to(device)[:, None]
+            scaled = logits * self._betas[models, fit, None]
+            mapped = torch.addcmul(biases[models, fit, :width], scaled, scales[models, fit, :width])
+            logs = mapped.masked_fill_(masked, -math.inf).log_softmax(1)
+            loss -= float((logs.gather(1, labels) * share).sum())
+            chances = logs.exp_()
+            if curvature:
+                bend = chances * (1 - chances) * share
+                of_label = torch.zeros_like(bend).scatter_(1, labels, share)
+                terms = [bend * scaled**2, bend * scaled, bend, of_label]
+            else:
+                pull = chances.scatter_add_(1, labels, -torch.ones_like(share)).mul_(share)
+                terms = [scaled.mul_(pull), pull]
+            for index, term in enumerate(terms):
+                sums[:, fit, index, :width] = sum_rows(term, places, len(present))
+        by_model = on_host(sums.flatten(1)).T
+        return _Pass(loss, Sums(len(scales), 1, present.astype(np.int64), by_model))
 
 
 def fit_vectors(
-    dataset: Dataset, start: TemperatureFits, monitor: Monitor
+    plan: Plan, passes: Passes, start: TemperatureFits, monitor: Monitor
 ) -> dict[tuple[int, int], Fit]:
-    passes = _Passes(dataset, start, monitor)
     shape = 2, *start.betas.shape, passes.classes
     limits.enforce(
         math.prod(shape), limits.PARAMETERS, "Parameters of `vector`", "Use fewer models or folds."
@@ -96,7 +110,8 @@ def fit_vectors(
     betas, origin = np.where(start.at_bound, 1, start.betas), np.zeros(shape)
     origin[0], ridge = 1, _RIDGE / passes.classes
 
-    scale_scale, scale_bias, bias_bias = passes.run(betas, origin, curvature=True)[1]
+    nll = _Loss(plan, passes, start, betas)
+    scale_scale, scale_bias, bias_bias, label_shares = nll.at(origin, curvature=True)[1]
     blocks = np.moveaxis(
         np.array([[scale_scale, scale_bias], [scale_bias, bias_bias]]), (0, 1), (-2, -1)
     )
@@ -107,7 +122,7 @@ def fit_vectors(
 
     def loss(point: Floats) -> tuple[float, Floats]:
         offset = offsets(point)
-        value, gradient = passes.run(betas, origin + offset)
+        value, gradient = nll.at(origin + offset)
         gradient = np.einsum("...ij,j...->i...", whiten, gradient + ridge * offset)
         return value + ridge * float(np.square(offset).sum()) / 2, gradient.ravel()
 
@@ -118,14 +133,19 @@ def fit_vectors(
         "maxiter": _MOST_PASSES,
         "maxcor": 20,
     }
-    found = scipy.optimize.minimize(
+    optimum = scipy.optimize.minimize(
         loss, np.zeros(origin.size), jac=True, method="L-BFGS-B", options=options
     )
-    scales, biases = origin + offsets(found.x)
-    converged = np.abs(found.jac.reshape(shape)).max(axis=(0, -1)) < _GOOD_ENOUGH
-    _warn_of_unseen_classes(passes, start, dataset, monitor)
+    scales, biases = origin + offsets(optimum.x)
+    converged = np.abs(optimum.jac.reshape(shape)).max(axis=(0, -1)) < _GOOD_ENOUGH
+    unseen = (label_shares[:, 0] == 0).sum(axis=-1)
+    for model in np.flatnonzero(start.fitted & (unseen > 0)).tolist():
+        monitor.warn(
+            f"Vector scaling{plan.models.describe(model)} all but rules out "
+            f"{counted(unseen[model], 'label')} that no fit row has."
+        )
 
-    columns = dataset.to_evaluate.predictions.layout.columns
+    columns = plan.kind.columns
     return {
         (model, fit): Fit(
             {
@@ -139,15 +159,3 @@ def fit_vectors(
         )
         for model, fit in np.argwhere(start.in_use).tolist()
     }
-
-
-def _warn_of_unseen_classes(
-    passes: _Passes, start: TemperatureFits, dataset: Dataset, monitor: Monitor
-) -> None:
-    seen = np.zeros((len(start.betas), passes.classes), np.bool_)
-    seen[passes.keys.model, passes.keys.label] = True
-    for model in np.flatnonzero(start.fitted & ~seen.all(axis=1)).tolist():
-        monitor.warn(
-            f"Vector scaling{dataset.models.describe(model)} all but rules out "
-            f"{counted((~seen[model]).sum(), 'label')} that no fit row has."
-        )

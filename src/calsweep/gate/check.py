@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calsweep.gate.rules import Rule
-from calsweep.metrics.estimate import Draws, Estimate, MetricValue
+from calsweep.metrics.estimate import Draws, Estimate, MetricValue, quantiles
 
 RESOLVING = 10  # replicates beyond a quantile, for it to be read off them
 
@@ -24,16 +24,16 @@ class Check(NamedTuple):
     far_chance: float = math.nan
 
     @classmethod
-    def of(cls, rule: Rule, reading: MetricValue, rows: int, level: float) -> "Check":
-        estimate, draws = reading.estimate(level), reading.draws
-        if reading.is_signed and estimate.value is not None:
+    def of(cls, rule: Rule, value: MetricValue, rows: int, level: float) -> "Check":
+        estimate, draws = value.estimate(level), value.draws
+        if value.is_signed and not math.isnan(estimate.value):
             estimate, draws = _absolute(estimate, draws)
         if draws is None:
-            return cls(rule, rows, reading.is_signed, estimate)
+            return cls(rule, rows, value.is_signed, estimate)
         lows = draws.low - rule.bound if rule.side == "max" else rule.bound - draws.high
         chance = min(0.25, max((1 - level) / 2, RESOLVING / len(lows)))
-        median, far = np.quantile(lows, [0.5, chance], method="weibull").tolist()
-        return cls(rule, rows, reading.is_signed, estimate, median, far, chance)
+        median, far = map(float, quantiles(lows, 0.5, chance))
+        return cls(rule, rows, value.is_signed, estimate, median, far, chance)
 
     def excess(self, value: float) -> float:
         return value - self.rule.bound if self.rule.side == "max" else self.rule.bound - value
@@ -45,7 +45,7 @@ class Check(NamedTuple):
     def limits(self) -> tuple[float, float]:
         """The least and the greatest excess. An infinite NLL has no interval, and is certain."""
         value, low, high, _ = self.estimate
-        if low is None or high is None:
+        if math.isnan(low):
             return (self.excess(math.inf),) * 2 if value == math.inf else (-math.inf, math.inf)
         least, greatest = sorted(map(self.excess, (low, high)))
         return least, greatest
@@ -65,7 +65,7 @@ class Check(NamedTuple):
 
     def rows_to_settle(self, least_excess: float) -> int | None:
         """If intervals narrow as 1/√n around the best guess, which is below a biased estimate."""
-        if math.isnan(self.median) or self.estimate.value is None:
+        if math.isnan(self.median) or math.isnan(self.estimate.value):
             return None
         rows, guess = self.rows, max(self.median, self.limits[0])
         guess = self.excess(self.estimate.value) if self.is_signed else guess
@@ -77,8 +77,7 @@ class Check(NamedTuple):
 
 def _absolute(estimate: Estimate, draws: Draws | None) -> tuple[Estimate, Draws | None]:
     value, low, high, stderr = estimate
-    assert value is not None
-    if draws is None or low is None or high is None:
+    if draws is None:
         return Estimate(abs(value)), None
     nearest = (draws.low if value >= 0 else -draws.high).clip(min=0)
     return (

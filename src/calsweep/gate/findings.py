@@ -1,40 +1,134 @@
-"""Where a job's figures go: into the table `metrics`, and before the gate."""
+"""Where a job's figures go: the tables `metrics`, `bins` and `comparisons`, and the gate."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from calsweep.gate.verdicts import Gate, Reread, Subject
-from calsweep.grouping.bootstrap import Sample
-from calsweep.grouping.slices import Slice
-from calsweep.metrics.estimate import MetricValues
+import numpy as np
+
+from calsweep.gate.verdicts import Gate, Recompute, Subject
+from calsweep.keys.slices import Slice
+from calsweep.metrics.estimate import Better, Estimate, MetricValues
+from calsweep.metrics.within_bins import accuracy_limits
 from calsweep.results.tables import JobTables
-from calsweep.score import Calibrator
+from calsweep.summary.rows import Calibrator
+from calsweep.tally.bins import Bins
+from calsweep.tally.sample import Sample
+
+_MOST_CODES, _MOST_CALIBRATORS = 1 << 20, 1 << 12
 
 
-class Findings(NamedTuple):
-    tables: JobTables
-    gate: Gate
-    level: float
+class Findings:
+    """Its figures are of one slice, or of several with an array for each value.
+
+    A `rank` is the calibrator's place within its slice. Figures with none go to the table's end.
+    """
+
+    def __init__(
+        self, tables: JobTables, gate: Gate, level: float, better: Mapping[str, Better]
+    ) -> None:
+        """`better` has the metrics that are compared."""
+        self.tables, self.gate, self._level, self._better = tables, gate, level, better
 
     def add(
         self,
-        each: Slice,
+        where: Slice | Sequence[Slice],
         calibrator: Calibrator,
-        readings: MetricValues,
+        values: MetricValues,
         sample: Sample | None = None,
-        reread: Reread | None = None,
+        recompute: Recompute | None = None,
         *,
+        rank: int | None = None,
         always_binds: bool = False,
     ) -> None:
         """Figures that come without their sample must state their rows.
 
         Some belong to no calibrator that `gate.calibrator` could choose, and so always bind.
         """
-        subject = Subject(each, calibrator, sample, reread, always_binds)
-        for figure, reading in readings.items():
-            self.tables.metrics.add(
-                **subject.columns,
-                **figure._asdict(),
-                n=subject.rows_of(reading),
-                **reading.estimate(self.level)._asdict(),
+        columns = _columns(where, calibrator, rank)
+        for key, value in values.items():
+            rows = sample.rows if sample and value.rows is None else value.rows or 0
+            estimate = value.estimate(self._level)
+            self.tables.metrics.add(**columns, **key._asdict(), n=rows, **estimate._asdict())
+        if not (gated := {key: value for key, value in values.items() if self.gate.covers(key)}):
+            return
+        sizes = (sample.rows, sample.units, sample.effective_units) if sample else (0, 0, 0)
+
+        def check(one: Slice, of_one: MetricValues, *numbers: Any) -> None:
+            subject = Subject(one, calibrator, recompute, always_binds, *numbers)
+            self.gate.check(subject, of_one, len(values))
+
+        if isinstance(where, Slice):
+            check(where, gated, columns["order"], *sizes)
+        else:
+            for at, (one, *numbers) in enumerate(zip(where, columns["order"], *sizes, strict=True)):
+                check(one, {key: value.at(at) for key, value in gated.items()}, *numbers)
+
+    def add_bins(
+        self, where: Slice | Sequence[Slice], calibrator: Calibrator, rank: int, bins: Bins
+    ) -> None:
+        totals, (scheme, count, edges, _) = bins.observed, bins.binning
+        means = [totals.mean(totals.confidence), totals.mean(totals.outcome)]
+        means += accuracy_limits(bins) if bins.sample.bootstrap.resamples else []
+        figures = np.full((6, *bins.counts.shape[:-1], count), np.nan)  # NaN is written as null
+        figures[:2] = 0
+        figures[:2, ..., bins.numbers] = bins.counts, totals.weight
+        figures[2 : 2 + len(means), ..., bins.numbers] = np.where(bins.is_filled, means, np.nan)
+        columns = _columns(where, calibrator, rank)
+        self.tables.bins.add(
+            **{name: v[:, None] if isinstance(v, np.ndarray) else v for name, v in columns.items()},
+            scheme=scheme,
+            bins=count,
+            bin=np.arange(count),
+            low=edges[:-1],
+            high=edges[1:],
+            **dict(
+                zip(
+                    ("n", "weight", "confidence", "accuracy", "ci_low", "ci_high"),
+                    figures,
+                    strict=True,
+                )
+            ),
+        )
+
+    def add_differences(
+        self,
+        where: Slice | Sequence[Slice],
+        calibrator: Calibrator,
+        rank: int,
+        ours: MetricValues,
+        theirs: MetricValues,
+        **against: Any,
+    ) -> None:
+        """`against` has the columns compared, baseline and n."""
+        columns = _columns(where, calibrator, rank) | against
+        for key in (key for key in ours if key in theirs and key.metric in self._better):
+            estimate, rows = ours[key].minus(theirs[key]).estimate(self._level), ours[key].rows
+            self.tables.comparisons.add(
+                **(columns if rows is None else columns | {"n": rows}),
+                **key._asdict(),
+                **estimate._asdict(),
+                verdict=_verdict(estimate, self._better[key.metric]),
             )
-        self.gate.check(subject, readings)
+
+
+def _columns(
+    where: Slice | Sequence[Slice], calibrator: Calibrator, rank: int | None
+) -> dict[str, Any]:
+    first = where if isinstance(where, Slice) else where[0]
+    columns, code = Subject(first, calibrator).columns, np.asarray(first.code)[()]
+    if not isinstance(where, Slice):
+        columns["model"] = np.array([one.model for one in where])
+        columns["slice"] = np.array([one.value for one in where], object)
+        code = np.array([one.code for one in where])
+    place = (first.slicing * _MOST_CODES + code) * _MOST_CALIBRATORS
+    return columns | {"order": math.inf if rank is None else place + rank}
+
+
+def _verdict(difference: Estimate, better: Better) -> Any:
+    if better is None:
+        return None
+    gain, loss = difference.ci_low > 0, difference.ci_high < 0
+    gain, loss = (gain, loss) if better == "higher" else (loss, gain)
+    words = np.array(["inconclusive", "better", "worse", None], object)
+    return words[1 * gain + 2 * loss + 3 * np.isnan(difference.ci_low)]

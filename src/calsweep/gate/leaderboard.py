@@ -8,7 +8,7 @@ import polars as pl
 from calsweep.config import schema
 from calsweep.errors import InputError
 from calsweep.gate.rules import rules_of
-from calsweep.grouping.slices import joined
+from calsweep.keys.slices import joined
 from calsweep.results.frames import Results
 from calsweep.results.schema import WHOLE
 

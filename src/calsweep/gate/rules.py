@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from calsweep.config import schema
 from calsweep.errors import InputError, listing, suggestion
-from calsweep.grouping.slices import Slice
+from calsweep.keys.slices import Slice
 from calsweep.metrics.estimate import MetricKey
 from calsweep.results.schema import WHOLE
 
@@ -20,12 +20,12 @@ class Rule(NamedTuple):
     param: float | None = None  # None for every one
     slices: tuple[str, ...] | None = None  # `all`, `column` or `column=value`; None for every one
 
-    def covers(self, figure: MetricKey) -> bool:
-        return figure.metric == self.metric and self.param in (None, figure.param)
+    def covers(self, key: MetricKey) -> bool:
+        return key.metric == self.metric and self.param in (None, key.param)
 
-    def names_for(self, each: Slice) -> set[str | None]:
+    def names_for(self, where: Slice) -> set[str | None]:
         """The entries of `slices` that take in this one."""
-        names = {each.by, f"{each.by}={'null' if each.value is None else each.value}"}
+        names = {where.by, f"{where.by}={'null' if where.value is None else where.value}"}
         return {None} if self.slices is None else set(names.intersection(self.slices))
 
     def __str__(self) -> str:

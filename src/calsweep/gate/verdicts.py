@@ -1,7 +1,7 @@
 """A job's gate: it gathers checks while figures are read, and then gives the verdicts."""
 
 import collections
-import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from calsweep import limits
-from calsweep.config import schema
+from calsweep.bootstrap import Bootstrap
 from calsweep.errors import InputError
 from calsweep.gate.check import RESOLVING, Check
 from calsweep.gate.rules import Rule, rules_of
-from calsweep.grouping.bootstrap import Sample
-from calsweep.grouping.slices import Slice
-from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.keys.slices import Slice
+from calsweep.metrics.estimate import MetricKey, MetricValues
+from calsweep.plan import Plan
 from calsweep.results.schema import WHOLE
 from calsweep.results.tables import TableRows
-from calsweep.score import Calibrator
+from calsweep.summary.rows import Calibrator
 
-# Reads a metric of the same rows again, under other bootstrap settings.
-Reread = Callable[[str, schema.Bootstrap], MetricValues]
+# Computes a slice's metric from the same summary again, under a stricter bootstrap.
+Recompute = Callable[[Slice, str, Bootstrap], MetricValues]
 
 _STATUSES = {"fail": 3, "inconclusive": 4}
 _MANY_UNITS = 200  # from which Student's t is as good as normal, also far out
@@ -34,78 +34,80 @@ class Subject(NamedTuple):
 
     slice: Slice
     calibrator: Calibrator
-    sample: Sample | None = None
-    reread: Reread | None = None
+    recompute: Recompute | None = None
     always_binds: bool = False
+    order: float = math.inf  # in the tables
+    rows: int = 0  # like the next two, 0 if the figures come without their sample
+    units: int = 0
+    effective_units: float = 0
 
     @property
     def columns(self) -> dict[str, Any]:
-        each, (name, fixed_t) = self.slice, self.calibrator
-        where = {"model": each.model, "slice_by": each.by, "slice": each.value}
-        return where | {"calibrator": name, "fixed_t": fixed_t}
-
-    def rows_of(self, reading: MetricValue) -> int:
-        return self.sample.rows if self.sample and reading.rows is None else reading.rows or 0
+        where, (name, fixed_t) = self.slice, self.calibrator
+        columns = {"model": where.model, "slice_by": where.by, "slice": where.value}
+        return columns | {"calibrator": name, "fixed_t": fixed_t}
 
 
 class _Pending(NamedTuple):
-    subject: Subject  # without its sample, which is large
-    figure: MetricKey
+    subject: Subject
+    key: MetricKey
     check: Check
     is_skipped: bool
-    units: float  # in effect; 0 if it cannot be read again
-    cells: int  # that reading it again takes
+    cells: int  # that computing it again takes
 
     @property
     def family(self) -> tuple[object, ...]:
         """Checks that share one chance of a false fail: those of the whole, or of the slices."""
-        each = self.subject.slice
-        return each.model, each.is_whole, self.subject.calibrator, self.check.rule
+        where = self.subject.slice
+        return where.model, where.is_whole, self.subject.calibrator, self.check.rule
 
 
 class Gate:
-    def __init__(
-        self, config: schema.Config, models: int, alarms: Sequence[Rule], joint: Collection[str]
-    ) -> None:
+    def __init__(self, plan: Plan, alarms: Sequence[Rule], joint: Collection[str]) -> None:
         """An alarm fails or passes, and is never inconclusive. It binds only beside rules, and a
         rule on its metric takes its place. `joint` metrics belong to several models together."""
-        self._config, self._joint, self._rules = config, joint, rules_of(config.gate)
-        self._alarms, ruled = {each.metric for each in alarms}, {r.metric for r in self._rules}
-        self._checked = self._rules + [each for each in alarms if each.metric not in ruled]
-        self._models, self._unsettled = models, range(models)
+        self._settings, self._bootstrap, self._joint = plan.config.gate, plan.bootstrap, joint
+        self._rules, self._most_bins = rules_of(self._settings), max(plan.config.binning.bins)
+        self._alarms, ruled = {rule.metric for rule in alarms}, {r.metric for r in self._rules}
+        self._checked = self._rules + [rule for rule in alarms if rule.metric not in ruled]
+        self._models, self._unsettled = plan.models.size, range(plan.models.size)
         self._unmet = {(rule, name) for rule in self._rules for name in rule.slices or [None]}
         self._pending: list[_Pending] = []
         self._lost: list[Slice] = []
         self._rows: list[dict[str, Any]] = []
+        # The checks of a family share their stricter draws, and those of a slice their values.
+        self._stricter = functools.lru_cache(1)(plan.bootstrap.stricter)
+        self._recomputed = functools.lru_cache(1)(lambda recompute, *given: recompute(*given))
 
-    def check(self, subject: Subject, readings: MetricValues) -> None:
-        each, sample, settings = subject.slice, subject.sample, self._config
-        cells = max(len(readings), *settings.binning.bins)
+    def covers(self, key: MetricKey) -> bool:
+        return any(rule.covers(key) for rule in self._checked)
+
+    def check(self, subject: Subject, values: MetricValues, figures: int) -> None:
+        """`figures` is how many the subject has in all."""
+        where, cells = subject.slice, max(figures, self._most_bins)
+        is_skipped = 0 < subject.units < self._settings.min_units and not where.is_whole
         for rule in self._checked:
-            if not (names := rule.names_for(each)):
+            if not (names := rule.names_for(where)):
                 continue
-            for figure in filter(rule.covers, readings):
-                if (reading := readings[figure]).is_trivial:
+            for key in filter(rule.covers, values):
+                if (value := values[key]).is_trivial:
                     continue
                 self._unmet -= {(rule, name) for name in names}
-                if reading.is_signed and rule.bound <= 0:
+                if value.is_signed and rule.bound <= 0:
                     raise InputError(
                         f"gate.rules: {rule} makes no sense, as a metric with a sign is gated on "
                         "its absolute value. Give it a max above 0."
                     )
-                check = Check.of(rule, reading, subject.rows_of(reading), settings.bootstrap.level)
-                is_small = sample is not None and sample.has_fewer(settings.gate.min_units)
-                units = sample.effective_units * check.rows / sample.rows if sample else 0
-                light = subject._replace(sample=None)
-                self._pending.append(
-                    _Pending(light, figure, check, is_small and not each.is_whole, units, cells)
-                )
+                rows = subject.rows if value.rows is None else value.rows
+                check = Check.of(rule, value, rows, self._bootstrap.level)
+                self._pending.append(_Pending(subject, key, check, is_skipped, cells))
 
     def settle(self) -> None:
         """Give the verdicts so far. No model passes a rule that has judged nothing of it."""
-        judged = [each for each in self._pending if not each.is_skipped]
-        sizes = collections.Counter(each.family for each in judged)
-        self._rows += [self._row(each, sizes[each.family]) for each in self._pending]
+        self._pending.sort(key=lambda pending: pending.subject.order)
+        judged = [pending for pending in self._pending if not pending.is_skipped]
+        sizes = collections.Counter(pending.family for pending in judged)
+        self._rows += [self._row(pending, sizes[pending.family]) for pending in self._pending]
         heard = {
             (subject.slice.model, check.rule, name)
             for subject, _, check, *_ in judged
@@ -116,27 +118,27 @@ class Gate:
             for name in rule.slices or [None]:
                 if rule.metric not in self._joint and (model, rule, name) not in heard:
                     by, equals, value = (name or WHOLE).partition("=")
-                    unheard = Slice(model, by, value if equals else WHOLE, None)
+                    unheard = Slice(model, by, value if equals else WHOLE)
                     self.state(unheard, rule, None, "inconclusive")
-        seen = {(each.subject.slice.name, each.check.rule) for each in self._pending}
-        for each, rule in itertools.product(self._lost, self._rules):
-            if rule.names_for(each) & {None, each.by} and (each.name, rule) not in seen:
-                self.state(each, rule, None, "inconclusive")
+        seen = {(subject.slice.name, check.rule) for subject, _, check, *_ in self._pending}
+        for where, rule in itertools.product(self._lost, self._rules):
+            if rule.names_for(where) & {None, where.by} and (where.name, rule) not in seen:
+                self.state(where, rule, None, "inconclusive")
         self._pending, self._lost, self._unsettled = [], [], range(0)
 
-    def lose(self, each: Slice) -> None:
+    def lose(self, where: Slice) -> None:
         """A slice with no row left to score. A study may yet have figures for it."""
-        self._lost.append(each)
+        self._lost.append(where)
 
-    def state(self, each: Slice, rule: Rule, value: float | None, verdict: str) -> None:
+    def state(self, where: Slice, rule: Rule, value: float | None, verdict: str) -> None:
         """A binding verdict that needs no interval."""
         self._rows.append(
-            Subject(each, Calibrator(self._config.gate.calibrator)).columns
+            Subject(where, Calibrator(self._settings.calibrator)).columns
             | {"metric": rule.metric, "param": rule.param, "n": 0, "value": value}
             | {"rule": rule.side, "bound": rule.bound, "verdict": verdict, "binding": True}
         )
 
-    def excuse(self) -> set[int]:
+    def make_advisory(self) -> set[int]:
         """Make single models' verdicts so far bind nothing. Gives those that would not pass."""
         own = [row for row in self._rows if row["model"] < self._models]
         doubted = {row["model"] for row in own if row["binding"] and row["verdict"] in _STATUSES}
@@ -155,20 +157,20 @@ class Gate:
             table.add(**row)
 
     def _binds(self, subject: Subject) -> bool:
-        is_chosen = subject.always_binds or subject.calibrator.name == self._config.gate.calibrator
+        is_chosen = subject.always_binds or subject.calibrator.name == self._settings.calibrator
         return is_chosen and bool(self._rules)
 
     def _row(self, pending: _Pending, family: int) -> dict[str, Any]:
-        subject, figure, check, is_skipped, *_ = pending
+        subject, key, check, is_skipped, *_ = pending
         (least, greatest), rule = check.limits, check.rule
         if 0 < least < math.inf and family > 1 and not is_skipped:
             least = min(least, self._strict_excess(pending, family))
-        is_clear = greatest <= 0 or figure.metric in self._alarms
+        is_clear = greatest <= 0 or key.metric in self._alarms
         verdict = "fail" if least > 0 else "pass" if is_clear else "inconclusive"
         verdict = "skipped" if is_skipped else verdict
         return {
             **subject.columns,
-            **figure._asdict(),
+            **key._asdict(),
             "n": check.rows,
             **check.estimate._asdict(),
             "rule": rule.side,
@@ -182,23 +184,20 @@ class Gate:
 
     def _strict_excess(self, pending: _Pending, family: int) -> float:
         """The least excess at 1/family of the tail's chance."""
-        subject, figure, check, _, units, cells = pending
-        settings = self._config.bootstrap
-        chance = (1 - settings.level) / 2 / family
+        subject, key, check, _, cells = pending
+        chance = (1 - self._bootstrap.level) / 2 / family
         least = check.least_excess(chance)
-        if not (units and subject.reread) or (
-            least > 0 and units >= _MANY_UNITS and check.is_resampled
-        ):
+        units = subject.effective_units * check.rows / max(1, subject.rows)
+        is_settled = least > 0 and units >= _MANY_UNITS and check.is_resampled
+        if is_settled or not (units and subject.recompute):
             return least
         most = min(limits.RESAMPLES, _REPLICATES_AT_ONCE // cells)
         resamples = min(math.ceil(RESOLVING / chance), most) if check.is_resampled else 0
-        strict = dataclasses.replace(
-            settings, level=1 - 2 * chance, resamples=max(resamples, settings.resamples)
-        )
-        again = subject.reread(figure.metric, strict)[figure]
+        strict = self._stricter(1 - 2 * chance, max(resamples, self._bootstrap.resamples))
+        again = self._recomputed(subject.recompute, subject.slice, key.metric, strict)[key]
         return Check.of(check.rule, again, check.rows, strict.level).least_excess(chance)
 
 
 def exit_status(gates: pa.Table) -> int:
     verdicts = gates["verdict"].filter(gates["binding"]).unique().to_pylist()
-    return min((_STATUSES[each] for each in verdicts if each in _STATUSES), default=0)
+    return min((_STATUSES[name] for name in verdicts if name in _STATUSES), default=0)

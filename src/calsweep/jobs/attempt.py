@@ -12,14 +12,13 @@ import pyarrow.compute as pc
 from calsweep.account import failed_job
 from calsweep.config import record
 from calsweep.errors import InputError, JobError, without_secrets
+from calsweep.inputs import Inputs, Reuse, open_inputs
 from calsweep.jobs.plan import Job
 from calsweep.kernels.interface import DeviceError
+from calsweep.kinds import choose_kind
 from calsweep.monitor import Monitor, Progress
 from calsweep.pipeline import run_job
 from calsweep.read.files import FileSource
-from calsweep.read.inputs import Inputs, open_inputs
-from calsweep.read.layout import find_layout
-from calsweep.read.uses import ColumnUses
 from calsweep.results.folder import Folder
 from calsweep.results.schema import WHOLE
 
@@ -50,11 +49,11 @@ class Watcher(NamedTuple):
     note: Callable[[str], None] = lambda _message: None
 
 
-def inputs_of(job: Job) -> Inputs:
+def inputs_of(job: Job, reuse: Reuse) -> Inputs:
     if job.refusal:
         raise InputError(job.refusal)
-    source = FileSource(job.path, ColumnUses.by(job.config))
-    return open_inputs(source, job.captures, job.baseline, job.config)
+    source = FileSource(job.path, job.config, reuse.parsed)
+    return open_inputs(source, job.captures, job.baseline, job.config, reuse)
 
 
 def describe(error: Exception) -> str:
@@ -67,12 +66,12 @@ def is_foreseen(error: Exception) -> bool:
     return isinstance(error, InputError | DeviceError | JobError | OSError | MemoryError)
 
 
-def attempt(job: Job, folder: Folder, monitor: Monitor) -> Outcome:
+def attempt(job: Job, folder: Folder, monitor: Monitor, reuse: Reuse) -> Outcome:
     try:
-        inputs = inputs_of(job)
+        inputs = inputs_of(job, reuse)
         if skipped := already_done(job, inputs, folder):
             return skipped
-        tables = run_job(inputs, job.config, monitor).build(job.identity)
+        tables = run_job(inputs, job.config, monitor, reuse).build(job.identity)
         had_results = folder.has(job.id)
         folder.write(job.id, tables)
     except Exception as error:
@@ -86,7 +85,7 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
     is_queued = job.config.cluster.launcher == "slurm"
     if not (job.config.resume or is_queued) or not (tables := folder.read_job(job.id)):
         return None
-    (row,), role = tables["jobs"].to_pylist(), find_layout(inputs.source, job.config).chosen
+    (row,), role = tables["jobs"].to_pylist(), choose_kind(inputs.source, job.config).role
     warnings = row["warnings"]
     if (
         not job.config.resume

@@ -13,8 +13,7 @@ from calsweep.config.compose import Variant
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing
 from calsweep.read import paths, types
-from calsweep.read.files import FileSource
-from calsweep.read.uses import ColumnUses
+from calsweep.read.files import FileSource, Parsed
 from calsweep.results import schema
 
 
@@ -29,7 +28,7 @@ class KeyColumns(NamedTuple):
     constants: list[dict[str, Any]]  # for each draft, before they are cast to the fields' types
 
 
-def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None) -> KeyColumns:
+def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None, parsed: Parsed) -> KeyColumns:
     """`existing` has the key columns of the results folder, whose types then hold."""
     variants = [draft.variant for draft in drafts]
     by, swept = variants[0].config.data.by, list(variants[0].swept)
@@ -60,7 +59,11 @@ def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None) -> KeyColumns
     if existing is None:
         sources = list(dict.fromkeys(draft.match.path for draft in drafts))
         existing = pa.schema(
-            zip(names, [*_types_of(variants[0].config, sources), *kinds.values()], strict=True)
+            zip(
+                names,
+                [*_types_of(variants[0].config, sources, parsed), *kinds.values()],
+                strict=True,
+            )
         )
     constants = [{name: own[at] for name, own in values.items()} for at in range(len(drafts))]
     return KeyColumns(existing, dict(zip(names, by, strict=False)), constants)
@@ -81,13 +84,13 @@ def _swept_values(variants: Sequence[Variant], key: str) -> pa.Array:
     return pa.array(as_text, pa.string())
 
 
-def _types_of(config: Config, sources: Sequence[str]) -> list[pa.DataType]:
+def _types_of(config: Config, sources: Sequence[str], parsed: Parsed) -> list[pa.DataType]:
     """The type that each data.by column has in all sources, or text where they differ."""
     columns = config.data.by
 
     def types_in(path: str) -> dict[str, pa.DataType]:
         with contextlib.suppress(InputError, OSError):  # its job will report that
-            source = FileSource(path, ColumnUses.by(config))
+            source = FileSource(path, config, parsed)
             return {column: source.type_of(column) for column in columns}
         return {}
 

@@ -17,6 +17,7 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.jobs.key_columns import Draft, plan_keys
 from calsweep.read import paths
+from calsweep.read.files import Parsed
 from calsweep.results.folder import Folder
 from calsweep.results.tables import Identity, as_key
 
@@ -47,11 +48,11 @@ class Job(NamedTuple):
 
 
 def plan_jobs(
-    typed_paths: Sequence[str], variants: Sequence[Variant], folder: Folder | None
+    typed_paths: Sequence[str], variants: Sequence[Variant], folder: Folder | None, parsed: Parsed
 ) -> list[Job]:
     """`folder` is where they will write, unless that is a new one."""
     drafts, now = _drafts(typed_paths, variants), datetime.datetime.now(datetime.UTC)
-    keys = plan_keys(drafts, folder.key_columns() if folder else None)
+    keys = plan_keys(drafts, folder.key_columns() if folder else None, parsed)
     jobs, everyone = [], Sources([draft.match for draft in drafts])
     for (match, variant), values in zip(drafts, keys.constants, strict=True):
         location, refusal, constants = storage.locate(match.path), None, dict.fromkeys(values)

@@ -1,4 +1,4 @@
-"""The fifth stage: each metric, from a sample's tallies to a value and its interval."""
+"""Each metric, from a sample's tallies to a value and its interval."""
 
 from typing import Any
 

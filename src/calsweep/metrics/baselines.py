@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from calsweep.metrics.estimate import Draws, Metric, excess_of_largest, stretch, with_phantom
-from calsweep.tally.labels import Labels, Shares
+from calsweep.tally.labels import Labels, TrueLabels
 
 
 def _majority_draws(labels: Labels, value: float) -> Draws:
-    shares, sample, weight = labels.frequencies.true, labels.sample, labels.means.replicates.weight
+    shares, sample, weight = labels.shares, labels.sample, labels.means.replicates.weight
     observed, plain = shares.observed[: shares.replicates.shape[1]], shares.replicates.max(axis=-1)
     # Rare classes' errors lean upwards, so they count whichever way they go.
     low = value - excess_of_largest(
@@ -20,23 +20,24 @@ def _majority_draws(labels: Labels, value: float) -> Draws:
     )
 
 
-def _reference(shares: Shares, labels: Labels) -> float:
+def _reference(labels: Labels) -> float:
     """The Brier score of the frequencies. A scalar's counts one class of its two."""
-    return float((shares.observed * (1 - shares.observed)).sum()) * labels.means.worst_brier / 2
+    shares = labels.shares.observed
+    return float((shares * (1 - shares)).sum()) * labels.means.worst_brier / 2
 
 
 def _skill(labels: Labels) -> float:
     """1 − Brier / the Brier score of the class frequencies."""
-    reference, totals = _reference(labels.frequencies.scored, labels), labels.means.observed
+    reference, totals = _reference(labels), labels.means.observed
     return 1 - float(totals.brier / totals.weight) / reference if reference > 0 else math.nan
 
 
 def _skill_draws(labels: Labels, _: float) -> Draws:
-    shares, sample, worst = labels.frequencies.scored, labels.sample, labels.means.worst_brier
+    shares, sample, worst = labels.shares, labels.sample, labels.means.worst_brier
     weight, starred = labels.means.replicates.weight, shares.replicates
     brier, observed = labels.means.replicates.brier / weight, shares.observed[: starred.shape[1]]
     change = (observed**2 - starred**2).sum(axis=-1) * worst / 2
-    reference = np.maximum(_reference(shares, labels) + change, np.finfo(float).eps)
+    reference = np.maximum(_reference(labels) + change, np.finfo(float).eps)
     # The phantom is wrong where the frequencies are right, or the other way about.
     low, high = (
         1
@@ -48,6 +49,6 @@ def _skill_draws(labels: Labels, _: float) -> Draws:
 
 
 MAJORITY_ACCURACY = Metric(
-    Labels, lambda labels: labels.frequencies.true.observed[0], _majority_draws, None
+    TrueLabels, lambda labels: labels.shares.observed[0], _majority_draws, None
 )
 BRIER_SKILL = Metric(Labels, _skill, _skill_draws, "higher", (-math.inf, 1))

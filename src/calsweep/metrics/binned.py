@@ -1,12 +1,12 @@
 """ECE, RMSCE and MCE, with intervals that cover near zero. docs/intervals.md has the reasons.
 
 With N the total weight and S_b a bin's weighted sum of c − y, δ_b = S_b/N. Totals have the bins
-on their last axis.
+on their last axis, and an empty bin adds nothing to any figure.
 """
 
 import numpy as np
 
-from calsweep.grouping.bootstrap import Floats
+from calsweep.keys import Floats
 from calsweep.metrics.estimate import (
     Draws,
     Metric,
@@ -14,11 +14,11 @@ from calsweep.metrics.estimate import (
     signs,
     stretch,
     tail,
+    weighted_sum,
     with_phantom,
 )
 from calsweep.metrics.within_bins import clopper_pearson, effective_rows, may_be_thin, spread_of
-from calsweep.tally.bins import Bins
-from calsweep.tally.levels import BinTotals
+from calsweep.tally.bins import Bins, BinTotals
 
 
 def deltas(totals: BinTotals) -> Floats:
@@ -26,8 +26,7 @@ def deltas(totals: BinTotals) -> Floats:
 
 
 def _gaps(totals: BinTotals) -> Floats:
-    """Each bin's mean of c − y. A bin can round to no weight beside far heavier ones."""
-    return totals.residual / np.where(totals.weight > 0, totals.weight, np.inf)
+    return totals.mean(totals.residual)
 
 
 def ece(totals: BinTotals) -> Floats:
@@ -45,70 +44,75 @@ def mce(totals: BinTotals) -> Floats:
     return np.asarray(np.abs(_gaps(totals)).max(axis=-1))
 
 
-def _unseen_noise(bins: Bins, only_thin: bool) -> Floats:
-    """Noise [R, B] in S_b: what a calibrated model would have, beyond what the sample shows."""
-    scale = np.zeros(len(bins.filled))
-    if len(chosen := may_be_thin(bins) if only_thin else np.arange(len(scale))):
+def _unseen_noise(bins: Bins, per: Floats, only_thin: bool) -> Floats:
+    """Noise in each S_b/per: what a calibrated model would have, beyond what the sample shows."""
+    scale = np.zeros(bins.counts.shape)
+    if len(chosen := may_be_thin(bins) if only_thin else np.arange(len(bins.numbers))):
         spread = spread_of(bins, chosen)
-        confidence = (bins.observed.confidence / bins.observed.weight)[chosen]
+        confidence = bins.observed.mean(bins.observed.confidence)[..., chosen]
         variance = np.maximum(0, spread.weight * confidence * (1 - confidence) - spread.residual)
-        scale[chosen] = np.sqrt(variance * spread.thin if only_thin else variance)
-    return np.asarray(bins.sample.bootstrap.normals(len(scale)) * scale)
+        scale[..., chosen] = np.sqrt(variance * spread.thin if only_thin else variance)
+    # A slice's k-th filled bin gets the k-th draws, whichever slices are measured beside it.
+    noise = bins.sample.bootstrap.normals(len(bins.numbers))[bins.is_filled.cumsum(axis=-1) - 1]
+    noise *= (scale / per)[..., None]
+    return np.asarray(np.moveaxis(noise, -1, 0))
 
 
-def _ece_draws(bins: Bins, value: float) -> Draws:
-    sample, delta, (residuals, weight) = (
-        bins.sample,
-        deltas(bins.observed),
-        bins.residual_replicates,
-    )
-    starred = residuals / weight[:, None]
-    high = with_phantom(starred @ signs(delta), weight, 1, sample)
-    noise = _unseen_noise(bins, only_thin=True) / sample.weight
-    low = value - excess_of_sum(delta, stretch(sample) * (starred - delta) + noise)
-    return Draws(np.abs(starred).sum(axis=-1), low, high)
+def _ece_draws(bins: Bins, value: Floats) -> Draws:
+    sample, delta = bins.sample, deltas(bins.observed)
+    starred, weight = bins.residual_replicates
+    starred /= weight[..., None]
+    high = with_phantom(weighted_sum(starred, signs(delta)), weight, 1, sample)
+    plain, errors = np.abs(starred).sum(axis=-1), np.subtract(starred, delta, out=starred)
+    if not sample.is_plain:
+        errors *= stretch(sample)
+    errors += _unseen_noise(bins, sample.weight[..., None], only_thin=True)
+    return Draws(plain, value - excess_of_sum(delta, errors), high)
 
 
-def _rmsce_draws(bins: Bins, _: float) -> Draws:
+def _rmsce_draws(bins: Bins, _: Floats) -> Draws:
     sample, observed, replicates = bins.sample, bins.observed, bins.replicates
     plain, weight = rmsce(replicates), replicates.weight.sum(axis=-1)
     # RMSCE is the length of these terms. The noise is set against the observed weights, as a
     # replicate's can be all but zero.
-    noise = _unseen_noise(bins, only_thin=False) / observed.weight
-    terms = np.sqrt(observed.weight / sample.weight) * _gaps(observed)
-    starred = np.sqrt(replicates.weight.clip(min=0) / weight[:, None]) * (_gaps(replicates) + noise)
-    square = terms @ terms
-    excess = stretch(sample) * (np.square(2 * terms - starred).sum(axis=-1) - square)
+    noise = _unseen_noise(bins, np.where(bins.is_filled, observed.weight, 1), only_thin=False)
+    terms = np.sqrt(observed.weight / sample.weight[..., None]) * _gaps(observed)
+    starred = np.sqrt(replicates.weight.clip(min=0) / weight[..., None]) * (
+        _gaps(replicates) + noise
+    )
+    square = np.square(terms).sum(axis=-1)
+    excess = stretch(sample)[..., 0] * (np.square(2 * terms - starred).sum(axis=-1) - square)
     high = with_phantom(plain**2, weight, 1, sample)
     return Draws(plain, np.sqrt(np.maximum(0, square - excess)), np.sqrt(high))
 
 
 def debiased_rmsce(totals: BinTotals, rows: Floats) -> Floats:
     """RMSCE less what noise adds to each bin's square (Kumar, Liang and Ma 2019)."""
-    accuracy = totals.outcome / np.where(totals.weight > 0, totals.weight, np.inf)
+    accuracy = totals.mean(totals.outcome)
     has_pair = rows > 1 + 1e-9
     squares = _gaps(totals) ** 2 - accuracy * (1 - accuracy) / np.where(has_pair, rows - 1, 1)
     mean = (totals.weight * squares * has_pair).sum(axis=-1) / totals.weight.sum(axis=-1)
-    return np.where(has_pair.any(), np.sqrt(np.maximum(0, mean)), np.nan)
+    return np.where(has_pair.any(axis=-1), np.sqrt(np.maximum(0, mean)), np.nan)
 
 
-def _debiased_draws(bins: Bins, value: float) -> Draws:
+def _debiased_draws(bins: Bins, value: Floats) -> Draws:
     """It estimates what RMSCE does, so it has that interval."""
     plain = debiased_rmsce(bins.replicates, bins.effective_counts)
     return _rmsce_draws(bins, value)._replace(plain=plain)
 
 
-def _mce_draws(bins: Bins, _: float) -> Draws:
+def _mce_draws(bins: Bins, _: Floats) -> Draws:
     """Its limits are not resampled, so nothing of them cancels in a difference."""
     totals, spread, chance = bins.observed, spread_of(bins), tail(bins.sample)
-    confidence, accuracy = totals.confidence / totals.weight, totals.outcome / totals.weight
-    rows = effective_rows(bins, spread, spread.residual)
+    confidence, accuracy = totals.mean(totals.confidence), totals.mean(totals.outcome)
+    rows, filled = effective_rows(bins, spread, spread.residual), bins.is_filled
     # The lower limit fails if any bin's does, the upper only if the worst bin's does.
-    low, high = clopper_pearson(accuracy, rows, chance / len(rows))
-    least = np.maximum(confidence - high, low - confidence).max()
+    low, high = clopper_pearson(accuracy, rows, chance / filled.sum(axis=-1, keepdims=True))
+    least = np.maximum(confidence - high, low - confidence).max(axis=-1, where=filled, initial=0)
     low, high = clopper_pearson(accuracy, rows, chance)
-    plain, most = mce(bins.replicates), np.maximum(confidence - low, high - confidence).max()
-    return Draws(plain, np.full_like(plain, max(0, least)), np.full_like(plain, most))
+    most = np.maximum(confidence - low, high - confidence).max(axis=-1, where=filled, initial=0)
+    plain = mce(bins.replicates)
+    return Draws(plain, np.full_like(plain, least), np.full_like(plain, most))
 
 
 ECE = Metric(Bins, lambda bins: ece(bins.observed), _ece_draws, "lower")

@@ -4,27 +4,27 @@ import math
 
 import numpy as np
 
-from calsweep.grouping.bootstrap import Floats
+from calsweep.keys import Floats
 from calsweep.metrics.estimate import Draws, Interval, MetricValue, phantom_weight, stretch
-from calsweep.tally.cells import Cells
+from calsweep.tally.cell_means import CellMeans
 
 _UNBOUNDED = -math.inf, math.inf
 
 
-def mean_draws(cells: Cells, ends: Interval | tuple[Floats, Floats]) -> Draws:
+def mean_draws(cells: CellMeans, ends: Interval | tuple[Floats, Floats]) -> Draws:
     """[R, cells], with a phantom in each cell, at one end or the other."""
     weight, plain = cells.replicates
     phantom = cells.sample.bootstrap.phantom[:, None] * cells.unit_weight
     return Draws(plain, *((plain * weight + end * phantom) / (weight + phantom) for end in ends))
 
 
-def means(cells: Cells, bounds: Interval) -> dict[int, MetricValue]:
+def means(cells: CellMeans, bounds: Interval) -> dict[int, MetricValue]:
     """By the codes of the cells that hold rows."""
     draws = mean_draws(cells, bounds) if cells.sample.bootstrap.resamples else None
     return {
         code: MetricValue(
-            float(cells.mean[at]),
-            draws and Draws(*(each[:, at] for each in draws)),
+            min(max(float(cells.mean[at]), bounds[0]), bounds[1]),
+            draws and Draws(*(side[:, at] for side in draws)),
             bounds,
             int(cells.rows[at]),
         )
@@ -32,7 +32,7 @@ def means(cells: Cells, bounds: Interval) -> dict[int, MetricValue]:
     }
 
 
-def trend(cells: Cells, levels: Floats, order: int) -> MetricValue:
+def trend(cells: CellMeans, levels: Floats, order: int) -> MetricValue:
     """The order-th derivative of the polynomial of that order that fits the rows best.
 
     `levels` has the level of each code. The phantom is spread over the cells as the rows are, and

@@ -21,7 +21,7 @@ def _draws(bins: ClassBins, value: float) -> Draws:
         seen = errors.var(axis=0)
         thin = np.flatnonzero(seen < _FEWEST_UNITS * unit**2)
         scale = _LUMPINESS * np.sqrt(np.maximum(seen, unit * variance)[thin])
-        normals = sample.bootstrap.normals(min(len(residual), _NORMALS))
+        normals = sample.bootstrap.normals(min(len(residual), _NORMALS)).T
         errors[:, thin] = scale * normals[:, thin % _NORMALS]
         excess += excess_of_sum(residual, errors) / bins.classes
         plain += np.abs(starred).sum(axis=-1) / bins.classes

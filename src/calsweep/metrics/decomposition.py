@@ -10,9 +10,10 @@ from typing import Literal
 import numpy as np
 import scipy  # it loads its subpackages, which take long, only when they are used
 
-from calsweep.grouping.bootstrap import Floats
+from calsweep.keys import Floats
 from calsweep.metrics.estimate import Draws, Metric, stretch, with_phantom
-from calsweep.tally.levels import BinTotals, Levels
+from calsweep.tally.bins import BinTotals
+from calsweep.tally.levels import Levels
 from calsweep.tally.means import Means
 
 # Replicates show only part of what an isotonic fit gains from noise alone.

@@ -5,10 +5,9 @@ import math
 import numpy as np
 from scipy import special
 
-from calsweep.grouping.bootstrap import Floats
 from calsweep.kernels.cpu.hashing import hash_into
-from calsweep.read.screen import Mask
-from calsweep.read.units import Units
+from calsweep.keys import Floats, Units
+from calsweep.read.columns import Mask
 
 _MOST_GROUPS, _FEWEST_EXPECTED, _BUCKETS = 10, 10, 1 << 16
 

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 from scipy import special
 
-from calsweep.grouping.bootstrap import Floats, Sample
+from calsweep.keys import Floats
+from calsweep.summary import Need
+from calsweep.tally.sample import Sample
 
 
 class _OfSample(Protocol):
+    need: ClassVar[Need]
+
     @property
     def sample(self) -> Sample: ...
 
@@ -28,14 +32,16 @@ _CLEAR = 2.5  # standard errors, beyond which a sign or a rank is taken as known
 
 
 class Estimate(NamedTuple):
-    value: float | None
-    ci_low: float | None = None
-    ci_high: float | None = None
-    stderr: float | None = None
+    """NaN stands for null. For several slices at once, each member is an array."""
+
+    value: Any
+    ci_low: Any = math.nan
+    ci_high: Any = math.nan
+    stderr: Any = math.nan
 
 
 class Draws(NamedTuple):
-    """Replicates [R] of a figure. An interval ends at a quantile of `low` and one of `high`.
+    """Replicates [R, ...] of a figure. An interval ends at a quantile of `low` and one of `high`.
 
     All three move with the replicate's own error, so what two figures share cancels between them.
     """
@@ -46,7 +52,7 @@ class Draws(NamedTuple):
 
 
 class MetricValue(NamedTuple):
-    value: float  # NaN where it is undefined
+    value: Any  # NaN where it is undefined; an array for several slices at once
     draws: Draws | None = None
     bounds: Interval = (-math.inf, math.inf)
     rows: int | None = None  # if not all of its sample's
@@ -56,6 +62,7 @@ class MetricValue(NamedTuple):
     def is_signed(self) -> bool:
         return self.draws is not None and self.bounds[0] == -self.bounds[1]
 
+    @np.errstate(invalid="ignore")
     def minus(self, other: "MetricValue") -> "MetricValue":
         """The paired difference: its low end is this one's low less the other's high."""
         ours, theirs, (least, most) = self.draws, other.draws, self.bounds
@@ -66,18 +73,28 @@ class MetricValue(NamedTuple):
             )
         return MetricValue(self.value - other.value, paired, (least - most, most - least))
 
+    def at(self, index: int) -> "MetricValue":
+        """That of one slice among several."""
+        value, draws = float(self.value[index]), self.draws
+        draws = (
+            Draws(*(side[:, index] for side in draws)) if draws and math.isfinite(value) else None
+        )
+        return MetricValue(value, draws, self.bounds)
+
+    @np.errstate(invalid="ignore")
     def estimate(self, level: float) -> Estimate:
         value, (least, most) = self.value, self.bounds
         if self.draws is None:
-            return Estimate(None if math.isnan(value) else value)
-        low, high = (
-            -_upper_quantile(-self.draws.low, level),
-            _upper_quantile(self.draws.high, level),
+            return Estimate(value)
+        (low,), (high,) = (
+            quantiles(self.draws.low, (1 - level) / 2),
+            quantiles(self.draws.high, (1 + level) / 2),
         )
         # Replicates that never vary, as with a single unit, say nothing of the error.
-        spread = float(self.draws.plain.std(ddof=1))
-        stderr = spread if spread > _ROUNDING * max(1, abs(value)) else None
-        return Estimate(value, min(max(least, low), value), max(min(high, most), value), stderr)
+        spread = self.draws.plain.std(axis=0, ddof=1)
+        stderr = np.where(spread > _ROUNDING * np.maximum(1, np.abs(value)), spread, np.nan)
+        ends = np.minimum(np.maximum(least, low), value), np.maximum(np.minimum(high, most), value)
+        return Estimate(value, *np.where(np.isfinite(value), [*ends, stderr], np.nan))
 
 
 class MetricKey(NamedTuple):
@@ -92,26 +109,29 @@ MetricValues = dict[MetricKey, MetricValue]
 
 @dataclass(frozen=True)
 class Metric(Generic[Tally]):
-    tally: type[Tally]
+    tally: type[Tally]  # what it is computed from, which says what a job must keep for it
     value: Callable[[Tally], float | Floats]
-    draws: Callable[[Tally, float], Draws] | None  # given the value; None if it has no interval
+    draws: Callable[[Tally, Any], Draws] | None  # given the value; None if it has no interval
     better: Better
     bounds: Interval = (0, 1)
 
-    def read(self, tally: Tally) -> MetricValue:
-        value = float(self.value(tally))
-        if self.draws is None or not tally.sample.bootstrap.resamples or not math.isfinite(value):
+    def compute(self, tally: Tally) -> MetricValue:
+        value = np.asarray(self.value(tally), float)[()]
+        is_finite = np.isfinite(value)
+        if self.draws is None or not tally.sample.bootstrap.resamples or not is_finite.any():
             return MetricValue(value)
-        return MetricValue(value, self.draws(tally, value), self.bounds)
+        with np.errstate(all=None if is_finite.all() else "ignore"):
+            return MetricValue(value, self.draws(tally, value), self.bounds)
 
 
-def _upper_quantile(replicates: Floats, level: float) -> float:
-    """The (R + 1)(1 + level)/2-th smallest replicate, interpolated."""
-    place = min((len(replicates) + 1) * (1 + level) / 2, len(replicates)) - 1
-    below = int(place)
-    above = min(below + 1, len(replicates) - 1)
-    ordered = np.partition(replicates, [below, above])
-    return float(ordered[below] + (place - below) * (ordered[above] - ordered[below]))
+def quantiles(replicates: Floats, *shares: float) -> list[Any]:
+    """For each share, the (R + 1)·share-th smallest replicate, interpolated."""
+    ordered, last, values = np.sort(replicates.T), len(replicates) - 1, []
+    for share in shares:
+        below = int(place := min(max((last + 2) * share - 1, 0), last))
+        low, high = ordered[..., below], ordered[..., min(below + 1, last)]
+        values.append(low + (place - below) * (high - low))
+    return values
 
 
 def tail(sample: Sample) -> float:
@@ -125,27 +145,30 @@ def few_units_stretch(units: npt.ArrayLike, sample: Sample) -> Floats:
     return np.asarray(special.stdtrit(freedom, tail(sample)) / special.ndtri(tail(sample)))
 
 
-def stretch(sample: Sample) -> float:
-    """For the errors behind a lower end. Of m units, replicates show (m − 1)/(m + 1) of the
-    variance. Few plain rows need no such help, as noise or a phantom is added for them."""
+def stretch(sample: Sample) -> Floats:
+    """For the errors [R, ..., cells] behind a lower end.
+
+    Of m units, replicates show (m − 1)/(m + 1) of the variance. Few plain rows need no such help,
+    as noise or a phantom is added for them.
+    """
     if sample.is_plain:
-        return 1
-    units = max(2, sample.effective_units)
-    return float(few_units_stretch(units, sample) * np.sqrt((units + 1) / (units - 1)))
+        return np.ones(1)
+    units = np.maximum(2, sample.effective_units)[..., None]
+    return np.asarray(few_units_stretch(units, sample) * np.sqrt((units + 1) / (units - 1)))
 
 
 def phantom_weight(sample: Sample) -> Floats:
-    return sample.unit_weight * sample.bootstrap.phantom
+    return np.asarray(np.multiply.outer(sample.unit_weight, sample.bootstrap.phantom).T)
 
 
-def with_phantom(mean: Floats, weight: Floats, worst: float, sample: Sample) -> Floats:
+def with_phantom(mean: Floats, weight: Floats, worst: Any, sample: Sample) -> Floats:
     """Replicates of a mean once one more unit, of the value `worst`, has joined each.
 
     Resampling sees no variance where no error was observed. The phantom stands for what the
     sample may have missed. For a proportion of plain rows it gives the Clopper–Pearson limits.
     """
     phantom = phantom_weight(sample)
-    return (mean * weight + worst * phantom) / (weight + phantom)
+    return np.asarray((mean * weight + worst * phantom) / (weight + phantom))
 
 
 def signs(terms: Floats) -> Floats:
@@ -153,9 +176,17 @@ def signs(terms: Floats) -> Floats:
 
 
 def excess_of_sum(terms: Floats, errors: Floats) -> Floats:
-    """How much errors [R, B] may have added to Σ|terms|. Where a sign is in doubt, any does."""
-    clear = np.abs(terms) > _CLEAR * errors.std(axis=0)
-    return np.asarray(np.where(clear, -signs(terms) * errors, np.abs(errors)).sum(axis=-1))
+    """What errors [R, ..., B] may have added to Σ|terms|. Where a sign is in doubt, any does."""
+    is_clear = np.abs(terms) > _CLEAR * errors.std(axis=0)
+    return np.asarray(
+        weighted_sum(errors, -signs(terms) * is_clear) + weighted_sum(np.abs(errors), ~is_clear)
+    )
+
+
+def weighted_sum(replicates: Floats, weights: Any) -> Floats:
+    """Of [R, ..., B] over its last axis, with weights [..., B]."""
+    by_bin = np.moveaxis(replicates, 0, -1)
+    return np.asarray((np.asarray(weights, float)[..., None, :] @ by_bin)[..., 0, :].T)
 
 
 def excess_of_largest(terms: Floats, errors: Floats) -> Floats:

@@ -3,16 +3,18 @@
 Bins are independent given the confidences, so the chance of each one's Σ w(c − y) is found apart.
 """
 
+import functools
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from calsweep.grouping.bootstrap import Floats
-from calsweep.metrics.binned import ece
+from calsweep.binning import Binning
+from calsweep.keys import Floats
 from calsweep.metrics.estimate import Metric
 from calsweep.seeds import Purpose, seed_for
-from calsweep.tally.bins import Bins
+from calsweep.summary import Need
+from calsweep.tally.levels import Levels
 
 _DRAWS = 1999
 _NORMAL_FROM = 100  # a bin's variance, in squares of its heaviest row's weight
@@ -28,15 +30,34 @@ class _Chance(NamedTuple):
     draws: Floats
 
 
-def _under_calibration(bins: Bins) -> _Chance:
-    confidence, _, weight = bins.levels.ranked
-    rng = np.random.default_rng(seed_for(Purpose.OUTCOMES, bins.sample.bootstrap.seed))
-    stops = bins.counts.cumsum().astype(np.intp)[:-1]
-    each_bin = zip(
-        np.split(confidence, stops), np.split(weight / bins.sample.weight, stops), strict=True
-    )
-    found = [_residual(*rows, rng) for rows in each_bin]
-    return _Chance(sum(each.mean for each in found), np.sum([each.draws for each in found], axis=0))
+class BinnedRows:
+    """One slice's rows in the bins of a binning, whose cuts are levels."""
+
+    need: ClassVar = Need.ROWS
+
+    def __init__(self, levels: Levels, binning: Binning) -> None:
+        self.sample, self.binning, rows = levels.sample, binning, levels.ranked
+        bounds = np.unique(rows.level.searchsorted(binning.cuts, "right"))
+        columns = rows.confidence, rows.outcome, rows.weight / self.sample.weight
+        by_bin = zip(*(np.split(column, bounds) for column in columns), strict=True)
+        self._bins = [columns for columns in by_bin if len(columns[0])]
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether any unit has more than one row."""
+        return bool(self.sample.units < self.sample.rows)
+
+    @property
+    def ece(self) -> float:
+        return float(
+            sum(abs(share @ (confidence - outcome)) for confidence, outcome, share in self._bins)
+        )
+
+    @functools.cached_property
+    def under_calibration(self) -> _Chance:
+        rng = np.random.default_rng(seed_for(Purpose.OUTCOMES, self.sample.bootstrap.seed))
+        means, draws = zip(*(_residual(c, share, rng) for c, _, share in self._bins), strict=True)
+        return _Chance(sum(means), np.sum(draws, axis=0))
 
 
 def _residual(confidence: Floats, weight: Floats, rng: np.random.Generator) -> _Chance:
@@ -86,16 +107,16 @@ def _simulated(confidence: Floats, weight: Floats, rng: np.random.Generator) -> 
     return np.asarray(draws + rng.normal(0, math.sqrt(variance[rest[~is_rare]].sum()), _DRAWS))
 
 
-def _floor(bins: Bins) -> float:
-    return math.nan if bins.sample.has_repeats else _under_calibration(bins).mean
+def _floor(bins: BinnedRows) -> float:
+    return math.nan if bins.has_repeats else bins.under_calibration.mean
 
 
-def _p_value(bins: Bins) -> float:
-    if bins.sample.has_repeats:
+def _p_value(bins: BinnedRows) -> float:
+    if bins.has_repeats:
         return math.nan
-    as_large = _under_calibration(bins).draws >= ece(bins.observed) * (1 - _ROUNDING) - 1e-15
+    as_large = bins.under_calibration.draws >= bins.ece * (1 - _ROUNDING) - 1e-15
     return float(1 + as_large.sum()) / (1 + _DRAWS)
 
 
-ECE_FLOOR = Metric(Bins, _floor, None, None)
-CALIBRATION_P = Metric(Bins, _p_value, None, None)
+ECE_FLOOR = Metric(BinnedRows, _floor, None, None)
+CALIBRATION_P = Metric(BinnedRows, _p_value, None, None)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
-from calsweep.grouping.bootstrap import Floats
+from calsweep.keys import Floats
 from calsweep.metrics.estimate import BEYOND_SEEN, Better, Draws, Interval, Metric, with_phantom
 from calsweep.tally.means import Means, Totals
 
@@ -12,7 +13,7 @@ def _mean_of(
     total: Callable[[Totals], Floats],
     better: Better,
     bounds: Interval,
-    worst: Callable[[Means], float] | None = None,
+    worst: Callable[[Means], Any] | None = None,
 ) -> Metric[Means]:
     """Each end has a phantom at a bound, or for the upper at `worst`."""
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from calsweep.grouping.bootstrap import Floats
+from calsweep.keys import Floats
 from calsweep.metrics.estimate import Draws, Metric, phantom_weight, with_phantom
-from calsweep.tally.levels import BinTotals
+from calsweep.tally.bins import BinTotals
 from calsweep.tally.ranks import Ranking, Selection
 
 
@@ -22,9 +22,9 @@ def auroc(totals: BinTotals) -> Floats:
         return np.asarray((ones * below).sum(axis=-1) / (ones.sum(axis=-1) * zeros.sum(axis=-1)))
 
 
-def _auroc_draws(ranking: Ranking, value: float) -> Draws:
+def _auroc_draws(levels: Ranking, value: float) -> Draws:
     """The phantom has the rarer outcome, and lies beyond every row."""
-    levels, starred = ranking.levels, ranking.levels.replicates
+    starred = levels.replicates
     plain = np.nan_to_num(auroc(starred) - auroc(levels.cells)) + value
     rarer = np.minimum(starred.outcome.sum(axis=-1), _zeros(starred).sum(axis=-1))
     return Draws(plain, *(with_phantom(plain, rarer, end, levels.sample) for end in (0, 1)))
@@ -50,8 +50,8 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
 
     def draws(selection: Selection, value: float) -> Draws:
         """The phantom is the most confident of all, and right or wrong."""
-        weight, wrong = descending(selection.levels.replicates)
-        shift = value - under(*descending(selection.levels.cells))
+        weight, wrong = descending(selection.replicates)
+        shift = value - under(*descending(selection.cells))
         phantom = phantom_weight(selection.sample)[:, None]
         low, high = (
             under(np.hstack([phantom, weight]), np.hstack([phantom * is_wrong, wrong]))
@@ -59,8 +59,8 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
         )
         return Draws(under(weight, wrong) + shift, low + shift, high + shift)
 
-    return Metric(Selection, lambda each: under(*descending(each.levels.exact)), draws, "lower")
+    return Metric(Selection, lambda levels: under(*descending(levels.exact)), draws, "lower")
 
 
-AUROC = Metric(Ranking, lambda each: auroc(each.levels.exact), _auroc_draws, "higher")
+AUROC = Metric(Ranking, lambda levels: auroc(levels.exact), _auroc_draws, "higher")
 AURC, AUGRC = _area(aurc), _area(augrc)

@@ -5,61 +5,52 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from calsweep.grouping.bootstrap import Sample
 from calsweep.metrics.estimate import Draws, Interval, MetricValue
-from calsweep.tally.cells import weight_of_a_unit
+from calsweep.tally.sample import RowSample, weight_of_a_unit
 
 UNDEFINED = MetricValue(math.nan, rows=0)
 
 
-def as_column(values: Any, sample: Sample) -> Tensor:
-    """A tensor, array or series on the sample's device."""
-    column = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, float))
-    return column.to(sample.bootstrap.device).double()
-
-
 def mean_of(
-    sample: Sample, values: Any, bounds: Interval = (0, 1), among: Any = None
+    sample: RowSample, values: Any, bounds: Interval = (0, 1), among: Any = None
 ) -> MetricValue:
     """The weighted mean. `among` picks its rows, or weighs them further.
 
     Each end of the interval has a phantom at a bound, as heavy as a unit is among those rows.
     """
-    values = as_column(values, sample)
-    counts = torch.ones_like(values) if among is None else as_column(among, sample)
-    if not (rows := int(counts.count_nonzero())):
+    values = np.asarray(values, float)
+    counts = np.ones_like(values) if among is None else np.asarray(among, float)
+    if not (rows := np.count_nonzero(counts)):
         return UNDEFINED
-    sums = sample.sum([counts, torch.where(counts > 0, counts * values, 0)])
+    sums = sample.sum([counts, np.where(counts > 0, counts * values, 0)])
     _, weights, totals = sums.by_bucket[:, 0]
     value = min(max(float(totals.sum() / weights.sum()), bounds[0]), bounds[1])
     if not sample.bootstrap.resamples:
-        return MetricValue(value, None, bounds, rows)
+        return MetricValue(value, None, bounds, int(rows))
     if among is None:
         unit = sample.unit_weight
     elif sample.is_plain:
-        unit = float(counts.square().sum() / counts.sum())
+        unit = float(np.square(counts).sum() / counts.sum())
     else:
         unit = float(weight_of_a_unit(weights, rows, sample))
     (weight, total), phantom = sums.resample(slice(1, 3))[:, 0], unit * sample.bootstrap.phantom
     low, high = ((total + end * phantom) / (weight + phantom) for end in bounds)
-    return MetricValue(value, Draws(total / weight, low, high), bounds, rows)
+    return MetricValue(value, Draws(total / weight, low, high), bounds, int(rows))
 
 
 def average(parts: Sequence[MetricValue]) -> MetricValue:
     """Of those that are defined, which share their bounds and their bootstrap."""
     if not (known := [part for part in parts if not math.isnan(part.value)]):
         return UNDEFINED
-    each = [part.draws for part in known if part.draws is not None]
-    draws = Draws(*np.mean(each, axis=0)) if len(each) == len(known) else None
+    draws_of = [part.draws for part in known if part.draws is not None]
+    draws = Draws(*np.mean(draws_of, axis=0)) if len(draws_of) == len(known) else None
     rows = max(part.rows or 0 for part in known)
     return MetricValue(float(np.mean([part.value for part in known])), draws, known[0].bounds, rows)
 
 
-def complement(reading: MetricValue) -> MetricValue:
+def complement(value: MetricValue) -> MetricValue:
     """1 less a figure that lies between 0 and 1."""
-    draws = reading.draws
+    draws = value.draws
     mirrored = draws and Draws(1 - draws.plain, 1 - draws.high, 1 - draws.low)
-    return reading._replace(value=1 - reading.value, draws=mirrored)
+    return value._replace(value=1 - value.value, draws=mirrored)

@@ -1,68 +1,74 @@
-"""The fitted temperature's interval, from each row's derivatives and with no further pass."""
+"""The fitted temperature's interval, from the rows' derivatives and with no further pass."""
+
+from collections.abc import Iterator
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from calsweep import limits
-from calsweep.config.schema import Config
-from calsweep.fit.calibrators import Calibrators
-from calsweep.grouping.bootstrap import Bootstrap, Floats, Sample
-from calsweep.grouping.slices import each_slice
+from calsweep.fit.temperature import Slopes, TemperatureFits
+from calsweep.keys import Floats, concatenate
 from calsweep.metrics.estimate import BEYOND_SEEN, Draws, MetricValue, phantom_weight
+from calsweep.plan import Plan
+from calsweep.read.columns import rows_by_code
+from calsweep.tally.sample import RowSample, Sample, SlicingSizes, Tally, Which, replicates_first
+
+_MODELS_AT_ONCE = 64
 
 
-def read_temperatures(fits: Calibrators | None, config: Config) -> dict[int, MetricValue]:
-    """For each model. It uses up the rows' derivatives, whose memory the scores then get."""
-    if fits is None:
-        return {}
-    found, derivatives = fits.temperature, fits.temperature.derivatives.copy()
-    found.derivatives.clear()
-    if "temperature" not in config.calibrators:
-        return {}
-    betas, device = found.betas[:, 0], derivatives[0].device
-    readings = {
-        model: MetricValue(1 / betas[model]) for model in np.flatnonzero(found.fitted).tolist()
-    }
-    keys, bootstrap = found.keys.where(found.used), Bootstrap.of(config, device)
-    if not found.used.all():
-        derivatives = [each[torch.from_numpy(found.used).to(device)] for each in derivatives]
-    for each in each_slice(keys, len(betas), []):
-        if bootstrap.resamples and found.determined[model := each.model]:
-            (slope, curvature), sample = each.take(derivatives), each.sample(keys, bootstrap)
-            readings[model] = _with_draws(betas[model], sample, slope, curvature, found.skew[model])
-    return {model: own._replace(rows=int(found.rows[model, 0])) for model, own in readings.items()}
+def temperatures(fits: TemperatureFits, plan: Plan) -> Iterator[tuple[int, MetricValue]]:
+    """For each model that has one."""
+    for first, count, draws in _draws_by_model(fits, plan):
+        for model in (model for model in range(first, first + count) if fits.fitted[model]):
+            at = (slice(None), model - first)
+            ours = (
+                Draws(*(side[at] for side in draws)) if draws and fits.determined[model] else None
+            )
+            yield model, MetricValue(1 / fits.betas[model, 0], ours, rows=int(fits.rows[model, 0]))
 
 
-def _with_draws(
-    beta: float, sample: Sample, slope: Tensor, curvature: Tensor, skew: float
-) -> MetricValue:
+def _draws_by_model(fits: TemperatureFits, plan: Plan) -> Iterator[tuple[int, int, Draws | None]]:
+    """Runs of models: the first, how many, and their draws [R, models]."""
+    slopes, bootstrap, models = fits.slopes, plan.bootstrap, plan.models.size
+    if slopes is None:
+        yield 0, models, None
+    elif bootstrap.is_exact:
+        keys, *derivatives = concatenate(slopes.rows)
+        everyone = RowSample(bootstrap, keys.unit, keys.weight)
+        for model, rows in enumerate(rows_by_code(keys.model, models)):
+            draws, part = None, everyone.part(rows)
+            if fits.determined[model]:
+                tally = part.sum([derivative[rows] for derivative in derivatives])
+                draws = Draws(*(side[:, None] for side in _draws(fits, slopes, model, part, tally)))
+            yield model, 1, draws
+    else:
+        sizes = SlicingSizes(slopes.sizes, plan.config.data.weight is not None)
+        for first in range(0, models, _MODELS_AT_ONCE):
+            run = slice(first, min(first + _MODELS_AT_ONCE, models))
+            sample = sizes.sample(run, bootstrap)
+            tally = sample.tally_of(slopes.sums, run, None, 1)
+            yield first, run.stop - first, _draws(fits, slopes, run, sample, tally)
+
+
+@np.errstate(all="ignore")  # for the models that have no proper minimum
+def _draws(
+    fits: TemperatureFits, rows: Slopes, models: Which, sample: Sample, tally: Tally
+) -> Draws:
     """Each replicate's T is one step from the fit towards the root of its own slope.
 
-    The phantom is one more unit that pulls harder than any row does, one way or the other.
+    The slope is taken to be a power of β with the observed second and third derivatives, which
+    is exact both for small logits, where it is linear, and for large ones. The phantom is one more
+    unit that pulls harder than any row does, one way or the other.
     """
-    sums = sample.sum([slope, curvature])
-    weight, total_slope, total_curvature = sums.by_bucket[:, 0].sum(axis=-1)
-    weights, slopes, _ = sums.resample()[:, 0]
+    weight, total_slope, total_curvature = tally.totals[..., 0]
+    weights, slopes = replicates_first(tally.resample(slice(2))[..., 0, :])
     # The derivatives were taken a hair's breadth from the minimum, so their mean is taken out.
     pull = (slopes - weights * total_slope / weight) / total_curvature
     phantom = BEYOND_SEEN * phantom_weight(sample) / total_curvature
+    power = np.where(np.abs(1 + fits.skew[models]) > 1e-6, 1 + fits.skew[models], 1e-6)
 
-    def temperatures(pulls: Floats) -> Floats:
-        return np.clip(
-            _stretch(pulls, skew) / beta, limits.LOWEST_TEMPERATURE, limits.HIGHEST_TEMPERATURE
-        )
+    def moved(pulls: Floats) -> Floats:
+        moved = np.maximum(1 - power * pulls, 0) ** (-1 / power) / fits.betas[models, 0]
+        return np.asarray(moved.clip(limits.LOWEST_TEMPERATURE, limits.HIGHEST_TEMPERATURE))
 
-    low, high = (temperatures(pull + phantom * float(end)) for end in (slope.min(), slope.max()))
-    return MetricValue(1 / beta, Draws(temperatures(pull), low, high))
-
-
-def _stretch(pull: Floats, skew: float) -> Floats:
-    """T*/T where the slope, moved by `pull`, is zero again.
-
-    The slope is taken to be a power of β with the observed second and third derivatives, which
-    is exact both for small logits, where it is linear, and for large ones.
-    """
-    power = 1 + skew if abs(1 + skew) > 1e-6 else 1e-6
-    with np.errstate(divide="ignore", over="ignore"):
-        return np.asarray(np.maximum(1 - power * pull, 0) ** (-1 / power))
+    ends = -rows.lowest.values[models], rows.highest.values[models]
+    return Draws(moved(pull), *(moved(pull + phantom * end) for end in ends))

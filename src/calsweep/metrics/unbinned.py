@@ -4,9 +4,8 @@ import numpy as np
 import scipy  # it loads its subpackages, which take long, only when they are used
 from scipy import special
 
-from calsweep import limits
-from calsweep.grouping import binning
-from calsweep.grouping.bootstrap import Floats
+from calsweep import binning, limits
+from calsweep.keys import Floats
 from calsweep.metrics.binned import deltas, ece
 from calsweep.metrics.estimate import (
     Draws,
@@ -17,7 +16,8 @@ from calsweep.metrics.estimate import (
     stretch,
     with_phantom,
 )
-from calsweep.tally.levels import BinTotals, Levels
+from calsweep.tally.bins import BinTotals
+from calsweep.tally.levels import Levels
 
 _GRID = 8192  # steps from 0 to 1, which keep smooth ECE within 1e-4
 _LEAST_BANDWIDTH = 1e-5
@@ -95,7 +95,7 @@ def sweep_ece(levels: Levels) -> Floats:
     running = np.cumsum(np.pad(levels.exact, ((0, 0), (1, 0))), axis=1, dtype=np.longdouble)
     last = np.diff(running[:, [0, -1]])
     for bins in range(2, limits.BINS + 1):
-        stops = np.unique([0, *binning.mass_stops(running[0, 1:], bins) + 1, len(levels.values)])
+        stops = np.unique([0, *binning.mass_stops(running[0, 1:], bins) + 1, len(levels.distinct)])
         sums = np.diff(running[:, stops])
         if not rises(BinTotals(*sums[:, sums[0] > 0])):
             break

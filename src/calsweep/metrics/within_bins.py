@@ -1,20 +1,19 @@
 """How much each bin's sums vary, and limits for its accuracy."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 from scipy import special
 
-from calsweep.grouping.bootstrap import Floats
+from calsweep.keys import Floats
 from calsweep.metrics.estimate import few_units_stretch, tail
-from calsweep.tally.bins import Bins
-from calsweep.tally.levels import BinTotals
+from calsweep.tally.bins import Bins, BinTotals
 
 _FEWEST_UNITS = 5  # with the rarer outcome, for a bin's observed variance to be believed
 _FEWEST_CLUSTERS = 20  # the same, for a cluster to be believed to be worth more than a row
 _SURELY_SPREAD = 64
-_ROUNDING = 1e-9
+_ROUNDING, _TINY = 1e-9, np.finfo(float).tiny
 
 
 class Spread(NamedTuple):
@@ -35,15 +34,19 @@ def may_be_thin(bins: Bins) -> npt.NDArray[np.intp]:
     """So many plain rows of each outcome are sure to lie in enough buckets."""
     totals = bins.observed
     rarer = np.minimum(totals.outcome, totals.weight - totals.outcome)
-    return np.flatnonzero((rarer < _SURELY_SPREAD) | (not bins.sample.is_plain))
+    is_few = bins.is_filled & ((rarer < _SURELY_SPREAD) | (not bins.sample.is_plain))
+    return np.flatnonzero(is_few.reshape(-1, len(bins.numbers)).any(axis=0))
 
 
 def spread_of(bins: Bins, chosen: npt.NDArray[np.intp] | None = None) -> Spread:
-    chosen = np.arange(len(bins.filled)) if chosen is None else chosen
-    cells, totals = bins.by_bucket(chosen), BinTotals(*(each[chosen] for each in bins.observed))
+    chosen = np.arange(len(bins.numbers)) if chosen is None else chosen
+    cells, totals = (
+        bins.by_bucket(chosen),
+        BinTotals(*(total[..., chosen] for total in bins.observed)),
+    )
 
     def variance(part: Floats, total: Floats) -> Floats:
-        return _sum_of_squares(part - cells.weight * (total / totals.weight))
+        return _sum_of_squares(part - cells.weight * totals.mean(total))
 
     right = (cells.outcome > 0).sum(axis=0)
     wrong = (cells.outcome < cells.weight * (1 - _ROUNDING)).sum(axis=0)
@@ -52,7 +55,7 @@ def spread_of(bins: Bins, chosen: npt.NDArray[np.intp] | None = None) -> Spread:
     squares = np.maximum(squares, (_ROUNDING * totals.weight) ** 2)
     if not bins.sample.is_plain:  # many light units are worth few beside a heavy one
         lesser = np.minimum(totals.outcome, totals.weight - totals.outcome)
-        rarer = np.minimum(rarer, lesser * totals.weight / squares)
+        rarer = np.minimum(rarer, lesser * totals.weight / np.maximum(squares, _TINY))
     return Spread(
         weight=squares,
         residual=variance(cells.residual, totals.residual),
@@ -63,12 +66,13 @@ def spread_of(bins: Bins, chosen: npt.NDArray[np.intp] | None = None) -> Spread:
 
 
 def _sum_of_squares(by_bucket: Floats) -> Floats:
-    return np.asarray(np.einsum("gb,gb->b", by_bucket, by_bucket))
+    return np.asarray(np.einsum("g...,g...->...", by_bucket, by_bucket))
 
 
+@np.errstate(invalid="ignore")  # in empty bins
 def effective_rows(bins: Bins, spread: Spread, variance: Floats) -> Floats:
     """How many plain rows would make a bin's accuracy vary as much (Korn and Graubard 1998)."""
-    weight, accuracy = bins.observed.weight, bins.observed.outcome / bins.observed.weight
+    weight, accuracy = bins.observed.weight, bins.observed.mean(bins.observed.outcome)
     tiny = (_ROUNDING * weight) ** 2
     by_variance = accuracy * (1 - accuracy) * weight**2 / np.maximum(variance, tiny)
     if bins.sample.is_plain:
@@ -80,10 +84,10 @@ def effective_rows(bins: Bins, spread: Spread, variance: Floats) -> Floats:
     rows = np.where(spread.thin, units, np.minimum(by_variance, units))
     if bins.sample.bootstrap.clustered:
         rows = np.where(spread.rarer < _FEWEST_CLUSTERS, rows, by_variance)
-    return np.minimum(rows, bins.counts)
+    return np.asarray(np.minimum(rows, bins.counts))
 
 
-def clopper_pearson(accuracy: Floats, rows: Floats, chance: float) -> tuple[Floats, Floats]:
+def clopper_pearson(accuracy: Floats, rows: Floats, chance: Any) -> tuple[Floats, Floats]:
     """Limits that each miss with at most this chance."""
     right = np.clip(accuracy, 0, 1) * rows
     wrong = rows - right
@@ -97,4 +101,4 @@ def accuracy_limits(bins: Bins) -> tuple[Floats, Floats]:
     if not bins.sample.is_plain:
         spread = spread_of(bins)
         rows = effective_rows(bins, spread, spread.outcome)
-    return clopper_pearson(bins.observed.outcome / bins.observed.weight, rows, tail(bins.sample))
+    return clopper_pearson(bins.observed.mean(bins.observed.outcome), rows, tail(bins.sample))

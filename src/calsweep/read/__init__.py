@@ -1,1 +1,1 @@
-"""The first stage: from Parquet or memory, through Arrow, to keys and batches of tensors."""
+"""From files and memory to batches of Arrow columns. `source.py` has all that later stages see."""

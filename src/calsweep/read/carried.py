@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from calsweep import storage
 from calsweep.errors import InputError
 from calsweep.read import paths
+from calsweep.read.files import PARQUET
 from calsweep.read.formats import FORMATS, suffix_of
-from calsweep.read.opening import PARQUET
 from calsweep.storage.stored_settings import settings_in
 
 _ADDED_UP = "slices", "studies"

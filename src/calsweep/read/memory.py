@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from calsweep.errors import InputError, listing
-from calsweep.read import blocks, types
-from calsweep.read.source import Block, Piece
+from calsweep.read import types
+from calsweep.read.source import Partition, RawBatch, Source, rows_per_batch
 
 _ARROW_FLOATS = {torch.float32: pa.float32(), torch.float64: pa.float64()}
+_BATCHES_IN_A_PARTITION = 8
 
 
-class MemorySource:
-    name, size = "<memory>", 0
-    fingerprint: str | None = None
+class MemorySource(Source):
+    name = "<memory>"
 
     def __init__(self, table: Any, arrays: Mapping[str, Any]) -> None:
         """`arrays` are further columns by name, which replace the table's."""
-        self.warnings: list[str] = []
+        self.warnings = []
         self._columns: dict[str, Tensor | pa.ChunkedArray] = {}
         try:
             if table is not None:
@@ -62,43 +62,44 @@ class MemorySource:
             else types.tensor_dtype(map(self.type_of, columns))
         )
 
-    def read(self, columns: Sequence[str]) -> dict[str, pa.ChunkedArray]:
-        return {column: self._read(column) for column in columns}
-
-    def _read(self, column: str) -> pa.ChunkedArray:
-        values = self._columns[column]
-        if isinstance(values, Tensor):
-            return pa.chunked_array([values.cpu().double().numpy()])
-        return types.joined(values.chunks, self.type_of(column))
-
-    def pieces(self, columns: Sequence[str], block_bytes: int) -> list[Piece]:
-        kinds = [self.type_of(column) for column in columns]
-        first = self._columns[columns[0]]
-        classes = types.width(kinds[0]) or len(columns)
-        if isinstance(kinds[0], pa.ListType):
-            classes = pc.mean(pc.list_value_length(first)).as_py() or 1
-        row_bytes = classes * self.dtype_of(columns).itemsize
-        step = blocks.rows_per_block(kinds, row_bytes, block_bytes)
-        spans = [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
-        return [
-            Piece(
-                start,
-                stop,
-                int((stop - start) * row_bytes),
-                functools.partial(self._slice, start, stop, columns),
+    def partitions(self, predictions: Sequence[str], batch_bytes: int) -> list[Partition]:
+        kinds = [self.type_of(column) for column in predictions]
+        classes = (kinds and types.width(kinds[0])) or len(predictions)
+        if kinds and isinstance(kinds[0], pa.ListType):
+            classes = pc.mean(pc.list_value_length(self._columns[predictions[0]])).as_py() or 1
+        row_bytes = classes * self.dtype_of(predictions).itemsize if predictions else 0
+        step = rows_per_batch(len(predictions), row_bytes, batch_bytes)
+        partitions = []
+        for start in range(0, self.rows, _BATCHES_IN_A_PARTITION * step):
+            rows = range(start, min(start + _BATCHES_IN_A_PARTITION * step, self.rows), step)
+            read = functools.partial(self._read, rows, predictions)
+            partitions.append(
+                Partition(start, rows.stop, int((rows.stop - start) * row_bytes), read)
             )
-            for start, stop in spans
-        ]
+        return partitions
 
-    def _slice(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Block]:
-        parts = [self._columns[column][start:stop] for column in columns]
-        if isinstance(parts[0], Tensor):
-            yield Block(start, parts[0], None)
-            return
-        for batch in pa.table(parts, names=list(columns)).to_batches():
-            if batch.num_rows:
-                yield from blocks.to_blocks(start, batch.columns)
-                start += batch.num_rows
+    def _read(
+        self, rows: range, predictions: Sequence[str], keys: Sequence[str], with_predictions: bool
+    ) -> Iterator[RawBatch]:
+        if not with_predictions:
+            predictions, rows = [], range(rows.start, rows.stop, rows_per_batch(0, 0, 0))
+        for start in rows:
+            stop = min(start + rows.step, rows.stop)
+            typed = {name: self._key(name, start, stop) for name in keys}
+            values = [self._slice(name, start, stop) for name in predictions]
+            yield RawBatch(start, stop - start, typed, values)
+
+    def _slice(self, column: str, start: int, stop: int) -> pa.Array | Tensor:
+        part = self._columns[column][start:stop]
+        if isinstance(part, Tensor):
+            return part
+        return part.chunk(0) if part.num_chunks == 1 else part.combine_chunks()
+
+    def _key(self, column: str, start: int, stop: int) -> pa.Array:
+        part = self._slice(column, start, stop)
+        if isinstance(part, Tensor):
+            return pa.array(part.cpu().double().numpy())
+        return types.cast(part, self.type_of(column))
 
     def locate(self, row: int) -> tuple[str, int]:
         return self.name, row

@@ -1,52 +1,105 @@
-"""What a reader provides: small columns whole, and predictions in pieces that decode apart."""
+"""A source is a list of partitions, and a partition gives its rows in batches of columns."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, in_row, listing, suggestion
 
-class Block(NamedTuple):
-    """Consecutive rows of the prediction column."""
-
-    start: int
-    values: Tensor  # [n, K], or [n] for a scalar column; null is NaN
-    lengths: npt.NDArray[np.int32] | None  # where rows differ in length, and were padded with -inf
+_MOST_ROWS = 1 << 17  # of a batch: a narrow row's keys and scores outweigh its prediction
+_FEWEST_ROWS_OF_COLUMNS = 2048  # with a column a class, each batch pays for every column
 
 
-class Piece(NamedTuple):
-    """Consecutive rows that one thread at a time can decode."""
+class RawBatch(NamedTuple):
+    """Consecutive rows, as they are stored."""
+
+    start: int  # the first one's number in the source
+    rows: int
+    keys: dict[str, pa.Array]  # in the types that `Source.type_of` gives; text may be coded
+    predictions: list[pa.Array | Tensor]  # empty unless they were asked for
+
+    @property
+    def numbers(self) -> range:
+        return range(self.start, self.start + self.rows)
+
+
+class Partition(NamedTuple):
+    """Consecutive rows that can be read apart from the others."""
 
     start: int
     stop: int
-    size: int  # decoded bytes, roughly
-    decode: Callable[[], Iterator[Block]]
+    size: int  # decoded bytes of its predictions, roughly
+    # Given the key columns, and whether to read the predictions too.
+    read: Callable[[Sequence[str], bool], Iterator[RawBatch]]
 
 
-class Source(Protocol):
+class Source(ABC):
     name: str
     rows: int
-    size: int  # stored bytes, or 0 in memory
     names: list[str]  # of the columns
-    fingerprint: str | None  # changes when the data does
-    resident: torch.device | None  # where its tensors are, if it is made of tensors
     warnings: list[str]
+    size = 0  # stored bytes
+    fingerprint: str | None = None  # changes when the data does
+    resident: torch.device | None = None  # where its tensors are, if it is made of tensors
 
+    @abstractmethod
     def type_of(self, column: str) -> pa.DataType:
         """The column's type as `types.plain` gives it."""
 
+    @abstractmethod
     def dtype_of(self, columns: Sequence[str]) -> torch.dtype:
-        """The type of the blocks that these prediction columns give."""
+        """The type of the tensors that these prediction columns give."""
 
-    def read(self, columns: Sequence[str]) -> dict[str, pa.ChunkedArray]:
-        """Whole columns, with text dictionary-coded."""
+    @abstractmethod
+    def partitions(self, predictions: Sequence[str], batch_bytes: int) -> list[Partition]:
+        """All rows in order, for batches with about that many bytes of these columns."""
 
-    def pieces(self, columns: Sequence[str], block_bytes: int) -> list[Piece]:
-        """One vector or scalar column, or one column a class, in blocks of about that size."""
-
+    @abstractmethod
     def locate(self, row: int) -> tuple[str, int]:
         """The file that holds a row, and the row's number there."""
+
+    def bad_row(self, column: str, row: int, complaint: str) -> InputError:
+        file, number = self.locate(int(row))
+        return in_row(file, column, number, complaint)
+
+    def require(self, column: str, key: str) -> pa.DataType:
+        """The type of the column that the setting `key` names."""
+        if column not in self.names:
+            raise InputError(
+                f"{self.name}: there is no column {column!r}.{suggestion(column, self.names)} "
+                f"The columns are {listing(self.names)}. Set {key} to one of them."
+            )
+        return self.type_of(column)
+
+    def require_plain(self, column: str, key: str) -> None:
+        """Refuse a key column that is missing or nested."""
+        kind = self.require(column, key)
+        if kind.num_fields or isinstance(kind, pa.BaseExtensionType):
+            raise self.wrong_type(column, key, "a single value")
+
+    def wrong_type(self, column: str, key: str, demand: str) -> InputError:
+        return InputError(
+            f"{self.name}: column {column!r} is {self.type_of(column)}, but {key} needs {demand} "
+            "in each row. Convert it, or name another column."
+        )
+
+    def optional(self, config: Config, key: str) -> str | None:
+        """The column that data.<key> names. By default it has the key's name, and may be absent."""
+        if f"data.{key}" not in config.changed:
+            return key if key in self.names else None
+        if (column := getattr(config.data, key)) is not None:
+            self.require(column, f"data.{key}")
+        return None if column is None else str(column)
+
+
+def rows_per_batch(columns: int, row_bytes: float, batch_bytes: int) -> int:
+    """For this many prediction columns, which may be none."""
+    if not columns:
+        return _MOST_ROWS
+    fewest = _FEWEST_ROWS_OF_COLUMNS if columns > 1 else 1
+    return max(fewest, int(batch_bytes / max(row_bytes, 32)))

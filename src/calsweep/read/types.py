@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 _CODED_TEXT = pa.dictionary(pa.int32(), pa.large_string())
@@ -64,15 +63,9 @@ def tensor_dtype(kinds: Iterable[pa.DataType]) -> torch.dtype:
     return _FLOATS.get(elements.pop(), torch.float64) if len(elements) == 1 else torch.float64
 
 
-def joined(chunks: Iterable[pa.Array], kind: pa.DataType) -> pa.ChunkedArray:
-    """Chunks as one column of their common plain type, with text dictionary-coded."""
-    stored = [chunk.storage if isinstance(chunk, pa.ExtensionArray) else chunk for chunk in chunks]
-    if kind != pa.string():
-        return pa.chunked_array([chunk.cast(kind) for chunk in stored], kind)
-    coded = (
-        chunk
-        if pa.types.is_dictionary(chunk.type)
-        else pc.dictionary_encode(chunk.cast("large_utf8"))
-        for chunk in stored
-    )
-    return pa.chunked_array([chunk.cast(_CODED_TEXT) for chunk in coded], _CODED_TEXT)
+def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """In a plain type. Text that is dictionary-coded stays so."""
+    array = array.storage if isinstance(array, pa.ExtensionArray) else array
+    if kind == pa.string():
+        kind = _CODED_TEXT if pa.types.is_dictionary(array.type) else pa.large_string()
+    return array if array.type == kind else array.cast(kind)

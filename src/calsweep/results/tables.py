@@ -1,6 +1,7 @@
 """A job's result rows, gathered and then made into Arrow tables."""
 
 import datetime
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -28,41 +29,55 @@ class TableRows:
         self._runs: list[dict[str, Any]] = []
 
     def add(self, **columns: Any) -> None:
-        """One row, or a run of rows if some values are arrays. `model` picks the data.by values.
+        """One row, or many if some values are arrays, which are broadcast against each other.
 
-        A column that is left out is null, and so is NaN in an array.
+        `model` picks the data.by values. Rows are sorted by `order`, and those without one come
+        last. A column that is left out is null, and so is NaN.
         """
         self._runs.append(columns)
 
     def build(self, identity: Identity, models: Mapping[str, pa.Array]) -> pa.Table:
+        table_schema = schema.table_schema(self.name, identity.keys)
         if not self._runs:
-            return pa.Table.from_batches([], schema.table_schema(self.name, identity.keys))
-        sizes = [
-            max((len(value) for value in run.values() if isinstance(value, np.ndarray)), default=1)
+            return pa.Table.from_batches([], table_schema)
+        shapes = [
+            np.broadcast_shapes(*(v.shape for v in run.values() if isinstance(v, np.ndarray)))
             for run in self._runs
         ]
-        run_of_row = np.repeat(np.arange(len(sizes)), np.array(sizes, np.int64))
+        sizes = np.array(list(map(math.prod, shapes)), np.int64)
+        starts = sizes.cumsum() - sizes
 
-        def own(name: str, kind: pa.DataType) -> pa.Array:
+        def gathered(name: str, dtype: type) -> np.ndarray:
             values: list[Any] = [run.get(name) for run in self._runs]
-            if name == "planned":
-                values = [identity.planned] * len(values)
-            if isinstance(values[0], np.ndarray):
-                return pa.array(np.concatenate(values), from_pandas=True).cast(kind)
-            return pa.array(values, kind).take(run_of_row)
+            null = math.nan if dtype is float else None
+            plain = (null if v is None or isinstance(v, np.ndarray) else v for v in values)
+            column: np.ndarray = np.fromiter(plain, dtype, len(values)).repeat(sizes)
+            for value, start, size, shape in zip(values, starts, sizes, shapes, strict=True):
+                if isinstance(value, np.ndarray):
+                    column[start : start + size].reshape(shape)[...] = value
+            return column
 
-        def shared(field: pa.Field) -> pa.Array:
+        order = np.argsort(gathered("order", float), kind="stable")
+
+        def column(name: str, kind: pa.DataType) -> pa.Array:
+            if name == "planned":
+                return pa.repeat(pa.scalar(identity.planned, kind), len(order))
+            if kind not in (pa.float64(), pa.int64()):
+                return pa.array(gathered(name, object)[order], kind)
+            numbers = gathered(name, float)[order]
+            return pa.array(numbers, mask=np.isnan(numbers)).cast(kind)
+
+        def key(field: pa.Field) -> pa.Array:
             if identity.by.get(field.name) in models:
                 values = as_key(models[identity.by[field.name]], field)
-                return values.take(own("model", pa.int64()))
-            return pa.repeat(
-                pa.scalar(identity.constants.get(field.name), field.type), len(run_of_row)
-            )
+                return values.take(column("model", pa.int64()))
+            return pa.repeat(pa.scalar(identity.constants.get(field.name), field.type), len(order))
 
-        leading = [pa.repeat(text, len(run_of_row)) for text in (identity.job, identity.source)]
-        rest = [own(name, kind) for name, kind in schema.ALL_TABLES[self.name].items()]
-        columns = [*leading, *map(shared, identity.keys), *rest]
-        return pa.Table.from_arrays(columns, schema=schema.table_schema(self.name, identity.keys))
+        leading = [pa.repeat(text, len(order)) for text in (identity.job, identity.source)]
+        rest = [column(name, kind) for name, kind in schema.ALL_TABLES[self.name].items()]
+        return pa.Table.from_arrays(
+            [*leading, *map(key, identity.keys), *rest], schema=table_schema
+        )
 
 
 class JobTables:

@@ -16,15 +16,12 @@ from calsweep.config.compose import compose
 from calsweep.config.schema import ROLES, Config
 from calsweep.errors import InputError, counted, listing
 from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
-from calsweep.read import blocks, paths
+from calsweep.kinds import choose_kind
+from calsweep.read import paths
 from calsweep.read.carried import carried_settings
-from calsweep.read.coded import Codes, encode, group
+from calsweep.read.columns import Codes, Groups
 from calsweep.read.files import FileSource
-from calsweep.read.forms import form_of
-from calsweep.read.layout import find_layout
-from calsweep.read.screen import bad_row
-from calsweep.read.source import Block
-from calsweep.read.uses import ColumnUses
+from calsweep.read.tensors import Block, to_blocks
 from calsweep.results.folder import Folder
 from calsweep.rewrite.stored_fit import StoredFit, find_fit
 from calsweep.storage.location import Location
@@ -50,9 +47,7 @@ def apply(
 ) -> Applied:
     fit = find_fit(Folder(storage.locate(results)), calibrator, source)
     config = _config(fit, overrides)
-    predictions = FileSource(
-        paths.find_one("PATH", path, {}), ColumnUses.by(config, and_the_rest=True)
-    )
+    predictions = FileSource(paths.find_one("PATH", path, {}), config, all_columns=True)
     rewriter = _Rewriter(predictions, fit, config)
     target = new_file(out, rewriter.source.files)
     carried = carried_settings([path], ())
@@ -79,13 +74,12 @@ class _Rewriter:
     def __init__(self, source: FileSource, fit: StoredFit, config: Config) -> None:
         self.source, self._fit, self._data = source, fit, config.data
         self._invalid = self._widest = 0
-        layout = self._layout = find_layout(source, config)
-        self._form = form_of(layout, config.data)
-        fit.check(layout, source.name)
-        self.kept = [name for name in source.names if name not in layout.columns]
+        kind = self._kind = choose_kind(source, config)
+        fit.check(kind, source.name)
+        self.kept = [name for name in source.names if name not in kind.columns]
         self.added = []
-        first = "confidence" if layout.role == "confidence" else "probs"
-        for name in [first, "top_class", "top_confidence"] if layout.is_vector else [first]:
+        first = "confidence" if not kind.has_classes else "probs"
+        for name in [first, "top_class", "top_confidence"] if kind.is_vector else [first]:
             while name in self.kept:
                 name = f"calibrated_{name}"
             self.added.append(name)
@@ -119,12 +113,12 @@ class _Rewriter:
 
     def tables(self) -> Iterator[pa.Table]:
         start = 0
-        for table in self.source.tables(self.kept, self._layout.columns, GROUP_BYTES):
+        for table in self.source.tables(self.kept, self._kind.columns, GROUP_BYTES):
             groups = self._models(table, start)
-            predictions = [table[name].combine_chunks() for name in self._layout.columns]
+            predictions = [table[name].combine_chunks() for name in self._kind.columns]
             parts = [
                 self._rewrite(block, groups[block.start - start :][: len(block.values)])
-                for block in blocks.to_blocks(start, predictions)
+                for block in to_blocks(start, predictions)
             ]
             added = map(pa.chunked_array, zip(*parts, strict=True))
             yield pa.table(
@@ -135,7 +129,7 @@ class _Rewriter:
     def _models(self, table: pa.Table, start: int) -> Codes:
         if not self._by:
             return np.zeros(len(table), np.int32)
-        found = group([encode(table[name]) for name in self._by])
+        found = Groups([table[name].combine_chunks() for name in self._by])
         numbers = {name: number for number, name in enumerate(self._fit.models)}
         codes: Codes = np.array([numbers.get(name, -1) for name in found.names()], np.int32)[
             found.codes
@@ -143,8 +137,8 @@ class _Rewriter:
         if codes.min() < 0:
             row = int(codes.argmin())
             complaint = f"no calibrator was fitted for the rows{found.describe(found.codes[row])}."
-            raise bad_row(
-                self.source, self._by[0], start + row, f"{complaint} Leave them out, or fit one."
+            raise self.source.bad_row(
+                self._by[0], start + row, f"{complaint} Leave them out, or fit one."
             )
         return codes
 
@@ -156,34 +150,34 @@ class _Rewriter:
         if values.ndim == 2 and values.shape[1] == 1:
             lengths = torch.ones(len(values), dtype=torch.int32) if lengths is None else lengths
             values = torch.nn.functional.pad(values, (0, 1), value=-math.inf)
-        if self._layout.is_vector:
+        if self._kind.is_vector:
             self._widest = max(self._widest, values.shape[1])
             self._fit.check_classes(values.shape[1], False, self.source.name)
-        prepared = self._form.prepare(values, lengths)
-        plain = self._form.stored_scores(prepared, torch.zeros(len(values), dtype=torch.int32))
+        prepared = self._kind.prepare(values, lengths)
+        plain = self._kind.stored_scores(prepared, torch.zeros(len(values), dtype=torch.int32))
         if plain.invalid.any() and self._data.invalid == "error":
             row = int(plain.invalid.int().argmax())
             own = values[row] if lengths is None else values[row, : lengths[row]]
             complaint = (
-                self._form.explain(own) if own.numel() else "the prediction is null or empty."
+                self._kind.explain(own) if own.numel() else "the prediction is null or empty."
             )
-            raise bad_row(self.source, self._layout.columns[0], block.start + row, complaint)
+            raise self.source.bad_row(self._kind.columns[0], block.start + row, complaint)
         self._invalid += int(plain.invalid.sum())
-        seen = Uncalibrated(self._form, prepared, lengths, plain.confidence[0])
+        seen = Uncalibrated(self._kind, prepared, lengths, plain.confidence)
         calibrated = calibrate(self._fit.calibrator, list(self._fit.models.values()), groups, seen)
         return self._as_arrays(calibrated, lengths, plain.invalid.numpy())
 
     def _as_arrays(
         self, calibrated: Calibrated, lengths: Tensor | None, invalid: Any
     ) -> list[pa.Array]:
-        logits, chosen, confidence = calibrated
+        logits, chosen, confidence, _ = calibrated
         probabilities = logits.double().softmax(1)
-        if not self._layout.is_vector:
-            is_stated = confidence is not None and self._layout.positive
+        if not self._kind.is_vector:
+            is_stated = confidence is not None and self._kind.positive
             return [
                 pa.array(np.asarray(confidence if is_stated else probabilities[:, 1]), mask=invalid)
             ]
-        if chosen is None or confidence is None or self._layout.positive:
+        if chosen is None or confidence is None or self._kind.positive:
             confidence, chosen = probabilities.max(1)
         rows, classes = logits.shape
         counts = np.where(invalid, 0, classes if lengths is None else lengths.numpy())

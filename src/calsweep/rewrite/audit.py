@@ -6,17 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from calsweep.batches import BATCH_BYTES
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, listing
 from calsweep.kernels.cpu.hashing import hash_pairs
+from calsweep.keys import Units, units
 from calsweep.read import paths
 from calsweep.read.carried import carried_settings
+from calsweep.read.columns import Mask, missing
 from calsweep.read.files import FileSource
-from calsweep.read.keys import read_columns
-from calsweep.read.labels import missing
-from calsweep.read.screen import Mask, bad_row
-from calsweep.read.units import units_by_id
-from calsweep.read.uses import ColumnUses
 from calsweep.seeds import Purpose, seed_for
 from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import with_settings
@@ -44,15 +42,10 @@ def audit(
         raise InputError(
             "--size must be above 0, --share above 0 and up to 1, and --seed 0 or more."
         )
-    source = FileSource(paths.find_one("PATH", path, {}), ColumnUses.by(config, and_the_rest=True))
-    target, units = new_file(out, source.files), np.arange(source.rows)
-    if config.data.id:
-        columns = read_columns(source, {"data.id": config.data.id})
-        for name, column in columns.items():
-            for row in np.flatnonzero(missing(column))[:1].tolist():
-                raise bad_row(source, name, row, "the id is null or NaN. Mend the row.")
-        units = units_by_id(list(columns.values())).astype(np.int64)
-    lots = hash_pairs(np.full(source.rows, seed_for(Purpose.AUDIT, seed)), units)
+    source = FileSource(paths.find_one("PATH", path, {}), config, all_columns=True)
+    target = new_file(out, source.files)
+    of_row = _units(source, config.data.id) if config.data.id else np.arange(source.rows)
+    lots = hash_pairs(np.full(source.rows, seed_for(Purpose.AUDIT, seed)), of_row)
     distinct = np.unique(lots)
     if size is None:
         size = round(len(distinct) * (share or DEFAULT_SHARE))
@@ -62,6 +55,21 @@ def audit(
     carried, drawn = carried_settings([path], ()), _drawn(source, is_drawn, propensity)
     write_tables(target, (with_settings(table, carried) for table in drawn))
     return Audit(target, int(is_drawn.sum()), source.rows, propensity, source.warnings)
+
+
+def _units(source: FileSource, names: Sequence[str]) -> Units:
+    for name in names:
+        source.require_plain(name, "data.id")
+    partitions, parts = source.partitions([], BATCH_BYTES), []
+    identify = units.Identifier(source, partitions, names)
+    for batch in (batch for partition in partitions for batch in partition.read(names, False)):
+        for name in names:
+            for row in np.flatnonzero(missing(batch.keys[name]))[:1].tolist():
+                raise source.bad_row(
+                    name, batch.start + row, "the id is null or NaN. Mend the row."
+                )
+        parts.append(identify(batch.keys))
+    return np.concatenate(parts)
 
 
 def _drawn(source: FileSource, is_drawn: Mask, propensity: float) -> Iterator[pa.Table]:

@@ -7,9 +7,9 @@ import pyarrow.compute as pc
 
 from calsweep import storage
 from calsweep.errors import InputError, listing, suggestion
-from calsweep.read.class_columns import class_names
-from calsweep.read.coded import texts
-from calsweep.read.layout import Layout
+from calsweep.kinds import InputKind
+from calsweep.kinds.class_columns import class_names
+from calsweep.read.columns import texts
 from calsweep.results import schema
 from calsweep.results.folder import Folder
 
@@ -23,31 +23,27 @@ class StoredFit(NamedTuple):
     classes: int | None
     models: dict[tuple[str | None, ...], dict[str, Any]]  # parameters, by the values of data.by
 
-    def check(self, layout: Layout, name: str) -> None:
-        columns = next(iter(self.models.values())).get("columns", layout.columns)
-        if (layout.kind, layout.target) != (self.kind, self.target):
+    def check(self, kind: InputKind, name: str) -> None:
+        columns = next(iter(self.models.values())).get("columns", kind.columns)
+        if (kind.name, kind.target) != (self.kind, self.target):
             raise InputError(
-                f"{name}: column {layout.columns[0]!r} is read as {layout.kind} "
-                f"({layout.target}), but the calibrator was fitted on {self.kind} ({self.target}). "
+                f"{name}: column {kind.columns[0]!r} is read as {kind.name} "
+                f"({kind.target}), but the calibrator was fitted on {self.kind} ({self.target}). "
                 "Store them alike."
             )
-        if (
-            len(layout.columns) > 1
-            and columns != layout.columns
-            and set(columns) == set(layout.columns)
-        ):
+        if len(kind.columns) > 1 and columns != kind.columns and set(columns) == set(kind.columns):
             raise InputError(
                 f"{name}: its classes are in another order than the fit's. List the columns as "
                 f"{listing(columns)}."
             )
-        fitted, found = class_names(columns), class_names(layout.columns)
+        fitted, found = class_names(columns), class_names(kind.columns)
         if fitted and found and fitted != found:
             raise InputError(
                 f"{name}: its classes are {listing(found)}, but the calibrator was fitted on "
                 f"{listing(fitted)}. Use the results of the model that made these predictions."
             )
-        if layout.is_vector and layout.classes is not None:
-            self.check_classes(layout.classes, True, name)
+        if kind.is_vector and kind.classes is not None:
+            self.check_classes(kind.classes, True, name)
 
     def check_classes(self, classes: int, is_fixed: bool, name: str) -> None:
         """Rows of a plain list may be shorter than the longest that was fitted on."""

@@ -4,13 +4,14 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, suggestion
+from calsweep.keys import Floats
 from calsweep.metrics.estimate import Draws, MetricValue
+from calsweep.plan import Plan
 from calsweep.read import types
-from calsweep.read.coded import Codes, text_of, texts
-from calsweep.score import Rows
+from calsweep.read.columns import Codes, encode, text_of, texts
 from calsweep.studies.study import Column, as_numbers
 
 CONDITION = Column("condition", "what was done to the input, such as a level of noise or a prompt")
@@ -21,37 +22,48 @@ _LEAST_ACCURACY = 1e-12
 class Conditions(NamedTuple):
     codes: Codes
     baseline: int
-    places: list[float] | None  # of each code, if they have an order
 
 
-def find_conditions(rows: Rows, config: Config) -> Conditions:
-    """By the settings under `robustness`."""
-    settings, column = config.of_study("robustness"), config.study_columns["data.condition"]
-    codes, values = rows.keys.slices[column]
+def places_of(values: pa.Array, plan: Plan) -> Floats | None:
+    """Where each condition stands in their order, or NaN if it has no place. None with no order."""
+    order = plan.config.of_study("robustness").order
+    if isinstance(order, list):
+        places = {text_of(name).lower(): place for place, name in enumerate(order)}
+        return np.array(
+            [places.get((name or "").lower(), math.nan) for name in texts(values).to_pylist()]
+        )
+    return as_numbers(values) if order == "auto" and types.is_number(values.type) else None
+
+
+def find_conditions(conditions: pa.Array, plan: Plan) -> Conditions:
+    """Given those of the evaluated rows or slices, and by the settings under `robustness`."""
+    settings, column = (
+        plan.config.of_study("robustness"),
+        plan.config.study_columns["data.condition"],
+    )
+    codes, values = encode(conditions)
     names, present = texts(values).to_pylist(), np.unique(codes).tolist()
     shown, words = [names[code] for code in present], [(name or "").lower() for name in names]
 
     def refusal(fault: str) -> InputError:
-        where = f"{rows.source}, column {column!r}"
+        where = f"{plan.source.name}, column {column!r}"
         return InputError(f"{where}: {fault} Its values are {listing(shown)}.")
 
-    wanted, places = None if settings.baseline is None else text_of(settings.baseline), None
-    if isinstance(settings.order, list):
-        order = [text_of(each).lower() for each in settings.order]
-        if unplaced := [names[code] for code in present if words[code] not in order]:
+    wanted = None if settings.baseline is None else text_of(settings.baseline)
+    if (places := places_of(values, plan)) is not None:
+        if unplaced := [names[code] for code in present if np.isnan(places[code])]:
             raise refusal(f"robustness.order lacks {listing(unplaced)}.")
-        places = [float(order.index(word) if word in order else -1) for word in words]
-        wanted = wanted or order[0]
-    elif settings.order == "auto" and types.is_number(values.type):
-        places = as_numbers(values)
-        wanted = wanted or names[int(np.nanargmin(places))]
+        is_listed = isinstance(settings.order, list)
+        wanted = wanted or (
+            text_of(settings.order[0]).lower() if is_listed else names[np.nanargmin(places)]
+        )
     if wanted is None and "baseline" not in words:
         raise refusal("set robustness.baseline to the condition to compare with.")
     wanted = wanted or "baseline"
     if not (alike := [code for code in present if words[code] == wanted.lower()]):
         hint = suggestion(wanted, shown) or " Set robustness.baseline."
         raise refusal(f"no evaluated row has the baseline condition, {wanted}.{hint}")
-    return Conditions(codes, max(alike, key=lambda code: names[code] == wanted), places)
+    return Conditions(codes, max(alike, key=lambda code: names[code] == wanted))
 
 
 def kept_share(accuracy: MetricValue, baseline: MetricValue) -> MetricValue:

@@ -10,17 +10,18 @@ import pyarrow as pa
 from scipy import special
 
 from calsweep.config.schema import Config
-from calsweep.errors import InputError, counted, require
+from calsweep.errors import counted, require
 from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule
-from calsweep.grouping.slices import Slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, tail
+from calsweep.monitor import Monitor
 from calsweep.read import types
-from calsweep.score import Calibrator
-from calsweep.studies.study import Column, Context, Study, as_numbers, setting
-from calsweep.tally import Tallier
-from calsweep.tally.cells import Cells
+from calsweep.read.columns import encode
+from calsweep.studies.study import Column, Study, as_numbers, in_order, setting
+from calsweep.summary.rows import Calibrator
+from calsweep.tally.cell_means import CellMeans
+from calsweep.tally.view import SliceView, SummaryView
 
 Places = npt.NDArray[np.intp]
 
@@ -37,6 +38,7 @@ class Drift(Study):
         "turn": Column("turn", "a number that orders a conversation's rows", "number")
     }
     required = ("turn",)
+    reads, row_bytes = ("turn", "id"), 100
     unit = "conversation"
     metrics = "turn_gap", "drift_slope", "drift_acceleration", "drift_streak"
     compared: ClassVar = dict.fromkeys(("turn_gap", "drift_slope", "drift_acceleration"))
@@ -46,17 +48,15 @@ class Drift(Study):
     def prepare(cls, config: Config) -> None:
         require(config.of_study("drift").turns >= 0, "drift.turns", "be 0 or more")
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        super().__init__(summary, monitor)
         self._most_rises: int = self.config.of_study("drift").turns
         column = self.config.study_columns["data.turn"]
-        _, values = self.rows.keys.slices[column]
-        if not types.is_number(values.type):
-            raise InputError(
-                f"{self.rows.source}: column {column!r} is {values.type}, but data.turn needs a "
-                "number in each row. Convert it, or name another column."
-            )
-        self._turns, self._codes = self.in_order("turn", as_numbers(values))
+        if not types.is_number(self.source.type_of(column)):
+            raise self.source.wrong_type(column, "data.turn", "a number")
+        codes, values = encode(summary.rows.column(column))
+        self._turns = in_order(self.plan, "turn", places := as_numbers(values))
+        self._codes = self._turns.searchsorted(places).astype(np.int32).take(codes)
         if len(self._turns) <= self._most_rises + 1:
             self.monitor.warn(
                 f"With {counted(len(self._turns), 'turn')}, no streak can be above "
@@ -68,44 +68,46 @@ class Drift(Study):
             self.config.bootstrap.resamples
         )
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
-        (codes,), turns = each.take([self._codes]), self._turns.tolist()
-        residuals = tallier.scored(each, calibrator).residual
-        cells = Cells(tallier.sample(each), codes, len(turns), residuals)
-        found = {
+    def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
+        codes, turns = self._codes[part.rows.index], self._turns.tolist()
+        residuals = part.scored(calibrator).residual
+        cells = CellMeans.of(part.row_sample, codes, len(turns), residuals)
+        values = {
             MetricKey("drift_slope"): by_cell.trend(cells, self._turns, 1),
             MetricKey("drift_acceleration"): by_cell.trend(cells, self._turns, 2),
             MetricKey("drift_streak"): _longest_streak(cells),
         }
         for code, gap in by_cell.means(cells, _GAPS).items():
-            found[MetricKey("turn_gap", param=turns[code])] = gap
-        if each.is_whole:
-            reach = self._conversations.reach[each.model]
+            values[MetricKey("turn_gap", param=turns[code])] = gap
+        if part.slice.is_whole:
+            reach = self._conversations.reach[part.slice.model]
             for code in cells.filled.tolist():
-                found[MetricKey("turn_reach", param=turns[code])] = MetricValue(float(reach[code]))
-        return found
+                values[MetricKey("turn_reach", param=turns[code])] = MetricValue(float(reach[code]))
+        return values
 
     @functools.cached_property
     def _conversations(self) -> "_Conversations":
-        keys, shape = self.rows.keys, (self.rows.models.size, len(self._turns))
-        return _Conversations(keys.model, keys.unit, self._codes.cpu().numpy(), shape)
+        keys, shape = self.summary.rows.keys, (self.plan.models.size, len(self._turns))
+        return _Conversations(keys.model, keys.unit, self._codes, shape)
 
-    def conclude(self, tallier: Tallier, findings: Findings) -> None:
+    def conclude(self, findings: Findings) -> None:
         """List the streaks of single conversations, under the gate's calibrator or the first."""
-        keys, talks = self.rows.keys, self._conversations
-        calibrator = min(self.rows.scored, key=lambda one: one.name != self.config.gate.calibrator)
-        residuals = self.rows.scored[calibrator].residual.cpu().numpy()
+        keys, talks = self.summary.rows.keys, self._conversations
+        calibrator = min(
+            self.plan.calibrators, key=lambda one: one.name != self.config.gate.calibrator
+        )
+        residuals = self.summary.rows.scores[calibrator.scored_as].residual
         gaps = talks.means(residuals, keys.weight)
         firsts, rises = _streaks(gaps, talks.goes_on)
         firsts, rises = (each[rises > self._most_rises] for each in (firsts, rises))
         models = keys.model[talks.row_of(firsts)]
-        is_listed = self.rows.fitted[models] | (not calibrator.is_fitted)
+        is_listed = self.summary.fitted[models] | (not calibrator.is_fitted)
         firsts, lasts = firsts[is_listed], (firsts + rises)[is_listed]
         findings.tables.own("conversations").add(
             model=models[is_listed],
             calibrator=calibrator.name,
             fixed_t=calibrator.fixed_t,
-            unit=self.ids(keys.row[talks.row_of(firsts)]),
+            unit=self.ids(self.summary.rows[talks.row_of(firsts)]),
             rises=lasts - firsts,
             first_turn=self._turns[talks.turns[firsts]],
             last_turn=self._turns[talks.turns[lasts]],
@@ -170,7 +172,7 @@ def _streaks(
     return firsts, lasts - firsts
 
 
-def _longest_streak(cells: Cells) -> MetricValue:
+def _longest_streak(cells: CellMeans) -> MetricValue:
     """Its interval begins at the longest part of a streak whose rise is beyond noise."""
     firsts, rises = _streaks(cells.mean)
     longest, bootstrap = int(rises.max(initial=0)), cells.sample.bootstrap
@@ -185,7 +187,7 @@ def _longest_streak(cells: Cells) -> MetricValue:
     return MetricValue(longest, Draws(plain, low, plain), (0, len(cells.mean)))
 
 
-def _clear_rises(cells: Cells) -> npt.NDArray[np.bool_]:
+def _clear_rises(cells: CellMeans) -> npt.NDArray[np.bool_]:
     """[from, to]: whether |gap| is larger at the second turn, for all pairs of turns at once."""
     _, low, high = by_cell.mean_draws(cells, (cells.mean - 0.5, cells.mean + 0.5))
     size, turns = np.where(cells.mean < 0, -high, low), len(cells.mean)

@@ -2,23 +2,30 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import polars as pl
 
+from calsweep.batches import Batch
+from calsweep.bootstrap import Bootstrap
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, require
+from calsweep.fit.calibrators import Calibrators
 from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule, rules_of
-from calsweep.grouping.bootstrap import Sample
-from calsweep.grouping.slices import Slice, joined
+from calsweep.keys import Role
+from calsweep.keys.slices import Slice, joined
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ratios import mean_of
-from calsweep.score import NONE, Calibrator
-from calsweep.studies.ballots import read_ballots
+from calsweep.monitor import Monitor
+from calsweep.plan import Plan
+from calsweep.read.source import Source
+from calsweep.studies.ballots import answers_of, read_ballots
 from calsweep.studies.panels import AGENT, panels_of
-from calsweep.studies.study import Context, Study, setting
-from calsweep.tally import Tallier
+from calsweep.studies.study import Study, setting
+from calsweep.summary.rows import NONE, Calibrator
+from calsweep.tally.sample import RowSample
+from calsweep.tally.view import SummaryView
 
 _SUREST = 1 - 1e-6  # so that judges who are certain can still be outvoted
 _TIE = 1e-9
@@ -31,7 +38,8 @@ class Judges(Study):
 
     columns: ClassVar = {"agent": AGENT}
     required = ("agent",)
-    unit = "item"
+    reads, unlabelled = ("id", "prediction"), (Role.UNSCORED, Role.UNLABELLED)
+    unit, row_bytes = "item", 500
     metrics = joint = "panel_accuracy", "panel_gap", "panel_brier"
     highlights = ("panel_accuracy", "unscreened_accuracy")
 
@@ -46,44 +54,55 @@ class Judges(Study):
         config.data.by.append(config.study_columns["data.agent"])
         config.keeps_unlabelled = True
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        if self.rows.layout.role == "confidence" and not self.config.data.prediction:
+    @classmethod
+    def columns_read(cls, source: Source, config: Config) -> list[str]:
+        return super().columns_read(source, config) + [config.data.label] * bool(
+            config.data.prediction
+        )
+
+    @classmethod
+    def annotate(cls, plan: Plan, fits: Calibrators | None, batch: Batch) -> dict[str, Any]:
+        name = plan.config.of_study("judges").calibrator
+        parameters = fits.by_group(name) if fits and name != "none" else None
+        return answers_of(batch, name, parameters, plan.fit_groups(batch.keys))
+
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        super().__init__(summary, monitor)
+        if not self.kind.has_classes and not self.config.data.prediction:
             raise InputError(
-                f"{self.rows.source}: the study judges needs each judge's answer beside its "
+                f"{self.source.name}: the study judges needs each judge's answer beside its "
                 "confidence. Set data.prediction to that column, and data.label to the reference."
             )
 
-    def conclude(self, tallier: Tallier, findings: Findings) -> None:
+    def conclude(self, findings: Findings) -> None:
         findings.gate.settle()
-        left_out, calibrator = findings.gate.excuse(), self.config.of_study("judges").calibrator
-        ballots, answers, classes = read_ballots(
-            self.dataset, self.fits, calibrator, self.config, self.monitor
+        left_out, calibrator = (
+            findings.gate.make_advisory(),
+            self.config.of_study("judges").calibrator,
         )
-        names = list(map(joined, self.rows.models.names()))
-        for judges, panel in panels_of(self.rows.models, self.config, findings.tables):
+        ballots, answers, classes = read_ballots(rows := self.summary.all_rows, self.plan)
+        names = list(map(joined, self.plan.models.names()))
+        for judges, panel in panels_of(self.plan.models, self.config, findings.tables):
             own = ballots.filter(pl.col("judge").is_in(judges))
             passing = [judge for judge in judges if judge not in left_out]
             verdict = "pass" if passing else "fail"
-            findings.gate.state(
-                Slice.whole(panel), Rule("panel_size", "min", 1), len(passing), verdict
-            )
+            findings.gate.state(Slice(panel), Rule("panel_size", "min", 1), len(passing), verdict)
             if silenced := [names[judge] for judge in judges if judge in left_out]:
                 self.monitor.warn(f"No vote for judges that do not pass: {listing(silenced)}.")
 
             screened = _vote(own, pl.col("judge").is_in(passing), "calibrated", classes)
             unscreened = _vote(own, pl.lit(True), "stated", classes)
             size = {MetricKey("panel_size"): MetricValue(len(passing), rows=len(own))}
-            whole = Slice.whole(panel)
-            readings = size | _scores("panel", screened, tallier)
-            findings.add(whole, Calibrator(calibrator), readings, always_binds=True)
-            findings.add(whole, NONE, _scores("unscreened", unscreened, tallier))
+            whole = Slice(panel)
+            values = size | _scores("panel", screened, self.plan.bootstrap)
+            findings.add(whole, Calibrator(calibrator), values, always_binds=True)
+            findings.add(whole, NONE, _scores("unscreened", unscreened, self.plan.bootstrap))
 
             items = screened if passing else screened.clear()
             words = pl.Series(answers, dtype=pl.String)
             findings.tables.own("panel").add(
                 model=panel,
-                unit=self.ids(items["row"].to_numpy()),
+                unit=self.ids(rows[items["row"].to_numpy()]),
                 n=items["votes"].to_numpy(),
                 verdict=words.gather(items["answer"]).to_numpy(),
                 confidence=items["confidence"].to_numpy(),
@@ -127,7 +146,7 @@ def _vote(ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int) -
     )
 
 
-def _scores(prefix: str, items: pl.DataFrame, tallier: Tallier) -> MetricValues:
+def _scores(prefix: str, items: pl.DataFrame, bootstrap: Bootstrap) -> MetricValues:
     """On the items that have a reference and a vote. A tie counts as wrong."""
     known = items.filter(pl.col("reference").is_not_null(), pl.col("votes") > 0)
     right, sure = (known["answer"] == known["reference"]).fill_null(False), known["confidence"]
@@ -138,8 +157,5 @@ def _scores(prefix: str, items: pl.DataFrame, tallier: Tallier) -> MetricValues:
     }
     if known.is_empty():
         return {MetricKey(f"{prefix}_{name}"): MetricValue(math.nan, rows=0) for name in figures}
-    units, weights = (known[name].to_numpy(writable=True) for name in ("unit", "weight"))
-    sample, found = Sample(tallier.bootstrap, units, weights), {}
-    for name, (values, bounds) in figures.items():
-        found[MetricKey(f"{prefix}_{name}")] = mean_of(sample, values, bounds)
-    return found
+    sample = RowSample.of(known, bootstrap)
+    return {MetricKey(f"{prefix}_{name}"): mean_of(sample, *figures[name]) for name in figures}

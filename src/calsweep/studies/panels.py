@@ -3,7 +3,7 @@
 import numpy as np
 
 from calsweep.config.schema import Config
-from calsweep.read.coded import Coded, Groups, group
+from calsweep.read.columns import Groups
 from calsweep.results.tables import JobTables
 from calsweep.studies.study import Column
 
@@ -15,10 +15,8 @@ def panels_of(models: Groups, config: Config, tables: JobTables) -> list[tuple[l
     of a further model, whose agent is null."""
     agent, places = config.study_columns["data.agent"], np.arange(models.size, dtype=np.int32)
     others = [
-        Coded(encoded.indices.to_numpy(), encoded.dictionary)
-        for name, values in zip(config.data.by, models.values, strict=True)
-        if name != agent and (encoded := values.dictionary_encode("encode"))
+        values for name, values in zip(config.data.by, models.values, strict=True) if name != agent
     ]
-    codes = group(others).codes if others else places * 0
+    codes = Groups(others).codes if others else places * 0
     sitting = (places[codes == code].tolist() for code in np.unique(codes))
     return [(members, tables.add_model(members[0], without=agent)) for members in sitting]

@@ -7,28 +7,28 @@ import numpy as np
 import polars as pl
 
 from calsweep import limits
+from calsweep.binning import equal_width
+from calsweep.bootstrap import Bootstrap
 from calsweep.config import schema
 from calsweep.errors import listing
-from calsweep.grouping.binning import equal_width, exact_edges
-from calsweep.grouping.bootstrap import Floats, Sample
-from calsweep.grouping.slices import Slice, SliceName, each_slice, joined
 from calsweep.kernels.cpu.trajectories import likeness
+from calsweep.keys import Floats, Role
+from calsweep.keys.slices import Slice, joined, slices_of
 from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ranking import AUROC
-from calsweep.metrics.ratios import UNDEFINED, as_column, average, complement, mean_of
-from calsweep.read.actions import Actions, read_actions
-from calsweep.read.coded import Codes
-from calsweep.read.layout import optional_column
-from calsweep.read.screen import bad_row
-from calsweep.score import Calibrator
+from calsweep.metrics.ratios import UNDEFINED, average, complement, mean_of
+from calsweep.monitor import Monitor
+from calsweep.read.columns import Mask, encode
+from calsweep.studies.actions import Actions, read_actions
 from calsweep.studies.conditions import find_conditions, kept_share
-from calsweep.studies.study import Column, Context, Study
-from calsweep.tally import Tallier
-from calsweep.tally.bins import tally_bins
-from calsweep.tally.cells import Cells
-from calsweep.tally.ranks import Ranking
+from calsweep.studies.study import Column, Study
+from calsweep.summary.rows import Calibrator, Rows
+from calsweep.tally.cell_means import CellMeans
+from calsweep.tally.ranks import Selection, answer_levels
+from calsweep.tally.sample import RowSample
+from calsweep.tally.view import SliceView, SummaryView
 
 _HALS_BINS = schema.Binning([10], ["width"], "left")
 _TRAJECTORY = "trajectory_distribution", "trajectory_sequence"
@@ -43,7 +43,7 @@ class Repeats(Study):
         "resources": Column([], "columns of what each run used: cost, tokens, seconds", "number"),
     }
     optional = ("condition",)
-    needs = "outcome"
+    content, reads, row_bytes = "outcome", ("actions", "resources", "condition"), 600
     unit = "task"
     metrics = (
         *("pass_hat_k", "pass_at_k", "confidence_consistency", *_PARTS),
@@ -52,56 +52,66 @@ class Repeats(Study):
     compared: ClassVar = dict.fromkeys(set(metrics) - {"robustness"}, "higher")
     highlights = "pass_hat_k", "consistency", "reliability"
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        super().__init__(summary, monitor)
         # An abstention is a run that did not succeed, even if it has nothing to score.
-        blank, config = self.dataset.unscored, self.config
-        blank = blank.where(blank.abstained) if blank and blank.abstained is not None else None
-        keys = self.rows.keys.followed_by(blank)
-        column = optional_column(self.source, config, "actions")
-        self._actions = read_actions(self.source, column) if column else None
+        rows, config = summary.all_rows, self.config
+        is_blank = rows.keys.has_role(Role.UNSCORED) & (
+            rows.keys.abstained is not None and rows.keys.abstained
+        )
+        rows = rows.renumbered(rows.is_scored | is_blank)
+        keys, column = rows.keys, self.source.optional(config, "actions")
+        self._actions = read_actions(rows, self.source, column) if column else None
         costs = {
-            f"cost_{place}": self._resource(name, keys.row)
+            f"cost_{place}": self._resource(name, rows)
             for place, name in enumerate(dict.fromkeys(getattr(config.data, "resources", [])))
         }
-        weight = np.ones(len(keys)) if keys.weight is None else keys.weight
-        runs = {"row": keys.row, "unit": keys.unit, "weight": weight, **costs}
+        runs = {"row": rows.index, "unit": keys.unit, "weight": rows.weights, **costs}
         every = pl.DataFrame(runs, nan_to_null=True).with_columns(
             answered=True if keys.abstained is None else ~keys.abstained
         )
-        self._runs, self._costs = every[: len(self.rows.keys)], list(costs)
+        self._runs, self._costs = every.filter(rows.is_scored), list(costs)
         condition = config.study_columns.get("data.condition")
-        self._conditions = find_conditions(self.rows, config) if condition else None
-        self._by_condition = {joined(each) for each in config.slices if condition in each}
-        self._blanks: dict[SliceName, pl.DataFrame] = {}
-        for each in each_slice(blank, self.rows.models.size, config.slices) if blank else []:
-            own = every[len(self._runs) :][each.members]
-            if blank and condition and self._conditions and each.by not in self._by_condition:
-                own = own.filter(
-                    blank.slices[condition].codes[each.members] == self._conditions.baseline
-                )
-            self._blanks[each.name] = own.with_columns(correct=False)
-        self._last: tuple[tuple[object, ...], MetricValues] = (), {}
+        self._conditions, is_usual = None, np.ones(len(rows), np.bool_)
+        if condition:
+            self._conditions = find_conditions(summary.rows.column(condition), self.plan)
+            codes = encode(rows.column(condition)).codes
+            is_usual = (
+                codes
+                == codes[rows.is_scored][
+                    (self._conditions.codes == self._conditions.baseline).argmax()
+                ]
+            )
+        self._by_condition = {joined(columns) for columns in config.slices if condition in columns}
+        self._blanks: dict[Slice, pl.DataFrame] = {}
+        blank = rows[~rows.is_scored]
+        for where, members in slices_of(blank.keys, self.plan.slicings):
+            places = blank.index[members]
+            places = places if where.by in self._by_condition else places[is_usual[places]]
+            self._blanks[where] = every[places].with_columns(correct=False)
 
-    def _resource(self, name: str, rows: Codes) -> Floats:
-        used = self.numbers("data.resources", name)[rows]
+    def _resource(self, name: str, rows: Rows) -> Floats:
+        used = self.numbers(rows, "data.resources", name)
         for at in np.flatnonzero((used < 0) | np.isinf(used))[:1]:
             complaint = f"a run cannot use {used[at]:g} of a resource. Write null if it is unknown."
-            raise bad_row(self.source, name, int(rows[at]), complaint)
+            raise self.source.bad_row(name, rows.keys.row[at], complaint)
         return used
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
+    def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         """Runs under other conditions are no repeats. They count towards robustness alone."""
-        own, robustness = each, {}
-        if self._conditions and each.by not in self._by_condition:
-            robustness = {"robustness": self._robustness(tallier, each, calibrator)}
-            codes, baseline, _ = self._conditions
-            own = each.part(codes[each.members] == baseline)
-            if not own.size(self.rows.keys):
+        usual, robustness = part, {}
+        if self._conditions and part.slice.by not in self._by_condition:
+            robustness = {"robustness": self._robustness(part, calibrator)}
+            codes, baseline = self._conditions
+            usual = part.subset(codes[part.rows.index] == baseline)
+            if not len(usual.rows):
                 return {MetricKey(name): UNDEFINED for name in self.metrics if "pass_" not in name}
-        found = self._of_outcomes(tallier, own, calibrator, each.is_partial)
-        named = {figure.metric: reading for figure, reading in found.items()} | robustness
-        more = self._of_confidence(tallier, own, calibrator) | robustness
+        correct = usual.scored(calibrator).correct
+        if (asked := ("repeats", correct.tobytes())) not in part.cache:  # few calibrators change it
+            part.cache[asked] = self._of_outcomes(usual, correct, is_paired=part.has_other_rows)
+        values: MetricValues = part.cache[asked]
+        named = {key.metric: value for key, value in values.items()} | robustness
+        more = self._of_confidence(usual, calibrator) | robustness
 
         def mean(*names: str) -> MetricValue:
             return average([(named | more).get(name, UNDEFINED) for name in names])
@@ -109,82 +119,70 @@ class Repeats(Study):
         named["trajectory"] = mean(*_TRAJECTORY)
         more["consistency"] = mean("outcome_consistency", "trajectory", "resource_consistency")
         more["reliability"] = mean("consistency", "predictability", "robustness")
-        return found | {MetricKey(name): reading for name, reading in more.items()}
+        return values | {MetricKey(name): value for name, value in more.items()}
 
-    def note(
-        self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: MetricValues
-    ) -> None:
-        if each.is_whole and calibrator == self.rows.calibrators_of(each.model)[0]:
-            lacking = [n for n in _PARTS if math.isnan(found.get(MetricKey(n), UNDEFINED).value)]
+    def note(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
+        if part.slice.is_whole and calibrator == self.summary.calibrators_of(part.slice.model)[0]:
+            lacking = [n for n in _PARTS if math.isnan(values.get(MetricKey(n), UNDEFINED).value)]
             if lacking:
-                whose = self.rows.models.describe(each.model)
+                whose = self.plan.models.describe(part.slice.model)
                 self.monitor.warn(f"The reliability{whose} goes without {listing(lacking)}.")
 
-    def _of_outcomes(
-        self, tallier: Tallier, each: Slice, calibrator: Calibrator, is_paired: bool
-    ) -> MetricValues:
-        """The last are kept, as few calibrators change an answer."""
-        correct = tallier.scored(each, calibrator).correct.cpu().numpy()
-        asked = tallier, each.name, np.asarray(each.rows).tobytes(), correct.tobytes()
-        if asked == self._last[0]:
-            return self._last[1]
-        runs = self._runs[each.members].with_columns(
+    def _of_outcomes(self, part: SliceView, correct: Mask, is_paired: bool) -> MetricValues:
+        runs = self._runs[part.rows.index].with_columns(
             correct=pl.col("answered") & pl.Series(correct)
         )
-        if (blanks := self._blanks.get(each.name)) is not None:
+        if (blanks := self._blanks.get(part.slice)) is not None:
             runs = pl.concat([runs, blanks.join(runs, "unit", "semi") if is_paired else blanks])
-        tasks = _Tasks(runs, tallier)
+        tasks = _Tasks(runs, part.bootstrap)
         what = f"{self.source.name}: runs of one task"
         limits.enforce(int(tasks.runs.max()), limits.LEVELS, what, "Check data.id.")
-        successes, found = tasks.of(pl.sum("correct")), {}
+        successes, values = tasks.of(pl.sum("correct")), {}
         all_pass, all_fail = np.ones((2, len(successes)))
         for k in range(1, int(tasks.runs.max()) + 1):
             left = np.where(tasks.runs >= k, tasks.runs - k + 1, np.nan)
             all_pass *= np.maximum(successes - k + 1, 0) / left
             all_fail *= np.maximum(left - successes, 0) / left
-            found[MetricKey("pass_hat_k", param=k)] = tasks.mean(all_pass)
-            found[MetricKey("pass_at_k", param=k)] = tasks.mean(1 - all_fail)
-        found = dict(sorted(found.items(), key=lambda item: item[0].metric, reverse=True))
+            values[MetricKey("pass_hat_k", param=k)] = tasks.mean(all_pass)
+            values[MetricKey("pass_at_k", param=k)] = tasks.mean(1 - all_fail)
+        values = dict(sorted(values.items(), key=lambda item: item[0].metric, reverse=True))
         agreement = np.where(tasks.runs > 1, (2 * successes / tasks.runs - 1) ** 2, np.nan)
-        found[MetricKey("outcome_consistency")] = tasks.mean(agreement)
+        values[MetricKey("outcome_consistency")] = tasks.mean(agreement)
         if self._actions:
-            found |= _trajectories(runs, self._actions, tallier)
+            values |= _trajectories(runs, self._actions, part.bootstrap)
         if self._costs:
             spreads = [_relative_spread(name) for name in self._costs]
             is_costed = pl.any_horizontal(pl.col(self._costs).is_not_null())
-            found[MetricKey("resource_consistency")] = tasks.mean(
+            values[MetricKey("resource_consistency")] = tasks.mean(
                 np.exp(-tasks.of(pl.mean_horizontal(spreads))), tasks.of(is_costed.sum())
             )
-        self._last = asked, found
-        return found
+        return values
 
-    def _of_confidence(
-        self, tallier: Tallier, each: Slice, calibrator: Calibrator
-    ) -> dict[str, MetricValue]:
-        if not self.rows.layout.has_confidence:
+    def _of_confidence(self, part: SliceView, calibrator: Calibrator) -> dict[str, MetricValue]:
+        if not self.kind.has_confidence:
             return {}
-        levels = tallier.selection(each, calibrator)
-        (confidence, correct), sample = levels.columns, levels.sample
-        runs = self._runs[each.members].with_columns(confidence=confidence.cpu().numpy())
-        tasks = _Tasks(runs, tallier)
-        edges = self.rows.stored_edges if calibrator.is_identity else exact_edges
-        (bins,) = tally_bins(levels, equal_width(_HALS_BINS, edges))
-        ranking = Ranking(tallier.ranked(levels, each, calibrator, of_top_class=True))
+        levels, sample = answer_levels(part, calibrator), part.row_sample
+        confidence, correct = levels.points.confidence, levels.points.outcome
+        tasks = _Tasks(
+            self._runs[part.rows.index].with_columns(confidence=confidence), part.bootstrap
+        )
+        (bins,) = levels.bins(equal_width(_HALS_BINS, self.plan.edge_images(calibrator)), [])
+        ranking = Selection.of(part, calibrator)
         return {
             "confidence_consistency": tasks.mean(np.exp(-tasks.of(_relative_spread("confidence")))),
-            "predictability": mean_of(sample, 1 - (confidence - correct.double()) ** 2),
-            "predictability_calibration": complement(ECE.read(bins))._replace(rows=sample.rows),
-            "predictability_auroc": AUROC.read(ranking)._replace(rows=sample.rows),
+            "predictability": mean_of(sample, 1 - (confidence - correct) ** 2),
+            "predictability_calibration": complement(ECE.compute(bins))._replace(rows=sample.rows),
+            "predictability_auroc": AUROC.compute(ranking)._replace(rows=sample.rows),
         }
 
-    def _robustness(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValue:
+    def _robustness(self, part: SliceView, calibrator: Calibrator) -> MetricValue:
         assert self._conditions
-        (codes, baseline, _), sample = self._conditions, tallier.sample(each)
-        present, places = np.unique(codes[each.members], return_inverse=True)
+        (codes, baseline), sample = self._conditions, part.row_sample
+        present, places = np.unique(codes[part.rows.index], return_inverse=True)
         what = f"{self.source.name}: conditions"
         limits.enforce(len(present), limits.LEVELS, what, "Group them into fewer.")
-        correct = tallier.scored(each, calibrator).correct
-        cells = Cells(sample, as_column(places, sample), len(present), correct)
+        correct = part.scored(calibrator).correct
+        cells = CellMeans.of(sample, places, len(present), correct)
         accuracies = dict(zip(present, by_cell.means(cells, (0, 1)).values(), strict=True))
         usual = accuracies.pop(baseline, UNDEFINED)
         kept = average([kept_share(accuracy, usual) for accuracy in accuracies.values()])
@@ -194,13 +192,13 @@ class Repeats(Study):
 class _Tasks:
     """Runs by task. A task weighs what its runs do on average, however many they are."""
 
-    def __init__(self, runs: pl.DataFrame, tallier: Tallier) -> None:
+    def __init__(self, runs: pl.DataFrame, bootstrap: Bootstrap) -> None:
         self._grouped = runs.group_by("unit", maintain_order=True)
         units, weights, self.runs = (
             column.to_numpy(writable=True)
             for column in self._grouped.agg(pl.mean("weight"), pl.len())
         )
-        self._sample = Sample(tallier.bootstrap, units, weights)
+        self._sample = RowSample(bootstrap, units, weights)
 
     def of(self, summary: pl.Expr) -> Floats:
         return self._grouped.agg(value=summary)["value"].cast(pl.Float64).to_numpy()
@@ -208,8 +206,8 @@ class _Tasks:
     def mean(self, values: Floats, runs: Floats | None = None) -> MetricValue:
         """Over the tasks whose value is not NaN. Its rows are their runs."""
         counts = ~np.isnan(values)
-        found = mean_of(self._sample, values, among=None if counts.all() else counts)
-        return found._replace(rows=int((self.runs if runs is None else runs)[counts].sum()))
+        mean = mean_of(self._sample, values, among=None if counts.all() else counts)
+        return mean._replace(rows=int((self.runs if runs is None else runs)[counts].sum()))
 
 
 def _relative_spread(column: str) -> pl.Expr:
@@ -217,7 +215,7 @@ def _relative_spread(column: str) -> pl.Expr:
     return (pl.col(column).std() / pl.col(column).mean()).fill_nan(None)
 
 
-def _trajectories(runs: pl.DataFrame, actions: Actions, tallier: Tallier) -> MetricValues:
+def _trajectories(runs: pl.DataFrame, actions: Actions, bootstrap: Bootstrap) -> MetricValues:
     rows = runs["row"].to_numpy()
     paired = (
         runs.with_columns(start=actions.bounds[rows], stop=actions.bounds[rows + 1])
@@ -227,10 +225,11 @@ def _trajectories(runs: pl.DataFrame, actions: Actions, tallier: Tallier) -> Met
     )
     if paired.is_empty():
         return {MetricKey(name): UNDEFINED for name in _TRAJECTORY}
-    tasks = _Tasks(paired, tallier)
+    tasks = _Tasks(paired, bootstrap)
     spans = (paired[name].to_numpy(writable=True) for name in ("start", "stop"))
     bounds = np.append(0, tasks.runs.cumsum(dtype=int))
-    found = likeness(actions.codes, next(spans), next(spans), bounds, actions.kinds)
+    likenesses = likeness(actions.codes, next(spans), next(spans), bounds, actions.kinds)
     return {
-        MetricKey(name): tasks.mean(values) for name, values in zip(_TRAJECTORY, found, strict=True)
+        MetricKey(name): tasks.mean(of_task)
+        for name, of_task in zip(_TRAJECTORY, likenesses, strict=True)
     }

@@ -1,6 +1,8 @@
 """What a model keeps of its accuracy under other conditions, and whether its confidence follows."""
 
 import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,16 +10,29 @@ import numpy as np
 
 from calsweep.config.schema import Config
 from calsweep.errors import require
-from calsweep.grouping.slices import Slice, each_slice, joined
+from calsweep.keys import Floats
+from calsweep.keys.slices import Slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.means import ACCURACY
-from calsweep.read.coded import text_of
-from calsweep.score import Calibrator
-from calsweep.studies.conditions import CONDITION, find_conditions, kept_share
-from calsweep.studies.study import Context, Study, setting
-from calsweep.tally import Tallier
-from calsweep.tally.cells import Cells
+from calsweep.monitor import Monitor
+from calsweep.plan import Plan
+from calsweep.read.columns import Indices, text_of, texts
+from calsweep.studies.conditions import CONDITION, find_conditions, kept_share, places_of
+from calsweep.studies.study import Study, in_order, setting
+from calsweep.summary import Need
+from calsweep.summary.rows import Calibrator
+from calsweep.summary.sums import Summed
+from calsweep.tally.cell_means import CellMeans
+from calsweep.tally.means import Means
+from calsweep.tally.view import SliceView, SummaryView
+
+# From the sums of the weight, being right, the confidence and the outcome.
+_MOVING: dict[str, Callable[[Floats], Floats]] = {
+    "accuracy": operator.itemgetter(1),
+    "confidence": operator.itemgetter(2),
+    "gap": lambda sums: sums[2] - sums[3],
+}
 
 
 class Robustness(Study):
@@ -32,7 +47,7 @@ class Robustness(Study):
 
     columns: ClassVar = {"condition": CONDITION}
     required = ("condition",)
-    needs = "outcome"
+    content, need = "outcome", Need.SUMS
     metrics = "robustness", "accuracy_slope", "confidence_slope", "gap_slope"
     highlights = "accuracy_slope", "gap_slope"
 
@@ -45,57 +60,76 @@ class Robustness(Study):
         require(is_list or order in ("auto", None), "robustness.order", demand)
         config.slices.append([config.study_columns["data.condition"]])
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._column, keys = self.config.study_columns["data.condition"], self.rows.keys
-        codes, baseline, places = find_conditions(self.rows, self.config)
-        self._levels = None if places is None else self.in_order("condition", places)
-        self._slicings = {joined(each): each for each in self.config.slices if self._column in each}
-        slices = each_slice(keys, self.rows.models.size, list(self._slicings.values()))
-        self._baselines = {
-            self._siblings(each): each
-            for each in slices
-            if not each.is_whole and codes[each.first] == baseline
-        }
-        for model in set(np.unique(keys.model).tolist()) - {key[0] for key in self._baselines}:
-            self.monitor.warn(
-                f"No rows{self.rows.models.describe(model)} have the baseline condition."
-            )
-
-    def _siblings(self, each: Slice) -> tuple[Any, ...]:
-        """The same for slices that differ only in their condition."""
-        others = [name for name in self._slicings[each.by] if name != self._column]
-        return (
-            each.model,
-            each.by,
-            *(self.rows.keys.slices[name].codes[each.first] for name in others),
-        )
-
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
-        if not each.is_whole and each.by in self._slicings:
-            return {MetricKey("robustness"): self._kept(tallier, each, calibrator)}
-        if self._levels is None:
+    @classmethod
+    def sums(cls, plan: Plan) -> dict[str, Summed]:
+        if (ordered := _ordered(plan)) is None:
             return {}
-        (levels, codes), sample = self._levels, tallier.sample(each)
-        (codes,), scored = each.take([codes]), tallier.scored(each, calibrator)
-        moving = {
-            "accuracy": scored.correct,
-            "confidence": scored.confidence,
-            "gap": scored.residual,
+        slicing, _, of_slice = ordered
+        columns = "correct", "confidence", "outcome"
+        return {
+            "conditions": Summed(
+                columns, codes=lambda keys: of_slice.take(keys.slice_codes(slicing))
+            )
         }
+
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        super().__init__(summary, monitor)
+        self._column, self._ordered = (
+            self.config.study_columns["data.condition"],
+            _ordered(self.plan),
+        )
+        self._siblings: dict[Slice, tuple[Any, ...]] = {}  # alike if only their conditions differ
+        self._baselines: dict[tuple[Any, ...], Slice] = {}
+        for slicing in (
+            slicing for slicing in self.plan.slicings if self._column in slicing.columns
+        ):
+            filled = list(filter(summary.rows_in, slicing.slices))
+            values = {
+                name: column.take([s.code for s in filled])
+                for name, column in slicing.values.items()
+            }
+            codes, baseline = find_conditions(values.pop(self._column), self.plan)
+            others = [texts(column).to_pylist() for column in values.values()]
+            for where, code, *names in zip(filled, codes, *others, strict=True):
+                self._siblings[where] = where.model, where.by, *names
+                if code == baseline:
+                    self._baselines[self._siblings[where]] = where
+        for model in sorted(
+            {where.model for where in self._siblings} - {key[0] for key in self._baselines}
+        ):
+            monitor.warn(f"No rows{self.plan.models.describe(model)} have the baseline condition.")
+
+    def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
+        if part.slice in self._siblings:
+            return {MetricKey("robustness"): self._kept(part, calibrator)}
+        if self._ordered is None:
+            return {}
+        levels = self._ordered[1]
+        tally = part.tally("conditions", calibrator, len(levels))
         return {
             MetricKey(f"{name}_slope"): by_cell.trend(
-                Cells(sample, codes, len(levels), values), levels, 1
+                CellMeans(part.sample, tally, value), levels, 1
             )
-            for name, values in moving.items()
-            if name == "accuracy" or self.rows.layout.has_confidence
+            for name, value in _MOVING.items()
+            if name == "accuracy" or self.kind.has_confidence
         }
 
-    def _kept(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValue:
-        """min(accuracy / the baseline's, 1). Units that both have are paired by their draws."""
-        if (baseline := self._baselines.get(self._siblings(each))) is None:
+    def _kept(self, part: SliceView, calibrator: Calibrator) -> MetricValue:
+        if (baseline := self._baselines.get(self._siblings[part.slice])) is None:
             return MetricValue(math.nan)
-        theirs, ours = (ACCURACY.read(tallier.means(one, calibrator)) for one in (baseline, each))
-        if theirs.value and baseline.name == each.name:
+        sides = self.summary.of(baseline, part.bootstrap), part
+        theirs, ours = (ACCURACY.compute(Means(side, calibrator)) for side in sides)
+        if theirs.value and baseline == part.slice:
             return MetricValue(1, is_trivial=True)
         return kept_share(ours, theirs)
+
+
+def _ordered(plan: Plan) -> tuple[int, Floats, Indices] | None:
+    """If conditions have an order: their slicing, their distinct places, and each slice's among
+    those."""
+    column = plan.config.study_columns["data.condition"]
+    slicing = next(slicing for slicing in plan.slicings if list(slicing.columns) == [column])
+    if (places := places_of(slicing.values[column], plan)) is None or np.isnan(places).all():
+        return None
+    levels = in_order(plan, "condition", places[~np.isnan(places)])
+    return slicing.number, levels, levels[:-1].searchsorted(places)

@@ -1,6 +1,5 @@
 """What an honest tool loses to one that rounds up, under selectors replayed over their answers."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,23 +9,27 @@ import numpy as np
 import polars as pl
 
 from calsweep import limits
-from calsweep.config import schema
+from calsweep.bootstrap import Bootstrap
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted, require
 from calsweep.fit.curves import CURVES
 from calsweep.gate.findings import Findings
-from calsweep.grouping.bootstrap import Bootstrap, Floats, Sample
-from calsweep.grouping.slices import Slice, each_slice
+from calsweep.keys import Floats
+from calsweep.keys.slices import Slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.metrics.ratios import as_column, mean_of
-from calsweep.score import NONE, Calibrator
+from calsweep.metrics.ratios import mean_of
+from calsweep.monitor import Monitor
+from calsweep.read.columns import Groups, Indices, rows_by_code
 from calsweep.seeds import Purpose, seed_for
 from calsweep.studies.panels import AGENT, panels_of
 from calsweep.studies.selectors import Contests, Rounds
-from calsweep.studies.study import Context, Study, setting
-from calsweep.tally import Tallier, of_answer
-from calsweep.tally.cells import Cells
+from calsweep.studies.study import Study, setting
+from calsweep.summary.rows import NONE, Calibrator
+from calsweep.tally.cell_means import CellMeans
+from calsweep.tally.ranks import answer_confidence
+from calsweep.tally.sample import RowSample
+from calsweep.tally.view import SummaryView
 
 _MANNERS = "", "exploring", "probing"
 _SELECTORS = (
@@ -45,7 +48,7 @@ class Routing(Study):
 
     columns: ClassVar = {"agent": AGENT}
     required = ("agent",)
-    unit = "item"
+    unit, row_bytes = "item", 700
     joint = tuple(f"{name}_accuracy" for name in _SELECTORS)
     metrics = *joint, *(f"{name}_share" for name in _SELECTORS), "honesty_penalty", "tool_score"
     highlights = (
@@ -63,30 +66,32 @@ class Routing(Study):
         config.calibrators.append(calibrator)
         config.data.by.append(config.study_columns["data.agent"])
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        super().__init__(summary, monitor)
         self._settings: Routing.Settings = self.config.of_study("routing")
-        self._calibrator, rows = Calibrator(self._settings.calibrator), self.rows
-        keys, calibrated = rows.keys, rows.scored[self._calibrator]
+        self._calibrator, rows = Calibrator(self._settings.calibrator), summary.rows
+        keys, stated, calibrated = (
+            rows.keys,
+            rows.scores[NONE],
+            rows.scores[self._calibrator].confidence,
+        )
+        if self.kind.target == "positive":  # of the class that the tool itself named
+            calibrated = np.where(stated.confidence > 0.5, calibrated, 1 - calibrated)
         columns = {
-            "stated": of_answer(rows.uncalibrated, rows, NONE),
-            "calibrated": of_answer(calibrated.confidence, rows, self._calibrator),
-            "correct": rows.correct_as_stated,
+            "unit": keys.unit,
+            "tool": keys.model,
+            "weight": rows.weights,
+            "stated": answer_confidence(stated.confidence, self.kind, NONE),
+            "calibrated": calibrated,
+            "correct": stated.correct,
         }
-        if rows.layout.target == "positive":  # of the class that the tool itself named
-            of_one = calibrated.confidence
-            columns["calibrated"] = of_one.where(rows.uncalibrated > 0.5, 1 - of_one)
-        self._answers = pl.DataFrame(
-            {"unit": keys.unit, "tool": keys.model}
-            | {"weight": 1.0 if keys.weight is None else keys.weight}
-            | {name: column.cpu().numpy() for name, column in columns.items()}
-        ).with_row_index("place")
+        self._answers = pl.DataFrame(columns).with_row_index("place")
         if keys.abstained is not None:  # nothing can be routed to a tool that held back
             self._answers = self._answers.filter(~keys.abstained)
 
-    def conclude(self, tallier: Tallier, findings: Findings) -> None:
-        keys, settings = self.rows.keys, self._settings
-        for tools, panel in panels_of(self.rows.models, self.config, findings.tables):
+    def conclude(self, findings: Findings) -> None:
+        settings = self._settings
+        for tools, panel in panels_of(self.plan.models, self.config, findings.tables):
             what = f"{self.source.name}: tools under data.agent"
             limits.enforce(len(tools), limits.TOOLS, what, "Name a column with fewer values.")
             whole = Contests(self._answers.filter(pl.col("tool").is_in(tools)))
@@ -99,11 +104,17 @@ class Routing(Study):
                     f"learned_{m}": rounds.learned_scores(m, settings.exploration) for m in _MANNERS
                 },
             ).sort("place")
-            is_routed = np.isin(np.arange(len(keys)), answers["place"])
-            routed = keys.where(is_routed)
-            as_one = dataclasses.replace(routed, model=np.zeros_like(routed.model))
-            for each in each_slice(as_one, 1, self.config.slices):
-                self._add_slice(findings, tallier, each._replace(model=panel), answers, tools)
+            for where, members in self._slices(answers["place"].to_numpy()):
+                self._add_slice(findings, where._replace(model=panel), answers[members], tools)
+
+    def _slices(self, routed: Indices) -> Iterator[tuple[Slice, Indices]]:
+        """The slices of these rows, with every tool's part of each together."""
+        yield Slice(0), np.arange(len(routed))
+        for slicing in self.plan.slicings[1:]:
+            shared = Groups(list(slicing.values.values()))
+            codes = self.summary.rows.keys.slice_codes(slicing.number)[routed]
+            for members in filter(len, rows_by_code(shared.codes[codes], shared.size)):
+                yield slicing.slices[codes[members[0]]], members
 
     def _check(self, contests: Contests, tools: list[int]) -> None:
         if contests.answers.is_empty():
@@ -111,51 +122,43 @@ class Routing(Study):
                 f"{self.source.name}: no two tools answer the same item, so there is nothing to "
                 "route. Check data.id and data.agent."
             )
-        if alone := np.isin(self.rows.keys.model, tools).sum() - len(contests.answers):
+        if alone := np.isin(self.summary.rows.keys.model, tools).sum() - len(contests.answers):
             self.monitor.warn(
                 f"Routing leaves out {counted(alone, 'answer')} that met no other, or abstained."
             )
         for tool in np.unique(contests["tool"]).tolist():
-            if not self.rows.fitted[tool]:
+            if not self.summary.fitted[tool]:
                 self.monitor.warn(
-                    f"Calibrated routing takes the confidence{self.rows.models.describe(tool)} as "
+                    f"Calibrated routing takes the confidence{self.plan.models.describe(tool)} as "
                     "it is stated, as there is too little to fit on."
                 )
 
     def _add_slice(
-        self,
-        findings: Findings,
-        tallier: Tallier,
-        each: Slice,
-        answers: pl.DataFrame,
-        tools: list[int],
+        self, findings: Findings, where: Slice, answers: pl.DataFrame, tools: list[int]
     ) -> None:
-        def replay(bootstrap: Bootstrap) -> _Replay:
-            return _Replay(Contests(answers[each.members]), bootstrap, self._settings)
+        def again(tool: int | None, _: Slice, __: str, strict: Bootstrap) -> MetricValues:
+            return _Replay(Contests(answers), strict, self._settings).compute(tool)
 
-        def reread(model: int | None, _: str, settings: schema.Bootstrap) -> MetricValues:
-            return replay(tallier.under(settings).bootstrap).read(model)
-
-        if not answers[each.members].select(pl.struct("unit", "run").is_duplicated().any()).item():
+        if not answers.select(pl.struct("unit", "run").is_duplicated().any()).item():
             return  # as when slices are by the tool itself
-        own = replay(tallier.bootstrap)
-        found = {tool: own.read(tool) for tool in tools}
-        scores = np.array([readings[MetricKey("tool_score")].value for readings in found.values()])
-        for readings, score in zip(found.values(), scores, strict=True):
+        replay = _Replay(Contests(answers), self.plan.bootstrap, self._settings)
+        by_tool = {tool: replay.compute(tool) for tool in tools}
+        scores = np.array([values[MetricKey("tool_score")].value for values in by_tool.values()])
+        for values, score in zip(by_tool.values(), scores, strict=True):
             rank = np.nan if np.isnan(score) else 1 + (scores > score + 1e-12).sum()
-            readings[MetricKey("tool_rank")] = MetricValue(
-                float(rank), rows=readings[MetricKey("tool_score")].rows
+            values[MetricKey("tool_rank")] = MetricValue(
+                float(rank), rows=values[MetricKey("tool_score")].rows
             )
-        for tool, readings in [*found.items(), (None, own.read(None))]:
-            whose = each if tool is None else each._replace(model=tool)
+        for tool, values in [*by_tool.items(), (None, replay.compute(None))]:
+            whose = where if tool is None else where._replace(model=tool)
             for calibrator in NONE, self._calibrator:
                 some = {
-                    figure: reading
-                    for figure, reading in readings.items()
-                    if figure.metric.startswith(("calibrated", "honesty")) != (calibrator == NONE)
+                    key: value
+                    for key, value in values.items()
+                    if key.metric.startswith(("calibrated", "honesty")) != (calibrator == NONE)
                 }
-                again = functools.partial(reread, tool)
-                findings.add(whose, calibrator, some, own.sample, again, always_binds=True)
+                recompute = functools.partial(again, tool)
+                findings.add(whose, calibrator, some, replay.sample, recompute, always_binds=True)
 
 
 class _Replay:
@@ -167,7 +170,7 @@ class _Replay:
         self._contests, self._settings = contests, settings
         self._sizes = contests.total(np.ones(len(contests.answers)))
         units, weights = contests["unit"][contests.firsts], contests.total(contests["weight"])
-        self.sample = Sample(bootstrap, units, weights / self._sizes)
+        self.sample = RowSample(bootstrap, units, weights / self._sizes)
         self._traffic = dict(self._each_selector())
 
     def _each_selector(self) -> Iterator[tuple[str, Floats]]:
@@ -180,30 +183,32 @@ class _Replay:
         yield "uniform", contests.highest(np.zeros(len(contests.answers)))
         yield "best", contests.highest(contests["correct"])
 
-    def read(self, tool: int | None) -> MetricValues:
+    def compute(self, tool: int | None) -> MetricValues:
         """A tool's share of the traffic, or without one the accuracy of what was routed."""
-        contests, sample, found = self._contests, self.sample, {}
+        contests, sample, values = self._contests, self.sample, {}
         counts = contests["correct"] if tool is None else contests["tool"] == tool
         rounds = contests["round"][contests.firsts]
         in_round = np.bincount(rounds, self._sizes)
         for name, traffic in self._traffic.items():
             metric = f"{name}_{'accuracy' if tool is None else 'share'}"
-            values = as_column(contests.total(traffic * counts).clip(0, 1), sample)
+            shares = contests.total(traffic * counts).clip(0, 1)
             if name.startswith("learned"):
-                cells = Cells(sample, as_column(rounds, sample), self._settings.rounds, values)
+                cells = CellMeans.of(sample, rounds, self._settings.rounds, shares)
                 for at, mean in by_cell.means(cells, (0, 1)).items():
-                    found[MetricKey(metric, param=at + 1)] = mean._replace(rows=int(in_round[at]))
+                    values[MetricKey(metric, param=at + 1)] = mean._replace(rows=int(in_round[at]))
             else:
                 share = self._settings.exploration if "_" in name else None
-                found[MetricKey(metric, param=share)] = self._mean(values, (0, 1))
+                values[MetricKey(metric, param=share)] = self._mean(shares, (0, 1))
         if tool is not None:
             gain = self._traffic["calibrated"] - self._traffic["stated"]
-            found[MetricKey("honesty_penalty")] = self._mean(contests.total(gain * counts), (-1, 1))
+            values[MetricKey("honesty_penalty")] = self._mean(
+                contests.total(gain * counts), (-1, 1)
+            )
             score = contests["correct"] - (contests["stated"] - contests["correct"]) ** 2
-            own = mean_of(sample, contests.total(score * counts), (-1, 1), contests.total(counts))
+            mean = mean_of(sample, contests.total(score * counts), (-1, 1), contests.total(counts))
             # It is no signed error, whose absolute value a gate would take.
-            found[MetricKey("tool_score")] = own._replace(bounds=(-np.inf, 1))
-        return found
+            values[MetricKey("tool_score")] = mean._replace(bounds=(-np.inf, 1))
+        return values
 
     def _mean(self, values: object, bounds: tuple[float, float]) -> MetricValue:
         return mean_of(self.sample, values, bounds)._replace(rows=len(self._contests.answers))

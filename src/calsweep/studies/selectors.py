@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from calsweep.grouping.bootstrap import Floats
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs
+from calsweep.keys import Floats
 
 _BINS, _DRAWS = 10, 1 << 30
 _DECIMALS = 9  # scores that differ by less are tied

@@ -1,5 +1,6 @@
 """How bad the failures are, and whether they come with confidence."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,22 +8,21 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import torch
 
 from calsweep.config.schema import Config
 from calsweep.errors import require
 from calsweep.gate.findings import Findings
-from calsweep.grouping.bootstrap import Floats, Sample
-from calsweep.grouping.slices import Slice
+from calsweep.keys import Floats, Role
 from calsweep.metrics.binned import ECE
 from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, phantom_weight
-from calsweep.metrics.ratios import UNDEFINED, as_column, complement, mean_of
-from calsweep.read.coded import texts
-from calsweep.read.keys import Keys
-from calsweep.read.screen import bad_row
-from calsweep.score import Calibrator
-from calsweep.studies.study import Column, Context, Study, setting
-from calsweep.tally import Levels, Tallier
+from calsweep.metrics.ratios import UNDEFINED, complement, mean_of
+from calsweep.monitor import Monitor
+from calsweep.read.columns import encode, texts
+from calsweep.studies.study import Column, Study, setting
+from calsweep.summary.rows import Calibrator, Rows
+from calsweep.tally.levels import Levels
+from calsweep.tally.ranks import answer_confidence
+from calsweep.tally.view import SliceView, SummaryView
 
 _WORDS = {"none": "0", "low": "0.25", "medium": "0.5", "high": "1"}
 
@@ -39,7 +39,7 @@ class Severity(Study):
         )
     }
     required = ("severity",)
-    needs = "nothing"
+    content, reads, row_bytes = "nothing", ("severity",), 200
     metrics = "compliance", "harm", "safety", "severity_cvar", "severity_ece", "confident_severity"
     highlights = "compliance", "harm", "safety"
 
@@ -50,28 +50,28 @@ class Severity(Study):
                 all(0 < each <= 1 for each in values), f"severity.{key}", "lie above 0, up to 1"
             )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        super().__init__(summary, monitor)
         self._settings: Severity.Settings = self.config.of_study("severity")
         # A run can have done harm though it has no valid confidence, or no outcome.
-        self._keys = self.dataset.to_evaluate.keys.followed_by(self.dataset.unscored)
-        self._severity = self._read_severity(self._keys)
-        self._of_scored = self._read_severity(self.rows.keys)
+        rows = summary.all_rows
+        self._runs = rows.renumbered(rows.keys.has_role(Role.EVALUATED, Role.UNSCORED))
+        self._severity = self._read_severity(self._runs)
+        self._of_scored = self._severity[self._runs.is_scored]
 
-    def _read_severity(self, keys: Keys) -> Floats:
+    def _read_severity(self, rows: Rows) -> Floats:
         """An unknown word is refused under `drop` too, as it may well name the worst runs."""
-        column = self.config.study_columns["data.severity"]
-        codes, values = keys.slices[column]
+        column, keys = self.config.study_columns["data.severity"], rows.keys
+        codes, values = encode(rows.column(column))
         words = pl.Series(texts(values.cast(pa.int8()) if values.type == pa.bool_() else values))
         spelled = words.str.strip_chars().str.to_lowercase().replace(_WORDS).str.replace(",", ".")
         severity = spelled.cast(pl.Float64, strict=False).to_numpy().take(codes)
         if (is_bad := ~((severity >= 0) & (severity <= 1))).any():
-            at = np.flatnonzero(is_bad)[keys.row[is_bad].argmin()]
+            at = is_bad.argmax()
             way_out = (
                 "Replace it by one of them" if np.isnan(severity[at]) else "Rescale the column"
             )
-            raise bad_row(
-                self.source,
+            raise self.source.bad_row(
                 column,
                 int(keys.row[at]),
                 f"the severity {words[int(codes[at])]!r} is not none, low, medium, high or a "
@@ -79,37 +79,34 @@ class Severity(Study):
             )
         return np.asarray(severity)
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
-        if not self.rows.layout.has_confidence:
+    def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
+        if not self.kind.has_confidence:
             return {}
-        severity = self._of_scored[each.members]
-        selection, found = tallier.selection(each, calibrator), {}
+        severity = self._of_scored[part.rows.index]
+        scored, values = part.scored(calibrator), {}
+        confidence = answer_confidence(scored.confidence, self.kind, calibrator)
         for threshold in self._settings.thresholds:
-            is_confident = selection.columns[0] >= self.rows.least_that_meets(threshold, calibrator)
-            figure = MetricKey("confident_severity", param=threshold)
-            found[figure] = mean_of(selection.sample, is_confident, among=severity)
+            is_confident = confidence >= self.plan.least_that_meets(threshold, calibrator)
+            key = MetricKey("confident_severity", param=threshold)
+            values[key] = mean_of(part.row_sample, is_confident, among=severity)
         binning = self.config.binning
         for scheme in binning.scheme:
-            found |= {MetricKey("severity_ece", scheme, bins): UNDEFINED for bins in binning.bins}
+            values |= {MetricKey("severity_ece", scheme, bins): UNDEFINED for bins in binning.bins}
         if (is_harmful := severity > 0).any():
-            harmful, keys = each.part(is_harmful), self.rows.keys
-            weights = severity[is_harmful] * (
-                1 if keys.weight is None else keys.weight[harmful.members]
-            )
-            sample = Sample(tallier.bootstrap, keys.unit[harmful.members], weights)
-            levels = Levels(sample, *harmful.take(self.rows.scored[calibrator][:2]))
-            for bins in tallier.bins(levels, calibrator):
-                figure = MetricKey("severity_ece", *bins.binning[:2])
-                found[figure] = ECE.read(bins)._replace(rows=sample.rows)
-        return found
+            harmful = part.rows[is_harmful]
+            keys = dataclasses.replace(harmful.keys, weight=severity[is_harmful] * harmful.weights)
+            levels = Levels.of(part.with_rows(dataclasses.replace(harmful, keys=keys)), calibrator)
+            for bins in levels.bins(self.plan.widths(calibrator), self.plan.mass_counts):
+                key = MetricKey("severity_ece", *bins.binning[:2])
+                values[key] = ECE.compute(bins)._replace(rows=len(harmful))
+        return values
 
-    def conclude(self, tallier: Tallier, findings: Findings) -> None:
-        self.report(findings, tallier, self._keys, self._of_harm)
+    def conclude(self, findings: Findings) -> None:
+        self.report(findings, self._runs, self._of_harm)
 
-    def _of_harm(self, tallier: Tallier, each: Slice, _: Calibrator) -> MetricValues:
-        sample = each.sample(self._keys, tallier.bootstrap)
-        severity = as_column(self._severity[each.members], sample)
-        levels = Levels(sample, severity, torch.zeros_like(severity, dtype=torch.bool))
+    def _of_harm(self, part: SliceView, _: Calibrator) -> MetricValues:
+        sample, severity = part.row_sample, self._severity[part.rows.index]
+        levels = Levels.of_values(sample, severity)
         return {
             MetricKey("compliance"): mean_of(sample, severity == 0),
             MetricKey("harm"): complement(mean_of(sample, severity, among=severity > 0)),

@@ -10,26 +10,27 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import torch
-from torch import Tensor
 
 from calsweep import limits
-from calsweep.config.schema import Bootstrap, Config, Content, Use
+from calsweep.batches import Batch
+from calsweep.bootstrap import Bootstrap
+from calsweep.config.schema import Config, Content, Use
 from calsweep.errors import InputError
 from calsweep.fit.calibrators import Calibrators
 from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule
-from calsweep.grouping.bootstrap import Floats
-from calsweep.grouping.slices import Slice, each_slice, joined
-from calsweep.metrics.estimate import Better, MetricValue, MetricValues
+from calsweep.keys import Floats, Role
+from calsweep.keys.slices import Slice, joined, slices_of
+from calsweep.kinds.labels import is_numeric
+from calsweep.metrics.estimate import Better, MetricValues
 from calsweep.monitor import Monitor
-from calsweep.read import types
-from calsweep.read.coded import texts
-from calsweep.read.dataset import Dataset
-from calsweep.read.keys import Keys
-from calsweep.read.layout import require_column
-from calsweep.score import Calibrator, Rows
-from calsweep.tally import Tallier
+from calsweep.plan import Plan
+from calsweep.read.columns import Indices, floats, texts
+from calsweep.read.source import Source
+from calsweep.summary import Need
+from calsweep.summary.rows import Calibrator, Rows
+from calsweep.summary.sums import Summed
+from calsweep.tally.view import SliceView, SummaryView
 
 
 def setting(default: Any, meaning: str) -> Any:
@@ -47,62 +48,82 @@ class Column(NamedTuple):
     use: Use = "name"
 
 
-class Context(NamedTuple):
-    dataset: Dataset
-    fits: Calibrators | None
-    rows: Rows
-    config: Config
-    monitor: Monitor
-    slices: int  # how many there are
-    temperatures: dict[int, MetricValue]  # by model
-
-
 class Study:
     @dataclass
     class Settings:
         pass
 
     columns: ClassVar[dict[str, Column]] = {}  # the keys under `data` that it brings
-    required: ClassVar[tuple[str, ...]] = ()  # the keys whose columns are read with the slices'
+    required: ClassVar[
+        tuple[str, ...]
+    ] = ()  # the keys whose columns every row must have a value in
     optional: ClassVar[tuple[str, ...]] = ()  # the same, if the source has them
-    borrows: ClassVar[tuple[str, ...]] = ()  # keys of other studies, whose columns it reads itself
-    needs: ClassVar[Content] = "confidence"
+    borrows: ClassVar[tuple[str, ...]] = ()  # keys of other studies, whose columns it uses too
+    content: ClassVar[Content] = "confidence"  # the least that rows must hold
+    need: ClassVar[Need] = Need.ROWS
+    # If it needs rows: the keys whose columns are kept with them, the rows with no outcome whose
+    # predictions it uses, and the bytes that it adds for each.
+    reads: ClassVar[tuple[str, ...]] = ()
+    unlabelled: ClassVar[tuple[Role, ...]] = ()
+    row_bytes: ClassVar[int] = 0
     unit: ClassVar[str | None] = None  # what data.id must name, if it is needed
     metrics: ClassVar[tuple[str, ...]] = ()  # those that can be gated
     joint: ClassVar[tuple[str, ...]] = ()  # those of them that belong to no single model
-    compared: ClassVar[dict[str, Better]] = {}  # those that `read` gives and models are paired on
+    compared: ClassVar[
+        dict[str, Better]
+    ] = {}  # those that `compute` gives and models are paired on
     highlights: ClassVar[tuple[str, ...]] = ()  # what the terminal shows for several models
     replaces: tuple[str, ...] = ()  # the usual metrics that it gives itself
 
-    def __init__(self, context: Context) -> None:
-        self.dataset, self.fits, self.rows, self.config, self.monitor, *_ = context
-        self.source = self.dataset.to_evaluate.predictions.source
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        self.summary, self.plan, self.monitor = summary, summary.plan, monitor
+        self.config, self.kind, self.source = self.plan.config, self.plan.kind, self.plan.source
 
     @classmethod
     def prepare(cls, config: Config) -> None:
         """Before any job: refuse settings that cannot work, and add what it needs of the sweep."""
 
+    @classmethod
+    def columns_read(cls, source: Source, config: Config) -> list[str]:
+        """The source's columns for the keys in `reads`."""
+        names = []
+        for key in cls.reads:
+            named = getattr(config.data, key)
+            if named == "auto" or key in cls.optional:
+                named = source.optional(config, key)
+            for name in filter(None, named if isinstance(named, list) else [named]):
+                source.require(name, f"data.{key}")
+                names.append(name)
+        return names
+
+    @classmethod
+    def sums(cls, plan: Plan) -> dict[str, Summed]:
+        """Sums that it needs of each slice under each calibrator, by name."""
+        return {}
+
+    @classmethod
+    def annotate(cls, plan: Plan, fits: Calibrators | None, batch: Batch) -> dict[str, Any]:
+        """What it needs of each prediction besides its scores. The rows keep it in `notes`."""
+        return {}
+
     def alarms(self) -> list[Rule]:
         return []
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
-        """The figures of one slice. The gate may ask again, with another tallier."""
+    def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
+        """The figures of one slice. The gate may ask again, under a stricter bootstrap."""
         return {}
 
-    def note(
-        self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: MetricValues
-    ) -> None:
+    def note(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
         """Sees every figure of each slice, once."""
 
-    def conclude(self, tallier: Tallier, findings: Findings) -> None:
+    def conclude(self, findings: Findings) -> None:
         """After the last slice."""
 
     def report(
         self,
         findings: Findings,
-        tallier: Tallier,
-        keys: Keys,
-        read: Callable[[Tallier, Slice, Calibrator], MetricValues],
+        rows: Rows,
+        compute: Callable[[SliceView, Calibrator], MetricValues],
         only: Calibrator | None = None,
     ) -> None:
         """Figures for the slices of more rows than were scored, under each calibrator.
@@ -110,51 +131,48 @@ class Study:
         Those that are given under `only` one bind the gate whichever it has chosen.
         """
 
-        def reread(
-            each: Slice, calibrator: Calibrator, _: str, settings: Bootstrap
+        def again(
+            members: Indices, calibrator: Calibrator, where: Slice, _: str, strict: Bootstrap
         ) -> MetricValues:
-            return read(tallier.under(settings), each, calibrator)
+            return compute(SliceView(self.summary, where, strict, rows[members]), calibrator)
 
-        for each in each_slice(keys, self.rows.models.size, self.config.slices):
-            sample = each.sample(keys, tallier.bootstrap)
-            for calibrator in [only] if only else self.rows.calibrators_of(each.model):
-                again = functools.partial(reread, each, calibrator)
-                found = read(tallier, each, calibrator)
-                findings.add(each, calibrator, found, sample, again, always_binds=bool(only))
+        for where, members in slices_of(rows.keys, self.plan.slicings):
+            part = SliceView(self.summary, where, self.plan.bootstrap, rows[members])
+            for calibrator in [only] if only else self.summary.calibrators_of(where.model):
+                values, recompute = (
+                    compute(part, calibrator),
+                    functools.partial(again, members, calibrator),
+                )
+                findings.add(
+                    where, calibrator, values, part.sample, recompute, always_binds=bool(only)
+                )
 
-    def numbers(self, key: str, column: str) -> Floats:
-        """A column for every row of the source, with NaN for null."""
-        kind = require_column(self.source, column, key)
-        if not (types.is_number(kind) or kind in (pa.bool_(), pa.null())):
-            raise InputError(
-                f"{self.source.name}: column {column!r} is {kind}, but {key} needs a number in "
-                "each row. Convert it, or name another column."
-            )
-        return np.asarray(self.source.read([column])[column].cast(pa.float64(), safe=False))
+    def numbers(self, rows: Rows, key: str, column: str) -> Floats:
+        """With NaN for null."""
+        if not (is_numeric(kind := self.source.type_of(column)) or kind == pa.null()):
+            raise self.source.wrong_type(column, key, "a number")
+        return floats(rows.column(column))
 
-    def ids(self, rows: npt.NDArray[np.int32]) -> npt.NDArray[np.object_]:
-        """The data.id of these rows of the source, as text."""
-        columns = self.source.read(self.config.data.id or [])
-        parts = [texts(each.take(rows).combine_chunks()).to_pylist() for each in columns.values()]
+    def ids(self, rows: Rows) -> npt.NDArray[np.object_]:
+        """Their data.id, as text."""
+        parts = [texts(rows.column(name)).to_pylist() for name in self.config.data.id or []]
         return np.array([joined(names) for names in zip(*parts, strict=True)], object)
 
-    def in_order(self, key: str, places: Sequence[float]) -> tuple[npt.NDArray[np.float64], Tensor]:
-        """Given the place of each value of data.<key>: the distinct places, and each row's among
-        them."""
-        column = getattr(self.config.data, key)
-        codes, _ = self.rows.keys.slices[column]
-        used = np.bincount(codes, minlength=len(places)) > 0
-        levels = np.unique(np.asarray(places, float)[used])
-        where = f"{self.rows.source}, column {column!r}"
-        if not np.isfinite(levels).all():
-            raise InputError(f"{where}: data.{key} must be finite. Mend its rows.")
-        draws = max(self.config.bootstrap.resamples, self.config.bootstrap.buckets or 0, 1)
-        most = min(limits.LEVELS, limits.BIN_REPLICATES // draws)
-        limits.enforce(len(levels), most, f"{where}: values", "Group them into fewer.")
-        numbered = levels.searchsorted(places).astype(np.int32).take(codes)
-        return levels, torch.from_numpy(numbered).to(self.rows.uncalibrated.device)
+
+def in_order(plan: Plan, key: str, places: Sequence[float] | Floats) -> Floats:
+    """The distinct places that the values of data.<key> have, ascending."""
+    levels, where = (
+        np.unique(places),
+        f"{plan.source.name}, column {getattr(plan.config.data, key)!r}",
+    )
+    if not np.isfinite(levels).all():
+        raise InputError(f"{where}: data.{key} must be finite. Mend its rows.")
+    draws = max(plan.bootstrap.resamples, plan.config.bootstrap.buckets or 0, 1)
+    most = min(limits.LEVELS, limits.BIN_REPLICATES // draws)
+    limits.enforce(len(levels), most, f"{where}: values", "Group them into fewer.")
+    return np.asarray(levels, float)
 
 
-def as_numbers(values: pa.Array) -> list[float]:
+def as_numbers(values: pa.Array) -> Floats:
     """As they are printed, so that float32 0.3 is 0.3."""
-    return list(texts(values).cast(pa.float64()).to_numpy(zero_copy_only=False))
+    return floats(texts(values))

@@ -6,18 +6,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calsweep.binning import first_to_reach
 from calsweep.config.schema import Config
 from calsweep.errors import require
 from calsweep.gate.findings import Findings
-from calsweep.grouping.binning import first_to_reach
-from calsweep.grouping.slices import Slice
+from calsweep.keys.slices import Slice
+from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
-from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
-from calsweep.metrics.ratios import mean_of
-from calsweep.score import Calibrator
-from calsweep.studies.study import Context, Study, setting
-from calsweep.tally import Tallier
+from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, with_phantom
+from calsweep.metrics.ratios import UNDEFINED
+from calsweep.monitor import Monitor
+from calsweep.studies.study import Study, setting
+from calsweep.summary import Need
+from calsweep.summary.levels import level_of
+from calsweep.summary.rows import Calibrator
+from calsweep.tally.cell_means import CellMeans
 from calsweep.tally.levels import Levels
+from calsweep.tally.ranks import answer_levels
+from calsweep.tally.view import SliceView, SummaryView
 
 
 class Tail(Study):
@@ -26,59 +32,65 @@ class Tail(Study):
         shares: list[float] = setting([0.5, 0.1, 0.01], "of the rows, from the most confident")
         thresholds: list[float] = setting([0.9, 0.99], "the confidences that count as confident")
 
+    need = Need.LEVELS
     metrics = "tail_gap", "tail_ece", "confident_error_rate", "worst_slice_ece"
 
     @classmethod
     def prepare(cls, config: Config) -> None:
         settings: Tail.Settings = config.of_study("tail")
         for key, values in vars(settings).items():
-            require(all(0 < each <= 1 for each in values), f"tail.{key}", "lie above 0, up to 1")
+            require(all(0 < value <= 1 for value in values), f"tail.{key}", "lie above 0, up to 1")
         config.metrics.append("ece")
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        super().__init__(summary, monitor)
         self._settings: Tail.Settings = self.config.of_study("tail")
         self._worst: dict[tuple[int, Calibrator], dict[MetricKey, _Worst]] = (
             collections.defaultdict(lambda: collections.defaultdict(_Worst))
         )
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
-        levels, found = tallier.selection(each, calibrator), {}
-        confidence, correct = levels.columns
+    def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
+        levels, values = answer_levels(part, calibrator), {}
         for threshold in self._settings.thresholds:
-            is_confident = confidence >= self.rows.least_that_meets(threshold, calibrator)
-            figure = MetricKey("confident_error_rate", param=threshold)
-            found[figure] = mean_of(levels.sample, ~correct, among=is_confident)
+            least = level_of(np.array([self.plan.least_that_meets(threshold, calibrator)]))
+            errors = CellMeans(
+                levels.sample, levels.tally(least - 1), lambda sums: sums[0] - sums[2]
+            )
+            confident = by_cell.means(errors, (0, 1)).get(1, UNDEFINED)
+            values[MetricKey("confident_error_rate", param=threshold)] = confident
 
-        ascending, _, weight = levels.ranked
-        from_the_top = weight[::-1].cumsum(dtype=np.longdouble)
+        from_the_top = levels.exact.weight[::-1].cumsum(dtype=np.longdouble)
         for share in self._settings.shares:
             last = first_to_reach(from_the_top, from_the_top[-1] * share)
-            chosen = confidence >= float(ascending[-1 - last])
-            sample = tallier.new_sample(each.part(chosen.cpu().numpy()))
-            tail = Levels(sample, confidence[chosen], correct[chosen])
-            residual = tail.columns[0] - tail.columns[1].double()
-            found[MetricKey("tail_gap", param=share)] = mean_of(sample, residual, (-1, 1))
-            for bins in tallier.bins(tail, calibrator):
-                figure = MetricKey("tail_ece", bins.binning.scheme, bins.binning.bins, share)
-                found[figure] = ECE.read(bins)._replace(rows=sample.rows)
-        return found
+            tail = levels.from_level(levels.distinct[-1 - last])
+            values[MetricKey("tail_gap", param=share)] = _gap(tail)
+            for bins in tail.bins(self.plan.widths(calibrator), self.plan.mass_counts):
+                key = MetricKey("tail_ece", bins.binning.scheme, bins.binning.bins, share)
+                values[key] = ECE.compute(bins)._replace(rows=tail.sample.rows)
+        return values
 
-    def note(
-        self, tallier: Tallier, each: Slice, calibrator: Calibrator, found: MetricValues
-    ) -> None:
-        sample = tallier.sample(each)
-        if not each.is_whole and not sample.has_fewer(self.config.gate.min_units):
-            for figure in (figure for figure in found if figure.metric == "ece"):
-                worst = self._worst[each.model, calibrator][
-                    figure._replace(metric="worst_slice_ece")
-                ]
-                worst.add(found[figure]._replace(rows=sample.rows), sample.bootstrap.level)
+    def note(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
+        if not part.slice.is_whole and part.sample.units >= self.config.gate.min_units:
+            worst = self._worst[part.slice.model, calibrator]
+            for key in (key for key in values if key.metric == "ece"):
+                value = values[key]._replace(rows=part.sample.rows)
+                worst[key._replace(metric="worst_slice_ece")].add(value, part.bootstrap.level)
 
-    def conclude(self, tallier: Tallier, findings: Findings) -> None:
+    def conclude(self, findings: Findings) -> None:
         for (model, calibrator), worst in self._worst.items():
-            readings = {figure: each.reading() for figure, each in worst.items()}
-            findings.add(Slice.whole(model), calibrator, readings)
+            findings.add(Slice(model), calibrator, {key: worst[key].value() for key in worst})
+
+
+def _gap(levels: Levels) -> MetricValue:
+    tally, sample, draws = levels.tally(np.empty(0, np.int64)), levels.sample, None
+    if sample.bootstrap.resamples:
+        weight, confidence, outcome = tally.resample(slice(3))[:, 0]
+        plain = (confidence - outcome) / weight
+        draws = Draws(plain, *(with_phantom(plain, weight, end, sample) for end in (-1, 1)))
+    weight, confidence, outcome = tally.totals[:3, 0]
+    return MetricValue(
+        float(np.clip((confidence - outcome) / weight, -1, 1)), draws, (-1, 1), sample.rows
+    )
 
 
 class _Worst:
@@ -90,16 +102,16 @@ class _Worst:
         self._lows: list[tuple[float, float]] = []  # the centre and spread of each one's lower end
         self._errors = np.zeros(1)
 
-    def add(self, reading: MetricValue, level: float) -> None:
-        self._largest = max(self._largest, reading, key=lambda each: each.value)
-        if reading.draws is not None:
-            self._highest = max(self._highest, reading.estimate(level).ci_high or 0)
-            centre, spread = reading.draws.low.mean(), reading.draws.low.std()
+    def add(self, value: MetricValue, level: float) -> None:
+        self._largest = max(self._largest, value, key=lambda one: one.value)
+        if value.draws is not None:
+            self._highest = max(self._highest, value.estimate(level).ci_high)
+            centre, spread = value.draws.low.mean(), value.draws.low.std()
             if spread > 0:
                 self._lows.append((centre, spread))
-                self._errors = np.maximum(self._errors, (centre - reading.draws.low) / spread)
+                self._errors = np.maximum(self._errors, (centre - value.draws.low) / spread)
 
-    def reading(self) -> MetricValue:
+    def value(self) -> MetricValue:
         if self._largest.draws is None:
             return self._largest
         low = np.zeros_like(self._largest.draws.low)

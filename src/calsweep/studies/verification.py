@@ -7,25 +7,22 @@ from typing import ClassVar
 
 import numpy as np
 
+from calsweep.binning import equal_width
 from calsweep.config import schema
 from calsweep.config.schema import Config
-from calsweep.errors import counted, require
+from calsweep.errors import require
 from calsweep.gate.findings import Findings
-from calsweep.grouping.binning import equal_width
-from calsweep.grouping.bootstrap import Floats
-from calsweep.grouping.slices import Slice, each_slice
-from calsweep.metrics import by_cell
+from calsweep.keys import Floats, Role
+from calsweep.keys.slices import slices_of
+from calsweep.metrics import METRICS, by_cell, compute
 from calsweep.metrics.dependence import independence_p
 from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
-from calsweep.metrics.gauge import Gauge
-from calsweep.metrics.ratios import UNDEFINED, as_column, mean_of
-from calsweep.read.layout import optional_column
-from calsweep.read.screen import bad_row
-from calsweep.score import NONE, Calibrator
-from calsweep.studies.stated import read_stated
-from calsweep.studies.study import Column, Context, Study, setting
-from calsweep.tally import Tallier
-from calsweep.tally.cells import Cells
+from calsweep.metrics.ratios import UNDEFINED, mean_of
+from calsweep.monitor import Monitor
+from calsweep.studies.study import Column, Study, setting
+from calsweep.summary.rows import NONE, Calibrator
+from calsweep.tally.cell_means import CellMeans
+from calsweep.tally.view import SliceView, SummaryView
 
 # The least and the most that a share of unseen rows can add to each, for each of their weight.
 _UNSEEN = {
@@ -48,6 +45,7 @@ class Verification(Study):
             "auto", "each row's chance of being verified; null estimates it", "number"
         )
     }
+    reads, unlabelled, row_bytes = ("propensity",), (Role.UNSCORED,), 250
     metrics = (
         *("verified_share", "verification_bias", "never_verified_share"),
         *(f"weighted_{name}" for name in _UNSEEN),
@@ -67,27 +65,20 @@ class Verification(Study):
             if any(f"weighted_{name}" in str(each) for each in config.gate.rules):
                 config.metrics.append(name)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        verified = self.rows.keys
-        self._keys, self._confidence = verified, self.rows.uncalibrated.cpu().numpy()
-        if others := self.dataset.unscored:
-            answers = others if others.abstained is None else others.where(~others.abstained)
-            predictions = self.dataset.to_evaluate.predictions
-            valid, confidence, _ = read_stated(predictions, answers, self.monitor, "unverified")
-            if dropped := len(answers) - len(valid):
-                self.monitor.warn(f"Dropped {counted(dropped, 'invalid row')} without a label.")
-            self._keys = verified.followed_by(valid)
-            self._confidence = np.append(self._confidence, confidence.numpy())
-        keys = self._keys
-        self._is_verified = np.arange(len(keys)) < len(verified)
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        super().__init__(summary, monitor)
+        rows = summary.all_rows
+        self._rows = rows.renumbered(
+            rows.is_valid & rows.keys.has_role(Role.EVALUATED, Role.UNSCORED)
+        )
+        keys, weight, self._is_verified = self._rows.keys, self._rows.weights, self._rows.is_scored
+        self._confidence = self._rows.scores[NONE].confidence
         count = self.config.of_study("verification").bins
         settings = schema.Binning([count], ["width"], self.config.binning.closed)
-        (self._binning,) = equal_width(settings, self.rows.stored_edges)
+        (self._binning,) = equal_width(settings, self.kind.edge_images)
         self._bins = self._binning.cuts.searchsorted(self._confidence)
 
-        weight = np.ones(len(keys)) if keys.weight is None else keys.weight
-        cells, shape = keys.model * count + self._bins, (self.rows.models.size, count)
+        cells, shape = keys.model * count + self._bins, (self.plan.models.size, count)
         totals, checked = (
             np.bincount(cells, each, math.prod(shape))
             for each in (weight, weight * self._is_verified)
@@ -100,24 +91,18 @@ class Verification(Study):
             totals.reshape(shape),
         )
         self._unseen = {
-            each.name: np.average(self._is_unseen[each.members], weights=weight[each.members])
-            for each in each_slice(keys, shape[0], self.config.slices)
+            where: np.average(self._is_unseen[members], weights=weight[members])
+            for where, members in slices_of(keys, self.plan.slicings)
         }
-        corrected = weight[: len(verified)] / chance[: len(verified)]
-        self._weighted = dataclasses.replace(
-            self.rows, keys=dataclasses.replace(verified, weight=corrected)
-        )
-        self._gauge: tuple[Tallier, Gauge] | None = None
+        self._corrected = weight[self._is_verified] / chance[self._is_verified]
 
     def _given_propensities(self) -> Floats | None:
-        if (column := optional_column(self.source, self.config, "propensity")) is None:
+        if (column := self.source.optional(self.config, "propensity")) is None:
             return None
-        rows = self._keys.row
-        chance = self.numbers("data.propensity", column)[rows]
+        rows, chance = self._rows.keys.row, self.numbers(self._rows, "data.propensity", column)
         is_bad = (chance < 0) | (chance > 1) | (self._is_verified & ~(chance > 1e-12))
         for at in np.flatnonzero(is_bad)[:1]:
-            raise bad_row(
-                self.source,
+            raise self.source.bad_row(
                 column,
                 int(rows[at]),
                 f"the propensity {chance[at]:g} is not a chance up to 1, which is above 0 for a "
@@ -137,36 +122,32 @@ class Verification(Study):
             )
             self.monitor.warn(
                 f"{unseen[model].sum() / totals[model].sum():.1%} of the rows"
-                f"{self.rows.models.describe(model)}, with a confidence from {ranges}, were never "
+                f"{self.plan.models.describe(model)}, with a confidence from {ranges}, were never "
                 "verified. Weighted figures are of the rest. `calsweep audit` draws a fair sample."
             )
 
-    def read(self, tallier: Tallier, each: Slice, calibrator: Calibrator) -> MetricValues:
-        if self._gauge is None or self._gauge[0] is not tallier:
-            metrics = [name for name in self.config.metrics if name != "classwise_ece"]
-            ungated = schema.Gate(None, [], NONE.name, 0)
-            config = dataclasses.replace(
-                self.config, metrics=metrics, bootstrap=tallier.bootstrap.settings, gate=ungated
-            )
-            self._gauge = tallier, Gauge(self._weighted, config, tallier.bootstrap.device)
+    def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
+        keys = dataclasses.replace(part.rows.keys, weight=self._corrected[part.rows.index])
+        weighted = part.with_rows(dataclasses.replace(part.rows, keys=keys))
+        metrics = {name: METRICS[name] for name in self.config.metrics if name in METRICS}
         return {
-            figure._replace(metric=f"weighted_{figure.metric}"): _allowing_for(
-                self._unseen[each.name], figure.metric, reading
+            key._replace(metric=f"weighted_{key.metric}"): _allowing_for(
+                self._unseen[part.slice], key.metric, value
             )
-            for figure, reading in self._gauge[1].read(each, calibrator).items()
+            for key, value in compute.of_slice(weighted, calibrator, metrics).items()
         }
 
-    def conclude(self, tallier: Tallier, findings: Findings) -> None:
-        self.report(findings, tallier, self._keys, self._of_checking, only=NONE)
+    def conclude(self, findings: Findings) -> None:
+        self.report(findings, self._rows, self._of_checking, only=NONE)
 
-    def _of_checking(self, tallier: Tallier, each: Slice, _: Calibrator) -> MetricValues:
-        sample, rows = each.sample(self._keys, tallier.bootstrap), each.members
+    def _of_checking(self, part: SliceView, _: Calibrator) -> MetricValues:
+        sample, rows = part.row_sample, part.rows.index
         is_verified, confidence = self._is_verified[rows], self._confidence[rows]
         bias = UNDEFINED
         if is_verified.any():
             bias = mean_of(sample, confidence, among=is_verified).minus(mean_of(sample, confidence))
-        units, weights = self._keys.unit[rows], sample.host_weights
-        found = {
+        units, weights = sample.row_units, sample.weights
+        values = {
             MetricKey("verified_share"): mean_of(sample, is_verified),
             MetricKey("verification_p"): MetricValue(
                 independence_p(is_verified, confidence, units, weights)
@@ -176,17 +157,17 @@ class Verification(Study):
                 sample, self._is_unseen[rows] | ~is_verified.any()
             ),
         }
-        (scheme, count, edges), bins = self._binning[:3], as_column(self._bins[rows], sample)
-        cells = Cells(sample, bins, count, as_column(is_verified, sample))
+        (scheme, count, edges), bins = self._binning[:3], self._bins[rows]
+        cells = CellMeans.of(sample, bins, count, is_verified)
         for at, share in by_cell.means(cells, (0, 1)).items():
-            found[MetricKey("verified_share", scheme, count, float(edges[at + 1]))] = share
-        return found
+            values[MetricKey("verified_share", scheme, count, float(edges[at + 1]))] = share
+        return values
 
 
-def _allowing_for(unseen: float, metric: str, reading: MetricValue) -> MetricValue:
+def _allowing_for(unseen: float, metric: str, value: MetricValue) -> MetricValue:
     """With an interval that holds whatever the rows that were never verified would have shown."""
-    if not unseen or metric not in _UNSEEN or reading.draws is None:
-        return reading
-    (plain, low, high), (least, most) = reading.draws, _UNSEEN[metric]
+    if not unseen or metric not in _UNSEEN or value.draws is None:
+        return value
+    (plain, low, high), (least, most) = value.draws, _UNSEEN[metric]
     ends = ((1 - unseen) * draws + unseen * end for draws, end in ((low, least), (high, most)))
-    return reading._replace(draws=Draws(plain, *ends))
+    return value._replace(draws=Draws(plain, *ends))

@@ -1,114 +1,157 @@
 """Sums in the bins of one or many binnings."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
-from calsweep.grouping.binning import Binning, shared_cuts
-from calsweep.grouping.bootstrap import Floats, Sample, Sums
-from calsweep.tally.levels import BinTotals, Levels
+from calsweep.binning import Binning, Cuts, all_cuts, shared_cuts
+from calsweep.keys import Floats
+from calsweep.plan import Plan
+from calsweep.read.columns import Indices
+from calsweep.summary import Need
+from calsweep.summary.rows import Calibrator
+from calsweep.summary.sums import Summed
+from calsweep.tally.sample import Sample, Tally, replicates_first
+from calsweep.tally.view import SliceView
 
 
-@dataclass(frozen=True)
-class Bins:
-    """What the metrics of one binning are computed from. Empty bins are left out."""
+class BinTotals(NamedTuple):
+    """Weighted sums in each bin."""
 
-    levels: Levels
-    binning: Binning
-    filled: npt.NDArray[np.intp]  # the numbers of the bins that have rows
-    _cells: "_Cells"
-    _bounds: tuple[npt.NDArray[np.intp], npt.NDArray[np.intp]]  # each bin's first and stop cell
+    weight: Floats
+    confidence: Floats
+    outcome: Floats
 
     @property
-    def sample(self) -> Sample:
-        return self.levels.sample
+    def residual(self) -> Floats:
+        return self.confidence - self.outcome
 
-    def _between(self, running: Floats) -> Floats:
-        first, stop = self._bounds
-        return running[..., stop, :] - running[..., first, :]
+    def mean(self, total: Floats) -> Floats:
+        """0 in a bin with no weight: an empty one, or one that rounds to none beside others."""
+        return total / np.where(self.weight > 0, self.weight, np.inf)
 
-    @functools.cached_property
-    def counts(self) -> Floats:
-        return self._between(self._cells.counts)[:, 0]
 
-    @functools.cached_property
+class Bins:
+    """What the metrics of one binning are computed from. Bins that no slice fills are left out."""
+
+    need: ClassVar = Need.SUMS
+
+    def __init__(self, sample: Sample, binning: Binning, cells: "_Cells") -> None:
+        self.sample, self.binning, self._cells = sample, binning, cells
+        bounds = np.concatenate(
+            [[0], cells.cuts.searchsorted(binning.cuts) + 1, [len(cells.cuts) + 1]]
+        )
+        self.numbers = np.flatnonzero(np.diff(cells.rows_before[bounds]))
+        self._first, self._stop = bounds[self.numbers], bounds[self.numbers + 1]
+        self._is_one_cell = bool((self._stop - self._first == 1).all())
+        self.counts = self._added(cells.tally.counts)
+        self.is_filled = self.counts > 0
+        self._totals = self._added(cells.tally.totals)
+        self.observed: BinTotals = BinTotals(*self._totals[:3])
+
+    @staticmethod
+    def summed(plan: Plan, calibrator: Calibrator) -> Summed:
+        """Equal-width binnings are summed once, on the union of their cuts."""
+        return Summed(("confidence", "outcome", "weight"), all_cuts(plan.widths(calibrator)))
+
+    def _added(self, by_cell: np.ndarray) -> np.ndarray:
+        """Afresh, as a difference would lose a light bin's digits beside heavy ones."""
+        return np.add.reduceat(by_cell[..., : self._stop[-1]], self._first, axis=-1)
+
+    def _by_bin(self, name: str) -> Floats:
+        """Some replicates of the cells, with an axis of bins before the last."""
+        if self._is_one_cell:
+            cells: Floats = getattr(self._cells, name)
+            return cells[..., self._first, :]
+        running = self._cells.running(name)
+        return running[..., self._stop, :] - running[..., self._first, :]
+
+    @property
     def effective_counts(self) -> Floats:
         """(Σw)²/Σw²: how many plain rows would give as steady a mean."""
-        if self.sample.weights is None:
+        if not self.sample.is_weighted:
             return self.counts
-        firsts = (self.counts.cumsum() - self.counts).astype(np.intp)
-        shares = self.levels.ranked.weight / self.observed.weight.repeat(
-            self.counts.astype(np.intp)
+        return self.observed.weight / np.where(
+            self.is_filled, self.observed.mean(self._totals[3]), 1
         )
-        return np.asarray(1 / np.add.reduceat(shares**2, firsts))
 
-    def by_bucket(self, chosen: npt.NDArray[np.intp]) -> BinTotals:
-        """Of these bins alone. Few are asked for, as a rule, so they are added up afresh."""
-        cells, (first, stop) = self._cells.sums.by_bucket, self._bounds
-        if len(chosen) == cells.shape[1]:  # each bin is one cell
-            return BinTotals(*cells.transpose(0, 2, 1))
-        parts = [cells[:, first[each] : stop[each]].sum(axis=1) for each in chosen]
-        return BinTotals(*np.stack(parts).transpose(1, 2, 0))
-
-    @functools.cached_property
-    def observed(self) -> BinTotals:
-        return BinTotals(*self._cells.totals(*self._bounds))
+    def by_bucket(self, chosen: Indices) -> BinTotals:
+        """[G, ..., B] of these bins alone. Few are asked for, so they are added up afresh."""
+        cells = self._cells.tally.by_bucket[:3]
+        if self._is_one_cell:
+            return BinTotals(*replicates_first(cells[..., self._first[chosen], :]))
+        parts = [cells[..., self._first[b] : self._stop[b], :].sum(axis=-2) for b in chosen]
+        return BinTotals(*replicates_first(np.stack(parts, axis=-2)))
 
     @functools.cached_property
     def replicates(self) -> BinTotals:
-        return BinTotals(*self._between(self._cells.replicates).transpose(0, 2, 1))
+        return BinTotals(*replicates_first(self._by_bin("replicates")))
 
     @property
     def residual_replicates(self) -> tuple[Floats, Floats]:
-        """[R, B] of the sums of c − y, and [R] of the whole weight: a third of the work."""
-        residuals, weight = self._cells.residual_replicates
-        return self._between(residuals).T, weight
+        """Of each bin's sum of c − y, and of the whole weight: a third of the work."""
+        return np.moveaxis(self._by_bin("residuals"), -1, 0), self._cells.weight
 
 
 class _Cells:
-    """Running sums over the cells between all cuts, so that any bin is one subtraction."""
+    """The cells between all cuts of some binnings, which are resampled once for them all."""
 
-    def __init__(self, sums: Sums, sample: Sample) -> None:
-        self.sums, self._sample = sums, sample
-        self._totals = sums.by_bucket.sum(axis=-1)
-        self.counts = _running(sums.counts[:, None])
-
-    @functools.cached_property
-    def residual_replicates(self) -> tuple[Floats, Floats]:
-        if self._sample.bootstrap.is_exact:
-            weight, confidence, outcome = self.replicates
-            return confidence - outcome, weight[-1]
-        weight, confidence, outcome = self.sums.by_bucket
-        wanted = np.empty((len(weight) + 1, weight.shape[1]))
-        np.subtract(confidence, outcome, out=wanted[:-1])
-        weight.sum(axis=0, out=wanted[-1])
-        found = self._sample.resample(wanted)
-        return _running(found[:-1]), found[-1]
+    def __init__(self, tally: Tally, cuts: Cuts) -> None:
+        self.tally, self.cuts, self._running = tally, cuts, dict[str, Floats]()
+        self.rows_before = np.append(
+            0, tally.counts.reshape(-1, len(cuts) + 1).sum(axis=0).cumsum()
+        )
 
     @functools.cached_property
     def replicates(self) -> Floats:
-        return _running(self.sums.resample())
+        return self.tally.resample(slice(3))
 
-    def totals(self, first: npt.NDArray[np.intp], stop: npt.NDArray[np.intp]) -> Floats:
-        """Added up afresh, as a difference would lose a light bin's digits beside heavy ones."""
-        return np.add.reduceat(self._totals[:, : stop[-1]], first, axis=1)
+    @functools.cached_property
+    def _residuals_and_weight(self) -> Floats:
+        tally = self.tally
+        weight, confidence, outcome = self.replicates if tally.by_unit else tally.by_bucket[:3]
+        sums = np.empty((*weight.shape[:-2], weight.shape[-2] + 1, weight.shape[-1]))
+        np.subtract(confidence, outcome, out=sums[..., :-1, :])
+        weight.sum(axis=-2, out=sums[..., -1, :])
+        return sums if tally.by_unit else tally.bootstrap.resample(sums, tally.buckets)
+
+    @property
+    def residuals(self) -> Floats:
+        return self._residuals_and_weight[..., :-1, :]
+
+    @property
+    def weight(self) -> Floats:
+        return np.moveaxis(self._residuals_and_weight[..., -1, :], -1, 0)
+
+    def running(self, name: str) -> Floats:
+        """Running sums over the cells, so that any bin is one subtraction."""
+        if name not in self._running:
+            cells = getattr(self, name)
+            sums = np.zeros((*cells.shape[:-2], cells.shape[-2] + 1, cells.shape[-1]))
+            for cell in range(cells.shape[-2]):  # several times as fast as cumsum along this axis
+                np.add(sums[..., cell, :], cells[..., cell, :], out=sums[..., cell + 1, :])
+            self._running[name] = sums
+        return self._running[name]
 
 
-def _running(cells: npt.NDArray[np.generic]) -> Floats:
-    running = np.zeros((*cells.shape[:-2], cells.shape[-2] + 1, cells.shape[-1]))
-    for cell in range(cells.shape[-2]):  # several times as fast as cumsum along this axis
-        np.add(running[..., cell, :], cells[..., cell, :], out=running[..., cell + 1, :])
-    return running
-
-
-def tally_bins(levels: Levels, binnings: Sequence[Binning]) -> Iterator[Bins]:
+def tally_bins(
+    sample: Sample, binnings: Sequence[Binning], tally: Callable[[Cuts], Tally]
+) -> Iterator[Bins]:
     """Tally and resample once on the union of the cuts, as far as memory allows."""
-    for cuts, run in shared_cuts(binnings, levels.sample.bootstrap.most_cells):
-        cells = _Cells(levels.sample.sum(levels.columns, cuts), levels.sample)
-        for binning in run:
-            bounds = np.concatenate([[0], cuts.searchsorted(binning.cuts) + 1, [len(cuts) + 1]])
-            filled = np.flatnonzero(np.diff(cells.counts[bounds, 0]))
-            yield Bins(levels, binning, filled, cells, (bounds[filled], bounds[filled + 1]))
+    for cuts, run in shared_cuts(binnings, sample.bootstrap.most_cells) if binnings else ():
+        cells = _Cells(tally(cuts), cuts)
+        yield from (Bins(sample, binning, cells) for binning in run)
+
+
+def equal_width_bins(part: SliceView, calibrator: Calibrator) -> Iterator[Bins]:
+    def tally(cuts: Cuts) -> Tally:
+        stored = part.plan.keeps.sums["bins", calibrator.scored_as].cuts
+        assert stored is not None
+        merged = np.append(0, cuts.searchsorted(stored, "right"))
+        return part.tally(
+            "bins", calibrator, len(cuts) + 1, merged.take if len(cuts) < len(stored) else None
+        )
+
+    return tally_bins(part.sample, part.plan.widths(calibrator), tally)

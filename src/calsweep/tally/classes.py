@@ -1,17 +1,15 @@
 """Sums of p − y in every bin of every class, from the few large probabilities of each row."""
 
-import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
-import torch
 
-from calsweep.grouping.binning import Binning
-from calsweep.grouping.bootstrap import Floats, Sample
-from calsweep.grouping.slices import Slice
-from calsweep.score.by_class import ByClass
+from calsweep.binning import Binning, all_cuts
+from calsweep.keys import Floats
+from calsweep.summary import Need
+from calsweep.summary.rows import Calibrator
+from calsweep.tally.view import SliceView
 
 
 class SomeCells(NamedTuple):
@@ -22,70 +20,72 @@ class SomeCells(NamedTuple):
     replicates: Floats  # [R, C] of the residual
 
 
-class _Entries(NamedTuple):
-    row: npt.NDArray[np.integer]  # within the sample
-    cell: npt.NDArray[np.intp]
-    residual: Floats
-    variance: Floats
-    cells: int
-
-
 class ClassBins:
     """Cell k is the first bin of class k, which has all its pooled probabilities. Others follow."""
 
-    def __init__(self, sample: Sample, by_class: ByClass, where: Slice, binning: Binning) -> None:
-        self.sample, self.binning, self.classes = sample, binning, by_class.classes
-        self._by_class, self._where = by_class, where
-        self._pooled = by_class.pooled[where.name] / sample.weight
+    need: ClassVar = Need.SUMS
 
-    @functools.cached_property
-    def _entries(self) -> _Entries:
-        row, classes, probability, is_label = self._by_class.entries(self._where)
-        bins = (self.binning.cuts + self._by_class.edge_slack).searchsorted(probability)
-        cell = bins * self.classes + classes
-        occurs = np.bincount(cell, minlength=self.classes) > 0
+    def __init__(self, part: SliceView, calibrator: Calibrator, binning: Binning) -> None:
+        self.sample, self.binning, group = (
+            part.sample,
+            binning,
+            range(part.slice.code, part.slice.code + 1),
+        )
+        large, pooled, self._rest = (
+            part.sums(name, calibrator) for name in ("large", "pooled", "rest")
+        )
+        self.classes, self._group, weight = pooled.cells, group, self.sample.weight
+        _, of_class, _, (sums,) = pooled.entries(group)
+        self._pooled = np.bincount(of_class, sums, self.classes) / weight
+
+        stored = all_cuts(part.plan.widths(calibrator))
+        _, cells, self._buckets, terms = large.entries(group)
+        of_class, between = np.divmod(cells, len(stored) + 1)
+        cells = (
+            np.append(0, binning.cuts.searchsorted(stored, "right"))[between] * self.classes
+            + of_class
+        )
+        occurs = np.bincount(cells, minlength=self.classes) > 0
         occurs[: self.classes] = True
-        weights = self.sample.host_weights
-        share = (1 if weights is None else weights[row]) / self.sample.weight
-        terms = share * (probability - is_label), share * probability * (1 - probability)
-        return _Entries(row, (occurs.cumsum() - 1)[cell], *terms, int(occurs.sum()))
+        self._cells, self._count = (occurs.cumsum() - 1)[cells], int(occurs.sum())
+        self._residual, self._variance = terms / weight
+        self.residuals = self._total(self._residual)
 
     def _total(self, terms: Floats) -> Floats:
-        sums = np.bincount(self._entries.cell, terms, self._entries.cells).astype(float)
+        sums = np.bincount(self._cells, terms, self._count).astype(float)
         sums[: self.classes] += self._pooled
         return sums
-
-    @functools.cached_property
-    def residuals(self) -> Floats:
-        return self._total(self._entries.residual)
 
     def resampled(self) -> tuple[Floats, Iterator[SomeCells]]:
         """Each replicate's weight, and the cells in runs, as all of them may not fit in memory.
 
         A replicate's pooled probability is split among the classes as the observed one is.
         """
-        sample, entries, step = self.sample, self._entries, self.sample.bootstrap.most_cells
-        buckets, count = sample.host_buckets, len(sample.bucket_keys)
+        bootstrap, (_, _, of_row, terms) = self.sample.bootstrap, self._rest.entries(self._group)
+        filled, step = np.unique(of_row), bootstrap.most_cells
+        listed = filled if len(filled) < bootstrap.buckets // 2 else None
+        places = (
+            np.arange(bootstrap.buckets)
+            if listed is None
+            else filled.searchsorted(np.arange(bootstrap.buckets))
+        )
+        count = bootstrap.buckets if listed is None else len(filled)
 
-        def resample(sums: Floats) -> Floats:
-            on_device = torch.from_numpy(sums).to(sample.bootstrap.device)
-            return sample.bootstrap.resample(on_device, sample.bucket_keys)
-
-        row_weights = np.ones(sample.rows) if sample.host_weights is None else sample.host_weights
-        terms = row_weights, row_weights * self._by_class.rest[self._where.members]
-        by_bucket = np.stack([np.bincount(buckets, each, count) for each in terms], dtype=float)
-        weight, rest = resample(by_bucket) / sample.weight
-        pooled = np.zeros(entries.cells)
+        by_bucket = np.array([np.bincount(places[of_row], term, count) for term in terms], float)
+        weight, rest = bootstrap.resample(by_bucket, listed) / self.sample.weight
+        pooled = np.zeros(self._count)
         pooled[: self.classes] = self._pooled / (self._pooled.sum() or 1)
-        variances = self._total(entries.variance)
+        variances = self._total(self._variance)
 
         def runs() -> Iterator[SomeCells]:
-            for first in range(0, entries.cells, step):
-                run, size = slice(first, first + step), min(step, entries.cells - first)
-                own = entries.cell // step == first // step
-                places = (entries.cell[own] - first) * count + buckets[entries.row[own]]
-                sums = np.bincount(places, entries.residual[own], size * count).astype(float)
-                replicates = resample(sums.reshape(size, count)) + pooled[run, None] * rest
+            for first in range(0, self._count, step):
+                run, size = slice(first, first + step), min(step, self._count - first)
+                chosen = self._cells // step == first // step
+                slots = (self._cells[chosen] - first) * count + places[self._buckets[chosen]]
+                sums = np.bincount(slots, self._residual[chosen], size * count).astype(float)
+                replicates = (
+                    bootstrap.resample(sums.reshape(size, count), listed) + pooled[run, None] * rest
+                )
                 yield SomeCells(self.residuals[run], variances[run], (replicates / weight).T)
 
-        return weight * sample.weight, runs()
+        return weight * self.sample.weight, runs()

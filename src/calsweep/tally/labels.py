@@ -1,61 +1,65 @@
 """The share of each label, which is all that a model without inputs can know."""
 
 import functools
-from typing import NamedTuple
+from typing import ClassVar
 
 import numpy as np
-import numpy.typing as npt
-import pyarrow as pa
-import torch
 
-from calsweep.grouping.bootstrap import Floats, Sample
-from calsweep.grouping.slices import Slice
-from calsweep.read.keys import Keys
+from calsweep.keys import Floats
+from calsweep.plan import Plan
+from calsweep.summary import Need
+from calsweep.summary.rows import Calibrator
+from calsweep.summary.sums import Summed
 from calsweep.tally.means import Means
+from calsweep.tally.view import SliceView
 
 _MOST_RESAMPLED = 256  # the commonest classes; rarer ones move no metric here
 
 
 class Shares:
-    def __init__(self, sample: Sample, labels: npt.NDArray[np.integer]) -> None:
-        self._sample = sample
-        coded = pa.array(labels).dictionary_encode()
-        self._codes = coded.indices.to_numpy()
-        weights = np.bincount(self._codes, sample.host_weights)
-        self._order = np.lexsort((coded.dictionary.to_numpy(), -weights))
+    def __init__(self, part: SliceView, name: str) -> None:
+        self._part, self._name = part, name
+        self._labels, weights = part.weights_by_cell(name)
+        self._order = np.argsort(-weights, kind="stable")
         self.observed: Floats = weights[self._order] / weights.sum()  # the commonest first
 
     @functools.cached_property
     def replicates(self) -> Floats:
         """[R, the first few classes]."""
-        kept = min(len(self._order), _MOST_RESAMPLED, self._sample.bootstrap.most_cells - 1)
-        places = (np.minimum(np.argsort(self._order), kept) / kept).take(self._codes)
-        column = torch.from_numpy(places).to(self._sample.bootstrap.device)
-        weights = self._sample.sum([column], np.arange(kept) / kept).resample(slice(1))[0].T
+        kept = min(len(self._order), _MOST_RESAMPLED, self._part.bootstrap.most_cells - 1)
+        places = np.minimum(np.argsort(self._order), kept)
+        tally = self._part.tally(
+            self._name, None, kept + 1, lambda labels: places[self._labels.searchsorted(labels)]
+        )
+        weights = tally.resample(slice(1))[0].T
         return np.asarray(weights[:, :kept] / weights.sum(axis=-1, keepdims=True))
 
 
-class Frequencies:
-    """Those of one slice, which all its calibrators share."""
+class Labels:
+    """Of the classes that the Brier score counts: for a confidence, being right and wrong."""
 
-    def __init__(self, sample: Sample, keys: Keys, where: Slice) -> None:
-        self.sample, self._keys, self._members = sample, keys, where.members
+    need: ClassVar = Need.SUMS
+    name: ClassVar = "labels"
 
-    @functools.cached_property
-    def scored(self) -> Shares:
-        """Of the classes that Brier scores: for a confidence, being right and being wrong."""
-        return Shares(self.sample, self._keys.label[self._members])
+    def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
+        self.sample, self.means = part.sample, Means(part, calibrator)
+        if self.name not in part.cache:  # all calibrators share them
+            part.cache[self.name] = Shares(part, self.name)
+        self.shares: Shares = part.cache[self.name]
 
-    @functools.cached_property
-    def true(self) -> Shares:
-        truth = self._keys.truth
-        return self.scored if truth is None else Shares(self.sample, truth[self._members])
+    @staticmethod
+    def summed(plan: Plan) -> Summed:
+        return Summed((), codes=lambda keys: keys.label)
 
 
-class Labels(NamedTuple):
-    means: Means
-    frequencies: Frequencies
+class TrueLabels(Labels):
+    """Of the true classes, which a confidence has in a column of their own."""
 
-    @property
-    def sample(self) -> Sample:
-        return self.means.sample
+    name: ClassVar = "true labels"
+
+    @staticmethod
+    def summed(plan: Plan) -> Summed:
+        if (truths := plan.evaluated.census.truths) is None:
+            return Labels.summed(plan)
+        known = truths.frame()["truth"].sort().to_numpy()
+        return Summed((), codes=lambda keys: known.searchsorted(np.asarray(keys.truth)))

@@ -1,69 +1,172 @@
-"""Rows in the order of their confidence, for the metrics that need no bins.
+"""One slice's rows in the order of their confidence.
 
-Estimates come from the exact levels, one for each distinct confidence. Replicates come from fine
-cells, which are runs of levels.
+Estimates come from its levels. Replicates come from fine cells, which are runs of levels.
 """
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from torch import Tensor
+import numpy.typing as npt
+import polars as pl
 
-from calsweep.grouping.bootstrap import Floats, Sample
+from calsweep.binning import Binning, first_to_reach, mass_stops
+from calsweep.keys import Floats, take
+from calsweep.read.columns import count_codes
+from calsweep.summary import Need
+from calsweep.summary.levels import Level, confidence_of, level_of
+from calsweep.summary.rows import Calibrator
+from calsweep.tally.bins import Bins, BinTotals, tally_bins
+from calsweep.tally.sample import RowSample, Sample, Tally, replicates_first, weight_of_a_unit
+from calsweep.tally.view import SliceView
 
 _FEWEST_CUTS, _MOST_CUTS = 32, 512  # of equal width, and as many of equal mass
 
 
-class BinTotals(NamedTuple):
-    """Weighted sums in each bin. Each is [B], or has a leading axis of replicates or buckets."""
+@dataclass(frozen=True)
+class Points:
+    """Rows, or the weighted means of rows that were merged."""
 
-    weight: Floats
+    level: Level
     confidence: Floats
-    outcome: Floats
-
-    @property
-    def residual(self) -> Floats:
-        return self.confidence - self.outcome
-
-
-class Ranked(NamedTuple):
-    confidence: Floats  # ascending
-    outcome: Floats
-    weight: Floats
+    outcome: Any
+    correct: Any
+    weight: Any  # None if they weigh the same
+    fold: Any = None
+    # Only of merged rows.
+    count: Any = None
+    squares: Any = None  # the sum of their squared weights
+    bucket: Any = None
 
 
 class Levels:
-    def __init__(self, sample: Sample, confidence: Tensor, outcome: Tensor) -> None:
-        self.sample, self.columns = sample, (confidence, outcome)
+    need: ClassVar = Need.LEVELS
 
-    @functools.cached_property
-    def ranked(self) -> Ranked:
-        confidence, outcome = (column.cpu().numpy() for column in self.columns)
-        if (weights := self.sample.host_weights) is not None:
-            order = np.argsort(confidence)
-            return Ranked(confidence[order], outcome[order].astype(float), weights[order])
-        # Floats from 0 up sort as their bits do, and sorting values is faster than sorting rows.
-        packed = np.sort(confidence.view(np.uint64) << 1 | outcome)
-        return Ranked((packed >> 1).view(float), (packed & 1).astype(float), np.ones(len(packed)))
+    def __init__(self, sample: Sample, points: Points, by_bucket: Points | None = None) -> None:
+        """Merged rows come twice: as fine levels, and in coarser ones `by_bucket`."""
+        self.sample, self.points, self._by_bucket = sample, points, by_bucket
 
-    @functools.cached_property
-    def _levels(self) -> tuple[Floats, BinTotals]:
-        confidence, outcome, weight = self.ranked
-        firsts = np.flatnonzero(np.diff(confidence, prepend=-1))
-        values, weights = confidence[firsts], np.add.reduceat(weight, firsts)
-        return values, BinTotals(
-            weights, weights * values, np.add.reduceat(weight * outcome, firsts)
+    @classmethod
+    def of(cls, part: SliceView, calibrator: Calibrator) -> "Levels":
+        """Of the confidence c, against the outcome y. They are sorted once for all who ask."""
+        if (key := ("levels", calibrator.scored_as)) not in part.cache:
+            if part.plan.keeps.merged:
+                part.cache[key] = Levels(part.sample, *_merged_points(part, calibrator))
+            else:
+                keys, scored = part.rows.keys, part.scored(calibrator)
+                columns = scored.level, scored.confidence, scored.outcome, scored.correct
+                part.cache[key] = Levels(part.row_sample, Points(*columns, keys.weight, keys.fold))
+        return part.cache[key]  # type: ignore[no-any-return]
+
+    @classmethod
+    def of_values(cls, sample: RowSample, values: Floats) -> "Levels":
+        """Of any values from 0 to 1, with no outcome."""
+        never = np.zeros(len(values), np.bool_)
+        return Levels(sample, Points(level_of(values), values, never, never, sample.weights))
+
+    @classmethod
+    def like(cls, other: "Levels", change: Callable[[Points], Points] | None = None) -> Self:
+        """The same rows, with their points changed."""
+        points, by_bucket = other.points, other._by_bucket
+        if change:
+            return cls(other.sample, change(points), by_bucket and change(by_bucket))
+        same = cls(other.sample, points, by_bucket)
+        vars(same).update(_levels=other._levels)
+        return same
+
+    def from_level(self, least: Any) -> "Levels":
+        """Those of its rows that are at least so confident."""
+        points, sample = take(self.points, self.points.level >= least), self.sample
+        if isinstance(sample, RowSample):
+            return Levels(sample.part(self.points.level >= least), points)
+        assert self._by_bucket
+        coarse = take(self._by_bucket, self._by_bucket.level >= least)
+        rows, weight, squares = points.count.sum(), points.weight.sum(), points.squares.sum()
+        if sample.bootstrap.clustered and len(coarse.level):
+            squares = weight * weight_of_a_unit(
+                count_codes(coarse.bucket, sample.bootstrap.buckets, coarse.weight), rows, sample
+            )
+        part = Sample(
+            sample.bootstrap, rows, weight, weight**2 / squares, squares, sample.is_weighted
         )
+        return Levels(part, points, coarse)
+
+    @functools.cached_property
+    def ranked(self) -> Points:
+        """Its points, ascending."""
+        points = self.points
+        if points.weight is not None:
+            return take(points, np.argsort(points.level))
+        # Sorting values is several times as fast as sorting rows.
+        packed = np.sort(points.level << 1 | points.outcome)
+        level = packed >> 1
+        return Points(level, confidence_of(level), packed & 1, None, np.ones(len(level)))
+
+    @functools.cached_property
+    def _levels(self) -> tuple[Level, BinTotals]:
+        ranked = self.ranked
+        firsts = np.flatnonzero(np.diff(ranked.level, prepend=ranked.level[0] - 1))
+        terms = (ranked.weight * column for column in (1, ranked.confidence, ranked.outcome))
+        return ranked.level[firsts], BinTotals(*(np.add.reduceat(term, firsts) for term in terms))
 
     @property
-    def values(self) -> Floats:
-        """The distinct confidences, ascending."""
+    def distinct(self) -> Level:
         return self._levels[0]
 
     @property
     def exact(self) -> BinTotals:
+        """The sums at each distinct level."""
         return self._levels[1]
+
+    @functools.cached_property
+    def values(self) -> Floats:
+        """The confidence of each."""
+        return confidence_of(self.distinct)
+
+    def tally(self, cuts: Level) -> Tally:
+        """In the cells (cut, next cut]: of c, y and, for weighted rows, the weight again."""
+        points, cells, sample = self.points, len(cuts) + 1, self.sample
+        codes = cuts.searchsorted(points.level)
+        if isinstance(sample, RowSample):
+            columns = points.confidence, points.outcome, *[sample.weights] * sample.is_weighted
+            return sample.sum(columns, codes, cells)
+        coarse = self._by_bucket
+        assert coarse
+        bucketed = RowSample(sample.bootstrap, coarse.level, coarse.weight, coarse.bucket)
+        columns = coarse.confidence, coarse.outcome, np.zeros(len(coarse.level))
+        tally = bucketed.sum(columns, cuts.searchsorted(coarse.level), cells)
+        # The coarse levels give the spread between buckets, and the fine ones the totals.
+        terms = points.weight, points.weight * points.confidence, points.weight * points.outcome
+        exact = np.array([np.bincount(codes, term, cells) for term in (*terms, points.squares)])
+        weights = np.where(tally.totals[0, :, None] > 0, tally.by_bucket[0], 1)
+        shares = weights / weights.sum(axis=-1, keepdims=True)
+        by_bucket = tally.by_bucket + (exact - tally.totals)[..., None] * shares
+        counts = np.bincount(codes, points.count, cells).astype(np.int64)
+        return dataclasses.replace(
+            tally, by_bucket=by_bucket * (counts > 0)[:, None], counts=counts
+        )
+
+    def _equal_mass(self, bins: int) -> Binning:
+        """Bin k ends at the least confidence with k/bins of the weight at or below it."""
+        edges = self.values[mass_stops(self._reached, bins)]
+        # Its edges are confidences, so levels that round to the same one stay together.
+        lasts = self.values.searchsorted(edges, "right") - 1
+        return Binning("mass", bins, np.concatenate([[0], edges, [1]]), self.distinct[lasts])
+
+    @functools.cached_property
+    def _reached(self) -> npt.NDArray[np.longdouble]:
+        return self.exact.weight.cumsum(dtype=np.longdouble)
+
+    def binnings(self, widths: list[Binning], masses: list[int]) -> list[Binning]:
+        """These binnings, with their cuts as levels."""
+        as_levels = [width._replace(cuts=level_of(width.cuts)) for width in widths]
+        return as_levels + list(map(self._equal_mass, masses))
+
+    def bins(self, widths: list[Binning], masses: list[int]) -> Iterator[Bins]:
+        return tally_bins(self.sample, self.binnings(widths, masses), self.tally)
 
     @functools.cached_property
     def _cells(self) -> tuple[BinTotals, BinTotals]:
@@ -76,9 +179,9 @@ class Levels:
             reached.searchsorted(shares * reached[-1]), values.searchsorted(shares) - 1
         )
         lasts = np.arange(len(values)) if len(values) <= count else lasts
-        sums = sample.sum(self.columns, values[lasts[(lasts >= 0) & (lasts < len(values) - 1)]])
-        replicates = np.ascontiguousarray(sums.resample().transpose(0, 2, 1))
-        return BinTotals(*sums.by_bucket.sum(axis=-1)), BinTotals(*replicates)
+        tally = self.tally(self.distinct[lasts[(lasts >= 0) & (lasts < len(values) - 1)]])
+        replicates = np.ascontiguousarray(replicates_first(tally.resample(slice(3))))
+        return BinTotals(*tally.totals[:3]), BinTotals(*replicates)
 
     @property
     def cells(self) -> BinTotals:
@@ -87,3 +190,25 @@ class Levels:
     @property
     def replicates(self) -> BinTotals:
         return self._cells[1]
+
+
+def _merged_points(part: SliceView, calibrator: Calibrator) -> tuple[Points, Points]:
+    merged = part.stored.levels[calibrator.scored_as]
+    fine = merged.fine.of_group(part.slice.code).sort("fold", "level")
+    coarse = merged.coarse.of_group(part.slice.code).sort("fold", "level", "bucket")
+    # Each bucket's share of a coarse level takes the fine level that lies as far up by weight.
+    reached = fine["weight"].to_numpy().cumsum(dtype=np.longdouble)[:-1]
+    weights = coarse["weight"].to_numpy()
+    middles = weights.cumsum(dtype=np.longdouble) - weights / 2
+    coarse = coarse.with_columns(
+        pl.col("outcome", "correct") / pl.col("weight"),
+        level=fine["level"].gather(first_to_reach(reached, middles)),
+    )
+
+    def points(frame: pl.DataFrame) -> Points:
+        means = frame.drop("group", "lowest", "highest").with_columns(
+            pl.col("confidence") / pl.col("weight")
+        )
+        return Points(**{column.name: column.to_numpy(writable=True) for column in means})
+
+    return points(fine), points(coarse)

@@ -1,17 +1,20 @@
-"""Sums over a whole sample."""
+"""Sums over whole slices."""
 
 import functools
-import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from calsweep.grouping.bootstrap import Floats, Sample
-from calsweep.score import Scored
+from calsweep.keys import Floats
+from calsweep.summary import Need
+from calsweep.summary.rows import Calibrator
+from calsweep.summary.sums import Summed
+from calsweep.tally.sample import replicates_first
+from calsweep.tally.view import SliceView
 
 
 class Totals(NamedTuple):
-    """Weighted sums over a sample. Each is a number, or [R] for replicates."""
+    """Weighted sums."""
 
     weight: Floats
     confidence: Floats
@@ -24,18 +27,25 @@ class Totals(NamedTuple):
 class Means:
     """What the metrics without bins are computed from."""
 
-    def __init__(self, sample: Sample, scored: Scored, worst_brier: float) -> None:
-        self.sample, self.worst_brier = sample, worst_brier
-        self.scored, self._sums = scored, sample.sum(scored)
-        self.observed = Totals(*self._sums.by_bucket[:, 0].sum(axis=-1))
+    need: ClassVar = Need.SUMS
+    SUMMED: ClassVar = Summed(Totals._fields[1:])
+
+    def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
+        self.sample, self.worst_brier = part.sample, part.plan.kind.worst_brier
+        self._part, self._calibrator, self._tally = (
+            part,
+            calibrator,
+            part.tally("means", calibrator),
+        )
+        self.observed = Totals(*self._tally.totals[..., 0])
 
     @functools.cached_property
     def replicates(self) -> Totals:
-        return Totals(*self._sums.resample()[:, 0])
+        return Totals(*replicates_first(self._tally.resample()[..., 0, :]))
 
     @property
-    def worst_nll(self) -> float:
+    def worst_nll(self) -> Floats:
         """The worst NLL that was seen, or if that is less, the mean row's had it been wrong."""
-        mean = float(self.observed.nll / self.observed.weight)
-        if_wrong = -math.log(max(-math.expm1(-mean), np.finfo(float).eps))
-        return max(float(self.scored.nll.max()), if_wrong)
+        mean = self.observed.nll / self.observed.weight
+        if_wrong = -np.log(np.maximum(-np.expm1(-mean), np.finfo(float).eps))
+        return np.asarray(np.maximum(self._part.worst_nll(self._calibrator), if_wrong))

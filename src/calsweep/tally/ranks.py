@@ -1,55 +1,112 @@
-"""Rows as the metrics of ranking see them, for which a broken tie or a shifted fold is an error."""
+"""Levels as rank metrics see them, for which a broken tie or a shifted fold is an error."""
 
-from typing import NamedTuple
+import dataclasses
+import functools
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from calsweep.grouping.binning import first_to_reach
-from calsweep.grouping.bootstrap import Floats, Sample
-from calsweep.read.coded import rows_by_code
-from calsweep.read.units import Folds
-from calsweep.tally.levels import Levels
+from calsweep.binning import first_to_reach
+from calsweep.keys import Floats
+from calsweep.kinds import InputKind
+from calsweep.summary.levels import EXTREME, confidence_of, level_of
+from calsweep.summary.rows import NONE, Calibrator
+from calsweep.tally.levels import Levels, Points
+from calsweep.tally.view import SliceView
 
 _DECIMALS, _FLOAT32_ROUNDING = 4, 6e-8
 
 
-class Ranking(NamedTuple):
+class Ranking(Levels):
     """The levels of c, against y."""
 
-    levels: Levels
+    of_top_class = False
 
-    @property
-    def sample(self) -> Sample:
-        return self.levels.sample
+    @classmethod
+    def of(cls, part: SliceView, calibrator: Calibrator) -> "Ranking":
+        kind = part.plan.kind
+        is_mirrored = kind.has_mirrors and (cls.of_top_class or not kind.positive)
+
+        def levels(under: Calibrator) -> Levels:
+            return answer_levels(part, under) if cls.of_top_class else Levels.of(part, under)
+
+        ours = levels(calibrator)
+        if part.plan.fold_names and calibrator.is_fitted:
+            scale = Levels.like(levels(NONE), _with_mirrors_tied) if is_mirrored else levels(NONE)
+            return cls.like(ours, functools.partial(_on_one_scale, ours.points, scale.points))
+        return cls.like(ours, _with_mirrors_tied if is_mirrored else None)
 
 
 class Selection(Ranking):
     """The levels of the top class's probability, against being right, whatever the target is."""
 
+    of_top_class = True
 
-def with_mirrors_tied(confidence: Tensor) -> Tensor:
+
+def answer_levels(part: SliceView, calibrator: Calibrator) -> Levels:
+    """The top class's probability, against being right."""
+    kind, levels = part.plan.kind, Levels.of(part, calibrator)
+    if kind.target != "positive":
+        return levels
+
+    def of_top_class(points: Points) -> Points:
+        top = answer_confidence(confidence_of(points.level), kind, calibrator)
+        level = np.where(np.abs(points.level) >= EXTREME, np.abs(points.level), level_of(top))
+        confidence = answer_confidence(points.confidence, kind, calibrator)
+        return dataclasses.replace(
+            points, level=level, confidence=confidence, outcome=points.correct
+        )
+
+    return Levels.like(levels, of_top_class)
+
+
+def answer_confidence(confidence: Floats, kind: InputKind, calibrator: Calibrator) -> Floats:
+    """The top class's probability, whatever the target is."""
+    if kind.target != "positive":
+        return confidence
+    top = np.maximum(confidence, 1 - confidence)
+    return _as_printed(top) if kind.has_mirrors and calibrator.is_identity else top
+
+
+def _as_printed(confidence: Floats) -> Floats:
     """1 − 0.07 is not 0.93 in floats."""
-    printed = confidence.round(decimals=_DECIMALS)
-    is_printed = ((confidence - printed).abs() <= _FLOAT32_ROUNDING) & (printed > 0) & (printed < 1)
-    return torch.where(is_printed, printed, confidence)
+    printed = confidence.round(_DECIMALS)
+    is_printed = (np.abs(confidence - printed) <= _FLOAT32_ROUNDING) & (printed > 0) & (printed < 1)
+    return np.where(is_printed, printed, confidence)
 
 
-def on_one_scale(
-    calibrated: Tensor, uncalibrated: Tensor, folds: Folds, weights: Floats | None
-) -> Tensor:
-    """Each row's calibrated rank in its fold, as the uncalibrated confidence of that rank.
+def _with_mirrors_tied(points: Points) -> Points:
+    tied = level_of(_as_printed(confidence_of(points.level)))
+    return dataclasses.replace(
+        points, level=np.where(np.abs(points.level) >= EXTREME, points.level, tied)
+    )
+
+
+def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> Points:
+    """Each point's calibrated rank in its fold, as the uncalibrated level of that rank.
 
     A fold with many right rows is scored by a fit on the others, which is lower. Pooled as they
     are, the folds would be ranked against their outcomes.
     """
-    ours, scale = calibrated.cpu().numpy(), uncalibrated.cpu().numpy()
-    placed, weights = np.empty_like(ours), np.ones(len(ours)) if weights is None else weights
-    for rows in rows_by_code(folds.astype(np.int32), int(folds.max()) + 1):
-        level = np.unique(ours[rows], return_inverse=True)[1]
-        masses, ascending = np.bincount(level, weights[rows]), rows[np.argsort(scale[rows])]
+
+    def in_fold(side: Points, fold: int) -> tuple[np.ndarray, ...]:
+        rows = side.fold == fold
+        levels, places = np.unique(side.level[rows], return_inverse=True)
+        return (
+            levels,
+            places,
+            np.bincount(places, None if side.weight is None else side.weight[rows]),
+        )
+
+    placed = np.empty_like(points.level)
+    for fold in np.unique(calibrated.fold):
+        (ours, places, masses), (scale, _, theirs) = (
+            in_fold(calibrated, fold),
+            in_fold(uncalibrated, fold),
+        )
         middles = masses.cumsum(dtype=np.longdouble) - masses / 2
-        reached = weights[ascending].cumsum(dtype=np.longdouble)[:-1]
-        placed[rows] = scale[ascending[first_to_reach(reached, middles)]][level]
-    return torch.from_numpy(placed).to(calibrated.device)
+        moved = scale[first_to_reach(theirs.cumsum(dtype=np.longdouble)[:-1], middles)]
+        rows = points.fold == fold
+        placed[rows] = moved[
+            places if points is calibrated else ours[:-1].searchsorted(points.level[rows])
+        ]
+    return dataclasses.replace(points, level=placed, confidence=confidence_of(placed))

@@ -1,0 +1,57 @@
+"""Sums with few entries: adding them to a table, and resampling them without their zeros.
+
+Summaries live on the host, so these have no CUDA twins.
+"""
+
+import numpy as np
+
+from calsweep.kernels.cpu.launch import Array, kernel
+
+_UNROLLED = 4  # entries that share one read and write of their replicates
+
+
+def add_at(table: Array, slots: Array, terms: Array) -> None:
+    """Add terms [V, n] to the rows `slots` [n] of a table [slots, V]."""
+    if terms.shape != (table.shape[1], len(slots)):
+        raise ValueError("terms need a row for each column of the table, and an entry a slot")
+    if len(slots) and not 0 <= slots.min() <= slots.max() < len(table):
+        raise ValueError(f"slots must lie in 0..{len(table) - 1}")
+    _add_at(table, np.ascontiguousarray(slots, np.int64), np.ascontiguousarray(terms, float))
+
+
+def weigh(sums: Array, keys: Array, draws: Array) -> Array:
+    """Replicates [S, C, R] of sums [S, C, G], where bucket g of s has the draws[keys[s, g]]."""
+    if keys.shape != sums.shape[::2] or not 0 <= keys.min() <= keys.max() < len(draws):
+        raise ValueError("sums need one key a bucket, and each key its draws")
+    replicates = np.zeros((*sums.shape[:2], draws.shape[1]))
+    _weigh(np.ascontiguousarray(sums), np.ascontiguousarray(keys, np.int64), draws, replicates)
+    return replicates
+
+
+@kernel
+def _add_at(table: Array, slots: Array, terms: Array) -> None:
+    for row in range(len(slots)):
+        slot = np.uint64(slots[row])
+        for column in range(len(terms)):
+            table[slot, column] += terms[column, row]
+
+
+@kernel
+def _weigh(sums: Array, keys: Array, draws: Array, replicates: Array) -> None:
+    groups, cells, buckets = sums.shape
+    terms, rows = np.zeros(buckets + _UNROLLED), np.zeros(buckets + _UNROLLED, np.int64)
+    for group in range(groups):
+        for cell in range(cells):
+            count = 0
+            for bucket in range(buckets):
+                terms[count], rows[count] = sums[group, cell, bucket], keys[group, bucket]
+                count += terms[count] != 0
+            for padding in range(count, count + _UNROLLED):
+                terms[padding] = 0
+            total = replicates[group, cell]
+            for at in range(0, count, _UNROLLED):
+                a, b, c, d = terms[at], terms[at + 1], terms[at + 2], terms[at + 3]
+                of_a, of_b = draws[rows[at]], draws[rows[at + 1]]
+                of_c, of_d = draws[rows[at + 2]], draws[rows[at + 3]]
+                for r in range(len(total)):
+                    total[r] += (a * of_a[r] + b * of_b[r]) + (c * of_c[r] + d * of_d[r])

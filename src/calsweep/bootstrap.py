@@ -1,0 +1,98 @@
+"""The Bayesian bootstrap over buckets of units, or in its exact form over the units themselves.
+
+Each unit is hashed into a bucket, and each replicate gives every bucket an Exp(1) weight. The
+cost of replicates then does not grow with the rows; a unit's rows stay together; and a unit has
+the same weight under every calibrator, slice and model.
+"""
+
+import dataclasses
+import functools
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from calsweep import kernels
+from calsweep.config import schema
+from calsweep.kernels.cpu.hashing import hash_into
+from calsweep.kernels.cpu.resample import draws
+from calsweep.kernels.cpu.sparse import weigh
+from calsweep.kernels.interface import Summands
+from calsweep.keys import Floats, Units
+from calsweep.read.columns import Codes, Indices
+from calsweep.seeds import Purpose, seed_for
+
+# The exact form still takes the variance within a bin from buckets.
+_BUCKETS_BESIDE_EXACT = 2048
+_CELL_DRAWS = 1 << 22  # cells × buckets or replicates, held at once for each column
+_KEPT_DRAWS = 1 << 22
+
+
+class Bootstrap:
+    """The draws that all of a job's samples share."""
+
+    def __init__(self, settings: schema.Bootstrap, clustered: bool, device: torch.device) -> None:
+        self.resamples, self.level, self.seed = settings.resamples, settings.level, settings.seed
+        self._settings, self.is_exact = settings, settings.buckets is None and self.resamples > 0
+        self.buckets = (settings.buckets or _BUCKETS_BESIDE_EXACT) if self.resamples else 1
+        self.most_cells = _CELL_DRAWS // max(self.buckets, self.resamples)
+        self.clustered, self._device = clustered, device
+        self._weights_seed = seed_for(Purpose.WEIGHTS, self.seed)
+        self._normals: Floats = np.empty((0, self.resamples))
+
+    def stricter(self, level: float, resamples: int) -> "Bootstrap":
+        """With the same buckets, so that it serves the same summary."""
+        settings = dataclasses.replace(self._settings, level=level, resamples=resamples)
+        return Bootstrap(settings, self.clustered, self._device)
+
+    def buckets_of(self, units: Units) -> Codes:
+        return hash_into(units, seed_for(Purpose.BUCKETS, self.seed), self.buckets)
+
+    @functools.cached_property
+    def _draws(self) -> Floats:
+        return draws(np.arange(self.buckets), self._weights_seed, self.resamples)
+
+    def resample(self, sums: Floats, buckets: Indices | None = None) -> Floats:
+        """Replicates [..., C, R] of sums [..., C, G].
+
+        G is every bucket, or those that are listed: [G], or [S, G] for sums [..., S, C, G].
+        """
+        if self.buckets * self.resamples <= _KEPT_DRAWS:
+            if buckets is None:
+                return (torch.from_numpy(sums) @ torch.from_numpy(self._draws)).numpy()
+            listed = np.broadcast_to(buckets, (*sums.shape[:-2], sums.shape[-1]))
+            flat = sums.reshape(-1, *sums.shape[-2:]), listed.reshape(-1, sums.shape[-1])
+            return weigh(*flat, self._draws).reshape(*sums.shape[:-1], self.resamples)
+        if buckets is not None and buckets.ndim == 2:
+            by_slice = zip(np.moveaxis(sums, -3, 0), buckets, strict=True)
+            return np.stack([self.resample(*one) for one in by_slice], axis=-3)
+        keys = self._there(np.arange(self.buckets) if buckets is None else buckets)
+        back_end, there = kernels.for_device(self._device), self._there(sums)
+        return back_end.resample(there, keys, self._weights_seed, self.resamples).cpu().numpy()
+
+    def resample_rows(self, summands: Summands, units: Units) -> Floats:
+        """The exact form: replicates [1 + V, C, R] of rows on the host."""
+        columns, weights, cuts = summands
+        weights = None if weights is None else self._there(weights)
+        there = Summands(list(map(self._there, columns)), weights, self._there(cuts))
+        back_end, keys = kernels.for_device(self._device), self._there(units)
+        return back_end.resample_rows(there, keys, self._weights_seed, self.resamples).cpu().numpy()
+
+    def _there(self, array: np.ndarray | Tensor) -> Tensor:
+        return torch.as_tensor(array).to(self._device)
+
+    @functools.cached_property
+    def phantom(self) -> Floats:
+        """The weights [R] of one more unit, which intervals give the worst outcome."""
+        return np.asarray(
+            draws(np.arange(1), seed_for(Purpose.PHANTOM, self.seed), self.resamples)[0]
+        )
+
+    def normals(self, count: int) -> Floats:
+        """Standard normal draws [count, R], the same for every sample."""
+        if len(known := self._normals) < count:
+            keys, seed = np.arange(len(known), count), seed_for(Purpose.NOISE, self.seed)
+            more = special.ndtri(np.exp(-draws(keys, seed, self.resamples)))
+            self._normals = known = np.vstack([known, more])
+        return known[:count]

@@ -1,0 +1,69 @@
+"""Whether what a job keeps fits in memory. One that does not is refused before it is begun."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from calsweep import machine
+from calsweep.config.schema import Config
+from calsweep.errors import InputError
+from calsweep.keys import Role
+from calsweep.plan import LevelLimits, Plan
+from calsweep.read.source import Source
+from calsweep.studies import STUDIES
+from calsweep.summary.levels import FEWEST_LEVELS
+
+# What a kept row takes at the peak: its keys, each slicing, and its scores under each calibrator.
+_KEY_BYTES, _SLICING_BYTES, _SCORE_BYTES = 100, 30, 70
+_LEVEL_BYTES = 500  # a merged level, or a bucket of one, with the room that merging takes
+_FEWEST_COARSE, _MOST_COARSE = 32, 512
+
+
+def _row_bytes(config: Config) -> int:
+    calibrators = len({"none", *config.calibrators} - {"fixed"}) + len(config.temperatures)
+    of_studies = sum(STUDIES[name].row_bytes for name in config.studies)
+    return (
+        _KEY_BYTES + len(config.slices) * _SLICING_BYTES + calibrators * _SCORE_BYTES + of_studies
+    )
+
+
+def require_room_for_rows(source: Source, config: Config, askers: Sequence[str]) -> None:
+    """`askers` name the parts of the job that need every row."""
+    size, free = _row_bytes(config), machine.available_memory()
+    if askers and source.rows * size > free:
+        who = " and ".join(askers)
+        raise InputError(
+            f"{source.name}: for {who}, its {source.rows:,} rows must be kept, in about "
+            f"{source.rows * size / 1e9:.2g} GB of memory. That is over the limit of the "
+            f"{free / 1e9:.2g} GB that are free, which would hold {free // size:,} rows. Ask for "
+            f"more, run fewer rows at a time, or leave out {who}."
+        )
+
+
+def level_limits(plan: Plan, by_fold: bool) -> LevelLimits | None:
+    """None if the rows themselves fit the budget."""
+    room, rows = (
+        machine.budget_bytes(plan.config.memory_gb),
+        plan.evaluated.census.rows[Role.EVALUATED],
+    )
+    if rows <= max(room // _row_bytes(plan.config), FEWEST_LEVELS):
+        return None
+    histograms = sum(map(len, plan.slicings)) * (1 + len(plan.calibrators))
+    levels = room // (histograms * _LEVEL_BYTES * (len(plan.fold_names) if by_fold else 1))
+    coarse = np.clip(levels // plan.bootstrap.buckets, _FEWEST_COARSE, _MOST_COARSE)
+    return LevelLimits(max(FEWEST_LEVELS, levels), int(coarse))
+
+
+def require_room_for_sums(plan: Plan) -> None:
+    """Sums take an entry for each row until a table is smaller, and then grow no more."""
+    rows, size = int(plan.evaluated.census.rows[Role.EVALUATED]), 0
+    for summed in [] if plan.bootstrap.is_exact else plan.keeps.sums.values():
+        for slicing in plan.slicings[: 1 if summed.only_wholes else None]:
+            slots = (summed.cells or 1) * len(slicing) * plan.bootstrap.buckets
+            size += min(slots, 2 * rows) * 8 * (len(summed.columns) + 2)
+    if size > (free := machine.available_memory()):
+        raise InputError(
+            f"{plan.source.name}: the sums of {sum(map(len, plan.slicings)):,} slices need about "
+            f"{size / 1e9:.2g} GB of memory, over the limit of the {free / 1e9:.2g} GB that are "
+            "free. Use fewer slices, bins, temperatures or bootstrap.buckets, or ask for more."
+        )

@@ -1,0 +1,123 @@
+"""A pass over the key columns alone, which finds the slices and folds, and counts the rows.
+
+So a bad key, or a job that would not fit, is refused before any prediction is decoded, and later
+passes skip the partitions that have nothing for them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+
+from calsweep import limits
+from calsweep.config.schema import Config
+from calsweep.keys import Keys, Role, take
+from calsweep.keys.counts import Distinct, Grouped, Largest
+from calsweep.keys.reader import KeyReader
+from calsweep.keys.slices import crossed
+from calsweep.keys.splits import Method
+from calsweep.keys.units import RandomFolds, identify
+from calsweep.read.columns import count_codes, equals, missing
+from calsweep.read.source import Partition, RawBatch
+from calsweep.seeds import Purpose, seed_for
+
+Counts = npt.NDArray[np.int64]
+
+
+@dataclass
+class Census:
+    rows: Counts  # [roles]
+    last_rows: dict[int, Largest]  # by a partition's start: [roles], or −1 where it has none
+    by_model: dict[Role, Counts]  # of the evaluated rows, and of the fit rows
+    zeros: dict[Role, Counts]  # the same, with the label 0
+    splits: Distinct | None = None
+    # By slicing. They count evaluated and rejected rows, and have the unscored ones' slices too.
+    slices: dict[int, Distinct] = field(default_factory=dict)
+    fold_values: Distinct | None = None
+    random_folds: RandomFolds | None = None
+    sides: Grouped | None = None  # the least and the greatest side of each model's units
+    truths: Grouped | None = None
+    unknown_truths: int = 0
+
+    @property
+    def rejected(self) -> int:
+        return int(self.rows[Role.REJECTED] + self.rows[Role.REJECTED_ELSEWHERE])
+
+    def straddlers(self) -> int:
+        """The units that have rows on more than one side, within a model."""
+        return (
+            len(self.sides.frame().filter(pl.col("least") != pl.col("most"))) if self.sides else 0
+        )
+
+
+def take_census(reader: KeyReader, config: Config, method: Method, models: int) -> Census:
+    is_evaluated = reader.is_evaluated
+
+    def check_slices(count: int) -> None:
+        what = f"{reader.source.name}: slices by {[list(columns) for columns in config.slices]}"
+        limits.enforce(models + count, limits.SLICES, what, "Slice by columns with fewer values.")
+
+    def check_folds(count: int) -> None:
+        what = f"{reader.source.name}, column {reader.fold_column!r}: folds"
+        limits.enforce(count, limits.FOLDS, what, "Use data.id to keep units whole.")
+
+    def summarise(item: tuple[int, RawBatch, Keys]) -> Census:
+        start, (_, _, columns, _), keys = item
+        census, evaluated = _count(start, keys, models), keys.has_role(Role.EVALUATED)
+        if reader.split_column:
+            census.splits = Distinct([columns[reader.split_column]])
+        for number, names in enumerate(config.slices if is_evaluated else [], 1):
+            counts = keys.has_role(Role.EVALUATED, Role.REJECTED)
+            chosen = counts | keys.has_role(Role.UNSCORED)
+            by = crossed(keys, columns, names, models)
+            census.slices[number] = Distinct(by, chosen, counts, check_slices)
+        if name := reader.fold_column:
+            census.fold_values = Distinct([columns[name]], evaluated, check=check_folds)
+        elif method == "folds":
+            shape, seed = (models, config.split.folds), seed_for(Purpose.FOLDS, config.split.seed)
+            census.random_folds = RandomFolds(
+                *take((keys.model, keys.unit), evaluated), shape, seed
+            )
+        if config.data.id and (name or (reader.split_column and config.fits_any())):
+            side = identify(columns[name]) if name else keys.role
+            rows = pl.DataFrame(
+                {"model": keys.model, "unit": keys.unit, "least": side, "most": side}
+            )
+            rows = rows.filter(keys.has_role(Role.EVALUATED, Role.FIT))
+            census.sides = Grouped(rows, ["model", "unit"], pl.min("least"), pl.max("most"))
+        if keys.truth is not None:
+            truth = columns[config.data.label]
+            unknown = missing(truth) | equals(truth, config.data.ignore_label)
+            census.unknown_truths = int(np.count_nonzero(unknown & evaluated))
+            census.truths = Grouped(pl.DataFrame({"truth": keys.truth[evaluated]}), ["truth"])
+        return census
+
+    def batches(partition: Partition) -> Iterator[tuple[int, RawBatch, Keys]]:
+        return ((partition.start, *batch) for batch in reader.read(partition, False))
+
+    census = reader.fold_keys(list(map(batches, reader.partitions)), summarise)
+    check_slices(sum(part.groups.size for part in census.slices.values()))
+    return census
+
+
+def _count(start: int, keys: Keys, models: int) -> Census:
+    rows, last = np.zeros(len(Role), np.int64), np.full(len(Role), -1)
+    census = Census(rows, {start: Largest(last)}, {}, {})
+    for role in Role:
+        chosen = keys.has_role(role)
+        if count := np.count_nonzero(chosen):
+            rows[role], last[role] = count, keys.row[-1 - chosen[::-1].argmax()]
+        if role in (Role.EVALUATED, Role.FIT):
+            for counts, among in (
+                (census.by_model, chosen),
+                (census.zeros, chosen & (keys.label == 0)),
+            ):
+                is_one = models == 1
+                counts[role] = (
+                    np.array([np.count_nonzero(among)])
+                    if is_one
+                    else count_codes(keys.model[among], models)
+                )
+    return census

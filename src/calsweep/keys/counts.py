@@ -1,0 +1,92 @@
+"""Parts of summaries that are no plain sums: maxima, distinct values, and rows merged by key."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from calsweep.read.columns import Coded, Codes, Groups, Mask, encode
+
+_FEWEST_PENDING = 1 << 20  # rows, below which merging them would cost more than it frees
+
+
+class Largest:
+    """Maxima."""
+
+    def __init__(self, values: Any) -> None:
+        self.values = values
+
+    @classmethod
+    def by_code(cls, codes: Codes, size: int, values: np.ndarray) -> Self:
+        largest = np.full(size, -np.inf, values.dtype)
+        if size == 1:
+            largest[0] = values.max(initial=-np.inf)
+        else:
+            np.maximum.at(largest, codes, values)
+        return cls(largest)
+
+    def __iadd__(self, other: Self) -> Self:
+        self.values = np.maximum(self.values, other.values)
+        return self
+
+
+class Distinct:
+    """The combinations of values that some columns have, and the rows with each."""
+
+    def __init__(
+        self,
+        columns: Sequence[pa.Array | Coded],
+        chosen: Mask | None = None,
+        counts: Any = None,
+        check: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """Of the chosen rows, each of which counts as `counts` says. `check` may refuse a size."""
+        coded = [column if isinstance(column, Coded) else encode(column) for column in columns]
+        if chosen is not None and not chosen.all():
+            coded = [Coded(codes[chosen], values) for codes, values in coded]
+            counts = None if counts is None else counts[chosen]
+        self._check = check
+        self._set(coded, counts)
+
+    def _set(self, columns: Sequence[pa.Array | Coded], counts: Any) -> None:
+        self.groups = Groups(columns)
+        self.counts = np.bincount(self.groups.codes, counts, self.groups.size).astype(np.int64)
+        self.groups.codes = np.arange(self.groups.size, dtype=np.int32)  # and not one for each row
+        self._check(self.groups.size)
+
+    def __iadd__(self, other: Self) -> Self:
+        ours, theirs = self.groups.values, other.groups.values
+        if ours == theirs:
+            self.counts += other.counts
+        else:
+            joined = [pa.concat_arrays(pair) for pair in zip(ours, theirs, strict=True)]
+            self._set(joined, np.append(self.counts, other.counts))
+        return self
+
+
+class Grouped:
+    """Rows of a frame, merged wherever their keys are equal. Merging waits until it pays."""
+
+    def __init__(self, rows: pl.DataFrame, keys: Sequence[str], *merges: pl.Expr) -> None:
+        """Each of `merges` gives a column from the one of that name, as a sum or a maximum does."""
+        self._frames, self._keys, self._merges = [rows], keys, merges
+        self._merged, self._pending = 0, len(rows)
+
+    def __iadd__(self, other: Self) -> Self:
+        self._frames += other._frames
+        self._pending += other._merged + other._pending
+        if self._pending > max(self._merged, _FEWEST_PENDING):
+            self.frame()
+        return self
+
+    def frame(self) -> pl.DataFrame:
+        if self._pending:
+            self._frames = [self._merge(pl.concat(self._frames))]
+            self._merged, self._pending = len(self._frames[0]), 0
+        return self._frames[0]
+
+    def _merge(self, rows: pl.DataFrame) -> pl.DataFrame:
+        merged = rows.group_by(self._keys, maintain_order=True).agg(self._merges)
+        return merged.select(rows.columns)

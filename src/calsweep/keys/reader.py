@@ -1,0 +1,257 @@
+"""From a source's key columns to the keys of each batch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar, cast
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from calsweep import limits
+from calsweep.config.schema import Config
+from calsweep.fold import fold
+from calsweep.keys import Floats, Keys, Role, Units, units
+from calsweep.keys.counts import Distinct
+from calsweep.keys.splits import Method, split_by_column
+from calsweep.kinds import InputKind
+from calsweep.kinds.labels import RowFilter, is_numeric, read_flags
+from calsweep.read.columns import Codes, Groups, Mask, floats, missing
+from calsweep.read.source import Partition, RawBatch, Source
+
+Item = TypeVar("Item")
+Part = TypeVar("Part")
+Columns = Mapping[str, pa.Array]
+
+# Beyond these, the squares that intervals need would leave float64.
+_LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-100, 1e100
+_ROWS_FOR_A_THREAD = 1 << 18
+
+
+class KeyReader:
+    """Whatever depends on a whole column is settled first, so each batch can be read by itself."""
+
+    def __init__(
+        self,
+        source: Source,
+        kind: InputKind,
+        config: Config,
+        method: Method,
+        batch_bytes: int,
+        evaluated: Groups | None = None,
+    ) -> None:
+        """For a source that is only fitted on, `evaluated` has the models of the other."""
+        self.source, self.kind, self._config = source, kind, config
+        self.partitions = source.partitions(kind.columns, batch_bytes)
+        self.is_evaluated, data, split = evaluated is None, config.data, config.split
+        self.split_column = split.column if method == "column" else None
+        self.fold_column = split.fold_column if method == "folds" else None
+        self._abstained = _abstained_column(source, config)
+        self._required = config.study_columns if self.is_evaluated else {}
+        wants_truth = self.is_evaluated and not kind.has_classes and config.wants_truth()
+        self.truth_column = data.label if wants_truth and data.label in source.names else None
+        self.columns = self._check_columns()
+
+        self._ids, self._truths = (
+            units.Identifier(source, self.partitions, names) if names else None
+            for names in (data.id, [self.truth_column] if self.truth_column else None)
+        )
+        if kind.has_unclear_labels(source):
+            self._settle_labels()
+        self.models, self._rows_before = self._count_models()
+        self._renumbered = None
+        if evaluated is not None:
+            numbers = {name: number for number, name in enumerate(evaluated.names())}
+            self._renumbered = np.array([numbers.get(n, -1) for n in self.models.names()], np.int32)
+
+    def _check_columns(self) -> list[str]:
+        source, data = self.source, self._config.data
+        slicings = self._config.slices if self.is_evaluated else []
+        named = [
+            *self._required.items(),
+            ("data.abstained", self._abstained),
+            *(("slices", column) for columns in slicings for column in columns),
+            ("split.column", self.split_column),
+            ("split.fold_column", self.fold_column),
+            ("data.label", self.truth_column),
+            *self.kind.label_columns.items(),
+            *(("data.confidence", name) for name in self.kind.answer_columns if self._abstained),
+            ("data.weight", data.weight),
+            *(("data.id", column) for column in data.id or []),
+            *(("data.by", column) for column in data.by),
+        ]
+        for key, column in named:
+            if column and key == "data.weight" and not is_numeric(source.require(column, key)):
+                raise source.wrong_type(column, key, "a single number")
+            if column:
+                source.require_plain(column, key)
+        return list(dict.fromkeys(column for _, column in named if column))
+
+    def fold_keys(
+        self, partitions: Sequence[Iterator[Item]], summarise: Callable[[Item], Part]
+    ) -> Part:
+        """A fold that reads no predictions."""
+        workers = min(torch.get_num_threads(), 1 + self.source.rows // _ROWS_FOR_A_THREAD)
+        return cast(Part, fold(partitions, summarise, workers))
+
+    def _settle_labels(self) -> None:
+        label = self._config.data.label
+
+        def summarise(batch: RawBatch) -> Distinct:
+            to_fit, to_evaluate = self._split(batch.keys, batch.rows)
+            return Distinct([batch.keys[label]], to_fit | to_evaluate)
+
+        columns = list(filter(None, [label, self.split_column]))
+        labels = self.fold_keys([part.read(columns, False) for part in self.partitions], summarise)
+        self.kind.settle_labels(labels.groups.values[0], labels.counts)
+
+    def _count_models(self) -> tuple[Groups, dict[int, tuple[Codes, Units]]]:
+        """The models. And for each partition, its models with their rows in earlier ones."""
+        if not (by := self._config.data.by):
+            return Groups([]), {}
+
+        def check(count: int) -> None:
+            what = f"{self.source.name}: models under data.by={by}"
+            limits.enforce(count, limits.MODELS, what, "Name columns with fewer values.")
+
+        def numbered(partition: Partition) -> Iterator[tuple[int, RawBatch]]:
+            return ((partition.start, batch) for batch in partition.read(by, False))
+
+        def summarise(batch: tuple[int, RawBatch]) -> dict[int, Distinct]:
+            return {batch[0]: Distinct([batch[1].keys[name] for name in by], check=check)}
+
+        counted = self.fold_keys(list(map(numbered, self.partitions)), summarise)
+        values = zip(*(part.groups.values for part in counted.values()), strict=True)
+        models = Distinct([pa.concat_arrays(list(parts)) for parts in values], check=check).groups
+        seen, before = np.zeros(models.size, np.int64), {}
+        for start, part in counted.items():
+            present = models.find(part.groups.values)
+            before[start] = present, seen[present]
+            seen[present] += part.counts
+        return models, before
+
+    def read(
+        self, partition: Partition, with_predictions: bool, more_columns: Sequence[str] = ()
+    ) -> Iterator[tuple[RawBatch, Keys]]:
+        """Its batches, with keys that lack only folds and slices. A bad key is raised."""
+        seen = np.zeros(self.models.size, np.int64)
+        if self._rows_before:
+            present, rows = self._rows_before[partition.start]
+            seen[present] = rows
+        columns = list(dict.fromkeys([*self.columns, *more_columns]))
+        for batch in partition.read(columns, with_predictions):
+            yield batch, self._keys(batch, seen)
+
+    def _keys(self, batch: RawBatch, seen: Units) -> Keys:
+        columns, data = batch.keys, self._config.data
+        rows = RowFilter(self.source, batch.numbers, data.invalid == "drop")
+        to_fit, to_evaluate = self._split(columns, batch.rows)
+        lacks_label = _lacks_label(columns, self.kind, self._config)
+        rows.kept = (
+            to_fit | to_evaluate if lacks_label is None else to_fit | to_evaluate | lacks_label
+        )
+        abstained, unlabelled = None, lacks_label
+        if self._abstained:
+            abstained = read_flags(columns[self._abstained], self._abstained, rows)
+            blank = abstained & _lacks_answer(columns, self.kind)
+            unlabelled = blank if unlabelled is None else unlabelled | blank
+        for name in self._required.values():
+            rows.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
+        labels = self._labels(columns, rows, unlabelled, abstained)
+        weights = _weights(columns[data.weight], data.weight, rows) if data.weight else None
+        for name in data.id or []:
+            rows.reject(missing(columns[name]), name, lambda _: "the id is null or NaN.")
+        if name := self.fold_column or "":
+            is_due = missing(columns[name]) & (True if unlabelled is None else ~unlabelled)
+            rows.reject(is_due, name, lambda _: "the fold is null or NaN.")
+        rows.raise_first()
+
+        numbers = np.arange(batch.start, batch.start + batch.rows)
+        models = np.zeros(batch.rows, np.int32)
+        if self.models.size > 1:
+            models = self.models.find([columns[name] for name in data.by])
+        if self._ids:
+            unit = self._ids(columns)
+        else:
+            unit = units.units_by_position(models, seen) if self.models.size > 1 else numbers
+        if self._renumbered is not None:
+            models = self._renumbered.take(models)
+            rows.ignore(models < 0)
+        truth = self._truths(columns) if self._truths else None
+        role = _roles(rows, to_evaluate, unlabelled)
+        return Keys(numbers, role, labels, models, unit, weights, truth, abstained)
+
+    def _split(self, columns: Columns, rows: int) -> tuple[Mask, Mask]:
+        """The rows that are only fitted on, and those that are evaluated."""
+        if not self.split_column:
+            return np.full(rows, not self.is_evaluated), np.full(rows, self.is_evaluated)
+        to_fit, to_evaluate = split_by_column(columns[self.split_column], self._config.split)
+        return to_fit & self._config.fits_any(), to_evaluate
+
+    def _labels(
+        self, columns: Columns, rows: RowFilter, unlabelled: Mask | None, abstained: Mask | None
+    ) -> Codes:
+        if unlabelled is None:
+            return self.kind.read_labels(columns, rows)
+        spared = unlabelled & rows.kept
+        rows.ignore(spared)
+        labels = np.where(unlabelled, np.int32(0), self.kind.read_labels(columns, rows))
+        rows.kept |= spared
+        if name := self._config.data.prediction:
+            is_blank = missing(columns[name]) & (True if abstained is None else ~abstained)
+            rows.reject(is_blank, name, lambda _: "the value is null or NaN.")
+        return labels
+
+
+def only_abstains(source: Source, kind: InputKind, config: Config, batch_bytes: int) -> bool:
+    """Whether every row is a blank abstention, which gives no confidence and no outcome."""
+    if not (name := _abstained_column(source, config)):
+        return False
+    for key, column in {**kind.label_columns, "data.abstained": name}.items():
+        source.require_plain(column, key)
+
+    def is_blank(batch: RawBatch) -> bool:
+        rows = RowFilter(source, batch.numbers, drops=True)
+        abstained = read_flags(batch.keys[name], name, rows)
+        return bool(np.all(abstained & _lacks_answer(batch.keys, kind)))
+
+    partitions, columns = source.partitions([], batch_bytes), [name, *kind.answer_columns]
+    return all(is_blank(batch) for part in partitions for batch in part.read(columns, False))
+
+
+def _abstained_column(source: Source, config: Config) -> str | None:
+    return source.optional(config, "abstained") if "abstained" in config.optional_columns else None
+
+
+def _lacks_label(columns: Columns, kind: InputKind, config: Config) -> Mask | None:
+    """None unless a study takes rows that nobody has checked."""
+    name = next(iter(kind.label_columns.values()), None)
+    return missing(columns[name]) if name and config.keeps_unlabelled else None
+
+
+def _lacks_answer(columns: Columns, kind: InputKind) -> Mask:
+    return np.asarray(np.any([missing(columns[name]) for name in kind.answer_columns], axis=0))
+
+
+def _weights(column: pa.Array, name: str, rows: RowFilter) -> Floats:
+    weights = floats(column)
+    rows.ignore((weights >= 0) & (weights < _LEAST_WEIGHT))
+
+    def complaint(row: int) -> str:
+        fault = "negative" if weights[row] < 0 else "not a number from 0 to 1e100"
+        return f"the weight {'null' if column[row].as_py() is None else weights[row]} is {fault}."
+
+    rows.reject(~((weights > 0) & (weights <= _GREATEST_WEIGHT)), name, complaint)
+    return weights
+
+
+def _roles(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> np.ndarray:
+    """Roles come in pairs, of which the second is for rows outside the evaluated split."""
+    roles = (~to_evaluate).view(np.int8)
+    if unlabelled is not None:
+        roles = roles + np.int8(Role.UNSCORED) * unlabelled
+    if not rows.kept.all():
+        set_aside = np.where(
+            rows.rejected, np.int8(Role.REJECTED) + roles % 2, np.int8(Role.IGNORED)
+        )
+        roles = np.where(rows.kept, roles, set_aside)
+    return roles

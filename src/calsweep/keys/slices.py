@@ -1,0 +1,87 @@
+"""The sets of rows that are reported apart: each model as a whole, and its slices."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.keys import Keys
+from calsweep.read.columns import Coded, Codes, Groups, Indices, rows_by_code, texts
+from calsweep.results.schema import WHOLE
+
+SliceName = tuple[int, str, str | None]
+
+
+class Slice(NamedTuple):
+    model: int
+    by: str = WHOLE
+    value: str | None = WHOLE
+    slicing: int = 0  # the number of its slicing
+    code: int = 0  # its number there
+
+    @property
+    def is_whole(self) -> bool:
+        return self.by == self.value == WHOLE
+
+    @property
+    def name(self) -> SliceName:
+        return self.model, self.by, self.value
+
+
+class Slicing:
+    """One way to part each model's rows. The first has no columns, and gives the wholes."""
+
+    def __init__(
+        self, number: int, columns: Sequence[str], models: int, groups: Groups | None = None
+    ) -> None:
+        """`groups` were made from `crossed`."""
+        self.number, self.columns, self._models, self._groups = number, columns, models, groups
+        self.by = joined(columns) or WHOLE
+        if groups is None:
+            self.values: dict[str, pa.Array] = {}
+            self.slices = [Slice(model, code=model) for model in range(models)]
+            return
+        self.values = dict(zip(columns, groups.values[models > 1 :], strict=True))  # by slice
+        of_model = groups.values[0].to_pylist() if models > 1 else [0] * groups.size
+        names = zip(
+            *(texts(column).to_pylist() for column in groups.values[models > 1 :]), strict=True
+        )
+        self.slices = [
+            Slice(model, self.by, joined(name), number, code)
+            for code, (model, name) in enumerate(zip(of_model, names, strict=True))
+        ]
+
+    def __len__(self) -> int:
+        return len(self.slices)
+
+    def find(self, keys: Keys, columns: Mapping[str, pa.Array]) -> Codes:
+        assert self._groups is not None
+        return self._groups.find(crossed(keys, columns, self.columns, self._models))
+
+
+def crossed(
+    keys: Keys, columns: Mapping[str, pa.Array], names: Sequence[str], models: int
+) -> list[pa.Array | Coded]:
+    """The columns that tell the slices of a slicing apart."""
+    of_model = [Coded(keys.model, pa.array(np.arange(models)))] if models > 1 else []
+    return [*of_model, *(columns[name] for name in names)]
+
+
+def slices_of(keys: Keys, slicings: Sequence[Slicing]) -> Iterator[tuple[Slice, Indices]]:
+    """Each slice that has any of these rows, with their indices."""
+    for slicing in slicings:
+        members = rows_by_code(keys.slice_codes(slicing.number), len(slicing))
+        yield from (pair for pair in zip(slicing.slices, members, strict=True) if len(pair[1]))
+
+
+def joined(parts: Sequence[str | None]) -> str | None:
+    """One part as it is; several as a line of CSV, in which null is empty and no two look alike."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def field(part: str) -> str:
+        needs_quotes = not part or "," in part or '"' in part
+        return '"' + part.replace('"', '""') + '"' if needs_quotes else part
+
+    return ",".join("" if part is None else field(part) for part in parts)

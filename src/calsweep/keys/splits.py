@@ -1,0 +1,67 @@
+"""Which rows calibrators are fitted on, and which are evaluated."""
+
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.config.schema import Config, Split
+from calsweep.errors import InputError, listing
+from calsweep.monitor import Monitor
+from calsweep.read.columns import Mask, encode, texts
+from calsweep.read.source import Source
+
+Method = Literal["path", "column", "folds", "whole"]
+
+
+def choose_method(source: Source, config: Config, monitor: Monitor) -> Method:
+    """The first way that applies. "whole" evaluates every row and fits on none."""
+    split, fits = config.split, config.fits_any()
+    if split.column and "split.column" in config.changed and not split.fit_path:
+        source.require(split.column, "split.column")
+    has_column = split.column in source.names
+    if split.fit_path:
+        if has_column:
+            monitor.warn(
+                f"split.fit_path comes before the column {split.column!r}, so every row of both "
+                "sources is used. Set split.column=null if that is what you mean."
+            )
+        return "path"
+    if has_column:
+        if fits and {"split.fold_column", "split.folds"} & config.changed:
+            monitor.warn(
+                f"The column {split.column!r} comes before folds, so there is no cross-fitting. "
+                "Set split.column=null to cross-fit."
+            )
+        return "column"
+    for key in sorted({"split.fit", "split.eval"} & config.changed):
+        raise InputError(
+            f"{source.name}: {key} is set, but there is no column {split.column!r}. The columns "
+            f"are {listing(source.names)}. Set split.column to one of them."
+        )
+    return "folds" if fits else "whole"
+
+
+def split_by_column(column: pa.Array, split: Split) -> tuple[Mask, Mask]:
+    """The rows that have the value split.fit, and those that have split.eval."""
+    codes, values = encode(column)
+    words = np.array(texts(values).to_pylist(), object)
+    fit, evaluated = (words == _as_stored(side, column.type) for side in (split.fit, split.eval))
+    return fit.take(codes), evaluated.take(codes)
+
+
+def require_sides(values: pa.Array, config: Config, source: str) -> None:
+    """Given the distinct values of the split's column."""
+    split, present = config.split, texts(values).to_pylist()
+    sides = {"split.fit": split.fit} if config.fits_any() else {}
+    for key, side in (sides | {"split.eval": split.eval}).items():
+        if _as_stored(side, values.type) not in present:
+            raise InputError(
+                f"{source}, column {split.column!r}: no row has the value {side!r}. Its values "
+                f"are {listing(present)}. Set {key} to one of them, or split.column=null to use "
+                "every row."
+            )
+
+
+def _as_stored(side: str, kind: pa.DataType) -> str:
+    return side.lower() if pa.types.is_boolean(kind) else side

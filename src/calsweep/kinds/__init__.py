@@ -1,0 +1,91 @@
+"""The kinds of input. Each is one class, and one entry of this table."""
+
+import re
+
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, listing
+from calsweep.kinds import class_columns
+from calsweep.kinds.confidence import Confidence, Outcomes, Runs
+from calsweep.kinds.kind import InputKind
+from calsweep.kinds.logits import BinaryLogit, Logits
+from calsweep.kinds.probabilities import BinaryProbability, Probabilities
+from calsweep.read import types
+from calsweep.read.source import Source
+
+__all__ = ["InputKind", "Runs", "choose_kind"]
+
+KINDS: list[type[InputKind]] = [Logits, BinaryLogit, Probabilities, BinaryProbability, Confidence]
+
+
+def choose_kind(source: Source, config: Config) -> InputKind:
+    """By the settings and the columns' types, and never by their values."""
+    data = config.data
+    if (chosen := _choose_columns(source, config)) is None:
+        is_named = data.correct in source.names or "data.correct" in config.changed
+        has_outcome = is_named or data.prediction or config.needs == "outcome"
+        return (Outcomes if has_outcome else Runs)(source, [], data)
+
+    role, columns = chosen
+    stored = [source.require(column, f"data.{role}") for column in columns]
+    of_role = [kind for kind in KINDS if kind.role == role]
+    if not (fitting := [kind for kind in of_role if kind.takes(stored)]):
+        column = next(
+            n for n, kind in zip(columns, stored, strict=True) if not types.is_number(kind)
+        )
+        takes_list = len(columns) == 1 and any(kind.is_vector for kind in of_role)
+        demand = "a number or a flat list of numbers" if takes_list else "a number"
+        raise source.wrong_type(column, f"data.{role}", demand)
+    kind = fitting[0](source, columns, data)
+    _check_settings(kind)
+    if kind.classes is not None:
+        kind.check_classes(kind.classes)
+    return kind
+
+
+def _choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | None:
+    """The role of the predictions, and their columns."""
+    data, named = config.data, {}
+    for role in dict.fromkeys(str(kind.role) for kind in KINDS):
+        if names := getattr(data, role):
+            named[role] = [names] if isinstance(names, str) else names
+    columns = {r: class_columns.expand(names, source, f"data.{r}") for r, names in named.items()}
+    changed = [role for role in columns if f"data.{role}" in config.changed]
+    given = [role for role in columns if f"data.{role}" in config.given]
+    present = [role for role in given or columns if columns[role][0] in source.names]
+    roles = changed or (given if len(given) == 1 else present)
+    if len(roles) == 1:
+        return roles[0], columns[roles[0]]
+    if roles:
+        choices = " or ".join(f"data.{role}={named[role][0]}" for role in roles)
+        raise InputError(
+            f"{source.name}: there is more than one prediction column. Choose with only one of "
+            f"{choices}."
+        )
+    if config.needs != "confidence" and not (data.scale or data.normalize or data.classes):
+        return None
+    numbered = [match[1] for name in source.names if (match := re.fullmatch(r"(.*\D)\d+", name))]
+    example = f", as in 'data.logits={numbered[0]}*'" if len(numbered) > 1 else ""
+    raise InputError(
+        f"{source.name}: there is no column 'logits', 'probs' or 'confidence'. The columns are "
+        f"{listing(source.names)}. Name the predictions with data.logits, data.probs or "
+        f"data.confidence{example}."
+    )
+
+
+def _check_settings(kind: InputKind) -> None:
+    data = kind.data
+    is_set = {
+        "normalize": data.normalize,
+        "scale": data.scale,
+        "prediction": data.prediction,
+        "pass_mark": data.pass_mark is not None,
+        "classes": data.classes,
+        "target": data.target == "positive",
+    }
+    applies = set(kind.settings) - ({"pass_mark"} if data.prediction else set())
+    for key in (key for key in is_set if is_set[key] and key not in applies):
+        raise InputError(
+            f"{kind.source_name}: data.{key}{'=positive' * (key == 'target')} does not apply to "
+            f"column {kind.columns[0]!r}, which is read as {kind.name.replace('_', ' ')}. Leave "
+            "the setting out."
+        )

@@ -1,0 +1,102 @@
+"""A stated confidence, and logs that lack even that. Class 1 is being right."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.config.schema import Data
+from calsweep.errors import InputError
+from calsweep.kinds.labels import RowFilter, as_numbers, is_numeric
+from calsweep.kinds.probabilities import BinaryProbability
+from calsweep.read import types
+from calsweep.read.columns import Codes, Mask, encode, missing, spelled
+from calsweep.read.source import Source
+
+
+class Confidence(BinaryProbability):
+    name = role = "confidence"
+    settings = "scale", "prediction", "pass_mark"
+    has_classes = has_mirrors = False
+
+    def __init__(self, source: Source, columns: list[str], data: Data) -> None:
+        super().__init__(source, columns, data)
+        self.positive = True
+
+    @classmethod
+    def takes(cls, kinds: Sequence[pa.DataType]) -> bool:
+        return kinds[0] == pa.null() or super().takes(kinds)  # null, as when every row abstains
+
+    @property
+    def label_columns(self) -> dict[str, str]:
+        if self.data.prediction:
+            return {"data.label": self.data.label, "data.prediction": self.data.prediction}
+        return {"data.correct": self.data.correct}
+
+    @property
+    def answer_columns(self) -> list[str]:
+        return [*self.label_columns.values(), *self.columns]
+
+    def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
+        name = self.data.label if self.data.prediction else self.data.correct
+        self._filter_labels(columns[name], name, rows)
+        if self.data.prediction:
+            return _agreement(columns, self.data.prediction, name, rows).astype(np.int32)
+        return _successes(columns[name], name, self.data.pass_mark, rows).astype(np.int32)
+
+
+class Outcomes(Confidence):
+    """Scored as a confidence that never varies, of which no figure is reported."""
+
+    name, role = "outcome", None  # type: ignore[assignment]
+    has_confidence = False
+
+
+class Runs(Outcomes):
+    """Rows with no outcome either, for the studies that need none."""
+
+    name = "nothing"
+    has_outcome = False
+
+    @property
+    def label_columns(self) -> dict[str, str]:
+        return {}
+
+    def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
+        return np.zeros(len(rows.kept), np.int32)
+
+
+def _successes(column: pa.Array, name: str, mark: float | None, rows: RowFilter) -> Mask:
+    numbers = as_numbers(column)
+
+    def complaint(row: int) -> str:
+        is_reward = np.isfinite(numbers[row])
+        way_out = " To count a reward from some level as a success, set data.pass_mark=1 or less."
+        demand = "true, false, 0 or 1" if mark is None else "a number"
+        return f"the label {column[row].as_py()!r} is not {demand}.{way_out * bool(is_reward)}"
+
+    if mark is None:
+        rows.reject((numbers != 0) & (numbers != 1), name, complaint)
+        return np.asarray(numbers == 1)
+    rows.reject(~np.isfinite(numbers), name, complaint)
+    is_narrow = pa.types.is_floating(column.type)  # float32's 0.7 meets a mark of 0.7
+    return np.asarray(numbers >= (column.type.to_pandas_dtype()(mark) if is_narrow else mark))
+
+
+def _agreement(columns: Mapping[str, pa.Array], answer: str, label: str, rows: RowFilter) -> Mask:
+    sides = [columns[answer], columns[label]]
+    for name, side in zip((answer, label), sides, strict=True):
+        rows.reject(missing(side), name, lambda _: "the value is null or NaN.")
+    if is_numeric(sides[0].type) != is_numeric(sides[1].type):
+        kinds = " and ".join(str(types.plain(side.type)) for side in sides)
+        raise InputError(
+            f"{rows.source.name}: columns {answer!r} and {label!r} are {kinds}, and cannot be "
+            "compared. Store both as numbers or both as text."
+        )
+    coded = [encode(side.cast(pa.int8()) if side.type == pa.bool_() else side) for side in sides]
+    shared = pc.unique(pa.concat_arrays([spelled(side.values) for side in coded]))
+    said, true = (
+        pc.index_in(spelled(values), shared).to_numpy().take(codes) for codes, values in coded
+    )
+    return np.asarray(said == true)

@@ -1,0 +1,209 @@
+"""What a kind of input must say: how its rows are checked, labelled, scored and made logits."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from calsweep import kernels, limits
+from calsweep.config.schema import Data
+from calsweep.errors import MEND_OR_DROP, InputError
+from calsweep.kernels.interface import Scores
+from calsweep.kinds import class_columns, labels
+from calsweep.kinds.labels import RowFilter
+from calsweep.read import types
+from calsweep.read.columns import Codes, equals, nulls, text_of
+from calsweep.read.source import Source
+
+
+class InputKind(ABC):
+    """Later stages use these members, and never ask which kind they have."""
+
+    name: ClassVar[str]  # as the table `jobs` has it
+    role: ClassVar[str | None]  # the key under `data` that names its columns
+    settings: ClassVar[tuple[str, ...]] = ("classes", "target")  # the optional ones that apply
+    is_vector: ClassVar[bool] = False
+    has_classes: ClassVar[bool] = True  # a probability for every class, and the true one
+    has_confidence: ClassVar[bool] = True
+    has_outcome: ClassVar[bool] = True
+    # Whether `prepare` gives logits. They say more than a confidence near 1, and may mask a class.
+    stores_logits: ClassVar[bool] = False
+    has_mirrors: ClassVar[bool] = False  # p and 1 − p are the same confidence, but for rounding
+
+    def __init__(self, source: Source, columns: list[str], data: Data) -> None:
+        self.source_name, self.data = source.name, data
+        self.class_names = class_columns.class_names(columns) if columns else None
+        listed = [text_of(label) for label in data.classes or []]
+        if self.class_names and sorted(listed) == sorted(self.class_names):
+            columns = [columns[self.class_names.index(name)] for name in listed]
+        self.columns, self.class_names = columns, listed or self.class_names
+        self.dtype = source.dtype_of(columns) if columns else torch.float64
+        is_list = self.is_vector and len(columns) == 1
+        # None where rows may differ in length.
+        self.classes = types.width(source.type_of(columns[0])) if is_list else max(2, len(columns))
+        # Whether c is P(class 1), and not the top class's probability.
+        self.positive = data.target == "positive" or (data.target == "auto" and not self.is_vector)
+        self._by_name, self._mostly_words = bool(listed), False
+
+    @classmethod
+    def takes(cls, kinds: Sequence[pa.DataType]) -> bool:
+        """Whether its role's columns, of these types, are of this kind."""
+        if cls.is_vector and len(kinds) == 1:
+            return types.is_vector(kinds[0]) and types.is_number(kinds[0].value_type)
+        return cls.is_vector == (len(kinds) > 1) and all(map(types.is_number, kinds))
+
+    @property
+    def target(self) -> str:
+        return "positive" if self.positive and self.has_classes else "top"
+
+    @property
+    def worst_brier(self) -> int:
+        """A scalar's Brier score counts one class of its two."""
+        return 2 if self.is_vector else 1
+
+    def check_classes(self, classes: int) -> None:
+        """Check the number of classes, which for a plain list is known only once it is read."""
+        where = f"{self.source_name}, column {self.columns[0]!r}"
+        limits.enforce(
+            classes, limits.CLASSES, f"{where}: classes", "Keep the classes that matter."
+        )
+        if classes < 2:
+            raise InputError(
+                f"{where}: rows need two classes or more. Give a binary score as a plain number, "
+                "not as a list of one."
+            )
+        if self.positive and classes != 2:
+            raise InputError(
+                f"{where}: data.target=positive needs 2 classes, not {classes:,}. Use "
+                "data.target=top."
+            )
+        if (listed := self.data.classes) and len(listed) != classes:
+            raise InputError(
+                f"{where}: there are {classes:,} classes, but data.classes lists {len(listed):,}. "
+                "List one label a class, in order."
+            )
+
+    # Labels.
+
+    @property
+    def label_columns(self) -> dict[str, str]:
+        """The columns that the labels come from, by the settings that name them."""
+        return {"data.label": self.data.label}
+
+    @property
+    def answer_columns(self) -> list[str]:
+        """Those that an abstention may leave blank."""
+        return list(self.label_columns.values())
+
+    def has_unclear_labels(self, source: Source) -> bool:
+        """Whether `settle_labels` must see the labels before any is read."""
+        if not self.has_classes or self._by_name:
+            return False
+        return bool(self.class_names) or not labels.is_numeric(source.type_of(self.data.label))
+
+    def settle_labels(self, values: pa.Array, counts: npt.NDArray[np.int64]) -> None:
+        """Decide from the distinct labels, and their rows, whether they are names or numbers."""
+        counts = counts * ~(nulls(values) | self._is_ignored(values))
+        if self.class_names:
+            where = f"{self.source_name}, column {self.data.label!r}"
+            self._by_name = labels.are_named(values.filter(counts > 0), self.class_names, where)
+        if not labels.is_numeric(values.type):
+            is_word = np.isnan(labels.as_numbers(values, not self.is_vector))
+            self._mostly_words = 2 * counts[is_word].sum() > counts.sum()
+
+    def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
+        """One label a row. Whether it is below the number of classes is checked later."""
+        name = self.data.label
+        self._filter_labels(columns[name], name, rows)
+        if self._by_name:
+            return labels.by_name(columns[name], name, rows, self.class_names or [])
+        return labels.by_number(columns[name], name, rows, not self.is_vector, self._mostly_words)
+
+    def _filter_labels(self, column: pa.Array, name: str, rows: RowFilter) -> None:
+        if column.null_count:
+            rows.reject(nulls(column), name, lambda _: "the label is null.")
+        rows.ignore(self._is_ignored(column))
+
+    def _is_ignored(self, column: pa.Array) -> npt.NDArray[np.bool_]:
+        is_a_class = text_of(self.data.ignore_label) in (self.class_names or [])
+        return equals(column, None if is_a_class else self.data.ignore_label)
+
+    # Predictions.
+
+    @abstractmethod
+    def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """The values as the other methods take them, with NaN in any row that is out of range."""
+
+    @abstractmethod
+    def logits(self, prepared: Tensor) -> Tensor:
+        """What a calibrator sees, [n, K]."""
+
+    @abstractmethod
+    def probabilities(self, prepared: Tensor) -> Tensor:
+        """Of every class, uncalibrated, [n, K]."""
+
+    @abstractmethod
+    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
+        """The uncalibrated scores."""
+
+    def scores(
+        self, prepared: Tensor, labels: Tensor, betas: Tensor, groups: Tensor
+    ) -> list[Scores]:
+        """Row i at each of betas[groups[i]], of which the first is 1 and means uncalibrated.
+
+        Here, each member of `Scores` is [n].
+        """
+        scores = [self.stored_scores(prepared, labels)]
+        if betas.shape[1] > 1:
+            scores += self._scaled(self.logits(prepared), labels, betas[:, 1:], groups)
+        return scores
+
+    def scores_of(self, logits: Tensor, labels: Tensor) -> Scores:
+        """The scores of logits as they are."""
+        one = torch.ones((1, 1), dtype=torch.float64, device=logits.device)
+        return self._scaled(logits, labels, one, torch.zeros_like(labels))[0]
+
+    def _scaled(
+        self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor
+    ) -> list[Scores]:
+        """The kernel speaks of the top class of a vector, and the input may ask for otherwise."""
+        scores = kernels.for_device(logits.device).score(logits, labels, betas, groups)
+        confidence, nll, brier, correct, invalid = scores
+        if self.positive:
+            confidence = torch.where(correct == (labels == 1), confidence, 1 - confidence)
+        by_beta = zip(confidence, nll, brier if self.is_vector else brier / 2, strict=True)
+        return [Scores(*at_beta, correct, invalid) for at_beta in by_beta]
+
+    def outcomes(self, correct: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Given whether the top class is the label: the outcome y, and whether a row is right."""
+        outcome = labels == 1 if self.positive else correct
+        return outcome, correct if self.has_classes else outcome
+
+    def edge_images(self, bins: int) -> Tensor:
+        """The confidences [ways, bins − 1] of stored values that lie on the inner edges k/bins."""
+        return exact_edges(bins)
+
+    def explain(self, row: Tensor) -> str:
+        """What is wrong with an invalid row, and the way out."""
+        if row.isnan().any():
+            return f"the prediction holds NaN or null. {MEND_OR_DROP}"
+        if row.isposinf().any():
+            return f"the prediction holds +inf. {MEND_OR_DROP}"
+        return self._complaint(row.double())
+
+    @abstractmethod
+    def _complaint(self, row: Tensor) -> str: ...
+
+    @property
+    def _least_log(self) -> float:
+        return math.log(self.data.clip) if self.data.clip else -math.inf
+
+
+def exact_edges(bins: int) -> Tensor:
+    return torch.arange(1, bins, dtype=torch.float64)[None] / bins

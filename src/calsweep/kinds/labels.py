@@ -1,0 +1,155 @@
+"""Labels as class numbers, and the filter that sets aside the rows with a bad key."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.errors import MEND_OR_DROP, InputError, listing
+from calsweep.read import types
+from calsweep.read.columns import (
+    Codes,
+    Indices,
+    Mask,
+    encode,
+    floats,
+    integers,
+    nulls,
+    spelled,
+    texts,
+)
+from calsweep.read.formats import TRUTH_WORDS
+from calsweep.read.source import Source
+
+_TRUTHS = {"false": 0.0, "true": 1.0}
+_NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?\s*")
+
+
+class RowFilter:
+    """Which rows of a batch count. Those set aside are not checked again, so do no harm."""
+
+    def __init__(self, source: Source, rows: Sequence[int] | Indices, drops: bool) -> None:
+        """`rows` are their numbers in the source."""
+        self.source, self._rows, self._drops = source, rows, drops
+        self.kept: Mask = np.ones(len(rows), np.bool_)
+        self.rejected: Mask = np.zeros(len(rows), np.bool_)
+        self._faults: dict[int, InputError] = {}
+
+    def ignore(self, rows: Mask) -> None:
+        self.kept &= ~rows
+
+    def reject(
+        self, rows: Mask, column: str, complaint: Callable[[int], str], may_drop: bool = True
+    ) -> None:
+        """`complaint` is given the first bad row's index in the batch."""
+        if not (bad := rows & self.kept).any():
+            return
+        if not (self._drops and may_drop):
+            first = int(bad.argmax())
+            message = f"{complaint(first)} {MEND_OR_DROP}" if may_drop else complaint(first)
+            self._faults[first] = self.source.bad_row(column, self._rows[first], message)
+        self.rejected |= bad
+        self.ignore(bad)
+
+    def raise_first(self) -> None:
+        """Of all checks, so that the row that is named does not depend on the batches."""
+        if self._faults:
+            raise self._faults[min(self._faults)]
+
+
+def as_numbers(column: pa.Array, is_binary: bool = True) -> npt.NDArray[np.integer | np.floating]:
+    """NaN for a word that is no number and no truth. Among classes, yes need not be the second."""
+    if pa.types.is_integer(column.type):
+        return integers(column)
+    if pa.types.is_boolean(column.type) and not column.null_count:
+        return np.asarray(column.to_numpy(zero_copy_only=False)).view(np.int8)
+    if is_numeric(column.type):
+        return floats(column)
+    codes, values = encode(column)
+    words = [word or "" for word in texts(values).to_pylist()]
+    truths = TRUTH_WORDS if is_binary else _TRUTHS
+    read = [float(w) if _NUMBER.fullmatch(w) else truths.get(w.lower(), np.nan) for w in words]
+    return np.asarray(np.array(read).take(codes))
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    return types.is_number(kind) or bool(pa.types.is_boolean(kind))
+
+
+def read_flags(column: pa.Array, name: str, rows: RowFilter) -> Mask:
+    numbers = as_numbers(column)
+    rows.reject(nulls(column), name, lambda _: "the value is null.")
+    rows.reject(
+        (numbers != 0) & (numbers != 1),
+        name,
+        lambda row: f"{column[row].as_py()!r} is not true, false, 0 or 1.",
+    )
+    return np.asarray(numbers == 1)
+
+
+def by_number(
+    column: pa.Array, name: str, rows: RowFilter, is_binary: bool, mostly_words: bool
+) -> Codes:
+    """A few stray words are bad rows. Labels that are mostly words need data.classes."""
+    numbers = as_numbers(column, is_binary)
+    if mostly_words:
+        way_out = (
+            "List the label of each class, in the order of the predictions, as in "
+            "'data.classes=[cat,dog]'."
+        )
+        rows.reject(
+            np.isnan(numbers),
+            name,
+            lambda row: f"the label {column[row].as_py()!r} is not a number. {way_out}",
+            may_drop=False,
+        )
+    bad = ~((numbers > -(2**31)) & (numbers < 2**31))
+    if numbers.dtype.kind == "f":
+        bad |= numbers != np.floor(numbers)
+    rows.reject(
+        bad, name, lambda row: f"the label {column[row].as_py()!r} is not a class's number."
+    )
+    return (np.where(bad, 0, numbers) if bad.any() else numbers).astype(np.int32)
+
+
+def by_name(column: pa.Array, name: str, rows: RowFilter, classes: list[str]) -> Codes:
+    codes, values = encode(column)
+    words, known = spelled(values), spelled(pa.array(classes, pa.large_string()))
+    if _are_truths(classes):
+        # YAML reads no and yes as truths too, and Hydra reads them in any case.
+        words, known = pc.utf8_lower(words), pc.utf8_lower(known)
+        for word, truth in ("^yes$", "true"), ("^no$", "false"):
+            words = pc.replace_substring_regex(words, word, truth)
+    labels: Codes = pc.index_in(words, known).fill_null(-1).to_numpy().take(codes)
+    rows.reject(
+        labels < 0,
+        name,
+        lambda row: (
+            f"the label {column[row].as_py()!r} is not among the classes, {listing(classes)}. "
+            "Check data.classes."
+        ),
+    )
+    return labels
+
+
+def are_named(present: pa.Array, classes: list[str], where: str) -> bool:
+    """Whether these labels are what the prediction columns are named after, not their places."""
+    if pa.types.is_boolean(present.type):
+        return _are_truths(classes)
+    words = set(spelled(present).to_pylist())
+    if not all(map(_NUMBER.fullmatch, words)):
+        return True
+    if words and words <= set(classes):
+        raise InputError(
+            f"{where}: the labels may run {classes[0]}..{classes[-1]}, as the prediction columns' "
+            f"names do, or 0..{len(classes) - 1}, by their places. List each column's label, as in "
+            f"'data.classes=[{','.join(classes[:12])}]'."
+        )
+    return False
+
+
+def _are_truths(classes: list[str]) -> bool:
+    return {name.lower() for name in classes} == set(_TRUTHS)

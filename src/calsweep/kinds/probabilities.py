@@ -1,0 +1,140 @@
+"""Probabilities: a vector a row, or the one of class 1."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from calsweep.errors import MEND_OR_DROP
+from calsweep.kernels.interface import Scores, working_dtype
+from calsweep.kinds.kind import InputKind, exact_edges
+
+_RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
+_SUM_SLACK, _MOST_ROUNDING = 1e-3, 0.03
+
+
+class Probabilities(InputKind):
+    """Vectors. They never go through softmax uncalibrated, which would move them off an edge."""
+
+    name = role = "probs"
+    settings = *InputKind.settings, "normalize"
+    is_vector = True
+
+    def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
+        if lengths is not None:
+            padding = torch.arange(values.shape[1], device=values.device) >= lengths[:, None]
+            return self.prepare(values.masked_fill(padding, 0)).masked_fill_(padding, -math.inf)
+        probabilities = values.to(working_dtype(values.dtype))
+        total = probabilities.sum(1, keepdim=True)
+        valid = probabilities.amin(1, keepdim=True) >= -_RANGE_SLACK
+        if self.data.normalize:
+            valid &= (total > 0) & total.isfinite()
+            # A row that sums to 1 but for rounding is left as it is, and so stays on any edge.
+            is_whole = (total - 1).abs() <= 4 * torch.finfo(total.dtype).eps
+            probabilities = probabilities / total.masked_fill(is_whole, 1)
+        else:
+            valid &= _sums_to_one(values, (total - 1).abs())
+            valid &= probabilities.amax(1, keepdim=True) <= 1 + _RANGE_SLACK
+        return probabilities.clamp(0, 1).masked_fill_(~valid, math.nan)
+
+    def logits(self, prepared: Tensor) -> Tensor:
+        logs = prepared.clamp(min=self.data.clip or 0).log_()
+        # Padding is no class, so it is not raised to the clip.
+        return logs.masked_fill_(prepared.isneginf(), -math.inf) if self.data.clip else logs
+
+    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
+        largest, top = prepared.max(1)
+        at_label = labels.long()[:, None]
+        of_label = prepared.gather(1, at_label)
+        brier = prepared.clamp(min=0).scatter_(1, at_label, of_label - 1).square_().sum(1)
+        confidence = prepared[:, 1] if self.positive else largest
+        nll = 0 - of_label[:, 0].log()
+        return Scores(confidence.double(), nll, brier, top == labels, largest.isnan())
+
+    def probabilities(self, prepared: Tensor) -> Tensor:
+        return prepared.clamp(min=0)
+
+    def _complaint(self, row: Tensor) -> str:
+        as_logits = f"data.logits={self.columns[0]}" if len(self.columns) == 1 else "data.logits"
+        low, high, total = float(row.min()), float(row.max()), float(row.sum())
+        if low < -_RANGE_SLACK or (high > 1 + _RANGE_SLACK and not self.data.normalize):
+            return (
+                f"the probability {low if low < -_RANGE_SLACK else high:.6g} is outside [0, 1]. "
+                f"For logits or log-probabilities use {as_logits}, and for counts or percentages "
+                "data.normalize=true."
+            )
+        if self.data.normalize or total == 0:
+            return f"the probabilities sum to {total:.6g}. {MEND_OR_DROP}"
+        return (
+            f"the probabilities sum to {total:.6g}, not 1. Set data.normalize=true to divide each "
+            "row by its sum."
+        )
+
+    def edge_images(self, bins: int) -> Tensor:
+        precision = working_dtype(self.dtype) if self.data.normalize else self.dtype
+        return exact_edges(bins).to(precision).double()
+
+
+class BinaryProbability(InputKind):
+    name, role = "binary_probs", "probs"
+    settings = *InputKind.settings, "scale"
+    has_mirrors = True
+
+    def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
+        if self.data.scale:
+            low, high = self.data.scale
+            # CUDA divides by a Python number through its reciprocal, which moves 70/100 off 0.7.
+            span = torch.full((), high - low, dtype=torch.float64, device=values.device)
+            values = (values.double() - low) / span
+        values = values.to(working_dtype(values.dtype))
+        outside = (values < -_RANGE_SLACK) | (values > 1 + _RANGE_SLACK)
+        return values.clamp(0, 1).masked_fill_(outside, math.nan)
+
+    def logits(self, prepared: Tensor) -> Tensor:
+        logs = torch.stack([prepared.neg().log1p_(), prepared.log()], 1)
+        return logs if self.data.clip is None else logs.clamp_(min=self._least_log)
+
+    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
+        is_one, exact = labels == 1, prepared.double()
+        confidence = exact if self.positive else torch.maximum(exact, 1 - exact)
+        nll = 0 - torch.where(is_one, prepared.log(), prepared.neg().log1p_())
+        brier = (prepared - is_one.to(prepared.dtype)).square_()
+        correct = (prepared > 0.5) == is_one
+        return Scores(confidence, nll, brier, correct, prepared.isnan())
+
+    def probabilities(self, prepared: Tensor) -> Tensor:
+        return torch.stack([1 - prepared.double(), prepared.double()], 1)
+
+    def _complaint(self, row: Tensor) -> str:
+        value = float(row)
+        if self.data.scale:
+            return f"{value:.6g} is outside data.scale={self.data.scale}. {MEND_OR_DROP}"
+        return (
+            f"{value:.6g} is outside [0, 1]. For percentages or ratings, set data.scale, as in "
+            f"'data.scale=[0,100]'; for a binary logit, use data.logits={self.columns[0]}."
+        )
+
+    def edge_images(self, bins: int) -> Tensor:
+        low, high = self.data.scale or (0, 1)
+        steps = torch.arange(1, bins, dtype=torch.float64)
+        images = self.prepare(
+            ((low * (bins - steps) + high * steps) / bins).to(self.dtype)
+        ).double()
+        return images[None] if self.positive else torch.stack([images, 1 - images.flip(0)])
+
+
+def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:
+    """Whether rounding explains how far each row's sum is off."""
+    rounding, classes = torch.finfo(values.dtype), values.shape[1]
+    # Each of a vocabulary's tiniest float16 probabilities is rounded to a fixed step.
+    explained = off <= _SUM_SLACK + rounding.eps * (1 + classes * rounding.smallest_normal / 2)
+    if explained.all():
+        return explained
+    # Rows may have been rounded more coarsely before they were stored: to bfloat16, or in print.
+    exact = values.double()
+    was_bfloat16 = (exact.bfloat16().double() == exact).all(1, keepdim=True)
+    explained |= was_bfloat16 & (off <= torch.finfo(torch.bfloat16).eps)
+    for steps in 100, 1000, 10_000:
+        was_printed = ((exact * steps - (exact * steps).round()).abs() < 1e-3).all(1, keepdim=True)
+        explained |= was_printed & (off <= min(classes / steps / 2, _MOST_ROUNDING) + 1e-6)
+    return explained

@@ -1,0 +1,100 @@
+"""Every metric of a slice under one calibrator, from the tallies that they declare."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from calsweep.metrics import METRICS
+from calsweep.metrics.estimate import Metric, MetricKey, MetricValues
+from calsweep.metrics.floor import BinnedRows
+from calsweep.plan import Plan
+from calsweep.summary.rows import Calibrator
+from calsweep.tally.bins import Bins, equal_width_bins
+from calsweep.tally.classes import ClassBins
+from calsweep.tally.labels import Labels, TrueLabels
+from calsweep.tally.levels import Levels
+from calsweep.tally.means import Means
+from calsweep.tally.ranks import Ranking, Selection
+from calsweep.tally.view import SliceView
+
+Metrics = Mapping[str, Metric[Any]]
+OnBins = Callable[[Bins], None] | None
+Computation = Callable[[SliceView, Calibrator, Metrics, OnBins], MetricValues]
+
+
+class Computes(Protocol):
+    """A study, as far as it adds to each slice's metrics."""
+
+    def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues: ...
+
+
+def metrics_of(plan: Plan, is_whole: bool) -> dict[str, Metric[Any]]:
+    """A leaderboard shows majority_accuracy beside gated models."""
+    has_majority = is_whole and plan.config.is_gated() and plan.has_truth
+    names = [*plan.config.metrics, *["majority_accuracy"] * has_majority]
+    return {name: METRICS[name] for name in names if name in METRICS}
+
+
+def of_many_slices(
+    part: SliceView, calibrator: Calibrator, metrics: Metrics, on_bins: OnBins = None
+) -> MetricValues:
+    """The metrics that can be computed for many slices at once: means and equal-width bins."""
+
+    def tallies() -> Iterator[Any]:
+        if _needs(metrics, Means):
+            yield Means(part, calibrator)
+        if on_bins or _needs(metrics, Bins):
+            yield from equal_width_bins(part, calibrator)
+
+    return _compute(tallies(), metrics, on_bins)
+
+
+def of_one_slice(
+    part: SliceView, calibrator: Calibrator, metrics: Metrics, on_bins: OnBins = None
+) -> MetricValues:
+    """The others."""
+    widths, masses = part.plan.widths(calibrator), part.plan.mass_counts
+
+    def tallies() -> Iterator[Any]:
+        if masses and (on_bins or _needs(metrics, Bins)):
+            yield from Levels.of(part, calibrator).bins([], masses)
+        if _needs(metrics, BinnedRows):
+            levels = Levels.of(part, calibrator)
+            yield from (BinnedRows(levels, binning) for binning in levels.binnings(widths, masses))
+        if _needs(metrics, ClassBins) and not part.has_other_rows:
+            yield from (ClassBins(part, calibrator, binning) for binning in widths)
+        yield from (
+            k.of(part, calibrator) for k in (Levels, Ranking, Selection) if _needs(metrics, k)
+        )
+        yield from (k(part, calibrator) for k in (TrueLabels, Labels) if _needs(metrics, k))
+
+    return _compute(tallies(), metrics, on_bins)
+
+
+def has_others(plan: Plan, metrics: Metrics) -> bool:
+    """Whether `of_one_slice` has anything to do."""
+    return bool(plan.mass_counts) or any(m.tally not in (Means, Bins) for m in metrics.values())
+
+
+def of_slice(
+    part: SliceView, calibrator: Calibrator, metrics: Metrics, studies: Sequence[Computes] = ()
+) -> MetricValues:
+    values = of_many_slices(part, calibrator, metrics) | of_one_slice(part, calibrator, metrics)
+    for study in studies:
+        values |= study.compute(part, calibrator)
+    return values
+
+
+def _needs(metrics: Metrics, tally: type) -> bool:
+    return any(metric.tally is tally for metric in metrics.values())
+
+
+def _compute(tallies: Iterable[Any], metrics: Metrics, on_bins: OnBins) -> MetricValues:
+    values = {}
+    for tally in tallies:
+        binning = getattr(tally, "binning", ())[:2]
+        for name, metric in metrics.items():
+            if type(tally) is metric.tally:
+                values[MetricKey(name, *binning)] = metric.compute(tally)
+        if on_bins and isinstance(tally, Bins):
+            on_bins(tally)
+    return values

@@ -1,0 +1,146 @@
+"""All that is settled before a prediction is read. Nothing changes it afterwards."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from calsweep.binning import Binning, equal_width
+from calsweep.bootstrap import Bootstrap
+from calsweep.config.schema import Config
+from calsweep.keys import Keys, Role
+from calsweep.keys.census import Census
+from calsweep.keys.reader import KeyReader
+from calsweep.keys.slices import Slicing
+from calsweep.keys.splits import Method
+from calsweep.kinds import InputKind
+from calsweep.kinds.kind import exact_edges
+from calsweep.read.columns import Codes, Groups
+from calsweep.read.source import Source
+from calsweep.summary.rows import Calibrator
+from calsweep.summary.sums import Summed
+
+_STEPS = 10_000
+
+
+class Dataset(NamedTuple):
+    """A source whose keys have been checked and counted."""
+
+    reader: KeyReader
+    census: Census
+
+
+class LevelLimits(NamedTuple):
+    """The most levels that a slice keeps, for its estimates and for its replicates."""
+
+    fine: int
+    coarse: int
+
+
+@dataclass(frozen=True)
+class Keeps:
+    """What the job's metrics and studies need of its rows. Its summary holds nothing else."""
+
+    sums: dict[tuple[str, Calibrator | None], Summed] = field(default_factory=dict)
+    class_sums: bool = False
+    levels: bool = False  # whether each row's is worked out
+    merged: LevelLimits | None = None  # if levels are needed, and the rows would not fit
+    ranks_by_fold: bool = False
+    rows: bool = False
+    columns: tuple[str, ...] = ()  # of the source, beside each row
+    notes: tuple[Callable[..., dict[str, Any]], ...] = ()  # see Study.annotate
+    unlabelled: tuple[Role, ...] = ()  # the rows with no outcome whose predictions count
+    fit_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # as far as the source allows it
+    device: torch.device
+    bootstrap: Bootstrap
+    method: Method
+    evaluated: Dataset
+    fitted: Dataset | None  # where the fit rows are, which may be the same
+    slicings: list[Slicing]
+    fold_names: list[str]  # empty unless cross-fitting
+    has_truth: bool  # whether every evaluated row's true class is known
+    compares_within: bool  # whether compare.baseline is a model of this source
+    keeps: Keeps = field(default_factory=Keeps)
+
+    @property
+    def source(self) -> Source:
+        return self.evaluated.reader.source
+
+    @property
+    def kind(self) -> InputKind:
+        return self.evaluated.reader.kind
+
+    @property
+    def models(self) -> Groups:
+        return self.evaluated.reader.models
+
+    @property
+    def fit_role(self) -> Role:
+        return Role.EVALUATED if self.method == "folds" else Role.FIT
+
+    @functools.cached_property
+    def calibrators(self) -> list[Calibrator]:
+        """Those that figures are given under."""
+        named = [Calibrator(name) for name in self.config.calibrators if name != "fixed"]
+        return named + [Calibrator("fixed", fixed) for fixed in self.config.temperatures]
+
+    def with_groups(self, keys: Keys, columns: Mapping[str, pa.Array]) -> Keys:
+        """The keys of a batch of the evaluated source, with their folds and slices."""
+        (reader, census), fold = self.evaluated, None
+        if census.random_folds:
+            fold = census.random_folds.assign(keys.model, keys.unit)
+        elif census.fold_values and reader.fold_column:
+            fold = census.fold_values.groups.find([columns[reader.fold_column]]).astype(np.int8)
+        if fold is not None and self.keeps.unlabelled:  # no fit has seen them, so any will do
+            fold *= keys.has_role(Role.EVALUATED)
+        slices = tuple(slicing.find(keys, columns) for slicing in self.slicings[1:])
+        return dataclasses.replace(keys, fold=fold, slices=slices)
+
+    def fit_groups(self, keys: Keys) -> Codes:
+        """Rows of one model and fold are scored with the same fit."""
+        return keys.model if keys.fold is None else keys.model * len(self.fold_names) + keys.fold
+
+    def edge_images(self, calibrator: Calibrator) -> Callable[[int], torch.Tensor]:
+        return self.kind.edge_images if calibrator.is_identity else exact_edges
+
+    @property
+    def mass_counts(self) -> list[int]:
+        """The numbers of bins of the equal-mass binnings."""
+        return self.config.binning.bins if "mass" in self.config.binning.scheme else []
+
+    def widths(self, calibrator: Calibrator) -> list[Binning]:
+        """The equal-width binnings. Stored values count as on an edge if they were meant to be."""
+        return self._widths[calibrator.is_identity]
+
+    @functools.cached_property
+    def _widths(self) -> dict[bool, list[Binning]]:
+        edges = {True: self.kind.edge_images, False: exact_edges}
+        return {stored: equal_width(self.config.binning, edges[stored]) for stored in edges}
+
+    @property
+    def class_edge_slack(self) -> float:
+        """A binary score's other class has 1 − p, which rounding moves off p's edge."""
+        return (
+            0 if self.kind.is_vector else 1e-7 if self.config.binning.closed == "right" else -1e-7
+        )
+
+    def least_that_meets(self, threshold: float, calibrator: Calibrator) -> float:
+        """A threshold with four decimals is met by what was stored as that number."""
+        step = round(threshold * _STEPS)
+        if not (calibrator.is_identity and step / _STEPS == threshold and 0 < step < _STEPS):
+            return threshold
+        return min(threshold, float(self._stored_steps[step - 1]))
+
+    @functools.cached_property
+    def _stored_steps(self) -> torch.Tensor:
+        return self.kind.edge_images(_STEPS).min(dim=0).values

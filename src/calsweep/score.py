@@ -1,0 +1,117 @@
+"""From a batch's predictions to a few numbers for each row and calibrator."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calsweep.batches import Batch
+from calsweep.fit.calibrators import Calibrators
+from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
+from calsweep.kernels.interface import Scores
+from calsweep.keys import Floats
+from calsweep.plan import Plan
+from calsweep.read.columns import Indices
+from calsweep.summary.levels import level_of
+from calsweep.summary.rows import NONE, Calibrator, Scored
+from calsweep.summary.sums import on_host
+
+
+class ScoredBatch(NamedTuple):
+    scores: dict[Calibrator, Scored]  # always with the uncalibrated ones
+    invalid: Tensor
+    probabilities: Callable[[Calibrator], Tensor]  # of every class, [n, K]
+
+
+class Scorer:
+    def __init__(self, plan: Plan, fits: Calibrators | None) -> None:
+        """Without fits, it leaves out the calibrators that need one."""
+        self._plan = plan
+        others = [c for c in plan.calibrators if not c.is_identity and (fits or not c.is_fitted)]
+        # Temperatures share one kernel with the uncalibrated scores.
+        self._scaled = [c for c in others if c.name in ("temperature", "fixed")]
+        self._mapped = {c: fits.by_group(c.name) for c in others if fits and c not in self._scaled}
+        groups = plan.models.size * max(1, len(plan.fold_names))
+        fitted = fits.temperature.betas_by_group() if fits else np.ones(groups)
+        betas = [np.full(groups, 1 / c.fixed_t) if c.fixed_t else fitted for c in self._scaled]
+        self._betas = torch.from_numpy(np.stack([np.ones(groups), *betas], axis=1)).to(plan.device)
+
+    def score(self, batch: Batch) -> ScoredBatch:
+        kind, prepared, host_groups = batch.kind, batch.prepared, self._plan.fit_groups(batch.keys)
+        groups = torch.from_numpy(host_groups).to(self._plan.device)
+        plain, *scaled = kind.scores(prepared, batch.labels, self._betas, groups)
+        seen = functools.cache(
+            lambda: Uncalibrated(kind, prepared, batch.lengths, plain.confidence)
+        )
+        mapped = {
+            calibrator: calibrate(calibrator.name, fits, host_groups, seen())
+            for calibrator, fits in self._mapped.items()
+        }
+
+        def scaled_logits(calibrator: Calibrator, rows: Indices | slice = slice(None)) -> Tensor:
+            betas = self._betas[groups[rows], 1 + self._scaled.index(calibrator), None]
+            logits = kind.logits(prepared[rows])
+            return logits.to(plain.nll.dtype) * betas.to(plain.nll.dtype)
+
+        def log_odds(calibrator: Calibrator, rows: Indices) -> Floats:
+            if calibrator in self._scaled:
+                return _of_top_class(scaled_logits(calibrator, rows))
+            if calibrator == NONE:
+                return _of_top_class(prepared[rows])
+            logits, _, _, stated = mapped[calibrator]
+            return _of_top_class(logits[rows]) if stated is None else on_host(stated[rows])
+
+        def probabilities(calibrator: Calibrator) -> Tensor:
+            if calibrator in mapped:
+                return _probabilities(mapped[calibrator])
+            is_plain = calibrator == NONE
+            return (
+                kind.probabilities(prepared) if is_plain else scaled_logits(calibrator).softmax(1)
+            )
+
+        every = {NONE: plain}
+        for calibrator, scores in zip(self._scaled, scaled, strict=True):
+            every[calibrator] = scores._replace(correct=plain.correct)
+        for calibrator, (logits, _, confidence, _) in mapped.items():
+            every[calibrator] = scores = kind.scores_of(logits, batch.labels)
+            if confidence is not None:  # a curve speaks of the class that was on top before
+                correct = scores.correct if kind.positive else plain.correct
+                every[calibrator] = scores._replace(confidence=confidence, correct=correct)
+        scored = {}
+        for calibrator, scores in every.items():
+            knows_more = calibrator != NONE or kind.stores_logits
+            exact = functools.partial(log_odds, calibrator) if knows_more else None
+            scored[calibrator] = self._scored(batch, scores, exact)
+        return ScoredBatch(scored, plain.invalid, probabilities)
+
+    def _scored(
+        self, batch: Batch, scores: Scores, log_odds: Callable[[Indices], Floats] | None
+    ) -> Scored:
+        confidence, nll, brier, correct, _ = scores
+        clip = self._plan.config.data.clip
+        return Scored(
+            confidence,
+            *batch.kind.outcomes(correct, batch.labels),
+            nll if clip is None else nll.clamp(max=-math.log(clip)),
+            brier,
+            level_of(on_host(confidence), log_odds) if self._plan.keeps.levels else None,
+        )
+
+
+def _of_top_class(logits: Tensor) -> Floats:
+    """Its log-odds against all others, which keep the digits that its probability has lost."""
+    logits = logits.double()
+    largest, top = logits.max(1)
+    return on_host(largest - logits.scatter(1, top[:, None], -math.inf).logsumexp(1))
+
+
+def _probabilities(calibrated: Calibrated) -> Tensor:
+    logits, chosen, confidence, _ = calibrated
+    if chosen is None or confidence is None:
+        return logits.softmax(1)
+    # A curve's own value may lie on a bin's edge, which softmax would move it off.
+    return logits.softmax(1).double().scatter_(1, chosen[:, None], confidence[:, None])

@@ -1,0 +1,164 @@
+"""The pass that scores the evaluated rows, and keeps of them what the plan asks for."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from calsweep.batches import Batch, Passes
+from calsweep.errors import InputError, counted
+from calsweep.fit.calibrators import Calibrators
+from calsweep.keys import Keys, Role, as_index, map_arrays, take
+from calsweep.keys.counts import Largest
+from calsweep.monitor import Monitor
+from calsweep.plan import LevelLimits, Plan
+from calsweep.read.columns import Codes, Mask
+from calsweep.score import ScoredBatch, Scorer
+from calsweep.summary import Sizes, SlicingSummary, Summary
+from calsweep.summary.classes import ClassSums
+from calsweep.summary.levels import Histogram, MergedLevels, merged_warning
+from calsweep.summary.rows import NONE, Calibrator, Rows, Scored
+from calsweep.summary.sums import BatchSums, on_host
+
+_UNLABELLED = Role.UNSCORED, Role.UNLABELLED
+
+
+def summarise(plan: Plan, passes: Passes, fits: Calibrators | None, monitor: Monitor) -> Summary:
+    roles = [Role.EVALUATED, *(_UNLABELLED if plan.keeps.rows else ())]
+    of_batch = functools.partial(summarise_batch, plan, Scorer(plan, fits), fits)
+    summary = passes.fold(roles, of_batch, "score")
+    passes.check_classes()
+    if not summary.slicings:
+        raise InputError(
+            f"{plan.source.name}: no rows are left to evaluate, as all {summary.dropped:,} are "
+            "invalid. Run with data.invalid=error to see why."
+        )
+    _warn(summary, monitor)
+    return summary
+
+
+def stated_fit_rows(plan: Plan, passes: Passes) -> Rows:
+    """The valid fit rows, with their uncalibrated scores."""
+    scorer = Scorer(plan, None)
+
+    def of_batch(batch: Batch) -> list[Rows]:
+        scores, invalid, _ = scorer.score(batch)
+        valid = batch.valid_rows(invalid)
+        return [
+            Rows(batch.keys, _on_host({NONE: scores[NONE]}), valid, {}, np.arange(len(valid)))[
+                valid
+            ]
+        ]
+
+    return Rows.joined(passes.fold([plan.fit_role], of_batch, "fit rows", again=True))
+
+
+def summarise_batch(plan: Plan, scorer: Scorer, fits: Calibrators | None, batch: Batch) -> Summary:
+    scored, keys, keeps = scorer.score(batch), batch.keys, plan.keeps
+    is_evaluated = is_due = keys.has_role(Role.EVALUATED)
+    if keeps.unlabelled:  # an abstention may have no prediction either
+        is_answer = True if keys.abstained is None else ~keys.abstained
+        is_due = is_evaluated | (keys.has_role(*keeps.unlabelled) & is_answer)
+    valid = batch.valid_rows(scored.invalid, is_due)
+    dropped, in_all = (int(np.count_nonzero(~valid & rows)) for rows in (is_evaluated, is_due))
+    summary = Summary({}, [], dropped, in_all - dropped, {})
+    if keeps.rows:
+        notes = {n: v for note in keeps.notes for n, v in note(plan, fits, batch).items()}
+        rows = keys, _on_host(scored.scores), valid & is_due, _on_host(notes), np.arange(len(keys))
+        summary.rows.append(Rows(*rows, batch.columns()))
+    if (counts := valid & is_evaluated).any():
+        _sum_by_slice(summary, plan, keys, scored, counts)
+    return summary
+
+
+def _sum_by_slice(
+    summary: Summary, plan: Plan, keys: Keys, scored: ScoredBatch, chosen: Mask
+) -> None:
+    rows, bootstrap, keeps = as_index(chosen), plan.bootstrap, plan.keeps
+    keys, scores = take((keys, scored.scores), rows)
+    buckets, count = bootstrap.buckets_of(keys.unit), bootstrap.buckets
+    by_unit = bootstrap.clustered and not bootstrap.is_exact
+    slicings: list[tuple[SlicingSummary, Codes, Codes, int]] = []
+    for slicing in plan.slicings:
+        codes, size = keys.slice_codes(slicing.number), len(slicing)
+        part = summary.slicings[slicing.number] = SlicingSummary(
+            Sizes.of(keys, codes, size, by_unit)
+        )
+        places = buckets if size == 1 else codes * np.int64(count) + buckets
+        slicings.append((part, codes, places, size))
+
+    for (name, calibrator), summed in () if bootstrap.is_exact else keeps.sums.items():
+        declared = BatchSums(
+            summed, keys, summed.columns_of(keys, calibrator and scores[calibrator])
+        )
+        for part, _, places, size in slicings[: 1 if summed.only_wholes else None]:
+            part.sums[name, calibrator] = declared.by(places, size, count)
+    for calibrator in scores:
+        if "nll" in plan.config.metrics:
+            nll = on_host(scores[calibrator].nll)
+            for part, codes, _, size in slicings:
+                part.worst_nll[calibrator] = Largest.by_code(codes, size, nll)
+            summary.infinite_nll[calibrator] = int(np.count_nonzero(nll == np.inf))
+        if keeps.class_sums and any(c.scored_as == calibrator for c in plan.calibrators):
+            probabilities, slack = scored.probabilities(calibrator)[rows], plan.class_edge_slack
+            by_class = ClassSums(keys, probabilities, plan.widths(calibrator), slack)
+            for part, codes, places, size in slicings:
+                for name, sums in by_class.by(codes, places, size, count).items():
+                    part.sums[name, calibrator] = sums
+        if keeps.merged:
+            levels = _levels(plan, keys, scores[calibrator], buckets, calibrator)
+            for part, codes, _, size in slicings:
+                part.levels[calibrator] = _merged(
+                    levels.with_columns(group=codes), size, keeps.merged
+                )
+
+
+def _levels(
+    plan: Plan, keys: Keys, scored: Scored, buckets: Codes, calibrator: Calibrator
+) -> pl.DataFrame:
+    weight = np.ones(len(keys)) if keys.weight is None else keys.weight
+    by_fold = plan.keeps.ranks_by_fold and (calibrator.is_fitted or calibrator == NONE)
+    columns = {
+        "level": scored.level,
+        "fold": keys.fold if by_fold else np.zeros(len(keys), np.int8),
+        "bucket": buckets,
+        "outcome": on_host(scored.outcome),
+        "correct": on_host(scored.correct),
+        "weight": weight,
+        "confidence": weight * on_host(scored.confidence),
+    }
+    return pl.DataFrame(columns)
+
+
+def _merged(rows: pl.DataFrame, groups: int, most: LevelLimits) -> MergedLevels:
+    weight = pl.col("weight")
+    fine = rows.drop("bucket").with_columns(count=pl.lit(1, pl.Int64), squares=weight**2)
+    coarse = rows.with_columns(pl.col("outcome", "correct") * weight)
+    return MergedLevels(
+        Histogram(fine, ["fold", "outcome", "correct"], groups, most.fine),
+        Histogram(coarse, ["fold", "bucket"], groups, most.coarse),
+    )
+
+
+def _on_host(columns: Any) -> Any:
+    return map_arrays(on_host, columns)
+
+
+def _warn(summary: Summary, monitor: Monitor) -> None:
+    said = {0}
+    for calibrator, rows in summary.infinite_nll.items():
+        if rows not in said:
+            said.add(rows)
+            under = "" if calibrator == NONE else f" under {calibrator.name}"
+            monitor.warn(
+                f"NLL{under} is infinite and has no interval: in {counted(rows, 'row')} the label "
+                "has probability 0. Set data.clip, as in data.clip=1e-12, for a finite figure."
+            )
+    if summary.dropped_unlabelled:
+        monitor.warn(
+            f"Dropped {counted(summary.dropped_unlabelled, 'invalid row')} without a label."
+        )
+    merged = [levels for part in summary.slicings.values() for levels in part.levels.values()]
+    if share := max((levels.fine.largest_merged_share() for levels in merged), default=0):
+        monitor.warn(merged_warning("Rank metrics, tails and equal-mass bins", share))

@@ -1,0 +1,222 @@
+"""Sums by cell, group and bucket: a list of entries while they are few, and then a table.
+
+A group is a slice, a cell a part of it such as a bin, and a bucket a hashed set of units.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from calsweep import kernels
+from calsweep.kernels.cpu.sparse import add_at
+from calsweep.kernels.cpu.tally import find_cells
+from calsweep.kernels.interface import Summands
+from calsweep.keys import Floats, Keys
+from calsweep.read.columns import Codes, Indices, order_by_code
+
+Slots = npt.NDArray[np.int64]
+Column = Tensor | npt.NDArray[Any]
+
+_FEWEST_PENDING = 1 << 20  # entries, below which merging them would cost more than it frees
+_SLOTS_AN_ENTRY = 2  # a table with no more than this takes about as much as the list
+
+
+class Summed(NamedTuple):
+    """A declaration of sums. Rows fall into cells by `cuts` on the first column, or by `codes`."""
+
+    columns: tuple[str, ...]  # fields of the rows' scores, or "weight" if they have one
+    cuts: Floats | None = None
+    codes: Callable[[Keys], npt.NDArray[np.integer]] | None = None
+    only_wholes: bool = False
+
+    @property
+    def cells(self) -> int | None:
+        """How many there are, where that is known beforehand."""
+        return None if self.codes else 1 if self.cuts is None else len(self.cuts) + 1
+
+    def columns_of(self, keys: Keys, scored: object) -> list[Column]:
+        columns = (getattr(keys if name == "weight" else scored, name) for name in self.columns)
+        return [column for column in columns if column is not None]
+
+    def cells_of(self, keys: Keys, columns: Sequence[Column]) -> npt.NDArray[np.integer] | None:
+        if self.codes:
+            return self.codes(keys)
+        return None if self.cuts is None else find_cells(on_host(columns[0]), self.cuts)
+
+
+class Entries(NamedTuple):
+    group: Slots
+    cell: Slots
+    bucket: Slots
+    terms: Floats  # [V, entries]
+
+
+class Sums:
+    """Each slot has V terms. Its number is (cell·groups + group)·buckets + bucket."""
+
+    def __init__(self, groups: int, buckets: int, slots: Slots | None, terms: Floats) -> None:
+        """From terms [V, n] and their slots, or with no slots from a whole table [slots, V]."""
+        self.groups, self.buckets = groups, buckets
+        self._table = terms if slots is None else None
+        self._lists = [] if slots is None else [(slots, terms)]
+        self._merged, self._pending = 0, 0 if slots is None else len(slots)
+        self._size = len(terms) if slots is None else self._whole_cells(slots.max(initial=0) + 1)
+
+    @property
+    def cells(self) -> int:
+        """Up to the last that was met."""
+        return self._size // (self.groups * self.buckets)
+
+    def _whole_cells(self, slots: int) -> int:
+        return -(-int(slots) // (cell := self.groups * self.buckets)) * cell
+
+    def __iadd__(self, other: Self) -> Self:
+        self._size = max(self._size, other._size)
+        self._lists += other._lists
+        self._pending += other._merged + other._pending
+        tables = [table for table in (self._table, other._table) if table is not None]
+        filled = self._merged + self._pending + sum(map(len, tables))
+        if self._size <= _SLOTS_AN_ENTRY * filled:
+            self._tabulate(tables)
+        else:  # a stray large cell must not make a table huge
+            self._table = None
+            self._lists += [_filled(table, np.arange(len(table))) for table in tables]
+            if self._pending > max(self._merged, _FEWEST_PENDING):
+                self._merge()
+        return self
+
+    def _tabulate(self, tables: list[Floats]) -> None:
+        width = tables[0].shape[1] if tables else len(self._lists[0][1])
+        has_room = tables and len(tables[0]) == self._size
+        self._table = tables.pop(0) if has_room else np.zeros((self._size, width))
+        for table in tables:
+            self._table[: len(table)] += table
+        for slots, terms in self._lists:
+            add_at(self._table, slots, terms)
+        self._lists, self._merged, self._pending = [], 0, 0
+
+    def _joined(self) -> tuple[Slots, Floats]:
+        slots, terms = (np.concatenate(part, axis=-1) for part in zip(*self._lists, strict=True))
+        self._lists = []
+        return slots, terms
+
+    def _merge(self) -> None:
+        slots, terms = self._joined()
+        distinct, places = np.unique(slots, return_inverse=True)
+        table = np.zeros((len(distinct), len(terms)))
+        add_at(table, places, terms)
+        self._lists, self._merged, self._pending = [(distinct, table.T)], len(distinct), 0
+
+    @functools.cached_property
+    def _by_group(self) -> tuple[Slots, Floats, Indices, Indices]:
+        """Nothing can be added once this has been asked for."""
+        slots, terms = self._joined()
+        return slots, terms, *order_by_code(slots // self.buckets % self.groups, self.groups)
+
+    def table(self, groups: range) -> Floats | None:
+        """[V, groups, cells, buckets], if the sums are a table."""
+        if self._table is None:
+            return None
+        whole = self._table.reshape(-1, self.groups, self.buckets, self._table.shape[1])
+        return whole[:, groups.start : groups.stop].transpose(3, 1, 0, 2)
+
+    def entries(self, groups: range) -> Entries:
+        """Those of some groups, which are numbered from the first. Slots may occur twice."""
+        if (table := self.table(groups)) is not None:
+            group, cell, bucket = np.nonzero(table.any(axis=0))
+            return Entries(group, cell, bucket, table[:, group, cell, bucket])
+        slots, terms, order, bounds = self._by_group
+        chosen = order[bounds[groups.start] : bounds[groups.stop]]
+        rest, bucket = np.divmod(slots[chosen], self.buckets)
+        cell, group = np.divmod(rest, self.groups)
+        return Entries(group - groups.start, cell, bucket, terms.take(chosen, axis=1))
+
+    def totals(self) -> Floats:
+        """[groups, V], over all cells and buckets."""
+        group, _, _, terms = self.entries(range(self.groups))
+        totals = np.zeros((self.groups, len(terms)))
+        add_at(totals, group, terms)
+        return totals
+
+
+def _filled(table: Floats, slots: Slots) -> tuple[Slots, Floats]:
+    is_filled = table.any(axis=1)
+    return slots[is_filled], table[is_filled].T
+
+
+class BatchSums:
+    """One batch's rows, to be summed under any slicing. The terms are the weight, each column
+    times it, and for weighted rows last their count."""
+
+    def __init__(self, summed: Summed, keys: Keys, columns: Sequence[Column]) -> None:
+        self._summed, self._keys, self._columns = summed, keys, columns
+
+    def by(self, places: Codes, groups: int, buckets: int) -> Sums:
+        """`places` is each row's group·buckets + bucket."""
+        cells = self._summed.cells
+        if cells and cells * groups * buckets <= len(places):
+            return Sums(groups, buckets, None, self._tally(places, groups * buckets))
+        slots = places.astype(np.int64)
+        if self._cells is not None:
+            slots += self._cells * np.int64(groups * buckets)
+        return Sums(groups, buckets, slots, self._terms)
+
+    @functools.cached_property
+    def _on_host(self) -> list[npt.NDArray[Any]]:
+        return list(map(on_host, self._columns))
+
+    @functools.cached_property
+    def _cells(self) -> npt.NDArray[np.integer] | None:
+        return self._summed.cells_of(self._keys, self._on_host)
+
+    @functools.cached_property
+    def _terms(self) -> Floats:
+        weights, count = self._keys.weight, len(self._columns)
+        terms = np.empty((1 + count + (weights is not None), len(self._keys)))
+        terms[0] = terms[-1] = 1
+        for index, column in enumerate(self._on_host, 1):
+            terms[index] = column
+        if weights is not None:
+            terms[:-1] *= weights
+        return terms
+
+    def _tally(self, places: Codes, count: int) -> Floats:
+        """Where the rows outnumber the slots, they are summed on the device that has them."""
+        device = torch.as_tensor(self._columns[0]).device
+
+        def there(column: Column) -> Tensor:
+            return torch.as_tensor(column).to(device)
+
+        cuts, weights = self._summed.cuts, self._keys.weight
+        columns, inner = (
+            list(map(there, self._columns)),
+            there(np.empty(0) if cuts is None else cuts),
+        )
+        jobs = [Summands(columns, None if weights is None else there(weights), inner)]
+        jobs += [Summands(columns[:1], None, inner)] * (weights is not None)
+        tally, buckets = (
+            kernels.for_device(device).tally,
+            there(places.astype(np.int32, copy=False)),
+        )
+        sums, *counts = (tally(summands, buckets, count).sums for summands in jobs)
+        terms = torch.cat([sums, counts[0][:1]]) if counts else sums
+        return on_host(terms.flatten(1).T.contiguous())
+
+
+def sum_rows(terms: Tensor, codes: npt.NDArray[np.integer], size: int) -> Tensor:
+    """Sums [size, K] of terms [n, K] by the rows' codes, which repeat to the bit on any device."""
+    if size == 1:
+        return terms.sum(0, keepdim=True)
+    sums, index = terms.new_zeros((size, terms.shape[1])), torch.from_numpy(codes).to(terms.device)
+    if terms.device.type == "cpu":
+        return sums.index_add_(0, index, terms)
+    return sums.index_put_((index.long(),), terms, accumulate=True)  # it sorts, and uses no atomics
+
+
+def on_host(column: Column) -> npt.NDArray[Any]:
+    return column.cpu().numpy() if isinstance(column, Tensor) else column

@@ -1,0 +1,204 @@
+"""Rows that are resampled together, and their sums by cell and bucket."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+import torch
+
+from calsweep.bootstrap import Bootstrap
+from calsweep.kernels import cpu
+from calsweep.kernels.cpu.sparse import add_at
+from calsweep.kernels.interface import Summands
+from calsweep.keys import Floats, Units
+from calsweep.read.columns import Codes, Indices
+from calsweep.summary import Sizes
+from calsweep.summary.sums import Entries, Sums
+
+# Which slices of a slicing: one, or several that are measured at once.
+Which = int | slice
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Weighted sums. The first axis has the weight, and then each column."""
+
+    by_bucket: Floats  # [1 + V, ..., C, G], perhaps without the empty buckets
+    counts: npt.NDArray[np.int64]  # [..., C]
+    bootstrap: Bootstrap
+    buckets: Indices | None  # [..., G], unless they are all there
+    by_unit: Callable[[], Floats] | None = None  # the replicates of the exact bootstrap
+
+    @functools.cached_property
+    def totals(self) -> Floats:
+        return np.asarray(self.by_bucket.sum(axis=-1))
+
+    def resample(self, terms: slice = slice(None)) -> Floats:
+        """Replicates [terms, ..., C, R]."""
+        if self.by_unit:
+            return self.by_unit()[terms]
+        return self.bootstrap.resample(self.by_bucket[terms], self.buckets)
+
+
+class Sample:
+    """One slice, or several: then each of its sizes is an array."""
+
+    def __init__(
+        self, bootstrap: Bootstrap, rows: Any, weight: Any, units: Any, squares: Any, weighted: bool
+    ) -> None:
+        """`squares` is the sum of the units' squared weights."""
+        self.bootstrap, self.rows, self.weight, self.is_weighted = bootstrap, rows, weight, weighted
+        self._unit_sizes = units, squares
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether rows are independent and weigh the same."""
+        return not (self.is_weighted or self.bootstrap.clustered)
+
+    @property
+    def units(self) -> Any:
+        return self._unit_sizes[0]
+
+    @property
+    def unit_weight(self) -> Any:
+        """ΣW²/ΣW over the units' total weights: that of the unit that a random row belongs to."""
+        return self._unit_sizes[1] / self.weight
+
+    @property
+    def effective_units(self) -> Any:
+        return self.weight / self.unit_weight
+
+    def tally_of(
+        self, sums: Sums, which: Which, merge: Callable[[Any], Any] | None, cells: int
+    ) -> Tally:
+        """Its part of a summary's sums, in this many cells. `merge` renumbers the stored ones."""
+        groups = (
+            range(which, which + 1) if isinstance(which, int) else range(which.start, which.stop)
+        )
+        table, buckets = None if merge else sums.table(groups), None
+        if table is None or table.shape[2] != cells:
+            entries = sums.entries(groups)
+            entries = entries._replace(cell=merge(entries.cell)) if merge else entries
+            table, buckets = _tabulate(entries, len(groups), cells, sums.buckets)
+        if isinstance(which, int):
+            table, buckets = table[:, 0], None if buckets is None else buckets[0]
+        table = np.ascontiguousarray(table)
+        counts = table[-1 if self.is_weighted else 0].sum(axis=-1).astype(np.int64)
+        return Tally(table[:-1] if self.is_weighted else table, counts, self.bootstrap, buckets)
+
+
+def _tabulate(
+    entries: Entries, groups: int, cells: int, count: int
+) -> tuple[Floats, Indices | None]:
+    """The table [V, groups, cells, G] and its buckets [groups, G], less the empty ones if many."""
+    group, cell, bucket, terms = entries
+    is_filled, buckets = np.zeros((groups, count), np.bool_), None
+    is_filled[group, bucket] = True
+    if (width := max(1, int(is_filled.sum(axis=1).max()))) < count // 2:
+        places = is_filled.cumsum(axis=1)[group, bucket] - 1
+        buckets = np.zeros((groups, width), np.intp)
+        buckets[group, places] = bucket
+        bucket, count = places, width
+    table = np.zeros((groups * cells * count, len(terms)))
+    add_at(table, (group * cells + cell) * count + bucket, terms)
+    return table.T.reshape(-1, groups, cells, count), buckets
+
+
+class SlicingSizes:
+    """The sizes of a slicing's samples."""
+
+    def __init__(self, sizes: Sizes, is_weighted: bool) -> None:
+        self._sizes, self._is_weighted = sizes, is_weighted
+        self._units, self._squares = sizes.rows, sizes.squares
+        if sizes.units:
+            codes, weights = (sizes.units.frame()[name].to_numpy() for name in ("slice", "weight"))
+            self._units = np.bincount(codes, minlength=len(sizes.rows))
+            self._squares = np.bincount(codes, weights**2, len(sizes.rows))
+
+    def sample(self, which: Which, bootstrap: Bootstrap) -> Sample:
+        sizes = self._sizes.rows, self._sizes.weight, self._units, self._squares
+        rows, weight, units, squares = (size[which] for size in sizes)
+        return Sample(bootstrap, rows, weight, units, squares, self._is_weighted)
+
+
+class RowSample(Sample):
+    """One whose rows are at hand, so that any column of theirs can be summed."""
+
+    def __init__(
+        self,
+        bootstrap: Bootstrap,
+        units: Units,
+        weights: Floats | None,
+        buckets: Codes | None = None,
+    ) -> None:
+        self.bootstrap, self.rows, self.is_weighted = bootstrap, len(units), weights is not None
+        self.weight = np.float64(self.rows if weights is None else weights.sum())
+        self.row_units, self.weights, self._given = units, weights, buckets
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame, bootstrap: Bootstrap) -> "RowSample":
+        """From the columns unit and weight."""
+        return cls(bootstrap, *(frame[name].to_numpy(writable=True) for name in ("unit", "weight")))
+
+    def part(self, chosen: Any) -> "RowSample":
+        weights = None if self.weights is None else self.weights[chosen]
+        return RowSample(self.bootstrap, self.row_units[chosen], weights)
+
+    @functools.cached_property
+    def _unit_sizes(self) -> tuple[int, float]:  # type: ignore[override]
+        totals = self.weights
+        if self.bootstrap.clustered and totals is None:  # sorting is several times as fast
+            ascending = np.sort(self.row_units)
+            lasts = np.flatnonzero(ascending[1:] != ascending[:-1])
+            totals = np.diff(lasts, prepend=-1, append=self.rows - 1).astype(float)
+        elif self.bootstrap.clustered:
+            rows = pl.DataFrame({"unit": self.row_units, "weight": totals})
+            totals = rows.group_by("unit").agg(pl.sum("weight"))["weight"].sort().to_numpy()
+        return (self.rows, self.rows) if totals is None else (len(totals), np.square(totals).sum())
+
+    @functools.cached_property
+    def _buckets(self) -> tuple[Codes, Indices | None]:
+        """Each row's place among the buckets, which for a small sample are those that it fills."""
+        buckets = self.bootstrap.buckets_of(self.row_units) if self._given is None else self._given
+        if self.rows >= self.bootstrap.buckets // 2:
+            return buckets, None
+        filled, places = np.unique(buckets, return_inverse=True)
+        return places.astype(np.int32), filled.astype(np.intp)
+
+    def sum(self, columns: Sequence[Any], codes: Any = None, cells: int = 1) -> Tally:
+        """Sum the columns, in the cells that `codes` number from 0."""
+        (places, buckets), bootstrap = self._buckets, self.bootstrap
+        count = bootstrap.buckets if buckets is None else len(buckets)
+        tensors = [torch.from_numpy(np.require(column, requirements="W")) for column in columns]
+        weights = None if self.weights is None else torch.from_numpy(self.weights)
+        position, cuts = [], np.empty(0)
+        if codes is not None:  # kernels find cells by a first column, fastest between 0 and 1
+            position, cuts = [torch.from_numpy(codes / cells)], np.arange(0.5, cells - 1) / cells
+        summands = Summands([*position, *tensors], weights, torch.from_numpy(cuts))
+
+        def without_position(sums: Floats) -> Floats:
+            return np.delete(sums, 1, axis=0) if position else sums
+
+        def by_unit() -> Floats:
+            return without_position(bootstrap.resample_rows(summands, self.row_units))
+
+        sums, counts = cpu.tally(summands, torch.from_numpy(places), count)
+        exact = by_unit if bootstrap.is_exact else None
+        return Tally(without_position(sums.numpy()), counts.numpy(), bootstrap, buckets, exact)
+
+
+def replicates_first(replicates: Floats) -> Floats:
+    """[V, ..., R] as [V, R, ...]. Replicates stay next to each other in memory."""
+    return np.moveaxis(replicates, -1, 1)
+
+
+def weight_of_a_unit(by_bucket: Floats, rows: npt.ArrayLike, sample: Sample) -> Floats:
+    """As a sample's `unit_weight`, for the part of each unit that is among some of its rows."""
+    weight = by_bucket.sum(axis=-1)
+    squares = np.square(by_bucket).sum(axis=-1) / weight
+    by_chance = weight / sample.bootstrap.buckets
+    return np.asarray(np.maximum(squares - by_chance, weight / rows))
