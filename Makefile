@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 MARKED := not slow
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow gpu-check lint bench
 
 demo: .venv/.installed
 	$(BIN)/calsweep demo
@@ -17,6 +17,10 @@ test: .venv/.installed-dev
 test-slow:
 	$(MAKE) test MARKED=slow
 
+# All that needs a real GPU.
+gpu-check: .venv/.installed-dev
+	$(BIN)/python scripts/gpu_check.py
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,6 +29,8 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-dev
 	$(BIN)/python bench/speed.py
 	$(BIN)/python bench/shapes.py
+	$(BIN)/python bench/billion.py
+	$(BIN)/python bench/many_slices.py
 	$(BIN)/python bench/csv_speed.py
 	$(BIN)/python bench/each_metric.py
 	$(BIN)/python bench/gate_speed.py
@@ -33,6 +39,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python bench/many_sources.py
 	$(BIN)/python bench/interval_coverage.py
 	$(BIN)/python bench/paired_coverage.py
+	$(BIN)/python bench/merged_coverage.py
 	$(BIN)/python bench/gate_errors.py
 	$(BIN)/python bench/agent_errors.py
 

@@ -17,8 +17,7 @@ import numpy as np
 import polars as pl
 
 import calsweep
-from memory import megabytes
-from report import Aims, hardware, markdown, medians, read_sizes
+from report import Aims, hardware, markdown, medians, megabytes, read_sizes
 
 RUNS, ACTIONS, TOOLS = 5, 20, 12
 SETTINGS = "studies=[repeats,severity,abstention]", "data.id=task", "data.resources=[tokens,cost]"

@@ -27,9 +27,10 @@ def write_logits(
     seed: int = 0,
     dtype: type = np.float32,
     compression: str = "none",
+    groups: int = 0,
 ) -> Path:
     """The fit rows come first, or are spread over the file if `shuffled`. With one class, a row
-    is a confidence and whether it was right."""
+    is a confidence and whether it was right. With `groups`, a column has that many values."""
     rng, writer = np.random.default_rng(seed), None
     for start in range(0, rows, group_rows):
         logits, labels = logits_and_labels(group_rows, classes, rng)
@@ -43,6 +44,8 @@ def write_logits(
                 "correct": rng.random(group_rows) < chance**TEMPERATURE,
             }
         split = pa.array(["test", "val"]).take((place < FIT_SHARE).astype(np.int8))
+        if groups:
+            columns["group"] = rng.integers(groups, size=group_rows)
         table = pa.table(columns | {"split": split})
         writer = writer or pq.ParquetWriter(path, table.schema, compression=compression)
         writer.write_table(table, row_group_size=group_rows)

@@ -6,18 +6,15 @@ Each figure is from a process of its own: its peak resident size, less its size 
 is imported and has run on a small file.
 """
 
-import multiprocessing
-import re
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import polars as pl
 
 import calsweep
 from files import write_logits
-from report import Aims, markdown, read_sizes
+from report import Aims, in_new_process, markdown, read_sizes, with_peak
 
 CLASSES, MOST_MB = 1000, 500
 WAYS = {
@@ -25,12 +22,6 @@ WAYS = {
     "the same, cross-fitted": ["device=cpu", "memory_gb=0.1", "split.column=null"],
     "polars.read_parquet": None,
 }
-
-
-def megabytes(field: str) -> float:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) * 1024 / 1e6
 
 
 def added_megabytes(small: Path, large: Path, overrides: list[str] | None) -> float:
@@ -42,25 +33,19 @@ def added_megabytes(small: Path, large: Path, overrides: list[str] | None) -> fl
         )
 
     work(small)
-    before = megabytes("VmRSS")
-    work(large)
-    return megabytes("VmHWM") - before
+    return with_peak(lambda: work(large))[2]
 
 
 def main() -> int:
     rows, aims, added = read_sizes(__doc__, rows=375_000).rows, Aims(), {}
-    spawn = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         small = write_logits(Path(folder, "small.parquet"), 100, CLASSES, 100)
         large = write_logits(Path(folder, "large.parquet"), rows, CLASSES, rows, shuffled=True)
         print(
             f"{rows:,} × {CLASSES:,} logits in one row group: {large.stat().st_size / 1e9:.2f} GB"
         )
         for name, overrides in WAYS.items():
-            added[name] = pool.submit(added_megabytes, small, large, overrides).result()
+            added[name] = in_new_process(added_megabytes, small, large, overrides)
     print(markdown(pl.DataFrame({"work": list(added), "MB added": list(added.values())}), 0))
     aims.at_most("MB added", max(added[name] for name in WAYS if WAYS[name]), MOST_MB)
     return aims.status

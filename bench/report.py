@@ -1,16 +1,22 @@
 """What the benchmarks share: sizes, timing, tables for the manual, and aims met or missed."""
 
 import argparse
+import multiprocessing
 import os
 import platform
 import re
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import polars as pl
+
+Result = TypeVar("Result")
+
+MISSED = 3  # an exit status that no crash has
 
 
 def markdown(frame: pl.DataFrame, digits: int) -> str:
@@ -43,7 +49,7 @@ class Aims:
 
     def _note(self, what: str, value: float, aim: str, met: bool) -> None:
         print(f"{'met   ' if met else 'MISSED'} {what}: {value:.4g} (aim: {aim})")
-        self.status |= not met
+        self.status = self.status if met else MISSED
 
 
 def read_sizes(about: str | None, **defaults: int) -> argparse.Namespace:
@@ -65,3 +71,23 @@ def medians(contenders: dict[str, Callable[[], object]], repeats: int = 7) -> di
             work()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def megabytes(field: str) -> float:
+    """Of this process, on Linux: VmRSS is its size now, and VmHWM its peak."""
+    line = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert line
+    return int(line[1]) * 1024 / 1e6
+
+
+def with_peak(work: Callable[[], Result]) -> tuple[Result, float, float]:
+    """Its result, its seconds, and the megabytes by which the peak exceeds the size before it."""
+    before, start = megabytes("VmRSS"), time.perf_counter()
+    result = work()
+    return result, time.perf_counter() - start, megabytes("VmHWM") - before
+
+
+def in_new_process(function: Callable[..., Result], *arguments: object) -> Result:
+    """So that the peak of memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

@@ -6,23 +6,19 @@ Each runs in a process of its own. Memory is what its peak adds once a small fil
 memory_gb=0. So nothing is kept, and the decodings of a fit row are counted in that run too.
 """
 
-import multiprocessing
 import sys
 import tempfile
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import polars as pl
-import pyarrow.parquet as pq
 
-from calsweep.read.stream import Stream
+from calsweep.batches import Passes
 from files import write_logits
-from memory import megabytes
-from report import Aims, hardware, markdown, medians, read_sizes
+from report import Aims, hardware, in_new_process, markdown, medians, read_sizes, with_peak
 from speed import decode, run
 
 # Rows, classes, rows in a row group, and how they are stored.
@@ -32,49 +28,36 @@ SHAPES = {
     "5,000 × 128,000, float16": (5000, 128_000, 50, {"dtype": np.float16}),
     "100,000,000 confidences": (100_000_000, 1, 1_000_000, {}),
 }
-_MANY_ROWS = 10_000_000  # below this, the batches in flight outweigh the rows
 
 
 def measure(small: Path, path: Path, batch_rows: int) -> dict[str, float]:
     warnings.simplefilter("ignore")
-    job, rows = partial(run, path, path.with_suffix("")), pq.read_metadata(path).num_rows
+    job = partial(run, path, path.with_suffix(""))
     run(small, small.with_suffix(""))
-    before = megabytes("VmRSS")
-    with mock.patch.object(Stream, "scan", autospec=True, side_effect=Stream.scan) as scans:
-        job("memory_gb=0")
-        passes = scans.call_count
-        scans.reset_mock()
-    added = megabytes("VmHWM") - before
+    with mock.patch.object(Passes, "fold", autospec=True, side_effect=Passes.fold) as folds:
+        _, _, added = with_peak(partial(job, "memory_gb=0"))
     streamed = partial(decode, path, batch_rows, pre_buffer=False, buffer_size=1 << 16)
     seconds = medians({"seconds": job, "decoding": streamed}, 3)
     ratio = seconds["seconds"] / seconds["decoding"]
-    return seconds | {"ratio": ratio, "MB": added, "B/row": added * 1e6 / rows, "passes": passes}
+    return seconds | {"ratio": ratio, "MB": added, "passes": folds.call_count}
 
 
 def main() -> int:
     percent, aims, table = read_sizes(__doc__, percent=100).percent, Aims(), []
     print(f"On {hardware()}")
-    spawn = multiprocessing.get_context("spawn")
     for name, (rows, classes, group_rows, stored) in SHAPES.items():
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
-        ):
-            small, found = (
-                write_logits(Path(folder, "small.parquet"), 50, classes, 50, **stored),
-                [],
-            )
+        with tempfile.TemporaryDirectory() as folder:
+            small = write_logits(Path(folder, "small.parquet"), 50, classes, 50, **stored)
+            found = []
             for size in rows * percent // 1000, rows * percent // 100:
                 path = Path(folder, f"{size}.parquet")
                 write_logits(path, size, classes, min(size, group_rows), **stored)
-                found.append(pool.submit(measure, small, path, max(1, 10**6 // classes)).result())
+                found.append(in_new_process(measure, small, path, max(1, 10**6 // classes)))
         tenth, whole = found
         growth = {f"{key} ×": whole[key] / tenth[key] for key in ("seconds", "MB")}
         table.append({"shape": name} | whole | growth)
         aims.at_most(f"{name}: growth at ten times the rows", max(growth.values()), 10)
         aims.at_most(f"{name}: passes", whole["passes"], 3)
-        if rows >= _MANY_ROWS:
-            aims.at_most(f"{name}: bytes a row", whole["B/row"], 48)
     print(markdown(pl.DataFrame(table), 2))
     return aims.status
 

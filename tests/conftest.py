@@ -21,6 +21,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    if "hardware" in [*item.fixturenames, parameters.get("gpu"), parameters.get("kernels")]:
+        item.add_marker("hardware")
+
+
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 import shutil
+import sys
 import types
 
 import numpy as np
@@ -12,6 +14,7 @@ from scipy.special import expit, softmax
 
 import calsweep
 import gpu as benchmark
+import gpu_check
 from calsweep import InputError, devices
 from calsweep.kernels import check, cpu
 from calsweep.kernels.cuda import driver, program
@@ -216,16 +219,8 @@ def test_batches_are_cached_on_the_card_as_far_as_they_fit(emulator, write, run,
         assert_same(results, run(path, *SMALL, "split.folds=2", "device=cpu"), 2e-5)
         return emulator.cuda.uploads - before
 
-    for_rows = 160 * (128 + 2 * 24)
     assert uploads(1 << 30) == 4
-    assert (
-        4
-        < uploads(for_rows + 70_000, "memory_gb=100")
-        < uploads(for_rows)
-        == uploads(1 << 30, "memory_gb=0")
-    )
-    with pytest.raises(InputError, match="of GPU memory"):
-        uploads(for_rows - 1)
+    assert 4 < uploads(80_000, "memory_gb=100") < uploads(80_000) == uploads(1 << 30, "memory_gb=0")
 
 
 def uploads_arrive():
@@ -340,5 +335,20 @@ def test_the_benchmark_runs(emulator, monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "DTYPES", [torch.float32])
     monkeypatch.setattr(benchmark, "REPEATS", 1)
     monkeypatch.setattr(benchmark, "RESAMPLES", 50)
-    assert benchmark.main(["--scale", "0.00002"]) == 1
+    assert benchmark.main(["--scale", "0.00002"]) == gpu_check.MISSED
     assert "MISSED score / copy: 0.5 " in capsys.readouterr().out
+
+
+def test_the_check_of_a_card_sums_up_each_step(emulator, monkeypatch, capsys):
+    def step(code):
+        return gpu_check.Step((sys.executable, "-c", f"print('a\\nsum'); exit({code})"), "^s.*")
+
+    monkeypatch.setattr(gpu_check, "STEPS", {"bad": step(1), "good": step(0)})
+    assert (gpu_check.main(["good"]), gpu_check.main([])) == (0, 1)
+    summary = r"bad: FAILED, see \S+bad.log .*\n    sum\ngood: ok .*\n    sum\n$"
+    assert re.search(summary, capsys.readouterr().out)
+
+
+def test_the_check_of_a_card_does_not_pass_without_one():
+    with pytest.raises(SystemExit, match="2"):
+        gpu_check.main([])

@@ -16,7 +16,7 @@ from calsweep.summary.levels import FEWEST_LEVELS
 # What a kept row takes at the peak: its keys, each slicing, and its scores under each calibrator.
 _KEY_BYTES, _SLICING_BYTES, _SCORE_BYTES = 100, 30, 70
 _LEVEL_BYTES = 500  # a merged level, or a bucket of one, with the room that merging takes
-_FEWEST_COARSE, _MOST_COARSE = 32, 512
+_FEWEST_COARSE, _MOST_COARSE = 128, 512
 
 
 def _row_bytes(config: Config) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -141,9 +142,10 @@ def rows_of(name, content):
     """None if it is refused."""
     Path(name).write_bytes(content)
     with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
-        source = FileSource(name, CONFIG)
+        source = FileSource(name, CONFIG, all_columns=True)
         if {"probs", "label"} <= set(source.names):
-            return pl.from_dict(source.read(["probs", "label"])).select("probs", "label").rows()
+            table = pa.concat_tables(source.tables(["label"], ["probs"], 1 << 20))
+            return pl.from_arrow(table).select("probs", "label").rows()
     return None
 
 

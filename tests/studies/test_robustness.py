@@ -67,7 +67,7 @@ def test_the_baseline_alone_passes_nothing_and_is_not_replaced():
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ([], r"set robustness\.baseline.*'clean', 'mist', 'fog'"),
+        ([], r"set robustness\.baseline.*'clean', 'fog', 'mist'"),
         (["robustness.baseline=claen"], "Did you mean 'clean'"),
         (["robustness.order=[clean,fog]"], "lacks 'mist'"),
         (["robustness.order=up"], "must be auto"),

@@ -168,7 +168,8 @@ class FileSource(Source):
         if not with_predictions:
             predictions, step = [], rows_per_batch(0, 0, 0)
         stored = [name for name in dict.fromkeys([*keys, *predictions]) if name in shard.names]
-        for batch in filter(len, shard.batches(span, stored or shard.names[:1], step)):
+        batches = shard.batches(span, stored, step) if stored else _blank(span.rows, step)
+        for batch in filter(len, batches):
             with reading(shard.path, "part of one source"):
                 typed = {n: types.cast(_column(shard, batch, n), self.type_of(n)) for n in keys}
             yield RawBatch(start, len(batch), typed, [batch[name] for name in predictions])
@@ -197,6 +198,11 @@ class FileSource(Source):
 
 def _column(shard: Shard, batch: pa.RecordBatch, name: str) -> pa.Array:
     return batch[name] if name in shard.names else pa.repeat(shard.constants[name], len(batch))
+
+
+def _blank(rows: int, step: int) -> Iterator[pa.RecordBatch]:
+    """For a pass that needs no stored column."""
+    return (pa.record_batch({"": pa.nulls(min(step, rows - at))}) for at in range(0, rows, step))
 
 
 def _is_parquet(file: Location) -> bool:

@@ -11,7 +11,7 @@ from calsweep.keys import Floats
 from calsweep.metrics.estimate import Draws, MetricValue
 from calsweep.plan import Plan
 from calsweep.read import types
-from calsweep.read.columns import Codes, encode, text_of, texts
+from calsweep.read.columns import Codes, Mask, encode, text_of, texts
 from calsweep.studies.study import Column, as_numbers
 
 CONDITION = Column("condition", "what was done to the input, such as a level of noise or a prompt")
@@ -35,14 +35,14 @@ def places_of(values: pa.Array, plan: Plan) -> Floats | None:
     return as_numbers(values) if order == "auto" and types.is_number(values.type) else None
 
 
-def find_conditions(conditions: pa.Array, plan: Plan) -> Conditions:
-    """Given those of the evaluated rows or slices, and by the settings under `robustness`."""
+def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan) -> Conditions:
+    """Of rows or slices. A baseline with none that is scored is refused, and not replaced."""
     settings, column = (
         plan.config.of_study("robustness"),
         plan.config.study_columns["data.condition"],
     )
     codes, values = encode(conditions)
-    names, present = texts(values).to_pylist(), np.unique(codes).tolist()
+    names, present = texts(values).to_pylist(), np.unique(codes[is_scored]).tolist()
     shown, words = [names[code] for code in present], [(name or "").lower() for name in names]
 
     def refusal(fault: str) -> InputError:

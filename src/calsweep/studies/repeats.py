@@ -20,7 +20,7 @@ from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ranking import AUROC
 from calsweep.metrics.ratios import UNDEFINED, average, complement, mean_of
 from calsweep.monitor import Monitor
-from calsweep.read.columns import Mask, encode
+from calsweep.read.columns import Mask
 from calsweep.studies.actions import Actions, read_actions
 from calsweep.studies.conditions import find_conditions, kept_share
 from calsweep.studies.study import Column, Study
@@ -74,14 +74,8 @@ class Repeats(Study):
         condition = config.study_columns.get("data.condition")
         self._conditions, is_usual = None, np.ones(len(rows), np.bool_)
         if condition:
-            self._conditions = find_conditions(summary.rows.column(condition), self.plan)
-            codes = encode(rows.column(condition)).codes
-            is_usual = (
-                codes
-                == codes[rows.is_scored][
-                    (self._conditions.codes == self._conditions.baseline).argmax()
-                ]
-            )
+            codes, baseline = find_conditions(rows.column(condition), rows.is_scored, self.plan)
+            self._conditions, is_usual = (codes[rows.is_scored], baseline), codes == baseline
         self._by_condition = {joined(columns) for columns in config.slices if condition in columns}
         self._blanks: dict[Slice, pl.DataFrame] = {}
         blank = rows[~rows.is_scored]

@@ -1,5 +1,6 @@
 """What a model keeps of its accuracy under other conditions, and whether its confidence follows."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -83,14 +84,11 @@ class Robustness(Study):
         for slicing in (
             slicing for slicing in self.plan.slicings if self._column in slicing.columns
         ):
-            filled = list(filter(summary.rows_in, slicing.slices))
-            values = {
-                name: column.take([s.code for s in filled])
-                for name, column in slicing.values.items()
-            }
-            codes, baseline = find_conditions(values.pop(self._column), self.plan)
-            others = [texts(column).to_pylist() for column in values.values()]
-            for where, code, *names in zip(filled, codes, *others, strict=True):
+            is_filled = summary.summary.slicings[slicing.number].sizes.rows > 0
+            filled, values = itertools.compress(slicing.slices, is_filled), dict(slicing.values)
+            codes, baseline = find_conditions(values.pop(self._column), is_filled, self.plan)
+            others = [texts(column).filter(is_filled).to_pylist() for column in values.values()]
+            for where, code, *names in zip(filled, codes[is_filled], *others, strict=True):
                 self._siblings[where] = where.model, where.by, *names
                 if code == baseline:
                     self._baselines[self._siblings[where]] = where

@@ -3,7 +3,6 @@
 Estimates come from its levels. Replicates come from fine cells, which are runs of levels.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from calsweep.tally.sample import RowSample, Sample, Tally, replicates_first, we
 from calsweep.tally.view import SliceView
 
 _FEWEST_CUTS, _MOST_CUTS = 32, 512  # of equal width, and as many of equal mass
+_CLEARLY_POSITIVE = 20  # standard errors
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,10 @@ class Levels:
         assert self._by_bucket
         coarse = take(self._by_bucket, self._by_bucket.level >= least)
         rows, weight, squares = points.count.sum(), points.weight.sum(), points.squares.sum()
-        if sample.bootstrap.clustered and len(coarse.level):
-            squares = weight * weight_of_a_unit(
-                count_codes(coarse.bucket, sample.bootstrap.buckets, coarse.weight), rows, sample
-            )
+        if sample.bootstrap.clustered:
+            spread = count_codes(coarse.bucket, sample.bootstrap.buckets, coarse.weight)
+            by_bucket = spread + (weight - spread.sum()) / len(spread)
+            squares = weight * weight_of_a_unit(by_bucket, rows, sample)
         part = Sample(
             sample.bootstrap, rows, weight, weight**2 / squares, squares, sample.is_weighted
         )
@@ -135,19 +135,22 @@ class Levels:
             return sample.sum(columns, codes, cells)
         coarse = self._by_bucket
         assert coarse
-        bucketed = RowSample(sample.bootstrap, coarse.level, coarse.weight, coarse.bucket)
-        columns = coarse.confidence, coarse.outcome, np.zeros(len(coarse.level))
-        tally = bucketed.sum(columns, cuts.searchsorted(coarse.level), cells)
         # The coarse levels give the spread between buckets, and the fine ones the totals.
-        terms = points.weight, points.weight * points.confidence, points.weight * points.outcome
-        exact = np.array([np.bincount(codes, term, cells) for term in (*terms, points.squares)])
-        weights = np.where(tally.totals[0, :, None] > 0, tally.by_bucket[0], 1)
-        shares = weights / weights.sum(axis=-1, keepdims=True)
-        by_bucket = tally.by_bucket + (exact - tally.totals)[..., None] * shares
-        counts = np.bincount(codes, points.count, cells).astype(np.int64)
-        return dataclasses.replace(
-            tally, by_bucket=by_bucket * (counts > 0)[:, None], counts=counts
+        buckets, totals = sample.bootstrap.buckets, _sums(points, codes, cells)[..., None]
+        slots = cuts.searchsorted(coarse.level) * buckets + coarse.bucket
+        given, means = (
+            _sums(take(coarse, side), slots[side], cells * buckets).reshape(-1, cells, buckets)
+            for side in (coarse.weight > 0, coarse.weight < 0)
         )
+        centred = given + means
+        # Only where no replicate could then give the cell a negative weight.
+        is_large = totals[0] > _CLEARLY_POSITIVE * np.linalg.norm(centred[0], axis=1, keepdims=True)
+        spread = np.where(is_large, centred, given)
+        shares = np.where(is_large | ~given[0].any(axis=1, keepdims=True), 1, given[0])
+        shares /= shares.sum(axis=1, keepdims=True)
+        by_bucket = spread + (totals - spread.sum(axis=-1, keepdims=True)) * shares
+        counts = np.bincount(codes, points.count, cells).astype(np.int64)
+        return Tally(by_bucket * (counts > 0)[:, None], counts, sample.bootstrap, None)
 
     def _equal_mass(self, bins: int) -> Binning:
         """Bin k ends at the least confidence with k/bins of the weight at or below it."""
@@ -192,23 +195,33 @@ class Levels:
         return self._cells[1]
 
 
+def _sums(points: Points, codes: Any, size: int) -> Floats:
+    squares = np.zeros(len(codes)) if points.squares is None else points.squares
+    terms = points.weight, points.weight * points.confidence, points.weight * points.outcome
+    return np.array([np.bincount(codes, term, size) for term in (*terms, squares)], float)
+
+
 def _merged_points(part: SliceView, calibrator: Calibrator) -> tuple[Points, Points]:
-    merged = part.stored.levels[calibrator.scored_as]
+    """A cut through a coarse level gives each of its buckets whole to one side.
+
+    That parts the noise as the rows would be parted. But it would also part the buckets' mean,
+    which does not shrink with more rows. So a level that fills every bucket comes again, as its
+    mean with a negative weight.
+    """
+    merged, sums = part.stored.levels[calibrator.scored_as], ["confidence", "outcome", "correct"]
     fine = merged.fine.of_group(part.slice.code).sort("fold", "level")
     coarse = merged.coarse.of_group(part.slice.code).sort("fold", "level", "bucket")
-    # Each bucket's share of a coarse level takes the fine level that lies as far up by weight.
     reached = fine["weight"].to_numpy().cumsum(dtype=np.longdouble)[:-1]
     weights = coarse["weight"].to_numpy()
     middles = weights.cumsum(dtype=np.longdouble) - weights / 2
-    coarse = coarse.with_columns(
-        pl.col("outcome", "correct") / pl.col("weight"),
-        level=fine["level"].gather(first_to_reach(reached, middles)),
-    )
+    coarse = coarse.with_columns(placed=fine["level"].gather(first_to_reach(reached, middles)))
+    is_full = pl.len().over("fold", "level") == part.bootstrap.buckets
+    means = coarse.filter(is_full).with_columns(-pl.mean("weight", *sums).over("fold", "level"))
+    coarse = pl.concat([coarse, means]).with_columns(level="placed").drop("placed")
 
-    def points(frame: pl.DataFrame) -> Points:
-        means = frame.drop("group", "lowest", "highest").with_columns(
-            pl.col("confidence") / pl.col("weight")
-        )
-        return Points(**{column.name: column.to_numpy(writable=True) for column in means})
+    def points(frame: pl.DataFrame, summed: list[str]) -> Points:
+        frame = frame.drop("group", "lowest", "highest")
+        frame = frame.with_columns(pl.col(summed) / pl.col("weight"))
+        return Points(**{column.name: column.to_numpy(writable=True) for column in frame})
 
-    return points(fine), points(coarse)
+    return points(fine, ["confidence"]), points(coarse, sums)

@@ -117,7 +117,7 @@ class SlicingSizes:
         if sizes.units:
             codes, weights = (sizes.units.frame()[name].to_numpy() for name in ("slice", "weight"))
             self._units = np.bincount(codes, minlength=len(sizes.rows))
-            self._squares = np.bincount(codes, weights**2, len(sizes.rows))
+            self._squares = np.bincount(codes, weights**2, len(sizes.rows)).astype(float)
 
     def sample(self, which: Which, bootstrap: Bootstrap) -> Sample:
         sizes = self._sizes.rows, self._sizes.weight, self._units, self._squares
@@ -128,16 +128,10 @@ class SlicingSizes:
 class RowSample(Sample):
     """One whose rows are at hand, so that any column of theirs can be summed."""
 
-    def __init__(
-        self,
-        bootstrap: Bootstrap,
-        units: Units,
-        weights: Floats | None,
-        buckets: Codes | None = None,
-    ) -> None:
+    def __init__(self, bootstrap: Bootstrap, units: Units, weights: Floats | None) -> None:
         self.bootstrap, self.rows, self.is_weighted = bootstrap, len(units), weights is not None
         self.weight = np.float64(self.rows if weights is None else weights.sum())
-        self.row_units, self.weights, self._given = units, weights, buckets
+        self.row_units, self.weights = units, weights
 
     @classmethod
     def of(cls, frame: pl.DataFrame, bootstrap: Bootstrap) -> "RowSample":
@@ -163,7 +157,7 @@ class RowSample(Sample):
     @functools.cached_property
     def _buckets(self) -> tuple[Codes, Indices | None]:
         """Each row's place among the buckets, which for a small sample are those that it fills."""
-        buckets = self.bootstrap.buckets_of(self.row_units) if self._given is None else self._given
+        buckets = self.bootstrap.buckets_of(self.row_units)
         if self.rows >= self.bootstrap.buckets // 2:
             return buckets, None
         filled, places = np.unique(buckets, return_inverse=True)

@@ -1,15 +1,10 @@
 """CSV and its kin. The header is the line that names the used columns, and gives the separator."""
 
-import atexit
+import codecs
 import collections
-import contextlib
 import csv
-import io
-import itertools
 import re
-import threading
-import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +16,6 @@ from calsweep import limits
 from calsweep.errors import InputError, counted
 from calsweep.kernels.cpu.text import whole_records
 from calsweep.read.formats import text
-from calsweep.read.formats.format import Batches
 from calsweep.read.uses import ColumnUses
 from calsweep.storage.location import Location
 
@@ -29,8 +23,6 @@ _SEPARATORS = ",;\t|"
 _MOST_ABOVE = 50  # lines
 _BLANKS = " \t\r\n"
 _STRAY_QUOTE = "a quote opens a cell, and swallows the next rows. Close it, or double it."
-
-Blocks = Generator[tuple[int, bytes], None, None]
 
 
 class _Header(NamedTuple):
@@ -71,23 +63,7 @@ class Delimited(text.Text):
             merit = self.uses.matches(cells), is_usual, is_full, len(cells) * is_usual, -index
             yield _Header(merit, separator, cells, span)
 
-    def words(self, columns: Sequence[str], size: int) -> Batches:
-        indices = {name: index for index, name in enumerate(self.names)}
-        reader = _Reader(self._guarded_blocks(min(size, text.BLOCK_BYTES)), self._separator)
-        with contextlib.closing(reader):
-            try:
-                reader.open(len(self.names))
-                while batches := reader.take(max(1, size // text.BLOCK_BYTES)):
-                    table = _without_empty_rows(pa.Table.from_batches(batches))
-                    yield table.select([indices[name] for name in columns]).rename_columns(columns)
-            except pa.ArrowInvalid:
-                if reader.uneven_row is None:
-                    raise
-                raise self._uneven_row(reader.uneven_row) from None
-        if reader.fault:
-            raise reader.fault
-
-    def _guarded_blocks(self, size: int) -> Blocks:
+    def records(self, size: int) -> text.Blocks:
         """Blocks with no quote left open, which pyarrow would let swallow rows without a word."""
         line, rest = 0, b""
         for block_line, block in self.blocks(size, self._header_bytes):
@@ -102,15 +78,49 @@ class Delimited(text.Text):
                 yield line, rest[:end]
             if stray >= 0:
                 raise self.in_line(line, rest[:stray], _STRAY_QUOTE)
-            if end < len(rest):
+            if end < len(rest):  # otherwise the next block brings its own line
                 line += text.count_lines(rest[:end])
             if len(rest := rest[end:]) > limits.LINE_BYTES:
                 raise self.in_line(line, b"", text.TOO_LONG)
         if rest.strip():
             raise self.in_line(line, b"", "a quote is never closed. The file may be cut off.")
 
-    def _uneven_row(self, row: Any) -> InputError:
-        """pyarrow counts rows and not lines, so the row is looked for in the file."""
+    def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
+        names, uneven = list(map(str, range(len(self.names)))), []
+
+        def on_uneven_row(row: Any) -> str:
+            if not row.text.strip(_BLANKS + self._separator):
+                return "skip"
+            uneven.append(row)
+            return "error"
+
+        # pyarrow would drop a byte-order mark from a row that happens to start a block.
+        content = b"\n" + block if block.startswith(codecs.BOM_UTF8) else block
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(content),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(content) + 1, column_names=names
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._separator,
+                    newlines_in_values=True,
+                    invalid_row_handler=on_uneven_row,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+                ),
+            )
+        except pa.ArrowInvalid:
+            if not uneven:
+                raise
+            raise self._uneven_row(line, block, uneven[0]) from None
+        indices = {name: index for index, name in enumerate(self.names)}
+        table = _without_empty_rows(table).select([indices[name] for name in columns])
+        return table.rename_columns(columns)
+
+    def _uneven_row(self, line: int, block: bytes, row: Any) -> InputError:
+        """pyarrow counts rows and not lines, so the row is looked for in its block."""
         cause = "It may be cut off, or be a note that has to go"
         if row.actual_columns > row.expected_columns:
             cause = f"A cell that holds {self._separator!r} needs quotes, and each column a name"
@@ -118,76 +128,8 @@ class Delimited(text.Text):
             f"{row.text[:60]!r} has {counted(row.actual_columns, 'cell')}, and the header has "
             f"{row.expected_columns:,}. {cause}."
         )
-        sought = re.compile(rb"(?<![^\r\n])%s[\r\n]" % re.escape(row.text.encode()))
-        for line, block in self._guarded_blocks(text.BLOCK_BYTES):
-            if match := sought.search(block):
-                return self.in_line(line, block[: match.start()], complaint)
-        return InputError(f"{self.location}: {complaint}")
-
-
-class _Reader:
-    """pyarrow's streaming reader over blocks, which one of its threads fetches ahead.
-
-    Python aborts if it exits while that thread is at work, even after an error. So closing ends
-    the blocks and waits for pyarrow to let go of them, and is done at exit at the latest.
-    """
-
-    def __init__(self, blocks: Blocks, separator: str) -> None:
-        self._blocks, self._separator = blocks, separator
-        self._batches: Iterable[pa.RecordBatch] = ()
-        self._lock, self._released = threading.Lock(), threading.Event()
-        self._start = [b"\n"]  # pyarrow refuses an empty file
-        self.uneven_row: Any = None
-        self.fault: Exception | None = None  # kept, so that faults in earlier rows come first
-
-    def open(self, width: int) -> None:
-        file: Any = io.BytesIO()
-        file.read = self._read
-        weakref.finalize(file, self._released.set).atexit = False
-        atexit.register(self.close)
-        names = list(map(str, range(width)))
-        try:
-            self._batches = pyarrow.csv.open_csv(
-                file,
-                # It takes each read for a block, so this size is only a bound.
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=4 * limits.LINE_BYTES, column_names=names
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self._separator,
-                    newlines_in_values=True,
-                    invalid_row_handler=self._on_uneven_row,
-                ),
-                pyarrow.csv.ConvertOptions(
-                    check_utf8=False, column_types=dict.fromkeys(names, pa.string())
-                ),
-            )
-        finally:
-            del file  # a traceback would keep it
-
-    def take(self, blocks: int) -> list[pa.RecordBatch]:
-        return list(itertools.islice(self._batches, blocks))
-
-    def close(self) -> None:
-        with self._lock:
-            self._blocks.close()
-        self._batches = ()
-        self._released.wait(timeout=5)
-        atexit.unregister(self.close)
-
-    def _read(self, _size: int) -> bytes:
-        try:
-            with self._lock:
-                return self._start.pop() if self._start else next(self._blocks, (0, b""))[1]
-        except Exception as error:
-            self.fault = error
-            return b""
-
-    def _on_uneven_row(self, row: Any) -> str:
-        if not row.text.strip(_BLANKS + self._separator):
-            return "skip"
-        self.uneven_row = self.uneven_row or row
-        return "error"
+        match = re.search(rb"(?<![^\r\n])%s[\r\n]" % re.escape(row.text.encode()), block)
+        return self.in_line(line, block[: match.start()] if match else b"", complaint)
 
 
 def _without_empty_rows(table: pa.Table) -> pa.Table:

@@ -53,35 +53,33 @@ class ParsedFile:
         used = self._format.used_columns()
         self._columns = {name: self._format.column_type(name) for name in used}
         self._value_counts = {name: 0 for name in used if self._uses.use_of(name) == "prediction"}
-        size = 0
         with contextlib.closing(self._format.batches(used)) as batches:
-            for table in filter(len, batches):
-                for name, column in self._columns.items():
-                    if not column.observe(values := table[name].chunk(0)):
-                        raise InputError(
-                            f"{self._location}: column {name!r} changes between numbers and "
-                            f"lists, near row {self.rows}. Write every row alike."
-                        )
-                    if name in self._value_counts:
-                        self._value_counts[name] += _count_values(values)
-                self.rows += len(table)
-                self._kept.append(table)
-                if (size := size + table.get_total_buffer_size()) > self._room:
-                    self._kept.clear()
+            self._hold(map(self._observed, filter(len, batches)))
         for name, column in self._columns.items():
             for doubt in column.doubts():
                 self._format.warn(f"in the column {name!r}, {doubt}.")
         self._hold(map(self._converted, _drained(self._kept)))
 
+    def _observed(self, table: pa.Table) -> pa.Table:
+        for name, column in self._columns.items():
+            if not column.observe(values := table[name].chunk(0)):
+                raise InputError(
+                    f"{self._location}: column {name!r} changes between numbers and lists, near "
+                    f"row {self.rows}. Write every row alike."
+                )
+            if name in self._value_counts:
+                self._value_counts[name] += _count_values(values)
+        self.rows += len(table)
+        return table
+
     def _hold(self, tables: Iterator[pa.Table]) -> None:
-        """Keep all of the tables, or none: conversion may have made them too large."""
+        """Go through the tables, and keep all of them or, if they outgrow the room, none."""
         kept, size = [], 0
         for table in tables:
             kept.append(table)
             if (size := size + table.get_total_buffer_size()) > self._room:
-                kept, size = [], 0
-                break
-        self._kept, self.held = kept, size
+                kept.clear()
+        self._kept, self.held = kept, size if kept else 0
 
     def _converted(self, table: pa.Table) -> pa.Table:
         names = table.column_names

@@ -1,6 +1,7 @@
 """Files of text, as blocks of whole lines in UTF-8 and then as typed values. And JSON Lines."""
 
 import codecs
+import collections
 import contextlib
 import functools
 import itertools
@@ -8,14 +9,15 @@ import json
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import charset_normalizer
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from calsweep import limits
+from calsweep import limits, machine
 from calsweep.errors import InputError, in_row
 from calsweep.kernels.cpu.text import nested_beyond
 from calsweep.read.formats.format import BATCH_BYTES, Batches, ColumnType, Format, unpacked
@@ -23,55 +25,74 @@ from calsweep.read.formats.values import BadCellError, InferredType, Spelling, c
 from calsweep.read.uses import ColumnUses
 from calsweep.storage.location import Location
 
-BLOCK_BYTES = BATCH_BYTES // 4  # pyarrow reads 32 blocks ahead
+BLOCK_BYTES = BATCH_BYTES // 4  # read at a time
 TOO_LONG = (
     f"a row is over the limit of {limits.LINE_BYTES >> 20} MB, or a quote is never closed. Check "
     "the file's format, or store it as Parquet."
 )
 _SAMPLE_BYTES = 1 << 16
 _SAMPLE_LINES = 100
+_NUMERIC = "prediction", "number"
 _NARROW = ["utf_8", "cp1252"]
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _NOT_TEXT = "this is not text. Check the file's format."
 _MIXED = "the text is neither UTF-8 nor Windows-1252 throughout. Save it as UTF-8."
 _NOT_FINITE = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|(NaN|-?Infinity)')
 
+Blocks = Generator[tuple[int, bytes], None, None]  # each with the number of its first line
+
 
 class Text(Format):
     default_marks: frozenset[str] = frozenset()  # decimal marks, if the first rows show none
 
+    def records(self, size: int) -> Blocks:
+        """Blocks of whole rows, about `size` bytes at a time."""
+        return self.blocks(size)
+
     @abstractmethod
-    def words(self, columns: Sequence[str], size: int) -> Batches:
-        """Every row's cells as text, from about `size` bytes of the file at a time."""
+    def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
+        """The cells of a block of `records`, as text."""
 
     def batches(self, columns: Sequence[str]) -> Batches:
         # A batch has a cost for each column, so wide files get larger ones.
         size, rows = 4 * BLOCK_BYTES * min(8, 1 + len(self.names) // 100), 0
-        with contextlib.closing(self.words(columns, size)) as tables:
-            for table in filter(len, tables):
-                yield pa.table({name: self._values(table, name, rows) for name in columns})
-                rows += len(table)
+        convert = functools.partial(self._values, columns=columns)
+        with contextlib.closing(self.records(size)) as blocks:
+            # The first rows are judged more strictly, and settle the spelling before threads start.
+            tables = filter(len, (convert(*block, is_first=True) for block in blocks))
+            first, others = itertools.islice(tables, 1), _in_threads(convert, blocks)
+            try:
+                for table in itertools.chain(first, others):
+                    yield table
+                    rows += len(table)
+            except BadCellError as fault:
+                column, row, complaint = fault.args
+                raise in_row(self.location, column, rows + row, complaint) from None
 
     def column_type(self, column: str) -> ColumnType:
         use = self.uses.use_of(column) or "other"
-        return ColumnType() if use in ("prediction", "number") else InferredType(use, self.spelling)
+        return ColumnType() if use in _NUMERIC else InferredType(use, self.spelling)
 
     @functools.cached_property
     def spelling(self) -> Spelling:
         """How the file's first numbers are written, which tells what its ambiguous ones mean."""
-        numeric = [n for n in self.names if self.uses.use_of(n) in ("prediction", "number")][:20]
-        with contextlib.closing(self.words(numeric, _SAMPLE_BYTES)) as tables:
+        numeric = [name for name in self.names if self.uses.use_of(name) in _NUMERIC][:20]
+        with contextlib.closing(self.records(_SAMPLE_BYTES)) as blocks:
+            tables = (self.parse(line, block, numeric) for line, block in blocks)
             first = next(filter(len, tables), None) if numeric else None
         return Spelling.of(first.columns if first else [], self.default_marks, self.uses)
 
-    def _values(self, table: pa.Table, column: str, first_row: int) -> pa.Array:
-        words, use = table[column].combine_chunks(), self.uses.use_of(column)
-        if use not in ("prediction", "number"):
-            return compact(words)
-        try:
-            return self.spelling.numbers(words, use == "prediction", is_first=not first_row)
-        except BadCellError as fault:
-            raise in_row(self.location, column, first_row + fault.args[0], fault.args[1]) from None
+    def _values(
+        self, line: int, block: bytes, columns: Sequence[str], *, is_first: bool = False
+    ) -> pa.Table:
+        table, values = self.parse(line, block, columns), {}
+        for name in columns if len(table) else ():
+            words = table[name].combine_chunks()
+            if self.uses.use_of(name) in _NUMERIC:
+                values[name] = self.spelling.numbers(words, name, is_first=is_first)
+            else:
+                values[name] = compact(words)
+        return pa.table(values)
 
     def in_line(self, line: int, before: bytes, complaint: str) -> InputError:
         """The error for a fault that follows the text `before`, which starts at `line`."""
@@ -86,18 +107,18 @@ class Text(Format):
                 break
         return lines[:_SAMPLE_LINES]
 
-    def blocks(self, size: int, skip: int = 0) -> Iterator[tuple[int, bytes]]:
-        """Whole lines after `skip` bytes, about `size` bytes at a time, with the first's number."""
+    def blocks(self, size: int, skip: int = 0) -> Blocks:
+        """Whole lines after `skip` bytes, about `size` bytes at a time."""
         line, pending = 1, bytearray()
         try:
             for text in itertools.chain(self._utf8(), [b""]):
                 line += count_lines(text[:skip])
-                pending += text[skip:]
-                skip = max(0, skip - len(text))
-                if (nul := pending.find(b"\0")) >= 0:
-                    raise self.in_line(line, bytes(pending[:nul]), _NOT_TEXT)
+                kept, skip = text[skip:], max(0, skip - len(text))
+                if (nul := kept.find(b"\0")) >= 0:
+                    raise self.in_line(line, bytes(pending) + kept[:nul], _NOT_TEXT)
+                pending += kept
                 while (len(pending) >= size or not text) and (end := _last_line_end(pending, size)):
-                    yield line, (block := bytes(pending[:end]))
+                    yield line, (block := bytes(memoryview(pending)[:end]))
                     line += count_lines(block)
                     del pending[:end]
                     size = max(size, BLOCK_BYTES)  # only a first block is worth keeping small
@@ -132,9 +153,27 @@ class Text(Format):
                 if encoding == "cp1252" and not block.decode(errors="ignore").isascii():
                     block.decode()  # raises at the first byte that is not UTF-8,
                     block.decode("ascii")  # or failing that at the first that is
-                yield decoder.decode(block).encode()
+                decoded = decoder.decode(block)
+                yield block if encoding == "utf_8" else decoded.encode()
                 block = stream.read(BLOCK_BYTES)
             decoder.decode(b"", final=True)
+
+
+def _in_threads(convert: Callable[[int, bytes], pa.Table], blocks: Blocks) -> Batches:
+    """The tables in order, read ahead by a block for each core. The earliest fault is raised."""
+    pending: collections.deque[Future[pa.Table]] = collections.deque()
+    with ThreadPoolExecutor(workers := machine.cores()) as pool:
+        while True:
+            try:
+                pending.append(pool.submit(convert, *next(blocks)))
+            except StopIteration:
+                break
+            except Exception:
+                yield from (future.result() for future in pending)  # their faults come first
+                raise
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 def _encoding_of(sample: bytes, candidates: list[str]) -> str:
@@ -194,21 +233,20 @@ class JsonLines(Text):
         unseen = [name for name in uses.uses if name not in self._keys and name not in keys]
         self.names, self.absent = names + unseen, set(unseen)
 
-    def words(self, columns: Sequence[str], size: int) -> Batches:
+    def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
+        if (at := nested_beyond(np.frombuffer(block, np.uint8), limits.NESTING)) >= 0:
+            complaint = f"it nests beyond the limit of {limits.NESTING} levels. Flatten it."
+            raise self.in_line(line, block[:at], complaint)
         schema = {self._keys.get(name, name): pl.String for name in columns}
-        for line, block in self.blocks(size):
-            if (at := nested_beyond(np.frombuffer(block, np.uint8), limits.NESTING)) >= 0:
-                complaint = f"it nests beyond the limit of {limits.NESTING} levels. Flatten it."
-                raise self.in_line(line, block[:at], complaint)
-            frame = _as_frame(block, schema)
-            if frame is None:  # Python writes NaN and Infinity, which JSON lacks
-                quoted = _NOT_FINITE.sub(lambda match: match[1] or b'"%s"' % match[2], block)
-                frame = _as_frame(quoted, schema)
-            if frame is None:
-                raise self._first_fault(line, block)
-            frame.columns = list(columns)
-            self.absent -= {column.name for column in frame if column.count()}
-            yield frame.to_arrow()
+        frame = _as_frame(block, schema)
+        if frame is None:  # Python writes NaN and Infinity, which JSON lacks
+            quoted = _NOT_FINITE.sub(lambda match: match[1] or b'"%s"' % match[2], block)
+            frame = _as_frame(quoted, schema)
+        if frame is None:
+            raise self._first_fault(line, block)
+        frame.columns = list(columns)
+        self.absent -= {column.name for column in frame if column.count()}
+        return frame.to_arrow()
 
     def _first_fault(self, first_line: int, block: bytes) -> InputError:
         way_out = "Each line must be one whole object, as pandas writes with lines=True."
@@ -224,7 +262,9 @@ class JsonLines(Text):
 
 
 def _as_frame(text: bytes, schema: dict[str, type[pl.String]]) -> pl.DataFrame | None:
+    if text.isspace():
+        return pl.DataFrame(schema=schema)
     try:
-        return pl.read_ndjson(text, schema=schema) if text.strip() else pl.DataFrame(schema=schema)
+        return pl.read_ndjson(text, schema=schema)
     except pl.exceptions.PolarsError:
         return None

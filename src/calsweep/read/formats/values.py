@@ -35,7 +35,7 @@ _WRAPPED = r"^(?:\w+\.)*(?:tensor|array)\((\[[^\]]*\]|[^,()]*)(?:,.*)?\)$"
 
 
 class BadCellError(Exception):
-    """Its arguments are the row within the batch, and the complaint."""
+    """Its arguments are the column, the row within the batch, and the complaint."""
 
 
 class Spelling(NamedTuple):
@@ -79,8 +79,9 @@ class Spelling(NamedTuple):
         number = scaled.otherwise(plain).cast(pl.Float64, strict=False)
         return pl.select(pl.when(~is_unsure).then(number)).to_series()
 
-    def numbers(self, words: pa.Array, is_prediction: bool, *, is_first: bool) -> pa.Array:
+    def numbers(self, words: pa.Array, column: str, *, is_first: bool) -> pa.Array:
         """Floats, or for predictions lists of them too. Anything else is refused."""
+        is_prediction = self.uses.use_of(column) == "prediction"
         if "," not in self.marks:
             with contextlib.suppress(pa.ArrowInvalid):
                 return _plain_numbers(words)
@@ -103,7 +104,7 @@ class Spelling(NamedTuple):
         is_dropped = is_prediction and self.uses.drops and (numbers.count() or not is_first)
         if is_bad.any() and not is_dropped:
             row = int(is_bad.arg_true()[0])
-            raise BadCellError(row, self._complaint(cells[row], is_prediction))
+            raise BadCellError(column, row, self._complaint(cells[row], is_prediction))
         return numbers.to_arrow()
 
     def _complaint(self, word: str, is_prediction: bool) -> str:
@@ -151,13 +152,14 @@ class InferredType(ColumnType):
     def observe(self, values: pa.Array) -> bool:
         may_be_floats = pa.float64() in self._candidates
         most = _MOST_REMEMBERED if may_be_floats else _FEW_NAMES * (self._use == "name")
-        if values.type != pa.int64():
-            self._is_digits = False
-        elif self._is_digits and len(self._seen) >= most:
+        self._is_digits &= values.type == pa.int64()
+        if self._is_digits and len(self._seen) >= most:
             values = pa.array([pc.max(values)])  # if the largest fits a type, they all do
         raw = _distinct_words(values)[0]
+        if len(raw) <= len(self._seen) and all(word in self._seen for word in raw):
+            return True  # as in most batches of a column with few values
         if len(self._seen) < most:
-            self._seen |= dict.fromkeys(raw.head(most))
+            self._seen |= dict.fromkeys(raw.head(most).to_list())
         words = _unquoted(raw)
         missing = words.filter(words.is_in(MISSING))
         self._is_missing &= len(missing) == len(words)
@@ -210,8 +212,7 @@ class InferredType(ColumnType):
     def _as_text(self, raw: pl.Series) -> pl.Series:
         if self._use == "other":
             return raw
-        words = _unquoted(raw)
-        words = words.set(words.is_in(MISSING), None)
+        words = _with_nulls(_unquoted(raw), MISSING)
         if self._use != "text":
             return words
         # Answers are compared with labels, which a spreadsheet may have turned into TRUE.
@@ -263,8 +264,8 @@ def _unquoted(words: pl.Series) -> pl.Series:
     return words.str.replace(r'^\s+"([^"]*)"\s*$', "${1}").str.strip_chars()
 
 
-def _with_nulls(words: pl.Series) -> pl.Series:
-    return words.replace(NO_NUMBER, [None] * len(NO_NUMBER))
+def _with_nulls(words: pl.Series, missing: list[str] = NO_NUMBER) -> pl.Series:
+    return words.set(words.is_in(missing), None)
 
 
 def _tidy(words: pl.Series) -> pl.Series:
