@@ -51,7 +51,7 @@ def main() -> int:
             for name, ratio in ratios.items():
                 aims.at_most(f"{classes} classes, {name}", ratio, 10)
         print(markdown(pl.DataFrame(table), 2))
-        path = write_logits(Path(folder, "b.parquet"), 5 * rows, 10, rows, groups=limits.SLICES)
+        path = write_logits(Path(folder, "b.parquet"), 5 * rows, 10, rows, groups=limits.SLICES - 1)
         seconds, gigabytes = in_new_process(most_slices, path)
     print(f"{5 * rows:,} × 10 logits in {limits.SLICES:,} slices: {seconds:.0f} s")
     aims.at_most("their peak in GB", gigabytes, 4)

@@ -1,4 +1,4 @@
-"""Sums with few entries: adding them to a table, and resampling them without their zeros.
+"""Sums with few entries: finding their cells, adding them, and resampling without their zeros.
 
 Summaries live on the host, so these have no CUDA twins.
 """
@@ -26,6 +26,25 @@ def weigh(sums: Array, keys: Array, draws: Array) -> Array:
     replicates = np.zeros((*sums.shape[:2], draws.shape[1]))
     _weigh(np.ascontiguousarray(sums), np.ascontiguousarray(keys, np.int64), draws, replicates)
     return replicates
+
+
+def count_below(cuts: Array, values: Array) -> Array:
+    """numpy's searchsorted for integers, several times as fast on values in no order."""
+    counts = np.zeros(len(values), np.int64)
+    _count_below(np.array(cuts, np.int64), np.require(values, np.int64, ["C", "W"]), counts)
+    return counts
+
+
+@kernel
+def _count_below(cuts: Array, values: Array, counts: Array) -> None:
+    """All values take each step together, so no step waits for the one before."""
+    for first in range(0, len(values), 256):
+        below, block, left = counts[first : first + 256], values[first : first + 256], len(cuts)
+        while left:
+            half = (left + 1) // 2
+            for row in range(len(block)):
+                below[row] += half * (cuts[np.uint64(below[row] + half - 1)] < block[row])
+            left -= half
 
 
 @kernel

@@ -25,9 +25,9 @@ from calsweep.read.tensors import Block, to_blocks
 
 Part = TypeVar("Part")
 
-BATCH_BYTES = 4 << 20
+BATCH_BYTES = 16 << 20
 # On a GPU a batch costs a dozen launches whatever its size, so batches are larger.
-_LARGER_ON_GPU, _LARGER_IN_PLACE = 4, 32
+_LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
 _KEY_BYTES = 32  # of a cached row, roughly
 
 

@@ -159,8 +159,8 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
     """What only a whole column can show."""
     (reader, census), data = evaluated, config.data
     name = reader.source.name
-    if census.splits:
-        require_sides(census.splits.groups.values[0], config, name)
+    if reader.split_column and not census.rows[: 1 + config.fits_any()].all():
+        require_sides(reader.distinct(reader.split_column).groups.values[0], config, name)
     if not (rows := census.rows[Role.EVALUATED]):
         raise InputError(
             f"{name}: no rows are left to evaluate: {census.rejected:,} were dropped as invalid, "

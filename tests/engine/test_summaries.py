@@ -115,6 +115,12 @@ def test_sparse_replicates_match_dense_ones():
         sparse.add_at(np.zeros((2, 1)), np.array([2]), np.ones((1, 1)))
 
 
+@given(*[st.lists(st.integers(-9, 9), max_size=300)] * 2)
+def test_levels_fall_into_the_cells_that_numpy_finds(cuts, levels):
+    cuts, levels = np.sort(np.array(cuts, int)), np.array(levels, int)
+    assert sparse.count_below(cuts, levels).tolist() == cuts.searchsorted(levels).tolist()
+
+
 def test_rows_that_would_not_fit_are_refused_and_sums_are_not(monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 20_000_000)
     columns = stated(200_000) | {"unit": np.arange(200_000) // 4, "turn": np.arange(200_000) % 4}

@@ -19,7 +19,7 @@ from calsweep.keys.reader import KeyReader
 from calsweep.keys.slices import crossed
 from calsweep.keys.splits import Method
 from calsweep.keys.units import RandomFolds, identify
-from calsweep.read.columns import count_codes, equals, missing
+from calsweep.read.columns import Mask, equals, missing
 from calsweep.read.source import Partition, RawBatch
 from calsweep.seeds import Purpose, seed_for
 
@@ -32,7 +32,6 @@ class Census:
     last_rows: dict[int, Largest]  # by a partition's start: [roles], or −1 where it has none
     by_model: dict[Role, Counts]  # of the evaluated rows, and of the fit rows
     zeros: dict[Role, Counts]  # the same, with the label 0
-    splits: Distinct | None = None
     # By slicing. They count evaluated and rejected rows, and have the unscored ones' slices too.
     slices: dict[int, Distinct] = field(default_factory=dict)
     fold_values: Distinct | None = None
@@ -66,8 +65,6 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
     def summarise(item: tuple[int, RawBatch, Keys]) -> Census:
         start, (_, _, columns, _), keys = item
         census, evaluated = _count(start, keys, models), keys.has_role(Role.EVALUATED)
-        if reader.split_column:
-            census.splits = Distinct([columns[reader.split_column]])
         for number, names in enumerate(config.slices if is_evaluated else [], 1):
             counts = keys.has_role(Role.EVALUATED, Role.REJECTED)
             chosen = counts | keys.has_role(Role.UNSCORED)
@@ -105,19 +102,17 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
 def _count(start: int, keys: Keys, models: int) -> Census:
     rows, last = np.zeros(len(Role), np.int64), np.full(len(Role), -1)
     census = Census(rows, {start: Largest(last)}, {}, {})
-    for role in Role:
+
+    def by_model(among: Mask) -> Counts:
+        if models == 1:
+            return np.array([np.count_nonzero(among)])
+        return np.bincount(keys.model[among], minlength=models)
+
+    for role in list(Role)[: 1 + max(Role.FIT, keys.role.max())]:
         chosen = keys.has_role(role)
         if count := np.count_nonzero(chosen):
             rows[role], last[role] = count, keys.row[-1 - chosen[::-1].argmax()]
-        if role in (Role.EVALUATED, Role.FIT):
-            for counts, among in (
-                (census.by_model, chosen),
-                (census.zeros, chosen & (keys.label == 0)),
-            ):
-                is_one = models == 1
-                counts[role] = (
-                    np.array([np.count_nonzero(among)])
-                    if is_one
-                    else count_codes(keys.model[among], models)
-                )
+        if role <= Role.FIT:
+            census.by_model[role] = by_model(chosen)
+            census.zeros[role] = by_model(chosen & (keys.label == 0))
     return census

@@ -56,7 +56,8 @@ class KeyReader:
             for names in (data.id, [self.truth_column] if self.truth_column else None)
         )
         if kind.has_unclear_labels(source):
-            self._settle_labels()
+            labels = self.distinct(data.label, in_use=True)
+            kind.settle_labels(labels.groups.values[0], labels.counts)
         self.models, self._rows_before = self._count_models()
         self._renumbered = None
         if evaluated is not None:
@@ -93,16 +94,15 @@ class KeyReader:
         workers = min(torch.get_num_threads(), 1 + self.source.rows // _ROWS_FOR_A_THREAD)
         return cast(Part, fold(partitions, summarise, workers))
 
-    def _settle_labels(self) -> None:
-        label = self._config.data.label
+    def distinct(self, column: str, in_use: bool = False) -> Distinct:
+        """A column's values: in all rows, or in those of the splits that are in use."""
 
         def summarise(batch: RawBatch) -> Distinct:
-            to_fit, to_evaluate = self._split(batch.keys, batch.rows)
-            return Distinct([batch.keys[label]], to_fit | to_evaluate)
+            chosen = np.logical_or(*self._split(batch.keys, batch.rows)) if in_use else None
+            return Distinct([batch.keys[column]], chosen)
 
-        columns = list(filter(None, [label, self.split_column]))
-        labels = self.fold_keys([part.read(columns, False) for part in self.partitions], summarise)
-        self.kind.settle_labels(labels.groups.values[0], labels.counts)
+        columns = list(dict.fromkeys([column, self.split_column or column]))
+        return self.fold_keys([part.read(columns, False) for part in self.partitions], summarise)
 
     def _count_models(self) -> tuple[Groups, dict[int, tuple[Codes, Units]]]:
         """The models. And for each partition, its models with their rows in earlier ones."""

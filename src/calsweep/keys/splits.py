@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import numpy as np
 import pyarrow as pa
 
 from calsweep.config.schema import Config, Split
@@ -45,9 +44,9 @@ def choose_method(source: Source, config: Config, monitor: Monitor) -> Method:
 def split_by_column(column: pa.Array, split: Split) -> tuple[Mask, Mask]:
     """The rows that have the value split.fit, and those that have split.eval."""
     codes, values = encode(column)
-    words = np.array(texts(values).to_pylist(), object)
-    fit, evaluated = (words == _as_stored(side, column.type) for side in (split.fit, split.eval))
-    return fit.take(codes), evaluated.take(codes)
+    numbers = {word: code for code, word in enumerate(texts(values).to_pylist())}
+    fit, evaluated = (numbers.get(_as_stored(s, column.type), -1) for s in (split.fit, split.eval))
+    return codes == fit, codes == evaluated
 
 
 def require_sides(values: pa.Array, config: Config, source: str) -> None:

@@ -102,4 +102,4 @@ def rows_per_batch(columns: int, row_bytes: float, batch_bytes: int) -> int:
     if not columns:
         return _MOST_ROWS
     fewest = _FEWEST_ROWS_OF_COLUMNS if columns > 1 else 1
-    return max(fewest, int(batch_bytes / max(row_bytes, 32)))
+    return max(fewest, min(_MOST_ROWS, int(batch_bytes / max(row_bytes, 32))))

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import pyarrow as pa
 import torch
 
-_CODED_TEXT = pa.dictionary(pa.int32(), pa.large_string())
 _FLOATS = {pa.float16(): torch.float16, pa.float32(): torch.float32}
 
 
@@ -66,6 +65,8 @@ def tensor_dtype(kinds: Iterable[pa.DataType]) -> torch.dtype:
 def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
     """In a plain type. Text that is dictionary-coded stays so."""
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
-    if kind == pa.string():
-        kind = _CODED_TEXT if pa.types.is_dictionary(array.type) else pa.large_string()
+    if kind == pa.string() and pa.types.is_dictionary(array.type):
+        parts = array.indices.cast(pa.int32()), array.dictionary.cast(pa.large_string())
+        return pa.DictionaryArray.from_arrays(*parts, safe=False)  # a cast would check each row
+    kind = pa.large_string() if kind == pa.string() else kind
     return array if array.type == kind else array.cast(kind)

@@ -50,10 +50,11 @@ def level_of(confidence: Floats, log_odds: Callable[[Indices], Floats] | None = 
 
 def confidence_of(level: Level) -> Floats:
     size = np.abs(level)
-    lesser = (_HALF - np.minimum(size, EXTREME)).view(np.float64)
     rows = np.flatnonzero(size >= EXTREME)
     odds = np.exp(-(size[rows] - EXTREME + _bits(_LEAST_ODDS)).view(np.float64))
-    confidence = np.where(level < 0, lesser, 1 - lesser)
+    size[rows] = 0
+    confidence = np.subtract(_HALF, size, out=size).view(np.float64)
+    np.subtract(1, confidence, out=confidence, where=level >= 0)
     confidence[rows] = np.where(level[rows] < 0, odds, 1 / (1 + odds))
     return confidence
 

@@ -13,6 +13,7 @@ import numpy.typing as npt
 import polars as pl
 
 from calsweep.binning import Binning, first_to_reach, mass_stops
+from calsweep.kernels.cpu.sparse import count_below
 from calsweep.keys import Floats, take
 from calsweep.read.columns import count_codes
 from calsweep.summary import Need
@@ -74,7 +75,7 @@ class Levels:
         if change:
             return cls(other.sample, change(points), by_bucket and change(by_bucket))
         same = cls(other.sample, points, by_bucket)
-        vars(same).update(_levels=other._levels)
+        same.__dict__ = other.__dict__  # so what either works out, the other has
         return same
 
     def from_level(self, least: Any) -> "Levels":
@@ -109,7 +110,7 @@ class Levels:
     def _levels(self) -> tuple[Level, BinTotals]:
         ranked = self.ranked
         firsts = np.flatnonzero(np.diff(ranked.level, prepend=ranked.level[0] - 1))
-        terms = (ranked.weight * column for column in (1, ranked.confidence, ranked.outcome))
+        terms = ranked.weight, ranked.weight * ranked.confidence, ranked.weight * ranked.outcome
         return ranked.level[firsts], BinTotals(*(np.add.reduceat(term, firsts) for term in terms))
 
     @property
@@ -129,7 +130,7 @@ class Levels:
     def tally(self, cuts: Level) -> Tally:
         """In the cells (cut, next cut]: of c, y and, for weighted rows, the weight again."""
         points, cells, sample = self.points, len(cuts) + 1, self.sample
-        codes = cuts.searchsorted(points.level)
+        codes = count_below(cuts, points.level)
         if isinstance(sample, RowSample):
             columns = points.confidence, points.outcome, *[sample.weights] * sample.is_weighted
             return sample.sum(columns, codes, cells)
@@ -137,7 +138,7 @@ class Levels:
         assert coarse
         # The coarse levels give the spread between buckets, and the fine ones the totals.
         buckets, totals = sample.bootstrap.buckets, _sums(points, codes, cells)[..., None]
-        slots = cuts.searchsorted(coarse.level) * buckets + coarse.bucket
+        slots = count_below(cuts, coarse.level) * buckets + coarse.bucket
         given, means = (
             _sums(take(coarse, side), slots[side], cells * buckets).reshape(-1, cells, buckets)
             for side in (coarse.weight > 0, coarse.weight < 0)

@@ -169,20 +169,21 @@ class RowSample(Sample):
         count = bootstrap.buckets if buckets is None else len(buckets)
         tensors = [torch.from_numpy(np.require(column, requirements="W")) for column in columns]
         weights = None if self.weights is None else torch.from_numpy(self.weights)
-        position, cuts = [], np.empty(0)
-        if codes is not None:  # kernels find cells by a first column, fastest between 0 and 1
-            position, cuts = [torch.from_numpy(codes / cells)], np.arange(0.5, cells - 1) / cells
-        summands = Summands([*position, *tensors], weights, torch.from_numpy(cuts))
-
-        def without_position(sums: Floats) -> Floats:
-            return np.delete(sums, 1, axis=0) if position else sums
+        plain = Summands(tensors, weights, torch.empty(0, dtype=torch.float64))
 
         def by_unit() -> Floats:
-            return without_position(bootstrap.resample_rows(summands, self.row_units))
+            if codes is None:
+                return bootstrap.resample_rows(plain, self.row_units)
+            # The kernel finds cells by a first column.
+            position, cuts = (torch.from_numpy(x / cells) for x in (codes, np.arange(cells - 1)))
+            summands = Summands([position, *tensors], weights, cuts)
+            return np.delete(bootstrap.resample_rows(summands, self.row_units), 1, axis=0)
 
-        sums, counts = cpu.tally(summands, torch.from_numpy(places), count)
+        slots = places if codes is None else codes.astype(np.int32) * np.int32(count) + places
+        sums = cpu.tally(plain, torch.from_numpy(slots), cells * count).sums.numpy()
+        counts = np.array([self.rows]) if codes is None else np.bincount(codes, minlength=cells)
         exact = by_unit if bootstrap.is_exact else None
-        return Tally(without_position(sums.numpy()), counts.numpy(), bootstrap, buckets, exact)
+        return Tally(sums.reshape(-1, cells, count), counts, bootstrap, buckets, exact)
 
 
 def replicates_first(replicates: Floats) -> Floats:
