@@ -61,13 +61,17 @@ def _weigh(sums: Array, keys: Array, draws: Array, replicates: Array) -> None:
     terms, rows = np.zeros(buckets + _UNROLLED), np.zeros(buckets + _UNROLLED, np.int64)
     for group in range(groups):
         for cell in range(cells):
-            count = 0
+            count, is_repeat, total = 0, cell > 0, replicates[group, cell]
             for bucket in range(buckets):
                 terms[count], rows[count] = sums[group, cell, bucket], keys[group, bucket]
+                is_repeat &= terms[count] == sums[group, cell - 1, bucket]
                 count += terms[count] != 0
+            if is_repeat:  # as being right mostly is, of the outcome
+                for r in range(len(total)):
+                    total[r] = replicates[group, cell - 1, r]
+                continue
             for padding in range(count, count + _UNROLLED):
                 terms[padding] = 0
-            total = replicates[group, cell]
             for at in range(0, count, _UNROLLED):
                 a, b, c, d = terms[at], terms[at + 1], terms[at + 2], terms[at + 3]
                 of_a, of_b = draws[rows[at]], draws[rows[at + 1]]

@@ -5,9 +5,12 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from calsweep.bootstrap import Bootstrap
 from calsweep.compare.baseline import Baseline, Comparer
 from calsweep.fit.calibrators import Calibrators
+from calsweep.fold import fold
 from calsweep.gate.findings import Findings
 from calsweep.gate.verdicts import Gate
 from calsweep.keys.slices import Slice
@@ -22,7 +25,7 @@ from calsweep.summary.rows import NONE, Calibrator
 from calsweep.tally.view import SliceView, SummaryView
 
 _FEWEST_IN_TAIL = 5  # replicates beyond each end of an interval
-_REPLICATES_AT_ONCE = 1 << 19  # slices × bins × resamples, so that they stay in the CPU's cache
+_REPLICATES_AT_ONCE = 1 << 20  # slices × bins × resamples, so that they stay in the CPU's cache
 _BETTER = {name: metric.better for name, metric in METRICS.items()} | {
     name: better for study in STUDIES.values() for name, better in study.compared.items()
 }
@@ -70,9 +73,18 @@ def measure(
             f"level {bootstrap.level:g}. Raise bootstrap.resamples."
         )
     advance = monitor.task("measure", sum(map(len, plan.slicings)))
-    for run in _runs(summary):
+
+    def add(run: list[Slice]) -> None:
         _add_run(findings, measurer, comparer, run)
         advance(len(run))
+
+    # Tables are sorted at the end, so runs that share no state can be measured in any order.
+    runs, has_others = (
+        list(_runs(summary)),
+        compute.has_others(plan, compute.metrics_of(plan, False)),
+    )
+    is_serial = plan.keeps.rows or studies or has_others or plan.device.type != "cpu"
+    fold([iter(runs)], add, 1 if is_serial or len(runs) < 4 else torch.get_num_threads())
     _note_empty_slices(summary, gate, monitor)
     if fits:
         _add_calibrators(findings, fits, plan)

@@ -107,6 +107,7 @@ def test_lists_and_tables_of_sums_add_up_alike(parts, fewest):
 def test_sparse_replicates_match_dense_ones():
     rng = np.random.default_rng(0)
     sums = rng.random((3, 5, 11)) * (rng.random((3, 5, 11)) < 0.5)
+    sums[1, 3] = sums[1, 2]
     keys, draws = rng.integers(20, size=(3, 11)), rng.random((20, 7))
     np.testing.assert_allclose(sparse.weigh(sums, keys, draws), sums @ draws[keys])
     with pytest.raises(ValueError, match="each key its draws"):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calsweep.gate.rules import Rule
-from calsweep.metrics.estimate import Draws, Estimate, MetricValue, quantiles
+from calsweep.metrics.estimate import Draws, Estimate, MetricValue, quantile
 
 RESOLVING = 10  # replicates beyond a quantile, for it to be read off them
 
@@ -32,7 +32,7 @@ class Check(NamedTuple):
             return cls(rule, rows, value.is_signed, estimate)
         lows = draws.low - rule.bound if rule.side == "max" else rule.bound - draws.high
         chance = min(0.25, max((1 - level) / 2, RESOLVING / len(lows)))
-        median, far = map(float, quantiles(lows, 0.5, chance))
+        median, far = (float(quantile(lows, share)) for share in (0.5, chance))
         return cls(rule, rows, value.is_signed, estimate, median, far, chance)
 
     def excess(self, value: float) -> float:

@@ -86,9 +86,9 @@ class MetricValue(NamedTuple):
         value, (least, most) = self.value, self.bounds
         if self.draws is None:
             return Estimate(value)
-        (low,), (high,) = (
-            quantiles(self.draws.low, (1 - level) / 2),
-            quantiles(self.draws.high, (1 + level) / 2),
+        low, high = (
+            quantile(self.draws.low, (1 - level) / 2),
+            quantile(self.draws.high, (1 + level) / 2),
         )
         # Replicates that never vary, as with a single unit, say nothing of the error.
         spread = self.draws.plain.std(axis=0, ddof=1)
@@ -124,14 +124,13 @@ class Metric(Generic[Tally]):
             return MetricValue(value, self.draws(tally, value), self.bounds)
 
 
-def quantiles(replicates: Floats, *shares: float) -> list[Any]:
-    """For each share, the (R + 1)·share-th smallest replicate, interpolated."""
-    ordered, last, values = np.sort(replicates.T), len(replicates) - 1, []
-    for share in shares:
-        below = int(place := min(max((last + 2) * share - 1, 0), last))
-        low, high = ordered[..., below], ordered[..., min(below + 1, last)]
-        values.append(low + (place - below) * (high - low))
-    return values
+def quantile(replicates: Floats, share: float) -> Any:
+    """The (R + 1)·share-th smallest replicate, interpolated."""
+    last = len(replicates) - 1
+    below = int(place := min(max((last + 2) * share - 1, 0), last))
+    parted = np.partition(replicates.T, above := min(below + 1, last))
+    low = parted[..., : below + 1].max(axis=-1)
+    return low + (place - below) * (parted[..., above] - low)
 
 
 def tail(sample: Sample) -> float:

@@ -102,7 +102,7 @@ class Sums:
 
     def _joined(self) -> tuple[Slots, Floats]:
         slots, terms = (np.concatenate(part, axis=-1) for part in zip(*self._lists, strict=True))
-        self._lists = []
+        self._lists = [(slots, terms)]
         return slots, terms
 
     def _merge(self) -> None:
