@@ -42,10 +42,8 @@ def require_room_for_rows(source: Source, config: Config, askers: Sequence[str])
 
 def level_limits(plan: Plan, by_fold: bool) -> LevelLimits | None:
     """None if the rows themselves fit the budget."""
-    room, rows = (
-        machine.budget_bytes(plan.config.memory_gb),
-        plan.evaluated.census.rows[Role.EVALUATED],
-    )
+    room = machine.budget_bytes(plan.config.memory_gb)
+    rows = plan.evaluated.census.rows[Role.EVALUATED]
     if rows <= max(room // _row_bytes(plan.config), FEWEST_LEVELS):
         return None
     histograms = sum(map(len, plan.slicings)) * (1 + len(plan.calibrators))

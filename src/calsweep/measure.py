@@ -79,10 +79,8 @@ def measure(
         advance(len(run))
 
     # Tables are sorted at the end, so runs that share no state can be measured in any order.
-    runs, has_others = (
-        list(_runs(summary)),
-        compute.has_others(plan, compute.metrics_of(plan, False)),
-    )
+    runs = list(_runs(summary))
+    has_others = compute.has_others(plan, compute.metrics_of(plan, False))
     is_serial = plan.keeps.rows or studies or has_others or plan.device.type != "cpu"
     fold([iter(runs)], add, 1 if is_serial or len(runs) < 4 else torch.get_num_threads())
     _note_empty_slices(summary, gate, monitor)
@@ -123,10 +121,8 @@ def _add_run(
             )
             if not values:
                 continue
-            by_calibrator[calibrator], again = (
-                values,
-                functools.partial(measurer.recompute, calibrator),
-            )
+            by_calibrator[calibrator] = values
+            again = functools.partial(measurer.recompute, calibrator)
             findings.add(part.where, calibrator, values, part.sample, again, rank=rank)
             if calibrator != NONE and NONE in by_calibrator:
                 plain = {key: v for key, v in by_calibrator[NONE].items() if key.metric in METRICS}

@@ -86,10 +86,8 @@ def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tu
     def summarise(batch: Batch) -> _Pass:
         keys, groups = batch.keys, plan.fit_groups(batch.keys)
         weights = None if keys.weight is None else torch.from_numpy(keys.weight).to(plan.device)
-        logits, on_device = (
-            batch.kind.logits(batch.prepared),
-            torch.from_numpy(groups).to(plan.device),
-        )
+        logits = batch.kind.logits(batch.prepared)
+        on_device = torch.from_numpy(groups).to(plan.device)
         derivatives = back_end.temperature(logits, batch.labels, table, on_device, weights)
         valid, used = batch.valid_rows(derivatives.invalid), on_host(derivatives.used)
         rows, used_keys = count_codes(take(groups, used), size), take(keys, used)

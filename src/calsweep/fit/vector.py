@@ -48,10 +48,8 @@ class _Loss:
         """For pairs [2, models, fits, K]: the loss and its gradient. With `curvature`, each
         class's three second derivatives and the share of its label take the gradient's place."""
         self._count += 1
-        on_device, (_, models, fits, classes) = (
-            torch.from_numpy(pairs).to(self._plan.device),
-            pairs.shape,
-        )
+        on_device = torch.from_numpy(pairs).to(self._plan.device)
+        (_, models, fits, classes) = pairs.shape
         total = self._passes.fold(
             [self._plan.fit_role],
             lambda batch: self._summarise(batch, on_device, curvature),
@@ -69,10 +67,8 @@ class _Loss:
             is_used = logits.amax(1).isfinite() & logits.gather(1, labels)[:, 0].isfinite()
             keys, logits, labels = take((keys, logits, labels), on_host(is_used))
         masked, width, loss = logits.isneginf(), logits.shape[1], 0.0
-        logits, (present, places) = (
-            logits.masked_fill(masked, 0),
-            np.unique(keys.model, return_inverse=True),
-        )
+        logits = logits.masked_fill(masked, 0)
+        (present, places) = np.unique(keys.model, return_inverse=True)
         models = torch.from_numpy(keys.model if len(present) > 1 else present).long().to(device)
         sums = logits.new_zeros(
             (len(present), len(scales[0]), 4 if curvature else 2, scales.shape[-1])

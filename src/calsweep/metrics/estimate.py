@@ -86,10 +86,8 @@ class MetricValue(NamedTuple):
         value, (least, most) = self.value, self.bounds
         if self.draws is None:
             return Estimate(value)
-        low, high = (
-            quantile(self.draws.low, (1 - level) / 2),
-            quantile(self.draws.high, (1 + level) / 2),
-        )
+        low = quantile(self.draws.low, (1 - level) / 2)
+        high = quantile(self.draws.high, (1 + level) / 2)
         # Replicates that never vary, as with a single unit, say nothing of the error.
         spread = self.draws.plain.std(axis=0, ddof=1)
         stderr = np.where(spread > _ROUNDING * np.maximum(1, np.abs(value)), spread, np.nan)

@@ -40,10 +40,8 @@ def may_be_thin(bins: Bins) -> npt.NDArray[np.intp]:
 
 def spread_of(bins: Bins, chosen: npt.NDArray[np.intp] | None = None) -> Spread:
     chosen = np.arange(len(bins.numbers)) if chosen is None else chosen
-    cells, totals = (
-        bins.by_bucket(chosen),
-        BinTotals(*(total[..., chosen] for total in bins.observed)),
-    )
+    cells = bins.by_bucket(chosen)
+    totals = BinTotals(*(total[..., chosen] for total in bins.observed))
 
     def variance(part: Floats, total: Floats) -> Floats:
         return _sum_of_squares(part - cells.weight * totals.mean(total))

@@ -143,10 +143,8 @@ class _Rewriter:
         return codes
 
     def _rewrite(self, block: Block, groups: Codes) -> list[pa.Array]:
-        values, lengths = (
-            block.values,
-            None if block.lengths is None else torch.from_numpy(block.lengths),
-        )
+        values = block.values
+        lengths = None if block.lengths is None else torch.from_numpy(block.lengths)
         if values.ndim == 2 and values.shape[1] == 1:
             lengths = torch.ones(len(values), dtype=torch.int32) if lengths is None else lengths
             values = torch.nn.functional.pad(values, (0, 1), value=-math.inf)

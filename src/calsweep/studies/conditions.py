@@ -37,10 +37,8 @@ def places_of(values: pa.Array, plan: Plan) -> Floats | None:
 
 def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan) -> Conditions:
     """Of rows or slices. A baseline with none that is scored is refused, and not replaced."""
-    settings, column = (
-        plan.config.of_study("robustness"),
-        plan.config.study_columns["data.condition"],
-    )
+    settings = plan.config.of_study("robustness")
+    column = plan.config.study_columns["data.condition"]
     codes, values = encode(conditions)
     names, present = texts(values).to_pylist(), np.unique(codes[is_scored]).tolist()
     shown, words = [names[code] for code in present], [(name or "").lower() for name in names]

@@ -76,10 +76,8 @@ class Judges(Study):
 
     def conclude(self, findings: Findings) -> None:
         findings.gate.settle()
-        left_out, calibrator = (
-            findings.gate.make_advisory(),
-            self.config.of_study("judges").calibrator,
-        )
+        left_out = findings.gate.make_advisory()
+        calibrator = self.config.of_study("judges").calibrator
         ballots, answers, classes = read_ballots(rows := self.summary.all_rows, self.plan)
         names = list(map(joined, self.plan.models.names()))
         for judges, panel in panels_of(self.plan.models, self.config, findings.tables):
@@ -122,10 +120,8 @@ def _vote(ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int) -
             score=side.then(-pl.col("score")).otherwise("score"),
         )
     score = pl.col("score")
-    behind, unnamed = (
-        score - score.max(),
-        classes - (pl.col("answer") < classes).sum().cast(pl.Int64),
-    )
+    behind = score - score.max()
+    unnamed = classes - (pl.col("answer") < classes).sum().cast(pl.Int64)
     is_tied = ((behind > -_TIE).sum() > 1) | ((unnamed > 0) & (score.max().abs() < _TIE))
     verdicts = (
         votes.group_by("unit", "answer", maintain_order=True)

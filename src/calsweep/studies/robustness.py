@@ -75,10 +75,8 @@ class Robustness(Study):
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        self._column, self._ordered = (
-            self.config.study_columns["data.condition"],
-            _ordered(self.plan),
-        )
+        self._column = self.config.study_columns["data.condition"]
+        self._ordered = _ordered(self.plan)
         self._siblings: dict[Slice, tuple[Any, ...]] = {}  # alike if only their conditions differ
         self._baselines: dict[tuple[Any, ...], Slice] = {}
         for slicing in (

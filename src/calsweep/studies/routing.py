@@ -70,11 +70,8 @@ class Routing(Study):
         super().__init__(summary, monitor)
         self._settings: Routing.Settings = self.config.of_study("routing")
         self._calibrator, rows = Calibrator(self._settings.calibrator), summary.rows
-        keys, stated, calibrated = (
-            rows.keys,
-            rows.scores[NONE],
-            rows.scores[self._calibrator].confidence,
-        )
+        keys, stated = rows.keys, rows.scores[NONE]
+        calibrated = rows.scores[self._calibrator].confidence
         if self.kind.target == "positive":  # of the class that the tool itself named
             calibrated = np.where(stated.confidence > 0.5, calibrated, 1 - calibrated)
         columns = {

@@ -139,10 +139,8 @@ class Study:
         for where, members in slices_of(rows.keys, self.plan.slicings):
             part = SliceView(self.summary, where, self.plan.bootstrap, rows[members])
             for calibrator in [only] if only else self.summary.calibrators_of(where.model):
-                values, recompute = (
-                    compute(part, calibrator),
-                    functools.partial(again, members, calibrator),
-                )
+                values = compute(part, calibrator)
+                recompute = functools.partial(again, members, calibrator)
                 findings.add(
                     where, calibrator, values, part.sample, recompute, always_binds=bool(only)
                 )
@@ -161,10 +159,8 @@ class Study:
 
 def in_order(plan: Plan, key: str, places: Sequence[float] | Floats) -> Floats:
     """The distinct places that the values of data.<key> have, ascending."""
-    levels, where = (
-        np.unique(places),
-        f"{plan.source.name}, column {getattr(plan.config.data, key)!r}",
-    )
+    levels = np.unique(places)
+    where = f"{plan.source.name}, column {getattr(plan.config.data, key)!r}"
     if not np.isfinite(levels).all():
         raise InputError(f"{where}: data.{key} must be finite. Mend its rows.")
     draws = max(plan.bootstrap.resamples, plan.config.bootstrap.buckets or 0, 1)

@@ -193,16 +193,12 @@ class BatchSums:
             return torch.as_tensor(column).to(device)
 
         cuts, weights = self._summed.cuts, self._keys.weight
-        columns, inner = (
-            list(map(there, self._columns)),
-            there(np.empty(0) if cuts is None else cuts),
-        )
+        columns = list(map(there, self._columns))
+        inner = there(np.empty(0) if cuts is None else cuts)
         jobs = [Summands(columns, None if weights is None else there(weights), inner)]
         jobs += [Summands(columns[:1], None, inner)] * (weights is not None)
-        tally, buckets = (
-            kernels.for_device(device).tally,
-            there(places.astype(np.int32, copy=False)),
-        )
+        tally = kernels.for_device(device).tally
+        buckets = there(places.astype(np.int32, copy=False))
         sums, *counts = (tally(summands, buckets, count).sums for summands in jobs)
         terms = torch.cat([sums, counts[0][:1]]) if counts else sums
         return on_host(terms.flatten(1).T.contiguous())

@@ -26,11 +26,8 @@ class ClassBins:
     need: ClassVar = Need.SUMS
 
     def __init__(self, part: SliceView, calibrator: Calibrator, binning: Binning) -> None:
-        self.sample, self.binning, group = (
-            part.sample,
-            binning,
-            range(part.slice.code, part.slice.code + 1),
-        )
+        self.sample, self.binning = part.sample, binning
+        group = range(part.slice.code, part.slice.code + 1)
         large, pooled, self._rest = (
             part.sums(name, calibrator) for name in ("large", "pooled", "rest")
         )

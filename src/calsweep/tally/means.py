@@ -32,11 +32,8 @@ class Means:
 
     def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
         self.sample, self.worst_brier = part.sample, part.plan.kind.worst_brier
-        self._part, self._calibrator, self._tally = (
-            part,
-            calibrator,
-            part.tally("means", calibrator),
-        )
+        self._part, self._calibrator = part, calibrator
+        self._tally = part.tally("means", calibrator)
         self.observed = Totals(*self._tally.totals[..., 0])
 
     @functools.cached_property

@@ -99,10 +99,8 @@ def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> P
 
     placed = np.empty_like(points.level)
     for fold in np.unique(calibrated.fold):
-        (ours, places, masses), (scale, _, theirs) = (
-            in_fold(calibrated, fold),
-            in_fold(uncalibrated, fold),
-        )
+        (ours, places, masses) = in_fold(calibrated, fold)
+        (scale, _, theirs) = in_fold(uncalibrated, fold)
         middles = masses.cumsum(dtype=np.longdouble) - masses / 2
         moved = scale[first_to_reach(theirs.cumsum(dtype=np.longdouble)[:-1], middles)]
         rows = points.fold == fold
