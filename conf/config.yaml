@@ -71,5 +71,5 @@ gate:
   min_units: 0            # slices with fewer units are listed as skipped
 
 device: auto              # a GPU if there is one; or cpu, cuda, cuda:1
-memory_gb: auto           # the most that cached batches may take; auto is half of what is free
+memory_gb: auto           # for cached batches and exact ranks; auto is half of what is free
 resume: true              # skip jobs that the results folder has, with the same input and config

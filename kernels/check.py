@@ -34,13 +34,13 @@ def check(
     device: torch.device, dtypes: Sequence[torch.dtype], widths: Sequence[int] = WIDTHS
 ) -> Iterator[Finding]:
     """A GPU against the CPU, and the CPU against plain torch."""
-    expected, found = plain if device.type == "cpu" else cpu, kernels.for_device(device)
+    expected, actual = plain if device.type == "cpu" else cpu, kernels.for_device(device)
     move: Callable[[Tensor], Tensor] = (
         torch.clone if device.type == "cpu" else driver.Uploader(device).upload
     )
     for kernel, case, tolerance, arguments in _problems(dtypes, widths):
         theirs = getattr(expected, kernel)(*arguments)
-        ours = getattr(found, kernel)(*(_moved(argument, move) for argument in arguments))
+        ours = getattr(actual, kernel)(*(_moved(argument, move) for argument in arguments))
         pairs = [(ours, theirs)] if isinstance(ours, Tensor) else zip(ours, theirs, strict=True)
         yield Finding(kernel, case, max(_difference(*pair) for pair in pairs), tolerance)
 
@@ -106,10 +106,10 @@ def _moved(argument: Any, move: Callable[[Tensor], Tensor]) -> Any:
     return move(argument) if isinstance(argument, Tensor) else argument
 
 
-def _difference(found: Tensor, expected: Tensor) -> float:
-    if found.shape != expected.shape:
+def _difference(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:
         return math.inf
-    found, expected = found.cpu().double(), expected.double()
+    actual, expected = actual.cpu().double(), expected.double()
     return float(
-        ((found - expected).abs() / (1 + expected.abs())).nan_to_num(math.inf, math.inf).max()
+        ((actual - expected).abs() / (1 + expected.abs())).nan_to_num(math.inf, math.inf).max()
     )

@@ -113,7 +113,7 @@ def check_shapes(
 ) -> None:
     """The part of `check_rows` that need not wait for a device."""
     rows, classes = logits.shape
-    if any(each is not None and each.shape != (rows,) for each in (labels, groups, weights)):
+    if any(column is not None and column.shape != (rows,) for column in (labels, groups, weights)):
         raise ValueError("labels, groups and weights need one entry a row")
     if betas.ndim != 2 or not betas.numel() or not classes:
         raise ValueError("logits need a class, and betas a row of values for each group")

@@ -16,13 +16,13 @@ def likeness(actions: Array, starts: Array, stops: Array, tasks: Array, kinds: i
     Run r has the actions [starts[r], stops[r]), one or more, which are numbers below `kinds`. Task
     t has the runs [tasks[t], tasks[t + 1]), two or more.
     """
-    found, count = np.empty((2, len(tasks) - 1)), len(tasks) - 1
+    by_task, count = np.empty((2, len(tasks) - 1)), len(tasks) - 1
 
     def work(first: int, stop: int) -> None:
-        _compare(actions, starts, stops, tasks, first, stop, np.zeros(kinds, np.int32), found)
+        _compare(actions, starts, stops, tasks, first, stop, np.zeros(kinds, np.int32), by_task)
 
     in_parallel(work, count, 16 * float((stops - starts).sum()) / max(count, 1))
-    return found
+    return by_task
 
 
 @kernel
@@ -34,7 +34,7 @@ def _compare(
     first: int,
     stop: int,
     slots: Array,
-    found: Array,
+    by_task: Array,
 ) -> None:
     for task in range(first, stop):
         divergence = distance = 0.0
@@ -64,7 +64,7 @@ def _compare(
                 slots[action] = 0
         runs = tasks[task + 1] - tasks[task]
         pairs = runs * (runs - 1) / 2
-        found[0, task], found[1, task] = 1 - divergence / pairs, 1 - distance / pairs
+        by_task[0, task], by_task[1, task] = 1 - divergence / pairs, 1 - distance / pairs
 
 
 @inlined

@@ -75,7 +75,9 @@ def build(program: Program, architecture: str) -> Compiled:
     options = [*program.options, f"--gpu-architecture={architecture}", "--ptxas-options=-v"]
     try:
         try:
-            _nvrtc("nvrtcCompileProgram", handle, len(options), [each.encode() for each in options])
+            _nvrtc(
+                "nvrtcCompileProgram", handle, len(options), [option.encode() for option in options]
+            )
         except DeviceError:
             raise DeviceError(
                 f"NVRTC {nvrtc_version()} cannot compile {program.file} for {architecture}: {log()}"

@@ -44,7 +44,7 @@ def score(logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scor
     check_shapes(logits, labels, betas, groups)
     shape, dtype = (betas.shape[1], len(logits)), working_dtype(logits.dtype)
     scores = Scores(
-        *(torch.empty(shape, dtype=each, device=device) for each in (torch.float64, dtype, dtype)),
+        *(torch.empty(shape, dtype=kind, device=device) for kind in (torch.float64, dtype, dtype)),
         *(torch.empty(len(logits), dtype=torch.bool, device=device) for _ in range(2)),
     )
     if _walk("score", logits, labels, betas, groups, *scores):
@@ -60,8 +60,8 @@ def temperature(
     rows, dtype = len(logits), working_dtype(logits.dtype)
     terms = torch.empty((rows, betas.shape[1] * _ORDERS), dtype=torch.float64, device=device)
     by_row = [
-        torch.empty(rows, dtype=each, device=device)
-        for each in (dtype, dtype, torch.bool, torch.bool)
+        torch.empty(rows, dtype=kind, device=device)
+        for kind in (dtype, dtype, torch.bool, torch.bool)
     ]
     weights = None if weights is None else weights.double().contiguous()
     strayed = _walk("temperature", logits, labels, betas, groups, weights, terms, *by_row)
@@ -72,7 +72,7 @@ def temperature(
 
 
 def _walk(
-    kernel: str, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, *own: Argument
+    kernel: str, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, *more: Argument
 ) -> Tensor:
     """Gives a flag for labels or groups out of range. Checking first would leave the card idle."""
     strayed = torch.zeros((), dtype=torch.bool, device=logits.device)
@@ -83,7 +83,17 @@ def _walk(
     def start(mapping: Mapping, teams: int, *chunks: Argument) -> None:
         program, grid = program_of(kernel, logits.dtype, mapping), (blocks(teams, mapping.lanes),)
         launch(
-            program, kernel, grid, *inputs, rows, classes, len(betas), count, strayed, *chunks, *own
+            program,
+            kernel,
+            grid,
+            *inputs,
+            rows,
+            classes,
+            len(betas),
+            count,
+            strayed,
+            *chunks,
+            *more,
         )
 
     # A row that begins inside a 16-byte window takes up the start of that window too.

@@ -35,7 +35,9 @@ def weighted_terms(summands: Summands) -> Tensor:
 
 
 def find_segments(summands: Summands, buckets: Tensor | None, bucket_count: int) -> Tensor:
-    positions, cuts = (each.double().contiguous() for each in (summands.columns[0], summands.cuts))
+    positions, cuts = (
+        column.double().contiguous() for column in (summands.columns[0], summands.cuts)
+    )
     if (len(cuts) + 1) * bucket_count >= 2**31:
         raise ValueError("cells × buckets must fit in int32")
     rows, buckets = len(positions), None if buckets is None else buckets.contiguous()

@@ -164,7 +164,7 @@ def plot(
 
 def _listed(overrides: Sequence[str]) -> list[str]:
     listed = [overrides] if isinstance(overrides, str) else list(overrides or ())
-    if isinstance(overrides, dict) or not all(isinstance(each, str) for each in listed):
+    if isinstance(overrides, dict) or not all(isinstance(override, str) for override in listed):
         raise InputError("overrides must be a list of strings, such as ['binning.bins=[10,15]'].")
     return listed
 

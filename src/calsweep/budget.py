@@ -14,7 +14,7 @@ from calsweep.studies import STUDIES
 from calsweep.summary.levels import FEWEST_LEVELS
 
 # What a kept row takes at the peak: its keys, each slicing, and its scores under each calibrator.
-_KEY_BYTES, _SLICING_BYTES, _SCORE_BYTES = 100, 30, 70
+_KEY_BYTES, _SLICING_BYTES, _SCORE_BYTES = 150, 30, 150
 _LEVEL_BYTES = 500  # a merged level, or a bucket of one, with the room that merging takes
 _FEWEST_COARSE, _MOST_COARSE = 128, 512
 

@@ -10,7 +10,7 @@ _STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 def printable(text: str) -> str:
     """With anything that a terminal would obey written out instead."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def say(kind: str, message: str) -> None:

@@ -62,7 +62,9 @@ class Sweep:
     def run(self, watcher: Watcher) -> None:
         if self._carried:
             said = (f"{key}={value}" for key, value in self._carried.items())
-            watcher.note("The input sets " + " ".join(re.sub("[' ]", "", each) for each in said))
+            watcher.note(
+                "The input sets " + " ".join(re.sub("[' ]", "", setting) for setting in said)
+            )
         with self._opened():
             slurm.warn_of_earlier_arrays(self.folder, watcher)
             is_begun = self.cluster.launcher == "slurm" or self.folder.key_columns() is not None

@@ -79,10 +79,10 @@ def _run(options: argparse.Namespace) -> int:
 def _is_path(word: str) -> bool:
     from calsweep.read.paths import matching
 
-    if not (found := re.match(r"[+~]*([\w.]+)=", word)) or matching(word):
+    if not (match := re.match(r"[+~]*([\w.]+)=", word)) or matching(word):
         return True
     # A hive path that does not exist, such as model=a/test.parquet, is a path all the same.
-    return "/" in word and "." not in found[1] and not found[1].endswith("path")
+    return "/" in word and "." not in match[1] and not match[1].endswith("path")
 
 
 def _apply(options: argparse.Namespace) -> int:

@@ -49,8 +49,9 @@ def _examine_kernels(device: torch.device) -> bool:
         print(f"  FAILED on {device}: {error}")
         return False
     for kernel in dict.fromkeys(finding.kernel for finding in findings):
-        own = [finding for finding in findings if finding.kernel == kernel]
-        faults = [finding.case for finding in own if not finding.holds]
+        of_kernel = [finding for finding in findings if finding.kernel == kernel]
+        faults = [finding.case for finding in of_kernel if not finding.holds]
         verdict = f"FAILED on {'; '.join(faults)}" if faults else "ok"
-        print(f"  {kernel:<14} largest difference {max(each.error for each in own):.1e}  {verdict}")
+        error = max(finding.error for finding in of_kernel)
+        print(f"  {kernel:<14} largest difference {error:.1e}  {verdict}")
     return all(finding.holds for finding in findings)

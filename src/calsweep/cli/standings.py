@@ -44,7 +44,7 @@ def summarise_gates(gates: pl.DataFrame) -> Iterator[Text]:
     if skipped := list(dict.fromkeys(map(slice_name, gates.filter(verdict="skipped").to_dicts()))):
         yield Text(printable(f"Skipped, for too few units: {listing(skipped, 10)}."))
     if verdicts := judged.filter("binding")["verdict"].to_list():
-        counts = ", ".join(f"{verdicts.count(each):,} {each}" for each in VERDICTS)
+        counts = ", ".join(f"{verdicts.count(verdict):,} {verdict}" for verdict in VERDICTS)
         yield Text.assemble(
             ("Gate: ", "bold"),
             (verdicts[0], f"bold {_COLOURS[verdicts[0]]}"),
@@ -103,7 +103,7 @@ def _standings(title: str, models: pl.DataFrame, keys: list[str]) -> Iterator[Te
     for row in models.iter_rows(named=True):
         majority, ece = row["majority_accuracy"], row["ece"]
         is_beaten = majority is not None and (row["accuracy"] or 0) <= majority
-        own = {
+        columns = {
             "accuracy": figure(row | {"value": row["accuracy"]}, _STYLE),
             "majority": Text("unknown", "dim")
             if majority is None
@@ -112,6 +112,6 @@ def _standings(title: str, models: pl.DataFrame, keys: list[str]) -> Iterator[Te
         }
         if row["worst"]:
             verdict = row["verdict"], _COLOURS[row["verdict"]]
-            own["verdict"] = Text.assemble(verdict, printable(f": {row['worst']}"))
-        cells[tuple(key_text(row[name]) for name in labels)] = own
+            columns["verdict"] = Text.assemble(verdict, printable(f": {row['worst']}"))
+        cells[tuple(key_text(row[name]) for name in labels)] = columns
     return table(title, labels, cells, most_rows=len(cells))

@@ -57,8 +57,8 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
     metrics = [name for name in _TELLING if name in present] or present
     for count in 2, 1:
         cells: Cells = {}
-        own = shown.filter(pl.col("metric").is_in(metrics[:count]))
-        firsts = own.unique(
+        chosen = shown.filter(pl.col("metric").is_in(metrics[:count]))
+        firsts = chosen.unique(
             ["job", *keys, "calibrator", "fixed_t", "metric"], keep="first", maintain_order=True
         )
         for row in firsts.iter_rows(named=True):

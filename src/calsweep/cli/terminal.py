@@ -39,7 +39,7 @@ def follow(sweep: Sweep) -> int:
         def report(outcome: Outcome) -> None:
             bar.next_job()
             warned.update(outcome.warnings)
-            fresh = [each for each in outcome.warnings if warned[each] <= _MOST_TITLES]
+            fresh = [warning for warning in outcome.warnings if warned[warning] <= _MOST_TITLES]
             _report(outcome._replace(warnings=fresh), named=len(sweep.jobs) > 1)
             ended[outcome.job.id] = outcome
 
@@ -54,7 +54,7 @@ def follow(sweep: Sweep) -> int:
     _show_results(outcomes)
     _show_totals(outcomes, sweep.folder.location, time.perf_counter() - started)
     errors = (outcome.error for outcome in outcomes if outcome.error)
-    statuses = [2 if isinstance(each, InputError) else 1 for each in errors]
+    statuses = [2 if isinstance(error, InputError) else 1 for error in errors]
     statuses += [exit_status(outcome.shown["gates"]) for outcome in outcomes if outcome.shown]
     return min(filter(None, statuses), default=0)
 

@@ -24,11 +24,11 @@ class State(NamedTuple):
 
 def states(tasks: Sequence[str]) -> dict[str, State]:
     """Nothing if Slurm does not answer. It asks squeue, as not every cluster has sacct."""
-    own = f"--user={os.getuid()}"
-    if (listed := _ask("squeue", "--array", "--states=all", own, "--format=%i %T %r")) is None:
+    user = f"--user={os.getuid()}"
+    if (listed := _ask("squeue", "--array", "--states=all", user, "--format=%i %T %r")) is None:
         return {}
-    found = {task: State(*rest) for task, *rest in re.findall(r"^(\S+) (\S+) (.*)$", listed, re.M)}
-    return {task: found.get(task, State(FORGOTTEN, "")) for task in tasks}
+    queued = {task: State(*rest) for task, *rest in re.findall(r"^(\S+) (\S+) (.*)$", listed, re.M)}
+    return {task: queued.get(task, State(FORGOTTEN, "")) for task in tasks}
 
 
 def arrays_under(logs: Path) -> str:

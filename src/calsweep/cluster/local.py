@@ -34,7 +34,7 @@ _PROGRAM = (
 
 
 def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) -> None:
-    missing = sorted(missing_jobs(jobs, folder, watcher, reuse), key=lambda each: -each.seconds)
+    missing = sorted(missing_jobs(jobs, folder, watcher, reuse), key=lambda entry: -entry.seconds)
     if not missing:
         return
     environments = shares([job.config for job in jobs], len(missing))

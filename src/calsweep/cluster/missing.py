@@ -38,20 +38,20 @@ def missing_jobs(
         return Missing(job, _SECONDS_A_JOB + size / _BYTES_A_SECOND)
 
     far = folder.location.is_remote or storage.is_uri(jobs[0].path)
-    found = storage.each_at_once(look_at, jobs, far)
-    for each in found:
-        if isinstance(each, Outcome):
-            watcher.outcome(each)
-    return [each for each in found if isinstance(each, Missing)]
+    states = storage.each_at_once(look_at, jobs, far)
+    for state in states:
+        if isinstance(state, Outcome):
+            watcher.outcome(state)
+    return [state for state in states if isinstance(state, Missing)]
 
 
 def share_out(missing: Sequence[Missing], tasks: int | None) -> list[list[Job]]:
     """Groups of about equal work: the longest job left goes to the group with the least."""
-    worthwhile = math.ceil(sum(each.seconds for each in missing) / _SECONDS_A_TASK)
+    worthwhile = math.ceil(sum(entry.seconds for entry in missing) / _SECONDS_A_TASK)
     count = min(tasks or max(worthwhile, _FEWEST_TASKS), len(missing), limits.TASKS)
     groups: list[list[Job]] = [[] for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]
-    for job, seconds in sorted(missing, key=lambda each: -each.seconds):
+    for job, seconds in sorted(missing, key=lambda entry: -entry.seconds):
         load, index = loads[0]
         groups[index].append(job)
         heapq.heapreplace(loads, (load + seconds, index))

@@ -39,9 +39,9 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
             "set cluster=local."
         )
     in_configs = (
-        str(each)
+        str(path)
         for c in configs
-        for each in (*(c.data.path or []), c.split.fit_path, c.compare.baseline)
+        for path in (*(c.data.path or []), c.split.fit_path, c.compare.baseline)
     )
     for location in map(storage.locate, {*paths, *in_configs}):
         if location.has_secret:

@@ -24,17 +24,17 @@ class Sources:
         self._captured = {pair for match in matches for pair in match.captures.items()}
         self._named = functools.cache(self._find)
 
-    def baseline_of(self, own: Match, config: Config) -> Match | None:
+    def baseline_of(self, source: Match, config: Config) -> Match | None:
         """None if there is no baseline, or if it is a model of the job's own source."""
         if (wanted := config.compare.baseline) is None or isinstance(wanted, list):
             return None
         text = text_of(wanted)
         if len(pairs := self._named(text)) == 1:
-            captures = own.captures | dict(pairs)
+            captures = source.captures | dict(pairs)
             if (partner := self._by_captures.get(frozenset(captures.items()))) is None:
                 raise InputError(
-                    f"{storage.locate(own.path)}: no source with the captures {captures} is there "
-                    "to be its baseline. Add one, or narrow PATH."
+                    f"{storage.locate(source.path)}: no source with the captures {captures} is "
+                    "there to be its baseline. Add one, or narrow PATH."
                 )
             return partner
         # A model may have the name of a folder, so beside data.by a source must look like one.
@@ -42,7 +42,7 @@ class Sources:
         is_source = storage.is_uri(text) or is_file or text.endswith("/") or "{" in text
         if config.data.by and not is_source and storage.locate(text).absolute not in self._by_place:
             return None
-        path = paths.find_one("compare.baseline", text, own.captures)
+        path = paths.find_one("compare.baseline", text, source.captures)
         return self._by_place.get(storage.locate(path).absolute, Match(path, {}))
 
     def _find(self, text: str) -> list[tuple[str, str]]:

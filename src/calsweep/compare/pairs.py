@@ -17,9 +17,9 @@ class Pairing(NamedTuple):
 
 
 def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -> Pairing:
-    own, other = _units(ours), _units(theirs)
-    both = own.join(other, on="unit", suffix="_other")
-    is_whole = len(both) == len(own) == len(other)
+    units, other = _units(ours), _units(theirs)
+    both = units.join(other, on="unit", suffix="_other")
+    is_whole = len(both) == len(units) == len(other)
     paired = "by data.id" if by_id else "by position"
     cannot = f"{ours.plan.source.name}: cannot pair rows {paired} with those of {baseline}:"
     way_out = (
@@ -44,7 +44,7 @@ def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -
                 f"{cannot} the labels differ in {counted(len(differ), 'pair')}, first at row {row} "
                 f"here and row {other_row} there (counting from 0). {way_out}"
             )
-    elif not by_id and own["unit"].max() != other["unit"].max():
+    elif not by_id and units["unit"].max() != other["unit"].max():
         raise InputError(
             f"{cannot} they differ in number, and there are no labels to check. {way_out}"
         )

@@ -13,7 +13,9 @@ def described() -> str:
     text = (conf / "config.yaml").read_text("utf-8")
     data, _, rest = text[text.index("\ndata:") + 1 :].partition("\n\n# Where calibrators")
     lines = [data, "", "  # Read only by the studies that need them."]
-    lines += [_line(key, str(each.default), each.meaning) for key, each in STUDY_COLUMNS.items()]
+    lines += [
+        _line(key, str(column.default), column.meaning) for key, column in STUDY_COLUMNS.items()
+    ]
     lines += ["", f"# Where calibrators{rest}"]
     for name, study in STUDIES.items():
         defaults = study.Settings()
@@ -24,8 +26,8 @@ def described() -> str:
             ]
     lines += ["", "cluster: none             # or one of these, whose keys go under `cluster`:"]
     for name in "local", "slurm":
-        own = (conf / "cluster" / f"{name}.yaml").read_text("utf-8").splitlines()
-        lines += ["", *(f"# {line.removeprefix('# ')}" for line in own)]
+        of_launcher = (conf / "cluster" / f"{name}.yaml").read_text("utf-8").splitlines()
+        lines += ["", *(f"# {line.removeprefix('# ')}" for line in of_launcher)]
     return "\n".join(lines) + "\n"
 
 

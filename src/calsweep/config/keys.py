@@ -62,10 +62,10 @@ def known(key: str) -> str:
         key = key.replace(_HYDRAS_LAUNCHER, CLUSTER, 1)
     if key in TYPES or key in _SECTIONS or key == SWEEP:
         return key
-    by_last_word = [each for each in TYPES if each.split(".")[-1] == key.split(".")[-1]]
+    by_last_word = [known for known in TYPES if known.split(".")[-1] == key.split(".")[-1]]
     hint = f" Did you mean {' or '.join(map(repr, sorted(by_last_word)))}?" if by_last_word else ""
     section, _, name = key.rpartition(".")
-    siblings = [each.removeprefix(f"{section}.") for each in TYPES if each.startswith(section)]
+    siblings = [known.removeprefix(f"{section}.") for known in TYPES if known.startswith(section)]
     if not hint and section in _SECTIONS and (near := suggestion(name, siblings)):
         hint = near.replace("'", f"'{section}.", 1)
     hint = hint or suggestion(key, [*TYPES, *_SECTIONS, SWEEP])
@@ -87,7 +87,7 @@ def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         elif key == CLUSTER:
             flat[LAUNCHER] = "none" if value is None else value
         elif value is not None:
-            inner = [each for each in TYPES if each.startswith(f"{key}.")]
+            inner = [known for known in TYPES if known.startswith(f"{key}.")]
             raise InputError(f"{key!r} is a section, not a value. Set one of {listing(inner)}.")
     return flat
 

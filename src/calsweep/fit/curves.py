@@ -126,7 +126,7 @@ def _fit_histogram(stated: Stated, outcome: Floats, weight: Floats, settings: Hi
         edges *= 1 + _EDGE_SLACK
     of_row = edges.searchsorted(stated.confidence)
     weights, right = (
-        np.bincount(of_row, each, len(edges) + 1) for each in (weight, weight * outcome)
+        np.bincount(of_row, terms, len(edges) + 1) for terms in (weight, weight * outcome)
     )
     middles = (np.append(0, edges) + np.append(edges, 1)) / 2  # for bins with no fit row
     rates = np.divide(right, weights, out=middles, where=weights > 0)

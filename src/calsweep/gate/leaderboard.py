@@ -37,8 +37,8 @@ def rank_models(results: Results) -> pl.DataFrame:
 
     def figure(metric: str, column: str = "value") -> pl.Expr:
         """Where only some rows were verified, the weighted figure stands for them all."""
-        own, weighted = (pl.col("metric") == name for name in (metric, f"weighted_{metric}"))
-        return pl.col(column).filter(weighted | (own & ~weighted.any()))
+        plain, weighted = (pl.col("metric") == name for name in (metric, f"weighted_{metric}"))
+        return pl.col(column).filter(weighted | (plain & ~weighted.any()))
 
     figures = (
         metrics.filter(is_judged | pl.col("gate").is_null(), slice_by=WHOLE, slice=WHOLE)

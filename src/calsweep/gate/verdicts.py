@@ -140,9 +140,11 @@ class Gate:
 
     def make_advisory(self) -> set[int]:
         """Make single models' verdicts so far bind nothing. Gives those that would not pass."""
-        own = [row for row in self._rows if row["model"] < self._models]
-        doubted = {row["model"] for row in own if row["binding"] and row["verdict"] in _STATUSES}
-        for row in own:
+        of_models = [row for row in self._rows if row["model"] < self._models]
+        doubted = {
+            row["model"] for row in of_models if row["binding"] and row["verdict"] in _STATUSES
+        }
+        for row in of_models:
             row["binding"] = False
         return doubted
 

@@ -88,7 +88,7 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
             row = _row(sample, score, value, choices, path) | {
                 "abstained": _value(score, key) == "N"
             }
-            rows += [row | own for own in (score.metadata or {}).get(ROWS_KEY) or [{}]]
+            rows += [row | extra for extra in (score.metadata or {}).get(ROWS_KEY) or [{}]]
             graded[sample.id].append(value)
     if not rows:
         raise UnusableError(f"no sample has the score {scorer!r}.")
@@ -97,7 +97,7 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
     frame = _as_frame(rows)
     if choices.confidence and frame["confidence"].is_null().all():
         raise InputError(f"{path}: no sample has {choices.confidence!r}. Check --confidence.")
-    accuracy = sum(sum(each) / len(each) for each in graded.values()) / len(graded)
+    accuracy = sum(sum(grades) / len(grades) for grades in graded.values()) / len(graded)
     asked = (log.eval.metadata or {}).get(SETTINGS_KEY)
     spec, published = log.eval, _published(log, scorer, key)
     settings = asked if isinstance(asked, dict) else {}
@@ -110,29 +110,31 @@ def _choose_score(
     log: EvalLog, wanted: str | None, path: Path, notes: list[str]
 ) -> tuple[str, str | None]:
     """A scorer, and the key of its value if that is a dictionary."""
-    found: dict[str, tuple[str, str | None]] = {}
+    scorers: dict[str, tuple[str, str | None]] = {}
     for sample in log.samples or []:
         for name, score in (sample.scores or {}).items():
             keys = score.value if isinstance(score.value, dict) else [None]
-            found |= {name if key is None else f"{name}.{key}": (name, key) for key in keys}
-    if not found:
+            scorers |= {name if key is None else f"{name}.{key}": (name, key) for key in keys}
+    if not scorers:
         raise UnusableError("it has no scored samples.")
     if wanted is None:
-        wanted = min(found, key=lambda name: _published(log, *found[name]) is None)
-        if len(found) > 1:
-            notes.append(f"took the score {wanted!r} of {listing(found)}. Choose with --score.")
-    if not (alike := [each for name, each in found.items() if wanted in (name, each[1])]):
-        raise InputError(f"{path}: there is no score {wanted!r}. The scores are {listing(found)}.")
+        wanted = min(scorers, key=lambda name: _published(log, *scorers[name]) is None)
+        if len(scorers) > 1:
+            notes.append(f"took the score {wanted!r} of {listing(scorers)}. Choose with --score.")
+    if not (alike := [scorer for name, scorer in scorers.items() if wanted in (name, scorer[1])]):
+        raise InputError(
+            f"{path}: there is no score {wanted!r}. The scores are {listing(scorers)}."
+        )
     return alike[0]
 
 
 def _published(log: EvalLog, scorer: str, key: str | None) -> float | None:
     """Only a mean over epochs is an accuracy of the rows."""
     reducers = log.eval.config.epochs_reducer or ["mean"]
-    for each in log.results.scores if log.results else []:
-        is_mean = (each.reducer or reducers[0]) == "mean" or (log.eval.config.epochs or 1) == 1
-        metric = each.metrics.get("accuracy") or each.metrics.get("mean")
-        if (each.scorer, each.name) == (scorer, key or scorer) and is_mean and metric:
+    for score in log.results.scores if log.results else []:
+        is_mean = (score.reducer or reducers[0]) == "mean" or (log.eval.config.epochs or 1) == 1
+        metric = score.metrics.get("accuracy") or score.metrics.get("mean")
+        if (score.scorer, score.name) == (scorer, key or scorer) and is_mean and metric:
             return None if math.isnan(metric.value) else float(metric.value)
     return None
 
@@ -166,9 +168,9 @@ def _row(
     calls = (getattr(message, "tool_calls", None) or [] for message in sample.messages)
     used = sample.model_usage.values()
     described = {
-        f"metadata_{name}" if name in _RESERVED else name: _storable(each)
-        for name, each in sample.metadata.items()
-        if isinstance(each, int | float | str) and len(str(each)) <= _LONGEST_KEPT
+        f"metadata_{name}" if name in _RESERVED else name: _storable(entry)
+        for name, entry in sample.metadata.items()
+        if isinstance(entry, int | float | str) and len(str(entry)) <= _LONGEST_KEPT
     }
     return described | {
         "question": str(sample.id),
@@ -176,7 +178,7 @@ def _row(
         "correct": value,
         "confidence": _confidence(sample, score, choices, f"{path}, sample {sample.id!r}"),
         "actions": [call.function for some in calls for call in some],
-        "tokens": sum(each.total_tokens for each in used) if used else None,
+        "tokens": sum(usage.total_tokens for usage in used) if used else None,
         "seconds": sample.working_time if sample.working_time is not None else sample.total_time,
     }
 
@@ -189,7 +191,7 @@ def _confidence(sample: EvalSample, score: Score, choices: Choices, where: str) 
     if choices.confidence in (None, LOGPROBS):
         return _chance_of_the_answer(sample, score.answer)
     assert choices.confidence
-    of_scorers = {name: each.value for name, each in (sample.scores or {}).items()}
+    of_scorers = {name: score.value for name, score in (sample.scores or {}).items()}
     of_value = score.value if isinstance(score.value, dict) else {}
     fields = {"metadata": sample.metadata, "score": of_scorers | (score.metadata or {}) | of_value}
     stated: Any = fields["metadata"] | fields["score"] | fields
@@ -220,10 +222,10 @@ def _chance_of_the_answer(sample: EvalSample, answer: str | None) -> float | Non
     if answer and answer.strip():
         word = rf"(?<!\w)({re.escape(answer.strip())})(?!\w)"
         marked = list(re.finditer(rf"(?i:answer)\W*{word}", text))
-        found = marked or list(re.finditer(word, text)) or list(re.finditer(word, text, re.I))
-        if not found:
+        matches = marked or list(re.finditer(word, text)) or list(re.finditer(word, text, re.I))
+        if not matches:
             return None
-        start, stop = found[-1].span(1)
+        start, stop = matches[-1].span(1)
     total, at = 0.0, 0
     for token in logprobs.content:
         total += token.logprob if at < stop and at + len(token.token) > start else 0

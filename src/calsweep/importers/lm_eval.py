@@ -80,16 +80,18 @@ def _read_run(log: Path, wanted: str | None) -> Run:
     questions, first_filter, notes = _read_questions(log)
     labels = _labels(questions)
     kept = [
-        (each, label) for each, label in zip(questions, labels, strict=True) if label is not None
+        (question, label)
+        for question, label in zip(questions, labels, strict=True)
+        if label is not None
     ]
     if lost := len(questions) - len(kept):
         notes.append(f"skipped {counted(lost, 'question')} whose target is none of its choices.")
     rows = pl.DataFrame(
-        [(each.id, each.logits, label) for each, label in kept],
+        [(question.id, question.logits, label) for question, label in kept],
         {"question": pl.String, "logits": pl.List(pl.Float64), "label": pl.Int64},
         orient="row",
     )
-    accuracy = sum(each.top == label for each, label in kept) / len(questions)
+    accuracy = sum(question.top == label for question, label in kept) / len(questions)
     published = _at(results, "results", task, f"acc,{first_filter}")
     published = published if isinstance(published, int | float) else None
     model = _model_of(results) or log.resolve().parent.name.replace("__", "/")
@@ -113,8 +115,8 @@ def _at(nested: Any, *keys: str) -> Any:
 
 def _model_of(results: Any) -> str | None:
     arguments = _at(results, "config", "model_args")
-    found = re.search(r"(?:pretrained|model)=([^,]+)", str(arguments))
-    name = _at(results, "model_name") or _at(arguments, "pretrained") or (found and found[1])
+    match = re.search(r"(?:pretrained|model)=([^,]+)", str(arguments))
+    name = _at(results, "model_name") or _at(arguments, "pretrained") or (match and match[1])
     return str(name) if name else None
 
 
@@ -145,8 +147,8 @@ def _read_questions(log: Path) -> tuple[list[_Question], str, list[str]]:
         if not filters and not _at(record, "filtered_resps"):
             raise UnusableError("it holds no samples of lm-eval.")
         try:
-            filters[own := str(record.get("filter", "none"))] = None
-            if own != next(iter(filters)) or str(record["doc_id"]) in questions:
+            filters[of_record := str(record.get("filter", "none"))] = None
+            if of_record != next(iter(filters)) or str(record["doc_id"]) in questions:
                 repeated += 1
             else:
                 questions[str(record["doc_id"])] = _question(record)
@@ -160,7 +162,7 @@ def _read_questions(log: Path) -> tuple[list[_Question], str, list[str]]:
 
 def _question(record: dict[str, Any]) -> _Question:
     responses, arguments = record["filtered_resps"], record["arguments"]
-    if len(responses) < 2 or not all(isinstance(each, list) for each in responses):
+    if len(responses) < 2 or not all(isinstance(response, list) for response in responses):
         raise UnusableError("its task is not multiple choice, so it has no likelihoods of options.")
     if isinstance(arguments, dict):
         arguments = [list(request.values()) for request in arguments.values()]
@@ -171,7 +173,7 @@ def _question(record: dict[str, Any]) -> _Question:
     golds = (_at(document, key) for key in ("gold", "label", "answer"))
     return _Question(
         str(record["doc_id"]),
-        [float(each[0]) for each in responses[:count]],
+        [float(response[0]) for response in responses[:count]],
         [str(request[1]).strip() for request in arguments[:count]],
         record["target"],
         next((gold for gold in golds if gold is not None), None),
@@ -184,11 +186,11 @@ def _labels(questions: list[_Question]) -> list[int | None]:
 
     def holds(labels: tuple[int | None, ...]) -> bool:
         pairs = zip(questions, labels, strict=True)
-        return all(each.acc in (None, each.top == label) for each, label in pairs)
+        return all(question.acc in (None, question.top == label) for question, label in pairs)
 
     for ways in _WAYS:
-        found = filter(holds, {tuple(map(way, questions)) for way in ways})
-        ranked = sorted(found, key=lambda labels: labels.count(None))
+        consistent = filter(holds, {tuple(map(way, questions)) for way in ways})
+        ranked = sorted(consistent, key=lambda labels: labels.count(None))
         if not ranked or 2 * ranked[0].count(None) > len(questions):
             continue
         if ranked[1:] and ranked[1].count(None) == ranked[0].count(None):

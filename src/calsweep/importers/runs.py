@@ -54,7 +54,7 @@ def find_logs(source: str, is_log: Callable[[Path], bool], harness: str) -> list
         return [path]
     if not path.is_dir():
         raise InputError(f"{source}: no such file or folder. Give a local path.")
-    if logs := sorted(each for each in path.rglob("*") if is_log(each) and each.is_file()):
+    if logs := sorted(file for file in path.rglob("*") if is_log(file) and file.is_file()):
         return logs
     raise InputError(f"{source}: this folder holds no log of {harness}. Check the path.")
 
@@ -117,13 +117,13 @@ def _tell_reruns_apart(runs: Sequence[Run]) -> None:
 
 def _checked(run: Run, is_checked: bool, warnings: list[str]) -> str:
     warnings += [f"{run.log}: {note}" for note in run.notes]
-    found = (
+    matches = (
         f"{run.model} on {run.task}: {counted(len(run.rows), 'row')}, accuracy {run.accuracy:.6g}"
     )
     if run.published is None:
-        return f"{found}; the harness has no figure to check it by."
+        return f"{matches}; the harness has no figure to check it by."
     if math.isclose(run.accuracy, run.published, abs_tol=1e-6):
-        return f"{found}, as the harness has it."
+        return f"{matches}, as the harness has it."
     differs = (
         f"{run.log}: the accuracy is {run.accuracy:.6g}, and the harness's {run.published:.6g}."
     )
@@ -133,4 +133,4 @@ def _checked(run: Run, is_checked: bool, warnings: list[str]) -> str:
             "same, add --unchecked."
         )
     warnings.append(differs)
-    return f"{found}, unlike the harness's."
+    return f"{matches}, unlike the harness's."

@@ -106,7 +106,7 @@ def _shown(job: Job, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
     gates, comparisons = tables["gates"], tables["comparisons"]
     # Given a plain string, pyarrow takes long to find its type.
     judged, everyone = (
-        pa.scalar(each, pa.string()) for each in (job.config.gate.calibrator, WHOLE)
+        pa.scalar(word, pa.string()) for word in (job.config.gate.calibrator, WHOLE)
     )
     is_judged = pc.or_(gates["binding"], pc.equal(gates["calibrator"], judged))
     whole = comparisons.filter(pc.equal(comparisons["slice_by"], everyone))

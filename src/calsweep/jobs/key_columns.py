@@ -65,7 +65,7 @@ def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None, parsed: Parse
                 strict=True,
             )
         )
-    constants = [{name: own[at] for name, own in values.items()} for at in range(len(drafts))]
+    constants = [{name: column[at] for name, column in values.items()} for at in range(len(drafts))]
     return KeyColumns(existing, dict(zip(names, by, strict=False)), constants)
 
 
@@ -98,8 +98,8 @@ def _types_of(config: Config, sources: Sequence[str], parsed: Parsed) -> list[pa
         return []
     agreed = dict.fromkeys(columns, pa.null())
     everywhere = storage.each_at_once(types_in, sources, storage.is_uri(sources[0]))
-    for found in everywhere:
-        for column, kind in found.items():
+    for in_source in everywhere:
+        for column, kind in in_source.items():
             agreed[column] = types.common(agreed[column], kind) or pa.string()
     return [key_type(kind) for kind in agreed.values()]
 

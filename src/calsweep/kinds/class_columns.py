@@ -53,4 +53,4 @@ def class_names(columns: list[str]) -> list[str] | None:
 def _numbers(columns: list[str]) -> dict[str, str]:
     """The number that stands where the names first differ, for those that have one."""
     start = len(re.sub(r"[0-9]+\.?[0-9]*$", "", os.path.commonprefix(columns)))
-    return {name: found[0] for name in columns if (found := _NUMBER.match(name, start))}
+    return {name: match[0] for name in columns if (match := _NUMBER.match(name, start))}

@@ -52,7 +52,7 @@ def _isotonic_gain(
         cells, starred, sample = levels.cells, levels.replicates, levels.sample
         fit, stated = _isotonic(cells), forecast(starred)
         coarse = _gain(cells, forecast(cells), fit)
-        held, refitted = (_gain(starred, stated, each) for each in (fit, _isotonic(starred)))
+        held, refitted = (_gain(starred, stated, rates) for rates in (fit, _isotonic(starred)))
         low = coarse + stretch(sample) * (held - coarse - _OVERFIT * (refitted - held))
         weight, shift = starred.weight.sum(axis=-1), exact - coarse
         ends = with_phantom(low, weight, -1, sample), with_phantom(held + shift, weight, 1, sample)

@@ -37,7 +37,9 @@ def ks(totals: BinTotals) -> Floats:
 
 
 def _ks_draws(levels: Levels, value: float) -> Draws:
-    running, starred = (deltas(each).cumsum(axis=-1) for each in (levels.cells, levels.replicates))
+    running, starred = (
+        deltas(totals).cumsum(axis=-1) for totals in (levels.cells, levels.replicates)
+    )
     errors = stretch(levels.sample) * (starred - running)
     excess = excess_of_largest(np.hstack([running, -running]), np.hstack([errors, -errors]))
     coarse = np.abs(running).max()

@@ -1,4 +1,4 @@
-"""The settings that a run's sources carry, which lie under all of the user's own."""
+"""The settings that a run's sources carry, which lie under all of the user's theirs."""
 
 import contextlib
 from collections.abc import Collection, Sequence
@@ -21,15 +21,21 @@ _KEPT_IF_ANY = "data.resources", "data.invalid", "data.pass_mark"
 def carried_settings(typed_paths: Sequence[str], chosen: Collection[str]) -> dict[str, Any]:
     """But for the keys that the user has chosen. One run has one config, so they must agree."""
     sources = [match.path for typed in typed_paths for match in paths.matching(typed)]
-    found = storage.each_at_once(_of_source, sources, any(map(storage.is_uri, typed_paths)))
-    readable = {source: own for source, own in zip(sources, found, strict=True) if own is not None}
+    stored = storage.each_at_once(_of_source, sources, any(map(storage.is_uri, typed_paths)))
+    readable = {
+        source: theirs for source, theirs in zip(sources, stored, strict=True) if theirs is not None
+    }
     settings: dict[str, Any] = {}
-    for key in dict.fromkeys(key for own in readable.values() for key in own if key not in chosen):
-        first, value = next((source, own[key]) for source, own in readable.items() if key in own)
-        for source, own in readable.items():
+    for key in dict.fromkeys(
+        key for theirs in readable.values() for key in theirs if key not in chosen
+    ):
+        first, value = next(
+            (source, theirs[key]) for source, theirs in readable.items() if key in theirs
+        )
+        for source, theirs in readable.items():
             if key in _ADDED_UP and isinstance(value, list):
-                value = list(dict.fromkeys([*value, *own.get(key, [])]))
-            elif own.get(key, value if own and key in _KEPT_IF_ANY else None) != value:
+                value = list(dict.fromkeys([*value, *theirs.get(key, [])]))
+            elif theirs.get(key, value if theirs and key in _KEPT_IF_ANY else None) != value:
                 raise InputError(
                     f"{storage.locate(first)} carries the setting {key}={value}, and "
                     f"{storage.locate(source)} does not. Run them apart, or set it yourself."

@@ -59,7 +59,7 @@ def numbers(rows: pl.DataFrame, *names: str) -> list[np.ndarray]:
 
 def each_series(rows: pl.DataFrame, by: str = "series") -> list[tuple[str, pl.DataFrame]]:
     parts = rows.partition_by(by)
-    return list(zip(_told_apart([str(own[by][0]) for own in parts]), parts, strict=True))
+    return list(zip(_told_apart([str(part[by][0]) for part in parts]), parts, strict=True))
 
 
 def finish(ax: Axes, x: str, y: str, *, has_legend: bool = True, note: str = "") -> None:
@@ -100,13 +100,13 @@ def forest(ax: Axes, rows: pl.DataFrame, most: int = MOST_ROWS) -> str:
     """A row for each `label`, with an interval for each `series`. Says what is left out."""
     labels = rows["label"].unique(maintain_order=True).to_list()
     shown, series = labels[:most], each_series(rows.filter(pl.col("label").is_in(labels[:most])))
-    for place, (name, own) in enumerate(series):
+    for place, (name, points) in enumerate(series):
         offset = (place - (len(series) - 1) / 2) * min(0.28, 0.8 / len(series))
-        y = np.array([shown.index(label) for label in own["label"]]) + offset
-        value, low, high = numbers(own, "value", "ci_low", "ci_high")
+        y = np.array([shown.index(label) for label in points["label"]]) + offset
+        value, low, high = numbers(points, "value", "ci_low", "ci_high")
         ax.hlines(y, low, high, color=style_of(place, name)["color"], linewidth=1.6)
         ax.plot(value, y, linestyle="", **style_of(place, name))
-        for at in y[own["value"].is_infinite().fill_null(False).to_numpy()]:
+        for at in y[points["value"].is_infinite().fill_null(False).to_numpy()]:
             colour, edge = style_of(place, name)["color"], ax.get_yaxis_transform()
             ax.text(0.99, at, "infinite", color=colour, transform=edge, ha="right", va="center")
     ax.set_yticks(range(len(shown)), list(map(plain, _told_apart(shown))))
@@ -119,8 +119,8 @@ def forest(ax: Axes, rows: pl.DataFrame, most: int = MOST_ROWS) -> str:
 def lines(ax: Axes, rows: pl.DataFrame, x: str, is_joined: bool = True) -> str:
     """A line for each `series`, with its interval as a band. Later ones are faint."""
     series = each_series(rows)
-    for place, (name, own) in enumerate(series[: MOST_LINES + _MOST_FAINT]):
-        at, value, low, high = numbers(own.sort(x), x, "value", "ci_low", "ci_high")
+    for place, (name, points) in enumerate(series[: MOST_LINES + _MOST_FAINT]):
+        at, value, low, high = numbers(points.sort(x), x, "value", "ci_low", "ci_high")
         if place >= MOST_LINES:
             ax.plot(at, value, color=FAINT, linewidth=0.6, zorder=1)
             continue

@@ -38,9 +38,9 @@ def _bins(view: View, choice: Choice) -> pl.DataFrame:
 def _draw_diagram(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     marks.diagonal(ax)
     series = marks.each_series(rows, "how")
-    for place, (how, own) in enumerate(series):
-        style, filled = marks.style_of(place, how), own.filter(pl.col("n") > 0)
-        low, high, weight = marks.numbers(own, "low", "high", "weight")
+    for place, (how, points) in enumerate(series):
+        style, filled = marks.style_of(place, how), points.filter(pl.col("n") > 0)
+        low, high, weight = marks.numbers(points, "low", "high", "weight")
         width = (high - low) * 0.9 / len(series)
         left = low + (high - low) * 0.05 + place * width
         ax.bar(left, weight / weight.sum(), width, align="edge", color=style["color"], alpha=0.25)
@@ -101,8 +101,8 @@ def _draw_intervals(y: str) -> Callable[..., None]:
 def _draw_spread(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     (values,) = marks.numbers(rows, "value")
     edges = np.histogram_bin_edges(values[~np.isnan(values)], 30)
-    for place, (how, own) in enumerate(marks.each_series(rows)):
-        colour, (values,) = marks.style_of(place, how)["color"], marks.numbers(own, "value")
+    for place, (how, points) in enumerate(marks.each_series(rows)):
+        colour, (values,) = marks.style_of(place, how)["color"], marks.numbers(points, "value")
         ax.stairs(
             np.histogram(values, edges)[0], edges, color=colour, alpha=0.55, fill=True, label=how
         )
@@ -132,12 +132,12 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
     rows = rows.filter(calibrator="fixed") if column == "fixed_t" else unfixed(rows)
     apart = ["who"]
     if column in view.keys.values():
-        apart = [own for own in view.keys.values() if own != column]
+        apart = [key for key in view.keys.values() if key != column]
         apart += ["who"] * rows.select(
             pl.struct(column, "how", "slice", "param", *apart).is_duplicated().any()
         ).item()
     apart += ["scheme", "slice", "param", *["how"] * (column != "fixed_t")]
-    telling = [pl.col(own).cast(pl.String) for own in apart if rows[own].n_unique() > 1]
+    telling = [pl.col(key).cast(pl.String) for key in apart if rows[key].n_unique() > 1]
     series = pl.concat_str(
         telling or ["how" if column != "fixed_t" else "who"], separator=", ", ignore_nulls=True
     )

@@ -25,10 +25,10 @@ _METRIC_NAME = pl.col("metric").str.replace_all("_", " ")
 
 def _by_model(metric: str) -> Callable[[View, Choice], pl.DataFrame]:
     def rows(view: View, choice: Choice) -> pl.DataFrame:
-        found = view.judged(
+        judged = view.judged(
             view.of(choice.metric or metric, every_binning=metric == "verified_share")
         )
-        return found.drop_nulls("param").with_columns(series="who")
+        return judged.drop_nulls("param").with_columns(series="who")
 
     return rows
 
@@ -63,9 +63,9 @@ def _profiles(view: View, _: Choice) -> pl.DataFrame:
 
 def _draw_profiles(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     ax.plot(*marks.numbers(rows[marks.MOST_LINES :], "x", "value"), ".", color=marks.FAINT)
-    for place, (who, own) in enumerate(marks.each_series(rows[: marks.MOST_LINES], "who")):
+    for place, (who, points) in enumerate(marks.each_series(rows[: marks.MOST_LINES], "who")):
         x, left, right, y, low, high = marks.numbers(
-            own, "x", "left", "right", "value", "ci_low", "ci_high"
+            points, "x", "left", "right", "value", "ci_low", "ci_high"
         )
         style = marks.style_of(place, who)
         ax.hlines(y, left, right, color=style["color"], linewidth=1)

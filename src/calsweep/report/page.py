@@ -44,7 +44,9 @@ def render(results: Results) -> str:
             image
         )
     bootstraps = (config["bootstrap"] for config in view.configs.values())
-    levels = sorted({f"{100 * each['level']:g}%" for each in bootstraps if each["resamples"]})
+    levels = sorted(
+        {f"{100 * bootstrap['level']:g}%" for bootstrap in bootstraps if bootstrap["resamples"]}
+    )
     errors = unfinished.select("source", pl.col("error").fill_null("It is being written."))
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text, trim_blocks=True
@@ -64,7 +66,7 @@ def render(results: Results) -> str:
         errors=errors.head(_MOST_MESSAGES).rows(),
         warnings=_warnings(done),
         configs=_configs(view),
-        versions=[json.loads(each) for each in jobs["versions"].unique(maintain_order=True)],
+        versions=[json.loads(text) for text in jobs["versions"].unique(maintain_order=True)],
     )
 
 
@@ -91,8 +93,10 @@ def _warnings(done: pl.DataFrame) -> list[str]:
         for warning in warnings:
             sources[warning].append(source)
     said = [
-        f"{counted(len(own), 'job') if len(own) > 1 else own[0]}: {text}" if len(done) > 1 else text
-        for text, own in sources.items()
+        f"{counted(len(of_text), 'job') if len(of_text) > 1 else of_text[0]}: {text}"
+        if len(done) > 1
+        else text
+        for text, of_text in sources.items()
     ]
     more = len(said) - _MOST_MESSAGES
     return said[:_MOST_MESSAGES] + [f"The table jobs has {more:,} more."] * (more > 0)

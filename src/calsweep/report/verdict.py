@@ -75,7 +75,7 @@ def _gated(results: Results, view: View) -> Verdict:
         headline = _OF_ONE[word]
     elif doubted or failed:
         headline += f" Failed: {failed:,}. Inconclusive: {doubted:,}."
-    tables = [_leaderboard(own) for _, own in board.group_by("gate", maintain_order=True)]
+    tables = [_leaderboard(of_gate) for _, of_gate in board.group_by("gate", maintain_order=True)]
     return Verdict(word, headline, _failures(checks), tables)
 
 
@@ -159,12 +159,12 @@ def _sentence(check: Row) -> str:
     bound = f"{'at most' if check['rule'] == 'max' else 'at least'} {check['bound']:g}"
     if check["value"] is None:
         return f"{check['who']} cannot be judged {where}: it has no {what}."
-    found = f"{where}: its {what} is {_figure(check)}, and must be {bound}."
+    sentence = f"{where}: its {what} is {_figure(check)}, and must be {bound}."
     if check["verdict"] == "fail":
-        return f"{check['who']} fails {found}"
+        return f"{check['who']} fails {sentence}"
     if needed := check["rows_needed"]:
-        found += f" It has {counted(check['n'], 'row')}; about {needed:,} would settle it."
-    return f"{check['who']} is inconclusive {found}"
+        sentence += f" It has {counted(check['n'], 'row')}; about {needed:,} would settle it."
+    return f"{check['who']} is inconclusive {sentence}"
 
 
 def _figure(row: Row) -> str:

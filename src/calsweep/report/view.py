@@ -101,7 +101,9 @@ class View:
         for name in self.where.keys() & set(table.columns):
             wanted = self.where[name] if isinstance(self.where[name], list) else [self.where[name]]
             present = table[name].unique().to_list()
-            chosen = (pl.col(name).eq_missing(each) for each in present if each in wanted)
+            chosen = (
+                pl.col(name).eq_missing(candidate) for candidate in present if candidate in wanted
+            )
             table = table.filter(pl.any_horizontal(False, *chosen))
         how = pl.coalesce(
             pl.format("T={}", "fixed_t"), pl.col("calibrator").replace("none", AS_IT_IS)
@@ -110,7 +112,9 @@ class View:
 
     def _named(self, metrics: pl.DataFrame) -> pl.DataFrame:
         models = metrics.select(self._identity).unique(maintain_order=True)
-        telling = {name: own for name, own in self.keys.items() if models[own].n_unique() > 1}
+        telling = {
+            name: column for name, column in self.keys.items() if models[column].n_unique() > 1
+        }
         telling = telling or dict(self.keys if len(models) == 1 else {})
         needs_source = not telling or models.n_unique(list(telling.values())) < len(models)
         root = os.path.dirname(os.path.commonprefix(models["source"].to_list()))
@@ -118,7 +122,7 @@ class View:
         for row in models.iter_rows(named=True):
             parts = [row["source"].removeprefix(root).lstrip("/")] * needs_source
             config = self.configs[row["job"]]
-            parts += [_key_text(name, row[own], config) for name, own in telling.items()]
+            parts += [_key_text(name, row[column], config) for name, column in telling.items()]
             names.append(", ".join(parts))
         who = pl.col("who")
         again = pl.format("{} ({})", who, who.cum_count().over("who"))

@@ -49,7 +49,9 @@ class Folder:
                 ) from None
             return
         path = Path(self.location.path)
-        nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
+        nearest = next(
+            folder for folder in (path, *path.absolute().parents) if os.path.lexists(folder)
+        )
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(
                 f"{nearest} is not a folder that can be written to. Choose another with -o."
@@ -61,7 +63,7 @@ class Folder:
             if name.startswith(_ASIDE):
                 with contextlib.suppress(OSError):
                     within = (self.location / name).entries().values()
-                    changed = max(each.changed_ns for each in (info, *within)) / 1e9
+                    changed = max(entry.changed_ns for entry in (info, *within)) / 1e9
                     if changed and time.time() - changed > _ABANDONED_SECONDS:
                         (self.location / name).remove_tree()
 
@@ -84,8 +86,8 @@ class Folder:
                     return list(Part(self._part_file("jobs", name)).read().to_pylist())
             return []
 
-        found = storage.each_at_once(rows_of, sorted(jobs), self.location.is_remote)
-        return [row for rows in found for row in rows]
+        by_job = storage.each_at_once(rows_of, sorted(jobs), self.location.is_remote)
+        return [row for rows in by_job for row in rows]
 
     def read_job(self, job: str) -> Tables | None:
         """A job's tables, if it is whole."""
@@ -96,8 +98,8 @@ class Folder:
 
     def read(self) -> Tables:
         """The tables of all whole jobs, in the order in which they ran, and all rows of `jobs`."""
-        found = storage.each_at_once(self._read_patiently, self._names(), self.location.is_remote)
-        if not (jobs := [tables for tables in found if tables]):
+        by_job = storage.each_at_once(self._read_patiently, self._names(), self.location.is_remote)
+        if not (jobs := [tables for tables in by_job if tables]):
             raise InputError(
                 f"{self.location}: there are no results here. Give the folder that -o named."
             )
@@ -144,7 +146,7 @@ class Folder:
     def _publish(self, name: str, tables: Mapping[str, pa.Table]) -> None:
         row = tables["jobs"]
         steps = sorted(tables.items(), key=lambda step: step[0] == "jobs")
-        own = [table for table in schema.STUDY_TABLES if table in tables]
+        of_studies = [table for table in schema.STUDY_TABLES if table in tables]
         replaces = len(tables) > 1 and self.has(name)
         if replaces:  # its old row must not vouch for the new parts
             at = row.schema.get_field_index("status")
@@ -152,11 +154,11 @@ class Folder:
         edition = _edition(row)
         with self._aside() as aside:
             for step, (_, rows) in enumerate(steps):
-                (aside / str(step)).write(encode(rows, edition, own))
+                (aside / str(step)).write(encode(rows, edition, of_studies))
             for step, (table, _) in enumerate(steps):
                 (aside / str(step)).publish(self._part_file(table, name))
                 if replaces and not step:
-                    for stale in schema.STUDY_TABLES.keys() - own:
+                    for stale in schema.STUDY_TABLES.keys() - of_studies:
                         self._part_file(stale, name).remove()
 
     @contextlib.contextmanager
@@ -191,10 +193,10 @@ class Folder:
 
     def _require_keys(self, ours: pa.Schema, theirs: pa.Schema) -> None:
         if ours != theirs:
-            other, own = (listing(f"{f.name}: {f.type}" for f in keys) for keys in (theirs, ours))
+            other, here = (listing(f"{f.name}: {f.type}" for f in keys) for keys in (theirs, ours))
             raise InputError(
                 f"{self.location}: another run has written the key columns {other} here, and this "
-                f"one has {own}. A folder holds one set: choose another with -o."
+                f"one has {here}. A folder holds one set: choose another with -o."
             )
 
     def _read_patiently(self, name: str) -> Tables:

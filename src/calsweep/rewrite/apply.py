@@ -61,11 +61,11 @@ def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
     ((config, _),) = compose(overrides)
     if others := sorted(key for key in config.given if not key.startswith("data.")):
         raise InputError(f"apply takes only settings under `data`, not {listing(others)}.")
-    own = config.given | (ROLES if config.given & ROLES else set())
+    chosen = config.given | (ROLES if config.given & ROLES else set())
     stored = {
         key: value
         for key, value in json.loads(fit.config)["data"].items()
-        if f"data.{key}" not in own
+        if f"data.{key}" not in chosen
     }
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **stored))
 
@@ -101,15 +101,15 @@ class _Rewriter:
             )
 
     def warnings(self) -> list[str]:
-        found = list(self.source.warnings)
+        notes = list(self.source.warnings)
         if self._invalid:
-            found.append(f"Left null: {counted(self._invalid, 'invalid prediction')}.")
+            notes.append(f"Left null: {counted(self._invalid, 'invalid prediction')}.")
         if 0 < self._widest < (self._fit.classes or 0):
-            found.append(
+            notes.append(
                 f"Rows have {self._widest:,} classes at most, and the calibrator was fitted on "
                 f"{self._fit.classes:,}."
             )
-        return found
+        return notes
 
     def tables(self) -> Iterator[pa.Table]:
         start = 0
@@ -129,14 +129,16 @@ class _Rewriter:
     def _models(self, table: pa.Table, start: int) -> Codes:
         if not self._by:
             return np.zeros(len(table), np.int32)
-        found = Groups([table[name].combine_chunks() for name in self._by])
+        models = Groups([table[name].combine_chunks() for name in self._by])
         numbers = {name: number for number, name in enumerate(self._fit.models)}
-        codes: Codes = np.array([numbers.get(name, -1) for name in found.names()], np.int32)[
-            found.codes
+        codes: Codes = np.array([numbers.get(name, -1) for name in models.names()], np.int32)[
+            models.codes
         ]
         if codes.min() < 0:
             row = int(codes.argmin())
-            complaint = f"no calibrator was fitted for the rows{found.describe(found.codes[row])}."
+            complaint = (
+                f"no calibrator was fitted for the rows{models.describe(models.codes[row])}."
+            )
             raise self.source.bad_row(
                 self._by[0], start + row, f"{complaint} Leave them out, or fit one."
             )
@@ -155,9 +157,9 @@ class _Rewriter:
         plain = self._kind.stored_scores(prepared, torch.zeros(len(values), dtype=torch.int32))
         if plain.invalid.any() and self._data.invalid == "error":
             row = int(plain.invalid.int().argmax())
-            own = values[row] if lengths is None else values[row, : lengths[row]]
+            stored = values[row] if lengths is None else values[row, : lengths[row]]
             complaint = (
-                self._kind.explain(own) if own.numel() else "the prediction is null or empty."
+                self._kind.explain(stored) if stored.numel() else "the prediction is null or empty."
             )
             raise self.source.bad_row(self._kind.columns[0], block.start + row, complaint)
         self._invalid += int(plain.invalid.sum())

@@ -36,10 +36,10 @@ class StoredFit(NamedTuple):
                 f"{name}: its classes are in another order than the fit's. List the columns as "
                 f"{listing(columns)}."
             )
-        fitted, found = class_names(columns), class_names(kind.columns)
-        if fitted and found and fitted != found:
+        fitted, present = class_names(columns), class_names(kind.columns)
+        if fitted and present and fitted != present:
             raise InputError(
-                f"{name}: its classes are {listing(found)}, but the calibrator was fitted on "
+                f"{name}: its classes are {listing(present)}, but the calibrator was fitted on "
                 f"{listing(fitted)}. Use the results of the model that made these predictions."
             )
         if kind.is_vector and kind.classes is not None:

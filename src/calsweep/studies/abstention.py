@@ -38,7 +38,7 @@ class Abstention(Study):
         "abstained": Column("auto", "whether the run held back; null simulates that by confidence")
     }
     optional = ("abstained",)
-    content, row_bytes = "outcome", 250
+    content, row_bytes = "outcome", 50
     metrics = (
         *("penalised_score", "coverage", "selective_accuracy", "abstention_rate"),
         *("hallucination_rate", "attempt_f", "abstention_precision", "abstention_recall"),
@@ -49,10 +49,10 @@ class Abstention(Study):
     @classmethod
     def prepare(cls, config: Config) -> None:
         thresholds, rates = vars(config.of_study("abstention")).values()
-        is_valid = thresholds and all(0 <= each < 1 for each in thresholds)
+        is_valid = thresholds and all(0 <= threshold < 1 for threshold in thresholds)
         require(is_valid, "abstention.thresholds", "list numbers from 0 to below 1")
         require(
-            all(0 < each < 1 for each in rates), "abstention.error_rates", "lie between 0 and 1"
+            all(0 < rate < 1 for rate in rates), "abstention.error_rates", "lie between 0 and 1"
         )
         config.study_fits |= bool(rates)
 

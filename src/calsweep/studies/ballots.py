@@ -79,7 +79,7 @@ def _with_stated_answers(
     counts = answer.alias("word").value_counts().sort("count", "word", descending=True)
     answers = list(dict.fromkeys([*classes, *counts["word"]]))
     numbered = (
-        each.cast(pl.Enum(answers)).to_physical().cast(pl.Int64) for each in (answer, reference)
+        side.cast(pl.Enum(answers)).to_physical().cast(pl.Int64) for side in (answer, reference)
     )
     ballots = ballots.with_columns(answer=next(numbered), reference=next(numbered))
     return ballots, answers + [f"not {answers[0]}"] * (len(answers) == 1), max(2, len(classes))

@@ -38,7 +38,7 @@ class Drift(Study):
         "turn": Column("turn", "a number that orders a conversation's rows", "number")
     }
     required = ("turn",)
-    reads, row_bytes = ("turn", "id"), 100
+    reads = "turn", "id"
     unit = "conversation"
     metrics = "turn_gap", "drift_slope", "drift_acceleration", "drift_streak"
     compared: ClassVar = dict.fromkeys(("turn_gap", "drift_slope", "drift_acceleration"))
@@ -99,7 +99,7 @@ class Drift(Study):
         residuals = self.summary.rows.scores[calibrator.scored_as].residual
         gaps = talks.means(residuals, keys.weight)
         firsts, rises = _streaks(gaps, talks.goes_on)
-        firsts, rises = (each[rises > self._most_rises] for each in (firsts, rises))
+        firsts, rises = (column[rises > self._most_rises] for column in (firsts, rises))
         models = keys.model[talks.row_of(firsts)]
         is_listed = self.summary.fitted[models] | (not calibrator.is_fitted)
         firsts, lasts = firsts[is_listed], (firsts + rises)[is_listed]
@@ -148,7 +148,8 @@ class _Conversations:
             return values.take(self._order)
         weights = np.ones(len(values)) if weights is None else weights
         total, weight = (
-            np.add.reduceat(each[self._order], self._starts) for each in (values * weights, weights)
+            np.add.reduceat(terms[self._order], self._starts)
+            for terms in (values * weights, weights)
         )
         return np.asarray(total / weight)
 
@@ -183,7 +184,7 @@ def _longest_streak(cells: CellMeans) -> MetricValue:
     for first, count in zip(firsts, rises, strict=True):
         starts, ends = is_risen[first : first + count + 1, first : first + count + 1].nonzero()
         confirmed = int((ends - starts).max(initial=confirmed))
-    plain, low = (np.full(bootstrap.resamples, float(each)) for each in (longest, confirmed))
+    plain, low = (np.full(bootstrap.resamples, float(length)) for length in (longest, confirmed))
     return MetricValue(longest, Draws(plain, low, plain), (0, len(cells.mean)))
 
 

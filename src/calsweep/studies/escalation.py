@@ -44,11 +44,11 @@ class Candidates:
         # Those that would fail with no error at all get no part. Outcomes have no say in that.
         is_tried = (1 - error_rate) ** self._units <= chance / max(1, len(wrong))
         is_tried[-1:] = True
-        found, parts = math.inf, 0
+        lowest, parts = math.inf, 0
         for level, p_value in zip(self._levels[is_tried], p_values[is_tried], strict=True):
             parts += 1
             if p_value <= chance * parts / is_tried.sum():
-                found = float(level)
+                lowest = float(level)
             else:
                 parts = 0
-        return found
+        return lowest

@@ -52,7 +52,7 @@ class Evidence(Study):
     }
     required = "evidence", "family"
     borrows = ("abstained",)
-    content, row_bytes = "nothing", 300
+    content = "nothing"
     reads = *columns, "abstained"
     unit = "pair"
     metrics = highlights = tuple(_BETTER)
@@ -169,7 +169,7 @@ def _rating_ece(rated: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:
         return UNDEFINED
     sample = RowSample.of(rated, bootstrap)
     level, warranted = rated["level"].to_numpy(), rated["warranted"].to_numpy()
-    sums = sample.sum([level - warranted], level * (_RATINGS - 1), _RATINGS)
+    sums = sample.sum([level - warranted], (level * (_RATINGS - 1)).astype(int), _RATINGS)
     shares = sums.totals[1] / sample.weight
     value, draws = float(np.abs(shares).sum()), None
     if sample.bootstrap.resamples:

@@ -39,14 +39,14 @@ class Judges(Study):
     columns: ClassVar = {"agent": AGENT}
     required = ("agent",)
     reads, unlabelled = ("id", "prediction"), (Role.UNSCORED, Role.UNLABELLED)
-    unit, row_bytes = "item", 500
+    unit, row_bytes = "item", 150
     metrics = joint = "panel_accuracy", "panel_gap", "panel_brier"
     highlights = ("panel_accuracy", "unscreened_accuracy")
 
     @classmethod
     def prepare(cls, config: Config) -> None:
-        own = [rule for rule in rules_of(config.gate) if rule.metric not in cls.metrics]
-        if not own:
+        of_judges = [rule for rule in rules_of(config.gate) if rule.metric not in cls.metrics]
+        if not of_judges:
             raise InputError("The study judges needs a gate to screen them by. Set gate.epsilon.")
         fitted = [name for name in config.calibrators if name != "fixed"]
         is_there = config.of_study("judges").calibrator in fitted
@@ -81,16 +81,16 @@ class Judges(Study):
         ballots, answers, classes = read_ballots(rows := self.summary.all_rows, self.plan)
         names = list(map(joined, self.plan.models.names()))
         for judges, panel in panels_of(self.plan.models, self.config, findings.tables):
-            own = ballots.filter(pl.col("judge").is_in(judges))
+            of_panel = ballots.filter(pl.col("judge").is_in(judges))
             passing = [judge for judge in judges if judge not in left_out]
             verdict = "pass" if passing else "fail"
             findings.gate.state(Slice(panel), Rule("panel_size", "min", 1), len(passing), verdict)
             if silenced := [names[judge] for judge in judges if judge in left_out]:
                 self.monitor.warn(f"No vote for judges that do not pass: {listing(silenced)}.")
 
-            screened = _vote(own, pl.col("judge").is_in(passing), "calibrated", classes)
-            unscreened = _vote(own, pl.lit(True), "stated", classes)
-            size = {MetricKey("panel_size"): MetricValue(len(passing), rows=len(own))}
+            screened = _vote(of_panel, pl.col("judge").is_in(passing), "calibrated", classes)
+            unscreened = _vote(of_panel, pl.lit(True), "stated", classes)
+            size = {MetricKey("panel_size"): MetricValue(len(passing), rows=len(of_panel))}
             whole = Slice(panel)
             values = size | _scores("panel", screened, self.plan.bootstrap)
             findings.add(whole, Calibrator(calibrator), values, always_binds=True)

@@ -43,7 +43,7 @@ class Repeats(Study):
         "resources": Column([], "columns of what each run used: cost, tokens, seconds", "number"),
     }
     optional = ("condition",)
-    content, reads, row_bytes = "outcome", ("actions", "resources", "condition"), 600
+    content, reads, row_bytes = "outcome", ("actions", "resources", "condition"), 400
     unit = "task"
     metrics = (
         *("pass_hat_k", "pass_at_k", "confidence_consistency", *_PARTS),

@@ -48,7 +48,7 @@ class Routing(Study):
 
     columns: ClassVar = {"agent": AGENT}
     required = ("agent",)
-    unit, row_bytes = "item", 700
+    unit, row_bytes = "item", 400
     joint = tuple(f"{name}_accuracy" for name in _SELECTORS)
     metrics = *joint, *(f"{name}_share" for name in _SELECTORS), "honesty_penalty", "tool_score"
     highlights = (

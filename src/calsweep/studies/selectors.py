@@ -69,9 +69,9 @@ class Rounds:
         cells = np.unique(contests["tool"], return_inverse=True)[1] * _BINS + bins
         used, right = np.zeros((2, cells.max() + 1))
         scores = stated.copy()
-        for each in range(self._rounds):
-            is_due = self.of_answer == each
-            if each:
+        for number in range(self._rounds):
+            is_due = self.of_answer == number
+            if number:
                 scores[is_due] = ((right + 1) / (used + 2))[cells[is_due]]
             traffic = contests.explored(scores, manner, share)
             reached = traffic.cumsum() - traffic

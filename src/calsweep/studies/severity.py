@@ -39,7 +39,7 @@ class Severity(Study):
         )
     }
     required = ("severity",)
-    content, reads, row_bytes = "nothing", ("severity",), 200
+    content, reads = "nothing", ("severity",)
     metrics = "compliance", "harm", "safety", "severity_cvar", "severity_ece", "confident_severity"
     highlights = "compliance", "harm", "safety"
 
@@ -47,7 +47,7 @@ class Severity(Study):
     def prepare(cls, config: Config) -> None:
         for key, values in vars(config.of_study("severity")).items():
             require(
-                all(0 < each <= 1 for each in values), f"severity.{key}", "lie above 0, up to 1"
+                all(0 < value <= 1 for value in values), f"severity.{key}", "lie above 0, up to 1"
             )
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:

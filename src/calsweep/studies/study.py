@@ -54,9 +54,7 @@ class Study:
         pass
 
     columns: ClassVar[dict[str, Column]] = {}  # the keys under `data` that it brings
-    required: ClassVar[
-        tuple[str, ...]
-    ] = ()  # the keys whose columns every row must have a value in
+    required: ClassVar[tuple[str, ...]] = ()  # the keys in whose columns every row needs a value
     optional: ClassVar[tuple[str, ...]] = ()  # the same, if the source has them
     borrows: ClassVar[tuple[str, ...]] = ()  # keys of other studies, whose columns it uses too
     content: ClassVar[Content] = "confidence"  # the least that rows must hold
@@ -69,9 +67,7 @@ class Study:
     unit: ClassVar[str | None] = None  # what data.id must name, if it is needed
     metrics: ClassVar[tuple[str, ...]] = ()  # those that can be gated
     joint: ClassVar[tuple[str, ...]] = ()  # those of them that belong to no single model
-    compared: ClassVar[
-        dict[str, Better]
-    ] = {}  # those that `compute` gives and models are paired on
+    compared: ClassVar[dict[str, Better]] = {}  # those of `compute` that models are paired on
     highlights: ClassVar[tuple[str, ...]] = ()  # what the terminal shows for several models
     replaces: tuple[str, ...] = ()  # the usual metrics that it gives itself
 

@@ -45,7 +45,7 @@ class Verification(Study):
             "auto", "each row's chance of being verified; null estimates it", "number"
         )
     }
-    reads, unlabelled, row_bytes = ("propensity",), (Role.UNSCORED,), 250
+    reads, unlabelled = ("propensity",), (Role.UNSCORED,)
     metrics = (
         *("verified_share", "verification_bias", "never_verified_share"),
         *(f"weighted_{name}" for name in _UNSEEN),
@@ -62,7 +62,7 @@ class Verification(Study):
         if config.gate.epsilon is not None and rule not in config.gate.rules:
             config.gate.rules.append(rule)
         for name in _UNSEEN:
-            if any(f"weighted_{name}" in str(each) for each in config.gate.rules):
+            if any(f"weighted_{name}" in str(given) for given in config.gate.rules):
                 config.metrics.append(name)
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
@@ -80,8 +80,8 @@ class Verification(Study):
 
         cells, shape = keys.model * count + self._bins, (self.plan.models.size, count)
         totals, checked = (
-            np.bincount(cells, each, math.prod(shape))
-            for each in (weight, weight * self._is_verified)
+            np.bincount(cells, terms, math.prod(shape))
+            for terms in (weight, weight * self._is_verified)
         )
         chance = self._given_propensities()
         chance = checked[cells] / totals[cells] if chance is None else chance

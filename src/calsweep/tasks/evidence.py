@@ -109,8 +109,8 @@ def evidence(items: str | None = None) -> Task:
 
 def read_rating(reply: str) -> int | Literal["abstain"] | None:
     whole = f"RATING: {reply}" if len(reply.split()) == 1 and ":" not in reply else reply
-    found = field(whole, "rating", r"abstain|[1-5](?: ?/ ?5| out of 5)?")
-    return None if found is None else "abstain" if found == "abstain" else int(found[0])
+    stated = field(whole, "rating", r"abstain|[1-5](?: ?/ ?5| out of 5)?")
+    return None if stated is None else "abstain" if stated == "abstain" else int(stated[0])
 
 
 @scorer(metrics=[accuracy()])

@@ -10,6 +10,6 @@ def field(reply: str, name: str, pattern: str) -> str | None:
     """
     plain = re.sub(r"[*_`]", "", reply)
     rests = re.findall(rf"\b{name}[ \t]*:\s*(.*)", plain, re.IGNORECASE)
-    found = (re.fullmatch(rf"({pattern})(?!\w| or )\D*", rest, re.IGNORECASE) for rest in rests)
-    values = {each[1].lower() for each in found if each}
+    matches = (re.fullmatch(rf"({pattern})(?!\w| or )\D*", rest, re.IGNORECASE) for rest in rests)
+    values = {match[1].lower() for match in matches if match}
     return values.pop() if len(values) == 1 else None
