@@ -52,6 +52,6 @@ def _examine_kernels(device: torch.device) -> bool:
         of_kernel = [finding for finding in findings if finding.kernel == kernel]
         faults = [finding.case for finding in of_kernel if not finding.holds]
         verdict = f"FAILED on {'; '.join(faults)}" if faults else "ok"
-        error = max(finding.error for finding in of_kernel)
-        print(f"  {kernel:<14} largest difference {error:.1e}  {verdict}")
+        largest = max(finding.error for finding in of_kernel)
+        print(f"  {kernel:<14} largest difference {largest:.1e}  {verdict}")
     return all(finding.holds for finding in findings)

@@ -1,4 +1,4 @@
-"""The settings that a run's sources carry, which lie under all of the user's theirs."""
+"""The settings that a run's sources carry, which lie under all of the user's own."""
 
 import contextlib
 from collections.abc import Collection, Sequence

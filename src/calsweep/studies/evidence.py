@@ -52,7 +52,7 @@ class Evidence(Study):
     }
     required = "evidence", "family"
     borrows = ("abstained",)
-    content = "nothing"
+    content, row_bytes = "nothing", 100
     reads = *columns, "abstained"
     unit = "pair"
     metrics = highlights = tuple(_BETTER)
