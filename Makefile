@@ -31,6 +31,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python bench/shapes.py
 	$(BIN)/python bench/billion.py
 	$(BIN)/python bench/many_slices.py
+	$(BIN)/python bench/two_ranks.py
 	$(BIN)/python bench/csv_speed.py
 	$(BIN)/python bench/each_metric.py
 	$(BIN)/python bench/gate_speed.py

@@ -64,6 +64,14 @@ def sources(write):
 
 
 @pytest.fixture
+def folder_of_shards(write):
+    for shard in range(12):
+        logits, labels = overconfident(100, seed=shard)
+        write(f"big/{shard}.parquet", logits=logits, label=labels)
+    return "big"
+
+
+@pytest.fixture
 def run():
     """Run into a new folder each time."""
     folders = (f"out{number}" for number in itertools.count())

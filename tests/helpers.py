@@ -151,3 +151,51 @@ def stall(event, arguments):
 
 sys.addaudithook(stall)
 """
+
+
+def stall_rank(monkeypatch, rank):
+    """Make that rank stop in the middle of scoring, once, until the file with its pid is removed.
+
+    Gives a function that waits for it, and then gives the pid of every rank, and that file.
+    """
+    Path("hook").mkdir()
+    Path("hook/sitecustomize.py").write_text(_STALL_RANK % (os.path.abspath("hook"), rank))
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("hook"), prepend=os.pathsep)
+
+    def reached(ranks):
+        files = [Path(f"hook/{name}") for name in [*range(ranks), "stalled"]]
+        wait_for(lambda: all(file.exists() and file.read_text() for file in files))
+        return [int(file.read_text()) for file in files[:-1]], files[-1]
+
+    return reached
+
+
+def has_ended(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    return True
+
+
+_STALL_RANK = """
+import itertools, os, pathlib, sys, threading, time
+
+folder, stalling, batches = pathlib.Path(%r), %r, itertools.count()
+
+def patch():
+    while not (summarise := getattr(sys.modules.get("calsweep.summarise"), "summarise_batch", 0)):
+        time.sleep(0.05)
+
+    def stalled(plan, *arguments):
+        rank = plan.source.ranks.rank
+        (folder / str(rank)).write_text(str(os.getpid()))
+        if rank == stalling and next(batches) == 1 and not (folder / "seen").exists():
+            (folder / "seen").touch()
+            (folder / "stalled").write_text(str(os.getpid()))
+            while (folder / "stalled").exists():
+                time.sleep(0.05)
+        return summarise(plan, *arguments)
+
+    sys.modules["calsweep.summarise"].summarise_batch = stalled
+
+threading.Thread(target=patch, daemon=True).start()
+"""

@@ -17,3 +17,5 @@ setup: []                 # shell commands to run first, such as `module load cu
 additional_parameters: {} # other options of sbatch, such as {mail-type: FAIL}
 tasks: null               # the array's size, up to 1,000; null gives each about 30 s of work
 logs: null                # a folder that the nodes share; null is .slurm in the results folder
+ranks: null               # processes that share each source, on any nodes. Each gets the resources above
+rank_timeout_s: 120       # after which a rank that is silent, or reads nothing, ends the job

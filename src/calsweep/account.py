@@ -4,8 +4,6 @@ import datetime
 import json
 from typing import Any
 
-import torch
-
 from calsweep import machine
 from calsweep.config import record
 from calsweep.config.schema import Config
@@ -26,6 +24,7 @@ def done_job(
 ) -> dict[str, Any]:
     """`config` is as it was given, before it was fitted to the source."""
     plan, kind = summary.plan, summary.plan.kind
+    has_hosts = len({site.host for site in plan.sites}) > 1
     return {
         "status": "done",
         **_settings(config, kind.role),
@@ -34,8 +33,8 @@ def done_job(
         "input_kind": kind.name,
         "target": kind.target,
         "classes": classes if kind.has_classes else None,
-        "device": str(plan.device),
-        "threads": torch.get_num_threads(),
+        "device": ",".join(f"{site.host}/" * has_hosts + site.device for site in plan.sites),
+        "threads": sum(site.threads for site in plan.sites),
         **{f"seconds_{stage}": seconds for stage, seconds in monitor.seconds.items()},
     }
 

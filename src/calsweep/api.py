@@ -112,6 +112,7 @@ def evaluate(
     baseline = Sources([]).baseline_of(Match(source.name, {}), config)
     reuse = Reuse()
     tables = run_job(open_inputs(source, {}, baseline, config, reuse), config, monitor, reuse)
+    assert tables
     names = dict(zip(schema.key_names(by), by, strict=True))
     keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
     _warn(monitor.warnings)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from calsweep import limits, machine
 from calsweep.errors import MEND_OR_DROP, InputError
-from calsweep.fold import added, fold
+from calsweep.fold import added
 from calsweep.kernels.cuda import driver
 from calsweep.keys import Keys, Role, as_index, take
 from calsweep.keys.counts import Largest
@@ -158,8 +158,8 @@ class Passes:
             has_room_for_keys = sum(p.stop - p.start for p in needed) * _KEY_BYTES <= on_host
             half = driver.free_memory(self._plan.device) // 2
             self._room = half * has_room_for_keys if memory_gb == "auto" else min(half, on_host)
-        self.is_cached = size <= self._room
-        self._room *= self.is_cached or memory_gb != "auto"
+        self.is_cached = self.source.ranks.least(size <= self._room, "the cache")
+        self._room *= size <= self._room or memory_gb != "auto"
 
     def _cost(self, partition: Partition) -> int:
         keys = (partition.stop - partition.start) * _KEY_BYTES
@@ -181,15 +181,20 @@ class Passes:
         task: str,
         *,
         again: bool = False,
+        everywhere: bool = True,
     ) -> Part:
-        """Add up `summarise` over the rows with these roles. `again` says that a pass follows."""
+        """Add up `summarise` over the rows with these roles. `again` says that a pass follows.
+
+        Unless the sum is wanted `everywhere`, ranks but the first get None.
+        """
         advance = self._monitor.task(task, int(self._dataset.census.rows[list(roles)].sum()))
 
         def visit(decoded: _Decoded) -> dict[str, Any] | None:
             if not (chosen := decoded.keys.has_role(*roles)).any():
                 return None
             batch = Batch(decoded, chosen, self._dataset)
-            part, (file, _) = summarise(batch), self.source.locate(decoded.block.start)
+            part = summarise(batch)
+            file = "" if self.kind.classes else self.source.locate(decoded.block.start)[0]
             advance(len(batch.keys))
             filled = batch.classes[batch.classes > 0]
             lengths = {file: Largest([filled.max(), -filled.min()])} if len(filled) else {}
@@ -199,11 +204,13 @@ class Passes:
         # What is on the card takes only launches, and threads would queue for it.
         to_decode = [p for p, _ in holding if not (self._uploader and self._is_on_card(p))]
         workers = 1 + sum(partition.size for partition in to_decode) // self._batch_bytes
-        total = fold(
+        total: dict[str, Any] = self.source.ranks.fold(
+            task,
             [self._batches(partition, last, again) for partition, last in holding],
             visit,
             min(torch.get_num_threads(), workers),
             self._uploader.enter_thread if self._uploader else lambda: None,
+            everywhere=everywhere,
         ) or {"part": None, "lengths": {}}
         self._lengths = added(self._lengths, total["lengths"])
         self._check_shards()
@@ -286,7 +293,8 @@ class Passes:
 
     def _check_mean_length(self) -> None:
         """Lists of one are a common slip, which would otherwise be reported as a bad label."""
-        size = sum(partition.size for partition in self._dataset.reader.partitions)
+        ours = sum(partition.size for partition in self._dataset.reader.partitions)
+        size = self.source.ranks.total(ours, "the mean length")
         mean = size / self.kind.dtype.itemsize / self.source.rows
         if mean <= 1 or mean > limits.CLASSES:
             self.kind.check_classes(math.ceil(mean))

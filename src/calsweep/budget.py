@@ -42,7 +42,7 @@ def require_room_for_rows(source: Source, config: Config, askers: Sequence[str])
 
 def level_limits(plan: Plan, by_fold: bool) -> LevelLimits | None:
     """None if the rows themselves fit the budget."""
-    room = machine.budget_bytes(plan.config.memory_gb)
+    room = plan.budget_bytes
     rows = plan.evaluated.census.rows[Role.EVALUATED]
     if rows <= max(room // _row_bytes(plan.config), FEWEST_LEVELS):
         return None

@@ -15,20 +15,32 @@ from calsweep.kernels.cuda import driver
 _DRIVER_NODE = Path("/dev/nvidiactl")
 
 
-def choose_device(name: str, resident: torch.device | None = None) -> torch.device:
-    """`resident` is where the predictions already are. Unless told otherwise, they stay there."""
+def choose_device(
+    name: str, resident: torch.device | None = None, local_rank: int | None = None
+) -> torch.device:
+    """Unless `name` says otherwise, predictions that are `resident` on a card stay there, and a
+    machine's ranks take its cards in turn."""
     if name == "cpu" or (name == "auto" and not driver.gpu_count()):
         return torch.device("cpu")
     if not (count := driver.gpu_count()):
         raise InputError(
             f"device={name}, but there is no GPU to use: {why_no_gpu()}. Or set device=cpu."
         )
+    if ":" not in name and local_rank is not None:
+        return torch.device("cuda", local_rank % count)
     if ":" not in name:
         on_gpu = resident is not None and resident.type == "cuda"
         return resident if resident and on_gpu else torch.device("cuda", driver.current_gpu())
     if (index := int(name.partition(":")[2])) >= count:
         raise InputError(f"device={name}, but torch sees {counted(count, 'GPU')}, numbered from 0.")
     return torch.device("cuda", index)
+
+
+def on_its_machine(device: torch.device) -> str:
+    """Its name, with a card numbered as it is before CUDA_VISIBLE_DEVICES hides any."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    is_renumbered = visible and device.type == "cuda"
+    return f"cuda:{str(visible).split(',')[device.index]}" if is_renumbered else str(device)
 
 
 def why_no_gpu() -> str:

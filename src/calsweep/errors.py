@@ -15,6 +15,8 @@ _SECRET_OPTION = re.compile(
 class InputError(ValueError):
     """Bad input or config. The message says where the fault is and what to do about it."""
 
+    row = -1  # of the source, if one is at fault
+
     def __init__(self, message: str = "") -> None:
         super().__init__(without_secrets(message))
 

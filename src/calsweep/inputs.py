@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from calsweep import storage
 from calsweep.config.schema import Config
+from calsweep.ranks import ALONE, Ranks
 from calsweep.read.files import FileSource, Parsed
 from calsweep.read.paths import Match, find_one
 from calsweep.read.source import Source
@@ -13,10 +14,14 @@ from calsweep.read.source import Source
 
 @dataclass
 class Reuse:
-    """A sweep's jobs often share a text file or a baseline, so the last of each stays."""
+    """What a process keeps between jobs: its fellow ranks, and the last text file and baseline."""
 
+    ranks: Ranks = ALONE
     parsed: Parsed = field(default_factory=dict)
     baselines: dict[object, Any] = field(default_factory=dict)
+
+    def open(self, path: str, config: Config) -> FileSource:
+        return FileSource(path, config, self.parsed, self.ranks)
 
 
 class Inputs(NamedTuple):
@@ -42,10 +47,10 @@ def open_inputs(
     """A baseline in another source is fitted as its own job would be, under its own captures."""
     path, fit_source = config.split.fit_path, None
     if path and config.fits_any():
-        fit_source = FileSource(find_one("split.fit_path", path, captures), config, reuse.parsed)
+        fit_source = reuse.open(find_one("split.fit_path", path, captures), config)
     if baseline is None:
         return Inputs(source, fit_source)
     if storage.locate(baseline.path).absolute == storage.locate(source.name).absolute:
         return Inputs(source, fit_source, is_baseline=True)
-    theirs = FileSource(baseline.path, config, reuse.parsed)
+    theirs = reuse.open(baseline.path, config)
     return Inputs(source, fit_source, open_inputs(theirs, baseline.captures, None, config, reuse))

@@ -22,6 +22,7 @@ CLASS_SUMS = 50_000_000  # slices × classes, for classwise ECE
 PARAMETERS = 5_000_000  # of vector scaling, over all models and folds
 JOBS = 100_000
 WORKERS = 1_024
+RANKS = 4_096
 TASKS = 1_000  # Slurm's arrays stop at 1,001 by default
 
 LOWEST_TEMPERATURE = 0.001

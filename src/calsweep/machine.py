@@ -49,6 +49,8 @@ def available_memory() -> int:
     """Bytes that can still be had, within the limit of a container, a Slurm job or a ulimit."""
     bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     bounds += [megabytes << 20 for megabytes in _numbers_in("SLURM_MEM_PER_NODE")]
+    for cores in _numbers_in("SLURM_CPUS_ON_NODE"):
+        bounds += [cores * megabytes << 20 for megabytes in _numbers_in("SLURM_MEM_PER_CPU")]
     bounds.append(_reported("/proc/meminfo", "MemAvailable", bounds[0]))
     with contextlib.suppress(OSError):
         bounds += cgroup_limits(_MEMBERSHIP.read_text(), _GROUPS)

@@ -20,11 +20,15 @@ from calsweep.tally.view import SummaryView
 
 @devices.torch_as_it_starts()
 @devices.within_the_given_cores()
-def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> JobTables:
+def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> JobTables | None:
+    """Of several ranks, all read the source, and the first alone measures and gets the tables."""
     started = account.now()
     summary, fits, classes = _summarise(inputs, config, monitor)
     with monitor.stage("measure"):
-        tables = measure(summary, fits, _baseline(inputs.baseline, config, reuse), monitor)
+        baseline = _baseline(inputs.baseline, config, reuse)
+        if summary is None:
+            return None
+        tables = measure(summary, fits, baseline, monitor)
     row = account.done_job(config, summary, fits, classes, monitor)
     tables.jobs.add(started=started, fingerprint=inputs.fingerprint, **row)
     return tables
@@ -32,7 +36,7 @@ def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> J
 
 def _summarise(
     inputs: Inputs, config: Config, monitor: Monitor
-) -> tuple[SummaryView, Calibrators | None, int]:
+) -> tuple[SummaryView | None, Calibrators | None, int]:
     """The stages that read the source, which a baseline goes through too."""
     with monitor.stage("read"):
         plan = make_plan(inputs, config, monitor)
@@ -45,7 +49,8 @@ def _summarise(
             fit_rows = stated_fit_rows(plan, to_fit) if plan.keeps.fit_rows else None
             to_fit.release(unless=passes)
     with monitor.stage("score"):
-        summary = summarise(plan, passes, fits, monitor)
+        if (summary := summarise(plan, passes, fits, monitor)) is None:
+            return None, fits, 0
         passes.require_classes_of(to_fit or passes)
     fitted = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
     return SummaryView(plan, summary, fitted, fit_rows), fits, passes.classes
@@ -56,8 +61,9 @@ def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline |
     if inputs is None:
         return None
     settings = dataclasses.replace(config, data=dataclasses.replace(config.data, path=None))
-    if (key := (inputs.source.name, inputs.fingerprint, repr(settings))) not in reuse.baselines:
+    key = inputs.source.name, inputs.fingerprint, repr(settings)
+    if not reuse.ranks.least(key in reuse.baselines, "whether the baseline is known"):
         reuse.baselines.clear()
         summary, _, _ = _summarise(inputs, config, Monitor())
-        reuse.baselines[key] = Baseline(summary, Measurer(summary, Monitor()).values)
+        reuse.baselines[key] = summary and Baseline(summary, Measurer(summary, Monitor()).values)
     return reuse.baselines[key]  # type: ignore[no-any-return]

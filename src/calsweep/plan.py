@@ -35,6 +35,14 @@ class Dataset(NamedTuple):
     census: Census
 
 
+class RankSite(NamedTuple):
+    """Where a rank runs."""
+
+    host: str
+    device: str
+    threads: int
+
+
 class LevelLimits(NamedTuple):
     """The most levels that a slice keeps, for its estimates and for its replicates."""
 
@@ -61,7 +69,9 @@ class Keeps:
 @dataclass(frozen=True)
 class Plan:
     config: Config  # as far as the source allows it
-    device: torch.device
+    device: torch.device  # of this rank
+    sites: list[RankSite]  # of every rank
+    budget_bytes: int  # the least of any rank
     bootstrap: Bootstrap
     method: Method
     evaluated: Dataset

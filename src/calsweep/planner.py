@@ -1,10 +1,11 @@
 """Make a job's plan from its source's schema and keys, and from what its config asks for."""
 
 import dataclasses
+import socket
 
 import torch
 
-from calsweep import budget, devices, limits
+from calsweep import budget, devices, limits, machine
 from calsweep.batches import batch_bytes
 from calsweep.bootstrap import Bootstrap
 from calsweep.config import narrow
@@ -21,7 +22,7 @@ from calsweep.kinds import InputKind, Runs, choose_kind
 from calsweep.metrics import METRICS
 from calsweep.metrics.compute import metrics_of
 from calsweep.monitor import Monitor
-from calsweep.plan import Dataset, Keeps, Plan
+from calsweep.plan import Dataset, Keeps, Plan, RankSite
 from calsweep.read.columns import texts
 from calsweep.read.source import Source
 from calsweep.studies import STUDIES
@@ -35,7 +36,7 @@ from calsweep.tally.ranks import Ranking
 
 def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     source = inputs.source
-    device = devices.choose_device(config.device, source.resident)
+    device = devices.choose_device(config.device, source.resident, source.ranks.local_rank)
     kind = choose_kind(source, config)
     if only_abstains(source, kind, config, batch_bytes(device, source.resident)):
         kind = Runs(source, [], config.data)
@@ -68,6 +69,8 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     plan = Plan(
         config,
         device,
+        source.ranks.total([_site(device, source.ranks.size > 1)], "where the ranks run"),
+        source.ranks.least(machine.budget_bytes(config.memory_gb), "the memory budget"),
         Bootstrap(config.bootstrap, bool(config.data.id), device),
         method,
         evaluated,
@@ -90,6 +93,11 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     plan = dataclasses.replace(plan, keeps=_keeps(plan, max(needs.values(), default=Need.SUMS)))
     budget.require_room_for_sums(plan)
     return plan
+
+
+def _site(device: torch.device, among_others: bool) -> RankSite:
+    name = devices.on_its_machine(device) if among_others else str(device)
+    return RankSite(socket.gethostname(), name, torch.get_num_threads())
 
 
 def _needs(config: Config, is_baseline: bool) -> dict[str, Need]:

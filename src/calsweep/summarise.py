@@ -24,10 +24,15 @@ from calsweep.summary.sums import BatchSums, on_host
 _UNLABELLED = Role.UNSCORED, Role.UNLABELLED
 
 
-def summarise(plan: Plan, passes: Passes, fits: Calibrators | None, monitor: Monitor) -> Summary:
+def summarise(
+    plan: Plan, passes: Passes, fits: Calibrators | None, monitor: Monitor
+) -> Summary | None:
+    """Only the first rank gets it."""
     roles = [Role.EVALUATED, *(_UNLABELLED if plan.keeps.rows else ())]
     of_batch = functools.partial(summarise_batch, plan, Scorer(plan, fits), fits)
-    summary = passes.fold(roles, of_batch, "score")
+    summary = passes.fold(roles, of_batch, "score", everywhere=False)
+    if plan.source.ranks.rank:
+        return None
     passes.check_classes()
     if not summary.slicings:
         raise InputError(
@@ -38,8 +43,8 @@ def summarise(plan: Plan, passes: Passes, fits: Calibrators | None, monitor: Mon
     return summary
 
 
-def stated_fit_rows(plan: Plan, passes: Passes) -> Rows:
-    """The valid fit rows, with their uncalibrated scores."""
+def stated_fit_rows(plan: Plan, passes: Passes) -> Rows | None:
+    """The valid fit rows, with their uncalibrated scores, on the first rank."""
     scorer = Scorer(plan, None)
 
     def of_batch(batch: Batch) -> list[Rows]:
@@ -51,7 +56,8 @@ def stated_fit_rows(plan: Plan, passes: Passes) -> Rows:
             ]
         ]
 
-    return Rows.joined(passes.fold([plan.fit_role], of_batch, "fit rows", again=True))
+    parts = passes.fold([plan.fit_role], of_batch, "fit rows", again=True, everywhere=False)
+    return None if plan.source.ranks.rank else Rows.joined(parts)
 
 
 def summarise_batch(plan: Plan, scorer: Scorer, fits: Calibrators | None, batch: Batch) -> Summary:

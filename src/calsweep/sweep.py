@@ -6,17 +6,19 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from calsweep import devices, storage
 from calsweep.cluster import LAUNCHERS, slurm
 from calsweep.config.compose import compose
+from calsweep.config.schema import Cluster
 from calsweep.errors import InputError, counted
 from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Outcome, Watcher, record_failure
 from calsweep.jobs.plan import plan_jobs
+from calsweep.ranks import ALONE, Ranks
 from calsweep.read.carried import carried_settings
 from calsweep.results.folder import Folder
 
@@ -33,8 +35,12 @@ class Sweep:
         overrides: Sequence[str],
         config: StrPath | None,
         multirun: bool,
+        join: Callable[[Cluster], Ranks] | None = None,
     ) -> None:
-        """Whatever can be refused before any job starts is refused here."""
+        """Whatever can be refused before any job starts is refused here.
+
+        `join` meets torchrun's other ranks. Those may end their process, so only a command has one.
+        """
         self._carried: dict[str, Any] = {}
 
         @functools.cache
@@ -46,6 +52,14 @@ class Sweep:
         self.cluster = variants[0].config.cluster
         if any(variant.config.cluster != self.cluster for variant in variants):
             raise InputError("-m cannot sweep `cluster` or its keys. Use two runs.")
+        ranks = ALONE
+        if self.cluster.launcher == "torchrun":
+            if join is None:
+                raise InputError(
+                    "cluster=torchrun is for `torchrun ... -m calsweep run`. From Python, use "
+                    "cluster=local or cluster=slurm, with cluster.ranks."
+                )
+            ranks = join(self.cluster)
         if self.cluster.launcher == "slurm":
             slurm.check([*paths, os.fspath(out or "")], [variant.config for variant in variants])
         else:
@@ -54,7 +68,7 @@ class Sweep:
         self._is_dated = out is None
         self.folder = Folder(storage.locate(_OUTPUTS if out is None else out))
         self.folder.check_writable()
-        self._reuse = Reuse()
+        self._reuse = Reuse(ranks)
         self.jobs = plan_jobs(
             paths, variants, None if out is None else self.folder, self._reuse.parsed
         )

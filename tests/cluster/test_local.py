@@ -1,5 +1,7 @@
 import os
+import re
 import signal
+import subprocess
 from pathlib import Path
 
 import polars as pl
@@ -12,7 +14,15 @@ from calsweep.cluster import local
 from calsweep.cluster.missing import Missing, share_out
 from calsweep.config.compose import compose
 from calsweep.kernels.cuda import driver
-from helpers import assert_same_tables, stall_at, started, statuses
+from helpers import (
+    assert_same,
+    assert_same_tables,
+    has_ended,
+    stall_at,
+    stall_rank,
+    started,
+    statuses,
+)
 
 TWO = "cluster=local", "cluster.workers=2", "device=cpu"
 
@@ -62,6 +72,45 @@ def test_workers_do_not_outlive_a_killed_sweep_for_long(sources, monkeypatch):
     assert ("Traceback" in err, statuses("out")) == (False, {0: "done"})
 
 
+def test_ranks_listen_on_loopback_and_a_killed_one_costs_only_its_job(
+    folder_of_shards, preds, monkeypatch, command, run
+):
+    reached = stall_rank(monkeypatch, 1)
+    words = "run", folder_of_shards, preds, "-o", "out", "cluster=local", "device=cpu"
+    with started(*words, "cluster.ranks=2") as sweep:
+        pids, _ = reached(2)
+        sockets = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+        os.kill(pids[1], signal.SIGKILL)
+        out, err = sweep.communicate(timeout=120)
+    addresses = [line.split()[3] for line in sockets if any(f"pid={p}," in line for p in pids)]
+    assert {address.rpartition(":")[0] for address in addresses} == {"127.0.0.1"}
+    assert (sweep.returncode, "1 job done, 0 skipped as done before, 1 failed" in out) == (1, True)
+    assert re.fullmatch(r"error: big: Rank 1 ended on signal 9\. [^\n]*\n", err)
+    assert all(map(has_ended, pids))
+    assert calsweep.load("out").metrics["source"].unique().to_list() == [preds]
+
+    assert "1 job done, 1 skipped" in command(*words, "cluster.ranks=3")[1]
+    assert "0 jobs done, 2 skipped" in command(*words, "cluster.ranks=4")[1]
+    results = calsweep.load("out")
+    assert results.jobs["device"].to_list() == ["cpu,cpu", "cpu,cpu,cpu"]
+    assert_same(results, run([preds, folder_of_shards]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_frozen_rank_ends_the_job(rank, folder_of_shards, monkeypatch):
+    reached = stall_rank(monkeypatch, rank)
+    settings = "cluster=local", "cluster.ranks=3", "cluster.rank_timeout_s=10", "device=cpu"
+    with started("run", folder_of_shards, "-o", "out", *settings) as sweep:
+        pids, _ = reached(3)
+        os.kill(pids[rank], signal.SIGSTOP)
+        _, err = sweep.communicate(timeout=10 + 15)
+    # It may have been stopped while it held the store's lock.
+    assert re.fullmatch(rf"error: (Rank {rank}, on \S+,|.* store has) stopped answering.*\n", err)
+    assert (sweep.returncode, all(map(has_ended, pids))) == (1, True)
+    assert os.listdir("out") == ["jobs"]
+
+
 @pytest.mark.parametrize(
     ("overrides", "gpus", "visible", "expected"),
     [
@@ -69,6 +118,7 @@ def test_workers_do_not_outlive_a_killed_sweep_for_long(sources, monkeypatch):
         ([], 2, None, [(7, "0"), (7, "1")]),
         (["device=cuda"], 2, "GPU-b,5", [(7, "GPU-b"), (7, "5")]),
         (["cluster.workers=3"], 2, None, [(4, "0"), (5, "1"), (5, "0")]),
+        (["cluster.ranks=3"], 2, None, [(4, "0"), (5, "1"), (5, "0")]),
         (["device=cpu", "cluster.workers=1"], 2, None, [(14, None)]),
         (["device=cuda:1", "cluster.workers=2"], 2, None, [(7, None), (7, None)]),
     ],
@@ -80,7 +130,7 @@ def test_each_worker_has_its_gpu_and_its_cores(overrides, gpus, visible, expecte
     ((config, _),) = compose(["cluster=local", *overrides])
     shares = local.shares([config], jobs=100)
     assert [(int(s["OMP_NUM_THREADS"]), s.get("CUDA_VISIBLE_DEVICES")) for s in shares] == expected
-    assert len(local.shares([config], jobs=1)) == 1
+    assert len(local.shares([config], jobs=1)) == (config.cluster.ranks or 1)
 
 
 @pytest.mark.parametrize(
@@ -110,9 +160,12 @@ def test_threads_follow_the_cores_that_slurm_gave(preds, threads, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        (["cluster=pbs"], "the clusters are 'local', 'none', 'slurm'"),
+        (["cluster=pbs"], "the clusters are 'local', 'none', 'slurm', 'torchrun'"),
         (["cluster.partition=gpu"], "Add cluster=slurm"),
         (["cluster.workers=2"], "Add cluster=local"),
+        (["cluster.ranks=2"], "Add cluster=local"),
+        (["cluster=none", "cluster.ranks=2"], "go with cluster=local"),
+        (["cluster=torchrun"], "From Python, use cluster=local"),
         (["cluster=slurm", "cluster.partiton=gpu"], "Did you mean 'cluster.partition'"),
         (["cluster=slurm", "hydra.launcher.gpus_per_node=2"], "0 or 1"),
         (["cluster=slurm", "cluster.partition='a\nrm x'"], "one line"),

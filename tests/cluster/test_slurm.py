@@ -16,7 +16,16 @@ import calsweep
 import local_slurm
 from calsweep.cluster import ask
 from calsweep.config.compose import compose
-from helpers import assert_same_tables, stall_at, started, statuses, wait_for
+from helpers import (
+    assert_same,
+    assert_same_tables,
+    has_ended,
+    stall_at,
+    stall_rank,
+    started,
+    statuses,
+    wait_for,
+)
 
 SMALL = "cluster=slurm", "cluster.cpus_per_task=1", "cluster.mem_gb=2"
 
@@ -43,7 +52,9 @@ def task_of(flag):
     """Slurm's id of the task that stalls at a flag."""
     environment = Path(f"/proc/{flag.read_text()}/environ").read_text().split("\0")
     variables = dict(each.split("=", 1) for each in environment if each)
-    return "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format(**variables), variables
+    array = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}"
+    name = array if "SLURM_ARRAY_JOB_ID" in variables else "{SLURM_JOB_ID}"
+    return name.format(**variables), variables
 
 
 def test_an_array_gives_the_tables_of_a_local_run(sources, command):
@@ -160,6 +171,49 @@ def test_an_abandoned_array_is_pointed_out_and_undoes_nothing(sources, command):
     Path("go").touch()
     wait_for(lambda: not slurm("squeue", "--noheader"))
     assert sorted(calsweep.load("out").bins["bins"].unique()) == [3, 15]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rank", "sent", "cause"),
+    [
+        (1, signal.SIGKILL, r"Rank 1, on \S+, (ended first \(Killed\)|stopped answering)"),
+        (0, signal.SIGSTOP, r"(Rank 0, on \S+,|store has) stopped answering"),
+    ],
+    ids=["killed", "frozen"],
+)
+def test_a_lost_rank(rank, sent, cause, folder_of_shards, monkeypatch, command, run):
+    reached = stall_rank(monkeypatch, rank)
+    words = "run", folder_of_shards, "-o", "out", *SMALL, "device=cpu"
+    with started(*words, "cluster.ranks=3", "cluster.rank_timeout_s=15") as sweep:
+        pids, _ = reached(3)
+        os.kill(pids[rank], sent)
+        _, err = sweep.communicate(timeout=60)
+    assert "each with 3 ranks of 1 core, 2 GB and no GPU" in err
+    assert (sweep.returncode, err.count("error: "), bool(re.search(cause, err))) == (1, 1, True), (
+        err
+    )
+    wait_for(lambda: all(map(has_ended, pids)), 15)
+    assert not Path("out/metrics").exists()
+    assert command(*words, "cluster.ranks=2")[0] == 0
+    assert_same(calsweep.load("out"), run(folder_of_shards))
+
+
+@pytest.mark.slow
+def test_preempted_ranks_are_requeued_and_each_has_a_gpu(folder_of_shards, monkeypatch, run):
+    reached = stall_rank(monkeypatch, 1)
+    words = *SMALL, "cluster.ranks=2", "cluster.gpus_per_node=1", "device=cpu"
+    with started("run", folder_of_shards, "-o", "out", *words) as sweep:
+        _, flag = reached(2)
+        task, cards = task_of(flag)[0], set()
+        for rank in range(2):
+            cards.add(task_of(Path(f"hook/{rank}"))[1]["CUDA_VISIBLE_DEVICES"])
+        slurm("sbatch", "--partition=urgent", "--cpus-per-task=16", "--mem=1G", "--wrap=true")
+        _, err = sweep.communicate(timeout=200)
+    assert (sweep.returncode, cards) == (0, {"0", "1"}), err
+    assert "Restarts=1" in slurm("scontrol", "show", "job", task)
+    assert calsweep.load("out").jobs["device"].to_list() == ["cpu,cpu"]
+    assert_same(calsweep.load("out"), run(folder_of_shards))
 
 
 def test_a_task_that_cannot_start(sources, command):

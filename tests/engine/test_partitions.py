@@ -13,9 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import calsweep
-from calsweep import InputError, batches, budget
+from calsweep import InputError, budget, ranks
 from calsweep.fold import added
-from calsweep.keys import reader
 from calsweep.metrics import METRICS
 from calsweep.read.memory import MemorySource
 from calsweep.read.source import Partition
@@ -140,8 +139,7 @@ def test_any_cut_merged_in_any_grouping_gives_the_whole(name, cuts, random):
     expected = whole(name)
     with (
         mock.patch.object(MemorySource, "partitions", partitions),
-        mock.patch.object(batches, "fold", in_any_grouping),
-        mock.patch.object(reader, "fold", in_any_grouping),
+        mock.patch.object(ranks, "fold", in_any_grouping),
     ):
         in_parts = evaluate(name)
     assert_same(in_parts, expected, 1e-6 if name == "calibrators" else 1e-9)

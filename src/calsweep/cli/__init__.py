@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import functools
 import gc
 import importlib.resources
 import importlib.util
@@ -9,10 +10,10 @@ import io
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from calsweep.cli.parsers import make_parsers
-from calsweep.errors import InputError, counted, listing
+from calsweep.errors import InputError, JobError, counted, listing
 
 _DEMO_OVERRIDES = ["data.by=model", "data.id=image", "slices=noise"]
 _INTERRUPTED = 130
@@ -35,9 +36,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "torch" not in sys.modules:
         _size_thread_pools()
         _collect_garbage_seldom()
+    options.at_end = []  # what a command wants done with its exit status, once all is printed
+    status = _status_of(_COMMANDS[words[0]], options)
+    for finish in options.at_end:
+        finish(status)
+    return status
+
+
+def _status_of(command: Callable[[argparse.Namespace], int], options: argparse.Namespace) -> int:
     try:
-        return _COMMANDS[words[0]](options)
-    except (InputError, OSError) as error:
+        return command(options)
+    except (InputError, JobError, OSError) as error:
         from calsweep import messages
 
         messages.say("error", " ".join([str(error), *getattr(error, "__notes__", [])]))
@@ -69,11 +78,14 @@ def _run(options: argparse.Namespace) -> int:
         print(described(), end="")
         return 0
     from calsweep.cli import terminal
+    from calsweep.cluster import torchrun
     from calsweep.sweep import Sweep
 
     paths = [word for word in options.words if _is_path(word)]
     overrides = [word for word in options.words if word not in paths]
-    return terminal.follow(Sweep(paths, options.out, overrides, options.config, options.multirun))
+    join = functools.partial(torchrun.join, options.at_end.append)
+    sweep = Sweep(paths, options.out, overrides, options.config, options.multirun, join)
+    return terminal.follow(sweep)
 
 
 def _is_path(word: str) -> bool:

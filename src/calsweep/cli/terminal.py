@@ -47,7 +47,7 @@ def follow(sweep: Sweep) -> int:
     for warning, count in warned.items():
         if count > _MOST_TITLES:
             say("warning", f"{counted(count - _MOST_TITLES, 'more job')}: {warning}")
-    outcomes = [ended[job.id] for job in sweep.jobs]
+    outcomes = [ended[job.id] for job in sweep.jobs if job.id in ended]
     for status, fate in ("done", "Replaced"), ("failed", "Kept"):
         if titles := [o.job.title for o in outcomes if o.had_results and o.status == status]:
             say("note", f"{fate} the earlier results of {_some(titles)}.")

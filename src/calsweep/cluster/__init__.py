@@ -12,4 +12,5 @@ LAUNCHERS: dict[str, Callable[[Sequence[Job], Folder, Watcher, Reuse], None]] = 
     "none": here.launch,
     "local": local.launch,
     "slurm": slurm.launch,
+    "torchrun": here.launch,
 }

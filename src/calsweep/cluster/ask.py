@@ -57,6 +57,8 @@ def resources(configs: Sequence[Config]) -> tuple[Cluster, str]:
         gpus = 0 if why_not else 1
     card = cluster.gres or ("a GPU" if gpus else f"no GPU{why_not}")
     words = f"{counted(cores, 'core')}{f', {memory:g} GB' if memory else ''} and {card}"
+    if (ranks := cluster.ranks or 1) > 1:
+        words = f"{ranks:,} ranks of {words}"
     fitted = dataclasses.replace(
         cluster, cpus_per_task=cores, mem_gb=memory, gpus_per_node=gpus or None
     )

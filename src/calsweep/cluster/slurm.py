@@ -1,6 +1,7 @@
 """cluster=slurm: submit what is missing as a job array, and follow it until it has ended."""
 
 import collections
+import contextlib
 import datetime
 import functools
 import re
@@ -26,7 +27,7 @@ _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
     *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", ask.FORGOTTEN),
 }
-_ADVICE = {"OUT_OF_MEMORY": " Raise cluster.mem_gb.", "TIMEOUT": " Raise cluster.timeout_min."}
+_ADVICE = {"OUT_OF_MEMORY": "Raise cluster.mem_gb.", "TIMEOUT": "Raise cluster.timeout_min."}
 _NEVER_STARTS = re.compile(r"^Partition|PerJob|PerNode|BadConstraints|held", re.IGNORECASE)
 # Slurm's controller is shared, so it is asked less often as the wait grows.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
@@ -133,7 +134,10 @@ class _Arrays:
             ended = {task: state for task, (state, _) in states.items() if state in _ENDED}
             self._recover({task: state for task, state in ended.items() if task in before})
             count = collections.Counter(state for state, _ in states.values())
-            self._watcher.progress(f"{count['RUNNING']} tasks run, {count['PENDING']} wait", 0)
+            words = f"{count['RUNNING']} tasks run, {count['PENDING']} wait"
+            if len(self._submitted) == count["RUNNING"] == 1:
+                words = next(iter(self._submitted.values())).task.progress or words
+            self._watcher.progress(words, 0)
 
     def _collect(self) -> None:
         for name, (task, waiting) in list(self._submitted.items()):
@@ -156,7 +160,9 @@ class _Arrays:
             lost = self._lost(task, state, left)
             fate = "has ended" if state == ask.FORGOTTEN else f"ended as {state}"
             log = self._logs / f"{name}_0_log.out"
-            self._fail(left[:lost], f"Slurm job {name} {fate}.{_ADVICE.get(state, '')} See {log}")
+            cause = task.loss or (_first_to_end(log) if (self._cluster.ranks or 1) > 1 else "")
+            said = f"Slurm job {name} {fate}.", cause, _ADVICE.get(state, ""), f"See {log}"
+            self._fail(left[:lost], " ".join(filter(None, said)))
             again += [left[lost:]] if left[lost:] else []
         if again:
             try:
@@ -179,6 +185,15 @@ class _Arrays:
     def _fail(self, jobs: Sequence[Job], message: str) -> None:
         for job in jobs:
             self._watcher.outcome(failure(job, self._folder, JobError(message)))
+
+
+def _first_to_end(log: Path) -> str:
+    """What srun has said of the rank that ended first, since submitit last started the task."""
+    with contextlib.suppress(OSError):
+        text = log.read_text(errors="replace").rpartition("Starting with JobEnvironment")[2]
+        if line := re.search(r"^srun: error: (\S+): tasks? (\S+): (.*)", text, re.MULTILINE):
+            return f"Rank {line[2]}, on {line[1]}, ended first ({line[3]})."
+    return ""
 
 
 def _default_logs(folder: Folder) -> Path:

@@ -1,5 +1,6 @@
 """Hand tasks to Slurm as one array, through submitit."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,13 +30,14 @@ def submit(tasks: Sequence[Task], cluster: Cluster, logs: Path) -> list[str]:
     exports = machine.thread_settings(cores) | {"SRUN_CPUS_PER_TASK": str(cores)}
     setup = [*(f"export {name}={value}" for name, value in exports.items()), *cluster.setup]
     requeues = 3 if cluster.max_num_timeout is None else cluster.max_num_timeout
+    of_ranks = _for_ranks(cluster) if (has_ranks := (cluster.ranks or 1) > 1) else {}
     executor = submitit.AutoExecutor(logs, cluster="slurm", slurm_max_num_timeout=requeues)
     executor.update_parameters(  # None leaves an option unset
         name=NAME,
         timeout_min=cluster.timeout_min,
         cpus_per_task=cluster.cpus_per_task,
-        gpus_per_node=cluster.gpus_per_node,
-        mem_gb=cluster.mem_gb,
+        gpus_per_node=None if has_ranks else cluster.gpus_per_node,
+        mem_gb=None if has_ranks else cluster.mem_gb,
         stderr_to_stdout=True,
         slurm_partition=cluster.partition,
         slurm_account=cluster.account,
@@ -45,7 +47,8 @@ def submit(tasks: Sequence[Task], cluster: Cluster, logs: Path) -> list[str]:
         slurm_signal_delay_s=cluster.signal_delay_s,
         slurm_array_parallelism=cluster.array_parallelism,
         slurm_setup=setup,
-        slurm_additional_parameters={"requeue": True, **cluster.additional_parameters},
+        slurm_srun_args=["--kill-on-bad-exit=1"] * has_ranks,
+        slurm_additional_parameters={"requeue": True, **of_ranks, **cluster.additional_parameters},
     )
     run_task = _RunTask()  # type: ignore[no-untyped-call]
     try:
@@ -56,3 +59,14 @@ def submit(tasks: Sequence[Task], cluster: Cluster, logs: Path) -> list[str]:
             f"Slurm refused the jobs: {reason}. Check the settings under `cluster`."
         ) from None
     return [job.job_id for job in jobs]
+
+
+def _for_ranks(cluster: Cluster) -> dict[str, object]:
+    """Each rank asks for what a lone task would, and Slurm places them."""
+    options: dict[str, object] = {"ntasks": cluster.ranks, "nodes": f"1-{cluster.ranks}"}
+    if cluster.gpus_per_node:
+        options["gpus_per_task"] = 1
+    if cluster.mem_gb:
+        megabytes = math.ceil(cluster.mem_gb * 1024 / (cluster.cpus_per_task or 1))
+        options["mem_per_cpu"] = f"{megabytes}M"
+    return options

@@ -4,22 +4,27 @@ import contextlib
 import os
 import pickle
 import shutil
+import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from calsweep.cluster.group import Group, RankLostError, Seat, end_process
 from calsweep.errors import JobError
 from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Outcome, attempt, record_failure
 from calsweep.jobs.plan import Job
-from calsweep.monitor import Monitor
+from calsweep.ranks import ALONE, Ranks
 from calsweep.results.folder import Folder
 
 _ORDERS, _BEGAN, _GAVE_UP = "orders", "began", "gave-up"
+_PROGRESS, _LOSS = "progress", "loss"
+_SEAT = "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"
+_SECONDS_BETWEEN_PROGRESS, _SECONDS_TO_REPORT = 2, 15
 
 
 class Task:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._progress_due = path, 0.0
 
     @classmethod
     def create(cls, path: Path, jobs: Sequence[Job], folder: Folder) -> "Task":
@@ -30,22 +35,65 @@ class Task:
 
     def run(self) -> None:
         """On the node. After a requeue it starts here again, and goes on where it stopped."""
-        from submitit.core.utils import UncompletedJobError
-
         jobs, folder, working_folder = pickle.loads((self.path / _ORDERS).read_bytes())
         os.chdir(working_folder)  # cluster.setup may have left it
+        if (jobs[0].config.cluster.ranks or 1) == 1:
+            return self._lead(jobs, folder, ALONE)
+        rank, size, local_rank = (int(os.environ[name]) for name in _SEAT)
+        seat = Seat(rank, size, local_rank, len(os.environ["SLURM_GTIDS"].split(",")))
+        store = self.path / f"store-{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+        group = Group.through_file(store, seat, jobs[0].config.cluster.rank_timeout_s)
+        if not seat.rank:
+            (self.path / _LOSS).unlink(missing_ok=True)  # from before a requeue
+            self._lead(jobs, folder, group)
+            group.close()
+        else:
+            try:
+                group.follow()
+            except RankLostError as error:
+                if error.reporter == seat.rank:
+                    self._leave(_LOSS, str(error).encode())
+                else:  # srun ends all ranks with the first, which must be the one that reports
+                    time.sleep(_SECONDS_TO_REPORT)
+        return end_process(1) if group.is_broken else None
+
+    def _lead(self, jobs: Sequence[Job], folder: Folder, ranks: Ranks) -> None:
+        from submitit.core.utils import UncompletedJobError
+
         self._leave(_BEGAN)
-        reuse = Reuse()
+        reuse = Reuse(ranks)
         for place, job in enumerate([job for job in jobs if not (self.path / job.id).exists()]):
-            outcome = attempt(job, folder, Monitor(), reuse)
+            outcome = attempt(job, folder, self._leave_progress, reuse)
             # submitit raises this, wherever the task is, when it will requeue it no more.
-            if isinstance(outcome.error, UncompletedJobError):
-                if place == 0:  # it had all the time to itself
-                    late = JobError("It ran out of time in every try. Raise cluster.timeout_min.")
-                    self._report(outcome._replace(error=late), folder)
+            is_late = isinstance(outcome.error, UncompletedJobError)
+            if not is_late:
+                self._report(outcome.portable(), folder)
+            elif place == 0:  # it had all the time to itself
+                late = JobError("It ran out of time in every try. Raise cluster.timeout_min.")
+                self._report(outcome._replace(error=late), folder)
+            if is_late or ranks.is_broken:
                 self._leave(_GAVE_UP)
                 return
-            self._report(outcome.portable(), folder)
+
+    def _leave_progress(self, task: str, share: float) -> None:
+        if (now := time.monotonic()) > self._progress_due:
+            self._progress_due = now + _SECONDS_BETWEEN_PROGRESS
+            self._leave(_PROGRESS, f"{task}, {share:.0%}".encode())
+
+    def _left(self, name: str) -> str:
+        with contextlib.suppress(OSError):
+            return (self.path / name).read_text()
+        return ""
+
+    @property
+    def progress(self) -> str:
+        """Of the job that it is at."""
+        return self._left(_PROGRESS)
+
+    @property
+    def loss(self) -> str:
+        """What a rank has said of the loss of the first."""
+        return self._left(_LOSS)
 
     def _report(self, outcome: Outcome, folder: Folder) -> None:
         print(f"{outcome.job.title!r}: {outcome.status}", outcome.error or "", flush=True)
@@ -72,7 +120,7 @@ class Task:
 
     @property
     def gave_up(self) -> bool:
-        """Whether it ended of its own accord, for lack of time."""
+        """Whether it ended of its own accord, for lack of time or of a rank."""
         return (self.path / _GAVE_UP).exists()
 
     def remove(self) -> None:

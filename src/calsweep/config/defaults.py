@@ -25,7 +25,7 @@ def described() -> str:
                 _line(field.name, value, field.metadata["meaning"])
             ]
     lines += ["", "cluster: none             # or one of these, whose keys go under `cluster`:"]
-    for name in "local", "slurm":
+    for name in "local", "slurm", "torchrun":
         of_launcher = (conf / "cluster" / f"{name}.yaml").read_text("utf-8").splitlines()
         lines += ["", *(f"# {line.removeprefix('# ')}" for line in of_launcher)]
     return "\n".join(lines) + "\n"

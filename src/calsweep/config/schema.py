@@ -86,6 +86,8 @@ class Cluster:
 
     launcher: str
     workers: int | None = None
+    ranks: int | None = None
+    rank_timeout_s: float = 120
     partition: str | None = None
     account: str | None = None
     qos: str | None = None

@@ -39,6 +39,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "gate.epsilon": (0, 1),
     "gate.min_units": (0, 2**63 - 1),
     "cluster.workers": (1, limits.WORKERS),
+    "cluster.ranks": (1, limits.RANKS),
+    "cluster.rank_timeout_s": (1, 1_000_000),
     "cluster.tasks": (1, limits.TASKS),
     "cluster.cpus_per_task": (1, limits.WORKERS),
     "cluster.mem_gb": (0.1, 1_000_000),
@@ -129,9 +131,12 @@ def _check_cluster(config: Config) -> None:
     cluster = config.cluster
     given = sorted(key for key in config.given if key.startswith("cluster."))
     if given and keys.LAUNCHER not in given:
-        launcher = "local" if given == ["cluster.workers"] else "slurm"
+        is_local = {"cluster.workers", "cluster.ranks", "cluster.rank_timeout_s"} >= set(given)
+        launcher = "local" if is_local else "slurm"
         raise InputError(f"{given[0]} is set, but no cluster is chosen. Add cluster={launcher}.")
-    one_device = "be 0 or 1, as a job runs on one device"
+    has_ranks = cluster.launcher != "none" or cluster.ranks in (None, 1)
+    _require(has_ranks, config, "cluster.ranks", "go with cluster=local or cluster=slurm")
+    one_device = "be 0 or 1, as a process has one device. For more, set cluster.ranks"
     _require(cluster.gpus_per_node in (None, 0, 1), config, "cluster.gpus_per_node", one_device)
     in_time = 0 <= (cluster.signal_delay_s or 0) < 60 * cluster.timeout_min
     _require(in_time, config, "cluster.signal_delay_s", "be shorter than cluster.timeout_min")

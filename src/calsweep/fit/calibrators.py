@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from calsweep import machine
 from calsweep.batches import Batch, Passes
 from calsweep.fit.curves import CURVES, Fit, Parameters, Stated
 from calsweep.fit.maps import Uncalibrated
@@ -70,7 +69,7 @@ def _as_fits(fits: TemperatureFits) -> Fits:
 def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame:
     """The fit rows as curves see them. If they do not fit the budget, like ones are merged."""
     assert plan.fitted
-    room = machine.budget_bytes(plan.config.memory_gb) // _CURVE_ROW_BYTES
+    room = plan.budget_bytes // _CURVE_ROW_BYTES
     merges = plan.fitted.census.rows[plan.fit_role] > max(room, FEWEST_LEVELS)
     most = max(FEWEST_LEVELS, room // (8 * plan.models.size * max(1, len(plan.fold_names))))
 

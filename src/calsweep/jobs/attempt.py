@@ -18,9 +18,9 @@ from calsweep.kernels.interface import DeviceError
 from calsweep.kinds import choose_kind
 from calsweep.monitor import Monitor, Progress
 from calsweep.pipeline import run_job
-from calsweep.read.files import FileSource
 from calsweep.results.folder import Folder
 from calsweep.results.schema import WHOLE
+from calsweep.results.tables import JobTables
 
 
 class Outcome(NamedTuple):
@@ -32,13 +32,7 @@ class Outcome(NamedTuple):
     had_results: bool = False  # from an earlier run: they are replaced, or after a failure kept
 
     def portable(self) -> "Outcome":
-        """Fit for another process. A traceback cannot travel, so it is printed here."""
-        if self.error is None:
-            return self
-        if not is_foreseen(self.error):
-            traceback.print_exception(self.error)
-        kind = InputError if isinstance(self.error, InputError) else JobError
-        return self._replace(error=kind(describe(self.error)))
+        return self._replace(error=self.error and portable(self.error))
 
 
 class Watcher(NamedTuple):
@@ -52,7 +46,7 @@ class Watcher(NamedTuple):
 def inputs_of(job: Job, reuse: Reuse) -> Inputs:
     if job.refusal:
         raise InputError(job.refusal)
-    source = FileSource(job.path, job.config, reuse.parsed)
+    source = reuse.open(job.path, job.config)
     return open_inputs(source, job.captures, job.baseline, job.config, reuse)
 
 
@@ -66,12 +60,36 @@ def is_foreseen(error: Exception) -> bool:
     return isinstance(error, InputError | DeviceError | JobError | OSError | MemoryError)
 
 
-def attempt(job: Job, folder: Folder, monitor: Monitor, reuse: Reuse) -> Outcome:
-    try:
+def portable(error: Exception, addition: str = "") -> Exception:
+    """Fit for another process. A traceback cannot travel, so it is printed here."""
+    if not is_foreseen(error):
+        traceback.print_exception(error)
+    return (InputError if isinstance(error, InputError) else JobError)(describe(error) + addition)
+
+
+def compute(
+    job: Job, folder: Folder | None, monitor: Monitor, reuse: Reuse
+) -> JobTables | Outcome | None:
+    """What every rank does. The first has the folder, and gets the tables, or skips the job."""
+
+    def work() -> JobTables | Outcome | None:
         inputs = inputs_of(job, reuse)
-        if skipped := already_done(job, inputs, folder):
-            return skipped
-        tables = run_job(inputs, job.config, monitor, reuse).build(job.identity)
+        skipped = already_done(job, inputs, folder) if folder else None
+        if reuse.ranks.least(skipped is None, "whether to skip the job"):
+            return run_job(inputs, job.config, monitor, reuse)
+        return skipped
+
+    return reuse.ranks.together(work)
+
+
+def attempt(job: Job, folder: Folder, progress: Progress | None, reuse: Reuse) -> Outcome:
+    monitor = Monitor(reuse.ranks.progress(progress))
+    try:
+        reuse.ranks.begin(job)
+        if isinstance(computed := compute(job, folder, monitor, reuse), Outcome):
+            return computed
+        assert computed
+        tables = computed.build(job.identity)
         had_results = folder.has(job.id)
         folder.write(job.id, tables)
     except Exception as error:

@@ -4,6 +4,8 @@ So a bad key, or a job that would not fit, is refused before any prediction is d
 passes skip the partitions that have nothing for them.
 """
 
+import functools
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,6 +15,7 @@ import polars as pl
 
 from calsweep import limits
 from calsweep.config.schema import Config
+from calsweep.fold import added
 from calsweep.keys import Keys, Role, take
 from calsweep.keys.counts import Distinct, Grouped, Largest
 from calsweep.keys.reader import KeyReader
@@ -29,7 +32,7 @@ Counts = npt.NDArray[np.int64]
 @dataclass
 class Census:
     rows: Counts  # [roles]
-    last_rows: dict[int, Largest]  # by a partition's start: [roles], or −1 where it has none
+    last_rows: dict[int, Largest]  # by this rank's partitions' starts: [roles], or −1 for none
     by_model: dict[Role, Counts]  # of the evaluated rows, and of the fit rows
     zeros: dict[Role, Counts]  # the same, with the label 0
     # By slicing. They count evaluated and rejected rows, and have the unscored ones' slices too.
@@ -54,17 +57,22 @@ class Census:
 def take_census(reader: KeyReader, config: Config, method: Method, models: int) -> Census:
     is_evaluated = reader.is_evaluated
 
-    def check_slices(count: int) -> None:
-        what = f"{reader.source.name}: slices by {[list(columns) for columns in config.slices]}"
-        limits.enforce(models + count, limits.SLICES, what, "Slice by columns with fewer values.")
-
-    def check_folds(count: int) -> None:
-        what = f"{reader.source.name}, column {reader.fold_column!r}: folds"
-        limits.enforce(count, limits.FOLDS, what, "Use data.id to keep units whole.")
+    what = f"{reader.source.name}: slices by {[list(columns) for columns in config.slices]}"
+    check_slices = functools.partial(_check_slices, what, models)
+    check_folds = functools.partial(
+        limits.enforce,
+        limit=limits.FOLDS,
+        what=f"{reader.source.name}, column {reader.fold_column!r}: folds",
+        way_out="Use data.id to keep units whole.",
+    )
+    last_rows: dict[int, Largest] = {}  # no other rank needs these
+    lock = threading.Lock()
 
     def summarise(item: tuple[int, RawBatch, Keys]) -> Census:
         start, (_, _, columns, _), keys = item
-        census, evaluated = _count(start, keys, models), keys.has_role(Role.EVALUATED)
+        (census, last), evaluated = _count(keys, models), keys.has_role(Role.EVALUATED)
+        with lock:
+            added(last_rows, {start: last})
         for number, names in enumerate(config.slices if is_evaluated else [], 1):
             counts = keys.has_role(Role.EVALUATED, Role.REJECTED)
             chosen = counts | keys.has_role(Role.UNSCORED)
@@ -94,14 +102,20 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
     def batches(partition: Partition) -> Iterator[tuple[int, RawBatch, Keys]]:
         return ((partition.start, *batch) for batch in reader.read(partition, False))
 
-    census = reader.fold_keys(list(map(batches, reader.partitions)), summarise)
+    census = reader.fold_keys("the census", list(map(batches, reader.partitions)), summarise)
+    census.last_rows = last_rows
     check_slices(sum(part.groups.size for part in census.slices.values()))
     return census
 
 
-def _count(start: int, keys: Keys, models: int) -> Census:
+def _check_slices(what: str, models: int, count: int) -> None:
+    limits.enforce(models + count, limits.SLICES, what, "Slice by columns with fewer values.")
+
+
+def _count(keys: Keys, models: int) -> tuple[Census, Largest]:
+    """With the last row of each role."""
     rows, last = np.zeros(len(Role), np.int64), np.full(len(Role), -1)
-    census = Census(rows, {start: Largest(last)}, {}, {})
+    census = Census(rows, {}, {}, {})
 
     def by_model(among: Mask) -> Counts:
         if models == 1:
@@ -115,4 +129,4 @@ def _count(start: int, keys: Keys, models: int) -> Census:
         if role <= Role.FIT:
             census.by_model[role] = by_model(chosen)
             census.zeros[role] = by_model(chosen & (keys.label == 0))
-    return census
+    return census, Largest(last)

@@ -40,7 +40,7 @@ class Distinct:
         columns: Sequence[pa.Array | Coded],
         chosen: Mask | None = None,
         counts: Any = None,
-        check: Callable[[int], None] = lambda _: None,
+        check: Callable[[int], None] | None = None,
     ) -> None:
         """Of the chosen rows, each of which counts as `counts` says. `check` may refuse a size."""
         coded = [column if isinstance(column, Coded) else encode(column) for column in columns]
@@ -54,7 +54,8 @@ class Distinct:
         self.groups = Groups(columns)
         self.counts = np.bincount(self.groups.codes, counts, self.groups.size).astype(np.int64)
         self.groups.codes = np.arange(self.groups.size, dtype=np.int32)  # and not one for each row
-        self._check(self.groups.size)
+        if self._check:
+            self._check(self.groups.size)
 
     def __iadd__(self, other: Self) -> Self:
         ours, theirs = self.groups.values, other.groups.values
@@ -80,6 +81,10 @@ class Grouped:
         if self._pending > max(self._merged, _FEWEST_PENDING):
             self.frame()
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.frame()  # so that less is sent
+        return vars(self)
 
     def frame(self) -> pl.DataFrame:
         if self._pending:

@@ -1,7 +1,8 @@
 """From a source's key columns to the keys of each batch."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,6 @@ import torch
 
 from calsweep import limits
 from calsweep.config.schema import Config
-from calsweep.fold import fold
 from calsweep.keys import Floats, Keys, Role, Units, units
 from calsweep.keys.counts import Distinct
 from calsweep.keys.splits import Method, split_by_column
@@ -88,11 +88,11 @@ class KeyReader:
         return list(dict.fromkeys(column for _, column in named if column))
 
     def fold_keys(
-        self, partitions: Sequence[Iterator[Item]], summarise: Callable[[Item], Part]
+        self, step: str, partitions: Sequence[Iterator[Item]], summarise: Callable[[Item], Part]
     ) -> Part:
         """A fold that reads no predictions."""
         workers = min(torch.get_num_threads(), 1 + self.source.rows // _ROWS_FOR_A_THREAD)
-        return cast(Part, fold(partitions, summarise, workers))
+        return self.source.ranks.fold(step, partitions, summarise, workers)
 
     def distinct(self, column: str, in_use: bool = False) -> Distinct:
         """A column's values: in all rows, or in those of the splits that are in use."""
@@ -102,16 +102,20 @@ class KeyReader:
             return Distinct([batch.keys[column]], chosen)
 
         columns = list(dict.fromkeys([column, self.split_column or column]))
-        return self.fold_keys([part.read(columns, False) for part in self.partitions], summarise)
+        partitions = [part.read(columns, False) for part in self.partitions]
+        return self.fold_keys(f"the values of {column}", partitions, summarise)
 
     def _count_models(self) -> tuple[Groups, dict[int, tuple[Codes, Units]]]:
         """The models. And for each partition, its models with their rows in earlier ones."""
         if not (by := self._config.data.by):
             return Groups([]), {}
 
-        def check(count: int) -> None:
-            what = f"{self.source.name}: models under data.by={by}"
-            limits.enforce(count, limits.MODELS, what, "Name columns with fewer values.")
+        check = functools.partial(
+            limits.enforce,
+            limit=limits.MODELS,
+            what=f"{self.source.name}: models under data.by={by}",
+            way_out="Name columns with fewer values.",
+        )
 
         def numbered(partition: Partition) -> Iterator[tuple[int, RawBatch]]:
             return ((partition.start, batch) for batch in partition.read(by, False))
@@ -119,11 +123,11 @@ class KeyReader:
         def summarise(batch: tuple[int, RawBatch]) -> dict[int, Distinct]:
             return {batch[0]: Distinct([batch[1].keys[name] for name in by], check=check)}
 
-        counted = self.fold_keys(list(map(numbered, self.partitions)), summarise)
+        counted = self.fold_keys("the models", list(map(numbered, self.partitions)), summarise)
         values = zip(*(part.groups.values for part in counted.values()), strict=True)
         models = Distinct([pa.concat_arrays(list(parts)) for parts in values], check=check).groups
         seen, before = np.zeros(models.size, np.int64), {}
-        for start, part in counted.items():
+        for start, part in sorted(counted.items()):
             present = models.find(part.groups.values)
             before[start] = present, seen[present]
             seen[present] += part.counts
@@ -215,7 +219,8 @@ def only_abstains(source: Source, kind: InputKind, config: Config, batch_bytes: 
         return bool(np.all(abstained & _lacks_answer(batch.keys, kind)))
 
     partitions, columns = source.partitions([], batch_bytes), [name, *kind.answer_columns]
-    return all(is_blank(batch) for part in partitions for batch in part.read(columns, False))
+    ours = all(is_blank(batch) for part in partitions for batch in part.read(columns, False))
+    return source.ranks.least(ours, "whether all rows abstain")
 
 
 def _abstained_column(source: Source, config: Config) -> str | None:

@@ -25,7 +25,8 @@ class Identifier:
     ) -> None:
         def holds_integers(name: str) -> bool:
             batches = (batch for partition in partitions for batch in partition.read([name], False))
-            return all(_as_integers(batch.keys[name]) is not None for batch in batches)
+            ours = all(_as_integers(batch.keys[name]) is not None for batch in batches)
+            return source.ranks.least(ours, f"the type of {name}")
 
         self._is_whole = {
             name: pa.types.is_floating(source.type_of(name)) and holds_integers(name)

@@ -4,7 +4,8 @@ import bisect
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import pyarrow as pa
 import torch
@@ -12,12 +13,15 @@ import torch
 from calsweep import machine, storage
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted, listing
+from calsweep.ranks import ALONE, Piece, Ranks, deal
 from calsweep.read import paths, types
 from calsweep.read.formats import FORMATS, ParsedFile, reading, suffix_of, type_alike
 from calsweep.read.shards import ParquetShard, ParsedShard, Shard, Span
 from calsweep.read.source import Partition, RawBatch, Source, rows_per_batch
 from calsweep.read.uses import ColumnUses
 from calsweep.storage.location import Info, Location
+
+AShard = TypeVar("AShard", bound=Shard)
 
 PARQUET = ".parquet", ".parq", ".pq"
 
@@ -36,17 +40,24 @@ Parsed = dict[str, ParsedFile]
 
 class FileSource(Source):
     def __init__(
-        self, typed: str, config: Config, parsed: Parsed | None = None, *, all_columns: bool = False
+        self,
+        typed: str,
+        config: Config,
+        parsed: Parsed | None = None,
+        ranks: Ranks = ALONE,
+        *,
+        all_columns: bool = False,
     ) -> None:
         """A text file is parsed for the columns that the config names, unless `all_columns`."""
         root = storage.locate(typed)
-        self.name, self.warnings = str(root), []
+        self.name, self.warnings, self.ranks = str(root), [], ranks
         self._uses = ColumnUses.by(config, and_the_rest=all_columns)
         self._room = machine.cache_bytes(config.memory_gb) // 2
         with reading(root, "a source"):
             shards = self._open(root, {} if parsed is None else parsed)
         # Writers often leave the types of an empty shard unset, so those have no say.
         self._shards = [shard for shard in shards if shard.rows]
+        self.warnings += [warning for shard in shards for warning in shard.warnings]
         if not self._shards:
             raise InputError(f"{root}: there are no rows. Check the step that wrote it.")
         stamps = [(shard.relative, shard.info, *shard.marks) for shard in self._shards]
@@ -66,16 +77,31 @@ class FileSource(Source):
         if info.is_folder:
             return self._open_folder(root)
         if (suffix := suffix_of(root.name)) not in FORMATS | _REFUSED or _is_parquet(root):
-            return [ParquetShard(root, "", info)]
+            return self._open_all({"": info}, lambda _: ParquetShard(root, "", info))
         if suffix in _REFUSED:
             raise InputError(f"{root}: this is {_REFUSED[suffix]}")
-        if (
-            file := parsed.get(key := repr((root.typed, info, self._uses, self._room > 0)))
-        ) is None:
-            parsed.clear()
-            file = parsed[key] = ParsedFile(root, FORMATS[suffix], self._uses, self._room)
-        self.warnings += file.warnings
-        return [ParsedShard(root, "", info, file)]
+
+        def parse(_: str) -> Shard:
+            if (key := repr((root.typed, info, self._uses, self._room > 0))) not in parsed:
+                parsed.clear()
+                parsed[key] = ParsedFile(root, FORMATS[suffix], self._uses, self._room)
+            return ParsedShard(root, "", info, parsed[key])
+
+        return self._open_all({"": info}, parse)
+
+    def _open_all(
+        self, files: dict[str, Info], open_one: Callable[[str], AShard], far: bool = False
+    ) -> list[AShard]:
+        """Each rank opens its part of the files, and tells the others what they hold."""
+        ranks, listed = self.ranks, hashlib.sha256(ascii(files).encode()).hexdigest()[:8]
+        opened = storage.each_at_once(open_one, list(files)[ranks.rank :: ranks.size], far)
+        ours = {shard.relative: shard for shard in opened}
+        for earlier, shard in itertools.pairwise(opened):
+            shard.share_schema(earlier)
+        step = f"opening {self.name}, whose {counted(len(files), 'file')} hash to {listed}"
+        everyones = ranks.total(opened, step)
+        by_name = {shard.relative: shard for shard in everyones} | ours
+        return [by_name[name] for name in files]
 
     def _open_folder(self, folder: Location) -> Sequence[Shard]:
         """Its Parquet files, or failing those the files of its one other format."""
@@ -99,18 +125,19 @@ class FileSource(Source):
                 f"{listing(left_out, 5)}."
             )
         if parquet:
-            opened = storage.each_at_once(
+            opened = self._open_all(
+                {name: files[name] for name in parquet},
                 lambda name: ParquetShard(folder / name, name, files[name]),
-                parquet,
                 folder.is_remote,
             )
             return [shard for shard in opened if not shard.is_result]  # they may be in the folder
-        shards, room = [], self._room
-        for name, format_class in others.items():
-            file = ParsedFile(folder / name, format_class, self._uses, room)
-            shards.append(ParsedShard(folder / name, name, files[name], file))
-            self.warnings += file.warnings
-            room -= file.held
+
+        def parse(name: str) -> ParsedShard:
+            file = ParsedFile(folder / name, others[name], self._uses, self._room)
+            self._room -= file.held
+            return ParsedShard(folder / name, name, files[name], file)
+
+        shards = self._open_all({name: files[name] for name in others}, parse)
         type_alike([shard.file for shard in shards])
         return shards
 
@@ -141,19 +168,28 @@ class FileSource(Source):
         return types.tensor_dtype(map(self.type_of, columns))
 
     def partitions(self, predictions: Sequence[str], batch_bytes: int) -> list[Partition]:
-        partitions, start, item_bytes = [], 0, self.dtype_of(predictions).itemsize
         for shard in self._shards:
             if missing := set(predictions) - set(shard.names):
                 raise InputError(
                     f"{shard.path}: predictions cannot be a partition: {listing(missing)}."
                 )
-            for span in shard.spans(predictions, 2 * batch_bytes // item_bytes):
-                size = span.values * item_bytes
-                step = rows_per_batch(len(predictions), size / span.rows, batch_bytes)
+        partitions, item_bytes = [], self.dtype_of(predictions).itemsize
+        for number, rows, _ in self._share:
+            shard, first = self._shards[number], self._starts[number]
+            for span in shard.spans(rows, predictions, 2 * batch_bytes // item_bytes):
+                start, size = first + span.rows.start, span.values * item_bytes
+                step = rows_per_batch(len(predictions), size / len(span.rows), batch_bytes)
                 read = functools.partial(self._read, shard, span, start, predictions, step)
-                partitions.append(Partition(start, start + span.rows, size, read))
-                start += span.rows
+                partitions.append(Partition(start, first + span.rows.stop, size, read))
         return partitions
+
+    @functools.cached_property
+    def _share(self) -> list[Piece]:
+        shards = enumerate(self._shards)
+        if self.ranks.size == 1:
+            return [Piece(number, range(shard.rows), shard.info.size) for number, shard in shards]
+        pieces = [piece for number, shard in shards for piece in shard.pieces(number)]
+        return deal(pieces, self.ranks.size)[self.ranks.rank]
 
     def _read(
         self,
@@ -168,12 +204,25 @@ class FileSource(Source):
         if not with_predictions:
             predictions, step = [], rows_per_batch(0, 0, 0)
         stored = [name for name in dict.fromkeys([*keys, *predictions]) if name in shard.names]
-        batches = shard.batches(span, stored, step) if stored else _blank(span.rows, step)
-        for batch in filter(len, batches):
+        batches = self._within(shard, span, stored, step) if stored else _blank(span.rows, step)
+        for batch in batches:
             with reading(shard.path, "part of one source"):
                 typed = {n: types.cast(_column(shard, batch, n), self.type_of(n)) for n in keys}
             yield RawBatch(start, len(batch), typed, [batch[name] for name in predictions])
             start += len(batch)
+
+    def _within(
+        self, shard: Shard, span: Span, columns: Sequence[str], step: int
+    ) -> Iterator[pa.RecordBatch]:
+        """Less the rows of its first and last row groups that are another rank's."""
+        at, rows = -span.skipped, len(span.rows)
+        is_cut = span.skipped + rows < sum(shard.groups[index][0] for index in span.row_groups)
+        for batch in shard.batches(span, columns, step):
+            self.ranks.advance()
+            if len(ours := batch[max(0, -at) : rows - at]):
+                yield ours
+            if (at := at + len(batch)) >= rows and is_cut:
+                return
 
     def tables(
         self, kept: Sequence[str], predictions: Sequence[str], size: int
@@ -186,7 +235,7 @@ class FileSource(Source):
             kinds[name] = agreed if len(stored) > 1 or None in stored else stored.pop()
         for shard in self._shards:
             step = max(1, int(size / max(64, shard.row_bytes())))
-            (span,) = shard.spans([], shard.rows + 1)
+            (span,) = shard.spans(range(shard.rows), [], shard.rows + 1)
             for batch in filter(len, shard.batches(span, shard.names, step)):
                 columns = {n: _column(shard, batch, n).cast(kind) for n, kind in kinds.items()}
                 yield pa.table(columns | {name: batch[name] for name in predictions})
@@ -200,9 +249,9 @@ def _column(shard: Shard, batch: pa.RecordBatch, name: str) -> pa.Array:
     return batch[name] if name in shard.names else pa.repeat(shard.constants[name], len(batch))
 
 
-def _blank(rows: int, step: int) -> Iterator[pa.RecordBatch]:
+def _blank(rows: range, step: int) -> Iterator[pa.RecordBatch]:
     """For a pass that needs no stored column."""
-    return (pa.record_batch({"": pa.nulls(min(step, rows - at))}) for at in range(0, rows, step))
+    return (pa.record_batch({"": pa.nulls(min(step, rows.stop - at))}) for at in rows[::step])
 
 
 def _is_parquet(file: Location) -> bool:

@@ -1,15 +1,19 @@
 """One file of a source: Parquet, or a format that is parsed from start to end."""
 
+import bisect
 import contextlib
+import functools
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calsweep.errors import InputError
+from calsweep.ranks import Piece
 from calsweep.read import types
 from calsweep.read.formats import ParsedFile, reading
 from calsweep.results.schema import VERSION_KEY
@@ -24,19 +28,27 @@ _CODED_BYTES = 4  # for each value: text that takes less has few distinct values
 class Span(NamedTuple):
     """Rows of a shard that can be decoded apart from its others."""
 
-    rows: int
-    values: int  # numbers in its prediction columns
+    rows: range
+    values: int  # numbers in their prediction columns
     row_groups: list[int]
+    skipped: int  # rows before them that must be decoded too
 
 
 class Shard(ABC):
     names: list[str]
     rows: int
     marks: tuple[object, ...]  # change with its content
+    groups: list[tuple[int, int]]  # the rows and bytes of each row group
 
     def __init__(self, path: Location, relative: str, info: Info) -> None:
         self.path, self.relative, self.info = path, relative, info
+        self.warnings: list[str] = []
         self.constants: dict[str, pa.Scalar] = {}  # the columns that its Hive folders give
+
+    def share_schema(self, other: Self) -> None:
+        """Keep one copy where the two have the same, so that it is sent to other ranks once."""
+        if self.names == other.names:
+            self.names = other.names
 
     def type_of(self, column: str) -> pa.DataType | None:
         if column in self.names:
@@ -46,13 +58,42 @@ class Shard(ABC):
     @abstractmethod
     def stored_type(self, column: str) -> pa.DataType: ...
 
+    def pieces(self, number: int) -> Iterator[Piece]:
+        """Its row groups, given its own number."""
+        start, total = 0, sum(size for _, size in self.groups)
+        for rows, size in self.groups:
+            if rows:
+                yield Piece(number, range(start, start + rows), self.info.size * size / total)
+            start += rows
+
+    def spans(self, rows: range, predictions: Sequence[str], fewest_values: int) -> list[Span]:
+        """Those rows in order. Small row groups are joined until they hold that many values."""
+        spans: list[Span] = []
+        for index in range(bisect.bisect_right(self._starts, rows.start) - 1, len(self.groups)):
+            start, stop = self._starts[index : index + 2]
+            if start >= rows.stop:
+                break
+            if not (taken := range(max(start, rows.start), min(stop, rows.stop))):
+                continue
+            values = self._values(index, predictions) * len(taken) // (stop - start)
+            span = Span(taken, values, [index], taken.start - start)
+            if spans and (last := spans[-1]).values < fewest_values:
+                last.row_groups.append(index)
+                joined = range(last.rows.start, taken.stop)
+                span = spans.pop()._replace(rows=joined, values=last.values + values)
+            spans.append(span)
+        return spans
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return list(itertools.accumulate((rows for rows, _ in self.groups), initial=0))
+
     @abstractmethod
-    def spans(self, predictions: Sequence[str], fewest_values: int) -> list[Span]:
-        """All rows in order. Small row groups are joined until they hold that many values."""
+    def _values(self, row_group: int, predictions: Sequence[str]) -> int: ...
 
     @abstractmethod
     def batches(self, span: Span, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
-        """Stored columns, at most that many rows at a time."""
+        """Stored columns of its whole row groups, at most that many rows at a time."""
 
     @abstractmethod
     def row_bytes(self) -> float:
@@ -62,50 +103,63 @@ class Shard(ABC):
 class ParquetShard(Shard):
     def __init__(self, path: Location, relative: str, info: Info) -> None:
         super().__init__(path, relative, info)
-        with reading(path, "Parquet"), path.open() as stream:
-            file = pq.ParquetFile(stream)
-            self._metadata, self._schema = file.metadata, file.schema_arrow
+        self._metadata, self.schema, self.marks = self._read_footer()
+        with reading(path, "Parquet"):
+            groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
+            self.groups = [(group.num_rows, max(1, group.total_byte_size)) for group in groups]
+            self.names, self.rows = self.schema.names, self._metadata.num_rows
+            if sum(rows for rows, _ in self.groups if rows > 0) != self.rows:
+                raise OSError("its row groups do not hold the rows that its footer counts")
+        self.is_result = VERSION_KEY in (self.schema.metadata or {})  # of calsweep's own
+
+    def _read_footer(self) -> tuple[pq.FileMetaData, pa.Schema, tuple[object, ...]]:
+        with reading(self.path, "Parquet"), self.path.open() as stream:
+            file, footer = pq.ParquetFile(stream), pa.BufferOutputStream()
             # Stores keep times to the second, and copies keep them as they were.
-            footer = pa.BufferOutputStream()
-            self._metadata.write_metadata_file(footer)
-            tag = stream.metadata().get("ETag") if path.is_remote else None
-            self.marks = tag, hashlib.sha256(footer.getvalue()).hexdigest()
-            self.names = self._schema.names
-        self.rows = self._metadata.num_rows
-        self.is_result = VERSION_KEY in (self._schema.metadata or {})  # of calsweep's own
+            file.metadata.write_metadata_file(footer)
+            tag = stream.metadata().get("ETag") if self.path.is_remote else None
+            marks = tag, hashlib.sha256(footer.getvalue()).hexdigest()
+            return file.metadata, file.schema_arrow, marks
+
+    def share_schema(self, other: Self) -> None:
+        super().share_schema(other)
+        if self.schema == other.schema:
+            self.schema = other.schema
+
+    def __getstate__(self) -> dict[str, object]:
+        """Another rank reads the footer itself, and only if it has rows here."""
+        return {name: value for name, value in vars(self).items() if name != "_metadata"}
+
+    @functools.cached_property
+    def _metadata(self) -> pq.FileMetaData:
+        metadata, _, marks = self._read_footer()
+        if marks != self.marks:
+            raise InputError(f"{self.path}: it changed while it was read. Run it again.")
+        return metadata
 
     def stored_type(self, column: str) -> pa.DataType:
-        if len(places := self._schema.get_all_field_indices(column)) > 1:
+        if len(places := self.schema.get_all_field_indices(column)) > 1:
             raise InputError(f"{self.path}: two columns are named {column!r}. Rename one.")
-        return self._schema.field(places[0]).type
+        return self.schema.field(places[0]).type
 
-    def spans(self, predictions: Sequence[str], fewest_values: int) -> list[Span]:
-        spans: list[Span] = []
+    def _values(self, row_group: int, predictions: Sequence[str]) -> int:
+        if not predictions:
+            return self.groups[row_group][0]
         with reading(self.path, "Parquet"):
-            leaf = self._leaf(predictions[0]) if predictions else None
-            for index in range(self._metadata.num_row_groups):
-                group = self._metadata.row_group(index)
-                if not (rows := group.num_rows):
-                    continue
-                values = rows if leaf is None else group.column(leaf).num_values * len(predictions)
-                is_joined = spans and spans[-1].values < fewest_values
-                last = spans.pop() if is_joined else Span(0, 0, [])
-                last.row_groups.append(index)
-                spans.append(Span(last.rows + rows, last.values + values, last.row_groups))
-            if sum(span.rows for span in spans) != self.rows:
-                raise OSError("its row groups do not hold the rows that its footer counts")
-        return spans
+            chunk = self._metadata.row_group(row_group).column(self._leaf(predictions[0]))
+        return int(chunk.num_values) * len(predictions)
 
     def batches(self, span: Span, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
         text, read = [name for name in columns if self.type_of(name) == pa.string()], 0
+        expected = sum(self.groups[index][0] for index in span.row_groups)
         with self._open(len(columns), [n for n in text if self._is_coded(span, n)]) as file:
             for batch in file.iter_batches(rows, span.row_groups, columns, use_threads=False):
-                if (read := read + len(batch)) > span.rows:
+                if (read := read + len(batch)) > expected:
                     break
                 for name in text:
                     batch[name].validate(full=True)
                 yield batch
-            if read != span.rows:
+            if read != expected:
                 raise OSError("its pages do not hold the rows that its footer counts")
 
     def row_bytes(self) -> float:
@@ -148,7 +202,7 @@ class ParquetShard(Shard):
 
     def _leaf(self, column: str) -> int:
         """Where the file keeps a column's values."""
-        return sum(map(_leaf_count, self._schema.types[: self.names.index(column)]))
+        return sum(map(_leaf_count, self.schema.types[: self.names.index(column)]))
 
 
 def _leaf_count(kind: pa.DataType) -> int:
@@ -160,12 +214,13 @@ class ParsedShard(Shard):
     def __init__(self, path: Location, relative: str, info: Info, file: ParsedFile) -> None:
         super().__init__(path, relative, info)
         self.file, self.names, self.rows, self.marks = file, file.names, file.rows, file.marks
+        self.groups, self.warnings = [(self.rows, 1)], file.warnings
 
     def stored_type(self, column: str) -> pa.DataType:
         return self.file.stored_type(column)
 
-    def spans(self, predictions: Sequence[str], fewest_values: int) -> list[Span]:
-        return [Span(self.rows, sum(map(self.file.value_count, predictions)), [])]
+    def _values(self, row_group: int, predictions: Sequence[str]) -> int:
+        return sum(map(self.file.value_count, predictions))
 
     def batches(self, span: Span, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
         for table in self.file.tables(columns):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, in_row, listing, suggestion
+from calsweep.ranks import ALONE, Ranks
 
 _MOST_ROWS = 1 << 17  # of a batch: a narrow row's keys and scores outweigh its prediction
 _FEWEST_ROWS_OF_COLUMNS = 2048  # with a column a class, each batch pays for every column
@@ -43,6 +44,7 @@ class Source(ABC):
     rows: int
     names: list[str]  # of the columns
     warnings: list[str]
+    ranks: Ranks = ALONE  # that share it
     size = 0  # stored bytes
     fingerprint: str | None = None  # changes when the data does
     resident: torch.device | None = None  # where its tensors are, if it is made of tensors
@@ -57,7 +59,7 @@ class Source(ABC):
 
     @abstractmethod
     def partitions(self, predictions: Sequence[str], batch_bytes: int) -> list[Partition]:
-        """All rows in order, for batches with about that many bytes of these columns."""
+        """This rank's rows in order, for batches with about that many bytes of these columns."""
 
     @abstractmethod
     def locate(self, row: int) -> tuple[str, int]:
@@ -65,7 +67,9 @@ class Source(ABC):
 
     def bad_row(self, column: str, row: int, complaint: str) -> InputError:
         file, number = self.locate(int(row))
-        return in_row(file, column, number, complaint)
+        error = in_row(file, column, number, complaint)
+        error.row = int(row)
+        return error
 
     def require(self, column: str, key: str) -> pa.DataType:
         """The type of the column that the setting `key` names."""

@@ -78,7 +78,7 @@ def _inputs(done: pl.DataFrame) -> Table:
     """Those that lost rows come first."""
     shown = done.sort("rows_dropped", descending=True, maintain_order=True).head(_MOST_INPUTS)
     rows = [
-        [row["source"], row["input_kind"], *(f"{row[name]:,}" for name in _COUNTS), row["device"]]
+        [row["source"], row["input_kind"], *(f"{row[name]:,}" for name in _COUNTS), _where(row)]
         for row in shown.iter_rows(named=True)
     ]
     rows += [[f"{len(done) - len(shown):,} more"]] * (len(done) > len(shown))
@@ -117,3 +117,8 @@ def _configs(view: View) -> list[tuple[str, list[str]]]:
         )
         for config, jobs in counts.most_common(_MOST_CONFIGS)
     ]
+
+
+def _where(job: dict[str, Any]) -> str:
+    """Its device, or the number of its ranks."""
+    return f"{ranks:,} ranks" if (ranks := job["device"].count(",") + 1) > 1 else str(job["device"])

@@ -86,6 +86,8 @@ class Rows:
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        """In the order of the source, whichever rank had each part."""
+        parts = sorted(parts, key=lambda part: part.keys.row[:1].tolist())
         arrays = concatenate([(p.keys, p.scores, p.is_valid, p.notes) for p in parts])
         columns = {
             name: pa.concat_arrays([_decoded(part.column(name)) for part in parts])

@@ -90,6 +90,11 @@ class Sums:
                 self._merge()
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._pending:  # so that less is sent
+            self._merge()
+        return vars(self)
+
     def _tabulate(self, tables: list[Floats]) -> None:
         width = tables[0].shape[1] if tables else len(self._lists[0][1])
         has_room = tables and len(tables[0]) == self._size

@@ -34,6 +34,10 @@ class ParsedFile:
         self.names = [name for name in self._format.names if name not in self._format.absent]
         self.warnings = list(self._format.warnings)
 
+    def __getstate__(self) -> dict[str, object]:
+        """Another rank parses the rows that it needs itself."""
+        return vars(self) | {"_kept": [], "held": 0}
+
     def stored_type(self, column: str) -> pa.DataType:
         return self._casts.get(column, self._columns[column].type)
 
