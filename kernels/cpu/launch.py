@@ -1,11 +1,14 @@
 """Compiling kernels, and spreading them over threads."""
 
 import functools
+import inspect
 import itertools
 import pickle
 import sys
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -32,8 +35,11 @@ class _FileEach:
     one variant is then run as the other. Here a file is named after its variant.
     """
 
-    def __init__(self, function: str) -> None:
-        self._owner = function, numba.__version__, sys.version
+    def __init__(self, function: Callable[..., Any]) -> None:
+        # The cache's folder follows the source of kernels/ alone, and a kernel may live elsewhere.
+        source = zlib.crc32(Path(inspect.getfile(function)).read_bytes())
+        name = function.__module__, function.__name__
+        self._owner = name, source, numba.__version__, sys.version
 
     def load(self, variant: object) -> Any:
         stored = cache.load((self._owner, variant))
@@ -56,7 +62,7 @@ def kernel(function: Function) -> Function:
         previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
             dispatcher.enable_caching()
-            dispatcher._cache._cache_file = _FileEach(f"{function.__module__}.{function.__name__}")
+            dispatcher._cache._cache_file = _FileEach(function)
             dispatcher._cache.load_overload = functools.partial(_load, dispatcher._cache)
         finally:
             numba.config.CACHE_DIR = previous

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from calsweep import machine
+from calsweep.batches import Passes
 from calsweep.config import record
 from calsweep.config.schema import Config
 from calsweep.errors import counted
@@ -20,19 +21,20 @@ def now() -> datetime.datetime:
 
 
 def done_job(
-    config: Config, summary: SummaryView, fits: Calibrators | None, classes: int, monitor: Monitor
+    config: Config, summary: SummaryView, fits: Calibrators | None, passes: Passes, monitor: Monitor
 ) -> dict[str, Any]:
     """`config` is as it was given, before it was fitted to the source."""
     plan, kind = summary.plan, summary.plan.kind
     has_hosts = len({site.host for site in plan.sites}) > 1
+    decoder = {"decoder": ", ".join(sorted(passes.decoders))} if passes.decoders else {}
     return {
         "status": "done",
-        **_settings(config, kind.role),
+        **_settings(config, kind.role, **decoder),
         **_counts(summary, fits, monitor),
         "warnings": monitor.warnings,
         "input_kind": kind.name,
         "target": kind.target,
-        "classes": classes if kind.has_classes else None,
+        "classes": passes.classes if kind.has_classes else None,
         "device": ",".join(f"{site.host}/" * has_hosts + site.device for site in plan.sites),
         "threads": sum(site.threads for site in plan.sites),
         **{f"seconds_{stage}": seconds for stage, seconds in monitor.seconds.items()},
@@ -45,10 +47,10 @@ def failed_job(config: Config, error: str) -> JobTables:
     return tables
 
 
-def _settings(config: Config, role: str | None = None) -> dict[str, Any]:
+def _settings(config: Config, role: str | None = None, **software: str) -> dict[str, Any]:
     return {
         "config": record.recorded_config(config, role),
-        "versions": json.dumps(machine.versions()),
+        "versions": json.dumps(machine.versions() | software),
     }
 
 

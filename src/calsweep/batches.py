@@ -20,7 +20,7 @@ from calsweep.keys.counts import Largest
 from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Plan
 from calsweep.read.columns import Mask
-from calsweep.read.source import Partition
+from calsweep.read.source import Buffers, Partition
 from calsweep.read.tensors import Block, to_blocks
 
 Part = TypeVar("Part")
@@ -31,15 +31,18 @@ _LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
 _KEY_BYTES = 32  # of a cached row, roughly
 
 
-def batch_bytes(device: torch.device, resident: torch.device | None) -> int:
-    on_gpu = _LARGER_IN_PLACE if resident == device else _LARGER_ON_GPU
-    return BATCH_BYTES * (on_gpu if device.type == "cuda" else 1)
+def buffers_for(device: torch.device, resident: torch.device | None) -> Buffers:
+    if device.type != "cuda":
+        return Buffers(BATCH_BYTES)
+    larger = _LARGER_IN_PLACE if resident == device else _LARGER_ON_GPU
+    return Buffers(BATCH_BYTES * larger)
 
 
 class _Decoded(NamedTuple):
     block: Block
     keys: Keys
     columns: dict[str, pa.Array]  # that the plan keeps
+    decoder: str | None
 
 
 class Batch:
@@ -140,8 +143,9 @@ class Passes:
         device, resident = plan.device, self.source.resident
         self._uploader = driver.Uploader(device) if device.type == "cuda" else None
         self._is_in_place = resident == device
-        self._batch_bytes = batch_bytes(device, resident)
+        self._batch_bytes = buffers_for(device, resident).size
         self._lengths: dict[str, Largest] = {}  # by file: the longest row, and minus the shortest
+        self.decoders: set[str] = set()  # that have read its predictions
         self._cached: dict[int, list[_Decoded]] = {}
         self._lock, self._room, self.is_cached = threading.Lock(), 0, False
         if dataset is plan.fitted:
@@ -198,7 +202,7 @@ class Passes:
             advance(len(batch.keys))
             filled = batch.classes[batch.classes > 0]
             lengths = {file: Largest([filled.max(), -filled.min()])} if len(filled) else {}
-            return {"part": part, "lengths": lengths}
+            return {"part": part, "lengths": lengths, "decoders": {decoded.decoder: 1}}
 
         holding = self._holding(roles)
         # What is on the card takes only launches, and threads would queue for it.
@@ -211,8 +215,9 @@ class Passes:
             min(torch.get_num_threads(), workers),
             self._uploader.enter_thread if self._uploader else lambda: None,
             everywhere=everywhere,
-        ) or {"part": None, "lengths": {}}
+        ) or {"part": None, "lengths": {}, "decoders": {}}
         self._lengths = added(self._lengths, total["lengths"])
+        self.decoders.update(filter(None, total["decoders"]))
         self._check_shards()
         if not again:
             self.release()
@@ -289,7 +294,9 @@ class Passes:
                 else:
                     values = block.values.to(plan.device)
                 columns = {name: raw.keys[name][rows] for name in kept}
-                yield _Decoded(block._replace(values=values), take(keys, rows), columns)
+                yield _Decoded(
+                    block._replace(values=values), take(keys, rows), columns, raw.decoder
+                )
 
     def _check_mean_length(self) -> None:
         """Lists of one are a common slip, which would otherwise be reported as a bad label."""

@@ -23,20 +23,20 @@ from calsweep.tally.view import SummaryView
 def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> JobTables | None:
     """Of several ranks, all read the source, and the first alone measures and gets the tables."""
     started = account.now()
-    summary, fits, classes = _summarise(inputs, config, monitor)
+    summary, fits, passes = _summarise(inputs, config, monitor)
     with monitor.stage("measure"):
         baseline = _baseline(inputs.baseline, config, reuse)
         if summary is None:
             return None
         tables = measure(summary, fits, baseline, monitor)
-    row = account.done_job(config, summary, fits, classes, monitor)
+    row = account.done_job(config, summary, fits, passes, monitor)
     tables.jobs.add(started=started, fingerprint=inputs.fingerprint, **row)
     return tables
 
 
 def _summarise(
     inputs: Inputs, config: Config, monitor: Monitor
-) -> tuple[SummaryView | None, Calibrators | None, int]:
+) -> tuple[SummaryView | None, Calibrators | None, Passes]:
     """The stages that read the source, which a baseline goes through too."""
     with monitor.stage("read"):
         plan = make_plan(inputs, config, monitor)
@@ -50,10 +50,11 @@ def _summarise(
             to_fit.release(unless=passes)
     with monitor.stage("score"):
         if (summary := summarise(plan, passes, fits, monitor)) is None:
-            return None, fits, 0
+            return None, fits, passes
         passes.require_classes_of(to_fit or passes)
+        passes.decoders |= (to_fit or passes).decoders
     fitted = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
-    return SummaryView(plan, summary, fitted, fit_rows), fits, passes.classes
+    return SummaryView(plan, summary, fitted, fit_rows), fits, passes
 
 
 def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline | None:

@@ -6,7 +6,7 @@ import socket
 import torch
 
 from calsweep import budget, devices, limits, machine
-from calsweep.batches import batch_bytes
+from calsweep.batches import buffers_for
 from calsweep.bootstrap import Bootstrap
 from calsweep.config import narrow
 from calsweep.config.schema import Config
@@ -38,7 +38,7 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     source = inputs.source
     device = devices.choose_device(config.device, source.resident, source.ranks.local_rank)
     kind = choose_kind(source, config)
-    if only_abstains(source, kind, config, batch_bytes(device, source.resident)):
+    if only_abstains(source, kind, config):
         kind = Runs(source, [], config.data)
     config = narrow.to_columns(config, source, kind, monitor)
     needs = _needs(config, inputs.is_baseline)
@@ -159,7 +159,7 @@ def _open(
 ) -> Dataset:
     """`evaluated` is the other source, if this one is only fitted on."""
     models = evaluated and evaluated.reader.models
-    reader = KeyReader(source, kind, config, method, batch_bytes(device, source.resident), models)
+    reader = KeyReader(source, kind, config, method, buffers_for(device, source.resident), models)
     return Dataset(reader, take_census(reader, config, method, (models or reader.models).size))
 
 

@@ -27,8 +27,8 @@ from calsweep.jobs.attempt import Watcher
 from calsweep.metrics import METRICS
 from calsweep.ranks import Piece, deal
 from calsweep.read import paths
-from calsweep.read.files import FileSource
 from calsweep.read.shards import ParquetShard
+from calsweep.read.spans import SpanReader
 from calsweep.sweep import Sweep
 from helpers import assert_same, overconfident, stated
 
@@ -176,13 +176,13 @@ def test_a_fit_on_the_first_rows_has_work_for_every_rank():
 def test_ranks_read_their_own_shards_and_send_no_more_for_more_rows(write, monkeypatch):
     footer = ParquetShard._read_footer
     readers, footers = collections.defaultdict(set), collections.Counter()
-    within = FileSource._within
+    read = SpanReader.read
 
-    def noting(source, shard, *arguments):
-        readers[shard.relative].add(source.ranks.rank)
-        return within(source, shard, *arguments)
+    def noting(reader, *arguments):
+        readers[reader.shard.relative].add(reader.source.ranks.rank)
+        return read(reader, *arguments)
 
-    monkeypatch.setattr(FileSource, "_within", noting)
+    monkeypatch.setattr(SpanReader, "read", noting)
     monkeypatch.setattr(
         ParquetShard, "_read_footer", lambda shard: footers.update([shard.path]) or footer(shard)
     )

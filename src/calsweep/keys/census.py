@@ -69,7 +69,7 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
     lock = threading.Lock()
 
     def summarise(item: tuple[int, RawBatch, Keys]) -> Census:
-        start, (_, _, columns, _), keys = item
+        start, columns, keys = item[0], item[1].keys, item[2]
         (census, last), evaluated = _count(keys, models), keys.has_role(Role.EVALUATED)
         with lock:
             added(last_rows, {start: last})

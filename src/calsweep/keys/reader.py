@@ -16,7 +16,7 @@ from calsweep.keys.splits import Method, split_by_column
 from calsweep.kinds import InputKind
 from calsweep.kinds.labels import RowFilter, is_numeric, read_flags
 from calsweep.read.columns import Codes, Groups, Mask, floats, missing
-from calsweep.read.source import Partition, RawBatch, Source
+from calsweep.read.source import Buffers, Partition, RawBatch, Source
 
 Item = TypeVar("Item")
 Part = TypeVar("Part")
@@ -36,12 +36,12 @@ class KeyReader:
         kind: InputKind,
         config: Config,
         method: Method,
-        batch_bytes: int,
+        buffers: Buffers,
         evaluated: Groups | None = None,
     ) -> None:
         """For a source that is only fitted on, `evaluated` has the models of the other."""
         self.source, self.kind, self._config = source, kind, config
-        self.partitions = source.partitions(kind.columns, batch_bytes)
+        self.partitions = source.partitions(kind.columns, buffers)
         self.is_evaluated, data, split = evaluated is None, config.data, config.split
         self.split_column = split.column if method == "column" else None
         self.fold_column = split.fold_column if method == "folds" else None
@@ -206,7 +206,7 @@ class KeyReader:
         return labels
 
 
-def only_abstains(source: Source, kind: InputKind, config: Config, batch_bytes: int) -> bool:
+def only_abstains(source: Source, kind: InputKind, config: Config) -> bool:
     """Whether every row is a blank abstention, which gives no confidence and no outcome."""
     if not (name := _abstained_column(source, config)):
         return False
@@ -218,7 +218,7 @@ def only_abstains(source: Source, kind: InputKind, config: Config, batch_bytes: 
         abstained = read_flags(batch.keys[name], name, rows)
         return bool(np.all(abstained & _lacks_answer(batch.keys, kind)))
 
-    partitions, columns = source.partitions([], batch_bytes), [name, *kind.answer_columns]
+    partitions, columns = source.key_partitions(), [name, *kind.answer_columns]
     ours = all(is_blank(batch) for part in partitions for batch in part.read(columns, False))
     return source.ranks.least(ours, "whether all rows abstain")
 

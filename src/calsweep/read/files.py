@@ -16,8 +16,9 @@ from calsweep.errors import InputError, counted, listing
 from calsweep.ranks import ALONE, Piece, Ranks, deal
 from calsweep.read import paths, types
 from calsweep.read.formats import FORMATS, ParsedFile, reading, suffix_of, type_alike
-from calsweep.read.shards import ParquetShard, ParsedShard, Shard, Span
-from calsweep.read.source import Partition, RawBatch, Source, rows_per_batch
+from calsweep.read.shards import ParquetShard, ParsedShard, Shard
+from calsweep.read.source import Buffers, Partition, Source, rows_per_batch
+from calsweep.read.spans import SpanReader
 from calsweep.read.uses import ColumnUses
 from calsweep.storage.location import Info, Location
 
@@ -167,20 +168,30 @@ class FileSource(Source):
     def dtype_of(self, columns: Sequence[str]) -> torch.dtype:
         return types.tensor_dtype(map(self.type_of, columns))
 
-    def partitions(self, predictions: Sequence[str], batch_bytes: int) -> list[Partition]:
+    def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
         for shard in self._shards:
             if missing := set(predictions) - set(shard.names):
                 raise InputError(
                     f"{shard.path}: predictions cannot be a partition: {listing(missing)}."
                 )
         partitions, item_bytes = [], self.dtype_of(predictions).itemsize
-        for number, rows, _ in self._share:
-            shard, first = self._shards[number], self._starts[number]
-            for span in shard.spans(rows, predictions, 2 * batch_bytes // item_bytes):
-                start, size = first + span.rows.start, span.values * item_bytes
-                step = rows_per_batch(len(predictions), size / len(span.rows), batch_bytes)
-                read = functools.partial(self._read, shard, span, start, predictions, step)
-                partitions.append(Partition(start, first + span.rows.stop, size, read))
+        spans = [
+            (self._shards[number], span, self._starts[number])
+            for number, rows, _ in self._share
+            for span in self._shards[number].spans(
+                rows, predictions, 2 * buffers.size // item_bytes
+            )
+        ]
+        values = max(1, sum(span.values for _, span, _ in spans))
+        for shard, span, first in spans:
+            size, rows = span.values * item_bytes, span.rows
+            step = rows_per_batch(len(predictions), size / len(rows), buffers.size)
+            # Workers take a span each, so one that is much of the whole brings threads of its own.
+            threads = min(
+                round(torch.get_num_threads() * span.values / values), size // buffers.size
+            )
+            reader = SpanReader(self, shard, span, first, predictions, step, buffers, threads or 1)
+            partitions.append(Partition(first + rows.start, first + rows.stop, size, reader.read))
         return partitions
 
     @functools.cached_property
@@ -190,39 +201,6 @@ class FileSource(Source):
             return [Piece(number, range(shard.rows), shard.info.size) for number, shard in shards]
         pieces = [piece for number, shard in shards for piece in shard.pieces(number)]
         return deal(pieces, self.ranks.size)[self.ranks.rank]
-
-    def _read(
-        self,
-        shard: Shard,
-        span: Span,
-        start: int,
-        predictions: Sequence[str],
-        step: int,
-        keys: Sequence[str],
-        with_predictions: bool,
-    ) -> Iterator[RawBatch]:
-        if not with_predictions:
-            predictions, step = [], rows_per_batch(0, 0, 0)
-        stored = [name for name in dict.fromkeys([*keys, *predictions]) if name in shard.names]
-        batches = self._within(shard, span, stored, step) if stored else _blank(span.rows, step)
-        for batch in batches:
-            with reading(shard.path, "part of one source"):
-                typed = {n: types.cast(_column(shard, batch, n), self.type_of(n)) for n in keys}
-            yield RawBatch(start, len(batch), typed, [batch[name] for name in predictions])
-            start += len(batch)
-
-    def _within(
-        self, shard: Shard, span: Span, columns: Sequence[str], step: int
-    ) -> Iterator[pa.RecordBatch]:
-        """Less the rows of its first and last row groups that are another rank's."""
-        at, rows = -span.skipped, len(span.rows)
-        is_cut = span.skipped + rows < sum(shard.groups[index][0] for index in span.row_groups)
-        for batch in shard.batches(span, columns, step):
-            self.ranks.advance()
-            if len(ours := batch[max(0, -at) : rows - at]):
-                yield ours
-            if (at := at + len(batch)) >= rows and is_cut:
-                return
 
     def tables(
         self, kept: Sequence[str], predictions: Sequence[str], size: int
@@ -237,21 +215,12 @@ class FileSource(Source):
             step = max(1, int(size / max(64, shard.row_bytes())))
             (span,) = shard.spans(range(shard.rows), [], shard.rows + 1)
             for batch in filter(len, shard.batches(span, shard.names, step)):
-                columns = {n: _column(shard, batch, n).cast(kind) for n, kind in kinds.items()}
+                columns = {n: shard.column(batch, n).cast(kind) for n, kind in kinds.items()}
                 yield pa.table(columns | {name: batch[name] for name in predictions})
 
     def locate(self, row: int) -> tuple[str, int]:
         index = bisect.bisect_right(self._starts, row) - 1
         return str(self._shards[index].path), row - self._starts[index]
-
-
-def _column(shard: Shard, batch: pa.RecordBatch, name: str) -> pa.Array:
-    return batch[name] if name in shard.names else pa.repeat(shard.constants[name], len(batch))
-
-
-def _blank(rows: range, step: int) -> Iterator[pa.RecordBatch]:
-    """For a pass that needs no stored column."""
-    return (pa.record_batch({"": pa.nulls(min(step, rows.stop - at))}) for at in rows[::step])
 
 
 def _is_parquet(file: Location) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from calsweep.errors import InputError, listing
 from calsweep.read import types
-from calsweep.read.source import Partition, RawBatch, Source, rows_per_batch
+from calsweep.read.source import Buffers, Partition, RawBatch, Source, rows_per_batch
 
 _ARROW_FLOATS = {torch.float32: pa.float32(), torch.float64: pa.float64()}
 _BATCHES_IN_A_PARTITION = 8
@@ -62,13 +62,13 @@ class MemorySource(Source):
             else types.tensor_dtype(map(self.type_of, columns))
         )
 
-    def partitions(self, predictions: Sequence[str], batch_bytes: int) -> list[Partition]:
+    def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
         kinds = [self.type_of(column) for column in predictions]
         classes = (kinds and types.width(kinds[0])) or len(predictions)
         if kinds and isinstance(kinds[0], pa.ListType):
             classes = pc.mean(pc.list_value_length(self._columns[predictions[0]])).as_py() or 1
         row_bytes = classes * self.dtype_of(predictions).itemsize if predictions else 0
-        step = rows_per_batch(len(predictions), row_bytes, batch_bytes)
+        step = rows_per_batch(len(predictions), row_bytes, buffers.size)
         partitions = []
         for start in range(0, self.rows, _BATCHES_IN_A_PARTITION * step):
             rows = range(start, min(start + _BATCHES_IN_A_PARTITION * step, self.rows), step)

@@ -16,6 +16,7 @@ from calsweep.errors import InputError
 from calsweep.ranks import Piece
 from calsweep.read import types
 from calsweep.read.formats import ParsedFile, reading
+from calsweep.read.pages import Allocate, PageReader, open_column
 from calsweep.results.schema import VERSION_KEY
 from calsweep.storage.location import Info, Location
 
@@ -54,6 +55,9 @@ class Shard(ABC):
         if column in self.names:
             return types.plain(self.stored_type(column))
         return self.constants[column].type if column in self.constants else None
+
+    def column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+        return batch[name] if name in self.names else pa.repeat(self.constants[name], len(batch))
 
     @abstractmethod
     def stored_type(self, column: str) -> pa.DataType: ...
@@ -162,6 +166,24 @@ class ParquetShard(Shard):
             if read != expected:
                 raise OSError("its pages do not hold the rows that its footer counts")
 
+    def pages(
+        self, span: Span, column: str, allocate: Allocate, threads: int
+    ) -> contextlib.AbstractContextManager[PageReader]:
+        """A column of lists in the span's whole row groups. Use it within `reading`."""
+        where = self.path, self._metadata, span.row_groups, self._leaf(column)
+        return open_column(*where, types.plain(self.stored_type(column)), allocate, threads)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Whatever was read or went wrong, a file that has changed is what is reported."""
+        with reading(self.path, "Parquet"):
+            try:
+                yield
+            except (OSError, pa.ArrowException):
+                self._require_unchanged()
+                raise
+            self._require_unchanged()
+
     def row_bytes(self) -> float:
         """Dictionaries and runs can make the stored size far less than the decoded one."""
         groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
@@ -173,7 +195,7 @@ class ParquetShard(Shard):
     def _open(self, columns: int, coded: list[str]) -> Iterator[pq.ParquetFile]:
         """Each pass opens the file again, and must find it as the plan did."""
         remote = self.path.is_remote * _REMOTE_BUFFERS_BYTES // columns
-        with reading(self.path, "Parquet"), self.path.open() as stream:
+        with self.reading(), self.path.open() as stream:
             self._require_unchanged()
             yield pq.ParquetFile(
                 stream,
@@ -183,7 +205,6 @@ class ParquetShard(Shard):
                 buffer_size=max(_BUFFER_BYTES, remote),
                 read_dictionary=coded,
             )
-            self._require_unchanged()
 
     def _require_unchanged(self) -> None:
         if not self.path.is_remote and self.path.info() != self.info:

@@ -16,6 +16,18 @@ _MOST_ROWS = 1 << 17  # of a batch: a narrow row's keys and scores outweigh its 
 _FEWEST_ROWS_OF_COLUMNS = 2048  # with a column a class, each batch pays for every column
 
 
+def _on_host(size: int) -> Tensor:
+    """Arrow's pool reuses memory, where malloc's would be new to every batch, and slow to touch."""
+    return torch.frombuffer(pa.allocate_buffer(size), dtype=torch.uint8)
+
+
+class Buffers(NamedTuple):
+    """What batches of predictions are read into."""
+
+    size: int  # in bytes, roughly
+    allocate: Callable[[int], Tensor] = _on_host
+
+
 class RawBatch(NamedTuple):
     """Consecutive rows, as they are stored."""
 
@@ -23,6 +35,7 @@ class RawBatch(NamedTuple):
     rows: int
     keys: dict[str, pa.Array]  # in the types that `Source.type_of` gives; text may be coded
     predictions: list[pa.Array | Tensor]  # empty unless they were asked for
+    decoder: str | None = None  # of the predictions, if they come from a file
 
     @property
     def numbers(self) -> range:
@@ -58,8 +71,12 @@ class Source(ABC):
         """The type of the tensors that these prediction columns give."""
 
     @abstractmethod
-    def partitions(self, predictions: Sequence[str], batch_bytes: int) -> list[Partition]:
-        """This rank's rows in order, for batches with about that many bytes of these columns."""
+    def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
+        """This rank's rows in order, to be read with these columns."""
+
+    def key_partitions(self) -> list[Partition]:
+        """For a pass that reads no predictions."""
+        return self.partitions([], Buffers(1 << 24))
 
     @abstractmethod
     def locate(self, row: int) -> tuple[str, int]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from calsweep.batches import BATCH_BYTES
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, listing
 from calsweep.kernels.cpu.hashing import hash_pairs
@@ -60,7 +59,7 @@ def audit(
 def _units(source: FileSource, names: Sequence[str]) -> Units:
     for name in names:
         source.require_plain(name, "data.id")
-    partitions, parts = source.partitions([], BATCH_BYTES), []
+    partitions, parts = source.key_partitions(), []
     identify = units.Identifier(source, partitions, names)
     for batch in (batch for partition in partitions for batch in partition.read(names, False)):
         for name in names:

@@ -1,0 +1,138 @@
+"""Parquet's hybrid of repeated and bit-packed runs, which holds levels and dictionary indices.
+
+A run starts with a varint. If that is even, half of it is how often the one value after it repeats.
+If it is odd, half of it counts groups of eight packed values. The bytes cannot be trusted, and
+numba checks no index, so every read is checked here.
+"""
+
+import numpy as np
+
+from calsweep.kernels.cpu.launch import Array, inlined, kernel
+
+DIFFERENT, DAMAGED = -1, -2  # in the place of the count of bytes that were used
+
+
+@inlined
+def _run(data: Array, at: int, width: int) -> tuple[int, bool, int, int]:
+    """How many values it has, whether they are packed, and where their bytes start and stop.
+
+    The count is negative if the run is damaged. A last packed run may lack its padding.
+    """
+    number = 0
+    for place in range(min(5, len(data) - at)):
+        number |= (np.int64(data[at + place]) & 127) << 7 * place
+        if data[at + place] < 128:
+            start, half = at + place + 1, number >> 1
+            if number & 1:
+                stop = min(start + half * width, len(data))
+                return 8 * (stop - start) // width if width else 8 * half, True, start, stop
+            stop = start + (width + 7) // 8
+            return half if stop <= len(data) else -1, False, start, stop
+    return -1, False, at, at
+
+
+@kernel
+def check_repetitions(data: Array, count: int, length: int, until_row: int) -> int:
+    """That of `count` levels, 0 stands at `until_row` and at every `length` after, and else 1."""
+    starts = 0  # of rows, as bits, in a byte that begins with one
+    for bit in range(0, 8, length):
+        starts |= 1 << bit
+    at, shift = 0, 8 % length
+    while count:
+        run, is_packed, start, at = _run(data, at, 1)
+        if run < 0:
+            return DAMAGED
+        run = min(run, count)
+        count -= run
+        if is_packed:
+            wrong, whole, rest = 0, start + run // 8, run % 8
+            for place in range(start, whole):
+                wrong |= ~(np.int64(data[np.uint64(place)]) ^ starts << min(until_row, 8))
+                until_row += (length if until_row < shift else 0) - shift
+            if rest:
+                wrong |= ~(np.int64(data[whole]) ^ starts << min(until_row, 8)) & (1 << rest) - 1
+            if wrong & 255:
+                return DIFFERENT
+        elif data[start] == 1 and run <= until_row:
+            until_row -= run
+        elif data[start] == 0 and run == 1 and not until_row:
+            until_row = length - 1
+        elif run:
+            return DIFFERENT
+    return at
+
+
+@kernel
+def check_definitions(data: Array, count: int, level: int) -> int:
+    """That `count` levels all are `level`, the greatest, which is 1, 2 or 3."""
+    at, width = 0, 1 + (level > 1)
+    packed = 255 // ((1 << width) - 1) * level
+    while count:
+        run, is_packed, start, at = _run(data, at, width)
+        if run < 0:
+            return DAMAGED
+        run = min(run, count)
+        count -= run
+        if is_packed:
+            wrong, whole, rest = 0, start + run * width // 8, run * width % 8
+            for place in range(start, whole):
+                wrong |= np.int64(data[np.uint64(place)]) ^ packed
+            if rest:
+                wrong |= (np.int64(data[whole]) ^ packed) & (1 << rest) - 1
+            if wrong:
+                return DIFFERENT
+        elif run and data[start] != level:
+            return DIFFERENT
+    return at
+
+
+@inlined
+def _word(data: Array, at: np.uint64, size: int) -> np.uint64:
+    """Little-endian. Eight bytes compile to one load."""
+    word = np.uint64(0)
+    for place in range(size):
+        word |= np.uint64(data[at + np.uint64(place)]) << np.uint64(8 * place)
+    return word
+
+
+@kernel
+def look_up(data: Array, skipped: int, dictionary: Array, values: Array) -> bool:
+    """Fill `values` from the indices after the first `skipped`. False if they are damaged."""
+    if not len(data) or not len(dictionary) or data[0] > 32:
+        return False
+    width, at, done = np.int64(data[0]), 1, -skipped
+    mask, last = np.uint64((1 << width) - 1), np.uint64(len(dictionary) - 1)
+    while done < len(values):
+        run, is_packed, start, at = _run(data, at, width)
+        if run < 0:
+            return False
+        target = values[max(done, 0) : max(done + run, 0)]
+        bit, greatest = np.uint64(8 * start + max(-done, 0) * width), np.uint64(0)
+        if not is_packed:
+            greatest = _word(data, np.uint64(start), at - start) if len(target) else greatest
+            target[:] = dictionary[min(greatest, last)]
+        else:
+            has_room = at + 8 <= len(data)
+            for place in range(len(target)):
+                byte = bit >> np.uint64(3)
+                if has_room:
+                    word = _word(data, byte, 8)
+                else:
+                    word = _word(data, byte, min(8, len(data) - np.int64(byte)))
+                index = word >> (bit & np.uint64(7)) & mask
+                target[place], greatest = dictionary[min(index, last)], max(greatest, index)
+                bit += np.uint64(width)
+        if greatest > last:
+            return False
+        done += run
+    return True
+
+
+@kernel
+def join_streams(streams: Array, skipped: int, values: Array) -> None:
+    """From byte-stream-split [bytes of a value, n], which the caller has checked to be enough."""
+    values[:] = 0
+    for place in range(len(streams)):
+        stream, shift = streams[place, skipped:], np.uint64(8 * place)
+        for at in range(len(values)):
+            values[at] |= np.uint64(stream[at]) << shift

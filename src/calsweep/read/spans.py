@@ -1,0 +1,86 @@
+"""The batches of one span of a shard: its keys through Arrow, and its float lists page by page."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from calsweep.read import types
+from calsweep.read.formats import reading
+from calsweep.read.pages import UnsupportedError
+from calsweep.read.shards import ParquetShard, Shard, Span
+from calsweep.read.source import Buffers, RawBatch, Source, rows_per_batch
+
+
+@dataclass(frozen=True)
+class SpanReader:
+    source: Source
+    shard: Shard
+    span: Span
+    first: int  # the source's number for the shard's first row
+    predictions: Sequence[str]
+    step: int  # the rows of a batch with predictions
+    buffers: Buffers
+    threads: int  # that share the pages of a batch
+
+    def read(self, keys: Sequence[str], with_predictions: bool) -> Iterator[RawBatch]:
+        shard, span, decoder = self.shard, self.span, "pyarrow"
+        if not with_predictions:
+            yield from self._through_arrow(span, keys, [], rows_per_batch(0, 0, 0))
+            return
+        kinds = [self.source.type_of(name) for name in self.predictions]
+        if isinstance(shard, ParquetShard) and len(kinds) == 1 and types.is_vector(kinds[0]):
+            try:
+                for batch in self._by_pages(shard, keys):
+                    yield batch
+                    span = span._replace(
+                        rows=span.rows[batch.rows :], skipped=span.skipped + batch.rows
+                    )
+                return
+            except UnsupportedError as error:
+                decoder = f"pyarrow ({error})"
+        for batch in self._through_arrow(span, keys, self.predictions, self.step):
+            yield batch._replace(decoder=decoder)
+
+    def _by_pages(self, shard: ParquetShard, keys: Sequence[str]) -> Iterator[RawBatch]:
+        with contextlib.ExitStack() as stack:
+            with shard.reading():
+                how = self.predictions[0], self.buffers.allocate, self.threads
+                pages = stack.enter_context(shard.pages(self.span, *how))
+                pages.skip(self.span.skipped)
+            for batch in self._through_arrow(self.span, keys, [], self.step):
+                with shard.reading():
+                    values = pages.read(batch.rows)
+                yield batch._replace(predictions=[values], decoder="pages")
+
+    def _through_arrow(
+        self, span: Span, keys: Sequence[str], predictions: Sequence[str], step: int
+    ) -> Iterator[RawBatch]:
+        shard, start = self.shard, self.first + span.rows.start
+        stored = [name for name in dict.fromkeys([*keys, *predictions]) if name in shard.names]
+        for batch in self._own_rows(span, stored, step) if stored else _blank(span.rows, step):
+            self.source.ranks.advance()
+            with reading(shard.path, "part of one source"):
+                typed = {
+                    n: types.cast(shard.column(batch, n), self.source.type_of(n)) for n in keys
+                }
+            yield RawBatch(start, len(batch), typed, [batch[name] for name in predictions])
+            start += len(batch)
+
+    def _own_rows(self, span: Span, columns: Sequence[str], step: int) -> Iterator[pa.RecordBatch]:
+        """Less the rows of its first and last row groups that are not the span's."""
+        at, rows, groups = -span.skipped, len(span.rows), self.shard.groups
+        is_cut = span.skipped + rows < sum(groups[index][0] for index in span.row_groups)
+        for batch in self.shard.batches(span, columns, step):
+            if len(ours := batch[max(0, -at) : rows - at]):
+                yield ours
+            else:
+                self.source.ranks.advance()
+            if (at := at + len(batch)) >= rows and is_cut:
+                return
+
+
+def _blank(rows: range, step: int) -> Iterator[pa.RecordBatch]:
+    """For a pass that needs no stored column."""
+    return (pa.record_batch({"": pa.nulls(min(step, rows.stop - at))}) for at in rows[::step])
