@@ -235,6 +235,17 @@ def load_first(_: Any, array: Any, offset: Any, count: Any, fill: Any) -> Typed:
 
 
 @_intrinsic
+def load_word(_: Any, array: Any, offset: Any) -> Typed:
+    """The eight bytes from an offset on, as one integer."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        address = _address(context, builder, array, values)
+        return builder.load(builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
+
+    return types.uint64(array, types.int64), lower
+
+
+@_intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Typed:
     """Begin to fetch an element's cache line. It is harmless beyond the array's end."""
 

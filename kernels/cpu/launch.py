@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 import numpy.typing as npt
 import torch
 from numba.core import serialize
@@ -77,7 +78,10 @@ def inlined(function: Function) -> Function:
 
 def as_array(tensor: Tensor, dtype: torch.dtype | None = None) -> Array:
     """A contiguous view, or a copy where the layout or the type asks for one."""
-    return tensor.to(dtype or tensor.dtype).contiguous().numpy()
+    if dtype not in (None, tensor.dtype):  # numpy asks for huge pages, which are cheaper to touch
+        room = np.empty(tensor.shape, str(dtype).removeprefix("torch."))
+        tensor = torch.from_numpy(room).copy_(tensor)
+    return tensor.contiguous().numpy()
 
 
 def in_parallel(

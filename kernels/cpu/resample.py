@@ -6,6 +6,8 @@ over the replicate's number; 23 bits of that make a uniform u in (0, 1), and the
 Lanes and threads take different replicates.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,10 +25,10 @@ from calsweep.kernels.cpu.lanes import (
     store,
 )
 from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, inlined, kernel
-from calsweep.kernels.cpu.tally import blocks
+from calsweep.kernels.cpu.tally import find_cells
 from calsweep.kernels.interface import Summands, check_summands, weigh_by_draws
 
-_DRAWS_AT_ONCE = 1 << 19
+_DRAWS_AT_ONCE, _BLOCK_ROWS = 1 << 19, 16_384
 
 
 def resample(sums: Tensor, keys: Tensor, seed: int, resamples: int) -> Tensor:
@@ -49,12 +51,24 @@ def resample_rows(summands: Summands, keys: Tensor, seed: int, resamples: int) -
 
     def work(start: int, stop: int) -> Array:
         sums = np.zeros((len(summands.columns) + 1, len(summands.cuts) + 1, (stop - start) * WIDTH))
-        for first, cells, values in blocks(summands, 0, len(keys)):
+        for first, cells, values in _blocks(summands):
             _resample_rows(cells, row_keys[first:], values, seed, start * WIDTH, sums)
         return sums
 
     parts = in_parallel(work, -(-resamples // WIDTH), len(keys) * WIDTH)
     return torch.from_numpy(np.concatenate(parts, axis=-1)[..., :resamples])
+
+
+def _blocks(summands: Summands) -> Iterator[tuple[int, Array, Array]]:
+    """Each block's first row, its rows' cells, and in float64 its weights above its columns."""
+    columns, weights, cuts = summands
+    for first in range(0, len(columns[0]), _BLOCK_ROWS):
+        parts = [column.numpy()[first : first + _BLOCK_ROWS] for column in columns]
+        values = np.ones((1 + len(parts), len(parts[0])))
+        values[1:] = parts
+        if weights is not None:
+            values[0] = weights.numpy()[first : first + _BLOCK_ROWS]
+        yield first, find_cells(values[1], as_array(cuts, torch.float64)), values
 
 
 @inlined

@@ -6,6 +6,7 @@ Summaries live on the host, so these have no CUDA twins.
 import numpy as np
 
 from calsweep.kernels.cpu.launch import Array, kernel
+from calsweep.kernels.cpu.tally import add_column
 
 _UNROLLED = 4  # entries that share one read and write of their replicates
 
@@ -16,7 +17,12 @@ def add_at(table: Array, slots: Array, terms: Array) -> None:
         raise ValueError("terms need a row for each column of the table, and an entry a slot")
     if len(slots) and not 0 <= slots.min() <= slots.max() < len(table):
         raise ValueError(f"slots must lie in 0..{len(table) - 1}")
-    _add_at(table, np.ascontiguousarray(slots, np.int64), np.ascontiguousarray(terms, float))
+    slots, terms = np.ascontiguousarray(slots, np.int64), np.ascontiguousarray(terms, float)
+    if table.flags.c_contiguous:
+        _add_at(table, slots, terms)
+    else:  # by column, as `tally` gives it
+        for column, term in zip(table.T, terms, strict=True):
+            add_column(slots, term, column)
 
 
 def weigh(sums: Array, keys: Array, draws: Array) -> Array:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from calsweep.kernels.cpu.elementary import LN_2, LOG2_E, log1p
-from calsweep.kernels.cpu.lanes import WIDTH, gather, store, where
+from calsweep.kernels.cpu.lanes import WIDTH, convert, full, gather, lane_numbers, load, load_first, multiply_add, store, where
 from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, kernel
 from calsweep.kernels.cpu.softmax import NARROW, moments, open_tile
 from calsweep.kernels.interface import Derivatives, check_rows, working_dtype
@@ -39,7 +39,9 @@ def temperature(
         sums = np.zeros((len(betas), count * _ORDERS))
         columns = np.empty(NARROW * WIDTH, inputs[0].dtype)
         terms = np.empty((count * _ORDERS, WIDTH), inputs[0].dtype)
-        _temperature(*inputs, row_weights, sums, *outputs, columns, terms, start, stop)
+        by_lane = np.zeros(terms.shape)
+        _temperature(*inputs, row_weights, sums, by_lane, *outputs, columns, terms, start, stop)
+        sums[0] += by_lane.sum(axis=1)
         return sums.reshape(len(betas), count, _ORDERS)
 
     sums = np.sum(in_parallel(work, rows, classes * count), axis=0)
@@ -54,6 +56,7 @@ def _temperature(
     groups: Array,
     weights: Array,
     sums: Array,
+    by_lane: Array,
     slopes: Array,
     curvatures: Array,
     used: Array,
@@ -89,6 +92,13 @@ def _temperature(
             if index == 0:
                 store(slopes, first, where(usable, slope, 0.0), tile.rows)
                 store(curvatures, first, where(usable, curvature, 0.0), tile.rows)
+        if len(sums) == 1:  # with one group, each lane can keep sums of its own
+            counts = usable & (lane_numbers() < tile.rows)
+            shares = load_first(weights, first, tile.rows, 0.0) if len(weights) else full(sums, 1)
+            for at in range(0, terms.size, WIDTH):
+                counted = convert(where(counts, load(terms, at), 0.0), sums)
+                store(by_lane, at, multiply_add(counted, shares, load(by_lane, at)), WIDTH)
+            continue
         for row in range(tile.rows):
             if used[first + row]:
                 group = np.uint64(groups[first + row])

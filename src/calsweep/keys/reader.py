@@ -189,7 +189,7 @@ class KeyReader:
         if not self.split_column:
             return np.full(rows, not self.is_evaluated), np.full(rows, self.is_evaluated)
         to_fit, to_evaluate = split_by_column(columns[self.split_column], self._config.split)
-        return to_fit & self._config.fits_any(), to_evaluate
+        return to_fit if self._config.fits_any() else np.zeros_like(to_fit), to_evaluate
 
     def _labels(
         self, columns: Columns, rows: RowFilter, unlabelled: Mask | None, abstained: Mask | None

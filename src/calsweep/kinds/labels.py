@@ -106,6 +106,8 @@ def by_number(
             lambda row: f"the label {column[row].as_py()!r} is not a number. {way_out}",
             may_drop=False,
         )
+    if numbers.dtype.kind != "f" and -(2**31) < int(numbers.min()) <= int(numbers.max()) < 2**31:
+        return numbers.astype(np.int32)
     bad = ~((numbers > -(2**31)) & (numbers < 2**31))
     if numbers.dtype.kind == "f":
         bad |= numbers != np.floor(numbers)

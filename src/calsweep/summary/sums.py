@@ -127,8 +127,8 @@ class Sums:
         """[V, groups, cells, buckets], if the sums are a table."""
         if self._table is None:
             return None
-        whole = self._table.reshape(-1, self.groups, self.buckets, self._table.shape[1])
-        return whole[:, groups.start : groups.stop].transpose(3, 1, 0, 2)
+        whole = self._table.T.reshape(self._table.shape[1], -1, self.groups, self.buckets)
+        return whole[:, :, groups.start : groups.stop].swapaxes(1, 2)
 
     def entries(self, groups: range) -> Entries:
         """Those of some groups, which are numbered from the first. Slots may occur twice."""
@@ -160,35 +160,28 @@ class BatchSums:
 
     def __init__(self, summed: Summed, keys: Keys, columns: Sequence[Column]) -> None:
         self._summed, self._keys, self._columns = summed, keys, columns
+        self._entries: tuple[npt.NDArray[np.integer] | None, Floats] | None = None
 
     def by(self, places: Codes, groups: int, buckets: int) -> Sums:
         """`places` is each row's group·buckets + bucket."""
         cells = self._summed.cells
         if cells and cells * groups * buckets <= len(places):
             return Sums(groups, buckets, None, self._tally(places, groups * buckets))
+        self._entries = row_cells, terms = self._entries or self._cells_and_terms()
         slots = places.astype(np.int64)
-        if self._cells is not None:
-            slots += self._cells * np.int64(groups * buckets)
-        return Sums(groups, buckets, slots, self._terms)
+        if row_cells is not None:
+            slots += row_cells * np.int64(groups * buckets)
+        return Sums(groups, buckets, slots, terms)
 
-    @functools.cached_property
-    def _on_host(self) -> list[npt.NDArray[Any]]:
-        return list(map(on_host, self._columns))
-
-    @functools.cached_property
-    def _cells(self) -> npt.NDArray[np.integer] | None:
-        return self._summed.cells_of(self._keys, self._on_host)
-
-    @functools.cached_property
-    def _terms(self) -> Floats:
-        weights, count = self._keys.weight, len(self._columns)
-        terms = np.empty((1 + count + (weights is not None), len(self._keys)))
+    def _cells_and_terms(self) -> tuple[npt.NDArray[np.integer] | None, Floats]:
+        weights, columns = self._keys.weight, list(map(on_host, self._columns))
+        terms = np.empty((1 + len(columns) + (weights is not None), len(self._keys)))
         terms[0] = terms[-1] = 1
-        for index, column in enumerate(self._on_host, 1):
+        for index, column in enumerate(columns, 1):
             terms[index] = column
         if weights is not None:
             terms[:-1] *= weights
-        return terms
+        return self._summed.cells_of(self._keys, columns), terms
 
     def _tally(self, places: Codes, count: int) -> Floats:
         """Where the rows outnumber the slots, they are summed on the device that has them."""
@@ -206,7 +199,7 @@ class BatchSums:
         buckets = there(places.astype(np.int32, copy=False))
         sums, *counts = (tally(summands, buckets, count).sums for summands in jobs)
         terms = torch.cat([sums, counts[0][:1]]) if counts else sums
-        return on_host(terms.flatten(1).T.contiguous())
+        return on_host(terms.flatten(1)).T
 
 
 def sum_rows(terms: Tensor, codes: npt.NDArray[np.integer], size: int) -> Tensor:

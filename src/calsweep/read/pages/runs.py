@@ -7,6 +7,7 @@ numba checks no index, so every read is checked here.
 
 import numpy as np
 
+from calsweep.kernels.cpu.lanes import load_word
 from calsweep.kernels.cpu.launch import Array, inlined, kernel
 
 DIFFERENT, DAMAGED = -1, -2  # in the place of the count of bytes that were used
@@ -87,11 +88,11 @@ def check_definitions(data: Array, count: int, level: int) -> int:
 
 
 @inlined
-def _word(data: Array, at: np.uint64, size: int) -> np.uint64:
-    """Little-endian. Eight bytes compile to one load."""
+def _word(data: Array, start: int, stop: int) -> np.uint64:
+    """Little-endian, from up to eight bytes."""
     word = np.uint64(0)
-    for place in range(size):
-        word |= np.uint64(data[at + np.uint64(place)]) << np.uint64(8 * place)
+    for at in range(start, min(stop, len(data))):
+        word |= np.uint64(data[at]) << np.uint64(8 * (at - start))
     return word
 
 
@@ -107,21 +108,20 @@ def look_up(data: Array, skipped: int, dictionary: Array, values: Array) -> bool
         if run < 0:
             return False
         target = values[max(done, 0) : max(done + run, 0)]
-        bit, greatest = np.uint64(8 * start + max(-done, 0) * width), np.uint64(0)
+        bit, greatest = 8 * start + max(-done, 0) * width, np.uint64(0)
         if not is_packed:
-            greatest = _word(data, np.uint64(start), at - start) if len(target) else greatest
+            greatest = _word(data, start, at) if len(target) else greatest
             target[:] = dictionary[min(greatest, last)]
-        else:
-            has_room = at + 8 <= len(data)
+        elif at + 8 <= len(data):
             for place in range(len(target)):
-                byte = bit >> np.uint64(3)
-                if has_room:
-                    word = _word(data, byte, 8)
-                else:
-                    word = _word(data, byte, min(8, len(data) - np.int64(byte)))
-                index = word >> (bit & np.uint64(7)) & mask
+                index = load_word(data, bit >> 3) >> np.uint64(bit & 7) & mask
                 target[place], greatest = dictionary[min(index, last)], max(greatest, index)
-                bit += np.uint64(width)
+                bit += width
+        else:  # a load of eight bytes would run over the end
+            for place in range(len(target)):
+                index = _word(data, bit >> 3, (bit >> 3) + 8) >> np.uint64(bit & 7) & mask
+                target[place], greatest = dictionary[min(index, last)], max(greatest, index)
+                bit += width
         if greatest > last:
             return False
         done += run
