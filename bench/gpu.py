@@ -7,6 +7,7 @@ needs about 16 GB of GPU memory; --scale 0.25 takes a quarter of the rows.
 """
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -135,6 +136,7 @@ def sum_kernels(rows: int, device: torch.device, aims: Aims) -> None:
     times = [(name, *map(milliseconds, pair)) for name, pair in pairs.items()]
     print(f"{rows:,} rows, {RESAMPLES:,} resamples")
     print(markdown(pl.DataFrame(times, ["kernel", "ms", "plain torch ms"], orient="row"), 2))
+    aims.at_most("the tally over torch's atomics", times[0][1] / times[0][2], 1)
     aims.at_most(
         "seconds for the exact bootstrap (on an H100)", times[-1][1] / 1000, 0.2 * rows / ROWS
     )
@@ -164,6 +166,21 @@ def whole_sweep(rows: int, device: torch.device) -> None:
         seconds = medians(runs | others, min(REPEATS, 5))
     print(f"The headline job, {rows:,} × {speed.CLASSES}")
     print(markdown(pl.DataFrame({"on": list(seconds), "seconds": list(seconds.values())}), 2))
+
+
+def feed(rows: int, device: torch.device, aims: Aims) -> None:
+    """Ten links to one warm file, of which the first 20% are fitted on."""
+    with tempfile.TemporaryDirectory() as folder:
+        shard = write_logits(Path(folder, "shard"), max(5, rows // 10), 1000, max(1, rows // 250))
+        (source := Path(folder, "source")).mkdir()
+        for number in range(10):
+            os.link(shard, source / f"{number}.parquet")
+        run, size = partial(calsweep.run, source, Path(folder, "out")), 10 * shard.stat().st_size
+        ways = {str(at): partial(run, [f"device={at}", "resume=false"]) for at in (device, "cpu")}
+        speeds = {at: size / 1e9 / took for at, took in medians(ways, min(REPEATS, 3)).items()}
+    print(f"{size / 1e9:.1f} GB of 1,000 logits a row")
+    print(markdown(pl.DataFrame({"on": list(speeds), "GB/s": list(speeds.values())}), 1))
+    aims.at_least("GB/s from a warm file", speeds[str(device)], 12)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -196,8 +213,11 @@ def main(arguments: list[str] | None = None) -> int:
         "ECE × torchmetrics": 5,
     }.items():
         aims.at_least(column, table[column][0], aim)
+    halves = table.filter(pl.col("logits").str.ends_with("bfloat16"))
+    aims.at_least("score / copy in bfloat16", halves["score / copy"][0], 0.8)
     sum_kernels(scaled(ROWS), device, aims)
     whole_sweep(scaled(2_000_000), device)
+    feed(scaled(2_500_000), device, aims)
     return aims.status
 
 

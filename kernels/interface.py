@@ -3,6 +3,9 @@
 Shapes: n rows, K classes, M inverse temperatures (β = 1/T) a row, C cells, V columns, G buckets
 and R replicates. float64 logits are worked on in float64, all others in float32; sums across
 rows are always float64.
+
+On the CPU, a label, group or bucket that is out of range raises ValueError. A GPU would have to be
+waited for. There such a label or group makes its row invalid, and sums are then undefined.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,6 +42,15 @@ class Derivatives(NamedTuple):
     invalid: Tensor  # [n] bool, as in Scores
 
 
+class VectorSums(NamedTuple):
+    """Of vector scaling. Rows that `Derivatives` leaves out count as zero here too."""
+
+    loss: Tensor  # [] the NLL, summed over rows and fits
+    # [groups, F, 2, K], its gradient in the scales and the biases. With `curvature`, four terms:
+    # the second derivatives in scale², scale·bias and bias², and the share of each class's label.
+    sums: Tensor
+
+
 class Summands(NamedTuple):
     """Columns to be summed by cell. Cell i has the rows with cuts[i-1] < columns[0] <= cuts[i]."""
 
@@ -63,6 +75,20 @@ class Kernels(Protocol):
         self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None
     ) -> Derivatives:
         """Differentiate the NLL of the same arguments as `score`, and sum it by group."""
+
+    def vector(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        pairs: Tensor,
+        groups: Tensor,
+        shares: Tensor,
+        curvature: bool,
+    ) -> VectorSums:
+        """Row i under each of F fits pairs[groups[i]], in which it counts shares[i] [F].
+
+        pairs is [groups, F, 2, K] float64, scales and then biases. Logits may have fewer classes.
+        """
 
     def tally(self, summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
         """Sum by cell and by each row's int32 bucket."""
@@ -130,10 +156,6 @@ def check_summands(summands: Summands, per_row: Tensor) -> None:
 def check_indices(indices: Tensor, bound: int, name: str) -> None:
     if indices.dtype != torch.int32:
         raise TypeError(f"{name} must be int32, not {indices.dtype}")
-    if len(indices):
-        if indices.device.type == "cpu":  # torch's threads would go on spinning beside the kernel's
-            low, high = indices.numpy().min(), indices.numpy().max()
-        else:
-            low, high = torch.stack(torch.aminmax(indices)).tolist()
-        if low < 0 or high >= bound:
-            raise ValueError(f"{name} must lie in 0..{bound - 1}")
+    numbers = indices.numpy()  # torch's threads would go on spinning beside the kernel's
+    if len(numbers) and numbers.view("uint32").max() >= bound:
+        raise ValueError(f"{name} must lie in 0..{bound - 1}")

@@ -19,6 +19,7 @@ from calsweep import InputError, devices
 from calsweep.kernels import check, cpu
 from calsweep.kernels.cuda import driver, program
 from calsweep.metrics import METRICS
+from calsweep.ranks import Ranks
 from emulator import tensors
 from helpers import BASIC_METRICS, as_table, assert_same, overconfident, warnings_of
 
@@ -214,19 +215,48 @@ def test_batches_are_cached_on_the_card_as_far_as_they_fit(emulator, write, run,
     check.require_sound(GPU, torch.float32, 100)
 
     def uploads(free_bytes, *overrides):
-        emulator.free_bytes, before = free_bytes, emulator.cuda.uploads
+        emulator.free_bytes = free_bytes
+        emulator.cuda.traces.clear()
         results = run(path, *SMALL, "split.folds=2", *overrides)
         assert_same(results, run(path, *SMALL, "split.folds=2", "device=cpu"), 2e-5)
-        return emulator.cuda.uploads - before
+        events = [event for trace in emulator.cuda.traces.values() for event in trace]
+        return (
+            sum(size for what, size in events if what == "upload" and size >= 4000) / logits.nbytes
+        )
 
-    assert uploads(1 << 30) == 4
-    assert 4 < uploads(80_000, "memory_gb=100") < uploads(80_000) == uploads(1 << 30, "memory_gb=0")
+    assert uploads(1 << 30) == 1
+    assert 1 < uploads(80_000, "memory_gb=100") < uploads(80_000) == uploads(1 << 30, "memory_gb=0")
+
+
+@pytest.mark.parametrize("role", ["logits", "probs"])
+def test_a_batch_is_queued_whole_and_waited_for_once(role, emulator, write, run, monkeypatch):
+    """With weights, slices, a dropped row, fit rows all over, and sums made on the card."""
+    values = (BAD if role == "logits" else softmax(BAD, axis=1)).astype(np.float16)
+    path = write(**{role: values}, label=LABELS, **KEYS, split=["val", "test"] * (ROWS // 2))
+    traces, fold = [], Ranks.fold
+
+    def tracing(ranks, step, partitions, *arguments, **options):
+        emulator.cuda.traces.clear()
+        total = fold(ranks, step, partitions, *arguments, **options)
+        traces.extend(map(list, emulator.cuda.traces.values()))
+        return total
+
+    monkeypatch.setattr(Ranks, "fold", tracing)
+    settings = "data={weight:w,invalid:drop}", "slices=topic", "bootstrap.buckets=16"
+    run(path, *settings, "binning.bins=2", "device=cuda")
+    assert len(traces) >= 3  # two passes or more to fit, and one to score
+    assert "sum_segments" in [launch.kernel for launch in emulator.launches[-10:]]
+    for trace in traces:
+        assert re.fullmatch(r"[sul]+d+w", "".join(what[0] for what, _ in trace))
+    every = [event for trace in traces for event in trace]
+    assert every.count(("upload", values.nbytes)) == 1
+    assert ("stage", values.nbytes) not in every
 
 
 def uploads_arrive():
     uploader, blocks = driver.Uploader(GPU), [torch.rand(size, 3) for size in (50, 50, 20, 90)]
-    uploaded = [uploader.upload(block) for block in blocks]
-    return all(torch.equal(there.cpu(), here) for there, here in zip(uploaded, blocks, strict=True))
+    back = driver.download([uploader.upload(block) for block in blocks])
+    return all(torch.equal(*pair) for pair in zip(back, blocks, strict=True))
 
 
 def test_uploads_arrive(gpu):

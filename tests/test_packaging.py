@@ -27,9 +27,9 @@ def test_the_public_names():
 # Each may import only those before it.
 LAYERS = """
     errors limits machine seeds monitor messages kernels devices fold ranks storage config.schema
-    results read kinds keys bootstrap binning summary inputs plan batches fit score summarise tally
-    metrics compare gate studies measure budget config planner account pipeline jobs cluster sweep
-    report api rewrite importers tasks cli __init__ __main__
+    results read kinds keys transfer bootstrap binning summary inputs plan batches fit score
+    summarise tally metrics compare gate studies measure budget config planner account pipeline
+    jobs cluster sweep report api rewrite importers tasks cli __init__ __main__
 """.split()  # noqa: SIM905
 
 

@@ -4,5 +4,6 @@ from calsweep.kernels.cpu.resample import resample, resample_rows
 from calsweep.kernels.cpu.score import score
 from calsweep.kernels.cpu.tally import tally
 from calsweep.kernels.cpu.temperature import temperature
+from calsweep.kernels.cpu.vector import vector
 
-__all__ = ["resample", "resample_rows", "score", "tally", "temperature"]
+__all__ = ["resample", "resample_rows", "score", "tally", "temperature", "vector"]

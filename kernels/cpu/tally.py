@@ -43,7 +43,9 @@ def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
     for more_sums, more_counts in others:
         sums += more_sums
         counts += more_counts
-    return Tallies(torch.from_numpy(sums.reshape(-1, cells, bucket_count)), torch.from_numpy(counts))
+    return Tallies(
+        torch.from_numpy(sums.reshape(-1, cells, bucket_count)), torch.from_numpy(counts)
+    )
 
 
 def _as_summand(column: Tensor) -> Array:

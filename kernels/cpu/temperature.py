@@ -13,7 +13,18 @@ import torch
 from torch import Tensor
 
 from calsweep.kernels.cpu.elementary import LN_2, LOG2_E, log1p
-from calsweep.kernels.cpu.lanes import WIDTH, convert, full, gather, lane_numbers, load, load_first, multiply_add, store, where
+from calsweep.kernels.cpu.lanes import (
+    WIDTH,
+    convert,
+    full,
+    gather,
+    lane_numbers,
+    load,
+    load_first,
+    multiply_add,
+    store,
+    where,
+)
 from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, kernel
 from calsweep.kernels.cpu.softmax import NARROW, moments, open_tile
 from calsweep.kernels.interface import Derivatives, check_rows, working_dtype

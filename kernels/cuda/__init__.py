@@ -3,5 +3,6 @@
 from calsweep.kernels.cuda.resample import resample, resample_rows
 from calsweep.kernels.cuda.softmax import score, temperature
 from calsweep.kernels.cuda.tally import tally
+from calsweep.kernels.cuda.vector import vector
 
-__all__ = ["resample", "resample_rows", "score", "tally", "temperature"]
+__all__ = ["resample", "resample_rows", "score", "tally", "temperature", "vector"]

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import queue
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -96,13 +95,31 @@ def launch(
         _call("cuCtxPopCurrent")
 
 
+def pinned(device: torch.device, size: int) -> Tensor:
+    """Bytes that the card can copy by itself. torch reuses them once their copies are done."""
+    with torch.cuda.device(device):
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """Queue a copy on the current stream. One from memory that is not pinned would wait for it."""
+    with torch.cuda.device(device):
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+
+
+def download(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Of one card, with one wait for all."""
+    staged = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    torch.cuda.current_stream(tensors[0].device).record_event().synchronize()
+    return [tensor.clone() for tensor in staged]  # some are kept, and pinned memory is scarce
+
+
 class Uploader:
-    """Copies through pinned buffers on a side stream, while kernels run on the caller's."""
+    """Copies on a side stream, while kernels run on the caller's."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._kernels, self._copies = torch.cuda.current_stream(device), _copy_stream(device)
-        self._buffers: queue.SimpleQueue[tuple[Tensor, Any]] = queue.SimpleQueue()
 
     def enter_thread(self) -> None:
         """The current card and stream belong to a thread, so a new one must be told them."""
@@ -110,28 +127,12 @@ class Uploader:
         torch.cuda.set_stream(self._kernels)
 
     def upload(self, values: Tensor) -> Tensor:
-        with torch.cuda.device(self._device):
-            buffer = self._take_buffer(values.nbytes)
-            staged = buffer[: values.nbytes].view(values.dtype).view(values.shape).copy_(values)
-            with torch.cuda.stream(self._copies):
-                uploaded = staged.to(self._device, non_blocking=True)
-            copied = self._copies.record_event()
-        self._kernels.wait_event(copied)
+        with torch.cuda.stream(self._copies):
+            uploaded = upload(values, self._device)
+        self._kernels.wait_event(self._copies.record_event())
         # Allocated on one stream and used on another: torch must not reuse it before that is done.
         uploaded.record_stream(self._kernels)
-        self._buffers.put((buffer, copied))
         return uploaded
-
-    def _take_buffer(self, size: int) -> Tensor:
-        try:
-            buffer, copied = self._buffers.get_nowait()
-        except queue.Empty:
-            pass
-        else:
-            copied.synchronize()
-            if len(buffer) >= size:
-                return buffer
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 @functools.cache

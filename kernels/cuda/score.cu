@@ -29,11 +29,11 @@ struct Score {
 
 KERNEL score(
     const Stored* logits, const int* labels, const double* betas, const int* groups,
-    Index rows, Index classes, Index group_count, Index count, bool* strayed,
+    Index rows, Index classes, Index group_count, Index count,
     Index chunks, Real* chunk_peaks, int* chunk_tops, Real* chunk_moments,
     double* confidence, Real* nll, Real* brier, bool* correct, bool* invalid) {
     MAPPING(
-        Input{logits, labels, betas, groups, rows, classes, group_count, count, strayed,
+        Input{logits, labels, betas, groups, rows, classes, group_count, count,
               chunks, chunk_peaks, chunk_tops, chunk_moments},
         Score{rows, confidence, nll, brier, correct, invalid});
 }

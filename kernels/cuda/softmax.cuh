@@ -45,12 +45,12 @@ struct Heading {
 
 struct Row {
     Index number;
-    int label;
+    int label;            // -1 if it or the group is out of range
     Real of_label;        // the label's logit
     const double* betas;  // [count]
     Peak peak;
 
-    __device__ bool valid() const { return peak.value > -infinity() && peak.value < infinity(); }
+    __device__ bool valid() const { return label >= 0 && peak.value > -infinity() && peak.value < infinity(); }
     __device__ bool correct() const { return peak.top == label; }
     __device__ Real margin() const { return of_label - peak.value; }
 };
@@ -61,7 +61,6 @@ struct Input {
     const double* betas;  // [group_count, count]
     const int* groups;
     Index rows, classes, group_count, count;
-    bool* strayed;  // set if a label or a group is out of range
     // Only for chunks.
     Index chunks;
     Real* chunk_peaks;    // [rows, chunks]
@@ -73,8 +72,8 @@ struct Input {
     __device__ Heading heading(Index row) const { return {row, labels[row], groups[row]}; }
 
     __device__ Row row(Heading heading) const {
-        auto [number, label, group] = heading;
-        if (label < 0 || label >= classes || group < 0 || group >= group_count) *strayed = true, label = group = 0;
+        const auto [number, label, group] = heading;
+        if (label < 0 || label >= classes || group < 0 || group >= group_count) return {number, -1, 0, betas, {}};
         return {number, label, widen(span(number).data[label]), betas + group * count, {}};
     }
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from calsweep.kernels.cuda.launch import Argument, blocks, launch, same_gpu
 from calsweep.kernels.cuda.program import Program
 from calsweep.kernels.cuda.tally import sum_by_key
-from calsweep.kernels.interface import Derivatives, Scores, check_rows, check_shapes, working_dtype
+from calsweep.kernels.interface import Derivatives, Scores, check_shapes, working_dtype
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WINDOW_BYTES, _MOMENTS, _ORDERS = 16, 5, 4
@@ -47,8 +47,7 @@ def score(logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scor
         *(torch.empty(shape, dtype=kind, device=device) for kind in (torch.float64, dtype, dtype)),
         *(torch.empty(len(logits), dtype=torch.bool, device=device) for _ in range(2)),
     )
-    if _walk("score", logits, labels, betas, groups, *scores):
-        check_rows(logits, labels, betas, groups)
+    _walk("score", logits, labels, betas, groups, *scores)
     return scores
 
 
@@ -64,37 +63,21 @@ def temperature(
         for kind in (dtype, dtype, torch.bool, torch.bool)
     ]
     weights = None if weights is None else weights.double().contiguous()
-    strayed = _walk("temperature", logits, labels, betas, groups, weights, terms, *by_row)
+    _walk("temperature", logits, labels, betas, groups, weights, terms, *by_row)
     sums = sum_by_key(terms, groups, len(betas))[0].T.reshape(*betas.shape, _ORDERS)
-    if strayed:
-        check_rows(logits, labels, betas, groups)
     return Derivatives(sums, *by_row)
 
 
 def _walk(
     kernel: str, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, *more: Argument
-) -> Tensor:
-    """Gives a flag for labels or groups out of range. Checking first would leave the card idle."""
-    strayed = torch.zeros((), dtype=torch.bool, device=logits.device)
+) -> None:
     logits = (logits if logits.dtype in DTYPES else logits.float()).contiguous()
     (rows, classes), count, items = logits.shape, betas.shape[1], _items(logits.dtype)
     inputs = logits, labels.contiguous(), betas.double().contiguous(), groups.contiguous()
 
     def start(mapping: Mapping, teams: int, *chunks: Argument) -> None:
         program, grid = program_of(kernel, logits.dtype, mapping), (blocks(teams, mapping.lanes),)
-        launch(
-            program,
-            kernel,
-            grid,
-            *inputs,
-            rows,
-            classes,
-            len(betas),
-            count,
-            strayed,
-            *chunks,
-            *more,
-        )
+        launch(program, kernel, grid, *inputs, rows, classes, len(betas), count, *chunks, *more)
 
     # A row that begins inside a 16-byte window takes up the start of that window too.
     aligned = logits.data_ptr() % _WINDOW_BYTES == classes * logits.itemsize % _WINDOW_BYTES == 0
@@ -102,7 +85,7 @@ def _walk(
     fitting = [_NARROW] if classes <= items else [m for m in _TEAMS if room <= m.lanes * items]
     if fitting:
         start(fitting[0], rows, 0, None, None, None)
-        return strayed
+        return
     chunks, dtype = -(-room // (_CHUNKS.lanes * items)), working_dtype(logits.dtype)
     scratch = (
         torch.empty((rows, chunks), dtype=dtype, device=logits.device),
@@ -111,4 +94,3 @@ def _walk(
     )
     start(_CHUNKS, rows * chunks, chunks, *scratch)
     start(_MERGE, rows, chunks, *scratch)
-    return strayed

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from calsweep.kernels.cuda.launch import blocks, launch, same_gpu
 from calsweep.kernels.cuda.program import Program
-from calsweep.kernels.interface import Summands, Tallies, check_indices, check_summands
+from calsweep.kernels.interface import Summands, Tallies, check_summands
 
 _LANES, _LEAST_TILE_ROWS = 8, 512
 PROGRAM = Program.of("tally.cu", TEAM_LANES=_LANES)
@@ -16,7 +16,6 @@ PROGRAM = Program.of("tally.cu", TEAM_LANES=_LANES)
 def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
     same_gpu(*summands.columns, summands.weights, summands.cuts, buckets)
     check_summands(summands, buckets)
-    check_indices(buckets, bucket_count, "buckets")
     cells = len(summands.cuts) + 1
     keys = find_segments(summands, buckets, bucket_count)
     sums, counts = sum_by_key(weighted_terms(summands), keys, cells * bucket_count)

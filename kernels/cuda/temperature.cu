@@ -42,11 +42,11 @@ struct Differentiate {
 
 KERNEL temperature(
     const Stored* logits, const int* labels, const double* betas, const int* groups,
-    Index rows, Index classes, Index group_count, Index count, bool* strayed,
+    Index rows, Index classes, Index group_count, Index count,
     Index chunks, Real* chunk_peaks, int* chunk_tops, Real* chunk_moments,
     const double* weights, double* terms, Real* slopes, Real* curvatures, bool* used, bool* invalid) {
     MAPPING(
-        Input{logits, labels, betas, groups, rows, classes, group_count, count, strayed,
+        Input{logits, labels, betas, groups, rows, classes, group_count, count,
               chunks, chunk_peaks, chunk_tops, chunk_moments},
         Differentiate{count, weights, reinterpret_cast<Terms*>(terms), slopes, curvatures, used, invalid});
 }

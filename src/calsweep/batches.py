@@ -1,5 +1,6 @@
 """Passes over a source's predictions, each with its keys, on the job's device."""
 
+import functools
 import math
 import os
 import threading
@@ -22,6 +23,7 @@ from calsweep.plan import Dataset, Plan
 from calsweep.read.columns import Mask
 from calsweep.read.source import Buffers, Partition
 from calsweep.read.tensors import Block, to_blocks
+from calsweep.transfer import send
 
 Part = TypeVar("Part")
 
@@ -35,7 +37,7 @@ def buffers_for(device: torch.device, resident: torch.device | None) -> Buffers:
     if device.type != "cuda":
         return Buffers(BATCH_BYTES)
     larger = _LARGER_IN_PLACE if resident == device else _LARGER_ON_GPU
-    return Buffers(BATCH_BYTES * larger)
+    return Buffers(BATCH_BYTES * larger, functools.partial(driver.pinned, device))
 
 
 class _Decoded(NamedTuple):
@@ -56,7 +58,7 @@ class Batch:
         if isinstance(rows, slice):
             self._stored = values = values[rows]
         else:
-            self._stored = values = values.index_select(0, torch.from_numpy(rows).to(device))
+            self._stored = values = values.index_select(0, send(rows, device))
         lengths = None if lengths is None else lengths[rows]
         width = values.shape[1] if values.ndim == 2 else 2
         self.classes = np.array([width], np.int32) if lengths is None else lengths  # by row
@@ -66,13 +68,13 @@ class Batch:
         if self.kind.positive and self.kind.classes is None:
             unfit |= self.classes != 2
         if unfit.any():  # kernels take only labels in range, and NaN makes them flag the row
-            labels, values = np.where(unfit, np.int32(0), labels), values.clone()
-            values[torch.from_numpy(unfit).to(device)] = math.nan
+            labels, by_row = np.where(unfit, np.int32(0), labels), (-1, 1)[: values.ndim]
+            values = values.masked_fill(send(unfit, device).view(by_row), math.nan)
         if width == 1:
             values = torch.nn.functional.pad(values, (0, 1), value=-math.inf)
             lengths = np.ones(len(values), np.int32)
-        self.labels = torch.from_numpy(labels).to(device)
-        self.lengths = None if lengths is None else torch.from_numpy(lengths).to(device)
+        self.labels = send(labels, device)
+        self.lengths = None if lengths is None else send(lengths, device)
         self.prepared = self.kind.prepare(values, self.lengths)
 
     def columns(self) -> dict[str, pa.Array]:
@@ -205,14 +207,15 @@ class Passes:
             return {"part": part, "lengths": lengths, "decoders": {decoded.decoder: 1}}
 
         holding = self._holding(roles)
-        # What is on the card takes only launches, and threads would queue for it.
-        to_decode = [p for p, _ in holding if not (self._uploader and self._is_on_card(p))]
-        workers = 1 + sum(partition.size for partition in to_decode) // self._batch_bytes
+        to_decode = sum(p.size for p, _ in holding if not (self._uploader and self._is_on_card(p)))
+        workers = min(torch.get_num_threads(), 1 + to_decode // self._batch_bytes)
+        if self._uploader and sum(p.size for p, _ in holding) > self._batch_bytes:
+            workers = max(workers, 2)  # one queues work for the card while the other awaits its own
         total: dict[str, Any] = self.source.ranks.fold(
             task,
             [self._batches(partition, last, again) for partition, last in holding],
             visit,
-            min(torch.get_num_threads(), workers),
+            workers,
             self._uploader.enter_thread if self._uploader else lambda: None,
             everywhere=everywhere,
         ) or {"part": None, "lengths": {}, "decoders": {}}

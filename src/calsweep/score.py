@@ -1,5 +1,6 @@
 """From a batch's predictions to a few numbers for each row and calibrator."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -19,12 +20,14 @@ from calsweep.read.columns import Indices
 from calsweep.summary.levels import level_of
 from calsweep.summary.rows import NONE, Calibrator, Scored
 from calsweep.summary.sums import on_host
+from calsweep.transfer import send
 
 
 class ScoredBatch(NamedTuple):
     scores: dict[Calibrator, Scored]  # always with the uncalibrated ones
     invalid: Tensor
     probabilities: Callable[[Calibrator], Tensor]  # of every class, [n, K]
+    log_odds: Callable[[Calibrator, Indices], Floats]  # of some rows' confidence
 
 
 class Scorer:
@@ -42,7 +45,7 @@ class Scorer:
 
     def score(self, batch: Batch) -> ScoredBatch:
         kind, prepared, host_groups = batch.kind, batch.prepared, self._plan.fit_groups(batch.keys)
-        groups = torch.from_numpy(host_groups).to(self._plan.device)
+        groups = send(host_groups, self._plan.device)
         plain, *scaled = kind.scores(prepared, batch.labels, self._betas, groups)
         seen = functools.cache(
             lambda: Uncalibrated(kind, prepared, batch.lengths, plain.confidence)
@@ -81,16 +84,19 @@ class Scorer:
             if confidence is not None:  # a curve speaks of the class that was on top before
                 correct = scores.correct if kind.positive else plain.correct
                 every[calibrator] = scores._replace(confidence=confidence, correct=correct)
-        scored = {}
-        for calibrator, scores in every.items():
-            knows_more = calibrator != NONE or kind.stores_logits
-            exact = functools.partial(log_odds, calibrator) if knows_more else None
-            scored[calibrator] = self._scored(batch, scores, exact)
-        return ScoredBatch(scored, plain.invalid, probabilities)
+        scored = {calibrator: self._scored(batch, scores) for calibrator, scores in every.items()}
+        return ScoredBatch(scored, plain.invalid, probabilities, log_odds)
 
-    def _scored(
-        self, batch: Batch, scores: Scores, log_odds: Callable[[Indices], Floats] | None
-    ) -> Scored:
+    def with_levels(self, scored: ScoredBatch) -> ScoredBatch:
+        """If the plan keeps them. The scores must be on the host."""
+        for calibrator, scores in scored.scores.items() if self._plan.keeps.levels else ():
+            knows_more = calibrator != NONE or self._plan.kind.stores_logits
+            exact = functools.partial(scored.log_odds, calibrator) if knows_more else None
+            level = level_of(on_host(scores.confidence), exact)
+            scored.scores[calibrator] = dataclasses.replace(scores, level=level)
+        return scored
+
+    def _scored(self, batch: Batch, scores: Scores) -> Scored:
         confidence, nll, brier, correct, _ = scores
         clip = self._plan.config.data.clip
         return Scored(
@@ -98,7 +104,6 @@ class Scorer:
             *batch.kind.outcomes(correct, batch.labels),
             nll if clip is None else nll.clamp(max=-math.log(clip)),
             brier,
-            level_of(on_host(confidence), log_odds) if self._plan.keeps.levels else None,
         )
 
 

@@ -1,25 +1,29 @@
 """The pass that scores the evaluated rows, and keeps of them what the plan asks for."""
 
 import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+from torch import Tensor
 
 from calsweep.batches import Batch, Passes
 from calsweep.errors import InputError, counted
 from calsweep.fit.calibrators import Calibrators
 from calsweep.keys import Keys, Role, as_index, map_arrays, take
 from calsweep.keys.counts import Largest
+from calsweep.keys.slices import Slicing
 from calsweep.monitor import Monitor
 from calsweep.plan import LevelLimits, Plan
-from calsweep.read.columns import Codes, Mask
+from calsweep.read.columns import Codes, Indices, Mask
 from calsweep.score import ScoredBatch, Scorer
 from calsweep.summary import Sizes, SlicingSummary, Summary
 from calsweep.summary.classes import ClassSums
 from calsweep.summary.levels import Histogram, MergedLevels, merged_warning
 from calsweep.summary.rows import NONE, Calibrator, Rows, Scored
 from calsweep.summary.sums import BatchSums, on_host
+from calsweep.transfer import fetch
 
 _UNLABELLED = Role.UNSCORED, Role.UNLABELLED
 
@@ -48,7 +52,7 @@ def stated_fit_rows(plan: Plan, passes: Passes) -> Rows | None:
     scorer = Scorer(plan, None)
 
     def of_batch(batch: Batch) -> list[Rows]:
-        scores, invalid, _ = scorer.score(batch)
+        scores, invalid, *_ = scorer.with_levels(fetch(scorer.score(batch)))
         valid = batch.valid_rows(invalid)
         return [
             Rows(batch.keys, _on_host({NONE: scores[NONE]}), valid, {}, np.arange(len(valid)))[
@@ -63,6 +67,9 @@ def stated_fit_rows(plan: Plan, passes: Passes) -> Rows | None:
 def summarise_batch(plan: Plan, scorer: Scorer, fits: Calibrators | None, batch: Batch) -> Summary:
     scored, keys, keeps = scorer.score(batch), batch.keys, plan.keeps
     is_evaluated = is_due = keys.has_role(Role.EVALUATED)
+    # Rows are tallied before they are known to be valid, so that a GPU is waited for only once.
+    scored, tallied = fetch((scored, _tally(plan, keys, scored, is_evaluated)))
+    scored = scorer.with_levels(scored)
     if keeps.unlabelled:  # an abstention may have no prediction either
         is_answer = True if keys.abstained is None else ~keys.abstained
         is_due = is_evaluated | (keys.has_role(*keeps.unlabelled) & is_answer)
@@ -73,17 +80,52 @@ def summarise_batch(plan: Plan, scorer: Scorer, fits: Calibrators | None, batch:
         notes = {n: v for note in keeps.notes for n, v in note(plan, fits, batch).items()}
         rows = keys, _on_host(scored.scores), valid & is_due, _on_host(notes), np.arange(len(keys))
         summary.rows.append(Rows(*rows, batch.columns()))
-    if (counts := valid & is_evaluated).any():
-        _sum_by_slice(summary, plan, keys, scored, counts)
+    if dropped:
+        tallied = _tally(plan, keys, scored, valid & is_evaluated)
+    if tallied:
+        _sum_by_slice(summary, plan, keys, scored, tallied)
     return summary
 
 
-def _sum_by_slice(
-    summary: Summary, plan: Plan, keys: Keys, scored: ScoredBatch, chosen: Mask
-) -> None:
-    rows, bootstrap, keeps = as_index(chosen), plan.bootstrap, plan.keeps
+class _Tallied(NamedTuple):
+    """The rows of a batch that count, and the sums that their device has made of them."""
+
+    rows: slice | Indices
+    buckets: Codes
+    places: dict[int, Codes]  # by slicing: each row's slice·buckets + bucket
+    tables: dict[tuple[int, str, Calibrator | None], Tensor | None]
+
+
+def _tally(plan: Plan, keys: Keys, scored: ScoredBatch, chosen: Mask) -> _Tallied | None:
+    if not chosen.any():
+        return None
+    rows, count = as_index(chosen), plan.bootstrap.buckets
     keys, scores = take((keys, scored.scores), rows)
-    buckets, count = bootstrap.buckets_of(keys.unit), bootstrap.buckets
+    tallied = _Tallied(rows, buckets := plan.bootstrap.buckets_of(keys.unit), {}, {})
+    for slicing in plan.slicings:
+        number, codes = slicing.number, keys.slice_codes(slicing.number)
+        tallied.places[number] = buckets if len(slicing) == 1 else codes * np.int64(count) + buckets
+    for key, sums, slicings in _declared(plan, keys, scores):
+        for slicing in slicings:
+            places = tallied.places[slicing.number]
+            tallied.tables[slicing.number, *key] = sums.table(places, len(slicing) * count)
+    return tallied
+
+
+def _declared(
+    plan: Plan, keys: Keys, scores: dict[Calibrator, Scored]
+) -> Iterator[tuple[tuple[str, Calibrator | None], BatchSums, list[Slicing]]]:
+    """The sums that the plan keeps, each with the slicings that it keeps them under."""
+    for (name, calibrator), summed in () if plan.bootstrap.is_exact else plan.keeps.sums.items():
+        sums = BatchSums(summed, keys, summed.columns_of(keys, calibrator and scores[calibrator]))
+        yield (name, calibrator), sums, plan.slicings[: 1 if summed.only_wholes else None]
+
+
+def _sum_by_slice(
+    summary: Summary, plan: Plan, keys: Keys, scored: ScoredBatch, tallied: _Tallied
+) -> None:
+    (rows, buckets, places_by, tables), bootstrap, keeps = tallied, plan.bootstrap, plan.keeps
+    (keys, scores), count = take((keys, scored.scores), rows), bootstrap.buckets
     by_unit = bootstrap.clustered and not bootstrap.is_exact
     slicings: list[tuple[SlicingSummary, Codes, Codes, int]] = []
     for slicing in plan.slicings:
@@ -91,15 +133,11 @@ def _sum_by_slice(
         part = summary.slicings[slicing.number] = SlicingSummary(
             Sizes.of(keys, codes, size, by_unit)
         )
-        places = buckets if size == 1 else codes * np.int64(count) + buckets
-        slicings.append((part, codes, places, size))
+        slicings.append((part, codes, places_by[slicing.number], size))
 
-    for (name, calibrator), summed in () if bootstrap.is_exact else keeps.sums.items():
-        declared = BatchSums(
-            summed, keys, summed.columns_of(keys, calibrator and scores[calibrator])
-        )
-        for part, _, places, size in slicings[: 1 if summed.only_wholes else None]:
-            part.sums[name, calibrator] = declared.by(places, size, count)
+    for key, declared, under in _declared(plan, keys, scores):
+        for number, (part, _, places, size) in enumerate(slicings[: len(under)]):
+            part.sums[key] = declared.by(places, size, count, tables[number, *key])
     for calibrator in scores:
         if "nll" in plan.config.metrics:
             nll = on_host(scores[calibrator].nll)

@@ -102,6 +102,7 @@ class Gpu:
         given = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
         assert {tensors.device_of(tensor) for tensor in given} == {device}
         self.cuda.use(device, given)
+        self.cuda.note("launch")
         self.launches.append(Launch(source, kernel, stream))
         emulated.run(kernel, (x, y, z), threads, arguments, self.order, self.last_blocks)
 

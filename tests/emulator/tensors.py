@@ -4,6 +4,7 @@ A tensor's storage is marked with the card that it is said to be on. Mixing card
 the host, fails as it would on a GPU, and in a few cases that torch would let pass.
 """
 
+import collections
 import contextlib
 import functools
 import threading
@@ -18,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 HOST = torch.device("cpu")
 _POISONED_BYTES = 1 << 26
 _UNINITIALISED = {torch.empty, torch.empty_like, Tensor.new_empty}
+_WAITING = {"item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 
 
 def device_of(tensor):
@@ -39,7 +41,7 @@ class Stream:
     """Work that is queued here is done at the last moment that would still be right."""
 
     def __init__(self, cuda, device):
-        self.device, self.cuda_stream = device, len(cuda.streams) + 1
+        self.cuda, self.device, self.cuda_stream = cuda, device, len(cuda.streams) + 1
         self._queued, self._done, self._lock = [], 0, threading.RLock()
         cuda.streams[self.cuda_stream] = self
 
@@ -65,6 +67,7 @@ class Event:
         self.stream, self.place = stream, place
 
     def synchronize(self):
+        self.stream.cuda.note("wait")
         self.stream.catch_up(self.place)
 
 
@@ -72,8 +75,12 @@ class Cuda:
     """The part of torch.cuda that keeps state: the current card and streams of each thread."""
 
     def __init__(self):
-        self.streams, self.by_address, self.uploads = {}, weakref.WeakValueDictionary(), 0
+        self.streams, self.by_address = {}, weakref.WeakValueDictionary()
         self._defaults, self._thread = {}, threading.local()
+        self.traces = collections.defaultdict(list)  # by thread: copies, launches and waits
+
+    def note(self, what, size=0):
+        self.traces[threading.get_ident()].append((what, size))
 
     def current_device(self):
         return getattr(self._thread, "index", 0)
@@ -141,6 +148,8 @@ class Mode(TorchFunctionMode):
             return self._move(arguments[0], HOST)
         if name == "to" and isinstance(arguments[-1], torch.device | str):
             return self._move(arguments[0], self._cuda.resolve(arguments[-1]), **options)
+        if name == "pin_memory":
+            return self._pin(arguments[0])
         if name == "data_ptr":
             self._cuda.by_address[function(*arguments), threading.get_ident()] = arguments[0]
 
@@ -149,6 +158,12 @@ class Mode(TorchFunctionMode):
         device = device_of(on_card[0]) if on_card else HOST
         if on_card and name in ("numpy", "__array__"):
             raise TypeError("can't convert a CUDA tensor to numpy")
+        is_indexed = name in ("__getitem__", "__setitem__") and any(
+            isinstance(index, np.ndarray) or getattr(index, "dtype", None) == torch.bool
+            for index in tree_leaves(arguments[1])
+        )
+        if on_card and (name in _WAITING or is_indexed):
+            self._cuda.note("wait")
         if any(
             device_of(each) != device and (each.ndim or device_of(each) != HOST) for each in tensors
         ):
@@ -175,13 +190,25 @@ class Mode(TorchFunctionMode):
             return tensor
         if origin != HOST:
             self._cuda.use(origin, [tensor])
+        self._cuda.note("download" if device == HOST else "upload", tensor.nbytes)
         if not non_blocking:
+            self._cuda.note("wait")
             return self._cuda.mark(tensor.clone(), device)
-        if not getattr(tensor.untyped_storage(), "pinned", False):
+        if origin == HOST and not getattr(tensor.untyped_storage(), "pinned", False):
             raise RuntimeError("a copy from memory that is not pinned would not overlap anything")
-        moved = self._cuda.mark(poison(torch.empty_like(tensor)), device)
-        self._cuda.uploads += 1
-        # Through numpy, as the work may be done while this mode is on.
-        ends = (each.view(-1).view(torch.uint8).numpy() for each in (moved, tensor))
-        self._cuda.current_stream(device).enqueue(functools.partial(np.copyto, *ends))
+        moved = self._cuda.mark(poison(torch.empty(tensor.shape, dtype=tensor.dtype)), device)
+        if tensor.numel():
+            # Through numpy, as the work may be done while this mode is on.
+            ends = (
+                each.contiguous().view(-1).view(torch.uint8).numpy() for each in (moved, tensor)
+            )
+            stream = self._cuda.current_stream(origin if device == HOST else device)
+            stream.enqueue(functools.partial(np.copyto, *ends))
         return moved
+
+    def _pin(self, tensor):
+        if not getattr(tensor.untyped_storage(), "pinned", False):
+            self._cuda.note("stage", tensor.nbytes)
+            tensor = tensor.clone()
+            tensor.untyped_storage().pinned = True
+        return tensor

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import reference
+from calsweep.kernels import cpu
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 SHAPES = [
@@ -242,7 +243,14 @@ def test_arguments_that_would_stray_in_memory_are_refused(kernels, classes):
         kernels.score(logits, labels.long(), BETAS, groups)
     with pytest.raises(ValueError, match="one entry a row"):
         kernels.score(logits, labels[1:], BETAS, groups)
-    with pytest.raises(ValueError, match="labels must lie"):
-        kernels.score(logits, labels + classes, BETAS, groups)
-    with pytest.raises(ValueError, match="groups must lie"):
-        kernels.temperature(logits, labels, BETAS, groups - 2, None)
+    strays = torch.tensor([0, 1, 0, 1], dtype=torch.int32)
+    for name, arguments in {
+        "labels": (logits, labels + classes * strays, BETAS, groups),
+        "groups": (logits, labels, BETAS, groups - 2 * strays),
+    }.items():
+        for call in kernels.score, lambda *given: kernels.temperature(*given, None):
+            if kernels is cpu:
+                with pytest.raises(ValueError, match=f"{name} must lie"):
+                    call(*arguments)
+            else:
+                assert call(*arguments).invalid.tolist() == strays.bool().tolist()

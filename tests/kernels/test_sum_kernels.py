@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import reference
+from calsweep.kernels import cpu
 from calsweep.kernels.interface import Summands
 
 NO_CUTS = torch.empty(0, dtype=torch.float64)
@@ -61,9 +62,14 @@ def test_an_infinite_value_stays_in_its_own_sum(kernels):
     assert_allclose(found.sums[..., 0], [[1, 1], [0.2, 0.8], [1, np.inf]], rtol=1e-7)
 
 
-def test_tally_refuses_a_bucket_out_of_range(kernels):
-    with pytest.raises(ValueError, match="buckets must lie"):
-        kernels.tally(Summands([torch.ones(1)], None, NO_CUTS), torch.ones(1, dtype=torch.int32), 1)
+@pytest.mark.parametrize("bucket", [-1, 2])
+def test_a_bucket_out_of_range_is_refused_or_stays_in_bounds(kernels, bucket):
+    arguments = Summands([torch.ones(2)], None, NO_CUTS), torch.tensor([0, bucket]).int(), 2
+    if kernels is cpu:
+        with pytest.raises(ValueError, match="buckets must lie"):
+            kernels.tally(*arguments)
+    else:
+        assert kernels.tally(*arguments).counts.tolist() == [1]
 
 
 @pytest.mark.parametrize(("buckets", "resamples"), [(1, 2), (5, 17), (300, 100), (40, 20_001)])

@@ -18,6 +18,7 @@ from calsweep.fit.curves import CURVES, Parameters, Stated
 from calsweep.kernels.interface import working_dtype
 from calsweep.kinds import InputKind
 from calsweep.read.columns import Codes, rows_by_code
+from calsweep.transfer import send
 
 
 class Calibrated(NamedTuple):
@@ -76,7 +77,7 @@ def calibrate(
     for parameters, rows in zip(used, rows_by_code(codes, len(used)), strict=True):
         if parameters is not None:
             mapped[:, rows] = CURVES[name].apply(parameters, Stated(*mapped[:, rows]))
-    confidence, log_odds = torch.from_numpy(mapped).to(others.device)
+    confidence, log_odds = send(mapped, others.device)
     for_it, against = (logsigmoid(side * log_odds[:, None]).to(others.dtype) for side in (1, -1))
     logits = (others + against).scatter_(1, chosen, for_it)
     return Calibrated(logits, chosen[:, 0], confidence, log_odds)
@@ -95,8 +96,8 @@ def _affine(fits: Sequence[Parameters | None], codes: np.ndarray, logits: Tensor
             )
         else:
             table[:, place] = fit["scale"][:classes], fit["bias"][:classes]
-    scale, bias = torch.from_numpy(table).to(logits.dtype).to(logits.device)
+    scale, bias = send(table, logits.device).to(logits.dtype)
     if len(fits) > 1:
-        rows = torch.from_numpy(codes).to(logits.device)
+        rows = send(codes, logits.device)
         scale, bias = scale[rows], bias[rows]
     return torch.addcmul(bias, logits, scale).masked_fill_(logits.isneginf(), -math.inf)

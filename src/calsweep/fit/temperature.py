@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
 from calsweep import kernels, limits
 from calsweep.batches import Batch, Passes
@@ -22,6 +21,7 @@ from calsweep.plan import Plan
 from calsweep.read.columns import Mask, count_codes
 from calsweep.summary import Sizes
 from calsweep.summary.sums import BatchSums, Summed, Sums, on_host
+from calsweep.transfer import fetch, send
 
 Counts = npt.NDArray[np.int64]
 
@@ -77,7 +77,7 @@ class TemperatureFits:
 def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tuple[Floats, _Pass]:
     """One pass at betas [models, M]. Its sums [models, folds, M, 4] come first."""
     models, folds = plan.models.size, max(1, len(plan.fold_names))
-    table = torch.from_numpy(betas.repeat(folds, axis=0)).to(plan.device)
+    table = send(betas.repeat(folds, axis=0), plan.device)
     back_end, size = kernels.for_device(plan.device), models * folds
     has_interval = (
         number > 1 and plan.bootstrap.resamples and "temperature" in plan.config.calibrators
@@ -85,10 +85,10 @@ def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tu
 
     def summarise(batch: Batch) -> _Pass:
         keys, groups = batch.keys, plan.fit_groups(batch.keys)
-        weights = None if keys.weight is None else torch.from_numpy(keys.weight).to(plan.device)
+        weights = None if keys.weight is None else send(keys.weight, plan.device)
         logits = batch.kind.logits(batch.prepared)
-        on_device = torch.from_numpy(groups).to(plan.device)
-        derivatives = back_end.temperature(logits, batch.labels, table, on_device, weights)
+        on_device = send(groups, plan.device)
+        derivatives = fetch(back_end.temperature(logits, batch.labels, table, on_device, weights))
         valid, used = batch.valid_rows(derivatives.invalid), on_host(derivatives.used)
         rows, used_keys = count_codes(take(groups, used), size), take(keys, used)
         met = np.flatnonzero(rows)  # of many groups, a batch meets few

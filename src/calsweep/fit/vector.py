@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy  # it loads its subpackages, which take long, only when they are used
-import torch
 
-from calsweep import limits
+from calsweep import kernels, limits
 from calsweep.batches import Batch, Passes
 from calsweep.errors import counted
 from calsweep.fit.curves import Fit
 from calsweep.fit.newton import Floats
 from calsweep.fit.temperature import TemperatureFits
-from calsweep.keys import take
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
-from calsweep.summary.sums import Sums, on_host, sum_rows
+from calsweep.read.columns import count_codes
+from calsweep.summary.sums import Sums, on_host
+from calsweep.transfer import fetch, send
 
 _MOST_PASSES = 300
 _GOAL, _GOOD_ENOUGH = 1e-6, 1e-4  # of the gradient, in those coordinates
@@ -40,59 +40,36 @@ class _Loss:
 
     def __init__(self, plan: Plan, passes: Passes, start: TemperatureFits, betas: Floats) -> None:
         self._plan, self._passes, self._count = plan, passes, 0
-        self._betas = torch.from_numpy(betas).to(plan.device)
-        self._totals = np.maximum(start.weight, np.finfo(float).tiny)
-        self._has_unused = bool(start.dropped or start.impossible)
+        self._betas, self._totals = betas[..., None], np.maximum(start.weight, np.finfo(float).tiny)
 
     def at(self, pairs: Floats, curvature: bool = False) -> tuple[float, Floats]:
         """For pairs [2, models, fits, K]: the loss and its gradient. With `curvature`, each
         class's three second derivatives and the share of its label take the gradient's place."""
         self._count += 1
-        on_device = torch.from_numpy(pairs).to(self._plan.device)
-        (_, models, fits, classes) = pairs.shape
+        (_, models, fits, classes), beta = pairs.shape, self._betas
+        of_logits = np.stack([pairs[0] * beta, pairs[1]], axis=2)
         total = self._passes.fold(
             [self._plan.fit_role],
-            lambda batch: self._summarise(batch, on_device, curvature),
+            lambda batch: self._summarise(batch, of_logits, curvature),
             f"fit vector, pass {self._count}",
             again=True,
         )
-        return total.loss, np.moveaxis(
-            total.by_model.totals().reshape(models, fits, -1, classes), 2, 0
-        )
+        sums = np.moveaxis(total.by_model.totals().reshape(models, fits, -1, classes), 2, 0)
+        for term, power in enumerate([2, 1] if curvature else [1]):
+            sums[term] *= beta**power
+        return total.loss, sums
 
-    def _summarise(self, batch: Batch, pairs: torch.Tensor, curvature: bool) -> _Pass:
-        (scales, biases), keys, device = pairs, batch.keys, pairs.device
-        logits, labels = batch.kind.logits(batch.prepared).double(), batch.labels.long()[:, None]
-        if self._has_unused:
-            is_used = logits.amax(1).isfinite() & logits.gather(1, labels)[:, 0].isfinite()
-            keys, logits, labels = take((keys, logits, labels), on_host(is_used))
-        masked, width, loss = logits.isneginf(), logits.shape[1], 0.0
-        logits = logits.masked_fill(masked, 0)
-        (present, places) = np.unique(keys.model, return_inverse=True)
-        models = torch.from_numpy(keys.model if len(present) > 1 else present).long().to(device)
-        sums = logits.new_zeros(
-            (len(present), len(scales[0]), 4 if curvature else 2, scales.shape[-1])
-        )
-        for fit in range(len(scales[0])):
-            shares = (1 if keys.weight is None else keys.weight) / self._totals[keys.model, fit]
-            shares *= True if keys.fold is None else keys.fold != fit - 1
-            share = torch.from_numpy(shares).to(device)[:, None]
-            scaled = logits * self._betas[models, fit, None]
-            mapped = torch.addcmul(biases[models, fit, :width], scaled, scales[models, fit, :width])
-            logs = mapped.masked_fill_(masked, -math.inf).log_softmax(1)
-            loss -= float((logs.gather(1, labels) * share).sum())
-            chances = logs.exp_()
-            if curvature:
-                bend = chances * (1 - chances) * share
-                of_label = torch.zeros_like(bend).scatter_(1, labels, share)
-                terms = [bend * scaled**2, bend * scaled, bend, of_label]
-            else:
-                pull = chances.scatter_add_(1, labels, -torch.ones_like(share)).mul_(share)
-                terms = [scaled.mul_(pull), pull]
-            for index, term in enumerate(terms):
-                sums[:, fit, index, :width] = sum_rows(term, places, len(present))
-        by_model = on_host(sums.flatten(1)).T
-        return _Pass(loss, Sums(len(scales), 1, present.astype(np.int64), by_model))
+    def _summarise(self, batch: Batch, pairs: Floats, curvature: bool) -> _Pass:
+        keys, device, (models, fits) = batch.keys, self._plan.device, pairs.shape[:2]
+        present = np.flatnonzero(count_codes(keys.model, models))
+        shares = (1 if keys.weight is None else keys.weight[:, None]) / self._totals[keys.model]
+        if keys.fold is not None:
+            shares *= keys.fold[:, None] != np.arange(-1, fits - 1)
+        places = present.searchsorted(keys.model).astype(np.int32)
+        ours, groups, there = (send(array, device) for array in (pairs[present], places, shares))
+        logits, kernel = batch.kind.logits(batch.prepared), kernels.for_device(device).vector
+        loss, sums = fetch(kernel(logits, batch.labels, ours, groups, there, curvature))
+        return _Pass(float(loss), Sums(models, 1, present, on_host(sums.flatten(1)).T))
 
 
 def fit_vectors(

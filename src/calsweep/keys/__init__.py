@@ -80,7 +80,8 @@ def map_arrays(function: Callable[..., Any], *nests: Any) -> Any:
     if isinstance(first, dict):
         return {name: map_arrays(function, *(nest[name] for nest in nests)) for name in first}
     if isinstance(first, tuple):
-        return tuple(map_arrays(function, *members) for members in zip(*nests, strict=True))
+        members = (map_arrays(function, *members) for members in zip(*nests, strict=True))
+        return getattr(first, "_make", tuple)(members)
     if dataclasses.is_dataclass(first):
         return cast(Any, type(first))(**map_arrays(function, *map(vars, nests)))
     return function(*nests)

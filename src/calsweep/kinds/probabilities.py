@@ -128,7 +128,7 @@ def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:
     rounding, classes = torch.finfo(values.dtype), values.shape[1]
     # Each of a vocabulary's tiniest float16 probabilities is rounded to a fixed step.
     explained = off <= _SUM_SLACK + rounding.eps * (1 + classes * rounding.smallest_normal / 2)
-    if explained.all():
+    if values.device.type == "cpu" and explained.all():  # a GPU would have to be waited for
         return explained
     # Rows may have been rounded more coarsely before they were stored: to bfloat16, or in print.
     exact = values.double()

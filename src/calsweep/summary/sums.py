@@ -18,6 +18,7 @@ from calsweep.kernels.cpu.tally import find_cells
 from calsweep.kernels.interface import Summands
 from calsweep.keys import Floats, Keys
 from calsweep.read.columns import Codes, Indices, order_by_code
+from calsweep.transfer import send
 
 Slots = npt.NDArray[np.int64]
 Column = Tensor | npt.NDArray[Any]
@@ -162,11 +163,10 @@ class BatchSums:
         self._summed, self._keys, self._columns = summed, keys, columns
         self._entries: tuple[npt.NDArray[np.integer] | None, Floats] | None = None
 
-    def by(self, places: Codes, groups: int, buckets: int) -> Sums:
-        """`places` is each row's group·buckets + bucket."""
-        cells = self._summed.cells
-        if cells and cells * groups * buckets <= len(places):
-            return Sums(groups, buckets, None, self._tally(places, groups * buckets))
+    def by(self, places: Codes, groups: int, buckets: int, table: Tensor | None = None) -> Sums:
+        """`places` is each row's group·buckets + bucket. Give the `table` if it has been made."""
+        if table is not None or (table := self.table(places, groups * buckets)) is not None:
+            return Sums(groups, buckets, None, on_host(table).T)
         self._entries = row_cells, terms = self._entries or self._cells_and_terms()
         slots = places.astype(np.int64)
         if row_cells is not None:
@@ -183,30 +183,27 @@ class BatchSums:
             terms[:-1] *= weights
         return self._summed.cells_of(self._keys, columns), terms
 
-    def _tally(self, places: Codes, count: int) -> Floats:
-        """Where the rows outnumber the slots, they are summed on the device that has them."""
-        device = torch.as_tensor(self._columns[0]).device
-
-        def there(column: Column) -> Tensor:
-            return torch.as_tensor(column).to(device)
-
+    def table(self, places: Codes, count: int) -> Tensor | None:
+        """[V, slots], summed on the device that has the rows. None unless they outnumber slots."""
+        if not (cells := self._summed.cells) or cells * count > len(places):
+            return None
+        there = functools.partial(send, device=torch.as_tensor(self._columns[0]).device)
         cuts, weights = self._summed.cuts, self._keys.weight
         columns = list(map(there, self._columns))
         inner = there(np.empty(0) if cuts is None else cuts)
         jobs = [Summands(columns, None if weights is None else there(weights), inner)]
         jobs += [Summands(columns[:1], None, inner)] * (weights is not None)
-        tally = kernels.for_device(device).tally
+        tally = kernels.for_device(inner.device).tally
         buckets = there(places.astype(np.int32, copy=False))
         sums, *counts = (tally(summands, buckets, count).sums for summands in jobs)
-        terms = torch.cat([sums, counts[0][:1]]) if counts else sums
-        return on_host(terms.flatten(1)).T
+        return (torch.cat([sums, counts[0][:1]]) if counts else sums).flatten(1)
 
 
 def sum_rows(terms: Tensor, codes: npt.NDArray[np.integer], size: int) -> Tensor:
     """Sums [size, K] of terms [n, K] by the rows' codes, which repeat to the bit on any device."""
     if size == 1:
         return terms.sum(0, keepdim=True)
-    sums, index = terms.new_zeros((size, terms.shape[1])), torch.from_numpy(codes).to(terms.device)
+    sums, index = terms.new_zeros((size, terms.shape[1])), send(codes, terms.device)
     if terms.device.type == "cpu":
         return sums.index_add_(0, index, terms)
     return sums.index_put_((index.long(),), terms, accumulate=True)  # it sorts, and uses no atomics
