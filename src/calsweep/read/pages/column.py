@@ -87,14 +87,14 @@ def open_column(
     threads: int,
 ) -> Iterator[PageReader]:
     """`kind` is the column's plain type, and `leaf` the number of its values' column."""
-    chunks = [_chunk(metadata, row_group, leaf, kind) for row_group in row_groups]
+    chunks = [chunk_of(metadata, row_group, leaf, kind) for row_group in row_groups]
     if len({chunk.length for chunk in chunks}) > 1:
         raise UnsupportedError("rows of different lengths")
     with open_file(path) as stored, ThreadPoolExecutor(threads) as pool:
         yield PageReader(chunks, stored, allocate, pool if threads > 1 else None)
 
 
-def _chunk(metadata: pq.FileMetaData, row_group: int, leaf: int, kind: pa.DataType) -> Chunk:
+def chunk_of(metadata: pq.FileMetaData, row_group: int, leaf: int, kind: pa.DataType) -> Chunk:
     group, schema = metadata.row_group(row_group), metadata.schema.column(leaf)
     column, defined = group.column(leaf), schema.max_definition_level
     stored_as = schema.physical_type, max(0, schema.length) * (kind.value_type == pa.float16())
