@@ -1,8 +1,9 @@
 """The fused kernels. Each back end is a package with the functions of `interface.Kernels`."""
 
-import torch
+from __future__ import annotations
 
 from calsweep.kernels.interface import Kernels
+from calsweep.lazy import torch
 
 
 def for_device(device: torch.device) -> Kernels:

@@ -8,11 +8,12 @@ On the CPU, a label, group or bucket that is out of range raises ValueError. A G
 waited for. There such a label or group makes its row invalid, and sums are then undefined.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+from calsweep.lazy import Tensor, torch
 
 
 class DeviceError(RuntimeError):

@@ -23,7 +23,7 @@ from calsweep.jobs.attempt import Watcher
 from calsweep.results import schema
 from calsweep.storage.location import Location
 from calsweep.sweep import Sweep
-from helpers import assert_same_tables, overconfident, statuses
+from helpers import assert_same_tables, overconfident, started, statuses
 
 LOGITS, LABELS = overconfident(60)
 
@@ -317,3 +317,14 @@ def test_failures_alone_do_not_bind_a_folder(sources, monkeypatch, command):
         assert command("run", sources(1), "-o", "out")[0] == 1
     assert statuses("out") == {0: "failed"}
     assert calsweep.run("runs/0.parquet", "out").jobs["status"].to_list() == ["done"]
+
+
+def test_a_skipped_job_loads_no_kernels_and_no_torch(preds, command):
+    words = "run", preds, "-o", "out", "gate.epsilon=0.9", "studies=tail"
+    status, _, _ = command(*words)
+    with started(*words, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as process:
+        out, imports = process.communicate()
+    assert (process.returncode, "1 skipped" in out) == (status, True)
+    loaded = set(re.findall(r"\| +(\w+)", imports))
+    assert "pyarrow" in loaded
+    assert not loaded & {"torch", "numba", "scipy", "matplotlib"}

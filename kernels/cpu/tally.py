@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, kernel
+from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, inlined, kernel
 from calsweep.kernels.interface import Summands, Tallies, check_indices, check_summands
 
 _GRID = 1024  # equal parts of [0, 1] that narrow the search; a power of two, so scaling is exact
@@ -60,22 +60,36 @@ def find_cells(positions: Array, cuts: Array) -> Array:
     cuts_below = np.searchsorted(cuts, np.arange(_GRID + 1) / _GRID)
     cuts_below[0], cuts_below[-1] = 0, len(cuts)
     cells = np.empty(len(positions), np.int32)
-    _find_cells(np.ascontiguousarray(positions, float), np.append(cuts, np.inf), cuts_below, cells)
+    find = _search_cells if np.diff(cuts_below).max() > 1 else _pick_cells
+    find(np.ascontiguousarray(positions, float), np.append(cuts, np.inf), cuts_below, cells)
     return cells
 
 
+@inlined
+def _part_of(position: float) -> np.uint32:
+    """NaN is in the first."""
+    scaled = position * _GRID if position > 0 else 0.0
+    return np.uint32(np.int32(scaled if scaled < _GRID - 1 else _GRID - 1.0))
+
+
 @kernel
-def _find_cells(positions: Array, cuts: Array, cuts_below: Array, cells: Array) -> None:
-    """The last cut is infinite."""
+def _pick_cells(positions: Array, cuts: Array, cuts_below: Array, cells: Array) -> None:
+    """With no branch, where no part of the grid has two cuts. The last cut is infinite."""
     for row in range(len(cells)):
-        position = positions[row]
-        part = np.uint64(min(position * _GRID, _GRID - 1.0) if position > 0 else 0.0)
-        low, high = cuts_below[part], cuts_below[part + np.uint64(1)]
-        while high - low > 1:
+        low = np.uint32(cuts_below[_part_of(positions[row])])
+        cells[row] = low + np.uint32(cuts[low] < positions[row])
+
+
+@kernel
+def _search_cells(positions: Array, cuts: Array, cuts_below: Array, cells: Array) -> None:
+    for row in range(len(cells)):
+        position, part = positions[row], _part_of(positions[row])
+        low, high = cuts_below[part], cuts_below[part + np.uint32(1)]
+        while low < high:
             middle = (low + high) >> 1
             above = cuts[middle] < position
             low, high = (middle + 1 if above else low), (high if above else middle)
-        cells[row] = low + (cuts[np.uint64(low)] < position)
+        cells[row] = low
 
 
 @kernel

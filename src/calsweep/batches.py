@@ -1,5 +1,7 @@
 """Passes over a source's predictions, each with its keys, on the job's device."""
 
+from __future__ import annotations
+
 import functools
 import math
 import os
@@ -9,15 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
 
 from calsweep import limits, machine
 from calsweep.errors import MEND_OR_DROP, InputError
 from calsweep.fold import added
-from calsweep.kernels.cuda import driver
 from calsweep.keys import Keys, Role, as_index, take
 from calsweep.keys.counts import Largest
+from calsweep.lazy import Tensor, driver, torch
 from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Plan
 from calsweep.read.columns import Mask
@@ -230,7 +230,7 @@ class Passes:
         if self.kind.columns and self.classes:
             self.kind.check_classes(self.classes)
 
-    def require_classes_of(self, fitted: "Passes") -> None:
+    def require_classes_of(self, fitted: Passes) -> None:
         if fitted.classes != self.classes and not (fitted.is_ragged or self.is_ragged):
             raise InputError(
                 f"{fitted.source.name}: column {fitted.kind.columns[0]!r} has {fitted.classes:,} "
@@ -238,7 +238,7 @@ class Passes:
                 "predictions of the same model."
             )
 
-    def release(self, unless: "Passes | None" = None) -> None:
+    def release(self, unless: Passes | None = None) -> None:
         """Empty the cache, unless these are the passes that will read from it next."""
         if self is not unless:
             self._cached.clear()

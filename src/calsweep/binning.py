@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from torch import Tensor
 
 from calsweep.config import schema
 from calsweep.keys import Floats
+from calsweep.lazy import Tensor
 
 Cuts = npt.NDArray[Any]  # confidences, or levels
 

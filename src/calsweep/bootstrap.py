@@ -5,21 +5,18 @@ cost of replicates then does not grow with the rows; a unit's rows stay together
 the same weight under every calibrator, slice and model.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 
 import numpy as np
-import torch
-from scipy import special
-from torch import Tensor
 
 from calsweep import kernels
 from calsweep.config import schema
-from calsweep.kernels.cpu.hashing import hash_into
-from calsweep.kernels.cpu.resample import draws
-from calsweep.kernels.cpu.sparse import weigh
 from calsweep.kernels.interface import Summands
 from calsweep.keys import Floats, Units
+from calsweep.lazy import Tensor, cpu, scipy, torch
 from calsweep.read.columns import Codes, Indices
 from calsweep.seeds import Purpose, seed_for
 
@@ -41,17 +38,17 @@ class Bootstrap:
         self._weights_seed = seed_for(Purpose.WEIGHTS, self.seed)
         self._normals: Floats = np.empty((0, self.resamples))
 
-    def stricter(self, level: float, resamples: int) -> "Bootstrap":
+    def stricter(self, level: float, resamples: int) -> Bootstrap:
         """With the same buckets, so that it serves the same summary."""
         settings = dataclasses.replace(self._settings, level=level, resamples=resamples)
         return Bootstrap(settings, self.clustered, self._device)
 
     def buckets_of(self, units: Units) -> Codes:
-        return hash_into(units, seed_for(Purpose.BUCKETS, self.seed), self.buckets)
+        return cpu.hash_into(units, seed_for(Purpose.BUCKETS, self.seed), self.buckets)
 
     @functools.cached_property
     def _draws(self) -> Floats:
-        return draws(np.arange(self.buckets), self._weights_seed, self.resamples)
+        return cpu.draws(np.arange(self.buckets), self._weights_seed, self.resamples)
 
     def resample(self, sums: Floats, buckets: Indices | None = None) -> Floats:
         """Replicates [..., C, R] of sums [..., C, G].
@@ -63,7 +60,7 @@ class Bootstrap:
                 return (torch.from_numpy(sums) @ torch.from_numpy(self._draws)).numpy()
             listed = np.broadcast_to(buckets, (*sums.shape[:-2], sums.shape[-1]))
             flat = sums.reshape(-1, *sums.shape[-2:]), listed.reshape(-1, sums.shape[-1])
-            return weigh(*flat, self._draws).reshape(*sums.shape[:-1], self.resamples)
+            return cpu.weigh(*flat, self._draws).reshape(*sums.shape[:-1], self.resamples)
         if buckets is not None and buckets.ndim == 2:
             by_slice = zip(np.moveaxis(sums, -3, 0), buckets, strict=True)
             return np.stack([self.resample(*one) for one in by_slice], axis=-3)
@@ -86,13 +83,13 @@ class Bootstrap:
     def phantom(self) -> Floats:
         """The weights [R] of one more unit, which intervals give the worst outcome."""
         return np.asarray(
-            draws(np.arange(1), seed_for(Purpose.PHANTOM, self.seed), self.resamples)[0]
+            cpu.draws(np.arange(1), seed_for(Purpose.PHANTOM, self.seed), self.resamples)[0]
         )
 
     def normals(self, count: int) -> Floats:
         """Standard normal draws [count, R], the same for every sample."""
         if len(known := self._normals) < count:
             keys, seed = np.arange(len(known), count), seed_for(Purpose.NOISE, self.seed)
-            more = special.ndtri(np.exp(-draws(keys, seed, self.resamples)))
+            more = scipy.special.ndtri(np.exp(-cpu.draws(keys, seed, self.resamples)))
             self._normals = known = np.vstack([known, more])
         return known[:count]

@@ -1,16 +1,17 @@
 """Which device a job runs on, and with how many threads."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
-import torch
 
 from calsweep import machine
 from calsweep.errors import InputError, counted
-from calsweep.kernels.cuda import driver
+from calsweep.lazy import driver, torch
 
 _DRIVER_NODE = Path("/dev/nvidiactl")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar, cast
 
-import torch
+from calsweep.lazy import torch
 
 Item = TypeVar("Item")
 Part = TypeVar("Part")

@@ -5,8 +5,6 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from calsweep.bootstrap import Bootstrap
 from calsweep.compare.baseline import Baseline, Comparer
 from calsweep.fit.calibrators import Calibrators
@@ -14,6 +12,7 @@ from calsweep.fold import fold
 from calsweep.gate.findings import Findings
 from calsweep.gate.verdicts import Gate
 from calsweep.keys.slices import Slice
+from calsweep.lazy import torch
 from calsweep.metrics import METRICS, compute
 from calsweep.metrics.estimate import MetricKey, MetricValues
 from calsweep.metrics.temperature import temperatures

@@ -1,5 +1,7 @@
 """All that is settled before a prediction is read. Nothing changes it afterwards."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -8,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from calsweep.binning import Binning, equal_width
 from calsweep.bootstrap import Bootstrap
@@ -20,6 +21,7 @@ from calsweep.keys.slices import Slicing
 from calsweep.keys.splits import Method
 from calsweep.kinds import InputKind
 from calsweep.kinds.kind import exact_edges
+from calsweep.lazy import torch
 from calsweep.read.columns import Codes, Groups
 from calsweep.read.source import Source
 from calsweep.summary.rows import Calibrator

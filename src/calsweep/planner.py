@@ -1,9 +1,9 @@
 """Make a job's plan from its source's schema and keys, and from what its config asks for."""
 
+from __future__ import annotations
+
 import dataclasses
 import socket
-
-import torch
 
 from calsweep import budget, devices, limits, machine
 from calsweep.batches import buffers_for
@@ -12,13 +12,13 @@ from calsweep.config import narrow
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
 from calsweep.inputs import Inputs
-from calsweep.kernels.check import require_sound
 from calsweep.keys import Role
 from calsweep.keys.census import take_census
 from calsweep.keys.reader import KeyReader, only_abstains
 from calsweep.keys.slices import Slicing
 from calsweep.keys.splits import Method, choose_method, require_sides
 from calsweep.kinds import InputKind, Runs, choose_kind
+from calsweep.lazy import torch
 from calsweep.metrics import METRICS
 from calsweep.metrics.compute import metrics_of
 from calsweep.monitor import Monitor
@@ -211,4 +211,6 @@ def _fold_names(evaluated: Dataset, config: Config) -> list[str]:
 
 def _vet_device(device: torch.device, kind: InputKind) -> None:
     if device.type == "cuda":
+        from calsweep.kernels.check import require_sound
+
         require_sound(device, kind.dtype, kind.classes)

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from calsweep.batches import Batch
 from calsweep.fit.calibrators import Calibrators
 from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
 from calsweep.kernels.interface import Scores
 from calsweep.keys import Floats
+from calsweep.lazy import Tensor, torch
 from calsweep.plan import Plan
 from calsweep.read.columns import Indices
 from calsweep.summary.levels import level_of

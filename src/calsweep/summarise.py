@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
-from torch import Tensor
 
 from calsweep.batches import Batch, Passes
 from calsweep.errors import InputError, counted
@@ -14,6 +13,7 @@ from calsweep.fit.calibrators import Calibrators
 from calsweep.keys import Keys, Role, as_index, map_arrays, take
 from calsweep.keys.counts import Largest
 from calsweep.keys.slices import Slicing
+from calsweep.lazy import Tensor
 from calsweep.monitor import Monitor
 from calsweep.plan import LevelLimits, Plan
 from calsweep.read.columns import Codes, Indices, Mask

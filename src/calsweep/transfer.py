@@ -1,17 +1,17 @@
 """Arrays to the job's device and back. On a GPU, only `fetch` waits."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy.typing as npt
-import torch
-from torch import Tensor
 
-from calsweep.kernels.cuda import driver
 from calsweep.keys import Arrays, map_arrays
+from calsweep.lazy import Tensor, driver, torch
 
 
 def send(array: npt.NDArray[Any] | Tensor, device: torch.device) -> Tensor:
-    tensor = array if isinstance(array, Tensor) else torch.from_numpy(array)
+    tensor = array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
     is_upload = tensor.device.type == "cpu" and device.type == "cuda"
     return driver.upload(tensor, device) if is_upload else tensor.to(device)
 
@@ -21,7 +21,7 @@ def fetch(nest: Arrays) -> Arrays:
     on_card: dict[int, Tensor] = {}
 
     def note(leaf: object) -> None:
-        if isinstance(leaf, Tensor) and leaf.device.type == "cuda":
+        if isinstance(leaf, torch.Tensor) and leaf.device.type == "cuda":
             on_card[id(leaf)] = leaf
 
     map_arrays(note, nest)

@@ -36,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "torch" not in sys.modules:
         _size_thread_pools()
         _collect_garbage_seldom()
+        if words[0] == "run":
+            _leave_pandas_unloaded()
     options.at_end = []  # what a command wants done with its exit status, once all is printed
     status = _status_of(_COMMANDS[words[0]], options)
     for finish in options.at_end:
@@ -69,6 +71,20 @@ def _collect_garbage_seldom() -> None:
     """The imports leave a great many objects, which each collection, and the exit, would walk."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+
+
+def _leave_pandas_unloaded() -> None:
+    """pyarrow tries once to import it, only to ask whether values are pandas' own."""
+    import pyarrow as pa
+
+    class Refusal:
+        def find_spec(self, name: str, *_: object, **__: object) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, refusal := Refusal())
+    pa.scalar(0)
+    sys.meta_path.remove(refusal)
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from calsweep.config.schema import Cluster, Config
 from calsweep.errors import counted
+from calsweep.lazy import torch
 
 FORGOTTEN = "FORGOTTEN"  # squeue drops a job some minutes after its end
 

@@ -4,6 +4,8 @@ A failure travels as a summary does, so every rank learns of it at the same step
 to the next job. A rank that dies or hangs cannot say so: `watch.py` finds it, and all must end.
 """
 
+from __future__ import annotations
+
 import contextlib
 import datetime
 import math
@@ -17,9 +19,6 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, cast
 
-import torch
-import torch.distributed as dist
-
 from calsweep import machine
 from calsweep.cluster.watch import Loss, Watch
 from calsweep.errors import JobError
@@ -27,6 +26,7 @@ from calsweep.fold import added
 from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import compute, portable
 from calsweep.jobs.plan import Job
+from calsweep.lazy import dist, torch
 from calsweep.monitor import Monitor, Progress
 from calsweep.ranks import Part, Ranks
 
@@ -86,7 +86,7 @@ class Group(Ranks):
         self.watch.start()
 
     @classmethod
-    def through_file(cls, path: Path, seat: Seat, timeout: float) -> "Group":
+    def through_file(cls, path: Path, seat: Seat, timeout: float) -> Group:
         """For ranks that share a folder. torch's other store would listen on every interface."""
         return cls(dist.FileStore(str(path), -1), seat, timeout)
 

@@ -23,7 +23,7 @@ from calsweep.errors import JobError
 from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Outcome, Watcher, attempt, failure, portable
 from calsweep.jobs.plan import Job
-from calsweep.kernels.cuda import driver
+from calsweep.lazy import driver
 from calsweep.ranks import ALONE
 from calsweep.results.folder import Folder
 

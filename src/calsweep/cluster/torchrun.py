@@ -5,12 +5,11 @@ import signal
 import sys
 from collections.abc import Callable
 
-import torch.distributed as dist
-
 from calsweep import messages
 from calsweep.cluster.group import Group, RankLostError, Seat, end_process
 from calsweep.config.schema import Cluster
 from calsweep.errors import InputError, JobError
+from calsweep.lazy import dist
 from calsweep.ranks import ALONE, Ranks
 
 _SEAT = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"

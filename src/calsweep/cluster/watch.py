@@ -3,6 +3,8 @@
 Rank 0 reads everyone's, and the others read only its, so their number does not grow as a square.
 """
 
+from __future__ import annotations
+
 import contextlib
 import json
 import math
@@ -12,9 +14,8 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch.distributed import Store
-
 from calsweep.errors import counted
+from calsweep.lazy import dist
 from calsweep.monitor import Progress
 
 _LOST, _DOUBT, _FAILED = _NOTICES = "lost", "doubt", "failed"
@@ -37,7 +38,7 @@ class Loss(NamedTuple):
 
 
 class Watch:
-    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self._store, self._rank, self._timeout = store, rank, timeout
         self._pause = min(max(_SHORTEST_PAUSE, size / _BEATS_A_SECOND), timeout / 10)
         self._watched = [0] if rank else list(range(1, size))

@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from calsweep.errors import InputError, counted
-from calsweep.kernels.cpu.hashing import hash_pairs
 from calsweep.keys import Units
+from calsweep.lazy import cpu
 from calsweep.tally.view import SliceView
 
 
@@ -66,7 +66,7 @@ def _units(whole: SliceView) -> pl.DataFrame:
         "row": keys.row,
         "label": label,
         "weight": np.ones(len(label)) if keys.weight is None else keys.weight,
-        "hash": hash_pairs(label, label) >> 32,  # its sum does not depend on the order of rows
+        "hash": cpu.hash_pairs(label, label) >> 32,  # its sum does not depend on the order of rows
     }
     return (
         pl.DataFrame(columns)

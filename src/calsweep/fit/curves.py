@@ -6,12 +6,11 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy  # it loads its subpackages, which take long, only when they are used
-from scipy import special
 
 from calsweep import binning
 from calsweep.config.schema import Histogram
 from calsweep.fit.newton import Floats
+from calsweep.lazy import scipy
 
 Parameters = dict[str, Any]
 
@@ -27,11 +26,11 @@ class Stated(NamedTuple):
 
     @classmethod
     def from_log_odds(cls, log_odds: Floats) -> "Stated":
-        return cls(special.expit(log_odds), log_odds)
+        return cls(scipy.special.expit(log_odds), log_odds)
 
     @classmethod
     def from_confidence(cls, confidence: Floats) -> "Stated":
-        return cls(confidence, special.logit(confidence))
+        return cls(confidence, scipy.special.logit(confidence))
 
 
 class Fit(NamedTuple):
@@ -65,7 +64,9 @@ def _logistic(names: list[str], features: Callable[[Floats], list[Floats]], leas
 
         def loss(coefficients: Floats) -> tuple[float, Floats]:
             against = coefficients @ columns
-            return -special.log_expit(-against) @ share, columns @ (share * special.expit(against))
+            return -scipy.special.log_expit(-against) @ share, columns @ (
+                share * scipy.special.expit(against)
+            )
 
         bounds = [(least, None)] * (len(names) - 1) + [(None, None)]
         options = {"ftol": 0, "gtol": 1e-9, "maxiter": 500}
@@ -141,7 +142,9 @@ def _apply_histogram(parameters: Parameters, stated: Stated) -> Stated:
 CURVES = {
     "platt": _logistic(["slope", "intercept"], lambda log_odds: [log_odds], -math.inf),
     "beta": _logistic(
-        ["a", "b", "c"], lambda odds: [special.log_expit(odds), -special.log_expit(-odds)], 0
+        ["a", "b", "c"],
+        lambda odds: [scipy.special.log_expit(odds), -scipy.special.log_expit(-odds)],
+        0,
     ),
     "isotonic": Curve(_fit_isotonic, _apply_isotonic),
     "histogram": Curve(_fit_histogram, _apply_histogram),

@@ -9,14 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from calsweep.errors import InputError
 from calsweep.fit.curves import CURVES, Parameters, Stated
 from calsweep.kernels.interface import working_dtype
 from calsweep.kinds import InputKind
+from calsweep.lazy import Tensor, torch
 from calsweep.read.columns import Codes, rows_by_code
 from calsweep.transfer import send
 
@@ -78,7 +76,10 @@ def calibrate(
         if parameters is not None:
             mapped[:, rows] = CURVES[name].apply(parameters, Stated(*mapped[:, rows]))
     confidence, log_odds = send(mapped, others.device)
-    for_it, against = (logsigmoid(side * log_odds[:, None]).to(others.dtype) for side in (1, -1))
+    for_it, against = (
+        torch.nn.functional.logsigmoid(side * log_odds[:, None]).to(others.dtype)
+        for side in (1, -1)
+    )
     logits = (others + against).scatter_(1, chosen, for_it)
     return Calibrated(logits, chosen[:, 0], confidence, log_odds)
 

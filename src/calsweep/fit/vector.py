@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import scipy  # it loads its subpackages, which take long, only when they are used
 
 from calsweep import kernels, limits
 from calsweep.batches import Batch, Passes
@@ -16,6 +15,7 @@ from calsweep.errors import counted
 from calsweep.fit.curves import Fit
 from calsweep.fit.newton import Floats
 from calsweep.fit.temperature import TemperatureFits
+from calsweep.lazy import scipy
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.read.columns import count_codes

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from calsweep import limits
 from calsweep.config.schema import Config
@@ -15,6 +14,7 @@ from calsweep.keys.counts import Distinct
 from calsweep.keys.splits import Method, split_by_column
 from calsweep.kinds import InputKind
 from calsweep.kinds.labels import RowFilter, is_numeric, read_flags
+from calsweep.lazy import torch
 from calsweep.read.columns import Codes, Groups, Mask, floats, missing
 from calsweep.read.source import Buffers, Partition, RawBatch, Source
 

@@ -11,8 +11,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.kernels.cpu.hashing import hash_into, hash_pairs, hash_texts
 from calsweep.keys import Units
+from calsweep.lazy import cpu
 from calsweep.read.columns import Codes, encode, integers, order_by_code, texts
 from calsweep.read.source import Partition, Source
 
@@ -37,7 +37,7 @@ class Identifier:
         typed = (
             _as_integers(columns[n]) if whole else columns[n] for n, whole in self._is_whole.items()
         )
-        return functools.reduce(hash_pairs, map(identify, typed))
+        return functools.reduce(cpu.hash_pairs, map(identify, typed))
 
 
 def _as_integers(column: pa.Array) -> pa.Array | None:
@@ -54,7 +54,7 @@ def identify(column: pa.Array) -> Units:
     words = pa.concat_arrays([texts(values).fill_null("")])  # a copy starts at offset 0
     _, offsets, data = words.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(words) + 1)
-    return hash_texts(np.frombuffer(data or b"", np.uint8).copy(), bounds.copy()).take(codes)
+    return cpu.hash_texts(np.frombuffer(data or b"", np.uint8).copy(), bounds.copy()).take(codes)
 
 
 def units_by_position(models: Codes, seen: npt.NDArray[np.int64]) -> Units:
@@ -73,7 +73,7 @@ class RandomFolds:
     def __init__(self, models: Codes, units: Units, shape: tuple[int, int], seed: int) -> None:
         """From some of the rows. `shape` is the number of models and of folds."""
         self._seed, self._folds, self._is_filled = seed, shape[1], np.zeros(shape, np.bool_)
-        self._is_filled[models, hash_into(units, seed, self._folds)] = True
+        self._is_filled[models, cpu.hash_into(units, seed, self._folds)] = True
         self._keep(models, units)
 
     def __iadd__(self, other: Self) -> Self:
@@ -89,12 +89,12 @@ class RandomFolds:
     @functools.cached_property
     def _dealt(self) -> pl.DataFrame:
         units = self._few["unit"].to_numpy(writable=True)
-        lots = pl.lit(hash_pairs(np.full(len(units), self._seed), units))
+        lots = pl.lit(cpu.hash_pairs(np.full(len(units), self._seed), units))
         turn = pl.col("lot").rank("dense").over("model") - 1
         return self._few.with_columns(lot=lots).with_columns(fold=turn % self._folds)
 
     def assign(self, models: Codes, units: Units) -> npt.NDArray[np.int8]:
-        folds = hash_into(units, self._seed, self._folds).astype(np.int8)
+        folds = cpu.hash_into(units, self._seed, self._folds).astype(np.int8)
         if len(self._few) and (few := self._has_gap[models]).any():
             rows = pl.DataFrame({"model": models[few].astype(int), "unit": units[few]})
             dealt = rows.join(self._dealt, ["model", "unit"], "left", maintain_order="left")

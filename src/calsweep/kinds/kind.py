@@ -1,5 +1,8 @@
 """What a kind of input must say: how its rows are checked, labelled, scored and made logits."""
 
+from __future__ import annotations
+
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,8 +11,6 @@ from typing import ClassVar
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import torch
-from torch import Tensor
 
 from calsweep import kernels, limits
 from calsweep.config.schema import Data
@@ -17,6 +18,7 @@ from calsweep.errors import MEND_OR_DROP, InputError
 from calsweep.kernels.interface import Scores
 from calsweep.kinds import class_columns, labels
 from calsweep.kinds.labels import RowFilter
+from calsweep.lazy import Tensor, torch
 from calsweep.read import types
 from calsweep.read.columns import Codes, equals, nulls, text_of
 from calsweep.read.source import Source
@@ -37,13 +39,12 @@ class InputKind(ABC):
     has_mirrors: ClassVar[bool] = False  # p and 1 − p are the same confidence, but for rounding
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
-        self.source_name, self.data = source.name, data
+        self._source, self.source_name, self.data = source, source.name, data
         self.class_names = class_columns.class_names(columns) if columns else None
         listed = [text_of(label) for label in data.classes or []]
         if self.class_names and sorted(listed) == sorted(self.class_names):
             columns = [columns[self.class_names.index(name)] for name in listed]
         self.columns, self.class_names = columns, listed or self.class_names
-        self.dtype = source.dtype_of(columns) if columns else torch.float64
         is_list = self.is_vector and len(columns) == 1
         # None where rows may differ in length.
         self.classes = types.width(source.type_of(columns[0])) if is_list else max(2, len(columns))
@@ -57,6 +58,10 @@ class InputKind(ABC):
         if cls.is_vector and len(kinds) == 1:
             return types.is_vector(kinds[0]) and types.is_number(kinds[0].value_type)
         return cls.is_vector == (len(kinds) > 1) and all(map(types.is_number, kinds))
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        return self._source.dtype_of(self.columns) if self.columns else torch.float64
 
     @property
     def target(self) -> str:

@@ -39,7 +39,8 @@ class RowFilter:
         self._faults: dict[int, InputError] = {}
 
     def ignore(self, rows: Mask) -> None:
-        self.kept &= ~rows
+        if rows.any():
+            self.kept &= ~rows
 
     def reject(
         self, rows: Mask, column: str, complaint: Callable[[int], str], may_drop: bool = True

@@ -1,11 +1,9 @@
 """Logits or log-probabilities: a vector a row, or one binary logit."""
 
-import torch
-from torch import Tensor
-
 from calsweep.errors import MEND_OR_DROP
 from calsweep.kernels.interface import Scores, working_dtype
 from calsweep.kinds.kind import InputKind
+from calsweep.lazy import Tensor, torch
 
 
 class Logits(InputKind):

@@ -2,12 +2,10 @@
 
 import math
 
-import torch
-from torch import Tensor
-
 from calsweep.errors import MEND_OR_DROP
 from calsweep.kernels.interface import Scores, working_dtype
 from calsweep.kinds.kind import InputKind, exact_edges
+from calsweep.lazy import Tensor, torch
 
 _RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
 _SUM_SLACK, _MOST_ROUNDING = 1e-3, 0.03

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
-import scipy  # it loads its subpackages, which take long, only when they are used
 
 from calsweep.keys import Floats
+from calsweep.lazy import scipy
 from calsweep.metrics.estimate import Draws, Metric, stretch, with_phantom
 from calsweep.tally.bins import BinTotals
 from calsweep.tally.levels import Levels

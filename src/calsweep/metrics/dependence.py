@@ -3,10 +3,9 @@
 import math
 
 import numpy as np
-from scipy import special
 
-from calsweep.kernels.cpu.hashing import hash_into
 from calsweep.keys import Floats, Units
+from calsweep.lazy import cpu, scipy
 from calsweep.read.columns import Mask
 
 _MOST_GROUPS, _FEWEST_EXPECTED, _BUCKETS = 10, 10, 1 << 16
@@ -24,7 +23,7 @@ def independence_p(
     weights = np.ones(len(units)) if weights is None else weights / weights.mean()
     rate, sizes = np.average(happens, weights=weights), np.bincount(groups, weights)
     terms = weights * (happens - rate)
-    cells = hash_into(units, 0, _BUCKETS) * count + groups
+    cells = cpu.hash_into(units, 0, _BUCKETS) * count + groups
     sums = np.bincount(cells, terms, _BUCKETS * count).reshape(_BUCKETS, count)
     shares = sizes / sizes.sum()
     centred = (sums - sums.sum(axis=1, keepdims=True) * shares) / np.sqrt(sizes)
@@ -35,7 +34,7 @@ def independence_p(
     np.fill_diagonal(covariance, np.maximum(covariance.diagonal(), floor))
     mean, half_variance = covariance.trace(), np.square(covariance).sum()
     statistic = np.square(centred.sum(axis=0)).sum()
-    return float(special.chdtrc(mean**2 / half_variance, statistic * mean / half_variance))
+    return float(scipy.special.chdtrc(mean**2 / half_variance, statistic * mean / half_variance))
 
 
 def _groups(confidence: Floats, most: int) -> np.ndarray:

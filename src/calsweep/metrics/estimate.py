@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVa
 
 import numpy as np
 import numpy.typing as npt
-from scipy import special
 
 from calsweep.keys import Floats
+from calsweep.lazy import scipy
 from calsweep.summary import Need
 from calsweep.tally.sample import Sample
 
@@ -139,7 +139,9 @@ def tail(sample: Sample) -> float:
 def few_units_stretch(units: npt.ArrayLike, sample: Sample) -> Floats:
     """Student's t over the normal quantile: a variance from few units is itself uncertain."""
     freedom = np.maximum(np.asarray(units) - 1, 1)
-    return np.asarray(special.stdtrit(freedom, tail(sample)) / special.ndtri(tail(sample)))
+    return np.asarray(
+        scipy.special.stdtrit(freedom, tail(sample)) / scipy.special.ndtri(tail(sample))
+    )
 
 
 def stretch(sample: Sample) -> Floats:

@@ -1,11 +1,10 @@
 """Calibration errors that leave no choice of bins to the user."""
 
 import numpy as np
-import scipy  # it loads its subpackages, which take long, only when they are used
-from scipy import special
 
 from calsweep import binning, limits
 from calsweep.keys import Floats
+from calsweep.lazy import scipy
 from calsweep.metrics.binned import deltas, ece
 from calsweep.metrics.estimate import (
     Draws,
@@ -76,7 +75,7 @@ def _smooth_draws(levels: Levels, value: float) -> Draws:
     centres = (cells.confidence / cells.weight)[:, None]
     reach = int(2.5 * bandwidth) + 1
     images = (2 * turn + side * centres for turn in range(-reach, reach + 1) for side in (1, -1))
-    spread = np.diff(sum(special.ndtr((edges - image) / bandwidth) for image in images))
+    spread = np.diff(sum(scipy.special.ndtr((edges - image) / bandwidth) for image in images))
     terms, starred = deltas(cells) @ spread, deltas(levels.replicates) @ spread
     shift = value - np.abs(terms).sum()
     low = value - excess_of_sum(terms, stretch(levels.sample) * (starred - terms))

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from scipy import special
 
 from calsweep.keys import Floats
+from calsweep.lazy import scipy
 from calsweep.metrics.estimate import few_units_stretch, tail
 from calsweep.tally.bins import Bins, BinTotals
 
@@ -89,8 +89,8 @@ def clopper_pearson(accuracy: Floats, rows: Floats, chance: Any) -> tuple[Floats
     """Limits that each miss with at most this chance."""
     right = np.clip(accuracy, 0, 1) * rows
     wrong = rows - right
-    low = np.where(right > 0, special.betaincinv(right, wrong + 1, chance), 0)
-    high = np.where(wrong > 0, special.betaincinv(right + 1, wrong, 1 - chance), 1)
+    low = np.where(right > 0, scipy.special.betaincinv(right, wrong + 1, chance), 0)
+    high = np.where(wrong > 0, scipy.special.betaincinv(right + 1, wrong, 1 - chance), 1)
     return low, high
 
 

@@ -38,7 +38,7 @@ def encode(column: pa.Array) -> Coded:
         values = pa.concat_arrays([values, pa.nulls(1, values.type)])
     recode, distinct = encode(values)
     codes = indices.to_numpy()
-    return Coded(codes if len(distinct) == len(values) else recode[codes], distinct)
+    return Coded(codes if len(distinct) == len(values) else recode.take(codes), distinct)
 
 
 class Groups:

@@ -1,5 +1,7 @@
 """A file, or a folder of shards, as a source."""
 
+from __future__ import annotations
+
 import bisect
 import functools
 import hashlib
@@ -8,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import pyarrow as pa
-import torch
 
 from calsweep import machine, storage
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted, listing
+from calsweep.lazy import torch
 from calsweep.ranks import ALONE, Piece, Ranks, deal
 from calsweep.read import paths, types
 from calsweep.read.formats import FORMATS, ParsedFile, reading, suffix_of, type_alike

@@ -1,5 +1,7 @@
 """Tensors, arrays and tables that are already in memory, as a source."""
 
+from __future__ import annotations
+
 import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,14 +11,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from torch import Tensor
 
 from calsweep.errors import InputError, listing
+from calsweep.lazy import Tensor, torch
 from calsweep.read import types
 from calsweep.read.source import Buffers, Partition, RawBatch, Source, rows_per_batch
 
-_ARROW_FLOATS = {torch.float32: pa.float32(), torch.float64: pa.float64()}
 _BATCHES_IN_A_PARTITION = 8
 
 
@@ -40,7 +40,7 @@ class MemorySource(Source):
         if len(set(lengths.values())) > 1:
             sizes = listing(f"{name}: {length}" for name, length in lengths.items())
             raise InputError(f"The inputs differ in their number of rows ({sizes}). Align them.")
-        tensors = (column for column in self._columns.values() if isinstance(column, Tensor))
+        tensors = (column for column in self._columns.values() if isinstance(column, torch.Tensor))
         self.resident = next((tensor.device for tensor in tensors), None)
         self.names = list(lengths)
         self.rows = max(lengths.values(), default=0)
@@ -49,16 +49,16 @@ class MemorySource(Source):
 
     def type_of(self, column: str) -> pa.DataType:
         values = self._columns[column]
-        if not isinstance(values, Tensor):
+        if not isinstance(values, torch.Tensor):
             return types.plain(values.type)
-        element = _ARROW_FLOATS.get(values.dtype, pa.float16())
+        element = pa.from_numpy_dtype(f"f{values.itemsize}")
         return pa.list_(element, values.shape[1]) if values.ndim == 2 else element
 
     def dtype_of(self, columns: Sequence[str]) -> torch.dtype:
         first = self._columns[columns[0]]
         return (
             first.dtype
-            if isinstance(first, Tensor)
+            if isinstance(first, torch.Tensor)
             else types.tensor_dtype(map(self.type_of, columns))
         )
 
@@ -91,13 +91,13 @@ class MemorySource(Source):
 
     def _slice(self, column: str, start: int, stop: int) -> pa.Array | Tensor:
         part = self._columns[column][start:stop]
-        if isinstance(part, Tensor):
+        if isinstance(part, torch.Tensor):
             return part
         return part.chunk(0) if part.num_chunks == 1 else part.combine_chunks()
 
     def _key(self, column: str, start: int, stop: int) -> pa.Array:
         part = self._slice(column, start, stop)
-        if isinstance(part, Tensor):
+        if isinstance(part, torch.Tensor):
             return pa.array(part.cpu().double().numpy())
         return types.cast(part, self.type_of(column))
 
@@ -111,14 +111,14 @@ def _as_column(name: str, array: Any) -> Tensor | pa.ChunkedArray:
         array = array.to_arrow()
     if isinstance(array, np.ma.MaskedArray):
         array = array.tolist()
-    if not isinstance(array, Tensor | np.ndarray):
+    if not isinstance(array, torch.Tensor | np.ndarray):
         return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([pa.array(array)])
     if array.ndim not in (1, 2):
         raise InputError(
             f"{name} has the shape {tuple(array.shape)}. Reshape it to one row a prediction: "
             "[rows, classes] or [rows]."
         )
-    if isinstance(array, Tensor):
+    if isinstance(array, torch.Tensor):
         if array.layout != torch.strided:
             raise InputError(f"{name} is a sparse tensor. Make it dense.")
         if array.is_floating_point() and array.itemsize == 1:

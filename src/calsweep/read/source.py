@@ -1,15 +1,16 @@
 """A source is a list of partitions, and a partition gives its rows in batches of columns."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
-import torch
-from torch import Tensor
 
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, in_row, listing, suggestion
+from calsweep.lazy import Tensor, torch
 from calsweep.ranks import ALONE, Ranks
 
 _MOST_ROWS = 1 << 17  # of a batch: a narrow row's keys and scores outweigh its prediction

@@ -8,10 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
+from calsweep.lazy import Tensor, torch
 from calsweep.read import types
 
 _MOST_PADDING = 1 << 22
@@ -29,7 +27,7 @@ def to_blocks(start: int, arrays: Sequence[pa.Array]) -> Iterator[Block]:
     """One block, unless ragged rows would need too much padding."""
     arrays = [array.storage if isinstance(array, pa.ExtensionArray) else array for array in arrays]
     first = arrays[0]
-    if isinstance(first, Tensor):
+    if isinstance(first, torch.Tensor):
         yield Block(start, first if len(arrays) == 1 else torch.stack(arrays, 1), None)
     elif len(arrays) > 1:
         dtype = types.tensor_dtype(types.plain(array.type) for array in arrays)
@@ -72,4 +70,4 @@ def _floats(array: pa.Array) -> Tensor:
         array = _as_float64(array)
     if array.null_count or not len(array):
         return torch.tensor(array.to_numpy(zero_copy_only=False))
-    return from_dlpack(array)
+    return torch.utils.dlpack.from_dlpack(array)

@@ -1,11 +1,12 @@
 """Arrow types, less the differences between writers that mean nothing here."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 import pyarrow as pa
-import torch
 
-_FLOATS = {pa.float16(): torch.float16, pa.float32(): torch.float32}
+from calsweep.lazy import torch
 
 
 def plain(kind: pa.DataType) -> pa.DataType:
@@ -59,7 +60,9 @@ def width(kind: pa.DataType) -> int | None:
 def tensor_dtype(kinds: Iterable[pa.DataType]) -> torch.dtype:
     """The type in which these prediction columns arrive: their own, if they share a float."""
     elements = {kind.value_type if is_vector(kind) else kind for kind in kinds}
-    return _FLOATS.get(elements.pop(), torch.float64) if len(elements) == 1 else torch.float64
+    if elements == {pa.float16()}:
+        return torch.float16
+    return torch.float32 if elements == {pa.float32()} else torch.float64
 
 
 def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, listing
-from calsweep.kernels.cpu.hashing import hash_pairs
 from calsweep.keys import Units, units
+from calsweep.lazy import cpu
 from calsweep.read import paths
 from calsweep.read.carried import carried_settings
 from calsweep.read.columns import Mask, missing
@@ -44,7 +44,7 @@ def audit(
     source = FileSource(paths.find_one("PATH", path, {}), config, all_columns=True)
     target = new_file(out, source.files)
     of_row = _units(source, config.data.id) if config.data.id else np.arange(source.rows)
-    lots = hash_pairs(np.full(source.rows, seed_for(Purpose.AUDIT, seed)), of_row)
+    lots = cpu.hash_pairs(np.full(source.rows, seed_for(Purpose.AUDIT, seed)), of_row)
     distinct = np.unique(lots)
     if size is None:
         size = round(len(distinct) * (share or DEFAULT_SHARE))

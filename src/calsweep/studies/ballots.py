@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import torch
 
 from calsweep.batches import Batch
 from calsweep.fit.curves import Parameters
 from calsweep.fit.maps import Uncalibrated, calibrate
+from calsweep.lazy import torch
 from calsweep.plan import Plan
 from calsweep.read.columns import Codes, encode, spelled
 from calsweep.summary.rows import Rows

@@ -7,12 +7,12 @@ from typing import ClassVar
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-from scipy import special
 
 from calsweep.config.schema import Config
 from calsweep.errors import counted, require
 from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule
+from calsweep.lazy import scipy
 from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, tail
 from calsweep.monitor import Monitor
@@ -193,7 +193,7 @@ def _clear_rises(cells: CellMeans) -> npt.NDArray[np.bool_]:
     _, low, high = by_cell.mean_draws(cells, (cells.mean - 0.5, cells.mean + 0.5))
     size, turns = np.where(cells.mean < 0, -high, low), len(cells.mean)
     freedom = np.maximum(cells.weight / cells.unit_weight - 1, 1)
-    errors = -special.stdtrit(freedom, tail(cells.sample) / max(1, turns * (turns - 1) / 2))
+    errors = -scipy.special.stdtrit(freedom, tail(cells.sample) / max(1, turns * (turns - 1) / 2))
     is_clear = np.ones((turns, turns), np.bool_)
     for before in high, -low:
         shared = (before - before.mean(axis=0)).T @ (size - size.mean(axis=0)) / len(size)

@@ -9,7 +9,8 @@ import math
 
 import numpy as np
 import polars as pl
-from scipy import special
+
+from calsweep.lazy import scipy
 
 _CANDIDATES = 50
 _NEAR_THE_TOP = 0.01, 0.005, 0.002, 0.001
@@ -40,7 +41,7 @@ class Candidates:
         """Infinite if no candidate passes."""
         wrong = self._rates * self._units
         right = np.maximum(self._units - wrong, np.finfo(float).tiny)
-        p_values = special.betaincc(wrong + 1, right, error_rate)
+        p_values = scipy.special.betaincc(wrong + 1, right, error_rate)
         # Those that would fail with no error at all get no part. Outcomes have no say in that.
         is_tried = (1 - error_rate) ** self._units <= chance / max(1, len(wrong))
         is_tried[-1:] = True

@@ -11,9 +11,9 @@ from calsweep.binning import equal_width
 from calsweep.bootstrap import Bootstrap
 from calsweep.config import schema
 from calsweep.errors import listing
-from calsweep.kernels.cpu.trajectories import likeness
 from calsweep.keys import Floats, Role
 from calsweep.keys.slices import Slice, joined, slices_of
+from calsweep.lazy import cpu
 from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
@@ -222,7 +222,7 @@ def _trajectories(runs: pl.DataFrame, actions: Actions, bootstrap: Bootstrap) ->
     tasks = _Tasks(paired, bootstrap)
     spans = (paired[name].to_numpy(writable=True) for name in ("start", "stop"))
     bounds = np.append(0, tasks.runs.cumsum(dtype=int))
-    likenesses = likeness(actions.codes, next(spans), next(spans), bounds, actions.kinds)
+    likenesses = cpu.likeness(actions.codes, next(spans), next(spans), bounds, actions.kinds)
     return {
         MetricKey(name): tasks.mean(of_task)
         for name, of_task in zip(_TRAJECTORY, likenesses, strict=True)

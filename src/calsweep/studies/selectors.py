@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from calsweep.kernels.cpu.hashing import hash_into, hash_pairs
 from calsweep.keys import Floats
+from calsweep.lazy import cpu
 
 _BINS, _DRAWS = 10, 1 << 30
 _DECIMALS = 9  # scores that differ by less are tied
@@ -58,8 +58,8 @@ class Rounds:
     def __init__(self, contests: Contests, rounds: int, seed: int) -> None:
         self._contests, self._rounds = contests, rounds
         units, runs = (contests[name].astype(np.int64) for name in ("unit", "run"))
-        self.of_answer = hash_into(units, seed, rounds)
-        self._draws = (hash_into(hash_pairs(units, runs), seed, _DRAWS) + 0.5) / _DRAWS
+        self.of_answer = cpu.hash_into(units, seed, rounds)
+        self._draws = (cpu.hash_into(cpu.hash_pairs(units, runs), seed, _DRAWS) + 0.5) / _DRAWS
 
     def learned_scores(self, manner: str, share: float) -> Floats:
         """In the first round, the stated confidence. Then the tool's record at about that

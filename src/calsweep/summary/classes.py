@@ -7,12 +7,11 @@ bin and bucket. The others are in the first bin whatever the binning, and are po
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from calsweep import limits
 from calsweep.binning import Binning, Cuts, all_cuts
 from calsweep.keys import Keys
+from calsweep.lazy import Tensor, torch
 from calsweep.read.columns import Codes
 from calsweep.summary.sums import Sums, on_host, sum_rows
 

@@ -9,14 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
-import torch
-from torch import Tensor
 
 from calsweep import kernels
-from calsweep.kernels.cpu.sparse import add_at
-from calsweep.kernels.cpu.tally import find_cells
 from calsweep.kernels.interface import Summands
 from calsweep.keys import Floats, Keys
+from calsweep.lazy import Tensor, cpu, torch
 from calsweep.read.columns import Codes, Indices, order_by_code
 from calsweep.transfer import send
 
@@ -47,7 +44,7 @@ class Summed(NamedTuple):
     def cells_of(self, keys: Keys, columns: Sequence[Column]) -> npt.NDArray[np.integer] | None:
         if self.codes:
             return self.codes(keys)
-        return None if self.cuts is None else find_cells(on_host(columns[0]), self.cuts)
+        return None if self.cuts is None else cpu.find_cells(on_host(columns[0]), self.cuts)
 
 
 class Entries(NamedTuple):
@@ -103,7 +100,7 @@ class Sums:
         for table in tables:
             self._table[: len(table)] += table
         for slots, terms in self._lists:
-            add_at(self._table, slots, terms)
+            cpu.add_at(self._table, slots, terms)
         self._lists, self._merged, self._pending = [], 0, 0
 
     def _joined(self) -> tuple[Slots, Floats]:
@@ -115,7 +112,7 @@ class Sums:
         slots, terms = self._joined()
         distinct, places = np.unique(slots, return_inverse=True)
         table = np.zeros((len(distinct), len(terms)))
-        add_at(table, places, terms)
+        cpu.add_at(table, places, terms)
         self._lists, self._merged, self._pending = [(distinct, table.T)], len(distinct), 0
 
     @functools.cached_property
@@ -146,7 +143,7 @@ class Sums:
         """[groups, V], over all cells and buckets."""
         group, _, _, terms = self.entries(range(self.groups))
         totals = np.zeros((self.groups, len(terms)))
-        add_at(totals, group, terms)
+        cpu.add_at(totals, group, terms)
         return totals
 
 
@@ -210,4 +207,4 @@ def sum_rows(terms: Tensor, codes: npt.NDArray[np.integer], size: int) -> Tensor
 
 
 def on_host(column: Column) -> npt.NDArray[Any]:
-    return column.cpu().numpy() if isinstance(column, Tensor) else column
+    return column.cpu().numpy() if isinstance(column, torch.Tensor) else column

@@ -13,8 +13,8 @@ import numpy.typing as npt
 import polars as pl
 
 from calsweep.binning import Binning, first_to_reach, mass_stops
-from calsweep.kernels.cpu.sparse import count_below
 from calsweep.keys import Floats, take
+from calsweep.lazy import cpu
 from calsweep.read.columns import count_codes
 from calsweep.summary import Need
 from calsweep.summary.levels import Level, confidence_of, level_of
@@ -130,7 +130,7 @@ class Levels:
     def tally(self, cuts: Level) -> Tally:
         """In the cells (cut, next cut]: of c, y and, for weighted rows, the weight again."""
         points, cells, sample = self.points, len(cuts) + 1, self.sample
-        codes = count_below(cuts, points.level)
+        codes = cpu.count_below(cuts, points.level)
         if isinstance(sample, RowSample):
             columns = points.confidence, points.outcome, *[sample.weights] * sample.is_weighted
             return sample.sum(columns, codes, cells)
@@ -138,7 +138,7 @@ class Levels:
         assert coarse
         # The coarse levels give the spread between buckets, and the fine ones the totals.
         buckets, totals = sample.bootstrap.buckets, _sums(points, codes, cells)[..., None]
-        slots = count_below(cuts, coarse.level) * buckets + coarse.bucket
+        slots = cpu.count_below(cuts, coarse.level) * buckets + coarse.bucket
         given, means = (
             _sums(take(coarse, side), slots[side], cells * buckets).reshape(-1, cells, buckets)
             for side in (coarse.weight > 0, coarse.weight < 0)

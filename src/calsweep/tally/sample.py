@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import polars as pl
-import torch
 
 from calsweep.bootstrap import Bootstrap
-from calsweep.kernels import cpu
-from calsweep.kernels.cpu.sparse import add_at
 from calsweep.kernels.interface import Summands
 from calsweep.keys import Floats, Units
+from calsweep.lazy import cpu, torch
 from calsweep.read.columns import Codes, Indices
 from calsweep.summary import Sizes
 from calsweep.summary.sums import Entries, Sums
@@ -104,7 +102,7 @@ def _tabulate(
         buckets[group, places] = bucket
         bucket, count = places, width
     table = np.zeros((groups * cells * count, len(terms)))
-    add_at(table, (group * cells + cell) * count + bucket, terms)
+    cpu.add_at(table, (group * cells + cell) * count + bucket, terms)
     return table.T.reshape(-1, groups, cells, count), buckets
 
 

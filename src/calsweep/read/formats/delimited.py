@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from calsweep import limits
 from calsweep.errors import InputError, counted
-from calsweep.kernels.cpu.text import whole_records
+from calsweep.lazy import cpu
 from calsweep.read.formats import text
 from calsweep.read.uses import ColumnUses
 from calsweep.storage.location import Location
@@ -73,7 +73,7 @@ class Delimited(text.Text):
                 rest += b"\n"
             end, stray = len(rest), -1
             if b'"' in rest:
-                end, stray = whole_records(np.frombuffer(rest, np.uint8), ord(self._separator))
+                end, stray = cpu.whole_records(np.frombuffer(rest, np.uint8), ord(self._separator))
             if end:
                 yield line, rest[:end]
             if stray >= 0:

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from calsweep import limits, machine
 from calsweep.errors import InputError, in_row
-from calsweep.kernels.cpu.text import nested_beyond
+from calsweep.lazy import cpu
 from calsweep.read.formats.format import BATCH_BYTES, Batches, ColumnType, Format, unpacked
 from calsweep.read.formats.values import BadCellError, InferredType, Spelling, compact
 from calsweep.read.uses import ColumnUses
@@ -234,7 +234,7 @@ class JsonLines(Text):
         self.names, self.absent = names + unseen, set(unseen)
 
     def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
-        if (at := nested_beyond(np.frombuffer(block, np.uint8), limits.NESTING)) >= 0:
+        if (at := cpu.nested_beyond(np.frombuffer(block, np.uint8), limits.NESTING)) >= 0:
             complaint = f"it nests beyond the limit of {limits.NESTING} levels. Flatten it."
             raise self.in_line(line, block[:at], complaint)
         schema = {self._keys.get(name, name): pl.String for name in columns}

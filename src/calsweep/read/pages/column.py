@@ -8,10 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
-from torch import Tensor
 
 from calsweep import limits
+from calsweep.lazy import Tensor
 from calsweep.read import types
 from calsweep.read.pages.extents import ChunkBytes, open_file
 from calsweep.read.pages.header import UnsupportedError
@@ -26,7 +25,6 @@ _STORED_AS = {
     pa.float32(): ("FLOAT", 0),
     pa.float64(): ("DOUBLE", 0),
 }
-_DTYPES = {2: torch.float16, 4: torch.float32, 8: torch.float64}
 
 
 class PageReader:
@@ -48,7 +46,9 @@ class PageReader:
         first, buffer = self._done, self._allocate(rows * self._length * self._word.itemsize)
         values = buffer.numpy().view(self._word)
         self._visit(rows, lambda page: page.fill(values, first))
-        return buffer.view(_DTYPES[values.itemsize]).view(rows, self._length)
+        return buffer.view(types.tensor_dtype([pa.from_numpy_dtype(f"f{values.itemsize}")])).view(
+            rows, self._length
+        )
 
     def skip(self, rows: int) -> None:
         """Their levels are still checked, as they say which row the later values are in."""

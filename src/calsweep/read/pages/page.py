@@ -2,13 +2,13 @@
 
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
-from calsweep.kernels.cpu.launch import Array
-from calsweep.read.pages import runs
+from calsweep import lazy
 from calsweep.read.pages.extents import Bytes, ChunkBytes, Extent, InMemory
 from calsweep.read.pages.header import (
     MOST_BYTES,
@@ -19,6 +19,13 @@ from calsweep.read.pages.header import (
     parse_header,
     varint,
 )
+
+if TYPE_CHECKING:
+    from calsweep.read.pages import runs
+else:
+    runs = lazy.Module("calsweep.read.pages.runs")
+
+Array = npt.NDArray[Any]
 
 # Beyond its own bytes, what a value's levels and index can take at worst; and padding.
 _MOST_OVERHEAD, _MOST_PADDING = 8, 4096

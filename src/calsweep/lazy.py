@@ -1,0 +1,32 @@
+"""Modules that take seconds to import, loaded on first use. A skipped job never uses them.
+
+Checking a config imports every metric and study, so these and all that they import take torch,
+scipy and the kernels from here. `Tensor` is for annotations alone.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Module", "Tensor", "cpu", "dist", "driver", "scipy", "torch"]
+
+
+class Module:
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __getattr__(self, member: str) -> Any:
+        return getattr(importlib.import_module(self.__name__), member)
+
+
+if TYPE_CHECKING:
+    import scipy
+    import torch
+    import torch.distributed as dist
+    from torch import Tensor
+
+    from calsweep.kernels import cpu
+    from calsweep.kernels.cuda import driver
+else:
+    Tensor = Any
+    scipy, torch, dist = map(Module, ("scipy", "torch", "torch.distributed"))
+    cpu, driver = map(Module, ("calsweep.kernels.cpu", "calsweep.kernels.cuda.driver"))
