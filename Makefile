@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 MARKED := not slow
+BENCHMARKS := speed reading shapes billion many_slices two_ranks csv_speed each_metric vector_speed \
+    gate_speed agent_speed memory many_sources interval_coverage paired_coverage merged_coverage \
+    gate_errors agent_errors
 
 .PHONY: demo test test-slow gpu-check lint bench
 
@@ -26,23 +29,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# A miss or a failure does not stop the rest, and is named at the end.
 bench: .venv/.installed-dev
-	$(BIN)/python bench/speed.py
-	$(BIN)/python bench/shapes.py
-	$(BIN)/python bench/billion.py
-	$(BIN)/python bench/many_slices.py
-	$(BIN)/python bench/two_ranks.py
-	$(BIN)/python bench/csv_speed.py
-	$(BIN)/python bench/each_metric.py
-	$(BIN)/python bench/gate_speed.py
-	$(BIN)/python bench/agent_speed.py
-	$(BIN)/python bench/memory.py
-	$(BIN)/python bench/many_sources.py
-	$(BIN)/python bench/interval_coverage.py
-	$(BIN)/python bench/paired_coverage.py
-	$(BIN)/python bench/merged_coverage.py
-	$(BIN)/python bench/gate_errors.py
-	$(BIN)/python bench/agent_errors.py
+	@for name in $(BENCHMARKS); do \
+	    echo "== $$name"; $(BIN)/python bench/$$name.py || short="$$short $$name"; \
+	done; test -z "$$short" || { echo "Missed an aim, or failed:$$short"; exit 1; }
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "calsweep needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -1,6 +1,7 @@
 """The headline job in numpy and torch, as fast as they go, for this one layout and with no checks.
 
-It borrows calsweep's ideas: streamed decoding in threads, Newton's method and a bucketed bootstrap.
+It reads with polars, the fastest library for this file, and so holds all of it in memory. It
+borrows calsweep's ideas: batches on threads, Newton's method and a bucketed bootstrap.
 It gives only ECE and its standard error.
 """
 
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
+import polars as pl
 import torch
 from torch.utils.dlpack import from_dlpack
 
@@ -17,11 +18,11 @@ from peers import BINS, RESAMPLES
 _BUCKETS, _BATCH_ROWS = 2048, 2500
 
 
-def _batches(path: Path, group: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    file = pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16)
+def _batches(frame: pl.DataFrame) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Over polars' own buffers."""
     return [
-        (from_dlpack(each["logits"].flatten()).view(len(each), -1), from_dlpack(each["label"]))
-        for each in file.iter_batches(_BATCH_ROWS, [group], ["logits", "label"], use_threads=False)
+        (from_dlpack(part["logits"].flatten()).view(len(part), -1), from_dlpack(part["label"]))
+        for part in frame.to_arrow().to_batches(_BATCH_ROWS)
     ]
 
 
@@ -33,27 +34,22 @@ def _newton_step(batch: tuple[torch.Tensor, torch.Tensor], beta: float) -> np.nd
     return np.array([slope, weighted.view(-1) @ logits.view(-1) - mean @ mean], float)
 
 
-def _scores(path: Path, group: int, betas: tuple[float, ...]) -> np.ndarray:
-    found = []
-    for logits, labels in _batches(path, group):
-        below = logits - logits.amax(1, keepdim=True)
-        right = below.gather(1, labels[:, None])[:, 0] == 0
-        found.append([right.float(), *(1 / (below * beta).exp_().sum(1) for beta in betas)])
-    return np.hstack([torch.stack(each).numpy() for each in found])
+def _scores(batch: tuple[torch.Tensor, torch.Tensor], betas: tuple[float, ...]) -> np.ndarray:
+    logits, labels = batch
+    below = logits - logits.amax(1, keepdim=True)
+    right = below.gather(1, labels[:, None])[:, 0] == 0
+    return np.stack([right.float(), *(1 / (below * beta).exp_().sum(1) for beta in betas)])
 
 
 def headline(path: Path) -> tuple[list[float], list[float]]:
-    metadata, threads = pq.read_metadata(path), torch.get_num_threads()
-    groups = range(metadata.num_row_groups)
-    is_fit = [metadata.row_group(group).column(2).statistics.min == "val" for group in groups]
+    frame, threads = pl.read_parquet(path), torch.get_num_threads()
+    fit_rows = int((frame.drop_in_place("split") == "val").sum())  # they come first
+    batches, rest, beta, step = _batches(frame[:fit_rows]), _batches(frame[fit_rows:]), 1.0, 1.0
     with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        kept = pool.map(lambda group: _batches(path, group), np.flatnonzero(is_fit).tolist())
-        batches, beta, step = [batch for some in kept for batch in some], 1.0, 1.0
         while abs(step) > 1e-3:
             slope, curvature = sum(pool.map(_newton_step, batches, [beta] * len(batches)))
             beta *= np.exp(step := -slope / curvature / beta)
-        rest = [group for group in groups if not is_fit[group]]
-        right, *confidences = np.hstack([*pool.map(lambda at: _scores(path, at, (1, beta)), rest)])
+        right, *confidences = np.hstack([*pool.map(_scores, rest, [(1, beta)] * len(rest))])
     torch.set_num_threads(threads)
 
     buckets = np.arange(len(right)) % _BUCKETS

@@ -16,7 +16,7 @@ import calsweep
 from files import write_logits
 from report import Aims, in_new_process, markdown, read_sizes, with_peak
 
-CLASSES, MOST_MB = 1000, 500
+CLASSES, MOST_MB = 1000, 200
 WAYS = {
     "calsweep, memory_gb=0.1": ["device=cpu", "memory_gb=0.1"],
     "the same, cross-fitted": ["device=cpu", "memory_gb=0.1", "split.column=null"],

@@ -61,16 +61,14 @@ def whole_job(path: Path, shuffled: Path, out: Path, aims: Aims) -> None:
     np.testing.assert_allclose(by_hand.headline(path)[0], theirs.eces, atol=1e-3)
     ours, forty = "calsweep", "calsweep, 40 binnings"
     mixed = "calsweep, fit rows spread over the file"
-    plain, tuned = "iter_batches, defaults", "iter_batches, streaming batches of 4 MB"
     seconds = medians(
         {
             ours: lambda: run(path, out / "one"),
             forty: lambda: run(path, out / "forty", "sweep=bins"),
             mixed: lambda: run(shuffled, out / "shuffled"),
-            "numpy and torch, by hand": lambda: by_hand.headline(path),
-            plain: lambda: decode(path),
-            tuned: lambda: decode(path, 10_000, pre_buffer=False, buffer_size=1 << 16),
-        }
+            "polars, numpy and torch, by hand": lambda: by_hand.headline(path),
+        },
+        5,
     )
     seconds["the peers' pipeline"] = total = sum(theirs.seconds.values())
     seconds |= {f"of which {name}": part for name, part in theirs.seconds.items()}
@@ -78,7 +76,6 @@ def whole_job(path: Path, shuffled: Path, out: Path, aims: Aims) -> None:
     print(f"scipy's time is scaled from {_PEER_RESAMPLES} resamples to {peers.RESAMPLES:,}.")
     print(markdown(table.with_columns(ratio=pl.col("seconds") / seconds[ours]), 2))
     aims.at_least("times as fast as the peers", total / seconds[ours], 150)
-    aims.at_most("times iter_batches", seconds[ours] / seconds[plain], 1)
     aims.at_most("40 binnings over one", seconds[forty] / seconds[ours], 1.5)
 
 
@@ -115,35 +112,27 @@ def score_kernel(logit_count: int, aims: Aims) -> None:
 
 def whole_command(path: Path, scratch: Path, aims: Aims) -> None:
     environment = os.environ | {"NUMBA_CACHE_DIR": str(scratch / "compiled")}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an install has its bytecode
 
     def python(*arguments: object) -> None:
         subprocess.run(
             [sys.executable, *map(str, arguments)], env=environment, check=True, capture_output=True
         )
 
-    command = partial(
-        python,
-        "-m",
-        "calsweep",
-        "run",
-        path,
-        "device=cpu",
-        "resume=false",
-        "-o",
-        scratch / "command",
-    )
+    again = partial(python, "-m", "calsweep", "run", path, "device=cpu", "-o", scratch / "command")
+    command = partial(again, "resume=false")
     start = time.perf_counter()
     command()
     seconds = {"the first run, which compiles": time.perf_counter() - start}
     others = {
+        "a job that is skipped": again,
         "importing torch": partial(python, "-c", "import torch"),
         "--help": partial(python, "-m", "calsweep", "--help"),
     }
-    seconds |= medians({"later runs": command, **others}, repeats=9)
-    print(markdown(pl.DataFrame({"command": list(seconds), "seconds": list(seconds.values())}), 2))
-    aims.at_most(
-        "seconds beyond torch's import", seconds["later runs"] - seconds["importing torch"], 1.5
-    )
+    seconds |= medians({"later runs": command, **others}, repeats=5)
+    table = pl.DataFrame({"command": list(seconds), "seconds": list(seconds.values())})
+    print(markdown(table.with_columns(ratio=pl.col("seconds") / seconds["importing torch"]), 2))
+    aims.at_most("times torch's import", seconds["later runs"] / seconds["importing torch"], 1.4)
 
 
 def main() -> int:

@@ -4,7 +4,7 @@
     python scripts/fuzz_pages.py CORPUS_FOLDER -max_total_time=300
 
 An input's first byte chooses one of some small files, and its rest replaces that file's column.
-Move what it finds to tests/read/parquet/fuzzed/, from where the tests replay it.
+The tests replay tests/read/parquet/fuzzed.txt, which has an input a line in hexadecimal.
 """
 
 import contextlib

@@ -6,7 +6,7 @@ Beside the functions of `interface.Kernels` it has those for the host alone, whi
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs, hash_texts
 from calsweep.kernels.cpu.resample import draws, resample, resample_rows
 from calsweep.kernels.cpu.score import score
-from calsweep.kernels.cpu.sparse import add_at, count_below, weigh
+from calsweep.kernels.cpu.sparse import add_at, count_below, in_blocks, weigh
 from calsweep.kernels.cpu.tally import find_cells, tally
 from calsweep.kernels.cpu.temperature import temperature
 from calsweep.kernels.cpu.text import nested_beyond, whole_records
@@ -21,6 +21,7 @@ __all__ = [
     "hash_into",
     "hash_pairs",
     "hash_texts",
+    "in_blocks",
     "likeness",
     "nested_beyond",
     "resample",

@@ -5,10 +5,11 @@ Summaries live on the host, so these have no CUDA twins.
 
 import numpy as np
 
+from calsweep.kernels.cpu.lanes import WIDTH, convert, full, load, multiply_add, store
 from calsweep.kernels.cpu.launch import Array, kernel
 from calsweep.kernels.cpu.tally import add_column
 
-_UNROLLED = 4  # entries that share one read and write of their replicates
+_BLOCK = 2 * WIDTH  # replicates that are summed in registers
 
 
 def add_at(table: Array, slots: Array, terms: Array) -> None:
@@ -25,12 +26,22 @@ def add_at(table: Array, slots: Array, terms: Array) -> None:
             add_column(slots, term, column)
 
 
-def weigh(sums: Array, keys: Array, draws: Array) -> Array:
-    """Replicates [S, C, R] of sums [S, C, G], where bucket g of s has the draws[keys[s, g]]."""
-    if keys.shape != sums.shape[::2] or not 0 <= keys.min() <= keys.max() < len(draws):
+def in_blocks(draws: Array) -> Array:
+    """Draws [keys, R] as `weigh` takes them: [blocks, keys, some replicates], in their float32."""
+    padded = np.pad(draws.astype(np.float32), ((0, 0), (0, -draws.shape[1] % _BLOCK)))
+    return np.ascontiguousarray(padded.reshape(len(draws), -1, _BLOCK).swapaxes(0, 1))
+
+
+def weigh(sums: Array, keys: Array, draws: Array, resamples: int) -> Array:
+    """Replicates [S, C, R] of sums [S, C, G], where bucket g of s has the draws of keys[s, g]."""
+    if keys.shape != sums.shape[::2] or not 0 <= keys.min() <= keys.max() < draws.shape[1]:
         raise ValueError("sums need one key a bucket, and each key its draws")
-    replicates = np.zeros((*sums.shape[:2], draws.shape[1]))
-    _weigh(np.ascontiguousarray(sums), np.ascontiguousarray(keys, np.int64), draws, replicates)
+    if draws.shape[::2] != (-(-resamples // _BLOCK), _BLOCK):
+        raise ValueError("draws must be those of `in_blocks`")
+    size, replicates = np.count_nonzero(sums) + 1, np.empty((*sums.shape[:2], resamples))
+    entries = np.empty(size), np.empty(size, np.int64), np.zeros(sums[..., 0].size + 1, np.int64)
+    _list_entries(np.ascontiguousarray(sums), np.ascontiguousarray(keys, np.int64), *entries)
+    _weigh(*entries, draws, replicates)
     return replicates
 
 
@@ -62,25 +73,29 @@ def _add_at(table: Array, slots: Array, terms: Array) -> None:
 
 
 @kernel
-def _weigh(sums: Array, keys: Array, draws: Array, replicates: Array) -> None:
-    groups, cells, buckets = sums.shape
-    terms, rows = np.zeros(buckets + _UNROLLED), np.zeros(buckets + _UNROLLED, np.int64)
+def _list_entries(sums: Array, keys: Array, terms: Array, rows: Array, bounds: Array) -> None:
+    """The sums that are not 0, their keys, and where each cell's begin. It writes one more."""
+    (groups, cells, buckets), stop = sums.shape, 0
     for group in range(groups):
         for cell in range(cells):
-            count, is_repeat, total = 0, cell > 0, replicates[group, cell]
             for bucket in range(buckets):
-                terms[count], rows[count] = sums[group, cell, bucket], keys[group, bucket]
-                is_repeat &= terms[count] == sums[group, cell - 1, bucket]
-                count += terms[count] != 0
-            if is_repeat:  # as being right mostly is, of the outcome
-                for r in range(len(total)):
-                    total[r] = replicates[group, cell - 1, r]
-                continue
-            for padding in range(count, count + _UNROLLED):
-                terms[padding] = 0
-            for at in range(0, count, _UNROLLED):
-                a, b, c, d = terms[at], terms[at + 1], terms[at + 2], terms[at + 3]
-                of_a, of_b = draws[rows[at]], draws[rows[at + 1]]
-                of_c, of_d = draws[rows[at + 2]], draws[rows[at + 3]]
-                for r in range(len(total)):
-                    total[r] += (a * of_a[r] + b * of_b[r]) + (c * of_c[r] + d * of_d[r])
+                terms[stop], rows[stop] = sums[group, cell, bucket], keys[group, bucket]
+                stop += terms[stop] != 0
+            bounds[group * cells + cell + 1] = stop
+
+
+@kernel
+def _weigh(terms: Array, rows: Array, bounds: Array, draws: Array, replicates: Array) -> None:
+    """All draws would not fit in cache, but a block of them does, and serves every cell."""
+    count = replicates.shape[2]
+    for block in range(len(draws)):
+        first = block * _BLOCK
+        for cell in range(len(bounds) - 1):
+            low = high = full(replicates, 0.0)
+            for entry in range(bounds[cell], bounds[cell + 1]):
+                term, row = terms[np.uint64(entry)], rows[np.uint64(entry)]
+                at = (block * draws.shape[1] + row) * _BLOCK
+                low = multiply_add(convert(load(draws, at), replicates), term, low)
+                high = multiply_add(convert(load(draws, at + WIDTH), replicates), term, high)
+            store(replicates, cell * count + first, low, count - first)
+            store(replicates, cell * count + first + WIDTH, high, count - first - WIDTH)

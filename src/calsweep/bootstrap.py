@@ -50,6 +50,10 @@ class Bootstrap:
     def _draws(self) -> Floats:
         return cpu.draws(np.arange(self.buckets), self._weights_seed, self.resamples)
 
+    @functools.cached_property
+    def _blocks(self) -> Floats:
+        return cpu.in_blocks(self._draws)
+
     def resample(self, sums: Floats, buckets: Indices | None = None) -> Floats:
         """Replicates [..., C, R] of sums [..., C, G].
 
@@ -60,7 +64,8 @@ class Bootstrap:
                 return (torch.from_numpy(sums) @ torch.from_numpy(self._draws)).numpy()
             listed = np.broadcast_to(buckets, (*sums.shape[:-2], sums.shape[-1]))
             flat = sums.reshape(-1, *sums.shape[-2:]), listed.reshape(-1, sums.shape[-1])
-            return cpu.weigh(*flat, self._draws).reshape(*sums.shape[:-1], self.resamples)
+            replicates = cpu.weigh(*flat, self._blocks, self.resamples)
+            return replicates.reshape(*sums.shape[:-1], self.resamples)
         if buckets is not None and buckets.ndim == 2:
             by_slice = zip(np.moveaxis(sums, -3, 0), buckets, strict=True)
             return np.stack([self.resample(*one) for one in by_slice], axis=-3)

@@ -109,9 +109,10 @@ def test_sparse_replicates_match_dense_ones():
     sums = rng.random((3, 5, 11)) * (rng.random((3, 5, 11)) < 0.5)
     sums[1, 3] = sums[1, 2]
     keys, draws = rng.integers(20, size=(3, 11)), rng.random((20, 7))
-    np.testing.assert_allclose(sparse.weigh(sums, keys, draws), sums @ draws[keys])
+    blocks = sparse.in_blocks(draws), draws.shape[1]
+    np.testing.assert_allclose(sparse.weigh(sums, keys, *blocks), sums @ draws[keys].astype("f4"))
     with pytest.raises(ValueError, match="each key its draws"):
-        sparse.weigh(sums, keys + 20, draws)
+        sparse.weigh(sums, keys + 20, *blocks)
     with pytest.raises(ValueError, match="slots must lie"):
         sparse.add_at(np.zeros((2, 1)), np.array([2]), np.ones((1, 1)))
 

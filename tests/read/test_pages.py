@@ -315,9 +315,10 @@ def test_a_file_cut_short_while_it_is_read():
         next(reading), next(reading), next(reading)
 
 
-def test_the_fuzzers_seeds_are_read_and_its_finds_do_no_harm():
+def test_what_the_fuzzer_reached_is_read_rightly_or_refused():
     assert all(map(fuzz_pages.check, fuzz_pages.seeds()))
-    assert not any(fuzz_pages.check(path.read_bytes()) for path in FILES.glob("fuzzed/*"))
+    kept = [bytes.fromhex(line) for line in (FILES / "fuzzed.txt").read_text().split()]
+    assert 0 < sum(map(fuzz_pages.check, kept)) < len(kept)
 
 
 # Runs, as no writer at hand would cut them.

@@ -174,13 +174,18 @@ def test_globs_match_as_on_disk(pattern, s3):
     assert matching(f"s3://bucket/{pattern}") == expected
 
 
-def test_a_row_group_is_streamed(s3, write, run, monkeypatch):
+@pytest.mark.parametrize(("codec", "decoder"), [("snappy", "pages"), ("lz4", "pyarrow")])
+def test_a_row_group_is_streamed(codec, decoder, s3, write, run, monkeypatch):
+    monkeypatch.setattr("calsweep.read.pages.extents._REQUEST_BYTES", 1 << 20)
     monkeypatch.setattr("calsweep.read.shards._REMOTE_BUFFERS_BYTES", 1 << 20)
     logits = np.random.default_rng(0).standard_normal((20_000, 100), np.float32)
-    size = os.path.getsize(write(logits=logits, label=np.zeros(20_000, int)))
+    path = write(options={"compression": codec}, logits=logits, label=np.zeros(20_000, int))
+    size = os.path.getsize(path)
     upload(s3.store)
     s3.requests.clear()
-    run("s3://bucket/preds.parquet")
+    results = run("s3://bucket/preds.parquet")
+    assert f'"decoder": "{decoder}' in results.jobs["versions"].item()
+    assert results.metrics["value"].equals(run(path).metrics["value"])
     spans = [re.search(r"bytes=(\d+)-(\d+)", each) for each in s3.requests if "GET /b" in each]
     lengths = [int(span[2]) - int(span[1]) for span in spans]
     assert max(lengths) < size / 4 < size <= sum(lengths) + len(lengths) < 1.2 * size

@@ -65,11 +65,13 @@ class InStore:
         self._start, self._held = 0, np.empty(0, np.uint8)
 
     def part(self, start: int, size: int) -> InMemory:
-        if not self._start <= start <= start + size <= self._start + len(self._held):
-            wanted = min(max(size, _REQUEST_BYTES), self.size - start)
+        if start + size > self._start + len(self._held):
+            kept = self._held[start - self._start :]
+            wanted = min(max(size, len(kept) + _REQUEST_BYTES), self.size - start)
             self._start, self._held = start, np.empty(wanted, np.uint8)
-            self._stream.seek(self._offset + start)
-            if self._stream.readinto(self._held) < wanted:
+            self._held[: len(kept)] = kept
+            self._stream.seek(self._offset + start + len(kept))
+            if self._stream.readinto(self._held[len(kept) :]) < wanted - len(kept):
                 raise OSError(_CUT_SHORT)
         return InMemory(self._held).part(start - self._start, size)
 
