@@ -182,7 +182,7 @@ def test_a_full_disk_costs_the_jobs_that_meet_it(sources, command, monkeypatch, 
 # forked from one process, as importing torch each time would take minutes.
 KILLED_AT_EVERY_STEP = """
 import itertools, os, shutil, signal, sys
-import calsweep.api
+import calsweep.api, calsweep.read.pages.runs, scipy.special, torch.utils.dlpack
 from calsweep.kernels import check
 import torch
 list(check.check(torch.device("cpu"), [torch.float32], [5]))

@@ -34,7 +34,7 @@ def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
         if weights is not None:
             sums[0], part = 0, weights[start:stop]
             terms = [part, *(part * term for term in terms)]
-        for table, term in zip(sums[-len(terms) :], terms, strict=True):
+        for table, term in zip(sums[len(sums) - len(terms) :], terms, strict=True):
             add_column(slots, term, table)
         return sums, counts
 

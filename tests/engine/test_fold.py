@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from calsweep.fold import fold
-from calsweep.read.shards import ParquetShard
+from calsweep.read.spans import SpanReader
 from helpers import overconfident
 
 PARTITIONS = [range(start, start + 5) for start in range(0, 40, 5)]
@@ -45,14 +45,14 @@ def test_threads_share_a_single_partition():
 def decodings(write, run, block_bytes, monkeypatch):
     """Run on four row groups of 500 rows, and count the rows of logits decoded from each."""
     block_bytes(10_000)
-    batches, decoded = ParquetShard.batches, collections.Counter()
+    read, decoded = SpanReader.read, collections.Counter()
 
-    def counting(shard, span, columns, rows):
-        for batch in batches(shard, span, columns, rows):
-            decoded[span.row_groups[0]] += len(batch) * ("logits" in columns)
+    def counting(reader, keys, with_predictions):
+        for batch in read(reader, keys, with_predictions):
+            decoded[reader.span.row_groups[0]] += batch.rows * with_predictions
             yield batch
 
-    monkeypatch.setattr(ParquetShard, "batches", counting)
+    monkeypatch.setattr(SpanReader, "read", counting)
 
     def decodings(fit_rows, *overrides):
         logits, labels = overconfident(2000, 50)

@@ -62,6 +62,7 @@ def test_loads_are_of_16_bytes_and_sums_use_no_atomics():
             assert "shfl.sync.bfly" in ptx, source
 
 
+@pytest.mark.slow
 def test_launchers_pass_what_the_ptx_declares(emulator, monkeypatch):
     """The doctor's problems reach every kernel of every variant. The emulator checks pointees."""
     launch, launched = driver.launch, set()

@@ -55,6 +55,11 @@ def test_tally_of_many_rows_does_not_drift(kernels):
     assert_allclose(found.sums.flatten(), [rows, rows * float(np.float32(0.9))], rtol=1e-13)
 
 
+def test_a_tally_of_no_columns_counts():
+    tallied = cpu.tally(Summands([], None, NO_CUTS), torch.tensor([1, 1, 0]).int(), 2)
+    assert tallied.sums.tolist() == [[[1, 2]]]
+
+
 def test_an_infinite_value_stays_in_its_own_sum(kernels):
     columns = [torch.tensor([0.2, 0.8]), torch.tensor([1.0, torch.inf])]
     summands = Summands(columns, None, torch.tensor([0.5], dtype=torch.float64))
