@@ -297,9 +297,8 @@ class Passes:
                 else:
                     values = block.values.to(plan.device)
                 columns = {name: raw.keys[name][rows] for name in kept}
-                yield _Decoded(
-                    block._replace(values=values), take(keys, rows), columns, raw.decoder
-                )
+                block = block._replace(values=values)
+                yield _Decoded(block, take(keys, rows), columns, raw.decoder)
 
     def _check_mean_length(self) -> None:
         """Lists of one are a common slip, which would otherwise be reported as a bad label."""

@@ -63,7 +63,7 @@ class Sweep:
         if self.cluster.launcher == "slurm":
             slurm.check([*paths, os.fspath(out or "")], [variant.config for variant in variants])
         else:
-            for name in {variant.config.device for variant in variants} - {"auto"}:
+            for name in {variant.config.device for variant in variants} - {"auto", "cpu"}:
                 devices.choose_device(name)
         self._is_dated = out is None
         self.folder = Folder(storage.locate(_OUTPUTS if out is None else out))

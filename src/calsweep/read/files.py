@@ -177,21 +177,18 @@ class FileSource(Source):
                     f"{shard.path}: predictions cannot be a partition: {listing(missing)}."
                 )
         partitions, item_bytes = [], self.dtype_of(predictions).itemsize
+        fewest = 2 * buffers.size // item_bytes
         spans = [
             (self._shards[number], span, self._starts[number])
             for number, rows, _ in self._share
-            for span in self._shards[number].spans(
-                rows, predictions, 2 * buffers.size // item_bytes
-            )
+            for span in self._shards[number].spans(rows, predictions, fewest)
         ]
-        values = max(1, sum(span.values for _, span, _ in spans))
+        per_value = torch.get_num_threads() / max(1, sum(span.values for _, span, _ in spans))
         for shard, span, first in spans:
             size, rows = span.values * item_bytes, span.rows
             step = rows_per_batch(len(predictions), size / len(rows), buffers.size)
             # Workers take a span each, so one that is much of the whole brings threads of its own.
-            threads = min(
-                round(torch.get_num_threads() * span.values / values), size // buffers.size
-            )
+            threads = min(round(per_value * span.values), size // buffers.size)
             reader = SpanReader(self, shard, span, first, predictions, step, buffers, threads or 1)
             partitions.append(Partition(first + rows.start, first + rows.stop, size, reader.read))
         return partitions

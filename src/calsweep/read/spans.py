@@ -48,7 +48,9 @@ class SpanReader:
             with shard.reading():
                 how = self.predictions[0], self.buffers.allocate, self.threads
                 pages = stack.enter_context(shard.pages(self.span, *how))
-                pages.skip(self.span.skipped)
+                for start in range(0, self.span.skipped, self.step):
+                    pages.skip(min(self.step, self.span.skipped - start))
+                    self.source.ranks.advance()
             for batch in self._through_arrow(self.span, keys, [], self.step):
                 with shard.reading():
                     values = pages.read(batch.rows)
