@@ -4,6 +4,7 @@ Checking a config imports every metric and study, so these and all that they imp
 scipy and the kernels from here. `Tensor` is for annotations alone.
 """
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +13,10 @@ __all__ = ["Module", "Tensor", "cpu", "dist", "driver", "scipy", "torch"]
 
 class Module:
     def __init__(self, name: str) -> None:
-        self.__name__ = name
+        self._load = functools.cache(lambda: importlib.import_module(name))
 
     def __getattr__(self, member: str) -> Any:
-        return getattr(importlib.import_module(self.__name__), member)
+        return getattr(self._load(), member)
 
 
 if TYPE_CHECKING:
