@@ -12,6 +12,7 @@ from torch import Tensor
 from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, inlined, kernel
 from calsweep.kernels.interface import Summands, Tallies, check_indices, check_summands
 
+_BLOCK_ROWS = 1 << 17  # whose slots stay in cache
 _GRID = 1024  # equal parts of [0, 1] that narrow the search; a power of two, so scaling is exact
 
 
@@ -25,18 +26,20 @@ def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
         raise ValueError("cells × buckets must fit in int32")
 
     def work(start: int, stop: int) -> tuple[Array, Array]:
-        sums, slots = np.zeros((1 + len(columns), cells * bucket_count)), row_buckets[start:stop]
-        if cells > 1:
-            slots = find_cells(columns[0][start:stop], cuts) * np.int32(bucket_count) + slots
-        _count(slots, sums[0])
-        counts = sums[0].reshape(cells, -1).sum(axis=1).astype(np.int64)
-        terms = [column[start:stop] for column in columns]
-        if weights is not None:
-            sums[0], part = 0, weights[start:stop]
-            terms = [part, *(part * term for term in terms)]
-        for table, term in zip(sums[len(sums) - len(terms) :], terms, strict=True):
-            add_column(slots, term, table)
-        return sums, counts
+        sums = np.zeros((1 + len(columns), cells * bucket_count))
+        counts = sums[0] if weights is None else np.zeros(sums.shape[1])
+        for first in range(start, stop, _BLOCK_ROWS):
+            rows = slice(first, min(first + _BLOCK_ROWS, stop))
+            slots, terms = row_buckets[rows], [column[rows] for column in columns]
+            if cells > 1:
+                slots = find_cells(terms[0], cuts) * np.int32(bucket_count) + slots
+            _count(slots, counts)
+            if weights is not None:
+                add_column(slots, weights[rows], sums[0])
+                terms = [weights[rows] * term for term in terms]
+            for table, term in zip(sums[1:], terms, strict=True):
+                add_column(slots, term, table)
+        return sums, counts.reshape(cells, -1).sum(axis=1).astype(np.int64)
 
     most_parts = len(buckets) // (cells * bucket_count)
     (sums, counts), *others = in_parallel(work, len(buckets), 8, most_parts)
