@@ -218,6 +218,7 @@ for step in itertools.count():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replacing", [False, True])
 def test_sigkill_at_every_step(replacing, sources):
     glob = sources(2)

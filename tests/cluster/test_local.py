@@ -24,6 +24,8 @@ from helpers import (
     statuses,
 )
 
+pytestmark = pytest.mark.slow  # each process that they start imports torch
+
 TWO = "cluster=local", "cluster.workers=2", "device=cpu"
 
 
@@ -96,7 +98,6 @@ def test_ranks_listen_on_loopback_and_a_killed_one_costs_only_its_job(
     assert_same(results, run([preds, folder_of_shards]))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_frozen_rank_ends_the_job(rank, folder_of_shards, monkeypatch):
     reached = stall_rank(monkeypatch, rank)

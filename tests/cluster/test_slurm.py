@@ -27,6 +27,8 @@ from helpers import (
     wait_for,
 )
 
+pytestmark = pytest.mark.slow  # each process that they start imports torch
+
 SMALL = "cluster=slurm", "cluster.cpus_per_task=1", "cluster.mem_gb=2"
 
 
@@ -77,7 +79,6 @@ def test_an_array_gives_the_tables_of_a_local_run(sources, command):
     assert (status, "7 skipped" in out, "Submitted" in err) == (0, True, False)
 
 
-@pytest.mark.slow
 def test_preempted_killed_and_cancelled_tasks(sources, monkeypatch, command):
     """Task i has the sources i, i + 3 and i + 6. Each is disturbed at its second."""
     glob, stalled = sources(9, rows=60), [f"runs/{step}.parquet" for step in (3, 4, 5)]
@@ -114,7 +115,6 @@ def test_preempted_killed_and_cancelled_tasks(sources, monkeypatch, command):
     assert_same_tables("out", "alone")
 
 
-@pytest.mark.slow
 def test_a_task_that_runs_out_of_time_is_requeued(sources, monkeypatch):
     """Slurm's warning is sent by hand, as its shortest time limit is a minute."""
     glob, stalled = sources(4), [f"runs/{step}.parquet" for step in range(3)]
@@ -131,7 +131,6 @@ def test_a_task_that_runs_out_of_time_is_requeued(sources, monkeypatch):
     assert "Restarts=1" in slurm("scontrol", "show", "job", first)
 
 
-@pytest.mark.slow
 def test_ctrl_c_says_how_to_cancel_and_the_array_goes_on(sources, monkeypatch):
     glob, reached = sources(2), stall_at(monkeypatch, "runs/0.parquet", "runs/1.parquet")
     with started("run", glob, "-o", "out", *SMALL, "cluster.gpus_per_node=1") as sweep:
@@ -149,7 +148,6 @@ def test_ctrl_c_says_how_to_cancel_and_the_array_goes_on(sources, monkeypatch):
     assert any("Ran on the CPU" in each for each in job["warnings"]) == (job["device"] == "cpu")
 
 
-@pytest.mark.slow
 def test_more_sources_than_an_array_has_tasks(sources, command):
     glob = sources(1)
     for step in range(1, 1010):
@@ -160,7 +158,6 @@ def test_more_sources_than_an_array_has_tasks(sources, command):
     assert statuses("out") == dict.fromkeys(range(1010), "done")
 
 
-@pytest.mark.slow
 def test_an_abandoned_array_is_pointed_out_and_undoes_nothing(sources, command):
     wait = f"cluster.setup=['cd /; until [ -e {os.getcwd()}/go ]; do sleep 0.1; done']"
     with started("run", sources(2), "-o", "out", *SMALL, "cluster.tasks=1", wait) as sweep:
@@ -173,7 +170,6 @@ def test_an_abandoned_array_is_pointed_out_and_undoes_nothing(sources, command):
     assert sorted(calsweep.load("out").bins["bins"].unique()) == [3, 15]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "sent", "cause"),
     [
@@ -199,7 +195,6 @@ def test_a_lost_rank(rank, sent, cause, folder_of_shards, monkeypatch, command, 
     assert_same(calsweep.load("out"), run(folder_of_shards))
 
 
-@pytest.mark.slow
 def test_preempted_ranks_are_requeued_and_each_has_a_gpu(folder_of_shards, monkeypatch, run):
     reached = stall_rank(monkeypatch, 1)
     words = *SMALL, "cluster.ranks=2", "cluster.gpus_per_node=1", "device=cpu"

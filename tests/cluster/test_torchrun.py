@@ -14,6 +14,8 @@ import pytest
 import calsweep
 from helpers import assert_same, has_ended, overconfident, stall_rank, wait_for
 
+pytestmark = pytest.mark.slow  # each process that they start imports torch
+
 NEW_HOST = "unshare", "--net", "--uts", "sleep", "infinity"
 
 
@@ -69,7 +71,6 @@ def errors():
     return re.findall(r"^error: .*", said(), re.MULTILINE)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rank", [2, 0])
 def test_a_killed_rank_ends_both_hosts_and_the_same_command_finishes(
     rank, hosts, folder_of_shards, monkeypatch, run
@@ -93,7 +94,6 @@ def test_a_killed_rank_ends_both_hosts_and_the_same_command_finishes(
         assert_same(results, run(folder_of_shards))
 
 
-@pytest.mark.slow
 def test_a_bad_row_is_named_once_and_a_rank_ends_with_the_usual_status(
     hosts, folder_of_shards, write
 ):
