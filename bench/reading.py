@@ -2,7 +2,8 @@
 
     python bench/reading.py [--percent 100]
 
-The first 20% of the rows are fitted on. Files are warm, and the three take turns.
+The first 20% of the rows are fitted on. Files are warm, and all take turns. The same job on a table
+in memory shows how much of the time no reader can save.
 """
 
 import json
@@ -16,6 +17,7 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
+from calsweep import evaluate
 from files import write_logits
 from report import Aims, hardware, markdown, medians, read_sizes
 from speed import CLASSES, GROUP_ROWS, run
@@ -50,16 +52,21 @@ def main() -> int:
         path, out = Path(folder, "a.parquet"), Path(folder, "out")
         for name, aim in files(path, percent):
             ways = {"polars": pl.read_parquet, "bytes": read_bytes}
-            ours, *others = medians(
+            ours, *others, in_memory = medians(
                 {"calsweep": partial(run, path, out)}
-                | {way: partial(read, path) for way, read in ways.items()},
+                | {way: partial(read, path) for way, read in ways.items()}
+                | {
+                    "in memory": partial(
+                        evaluate, None, None, "device=cpu", data=pq.read_table(path)
+                    )
+                },
                 5,
             ).values()
             (versions,) = pl.read_parquet(out / "jobs")["versions"]
             assert json.loads(versions)["decoder"] == "pages"
-            table.append((name, ours, *others, *(ours / other for other in others)))
+            table.append((name, ours, in_memory, *others, *(ours / other for other in others)))
             aims.at_most(f"{name}, over polars' read", ours / others[0], aim)
-    names = ["file", "calsweep", "polars", "bytes", "× polars", "× bytes"]
+    names = ["file", "calsweep", "in memory", "polars", "bytes", "× polars", "× bytes"]
     print(markdown(pl.DataFrame(table, names, orient="row"), 2))
     return aims.status
 

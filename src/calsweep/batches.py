@@ -21,13 +21,12 @@ from calsweep.lazy import Tensor, driver, torch
 from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Plan
 from calsweep.read.columns import Mask
-from calsweep.read.source import Buffers, Partition
+from calsweep.read.source import BATCH_BYTES, Buffers, Partition
 from calsweep.read.tensors import Block, to_blocks
 from calsweep.transfer import send
 
 Part = TypeVar("Part")
 
-BATCH_BYTES = 16 << 20
 # On a GPU a batch costs a dozen launches whatever its size, so batches are larger.
 _LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
 _KEY_BYTES = 32  # of a cached row, roughly

@@ -16,9 +16,10 @@ from calsweep import kernels
 from calsweep.config import schema
 from calsweep.kernels.interface import Summands
 from calsweep.keys import Floats, Units
-from calsweep.lazy import Tensor, cpu, scipy, torch
+from calsweep.lazy import cpu, scipy, torch
 from calsweep.read.columns import Codes, Indices
 from calsweep.seeds import Purpose, seed_for
+from calsweep.transfer import send
 
 # The exact form still takes the variance within a bin from buckets.
 _BUCKETS_BESIDE_EXACT = 2048
@@ -69,20 +70,17 @@ class Bootstrap:
         if buckets is not None and buckets.ndim == 2:
             by_slice = zip(np.moveaxis(sums, -3, 0), buckets, strict=True)
             return np.stack([self.resample(*one) for one in by_slice], axis=-3)
-        keys = self._there(np.arange(self.buckets) if buckets is None else buckets)
-        back_end, there = kernels.for_device(self._device), self._there(sums)
+        keys = send(np.arange(self.buckets) if buckets is None else buckets, self._device)
+        back_end, there = kernels.for_device(self._device), send(sums, self._device)
         return back_end.resample(there, keys, self._weights_seed, self.resamples).cpu().numpy()
 
     def resample_rows(self, summands: Summands, units: Units) -> Floats:
         """The exact form: replicates [1 + V, C, R] of rows on the host."""
-        columns, weights, cuts = summands
-        weights = None if weights is None else self._there(weights)
-        there = Summands(list(map(self._there, columns)), weights, self._there(cuts))
-        back_end, keys = kernels.for_device(self._device), self._there(units)
-        return back_end.resample_rows(there, keys, self._weights_seed, self.resamples).cpu().numpy()
-
-    def _there(self, array: np.ndarray | Tensor) -> Tensor:
-        return torch.as_tensor(array).to(self._device)
+        (columns, weights, cuts), there = summands, functools.partial(send, device=self._device)
+        weights = None if weights is None else there(weights)
+        summands = Summands(list(map(there, columns)), weights, there(cuts))
+        resample = kernels.for_device(self._device).resample_rows
+        return resample(summands, there(units), self._weights_seed, self.resamples).cpu().numpy()
 
     @functools.cached_property
     def phantom(self) -> Floats:

@@ -13,7 +13,7 @@ from calsweep.fit.calibrators import Calibrators
 from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
 from calsweep.kernels.interface import Scores
 from calsweep.keys import Floats
-from calsweep.lazy import Tensor, torch
+from calsweep.lazy import Tensor
 from calsweep.plan import Plan
 from calsweep.read.columns import Indices
 from calsweep.summary.levels import level_of
@@ -40,7 +40,7 @@ class Scorer:
         groups = plan.models.size * max(1, len(plan.fold_names))
         fitted = fits.temperature.betas_by_group() if fits else np.ones(groups)
         betas = [np.full(groups, 1 / c.fixed_t) if c.fixed_t else fitted for c in self._scaled]
-        self._betas = torch.from_numpy(np.stack([np.ones(groups), *betas], axis=1)).to(plan.device)
+        self._betas = send(np.stack([np.ones(groups), *betas], axis=1), plan.device)
 
     def score(self, batch: Batch) -> ScoredBatch:
         kind, prepared, host_groups = batch.kind, batch.prepared, self._plan.fit_groups(batch.keys)

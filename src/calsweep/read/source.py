@@ -13,6 +13,7 @@ from calsweep.errors import InputError, in_row, listing, suggestion
 from calsweep.lazy import Tensor, torch
 from calsweep.ranks import ALONE, Ranks
 
+BATCH_BYTES = 16 << 20
 _MOST_ROWS = 1 << 17  # of a batch: a narrow row's keys and scores outweigh its prediction
 _FEWEST_ROWS_OF_COLUMNS = 2048  # with a column a class, each batch pays for every column
 
@@ -25,7 +26,7 @@ def _on_host(size: int) -> Tensor:
 class Buffers(NamedTuple):
     """What batches of predictions are read into."""
 
-    size: int  # in bytes, roughly
+    size: int = BATCH_BYTES  # roughly
     allocate: Callable[[int], Tensor] = _on_host
 
 
@@ -77,7 +78,7 @@ class Source(ABC):
 
     def key_partitions(self) -> list[Partition]:
         """For a pass that reads no predictions."""
-        return self.partitions([], Buffers(1 << 24))
+        return self.partitions([], Buffers())
 
     @abstractmethod
     def locate(self, row: int) -> tuple[str, int]:

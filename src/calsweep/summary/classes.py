@@ -14,6 +14,7 @@ from calsweep.keys import Keys
 from calsweep.lazy import Tensor, torch
 from calsweep.read.columns import Codes
 from calsweep.summary.sums import Sums, on_host, sum_rows
+from calsweep.transfer import send
 
 _MOST_POOLED = 1 / 16  # replicates take the pooled probabilities to vary little
 
@@ -27,7 +28,7 @@ class ClassSums:
         """`slack` moves the cuts, for probabilities that rounding has moved off their edge."""
         cuts: Cuts = all_cuts(binnings)
         least = 0.99 * min(_MOST_POOLED, 1 / max(binning.bins for binning in binnings))
-        labels = torch.from_numpy(keys.label).to(probabilities.device).long()
+        labels = send(keys.label, probabilities.device).long()
         places = (probabilities > least).scatter_(1, labels[:, None], True).nonzero().unbind(1)
         (self._rows, classes), large = map(on_host, places), on_host(probabilities[places].double())
         self._cells = classes * (len(cuts) + 1) + (cuts + slack).searchsorted(large)
@@ -38,7 +39,7 @@ class ClassSums:
         self._small = probabilities.to(torch.float64, copy=True)
         self._small[places] = 0
         if keys.weight is not None:
-            self._small *= torch.from_numpy(keys.weight).to(labels.device)[:, None]
+            self._small *= send(keys.weight, labels.device)[:, None]
         self._rest = np.array([weights, on_host(self._small.sum(1))])
 
     def by(self, codes: Codes, places: Codes, groups: int, buckets: int) -> dict[str, Sums]:
