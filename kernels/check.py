@@ -31,14 +31,17 @@ class Finding(NamedTuple):
 
 
 def check(
-    device: torch.device, dtypes: Sequence[torch.dtype], widths: Sequence[int] = WIDTHS
+    device: torch.device,
+    dtypes: Sequence[torch.dtype],
+    widths: Sequence[int] = WIDTHS,
+    sketches: bool = True,
 ) -> Iterator[Finding]:
     """A GPU against the CPU, and the CPU against plain torch."""
     expected, actual = plain if device.type == "cpu" else cpu, kernels.for_device(device)
     move: Callable[[Tensor], Tensor] = (
         torch.clone if device.type == "cpu" else driver.Uploader(device).upload
     )
-    for kernel, case, tolerance, arguments in _problems(dtypes, widths):
+    for kernel, case, tolerance, arguments in _problems(dtypes, widths, sketches):
         theirs = getattr(expected, kernel)(*arguments)
         ours = getattr(actual, kernel)(*(_moved(argument, move) for argument in arguments))
         pairs = [(ours, theirs)] if isinstance(ours, Tensor) else zip(ours, theirs, strict=True)
@@ -46,11 +49,13 @@ def check(
 
 
 @functools.cache
-def require_sound(device: torch.device, dtype: torch.dtype, classes: int | None) -> None:
+def require_sound(
+    device: torch.device, dtype: torch.dtype, classes: int | None, sketches: bool = False
+) -> None:
     """The short form, on what a job will use. It runs once in a process, unless it fails."""
     dtypes = list(dict.fromkeys([dtype, working_dtype(dtype)]))
     widths = WIDTHS if classes is None else [min(classes, WIDTHS[-1])]
-    for finding in check(device, dtypes, widths):
+    for finding in check(device, dtypes, widths, sketches):
         if not finding.holds:
             raise DeviceError(
                 f"On {device} ({driver.card_name(device)}) the {finding.kernel} kernel differs "
@@ -60,7 +65,7 @@ def require_sound(device: torch.device, dtype: torch.dtype, classes: int | None)
 
 
 def _problems(
-    dtypes: Sequence[torch.dtype], widths: Sequence[int]
+    dtypes: Sequence[torch.dtype], widths: Sequence[int], sketches: bool
 ) -> Iterator[tuple[str, str, float, tuple[Any, ...]]]:
     generator = torch.Generator().manual_seed(0)
     uniform = functools.partial(torch.rand, dtype=torch.float64, generator=generator)
@@ -84,6 +89,8 @@ def _problems(
                 _TOLERANCES[working_dtype(dtype)],
                 (*arguments, uniform(rows)),
             )
+            if sketches and classes == widths[-1]:  # it has one mapping
+                yield "sketch", case, _TOLERANCES[torch.float32], (logits[1:], labels[1:])
 
     # Most rows share a cell and a bucket, so that sums span tiles.
     rows, cuts = 1500, torch.tensor([0.05, 0.1], dtype=torch.float64)

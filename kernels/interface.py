@@ -15,6 +15,10 @@ from typing import NamedTuple, Protocol
 
 from calsweep.lazy import Tensor, torch
 
+NODES_AN_OCTAVE = 4
+SKETCH_BETAS = tuple(2 ** (step / NODES_AN_OCTAVE) for step in range(-12, 13))
+SKETCH_WIDTH = 3 + len(SKETCH_BETAS)
+
 
 class DeviceError(RuntimeError):
     """A device could not compile or run the kernels, or gave wrong answers."""
@@ -77,6 +81,16 @@ class Kernels(Protocol):
     ) -> Derivatives:
         """Differentiate the NLL of the same arguments as `score`, and sum it by group."""
 
+    def sketch(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Rows z as float32 [n, SKETCH_WIDTH]. With z₂ the largest logit but for the top one:
+
+            the top class, z_top − z₂, z_label − z₂,
+            and g(β) = log Σ exp(β·(z − z₂)) over all classes but the top, at each of SKETCH_BETAS
+
+        If z₂ is -inf, the others count as equal to it. An invalid row, or one whose int32 label is
+        no class, is all NaN. Files store this, so a change needs a new version of their format.
+        """
+
     def vector(
         self,
         logits: Tensor,
@@ -106,6 +120,25 @@ class Kernels(Protocol):
 
 def working_dtype(stored: torch.dtype) -> torch.dtype:
     return torch.float64 if stored == torch.float64 else torch.float32
+
+
+def expit(x: Tensor) -> Tensor:
+    """torch.sigmoid rounds the last few entries otherwise, which would part tied rows."""
+    return 1 / (1 + (-x).exp())
+
+
+def log_expit(x: Tensor) -> Tensor:
+    return x.clamp(max=0) - (-x.abs()).exp().log1p()
+
+
+def sum_rows(terms: Tensor, codes: Tensor, size: int) -> Tensor:
+    """Sums [size, K] of terms [n, K] by the rows' codes, which repeat to the bit on any device."""
+    if size == 1:
+        return terms.sum(0, keepdim=True)
+    sums = terms.new_zeros((size, terms.shape[1]))
+    if terms.device.type == "cpu":
+        return sums.index_add_(0, codes, terms)
+    return sums.index_put_((codes.long(),), terms, accumulate=True)  # it sorts, and uses no atomics
 
 
 def weigh_by_draws(
@@ -146,6 +179,13 @@ def check_shapes(
         raise ValueError("logits need a class, and betas a row of values for each group")
     if not labels.dtype == groups.dtype == torch.int32:
         raise TypeError(f"labels and groups must be int32, not {labels.dtype} and {groups.dtype}")
+
+
+def check_labels(logits: Tensor, labels: Tensor) -> None:
+    if labels.shape != logits.shape[:1] or logits.shape[1] < 2:
+        raise ValueError("logits need two classes, and labels one entry a row")
+    if labels.dtype != torch.int32:
+        raise TypeError(f"labels must be int32, not {labels.dtype}")
 
 
 def check_summands(summands: Summands, per_row: Tensor) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calsweep.kernels import cpu
-from calsweep.kernels.interface import Derivatives, Scores, Summands, Tallies
+from calsweep.kernels.interface import SKETCH_BETAS, Derivatives, Scores, Summands, Tallies
 
 
 def _log_probabilities(logits: Tensor, betas: Tensor, groups: Tensor) -> Tensor:
@@ -36,6 +36,15 @@ def temperature(
     sums = terms.new_zeros((*betas.shape, 4)).index_add_(0, groups, weighted)
     used = torch.ones_like(labels, dtype=torch.bool)
     return Derivatives(sums, terms[:, 0, 1], terms[:, 0, 2], used, ~used)
+
+
+def sketch(logits: Tensor, labels: Tensor) -> Tensor:
+    logits, rows = logits.double(), torch.arange(len(labels))
+    peak, top = logits.max(1)
+    others = logits.scatter(1, top[:, None], -torch.inf)
+    second = others.amax(1)
+    nodes = [(beta * (others - second[:, None])).logsumexp(1) for beta in SKETCH_BETAS]
+    return torch.stack([top, peak - second, logits[rows, labels] - second, *nodes], 1)
 
 
 def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:

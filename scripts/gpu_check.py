@@ -19,7 +19,7 @@ from calsweep.kernels.cuda import driver
 
 ROOT = Path(__file__).parent.parent
 MISSED = 3  # the exit status of a benchmark that missed an aim
-ON_A_CARD = "tests/kernels", "tests/test_gpu.py", "tests/cluster/test_ranks.py"
+ON_A_CARD = "tests/kernels", "tests/test_gpu.py", "tests/stream", "tests/cluster/test_ranks.py"
 PYTEST = sys.executable, "-m", "pytest", "-q", "-m", "hardware"
 # The bindings probe the driver as they load, and memcheck would report each probe as an error.
 MEMCHECK = "compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=9"

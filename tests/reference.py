@@ -36,6 +36,21 @@ def derivatives(logits, labels, beta):
     return np.stack([special.logsumexp(scaled, axis=1) - of_label, mean - of_label, *central], 1)
 
 
+def sketch(logits, labels):
+    rows = []
+    for row, label in zip(np.asarray(logits, np.float64), labels, strict=True):
+        top = int(row.argmax())
+        others = np.delete(row, top)
+        if (second := others.max()) == -math.inf:
+            rows.append(
+                [top, math.inf, math.inf if label == top else 0, *[math.log(len(others))] * 25]
+            )
+            continue
+        nodes = [special.logsumexp(2 ** (k / 4) * (others - second)) for k in range(-12, 13)]
+        rows.append([top, row[top] - second, row[label] - second, *nodes])
+    return np.array(rows)
+
+
 def temperature(logits, labels, weights=None):
     def slope(log_t):
         return np.average(derivatives(logits, labels, math.exp(-log_t))[:, 1], weights=weights)

@@ -291,7 +291,7 @@ def test_a_run_does_not_trust_a_faulty_gpu(faulty, preds, command, tmp_path):
 
 
 def test_the_doctor_finds_a_faulty_gpu(faulty, command, monkeypatch):
-    monkeypatch.setattr(check.check, "__defaults__", ([2],))
+    monkeypatch.setattr(check.check, "__defaults__", ([2], True))
     monkeypatch.setattr("calsweep.cli.doctor.DTYPES", [torch.float32])
     status, out, _ = command("doctor")
     assert status == 1
@@ -313,14 +313,14 @@ def test_the_doctor_without_a_gpu(command, monkeypatch):
         torch.__version__.partition("+")[0] in out,
     ) == (
         0,
-        5,
+        6,
         True,
         True,
     )
     tally = cpu.tally
     monkeypatch.setattr(cpu, "tally", lambda *given: [each * math.nan for each in tally(*given)])
     status, out, _ = command("doctor")
-    assert (status, out.count("  ok\n")) == (1, 4)
+    assert (status, out.count("  ok\n")) == (1, 5)
 
 
 @pytest.mark.parametrize(

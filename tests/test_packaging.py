@@ -12,8 +12,11 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_public_names():
     assert calsweep.__all__ == [
+        "Accumulator",
         "InputError",
         "Results",
+        "Writer",
+        "calibrator",
         "evaluate",
         "leaderboard",
         "load",
@@ -29,7 +32,8 @@ LAYERS = """
     lazy errors limits machine seeds monitor messages kernels devices fold ranks storage
     config.schema results read kinds keys transfer bootstrap binning summary inputs plan batches
     fit score summarise tally metrics compare gate studies measure budget config planner account
-    pipeline jobs cluster sweep report api rewrite importers tasks cli __init__ __main__
+    pipeline jobs cluster sweep in_memory stream stored_fit serving report api rewrite importers
+    tasks cli __init__ __main__
 """.split()  # noqa: SIM905
 
 

@@ -6,6 +6,7 @@ Beside the functions of `interface.Kernels` it has those for the host alone, whi
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs, hash_texts
 from calsweep.kernels.cpu.resample import draws, resample, resample_rows
 from calsweep.kernels.cpu.score import score
+from calsweep.kernels.cpu.sketch import sketch
 from calsweep.kernels.cpu.sparse import add_at, count_below, in_blocks, weigh
 from calsweep.kernels.cpu.tally import find_cells, tally
 from calsweep.kernels.cpu.temperature import temperature
@@ -27,6 +28,7 @@ __all__ = [
     "resample",
     "resample_rows",
     "score",
+    "sketch",
     "tally",
     "temperature",
     "vector",

@@ -31,7 +31,7 @@ from calsweep.kernels.cpu.lanes import (
 from calsweep.kernels.cpu.launch import Array, inlined
 
 NARROW = 160  # the most classes for which transposing is the faster way
-_SPAN = 64 * WIDTH  # classes summed in the working precision before float64 takes over
+SPAN = 64 * WIDTH  # classes summed in the working precision before float64 takes over
 
 
 class Tile(NamedTuple):
@@ -99,7 +99,7 @@ def _narrow_peaks(
 
 
 @inlined
-def _load_classes(logits: Array, row: int, first: int) -> Lanes:
+def load_classes(logits: Array, row: int, first: int) -> Lanes:
     classes = logits.shape[1]
     if first + WIDTH <= classes:
         return load(logits, row * classes + first)
@@ -114,7 +114,7 @@ def _wide_peaks(logits: Array, start: int, rows: int) -> tuple[Lanes, Lanes, Lan
         best, best_first = full(logits, -np.inf), full(numbers, 0)
         has_nan = best != best
         for first in range(0, classes, WIDTH):
-            values = _load_classes(logits, start + row, first)
+            values = load_classes(logits, start + row, first)
             higher = values > best
             best, best_first = where(higher, values, best), where(higher, first, best_first)
             has_nan = has_nan | (values != values)
@@ -172,12 +172,12 @@ def _wide_moments(
     classes, zero = logits.shape[1], full(logits, 0.0)
     peak, top_less_lane = lane(tile.peak, row), lane(tile.top, row) - lane_numbers()
     e = ee = ex = exx = exxx = 0.0
-    for span in range(0, classes, _SPAN):
+    for span in range(0, classes, SPAN):
         sums = Moments(zero, zero, zero, zero, zero)
-        for first in range(span, min(span + _SPAN, classes), WIDTH):
+        for first in range(span, min(span + SPAN, classes), WIDTH):
             # The next tile comes from memory while this one, which is in cache, is worked on.
             prefetch(logits, (tile.start + WIDTH + row) * classes + first)
-            x = (_load_classes(logits, tile.start + row, first) - peak) * rate
+            x = (load_classes(logits, tile.start + row, first) - peak) * rate
             sums = _add_term(sums, x, top_less_lane != first, cutoff)
         e += float_sum(sums.e)
         ee += float_sum(sums.ee)

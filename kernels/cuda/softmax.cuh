@@ -133,7 +133,7 @@ struct Held {
 
     Window loaded[WINDOWS];
     int first_class;
-    Real below[ITEMS];  // each logit less the peak, or -inf if it equals the peak
+    Real below[ITEMS];  // each logit, or -inf if it equals the peak; once centred, less the peak
     int ties;           // this lane's classes that equal the peak, the top one aside
 
     __device__ Held(const Lanes& team, Span span, int chunk) {
@@ -142,7 +142,8 @@ struct Held {
         first_class = span.first_of(window);
     }
 
-    __device__ Peak centre(const Lanes& team) {
+    template <bool CENTRED = false>
+    __device__ Peak largest(const Lanes& team) {
         Real peak = -infinity();
 #pragma unroll
         for (int item = 0; item < ITEMS; ++item) {
@@ -156,7 +157,7 @@ struct Held {
 #pragma unroll
         for (int item = 0; item < ITEMS; ++item) {
             if (below[item] == peak) at_peak |= 1u << item;
-            below[item] = below[item] == peak ? -infinity() : below[item] - peak;
+            below[item] = below[item] == peak ? -infinity() : CENTRED ? below[item] - peak : below[item];
         }
         const unsigned item = __ffs(at_peak) - 1;
         const int own = at_peak ? first_class + int(item / WINDOW * TEAM_LANES * WINDOW + item % WINDOW) : NO_CLASS;
@@ -199,7 +200,7 @@ __device__ void team_rows(const Input& input, const Finish& finish) {
     const Heading heading = input.heading(team.number);
     Held held(team, input.span(team.number), 0);
     Row row = input.row(heading);
-    row.peak = held.centre(team);
+    row.peak = held.largest<true>(team);
     each_temperature<Sums>(
         team, row, input.count, [&](int, Real beta) { return held.moments<Sums>(beta); },
         [&](int which, Real beta, const Sums& sums) { finish(row, which, beta, sums); });
@@ -214,7 +215,7 @@ __device__ void row_chunks(const Input& input, const Finish&) {
     const Heading heading = input.heading(number);
     Held held(team, input.span(number), chunk);
     const Row row = input.row(heading);
-    const Peak peak = held.centre(team);
+    const Peak peak = held.largest<true>(team);
     if (team.lane == 0) input.chunk_peaks[team.number] = peak.value, input.chunk_tops[team.number] = peak.top;
     each_temperature<Sums>(
         team, row, input.count, [&](int, Real beta) { return held.moments<Sums>(beta); },

@@ -5,9 +5,30 @@ from typing import TYPE_CHECKING, Any
 from calsweep.errors import InputError
 
 if TYPE_CHECKING:
-    from calsweep.api import Results, evaluate, leaderboard, load, plot, run
+    from calsweep.api import (
+        Accumulator,
+        Results,
+        Writer,
+        calibrator,
+        evaluate,
+        leaderboard,
+        load,
+        plot,
+        run,
+    )
 
-__all__ = ["InputError", "Results", "evaluate", "leaderboard", "load", "plot", "run"]
+__all__ = [
+    "Accumulator",
+    "InputError",
+    "Results",
+    "Writer",
+    "calibrator",
+    "evaluate",
+    "leaderboard",
+    "load",
+    "plot",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,13 +5,13 @@ import json
 from typing import Any
 
 from calsweep import machine
-from calsweep.batches import Passes
 from calsweep.config import record
 from calsweep.config.schema import Config
 from calsweep.errors import counted
 from calsweep.fit.calibrators import Calibrators
 from calsweep.keys import Role
 from calsweep.monitor import Monitor
+from calsweep.read.written import SKETCH_VERSION
 from calsweep.results.tables import JobTables
 from calsweep.tally.view import SummaryView
 
@@ -21,20 +21,26 @@ def now() -> datetime.datetime:
 
 
 def done_job(
-    config: Config, summary: SummaryView, fits: Calibrators | None, passes: Passes, monitor: Monitor
+    config: Config,
+    summary: SummaryView,
+    fits: Calibrators | None,
+    classes: int,
+    decoders: set[str],
+    monitor: Monitor,
 ) -> dict[str, Any]:
     """`config` is as it was given, before it was fitted to the source."""
     plan, kind = summary.plan, summary.plan.kind
     has_hosts = len({site.host for site in plan.sites}) > 1
-    decoder = {"decoder": ", ".join(sorted(passes.decoders))} if passes.decoders else {}
+    decoder = {"decoder": ", ".join(sorted(decoders))} if decoders else {}
+    sketch = {"sketch": str(SKETCH_VERSION)} if plan.has_sketches else {}
     return {
         "status": "done",
-        **_settings(config, kind.role, **decoder),
+        **_settings(config, kind.role, **decoder, **sketch),
         **_counts(summary, fits, monitor),
         "warnings": monitor.warnings,
         "input_kind": kind.name,
         "target": kind.target,
-        "classes": passes.classes if kind.has_classes else None,
+        "classes": classes if kind.has_classes else None,
         "device": ",".join(f"{site.host}/" * has_hosts + site.device for site in plan.sites),
         "threads": sum(site.threads for site in plan.sites),
         **{f"seconds_{stage}": seconds for stage, seconds in monitor.seconds.items()},

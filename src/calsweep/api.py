@@ -1,37 +1,39 @@
 """calsweep from Python."""
 
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
-import pyarrow as pa
 
-from calsweep import storage
-from calsweep.compare.find import Sources
-from calsweep.config.compose import compose
-from calsweep.errors import InputError, ResultWarning
+from calsweep import in_memory, storage
 from calsweep.gate.leaderboard import rank_models
-from calsweep.inputs import Reuse, open_inputs
 from calsweep.jobs.attempt import Outcome, Watcher
-from calsweep.jobs.key_columns import key_type
-from calsweep.jobs.plan import job_id
-from calsweep.monitor import Monitor
-from calsweep.pipeline import run_job
+from calsweep.read.arguments import Arguments
 from calsweep.read.memory import MemorySource
-from calsweep.read.paths import Match
-from calsweep.results import schema
 from calsweep.results.folder import Folder
 from calsweep.results.frames import Results, as_results
-from calsweep.results.tables import Identity
+from calsweep.stored_fit import pick_fit
+from calsweep.stream.accumulator import Accumulator
+from calsweep.stream.writer import Writer
 from calsweep.sweep import StrPath, Sweep
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from torch.nn import Module
 
-__all__ = ["Results", "evaluate", "leaderboard", "load", "plot", "run"]
+__all__ = [
+    "Accumulator",
+    "Results",
+    "Writer",
+    "calibrator",
+    "evaluate",
+    "leaderboard",
+    "load",
+    "plot",
+    "run",
+]
 
 
 def run(
@@ -56,7 +58,9 @@ def run(
             finished and written before its error is raised.
     """
     typed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    sweep = Sweep([os.fspath(path) for path in typed], out, _listed(overrides), config, multirun)
+    sweep = Sweep(
+        [os.fspath(path) for path in typed], out, in_memory.listed(overrides), config, multirun
+    )
     errors: list[Exception] = []
     notes: list[str] = []
 
@@ -65,7 +69,7 @@ def run(
         notes.extend(f"{outcome.job.title}: {warning}" for warning in outcome.warnings)
 
     sweep.run(Watcher(ended))
-    _warn(notes)
+    in_memory.warn(notes)
     if errors:
         raise errors[0]
     return load(sweep.folder.location.typed)
@@ -80,45 +84,53 @@ def evaluate(
     confidence: Any = None,
     correct: Any = None,
     data: Any = None,
+    class_dim: int | None = -1,
 ) -> Results:
     """Run one job on predictions in memory, and write nothing.
 
     Args:
-        logits: A torch tensor or numpy array, [rows, classes], or [rows] for a binary logit.
-        labels: Each row's label.
+        logits: A torch tensor or numpy array: [rows, classes], [batch, seq, vocab] or more
+            dimensions, or [rows] for a binary logit.
+        labels: Each prediction's label, in the shape of the logits without their classes.
         overrides: Settings as `key=value`.
         probs: In the place of `logits`, probabilities.
         confidence: In the place of `logits`, each row's confidence.
         correct: With `confidence`, whether each row is right.
-        data: A polars or Arrow table that is read as a file would be. Beside arrays, it supplies
-            the other columns, such as weights and slices.
+        data: A dict, or a polars or Arrow table, that is read as a file would be. Beside arrays, it
+            supplies the other columns, such as weights and slices. Each has a value for every
+            prediction, for every sequence or image, or a single one.
+        class_dim: Where the classes are, such as 1 in [N, C, H, W]. None means binary scores.
 
     Raises:
         InputError: For bad input or config.
     """
-    predictions = {"logits": logits, "probs": probs, "confidence": confidence}
-    roles = [role for role, values in predictions.items() if values is not None]
-    if len(roles) > 1:
-        raise InputError(f"Pass only one of {' and '.join(f'{role}=' for role in roles)}.")
-    ((config, _),) = compose([*_listed(overrides), *(f"data.{role}={role}" for role in roles)])
-    if config.cluster.launcher != "none":
-        raise InputError("evaluate runs in this process. Leave `cluster` out, or use calsweep.run.")
-    arrays = {**predictions, config.data.label: labels, config.data.correct: correct}
-    source = MemorySource(
-        data, {name: values for name, values in arrays.items() if values is not None}
+    arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim)
+    config = in_memory.config_for(
+        in_memory.listed(overrides), arguments.role, arguments.has_sequences
     )
-
-    monitor, by = Monitor(), config.data.by
-    baseline = Sources([]).baseline_of(Match(source.name, {}), config)
-    reuse = Reuse()
-    tables = run_job(open_inputs(source, {}, baseline, config, reuse), config, monitor, reuse)
+    chunk = arguments.chunk(config.data.label, config.data.correct)
+    source = MemorySource(chunk, [chunk])
+    tables = in_memory.run_on(source, config)
     assert tables
-    names = dict(zip(schema.key_names(by), by, strict=True))
-    keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
-    _warn(monitor.warnings)
-    return as_results(
-        tables.build(Identity(job_id(source.name, {}), source.name, keys, names, {})), None
-    )
+    results = in_memory.results_of(tables, source, config)
+    in_memory.warn(results.jobs["warnings"][0])
+    return results
+
+
+def calibrator(results: Results | StrPath, name: str, /, **where: Any) -> "Module":
+    """A fitted calibrator as a torch module: predictions in, probabilities out.
+
+    Args:
+        results: Results, or their folder.
+        name: Such as "temperature" or "isotonic".
+        **where: If there are several fits: the value of a key column, or of `source` or `job`.
+
+    Raises:
+        InputError: Unless that leaves exactly one fit.
+    """
+    from calsweep.serving import Calibrator
+
+    return Calibrator(pick_fit(_loaded(results), name, where))
 
 
 def load(out: StrPath) -> Results:
@@ -130,7 +142,7 @@ def load(out: StrPath) -> Results:
 
 def leaderboard(results: Results | StrPath) -> pl.DataFrame:
     """The models of some results, or of their folder. Those that pass the gate have a rank."""
-    return rank_models(results if isinstance(results, Results) else load(results))
+    return rank_models(_loaded(results))
 
 
 def plot(
@@ -159,17 +171,8 @@ def plot(
     from calsweep.report import plot as pictures
     from calsweep.report.picture import Choice
 
-    loaded = results if isinstance(results, Results) else load(results)
-    return pictures.plot(loaded, picture, ax, Choice(metric, against), where)
+    return pictures.plot(_loaded(results), picture, ax, Choice(metric, against), where)
 
 
-def _listed(overrides: Sequence[str]) -> list[str]:
-    listed = [overrides] if isinstance(overrides, str) else list(overrides or ())
-    if isinstance(overrides, dict) or not all(isinstance(override, str) for override in listed):
-        raise InputError("overrides must be a list of strings, such as ['binning.bins=[10,15]'].")
-    return listed
-
-
-def _warn(messages: Iterable[str]) -> None:
-    for message in messages:
-        warnings.warn(message, ResultWarning, stacklevel=3)
+def _loaded(results: Results | StrPath) -> Results:
+    return results if isinstance(results, Results) else load(results)

@@ -59,7 +59,7 @@ class Batch:
         else:
             self._stored = values = values.index_select(0, send(rows, device))
         lengths = None if lengths is None else lengths[rows]
-        width = values.shape[1] if values.ndim == 2 else 2
+        width = self.kind.classes_in(values)
         self.classes = np.array([width], np.int32) if lengths is None else lengths  # by row
 
         labels = self.keys.label

@@ -40,11 +40,15 @@ def require_room_for_rows(source: Source, config: Config, askers: Sequence[str])
         )
 
 
+def rows_fit(rows: int, config: Config, room: int) -> bool:
+    return rows <= max(room // _row_bytes(config), FEWEST_LEVELS)
+
+
 def level_limits(plan: Plan, by_fold: bool) -> LevelLimits | None:
-    """None if the rows themselves fit the budget."""
+    """None if the rows themselves fit the budget. A part of a job's rows never keeps them."""
     room = plan.budget_bytes
     rows = plan.evaluated.census.rows[Role.EVALUATED]
-    if rows <= max(room // _row_bytes(plan.config), FEWEST_LEVELS):
+    if plan.source.earlier_rows is None and rows_fit(rows, plan.config, room):
         return None
     histograms = sum(map(len, plan.slicings)) * (1 + len(plan.calibrators))
     levels = room // (histograms * _LEVEL_BYTES * (len(plan.fold_names) if by_fold else 1))

@@ -8,7 +8,7 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Module", "Tensor", "cpu", "dist", "driver", "scipy", "torch"]
+__all__ = ["Module", "Tensor", "cpu", "dist", "driver", "interpolate", "scipy", "torch"]
 
 
 class Module:
@@ -25,9 +25,11 @@ if TYPE_CHECKING:
     import torch.distributed as dist
     from torch import Tensor
 
-    from calsweep.kernels import cpu
+    from calsweep.kernels import cpu, interpolate
     from calsweep.kernels.cuda import driver
 else:
     Tensor = Any
     scipy, torch, dist = map(Module, ("scipy", "torch", "torch.distributed"))
-    cpu, driver = map(Module, ("calsweep.kernels.cpu", "calsweep.kernels.cuda.driver"))
+    cpu, driver, interpolate = (
+        Module(f"calsweep.kernels.{name}") for name in ("cpu", "cuda.driver", "interpolate")
+    )

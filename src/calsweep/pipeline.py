@@ -29,7 +29,7 @@ def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> J
         if summary is None:
             return None
         tables = measure(summary, fits, baseline, monitor)
-    row = account.done_job(config, summary, fits, passes, monitor)
+    row = account.done_job(config, summary, fits, passes.classes, passes.decoders, monitor)
     tables.jobs.add(started=started, fingerprint=inputs.fingerprint, **row)
     return tables
 

@@ -21,6 +21,7 @@ from calsweep.keys.slices import Slicing
 from calsweep.keys.splits import Method
 from calsweep.kinds import InputKind
 from calsweep.kinds.kind import exact_edges
+from calsweep.kinds.reduced import Sketches
 from calsweep.lazy import torch
 from calsweep.read.columns import Codes, Groups
 from calsweep.read.source import Source
@@ -91,6 +92,20 @@ class Plan:
     @property
     def kind(self) -> InputKind:
         return self.evaluated.reader.kind
+
+    @property
+    def kinds(self) -> list[InputKind]:
+        """Of the evaluated rows and of the fit rows."""
+        return [dataset.reader.kind for dataset in (self.evaluated, self.fitted) if dataset]
+
+    @property
+    def has_sketches(self) -> bool:
+        return any(isinstance(kind, Sketches) for kind in self.kinds)
+
+    @property
+    def temperatures(self) -> tuple[float, float]:
+        """The least and the greatest that a fit may give."""
+        return Sketches.temperatures if self.has_sketches else InputKind.temperatures
 
     @property
     def models(self) -> Groups:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import socket
+from collections.abc import Callable
 
 from calsweep import budget, devices, limits, machine
 from calsweep.batches import buffers_for
@@ -13,7 +14,7 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
 from calsweep.inputs import Inputs
 from calsweep.keys import Role
-from calsweep.keys.census import take_census
+from calsweep.keys.census import Census, take_census
 from calsweep.keys.reader import KeyReader, only_abstains
 from calsweep.keys.slices import Slicing
 from calsweep.keys.splits import Method, choose_method, require_sides
@@ -34,22 +35,33 @@ from calsweep.tally.means import Means
 from calsweep.tally.ranks import Ranking
 
 
-def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
-    source = inputs.source
+def make_plan(
+    inputs: Inputs,
+    config: Config,
+    monitor: Monitor,
+    known: Callable[[KeyReader], Census] | None = None,
+) -> Plan:
+    """`known` gives the census of rows that were counted earlier, and cannot be read again."""
+    source, is_whole = inputs.source, inputs.source.earlier_rows is None
     device = devices.choose_device(config.device, source.resident, source.ranks.local_rank)
     kind = choose_kind(source, config)
-    if only_abstains(source, kind, config):
+    if is_whole and only_abstains(source, kind, config):
         kind = Runs(source, [], config.data)
     config = narrow.to_columns(config, source, kind, monitor)
+    config = narrow.to_sketches(config, kind, monitor, fit_only=False)
     needs = _needs(config, inputs.is_baseline)
     budget.require_room_for_rows(source, config, [who for who in needs if needs[who] == Need.ROWS])
 
     method = choose_method(source, config, monitor)
-    evaluated = _open(source, kind, config, method, device)
-    _check_keys(evaluated, config, monitor)
+    evaluated = _open(source, kind, config, method, device, known=known)
+    if is_whole:
+        _check_sides(evaluated, config)
+    if is_whole or known:
+        _check_keys(evaluated, config, monitor)
     fitted = evaluated if config.fits_any() else None
     if fitted and inputs.fit_source:
         fit_kind = _kind_like(kind, inputs.fit_source, config)
+        config = narrow.to_sketches(config, fit_kind, monitor, fit_only=True)
         fitted = _open(inputs.fit_source, fit_kind, config, method, device, evaluated)
     monitor.warnings += source.warnings + (
         inputs.fit_source.warnings if fitted and inputs.fit_source else []
@@ -98,6 +110,10 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
 def _site(device: torch.device, among_others: bool) -> RankSite:
     name = devices.on_its_machine(device) if among_others else str(device)
     return RankSite(socket.gethostname(), name, torch.get_num_threads())
+
+
+def need_of(config: Config) -> Need:
+    return max(_needs(config, False).values(), default=Need.SUMS)
 
 
 def _needs(config: Config, is_baseline: bool) -> dict[str, Need]:
@@ -156,19 +172,26 @@ def _open(
     method: Method,
     device: torch.device,
     evaluated: Dataset | None = None,
+    known: Callable[[KeyReader], Census] | None = None,
 ) -> Dataset:
     """`evaluated` is the other source, if this one is only fitted on."""
     models = evaluated and evaluated.reader.models
     reader = KeyReader(source, kind, config, method, buffers_for(device, source.resident), models)
-    return Dataset(reader, take_census(reader, config, method, (models or reader.models).size))
+    size = (models or reader.models).size
+    return Dataset(reader, known(reader) if known else take_census(reader, config, method, size))
+
+
+def _check_sides(evaluated: Dataset, config: Config) -> None:
+    reader, census = evaluated
+    if reader.split_column and not census.rows[: 1 + config.fits_any()].all():
+        values = reader.distinct(reader.split_column).groups.values[0]
+        require_sides(values, config, reader.source.name)
 
 
 def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
     """What only a whole column can show."""
     (reader, census), data = evaluated, config.data
     name = reader.source.name
-    if reader.split_column and not census.rows[: 1 + config.fits_any()].all():
-        require_sides(reader.distinct(reader.split_column).groups.values[0], config, name)
     if not (rows := census.rows[Role.EVALUATED]):
         raise InputError(
             f"{name}: no rows are left to evaluate: {census.rejected:,} were dropped as invalid, "

@@ -1,7 +1,7 @@
 """The processes that share one job. Each folds its own partitions, and they add up what they got.
 
 Every rank runs the same code, and so reaches the same calls of `total` in the same order. This
-class is a process on its own; `cluster/group.py` has the one for several.
+class is a process on its own; `cluster/tree.py` has the one for several.
 """
 
 import contextlib

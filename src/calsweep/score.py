@@ -13,6 +13,7 @@ from calsweep.fit.calibrators import Calibrators
 from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
 from calsweep.kernels.interface import Scores
 from calsweep.keys import Floats
+from calsweep.kinds.kind import top_log_odds
 from calsweep.lazy import Tensor
 from calsweep.plan import Plan
 from calsweep.read.columns import Indices
@@ -36,7 +37,9 @@ class Scorer:
         others = [c for c in plan.calibrators if not c.is_identity and (fits or not c.is_fitted)]
         # Temperatures share one kernel with the uncalibrated scores.
         self._scaled = [c for c in others if c.name in ("temperature", "fixed")]
-        self._mapped = {c: fits.by_group(c.name) for c in others if fits and c not in self._scaled}
+        self._mapped = {
+            c: fits.by_group(c.name, plan.device) for c in others if fits and c not in self._scaled
+        }
         groups = plan.models.size * max(1, len(plan.fold_names))
         fitted = fits.temperature.betas_by_group() if fits else np.ones(groups)
         betas = [np.full(groups, 1 / c.fixed_t) if c.fixed_t else fitted for c in self._scaled]
@@ -54,26 +57,21 @@ class Scorer:
             for calibrator, fits in self._mapped.items()
         }
 
-        def scaled_logits(calibrator: Calibrator, rows: Indices | slice = slice(None)) -> Tensor:
-            betas = self._betas[groups[rows], 1 + self._scaled.index(calibrator), None]
-            logits = kind.logits(prepared[rows])
-            return logits.to(plain.nll.dtype) * betas.to(plain.nll.dtype)
+        which = {NONE: 0} | {calibrator: at for at, calibrator in enumerate(self._scaled, 1)}
 
         def log_odds(calibrator: Calibrator, rows: Indices) -> Floats:
-            if calibrator in self._scaled:
-                return _of_top_class(scaled_logits(calibrator, rows))
-            if calibrator == NONE:
-                return _of_top_class(prepared[rows])
+            if calibrator in which:
+                betas = self._betas[groups[rows]]
+                return on_host(kind.log_odds(prepared[rows], betas, which[calibrator]))
             logits, _, _, stated = mapped[calibrator]
-            return _of_top_class(logits[rows]) if stated is None else on_host(stated[rows])
+            return on_host(top_log_odds(logits[rows]) if stated is None else stated[rows])
 
         def probabilities(calibrator: Calibrator) -> Tensor:
             if calibrator in mapped:
                 return _probabilities(mapped[calibrator])
-            is_plain = calibrator == NONE
-            return (
-                kind.probabilities(prepared) if is_plain else scaled_logits(calibrator).softmax(1)
-            )
+            if calibrator == NONE:
+                return kind.probabilities(prepared)
+            return kind.scaled_logits(prepared, self._betas[groups, which[calibrator]]).softmax(1)
 
         every = {NONE: plain}
         for calibrator, scores in zip(self._scaled, scaled, strict=True):
@@ -101,16 +99,9 @@ class Scorer:
         return Scored(
             confidence,
             *batch.kind.outcomes(correct, batch.labels),
-            nll if clip is None else nll.clamp(max=-math.log(clip)),
+            nll if clip is None else nll.double().clamp(max=-math.log(clip)),
             brier,
         )
-
-
-def _of_top_class(logits: Tensor) -> Floats:
-    """Its log-odds against all others, which keep the digits that its probability has lost."""
-    logits = logits.double()
-    largest, top = logits.max(1)
-    return on_host(largest - logits.scatter(1, top[:, None], -math.inf).logsumexp(1))
 
 
 def _probabilities(calibrated: Calibrated) -> Tensor:

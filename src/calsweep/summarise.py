@@ -17,6 +17,7 @@ from calsweep.lazy import Tensor
 from calsweep.monitor import Monitor
 from calsweep.plan import LevelLimits, Plan
 from calsweep.read.columns import Codes, Indices, Mask
+from calsweep.read.source import Source
 from calsweep.score import ScoredBatch, Scorer
 from calsweep.summary import Sizes, SlicingSummary, Summary
 from calsweep.summary.classes import ClassSums
@@ -32,19 +33,18 @@ def summarise(
     plan: Plan, passes: Passes, fits: Calibrators | None, monitor: Monitor
 ) -> Summary | None:
     """Only the first rank gets it."""
-    roles = [Role.EVALUATED, *(_UNLABELLED if plan.keeps.rows else ())]
-    of_batch = functools.partial(summarise_batch, plan, Scorer(plan, fits), fits)
-    summary = passes.fold(roles, of_batch, "score", everywhere=False)
+    summary = fold_summary(plan, passes, fits)
     if plan.source.ranks.rank:
         return None
     passes.check_classes()
-    if not summary.slicings:
-        raise InputError(
-            f"{plan.source.name}: no rows are left to evaluate, as all {summary.dropped:,} are "
-            "invalid. Run with data.invalid=error to see why."
-        )
-    _warn(summary, monitor)
+    check_summary(summary, plan.source, monitor)
     return summary
+
+
+def fold_summary(plan: Plan, passes: Passes, fits: Calibrators | None) -> Summary:
+    roles = [Role.EVALUATED, *(_UNLABELLED if plan.keeps.rows else ())]
+    of_batch = functools.partial(summarise_batch, plan, Scorer(plan, fits), fits)
+    return passes.fold(roles, of_batch, "score", everywhere=False) or Summary({}, [], 0, 0, {})
 
 
 def stated_fit_rows(plan: Plan, passes: Passes) -> Rows | None:
@@ -189,7 +189,12 @@ def _on_host(columns: Any) -> Any:
     return map_arrays(on_host, columns)
 
 
-def _warn(summary: Summary, monitor: Monitor) -> None:
+def check_summary(summary: Summary, source: Source, monitor: Monitor) -> None:
+    if not summary.slicings:
+        raise InputError(
+            f"{source.name}: no rows are left to evaluate, as all {summary.dropped:,} are "
+            "invalid. Run with data.invalid=error to see why."
+        )
     said = {0}
     for calibrator, rows in summary.infinite_nll.items():
         if rows not in said:

@@ -181,6 +181,14 @@ WRONG = "wrong answers"
             id="a shuffle beyond the team",
         ),
         pytest.param(
+            "sketch.cu",
+            "if (team.lane >= NODES) return;",
+            "if (team.lane > NODES) return;",
+            100,
+            "out of bounds",
+            id="a node too many",
+        ),
+        pytest.param(
             "segments.cuh",
             "last * tile_rows, stop",
             "last * tile_rows + 1, stop",

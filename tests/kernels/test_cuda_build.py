@@ -27,7 +27,7 @@ WALKS = [
     for dtype in softmax.DTYPES
     for mapping in softmax.MAPPINGS
 ]
-PROGRAMS = [TALLY, RESAMPLE, *WALKS]
+PROGRAMS = [TALLY, RESAMPLE, *WALKS, *map(softmax.sketch_program, softmax.DTYPES)]
 
 
 @functools.cache

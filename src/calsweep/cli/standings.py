@@ -6,7 +6,10 @@ from collections.abc import Iterator
 import polars as pl
 from rich.text import Text
 
-from calsweep.cli.summary import (
+from calsweep.errors import counted, listing
+from calsweep.gate.leaderboard import VERDICTS, worst_first
+from calsweep.messages import printable
+from calsweep.results.text import (
     Cells,
     Row,
     Style,
@@ -16,9 +19,6 @@ from calsweep.cli.summary import (
     slice_name,
     table,
 )
-from calsweep.errors import counted, listing
-from calsweep.gate.leaderboard import VERDICTS, worst_first
-from calsweep.messages import printable
 
 _STYLE = Style(side_by_side=False, digits=4)
 _COLOURS = dict(zip(VERDICTS, ("green", "yellow", "red"), strict=True))

@@ -6,9 +6,12 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.gate.rules import rules_of
 from calsweep.kinds import InputKind
+from calsweep.kinds.reduced import KEEP_THE_LOGITS, Sketches
 from calsweep.metrics import METRICS
 from calsweep.monitor import Monitor
 from calsweep.read.source import Source
+
+EVERY_CLASS = {"classwise_ece": "every class's probability", "vector": "every class's logit"}
 
 
 def to_columns(config: Config, source: Source, kind: InputKind, monitor: Monitor) -> Config:
@@ -38,12 +41,40 @@ def to_columns(config: Config, source: Source, kind: InputKind, monitor: Monitor
 
 def to_rows(config: Config, kind: InputKind, has_truth: bool, monitor: Monitor) -> Config:
     """Some metrics and calibrators need more than a confidence."""
-    needs = {"classwise_ece": "every class's probability", "vector": "every class's logit"}
+    if not kind.has_confidence or kind.has_classes:
+        return config
+    needs = dict(EVERY_CLASS)
     if not has_truth:
         needs["majority_accuracy"] = f"every row's true class, in a column {config.data.label!r}"
+    lack = f"column {kind.columns[0]!r} is only a confidence."
+    return _without(config, needs, lack, kind, monitor)
+
+
+def to_sketches(config: Config, kind: InputKind, monitor: Monitor, *, fit_only: bool) -> Config:
+    """If that kind has them. Rows that are only fitted on need no more than the calibrators do."""
+    if not isinstance(kind, Sketches):
+        return config
+    lack = f"there are only sketches; {KEEP_THE_LOGITS}"
+    if fit_only:
+        return _without(config, {"vector": EVERY_CLASS["vector"]}, lack, kind, monitor)
+    ruled = [config.gate.calibrator, *(rule.metric for rule in rules_of(config.gate))]
+    for name in sorted({*ruled, *config.studies} & {*EVERY_CLASS, "judges"}):
+        raise InputError(f"{kind.source_name}: {name} needs every class, and {lack}")
+    lowest, highest = kind.temperatures
+    if beyond := [fixed for fixed in config.temperatures if not lowest <= fixed <= highest]:
+        raise InputError(
+            f"{kind.source_name}: the temperature {beyond[0]:g} is outside the range that sketches "
+            f"hold, {lowest:g} to {highest:g}. Leave it out of `temperatures`. {KEEP_THE_LOGITS}"
+        )
+    return _without(config, EVERY_CLASS, lack, kind, monitor)
+
+
+def _without(
+    config: Config, needs: dict[str, str], lack: str, kind: InputKind, monitor: Monitor
+) -> Config:
     lists = {"metrics": list(config.metrics), "calibrators": list(config.calibrators)}
-    for name, need in needs.items() if kind.has_confidence and not kind.has_classes else ():
-        reason = f"{name} needs {need}, and column {kind.columns[0]!r} is only a confidence."
+    for name, need in needs.items():
+        reason = f"{name} needs {need}, and {lack}"
         for key in [key for key in lists if name in lists[key]]:
             if key in config.typed:
                 raise InputError(f"{kind.source_name}: {reason} Leave it out of `{key}`.")

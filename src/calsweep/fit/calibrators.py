@@ -1,15 +1,18 @@
 """Every calibrator of a job, for each model: on all its fit rows, and without each fold."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
 from calsweep.batches import Batch, Passes
-from calsweep.fit.curves import CURVES, Fit, Parameters, Stated
-from calsweep.fit.maps import Uncalibrated
+from calsweep.fit.curves import CURVES, Fit, Parameters
+from calsweep.fit.maps import Uncalibrated, on_device
 from calsweep.fit.temperature import TemperatureFits, fit_temperatures
 from calsweep.fit.vector import fit_vectors
+from calsweep.lazy import torch
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.summary import Need
@@ -34,11 +37,12 @@ class Calibrators:
     temperature: TemperatureFits  # always fitted, as its passes also screen the fit rows
     by_name: dict[str, Fits]
 
-    def by_group(self, name: str) -> list[Parameters | None]:
+    def by_group(self, name: str, device: torch.device) -> list[Parameters | None]:
         """What each group of evaluated rows is scored with: never a fit that saw it."""
         models, columns = self.temperature.betas.shape
         wanted = ((model, fit) for model in range(models) for fit in range(columns > 1, columns))
-        return [fit.parameters if (fit := self.by_name[name].get(key)) else None for key in wanted]
+        fits = map(self.by_name[name].get, wanted)
+        return [on_device(fit.parameters, device) if fit else None for fit in fits]
 
 
 def fit_calibrators(plan: Plan, passes: Passes, monitor: Monitor) -> Calibrators:
@@ -79,17 +83,18 @@ def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame
         chosen, stated, _ = Uncalibrated(
             batch.kind, batch.prepared, batch.lengths, scores.confidence
         ).split()
+        confidence, log_odds = map(on_host, stated)
         columns = {
             "group": keys.model,
             "fold": 0 if keys.fold is None else keys.fold,
             "outcome": on_host(chosen[:, 0] == batch.labels),
             "weight": 1.0 if keys.weight is None else keys.weight,
-            "log_odds": stated.log_odds,
+            "log_odds": log_odds,
         }
         rows = pl.DataFrame(columns).with_columns(count=pl.lit(1, pl.Int64))
         if not merges:
-            return [rows.with_columns(confidence=stated.confidence).filter(valid)]
-        level = level_of(stated.confidence, stated.log_odds.__getitem__)
+            return [rows.with_columns(confidence=confidence).filter(valid)]
+        level = level_of(confidence, log_odds.__getitem__)
         rows = rows.with_columns(pl.col("log_odds") * pl.col("weight"), level=level).filter(valid)
         return Histogram(rows, ["fold", "outcome"], plan.models.size, most)
 
@@ -114,9 +119,7 @@ def _fit_curves(
             for name in ("confidence", "log_odds", "outcome", "weight")
         )
         for name in names:
-            fit = CURVES[name].fit(
-                Stated(confidence, log_odds), outcome, weight, plan.config.histogram
-            )
+            fit = CURVES[name].fit(confidence, log_odds, outcome, weight, plan.config.histogram)
             at_bound = fit.at_bound or not np.ptp(outcome)
             fits[name][model, column] = fit._replace(
                 rows=int(rows["count"].sum()), at_bound=at_bound

@@ -1,5 +1,6 @@
 """Calibrators of the confidence alone. Each is a curve from c to the rate of y, as plain data."""
 
+import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
@@ -10,7 +11,8 @@ import numpy as np
 from calsweep import binning
 from calsweep.config.schema import Histogram
 from calsweep.fit.newton import Floats
-from calsweep.lazy import scipy
+from calsweep.kernels.interface import expit, log_expit
+from calsweep.lazy import Tensor, scipy, torch
 
 Parameters = dict[str, Any]
 
@@ -21,16 +23,16 @@ _NO_LOSS = 1e-6
 class Stated(NamedTuple):
     """Log-odds keep the digits that a confidence near 1 has lost."""
 
-    confidence: Floats
-    log_odds: Floats
+    confidence: Tensor
+    log_odds: Tensor
 
     @classmethod
-    def from_log_odds(cls, log_odds: Floats) -> "Stated":
-        return cls(scipy.special.expit(log_odds), log_odds)
+    def from_log_odds(cls, log_odds: Tensor) -> "Stated":
+        return cls(expit(log_odds), log_odds)
 
     @classmethod
-    def from_confidence(cls, confidence: Floats) -> "Stated":
-        return cls(confidence, scipy.special.logit(confidence))
+    def from_confidence(cls, confidence: Tensor) -> "Stated":
+        return cls(confidence, confidence.log() - (-confidence).log1p())
 
 
 class Fit(NamedTuple):
@@ -43,22 +45,23 @@ class Fit(NamedTuple):
 class Curve(NamedTuple):
     """It is fitted on levels: rows, or the weighted means of rows that have been merged."""
 
-    fit: Callable[[Stated, Floats, Floats, Histogram], Fit]  # given outcomes and weights
-    apply: Callable[[Parameters, Stated], Stated]
+    fit: Callable[[Floats, Floats, Floats, Floats, Histogram], Fit]  # c, log-odds, y and weight
+    apply: Callable[[Parameters, Stated], Stated]  # with lists as tensors
 
 
-def _logistic(names: list[str], features: Callable[[Floats], list[Floats]], least: float) -> Curve:
+def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], least: float) -> Curve:
     """Logistic regression on features of the log-odds, with slopes of at least `least`."""
 
-    def design(log_odds: Floats, certain: float) -> Floats:
-        finite = np.nan_to_num(log_odds, posinf=certain, neginf=-certain)
-        return np.array([*features(finite), np.ones(len(finite))])
+    def design(log_odds: Tensor, certain: Tensor | float) -> list[Tensor]:
+        finite = torch.where(log_odds.isinf(), log_odds.sign() * certain, log_odds)
+        return [*features(finite), torch.ones_like(finite)]
 
-    def fit(stated: Stated, outcome: Floats, weight: Floats, _: Histogram) -> Fit:
+    def fit(_: Floats, log_odds: Floats, outcome: Floats, weight: Floats, __: Histogram) -> Fit:
         # A confidence of 0 or 1 has no log-odds. It counts as twice as sure as the surest other.
-        sizes = np.abs(stated.log_odds)
+        sizes = np.abs(log_odds)
         certain = float(sizes.max(initial=0, where=np.isfinite(sizes))) + math.log(2)
-        share, columns = weight / weight.sum(), design(stated.log_odds, certain)
+        share = weight / weight.sum()
+        columns = torch.stack(design(torch.tensor(log_odds), certain)).numpy()
         scales = np.sqrt(columns**2 @ share).clip(min=1e-9)
         columns *= (1 - 2 * outcome) / scales[:, None]
 
@@ -84,8 +87,9 @@ def _logistic(names: list[str], features: Callable[[Floats], list[Floats]], leas
         )
 
     def apply(parameters: Parameters, stated: Stated) -> Stated:
-        coefficients = np.array([parameters[name] for name in names])
-        return Stated.from_log_odds(coefficients @ design(stated.log_odds, parameters["certain"]))
+        columns = design(stated.log_odds, parameters["certain"])
+        terms = (parameters[name] * column for name, column in zip(names, columns, strict=True))
+        return Stated.from_log_odds(functools.reduce(torch.add, terms))
 
     return Curve(fit, apply)
 
@@ -100,8 +104,10 @@ def _tidied(rates: Floats) -> list[float]:
     ]
 
 
-def _fit_isotonic(stated: Stated, outcome: Floats, weight: Floats, _: Histogram) -> Fit:
-    levels, of_row = np.unique(stated.confidence, return_inverse=True)
+def _fit_isotonic(
+    confidence: Floats, _: Floats, outcome: Floats, weight: Floats, __: Histogram
+) -> Fit:
+    levels, of_row = np.unique(confidence, return_inverse=True)
     weights = np.bincount(of_row, weight)
     rates = scipy.optimize.isotonic_regression(
         np.bincount(of_row, weight * outcome) / weights, weights=weights
@@ -111,21 +117,29 @@ def _fit_isotonic(stated: Stated, outcome: Floats, weight: Floats, _: Histogram)
 
 
 def _apply_isotonic(parameters: Parameters, stated: Stated) -> Stated:
-    return Stated.from_confidence(
-        np.interp(stated.confidence, parameters["from"], parameters["to"])
+    knots, rates = parameters["from"], parameters["to"]
+    confidence = stated.confidence.clamp(knots[:1], knots[-1:])
+    after = torch.searchsorted(knots, confidence, right=True)
+    left, right = after - 1, after.clamp(max=len(knots) - 1)
+    slope, beyond = (
+        (rates[right] - rates[left]) / (knots[right] - knots[left]),
+        confidence - knots[left],
     )
+    return Stated.from_confidence(rates[left] + torch.where(beyond == 0, 0, slope * beyond))
 
 
-def _fit_histogram(stated: Stated, outcome: Floats, weight: Floats, settings: Histogram) -> Fit:
+def _fit_histogram(
+    confidence: Floats, _: Floats, outcome: Floats, weight: Floats, settings: Histogram
+) -> Fit:
     bins = settings.bins
     edges = np.arange(1, bins) / bins
     if settings.scheme == "mass":
-        order = np.argsort(stated.confidence)
+        order = np.argsort(confidence)
         reached = np.cumsum(weight[order], dtype=np.longdouble)
-        edges = np.unique(stated.confidence[order[binning.mass_stops(reached, bins)]])
+        edges = np.unique(confidence[order[binning.mass_stops(reached, bins)]])
     else:
         edges *= 1 + _EDGE_SLACK
-    of_row = edges.searchsorted(stated.confidence)
+    of_row = edges.searchsorted(confidence)
     weights, right = (
         np.bincount(of_row, terms, len(edges) + 1) for terms in (weight, weight * outcome)
     )
@@ -135,17 +149,13 @@ def _fit_histogram(stated: Stated, outcome: Floats, weight: Floats, settings: Hi
 
 
 def _apply_histogram(parameters: Parameters, stated: Stated) -> Stated:
-    of_row = np.searchsorted(parameters["edges"], stated.confidence)
-    return Stated.from_confidence(np.array(parameters["to"])[of_row])
+    of_row = torch.searchsorted(parameters["edges"], stated.confidence.contiguous())
+    return Stated.from_confidence(parameters["to"][of_row])
 
 
 CURVES = {
     "platt": _logistic(["slope", "intercept"], lambda log_odds: [log_odds], -math.inf),
-    "beta": _logistic(
-        ["a", "b", "c"],
-        lambda odds: [scipy.special.log_expit(odds), -scipy.special.log_expit(-odds)],
-        0,
-    ),
+    "beta": _logistic(["a", "b", "c"], lambda odds: [log_expit(odds), -log_expit(-odds)], 0),
     "isotonic": Curve(_fit_isotonic, _apply_isotonic),
     "histogram": Curve(_fit_histogram, _apply_histogram),
 }

@@ -8,14 +8,11 @@ leaves the bracket or fails to shrink gives way to a bound or to bisection.
 import numpy as np
 import numpy.typing as npt
 
-from calsweep import limits
-
 Floats = npt.NDArray[np.float64]
 
 FIRST_BETAS = np.array([1.0, 0.5, 0.25, 2.0])  # T = 1 comes first, and so wins a tie
 # Where every pass decodes again, the first reaches from T = 1/16 to 32.
 WIDE_BETAS = np.append(FIRST_BETAS, [1 / 8, 1 / 16, 1 / 32, 4, 8, 16])
-LEAST_BETA, GREATEST_BETA = 1 / limits.HIGHEST_TEMPERATURE, 1 / limits.LOWEST_TEMPERATURE
 _TOLERANCE = 1e-7  # of β, relative
 
 
@@ -27,9 +24,9 @@ class Search:
     Sums are those of the temperature kernel: the loss and three derivatives on the last axis.
     """
 
-    def __init__(self, first_sums: Floats, betas: Floats = FIRST_BETAS) -> None:
+    def __init__(self, first_sums: Floats, betas: Floats, bounds: tuple[float, float]) -> None:
         """Start from the sums [..., len(betas), 4]."""
-        slopes = first_sums[..., 1]
+        slopes, self._bounds = first_sums[..., 1], bounds
         # The bracket: 0 and infinity stand for a side on which nothing has been seen.
         self._low = np.where(slopes < 0, betas, 0).max(axis=-1)
         self._high = np.where(slopes > 0, betas, np.inf).min(axis=-1)
@@ -49,26 +46,24 @@ class Search:
 
     def step(self, sums: Floats) -> None:
         """Move on from the sums [..., 4] at `probes`."""
-        beta, slope = self.probes, sums[..., 1]
+        beta, slope, (least, greatest) = self.probes, sums[..., 1], self._bounds
         low = self._low = np.where(slope < 0, np.maximum(self._low, beta), self._low)
         high = self._high = np.where(slope > 0, np.minimum(self._high, beta), self._high)
         with np.errstate(all="ignore"):
             change, bend = _halley(sums)
-            halley = np.clip(beta * (1 + change), LEAST_BETA, GREATEST_BETA)
+            halley = np.clip(beta * (1 + change), least, greatest)
             close = np.abs(change) * np.maximum(np.abs(change), np.abs(bend)) ** 2 < _TOLERANCE
             shrinks = np.abs(np.log(halley / beta)) <= self._last_steps[0] / 2
             trusted = close | ((low < halley) & (halley < high) & shrinks)
-            cautious = np.clip(
-                np.where(low == 0, 0, np.sqrt(low * high)), LEAST_BETA, GREATEST_BETA
-            )
+            cautious = np.clip(np.where(low == 0, 0, np.sqrt(low * high)), least, greatest)
 
-        at_bound = (low >= GREATEST_BETA) | (high <= LEAST_BETA)
+        at_bound = (low >= greatest) | (high <= least)
         arrived = at_bound | (slope == 0) | (high <= low * (1 + _TOLERANCE))
         moved = np.where(arrived, beta, np.where(trusted, halley, cautious))
         self.betas = np.where(self.converged, self.betas, moved)
         self._last_steps = np.stack([self._last_steps[1], np.abs(np.log(self.betas / beta))])
         self.at_bound |= at_bound & ~self.converged
-        self.converged |= arrived | (close & (halley > LEAST_BETA) & (halley < GREATEST_BETA))
+        self.converged |= arrived | (close & (halley > least) & (halley < greatest))
         self.probes = np.where(self.converged, beta, self.betas)
 
 

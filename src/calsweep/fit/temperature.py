@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from calsweep import kernels, limits
 from calsweep.batches import Batch, Passes
+from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
 from calsweep.fit.newton import FIRST_BETAS, WIDE_BETAS, Floats, Search
 from calsweep.kernels.interface import Derivatives
 from calsweep.keys import Keys, Role, take
 from calsweep.keys.counts import Largest
+from calsweep.kinds.reduced import KEEP_THE_LOGITS
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.read.columns import Mask, count_codes
@@ -78,7 +79,7 @@ def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tu
     """One pass at betas [models, M]. Its sums [models, folds, M, 4] come first."""
     models, folds = plan.models.size, max(1, len(plan.fold_names))
     table = send(betas.repeat(folds, axis=0), plan.device)
-    back_end, size = kernels.for_device(plan.device), models * folds
+    size = models * folds
     has_interval = (
         number > 1 and plan.bootstrap.resamples and "temperature" in plan.config.calibrators
     )
@@ -86,9 +87,8 @@ def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tu
     def summarise(batch: Batch) -> _Pass:
         keys, groups = batch.keys, plan.fit_groups(batch.keys)
         weights = None if keys.weight is None else send(keys.weight, plan.device)
-        logits = batch.kind.logits(batch.prepared)
-        on_device = send(groups, plan.device)
-        derivatives = fetch(back_end.temperature(logits, batch.labels, table, on_device, weights))
+        arguments = batch.prepared, batch.labels, table, send(groups, plan.device), weights
+        derivatives = fetch(batch.kind.derivatives(*arguments))
         valid, used = batch.valid_rows(derivatives.invalid), on_host(derivatives.used)
         rows, used_keys = count_codes(take(groups, used), size), take(keys, used)
         met = np.flatnonzero(rows)  # of many groups, a batch meets few
@@ -126,21 +126,25 @@ def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> Temperatur
     if not (fit_rows := int(plan.fitted.census.rows[plan.fit_role])):
         _fittable(np.zeros((models, 1), np.int64), plan, monitor)
 
-    tried = FIRST_BETAS if passes.is_cached else WIDE_BETAS
+    (lowest, highest), tried = plan.temperatures, FIRST_BETAS if passes.is_cached else WIDE_BETAS
+    tried = tried[(lowest <= 1 / tried) & (1 / tried <= highest)]
     sums, first = _differentiate(plan, passes, np.tile(tried, (models, 1)), 1)
     if first.valid.any():
         passes.check_classes()
     valid, used = (rows.reshape(models, -1) @ learns.T for rows in (first.valid, first.used))
     fitted = _fittable(valid, plan, monitor)
-    in_use = fitted[:, None] & (valid < valid[:, :1])
-    in_use[:, 0] = fitted
-    search = Search(np.einsum("jf,mfkd->mjkd", learns, sums), tried)
+    search = Search(np.einsum("jf,mfkd->mjkd", learns, sums), tried, (1 / highest, 1 / lowest))
     for number in range(2, _MOST_PASSES + 1):
         by_fold, last = _differentiate(plan, passes, search.probes, number)
         search.step(sums := np.einsum("jf,mfjd->mjd", learns, by_fold))
         if search.converged.all():
             break
 
+    in_use = valid < valid[:, :1]
+    in_use[:, 0] = True
+    if plan.has_sketches and "temperature" in plan.config.calibrators:
+        fitted &= _within_the_sketches(search, in_use & fitted[:, None], plan, monitor)
+    in_use &= fitted[:, None]
     determined = fitted & (search.converged & ~search.at_bound & ~search.flat)[:, 0]
     fits = TemperatureFits(
         betas=search.betas,
@@ -172,12 +176,33 @@ def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
                 "set calibrators=none."
             )
         reason = f"the valid rows{whose} are in one unit or fold at most, too few to cross-fit on"
-        if "calibrators" in config.given or "temperature" in config.metrics:
+        if _is_asked_for(config):
             raise InputError(
                 f"{name}: {reason}. Add rows, or set split.fit_path or calibrators=none."
             )
         monitor.warn(f"Temperature scaling is left out: {reason}.")
     return fitted
+
+
+def _within_the_sketches(search: Search, in_use: Mask, plan: Plan, monitor: Monitor) -> Mask:
+    """The models whose every fit found its minimum there. The end of the range is no answer."""
+    beyond, (lowest, highest), config = search.at_bound & in_use, plan.temperatures, plan.config
+    for model in np.flatnonzero(beyond.any(axis=1)).tolist():
+        is_low = search.betas[model, beyond[model].argmax()] > 1
+        reason = (
+            f"the temperature{plan.models.describe(model)} is {'below' if is_low else 'above'} "
+            f"the range that sketches hold, {lowest:g} to {highest:g}. {KEEP_THE_LOGITS}"
+        )
+        if _is_asked_for(config):
+            raise InputError(f"{plan.source.name}: {reason}")
+        monitor.warn(f"Temperature scaling is left out: {reason}")
+    return np.asarray(~beyond.any(axis=1))
+
+
+def _is_asked_for(config: Config) -> bool:
+    """Whether the fit is a choice, and not only the default."""
+    is_gated = config.gate.calibrator == "temperature"
+    return "calibrators" in config.given or "temperature" in config.metrics or is_gated
 
 
 def _warn(fits: TemperatureFits, search: Search, plan: Plan, monitor: Monitor) -> None:
@@ -190,11 +215,12 @@ def _warn(fits: TemperatureFits, search: Search, plan: Plan, monitor: Monitor) -
         )
     if "temperature" not in plan.config.calibrators:
         return
+    lowest, highest = plan.temperatures
     findings = {
-        f"is at its lower bound, {limits.LOWEST_TEMPERATURE:g}: next to no fit row is wrong": (
+        f"is at its lower bound, {lowest:g}: next to no fit row is wrong": (
             search.at_bound & (search.betas > 1)
         ),
-        f"is at its upper bound, {limits.HIGHEST_TEMPERATURE:g}: the predictions do no better "
+        f"is at its upper bound, {highest:g}: the predictions do no better "
         "than chance on the fit rows": search.at_bound & (search.betas < 1),
         "is left at 1, as no value changes the NLL of the fit rows": search.flat,
         f"did not converge in {_MOST_PASSES} passes": ~search.converged,

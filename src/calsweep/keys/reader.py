@@ -58,7 +58,7 @@ class KeyReader:
         if kind.has_unclear_labels(source):
             labels = self.distinct(data.label, in_use=True)
             kind.settle_labels(labels.groups.values[0], labels.counts)
-        self.models, self._rows_before = self._count_models()
+        self.models, self.rows_by_model, self._rows_before = self._count_models()
         self._renumbered = None
         if evaluated is not None:
             numbers = {name: number for number, name in enumerate(evaluated.names())}
@@ -105,10 +105,10 @@ class KeyReader:
         partitions = [part.read(columns, False) for part in self.partitions]
         return self.fold_keys(f"the values of {column}", partitions, summarise)
 
-    def _count_models(self) -> tuple[Groups, dict[int, tuple[Codes, Units]]]:
-        """The models. And for each partition, its models with their rows in earlier ones."""
+    def _count_models(self) -> tuple[Groups, Units, dict[int, tuple[Codes, Units]]]:
+        """The models and their rows. And for each partition, its models with their rows so far."""
         if not (by := self._config.data.by):
-            return Groups([]), {}
+            return Groups([]), np.array([self.source.rows]), {}
 
         check = functools.partial(
             limits.enforce,
@@ -126,12 +126,14 @@ class KeyReader:
         counted = self.fold_keys("the models", list(map(numbered, self.partitions)), summarise)
         values = zip(*(part.groups.values for part in counted.values()), strict=True)
         models = Distinct([pa.concat_arrays(list(parts)) for parts in values], check=check).groups
-        seen, before = np.zeros(models.size, np.int64), {}
+        seen, before, earlier = np.zeros(models.size, np.int64), {}, np.zeros(models.size, np.int64)
+        if rows := self.source.earlier_rows:
+            earlier += [rows.get(name, 0) for name in models.names()]
         for start, part in sorted(counted.items()):
             present = models.find(part.groups.values)
-            before[start] = present, seen[present]
+            before[start] = present, seen[present] + earlier[present]
             seen[present] += part.counts
-        return models, before
+        return models, seen, before
 
     def read(
         self, partition: Partition, with_predictions: bool, more_columns: Sequence[str] = ()
@@ -175,8 +177,10 @@ class KeyReader:
             models = self.models.find([columns[name] for name in data.by])
         if self._ids:
             unit = self._ids(columns)
+        elif self.models.size > 1 or (data.by and self.source.earlier_rows):
+            unit = units.units_by_position(models, seen)
         else:
-            unit = units.units_by_position(models, seen) if self.models.size > 1 else numbers
+            unit = numbers
         if self._renumbered is not None:
             models = self._renumbered.take(models)
             rows.ignore(models < 0)

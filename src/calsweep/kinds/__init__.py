@@ -4,17 +4,20 @@ import re
 
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing
+from calsweep.kernels.interface import SKETCH_WIDTH
 from calsweep.kinds import class_columns
 from calsweep.kinds.confidence import Confidence, Outcomes, Runs
 from calsweep.kinds.kind import InputKind
 from calsweep.kinds.logits import BinaryLogit, Logits
 from calsweep.kinds.probabilities import BinaryProbability, Probabilities
+from calsweep.kinds.reduced import ScoredLogits, Sketches
 from calsweep.read import types
-from calsweep.read.source import Source
+from calsweep.read.source import SKETCH_COLUMN, Source
 
-__all__ = ["InputKind", "Runs", "choose_kind"]
+__all__ = ["KINDS", "InputKind", "Runs", "choose_kind"]
 
 KINDS: list[type[InputKind]] = [Logits, BinaryLogit, Probabilities, BinaryProbability, Confidence]
+_REDUCED = {"sketches": Sketches, "scores": ScoredLogits}
 
 
 def choose_kind(source: Source, config: Config) -> InputKind:
@@ -35,6 +38,10 @@ def choose_kind(source: Source, config: Config) -> InputKind:
         takes_list = len(columns) == 1 and any(kind.is_vector for kind in of_role)
         demand = "a number or a flat list of numbers" if takes_list else "a number"
         raise source.wrong_type(column, f"data.{role}", demand)
+    if source.reduction and columns == [source.reduction.column]:
+        fitting = [_REDUCED[source.reduction.form]]
+    elif columns == [SKETCH_COLUMN] and types.width(stored[0]) in (None, SKETCH_WIDTH):
+        raise _lost_metadata(source)
     kind = fitting[0](source, columns, data)
     _check_settings(kind)
     if kind.classes is not None:
@@ -49,6 +56,8 @@ def _choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | N
         if names := getattr(data, role):
             named[role] = [names] if isinstance(names, str) else names
     columns = {r: class_columns.expand(names, source, f"data.{r}") for r, names in named.items()}
+    if source.reduction and "logits" not in source.names and columns.get("logits") == ["logits"]:
+        columns["logits"] = [source.reduction.column]
     changed = [role for role in columns if f"data.{role}" in config.changed]
     given = [role for role in columns if f"data.{role}" in config.given]
     present = [role for role in given or columns if columns[role][0] in source.names]
@@ -63,12 +72,22 @@ def _choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | N
         )
     if config.needs != "confidence" and not (data.scale or data.normalize or data.classes):
         return None
+    if SKETCH_COLUMN in source.names:
+        raise _lost_metadata(source)
     numbered = [match[1] for name in source.names if (match := re.fullmatch(r"(.*\D)\d+", name))]
     example = f", as in 'data.logits={numbered[0]}*'" if len(numbered) > 1 else ""
     raise InputError(
         f"{source.name}: there is no column 'logits', 'probs' or 'confidence'. The columns are "
         f"{listing(source.names)}. Name the predictions with data.logits, data.probs or "
         f"data.confidence{example}."
+    )
+
+
+def _lost_metadata(source: Source) -> InputError:
+    return InputError(
+        f"{source.name}: column {SKETCH_COLUMN!r} lacks the metadata that sketches need. Use the "
+        "file as calsweep.Writer wrote it, or rewrite it with pyarrow, which keeps that. If the "
+        "column holds no sketches, rename it."
     )
 
 

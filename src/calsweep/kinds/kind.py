@@ -15,7 +15,7 @@ import pyarrow as pa
 from calsweep import kernels, limits
 from calsweep.config.schema import Data
 from calsweep.errors import MEND_OR_DROP, InputError
-from calsweep.kernels.interface import Scores
+from calsweep.kernels.interface import Derivatives, Scores, log_expit, working_dtype
 from calsweep.kinds import class_columns, labels
 from calsweep.kinds.labels import RowFilter
 from calsweep.lazy import Tensor, torch
@@ -37,6 +37,11 @@ class InputKind(ABC):
     # Whether `prepare` gives logits. They say more than a confidence near 1, and may mask a class.
     stores_logits: ClassVar[bool] = False
     has_mirrors: ClassVar[bool] = False  # p and 1 − p are the same confidence, but for rounding
+    # The least and the greatest that it can be scored at.
+    temperatures: ClassVar[tuple[float, float]] = (
+        limits.LOWEST_TEMPERATURE,
+        limits.HIGHEST_TEMPERATURE,
+    )
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
         self._source, self.source_name, self.data = source, source.name, data
@@ -141,6 +146,9 @@ class InputKind(ABC):
 
     # Predictions.
 
+    def classes_in(self, values: Tensor) -> int:
+        return values.shape[1] if values.ndim == 2 else 2
+
     @abstractmethod
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The values as the other methods take them, with NaN in any row that is out of range."""
@@ -178,12 +186,58 @@ class InputKind(ABC):
         self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor
     ) -> list[Scores]:
         """The kernel speaks of the top class of a vector, and the input may ask for otherwise."""
-        scores = kernels.for_device(logits.device).score(logits, labels, betas, groups)
-        confidence, nll, brier, correct, invalid = scores
+        confidence, nll, brier, correct, invalid = self._score(logits, labels, betas, groups)
         if self.positive:
             confidence = torch.where(correct == (labels == 1), confidence, 1 - confidence)
         by_beta = zip(confidence, nll, brier if self.is_vector else brier / 2, strict=True)
         return [Scores(*at_beta, correct, invalid) for at_beta in by_beta]
+
+    def _score(self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scores:
+        return kernels.for_device(logits.device).score(logits, labels, betas, groups)
+
+    def derivatives(
+        self,
+        prepared: Tensor,
+        labels: Tensor,
+        betas: Tensor,
+        groups: Tensor,
+        weights: Tensor | None,
+    ) -> Derivatives:
+        kernel = kernels.for_device(prepared.device).temperature
+        return kernel(self.logits(prepared), labels, betas, groups, weights)
+
+    def scaled_logits(self, prepared: Tensor, betas: Tensor) -> Tensor:
+        """With a β for each row."""
+        logits = self.logits(prepared)
+        return logits.to(dtype := working_dtype(logits.dtype)) * betas[:, None].to(dtype)
+
+    def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
+        """Of the top class at betas[:, which], where the first column means uncalibrated."""
+        return top_log_odds(self.scaled_logits(prepared, betas[:, which]) if which else prepared)
+
+    def split(self, prepared: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """For a curve: the class that it sets [n, 1], its log-odds, and the others' log-shares."""
+        logits = self.logits(prepared)
+        logits = logits.to(working_dtype(logits.dtype))
+        top = prepared.argmax(1) if prepared.ndim == 2 else (prepared > 0.5).long()
+        chosen = (torch.ones_like(top) if self.positive else top)[:, None]
+        others = logits.scatter(1, chosen, -math.inf)
+        total = others.logsumexp(1, keepdim=True)
+        log_odds = (logits.gather(1, chosen).double() - total)[:, 0]
+
+        # Beside a class that was certain, the others share alike.
+        places = torch.arange(logits.shape[1], device=logits.device)
+        classes = torch.full_like(total, len(places)) if lengths is None else lengths[:, None]
+        even = -(classes - 1).clamp(min=1).to(total.dtype).log()
+        others = torch.where(total.isneginf(), even, others - total)
+        if lengths is not None:
+            others = others.masked_fill(places >= classes, -math.inf)
+        return chosen, log_odds, others
+
+    def join(self, chosen: Tensor, log_odds: Tensor, others: Tensor) -> Tensor:
+        """The logits that `split` would take apart into these."""
+        for_it, against = (log_expit(side * log_odds[:, None]).to(others.dtype) for side in (1, -1))
+        return (others + against).scatter_(1, chosen, for_it)
 
     def outcomes(self, correct: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Given whether the top class is the label: the outcome y, and whether a row is right."""
@@ -208,6 +262,13 @@ class InputKind(ABC):
     @property
     def _least_log(self) -> float:
         return math.log(self.data.clip) if self.data.clip else -math.inf
+
+
+def top_log_odds(logits: Tensor) -> Tensor:
+    """Against all other classes. They keep the digits that its probability has lost."""
+    logits = logits.double()
+    largest, top = logits.max(1)
+    return largest - logits.scatter(1, top[:, None], -math.inf).logsumexp(1)
 
 
 def exact_edges(bins: int) -> Tensor:

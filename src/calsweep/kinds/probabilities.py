@@ -126,7 +126,8 @@ def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:
     rounding, classes = torch.finfo(values.dtype), values.shape[1]
     # Each of a vocabulary's tiniest float16 probabilities is rounded to a fixed step.
     explained = off <= _SUM_SLACK + rounding.eps * (1 + classes * rounding.smallest_normal / 2)
-    if values.device.type == "cpu" and explained.all():  # a GPU would have to be waited for
+    may_branch = values.device.type == "cpu" and not torch.compiler.is_compiling()
+    if may_branch and explained.all():  # a GPU would have to be waited for
         return explained
     # Rows may have been rounded more coarsely before they were stored: to bfloat16, or in print.
     exact = values.double()

@@ -12,6 +12,7 @@ from calsweep.errors import InputError
 from calsweep.read import paths
 from calsweep.read.files import PARQUET
 from calsweep.read.formats import FORMATS, suffix_of
+from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import settings_in
 
 _ADDED_UP = "slices", "studies"
@@ -54,9 +55,14 @@ def _of_source(source: str) -> dict[str, Any] | None:
             shards = (
                 name for name, _ in paths.files_under(place) if name.lower().endswith(PARQUET)
             )
-            if (first := next(shards, None)) is None:
-                return {}
-            place = place / first
-        with place.open() as stream:
-            return settings_in(pq.read_metadata(stream).metadata, place)
+            # A rank that had no rows knows no settings.
+            footers = ((place / name, _footer(place / name)) for name in shards)
+            place, footer = next(((file, f) for file, f in footers if f.num_columns), (place, None))
+            return settings_in(footer and footer.metadata, place)
+        return settings_in(_footer(place).metadata, place)
     return None
+
+
+def _footer(file: Location) -> pq.FileMetaData:
+    with file.open() as stream:
+        return pq.read_metadata(stream)

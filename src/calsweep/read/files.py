@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import functools
 import hashlib
 import itertools
@@ -19,9 +20,10 @@ from calsweep.ranks import ALONE, Piece, Ranks, deal
 from calsweep.read import paths, types
 from calsweep.read.formats import FORMATS, ParsedFile, reading, suffix_of, type_alike
 from calsweep.read.shards import ParquetShard, ParsedShard, Shard
-from calsweep.read.source import Buffers, Partition, Source, rows_per_batch
+from calsweep.read.source import Buffers, Partition, Reduction, Source, rows_per_batch
 from calsweep.read.spans import SpanReader
 from calsweep.read.uses import ColumnUses
+from calsweep.read.written import require_whole_runs
 from calsweep.storage.location import Info, Location
 
 AShard = TypeVar("AShard", bound=Shard)
@@ -68,6 +70,8 @@ class FileSource(Source):
         self.size = sum(shard.info.size for shard in self._shards)
         self.files = [shard.path.resolved for shard in self._shards]
         self._add_hive_columns()
+        self._number_sequences(config.data.by)
+        self.reduction = self._reduction()
         self._starts = list(itertools.accumulate((shard.rows for shard in self._shards), initial=0))
         self.rows = self._starts[-1]
         everywhere = (name for shard in self._shards for name in (*shard.names, *shard.constants))
@@ -133,6 +137,7 @@ class FileSource(Source):
                 lambda name: ParquetShard(folder / name, name, files[name]),
                 folder.is_remote,
             )
+            require_whole_runs({shard.relative: shard.written for shard in opened}, folder)
             return [shard for shard in opened if not shard.is_result]  # they may be in the folder
 
         def parse(name: str) -> ParsedShard:
@@ -151,6 +156,27 @@ class FileSource(Source):
             for shard, of_shard, value in zip(self._shards, texts, values, strict=True):
                 if key in of_shard:
                     shard.constants[key] = value
+
+    def _number_sequences(self, by: Sequence[str]) -> None:
+        """On from shard to shard. A model in a folder of its own starts at 0, and so pairs."""
+        counts: collections.Counter[object] = collections.Counter()
+        for shard in filter(lambda shard: shard.written.sequences, self._shards):
+            model = tuple(map(shard.constants.get, by))
+            shard.earlier_sequences = counts[model]
+            counts[model] += shard.written.sequences
+
+    def _reduction(self) -> Reduction | None:
+        first, *others = self._shards
+        for shard in (other for other in others if other.written.classes != first.written.classes):
+            here, there = (
+                f"sketches of {classes:,} classes" if classes else "no sketches"
+                for classes in (shard.written.classes, first.written.classes)
+            )
+            raise InputError(
+                f"{shard.path}: the shards disagree: it has {here}, and {first.path} has {there}. "
+                "Run each as a source of its own with a glob."
+            )
+        return first.written.reduction
 
     def type_of(self, column: str) -> pa.DataType:
         if column not in self._types:

@@ -10,13 +10,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from calsweep.errors import InputError
 from calsweep.ranks import Piece
 from calsweep.read import types
+from calsweep.read.chunks import SEQUENCE
 from calsweep.read.formats import ParsedFile, reading
 from calsweep.read.pages import Allocate, PageReader, open_column
+from calsweep.read.written import Written, written_in
 from calsweep.results.schema import VERSION_KEY
 from calsweep.storage.location import Info, Location
 
@@ -40,6 +43,8 @@ class Shard(ABC):
     rows: int
     marks: tuple[object, ...]  # change with its content
     groups: list[tuple[int, int]]  # the rows and bytes of each row group
+    written = Written()
+    earlier_sequences = 0  # in other shards, which number theirs from 0 too
 
     def __init__(self, path: Location, relative: str, info: Info) -> None:
         self.path, self.relative, self.info = path, relative, info
@@ -57,6 +62,8 @@ class Shard(ABC):
         return self.constants[column].type if column in self.constants else None
 
     def column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+        if name == SEQUENCE and self.earlier_sequences:
+            return pc.add(batch[name], self.earlier_sequences)
         return batch[name] if name in self.names else pa.repeat(self.constants[name], len(batch))
 
     @abstractmethod
@@ -115,6 +122,7 @@ class ParquetShard(Shard):
             if sum(rows for rows, _ in self.groups if rows > 0) != self.rows:
                 raise OSError("its row groups do not hold the rows that its footer counts")
         self.is_result = VERSION_KEY in (self.schema.metadata or {})  # of calsweep's own
+        self.written = written_in(self._metadata.metadata, self.schema, path)
 
     def _read_footer(self) -> tuple[pq.FileMetaData, pa.Schema, tuple[object, ...]]:
         with reading(self.path, "Parquet"), self.path.open() as stream:

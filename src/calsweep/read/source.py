@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
@@ -13,6 +13,7 @@ from calsweep.errors import InputError, in_row, listing, suggestion
 from calsweep.lazy import Tensor, torch
 from calsweep.ranks import ALONE, Ranks
 
+SKETCH_COLUMN = "sketch"  # in files
 BATCH_BYTES = 16 << 20
 _MOST_ROWS = 1 << 17  # of a batch: a narrow row's keys and scores outweigh its prediction
 _FEWEST_ROWS_OF_COLUMNS = 2048  # with a column a class, each batch pays for every column
@@ -54,6 +55,18 @@ class Partition(NamedTuple):
     read: Callable[[Sequence[str], bool], Iterator[RawBatch]]
 
 
+Form = Literal["sketches", "scores"]
+
+
+class Reduction(NamedTuple):
+    """Says that a column holds what was kept of logits, in their place."""
+
+    form: Form
+    column: str
+    classes: int
+    label: str  # the column of the labels that it was made with
+
+
 class Source(ABC):
     name: str
     rows: int
@@ -63,6 +76,9 @@ class Source(ABC):
     size = 0  # stored bytes
     fingerprint: str | None = None  # changes when the data does
     resident: torch.device | None = None  # where its tensors are, if it is made of tensors
+    reduction: Reduction | None = None
+    # Only if it is a part of a job's rows: how many each model has before it, by its data.by.
+    earlier_rows: Mapping[tuple[str | None, ...], int] | None = None
 
     @abstractmethod
     def type_of(self, column: str) -> pa.DataType:

@@ -1,13 +1,18 @@
 """Results as users get them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
 
-from calsweep.results import schema
+from calsweep.errors import InputError
+from calsweep.results import schema, text
+
+_WIDTH = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -29,6 +34,42 @@ class Results:
             f"{name}: {len(frame):,} rows" for name, frame in vars(self).items() if name != "path"
         )
         return f"<Results{f' in {self.path}' if self.path else ''} ({', '.join(sizes)})>"
+
+    def __str__(self) -> str:
+        if self.metrics.is_empty():
+            return repr(self)
+        return "\n".join(line.plain for line in text.summarise(self.metrics, _WIDTH)).rstrip()
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
+
+    def to_dict(self) -> dict[str, float]:
+        """Every value of `metrics`, for a tracker. One that is undefined is NaN.
+
+        A name is `[KEY/VALUE/]...[SLICE_BY/SLICE/][CALIBRATOR/]METRIC`, as in `ece`, `temperature`,
+        `temperature/ece` and `language/de/temperature/ece`.
+        """
+        metrics, values = self.metrics, {}
+        keys = metrics.columns[2 : metrics.columns.index("calibrator")]
+        if metrics.n_unique(["source", *keys]) > (metrics.n_unique(keys) if keys else 1):
+            keys = ["source", *keys]
+        first_binning: dict[str, tuple[str, int]] = {}
+        for row in metrics.iter_rows(named=True):
+            parts = [text.key_text(part) for key in keys for part in (key, row[key])]
+            if not row["slice_by"] == row["slice"] == schema.WHOLE:
+                parts += row["slice_by"], text.key_text(row["slice"])
+            if row["calibrator"] not in ("none", row["metric"]):
+                parts.append(f"fixed_{row['fixed_t']}" if row["fixed_t"] else row["calibrator"])
+            name = "/".join([*parts, row["metric"]])
+            name += "" if row["param"] is None else f"_{row['param']:.12g}"
+            binning = row["scheme"], row["bins"]
+            if row["bins"] and first_binning.setdefault(row["job"], binning) != binning:
+                name += "_{}_{}".format(*binning)
+            if name in values:
+                raise InputError(f"Two figures have the name {name!r}. Read them from `metrics`.")
+            values[name] = math.nan if row["value"] is None else row["value"]
+        return values
 
 
 def as_results(tables: Mapping[str, pa.Table], path: Path | str | None) -> Results:

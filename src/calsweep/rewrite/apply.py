@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,6 @@ from calsweep import storage
 from calsweep.config.compose import compose
 from calsweep.config.schema import ROLES, Config
 from calsweep.errors import InputError, counted, listing
-from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
 from calsweep.kinds import choose_kind
 from calsweep.read import paths
 from calsweep.read.carried import carried_settings
@@ -23,10 +22,11 @@ from calsweep.read.columns import Codes, Groups
 from calsweep.read.files import FileSource
 from calsweep.read.tensors import Block, to_blocks
 from calsweep.results.folder import Folder
-from calsweep.rewrite.stored_fit import StoredFit, find_fit
+from calsweep.serving import Served, as_tensors, serve
 from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import with_settings
 from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
+from calsweep.stored_fit import StoredFit, find_fit
 
 
 class Applied(NamedTuple):
@@ -75,7 +75,13 @@ class _Rewriter:
         self.source, self._fit, self._data = source, fit, config.data
         self._invalid = self._widest = 0
         kind = self._kind = choose_kind(source, config)
+        if source.reduction and kind.columns == [source.reduction.column]:
+            raise InputError(
+                f"{source.name}: it has sketches, and apply needs every class. Write it with "
+                "sketch=False, or use calsweep.calibrator where the logits are made."
+            )
         fit.check(kind, source.name)
+        self._fits = [as_tensors(parameters, kind) for parameters in fit.models.values()]
         self.kept = [name for name in source.names if name not in kind.columns]
         self.added = []
         first = "confidence" if not kind.has_classes else "probs"
@@ -153,35 +159,23 @@ class _Rewriter:
         if self._kind.is_vector:
             self._widest = max(self._widest, values.shape[1])
             self._fit.check_classes(values.shape[1], False, self.source.name)
-        prepared = self._kind.prepare(values, lengths)
-        plain = self._kind.stored_scores(prepared, torch.zeros(len(values), dtype=torch.int32))
-        if plain.invalid.any() and self._data.invalid == "error":
-            row = int(plain.invalid.int().argmax())
+        served = serve(self._fit.calibrator, self._fits, groups, self._kind, values, lengths)
+        if served.invalid.any() and self._data.invalid == "error":
+            row = int(served.invalid.int().argmax())
             stored = values[row] if lengths is None else values[row, : lengths[row]]
             complaint = (
                 self._kind.explain(stored) if stored.numel() else "the prediction is null or empty."
             )
             raise self.source.bad_row(self._kind.columns[0], block.start + row, complaint)
-        self._invalid += int(plain.invalid.sum())
-        seen = Uncalibrated(self._kind, prepared, lengths, plain.confidence)
-        calibrated = calibrate(self._fit.calibrator, list(self._fit.models.values()), groups, seen)
-        return self._as_arrays(calibrated, lengths, plain.invalid.numpy())
+        self._invalid += int(served.invalid.sum())
+        return self._as_arrays(served, lengths)
 
-    def _as_arrays(
-        self, calibrated: Calibrated, lengths: Tensor | None, invalid: Any
-    ) -> list[pa.Array]:
-        logits, chosen, confidence, _ = calibrated
-        probabilities = logits.double().softmax(1)
+    def _as_arrays(self, served: Served, lengths: Tensor | None) -> list[pa.Array]:
+        flat, chosen, confidence, invalid = (column.numpy() for column in served)
         if not self._kind.is_vector:
-            is_stated = confidence is not None and self._kind.positive
-            return [
-                pa.array(np.asarray(confidence if is_stated else probabilities[:, 1]), mask=invalid)
-            ]
-        if chosen is None or confidence is None or self._kind.positive:
-            confidence, chosen = probabilities.max(1)
-        rows, classes = logits.shape
+            return [pa.array(flat, mask=invalid)]
+        rows, classes = flat.shape
         counts = np.where(invalid, 0, classes if lengths is None else lengths.numpy())
-        flat = probabilities.to(logits.dtype).numpy()
         flat = (
             flat.ravel()
             if counts.sum() == rows * classes
@@ -190,5 +184,5 @@ class _Rewriter:
         offsets = np.append(0, counts.cumsum()).astype(np.int32)
         return [
             pa.ListArray.from_arrays(offsets, flat, mask=pa.array(invalid)),
-            *(pa.array(column.numpy(), mask=invalid) for column in (chosen, confidence)),
+            *(pa.array(column, mask=invalid) for column in (chosen, confidence)),
         ]

@@ -14,9 +14,10 @@ from calsweep.read import paths
 from calsweep.read.carried import carried_settings
 from calsweep.read.columns import Mask, missing
 from calsweep.read.files import FileSource
+from calsweep.read.written import sketch_metadata
 from calsweep.seeds import Purpose, seed_for
 from calsweep.storage.location import Location
-from calsweep.storage.stored_settings import with_settings
+from calsweep.storage.stored_settings import settings_metadata
 from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
 
 DEFAULT_SHARE, DEFAULT_MOST = 0.1, 2000
@@ -52,7 +53,8 @@ def audit(
     size = min(size, len(distinct))
     is_drawn, propensity = lots <= distinct[size - 1], size / len(distinct)
     carried, drawn = carried_settings([path], ()), _drawn(source, is_drawn, propensity)
-    write_tables(target, (with_settings(table, carried) for table in drawn))
+    metadata = settings_metadata(carried) | sketch_metadata(source.reduction)
+    write_tables(target, (table.replace_schema_metadata(metadata or None) for table in drawn))
     return Audit(target, int(is_drawn.sum()), source.rows, propensity, source.warnings)
 
 

@@ -17,9 +17,11 @@ _ALLOWED = (
 
 
 def with_settings(table: pa.Table, settings: dict[str, Any]) -> pa.Table:
-    if not settings:
-        return table
-    return table.replace_schema_metadata({_KEY: json.dumps(_vetted(settings, "The task"))})
+    return table.replace_schema_metadata(settings_metadata(settings)) if settings else table
+
+
+def settings_metadata(settings: dict[str, Any]) -> dict[bytes, str]:
+    return {_KEY: json.dumps(_vetted(settings, "The task"))} if settings else {}
 
 
 def settings_in(metadata: dict[bytes, bytes] | None, file: object) -> dict[str, Any]:

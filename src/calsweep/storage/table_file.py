@@ -15,14 +15,14 @@ from calsweep.storage.location import Location
 
 GROUP_BYTES = 32 << 20
 
-_OTHER_FORMATS = ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".arrow", ".feather", ".npz", ".gz"
+OTHER_FORMATS = ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".arrow", ".feather", ".npz", ".gz"
 
 
 def new_file(typed: str, inputs: Collection[str]) -> Location:
     target = storage.locate(typed)
     if target.resolved in inputs or ((info := target.info()) and info.is_folder):
         raise InputError(f"{target} is the input, or a folder. Name a new file with -o.")
-    if target.path.lower().endswith(_OTHER_FORMATS):
+    if target.path.lower().endswith(OTHER_FORMATS):
         raise InputError(f"{target}: the file is written as Parquet. Name it .parquet.")
     return target
 

@@ -63,7 +63,7 @@ class Judges(Study):
     @classmethod
     def annotate(cls, plan: Plan, fits: Calibrators | None, batch: Batch) -> dict[str, Any]:
         name = plan.config.of_study("judges").calibrator
-        parameters = fits.by_group(name) if fits and name != "none" else None
+        parameters = fits.by_group(name, plan.device) if fits and name != "none" else None
         return answers_of(batch, name, parameters, plan.fit_groups(batch.keys))
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:

@@ -48,7 +48,7 @@ class Robustness(Study):
 
     columns: ClassVar = {"condition": CONDITION}
     required = ("condition",)
-    content, need = "outcome", Need.SUMS
+    content, need, takes_parts = "outcome", Need.SUMS, False
     metrics = "robustness", "accuracy_slope", "confidence_slope", "gap_slope"
     highlights = "accuracy_slope", "gap_slope"
 

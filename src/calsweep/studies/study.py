@@ -59,6 +59,7 @@ class Study:
     borrows: ClassVar[tuple[str, ...]] = ()  # keys of other studies, whose columns it uses too
     content: ClassVar[Content] = "confidence"  # the least that rows must hold
     need: ClassVar[Need] = Need.ROWS
+    takes_parts: ClassVar[bool] = True  # whether its sums can be made before all slices are known
     # If it needs rows: the keys whose columns are kept with them, the rows with no outcome whose
     # predictions it uses, and the bytes that it adds for each.
     reads: ClassVar[tuple[str, ...]] = ()

@@ -34,6 +34,7 @@ class Sizes:
     weight: Floats
     squares: Floats  # of its rows' weights
     units: Grouped | None  # with data.id: the weight of each unit in each slice
+    closed: Floats | None = None  # in its place, once no unit can grow: their `unit_sizes`
 
     @classmethod
     def of(cls, keys: Keys, codes: Codes, size: int, by_unit: bool) -> "Sizes":
@@ -41,15 +42,31 @@ class Sizes:
         rows, weights, units = count_codes(codes, size), keys.weight, None
         if by_unit:
             frame = {
-                "slice": codes,
+                "group": codes,
                 "unit": keys.unit,
                 "weight": 1.0 if weights is None else weights,
             }
-            units = Grouped(pl.DataFrame(frame), ["slice", "unit"], pl.sum("weight"))
+            units = cls.by_unit(pl.DataFrame(frame))
         if weights is None:
             return cls(rows, rows.astype(float), rows.astype(float), units)
         weight, squares = (count_codes(codes, size, terms) for terms in (weights, weights**2))
         return cls(rows, weight, squares, units)
+
+    @staticmethod
+    def by_unit(rows: pl.DataFrame) -> Grouped:
+        return Grouped(rows, ["group", "unit"], pl.sum("weight"))
+
+    def unit_sizes(self) -> Floats:
+        """[2, slices]: how many units each has, and the sum of their squared weights."""
+        if not self.units:
+            return np.array([self.rows, self.squares]) if self.closed is None else self.closed
+        codes, weights = (self.units.frame()[name].to_numpy() for name in ("group", "weight"))
+        size = len(self.rows)
+        return np.array([np.bincount(codes, terms, size) for terms in (None, weights**2)], float)
+
+    def close_units(self) -> None:
+        if self.units:
+            self.closed, self.units = self.unit_sizes(), None
 
 
 @dataclass

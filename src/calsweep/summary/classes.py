@@ -10,10 +10,11 @@ import numpy as np
 
 from calsweep import limits
 from calsweep.binning import Binning, Cuts, all_cuts
+from calsweep.kernels.interface import sum_rows
 from calsweep.keys import Keys
 from calsweep.lazy import Tensor, torch
 from calsweep.read.columns import Codes
-from calsweep.summary.sums import Sums, on_host, sum_rows
+from calsweep.summary.sums import Sums, on_host
 from calsweep.transfer import send
 
 _MOST_POOLED = 1 / 16  # replicates take the pooled probabilities to vary little
@@ -47,12 +48,15 @@ class ClassSums:
         classes, what = self._small.shape[1], "classwise_ece: slices × classes"
         limits.enforce(groups * classes, limits.CLASS_SUMS, what, "Use fewer slices.")
         present, numbers = np.unique(codes, return_inverse=True)
-        pooled = on_host(sum_rows(self._small, numbers, len(present))).reshape(1, -1)
+        pooled = sum_rows(self._small, send(numbers, self._small.device), len(present))
         large = self._cells * (groups * buckets) + places[self._rows]
         return {
             "large": Sums(groups, buckets, large, self._terms),  # residual, variance
             "pooled": Sums(
-                groups, 1, (present[:, None] + np.arange(classes) * groups).ravel(), pooled
+                groups,
+                1,
+                (present[:, None] + np.arange(classes) * groups).ravel(),
+                on_host(pooled).reshape(1, -1),
             ),
             "rest": Sums(groups, buckets, places.astype(np.int64), self._rest),  # weight, pooled
         }

@@ -73,15 +73,28 @@ class Histogram(Grouped):
 
     def __init__(self, rows: pl.DataFrame, keys: Sequence[str], groups: int, most: int) -> None:
         """`rows` has the columns group and level. All but those and the keys are summed."""
-        keys = ["group", "level", *keys]
-        sums = pl.col(name for name in rows.columns if name not in keys).sum()
-        rows = rows.with_columns(lowest="level", highest="level")
+        self.keys, self.most, self._bits = keys, most, np.zeros(groups, np.int64)
+        keys, ends = ["group", "level", *keys], ("lowest", "highest")
+        sums = pl.col(name for name in rows.columns if name not in (*keys, *ends)).sum()
+        if "lowest" not in rows.columns:
+            rows = rows.with_columns(lowest="level", highest="level")
         super().__init__(rows, keys, sums, pl.min("lowest"), pl.max("highest"))
-        self._bits, self._most = np.zeros(groups, np.int64), most
 
     def __iadd__(self, other: Self) -> Self:
         np.maximum(self._bits, other._bits, out=self._bits)
+        self.most = min(self.most, other.most)
         return super().__iadd__(other)
+
+    def stored(self) -> pl.DataFrame:
+        """With the bits that each group has dropped."""
+        rows = self.frame()
+        return rows.with_columns(bits=self._bits.take(rows["group"].to_numpy()))
+
+    @classmethod
+    def restored(cls, stored: pl.DataFrame, keys: Sequence[str], groups: int, most: int) -> Self:
+        histogram = cls(stored.drop("bits"), keys, groups, most)
+        histogram._bits[stored["group"].to_numpy()] = stored["bits"].to_numpy()
+        return histogram
 
     @functools.cached_property
     def _by_group(self) -> dict[tuple[int], pl.DataFrame]:
@@ -105,9 +118,9 @@ class Histogram(Grouped):
     def _merge(self, rows: pl.DataFrame) -> pl.DataFrame:
         rows = self._rounded(rows)
         large = rows.group_by("group").agg(pl.col("level").unique())
-        large = large.filter(pl.col("level").list.len() > self._most)
+        large = large.filter(pl.col("level").list.len() > self.most)
         for group, levels in zip(large["group"], large["level"], strict=True):
-            self._bits[group] = _fewest_bits(np.sort(levels.to_numpy()), self._most)
+            self._bits[group] = _fewest_bits(np.sort(levels.to_numpy()), self.most)
         return super()._merge(self._rounded(rows))
 
     def _rounded(self, rows: pl.DataFrame) -> pl.DataFrame:

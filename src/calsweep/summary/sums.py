@@ -135,9 +135,21 @@ class Sums:
             return Entries(group, cell, bucket, table[:, group, cell, bucket])
         slots, terms, order, bounds = self._by_group
         chosen = order[bounds[groups.start] : bounds[groups.stop]]
-        rest, bucket = np.divmod(slots[chosen], self.buckets)
+        entries = self._entries(slots[chosen], terms.take(chosen, axis=1))
+        return entries._replace(group=entries.group - groups.start)
+
+    def all_entries(self) -> Entries:
+        """Each slot once. More can still be added."""
+        if self._table is not None:
+            return self.entries(range(self.groups))
+        if self._pending:
+            self._merge()
+        return self._entries(*self._joined())
+
+    def _entries(self, slots: Slots, terms: Floats) -> Entries:
+        rest, bucket = np.divmod(slots, self.buckets)
         cell, group = np.divmod(rest, self.groups)
-        return Entries(group - groups.start, cell, bucket, terms.take(chosen, axis=1))
+        return Entries(group, cell, bucket, terms)
 
     def totals(self) -> Floats:
         """[groups, V], over all cells and buckets."""
@@ -194,16 +206,6 @@ class BatchSums:
         buckets = there(places.astype(np.int32, copy=False))
         sums, *counts = (tally(summands, buckets, count).sums for summands in jobs)
         return (torch.cat([sums, counts[0][:1]]) if counts else sums).flatten(1)
-
-
-def sum_rows(terms: Tensor, codes: npt.NDArray[np.integer], size: int) -> Tensor:
-    """Sums [size, K] of terms [n, K] by the rows' codes, which repeat to the bit on any device."""
-    if size == 1:
-        return terms.sum(0, keepdim=True)
-    sums, index = terms.new_zeros((size, terms.shape[1])), send(codes, terms.device)
-    if terms.device.type == "cpu":
-        return sums.index_add_(0, index, terms)
-    return sums.index_put_((index.long(),), terms, accumulate=True)  # it sorts, and uses no atomics
 
 
 def on_host(column: Column) -> npt.NDArray[Any]:

@@ -111,11 +111,8 @@ class SlicingSizes:
 
     def __init__(self, sizes: Sizes, is_weighted: bool) -> None:
         self._sizes, self._is_weighted = sizes, is_weighted
-        self._units, self._squares = sizes.rows, sizes.squares
-        if sizes.units:
-            codes, weights = (sizes.units.frame()[name].to_numpy() for name in ("slice", "weight"))
-            self._units = np.bincount(codes, minlength=len(sizes.rows))
-            self._squares = np.bincount(codes, weights**2, len(sizes.rows)).astype(float)
+        units, self._squares = sizes.unit_sizes()
+        self._units = units.astype(np.int64)
 
     def sample(self, which: Which, bootstrap: Bootstrap) -> Sample:
         sizes = self._sizes.rows, self._sizes.weight, self._units, self._squares

@@ -1,17 +1,26 @@
-"""A fitted calibrator, read back from a results folder."""
+"""A fitted calibrator, read back from results."""
 
+import dataclasses
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import polars as pl
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep import storage
+from calsweep.config.compose import compose
 from calsweep.errors import InputError, listing, suggestion
-from calsweep.kinds import InputKind
+from calsweep.kinds import KINDS, InputKind
 from calsweep.kinds.class_columns import class_names
+from calsweep.lazy import torch
+from calsweep.read.chunks import Chunk
 from calsweep.read.columns import texts
+from calsweep.read.memory import MemorySource
 from calsweep.results import schema
 from calsweep.results.folder import Folder
+from calsweep.results.frames import Results
 
 
 class StoredFit(NamedTuple):
@@ -22,6 +31,16 @@ class StoredFit(NamedTuple):
     target: str
     classes: int | None
     models: dict[tuple[str | None, ...], dict[str, Any]]  # parameters, by the values of data.by
+
+    def input_kind(self) -> InputKind:
+        """For tensors like the predictions that it was fitted on."""
+        (kind,) = (kind for kind in KINDS if kind.name == self.kind)
+        stored, ((config, _),) = json.loads(self.config)["data"], compose([])
+        settings = {key: stored[key] for key in ("scale", "normalize", "clip")}
+        data = dataclasses.replace(config.data, target=self.target, **settings)
+        values = torch.empty((0, self.classes or 0) if kind.is_vector else 0, device="cpu")
+        layout = Chunk({"predictions": values}, [], "predictions", False)
+        return kind(MemorySource(layout, [], rows=1), ["predictions"], data)
 
     def check(self, kind: InputKind, name: str) -> None:
         columns = next(iter(self.models.values())).get("columns", kind.columns)
@@ -91,18 +110,41 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
             f"{folder.location}: choose with --calibrator, as one of {listing(names)}."
             f"{suggestion(calibrator or '', names)}"
         )
-    fits = fits.filter(pc.field("calibrator") == (calibrator or names[0]))
+    return _stored(job, fits.filter(pc.field("calibrator") == (calibrator or names[0])))
+
+
+def pick_fit(results: Results, name: str, where: Mapping[str, Any]) -> StoredFit:
+    """The one fit on all of a job's fit rows that has these values in the table `calibrators`."""
+    fits = results.calibrators.filter(pl.col("held_out_fold").is_null())
+    keys = fits.columns[: fits.columns.index("calibrator")]
+    for column, value in {"calibrator": name, **where}.items():
+        if column not in (*keys, "calibrator"):
+            raise InputError(
+                f"There is no key column {column!r}.{suggestion(column, keys)} They are "
+                f"{listing(keys)}."
+            )
+        present = fits[column].unique(maintain_order=True).to_list()
+        if not present:
+            raise InputError("No calibrator was fitted. Run with calibrators=temperature.")
+        if value not in present:
+            raise InputError(f"No fit has {column}={value!r}. They have {listing(present)}.")
+        fits = fits.filter([stored == value for stored in fits[column].to_list()])
+    if len(fits) > 1:
+        column = next(key for key in [*keys[2:], "source", "job"] if fits[key].n_unique() > 1)
+        raise InputError(
+            f"There are {len(fits):,} fits of {name}. Choose with {column}=, as one of "
+            f"{listing(fits[column].unique(maintain_order=True))}."
+        )
+    (job,) = results.jobs.filter(job=fits["job"][0], status="done").to_dicts()
+    return _stored(job, fits.to_arrow())
+
+
+def _stored(job: Mapping[str, Any], fits: pa.Table) -> StoredFit:
     by = schema.key_names(json.loads(job["config"])["data"]["by"])
-    values = list(
-        zip(*(texts(fits[name].combine_chunks()).to_pylist() for name in by), strict=True)
-    ) or [()]
+    columns = (texts(fits[name].combine_chunks()).to_pylist() for name in by)
+    values = list(zip(*columns, strict=True)) or [()]
     models = dict(zip(values, map(json.loads, fits["parameters"].to_pylist()), strict=True))
+    name, kind = fits["calibrator"][0].as_py(), job["input_kind"]
     return StoredFit(
-        calibrator or names[0],
-        job["source"],
-        job["config"],
-        job["input_kind"],
-        job["target"],
-        job["classes"],
-        models,
+        name, job["source"], job["config"], kind, job["target"], job["classes"], models
     )

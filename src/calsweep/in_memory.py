@@ -1,0 +1,60 @@
+"""A job on rows in memory: its config, and its results."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+
+from calsweep.compare.find import Sources
+from calsweep.config.compose import compose
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, ResultWarning
+from calsweep.inputs import Reuse, open_inputs
+from calsweep.jobs.key_columns import key_type
+from calsweep.jobs.plan import job_id
+from calsweep.monitor import Monitor
+from calsweep.pipeline import run_job
+from calsweep.read.chunks import SEQUENCE
+from calsweep.read.paths import Match
+from calsweep.read.source import Source
+from calsweep.results import schema
+from calsweep.results.frames import Results, as_results
+from calsweep.results.tables import Identity, JobTables
+
+
+def listed(overrides: Sequence[str]) -> list[str]:
+    settings = [overrides] if isinstance(overrides, str) else list(overrides or ())
+    if isinstance(overrides, dict) or not all(isinstance(setting, str) for setting in settings):
+        raise InputError("overrides must be a list of strings, such as ['binning.bins=[10,15]'].")
+    return settings
+
+
+def warn(messages: Iterable[str]) -> None:
+    """On behalf of the caller's caller."""
+    for message in messages:
+        warnings.warn(message, ResultWarning, stacklevel=3)
+
+
+def config_for(overrides: Sequence[str], role: str | None, has_sequences: bool) -> Config:
+    unit = {"data.id": SEQUENCE} if has_sequences else {}
+    ((config, _),) = compose(
+        [*overrides, *[f"data.{role}={role}"] * bool(role)],
+        carried=lambda _, chosen: {} if "data.id" in chosen else unit,
+    )
+    if config.cluster.launcher != "none":
+        raise InputError("This runs in your process. Leave `cluster` out, or use calsweep.run.")
+    return config
+
+
+def run_on(source: Source, config: Config) -> JobTables | None:
+    """Of several ranks, only the first gets the tables."""
+    baseline = Sources([]).baseline_of(Match(source.name, {}), config)
+    reuse = Reuse(source.ranks)
+    return run_job(open_inputs(source, {}, baseline, config, reuse), config, Monitor(), reuse)
+
+
+def results_of(tables: JobTables, source: Source, config: Config) -> Results:
+    names = dict(zip(schema.key_names(config.data.by), config.data.by, strict=True))
+    keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
+    identity = Identity(job_id(source.name, {}), source.name, keys, names, {})
+    return as_results(tables.build(identity), None)

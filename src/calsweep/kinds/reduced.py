@@ -1,0 +1,113 @@
+"""Logits of which only a few numbers a row were kept: their sketches, or their scores."""
+
+import math
+
+from calsweep.config.schema import Data
+from calsweep.errors import MEND_OR_DROP, InputError
+from calsweep.kernels.interface import SKETCH_BETAS, Derivatives, Scores
+from calsweep.kinds.kind import InputKind
+from calsweep.kinds.logits import Logits
+from calsweep.lazy import Tensor, interpolate, torch
+from calsweep.read.source import Source
+
+KEEP_THE_LOGITS = "sketch=False keeps the logits."
+
+
+class Reduced(Logits):
+    def __init__(self, source: Source, columns: list[str], data: Data) -> None:
+        super().__init__(source, columns, data)
+        assert source.reduction
+        self.classes = source.reduction.classes
+
+    def classes_in(self, values: Tensor) -> int:
+        assert self.classes
+        return self.classes
+
+    def explain(self, row: Tensor) -> str:
+        return f"the logits held NaN or +inf, or nothing but -inf. {MEND_OR_DROP}"
+
+
+class Sketches(Reduced):
+    # The Brier score needs 2β too, so the last octave of the nodes serves no β of its own.
+    temperatures = 2 / SKETCH_BETAS[-1], 1 / SKETCH_BETAS[0]
+
+    def __init__(self, source: Source, columns: list[str], data: Data) -> None:
+        super().__init__(source, columns, data)
+        assert source.reduction
+        is_set = {
+            "clip": data.clip is not None,
+            "classes": data.classes,
+            "target=positive": self.positive,
+            "label": data.label != source.reduction.label,
+        }
+        for key in filter(is_set.get, is_set):
+            raise InputError(
+                f"{source.name}: data.{key} does not apply to sketches. {KEEP_THE_LOGITS}"
+            )
+
+    def _score(self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scores:
+        return interpolate.score(logits, labels, betas, groups)
+
+    def derivatives(
+        self,
+        prepared: Tensor,
+        labels: Tensor,
+        betas: Tensor,
+        groups: Tensor,
+        weights: Tensor | None,
+    ) -> Derivatives:
+        return interpolate.temperature(prepared, labels, betas, groups, weights)
+
+    def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
+        return interpolate.log_odds(prepared, betas[:, which] if which else None)
+
+    def split(self, prepared: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        top = prepared[:, :1].nan_to_num(0).long()
+        return top, interpolate.log_odds(prepared), prepared
+
+    def join(self, chosen: Tensor, log_odds: Tensor, others: Tensor) -> Tensor:
+        return interpolate.with_log_odds(others, log_odds)
+
+    def explain(self, row: Tensor) -> str:
+        if row.isnan().any():
+            return super().explain(row)
+        return "the sketch is damaged, or was made with another label. Write it again."
+
+
+class ScoredLogits(Reduced):
+    """For a job that fits nothing. A row has whether it is right, or NaN if it is invalid, and
+    then for each β of the job its confidence, NLL, Brier score and, if levels need it, log-odds."""
+
+    _TERMS = 4
+
+    @classmethod
+    def width(cls, betas: int) -> int:
+        return 1 + cls._TERMS * betas
+
+    @classmethod
+    def rows(
+        cls, kind: InputKind, logits: Tensor, labels: Tensor, betas: Tensor, has_levels: bool
+    ) -> Tensor:
+        """From logits of that kind, at betas [1, M]."""
+        every = kind.scores(logits, labels, betas, torch.zeros_like(labels))
+        columns = [every[0].correct.double().masked_fill_(every[0].invalid, math.nan)]
+        for which, (confidence, nll, brier, _, _) in enumerate(every):
+            log_odds = kind.log_odds(logits, betas, which) if has_levels else confidence
+            columns += confidence, nll, brier, log_odds
+        return torch.stack(columns, 1)
+
+    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
+        return self._scores_at(prepared, 0)
+
+    def scores(
+        self, prepared: Tensor, labels: Tensor, betas: Tensor, groups: Tensor
+    ) -> list[Scores]:
+        return [self._scores_at(prepared, which) for which in range(betas.shape[1])]
+
+    def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
+        return prepared[:, self.width(which + 1) - 1]
+
+    def _scores_at(self, prepared: Tensor, which: int) -> Scores:
+        first, correct = self.width(which), prepared[:, 0]
+        confidence, nll, brier = prepared[:, first : first + 3].T.contiguous()
+        return Scores(confidence, nll, brier, correct == 1, correct.isnan())

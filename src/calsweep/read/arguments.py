@@ -1,0 +1,182 @@
+"""Arrays as models give them, as one row for each prediction."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from calsweep.errors import InputError, listing
+from calsweep.lazy import Tensor, torch
+from calsweep.read.chunks import Chunk, Shape
+
+_ROLES = "logits", "probs", "confidence"
+_SCALARS = str, bytes, int, float, np.generic, pa.Scalar, type(None)
+
+
+class Arguments(NamedTuple):
+    """Those of `calsweep.evaluate`."""
+
+    logits: Any
+    probs: Any
+    confidence: Any
+    labels: Any
+    correct: Any
+    data: Any
+    class_dim: int | None
+
+    @property
+    def role(self) -> str | None:
+        roles = [role for role, values in zip(_ROLES, self, strict=False) if values is not None]
+        if len(roles) > 1:
+            raise InputError(f"Pass only one of {' and '.join(f'{role}=' for role in roles)}.")
+        return next(iter(roles), None)
+
+    @property
+    def has_sequences(self) -> bool:
+        values = getattr(self, self.role or "logits")
+        has_classes = self.class_dim is not None and self.role != "confidence"
+        return isinstance(values, torch.Tensor | np.ndarray) and values.ndim > 1 + has_classes
+
+    def chunk(self, label: str, correct: str) -> Chunk:
+        """With these names for those two columns. It may share the caller's memory."""
+        try:
+            return self._chunk(self.role, {label: self.labels, correct: self.correct})
+        except InputError:
+            raise
+        except (pa.ArrowException, TypeError, ValueError, KeyError, OverflowError) as error:
+            raise InputError(f"Cannot read the data as columns of a table: {error}") from None
+
+    def _chunk(self, role: str | None, outcomes: dict[str, Any]) -> Chunk:
+        columns, shape = {}, None
+        if role:
+            columns[role], shape = _predictions(role, getattr(self, role), self.class_dim)
+        is_nested = shape is not None and len(shape) > 1
+        given = {name: values for name, values in outcomes.items() if values is not None}
+        others = {
+            name: _as_array(name, values, is_nested)
+            for name, values in (_columns_of(self.data) | given).items()
+            if name != role
+        }
+        sizes = {role: shape[0]} if shape else {}
+        sizes |= {name: own[0] for name, values in others.items() if (own := _shape(values))}
+        shape = shape or (max(sizes.values(), default=0),)
+        for name in given:
+            if (own := _shape(others[name])) != shape and (is_nested or len(own) > 1):
+                raise self._misshapen(role, name, own, shape)
+        if not is_nested and len(set(sizes.values())) > 1:
+            listed = listing(f"{name}: {size}" for name, size in sizes.items())
+            raise InputError(f"The inputs differ in their number of rows ({listed}). Align them.")
+        columns |= {name: _for_each_row(name, values, shape) for name, values in others.items()}
+        return Chunk(columns, [shape], role, is_nested)
+
+    def _misshapen(self, role: str | None, name: str, own: Shape, due: Shape) -> InputError:
+        whole = tuple(getattr(getattr(self, role or "data"), "shape", due))
+        fitting = [dim for dim in range(len(whole)) if (*whole[:dim], *whole[dim + 1 :]) == own]
+        way_out = "Give one for each prediction."
+        if role in ("logits", "probs") and fitting:
+            way_out = (
+                f"If the classes are along dimension {fitting[0]}, pass class_dim={fitting[0]}."
+            )
+        elif role and own == whole:
+            way_out = (
+                "For one-hot labels, pass their argmax. If each value is a binary score with a "
+                "label of its own, pass class_dim=None."
+            )
+        return InputError(
+            f"{name} has the shape {list(own)}, but {role or 'data'} of the shape {list(whole)} "
+            f"need {list(due)}. {way_out}"
+        )
+
+
+def _columns_of(data: Any) -> dict[str, Any]:
+    if data is None or isinstance(data, Mapping):
+        return {str(name): values for name, values in (data or {}).items()}
+    table = data.to_arrow() if isinstance(data, pl.DataFrame) else pa.table(data)
+    return {name: table[name] for name in table.column_names}
+
+
+def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor | pa.Array, Shape]:
+    """As rows, and the shape that those had."""
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.tolist()
+    if isinstance(values, np.ndarray) and values.dtype.kind in "fiu":
+        dtype = f"f{min(values.itemsize, 8)}" if values.dtype.kind == "f" else "f8"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            values = torch.from_numpy(np.require(values, dtype, "C"))
+    values = _as_array(role, values, False)
+    if not (shape := _shape(values)):
+        raise InputError(f"{role} is a single value. Give one for each row.")
+    if not isinstance(values, torch.Tensor):
+        if class_dim not in (-1, 1):
+            raise InputError(f"class_dim={class_dim} needs {role} as a tensor or a numpy array.")
+        return _as_arrow(values), shape[:1]
+    if not (values.is_floating_point() or values.dtype == torch.bool):
+        values = values.double()
+    if class_dim is None or role == "confidence" or len(shape) == 1:
+        return values.reshape(-1), shape
+    if not isinstance(class_dim, int) or not -len(shape) <= class_dim < len(shape):
+        raise InputError(f"class_dim={class_dim!r} is no dimension of the shape {list(shape)}.")
+    if class_dim != -1:
+        values = values.movedim(class_dim, -1)
+    return values.flatten(end_dim=-2), tuple(values.shape[:-1])
+
+
+def _as_array(name: str, values: Any, is_nested: bool) -> Any:
+    """A tensor, an Arrow array or scalar, or a numpy array of several dimensions."""
+    if isinstance(values, torch.Tensor):
+        if values.layout != torch.strided or values.is_nested:
+            raise InputError(f"{name} is a sparse or nested tensor. Make it dense.")
+        if values.is_complex() or (values.is_floating_point() and values.itemsize == 1):
+            raise InputError(f"{name} is {values.dtype}. Convert it to float16, 32 or 64.")
+        return values.detach() if values.requires_grad else values
+    if isinstance(values, _SCALARS):
+        return values if isinstance(values, pa.Scalar) else pa.scalar(values)
+    if is_nested and isinstance(values, list) and values and isinstance(values[0], list):
+        values = np.array(values, object)
+    if isinstance(values, np.ndarray) and values.ndim != 1:
+        return values if values.ndim else pa.scalar(values[()])
+    if isinstance(values, Mapping) or not hasattr(values, "__iter__"):
+        return pa.scalar(values)
+    return _as_arrow(values)
+
+
+def _as_arrow(values: Any) -> pa.Array:
+    if isinstance(values, pl.Series):
+        values = values.to_arrow()
+    array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+    if isinstance(array, pa.ChunkedArray):
+        return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    return array
+
+
+def _shape(values: Any) -> Shape:
+    if isinstance(values, pa.Array | pa.Scalar):
+        return (len(values),) if isinstance(values, pa.Array) else ()
+    return tuple(values.shape)
+
+
+def _for_each_row(name: str, values: Any, shape: Shape) -> Tensor | pa.Array:
+    """From a value for the whole batch, for each sequence, or for each token."""
+    own, rows = _shape(values), math.prod(shape)
+    if own == (rows,):
+        return values
+    if isinstance(values, pa.Scalar):
+        return pa.repeat(values, rows)
+    padded = (*own, *[1] * (len(shape) - len(own)))
+    spreads = len(own) <= len(shape) and all(
+        a in (1, b) for a, b in zip(padded, shape, strict=True)
+    )
+    if not spreads or (len(own) == 1 and own != shape[:1]):
+        demand = f"{list(shape[:1])} for each sequence, or {list(shape)}" if shape[1:] else [rows]
+        raise InputError(f"{name} has the shape {list(own)}. Give a single value, or {demand}.")
+    if isinstance(values, torch.Tensor):
+        return values.reshape(padded).expand(shape).reshape(-1)
+    places = np.broadcast_to(np.arange(math.prod(own)).reshape(padded), shape).ravel()
+    return _as_arrow(values.ravel() if isinstance(values, np.ndarray) else values).take(places)

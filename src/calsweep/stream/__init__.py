@@ -1,0 +1,1 @@
+"""Predictions as a loop makes them, batch by batch: measured, or written to Parquet."""

@@ -1,0 +1,250 @@
+"""`calsweep.Accumulator`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+from calsweep import budget, devices, in_memory, machine
+from calsweep.config import record
+from calsweep.config.schema import Config
+from calsweep.errors import InputError
+from calsweep.fold import added
+from calsweep.planner import need_of
+from calsweep.ranks import ALONE, Ranks
+from calsweep.read.arguments import Arguments
+from calsweep.read.chunks import SEQUENCE, Chunk, join
+from calsweep.read.memory import MemorySource, Offset
+from calsweep.results.frames import Results
+from calsweep.stream import distributed
+from calsweep.stream.folded import Folded, can_fold, plan_part
+from calsweep.stream.pending import Pending
+from calsweep.stream.reduce import Reducer, reducer_for
+from calsweep.stream.screen import check_predictions, looks_bad
+from calsweep.stream.state import State
+from calsweep.summary import Need
+
+_PART_BYTES = 8 << 20
+
+
+class Accumulator:
+    """Measure a loop's predictions batch by batch, as `calsweep.evaluate` would all at once.
+
+    Args:
+        overrides: Settings as `key=value`.
+        sketch: If something is fitted, keep sketches of logits that have over 28 classes.
+
+    Raises:
+        InputError: For bad settings.
+    """
+
+    _state: State
+    _pending: Pending  # the batches after those
+    _reducer: Reducer | None  # None until a batch has passed the whole check
+
+    def __init__(self, overrides: Sequence[str] = (), *, sketch: bool = True) -> None:
+        self._overrides, self._sketch = in_memory.listed(overrides), sketch
+        self._configs: dict[tuple[str | None, bool], Config] = {}
+        self._data = self._config_for(None, True).data
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every batch."""
+        self._adopt(State())
+
+    def update(
+        self,
+        logits: Any = None,
+        labels: Any = None,
+        *,
+        probs: Any = None,
+        confidence: Any = None,
+        correct: Any = None,
+        data: Any = None,
+        class_dim: int | None = -1,
+    ) -> None:
+        """Add a batch, given as to `calsweep.evaluate`.
+
+        Raises:
+            InputError: For a bad batch, which is then not added. A bad row that only a later check
+                finds is raised by a later `update`, or by `compute`.
+        """
+        arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim)
+        if not (chunk := arguments.chunk(self._data.label, self._data.correct)).rows:
+            return
+        reducer = self._reducer or reducer_for(chunk, self._config(chunk), self._sketch)
+        chunk = reducer(chunk)
+        layout = self._pending.layout_with(chunk)
+        if self._reducer is None or looks_bad(chunk, self._data):
+            self._check(chunk, layout)
+        if self._pending.is_full_with(chunk):
+            joined = join([*self._pending.chunks, chunk])
+            state = replace(self._state, layout=layout, chunks=(*self._state.chunks, joined))
+            if self._is_time_to_fold(state):
+                state = self._folded(state)
+            elif not self._pending.chunks:
+                state = replace(state, chunks=(*self._state.chunks, chunk.copied()))
+            self._state = state
+            self._pending.clear(layout)
+        else:
+            self._pending.add(chunk, layout)
+        self._reducer = reducer
+
+    def compute(self, *, sync: bool = True) -> Results:
+        """The results of every batch so far. More may follow.
+
+        Args:
+            sync: If torch.distributed is running, take the batches of all ranks. Every rank must
+                then call this, and each gets the same results.
+
+        Raises:
+            InputError: For a bad row, or if there are none.
+        """
+        ranks = distributed.ranks() if sync else ALONE
+        with devices.torch_as_it_starts():
+            results = ranks.together(lambda: self._compute(ranks))
+        in_memory.warn(results.jobs["warnings"][0])
+        return results
+
+    def merge(self, other: Accumulator) -> Self:
+        """Add the batches of another with the same settings, after these. It stays as it is."""
+        self._require_settings(other._settings())
+        ours, theirs = self._settled(), other._settled()
+        if not theirs.layout:
+            return self
+        layout = join([ours.layout, theirs.layout]) if ours.layout else theirs.layout
+        ours = replace(ours, layout=layout)
+        if theirs.folded:
+            ours = self._folded(_with_own_summary(ours))
+            later = theirs.folded.copy(turn=ours.start.rows).in_types(layout)
+            ours = State(layout, added(ours.folded, later), ours.start.plus(theirs.start))
+        self._adopt(replace(ours, chunks=ours.chunks + theirs.chunks))
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state, as tensors and plain values."""
+        return {"settings": self._settings(), **self._settled().plain()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the state with that of an accumulator with the same settings."""
+        try:
+            loaded, settings = State.from_plain(state), state["settings"]
+        except (KeyError, TypeError) as error:
+            raise InputError(f"This is not an Accumulator's state: {error!r}.") from None
+        self._require_settings(settings)
+        self._adopt(loaded)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"overrides": self._overrides, "state": self.state_dict()}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        Accumulator.__init__(
+            self, pickled["overrides"], sketch=pickled["state"]["settings"]["sketch"]
+        )
+        self.load_state_dict(pickled["state"])
+
+    def _adopt(self, state: State) -> None:
+        self._state, self._pending = state, Pending(_PART_BYTES, state.layout)
+        self._reducer, self._can_fold = None, False
+
+    def _settled(self) -> State:
+        """The state, with the pending batches in it."""
+        if (layout := self._pending.layout) and self._pending.chunks:
+            chunks = *self._state.chunks, join(self._pending.chunks)
+            return replace(self._state, layout=layout, chunks=chunks)
+        return self._state
+
+    def _config_for(self, role: str | None, has_sequences: bool) -> Config:
+        if (role, has_sequences) not in self._configs:
+            self._configs[role, has_sequences] = in_memory.config_for(
+                self._overrides, role, has_sequences
+            )
+        return self._configs[role, has_sequences]
+
+    def _config(self, layout: Chunk) -> Config:
+        return self._config_for(layout.role, layout.has_sequences)
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "config": record.recorded_config(self._config_for(None, True)),
+            "sketch": self._sketch,
+        }
+
+    def _require_settings(self, theirs: Mapping[str, Any]) -> None:
+        ours = self._config_for(None, True)
+        if theirs["sketch"] != self._sketch or not record.gives_the_same(
+            theirs["config"], ours, None
+        ):
+            raise InputError("The accumulators have different settings. Make them with the same.")
+
+    def _check(self, chunk: Chunk, layout: Chunk) -> None:
+        """All that a job would check of this batch alone. It waits for the device."""
+        start = functools.reduce(Offset.after, self._pending.chunks, self._state.end)
+        with devices.torch_as_it_starts():
+            plan = plan_part(MemorySource(layout, [chunk], start), self._config(layout))
+            check_predictions(plan)
+        self._can_fold = can_fold(plan)
+
+    def _is_time_to_fold(self, state: State) -> bool:
+        """Levels are exact, and rows are kept for them, as long as the memory budget allows."""
+        assert state.layout
+        config = self._config(state.layout)
+        if not self._can_fold or state.folded or need_of(config) == Need.SUMS:
+            return self._can_fold
+        room = machine.budget_bytes(config.memory_gb) - sum(chunk.nbytes for chunk in state.chunks)
+        return room < 0 or not budget.rows_fit(state.end.rows, config, room)
+
+    def _folded(self, state: State, start: Offset | None = None) -> State:
+        """With its chunks added to its summary, which is changed in place if all goes well."""
+        assert state.layout
+        layout, config, folded = state.layout, self._config(state.layout), state.folded
+        folded = folded and folded.in_types(layout)
+        if state.chunks:
+            has_ids = bool(config.data.id) and not (
+                SEQUENCE in layout.generated and SEQUENCE in (config.data.id or [])
+            )
+            with devices.torch_as_it_starts(), devices.within_the_given_cores():
+                plan = plan_part(MemorySource(layout, state.chunks, state.start), config, folded)
+                folded = added(folded, Folded.of(plan, has_ids, folded).in_types(layout))
+        return State(layout, folded, state.end)
+
+    def _compute(self, ranks: Ranks) -> Results:
+        state = self._settled()
+        shares = ranks.total(
+            [_Share(self._settings(), state.layout, state.end, bool(state.folded))],
+            "the ranks' rows",
+        )
+        for share in shares:
+            self._require_settings(share.settings)
+        if not (layouts := [share.layout for share in shares if share.layout]):
+            raise InputError("There are no rows. Call update first.")
+        layout, tables = join(layouts), None
+        config, sizes = self._config(layout), (share.size for share in shares)
+        starts = list(itertools.accumulate(sizes, Offset.plus, initial=Offset()))
+        start = starts[ranks.rank]._replace(batches=0)
+        if any(share.has_folded for share in shares):
+            folded = self._folded(_with_own_summary(replace(state, layout=layout))).folded
+            folded = folded and (folded.copy(turn=start.rows) if start.rows else folded)
+            if folded := ranks.total(folded, "the summaries", everywhere=False):
+                tables, source = folded.measure(layout, config)
+        else:
+            source = MemorySource(layout, state.chunks, start, starts[-1].rows, ranks)
+            tables = in_memory.run_on(source, config)
+        results = [in_memory.results_of(tables, source, config)] if tables else []
+        return ranks.total(results, "the results")[0]
+
+
+class _Share(NamedTuple):
+    """What a rank tells the others."""
+
+    settings: dict[str, Any]
+    layout: Chunk | None
+    size: Offset
+    has_folded: bool
+
+
+def _with_own_summary(state: State) -> State:
+    return replace(state, folded=state.folded and state.folded.copy())

@@ -1,0 +1,42 @@
+"""The caller's own torch.distributed, if it is running."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import uuid
+from typing import Any
+
+from calsweep.cluster.tree import Tree
+from calsweep.lazy import dist
+from calsweep.ranks import ALONE, Ranks
+
+
+def world() -> Any:
+    """The default process group, or None if this process is on its own."""
+    is_running = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return dist.group.WORLD if is_running else None
+
+
+def ranks() -> Ranks:
+    """The first time, every rank must ask."""
+    return _tree(group) if (group := world()) is not None else ALONE
+
+
+@functools.lru_cache(maxsize=1)
+def _tree(_world: Any) -> Tree:
+    """On a group of its own, as summaries are on the host, where NCCL cannot send them."""
+    return Tree(dist.new_group(backend="gloo"))
+
+
+def name_of_run(path: str) -> str:
+    """A random name, the same on every rank that opens this path as often. No rank waits."""
+    opened = _opened(group := world())
+    opened[path] += 1
+    key = f"calsweep/{opened[path]}/{path!a}"
+    return bytes(group.get_group_store().compare_set(key, "", uuid.uuid4().hex)).decode()
+
+
+@functools.lru_cache(maxsize=1)
+def _opened(_world: Any) -> collections.Counter[str]:
+    return collections.Counter()

@@ -1,0 +1,197 @@
+"""Rows of a job that fits nothing, summarised part by part, so that they need not be kept.
+
+Each part has a plan of its own, and so its own numbers for models and slices. Their values go with
+the summary, and by those two summaries are renumbered before they are added.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep import account, limits
+from calsweep.batches import Passes
+from calsweep.config.schema import Config
+from calsweep.fold import added
+from calsweep.inputs import Inputs
+from calsweep.keys import Role
+from calsweep.keys.census import Census, Counts
+from calsweep.keys.counts import Distinct
+from calsweep.keys.reader import KeyReader
+from calsweep.lazy import torch
+from calsweep.measure import measure
+from calsweep.monitor import Monitor
+from calsweep.plan import Plan
+from calsweep.planner import make_plan, need_of
+from calsweep.read.chunks import Chunk
+from calsweep.read.columns import Coded, Groups
+from calsweep.read.memory import MemorySource
+from calsweep.read.source import Source
+from calsweep.results.tables import JobTables
+from calsweep.studies import STUDIES
+from calsweep.summarise import check_summary, fold_summary
+from calsweep.summary import Need, Summary
+from calsweep.summary.frames import renumbered
+from calsweep.tally.view import SummaryView
+
+_COUNT = ""  # no setting can name this column
+
+
+def plan_part(source: Source, config: Config, earlier: Folded | None = None) -> Plan:
+    source.earlier_rows = earlier.rows_by_model() if earlier else {}
+    return make_plan(Inputs(source, None), config, Monitor())
+
+
+def can_fold(plan: Plan) -> bool:
+    """Not if it needs every row, or something that only a whole column can settle."""
+    config, reader, source = plan.config, plan.evaluated.reader, plan.source
+    return not (
+        config.fits_any()
+        or need_of(config) == Need.ROWS
+        or not all(STUDIES[name].takes_parts for name in config.studies)
+        or plan.kind.classes is None
+        or plan.kind.has_unclear_labels(source)
+        or reader.truth_column
+        or any(pa.types.is_floating(source.type_of(name)) for name in config.data.id or [])
+    )
+
+
+class Folded:
+    def __init__(
+        self, counts: Counts, slices: list[pa.Table], summary: Summary, has_ids: bool
+    ) -> None:
+        """`counts` has the rows of each role, and last the evaluated ones with the label 0.
+
+        `slices` has a table for each slicing, with the values of data.by and of its own columns,
+        and a count: of all rows for the models, and as the census has it for the others.
+        """
+        self.counts, self.slices, self.summary, self.has_ids = counts, slices, summary, has_ids
+
+    @classmethod
+    def of(cls, plan: Plan, has_ids: bool, earlier: Folded | None) -> Self:
+        """Unless it `has_ids` of the user's, no unit has rows in another part."""
+        (reader, census), by = plan.evaluated, plan.config.data.by
+        counts = np.append(census.rows, census.zeros[Role.EVALUATED].sum())
+        census.zeros[Role.EVALUATED] += earlier.counts[-1] if earlier else 0
+        summary = fold_summary(plan, Passes(plan, plan.evaluated, Monitor()), None)
+        for part in () if has_ids else summary.slicings.values():
+            part.sizes.close_units()
+
+        slices = []
+        for slicing in plan.slicings:
+            models = pa.array([where.model for where in slicing.slices], pa.int64())
+            values = [
+                *(column.take(models) for column in plan.models.values),
+                *slicing.values.values(),
+            ]
+            count = census.slices[slicing.number].counts if slicing.number else reader.rows_by_model
+            slices.append(pa.table([*values, count], [*by, *slicing.values, _COUNT]))
+        return cls(counts, slices, summary, has_ids)
+
+    def rows_by_model(self) -> dict[tuple[str | None, ...], int]:
+        *values, counts = _columns(self.slices[0])
+        return dict(zip(Groups(values).names(), counts.to_pylist(), strict=True))
+
+    def in_types(self, layout: Chunk) -> Self:
+        """A column's type may have widened since, as one of nulls does."""
+        for number, table in enumerate(self.slices):
+            columns = [
+                *(
+                    as_type(table[at], layout.type_of(name))
+                    for at, name in enumerate(table.column_names[:-1])
+                ),
+                table[-1],
+            ]
+            self.slices[number] = pa.table(columns, table.column_names)
+        return self
+
+    def copy(self, turn: int = 0) -> Folded:
+        """Rows that were numbered from 0 elsewhere share no unit with ours, and so `turn` moves
+        their buckets."""
+        slicings = {
+            number: renumbered(
+                part,
+                np.arange(size := len(self.slices[number]), dtype=np.int32),
+                size,
+                turn * (not self.has_ids),
+            )
+            for number, part in self.summary.slicings.items()
+        }
+        summary = replace(
+            self.summary, slicings=slicings, infinite_nll=dict(self.summary.infinite_nll)
+        )
+        return Folded(self.counts, list(self.slices), summary, self.has_ids)
+
+    def __iadd__(self, other: Self) -> Self:
+        """It uses the other up. If it raises, nothing has changed."""
+        united = [_united(*pair) for pair in zip(self.slices, other.slices, strict=True)]
+        sizes = [len(table) for table, _ in united]
+        limits.enforce(sizes[0], limits.MODELS, "Models", "Name columns with fewer values.")
+        limits.enforce(sum(sizes), limits.SLICES, "Slices", "Slice by columns with fewer values.")
+        for number, (table, codes) in enumerate(united):
+            for side, own in zip(
+                (self, other), np.split(codes, [len(self.slices[number])]), strict=True
+            ):
+                if len(own) < len(table) and (parts := side.summary.slicings):
+                    parts[number] = renumbered(parts[number], own, len(table))
+        self.counts, self.slices = self.counts + other.counts, [table for table, _ in united]
+        self.summary = added(self.summary, other.summary)
+        return self
+
+    def measure(self, layout: Chunk, config: Config) -> tuple[JobTables, Source]:
+        """It uses this up."""
+        started, monitor = account.now(), Monitor()
+        with monitor.stage("read"):
+            source = self._stand_in(layout)
+            plan = make_plan(Inputs(source, None), config, monitor, self._census)
+            check_summary(self.summary, source, monitor)
+        summary = SummaryView(plan, self.summary, np.zeros(plan.models.size, np.bool_), None)
+        with monitor.stage("measure"):
+            tables = measure(summary, None, None, monitor)
+        row = account.done_job(config, summary, None, plan.kind.classes or 0, set(), monitor)
+        tables.jobs.add(started=started, **row)
+        return tables, source
+
+    def _stand_in(self, layout: Chunk) -> Source:
+        """A plan reads no more of it than the types, and a row for each model."""
+        models = self.slices[0]
+        columns = {
+            name: column.new_zeros((1, *column.shape[1:])).expand(len(models), *column.shape[1:])
+            if isinstance(column, torch.Tensor)
+            else pa.nulls(len(models), column.type)
+            for name, column in layout.columns.items()
+        }
+        columns |= dict(zip(models.column_names[:-1], _columns(models), strict=False))
+        chunk = replace(layout, columns=columns, shapes=[(len(models),)])
+        source = MemorySource(layout, [chunk], rows=sum(self.rows_by_model().values()))
+        source.earlier_rows = {}
+        return source
+
+    def _census(self, reader: KeyReader) -> Census:
+        by, slices = self.slices[0].num_columns - 1, {}
+        for number, table in enumerate(self.slices[1:], 1):
+            *values, counts = _columns(table)
+            if (size := reader.models.size) > 1:
+                values.insert(by, Coded(reader.models.find(values[:by]), pa.array(np.arange(size))))
+            slices[number] = Distinct(values[by:], counts=counts.to_numpy())
+        return Census(self.counts[:-1], {}, {}, {Role.EVALUATED: self.counts[-1:]}, slices)
+
+
+def as_type(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    return column.cast(pa.large_string() if kind in (pa.string(), pa.null()) else kind)
+
+
+def _columns(table: pa.Table) -> list[pa.Array]:
+    return [column.combine_chunks() for column in table.columns]
+
+
+def _united(ours: pa.Table, theirs: pa.Table) -> tuple[pa.Table, np.ndarray]:
+    """The slices of both in the order of their values, and where each of theirs has gone."""
+    *values, counts = _columns(pa.concat_tables([ours, theirs]))
+    groups = Groups(values)
+    codes = np.broadcast_to(groups.codes, len(counts))
+    total = np.bincount(codes, counts.to_numpy(), groups.size).astype(np.int64)
+    return pa.table([*groups.values, total], ours.column_names), codes

@@ -1,0 +1,93 @@
+"""What is kept of a batch of logits, in their place. It is made on their device, with no wait."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep import kernels, limits
+from calsweep.config.narrow import EVERY_CLASS
+from calsweep.config.schema import Config
+from calsweep.errors import InputError
+from calsweep.kernels.interface import SKETCH_WIDTH
+from calsweep.kinds import choose_kind
+from calsweep.kinds.labels import as_numbers, is_numeric
+from calsweep.kinds.reduced import KEEP_THE_LOGITS, ScoredLogits
+from calsweep.lazy import Tensor, torch
+from calsweep.planner import need_of
+from calsweep.read.chunks import Chunk
+from calsweep.read.memory import MemorySource
+from calsweep.read.source import Form, Reduction
+from calsweep.summary import Need
+from calsweep.transfer import send
+
+Reducer = Callable[[Chunk], Chunk]
+
+
+def reducer_for(first: Chunk, config: Config, sketch: bool) -> Reducer:
+    """For a loop that begins with this batch. Logits are kept where they take less room."""
+    label, classes = config.data.label, first.classes
+    if first.role != "logits" or label not in first.columns:
+        return _kept
+    if config.fits_any():
+        return (
+            functools.partial(sketched, label=label) if sketch and classes > SKETCH_WIDTH else _kept
+        )
+    betas = np.array([[1.0, *(1 / fixed for fixed in config.temperatures if fixed != 1)]])
+    needs_classes = {*EVERY_CLASS, "judges"} & {*config.metrics, *config.studies}
+    are_numbers = is_numeric(first.type_of(label)) and not config.data.classes
+    if needs_classes or not are_numbers or classes <= 2 * ScoredLogits.width(betas.size):
+        return _kept
+    kind = choose_kind(MemorySource(first.layout(), [], rows=1), config)
+    has_levels = need_of(config) > Need.SUMS or bool(config.studies)
+    betas_on = functools.cache(functools.partial(send, betas))
+
+    def score(logits: Tensor, labels: Tensor) -> Tensor:
+        labels = labels.clamp(0, logits.shape[1] - 1)  # the job checks them as they were given
+        return ScoredLogits.rows(kind, logits, labels, betas_on(logits.device), has_levels)
+
+    return lambda chunk: _reduced(chunk, "scores", label, score)
+
+
+def sketched(chunk: Chunk, label: str) -> Chunk:
+    def sketch(logits: Tensor, labels: Tensor) -> Tensor:
+        return kernels.for_device(logits.device).sketch(logits, labels)
+
+    return _reduced(chunk, "sketches", label, sketch)
+
+
+def _kept(chunk: Chunk) -> Chunk:
+    return chunk
+
+
+def _reduced(
+    chunk: Chunk, form: Form, label: str, reduce: Callable[[Tensor, Tensor], Tensor]
+) -> Chunk:
+    logits, labels, classes = chunk.predictions, chunk.columns.get(label), chunk.classes
+    if chunk.role != "logits" or logits is None or logits.ndim < 2 or classes < 2 or labels is None:
+        raise InputError(
+            f"To keep {form}, each batch needs its labels, and logits of two classes or more as a "
+            "tensor or a numpy array."
+        )
+    limits.enforce(classes, limits.CLASSES, "logits: classes", "Check class_dim.")
+    if logits.device.type == "cuda":
+        from calsweep.kernels.check import require_sound
+
+        require_sound(logits.device, logits.dtype, classes, form == "sketches")
+    columns = chunk.columns | {"logits": reduce(logits, _as_codes(labels, label, logits.device))}
+    reduction = Reduction(form, "logits", classes, label)
+    return Chunk(columns, chunk.shapes, chunk.role, chunk.has_sequences, reduction)
+
+
+def _as_codes(labels: Tensor | pa.Array, name: str, device: torch.device) -> Tensor:
+    """A missing label is 0, as it is to the studies that take rows without one."""
+    if isinstance(labels, pa.Array):
+        if not (is_numeric(labels.type) or labels.type == pa.null()):
+            raise InputError(
+                f"{name} is {labels.type}. Give labels as the classes' numbers. {KEEP_THE_LOGITS}"
+            )
+        labels = torch.tensor(as_numbers(labels), device="cpu")
+    return send(labels.nan_to_num(0) if labels.is_floating_point() else labels, device).int()

@@ -1,0 +1,42 @@
+"""Finding a bad batch while it can still be refused."""
+
+import math
+
+import numpy as np
+
+from calsweep.batches import Batch, Passes
+from calsweep.config.schema import Data
+from calsweep.keys import Role
+from calsweep.lazy import torch
+from calsweep.monitor import Monitor
+from calsweep.plan import Plan
+from calsweep.read.chunks import Chunk
+
+
+def looks_bad(chunk: Chunk, data: Data) -> bool:
+    """A quick look for NaN and for labels out of range. On a GPU it would have to wait."""
+    values, labels = chunk.predictions, chunk.columns.get(data.label)
+    if data.invalid == "drop" or values is None or values.device.type != "cpu":
+        return False
+    counts = np.True_
+    if isinstance(labels, torch.Tensor) and labels.device.type == "cpu" and not data.classes:
+        numbers = (labels.double() if labels.is_floating_point() else labels).numpy()
+        if chunk.role != "confidence" and not 0 <= numbers.min() <= numbers.max() < chunk.classes:
+            counts = numbers != data.ignore_label
+            if (counts & ~((numbers >= 0) & (numbers < chunk.classes))).any():
+                return True
+    if chunk.reduction:
+        return bool((np.isnan(values.numpy()[:, 0]) & counts).any())
+    if values.max().item() < math.inf:
+        return False
+    return bool((~(values.reshape(len(values), -1).amax(1) < math.inf).numpy() & counts).any())
+
+
+def check_predictions(plan: Plan) -> None:
+    """Raise for the first bad row, unless such rows are dropped. The plan has checked the keys."""
+
+    def check(batch: Batch) -> None:
+        batch.valid_rows(batch.kind.stored_scores(batch.prepared, batch.labels).invalid)
+
+    if plan.config.data.invalid == "error":
+        Passes(plan, plan.evaluated, Monitor()).fold([Role.EVALUATED, Role.FIT], check, "check")

@@ -1,0 +1,122 @@
+"""What an Accumulator holds, and the same as tensors and plain values, which torch.load takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from calsweep.errors import InputError
+from calsweep.lazy import Tensor, torch
+from calsweep.read.chunks import Chunk
+from calsweep.read.memory import Offset
+from calsweep.read.source import Reduction
+from calsweep.stream.folded import Folded
+from calsweep.summary import Summary
+from calsweep.summary.frames import from_frames, to_frames
+from calsweep.summary.rows import Calibrator
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class State:
+    layout: Chunk | None = None  # None before the first batch
+    folded: Folded | None = None  # the earliest rows
+    start: Offset = field(default_factory=Offset)  # how many those are
+    chunks: tuple[Chunk, ...] = ()  # the rows after them
+
+    @property
+    def end(self) -> Offset:
+        end = self.start
+        for chunk in self.chunks:
+            end = end.after(chunk)
+        return end
+
+    def plain(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "layout": self.layout and _plain_chunk(self.layout),
+            "folded": self.folded and _plain_folded(self.folded),
+            "start": list(self.start),
+            "chunks": list(map(_plain_chunk, self.chunks)),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> State:
+        if plain["version"] != VERSION:
+            raise InputError(
+                f"This state has the version {plain['version']}, and this calsweep reads "
+                f"{VERSION}. Upgrade it."
+            )
+        return cls(
+            plain["layout"] and _chunk(plain["layout"]),
+            plain["folded"] and _folded(plain["folded"]),
+            Offset(*plain["start"]),
+            tuple(map(_chunk, plain["chunks"])),
+        )
+
+
+def _plain_chunk(chunk: Chunk) -> dict[str, Any]:
+    columns = {
+        name: {"arrow": _packed(pa.table([column], [name]))}
+        if isinstance(column, pa.Array)
+        else column
+        for name, column in chunk.columns.items()
+    }
+    return vars(chunk) | {
+        "columns": columns,
+        "reduction": chunk.reduction and list(chunk.reduction),
+    }
+
+
+def _chunk(plain: Mapping[str, Any]) -> Chunk:
+    columns = {
+        name: column
+        if isinstance(column, torch.Tensor)
+        else _unpacked(column["arrow"])[0].combine_chunks()
+        for name, column in plain["columns"].items()
+    }
+    reduction = plain["reduction"] and Reduction(*plain["reduction"])
+    shapes = list(map(tuple, plain["shapes"]))
+    return Chunk(columns, shapes, plain["role"], plain["has_sequences"], reduction)
+
+
+def _plain_folded(folded: Folded) -> dict[str, Any]:
+    summary = folded.summary
+    return {
+        "counts": folded.counts.tolist(),
+        "has_ids": folded.has_ids,
+        "slices": list(map(_packed, folded.slices)),
+        "slicings": [
+            {name: _packed(frame.to_arrow()) for name, frame in to_frames(part).items()}
+            for part in summary.slicings.values()
+        ],
+        "dropped": summary.dropped,
+        "infinite_nll": [[*calibrator, rows] for calibrator, rows in summary.infinite_nll.items()],
+    }
+
+
+def _folded(plain: Mapping[str, Any]) -> Folded:
+    slices, slicings = list(map(_unpacked, plain["slices"])), {}
+    for number, packed in enumerate(plain["slicings"]):
+        frames = {name: pl.DataFrame(_unpacked(content)) for name, content in packed.items()}
+        slicings[number] = from_frames(frames, len(slices[number]))
+    infinite = {Calibrator(name, fixed): rows for name, fixed, rows in plain["infinite_nll"]}
+    summary = Summary(slicings, [], plain["dropped"], 0, infinite)
+    return Folded(np.array(plain["counts"]), slices, summary, plain["has_ids"])
+
+
+def _packed(table: pa.Table) -> Tensor:
+    """Arrow's IPC stream, as bytes."""
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    return torch.frombuffer(bytearray(sink.getvalue()), dtype=torch.uint8)
+
+
+def _unpacked(content: Tensor) -> pa.Table:
+    return pa.ipc.open_stream(content.cpu().numpy().tobytes()).read_all()

@@ -1,0 +1,186 @@
+"""Files from a loop, as `calsweep run` reads them."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+import polars as pl
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import calsweep
+from calsweep import InputError, Writer
+from calsweep.stream import writer as writer_module
+from helpers import assert_same, stated, value, warnings_of
+from loops import assert_near, batches, keys, predictions
+
+LOGITS, LABELS = predictions(600, 40)
+SEQUENCES = dict(zip(("logits", "labels"), predictions(2400, 40, (600, 4)), strict=True))
+
+
+@pytest.fixture(autouse=True)
+def _small_row_groups(monkeypatch):
+    monkeypatch.setattr(writer_module, "GROUP_BYTES", 20_000)
+
+
+def written(path="preds.parquet", sketch=False, **arguments):
+    with Writer(path, sketch) as writer:
+        for batch in batches(**arguments or {"logits": LOGITS, "labels": LABELS}):
+            writer.write(**batch)
+    return path
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {
+            "logits": LOGITS.half(),
+            "labels": LABELS,
+            "data": keys() | {"split": ["val", "test"] * 300},
+        },
+        {"logits": LOGITS.bfloat16(), "labels": LABELS.int()},
+        {"logits": LOGITS.double().numpy(), "labels": LABELS.tolist()},
+        {"probs": LOGITS.softmax(1), "labels": LABELS},
+        {"logits": LOGITS[:, 0], "labels": LABELS == 0},
+        stated(600),
+        SEQUENCES | {"data": keys()},
+    ],
+)
+def test_run_takes_it_with_no_settings(arguments, run):
+    results = run(written(**arguments))
+    assert_same(results, calsweep.evaluate(**arguments), 1e-9)
+    assert sorted(os.listdir()) == ["out0", "preds.parquet"]
+
+
+def test_the_layout(run):
+    file = pq.ParquetFile(written(logits=LOGITS.half(), labels=LABELS))
+    column = file.metadata.row_group(0).column(0)
+    assert str(file.schema_arrow.field("logits").type).endswith("halffloat>[40]")
+    assert (column.compression, column.has_dictionary_page) == ("UNCOMPRESSED", False)
+    assert 1 < file.num_row_groups < 9
+    assert json.loads(run("preds.parquet").jobs["versions"].item())["decoder"] == "pages"
+
+
+def test_sketches(run):
+    results = run(written(sketch=True, **SEQUENCES), "slices=position")
+    assert_near(results, calsweep.evaluate(**SEQUENCES, overrides=["slices=position"]))
+    assert pl.read_parquet("preds.parquet").columns == [
+        "sketch",
+        "label",
+        "sequence_id",
+        "position",
+    ]
+    assert results.jobs["classes"].item() == 40
+
+
+def test_the_stored_format_1(run):
+    """Sketches of `predictions(60, 40, (20, 3))`, which every release must read."""
+    results = run(str(Path(__file__).with_name("sketches_1.parquet")), "temperatures=1.7")
+    assert_near(results, calsweep.evaluate(*predictions(60, 40, (20, 3)), ["temperatures=1.7"]))
+
+
+def test_sketches_and_logits_serve_each_other(run, command):
+    written("sketches.parquet", True), written("logits.parquet")
+    expected = run("logits.parquet", "split.fit_path=logits.parquet")
+    assert_near(run("logits.parquet", "split.fit_path=sketches.parquet"), expected)
+    assert_near(run("sketches.parquet", "split.fit_path=logits.parquet"), expected)
+    assert command("apply", "out1", "logits.parquet", "-o", "new.parquet")[0] == 0
+    status, _, err = command("apply", "out1", "sketches.parquet", "-o", "new.parquet")
+    assert (status, "apply needs every class" in err) == (2, True)
+    assert command("audit", "sketches.parquet", "-o", "some.parquet")[0] == 0
+    assert run("some.parquet").jobs["rows_evaluated"].item() == 60
+
+    written("sharp.parquet", logits=LOGITS * 10, labels=LABELS)
+    assert "above the range" in warnings_of(run("sketches.parquet", "split.fit_path=sharp.parquet"))
+    with pytest.raises(InputError, match="every class's logit"):
+        run("logits.parquet", "split.fit_path=sketches.parquet", "calibrators=vector")
+
+
+def test_sketches_that_cannot_be_trusted(run):
+    table = pq.read_table(written(sketch=True))
+    pl.read_parquet("preds.parquet").write_parquet("bare.parquet")
+    newer = table.schema.metadata | {b"calsweep.sketch": b'{"version": 2}'}
+    pq.write_table(table.replace_schema_metadata(newer), "newer.parquet")
+    pq.write_table(table.set_column(1, "label", table["label"][::-1]), "relabelled.parquet")
+    pq.write_table(table.append_column("other", table["label"]), "more.parquet")
+    (
+        written("mixed/a.parquet", True),
+        written("mixed/b.parquet", True, logits=LOGITS[:, :30], labels=LABELS % 30),
+    )
+    written(
+        "nan.parquet", True, logits=LOGITS.index_fill(0, torch.tensor(77), math.nan), labels=LABELS
+    )
+    for *arguments, words in [
+        ("bare.parquet", "lacks the metadata"),
+        ("bare.parquet", "data.logits=sketch", "lacks the metadata"),
+        ("newer.parquet", "format version 2"),
+        ("relabelled.parquet", "made with another label"),
+        ("more.parquet", "data.label=other", "data.label does not apply"),
+        ("mixed", "sketches of 30 classes"),
+        ("nan.parquet", "row 77 .* held NaN"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            run(*arguments)
+
+
+def test_sequences_of_different_files_are_different_units(run):
+    for name, half in ("a", slice(300)), ("b", slice(300, None)):
+        written(f"parts/{name}.parquet", **{key: values[half] for key, values in SEQUENCES.items()})
+        written(f"models/model={name}/0.parquet", **SEQUENCES)
+    assert_same(run("parts"), calsweep.evaluate(**SEQUENCES), 1e-9)
+    paired = run("models", "data.by=model", "compare.baseline=a").comparisons.filter(
+        compared="model"
+    )
+    assert (set(paired["n"]), paired["value"].abs().max() < 1e-9) == ({2400}, True)
+
+
+def test_whole_or_not_at_all():
+    before = Path(written()).read_bytes()
+
+    def interrupted():
+        with Writer("preds.parquet") as writer:
+            for _ in range(5):
+                writer.write(LOGITS, LABELS)
+            assert Path("preds.parquet").read_bytes() == before
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    with pytest.raises(InputError, match="no rows were written"):
+        Writer("preds.parquet").close()
+    assert (os.listdir(), Path("preds.parquet").read_bytes()) == (["preds.parquet"], before)
+
+
+def test_a_refused_batch_is_left_out(run):
+    with Writer("preds.parquet") as writer:
+        writer.write(LOGITS, LABELS, data={"w": 1})
+        for arguments, words in [
+            ({"logits": LOGITS[:, :5]}, "5 classes"),
+            ({"data": {}}, "the columns"),
+            ({"data": {"w": 0.5}}, "'w' as double, but the file has it as int64"),
+            ({"labels": LABELS[1:]}, "number of rows"),
+        ]:
+            with pytest.raises(InputError, match=words):
+                writer.write(**{"logits": LOGITS, "labels": LABELS, "data": {"w": 1}} | arguments)
+    with pytest.raises(InputError, match="is closed"):
+        writer.write(LOGITS, LABELS)
+    assert value(run("preds.parquet")) == pytest.approx(value(calsweep.evaluate(LOGITS, LABELS)))
+
+
+def test_other_refusals():
+    os.mkdir("folder")
+    for path, words in ("folder", "is a folder"), ("preds.csv", "Name it .parquet"):
+        with pytest.raises(InputError, match=words):
+            Writer(path)
+    for arguments in {"probs": LOGITS.softmax(1), "labels": LABELS}, {"logits": LOGITS}:
+        with pytest.raises(InputError, match="To keep sketches"):
+            written(sketch=True, **arguments)
+
+
+@pytest.mark.parametrize("sketch", [False, True])
+def test_from_a_gpu(gpu, sketch, run):
+    written(sketch=sketch, logits=LOGITS[:99].to("cuda"), labels=LABELS[:99].to("cuda"))
+    expected = calsweep.evaluate(LOGITS[:99], LABELS[:99], ["device=cpu"])
+    assert_near(run("preds.parquet", "device=cpu"), expected)
