@@ -3,11 +3,12 @@
 import functools
 import inspect
 import itertools
+import os
 import pickle
 import sys
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -97,6 +98,14 @@ def in_parallel(
     if parts <= 1:
         return [work(0, items)]
     first, *others = itertools.pairwise(items * part // parts for part in range(parts + 1))
-    with ThreadPoolExecutor(len(others)) as pool:
-        futures = [pool.submit(work, *bounds) for bounds in others]
+    futures = [_pool(os.getpid()).submit(work, *bounds) for bounds in others]
+    try:
         return [work(*first), *(future.result() for future in futures)]
+    finally:
+        wait(futures)
+
+
+@functools.cache
+def _pool(_process: int) -> ThreadPoolExecutor:
+    """Kept, as starting a thread takes as long as a small batch. A forked child needs its own."""
+    return ThreadPoolExecutor(os.cpu_count())

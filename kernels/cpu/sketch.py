@@ -49,7 +49,7 @@ def sketch(logits: Tensor, labels: Tensor) -> Tensor:
     def work(start: int, stop: int) -> None:
         _sketch(*inputs, rates, np.empty(2 * WIDTH), sketches, start, stop)
 
-    in_parallel(work, len(logits), logits.shape[1] * NODES_AN_OCTAVE)
+    in_parallel(work, len(logits), logits.shape[1] * NODES_AN_OCTAVE * 2)
     return torch.from_numpy(sketches)
 
 

@@ -21,7 +21,7 @@ from calsweep.lazy import Tensor, driver, torch
 from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Plan
 from calsweep.read.columns import Mask
-from calsweep.read.source import BATCH_BYTES, Buffers, Partition
+from calsweep.read.source import BATCH_BYTES, BATCH_ROWS, Buffers, Partition
 from calsweep.read.tensors import Block, to_blocks
 from calsweep.transfer import send
 
@@ -207,7 +207,9 @@ class Passes:
 
         holding = self._holding(roles)
         to_decode = sum(p.size for p, _ in holding if not (self._uploader and self._is_on_card(p)))
-        workers = min(torch.get_num_threads(), 1 + to_decode // self._batch_bytes)
+        rows = 0 if self._uploader else sum(p.stop - p.start for p, _ in holding)
+        further = max(to_decode // self._batch_bytes, rows // (2 * BATCH_ROWS))
+        workers = min(torch.get_num_threads(), 1 + further)
         if self._uploader and sum(p.size for p, _ in holding) > self._batch_bytes:
             workers = max(workers, 2)  # one queues work for the card while the other awaits its own
         total: dict[str, Any] = self.source.ranks.fold(

@@ -29,8 +29,8 @@ def _row_bytes(config: Config) -> int:
 
 def require_room_for_rows(source: Source, config: Config, askers: Sequence[str]) -> None:
     """`askers` name the parts of the job that need every row."""
-    size, free = _row_bytes(config), machine.available_memory()
-    if askers and source.rows * size > free:
+    size = _row_bytes(config)
+    if askers and source.rows * size > (free := machine.available_memory()):
         who = " and ".join(askers)
         raise InputError(
             f"{source.name}: for {who}, its {source.rows:,} rows must be kept, in about "

@@ -15,7 +15,7 @@ from calsweep.ranks import ALONE, Ranks
 
 SKETCH_COLUMN = "sketch"  # in files
 BATCH_BYTES = 16 << 20
-_MOST_ROWS = 1 << 17  # of a batch: a narrow row's keys and scores outweigh its prediction
+BATCH_ROWS = 1 << 17  # at most: a narrow row's keys and scores outweigh its prediction
 _FEWEST_ROWS_OF_COLUMNS = 2048  # with a column a class, each batch pays for every column
 
 
@@ -139,6 +139,6 @@ class Source(ABC):
 def rows_per_batch(columns: int, row_bytes: float, batch_bytes: int) -> int:
     """For this many prediction columns, which may be none."""
     if not columns:
-        return _MOST_ROWS
+        return BATCH_ROWS
     fewest = _FEWEST_ROWS_OF_COLUMNS if columns > 1 else 1
-    return max(fewest, min(_MOST_ROWS, int(batch_bytes / max(row_bytes, 32))))
+    return max(fewest, min(BATCH_ROWS, int(batch_bytes / max(row_bytes, 32))))

@@ -78,16 +78,17 @@ class Accumulator:
         reducer = self._reducer or reducer_for(chunk, self._config(chunk), self._sketch)
         chunk = reducer(chunk)
         layout = self._pending.layout_with(chunk)
-        if self._reducer is None or looks_bad(chunk, self._data):
+        is_full = self._pending.is_full_with(chunk)
+        if self._reducer is None:
             self._check(chunk, layout)
-        if self._pending.is_full_with(chunk):
-            joined = join([*self._pending.chunks, chunk])
+        folds = is_full and self._is_time_to_fold(chunk)  # which checks every row too
+        if not folds and looks_bad(chunk, self._data):
+            self._check(chunk, layout)
+        if is_full:
+            is_ours = folds or self._pending.chunks  # it is let go of, or copied by joining
+            joined = join([*self._pending.chunks, chunk]) if is_ours else chunk.copied()
             state = replace(self._state, layout=layout, chunks=(*self._state.chunks, joined))
-            if self._is_time_to_fold(state):
-                state = self._folded(state)
-            elif not self._pending.chunks:
-                state = replace(state, chunks=(*self._state.chunks, chunk.copied()))
-            self._state = state
+            self._state = self._folded(state) if folds else state
             self._pending.clear(layout)
         else:
             self._pending.add(chunk, layout)
@@ -188,16 +189,16 @@ class Accumulator:
             check_predictions(plan)
         self._can_fold = can_fold(plan)
 
-    def _is_time_to_fold(self, state: State) -> bool:
+    def _is_time_to_fold(self, last: Chunk) -> bool:
         """Levels are exact, and rows are kept for them, as long as the memory budget allows."""
-        assert state.layout
-        config = self._config(state.layout)
-        if not self._can_fold or state.folded or need_of(config) == Need.SUMS:
+        config = self._config(last)
+        if not self._can_fold or self._state.folded or need_of(config) == Need.SUMS:
             return self._can_fold
-        room = machine.budget_bytes(config.memory_gb) - sum(chunk.nbytes for chunk in state.chunks)
-        return room < 0 or not budget.rows_fit(state.end.rows, config, room)
+        chunks = *self._state.chunks, *self._pending.chunks, last
+        room = machine.budget_bytes(config.memory_gb) - sum(chunk.nbytes for chunk in chunks)
+        return room < 0 or not budget.rows_fit(sum(chunk.rows for chunk in chunks), config, room)
 
-    def _folded(self, state: State, start: Offset | None = None) -> State:
+    def _folded(self, state: State) -> State:
         """With its chunks added to its summary, which is changed in place if all goes well."""
         assert state.layout
         layout, config, folded = state.layout, self._config(state.layout), state.folded

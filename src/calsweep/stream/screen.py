@@ -27,7 +27,8 @@ def looks_bad(chunk: Chunk, data: Data) -> bool:
                 return True
     if chunk.reduction:
         return bool((np.isnan(values.numpy()[:, 0]) & counts).any())
-    if values.max().item() < math.inf:
+    # torch's threads would go on spinning beside the next kernel's. numpy is slow on halves.
+    if (values if values.itemsize < 4 else values.numpy()).max() < math.inf:
         return False
     return bool((~(values.reshape(len(values), -1).amax(1) < math.inf).numpy() & counts).any())
 
