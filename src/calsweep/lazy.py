@@ -4,7 +4,6 @@ Checking a config imports every metric and study, so these and all that they imp
 scipy and the kernels from here. `Tensor` is for annotations alone.
 """
 
-import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +11,15 @@ __all__ = ["Module", "Tensor", "cpu", "dist", "driver", "interpolate", "scipy", 
 
 
 class Module:
+    _module: Any
+
     def __init__(self, name: str) -> None:
-        self._load = functools.cache(lambda: importlib.import_module(name))
+        self._name, self._module = name, None
 
     def __getattr__(self, member: str) -> Any:
-        return getattr(self._load(), member)
+        if self._module is None:  # not by functools.cache, which torch.compile would look through
+            self._module = importlib.import_module(self._name)
+        return getattr(self._module, member)
 
 
 if TYPE_CHECKING:

@@ -107,6 +107,14 @@ def test_other_formats_and_a_report(s3, command):
     assert b"a.csv.gz" in storage.locate("s3://bucket/out/report.html").read()
 
 
+def test_a_writer(s3, run):
+    s3.store.create_dir("bucket")
+    with calsweep.Writer("s3://bucket/a.parquet") as writer:
+        writer.write(LOGITS, LABELS)
+    assert list(storage.locate("s3://bucket").entries()) == ["a.parquet"]
+    assert_same(run("s3://bucket/a.parquet"), calsweep.evaluate(LOGITS, LABELS))
+
+
 def test_input_and_output(s3, sources, write, command):
     glob, fit = sources(2), write("val é.parquet", logits=LOGITS, label=LABELS)
     upload(s3.store)

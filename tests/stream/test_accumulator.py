@@ -5,6 +5,7 @@ import gc
 import math
 import pickle
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("small_parts")
 
 FEW = "bootstrap={resamples:100,buckets:64}"
 KEYED = "data={weight:w,by:model}", "slices=[topic,[turn,topic],model]"
+STORED = [NO_FIT, "bootstrap.buckets=16", "binning.bins=4", "data={by:model,id:unit}"]
 ALL_METRICS = f"metrics=[{','.join(METRICS)}]"
 
 
@@ -119,6 +121,15 @@ def test_merging(name):
             for results in (found, expected)
         ]
         assert errors[0] == pytest.approx(errors[1], 0.4)
+
+
+def test_the_stored_state_1():
+    """Saved after the first 7 of these batches. Every release must load it."""
+    arguments, meter = logits_of(90), Accumulator(STORED)
+    meter.load_state_dict(torch.load(Path(__file__).with_name("state_1.pt"), weights_only=True))
+    for batch in list(batches(**arguments))[7:]:
+        meter.update(**batch)
+    assert_same(meter.compute(), calsweep.evaluate(overrides=STORED, **arguments), 1e-6)
 
 
 def test_merged_rows_do_not_share_their_draws():

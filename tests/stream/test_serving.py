@@ -75,6 +75,12 @@ def test_it_gives_what_was_scored(name):
     assert float(brier) == pytest.approx(value(results, "brier", calibrator=name), 1e-5)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_it_compiles_to_one_graph(name):
+    module = calsweep.calibrator(fitted([name]), name)
+    assert torch.equal(torch.compile(module, fullgraph=True, backend="eager")(NEW), module(NEW))
+
+
 def test_an_exported_program_needs_no_calsweep():
     module = calsweep.calibrator(fitted(["isotonic"]), "isotonic")
     torch.export.save(torch.export.export(module, (NEW,)), "served.pt2")

@@ -66,6 +66,11 @@ def test_a_column_for_the_batch_each_sequence_or_each_token(data, expected):
     assert_same(found, flat("slices=x", x=expected), 0)
 
 
+def test_predictions_among_the_columns():
+    data = FLAT | {"logits": LOGITS.view(240, 7), "label": LABELS.view(240)}
+    assert_same(calsweep.evaluate(data=data, overrides=["data.id=sequence"]), flat(), 0)
+
+
 def test_the_users_own_position_comes_first():
     found = calsweep.evaluate(LOGITS, LABELS, ["slices=position"], data={"position": "head"})
     assert set(found.metrics["slice"]) == {"all", "head"}
@@ -94,6 +99,8 @@ def test_scores_with_no_dimension_of_classes():
         ({"labels": LABELS[:, 1:]}, r"need \[20, 12\]"),
         ({"labels": LABELS.view(-1)}, r"need \[20, 12\]"),
         ({"labels": torch.zeros_like(LOGITS)}, "one-hot.* class_dim=None"),
+        ({"logits": {"logits": LOGITS}}, "a mapping of 'logits'"),
+        ({"logits": LOGITS > 0}, "true and false"),
         ({"class_dim": 3}, "no dimension"),
         ({"data": {"x": range(12)}}, r"x has the shape \[12\].* \[20\] for each sequence"),
         ({"data": {"x": ["a"]}}, r"x has the shape \[1\]"),

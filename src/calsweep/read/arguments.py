@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from calsweep.errors import InputError, listing
 from calsweep.lazy import Tensor, torch
-from calsweep.read.chunks import Chunk, Shape
+from calsweep.read.chunks import Chunk, Shape, as_arrow
 
 _ROLES = "logits", "probs", "confidence"
 _SCALARS = str, bytes, int, float, np.generic, pa.Scalar, type(None)
@@ -50,7 +51,8 @@ class Arguments(NamedTuple):
         except InputError:
             raise
         except (pa.ArrowException, TypeError, ValueError, KeyError, OverflowError) as error:
-            raise InputError(f"Cannot read the data as columns of a table: {error}") from None
+            reason = textwrap.shorten(str(error), 300)  # Arrow quotes whole tensors
+            raise InputError(f"Cannot read the data as columns of a table: {reason}") from None
 
     def _chunk(self, role: str | None, outcomes: dict[str, Any]) -> Chunk:
         columns, shape = {}, None
@@ -103,6 +105,8 @@ def _columns_of(data: Any) -> dict[str, Any]:
 
 def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor | pa.Array, Shape]:
     """As rows, and the shape that those had."""
+    if isinstance(values, Mapping):  # as a model of transformers gives
+        raise InputError(f"{role} is a mapping of {listing(values)}. Pass the array in it.")
     if isinstance(values, np.ma.MaskedArray):
         values = values.tolist()
     if isinstance(values, np.ndarray) and values.dtype.kind in "fiu":
@@ -117,8 +121,9 @@ def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor 
         if class_dim not in (-1, 1):
             raise InputError(f"class_dim={class_dim} needs {role} as a tensor or a numpy array.")
         return _as_arrow(values), shape[:1]
-    if not (values.is_floating_point() or values.dtype == torch.bool):
-        values = values.double()
+    if values.dtype == torch.bool:
+        raise InputError(f"{role} holds true and false. Pass the model's scores.")
+    values = values if values.is_floating_point() else values.double()
     if class_dim is None or role == "confidence" or len(shape) == 1:
         return values.reshape(-1), shape
     if not isinstance(class_dim, int) or not -len(shape) <= class_dim < len(shape):
@@ -169,6 +174,8 @@ def _for_each_row(name: str, values: Any, shape: Shape) -> Tensor | pa.Array:
         return values
     if isinstance(values, pa.Scalar):
         return pa.repeat(values, rows)
+    if len(shape) == 1 and len(own) == 2 and own[0] == rows and own[1] > 1:  # such as logits
+        return as_arrow(torch.as_tensor(values))
     padded = (*own, *[1] * (len(shape) - len(own)))
     spreads = len(own) <= len(shape) and all(
         a in (1, b) for a, b in zip(padded, shape, strict=True)

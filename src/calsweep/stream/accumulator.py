@@ -16,7 +16,7 @@ from calsweep.fold import added
 from calsweep.planner import need_of
 from calsweep.ranks import ALONE, Ranks
 from calsweep.read.arguments import Arguments
-from calsweep.read.chunks import SEQUENCE, Chunk, join
+from calsweep.read.chunks import Chunk, join
 from calsweep.read.memory import MemorySource, Offset
 from calsweep.results.frames import Results
 from calsweep.stream import distributed
@@ -142,9 +142,8 @@ class Accumulator:
         return {"overrides": self._overrides, "state": self.state_dict()}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        Accumulator.__init__(
-            self, pickled["overrides"], sketch=pickled["state"]["settings"]["sketch"]
-        )
+        sketch = pickled["state"]["settings"]["sketch"]
+        Accumulator.__init__(self, pickled["overrides"], sketch=sketch)
         self.load_state_dict(pickled["state"])
 
     def _adopt(self, state: State) -> None:
@@ -159,11 +158,9 @@ class Accumulator:
         return self._state
 
     def _config_for(self, role: str | None, has_sequences: bool) -> Config:
-        if (role, has_sequences) not in self._configs:
-            self._configs[role, has_sequences] = in_memory.config_for(
-                self._overrides, role, has_sequences
-            )
-        return self._configs[role, has_sequences]
+        if (key := (role, has_sequences)) not in self._configs:
+            self._configs[key] = in_memory.config_for(self._overrides, *key)
+        return self._configs[key]
 
     def _config(self, layout: Chunk) -> Config:
         return self._config_for(layout.role, layout.has_sequences)
@@ -175,10 +172,8 @@ class Accumulator:
         }
 
     def _require_settings(self, theirs: Mapping[str, Any]) -> None:
-        ours = self._config_for(None, True)
-        if theirs["sketch"] != self._sketch or not record.gives_the_same(
-            theirs["config"], ours, None
-        ):
+        is_same = record.gives_the_same(theirs["config"], self._config_for(None, True), None)
+        if not is_same or theirs["sketch"] != self._sketch:
             raise InputError("The accumulators have different settings. Make them with the same.")
 
     def _check(self, chunk: Chunk, layout: Chunk) -> None:
@@ -204,12 +199,9 @@ class Accumulator:
         layout, config, folded = state.layout, self._config(state.layout), state.folded
         folded = folded and folded.in_types(layout)
         if state.chunks:
-            has_ids = bool(config.data.id) and not (
-                SEQUENCE in layout.generated and SEQUENCE in (config.data.id or [])
-            )
             with devices.torch_as_it_starts(), devices.within_the_given_cores():
                 plan = plan_part(MemorySource(layout, state.chunks, state.start), config, folded)
-                folded = added(folded, Folded.of(plan, has_ids, folded).in_types(layout))
+                folded = added(folded, Folded.of(plan, layout, folded))
         return State(layout, folded, state.end)
 
     def _compute(self, ranks: Ranks) -> Results:

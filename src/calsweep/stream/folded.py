@@ -26,7 +26,7 @@ from calsweep.measure import measure
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.planner import make_plan, need_of
-from calsweep.read.chunks import Chunk
+from calsweep.read.chunks import SEQUENCE, Chunk
 from calsweep.read.columns import Coded, Groups
 from calsweep.read.memory import MemorySource
 from calsweep.read.source import Source
@@ -66,14 +66,15 @@ class Folded:
         """`counts` has the rows of each role, and last the evaluated ones with the label 0.
 
         `slices` has a table for each slicing, with the values of data.by and of its own columns,
-        and a count: of all rows for the models, and as the census has it for the others.
+        and a count: of all rows for the models, and as the census has it for the others. Unless
+        it `has_ids` of the user's, no unit has rows in another part.
         """
         self.counts, self.slices, self.summary, self.has_ids = counts, slices, summary, has_ids
 
     @classmethod
-    def of(cls, plan: Plan, has_ids: bool, earlier: Folded | None) -> Self:
-        """Unless it `has_ids` of the user's, no unit has rows in another part."""
-        (reader, census), by = plan.evaluated, plan.config.data.by
+    def of(cls, plan: Plan, layout: Chunk, earlier: Folded | None) -> Self:
+        (reader, census), by, ids = plan.evaluated, plan.config.data.by, plan.config.data.id or []
+        has_ids = bool(ids) and not (SEQUENCE in ids and SEQUENCE in layout.generated)
         counts = np.append(census.rows, census.zeros[Role.EVALUATED].sum())
         census.zeros[Role.EVALUATED] += earlier.counts[-1] if earlier else 0
         summary = fold_summary(plan, Passes(plan, plan.evaluated, Monitor()), None)
@@ -89,7 +90,7 @@ class Folded:
             ]
             count = census.slices[slicing.number].counts if slicing.number else reader.rows_by_model
             slices.append(pa.table([*values, count], [*by, *slicing.values, _COUNT]))
-        return cls(counts, slices, summary, has_ids)
+        return cls(counts, slices, summary, has_ids).in_types(layout)
 
     def rows_by_model(self) -> dict[tuple[str | None, ...], int]:
         *values, counts = _columns(self.slices[0])
@@ -98,31 +99,20 @@ class Folded:
     def in_types(self, layout: Chunk) -> Self:
         """A column's type may have widened since, as one of nulls does."""
         for number, table in enumerate(self.slices):
-            columns = [
-                *(
-                    as_type(table[at], layout.type_of(name))
-                    for at, name in enumerate(table.column_names[:-1])
-                ),
-                table[-1],
-            ]
-            self.slices[number] = pa.table(columns, table.column_names)
+            for at, name in enumerate(table.column_names[:-1]):
+                kind = layout.type_of(name)
+                kind = pa.large_string() if kind in (pa.string(), pa.null()) else kind
+                table = table.set_column(at, name, table[at].cast(kind))
+            self.slices[number] = table
         return self
 
     def copy(self, turn: int = 0) -> Folded:
-        """Rows that were numbered from 0 elsewhere share no unit with ours, and so `turn` moves
-        their buckets."""
-        slicings = {
-            number: renumbered(
-                part,
-                np.arange(size := len(self.slices[number]), dtype=np.int32),
-                size,
-                turn * (not self.has_ids),
-            )
-            for number, part in self.summary.slicings.items()
-        }
-        summary = replace(
-            self.summary, slicings=slicings, infinite_nll=dict(self.summary.infinite_nll)
-        )
+        """Units that were numbered from 0 elsewhere are not ours, so `turn` moves their buckets."""
+        slicings, turn = {}, 0 if self.has_ids else turn
+        for number, part in self.summary.slicings.items():
+            codes = np.arange(len(self.slices[number]), dtype=np.int32)
+            slicings[number] = renumbered(part, codes, len(codes), turn)
+        summary = Summary(slicings, [], self.summary.dropped, 0, dict(self.summary.infinite_nll))
         return Folded(self.counts, list(self.slices), summary, self.has_ids)
 
     def __iadd__(self, other: Self) -> Self:
@@ -132,9 +122,8 @@ class Folded:
         limits.enforce(sizes[0], limits.MODELS, "Models", "Name columns with fewer values.")
         limits.enforce(sum(sizes), limits.SLICES, "Slices", "Slice by columns with fewer values.")
         for number, (table, codes) in enumerate(united):
-            for side, own in zip(
-                (self, other), np.split(codes, [len(self.slices[number])]), strict=True
-            ):
+            ours, theirs = np.split(codes, [len(self.slices[number])])
+            for side, own in (self, ours), (other, theirs):
                 if len(own) < len(table) and (parts := side.summary.slicings):
                     parts[number] = renumbered(parts[number], own, len(table))
         self.counts, self.slices = self.counts + other.counts, [table for table, _ in united]
@@ -178,10 +167,6 @@ class Folded:
                 values.insert(by, Coded(reader.models.find(values[:by]), pa.array(np.arange(size))))
             slices[number] = Distinct(values[by:], counts=counts.to_numpy())
         return Census(self.counts[:-1], {}, {}, {Role.EVALUATED: self.counts[-1:]}, slices)
-
-
-def as_type(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
-    return column.cast(pa.large_string() if kind in (pa.string(), pa.null()) else kind)
 
 
 def _columns(table: pa.Table) -> list[pa.Array]:
