@@ -185,7 +185,7 @@ WRONG = "wrong answers"
             "if (team.lane >= NODES) return;",
             "if (team.lane > NODES) return;",
             100,
-            "out of bounds",
+            "heap-buffer-overflow",
             id="a node too many",
         ),
         pytest.param(
