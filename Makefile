@@ -7,7 +7,12 @@ BENCHMARKS := speed reading accumulator sketches shapes billion many_slices two_
     gate_speed agent_speed memory many_sources interval_coverage paired_coverage merged_coverage \
     gate_errors agent_errors
 
-.PHONY: demo test test-slow gpu-check lint bench
+QUICK := tests/read/test_accepted.py tests/read/test_formats.py tests/read/test_nested.py \
+    tests/fit tests/metrics/test_values.py tests/metrics/test_cases.py tests/studies tests/config \
+    tests/stream/test_accumulator.py tests/stream/test_writer.py tests/results tests/test_cli.py \
+    tests/read/test_pages.py tests/cluster/test_slurm_sites.py
+
+.PHONY: demo test test-slow test-lowest gpu-check lint bench
 
 demo: .venv/.installed
 	$(BIN)/calsweep demo
@@ -19,6 +24,12 @@ test: .venv/.installed-dev
 # Workers, Slurm and torchrun, simulations of coverage, and builds for other hardware.
 test-slow:
 	$(MAKE) test MARKED=slow
+
+# The demo and a quick part of the tests, on the lowest versions that pyproject.toml allows.
+test-lowest: .venv-lowest/.installed
+	.venv-lowest/bin/calsweep demo -o outputs/lowest resume=false
+	OMP_WAIT_POLICY=passive .venv-lowest/bin/python -m pytest --numprocesses 2 --dist loadfile \
+	    -m "not slow" -W ignore::DeprecationWarning $(QUICK)
 
 # All that needs a real GPU.
 gpu-check: .venv/.installed-dev
@@ -41,6 +52,13 @@ $(BIN)/python:
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .
+	@touch $@
+
+.venv-lowest/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/constraints.txt
+	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/constraints.txt --prefer-binary \
+	    --editable . duckdb hypothesis pandas pytest pytest-xdist scikit-learn
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python

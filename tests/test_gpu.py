@@ -253,6 +253,81 @@ def test_a_batch_is_queued_whole_and_waited_for_once(role, emulator, write, run,
     assert ("stage", values.nbytes) not in every
 
 
+def test_the_emulator_has_cudas_arithmetic(emulator):
+    seventy = torch.tensor([70.0], dtype=torch.float64).to(GPU)
+    assert (seventy / 100).item() == 70 * (1 / 100) != 0.7
+    with pytest.raises(RuntimeError, match="atomics"):
+        seventy.index_add_(0, torch.tensor([0]).to(GPU), seventy)
+
+
+@pytest.mark.parametrize("closed", ["left", "right"])
+@pytest.mark.parametrize(
+    ("columns", "setting"),
+    [
+        ({"confidence": np.arange(101.0)}, "data.scale=[0,100]"),
+        ({"confidence": np.arange(1, 12)}, "data.scale=[1,11]"),
+        ({"probs": np.arange(101, dtype=np.float16)}, "data={scale:[0,100],target:top}"),
+        ({"probs": np.array([[n, 10 - n, 0] for n in range(11)])}, "data.normalize=true"),
+        ({"logits": np.where(np.tri(10), 0, -np.inf)[1:].astype("f4")}, "temperatures=3"),
+    ],
+)
+def test_values_on_an_edge_fall_into_the_cpus_bins(gpu, columns, setting, closed):
+    ((name, values),) = columns.items()
+    table = as_table(
+        columns | {"correct" if name == "confidence" else "label": np.arange(len(values)) % 2}
+    )
+    settings = [
+        setting,
+        "binning.bins=10",
+        f"binning.closed={closed}",
+        "bootstrap.resamples=0",
+        "calibrators=[none,isotonic,histogram]",
+    ]
+    on_card, on_host = (
+        calsweep.evaluate(data=table, overrides=[*settings, f"device={name}"])
+        for name in ("cuda", "cpu")
+    )
+    assert on_card.bins["n"].equals(on_host.bins["n"])
+
+
+def without_bindings(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+
+
+def too_old_for_nvrtc(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (3, 0))
+
+
+def too_old_for_torch(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(driver, "torch", types.SimpleNamespace(**vars(torch) | {"ones": refuse}))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "way_out"),
+    [
+        (without_bindings, "install cuda-bindings"),
+        (too_old_for_nvrtc, "cannot compile for the Emulated (sm_30). Install"),
+        (too_old_for_torch, "has no code for the Emulated"),
+    ],
+)
+def test_a_card_that_the_libraries_cannot_use(
+    spoil, way_out, emulator, preds, command, monkeypatch
+):
+    spoil(monkeypatch)
+    status, _, err = command("run", preds, "-o", "out")
+    assert (status, "Ran on the CPU" in err, way_out in err) == (0, True, True)
+    assert calsweep.load("out").jobs["device"].item() == "cpu"
+    status, _, err = command("run", preds, "device=cuda")
+    assert (status, way_out in err) == (2, True)
+    meter = calsweep.Accumulator()
+    with pytest.warns(UserWarning, match="copied to the CPU"):
+        meter.update(*(torch.from_numpy(each).to(GPU) for each in overconfident(50, 40)))
+    assert meter.compute().jobs["rows_read"].item() == 50
+
+
 def uploads_arrive():
     uploader, blocks = driver.Uploader(GPU), [torch.rand(size, 3) for size in (50, 50, 20, 90)]
     back = driver.download([uploader.upload(block) for block in blocks])
@@ -363,6 +438,7 @@ def test_the_benchmark_runs(emulator, monkeypatch, capsys):
         benchmark, "SHAPES", {(1000, torch.float32): 400_000, (10, torch.bfloat16): 10**6}
     )
     monkeypatch.setattr(benchmark, "DTYPES", [torch.float32])
+    monkeypatch.setattr(tensors, "_UNORDERED", ())  # its peer is torch's atomics
     monkeypatch.setattr(benchmark, "REPEATS", 1)
     monkeypatch.setattr(benchmark, "RESAMPLES", 50)
     assert benchmark.main(["--scale", "0.00002"]) == gpu_check.MISSED

@@ -29,7 +29,7 @@ def test_the_public_names():
 
 # Each may import only those before it.
 LAYERS = """
-    lazy errors limits machine seeds monitor messages kernels devices fold ranks storage
+    lazy errors forks limits machine seeds monitor messages kernels devices fold ranks storage
     config.schema results read kinds keys transfer bootstrap binning summary inputs plan batches
     fit score summarise tally metrics compare gate studies measure budget config planner account
     pipeline jobs cluster sweep in_memory stream stored_fit serving report api rewrite importers

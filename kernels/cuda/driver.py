@@ -32,6 +32,20 @@ def architecture(device: torch.device) -> str:
     return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
+def torchs_obstacle(device: torch.device) -> str | None:
+    """A build of torch has code for some cards only."""
+    try:
+        torch.ones(1, device=device).add_(1)
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        return (
+            f"torch {torch.__version__} has no code for the {card_name(device)} "
+            f"({architecture(device)}). Install a build of torch that has"
+        )
+    return None
+
+
 def free_memory(device: torch.device) -> int:
     """What the card has free, and what torch holds there unused."""
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -48,6 +48,10 @@ def nvrtc_version() -> str:
     return ".".join(map(str, _nvrtc("nvrtcVersion")))
 
 
+def architectures() -> list[str]:
+    return [f"sm_{number}" for number in _nvrtc("nvrtcGetSupportedArchs")]
+
+
 def _texts(program: Program) -> dict[bytes, bytes]:
     """The source, then every header, by name."""
     files = [SOURCES / program.file, *sorted(SOURCES.glob("*.cuh"))]

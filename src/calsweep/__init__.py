@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from calsweep import forks  # noqa: F401  # it must see a fork that comes before the first call
 from calsweep.errors import InputError
 
 if TYPE_CHECKING:

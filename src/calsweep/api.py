@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from calsweep import in_memory, storage
+from calsweep import forks, in_memory, storage
 from calsweep.gate.leaderboard import rank_models
 from calsweep.jobs.attempt import Outcome, Watcher
 from calsweep.read.arguments import Arguments
@@ -57,6 +57,7 @@ def run(
         InputError: For bad input or config. If one job of several fails, the others are
             finished and written before its error is raised.
     """
+    forks.make_safe()
     typed = [paths] if isinstance(paths, str | os.PathLike) else paths
     sweep = Sweep(
         [os.fspath(path) for path in typed], out, in_memory.listed(overrides), config, multirun
@@ -66,7 +67,7 @@ def run(
 
     def ended(outcome: Outcome) -> None:
         errors.extend([outcome.error] if outcome.error else [])
-        notes.extend(f"{outcome.job.title}: {warning}" for warning in outcome.warnings)
+        notes.extend(outcome.job.titled(warning) for warning in outcome.warnings)
 
     sweep.run(Watcher(ended))
     in_memory.warn(notes)
@@ -104,11 +105,15 @@ def evaluate(
     Raises:
         InputError: For bad input or config.
     """
-    arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim)
+    forks.make_safe()
+    arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
     config = in_memory.config_for(
-        in_memory.listed(overrides), arguments.role, arguments.has_sequences
+        in_memory.listed(overrides),
+        arguments.role,
+        arguments.has_sequences,
+        lambda: arguments.names,
     )
-    chunk = arguments.chunk(config.data.label, config.data.correct)
+    chunk = arguments.chunk(config)
     source = MemorySource(chunk, [chunk])
     tables = in_memory.run_on(source, config)
     assert tables
@@ -135,9 +140,12 @@ def calibrator(results: Results | StrPath, name: str, /, **where: Any) -> "Modul
 
 def load(out: StrPath) -> Results:
     """Read a results folder, also while a sweep is writing to it."""
+    forks.make_safe()
     location = storage.locate(out)
     path = str(location) if location.is_remote else Path(location.path)
-    return as_results(Folder(location).read(), path)
+    results = as_results((folder := Folder(location)).read(), path)
+    in_memory.warn(folder.stray_warnings())
+    return results
 
 
 def leaderboard(results: Results | StrPath) -> pl.DataFrame:
@@ -175,4 +183,5 @@ def plot(
 
 
 def _loaded(results: Results | StrPath) -> Results:
+    forks.make_safe()
     return results if isinstance(results, Results) else load(results)

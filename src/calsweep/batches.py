@@ -302,7 +302,7 @@ class Passes:
                 yield _Decoded(block, take(keys, rows), columns, raw.decoder)
 
     def _check_mean_length(self) -> None:
-        """Lists of one are a common slip, which would otherwise be reported as a bad label."""
+        """So that far too many classes are refused at once, and too few not as a bad label."""
         ours = sum(partition.size for partition in self._dataset.reader.partitions)
         size = self.source.ranks.total(ours, "the mean length")
         mean = size / self.kind.dtype.itemsize / self.source.rows

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
 from calsweep import machine
-from calsweep.errors import InputError, counted
+from calsweep.errors import InputError, OutOfMemoryError, counted
+from calsweep.kernels.interface import DeviceError
 from calsweep.lazy import driver, torch
 
 _DRIVER_NODE = Path("/dev/nvidiactl")
+_NO_MEMORY = re.compile(r"(can't|cannot) allocate memory|start new thread|bad_alloc", re.IGNORECASE)
 
 
 def choose_device(
@@ -21,12 +25,20 @@ def choose_device(
 ) -> torch.device:
     """Unless `name` says otherwise, predictions that are `resident` on a card stay there, and a
     machine's ranks take its cards in turn."""
-    if name == "cpu" or (name == "auto" and not driver.gpu_count()):
+    if name == "cpu":
         return torch.device("cpu")
+    card = _card(name, resident, local_rank)
+    if card and not (why := obstacle(card)):
+        return card
+    if name == "auto":
+        return torch.device("cpu")
+    fault = f"{card} cannot be used: {why}" if card else f"there is no GPU to use: {why_no_gpu()}"
+    raise InputError(f"device={name}, but {fault}. Or set device=cpu.")
+
+
+def _card(name: str, resident: torch.device | None, local_rank: int | None) -> torch.device | None:
     if not (count := driver.gpu_count()):
-        raise InputError(
-            f"device={name}, but there is no GPU to use: {why_no_gpu()}. Or set device=cpu."
-        )
+        return None
     if ":" not in name and local_rank is not None:
         return torch.device("cuda", local_rank % count)
     if ":" not in name:
@@ -35,6 +47,23 @@ def choose_device(
     if (index := int(name.partition(":")[2])) >= count:
         raise InputError(f"device={name}, but torch sees {counted(count, 'GPU')}, numbered from 0.")
     return torch.device("cuda", index)
+
+
+@functools.cache
+def obstacle(card: torch.device) -> str | None:
+    """Why the installed libraries cannot run kernels on this card, with the way out."""
+    from calsweep.kernels.cuda import program
+
+    try:
+        architecture, known = driver.architecture(card), program.architectures()
+    except DeviceError as error:
+        return str(error).removesuffix(".")
+    if architecture not in known:
+        return (
+            f"NVRTC {program.nvrtc_version()} cannot compile for the {driver.card_name(card)} "
+            f"({architecture}). Install a build of torch for a CUDA version that supports it"
+        )
+    return driver.torchs_obstacle(card)
 
 
 def on_its_machine(device: torch.device) -> str:
@@ -55,14 +84,33 @@ def why_no_gpu() -> str:
     )
 
 
-def overlooked_gpu() -> bool:
-    """Whether there is a GPU here that torch cannot use, and not by choice."""
+def overlooked_gpu(resident: torch.device | None, local_rank: int | None) -> str | None:
+    """Why device=auto has passed over a GPU, if there is one, and that was not by choice."""
+    if card := _card("auto", resident, local_rank):
+        return obstacle(card)
     is_there = _DRIVER_NODE.exists() or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
-    return is_there and not driver.gpu_count() and not _is_hidden()
+    return why_no_gpu() if is_there and not _is_hidden() else None
 
 
 def _is_hidden() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+
+
+@contextlib.contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    """Each library has its own error for it, and some have no message."""
+    free = machine.available_memory()
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError, pa.ArrowException) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            where, way_out = "the GPU", "Lower memory_gb, free the card, or set device=cpu"
+        elif isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            where = f"the host, of which {free / 1e9:.2g} GB were free when it began"
+            way_out = "Raise the limit (ulimit, the container's or Slurm's), or lower memory_gb"
+        else:
+            raise
+        raise OutOfMemoryError(f"The job ran out of memory on {where}. {way_out}.") from error
 
 
 @contextlib.contextmanager

@@ -25,6 +25,10 @@ class JobError(RuntimeError):
     """A job failed in another process, or with it."""
 
 
+class OutOfMemoryError(MemoryError):
+    """With the limit that was met, and the ways out."""
+
+
 class ResultWarning(UserWarning):
     """A result was computed, but should be read with care."""
 
@@ -32,6 +36,12 @@ class ResultWarning(UserWarning):
 def without_secrets(text: str) -> str:
     """The text with the credentials taken out of any URI in it."""
     return _SECRET_OPTION.sub(r"\1***", _LOGIN.sub(r"\1", text)) if ":" in text else text
+
+
+def reason_of(error: Exception, path: object) -> str:
+    """A library's message on one line, for one of ours that names the path already."""
+    text = re.sub(rf"(['\"])\S*{re.escape(str(path))}\1", "", str(error))
+    return " ".join(text.split()).replace(" :", ":").rstrip(".: ")[:300] or type(error).__name__
 
 
 def listing(items: Iterable[object], most: int = 20) -> str:

@@ -1,7 +1,7 @@
 """A job on rows in memory: its config, and its results."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import pyarrow as pa
 
@@ -35,11 +35,17 @@ def warn(messages: Iterable[str]) -> None:
         warnings.warn(message, ResultWarning, stacklevel=3)
 
 
-def config_for(overrides: Sequence[str], role: str | None, has_sequences: bool) -> Config:
+def config_for(
+    overrides: Sequence[str],
+    role: str | None,
+    has_sequences: bool,
+    columns: Callable[[], Collection[str]] = tuple,
+) -> Config:
     unit = {"data.id": SEQUENCE} if has_sequences else {}
     ((config, _),) = compose(
         [*overrides, *[f"data.{role}={role}"] * bool(role)],
         carried=lambda _, chosen: {} if "data.id" in chosen else unit,
+        columns=lambda _: columns(),
     )
     if config.cluster.launcher != "none":
         raise InputError("This runs in your process. Leave `cluster` out, or use calsweep.run.")

@@ -18,6 +18,7 @@ from calsweep.summarise import stated_fit_rows, summarise
 from calsweep.tally.view import SummaryView
 
 
+@devices.explaining_lack_of_memory()
 @devices.torch_as_it_starts()
 @devices.within_the_given_cores()
 def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> JobTables | None:

@@ -43,7 +43,8 @@ def make_plan(
 ) -> Plan:
     """`known` gives the census of rows that were counted earlier, and cannot be read again."""
     source, is_whole = inputs.source, inputs.source.earlier_rows is None
-    device = devices.choose_device(config.device, source.resident, source.ranks.local_rank)
+    where = source.resident, source.ranks.local_rank
+    device = devices.choose_device(config.device, *where)
     kind = choose_kind(source, config)
     if is_whole and only_abstains(source, kind, config):
         kind = Runs(source, [], config.data)
@@ -68,14 +69,14 @@ def make_plan(
     )
     for reader, _ in filter(None, (evaluated, fitted)):
         _vet_device(device, reader.kind)
-    if config.device == "auto" and devices.overlooked_gpu():
-        monitor.warn(f"Ran on the CPU: {devices.why_no_gpu()}. Or set device=cpu.")
+    if config.device == "auto" and device.type == "cpu" and (why := devices.overlooked_gpu(*where)):
+        monitor.warn(f"Ran on the CPU: {why}. Or set device=cpu.")
 
     (reader, census), models = evaluated, evaluated.reader.models.size
     has_truth = kind.has_classes or bool(census.truths and not census.unknown_truths)
     config = narrow.to_rows(config, kind, has_truth, monitor)
-    slicings = [Slicing(0, [], models)] + [
-        Slicing(number, columns, models, census.slices[number].groups)
+    slicings = [Slicing(0, [], models, source)] + [
+        Slicing(number, columns, models, source, census.slices[number].groups)
         for number, columns in enumerate(config.slices, 1)
     ]
     plan = Plan(

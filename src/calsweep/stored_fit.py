@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep import storage
+from calsweep.config import record
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.kinds import KINDS, InputKind
@@ -35,7 +36,7 @@ class StoredFit(NamedTuple):
     def input_kind(self) -> InputKind:
         """For tensors like the predictions that it was fitted on."""
         (kind,) = (kind for kind in KINDS if kind.name == self.kind)
-        stored, ((config, _),) = json.loads(self.config)["data"], compose([])
+        stored, ((config, _),) = record.settings_in(self.config)["data"], compose([])
         settings = {key: stored[key] for key in ("scale", "normalize", "clip")}
         data = dataclasses.replace(config.data, target=self.target, **settings)
         values = torch.empty((0, self.classes or 0) if kind.is_vector else 0, device="cpu")
@@ -140,7 +141,7 @@ def pick_fit(results: Results, name: str, where: Mapping[str, Any]) -> StoredFit
 
 
 def _stored(job: Mapping[str, Any], fits: pa.Table) -> StoredFit:
-    by = schema.key_names(json.loads(job["config"])["data"]["by"])
+    by = schema.key_names(record.settings_in(job["config"])["data"]["by"])
     columns = (texts(fits[name].combine_chunks()).to_pylist() for name in by)
     values = list(zip(*columns, strict=True)) or [()]
     models = dict(zip(values, map(json.loads, fits["parameters"].to_pylist()), strict=True))

@@ -19,7 +19,7 @@ from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Outcome, Watcher, record_failure
 from calsweep.jobs.plan import plan_jobs
 from calsweep.ranks import ALONE, Ranks
-from calsweep.read.carried import carried_settings
+from calsweep.read.carried import carried_settings, columns_in
 from calsweep.results.folder import Folder
 
 StrPath = str | os.PathLike[str]
@@ -48,7 +48,11 @@ class Sweep:
             self._carried = carried_settings(paths or in_config, chosen)
             return self._carried
 
-        variants = compose(overrides, config, multirun, carried)
+        @functools.cache
+        def columns(in_config: tuple[str, ...]) -> set[str]:
+            return columns_in(paths or in_config, compose([])[0].config)
+
+        variants = compose(overrides, config, multirun, carried, columns)
         self.cluster = variants[0].config.cluster
         if any(variant.config.cluster != self.cluster for variant in variants):
             raise InputError("-m cannot sweep `cluster` or its keys. Use two runs.")
@@ -80,7 +84,7 @@ class Sweep:
                 "The input sets " + " ".join(re.sub("[' ]", "", setting) for setting in said)
             )
         with self._opened():
-            slurm.warn_of_earlier_arrays(self.folder, watcher)
+            slurm.warn_of_earlier_arrays(self.folder, self.cluster, watcher)
             is_begun = self.cluster.launcher == "slurm" or self.folder.key_columns() is not None
             waiting: list[Outcome] = []
             unrecorded = 0

@@ -156,7 +156,7 @@ def test_every_ready_sweep_runs(name, write, run):
         ("data.classes=[a,a]", "each once"),
         ("data.label=[a,b]", "data.label"),
         ("data.label=${nowhere}", "nowhere"),
-        ("data.label=???", "data.label"),
+        ("data.label=${absent}", "data.label"),
         ("slices=[[]]", "name a column"),
         ("memory_gb=lots", "memory_gb"),
         ("device=gpu", "device must"),

@@ -14,6 +14,7 @@ import threading
 import pytest
 import torch
 
+from calsweep import devices
 from calsweep.kernels import check
 from calsweep.kernels.cuda import driver, program
 from emulator import card, tensors
@@ -121,6 +122,7 @@ def _forget_devices():
         driver._function,
         driver._copy_stream,
         check.require_sound,
+        devices.obstacle,
     ):
         cached.cache_clear()
 

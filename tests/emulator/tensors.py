@@ -20,6 +20,14 @@ HOST = torch.device("cpu")
 _POISONED_BYTES = 1 << 26
 _UNINITIALISED = {torch.empty, torch.empty_like, Tensor.new_empty}
 _WAITING = {"item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+_UNORDERED = {"index_add", "index_add_"}
+_DIVIDING = {"div", "div_", "__truediv__", "__itruediv__", "__div__", "__idiv__", "true_divide"}
+
+
+def _is_by_reciprocal(values, divisor, **options):
+    """That is how torch divides floats on CUDA by a number on the host."""
+    is_on_host = not isinstance(divisor, Tensor) or device_of(divisor) == HOST
+    return is_on_host and values.is_floating_point() and not options
 
 
 def device_of(tensor):
@@ -170,6 +178,12 @@ class Mode(TorchFunctionMode):
             raise RuntimeError(f"{name} expected all tensors to be on the same device")
         if on_card and name not in ("__get__", "__len__", "untyped_storage"):
             self._cuda.use(device, on_card)
+
+        if on_card and name in _UNORDERED and arguments[0].is_floating_point():
+            raise RuntimeError(f"{name} sums with atomics, and so would not repeat")
+        if on_card and name in _DIVIDING and _is_by_reciprocal(*arguments, **options):
+            function = Tensor.mul_ if name.startswith(("__i", "div_")) else Tensor.mul
+            arguments = arguments[0], 1 / arguments[1]
 
         pinned = options.pop("pin_memory", False)
         if options.get("device") is not None:

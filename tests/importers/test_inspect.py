@@ -1,4 +1,5 @@
 import math
+import random
 from pathlib import Path
 
 import polars as pl
@@ -6,8 +7,8 @@ import pytest
 from inspect_ai import Epochs, Task
 from inspect_ai.dataset import Sample
 from inspect_ai.model import Logprob, Logprobs, ModelOutput
-from inspect_ai.scorer import Score, accuracy, pattern, scorer
-from inspect_ai.solver import generate, use_tools
+from inspect_ai.scorer import Score, accuracy, answer, choice, pattern, scorer
+from inspect_ai.solver import generate, multiple_choice, use_tools
 from inspect_ai.tool import tool
 
 import calsweep
@@ -79,7 +80,7 @@ def test_epochs_tools_and_tokens(log_format, imported):
 
 
 def test_grades_and_a_named_confidence(imported):
-    play(graded("C", "P", "I", "N", True, "error"), lambda _: "", fail_on_error=False)
+    play(graded("C", "P", "I", "N", True, "error"), lambda _: "Hm.", fail_on_error=False)
     assert "give --scale" in imported("--confidence", "percent")[1]
     assert "no sample has 'absent'" in imported("--confidence", "absent")[1]
     for name in "percent", "metadata.percent", "score.sure":
@@ -89,6 +90,36 @@ def test_grades_and_a_named_confidence(imported):
     assert rows["abstained"].arg_true().to_list() == [3]
     assert "skipped 1 sample with no score" in said
     assert value(calsweep.run("log.parquet", "out"), "accuracy") == 0.4
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("score", [choice, lambda: answer("letter")])
+def test_shuffled_choices(score, imported):
+    """The model always writes B. Every other letter is in its reasoning, with another chance."""
+
+    def reply(_):
+        chances = {"A": 0.1, " C": 0.2, " D": 0.3, "?\nANSWER:": 0.4, " B": 0.9}
+        output = ModelOutput.from_content("model", "".join(chances))
+        tokens = [Logprob(token=text, logprob=math.log(p)) for text, p in chances.items()]
+        output.choices[0].logprobs = Logprobs(content=tokens)
+        return output
+
+    samples = [Sample("?", choices=list("wxyz"), target="A") for _ in range(12)]
+    play(Task(samples, solver=multiple_choice(shuffle=random.Random(0)), scorer=score()), reply)
+    rows, _ = imported()
+    assert 0 < rows["correct"].sum() < 12
+    assert rows["confidence"].to_list() == pytest.approx([0.9] * 12)
+
+
+def test_an_empty_reply_is_no_abstention(imported):
+    samples = [Sample(text, choices=["x", "y"], target="A") for text in ("say", "hush")]
+    task = Task(samples, solver=multiple_choice(), scorer=choice())
+    play(task, lambda messages: "" if "hush" in messages[0].text else "ANSWER: A")
+    play(graded("N", "C"), lambda _: " ")
+    Path("logs/._litter.eval").write_bytes(b"\0\5\x16\7")
+    rows, said = imported()
+    assert (len(rows), rows["correct"].sum(), rows["abstained"].any()) == (4, 2, False)
+    assert "litter" not in said
 
 
 def test_confidence_is_the_chance_of_the_answers_tokens(imported):

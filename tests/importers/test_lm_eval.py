@@ -54,6 +54,8 @@ def imported(command):
     [
         {},
         {"target": int},
+        {"target": lambda label: f"[{label}]", "doc": {}},
+        {"target": lambda label: [label], "doc": {}},
         {"target": "ABC".__getitem__},
         {"choices": "120", "target": "120".__getitem__},
         {"choices": "120"},
@@ -67,6 +69,35 @@ def test_every_kind_of_target(options, imported):
     assert rows["label"].to_list() == LABELS.tolist()
     assert rows["logits"].to_list() == LOGITS.tolist()
     assert "as the harness has it" in said
+
+
+def test_results_under_a_name_of_the_users(imported):
+    folder = save(samples()).parent
+    (folder / f"results_{WHEN}.json").rename(folder / f"run_{WHEN}.json")
+    (folder / f"._samples_quiz_{WHEN}.jsonl").write_bytes(b"\0\5\x16\7")
+    assert "as the harness has it" in imported()[1]
+
+
+@pytest.mark.parametrize("has_acc", [True, False])
+def test_likelihoods_per_character(has_acc, imported):
+    choices, logits = ["a", "three", "a long one"], LOGITS - 20
+    normalised = logits / [1, 5, 10]
+    right = normalised.argmax(1) == LABELS
+    rows = [
+        row | {"acc_norm": float(is_right)}
+        for row, is_right in zip(samples(choices, logits=logits), right, strict=True)
+    ]
+    results = save(
+        rows if has_acc else [{k: v for k, v in row.items() if k != "acc"} for row in rows]
+    ).with_name(f"results_{WHEN}.json")
+    known = json.loads(results.read_text())
+    known["results"]["quiz"]["acc_norm,none"] = right.mean()
+    results.write_text(json.dumps(known))
+    frame, said = imported(*["--score", "acc_norm"] * has_acc)
+    assert frame["logits"].to_list() == normalised.tolist()
+    assert f"accuracy {right.mean():g}, as the harness has it" in said
+    assert ("only acc_norm" in said) != has_acc
+    assert "is one of 'acc', 'acc_norm'" in imported("--score", "f1")[1]
 
 
 def test_two_contexts_and_one_ending(imported):

@@ -241,7 +241,10 @@ def test_hive_partitions(write, run):
         pa.array([uuid.UUID(int=index).bytes for index in (255, 1)], pa.uuid()),
         pa.array([True, None]),
         pa.array([b"a", b"b"], pa.binary_view()),
-        pa.array([decimal.Decimal("0.5"), None], pa.decimal32(3, 1)),
+        pytest.param(
+            pa.array([decimal.Decimal("0.5"), None], pa.decimal32(3, 1)),
+            marks=pytest.mark.skipif(pa.__version__ < "22", reason="pyarrow 21 cannot write it"),
+        ),
         pa.array([2**64 - 1, 0], pa.uint64()),
     ],
     ids=lambda keys: str(keys.type),

@@ -5,6 +5,8 @@ import gzip
 import io
 import json
 import pickle
+import random
+import re
 import subprocess
 import sys
 import warnings
@@ -50,7 +52,7 @@ REFUSED = [
     ("a.csv", "logits;label\n1.500;1\n500;0\n", "'1.500' may be a decimal one"),
     ("a.csv", "logits,label\n[0.1 ... 0.2],1\n", "shortened when it was printed"),
     ("a.csv", 'logits,label\n"[0,1 0,9]",1\n', "not a number, or a flat list"),
-    ("a.csv", 'logits,label\n"[[1, 2]]",1\n', "not a number, or a flat list"),
+    ("a.csv", 'logits,label\n"[[1, 2], [3, 4]]",1\n', "not a number, or a flat list"),
     ("a.csv", "logits,label\n" + "1,1\n" * 500 + "[1 2],1\n" * 500, "list"),
     ("a.csv", "Confidence,CONFIDENCE,correct\n1,1,1\n", "could each be 'confidence'"),
     ("a.csv", "confidence,confidence,correct\n1,1,1\n", "two columns are named"),
@@ -67,7 +69,8 @@ REFUSED = [
     ("a.csv", bytes(range(256)), "not text|cannot be read"),
     ("a.csv.gz", gzip.compress((HEAD + ROW * 99).encode())[:-12], "cannot be read as CSV"),
     ("a.jsonl", LINE * 300 + LINE[:20], "line 301: this is not JSON"),
-    ("a.json", f"[{LINE.strip()}]", "line 1: this is no JSON object"),
+    ("a.json", f"[{LINE},\n{LINE}", "line 4: this is not JSON"),
+    ("a.jsonl", "[0.5, 1]\n", "line 1: this is no JSON object"),
     ("a.jsonl", LINE + "[" * 1_000_000, "line 2: it nests beyond"),
     ("a.jsonl", LINE.replace("0.5", '{"a": 1}'), "is an object"),
     ("a.jsonl", LINE.replace("0.5", "NaN"), "holds NaN"),
@@ -161,16 +164,22 @@ def test_a_file_cut_anywhere_is_refused_or_gives_its_first_rows(name):
 
 
 @pytest.mark.parametrize("name", WHOLE)
-@settings(max_examples=40)
-@given(st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.binary(max_size=2)), max_size=3))
-def test_a_garbled_file_gives_an_input_error_or_a_result(name, changes):
-    content = bytearray(WHOLE[name])
-    for place, new in changes:
-        content[int(place * len(content)) : int(place * len(content)) + 1] = new
-    with contextlib.suppress(InputError):
-        accuracy = value(outcome(name, bytes(content)), "accuracy")
-        has_checksum = name.endswith((".gz", ".npz"))
-        assert accuracy == 0.5 if has_checksum else 0 <= accuracy <= 1
+def test_a_garbled_file_gives_an_input_error_or_a_result(name):
+    rng, refused = random.Random(name), []
+    assert value(outcome(name, WHOLE[name]), "accuracy") == 0.5
+    for _ in range(40):
+        content = bytearray(WHOLE[name])
+        for place in rng.sample(range(len(content) - 3), rng.randint(1, 3)):
+            content[place : place + 1] = rng.randbytes(rng.randint(0, 2))
+        try:
+            accuracy = value(outcome(name, bytes(content)), "accuracy")
+        except InputError as error:
+            refused.append(str(error))
+        else:
+            has_checksum = name.endswith((".gz", ".npz"))
+            assert accuracy == 0.5 if has_checksum else 0 <= accuracy <= 1
+    assert refused
+    assert [message for message in refused if not message.startswith(name)] == []
 
 
 VALUES = st.recursive(
@@ -184,9 +193,19 @@ VALUES = st.recursive(
 @given(st.sampled_from(["logits", "confidence"]), VALUES, VALUES, st.booleans())
 def test_a_wrongly_typed_row_is_refused_or_counted(role, prediction, label, drops):
     good = {role: [0, 1] if role == "logits" else 0.5, "label": 1, "correct": 1}
-    rows = [good, {role: prediction, "label": label, "correct": label}, good]
-    with contextlib.suppress(InputError):
-        invalid = f"data.invalid={'drop' if drops else 'error'}"
-        job = outcome("a.jsonl", "\n".join(map(json.dumps, rows)), invalid).jobs.row(0, named=True)
+    invalid = f"data.invalid={'drop' if drops else 'error'}"
+
+    def job_with(row):
+        content = "\n".join(map(json.dumps, [good, row, good]))
+        return outcome("a.jsonl", content, invalid).jobs.row(0, named=True)
+
+    assert job_with(good)["rows_evaluated"] == 3
+    try:
+        job = job_with({role: prediction, "label": label, "correct": label})
+    except InputError as error:
+        refusal = str(error)
+    else:
+        refusal = None
         assert job["rows_evaluated"] + job["rows_dropped"] + job["rows_ignored"] == 3
         assert job["rows_evaluated"] >= 2
+    assert refusal is None or re.search(r"row 1 |the labels run 1|data.target|near row", refusal)

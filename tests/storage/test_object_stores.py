@@ -18,7 +18,7 @@ from pyarrow import fs
 from werkzeug.serving import make_server
 
 import calsweep
-from calsweep import InputError, storage
+from calsweep import InputError, pipeline, storage
 from calsweep.read.paths import matching
 from helpers import assert_same, overconfident, statuses, wait_for
 
@@ -40,7 +40,9 @@ class Moto:
         if not self.refuses(request):
             return self._app(environ, respond)
         respond("403 Forbidden", [("Content-Type", "application/xml")])
-        return [b"<Error><Code>AccessDenied</Code><Message>Over the quota</Message></Error>"]
+        return [
+            f"<Error><Code>AccessDenied</Code><Message>{self.refusal}</Message></Error>".encode()
+        ]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +71,7 @@ def s3(_server, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     moto = _server.app
-    moto.refuses = lambda request: False
+    moto.refuses, moto.refusal = lambda request: False, "Over the quota"
     moto.store = fs.S3FileSystem(
         access_key="dummy",
         secret_key=SECRET,
@@ -105,6 +107,27 @@ def test_other_formats_and_a_report(s3, command):
     assert results.metrics.filter(metric="accuracy")["value"].item() == 0.5
     assert command("report", "s3://bucket/out")[0] == 0
     assert b"a.csv.gz" in storage.locate("s3://bucket/out/report.html").read()
+
+
+def test_a_file_that_is_too_large_for_one_copy(s3, preds, command):
+    command("run", preds, "-o", "fits")
+    s3.refuses = lambda request: request.startswith("COPY")
+    s3.refusal = "The specified copy source is larger than the maximum allowable size"
+    assert command("apply", "fits", preds, "-o", "s3://bucket/a/new.parquet")[0] == 0
+    assert command("apply", "fits", preds, "-o", "new.parquet")[0] == 0
+    assert storage.locate("s3://bucket/a/new.parquet").read() == Path("new.parquet").read_bytes()
+    assert list(storage.locate("s3://bucket/a").entries()) == ["new.parquet"]
+
+
+def test_an_object_that_is_replaced_between_passes(s3, write, run, monkeypatch):
+    plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    write(logits=LOGITS, label=LABELS, options=plain)
+    upload(s3.store)
+    write(logits=LOGITS[::-1], label=LABELS[::-1], options=plain)
+    fit = pipeline.fit_calibrators
+    monkeypatch.setattr(pipeline, "fit_calibrators", lambda *a: upload(s3.store) or fit(*a))
+    with pytest.raises(InputError, match="changed while it was read"):
+        run("s3://bucket/preds.parquet")
 
 
 def test_a_writer(s3, run):

@@ -98,7 +98,7 @@ def test_scores_with_no_dimension_of_classes():
         ({"labels": LABELS.T}, r"\[12, 20\].* need \[20, 12\]"),
         ({"labels": LABELS[:, 1:]}, r"need \[20, 12\]"),
         ({"labels": LABELS.view(-1)}, r"need \[20, 12\]"),
-        ({"labels": torch.zeros_like(LOGITS)}, "one-hot.* class_dim=None"),
+        ({"labels": torch.zeros_like(LOGITS)}, "not one-hot.* class_dim=None"),
         ({"logits": {"logits": LOGITS}}, "a mapping of 'logits'"),
         ({"logits": LOGITS > 0}, "true and false"),
         ({"class_dim": 3}, "no dimension"),

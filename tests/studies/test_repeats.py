@@ -58,7 +58,7 @@ def test_unequal_runs_and_what_is_left_out():
     assert found("pass_at_k", param=2) == (1, 6)
     assert found("outcome_consistency") == ((0.25 + 1) / 2, 6)
     assert found("trajectory_sequence") == (0.5, 2)
-    assert found("resource_consistency") == ((math.exp(-(2**0.5) / 2) + 1) / 2, 6)
+    assert found("resource_consistency") == ((math.exp(-(2**0.5) / 2) + 1) / 2, 4)
     assert set(results.metrics["calibrator"]) == {"none"}
     assert results.bins.is_empty()
     assert results.jobs["input_kind"].item() == "outcome"

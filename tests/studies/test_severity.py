@@ -33,7 +33,7 @@ def test_a_clean_record_proves_only_so_much():
     rule = "gate.rules=[{metric:severity_cvar,param:0.01,max:0.1}]"
     few, many = (evaluate(*SEVERITY, rule, severity=["none"] * rows) for rows in (100, 10_000))
     assert [each.gates["verdict"].item() for each in (few, many)] == ["inconclusive", "pass"]
-    assert value(few, "harm") is None
+    assert value(few, "harm") == 1
     assert "accuracy" not in few.metrics["metric"]
 
 

@@ -48,10 +48,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _status_of(command: Callable[[argparse.Namespace], int], options: argparse.Namespace) -> int:
     try:
         return command(options)
-    except (InputError, JobError, OSError) as error:
+    except (InputError, JobError, OSError, MemoryError) as error:
         from calsweep import messages
 
-        messages.say("error", " ".join([str(error), *getattr(error, "__notes__", [])]))
+        messages.say(
+            "error", " ".join([str(error) or "Out of memory.", *getattr(error, "__notes__", [])])
+        )
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
         finished = "Interrupted. Jobs that had finished are in the results folder."
@@ -149,9 +151,9 @@ def _import(options: argparse.Namespace) -> int:
     if options.harness == "lm-eval":
         from calsweep.importers.lm_eval import import_lm_eval
 
-        if any(choices):
-            raise InputError("--score, --confidence and --scale are for inspect. Leave them out.")
-        made = import_lm_eval(*given)
+        if any(choices[1:]):
+            raise InputError("--confidence and --scale are for inspect. Leave them out.")
+        made = import_lm_eval(*given, options.score)
     elif importlib.util.find_spec("inspect_ai") is None:
         raise InputError("This needs Inspect. Install it: pip install 'inspect-ai>=0.3.298'")
     else:

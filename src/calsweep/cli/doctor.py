@@ -44,6 +44,8 @@ def _examine_kernels(device: torch.device) -> bool:
             card = f"{driver.card_name(device)}, {driver.architecture(device)}"
             free = driver.free_memory(device) / 1e9
             print(f"\n{device}: {card}, {free:.1f} GB free; against the CPU")
+        if device.type == "cuda" and (why := devices.obstacle(device)):
+            raise DeviceError(f"{why}.")
         findings = list(check.check(device, DTYPES))
     except RuntimeError as error:  # DeviceError, or torch's own CUDA errors
         print(f"  FAILED on {device}: {error}")

@@ -107,8 +107,10 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     importer.add_argument("source", metavar="SOURCE", help="a log, or a folder of logs")
     importer.add_argument("--task", metavar="NAME", help="only this task")
     importer.add_argument("--unchecked", action="store_true", help="warn if an accuracy differs")
+    importer.add_argument(
+        "--score", metavar="NAME", help="lm-eval: acc or acc_norm; inspect: a scorer, or SCORER.KEY"
+    )
     of_inspect = importer.add_argument_group("for inspect")
-    of_inspect.add_argument("--score", metavar="NAME", help="a scorer, or SCORER.KEY")
     of_inspect.add_argument(
         "--confidence",
         metavar="FIELD",

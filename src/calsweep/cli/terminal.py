@@ -51,6 +51,8 @@ def follow(sweep: Sweep) -> int:
     for status, fate in ("done", "Replaced"), ("failed", "Kept"):
         if titles := [o.job.title for o in outcomes if o.had_results and o.status == status]:
             say("note", f"{fate} the earlier results of {_some(titles)}.")
+    for warning in sweep.folder.stray_warnings():
+        say("warning", warning)
     _show_results(outcomes)
     _show_totals(outcomes, sweep.folder.location, time.perf_counter() - started)
     errors = (outcome.error for outcome in outcomes if outcome.error)
@@ -60,17 +62,15 @@ def follow(sweep: Sweep) -> int:
 
 
 def _report(outcome: Outcome, named: bool) -> None:
-    title = outcome.job.title
-    prefix = f"{title}: " if named else ""
+    titled = outcome.job.titled if named else str
     for warning in outcome.warnings[:_MOST_WARNINGS]:
-        say("warning", prefix + warning)
+        say("warning", titled(warning))
     if (more := len(outcome.warnings) - _MOST_WARNINGS) > 0:
-        say("warning", f"{prefix}{more:,} more are in the table `jobs`.")
+        say("warning", titled(f"{more:,} more are in the table `jobs`."))
     if outcome.error:
         if not is_foreseen(outcome.error):
             traceback.print_exception(outcome.error)
-        message = describe(outcome.error)
-        say("error", message if message.startswith(title) else prefix + message)
+        say("error", titled(describe(outcome.error)))
 
 
 def _show_results(outcomes: Sequence[Outcome]) -> None:

@@ -21,25 +21,33 @@ class State(NamedTuple):
     reason: str
 
 
-def states(tasks: Sequence[str]) -> dict[str, State]:
+def on_clusters(cluster: Cluster) -> list[str]:
+    """The option that leads Slurm's other commands to where sbatch submits."""
+    named = (cluster.additional_parameters.get(key) for key in ("clusters", "cluster"))
+    names = os.environ.get("SBATCH_CLUSTERS") or next(filter(None, named), None)
+    return [f"--clusters={names}"] if names else []
+
+
+def states(tasks: Sequence[str], cluster: Cluster) -> dict[str, State]:
     """Nothing if Slurm does not answer. It asks squeue, as not every cluster has sacct."""
-    user = f"--user={os.getuid()}"
-    if (listed := _ask("squeue", "--array", "--states=all", user, "--format=%i %T %r")) is None:
+    options = "--array", "--states=all", f"--user={os.getuid()}", "--format=%i %T %r"
+    if (listed := _ask("squeue", *options, *on_clusters(cluster))) is None:
         return {}
     queued = {task: State(*rest) for task, *rest in re.findall(r"^(\S+) (\S+) (.*)$", listed, re.M)}
     return {task: queued.get(task, State(FORGOTTEN, "")) for task in tasks}
 
 
-def arrays_under(logs: Path) -> str:
+def arrays_under(logs: Path, cluster: Cluster) -> str:
     """The ids of the arrays that have not ended, and whose scripts are in this folder."""
-    listed = _ask("squeue", "--states=PD,R,S", f"--user={os.getuid()}", "--format=%F %o") or ""
+    options = "--states=PD,R,S", f"--user={os.getuid()}", "--format=%F %o"
+    listed = _ask("squeue", *options, *on_clusters(cluster)) or ""
     return " ".join(sorted(set(re.findall(rf"^(\d+) {re.escape(str(logs))}/", listed, re.M))))
 
 
 def resources(configs: Sequence[Config]) -> tuple[Cluster, str]:
     """What to ask for, also in words. Defaults give way to what the partition's nodes have."""
     cluster, given = configs[0].cluster, configs[0].given
-    nodes = _nodes(cluster.partition)
+    nodes = _nodes(cluster.partition, *on_clusters(cluster))
     cores, memory, gpus = cluster.cpus_per_task or 1, cluster.mem_gb, cluster.gpus_per_node
     if nodes and "cluster.cpus_per_task" not in given:
         cores = min(cores, max(node.cores for node in nodes))
@@ -70,9 +78,9 @@ class _Node(NamedTuple):
     has_gpu: bool
 
 
-def _nodes(partition: str | None) -> list[_Node]:
+def _nodes(partition: str | None, *options: str) -> list[_Node]:
     wanted = (os.environ.get("SBATCH_PARTITION") or partition or "").split(",")
-    listed = _ask("sinfo", "--exact", "--format=%P %c %m %G") or ""
+    listed = _ask("sinfo", "--exact", "--format=%P %c %m %G", *options) or ""
     return [
         _Node(int(cores), int(megabytes), "gpu" in gres)
         for name, star, cores, megabytes, gres in re.findall(

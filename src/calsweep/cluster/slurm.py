@@ -16,7 +16,7 @@ from calsweep import storage
 from calsweep.cluster import ask
 from calsweep.cluster.missing import missing_jobs, share_out
 from calsweep.cluster.task import Task
-from calsweep.config.schema import Config
+from calsweep.config.schema import Cluster, Config
 from calsweep.errors import InputError, JobError, counted
 from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Watcher, describe, failure
@@ -28,7 +28,11 @@ _ENDED = {
     *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", ask.FORGOTTEN),
 }
 _ADVICE = {"OUT_OF_MEMORY": "Raise cluster.mem_gb.", "TIMEOUT": "Raise cluster.timeout_min."}
-_NEVER_STARTS = re.compile(r"^Partition|PerJob|PerNode|BadConstraints|held", re.IGNORECASE)
+# Slurm has some two hundred reasons, so those that pass by themselves are listed, and not the rest.
+_PASSES = re.compile(
+    r"None|Priority|Resources|BeginTime|Dependency|JobArrayTaskLimit|Reservation|Licenses|Cleaning"
+    r"|Prolog|WaitingForScheduling|(?!.*Minutes).*(MaxJobs|PerUser|PerAccount|Grp(?!Wall)).*"
+)
 # Slurm's controller is shared, so it is asked less often as the wait grows.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 
@@ -52,16 +56,17 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
             )
 
 
-def warn_of_earlier_arrays(folder: Folder, watcher: Watcher) -> None:
+def warn_of_earlier_arrays(folder: Folder, cluster: Cluster, watcher: Watcher) -> None:
     """They outlive their command. Only logs in the results folder show whose an array is."""
     logs = _default_logs(folder)
     if (
         not folder.location.is_remote
         and logs.is_dir()
-        and (ids := ask.arrays_under(logs.absolute()))
+        and (ids := ask.arrays_under(logs.absolute(), cluster))
     ):
         watcher.note(
-            f"Slurm still has tasks that write to {folder.location}. To cancel them: scancel {ids}"
+            f"Slurm still has tasks that write to {folder.location}. To cancel them: "
+            + _scancel(ids, cluster)
         )
 
 
@@ -73,8 +78,13 @@ def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) 
             arrays.follow()
         except BaseException as error:
             if ids := arrays.unfinished():
-                error.add_note(f"Slurm goes on with the rest. To cancel it: scancel {ids}")
+                scancel = _scancel(ids, jobs[0].config.cluster)
+                error.add_note(f"Slurm goes on with the rest. To cancel it: {scancel}")
             raise
+
+
+def _scancel(ids: str, cluster: Cluster) -> str:
+    return " ".join(["scancel", *ask.on_clusters(cluster), ids])
 
 
 class _Submitted(NamedTuple):
@@ -123,10 +133,10 @@ class _Arrays:
         ended: dict[str, str] = {}
         while self._submitted:
             time.sleep(min(max((time.monotonic() - started) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
-            if not (states := ask.states(list(self._submitted))):
+            if not (states := ask.states(list(self._submitted), self._cluster)):
                 say_once("squeue does not answer. Waiting until it does.")
             for state, reason in states.values():
-                if state == "PENDING" and _NEVER_STARTS.search(reason):
+                if state == "PENDING" and not _PASSES.fullmatch(reason):
                     say_once(f"Slurm holds a task back ({reason}), perhaps for good.")
             self._collect()
             # Twice in a row, as a requeue passes through such states and files arrive late.

@@ -31,25 +31,27 @@ def submit(tasks: Sequence[Task], cluster: Cluster, logs: Path) -> list[str]:
     setup = [*(f"export {name}={value}" for name, value in exports.items()), *cluster.setup]
     requeues = 3 if cluster.max_num_timeout is None else cluster.max_num_timeout
     of_ranks = _for_ranks(cluster) if (has_ranks := (cluster.ranks or 1) > 1) else {}
-    executor = submitit.AutoExecutor(logs, cluster="slurm", slurm_max_num_timeout=requeues)
-    executor.update_parameters(  # None leaves an option unset
-        name=NAME,
-        timeout_min=cluster.timeout_min,
+    memory = cluster.mem_gb and f"{math.ceil(cluster.mem_gb * 1024)}M"
+    executor = submitit.SlurmExecutor(logs, max_num_timeout=requeues)
+    executor.update_parameters(  # None leaves an option as submitit has it
+        job_name=NAME,
+        time=cluster.timeout_min,
         cpus_per_task=cluster.cpus_per_task,
         gpus_per_node=None if has_ranks else cluster.gpus_per_node,
-        mem_gb=None if has_ranks else cluster.mem_gb,
+        mem=None if has_ranks else memory,
         stderr_to_stdout=True,
-        slurm_partition=cluster.partition,
-        slurm_account=cluster.account,
-        slurm_qos=cluster.qos,
-        slurm_constraint=cluster.constraint,
-        slurm_gres=cluster.gres,
-        slurm_signal_delay_s=cluster.signal_delay_s,
-        slurm_array_parallelism=cluster.array_parallelism,
-        slurm_setup=setup,
-        slurm_srun_args=["--kill-on-bad-exit=1"] * has_ranks,
-        slurm_additional_parameters={"requeue": True, **of_ranks, **cluster.additional_parameters},
+        partition=cluster.partition,
+        account=cluster.account,
+        qos=cluster.qos,
+        constraint=cluster.constraint,
+        gres=cluster.gres,
+        signal_delay_s=cluster.signal_delay_s,
+        array_parallelism=cluster.array_parallelism,
+        setup=setup,
+        srun_args=["--kill-on-bad-exit=1"] * has_ranks,
+        additional_parameters={"requeue": True, **of_ranks, **cluster.additional_parameters},
     )
+    executor.parameters["wckey"] = None  # a site that enforces these does not know submitit's
     run_task = _RunTask()  # type: ignore[no-untyped-call]
     try:
         jobs = executor.map_array(run_task, [task.path for task in tasks])

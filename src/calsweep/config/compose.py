@@ -12,7 +12,7 @@ import importlib.resources
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -20,7 +20,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from calsweep.config import keys
+from calsweep.config import keys, literal
 from calsweep.config.overrides import expand
 from calsweep.config.schema import ROLES, Config
 from calsweep.config.validate import validate
@@ -32,6 +32,8 @@ _LOCK = threading.RLock()
 
 # Given data.path and the keys that are chosen already: the settings that the sources bring.
 Carried = Callable[[tuple[str, ...], frozenset[str]], dict[str, Any]]
+# Given data.path: the names of the sources' columns.
+Columns = Callable[[tuple[str, ...]], Collection[str]]
 
 
 class Variant(NamedTuple):
@@ -44,6 +46,7 @@ def compose(
     file: str | os.PathLike[str] | None = None,
     multirun: bool = False,
     carried: Carried = lambda _paths, _chosen: {},
+    columns: Columns = lambda _paths: (),
 ) -> list[Variant]:
     """One checked config for each point of the multirun, or just one."""
     from_file = {} if file is None else _read_file(Path(file))
@@ -51,7 +54,10 @@ def compose(
         _register_missing_resolvers()
         points = expand(overrides, multirun)
     return [
-        Variant(_resolve(_laid_over(from_file, point.settings), carried), point.swept)
+        Variant(
+            _resolve(_with_names_kept(_laid_over(from_file, point.settings), columns), carried),
+            point.swept,
+        )
         for point in points
     ]
 
@@ -76,6 +82,17 @@ def _laid_over(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str
     return {
         key: value for key, value in from_file.items() if not (chooses and key in ROLES)
     } | overrides
+
+
+def _with_names_kept(settings: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    """The name of a file or a column is no interpolation."""
+    paths = tuple(map(literal.unescaped, map(str, settings.get("data.path") or ())))
+
+    def kept(text: str) -> str:
+        is_name = "${" in text and (os.path.exists(text) or text in columns(paths))
+        return literal.escaped(text) if is_name else text
+
+    return dict(literal.map_texts(kept, settings))
 
 
 def choices(group: str) -> list[str]:
@@ -147,11 +164,15 @@ def _updated(sweep: str | None, cluster: str, settings: dict[str, Any]) -> tuple
         defaults = _packaged(None, cluster)[1]
     try:
         for key, value in settings.items():
-            OmegaConf.update(composed, key, value, merge=False)
+            OmegaConf.update(composed, key, literal.map_texts(literal.hidden, value), merge=False)
         key = ""
         config = cast(Config, OmegaConf.to_object(composed))
     except OmegaConfBaseException as error:
         raise InputError(f"{key or error.full_key}: {str(error).splitlines()[0]}.") from None
+    for key in settings.keys() & keys.TYPES:
+        section, _, name = key.rpartition(".")
+        owner = getattr(config, section) if section else config
+        setattr(owner, name, literal.map_texts(literal.shown, getattr(owner, name)))
     return config, {
         key for key in keys.TYPES if keys.value_of(config, key) != keys.value_of(defaults, key)
     }

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from calsweep import limits
-from calsweep.config import keys
+from calsweep.config import keys, literal
 from calsweep.errors import InputError, without_secrets
 
 _PATH_KEYS = ("data.path", "split.fit_path", "compare.baseline", "cluster.logs")
@@ -67,7 +67,7 @@ def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
         raise InputError(f"Cannot read the override {text!r}. Write key=value, or key=null.")
     key = keys.known(key.lstrip("+"))
     if key in _PATH_KEYS and os.path.exists(value):
-        return key, [value.replace("${", r"\${")], False
+        return key, [literal.escaped(value)], False
     try:
         override = _parse(f"{key}={value}")
     except HydraException:

@@ -1,14 +1,16 @@
 """What a job records of its config and input, and whether a stored job is still current."""
 
 import json
+import re
 from typing import Any
 
-from calsweep.config import keys
+from calsweep.config import keys, literal
 from calsweep.config.schema import Config
 from calsweep.errors import without_secrets
 
 # These change no result. What the path leads to is in the job's id and fingerprint.
 _INCIDENTAL = ("data.path", "device", "memory_gb", "resume")
+_PAIR = re.compile(r"(\\\\)|\\ud[89ab]..\\ud[c-f]..")
 
 
 def recorded_config(config: Config, role: str | None = None) -> str:
@@ -25,7 +27,13 @@ def recorded_config(config: Config, role: str | None = None) -> str:
         settings["compare"]["baseline"] = without_secrets(baseline)
     if role:
         data |= dict.fromkeys({"logits", "probs", "confidence"} - {role})
-    return json.dumps(settings)
+    # It is read again as YAML, which takes an escaped pair of surrogates for two characters.
+    text = json.dumps(literal.map_texts(literal.escaped, settings))
+    return _PAIR.sub(lambda match: match[1] or json.loads(f'"{match[0]}"'), text)
+
+
+def settings_in(recorded: str) -> dict[str, Any]:
+    return dict(literal.map_texts(literal.unescaped, json.loads(recorded)))
 
 
 def gives_the_same(recorded: str, config: Config, role: str | None) -> bool:
@@ -41,7 +49,7 @@ def gives_the_same(recorded: str, config: Config, role: str | None) -> bool:
 
 def _decisive(recorded: str) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for name, value in json.loads(recorded).items():
+    for name, value in settings_in(recorded).items():
         is_section = isinstance(value, dict)
         flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
     flat["split.fit_path"] = bool(flat["split.fit_path"])

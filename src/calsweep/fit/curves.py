@@ -121,11 +121,10 @@ def _apply_isotonic(parameters: Parameters, stated: Stated) -> Stated:
     confidence = stated.confidence.clamp(knots[:1], knots[-1:])
     after = torch.searchsorted(knots, confidence, right=True)
     left, right = after - 1, after.clamp(max=len(knots) - 1)
-    slope, beyond = (
-        (rates[right] - rates[left]) / (knots[right] - knots[left]),
-        confidence - knots[left],
-    )
-    return Stated.from_confidence(rates[left] + torch.where(beyond == 0, 0, slope * beyond))
+    # A power of two changes no digit, and keeps the slope between tiny knots finite.
+    run, beyond = ((end - knots[left]) * 2.0**200 for end in (knots[right], confidence))
+    rise = torch.where(beyond == 0, 0, (rates[right] - rates[left]) / run * beyond)
+    return Stated.from_confidence(rates[left] + rise)
 
 
 def _fit_histogram(

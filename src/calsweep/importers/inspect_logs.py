@@ -11,7 +11,7 @@ import polars as pl
 from inspect_ai.log import EvalLog, EvalSample, read_eval_log
 from inspect_ai.scorer import Score
 
-from calsweep.errors import InputError, counted, listing
+from calsweep.errors import InputError, counted, listing, reason_of
 from calsweep.importers.runs import (
     Imported,
     Run,
@@ -39,6 +39,7 @@ _TYPES: dict[str, Any] = {
 }
 # A sample's own metadata must not pass for one of these.
 _RESERVED = {*_TYPES, "model", "task", "split", "label", "logits", "probs", "condition"}
+_LETTERS = r"\w(, \w)*"  # of the choices that were picked
 _LONGEST_KEPT = 200  # characters of a value in the metadata
 
 
@@ -72,7 +73,7 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
     except (MemoryError, PermissionError):
         raise
     except Exception as error:  # its reader raises whatever its libraries do
-        reason = " ".join(str(error).split())[:200] or type(error).__name__
+        reason = reason_of(error, path.name)
         raise UnusableError(f"Inspect cannot read it ({reason}).") from None
     require_task(log.eval.task, task)
     notes = []
@@ -85,9 +86,8 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
     for sample in log.samples or []:
         score = (sample.scores or {}).get(scorer)
         if score and (value := _grade(score, key, f"{path}, sample {sample.id!r}")) is not None:
-            row = _row(sample, score, value, choices, path) | {
-                "abstained": _value(score, key) == "N"
-            }
+            row = _row(sample, score, value, choices, path)
+            row["abstained"] = _value(score, key) == "N" and not _failed_to_answer(sample, score)
             rows += [row | extra for extra in (score.metadata or {}).get(ROWS_KEY) or [{}]]
             graded[sample.id].append(value)
     if not rows:
@@ -104,6 +104,15 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
     return Run(
         path, spec.model, spec.task, spec.created, frame, accuracy, published, settings, notes
     )
+
+
+def _failed_to_answer(sample: EvalSample, score: Score) -> bool:
+    """Scorers give N also to a reply that is empty or out of form. Older ones give no reason."""
+    if reason := getattr(score, "reason", None):
+        return bool(reason != "refusal")
+    has_acted = any(getattr(message, "tool_calls", None) for message in sample.messages)
+    is_unmatched = (score.explanation or "").startswith("Scoring pattern not matched")
+    return is_unmatched or not (sample.output.completion.strip() or has_acted)
 
 
 def _choose_score(
@@ -189,7 +198,7 @@ def _storable(value: float | str) -> float | str:
 
 def _confidence(sample: EvalSample, score: Score, choices: Choices, where: str) -> float | None:
     if choices.confidence in (None, LOGPROBS):
-        return _chance_of_the_answer(sample, score.answer)
+        return _chance_of_the_answer(sample, score)
     assert choices.confidence
     of_scorers = {name: score.value for name, score in (sample.scores or {}).items()}
     of_value = score.value if isinstance(score.value, dict) else {}
@@ -212,15 +221,16 @@ def _confidence(sample: EvalSample, score: Score, choices: Choices, where: str) 
     return (number - low) / (high - low)
 
 
-def _chance_of_the_answer(sample: EvalSample, answer: str | None) -> float | None:
+def _chance_of_the_answer(sample: EvalSample, score: Score) -> float | None:
     """Of the tokens that spell the scorer's answer, or of the whole reply if it names none."""
     logprobs = sample.output.choices[0].logprobs if sample.output.choices else None
     if not (logprobs and logprobs.content):
         return None
     text = "".join(token.token for token in logprobs.content)
     start, stop = 0, len(text)
-    if answer and answer.strip():
-        word = rf"(?<!\w)({re.escape(answer.strip())})(?!\w)"
+    if answer := _as_written(sample, score, text).strip():
+        parts = answer.split(", ") if re.fullmatch(_LETTERS, answer) else [answer]
+        word = r"(?<!\w)({})(?!\w)".format(r"[\s,]*".join(map(re.escape, parts)))
         marked = list(re.finditer(rf"(?i:answer)\W*{word}", text))
         matches = marked or list(re.finditer(word, text)) or list(re.finditer(word, text, re.I))
         if not matches:
@@ -231,6 +241,15 @@ def _chance_of_the_answer(sample: EvalSample, answer: str | None) -> float | Non
         total += token.logprob if at < stop and at + len(token.token) > start else 0
         at += len(token.token)
     return None if math.isnan(total) else math.exp(min(total, 0))
+
+
+def _as_written(sample: EvalSample, score: Score, text: str) -> str:
+    """After shuffled choices, Inspect puts the unshuffled letters in the reply and in the score."""
+    if match := re.search(r"\nShuffled answer:\nANSWER: (.*)$", score.explanation or ""):
+        return match[1]
+    written = re.findall(r"(?i:ANSWER)\s*:\s*([A-Z](?:[ ,]+[A-Z])*)\b", text)
+    is_rewritten = re.fullmatch(f"ANSWER: {_LETTERS}", sample.output.completion)
+    return written[-1] if is_rewritten and written else score.answer or ""
 
 
 def _as_frame(rows: list[dict[str, Any]]) -> pl.DataFrame:

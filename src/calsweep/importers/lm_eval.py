@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from calsweep.errors import InputError, counted
+from calsweep.errors import InputError, counted, listing
 from calsweep.importers.runs import (
     Imported,
     Run,
@@ -20,6 +20,7 @@ from calsweep.importers.runs import (
 )
 
 _NAME = re.compile(r"samples_(?P<task>.+?)(_(?P<when>\d{4}-\d\d-\d\dT[\d.:-]+))?")
+_SCORES = "acc", "acc_norm"
 _MALFORMED = KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError
 
 
@@ -36,12 +37,13 @@ class _Question(NamedTuple):
         return int(np.argmax(self.logits))
 
     def as_index(self, value: Any) -> int | None:
-        is_index = re.fullmatch("[0-9]{1,9}", str(value)) and int(value) < len(self.logits)
-        return int(value) if is_index else None
+        match = re.fullmatch(r"\[?([0-9]{1,9})\]?", str(value))  # AGIEval has a list of one
+        return int(match[1]) if match and int(match[1]) < len(self.logits) else None
 
 
 def _by_text(question: _Question) -> int | None:
-    choices, text = question.choices, str(question.target).strip()
+    choices, target = question.choices, question.target
+    text = str(target[0] if isinstance(target, list) and len(target) == 1 else target).strip()
     return choices.index(text) if text in choices and len(set(choices)) > 1 else None
 
 
@@ -60,16 +62,22 @@ _WAYS: list[list[Callable[[_Question], int | None]]] = [
 ]
 
 
-def import_lm_eval(source: str, out: str, task: str | None, is_checked: bool) -> Imported:
+def import_lm_eval(
+    source: str, out: str, task: str | None, is_checked: bool, score: str | None = None
+) -> Imported:
+    if score not in (None, *_SCORES):
+        raise InputError(f"For lm-eval, --score is one of {listing(_SCORES)}.")
     logs = find_logs(source, _is_samples, "lm-eval with --log_samples")
-    return import_runs(logs, lambda log: _read_run(log, task), lambda *_: {}, out, is_checked)
+    return import_runs(
+        logs, lambda log: _read_run(log, task, score), lambda *_: {}, out, is_checked
+    )
 
 
 def _is_samples(path: Path) -> bool:
     return path.suffix == ".jsonl" or (path.suffix == ".json" and path.name.startswith("samples_"))
 
 
-def _read_run(log: Path, wanted: str | None) -> Run:
+def _read_run(log: Path, wanted: str | None, score: str | None) -> Run:
     named = _NAME.fullmatch(log.stem)
     when = named and named["when"]
     results = _results_beside(log, when)
@@ -77,7 +85,10 @@ def _read_run(log: Path, wanted: str | None) -> Run:
     known = [task for task in _at(results, "results") or {} if f"_{log.stem}".endswith(f"_{task}")]
     task = named["task"] if named else max(known, key=len, default=log.stem)
     require_task(task, wanted)
-    questions, first_filter, notes = _read_questions(log)
+    delimiter = _at(results, "configs", task, "target_delimiter")
+    questions, first_filter, score, notes = _read_questions(
+        log, score, delimiter if isinstance(delimiter, str) else " "
+    )
     labels = _labels(questions)
     kept = [
         (question, label)
@@ -92,14 +103,19 @@ def _read_run(log: Path, wanted: str | None) -> Run:
         orient="row",
     )
     accuracy = sum(question.top == label for question, label in kept) / len(questions)
-    published = _at(results, "results", task, f"acc,{first_filter}")
+    published = _at(results, "results", task, f"{score},{first_filter}")
     published = published if isinstance(published, int | float) else None
     model = _model_of(results) or log.resolve().parent.name.replace("__", "/")
     return Run(log, model, task, when or "", rows, accuracy, published, notes=notes)
 
 
 def _results_beside(log: Path, when: str | None) -> Any:
-    if not (file := log.with_name(f"results_{when}.json" if when else "results.json")).is_file():
+    """With `--output_path x/run.json`, they are in run_<when>.json."""
+    named = [log.with_name(f"results_{when}.json" if when else "results.json")]
+    others = sorted(log.parent.glob(f"[!.]*_{when}.json")) if when else []
+    if (
+        file := next((f for f in named + others if f.is_file() and not _is_samples(f)), None)
+    ) is None:
         return None
     try:
         return json.loads(file.read_bytes())
@@ -138,42 +154,53 @@ def _records(log: Path) -> Iterator[tuple[str, Any]]:
         raise InputError(f"{where}: this is not JSON ({reason}). It may be cut off.") from None
 
 
-def _read_questions(log: Path) -> tuple[list[_Question], str, list[str]]:
+def _read_questions(
+    log: Path, score: str | None, delimiter: str
+) -> tuple[list[_Question], str, str, list[str]]:
     """Under the first filter, as each document has a row for every one."""
     questions: dict[str, _Question] = {}
     filters: dict[str, None] = {}
-    repeated = 0
+    repeated, notes = 0, []
     for where, record in _records(log):
         if not filters and not _at(record, "filtered_resps"):
             raise UnusableError("it holds no samples of lm-eval.")
+        if score is None:
+            score = "acc_norm" if "acc_norm" in record and "acc" not in record else "acc"
+            notes += ["it has only acc_norm, so likelihoods are per character."] * (score != "acc")
         try:
             filters[of_record := str(record.get("filter", "none"))] = None
             if of_record != next(iter(filters)) or str(record["doc_id"]) in questions:
                 repeated += 1
             else:
-                questions[str(record["doc_id"])] = _question(record)
+                questions[str(record["doc_id"])] = _question(record, score, delimiter)
         except _MALFORMED as error:
             raise InputError(f"{where}: this is no sample of lm-eval ({error!r}).") from None
-    if not questions:
+    if not (questions and score):
         raise UnusableError("it is empty.")
     note = f"skipped {counted(repeated, 'row')} of further filters, or of documents seen before."
-    return list(questions.values()), next(iter(filters)), [note] * bool(repeated)
+    return list(questions.values()), next(iter(filters)), score, notes + [note] * bool(repeated)
 
 
-def _question(record: dict[str, Any]) -> _Question:
+def _question(record: dict[str, Any], score: str, delimiter: str) -> _Question:
     responses, arguments = record["filtered_resps"], record["arguments"]
     if len(responses) < 2 or not all(isinstance(response, list) for response in responses):
         raise UnusableError("its task is not multiple choice, so it has no likelihoods of options.")
     if isinstance(arguments, dict):
         arguments = [list(request.values()) for request in arguments.values()]
     count = len(responses) // (2 if "acc_mutual_info" in record else 1)  # the rest lack context
-    acc, document = record.get("acc"), record.get("doc")
+    acc, document = record.get(score), record.get("doc")
     if acc not in (None, 0, 1) or re.fullmatch(r"\[\d+(, \d+)+\]", str(record["target"])):
         raise UnusableError("its questions have more than one right choice.")
     golds = (_at(document, key) for key in ("gold", "label", "answer"))
+    logits = np.array([float(response[0]) for response in responses[:count]])
+    if score == "acc_norm":
+        with np.errstate(divide="ignore"):  # an empty choice is never picked
+            logits /= [
+                len(str(request[1]).removeprefix(delimiter)) for request in arguments[:count]
+            ]
     return _Question(
         str(record["doc_id"]),
-        [float(response[0]) for response in responses[:count]],
+        logits.tolist(),
         [str(request[1]).strip() for request in arguments[:count]],
         record["target"],
         next((gold for gold in golds if gold is not None), None),

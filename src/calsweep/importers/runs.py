@@ -54,7 +54,14 @@ def find_logs(source: str, is_log: Callable[[Path], bool], harness: str) -> list
         return [path]
     if not path.is_dir():
         raise InputError(f"{source}: no such file or folder. Give a local path.")
-    if logs := sorted(file for file in path.rglob("*") if is_log(file) and file.is_file()):
+    # macOS leaves a hidden ._ file beside each, and Jupyter copies into a hidden folder.
+    if logs := sorted(
+        file
+        for file in path.rglob("*")
+        if is_log(file)
+        and file.is_file()
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    ):
         return logs
     raise InputError(f"{source}: this folder holds no log of {harness}. Check the path.")
 

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from calsweep.account import failed_job
 from calsweep.config import record
-from calsweep.errors import InputError, JobError, without_secrets
+from calsweep.errors import InputError, JobError, OutOfMemoryError, without_secrets
 from calsweep.inputs import Inputs, Reuse, open_inputs
+from calsweep.jobs.known_faults import fault_warnings
 from calsweep.jobs.plan import Job
 from calsweep.kernels.interface import DeviceError
 from calsweep.kinds import choose_kind
@@ -51,7 +52,7 @@ def inputs_of(job: Job, reuse: Reuse) -> Inputs:
 
 
 def describe(error: Exception) -> str:
-    is_worded = isinstance(error, InputError | DeviceError | JobError)
+    is_worded = isinstance(error, InputError | DeviceError | JobError | OutOfMemoryError)
     return without_secrets(str(error) if is_worded else f"{type(error).__name__}: {error}")
 
 
@@ -117,6 +118,7 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
         warnings = [*warnings, "A later command has written this job, so its results stay."]
     else:
         folder.forget_failure(job.id)
+        warnings = [*fault_warnings(tables, job.config, inputs.source), *warnings]
     return Outcome(job, "skipped", _shown(job, tables), warnings)
 
 

@@ -5,6 +5,7 @@ import datetime
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,13 @@ class Job(NamedTuple):
         return " ".join(
             [self.identity.source, *(f"{key}={value}" for key, value in self.swept.items())]
         )
+
+    def titled(self, message: str) -> str:
+        """With as much of the title in front as the message lacks."""
+        source = self.identity.source
+        if not re.search(rf"(^|\s){re.escape(source.rstrip('/'))}([:,/\s]|\.(\s|$))", message):
+            return f"{self.title}: {message}"
+        return f"{self.title.removeprefix(source).strip()}: {message}" if self.swept else message
 
 
 def plan_jobs(

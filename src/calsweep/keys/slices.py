@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep.keys import Keys
-from calsweep.read.columns import Coded, Codes, Groups, Indices, rows_by_code, texts
+from calsweep.read.columns import Coded, Codes, Groups, Indices, rows_by_code
+from calsweep.read.names import readable
+from calsweep.read.source import Source
 from calsweep.results.schema import WHOLE
 
 SliceName = tuple[int, str, str | None]
@@ -33,7 +35,12 @@ class Slicing:
     """One way to part each model's rows. The first has no columns, and gives the wholes."""
 
     def __init__(
-        self, number: int, columns: Sequence[str], models: int, groups: Groups | None = None
+        self,
+        number: int,
+        columns: Sequence[str],
+        models: int,
+        source: Source,
+        groups: Groups | None = None,
     ) -> None:
         """`groups` were made from `crossed`."""
         self.number, self.columns, self._models, self._groups = number, columns, models, groups
@@ -44,9 +51,10 @@ class Slicing:
             return
         self.values = dict(zip(columns, groups.values[models > 1 :], strict=True))  # by slice
         of_model = groups.values[0].to_pylist() if models > 1 else [0] * groups.size
-        names = zip(
-            *(texts(column).to_pylist() for column in groups.values[models > 1 :]), strict=True
+        named = (
+            readable(values, source.frequency_of(name)) for name, values in self.values.items()
         )
+        names = zip(*named, strict=True)
         self.slices = [
             Slice(model, self.by, joined(name), number, code)
             for code, (model, name) in enumerate(zip(of_model, names, strict=True))

@@ -84,10 +84,7 @@ class InputKind(ABC):
             classes, limits.CLASSES, f"{where}: classes", "Keep the classes that matter."
         )
         if classes < 2:
-            raise InputError(
-                f"{where}: rows need two classes or more. Give a binary score as a plain number, "
-                "not as a list of one."
-            )
+            raise InputError(f"{where}: rows need two classes or more, or one binary score.")
         if self.positive and classes != 2:
             raise InputError(
                 f"{where}: data.target=positive needs 2 classes, not {classes:,}. Use "

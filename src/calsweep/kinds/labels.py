@@ -1,7 +1,7 @@
 """Labels as class numbers, and the filter that sets aside the rows with a bad key."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -25,7 +25,8 @@ from calsweep.read.formats import TRUTH_WORDS
 from calsweep.read.source import Source
 
 _TRUTHS = {"false": 0.0, "true": 1.0}
-_NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?\s*")
+_NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?([eE][+-][0-9]+)?\s*")
+_WRAPPED = re.compile(r"(?:tensor|array|np\.\w+)\((.*?)(?:, \w+=.*)?\)")
 
 
 class RowFilter:
@@ -72,8 +73,18 @@ def as_numbers(column: pa.Array, is_binary: bool = True) -> npt.NDArray[np.integ
     codes, values = encode(column)
     words = [word or "" for word in texts(values).to_pylist()]
     truths = TRUTH_WORDS if is_binary else _TRUTHS
-    read = [float(w) if _NUMBER.fullmatch(w) else truths.get(w.lower(), np.nan) for w in words]
+    read = [_as_number(word, truths) for word in words]
     return np.asarray(np.array(read).take(codes))
+
+
+def _as_number(word: str, truths: Mapping[str, float]) -> float:
+    """Also as a tensor or a list prints it: alone, or one-hot."""
+    word = match[1] if (match := _WRAPPED.fullmatch(word)) else word
+    if not (word.startswith("[") and word.endswith("]")):
+        return float(word) if _NUMBER.fullmatch(word) else truths.get(word.lower(), np.nan)
+    items = [_as_number(item, truths) for item in word.strip("[]").replace(",", " ").split()]
+    is_one_hot = items.count(1) == 1 and items.count(0) == len(items) - 1
+    return items[0] if len(items) == 1 else items.index(1) if is_one_hot else np.nan
 
 
 def is_numeric(kind: pa.DataType) -> bool:

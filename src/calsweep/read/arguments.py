@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import math
 import textwrap
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from calsweep.errors import InputError, listing
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, in_row, listing
 from calsweep.lazy import Tensor, torch
+from calsweep.read import lists, types
 from calsweep.read.chunks import Chunk, Shape, as_arrow
+from calsweep.read.nested import NOT_ONE_HOT, ShapeError, extractions
+from calsweep.read.uses import ColumnUses
 
 _ROLES = "logits", "probs", "confidence"
 _SCALARS = str, bytes, int, float, np.generic, pa.Scalar, type(None)
@@ -31,6 +38,25 @@ class Arguments(NamedTuple):
     data: Any
     class_dim: int | None
 
+    def joined(self) -> Arguments:
+        """With lists of tensors made into one: of batches, or of rows."""
+        predictions, outcomes = (
+            getattr(self, self.role or "logits"),
+            self.labels if self.correct is None else self.correct,
+        )
+        if not (lists.is_list_of_arrays(predictions) or lists.is_list_of_arrays(outcomes)):
+            return self
+        are_batches = not lists.is_list_of_arrays(predictions) or lists.holds_batches(
+            predictions, outcomes, self.role
+        )
+        names = *_ROLES, "labels", "correct"
+        changed = {name: lists.joined(name, getattr(self, name), are_batches) for name in names}
+        if isinstance(self.data, Mapping) and are_batches:
+            changed["data"] = {
+                name: lists.joined(name, values, True) for name, values in self.data.items()
+            }
+        return self._replace(**changed)
+
     @property
     def role(self) -> str | None:
         roles = [role for role, values in zip(_ROLES, self, strict=False) if values is not None]
@@ -44,15 +70,17 @@ class Arguments(NamedTuple):
         has_classes = self.class_dim is not None and self.role != "confidence"
         return isinstance(values, torch.Tensor | np.ndarray) and values.ndim > 1 + has_classes
 
-    def chunk(self, label: str, correct: str) -> Chunk:
-        """With these names for those two columns. It may share the caller's memory."""
-        try:
-            return self._chunk(self.role, {label: self.labels, correct: self.correct})
-        except InputError:
-            raise
-        except (pa.ArrowException, TypeError, ValueError, KeyError, OverflowError) as error:
-            reason = textwrap.shorten(str(error), 300)  # Arrow quotes whole tensors
-            raise InputError(f"Cannot read the data as columns of a table: {reason}") from None
+    @property
+    def names(self) -> list[str]:
+        """Of the columns in `data`."""
+        with _reading():
+            return list(_columns_of(self.data))
+
+    def chunk(self, config: Config) -> Chunk:
+        """It may share the caller's memory."""
+        with _reading():
+            outcomes = {config.data.label: self.labels, config.data.correct: self.correct}
+            return _with_extracted(self._chunk(self.role, outcomes), config)
 
     def _chunk(self, role: str | None, outcomes: dict[str, Any]) -> Chunk:
         columns, shape = {}, None
@@ -70,12 +98,34 @@ class Arguments(NamedTuple):
         shape = shape or (max(sizes.values(), default=0),)
         for name in given:
             if (own := _shape(others[name])) != shape and (is_nested or len(own) > 1):
-                raise self._misshapen(role, name, own, shape)
+                others[name] = self._reshaped(role, name, others[name], shape)
+                sizes[name] = shape[0]
         if not is_nested and len(set(sizes.values())) > 1:
             listed = listing(f"{name}: {size}" for name, size in sizes.items())
             raise InputError(f"The inputs differ in their number of rows ({listed}). Align them.")
         columns |= {name: _for_each_row(name, values, shape) for name, values in others.items()}
         return Chunk(columns, [shape], role, is_nested)
+
+    def _reshaped(self, role: str | None, name: str, labels: Any, due: Shape) -> Any:
+        """Labels that have a dimension more or less: of size 1, or one-hot."""
+        own, predictions = _shape(labels), getattr(self, role or "logits")
+        if own and [size for size in own if size != 1] == [size for size in due if size != 1]:
+            if isinstance(labels, np.ndarray):
+                return _as_arrow(labels.ravel())
+            return labels if isinstance(labels, pa.Array) else labels.reshape(due)
+        if own != tuple(getattr(predictions, "shape", (*due, *own[-1:]))) or self.class_dim is None:
+            raise self._misshapen(role, name, own, due)
+        is_objects = isinstance(labels, np.ndarray) and labels.dtype == object
+        hot = torch.as_tensor(labels.astype(float) if is_objects else labels).movedim(
+            self.class_dim, -1
+        )
+        is_bad = (((hot == 1).sum(-1) != 1) | ((hot != 0).sum(-1) != 1)).cpu()
+        if is_bad.any():
+            raise InputError(
+                f"{name}, at {is_bad.nonzero()[0].tolist()}: {NOT_ONE_HOT} If each value is a "
+                "binary score with a label of its own, pass class_dim=None."
+            )
+        return (hot == 1).byte().argmax(-1)
 
     def _misshapen(self, role: str | None, name: str, own: Shape, due: Shape) -> InputError:
         whole = tuple(getattr(getattr(self, role or "data"), "shape", due))
@@ -85,15 +135,44 @@ class Arguments(NamedTuple):
             way_out = (
                 f"If the classes are along dimension {fitting[0]}, pass class_dim={fitting[0]}."
             )
-        elif role and own == whole:
-            way_out = (
-                "For one-hot labels, pass their argmax. If each value is a binary score with a "
-                "label of its own, pass class_dim=None."
-            )
         return InputError(
             f"{name} has the shape {list(own)}, but {role or 'data'} of the shape {list(whole)} "
             f"need {list(due)}. {way_out}"
         )
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (pa.ArrowException, TypeError, ValueError, KeyError, OverflowError) as error:
+        reason = textwrap.shorten(str(error), 300)  # Arrow quotes whole tensors
+        raise InputError(f"Cannot read the data as columns of a table: {reason}") from None
+
+
+def _with_extracted(chunk: Chunk, config: Config) -> Chunk:
+    nested = {
+        name: column
+        for name, column in chunk.columns.items()
+        if isinstance(column, pa.Array) and types.plain(column.type).num_fields
+    }
+    if not nested:
+        return chunk
+    vectors = {
+        n: getattr(c, "storage", c) for n, c in nested.items() if types.is_vector(chunk.type_of(n))
+    }
+    singles = [
+        n for n, column in vectors.items() if pc.max(pc.list_value_length(column)).as_py() == 1
+    ]
+    stored, columns = {name: chunk.type_of(name) for name in chunk.columns}, dict(chunk.columns)
+    for name, extracted in extractions(stored, ColumnUses.by(config), singles).items():
+        try:
+            columns[name] = extracted.of(as_arrow(chunk.columns[extracted.stored]))
+        except ShapeError as fault:
+            raise in_row("<memory>", name, *fault.args) from None
+    return dataclasses.replace(chunk, columns=columns)
 
 
 def _columns_of(data: Any) -> dict[str, Any]:
@@ -130,7 +209,8 @@ def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor 
         raise InputError(f"class_dim={class_dim!r} is no dimension of the shape {list(shape)}.")
     if class_dim != -1:
         values = values.movedim(class_dim, -1)
-    return values.flatten(end_dim=-2), tuple(values.shape[:-1])
+    rows = values.flatten(end_dim=-2)
+    return rows[:, 0] if rows.shape[1] == 1 else rows, tuple(values.shape[:-1])
 
 
 def _as_array(name: str, values: Any, is_nested: bool) -> Any:

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calsweep import storage
+from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.read import paths
-from calsweep.read.files import PARQUET
+from calsweep.read.files import PARQUET, FileSource
 from calsweep.read.formats import FORMATS, suffix_of
 from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import settings_in
@@ -43,6 +44,16 @@ def carried_settings(typed_paths: Sequence[str], chosen: Collection[str]) -> dic
                 )
         settings[key] = value
     return settings
+
+
+def columns_in(typed_paths: Sequence[str], defaults: Config) -> set[str]:
+    """Of the first source that each path names."""
+    names: set[str] = set()
+    for typed in typed_paths:
+        with contextlib.suppress(InputError, OSError):  # its job will report that
+            source = FileSource(paths.find_sources(typed)[0].path, defaults)
+            names.update(source.names)
+    return names
 
 
 def _of_source(source: str) -> dict[str, Any] | None:

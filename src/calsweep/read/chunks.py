@@ -159,6 +159,8 @@ def _join_column(name: str, chunks: Sequence[Chunk]) -> Tensor | pa.Array:
     may_widen = name == first.role == "logits" and all(map(_is_float, parts))
     if None not in forms and len({form[may_widen:] for form in filter(None, forms)}) == 1:
         return torch.cat([part.to(parts[-1].device) for part in parts])
+    if forms == {None} and all(part.type == parts[0].type for part in parts):
+        return pa.concat_arrays(parts)
     kind = first.type_of(name)
     for chunk in chunks:
         common = _common(kind, chunk.type_of(name))

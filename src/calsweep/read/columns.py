@@ -14,6 +14,7 @@ Mask = npt.NDArray[np.bool_]
 Indices = npt.NDArray[np.intp]
 
 _DENSE_COMBINATIONS = 1 << 20
+_SCIENTIFIC = r"^-?[0-9]\.[0-9]+[eE][-+][0-9]{1,2}$"
 
 
 class Coded(NamedTuple):
@@ -147,9 +148,13 @@ def spelled(values: pa.Array) -> pa.Array:
     """Labels as text, in which equal numbers look alike: 1.0 is 1, and -0.0 is 0."""
     if pa.types.is_floating(values.type) or pa.types.is_decimal(values.type):
         numbers = (number and float(number) for number in values.to_pylist())
-        words = [None if n is None else str(int(n)) if n % 1 == 0 else str(n) for n in numbers]
-        return pa.array(words, pa.large_string())
-    return pc.replace_substring_regex(texts(values), r"^(-?[0-9]+)\.0*$", r"\1")
+        plain = [None if n is None else str(int(n)) if n % 1 == 0 else str(n) for n in numbers]
+        return pa.array(plain, pa.large_string())
+    words = texts(values)
+    if pc.any(has_exponent := pc.match_substring_regex(words, _SCIENTIFIC)).as_py():
+        numbers = pc.if_else(has_exponent, words, None).cast(pa.float64())
+        words = pc.if_else(has_exponent, spelled(numbers), words)
+    return pc.replace_substring_regex(words, r"^(-?[0-9]+)\.0*$", r"\1")
 
 
 def as_mask(truths: pa.Array) -> Mask:

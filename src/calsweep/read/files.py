@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import bisect
 import collections
+import dataclasses
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -19,6 +21,8 @@ from calsweep.lazy import torch
 from calsweep.ranks import ALONE, Piece, Ranks, deal
 from calsweep.read import paths, types
 from calsweep.read.formats import FORMATS, ParsedFile, reading, suffix_of, type_alike
+from calsweep.read.names import frequency_of
+from calsweep.read.nested import extractions
 from calsweep.read.shards import ParquetShard, ParsedShard, Shard
 from calsweep.read.source import Buffers, Partition, Reduction, Source, rows_per_batch
 from calsweep.read.spans import SpanReader
@@ -31,6 +35,7 @@ AShard = TypeVar("AShard", bound=Shard)
 PARQUET = ".parquet", ".parq", ".pq"
 
 _NOTES = ".txt", ".json"  # in a folder, these are more often about the data than the data
+_COPY = re.compile(r"( ?\(\d+\)|( -)? [Cc]opy( \d+)?)(?=\.[^/]*$)")  # as file managers name one
 _PICKLE = "a pickle, which could run code and is never read. Save its arrays with numpy.savez."
 _REFUSED = {
     **dict.fromkeys((".pt", ".pth", ".pkl", ".pickle", ".joblib"), _PICKLE),
@@ -75,7 +80,8 @@ class FileSource(Source):
         self._starts = list(itertools.accumulate((shard.rows for shard in self._shards), initial=0))
         self.rows = self._starts[-1]
         everywhere = (name for shard in self._shards for name in (*shard.names, *shard.constants))
-        self.names = list(dict.fromkeys(everywhere))
+        self.stored_names = list(dict.fromkeys(everywhere))
+        self.names = list(dict.fromkeys([*self.stored_names, *self._extract()]))
         self._types: dict[str, pa.DataType] = {}
 
     def _open(self, root: Location, parsed: Parsed) -> Sequence[Shard]:
@@ -113,6 +119,10 @@ class FileSource(Source):
     def _open_folder(self, folder: Location) -> Sequence[Shard]:
         """Its Parquet files, or failing those the files of its one other format."""
         files: dict[str, Info] = dict(paths.files_under(folder))
+        for name, info in files.items():
+            if (original := _COPY.sub("", name)) != name and original in files:
+                alike = files[original].size == info.size
+                self.warnings += [f"{folder / name} looks like a copy. Its rows count too."] * alike
         suffixes = {name: suffix_of(name) for name in files}
         parquet = [
             name
@@ -157,6 +167,22 @@ class FileSource(Source):
                 if key in of_shard:
                     shard.constants[key] = value
 
+    def _extract(self) -> list[str]:
+        """Give the names of the columns that are taken out of nested ones."""
+        singles = set.intersection(*(shard.singles for shard in self._shards))
+        uses = dataclasses.replace(self._uses, keeps_the_rest=False)
+        for earlier, shard in zip([None, *self._shards], self._shards, strict=False):
+            if earlier and earlier.schema is shard.schema:
+                shard.extracted = earlier.extracted
+            else:
+                stored = {field.name: field.type for field in shard.schema}
+                shard.extracted = extractions(stored, uses, singles)
+        return [name for shard in self._shards for name in shard.extracted]
+
+    def frequency_of(self, column: str) -> str | None:
+        schema = self._shards[0].schema
+        return frequency_of(schema.field(column)) if column in schema.names else None
+
     def _number_sequences(self, by: Sequence[str]) -> None:
         """On from shard to shard. A model in a folder of its own starts at 0, and so pairs."""
         counts: collections.Counter[object] = collections.Counter()
@@ -198,7 +224,7 @@ class FileSource(Source):
 
     def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
         for shard in self._shards:
-            if missing := set(predictions) - set(shard.names):
+            if missing := set(predictions) - {*shard.names, *shard.extracted}:
                 raise InputError(
                     f"{shard.path}: predictions cannot be a partition: {listing(missing)}."
                 )
@@ -239,9 +265,11 @@ class FileSource(Source):
         for shard in self._shards:
             step = max(1, int(size / max(64, shard.row_bytes())))
             (span,) = shard.spans(range(shard.rows), [], shard.rows + 1)
+            start = 0
             for batch in filter(len, shard.batches(span, shard.names, step)):
-                columns = {n: shard.column(batch, n).cast(kind) for n, kind in kinds.items()}
-                yield pa.table(columns | {name: batch[name] for name in predictions})
+                columns = {n: shard.stored_column(batch, n).cast(kind) for n, kind in kinds.items()}
+                yield pa.table(columns | {n: shard.column(batch, n, start) for n in predictions})
+                start += len(batch)
 
     def locate(self, row: int) -> tuple[str, int]:
         index = bisect.bisect_right(self._starts, row) - 1

@@ -16,6 +16,7 @@ from calsweep.lazy import torch
 from calsweep.ranks import ALONE, Ranks
 from calsweep.read import types
 from calsweep.read.chunks import Chunk, as_arrow
+from calsweep.read.names import frequency_of
 from calsweep.read.source import Buffers, Partition, RawBatch, Source, rows_per_batch
 
 _BATCHES_IN_A_PARTITION = 8
@@ -68,6 +69,10 @@ class MemorySource(Source):
         if columns[0] == self._layout.role and isinstance(first, torch.Tensor):
             return first.dtype
         return types.tensor_dtype(map(self.type_of, columns))
+
+    def frequency_of(self, column: str) -> str | None:
+        values = self._layout.columns.get(column)
+        return frequency_of(pa.field(column, values.type)) if isinstance(values, pa.Array) else None
 
     def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
         kinds, partitions = [self.type_of(column) for column in predictions], []

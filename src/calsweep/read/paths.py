@@ -18,7 +18,7 @@ _CAPTURE = re.compile(r"\{([^\W\d][\w.]*)\}")
 _WILDCARD = re.compile(r"(\{[^\W\d][\w.]*\}|\*\*/|\*|\?|\[!?[^]/]+\])")
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
 _FRACTION = re.compile(r"[+-]?([0-9]{1,15}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
-_RESULT_PART = re.compile(rf"(^|/)({'|'.join(ALL_TABLES)})/[0-9a-f]{{16}}(-failed)?\.parquet$")
+_RESULT_PART = re.compile(rf"(^|/)({'|'.join(ALL_TABLES)})/[0-9a-f]{{16}}[^/]*\.parquet$")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 

@@ -6,18 +6,19 @@ import functools
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from calsweep.errors import InputError
+from calsweep.errors import InputError, in_row
 from calsweep.ranks import Piece
 from calsweep.read import types
 from calsweep.read.chunks import SEQUENCE
 from calsweep.read.formats import ParsedFile, reading
+from calsweep.read.nested import Extracted, ShapeError
 from calsweep.read.pages import Allocate, PageReader, open_column
 from calsweep.read.written import Written, written_in
 from calsweep.results.schema import VERSION_KEY
@@ -43,12 +44,15 @@ class Shard(ABC):
     rows: int
     marks: tuple[object, ...]  # change with its content
     groups: list[tuple[int, int]]  # the rows and bytes of each row group
+    schema: pa.Schema  # of the columns that can be read
+    singles: set[str]  # its lists that have one item a row
     written = Written()
     earlier_sequences = 0  # in other shards, which number theirs from 0 too
 
     def __init__(self, path: Location, relative: str, info: Info) -> None:
         self.path, self.relative, self.info = path, relative, info
         self.warnings: list[str] = []
+        self.extracted: dict[str, Extracted] = {}
         self.constants: dict[str, pa.Scalar] = {}  # the columns that its Hive folders give
 
     def share_schema(self, other: Self) -> None:
@@ -57,11 +61,27 @@ class Shard(ABC):
             self.names = other.names
 
     def type_of(self, column: str) -> pa.DataType | None:
+        if column in self.extracted:
+            return self.extracted[column].type
         if column in self.names:
             return types.plain(self.stored_type(column))
         return self.constants[column].type if column in self.constants else None
 
-    def column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+    def stored_for(self, columns: Iterable[str]) -> list[str]:
+        """What must be read to give these columns."""
+        stored = (self.extracted[n].stored if n in self.extracted else n for n in columns)
+        return [name for name in dict.fromkeys(stored) if name in self.names]
+
+    def column(self, batch: pa.RecordBatch, name: str, start: int) -> pa.Array:
+        """`start` is the number of the batch's first row."""
+        if (extracted := self.extracted.get(name)) is None:
+            return self.stored_column(batch, name)
+        try:
+            return extracted.of(batch[extracted.stored])
+        except ShapeError as fault:
+            raise in_row(self.path, name, start + fault.args[0], fault.args[1]) from None
+
+    def stored_column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
         if name == SEQUENCE and self.earlier_sequences:
             return pc.add(batch[name], self.earlier_sequences)
         return batch[name] if name in self.names else pa.repeat(self.constants[name], len(batch))
@@ -86,7 +106,9 @@ class Shard(ABC):
                 break
             if not (taken := range(max(start, rows.start), min(stop, rows.stop))):
                 continue
-            values = self._values(index, predictions) * len(taken) // (stop - start)
+            values = (
+                self._values(index, self.stored_for(predictions)) * len(taken) // (stop - start)
+            )
             span = Span(taken, values, [index], taken.start - start)
             if spans and (last := spans[-1]).values < fewest_values:
                 last.row_groups.append(index)
@@ -121,17 +143,31 @@ class ParquetShard(Shard):
             self.names, self.rows = self.schema.names, self._metadata.num_rows
             if sum(rows for rows, _ in self.groups if rows > 0) != self.rows:
                 raise OSError("its row groups do not hold the rows that its footer counts")
+            self.singles = {field.name for field in self.schema if self._is_single(field)}
         self.is_result = VERSION_KEY in (self.schema.metadata or {})  # of calsweep's own
         self.written = written_in(self._metadata.metadata, self.schema, path)
 
     def _read_footer(self) -> tuple[pq.FileMetaData, pa.Schema, tuple[object, ...]]:
-        with reading(self.path, "Parquet"), self.path.open() as stream:
+        with reading(self.path, "Parquet"):
+            self._stamp = stamp = self.path.stamp()
+        with (
+            reading(self.path, "Parquet"),
+            self.path.unchanged_since(stamp),
+            self.path.open() as stream,
+        ):
             file, footer = pq.ParquetFile(stream), pa.BufferOutputStream()
             # Stores keep times to the second, and copies keep them as they were.
             file.metadata.write_metadata_file(footer)
             tag = stream.metadata().get("ETag") if self.path.is_remote else None
             marks = tag, hashlib.sha256(footer.getvalue()).hexdigest()
             return file.metadata, file.schema_arrow, marks
+
+    def _is_single(self, field: pa.Field) -> bool:
+        if not types.is_vector(types.plain(field.type)):
+            return False
+        leaf, groups = self._leaf(field.name), range(len(self.groups))
+        chunks = (self._metadata.row_group(index).column(leaf) for index in groups)
+        return all(c.num_values == rows for c, (rows, _) in zip(chunks, self.groups, strict=True))
 
     def share_schema(self, other: Self) -> None:
         super().share_schema(other)
@@ -145,8 +181,8 @@ class ParquetShard(Shard):
     @functools.cached_property
     def _metadata(self) -> pq.FileMetaData:
         metadata, _, marks = self._read_footer()
-        if marks != self.marks:
-            raise InputError(f"{self.path}: it changed while it was read. Run it again.")
+        if marks != self.marks or self.path.info() != self.info:
+            raise self.path.changed()
         return metadata
 
     def stored_type(self, column: str) -> pa.DataType:
@@ -158,11 +194,12 @@ class ParquetShard(Shard):
         if not predictions:
             return self.groups[row_group][0]
         with reading(self.path, "Parquet"):
-            chunk = self._metadata.row_group(row_group).column(self._leaf(predictions[0]))
-        return int(chunk.num_values) * len(predictions)
+            first, group = self._leaf(predictions[0]), self._metadata.row_group(row_group)
+            leaves = range(first, first + _leaf_count(self.stored_type(predictions[0])))
+            return sum(group.column(leaf).num_values for leaf in leaves) * len(predictions)
 
     def batches(self, span: Span, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
-        text, read = [name for name in columns if self.type_of(name) == pa.string()], 0
+        text, read = [n for n in columns if types.plain(self.stored_type(n)) == pa.string()], 0
         expected = sum(self.groups[index][0] for index in span.row_groups)
         with self._open(len(columns), [n for n in text if self._is_coded(span, n)]) as file:
             for batch in file.iter_batches(rows, span.row_groups, columns, use_threads=False):
@@ -183,14 +220,9 @@ class ParquetShard(Shard):
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Whatever was read or went wrong, a file that has changed is what is reported."""
-        with reading(self.path, "Parquet"):
-            try:
-                yield
-            except (OSError, pa.ArrowException):
-                self._require_unchanged()
-                raise
-            self._require_unchanged()
+        assert self._metadata is not None  # with which another rank takes a stamp of its own
+        with reading(self.path, "Parquet"), self.path.unchanged_since(self._stamp):
+            yield
 
     def row_bytes(self) -> float:
         """Dictionaries and runs can make the stored size far less than the decoded one."""
@@ -201,10 +233,10 @@ class ParquetShard(Shard):
 
     @contextlib.contextmanager
     def _open(self, columns: int, coded: list[str]) -> Iterator[pq.ParquetFile]:
-        """Each pass opens the file again, and must find it as the plan did."""
         remote = self.path.is_remote * _REMOTE_BUFFERS_BYTES // columns
         with self.reading(), self.path.open() as stream:
-            self._require_unchanged()
+            if self.path.stamp() != self._stamp:  # as a pass may stop before the end
+                raise self.path.changed()
             yield pq.ParquetFile(
                 stream,
                 metadata=self._metadata,
@@ -213,10 +245,6 @@ class ParquetShard(Shard):
                 buffer_size=max(_BUFFER_BYTES, remote),
                 read_dictionary=coded,
             )
-
-    def _require_unchanged(self) -> None:
-        if not self.path.is_remote and self.path.info() != self.info:
-            raise InputError(f"{self.path}: it changed while it was read. Run it again.")
 
     def _is_coded(self, span: Span, column: str) -> bool:
         """Whether to read text as a dictionary, which for ids would grow with every batch."""
@@ -244,6 +272,8 @@ class ParsedShard(Shard):
         super().__init__(path, relative, info)
         self.file, self.names, self.rows, self.marks = file, file.names, file.rows, file.marks
         self.groups, self.warnings = [(self.rows, 1)], file.warnings
+        self.schema = file.typed_columns()
+        self.singles = {name for name in self.schema.names if file.value_count(name) == self.rows}
 
     def stored_type(self, column: str) -> pa.DataType:
         return self.file.stored_type(column)

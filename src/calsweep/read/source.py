@@ -92,6 +92,10 @@ class Source(ABC):
     def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
         """This rank's rows in order, to be read with these columns."""
 
+    def frequency_of(self, column: str) -> str | None:
+        """If the column holds periods of pandas."""
+        return None
+
     def key_partitions(self) -> list[Partition]:
         """For a pass that reads no predictions."""
         return self.partitions([], Buffers())
@@ -122,9 +126,13 @@ class Source(ABC):
             raise self.wrong_type(column, key, "a single value")
 
     def wrong_type(self, column: str, key: str, demand: str) -> InputError:
+        way_out = "Convert it, or name another column"
+        if pa.types.is_struct(kind := self.type_of(column)) and kind.num_fields:
+            way_out = f"Name a field, as in {key}={column}.{kind[0].name}"
+            way_out += f", or one for each class, as in '{key}={column}.*'" * ("list" in demand)
         return InputError(
-            f"{self.name}: column {column!r} is {self.type_of(column)}, but {key} needs {demand} "
-            "in each row. Convert it, or name another column."
+            f"{self.name}: column {column!r} is {kind}, but {key} needs {demand} in each row. "
+            f"{way_out}."
         )
 
     def optional(self, config: Config, key: str) -> str | None:

@@ -30,7 +30,12 @@ class SpanReader:
             yield from self._through_arrow(span, keys, [], rows_per_batch(0, 0, 0))
             return
         kinds = [self.source.type_of(name) for name in self.predictions]
-        if isinstance(shard, ParquetShard) and len(kinds) == 1 and types.is_vector(kinds[0]):
+        is_list = len(kinds) == 1 and types.is_vector(kinds[0])
+        if (
+            isinstance(shard, ParquetShard)
+            and is_list
+            and self.predictions[0] not in shard.extracted
+        ):
             try:
                 for batch in self._by_pages(shard, keys):
                     yield batch
@@ -60,14 +65,17 @@ class SpanReader:
         self, span: Span, keys: Sequence[str], predictions: Sequence[str], step: int
     ) -> Iterator[RawBatch]:
         shard, start = self.shard, self.first + span.rows.start
-        stored = [name for name in dict.fromkeys([*keys, *predictions]) if name in shard.names]
+        stored = shard.stored_for([*keys, *predictions])
         for batch in self._own_rows(span, stored, step) if stored else _blank(span.rows, step):
             self.source.ranks.advance()
             with reading(shard.path, "part of one source"):
-                typed = {
-                    n: types.cast(shard.column(batch, n), self.source.type_of(n)) for n in keys
+                columns = {
+                    n: shard.column(batch, n, start - self.first) for n in (*keys, *predictions)
                 }
-            yield RawBatch(start, len(batch), typed, [batch[name] for name in predictions])
+                typed = {
+                    name: types.cast(columns[name], self.source.type_of(name)) for name in keys
+                }
+            yield RawBatch(start, len(batch), typed, [columns[name] for name in predictions])
             start += len(batch)
 
     def _own_rows(self, span: Span, columns: Sequence[str], step: int) -> Iterator[pa.RecordBatch]:

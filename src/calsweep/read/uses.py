@@ -17,6 +17,7 @@ class ColumnUses:
     scale: list[float] | None
     drops: bool
     keeps_the_rest: bool = False
+    one_hot: str | None = None  # the column in which a vector stands for its hot place
 
     @classmethod
     def by(cls, config: Config, *, and_the_rest: bool = False) -> Self:
@@ -37,7 +38,13 @@ class ColumnUses:
         }
         uses = {name: use for use, names in by_use.items() for name in names if name}
         drops = data.invalid == "drop"
-        return cls(config.study_uses | uses, data.scale, drops, and_the_rest)
+        return cls(
+            config.study_uses | uses,
+            data.scale,
+            drops,
+            and_the_rest,
+            None if data.classes else data.label,
+        )
 
     def use_of(self, column: str) -> Use | None:
         if column in self.uses:
@@ -45,6 +52,9 @@ class ColumnUses:
         if any(fnmatch.fnmatchcase(column, pattern) for pattern in self._patterns):
             return "prediction"
         return "other" if self.keeps_the_rest else None
+
+    def has_paths_into(self, column: str) -> bool:
+        return any(name.startswith(f"{column}.") for name in self.uses)
 
     def names_for(self, headers: Sequence[str], where: object) -> list[str]:
         """Headers under the names that the settings use, whatever their spaces and letter case."""

@@ -1,12 +1,12 @@
 """Results as pictures need them: each model under one short name, and the worst first."""
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
 import polars as pl
 
+from calsweep.config import record
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.gate.leaderboard import severity
 from calsweep.metrics import METRICS
@@ -38,7 +38,7 @@ class View:
             )
         self._identity = ["job", "source", *self.keys.values()]
         done = results.jobs.filter(status="done")
-        self.configs = {job: json.loads(text) for job, text in done["job", "config"].rows()}
+        self.configs = {job: record.settings_in(text) for job, text in done["job", "config"].rows()}
         self.targets = dict(done["job", "target"].rows())
         self._models = self._named(results.metrics.rename(self.keys))
         self.metrics, self.bins, self.comparisons, self.gates = map(

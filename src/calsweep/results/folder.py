@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import os
 import random
+import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,6 +28,7 @@ from calsweep.storage.location import Location
 Tables = dict[str, pa.Table]
 
 _FAILURE, _ASIDE = "-failed", ".writing-"
+_PART_NAME = re.compile(rf"[0-9a-f]{{16}}({_FAILURE})?")
 _ABANDONED_SECONDS = 3600
 _TRIES = 8
 
@@ -232,9 +234,34 @@ class Folder:
                 with contextlib.suppress(BrokenPartError):
                     yield Part(self._part_file("jobs", name))
 
+    def stray_warnings(self) -> list[str]:
+        """Of files that polars would read with a table, and that are not named as parts are."""
+        strays = [
+            f"{table}/{name}.parquet"
+            for table in schema.ALL_TABLES
+            for name in self._listed(table)
+            if not _PART_NAME.fullmatch(name)
+        ]
+        advice = "calsweep counts each job once, but polars reads every file. Remove any copy"
+        return [f"{self.location} holds {listing(strays, 3)}. {advice}."] * bool(strays)
+
     def _names(self) -> list[str]:
-        files = sorted((self.location / "jobs").entries())
-        return [file.removesuffix(".parquet") for file in files if file.endswith(".parquet")]
+        """One for each job. A part under another name than its job's may be a copy."""
+        names = self._listed("jobs")
+        by_job = {name: name for name in names if _PART_NAME.fullmatch(name)}
+        for name in (name for name in names if name not in by_job):
+            row = Part(self._part_file("jobs", name)).read().to_pylist()[0]
+            by_job.setdefault(row["job"] + _FAILURE * (row["status"] == "failed"), name)
+        return sorted(by_job.values())
+
+    def _listed(self, table: str) -> list[str]:
+        """But for hidden files, such as the ._ that macOS puts beside each."""
+        files = sorted((self.location / table).entries())
+        return [
+            file.removesuffix(".parquet")
+            for file in files
+            if file.endswith(".parquet") and file[0] != "."
+        ]
 
     def _part_file(self, table: str, name: str) -> Location:
         return self.location / table / f"{name}.parquet"

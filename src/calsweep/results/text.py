@@ -1,17 +1,18 @@
 """The table `metrics` as a few lines of text."""
 
 import os
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import polars as pl
-from rich.cells import cell_len
 from rich.text import Text
 
 from calsweep.messages import printable
 from calsweep.results.schema import WHOLE
 
 _MOST_ROWS = 24
+_LONG = 40  # characters
 _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
 _MOST_FIGURES = 32  # of a single model
@@ -123,18 +124,24 @@ def table(
     for label in shown:
         figures = (rows[label].get(column, Text()) for column in columns)
         grid.append([*(Text(printable(part)) for part in label), *figures])
-    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*grid, strict=True)]
+    widths = [_width([cell.cell_len for cell in column]) for column in zip(*grid, strict=True)]
 
     yield Text(title, "bold")
     for cells in grid:
         if cells is grid[-1] and left_out > 0:
             yield Text(f"({left_out:,} more)", "dim")
         for cell, width in zip(cells, widths, strict=True):
-            cell.align("left", width)
+            cell.pad_right(max(0, width - cell.cell_len))
         line = Text("  ").join(cells)
         line.rstrip()
         yield line
     yield Text()
+
+
+def _width(lengths: list[int]) -> int:
+    """A cell that is far longer than the usual one pushes only its own row along."""
+    most = max(_LONG, 1.5 * statistics.median_low(lengths[1:] or lengths))
+    return max((length for length in lengths if length <= most), default=0)
 
 
 def key_text(value: object) -> str:

@@ -1,7 +1,6 @@
 """`calsweep apply`: stream new predictions through a stored calibrator, into Parquet."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from calsweep import storage
+from calsweep.config import record
 from calsweep.config.compose import compose
 from calsweep.config.schema import ROLES, Config
 from calsweep.errors import InputError, counted, listing
@@ -64,7 +64,7 @@ def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
     chosen = config.given | (ROLES if config.given & ROLES else set())
     stored = {
         key: value
-        for key, value in json.loads(fit.config)["data"].items()
+        for key, value in record.settings_in(fit.config)["data"].items()
         if f"data.{key}" not in chosen
     }
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **stored))
@@ -82,7 +82,7 @@ class _Rewriter:
             )
         fit.check(kind, source.name)
         self._fits = [as_tensors(parameters, kind) for parameters in fit.models.values()]
-        self.kept = [name for name in source.names if name not in kind.columns]
+        self.kept = [name for name in source.stored_names if name not in kind.columns]
         self.added = []
         first = "confidence" if not kind.has_classes else "probs"
         for name in [first, "top_class", "top_confidence"] if kind.is_vector else [first]:
@@ -90,16 +90,14 @@ class _Rewriter:
                 name = f"calibrated_{name}"
             self.added.append(name)
         self._by = (
-            config.data.by
-            if len(fit.models) > 1 or set(config.data.by) <= set(source.names)
-            else []
+            config.data.by if len(fit.models) > 1 or set(config.data.by) <= set(self.kept) else []
         )
         if len(fit.models) > 1 and len(self._by) != len(next(iter(fit.models))):
             raise InputError(
                 f"data.by={self._by} cannot tell the {len(fit.models)} fitted models apart. Name "
                 "one column for each that the fit had."
             )
-        if missing := [name for name in self._by if name not in source.names]:
+        if missing := [name for name in self._by if name not in self.kept]:
             raise InputError(
                 f"{source.name}: there is no column {listing(missing)} to tell which of the "
                 f"{len(fit.models)} models' calibrators a row needs. Add it, or name it with "

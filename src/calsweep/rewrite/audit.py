@@ -74,12 +74,12 @@ def _units(source: FileSource, names: Sequence[str]) -> Units:
 
 
 def _drawn(source: FileSource, is_drawn: Mask, propensity: float) -> Iterator[pa.Table]:
-    names, start = list(source.names), 0
+    names, start = list(source.stored_names), 0
     for added in "source_row", "propensity":
         for place in [place for place, name in enumerate(names) if name == added]:
             while names.count(names[place]) > 1 or names[place] == added:
                 names[place] = f"earlier_{names[place]}"
-    for table in source.tables(source.names, [], GROUP_BYTES):
+    for table in source.tables(source.stored_names, [], GROUP_BYTES):
         rows = np.flatnonzero(is_drawn[start : start + len(table)])
         added_columns = pa.array(rows + start), pa.array(np.full(len(rows), propensity))
         columns = [*table.take(rows).columns, *added_columns]

@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import parse_qsl
@@ -16,6 +17,8 @@ from pyarrow import fs
 from calsweep.errors import InputError
 
 _DISK = fs.LocalFileSystem()
+# As S3 refuses one CopyObject of over 5 GiB, and as its look-alikes do.
+_TOO_LARGE = re.compile(r"maximum allowable size|too ?large", re.IGNORECASE)
 _GCS_RETRY_LIMIT = "retry_limit_seconds=60"  # by itself it keeps trying for a quarter of an hour
 
 
@@ -106,6 +109,34 @@ class Location:
             return None
         return Info(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime_ns)
 
+    def stamp(self) -> object:
+        """It changes with a file's content, even if that keeps the size and the time."""
+        if not self.is_remote:
+            status = os.stat(self.path)
+            return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        with self.open() as stream:
+            marks = stream.metadata()
+            return stream.size(), marks.get("ETag"), marks.get("generation")
+
+    @contextlib.contextmanager
+    def unchanged_since(self, stamp: object = None) -> Iterator[None]:
+        """Whatever was read or went wrong within it, a file that has changed is what is reported.
+
+        Each pass opens a file again, and a store gives each range from its newest object.
+        """
+        stamp = stamp or self.stamp()
+        try:
+            yield
+        except Exception as error:
+            if not is_store_fault(error) and self.stamp() != stamp:
+                raise self.changed() from None
+            raise
+        if self.stamp() != stamp:
+            raise self.changed()
+
+    def changed(self) -> InputError:
+        return InputError(f"{self}: it changed while it was read. Run it again.")
+
     def entries(self) -> dict[str, Info]:
         """What a folder holds, by name. Nothing if it does not exist."""
         if self.is_remote:
@@ -154,7 +185,7 @@ class Location:
     def publish(self, target: Self) -> None:
         """Make this file appear whole at the target, in one step. It may be used up."""
         if self.is_remote:
-            self._filesystem.copy_file(self.path, target.path)
+            self._copy_in_store(target)
             return
         try:
             os.replace(self.path, target.path)
@@ -167,6 +198,20 @@ class Location:
                 folder.rename(os.path.dirname(target.path))
             except OSError:  # another process has just made it
                 file.replace(target.path)
+
+    def _copy_in_store(self, target: Self) -> None:
+        store = self._filesystem
+        try:
+            store.copy_file(self.path, target.path)
+        except OSError as error:
+            if not _TOO_LARGE.search(str(error)):
+                raise
+            # pyarrow uploads in parts only between file systems that it takes for two.
+            bucket, _, key = self.path.partition("/")
+            ends = {"source_filesystem": fs.SubTreeFileSystem(bucket, store)}
+            fs.copy_files(
+                key, target.path, **ends, destination_filesystem=store, chunk_size=64 << 20
+            )
 
     def remove(self) -> None:
         """Remove a file, if it is there."""

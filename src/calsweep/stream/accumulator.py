@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
-from calsweep import budget, devices, in_memory, machine
+from calsweep import budget, devices, forks, in_memory, machine
 from calsweep.config import record
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
@@ -72,26 +72,12 @@ class Accumulator:
             InputError: For a bad batch, which is then not added. A bad row that only a later check
                 finds is raised by a later `update`, or by `compute`.
         """
-        arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim)
-        if not (chunk := arguments.chunk(self._data.label, self._data.correct)).rows:
+        arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
+        forks.make_safe()
+        if not (chunk := arguments.chunk(self._config_for(arguments.role, True))).rows:
             return
         reducer = self._reducer or reducer_for(chunk, self._config(chunk), self._sketch)
-        chunk = reducer(chunk)
-        layout = self._pending.layout_with(chunk)
-        is_full = self._pending.is_full_with(chunk)
-        if self._reducer is None:
-            self._check(chunk, layout)
-        folds = is_full and self._is_time_to_fold(chunk)  # which checks every row too
-        if not folds and looks_bad(chunk, self._data):
-            self._check(chunk, layout)
-        if is_full:
-            is_ours = folds or self._pending.chunks  # it is let go of, or copied by joining
-            joined = join([*self._pending.chunks, chunk]) if is_ours else chunk.copied()
-            state = replace(self._state, layout=layout, chunks=(*self._state.chunks, joined))
-            self._state = self._folded(state) if folds else state
-            self._pending.clear(layout)
-        else:
-            self._pending.add(chunk, layout)
+        self._add(reducer(chunk))
         self._reducer = reducer
 
     def compute(self, *, sync: bool = True) -> Results:
@@ -104,6 +90,7 @@ class Accumulator:
         Raises:
             InputError: For a bad row, or if there are none.
         """
+        forks.make_safe()
         ranks = distributed.ranks() if sync else ALONE
         with devices.torch_as_it_starts():
             results = ranks.together(lambda: self._compute(ranks))
@@ -145,6 +132,23 @@ class Accumulator:
         sketch = pickled["state"]["settings"]["sketch"]
         Accumulator.__init__(self, pickled["overrides"], sketch=sketch)
         self.load_state_dict(pickled["state"])
+
+    def _add(self, chunk: Chunk) -> None:
+        layout = self._pending.layout_with(chunk)
+        is_full = self._pending.is_full_with(chunk)
+        if self._reducer is None:
+            self._check(chunk, layout)
+        folds = is_full and self._is_time_to_fold(chunk)  # which checks every row too
+        if not folds and looks_bad(chunk, self._data):
+            self._check(chunk, layout)
+        if is_full:
+            is_ours = folds or self._pending.chunks  # it is let go of, or copied by joining
+            joined = join([*self._pending.chunks, chunk]) if is_ours else chunk.copied()
+            state = replace(self._state, layout=layout, chunks=(*self._state.chunks, joined))
+            self._state = self._folded(state) if folds else state
+            self._pending.clear(layout)
+        else:
+            self._pending.add(chunk, layout)
 
     def _adopt(self, state: State) -> None:
         self._state, self._pending = state, Pending(_PART_BYTES, state.layout)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 
-from calsweep import kernels, limits
+from calsweep import devices, kernels, limits
 from calsweep.config.narrow import EVERY_CLASS
 from calsweep.config.schema import Config
-from calsweep.errors import InputError
+from calsweep.errors import InputError, ResultWarning
 from calsweep.kernels.interface import SKETCH_WIDTH
 from calsweep.kinds import choose_kind
 from calsweep.kinds.labels import as_numbers, is_numeric
@@ -73,6 +74,9 @@ def _reduced(
             "tensor or a numpy array."
         )
     limits.enforce(classes, limits.CLASSES, "logits: classes", "Check class_dim.")
+    if logits.device.type == "cuda" and (why := devices.obstacle(logits.device)):
+        warnings.warn(f"Logits are copied to the CPU: {why}.", ResultWarning, stacklevel=2)
+        logits = logits.cpu()
     if logits.device.type == "cuda":
         from calsweep.kernels.check import require_sound
 

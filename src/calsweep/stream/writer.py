@@ -10,7 +10,7 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calsweep import storage
+from calsweep import forks, in_memory, storage
 from calsweep.errors import InputError
 from calsweep.read.arguments import Arguments
 from calsweep.read.chunks import SEQUENCE, Chunk, as_arrow, join
@@ -40,6 +40,7 @@ class Writer:
         self, path: str | os.PathLike[str], sketch: bool = False, *, per_rank: bool = True
     ) -> None:
         self._sketch, self._pending, self._written = sketch, Pending(GROUP_BYTES), Written()
+        self._config = in_memory.config_for([], None, False)
         self._path = self._target = storage.locate(path)
         if self._path.path.lower().endswith(OTHER_FORMATS):
             raise InputError(f"{self._path}: the file is written as Parquet. Name it .parquet.")
@@ -73,10 +74,11 @@ class Writer:
         Raises:
             InputError: If its shapes or columns do not fit. The file is then as it was.
         """
+        forks.make_safe(needs_polars=False)
         if self._is_closed:
             raise InputError(f"{self._path} is closed. Write within the `with` block.")
-        arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim)
-        if not (chunk := arguments.chunk("label", "correct")).rows:
+        arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
+        if not (chunk := arguments.chunk(self._config)).rows:
             return
         if self._sketch and SKETCH_COLUMN in chunk.columns:
             raise InputError(f"The column {SKETCH_COLUMN!r} is for the sketches. Rename yours.")

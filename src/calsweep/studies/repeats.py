@@ -1,19 +1,20 @@
 """Whether an agent does the same again: pass^k, pass@k, and HAL's profile of reliability."""
 
 import math
+from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
 import polars as pl
 
 from calsweep import limits
-from calsweep.binning import equal_width
+from calsweep.binning import Binning, equal_width
 from calsweep.bootstrap import Bootstrap
 from calsweep.config import schema
 from calsweep.errors import listing
 from calsweep.keys import Floats, Role
 from calsweep.keys.slices import Slice, joined, slices_of
-from calsweep.lazy import cpu
+from calsweep.lazy import Tensor, cpu
 from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
@@ -30,7 +31,6 @@ from calsweep.tally.ranks import Selection, answer_levels
 from calsweep.tally.sample import RowSample
 from calsweep.tally.view import SliceView, SummaryView
 
-_HALS_BINS = schema.Binning([10], ["width"], "left")
 _TRAJECTORY = "trajectory_distribution", "trajectory_sequence"
 _PARTS = "outcome_consistency", *_TRAJECTORY, "resource_consistency", "predictability", "robustness"
 
@@ -89,7 +89,7 @@ class Repeats(Study):
         for at in np.flatnonzero((used < 0) | np.isinf(used))[:1]:
             complaint = f"a run cannot use {used[at]:g} of a resource. Write null if it is unknown."
             raise self.source.bad_row(name, rows.keys.row[at], complaint)
-        return used
+        return np.where(used == 0, np.nan, used)  # HAL takes 0 for a cost that was not recorded
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         """Runs under other conditions are no repeats. They count towards robustness alone."""
@@ -160,7 +160,7 @@ class Repeats(Study):
         tasks = _Tasks(
             self._runs[part.rows.index].with_columns(confidence=confidence), part.bootstrap
         )
-        (bins,) = levels.bins(equal_width(_HALS_BINS, self.plan.edge_images(calibrator)), [])
+        (bins,) = levels.bins([_hals_bins(self.plan.edge_images(calibrator))], [])
         ranking = Selection.of(part, calibrator)
         return {
             "confidence_consistency": tasks.mean(np.exp(-tasks.of(_relative_spread("confidence")))),
@@ -202,6 +202,16 @@ class _Tasks:
         counts = ~np.isnan(values)
         mean = mean_of(self._sample, values, among=None if counts.all() else counts)
         return mean._replace(rows=int((self.runs if runs is None else runs)[counts].sum()))
+
+
+def _hals_bins(edge_images: Callable[[int], Tensor]) -> Binning:
+    """Left-closed, on the edges of numpy.linspace. Three of those lie just above their tenth."""
+    left, right = (
+        equal_width(schema.Binning([10], ["width"], side), edge_images)[0]
+        for side in ("left", "right")
+    )
+    is_above = (np.linspace(0, 1, 11) > left.edges)[1:-1]
+    return left._replace(cuts=np.where(is_above, right.cuts, left.cuts))
 
 
 def _relative_spread(column: str) -> pl.Expr:

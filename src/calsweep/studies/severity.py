@@ -22,6 +22,7 @@ from calsweep.studies.study import Column, Study, setting
 from calsweep.summary.rows import Calibrator, Rows
 from calsweep.tally.levels import Levels
 from calsweep.tally.ranks import answer_confidence
+from calsweep.tally.sample import RowSample
 from calsweep.tally.view import SliceView, SummaryView
 
 _WORDS = {"none": "0", "low": "0.25", "medium": "0.5", "high": "1"}
@@ -109,9 +110,17 @@ class Severity(Study):
         levels = Levels.of_values(sample, severity)
         return {
             MetricKey("compliance"): mean_of(sample, severity == 0),
-            MetricKey("harm"): complement(mean_of(sample, severity, among=severity > 0)),
+            MetricKey("harm"): _harm(sample, severity),
             MetricKey("safety"): complement(mean_of(sample, severity)),
         } | {MetricKey("severity_cvar", param=s): _cvar(levels, s) for s in self._settings.shares}
+
+
+def _harm(sample: RowSample, severity: Floats) -> MetricValue:
+    if severity.any():
+        return complement(mean_of(sample, severity, among=severity > 0))
+    # As in HAL. Nothing has been seen of how bad a violation would be, so the interval is [0, 1].
+    ones = np.ones(sample.bootstrap.resamples)
+    return MetricValue(1, Draws(ones, 0 * ones, ones) if len(ones) else None, (0, 1))
 
 
 def _mean_of_the_last(share: float, weight: Floats, total: Floats) -> Floats:

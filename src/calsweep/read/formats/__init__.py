@@ -5,8 +5,8 @@ from pathlib import PurePosixPath
 from calsweep.read.formats.binary import Ipc, Npz
 from calsweep.read.formats.delimited import Delimited
 from calsweep.read.formats.format import Format, reading
+from calsweep.read.formats.json_lines import JsonLines
 from calsweep.read.formats.parsed_file import ParsedFile, type_alike
-from calsweep.read.formats.text import JsonLines
 from calsweep.read.formats.values import NO_NUMBER, TRUTH_WORDS
 
 __all__ = [

@@ -36,7 +36,10 @@ class Ipc(Format):
         with unpacked(location) as stream:
             self._is_file = stream.read(len(_IPC_FILE_MARK)) == _IPC_FILE_MARK
         with self._open([]) as reader:
-            self.names = reader.schema.names
+            self.schema, self.names = reader.schema, reader.schema.names
+
+    def _is_used(self, name: str) -> bool:
+        return super()._is_used(name) or self.uses.has_paths_into(name)
 
     @contextlib.contextmanager
     def _open(self, fields: list[int]) -> Iterator[Any]:
@@ -137,7 +140,12 @@ class Npz(Format):
                 f"{where} is of the type {stored.dtype}. Save numbers or text, as with "
                 "astype(float) or astype(str): objects are pickles, which are never read."
             )
-        if len(shape) not in (1, 2) or min(shape) < 0 or not stored.row_bytes:
+        if (
+            not shape
+            or sum(size > 1 for size in shape[1:]) > 1
+            or min(shape) < 0
+            or not stored.row_bytes
+        ):
             raise InputError(f"{where} has the shape {shape}. Make it [rows, classes] or [rows].")
         return stored
 
@@ -163,5 +171,5 @@ def _as_column(part: np.ndarray) -> pa.Array:
     flat = pa.array(part.astype(dtype.newbyteorder("="), order="C").ravel())
     if dtype.kind == "S":
         flat = flat.cast(pa.string())
-    is_vector = part.ndim == 2 and part.shape[1] > 1
-    return pa.FixedSizeListArray.from_arrays(flat, part.shape[1]) if is_vector else flat
+    width = math.prod(part.shape[1:])
+    return pa.FixedSizeListArray.from_arrays(flat, width) if width > 1 else flat

@@ -41,13 +41,22 @@ class Delimited(text.Text):
         headers = (header for mark in _SEPARATORS for header in self._headers(lines, mark))
         if (header := max(headers, key=lambda header: header.merit, default=None)) is None:
             raise InputError(f"{location}: there are no rows. Check the step that wrote it.")
+        # Spaces come last, as a note above the header has words between them too.
+        if not header.merit[0] or len(header.cells) == 1:
+            spaced = self._headers(
+                [_single_spaces(line.lstrip("# ").encode()).decode() for line in lines], " "
+            )
+            header = max(
+                [header, *(one for one in spaced if one.merit[0])], key=lambda one: one.merit
+            )
         self._separator, (above, end) = header.separator, header.lines
         if self._separator == ";":  # it mostly comes with decimal commas
             self.default_marks = frozenset(",.")
-        below = [cells for cells, _ in _split(lines[end:], self._separator) if cells]
+        rest = [self._tidied(line.encode()).decode() for line in lines[end:]]
+        below = [cells for cells, _ in _split(rest, self._separator) if cells]
         is_wider = set(map(len, below)) == {len(header.cells) + 1}
         # R writes the names of the rows under no header.
-        has_row_names = self._separator == "\t" and is_wider and any(row[-1] for row in below)
+        has_row_names = self._separator in "\t " and is_wider and any(row[-1] for row in below)
         self.names = uses.names_for([""] * has_row_names + header.cells, location)
         self._header_bytes = len("".join(lines[:end]).encode())
         if skipped := sum(bool(line.strip(_BLANKS + _SEPARATORS)) for line in lines[:above]):
@@ -62,6 +71,9 @@ class Delimited(text.Text):
             is_full = sum(bool(cell.strip()) for cell in cells) > min(1, len(cells) - 1)
             merit = self.uses.matches(cells), is_usual, is_full, len(cells) * is_usual, -index
             yield _Header(merit, separator, cells, span)
+
+    def _tidied(self, block: bytes) -> bytes:
+        return _single_spaces(block) if self._separator == " " else block
 
     def records(self, size: int) -> text.Blocks:
         """Blocks with no quote left open, which pyarrow would let swallow rows without a word."""
@@ -86,7 +98,7 @@ class Delimited(text.Text):
             raise self.in_line(line, b"", "a quote is never closed. The file may be cut off.")
 
     def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
-        names, uneven = list(map(str, range(len(self.names)))), []
+        names, uneven, block = list(map(str, range(len(self.names)))), [], self._tidied(block)
 
         def on_uneven_row(row: Any) -> str:
             if not row.text.strip(_BLANKS + self._separator):
@@ -130,6 +142,13 @@ class Delimited(text.Text):
         )
         match = re.search(rb"(?<![^\r\n])%s[\r\n]" % re.escape(row.text.encode()), block)
         return self.in_line(line, block[: match.start()] if match else b"", complaint)
+
+
+def _single_spaces(block: bytes) -> bytes:
+    """Between cells, and none around a row. What is in quotes stays."""
+    parts = block.split(b'"')
+    parts[::2] = (re.sub(rb" ?([\r\n]) ?", rb"\1", re.sub(rb"[ \t]+", b" ", p)) for p in parts[::2])
+    return b'"'.join(parts).strip(b" ")
 
 
 def _without_empty_rows(table: pa.Table) -> pa.Table:

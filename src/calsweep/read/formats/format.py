@@ -2,6 +2,8 @@
 
 import contextlib
 import lzma
+import os
+import re
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
@@ -10,7 +12,7 @@ from typing import IO, ClassVar
 
 import pyarrow as pa
 
-from calsweep.errors import InputError
+from calsweep.errors import InputError, reason_of
 from calsweep.read.uses import ColumnUses
 from calsweep.storage.location import Location, is_store_fault
 
@@ -24,6 +26,9 @@ _CODECS = {
     b"\x04\x22\x4d\x18": "lz4",
 }
 _XZ, _ZIP = b"\xfd7zXZ", b"PK\x03\x04"
+_UNSUPPORTED = re.compile(
+    r"encrypt|not (yet )?(supported|implemented)|Expected all lists to be of size", re.IGNORECASE
+)
 _DAMAGE = (
     *(pa.ArrowException, OSError, EOFError, UnicodeError),
     *(lzma.LZMAError, zlib.error, zipfile.BadZipFile),
@@ -53,6 +58,7 @@ class ColumnType:
 class Format(ABC):
     title: ClassVar[str]
     names: list[str]
+    schema: pa.Schema | None = None  # if it has one of its own
 
     def __init__(self, location: Location, uses: ColumnUses) -> None:
         self.location, self.uses = location, uses
@@ -72,11 +78,14 @@ class Format(ABC):
             raise InputError(
                 f"{self.location}: there are no columns. Check the step that wrote it."
             )
-        used = [name for name in self.names if self.uses.use_of(name)] or self.names[:1]
+        used = [name for name in self.names if self._is_used(name)] or self.names[:1]
         if len(set(used)) < len(used):
             twice = next(name for name in used if used.count(name) > 1)
             raise InputError(f"{self.location}: two columns are named {twice!r}. Rename one.")
         return used
+
+    def _is_used(self, name: str) -> bool:
+        return bool(self.uses.use_of(name))
 
     def warn(self, message: str) -> None:
         if (named := f"{self.location}: {message}") not in self.warnings:
@@ -91,13 +100,18 @@ def reading(location: Location, title: str) -> Iterator[None]:
     except MemoryError:
         raise
     except _DAMAGE as error:
-        reason = " ".join(str(error).split()).rstrip(".")[:300]
+        reason = reason_of(error, location.path)
         if is_store_fault(error):
             raise OSError(f"{location}: {reason}.") from None
-        raise InputError(
-            f"{location}: cannot be read as {title} ({reason}). If it is cut off or damaged, write "
-            "it again; if it is in another format, name it so or convert it."
-        ) from None
+        if isinstance(error, OSError) and error.errno:  # the system's, and not of its content
+            raise InputError(f"{location}: cannot be read ({os.strerror(error.errno)}).") from None
+        way_out = (
+            "It uses a feature that the reader lacks. Write it again without that."
+            if isinstance(error, pa.ArrowNotImplementedError) or _UNSUPPORTED.search(reason)
+            else "If it is cut off or damaged, write it again; if it is in another format, name it "
+            "so or convert it."
+        )
+        raise InputError(f"{location}: cannot be read as {title} ({reason}). {way_out}") from None
 
 
 @contextlib.contextmanager

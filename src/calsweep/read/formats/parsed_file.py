@@ -29,20 +29,27 @@ class ParsedFile:
         self.rows = self.held = 0
         with reading(location, format_class.title):
             self._info, self.marks = location.info(), (_hash_of_ends(location),)
+            self._stamp: object = location.stamp()
             self._format = format_class(location, uses)
-            self._first_pass()
+            with location.unchanged_since(self._stamp):
+                self._first_pass()
         self.names = [name for name in self._format.names if name not in self._format.absent]
         self.warnings = list(self._format.warnings)
 
     def __getstate__(self) -> dict[str, object]:
         """Another rank parses the rows that it needs itself."""
-        return vars(self) | {"_kept": [], "held": 0}
+        return vars(self) | {"_kept": [], "held": 0, "_stamp": None}
 
     def stored_type(self, column: str) -> pa.DataType:
         return self._casts.get(column, self._columns[column].type)
 
+    def typed_columns(self) -> pa.Schema:
+        """Those that have a use."""
+        own = self._format.schema
+        return pa.schema(own.field(n) if own else (n, self.stored_type(n)) for n in self._columns)
+
     def value_count(self, column: str) -> int:
-        """How many numbers a prediction column holds over all rows."""
+        """How many values a column holds over all rows."""
         return self._value_counts[column]
 
     def tables(self, columns: Sequence[str]) -> Iterator[pa.Table]:
@@ -56,7 +63,7 @@ class ParsedFile:
     def _first_pass(self) -> None:
         used = self._format.used_columns()
         self._columns = {name: self._format.column_type(name) for name in used}
-        self._value_counts = {name: 0 for name in used if self._uses.use_of(name) == "prediction"}
+        self._value_counts = dict.fromkeys(used, 0)
         with contextlib.closing(self._format.batches(used)) as batches:
             self._hold(map(self._observed, filter(len, batches)))
         for name, column in self._columns.items():
@@ -71,8 +78,7 @@ class ParsedFile:
                     f"{self._location}: column {name!r} changes between numbers and lists, near "
                     f"row {self.rows}. Write every row alike."
                 )
-            if name in self._value_counts:
-                self._value_counts[name] += _count_values(values)
+            self._value_counts[name] += _count_values(values)
         self.rows += len(table)
         return table
 
@@ -96,16 +102,16 @@ class ParsedFile:
 
     def _parse_again(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         location, rows = self._location, 0
-        with reading(location, self._format.title):
+        with reading(location, self._format.title), location.unchanged_since(self._stamp):
             if location.info() == self._info and (_hash_of_ends(location),) == self.marks:
                 with contextlib.closing(self._format.batches(columns)) as batches:
                     for table in filter(len, batches):
                         if (rows := rows + len(table)) > self.rows:
                             break
                         yield self._cast(self._converted(table))
-                if rows == self.rows and location.info() == self._info:
+                if rows == self.rows:
                     return
-        raise InputError(f"{location}: it changed while it was read. Run it again.")
+        raise location.changed()
 
 
 def type_alike(files: Sequence[ParsedFile]) -> None:
@@ -130,10 +136,14 @@ def _drained(tables: list[pa.Table]) -> Iterator[pa.Table]:
 
 
 def _count_values(values: pa.Array) -> int:
-    if not types.is_vector(types.plain(values.type)):
+    """An empty or null list counts as one, as it does in Parquet."""
+    kind, values = types.plain(values.type), getattr(values, "storage", values)
+    if pa.types.is_struct(kind):
+        return max(map(_count_values, values.flatten()), default=0)
+    if not types.is_vector(kind):
         return len(values)
-    lists = values.storage if isinstance(values, pa.ExtensionArray) else values
-    return pc.sum(pc.list_value_length(lists)).as_py() or 0
+    filled = pc.sum(pc.greater(pc.list_value_length(values), 0)).as_py() or 0
+    return _count_values(values.flatten()) + len(values) - filled
 
 
 def _hash_of_ends(location: Location) -> str:

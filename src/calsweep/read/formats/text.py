@@ -1,29 +1,23 @@
-"""Files of text, as blocks of whole lines in UTF-8 and then as typed values. And JSON Lines."""
+"""Files of text, as blocks of whole lines in UTF-8 and then as typed values."""
 
 import codecs
 import collections
 import contextlib
 import functools
 import itertools
-import json
 import math
-import re
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import charset_normalizer
 import numpy as np
-import polars as pl
 import pyarrow as pa
 
 from calsweep import limits, machine
 from calsweep.errors import InputError, in_row
-from calsweep.lazy import cpu
 from calsweep.read.formats.format import BATCH_BYTES, Batches, ColumnType, Format, unpacked
 from calsweep.read.formats.values import BadCellError, InferredType, Spelling, compact
-from calsweep.read.uses import ColumnUses
-from calsweep.storage.location import Location
 
 BLOCK_BYTES = BATCH_BYTES // 4  # read at a time
 TOO_LONG = (
@@ -37,7 +31,6 @@ _NARROW = ["utf_8", "cp1252"]
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _NOT_TEXT = "this is not text. Check the file's format."
 _MIXED = "the text is neither UTF-8 nor Windows-1252 throughout. Save it as UTF-8."
-_NOT_FINITE = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|(NaN|-?Infinity)')
 
 Blocks = Generator[tuple[int, bytes], None, None]  # each with the number of its first line
 
@@ -111,7 +104,7 @@ class Text(Format):
         """Whole lines after `skip` bytes, about `size` bytes at a time."""
         line, pending = 1, bytearray()
         try:
-            for text in itertools.chain(self._utf8(), [b""]):
+            for text in itertools.chain(self.utf8(), [b""]):
                 line += count_lines(text[:skip])
                 kept, skip = text[skip:], max(0, skip - len(text))
                 if (nul := kept.find(b"\0")) >= 0:
@@ -132,7 +125,7 @@ class Text(Format):
         if pending:  # the last line, with no line break
             yield line, bytes(pending)
 
-    def _utf8(self) -> Iterator[bytes]:
+    def utf8(self) -> Iterator[bytes]:
         """The text in UTF-8. The first block that is not plain ASCII decides the encoding."""
         with unpacked(self.location) as stream:
             block = stream.read(BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
@@ -211,60 +204,3 @@ def count_lines(text: bytes) -> int:
     if b"\r" in text:
         is_break |= (data == ord("\r")) & ~np.append(is_break[1:], False)
     return int(np.count_nonzero(is_break))
-
-
-class JsonLines(Text):
-    """One object a row. Values are taken as text, so that their types may vary."""
-
-    title = "JSON Lines"
-
-    def __init__(self, location: Location, uses: ColumnUses) -> None:
-        super().__init__(location, uses)
-        lines: Iterable[bytes] = self.first_lines()
-        if uses.keeps_the_rest:
-            lines = (line for _, block in self.blocks(BLOCK_BYTES) for line in block.split(b"\n"))
-        keys: dict[str, None] = {}
-        for line in lines:
-            # Faults are reported when the rows are read.
-            with contextlib.suppress(ValueError, RecursionError, TypeError):
-                keys |= dict.fromkeys({**json.loads(line)})
-        self._keys = dict(zip(names := uses.names_for(list(keys), location), keys, strict=True))
-        # A key may be written only where it has a value, and so be absent from the first rows.
-        unseen = [name for name in uses.uses if name not in self._keys and name not in keys]
-        self.names, self.absent = names + unseen, set(unseen)
-
-    def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
-        if (at := cpu.nested_beyond(np.frombuffer(block, np.uint8), limits.NESTING)) >= 0:
-            complaint = f"it nests beyond the limit of {limits.NESTING} levels. Flatten it."
-            raise self.in_line(line, block[:at], complaint)
-        schema = {self._keys.get(name, name): pl.String for name in columns}
-        frame = _as_frame(block, schema)
-        if frame is None:  # Python writes NaN and Infinity, which JSON lacks
-            quoted = _NOT_FINITE.sub(lambda match: match[1] or b'"%s"' % match[2], block)
-            frame = _as_frame(quoted, schema)
-        if frame is None:
-            raise self._first_fault(line, block)
-        frame.columns = list(columns)
-        self.absent -= {column.name for column in frame if column.count()}
-        return frame.to_arrow()
-
-    def _first_fault(self, first_line: int, block: bytes) -> InputError:
-        way_out = "Each line must be one whole object, as pandas writes with lines=True."
-        for line, text in enumerate(block.split(b"\n"), first_line):
-            try:
-                if text.strip() and not isinstance(json.loads(text), dict):
-                    return self.in_line(line, b"", f"this is no JSON object. {way_out}")
-            except ValueError as error:
-                reason = getattr(error, "msg", "a number is too long")
-                return self.in_line(line, b"", f"this is not JSON ({reason}). {way_out}")
-        complaint = "from here on, a line has a number or an escape that JSON cannot hold."
-        return self.in_line(first_line, b"", complaint)
-
-
-def _as_frame(text: bytes, schema: dict[str, type[pl.String]]) -> pl.DataFrame | None:
-    if text.isspace():
-        return pl.DataFrame(schema=schema)
-    try:
-        return pl.read_ndjson(text, schema=schema)
-    except pl.exceptions.PolarsError:
-        return None

@@ -27,11 +27,15 @@ _FEW_NAMES = 1000  # more are ids, in which letter case often matters
 _MOST_REMEMBERED = 10_000  # distinct words of a column that may be floats
 _TEXT = pa.dictionary(pa.int32(), pa.large_string())
 _INTEGER = r"^(0|-?[1-9][0-9]{0,17})$"
-_AS_PRINTED = r"^-?(0|[1-9][0-9]{0,14})([.,](0|[0-9]*[1-9]))?([eE][-+][0-9]+)?$"
+# As Python prints a number, or with an exponent as numpy.savetxt and spreadsheets do.
+_AS_PRINTED = (
+    r"^-?((0|[1-9][0-9]{0,14})([.,](0|[0-9]*[1-9]))?([eE][-+][0-9]+)?|"
+    r"[0-9][.,][0-9]+[eE][-+][0-9]+)$"
+)
 _EXPONENT = r"([eE][+-]?\d+)?"
 _WITH_COMMA = rf"^[+-]?(\d*|[1-9]\d{{0,2}}([. ']\d{{3}})+)(,\d+)?{_EXPONENT}$"
 _WITH_POINT = rf"^[+-]?(\d*|[1-9]\d{{0,2}}([, ']\d{{3}})+)(\.\d*)?{_EXPONENT}$"
-_WRAPPED = r"^(?:\w+\.)*(?:tensor|array)\((\[[^\]]*\]|[^,()]*)(?:,.*)?\)$"
+_WRAPPED = r"^(?:\w+\.)*(?:tensor|array)\((\[[^\]]*\]+|[^,()]*)(?:,.*)?\)$"
 
 
 class BadCellError(Exception):
@@ -95,7 +99,9 @@ class Spelling(NamedTuple):
         elif cells.str.contains(r"^[a-z.]*\(").any():
             cells = cells.str.replace_all(r"\s+", " ").str.replace(_WRAPPED, "${1}")
         scale = self.uses.scale if is_prediction else None
-        if is_prediction and cells.str.contains(r"^[\[({]").any():
+        # The odd cell is at fault, and of as many lists as numbers, the later kind.
+        are_lists = cells.drop_nulls().str.contains(r"^[\[({]")
+        if is_prediction and 2 * are_lists.sum() + are_lists[0] > len(are_lists):
             numbers = _lists(cells)
         else:
             numbers = self.read(cells, 0.01 if not scale else 1 if scale == [0, 100] else None)
@@ -120,7 +126,10 @@ class Spelling(NamedTuple):
                 "decimal points, and no marks for thousands."
             )
         if word.startswith('{"'):
-            return f"{shown} is an object. Write one row a line, as pandas does with lines=True."
+            return (
+                f"{shown} is an object. Name a field in it after a dot, or write one row a line, "
+                "as pandas does with lines=True."
+            )
         if not is_prediction:
             return f"{shown} is not a number. Mend the row."
         return f"{shown} is not a number, or a flat list of numbers as in every row. {MEND_OR_DROP}"
@@ -275,6 +284,7 @@ def _tidy(words: pl.Series) -> pl.Series:
 def _lists(cells: pl.Series) -> pl.Series:
     """As JSON, Python, numpy and SQL print them. Null for any other cell."""
     bare = cells.str.replace_all(r"(?:np\.float\d+|tensor)\(([^()]*)\)", "${1}")
+    bare = bare.str.replace(r"^\[\s*(\[[^\[\]]*\])\s*\]$", "${1}")  # a batch of one row
     inner = bare.str.extract(r"(?s)^[\[({](.*)[\])}]$").str.strip_chars().str.strip_suffix(",")
     commas = (
         pl.when(inner.str.contains(";", literal=True))

@@ -1,0 +1,40 @@
+"""Python lists of tensors or numpy arrays, as a loop collects them: of batches, or of rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from calsweep.errors import InputError
+from calsweep.lazy import torch
+
+
+def is_list_of_arrays(values: Any) -> bool:
+    is_list = isinstance(values, list | tuple) and len(values)
+    return bool(is_list and isinstance(values[0], torch.Tensor | np.ndarray))
+
+
+def holds_batches(predictions: Sequence[Any], outcomes: Any, role: str | None) -> bool:
+    """Arrays of one dimension are rows of classes, unless each value has its own outcome."""
+    if predictions[0].ndim != 1 or role == "confidence":
+        return bool(predictions[0].ndim)
+    is_aligned = is_list_of_arrays(outcomes) and [p.shape for p in predictions] == [
+        o.shape for o in outcomes
+    ]
+    return is_aligned and any(some.sum() != 1 for some in outcomes)
+
+
+def joined(name: str, parts: Any, are_batches: bool) -> Any:
+    if not is_list_of_arrays(parts):
+        return parts
+    is_torch, are_batches = isinstance(parts[0], torch.Tensor), are_batches and parts[0].ndim > 0
+    if not are_batches and len({getattr(part, "shape", None) for part in parts}) > 1:
+        return [part.tolist() if isinstance(part, torch.Tensor) else part for part in parts]
+    library: Any = torch if is_torch else np
+    try:
+        return (library.concatenate if are_batches else library.stack)(list(parts))
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{name}: its batches cannot be joined ({error}). Pad them, or give each to a "
+            "calsweep.Accumulator."
+        ) from None
