@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import calsweep
-from calsweep import pipeline
+from calsweep import machine, pipeline
 from helpers import started
 
 FORKING = """
@@ -59,6 +59,13 @@ def test_running_out_of_memory_is_explained(exhaust, words, preds, command, monk
         calsweep.run(preds, "out")
     status, _, err = command("run", preds)
     assert (status, err.startswith("error: The job ran out of memory")) == (1, True)
+
+
+def test_a_merge_that_would_abort_the_process_is_not_begun(monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 10**7)
+    data = {"confidence": 0.5, "correct": 1, "id": np.arange(400_000)}
+    with pytest.raises(MemoryError, match="ran out of memory"):
+        calsweep.evaluate(data=data, overrides=["data.id=id"])
 
 
 def test_periods_where_pandas_is_not_loaded():

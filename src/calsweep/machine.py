@@ -56,17 +56,22 @@ def available_memory() -> int:
     bounds.append(_reported("/proc/meminfo", "MemAvailable", bounds[0]))
     with contextlib.suppress(OSError):
         bounds += cgroup_limits(_MEMBERSHIP.read_text(), _GROUPS)
+    return min([*bounds, *_room_under_ulimits()])
+
+
+def _room_under_ulimits() -> Iterator[int]:
     for limit, field in (resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize"):
         if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
-            bounds.append(max(0, most - _reported("/proc/self/status", field, 0)))
-    return min(bounds)
+            yield max(0, most - _reported("/proc/self/status", field, 0))
 
 
 def budget_bytes(memory_gb: float | str) -> int:
     """What the setting memory_gb allows."""
     if not isinstance(memory_gb, str):
         return int(memory_gb * 1e9)
-    return available_memory() // 2 // max(_numbers_in(SHARE_VARIABLE), default=1)
+    # A ulimit counts address space, of which allocators take several times what they use.
+    room = min([available_memory() // 2, *(room // 8 for room in _room_under_ulimits())])
+    return room // max(_numbers_in(SHARE_VARIABLE), default=1)
 
 
 def cache_bytes(memory_gb: float | str) -> int:

@@ -7,9 +7,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from calsweep import machine
 from calsweep.read.columns import Coded, Codes, Groups, Mask, encode
 
-_FEWEST_PENDING = 1 << 20  # rows, below which merging them would cost more than it frees
+_FEWEST_PENDING = 1 << 18  # rows, below which merging them would cost more than it frees
+_COPIES = 8  # of the rows, in the address space that a merge takes
 
 
 class Largest:
@@ -88,7 +90,11 @@ class Grouped:
 
     def frame(self) -> pl.DataFrame:
         if self._pending:
-            self._frames = [self._merge(pl.concat(self._frames))]
+            rows = pl.concat(self._frames)
+            is_large = len(rows) > _FEWEST_PENDING
+            if is_large and _COPIES * rows.estimated_size() > machine.available_memory():
+                raise MemoryError  # polars would abort the process
+            self._frames = [self._merge(rows)]
             self._merged, self._pending = len(self._frames[0]), 0
         return self._frames[0]
 
