@@ -1,6 +1,6 @@
 """Print constraints that hold each dependency to the lowest version that pyproject.toml allows.
 
-torch keeps the tested version, as each of its builds is a large download.
+torch, each of whose builds is a large download, and the tests' own tools stay as tested.
 """
 
 import re
@@ -8,13 +8,16 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+KEPT = "torch", "duckdb", "hypothesis", "pytest", "pytest-xdist", "scikit-learn"
 
 
 def constraints() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     bounds = dict(re.findall(r"([\w-]+)>=([\d.]+)", " ".join(project["dependencies"])))
     tested = dict(re.findall(r"(\S+)==(\S+)", (ROOT / "constraints.txt").read_text("utf-8")))
-    return [f"{name}=={version}" for name, version in (bounds | {"torch": tested["torch"]}).items()]
+    return [
+        f"{name}=={version}" for name, version in (bounds | {n: tested[n] for n in KEPT}).items()
+    ]
 
 
 if __name__ == "__main__":

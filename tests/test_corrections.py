@@ -45,9 +45,18 @@ def test_isotonic_between_subnormal_knots(write, run, command):
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.csv"])
 @pytest.mark.parametrize("in_place", [True, False])
-def test_a_file_that_changes_while_it_is_read(name, in_place, run, monkeypatch):
+@pytest.mark.parametrize("unused_rows", [0, 400_000])
+def test_a_file_that_changes_while_it_is_read(name, in_place, unused_rows, run, monkeypatch):
     """It keeps its size, its time, and for text its first and last rows."""
     frame = pl.DataFrame({"confidence": [0.25, 0.75] * 30_000, "correct": [0, 1] * 30_000})
+    frame = pl.concat(
+        [
+            frame,
+            pl.DataFrame({"confidence": 0.5, "correct": [-100]}).sample(
+                unused_rows, with_replacement=True
+            ),
+        ]
+    )
 
     def save(rows, path):
         plain = {"compression": "none", "use_dictionary": False}

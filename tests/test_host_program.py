@@ -32,6 +32,7 @@ def fork():
 
 torch.set_num_threads(2)
 logits.softmax(1)
+calsweep.Accumulator()
 fork()
 calsweep.evaluate(logits, labels)
 fork()

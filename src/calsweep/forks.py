@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 
 from calsweep.errors import InputError
 
+_OF_POLARS = re.compile(r"polars-\d|async-executor")  # threads of its pools, which start on use
 _lost: set[str] = set()  # the libraries whose pools this process has inherited
 _running: set[str] = set()
 
@@ -15,7 +17,8 @@ def _note_pools() -> None:
     _running.update({"torch"} & sys.modules.keys())
     for name in Path("/proc/self/task").glob("*/comm") if "polars" in sys.modules else ():
         with contextlib.suppress(OSError):
-            _running.update(["polars"] * name.read_text().startswith(("polars", "async-executor")))
+            if _OF_POLARS.match(name.read_text()):
+                _running.add("polars")
 
 
 os.register_at_fork(before=_note_pools, after_in_child=lambda: _lost.update(_running))

@@ -50,7 +50,10 @@ def _summarise(
             fit_rows = stated_fit_rows(plan, to_fit) if plan.keeps.fit_rows else None
             to_fit.release(unless=passes)
     with monitor.stage("score"):
-        if (summary := summarise(plan, passes, fits, monitor)) is None:
+        summary = summarise(plan, passes, fits, monitor)
+        for source in filter(None, (inputs.source, inputs.fit_source)):
+            source.require_unchanged()
+        if summary is None:
             return None, fits, passes
         passes.require_classes_of(to_fit or passes)
         passes.decoders |= (to_fit or passes).decoders

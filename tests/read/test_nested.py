@@ -114,6 +114,18 @@ def test_what_cannot_be_made_plain(columns, words, write, run):
 def test_one_hot_labels_do_not_pass_for_listed_ones(write, run):
     with pytest.raises(InputError, match="a single value"):
         run(write(logits=LOGITS, label=HOT), "data.classes=[2,1,0]")
+    with pytest.raises(InputError, match="Give one for each prediction"):
+        calsweep.evaluate(LOGITS, HOT, ["data.classes=[2,1,0]"])
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_lists_of_classes_or_outcomes_do_not_pass_for_one_hot(name, run):
+    save(pa.table({"logits": [[0, 1]] * 4, "label": [[1], [0, 1]] * 2}), name)
+    with pytest.raises(InputError, match=r"not one-hot|not a"):
+        run(name)
+    save(pa.table({"confidence": [0.5] * 4, "correct": [[0, 1]] * 4}), name)
+    with pytest.raises(InputError, match="correct"):
+        run(name)
 
 
 Z, Y = torch.from_numpy(LOGITS), torch.from_numpy(LABELS)

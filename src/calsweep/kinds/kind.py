@@ -121,7 +121,7 @@ class InputKind(ABC):
             where = f"{self.source_name}, column {self.data.label!r}"
             self._by_name = labels.are_named(values.filter(counts > 0), self.class_names, where)
         if not labels.is_numeric(values.type):
-            is_word = np.isnan(labels.as_numbers(values, not self.is_vector))
+            is_word = np.isnan(labels.as_numbers(values, not self.is_vector, one_hot=True))
             self._mostly_words = 2 * counts[is_word].sum() > counts.sum()
 
     def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:

@@ -62,7 +62,9 @@ class RowFilter:
             raise self._faults[min(self._faults)]
 
 
-def as_numbers(column: pa.Array, is_binary: bool = True) -> npt.NDArray[np.integer | np.floating]:
+def as_numbers(
+    column: pa.Array, is_binary: bool = True, one_hot: bool = False
+) -> npt.NDArray[np.integer | np.floating]:
     """NaN for a word that is no number and no truth. Among classes, yes need not be the second."""
     if pa.types.is_integer(column.type):
         return integers(column)
@@ -73,18 +75,27 @@ def as_numbers(column: pa.Array, is_binary: bool = True) -> npt.NDArray[np.integ
     codes, values = encode(column)
     words = [word or "" for word in texts(values).to_pylist()]
     truths = TRUTH_WORDS if is_binary else _TRUTHS
-    read = [_as_number(word, truths) for word in words]
-    return np.asarray(np.array(read).take(codes))
+    cells = [_numbers_in(word, truths) for word in words]
+    # Beside a list of one, [0, 1] is rather a list of classes.
+    one_hot = one_hot and not any(
+        word[:1] == "[" and len(cell) == 1 for word, cell in zip(words, cells, strict=True)
+    )
+    read = [
+        cell[0] if len(cell) == 1 else _hot_place(cell) if one_hot else np.nan for cell in cells
+    ]
+    return np.asarray(np.array(read, float).take(codes))
 
 
-def _as_number(word: str, truths: Mapping[str, float]) -> float:
-    """Also as a tensor or a list prints it: alone, or one-hot."""
+def _numbers_in(word: str, truths: Mapping[str, float]) -> list[float]:
+    """Of a cell, which may be a list or a tensor as it is printed."""
     word = match[1] if (match := _WRAPPED.fullmatch(word)) else word
-    if not (word.startswith("[") and word.endswith("]")):
-        return float(word) if _NUMBER.fullmatch(word) else truths.get(word.lower(), np.nan)
-    items = [_as_number(item, truths) for item in word.strip("[]").replace(",", " ").split()]
-    is_one_hot = items.count(1) == 1 and items.count(0) == len(items) - 1
-    return items[0] if len(items) == 1 else items.index(1) if is_one_hot else np.nan
+    is_list = word.startswith("[") and word.endswith("]")
+    items = word.strip("[]").replace(",", " ").split() if is_list else [word]
+    return [float(n) if _NUMBER.fullmatch(n) else truths.get(n.lower(), np.nan) for n in items]
+
+
+def _hot_place(cell: list[float]) -> float:
+    return cell.index(1) if cell.count(1) == 1 and cell.count(0) == len(cell) - 1 else np.nan
 
 
 def is_numeric(kind: pa.DataType) -> bool:
@@ -106,7 +117,7 @@ def by_number(
     column: pa.Array, name: str, rows: RowFilter, is_binary: bool, mostly_words: bool
 ) -> Codes:
     """A few stray words are bad rows. Labels that are mostly words need data.classes."""
-    numbers = as_numbers(column, is_binary)
+    numbers = as_numbers(column, is_binary, one_hot=True)
     if mostly_words:
         way_out = (
             "List the label of each class, in the order of the predictions, as in "

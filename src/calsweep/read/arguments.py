@@ -15,7 +15,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.config.schema import Config
+from calsweep.config.schema import Config, Data
 from calsweep.errors import InputError, in_row, listing
 from calsweep.lazy import Tensor, torch
 from calsweep.read import lists, types
@@ -40,10 +40,8 @@ class Arguments(NamedTuple):
 
     def joined(self) -> Arguments:
         """With lists of tensors made into one: of batches, or of rows."""
-        predictions, outcomes = (
-            getattr(self, self.role or "logits"),
-            self.labels if self.correct is None else self.correct,
-        )
+        predictions = getattr(self, self.role or "logits")
+        outcomes = self.labels if self.correct is None else self.correct
         if not (lists.is_list_of_arrays(predictions) or lists.is_list_of_arrays(outcomes)):
             return self
         are_batches = not lists.is_list_of_arrays(predictions) or lists.holds_batches(
@@ -79,10 +77,10 @@ class Arguments(NamedTuple):
     def chunk(self, config: Config) -> Chunk:
         """It may share the caller's memory."""
         with _reading():
-            outcomes = {config.data.label: self.labels, config.data.correct: self.correct}
-            return _with_extracted(self._chunk(self.role, outcomes), config)
+            return _with_extracted(self._chunk(self.role, config.data), config)
 
-    def _chunk(self, role: str | None, outcomes: dict[str, Any]) -> Chunk:
+    def _chunk(self, role: str | None, settings: Data) -> Chunk:
+        outcomes = {settings.label: self.labels, settings.correct: self.correct}
         columns, shape = {}, None
         if role:
             columns[role], shape = _predictions(role, getattr(self, role), self.class_dim)
@@ -98,7 +96,9 @@ class Arguments(NamedTuple):
         shape = shape or (max(sizes.values(), default=0),)
         for name in given:
             if (own := _shape(others[name])) != shape and (is_nested or len(own) > 1):
-                others[name] = self._reshaped(role, name, others[name], shape)
+                others[name] = self._reshaped(
+                    name, others[name], shape, name == settings.label and not settings.classes
+                )
                 sizes[name] = shape[0]
         if not is_nested and len(set(sizes.values())) > 1:
             listed = listing(f"{name}: {size}" for name, size in sizes.items())
@@ -106,19 +106,18 @@ class Arguments(NamedTuple):
         columns |= {name: _for_each_row(name, values, shape) for name, values in others.items()}
         return Chunk(columns, [shape], role, is_nested)
 
-    def _reshaped(self, role: str | None, name: str, labels: Any, due: Shape) -> Any:
+    def _reshaped(self, name: str, labels: Any, due: Shape, may_be_one_hot: bool) -> Any:
         """Labels that have a dimension more or less: of size 1, or one-hot."""
-        own, predictions = _shape(labels), getattr(self, role or "logits")
+        own, predictions = _shape(labels), getattr(self, self.role or "logits")
         if own and [size for size in own if size != 1] == [size for size in due if size != 1]:
             if isinstance(labels, np.ndarray):
                 return _as_arrow(labels.ravel())
             return labels if isinstance(labels, pa.Array) else labels.reshape(due)
-        if own != tuple(getattr(predictions, "shape", (*due, *own[-1:]))) or self.class_dim is None:
-            raise self._misshapen(role, name, own, due)
-        is_objects = isinstance(labels, np.ndarray) and labels.dtype == object
-        hot = torch.as_tensor(labels.astype(float) if is_objects else labels).movedim(
-            self.class_dim, -1
-        )
+        has_classes = own == tuple(getattr(predictions, "shape", (*due, *own[-1:])))
+        if not (has_classes and may_be_one_hot) or self.class_dim is None:
+            raise self._misshapen(self.role, name, own, due)
+        numbers = labels if isinstance(labels, torch.Tensor) else torch.tensor(labels.astype(float))
+        hot = numbers.movedim(self.class_dim, -1)
         is_bad = (((hot == 1).sum(-1) != 1) | ((hot != 0).sum(-1) != 1)).cpu()
         if is_bad.any():
             raise InputError(

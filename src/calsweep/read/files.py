@@ -271,6 +271,12 @@ class FileSource(Source):
                 yield pa.table(columns | {n: shard.column(batch, n, start) for n in predictions})
                 start += len(batch)
 
+    def require_unchanged(self) -> None:
+        shards = [self._shards[number] for number in {piece.shard for piece in self._share}]
+        storage.each_at_once(
+            lambda shard: shard.require_unchanged(), shards, storage.is_uri(self.name)
+        )
+
     def locate(self, row: int) -> tuple[str, int]:
         index = bisect.bisect_right(self._starts, row) - 1
         return str(self._shards[index].path), row - self._starts[index]

@@ -100,6 +100,7 @@ def _hot_place(lists: pa.Array) -> pa.Array:
     values = lists.flatten().cast(pa.float64()).to_numpy(zero_copy_only=False)
     hot, rows = np.flatnonzero(values), np.arange(len(lists)).repeat(lengths)
     is_one = np.bincount(rows[hot], np.where(values[hot] == 1, 1, 2), len(lists)) == 1
+    is_one &= lengths > 1  # among longer lists, [1] is rather the number of a class
     if (is_bad := ~is_one & (lengths > 0)).any():
         raise ShapeError(int(is_bad.argmax()), NOT_ONE_HOT)
     places = np.zeros(len(lists), np.int64)

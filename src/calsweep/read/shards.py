@@ -100,15 +100,14 @@ class Shard(ABC):
     def spans(self, rows: range, predictions: Sequence[str], fewest_values: int) -> list[Span]:
         """Those rows in order. Small row groups are joined until they hold that many values."""
         spans: list[Span] = []
+        stored = self.stored_for(predictions)
         for index in range(bisect.bisect_right(self._starts, rows.start) - 1, len(self.groups)):
             start, stop = self._starts[index : index + 2]
             if start >= rows.stop:
                 break
             if not (taken := range(max(start, rows.start), min(stop, rows.stop))):
                 continue
-            values = (
-                self._values(index, self.stored_for(predictions)) * len(taken) // (stop - start)
-            )
+            values = self._values(index, stored) * len(taken) // (stop - start)
             span = Span(taken, values, [index], taken.start - start)
             if spans and (last := spans[-1]).values < fewest_values:
                 last.row_groups.append(index)
@@ -132,6 +131,9 @@ class Shard(ABC):
     def row_bytes(self) -> float:
         """What all columns of a row take once they are decoded, roughly."""
 
+    @abstractmethod
+    def require_unchanged(self) -> None: ...
+
 
 class ParquetShard(Shard):
     def __init__(self, path: Location, relative: str, info: Info) -> None:
@@ -149,12 +151,8 @@ class ParquetShard(Shard):
 
     def _read_footer(self) -> tuple[pq.FileMetaData, pa.Schema, tuple[object, ...]]:
         with reading(self.path, "Parquet"):
-            self._stamp = stamp = self.path.stamp()
-        with (
-            reading(self.path, "Parquet"),
-            self.path.unchanged_since(stamp),
-            self.path.open() as stream,
-        ):
+            self._stamp = self.path.stamp()
+        with reading(self.path, "Parquet"), self.path.open() as stream:
             file, footer = pq.ParquetFile(stream), pa.BufferOutputStream()
             # Stores keep times to the second, and copies keep them as they were.
             file.metadata.write_metadata_file(footer)
@@ -224,6 +222,10 @@ class ParquetShard(Shard):
         with reading(self.path, "Parquet"), self.path.unchanged_since(self._stamp):
             yield
 
+    def require_unchanged(self) -> None:
+        with self.reading():
+            pass
+
     def row_bytes(self) -> float:
         """Dictionaries and runs can make the stored size far less than the decoded one."""
         groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
@@ -235,8 +237,6 @@ class ParquetShard(Shard):
     def _open(self, columns: int, coded: list[str]) -> Iterator[pq.ParquetFile]:
         remote = self.path.is_remote * _REMOTE_BUFFERS_BYTES // columns
         with self.reading(), self.path.open() as stream:
-            if self.path.stamp() != self._stamp:  # as a pass may stop before the end
-                raise self.path.changed()
             yield pq.ParquetFile(
                 stream,
                 metadata=self._metadata,
@@ -284,6 +284,9 @@ class ParsedShard(Shard):
     def batches(self, span: Span, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
         for table in self.file.tables(columns):
             yield from table.to_batches(rows)
+
+    def require_unchanged(self) -> None:
+        self.file.require_unchanged()
 
     def row_bytes(self) -> float:
         return max(self.file.held, self.info.size) / self.rows

@@ -96,6 +96,9 @@ class Source(ABC):
         """If the column holds periods of pandas."""
         return None
 
+    def require_unchanged(self) -> None:  # noqa: B027
+        """After the last pass, which may have stopped before a file's end."""
+
     def key_partitions(self) -> list[Partition]:
         """For a pass that reads no predictions."""
         return self.partitions([], Buffers())

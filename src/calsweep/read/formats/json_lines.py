@@ -67,13 +67,9 @@ class JsonLines(Text):
             try:
                 rows = json.loads(b"".join([first, *blocks]))
             except (ValueError, RecursionError) as error:
-                line, reason = (
-                    getattr(error, "lineno", 1),
-                    getattr(error, "msg", "it is too deep or long"),
-                )
-                raise self.in_line(
-                    line, b"", f"this is not JSON ({reason}). It may be cut off."
-                ) from None
+                reason = getattr(error, "msg", "it is too deep or long")
+                complaint = f"this is not JSON ({reason}). It may be cut off."
+                raise self.in_line(getattr(error, "lineno", 1), b"", complaint) from None
             self._array = "".join(f"{json.dumps(row)}\n" for row in rows).encode()
         for start in range(0, len(self._array), BLOCK_BYTES):
             yield self._array[start : start + BLOCK_BYTES]
@@ -84,21 +80,16 @@ class JsonLines(Text):
             raise self.in_line(line, block[:at], complaint)
         if b"\r" in block:
             block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        paths = {name: self._paths.get(name, (name,)) for name in columns}
-        frame = self._cells(
-            line, block, {name: path for name, path in paths.items() if not path[1:]}
-        )
-        # A name with dots that the first rows lack may be either.
-        inner = {
-            name: tuple(name.split(".")) for name in columns if name not in self._paths
-        } | self._paths
-        for depth in {len(inner[name]) for name in columns} - {1}:
-            found = self._cells(
-                line, block, {n: inner[n] for n in columns if len(inner[n]) == depth}
-            )
-            frame |= {
-                name: cells.fill_null(frame.get(name, cells)) for name, cells in found.items()
+        # A name with dots that the first rows lack may be a key or a path, so both are read.
+        as_keys = {name: self._paths.get(name, (name,)) for name in columns}
+        as_paths = {name: self._paths.get(name, tuple(name.split("."))) for name in columns}
+        frame: dict[str, pl.Series] = {}
+        for depth in sorted({1, *map(len, as_paths.values())}):
+            paths = {
+                n: p for n, p in (as_paths if depth > 1 else as_keys).items() if len(p) == depth
             }
+            for name, cells in self._cells(line, block, paths).items():
+                frame[name] = frame[name].fill_null(cells) if name in frame else cells
         self.absent -= {name for name, cells in frame.items() if cells.count()}
         return pl.DataFrame({name: frame[name] for name in columns}).to_arrow()
 
@@ -127,7 +118,10 @@ class JsonLines(Text):
             except ValueError as error:
                 reason = getattr(error, "msg", "a number is too long")
                 return self.in_line(line, b"", f"this is not JSON ({reason}). {way_out}")
-        complaint = "from here on, a line has a number or an escape that JSON cannot hold."
+        complaint = (
+            "from here on, a line has a number or an escape that JSON cannot hold, or no object "
+            "where a name with a dot needs one."
+        )
         return self.in_line(first_line, b"", complaint)
 
 

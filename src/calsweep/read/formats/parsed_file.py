@@ -60,6 +60,12 @@ class ParsedFile:
             step, selected = -(-len(table) // parts), table.select(columns)
             yield from (selected.slice(start, step) for start in range(0, len(table), step))
 
+    def require_unchanged(self) -> None:
+        """Rows that are held are all of one version of it."""
+        with reading(self._location, self._format.title):
+            if not self._kept and self._stamp not in (None, self._location.stamp()):
+                raise self._location.changed()
+
     def _first_pass(self) -> None:
         used = self._format.used_columns()
         self._columns = {name: self._format.column_type(name) for name in used}
@@ -102,6 +108,7 @@ class ParsedFile:
 
     def _parse_again(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         location, rows = self._location, 0
+        self._stamp = self._stamp or location.stamp()  # another rank takes its own
         with reading(location, self._format.title), location.unchanged_since(self._stamp):
             if location.info() == self._info and (_hash_of_ends(location),) == self.marks:
                 with contextlib.closing(self._format.batches(columns)) as batches:
