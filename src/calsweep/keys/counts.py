@@ -10,7 +10,7 @@ import pyarrow as pa
 from calsweep import machine
 from calsweep.read.columns import Coded, Codes, Groups, Mask, encode
 
-_FEWEST_PENDING = 1 << 18  # rows, below which merging them would cost more than it frees
+_MANY_ROWS = 1 << 18  # from which it is worth asking how much memory is free
 _COPIES = 8  # of the rows, in the address space that a merge takes
 
 
@@ -72,6 +72,8 @@ class Distinct:
 class Grouped:
     """Rows of a frame, merged wherever their keys are equal. Merging waits until it pays."""
 
+    _fewest_pending = 1 << 20  # rows, below which merging them would cost more than it frees
+
     def __init__(self, rows: pl.DataFrame, keys: Sequence[str], *merges: pl.Expr) -> None:
         """Each of `merges` gives a column from the one of that name, as a sum or a maximum does."""
         self._frames, self._keys, self._merges = [rows], keys, merges
@@ -80,7 +82,7 @@ class Grouped:
     def __iadd__(self, other: Self) -> Self:
         self._frames += other._frames
         self._pending += other._merged + other._pending
-        if self._pending > max(self._merged, _FEWEST_PENDING):
+        if self._pending > max(self._merged, self._fewest_pending):
             self.frame()
         return self
 
@@ -91,7 +93,7 @@ class Grouped:
     def frame(self) -> pl.DataFrame:
         if self._pending:
             rows = pl.concat(self._frames)
-            is_large = len(rows) > _FEWEST_PENDING
+            is_large = len(rows) > _MANY_ROWS
             if is_large and _COPIES * rows.estimated_size() > machine.available_memory():
                 raise MemoryError  # polars would abort the process
             self._frames = [self._merge(rows)]

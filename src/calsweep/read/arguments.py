@@ -57,6 +57,8 @@ class Arguments(NamedTuple):
 
     @property
     def role(self) -> str | None:
+        if self.probs is None and self.confidence is None:  # as at most calls, which must be quick
+            return None if self.logits is None else "logits"
         roles = [role for role, values in zip(_ROLES, self, strict=False) if values is not None]
         if len(roles) > 1:
             raise InputError(f"Pass only one of {' and '.join(f'{role}=' for role in roles)}.")

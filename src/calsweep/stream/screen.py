@@ -18,12 +18,12 @@ def looks_bad(chunk: Chunk, data: Data) -> bool:
     values, labels = chunk.predictions, chunk.columns.get(data.label)
     if data.invalid == "drop" or values is None or values.device.type != "cpu":
         return False
-    counts = np.True_
+    counts, classes = np.True_, chunk.classes
     if isinstance(labels, torch.Tensor) and labels.device.type == "cpu" and not data.classes:
         numbers = (labels.double() if labels.is_floating_point() else labels).numpy()
-        if chunk.role != "confidence" and not 0 <= numbers.min() <= numbers.max() < chunk.classes:
+        if chunk.role != "confidence" and not 0 <= numbers.min() <= numbers.max() < classes:
             counts = numbers != data.ignore_label
-            if (counts & ~((numbers >= 0) & (numbers < chunk.classes))).any():
+            if (counts & ~((numbers >= 0) & (numbers < classes))).any():
                 return True
     if chunk.reduction:
         return bool((np.isnan(values.numpy()[:, 0]) & counts).any())
