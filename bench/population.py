@@ -59,6 +59,7 @@ def _ranked(confidence: Floats, right: Floats) -> dict[str, float]:
         "ks": np.abs((share * levels - ones).cumsum()).max(),
         "miscalibration": stated - recalibrated,
         "discrimination": accuracy * (1 - accuracy) - recalibrated,
+        "separation": levels @ (ones / accuracy - zeros / (1 - accuracy)),
         "auroc": ones @ (zeros.cumsum() - zeros / 2) / (accuracy * (1 - accuracy)),
         "aurc": share @ (wrong / accepted),
         "augrc": share @ (wrong - zeros / 2),

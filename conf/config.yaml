@@ -59,6 +59,8 @@ bootstrap:
   level: 0.95
   seed: 0
   buckets: 2048           # null gives every unit a weight of its own: exact, and slower
+  guard: unit             # intervals allow for one more unit with the worst outcome; row, for one
+                          # more row, gives the usual intervals where data.id has few values
 
 compare:
   baseline: null          # the model that the others are compared with: a value of data.by or of a
@@ -66,9 +68,10 @@ compare:
 
 gate:
   epsilon: null           # short for the rule {metric: ece, max: epsilon}
-  rules: []               # each {metric, max or min}, and optionally param and slices
+  rules: []               # each {metric, max or min or worse_by}, and optionally param and slices
   calibrator: none        # whose verdicts set the exit status
   min_units: 0            # slices with fewer units are listed as skipped
+  slices: each            # each must pass; pooled asks that none fails, and that their mean passes
 
 device: auto              # a GPU if there is one; or cpu, cuda, cuda:1
 memory_gb: auto           # for cached batches and exact ranks; auto is half of what is free

@@ -152,6 +152,7 @@ def every_metric(probabilities, labels, weights, bins=15, positive=False, scalar
         "miscalibration": share @ (c - y) ** 2 - recalibrated,
         "discrimination": uncertainty - recalibrated,
         "uncertainty": uncertainty,
+        "separation": (pairs * (c[:, None] - c)).sum() / pairs.sum() if pairs.any() else None,
         "auroc": (pairs * (1 + np.sign(c[:, None] - c)) / 2).sum() / pairs.sum()
         if pairs.any()
         else None,
@@ -219,6 +220,8 @@ def smooth_ece(c, y, share):
             - bandwidth
         )
 
+    if surplus(0.002) < 0:  # the grid is too coarse for less, and a lone row needs no smoothing
+        return surplus(0.002) + 0.002
     return optimize.brentq(surplus, 0.002, 1.01, xtol=1e-7)
 
 

@@ -214,7 +214,8 @@ def test_units_with_other_rows_or_weights_are_pointed_out():
     for count, b in others.items():
         results = evaluate(*BY_MODEL, "data.weight=w", **together(a=a, b=b))
         assert f"other rows or weights in {count}." in warnings_of(results)
-    assert not warnings_of(evaluate(*BY_MODEL, "data.weight=w", **together(a=a, b=a)))
+    alike = evaluate(*BY_MODEL, "data.weight=w", **together(a=a, b=a))
+    assert "other rows" not in warnings_of(alike)
 
 
 def test_whole_floats_pair_with_integers(write, run):

@@ -2,4 +2,4 @@
 # Every metric that the input supports.
 metrics: [accuracy, confidence, gap, nll, brier, ece, rmsce, mce, debiased_rmsce, ece_floor,
           calibration_p, classwise_ece, sweep_ece, smooth_ece, ks, miscalibration, discrimination,
-          uncertainty, auroc, aurc, augrc, majority_accuracy, brier_skill]
+          uncertainty, separation, auroc, aurc, augrc, majority_accuracy, brier_skill]

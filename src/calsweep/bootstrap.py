@@ -11,6 +11,7 @@ import dataclasses
 import functools
 
 import numpy as np
+import numpy.typing as npt
 
 from calsweep import kernels
 from calsweep.config import schema
@@ -36,6 +37,7 @@ class Bootstrap:
         self.buckets = (settings.buckets or _BUCKETS_BESIDE_EXACT) if self.resamples else 1
         self.most_cells = _CELL_DRAWS // max(self.buckets, self.resamples)
         self.clustered, self._device = clustered, device
+        self.guards_rows = clustered and settings.guard == "row"
         self._weights_seed = seed_for(Purpose.WEIGHTS, self.seed)
         self._normals: Floats = np.empty((0, self.resamples))
 
@@ -43,6 +45,22 @@ class Bootstrap:
         """With the same buckets, so that it serves the same summary."""
         settings = dataclasses.replace(self._settings, level=level, resamples=resamples)
         return Bootstrap(settings, self.clustered, self._device)
+
+    @property
+    def tail(self) -> float:
+        """The chance of a miss that each end of an interval may have."""
+        return (1 - self.level) / 2
+
+    def t_over_z(self, units: npt.ArrayLike) -> Floats:
+        """Student's t over the normal quantile: a variance from few units is itself uncertain."""
+        freedom = np.maximum(np.asarray(units) - 1, 1)
+        t, z = scipy.special.stdtrit(freedom, self.tail), scipy.special.ndtri(self.tail)
+        return np.asarray(t / z)
+
+    def stretch(self, units: npt.ArrayLike) -> Floats:
+        """For the errors of replicates, which of m units show (m − 1)/(m + 1) of the variance."""
+        units = np.maximum(2, units)
+        return np.asarray(self.t_over_z(units) * np.sqrt((units + 1) / (units - 1)))
 
     def buckets_of(self, units: Units) -> Codes:
         return cpu.hash_into(units, seed_for(Purpose.BUCKETS, self.seed), self.buckets)

@@ -7,27 +7,27 @@ from collections.abc import Iterator, Sequence
 
 from calsweep.bootstrap import Bootstrap
 from calsweep.compare.baseline import Baseline, Comparer
+from calsweep.compare.uncalibrated import NoneSide
 from calsweep.fit.calibrators import Calibrators
 from calsweep.fold import fold
 from calsweep.gate.findings import Findings
+from calsweep.gate.margins import Margins
 from calsweep.gate.verdicts import Gate
 from calsweep.keys.slices import Slice
 from calsweep.lazy import torch
-from calsweep.metrics import METRICS, compute
-from calsweep.metrics.estimate import MetricKey, MetricValues
+from calsweep.metrics import compute
+from calsweep.metrics.cautions import Cautions
+from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.temperature import temperatures
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.results.tables import JobTables
-from calsweep.studies import STUDIES
+from calsweep.studies import COMPARED, STUDIES
 from calsweep.summary.rows import NONE, Calibrator
+from calsweep.tally.bins import Bins
 from calsweep.tally.view import SliceView, SummaryView
 
-_FEWEST_IN_TAIL = 5  # replicates beyond each end of an interval
 _REPLICATES_AT_ONCE = 1 << 20  # slices × bins × resamples, so that they stay in the CPU's cache
-_BETTER = {name: metric.better for name, metric in METRICS.items()} | {
-    name: better for study in STUDIES.values() for name, better in study.compared.items()
-}
 
 
 class Measurer:
@@ -42,16 +42,17 @@ class Measurer:
         every = compute.metrics_of(self.summary.plan, where.is_whole)
         return {name: metric for name, metric in every.items() if name not in self._replaced}
 
-    def values(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
-        return compute.of_slice(part, calibrator, self.metrics(part.slice), self.studies)
+    def values(self, part: SliceView, calibrator: Calibrator, only: str | None) -> MetricValues:
+        """Given `only`, little besides that metric."""
+        metrics = {name: m for name, m in self.metrics(part.slice).items() if only in (None, name)}
+        studies = [study for study in self.studies if only is None or only in study.metrics]
+        return compute.of_slice(part, calibrator, metrics, studies)
 
     def recompute(
         self, calibrator: Calibrator, where: Slice, name: str, bootstrap: Bootstrap
     ) -> MetricValues:
         """One metric alone, for the gate."""
-        metrics = {name: METRICS[name]} if name in self.metrics(where) else {}
-        owners = [study for study in self.studies if name in study.metrics]
-        return compute.of_slice(self.summary.of(where, bootstrap), calibrator, metrics, owners)
+        return self.values(self.summary.of(where, bootstrap), calibrator, name)
 
 
 def measure(
@@ -59,35 +60,34 @@ def measure(
 ) -> JobTables:
     """`baseline` is the one in another source, if there is one."""
     plan, measurer = summary.plan, Measurer(summary, monitor)
-    studies, bootstrap, comparer = measurer.studies, plan.bootstrap, None
+    studies, comparer = measurer.studies, None
     if baseline or plan.compares_within:
         comparer = Comparer(summary, measurer.values, baseline, monitor)
     tables = JobTables(dict(zip(plan.config.data.by, plan.models.values, strict=True)))
     alarms = [alarm for study in studies for alarm in study.alarms()]
-    gate = Gate(plan, alarms, [metric for study in studies for metric in study.joint])
-    findings = Findings(tables, gate, bootstrap.level, _BETTER)
-    if 0 < bootstrap.resamples * (1 - bootstrap.level) / 2 < _FEWEST_IN_TAIL - 1e-9:
-        monitor.warn(
-            f"{bootstrap.resamples:,} resamples are too few to place the ends of intervals at the "
-            f"level {bootstrap.level:g}. Raise bootstrap.resamples."
-        )
+    gate = Gate(plan, alarms, [metric for study in studies for metric in study.joint], COMPARED)
+    findings = Findings(tables, gate, plan.bootstrap.level, COMPARED)
+    recorder = _Recorder(measurer, findings, comparer, fits)
     advance = monitor.task("measure", sum(map(len, plan.slicings)))
 
     def add(run: list[Slice]) -> None:
-        _add_run(findings, measurer, comparer, run)
+        recorder.add_run(run)
         advance(len(run))
 
     # Tables are sorted at the end, so runs that share no state can be measured in any order.
     runs = list(_runs(summary))
     has_others = compute.has_others(plan, compute.metrics_of(plan, False))
-    is_serial = plan.keeps.rows or studies or has_others or plan.device.type != "cpu"
-    fold([iter(runs)], add, 1 if is_serial or len(runs) < 4 else torch.get_num_threads())
+    is_serial = plan.keeps.rows or studies or has_others or gate.is_pooled
+    is_serial = is_serial or plan.device.type != "cpu" or len(runs) < 4
+    fold([iter(runs)], add, 1 if is_serial else torch.get_num_threads())
     _note_empty_slices(summary, gate, monitor)
     if fits:
         _add_calibrators(findings, fits, plan)
     for study in studies:
         study.conclude(findings)
     gate.write(tables.gates, plan.source.name)
+    for warning in *recorder.cautions.warnings(), *gate.warnings():
+        monitor.warn(warning)
     return tables
 
 
@@ -105,58 +105,106 @@ def _runs(summary: SummaryView) -> Iterator[list[Slice]]:
         yield from ([one] for one in slices) if bootstrap.is_exact else [slices]
 
 
-def _add_run(
-    findings: Findings, measurer: Measurer, comparer: Comparer | None, run: Sequence[Slice]
-) -> None:
-    summary, metrics = measurer.summary, measurer.metrics(run[0])
-    calibrators = sorted(summary.calibrators_of(run[0].model), key=lambda one: one != NONE)
+class _Recorder:
+    """Measures runs of slices, and hands each figure to all that use it."""
 
-    def add(part: SliceView, values_of: compute.Computation) -> dict[Calibrator, MetricValues]:
+    def __init__(
+        self,
+        measurer: Measurer,
+        findings: Findings,
+        comparer: Comparer | None,
+        fits: Calibrators | None,
+    ) -> None:
+        self._measurer, self._findings, self._comparer = measurer, findings, comparer
+        self._summary, self._fits, self._gate = measurer.summary, fits, findings.gate
+        self.cautions, self._margins = Cautions(self._summary.plan), None
+        if self._gate.has_margins:
+            self._margins = Margins(self._summary, comparer, findings, COMPARED)
+
+    def add_run(self, run: Sequence[Slice]) -> None:
+        summary, studies = self._summary, self._measurer.studies
+        calibrators = sorted(summary.calibrators_of(run[0].model), key=lambda one: one != NONE)
+        together = summary.of(run if len(run) > 1 else run[0])
+        shared = self._add(together, calibrators, compute.of_many_slices)
+        for calibrator, values in shared.items():
+            self.cautions.see(together, calibrator, values)
+        self._add_units(together, calibrators)
+        has_others = compute.has_others(summary.plan, self._measurer.metrics(run[0]))
+        if not (studies or self._comparer or self._margins or has_others):
+            return
+        for at, where in enumerate(run):
+            part = summary.of(where) if len(run) > 1 else together
+            others = self._add(part, calibrators, self._with_studies)
+            for rank, calibrator in enumerate(calibrators):
+                values = shared.get(calibrator, {})
+                if len(run) > 1:
+                    values = {key: value.at(at) for key, value in values.items()}
+                values = values | others.get(calibrator, {})
+                for study in studies:
+                    study.note(part, calibrator, values)
+                self._gate.advice.note(where, calibrator, values)
+                self._compare(part, calibrator, rank, values)
+
+    def _add(
+        self, part: SliceView, calibrators: Sequence[Calibrator], values_of: compute.Computation
+    ) -> dict[Calibrator, MetricValues]:
+        findings, metrics = self._findings, self._measurer.metrics(part.slice)
+        plain = NoneSide(part, calibrators, self._fits)
+
+        def on_bins(calibrator: Calibrator, rank: int, bins: Bins, values: MetricValues) -> None:
+            findings.add_bins(part.where, calibrator, rank, bins)
+            plain.see(calibrator, bins)
+            self._gate.pools.add(part, calibrator, bins, values)
+
         by_calibrator: dict[Calibrator, MetricValues] = {}
         for rank, calibrator in enumerate(calibrators):
-            on_bins = functools.partial(findings.add_bins, part.where, calibrator, rank)
+            sees = functools.partial(on_bins, calibrator, rank)
             values = values_of(
-                part, calibrator, metrics, on_bins if summary.plan.kind.has_confidence else None
+                part, calibrator, metrics, sees if part.plan.kind.has_confidence else None
             )
             if not values:
                 continue
             by_calibrator[calibrator] = values
-            again = functools.partial(measurer.recompute, calibrator)
+            again = functools.partial(self._measurer.recompute, calibrator)
             findings.add(part.where, calibrator, values, part.sample, again, rank=rank)
             if calibrator != NONE and NONE in by_calibrator:
-                plain = {key: v for key, v in by_calibrator[NONE].items() if key.metric in METRICS}
+                theirs = plain.against(calibrator, values, by_calibrator[NONE])
                 against = {"compared": "calibrator", "baseline": NONE.name, "n": part.sample.rows}
-                findings.add_differences(part.where, calibrator, rank, values, plain, **against)
+                findings.add_differences(part.where, calibrator, rank, values, theirs, **against)
         return by_calibrator
 
-    def with_studies(
-        part: SliceView, calibrator: Calibrator, metrics: compute.Metrics, on_bins: compute.OnBins
+    def _with_studies(
+        self,
+        part: SliceView,
+        calibrator: Calibrator,
+        metrics: compute.Metrics,
+        on_bins: compute.OnBins,
     ) -> MetricValues:
         values = compute.of_one_slice(part, calibrator, metrics, on_bins)
-        for study in measurer.studies:
+        for study in self._measurer.studies:
             values |= study.compute(part, calibrator)
         return values
 
-    together = summary.of(run if len(run) > 1 else run[0])
-    shared = add(together, compute.of_many_slices)
-    if not (measurer.studies or comparer or compute.has_others(summary.plan, metrics)):
-        return
-    for at, where in enumerate(run):
-        part = summary.of(where) if len(run) > 1 else together
-        others = add(part, with_studies)
-        for rank, calibrator in enumerate(calibrators):
-            values = shared.get(calibrator, {})
-            values = (
-                {key: value.at(at) for key, value in values.items()} if len(run) > 1 else values
+    def _add_units(self, part: SliceView, calibrators: Sequence[Calibrator]) -> None:
+        """With them, the gate's `rows_needed` can be told in units."""
+        if part.bootstrap.clustered and part.plan.config.is_gated() and calibrators:
+            units = {MetricKey("units"): MetricValue(part.sample.units)}
+            self._findings.add(
+                part.where, calibrators[0], units, part.sample, rank=len(calibrators)
             )
-            values = values | others.get(calibrator, {})
-            for study in measurer.studies:
-                study.note(part, calibrator, values)
-            if comparer and (paired := comparer.pair(part, calibrator, values)):
-                against = {"compared": "model", "baseline": paired.baseline, "n": paired.rows}
-                findings.add_differences(
-                    where, calibrator, rank, paired.ours, paired.theirs, **against
-                )
+
+    def _compare(
+        self, part: SliceView, calibrator: Calibrator, rank: int, values: MetricValues
+    ) -> None:
+        paired = self._comparer.pair(part, calibrator, values) if self._comparer else None
+        if paired:
+            against = {"compared": "model", "baseline": paired.baseline, "n": paired.sample.rows}
+            self._findings.add_differences(
+                part.slice, calibrator, rank, paired.ours, paired.theirs, **against
+            )
+            self.cautions.see_difference(paired.sample, paired.ours, paired.theirs)
+        if self._margins:
+            self._margins.check(part, calibrator, rank, values, paired)
 
 
 def _note_empty_slices(summary: SummaryView, gate: Gate, monitor: Monitor) -> None:

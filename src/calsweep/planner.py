@@ -22,6 +22,7 @@ from calsweep.kinds import InputKind, Runs, choose_kind
 from calsweep.lazy import torch
 from calsweep.metrics import METRICS
 from calsweep.metrics.compute import metrics_of
+from calsweep.metrics.separation import ByOutcome
 from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Keeps, Plan, RankSite
 from calsweep.read.columns import texts
@@ -140,6 +141,11 @@ def _keeps(plan: Plan, need: Need) -> Keeps:
         keeps.sums["means", calibrator] = Means.SUMMED
         if plan.widths(calibrator):
             keeps.sums["bins", calibrator] = Bins.summed(plan, calibrator)
+        if ByOutcome in of_wholes:
+            only_wholes = ByOutcome not in of_slices
+            keeps.sums[ByOutcome.NAME, calibrator] = ByOutcome.SUMMED._replace(
+                only_wholes=only_wholes
+            )
         for study in studies:
             keeps.sums.update({(name, calibrator): sums for name, sums in study.sums(plan).items()})
     for tally in (tally for tally in of_wholes if issubclass(tally, Labels)):

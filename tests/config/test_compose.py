@@ -31,6 +31,7 @@ def test_the_defaults():
         "level": 0.95,
         "seed": 0,
         "buckets": 2048,
+        "guard": "unit",
     }
     assert (config.calibrators, config.binning.bins, config.split.folds) == (
         ["none", "temperature"],

@@ -173,19 +173,35 @@ def _leaderboard(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    _write_report(options.results, options.out)
+    _write_report(options.results, options.out, options.format)
     return 0
 
 
-def _write_report(folder: str, out: str | None = None) -> None:
+def _write_report(folder: str, out: str | None = None, form: str = "html") -> None:
     from calsweep import api, messages, storage
-    from calsweep.report import page
+    from calsweep.storage.table_file import whole_or_not_at_all
 
     results = api.load(folder)
-    target = storage.locate(out) if out else storage.locate(folder) / page.NAME
-    if not target.name.lower().endswith((".html", ".htm")):
-        raise InputError(f"{target}: the report is a web page. Name it .html.")
-    page.write_report(results, target)
+    target = storage.locate(out) if out else storage.locate(folder) / "report.html"
+    if form == "html":
+        from calsweep.report.page import render
+
+        if not target.name.lower().endswith((".html", ".htm")):
+            raise InputError(
+                f"{target}: the report is a web page. Name it .html, or choose another --format."
+            )
+        text = render(results)
+    else:
+        from calsweep.report.formats import FORMATS
+
+        if target.name.lower().endswith(".parquet"):
+            raise InputError(f"{target}: the report is text. Give it another name.")
+        text = FORMATS[form](results)
+        if not out:
+            print(text, end="")
+            return
+    with whole_or_not_at_all(target) as aside:
+        aside.write(text.encode())
     messages.done(f"The report is {target}")
 
 

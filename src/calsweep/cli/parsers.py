@@ -134,11 +134,15 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     board.add_argument("results", metavar="DIR", help="the folder of a run with a gate")
     report = commands.add_parser(
         "report",
-        help="write a page of verdicts and pictures",
-        description="Write one HTML file that opens anywhere, from the jobs that have finished.",
+        help="write the verdicts as a page, or for CI",
+        description="Write one HTML file that opens anywhere, from the jobs that have finished. "
+        "The other formats have the verdicts alone: for a pull request, a script and a CI server.",
     )
     report.add_argument("results", metavar="DIR", help="a results folder")
-    report.add_argument("-o", "--out", metavar="FILE", help="the page (default: DIR/report.html)")
+    report.add_argument("--format", choices=["html", "markdown", "json", "junit"], default="html")
+    report.add_argument(
+        "-o", "--out", metavar="FILE", help="default: DIR/report.html, or stdout for other formats"
+    )
     about = "show versions and devices, and check every kernel on each device"
     commands.add_parser("doctor", help=about, description=f"{about.capitalize()}.")
     return parser, commands.choices

@@ -7,7 +7,8 @@ import polars as pl
 from rich.text import Text
 
 from calsweep.errors import counted, listing
-from calsweep.gate.leaderboard import VERDICTS, worst_first
+from calsweep.gate.leaderboard import IS_SMALL_SLICE, VERDICTS, worst_first
+from calsweep.gate.wording import RANGE_OF_RANKS, Units, place_of, rank_of, remarks_on, rule_of
 from calsweep.messages import printable
 from calsweep.results.text import (
     Cells,
@@ -15,7 +16,6 @@ from calsweep.results.text import (
     Style,
     figure,
     key_text,
-    metric_name,
     slice_name,
     table,
 )
@@ -25,26 +25,32 @@ _COLOURS = dict(zip(VERDICTS, ("green", "yellow", "red"), strict=True))
 _MOST_CHECKS = 12
 
 
-def summarise_gates(gates: pl.DataFrame) -> Iterator[Text]:
+def summarise_gates(gates: pl.DataFrame, units: Units) -> Iterator[Text]:
     """What did not pass, the worst first."""
     keys = _telling_keys(gates, gates.columns[2 : gates.columns.index("calibrator")])
     judged = worst_first(gates)
     doubted, cells = judged.filter(pl.col("verdict") != "pass"), Cells()
     for row in doubted.head(_MOST_CHECKS).iter_rows(named=True):
-        name = f"|{metric_name(row)}|" if row["absolute"] else metric_name(row)
-        rule = f"{name} {'≤' if row['rule'] == 'max' else '≥'} {row['bound']:g}"
-        rule += "" if row["fixed_t"] is None else f" at T={row['fixed_t']:g}"
-        label = (*(key_text(row[key]) for key in keys), slice_name(row), rule)
-        cells.setdefault(label, {"value": figure(row, _STYLE), "verdict": _verdict(row)})
+        label = (*(key_text(row[key]) for key in keys), place_of(row), rule_of(row))
+        cells.setdefault(label, {"value": figure(row, _STYLE), "verdict": _verdict(row, units)})
     if cells:
         lines = list(table("Did not pass", [*keys, "slice", "rule"], cells))
         more = len(doubted) - len(cells)
         yield from lines[:-1]
         yield from [Text(f"({more:,} more in the table `gates`)", "dim")] * (more > 0)
-    if skipped := list(dict.fromkeys(map(slice_name, gates.filter(verdict="skipped").to_dicts()))):
-        yield Text(printable(f"Skipped, for too few units: {listing(skipped, 10)}."))
+    for words, which in (
+        ("Skipped, for too few units", IS_SMALL_SLICE),
+        ("Skipped drift_streak, for too few turns or units", ~IS_SMALL_SLICE),
+    ):
+        if skipped := gates.filter(which, verdict="skipped").to_dicts():
+            yield Text(
+                printable(f"{words}: {listing(dict.fromkeys(map(slice_name, skipped)), 10)}.")
+            )
     if verdicts := judged.filter("binding")["verdict"].to_list():
         counts = ", ".join(f"{verdicts.count(verdict):,} {verdict}" for verdict in VERDICTS)
+        for verdict in "skipped", "pooled":
+            count = (gates["verdict"] == verdict).sum()
+            counts += f"; {count:,} more {verdict}" * bool(count)
         yield Text.assemble(
             ("Gate: ", "bold"),
             (verdicts[0], f"bold {_COLOURS[verdicts[0]]}"),
@@ -54,14 +60,14 @@ def summarise_gates(gates: pl.DataFrame) -> Iterator[Text]:
         yield Text("No gate is set, so this does not change the exit status.", "dim")
 
 
-def _verdict(row: Row) -> Text:
+def _verdict(row: Row, units: Units) -> Text:
     words, bound = "", row["bound"]
     if row["verdict"] == "fail" and math.isfinite(row["value"]):
         words = f" by {abs(row['value'] - bound):.3g}"
         if row["ci_strict"] is not None:
             words += f", and by {abs(row['ci_strict'] - bound):.2g} at least"
     elif row["rows_needed"]:
-        words = f": {counted(row['n'], 'row')}, and about {row['rows_needed']:,} would settle it"
+        words = f": {units.shortfall(row)}"
         words += ", allowing for the other slices" * (not row["ci_low"] <= bound <= row["ci_high"])
     elif row["value"] is None:
         words = ": there is nothing to judge"
@@ -95,6 +101,8 @@ def show_leaderboard(board: pl.DataFrame) -> Iterator[Text]:
             if len(passed)
             else [Text("No model passed.", "bold"), Text()]
         )
+        if (passed["best_rank"] < passed["worst_rank"]).any():
+            yield from (Text(RANGE_OF_RANKS, "dim"), Text())
         yield from _standings("Not ranked", rest, keys) if len(rest) else []
 
 
@@ -105,6 +113,7 @@ def _standings(title: str, models: pl.DataFrame, keys: list[str]) -> Iterator[Te
         is_beaten = majority is not None and (row["accuracy"] or 0) <= majority
         columns = {
             "accuracy": figure(row | {"value": row["accuracy"]}, _STYLE),
+            "n": Text("" if row["n"] is None else f"{row['n']:,}"),
             "majority": Text("unknown", "dim")
             if majority is None
             else Text(f"{majority:.4f}" + " (not beaten)" * is_beaten),
@@ -113,5 +122,8 @@ def _standings(title: str, models: pl.DataFrame, keys: list[str]) -> Iterator[Te
         if row["worst"]:
             verdict = row["verdict"], _COLOURS[row["verdict"]]
             columns["verdict"] = Text.assemble(verdict, printable(f": {row['worst']}"))
+        if remarks := remarks_on(row):
+            columns["remarks"] = Text(remarks, "yellow")
+        row["rank"] = rank_of(row)
         cells[tuple(key_text(row[name]) for name in labels)] = columns
     return table(title, labels, cells, most_rows=len(cells))

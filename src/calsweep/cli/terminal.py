@@ -18,8 +18,10 @@ from calsweep.cli.summary import summarise, summarise_differences, summarise_dri
 from calsweep.errors import InputError, counted
 from calsweep.gate.leaderboard import rank_models
 from calsweep.gate.verdicts import exit_status
+from calsweep.gate.wording import Units
 from calsweep.jobs.attempt import Outcome, Watcher, describe, is_foreseen
 from calsweep.messages import printable, say
+from calsweep.metrics.cautions import MOSTLY_PHANTOM
 from calsweep.results.frames import Results
 from calsweep.storage.location import Location
 from calsweep.sweep import Sweep
@@ -38,8 +40,9 @@ def follow(sweep: Sweep) -> int:
 
         def report(outcome: Outcome) -> None:
             bar.next_job()
-            warned.update(outcome.warnings)
-            fresh = [warning for warning in outcome.warnings if warned[warning] <= _MOST_TITLES]
+            said = [text for text in outcome.warnings if text != MOSTLY_PHANTOM or not warned[text]]
+            warned.update(said)
+            fresh = [warning for warning in said if warned[warning] <= _MOST_TITLES]
             _report(outcome._replace(warnings=fresh), named=len(sweep.jobs) > 1)
             ended[outcome.job.id] = outcome
 
@@ -88,7 +91,7 @@ def _show_results(outcomes: Sequence[Outcome]) -> None:
         levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
         level = f"{levels.pop() * 100:g}% " if len(levels) == 1 else ""
         console.print(Text(f"In brackets: {level}intervals.", "dim"))
-    if lines := list(summarise_gates(gates)):
+    if lines := list(summarise_gates(gates, Units(table))):
         _print([Text(), *lines, Text()])
 
 

@@ -4,7 +4,8 @@ A unit has the same bootstrap weight wherever it occurs, so replicates that are 
 from different files, are already paired.
 """
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,11 @@ from calsweep.kinds import InputKind
 from calsweep.metrics.estimate import MetricValues
 from calsweep.monitor import Monitor
 from calsweep.summary.rows import Calibrator
+from calsweep.tally.sample import Sample
 from calsweep.tally.view import SliceView, SummaryView
 
-Values = Callable[[SliceView, Calibrator], MetricValues]
+# All the values of a slice, or those of one metric.
+Values = Callable[[SliceView, Calibrator, str | None], MetricValues]
 
 _KEPT_REPLICATES = 1 << 23
 
@@ -36,9 +39,10 @@ class Baseline:
 
     def values(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         if part.has_other_rows:
-            return self.compute(part, calibrator)
-        values = self._kept.get((part.slice.name, calibrator)) or self.compute(part, calibrator)
-        self.keep(part.slice.name, calibrator, values)
+            return self.compute(part, calibrator, None)
+        name = part.slice.name
+        values = self._kept.get((name, calibrator)) or self.compute(part, calibrator, None)
+        self.keep(name, calibrator, values)
         return values
 
     def keep(self, name: SliceName, calibrator: Calibrator, values: MetricValues) -> None:
@@ -49,9 +53,10 @@ class Baseline:
 
 class Paired(NamedTuple):
     baseline: str
-    rows: int
+    sample: Sample  # of our rows that are compared
     ours: MetricValues
     theirs: MetricValues
+    left_out: float = 0  # the share of the baseline's weight that we have no rows for
 
 
 class _Partner(NamedTuple):
@@ -77,7 +82,7 @@ class Comparer:
             numbers = {name: number for number, name in enumerate(names)}
             partners = [numbers.get(name) for name in ours.models.names()]
 
-        self._baseline_models = set() if other else set(partners)
+        self.baseline_models = set() if other else set(partners)
         self._partners: dict[int, _Partner] = {}
         for whole in filter(summary.rows_in, ours.slicings[0].slices):
             partner, whose = partners[whole.model], ours.models.describe(whole.model)
@@ -106,14 +111,44 @@ class Comparer:
     def pair(self, ours: SliceView, calibrator: Calibrator, values: MetricValues) -> Paired | None:
         """The values of a slice and of the baseline's, on the units that the models share."""
         where, baseline = ours.slice, self._baseline
-        if where.model in self._baseline_models:
+        if where.model in self.baseline_models:
             baseline.keep(where.name, calibrator, values)
+        if (sides := self._sides(ours, calibrator)) is None:
+            return None
+        ours, theirs, left_out = sides
+        values = self._compute(ours, calibrator, None) if ours.has_other_rows else values
+        name = self._partners[where.model].name
+        return Paired(name, ours.sample, values, baseline.values(theirs, calibrator), left_out)
+
+    def pair_again(
+        self, ours: SliceView, calibrator: Calibrator, metric: str
+    ) -> tuple[MetricValues, MetricValues]:
+        """One metric of a pair, under the bootstrap of `ours`."""
+        sides = self._sides(ours, calibrator)
+        assert sides
+        theirs = self._baseline.compute(sides[1], calibrator, metric)
+        return self._compute(sides[0], calibrator, metric), theirs
+
+    def lacking(self, present: Iterable[Slice]) -> Iterator[tuple[Slice, int]]:
+        """The slices that only a model's baseline has, with their units."""
+        names, models = {where.name for where in present}, collections.defaultdict(list)
+        for model, partner in self._partners.items():
+            models[partner.model].append(model)
+        for theirs in self._baseline.slices.values():
+            for model in models[theirs.model]:
+                if (where := Slice(model, theirs.by, theirs.value)).name not in names:
+                    yield where, self._baseline.summary.of(theirs).sample.units
+
+    def _sides(
+        self, ours: SliceView, calibrator: Calibrator
+    ) -> tuple[SliceView, SliceView, float] | None:
+        where, baseline = ours.slice, self._baseline
         if (partner := self._partners.get(where.model)) is None:
             return None
         opposite = baseline.slices.get((partner.model, where.by, where.value))
         if opposite is None or calibrator not in baseline.summary.calibrators_of(partner.model):
             return None
-        theirs = baseline.summary.of(opposite)
+        theirs, left_out = baseline.summary.of(opposite, ours.bootstrap), 0.0
         if not where.is_whole or partner.shared is not None:
             here, there = ours.rows.keys.unit, theirs.rows.keys.unit
             if not np.array_equal(here, there):
@@ -123,9 +158,9 @@ class Comparer:
                     self._warn_of_unlike_slices(where.by)
                 if not shared[0].any():
                     return None
+                left_out = float(np.average(~shared[1], weights=theirs.rows.keys.weight))
                 ours, theirs = ours.subset(shared[0]), theirs.subset(shared[1])
-        values = self._compute(ours, calibrator) if ours.has_other_rows else values
-        return Paired(partner.name, ours.sample.rows, values, baseline.values(theirs, calibrator))
+        return ours, theirs, left_out
 
     def _warn_of_unlike_slices(self, by: str) -> None:
         if by not in self._unlike_slicings:

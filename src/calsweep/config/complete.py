@@ -5,11 +5,11 @@ import typing
 from calsweep.config.keys import STUDY_COLUMNS
 from calsweep.config.schema import Config, Content
 from calsweep.errors import InputError, listing, require, suggestion
-from calsweep.gate.rules import Rule, rules_of
+from calsweep.gate.rules import WORSE_BY, Rule, rules_of
 from calsweep.keys.slices import joined
 from calsweep.metrics import METRICS
 from calsweep.results.schema import WHOLE
-from calsweep.studies import STUDIES
+from calsweep.studies import COMPARED, STUDIES
 
 
 def complete(config: Config) -> None:
@@ -67,8 +67,20 @@ def _check_rule(rule: Rule, config: Config) -> None:
         fault = f"needs its study. Add studies={owners[0]}."
     elif rule.metric == "temperature" and "temperature" not in config.calibrators:
         fault = "needs the calibrator of that name."
+    elif rule.side == WORSE_BY:
+        fault = _fault_of_margin(rule.metric, config)
     for name in rule.slices or []:
         if not any(name == by or name.startswith(f"{by}=") for by in slicings):
             fault = f"names {name!r}, and slices are by {listing(slicings)}. Add it to `slices`."
     if fault:
         raise InputError(f"gate.rules: {rule} {fault}")
+
+
+def _fault_of_margin(metric: str, config: Config) -> str | None:
+    if config.compare.baseline is None:
+        return "needs a model to be compared with. Set compare.baseline."
+    if metric not in COMPARED:
+        return f"cannot be judged, as models are not compared on {metric}. Give it a max or a min."
+    if metric in METRICS and not COMPARED[metric] and METRICS[metric].bounds[0] >= 0:
+        return f"cannot be judged, as neither a higher nor a lower {metric} is worse."
+    return None

@@ -59,6 +59,7 @@ class Bootstrap:
     level: float
     seed: int
     buckets: int | None
+    guard: str = "unit"
 
 
 @dataclass
@@ -78,6 +79,7 @@ class Gate:
     rules: list[Any]
     calibrator: str
     min_units: int
+    slices: str = "each"
 
 
 @dataclass

@@ -24,6 +24,8 @@ _CHOICES: dict[str, Collection[str]] = {
     "histogram.scheme": ("width", "mass"),
     "binning.scheme": ("width", "mass"),
     "binning.closed": ("right", "left"),
+    "bootstrap.guard": ("unit", "row"),
+    "gate.slices": ("each", "pooled"),
     "metrics": (*METRICS, "temperature"),
     "studies": STUDIES,
 }

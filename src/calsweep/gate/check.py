@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calsweep.gate.rules import Rule
+from calsweep.gate.rules import WORSE_BY, Rule
 from calsweep.metrics.estimate import Draws, Estimate, MetricValue, quantile
 
 RESOLVING = 10  # replicates beyond a quantile, for it to be read off them
@@ -25,28 +25,36 @@ class Check(NamedTuple):
 
     @classmethod
     def of(cls, rule: Rule, value: MetricValue, rows: int, level: float) -> "Check":
-        estimate, draws = value.estimate(level), value.draws
-        if value.is_signed and not math.isnan(estimate.value):
-            estimate, draws = _absolute(estimate, draws)
-        if draws is None:
-            return cls(rule, rows, value.is_signed, estimate)
-        lows = draws.low - rule.bound if rule.side == "max" else rule.bound - draws.high
+        """For `worse_by`, the value is how much worse the model is."""
+        estimate, is_signed = value.estimate(level), value.is_signed and rule.side != WORSE_BY
+        if is_signed and not math.isnan(estimate.value):
+            _, low, high, stderr = estimate
+            value = absolute(value)
+            estimate = Estimate(value.value, max(0, low, -high), max(high, -low), stderr)
+        if (draws := value.draws) is None:
+            return cls(rule, rows, is_signed, estimate)
+        lows = rule.bound - draws.high if rule.side == "min" else draws.low - rule.bound
         chance = min(0.25, max((1 - level) / 2, RESOLVING / len(lows)))
         median, far = (float(quantile(lows, share)) for share in (0.5, chance))
-        return cls(rule, rows, value.is_signed, estimate, median, far, chance)
+        return cls(rule, rows, is_signed, estimate, median, far, chance)
+
+    def allowing_for(self, share: float, worst: float) -> "Check":
+        """With an upper end that holds even if this share of unseen rows has the worst value."""
+        high = (1 - share) * self.estimate.ci_high + share * worst
+        return self._replace(estimate=self.estimate._replace(ci_high=high))
 
     def excess(self, value: float) -> float:
-        return value - self.rule.bound if self.rule.side == "max" else self.rule.bound - value
+        return self.rule.bound - value if self.rule.side == "min" else value - self.rule.bound
 
     def at_excess(self, excess: float) -> float:
-        return self.rule.bound + (excess if self.rule.side == "max" else -excess)
+        return self.rule.bound + (-excess if self.rule.side == "min" else excess)
 
     @property
     def limits(self) -> tuple[float, float]:
         """The least and the greatest excess. An infinite NLL has no interval, and is certain."""
         value, low, high, _ = self.estimate
         if math.isnan(low):
-            return (self.excess(math.inf),) * 2 if value == math.inf else (-math.inf, math.inf)
+            return (self.excess(value),) * 2 if math.isinf(value) else (-math.inf, math.inf)
         least, greatest = sorted(map(self.excess, (low, high)))
         return least, greatest
 
@@ -70,17 +78,13 @@ class Check(NamedTuple):
         rows, guess = self.rows, max(self.median, self.limits[0])
         guess = self.excess(self.estimate.value) if self.is_signed else guess
         end = self.limits[1] if guess < 0 else least_excess
-        if abs(guess) < 1e-6:
+        if abs(guess) < 1e-6 or math.isinf(end):
             return None
         return max(rows + 1, int(float(f"{rows * (1 - end / guess) ** 2:.2g}")))
 
 
-def _absolute(estimate: Estimate, draws: Draws | None) -> tuple[Estimate, Draws | None]:
-    value, low, high, stderr = estimate
-    if draws is None:
-        return Estimate(abs(value)), None
-    nearest = (draws.low if value >= 0 else -draws.high).clip(min=0)
-    return (
-        Estimate(abs(value), max(0, low, -high), max(high, -low), stderr),
-        Draws(np.abs(draws.plain), nearest, np.maximum(draws.high, -draws.low)),
-    )
+def absolute(signed: MetricValue) -> MetricValue:
+    if (draws := signed.draws) is not None:
+        nearest = (draws.low if signed.value >= 0 else -draws.high).clip(min=0)
+        draws = Draws(np.abs(draws.plain), nearest, np.maximum(draws.high, -draws.low))
+    return MetricValue(abs(signed.value), draws, (0, signed.bounds[1]), signed.rows)

@@ -64,6 +64,22 @@ class Findings:
             for at, (one, *numbers) in enumerate(zip(where, columns["order"], *sizes, strict=True)):
                 check(one, {key: value.at(at) for key, value in gated.items()}, *numbers)
 
+    def add_worsening(
+        self,
+        where: Slice,
+        calibrator: Calibrator,
+        rank: int,
+        values: MetricValues,
+        sample: Sample,
+        recompute: Recompute,
+        left_out: float,
+    ) -> None:
+        """How much worse than the baseline a slice is. That goes to the gate alone."""
+        sizes = sample.rows, sample.units, sample.effective_units
+        order = _columns(where, calibrator, rank)["order"]
+        subject = Subject(where, calibrator, recompute, False, order, *sizes, True, left_out)
+        self.gate.check(subject, values, len(values))
+
     def add_bins(
         self, where: Slice | Sequence[Slice], calibrator: Calibrator, rank: int, bins: Bins
     ) -> None:

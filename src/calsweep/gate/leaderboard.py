@@ -3,17 +3,24 @@
 import json
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from calsweep.config import schema
 from calsweep.errors import InputError
-from calsweep.gate.rules import rules_of
+from calsweep.gate.rules import POOLED_ECE, WORSE_BY, rules_of
 from calsweep.keys.slices import joined
 from calsweep.results.frames import Results
 from calsweep.results.schema import WHOLE
 
 VERDICTS = ("pass", "inconclusive", "fail")  # from the best; a model has its worst
-_OWN = ("rank", "gate", "epsilon", "majority_accuracy", "ece", "worst")
+# A streak is also skipped where the turns are too few for one.
+IS_SMALL_SLICE = (pl.col("verdict") == "skipped") & (pl.col("metric") != "drift_streak")
+
+_FIGURES = "accuracy", "ci_low", "ci_high", "majority_accuracy", "ece", "n", "worst"
+_CAVEATS = "rows_omitted", "ranked_accuracy", "best_rank", "worst_rank", "slices_skipped"
+_COLUMNS = *_FIGURES, "epsilon", "gate", *_CAVEATS, "is_informative"
+_OWN = {"rank", *_COLUMNS} - {"accuracy"}
 
 
 def rank_models(results: Results) -> pl.DataFrame:
@@ -27,7 +34,12 @@ def rank_models(results: Results) -> pl.DataFrame:
         )
     # Key columns are set aside under plain names, so that none can meet a column made here.
     aside = {name: f"_{place}" for place, name in enumerate(model)}
-    kinds = {"gate": pl.String, "epsilon": pl.Float64, "judged": pl.String}
+    kinds = {
+        "gate": pl.String,
+        "epsilon": pl.Float64,
+        "judged": pl.String,
+        "is_weighted": pl.Boolean,
+    }
     settings = pl.DataFrame(gates, kinds).with_columns(_0=done["job"])
     keys, is_judged = list(aside.values()), pl.col("calibrator") == pl.col("judged")
     metrics, checks = (
@@ -49,10 +61,27 @@ def rank_models(results: Results) -> pl.DataFrame:
             figure("majority_accuracy").first().alias("majority_accuracy"),
             figure("ece").max().alias("ece"),
             figure("accuracy", "n").first(),
+            verifiable=figure("verified_share", "n").max(),
+            is_informative=figure("separation", "ci_low").first() > 0,
         )
     )
+    weights = (
+        results.bins.rename(aside)
+        .filter(slice_by=WHOLE, slice=WHOLE)
+        .group_by(*keys, "calibrator", "fixed_t", "scheme", "bins")
+        .agg(pl.sum("weight"))
+        .group_by(keys)
+        .agg(pl.max("weight"))
+    )
+    checks = checks.filter(is_judged | pl.col("binding"), pl.col("gate").is_not_null())
+    skipped = checks.group_by(keys).agg(
+        slices_skipped=pl.struct("slice_by", "slice")
+        .filter(IS_SMALL_SLICE)
+        .n_unique()
+        .cast(pl.Int64)
+    )
     verdicts = (
-        worst_first(checks.filter(is_judged | pl.col("binding"), pl.col("gate").is_not_null()))
+        worst_first(checks)
         .group_by(keys, maintain_order=True)
         .agg(pl.first("verdict"), worst=_in_words().first())
     )
@@ -63,25 +92,62 @@ def rank_models(results: Results) -> pl.DataFrame:
         )
         .filter(pl.col("accuracy").is_not_null() | ~passes)
         .join(settings, "_0", maintain_order="left")
+        .join(weights, keys, "left", nulls_equal=True, maintain_order="left")
+        .join(skipped, keys, "left", nulls_equal=True, maintain_order="left")
+        .with_columns(**_coverage())
+        .with_columns(ranked_accuracy=pl.col("accuracy") * pl.col("share"))
         .with_columns(
             rank=pl.when(passes)
-            .then("accuracy")
+            .then("ranked_accuracy")
             .rank("min", descending=True)
             .over("gate")
             .cast(pl.Int64),
             worst=pl.when(~passes).then("worst"),
         )
-        .sort("gate", severity(), -pl.col("accuracy"), nulls_last=True, maintain_order=True)
+        .sort(
+            *("gate", severity(), -pl.col("ranked_accuracy"), -pl.col("accuracy")),
+            nulls_last=True,
+            maintain_order=True,
+        )
     )
-    shown = "accuracy", "ci_low", "ci_high", "majority_accuracy", "ece", "n", "worst"
-    return board.select("rank", *keys, "verdict", *shown, "epsilon", "gate").rename(
+    board = pl.concat(map(_with_rank_limits, board.partition_by("gate") or [board]))
+    return board.select("rank", *keys, "verdict", *_COLUMNS).rename(
         {plain: f"key_{name}" if name in _OWN else name for name, plain in aside.items()}
+    )
+
+
+def _coverage() -> dict[str, pl.Expr]:
+    """Of the rows that the fullest model under the same gate has. The rest count as wrong."""
+    rows = pl.when(pl.col("gate").is_not_null()).then(pl.coalesce("verifiable", "n"))
+    most, weight = rows.max().over("gate"), pl.col("weight")
+    by_weight = weight / weight.filter(rows == rows.max()).max().over("gate")
+    # Models may scale their weights differently, so those can only lower the share.
+    is_weighed = pl.col("is_weighted") & (rows < most) & pl.col("verifiable").is_null()
+    share = pl.min_horizontal(rows / most, pl.when(is_weighed).then(by_weight))
+    return {"rows_omitted": most - rows, "share": share}
+
+
+def _with_rank_limits(models: pl.DataFrame) -> pl.DataFrame:
+    """Two models are told apart if their difference is beyond Newcombe's unpaired limits."""
+    ranked = models.drop_nulls("rank")  # they come first
+    limits = pl.col("ci_low").fill_null(0), pl.col("ci_high").fill_null(1)
+    figures = ranked.select(each * pl.col("share") for each in (pl.col("accuracy"), *limits))
+    values, lows, highs = figures.to_numpy().T
+    below, above = values - lows, highs - values
+    best, worst = [], []
+    for value, down, up in zip(values, below, above, strict=True):
+        best.append(1 + np.count_nonzero(values - value > np.hypot(below, up)))
+        worst.append(len(values) - np.count_nonzero(value - values > np.hypot(down, above)))
+    unranked = [None] * (len(models) - len(ranked))
+    return models.with_columns(
+        best_rank=pl.Series(best + unranked, dtype=pl.Int64),
+        worst_rank=pl.Series(worst + unranked, dtype=pl.Int64),
     )
 
 
 def worst_first(checks: pl.DataFrame) -> pl.DataFrame:
     """Those that were not skipped."""
-    beyond = (pl.col("value") - pl.col("bound")) * pl.when(rule="max").then(1).otherwise(-1)
+    beyond = (pl.col("value") - pl.col("bound")) * pl.when(rule="min").then(-1).otherwise(1)
     judged = checks.filter(pl.col("verdict").is_in(VERDICTS))
     return judged.sort(severity(), beyond, descending=True, nulls_last=True, maintain_order=True)
 
@@ -93,9 +159,11 @@ def severity() -> pl.Expr:
 
 def _in_words() -> pl.Expr:
     place = pl.format(" on {}={}", "slice_by", pl.col("slice").fill_null("null"))
+    place = pl.when(metric=POOLED_ECE).then(pl.format(" by {}", "slice_by")).otherwise(place)
     return pl.concat_str(
         "metric",
         pl.format(" at {}", "param"),
+        pl.when(pl.col("value").is_not_null(), rule=WORSE_BY).then(pl.lit(" worse by")),
         pl.format(" {}", pl.col("value").round(3)),
         pl.when(pl.col("slice_by") != WHOLE).then(place),
         ignore_nulls=True,
@@ -104,14 +172,26 @@ def _in_words() -> pl.Expr:
 
 def _gate(config: dict[str, Any]) -> dict[str, Any]:
     gate = schema.Gate(**config["gate"])
-    rules, binning = list(map(str, rules_of(gate))), config["binning"]
+    rules, binning, bootstrap = rules_of(gate), config["binning"], config["bootstrap"]
+    each = "pooled over the slices" if gate.slices == "pooled" else "in each slice"
+    has_margins = any(rule.side == WORSE_BY for rule in rules)
     parts = [
-        " and ".join(rules + ["no drift flag"] * ("drift" in config["studies"])),
-        *(f"in each slice by {joined(columns)}" for columns in config["slices"]),
+        " and ".join([*map(str, rules), *["no drift flag"] * ("drift" in config["studies"])]),
+        *[f"against {_baseline(config['compare']['baseline'])}"] * has_margins,
+        *(f"{each} by {joined(columns)}" for columns in config["slices"]),
         *[f"from {gate.min_units:,} units"] * (gate.min_units > 1),
         f"under the calibrator {gate.calibrator}",
         f"in {'/'.join(map(str, binning['bins']))} {'/'.join(binning['scheme'])} bins",
-        f"at the level {config['bootstrap']['level']:g}",
+        f"at the level {bootstrap['level']:g}",
+        *["with bootstrap.guard=row"] * (bootstrap.get("guard") == "row"),
     ]
-    words = ", ".join(parts) if rules else None
-    return {"gate": words, "epsilon": gate.epsilon, "judged": gate.calibrator}
+    return {
+        "gate": ", ".join(parts) if rules else None,
+        "epsilon": gate.epsilon,
+        "judged": gate.calibrator,
+        "is_weighted": config["data"]["weight"] is not None,
+    }
+
+
+def _baseline(value: Any) -> str:
+    return "/".join(map(str, value)) if isinstance(value, list) else str(value)

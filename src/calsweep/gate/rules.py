@@ -1,4 +1,4 @@
-"""Ceilings and floors, as `gate.epsilon` and `gate.rules` state them."""
+"""Ceilings, floors and margins to a baseline, as `gate.epsilon` and `gate.rules` state them."""
 
 import math
 from collections.abc import Mapping
@@ -10,12 +10,17 @@ from calsweep.keys.slices import Slice
 from calsweep.metrics.estimate import MetricKey
 from calsweep.results.schema import WHOLE
 
-_KEYS = ("metric", "max", "min", "param", "slices")
+WORSE_BY = "worse_by"
+POOLED_ECE = "pooled_ece"
+
+_SIDES = "max", "min", WORSE_BY
+_KEYS = "metric", *_SIDES, "param", "slices"
+MEANS = "accuracy", "confidence", "nll", "brier"  # whose mean over slices is that of the whole
 
 
 class Rule(NamedTuple):
     metric: str
-    side: str  # max or min
+    side: str  # max, min or worse_by
     bound: float
     param: float | None = None  # None for every one
     slices: tuple[str, ...] | None = None  # `all`, `column` or `column=value`; None for every one
@@ -28,10 +33,25 @@ class Rule(NamedTuple):
         names = {where.by, f"{where.by}={'null' if where.value is None else where.value}"}
         return {None} if self.slices is None else set(names.intersection(self.slices))
 
+    @property
+    def is_ece_ceiling(self) -> bool:
+        return (self.metric, self.side) == ("ece", "max")
+
+    def can_pool(self, where: Slice) -> bool:
+        """Whether it judges the mean over that slicing, and does not single this slice out."""
+        names = self.names_for(where)
+        has_mean = self.metric in MEANS and (self.slices is None or WHOLE in self.slices)
+        is_among_others = not where.is_whole and names in ({None}, {where.by})
+        return is_among_others and (self.is_ece_ceiling or has_mean)
+
     def __str__(self) -> str:
         param = "" if self.param is None else f" at {self.param:g}"
         slices = "" if self.slices is None else f" on {', '.join(self.slices)}"
-        return f"{self.metric}{param} {'≤' if self.side == 'max' else '≥'} {self.bound:g}{slices}"
+        return f"{self.metric}{param} {demand(self.side, self.bound)}{slices}"
+
+
+def demand(side: str, bound: float) -> str:
+    return {"max": "≤", "min": "≥", WORSE_BY: "worse by ≤"}[side] + f" {bound:g}"
 
 
 def rules_of(settings: schema.Gate) -> list[Rule]:
@@ -51,13 +71,15 @@ def _read(entry: Any) -> list[Rule]:
     for key in entry:
         if key not in _KEYS:
             raise refuse(f"has the key {key!r}.{suggestion(str(key), _KEYS)} Use {listing(_KEYS)}.")
-    numbers = {key: entry[key] for key in ("max", "min", "param") if entry.get(key) is not None}
+    numbers = {key: entry[key] for key in (*_SIDES, "param") if entry.get(key) is not None}
     for key, number in numbers.items():
         if type(number) not in (int, float) or not math.isfinite(number):
             raise refuse(f"needs a number as its {key}.")
-    sides = [side for side in ("max", "min") if side in numbers]
+    sides = [side for side in _SIDES if side in numbers]
     if not sides or numbers.get("min", -math.inf) > numbers.get("max", math.inf):
-        raise refuse("needs a max, or a min, or both with min below max.")
+        raise refuse("needs a max, or a min, or both with min below max, or a worse_by.")
+    if numbers.get(WORSE_BY, 0) < 0:
+        raise refuse("needs a worse_by of 0 or more, also for a metric where higher is better.")
 
     slices = entry.get("slices")
     if isinstance(slices, bool):

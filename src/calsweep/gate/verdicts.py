@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,10 +12,12 @@ import pyarrow as pa
 from calsweep import limits
 from calsweep.bootstrap import Bootstrap
 from calsweep.errors import InputError
+from calsweep.gate.advice import Advice
 from calsweep.gate.check import RESOLVING, Check
-from calsweep.gate.rules import Rule, rules_of
+from calsweep.gate.pooled import Pooled, Pools
+from calsweep.gate.rules import MEANS, WORSE_BY, Rule, rules_of
 from calsweep.keys.slices import Slice
-from calsweep.metrics.estimate import MetricKey, MetricValues
+from calsweep.metrics.estimate import Better, MetricKey, MetricValues
 from calsweep.plan import Plan
 from calsweep.results.schema import WHOLE
 from calsweep.results.tables import TableRows
@@ -40,6 +42,8 @@ class Subject(NamedTuple):
     rows: int = 0  # like the next two, 0 if the figures come without their sample
     units: int = 0
     effective_units: float = 0
+    is_worsening: bool = False  # whether they say how much worse than the baseline it is
+    left_out: float = 0  # then the share of the baseline's weight that it has no rows for
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -63,7 +67,13 @@ class _Pending(NamedTuple):
 
 
 class Gate:
-    def __init__(self, plan: Plan, alarms: Sequence[Rule], joint: Collection[str]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        alarms: Sequence[Rule],
+        joint: Collection[str],
+        better: Mapping[str, Better],
+    ) -> None:
         """An alarm fails or passes, and is never inconclusive. It binds only beside rules, and a
         rule on its metric takes its place. `joint` metrics belong to several models together."""
         self._settings, self._bootstrap, self._joint = plan.config.gate, plan.bootstrap, joint
@@ -75,39 +85,58 @@ class Gate:
         self._pending: list[_Pending] = []
         self._lost: list[Slice] = []
         self._rows: list[dict[str, Any]] = []
+        self._better, self.is_pooled = better, self._settings.slices == "pooled"
+        self.pools = Pools(self._rules if self.is_pooled else [])
+        self.advice = Advice(plan)
         # The checks of a family share their stricter draws, and those of a slice their values.
         self._stricter = functools.lru_cache(1)(plan.bootstrap.stricter)
         self._recomputed = functools.lru_cache(1)(lambda recompute, *given: recompute(*given))
 
-    def covers(self, key: MetricKey) -> bool:
-        return any(rule.covers(key) for rule in self._checked)
+    @property
+    def has_margins(self) -> bool:
+        return any(rule.side == WORSE_BY for rule in self._rules)
+
+    def covers(self, key: MetricKey, side: str | None = None) -> bool:
+        return any(rule.covers(key) and side in (None, rule.side) for rule in self._checked)
 
     def check(self, subject: Subject, values: MetricValues, figures: int) -> None:
         """`figures` is how many the subject has in all."""
         where, cells = subject.slice, max(figures, self._most_bins)
-        is_skipped = 0 < subject.units < self._settings.min_units and not where.is_whole
+        is_small = self._is_small(where, subject.units)
         for rule in self._checked:
-            if not (names := rule.names_for(where)):
+            names = rule.names_for(where)
+            if not names or (rule.side == WORSE_BY) != subject.is_worsening:
                 continue
             for key in filter(rule.covers, values):
                 if (value := values[key]).is_trivial:
                     continue
                 self._unmet -= {(rule, name) for name in names}
-                if value.is_signed and rule.bound <= 0:
+                rows = subject.rows if value.rows is None else value.rows
+                check = Check.of(rule, value, rows, self._bootstrap.level)
+                if check.is_signed and rule.bound <= 0:
                     raise InputError(
                         f"gate.rules: {rule} makes no sense, as a metric with a sign is gated on "
                         "its absolute value. Give it a max above 0."
                     )
-                rows = subject.rows if value.rows is None else value.rows
-                check = Check.of(rule, value, rows, self._bootstrap.level)
-                self._pending.append(_Pending(subject, key, check, is_skipped, cells))
+                if subject.left_out:
+                    # Beyond means, a row can also move what the others add to either side.
+                    worst = value.bounds[1] * (1 if key.metric in MEANS else 2)
+                    check = check.allowing_for(subject.left_out, worst)
+                cannot_fire = rule not in self._rules and value.bounds[1] <= rule.bound
+                self._pending.append(_Pending(subject, key, check, is_small or cannot_fire, cells))
 
     def settle(self) -> None:
         """Give the verdicts so far. No model passes a rule that has judged nothing of it."""
         self._pending.sort(key=lambda pending: pending.subject.order)
         judged = [pending for pending in self._pending if not pending.is_skipped]
         sizes = collections.Counter(pending.family for pending in judged)
-        self._rows += [self._row(pending, sizes[pending.family]) for pending in self._pending]
+        for pending in self._pending:
+            self._rows.append(row := self._row(pending, sizes[pending.family]))
+            if row["binding"]:
+                where, units = pending.subject.slice, pending.subject.units
+                is_small, left_out = self._is_small(where, units), pending.subject.left_out
+                self.advice.see(where, pending.check, row["verdict"], is_small, left_out)
+        self._rows += map(self._pooled_row, self.pools.drain())
         heard = {
             (subject.slice.model, check.rule, name)
             for subject, _, check, *_ in judged
@@ -130,6 +159,13 @@ class Gate:
         """A slice with no row left to score. A study may yet have figures for it."""
         self._lost.append(where)
 
+    def lack(self, where: Slice, units: int) -> None:
+        """A slice that only the baseline has."""
+        for rule in self._rules:
+            is_due = rule.side == WORSE_BY and rule.names_for(where) & {None, where.by}
+            if is_due and not self._is_small(where, units):
+                self.state(where, rule, None, "inconclusive")
+
     def state(self, where: Slice, rule: Rule, value: float | None, verdict: str) -> None:
         """A binding verdict that needs no interval."""
         self._rows.append(
@@ -148,6 +184,14 @@ class Gate:
             row["binding"] = False
         return doubted
 
+    def warnings(self) -> Iterator[str]:
+        """Once it is settled."""
+        verdicts = collections.defaultdict(set)
+        for row in self._rows:
+            if row["binding"] and row["verdict"] != "skipped":
+                verdicts[row["model"]].add(row["verdict"])
+        return self.advice.warnings(verdicts)
+
     def write(self, table: TableRows, source: str) -> None:
         for rule, name in sorted(self._unmet, key=str):
             raise InputError(
@@ -157,6 +201,9 @@ class Gate:
         self.settle()
         for row in self._rows:
             table.add(**row)
+
+    def _is_small(self, where: Slice, units: int) -> bool:
+        return 0 < units < self._settings.min_units and not where.is_whole
 
     def _binds(self, subject: Subject) -> bool:
         is_chosen = subject.always_binds or subject.calibrator.name == self._settings.calibrator
@@ -170,6 +217,10 @@ class Gate:
         is_clear = greatest <= 0 or key.metric in self._alarms
         verdict = "fail" if least > 0 else "pass" if is_clear else "inconclusive"
         verdict = "skipped" if is_skipped else verdict
+        may_pool = self.is_pooled and rule.can_pool(subject.slice)
+        if verdict == "inconclusive" and may_pool and not math.isnan(check.estimate.value):
+            verdict = "pooled"
+        is_absolute = subject.is_worsening and self._better[key.metric] is None
         return {
             **subject.columns,
             **key._asdict(),
@@ -177,10 +228,26 @@ class Gate:
             **check.estimate._asdict(),
             "rule": rule.side,
             "bound": rule.bound,
-            "absolute": check.is_signed,
+            "absolute": check.is_signed or is_absolute,
             "ci_strict": check.at_excess(least) if least > -math.inf else None,
             "verdict": verdict,
             "rows_needed": check.rows_to_settle(least) if verdict == "inconclusive" else None,
+            "binding": self._binds(subject) and verdict != "pooled",
+        }
+
+    def _pooled_row(self, pooled: Pooled) -> dict[str, Any]:
+        """It has no lower limit, so it cannot fail."""
+        where, calibrator, key, rule, rows, estimate = pooled
+        subject = Subject(where, calibrator)
+        return {
+            **subject.columns,
+            **key._asdict(),
+            "n": rows,
+            **estimate._asdict(),
+            "rule": rule.side,
+            "bound": rule.bound,
+            "absolute": False,
+            "verdict": "pass" if estimate.ci_high <= rule.bound else "inconclusive",
             "binding": self._binds(subject),
         }
 

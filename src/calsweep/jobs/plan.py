@@ -16,6 +16,7 @@ from calsweep.compare.find import Sources
 from calsweep.config.compose import Variant
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
+from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.jobs.key_columns import Draft, plan_keys
 from calsweep.read import paths
 from calsweep.read.files import Parsed
@@ -75,7 +76,21 @@ def plan_jobs(
         config = dataclasses.replace(variant.config, data=data)
         baseline = everyone.baseline_of(match, config)
         jobs.append(Job(identity, config, match.captures, variant.swept, baseline, refusal))
+    _require_a_challenger(jobs)
     return _under_earlier_ids(jobs, folder) if folder else jobs
+
+
+def _require_a_challenger(jobs: Sequence[Job]) -> None:
+    """A baseline passes against itself, which alone would be a gate that cannot fail."""
+    judged = [job for job in jobs if WORSE_BY in (rule.side for rule in rules_of(job.config.gate))]
+    if judged and all(
+        job.baseline
+        and storage.locate(job.baseline.path).absolute == storage.locate(job.path).absolute
+        for job in judged
+    ):
+        raise InputError(
+            f"A rule has {WORSE_BY}, but PATH names nothing besides compare.baseline to be judged."
+        )
 
 
 def job_id(source: str, swept: dict[str, Any]) -> str:

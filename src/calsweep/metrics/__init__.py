@@ -10,6 +10,7 @@ from calsweep.metrics import (
     floor,
     means,
     ranking,
+    separation,
     unbinned,
 )
 from calsweep.metrics.estimate import Metric
@@ -33,6 +34,7 @@ METRICS: dict[str, Metric[Any]] = {
     "miscalibration": decomposition.MISCALIBRATION,
     "discrimination": decomposition.DISCRIMINATION,
     "uncertainty": decomposition.UNCERTAINTY,
+    "separation": separation.SEPARATION,
     "auroc": ranking.AUROC,
     "aurc": ranking.AURC,
     "augrc": ranking.AUGRC,

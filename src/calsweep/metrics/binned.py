@@ -13,7 +13,6 @@ from calsweep.metrics.estimate import (
     excess_of_sum,
     signs,
     stretch,
-    tail,
     weighted_sum,
     with_phantom,
 )
@@ -103,7 +102,7 @@ def _debiased_draws(bins: Bins, value: Floats) -> Draws:
 
 def _mce_draws(bins: Bins, _: Floats) -> Draws:
     """Its limits are not resampled, so nothing of them cancels in a difference."""
-    totals, spread, chance = bins.observed, spread_of(bins), tail(bins.sample)
+    totals, spread, chance = bins.observed, spread_of(bins), bins.sample.bootstrap.tail
     confidence, accuracy = totals.mean(totals.confidence), totals.mean(totals.outcome)
     rows, filled = effective_rows(bins, spread, spread.residual), bins.is_filled
     # The lower limit fails if any bin's does, the upper only if the worst bin's does.

@@ -7,20 +7,23 @@ import numpy as np
 from calsweep.keys import Floats
 from calsweep.metrics.estimate import Draws, Interval, MetricValue, phantom_weight, stretch
 from calsweep.tally.cell_means import CellMeans
+from calsweep.tally.guard import Guard
 
 _UNBOUNDED = -math.inf, math.inf
 
 
-def mean_draws(cells: CellMeans, ends: Interval | tuple[Floats, Floats]) -> Draws:
+def mean_draws(cells: CellMeans, ends: Interval | tuple[Floats, Floats], guard: Guard) -> Draws:
     """[R, cells], with a phantom in each cell, at one end or the other."""
     weight, plain = cells.replicates
-    phantom = cells.sample.bootstrap.phantom[:, None] * cells.unit_weight
-    return Draws(plain, *((plain * weight + end * phantom) / (weight + phantom) for end in ends))
+    total, phantom = guard.widened(plain) * weight, cells.sample.bootstrap.phantom[:, None]
+    phantom = phantom * guard.weight
+    return Draws(plain, *((total + end * phantom) / (weight + phantom) for end in ends))
 
 
 def means(cells: CellMeans, bounds: Interval) -> dict[int, MetricValue]:
     """By the codes of the cells that hold rows."""
-    draws = mean_draws(cells, bounds) if cells.sample.bootstrap.resamples else None
+    is_resampled = cells.sample.bootstrap.resamples
+    draws = mean_draws(cells, bounds, cells.guard(*bounds)) if is_resampled else None
     return {
         code: MetricValue(
             min(max(float(cells.mean[at]), bounds[0]), bounds[1]),

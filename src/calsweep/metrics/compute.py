@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from calsweep.metrics import METRICS
 from calsweep.metrics.estimate import Metric, MetricKey, MetricValues
 from calsweep.metrics.floor import BinnedRows
+from calsweep.metrics.separation import ByOutcome
 from calsweep.plan import Plan
 from calsweep.summary.rows import Calibrator
 from calsweep.tally.bins import Bins, equal_width_bins
@@ -17,7 +18,7 @@ from calsweep.tally.ranks import Ranking, Selection
 from calsweep.tally.view import SliceView
 
 Metrics = Mapping[str, Metric[Any]]
-OnBins = Callable[[Bins], None] | None
+OnBins = Callable[[Bins, MetricValues], None] | None  # given the values so far
 Computation = Callable[[SliceView, Calibrator, Metrics, OnBins], MetricValues]
 
 
@@ -28,9 +29,9 @@ class Computes(Protocol):
 
 
 def metrics_of(plan: Plan, is_whole: bool) -> dict[str, Metric[Any]]:
-    """A leaderboard shows majority_accuracy beside gated models."""
-    has_majority = is_whole and plan.config.is_gated() and plan.has_truth
-    names = [*plan.config.metrics, *["majority_accuracy"] * has_majority]
+    """A leaderboard shows two more beside gated models."""
+    beside = ["majority_accuracy"] * plan.has_truth + ["separation"] * plan.kind.has_confidence
+    names = [*plan.config.metrics, *beside * (is_whole and plan.config.is_gated())]
     return {name: METRICS[name] for name in names if name in METRICS}
 
 
@@ -65,7 +66,9 @@ def of_one_slice(
         yield from (
             k.of(part, calibrator) for k in (Levels, Ranking, Selection) if _needs(metrics, k)
         )
-        yield from (k(part, calibrator) for k in (TrueLabels, Labels) if _needs(metrics, k))
+        yield from (
+            k(part, calibrator) for k in (TrueLabels, Labels, ByOutcome) if _needs(metrics, k)
+        )
 
     return _compute(tallies(), metrics, on_bins)
 
@@ -96,5 +99,5 @@ def _compute(tallies: Iterable[Any], metrics: Metrics, on_bins: OnBins) -> Metri
             if type(tally) is metric.tally:
                 values[MetricKey(name, *binning)] = metric.compute(tally)
         if on_bins and isinstance(tally, Bins):
-            on_bins(tally)
+            on_bins(tally, values)
     return values

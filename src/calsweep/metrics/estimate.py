@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import numpy.typing as npt
 
 from calsweep.keys import Floats
-from calsweep.lazy import scipy
 from calsweep.summary import Need
 from calsweep.tally.sample import Sample
 
@@ -60,7 +58,7 @@ class MetricValue(NamedTuple):
 
     @property
     def is_signed(self) -> bool:
-        return self.draws is not None and self.bounds[0] == -self.bounds[1]
+        return self.draws is not None and 0 > self.bounds[0] == -self.bounds[1]
 
     @np.errstate(invalid="ignore")
     def minus(self, other: "MetricValue") -> "MetricValue":
@@ -131,33 +129,18 @@ def quantile(replicates: Floats, share: float) -> Any:
     return low + (place - below) * (parted[..., above] - low)
 
 
-def tail(sample: Sample) -> float:
-    """The chance of a miss that each end of an interval may have."""
-    return (1 - sample.bootstrap.level) / 2
-
-
-def few_units_stretch(units: npt.ArrayLike, sample: Sample) -> Floats:
-    """Student's t over the normal quantile: a variance from few units is itself uncertain."""
-    freedom = np.maximum(np.asarray(units) - 1, 1)
-    return np.asarray(
-        scipy.special.stdtrit(freedom, tail(sample)) / scipy.special.ndtri(tail(sample))
-    )
-
-
 def stretch(sample: Sample) -> Floats:
     """For the errors [R, ..., cells] behind a lower end.
 
-    Of m units, replicates show (m − 1)/(m + 1) of the variance. Few plain rows need no such help,
-    as noise or a phantom is added for them.
+    Few plain rows need no such help, as noise or a phantom is added for them.
     """
     if sample.is_plain:
         return np.ones(1)
-    units = np.maximum(2, sample.effective_units)[..., None]
-    return np.asarray(few_units_stretch(units, sample) * np.sqrt((units + 1) / (units - 1)))
+    return sample.bootstrap.stretch(sample.effective_units)[..., None]
 
 
 def phantom_weight(sample: Sample) -> Floats:
-    return np.asarray(np.multiply.outer(sample.unit_weight, sample.bootstrap.phantom).T)
+    return np.asarray(np.multiply.outer(sample.guard.weight, sample.bootstrap.phantom).T)
 
 
 def with_phantom(mean: Floats, weight: Floats, worst: Any, sample: Sample) -> Floats:
@@ -167,7 +150,7 @@ def with_phantom(mean: Floats, weight: Floats, worst: Any, sample: Sample) -> Fl
     sample may have missed. For a proportion of plain rows it gives the Clopper–Pearson limits.
     """
     phantom = phantom_weight(sample)
-    return np.asarray((mean * weight + worst * phantom) / (weight + phantom))
+    return np.asarray((sample.guard.widened(mean) * weight + worst * phantom) / (weight + phantom))
 
 
 def signs(terms: Floats) -> Floats:

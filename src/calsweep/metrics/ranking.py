@@ -57,7 +57,9 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
             under(np.hstack([phantom, weight]), np.hstack([phantom * is_wrong, wrong]))
             for is_wrong in (0, 1)
         )
-        return Draws(under(weight, wrong) + shift, low + shift, high + shift)
+        plain = under(weight, wrong) + shift
+        shift = shift + selection.sample.guard.widened(plain) - plain
+        return Draws(plain, low + shift, high + shift)
 
     return Metric(Selection, lambda levels: under(*descending(levels.exact)), draws, "lower")
 

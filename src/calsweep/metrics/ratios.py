@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from calsweep.metrics.estimate import Draws, Interval, MetricValue
+from calsweep.tally.guard import is_mixed
 from calsweep.tally.sample import RowSample, weight_of_a_unit
 
 UNDEFINED = MetricValue(math.nan, rows=0)
@@ -34,9 +35,11 @@ def mean_of(
         unit = float(np.square(counts).sum() / counts.sum())
     else:
         unit = float(weight_of_a_unit(weights, rows, sample))
-    (weight, total), phantom = sums.resample(slice(1, 3))[:, 0], unit * sample.bootstrap.phantom
-    low, high = ((total + end * phantom) / (weight + phantom) for end in bounds)
-    return MetricValue(value, Draws(total / weight, low, high), bounds, int(rows))
+    guard = sample.guard_of(weights.sum(), unit, is_mixed(weights, totals, *bounds))
+    weight, total = sums.resample(slice(1, 3))[:, 0]
+    plain, phantom = total / weight, guard.weight * sample.bootstrap.phantom
+    ends = ((guard.widened(plain) * weight + end * phantom) / (weight + phantom) for end in bounds)
+    return MetricValue(value, Draws(plain, *ends), bounds, int(rows))
 
 
 def average(parts: Sequence[MetricValue]) -> MetricValue:

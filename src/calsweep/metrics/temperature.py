@@ -10,6 +10,7 @@ from calsweep.keys import Floats, concatenate
 from calsweep.metrics.estimate import BEYOND_SEEN, Draws, MetricValue, phantom_weight
 from calsweep.plan import Plan
 from calsweep.read.columns import rows_by_code
+from calsweep.tally.guard import is_mixed
 from calsweep.tally.sample import RowSample, Sample, SlicingSizes, Tally, Which, replicates_first
 
 _MODELS_AT_ONCE = 64
@@ -63,6 +64,9 @@ def _draws(
     weights, slopes = replicates_first(tally.resample(slice(2))[..., 0, :])
     # The derivatives were taken a hair's breadth from the minimum, so their mean is taken out.
     pull = (slopes - weights * total_slope / weight) / total_curvature
+    if sample.bootstrap.guards_rows:  # a unit's outcome is the way that it pulls
+        pulls = np.sign(tally.by_bucket[1, ..., 0, :])
+        sample.is_mixed = is_mixed(np.abs(pulls), pulls, -1, 1)
     phantom = BEYOND_SEEN * phantom_weight(sample) / total_curvature
     power = np.where(np.abs(1 + fits.skew[models]) > 1e-6, 1 + fits.skew[models], 1e-6)
 
@@ -71,4 +75,4 @@ def _draws(
         return np.asarray(moved.clip(limits.LOWEST_TEMPERATURE, limits.HIGHEST_TEMPERATURE))
 
     ends = -rows.lowest.values[models], rows.highest.values[models]
-    return Draws(moved(pull), *(moved(pull + phantom * end) for end in ends))
+    return Draws(moved(pull), *(moved(sample.guard.widened(pull) + phantom * end) for end in ends))

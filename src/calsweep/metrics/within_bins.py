@@ -7,11 +7,10 @@ import numpy.typing as npt
 
 from calsweep.keys import Floats
 from calsweep.lazy import scipy
-from calsweep.metrics.estimate import few_units_stretch, tail
 from calsweep.tally.bins import Bins, BinTotals
+from calsweep.tally.guard import FEWEST_UNITS
 
-_FEWEST_UNITS = 5  # with the rarer outcome, for a bin's observed variance to be believed
-_FEWEST_CLUSTERS = 20  # the same, for a cluster to be believed to be worth more than a row
+_FEWEST_CLUSTERS = 20  # with the rarer outcome, for a cluster to count as more than a row
 _SURELY_SPREAD = 64
 _ROUNDING, _TINY = 1e-9, np.finfo(float).tiny
 
@@ -27,7 +26,7 @@ class Spread(NamedTuple):
 
     @property
     def thin(self) -> npt.NDArray[np.bool_]:
-        return self.rarer < _FEWEST_UNITS
+        return self.rarer < FEWEST_UNITS
 
 
 def may_be_thin(bins: Bins) -> npt.NDArray[np.intp]:
@@ -78,7 +77,7 @@ def effective_rows(bins: Bins, spread: Spread, variance: Floats) -> Floats:
     # The variance collapses when a bin's few heavy units happen to agree. So each unit counts as
     # no more than one row, unless there are clusters enough to show that they are worth more.
     units = weight**2 / spread.weight
-    by_variance /= few_units_stretch(spread.buckets, bins.sample) ** 2
+    by_variance /= bins.sample.bootstrap.t_over_z(spread.buckets) ** 2
     rows = np.where(spread.thin, units, np.minimum(by_variance, units))
     if bins.sample.bootstrap.clustered:
         rows = np.where(spread.rarer < _FEWEST_CLUSTERS, rows, by_variance)
@@ -99,4 +98,5 @@ def accuracy_limits(bins: Bins) -> tuple[Floats, Floats]:
     if not bins.sample.is_plain:
         spread = spread_of(bins)
         rows = effective_rows(bins, spread, spread.outcome)
-    return clopper_pearson(bins.observed.mean(bins.observed.outcome), rows, tail(bins.sample))
+    accuracy = bins.observed.mean(bins.observed.outcome)
+    return clopper_pearson(accuracy, rows, bins.sample.bootstrap.tail)

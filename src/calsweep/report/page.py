@@ -14,29 +14,20 @@ from calsweep.errors import counted
 from calsweep.messages import printable
 from calsweep.report import of_studies
 from calsweep.report.plot import images
-from calsweep.report.verdict import Table, verdict_of
+from calsweep.report.verdict import Table, problems, verdict_of, warnings
 from calsweep.report.view import View
 from calsweep.results.frames import Results
-from calsweep.storage.location import Location
-from calsweep.storage.table_file import whole_or_not_at_all
 
-NAME = "report.html"
-
-_MOST_INPUTS, _MOST_MESSAGES, _MOST_CONFIGS = 20, 30, 4
+_MOST_INPUTS, _MOST_CONFIGS = 20, 4
 _COUNTS = {
     f"rows_{fate}": fate.capitalize()
     for fate in ("read", "ignored", "dropped", "fitted", "evaluated")
 }
 
 
-def write_report(results: Results, target: Location) -> None:
-    with whole_or_not_at_all(target) as aside:
-        aside.write(render(results).encode())
-
-
 def render(results: Results) -> str:
     view, jobs = View(results), results.jobs
-    done, unfinished = jobs.filter(status="done"), jobs.filter(pl.col("status") != "done")
+    done = jobs.filter(status="done")
     sections = collections.defaultdict(list)
     for image in images(view) if len(view.metrics) else []:
         is_diagram, is_study = image.name == "reliability", image.name in of_studies.PICTURES
@@ -47,7 +38,6 @@ def render(results: Results) -> str:
     levels = sorted(
         {f"{100 * bootstrap['level']:g}%" for bootstrap in bootstraps if bootstrap["resamples"]}
     )
-    errors = unfinished.select("source", pl.col("error").fill_null("It is being written."))
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text, trim_blocks=True
     )
@@ -62,9 +52,8 @@ def render(results: Results) -> str:
         sections=sections,
         dropped=done["rows_dropped"].sum(),
         inputs=_inputs(done),
-        failed=len(unfinished),
-        errors=errors.head(_MOST_MESSAGES).rows(),
-        warnings=_warnings(done),
+        problems=problems(results),
+        warnings=warnings(results),
         configs=_configs(view),
         versions=[json.loads(text) for text in jobs["versions"].unique(maintain_order=True)],
     )
@@ -85,21 +74,6 @@ def _inputs(done: pl.DataFrame) -> Table:
     if len(done) > 1:
         rows.append(["All", "", *(f"{done[name].sum():,}" for name in _COUNTS), ""])
     return Table("Each job's rows.", ["Source", "Kind", *_COUNTS.values(), "Device"], rows)
-
-
-def _warnings(done: pl.DataFrame) -> list[str]:
-    sources = collections.defaultdict(list)
-    for source, warnings in done.select("source", "warnings").rows():
-        for warning in warnings:
-            sources[warning].append(source)
-    said = [
-        f"{counted(len(of_text), 'job') if len(of_text) > 1 else of_text[0]}: {text}"
-        if len(done) > 1
-        else text
-        for text, of_text in sources.items()
-    ]
-    more = len(said) - _MOST_MESSAGES
-    return said[:_MOST_MESSAGES] + [f"The table jobs has {more:,} more."] * (more > 0)
 
 
 def _configs(view: View) -> list[tuple[str, list[str]]]:

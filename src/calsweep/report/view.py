@@ -9,6 +9,7 @@ import polars as pl
 from calsweep.config import record
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.gate.leaderboard import severity
+from calsweep.gate.rules import WORSE_BY
 from calsweep.metrics import METRICS
 from calsweep.results.frames import Results
 from calsweep.results.schema import WHOLE
@@ -40,7 +41,11 @@ class View:
         done = results.jobs.filter(status="done")
         self.configs = {job: record.settings_in(text) for job, text in done["job", "config"].rows()}
         self.targets = dict(done["job", "target"].rows())
-        self._models = self._named(results.metrics.rename(self.keys))
+        gates = (config["gate"] for config in self.configs.values())
+        self.is_gated = any(gate["epsilon"] is not None or gate["rules"] for gate in gates)
+        # A model with no row left has a verdict, and no figures.
+        named = (table.rename(self.keys) for table in (results.metrics, results.gates))
+        self._models = self._named(pl.concat(table.select(self._identity) for table in named))
         self.metrics, self.bins, self.comparisons, self.gates = map(
             self._tidy, (results.metrics, results.bins, results.comparisons, results.gates)
         )
@@ -87,15 +92,20 @@ class View:
     def judged(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Each figure under one calibrator: the gate's, or else the first."""
         figure = ["who", "slice_by", "slice", "metric", "scheme", "bins", "param"]
-        chosen = {job: config["gate"]["calibrator"] for job, config in self.configs.items()}
-        is_chosen = pl.col("calibrator") == pl.col("job").replace_strict(chosen, default=None)
+        is_chosen = self.is_of_the_gates_calibrator()
         kept = rows.filter(is_chosen | ~is_chosen.any().over(figure)) if len(rows) else rows
         return kept.unique(figure, keep="first", maintain_order=True)
+
+    def is_of_the_gates_calibrator(self) -> pl.Expr:
+        chosen = {job: config["gate"]["calibrator"] for job, config in self.configs.items()}
+        of_job = pl.col("job").replace_strict(chosen, default=None, return_dtype=pl.String)
+        return pl.col("calibrator") == of_job
 
     def bounds(self, rows: pl.DataFrame) -> pl.DataFrame:
         """The rows that a rule holds, each with its `bound`."""
         figure = ["who", "slice_by", "slice", "metric", "param"]
-        return rows.join(self.gates.select(*figure, "bound").unique(), figure, nulls_equal=True)
+        bounds = self.gates.filter(pl.col("rule") != WORSE_BY).select(*figure, "bound")
+        return rows.join(bounds.unique(), figure, nulls_equal=True)
 
     def _tidy(self, table: pl.DataFrame) -> pl.DataFrame:
         for name in self.where.keys() & set(table.columns):
@@ -110,8 +120,8 @@ class View:
         )
         return self.named(table.rename(self.keys)).with_columns(how=how)
 
-    def _named(self, metrics: pl.DataFrame) -> pl.DataFrame:
-        models = metrics.select(self._identity).unique(maintain_order=True)
+    def _named(self, identities: pl.DataFrame) -> pl.DataFrame:
+        models = identities.unique(maintain_order=True)
         telling = {
             name: column for name, column in self.keys.items() if models[column].n_unique() > 1
         }

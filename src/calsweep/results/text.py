@@ -47,7 +47,7 @@ def _tables(metrics: pl.DataFrame, style: Style, highlights: Sequence[str]) -> I
     if has_all:
         cells: Cells = {}
         is_share = (pl.col("metric") == "verified_share") & pl.col("param").is_not_null()
-        is_detail = is_share | (pl.col("metric") == "turn_reach")
+        is_detail = is_share | pl.col("metric").is_in(["turn_reach", "units"])
         for row in whole.filter(~is_detail).iter_rows(named=True):
             cells.setdefault((metric_name(row),), {})[calibrator_name(row)] = figure(row, style)
         yield from table(f"Rows: {whole['n'][0]:,}", ["metric"], cells, _MOST_FIGURES)

@@ -1,5 +1,6 @@
 """Questions that go beyond single metrics. Each study is one module, and one line of this table."""
 
+from calsweep.metrics import METRICS
 from calsweep.studies.abstention import Abstention
 from calsweep.studies.drift import Drift
 from calsweep.studies.evidence import Evidence
@@ -23,4 +24,9 @@ STUDIES: dict[str, type[Study]] = {
     "verification": Verification,
     "evidence": Evidence,
     "judges": Judges,  # last, as they are screened on all that the others have found
+}
+
+# The metrics that are compared, each with its better direction if it has one.
+COMPARED = {name: metric.better for name, metric in METRICS.items()} | {
+    name: better for study in STUDIES.values() for name, better in study.compared.items()
 }

@@ -33,6 +33,9 @@ class Abstention(Study):
         error_rates: list[float] = setting(
             [0.05, 0.1], "the most errors allowed in answers that go to no person"
         )
+        credit_handoffs: bool = setting(
+            False, "whether an abstention with a successful outcome was the right action"
+        )
 
     columns: ClassVar = {
         "abstained": Column("auto", "whether the run held back; null simulates that by confidence")
@@ -48,7 +51,8 @@ class Abstention(Study):
 
     @classmethod
     def prepare(cls, config: Config) -> None:
-        thresholds, rates = vars(config.of_study("abstention")).values()
+        settings = config.of_study("abstention")
+        thresholds, rates = settings.thresholds, settings.error_rates
         is_valid = thresholds and all(0 <= threshold < 1 for threshold in thresholds)
         require(is_valid, "abstention.thresholds", "list numbers from 0 to below 1")
         require(
@@ -73,6 +77,19 @@ class Abstention(Study):
                     f"{counted(blanks, 'abstention')} with no outcome or "
                     "confidence count as not right in accuracy and repeats, and in no other study."
                 )
+            right = rows.scores[NONE].correct & rows.is_scored & self.kind.has_outcome
+            successes = int((right & rows.keys.abstained).sum())
+            if successes and not self._settings.credit_handoffs:
+                self.monitor.warn(
+                    f"{counted(successes, 'abstention')} with a successful outcome count as not "
+                    "right. If that outcome says that handing off was the right action, and not "
+                    "that an answer would have been right, set abstention.credit_handoffs=true."
+                )
+        elif self._settings.credit_handoffs:
+            raise InputError(
+                f"{self.source.name}: abstention.credit_handoffs needs a column that says which "
+                "rows were handed off. Set data.abstained."
+            )
         elif self.kind.has_confidence:
             self.monitor.warn("Abstention is simulated: at each threshold t, rows below t abstain.")
         else:
@@ -90,16 +107,19 @@ class Abstention(Study):
     def _of_answers(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         sample, rows, scored, values = part.row_sample, part.rows, part.scored(calibrator), {}
         right, known = scored.correct & rows.is_scored, rows.is_scored & self.kind.has_outcome
+        credited = np.zeros_like(right)
         if rows.keys.abstained is not None:
             answered = ~rows.keys.abstained
-            values = {MetricKey("accuracy"): mean_of(sample, right & answered)}
-            values |= _rates(sample, answered, right, known, None)
+            if self._settings.credit_handoffs:  # so an outcome is not that of the answer withheld
+                credited, known = right & ~answered, known & answered
+            values = {MetricKey("accuracy"): mean_of(sample, right & answered | credited)}
+            values |= _rates(sample, answered, right, credited, known, None)
         for threshold in self._settings.thresholds:
             if not self._is_logged:
                 confidence = answer_confidence(scored.confidence, self.kind, calibrator)
                 answered = confidence >= self.plan.least_that_meets(threshold, calibrator)
-                values |= _rates(sample, answered, right, known, threshold)
-            values |= _scores(sample, answered, right, threshold)
+                values |= _rates(sample, answered, right, credited, known, threshold)
+            values |= _scores(sample, answered, right, credited, threshold)
         order = "accuracy", *self.metrics
         return dict(sorted(values.items(), key=lambda item: order.index(item[0].metric)))
 
@@ -163,9 +183,11 @@ class Abstention(Study):
         return limits
 
 
-def _scores(sample: RowSample, answered: Mask, right: Mask, threshold: float) -> MetricValues:
+def _scores(
+    sample: RowSample, answered: Mask, right: Mask, credited: Mask, threshold: float
+) -> MetricValues:
     cost = threshold / (1 - threshold)
-    score = mean_of(sample, answered * np.where(right, 1, -cost), (-cost, 1))
+    score = mean_of(sample, answered * np.where(right, 1, -cost) + credited, (-cost, 1))
     return {
         # With bounds of -1 and 1, the gate would take the score's absolute value.
         MetricKey("penalised_score", param=threshold): score._replace(bounds=(-math.inf, 1)),
@@ -175,13 +197,18 @@ def _scores(sample: RowSample, answered: Mask, right: Mask, threshold: float) ->
 
 
 def _rates(
-    sample: RowSample, answered: Mask, right: Mask, known: Mask, threshold: float | None
+    sample: RowSample,
+    answered: Mask,
+    right: Mask,
+    credited: Mask,
+    known: Mask,
+    threshold: float | None,
 ) -> MetricValues:
     """`known` is where a row is right or wrong, whether or not it was answered."""
     scores = right & answered
     rates = {
         "abstention_rate": mean_of(sample, ~answered),
-        "hallucination_rate": mean_of(sample, answered, among=~scores),
+        "hallucination_rate": mean_of(sample, answered, among=~(scores | credited)),
         "attempt_f": mean_of(sample, scores, among=1 + answered)._replace(rows=sample.rows),
     }
     if (known & ~answered).any() or known.all():

@@ -1,6 +1,7 @@
 """How the gap between confidence and outcome moves over the turns of conversations."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,16 +12,19 @@ import pyarrow as pa
 from calsweep.config.schema import Config
 from calsweep.errors import counted, require
 from calsweep.gate.findings import Findings
-from calsweep.gate.rules import Rule
+from calsweep.gate.rules import Rule, rules_of
+from calsweep.keys import Floats
 from calsweep.lazy import scipy
 from calsweep.metrics import by_cell
-from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, tail
+from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
 from calsweep.monitor import Monitor
 from calsweep.read import types
 from calsweep.read.columns import encode
 from calsweep.studies.study import Column, Study, as_numbers, in_order, setting
+from calsweep.studies.trend import Trend, Turns
 from calsweep.summary.rows import Calibrator
 from calsweep.tally.cell_means import CellMeans
+from calsweep.tally.guard import Guard
 from calsweep.tally.view import SliceView, SummaryView
 
 Places = npt.NDArray[np.intp]
@@ -40,9 +44,11 @@ class Drift(Study):
     required = ("turn",)
     reads = "turn", "id"
     unit = "conversation"
-    metrics = "turn_gap", "drift_slope", "drift_acceleration", "drift_streak"
-    compared: ClassVar = dict.fromkeys(("turn_gap", "drift_slope", "drift_acceleration"))
-    highlights = ("drift_slope",)
+    compared: ClassVar = dict.fromkeys(
+        ("turn_gap", "drift_slope", "drift_acceleration", "drift_trend")
+    )
+    metrics = *compared, "drift_growing", "drift_streak"
+    highlights = "drift_slope", "drift_trend", "drift_growing"
 
     @classmethod
     def prepare(cls, config: Config) -> None:
@@ -57,10 +63,13 @@ class Drift(Study):
         codes, values = encode(summary.rows.column(column))
         self._turns = in_order(self.plan, "turn", places := as_numbers(values))
         self._codes = self._turns.searchsorted(places).astype(np.int32).take(codes)
-        if len(self._turns) <= self._most_rises + 1:
+        self._rests_on_ends: set[int] = set()  # models
+        ruled = [rule.bound for rule in rules_of(self.config.gate) if rule.metric == "drift_streak"]
+        if len(self._turns) <= (most := min(ruled, default=self._most_rises)) + 1:
             self.monitor.warn(
                 f"With {counted(len(self._turns), 'turn')}, no streak can be above "
-                f"drift.turns={self._most_rises}, so nothing is flagged."
+                f"{'' if ruled else 'drift.turns='}{most:g}, so nothing is flagged. A rule on "
+                "drift_growing needs only two turns."
             )
 
     def alarms(self) -> list[Rule]:
@@ -70,13 +79,19 @@ class Drift(Study):
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         codes, turns = self._codes[part.rows.index], self._turns.tolist()
-        residuals = part.scored(calibrator).residual
-        cells = CellMeans.of(part.row_sample, codes, len(turns), residuals)
+        scored = part.scored(calibrator)
+        cells = CellMeans.of(part.row_sample, codes, len(turns), scored.residual)
+        talks = Turns(part.row_sample, self._turns[codes], scored.confidence, scored.outcome)
+        trend = Trend(talks)
         values = {
             MetricKey("drift_slope"): by_cell.trend(cells, self._turns, 1),
             MetricKey("drift_acceleration"): by_cell.trend(cells, self._turns, 2),
-            MetricKey("drift_streak"): _longest_streak(cells),
+            MetricKey("drift_streak"): _longest_streak(cells, talks, self._turns, trend.has_error),
+            MetricKey("drift_trend"): trend.value(),
+            MetricKey("drift_growing"): _growing(trend, part.bootstrap.resamples),
         }
+        if part.slice.is_whole and trend.direction and not trend.holds_before_the_ends:
+            self._rests_on_ends.add(part.slice.model)
         for code, gap in by_cell.means(cells, _GAPS).items():
             values[MetricKey("turn_gap", param=turns[code])] = gap
         if part.slice.is_whole:
@@ -92,6 +107,12 @@ class Drift(Study):
 
     def conclude(self, findings: Findings) -> None:
         """List the streaks of single conversations, under the gate's calibrator or the first."""
+        for model in sorted(self._rests_on_ends):
+            self.monitor.warn(
+                f"The drift_trend{self.plan.models.describe(model)} is not clear without each "
+                "conversation's last turn, so drift_growing is 0. Conversations that end on an "
+                "error, or on a success, make such a trend with no drift."
+            )
         keys, talks = self.summary.rows.keys, self._conversations
         calibrator = min(
             self.plan.calibrators, key=lambda one: one.name != self.config.gate.calibrator
@@ -173,27 +194,42 @@ def _streaks(
     return firsts, lasts - firsts
 
 
-def _longest_streak(cells: CellMeans) -> MetricValue:
-    """Its interval begins at the longest part of a streak whose rise is beyond noise."""
+def _growing(trend: Trend, resamples: int) -> MetricValue:
+    """A flag. Its draws do not vary, as it is the outcome of a test at their level."""
+    if not trend.has_error:
+        return MetricValue(math.nan)
+    flag = float(trend.leaves_zero and trend.holds_before_the_ends)
+    return MetricValue(flag, Draws(*np.full((3, resamples), flag)) if resamples else None, (0, 1))
+
+
+def _longest_streak(cells: CellMeans, talks: Turns, turns: Floats, can_fire: bool) -> MetricValue:
+    """Its interval begins at the longest part of a streak whose rise is beyond noise.
+
+    The gap must move that way within conversations too, and not by who is left in them.
+    """
     firsts, rises = _streaks(cells.mean)
     longest, bootstrap = int(rises.max(initial=0)), cells.sample.bootstrap
     if not bootstrap.resamples:
         return MetricValue(longest)
-    is_risen = _clear_rises(cells)
-    confirmed = 0
-    for first, count in zip(firsts, rises, strict=True):
-        starts, ends = is_risen[first : first + count + 1, first : first + count + 1].nonzero()
-        confirmed = int((ends - starts).max(initial=confirmed))
+    is_risen, turns, confirmed = _clear_rises(cells), turns[cells.filled], 0
+    for first, last in zip(firsts, firsts + rises, strict=True):
+        starts, ends = is_risen[first : last + 1, first : last + 1].nonzero()
+        if (length := int((ends - starts).max(initial=0))) > confirmed:
+            within = Trend(talks.part((talks.turn >= turns[first]) & (talks.turn <= turns[last])))
+            confirmed = length if within.direction == np.sign(cells.mean[last]) else confirmed
     plain, low = (np.full(bootstrap.resamples, float(length)) for length in (longest, confirmed))
-    return MetricValue(longest, Draws(plain, low, plain), (0, len(cells.mean)))
+    return MetricValue(longest, Draws(plain, low, plain), (0, (len(turns) - 1) * can_fire))
 
 
 def _clear_rises(cells: CellMeans) -> npt.NDArray[np.bool_]:
     """[from, to]: whether |gap| is larger at the second turn, for all pairs of turns at once."""
-    _, low, high = by_cell.mean_draws(cells, (cells.mean - 0.5, cells.mean + 0.5))
+    ends = cells.mean - 0.5, cells.mean + 0.5
+    _, low, high = by_cell.mean_draws(cells, ends, Guard(cells.unit_weight))
     size, turns = np.where(cells.mean < 0, -high, low), len(cells.mean)
     freedom = np.maximum(cells.weight / cells.unit_weight - 1, 1)
-    errors = -scipy.special.stdtrit(freedom, tail(cells.sample) / max(1, turns * (turns - 1) / 2))
+    errors = -scipy.special.stdtrit(
+        freedom, cells.sample.bootstrap.tail / max(1, turns * (turns - 1) / 2)
+    )
     is_clear = np.ones((turns, turns), np.bool_)
     for before in high, -low:
         shared = (before - before.mean(axis=0)).T @ (size - size.mean(axis=0)) / len(size)

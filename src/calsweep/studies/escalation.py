@@ -1,10 +1,10 @@
 """The lowest confidence from which answers are wrong no more often than promised.
 
-Candidates are tested from the highest down, each against a Clopper–Pearson limit. Each has an equal
-part of the chance of a miss, and one that passes hands its part on to the next. That bounds the
-chance that any bad candidate passes (Wiens 2003), whether or not errors fall as confidence rises.
+Every candidate is tested against a Clopper–Pearson limit, and the lowest that passes is taken. The
+tests share one level, at which errors that come at just the promised rate seldom pass any of them.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -12,8 +12,9 @@ import polars as pl
 
 from calsweep.lazy import scipy
 
-_CANDIDATES = 50
-_NEAR_THE_TOP = 0.01, 0.005, 0.002, 0.001
+_MOST_CANDIDATES = 4096
+_EXACT_ERRORS = 200  # beyond so many, the walk is as good as Brownian
+_HALVINGS, _LEAST_LEVEL = 14, 1e-4  # as a share of the chance
 
 
 class Candidates:
@@ -31,25 +32,56 @@ class Candidates:
             .unique("confidence", keep="last", maintain_order=True)
         )
         levels, total, wrong, squares = (column.to_numpy() for column in from_each)
-        shares = np.append(_NEAR_THE_TOP, np.arange(1, _CANDIDATES + 1) / _CANDIDATES)
-        chosen = np.unique(total.searchsorted(shares * total[-1])) if len(total) else slice(0)
+        places = np.geomspace(1, max(1, len(total)), _MOST_CANDIDATES).round().astype(int)
+        chosen = np.unique(places - 1)[: len(total)]
         self._levels, self._rates = levels[chosen], (wrong / total)[chosen].clip(0, 1)
         # A unit's rows may stand or fall together, so it counts as one.
         self._units = (total**2 / squares)[chosen]
 
     def lowest(self, error_rate: float, chance: float) -> float:
         """Infinite if no candidate passes."""
+        if not len(self._levels):
+            return math.inf
         wrong = self._rates * self._units
         right = np.maximum(self._units - wrong, np.finfo(float).tiny)
         p_values = scipy.special.betaincc(wrong + 1, right, error_rate)
-        # Those that would fail with no error at all get no part. Outcomes have no say in that.
-        is_tried = (1 - error_rate) ** self._units <= chance / max(1, len(wrong))
-        is_tried[-1:] = True
-        lowest, parts = math.inf, 0
-        for level, p_value in zip(self._levels[is_tried], p_values[is_tried], strict=True):
-            parts += 1
-            if p_value <= chance * parts / is_tried.sum():
-                lowest = float(level)
-            else:
-                parts = 0
-        return lowest
+        steps = math.ceil(round(self._units.max(), 6))
+        steps += -steps % 10 ** max(0, len(str(steps)) - 2)  # so that folds share their level
+        # Ties leave few candidates, for which Bonferroni's level is the higher.
+        level = max(shared_level(steps, error_rate, chance), chance / len(wrong))
+        return float(self._levels[p_values <= level].min(initial=math.inf))
+
+
+@functools.lru_cache(1024)
+def shared_level(steps: int, rate: float, chance: float) -> float:
+    """The highest at which a walk of so many Bernoulli steps ever passes with this chance."""
+    low, high = _LEAST_LEVEL * chance, chance
+    for _ in range(_HALVINGS):
+        level = math.sqrt(low * high)
+        low, high = (level, high) if _ever_passes(steps, rate, level) <= chance else (low, level)
+    return low
+
+
+def _ever_passes(steps: int, rate: float, level: float) -> float:
+    """With k errors, a walk can first pass only at the step n_k where BinCDF(k) falls to the level.
+
+    The chance to be there is the sum, over the earlier such points, of passing first at that one
+    and walking on. Solved for those first passes, that is a triangular system.
+    """
+    errors = np.arange(_EXACT_ERRORS)
+    places = errors + np.ceil(scipy.special.btdtrib(errors + 1, 1 - level, rate))
+    errors, places = errors[places <= steps], places[places <= steps]
+    if not len(errors):
+        return 0
+
+    def binomial(count: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        ways = -np.log1p(trials) - scipy.special.betaln(count + 1, trials - count + 1)
+        return np.asarray(
+            np.exp(ways + count * math.log(rate) + (trials - count) * math.log1p(-rate))
+        )
+
+    between = binomial(*(np.abs(np.subtract.outer(each, each)) for each in (errors, places)))
+    exact = np.linalg.solve(np.tril(between), binomial(errors, places)).sum()
+    z, beyond = -scipy.special.ndtri(level), math.log(steps / places[-1])
+    by_log_step = z * math.exp(-z * z / 2) / math.sqrt(8 * math.pi)
+    return float(exact + by_log_step * beyond * (len(errors) == _EXACT_ERRORS))

@@ -41,7 +41,7 @@ class Judges(Study):
     reads, unlabelled = ("id", "prediction"), (Role.UNSCORED, Role.UNLABELLED)
     unit, row_bytes = "item", 150
     metrics = joint = "panel_accuracy", "panel_gap", "panel_brier"
-    highlights = ("panel_accuracy", "unscreened_accuracy")
+    highlights = "panel_accuracy", "panel_gap", "unscreened_accuracy"
 
     @classmethod
     def prepare(cls, config: Config) -> None:
@@ -94,6 +94,7 @@ class Judges(Study):
             whole = Slice(panel)
             values = size | _scores("panel", screened, self.plan.bootstrap)
             findings.add(whole, Calibrator(calibrator), values, always_binds=True)
+            self._warn_of_gap(values[MetricKey("panel_gap")].value)
             findings.add(whole, NONE, _scores("unscreened", unscreened, self.plan.bootstrap))
 
             items = screened if passing else screened.clear()
@@ -105,6 +106,16 @@ class Judges(Study):
                 verdict=words.gather(items["answer"]).to_numpy(),
                 confidence=items["confidence"].to_numpy(),
                 reference=words.gather(items["reference"]).to_numpy(),
+            )
+
+    def _warn_of_gap(self, gap: float) -> None:
+        rules = rules_of(self.config.gate)
+        ceilings = [r.bound for r in rules if r.side == "max" and r.metric in ("ece", "gap")]
+        if ceilings and abs(gap) > (bound := min(ceilings)):
+            self.monitor.warn(
+                f"The judges pass at {bound:g}, but their panel's own gap is {gap:.3f}: its vote "
+                "takes their errors as independent. To hold the panel to that bound too, add the "
+                f"rule {{metric: panel_gap, max: {bound:g}}}."
             )
 
 

@@ -31,6 +31,7 @@ from calsweep.tally.ranks import Selection, answer_levels
 from calsweep.tally.sample import RowSample
 from calsweep.tally.view import SliceView, SummaryView
 
+_FAR_ABOVE_SUCCESS = 0.5
 _TRAJECTORY = "trajectory_distribution", "trajectory_sequence"
 _PARTS = "outcome_consistency", *_TRAJECTORY, "resource_consistency", "predictability", "robustness"
 
@@ -67,9 +68,10 @@ class Repeats(Study):
             for place, name in enumerate(dict.fromkeys(getattr(config.data, "resources", [])))
         }
         runs = {"row": rows.index, "unit": keys.unit, "weight": rows.weights, **costs}
-        every = pl.DataFrame(runs, nan_to_null=True).with_columns(
-            answered=True if keys.abstained is None else ~keys.abstained
-        )
+        may_succeed: Mask | bool = True
+        if keys.abstained is not None and not config.of_study("abstention").credit_handoffs:
+            may_succeed = ~keys.abstained
+        every = pl.DataFrame(runs, nan_to_null=True).with_columns(may_succeed=may_succeed)
         self._runs, self._costs = every.filter(rows.is_scored), list(costs)
         condition = config.study_columns.get("data.condition")
         self._conditions, is_usual = None, np.ones(len(rows), np.bool_)
@@ -118,13 +120,20 @@ class Repeats(Study):
     def note(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
         if part.slice.is_whole and calibrator == self.summary.calibrators_of(part.slice.model)[0]:
             lacking = [n for n in _PARTS if math.isnan(values.get(MetricKey(n), UNDEFINED).value)]
+            whose = self.plan.models.describe(part.slice.model)
             if lacking:
-                whose = self.plan.models.describe(part.slice.model)
                 self.monitor.warn(f"The reliability{whose} goes without {listing(lacking)}.")
+            reliability = values[MetricKey("reliability")].value
+            success = values.get(MetricKey("pass_hat_k", param=1), UNDEFINED).value
+            if reliability - success > _FAR_ABOVE_SUCCESS:
+                self.monitor.warn(
+                    f"The reliability{whose} is {reliability:.2f}, but only {success:.0%} of runs "
+                    "succeed. It rewards failing alike each time, so read it beside pass_hat_k."
+                )
 
     def _of_outcomes(self, part: SliceView, correct: Mask, is_paired: bool) -> MetricValues:
         runs = self._runs[part.rows.index].with_columns(
-            correct=pl.col("answered") & pl.Series(correct)
+            correct=pl.col("may_succeed") & pl.Series(correct)
         )
         if (blanks := self._blanks.get(part.slice)) is not None:
             runs = pl.concat([runs, blanks.join(runs, "unit", "semi") if is_paired else blanks])

@@ -143,4 +143,6 @@ def _cvar(levels: Levels, share: float) -> MetricValue:
         (np.hstack([phantom, weight]), np.hstack([0 * phantom, total])),
         (np.hstack([weight, phantom]), np.hstack([total, phantom])),
     )
-    return MetricValue(value, Draws(*(_mean_of_the_last(share, *s) + shift for s in sides)), (0, 1))
+    plain, low, high = (_mean_of_the_last(share, *side) + shift for side in sides)
+    wider = levels.sample.guard.widened(plain) - plain
+    return MetricValue(value, Draws(plain, low + wider, high + wider), (0, 1))

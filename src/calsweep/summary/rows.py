@@ -50,6 +50,11 @@ class Scored:
     def residual(self) -> Array:
         return np.asarray(self.confidence - self.outcome)
 
+    @property
+    def confidence_if_so(self) -> Any:
+        """c·y."""
+        return self.confidence * self.outcome
+
 
 @dataclass(frozen=True)
 class Rows:

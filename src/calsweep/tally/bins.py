@@ -77,6 +77,12 @@ class Bins:
             self.is_filled, self.observed.mean(self._totals[3]), 1
         )
 
+    @property
+    def buckets(self) -> Indices:
+        """[..., G]: those of `by_bucket`."""
+        listed = self._cells.tally.buckets
+        return np.arange(self.sample.bootstrap.buckets) if listed is None else listed
+
     def by_bucket(self, chosen: Indices) -> BinTotals:
         """[G, ..., B] of these bins alone. Few are asked for, so they are added up afresh."""
         cells = self._cells.tally.by_bucket[:3]

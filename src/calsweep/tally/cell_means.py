@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from calsweep.keys import Floats
+from calsweep.tally.guard import Guard, is_mixed
 from calsweep.tally.sample import RowSample, Sample, Tally, weight_of_a_unit
 
 
@@ -36,6 +37,12 @@ class CellMeans:
         if self.sample.is_plain:
             return np.ones(len(self.filled))
         return weight_of_a_unit(self._tally.by_bucket[0, self.filled], self.rows, self.sample)
+
+    def guard(self, least: float, most: float) -> Guard:
+        """For means that lie between these."""
+        sums = self._tally.by_bucket[:, self.filled]
+        mixed = self.sample.is_mixed and is_mixed(sums[0], self._value(sums), least, most)
+        return self.sample.guard_of(self.weight, self.unit_weight, mixed)
 
     @functools.cached_property
     def replicates(self) -> tuple[Floats, Floats]:

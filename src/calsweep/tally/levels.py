@@ -20,6 +20,7 @@ from calsweep.summary import Need
 from calsweep.summary.levels import Level, confidence_of, level_of
 from calsweep.summary.rows import Calibrator
 from calsweep.tally.bins import Bins, BinTotals, tally_bins
+from calsweep.tally.guard import is_mixed
 from calsweep.tally.sample import RowSample, Sample, Tally, replicates_first, weight_of_a_unit
 from calsweep.tally.view import SliceView
 
@@ -80,19 +81,26 @@ class Levels:
 
     def from_level(self, least: Any) -> "Levels":
         """Those of its rows that are at least so confident."""
+        part = self._from_level(least)
+        if self.sample.bootstrap.guards_rows:
+            weights, _, outcomes = part.tally(np.empty(0, np.int64)).by_bucket[:3, 0]
+            part.sample.is_mixed = is_mixed(weights, outcomes)
+        return part
+
+    def _from_level(self, least: Any) -> "Levels":
         points, sample = take(self.points, self.points.level >= least), self.sample
         if isinstance(sample, RowSample):
             return Levels(sample.part(self.points.level >= least), points)
         assert self._by_bucket
         coarse = take(self._by_bucket, self._by_bucket.level >= least)
         rows, weight, squares = points.count.sum(), points.weight.sum(), points.squares.sum()
+        weights = weight, squares
         if sample.bootstrap.clustered:
             spread = count_codes(coarse.bucket, sample.bootstrap.buckets, coarse.weight)
             by_bucket = spread + (weight - spread.sum()) / len(spread)
             squares = weight * weight_of_a_unit(by_bucket, rows, sample)
-        part = Sample(
-            sample.bootstrap, rows, weight, weight**2 / squares, squares, sample.is_weighted
-        )
+        units = weight**2 / squares, squares
+        part = Sample(sample.bootstrap, rows, weights, units, sample.is_weighted)
         return Levels(part, points, coarse)
 
     @functools.cached_property

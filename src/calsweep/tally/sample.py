@@ -16,6 +16,7 @@ from calsweep.lazy import cpu, torch
 from calsweep.read.columns import Codes, Indices
 from calsweep.summary import Sizes
 from calsweep.summary.sums import Entries, Sums
+from calsweep.tally.guard import Guard
 
 # Which slices of a slicing: one, or several that are measured at once.
 Which = int | slice
@@ -45,12 +46,14 @@ class Tally:
 class Sample:
     """One slice, or several: then each of its sizes is an array."""
 
+    is_mixed: Any = False  # whether enough units are known to have each outcome
+
     def __init__(
-        self, bootstrap: Bootstrap, rows: Any, weight: Any, units: Any, squares: Any, weighted: bool
+        self, bootstrap: Bootstrap, rows: Any, weights: Any, units: Any, weighted: bool
     ) -> None:
-        """`squares` is the sum of the units' squared weights."""
-        self.bootstrap, self.rows, self.weight, self.is_weighted = bootstrap, rows, weight, weighted
-        self._unit_sizes = units, squares
+        """`weights` has their sum and that of their squares, `units` their count and the same."""
+        self.bootstrap, self.rows, self.is_weighted = bootstrap, rows, weighted
+        (self.weight, self._squares), self._unit_sizes = weights, units
 
     @property
     def is_plain(self) -> bool:
@@ -69,6 +72,20 @@ class Sample:
     @property
     def effective_units(self) -> Any:
         return self.weight / self.unit_weight
+
+    @property
+    def row_weight(self) -> Any:
+        """The same over its rows."""
+        return self._squares / self.weight
+
+    @property
+    def guard(self) -> Guard:
+        return self.guard_of(self.weight, self.unit_weight, self.is_mixed)
+
+    def guard_of(self, weight: Any, unit_weight: Any, is_mixed: Any) -> Guard:
+        """For some of its rows."""
+        row_weight = self.row_weight if self.bootstrap.guards_rows else None
+        return Guard.of(self.bootstrap, weight, unit_weight, row_weight, is_mixed)
 
     def tally_of(
         self, sums: Sums, which: Which, merge: Callable[[Any], Any] | None, cells: int
@@ -115,9 +132,10 @@ class SlicingSizes:
         self._units = units.astype(np.int64)
 
     def sample(self, which: Which, bootstrap: Bootstrap) -> Sample:
-        sizes = self._sizes.rows, self._sizes.weight, self._units, self._squares
-        rows, weight, units, squares = (size[which] for size in sizes)
-        return Sample(bootstrap, rows, weight, units, squares, self._is_weighted)
+        sizes = self._sizes
+        weights, units = (sizes.weight, sizes.squares), (self._units, self._squares)
+        own = ([size[which] for size in pair] for pair in (weights, units))
+        return Sample(bootstrap, sizes.rows[which], next(own), next(own), self._is_weighted)
 
 
 class RowSample(Sample):
@@ -138,7 +156,11 @@ class RowSample(Sample):
         return RowSample(self.bootstrap, self.row_units[chosen], weights)
 
     @functools.cached_property
-    def _unit_sizes(self) -> tuple[int, float]:  # type: ignore[override]
+    def _squares(self) -> float:
+        return self.rows if self.weights is None else float(self.weights @ self.weights)
+
+    @functools.cached_property
+    def _unit_sizes(self) -> tuple[int, float]:
         totals = self.weights
         if self.bootstrap.clustered and totals is None:  # sorting is several times as fast
             ascending = np.sort(self.row_units)

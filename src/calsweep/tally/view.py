@@ -14,6 +14,7 @@ from calsweep.read.columns import Indices, Mask, order_by_code
 from calsweep.summary import Summary
 from calsweep.summary.rows import Calibrator, Rows, Scored
 from calsweep.summary.sums import Sums
+from calsweep.tally.guard import is_mixed
 from calsweep.tally.sample import RowSample, Sample, SlicingSizes, Tally, Which
 
 
@@ -81,6 +82,12 @@ class SliceView:
         self._is_summed = rows is None and not bootstrap.is_exact
         self.cache: dict[object, Any] = {}  # for what several metrics and studies share
 
+    @property
+    def models(self) -> Indices:
+        """Of each slice, in the shape of its sample's sizes."""
+        where = self.where
+        return np.array(where.model if isinstance(where, Slice) else [one.model for one in where])
+
     def with_rows(self, rows: Rows) -> "SliceView":
         return SliceView(self.summary, self.slice, self.bootstrap, rows)
 
@@ -96,13 +103,21 @@ class SliceView:
 
     @functools.cached_property
     def row_sample(self) -> RowSample:
-        return RowSample(self.bootstrap, self.rows.keys.unit, self.rows.keys.weight)
+        sample = RowSample(self.bootstrap, self.rows.keys.unit, self.rows.keys.weight)
+        if self.bootstrap.guards_rows:
+            columns, _ = self._declared("means", self.plan.calibrators[0])
+            sample.is_mixed = _has_both_outcomes(sample.sum(columns))
+        return sample
 
     @functools.cached_property
     def sample(self) -> Sample:
         if not self._is_summed:
             return self.row_sample
-        return self.summary.sizes[self.slice.slicing].sample(self._which, self.bootstrap)
+        sample = self.summary.sizes[self.slice.slicing].sample(self._which, self.bootstrap)
+        if self.bootstrap.guards_rows:
+            means = self.sums("means", self.plan.calibrators[0])
+            sample.is_mixed = _has_both_outcomes(sample.tally_of(means, self._which, None, 1))
+        return sample
 
     def sums(self, name: str, calibrator: Calibrator | None) -> Sums:
         return self.stored.sums[name, calibrator and calibrator.scored_as]
@@ -141,3 +156,8 @@ class SliceView:
         if self._is_summed:
             return self.stored.worst_nll[calibrator.scored_as].values[self._which]
         return self.scored(calibrator).nll.max()
+
+
+def _has_both_outcomes(means: Tally) -> Any:
+    weight, _, outcome, correct = means.by_bucket[:4, ..., 0, :]
+    return is_mixed(weight, outcome) & is_mixed(weight, correct)

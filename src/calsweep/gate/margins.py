@@ -1,0 +1,76 @@
+"""What rules with `worse_by` judge: how much worse each slice is than the baseline's."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from calsweep.bootstrap import Bootstrap
+from calsweep.compare.baseline import Comparer, Paired
+from calsweep.errors import InputError
+from calsweep.gate.check import absolute
+from calsweep.gate.findings import Findings
+from calsweep.gate.rules import WORSE_BY
+from calsweep.keys.slices import Slice
+from calsweep.metrics.estimate import Better, Draws, MetricValue, MetricValues
+from calsweep.summary.rows import Calibrator
+from calsweep.tally.view import SliceView, SummaryView
+
+
+class Margins:
+    def __init__(
+        self,
+        summary: SummaryView,
+        comparer: Comparer | None,
+        findings: Findings,
+        better: Mapping[str, Better],
+    ) -> None:
+        """With no comparer, the job's own source is the baseline."""
+        self._summary, self._comparer, self._findings = summary, comparer, findings
+        self._better, self._gate = better, findings.gate
+        if comparer and {where.model for where in summary.slices()} <= comparer.baseline_models:
+            raise InputError(
+                f"{summary.plan.source.name}: a rule has {WORSE_BY}, but there is no model besides "
+                "compare.baseline to be judged."
+            )
+        for where, units in comparer.lacking(summary.slices()) if comparer else ():
+            self._gate.lack(where, units)
+
+    def check(
+        self,
+        part: SliceView,
+        calibrator: Calibrator,
+        rank: int,
+        values: MetricValues,
+        paired: Paired | None,
+    ) -> None:
+        where, keys = part.slice, [key for key in values if self._gate.covers(key, WORSE_BY)]
+        if self._comparer is None or where.model in self._comparer.baseline_models:
+            level = MetricValue(0.0, Draws(*np.zeros((3, part.bootstrap.resamples))))
+            worse = {key: level._replace(rows=values[key].rows) for key in keys}
+        else:
+            worse = dict.fromkeys(keys, MetricValue(math.nan, rows=0))
+            worse |= self._worsening(paired.ours, paired.theirs) if paired else {}
+        sample, left_out = (paired.sample, paired.left_out) if paired else (part.sample, 0)
+        again = functools.partial(self._recompute, calibrator)
+        self._findings.add_worsening(where, calibrator, rank, worse, sample, again, left_out)
+
+    def _recompute(
+        self, calibrator: Calibrator, where: Slice, metric: str, bootstrap: Bootstrap
+    ) -> MetricValues:
+        assert self._comparer
+        part = self._summary.of(where, bootstrap)
+        return self._worsening(*self._comparer.pair_again(part, calibrator, metric))
+
+    def _worsening(self, ours: MetricValues, theirs: MetricValues) -> MetricValues:
+        keys = (key for key in ours if key in theirs and self._gate.covers(key, WORSE_BY))
+        return {key: _worse(ours[key], theirs[key], self._better[key.metric]) for key in keys}
+
+
+def _worse(ours: MetricValue, theirs: MetricValue, better: Better) -> MetricValue:
+    """A metric with no better direction has a sign, and is better the nearer it is to 0."""
+    if better is None:
+        ours, theirs = absolute(ours), absolute(theirs)
+    difference = theirs.minus(ours) if better == "higher" else ours.minus(theirs)
+    return difference._replace(rows=ours.rows)

@@ -1,0 +1,167 @@
+"""An upper limit for the mean of many slices' ECE, each of which may be too small to be judged.
+
+A cell is a bin of a slice. Its gap is too noisy to bound, but products of residuals from different
+units estimate its square without bias, and their sum over many cells is close to a noncentral χ².
+docs/gate.md has the formulas.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calsweep.bootstrap import Bootstrap
+from calsweep.gate.rules import POOLED_ECE, Rule
+from calsweep.keys import Floats
+from calsweep.keys.slices import Slice
+from calsweep.lazy import scipy
+from calsweep.metrics.estimate import Estimate, MetricKey, MetricValue, MetricValues, quantile
+from calsweep.summary.rows import Calibrator
+from calsweep.tally.bins import Bins
+from calsweep.tally.view import SliceView
+
+_FEWEST_UNITS = 1000  # in effect, for the χ² to hold
+_HALVINGS, _ROUNDING = 30, 1e-9
+
+
+class Cells(NamedTuple):
+    """With sums over buckets, which stand for units."""
+
+    weight: Floats
+    confidence: Floats  # the mean
+    residual: Floats  # S
+    weight_squares: Floats
+    residual_squares: Floats  # Q
+
+
+class Pooled(NamedTuple):
+    where: Slice  # names the slicing
+    calibrator: Calibrator
+    key: MetricKey
+    rule: Rule
+    rows: int
+    estimate: Estimate
+
+
+class Pools:
+    """Those that a job's ceilings on ECE need."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = [rule for rule in rules if rule.is_ece_ceiling]
+        self._pools: dict[tuple[Slice, Calibrator, MetricKey], Pool] = {}
+
+    def add(
+        self, part: SliceView, calibrator: Calibrator, bins: Bins, values: MetricValues
+    ) -> None:
+        if part.slice.is_whole or not self._rules_on(by := part.slice.by):
+            return
+        binning, models = bins.binning[:2], np.atleast_1d(part.models)
+        for model in np.unique(models).tolist():
+            name = Slice(model, by), calibrator, MetricKey(POOLED_ECE, *binning)
+            if name not in self._pools:
+                whole = part.summary.of(Slice(model, code=model)).sample
+                self._pools[name] = Pool(part.bootstrap, whole.effective_units)
+            self._pools[name].add(bins, values[MetricKey("ece", *binning)], models == model)
+
+    def drain(self) -> Iterator[Pooled]:
+        pools, self._pools = self._pools, {}
+        for name, pool in pools.items():
+            for rule in self._rules_on(name[0].by):
+                yield Pooled(*name, rule, pool.rows, pool.estimate(rule.bound))
+
+    def _rules_on(self, by: str) -> list[Rule]:
+        return [rule for rule in self._rules if rule.slices is None or by in rule.slices]
+
+
+class Pool:
+    """The slices of one model and slicing, under one calibrator and binning."""
+
+    def __init__(self, bootstrap: Bootstrap, effective_units: float) -> None:
+        self._bootstrap, self._effective_units, self.rows = bootstrap, effective_units, 0
+        self._cells: list[Cells] = []
+        self._by_bucket = np.zeros((2, bootstrap.buckets))  # weights and residuals
+        self._total, self._highs = 0.0, np.zeros(bootstrap.resamples)
+
+    def add(self, bins: Bins, ece: MetricValue, which: Any) -> None:
+        """`which` picks its slices from those that were measured at once."""
+        sample, filled = bins.sample, np.atleast_2d(bins.is_filled)[which]
+        cells = bins.by_bucket(np.arange(len(bins.numbers)))
+        weight, confidence, residual = (
+            sums.reshape(len(sums), -1, len(bins.numbers))[:, which]
+            for sums in (cells.weight, cells.confidence, cells.residual)
+        )
+        terms = weight, confidence, residual, weight**2, residual**2
+        totals = Cells(*(term.sum(axis=0)[filled] for term in terms))
+        self._cells.append(totals._replace(confidence=totals.confidence / totals.weight))
+        buckets = np.broadcast_to(bins.buckets, (np.size(sample.rows), len(weight)))[which].T
+        for total, sums in zip(self._by_bucket, (weight, residual), strict=True):
+            total += np.bincount(buckets.ravel(), sums.sum(axis=-1).ravel(), len(total))
+
+        assert ece.draws
+        weights = np.atleast_1d(sample.weight)[which]
+        self.rows += int(np.atleast_1d(sample.rows)[which].sum())
+        self._total += np.atleast_1d(ece.value)[which] @ weights
+        self._highs += ece.draws.high.reshape(len(self._highs), -1)[:, which] @ weights
+
+    def estimate(self, bound: float) -> Estimate:
+        """The lesser of two: from the slices' own ECE, which is sharp for large ones, or the χ².
+
+        The χ² is asked at `bound` first, so its limit is on the side of it that the test says.
+        """
+        cells = Cells(*map(np.concatenate, zip(*self._cells, strict=True)))
+        weight, tail = cells.weight.sum(), self._bootstrap.tail
+        value, high = self._total / weight, quantile(self._highs, 1 - tail) / weight
+        value, high = float(value), float(max(value, high))
+        if self._effective_units >= _FEWEST_UNITS:
+            test = _Test(cells, self._design_effect(cells))
+            high = min(high, test.least_bound(tail, bound))
+            value = min(value, high, test.least_bound(0.5, bound))
+        return Estimate(value, 0, high)
+
+    def _design_effect(self, cells: Cells) -> float:
+        """How much units that reach into several cells add to the variance of their sum."""
+        weights, residuals = self._by_bucket
+        if not (self._bootstrap.clustered and cells.residual_squares.any()):
+            return 1
+        together = np.square(residuals - weights * residuals.sum() / weights.sum()).sum()
+        return float(max(1, together / cells.residual_squares.sum()))
+
+
+class _Test:
+    def __init__(self, cells: Cells, design_effect: float) -> None:
+        pairs = cells.weight**2 - cells.weight_squares
+        has_pair = pairs > _ROUNDING * cells.weight**2
+        self._weight, self._lone = cells.weight.sum(), np.abs(cells.residual[~has_pair]).sum()
+        self._cells = cells = Cells(*(column[has_pair] for column in cells))
+        self._design_effect = design_effect
+        squared_gaps = (cells.residual**2 - cells.residual_squares) / pairs[has_pair]
+        self._terms = squared_gaps * cells.weight**2 / cells.weight_squares
+
+    def shows(self, bound: float, chance: float) -> bool:
+        """Whether the mean is at most this, but for that chance."""
+        cells, count = self._cells, len(self._terms)
+        if not count or (room := bound * self._weight - self._lone) <= 0:
+            return False
+        rarer = np.minimum(np.minimum(cells.confidence, 1 - cells.confidence) + bound, 0.5)
+        variance = rarer * (1 - rarer)
+        shift = room**2 / (cells.weight_squares @ variance)
+        short = (shift - (self._terms / variance).sum()) / math.sqrt(self._design_effect)
+        return bool(
+            short > -2 * scipy.special.ndtri(chance) * math.sqrt(shift)
+            and _chi_squared_cdf(count + shift - short, count, shift) <= chance
+        )
+
+    def least_bound(self, chance: float, first: float) -> float:
+        low, high, tried = 0.0, 1.0, first
+        for _ in range(_HALVINGS):
+            low, high = (low, tried) if self.shows(tried, chance) else (tried, high)
+            tried = (low + high) / 2
+        return high
+
+
+def _chi_squared_cdf(value: float, freedom: int, shift: float) -> float:
+    if shift > 1e5:  # where it is normal, and scipy's series is slow
+        spread = math.sqrt(2 * freedom + 4 * shift)
+        return float(scipy.special.ndtr((value - freedom - shift) / spread))
+    return float(scipy.special.chndtr(max(value, 0), freedom, shift))

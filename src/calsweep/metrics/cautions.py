@@ -1,0 +1,90 @@
+"""Where a job's intervals are known to be too narrow, or wider than its user may want."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from calsweep.lazy import scipy
+from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.plan import Plan
+from calsweep.summary.rows import Calibrator
+from calsweep.tally.sample import Sample
+from calsweep.tally.view import SliceView
+
+MOSTLY_PHANTOM = (
+    "Some intervals owe most of their width to the phantom: one more unit of data.id, with the "
+    "worst outcome. bootstrap.guard=row gives the usual intervals, which are too narrow if a rare "
+    "unit can be wrong throughout."
+)
+
+_MEANS = {MetricKey(name) for name in ("accuracy", "gap", "nll", "brier")}
+_FEWEST_IN_TAIL = 5  # replicates beyond each end of an interval
+_ROWS_A_UNIT = 1.5  # below which a phantom of one row is hardly lighter
+_MANY_UNITS, _UNEVEN = 100, 4  # in effect; and how many times as many there are in name
+_FAR_OUT, _LARGE_SHARE = 20, 0.05  # the worst row's NLL, over the mean and over the total
+
+
+class Cautions:
+    """Threads may share it: its warnings do not depend on the order in which slices come."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._bootstrap = plan, plan.bootstrap
+        self._may_guard_rows = self._bootstrap.clustered and not self._bootstrap.guards_rows
+        self._is_mostly_phantom = False
+        self._uneven: list[tuple[float, int, int]] = []
+        self._resting: list[tuple[float, int]] = []
+
+    def see(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
+        """Of one slice, or several."""
+        if not self._bootstrap.resamples:
+            return
+        sample = part.sample
+        for key in values.keys() & _MEANS:
+            self._see_width(sample, values[key])
+        if not part.slice.is_whole:
+            return
+        sizes = sample.effective_units, sample.units, part.models
+        for effective, units, model in zip(*map(np.atleast_1d, sizes), strict=True):
+            if effective < min(_MANY_UNITS, units / _UNEVEN):
+                self._uneven.append((effective, int(units), int(model)))
+        if nll := values.get(MetricKey("nll")):
+            figures = part.worst_nll(calibrator), nll.value, sample.rows, part.models
+            for worst, mean, rows, model in zip(*map(np.atleast_1d, figures), strict=True):
+                if worst > mean * max(_FAR_OUT, _LARGE_SHARE * rows) > 0:
+                    self._resting.append((worst / mean, int(model)))
+
+    def see_difference(self, sample: Sample, ours: MetricValues, theirs: MetricValues) -> None:
+        for key in ours.keys() & theirs.keys() & _MEANS:
+            self._see_width(sample, ours[key].minus(theirs[key]))
+
+    def _see_width(self, sample: Sample, value: MetricValue) -> None:
+        if not self._may_guard_rows or self._is_mostly_phantom:
+            return
+        if np.any(has_rows := sample.unit_weight > _ROWS_A_UNIT * sample.row_weight):
+            _, low, high, stderr = value.estimate(self._bootstrap.level)
+            usual = -2 * scipy.special.ndtri(self._bootstrap.tail) * stderr
+            if np.any(has_rows & (high - low > 2 * usual)):
+                self._is_mostly_phantom = True
+
+    def warnings(self) -> Iterator[str]:
+        bootstrap, models = self._bootstrap, self._plan.models
+        if 0 < bootstrap.resamples * bootstrap.tail < _FEWEST_IN_TAIL - 1e-9:
+            yield (
+                f"{bootstrap.resamples:,} resamples are too few to place the ends of intervals at "
+                f"the level {bootstrap.level:g}. Raise bootstrap.resamples."
+            )
+        if self._is_mostly_phantom:
+            yield MOSTLY_PHANTOM
+        if self._uneven:
+            effective, units, model = min(self._uneven)
+            yield (
+                f"A few units have much of the weight: the {units:,} units{models.describe(model)} "
+                f"count as {effective:.0f} equal ones. If the heaviest differ from the rest, "
+                "intervals cover less often than they say."
+            )
+        if self._resting:
+            times, model = max(self._resting)
+            yield (
+                f"The NLL{models.describe(model)} rests on a few rows: the worst has {times:,.0f} "
+                "times the mean. Its interval may end too low. That of brier does not."
+            )

@@ -1,0 +1,119 @@
+"""The slope of the gap within conversations, which those that last longer cannot fake.
+
+Its error is that of leaving out one conversation at a time. docs/studies.md has the formulas.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.keys import Floats
+from calsweep.lazy import scipy
+from calsweep.metrics.estimate import Draws, MetricValue, quantile
+from calsweep.read.columns import Mask
+from calsweep.tally.guard import FEWEST_UNITS
+from calsweep.tally.sample import RowSample
+
+_ROUNDING = 1e-9
+
+
+class Turns(NamedTuple):
+    """Rows of conversations."""
+
+    sample: RowSample
+    turn: Floats
+    confidence: Floats
+    outcome: Floats
+
+    def part(self, chosen: Mask) -> "Turns":
+        return Turns(self.sample.part(chosen), *(column[chosen] for column in self[1:]))
+
+
+class Trend:
+    def __init__(self, turns: Turns) -> None:
+        sample, self._turns = turns.sample, turns
+        coded = pa.array(sample.row_units).dictionary_encode()
+        self._talk, self._units = coded.indices.to_numpy(), coded.dictionary.to_numpy().copy()
+        self._weights = np.ones(sample.rows) if sample.weights is None else sample.weights
+        self._bootstrap, self._residual = sample.bootstrap, turns.confidence - turns.outcome
+        self._sizes, self._turn = self._sums(1), turns.turn - turns.turn.min()
+        self._x = self._turn - (self._sums(self._turn) / self._sizes)[self._talk]
+        self._x[np.abs(self._x) < _ROUNDING * self._turn.max()] = 0
+        self._d, products = self._sums(self._x**2), self._sums(self._x * self._residual)
+        self.slope = products.sum() / self._d.sum() if self._d.any() else math.nan
+        self._scores = products - self.slope * self._d
+        self.has_error = bool(np.count_nonzero(self._d) > 1)
+
+    def value(self) -> MetricValue:
+        """Its draws have its limits, and the replicates' errors, which pair across models."""
+        bootstrap, slope = self._bootstrap, float(self.slope)
+        if not (self.has_error and bootstrap.resamples):
+            return MetricValue(slope)
+        sums = RowSample(bootstrap, self._units, None).sum([self._scores, self._d])
+        scores, squares = sums.resample(slice(1, 3))[:, 0]
+        errors = scores / squares
+        scale = self._q * _length(self._u) / -scipy.special.ndtri(bootstrap.tail)
+        scaled = errors * (scale / errors.std() if errors.std() else 0)
+        ends = (-self._margin, bootstrap.tail), (self._margin, 1 - bootstrap.tail)
+        low, high = (slope + end + scaled - quantile(scaled, share) for end, share in ends)
+        return MetricValue(slope, Draws(slope + errors, low, high))
+
+    @property
+    def direction(self) -> int:
+        """The sign of the slope, or 0 if noise could have made it."""
+        return int(np.sign(self.slope)) if self.has_error and abs(self.slope) > self._margin else 0
+
+    @property
+    def leaves_zero(self) -> bool:
+        """Whether the gap moves, and at mid-range is clearly on the side that it moves to."""
+        if not self.direction:
+            return False
+        sizes, totals = self._sizes, self._sums(self._residual)
+        weight, ahead = sizes.sum(), self._turn.max() / 2 - np.average(self._turn, 0, self._weights)
+        mean = totals.sum() / weight
+        errors = (totals - sizes * mean) / (weight - sizes) + ahead * self._u
+        error = max(_length(errors), self._least_spread * _length(sizes) / weight)
+        return bool(self.direction * (mean + self.slope * ahead) > self._q * error)
+
+    @functools.cached_property
+    def holds_before_the_ends(self) -> bool:
+        """Where conversations may end on an outcome, their last turns alone can make a slope."""
+        lasts = np.zeros(len(self._units))
+        np.maximum.at(lasts, self._talk, self._turn)
+        if lasts.min() == lasts.max():
+            return True
+        return Trend(self._turns.part(self._turn < lasts[self._talk])).direction == self.direction
+
+    def _sums(self, values: Floats | float) -> Floats:
+        return np.asarray(np.bincount(self._talk, self._weights * values), float)
+
+    @functools.cached_property
+    def _u(self) -> Floats:
+        rest = self._d.sum() - self._d
+        return np.asarray(self._scores / np.maximum(rest, _ROUNDING * self._d.sum()))
+
+    @functools.cached_property
+    def _q(self) -> float:
+        freedom = max(1, self._d.sum() ** 2 / (self._d @ self._d) - 1)
+        return float(-scipy.special.stdtrit(freedom, self._bootstrap.tail))
+
+    @functools.cached_property
+    def _margin(self) -> float:
+        least = self._least_spread * _length(self._weights * self._x) / self._d.sum()
+        return float(self._q * max(_length(self._u), least))
+
+    @functools.cached_property
+    def _least_spread(self) -> float:
+        """Of an outcome. Where few conversations have had both, they show too little of it."""
+        shares = self._sums(self._turns.outcome) / self._sizes
+        if np.count_nonzero((shares > _ROUNDING) & (shares < 1 - _ROUNDING)) >= FEWEST_UNITS:
+            return 0
+        confidence = float(np.average(self._turns.confidence, 0, self._weights))
+        return math.sqrt(min(0.25, confidence * (1 - confidence) + 1 / len(self._units)))
+
+
+def _length(vector: Floats) -> float:
+    return float(np.linalg.norm(vector))

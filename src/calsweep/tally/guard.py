@@ -1,0 +1,39 @@
+"""What an interval allows for beyond its replicates, as `bootstrap.guard` chooses."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calsweep.bootstrap import Bootstrap
+from calsweep.keys import Floats
+
+FEWEST_UNITS = 5  # with the rarer outcome, for the observed variance to be believed
+_ROUNDING = 1e-9
+
+
+class Guard(NamedTuple):
+    """For several slices or cells at once, each member is an array."""
+
+    weight: Any  # of the phantom
+    stretch: Any = None  # of the replicates' spread, which makes up for a phantom of one row
+
+    @classmethod
+    def of(cls, bootstrap: Bootstrap, total: Any, unit: Any, row: Any, is_mixed: Any) -> "Guard":
+        """From the weights of the sample, of a unit and of a row."""
+        if not bootstrap.guards_rows:
+            return cls(unit)
+        stretch = np.where(is_mixed, bootstrap.stretch(total / unit), 1)
+        return cls(np.where(is_mixed, np.minimum(row, unit), unit), stretch)
+
+    def widened(self, replicates: Floats) -> Floats:
+        if self.stretch is None:
+            return replicates
+        centre = replicates.mean(axis=0)
+        return np.asarray(centre + self.stretch * (replicates - centre))
+
+
+def is_mixed(weights: Floats, totals: Floats, least: float = 0, most: float = 1) -> Any:
+    """Whether enough buckets, on the last axis, have a mean off each of its bounds."""
+    slack = _ROUNDING * weights
+    above, below = totals > least * weights + slack, totals < most * weights - slack
+    return np.minimum(above.sum(axis=-1), below.sum(axis=-1)) >= FEWEST_UNITS
