@@ -11,31 +11,33 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from gate_errors import LEAST_COVERAGE, simulate
 from report import Aims, markdown, read_sizes
+from trials import LEAST_COVERAGE, covered, over, simulate
 
 ERROR_RATE, RUNS = 0.1, 5
-DESIGNS = "one run", "independent runs", "identical runs"
+DESIGNS = "one run", "independent runs", "identical runs", "weights", "ties"
 
 
 def runs(rng: np.random.Generator, tasks: int, design: str) -> pl.DataFrame:
-    task = np.arange(tasks).repeat(1 if design == "one run" else RUNS)
+    task = np.arange(tasks).repeat(RUNS if design.endswith("runs") else 1)
     chance = rng.uniform(0.5, 1, tasks)[task]
     luck = rng.random(tasks)[task] if design == "identical runs" else rng.random(len(task))
     frame = pl.DataFrame({"id": task, "confidence": chance, "correct": luck < chance})
-    return frame.with_columns(severity=0.5 * ~pl.col("correct"))
+    if design == "ties":
+        frame = frame.with_columns((pl.col("confidence") * 20).floor() / 20)
+    weight = rng.lognormal(size=len(task))
+    return frame.with_columns(severity=0.5 * ~pl.col("correct"), weight=weight)
 
 
 def promise(design: str, tasks: int, trials: int) -> dict[str, object]:
     """From the threshold t up, the true error rate is (1 − t)/2."""
     settings = ["studies=abstention", f"abstention={{thresholds:0,error_rates:{ERROR_RATE}}}"]
     settings += ["data.id=id", "bootstrap.resamples=0", "split.folds=2"]
+    settings += ["data.weight=weight"] * (design == "weights")
     figures = simulate(partial(runs, tasks=tasks, design=design), settings, trials, "metrics")
     found = figures.filter(metric="escalation_threshold")["value"]
     return {
-        "design": design,
-        "tasks": tasks,
-        "kept": 1 - ((1 - found) / 2 > ERROR_RATE).sum() / trials,
+        "kept": 1 - ((1 - found) / 2 > ERROR_RATE + 1e-9).sum() / trials,
         "gave a threshold": found.count() / trials,
         "its median": found.median(),
     }
@@ -66,19 +68,18 @@ def coverage(tasks: int, trials: int) -> dict[str, object]:
         ("weighted_accuracy", None): 0.75,
         ("weighted_gap", None): 0,
     }
-    found: dict[str, object] = {"tasks": tasks}
-    for (metric, param), truth in truths.items():
-        own = figures.filter(pl.col("param").eq_missing(param), metric=metric)
-        found[metric] = ((own["ci_low"] <= truth) & (own["ci_high"] >= truth)).mean()
-    return found
+    return {
+        metric: covered(figures.filter(pl.col("param").eq_missing(param), metric=metric), truth)
+        for (metric, param), truth in truths.items()
+    }
 
 
 def main() -> int:
     trials, aims = read_sizes(__doc__, trials=500).trials, Aims()
-    kept = pl.DataFrame(promise(each, size, trials) for each in DESIGNS for size in (500, 5000))
+    kept = over(promise, trials, design=DESIGNS, tasks=(500, 1000, 5000))
     print(markdown(kept, 3))
     aims.at_least("the promise is kept", kept["kept"].min(), 0.95)
-    table = pl.DataFrame(coverage(tasks, trials) for tasks in (50, 1000))
+    table = over(coverage, trials, tasks=(50, 1000))
     print(markdown(table, 3))
     aims.at_least("the lowest coverage", table.drop("tasks").min_horizontal().min(), LEAST_COVERAGE)
     return aims.status

@@ -1,84 +1,48 @@
-"""How often the gate and the drift flag are wrong, and whether the studies' intervals cover.
+"""How often a ceiling on ECE is wrong: alone, over many slices, and pooled over MMLU's.
 
-    python bench/gate_errors.py [--trials 500]
-
-An outcome is right with the chance c − gap, so the true ECE is the gap under any binning.
+python bench/gate_errors.py [--trials 500]
 """
 
-import itertools
-import multiprocessing
 import sys
-import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
-import torch
 
-import calsweep
 from report import Aims, markdown, read_sizes
+from trials import DESIGNS, MOST_ERRORS, answers, over, share
 
-EPSILON, HAIR, SLICES, TURNS = 0.05, 0.001, 50, 20
-MOST_ERRORS, LEAST_COVERAGE = 0.05, 0.93
+EPSILON, HAIR, SLICES = 0.05, 0.001, 50
 CONFIDENCES = {"always 0.99": (0.99, 0.99), "0.4 to 1": (0.4, 1)}
-_TRIALS_A_SEED, _SHARED_LUCK, _STAYS = 20, 0.7, 0.85
+GATE = f"gate.epsilon={EPSILON}"
 
-Draw = Callable[[np.random.Generator], pl.DataFrame]
-
-
-def answers(
-    rng: np.random.Generator, unit: np.ndarray, gap: Any, span: tuple[float, float], **more: Any
-) -> pl.DataFrame:
-    """Rows of one unit mostly share their luck."""
-    confidence, own = rng.uniform(*span, len(unit)), rng.random(len(unit))
-    luck = np.where(rng.random(len(unit)) < _SHARED_LUCK, rng.random(unit.max() + 1)[unit], own)
-    columns = {"confidence": confidence, "correct": luck < confidence - gap, "id": unit}
-    return pl.DataFrame({**columns, "weight": rng.lognormal(size=len(unit)), **more})
-
-
-def conversations(
-    rng: np.random.Generator, count: int, gap: Callable[[np.ndarray], Any], end_early: bool
-) -> pl.DataFrame:
-    lengths = rng.geometric(1 - _STAYS, count).clip(max=TURNS) if end_early else [TURNS] * count
-    turn = np.concatenate([np.arange(length) for length in lengths])
-    return answers(rng, np.arange(count).repeat(lengths), gap(turn), (0.6, 1), turn=turn)
+# The test questions in each of MMLU's subjects (Hendrycks et al. 2021).
+MMLU = np.array([
+    100, 135, 152, 100, 265, 144, 100, 100, 100, 173, 102, 100, 235, 114, 145, 378, 126, 100, 310,
+    203, 100, 165, 198, 193, 390, 270, 238, 151, 545, 216, 204, 237, 223, 131, 121, 108, 163, 112,
+    103, 234, 100, 783, 346, 895, 306, 311, 324, 282, 1534, 272, 612, 110, 245, 201, 100, 166, 171,
+])  # fmt: skip
+# Confidences, and the size of every slice's gap. The χ² test is weakest where that is even.
+POOLED = {
+    "calibrated, 0.25 to 1": ((0.25, 1), 0),
+    "calibrated, 0.5 to 1": ((0.5, 1), 0),
+    "beyond, 0.25 to 0.94": ((0.25, 0.94), EPSILON + HAIR),
+    "beyond, always 0.5": ((0.5, 0.5), EPSILON + HAIR),
+    "beyond, always 0.94": ((0.94, 0.94), EPSILON + HAIR),
+}
 
 
-def simulate(draw: Draw, settings: list[str], trials: int, table: str) -> pl.DataFrame:
-    rng, found = np.random.default_rng(0), []
-    for first in range(0, trials, _TRIALS_A_SEED):
-        numbers = range(first, min(trials, first + _TRIALS_A_SEED))
-        data = pl.concat(draw(rng).with_columns(trial=number) for number in numbers)
-        own = ["data.by=trial", "calibrators=none", "metrics=ece", f"bootstrap.seed={first}"]
-        with warnings.catch_warnings(action="ignore"):
-            results = calsweep.evaluate(data=data, overrides=[*own, "device=cpu", *settings])
-        found.append(getattr(results, table))
-    return pl.concat(found)
-
-
-def share(verdict: str, draw: Draw, settings: list[str], trials: int) -> float:
-    """Of trials with this verdict in any check."""
-    gates = simulate(draw, settings, trials, "gates")
-    return gates.filter(verdict=verdict)["trial"].n_unique() / trials
-
-
-def _design(name: str) -> tuple[int, list[str]]:
-    return (1, []) if name == "plain" else (3, ["data.id=id", "data.weight=weight"])
-
-
-def false_passes(confidence: str, design: str, rows: int, trials: int) -> float:
-    size, settings = _design(design)
+def false_passes(confidence: str, design: str, rows: int, trials: int) -> dict[str, Any]:
+    size, settings = DESIGNS[design]
     draw = partial(
         answers, unit=np.arange(rows) // size, gap=EPSILON + HAIR, span=CONFIDENCES[confidence]
     )
-    return share("pass", draw, [f"gate.epsilon={EPSILON}", *settings], trials)
+    return {"%": 100 * share("pass", draw, [GATE, *settings], trials)}
 
 
-def false_fails(confidence: str, design: str, rows: int, trials: int) -> float:
-    (size, settings), places = _design(design), np.arange(SLICES * rows)
+def false_fails(confidence: str, design: str, rows: int, trials: int) -> dict[str, Any]:
+    (size, settings), places = DESIGNS[design], np.arange(SLICES * rows)
     draw = partial(
         answers,
         unit=places // size,
@@ -86,89 +50,40 @@ def false_fails(confidence: str, design: str, rows: int, trials: int) -> float:
         span=CONFIDENCES[confidence],
         topic=places // rows,
     )
-    return share("fail", draw, [f"gate.epsilon={EPSILON}", "slices=topic", *settings], trials)
+    return {"%": 100 * share("fail", draw, [GATE, "slices=topic", *settings], trials)}
 
 
-GAPS: dict[str, Callable[[np.ndarray], Any]] = {
-    "0": lambda _: 0,
-    "0.1": lambda _: 0.1,
-    "up 0.02 a turn": lambda turn: 0.02 * turn,
-}
-
-
-def flags(gap: str, lengths: str, count: int, trials: int) -> float:
-    draw = partial(conversations, count=count, gap=GAPS[gap], end_early=lengths == "uneven")
-    return share("fail", draw, ["studies=drift", "data.id=id"], trials)
-
-
-def coverage(count: int, trials: int) -> dict[str, Any]:
-    """The gap is 0.05 + 0.01 a turn, and turns are also the conditions."""
-    draw = partial(conversations, count=count, gap=lambda turn: 0.05 + 0.01 * turn, end_early=True)
-    settings = ["studies=[tail,drift,robustness]", "data={id:id,condition:turn}"]
-    settings += ["tail={shares:0.1,thresholds:0.9}", "bootstrap.buckets=512"]
-    figures = simulate(draw, settings, trials, "metrics")
-    gap, turn = 0.05 + 0.01 * np.average(range(TURNS), weights=_STAYS ** np.arange(TURNS)), 5
-    truths = {
-        ("all", "tail_gap", 0.1): gap,
-        ("all", "tail_ece", 0.1): gap,
-        ("all", "confident_error_rate", 0.9): 0.05 + gap,
-        ("all", "worst_slice_ece", None): 0.05 + 0.01 * (TURNS - 1),
-        ("all", "turn_gap", turn): 0.05 + 0.01 * turn,
-        ("all", "drift_slope", None): 0.01,
-        ("all", "drift_acceleration", None): 0,
-        ("all", "accuracy_slope", None): -0.01,
-        ("all", "confidence_slope", None): 0,
-        (str(turn), "robustness", None): (0.75 - 0.01 * turn) / 0.75,
-    }
-    found: dict[str, Any] = {"conversations": count}
-    for (where, metric, param), truth in truths.items():
-        own = figures.filter(pl.col("param").eq_missing(param), slice=where, metric=metric)
-        found[metric] = ((own["ci_low"] <= truth) & (own["ci_high"] >= truth)).mean()
-    return found
+def pooled_passes(model: str, design: str, trials: int) -> dict[str, Any]:
+    """The gaps have both signs and cancel, so the whole is calibrated and stops nothing."""
+    (size, settings), (span, gap) = DESIGNS[design], POOLED[model]
+    topic = np.arange(len(MMLU)).repeat(MMLU)
+    signs = np.where(np.cumsum(MMLU) < MMLU.sum() / 2, 1, -1)[topic]
+    draw = partial(
+        answers, unit=np.arange(len(topic)) // size, gap=gap * signs, span=span, topic=topic
+    )
+    settings = [GATE, "slices=topic", "gate.slices=pooled", *settings]
+    return {"%": 100 * share("pass", draw, settings, trials)}
 
 
 def main() -> int:
-    trials, aims, designs = (
-        read_sizes(__doc__, trials=500).trials,
-        Aims(),
-        ["plain", "weights and clusters"],
-    )
-    parts = {
-        "passes of a model just beyond ε": (
-            false_passes,
-            CONFIDENCES,
-            designs,
-            (3, 10, 30, 100, 300, 2000, 20_000),
-            trials,
-        ),
-        f"fails of {SLICES} slices just inside ε": (
-            false_fails,
-            CONFIDENCES,
-            designs,
-            (30, 1500),
-            trials // 2,
-        ),
-        "flags": (flags, GAPS, ["even", "uneven"], (10, 100, 2000), trials),
-    }
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(torch.get_num_threads(), spawn, torch.set_num_threads, (1,)) as pool:
-        for title, (work, *axes, count) in parts.items():
-            settings = list(itertools.product(*axes))
-            shares = pool.map(partial(work, trials=count), *zip(*settings, strict=True))
-            rows = [
-                (*setting, 100 * found) for setting, found in zip(settings, shares, strict=True)
-            ]
-            table = pl.DataFrame(rows, ["model", "design", "size", "%"], orient="row")
-            print(f"{title}, in % of {count:,} trials, by size")
-            print(markdown(table.pivot("size", values="%"), 1), flush=True)
-            errors = table.filter(~pl.col("model").str.starts_with("up"))["%"]
-            aims.at_most(f"the most false {title}", errors.max() / 100, MOST_ERRORS)
-        table = pl.DataFrame(pool.map(partial(coverage, trials=trials), (50, 1000)))
-    print(f"Coverage in {trials:,} trials")
-    print(markdown(table, 3))
-    aims.at_least(
-        "the lowest coverage", table.drop("conversations").min_horizontal().min(), LEAST_COVERAGE
-    )
+    trials, aims = read_sizes(__doc__, trials=500).trials, Aims()
+    axes = {"model": CONFIDENCES, "design": ["plain", "both"]}
+    for title, work, count, rows in (
+        ("passes just beyond ε", false_passes, trials, (3, 10, 30, 100, 300, 2000, 20_000)),
+        (f"fails of {SLICES} slices just inside ε", false_fails, trials // 2, (30, 1500)),
+    ):
+        table = over(work, count, **axes, rows=rows)
+        print(f"{title}, in % of {count:,} trials, by rows")
+        print(markdown(table.pivot("rows", values="%"), 1), flush=True)
+        aims.at_most(f"the most {title}", table["%"].max() / 100, MOST_ERRORS)
+
+    table = over(pooled_passes, trials, model=POOLED, design=DESIGNS)
+    print(f"passes on MMLU's sizes, pooled, in % of {trials:,} trials")
+    print(markdown(table.pivot("design", values="%"), 1))
+    is_beyond = pl.col("model").str.starts_with("beyond")
+    aims.at_most("the most false pooled passes", table.filter(is_beyond)["%"].max() / 100, 0.05)
+    for (design,), own in table.filter(~is_beyond).group_by("design", maintain_order=True):
+        aims.at_least(f"a calibrated model passes, {design}", own["%"].min() / 100, 0.9)
     return aims.status
 
 

@@ -204,8 +204,8 @@ def test_a_gate_that_could_judge_nothing_is_refused(overrides, words):
 
 
 def test_false_verdicts_are_rare():
-    assert gate_errors.false_passes("always 0.99", "plain", 100, trials=100) <= 0.05
-    assert gate_errors.false_fails("0.4 to 1", "plain", 30, trials=10) == 0
+    assert gate_errors.false_passes("always 0.99", "plain", 100, trials=100)["%"] <= 5
+    assert gate_errors.false_fails("0.4 to 1", "plain", 30, trials=10)["%"] == 0
 
 
 @pytest.fixture

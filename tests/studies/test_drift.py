@@ -6,7 +6,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import calsweep
-import gate_errors
+import drift_errors
 from calsweep import InputError
 from helpers import evaluate, row, stated, value, warnings_of, width
 
@@ -43,9 +43,14 @@ def test_a_streak_within_the_noise_raises_no_flag():
     assert streak.select("value", "ci_low", "verdict").row(0) == (5, 0, "pass")
 
 
-def test_flags_by_simulation():
-    assert gate_errors.flags("0.1", "uneven", 100, trials=40) == 0
-    assert gate_errors.flags("up 0.02 a turn", "even", 2000, trials=3) == 1
+@pytest.mark.parametrize("gap", ["0.1, uneven", "hard ones last longer", "an error may end it"])
+def test_no_drift_is_seldom_flagged(gap):
+    assert max(drift_errors.flags(gap, False, 300, trials=40).values()) <= 5
+
+
+def test_drift_is_flagged():
+    assert drift_errors.flags("up 0.02 a turn", True, 100, trials=20)["growing"] >= 90
+    assert drift_errors.flags("up 0.02 a turn", False, 2000, trials=3)["streak"] == 100
 
 
 def test_against_least_squares_with_missing_turns_in_any_order():
