@@ -69,6 +69,15 @@ def width(results, metric="ece", **where):
     return found["ci_high"] - found["ci_low"]
 
 
+def verdicts(results, **where):
+    """Those that bind, by slice."""
+    return dict(results.gates.filter("binding", **where).select("slice", "verdict").rows())
+
+
+def rule(text):
+    return f"gate.rules=[{{{text}}}]"
+
+
 def warnings_of(results):
     return "\n".join(text for some in results.jobs["warnings"] for text in some)
 

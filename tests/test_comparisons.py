@@ -1,13 +1,17 @@
+from functools import partial
+
 import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 from scipy import stats
 
+import calibrator_power
 import calsweep
 import reference
 from calsweep import InputError, pipeline
 from helpers import evaluate, overconfident, value, warnings_of, width
+from trials import simulate
 
 ROWS = 3000
 GOOD, LABELS = overconfident(ROWS, temperature=1, dtype=np.float64)
@@ -235,3 +239,18 @@ def test_cross_fitting_does_not_rank_folds_against_their_outcomes(role, levels):
     columns = {role: stated, "correct": outcome, "label": outcome}
     results = evaluate("metrics=[auroc,aurc,augrc]", "calibrators=[none,temperature]", **columns)
     assert results.comparisons.select("value", "verdict").rows() == [(0, "inconclusive")] * 3
+
+
+@pytest.mark.parametrize("fit", ["held out", "cross-fitted"])
+def test_a_small_fall_in_ece_is_found(fit):
+    found = calibrator_power.falls("too high, from 0.5", fit, "plain", trials=40)
+    assert found["found"] >= 70
+    assert found["covered"] >= 92
+
+
+@pytest.mark.parametrize("calibrator", ["temperature", "platt", "isotonic", "histogram", "beta"])
+def test_no_calibrator_is_found_to_mend_what_is_calibrated(calibrator):
+    model = calibrator_power.MODELS["calibrated"]
+    draw = partial(calibrator_power.predictions, model=model, rows=500)
+    found = simulate(draw, [f"calibrators=[none,{calibrator}]"], 20, "comparisons")
+    assert len(found.filter(metric="ece", verdict="better")) <= 1 < len(found)

@@ -153,6 +153,8 @@ def test_hals_harm_with_no_violation():
 
 
 AGENT = stated(200) | {"task": np.arange(200) // 4, "cost": np.arange(200) % 3}
+TALK, TURN = np.divmod(np.arange(6000), 6)
+DRIFTING = stated(6000, 0.9, 0.1 * TURN) | {"id": TALK, "turn": TURN}
 
 
 @pytest.mark.parametrize(
@@ -168,6 +170,7 @@ AGENT = stated(200) | {"task": np.arange(200) // 4, "cost": np.arange(200) % 3}
             "named by counts",
         ),
         ({"probs": [1e-310, 0.9] * 5, "label": [0, 1] * 5}, ["calibrators=isotonic"], "overflowed"),
+        (DRIFTING, ["studies=drift", "data.id=id"], "who is left"),
     ],
 )
 def test_a_job_of_the_first_release_is_not_skipped_in_silence(

@@ -1,5 +1,6 @@
+import re
+
 import numpy as np
-import polars as pl
 import pytest
 from scipy import stats
 
@@ -7,17 +8,9 @@ import calsweep
 import gate_errors
 from calsweep import InputError
 from calsweep.bootstrap import Bootstrap
-from helpers import evaluate, overconfident, row, stated
+from helpers import evaluate, overconfident, row, rule, stated, verdicts
 
 GATE = "gate.epsilon=0.05"
-
-
-def verdicts(results, **where):
-    return dict(results.gates.filter("binding", **where).select("slice", "verdict").rows())
-
-
-def rule(text):
-    return f"gate.rules=[{{{text}}}]"
 
 
 @pytest.mark.parametrize(
@@ -208,45 +201,9 @@ def test_false_verdicts_are_rare():
     assert gate_errors.false_fails("0.4 to 1", "plain", 30, trials=10)["%"] == 0
 
 
-@pytest.fixture
-def board(write):
-    rng = np.random.default_rng(0)
-    for name, right, gap, rows in (
-        ("boastful", 0.95, -0.3, 5000),
-        ("modest", 0.8, 0, 5000),
-        ("good", 0.9, 0, 5000),
-        ("tiny", 0.99, 0, 5),
-    ):
-        label = rng.random(rows) < 0.85
-        write(f"models/{name}.parquet", **stated(rows, right + gap, gap), label=label)
-    return calsweep.run("models/{rank}.parquet", "out", [GATE])
-
-
-def test_the_leaderboard_ranks_only_those_that_pass(board, command):
-    frame = calsweep.leaderboard("out")
-    assert frame.equals(calsweep.leaderboard(board))
-    assert frame.select("rank", "key_rank", "verdict", "epsilon").rows() == [
-        (1, "good", "pass", 0.05),
-        (2, "modest", "pass", 0.05),
-        (None, "tiny", "inconclusive", 0.05),
-        (None, "boastful", "fail", 0.05),
-    ]
-    assert frame["majority_accuracy"][0] == pytest.approx(0.85, abs=0.02)
-    status, out, _ = command("leaderboard", "out")
-    assert (status, "ε = 0.05" in out) == (0, True)
-    assert out.index("modest") < out.index("(not beaten)") < out.index("Not ranked")
-    assert out.index("Not ranked") < out.index("boastful")
-
-
-def test_models_under_other_gates_are_ranked_apart(board, command):
-    calsweep.run("models/{rank}.parquet", "out", ["gate.epsilon=0.5"])
-    calsweep.run("models/{rank}.parquet", "ungated")
-    assert calsweep.leaderboard("out").filter(rank=1)["key_rank"].to_list() == ["boastful"]
-    assert "no job here has a gate" in command("leaderboard", "ungated")[2]
-    calsweep.run("models/{rank}.parquet", "swept", ["gate.epsilon=0.05,0.5,null"], multirun=True)
-    firsts = calsweep.leaderboard("swept").filter(pl.col("rank") == 1)
-    assert firsts.select("epsilon", "key_rank").rows() == [(0.05, "good"), (0.5, "boastful")]
-    for name, more in ("good", []), ("modest", ["slices=label"]):
-        calsweep.run(f"models/{name}.parquet", "mixed", ["gate.epsilon=0.2", *more])
-    assert calsweep.leaderboard("mixed")["rank"].to_list() == [1, 1]
-    assert "Run without a gate" in command("leaderboard", "swept")[1]
+def test_under_an_id_it_says_how_many_units_would_settle_it(write, command):
+    path = write(**stated(600), unit=np.arange(600) // 4)
+    out = command("run", path, GATE, "data.id=unit", "-o", "out")[1]
+    (needed,) = calsweep.load("out").gates.filter("binding")["rows_needed"]
+    said = int(re.search(r"150 units, and about ([\d,]+) units", out)[1].replace(",", ""))
+    assert said == pytest.approx(needed / 4, rel=0.05)

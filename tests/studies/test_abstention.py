@@ -1,9 +1,10 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy import stats
 
 from calsweep import InputError
-from calsweep.studies.escalation import Candidates
+from calsweep.studies.escalation import Candidates, shared_level
 from helpers import evaluate, row, stated, value, warnings_of
 
 ABSTENTION = "studies=abstention"
@@ -154,3 +155,34 @@ def test_other_studies_count_an_abstention_as_no_success():
             "data.id=task",
             **columns | {"correct": [1] * 4, "confidence": [0.9] * 4},
         )
+
+
+def test_a_hand_off_that_was_the_right_action():
+    columns = {
+        "correct": [1, 1, 0, 0, 1, 1, 1, 0],
+        "abstained": [False] * 4 + [True] * 4,
+        "task": [0, 1, 2, 3] * 2,
+    }
+    studies = "studies=[abstention,repeats]", "data.id=task"
+    plain = evaluate(*studies, **columns)
+    assert (value(plain, "accuracy"), value(plain, "pass_hat_k", param=1)) == (0.25, 0.25)
+    assert "abstention.credit_handoffs=true" in warnings_of(plain)
+    credited = evaluate(*studies, "abstention.credit_handoffs=true", **columns)
+    assert value(credited, "accuracy") == value(credited, "pass_hat_k", param=1) == 5 / 8
+    assert value(credited, "penalised_score", param=0.5) == 3 / 8
+    assert value(credited, "abstention_rate") == 0.5
+    assert "credit_handoffs" not in warnings_of(credited)
+    with pytest.raises(InputError, match=r"Set data\.abstained"):
+        evaluate(ABSTENTION, "abstention.credit_handoffs=true", **stated(10))
+
+
+@pytest.mark.parametrize(("steps", "level"), [(200, 0.0066), (500, 0.0038), (2000, 0.0021)])
+def test_the_shared_level_spends_the_chance_and_no_more(steps, level):
+    found = shared_level(steps, 0.1, 0.025)
+    assert found == pytest.approx(level, abs=1e-4)
+    alive = np.zeros(steps + 1)
+    alive[0] = 1
+    for step in range(1, steps + 1):
+        alive = 0.9 * alive + 0.1 * np.roll(alive, 1)
+        alive[stats.binom.cdf(np.arange(steps + 1), step, 0.1) <= found] = 0
+    assert 0.023 < 1 - alive.sum() <= 0.025

@@ -4,11 +4,12 @@ import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
+from scipy import stats
 
 import calsweep
 import drift_errors
 from calsweep import InputError
-from helpers import evaluate, row, stated, value, warnings_of, width
+from helpers import covers, evaluate, row, stated, value, warnings_of, width
 
 DRIFT = "sweep=drift", "data.id=id"
 
@@ -126,3 +127,55 @@ def test_one_turn_has_no_trend():
 def test_what_is_lacking_is_named(settings, turn, words):
     with pytest.raises(InputError, match=words):
         evaluate(*settings, **stated(2), id=[0, 1], turn=turn)
+
+
+def test_the_trend_by_hand():
+    frame = drift_errors.conversations(np.random.default_rng(0), 80, lambda t: 0.02 * t, 0.9)
+    found = row(calsweep.evaluate(data=frame, overrides=DRIFT), "drift_trend")
+    x = pl.col("turn") - pl.col("turn").mean()
+    sums = frame.group_by("id").agg(a=x.dot(pl.col("confidence") - pl.col("correct")), d=x.dot(x))
+    a, d = sums["a"].to_numpy(), sums["d"].to_numpy()
+    slope = a.sum() / d.sum()
+    margin = np.linalg.norm((a - slope * d) / (d.sum() - d))
+    margin *= stats.t.ppf(0.975, d.sum() ** 2 / (d @ d) - 1)
+    expected = slope, slope - margin, slope + margin
+    assert (found["value"], found["ci_low"], found["ci_high"]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("gap", "status"),
+    [
+        (lambda turn: 0.03 * turn, 3),
+        (lambda turn: -0.012 * turn, 3),
+        (lambda turn: 0.3 - 0.03 * turn, 0),
+        (lambda _: 0.1, 0),
+    ],
+    ids=["grows", "grows below 0", "shrinks", "stays"],
+)
+def test_a_rule_on_growth(gap, status, write, command):
+    words = "run", write(**talks(gap, 500)), *DRIFT, "drift.turns=9"
+    assert command(*words, "gate.rules=[{metric:drift_growing,max:0}]")[0] == status
+
+
+def test_survivors_make_a_slope_and_a_streak_but_no_flag():
+    frame = drift_errors.survivors(np.random.default_rng(0), 20_000)
+    results = calsweep.evaluate(data=frame, overrides=[*DRIFT, "calibrators=none"])
+    assert row(results, "drift_slope")["ci_low"] > 0.01
+    assert covers(results, "drift_trend", 0)
+    assert (value(results, "drift_growing"), value(results, "drift_streak") > 5) == (0, True)
+    assert results.gates["verdict"].to_list() == ["pass"]
+
+
+def test_conversations_that_end_on_an_error_are_warned_of():
+    frame = drift_errors.ending_on(np.random.default_rng(0), 2000, False)
+    results = calsweep.evaluate(data=frame, overrides=DRIFT)
+    assert (row(results, "drift_trend")["ci_low"] > 0, value(results, "drift_growing")) == (True, 0)
+    assert "end on an error" in warnings_of(results)
+
+
+def test_a_streak_that_cannot_be_flagged_is_skipped(write, command):
+    path = write(**talks(lambda turn: 0.1 * turn, turns=3))
+    status, out, err = command("run", path, *DRIFT, "gate.epsilon=0.5", "-o", "out")
+    assert (status, "Skipped drift_streak" in out, "With 3 turns" in err) == (0, True, True)
+    streaks = calsweep.load("out").gates.filter(metric="drift_streak")
+    assert set(streaks["verdict"]) == {"skipped"}

@@ -153,3 +153,14 @@ def test_a_bad_row_without_a_label_is_no_silent_abstention():
 def test_what_is_lacking_is_named(frame, settings, words):
     with pytest.raises(InputError, match=words):
         evaluate(frame, *settings)
+
+
+def test_a_panel_whose_own_gap_is_beyond_the_bound_is_warned_of():
+    one = judged(a=(0.5, 1))
+    echoes = pl.concat(one.with_columns(agent=pl.lit(name)) for name in "abcd")
+    results = evaluate(echoes, "gate.epsilon=0.1")
+    assert value(results, "panel_gap", calibrator="temperature") > 0.1
+    assert "their panel's own gap" in warnings_of(results)
+    advised = evaluate(echoes, "gate={epsilon:0.1,rules:[{metric:panel_gap,max:0.1}]}")
+    assert advised.gates.filter("binding", metric="panel_gap")["verdict"].to_list() == ["fail"]
+    assert "own gap" not in warnings_of(evaluate(PANEL, "gate.epsilon=0.1"))

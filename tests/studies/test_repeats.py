@@ -175,3 +175,11 @@ def test_a_finished_job_is_skipped(write, command):
 def test_refused(overrides, columns, words):
     with pytest.raises(InputError, match=words):
         evaluate(*REPEATS, *overrides, **{"task": [1, 1], "correct": [1, 0]} | columns)
+
+
+@pytest.mark.parametrize("succeeds", [False, True])
+def test_an_agent_that_reliably_fails_is_warned_of(succeeds):
+    columns = {"task": np.arange(100) // 5, "confidence": [0.01 + 0.98 * succeeds] * 100}
+    results = evaluate(*REPEATS, **columns, correct=[succeeds] * 100)
+    assert value(results, "reliability") > 0.8
+    assert ("only 0% of runs succeed" in warnings_of(results)) != succeeds

@@ -53,6 +53,9 @@ def _of_the_first_release(
         yield "predictability_calibration had other edges than HAL's"
     if {"metric": "harm", "value": None} in metrics.select(["metric", "value"]).to_pylist():
         yield "harm was null where no run did any"
+    flags = tables["gates"].select(["metric", "verdict"]).to_pylist()
+    if {"metric": "drift_streak", "verdict": "fail"} in flags:
+        yield "drift_streak could be flagged for who is left in the conversations"
     for column in dict.fromkeys(column for columns in config.slices for column in columns):
         if source.frequency_of(column) or pa.types.is_duration(source.type_of(column)):
             yield f"the slices of {column!r} were named by counts"

@@ -215,7 +215,8 @@ def _longest_streak(cells: CellMeans, talks: Turns, turns: Floats, can_fire: boo
     for first, last in zip(firsts, firsts + rises, strict=True):
         starts, ends = is_risen[first : last + 1, first : last + 1].nonzero()
         if (length := int((ends - starts).max(initial=0))) > confirmed:
-            within = Trend(talks.part((talks.turn >= turns[first]) & (talks.turn <= turns[last])))
+            during = talks.part((talks.turn >= turns[first]) & (talks.turn <= turns[last]))
+            within = Trend(during, among=math.comb(len(turns), 2))
             confirmed = length if within.direction == np.sign(cells.mean[last]) else confirmed
     plain, low = (np.full(bootstrap.resamples, float(length)) for length in (longest, confirmed))
     return MetricValue(longest, Draws(plain, low, plain), (0, (len(turns) - 1) * can_fire))
@@ -228,7 +229,7 @@ def _clear_rises(cells: CellMeans) -> npt.NDArray[np.bool_]:
     size, turns = np.where(cells.mean < 0, -high, low), len(cells.mean)
     freedom = np.maximum(cells.weight / cells.unit_weight - 1, 1)
     errors = -scipy.special.stdtrit(
-        freedom, cells.sample.bootstrap.tail / max(1, turns * (turns - 1) / 2)
+        freedom, cells.sample.bootstrap.tail / max(1, math.comb(turns, 2))
     )
     is_clear = np.ones((turns, turns), np.bool_)
     for before in high, -low:

@@ -33,8 +33,9 @@ class Turns(NamedTuple):
 
 
 class Trend:
-    def __init__(self, turns: Turns) -> None:
-        sample, self._turns = turns.sample, turns
+    def __init__(self, turns: Turns, among: int = 1) -> None:
+        """It was picked from `among` so many, which share one chance of a false direction."""
+        sample, self._turns, self._among = turns.sample, turns, among
         coded = pa.array(sample.row_units).dictionary_encode()
         self._talk, self._units = coded.indices.to_numpy(), coded.dictionary.to_numpy().copy()
         self._weights = np.ones(sample.rows) if sample.weights is None else sample.weights
@@ -98,7 +99,7 @@ class Trend:
     @functools.cached_property
     def _q(self) -> float:
         freedom = max(1, self._d.sum() ** 2 / (self._d @ self._d) - 1)
-        return float(-scipy.special.stdtrit(freedom, self._bootstrap.tail))
+        return float(-scipy.special.stdtrit(freedom, self._bootstrap.tail / self._among))
 
     @functools.cached_property
     def _margin(self) -> float:

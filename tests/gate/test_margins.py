@@ -1,0 +1,111 @@
+import numpy as np
+import polars as pl
+import pytest
+
+import calsweep
+import margin_errors
+from calsweep import InputError
+from helpers import rule, verdicts, warnings_of
+from margin_errors import Change
+
+AGAINST = "data={by:release,id:id}", "compare.baseline=old", "calibrators=none"
+WORSE, SAME = Change(0.06, 0.21, 0.05), Change(0.06, 0.06, 0)
+IS_NEW = pl.col("release") == "new"
+
+
+def releases(change, rows=6000, **more):
+    return margin_errors.releases(np.random.default_rng(0), rows, change, **more)
+
+
+def judged(frame, text, *settings):
+    return calsweep.evaluate(data=frame, overrides=[*AGAINST, rule(text), *settings])
+
+
+@pytest.mark.parametrize("metric", margin_errors.METRICS)
+@pytest.mark.parametrize(("times", "verdict"), [(0.5, "fail"), (1, "inconclusive"), (2, "pass")])
+def test_a_margin_beside_the_truth(metric, times, verdict):
+    truth = margin_errors.worsening(WORSE)[metric]
+    results = judged(releases(WORSE), f"metric:{metric},worse_by:{times * truth}")
+    assert verdicts(results, release="old") == {"all": "pass"}
+    (found,) = results.gates.filter(release="new").to_dicts()
+    assert (found["verdict"], found["rule"]) == (verdict, "worse_by")
+    assert found["ci_low"] < truth < found["ci_high"]
+
+
+def test_a_signed_figure_is_worse_the_further_it_is_from_zero():
+    for change, verdict in (Change(0.02, -0.15, 0), "fail"), (Change(-0.15, 0.02, 0), "pass"):
+        results = judged(releases(change), "metric:gap,worse_by:0.05")
+        assert verdicts(results, release="new") == {"all": verdict}
+
+
+@pytest.mark.parametrize(("change", "status"), [(WORSE, 3), (SAME, 0)])
+def test_a_file_against_the_last_release(change, status, command):
+    for (name,), own in releases(change).group_by("release"):
+        own.write_parquet(f"{name}.parquet")
+    words = "run", "new.parquet", "compare.baseline=old.parquet", "data.id=id"
+    found, out, _ = command(*words, rule("metric:ece,worse_by:0.05"))
+    assert (found, "worse by ≤ 0.05" in out) == (status, bool(status))
+
+
+def test_one_slice_that_got_worse():
+    is_spoilt = IS_NEW & (pl.col("topic") == 3)
+    frame = releases(SAME, 20_000, slices=10).with_columns(pl.col("confidence") + 0.12 * is_spoilt)
+    results = judged(frame, "metric:brier,worse_by:0.012", "slices=topic")
+    found = verdicts(results, release="new")
+    assert (found.pop("3"), set(found.values())) == ("fail", {"pass"})
+
+
+def test_a_figure_of_a_study():
+    results = judged(
+        releases(WORSE), "metric:penalised_score,worse_by:0.02,param:0.5", "studies=abstention"
+    )
+    assert verdicts(results, release="new") == {"all": "fail"}
+
+
+def test_leaving_out_the_rows_that_went_badly_is_no_way_to_pass():
+    frame = releases(WORSE)
+    lost = frame.pivot("release", index="id", values="correct").filter(
+        pl.col("old") & ~pl.col("new")
+    )
+    shy = frame.filter(~(IS_NEW & pl.col("id").is_in(lost["id"].implode())))
+    results = judged(shy, "metric:accuracy,worse_by:0.01")
+    assert verdicts(results, release="new") == {"all": "inconclusive"}
+    assert "Score every row" in warnings_of(results)
+
+
+def test_nor_is_leaving_out_a_slice():
+    frame = releases(SAME, slices=50).filter(~(IS_NEW & (pl.col("topic") == 3)))
+    results = judged(frame, "metric:brier,worse_by:0.5", "slices=topic")
+    found = verdicts(results, release="new")
+    assert (found.pop("3"), set(found.values())) == ("inconclusive", {"pass"})
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "words"),
+    [
+        ("metric:ece,worse_by:0.1", ["compare.baseline=null"], "Set compare.baseline"),
+        ("metric:accuracy,worse_by:-0.1", [], "0 or more"),
+        ("metric:confidence,worse_by:0.1", [], "neither a higher nor a lower"),
+        ("metric:drift_growing,worse_by:0", ["studies=drift", "data.turn=topic"], "not compared"),
+    ],
+)
+def test_a_margin_that_could_judge_nothing_is_refused(text, settings, words):
+    with pytest.raises(InputError, match=words):
+        judged(releases(SAME, 100), text, *settings)
+
+
+def test_a_baseline_alone_is_no_gate(command):
+    old = releases(SAME, 100).filter(~IS_NEW)
+    with pytest.raises(InputError, match="no model besides"):
+        judged(old, "metric:ece,worse_by:0.1")
+    old.write_parquet("old.parquet")
+    words = "run", "old.parquet", "compare.baseline=old.parquet", rule("metric:ece,worse_by:0.1")
+    status, _, err = command(*words)
+    assert (status, "nothing besides" in err) == (2, True)
+
+
+@pytest.mark.slow
+def test_false_verdicts_are_rare():
+    found = margin_errors.verdicts("0.06 to 0.21", "both", 300, 1, trials=100)
+    assert max(share for name, share in found.items() if name.startswith("false")) <= 5
+    assert found["pass at twice/gap"] > 20
