@@ -11,9 +11,9 @@ import numpy as np
 import polars as pl
 
 from report import Aims, markdown, read_sizes
-from trials import DESIGNS, MOST_ERRORS, answers, over, share
+from trials import DESIGNS, MOST_ERRORS, answers, over, share, simulate
 
-EPSILON, HAIR, SLICES = 0.05, 0.001, 50
+EPSILON, HAIR, SLICES, LOOKS = 0.05, 0.001, 50, 20
 CONFIDENCES = {"always 0.99": (0.99, 0.99), "0.4 to 1": (0.4, 1)}
 GATE = f"gate.epsilon={EPSILON}"
 
@@ -27,6 +27,7 @@ MMLU = np.array([
 POOLED = {
     "calibrated, 0.25 to 1": ((0.25, 1), 0),
     "calibrated, 0.5 to 1": ((0.5, 1), 0),
+    "calibrated, 0.25 to 1, in 5 bins": ((0.25, 1), 0),
     "beyond, 0.25 to 0.94": ((0.25, 0.94), EPSILON + HAIR),
     "beyond, always 0.5": ((0.5, 0.5), EPSILON + HAIR),
     "beyond, always 0.94": ((0.94, 0.94), EPSILON + HAIR),
@@ -62,7 +63,19 @@ def pooled_passes(model: str, design: str, trials: int) -> dict[str, Any]:
         answers, unit=np.arange(len(topic)) // size, gap=gap * signs, span=span, topic=topic
     )
     settings = [GATE, "slices=topic", "gate.slices=pooled", *settings]
+    settings += ["binning.bins=5"] * model.endswith("5 bins")
     return {"%": 100 * share("pass", draw, settings, trials)}
+
+
+def false_passes_at_any_look(trials: int) -> dict[str, Any]:
+    """It is judged again after every 1,000 rows."""
+    rows, passed, found = np.arange(1000 * LOOKS), set(), {}
+    draw = partial(answers, unit=rows, gap=EPSILON, span=CONFIDENCES["always 0.99"])
+    for look in range(1, LOOKS + 1):
+        so_far = simulate(lambda rng, n=1000 * look: draw(rng).head(n), [GATE], trials, "gates")
+        passed |= set(so_far.filter(verdict="pass")["trial"])
+        found[f"look {look}"] = 100 * len(passed) / trials
+    return found
 
 
 def main() -> int:
@@ -76,6 +89,8 @@ def main() -> int:
         print(f"{title}, in % of {count:,} trials, by rows")
         print(markdown(table.pivot("rows", values="%"), 1), flush=True)
         aims.at_most(f"the most {title}", table["%"].max() / 100, MOST_ERRORS)
+
+    print("passes so far of a model at ε, in %:", false_passes_at_any_look(trials))
 
     table = over(pooled_passes, trials, model=POOLED, design=DESIGNS)
     print(f"passes on MMLU's sizes, pooled, in % of {trials:,} trials")

@@ -1,13 +1,18 @@
 """The manual's examples run, and its tables name what the code has."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import calsweep
+import margin_errors
 from calsweep.config.compose import choices
 from calsweep.fit.curves import CURVES
 from calsweep.metrics import METRICS
@@ -54,6 +59,26 @@ def test_examples(page, write, command):
             if line.startswith("calsweep "):
                 status, _, err = command(*shlex.split(line, comments=True)[1:])
                 assert status == int(line.partition("# exit status ")[2] or 0), err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("new_gap", "status", "word"), [(0, 0, "passed"), (0.15, 3, "failed")])
+def test_the_ci_job(new_gap, status, word):
+    files = {text.split()[1]: text for _, text in examples(ROOT / "docs/gate.md")}
+    Path("release.yaml").write_text(files["release.yaml"])
+    change = margin_errors.Change(0, new_gap, 0)
+    both = margin_errors.releases(np.random.default_rng(0), 14_000, change, slices=20)
+    for release, name in ("old", "last"), ("new", "predictions"):
+        own = both.filter(release=release).rename({"id": "question", "topic": "subject"})
+        own.write_parquet(f"{name}.parquet")
+    steps = yaml.safe_load(files["calibration.yml"])["jobs"]["gate"]["steps"]
+    scripts = [step["run"] for step in steps if step.get("run", "").startswith("calsweep")]
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    env = os.environ | {"PATH": path, "GITHUB_STEP_SUMMARY": "summary.md"}
+    ends = [subprocess.run(["bash", "-ec", script], env=env).returncode for script in scripts]
+    assert ends == [status, 0]
+    assert f"The model {word} the gate" in Path("summary.md").read_text("utf-8")
+    assert {file.name for file in Path("report").iterdir()} == {"gate.xml", "gate.html"}
 
 
 @pytest.mark.parametrize(

@@ -56,9 +56,8 @@ def test_one_slice_that_got_worse():
 
 
 def test_a_figure_of_a_study():
-    results = judged(
-        releases(WORSE), "metric:penalised_score,worse_by:0.02,param:0.5", "studies=abstention"
-    )
+    runs = releases(WORSE).with_columns(pl.col("id") // 2)
+    results = judged(runs, "metric:pass_hat_k,worse_by:0.02,param:2", "studies=repeats")
     assert verdicts(results, release="new") == {"all": "fail"}
 
 

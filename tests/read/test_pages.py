@@ -247,6 +247,7 @@ def pages_in(path):
         at += found.length + found.stored_size
 
 
+POOLS = []  # they must outlive their buffers
 EVERY_KIND = pytest.mark.parametrize(
     ("version", "codec", "encoding"),
     list(itertools.product(["1.0", "2.0"], ["none", "snappy", "zstd"], [None, "PLAIN"])),
@@ -259,11 +260,20 @@ def small_file(version, codec, encoding, **more):
     return write_lists(lists, encoding, data_page_version=version, compression=codec, **layout)
 
 
+@pytest.fixture
+def pool():
+    """Arrow's, with a peak that owes nothing to earlier tests."""
+    usual = pa.default_memory_pool()
+    POOLS.append(pa.proxy_memory_pool(usual))
+    pa.set_memory_pool(POOLS[-1])
+    yield POOLS[-1]
+    pa.set_memory_pool(usual)
+
+
 @EVERY_KIND
-def test_a_header_that_lies_about_a_size(version, codec, encoding, monkeypatch):
+def test_a_header_that_lies_about_a_size(version, codec, encoding, monkeypatch, pool):
     path, parse = small_file(version, codec, encoding), header.parse_header
     sizes = "size", "stored_size", "values", "repetition_bytes", "definition_bytes"
-    allocated = pa.total_allocated_bytes()
     for (_, true), name in itertools.product(list(pages_in(path)), sizes):
         size = getattr(true, name)
         for lie in {-1, 0, size - 1, size + 1, size + 4, 2**31 - 1} - {size} if size else ():
@@ -276,7 +286,7 @@ def test_a_header_that_lies_about_a_size(version, codec, encoding, monkeypatch):
             # What is handed over is pyarrow's to judge, and it is not told this lie.
             with contextlib.suppress(InputError):
                 assert decoders_of(path) != ["pages"], (name, lie)
-    assert pa.default_memory_pool().max_memory() < allocated + 2**30
+    assert 0 < pool.max_memory() < 2**30
 
 
 @EVERY_KIND
