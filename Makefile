@@ -21,7 +21,7 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "$(MARKED)"
 
-# Workers, Slurm and torchrun, simulations of coverage, and builds for other hardware.
+# Workers, Slurm and torchrun, simulations, the longest property tests, and CUDA builds.
 test-slow:
 	$(MAKE) test MARKED=slow
 

@@ -37,6 +37,7 @@ def test_a_plain_loop():
     torch.testing.assert_close(probabilities.sum(1), torch.ones(208))
 
 
+@pytest.mark.slow
 def test_two_ranks(run):
     printed = output_of("ddp.py")
     assert "Rows: 2,000" in printed
@@ -44,11 +45,13 @@ def test_two_ranks(run):
     assert figures(printed, "temperature") == [pytest.approx(from_files, abs=1e-3)]
 
 
+@pytest.mark.slow
 def test_lightning():
     logged = ast.literal_eval(output_of("with_lightning.py").splitlines()[-1])
     assert logged["temperature/nll"] < logged["nll"]
 
 
+@pytest.mark.slow
 def test_the_trainer():
     logged = ast.literal_eval(output_of("with_trainer.py").splitlines()[-1])
     assert float(logged["eval_nll"]) == pytest.approx(math.log(3), 0.2)  # three tokens may follow

@@ -120,6 +120,7 @@ SWEEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SWEEPS)
 def test_sweeps_match_the_cpu(name, gpu, write, run, block_bytes, threads):
     block_bytes(40_000 if name == "many classes" else 600)
@@ -430,6 +431,7 @@ def test_a_card_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
     assert not warnings_of(calsweep.evaluate(data=table, overrides=["device=cpu"]))
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(emulator, monkeypatch, capsys):
     """At a toy size and with a made-up clock, as most machines have no card to run it on."""
     clock = dict.fromkeys(["record", "synchronize"], lambda: None) | {"elapsed_time": lambda _: 1.0}

@@ -39,6 +39,7 @@ fork()
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_works_or_refuses():
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)
     after_torch, after_calsweep = done.stdout.splitlines()

@@ -116,6 +116,7 @@ def shards(write):
     return "big"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_any_number_of_ranks_gives_the_same_tables(name, shards, run, block_bytes):
     block_bytes(2000)

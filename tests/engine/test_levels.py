@@ -48,6 +48,7 @@ def test_large_logits_do_not_tie(classes, scale):
     assert value(results, "auroc") == pytest.approx(expected, abs=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("temperature", "extra"),
     [(2, ["data.weight=w", "split.column=null"]), (8, ["calibrators=[none,isotonic,platt]"])],

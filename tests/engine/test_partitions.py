@@ -30,6 +30,7 @@ SWEEP = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [4, 70])
 @pytest.mark.parametrize(
     "extra", [[], ["split.column=null", "data.id=unit"], ["bootstrap.buckets=null"]], ids=str
@@ -113,6 +114,7 @@ def evaluate(name):
 whole = functools.cache(evaluate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 @settings(max_examples=8)
 @given(st.sets(st.integers(1, ROWS - 1), min_size=1, max_size=12), st.randoms())

@@ -123,6 +123,7 @@ def test_all_temperatures_share_one_walk_over_the_logits(emulator):
 WRONG = "wrong answers"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "right", "broken", "classes", "caught_as"),
     [

@@ -37,10 +37,8 @@ def built(architecture):
         return dict(zip(PROGRAMS, builds, strict=True))
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    ["sm_90", *(pytest.param(f"sm_{n}", marks=pytest.mark.slow) for n in (75, 80, 100))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100"])
 def test_every_variant_builds_without_spills(architecture):
     for source, (cubin, ptx, log) in built(architecture).items():
         usage = re.findall(

@@ -162,6 +162,7 @@ def test_coverage(model, design, rows, form):
     assert found["coverage"].mean() >= 0.95
 
 
+@pytest.mark.slow
 def test_ece_is_not_much_wider_than_the_percentile_interval():
     found = interval_coverage.measure("overconfident", "plain", 2000, 50)
     widths = dict(found.select("name", "width").rows())

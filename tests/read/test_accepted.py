@@ -264,6 +264,7 @@ def test_key_types(keys, write, run):
     assert results.metrics["key"].n_unique() == 2
 
 
+@pytest.mark.slow
 def test_a_vocabulary(write, run):
     logits, labels = overconfident(12, 256_000, dtype=np.float16)
     results = run(write(logits=logits, label=labels))

@@ -189,6 +189,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(st.sampled_from(["logits", "confidence"]), VALUES, VALUES, st.booleans())
 def test_a_wrongly_typed_row_is_refused_or_counted(role, prediction, label, drops):

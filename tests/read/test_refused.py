@@ -311,6 +311,7 @@ def test_paths_that_lead_to_no_parquet(preds, refusal):
         assert "bad.parquet: cannot be read as Parquet" in refusal("bad.parquet")
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(place=st.floats(0, 1, exclude_max=True), byte=st.integers(1, 255))
 def test_damage_to_pages_with_checksums_is_never_misread(place, byte, write):

@@ -222,6 +222,7 @@ def test_a_row_group_is_streamed(codec, decoder, s3, write, run, monkeypatch):
     assert max(lengths) < size / 4 < size <= sum(lengths) + len(lengths) < 1.2 * size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replacing", [False, True])
 @pytest.mark.parametrize(
     "step", [r"PUT .*/\.writing-\w+/2", "COPY .*/bins/", "COPY .*/calibrators/"]

@@ -87,6 +87,7 @@ def found(folder):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(RANKS)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_every_rank_gets_the_results_of_all_rows(found, name):
     expected = calsweep.evaluate(overrides=JOBS[name], **EVERYTHING)

@@ -40,6 +40,7 @@ def fitted(names=NAMES, *overrides, logits=LOGITS):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_module_apply_and_an_exported_program_agree(kind, write, command):
     column, convert, labels, overrides = KINDS[kind]

@@ -61,6 +61,7 @@ def test_models_slices_and_splits():
     assert row(results, "verified_share", model="fair", param=None)["n"] == 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("runs", "share", "decimals"), [(1, 0.5, 9), (1, 0.03, 1), (8, 0.2, 2)])
 def test_fair_checking_is_seldom_flagged(runs, share, decimals):
     rng, units, p_values = np.random.default_rng(0), np.arange(400).repeat(runs), []

@@ -35,6 +35,7 @@ def test_the_items():
     assert sum(not pair.thin.abstain for pair in PAIRS.values()) >= 10
 
 
+@pytest.mark.slow
 def test_each_model_gets_its_profile(command):
     for name, rate in MODELS.items():
 

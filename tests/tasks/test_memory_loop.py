@@ -27,6 +27,7 @@ def model(confidence):
     return reply
 
 
+@pytest.mark.slow
 def test_trusting_memory_drifts_and_doubting_it_does_not(command):
     task = memory_loop(chains=60, turns=TURNS)
     play(task, model(lambda _: SKILL), "trusting")
