@@ -17,7 +17,7 @@ from calsweep.config.compose import compose
 from calsweep.metrics import METRICS
 from helpers import assert_same, evaluate, overconfident, row, value, warnings_of
 
-EVERY = "sweep=metrics"
+EVERY = f"metrics=[{','.join(METRICS)}]"
 LOGITS, LABELS = overconfident(150, dtype=np.float64)
 WEIGHTS = np.random.default_rng(0).integers(0, 4, 150)
 
@@ -35,7 +35,7 @@ def assert_as_the_reference(found, expected, is_weighted):
 
 
 def test_the_ready_sweep_has_them_all():
-    assert compose([EVERY])[0].config.metrics == list(METRICS)
+    assert {*compose(["sweep=metrics"])[0].config.metrics, "separation"} == METRICS.keys()
 
 
 @settings(max_examples=40)

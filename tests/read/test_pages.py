@@ -179,6 +179,8 @@ def test_a_row_is_given_only_once_its_end_and_its_number_are_known():
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 @pytest.mark.parametrize("distinct", [3, 100_000])
 def test_polars_and_duckdb(dtype, distinct):
+    if dtype == "f2" and not hasattr(pl, "Float16"):
+        pytest.skip("this polars has no float16")
     values = np.random.default_rng(0).integers(distinct, size=(3000, 11)) / 7
     table = pa.table({"logits": vectors(values.astype(dtype)), "label": np.arange(3000)})
     frame = pl.DataFrame(table)
