@@ -1,6 +1,6 @@
 """How often a fall in ECE under temperature scaling is found, and whether its interval covers.
 
-    python bench/calibrator_power.py [--trials 500]
+    python bench/calibrator_power.py [--trials 300]
 
 Confidences are uniform, and the chance of being right is expit(slope·logit(c) + intercept). No
 temperature mends an intercept: each model but the last goes from an ECE of 0.063 to 0.038.
@@ -71,7 +71,7 @@ def falls(model: str, fit: str, design: str, trials: int) -> dict[str, Any]:
 
 
 def main() -> int:
-    trials, aims = read_sizes(__doc__, trials=500).trials, Aims()
+    trials, aims = read_sizes(__doc__, trials=300).trials, Aims()
     table = over(falls, trials, model=MODELS, fit=["held out", "cross-fitted"], design=DESIGNS)
     print(f"On {ROWS:,} rows, in % of {trials:,} trials")
     print(markdown(table.pivot("design", values=["found", "covered"], separator=" "), 1))

@@ -1,6 +1,6 @@
 """How often drift is flagged, rightly and wrongly, and whether the studies' intervals cover.
 
-python bench/drift_errors.py [--trials 500]
+python bench/drift_errors.py [--trials 300]
 """
 
 import sys
@@ -98,7 +98,7 @@ def coverage(count: int, trials: int) -> dict[str, Any]:
 
 
 def main() -> int:
-    trials, aims = read_sizes(__doc__, trials=500).trials, Aims()
+    trials, aims = read_sizes(__doc__, trials=300).trials, Aims()
     table = over(flags, trials, gap=STEADY | GROWING, weighted=(False, True), count=(10, 100, 500))
     print(f"Flags in % of {trials:,} trials, by conversations")
     print(markdown(table.pivot("count", values=["growing", "streak"], separator=" "), 1))

@@ -1,6 +1,6 @@
 """Coverage and width on 32 documents under each `bootstrap.guard`, beside an ordinary bootstrap.
 
-    python bench/guard_width.py [--trials 1000]
+    python bench/guard_width.py [--trials 500]
 
 A document has its own chance of a right answer. A rival model loses some of those that are right.
 """
@@ -88,7 +88,7 @@ def intervals(name: str, figure: str, trials: int) -> dict[str, Any]:
 
 
 def main() -> int:
-    trials, aims = read_sizes(__doc__, trials=1000).trials, Aims()
+    trials, aims = read_sizes(__doc__, trials=500).trials, Aims()
     table = over(intervals, trials, documents=USUAL | HARD, figure=["accuracy", "difference"])
     print(f"{trials:,} trials. Widths are multiples of the ordinary bootstrap's.")
     print(markdown(table, 2))

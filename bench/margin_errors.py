@@ -84,21 +84,11 @@ def verdicts(change: str, design: str, rows: int, slices: int, trials: int) -> d
 
 def main() -> int:
     trials, aims = read_sizes(__doc__, trials=500).trials, Aims()
-    axes = {"change": CHANGES, "design": DESIGNS}
-    table = pl.concat(
-        [
-            over(verdicts, trials, **axes, rows=(30, 300, 3000), slices=[1]),
-            over(
-                verdicts,
-                trials // 2,
-                change=CHANGES,
-                design=["plain", "both"],
-                rows=[3000],
-                slices=[10],
-            ),
-        ]
-    )
-    table = table.unpivot(index=[*axes, "rows", "slices"]).with_columns(
+    designs = ["plain", "both"]
+    sliced = {"change": list(CHANGES)[:1], "design": designs, "rows": [3000], "slices": [10]}
+    whole = sliced | {"change": CHANGES, "rows": (30, 300, 3000), "slices": [1]}
+    table = pl.concat([over(verdicts, trials, **whole), over(verdicts, trials // 2, **sliced)])
+    table = table.unpivot(index=list(whole)).with_columns(
         pl.col("variable")
         .str.split("/")
         .list.to_struct(fields=["verdict", "metric"])

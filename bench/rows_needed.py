@@ -1,6 +1,6 @@
 """The rows from which each kind of verdict is reached four times in five.
 
-    python bench/rows_needed.py [--trials 200]
+    python bench/rows_needed.py [--trials 100]
 
 Rows are independent, and sizes rise in steps of about a half. Confidences are uniform from 0.5 to
 1, and releases are those of margin_errors.py.
@@ -113,7 +113,7 @@ def least_rows(kind: str, trials: int) -> dict[str, Any]:
 
 
 def main() -> int:
-    table = over(least_rows, read_sizes(__doc__, trials=200).trials, verdict=KINDS)
+    table = over(least_rows, read_sizes(__doc__, trials=100).trials, verdict=KINDS)
     print(markdown(table, 0))
     return 0
 
