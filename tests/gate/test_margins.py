@@ -38,6 +38,13 @@ def test_a_signed_figure_is_worse_the_further_it_is_from_zero():
         assert verdicts(results, release="new") == {"all": verdict}
 
 
+def test_noise_in_a_calibrated_baseline_earns_no_allowance():
+    results = judged(releases(Change(0, 0.02, 0)), "metric:gap,worse_by:0.02")
+    (paired,) = results.comparisons.filter(metric="gap").to_dicts()
+    (found,) = results.gates.filter(release="new").to_dicts()
+    assert found["ci_high"] == pytest.approx(paired["ci_high"])
+
+
 @pytest.mark.parametrize(("change", "status"), [(WORSE, 3), (SAME, 0)])
 def test_a_file_against_the_last_release(change, status, command):
     for (name,), own in releases(change).group_by("release"):

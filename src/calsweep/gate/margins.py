@@ -13,7 +13,7 @@ from calsweep.gate.check import absolute
 from calsweep.gate.findings import Findings
 from calsweep.gate.rules import WORSE_BY
 from calsweep.keys.slices import Slice
-from calsweep.metrics.estimate import Better, Draws, MetricValue, MetricValues
+from calsweep.metrics.estimate import CLEAR, Better, Draws, MetricValue, MetricValues
 from calsweep.summary.rows import Calibrator
 from calsweep.tally.view import SliceView, SummaryView
 
@@ -71,6 +71,18 @@ class Margins:
 def _worse(ours: MetricValue, theirs: MetricValue, better: Better) -> MetricValue:
     """A metric with no better direction has a sign, and is better the nearer it is to 0."""
     if better is None:
-        ours, theirs = absolute(ours), absolute(theirs)
-    difference = theirs.minus(ours) if better == "higher" else ours.minus(theirs)
+        difference = _further_from_zero(ours, theirs)
+    else:
+        difference = theirs.minus(ours) if better == "higher" else ours.minus(theirs)
     return difference._replace(rows=ours.rows)
+
+
+def _further_from_zero(ours: MetricValue, theirs: MetricValue) -> MetricValue:
+    """Noise inflates a size whose sign is unclear. Sizes differ by no more than the figures do."""
+    sizes, apart = absolute(ours).minus(absolute(theirs)), absolute(ours.minus(theirs)).draws
+    if not (sizes.draws and apart and ours.draws and theirs.draws):
+        return sizes
+    plain, low, high = sizes.draws
+    low = low if abs(ours.value) > CLEAR * ours.draws.plain.std() else -apart.high
+    high = high if abs(theirs.value) > CLEAR * theirs.draws.plain.std() else apart.high
+    return sizes._replace(draws=Draws(plain, low, high))

@@ -26,7 +26,7 @@ Better = Literal["lower", "higher"] | None
 _ROUNDING = 1e-12
 # Where a row's value has no bound, the phantom goes this far beyond the worst that was seen.
 BEYOND_SEEN = 1.5
-_CLEAR = 2.5  # standard errors, beyond which a sign or a rank is taken as known
+CLEAR = 2.5  # standard errors, beyond which a sign or a rank is taken as known
 
 
 class Estimate(NamedTuple):
@@ -159,7 +159,7 @@ def signs(terms: Floats) -> Floats:
 
 def excess_of_sum(terms: Floats, errors: Floats) -> Floats:
     """What errors [R, ..., B] may have added to Σ|terms|. Where a sign is in doubt, any does."""
-    is_clear = np.abs(terms) > _CLEAR * errors.std(axis=0)
+    is_clear = np.abs(terms) > CLEAR * errors.std(axis=0)
     return np.asarray(
         weighted_sum(errors, -signs(terms) * is_clear) + weighted_sum(np.abs(errors), ~is_clear)
     )
@@ -173,5 +173,5 @@ def weighted_sum(replicates: Floats, weights: Any) -> Floats:
 
 def excess_of_largest(terms: Floats, errors: Floats) -> Floats:
     """How much errors [R, B] may have added to max(terms). Any term near it may be the largest."""
-    behind = np.maximum(0, terms.max() - terms - _CLEAR * errors.std(axis=0).max())
+    behind = np.maximum(0, terms.max() - terms - CLEAR * errors.std(axis=0).max())
     return np.asarray((-errors - behind).max(axis=-1))
