@@ -14,14 +14,19 @@ data:
                           # a scalar column is a binary logit
   probs: [probs]          # the same; a scalar column is P(class 1)
   confidence: confidence  # goes with `correct`, or with `prediction` and `label`
+  logprob: null           # a confidence that is given as its logarithm
+  top_logprobs: null      # each row's likeliest tokens: a list of {token, logprob}, or a mapping;
+                          # `label` is then a token
 
   label: label
   correct: correct
   pass_mark: null         # a reward in `correct` of at least this is a success
+  success: null           # the word(s) in `correct` that mean success, such as Correct
   prediction: null
   classes: null           # the label of each class, in order, where labels are not 0..K-1
   scale: null             # [low, high] of a confidence or scalar probability, such as [0, 100]
   normalize: false        # divide each row of probabilities by its sum
+  absent: error           # or mask: an empty class of a vector has probability 0
   clip: null              # the least probability that NLL and the calibrators see
   target: auto            # top or positive; auto is positive for scalar logits and probs
   weight: null
@@ -51,6 +56,7 @@ binning:                  # every count is evaluated under every scheme
 
 metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has them all
 slices: []                # columns whose values are reported apart; [[a, b]] crosses two
+slice_bins: {}            # {age: 4} slices a numeric column at quantiles; {age: [18, 65]} at edges
 studies: []               # tail, drift, robustness, judges, repeats, severity, abstention, routing,
                           # verification, evidence; each has settings under its name
 
@@ -65,6 +71,7 @@ bootstrap:
 compare:
   baseline: null          # the model that the others are compared with: a value of data.by or of a
                           # capture, or a source, which may use PATH's captures
+  reference: {}           # {sex: F}: the other slices of that column are compared with this one
 
 gate:
   epsilon: null           # short for the rule {metric: ece, max: epsilon}

@@ -170,7 +170,7 @@ def plot(
         picture: Its name, such as "reliability", "intervals", "sweep" or "slices".
         ax: Where to draw; by default in a new figure.
         metric: For a picture that can show any.
-        against: The swept key of "sweep"; for "differences", "model" or "calibrator".
+        against: The swept key of "sweep"; for "differences", "model", "calibrator" or "slice".
         **where: Only the rows with this value, or one of this list, in a column of the results.
 
     Raises:

@@ -30,6 +30,7 @@ Part = TypeVar("Part")
 # On a GPU a batch costs a dozen launches whatever its size, so batches are larger.
 _LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
 _KEY_BYTES = 32  # of a cached row, roughly
+_FEWEST_SUSPECTS = 30  # rows, below which chance could make them look misread
 
 
 def buffers_for(device: torch.device, resident: torch.device | None) -> Buffers:
@@ -147,6 +148,7 @@ class Passes:
         self._batch_bytes = buffers_for(device, resident).size
         self._lengths: dict[str, Largest] = {}  # by file: the longest row, and minus the shortest
         self.decoders: set[str] = set()  # that have read its predictions
+        self._suspects = 0  # rows that look misread, or −1 once any do not
         self._cached: dict[int, list[_Decoded]] = {}
         self._lock, self._room, self.is_cached = threading.Lock(), 0, False
         if dataset is plan.fitted:
@@ -290,16 +292,40 @@ class Passes:
         for raw, keys in reader.read(partition, True, kept):
             keys = plan.with_groups(keys, raw.keys) if reader.is_evaluated else keys
             # A log with no predictions is scored as a confidence that never varies.
-            stored = raw.predictions or [torch.full((raw.rows,), 0.5, dtype=torch.float64)]
+            stored = self.kind.as_numbers(raw.predictions) or [
+                torch.full((raw.rows,), 0.5, dtype=torch.float64)
+            ]
             for block in to_blocks(raw.start, stored):
                 rows = slice(block.start - raw.start, block.start - raw.start + len(block.values))
-                if self._uploader and block.values.device.type == "cpu":
+                is_on_host = block.values.device.type == "cpu"
+                if is_on_host and self._suspects >= 0 and reader.is_evaluated:
+                    self._suspect(block.values)
+                if self._uploader and is_on_host:
                     values = self._uploader.upload(block.values)
                 else:
                     values = block.values.to(plan.device)
                 columns = {name: raw.keys[name][rows] for name in kept}
                 block = block._replace(values=values)
                 yield _Decoded(block, take(keys, rows), columns, raw.decoder)
+
+    def _suspect(self, values: Tensor) -> None:
+        looks_so = self.kind.looks_misread(values)
+        with self._lock:
+            self._suspects = (
+                self._suspects + len(values) if looks_so and self._suspects >= 0 else -1
+            )
+
+    def doubts(self) -> Iterator[str]:
+        """About how the predictions are read, once they have been."""
+        kind, config = self.kind, self._plan.config
+        if min(self._suspects, self.source.rows) >= _FEWEST_SUSPECTS:
+            yield f"Column {kind.columns[0]!r} {kind.misreading}"
+        if kind.name == "probs" and self.classes == 2 and "data.target" not in config.given:
+            yield (
+                "With two columns of probabilities, the confidence is that of the likelier class. "
+                "To measure P(class 1), as for a risk, set data.target=positive; data.target=top "
+                "keeps it as it is."
+            )
 
     def _check_mean_length(self) -> None:
         """So that far too many classes are refused at once, and too few not as a bad label."""

@@ -47,7 +47,9 @@ def open_inputs(
     """A baseline in another source is fitted as its own job would be, under its own captures."""
     path, fit_source = config.split.fit_path, None
     if path and config.fits_any():
-        fit_source = reuse.open(find_one("split.fit_path", path, captures), config)
+        fit_source = reuse.open(
+            find_one("split.fit_path", path, Match(source.name, captures)), config
+        )
     if baseline is None:
         return Inputs(source, fit_source)
     if storage.locate(baseline.path).absolute == storage.locate(source.name).absolute:

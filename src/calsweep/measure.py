@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from calsweep.bootstrap import Bootstrap
 from calsweep.compare.baseline import Baseline, Comparer
+from calsweep.compare.reference import References
 from calsweep.compare.uncalibrated import NoneSide
 from calsweep.fit.calibrators import Calibrators
 from calsweep.fold import fold
@@ -63,11 +64,14 @@ def measure(
     studies, comparer = measurer.studies, None
     if baseline or plan.compares_within:
         comparer = Comparer(summary, measurer.values, baseline, monitor)
+    references = None
+    if plan.config.compare.reference:
+        references = References(summary, measurer.values, monitor)
     tables = JobTables(dict(zip(plan.config.data.by, plan.models.values, strict=True)))
     alarms = [alarm for study in studies for alarm in study.alarms()]
     gate = Gate(plan, alarms, [metric for study in studies for metric in study.joint], COMPARED)
     findings = Findings(tables, gate, plan.bootstrap.level, COMPARED)
-    recorder = _Recorder(measurer, findings, comparer, fits)
+    recorder = _Recorder(measurer, findings, comparer, references, fits)
     advance = monitor.task("measure", sum(map(len, plan.slicings)))
 
     def add(run: list[Slice]) -> None:
@@ -77,7 +81,7 @@ def measure(
     # Tables are sorted at the end, so runs that share no state can be measured in any order.
     runs = list(_runs(summary))
     has_others = compute.has_others(plan, compute.metrics_of(plan, False))
-    is_serial = plan.keeps.rows or studies or has_others or gate.is_pooled
+    is_serial = plan.keeps.rows or studies or references or has_others or gate.is_pooled
     is_serial = is_serial or plan.device.type != "cpu" or len(runs) < 4
     fold([iter(runs)], add, 1 if is_serial else torch.get_num_threads())
     _note_empty_slices(summary, gate, monitor)
@@ -113,8 +117,10 @@ class _Recorder:
         measurer: Measurer,
         findings: Findings,
         comparer: Comparer | None,
+        references: References | None,
         fits: Calibrators | None,
     ) -> None:
+        self._references = references
         self._measurer, self._findings, self._comparer = measurer, findings, comparer
         self._summary, self._fits, self._gate = measurer.summary, fits, findings.gate
         self.cautions, self._margins = Cautions(self._summary.plan), None
@@ -130,7 +136,7 @@ class _Recorder:
             self.cautions.see(together, calibrator, values)
         self._add_units(together, calibrators)
         has_others = compute.has_others(summary.plan, self._measurer.metrics(run[0]))
-        if not (studies or self._comparer or self._margins or has_others):
+        if not (studies or self._comparer or self._references or self._margins or has_others):
             return
         for at, where in enumerate(run):
             part = summary.of(where) if len(run) > 1 else together
@@ -203,6 +209,9 @@ class _Recorder:
                 part.slice, calibrator, rank, paired.ours, paired.theirs, **against
             )
             self.cautions.see_difference(paired.sample, paired.ours, paired.theirs)
+        for where, theirs in self._references.of(part, calibrator) if self._references else ():
+            against = {"compared": "slice", "baseline": where.value, "n": part.sample.rows}
+            self._findings.add_differences(part.slice, calibrator, rank, values, theirs, **against)
         if self._margins:
             self._margins.check(part, calibrator, rank, values, paired)
 

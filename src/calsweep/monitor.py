@@ -37,4 +37,4 @@ class Monitor:
         return advance
 
     def warn(self, message: str) -> None:
-        self.warnings.append(message)
+        self.warnings += [message] * (message not in self.warnings)

@@ -6,6 +6,8 @@ import dataclasses
 import socket
 from collections.abc import Callable
 
+import pyarrow as pa
+
 from calsweep import budget, devices, limits, machine
 from calsweep.batches import buffers_for
 from calsweep.bootstrap import Bootstrap
@@ -25,7 +27,7 @@ from calsweep.metrics.compute import metrics_of
 from calsweep.metrics.separation import ByOutcome
 from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Keeps, Plan, RankSite
-from calsweep.read.columns import texts
+from calsweep.read.columns import encode, texts
 from calsweep.read.source import Source
 from calsweep.studies import STUDIES
 from calsweep.summary import Need
@@ -34,6 +36,8 @@ from calsweep.tally.classes import ClassBins
 from calsweep.tally.labels import Labels
 from calsweep.tally.means import Means
 from calsweep.tally.ranks import Ranking
+
+_MANY_VALUES = 50  # of a slice column of floats, which is then rather a measurement
 
 
 def make_plan(
@@ -77,9 +81,10 @@ def make_plan(
     has_truth = kind.has_classes or bool(census.truths and not census.unknown_truths)
     config = narrow.to_rows(config, kind, has_truth, monitor)
     slicings = [Slicing(0, [], models, source)] + [
-        Slicing(number, columns, models, source, census.slices[number].groups)
+        Slicing(number, columns, models, source, census.slices[number].groups, reader.cuts)
         for number, columns in enumerate(config.slices, 1)
     ]
+    _warn_of_measurements(slicings, monitor)
     plan = Plan(
         config,
         device,
@@ -107,6 +112,16 @@ def make_plan(
     plan = dataclasses.replace(plan, keeps=_keeps(plan, max(needs.values(), default=Need.SUMS)))
     budget.require_room_for_sums(plan)
     return plan
+
+
+def _warn_of_measurements(slicings: list[Slicing], monitor: Monitor) -> None:
+    for column, values in (pair for slicing in slicings for pair in slicing.values.items()):
+        has_fractions = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
+        if has_fractions and (count := len(encode(values).values)) > _MANY_VALUES:
+            monitor.warn(
+                f"Column {column!r} has {count:,} numbers, and each is a slice of its own. For a "
+                f"few ranges, set 'slice_bins={{{column}:4}}'."
+            )
 
 
 def _site(device: torch.device, among_others: bool) -> RankSite:
@@ -215,6 +230,16 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
             f"{counted(count, 'unit')} of data.id, so calibrators have seen units that they are "
             "scored on, which flatters them."
         )
+    if census.restarts and census.restarts.are_seen():
+        (column,) = data.id or []
+        monitor.warn(
+            f"The values of data.id={column} start again, and then have other labels. If each "
+            f"subject or file numbers its own, name that column too, as in "
+            f"'data.id=[subject,{column}]'. As it is, rows that share a number are one unit."
+        )
+    if census.remarks:
+        for remark in reader.kind.remarks(census.remarks, "nll" in config.metrics):
+            monitor.warn(remark)
     if data.prediction and census.zeros[Role.EVALUATED].sum() == rows:
         monitor.warn(
             f"Column {data.prediction!r} never equals {data.label!r}, so every row counts as wrong."

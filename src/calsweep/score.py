@@ -96,6 +96,8 @@ class Scorer:
     def _scored(self, batch: Batch, scores: Scores) -> Scored:
         confidence, nll, brier, correct, _ = scores
         clip = self._plan.config.data.clip
+        if (among_others := batch.keys.nll_among_others) is not None:
+            nll = nll + send(among_others, nll.device)
         return Scored(
             confidence,
             *batch.kind.outcomes(correct, batch.labels),

@@ -37,7 +37,9 @@ class StoredFit(NamedTuple):
         """For tensors like the predictions that it was fitted on."""
         (kind,) = (kind for kind in KINDS if kind.name == self.kind)
         stored, ((config, _),) = record.settings_in(self.config)["data"], compose([])
-        settings = {key: stored[key] for key in ("scale", "normalize", "clip")}
+        settings = {
+            key: stored[key] for key in ("scale", "normalize", "clip", "absent") if key in stored
+        }
         data = dataclasses.replace(config.data, target=self.target, **settings)
         values = torch.empty((0, self.classes or 0) if kind.is_vector else 0, device="cpu")
         layout = Chunk({"predictions": values}, [], "predictions", False)

@@ -21,6 +21,7 @@ from calsweep.read.source import Source
 from calsweep.score import ScoredBatch, Scorer
 from calsweep.summary import Sizes, SlicingSummary, Summary
 from calsweep.summary.classes import ClassSums
+from calsweep.summary.far import FarLabels
 from calsweep.summary.levels import Histogram, MergedLevels, merged_warning
 from calsweep.summary.rows import NONE, Calibrator, Rows, Scored
 from calsweep.summary.sums import BatchSums, on_host
@@ -38,6 +39,8 @@ def summarise(
         return None
     passes.check_classes()
     check_summary(summary, plan.source, monitor)
+    for doubt in passes.doubts():
+        monitor.warn(doubt)
     return summary
 
 
@@ -144,6 +147,8 @@ def _sum_by_slice(
             for part, codes, _, size in slicings:
                 part.worst_nll[calibrator] = Largest.by_code(codes, size, nll)
             summary.infinite_nll[calibrator] = int(np.count_nonzero(nll == np.inf))
+            if calibrator == NONE:
+                summary.far = FarLabels.among(keys.row, nll)
         if keeps.class_sums and any(c.scored_as == calibrator for c in plan.calibrators):
             probabilities, slack = scored.probabilities(calibrator)[rows], plan.class_edge_slack
             by_class = ClassSums(keys, probabilities, plan.widths(calibrator), slack)
@@ -204,6 +209,8 @@ def check_summary(summary: Summary, source: Source, monitor: Monitor) -> None:
                 f"NLL{under} is infinite and has no interval: in {counted(rows, 'row')} the label "
                 "has probability 0. Set data.clip, as in data.clip=1e-12, for a finite figure."
             )
+    if summary.far:
+        monitor.warn(summary.far.warning(source))
     if summary.dropped_unlabelled:
         monitor.warn(
             f"Dropped {counted(summary.dropped_unlabelled, 'invalid row')} without a label."

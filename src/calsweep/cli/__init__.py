@@ -148,7 +148,15 @@ def _import(options: argparse.Namespace) -> int:
 
     given = options.source, options.out, options.task, not options.unchecked
     choices = options.score, options.confidence, options.scale
-    if options.harness == "lm-eval":
+    if (options.harness == "openai") != bool(options.labels):
+        raise InputError("--labels FILE goes with openai, which needs it: a table of id and label.")
+    if options.harness == "openai":
+        from calsweep.importers.openai import import_openai
+
+        if any(choices) or options.task or options.unchecked:
+            raise InputError("openai takes only --labels and -o. Leave the other options out.")
+        made = import_openai(options.source, options.labels, options.out)
+    elif options.harness == "lm-eval":
         from calsweep.importers.lm_eval import import_lm_eval
 
         if any(choices[1:]):

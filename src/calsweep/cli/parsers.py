@@ -23,7 +23,8 @@ calibrators, comparisons, gates and jobs as Parquet.
 
 A PATH is a file, a folder of shards, or a glob; {name} in a glob becomes a column. Files are
 Parquet, CSV, TSV, JSON Lines, Arrow IPC or .npz, compressed or not. Each
-needs the columns logits and label, probs and label, or confidence and correct. The temperature
+needs the columns logits and label, probs and label, or confidence and correct; a language model's
+logprobs go in data.logprob or data.top_logprobs. The temperature
 is fitted where a column `split` is val, and scored where it is test; without one it is
 cross-fitted.
 
@@ -99,11 +100,12 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     audit.add_argument("--seed", type=int, default=0, metavar="N", help="for another sample")
     importer = commands.add_parser(
         "import",
-        help="convert the logs of lm-eval or Inspect",
+        help="convert the logs of lm-eval or Inspect, or an API's responses",
         description="Turn a log, or a folder of them, into a file that `calsweep run` takes with "
-        "no further settings. Each accuracy is checked against the harness's own.",
+        "no further settings. A harness's accuracy is checked against its own figure. openai reads "
+        "Batch output, chat completions and Responses, also those of vLLM and llama.cpp.",
     )
-    importer.add_argument("harness", choices=["lm-eval", "inspect"])
+    importer.add_argument("harness", choices=["lm-eval", "inspect", "openai"])
     importer.add_argument("source", metavar="SOURCE", help="a log, or a folder of logs")
     importer.add_argument("--task", metavar="NAME", help="only this task")
     importer.add_argument("--unchecked", action="store_true", help="warn if an accuracy differs")
@@ -118,6 +120,9 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     )
     of_inspect.add_argument(
         "--scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help="that field's range"
+    )
+    importer.add_argument_group("for openai").add_argument(
+        "--labels", metavar="FILE", help="a table with the columns custom_id (or id) and label"
     )
     for command in apply, audit:
         command.add_argument("words", nargs="*", help=argparse.SUPPRESS)

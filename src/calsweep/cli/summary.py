@@ -26,7 +26,7 @@ def summarise(metrics: pl.DataFrame, width: int) -> list[Text]:
 def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
     """Each model against the baseline, or else a single model's calibrators against none."""
     keys = comparisons.columns[2 : comparisons.columns.index("calibrator")]
-    judged = comparisons.filter(pl.col("verdict").is_not_null())
+    judged = comparisons.filter(pl.col("verdict").is_not_null(), pl.col("compared") != "slice")
     shown, title = judged.filter(compared="model"), "Less the baseline"
     if shown.is_empty():
         shown, title = judged.filter(pl.col("calibrator") != "fixed"), "Less uncalibrated"
@@ -51,6 +51,21 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
         if all(line.cell_len <= width for line in lines):
             break
     return lines
+
+
+def summarise_slices(comparisons: pl.DataFrame) -> list[Text]:
+    """Each slice less the one of compare.reference, under the first calibrator."""
+    keys = comparisons.columns[2 : comparisons.columns.index("calibrator")]
+    keys = ["source"] if not keys and comparisons["source"].n_unique() > 1 else keys
+    shown = comparisons.filter(compared="slice")
+    shown = shown.filter(pl.col("calibrator") == pl.first("calibrator"))
+    present = shown["metric"].unique(maintain_order=True).to_list()
+    metrics = ([name for name in ("gap", *_TELLING) if name in present] or present)[:2]
+    cells: Cells = {}
+    for row in shown.filter(pl.col("metric").is_in(metrics)).iter_rows(named=True):
+        label = tuple(key_text(row[key]) for key in (*keys, "slice", "baseline"))
+        cells.setdefault(label, {}).setdefault(metric_name(row), figure(row, Style(False, 4), "+"))
+    return list(table("Less the reference", [*keys, "slice", "reference"], cells)) if cells else []
 
 
 def summarise_drift(comparisons: pl.DataFrame) -> list[Text]:

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.text import Text
 
 from calsweep.cli.standings import show_leaderboard, summarise_gates
-from calsweep.cli.summary import summarise, summarise_differences, summarise_drift
+from calsweep.cli.summary import summarise, summarise_differences, summarise_drift, summarise_slices
 from calsweep.errors import InputError, counted
 from calsweep.gate.leaderboard import rank_models
 from calsweep.gate.verdicts import exit_status
@@ -86,7 +86,7 @@ def _show_results(outcomes: Sequence[Outcome]) -> None:
     console = Console(highlight=False)
     width = console.width if sys.stdout.isatty() else _PIPED_WIDTH
     _print([*summarise(table, width), *summarise_differences(comparisons, width)])
-    _print(summarise_drift(comparisons))
+    _print([*summarise_drift(comparisons), *summarise_slices(comparisons)])
     if table["ci_low"].is_not_null().any():
         levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
         level = f"{levels.pop() * 100:g}% " if len(levels) == 1 else ""

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from calsweep import storage
 from calsweep.config.schema import Config
@@ -42,7 +41,10 @@ class Sources:
         is_source = storage.is_uri(text) or is_file or text.endswith("/") or "{" in text
         if config.data.by and not is_source and storage.locate(text).absolute not in self._by_place:
             return None
-        path = paths.find_one("compare.baseline", text, source.captures)
+        try:
+            path = paths.find_one("compare.baseline", text, source)
+        except InputError as error:
+            raise InputError(f"{error}{'' if is_source else _other_ways(text, config)}") from None
         return self._by_place.get(storage.locate(path).absolute, Match(path, {}))
 
     def _find(self, text: str) -> list[tuple[str, str]]:
@@ -50,14 +52,21 @@ class Sources:
         return pairs or [pair for pair in self._captured if _is_same(pair[1], text)]
 
 
-def partners_within(
-    models: Groups, wanted: Any, by: Sequence[str], source: str
-) -> list[int | None]:
+def _other_ways(value: str, config: Config) -> str:
+    if not config.slices:
+        return " If it is a model among the rows, name their column with data.by."
+    return (
+        " To compare the other slices of a column with one, use "
+        f"'compare.reference={{{config.slices[0][0]}:{value}}}'."
+    )
+
+
+def partners_within(models: Groups, config: Config, source: str) -> list[int | None]:
     """Each model's baseline. A value of one column leaves the others as the model has them."""
-    names = models.names()
+    names, wanted, by = models.names(), config.compare.baseline, config.data.by
     values = list(map(text_of, wanted if isinstance(wanted, list) else [wanted]))
     spellings = [
-        _spelling(value, {name[column] for name in names})
+        spelling(value, {name[column] for name in names})
         for column, value in enumerate(values * len(by) if len(values) == 1 else values[: len(by)])
     ]
     changes = {column: text for column, text in enumerate(spellings) if text is not None}
@@ -67,6 +76,7 @@ def partners_within(
             f"{source}: compare.baseline={wanted} must be a source, or a value of one column of "
             f"data.by={list(by)}, or of each.{suggestion(values[0], present) * (not changes)} "
             f"The values here are {listing(present)}."
+            f"{_other_ways(values[0], config) * bool(config.slices)}"
         )
     numbers = {name: number for number, name in enumerate(names)}
     return [
@@ -75,7 +85,7 @@ def partners_within(
     ]
 
 
-def _spelling(value: str, present: set[str | None]) -> str | None:
+def spelling(value: str, present: set[str | None]) -> str | None:
     alike = (text for text in present if text is not None and _is_same(text, value))
     return value if value in present else next(alike, None)
 

@@ -30,6 +30,8 @@ def complete(config: Config) -> None:
             ):
                 config.study_uses |= {column: STUDY_COLUMNS[key].use} if column else {}
         study.prepare(config)
+    for column in *config.slice_bins, *config.compare.reference:
+        config.slices += [] if any(column in crossed for crossed in config.slices) else [[column]]
     needs = (STUDIES[name].content for name in config.studies)
     is_bare = config.metrics == ["accuracy"] and config.calibrators == ["none"]
     unstudied: Content = "outcome" if is_bare else "confidence"

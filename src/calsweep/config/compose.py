@@ -145,6 +145,7 @@ def _resolve(settings: dict[str, Any], carried: Carried) -> Config:
     groups = None if sweep is None else str(sweep), cluster
     config, changed = _updated(*groups, settings)
     chosen = frozenset({*settings, *changed - {"studies"}})
+    chosen |= ROLES if any(settings.get(key) for key in ROLES) else set()
     if brought := keys.flatten(carried(tuple(config.data.path or ()), chosen)):
         if "studies" in brought:  # a ready sweep's are added to them
             brought["studies"] = [*brought["studies"], *config.studies]

@@ -13,6 +13,7 @@ from calsweep.studies import STUDIES
 SWEEP = "sweep"  # the config group of ready sweeps
 CLUSTER, LAUNCHER = "cluster", "cluster.launcher"  # a group too: cluster=slurm sets the launcher
 _HYDRAS_LAUNCHER = "hydra.launcher"
+BY_COLUMN = "slice_bins", "compare.reference"  # mappings, of which slice_bins.age is an entry
 
 
 def _extended(name: str, base: type, fields: Iterable[tuple[str, Any, Any]]) -> type:
@@ -53,34 +54,46 @@ def _leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 TYPES: dict[str, Any] = dict(_leaves(ConfigWithStudies))
-_SECTIONS = {key.partition(".")[0] for key in TYPES if "." in key}
+SECTIONS = {key.partition(".")[0] for key in TYPES if "." in key}
 
 
 def known(key: str) -> str:
     """The key under its own name, which `hydra.launcher` is not. An unknown one is refused."""
     if f"{key}.".startswith(f"{_HYDRAS_LAUNCHER}."):
         key = key.replace(_HYDRAS_LAUNCHER, CLUSTER, 1)
-    if key in TYPES or key in _SECTIONS or key == SWEEP:
+    if key in TYPES or key in SECTIONS or key == SWEEP or _mapping_of(key):
         return key
     by_last_word = [known for known in TYPES if known.split(".")[-1] == key.split(".")[-1]]
     hint = f" Did you mean {' or '.join(map(repr, sorted(by_last_word)))}?" if by_last_word else ""
     section, _, name = key.rpartition(".")
     siblings = [known.removeprefix(f"{section}.") for known in TYPES if known.startswith(section)]
-    if not hint and section in _SECTIONS and (near := suggestion(name, siblings)):
+    if not hint and section in SECTIONS and (near := suggestion(name, siblings)):
         hint = near.replace("'", f"'{section}.", 1)
-    hint = hint or suggestion(key, [*TYPES, *_SECTIONS, SWEEP])
+    hint = hint or suggestion(key, [*TYPES, *SECTIONS, SWEEP])
     raise InputError(f"Unknown key {key!r}.{hint or f' The keys are {listing(TYPES, 100)}.'}")
+
+
+def _mapping_of(key: str) -> str | None:
+    return next((mapping for mapping in BY_COLUMN if key.startswith(f"{mapping}.")), None)
 
 
 def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under their dotted keys, with single values made lists where due."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if (name, prefix) == ("hydra", "") and isinstance(value, Mapping):
             flat.update(flatten(value, "hydra."))
             continue
         key = known(f"{prefix}{name}")
-        if key not in _SECTIONS:
+        if mapping := _mapping_of(key):
+            flat[mapping] = flat.get(mapping, {}) | {key.removeprefix(f"{mapping}."): value}
+        elif key in BY_COLUMN:
+            if not isinstance(value, Mapping | None):
+                raise InputError(
+                    f"{key} needs a column and a value, as in '{key}={{COLUMN:{value}}}'."
+                )
+            flat[key] = {str(column): entry for column, entry in (value or {}).items()}
+        elif key not in SECTIONS:
             flat[key] = _shaped(value, TYPES.get(key))
         elif isinstance(value, Mapping):
             flat.update(flatten(value, f"{key}."))

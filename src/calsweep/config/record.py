@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from calsweep.config import keys, literal
-from calsweep.config.schema import Config
+from calsweep.config.schema import ROLE_NAMES, Config
 from calsweep.errors import without_secrets
 
 # These change no result. What the path leads to is in the job's id and fingerprint.
@@ -26,7 +26,7 @@ def recorded_config(config: Config, role: str | None = None) -> str:
     if isinstance(baseline := config.compare.baseline, str):
         settings["compare"]["baseline"] = without_secrets(baseline)
     if role:
-        data |= dict.fromkeys({"logits", "probs", "confidence"} - {role})
+        data |= dict.fromkeys(set(ROLE_NAMES) - {role})
     # It is read again as YAML, which takes an escaped pair of surrogates for two characters.
     text = json.dumps(literal.map_texts(literal.escaped, settings))
     return _PAIR.sub(lambda match: match[1] or json.loads(f'"{match[0]}"'), text)
@@ -50,7 +50,7 @@ def gives_the_same(recorded: str, config: Config, role: str | None) -> bool:
 def _decisive(recorded: str) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings_in(recorded).items():
-        is_section = isinstance(value, dict)
+        is_section = name in keys.SECTIONS
         flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
     flat["split.fit_path"] = bool(flat["split.fit_path"])
     return {key: repr(value) for key, value in flat.items() if key not in _INCIDENTAL}

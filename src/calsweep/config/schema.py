@@ -5,12 +5,15 @@ from typing import Any, Literal
 
 _NOT_A_KEY = {"omegaconf_ignore": True}
 
-ROLES = frozenset({"data.logits", "data.probs", "data.confidence"})  # one names the predictions
+# One of these names the predictions.
+ROLE_NAMES = "logits", "probs", "confidence", "logprob", "top_logprobs"
+ROLES = frozenset(f"data.{role}" for role in ROLE_NAMES)
 
 # What rows hold, from the most to the least. A confidence comes with an outcome.
 Content = Literal["confidence", "outcome", "nothing"]
 # How a column of a text file is read. A name is a number if all are; "other" is only passed on.
-Use = Literal["prediction", "number", "name", "text", "other"]
+# A token keeps its spaces, and "tokens" are lists of them with their logprobs.
+Use = Literal["prediction", "number", "name", "text", "token", "tokens", "other"]
 
 
 @dataclass
@@ -33,6 +36,10 @@ class Data:
     by: list[str]
     ignore_label: Any
     invalid: str
+    logprob: str | None = None
+    top_logprobs: str | None = None
+    absent: str = "error"
+    success: list[Any] | None = None
 
 
 @dataclass
@@ -71,6 +78,7 @@ class Histogram:
 @dataclass
 class Compare:
     baseline: Any  # a value, a list of them, or a path
+    reference: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -126,6 +134,7 @@ class Config:
     memory_gb: Any  # a number, or "auto"
     resume: bool
     cluster: Cluster
+    slice_bins: dict[str, Any] = field(default_factory=dict)
 
     # A default that cannot apply gives way, and a choice does not. These dotted keys tell them
     # apart: set by the user or a ready sweep; other than the default; set by the user.

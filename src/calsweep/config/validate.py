@@ -20,6 +20,7 @@ _FEWEST_BUCKETS = 16
 _CHOICES: dict[str, Collection[str]] = {
     "data.target": ("auto", "top", "positive"),
     "data.invalid": ("error", "drop"),
+    "data.absent": ("error", "mask"),
     "calibrators": ("none", "temperature", "fixed", "vector", *CURVES),
     "histogram.scheme": ("width", "mass"),
     "binning.scheme": ("width", "mass"),
@@ -72,6 +73,7 @@ def validate(config: Config) -> None:
         entries[:] = {str(entry): entry for entry in entries}.values()
     _check_data(config)
     _check_sweep(config)
+    _check_slice_bins(config)
     _check_cluster(config)
     _require(
         bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device)),
@@ -86,9 +88,9 @@ def validate(config: Config) -> None:
 
 def _entries(config: Config, key: str) -> list[Any]:
     value = keys.value_of(config, key)
-    if key == "cluster.additional_parameters":
+    if key in ("cluster.additional_parameters", "compare.reference"):
         return list(value.values())
-    if key == "gate.rules":  # they are checked as they are read
+    if key in ("gate.rules", "slice_bins"):  # they have checks of their own
         return []
     if key == "slices":
         return [column for crossed in value for column in crossed]
@@ -125,8 +127,24 @@ def _check_data(config: Config) -> None:
         _require(distinct, config, "data.classes", "list two or more labels, each once")
     _require(data.clip is None or 0 < data.clip < 0.5, config, "data.clip", "lie between 0 and 0.5")
     _require(math.isfinite(data.pass_mark or 0), config, "data.pass_mark", "be a finite number")
+    if data.success is not None:
+        _require(bool(data.success), config, "data.success", "have at least one entry")
+        is_alone = data.pass_mark is None and not data.prediction
+        _require(is_alone, config, "data.success", "not go with data.pass_mark or data.prediction")
     _require(not isinstance(data.ignore_label, list), config, "data.ignore_label", "be one value")
     _require(config.split.fit != config.split.eval, config, "split.fit", "differ from split.eval")
+
+
+def _check_slice_bins(config: Config) -> None:
+    for column, bins in config.slice_bins.items():
+        edges = bins if isinstance(bins, list) else []
+        are_numbers = all(type(edge) in (int, float) and math.isfinite(edge) for edge in edges)
+        are_edges = are_numbers and 0 < len(edges) < limits.SLICE_BINS and edges == sorted({*edges})
+        require(
+            are_edges or (type(bins) is int and 2 <= bins <= limits.SLICE_BINS),
+            f"slice_bins.{column}",
+            f"be a count from 2 to {limits.SLICE_BINS:,}, or rising edges, but is {bins!r}",
+        )
 
 
 def _check_cluster(config: Config) -> None:

@@ -16,11 +16,14 @@ from calsweep.fit.newton import FIRST_BETAS, WIDE_BETAS, Floats, Search
 from calsweep.kernels.interface import Derivatives
 from calsweep.keys import Keys, Role, take
 from calsweep.keys.counts import Largest
+from calsweep.kinds.logits import Logits
+from calsweep.kinds.logprobs import TopLogprobs
 from calsweep.kinds.reduced import KEEP_THE_LOGITS
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.read.columns import Mask, count_codes
 from calsweep.summary import Sizes
+from calsweep.summary.far import FarLabels
 from calsweep.summary.sums import BatchSums, Summed, Sums, on_host
 from calsweep.transfer import fetch, send
 
@@ -49,6 +52,7 @@ class _Pass:
     used: Counts  # the valid rows whose label is not impossible
     weight: Floats  # of those
     slopes: Slopes | None
+    far: FarLabels | None
 
 
 @dataclass(frozen=True)
@@ -93,12 +97,18 @@ def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tu
         rows, used_keys = count_codes(take(groups, used), size), take(keys, used)
         met = np.flatnonzero(rows)  # of many groups, a batch meets few
         weight = rows if weights is None else count_codes(groups[used], size, used_keys.weight)
+        far = None
+        if (
+            number == 1
+        ):  # all models start at one β, and a far label's slope is β times its distance
+            far = FarLabels.among(keys.row, on_host(derivatives.slope) / float(betas[0, 0]))
         return _Pass(
             Sums(size, 1, met, on_host(derivatives.sums.flatten(1))[met].T),
             rows.copy() if used.all() else count_codes(groups[valid], size),
             rows,
             weight.astype(float),
             _slopes(plan, used_keys, derivatives, used) if has_interval else None,
+            far,
         )
 
     total = passes.fold([plan.fit_role], summarise, f"fit, pass {number}", again=True)
@@ -159,7 +169,9 @@ def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> Temperatur
         dropped=fit_rows - int(first.valid.sum()),
         impossible=int(first.valid.sum() - first.used.sum()),
     )
-    _warn(fits, search, plan, monitor)
+    if first.far:
+        monitor.warn(first.far.warning(passes.source))
+    _warn(fits, search, bool(first.far), plan, monitor)
     return fits
 
 
@@ -205,9 +217,11 @@ def _is_asked_for(config: Config) -> bool:
     return "calibrators" in config.given or "temperature" in config.metrics or is_gated
 
 
-def _warn(fits: TemperatureFits, search: Search, plan: Plan, monitor: Monitor) -> None:
+def _warn(
+    fits: TemperatureFits, search: Search, has_far: bool, plan: Plan, monitor: Monitor
+) -> None:
     names = {"temperature": "The temperature", "vector": "Vector scaling"}
-    way_out = " data.clip includes them." * (not plan.kind.stores_logits)
+    way_out = " data.clip includes them." * (not isinstance(plan.kind, Logits))
     for name in [name for name in plan.config.calibrators if name in names and fits.impossible]:
         monitor.warn(
             f"{names[name]} is fitted without {counted(fits.impossible, 'row')} whose label has "
@@ -215,13 +229,28 @@ def _warn(fits: TemperatureFits, search: Search, plan: Plan, monitor: Monitor) -
         )
     if "temperature" not in plan.config.calibrators:
         return
+    if isinstance(plan.kind, TopLogprobs):
+        monitor.warn(
+            "The temperature scales the log-odds of the top token. It is not the softmax's, so do "
+            "not sample with it."
+        )
     lowest, highest = plan.temperatures
+    cause = (
+        "it can only move a confidence towards a half, which is not enough here. Try "
+        "calibrators=[none,platt], which can also shift it"
+    )
+    if has_far:
+        cause = "a few labels are scored far below the rest"
+    elif plan.kind.is_vector:
+        cause = (
+            "on the fit rows, labels are scored no higher than other classes on average. Check "
+            "that they follow the classes' order, and if so try calibrators=[none,platt]"
+        )
     findings = {
         f"is at its lower bound, {lowest:g}: next to no fit row is wrong": (
             search.at_bound & (search.betas > 1)
         ),
-        f"is at its upper bound, {highest:g}: the predictions do no better "
-        "than chance on the fit rows": search.at_bound & (search.betas < 1),
+        f"is at its upper bound, {highest:g}: {cause}": search.at_bound & (search.betas < 1),
         "is left at 1, as no value changes the NLL of the fit rows": search.flat,
         f"did not converge in {_MOST_PASSES} passes": ~search.converged,
     }

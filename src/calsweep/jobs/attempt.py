@@ -125,11 +125,12 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
 def _shown(job: Job, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
     gates, comparisons = tables["gates"], tables["comparisons"]
     # Given a plain string, pyarrow takes long to find its type.
-    judged, everyone = (
-        pa.scalar(word, pa.string()) for word in (job.config.gate.calibrator, WHOLE)
+    judged, everyone, of_slices = (
+        pa.scalar(word, pa.string()) for word in (job.config.gate.calibrator, WHOLE, "slice")
     )
     is_judged = pc.or_(gates["binding"], pc.equal(gates["calibrator"], judged))
-    whole = comparisons.filter(pc.equal(comparisons["slice_by"], everyone))
+    is_whole = pc.equal(comparisons["slice_by"], everyone)
+    whole = comparisons.filter(pc.or_(is_whole, pc.equal(comparisons["compared"], of_slices)))
     return {"metrics": tables["metrics"], "comparisons": whole, "gates": gates.filter(is_judged)}
 
 

@@ -17,6 +17,7 @@ from calsweep.config.compose import Variant
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.gate.rules import WORSE_BY, rules_of
+from calsweep.jobs.joined import joined
 from calsweep.jobs.key_columns import Draft, plan_keys
 from calsweep.read import paths
 from calsweep.read.files import Parsed
@@ -60,7 +61,7 @@ def plan_jobs(
     typed_paths: Sequence[str], variants: Sequence[Variant], folder: Folder | None, parsed: Parsed
 ) -> list[Job]:
     """`folder` is where they will write, unless that is a new one."""
-    drafts, now = _drafts(typed_paths, variants), datetime.datetime.now(datetime.UTC)
+    drafts, now = _drafts(typed_paths, variants, parsed), datetime.datetime.now(datetime.UTC)
     keys = plan_keys(drafts, folder.key_columns() if folder else None, parsed)
     jobs, everyone = [], Sources([draft.match for draft in drafts])
     for (match, variant), values in zip(drafts, keys.constants, strict=True):
@@ -97,7 +98,7 @@ def job_id(source: str, swept: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps([source, swept], sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant]) -> list[Draft]:
+def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant], parsed: Parsed) -> list[Draft]:
     """A source that two PATHs name is run once."""
     drafts: dict[str, Draft] = {}
     matches: dict[str, list[paths.Match]] = {}
@@ -109,7 +110,7 @@ def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant]) -> list[Dra
         for pattern in typed:
             if pattern not in matches:
                 matches[pattern] = paths.find_sources(pattern)
-            for match in matches[pattern]:
+            for match in joined(pattern, matches[pattern], variant.config, parsed):
                 same = job_id(storage.locate(match.path).absolute, variant.swept)
                 drafts.setdefault(same, Draft(match, variant))
         limits.enforce(len(drafts), limits.JOBS, "Jobs", "Split the run.")

@@ -40,6 +40,7 @@ class Keys:
     abstained: Mask | None = None
     fold: npt.NDArray[np.int8] | None = None
     slices: tuple[Codes, ...] = ()  # its slice under each slicing but the first, which is `model`
+    nll_among_others: Floats | None = None  # see InputKind
 
     def __len__(self) -> int:
         return len(self.row)

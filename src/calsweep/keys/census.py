@@ -19,6 +19,7 @@ from calsweep.fold import added
 from calsweep.keys import Keys, Role, take
 from calsweep.keys.counts import Distinct, Grouped, Largest
 from calsweep.keys.reader import KeyReader
+from calsweep.keys.restarts import Restarts
 from calsweep.keys.slices import crossed
 from calsweep.keys.splits import Method
 from calsweep.keys.units import RandomFolds, identify
@@ -42,6 +43,8 @@ class Census:
     sides: Grouped | None = None  # the least and the greatest side of each model's units
     truths: Grouped | None = None
     unknown_truths: int = 0
+    remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
+    restarts: Restarts | None = None
 
     @property
     def rejected(self) -> int:
@@ -55,7 +58,10 @@ class Census:
 
 
 def take_census(reader: KeyReader, config: Config, method: Method, models: int) -> Census:
-    is_evaluated = reader.is_evaluated
+    is_evaluated, ids = reader.is_evaluated, config.data.id or []
+    # Conversations that are stored turn by turn also start again.
+    may_restart = len(ids) == 1 and config.data.label in reader.columns
+    may_restart &= "drift" not in config.studies
 
     what = f"{reader.source.name}: slices by {[list(columns) for columns in config.slices]}"
     check_slices = functools.partial(_check_slices, what, models)
@@ -76,7 +82,7 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
         for number, names in enumerate(config.slices if is_evaluated else [], 1):
             counts = keys.has_role(Role.EVALUATED, Role.REJECTED)
             chosen = counts | keys.has_role(Role.UNSCORED)
-            by = crossed(keys, columns, names, models)
+            by = crossed(keys, columns, names, models, reader.cuts)
             census.slices[number] = Distinct(by, chosen, counts, check_slices)
         if name := reader.fold_column:
             census.fold_values = Distinct([columns[name]], evaluated, check=check_folds)
@@ -92,6 +98,9 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
             )
             rows = rows.filter(keys.has_role(Role.EVALUATED, Role.FIT))
             census.sides = Grouped(rows, ["model", "unit"], pl.min("least"), pl.max("most"))
+        census.remarks = reader.kind.count_remarks(columns, evaluated)
+        if may_restart:
+            census.restarts = Restarts(keys, columns[ids[0]], columns[config.data.label], evaluated)
         if keys.truth is not None:
             truth = columns[config.data.label]
             unknown = missing(truth) | equals(truth, config.data.ignore_label)
@@ -109,7 +118,8 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
 
 
 def _check_slices(what: str, models: int, count: int) -> None:
-    limits.enforce(models + count, limits.SLICES, what, "Slice by columns with fewer values.")
+    way_out = "Slice by columns with fewer values, or cut numbers into ranges with slice_bins."
+    limits.enforce(models + count, limits.SLICES, what, way_out)
 
 
 def _count(keys: Keys, models: int) -> tuple[Census, Largest]:

@@ -21,6 +21,7 @@ class Largest:
         self.values = values
 
     @classmethod
+    @np.errstate(invalid="ignore")  # NaN stays, as where an NLL is unknown
     def by_code(cls, codes: Codes, size: int, values: np.ndarray) -> Self:
         largest = np.full(size, -np.inf, values.dtype)
         if size == 1:

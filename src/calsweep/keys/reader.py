@@ -11,10 +11,12 @@ from calsweep import limits
 from calsweep.config.schema import Config
 from calsweep.keys import Floats, Keys, Role, Units, units
 from calsweep.keys.counts import Distinct
+from calsweep.keys.cuts import SAMPLE_ROWS, Cuts
 from calsweep.keys.splits import Method, split_by_column
 from calsweep.kinds import InputKind
 from calsweep.kinds.labels import RowFilter, is_numeric, read_flags
-from calsweep.lazy import torch
+from calsweep.lazy import cpu, torch
+from calsweep.read import types
 from calsweep.read.columns import Codes, Groups, Mask, floats, missing
 from calsweep.read.source import Buffers, Partition, RawBatch, Source
 
@@ -59,6 +61,8 @@ class KeyReader:
             labels = self.distinct(data.label, in_use=True)
             kind.settle_labels(labels.groups.values[0], labels.counts)
         self.models, self.rows_by_model, self._rows_before = self._count_models()
+        sliced = config.slice_bins if self.is_evaluated else {}
+        self.cuts = {column: self._cut(column, bins) for column, bins in sliced.items()}
         self._renumbered = None
         if evaluated is not None:
             numbers = {name: number for number, name in enumerate(evaluated.names())}
@@ -83,7 +87,7 @@ class KeyReader:
         for key, column in named:
             if column and key == "data.weight" and not is_numeric(source.require(column, key)):
                 raise source.wrong_type(column, key, "a single number")
-            if column:
+            if column and column != data.top_logprobs:
                 source.require_plain(column, key)
         return list(dict.fromkeys(column for _, column in named if column))
 
@@ -104,6 +108,24 @@ class KeyReader:
         columns = list(dict.fromkeys([column, self.split_column or column]))
         partitions = [part.read(columns, False) for part in self.partitions]
         return self.fold_keys(f"the values of {column}", partitions, summarise)
+
+    def _cut(self, column: str, bins: int | list[float]) -> Cuts:
+        if not (types.is_number(kind := self.source.type_of(column)) or kind == pa.null()):
+            raise self.source.wrong_type(column, "slice_bins", "a number")
+        if isinstance(bins, list):
+            return Cuts(bins)
+        one_in = -(-self.source.rows // SAMPLE_ROWS)
+
+        def sample(batch: RawBatch) -> list[Floats]:
+            is_drawn = (
+                cpu.hash_into(np.arange(batch.start, batch.start + batch.rows), 0, one_in) == 0
+            )
+            return [floats(batch.keys[column])[is_drawn & self._split(batch.keys, batch.rows)[1]]]
+
+        columns = list(dict.fromkeys([column, self.split_column or column]))
+        partitions = [part.read(columns, False) for part in self.partitions]
+        drawn = self.fold_keys(f"the quantiles of {column}", partitions, sample)
+        return Cuts.at_quantiles(np.concatenate(drawn), bins)
 
     def _count_models(self) -> tuple[Groups, Units, dict[int, tuple[Codes, Units]]]:
         """The models and their rows. And for each partition, its models with their rows so far."""
@@ -186,7 +208,8 @@ class KeyReader:
             rows.ignore(models < 0)
         truth = self._truths(columns) if self._truths else None
         role = _roles(rows, to_evaluate, unlabelled)
-        return Keys(numbers, role, labels, models, unit, weights, truth, abstained)
+        keys = numbers, role, labels, models, unit, weights, truth, abstained
+        return Keys(*keys, nll_among_others=self.kind.nll_among_others(columns))
 
     def _split(self, columns: Columns, rows: int) -> tuple[Mask, Mask]:
         """The rows that are only fitted on, and those that are evaluated."""
@@ -215,7 +238,8 @@ def only_abstains(source: Source, kind: InputKind, config: Config) -> bool:
     if not (name := _abstained_column(source, config)):
         return False
     for key, column in {**kind.label_columns, "data.abstained": name}.items():
-        source.require_plain(column, key)
+        if column not in kind.columns:
+            source.require_plain(column, key)
 
     def is_blank(batch: RawBatch) -> bool:
         rows = RowFilter(source, batch.numbers, drops=True)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep.keys import Keys
+from calsweep.keys.cuts import Cuts
 from calsweep.read.columns import Coded, Codes, Groups, Indices, rows_by_code
 from calsweep.read.names import readable
 from calsweep.read.source import Source
@@ -41,23 +42,26 @@ class Slicing:
         models: int,
         source: Source,
         groups: Groups | None = None,
+        cuts: Mapping[str, Cuts] | None = None,
     ) -> None:
         """`groups` were made from `crossed`."""
         self.number, self.columns, self._models, self._groups = number, columns, models, groups
-        self.by = joined(columns) or WHOLE
+        self.by, self._cuts = joined(columns) or WHOLE, cuts or {}
         if groups is None:
             self.values: dict[str, pa.Array] = {}
             self.slices = [Slice(model, code=model) for model in range(models)]
             return
         self.values = dict(zip(columns, groups.values[models > 1 :], strict=True))  # by slice
+        for name in self.values.keys() & self._cuts.keys():
+            self.values[name] = self._cuts[name].names.take(self.values[name])
         of_model = groups.values[0].to_pylist() if models > 1 else [0] * groups.size
         named = (
             readable(values, source.frequency_of(name)) for name, values in self.values.items()
         )
-        names = zip(*named, strict=True)
+        self.names = list(zip(*named, strict=True))  # by slice, with a part for each column
         self.slices = [
             Slice(model, self.by, joined(name), number, code)
-            for code, (model, name) in enumerate(zip(of_model, names, strict=True))
+            for code, (model, name) in enumerate(zip(of_model, self.names, strict=True))
         ]
 
     def __len__(self) -> int:
@@ -65,15 +69,19 @@ class Slicing:
 
     def find(self, keys: Keys, columns: Mapping[str, pa.Array]) -> Codes:
         assert self._groups is not None
-        return self._groups.find(crossed(keys, columns, self.columns, self._models))
+        return self._groups.find(crossed(keys, columns, self.columns, self._models, self._cuts))
 
 
 def crossed(
-    keys: Keys, columns: Mapping[str, pa.Array], names: Sequence[str], models: int
+    keys: Keys,
+    columns: Mapping[str, pa.Array],
+    names: Sequence[str],
+    models: int,
+    cuts: Mapping[str, Cuts],
 ) -> list[pa.Array | Coded]:
     """The columns that tell the slices of a slicing apart."""
     of_model = [Coded(keys.model, pa.array(np.arange(models)))] if models > 1 else []
-    return [*of_model, *(columns[name] for name in names)]
+    return [*of_model, *(cuts[n].coded(columns[n]) if n in cuts else columns[n] for n in names)]
 
 
 def slices_of(keys: Keys, slicings: Sequence[Slicing]) -> Iterator[tuple[Slice, Indices]]:

@@ -9,6 +9,7 @@ from calsweep.kinds import class_columns
 from calsweep.kinds.confidence import Confidence, Outcomes, Runs
 from calsweep.kinds.kind import InputKind
 from calsweep.kinds.logits import BinaryLogit, Logits
+from calsweep.kinds.logprobs import Logprob, Options, TopLogprobs
 from calsweep.kinds.probabilities import BinaryProbability, Probabilities
 from calsweep.kinds.reduced import ScoredLogits, Sketches
 from calsweep.read import types
@@ -16,7 +17,16 @@ from calsweep.read.source import SKETCH_COLUMN, Source
 
 __all__ = ["KINDS", "InputKind", "Runs", "choose_kind"]
 
-KINDS: list[type[InputKind]] = [Logits, BinaryLogit, Probabilities, BinaryProbability, Confidence]
+KINDS: list[type[InputKind]] = [
+    Logits,
+    BinaryLogit,
+    Probabilities,
+    BinaryProbability,
+    Confidence,
+    Logprob,
+    Options,
+    TopLogprobs,
+]
 _REDUCED = {"sketches": Sketches, "scores": ScoredLogits}
 
 
@@ -30,14 +40,11 @@ def choose_kind(source: Source, config: Config) -> InputKind:
 
     role, columns = chosen
     stored = [source.require(column, f"data.{role}") for column in columns]
-    of_role = [kind for kind in KINDS if kind.role == role]
+    of_role = [k for k in KINDS if k.role == role and (data.classes or not k.needs_classes)]
     if not (fitting := [kind for kind in of_role if kind.takes(stored)]):
-        column = next(
-            n for n, kind in zip(columns, stored, strict=True) if not types.is_number(kind)
-        )
-        takes_list = len(columns) == 1 and any(kind.is_vector for kind in of_role)
-        demand = "a number or a flat list of numbers" if takes_list else "a number"
-        raise source.wrong_type(column, f"data.{role}", demand)
+        odd = (n for n, kind in zip(columns, stored, strict=True) if not types.is_number(kind))
+        demand = of_role[0].demand if len(columns) == 1 else InputKind.demand
+        raise source.wrong_type(next(odd, columns[0]), f"data.{role}", demand)
     if source.reduction and columns == [source.reduction.column]:
         fitting = [_REDUCED[source.reduction.form]]
     elif columns == [SKETCH_COLUMN] and types.width(stored[0]) in (None, SKETCH_WIDTH):
@@ -79,7 +86,8 @@ def _choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | N
     raise InputError(
         f"{source.name}: there is no column 'logits', 'probs' or 'confidence'. The columns are "
         f"{listing(source.names)}. Name the predictions with data.logits, data.probs or "
-        f"data.confidence{example}."
+        f"data.confidence{example}. A confidence's logarithm goes in data.logprob, and the "
+        "likeliest tokens in data.top_logprobs."
     )
 
 
@@ -98,6 +106,8 @@ def _check_settings(kind: InputKind) -> None:
         "scale": data.scale,
         "prediction": data.prediction,
         "pass_mark": data.pass_mark is not None,
+        "success": data.success,
+        "absent": data.absent == "mask",
         "classes": data.classes,
         "target": data.target == "positive",
     }

@@ -1,23 +1,27 @@
 """A stated confidence, and logs that lack even that. Class 1 is being right."""
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from calsweep import limits
 from calsweep.config.schema import Data
-from calsweep.errors import InputError
+from calsweep.errors import InputError, counted, listing
 from calsweep.kinds.labels import RowFilter, as_numbers, is_numeric
 from calsweep.kinds.probabilities import BinaryProbability
 from calsweep.read import types
-from calsweep.read.columns import Codes, Mask, encode, missing, spelled
+from calsweep.read.columns import Codes, Mask, encode, missing, spelled, text_of
+from calsweep.read.formats import TRUTH_WORDS
 from calsweep.read.source import Source
 
 
 class Confidence(BinaryProbability):
     name = role = "confidence"
-    settings = "scale", "prediction", "pass_mark"
+    settings: ClassVar[tuple[str, ...]] = "scale", "prediction", "pass_mark", "success"
     has_classes = has_mirrors = False
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
@@ -43,7 +47,44 @@ class Confidence(BinaryProbability):
         self._filter_labels(columns[name], name, rows)
         if self.data.prediction:
             return _agreement(columns, self.data.prediction, name, rows).astype(np.int32)
+        if self.data.success:
+            codes, words = _words(columns[name])
+            rows.reject(np.isin(words, ["", "nan"]).take(codes), name, lambda _: "it is empty.")
+            return np.isin(words, self._success).astype(np.int32).take(codes)
         return _successes(columns[name], name, self.data.pass_mark, rows).astype(np.int32)
+
+    @property
+    def _success(self) -> list[str]:
+        return _words(pa.array(list(map(text_of, self.data.success or [])), pa.string()))[1]
+
+    def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
+        if not self.data.success:
+            return {}
+        codes, words = _words(columns[self.data.correct])
+        counts: collections.Counter[str] = collections.Counter()
+        for word, count in zip(
+            words, np.bincount(codes[chosen], minlength=len(words)), strict=True
+        ):
+            counts[word] += int(count)
+        what = f"{self.source_name}, column {self.data.correct!r}: distinct outcomes"
+        limits.enforce(len(+counts), limits.OUTCOMES, what, "Check data.correct.")
+        return dict(+counts)
+
+    def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
+        others = {word: count for word, count in counts.items() if word not in self._success}
+        shown, where = listing(sorted(others)), f"column {self.data.correct!r}"
+        if len(others) == len(counts) > 1:
+            raise InputError(
+                f"{self.source_name}: {where} never has data.success={self.data.success}. Choose "
+                f"among {shown}."
+            )
+        if len(others) == len(counts):
+            yield f"The {where} has only {shown}, so every row counts as a failure."
+        elif len(others) > 1:
+            each = ", ".join(
+                f"{w!r} in {counted(n, 'row')}" for w, n in sorted(others.items())[:20]
+            )
+            yield f"In {where}, these count as failures: {each}."
 
 
 class Outcomes(Confidence):
@@ -67,14 +108,23 @@ class Runs(Outcomes):
         return np.zeros(len(rows.kept), np.int32)
 
 
+def _words(column: pa.Array) -> tuple[Codes, list[str]]:
+    """Whatever their letter case. YAML reads yes and no as truths, so those are all alike."""
+    codes, values = encode(column)
+    words = ((word or "").strip().casefold() for word in spelled(values).to_pylist())
+    truths = {word: str(bool(TRUTH_WORDS[word])).lower() for word in ("yes", "no")}
+    return codes, [truths.get(word, word) for word in words]
+
+
 def _successes(column: pa.Array, name: str, mark: float | None, rows: RowFilter) -> Mask:
     numbers = as_numbers(column)
 
     def complaint(row: int) -> str:
-        is_reward = np.isfinite(numbers[row])
-        way_out = " To count a reward from some level as a success, set data.pass_mark=1 or less."
+        way_out = "If outcomes are words, list those that mean success in data.success."
+        if np.isfinite(numbers[row]):
+            way_out = "For a reward or a grade, set data.pass_mark to the least that is a success."
         demand = "true, false, 0 or 1" if mark is None else "a number"
-        return f"the label {column[row].as_py()!r} is not {demand}.{way_out * bool(is_reward)}"
+        return f"the label {column[row].as_py()!r} is not {demand}. {way_out}"
 
     if mark is None:
         rows.reject((numbers != 0) & (numbers != 1), name, complaint)

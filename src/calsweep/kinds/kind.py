@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -20,8 +20,14 @@ from calsweep.kinds import class_columns, labels
 from calsweep.kinds.labels import RowFilter
 from calsweep.lazy import Tensor, torch
 from calsweep.read import types
-from calsweep.read.columns import Codes, equals, nulls, text_of
+from calsweep.read.columns import Codes, Mask, equals, nulls, text_of
 from calsweep.read.source import Source
+
+VECTOR = "a number or a flat list of numbers"
+RANKED = (
+    "is sorted in every row, like a model's likeliest tokens, but is read as all of its classes. "
+    "That overstates the confidence. Give each token with its logprob, in data.top_logprobs."
+)
 
 
 class InputKind(ABC):
@@ -30,6 +36,9 @@ class InputKind(ABC):
     name: ClassVar[str]  # as the table `jobs` has it
     role: ClassVar[str | None]  # the key under `data` that names its columns
     settings: ClassVar[tuple[str, ...]] = ("classes", "target")  # the optional ones that apply
+    demand: ClassVar[str] = "a number"  # in each row of its column
+    needs_classes: ClassVar[bool] = False  # whether it is taken only with data.classes
+    misreading: ClassVar[str] = ""  # the warning, if all its values look like something else
     is_vector: ClassVar[bool] = False
     has_classes: ClassVar[bool] = True  # a probability for every class, and the true one
     has_confidence: ClassVar[bool] = True
@@ -62,7 +71,8 @@ class InputKind(ABC):
         """Whether its role's columns, of these types, are of this kind."""
         if cls.is_vector and len(kinds) == 1:
             return types.is_vector(kinds[0]) and types.is_number(kinds[0].value_type)
-        return cls.is_vector == (len(kinds) > 1) and all(map(types.is_number, kinds))
+        filled = [kind for kind in kinds if kind != pa.null()] or kinds  # a class may be all absent
+        return cls.is_vector == (len(kinds) > 1) and all(map(types.is_number, filled))
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -141,7 +151,25 @@ class InputKind(ABC):
         is_a_class = text_of(self.data.ignore_label) in (self.class_names or [])
         return equals(column, None if is_a_class else self.data.ignore_label)
 
+    def nll_among_others(self, columns: Mapping[str, pa.Array]) -> npt.NDArray[np.float64] | None:
+        """What each row's NLL has beyond that of its confidence, or NaN where that is unknown."""
+        return None
+
+    def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
+        """Counts of the chosen rows, which are added up for `remarks`."""
+        return {}
+
+    def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
+        yield from ()
+
     # Predictions.
+
+    def as_numbers(self, stored: list[pa.Array]) -> list[pa.Array]:
+        """Its columns, as `to_blocks` takes them."""
+        return stored
+
+    def looks_misread(self, values: Tensor) -> bool:
+        return False
 
     def classes_in(self, values: Tensor) -> int:
         return values.shape[1] if values.ndim == 2 else 2
@@ -247,11 +275,17 @@ class InputKind(ABC):
 
     def explain(self, row: Tensor) -> str:
         """What is wrong with an invalid row, and the way out."""
-        if row.isnan().any():
+        if row.isnan().all():
             return f"the prediction holds NaN or null. {MEND_OR_DROP}"
+        if row.isnan().any() and self.data.absent != "mask":
+            return (
+                "the prediction holds NaN or null. If that stands for a class that was not listed, "
+                "set data.absent=mask, as such rows are often the surest. If it is a fault, mend "
+                "the row or set data.invalid=drop."
+            )
         if row.isposinf().any():
             return f"the prediction holds +inf. {MEND_OR_DROP}"
-        return self._complaint(row.double())
+        return self._complaint(row.double()[~row.isnan()])
 
     @abstractmethod
     def _complaint(self, row: Tensor) -> str: ...
@@ -259,6 +293,14 @@ class InputKind(ABC):
     @property
     def _least_log(self) -> float:
         return math.log(self.data.clip) if self.data.clip else -math.inf
+
+
+def is_ranked(values: Tensor) -> bool:
+    if values.ndim < 2 or values.shape[1] < 3:
+        return False
+    # Nearly always the first rows settle it.
+    parts = values[:8, :32], values
+    return all(not (part[:, 1:] > part[:, :-1]).any() for part in parts)
 
 
 def top_log_odds(logits: Tensor) -> Tensor:

@@ -1,17 +1,26 @@
 """Logits or log-probabilities: a vector a row, or one binary logit."""
 
+import math
+
 from calsweep.errors import MEND_OR_DROP
 from calsweep.kernels.interface import Scores, working_dtype
-from calsweep.kinds.kind import InputKind
+from calsweep.kinds.kind import RANKED, VECTOR, InputKind, is_ranked
 from calsweep.lazy import Tensor, torch
+from calsweep.read.tokens import NOT_LISTED
 
 
 class Logits(InputKind):
     name = role = "logits"
+    settings = *InputKind.settings, "absent"
+    demand, misreading = VECTOR, RANKED
     is_vector = stores_logits = True
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
-        return values
+        masks = self.data.absent == "mask"
+        return values.masked_fill(~(values > NOT_LISTED), -math.inf) if masks else values
+
+    def looks_misread(self, values: Tensor) -> bool:
+        return is_ranked(values)
 
     def logits(self, prepared: Tensor) -> Tensor:
         if self.data.clip is None:
@@ -38,7 +47,15 @@ class Logits(InputKind):
 
 class BinaryLogit(Logits):
     name = "binary_logits"
-    is_vector = False
+    settings, is_vector = InputKind.settings, False
+    misreading = (
+        "has values up to 0 and none above, as log-probabilities do, but is read as log-odds. "
+        "For the logarithm of a confidence, use data.logprob and data.correct."
+    )
+
+    def looks_misread(self, values: Tensor) -> bool:
+        """A rare event's logits are below 0 too, but seldom come so near it."""
+        return bool(-0.05 < values.max() <= 0 and values.float().median() > -1.5)
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         return torch.stack([torch.zeros_like(values), values], 1)

@@ -4,7 +4,7 @@ import math
 
 from calsweep.errors import MEND_OR_DROP
 from calsweep.kernels.interface import Scores, working_dtype
-from calsweep.kinds.kind import InputKind, exact_edges
+from calsweep.kinds.kind import RANKED, VECTOR, InputKind, exact_edges, is_ranked
 from calsweep.lazy import Tensor, torch
 
 _RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
@@ -15,13 +15,19 @@ class Probabilities(InputKind):
     """Vectors. They never go through softmax uncalibrated, which would move them off an edge."""
 
     name = role = "probs"
-    settings = *InputKind.settings, "normalize"
+    settings = *InputKind.settings, "normalize", "absent"
+    demand, misreading = VECTOR, RANKED
     is_vector = True
+
+    def looks_misread(self, values: Tensor) -> bool:
+        return self.data.normalize and is_ranked(values)
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         if lengths is not None:
             padding = torch.arange(values.shape[1], device=values.device) >= lengths[:, None]
             return self.prepare(values.masked_fill(padding, 0)).masked_fill_(padding, -math.inf)
+        if self.data.absent == "mask":
+            values = values.masked_fill(values.isnan(), 0)
         probabilities = values.to(working_dtype(values.dtype))
         total = probabilities.sum(1, keepdim=True)
         valid = probabilities.amin(1, keepdim=True) >= -_RANGE_SLACK
@@ -64,8 +70,9 @@ class Probabilities(InputKind):
         if self.data.normalize or total == 0:
             return f"the probabilities sum to {total:.6g}. {MEND_OR_DROP}"
         return (
-            f"the probabilities sum to {total:.6g}, not 1. Set data.normalize=true to divide each "
-            "row by its sum."
+            f"the probabilities sum to {total:.6g}, not 1. If the row has every option, set "
+            "data.normalize=true to divide it by its sum. That would overstate the likeliest few "
+            "of a vocabulary, which go in data.top_logprobs."
         )
 
     def edge_images(self, bins: int) -> Tensor:
@@ -107,10 +114,18 @@ class BinaryProbability(InputKind):
         value = float(row)
         if self.data.scale:
             return f"{value:.6g} is outside data.scale={self.data.scale}. {MEND_OR_DROP}"
-        return (
-            f"{value:.6g} is outside [0, 1]. For percentages or ratings, set data.scale, as in "
-            f"'data.scale=[0,100]'; for a binary logit, use data.logits={self.columns[0]}."
+        way_out = (
+            "Set data.scale to the ends of its scale: 'data.scale=[0,100]' for percentages, or "
+            "'data.scale=[1,5]' for such ratings."
         )
+        if value < 0:
+            outcome = " and data.correct" * self.has_classes
+            way_out = (
+                f"For the logarithm of a confidence, use data.logprob={self.columns[0]}{outcome}."
+            )
+        if self.has_classes:
+            way_out += f" For the log-odds of class 1, use data.logits={self.columns[0]}."
+        return f"{value:.6g} is outside [0, 1]. {way_out}"
 
     def edge_images(self, bins: int) -> Tensor:
         low, high = self.data.scale or (0, 1)

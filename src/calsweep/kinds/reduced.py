@@ -23,6 +23,9 @@ class Reduced(Logits):
         assert self.classes
         return self.classes
 
+    def looks_misread(self, values: Tensor) -> bool:
+        return False
+
     def explain(self, row: Tensor) -> str:
         return f"the logits held NaN or +inf, or nothing but -inf. {MEND_OR_DROP}"
 
@@ -36,6 +39,7 @@ class Sketches(Reduced):
         assert source.reduction
         is_set = {
             "clip": data.clip is not None,
+            "absent": data.absent == "mask",
             "classes": data.classes,
             "target=positive": self.positive,
             "label": data.label != source.reduction.label,

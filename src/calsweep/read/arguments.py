@@ -19,8 +19,9 @@ from calsweep.config.schema import Config, Data
 from calsweep.errors import InputError, in_row, listing
 from calsweep.lazy import Tensor, torch
 from calsweep.read import lists, types
+from calsweep.read.cells import SAMPLE_ROWS, ShapeError
 from calsweep.read.chunks import Chunk, Shape, as_arrow
-from calsweep.read.nested import NOT_ONE_HOT, ShapeError, extractions
+from calsweep.read.nested import NOT_ONE_HOT, extractions
 from calsweep.read.uses import ColumnUses
 
 _ROLES = "logits", "probs", "confidence"
@@ -157,7 +158,12 @@ def _with_extracted(chunk: Chunk, config: Config) -> Chunk:
     nested = {
         name: column
         for name, column in chunk.columns.items()
-        if isinstance(column, pa.Array) and types.plain(column.type).num_fields
+        if isinstance(column, pa.Array)
+        and (
+            types.plain(column.type).num_fields
+            or name == config.data.top_logprobs
+            or (chunk.type_of(name) == pa.string() and ColumnUses.by(config).has_paths_into(name))
+        )
     }
     if not nested:
         return chunk
@@ -168,7 +174,9 @@ def _with_extracted(chunk: Chunk, config: Config) -> Chunk:
         n for n, column in vectors.items() if pc.max(pc.list_value_length(column)).as_py() == 1
     ]
     stored, columns = {name: chunk.type_of(name) for name in chunk.columns}, dict(chunk.columns)
-    for name, extracted in extractions(stored, ColumnUses.by(config), singles).items():
+    uses = ColumnUses.by(config)
+    found = extractions(stored, uses, singles, lambda name: nested[name][:SAMPLE_ROWS])
+    for name, extracted in found.items():
         try:
             columns[name] = extracted.of(as_arrow(chunk.columns[extracted.stored]))
         except ShapeError as fault:
@@ -178,7 +186,11 @@ def _with_extracted(chunk: Chunk, config: Config) -> Chunk:
 
 def _columns_of(data: Any) -> dict[str, Any]:
     if data is None or isinstance(data, Mapping):
-        return {str(name): values for name, values in (data or {}).items()}
+        columns = {str(name): values for name, values in (data or {}).items()}
+        for outer in [name for name, values in columns.items() if isinstance(values, dict)]:
+            inner = _columns_of(columns.pop(outer))
+            columns = {f"{outer}.{name}": values for name, values in inner.items()} | columns
+        return columns
     table = data.to_arrow() if isinstance(data, pl.DataFrame) else pa.table(data)
     return {name: table[name] for name in table.column_names}
 

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -33,6 +34,8 @@ from calsweep.storage.location import Info, Location
 AShard = TypeVar("AShard", bound=Shard)
 
 PARQUET = ".parquet", ".parq", ".pq"
+
+FILE = "file"  # the column of each row's shard
 
 _NOTES = ".txt", ".json"  # in a folder, these are more often about the data than the data
 _COPY = re.compile(r"( ?\(\d+\)|( -)? [Cc]opy( \d+)?)(?=\.[^/]*$)")  # as file managers name one
@@ -64,7 +67,7 @@ class FileSource(Source):
         self._uses = ColumnUses.by(config, and_the_rest=all_columns)
         self._room = machine.cache_bytes(config.memory_gb) // 2
         with reading(root, "a source"):
-            shards = self._open(root, {} if parsed is None else parsed)
+            shards = self._open_joined(root, {} if parsed is None else parsed)
         # Writers often leave the types of an empty shard unset, so those have no say.
         self._shards = [shard for shard in shards if shard.rows]
         self.warnings += [warning for shard in shards for warning in shard.warnings]
@@ -74,7 +77,8 @@ class FileSource(Source):
         self.fingerprint = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
         self.size = sum(shard.info.size for shard in self._shards)
         self.files = [shard.path.resolved for shard in self._shards]
-        self._add_hive_columns()
+        self._add_path_columns()
+        has_file = self._add_file_column()
         self._number_sequences(config.data.by)
         self.reduction = self._reduction()
         self._starts = list(itertools.accumulate((shard.rows for shard in self._shards), initial=0))
@@ -82,7 +86,26 @@ class FileSource(Source):
         everywhere = (name for shard in self._shards for name in (*shard.names, *shard.constants))
         self.stored_names = list(dict.fromkeys(everywhere))
         self.names = list(dict.fromkeys([*self.stored_names, *self._extract()]))
+        self.own_names = set(self.names) - ({FILE} if has_file else set())
         self._types: dict[str, pa.DataType] = {}
+
+    def _open_joined(self, root: Location, parsed: Parsed) -> Sequence[Shard]:
+        """A path with captures stands for all that it matches, and they are columns."""
+        matches = paths.matching(root.typed) if "{" in root.path else []
+        if not matches or not matches[0].captures:
+            return self._open(root, parsed)
+        places = [storage.locate(match.path) for match in matches]
+        start = len(os.path.dirname(os.path.commonprefix([root.path, places[0].path])))
+        shards = []
+        for place, match in zip(places, matches, strict=True):
+            for shard in self._open(place, {}):
+                shard.relative = os.path.join(place.path[start:], shard.relative).strip("/")
+                shard.captures = match.captures
+                shards.append(shard)
+                if isinstance(shard, ParsedShard) and shard.path == place:
+                    self._room -= shard.file.held
+        type_alike([shard.file for shard in shards if isinstance(shard, ParsedShard)])
+        return shards
 
     def _open(self, root: Location, parsed: Parsed) -> Sequence[Shard]:
         if (info := root.info()) is None:
@@ -159,13 +182,22 @@ class FileSource(Source):
         type_alike([shard.file for shard in shards])
         return shards
 
-    def _add_hive_columns(self) -> None:
-        texts = [paths.hive_partitions(shard.relative) for shard in self._shards]
+    def _add_path_columns(self) -> None:
+        texts = [paths.hive_partitions(shard.relative) | shard.captures for shard in self._shards]
         for key in dict.fromkeys(itertools.chain.from_iterable(texts)):
             values = paths.typed_texts([of_shard.get(key) for of_shard in texts])
             for shard, of_shard, value in zip(self._shards, texts, values, strict=True):
                 if key in of_shard:
                     shard.constants[key] = value
+
+    def _add_file_column(self) -> bool:
+        """Only if a setting names it, and the source has no column of that name."""
+        if FILE not in self._uses.uses or any(s.type_of(FILE) is not None for s in self._shards):
+            return False
+        for shard in self._shards:
+            name = shard.relative or shard.path.name
+            shard.constants[FILE] = pa.scalar(name.encode(errors="backslashreplace").decode())
+        return True
 
     def _extract(self) -> list[str]:
         """Give the names of the columns that are taken out of nested ones."""
@@ -176,7 +208,7 @@ class FileSource(Source):
                 shard.extracted = earlier.extracted
             else:
                 stored = {field.name: field.type for field in shard.schema}
-                shard.extracted = extractions(stored, uses, singles)
+                shard.extracted = extractions(stored, uses, singles, shard.sample)
         return [name for shard in self._shards for name in shard.extracted]
 
     def frequency_of(self, column: str) -> str | None:

@@ -1,5 +1,5 @@
-"""Plain columns out of nested ones: a struct's fields, lists of one, one-hot labels, and Spark's
-vectors."""
+"""Plain columns out of nested ones: the fields of structs and of JSON, lists of one, one-hot
+labels, and Spark's vectors."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.read import types
-from calsweep.read.uses import ColumnUses
+from calsweep.read import cells, tokens, types
+from calsweep.read.cells import ShapeError
+from calsweep.read.uses import NUMERIC, ColumnUses
 
 Step = Callable[[pa.Array], pa.Array]
 
@@ -18,14 +19,11 @@ NOT_ONE_HOT = "the label is a vector, but not one-hot. Give each row one class."
 _SPARK_VECTOR = {"type", "size", "indices", "values"}
 
 
-class ShapeError(Exception):
-    """Its arguments are the row within the batch, and the complaint."""
-
-
 class Extracted(NamedTuple):
     stored: str  # the column that it is taken from
     type: pa.DataType
     steps: list[Step]
+    width: int = 0  # of lists that are stored as text, whose values no footer counts
 
     def of(self, column: pa.Array) -> pa.Array:
         for step in self.steps:
@@ -34,31 +32,63 @@ class Extracted(NamedTuple):
 
 
 def extractions(
-    stored: Mapping[str, pa.DataType], uses: ColumnUses, singles: Collection[str]
+    stored: Mapping[str, pa.DataType],
+    uses: ColumnUses,
+    singles: Collection[str],
+    sample: Callable[[str], pa.Array],
 ) -> dict[str, Extracted]:
-    """For the names that a job uses. `singles` are the lists that have one item in every row."""
+    """For the names that a job uses.
+
+    `singles` are the lists that have one item in every row. `sample` gives a column's first rows.
+    """
     found = {}
     for root, root_type in stored.items():
-        for name, kind, steps in _paths(root, types.plain(root_type), []):
+        whole = Extracted(root, types.plain(root_type), [])
+        for name, (_, kind, steps, width) in _paths(root, whole, uses, sample):
             if (use := uses.use_of(name)) is None or (steps and name in stored):
                 continue
-            if use != "other":
+            if use == "tokens" and tokens.may_hold_tokens(kind):
+                kind, steps = tokens.TOKEN_LISTS, [*steps, tokens.as_token_lists]
+            elif use != "other":
                 kind, more = _unnested(kind, use == "prediction", name in singles)
                 steps = steps + more
             if name == uses.one_hot and types.is_vector(kind) and _is_numeric(kind.value_type):
                 kind, steps = pa.int64(), [*steps, _hot_place]
             if steps:
-                found[name] = Extracted(root, kind, steps)
+                found[name] = Extracted(root, kind, steps, width)
     return found
 
 
 def _paths(
-    name: str, kind: pa.DataType, steps: list[Step]
-) -> Iterator[tuple[str, pa.DataType, list[Step]]]:
-    yield name, kind, steps
+    name: str, outer: Extracted, uses: ColumnUses, sample: Callable[[str], pa.Array]
+) -> Iterator[tuple[str, Extracted]]:
+    yield name, outer
+    root, kind, steps, _ = outer
     for place, field in enumerate(kind if pa.types.is_struct(kind) else ()):
         inward: list[Step] = [*steps, functools.partial(pc.struct_field, indices=[place])]
-        yield from _paths(f"{name}.{field.name}", types.plain(field.type), inward)
+        inner = Extracted(root, types.plain(field.type), inward)
+        yield from _paths(f"{name}.{field.name}", inner, uses, sample)
+    if not uses.has_paths_into(name):
+        return
+    if pa.types.is_map(kind) and types.plain(kind.key_type) == pa.string():
+        rows = outer.of(sample(root)).drop_null().to_pylist()
+        for key in dict.fromkeys(key for pairs in rows for key, _ in pairs):
+            inward = [*steps, functools.partial(_looked_up, key)]
+            yield f"{name}.{key}", Extracted(root, types.plain(kind.item_type), inward)
+    elif kind == pa.string():
+        for path, values in cells.fields_in(outer.of(sample(root))).items():
+            use = uses.use_of(dotted := ".".join((name, *path)))
+            as_text = use in ("text", "token", "tokens")
+            own = pa.string() if as_text else cells.type_for(values, use in NUMERIC)
+            inward = [*steps, functools.partial(cells.field_of, path, own)]
+            yield (
+                dotted,
+                Extracted(root, own, inward, max(map(len, values)) if own.num_fields else 0),
+            )
+
+
+def _looked_up(key: str, maps: pa.Array) -> pa.Array:
+    return pc.map_lookup(maps, pa.scalar(key, maps.type.key_type), "first")
 
 
 def _unnested(

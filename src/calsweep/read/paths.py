@@ -115,22 +115,31 @@ def _as_regex(pattern: str) -> tuple[list[str], re.Pattern[str]]:
     return names, re.compile("".join(parts), re.DOTALL)
 
 
-def find_one(key: str, typed: str, captures: dict[str, str]) -> str:
-    """The one source that a setting names for a job with these captures."""
+def filled_in(pattern: str, captures: dict[str, str]) -> str:
+    """A pattern in which these captures have become plain text."""
+    plain = {name: re.sub(r"[*?[{]", r"[\g<0>]", value) for name, value in captures.items()}
+    return _CAPTURE.sub(lambda match: plain.get(match[1], match[0]), pattern)
 
-    def captured(match: re.Match[str]) -> str:
-        if match[1] not in captures:
-            raise InputError(f"{key} uses {match[0]}, but PATH's captures are {listing(captures)}.")
-        return captures[match[1]]
 
-    filled = typed if os.path.exists(typed) else _CAPTURE.sub(captured, typed)
+def find_one(key: str, typed: str, job: Match | None = None) -> str:
+    """The one source that a setting names for a job. It joins files by the captures that the job's
+    own source does."""
+    captures = job.captures if job else {}
+    joining = set(_CAPTURE.findall(job.path if job else "")) - captures.keys()
+    used = [] if os.path.exists(typed) else _CAPTURE.findall(typed)
+    for name in (name for name in used if name not in {*captures, *joining}):
+        raise InputError(f"{key} uses {{{name}}}, but PATH's captures are {listing(captures)}.")
+    if joins := joining & set(used):
+        filled = filled_in(typed, captures)
+    else:
+        filled = _CAPTURE.sub(lambda match: captures[match[1]], typed) if used else typed
     try:
         matches = find_sources(filled)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
-    if len(matches) > 1:
+    if len(matches) > 1 and not joins:
         raise InputError(f"{key}={filled} matches {len(matches)} sources. Name one file or folder.")
-    return matches[0].path
+    return filled if joins else matches[0].path
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:

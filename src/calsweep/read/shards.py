@@ -16,9 +16,10 @@ import pyarrow.parquet as pq
 from calsweep.errors import InputError, in_row
 from calsweep.ranks import Piece
 from calsweep.read import types
+from calsweep.read.cells import SAMPLE_ROWS, ShapeError
 from calsweep.read.chunks import SEQUENCE
 from calsweep.read.formats import ParsedFile, reading
-from calsweep.read.nested import Extracted, ShapeError
+from calsweep.read.nested import Extracted
 from calsweep.read.pages import Allocate, PageReader, open_column
 from calsweep.read.written import Written, written_in
 from calsweep.results.schema import VERSION_KEY
@@ -53,7 +54,8 @@ class Shard(ABC):
         self.path, self.relative, self.info = path, relative, info
         self.warnings: list[str] = []
         self.extracted: dict[str, Extracted] = {}
-        self.constants: dict[str, pa.Scalar] = {}  # the columns that its Hive folders give
+        self.constants: dict[str, pa.Scalar] = {}  # the columns that its path gives
+        self.captures: dict[str, str] = {}  # if a pattern joins it to others
 
     def share_schema(self, other: Self) -> None:
         """Keep one copy where the two have the same, so that it is sent to other ranks once."""
@@ -81,6 +83,11 @@ class Shard(ABC):
         except ShapeError as fault:
             raise in_row(self.path, name, start + fault.args[0], fault.args[1]) from None
 
+    def sample(self, column: str) -> pa.Array:
+        """A stored column's first rows."""
+        (span,) = self.spans(range(min(self.rows, SAMPLE_ROWS)), [], self.rows + 1)
+        return next(filter(len, self.batches(span, [column], SAMPLE_ROWS)))[column]
+
     def stored_column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
         if name == SEQUENCE and self.earlier_sequences:
             return pc.add(batch[name], self.earlier_sequences)
@@ -101,6 +108,7 @@ class Shard(ABC):
         """Those rows in order. Small row groups are joined until they hold that many values."""
         spans: list[Span] = []
         stored = self.stored_for(predictions)
+        width = sum(self.extracted[name].width for name in predictions if name in self.extracted)
         for index in range(bisect.bisect_right(self._starts, rows.start) - 1, len(self.groups)):
             start, stop = self._starts[index : index + 2]
             if start >= rows.stop:
@@ -108,6 +116,7 @@ class Shard(ABC):
             if not (taken := range(max(start, rows.start), min(stop, rows.stop))):
                 continue
             values = self._values(index, stored) * len(taken) // (stop - start)
+            values = max(values, width * len(taken))
             span = Span(taken, values, [index], taken.start - start)
             if spans and (last := spans[-1]).values < fewest_values:
                 last.row_groups.append(index)

@@ -10,6 +10,8 @@ from typing import Self
 from calsweep.config.schema import Config, Use
 from calsweep.errors import InputError, listing
 
+NUMERIC = "prediction", "number"
+
 
 @dataclass(frozen=True)
 class ColumnUses:
@@ -26,6 +28,7 @@ class ColumnUses:
             "logits": data.logits,
             "probs": data.probs,
             "confidence": [data.confidence] if data.confidence else None,
+            "logprob": [data.logprob] if data.logprob else None,
         }
         chosen = [role for role in roles if f"data.{role}" in config.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
@@ -33,9 +36,13 @@ class ColumnUses:
         by_use: dict[Use, Sequence[str | None]] = {
             "name": [*names, *(data.id or [])],
             "text": [data.label, data.prediction] if data.prediction else [],
-            "number": [data.weight],
+            "number": [data.weight, *config.slice_bins],
             "prediction": [name for role in chosen or roles for name in roles[role] or []],
+            "token": [data.label] if data.top_logprobs and not data.classes else [],
+            "tokens": [data.top_logprobs],
         }
+        if data.top_logprobs:
+            del by_use["prediction"]
         uses = {name: use for use, names in by_use.items() for name in names if name}
         drops = data.invalid == "drop"
         return cls(
@@ -76,6 +83,7 @@ class ColumnUses:
         spelled = set(map(_folded, headers))
         return sum(
             _folded(used) in spelled
+            or _folded(used.partition(".")[0]) in spelled
             or (used in self._patterns and bool(fnmatch.filter(spelled, _folded(used))))
             for used in self.uses
         )

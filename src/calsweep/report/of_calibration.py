@@ -175,12 +175,24 @@ def _slices(view: View, choice: Choice) -> pl.DataFrame:
     )
 
 
+_AGAINST = {
+    "model": ("the baseline", "Model"),
+    "calibrator": ("no calibration", "Model"),
+    "slice": ("the reference", "Slice"),
+}
+
+
 def _differences(view: View, choice: Choice) -> pl.DataFrame:
     metric = choice.metric or view.headline.removeprefix("weighted_")
-    rows = unfixed(view.of(metric, table=view.comparisons))
-    if choice.against not in (None, "model", "calibrator"):
-        raise InputError(f"against={choice.against!r}: differences are by model or by calibrator.")
-    rows = rows.filter(compared=choice.against or rows["compared"].max() or "")
+    if choice.against not in (None, *_AGAINST):
+        raise InputError(f"against={choice.against!r}: differences are by {listing(_AGAINST)}.")
+    rows = unfixed(view.of(metric, table=view.comparisons, sliced=choice.against == "slice"))
+    present = (against for against in _AGAINST if against in rows["compared"])
+    rows = rows.filter(compared=choice.against or next(present, ""))
+    if choice.against == "slice":
+        name = pl.format("{} less {}", SLICE_NAME, "baseline")
+        name = pl.format("{}, {}", "who", name) if rows["who"].n_unique() > 1 else name
+        return rows.with_columns(label=_label(rows, name), series="how")
     if len(rows) and rows["compared"][0] == "model":
         rows = rows.sort(
             pl.col("value").first().over("who"),
@@ -193,8 +205,8 @@ def _differences(view: View, choice: Choice) -> pl.DataFrame:
 def _draw_differences(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     note = marks.forest(ax, rows)
     marks.zero(ax, is_upright=True)
-    other = "the baseline" if rows["compared"][0] == "model" else "no calibration"
-    marks.finish(ax, f"Change in {spelled(rows['metric'][0])} from {other}", "Model", note=note)
+    other, label = _AGAINST[rows["compared"][0]]
+    marks.finish(ax, f"Change in {spelled(rows['metric'][0])} from {other}", label, note=note)
 
 
 PICTURES = {
@@ -240,7 +252,7 @@ PICTURES = {
         _draw_differences,
         lambda view: [
             Choice(metric, compared)
-            for compared in ("model", "calibrator")
+            for compared in _AGAINST
             for metric in dict.fromkeys([view.headline.removeprefix("weighted_"), "brier"])
         ],
     ),

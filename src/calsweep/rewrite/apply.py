@@ -16,6 +16,7 @@ from calsweep.config.compose import compose
 from calsweep.config.schema import ROLES, Config
 from calsweep.errors import InputError, counted, listing
 from calsweep.kinds import choose_kind
+from calsweep.kinds.logprobs import TopLogprobs
 from calsweep.read import paths
 from calsweep.read.carried import carried_settings
 from calsweep.read.columns import Codes, Groups
@@ -47,10 +48,12 @@ def apply(
 ) -> Applied:
     fit = find_fit(Folder(storage.locate(results)), calibrator, source)
     config = _config(fit, overrides)
-    predictions = FileSource(paths.find_one("PATH", path, {}), config, all_columns=True)
+    predictions = FileSource(paths.find_one("PATH", path), config, all_columns=True)
     rewriter = _Rewriter(predictions, fit, config)
     target = new_file(out, rewriter.source.files)
-    carried = carried_settings([path], ())
+    carried = carried_settings([path], ROLES)
+    if carried and rewriter.tokens:
+        carried["data.prediction"] = rewriter.added[-1]
     tables = (with_settings(table, carried) for table in rewriter.tables())
     write_tables(target, tables, use_dictionary=rewriter.kept)
     return Applied(fit, target, rewriter.source.rows, rewriter.warnings(), rewriter.added)
@@ -85,19 +88,23 @@ class _Rewriter:
         self.kept = [name for name in source.stored_names if name not in kind.columns]
         self.added = []
         first = "confidence" if not kind.has_classes else "probs"
-        for name in [first, "top_class", "top_confidence"] if kind.is_vector else [first]:
+        self.tokens = kind if isinstance(kind, TopLogprobs) else None
+        more = ["top_class", "top_confidence"] * kind.is_vector + ["top_token"] * bool(self.tokens)
+        for name in first, *more:
             while name in self.kept:
                 name = f"calibrated_{name}"
             self.added.append(name)
         self._by = (
-            config.data.by if len(fit.models) > 1 or set(config.data.by) <= set(self.kept) else []
+            config.data.by
+            if len(fit.models) > 1 or set(config.data.by) <= set(source.names)
+            else []
         )
         if len(fit.models) > 1 and len(self._by) != len(next(iter(fit.models))):
             raise InputError(
                 f"data.by={self._by} cannot tell the {len(fit.models)} fitted models apart. Name "
                 "one column for each that the fit had."
             )
-        if missing := [name for name in self._by if name not in self.kept]:
+        if missing := [name for name in self._by if name not in source.names]:
             raise InputError(
                 f"{source.name}: there is no column {listing(missing)} to tell which of the "
                 f"{len(fit.models)} models' calibrators a row needs. Add it, or name it with "
@@ -117,14 +124,16 @@ class _Rewriter:
 
     def tables(self) -> Iterator[pa.Table]:
         start = 0
-        for table in self.source.tables(self.kept, self._kind.columns, GROUP_BYTES):
+        read = [*self._kind.columns, *(name for name in self._by if name not in self.kept)]
+        for table in self.source.tables(self.kept, read, GROUP_BYTES):
             groups = self._models(table, start)
             predictions = [table[name].combine_chunks() for name in self._kind.columns]
             parts = [
                 self._rewrite(block, groups[block.start - start :][: len(block.values)])
-                for block in to_blocks(start, predictions)
+                for block in to_blocks(start, self._kind.as_numbers(predictions))
             ]
-            added = map(pa.chunked_array, zip(*parts, strict=True))
+            added = list(map(pa.chunked_array, zip(*parts, strict=True)))
+            added += [self.tokens.top_tokens(predictions[0])] if self.tokens else []
             yield pa.table(
                 [*(table[name] for name in self.kept), *added], names=self.kept + self.added
             )

@@ -12,6 +12,7 @@ _KEY = b"calsweep.settings"
 # A file may say what its columns mean. It has no say in gates, paths or clusters.
 _ALLOWED = (
     *("data.by", "data.id", "data.invalid", "data.pass_mark", "data.resources"),
+    *("data.top_logprobs", "data.prediction"),
     *("slices", "studies", "metrics", "calibrators", "compare.baseline"),
 )
 

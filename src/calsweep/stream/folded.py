@@ -55,6 +55,9 @@ def can_fold(plan: Plan) -> bool:
         or plan.kind.classes is None
         or plan.kind.has_unclear_labels(source)
         or reader.truth_column
+        or plan.evaluated.census.remarks
+        or config.data.success
+        or config.slice_bins
         or any(pa.types.is_floating(source.type_of(name)) for name in config.data.id or [])
     )
 
@@ -112,7 +115,8 @@ class Folded:
         for number, part in self.summary.slicings.items():
             codes = np.arange(len(self.slices[number]), dtype=np.int32)
             slicings[number] = renumbered(part, codes, len(codes), turn)
-        summary = Summary(slicings, [], self.summary.dropped, 0, dict(self.summary.infinite_nll))
+        infinite = dict(self.summary.infinite_nll)
+        summary = replace(self.summary, slicings=slicings, rows=[], infinite_nll=infinite)
         return Folded(self.counts, list(self.slices), summary, self.has_ids)
 
     def __iadd__(self, other: Self) -> Self:

@@ -17,6 +17,7 @@ from calsweep.read.memory import Offset
 from calsweep.read.source import Reduction
 from calsweep.stream.folded import Folded
 from calsweep.summary import Summary
+from calsweep.summary.far import FarLabels
 from calsweep.summary.frames import from_frames, to_frames
 from calsweep.summary.rows import Calibrator
 
@@ -98,6 +99,7 @@ def _plain_folded(folded: Folded) -> dict[str, Any]:
         ],
         "dropped": summary.dropped,
         "infinite_nll": [[*calibrator, rows] for calibrator, rows in summary.infinite_nll.items()],
+        "far": summary.far and list(summary.far),
     }
 
 
@@ -107,7 +109,8 @@ def _folded(plain: Mapping[str, Any]) -> Folded:
         frames = {name: pl.DataFrame(_unpacked(content)) for name, content in packed.items()}
         slicings[number] = from_frames(frames, len(slices[number]))
     infinite = {Calibrator(name, fixed): rows for name, fixed, rows in plain["infinite_nll"]}
-    summary = Summary(slicings, [], plain["dropped"], 0, infinite)
+    far = FarLabels(*plain["far"]) if plain.get("far") else None
+    summary = Summary(slicings, [], plain["dropped"], 0, infinite, far)
     return Folded(np.array(plain["counts"]), slices, summary, plain["has_ids"])
 
 

@@ -71,7 +71,8 @@ class Judges(Study):
         if not self.kind.has_classes and not self.config.data.prediction:
             raise InputError(
                 f"{self.source.name}: the study judges needs each judge's answer beside its "
-                "confidence. Set data.prediction to that column, and data.label to the reference."
+                "confidence. Set data.prediction to that column, and data.label to the reference. "
+                "With data.top_logprobs, list the answers in data.classes instead."
             )
 
     def conclude(self, findings: Findings) -> None:

@@ -72,6 +72,11 @@ class Repeats(Study):
         if keys.abstained is not None and not config.of_study("abstention").credit_handoffs:
             may_succeed = ~keys.abstained
         every = pl.DataFrame(runs, nan_to_null=True).with_columns(may_succeed=may_succeed)
+        if not pl.DataFrame([keys.model, keys.unit]).is_duplicated().any():
+            self.monitor.warn(
+                "No task has a second run. If each run is a file, join them by a capture that a "
+                "setting names, as in 'runs/{run}.csv' slices=run."
+            )
         self._runs, self._costs = every.filter(rows.is_scored), list(costs)
         condition = config.study_columns.get("data.condition")
         self._conditions, is_usual = None, np.ones(len(rows), np.bool_)

@@ -13,6 +13,7 @@ import polars as pl
 from calsweep.keys import Floats, Keys
 from calsweep.keys.counts import Grouped, Largest
 from calsweep.read.columns import Codes, count_codes
+from calsweep.summary.far import FarLabels
 from calsweep.summary.levels import MergedLevels
 from calsweep.summary.rows import Calibrator, Rows
 from calsweep.summary.sums import Sums
@@ -84,3 +85,4 @@ class Summary:
     dropped: int  # evaluated rows with a bad prediction
     dropped_unlabelled: int
     infinite_nll: dict[Calibrator, int]  # rows whose label has probability 0
+    far: FarLabels | None = None

@@ -38,9 +38,6 @@ class Ipc(Format):
         with self._open([]) as reader:
             self.schema, self.names = reader.schema, reader.schema.names
 
-    def _is_used(self, name: str) -> bool:
-        return super()._is_used(name) or self.uses.has_paths_into(name)
-
     @contextlib.contextmanager
     def _open(self, fields: list[int]) -> Iterator[Any]:
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)

@@ -85,7 +85,7 @@ class Format(ABC):
         return used
 
     def _is_used(self, name: str) -> bool:
-        return bool(self.uses.use_of(name))
+        return bool(self.uses.use_of(name)) or self.uses.has_paths_into(name)
 
     def warn(self, message: str) -> None:
         if (named := f"{self.location}: {message}") not in self.warnings:

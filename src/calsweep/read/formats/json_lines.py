@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import re
@@ -36,6 +37,7 @@ class JsonLines(Text):
         if uses.keeps_the_rest:
             lines = (line for _, block in self.blocks(BLOCK_BYTES) for line in block.splitlines())
         paths: dict[Path, None] = {}
+        self._holders: set[str] = set()  # of text, which may be JSON in its turn
         for line in lines:
             # Faults are reported when the rows are read.
             with contextlib.suppress(ValueError, RecursionError, TypeError):
@@ -46,16 +48,28 @@ class JsonLines(Text):
         self._paths: dict[str, Path] = {
             name: (key,) for name, key in zip(uses.names_for(keys, location), keys, strict=True)
         }
-        self._paths |= {n: path for n, path in inner.items() if named.use_of(n) and n not in keys}
+        self._paths |= {
+            name: path
+            for name, path in inner.items()
+            if (named.use_of(name) or name in self._holders) and name not in keys
+        }
         # A key may be written only where it has a value, and so be absent from the first rows.
         unseen = [name for name in uses.uses if name not in self._paths and name not in keys]
+        within = tuple(f"{holder}." for holder in self._holders)
+        unseen = [name for name in unseen if not name.startswith(within)]
         self.names, self.absent = [*self._paths, *unseen], set(unseen)
+
+    def _is_used(self, name: str) -> bool:
+        return bool(self.uses.use_of(name)) or name in self._holders
 
     def _paths_in(self, row: dict[str, Any], within: Path) -> Iterator[Path]:
         for key, value in row.items():
             yield (path := (*within, key))
-            if isinstance(value, dict) and self.uses.has_paths_into(".".join(path)):
-                yield from self._paths_in(value, path)
+            if isinstance(value, dict | str) and self.uses.has_paths_into(name := ".".join(path)):
+                if isinstance(value, dict):
+                    yield from self._paths_in(value, path)
+                elif value.lstrip().startswith("{"):
+                    self._holders.add(name)
 
     def utf8(self) -> Iterator[bytes]:
         """An array is held whole, as lines."""
@@ -90,6 +104,11 @@ class JsonLines(Text):
             }
             for name, cells in self._cells(line, block, paths).items():
                 frame[name] = frame[name].fill_null(cells) if name in frame else cells
+        for name in (name for name in columns if self.uses.use_of(name) == "tokens"):
+            ways = (
+                _exactly(block, path) for path in dict.fromkeys([as_keys[name], as_paths[name]])
+            )
+            frame[name] = functools.reduce(pl.Series.fill_null, ways)
         self.absent -= {name for name, cells in frame.items() if cells.count()}
         return pl.DataFrame({name: frame[name] for name in columns}).to_arrow()
 
@@ -123,6 +142,17 @@ class JsonLines(Text):
             "where a name with a dot needs one."
         )
         return self.in_line(first_line, b"", complaint)
+
+
+def _exactly(block: bytes, path: Path) -> pl.Series:
+    """polars writes a nested value's quotes and line breaks without their escapes."""
+    cells = []
+    for line in filter(bytes.strip, block.split(b"\n")):
+        value = json.loads(line)
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        cells.append(value if value is None or isinstance(value, str) else json.dumps(value))
+    return pl.Series(cells, dtype=pl.String)
 
 
 def _as_frame(text: bytes, schema: dict[str, Any]) -> pl.DataFrame | None:

@@ -16,8 +16,11 @@ import pyarrow as pa
 
 from calsweep import limits, machine
 from calsweep.errors import InputError, in_row
+from calsweep.read.cells import ShapeError
 from calsweep.read.formats.format import BATCH_BYTES, Batches, ColumnType, Format, unpacked
 from calsweep.read.formats.values import BadCellError, InferredType, Spelling, compact
+from calsweep.read.tokens import as_token_lists
+from calsweep.read.uses import NUMERIC
 
 BLOCK_BYTES = BATCH_BYTES // 4  # read at a time
 TOO_LONG = (
@@ -26,7 +29,6 @@ TOO_LONG = (
 )
 _SAMPLE_BYTES = 1 << 16
 _SAMPLE_LINES = 100
-_NUMERIC = "prediction", "number"
 _NARROW = ["utf_8", "cp1252"]
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _NOT_TEXT = "this is not text. Check the file's format."
@@ -64,12 +66,12 @@ class Text(Format):
 
     def column_type(self, column: str) -> ColumnType:
         use = self.uses.use_of(column) or "other"
-        return ColumnType() if use in _NUMERIC else InferredType(use, self.spelling)
+        return ColumnType() if use in (*NUMERIC, "tokens") else InferredType(use, self.spelling)
 
     @functools.cached_property
     def spelling(self) -> Spelling:
         """How the file's first numbers are written, which tells what its ambiguous ones mean."""
-        numeric = [name for name in self.names if self.uses.use_of(name) in _NUMERIC][:20]
+        numeric = [name for name in self.names if self.uses.use_of(name) in NUMERIC][:20]
         with contextlib.closing(self.records(_SAMPLE_BYTES)) as blocks:
             tables = (self.parse(line, block, numeric) for line, block in blocks)
             first = next(filter(len, tables), None) if numeric else None
@@ -81,8 +83,13 @@ class Text(Format):
         table, values = self.parse(line, block, columns), {}
         for name in columns if len(table) else ():
             words = table[name].combine_chunks()
-            if self.uses.use_of(name) in _NUMERIC:
+            if (use := self.uses.use_of(name)) in NUMERIC:
                 values[name] = self.spelling.numbers(words, name, is_first=is_first)
+            elif use == "tokens":
+                try:
+                    values[name] = as_token_lists(words)
+                except ShapeError as fault:
+                    raise BadCellError(name, *fault.args) from None
             else:
                 values[name] = compact(words)
         return pa.table(values)

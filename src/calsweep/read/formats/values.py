@@ -153,8 +153,9 @@ class InferredType(ColumnType):
 
     def __init__(self, use: Use, spelling: Spelling) -> None:
         self._use, self._spelling = use, spelling
-        self._candidates = [] if use == "text" else [pa.bool_(), pa.int64(), pa.float64()]
-        self._is_digits, self._is_missing, self._has_value = use != "text", use != "other", False
+        self._is_digits, self._has_value = use not in ("text", "token"), False
+        self._candidates = [pa.bool_(), pa.int64(), pa.float64()] * self._is_digits
+        self._is_missing = use not in ("other", "token")
         self._seen: dict[str, None] = {}  # the first distinct words
         self._read_as_missing: list[str] = []
 
@@ -221,6 +222,8 @@ class InferredType(ColumnType):
     def _as_text(self, raw: pl.Series) -> pl.Series:
         if self._use == "other":
             return raw
+        if self._use == "token":
+            return _with_nulls(raw, [""])
         words = _with_nulls(_unquoted(raw), MISSING)
         if self._use != "text":
             return words
@@ -229,7 +232,7 @@ class InferredType(ColumnType):
         return lower.zip_with(lower.is_in(_TRUTHS).fill_null(False), words)
 
     def doubts(self) -> list[str]:
-        if self.type != _TEXT or self._use == "other":
+        if self.type != _TEXT or self._use in ("other", "token"):
             return []
         doubts = [f"{word!r} is read as missing" for word in self._read_as_missing]
         if self._use == "name" and len(self._seen) < _FEW_NAMES:

@@ -1,0 +1,151 @@
+"""The answer in a reply of an OpenAI-style API, and the likeliest tokens in its place."""
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calsweep.read.tokens import NOT_LISTED
+
+SPACES = str.maketrans("Ġ▁Ċ", "  \n")  # as a tokeniser spells them, which some servers pass on
+_THINKING = re.compile(r".*</think>", re.DOTALL)
+_SPECIAL = re.compile(r"<\|[^|]*\|>|</s>|<end_of_turn>")
+_MARKED = re.compile(r"answer(\s+is)?\W*$", re.IGNORECASE)
+_ENDED = re.compile(r"[^\w\s]|[ \t]*(\n|$)")
+
+
+class Position(NamedTuple):
+    token: str
+    logprob: float  # NaN where the API gave none
+    top: list[tuple[str, float]]
+
+
+class Answer(NamedTuple):
+    text: str
+    positions: list[Position]  # that spell it
+    is_option: bool
+
+
+def choices_in(body: Mapping[str, Any]) -> list[list[Position]]:
+    """The positions of each of a response's replies. There are none without logprobs."""
+    if "output" in body:
+        messages = (item for item in body["output"] or [] if item.get("type") == "message")
+        parts = (part for message in messages for part in message.get("content") or [])
+        return [[_position(entry) for part in parts for entry in part.get("logprobs") or []]]
+    return [_positions(choice.get("logprobs") or {}) for choice in body["choices"] or [{}]]
+
+
+def _positions(logprobs: Mapping[str, Any]) -> list[Position]:
+    if "tokens" not in logprobs:
+        return list(map(_position, logprobs.get("content") or []))
+    # The older completions have a list of each.
+    tokens = logprobs["tokens"]
+    tops = logprobs.get("top_logprobs") or [None] * len(tokens)
+    return [
+        _checked(token, logprob, (top or {}).items())
+        for token, logprob, top in zip(tokens, logprobs["token_logprobs"], tops, strict=True)
+    ]
+
+
+def _position(entry: Mapping[str, Any]) -> Position:
+    top = ((other["token"], other.get("logprob")) for other in entry.get("top_logprobs") or [])
+    return _checked(entry["token"], entry.get("logprob"), top)
+
+
+def _checked(token: str, logprob: float | None, top: Iterable[tuple[str, Any]]) -> Position:
+    listed = [(t.translate(SPACES), float(v)) for t, v in top if v is not None and v > NOT_LISTED]
+    is_known = logprob is not None and logprob > NOT_LISTED
+    return Position(token.translate(SPACES), float(logprob or 0) if is_known else math.nan, listed)
+
+
+class Options:
+    """The distinct labels. Tokens that differ in spaces or letter case are one."""
+
+    def __init__(self, labels: Collection[str]) -> None:
+        self._minds_case = len({label.casefold() for label in labels}) < len(labels)
+        self._by_key = {self._key(label): label for label in labels}
+        longest_first = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
+        self._pattern = re.compile(
+            rf"(?<![\w'’])(?<!\d[.,])(?:{longest_first})(?![\w'’]|[.,]\d)",  # noqa: RUF001
+            re.NOFLAG if self._minds_case else re.IGNORECASE,
+        )
+        self._beginnings: dict[str, set[str]] = {}
+
+    def _key(self, text: str) -> str:
+        return text.strip() if self._minds_case else text.strip().casefold()
+
+    def find(self, reply: Sequence[Position]) -> Answer:
+        """The option that a reply gives, or failing that all of it."""
+        text = "".join(position.token for position in reply)
+        thought = _THINKING.match(text)
+        start = thought.end() if thought else 0
+        said = " " * start + _SPECIAL.sub(lambda match: " " * len(match[0]), text[start:])
+        if match := self._option_in(said):
+            low, high = match.span()
+        else:
+            low, high = len(said) - len(said.lstrip()), len(said.rstrip().rstrip("."))
+        ends = list(itertools.accumulate(len(position.token) for position in reply))
+        spelling = [
+            position
+            for position, end in zip(reply, ends, strict=True)
+            if end - len(position.token) < high and end > low
+        ]
+        if not spelling:  # the model ended at once, or wrote only spaces
+            return Answer(reply[0].token, [reply[0]], False)
+        self._beginnings.setdefault(self._key(spelling[0].token), set()).add(
+            self._key(said[low:high])
+        )
+        return Answer(said[low:high], spelling, bool(match))
+
+    def _option_in(self, text: str) -> re.Match[str] | None:
+        def is_marked(match: re.Match[str]) -> bool:
+            return bool(_MARKED.search(text[max(0, match.start() - 20) : match.start()]))
+
+        def may_be_a_word(match: re.Match[str]) -> bool:
+            return match[0] in ("a", "A", "I") and bool(re.match(" [a-z]", text[match.end() :]))
+
+        every = list(self._pattern.finditer(text))
+        plain = [match for match in every if not may_be_a_word(match)]
+        if marked := [m for m in every if is_marked(m) and (m in plain or m[0] != "a")]:
+            return marked[-1]
+        if not plain:
+            return None
+        opens = not re.search(r"\w", text[: plain[0].start()]) and _ENDED.match(
+            text, plain[0].end()
+        )
+        return plain[0] if opens or len({self._key(m[0]) for m in plain}) == 1 else None
+
+    @functools.cached_property
+    def _aliases(self) -> dict[str, str]:
+        """Tokens that began one option in the replies, and nothing else, such as Pos or (B."""
+        sole = {token: next(iter(to)) for token, to in self._beginnings.items() if len(to) == 1}
+        return {token: key for token, key in sole.items() if key in self._by_key}
+
+    def merged(self, answer: Answer) -> list[tuple[str, float]]:
+        """Likeliest first. Ask only once every reply has been through `find`."""
+        first, own = answer.positions[0], sum(position.logprob for position in answer.positions)
+        if len(answer.positions) > 1 and not answer.is_option:
+            return [] if math.isnan(own) else [(answer.text, own)]
+        others = list(first.top)
+        if at := [at for at, (token, _) in enumerate(others) if token == first.token]:
+            listed = others.pop(at[0])[1]
+            own = listed if len(answer.positions) == 1 else own
+        if math.isnan(own) and len(answer.positions) > 1:
+            return []
+        chances: dict[str, list[float]] = {} if math.isnan(own) else {self._key(answer.text): [own]}
+        for token, logprob in others:
+            key = self._aliases.get(self._key(token), self._key(token))
+            if len(answer.positions) == 1 or key in self._by_key:
+                chances.setdefault(key, []).append(logprob)
+        merged = (
+            (self._by_key.get(key, key), min(0.0, float(np.logaddexp.reduce(logprobs))))
+            for key, logprobs in chances.items()
+        )
+        return sorted(merged, key=lambda pair: -pair[1])
+
+    def is_same(self, first: str, second: str) -> bool:
+        return self._key(first) == self._key(second)

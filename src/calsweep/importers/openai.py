@@ -1,0 +1,211 @@
+"""Responses of OpenAI's API, or of a server in its form, joined to a file of labels."""
+
+import collections
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import polars as pl
+import pyarrow as pa
+
+from calsweep import storage
+from calsweep.config.compose import compose
+from calsweep.errors import InputError, counted, listing
+from calsweep.importers.answers import Answer, Options, Position, choices_in
+from calsweep.importers.runs import Imported, find_logs
+from calsweep.read.columns import encode, spelled
+from calsweep.read.files import FileSource
+from calsweep.read.formats import reading, suffix_of
+from calsweep.read.formats.format import unpacked
+from calsweep.read.tokens import TOKEN_LISTS
+from calsweep.storage.stored_settings import with_settings
+from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
+
+_IDS = "custom_id", "id"
+_OURS = "model", "id", "label", "top_logprobs"
+_SETTINGS = {"data.top_logprobs": "top_logprobs", "data.by": ["model"], "data.id": ["id"]}
+_BLANK = re.compile(r"\s*")
+
+# What is said of a count of requests, before their ids.
+_FAILED = "Not scored, as the request failed"
+_NO_LOGPROBS = "Not scored, as the reply has no logprobs"
+_NO_LABEL = "Not scored, as the id has no label"
+_NO_RESPONSE = "Not scored, as the label has no response"
+_NO_OPTION = "Counted as wrong, as the reply is no label and names no single one"
+_SAMPLED = "Scored by the likeliest token, which is not the one that was sampled"
+_TWICE = "Answered more than once by one model, and scored each time within one unit"
+
+
+class Response(NamedTuple):
+    ids: list[str]  # that it may go by, the likeliest first
+    model: str
+    replies: list[list[Position]] | None  # None if it failed
+
+
+def import_openai(source: str, labels: str, out: str) -> Imported:
+    known, warnings = _read_labels(labels)
+    of_labels = Path(labels).expanduser().resolve()
+    found = find_logs(source, _is_json, "an API's responses")
+    files = [file for file in found if file.resolve() != of_labels]
+    target = new_file(out, [str(of_labels), *(str(file.resolve()) for file in files)])
+    places = {name: place for place, name in enumerate(known["id"])}
+    options = Options(known["label"].unique().to_list())
+    remarks: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    answers: list[tuple[str, str, Answer]] = []
+    seen = set()
+    for response in _responses(files, warnings):
+        seen.add(name := next((name for name in response.ids if name in places), response.ids[0]))
+        if response.replies is None or name not in places:
+            remarks[_FAILED if response.replies is None else _NO_LABEL][name] = None
+            continue
+        for reply in response.replies:
+            if reply:
+                answers.append((response.model, name, options.find(reply)))
+            else:
+                remarks[_NO_LOGPROBS][name] = None
+    remarks[_NO_RESPONSE] = dict.fromkeys(name for name in places if name not in seen)
+
+    rows = list(_scored(answers, options, remarks))
+    scored = collections.Counter((model, name) for model, name, _ in rows)
+    remarks[_TWICE] = dict.fromkeys(name for (_, name), count in scored.items() if count > 1)
+    if len({model for model, _ in scored}) == 1:  # a request that was sent again
+        retried = {name for _, name in scored}
+        remarks[_FAILED] = dict.fromkeys(name for name in remarks[_FAILED] if name not in retried)
+    warnings += [
+        f"{remark}: {counted(len(names), 'id')}, {listing(names, 10)}."
+        for remark, names in remarks.items()
+        if names
+    ]
+    if not rows:
+        hint = " Ask with logprobs=true and top_logprobs=20." * bool(remarks[_NO_LOGPROBS])
+        raise InputError(f"There is nothing to import. {' '.join(warnings)}{hint}")
+
+    models, names, lists = zip(*rows, strict=True)
+    table = known[[places[name] for name in names]].to_arrow().add_column(0, "model", [models])
+    table = table.add_column(3, "top_logprobs", pa.array(lists, TOKEN_LISTS))
+    write_tables(target, [with_settings(table, _SETTINGS)])
+    written = f"Wrote {counted(len(table), 'row')} to {target}. Next: calsweep run {target}"
+    return Imported([*_accuracies(table), written], warnings)
+
+
+def _scored(
+    answers: list[tuple[str, str, Answer]], options: Options, remarks: Mapping[str, dict[str, None]]
+) -> Iterator[tuple[str, str, list[tuple[str, float]]]]:
+    for model, name, answer in answers:
+        if not (tokens := options.merged(answer)):
+            remarks[_NO_LOGPROBS][name] = None
+            continue
+        if not options.is_same(tokens[0][0], answer.text):
+            remarks[_SAMPLED][name] = None
+        elif not answer.is_option:
+            remarks[_NO_OPTION][name] = None
+        yield model, name, tokens
+
+
+def _accuracies(table: pa.Table) -> Iterator[str]:
+    is_right = pl.col("top_logprobs").list.first().struct.field("token") == pl.col("label")
+    by_model = pl.DataFrame(table.select(_OURS)).group_by("model", maintain_order=True)
+    for model, rows, accuracy in by_model.agg(pl.len(), is_right.mean()).rows():
+        yield f"{model}: {counted(rows, 'row')}, accuracy {accuracy:.6g}."
+
+
+def _read_labels(path: str) -> tuple[pl.DataFrame, list[str]]:
+    """The id and the label as text, and then the other columns as they are."""
+    ((config, _),) = compose([f"data.id=[{','.join(_IDS)}]"])
+    source = FileSource(path, config, all_columns=True)
+    if not (key := next((name for name in _IDS if name in source.names), None)) or (
+        "label" not in source.names
+    ):
+        raise InputError(
+            f"{source.name}: the labels need the columns 'custom_id' or 'id', and 'label'. The "
+            f"columns are {listing(source.names)}. Rename them."
+        )
+    for name in key, "label":
+        source.require_plain(name, "--labels")
+    others = [name for name in source.stored_names if name not in (key, "label")]
+    table = pa.concat_tables(source.tables(others, [key, "label"], GROUP_BYTES))
+    columns = {"id": _as_text(table[key]), "label": _as_text(table["label"])}
+    columns |= {f"labels_{name}" if name in _OURS else name: table[name] for name in others}
+    frame = pl.DataFrame(pa.table(columns)).with_columns(pl.col("id", "label").str.strip_chars())
+    frame = frame.filter(pl.col("label") != "", pl.col("id").is_not_null())
+    if frame.is_empty():
+        raise InputError(f"{source.name}: no row has both an id and a label.")
+    frame = frame.unique(["id", "label"], keep="first", maintain_order=True)
+    if len(twice := frame.filter(pl.col("id").is_duplicated())):
+        raise InputError(
+            f"{source.name}: these ids have more than one label: "
+            f"{listing(twice['id'].unique(maintain_order=True), 10)}. Give each request its own id."
+        )
+    return frame, list(source.warnings)
+
+
+def _as_text(column: pa.ChunkedArray) -> pa.Array:
+    codes, values = encode(column.combine_chunks())
+    return spelled(values).take(codes)
+
+
+def _is_json(path: Path) -> bool:
+    return suffix_of(path.name) in (".json", ".jsonl", ".ndjson")
+
+
+def _responses(files: list[Path], warnings: list[str]) -> Iterator[Response]:
+    for file in files:
+        records, strays = list(_records(file)), 0
+        for line, record in records:
+            try:
+                response = _response(record, file.stem if len(records) == 1 else None, line)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                complaint = f"this response is not in OpenAI's form ({error!r})."
+                raise InputError(f"{file}, line {line}: {complaint} Mend or remove it.") from None
+            strays += response is None
+            yield from [response] if response else []
+        if strays:
+            warnings.append(
+                f"{file}: skipped {strays:,} of {counted(len(records), 'record')}, which hold no "
+                "response. Requests and the chunks of a stream are none."
+            )
+
+
+def _records(file: Path) -> Iterator[tuple[int, Any]]:
+    """JSON values one after another, each with its line. An array stands for its items."""
+    location, decoder = storage.locate(str(file)), json.JSONDecoder()
+    with reading(location, "JSON"), unpacked(location) as stream:
+        content = stream.read()
+        text = content.decode(json.detect_encoding(content))
+    at, end, line = 0, 0, 1
+    while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        at, line = start, line + text.count("\n", at, start)
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "it is too deep or long")
+            raise InputError(
+                f"{file}, line {line}: this is not JSON ({reason}). It may be cut off."
+            ) from None
+        yield from ((line, item) for item in (value if isinstance(value, list) else [value]))
+
+
+def _response(record: Any, file_name: str | None, line: int) -> Response | None:
+    """A Batch's line holds `response`, which holds `body`. Any of the three will do."""
+    if not isinstance(record, dict):
+        return None
+    layers = [record]
+    for key in "response", "body":
+        layers += [layers[-1][key]] if isinstance(layers[-1].get(key), dict) else []
+    body = layers[-1]
+    named = (layer.get(key) for key in _IDS for layer in layers)
+    ids = [str(name).strip() for name in (*named, file_name) if name is not None]
+    ids, model = ids or [f"line {line}"], str(body.get("model") or "model")
+    if any(map(_has_failed, layers)) or record.get("response", True) is None:
+        return Response(ids, model, None)
+    if not body.keys() & {"choices", "output"} or body.get("object") == "chat.completion.chunk":
+        return None
+    return Response(ids, model, choices_in(body))
+
+
+def _has_failed(layer: Mapping[str, Any]) -> bool:
+    is_error = layer.get("error") or layer.get("object") == "error"
+    is_undone = layer.get("status") in ("failed", "cancelled", "queued", "in_progress")
+    return bool(is_error or is_undone or (layer.get("status_code") or 200) != 200)

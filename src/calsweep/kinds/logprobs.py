@@ -1,0 +1,215 @@
+"""A language model's log-probabilities: of its answer, or of its likeliest tokens."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.config.schema import Data
+from calsweep.errors import MEND_OR_DROP, counted
+from calsweep.kernels.interface import Scores
+from calsweep.kinds.confidence import Confidence
+from calsweep.kinds.kind import exact_edges
+from calsweep.kinds.labels import RowFilter
+from calsweep.kinds.logits import Logits
+from calsweep.lazy import Tensor, torch
+from calsweep.read.columns import Codes, Mask, as_mask, encode, floats, texts
+from calsweep.read.source import Source
+from calsweep.read.tokens import NOT_LISTED, TOKEN_LISTS
+
+Floats = npt.NDArray[np.float64]
+
+_SLACK = 1e-4  # above 0
+_MOST_MASS = 1.1  # of a row's tokens: logprobs that are printed with one decimal stay below it
+_TOO_MUCH = (
+    "the tokens' probabilities sum to more than 1. Give the log-probabilities of one position: "
+    "not logits, probabilities, or the tokens of a whole reply."
+)
+
+
+class Logprob(Confidence):
+    """It is prepared as the logits of being wrong and right, which keep the digits near 1."""
+
+    name = role = "logprob"
+    settings: ClassVar[tuple[str, ...]] = "prediction", "pass_mark", "success", "absent"
+    stores_logits = True
+
+    def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
+        logs = values.double()
+        unlisted = -math.inf if self.data.absent == "mask" else math.nan
+        logs = logs.masked_fill((logs <= NOT_LISTED) & logs.isfinite(), unlisted)
+        logs = logs.clamp(max=0).masked_fill_(logs > _SLACK, math.nan)
+        return torch.stack([logs.expm1().abs_().log_(), logs], 1)
+
+    def logits(self, prepared: Tensor) -> Tensor:
+        return prepared if self.data.clip is None else prepared.clamp(min=self._least_log)
+
+    def probabilities(self, prepared: Tensor) -> Tensor:
+        return prepared.exp()
+
+    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
+        is_one, confidence = labels == 1, prepared[:, 1].exp()
+        nll = 0 - torch.where(is_one, prepared[:, 1], prepared[:, 0])
+        brier = (confidence - is_one.double()).square_()
+        return Scores(confidence, nll, brier, (confidence > 0.5) == is_one, confidence.isnan())
+
+    def edge_images(self, bins: int) -> Tensor:
+        return exact_edges(bins).log().to(self.dtype).double().exp()
+
+    def _complaint(self, row: Tensor) -> str:
+        if (value := float(row)) < 0:
+            return (
+                f"{value:.6g} is an API's mark for a token that it did not list. Set "
+                "data.absent=mask to give such answers the confidence 0."
+            )
+        return f"{value:.6g} is above 0, so it is no log-probability. {MEND_OR_DROP}"
+
+
+class _Listed:
+    """The tokens of some rows, end to end."""
+
+    def __init__(self, lists: pa.Array) -> None:
+        entries, self.size = lists.flatten(), len(lists)
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        logprobs = floats(entries.field("logprob"))
+        is_listed = logprobs > NOT_LISTED
+        self.row = np.arange(self.size).repeat(lengths)[is_listed]
+        self.token = entries.field("token").filter(is_listed).cast(pa.large_string())
+        self.logprob = logprobs[is_listed]
+        self.has_too_much = self._mass(np.True_) > _MOST_MASS
+
+    def _mass(self, among: Mask | np.bool_) -> Floats:
+        chances = np.exp(np.minimum(self.logprob, 1)) * among
+        return np.bincount(self.row, chances, self.size).astype(float)
+
+    def _largest(self, among: Mask | slice) -> Floats:
+        largest = np.full(self.size, np.nan)
+        np.fmax.at(largest, self.row[among], self.logprob[among])
+        return largest
+
+    def top(self) -> tuple[pa.Array, Floats]:
+        """Each row's likeliest token, the first of any that tie, and its logprob, or NaN."""
+        logprob, place = self._largest(slice(None)), np.full(self.size, -1)
+        ties = np.flatnonzero(self.logprob == logprob[self.row])
+        rows, firsts = np.unique(self.row[ties], return_index=True)
+        place[rows] = ties[firsts]
+        # APIs round a sure token's logprob to 0, and still list others.
+        others = self._mass(np.arange(len(self.row)) != place[self.row])
+        logprob = np.where(logprob >= 0, np.log1p(-np.minimum(others, 0.5)), logprob)
+        logprob[self.has_too_much] = np.nan
+        return self.token.take(pa.array(place, mask=place < 0)), logprob
+
+    def logprob_of(self, tokens: pa.Array) -> Floats:
+        """Of one token a row. NaN where it is not listed."""
+        return self._largest(as_mask(pc.equal(self.token, tokens.take(self.row))))
+
+
+def folded(tokens: pa.Array) -> pa.Array:
+    return pc.utf8_lower(pc.utf8_trim_whitespace(tokens))
+
+
+def _as_tokens(labels: pa.Array) -> pa.Array:
+    codes, values = encode(labels)
+    return texts(values).take(codes)
+
+
+class TopLogprobs(Logprob):
+    """The confidence is the top token's own probability, as the unlisted rest is unknown."""
+
+    name = role = "top_logprobs"
+    settings = ("absent",)
+    demand = "a list of {token, logprob}, or a mapping"
+
+    @classmethod
+    def takes(cls, kinds: Sequence[pa.DataType]) -> bool:
+        return list(kinds) == [TOKEN_LISTS]
+
+    @property
+    def label_columns(self) -> dict[str, str]:
+        return {"data.label": self.data.label, "data.top_logprobs": self.columns[0]}
+
+    def as_numbers(self, stored: list[pa.Array]) -> list[pa.Array]:
+        return [pa.array(_Listed(stored[0]).top()[1])]
+
+    def top_tokens(self, stored: pa.Array) -> pa.Array:
+        return _Listed(stored).top()[0]
+
+    def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
+        label, name = self.label_columns.values()
+        self._filter_labels(columns[label], label, rows)
+        token, logprob = (listed := _Listed(columns[name])).top()
+        rows.reject(listed.has_too_much, name, lambda _: _TOO_MUCH, may_drop=False)
+        rows.reject(np.isnan(logprob), name, lambda _: "no token is listed.")
+        return as_mask(pc.equal(token, _as_tokens(columns[label]))).astype(np.int32)
+
+    def nll_among_others(self, columns: Mapping[str, pa.Array]) -> Floats:
+        listed, labels = _Listed(columns[self.columns[0]]), _as_tokens(columns[self.data.label])
+        token, logprob = listed.top()
+        with np.errstate(divide="ignore"):
+            share = listed.logprob_of(labels) - np.log(-np.expm1(logprob))
+        return np.where(as_mask(pc.equal(token, labels)), 0, -share)
+
+    def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
+        listed, labels = _Listed(columns[self.columns[0]]), _as_tokens(columns[self.data.label])
+        token = listed.top()[0]
+        is_near = pc.and_(pc.equal(folded(token), folded(labels)), pc.not_equal(token, labels))
+        rows = {"unlisted": np.isnan(listed.logprob_of(labels)), "near": as_mask(is_near)}
+        return {name: int(np.count_nonzero(holds & chosen)) for name, holds in rows.items()}
+
+    def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
+        if counts["unlisted"] and wants_nll:
+            yield (
+                f"In {counted(counts['unlisted'], 'row')} the label is not among the listed "
+                "tokens, so NLL is null wherever one of them counts. No other figure needs it."
+            )
+        if counts["near"]:
+            yield (
+                f"In {counted(counts['near'], 'row')} the top token differs from the label only in "
+                "spaces or letter case, and counts as wrong. If they mean the same, list every "
+                "option in data.classes, which merges them and renormalises over the options."
+            )
+
+    def explain(self, row: Tensor) -> str:
+        return f"no token is listed, or their probabilities sum to over 1. {MEND_OR_DROP}"
+
+
+class Options(Logits):
+    """The listed tokens that spell data.classes, as a vector. The others are masked."""
+
+    name, role = "options", "top_logprobs"
+    demand, needs_classes = TopLogprobs.demand, True
+
+    def __init__(self, source: Source, columns: list[str], data: Data) -> None:
+        super().__init__(source, columns, data)
+        self.classes = len(self.class_names) if self.class_names else self.classes
+
+    @classmethod
+    def takes(cls, kinds: Sequence[pa.DataType]) -> bool:
+        return TopLogprobs.takes(kinds)
+
+    def as_numbers(self, stored: list[pa.Array]) -> list[pa.Array]:
+        listed, options = _Listed(stored[0]), pa.array(self.class_names, pa.large_string())
+        places = pc.index_in(listed.token, options)
+        if len(pc.unique(folded(options))) == len(options):
+            places = pc.index_in(folded(listed.token), folded(options))
+        is_option = as_mask(places.is_valid())
+        logits = np.full((listed.size, len(options)), -np.inf)
+        at = listed.row[is_option], places.drop_null().to_numpy()
+        np.logaddexp.at(logits, at, listed.logprob[is_option])
+        logits[listed.has_too_much] = np.inf
+        return [pa.FixedSizeListArray.from_arrays(logits.ravel(), len(options))]
+
+    def looks_misread(self, values: Tensor) -> bool:
+        return False
+
+    def explain(self, row: Tensor) -> str:
+        if row.isposinf().any():
+            return _TOO_MUCH
+        return (
+            "none of data.classes is among its tokens. Without data.classes such a row counts as "
+            "wrong; data.invalid=drop leaves it out, which flatters the model."
+        )
