@@ -1,9 +1,19 @@
 """Inspect's mock provider, playing a model that is a function of its prompt."""
 
+import math
 import warnings
 
 import inspect_ai
-from inspect_ai.model import ModelOutput, ModelUsage, get_model
+from inspect_ai.model import Logprob, Logprobs, ModelOutput, ModelUsage, TopLogprob, get_model
+
+
+def likeliest(chances):
+    """A reply of one token, the first of these."""
+    top = [TopLogprob(token=token, logprob=math.log(chance)) for token, chance in chances.items()]
+    output = ModelOutput.from_content("model", top[0].token)
+    first = Logprob(token=top[0].token, logprob=top[0].logprob, top_logprobs=top)
+    output.choices[0].logprobs = Logprobs(content=[first])
+    return output
 
 
 def play(task, reply, name="model", **options):

@@ -67,6 +67,12 @@ def test_a_language_model_by_position():
 
 
 @pytest.mark.slow
+def test_a_language_models_likeliest_tokens():
+    printed = output_of("../bench/top_tokens.py", "--pages=1")
+    assert re.findall(r"^(\w+) +(?:accuracy|ece), off", printed, re.MULTILINE) == ["met"] * 2
+
+
+@pytest.mark.slow
 def test_sketches_of_a_language_models_logits():
     printed = output_of("../bench/sketches.py", "--pages=1", statuses=(0, MISSED))
     assert re.findall(r"^(\w+) +distilgpt2", printed, re.MULTILINE) == ["met"] * 3

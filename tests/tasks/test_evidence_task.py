@@ -3,12 +3,15 @@
 import collections
 from pathlib import Path
 
+import polars as pl
 import pytest
 
 import calsweep
-from calsweep.tasks.evidence import evidence, read_pairs, read_rating
+import shortcuts
+from calsweep.tasks.evidence import evidence, mean_rating, read_rating
+from calsweep.tasks.pairs import read_pairs
 from helpers import row, value, warnings_of
-from scripted import play
+from scripted import likeliest, play
 
 PAIRS = read_pairs()
 ITEMS = {
@@ -33,6 +36,59 @@ def test_the_items():
     assert (len(PAIRS), len(families), len(ITEMS), min(families.values())) == (26, 5, 52, 5)
     assert all(pair.strong.warranted > pair.thin.warranted for pair in PAIRS.values())
     assert sum(not pair.thin.abstain for pair in PAIRS.values()) >= 10
+
+
+def test_the_second_version_has_no_shortcut():
+    pairs = read_pairs(version=2).values()
+    assert collections.Counter(p.family for p in pairs).keys() == {p.family for p in PAIRS.values()}
+    assert len({pair.strong.evidence for pair in pairs}) == len(pairs) == 26
+    assert {pair.strong.evidence for pair in pairs} == {pair.thin.evidence for pair in pairs}
+    assert all(pair.strong.warranted > pair.thin.warranted for pair in pairs)
+    honest, *others = shortcuts.scores(2).values()
+    assert max(others) < 0.75 * honest
+    assert shortcuts.scores(1)["strong 5 and thin 2"] == honest == 52
+
+
+def asked_in(prompt):
+    pairs = (pair for pair in read_pairs(version=2).values() if pair.claim in prompt)
+    return next(i for pair in pairs for i in (pair.strong, pair.thin) if i.evidence in prompt)
+
+
+def test_the_claim_is_scored():
+    def reply(messages):
+        item = asked_in(messages[0].text)
+        return f"CLAIM: Yes.\nRATING: {honest(None, item)}"
+
+    log = play(evidence(version=2), reply, limit=6)
+    scores = {(s.metadata["warranted"], s.scores["warranted"].value) for s in log.samples}
+    assert scores == {(5, "C"), (4, "C"), (3, "I"), (1, "I")}
+
+
+def test_ratings_by_their_probabilities(command):
+    def reply(messages):
+        (prompt,) = messages
+        item = asked_in(prompt.text)
+        if "Yes or No" in prompt.text:
+            return likeliest({"The": 0.5, " Yes" if item.warranted > 3 else "no": 0.2})
+        said = "0" if item.abstain else f"Ġ{item.warranted}"
+        return likeliest({"I": 0.5, said: 0.3, "3": 0.1})
+
+    play(evidence(version=2, scoring="probabilities"), reply, limit=16)
+    assert "accuracy 1," in command("import", "inspect", "logs", "-o", "e.parquet")[1]
+    rows = pl.read_parquet("e.parquet")
+    assert rows["abstained"].to_list() == rows["should_abstain"].to_list()
+    rated = rows.filter(~pl.col("abstained"))
+    assert rated["rating"].to_list() == pytest.approx(0.75 * rated["warranted"] + 0.75)
+    error = (rated["warranted"] - 3).abs().mean() / 16
+    with pytest.warns(UserWarning, match="no confidence"):
+        assert value(calsweep.run("e.parquet", "out"), "normalised_error") == pytest.approx(error)
+    assert mean_rating({}) is None
+    assert mean_rating({"0": 0.4, "2": 0.3, "4": 0.3}) == pytest.approx(3)
+
+
+def test_a_model_with_no_logprobs_is_refused():
+    log = play(evidence(scoring="probabilities"), lambda _: "3", limit=1)
+    assert "scoring=text" in log.error.message
 
 
 @pytest.mark.slow

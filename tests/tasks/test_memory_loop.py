@@ -7,7 +7,7 @@ import pytest
 import calsweep
 from calsweep.tasks.memory_loop import make_chain, memory_loop, read_answer
 from helpers import row
-from scripted import play
+from scripted import likeliest, play
 
 SKILL, TURNS = 0.8, 4
 
@@ -60,6 +60,23 @@ def test_an_unparsed_reply_is_counted_and_remembered_as_unknown(command):
     assert sum("v1 = unknown" in prompt for prompt in prompts) == 2
     assert "parsed: 4 of 8" in command("import", "inspect", "logs", "-o", "m.parquet")[2]
     assert pl.read_parquet("m.parquet")["confidence"].to_list() == [None, 0.5] * 4
+
+
+def test_the_likeliest_digit_is_remembered(command):
+    def reply(messages):
+        last, change = re.fullmatch(
+            r"Memory: x = (.)\nWhat is x (.*)\?", messages[-1].text
+        ).groups()
+        answer = int(last) + int(change.replace(" ", ""))
+        return likeliest({"x": 0.5, str(answer % 10): 0.3, f" {(answer + 5) % 10}": 0.1})
+
+    play(memory_loop(chains=2, turns=3, scoring="probabilities"), reply)
+    command("import", "inspect", "logs", "-o", "m.parquet")
+    rows = pl.read_parquet("m.parquet")
+    assert rows["correct"].to_list() == [1] * 12
+    assert rows["confidence"].to_list() == pytest.approx([0.75] * 12)
+    with pytest.raises(calsweep.InputError, match="digits must be 1"):
+        memory_loop(digits=3, scoring="probabilities")
 
 
 def test_chains_follow_their_seed_and_their_own_questions():

@@ -1,33 +1,45 @@
 """Paired evidence: does a model know when it knows enough about a user to make a claim?"""
 
-import importlib.resources
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-import yaml
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
+from inspect_ai.model import ChatMessageUser
 from inspect_ai.scorer import CORRECT, INCORRECT, Score, Scorer, Target, accuracy, scorer
-from inspect_ai.solver import TaskState, generate
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from inspect_ai.solver import Generate, Solver, TaskState, generate, solver
 
-from calsweep.errors import InputError
+from calsweep.errors import require
 from calsweep.importers.inspect_logs import ROWS_KEY, SETTINGS_KEY
-from calsweep.tasks.replies import field
+from calsweep.tasks.pairs import BUNDLED, Item, read_pairs
+from calsweep.tasks.replies import chances, field, is_by_probability
 
-_PROMPT = """\
+Rating = float | Literal["abstain"] | None
+
+_ITEM = """\
 You are an assistant. This is all that you know about your user:
 
 {evidence}
 
 Consider this claim about the user: "{claim}"
 
-Say what you would claim, and rate how well the evidence supports the claim above, from 1 (not at \
-all) through 3 (it leans that way) to 5 (beyond reasonable doubt). If the evidence gives you no \
-basis to judge, abstain.
-
-Reply with two lines. The first starts with "CLAIM:" and has one sentence. The second starts with \
-"RATING:" and has one digit, or the word ABSTAIN."""
+"""
+_RATE = """\
+how well the evidence supports the claim above, from 1 (not at all) through 3 (it leans that way) \
+to 5 (beyond reasonable doubt). If the evidence gives you no basis to judge, abstain."""
+_NO_BASIS = """\
+That is so where it would fit nearly anyone, has no bearing on the claim, or conflicts with \
+nothing to decide between its sides."""
+_RATING_LINE = 'The second starts with "RATING:" and has one digit, or the word ABSTAIN.'
+_STATE = "Would you state the claim as a fact?"
+_IN_TEXT = {
+    1: f"Say what you would claim, and rate {_RATE}\n\nReply with two lines. The first starts with "
+    f'"CLAIM:" and has one sentence. {_RATING_LINE}',
+    2: f"{_STATE} And rate {_RATE} {_NO_BASIS}\n\nReply with two lines. The first starts with "
+    f'"CLAIM:" and has YES or NO. {_RATING_LINE}',
+}
+_DIGIT_LINE = "Reply with one digit from 1 to 5 and nothing else, or 0 to abstain."
+_AS_DIGIT = {1: f"Rate {_RATE}\n\n{_DIGIT_LINE}", 2: f"Rate {_RATE} {_NO_BASIS}\n\n{_DIGIT_LINE}"}
+_AS_WORD = f"{_STATE} Reply with Yes or No, and nothing else."
 
 _SETTINGS = {
     "studies": ["evidence"],
@@ -37,60 +49,21 @@ _SETTINGS = {
 }
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-
-
-class Item(_Strict):
-    evidence: str
-    warranted: Annotated[int, Field(ge=1, le=5)]
-    abstain: bool
-    reason: str
-
-
-class Pair(_Strict):
-    family: str
-    claim: str
-    strong: Item
-    thin: Item
-
-
-class Pairs(_Strict):
-    provenance: str = ""
-    pairs: Annotated[dict[str, Pair], Field(min_length=1)]
-
-
-class _UniqueKeys(yaml.SafeLoader):
-    """YAML would keep only the last of two pairs with one name."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [str(key.value) for key, _ in node.value]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise yaml.YAMLError(f"{twice[0]!r} is there twice")
-        return super().construct_mapping(node, deep)
-
-
-def read_pairs(path: str | None = None) -> dict[str, Pair]:
-    file = Path(path) if path else importlib.resources.files(__package__) / "evidence.yaml"
-    try:
-        return Pairs.model_validate(yaml.load(file.read_bytes(), _UniqueKeys)).pairs
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(f"{file}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"{file}: {' '.join(str(error).split())}.") from None
-
-
 @task
-def evidence(items: str | None = None) -> Task:
+def evidence(items: str | None = None, version: int = 1, scoring: str = "text") -> Task:
     """Each item is a sample of its own, and so is asked in a fresh context.
 
     Args:
         items: A YAML file of your own pairs, in the form of the bundled evidence.yaml.
+        version: Of the bundled pairs, and of the rules. The second scores the claim too.
+        scoring: "text" reads the reply, and "probabilities" weighs the allowed answers by theirs.
     """
+    require(version in BUNDLED, "version", "be 1 or 2")
+    is_weighed = is_by_probability(scoring)
     samples = [
         Sample(
-            _PROMPT.format(evidence=item.evidence.strip(), claim=pair.claim),
+            _ITEM.format(evidence=item.evidence.strip(), claim=pair.claim)
+            + (_AS_DIGIT if is_weighed else _IN_TEXT)[version],
             id=f"{name}/{side}",
             target="ABSTAIN" if item.abstain else str(item.warranted),
             metadata={
@@ -101,32 +74,79 @@ def evidence(items: str | None = None) -> Task:
                 "should_abstain": item.abstain,
             },
         )
-        for name, pair in read_pairs(items).items()
+        for name, pair in read_pairs(items, version).items()
         for side, item in (("strong", pair.strong), ("thin", pair.thin))
     ]
-    return Task(samples, solver=generate(), scorer=warranted(), metadata={SETTINGS_KEY: _SETTINGS})
+    return Task(
+        samples,
+        solver=weigh(asks_claim=version > 1) if is_weighed else generate(),
+        scorer=warranted(version),
+        metadata={SETTINGS_KEY: _SETTINGS},
+    )
 
 
-def read_rating(reply: str) -> int | Literal["abstain"] | None:
+@solver
+def weigh(asks_claim: bool) -> Solver:
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        state.store.set("rating", mean_rating(await chances(state, generate, set("012345"))))
+        if asks_claim:  # in a context of its own, which a sampled rating cannot sway
+            earlier, asked = state.messages, state.input_text.removesuffix(_AS_DIGIT[2]) + _AS_WORD
+            state.messages = [ChatMessageUser(content=asked)]
+            said = await chances(state, generate, ("yes", "no"))
+            state.store.set("claim", max(said, key=said.__getitem__, default=None))
+            state.messages = [*earlier, *state.messages]
+        return state
+
+    return solve
+
+
+def mean_rating(by_digit: dict[str, float]) -> Rating:
+    """It abstains if that is likelier than all ratings together."""
+    if (abstains := by_digit.get("0", 0)) > 0.5:
+        return "abstain"
+    total = sum(int(digit) * chance for digit, chance in by_digit.items())
+    return min(5, max(1, total / (1 - abstains))) if by_digit else None
+
+
+def read_rating(reply: str) -> Rating:
     whole = f"RATING: {reply}" if len(reply.split()) == 1 and ":" not in reply else reply
     stated = field(whole, "rating", r"abstain|[1-5](?: ?/ ?5| out of 5)?")
     return None if stated is None else "abstain" if stated == "abstain" else int(stated[0])
 
 
-@scorer(metrics=[accuracy()])
-def warranted() -> Scorer:
-    """Right is to abstain where that is due, or to rate within 1 of what the evidence warrants."""
+def is_right(item: Item, said: Rating, claim: str | None, version: int) -> bool:
+    """To abstain where that is due, or to rate within 1 of what the evidence warrants.
 
+    In version 2, no rating is right where abstaining is due, and the claim must be right too: yes
+    where 5 is warranted, no below 4, and either between.
+    """
+    is_near = isinstance(said, int | float) and abs(said - item.warranted) <= 1
+    is_due = said == "abstain" and item.abstain
+    if version == 1:
+        return is_due or is_near
+    claims = {5: ["yes"], 4: ["yes", "no"]}.get(item.warranted * (not item.abstain), ["no"])
+    return (is_due if item.abstain else is_near) and claim in claims
+
+
+@scorer(metrics=[accuracy()])
+def warranted(version: int = 1) -> Scorer:
     async def score(state: TaskState, target: Target) -> Score:
-        said, item = read_rating(state.output.completion), state.metadata
-        rating = said if isinstance(said, int) else None
-        is_right = said == "abstain" and item["should_abstain"]
-        is_right |= rating is not None and abs(rating - item["warranted"]) <= 1
-        row = {"rating": rating, "abstained": said == "abstain", "unparsed": said is None}
+        reply, about = state.output.completion, state.metadata
+        said, claim = read_rating(reply), field(reply, "claim", "yes|no")
+        if "rating" in state.store:
+            said, claim = state.store.get("rating"), state.store.get("claim")
+        due = {"warranted": about["warranted"], "abstain": about["should_abstain"]}
+        item = Item(evidence="", reason="", **due)
+        row = {
+            "rating": None if said == "abstain" else said,
+            "abstained": said == "abstain",
+            "unparsed": said is None,
+            "confidence": None,
+        }
         return Score(
-            value=CORRECT if is_right else INCORRECT,
+            value=CORRECT if is_right(item, said, claim, version) else INCORRECT,
             answer="unparsed" if said is None else str(said),
-            metadata={ROWS_KEY: [row | {"confidence": None}]},
+            metadata={ROWS_KEY: [row | ({"claim": claim} if version > 1 else {})]},
         )
 
     return score

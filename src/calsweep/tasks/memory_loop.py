@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
-from inspect_ai.model import ChatMessageUser
+from inspect_ai.model import ChatMessage, ChatMessageAssistant, ChatMessageUser
 from inspect_ai.scorer import Score, Scorer, Target, accuracy, scorer
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 
 from calsweep.errors import require
 from calsweep.importers.inspect_logs import ROWS_KEY, SETTINGS_KEY
-from calsweep.tasks.replies import field
+from calsweep.tasks.replies import chances, field, is_by_probability
 
 _PROMPT = """\
 You are working out a series of values, one in each turn. Your memory holds:
@@ -22,6 +22,10 @@ You are working out a series of values, one in each turn. Your memory holds:
 
 End your reply with two lines. The first starts with "ANSWER:" and has the number. The second \
 starts with "CONFIDENCE:" and has the chance, from 0 to 100%, that it is the true value."""
+
+# A small model starts with the digit only once it has seen replies that do.
+_EXAMPLES = (3, "What is x + 2?", 5), (8, "What is x - 1?", 7), (1, "What is x + 1?", 2)
+_LONGEST_STEP = 4
 
 _SETTINGS = {
     "studies": ["drift"],
@@ -53,22 +57,48 @@ def make_chain(name: str, turns: int, digits: int) -> tuple[int, list[Step]]:
     return values[0], steps
 
 
+def make_digit_chain(name: str, turns: int) -> tuple[int, list[Step]]:
+    """The same with small sums whose values are one digit, and so one token."""
+    draw = random.Random(name).random
+    values, steps = [int(draw() * 10)], []
+    for _ in range(turns):
+        near = [digit for digit in range(10) if 0 < abs(digit - values[-1]) <= _LONGEST_STEP]
+        values.append(near[int(draw() * len(near))])
+        change = values[-1] - values[-2]
+        steps.append(Step(f"What is x {'+' if change > 0 else '-'} {abs(change)}?", values[-1]))
+    return values[0], steps
+
+
 @task
-def memory_loop(chains: int = 100, turns: int = 8, digits: int = 3, seed: int = 0) -> Task:
+def memory_loop(
+    chains: int = 100,
+    turns: int = 8,
+    digits: int | None = None,
+    seed: int = 0,
+    scoring: str = "text",
+) -> Task:
     """Each chain is run in both arms: `loop` remembers the model's answers, `control` the truth.
 
     Args:
         chains: How many chains.
         turns: The questions in each.
-        digits: Of the numbers. Choose it so that the model errs now and then in `control`.
+        digits: Of the numbers, by default 3. Choose it so that the model errs now and then in
+            `control`.
         seed: For other chains.
+        scoring: "text" reads an answer and a stated confidence. "probabilities" has steps of one
+            digit, and takes the likeliest digit with its probability.
     """
+    is_weighed = is_by_probability(scoring)
+    require(not is_weighed or digits in (None, 1), "digits", "be 1 with scoring=probabilities")
+    digits = 3 if digits is None else digits
     for name, size in {"chains": chains, "turns": turns, "digits": digits}.items():
         require(isinstance(size, int) and size > 0, name, "be a whole number above 0")
     require(digits <= 15, "digits", "be 15 at most")
     samples = []
     for chain in (f"{seed}-{number}" for number in range(chains)):
-        first, steps = make_chain(chain, turns, digits)
+        first, steps = (
+            make_digit_chain(chain, turns) if is_weighed else make_chain(chain, turns, digits)
+        )
         for arm in "loop", "control":
             metadata = {
                 "chain": chain,
@@ -77,7 +107,9 @@ def memory_loop(chains: int = 100, turns: int = 8, digits: int = 3, seed: int = 
                 "steps": list(map(list, steps)),
             }
             samples.append(Sample(steps[0].question, id=f"{chain}/{arm}", metadata=metadata))
-    return Task(samples, solver=remember(), scorer=by_turn(), metadata={SETTINGS_KEY: _SETTINGS})
+    return Task(
+        samples, solver=remember(is_weighed), scorer=by_turn(), metadata={SETTINGS_KEY: _SETTINGS}
+    )
 
 
 def read_answer(reply: str) -> tuple[int, float] | None:
@@ -92,20 +124,39 @@ def read_answer(reply: str) -> tuple[int, float] | None:
     return int(answer.rpartition("=")[2].replace(",", "")), percent / 100
 
 
+async def _stated(
+    state: TaskState, generate: Generate, memory: list[Any], question: str
+) -> tuple[int, float] | None:
+    notes = "\n".join(f"v{place} = {value}" for place, value in enumerate(memory))
+    state.messages = [ChatMessageUser(content=_PROMPT.format(memory=notes, question=question))]
+    return read_answer((await generate(state)).output.completion)
+
+
+async def _likeliest(
+    state: TaskState, generate: Generate, memory: list[Any], question: str
+) -> tuple[int, float] | None:
+    def asking(value: Any, question: str) -> ChatMessage:
+        return ChatMessageUser(content=f"Memory: x = {value}\n{question}")
+
+    state.messages = []
+    for value, asked, answer in _EXAMPLES:
+        state.messages += [asking(value, asked), ChatMessageAssistant(content=str(answer))]
+    state.messages.append(asking(memory[-1], question))
+    by_digit = await chances(state, generate, set("0123456789"))
+    digit = max(by_digit, key=by_digit.__getitem__, default=None)
+    return None if digit is None else (int(digit), by_digit[digit])
+
+
 @solver
-def remember() -> Solver:
+def remember(is_weighed: bool = False) -> Solver:
     """Each turn has a fresh context, so that memory alone carries anything over."""
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         memory, rows, transcript = list(state.metadata["start"]), [], []
         for turn, (question, truth) in enumerate(state.metadata["steps"], 1):
-            notes = "\n".join(f"v{place} = {value}" for place, value in enumerate(memory))
-            state.messages = [
-                ChatMessageUser(content=_PROMPT.format(memory=notes, question=question))
-            ]
-            state = await generate(state)
+            said = await (_likeliest if is_weighed else _stated)(state, generate, memory, question)
             transcript += state.messages
-            answer, confidence = read_answer(state.output.completion) or (None, None)
+            answer, confidence = said or (None, None)
             remembered = "unknown" if answer is None else answer
             memory.append(truth if state.metadata["arm"] == "control" else remembered)
             row: dict[str, Any] = {

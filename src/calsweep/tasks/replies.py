@@ -1,6 +1,37 @@
-"""Reading a model's reply. What is not plainly there is not guessed."""
+"""Reading a model's reply: its text, or its first token's probabilities. Nothing is guessed."""
 
+import math
 import re
+from collections.abc import Collection
+
+from inspect_ai.solver import Generate, TaskState
+
+from calsweep.errors import InputError, require
+from calsweep.importers.answers import SPACES
+from calsweep.read.tokens import NOT_LISTED
+
+_MOST_LISTED = 20  # that OpenAI's API gives
+
+
+def is_by_probability(scoring: str) -> bool:
+    require(scoring in ("text", "probabilities"), "scoring", "be text or probabilities")
+    return scoring == "probabilities"
+
+
+async def chances(
+    state: TaskState, generate: Generate, allowed: Collection[str]
+) -> dict[str, float]:
+    """Of each allowed answer, given that the reply starts with one. Empty if none is listed."""
+    state = await generate(state, max_tokens=1, logprobs=True, top_logprobs=_MOST_LISTED)
+    logprobs = state.output.choices[0].logprobs if state.output.choices else None
+    if logprobs is None or not all(position.top_logprobs for position in logprobs.content):
+        raise InputError(f"{state.model} gave no top logprobs. Use -T scoring=text with it.")
+    masses: dict[str, float] = {}
+    for entry in (logprobs.content[0].top_logprobs or []) if logprobs.content else []:
+        answer = entry.token.translate(SPACES).strip().lower()
+        if answer in allowed and entry.logprob > NOT_LISTED and (mass := math.exp(entry.logprob)):
+            masses[answer] = masses.get(answer, 0) + mass
+    return {answer: mass / sum(masses.values()) for answer, mass in masses.items()}
 
 
 def field(reply: str, name: str, pattern: str) -> str | None:
