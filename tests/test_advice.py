@@ -106,3 +106,31 @@ def test_slices_of_a_measurement_and_a_baseline_that_is_a_slice():
     settings, _ = advice("slices=sex", "compare.baseline=F", **columns)
     compared = evaluate("slices=sex", *settings, **columns).comparisons.filter(compared="slice")
     assert set(compared["slice", "baseline"].rows()) == {("M", "F")}
+
+
+def test_probabilities_are_not_taken_for_logits():
+    logits, labels = overconfident()
+    probs = scipy.special.softmax(logits, axis=1)
+    columns = {f"p{k}": probs[:, k] for k in range(5)} | {"label": labels}
+    assert "'data.probs=p*' for probabilities" in advice(**columns)[1]
+    assert "use data.probs" in advice("data.logits=p*", **columns)[1]
+    assert "use data.probs" in advice(logits=probs[:, 0], label=labels == 0)[1]
+
+
+def test_binary_labels_of_other_names():
+    data = stated(200)
+    signs = np.where(data["correct"], 1, -1)
+    settings, _ = advice("data.invalid=drop", probs=data["confidence"], label=signs)
+    assert settings == ["data.classes=[-1,1]"]
+    expected = value(evaluate(**data), "gap")
+    assert value(evaluate(*settings, probs=data["confidence"], label=signs), "gap") == expected
+    words = np.where(data["correct"], "spam", "ham")
+    settings, _ = advice(probs=data["confidence"], label=words)
+    assert value(evaluate(*settings, probs=data["confidence"], label=words), "gap") == expected
+
+
+def test_a_split_with_no_validation_rows():
+    columns = stated(200) | {"split": ["train", "test"] * 100}
+    settings, text = advice(**columns)
+    assert "trained on" in text
+    assert set(evaluate(settings[0], **columns).metrics["n"]) == {100}

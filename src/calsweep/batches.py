@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep import limits, machine
-from calsweep.errors import MEND_OR_DROP, InputError
+from calsweep.errors import MEND_OR_DROP, InputError, listing
 from calsweep.fold import added
 from calsweep.keys import Keys, Role, as_index, take
 from calsweep.keys.counts import Largest
@@ -87,20 +87,25 @@ class Batch:
         rows = np.flatnonzero(flagged if among is None else flagged & among)
         if len(rows):
             drops = self.kind.data.invalid == "drop"
-            self._refuse_labels_from_one(rows if drops else rows[:1])
+            self._refuse_other_numberings(rows if drops else rows[:1])
             if not drops:
                 raise self._describe(rows[0])
         return ~flagged
 
-    def _refuse_labels_from_one(self, rows: np.ndarray) -> None:
-        """For a label just beyond its row's classes. Dropping such rows would lose a model's last
-        class and misread all its others, so this is refused under `drop` too."""
+    def _refuse_other_numberings(self, rows: np.ndarray) -> None:
+        """For labels of 1..K, or of ±1. Dropping such rows would lose a class, so this is refused
+        under `drop` too."""
         keys, zeros = take(self.keys, rows), self._dataset.census.zeros
         classes = np.broadcast_to(self.classes, len(self.keys))[rows]
         role = Role.FIT if keys.role[0] == Role.FIT else Role.EVALUATED
-        for at in np.flatnonzero(
-            (keys.label == classes) & (classes > 0) & (zeros[role][keys.model] == 0)
-        )[:1]:
+        lacks_zero = zeros[role][keys.model] == 0
+        for at in np.flatnonzero((keys.label == -1) & (classes == 2) & lacks_zero)[:1]:
+            raise self._bad_label(
+                rows[at],
+                "the labels have -1 and no 0, but classes are numbered 0..1. If -1 is a class, set "
+                "'data.classes=[-1,1]'. Only if it marks rows to skip, set data.ignore_label.",
+            )
+        for at in np.flatnonzero((keys.label == classes) & (classes > 0) & lacks_zero)[:1]:
             last = int(keys.label[at])
             listed = ",".join(map(str, range(1, last + 1))) if last <= 12 else f"1,2,...,{last}"
             raise self._bad_label(
@@ -148,7 +153,7 @@ class Passes:
         self._batch_bytes = buffers_for(device, resident).size
         self._lengths: dict[str, Largest] = {}  # by file: the longest row, and minus the shortest
         self.decoders: set[str] = set()  # that have read its predictions
-        self._suspects = 0  # rows that look misread, or −1 once any do not
+        self._misreadings: set[str | None] = set()  # None, once a batch looks as it should
         self._cached: dict[int, list[_Decoded]] = {}
         self._lock, self._room, self.is_cached = threading.Lock(), 0, False
         if dataset is plan.fitted:
@@ -298,8 +303,8 @@ class Passes:
             for block in to_blocks(raw.start, stored):
                 rows = slice(block.start - raw.start, block.start - raw.start + len(block.values))
                 is_on_host = block.values.device.type == "cpu"
-                if is_on_host and self._suspects >= 0 and reader.is_evaluated:
-                    self._suspect(block.values)
+                if is_on_host and None not in self._misreadings and reader.is_evaluated:
+                    self._misreadings.add(self.kind.misreading(block.values))
                 if self._uploader and is_on_host:
                     values = self._uploader.upload(block.values)
                 else:
@@ -308,18 +313,16 @@ class Passes:
                 block = block._replace(values=values)
                 yield _Decoded(block, take(keys, rows), columns, raw.decoder)
 
-    def _suspect(self, values: Tensor) -> None:
-        looks_so = self.kind.looks_misread(values)
-        with self._lock:
-            self._suspects = (
-                self._suspects + len(values) if looks_so and self._suspects >= 0 else -1
-            )
-
     def doubts(self) -> Iterator[str]:
         """About how the predictions are read, once they have been."""
         kind, config = self.kind, self._plan.config
-        if min(self._suspects, self.source.rows) >= _FEWEST_SUSPECTS:
-            yield f"Column {kind.columns[0]!r} {kind.misreading}"
+        if len(self._misreadings) == 1 and self.source.rows >= _FEWEST_SUSPECTS:
+            yield from (f"Column {kind.columns[0]!r} {m}" for m in self._misreadings if m)
+        if kind.has_arbitrary_order:
+            yield (
+                f"The labels 0, 1, ... are taken for {listing(kind.columns, 5)}, in the order of "
+                f"the first rows. For another order, list those in data.{kind.role}."
+            )
         if kind.name == "probs" and self.classes == 2 and "data.target" not in config.given:
             yield (
                 "With two columns of probabilities, the confidence is that of the likelier class. "

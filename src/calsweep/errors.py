@@ -4,7 +4,10 @@ import difflib
 import re
 from collections.abc import Iterable
 
-MEND_OR_DROP = "Mend the row, or leave such rows out with data.invalid=drop."
+MEND_OR_DROP = (
+    "Mend the row, or leave such rows out with data.invalid=drop, which flatters a model if they "
+    "are its failures."
+)
 
 _LOGIN = re.compile(r"(://|\b(?:s3|gs|gcs):/*)[^\s/:@]*:\S*@")
 _SECRET_OPTION = re.compile(

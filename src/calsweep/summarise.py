@@ -207,7 +207,8 @@ def check_summary(summary: Summary, source: Source, monitor: Monitor) -> None:
             under = "" if calibrator == NONE else f" under {calibrator.name}"
             monitor.warn(
                 f"NLL{under} is infinite and has no interval: in {counted(rows, 'row')} the label "
-                "has probability 0. Set data.clip, as in data.clip=1e-12, for a finite figure."
+                "has probability 0. Set data.clip, as in data.clip=1e-12, for a finite figure, "
+                "which then depends on that choice."
             )
     if summary.far:
         monitor.warn(summary.far.warning(source))

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import polars as pl
@@ -103,7 +104,7 @@ def test_what_is_not_scored_is_counted_and_named(imported):
     assert list(tokens) == ["good", "again"]
     for words in (
         "request failed: 3 ids, 'refused', 'expired', 'broken'",
-        "no logprobs: 1 id, 'bare'",
+        "empty one): 1 id, 'bare'",
         "no label: 1 id, 'stray'",
         "no response: 1 id, 'lost'",
         "skipped 1 of 9 records",
@@ -118,7 +119,7 @@ def test_what_is_not_scored_is_counted_and_named(imported):
         "\n|@|</s>",
         "A| good| answer| is|@",
         "Not| A|.| Answer|:|@",
-        "@|.| A| is| wrong|,| as| is| C|.",
+        "@|.| A| is| wrong|.",
         "<think>|Answer|:| A|.|</think>|@",
     ],
 )
@@ -127,6 +128,29 @@ def test_the_answer_is_found_in_a_longer_reply(reply, imported):
     content = (answer if token == "@" else position(token) for token in reply.split("|"))
     tokens, _ = imported([chat("1", *content)], {"1": "B", "2": "A", "3": "C"})
     assert tokens == {"1": {"B": 0.6, "C": 0.3}}
+
+
+@pytest.mark.parametrize(
+    ("reply", "label", "answer"),
+    [
+        ("-5", "5", "-5"),
+        ("3/4", "3", "3/4"),
+        ("7 * 6 = 42", "7", "7 * 6 = 42"),
+        ("3 + 9 = 12", "12", "12"),
+        ("New York", "York", "New York"),
+        ("Not relevant", "relevant", "Not relevant"),
+        ("The answer is C, not B", "B", "The answer is C, not B"),
+        ("The answer is B. Answer A is wrong", "B", "B"),
+        ("A. No, the answer is B", "B", "A. No, the answer is B"),
+        (" B\nQuestion: Why?\nAnswer: A", "B", "B"),
+        ("[THINK]the answer is A?[/THINK]B", "B", "B"),
+        ("<think>Maybe the answer is B, but", "B", None),
+    ],
+)
+def test_no_option_is_read_into_a_reply(reply, label, answer, imported):
+    records = chat("1", *map(position, re.findall(r"\w+|\W", reply))), chat("2", position("A"))
+    imported(records, {"1": label, "2": "A"})
+    assert dict(pl.read_parquet("o.parquet")["id", "answer"].rows()).get("1") == answer
 
 
 def test_labels_of_several_tokens_and_replies_that_name_none(imported):

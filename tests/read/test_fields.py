@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import calsweep
-from helpers import assert_same, overconfident
+from helpers import assert_same, overconfident, value, warnings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::calsweep.errors.ResultWarning")
 
@@ -100,3 +100,26 @@ def test_a_bad_cell_is_named(cell, words, write, run):
         run(path, "data.confidence=reply.p")
     with pytest.raises(calsweep.InputError, match=r"no column 'reply\.r'"):
         run(path, "data.confidence=reply.r")
+
+
+def test_replies_in_fences_and_refusals(write, run):
+    replies = ['```json\n{"p": 0.5}\n```', "I cannot say.", '{"p": "high"}', '{"p": 0.7}']
+    results = run(
+        write(reply=replies, correct=[1] * 4), "data.confidence=reply.p", "data.invalid=drop"
+    )
+    assert (results.jobs["rows_dropped"][0], value(results, "confidence")) == (
+        2,
+        pytest.approx(0.6),
+    )
+
+
+def test_a_class_that_comes_late_is_not_lost(write, run):
+    scores = [{"b": -2.0, "a": -0.2}] * 1000 + [{"c": -0.1, "a": -3.0}] * 1000
+    settings = "data.logits=s.*", "data.absent=mask", "calibrators=none"
+    assert (
+        value(run(as_lines({"s": s, "label": "a"} for s in scores), *settings), "accuracy") == 0.5
+    )
+    with pytest.raises(calsweep.InputError, match=r"row 1000.*the field 'c'"):
+        run(write(s=list(map(json.dumps, scores)), label=["a"] * 2000), *settings)
+    by_place = run(as_lines({"s": s, "label": 0} for s in scores[:50]), *settings)
+    assert "taken for 's.b', 's.a'" in warnings_of(by_place)

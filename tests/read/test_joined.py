@@ -102,3 +102,10 @@ def test_shards_are_sliced_by_their_file(write, run):
     assert sizes["slice", "n"].rows() == [("all", 50), ("a.parquet", 20), ("more/b.parquet", 30)]
     own = run(write(**stated(20), file=["mine"] * 20), "slices=file")
     assert set(own.metrics["slice"]) == {"all", "mine"}
+
+
+def test_a_fit_is_applied_to_joined_files(run, command):
+    files("in/@.csv", "judge")
+    run("in/{judge}.csv", "data.by=judge")
+    assert command("apply", "out0", "in/{judge}.csv", "-o", "new.parquet")[0] == 0
+    assert pl.read_parquet("new.parquet")["judge"].unique().sort().to_list() == NAMES

@@ -235,3 +235,25 @@ def test_outcomes_as_words(run):
     assert "every row counts as a failure" in warnings_of(of("win", "loss", "loss"))
     with pytest.raises(calsweep.InputError, match="row 1"):
         of("win", "win", None)
+
+
+def test_as_pandas_prints_what_it_read_from_parquet(write, run):
+    _, _, mappings, tokens = listed(3, 20)
+    expected = run(path := write(top=entries(mappings), label=tokens), TOP)
+    pd.read_parquet(path).to_csv("a.csv")
+    assert_same(run("a.csv", TOP), expected)
+    scalars = [{"z": -math.inf} | {t: np.float64(v) for t, v in m.items()} for m in mappings]
+    pd.DataFrame({"top": scalars, "label": tokens}).to_csv("b.csv")
+    assert_same(run("b.csv", TOP), expected)
+
+
+def test_labels_and_options_that_are_no_tokens(run):
+    top = [{"Pos": -0.6, "Neg": -1.0, "▁neutral": -3.0}] * 2
+    assert "No label is among" in warnings_of(evaluate(TOP, PLAIN, top=top, label=[0, 1]))
+    options = "data.classes=[Positive,Neutral]"
+    said = warnings_of(evaluate(TOP, PLAIN, options, top=top, label=["Positive", "Neutral"]))
+    assert "No row lists 'Positive' among" in said
+    assert "In 2 rows the options have under half" in said
+    Path("a.jsonl").write_text('{"label": "A"}\n')
+    with pytest.raises(calsweep.InputError, match="no column 'top'"):
+        run("a.jsonl", TOP)

@@ -89,9 +89,8 @@ def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
             flat[mapping] = flat.get(mapping, {}) | {key.removeprefix(f"{mapping}."): value}
         elif key in BY_COLUMN:
             if not isinstance(value, Mapping | None):
-                raise InputError(
-                    f"{key} needs a column and a value, as in '{key}={{COLUMN:{value}}}'."
-                )
+                example = "slice_bins.age=4" if key == "slice_bins" else f"{key}.sex=F"
+                raise InputError(f"{key} needs a column and a value, as in {example}.")
             flat[key] = {str(column): entry for column, entry in (value or {}).items()}
         elif key not in SECTIONS:
             flat[key] = _shaped(value, TYPES.get(key))

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calsweep.read.tokens import NOT_LISTED
+from calsweep.read.tokens import NOT_LISTED, SPACES
 
-SPACES = str.maketrans("Ġ▁Ċ", "  \n")  # as a tokeniser spells them, which some servers pass on
-_THINKING = re.compile(r".*</think>", re.DOTALL)
+_THOUGHT = re.compile(r".*(</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)", re.DOTALL)
+_THINKING = re.compile(r"<think>|\[THINK\]|<\|channel\|>analysis")
 _SPECIAL = re.compile(r"<\|[^|]*\|>|</s>|<end_of_turn>")
-_MARKED = re.compile(r"answer(\s+is)?\W*$", re.IGNORECASE)
-_ENDED = re.compile(r"[^\w\s]|[ \t]*(\n|$)")
+# What may stand before an option that is the answer, and after it.
+_MARKED = re.compile(r"answer(\s+is|\W*:)\W*$", re.IGNORECASE)
+_STATED = re.compile(r"(\bis|:|=)\W*$")
+_OWN_LINE, _PUNCTUATED = re.compile(r"[^\w\n]*(\n|$)"), re.compile(r"[.,:;)*\]]")
 
 
 class Position(NamedTuple):
@@ -28,6 +30,11 @@ class Answer(NamedTuple):
     text: str
     positions: list[Position]  # that spell it
     is_option: bool
+    reply: str  # after any reasoning
+
+    @property
+    def is_among_words(self) -> bool:
+        return bool(re.search(r"\w", self.reply.replace(self.text, "", 1)))
 
 
 def choices_in(body: Mapping[str, Any]) -> list[list[Position]]:
@@ -70,7 +77,7 @@ class Options:
         self._by_key = {self._key(label): label for label in labels}
         longest_first = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
         self._pattern = re.compile(
-            rf"(?<![\w'’])(?<!\d[.,])(?:{longest_first})(?![\w'’]|[.,]\d)",  # noqa: RUF001
+            rf"(?<![\w'])(?<!\d[.,/])(?<!-(?=\d))(?:{longest_first})(?![\w']|[.,/]\d)",
             re.NOFLAG if self._minds_case else re.IGNORECASE,
         )
         self._beginnings: dict[str, set[str]] = {}
@@ -78,11 +85,12 @@ class Options:
     def _key(self, text: str) -> str:
         return text.strip() if self._minds_case else text.strip().casefold()
 
-    def find(self, reply: Sequence[Position]) -> Answer:
-        """The option that a reply gives, or failing that all of it."""
+    def find(self, reply: Sequence[Position]) -> Answer | None:
+        """The option that a reply gives, or failing that all of it. None if it ends in thought."""
         text = "".join(position.token for position in reply)
-        thought = _THINKING.match(text)
-        start = thought.end() if thought else 0
+        start = thought.end() if (thought := _THOUGHT.match(text)) else 0
+        if _THINKING.search(text, start) or (thought and not text[start:].strip()):
+            return None
         said = " " * start + _SPECIAL.sub(lambda match: " " * len(match[0]), text[start:])
         if match := self._option_in(said):
             low, high = match.span()
@@ -95,29 +103,29 @@ class Options:
             if end - len(position.token) < high and end > low
         ]
         if not spelling:  # the model ended at once, or wrote only spaces
-            return Answer(reply[0].token, [reply[0]], False)
+            return Answer(reply[0].token, [reply[0]], False, "")
         self._beginnings.setdefault(self._key(spelling[0].token), set()).add(
             self._key(said[low:high])
         )
-        return Answer(said[low:high], spelling, bool(match))
+        return Answer(said[low:high], spelling, bool(match), said.strip())
 
     def _option_in(self, text: str) -> re.Match[str] | None:
-        def is_marked(match: re.Match[str]) -> bool:
-            return bool(_MARKED.search(text[max(0, match.start() - 20) : match.start()]))
-
-        def may_be_a_word(match: re.Match[str]) -> bool:
-            return match[0] in ("a", "A", "I") and bool(re.match(" [a-z]", text[match.end() :]))
-
-        every = list(self._pattern.finditer(text))
-        plain = [match for match in every if not may_be_a_word(match)]
-        if marked := [m for m in every if is_marked(m) and (m in plain or m[0] != "a")]:
-            return marked[-1]
-        if not plain:
-            return None
-        opens = not re.search(r"\w", text[: plain[0].start()]) and _ENDED.match(
-            text, plain[0].end()
-        )
-        return plain[0] if opens or len({self._key(m[0]) for m in plain}) == 1 else None
+        """Only if the places where an answer stands agree. The first of them is where it was
+        decided, and a later one is only a copy."""
+        placed = []
+        for match in self._pattern.finditer(text):
+            before, after = text[: match.start()], text[match.end() :]
+            opens, ends = (not re.search(r"\w", side) for side in (before, after))
+            if opens and _OWN_LINE.match(after):
+                return match
+            is_article = match[0] == "a" and re.match(r" \w", after)
+            if (
+                (opens and _PUNCTUATED.match(after))
+                or (_MARKED.search(before[-30:]) and not is_article)
+                or (ends and _STATED.search(before[-30:]))
+            ):
+                placed.append(match)
+        return placed[0] if len({self._key(match[0]) for match in placed}) == 1 else None
 
     @functools.cached_property
     def _aliases(self) -> dict[str, str]:

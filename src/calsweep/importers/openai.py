@@ -24,16 +24,19 @@ from calsweep.storage.stored_settings import with_settings
 from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
 
 _IDS = "custom_id", "id"
-_OURS = "model", "id", "label", "top_logprobs"
+_OURS = "model", "id", "label", "top_logprobs", "answer", "reply"
 _SETTINGS = {"data.top_logprobs": "top_logprobs", "data.by": ["model"], "data.id": ["id"]}
 _BLANK = re.compile(r"\s*")
 
 # What is said of a count of requests, before their ids.
 _FAILED = "Not scored, as the request failed"
-_NO_LOGPROBS = "Not scored, as the reply has no logprobs"
+_NO_LOGPROBS = "Not scored, as the reply has no logprobs (nor has a refusal, or an empty one)"
+_IN_THOUGHT = "Not scored, as the reply was cut off in its reasoning"
 _NO_LABEL = "Not scored, as the id has no label"
 _NO_RESPONSE = "Not scored, as the label has no response"
 _NO_OPTION = "Counted as wrong, as the reply is no label and names no single one"
+_AMONG_WORDS = "Read out of a longer reply, which the columns answer and reply show"
+_NO_OTHERS = "Scored by the sampled token alone, as top_logprobs lists no others"
 _SAMPLED = "Scored by the likeliest token, which is not the one that was sampled"
 _TWICE = "Answered more than once by one model, and scored each time within one unit"
 
@@ -61,14 +64,14 @@ def import_openai(source: str, labels: str, out: str) -> Imported:
             remarks[_FAILED if response.replies is None else _NO_LABEL][name] = None
             continue
         for reply in response.replies:
-            if reply:
-                answers.append((response.model, name, options.find(reply)))
+            if reply and (answer := options.find(reply)):
+                answers.append((response.model, name, answer))
             else:
-                remarks[_NO_LOGPROBS][name] = None
+                remarks[_IN_THOUGHT if reply else _NO_LOGPROBS][name] = None
     remarks[_NO_RESPONSE] = dict.fromkeys(name for name in places if name not in seen)
 
     rows = list(_scored(answers, options, remarks))
-    scored = collections.Counter((model, name) for model, name, _ in rows)
+    scored = collections.Counter((model, name) for model, name, *_ in rows)
     remarks[_TWICE] = dict.fromkeys(name for (_, name), count in scored.items() if count > 1)
     if len({model for model, _ in scored}) == 1:  # a request that was sent again
         retried = {name for _, name in scored}
@@ -82,9 +85,10 @@ def import_openai(source: str, labels: str, out: str) -> Imported:
         hint = " Ask with logprobs=true and top_logprobs=20." * bool(remarks[_NO_LOGPROBS])
         raise InputError(f"There is nothing to import. {' '.join(warnings)}{hint}")
 
-    models, names, lists = zip(*rows, strict=True)
+    models, names, lists, said, replies = zip(*rows, strict=True)
     table = known[[places[name] for name in names]].to_arrow().add_column(0, "model", [models])
     table = table.add_column(3, "top_logprobs", pa.array(lists, TOKEN_LISTS))
+    table = table.append_column("answer", [said]).append_column("reply", [replies])
     write_tables(target, [with_settings(table, _SETTINGS)])
     written = f"Wrote {counted(len(table), 'row')} to {target}. Next: calsweep run {target}"
     return Imported([*_accuracies(table), written], warnings)
@@ -92,7 +96,7 @@ def import_openai(source: str, labels: str, out: str) -> Imported:
 
 def _scored(
     answers: list[tuple[str, str, Answer]], options: Options, remarks: Mapping[str, dict[str, None]]
-) -> Iterator[tuple[str, str, list[tuple[str, float]]]]:
+) -> Iterator[tuple[str, str, list[tuple[str, float]], str, str]]:
     for model, name, answer in answers:
         if not (tokens := options.merged(answer)):
             remarks[_NO_LOGPROBS][name] = None
@@ -101,7 +105,11 @@ def _scored(
             remarks[_SAMPLED][name] = None
         elif not answer.is_option:
             remarks[_NO_OPTION][name] = None
-        yield model, name, tokens
+        elif answer.is_among_words:
+            remarks[_AMONG_WORDS][name] = None
+        if not answer.positions[0].top:
+            remarks[_NO_OTHERS][name] = None
+        yield model, name, tokens, answer.text, answer.reply
 
 
 def _accuracies(table: pa.Table) -> Iterator[str]:
@@ -132,6 +140,8 @@ def _read_labels(path: str) -> tuple[pl.DataFrame, list[str]]:
     frame = frame.filter(pl.col("label") != "", pl.col("id").is_not_null())
     if frame.is_empty():
         raise InputError(f"{source.name}: no row has both an id and a label.")
+    for listed in frame["label"].filter(frame["label"].str.contains(r"^\[.*\]$"))[:1]:
+        raise InputError(f"{source.name}: the label {listed} is a list. Give each id one answer.")
     frame = frame.unique(["id", "label"], keep="first", maintain_order=True)
     if len(twice := frame.filter(pl.col("id").is_duplicated())):
         raise InputError(

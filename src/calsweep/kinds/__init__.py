@@ -82,7 +82,12 @@ def _choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | N
     if SKETCH_COLUMN in source.names:
         raise _lost_metadata(source)
     numbered = [match[1] for name in source.names if (match := re.fullmatch(r"(.*\D)\d+", name))]
-    example = f", as in 'data.logits={numbered[0]}*'" if len(numbered) > 1 else ""
+    example = ""
+    if len(numbered) > 1:
+        example = (
+            f", as in 'data.logits={numbered[0]}*' for logits or 'data.probs={numbered[0]}*' for "
+            "probabilities"
+        )
     raise InputError(
         f"{source.name}: there is no column 'logits', 'probs' or 'confidence'. The columns are "
         f"{listing(source.names)}. Name the predictions with data.logits, data.probs or "

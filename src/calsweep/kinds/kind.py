@@ -24,10 +24,6 @@ from calsweep.read.columns import Codes, Mask, equals, nulls, text_of
 from calsweep.read.source import Source
 
 VECTOR = "a number or a flat list of numbers"
-RANKED = (
-    "is sorted in every row, like a model's likeliest tokens, but is read as all of its classes. "
-    "That overstates the confidence. Give each token with its logprob, in data.top_logprobs."
-)
 
 
 class InputKind(ABC):
@@ -38,7 +34,6 @@ class InputKind(ABC):
     settings: ClassVar[tuple[str, ...]] = ("classes", "target")  # the optional ones that apply
     demand: ClassVar[str] = "a number"  # in each row of its column
     needs_classes: ClassVar[bool] = False  # whether it is taken only with data.classes
-    misreading: ClassVar[str] = ""  # the warning, if all its values look like something else
     is_vector: ClassVar[bool] = False
     has_classes: ClassVar[bool] = True  # a probability for every class, and the true one
     has_confidence: ClassVar[bool] = True
@@ -91,7 +86,7 @@ class InputKind(ABC):
         """Check the number of classes, which for a plain list is known only once it is read."""
         where = f"{self.source_name}, column {self.columns[0]!r}"
         limits.enforce(
-            classes, limits.CLASSES, f"{where}: classes", "Keep the classes that matter."
+            classes, limits.CLASSES, f"{where}: classes", "Give each row's confidence instead."
         )
         if classes < 2:
             raise InputError(f"{where}: rows need two classes or more, or one binary score.")
@@ -134,6 +129,13 @@ class InputKind(ABC):
             is_word = np.isnan(labels.as_numbers(values, not self.is_vector, one_hot=True))
             self._mostly_words = 2 * counts[is_word].sum() > counts.sum()
 
+    @property
+    def has_arbitrary_order(self) -> bool:
+        """Whether labels are the places of an object's fields, which keep no order."""
+        named, names = getattr(self.data, str(self.role), None), self.class_names or []
+        is_of_fields = isinstance(named, list) and len(named) == 1 and "." in named[0]
+        return is_of_fields and not self._by_name and names != sorted(names)
+
     def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
         """One label a row. Whether it is below the number of classes is checked later."""
         name = self.data.label
@@ -168,8 +170,9 @@ class InputKind(ABC):
         """Its columns, as `to_blocks` takes them."""
         return stored
 
-    def looks_misread(self, values: Tensor) -> bool:
-        return False
+    def misreading(self, values: Tensor) -> str | None:
+        """What these look like, if that is another kind. It is said only if all batches agree."""
+        return None
 
     def classes_in(self, values: Tensor) -> int:
         return values.shape[1] if values.ndim == 2 else 2
@@ -293,14 +296,6 @@ class InputKind(ABC):
     @property
     def _least_log(self) -> float:
         return math.log(self.data.clip) if self.data.clip else -math.inf
-
-
-def is_ranked(values: Tensor) -> bool:
-    if values.ndim < 2 or values.shape[1] < 3:
-        return False
-    # Nearly always the first rows settle it.
-    parts = values[:8, :32], values
-    return all(not (part[:, 1:] > part[:, :-1]).any() for part in parts)
 
 
 def top_log_odds(logits: Tensor) -> Tensor:

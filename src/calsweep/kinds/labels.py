@@ -123,6 +123,11 @@ def by_number(
             "List the label of each class, in the order of the predictions, as in "
             "'data.classes=[cat,dog]'."
         )
+        if is_binary:
+            way_out = (
+                "List both labels, and last the one that the score is for: "
+                "'data.classes=[ham,spam]' if it is the chance of spam."
+            )
         rows.reject(
             np.isnan(numbers),
             name,

@@ -4,7 +4,8 @@ import math
 
 from calsweep.errors import MEND_OR_DROP
 from calsweep.kernels.interface import Scores, working_dtype
-from calsweep.kinds.kind import RANKED, VECTOR, InputKind, is_ranked
+from calsweep.kinds import misread
+from calsweep.kinds.kind import VECTOR, InputKind
 from calsweep.lazy import Tensor, torch
 from calsweep.read.tokens import NOT_LISTED
 
@@ -12,15 +13,15 @@ from calsweep.read.tokens import NOT_LISTED
 class Logits(InputKind):
     name = role = "logits"
     settings = *InputKind.settings, "absent"
-    demand, misreading = VECTOR, RANKED
+    demand = VECTOR
     is_vector = stores_logits = True
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         masks = self.data.absent == "mask"
         return values.masked_fill(~(values > NOT_LISTED), -math.inf) if masks else values
 
-    def looks_misread(self, values: Tensor) -> bool:
-        return is_ranked(values)
+    def misreading(self, values: Tensor) -> str | None:
+        return misread.as_logits(values) or misread.as_every_class(values)
 
     def logits(self, prepared: Tensor) -> Tensor:
         if self.data.clip is None:
@@ -48,14 +49,9 @@ class Logits(InputKind):
 class BinaryLogit(Logits):
     name = "binary_logits"
     settings, is_vector = InputKind.settings, False
-    misreading = (
-        "has values up to 0 and none above, as log-probabilities do, but is read as log-odds. "
-        "For the logarithm of a confidence, use data.logprob and data.correct."
-    )
 
-    def looks_misread(self, values: Tensor) -> bool:
-        """A rare event's logits are below 0 too, but seldom come so near it."""
-        return bool(-0.05 < values.max() <= 0 and values.float().median() > -1.5)
+    def misreading(self, values: Tensor) -> str | None:
+        return misread.as_log_odds(values)
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         return torch.stack([torch.zeros_like(values), values], 1)

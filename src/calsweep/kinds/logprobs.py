@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.config.schema import Data
-from calsweep.errors import MEND_OR_DROP, counted
+from calsweep.errors import MEND_OR_DROP, counted, listing
 from calsweep.kernels.interface import Scores
 from calsweep.kinds.confidence import Confidence
 from calsweep.kinds.kind import exact_edges
@@ -109,7 +109,7 @@ class _Listed:
 
 
 def folded(tokens: pa.Array) -> pa.Array:
-    return pc.utf8_lower(pc.utf8_trim_whitespace(tokens))
+    return pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_ltrim(tokens, "Ġ▁")))
 
 
 def _as_tokens(labels: pa.Array) -> pa.Array:
@@ -157,11 +157,20 @@ class TopLogprobs(Logprob):
         listed, labels = _Listed(columns[self.columns[0]]), _as_tokens(columns[self.data.label])
         token = listed.top()[0]
         is_near = pc.and_(pc.equal(folded(token), folded(labels)), pc.not_equal(token, labels))
-        rows = {"unlisted": np.isnan(listed.logprob_of(labels)), "near": as_mask(is_near)}
+        rows = {
+            "unlisted": np.isnan(listed.logprob_of(labels)),
+            "near": as_mask(is_near),
+            "all": chosen,
+        }
         return {name: int(np.count_nonzero(holds & chosen)) for name, holds in rows.items()}
 
     def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
-        if counts["unlisted"] and wants_nll:
+        if counts["unlisted"] == counts["all"] and not counts["near"]:
+            yield (
+                "No label is among its row's tokens, so every row counts as wrong. Spell labels as "
+                "the tokens are: A and not 0, and only a word's first token."
+            )
+        elif counts["unlisted"] and wants_nll:
             yield (
                 f"In {counted(counts['unlisted'], 'row')} the label is not among the listed "
                 "tokens, so NLL is null wherever one of them counts. No other figure needs it."
@@ -191,8 +200,35 @@ class Options(Logits):
     def takes(cls, kinds: Sequence[pa.DataType]) -> bool:
         return TopLogprobs.takes(kinds)
 
+    @property
+    def label_columns(self) -> dict[str, str]:
+        return {"data.label": self.data.label, "data.top_logprobs": self.columns[0]}
+
     def as_numbers(self, stored: list[pa.Array]) -> list[pa.Array]:
-        listed, options = _Listed(stored[0]), pa.array(self.class_names, pa.large_string())
+        logits = self._logits(stored[0])
+        return [pa.FixedSizeListArray.from_arrays(logits.ravel(), logits.shape[1])]
+
+    def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
+        chances = np.exp(self._logits(columns[self.columns[0]])[chosen])
+        counts = {f"={name}": c for name, c in zip(self.class_names or [], chances.T, strict=True)}
+        counts |= {"little": chances.sum(axis=1) < 0.5, "sole": (chances > 0).sum(axis=1) == 1}
+        return {name: int(np.count_nonzero(rows)) for name, rows in counts.items()}
+
+    def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
+        if never := [name for name in self.class_names or [] if not counts[f"={name}"]]:
+            yield (
+                f"No row lists {listing(never)} among its tokens. An option must be one token, "
+                "or the others take its probability."
+            )
+        if counts["little"] or counts["sole"]:
+            yield (
+                f"In {counted(counts['little'], 'row')} the options have under half of the "
+                f"probability, and in {counts['sole']:,} only one is listed. Renormalising makes "
+                "such rows look sure. Without data.classes, the confidence is the top token's own."
+            )
+
+    def _logits(self, lists: pa.Array) -> Floats:
+        listed, options = _Listed(lists), pa.array(self.class_names, pa.large_string())
         places = pc.index_in(listed.token, options)
         if len(pc.unique(folded(options))) == len(options):
             places = pc.index_in(folded(listed.token), folded(options))
@@ -201,10 +237,10 @@ class Options(Logits):
         at = listed.row[is_option], places.drop_null().to_numpy()
         np.logaddexp.at(logits, at, listed.logprob[is_option])
         logits[listed.has_too_much] = np.inf
-        return [pa.FixedSizeListArray.from_arrays(logits.ravel(), len(options))]
+        return logits
 
-    def looks_misread(self, values: Tensor) -> bool:
-        return False
+    def misreading(self, values: Tensor) -> None:
+        return None
 
     def explain(self, row: Tensor) -> str:
         if row.isposinf().any():

@@ -4,7 +4,8 @@ import math
 
 from calsweep.errors import MEND_OR_DROP
 from calsweep.kernels.interface import Scores, working_dtype
-from calsweep.kinds.kind import RANKED, VECTOR, InputKind, exact_edges, is_ranked
+from calsweep.kinds import misread
+from calsweep.kinds.kind import VECTOR, InputKind, exact_edges
 from calsweep.lazy import Tensor, torch
 
 _RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
@@ -16,11 +17,11 @@ class Probabilities(InputKind):
 
     name = role = "probs"
     settings = *InputKind.settings, "normalize", "absent"
-    demand, misreading = VECTOR, RANKED
+    demand = VECTOR
     is_vector = True
 
-    def looks_misread(self, values: Tensor) -> bool:
-        return self.data.normalize and is_ranked(values)
+    def misreading(self, values: Tensor) -> str | None:
+        return misread.as_every_class(values) if self.data.normalize else None
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         if lengths is not None:
@@ -70,9 +71,9 @@ class Probabilities(InputKind):
         if self.data.normalize or total == 0:
             return f"the probabilities sum to {total:.6g}. {MEND_OR_DROP}"
         return (
-            f"the probabilities sum to {total:.6g}, not 1. If the row has every option, set "
-            "data.normalize=true to divide it by its sum. That would overstate the likeliest few "
-            "of a vocabulary, which go in data.top_logprobs."
+            f"the probabilities sum to {total:.6g}, not 1. If the row has every option, and only "
+            "one can be right, set data.normalize=true to divide it by its sum. That would "
+            "overstate the likeliest few of a vocabulary, which go in data.top_logprobs."
         )
 
     def edge_images(self, bins: int) -> Tensor:

@@ -23,8 +23,8 @@ class Reduced(Logits):
         assert self.classes
         return self.classes
 
-    def looks_misread(self, values: Tensor) -> bool:
-        return False
+    def misreading(self, values: Tensor) -> None:
+        return None
 
     def explain(self, row: Tensor) -> str:
         return f"the logits held NaN or +inf, or nothing but -inf. {MEND_OR_DROP}"

@@ -2,38 +2,54 @@
 
 import ast
 import contextlib
+import functools
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+
+from calsweep.errors import MEND_OR_DROP
 
 Path = tuple[str, ...]
 
 SAMPLE_ROWS = 1000  # that show which fields the objects have, and their types
 _UNREADABLE = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
 _NONE = {"", "NA", "NaN", "nan", "NULL"}
+_FENCED = re.compile(r"```\w*(.*)```", re.DOTALL)  # as models wrap their replies
+# What numpy prints and Python cannot read back: its scalars and arrays, -inf, and items by line.
+_OF_NUMPY = (
+    (re.compile(r"(?:np\.\w+|array)\((\[[^]]*\]|[^()]*?)(?:,\s*dtype=\w+)?\)"), r"\1"),
+    (re.compile(r"(?<=: )-inf\b"), "-1e999"),
+    (re.compile(r"\}\n +\{"), "}, {"),
+)
 
 
 class ShapeError(Exception):
     """Its arguments are the row within the batch, and the complaint."""
 
 
-def objects_in(cells: pa.Array) -> Iterator[Any]:
+def objects_in(cells: pa.Array, drops: bool = False) -> Iterator[Any]:
+    """If it `drops`, a bad cell is None."""
     for row, text in enumerate(cells.to_pylist()):
         try:
             yield _decoded(text)
         except _UNREADABLE:
-            shown = text if len(text) < 60 else f"{text[:57]}..."
-            raise ShapeError(row, f"{shown!r} is not JSON. Mend the cell, or empty it.") from None
+            if not drops:
+                raise ShapeError(row, f"{text!r:.60} is not JSON. {MEND_OR_DROP}") from None
+            yield None
 
 
 def _decoded(text: str | None) -> Any:
     if text is None or (text := text.strip()) in _NONE:
         return None
+    text = match[1].strip() if (match := _FENCED.fullmatch(text)) else text
     try:
         return json.loads(text)
     except ValueError:
+        for printed, plain in _OF_NUMPY:
+            text = printed.sub(plain, text)
         return ast.literal_eval(text)
 
 
@@ -66,17 +82,31 @@ def type_for(values: Sequence[Any], is_number: bool) -> pa.DataType:
     return pa.float64() if is_float else pa.string()
 
 
-def field_of(path: Path, kind: pa.DataType, cells: pa.Array) -> pa.Array:
+def field_of(path: Path, kind: pa.DataType, drops: bool, cells: pa.Array) -> pa.Array:
     values = []
-    for row, value in enumerate(objects_in(cells)):
-        for key in path:
-            value = _member(value, key)
+    for row, value in enumerate(objects_in(cells, drops)):
+        value = functools.reduce(_member, path, value)
         try:
             values.append(_converted(value, kind))
         except (TypeError, ValueError, OverflowError):
-            complaint = f"{value!r:.60} is not {kind}, as in the first rows. Write every row alike."
-            raise ShapeError(row, complaint) from None
+            if not drops:
+                complaint = f"{value!r:.60} is not {kind}, as in the first rows. {MEND_OR_DROP}"
+                raise ShapeError(row, complaint) from None
+            values.append(None)
     return pa.array(values, kind)
+
+
+def with_only(known: Collection[str], path: Path, cells: pa.Array) -> pa.Array:
+    """Refuses further fields of the object at that path, which a pattern would leave out."""
+    is_map = pa.types.is_map(cells.type)
+    for row, value in enumerate(cells.to_pylist() if is_map else objects_in(cells, True)):
+        value = dict(value or ()) if is_map else functools.reduce(_member, path, value)
+        for key in set(map(str, value if isinstance(value, dict) else ())) - set(known):
+            complaint = (
+                f"the field {key!r} is in none of the first rows. Give every row all classes."
+            )
+            raise ShapeError(row, complaint)
+    return cells
 
 
 def _member(value: Any, key: str) -> Any:

@@ -208,6 +208,7 @@ class FileSource(Source):
                 shard.extracted = earlier.extracted
             else:
                 stored = {field.name: field.type for field in shard.schema}
+                stored = {name: stored[name] for name in shard.names if name in stored}
                 shard.extracted = extractions(stored, uses, singles, shard.sample)
         return [name for shard in self._shards for name in shard.extracted]
 

@@ -35,6 +35,6 @@ def joined(name: str, parts: Any, are_batches: bool) -> Any:
         return (library.concatenate if are_batches else library.stack)(list(parts))
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(
-            f"{name}: its batches cannot be joined ({error}). Pad them, or give each to a "
-            "calsweep.Accumulator."
+            f"{name}: its batches cannot be joined ({error}). Pad them, with -100 as the label, "
+            "or give each to a calsweep.Accumulator."
         ) from None

@@ -48,7 +48,8 @@ def extractions(
             if (use := uses.use_of(name)) is None or (steps and name in stored):
                 continue
             if use == "tokens" and tokens.may_hold_tokens(kind):
-                kind, steps = tokens.TOKEN_LISTS, [*steps, tokens.as_token_lists]
+                to_lists = functools.partial(tokens.as_token_lists, drops=uses.drops)
+                kind, steps = tokens.TOKEN_LISTS, [*steps, to_lists]
             elif use != "other":
                 kind, more = _unnested(kind, use == "prediction", name in singles)
                 steps = steps + more
@@ -70,21 +71,27 @@ def _paths(
         yield from _paths(f"{name}.{field.name}", inner, uses, sample)
     if not uses.has_paths_into(name):
         return
+
+    def checks(path: cells.Path, siblings: list[str]) -> list[Step]:
+        """A pattern's first field makes sure that later rows have no others."""
+        dotted = ".".join((name, *path))
+        is_due = path[-1] == siblings[0] and dotted not in uses.uses and uses.use_of(dotted)
+        return [functools.partial(cells.with_only, siblings, path[:-1])] if is_due else []
+
     if pa.types.is_map(kind) and types.plain(kind.key_type) == pa.string():
         rows = outer.of(sample(root)).drop_null().to_pylist()
-        for key in dict.fromkeys(key for pairs in rows for key, _ in pairs):
-            inward = [*steps, functools.partial(_looked_up, key)]
+        for key in (keys := list(dict.fromkeys(key for pairs in rows for key, _ in pairs))):
+            inward = [*steps, *checks((key,), keys), functools.partial(_looked_up, key)]
             yield f"{name}.{key}", Extracted(root, types.plain(kind.item_type), inward)
     elif kind == pa.string():
-        for path, values in cells.fields_in(outer.of(sample(root))).items():
-            use = uses.use_of(dotted := ".".join((name, *path)))
-            as_text = use in ("text", "token", "tokens")
-            own = pa.string() if as_text else cells.type_for(values, use in NUMERIC)
-            inward = [*steps, functools.partial(cells.field_of, path, own)]
-            yield (
-                dotted,
-                Extracted(root, own, inward, max(map(len, values)) if own.num_fields else 0),
-            )
+        for path, values in (fields := cells.fields_in(outer.of(sample(root)))).items():
+            if use := uses.use_of(dotted := ".".join((name, *path))):
+                as_text = use in ("text", "token", "tokens")
+                own = pa.string() if as_text else cells.type_for(values, use in NUMERIC)
+                siblings = [other[-1] for other in fields if other[:-1] == path[:-1]]
+                last = functools.partial(cells.field_of, path, own, uses.drops)
+                width = max(map(len, values)) if own.num_fields else 0
+                yield dotted, Extracted(root, own, [*steps, *checks(path, siblings), last], width)
 
 
 def _looked_up(key: str, maps: pa.Array) -> pa.Array:

@@ -13,6 +13,8 @@ from calsweep.read.cells import ShapeError, objects_in
 NOT_LISTED = -9999  # an API's mark, at or below which a logprob is none
 TOKEN_LISTS = pa.list_(pa.struct([("token", pa.string()), ("logprob", pa.float64())]))
 
+SPACES = str.maketrans("Ġ▁Ċ", "  \n")  # as a tokeniser spells them, which some servers pass on
+
 _PAIRS = ("token", "logprob"), ("key", "value")  # the second is a map as polars writes it
 _OF_A_POSITION = "top_logprobs"  # in an API's entry for each token of the reply
 
@@ -22,9 +24,9 @@ def may_hold_tokens(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.null()) or (kind.num_fields > 0 and not is_numbers)
 
 
-def as_token_lists(column: pa.Array) -> pa.Array:
+def as_token_lists(column: pa.Array, drops: bool) -> pa.Array:
     if (kind := types.plain(column.type)) == pa.string():
-        return _from_objects(objects_in(column))
+        return _from_objects(objects_in(column, drops))
     if pa.types.is_map(kind):
         column = column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
         kind = column.type

@@ -63,6 +63,10 @@ class ColumnUses:
     def has_paths_into(self, column: str) -> bool:
         return any(name.startswith(f"{column}.") for name in self.uses)
 
+    @property
+    def matches_fields(self) -> bool:
+        return any("." in pattern for pattern in self._patterns)
+
     def names_for(self, headers: Sequence[str], where: object) -> list[str]:
         """Headers under the names that the settings use, whatever their spaces and letter case."""
         names = [header.strip() or f"column_{index}" for index, header in enumerate(headers, 1)]

@@ -48,7 +48,9 @@ def apply(
 ) -> Applied:
     fit = find_fit(Folder(storage.locate(results)), calibrator, source)
     config = _config(fit, overrides)
-    predictions = FileSource(paths.find_one("PATH", path), config, all_columns=True)
+    predictions = FileSource(
+        paths.find_one("PATH", path, paths.Match(path, {})), config, all_columns=True
+    )
     rewriter = _Rewriter(predictions, fit, config)
     target = new_file(out, rewriter.source.files)
     carried = carried_settings([path], ROLES)

@@ -42,7 +42,9 @@ def audit(
         raise InputError(
             "--size must be above 0, --share above 0 and up to 1, and --seed 0 or more."
         )
-    source = FileSource(paths.find_one("PATH", path), config, all_columns=True)
+    source = FileSource(
+        paths.find_one("PATH", path, paths.Match(path, {})), config, all_columns=True
+    )
     target = new_file(out, source.files)
     of_row = _units(source, config.data.id) if config.data.id else np.arange(source.rows)
     lots = cpu.hash_pairs(np.full(source.rows, seed_for(Purpose.AUDIT, seed)), of_row)

@@ -75,7 +75,8 @@ class Repeats(Study):
         if not pl.DataFrame([keys.model, keys.unit]).is_duplicated().any():
             self.monitor.warn(
                 "No task has a second run. If each run is a file, join them by a capture that a "
-                "setting names, as in 'runs/{run}.csv' slices=run."
+                "setting names, as in 'runs/{run}.csv' slices=run. The files must have no column "
+                "of that name."
             )
         self._runs, self._costs = every.filter(rows.is_scored), list(costs)
         condition = config.study_columns.get("data.condition")

@@ -7,8 +7,7 @@ from collections.abc import Collection
 from inspect_ai.solver import Generate, TaskState
 
 from calsweep.errors import InputError, require
-from calsweep.importers.answers import SPACES
-from calsweep.read.tokens import NOT_LISTED
+from calsweep.read.tokens import NOT_LISTED, SPACES
 
 _MOST_LISTED = 20  # that OpenAI's API gives
 

@@ -34,7 +34,7 @@ class JsonLines(Text):
         super().__init__(location, uses)
         self._array: bytes | None = None
         lines: Iterable[bytes] = self.first_lines()
-        if uses.keeps_the_rest:
+        if uses.keeps_the_rest or uses.matches_fields:  # which a late row may be the first to have
             lines = (line for _, block in self.blocks(BLOCK_BYTES) for line in block.splitlines())
         paths: dict[Path, None] = {}
         self._holders: set[str] = set()  # of text, which may be JSON in its turn
@@ -68,7 +68,7 @@ class JsonLines(Text):
             if isinstance(value, dict | str) and self.uses.has_paths_into(name := ".".join(path)):
                 if isinstance(value, dict):
                     yield from self._paths_in(value, path)
-                elif value.lstrip().startswith("{"):
+                elif value.lstrip().startswith(("{", "```")):
                     self._holders.add(name)
 
     def utf8(self) -> Iterator[bytes]:
@@ -139,7 +139,8 @@ class JsonLines(Text):
                 return self.in_line(line, b"", f"this is not JSON ({reason}). {way_out}")
         complaint = (
             "from here on, a line has a number or an escape that JSON cannot hold, or no object "
-            "where a name with a dot needs one."
+            "where a name with a dot needs one. No path leads through a list: for an API's "
+            "responses, use `calsweep import openai`."
         )
         return self.in_line(first_line, b"", complaint)
 

@@ -87,7 +87,7 @@ class Text(Format):
                 values[name] = self.spelling.numbers(words, name, is_first=is_first)
             elif use == "tokens":
                 try:
-                    values[name] = as_token_lists(words)
+                    values[name] = as_token_lists(words, self.uses.drops)
                 except ShapeError as fault:
                     raise BadCellError(name, *fault.args) from None
             else:
