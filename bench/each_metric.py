@@ -24,10 +24,10 @@ from torchmetrics.functional import classification as torchmetrics
 
 import calsweep
 import speed
-from calsweep.metrics import METRICS
 from files import FIT_SHARE, logits_and_labels, write_logits
 from peers import BINS, RESAMPLES
 from report import Aims, hardware, markdown, medians, read_sizes
+from simulate import OF_ONE_LABEL
 
 with warnings.catch_warnings(action="ignore"):
     import calibration
@@ -103,7 +103,7 @@ def each_metric(rows: int, aims: Aims) -> None:
         "correct": (probs.argmax(axis=1) == labels).astype(int),
     }
     table = []
-    for metric in METRICS:
+    for metric in OF_ONE_LABEL:
         needs_all = metric in (*OF_PROBABILITIES, "majority_accuracy", "nll", "brier")
         arrays = {"probs": probs, "labels": labels} if needs_all else stated
         seconds = medians({"": partial(ours, metric, **arrays)}, 3)[""]

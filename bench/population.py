@@ -2,7 +2,7 @@
 
 import numpy as np
 import numpy.typing as npt
-from scipy import ndimage, optimize
+from scipy import ndimage, optimize, special
 
 Floats = npt.NDArray[np.float64]
 
@@ -35,6 +35,7 @@ def metrics(
         "uncertainty": right.mean() * (1 - right.mean()),
         "smooth_ece": _smooth_ece(confidence, right),
         **_ranked(confidence, right),
+        **_cox(confidence, right, clip),
     }
     for scheme, edges in {"width": inner, "mass": np.quantile(confidence, inner)}.items():
         bins = edges.searchsorted(confidence)
@@ -63,6 +64,23 @@ def _ranked(confidence: Floats, right: Floats) -> dict[str, float]:
         "auroc": ones @ (zeros.cumsum() - zeros / 2) / (accuracy * (1 - accuracy)),
         "aurc": share @ (wrong / accepted),
         "augrc": share @ (wrong - zeros / 2),
+    }
+
+
+def _cox(confidence: Floats, right: Floats, clip: float) -> dict[str, float]:
+    """With no clip to speak of, log-odds end where float64's probabilities do."""
+    odds = special.logit(confidence.clip(clip, 1 - max(clip, 1e-16)))
+
+    def scores(intercept: float, slope: float) -> tuple[float, float]:
+        residuals = right - special.expit(intercept + slope * odds)
+        return residuals.mean(), (residuals * odds).mean()
+
+    intercept, slope = optimize.fsolve(lambda both: scores(*both), [0, 0])
+    in_the_large = optimize.brentq(lambda shift: scores(shift, 1)[0], -50, 50)
+    return {
+        "cox_slope": slope,
+        "cox_intercept": intercept,
+        "calibration_in_the_large": in_the_large,
     }
 
 

@@ -15,7 +15,8 @@ from calsweep.metrics import METRICS
 Floats = npt.NDArray[np.float64]
 
 BINS = population.BINS
-WITH_INTERVALS = [name for name, metric in METRICS.items() if metric.draws]
+OF_ONE_LABEL = [name for name in METRICS if name != "macro_ece"]
+WITH_INTERVALS = [name for name in OF_ONE_LABEL if METRICS[name].draws]
 _POPULATION = 2_000_000
 _SHARED = 0.7  # the share of a row's logits and luck that it has from its cluster
 

@@ -22,6 +22,8 @@ data:
   correct: correct
   pass_mark: null         # a reward in `correct` of at least this is a success
   success: null           # the word(s) in `correct` that mean success, such as Correct
+  fractional: false       # outcomes may lie between 0 and 1: ties, or a share of votes
+  multilabel: false       # each class has a logit or probability of its own, and a label of 0 or 1
   prediction: null
   classes: null           # the label of each class, in order, where labels are not 0..K-1
   scale: null             # [low, high] of a confidence or scalar probability, such as [0, 100]
@@ -58,7 +60,7 @@ metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has the
 slices: []                # columns whose values are reported apart; [[a, b]] crosses two
 slice_bins: {}            # {age: 4} slices a numeric column at quantiles; {age: [18, 65]} at edges
 studies: []               # tail, drift, robustness, judges, repeats, severity, abstention, routing,
-                          # verification, evidence; each has settings under its name
+                          # verification, evidence, discover, conformal; each has settings under its name
 
 bootstrap:
   resamples: 1000         # 0 turns intervals off

@@ -13,7 +13,10 @@ import pyarrow as pa
 from polars.testing import assert_frame_equal
 
 import calsweep
+from calsweep import metrics
 
+# Those of one label a row.
+METRICS = {name: metric for name, metric in metrics.METRICS.items() if name != "macro_ece"}
 BASIC_METRICS = "metrics=[accuracy,confidence,gap,nll,brier,ece,rmsce,mce]"
 
 

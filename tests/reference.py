@@ -137,30 +137,59 @@ def every_metric(probabilities, labels, weights, bins=15, positive=False, scalar
     )
     frequencies = share @ onehot
     of_frequencies = scale * share @ ((frequencies - onehot) ** 2).sum(axis=1)
-    return found | {
-        "debiased_rmsce": math.sqrt(max(0, sum(squares))) if squares else None,
-        "ece_floor": sum(expected_residual(c[own], share[own]) for own in members),
-        "classwise_ece": np.mean(
-            [
-                binned(p, hits, bins, weights=weights)["ece"]
-                for p, hits in zip(probabilities.T, onehot.T, strict=True)
-            ]
-        ),
-        "sweep_ece": sweep_ece(c, y, weights),
-        "smooth_ece": smooth_ece(c, y, share),
-        "ks": max(abs(share[c <= level] @ (c - y)[c <= level]) for level in c),
-        "miscalibration": share @ (c - y) ** 2 - recalibrated,
-        "discrimination": uncertainty - recalibrated,
-        "uncertainty": uncertainty,
-        "separation": (pairs * (c[:, None] - c)).sum() / pairs.sum() if pairs.any() else None,
-        "auroc": (pairs * (1 + np.sign(c[:, None] - c)) / 2).sum() / pairs.sum()
-        if pairs.any()
-        else None,
-        "aurc": share @ (at_least @ (share * ~right) / (at_least @ share)),
-        "augrc": share @ at_least_half @ (share * ~right),
-        "majority_accuracy": frequencies.max(),
-        "brier_skill": 1 - share @ brier / of_frequencies if len(set(labels)) > 1 else None,
-    }
+    terms = share * (1 - 2 * c)
+    z = terms @ (y - c) / math.sqrt(terms**2 @ (c * (1 - c)))
+    return (
+        found
+        | cox(np.log(c / (1 - c)), y, share)
+        | {
+            "spiegelhalter_p": math.erfc(abs(z) / math.sqrt(2)),
+            "debiased_rmsce": math.sqrt(max(0, sum(squares))) if squares else None,
+            "ece_floor": sum(expected_residual(c[own], share[own]) for own in members),
+            "classwise_ece": np.mean(
+                [
+                    binned(p, hits, bins, weights=weights)["ece"]
+                    for p, hits in zip(probabilities.T, onehot.T, strict=True)
+                ]
+            ),
+            "sweep_ece": sweep_ece(c, y, weights),
+            "smooth_ece": smooth_ece(c, y, share),
+            "ks": max(abs(share[c <= level] @ (c - y)[c <= level]) for level in c),
+            "miscalibration": share @ (c - y) ** 2 - recalibrated,
+            "discrimination": uncertainty - recalibrated,
+            "uncertainty": uncertainty,
+            "separation": (pairs * (c[:, None] - c)).sum() / pairs.sum() if pairs.any() else None,
+            "auroc": (pairs * (1 + np.sign(c[:, None] - c)) / 2).sum() / pairs.sum()
+            if pairs.any()
+            else None,
+            "aurc": share @ (at_least @ (share * ~right) / (at_least @ share)),
+            "augrc": share @ at_least_half @ (share * ~right),
+            "majority_accuracy": frequencies.max(),
+            "brier_skill": 1 - share @ brier / of_frequencies if len(set(labels)) > 1 else None,
+        }
+    )
+
+
+def cox(odds, y, share):
+    """By one search for a root within another."""
+
+    def intercept(slope):
+        def score(at):
+            return share @ (y - special.expit(at + slope * odds))
+
+        return optimize.brentq(score, -1e9, 1e9, xtol=1e-14, maxiter=500)
+
+    def slope_score(slope):
+        return (share * odds) @ (y - special.expit(intercept(slope) + slope * odds))
+
+    ones, zeros = odds[y == 1], odds[y == 0]
+    found = dict.fromkeys(["cox_slope", "cox_intercept", "calibration_in_the_large"])
+    if len(ones) and len(zeros):
+        found["calibration_in_the_large"] = intercept(1)
+        if ones.min() < zeros.max() and zeros.min() < ones.max():
+            slope = optimize.brentq(slope_score, -1e5, 1e5, xtol=1e-14, maxiter=500)
+            found |= {"cox_slope": slope, "cox_intercept": intercept(slope)}
+    return found
 
 
 def isotonic(c, y, weights):

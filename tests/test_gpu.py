@@ -18,10 +18,9 @@ import gpu_check
 from calsweep import InputError, devices
 from calsweep.kernels import check, cpu
 from calsweep.kernels.cuda import driver, program
-from calsweep.metrics import METRICS
 from calsweep.ranks import Ranks
 from emulator import tensors
-from helpers import BASIC_METRICS, as_table, assert_same, overconfident, warnings_of
+from helpers import BASIC_METRICS, METRICS, as_table, assert_same, overconfident, warnings_of
 
 GPU = torch.device("cuda", 0)
 SMALL = ["bootstrap={resamples:200,buckets:32}", "binning.bins=6"]  # the emulator is slow
@@ -99,6 +98,12 @@ SWEEPS = {
         ],
     ),
     "abstention": ({"logits": LOGITS, "label": LABELS}, ["studies=abstention"]),
+    "sets and a search": (
+        {"logits": LOGITS, "label": LABELS, **KEYS},
+        ["studies=[conformal,discover]", "discover.columns=[topic,model]", "split.folds=2"],
+    ),
+    "several labels": ({"logits": LOGITS, "label": LOGITS[::-1] > 0}, ["data.multilabel=true"]),
+    "shares": ({"logits": LOGITS[:, 0], "label": LABELS / 4}, ["data.fractional=true"]),
     "many classes": (
         dict(zip(("logits", "label"), overconfident(40, 1500, dtype=np.float16), strict=True)),
         ["split.folds=2"],

@@ -31,9 +31,9 @@ def test_the_public_names():
 LAYERS = """
     lazy errors forks limits machine seeds monitor messages kernels devices fold ranks storage
     config.schema results read kinds keys transfer bootstrap binning summary inputs plan batches
-    fit score summarise tally metrics compare gate studies measure budget config planner account
-    pipeline jobs cluster sweep in_memory stream stored_fit serving report api rewrite importers
-    tasks cli __init__ __main__
+    fractional prediction_sets fit score summarise tally metrics compare gate studies measure budget
+    config planner account pipeline jobs cluster sweep in_memory stream stored_fit serving report
+    api rewrite importers tasks cli __init__ __main__
 """.split()  # noqa: SIM905
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from calsweep import storage
 from calsweep.config.schema import Config
+from calsweep.kinds.multilabel import by_class
 from calsweep.ranks import ALONE, Ranks
 from calsweep.read.files import FileSource, Parsed
 from calsweep.read.paths import Match, find_one
@@ -45,11 +46,10 @@ def open_inputs(
     source: Source, captures: dict[str, str], baseline: Match | None, config: Config, reuse: Reuse
 ) -> Inputs:
     """A baseline in another source is fitted as its own job would be, under its own captures."""
-    path, fit_source = config.split.fit_path, None
+    path, fit_source, source = config.split.fit_path, None, by_class(source, config)
     if path and config.fits_any():
-        fit_source = reuse.open(
-            find_one("split.fit_path", path, Match(source.name, captures)), config
-        )
+        path = find_one("split.fit_path", path, Match(source.name, captures))
+        fit_source = by_class(reuse.open(path, config), config)
     if baseline is None:
         return Inputs(source, fit_source)
     if storage.locate(baseline.path).absolute == storage.locate(source.name).absolute:

@@ -10,6 +10,7 @@ from calsweep.compare.baseline import Baseline, Comparer
 from calsweep.compare.reference import References
 from calsweep.compare.uncalibrated import NoneSide
 from calsweep.fit.calibrators import Calibrators
+from calsweep.fit.curves import Fit
 from calsweep.fold import fold
 from calsweep.gate.findings import Findings
 from calsweep.gate.margins import Margins
@@ -24,6 +25,7 @@ from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.results.tables import JobTables
 from calsweep.studies import COMPARED, STUDIES
+from calsweep.studies.study import Study
 from calsweep.summary.rows import NONE, Calibrator
 from calsweep.tally.bins import Bins
 from calsweep.tally.view import SliceView, SummaryView
@@ -86,7 +88,7 @@ def measure(
     fold([iter(runs)], add, 1 if is_serial else torch.get_num_threads())
     _note_empty_slices(summary, gate, monitor)
     if fits:
-        _add_calibrators(findings, fits, plan)
+        _add_calibrators(findings, fits, plan, studies)
     for study in studies:
         study.conclude(findings)
     gate.write(tables.gates, plan.source.name)
@@ -228,7 +230,9 @@ def _note_empty_slices(summary: SummaryView, gate: Gate, monitor: Monitor) -> No
                 gate.lose(where)
 
 
-def _add_calibrators(findings: Findings, fits: Calibrators, plan: Plan) -> None:
+def _add_calibrators(
+    findings: Findings, fits: Calibrators, plan: Plan, studies: Sequence[Study]
+) -> None:
     assert plan.fitted is not None
     for model, value in (
         temperatures(fits.temperature, plan) if "temperature" in fits.by_name else ()
@@ -237,15 +241,19 @@ def _add_calibrators(findings: Findings, fits: Calibrators, plan: Plan) -> None:
         findings.add(Slice(model), Calibrator("temperature"), values, always_binds=True)
     split = plan.config.split
     fitted_on = {"path": plan.fitted.reader.source.name, "column": f"{split.column}={split.fit}"}
-    for name, by_model in fits.by_name.items():
-        for (model, column), fit in by_model.items():
-            findings.tables.calibrators.add(
-                model=model,
-                calibrator=name,
-                fitted_on=fitted_on.get(plan.method, "other folds" if column else "all rows"),
-                held_out_fold=plan.fold_names[column - 1] if column else None,
-                n=fit.rows,
-                parameters=json.dumps(fit.parameters),
-                converged=fit.converged,
-                at_bound=fit.at_bound,
-            )
+    every = {(name, *at): fit for name, some in fits.by_name.items() for at, fit in some.items()}
+    for key, more in (item for study in studies for item in study.stored().items()):
+        if fits.temperature.in_use[key[1:]]:  # `none` has a row only for these
+            fit = every.get(key, Fit({}, int(fits.temperature.valid[key[1:]])))
+            every[key] = fit._replace(parameters=fit.parameters | more)
+    for (name, model, column), fit in every.items():
+        findings.tables.calibrators.add(
+            model=model,
+            calibrator=name,
+            fitted_on=fitted_on.get(plan.method, "other folds" if column else "all rows"),
+            held_out_fold=plan.fold_names[column - 1] if column else None,
+            n=fit.rows,
+            parameters=json.dumps(fit.parameters),
+            converged=fit.converged,
+            at_bound=fit.at_bound,
+        )

@@ -1,6 +1,7 @@
 """One job, from its source to its tables."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from calsweep.measure import Measurer, measure
 from calsweep.monitor import Monitor
 from calsweep.planner import make_plan
 from calsweep.results.tables import JobTables
+from calsweep.studies import STUDIES
+from calsweep.studies.study import Fitting
 from calsweep.summarise import stated_fit_rows, summarise
 from calsweep.tally.view import SummaryView
 
@@ -48,9 +51,13 @@ def _summarise(
             to_fit = passes if plan.fitted is plan.evaluated else Passes(plan, plan.fitted, monitor)
             fits = fit_calibrators(plan, to_fit, monitor)
             fit_rows = stated_fit_rows(plan, to_fit) if plan.keeps.fit_rows else None
+        studies = [STUDIES[name] for name in plan.config.studies]
+        learned = {s: s.learn(Fitting(plan, passes, to_fit, fits, monitor)) for s in studies}
+        if to_fit:
             to_fit.release(unless=passes)
     with monitor.stage("score"):
-        summary = summarise(plan, passes, fits, monitor)
+        per_row = [functools.partial(study.per_row, plan, learned[study]) for study in studies]
+        summary = summarise(plan, passes, fits, per_row, monitor)
         for source in filter(None, (inputs.source, inputs.fit_source)):
             source.require_unchanged()
         if summary is None:
@@ -58,7 +65,7 @@ def _summarise(
         passes.require_classes_of(to_fit or passes)
         passes.decoders |= (to_fit or passes).decoders
     fitted = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
-    return SummaryView(plan, summary, fitted, fit_rows), fits, passes
+    return SummaryView(plan, summary, fitted, fit_rows, learned), fits, passes
 
 
 def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline | None:

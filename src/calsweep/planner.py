@@ -79,6 +79,7 @@ def make_plan(
 
     (reader, census), models = evaluated, evaluated.reader.models.size
     has_truth = kind.has_classes or bool(census.truths and not census.unknown_truths)
+    has_truth &= not config.data.fractional
     config = narrow.to_rows(config, kind, has_truth, monitor)
     slicings = [Slicing(0, [], models, source)] + [
         Slicing(number, columns, models, source, census.slices[number].groups, reader.cuts)
@@ -90,7 +91,7 @@ def make_plan(
         device,
         source.ranks.total([_site(device, source.ranks.size > 1)], "where the ranks run"),
         source.ranks.least(machine.budget_bytes(config.memory_gb), "the memory budget"),
-        Bootstrap(config.bootstrap, bool(config.data.id), device),
+        Bootstrap(config.bootstrap, bool(config.data.id or config.data.multilabel), device),
         method,
         evaluated,
         fitted,
@@ -111,6 +112,8 @@ def make_plan(
     )
     plan = dataclasses.replace(plan, keeps=_keeps(plan, max(needs.values(), default=Need.SUMS)))
     budget.require_room_for_sums(plan)
+    for name in config.studies if is_whole else ():
+        STUDIES[name].check(plan)
     return plan
 
 
@@ -143,6 +146,8 @@ def _needs(config: Config, is_baseline: bool) -> dict[str, Need]:
         needs["compare.baseline"] = Need.ROWS  # to pair units
     if config.bootstrap.buckets is None and config.bootstrap.resamples:
         needs["bootstrap.buckets=null"] = Need.ROWS  # the gate may ask for more draws of each unit
+    if config.data.fractional and Need.LEVELS in needs.values():
+        needs["data.fractional"] = Need.ROWS  # levels are merged by their outcome
     return needs
 
 
@@ -183,7 +188,7 @@ def _keeps(plan: Plan, need: Need) -> Keeps:
         ),
         notes=tuple(study.annotate for study in studies),
         unlabelled=tuple({role for study in studies for role in study.unlabelled}),
-        fit_rows=config.study_fits and plan.method != "folds",
+        fit_rows=config.keeps_fit_rows and plan.method != "folds",
     )
 
 

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from calsweep import fractional
 from calsweep.batches import Batch
 from calsweep.fit.calibrators import Calibrators
 from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
@@ -30,10 +31,15 @@ class ScoredBatch(NamedTuple):
     log_odds: Callable[[Calibrator, Indices], Floats]  # of some rows' confidence
 
 
+PerRow = Callable[[Batch, ScoredBatch, Calibrator], dict[str, Tensor]]  # a study's own columns
+
+
 class Scorer:
-    def __init__(self, plan: Plan, fits: Calibrators | None) -> None:
+    def __init__(
+        self, plan: Plan, fits: Calibrators | None, per_row: Sequence[PerRow] = ()
+    ) -> None:
         """Without fits, it leaves out the calibrators that need one."""
-        self._plan = plan
+        self._plan, self._per_row = plan, per_row
         others = [c for c in plan.calibrators if not c.is_identity and (fits or not c.is_fitted)]
         # Temperatures share one kernel with the uncalibrated scores.
         self._scaled = [c for c in others if c.name in ("temperature", "fixed")]
@@ -46,9 +52,24 @@ class Scorer:
         self._betas = send(np.stack([np.ones(groups), *betas], axis=1), plan.device)
 
     def score(self, batch: Batch) -> ScoredBatch:
+        if batch.keys.share is None:
+            scored = self._score(batch, batch.labels)
+        else:
+            failure, scored = (self._score(batch, one) for one in fractional.both_labels(batch))
+            for calibrator, success in scored.scores.items():
+                sides = failure.scores[calibrator], success
+                scored.scores[calibrator] = fractional.mixed_scores(
+                    fractional.share_of(batch), *sides
+                )
+        for calibrator in dict.fromkeys(one.scored_as for one in self._plan.calibrators):
+            for columns_of in self._per_row:
+                scored.scores[calibrator].of_studies.update(columns_of(batch, scored, calibrator))
+        return scored
+
+    def _score(self, batch: Batch, labels: Tensor) -> ScoredBatch:
         kind, prepared, host_groups = batch.kind, batch.prepared, self._plan.fit_groups(batch.keys)
         groups = send(host_groups, self._plan.device)
-        plain, *scaled = kind.scores(prepared, batch.labels, self._betas, groups)
+        plain, *scaled = kind.scores(prepared, labels, self._betas, groups)
         seen = functools.cache(
             lambda: Uncalibrated(kind, prepared, batch.lengths, plain.confidence)
         )
@@ -77,11 +98,13 @@ class Scorer:
         for calibrator, scores in zip(self._scaled, scaled, strict=True):
             every[calibrator] = scores._replace(correct=plain.correct)
         for calibrator, (logits, _, confidence, _) in mapped.items():
-            every[calibrator] = scores = kind.scores_of(logits, batch.labels)
+            every[calibrator] = scores = kind.scores_of(logits, labels)
             if confidence is not None:  # a curve speaks of the class that was on top before
                 correct = scores.correct if kind.positive else plain.correct
                 every[calibrator] = scores._replace(confidence=confidence, correct=correct)
-        scored = {calibrator: self._scored(batch, scores) for calibrator, scores in every.items()}
+        scored = {
+            calibrator: self._scored(batch, labels, scores) for calibrator, scores in every.items()
+        }
         return ScoredBatch(scored, plain.invalid, probabilities, log_odds)
 
     def with_levels(self, scored: ScoredBatch) -> ScoredBatch:
@@ -93,14 +116,14 @@ class Scorer:
             scored.scores[calibrator] = dataclasses.replace(scores, level=level)
         return scored
 
-    def _scored(self, batch: Batch, scores: Scores) -> Scored:
+    def _scored(self, batch: Batch, labels: Tensor, scores: Scores) -> Scored:
         confidence, nll, brier, correct, _ = scores
         clip = self._plan.config.data.clip
         if (among_others := batch.keys.nll_among_others) is not None:
             nll = nll + send(among_others, nll.device)
         return Scored(
             confidence,
-            *batch.kind.outcomes(correct, batch.labels),
+            *batch.kind.outcomes(correct, labels),
             nll if clip is None else nll.double().clamp(max=-math.log(clip)),
             brier,
         )

@@ -12,7 +12,13 @@ class Purpose(enum.IntEnum):
     OUTCOMES = 5
     ROUTING = 6
     AUDIT = 7
+    CONFORMAL = 8
+    SAMPLE = 9
+    HALVES = 10
+
+
+_APART = 0x1E3779B97F4A7C10  # takes purposes from 8 on away from the next seed's first ones
 
 
 def seed_for(purpose: Purpose, seed: int) -> int:
-    return seed * 8 + purpose
+    return (seed * 8 + purpose % 8) ^ (purpose // 8 * _APART)

@@ -51,6 +51,10 @@ def serve(
     else:
         labels = values.new_zeros(values.shape[:1], dtype=torch.int32)
         confidence, *_, invalid = kind.stored_scores(prepared, labels)
+    if name == "none":
+        every = kind.probabilities(prepared)
+        largest, top = every.double().max(1)
+        return Served(every if kind.is_vector else every[:, 1].double(), top, largest, invalid)
     seen = Uncalibrated(kind, prepared, lengths, confidence)
     logits, chosen, confidence, _ = calibrate(name, fits, groups, seen)
     exact = logits.double().softmax(1)

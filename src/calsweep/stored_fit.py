@@ -80,11 +80,11 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
     """The fit on all of a job's fit rows. Each choice may be left out where there is only one."""
     tables = folder.read()
     fits = tables["calibrators"].filter(pc.field("held_out_fold").is_null())
-    fitted = set(fits["job"].to_pylist())
+    with_fits = set(fits["job"].to_pylist())
     jobs = [
         job
         for job in tables["jobs"].to_pylist()
-        if job["status"] == "done" and job["job"] in fitted
+        if job["status"] == "done" and job["job"] in with_fits
     ]
     if not jobs:
         raise InputError(
@@ -108,12 +108,13 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
 
     fits = fits.filter(pc.field("job") == job["job"])
     names = list(dict.fromkeys(fits["calibrator"].to_pylist()))
-    if (calibrator is None and len(names) > 1) or calibrator not in (None, *names):
+    fitted = [name for name in names if name != "none"] or names  # it has only thresholds
+    if (calibrator is None and len(fitted) > 1) or calibrator not in (None, *names):
         raise InputError(
             f"{folder.location}: choose with --calibrator, as one of {listing(names)}."
             f"{suggestion(calibrator or '', names)}"
         )
-    return _stored(job, fits.filter(pc.field("calibrator") == (calibrator or names[0])))
+    return _stored(job, fits.filter(pc.field("calibrator") == (calibrator or fitted[0])))
 
 
 def pick_fit(results: Results, name: str, where: Mapping[str, Any]) -> StoredFit:

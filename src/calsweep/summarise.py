@@ -1,7 +1,7 @@
 """The pass that scores the evaluated rows, and keeps of them what the plan asks for."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from calsweep.monitor import Monitor
 from calsweep.plan import LevelLimits, Plan
 from calsweep.read.columns import Codes, Indices, Mask
 from calsweep.read.source import Source
-from calsweep.score import ScoredBatch, Scorer
+from calsweep.score import PerRow, ScoredBatch, Scorer
 from calsweep.summary import Sizes, SlicingSummary, Summary
 from calsweep.summary.classes import ClassSums
 from calsweep.summary.far import FarLabels
@@ -31,10 +31,14 @@ _UNLABELLED = Role.UNSCORED, Role.UNLABELLED
 
 
 def summarise(
-    plan: Plan, passes: Passes, fits: Calibrators | None, monitor: Monitor
+    plan: Plan,
+    passes: Passes,
+    fits: Calibrators | None,
+    per_row: Sequence[PerRow],
+    monitor: Monitor,
 ) -> Summary | None:
     """Only the first rank gets it."""
-    summary = fold_summary(plan, passes, fits)
+    summary = fold_summary(plan, passes, fits, per_row)
     if plan.source.ranks.rank:
         return None
     passes.check_classes()
@@ -44,9 +48,11 @@ def summarise(
     return summary
 
 
-def fold_summary(plan: Plan, passes: Passes, fits: Calibrators | None) -> Summary:
+def fold_summary(
+    plan: Plan, passes: Passes, fits: Calibrators | None, per_row: Sequence[PerRow] = ()
+) -> Summary:
     roles = [Role.EVALUATED, *(_UNLABELLED if plan.keeps.rows else ())]
-    of_batch = functools.partial(summarise_batch, plan, Scorer(plan, fits), fits)
+    of_batch = functools.partial(summarise_batch, plan, Scorer(plan, fits, per_row), fits)
     return passes.fold(roles, of_batch, "score", everywhere=False) or Summary({}, [], 0, 0, {})
 
 
@@ -136,6 +142,8 @@ def _sum_by_slice(
         part = summary.slicings[slicing.number] = SlicingSummary(
             Sizes.of(keys, codes, size, by_unit)
         )
+        if not plan.config.data.id:  # an example's classes are all in one batch
+            part.sizes.close_units()
         slicings.append((part, codes, places_by[slicing.number], size))
 
     for key, declared, under in _declared(plan, keys, scores):

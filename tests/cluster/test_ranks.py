@@ -24,13 +24,12 @@ from calsweep import InputError, budget, machine, summarise
 from calsweep.cluster import group as group_module
 from calsweep.cluster.group import Group, Seat
 from calsweep.jobs.attempt import Watcher
-from calsweep.metrics import METRICS
 from calsweep.ranks import Piece, deal
 from calsweep.read import paths
 from calsweep.read.shards import ParquetShard
 from calsweep.read.spans import SpanReader
 from calsweep.sweep import Sweep
-from helpers import assert_same, overconfident, stated
+from helpers import METRICS, assert_same, overconfident, stated
 
 ROWS = 600
 LOGITS, LABELS = overconfident(ROWS, 4, dtype=np.float64)
@@ -60,6 +59,13 @@ JOBS = {
         "data={id:item,agent:turn,severity:harm}",
         "split.column=part",
     ],
+    "sets and a search": [
+        "studies=[conformal,discover]",
+        "discover.columns=[topic,w]",
+        "data={by:model,weight:w}",
+    ],
+    "several labels": ["data={multilabel:true,label:flags}", "gate.epsilon=0.1"],
+    "shares": ["data={fractional:true,logits:w,label:harm}", "calibrators=[temperature,platt]"],
     "judges": ["studies=judges", "data={id:item,agent:turn,label:shared}", "gate.epsilon=0.9"],
     "a model as baseline": ["data={by:turn,id:item,label:shared}", "compare.baseline=1"],
     "other sources": ["compare.baseline=other.parquet", "split.fit_path=other.parquet"],
@@ -108,7 +114,7 @@ def assert_same_job(shared, alone, tolerance):
 @pytest.fixture
 def shards(write):
     """Two files with uneven row groups, fewer than five in all."""
-    columns = COLUMNS | {"harm": COLUMNS["shared"] / 4}
+    columns = COLUMNS | {"harm": COLUMNS["shared"] / 4, "flags": LOGITS[::-1] > 0}
     for number, (rows, group_rows) in enumerate([(slice(400), 170), (slice(400, None), 500)]):
         part = {name: column[rows] for name, column in columns.items()}
         write(f"big/{number}.parquet", {"row_group_size": group_rows}, **part)

@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 import calsweep
 from calsweep import InputError, budget, ranks
 from calsweep.fold import added
-from calsweep.metrics import METRICS
 from calsweep.read.memory import MemorySource
 from calsweep.read.source import Partition
-from helpers import BASIC_METRICS, as_table, assert_same, overconfident, warnings_of
+from helpers import BASIC_METRICS, METRICS, as_table, assert_same, overconfident, warnings_of
 
 SWEEP = [
     BASIC_METRICS,
@@ -91,6 +90,7 @@ JOBS = {
     "rows": [f"metrics=[{','.join(METRICS)}]", "binning.scheme=[width,mass]", "data.weight=w"],
     "calibrators": ["calibrators=[none,vector,platt,isotonic,histogram]", "split.column=part"],
     "studies": ["studies=[tail,drift,robustness]", "data={id:unit,condition:turn}"],
+    "sets and a search": ["studies=[conformal,discover]", "discover.columns=[model,w]"],
     "a baseline": [
         "data={by:turn,id:item,label:shared}",
         "compare.baseline=1",

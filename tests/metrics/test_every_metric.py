@@ -14,8 +14,7 @@ import paired_coverage
 import reference
 from calsweep import InputError, bootstrap
 from calsweep.config.compose import compose
-from calsweep.metrics import METRICS
-from helpers import assert_same, evaluate, overconfident, row, value, warnings_of
+from helpers import METRICS, assert_same, evaluate, overconfident, row, value, warnings_of
 
 EVERY = f"metrics=[{','.join(METRICS)}]"
 LOGITS, LABELS = overconfident(150, dtype=np.float64)
@@ -31,11 +30,14 @@ def assert_as_the_reference(found, expected, is_weighted):
     assert found.keys() == {*expected, "calibration_p"} == METRICS.keys()
     loose = {"smooth_ece": {"abs": 1e-4}, "ece_floor": {"rel": 0.05 if is_weighted else 1e-8}}
     for name, number in expected.items():
-        assert found[name] == pytest.approx(number, **loose.get(name, {"abs": 1e-7})), name
+        assert found[name] == pytest.approx(
+            number, **loose.get(name, {"abs": 1e-7, "rel": 1e-6 * ("cox" in name)})
+        ), name
 
 
-def test_the_ready_sweep_has_them_all():
-    assert {*compose(["sweep=metrics"])[0].config.metrics, "separation"} == METRICS.keys()
+def test_the_ready_sweeps_have_them_all():
+    both = (compose([f"sweep={name}"])[0].config.metrics for name in ("metrics", "risk"))
+    assert {"separation"}.union(*both) == METRICS.keys()
 
 
 @settings(max_examples=40)
@@ -99,7 +101,8 @@ def test_slices_of_ragged_rows_some_dropped_under_a_temperature(block_bytes, thr
 
 
 ORDER, REPEATS = np.random.default_rng(1).permutation(150), np.arange(150).repeat(WEIGHTS)
-BY_ROW_COUNT = {"debiased_rmsce", "ece_floor", "calibration_p"}  # a weight of 2 is not two rows
+# To these, a weight of 2 is not two rows.
+BY_ROW_COUNT = {"debiased_rmsce", "ece_floor", "calibration_p", "spiegelhalter_p"}
 # What is changed, and the metrics that may then change.
 INVARIANTS = {
     "row order": ((LOGITS[ORDER], LABELS[ORDER], WEIGHTS[ORDER]), set()),
@@ -262,7 +265,7 @@ def test_coverage_alone_and_in_pairs(setting):
     """80 trials show only gross faults. bench/paired_coverage.py measures it."""
     found = paired_coverage.measure(*setting, trials=80, everyone=50_000)
     assert set(found["compared"]) == {"alone", "calibrator", "model"}
-    assert found["name"].str.replace(" .*", "").n_unique() == len(METRICS) - 3
+    assert found["name"].str.replace(" .*", "").n_unique() == len(METRICS) - 4
     assert found["coverage"].min() >= 0.87
     assert found["coverage"].mean() >= 0.96
 

@@ -13,8 +13,7 @@ import torch
 
 import calsweep
 from calsweep import Accumulator, InputError, budget
-from calsweep.metrics import METRICS
-from helpers import assert_same, row, stated, value, warnings_of
+from helpers import METRICS, assert_same, row, stated, value, warnings_of
 from loops import NO_FIT, assert_same_account, batches, fed, keys, predictions
 
 pytestmark = pytest.mark.usefixtures("small_parts")

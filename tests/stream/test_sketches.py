@@ -7,8 +7,7 @@ import torch
 
 import calsweep
 from calsweep import InputError
-from calsweep.metrics import METRICS
-from helpers import value, warnings_of
+from helpers import METRICS, value, warnings_of
 from loops import assert_near, fed, keys, predictions
 
 LOGITS, LABELS = predictions(1500, 300)

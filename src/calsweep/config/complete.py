@@ -7,6 +7,7 @@ from calsweep.config.schema import Config, Content
 from calsweep.errors import InputError, listing, require, suggestion
 from calsweep.gate.rules import WORSE_BY, Rule, rules_of
 from calsweep.keys.slices import joined
+from calsweep.kinds.multilabel import CLASS
 from calsweep.metrics import METRICS
 from calsweep.results.schema import WHOLE
 from calsweep.studies import COMPARED, STUDIES
@@ -30,6 +31,9 @@ def complete(config: Config) -> None:
             ):
                 config.study_uses |= {column: STUDY_COLUMNS[key].use} if column else {}
         study.prepare(config)
+    if config.data.multilabel:
+        config.slices.append([CLASS])
+        config.metrics += ["macro_ece"] * ("metrics" not in config.typed)
     for column in *config.slice_bins, *config.compare.reference:
         config.slices += [] if any(column in crossed for crossed in config.slices) else [[column]]
     needs = (STUDIES[name].content for name in config.studies)
@@ -42,6 +46,29 @@ def complete(config: Config) -> None:
         for rule in rules:
             _check_rule(rule, config)
         config.metrics += ["accuracy", *(rule.metric for rule in rules if rule.metric in METRICS)]
+    _check_outcomes(config)
+
+
+def _check_outcomes(config: Config) -> None:
+    """What cannot be had of several labels, or of fractions of one."""
+    data = config.data
+    if "macro_ece" in config.metrics and not data.multilabel:
+        raise InputError(
+            "macro_ece needs data.multilabel=true. With one label a row, use classwise_ece."
+        )
+    for key, takes in ("multilabel", "takes_multilabel"), ("fractional", "takes_fractions"):
+        for name in config.studies if getattr(data, key) else ():
+            if not getattr(STUDIES[name], takes):
+                raise InputError(
+                    f"The study {name} does not go with data.{key}, as it needs one plain answer "
+                    "a row, which is right or wrong."
+                )
+    if data.fractional:
+        is_alone = not (data.prediction or data.success or data.pass_mark is not None)
+        others = "data.prediction, data.success or data.pass_mark"
+        require(is_alone, "data.fractional", f"not go with {others}, which give 0 or 1")
+        is_each = config.gate.slices == "each"
+        require(is_each, "gate.slices", "be each, as pooling takes every outcome to be 0 or 1")
 
 
 def _check_gate(config: Config) -> None:
@@ -83,6 +110,7 @@ def _fault_of_margin(metric: str, config: Config) -> str | None:
         return "needs a model to be compared with. Set compare.baseline."
     if metric not in COMPARED:
         return f"cannot be judged, as models are not compared on {metric}. Give it a max or a min."
-    if metric in METRICS and not COMPARED[metric] and METRICS[metric].bounds[0] >= 0:
+    least, most = METRICS[metric].bounds if metric in METRICS else (-1, 1)
+    if not COMPARED[metric] and (least != -most or metric.endswith("_coverage")):
         return f"cannot be judged, as neither a higher nor a lower {metric} is worse."
     return None

@@ -12,6 +12,11 @@ from calsweep.monitor import Monitor
 from calsweep.read.source import Source
 
 EVERY_CLASS = {"classwise_ece": "every class's probability", "vector": "every class's logit"}
+# These take a variance, a likelihood or a count from the outcomes.
+_OF_WHOLE_OUTCOMES = (
+    *("debiased_rmsce", "ece_floor", "calibration_p", "spiegelhalter_p", "uncertainty"),
+    *("classwise_ece", "majority_accuracy", "brier_skill", "vector"),
+)
 
 
 def to_columns(config: Config, source: Source, kind: InputKind, monitor: Monitor) -> Config:
@@ -36,11 +41,20 @@ def to_columns(config: Config, source: Source, kind: InputKind, monitor: Monitor
             )
     monitor.warn("There is no confidence, so the figures that need one are left out.")
     metrics = ["accuracy"] * kind.has_outcome
-    return dataclasses.replace(config, metrics=metrics, calibrators=["none"], study_fits=False)
+    return dataclasses.replace(
+        config, metrics=metrics, calibrators=["none"], study_fits=False, keeps_fit_rows=False
+    )
 
 
 def to_rows(config: Config, kind: InputKind, has_truth: bool, monitor: Monitor) -> Config:
-    """Some metrics and calibrators need more than a confidence."""
+    """Some metrics and calibrators need more than a confidence, or than a fraction."""
+    if config.data.fractional:
+        needs = dict.fromkeys(_OF_WHOLE_OUTCOMES, "outcomes of 0 or 1")
+        for rule in (rule for rule in rules_of(config.gate) if rule.metric in needs):
+            raise InputError(
+                f"gate.rules: {rule} needs outcomes of 0 or 1, and not data.fractional."
+            )
+        config = _without(config, needs, "data.fractional is set.", kind, monitor)
     if not kind.has_confidence or kind.has_classes:
         return config
     needs = dict(EVERY_CLASS)
@@ -58,7 +72,7 @@ def to_sketches(config: Config, kind: InputKind, monitor: Monitor, *, fit_only: 
     if fit_only:
         return _without(config, {"vector": EVERY_CLASS["vector"]}, lack, kind, monitor)
     ruled = [config.gate.calibrator, *(rule.metric for rule in rules_of(config.gate))]
-    for name in sorted({*ruled, *config.studies} & {*EVERY_CLASS, "judges"}):
+    for name in sorted({*ruled, *config.studies} & {*EVERY_CLASS, "judges", "conformal"}):
         raise InputError(f"{kind.source_name}: {name} needs every class, and {lack}")
     lowest, highest = kind.temperatures
     if beyond := [fixed for fixed in config.temperatures if not lowest <= fixed <= highest]:

@@ -40,6 +40,8 @@ class Data:
     top_logprobs: str | None = None
     absent: str = "error"
     success: list[Any] | None = None
+    fractional: bool = False
+    multilabel: bool = False
 
 
 @dataclass
@@ -143,13 +145,14 @@ class Config:
     typed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
     # What the studies need: their columns by key, how any that they may use is read, the keys of
     # those that they can do without, whether a null label is no fault, the least that rows must
-    # hold, and rows to fit on.
+    # hold, whether they fit anything, and whether on kept rows.
     study_columns: dict[str, str] = field(default_factory=dict, metadata=_NOT_A_KEY)
     study_uses: dict[str, Use] = field(default_factory=dict, metadata=_NOT_A_KEY)
     optional_columns: list[str] = field(default_factory=list, metadata=_NOT_A_KEY)
     keeps_unlabelled: bool = field(default=False, metadata=_NOT_A_KEY)
     needs: Content = field(default="confidence", metadata=_NOT_A_KEY)
     study_fits: bool = field(default=False, metadata=_NOT_A_KEY)
+    keeps_fit_rows: bool = field(default=False, metadata=_NOT_A_KEY)
 
     def of_study(self, name: str) -> Any:
         """A study's settings, which config/keys.py adds to these."""

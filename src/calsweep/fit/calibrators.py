@@ -12,6 +12,7 @@ from calsweep.fit.curves import CURVES, Fit, Parameters
 from calsweep.fit.maps import Uncalibrated, on_device
 from calsweep.fit.temperature import TemperatureFits, fit_temperatures
 from calsweep.fit.vector import fit_vectors
+from calsweep.keys import Floats
 from calsweep.lazy import torch
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
@@ -92,10 +93,16 @@ def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame
             "log_odds": log_odds,
         }
         rows = pl.DataFrame(columns).with_columns(count=pl.lit(1, pl.Int64))
+        if merges:
+            level = level_of(confidence, log_odds.__getitem__)
+            rows = rows.with_columns(level=level)
+        else:
+            rows = rows.with_columns(confidence=confidence)
+        rows = rows.filter(valid)
+        rows = rows if keys.share is None else _parted(rows, np.abs(keys.share - keys.label)[valid])
         if not merges:
-            return [rows.with_columns(confidence=confidence).filter(valid)]
-        level = level_of(confidence, log_odds.__getitem__)
-        rows = rows.with_columns(pl.col("log_odds") * pl.col("weight"), level=level).filter(valid)
+            return [rows]
+        rows = rows.with_columns(pl.col("log_odds") * pl.col("weight"))
         return Histogram(rows, ["fold", "outcome"], plan.models.size, most)
 
     total = passes.fold([plan.fit_role], summarise, "fit curves", again=True)
@@ -105,6 +112,13 @@ def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame
         monitor.warn(merged_warning("The fitted curves", share))
     levels = total.frame().with_columns(pl.col("log_odds") / pl.col("weight"))
     return levels.with_columns(confidence=confidence_of(levels["level"].to_numpy()))
+
+
+def _parted(rows: pl.DataFrame, other: Floats) -> pl.DataFrame:
+    """Each row gives that share of its weight to one with the other outcome."""
+    weight = pl.col("weight")
+    rest = rows.with_columns(weight * other, ~pl.col("outcome"), pl.col("count") * 0)
+    return pl.concat([rows.with_columns(weight * (1 - other)), rest.filter(weight > 0)])
 
 
 def _fit_curves(

@@ -17,6 +17,7 @@ from calsweep.fit.curves import CURVES, Parameters, Stated
 from calsweep.kernels.interface import expit, working_dtype
 from calsweep.kinds import InputKind
 from calsweep.lazy import Tensor, torch
+from calsweep.prediction_sets import THRESHOLDS
 from calsweep.read.columns import Codes, rows_by_code
 from calsweep.transfer import send
 
@@ -54,7 +55,7 @@ def on_device(parameters: Parameters, device: torch.device) -> Parameters:
     return {
         name: send(np.array(value, float), device) if isinstance(value, list) else value
         for name, value in parameters.items()
-        if name != "columns"
+        if name not in ("columns", THRESHOLDS)
     }
 
 

@@ -13,6 +13,7 @@ from calsweep.batches import Batch, Passes
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
 from calsweep.fit.newton import FIRST_BETAS, WIDE_BETAS, Floats, Search
+from calsweep.fractional import mixed_derivatives
 from calsweep.kernels.interface import Derivatives
 from calsweep.keys import Keys, Role, take
 from calsweep.keys.counts import Largest
@@ -57,8 +58,9 @@ class _Pass:
 
 @dataclass(frozen=True)
 class TemperatureFits:
-    betas: Floats  # [models, 1 + folds], like the next five
-    rows: Counts
+    betas: Floats  # [models, 1 + folds], like the next six
+    valid: Counts
+    rows: Counts  # those of them whose label is not impossible
     weight: Floats
     converged: Mask
     at_bound: Mask
@@ -91,8 +93,11 @@ def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tu
     def summarise(batch: Batch) -> _Pass:
         keys, groups = batch.keys, plan.fit_groups(batch.keys)
         weights = None if keys.weight is None else send(keys.weight, plan.device)
-        arguments = batch.prepared, batch.labels, table, send(groups, plan.device), weights
-        derivatives = fetch(batch.kind.derivatives(*arguments))
+        arguments = table, send(groups, plan.device), weights
+        if keys.share is None:
+            derivatives = fetch(batch.kind.derivatives(batch.prepared, batch.labels, *arguments))
+        else:
+            derivatives = fetch(mixed_derivatives(batch, *arguments))
         valid, used = batch.valid_rows(derivatives.invalid), on_host(derivatives.used)
         rows, used_keys = count_codes(take(groups, used), size), take(keys, used)
         met = np.flatnonzero(rows)  # of many groups, a batch meets few
@@ -158,6 +163,7 @@ def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> Temperatur
     determined = fitted & (search.converged & ~search.at_bound & ~search.flat)[:, 0]
     fits = TemperatureFits(
         betas=search.betas,
+        valid=valid,
         rows=used,
         weight=first.weight.reshape(models, -1) @ learns.T,
         converged=search.converged,

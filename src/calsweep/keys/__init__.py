@@ -41,6 +41,7 @@ class Keys:
     fold: npt.NDArray[np.int8] | None = None
     slices: tuple[Codes, ...] = ()  # its slice under each slicing but the first, which is `model`
     nll_among_others: Floats | None = None  # see InputKind
+    share: Floats | None = None  # under data.fractional, of class 1; `label` is then the nearer
 
     def __len__(self) -> int:
         return len(self.row)

@@ -184,7 +184,10 @@ class KeyReader:
             unlabelled = blank if unlabelled is None else unlabelled | blank
         for name in self._required.values():
             rows.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
-        labels = self._labels(columns, rows, unlabelled, abstained)
+        if (share := self.kind.read_shares(columns, rows) if data.fractional else None) is None:
+            labels = self._labels(columns, rows, unlabelled, abstained)
+        else:
+            labels = (share > 0.5).astype(np.int32)
         weights = _weights(columns[data.weight], data.weight, rows) if data.weight else None
         for name in data.id or []:
             rows.reject(missing(columns[name]), name, lambda _: "the id is null or NaN.")
@@ -203,13 +206,15 @@ class KeyReader:
             unit = units.units_by_position(models, seen)
         else:
             unit = numbers
+        if not self._ids and self.source.rows_an_example > 1:
+            unit = unit // self.source.rows_an_example
         if self._renumbered is not None:
             models = self._renumbered.take(models)
             rows.ignore(models < 0)
         truth = self._truths(columns) if self._truths else None
         role = _roles(rows, to_evaluate, unlabelled)
         keys = numbers, role, labels, models, unit, weights, truth, abstained
-        return Keys(*keys, nll_among_others=self.kind.nll_among_others(columns))
+        return Keys(*keys, nll_among_others=self.kind.nll_among_others(columns), share=share)
 
     def _split(self, columns: Columns, rows: int) -> tuple[Mask, Mask]:
         """The rows that are only fitted on, and those that are evaluated."""

@@ -1,5 +1,6 @@
 """The kinds of input. Each is one class, and one entry of this table."""
 
+import dataclasses
 import re
 
 from calsweep.config.schema import Config
@@ -15,7 +16,7 @@ from calsweep.kinds.reduced import ScoredLogits, Sketches
 from calsweep.read import types
 from calsweep.read.source import SKETCH_COLUMN, Source
 
-__all__ = ["KINDS", "InputKind", "Runs", "choose_kind"]
+__all__ = ["KINDS", "InputKind", "Runs", "choose_columns", "choose_kind"]
 
 KINDS: list[type[InputKind]] = [
     Logits,
@@ -33,7 +34,9 @@ _REDUCED = {"sketches": Sketches, "scores": ScoredLogits}
 def choose_kind(source: Source, config: Config) -> InputKind:
     """By the settings and the columns' types, and never by their values."""
     data = config.data
-    if (chosen := _choose_columns(source, config)) is None:
+    if source.prediction:  # data.classes has named its slices
+        data = dataclasses.replace(data, classes=None)
+    if (chosen := choose_columns(source, config)) is None:
         is_named = data.correct in source.names or "data.correct" in config.changed
         has_outcome = is_named or data.prediction or config.needs == "outcome"
         return (Outcomes if has_outcome else Runs)(source, [], data)
@@ -56,8 +59,10 @@ def choose_kind(source: Source, config: Config) -> InputKind:
     return kind
 
 
-def _choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | None:
+def choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | None:
     """The role of the predictions, and their columns."""
+    if source.prediction:
+        return source.prediction[0], [source.prediction[1]]
     data, named = config.data, {}
     for role in dict.fromkeys(str(kind.role) for kind in KINDS):
         if names := getattr(data, role):
@@ -112,11 +117,14 @@ def _check_settings(kind: InputKind) -> None:
         "prediction": data.prediction,
         "pass_mark": data.pass_mark is not None,
         "success": data.success,
+        "fractional": data.fractional,
         "absent": data.absent == "mask",
         "classes": data.classes,
         "target": data.target == "positive",
     }
     applies = set(kind.settings) - ({"pass_mark"} if data.prediction else set())
+    if not kind.is_vector and kind.role != "top_logprobs" and not data.classes:
+        applies.add("fractional")
     for key in (key for key in is_set if is_set[key] and key not in applies):
         raise InputError(
             f"{kind.source_name}: data.{key}{'=positive' * (key == 'target')} does not apply to "

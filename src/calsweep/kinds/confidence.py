@@ -123,6 +123,8 @@ def _successes(column: pa.Array, name: str, mark: float | None, rows: RowFilter)
         way_out = "If outcomes are words, list those that mean success in data.success."
         if np.isfinite(numbers[row]):
             way_out = "For a reward or a grade, set data.pass_mark to the least that is a success."
+        if 0 < numbers[row] < 1:
+            way_out += " For a tie or a share of votes, set data.fractional=true."
         demand = "true, false, 0 or 1" if mark is None else "a number"
         return f"the label {column[row].as_py()!r} is not {demand}. {way_out}"
 

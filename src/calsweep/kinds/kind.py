@@ -144,6 +144,14 @@ class InputKind(ABC):
             return labels.by_name(columns[name], name, rows, self.class_names or [])
         return labels.by_number(columns[name], name, rows, not self.is_vector, self._mostly_words)
 
+    def read_shares(
+        self, columns: Mapping[str, pa.Array], rows: RowFilter
+    ) -> npt.NDArray[np.float64]:
+        """In the place of `read_labels`, under data.fractional."""
+        name = next(iter(self.label_columns.values()))
+        self._filter_labels(columns[name], name, rows)
+        return labels.read_shares(columns[name], name, rows)
+
     def _filter_labels(self, column: pa.Array, name: str, rows: RowFilter) -> None:
         if column.null_count:
             rows.reject(nulls(column), name, lambda _: "the label is null.")

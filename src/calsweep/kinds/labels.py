@@ -113,6 +113,16 @@ def read_flags(column: pa.Array, name: str, rows: RowFilter) -> Mask:
     return np.asarray(numbers == 1)
 
 
+def read_shares(column: pa.Array, name: str, rows: RowFilter) -> npt.NDArray[np.float64]:
+    shares = floats(column) if is_numeric(column.type) else as_numbers(column).astype(float)
+    rows.reject(
+        ~(is_share := (shares >= 0) & (shares <= 1)),
+        name,
+        lambda row: f"the outcome {column[row].as_py()!r} is not a number from 0 to 1.",
+    )
+    return np.where(is_share, shares, 0)
+
+
 def by_number(
     column: pa.Array, name: str, rows: RowFilter, is_binary: bool, mostly_words: bool
 ) -> Codes:
@@ -139,9 +149,15 @@ def by_number(
     bad = ~((numbers > -(2**31)) & (numbers < 2**31))
     if numbers.dtype.kind == "f":
         bad |= numbers != np.floor(numbers)
-    rows.reject(
-        bad, name, lambda row: f"the label {column[row].as_py()!r} is not a class's number."
-    )
+
+    def complaint(row: int) -> str:
+        way_out = " For a tie or a share of votes, set data.fractional=true."
+        is_share = is_binary and 0 < numbers[row] < 1
+        return (
+            f"the label {column[row].as_py()!r} is not a class's number.{way_out * bool(is_share)}"
+        )
+
+    rows.reject(bad, name, complaint)
     return (np.where(bad, 0, numbers) if bad.any() else numbers).astype(np.int32)
 
 

@@ -8,8 +8,10 @@ from calsweep.metrics import (
     classwise,
     decomposition,
     floor,
+    macro,
     means,
     ranking,
+    risk,
     separation,
     unbinned,
 )
@@ -40,4 +42,9 @@ METRICS: dict[str, Metric[Any]] = {
     "augrc": ranking.AUGRC,
     "majority_accuracy": baselines.MAJORITY_ACCURACY,
     "brier_skill": baselines.BRIER_SKILL,
+    "cox_slope": risk.COX_SLOPE,
+    "cox_intercept": risk.COX_INTERCEPT,
+    "calibration_in_the_large": risk.CALIBRATION_IN_THE_LARGE,
+    "spiegelhalter_p": risk.SPIEGELHALTER_P,
+    "macro_ece": macro.MACRO_ECE,
 }

@@ -21,6 +21,8 @@ Metrics = Mapping[str, Metric[Any]]
 OnBins = Callable[[Bins, MetricValues], None] | None  # given the values so far
 Computation = Callable[[SliceView, Calibrator, Metrics, OnBins], MetricValues]
 
+_FIRST = Levels, Ranking, Selection, TrueLabels, Labels, ByOutcome  # in the tables' order
+
 
 class Computes(Protocol):
     """A study, as far as it adds to each slice's metrics."""
@@ -63,12 +65,13 @@ def of_one_slice(
             yield from (BinnedRows(levels, binning) for binning in levels.binnings(widths, masses))
         if _needs(metrics, ClassBins) and not part.has_other_rows:
             yield from (ClassBins(part, calibrator, binning) for binning in widths)
-        yield from (
-            k.of(part, calibrator) for k in (Levels, Ranking, Selection) if _needs(metrics, k)
-        )
-        yield from (
-            k(part, calibrator) for k in (TrueLabels, Labels, ByOutcome) if _needs(metrics, k)
-        )
+        for kind in dict.fromkeys([*_FIRST, *(metric.tally for metric in metrics.values())]):
+            if kind in (Means, Bins, BinnedRows, ClassBins) or not _needs(metrics, kind):
+                continue
+            if hasattr(kind, "each"):  # one for each binning
+                yield from kind.each(part, calibrator)
+            else:
+                yield getattr(kind, "of", kind)(part, calibrator)
 
     return _compute(tallies(), metrics, on_bins)
 

@@ -94,6 +94,12 @@ class Arguments(NamedTuple):
             for name, values in (_columns_of(self.data) | given).items()
             if name != role
         }
+        if settings.multilabel and len(_shape(others.get(settings.label, pa.scalar(0)))) > 1:
+            given.pop(settings.label, None)
+            labels = torch.as_tensor(others.pop(settings.label)).movedim(self.class_dim or -1, -1)
+            if shape and tuple(labels.shape[:-1]) != shape:
+                raise self._misshapen(role, settings.label, tuple(labels.shape[:-1]), shape)
+            columns[settings.label] = as_arrow(labels.flatten(end_dim=-2))
         sizes = {role: shape[0]} if shape else {}
         sizes |= {name: own[0] for name, values in others.items() if (own := _shape(values))}
         shape = shape or (max(sizes.values(), default=0),)

@@ -77,6 +77,9 @@ class Source(ABC):
     fingerprint: str | None = None  # changes when the data does
     resident: torch.device | None = None  # where its tensors are, if it is made of tensors
     reduction: Reduction | None = None
+    # If it has a row for each class of an example: how many, and the role and column of the score.
+    rows_an_example = 1
+    prediction: tuple[str, str] | None = None
     # Only if it is a part of a job's rows: how many each model has before it, by its data.by.
     earlier_rows: Mapping[tuple[str | None, ...], int] | None = None
 

@@ -41,6 +41,8 @@ class ColumnUses:
             "token": [data.label] if data.top_logprobs and not data.classes else [],
             "tokens": [data.top_logprobs],
         }
+        if data.multilabel:
+            by_use["prediction"] = [*by_use["prediction"], data.label]
         if data.top_logprobs:
             del by_use["prediction"]
         uses = {name: use for use, names in by_use.items() for name in names if name}
@@ -50,7 +52,7 @@ class ColumnUses:
             data.scale,
             drops,
             and_the_rest,
-            None if data.classes else data.label,
+            None if data.classes or data.multilabel else data.label,
         )
 
     def use_of(self, column: str) -> Use | None:

@@ -14,9 +14,11 @@ from calsweep.report.picture import (
     of_one,
     spelled,
     under,
+    unfixed,
     worst_models,
 )
-from calsweep.report.view import View
+from calsweep.report.view import SLICE_NAME, View
+from calsweep.results.schema import WHOLE
 
 _SELECTORS = "stated", "calibrated", "calibrated_exploring", "calibrated_probing", "uniform", "best"
 _MOST_PANELS = 3
@@ -41,6 +43,35 @@ def _side_by_side(*metrics: str) -> Callable[[View, Choice], pl.DataFrame]:
 
 def _caused_drift(view: View, _: Choice) -> pl.DataFrame:
     return view.judged(view.of("turn_gap", table=view.comparisons)).with_columns(series="who")
+
+
+def _discovered(view: View, _: Choice) -> pl.DataFrame:
+    rows = unfixed(view.of("discovered_gap", sliced=True))
+    name = pl.format("{}: {}", "who", "slice") if rows["who"].n_unique() > 1 else pl.col("slice")
+    return rows.with_columns(label=name, series="how")
+
+
+def _draw_discovered(ax: Axes, rows: pl.DataFrame, view: View) -> None:
+    draw_forest(_GAP, "Slice")(ax, rows, view)
+    marks.zero(ax, is_upright=True)
+
+
+def _conformal(view: View, choice: Choice) -> pl.DataFrame:
+    figure = (choice.metric or "coverage").removeprefix("lac_").removeprefix("aps_")
+    both = (view.of(f"lac_{figure}", f"aps_{figure}", sliced=sliced) for sliced in (False, True))
+    rows = view.judged(pl.concat(both))
+    name = pl.when(pl.col("slice_by") == WHOLE).then(pl.lit("all rows")).otherwise(SLICE_NAME)
+    return rows.with_columns(
+        label=pl.format("{}, {}", "who", name) if rows["who"].n_unique() > 1 else name,
+        series=pl.format("{}, α = {}", pl.col("metric").str.head(3).str.to_uppercase(), "param"),
+    )
+
+
+def _draw_conformal(ax: Axes, rows: pl.DataFrame, view: View) -> None:
+    if "coverage" in rows["metric"][0]:
+        draw_forest("Share of the sets that hold the label", "Rows")(ax, rows, view)
+    else:
+        draw_forest("Classes in a set", "Rows")(ax, rows, view)
 
 
 def _passes(view: View, _: Choice) -> pl.DataFrame:
@@ -224,6 +255,21 @@ PICTURES = {
         "A flat line means that checking ignores confidence. Otherwise, read the weighted figures.",
         _by_model("verified_share"),
         draw_lines("Confidence, at a bin's upper edge", "Share verified"),
+    ),
+    "discovered": Picture(
+        "Discovered slices",
+        "Each was found on half of the units, and is measured on the other half. It is confirmed "
+        "if its interval leaves out 0. Above 0 is overconfident.",
+        _discovered,
+        _draw_discovered,
+    ),
+    "conformal": Picture(
+        "Conformal sets",
+        "A set should hold the label in 1 − α of all rows. Slices have no such promise. At the "
+        "same coverage, smaller sets say more.",
+        _conformal,
+        _draw_conformal,
+        lambda _: [Choice("coverage"), Choice("set_size")],
     ),
     "evidence": Picture(
         "Evidence, by family",

@@ -187,6 +187,8 @@ def _failures(checks: pl.DataFrame, view: View) -> list[str]:
 def sentence(check: Row, units: Units) -> str:
     who, by, metric, bound = (check[name] for name in ("who", "slice_by", "metric", "bound"))
     where = "as a whole" if by == WHOLE else f"where {by} is {key_text(check['slice'])}"
+    if metric == "discovered_gap":
+        where, metric = f"in a slice that the search found, {check['slice']}", "gap"
     if metric == POOLED_ECE:
         where, metric = f"on the mean of its slices by {by}", "ece"
     what = "absolute " * bool(check["absolute"]) + spelled(metric)

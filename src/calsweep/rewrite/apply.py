@@ -17,6 +17,8 @@ from calsweep.config.schema import ROLES, Config
 from calsweep.errors import InputError, counted, listing
 from calsweep.kinds import choose_kind
 from calsweep.kinds.logprobs import TopLogprobs
+from calsweep.kinds.multilabel import ByClass
+from calsweep.prediction_sets import THRESHOLDS, Sets
 from calsweep.read import paths
 from calsweep.read.carried import carried_settings
 from calsweep.read.columns import Codes, Groups
@@ -79,7 +81,19 @@ class _Rewriter:
     def __init__(self, source: FileSource, fit: StoredFit, config: Config) -> None:
         self.source, self._fit, self._data = source, fit, config.data
         self._invalid = self._widest = 0
-        kind = self._kind = choose_kind(source, config)
+        self._by_class = ByClass(source, config) if config.data.multilabel else None
+        kind = self._kind = choose_kind(self._by_class or source, config)
+        self._columns = self._by_class.scores if self._by_class else kind.columns
+        self._seed = record.settings_in(fit.config)["split"]["seed"]
+        stored = [parameters.get(THRESHOLDS, {}) for parameters in fit.models.values()]
+        # By method and α, with one for each model. None stands for infinity.
+        self._thresholds = {
+            (method, alpha): np.nan_to_num(
+                np.array([s[method][alpha] for s in stored], float), nan=np.inf
+            )
+            for method, alphas in stored[0].items()
+            for alpha in alphas
+        }
         if source.reduction and kind.columns == [source.reduction.column]:
             raise InputError(
                 f"{source.name}: it has sketches, and apply needs every class. Write it with "
@@ -87,12 +101,12 @@ class _Rewriter:
             )
         fit.check(kind, source.name)
         self._fits = [as_tensors(parameters, kind) for parameters in fit.models.values()]
-        self.kept = [name for name in source.stored_names if name not in kind.columns]
+        self.kept = [name for name in source.stored_names if name not in self._columns]
         self.added = []
         first = "confidence" if not kind.has_classes else "probs"
         self.tokens = kind if isinstance(kind, TopLogprobs) else None
         more = ["top_class", "top_confidence"] * kind.is_vector + ["top_token"] * bool(self.tokens)
-        for name in first, *more:
+        for name in first, *more, *(f"{method}_set_{alpha}" for method, alpha in self._thresholds):
             while name in self.kept:
                 name = f"calibrated_{name}"
             self.added.append(name)
@@ -126,20 +140,32 @@ class _Rewriter:
 
     def tables(self) -> Iterator[pa.Table]:
         start = 0
-        read = [*self._kind.columns, *(name for name in self._by if name not in self.kept)]
+        read = [*self._columns, *(name for name in self._by if name not in self.kept)]
         for table in self.source.tables(self.kept, read, GROUP_BYTES):
             groups = self._models(table, start)
-            predictions = [table[name].combine_chunks() for name in self._kind.columns]
+            predictions = [table[name].combine_chunks() for name in self._columns]
             parts = [
                 self._rewrite(block, groups[block.start - start :][: len(block.values)])
-                for block in to_blocks(start, self._kind.as_numbers(predictions))
-            ]
+                for block in (
+                    () if self._by_class else to_blocks(start, self._kind.as_numbers(predictions))
+                )
+            ] or [self._each_class(predictions, groups, start)]
             added = list(map(pa.chunked_array, zip(*parts, strict=True)))
             added += [self.tokens.top_tokens(predictions[0])] if self.tokens else []
             yield pa.table(
                 [*(table[name] for name in self.kept), *added], names=self.kept + self.added
             )
             start += len(table)
+
+    def _each_class(self, predictions: list[pa.Array], groups: Codes, start: int) -> list[pa.Array]:
+        assert self._by_class
+        classes, flat = (
+            self._by_class.rows_an_example,
+            self._by_class.flat(predictions, self._columns[0], start),
+        )
+        (block,) = to_blocks(start * classes, [flat])
+        (chances,) = self._rewrite(block, groups.repeat(classes))
+        return [pa.FixedSizeListArray.from_arrays(chances, classes).cast(pa.list_(chances.type))]
 
     def _models(self, table: pa.Table, start: int) -> Codes:
         if not self._by:
@@ -175,9 +201,25 @@ class _Rewriter:
             complaint = (
                 self._kind.explain(stored) if stored.numel() else "the prediction is null or empty."
             )
-            raise self.source.bad_row(self._kind.columns[0], block.start + row, complaint)
+            raise (self._by_class or self.source).bad_row(
+                self._columns[0], block.start + row, complaint
+            )
         self._invalid += int(served.invalid.sum())
-        return self._as_arrays(served, lengths)
+        return [*self._as_arrays(served, lengths), *self._sets(served, block, groups)]
+
+    def _sets(self, served: Served, block: Block, groups: Codes) -> Iterator[pa.Array]:
+        """Each row's classes by their places, in rising order."""
+        every, invalid = served.probabilities, served.invalid.numpy()
+        if self._thresholds and every.ndim == 1:
+            every = torch.stack([1 - every, every], 1)
+        sets = Sets(every, np.arange(len(every)) + block.start, self._seed)
+        for (method, _), thresholds in self._thresholds.items():
+            members = sets.members(method, torch.from_numpy(thresholds[groups])).numpy()
+            members[invalid] = False
+            if block.lengths is not None:
+                members &= np.arange(every.shape[1]) < block.lengths[:, None]
+            offsets = np.append(0, members.sum(axis=1).cumsum()).astype(np.int32)
+            yield pa.ListArray.from_arrays(offsets, members.nonzero()[1], mask=pa.array(invalid))
 
     def _as_arrays(self, served: Served, lengths: Tensor | None) -> list[pa.Array]:
         flat, chosen, confidence, invalid = (column.numpy() for column in served)

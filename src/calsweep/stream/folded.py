@@ -21,6 +21,7 @@ from calsweep.keys import Role
 from calsweep.keys.census import Census, Counts
 from calsweep.keys.counts import Distinct
 from calsweep.keys.reader import KeyReader
+from calsweep.kinds.multilabel import by_class
 from calsweep.lazy import torch
 from calsweep.measure import measure
 from calsweep.monitor import Monitor
@@ -42,7 +43,7 @@ _COUNT = ""  # no setting can name this column
 
 def plan_part(source: Source, config: Config, earlier: Folded | None = None) -> Plan:
     source.earlier_rows = earlier.rows_by_model() if earlier else {}
-    return make_plan(Inputs(source, None), config, Monitor())
+    return make_plan(Inputs(by_class(source, config), None), config, Monitor())
 
 
 def can_fold(plan: Plan) -> bool:
@@ -58,6 +59,8 @@ def can_fold(plan: Plan) -> bool:
         or plan.evaluated.census.remarks
         or config.data.success
         or config.slice_bins
+        or config.data.multilabel
+        or config.data.fractional
         or any(pa.types.is_floating(source.type_of(name)) for name in config.data.id or [])
     )
 

@@ -31,7 +31,10 @@ Reducer = Callable[[Chunk], Chunk]
 def reducer_for(first: Chunk, config: Config, sketch: bool) -> Reducer:
     """For a loop that begins with this batch. Logits are kept where they take less room."""
     label, classes = config.data.label, first.classes
-    if first.role != "logits" or label not in first.columns or config.data.absent == "mask":
+    needs_all = (
+        config.data.absent == "mask" or config.data.multilabel or "conformal" in config.studies
+    )
+    if first.role != "logits" or label not in first.columns or needs_all:
         return _kept
     if config.fits_any():
         return (

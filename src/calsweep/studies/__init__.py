@@ -2,6 +2,8 @@
 
 from calsweep.metrics import METRICS
 from calsweep.studies.abstention import Abstention
+from calsweep.studies.conformal import Conformal
+from calsweep.studies.discover import Discover
 from calsweep.studies.drift import Drift
 from calsweep.studies.evidence import Evidence
 from calsweep.studies.judges import Judges
@@ -23,6 +25,8 @@ STUDIES: dict[str, type[Study]] = {
     "routing": Routing,
     "verification": Verification,
     "evidence": Evidence,
+    "discover": Discover,
+    "conformal": Conformal,
     "judges": Judges,  # last, as they are screened on all that the others have found
 }
 

@@ -59,6 +59,7 @@ class Abstention(Study):
             all(0 < rate < 1 for rate in rates), "abstention.error_rates", "lie between 0 and 1"
         )
         config.study_fits |= bool(rates)
+        config.keeps_fit_rows |= bool(rates)
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)

@@ -49,6 +49,7 @@ class Robustness(Study):
     columns: ClassVar = {"condition": CONDITION}
     required = ("condition",)
     content, need, takes_parts = "outcome", Need.SUMS, False
+    takes_fractions = takes_multilabel = True
     metrics = "robustness", "accuracy_slope", "confidence_slope", "gap_slope"
     highlights = "accuracy_slope", "gap_slope"
 

@@ -12,7 +12,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from calsweep import limits
-from calsweep.batches import Batch
+from calsweep.batches import Batch, Passes
 from calsweep.bootstrap import Bootstrap
 from calsweep.config.schema import Config, Content, Use
 from calsweep.errors import InputError
@@ -27,6 +27,7 @@ from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.read.columns import Indices, floats, texts
 from calsweep.read.source import Source
+from calsweep.score import ScoredBatch
 from calsweep.summary import Need
 from calsweep.summary.rows import Calibrator, Rows
 from calsweep.summary.sums import Summed
@@ -48,6 +49,16 @@ class Column(NamedTuple):
     use: Use = "name"
 
 
+class Fitting(NamedTuple):
+    """A job whose calibrators have been fitted."""
+
+    plan: Plan
+    evaluated: Passes
+    to_fit: Passes | None
+    fits: Calibrators | None
+    monitor: Monitor
+
+
 class Study:
     @dataclass
     class Settings:
@@ -60,6 +71,8 @@ class Study:
     content: ClassVar[Content] = "confidence"  # the least that rows must hold
     need: ClassVar[Need] = Need.ROWS
     takes_parts: ClassVar[bool] = True  # whether its sums can be made before all slices are known
+    takes_fractions: ClassVar[bool] = False  # under data.fractional
+    takes_multilabel: ClassVar[bool] = False
     # If it needs rows: the keys whose columns are kept with them, the rows with no outcome whose
     # predictions it uses, and the bytes that it adds for each.
     reads: ClassVar[tuple[str, ...]] = ()
@@ -75,10 +88,26 @@ class Study:
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         self.summary, self.plan, self.monitor = summary, summary.plan, monitor
         self.config, self.kind, self.source = self.plan.config, self.plan.kind, self.plan.source
+        self.learned: Any = summary.learned.get(type(self))
 
     @classmethod
     def prepare(cls, config: Config) -> None:
         """Before any job: refuse settings that cannot work, and add what it needs of the sweep."""
+
+    @classmethod
+    def check(cls, plan: Plan) -> None:
+        """Before any prediction is read: refuse a source that it cannot take."""
+
+    @classmethod
+    def learn(cls, fitting: Fitting) -> Any:
+        """Passes of its own, on every rank. What it gives becomes `learned`."""
+
+    @classmethod
+    def per_row(
+        cls, plan: Plan, learned: Any, batch: Batch, scored: ScoredBatch, calibrator: Calibrator
+    ) -> dict[str, Any]:
+        """Columns for its `sums`, beside the rows' scores."""
+        return {}
 
     @classmethod
     def columns_read(cls, source: Source, config: Config) -> list[str]:
@@ -115,6 +144,10 @@ class Study:
 
     def conclude(self, findings: Findings) -> None:
         """After the last slice."""
+
+    def stored(self) -> dict[tuple[str, int, int], dict[str, Any]]:
+        """More parameters for the table `calibrators`: by name, model, and 0 or 1 + the fold."""
+        return {}
 
     def report(
         self,

@@ -32,7 +32,7 @@ class Tail(Study):
         shares: list[float] = setting([0.5, 0.1, 0.01], "of the rows, from the most confident")
         thresholds: list[float] = setting([0.9, 0.99], "the confidences that count as confident")
 
-    need = Need.LEVELS
+    need, takes_fractions, takes_multilabel = Need.LEVELS, True, True
     metrics = "tail_gap", "tail_ece", "confident_error_rate", "worst_slice_ece"
 
     @classmethod

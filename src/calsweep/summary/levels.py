@@ -59,6 +59,14 @@ def confidence_of(level: Level) -> Floats:
     return confidence
 
 
+def log_odds_of(level: Level) -> Floats:
+    size = np.abs(level)
+    lesser = (_HALF - np.minimum(size, EXTREME)).view(np.float64)
+    beyond = (size - EXTREME + _bits(_LEAST_ODDS)).view(np.float64)
+    odds = np.where(size >= EXTREME, beyond, np.log1p(-lesser) - np.log(lesser))
+    return np.asarray(np.copysign(np.where(odds < _GREATEST_ODDS, odds, np.inf), level))
+
+
 def rounded(level: Level, bits: Any) -> Level:
     """Away from 0, so that mirrors stay mirrors, and rounding twice is rounding once."""
     size = (np.abs(level) + ((1 << bits) - 1)) >> bits << bits

@@ -45,6 +45,10 @@ class Scored:
     nll: Any
     brier: Any
     level: Any = None  # see `levels.level_of`; always on the host
+    of_studies: dict[str, Any] = dataclasses.field(default_factory=dict)  # see Study.per_row
+
+    def column(self, name: str) -> Any:
+        return self.of_studies[name] if name in self.of_studies else getattr(self, name)
 
     @property
     def residual(self) -> Array:

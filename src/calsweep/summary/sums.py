@@ -37,8 +37,10 @@ class Summed(NamedTuple):
         """How many there are, where that is known beforehand."""
         return None if self.codes else 1 if self.cuts is None else len(self.cuts) + 1
 
-    def columns_of(self, keys: Keys, scored: object) -> list[Column]:
-        columns = (getattr(keys if name == "weight" else scored, name) for name in self.columns)
+    def columns_of(self, keys: Keys, scored: Any) -> list[Column]:
+        columns = (
+            keys.weight if name == "weight" else scored.column(name) for name in self.columns
+        )
         return [column for column in columns if column is not None]
 
     def cells_of(self, keys: Keys, columns: Sequence[Column]) -> npt.NDArray[np.integer] | None:

@@ -5,7 +5,7 @@ Estimates come from its levels. Replicates come from fine cells, which are runs 
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -109,6 +109,10 @@ class Levels:
         points = self.points
         if points.weight is not None:
             return take(points, np.argsort(points.level))
+        if points.outcome.dtype.kind == "f":
+            return take(
+                replace(points, weight=np.ones(len(points.level))), np.argsort(points.level)
+            )
         # Sorting values is several times as fast as sorting rows.
         packed = np.sort(points.level << 1 | points.outcome)
         level = packed >> 1

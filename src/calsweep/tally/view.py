@@ -1,7 +1,7 @@
 """A job's summary, slice by slice."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,16 @@ from calsweep.tally.sample import RowSample, Sample, SlicingSizes, Tally, Which
 
 
 class SummaryView:
-    def __init__(self, plan: Plan, summary: Summary, fitted: Mask, fit_rows: Rows | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        summary: Summary,
+        fitted: Mask,
+        fit_rows: Rows | None,
+        learned: Mapping[type, Any] | None = None,
+    ) -> None:
         """`fitted` says which models have calibrators. One with too few units has none."""
+        self.learned = learned or {}  # by study: see Study.learn
         self.plan, self.summary, self.fitted, self.fit_rows = plan, summary, fitted, fit_rows
         is_weighted = plan.config.data.weight is not None
         self.sizes = [SlicingSizes(part.sizes, is_weighted) for part in summary.slicings.values()]

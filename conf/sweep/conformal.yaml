@@ -1,0 +1,3 @@
+# @package _global_
+# Coverage and size of conformal sets.
+studies: [conformal]

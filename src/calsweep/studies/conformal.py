@@ -1,0 +1,186 @@
+"""Split conformal sets: how often they hold the label, and how large they are."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from calsweep import machine
+from calsweep.batches import Batch
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, require
+from calsweep.keys import Floats, concatenate, take
+from calsweep.lazy import Tensor
+from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, with_phantom
+from calsweep.plan import Plan
+from calsweep.prediction_sets import METHODS, THRESHOLDS, Sets, threshold
+from calsweep.read.columns import Codes, rows_by_code
+from calsweep.score import ScoredBatch, Scorer
+from calsweep.studies.study import Fitting, Study, setting
+from calsweep.summary import Need
+from calsweep.summary.rows import Calibrator
+from calsweep.summary.sums import Summed, on_host
+from calsweep.tally.view import SliceView
+from calsweep.transfer import send
+
+_FIGURES = "coverage", "set_size"
+_MOST_ALPHAS = 20
+_COPIES = 3  # of the fit rows' scores, while their parts are joined and sorted
+
+
+class _FitRows(NamedTuple):
+    model: Codes
+    fold: Any
+    weight: Floats | None
+    scores: dict[tuple[Calibrator, str], Floats]
+
+
+class _Learned(NamedTuple):
+    classes: int
+    # [α, models, 1 + folds]: from all fit rows, and then without each fold.
+    thresholds: dict[tuple[Calibrator, str], Floats]
+
+
+class Conformal(Study):
+    @dataclass
+    class Settings:
+        alphas: list[float] = setting([0.1], "the shares of rows whose set may miss the label")
+        methods: list[str] = setting(list(METHODS), "lac gives the smallest sets, and aps adapts")
+
+    need, takes_parts = Need.SUMS, False
+    metrics = highlights = tuple(f"{m}_{figure}" for m in METHODS for figure in _FIGURES)
+    compared: ClassVar = {name: "lower" if "size" in name else None for name in metrics}
+
+    @classmethod
+    def prepare(cls, config: Config) -> None:
+        settings: Conformal.Settings = config.of_study("conformal")
+        alphas, methods = settings.alphas, settings.methods
+        alphas[:], methods[:] = dict.fromkeys(alphas), dict.fromkeys(methods)
+        are_shares = 0 < len(alphas) <= _MOST_ALPHAS and all(0 < alpha < 1 for alpha in alphas)
+        require(are_shares, "conformal.alphas", f"have 1 to {_MOST_ALPHAS} values between 0 and 1")
+        require(
+            methods and set(methods) <= set(METHODS), "conformal.methods", "be lac, aps or both"
+        )
+        config.study_fits = True
+
+    @classmethod
+    def check(cls, plan: Plan) -> None:
+        if not plan.kind.has_classes:
+            raise InputError(
+                f"{plan.source.name}: the study conformal needs every class's probability, and a "
+                "confidence has only one. Give logits or probabilities, or data.classes with "
+                "data.top_logprobs."
+            )
+        assert plan.fitted
+        rows, columns = plan.fitted.census.rows[plan.fit_role], len(_scorings(plan)) + 2
+        if (size := 8 * _COPIES * rows * columns) > (free := machine.available_memory()):
+            raise InputError(
+                f"{plan.source.name}: the conformal scores of {rows:,} fit rows need about "
+                f"{size / 1e9:.2g} GB of memory, over the limit of the {free / 1e9:.2g} GB that "
+                "are free. Fit on fewer rows, with split.fit_path or a column `split`."
+            )
+
+    @classmethod
+    def sums(cls, plan: Plan) -> dict[str, Summed]:
+        return {"conformal": Summed(tuple(map(_column, _keys(plan))))}
+
+    @classmethod
+    def learn(cls, fitting: Fitting) -> _Learned:
+        plan, _, passes, fits, monitor = fitting
+        assert passes
+        scorer, scorings, seed = Scorer(plan, fits), _scorings(plan), plan.config.split.seed
+
+        def of_batch(batch: Batch) -> list[_FitRows]:
+            scored, keys = scorer.score(batch), batch.keys
+            scores: dict[tuple[Calibrator, str], Floats] = {}
+            for calibrator, some in itertools.groupby(scorings, lambda scoring: scoring[0]):
+                sets = Sets(scored.probabilities(calibrator), keys.row, seed, plan.method == "path")
+                scores |= {one: on_host(sets.scores(one[1], batch.labels)) for one in some}
+            rows = _FitRows(keys.model, keys.fold, keys.weight, scores)
+            return [take(rows, batch.valid_rows(scored.invalid))]
+
+        rows = concatenate(passes.fold([plan.fit_role], of_batch, "conformal scores", again=True))
+        alphas = plan.config.of_study("conformal").alphas
+        shape = len(alphas), plan.models.size, 1 + len(plan.fold_names)
+        thresholds = {scoring: np.full(shape, np.inf) for scoring in scorings}
+        for model, members in enumerate(rows_by_code(rows.model, plan.models.size)):
+            of_model = rows if plan.models.size == 1 else take(rows, members)
+            for column in range(shape[2]):
+                own = take(of_model, of_model.fold != column - 1) if column else of_model
+                for scoring, (at, alpha) in itertools.product(scorings, enumerate(alphas)):
+                    found = threshold(own.scores[scoring], own.weight, alpha)
+                    thresholds[scoring][at, model, column] = found
+                    if found == math.inf and len(members):
+                        monitor.warn(_too_few(alpha, plan.models.describe(model)))
+        return _Learned(passes.classes, thresholds)
+
+    @classmethod
+    def per_row(
+        cls,
+        plan: Plan,
+        learned: _Learned,
+        batch: Batch,
+        scored: ScoredBatch,
+        calibrator: Calibrator,
+    ) -> dict[str, Tensor]:
+        keys, device, columns = batch.keys, batch.labels.device, {}
+        settings: Conformal.Settings = plan.config.of_study("conformal")
+        sets = Sets(scored.probabilities(calibrator), keys.row, plan.config.split.seed)
+        fit = 0 if keys.fold is None else keys.fold + 1
+        for method, (at, alpha) in itertools.product(settings.methods, enumerate(settings.alphas)):
+            thresholds = learned.thresholds[calibrator, method][at][keys.model, fit]
+            members = sets.members(method, send(thresholds, device))
+            sizes = members.count_nonzero(1)
+            sizes = sizes if batch.lengths is None else sizes.minimum(batch.lengths)
+            figures = members.gather(1, batch.labels.long()[:, None])[:, 0], sizes.double()
+            for name, values in zip(_FIGURES, figures, strict=True):
+                columns[_column(MetricKey(f"{method}_{name}", param=alpha))] = values
+        return columns
+
+    def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
+        tally, sample, values = part.tally("conformal", calibrator), part.sample, {}
+        weight, *totals = tally.totals[:, 0]
+        starred = tally.resample()[:, 0] if part.bootstrap.resamples else None
+        for at, (key, total) in enumerate(zip(_keys(self.plan), totals, strict=True), 1):
+            most = max(self.learned.classes, total / weight) if "size" in key.metric else 1
+            values[key] = MetricValue(min(total / weight, most), None, (0, most))
+            if starred is not None:
+                plain = starred[at] / starred[0]
+                ends = (with_phantom(plain, starred[0], end, sample) for end in (0, most))
+                values[key] = values[key]._replace(draws=Draws(plain, *ends))
+        return values
+
+    def stored(self) -> dict[tuple[str, int, int], dict[str, Any]]:
+        alphas = self.config.of_study("conformal").alphas
+        stored: dict[tuple[str, int, int], dict[str, Any]] = {}
+        for (calibrator, method), table in self.learned.thresholds.items():
+            is_applied = calibrator in self.plan.calibrators and calibrator.name != "fixed"
+            for model, column in np.ndindex(table.shape[1:]) if is_applied else ():
+                found = (None if math.isinf(q) else q for q in table[:, model, column].tolist())
+                of_fit = stored.setdefault((calibrator.name, model, column), {THRESHOLDS: {}})
+                of_fit[THRESHOLDS][method] = dict(zip(map(repr, alphas), found, strict=True))
+        return stored
+
+
+def _too_few(alpha: float, whose: str) -> str:
+    fewest = math.ceil(round(1 / alpha, 9)) - 1
+    return f"At α = {alpha:g}, sets{whose} hold every class: a threshold needs {fewest:,} fit rows."
+
+
+def _scorings(plan: Plan) -> list[tuple[Calibrator, str]]:
+    calibrators = dict.fromkeys(calibrator.scored_as for calibrator in plan.calibrators)
+    return list(itertools.product(calibrators, plan.config.of_study("conformal").methods))
+
+
+def _keys(plan: Plan) -> list[MetricKey]:
+    settings = plan.config.of_study("conformal")
+    every = itertools.product(settings.methods, settings.alphas, _FIGURES)
+    return [MetricKey(f"{method}_{figure}", param=alpha) for method, alpha, figure in every]
+
+
+def _column(key: MetricKey) -> str:
+    return f"{key.metric} at {key.param!r}"

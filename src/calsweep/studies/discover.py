@@ -1,0 +1,192 @@
+"""Badly calibrated slices that nobody named: found on half of the units, and judged on the rest."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep import limits
+from calsweep.batches import Batch
+from calsweep.config.schema import Config
+from calsweep.errors import InputError, counted, listing, require
+from calsweep.gate.check import RESOLVING
+from calsweep.gate.findings import Findings
+from calsweep.gate.rules import Rule, rules_of
+from calsweep.keys import Role, map_arrays
+from calsweep.keys.slices import Slice
+from calsweep.lazy import cpu
+from calsweep.metrics.estimate import Draws, MetricKey, MetricValue
+from calsweep.metrics.ratios import mean_of
+from calsweep.plan import Plan
+from calsweep.read.columns import rows_by_code
+from calsweep.read.source import RawBatch
+from calsweep.score import Scorer
+from calsweep.seeds import Purpose, seed_for
+from calsweep.studies.study import Fitting, Study, setting
+from calsweep.studies.subgroups import FEWEST_ROWS, Feature, Search
+from calsweep.summary import Need
+from calsweep.summary.rows import Calibrator, Rows
+from calsweep.summary.sums import on_host
+from calsweep.tally.sample import RowSample
+from calsweep.transfer import fetch
+
+DISCOVERED = "discovered"  # what its slices are by
+
+_KEY = MetricKey("discovered_gap")
+_MOST_SLICES, _MOST_COLUMNS = 5, 100
+_SAMPLE_ROWS, _SAMPLED_MODELS = 500_000, 8  # for each model, up to so many
+_STEPS = 1 << 30
+
+
+class Discover(Study):
+    @dataclass
+    class Settings:
+        columns: list[str] = setting([], "those whose values and ranges are searched")
+
+    need, takes_parts, takes_fractions, takes_multilabel = Need.SUMS, False, True, True
+    metrics = (_KEY.metric,)
+
+    @classmethod
+    def prepare(cls, config: Config) -> None:
+        columns = config.of_study("discover").columns
+        columns[:] = dict.fromkeys(columns)
+        require(
+            0 < len(columns) <= _MOST_COLUMNS,
+            "discover.columns",
+            f"name 1 to {_MOST_COLUMNS} columns",
+        )
+        for column in columns:
+            config.study_uses.setdefault(column, "name")
+
+    @classmethod
+    def check(cls, plan: Plan) -> None:
+        if not plan.kind.has_confidence:
+            raise InputError(f"{plan.source.name}: the study discover needs a confidence.")
+        for name in plan.config.of_study("discover").columns:
+            plan.source.require_plain(name, "discover.columns")
+            if name in plan.kind.label_columns.values() and name != plan.config.data.prediction:
+                raise InputError(
+                    f"{plan.source.name}: discover.columns has {name!r}, which holds the truth. "
+                    "Rows that are picked by it have a gap under any model. Leave it out."
+                )
+
+    @classmethod
+    def learn(cls, fitting: Fitting) -> Rows | None:
+        """A sample of the evaluated rows, on the first rank. The columns have a pass of their own,
+        so that no cached batch holds them."""
+        plan, passes, _, fits, _ = fitting
+        (reader, census), names = plan.evaluated, plan.config.of_study("discover").columns
+        share = _SAMPLE_ROWS * min(plan.models.size, _SAMPLED_MODELS) / census.rows[Role.EVALUATED]
+        scorer, seed = Scorer(plan, fits), seed_for(Purpose.SAMPLE, plan.config.split.seed)
+
+        def drawn(rows: np.ndarray) -> np.ndarray:
+            return np.asarray(cpu.hash_into(rows, seed, _STEPS) < share * _STEPS)
+
+        def scores(batch: Batch) -> list[Rows]:
+            scored, keys = fetch(scorer.score(batch)), batch.keys
+            valid, on_the_host = (
+                batch.valid_rows(scored.invalid),
+                map_arrays(on_host, scored.scores),
+            )
+            rows = Rows(keys, on_the_host, valid, {}, np.arange(len(keys)))
+            return [rows[np.flatnonzero(valid & drawn(keys.row))]]
+
+        def columns(batch: RawBatch) -> list[tuple[np.ndarray, pa.Table]]:
+            rows = np.flatnonzero(drawn(np.arange(batch.start, batch.start + batch.rows)))
+            taken = (batch.keys[name].take(rows) for name in names)
+            plain = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in taken]
+            return [(rows + batch.start, pa.table(plain, names))]
+
+        parts = passes.fold([Role.EVALUATED], scores, "a sample", again=True, everywhere=False)
+        partitions = [partition.read(names, False) for partition in reader.partitions]
+        read = reader.fold_keys("the columns to search", partitions, columns)
+        if plan.source.ranks.rank:
+            return None
+        numbers, tables = zip(*sorted(read, key=lambda part: part[0][:1].tolist()), strict=True)
+        rows = Rows.joined(parts)
+        table = pa.concat_tables(tables).take(np.concatenate(numbers).searchsorted(rows.keys.row))
+        return dataclasses.replace(rows, columns={n: table[n].combine_chunks() for n in names})
+
+    def alarms(self) -> list[Rule]:
+        """A slice's ECE is at least its absolute gap, so it is held to any ceiling on ECE."""
+        rules = rules_of(self.config.gate)
+        bounds = [r.bound for r in rules if r.is_ece_ceiling or r.metric == _KEY.metric]
+        return [Rule(_KEY.metric, "max", max(min(bounds), 1e-12))] if bounds else []
+
+    def conclude(self, findings: Findings) -> None:
+        sample: Rows = self.learned
+        for model, members in enumerate(rows_by_code(sample.keys.model, self.plan.models.size)):
+            calibrators, whose = (
+                self.summary.calibrators_of(model),
+                self.plan.models.describe(model),
+            )
+            if not (len(members) and calibrators):
+                continue
+            chosen = (one for one in calibrators if one.name == self.config.gate.calibrator)
+            searched = next(chosen, calibrators[0])
+            found, confirmed = dict(self._slices(sample[members], searched)), []
+            for name, rows in found.items():
+                where = Slice(model, DISCOVERED, name)
+                units = RowSample(self.plan.bootstrap, rows.keys.unit, rows.keys.weight)
+                for calibrator in calibrators:
+                    gap = self._gap(rows, calibrator, len(found))
+                    findings.add(where, calibrator, {_KEY: gap}, units)
+                    _, low, high, _ = gap.estimate(self.plan.bootstrap.level)
+                    if calibrator == searched and (low > 0 or high < 0):
+                        confirmed.append(f"{name} ({gap.value:+.3f}, {counted(len(rows), 'row')})")
+            if confirmed:
+                self.monitor.warn(f"Slices{whose} with a confirmed gap: {'; '.join(confirmed)}.")
+            elif not found:
+                self.monitor.warn(
+                    f"No slice{whose} could be searched: each needs {FEWEST_ROWS} rows in one half "
+                    "of the units, and some in the other."
+                )
+                for rule in self.alarms():
+                    findings.gate.state(Slice(model), rule, None, "inconclusive")
+
+    def _slices(self, rows: Rows, calibrator: Calibrator) -> Iterator[tuple[str, Rows]]:
+        """Each with its rows among the units that the search did not see."""
+        halves = cpu.hash_into(rows.keys.unit, seed_for(Purpose.HALVES, self.config.split.seed), 2)
+        seen, unseen = rows_by_code(halves, 2)
+        if len(seen) < FEWEST_ROWS:
+            return
+        features = [
+            Feature(name, rows.column(name), self.source.frequency_of(name), seen)
+            for name in rows.columns
+        ]
+        if idle := [feature.name for feature in features if not len(feature.low)]:
+            self.monitor.warn(
+                f"Not searched, as no value is in {FEWEST_ROWS} rows of a half: {listing(idle)}."
+            )
+        searched = rows[seen]
+        search = Search(
+            features, searched.scores[calibrator.scored_as].residual, searched.keys.weight
+        )
+        for _, conditions in search.subgroups(_MOST_SLICES):
+            members = unseen
+            for place, option in conditions:
+                members = members[features[place].holds(option, members)]
+            if len(members):
+                yield (
+                    ", ".join(features[p].words(option) for p, option in conditions),
+                    rows[members],
+                )
+
+    def _gap(self, rows: Rows, calibrator: Calibrator, count: int) -> MetricValue:
+        """Its interval holds for all `count` slices at once (Bonferroni), and so is not resampled
+        again by a gate. One slice counts as two, to stay clear of the level."""
+        usual = self.plan.bootstrap
+        tail = usual.tail / max(2, count)
+        resamples = min(max(usual.resamples, math.ceil(RESOLVING / tail)), limits.RESAMPLES)
+        strict = usual.stricter(1 - 2 * tail, resamples) if usual.resamples else usual
+        sample = RowSample(strict, rows.keys.unit, rows.keys.weight)
+        gap = mean_of(sample, rows.scores[calibrator.scored_as].residual, (-1, 1))
+        if gap.draws is None:
+            return gap
+        _, low, high, _ = gap.estimate(strict.level)
+        return gap._replace(draws=Draws(gap.draws.plain, *np.full((resamples, 2), (low, high)).T))

@@ -1,0 +1,96 @@
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from scipy.special import expit
+
+import calsweep
+from calsweep import InputError
+from helpers import assert_same, covers, evaluate, row, rule, value, verdicts, width
+
+MULTI, NAMES = "data.multilabel=true", ["cat", "dog", "eel"]
+_rng = np.random.default_rng(0)
+TRUE = _rng.normal(-1, 2, (3000, 3))
+LOGITS, LABELS = TRUE + np.array([0, 1, -1]), (_rng.random(TRUE.shape) < expit(TRUE)).astype(int)
+
+
+def test_it_is_a_binary_score_for_each_example_and_class():
+    weights, site = _rng.lognormal(size=3000), _rng.choice(["a", "b"], 3000)
+    shared = "data.weight=w", "binning.scheme=[width,mass]", "gate.epsilon=0.05"
+    shared += "metrics=[accuracy,ece,nll,auroc,cox_slope]", "data.id=id", "slices=[site,class]"
+    keys = {"w": weights, "site": site, "id": np.arange(3000)}
+    wide = evaluate(MULTI, *shared, logits=LOGITS, label=LABELS, **keys)
+    keys = {name: column.repeat(3) for name, column in keys.items()} | {"class": [0, 1, 2] * 3000}
+    assert_same(wide, evaluate(*shared, logits=LOGITS.ravel(), label=LABELS.ravel(), **keys))
+    assert verdicts(wide, slice_by="class") == {"0": "pass", "1": "fail", "2": "fail"}
+
+
+def test_macro_ece_shows_errors_that_cancel_in_the_pooled_one():
+    results = evaluate(MULTI, rule("metric:macro_ece,max:0.05"), logits=LOGITS, label=LABELS)
+    for calibrator in "temperature", "none":
+        each = [value(results, slice=name, calibrator=calibrator) for name in "012"]
+        assert value(results, "macro_ece", calibrator=calibrator) == pytest.approx(np.mean(each))
+    assert value(results, "macro_ece") > 3 * value(results)
+    assert covers(results, "macro_ece", np.abs(expit(LOGITS) - expit(TRUE)).mean())
+    assert verdicts(results) == {"all": "fail"}
+
+
+def test_an_example_is_a_unit():
+    copies = evaluate(MULTI, logits=LOGITS[:, [0] * 9], label=LABELS[:, [0] * 9])
+    one = evaluate(logits=LOGITS[:, 0], label=LABELS[:, 0])
+    assert width(copies, "gap") == pytest.approx(width(one, "gap"), rel=0.1)
+
+
+def test_every_form_gives_the_same(write, run):
+    named = MULTI, f"data.classes=[{','.join(NAMES)}]"
+    expected = evaluate(*named, logits=LOGITS, label=LABELS)
+    assert set(expected.metrics["slice"]) == {"all", *NAMES}
+    wide = {f"z_{name}": LOGITS[:, at] for at, name in enumerate(NAMES)}
+    wide |= {f"is_{NAMES[at]}": LABELS[:, at] == 1 for at in (2, 0, 1)}
+    pl.DataFrame(wide).write_csv("wide.csv")
+    lists = {"logits": LOGITS.tolist(), "label": LABELS.tolist()}
+    pl.DataFrame(lists).write_ndjson("lists.jsonl")
+    meter = calsweep.Accumulator(named)
+    for logits, labels in zip(
+        *(torch.from_numpy(x).split(700) for x in (LOGITS, LABELS)), strict=True
+    ):
+        meter.update(logits, labels)
+    for found in (
+        run("wide.csv", MULTI, "data.logits=z_*", "data.label=is_*"),
+        run("lists.jsonl", *named),
+        run(write(options={"row_group_size": 700}, **lists), *named),
+        calsweep.evaluate(LOGITS, LABELS, named),
+        meter.compute(),
+    ):
+        assert_same(found, expected, 1e-6)
+
+
+def test_a_label_that_is_not_known_is_left_out_of_its_class_alone():
+    labels = np.where(np.arange(9000).reshape(-1, 3) % 6 == 1, -100, LABELS)
+    results = evaluate(MULTI, probs=expit(LOGITS), label=labels)
+    assert [row(results, slice=name)["n"] for name in "012"] == [3000, 1500, 3000]
+
+
+def test_apply_writes_a_probability_for_each_class(write, command):
+    results = calsweep.run(write(logits=2 * TRUE, label=LABELS), "out", [MULTI])
+    command("apply", "out", write("new.parquet", logits=TRUE[:5]), "-o", "applied.parquet")
+    expected = expit(TRUE[:5] / value(results, "temperature"))
+    np.testing.assert_allclose(pl.read_parquet("applied.parquet")["probs"].to_list(), expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "columns", "message"),
+    [
+        ([], {"label": [[0, 1, 1], [2]]}, "row 1 .*1 values.*not the numbers of those that apply"),
+        ([], {"label": [[0, 1, 1], [0, 2, 1]]}, "row 1 .*for the class 1, "),
+        ([], {"label": [0, 1]}, "a list with a value for each class"),
+        (["data.classes=[a,b]"], {}, "3 classes, but data.classes lists 2"),
+        (["studies=conformal"], {}, "conformal does not go with data.multilabel"),
+        (["data.multilabel=false", "metrics=macro_ece"], {}, "macro_ece needs data.multilabel"),
+        (["data.multilabel=false"], {}, "data.multilabel=true"),
+    ],
+)
+def test_refused(settings, columns, message):
+    columns = {"logits": LOGITS[:2], "label": [[0, 1, 1], [1, 0, 0]]} | columns
+    with pytest.raises(InputError, match=message):
+        evaluate(MULTI, *settings, **columns)
