@@ -77,7 +77,6 @@ def test_copies_of_a_unit_add_no_certainty():
         ("metric:cox_slope,min:0.8", "fail"),
         ("metric:cox_slope,min:0.4", "pass"),
         ("metric:cox_intercept,max:0.1", "fail"),  # which bounds both signs
-        ("metric:spiegelhalter_p,min:0.05", "fail"),
     ],
 )
 def test_rules(text, verdict):

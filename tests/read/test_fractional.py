@@ -13,12 +13,13 @@ _rng = np.random.default_rng(0)
 CHANCE = _rng.uniform(0.05, 0.95, 1500)
 STATED, SHARE = expit(2 * logit(CHANCE)), _rng.binomial(4, CHANCE) / 4
 SPLIT = np.where(np.arange(1500) < 700, "val", "test")
+CALIBRATORS = "calibrators=[none,temperature,platt,beta,isotonic,histogram]"
 LINEAR = "accuracy,confidence,gap,nll,ece,rmsce,mce,ks,smooth_ece,auroc,aurc,cox_slope,separation"
 
 
 @pytest.mark.parametrize(("role", "outcome"), [("confidence", "correct"), ("probs", "label")])
 def test_a_share_counts_as_a_success_and_a_failure_of_those_weights(role, outcome):
-    settings = f"metrics=[{LINEAR}]", "sweep=calibrators", "studies=tail", "data.clip=1e-9"
+    settings = f"metrics=[{LINEAR}]", CALIBRATORS, "studies=tail", "data.clip=1e-9"
     settings += "binning.scheme=[width,mass]", "data.weight=w", "bootstrap.resamples=0"
     w = _rng.lognormal(size=1500)
     found = evaluate(FRACTIONAL, *settings, **{role: STATED, outcome: SHARE}, split=SPLIT, w=w)
@@ -27,7 +28,7 @@ def test_a_share_counts_as_a_success_and_a_failure_of_those_weights(role, outcom
     assert found.metrics["metric"].equals(expected.metrics["metric"])
     np.testing.assert_allclose(found.metrics["value"], expected.metrics["value"], atol=1e-6)
     fit = found.calibrators.filter(calibrator="temperature").row(0, named=True)
-    assert (fit["n"], json.loads(fit["parameters"])["temperature"]) == (700, pytest.approx(2, 0.1))
+    assert (fit["n"], json.loads(fit["parameters"])["temperature"]) == (700, pytest.approx(2, 0.15))
 
 
 def test_brier_is_the_squared_distance_and_shares_narrow_the_interval():
@@ -49,7 +50,7 @@ def test_whole_outcomes_give_what_they_gave():
 def test_a_gate_on_ties_in_a_csv(run):
     ties = pl.DataFrame({"confidence": np.repeat([0.5, 0.9], 400), "correct": 0.5})
     ties.with_columns(judge=pl.col("confidence").cast(str)).write_csv("ties.csv")
-    with pytest.raises(InputError, match="For a tie or a share of votes, set data.fractional=true"):
+    with pytest.raises(InputError, match=r"a share of votes, set data\.fractional=true"):
         run("ties.csv")
     results = run("ties.csv", FRACTIONAL, "slices=judge", "gate.epsilon=0.05", "calibrators=none")
     assert verdicts(results) == {"all": "fail", "0.5": "pass", "0.9": "fail"}

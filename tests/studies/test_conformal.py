@@ -4,12 +4,11 @@ import math
 import numpy as np
 import polars as pl
 import pytest
-from mapie.classification import SplitConformalClassifier
 from scipy.special import softmax
-from sklearn.base import BaseEstimator, ClassifierMixin
 
 import calsweep
 from calsweep import InputError
+from conformal_speed import mapies
 from helpers import covers, evaluate, overconfident, row, rule, stated, value, verdicts, warnings_of
 
 STUDY = "sweep=conformal"
@@ -27,32 +26,6 @@ def as_matrix(sets):
     return np.array([np.isin(np.arange(8), members) for members in sets.to_list()])
 
 
-class Given(ClassifierMixin, BaseEstimator):
-    """A model whose input is its probabilities."""
-
-    classes_, is_fitted_ = np.arange(8), True
-
-    def fit(self, *_):
-        return self
-
-    def predict_proba(self, probs):
-        return probs
-
-    def predict(self, probs):
-        return probs.argmax(axis=1)
-
-    def __sklearn_is_fitted__(self):
-        return True
-
-
-def mapies(method):
-    peer = SplitConformalClassifier(Given(), 0.9, method, random_state=0)
-    peer.conformalize(PROBS[IS_FIT], LABELS[IS_FIT])
-    options = {"include_last_label": "randomized"} if method == "aps" else None
-    sets = peer.predict_set(PROBS[~IS_FIT], options)[1][:, :, 0]
-    return peer._mapie_classifier.quantiles_.item(), sets
-
-
 @pytest.fixture
 def applied(write, run, command):
     results = run(write(**COLUMNS), STUDY)
@@ -63,7 +36,7 @@ def applied(write, run, command):
 
 def test_lac_has_mapies_threshold_and_sets(applied):
     results, written = applied
-    threshold, sets = mapies("lac")
+    threshold, sets = mapies("lac", PROBS, LABELS, IS_FIT.sum())
     scores = np.sort(1 - PROBS[IS_FIT, LABELS[IS_FIT]])
     ours = thresholds(results)["lac"]["0.1"]
     assert ours == pytest.approx(scores[math.ceil(6000 * 0.9) - 1], abs=1e-12)
@@ -73,7 +46,7 @@ def test_lac_has_mapies_threshold_and_sets(applied):
 
 def test_aps_has_mapies_but_for_its_random_shares(applied):
     results, written = applied
-    threshold, sets = mapies("aps")
+    threshold, sets = mapies("aps", PROBS, LABELS, IS_FIT.sum())
     assert thresholds(results)["aps"]["0.1"] == pytest.approx(threshold, abs=0.003)
     ours = as_matrix(written["aps_set_0.1"])
     assert (ours != sets).sum(axis=1).max() <= 2

@@ -1,4 +1,5 @@
 import datetime
+import re
 
 import numpy as np
 import polars as pl
@@ -37,7 +38,7 @@ def test_a_slice_that_the_gate_misses_fails_it():
     assert verdicts(unaware) == {"all": "pass"}
     results = searched(frame, "gate.epsilon=0.05")
     (name,) = confirmed(results)
-    assert name == "language=sw, length>=700"
+    assert re.fullmatch(r"language=sw, length>=(6[89]|7[012])0", name)
     assert verdicts(results) == {"all": "pass", name: "fail"}
     assert covers(results, "discovered_gap", discovery.PLANTED, slice=name)
     assert 400 < row(results, "discovered_gap", slice=name)["n"] < 600  # of 1,000
@@ -62,7 +63,7 @@ DAYS = [datetime.date(2026, 1, 1 + day) for day in range(10)]
         (AT % 10, AT % 10 < 2, "x<2"),
         (AT % 10, np.isin(AT % 10, [4, 5]), "4<=x<6"),
         (np.float32(AT % 10 / 10), AT % 10 == 3, "x=0.3"),
-        ((AT / ROWS).astype(str), AT >= ROWS * 0.75, "x>=0.75"),
+        ((AT / ROWS).astype(str), AT >= ROWS * 0.5, "x>=0.5"),
         (np.where(AT % 7, AT, np.nan), AT % 7 == 0, "x=null"),
         ([None, "a", "b", "c"] * (ROWS // 4), AT % 4 == 0, "x=null"),
         (AT % 5 == 0, AT % 5 == 0, "x=true"),

@@ -46,11 +46,12 @@ ConfigWithStudies = _extended(
 
 
 def _leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    hints = typing.get_type_hints(section)
     for field in dataclasses.fields(section):
-        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
-            yield from _leaves(field.type, f"{prefix}{field.name}.")
+        if isinstance(kind := hints[field.name], type) and dataclasses.is_dataclass(kind):
+            yield from _leaves(kind, f"{prefix}{field.name}.")
         elif "omegaconf_ignore" not in field.metadata:
-            yield prefix + field.name, field.type
+            yield prefix + field.name, kind
 
 
 TYPES: dict[str, Any] = dict(_leaves(ConfigWithStudies))

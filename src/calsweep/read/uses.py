@@ -20,6 +20,7 @@ class ColumnUses:
     drops: bool
     keeps_the_rest: bool = False
     one_hot: str | None = None  # the column in which a vector stands for its hot place
+    flags: str | None = None  # the column, or the pattern, of data.multilabel's labels
 
     @classmethod
     def by(cls, config: Config, *, and_the_rest: bool = False) -> Self:
@@ -53,6 +54,7 @@ class ColumnUses:
             drops,
             and_the_rest,
             None if data.classes or data.multilabel else data.label,
+            data.label if data.multilabel else None,
         )
 
     def use_of(self, column: str) -> Use | None:
@@ -61,6 +63,11 @@ class ColumnUses:
         if any(fnmatch.fnmatchcase(column, pattern) for pattern in self._patterns):
             return "prediction"
         return "other" if self.keeps_the_rest else None
+
+    def has_flags(self, column: str) -> bool:
+        return bool(
+            self.flags and (column == self.flags or fnmatch.fnmatchcase(column, self.flags))
+        )
 
     def has_paths_into(self, column: str) -> bool:
         return any(name.startswith(f"{column}.") for name in self.uses)

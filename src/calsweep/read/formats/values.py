@@ -96,7 +96,10 @@ class Spelling(NamedTuple):
             return pa.nulls(len(cells))
         if not is_prediction:
             cells = cells.str.to_lowercase().replace({"true": "1", "false": "0"})
-        elif cells.str.contains(r"^[a-z.]*\(").any():
+        elif self.uses.has_flags(column):
+            for number, words_for_it in ("1", "true|yes"), ("0", "false|no"):
+                cells = cells.str.replace_all(rf"(?i)\b({words_for_it})\b", number)
+        if is_prediction and cells.str.contains(r"^[a-z.]*\(").any():
             cells = cells.str.replace_all(r"\s+", " ").str.replace(_WRAPPED, "${1}")
         scale = self.uses.scale if is_prediction else None
         # The odd cell is at fault, and of as many lists as numbers, the later kind.
