@@ -59,7 +59,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/constraints.txt
 	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/constraints.txt --prefer-binary \
-	    --editable . duckdb hypothesis pandas pytest pytest-xdist scikit-learn
+	    --editable . duckdb hypothesis mapie pandas pytest pytest-xdist scikit-learn
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python

@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-KEPT = "torch", "duckdb", "hypothesis", "pytest", "pytest-xdist", "scikit-learn"
+KEPT = "torch", "duckdb", "hypothesis", "mapie", "pytest", "pytest-xdist", "scikit-learn"
 
 
 def constraints() -> list[str]:

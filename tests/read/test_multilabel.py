@@ -81,6 +81,18 @@ def test_apply_writes_a_probability_for_each_class(write, command):
     np.testing.assert_allclose(pl.read_parquet("applied.parquet")["probs"].to_list(), expected)
 
 
+def test_each_class_may_have_its_own_calibrator(write, command):
+    path = write(logits=TRUE * [1, 2, 3], label=LABELS)
+    results = calsweep.run(path, "out", [MULTI, "data.by=class"])
+    fitted = [value(results, "temperature", **{"class": name}) for name in "012"]
+    assert fitted == pytest.approx([1, 2, 3], rel=0.1)
+    command("apply", "out", write("new.parquet", logits=TRUE[:5]), "-o", "applied.parquet")
+    applied = pl.read_parquet("applied.parquet")["probs"].to_list()
+    np.testing.assert_allclose(applied, expit(TRUE[:5] / fitted))
+    with pytest.raises(InputError, match="macro_ece"):
+        calsweep.run(path, "other", [MULTI, "data.by=class", "metrics=macro_ece"])
+
+
 @pytest.mark.parametrize(
     ("settings", "columns", "message"),
     [

@@ -19,7 +19,7 @@ import make_picture
 from calsweep.report import marks
 from calsweep.report.plot import PICTURES
 from calsweep.results import schema
-from helpers import evaluate, row, stated
+from helpers import evaluate, overconfident, row, stated
 
 FAST = "bootstrap={resamples:200,buckets:64}"
 NAMES = ["<script>alert(1)</script>", r"$\oops$", "_[red]\x1b[2J", "模型", "{{ 7*7 }}", None]
@@ -72,6 +72,10 @@ def test_every_picture_appears_when_its_study_ran(write, page):
     for number, settings in enumerate(runs):
         calsweep.run(path, f"out{number}", [FAST, "data.id=task", *settings.split()])
         seen |= shown(page(f"out{number}"))
+    logits, label = overconfident(1200)
+    path = write("vectors.parquet", logits=logits, label=label, family=log()["family"])
+    calsweep.run(path, "last", [FAST, "studies=[discover,conformal]", "discover.columns=family"])
+    seen |= shown(page("last"))
     assert PICTURES.keys() - seen.keys() == {"spread"}
     assert "fog" in seen["shift"]
     assert "barnum" in seen["evidence"]

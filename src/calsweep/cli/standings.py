@@ -10,6 +10,7 @@ from calsweep.errors import counted, listing
 from calsweep.gate.leaderboard import IS_SMALL_SLICE, VERDICTS, worst_first
 from calsweep.gate.wording import RANGE_OF_RANKS, Units, place_of, rank_of, remarks_on, rule_of
 from calsweep.messages import printable
+from calsweep.results.schema import model_keys
 from calsweep.results.text import (
     Cells,
     Row,
@@ -18,6 +19,7 @@ from calsweep.results.text import (
     key_text,
     slice_name,
     table,
+    telling_keys,
 )
 
 _STYLE = Style(side_by_side=False, digits=4)
@@ -27,7 +29,7 @@ _MOST_CHECKS = 12
 
 def summarise_gates(gates: pl.DataFrame, units: Units) -> Iterator[Text]:
     """What did not pass, the worst first."""
-    keys = _telling_keys(gates, gates.columns[2 : gates.columns.index("calibrator")])
+    keys = telling_keys(gates, model_keys(gates.columns))
     judged = worst_first(gates)
     doubted, cells = judged.filter(pl.col("verdict") != "pass"), Cells()
     for row in doubted.head(_MOST_CHECKS).iter_rows(named=True):
@@ -74,15 +76,9 @@ def _verdict(row: Row, units: Units) -> Text:
     return Text.assemble((row["verdict"], _COLOURS[row["verdict"]]), words)
 
 
-def _telling_keys(frame: pl.DataFrame, keys: list[str]) -> list[str]:
-    """With the source, if the keys alone do not tell the models apart."""
-    alone = frame.n_unique(keys) if keys else 1
-    return ["source", *keys] if frame.n_unique(["source", *keys]) > alone else keys
-
-
 def show_leaderboard(board: pl.DataFrame) -> Iterator[Text]:
     keys = board.columns[board.columns.index("source") + 1 : board.columns.index("verdict")]
-    keys = _telling_keys(board, keys) or ["source"]
+    keys = telling_keys(board, keys) or ["source"]
     for (gate,), models in board.group_by("gate", maintain_order=True):
         if gate is None:
             yield from _standings("Run without a gate, so not ranked", models, keys)

@@ -4,6 +4,7 @@ import polars as pl
 from rich.text import Text
 
 from calsweep.results import text
+from calsweep.results.schema import model_keys
 from calsweep.results.text import (
     Cells,
     Style,
@@ -25,7 +26,7 @@ def summarise(metrics: pl.DataFrame, width: int) -> list[Text]:
 
 def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
     """Each model against the baseline, or else a single model's calibrators against none."""
-    keys = comparisons.columns[2 : comparisons.columns.index("calibrator")]
+    keys = model_keys(comparisons.columns)
     judged = comparisons.filter(pl.col("verdict").is_not_null(), pl.col("compared") != "slice")
     shown, title = judged.filter(compared="model"), "Less the baseline"
     if shown.is_empty():
@@ -55,7 +56,7 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
 
 def summarise_slices(comparisons: pl.DataFrame) -> list[Text]:
     """Each slice less the one of compare.reference, under the first calibrator."""
-    keys = comparisons.columns[2 : comparisons.columns.index("calibrator")]
+    keys = model_keys(comparisons.columns)
     keys = ["source"] if not keys and comparisons["source"].n_unique() > 1 else keys
     shown = comparisons.filter(compared="slice")
     shown = shown.filter(pl.col("calibrator") == pl.first("calibrator"))
@@ -70,7 +71,7 @@ def summarise_slices(comparisons: pl.DataFrame) -> list[Text]:
 
 def summarise_drift(comparisons: pl.DataFrame) -> list[Text]:
     """Each model's gap by turn less the baseline's. No side is better, so there is no verdict."""
-    keys = comparisons.columns[2 : comparisons.columns.index("calibrator")] or ["source"]
+    keys = model_keys(comparisons.columns) or ["source"]
     shown = comparisons.filter(
         pl.col("metric").is_in(["turn_gap", "drift_slope"]), compared="model"
     )

@@ -31,7 +31,7 @@ def complete(config: Config) -> None:
             ):
                 config.study_uses |= {column: STUDY_COLUMNS[key].use} if column else {}
         study.prepare(config)
-    if config.data.multilabel:
+    if config.data.multilabel and CLASS not in config.data.by:
         config.slices.append([CLASS])
         config.metrics += ["macro_ece"] * ("metrics" not in config.typed)
     for column in *config.slice_bins, *config.compare.reference:
@@ -56,6 +56,8 @@ def _check_outcomes(config: Config) -> None:
         raise InputError(
             "macro_ece needs data.multilabel=true. With one label a row, use classwise_ece."
         )
+    if "macro_ece" in config.metrics and CLASS in data.by:
+        raise InputError("macro_ece is a mean over classes, which data.by=class keeps apart.")
     for key, takes in ("multilabel", "takes_multilabel"), ("fractional", "takes_fractions"):
         for name in config.studies if getattr(data, key) else ():
             if not getattr(STUDIES[name], takes):

@@ -254,7 +254,7 @@ class Gate:
     def _strict_excess(self, pending: _Pending, family: int) -> float:
         """The least excess at 1/family of the tail's chance."""
         subject, key, check, _, cells = pending
-        chance = (1 - self._bootstrap.level) / 2 / family
+        chance = self._bootstrap.tail / family
         least = check.least_excess(chance)
         units = subject.effective_units * check.rows / max(1, subject.rows)
         is_settled = least > 0 and units >= _MANY_UNITS and check.is_resampled

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -149,20 +149,24 @@ class ByClass(Source):
         for batch in part.read(list(dict.fromkeys(stored)), with_scores):
             for first in range(0, batch.rows, step := max(1, BATCH_ROWS // classes)):
                 rows, start = slice(first, min(first + step, batch.rows)), batch.start + first
-                examples = np.arange(rows.start, rows.stop).repeat(classes)
                 columns = {}
                 for key in keys:
                     if key in lists:
                         parts = [batch.keys[name][rows] for name in lists[key]]
                         columns[key] = types.cast(self.flat(parts, key, start), self._types[key])
-                    elif key != CLASS:
-                        columns[key] = batch.keys[key].take(examples)
                     else:
-                        places = np.tile(np.arange(classes), rows.stop - first)
-                        columns[key] = self._classes.take(places)
+                        columns[key] = self.spread(key, batch.keys, rows)
                 scores = [values[rows] for values in batch.predictions]
                 scores = scores and [self.flat(scores, self.scores[0], start)]
-                yield RawBatch(start * classes, len(examples), columns, scores, batch.decoder)
+                count = (rows.stop - first) * classes
+                yield RawBatch(start * classes, count, columns, scores, batch.decoder)
+
+    def spread(self, key: str, stored: Mapping[str, pa.Array], examples: slice) -> pa.Array:
+        """A column of some examples, with a row for each of their classes."""
+        numbers, classes = np.arange(examples.start, examples.stop), self.rows_an_example
+        if key == CLASS:
+            return self._classes.take(np.tile(np.arange(classes), len(numbers)))
+        return stored[key].take(numbers.repeat(classes))
 
     def flat(
         self, parts: Sequence[pa.Array | Tensor], column: str, start: int

@@ -51,9 +51,7 @@ class Results:
         `temperature/ece` and `language/de/temperature/ece`.
         """
         metrics, values = self.metrics, {}
-        keys = metrics.columns[2 : metrics.columns.index("calibrator")]
-        if metrics.n_unique(["source", *keys]) > (metrics.n_unique(keys) if keys else 1):
-            keys = ["source", *keys]
+        keys = text.telling_keys(metrics, schema.model_keys(metrics.columns))
         first_binning: dict[str, tuple[str, int]] = {}
         for row in metrics.iter_rows(named=True):
             parts = [text.key_text(part) for key in keys for part in (key, row[key])]

@@ -7,6 +7,7 @@ import pyarrow as pa
 FORMAT_VERSION = 1
 VERSION_KEY = b"calsweep.format_version"
 WHOLE = "all"  # the slice that has all of a model's rows
+DISCOVERED_GAP = "discovered_gap"  # the metric whose slices are named by their conditions
 
 _TEXT, _FLOAT, _INT = pa.string(), pa.float64(), pa.int64()
 _SAMPLE = {"calibrator": _TEXT, "fixed_t": _FLOAT, "slice_by": _TEXT, "slice": _TEXT}
@@ -112,3 +113,8 @@ def table_schema(table: str, keys: pa.Schema) -> pa.Schema:
 def keys_of(jobs: pa.Schema) -> pa.Schema:
     """The key columns of a part of the table `jobs`."""
     return pa.schema(list(jobs)[len(LEADING) : jobs.get_field_index("status")])
+
+
+def model_keys(columns: list[str]) -> list[str]:
+    """The key columns of a table of figures, such as `metrics`."""
+    return columns[2 : columns.index("calibrator")]

@@ -9,7 +9,7 @@ import polars as pl
 from rich.text import Text
 
 from calsweep.messages import printable
-from calsweep.results.schema import WHOLE
+from calsweep.results.schema import DISCOVERED_GAP, WHOLE, model_keys
 
 _MOST_ROWS = 24
 _LONG = 40  # characters
@@ -17,6 +17,7 @@ _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
 _MOST_FIGURES = 32  # of a single model
 _BESIDE = ["accuracy", "temperature", "robustness"]
+_IS_DISCOVERED = pl.col("metric") == DISCOVERED_GAP
 
 Row = dict[str, Any]
 Cells = dict[tuple[str, ...], dict[str, Text]]  # by a row's labels, then by column
@@ -41,7 +42,8 @@ def summarise(metrics: pl.DataFrame, width: int, highlights: Sequence[str] = ())
 
 def _tables(metrics: pl.DataFrame, style: Style, highlights: Sequence[str]) -> Iterator[Text]:
     """One model gets every metric. Several models or slices get the headline metric each."""
-    keys = metrics.columns[2 : metrics.columns.index("calibrator")]
+    keys = model_keys(metrics.columns)
+    found, metrics = (metrics.filter(side) for side in (_IS_DISCOVERED, ~_IS_DISCOVERED))
     whole = metrics.filter(slice_by=WHOLE, slice=WHOLE)
     has_all = style.side_by_side and whole.n_unique(["job", *keys]) == 1
     if has_all:
@@ -55,14 +57,29 @@ def _tables(metrics: pl.DataFrame, style: Style, highlights: Sequence[str]) -> I
         yield from _headline(metrics, keys, style)
     if highlights and not has_all:
         yield from _highlights(whole, keys, style, highlights)
+    if len(found):
+        yield from _discovered(found, telling_keys(found, keys), style)
+
+
+def telling_keys(frame: pl.DataFrame, keys: list[str]) -> list[str]:
+    """With the source, if the keys alone do not tell the models apart."""
+    alone = frame.n_unique(keys) if keys else 1
+    return ["source", *keys] if frame.n_unique(["source", *keys]) > alone else keys
+
+
+def _discovered(found: pl.DataFrame, keys: list[str], style: Style) -> Iterator[Text]:
+    cells: Cells = {}
+    for row in found.iter_rows(named=True):
+        label = *(key_text(row[key]) for key in keys), row["slice"], f"{row['n']:,}"
+        cells.setdefault(label, {calibrator_name(row): figure(row, style, "+")})
+    return table("Gaps of discovered slices, on held-out rows", [*keys, "slice", "rows"], cells)
 
 
 def _highlights(
     whole: pl.DataFrame, keys: list[str], style: Style, names: Sequence[str]
 ) -> Iterator[Text]:
     """What the studies found, under each figure's first calibrator."""
-    if whole.n_unique(["source", *keys]) > (whole.n_unique(keys) if keys else 1):
-        keys = ["source", *keys]
+    keys = telling_keys(whole, keys)
     place = pl.col("metric").replace_strict(names, range(len(names)), default=None)
     shown = whole.filter(place.is_not_null()).sort(place, "param", maintain_order=True)
     cells: Cells = {}
@@ -87,8 +104,7 @@ def _headline(metrics: pl.DataFrame, keys: list[str], style: Style) -> Iterator[
     )
     if metrics.n_unique(["job", *keys]) > _MOST_ROWS // 2:
         shown = shown.filter(slice_by=WHOLE)
-    if shown.n_unique(["source", *keys]) > (shown.n_unique(keys) if keys else 1):
-        keys = ["source", *keys]
+    keys = telling_keys(shown, keys)
     is_sliced = (shown["slice_by"] != WHOLE).any()
     root = os.path.dirname(os.path.commonprefix(shown["source"].unique().to_list()))
 
@@ -149,6 +165,8 @@ def key_text(value: object) -> str:
 
 
 def slice_name(row: Row) -> str:
+    if row["metric"] == DISCOVERED_GAP:
+        return str(row["slice"])
     return WHOLE if row["slice_by"] == WHOLE else f"{row['slice_by']}={key_text(row['slice'])}"
 
 

@@ -17,19 +17,21 @@ from calsweep.config.schema import ROLES, Config
 from calsweep.errors import InputError, counted, listing
 from calsweep.kinds import choose_kind
 from calsweep.kinds.logprobs import TopLogprobs
-from calsweep.kinds.multilabel import ByClass
-from calsweep.prediction_sets import THRESHOLDS, Sets
+from calsweep.kinds.multilabel import CLASS, ByClass
 from calsweep.read import paths
 from calsweep.read.carried import carried_settings
 from calsweep.read.columns import Codes, Groups
 from calsweep.read.files import FileSource
 from calsweep.read.tensors import Block, to_blocks
 from calsweep.results.folder import Folder
+from calsweep.rewrite.sets import SetColumns
 from calsweep.serving import Served, as_tensors, serve
 from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import with_settings
 from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
 from calsweep.stored_fit import StoredFit, find_fit
+
+Keys = dict[str, pa.Array]  # the columns of data.by
 
 
 class Applied(NamedTuple):
@@ -82,18 +84,10 @@ class _Rewriter:
         self.source, self._fit, self._data = source, fit, config.data
         self._invalid = self._widest = 0
         self._by_class = ByClass(source, config) if config.data.multilabel else None
-        kind = self._kind = choose_kind(self._by_class or source, config)
+        self._scored = self._by_class or source
+        kind = self._kind = choose_kind(self._scored, config)
         self._columns = self._by_class.scores if self._by_class else kind.columns
-        self._seed = record.settings_in(fit.config)["split"]["seed"]
-        stored = [parameters.get(THRESHOLDS, {}) for parameters in fit.models.values()]
-        # By method and α, with one for each model. None stands for infinity.
-        self._thresholds = {
-            (method, alpha): np.nan_to_num(
-                np.array([s[method][alpha] for s in stored], float), nan=np.inf
-            )
-            for method, alphas in stored[0].items()
-            for alpha in alphas
-        }
+        self._sets = SetColumns(fit)
         if source.reduction and kind.columns == [source.reduction.column]:
             raise InputError(
                 f"{source.name}: it has sketches, and apply needs every class. Write it with "
@@ -106,13 +100,13 @@ class _Rewriter:
         first = "confidence" if not kind.has_classes else "probs"
         self.tokens = kind if isinstance(kind, TopLogprobs) else None
         more = ["top_class", "top_confidence"] * kind.is_vector + ["top_token"] * bool(self.tokens)
-        for name in first, *more, *(f"{method}_set_{alpha}" for method, alpha in self._thresholds):
+        for name in first, *more, *self._sets.names:
             while name in self.kept:
                 name = f"calibrated_{name}"
             self.added.append(name)
         self._by = (
             config.data.by
-            if len(fit.models) > 1 or set(config.data.by) <= set(source.names)
+            if len(fit.models) > 1 or set(config.data.by) <= set(self._scored.names)
             else []
         )
         if len(fit.models) > 1 and len(self._by) != len(next(iter(fit.models))):
@@ -120,7 +114,7 @@ class _Rewriter:
                 f"data.by={self._by} cannot tell the {len(fit.models)} fitted models apart. Name "
                 "one column for each that the fit had."
             )
-        if missing := [name for name in self._by if name not in source.names]:
+        if missing := [name for name in self._by if name not in self._scored.names]:
             raise InputError(
                 f"{source.name}: there is no column {listing(missing)} to tell which of the "
                 f"{len(fit.models)} models' calibrators a row needs. Add it, or name it with "
@@ -139,38 +133,39 @@ class _Rewriter:
         return notes
 
     def tables(self) -> Iterator[pa.Table]:
-        start = 0
-        read = [*self._columns, *(name for name in self._by if name not in self.kept)]
+        start, rewrite = 0, self._each_class if self._by_class else self._each_row
+        by = [name for name in self._by if not (self._by_class and name == CLASS)]
+        read = [*self._columns, *(name for name in by if name not in self.kept)]
         for table in self.source.tables(self.kept, read, GROUP_BYTES):
-            groups = self._models(table, start)
             predictions = [table[name].combine_chunks() for name in self._columns]
-            parts = [
-                self._rewrite(block, groups[block.start - start :][: len(block.values)])
-                for block in (
-                    () if self._by_class else to_blocks(start, self._kind.as_numbers(predictions))
-                )
-            ] or [self._each_class(predictions, groups, start)]
-            added = list(map(pa.chunked_array, zip(*parts, strict=True)))
-            added += [self.tokens.top_tokens(predictions[0])] if self.tokens else []
-            yield pa.table(
-                [*(table[name] for name in self.kept), *added], names=self.kept + self.added
-            )
+            keys = {name: table[name].combine_chunks() for name in by}
+            columns = [*(table[name] for name in self.kept), *rewrite(predictions, keys, start)]
+            yield pa.table(columns, names=self.kept + self.added)
             start += len(table)
 
-    def _each_class(self, predictions: list[pa.Array], groups: Codes, start: int) -> list[pa.Array]:
-        assert self._by_class
-        classes, flat = (
-            self._by_class.rows_an_example,
-            self._by_class.flat(predictions, self._columns[0], start),
-        )
+    def _each_row(self, predictions: list[pa.Array], keys: Keys, start: int) -> list[pa.Array]:
+        groups = self._models(keys, start, len(predictions[0]))
+        parts = [
+            self._rewrite(block, groups[block.start - start :][: len(block.values)])
+            for block in to_blocks(start, self._kind.as_numbers(predictions))
+        ]
+        tokens = [self.tokens.top_tokens(predictions[0])] if self.tokens else []
+        return [*map(pa.chunked_array, zip(*parts, strict=True)), *tokens]
+
+    def _each_class(self, predictions: list[pa.Array], keys: Keys, start: int) -> list[pa.Array]:
+        by_class = self._by_class
+        assert by_class
+        classes, examples = by_class.rows_an_example, slice(0, len(predictions[0]))
+        flat = by_class.flat(predictions, self._columns[0], start)
+        keys = {name: by_class.spread(name, keys, examples) for name in self._by}
         (block,) = to_blocks(start * classes, [flat])
-        (chances,) = self._rewrite(block, groups.repeat(classes))
+        (chances,) = self._rewrite(block, self._models(keys, block.start, len(flat)))
         return [pa.FixedSizeListArray.from_arrays(chances, classes).cast(pa.list_(chances.type))]
 
-    def _models(self, table: pa.Table, start: int) -> Codes:
+    def _models(self, keys: Keys, start: int, rows: int) -> Codes:
         if not self._by:
-            return np.zeros(len(table), np.int32)
-        models = Groups([table[name].combine_chunks() for name in self._by])
+            return np.zeros(rows, np.int32)
+        models = Groups([keys[name] for name in self._by])
         numbers = {name: number for number, name in enumerate(self._fit.models)}
         codes: Codes = np.array([numbers.get(name, -1) for name in models.names()], np.int32)[
             models.codes
@@ -180,7 +175,7 @@ class _Rewriter:
             complaint = (
                 f"no calibrator was fitted for the rows{models.describe(models.codes[row])}."
             )
-            raise self.source.bad_row(
+            raise self._scored.bad_row(
                 self._by[0], start + row, f"{complaint} Leave them out, or fit one."
             )
         return codes
@@ -201,25 +196,9 @@ class _Rewriter:
             complaint = (
                 self._kind.explain(stored) if stored.numel() else "the prediction is null or empty."
             )
-            raise (self._by_class or self.source).bad_row(
-                self._columns[0], block.start + row, complaint
-            )
+            raise self._scored.bad_row(self._columns[0], block.start + row, complaint)
         self._invalid += int(served.invalid.sum())
-        return [*self._as_arrays(served, lengths), *self._sets(served, block, groups)]
-
-    def _sets(self, served: Served, block: Block, groups: Codes) -> Iterator[pa.Array]:
-        """Each row's classes by their places, in rising order."""
-        every, invalid = served.probabilities, served.invalid.numpy()
-        if self._thresholds and every.ndim == 1:
-            every = torch.stack([1 - every, every], 1)
-        sets = Sets(every, np.arange(len(every)) + block.start, self._seed)
-        for (method, _), thresholds in self._thresholds.items():
-            members = sets.members(method, torch.from_numpy(thresholds[groups])).numpy()
-            members[invalid] = False
-            if block.lengths is not None:
-                members &= np.arange(every.shape[1]) < block.lengths[:, None]
-            offsets = np.append(0, members.sum(axis=1).cumsum()).astype(np.int32)
-            yield pa.ListArray.from_arrays(offsets, members.nonzero()[1], mask=pa.array(invalid))
+        return [*self._as_arrays(served, lengths), *self._sets.of(served, block, groups)]
 
     def _as_arrays(self, served: Served, lengths: Tensor | None) -> list[pa.Array]:
         flat, chosen, confidence, invalid = (column.numpy() for column in served)

@@ -14,7 +14,7 @@ from calsweep.batches import Batch
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, require
 from calsweep.keys import Floats, concatenate, take
-from calsweep.lazy import Tensor
+from calsweep.lazy import Tensor, torch
 from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, with_phantom
 from calsweep.plan import Plan
 from calsweep.prediction_sets import METHODS, THRESHOLDS, Sets, threshold
@@ -134,7 +134,7 @@ class Conformal(Study):
         for method, (at, alpha) in itertools.product(settings.methods, enumerate(settings.alphas)):
             thresholds = learned.thresholds[calibrator, method][at][keys.model, fit]
             members = sets.members(method, send(thresholds, device))
-            sizes = members.count_nonzero(1)
+            sizes = members.sum(1, dtype=torch.int32)
             sizes = sizes if batch.lengths is None else sizes.minimum(batch.lengths)
             figures = members.gather(1, batch.labels.long()[:, None])[:, 0], sizes.double()
             for name, values in zip(_FIGURES, figures, strict=True):

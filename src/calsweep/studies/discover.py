@@ -25,6 +25,7 @@ from calsweep.metrics.ratios import mean_of
 from calsweep.plan import Plan
 from calsweep.read.columns import rows_by_code
 from calsweep.read.source import RawBatch
+from calsweep.results.schema import DISCOVERED_GAP
 from calsweep.score import Scorer
 from calsweep.seeds import Purpose, seed_for
 from calsweep.studies.study import Fitting, Study, setting
@@ -37,7 +38,7 @@ from calsweep.transfer import fetch
 
 DISCOVERED = "discovered"  # what its slices are by
 
-_KEY = MetricKey("discovered_gap")
+_KEY = MetricKey(DISCOVERED_GAP)
 _MOST_SLICES, _MOST_COLUMNS = 5, 100
 _SAMPLE_ROWS, _SAMPLED_MODELS = 500_000, 8  # for each model, up to so many
 _STEPS = 1 << 30
