@@ -1,6 +1,6 @@
 """How often the intervals of all metrics, and of their paired differences, hold the truth.
 
-    python bench/paired_coverage.py [--trials 1000] [--save FILE.csv]
+    python bench/paired_coverage.py [--trials 1000] [--metrics NAME ...] [--save FILE.csv]
 
 Each setting has a model, a slightly noisier rival on the same rows, and one calibrator, which is
 fitted once on rows of its own. Trials are slices, so they share that fit, and the truth is what
@@ -8,12 +8,14 @@ fitted once on rows of its own. Trials are slices, so they share that fit, and t
 """
 
 import argparse
+import functools
 import itertools
 import multiprocessing
 import os
 import sys
 import tempfile
 import warnings
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -66,7 +68,13 @@ def truths(everyone: pl.DataFrame, model: simulate.Model, calibrator: str) -> pl
 
 
 def measure(
-    name: str, design: str, rows: int, calibrator: str, trials: int, everyone: int = 500_000
+    name: str,
+    design: str,
+    rows: int,
+    calibrator: str,
+    trials: int,
+    everyone: int = 500_000,
+    metrics: Sequence[str] = simulate.WITH_INTERVALS,
 ) -> pl.DataFrame:
     model = simulate.MODELS[name]
     rng = np.random.default_rng(
@@ -100,7 +108,7 @@ def measure(
             f"binning.scheme={schemes}",
         ]
         settings += _LIGHTER
-        settings.append(f"metrics=[{','.join(simulate.WITH_INTERVALS)}]")
+        settings.append(f"metrics=[{','.join(metrics)}]")
         found = [
             calsweep.evaluate(
                 data=draw(design, rows, min(_TRIALS_A_SEED, trials - first)),
@@ -154,6 +162,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--metrics", nargs="+", default=simulate.WITH_INTERVALS)
     parser.add_argument("--save", help="a CSV file for every setting's figures")
     options, aims = parser.parse_args(), Aims()
     settings = [
@@ -166,7 +175,8 @@ def main() -> int:
     spawn = multiprocessing.get_context("spawn")
     nulls = [("plain", 200), ("plain", 20_000), ("weights", 200), ("weights", 2000)]
     with ProcessPoolExecutor(torch.get_num_threads(), spawn, torch.set_num_threads, (1,)) as pool:
-        results = pl.concat(pool.map(measure, *zip(*settings, strict=True)))
+        work = functools.partial(measure, metrics=options.metrics)
+        results = pl.concat(pool.map(work, *zip(*settings, strict=True)))
         tests = list(
             pool.map(p_values, *zip(*nulls, strict=True), itertools.repeat(options.trials))
         )

@@ -22,6 +22,7 @@ def test_the_public_names():
         "load",
         "plot",
         "run",
+        "table",
     ]
     assert all(callable(getattr(calsweep, name)) for name in calsweep.__all__)
     assert issubclass(calsweep.InputError, ValueError)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         load,
         plot,
         run,
+        table,
     )
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "plot",
     "run",
+    "table",
 ]
 
 

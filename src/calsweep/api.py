@@ -33,6 +33,7 @@ __all__ = [
     "load",
     "plot",
     "run",
+    "table",
 ]
 
 
@@ -180,6 +181,44 @@ def plot(
     from calsweep.report.picture import Choice
 
     return pictures.plot(_loaded(results), picture, ax, Choice(metric, against), where)
+
+
+def table(
+    results: Results | StrPath,
+    /,
+    rows: str | Sequence[str] = (),
+    columns: str | Sequence[str] = (),
+    *,
+    metric: str | Sequence[str] = "ece",
+    over: str | Sequence[str] = (),
+    digits: int = 3,
+    **where: Any,
+) -> pl.DataFrame:
+    """A table for a paper, whose cells are text such as "0.042 ± 0.003".
+
+    It shows the whole and the uncalibrated model, unless an argument names `slice` or `calibrator`.
+
+    Args:
+        results: Results, or their folder.
+        rows: The columns of the results whose values become rows, such as "step".
+        columns: Those whose values become columns, such as "shift" or "calibrator".
+        metric: One metric, or several for a column each.
+        over: The columns to average over, such as "seed". A cell then has the mean and the sample
+            standard deviation. Without this, it has one figure and its interval.
+        digits: How many decimals to print.
+        **where: Only the rows with this value, or one of this list, in a column of the results.
+
+    Raises:
+        InputError: If a cell would mix figures that differ in anything but `over`.
+    """
+    from calsweep.report.table import tabulate
+
+    down, across, averaged, metrics = (
+        [names] if isinstance(names, str) else list(names)
+        for names in (rows, columns, over, metric)
+    )
+    chosen = where | {"metric": metrics}
+    return tabulate(_loaded(results).metrics, down, across, averaged, digits, chosen)
 
 
 def _loaded(results: Results | StrPath) -> Results:

@@ -120,7 +120,7 @@ def test_no_gate_is_said_to_be_none(preds, report):
     calsweep.run(preds, "out")
     assert json.loads(report("json"))["verdict"] == "ungated"
     assert ElementTree.fromstring(report("junit")).get("skipped") == "1"
-    assert "No gate was set" in report("markdown")
+    assert rendered(report("markdown"))[0].text.startswith("The model is overconfident by")
 
 
 def test_a_file_has_what_is_printed(three, report, command):

@@ -162,7 +162,7 @@ def _in_words() -> pl.Expr:
     place = pl.when(metric=POOLED_ECE).then(pl.format(" by {}", "slice_by")).otherwise(place)
     return pl.concat_str(
         "metric",
-        pl.format(" at {}", "param"),
+        pl.format(" at {}", pl.col("param").cast(pl.String).str.strip_suffix(".0")),
         pl.when(pl.col("value").is_not_null(), rule=WORSE_BY).then(pl.lit(" worse by")),
         pl.format(" {}", pl.col("value").round(3)),
         pl.when(pl.col("slice_by") != WHOLE).then(place),

@@ -15,7 +15,8 @@ from calsweep.errors import counted
 from calsweep.gate.leaderboard import rank_models, severity
 from calsweep.gate.wording import Units, place_of, rule_of
 from calsweep.messages import printable
-from calsweep.report.verdict import Table, figure, problems, sentence, verdict_of, warnings
+from calsweep.report import words
+from calsweep.report.verdict import Table, problems, sentence, verdict_of, warnings
 from calsweep.report.view import View
 from calsweep.results.frames import Results
 from calsweep.results.text import Row
@@ -30,23 +31,28 @@ _WORD_JOINER = "&#8288;"  # GitHub finds mentions and issue numbers after it has
 
 def as_markdown(results: Results) -> str:
     view = View(results)
-    verdict, checks = verdict_of(results, view), _checks(view)
-    blocks = [f"## {_escaped(verdict.headline)}", _bullets(verdict.sentences)]
+    verdict, checks = verdict_of(results, view), view.checks()
+    findings = (f"{topic}{':' * topic[-1].isalpha()} {text}" for topic, text in verdict.findings)
+    blocks = [f"## {_escaped(verdict.headline)}", _bullets([*verdict.sentences, *findings])]
+    blocks.append(_escaped(verdict.glossary))
     blocks += map(_table, verdict.tables)
     if len(checks):
         worst = checks.sort(
             "binding", severity(), descending=True, nulls_last=True, maintain_order=True
         )
-        rows = [
-            [check["who"], place_of(check), rule_of(check), figure(check, 4), check["verdict"]]
-            for check in worst.head(_MOST_CHECKS).iter_rows(named=True)
-        ]
+        rows = list(map(_cells, worst.head(_MOST_CHECKS).to_dicts()))
         rows += [[f"{len(checks) - len(rows):,} more"]] * (len(checks) > len(rows))
         caption = f"{counted(len(checks), 'check')}, the worst first."
         blocks.append(_table(Table(caption, ["Model", "Slice", "Rule", "Value", "Verdict"], rows)))
     for title, lines in ("Failed jobs", problems(results)), ("Warnings", warnings(results)):
         blocks += [f"### {title}", _bullets(lines)] * bool(lines)
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _cells(check: Row) -> list[str]:
+    rule = f"{words.quantity(check)}: {words.demand(check['rule'], check['bound'])}"
+    rule += words.after(check["how"])
+    return [check["who"], place_of(check), rule, words.figure(check, 4), check["verdict"]]
 
 
 def _escaped(text: str) -> str:
@@ -60,12 +66,8 @@ def _bullets(lines: list[str]) -> str:
 
 def _table(table: Table) -> str:
     header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in (table.header, *table.rows))
-    return "\n".join([_escaped(table.caption), "", header, "|---" * len(table.header) + "|", *rows])
-
-
-def _checks(view: View) -> pl.DataFrame:
-    """Those that bind, and the others of the gate's calibrator."""
-    return view.gates.filter(pl.col("binding") | view.is_of_the_gates_calibrator())
+    rule = "|---" * len(table.header) + "|"
+    return "\n".join([_escaped(table.caption), "", header, rule, *rows]).lstrip()
 
 
 def as_json(results: Results) -> str:
@@ -111,18 +113,18 @@ def as_junit(results: Results) -> str:
     suites: dict[str, ElementTree.Element] = {}
     seen: collections.Counter[tuple[str, str]] = collections.Counter()
 
-    def add(suite: str, name: str, tag: str, kind: str, words: str) -> None:
-        suite, name, words = map(printable, (suite, name, words))
+    def add(suite: str, name: str, tag: str, kind: str, text: str) -> None:
+        suite, name, text = map(printable, (suite, name, text))
         if suite not in suites:
             suites[suite] = ElementTree.SubElement(root, "testsuite", name=suite)
         seen[suite, name] += 1  # some servers keep only one case of a name
         name += f" ({seen[suite, name]})" * (seen[suite, name] > 1)
         case = ElementTree.SubElement(suites[suite], "testcase", classname=suite, name=name)
-        attributes = {} if tag == "system-out" else {"message": words}
+        attributes = {} if tag == "system-out" else {"message": text}
         attributes |= {"type": kind} if tag in ("failure", "error") else {}
-        ElementTree.SubElement(case, tag, attributes).text = words
+        ElementTree.SubElement(case, tag, attributes).text = text
 
-    for check in _checks(view).iter_rows(named=True):
+    for check in view.checks().iter_rows(named=True):
         is_doubted = check["binding"] and check["verdict"] in ("fail", "inconclusive")
         tag = "failure" if is_doubted else "system-out" if check["verdict"] == "pass" else "skipped"
         name = f"{place_of(check)}: {rule_of(check)}"

@@ -18,6 +18,15 @@ MOST_ROWS, MOST_LINES = 16, 6
 LINE_LENGTH = 26  # of a label, which has two lines at most
 
 _MARKERS = "osD^vPX"
+_DASHES: Any = (
+    "-",
+    (0, (4, 2)),
+    (0, (1, 1.5)),
+    "-.",
+    (0, (8, 2)),
+    (0, (3, 1, 1, 1, 1, 1)),
+    (0, (1, 4)),
+)
 _CALIBRATORS = "uncalibrated", "temperature", "isotonic", "vector", "platt", "beta", "histogram"
 _CONTEXT, _MOST_MARKERS, _MOST_FAINT = 8, 25, 60
 
@@ -86,14 +95,14 @@ def limit(ax: Axes, bounds: Sequence[float], metric: str, *, is_upright: bool) -
     name = "ε" if metric.endswith("ece") else "bound"
     for bound in bounds[:3]:
         draw = ax.axvline if is_upright else ax.axhline
-        draw(bound, color="black", linestyle="--", linewidth=1, label=f"{name} = {bound:g}")
+        draw(bound, color="black", linewidth=0.8, label=f"{name} = {bound:g}")
 
 
 def bounds_by_row(ax: Axes, checks: pl.DataFrame, labels: list[str]) -> None:
     """Where a forest's rows are held to different bounds, or some to none."""
     shown = checks.filter(pl.col("label").is_in(labels)).unique(["label", "bound"])
     y = np.array([labels.index(label) for label in shown["label"]])
-    ax.vlines(shown["bound"], y - 0.45, y + 0.45, "black", "--", linewidth=1, label="its bound")
+    ax.vlines(shown["bound"], y - 0.45, y + 0.45, "black", linewidth=0.8, label="its bound")
 
 
 def forest(ax: Axes, rows: pl.DataFrame, most: int = MOST_ROWS) -> str:
@@ -132,9 +141,42 @@ def lines(ax: Axes, rows: pl.DataFrame, x: str, is_joined: bool = True) -> str:
             ax.fill_between(at, low, high, color=style["color"], alpha=0.14, linewidth=0)
         else:
             ax.vlines(at, low, high, color=style["color"])
+    return _end_lines(ax, rows, x, len(series))
+
+
+def curves(ax: Axes, rows: pl.DataFrame) -> str:
+    """A line over `x` for each `series`. The legend has each `colour` and each of `dashes` once."""
+    colours, dashes = (rows[name].unique(maintain_order=True) for name in ("colour", "dashes"))
+    is_single, series = len(colours) == 1, rows.partition_by("series")
+    shown = colours[:MOST_LINES].to_list()
+    is_repeated = len(series) > rows.n_unique(["colour", "dashes"])
+    looks: dict[tuple[str, str], dict[str, Any]] = {
+        (colour, name): style_of(at if is_single else place, name if is_single else "")
+        | {"linestyle": _DASHES[at % len(_DASHES)], "linewidth": 1 if is_repeated else 1.5}
+        for place, colour in enumerate(shown)
+        for at, name in enumerate(dashes)
+    }
+    for points in series[: MOST_LINES * _MOST_FAINT]:
+        x, value, low, high = numbers(points.sort("x"), "x", "value", "ci_low", "ci_high")
+        if (look := looks.get((points["colour"][0], points["dashes"][0]))) is None:
+            ax.plot(x, value, color=FAINT, linewidth=0.6, zorder=1)
+            continue
+        ax.plot(x, value, **dict(look, label=None, marker="o" * (len(x) == 1)))
+        alpha = 0.14 * min(1, len(looks) / len(series))
+        ax.fill_between(x, low, high, color=look["color"], alpha=alpha, linewidth=0)
+    for colour, name in zip(shown, _told_apart(shown), strict=True) if not is_single else ():
+        ax.plot([], [], color=looks[colour, dashes[0]]["color"], label=plain(name))
+    for name in filter(None, dashes) if is_single or len(dashes) > 1 else ():
+        look = dict(looks[shown[0], name], label=plain(name), marker="")
+        ax.plot([], [], **look if is_single else dict(look, color=GREY))
+    return _end_lines(ax, rows, "x", len(colours))
+
+
+def _end_lines(ax: Axes, rows: pl.DataFrame, x: str, count: int) -> str:
+    """Says what is left out."""
     if (numbers(rows, x)[0] % 1 == 0).all():
-        ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    return f"in colour, the worst {MOST_LINES} of {len(series):,}" * (len(series) > MOST_LINES)
+        ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    return f"in colour, the worst {MOST_LINES} of {count:,}" * (count > MOST_LINES)
 
 
 def zero(ax: Axes, *, is_upright: bool) -> None:

@@ -14,20 +14,18 @@ from calsweep.report.picture import (
     Picture,
     axis_name,
     of_one,
-    spelled,
     unfixed,
     worst_models,
 )
-from calsweep.report.view import IS_WHOLE, SLICE_NAME, View, is_score
+from calsweep.report.view import IS_WHOLE, SLICE_NAME, View, is_score, is_seed
+from calsweep.report.words import described, spelled
 
 _MOST_DIAGRAMS, _MOST_CURVES = 6, 3
 _FEWEST_JOINED = 10  # rows of a bin
 
 
 def _bins(view: View, choice: Choice) -> pl.DataFrame:
-    rows = unfixed(
-        of_one(view.of(table=view.bins.with_columns(metric=pl.lit("ece"), param=pl.lit(0))), choice)
-    )
+    rows = unfixed(of_one(view.reliability_bins(), choice))
     if rows.is_empty():
         return rows
     rows = rows.filter(SLICE_NAME.first() == SLICE_NAME)
@@ -67,8 +65,14 @@ def _label(rows: pl.DataFrame, first: str | pl.Expr) -> pl.Expr:
     """With whatever else tells the rows apart."""
     parts = [pl.col(first) if isinstance(first, str) else first]
     parts += [SLICE_NAME] * (isinstance(first, str) and rows.n_unique(["slice_by", "slice"]) > 1)
-    parts += [pl.format("at {}", "param")] * (rows["param"].n_unique() > 1)
-    return pl.concat_str(parts, separator=", ", ignore_nulls=True)
+    return pl.concat_str(*parts, _param(rows), separator=", ", ignore_nulls=True)
+
+
+def _param(rows: pl.DataFrame) -> pl.Expr:
+    """In words, if the rows differ in it."""
+    params = rows["param"].drop_nulls().unique().to_list()
+    names = {param: described(rows["metric"][0], param) for param in params if len(params) > 1}
+    return pl.col("param").replace_strict(names, default=None, return_dtype=pl.String)
 
 
 def _draw_shared_bounds(ax: Axes, rows: pl.DataFrame, view: View, *, is_upright: bool) -> bool:
@@ -114,9 +118,10 @@ def _swept(view: View, metric: str) -> dict[str, str]:
     """The numbers that a metric was swept over, with their columns."""
     rows = view.metrics.filter(IS_WHOLE, metric=metric)
     fixed = "fixed_t" if "temperature" in view.keys else "temperature"
+    lead = {name: column for name, column in view.keys.items() if name == view.sweep_key}
     return {
         name: column
-        for name, column in (view.keys | {"bins": "bins", fixed: "fixed_t"}).items()
+        for name, column in (lead | view.keys | {"bins": "bins", fixed: "fixed_t"}).items()
         if rows[column].dtype.is_numeric() and rows[column].drop_nulls().n_unique() > 1
     }
 
@@ -130,22 +135,26 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
         return view.metrics.clear()
     rows, column = view.of(metric, every_binning=name == "bins"), swept[name]
     rows = rows.filter(calibrator="fixed") if column == "fixed_t" else unfixed(rows)
-    apart = ["who"]
-    if column in view.keys.values():
-        apart = [key for key in view.keys.values() if key != column]
-        apart += ["who"] * rows.select(
-            pl.struct(column, "how", "slice", "param", *apart).is_duplicated().any()
-        ).item()
-    apart += ["scheme", "slice", "param", *["how"] * (column != "fixed_t")]
-    telling = [pl.col(key).cast(pl.String) for key in apart if rows[key].n_unique() > 1]
-    series = pl.concat_str(
-        telling or ["how" if column != "fixed_t" else "who"], separator=", ", ignore_nulls=True
-    )
-    return rows.with_columns(x=column, against=pl.lit(name), series=series).drop_nulls("x")
+    others = {key: own for key, own in view.keys.items() if own != column}
+    named = [
+        pl.format("{}={}", pl.lit(key), own) if rows[own].dtype.is_numeric() else pl.col(own)
+        for key, own in others.items()
+        if rows[own].n_unique() > 1 and not is_seed(key)
+    ]
+    alike = pl.struct(column, "how", "scheme", "slice_by", "slice", "param", *others.values())
+    if rows.select(alike.is_duplicated().any()).item():  # only their sources tell them apart
+        named = [pl.col("who")]
+    named += [pl.format("equal {}", "scheme")] * (rows["scheme"].n_unique() > 1)
+    named += [SLICE_NAME] * (rows.n_unique(["slice_by", "slice"]) > 1)
+    colour = pl.concat_str(*named, _param(rows), separator=", ", ignore_nulls=True)
+    dashes = pl.lit("") if column == "fixed_t" else pl.col("how")
+    rows = rows.with_columns(x=column, against=pl.lit(name), colour=colour, dashes=dashes)
+    line = pl.struct("colour", "dashes", *others.values())
+    return rows.with_columns(series=line).drop_nulls("x")
 
 
 def _draw_sweep(ax: Axes, rows: pl.DataFrame, view: View) -> None:
-    note, is_fixed = marks.lines(ax, rows, "x"), rows["x"].equals(rows["fixed_t"])
+    note, is_fixed = marks.curves(ax, rows), rows["x"].equals(rows["fixed_t"])
     (x,) = marks.numbers(rows, "x")
     if is_fixed or 0 < np.nanmin(x) < np.nanmedian(x) < np.nanmax(x) / 10:
         ax.set_xscale("log")
@@ -220,10 +229,11 @@ PICTURES = {
     ),
     "intervals": Picture(
         "Models and calibrators",
-        "Points are estimates, and lines their intervals. To pass a gate, drawn dashed if there is "
-        "one, the whole interval must be within it.",
+        "Points are estimates, and lines their intervals. To pass a gate, drawn in black if there "
+        "is one, the whole interval must be within it.",
         _intervals,
         _draw_intervals("Model"),
+        lambda view: [Choice()] * (len(view.of(view.headline)) > 1),
     ),
     "spread": Picture(
         "All models",
@@ -234,10 +244,13 @@ PICTURES = {
     ),
     "sweep": Picture(
         "Over the sweep",
-        "Bands are intervals. A flat line means that the figure owes little to what was swept.",
+        "Bands are intervals, and lines that look alike differ only in their seed. A flat line "
+        "means that the figure owes little to what was swept.",
         _sweep,
         _draw_sweep,
-        lambda view: [Choice(against=name) for name in _swept(view, view.headline)],
+        lambda view: [
+            Choice(against=name) for name in _swept(view, view.headline) if not is_seed(name)
+        ],
     ),
     "slices": Picture(
         "Slices, worst first",

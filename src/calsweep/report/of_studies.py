@@ -12,12 +12,12 @@ from calsweep.report.picture import (
     draw_forest,
     draw_lines,
     of_one,
-    spelled,
     under,
     unfixed,
     worst_models,
 )
 from calsweep.report.view import SLICE_NAME, View
+from calsweep.report.words import spelled
 from calsweep.results.schema import WHOLE
 
 _SELECTORS = "stated", "calibrated", "calibrated_exploring", "calibrated_probing", "uniform", "best"

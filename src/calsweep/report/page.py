@@ -29,7 +29,8 @@ def render(results: Results) -> str:
     view, jobs = View(results), results.jobs
     done = jobs.filter(status="done")
     sections = collections.defaultdict(list)
-    for image in images(view) if len(view.metrics) else []:
+    drawn = list(images(view)) if len(view.metrics) else []
+    for image in (image for image in drawn if not image.is_lead):
         is_diagram, is_study = image.name == "reliability", image.name in of_studies.PICTURES
         sections["Reliability" if is_diagram else "Studies" if is_study else "Comparing"].append(
             image
@@ -49,6 +50,7 @@ def render(results: Results) -> str:
         models=view.bins["who"].n_unique(),
         levels=" or ".join(levels),
         verdict=verdict_of(results, view),
+        leads=[image for image in drawn if image.is_lead],
         sections=sections,
         dropped=done["rows_dropped"].sum(),
         inputs=_inputs(done),

@@ -7,9 +7,8 @@ import polars as pl
 from matplotlib.axes import Axes
 
 from calsweep.report import marks
-from calsweep.report.view import AS_IT_IS, View
-
-_SPELLED = {"ece": "ECE", "rmsce": "RMSCE", "mce": "MCE", "nll": "NLL", "brier": "Brier score"}
+from calsweep.report.view import View
+from calsweep.report.words import AS_IT_IS, capitalised, described
 
 
 class Choice(NamedTuple):
@@ -28,15 +27,11 @@ class Picture(NamedTuple):
     choices: Callable[[View], list[Choice]] = lambda _: [Choice()]  # those that a page shows
 
 
-def spelled(metric: str) -> str:
-    return " ".join(_SPELLED.get(word, word) for word in metric.split("_"))
-
-
 def axis_name(rows: pl.DataFrame) -> str:
     """Of their metric, with its bins and calibrator if they share those."""
     first: dict[str, Any] = rows.row(0, named=True)
-    name = spelled(first["metric"])
-    parts = [name[0].upper() + name[1:]]
+    param = first["param"] if rows["param"].n_unique() == 1 else None
+    parts = [capitalised(described(first["metric"], param))]
     if first["bins"] and rows.n_unique(["scheme", "bins"]) == 1:
         parts.append(f"{first['bins']} equal-{first['scheme']} bins")
     return ", ".join(parts) + under(rows)

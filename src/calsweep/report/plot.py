@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.report import marks, of_calibration, of_studies
-from calsweep.report.picture import Choice, spelled
+from calsweep.report.picture import Choice
 from calsweep.report.view import View
+from calsweep.report.words import capitalised, spelled
 from calsweep.results.frames import Results
 
 PICTURES = of_calibration.PICTURES | of_studies.PICTURES
@@ -29,6 +30,7 @@ class Image(NamedTuple):
     title: str
     reading: str
     address: str
+    is_lead: bool  # the curve of a sweep, which comes before all else
 
 
 def plot(
@@ -77,7 +79,10 @@ def images(view: View) -> Iterator[Image]:
                 title = picture.title + (f": {choice.who}" if choice.who else "")
                 if name == "differences":
                     title += f": {spelled(rows['metric'][0])}, by {choice.against}"
-                yield Image(name, title, picture.reading, address)
+                if name == "sweep":
+                    title = f"{capitalised(spelled(view.headline))} by {choice.against}"
+                is_lead = name == "sweep" and choice.against == view.sweep_key
+                yield Image(name, title, picture.reading, address, is_lead)
 
 
 def _size(rows: pl.DataFrame) -> tuple[float, float]:

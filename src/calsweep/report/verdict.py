@@ -1,23 +1,24 @@
 """What every report says: the verdict in sentences and a table, and what went wrong."""
 
 import collections
-import math
 from typing import NamedTuple
 
 import polars as pl
 
 from calsweep.errors import counted, listing
 from calsweep.gate.leaderboard import VERDICTS, rank_models, severity, worst_first
-from calsweep.gate.rules import POOLED_ECE, WORSE_BY
+from calsweep.gate.rules import WORSE_BY
 from calsweep.gate.wording import RANGE_OF_RANKS, Units, rank_of, remarks_on
-from calsweep.report.picture import spelled, unfixed
-from calsweep.report.view import AS_IT_IS, PANEL, View, is_score
+from calsweep.report import words
+from calsweep.report.findings import Finding, Findings
+from calsweep.report.picture import unfixed
+from calsweep.report.view import PANEL, View, is_score
+from calsweep.report.words import figure
 from calsweep.results.frames import Results
-from calsweep.results.schema import WHOLE
-from calsweep.results.text import Row, key_text
+from calsweep.results.text import Row
 
 _MOST_SENTENCES, _MOST_BEST, _MOST_WORST, _MOST_CALIBRATORS = 6, 10, 15, 3
-_MOST_MESSAGES = 30
+_MOST_MESSAGES, _ENDS_OF_A_SWEEP = 30, 25
 _OF_ONE = {
     "pass": "The model passed the gate.",
     "inconclusive": "The gate is inconclusive: the model has not passed.",
@@ -41,15 +42,24 @@ class Table(NamedTuple):
 class Verdict(NamedTuple):
     word: str  # one of VERDICTS, or "ungated"
     headline: str
-    sentences: list[str]
+    sentences: list[str]  # on the checks that did not pass
+    findings: list[Finding]
+    glossary: str
     tables: list[Table]
 
 
 def verdict_of(results: Results, view: View) -> Verdict:
     """With jobs that did not finish, it says first that it is incomplete."""
     if not view.configs:
-        return Verdict("fail", "No job has finished, so there is nothing to judge.", [], [])
-    word, headline, sentences, tables = _gated(results, view) if view.is_gated else _ungated(view)
+        return Verdict("fail", "No job has finished, so there is nothing to judge.", [], [], "", [])
+    findings = Findings(view) if len(view.metrics) else None
+    if view.is_gated:
+        word, headline, sentences, tables = _gated(results, view)
+    else:
+        word, headline = "ungated", findings.headline() if findings else "Nothing was measured."
+        sentences, tables = _failures(view.gates.filter(verdict="fail"), view), [_figures(view)]
+    details = findings.details(word) if findings else []
+    glossary = words.WHAT_ECE_IS * view.metrics["metric"].str.ends_with("ece").any()
     if len(unfinished := results.jobs.filter(pl.col("status") != "done")):
         word = "inconclusive" if word == "pass" else word
         headline = f"Incomplete, as {counted(len(unfinished), 'job')} did not finish. {headline}"
@@ -60,7 +70,7 @@ def verdict_of(results: Results, view: View) -> Verdict:
                 0,
                 f"The figures of {listing(stale, 3)} are from an earlier run: the last one failed.",
             )
-    return Verdict(word, headline, sentences, tables)
+    return Verdict(word, headline, sentences, details, glossary, tables)
 
 
 def problems(results: Results) -> list[str]:
@@ -86,10 +96,10 @@ def warnings(results: Results) -> list[str]:
 
 def _some(messages: list[str]) -> list[str]:
     more = len(messages) - _MOST_MESSAGES
-    return messages[:_MOST_MESSAGES] + [f"The table jobs has {more:,} more."] * (more > 0)
+    return messages[:_MOST_MESSAGES] + [f"There are {more:,} more of these."] * (more > 0)
 
 
-def _gated(results: Results, view: View) -> Verdict:
+def _gated(results: Results, view: View) -> tuple[str, str, list[str], list[Table]]:
     board = rank_models(results)
     keys = board.columns[board.columns.index("source") + 1 : board.columns.index("verdict")]
     board = view.named(board.rename(dict(zip(keys, view.keys.values(), strict=True))))
@@ -109,39 +119,44 @@ def _gated(results: Results, view: View) -> Verdict:
         headline = _OF_ONE[word]
     elif doubted or failed:
         headline += f" Failed: {failed:,}. Inconclusive: {doubted:,}."
-    tables = [_leaderboard(of_gate) for _, of_gate in board.group_by("gate", maintain_order=True)]
-    return Verdict(word, headline, _failures(checks, view), tables)
+    tables = [_leaderboard(own, view) for own in board.partition_by("gate")]
+    return word, headline, _failures(checks, view), tables
 
 
-def _ungated(view: View) -> Verdict:
+def _figures(view: View) -> Table:
     """Of many calibrators, it shows the first and the best."""
-    rows, name = unfixed(view.of(view.headline)), spelled(view.headline)
+    rows = unfixed(view.of(view.headline))
+    rows = rows.filter(pl.col("param").eq_missing(pl.max("param")))
+    rows = view.in_sweep_order(rows) if view.sweep_key else rows
     means = rows.group_by("how", maintain_order=True).agg(pl.mean("value"))
     by_merit = means[1:].sort("value", descending=is_score(view.headline), nulls_last=True)
     hows = [*means["how"][:1], *by_merit["how"]][:_MOST_CALIBRATORS]
-    figures = {(row["who"], row["how"]): figure(row) for row in rows.iter_rows(named=True)}
-    beside = view.judged(view.of("accuracy", "weighted_accuracy"))
-    accuracy = {row["who"]: [figure(row)] for row in beside.to_dicts() if name != "accuracy"}
-    lines = [
-        [who, *accuracy.get(who, [""] * bool(accuracy)), *(figures.get((who, h), "") for h in hows)]
-        for who in rows["who"].unique(maintain_order=True)
-    ]
-    header, name = ["Model", *["Accuracy"] * bool(accuracy)], name[:1].upper() + name[1:]
-    header += [name if how == AS_IT_IS else f"{name} after {how}" for how in hows]
-    caption = "The worst first." + " Of the calibrators, these did best." * (len(means) > len(hows))
-    rule = "gate.epsilon=0.05" if len(view.bins) else "'gate.rules=[{metric:accuracy,min:0.8}]'"
-    advice = f"For a verdict, run again with a bound, such as {rule}."
-    sentences = [*_failures(view.gates.filter(verdict="fail"), view), advice]
-    table = Table(caption, header, _cut(lines, _MOST_WORST, 5))
-    return Verdict("ungated", "No gate was set, so nothing passes or fails.", sentences, [table])
+    name = words.described(view.headline, rows["param"][0] if len(rows) else None)
+    columns = {
+        words.spelled(metric): view.judged(view.of(metric))
+        for metric in (f"{view.weighted}accuracy", f"{view.weighted}confidence")
+        if metric != view.headline
+    } | {name + words.after(how): rows.filter(how=how) for how in hows}
+    cells = {
+        words.capitalised(title): {row["who"]: figure(row) for row in own.to_dicts()}
+        for title, own in columns.items()
+        if len(own)
+    }
+    models = rows["who"].unique(maintain_order=True)
+    lines = [[who, *(own.get(who, "") for own in cells.values())] for who in models]
+    caption = "The worst first. " * (len(lines) > 1 and not view.sweep_key)
+    caption += "Of the calibrators, these did best." * (len(means) > len(hows))
+    return Table(caption.strip(), ["Model", *cells], _cut(lines, view, _MOST_WORST, _MOST_BEST))
 
 
-def _leaderboard(board: pl.DataFrame) -> Table:
-    gate, epsilon = board["gate"][0], board["epsilon"][0]
+def _leaderboard(board: pl.DataFrame, view: View) -> Table:
     caption = "Run without a gate, so not ranked."
-    if gate is not None:
-        caption = ("" if epsilon is None else f"ε = {epsilon:g}. ") + f"The gate is {gate}."
+    if board["gate"][0] is not None:
+        caption = words.gate_of(view.configs[board["job"][0]])
     caption += f" {RANGE_OF_RANKS}" * (board["best_rank"] < board["worst_rank"]).any()
+    doubted = worst_first(view.checks()).filter(pl.col("verdict") != "pass")
+    worst = {row["who"]: _briefly(row) for row in doubted.unique("who", keep="first").to_dicts()}
+    ordered = board.sort(severity(), "rank", "ece", maintain_order=True)
     lines = [
         [
             rank_of(row),
@@ -153,19 +168,22 @@ def _leaderboard(board: pl.DataFrame) -> Table:
                 "" if row[name] is None else f"{row[name]:.3f}"
                 for name in ("majority_accuracy", "ece")
             ),
-            row["worst"] or "",
+            worst.get(row["who"], "") * bool(row["worst"]),
             remarks_on(row),
         ]
-        for row in board.sort(severity(), "rank", "ece", maintain_order=True).iter_rows(named=True)
+        for row in (view.in_sweep_order(board) if view.sweep_key else ordered).to_dicts()
     ]
     header = ["Rank", "Model", "Verdict", "Accuracy", "Rows", "Majority class", "ECE"]
     header += ["Worst figure", "Remarks"]
     used = [place for place in range(len(header)) if any(line[place] for line in lines)]
     lines = [[line[place] for place in used] for line in lines]
-    return Table(caption, [header[place] for place in used], _cut(lines, _MOST_BEST, _MOST_WORST))
+    return Table(
+        caption, [header[place] for place in used], _cut(lines, view, _MOST_BEST, _MOST_WORST)
+    )
 
 
-def _cut(lines: list[list[str]], first: int, last: int) -> list[list[str]]:
+def _cut(lines: list[list[str]], view: View, first: int, last: int) -> list[list[str]]:
+    first, last = (_ENDS_OF_A_SWEEP,) * 2 if view.sweep_key else (first, last)
     if (between := len(lines) - first - last) < 2:
         return lines
     return [*lines[:first], [f"{between:,} more"], *lines[-last:]]
@@ -179,34 +197,25 @@ def _failures(checks: pl.DataFrame, view: View) -> list[str]:
     order = pl.col("verdict") != "fail", pl.int_range(pl.len()).over("who")
     shown = doubted.sort(order, maintain_order=True).head(_MOST_SENTENCES)
     more = len(doubted) - len(shown)
-    rest = f"The table gates has {counted(more, 'more check')} that did not pass."
+    rest = f"{counted(more, 'more check')} did not pass."
     units = Units(view.metrics)
     return [*(sentence(check, units) for check in shown.to_dicts()), *[rest] * bool(more)]
 
 
 def sentence(check: Row, units: Units) -> str:
-    who, by, metric, bound = (check[name] for name in ("who", "slice_by", "metric", "bound"))
-    where = "as a whole" if by == WHOLE else f"where {by} is {key_text(check['slice'])}"
-    if metric == "discovered_gap":
-        where, metric = f"in a slice that the search found, {check['slice']}", "gap"
-    if metric == POOLED_ECE:
-        where, metric = f"on the mean of its slices by {by}", "ece"
-    what = "absolute " * bool(check["absolute"]) + spelled(metric)
-    what += "" if check["param"] is None else f" at {check['param']:g}"
-    what += "" if check["how"] == AS_IT_IS else f" after {check['how']}"
+    who, where, bound = check["who"], words.place(check), check["bound"]
+    what = words.quantity(check) + words.after(check["how"])
     if check["value"] is None:
         lacks = f"{what} to compare with the baseline's" if check["rule"] == WORSE_BY else what
         return f"{who} cannot be judged {where}: it has no {lacks}."
-    claim = f"{figure(check)}, and must be at {'least' if check['rule'] == 'min' else 'most'}"
+    claim = f"{figure(check)}, and must be {words.demand(check['rule'], bound)}"
     if check["rule"] == WORSE_BY:
-        claim = f"worse than the baseline's by {figure(check, 4)}, where the rule allows"
+        claim = f"worse than the baseline's by {figure(check, 4)}, where the rule allows {bound:g}"
     advice = f" It has {units.shortfall(check)}." if check["rows_needed"] else ""
-    return f"{who} {_VERBS[check['verdict']]} {where}: its {what} is {claim} {bound:g}.{advice}"
+    return f"{who} {_VERBS[check['verdict']]} {where}: its {what} is {claim}.{advice}"
 
 
-def figure(row: Row, digits: int = 3) -> str:
-    if row["value"] is None:
-        return "undefined"
-    value, low, high = (f"{row[name] or 0:.{digits}f}" for name in ("value", "ci_low", "ci_high"))
-    value = value if math.isfinite(row["value"]) else "infinite"
-    return value if row["ci_low"] is None else f"{value} [{low}, {high}]"
+def _briefly(check: Row) -> str:
+    value = figure(check | {"ci_low": None})
+    value = f"worse by {value}" if check["rule"] == WORSE_BY else value
+    return f"{words.quantity(check)}: {value} {words.place(check)}"

@@ -1,23 +1,24 @@
 """Results as pictures need them: each model under one short name, and the worst first."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import polars as pl
 
-from calsweep.config import record
+from calsweep.config import record, schema
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.gate.leaderboard import severity
-from calsweep.gate.rules import WORSE_BY
+from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.metrics import METRICS
+from calsweep.report.words import AS_IT_IS
 from calsweep.results.frames import Results
-from calsweep.results.schema import WHOLE
+from calsweep.results.schema import WHOLE, model_keys
 
 IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
 SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
 
-AS_IT_IS, PANEL = "uncalibrated", "the panel"
+PANEL = "the panel"
 
 _HEADLINES = "weighted_ece", "ece", "rmsce", "mce", "smooth_ece", "brier", "nll", "accuracy"
 _USUAL_BINS = 15
@@ -29,20 +30,14 @@ class View:
 
     def __init__(self, results: Results, where: Mapping[str, Any] | None = None) -> None:
         columns = results.metrics.columns
-        self.keys = {
-            name: f"_{at}" for at, name in enumerate(columns[2 : columns.index("calibrator")])
-        }
+        self.keys = {name: f"_{at}" for at, name in enumerate(model_keys(columns))}
         self.where = dict(where or {})
-        for name in self.where.keys() - {*columns, "compared"}:
-            raise InputError(
-                f"There is no column {name!r} to choose by.{suggestion(name, columns)}"
-            )
+        require_columns(self.where, [*columns, "compared"])
         self._identity = ["job", "source", *self.keys.values()]
         done = results.jobs.filter(status="done")
         self.configs = {job: record.settings_in(text) for job, text in done["job", "config"].rows()}
         self.targets = dict(done["job", "target"].rows())
-        gates = (config["gate"] for config in self.configs.values())
-        self.is_gated = any(gate["epsilon"] is not None or gate["rules"] for gate in gates)
+        self.is_gated = any(rules_of(schema.Gate(**each["gate"])) for each in self.configs.values())
         # A model with no row left has a verdict, and no figures.
         named = (table.rename(self.keys) for table in (results.metrics, results.gates))
         self._models = self._named(pl.concat(table.select(self._identity) for table in named))
@@ -56,8 +51,17 @@ class View:
         jobs = self.metrics.group_by("metric", maintain_order=True).agg(pl.n_unique("job"))
         present = jobs.filter(pl.col("job") == pl.max("job"))["metric"].to_list()
         self.headline: str = next((name for name in (*_HEADLINES, *present) if name in present), "")
+        # Where only some rows were verified, the weighted figures stand for them all.
+        self.weighted = "weighted_" * self.headline.startswith("weighted_")
         self.worst_first: list[str] = []
         self.worst_first = self._ranked()
+        self.sweep_key = self._sweep_key()
+
+    def in_sweep_order(self, rows: pl.DataFrame) -> pl.DataFrame:
+        assert self.sweep_key
+        first = self.keys[self.sweep_key]
+        others = (column for column in self.keys.values() if column != first)
+        return rows.sort(first, *others, nulls_last=True, maintain_order=True)
 
     def named(self, table: pl.DataFrame) -> pl.DataFrame:
         """A table whose key columns have their plain names, with `who`."""
@@ -97,9 +101,16 @@ class View:
         return kept.unique(figure, keep="first", maintain_order=True)
 
     def is_of_the_gates_calibrator(self) -> pl.Expr:
-        chosen = {job: config["gate"]["calibrator"] for job, config in self.configs.items()}
-        of_job = pl.col("job").replace_strict(chosen, default=None, return_dtype=pl.String)
+        names = {job: config["gate"]["calibrator"] for job, config in self.configs.items()}
+        of_job = pl.col("job").replace_strict(names, default=None, return_dtype=pl.String)
         return pl.col("calibrator") == of_job
+
+    def reliability_bins(self) -> pl.DataFrame:
+        return self.of(table=self.bins.with_columns(metric=pl.lit("ece"), param=pl.lit(0)))
+
+    def checks(self) -> pl.DataFrame:
+        """Those that bind, and the others of the gate's calibrator."""
+        return self.gates.filter(pl.col("binding") | self.is_of_the_gates_calibrator())
 
     def bounds(self, rows: pl.DataFrame) -> pl.DataFrame:
         """The rows that a rule holds, each with its `bound`."""
@@ -108,17 +119,10 @@ class View:
         return rows.join(bounds.unique(), figure, nulls_equal=True)
 
     def _tidy(self, table: pl.DataFrame) -> pl.DataFrame:
-        for name in self.where.keys() & set(table.columns):
-            wanted = self.where[name] if isinstance(self.where[name], list) else [self.where[name]]
-            present = table[name].unique().to_list()
-            chosen = (
-                pl.col(name).eq_missing(candidate) for candidate in present if candidate in wanted
-            )
-            table = table.filter(pl.any_horizontal(False, *chosen))
         how = pl.coalesce(
             pl.format("T={}", "fixed_t"), pl.col("calibrator").replace("none", AS_IT_IS)
         )
-        return self.named(table.rename(self.keys)).with_columns(how=how)
+        return self.named(chosen(table, self.where).rename(self.keys)).with_columns(how=how)
 
     def _named(self, identities: pl.DataFrame) -> pl.DataFrame:
         models = identities.unique(maintain_order=True)
@@ -140,6 +144,15 @@ class View:
             who=pl.when(who.is_duplicated()).then(again).otherwise(who)
         )
 
+    def _sweep_key(self) -> str | None:
+        """The numeric key with the most values, such as the training step."""
+        counts = {
+            name: self.metrics[column].drop_nulls().n_unique()
+            for name, column in self.keys.items()
+            if self.metrics[column].dtype.is_numeric() and not is_seed(name)
+        }
+        return max((n for n in counts if counts[n] > 1), key=counts.__getitem__, default=None)
+
     def _ranked(self) -> list[str]:
         """By their worst verdict, and then by the headline metric."""
         verdicts = self.gates.filter("binding").group_by("who").agg(severity=severity().max())
@@ -152,6 +165,28 @@ class View:
             "severity", "value", descending=True, nulls_last=True, maintain_order=True
         )
         return ordered["who"].to_list()
+
+
+def require_columns(names: Iterable[str], columns: list[str]) -> None:
+    for name in names:
+        if name not in columns:
+            raise InputError(
+                f"There is no column {name!r} to choose by.{suggestion(name, columns)}"
+            )
+
+
+def chosen(table: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
+    """The rows with that value, or one of that list, in each column that the table has."""
+    for name in where.keys() & set(table.columns):
+        wanted = where[name] if isinstance(where[name], list) else [where[name]]
+        present = (value for value in table[name].unique().to_list() if value in wanted)
+        table = table.filter(pl.any_horizontal(False, *map(pl.col(name).eq_missing, present)))
+    return table
+
+
+def is_seed(key: str) -> bool:
+    """Whether a key only numbers repeats, so that its order means nothing."""
+    return key.lower().endswith(("seed", "fold")) or key.lower() in ("run", "trial", "repeat")
 
 
 def is_score(metric: str) -> bool:

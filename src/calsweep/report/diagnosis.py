@@ -1,0 +1,126 @@
+"""What the intervals show: which models and slices are off, and whether a calibrator mends that."""
+
+from statistics import NormalDist
+from typing import Literal, NamedTuple
+
+import polars as pl
+
+from calsweep.report.view import SLICE_NAME, View
+from calsweep.report.words import AS_IT_IS
+from calsweep.results.schema import DISCOVERED_GAP
+from calsweep.results.text import Row
+
+_SMALL = 0.01  # an error that is not shown to be above this counts as mended
+
+
+class Miscalibration(NamedTuple):
+    """Of one model or slice."""
+
+    side: Literal["above", "below", "both", None]  # where its confidence lies, if that is shown
+    row: Row  # the figure that shows it: the gap, or else ECE
+    least: float  # the least size that the figure's interval allows
+    gap: Row | None
+    ece: Row | None
+
+    @property
+    def size(self) -> float:
+        return float(abs(self.row["value"]))
+
+
+class Remedy(NamedTuple):
+    ece: Row  # under the best calibrator
+    outcome: Literal["mends", "helps", "fails", "unclear"]
+    left: Row | None  # a slice that is still clearly off
+
+
+class Diagnosis:
+    """Of several models, all but `models` is about the worst."""
+
+    def __init__(self, view: View) -> None:
+        self._view, names = view, (f"{view.weighted}gap", f"{view.weighted}ece")
+        self.figures = view.of(*names).drop_nulls("value")
+        self.models = self._each(self.figures, pl.col("who"))
+        off = {who: model.size for who, model in self.models.items() if model.side}
+        self.who = (
+            max(off, key=off.__getitem__) if off and not view.is_gated else view.worst_first[0]
+        )
+        self.whole = self.models.get(self.who)
+        self.sliced = self.own(view.of(*names, sliced=True))
+        self.discovered = self.own(view.of(DISCOVERED_GAP, sliced=True)).drop_nulls("ci_low")
+        self.slices = self._worse_slices()
+        self.is_off = bool(self.whole and (self.whole.side or self.slices))
+        self.remedy = self._remedy()
+
+    def own(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return rows.filter(pl.col("value").is_not_null(), who=self.who)
+
+    def _each(self, rows: pl.DataFrame, name: pl.Expr) -> dict[str, Miscalibration]:
+        groups = uncalibrated(rows).with_columns(group=name).partition_by("group")
+        return {own["group"][0]: self._judged(own.to_dicts(), len(groups)) for own in groups}
+
+    def _judged(self, rows: list[Row], family: int) -> Miscalibration:
+        """The gap tells the story only if it is at least half of the error that is shown."""
+        gap, ece = (
+            next((row for row in rows if row["metric"].endswith(name)), None)
+            for name in ("gap", "ece")
+        )
+        of_gap, of_ece = (self._least(row, family) if row else 0 for row in (gap, ece))
+        if gap and of_gap > 0 and 2 * abs(gap["value"]) >= of_ece:
+            return Miscalibration("above" if gap["value"] > 0 else "below", gap, of_gap, gap, ece)
+        return Miscalibration("both" if of_ece > 0 else None, ece or rows[0], of_ece, gap, ece)
+
+    def _least(self, row: Row, family: int = 1) -> float:
+        """The worst of many looks worse than it is. So the interval is widened for their number,
+        as Bonferroni's correction would widen a normal one."""
+        value = row["value"]
+        if row["ci_low"] is None:
+            return float(abs(value))
+        reach = value - row["ci_low"] if value >= 0 else row["ci_high"] - value
+        tail = (1 - self._view.configs[row["job"]]["bootstrap"]["level"]) / 2
+        quantile = NormalDist().inv_cdf
+        return float(abs(value) - reach * quantile(tail / family) / quantile(tail))
+
+    def _worse_slices(self) -> list[Miscalibration]:
+        """Those shown to be further off than the whole, and those that a search confirmed."""
+        usual = abs((self.whole.ece or self.whole.row)["value"]) if self.whole else 0
+        named = self._each(self.sliced, SLICE_NAME).values()
+        found = [self._judged([row], 1) for row in uncalibrated(self.discovered).to_dicts()]
+        worse = [one for one in named if one.side and one.least > usual]
+        return sorted(worse + [one for one in found if one.side], key=lambda one: -one.least)
+
+    def _remedy(self) -> Remedy | None:
+        """Temperature scaling is the simplest, so another must be clearly better."""
+        before = self.whole.ece if self.whole and self.is_off else None
+        if before is None or before["how"] != AS_IT_IS:
+            return None
+        rows = self.own(self.figures).filter(metric=before["metric"]).sort("value")
+        if not (fitted := rows.filter(~pl.col("calibrator").is_in(["none", "fixed"])).to_dicts()):
+            return None
+        # One that gives some label no chance at all is the last resort.
+        unsafe = self.own(self._view.of("nll")).filter(pl.col("value").is_infinite())["how"]
+        fitted = [row for row in fitted if row["how"] not in unsafe] or fitted
+        near = (row for row in fitted if row["value"] <= (fitted[0]["ci_high"] or 0))
+        after = next((row for row in near if row["calibrator"] == "temperature"), fitted[0])
+
+        changes = self.own(self._view.of(after["metric"], table=self._view.comparisons))
+        paired = changes.filter(compared="calibrator", how=after["how"])["verdict"].to_list()
+        is_apart = after["ci_high"] is not None and after["ci_high"] < before["ci_low"]
+        left = self._worst_slice_under(after)
+        if not (is_apart or paired == ["better"]):
+            return Remedy(after, "fails" if left or paired == ["worse"] else "unclear", left)
+        return Remedy(after, "helps" if left or after["ci_low"] > _SMALL else "mends", left)
+
+    def _worst_slice_under(self, calibrated: Row) -> Row | None:
+        named = self.sliced.filter(metric=calibrated["metric"], how=calibrated["how"]).to_dicts()
+        found = self.discovered.filter(how=calibrated["how"]).to_dicts()
+        leasts = [(self._least(row, len(named)), row) for row in named]
+        leasts += [(self._least(row), row) for row in found]
+        least, row = max(leasts, key=lambda each: each[0], default=(0, None))
+        return row if least > _SMALL else None
+
+
+def uncalibrated(rows: pl.DataFrame) -> pl.DataFrame:
+    """Each model as it is, or else under its first calibrator."""
+    is_plain = pl.col("how") == AS_IT_IS
+    kept = pl.when(is_plain.any()).then(is_plain).otherwise(pl.col("how") == pl.first("how"))
+    return rows.filter(kept.over("who")) if len(rows) else rows

@@ -1,0 +1,108 @@
+"""`calsweep.table`: figures as a paper prints them."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import polars as pl
+
+from calsweep import in_memory
+from calsweep.errors import InputError, listing, require
+from calsweep.report.view import IS_WHOLE, chosen, require_columns
+from calsweep.report.words import figure
+from calsweep.results.text import key_text
+
+_SETTINGS = "scheme", "bins", "param"  # which change what a metric means
+
+
+def tabulate(
+    metrics: pl.DataFrame,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    over: Sequence[str],
+    digits: int,
+    where: Mapping[str, Any],
+) -> pl.DataFrame:
+    """`where` has the metrics as a list."""
+    dimensions = metrics.columns[: metrics.columns.index("n")]
+    if not columns or len(where["metric"]) > 1:
+        columns = [*columns, *["metric"] * ("metric" not in (*rows, *columns))]
+    named = [*rows, *columns, *over]
+    require_columns([*named, *where], dimensions)
+    require(len(set(named)) == len(named), "rows, columns and over", "name different columns")
+    figures = _selected(metrics, named, where)
+    cell = [*rows, *columns]
+    for name in (name for name in reversed(dimensions[2:]) if name not in named):
+        _require_one(figures, name, ["metric"] if name in _SETTINGS else cell)
+    if figures.select(named).is_duplicated().any():
+        for name in dimensions[1::-1]:  # the source, and then the job
+            _require_one(figures, name, named)
+
+    cells = {
+        key: _cell(own, bool(over), digits)
+        for key, own in figures.group_by(cell, maintain_order=True)
+    }
+    sizes = figures.group_by(cell).len("size ")["size "].unique().sort()
+    if len(sizes) > 1:
+        in_memory.warn(
+            [f"Cells are means over {sizes[0]} to {sizes[-1]} values of {listing(over)}."]
+        )
+    table = _in_order(figures, rows).to_dict() if rows else {}
+    labels = list(zip(*table.values(), strict=True)) or [()]
+    for key in _in_order(figures, columns).rows() if columns else [()]:
+        name = ", ".join(map(key_text, key)) or "value"
+        require(name not in table, f"The column {name!r}", "have a name of its own")
+        table[name] = pl.Series([cells.get(label + key) for label in labels], dtype=pl.String)
+    return pl.DataFrame(table)
+
+
+def _selected(metrics: pl.DataFrame, named: list[str], where: Mapping[str, Any]) -> pl.DataFrame:
+    """The whole and the uncalibrated model, unless the caller has a say on them."""
+    known, mentioned = metrics["metric"].unique(maintain_order=True).to_list(), {*named, *where}
+    for metric in where["metric"]:
+        if metric not in known:
+            raise InputError(f"These results have no {metric!r}. They have {listing(known)}.")
+    figures = chosen(metrics, where)
+    if not {"slice", "slice_by"} & mentioned:
+        figures = figures.filter(IS_WHOLE)
+    if not {"calibrator", "fixed_t"} & mentioned:
+        is_plain = pl.col("calibrator") == "none"
+        figures = figures.filter(is_plain | ~is_plain.any().over("metric"))
+    if figures.is_empty():
+        raise InputError(f"No figures have {listing(f'{k}={v}' for k, v in where.items())}.")
+    order = pl.col("metric").replace_strict(where["metric"], range(len(where["metric"])))
+    return figures.sort(order, maintain_order=True)
+
+
+def _require_one(figures: pl.DataFrame, name: str, within: list[str]) -> None:
+    """Nothing is averaged that the caller did not name."""
+    if len(mixed := figures.filter(pl.n_unique(name).over(within) > 1)):
+        values = mixed[name].unique(maintain_order=True).to_list()
+        raise InputError(
+            f"These figures differ in {name!r}: {listing(values, 5)}. Choose one, as with "
+            f"{name}={values[0]!r}, or name it in rows, columns or over."
+        )
+
+
+def _cell(figures: pl.DataFrame, is_averaged: bool, digits: int) -> str | None:
+    """One undefined figure leaves the mean undefined."""
+    if figures["value"].has_nulls():
+        return None
+    if not is_averaged:
+        return figure(figures.row(0, named=True), digits)
+    values = figures["value"].to_list()
+    if figures["value"].is_infinite().any():
+        return "infinite"
+    mean = f"{statistics.fmean(values):.{digits}f}"
+    return f"{mean} ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else mean
+
+
+def _in_order(figures: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
+    """Their distinct values: numbers rising, and others as they first come."""
+    distinct = figures.select(names).unique(maintain_order=True)
+    first = pl.int_range(pl.len())
+    ranks = distinct.select(first.alias("at "), *names).select(
+        pl.col(name) if distinct[name].dtype.is_numeric() else pl.min("at ").over(name).alias(name)
+        for name in names
+    )
+    return distinct.sort(ranks.get_columns())

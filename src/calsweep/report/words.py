@@ -1,0 +1,126 @@
+"""Metrics, slices, rules and numbers in a reader's words."""
+
+import math
+from typing import Any
+
+from calsweep.config import schema
+from calsweep.gate.rules import POOLED_ECE, WORSE_BY, Rule, rules_of
+from calsweep.results.schema import DISCOVERED_GAP, WHOLE
+from calsweep.results.text import Row, key_text
+
+AS_IT_IS = "uncalibrated"
+WHAT_ECE_IS = (
+    "ECE, the expected calibration error, is the mean distance between how sure a model is and how "
+    "often it is right. 0 is perfect, and 0.05 is 5 percentage points."
+)
+
+_SPELLED = {name: name.upper() for name in ("ece", "rmsce", "mce", "nll", "auroc", "lac", "aps")}
+_SPELLED |= {"brier": "Brier score", "cox": "Cox"}
+# {0} is the figure's `param`, and {1} the same as a percentage.
+_WITH_PARAM = {
+    "pass_hat_k": "share of tasks where all {0} runs succeed",
+    "pass_at_k": "share of tasks where one of {0} runs succeeds",
+    "tail_gap": "gap on the most confident {1}",
+    "tail_ece": "ECE on the most confident {1}",
+    "confident_error_rate": "error rate at a confidence of {1} or more",
+    "turn_gap": "gap at turn {0}",
+    "turn_reach": "conversations that reach turn {0}",
+    "severity_cvar": "mean severity of the worst {1} of runs",
+    "confident_severity": "share of severity at a confidence of {1} or more",
+    "verified_share": "verified share in the bin up to {1}",
+}
+_QUALIFIED = {
+    "escalation": "for an error rate of {1}",
+    "lac": "for α = {0}",
+    "aps": "for α = {0}",
+    "learned": "in round {0}",
+}
+_CALIBRATORS = {
+    "temperature": "temperature scaling",
+    "vector": "vector scaling",
+    "platt": "Platt scaling",
+    "beta": "beta calibration",
+    "isotonic": "isotonic regression",
+    "histogram": "histogram binning",
+}
+
+
+def spelled(metric: str) -> str:
+    return " ".join(_SPELLED.get(word, word) for word in metric.split("_"))
+
+
+def described(metric: str, param: float | None) -> str:
+    if param is None:
+        return spelled({DISCOVERED_GAP: "gap", POOLED_ECE: "ece"}.get(metric, metric))
+    qualifier = _QUALIFIED.get(metric.partition("_")[0], "at a threshold of {1}")
+    text = _WITH_PARAM.get(metric, f"{spelled(metric)} {qualifier}")
+    return text.format(f"{param:g}", f"{100 * param:g}%")
+
+
+def quantity(row: Row) -> str:
+    """What a check is about."""
+    return "absolute " * bool(row["absolute"]) + described(row["metric"], row["param"])
+
+
+def method(how: str) -> str:
+    return _CALIBRATORS.get(how, how)
+
+
+def after(how: str) -> str:
+    return "" if how == AS_IT_IS else f" after {method(how)}"
+
+
+def place(row: Row) -> str:
+    by = row["slice_by"]
+    if row["metric"] == DISCOVERED_GAP and by != WHOLE:
+        return f"where {row['slice']}"
+    if row["metric"] == POOLED_ECE:
+        return f"on the mean of its slices by {by}"
+    return "as a whole" if by == WHOLE else f"where {by} is {key_text(row['slice'])}"
+
+
+def figure(row: Row, digits: int = 3) -> str:
+    if row["value"] is None:
+        return "undefined"
+    value, low, high = (f"{row[name] or 0:.{digits}f}" for name in ("value", "ci_low", "ci_high"))
+    value = value if math.isfinite(row["value"]) else "infinite"
+    return value if row["ci_low"] is None else f"{value} [{low}, {high}]"
+
+
+def points(share: float) -> str:
+    size = abs(100 * share)
+    return f"{size:.{0 if size >= 9.95 else 1}f} points"
+
+
+def percent(share: float) -> str:
+    """With a decimal where it would round to all or nothing."""
+    return f"{share:.1%}" if 0 < min(share, 1 - share) < 0.01 else f"{share:.0%}"
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def demand(side: str, bound: float) -> str:
+    if side == WORSE_BY:
+        return f"at most {bound:g} worse than the baseline's"
+    return f"at {'least' if side == 'min' else 'most'} {bound:g}"
+
+
+def gate_of(config: dict[str, Any]) -> str:
+    """What a job's gate asks."""
+
+    def asked(rule: Rule) -> str:
+        names = ("the whole" if name == WHOLE else name for name in rule.slices or ())
+        only = f" (on {', '.join(names)})" if rule.slices else ""
+        return f"{described(rule.metric, rule.param)} is {demand(rule.side, rule.bound)}{only}"
+
+    gate = schema.Gate(**config["gate"])
+    demands = map(asked, rules_of(gate))
+    text = f"A model passes if it is shown that its {' and its '.join(demands)}"
+    if slicings := " and by ".join(map(", ".join, config["slices"])):
+        each = "on the mean of its slices" if gate.slices == "pooled" else "in each slice"
+        text += f", as a whole and {each} by {slicings}"
+    text += "." if gate.calibrator == "none" else f", after {method(gate.calibrator)}."
+    text += " It must also have no flag for drift." * ("drift" in config["studies"])
+    return text + f" Slices of under {gate.min_units:,} units are skipped." * (gate.min_units > 1)

@@ -1,0 +1,103 @@
+import itertools
+import re
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from scipy.special import expit
+
+import calsweep
+from calsweep.report.formats import as_markdown
+from calsweep.report.page import render
+from calsweep.report.verdict import verdict_of
+from calsweep.report.view import View
+from helpers import evaluate, overconfident, rule, stated
+
+FAST = "bootstrap={resamples:200,buckets:256}"
+MEND, NEXT = "Can a calibrator mend it?", "What to do next"
+
+
+def opening(*settings, **columns):
+    results = evaluate(FAST, *settings, **columns)
+    verdict = verdict_of(results, View(results))
+    return verdict.headline, dict(verdict.findings)
+
+
+@pytest.mark.parametrize(("temperature", "side"), [(2, "overconfident"), (0.5, "underconfident")])
+def test_it_says_which_way_and_that_scaling_mends_it(temperature, side):
+    logits, label = overconfident(6000, temperature=temperature)
+    headline, found = opening(logits=logits, label=label)
+    assert re.fullmatch(rf"The model is {side} by \d\d points\.", headline)
+    assert found[MEND].startswith("Yes: temperature scaling takes its ECE from 0.")
+    assert "Serve it with temperature scaling" in found[NEXT]
+
+
+def test_a_calibrated_model_is_not_accused_in_any_of_many_slices():
+    headline, found = opening("slices=part", **stated(8000), part=np.arange(8000) % 40)
+    assert headline.startswith("No miscalibration is shown, and any is within ")
+    assert found["Where"] == "No slice is shown to be worse than the whole."
+    assert MEND not in found
+
+
+@pytest.mark.parametrize(
+    "settings", [["slices=topic"], ["sweep=discover", "discover.columns=topic"]]
+)
+def test_a_bad_slice_is_named_and_one_temperature_does_not_mend_it(settings):
+    topic = np.where(np.arange(8000) % 10, "art", "law")
+    _, found = opening(*settings, **stated(8000, gap=0.3 * (topic == "law")), topic=topic)
+    assert re.match(r"It is overconfident by \d\d points .*topic( is |=)law", found["Where"])
+    assert not found[MEND].startswith("Yes")
+    assert ("Serve" in found[NEXT], "law" in found[NEXT]) == (False, True)
+
+
+def test_errors_that_cancel_are_not_called_calibrated():
+    rng = np.random.default_rng(0)
+    odds = rng.normal(size=6000)
+    headline, found = opening(logits=3 * odds, label=rng.random(6000) < expit(odds))
+    assert headline.startswith("The model is miscalibrated by ")
+    assert "class 1" in found["How far off"]
+    assert "both ways" in found["How far off"]
+
+
+def test_a_failed_gate_says_how_to_pass_and_that_advice_holds():
+    logits, label = overconfident(6000)
+    headline, found = opening("gate.epsilon=0.05", logits=logits, label=label)
+    (setting,) = re.findall(r"gate\.calibrator=\w+", found[NEXT])
+    assert headline == "The model failed the gate."
+    assert "passed" in opening("gate.epsilon=0.05", setting, logits=logits, label=label)[0]
+
+
+def test_an_agents_log_is_told_in_words():
+    log = {"task": np.arange(400) // 4, "correct": np.arange(400) % 8 > 0}
+    settings = "sweep=repeats", "data.id=task"
+    headline, found = opening(*settings, **log)
+    assert headline == "The model is right in 88% of its rows."
+    assert "All 4 runs of a task succeed for 50% of the tasks." in found["What the studies found"]
+    gated = evaluate(FAST, *settings, rule("metric:pass_hat_k,min:0.9,param:4"), **log)
+    for text in render(gated).partition("Config and versions")[0], as_markdown(gated):
+        assert "share of tasks where all 4 runs succeed" in text
+        assert not re.search(r"pass.hat.k|[Tt]he table|ECE", re.sub('src="[^"]*"', "", text))
+
+
+def test_a_sweep_opens_with_its_curve_and_keeps_its_order():
+    keys = itertools.product([900, 30, 200], ["clean", "fog"], [0, 1, 2, 3])
+    step, shift, seed = (np.repeat(column, 400) for column in zip(*keys, strict=True))
+    columns = stated(len(step), gap=step / 3000) | {"seed": seed, "shift": shift, "step": step}
+    results = evaluate(FAST, "data.by=[seed,shift,step]", **columns)
+    page = render(results)
+    assert page.index('<figure class="sweep">') == page.index("<figure") < page.index("<table")
+    assert re.search(
+        r"ECE goes from 0.0\d+ at step=30 to 0.[23]\d+ at step=900, as a mean of 8", page
+    )
+    assert re.findall(r"step=(\d+)</td>", page) == ["30"] * 8 + ["200"] * 8 + ["900"] * 8
+    assert page.count("expected calibration error") == 1
+
+    ax = calsweep.plot(results, "sweep", Figure().add_subplot())
+    assert sorted(ax.get_legend_handles_labels()[1]) == [
+        "clean",
+        "fog",
+        "temperature",
+        "uncalibrated",
+    ]
+    lines = [(line.get_color(), line.get_linestyle()) for line in ax.lines if len(line.get_xdata())]
+    assert (len(lines), *(len(set(looks)) for looks in zip(*lines, strict=True))) == (16, 2, 2)
