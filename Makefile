@@ -13,7 +13,7 @@ QUICK := tests/read/test_accepted.py tests/read/test_formats.py tests/read/test_
     tests/stream/test_accumulator.py tests/stream/test_writer.py tests/results tests/test_cli.py \
     tests/read/test_pages.py tests/cluster/test_slurm_sites.py
 
-.PHONY: demo test test-slow test-lowest gpu-check lint bench
+.PHONY: demo test test-slow test-lowest gpu-check lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/calsweep demo
@@ -40,6 +40,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.installed-dev
+	$(BIN)/python scripts/make_api_reference.py
+	$(BIN)/mkdocs build --strict
 
 # A miss or a failure does not stop the rest, and is named at the end.
 bench: .venv/.installed-dev

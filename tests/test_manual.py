@@ -11,17 +11,16 @@ import numpy as np
 import pytest
 import yaml
 
-import calsweep
+import make_api_reference
 import margin_errors
 from calsweep.config.compose import choices
 from calsweep.fit.curves import CURVES
 from calsweep.metrics import METRICS
 from calsweep.results import schema
 from calsweep.studies import STUDIES
-from helpers import overconfident
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def examples(page):
@@ -31,40 +30,29 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
 )
-def test_examples(page, write, command):
-    logits, label = overconfident(300)
-    keys = {
-        "subject": ["law", "art", "art"] * 100,
-        "question": np.arange(300) // 2,
-        "split": ["val", "test"] * 150,
-    }
-    calsweep.run(write(logits=logits, label=label, **keys), "results")
-    for name in "ckpt/step_1", "ckpt/step_2", "runs/a/val", "runs/a/test_fog":
-        write(f"{name}.parquet", logits=logits, label=label)
-    for name in "new", "models/resnet", "models/vit":
-        write(f"{name}.parquet", logits=logits, label=label)
-    write(
-        "answers.parquet",
-        logits=logits,
-        label=label[::2].repeat(2),
-        model=["small", "large"] * 150,
-        question=keys["question"],
-    )
+def test_examples(page, command):
+    """As a reader would: the files of the first steps, and then one page from its top."""
+    names = {}
+    exec(examples(ROOT / "docs/start.md")[0][1], {})
     for language, text in examples(page):
         if language == "python":
-            exec(text, {})
+            exec(text, names)
         elif language == "yaml":
             Path(text.split()[1]).write_text(text)
-        for line in text.splitlines():
+        for line in text.replace("\\\n", "").splitlines():
             if line.startswith("calsweep "):
-                status, _, err = command(*shlex.split(line, comments=True)[1:])
-                assert status == int(line.partition("# exit status ")[2] or 0), err
+                status, out, err = command(*shlex.split(line, comments=True)[1:])
+                assert status == int(line.partition("# exit status ")[2] or 0), out + err
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    assert make_api_reference.PAGE.read_text("utf-8") == make_api_reference.page(), "Run make docs."
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("new_gap", "status", "word"), [(0, 0, "passed"), (0.15, 3, "failed")])
 def test_the_ci_job(new_gap, status, word):
-    files = {text.split()[1]: text for _, text in examples(ROOT / "docs/gate.md")}
+    files = {text.split()[1]: text for _, text in examples(ROOT / "docs/llm-ci.md")}
     Path("release.yaml").write_text(files["release.yaml"])
     change = margin_errors.Change(0, new_gap, 0)
     both = margin_errors.releases(np.random.default_rng(0), 14_000, change, slices=20)

@@ -2,7 +2,7 @@
 
 A cell is a bin of a slice. Its gap is too noisy to bound, but products of residuals from different
 units estimate its square without bias, and their sum over many cells is close to a noncentral χ².
-docs/gate.md has the formulas.
+docs/methods.md has the formulas.
 """
 
 import math

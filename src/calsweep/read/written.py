@@ -1,4 +1,4 @@
-"""What the Parquet metadata of a file from `calsweep.Writer` says. docs/loops.md has the format."""
+"""The Parquet metadata of a file from `calsweep.Writer`. docs/accumulator.md has the format."""
 
 import json
 import os

@@ -161,7 +161,8 @@ def curves(ax: Axes, rows: pl.DataFrame) -> str:
         if (look := looks.get((points["colour"][0], points["dashes"][0]))) is None:
             ax.plot(x, value, color=FAINT, linewidth=0.6, zorder=1)
             continue
-        ax.plot(x, value, **dict(look, label=None, marker="o" * (len(x) == 1)))
+        look = dict(look, label=None, marker="o" * (len(x) == 1))
+        ax.plot(x, value, **look)
         alpha = 0.14 * min(1, len(looks) / len(series))
         ax.fill_between(x, low, high, color=look["color"], alpha=alpha, linewidth=0)
     for colour, name in zip(shown, _told_apart(shown), strict=True) if not is_single else ():

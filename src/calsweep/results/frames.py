@@ -17,7 +17,19 @@ _WIDTH = 100
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Results:
-    """The result tables as polars frames. `path` is their folder or its URI, if there is one."""
+    """The result tables as polars frames. Printing it shows the main figures.
+
+    Attributes:
+        metrics: One row for each figure, with its interval.
+        bins: One row for each bin of a reliability diagram.
+        calibrators: One row for each fit, with its parameters.
+        comparisons: Paired differences between calibrators, models and slices.
+        gates: One row for each check, with its verdict.
+        conversations: The long streaks that the study `drift` found.
+        panel: The answers of the study `judges`.
+        jobs: One row for each job, with its config, warnings and times.
+        path: Their folder or its URI, if there is one.
+    """
 
     metrics: pl.DataFrame
     bins: pl.DataFrame

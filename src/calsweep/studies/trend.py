@@ -1,6 +1,6 @@
 """The slope of the gap within conversations, which those that last longer cannot fake.
 
-Its error is that of leaving out one conversation at a time. docs/studies.md has the formulas.
+Its error is that of leaving out one conversation at a time. docs/methods.md has the formulas.
 """
 
 import functools

@@ -1,0 +1,47 @@
+site_name: calsweep
+site_dir: build/site
+strict: true
+theme:
+  name: readthedocs
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - Guides:
+      - start.md
+      - checkpoints.md
+      - loops.md
+      - llm-ci.md
+      - clusters.md
+  - Input:
+      - input.md
+      - formats.md
+      - language-models.md
+  - Measuring:
+      - sweeps.md
+      - metrics.md
+      - calibrators.md
+      - comparisons.md
+      - intervals.md
+      - gate.md
+  - Studies:
+      - studies.md
+      - discovery.md
+      - conformal.md
+      - agents.md
+      - tasks.md
+  - Output:
+      - report.md
+      - results.md
+  - Reference:
+      - glossary.md
+      - api.md
+      - accumulator.md
+      - methods.md
+      - gpu.md
+      - benchmarks.md
+      - upgrading.md
+      - internals.md
