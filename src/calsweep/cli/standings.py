@@ -88,15 +88,12 @@ def show_leaderboard(board: pl.DataFrame) -> Iterator[Text]:
             printable(f"{'' if epsilon is None else f'ε = {epsilon:g}. '}The gate is {gate}.")
         )
         yield Text()
-        passed, rest = (
-            models.filter(side)
-            for side in (pl.col("verdict") == "pass", pl.col("verdict") != "pass")
-        )
-        yield from (
-            _standings("Passed, by accuracy", passed, keys)
-            if len(passed)
-            else [Text("No model passed.", "bold"), Text()]
-        )
+        is_passed = pl.col("verdict") == "pass"
+        passed, rest = models.filter(is_passed), models.filter(~is_passed)
+        if len(passed):
+            yield from _standings("Passed, by accuracy", passed, keys)
+        else:
+            yield from (Text("No model passed.", "bold"), Text())
         if (passed["best_rank"] < passed["worst_rank"]).any():
             yield from (Text(RANGE_OF_RANKS, "dim"), Text())
         yield from _standings("Not ranked", rest, keys) if len(rest) else []

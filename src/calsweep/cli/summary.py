@@ -13,11 +13,13 @@ from calsweep.results.text import (
     key_text,
     metric_name,
     table,
+    telling_keys,
 )
 from calsweep.studies import STUDIES
 
 _HIGHLIGHTS = [name for study in STUDIES.values() for name in study.highlights]
-_TELLING = ("ece", "brier", "nll")  # of differences; Brier tells close models apart best
+_STYLE = Style(side_by_side=False, digits=4)
+_PREFERRED = ("ece", "brier", "nll")  # of differences; Brier tells close models apart best
 
 
 def summarise(metrics: pl.DataFrame, width: int) -> list[Text]:
@@ -34,10 +36,10 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
         if shown.is_empty() or shown.n_unique(["job", *keys]) > 1:
             return []
         keys = []
-    elif not keys or shown.n_unique(["source", *keys]) > shown.n_unique(keys):
-        keys = ["source", *keys]
+    else:
+        keys = telling_keys(shown, keys) or ["source"]
     present = shown["metric"].unique(maintain_order=True).to_list()
-    metrics = [name for name in _TELLING if name in present] or present
+    metrics = [name for name in _PREFERRED if name in present] or present
     for count in 2, 1:
         cells: Cells = {}
         chosen = shown.filter(pl.col("metric").is_in(metrics[:count]))
@@ -46,7 +48,7 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
         )
         for row in firsts.iter_rows(named=True):
             label = (*(key_text(row[key]) for key in keys), calibrator_name(row))
-            cell = Text.assemble(figure(row, Style(False, 4), "+"), f" {row['verdict']}")
+            cell = Text.assemble(figure(row, _STYLE, "+"), f" {row['verdict']}")
             cells.setdefault(label, {})[metric_name(row)] = cell
         lines = list(table(title, [*keys, "calibrator"], cells))
         if all(line.cell_len <= width for line in lines):
@@ -56,16 +58,15 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
 
 def summarise_slices(comparisons: pl.DataFrame) -> list[Text]:
     """Each slice less the one of compare.reference, under the first calibrator."""
-    keys = model_keys(comparisons.columns)
-    keys = ["source"] if not keys and comparisons["source"].n_unique() > 1 else keys
+    keys = model_keys(comparisons.columns) or telling_keys(comparisons, [])
     shown = comparisons.filter(compared="slice")
     shown = shown.filter(pl.col("calibrator") == pl.first("calibrator"))
     present = shown["metric"].unique(maintain_order=True).to_list()
-    metrics = ([name for name in ("gap", *_TELLING) if name in present] or present)[:2]
+    metrics = ([name for name in ("gap", *_PREFERRED) if name in present] or present)[:2]
     cells: Cells = {}
     for row in shown.filter(pl.col("metric").is_in(metrics)).iter_rows(named=True):
         label = tuple(key_text(row[key]) for key in (*keys, "slice", "baseline"))
-        cells.setdefault(label, {}).setdefault(metric_name(row), figure(row, Style(False, 4), "+"))
+        cells.setdefault(label, {}).setdefault(metric_name(row), figure(row, _STYLE, "+"))
     return list(table("Less the reference", [*keys, "slice", "reference"], cells)) if cells else []
 
 
@@ -78,5 +79,5 @@ def summarise_drift(comparisons: pl.DataFrame) -> list[Text]:
     cells: Cells = {}
     for row in shown.iter_rows(named=True):
         label = *(key_text(row[key]) for key in keys), metric_name(row)
-        cells.setdefault(label, {"value": figure(row, Style(False, 4), "+")})
+        cells.setdefault(label, {"value": figure(row, _STYLE, "+")})
     return list(table("Drift, less the baseline's", [*keys, "metric"], cells)) if cells else []

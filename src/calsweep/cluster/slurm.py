@@ -161,12 +161,8 @@ class _Arrays:
         again = []
         for name, state in ended.items():
             task, waiting = self._submitted.pop(name)
-            left = [
-                job
-                for job, _ in missing_jobs(
-                    [*waiting.values()], self._folder, self._watcher, Reuse()
-                )
-            ]
+            missing = missing_jobs([*waiting.values()], self._folder, self._watcher, Reuse())
+            left = [job for job, _ in missing]
             lost = self._lost(task, state, left)
             fate = "has ended" if state == ask.FORGOTTEN else f"ended as {state}"
             log = self._logs / f"{name}_0_log.out"

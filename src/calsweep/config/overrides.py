@@ -38,18 +38,12 @@ def expand(overrides: Sequence[str], multirun: bool) -> list[Point]:
         dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())
     )
     return [
-        Point(keys.flatten(chosen), {key: _shown(chosen[key]) for key in chosen if swept[key]})
+        Point(
+            keys.flatten(chosen),
+            literal.map_texts(without_secrets, {key: chosen[key] for key in chosen if swept[key]}),
+        )
         for chosen in combinations
     ]
-
-
-def _shown(value: Any) -> Any:
-    """A swept value as the results will have it."""
-    if isinstance(value, list):
-        return list(map(_shown, value))
-    if isinstance(value, dict):
-        return {key: _shown(inner) for key, inner in value.items()}
-    return without_secrets(value) if isinstance(value, str) else value
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from calsweep.importers.runs import (
     import_runs,
     require_task,
 )
+from calsweep.read.cells import value_at
 
 LOGPROBS = "logprobs"
 # A task's metadata may hold settings, and a score's may hold several rows, such as one a turn.
@@ -197,17 +198,14 @@ def _storable(value: float | str) -> float | str:
 
 
 def _confidence(sample: EvalSample, score: Score, choices: Choices, where: str) -> float | None:
-    if choices.confidence in (None, LOGPROBS):
+    if (key := choices.confidence) in (None, LOGPROBS):
         return _chance_of_the_answer(sample, score)
-    assert choices.confidence
+    assert key
     of_scorers = {name: score.value for name, score in (sample.scores or {}).items()}
     of_value = score.value if isinstance(score.value, dict) else {}
     fields = {"metadata": sample.metadata, "score": of_scorers | (score.metadata or {}) | of_value}
-    stated: Any = fields["metadata"] | fields["score"] | fields
-    for part in (
-        [choices.confidence] if choices.confidence in stated else choices.confidence.split(".")
-    ):
-        stated = stated.get(part) if isinstance(stated, dict) else None
+    known = fields["metadata"] | fields["score"] | fields
+    stated = known[key] if key in known else value_at(known, *key.split("."))
     if stated is None or (isinstance(stated, float) and math.isnan(stated)):
         return None
     is_percent = isinstance(stated, str) and stated.strip().endswith("%")

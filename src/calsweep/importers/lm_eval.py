@@ -18,6 +18,7 @@ from calsweep.importers.runs import (
     import_runs,
     require_task,
 )
+from calsweep.read.cells import value_at
 
 _NAME = re.compile(r"samples_(?P<task>.+?)(_(?P<when>\d{4}-\d\d-\d\dT[\d.:-]+))?")
 _SCORES = "acc", "acc_norm"
@@ -82,10 +83,12 @@ def _read_run(log: Path, wanted: str | None, score: str | None) -> Run:
     when = named and named["when"]
     results = _results_beside(log, when)
     # Up to 0.4.2, a file is named after the model's arguments and then the task.
-    known = [task for task in _at(results, "results") or {} if f"_{log.stem}".endswith(f"_{task}")]
+    known = [
+        task for task in value_at(results, "results") or {} if f"_{log.stem}".endswith(f"_{task}")
+    ]
     task = named["task"] if named else max(known, key=len, default=log.stem)
     require_task(task, wanted)
-    delimiter = _at(results, "configs", task, "target_delimiter")
+    delimiter = value_at(results, "configs", task, "target_delimiter")
     questions, first_filter, score, notes = _read_questions(
         log, score, delimiter if isinstance(delimiter, str) else " "
     )
@@ -103,7 +106,7 @@ def _read_run(log: Path, wanted: str | None, score: str | None) -> Run:
         orient="row",
     )
     accuracy = sum(question.top == label for question, label in kept) / len(questions)
-    published = _at(results, "results", task, f"{score},{first_filter}")
+    published = value_at(results, "results", task, f"{score},{first_filter}")
     published = published if isinstance(published, int | float) else None
     model = _model_of(results) or log.resolve().parent.name.replace("__", "/")
     return Run(log, model, task, when or "", rows, accuracy, published, notes=notes)
@@ -123,16 +126,12 @@ def _results_beside(log: Path, when: str | None) -> Any:
         raise InputError(f"{file}: this is not JSON ({error}). Mend it, or move it.") from None
 
 
-def _at(nested: Any, *keys: str) -> Any:
-    for key in keys:
-        nested = nested.get(key) if isinstance(nested, dict) else None
-    return nested
-
-
 def _model_of(results: Any) -> str | None:
-    arguments = _at(results, "config", "model_args")
+    arguments = value_at(results, "config", "model_args")
     match = re.search(r"(?:pretrained|model)=([^,]+)", str(arguments))
-    name = _at(results, "model_name") or _at(arguments, "pretrained") or (match and match[1])
+    name = (
+        value_at(results, "model_name") or value_at(arguments, "pretrained") or (match and match[1])
+    )
     return str(name) if name else None
 
 
@@ -162,7 +161,7 @@ def _read_questions(
     filters: dict[str, None] = {}
     repeated, notes = 0, []
     for where, record in _records(log):
-        if not filters and not _at(record, "filtered_resps"):
+        if not filters and not value_at(record, "filtered_resps"):
             raise UnusableError("it holds no samples of lm-eval.")
         if score is None:
             score = "acc_norm" if "acc_norm" in record and "acc" not in record else "acc"
@@ -191,7 +190,7 @@ def _question(record: dict[str, Any], score: str, delimiter: str) -> _Question:
     acc, document = record.get(score), record.get("doc")
     if acc not in (None, 0, 1) or re.fullmatch(r"\[\d+(, \d+)+\]", str(record["target"])):
         raise UnusableError("its questions have more than one right choice.")
-    golds = (_at(document, key) for key in ("gold", "label", "answer"))
+    golds = (value_at(document, key) for key in ("gold", "label", "answer"))
     logits = np.array([float(response[0]) for response in responses[:count]])
     if score == "acc_norm":
         with np.errstate(divide="ignore"):  # an empty choice is never picked

@@ -14,14 +14,13 @@ from calsweep import storage
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, counted, listing
 from calsweep.importers.answers import Answer, Options, Position, choices_in
-from calsweep.importers.runs import Imported, find_logs
+from calsweep.importers.runs import Imported, find_logs, write_rows
 from calsweep.read.columns import encode, spelled
 from calsweep.read.files import FileSource
 from calsweep.read.formats import reading, suffix_of
 from calsweep.read.formats.format import unpacked
 from calsweep.read.tokens import TOKEN_LISTS
-from calsweep.storage.stored_settings import with_settings
-from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
+from calsweep.storage.table_file import GROUP_BYTES, new_file
 
 _IDS = "custom_id", "id"
 _OURS = "model", "id", "label", "top_logprobs", "answer", "reply"
@@ -89,8 +88,7 @@ def import_openai(source: str, labels: str, out: str) -> Imported:
     table = known[[places[name] for name in names]].to_arrow().add_column(0, "model", [models])
     table = table.add_column(3, "top_logprobs", pa.array(lists, TOKEN_LISTS))
     table = table.append_column("answer", [said]).append_column("reply", [replies])
-    write_tables(target, [with_settings(table, _SETTINGS)])
-    written = f"Wrote {counted(len(table), 'row')} to {target}. Next: calsweep run {target}"
+    written = write_rows(target, table, _SETTINGS)
     return Imported([*_accuracies(table), written], warnings)
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import polars as pl
+import pyarrow as pa
 
 from calsweep.errors import InputError, counted, listing
+from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import with_settings
 from calsweep.storage.table_file import new_file, write_tables
 
@@ -96,9 +98,13 @@ def import_runs(
     settings = {"data.by": ["model"], "data.id": ["task", "question"]}
     settings |= {"slices": ["task"]} if rows["task"].n_unique() > 1 else {}
     settings |= suggest(rows, warnings) | runs[0].settings
-    write_tables(target, [with_settings(rows.to_arrow(), settings)])
-    lines.append(f"Wrote {counted(len(rows), 'row')} to {target}. Next: calsweep run {target}")
-    return Imported(lines, warnings)
+    return Imported([*lines, write_rows(target, rows.to_arrow(), settings)], warnings)
+
+
+def write_rows(target: Location, rows: pa.Table, settings: Settings) -> str:
+    """Return the line that tells the user."""
+    write_tables(target, [with_settings(rows, settings)])
+    return f"Wrote {counted(len(rows), 'row')} to {target}. Next: calsweep run {target}"
 
 
 def _joined(runs: Sequence[Run]) -> pl.DataFrame:

@@ -58,13 +58,8 @@ def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None, parsed: Parse
         kinds[name], values[name] = typed.type, typed.to_pylist()
     if existing is None:
         sources = list(dict.fromkeys(draft.match.path for draft in drafts))
-        existing = pa.schema(
-            zip(
-                names,
-                [*_types_of(variants[0].config, sources, parsed), *kinds.values()],
-                strict=True,
-            )
-        )
+        by_types = _types_of(variants[0].config, sources, parsed)
+        existing = pa.schema(zip(names, [*by_types, *kinds.values()], strict=True))
     constants = [{name: column[at] for name, column in values.items()} for at in range(len(drafts))]
     return KeyColumns(existing, dict(zip(names, by, strict=False)), constants)
 

@@ -46,7 +46,7 @@ class Distinct:
         check: Callable[[int], None] | None = None,
     ) -> None:
         """Of the chosen rows, each of which counts as `counts` says. `check` may refuse a size."""
-        coded = [column if isinstance(column, Coded) else encode(column) for column in columns]
+        coded = list(map(encode, columns))
         if chosen is not None and not chosen.all():
             coded = [Coded(codes[chosen], values) for codes, values in coded]
             counts = None if counts is None else counts[chosen]

@@ -63,10 +63,9 @@ class KeyReader:
         self.models, self.rows_by_model, self._rows_before = self._count_models()
         sliced = config.slice_bins if self.is_evaluated else {}
         self.cuts = {column: self._cut(column, bins) for column, bins in sliced.items()}
-        self._renumbered = None
-        if evaluated is not None:
-            numbers = {name: number for number, name in enumerate(evaluated.names())}
-            self._renumbered = np.array([numbers.get(n, -1) for n in self.models.names()], np.int32)
+        self._renumbered = (
+            None if evaluated is None else self.models.positions_in(evaluated.names())
+        )
 
     def _check_columns(self) -> list[str]:
         source, data = self.source, self._config.data
@@ -98,6 +97,11 @@ class KeyReader:
         workers = min(torch.get_num_threads(), 1 + self.source.rows // _ROWS_FOR_A_THREAD)
         return self.source.ranks.fold(step, partitions, summarise, workers)
 
+    def _fold_column(self, step: str, column: str, summarise: Callable[[RawBatch], Part]) -> Part:
+        """A fold that reads one column, and the split's."""
+        columns = list(dict.fromkeys([column, self.split_column or column]))
+        return self.fold_keys(step, [p.read(columns, False) for p in self.partitions], summarise)
+
     def distinct(self, column: str, in_use: bool = False) -> Distinct:
         """A column's values: in all rows, or in those of the splits that are in use."""
 
@@ -105,9 +109,7 @@ class KeyReader:
             chosen = np.logical_or(*self._split(batch.keys, batch.rows)) if in_use else None
             return Distinct([batch.keys[column]], chosen)
 
-        columns = list(dict.fromkeys([column, self.split_column or column]))
-        partitions = [part.read(columns, False) for part in self.partitions]
-        return self.fold_keys(f"the values of {column}", partitions, summarise)
+        return self._fold_column(f"the values of {column}", column, summarise)
 
     def _cut(self, column: str, bins: int | list[float]) -> Cuts:
         if not (types.is_number(kind := self.source.type_of(column)) or kind == pa.null()):
@@ -122,9 +124,7 @@ class KeyReader:
             )
             return [floats(batch.keys[column])[is_drawn & self._split(batch.keys, batch.rows)[1]]]
 
-        columns = list(dict.fromkeys([column, self.split_column or column]))
-        partitions = [part.read(columns, False) for part in self.partitions]
-        drawn = self.fold_keys(f"the quantiles of {column}", partitions, sample)
+        drawn = self._fold_column(f"the quantiles of {column}", column, sample)
         return Cuts.at_quantiles(np.concatenate(drawn), bins)
 
     def _count_models(self) -> tuple[Groups, Units, dict[int, tuple[Codes, Units]]]:

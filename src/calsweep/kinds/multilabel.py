@@ -38,11 +38,8 @@ class ByClass(Source):
             )
         self._stored, self._label = stored, config.data.label
         self.name, self.warnings, self.ranks = stored.name, stored.warnings, stored.ranks
-        self.size, self.fingerprint, self.resident = (
-            stored.size,
-            stored.fingerprint,
-            stored.resident,
-        )
+        self.size, self.fingerprint = stored.size, stored.fingerprint
+        self.resident = stored.resident
         self.earlier_rows, self.prediction = stored.earlier_rows, (role, self.scores[0])
         self._labels = class_columns.expand([self._label], stored, "data.label")
         self._types = {self.scores[0]: self._item_type(self.scores, f"data.{role}")}
@@ -53,10 +50,8 @@ class ByClass(Source):
         if self._labels[0] in stored.names:  # new predictions have none
             self._types[self._label] = self._item_type(self._labels, "data.label")
             self._match_labels()
-        self.rows, self.names = (
-            stored.rows * classes,
-            list(dict.fromkeys([*stored.names, *self._types])),
-        )
+        self.rows = stored.rows * classes
+        self.names = list(dict.fromkeys([*stored.names, *self._types]))
 
     def _item_type(self, columns: list[str], key: str) -> pa.DataType:
         kinds = [self._stored.require(column, key) for column in columns]
@@ -76,11 +71,8 @@ class ByClass(Source):
             return width
         partitions = self._stored.partitions(self.scores, Buffers())
         firsts = (batch.predictions[0][:1] for part in partitions for batch in part.read([], True))
-        ours = [
-            len(as_arrow(first)[0].as_py() or [])
-            for first in [next(firsts, None)]
-            if first is not None
-        ]
+        first = next(firsts, None)
+        ours = [] if first is None else [len(as_arrow(first)[0].as_py() or [])]
         if not (classes := self.ranks.total(ours, "the number of classes")[0]):
             raise self._stored.bad_row(
                 self.scores[0], 0, "the list is null or empty. Mend the row."
@@ -141,10 +133,8 @@ class ByClass(Source):
         ]
 
     def _read(self, part: Partition, keys: Sequence[str], with_scores: bool) -> Iterator[RawBatch]:
-        classes, lists = (
-            self.rows_an_example,
-            {self.scores[0]: self.scores, self._label: self._labels},
-        )
+        classes = self.rows_an_example
+        lists = {self.scores[0]: self.scores, self._label: self._labels}
         stored = [name for key in keys if key != CLASS for name in lists.get(key, [key])]
         for batch in part.read(list(dict.fromkeys(stored)), with_scores):
             for first in range(0, batch.rows, step := max(1, BATCH_ROWS // classes)):

@@ -109,6 +109,13 @@ def with_only(known: Collection[str], path: Path, cells: pa.Array) -> pa.Array:
     return cells
 
 
+def value_at(nested: Any, *keys: str) -> Any:
+    """Follow keys into nested dicts. None if one is missing."""
+    for key in keys:
+        nested = nested.get(key) if isinstance(nested, dict) else None
+    return nested
+
+
 def _member(value: Any, key: str) -> Any:
     """Python's keys may be numbers."""
     if not isinstance(value, dict):

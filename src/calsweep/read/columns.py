@@ -1,7 +1,7 @@
 """Key columns as masks, text, and small integer codes into their distinct values."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,9 @@ class Coded(NamedTuple):
     values: pa.Array  # null is a value like any other; some may not occur
 
 
-def encode(column: pa.Array) -> Coded:
+def encode(column: pa.Array | Coded) -> Coded:
+    if isinstance(column, Coded):
+        return column
     if pa.types.is_null(column.type):
         column = column.cast(pa.large_string())
     if pa.types.is_float16(column.type):
@@ -51,7 +53,7 @@ class Groups:
         self._steps: list[_Step] = []
         codes = np.zeros(1, np.int32)
         for column in columns:
-            of_row, distinct = column if isinstance(column, Coded) else encode(column)
+            of_row, distinct = encode(column)
             order, count = pc.array_sort_indices(distinct).to_numpy(), len(distinct)
             combined = np.argsort(order).take(of_row) + codes * np.int64(count)
             if (bound := self.size * count) > _DENSE_COMBINATIONS:
@@ -68,7 +70,7 @@ class Groups:
         """The group of each of these other rows. It is arbitrary for a combination with none."""
         codes = np.zeros(1, np.int32)
         for column, step in zip(columns, self._steps, strict=True):
-            of_row, distinct = column if isinstance(column, Coded) else encode(column)
+            of_row, distinct = encode(column)
             ranks = pc.index_in(distinct, step.distinct).fill_null(_ZERO).to_numpy()
             is_first = len(codes) == 1 and not codes[0]
             if is_first:  # so few values are numbered, and not every row
@@ -81,6 +83,11 @@ class Groups:
         """Each group's values as text, which other files would spell alike."""
         columns = [texts(column).to_pylist() for column in self.values]
         return list(zip(*columns, strict=True)) if columns else [()]
+
+    def positions_in(self, names: Iterable[tuple[str | None, ...]]) -> Codes:
+        """Each group's index among the names of other groups, or -1."""
+        positions = {name: position for position, name in enumerate(names)}
+        return np.array([positions.get(name, -1) for name in self.names()], np.int32)
 
     def describe(self, model: int) -> str:
         """Words that say which model a message is about, if there are several."""

@@ -121,11 +121,11 @@ def filled_in(pattern: str, captures: dict[str, str]) -> str:
     return _CAPTURE.sub(lambda match: plain.get(match[1], match[0]), pattern)
 
 
-def find_one(key: str, typed: str, job: Match | None = None) -> str:
+def find_one(key: str, typed: str, job: Match) -> str:
     """The one source that a setting names for a job. It joins files by the captures that the job's
     own source does."""
-    captures = job.captures if job else {}
-    joining = set(_CAPTURE.findall(job.path if job else "")) - captures.keys()
+    captures = job.captures
+    joining = set(_CAPTURE.findall(job.path)) - captures.keys()
     used = [] if os.path.exists(typed) else _CAPTURE.findall(typed)
     for name in (name for name in used if name not in {*captures, *joining}):
         raise InputError(f"{key} uses {{{name}}}, but PATH's captures are {listing(captures)}.")

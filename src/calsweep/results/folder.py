@@ -12,7 +12,6 @@ import os
 import random
 import re
 import time
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,10 +23,11 @@ from calsweep.errors import InputError, listing
 from calsweep.results import schema
 from calsweep.results.parts import BrokenPartError, Part, encode
 from calsweep.storage.location import Location
+from calsweep.storage.table_file import TEMPORARY_PREFIX, temporary_folder
 
 Tables = dict[str, pa.Table]
 
-_FAILURE, _ASIDE = "-failed", ".writing-"
+_FAILURE = "-failed"
 _PART_NAME = re.compile(rf"[0-9a-f]{{16}}({_FAILURE})?")
 _ABANDONED_SECONDS = 3600
 _TRIES = 8
@@ -42,7 +42,7 @@ class Folder:
         """An object store tells only when something is written."""
         if self.location.is_remote:
             try:
-                with self._aside() as aside:
+                with temporary_folder(self.location) as aside:
                     (aside / "trial").write(b"")
             except OSError as error:
                 raise InputError(
@@ -62,7 +62,7 @@ class Folder:
     def clear_abandoned(self) -> None:
         """Remove what killed writers left aside."""
         for name, info in self.location.entries().items():
-            if name.startswith(_ASIDE):
+            if name.startswith(TEMPORARY_PREFIX):
                 with contextlib.suppress(OSError):
                     within = (self.location / name).entries().values()
                     changed = max(entry.changed_ns for entry in (info, *within)) / 1e9
@@ -154,7 +154,7 @@ class Folder:
             at = row.schema.get_field_index("status")
             steps.insert(0, ("jobs", row.set_column(at, "status", pa.array(["writing"]))))
         edition = _edition(row)
-        with self._aside() as aside:
+        with temporary_folder(self.location) as aside:
             for step, (_, rows) in enumerate(steps):
                 (aside / str(step)).write(encode(rows, edition, of_studies))
             for step, (table, _) in enumerate(steps):
@@ -162,15 +162,6 @@ class Folder:
                 if replaces and not step:
                     for stale in schema.STUDY_TABLES.keys() - of_studies:
                         self._part_file(stale, name).remove()
-
-    @contextlib.contextmanager
-    def _aside(self) -> Iterator[Location]:
-        aside = self.location / f"{_ASIDE}{uuid.uuid4().hex}"
-        try:
-            yield aside
-        finally:
-            with contextlib.suppress(OSError):
-                aside.remove_tree()
 
     @contextlib.contextmanager
     def _under_one_set_of_keys(self, name: str, row: pa.Table) -> Iterator[None]:

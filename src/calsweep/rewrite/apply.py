@@ -166,10 +166,7 @@ class _Rewriter:
         if not self._by:
             return np.zeros(rows, np.int32)
         models = Groups([keys[name] for name in self._by])
-        numbers = {name: number for number, name in enumerate(self._fit.models)}
-        codes: Codes = np.array([numbers.get(name, -1) for name in models.names()], np.int32)[
-            models.codes
-        ]
+        codes = models.positions_in(self._fit.models).take(models.codes)
         if codes.min() < 0:
             row = int(codes.argmin())
             complaint = (

@@ -14,7 +14,7 @@ from calsweep.errors import InputError
 from calsweep.storage.location import Location
 
 GROUP_BYTES = 32 << 20
-
+TEMPORARY_PREFIX = ".writing-"
 OTHER_FORMATS = ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".arrow", ".feather", ".npz", ".gz"
 
 
@@ -28,15 +28,21 @@ def new_file(typed: str, inputs: Collection[str]) -> Location:
 
 
 @contextlib.contextmanager
-def whole_or_not_at_all(target: Location) -> Iterator[Location]:
-    """Gives a temporary file to write, which then becomes the target."""
-    aside = target.with_path(os.path.dirname(target.path)) / f".writing-{uuid.uuid4().hex}"
+def temporary_folder(parent: Location) -> Iterator[Location]:
+    folder = parent / f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
     try:
-        yield aside / "part"
-        (aside / "part").publish(target)
+        yield folder
     finally:
         with contextlib.suppress(OSError):
-            aside.remove_tree()
+            folder.remove_tree()
+
+
+@contextlib.contextmanager
+def whole_or_not_at_all(target: Location) -> Iterator[Location]:
+    """Yield a temporary file to write, which then replaces the target atomically."""
+    with temporary_folder(target.with_path(os.path.dirname(target.path))) as folder:
+        yield folder / "part"
+        (folder / "part").publish(target)
 
 
 def write_tables(target: Location, tables: Iterable[pa.Table], **options: Any) -> None:

@@ -16,13 +16,12 @@ import pyarrow as pa
 from calsweep import limits
 from calsweep.errors import InputError
 from calsweep.lazy import cpu
+from calsweep.read.cells import Path, value_at
 from calsweep.read.formats.text import BLOCK_BYTES, Text
 from calsweep.read.uses import ColumnUses
 from calsweep.storage.location import Location
 
 _NOT_FINITE = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|(NaN|-?Infinity)')
-
-Path = tuple[str, ...]
 
 
 class JsonLines(Text):
@@ -149,9 +148,7 @@ def _exactly(block: bytes, path: Path) -> pl.Series:
     """polars writes a nested value's quotes and line breaks without their escapes."""
     cells = []
     for line in filter(bytes.strip, block.split(b"\n")):
-        value = json.loads(line)
-        for key in path:
-            value = value.get(key) if isinstance(value, dict) else None
+        value = value_at(json.loads(line), *path)
         cells.append(value if value is None or isinstance(value, str) else json.dumps(value))
     return pl.Series(cells, dtype=pl.String)
 

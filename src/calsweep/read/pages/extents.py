@@ -83,8 +83,9 @@ ChunkBytes = Extent | InStore
 @contextlib.contextmanager
 def open_file(path: Location) -> Iterator[Callable[[int, int], ChunkBytes]]:
     """Gives a function from an offset and a size to those bytes."""
-    with path.open() if path.is_remote else open(path.path, "rb", buffering=0) as file:
-        if path.is_remote:
-            yield functools.partial(InStore, file)
-        else:
+    if path.is_remote:
+        with path.open() as stream:
+            yield functools.partial(InStore, stream)
+    else:
+        with open(path.path, "rb", buffering=0) as file:
             yield functools.partial(OnDisk, file.fileno())

@@ -106,17 +106,11 @@ class Page:
             header, chunk = self._header, self._chunk
             repetitions, definitions, rest = self._split(_verified(self._body, header))
             until_row = -self.start % chunk.length
+            defined = runs.check_definitions(definitions, header.values, chunk.defined)
+            repeated = runs.check_repetitions(repetitions, header.values, chunk.length, until_row)
             for levels, used, what in (
-                (
-                    definitions,
-                    runs.check_definitions(definitions, header.values, chunk.defined),
-                    "nulls or empty rows",
-                ),
-                (
-                    repetitions,
-                    runs.check_repetitions(repetitions, header.values, chunk.length, until_row),
-                    "rows of different lengths",
-                ),
+                (definitions, defined, "nulls or empty rows"),
+                (repetitions, repeated, "rows of different lengths"),
             ):
                 if used == runs.DIFFERENT:
                     raise UnsupportedError(what)
