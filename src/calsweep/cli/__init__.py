@@ -70,13 +70,13 @@ def _size_thread_pools() -> None:
 
 
 def _collect_garbage_seldom() -> None:
-    """The imports leave a great many objects, which each collection, and the exit, would walk."""
+    """Imports create many objects, which every collection and the exit would traverse."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 
 
 def _leave_pandas_unloaded() -> None:
-    """pyarrow tries once to import it, only to ask whether values are pandas' own."""
+    """Make pyarrow's one attempt to import pandas fail, as a run never has pandas objects."""
     import pyarrow as pa
 
     class Refusal:

@@ -57,7 +57,7 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
 
 
 def summarise_slices(comparisons: pl.DataFrame) -> list[Text]:
-    """Each slice less the one of compare.reference, under the first calibrator."""
+    """Each slice minus the one of compare.reference, under the first calibrator."""
     keys = model_keys(comparisons.columns) or telling_keys(comparisons, [])
     shown = comparisons.filter(compared="slice")
     shown = shown.filter(pl.col("calibrator") == pl.first("calibrator"))
@@ -71,7 +71,7 @@ def summarise_slices(comparisons: pl.DataFrame) -> list[Text]:
 
 
 def summarise_drift(comparisons: pl.DataFrame) -> list[Text]:
-    """Each model's gap by turn less the baseline's. No side is better, so there is no verdict."""
+    """Each model's gap by turn minus the baseline's. Neither sign is better, so no verdict."""
     keys = model_keys(comparisons.columns) or ["source"]
     shown = comparisons.filter(
         pl.col("metric").is_in(["turn_gap", "drift_slope"]), compared="model"

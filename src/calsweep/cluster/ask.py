@@ -22,14 +22,14 @@ class State(NamedTuple):
 
 
 def on_clusters(cluster: Cluster) -> list[str]:
-    """The option that leads Slurm's other commands to where sbatch submits."""
+    """The --clusters option that points Slurm's other commands at sbatch's cluster."""
     named = (cluster.additional_parameters.get(key) for key in ("clusters", "cluster"))
     names = os.environ.get("SBATCH_CLUSTERS") or next(filter(None, named), None)
     return [f"--clusters={names}"] if names else []
 
 
 def states(tasks: Sequence[str], cluster: Cluster) -> dict[str, State]:
-    """Nothing if Slurm does not answer. It asks squeue, as not every cluster has sacct."""
+    """Each task's state, or {} with no answer. It uses squeue, as some clusters lack sacct."""
     options = "--array", "--states=all", f"--user={os.getuid()}", "--format=%i %T %r"
     if (listed := _ask("squeue", *options, *on_clusters(cluster))) is None:
         return {}
@@ -45,7 +45,7 @@ def arrays_under(logs: Path, cluster: Cluster) -> str:
 
 
 def resources(configs: Sequence[Config]) -> tuple[Cluster, str]:
-    """What to ask for, also in words. Defaults give way to what the partition's nodes have."""
+    """The resources to request, and their description. Defaults shrink to fit the nodes."""
     cluster, given = configs[0].cluster, configs[0].given
     nodes = _nodes(cluster.partition, *on_clusters(cluster))
     cores, memory, gpus = cluster.cpus_per_task or 1, cluster.mem_gb, cluster.gpus_per_node

@@ -1,6 +1,6 @@
-"""The ranks of a sweep, which take their jobs from the first.
+"""The ranks of a sweep, which take their jobs from rank 0.
 
-A rank that dies or hangs cannot say so: `watch.py` finds it, and all must end.
+`watch.py` detects a rank that dies or hangs, and then all ranks exit.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ from calsweep.lazy import dist, torch
 from calsweep.monitor import Monitor, Progress
 from calsweep.ranks import Part
 
-GRACE_SECONDS = 5  # that ranks go on after a failure, in which one may find an earlier bad row
+GRACE_SECONDS = 5  # ranks keep reading after a failure, in case one has an earlier bad row
 
-_FOR_EVER = datetime.timedelta(days=365)  # the watch ends a wait, and gloo must not
+_FOR_EVER = datetime.timedelta(days=365)  # the watch handles timeouts, and gloo must not
 
 
 class Seat(NamedTuple):
-    """One rank's place among the others."""
+    """A process's global and local rank, and the sizes of both groups."""
 
     rank: int
     size: int
@@ -49,7 +49,7 @@ class RankLostError(JobError):
 
 class Group(Tree):
     def __init__(self, store: dist.Store, seat: Seat, timeout: float) -> None:
-        """It waits for all ranks. It leaves torch.distributed's own default group alone."""
+        """Blocks until all ranks join. torch.distributed's default group is not touched."""
         self.rank, self.size, self.local_rank, local_size = seat
         self._jobs = 0
         os.environ.setdefault(machine.SHARE_VARIABLE, str(local_size))
@@ -96,7 +96,7 @@ class Group(Tree):
         super()._fail(error)
 
     def follow(self) -> int:
-        """On ranks but the first: take part in its jobs. Gives the status that it ends with."""
+        """On ranks other than 0: run the jobs that it sends, and return its exit status."""
         reuse = Reuse(self)
         while True:
             job = self._guarded(lambda: cast(Job | int, self.total(None, "the next job")))
@@ -121,7 +121,7 @@ class Group(Tree):
             self.watch.stop()
 
     def _guarded(self, work: Callable[[], Part]) -> Part:
-        """In a thread that can be left behind, as one that waits for a dead rank must be."""
+        """Run in a daemon thread, which is abandoned if it waits for a dead rank."""
         done: Future[Part] = Future()
 
         def run() -> None:
@@ -149,7 +149,7 @@ class Group(Tree):
 
 
 def end_process(status: int) -> NoReturn:
-    """After a rank was lost. A normal exit would wait for the threads that were left behind."""
+    """Exit at once after a rank is lost. A normal exit would wait for abandoned threads."""
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(OSError):
             stream.flush()

@@ -116,7 +116,7 @@ class _Worker:
                 ours.send(store and (store, Seat(rank, size, rank, size), timeout))
 
     def outcome(self) -> Outcome | None:
-        """None while it is at work."""
+        """The current job's outcome, or None while it runs."""
         for rank, pipe in enumerate(self.pipes):
             while pipe.poll():
                 try:
@@ -146,7 +146,7 @@ class _Worker:
 
 
 def serve(descriptor: int) -> None:
-    """A rank's life. It ends with its sweep, as the pipe then closes."""
+    """A worker process's main loop. It ends when the sweep closes the pipe."""
     pipe, sending, ranks, folder = Connection(descriptor), threading.Lock(), ALONE, None
 
     def send(message: object) -> None:

@@ -28,7 +28,7 @@ _ENDED = {
     *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", ask.FORGOTTEN),
 }
 _ADVICE = {"OUT_OF_MEMORY": "Raise cluster.mem_gb.", "TIMEOUT": "Raise cluster.timeout_min."}
-# Slurm has some two hundred reasons, so those that pass by themselves are listed, and not the rest.
+# Reasons for a pending task that clear by themselves, out of Slurm's two hundred or so.
 _PASSES = re.compile(
     r"None|Priority|Resources|BeginTime|Dependency|JobArrayTaskLimit|Reservation|Licenses|Cleaning"
     r"|Prolog|WaitingForScheduling|(?!.*Minutes).*(MaxJobs|PerUser|PerAccount|Grp(?!Wall)).*"
@@ -57,7 +57,7 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
 
 
 def warn_of_earlier_arrays(folder: Folder, cluster: Cluster, watcher: Watcher) -> None:
-    """They outlive their command. Only logs in the results folder show whose an array is."""
+    """Warn of arrays that an earlier command left running, known by their logs' folder."""
     logs = _default_logs(folder)
     if (
         not folder.location.is_remote
@@ -102,7 +102,7 @@ class _Arrays:
         self._is_submitting = False
 
     def unfinished(self) -> str:
-        """What scancel needs. An interrupted sbatch may have queued an array of unknown id."""
+        """Arguments for scancel. An interrupted sbatch may have queued an array of unknown id."""
         if self._is_submitting:
             return "--me --name=calsweep"
         return " ".join(sorted({name.partition("_")[0] for name in self._submitted}))
@@ -157,7 +157,7 @@ class _Arrays:
                 del self._submitted[name]
 
     def _recover(self, ended: dict[str, str]) -> None:
-        """A task that died costs the job that it was at. Those behind it are submitted again."""
+        """Fail the job that each dead task was running, and resubmit the rest."""
         again = []
         for name, state in ended.items():
             task, waiting = self._submitted.pop(name)
@@ -177,7 +177,7 @@ class _Arrays:
                 self._fail([job for jobs in again for job in jobs], describe(error))
 
     def _lost(self, task: Task, state: str, left: Sequence[Job]) -> int:
-        """How many of the jobs that a dead task has left are given up."""
+        """How many of a dead task's remaining jobs count as failed."""
         if state == "CANCELLED" or not left:
             return len(left)
         if task.gave_up or state == "PREEMPTED":

@@ -64,7 +64,7 @@ def submit(tasks: Sequence[Task], cluster: Cluster, logs: Path) -> list[str]:
 
 
 def _for_ranks(cluster: Cluster) -> dict[str, object]:
-    """Each rank asks for what a lone task would, and Slurm places them."""
+    """sbatch options that give each rank the resources of a single task."""
     options: dict[str, object] = {"ntasks": cluster.ranks, "nodes": f"1-{cluster.ranks}"}
     if cluster.gpus_per_node:
         options["gpus_per_task"] = 1

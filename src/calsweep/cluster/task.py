@@ -34,7 +34,7 @@ class Task:
         return cls(path)
 
     def run(self) -> None:
-        """On the node. After a requeue it starts here again, and goes on where it stopped."""
+        """Run on the node. After a requeue it resumes at the first job with no outcome."""
         jobs, folder, working_folder = pickle.loads((self.path / _ORDERS).read_bytes())
         os.chdir(working_folder)  # cluster.setup may have left it
         if (jobs[0].config.cluster.ranks or 1) == 1:
@@ -87,12 +87,12 @@ class Task:
 
     @property
     def progress(self) -> str:
-        """Of the job that it is at."""
+        """The progress of the current job."""
         return self._left(_PROGRESS)
 
     @property
     def loss(self) -> str:
-        """What a rank has said of the loss of the first."""
+        """Another rank's report of why rank 0 was lost."""
         return self._left(_LOSS)
 
     def _report(self, outcome: Outcome, folder: Folder) -> None:
@@ -108,7 +108,7 @@ class Task:
             aside.replace(self.path / name)
 
     def outcomes(self, jobs: Collection[str]) -> list[Outcome]:
-        """Those of these jobs that have been reported."""
+        """The outcomes that have been reported for these jobs."""
         with contextlib.suppress(OSError):
             os.utime(self.path)  # or NFS may answer from its cache
         names = [name for name in os.listdir(self.path) if name in jobs]
@@ -120,7 +120,7 @@ class Task:
 
     @property
     def gave_up(self) -> bool:
-        """Whether it ended of its own accord, for lack of time or of a rank."""
+        """Whether it stopped itself, after running out of time or losing a rank."""
         return (self.path / _GAVE_UP).exists()
 
     def remove(self) -> None:

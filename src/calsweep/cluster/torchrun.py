@@ -16,7 +16,7 @@ _SEAT = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 
 
 def join(at_end: Callable[[Callable[[int], None]], None], cluster: Cluster) -> Ranks:
-    """It returns on rank 0 alone, which plans the jobs. The others take part in them, and end."""
+    """Join the group. Only rank 0 returns, to plan the jobs; the others run them and exit."""
     if missing := [name for name in (*_SEAT, "MASTER_ADDR") if not os.environ.get(name)]:
         raise InputError(
             f"cluster=torchrun, but {missing[0]} is not set. Start this command as `torchrun "
@@ -33,7 +33,7 @@ def join(at_end: Callable[[Callable[[int], None]], None], cluster: Cluster) -> R
         raise JobError(f"Rank {seat.rank} cannot reach torchrun's store: {error}") from None
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     group = Group(dist.PrefixStore(f"calsweep/{attempt}", store), seat, cluster.rank_timeout_s)
-    # torchrun ends the ranks beside one that has died. They first find out which it was.
+    # When a rank dies, torchrun terminates the rest. They first find out which one died.
     stopped = f"Rank {seat.rank} was told to stop (SIGTERM), as by torchrun or a preemption."
     signal.signal(signal.SIGTERM, lambda *_: group.watch.doubt(stopped))
 

@@ -31,7 +31,7 @@ class _Message(NamedTuple):
 
 class Tree(Ranks):
     def __init__(self, gloo: Any) -> None:
-        """On a process group that nothing else uses."""
+        """`gloo` must be a process group that nothing else uses."""
         self._gloo, self.rank, self.size = gloo, gloo.rank(), gloo.size()
         self.bytes_sent = 0
         self._agreed: Exception | None = None

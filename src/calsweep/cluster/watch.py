@@ -1,6 +1,6 @@
-"""Heartbeats through torch.distributed's store, by which ranks learn that one has died or hangs.
+"""Heartbeats through torch.distributed's store, which detect a dead or hung rank.
 
-Rank 0 reads everyone's, and the others read only its, so their number does not grow as a square.
+Rank 0 reads every heartbeat and the others read only rank 0's, so traffic is linear in ranks.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ from calsweep.monitor import Progress
 _LOST, _DOUBT, _FAILED = _NOTICES = "lost", "doubt", "failed"
 _BEATS_A_SECOND = 100  # over all ranks
 _SHORTEST_PAUSE = 0.25
-_BEATS_IN_DOUBT = 8  # that a rank may miss, once something is known to be wrong
+_BEATS_IN_DOUBT = 8  # heartbeats that a rank may miss after a fault is reported
 
 
 class _Beat(NamedTuple):
     number: int
     host: str
-    idle: float  # seconds since it last advanced, where it should
+    idle: float  # seconds without progress, while progress is expected
     task: str
     share: float  # of the whole job's task, that this rank has done
 
@@ -56,7 +56,7 @@ class Watch:
         store.set(str(rank), json.dumps(self._beat))
 
     def start(self) -> None:
-        """Once all ranks have made theirs."""
+        """Call only after every rank has created its `Watch`."""
         self._thread.start()
 
     def stop(self) -> None:
@@ -65,7 +65,7 @@ class Watch:
 
     @property
     def loss(self) -> Loss | None:
-        """To be asked often, as it also notices a store that blocks."""
+        """The lost rank, if any. Poll it often, as it also detects a blocked store."""
         now = time.monotonic()
         if now - self._asked > self._timeout / 2:  # this process was itself held up
             self._looked = now
@@ -147,6 +147,6 @@ class Watch:
         return Loss(doubt, reporter=0) if is_due and not self._rank else None
 
     def _without_store(self) -> Loss:
-        """Nothing can be agreed, so the first rank of either side of a broken link reports."""
+        """Without the store ranks cannot agree, so both rank 0 and rank 1 report the loss."""
         cause = "The ranks' store has stopped answering. A rank or a host may have died, or hang."
         return Loss(cause, reporter=min(self._rank, 1))

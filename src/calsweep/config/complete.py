@@ -50,7 +50,7 @@ def complete(config: Config) -> None:
 
 
 def _check_outcomes(config: Config) -> None:
-    """What cannot be had of several labels, or of fractions of one."""
+    """Refuse settings that do not work with multilabel or fractional outcomes."""
     data = config.data
     if "macro_ece" in config.metrics and not data.multilabel:
         raise InputError(

@@ -1,7 +1,7 @@
-"""Lay the user's settings over the defaults: a ready sweep, then their file, then overrides.
+"""Merge settings over the defaults: a ready sweep, then the user's file, then overrides.
 
-OmegaConf merges conf/'s files as Hydra would. Hydra's own composition needs its process-wide
-state, which may belong to the caller's app.
+OmegaConf merges conf/'s files as Hydra would. Hydra's own composition needs its process-wide state,
+which may belong to the caller's app.
 """
 
 import copy
@@ -85,7 +85,7 @@ def _laid_over(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str
 
 
 def _with_names_kept(settings: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    """The name of a file or a column is no interpolation."""
+    """Escape `${` in the names of existing files and columns, to prevent interpolation."""
     paths = tuple(map(literal.unescaped, map(str, settings.get("data.path") or ())))
 
     def kept(text: str) -> str:

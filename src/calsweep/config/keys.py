@@ -59,7 +59,7 @@ SECTIONS = {key.partition(".")[0] for key in TYPES if "." in key}
 
 
 def known(key: str) -> str:
-    """The key under its own name, which `hydra.launcher` is not. An unknown one is refused."""
+    """The canonical key, with `hydra.launcher` mapped to `cluster`. An unknown one raises."""
     if f"{key}.".startswith(f"{_HYDRAS_LAUNCHER}."):
         key = key.replace(_HYDRAS_LAUNCHER, CLUSTER, 1)
     if key in TYPES or key in SECTIONS or key == SWEEP or _mapping_of(key):

@@ -1,4 +1,4 @@
-"""Fit a config to what a source holds. A default gives way, and a choice is refused."""
+"""Restrict a config to what a source supports: drop defaults, and refuse explicit choices."""
 
 import dataclasses
 
@@ -20,7 +20,7 @@ _OF_WHOLE_OUTCOMES = (
 
 
 def to_columns(config: Config, source: Source, kind: InputKind, monitor: Monitor) -> Config:
-    """Before any rows are read."""
+    """Restrict a config by the source's columns, before any rows are read."""
     if "condition" in config.optional_columns and (column := source.optional(config, "condition")):
         columns = config.study_columns | {"data.condition": column}
         config = dataclasses.replace(config, study_columns=columns)
@@ -47,7 +47,7 @@ def to_columns(config: Config, source: Source, kind: InputKind, monitor: Monitor
 
 
 def to_rows(config: Config, kind: InputKind, has_truth: bool, monitor: Monitor) -> Config:
-    """Some metrics and calibrators need more than a confidence, or than a fraction."""
+    """Drop what cannot be computed from a bare confidence, or from fractional outcomes."""
     if config.data.fractional:
         needs = dict.fromkeys(_OF_WHOLE_OUTCOMES, "outcomes of 0 or 1")
         for rule in (rule for rule in rules_of(config.gate) if rule.metric in needs):
@@ -65,7 +65,7 @@ def to_rows(config: Config, kind: InputKind, has_truth: bool, monitor: Monitor) 
 
 
 def to_sketches(config: Config, kind: InputKind, monitor: Monitor, *, fit_only: bool) -> Config:
-    """If that kind has them. Rows that are only fitted on need no more than the calibrators do."""
+    """Drop what sketches cannot give. A fit-only source need only serve the calibrators."""
     if not isinstance(kind, Sketches):
         return config
     lack = f"there are only sketches; {KEEP_THE_LOGITS}"

@@ -86,7 +86,7 @@ def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
 
 
 def _read_unquoted(text: str, value: str, may_sweep: bool) -> tuple[list[Any], bool]:
-    """Hydra wants quotes around accents, braces and `=`, but the shell has usually eaten them."""
+    """Read a value that Hydra would need quoted, as the shell has usually removed the quotes."""
     if not may_sweep and not value.startswith(("[", "'", '"')):
         return [value], False
     try:

@@ -14,9 +14,9 @@ _PAIR = re.compile(r"(\\\\)|\\ud[89ab]..\\ud[c-f]..")
 
 
 def recorded_config(config: Config, role: str | None = None) -> str:
-    """With the choice of prediction column spelled out, so that it can be run again.
+    """The config as JSON, with the prediction column made explicit so that it can be rerun.
 
-    `cluster` is left out: it belongs to a site, and its commands may hold secrets.
+    `cluster` is left out: it is specific to a site, and its commands may hold secrets.
     """
     settings = keys.as_dict(config)
     del settings["cluster"]
@@ -37,7 +37,7 @@ def settings_in(recorded: str) -> dict[str, Any]:
 
 
 def gives_the_same(recorded: str, config: Config, role: str | None) -> bool:
-    """A key that is newer than the record counts as the same, while it has its default."""
+    """Whether a recorded config gives the same results. Newer keys must have their defaults."""
     if (current := recorded_config(config, role)) == recorded:
         return True
     then, now = _decisive(recorded), _decisive(current)

@@ -162,7 +162,7 @@ class Config:
         return self.gate.epsilon is not None or bool(self.gate.rules)
 
     def wants_truth(self) -> bool:
-        """Whether anything uses the true class beside a stated confidence."""
+        """Whether anything needs the true class, besides a stated confidence."""
         is_compared = self.compare.baseline is not None
         return is_compared or self.is_gated() or "majority_accuracy" in self.metrics
 

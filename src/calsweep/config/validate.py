@@ -1,4 +1,4 @@
-"""What types cannot say of a config: choices, ranges and limits."""
+"""Check a config's choices, ranges and limits, which its types do not express."""
 
 import math
 import re

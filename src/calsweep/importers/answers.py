@@ -86,7 +86,7 @@ class Options:
         return text.strip() if self._minds_case else text.strip().casefold()
 
     def find(self, reply: Sequence[Position]) -> Answer | None:
-        """The option that a reply gives, or failing that all of it. None if it ends in thought."""
+        """The option in a reply, or else the whole reply. None if it ends inside its reasoning."""
         text = "".join(position.token for position in reply)
         start = thought.end() if (thought := _THOUGHT.match(text)) else 0
         if _THINKING.search(text, start) or (thought and not text[start:].strip()):
@@ -110,8 +110,10 @@ class Options:
         return Answer(said[low:high], spelling, bool(match), said.strip())
 
     def _option_in(self, text: str) -> re.Match[str] | None:
-        """Only if the places where an answer stands agree. The first of them is where it was
-        decided, and a later one is only a copy."""
+        """The option at the answer's position, unless several candidates disagree.
+
+        The first occurrence is used, as the model decided there and later ones only copy it.
+        """
         placed = []
         for match in self._pattern.finditer(text):
             before, after = text[: match.start()], text[match.end() :]
@@ -134,7 +136,7 @@ class Options:
         return {token: key for token, key in sole.items() if key in self._by_key}
 
     def merged(self, answer: Answer) -> list[tuple[str, float]]:
-        """Likeliest first. Ask only once every reply has been through `find`."""
+        """Logprobs merged by option, likeliest first. Call `find` on every reply before this."""
         first, own = answer.positions[0], sum(position.logprob for position in answer.positions)
         if len(answer.positions) > 1 and not answer.is_option:
             return [] if math.isnan(own) else [(answer.text, own)]

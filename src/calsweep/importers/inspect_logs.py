@@ -139,7 +139,7 @@ def _choose_score(
 
 
 def _published(log: EvalLog, scorer: str, key: str | None) -> float | None:
-    """Only a mean over epochs is an accuracy of the rows."""
+    """The log's own accuracy, if it is a mean over epochs and so comparable with the rows."""
     reducers = log.eval.config.epochs_reducer or ["mean"]
     for score in log.results.scores if log.results else []:
         is_mean = (score.reducer or reducers[0]) == "mean" or (log.eval.config.epochs or 1) == 1
@@ -205,7 +205,7 @@ def _confidence(sample: EvalSample, score: Score, choices: Choices, where: str) 
     of_value = score.value if isinstance(score.value, dict) else {}
     fields = {"metadata": sample.metadata, "score": of_scorers | (score.metadata or {}) | of_value}
     known = fields["metadata"] | fields["score"] | fields
-    stated = known[key] if key in known else value_at(known, *key.split("."))
+    stated: Any = known[key] if key in known else value_at(known, *key.split("."))
     if stated is None or (isinstance(stated, float) and math.isnan(stated)):
         return None
     is_percent = isinstance(stated, str) and stated.strip().endswith("%")
@@ -220,7 +220,7 @@ def _confidence(sample: EvalSample, score: Score, choices: Choices, where: str) 
 
 
 def _chance_of_the_answer(sample: EvalSample, score: Score) -> float | None:
-    """Of the tokens that spell the scorer's answer, or of the whole reply if it names none."""
+    """The probability of the scorer's answer tokens, or of the whole reply if it names none."""
     logprobs = sample.output.choices[0].logprobs if sample.output.choices else None
     if not (logprobs and logprobs.content):
         return None

@@ -113,7 +113,7 @@ def _read_run(log: Path, wanted: str | None, score: str | None) -> Run:
 
 
 def _results_beside(log: Path, when: str | None) -> Any:
-    """With `--output_path x/run.json`, they are in run_<when>.json."""
+    """Load the run's results file. With `--output_path x/run.json` it is run_<when>.json."""
     named = [log.with_name(f"results_{when}.json" if when else "results.json")]
     others = sorted(log.parent.glob(f"[!.]*_{when}.json")) if when else []
     if (
@@ -136,7 +136,7 @@ def _model_of(results: Any) -> str | None:
 
 
 def _records(log: Path) -> Iterator[tuple[str, Any]]:
-    """With where each is. Up to 0.4.2 the file is one array, whatever its name."""
+    """Each record with its location. Up to 0.4.2 the file is one array, whatever its name."""
     where = str(log)
     try:
         with log.open(encoding="utf-8-sig") as file:
@@ -156,7 +156,7 @@ def _records(log: Path) -> Iterator[tuple[str, Any]]:
 def _read_questions(
     log: Path, score: str | None, delimiter: str
 ) -> tuple[list[_Question], str, str, list[str]]:
-    """Under the first filter, as each document has a row for every one."""
+    """Read the rows of the first filter, as each document has a row for every filter."""
     questions: dict[str, _Question] = {}
     filters: dict[str, None] = {}
     repeated, notes = 0, []
@@ -208,7 +208,7 @@ def _question(record: dict[str, Any], score: str, delimiter: str) -> _Question:
 
 
 def _labels(questions: list[_Question]) -> list[int | None]:
-    """One way must explain every row's `acc`. The harness counts a row with no label as wrong."""
+    """Labels that reproduce every row's `acc`. The harness counts an unlabelled row as wrong."""
 
     def holds(labels: tuple[int | None, ...]) -> bool:
         pairs = zip(questions, labels, strict=True)

@@ -27,7 +27,7 @@ _OURS = "model", "id", "label", "top_logprobs", "answer", "reply"
 _SETTINGS = {"data.top_logprobs": "top_logprobs", "data.by": ["model"], "data.id": ["id"]}
 _BLANK = re.compile(r"\s*")
 
-# What is said of a count of requests, before their ids.
+# Warnings, each followed by a count and a list of ids.
 _FAILED = "Not scored, as the request failed"
 _NO_LOGPROBS = "Not scored, as the reply has no logprobs (nor has a refusal, or an empty one)"
 _IN_THOUGHT = "Not scored, as the reply was cut off in its reasoning"
@@ -41,7 +41,7 @@ _TWICE = "Answered more than once by one model, and scored each time within one 
 
 
 class Response(NamedTuple):
-    ids: list[str]  # that it may go by, the likeliest first
+    ids: list[str]  # candidates for its id, the likeliest first
     model: str
     replies: list[list[Position]] | None  # None if it failed
 

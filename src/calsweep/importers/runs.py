@@ -1,4 +1,4 @@
-"""What both importers make of a log, and how runs become one file."""
+"""The steps that importers share: find logs, check their runs, and write one file."""
 
 import collections
 import math

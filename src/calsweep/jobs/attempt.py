@@ -1,4 +1,4 @@
-"""One job into a results folder: skipped if it is there already, and never fatal to the rest."""
+"""Run one job into a results folder, or skip it if done. A failure stops no other job."""
 
 import contextlib
 import traceback
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 class Watcher(NamedTuple):
-    """Where a sweep reports to."""
+    """Callbacks for a sweep's outcomes, progress and notes."""
 
     outcome: Callable[[Outcome], None]
     progress: Progress = lambda _task, _share: None
@@ -57,12 +57,12 @@ def describe(error: Exception) -> str:
 
 
 def is_foreseen(error: Exception) -> bool:
-    """Any other is a fault of calsweep's own, and deserves its traceback."""
+    """Whether an error is expected. Any other is a bug in calsweep, and gets a traceback."""
     return isinstance(error, InputError | DeviceError | JobError | OSError | MemoryError)
 
 
 def portable(error: Exception, addition: str = "") -> Exception:
-    """Fit for another process. A traceback cannot travel, so it is printed here."""
+    """A picklable copy of an error. A traceback cannot be pickled, so it is printed here."""
     if not is_foreseen(error):
         traceback.print_exception(error)
     return (InputError if isinstance(error, InputError) else JobError)(describe(error) + addition)
@@ -71,7 +71,7 @@ def portable(error: Exception, addition: str = "") -> Exception:
 def compute(
     job: Job, folder: Folder | None, monitor: Monitor, reuse: Reuse
 ) -> JobTables | Outcome | None:
-    """What every rank does. The first has the folder, and gets the tables, or skips the job."""
+    """Run on every rank. Only rank 0 has the folder, decides to skip, and gets the tables."""
 
     def work() -> JobTables | Outcome | None:
         inputs = inputs_of(job, reuse)
@@ -135,7 +135,7 @@ def _shown(job: Job, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
 
 
 def failure(job: Job, folder: Folder, error: Exception) -> Outcome:
-    """Earlier results stay if they are whole. What a write that broke off has left does not."""
+    """A failed outcome. Complete earlier results are kept, and partial ones are removed."""
     had_results = False
     with contextlib.suppress(OSError, InputError):
         had_results = folder.read_job(job.id) is not None
@@ -145,7 +145,7 @@ def failure(job: Job, folder: Folder, error: Exception) -> Outcome:
 
 
 def record_failure(outcome: Outcome, folder: Folder) -> bool:
-    """Whether the table `jobs` could take it, as on a full disk it cannot."""
+    """Write the failure to the table `jobs`. False if that fails too, as on a full disk."""
     assert outcome.error is not None
     job = outcome.job
     row = failed_job(job.config, describe(outcome.error)).build(job.identity)["jobs"]

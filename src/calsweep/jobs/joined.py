@@ -1,4 +1,4 @@
-"""Files that feed one job, as a setting takes a capture of their path for a column."""
+"""Join files into one source when a setting uses a capture of their path as a column."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from calsweep.read.paths import Match, filled_in
 
 
 def joined(pattern: str, matches: Sequence[Match], config: Config, parsed: Parsed) -> list[Match]:
-    """A source that joins several is the pattern, with only its other captures filled in."""
+    """A joined source's path is the pattern, with only the other captures filled in."""
     names = _named_columns(config) & matches[0].captures.keys()
     for match in matches if names else ():
         with contextlib.suppress(InputError, OSError):  # its job will report that
@@ -25,7 +25,7 @@ def joined(pattern: str, matches: Sequence[Match], config: Config, parsed: Parse
 
 
 def _named_columns(config: Config) -> set[str]:
-    """Those that a job cannot do without."""
+    """The columns that a job requires."""
     split = config.split
     of_studies = (key for key in keys.STUDY_COLUMNS if f"data.{key}" in config.changed)
     chosen = (getattr(config.data, key) for key in of_studies)

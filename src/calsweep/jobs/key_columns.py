@@ -65,7 +65,7 @@ def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None, parsed: Parse
 
 
 def _swept_values(variants: Sequence[Variant], key: str) -> pa.Array:
-    """Numbers, truths and text keep their type. Lists, and mixtures of types, become JSON."""
+    """Numbers, booleans and text keep their type. Lists and mixed types become JSON."""
     values = [variant.swept[key] for variant in variants]
     kinds = {type(value) for value in values} - {type(None)}
     if kinds and kinds <= {int, float}:

@@ -15,7 +15,7 @@ _FROM_INSPECT = {"question", "epoch", "abstained", "actions", "tokens", "seconds
 
 
 def fault_warnings(tables: Mapping[str, pa.Table], config: Config, source: Source) -> list[str]:
-    """Of a job that is being skipped, and so has this config and this source."""
+    """Warnings for a skipped job, whose stored results match this config and source."""
     if REVISION_KEY in json.loads(tables["jobs"]["versions"][0].as_py()):
         return []
     said = "Skipped, but it was made by a release with a known fault:"

@@ -50,7 +50,7 @@ class Job(NamedTuple):
         )
 
     def titled(self, message: str) -> str:
-        """With as much of the title in front as the message lacks."""
+        """Prefix a message with the parts of the title that it does not already name."""
         source = self.identity.source
         if not re.search(rf"(^|\s){re.escape(source.rstrip('/'))}([:,/\s]|\.(\s|$))", message):
             return f"{self.title}: {message}"
@@ -82,7 +82,7 @@ def plan_jobs(
 
 
 def _require_a_challenger(jobs: Sequence[Job]) -> None:
-    """A baseline passes against itself, which alone would be a gate that cannot fail."""
+    """Refuse a run that compares only the baseline with itself, as its gate cannot fail."""
     judged = [job for job in jobs if WORSE_BY in (rule.side for rule in rules_of(job.config.gate))]
     if judged and all(
         job.baseline
@@ -118,8 +118,10 @@ def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant], parsed: Par
 
 
 def _under_earlier_ids(jobs: list[Job], folder: Folder) -> list[Job]:
-    """An id follows the path as it is typed, so that a project can move. A source that the folder
-    has under another spelling keeps the id that it got then."""
+    """Reuse a stored job's id if it has the same source under another spelling.
+
+    Ids hash the path as typed, so that a project can move.
+    """
     stored, planned = folder.job_ids(), {job.id for job in jobs}
     if planned <= stored:
         return jobs
@@ -139,7 +141,7 @@ def _under_earlier_ids(jobs: list[Job], folder: Folder) -> list[Job]:
 
 
 def _whereabouts(source: str) -> str:
-    """A link under a name of its own, such as best.parquet, stays a source of its own."""
+    """Resolve links in the folder only, so a link such as best.parquet is its own source."""
     location = storage.locate(source)
     folder, name = os.path.split(location.absolute)
     return location.path if location.is_remote else os.path.join(os.path.realpath(folder), name)

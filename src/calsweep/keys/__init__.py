@@ -17,7 +17,7 @@ Arrays = TypeVar("Arrays")
 
 
 class Role(enum.IntEnum):
-    """What becomes of a row. When cross-fitting, the evaluated rows are the fit rows too."""
+    """How a row is used. When cross-fitting, the evaluated rows are the fit rows too."""
 
     EVALUATED = 0
     FIT = 1
@@ -36,12 +36,12 @@ class Keys:
     model: Codes
     unit: Units  # the same number in every file
     weight: Floats | None
-    truth: Units | None = None  # beside a confidence, whose `label` is being right: the true class
+    truth: Units | None = None  # the true class, where `label` only says right or wrong
     abstained: Mask | None = None
     fold: npt.NDArray[np.int8] | None = None
     slices: tuple[Codes, ...] = ()  # its slice under each slicing but the first, which is `model`
     nll_among_others: Floats | None = None  # see InputKind
-    share: Floats | None = None  # under data.fractional, of class 1; `label` is then the nearer
+    share: Floats | None = None  # under data.fractional, P(class 1); `label` is it rounded
 
     def __len__(self) -> int:
         return len(self.row)

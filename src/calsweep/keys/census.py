@@ -40,7 +40,7 @@ class Census:
     slices: dict[int, Distinct] = field(default_factory=dict)
     fold_values: Distinct | None = None
     random_folds: RandomFolds | None = None
-    sides: Grouped | None = None  # the least and the greatest side of each model's units
+    sides: Grouped | None = None  # the lowest and highest split or fold of each unit
     truths: Grouped | None = None
     unknown_truths: int = 0
     remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
@@ -51,7 +51,7 @@ class Census:
         return int(self.rows[Role.REJECTED] + self.rows[Role.REJECTED_ELSEWHERE])
 
     def straddlers(self) -> int:
-        """The units that have rows on more than one side, within a model."""
+        """Count the units that are in more than one split or fold of a model."""
         return (
             len(self.sides.frame().filter(pl.col("least") != pl.col("most"))) if self.sides else 0
         )
@@ -123,7 +123,7 @@ def _check_slices(what: str, models: int, count: int) -> None:
 
 
 def _count(keys: Keys, models: int) -> tuple[Census, Largest]:
-    """With the last row of each role."""
+    """A batch's counts, and the last row of each role."""
     rows, last = np.zeros(len(Role), np.int64), np.full(len(Role), -1)
     census = Census(rows, {}, {}, {})
 

@@ -1,4 +1,4 @@
-"""Parts of summaries that are no plain sums: maxima, distinct values, and rows merged by key."""
+"""Mergeable summaries other than sums: maxima, distinct values, and rows grouped by key."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -15,7 +15,7 @@ _COPIES = 8  # of the rows, in the address space that a merge takes
 
 
 class Largest:
-    """Maxima."""
+    """Element-wise maxima, merged by `+=`."""
 
     def __init__(self, values: Any) -> None:
         self.values = values
@@ -36,7 +36,7 @@ class Largest:
 
 
 class Distinct:
-    """The combinations of values that some columns have, and the rows with each."""
+    """The distinct combinations of values in some columns, with their counts."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Distinct:
         counts: Any = None,
         check: Callable[[int], None] | None = None,
     ) -> None:
-        """Of the chosen rows, each of which counts as `counts` says. `check` may refuse a size."""
+        """Count the `chosen` rows, weighted by `counts`. `check` may reject the group count."""
         coded = list(map(encode, columns))
         if chosen is not None and not chosen.all():
             coded = [Coded(codes[chosen], values) for codes, values in coded]
@@ -71,12 +71,12 @@ class Distinct:
 
 
 class Grouped:
-    """Rows of a frame, merged wherever their keys are equal. Merging waits until it pays."""
+    """A running group-by. Frames are buffered, and aggregated once enough rows are pending."""
 
     _fewest_pending = 1 << 20  # rows, below which merging them would cost more than it frees
 
     def __init__(self, rows: pl.DataFrame, keys: Sequence[str], *merges: pl.Expr) -> None:
-        """Each of `merges` gives a column from the one of that name, as a sum or a maximum does."""
+        """Each of `merges` aggregates a column under its own name, such as a sum or a maximum."""
         self._frames, self._keys, self._merges = [rows], keys, merges
         self._merged, self._pending = 0, len(rows)
 

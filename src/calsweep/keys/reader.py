@@ -24,13 +24,13 @@ Item = TypeVar("Item")
 Part = TypeVar("Part")
 Columns = Mapping[str, pa.Array]
 
-# Beyond these, the squares that intervals need would leave float64.
+# Beyond these, the squared weights that intervals need would overflow or underflow.
 _LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-100, 1e100
 _ROWS_FOR_A_THREAD = 1 << 18
 
 
 class KeyReader:
-    """Whatever depends on a whole column is settled first, so each batch can be read by itself."""
+    """Reads the keys of batches independently, after settling what depends on whole columns."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class KeyReader:
         buffers: Buffers,
         evaluated: Groups | None = None,
     ) -> None:
-        """For a source that is only fitted on, `evaluated` has the models of the other."""
+        """For a fit-only source, `evaluated` has the models of the evaluated source."""
         self.source, self.kind, self._config = source, kind, config
         self.partitions = source.partitions(kind.columns, buffers)
         self.is_evaluated, data, split = evaluated is None, config.data, config.split
@@ -128,7 +128,7 @@ class KeyReader:
         return Cuts.at_quantiles(np.concatenate(drawn), bins)
 
     def _count_models(self) -> tuple[Groups, Units, dict[int, tuple[Codes, Units]]]:
-        """The models and their rows. And for each partition, its models with their rows so far."""
+        """The models, their row counts, and each partition's models with their earlier rows."""
         if not (by := self._config.data.by):
             return Groups([]), np.array([self.source.rows]), {}
 
@@ -160,7 +160,7 @@ class KeyReader:
     def read(
         self, partition: Partition, with_predictions: bool, more_columns: Sequence[str] = ()
     ) -> Iterator[tuple[RawBatch, Keys]]:
-        """Its batches, with keys that lack only folds and slices. A bad key is raised."""
+        """A partition's batches, with all keys except folds and slices. A bad key raises."""
         seen = np.zeros(self.models.size, np.int64)
         if self._rows_before:
             present, rows = self._rows_before[partition.start]
@@ -261,7 +261,7 @@ def _abstained_column(source: Source, config: Config) -> str | None:
 
 
 def _lacks_label(columns: Columns, kind: InputKind, config: Config) -> Mask | None:
-    """None unless a study takes rows that nobody has checked."""
+    """The rows with no label, or None unless a study accepts such rows."""
     name = next(iter(kind.label_columns.values()), None)
     return missing(columns[name]) if name and config.keeps_unlabelled else None
 
@@ -283,7 +283,7 @@ def _weights(column: pa.Array, name: str, rows: RowFilter) -> Floats:
 
 
 def _roles(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> np.ndarray:
-    """Roles come in pairs, of which the second is for rows outside the evaluated split."""
+    """Each row's `Role`. Roles are paired, and rows outside the evaluated split add 1."""
     roles = (~to_evaluate).view(np.int8)
     if unlabelled is not None:
         roles = roles + np.int8(Role.UNSCORED) * unlabelled

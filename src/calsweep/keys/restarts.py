@@ -1,4 +1,4 @@
-"""Whether ids start again, as where each subject numbers its own questions."""
+"""Detect ids that restart, as where each subject numbers its own questions."""
 
 from typing import Self
 
@@ -11,13 +11,13 @@ from calsweep.keys.units import identify
 from calsweep.read.columns import Mask
 
 _SAMPLE = 256
-_MOSTLY = 0.75  # of shuffled ids, a half rise
+_MOSTLY = 0.75  # the share of steps that must increase; for shuffled ids it is a half
 
 
 class Restarts:
-    """The signs are ids that mostly rise, and one that comes back with another label.
+    """Looks for ids that mostly increase, of which one recurs with a different label.
 
-    Neither holds for the tokens of a document, repeats of a question, or shuffled rows.
+    That excludes the tokens of a document, repeats of a question, and shuffled rows.
     """
 
     def __init__(self, keys: Keys, ids: pa.Array, labels: pa.Array, chosen: Mask) -> None:
@@ -26,7 +26,7 @@ class Restarts:
         after, before = (_decoded(ids.take(rows)) for rows in (some, some - 1))
         self._steps = len(some)
         self._rises = int(pc.sum(pc.greater(after, before)).as_py() or 0) if len(some) else 0
-        if len(starts) > _SAMPLE:  # every batch keeps its least units, so they meet
+        if len(starts) > _SAMPLE:  # keep the smallest ids, so batches' samples overlap
             starts = starts[np.argpartition(keys.unit[starts], _SAMPLE)[:_SAMPLE]]
         label = identify(labels.take(starts))
         self._seen = np.unique(np.c_[keys.unit[starts], keys.model[starts], label], axis=0)

@@ -1,4 +1,4 @@
-"""The sets of rows that are reported apart: each model as a whole, and its slices."""
+"""The sets of rows that are reported separately: each whole model, and its slices."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class Slice(NamedTuple):
 
 
 class Slicing:
-    """One way to part each model's rows. The first has no columns, and gives the wholes."""
+    """One partition of each model's rows. Slicing 0 has no columns, and one slice a model."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Slicing:
         groups: Groups | None = None,
         cuts: Mapping[str, Cuts] | None = None,
     ) -> None:
-        """`groups` were made from `crossed`."""
+        """`groups` must come from the columns that `crossed` returns."""
         self.number, self.columns, self._models, self._groups = number, columns, models, groups
         self.by, self._cuts = joined(columns) or WHOLE, cuts or {}
         if groups is None:

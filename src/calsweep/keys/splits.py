@@ -14,7 +14,7 @@ Method = Literal["path", "column", "folds", "whole"]
 
 
 def choose_method(source: Source, config: Config, monitor: Monitor) -> Method:
-    """The first way that applies. "whole" evaluates every row and fits on none."""
+    """The first split method that applies. "whole" evaluates every row and fits on none."""
     split, fits = config.split, config.fits_any()
     if split.column and "split.column" in config.changed and not split.fit_path:
         source.require(split.column, "split.column")
@@ -50,7 +50,7 @@ def split_by_column(column: pa.Array, split: Split) -> tuple[Mask, Mask]:
 
 
 def require_sides(values: pa.Array, config: Config, source: str) -> None:
-    """Given the distinct values of the split's column."""
+    """Refuse a split whose fit or eval value is not among the column's distinct `values`."""
     split, present = config.split, texts(values).to_pylist()
     sides = {"split.fit": split.fit} if config.fits_any() else {}
     for key, side in (sides | {"split.eval": split.eval}).items():

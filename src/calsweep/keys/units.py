@@ -1,4 +1,4 @@
-"""The unit that each row is resampled with, and the fold that it is dealt into."""
+"""Assign each row its resampling unit and its cross-fitting fold."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from calsweep.read.source import Partition, Source
 
 
 class Identifier:
-    """Units from the values of some columns. An integer is its own, and any other is hashed."""
+    """Unit ids from the values of some columns. Integers are kept, and others are hashed."""
 
     def __init__(
         self, source: Source, partitions: Sequence[Partition], names: Sequence[str]
@@ -58,7 +58,7 @@ def identify(column: pa.Array) -> Units:
 
 
 def units_by_position(models: Codes, seen: npt.NDArray[np.int64]) -> Units:
-    """Each row's position within its model. `seen` counts each model's rows, and is moved on."""
+    """Each row's position within its model. `seen` counts each model's rows, and is updated."""
     order, bounds = order_by_code(models, len(seen))
     positions = np.empty(len(models), np.int64)
     positions[order] = np.arange(len(models)) + (seen - bounds[:-1]).repeat(np.diff(bounds))
@@ -67,11 +67,14 @@ def units_by_position(models: Codes, seen: npt.NDArray[np.int64]) -> Units:
 
 
 class RandomFolds:
-    """Folds of whole units, by hash. Where chance leaves one of a model's folds empty, its units
-    are dealt in turn. Such a model has few units, and only those are kept."""
+    """Assigns whole units to folds by hash.
+
+    If that leaves one of a model's folds empty, its units are assigned round-robin instead. Only
+    the units of such models are stored, and they are few.
+    """
 
     def __init__(self, models: Codes, units: Units, shape: tuple[int, int], seed: int) -> None:
-        """From some of the rows. `shape` is the number of models and of folds."""
+        """From one batch of rows. `shape` is (models, folds)."""
         self._seed, self._folds, self._is_filled = seed, shape[1], np.zeros(shape, np.bool_)
         self._is_filled[models, cpu.hash_into(units, seed, self._folds)] = True
         self._keep(models, units)

@@ -32,7 +32,7 @@ _REDUCED = {"sketches": Sketches, "scores": ScoredLogits}
 
 
 def choose_kind(source: Source, config: Config) -> InputKind:
-    """By the settings and the columns' types, and never by their values."""
+    """Choose from the settings and the column types, never from the values."""
     data = config.data
     if source.prediction:  # data.classes has named its slices
         data = dataclasses.replace(data, classes=None)

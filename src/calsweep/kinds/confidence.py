@@ -1,4 +1,4 @@
-"""A stated confidence, and logs that lack even that. Class 1 is being right."""
+"""A stated confidence, and inputs with no confidence. Class 1 means a right answer."""
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
@@ -88,7 +88,7 @@ class Confidence(BinaryProbability):
 
 
 class Outcomes(Confidence):
-    """Scored as a confidence that never varies, of which no figure is reported."""
+    """Outcomes alone. They are scored with a constant confidence, which is never reported."""
 
     name, role = "outcome", None  # type: ignore[assignment]
     has_confidence = False
@@ -109,7 +109,7 @@ class Runs(Outcomes):
 
 
 def _words(column: pa.Array) -> tuple[Codes, list[str]]:
-    """Whatever their letter case. YAML reads yes and no as truths, so those are all alike."""
+    """Codes and case-folded words. yes and no become true and false, as they do in YAML."""
     codes, values = encode(column)
     words = ((word or "").strip().casefold() for word in spelled(values).to_pylist())
     truths = {word: str(bool(TRUTH_WORDS[word])).lower() for word in ("yes", "no")}

@@ -1,4 +1,4 @@
-"""What a kind of input must say: how its rows are checked, labelled, scored and made logits."""
+"""The base class of input kinds: how rows are checked, labelled, scored and made logits."""
 
 from __future__ import annotations
 
@@ -31,17 +31,17 @@ class InputKind(ABC):
 
     name: ClassVar[str]  # as the table `jobs` has it
     role: ClassVar[str | None]  # the key under `data` that names its columns
-    settings: ClassVar[tuple[str, ...]] = ("classes", "target")  # the optional ones that apply
-    demand: ClassVar[str] = "a number"  # in each row of its column
+    settings: ClassVar[tuple[str, ...]] = ("classes", "target")  # optional data.* keys it takes
+    demand: ClassVar[str] = "a number"  # what each row must hold, for error messages
     needs_classes: ClassVar[bool] = False  # whether it is taken only with data.classes
     is_vector: ClassVar[bool] = False
     has_classes: ClassVar[bool] = True  # a probability for every class, and the true one
     has_confidence: ClassVar[bool] = True
     has_outcome: ClassVar[bool] = True
-    # Whether `prepare` gives logits. They say more than a confidence near 1, and may mask a class.
+    # Whether `prepare` gives logits, which keep precision near 1 and may mask a class.
     stores_logits: ClassVar[bool] = False
     has_mirrors: ClassVar[bool] = False  # p and 1 − p are the same confidence, but for rounding
-    # The least and the greatest that it can be scored at.
+    # The range of temperatures that it can be scored at.
     temperatures: ClassVar[tuple[float, float]] = (
         limits.LOWEST_TEMPERATURE,
         limits.HIGHEST_TEMPERATURE,
@@ -63,7 +63,7 @@ class InputKind(ABC):
 
     @classmethod
     def takes(cls, kinds: Sequence[pa.DataType]) -> bool:
-        """Whether its role's columns, of these types, are of this kind."""
+        """Whether prediction columns of these types belong to this kind."""
         if cls.is_vector and len(kinds) == 1:
             return types.is_vector(kinds[0]) and types.is_number(kinds[0].value_type)
         filled = [kind for kind in kinds if kind != pa.null()] or kinds  # a class may be all absent
@@ -79,7 +79,7 @@ class InputKind(ABC):
 
     @property
     def worst_brier(self) -> int:
-        """A scalar's Brier score counts one class of its two."""
+        """The largest Brier score: 2 summed over classes, and 1 for a binary score."""
         return 2 if self.is_vector else 1
 
     def check_classes(self, classes: int) -> None:
@@ -110,7 +110,7 @@ class InputKind(ABC):
 
     @property
     def answer_columns(self) -> list[str]:
-        """Those that an abstention may leave blank."""
+        """The columns that an abstention may leave blank."""
         return list(self.label_columns.values())
 
     def has_unclear_labels(self, source: Source) -> bool:
@@ -120,7 +120,7 @@ class InputKind(ABC):
         return bool(self.class_names) or not labels.is_numeric(source.type_of(self.data.label))
 
     def settle_labels(self, values: pa.Array, counts: npt.NDArray[np.int64]) -> None:
-        """Decide from the distinct labels, and their rows, whether they are names or numbers."""
+        """Decide from the distinct labels and their counts whether they are names or numbers."""
         counts = counts * ~(nulls(values) | self._is_ignored(values))
         if self.class_names:
             where = f"{self.source_name}, column {self.data.label!r}"
@@ -131,7 +131,7 @@ class InputKind(ABC):
 
     @property
     def has_arbitrary_order(self) -> bool:
-        """Whether labels are the places of an object's fields, which keep no order."""
+        """Whether labels index the fields of an object, whose order is arbitrary."""
         named, names = getattr(self.data, str(self.role), None), self.class_names or []
         is_of_fields = isinstance(named, list) and len(named) == 1 and "." in named[0]
         return is_of_fields and not self._by_name and names != sorted(names)
@@ -147,7 +147,7 @@ class InputKind(ABC):
     def read_shares(
         self, columns: Mapping[str, pa.Array], rows: RowFilter
     ) -> npt.NDArray[np.float64]:
-        """In the place of `read_labels`, under data.fractional."""
+        """Fractional outcomes, which replace `read_labels` under data.fractional."""
         name = next(iter(self.label_columns.values()))
         self._filter_labels(columns[name], name, rows)
         return labels.read_shares(columns[name], name, rows)
@@ -162,11 +162,11 @@ class InputKind(ABC):
         return equals(column, None if is_a_class else self.data.ignore_label)
 
     def nll_among_others(self, columns: Mapping[str, pa.Array]) -> npt.NDArray[np.float64] | None:
-        """What each row's NLL has beyond that of its confidence, or NaN where that is unknown."""
+        """Each row's full NLL minus the binary NLL of its confidence, or NaN if unknown."""
         return None
 
     def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
-        """Counts of the chosen rows, which are added up for `remarks`."""
+        """Counts over the chosen rows, which are summed across batches for `remarks`."""
         return {}
 
     def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
@@ -175,11 +175,11 @@ class InputKind(ABC):
     # Predictions.
 
     def as_numbers(self, stored: list[pa.Array]) -> list[pa.Array]:
-        """Its columns, as `to_blocks` takes them."""
+        """Convert the stored prediction columns to what `to_blocks` takes."""
         return stored
 
     def misreading(self, values: Tensor) -> str | None:
-        """What these look like, if that is another kind. It is said only if all batches agree."""
+        """A warning if the values look like another kind. It is shown only if all batches agree."""
         return None
 
     def classes_in(self, values: Tensor) -> int:
@@ -191,11 +191,11 @@ class InputKind(ABC):
 
     @abstractmethod
     def logits(self, prepared: Tensor) -> Tensor:
-        """What a calibrator sees, [n, K]."""
+        """The logits that a calibrator takes, [n, K]."""
 
     @abstractmethod
     def probabilities(self, prepared: Tensor) -> Tensor:
-        """Of every class, uncalibrated, [n, K]."""
+        """Every class's uncalibrated probability, [n, K]."""
 
     @abstractmethod
     def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
@@ -204,9 +204,9 @@ class InputKind(ABC):
     def scores(
         self, prepared: Tensor, labels: Tensor, betas: Tensor, groups: Tensor
     ) -> list[Scores]:
-        """Row i at each of betas[groups[i]], of which the first is 1 and means uncalibrated.
+        """Score row i at each β in betas[groups[i]]. The first β is 1, and means uncalibrated.
 
-        Here, each member of `Scores` is [n].
+        Returns one `Scores` for each β, with members of shape [n].
         """
         scores = [self.stored_scores(prepared, labels)]
         if betas.shape[1] > 1:
@@ -221,7 +221,7 @@ class InputKind(ABC):
     def _scaled(
         self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor
     ) -> list[Scores]:
-        """The kernel speaks of the top class of a vector, and the input may ask for otherwise."""
+        """Run the kernel, and convert its top-class scores for positive or binary targets."""
         confidence, nll, brier, correct, invalid = self._score(logits, labels, betas, groups)
         if self.positive:
             confidence = torch.where(correct == (labels == 1), confidence, 1 - confidence)
@@ -243,16 +243,16 @@ class InputKind(ABC):
         return kernel(self.logits(prepared), labels, betas, groups, weights)
 
     def scaled_logits(self, prepared: Tensor, betas: Tensor) -> Tensor:
-        """With a β for each row."""
+        """The logits times each row's β."""
         logits = self.logits(prepared)
         return logits.to(dtype := working_dtype(logits.dtype)) * betas[:, None].to(dtype)
 
     def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
-        """Of the top class at betas[:, which], where the first column means uncalibrated."""
+        """The top class's log-odds at betas[:, which]. Column 0 means uncalibrated."""
         return top_log_odds(self.scaled_logits(prepared, betas[:, which]) if which else prepared)
 
     def split(self, prepared: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """For a curve: the class that it sets [n, 1], its log-odds, and the others' log-shares."""
+        """For a curve: the target class [n, 1], its log-odds, and the log-softmax of the rest."""
         logits = self.logits(prepared)
         logits = logits.to(working_dtype(logits.dtype))
         top = prepared.argmax(1) if prepared.ndim == 2 else (prepared > 0.5).long()
@@ -261,7 +261,7 @@ class InputKind(ABC):
         total = others.logsumexp(1, keepdim=True)
         log_odds = (logits.gather(1, chosen).double() - total)[:, 0]
 
-        # Beside a class that was certain, the others share alike.
+        # If the target has probability 1, the other classes get equal shares.
         places = torch.arange(logits.shape[1], device=logits.device)
         classes = torch.full_like(total, len(places)) if lengths is None else lengths[:, None]
         even = -(classes - 1).clamp(min=1).to(total.dtype).log()
@@ -271,21 +271,21 @@ class InputKind(ABC):
         return chosen, log_odds, others
 
     def join(self, chosen: Tensor, log_odds: Tensor, others: Tensor) -> Tensor:
-        """The logits that `split` would take apart into these."""
+        """The inverse of `split`, as log-probabilities."""
         for_it, against = (log_expit(side * log_odds[:, None]).to(others.dtype) for side in (1, -1))
         return (others + against).scatter_(1, chosen, for_it)
 
     def outcomes(self, correct: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Given whether the top class is the label: the outcome y, and whether a row is right."""
+        """The outcome y and whether each row is right, given whether its top class is the label."""
         outcome = labels == 1 if self.positive else correct
         return outcome, correct if self.has_classes else outcome
 
     def edge_images(self, bins: int) -> Tensor:
-        """The confidences [ways, bins − 1] of stored values that lie on the inner edges k/bins."""
+        """The bin edges k/bins as stored values give them after rounding, [ways, bins − 1]."""
         return exact_edges(bins)
 
     def explain(self, row: Tensor) -> str:
-        """What is wrong with an invalid row, and the way out."""
+        """Say what is wrong with an invalid row, and how to fix it."""
         if row.isnan().all():
             return f"the prediction holds NaN or null. {MEND_OR_DROP}"
         if row.isnan().any() and self.data.absent != "mask":
@@ -307,7 +307,7 @@ class InputKind(ABC):
 
 
 def top_log_odds(logits: Tensor) -> Tensor:
-    """Against all other classes. They keep the digits that its probability has lost."""
+    """The top class's log-odds, which keep precision where its probability rounds to 1."""
     logits = logits.double()
     largest, top = logits.max(1)
     return largest - logits.scatter(1, top[:, None], -math.inf).logsumexp(1)

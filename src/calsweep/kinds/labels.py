@@ -30,7 +30,7 @@ _WRAPPED = re.compile(r"(?:tensor|array|np\.\w+)\((.*?)(?:, \w+=.*)?\)")
 
 
 class RowFilter:
-    """Which rows of a batch count. Those set aside are not checked again, so do no harm."""
+    """Tracks the rows of a batch that are kept. Later checks skip ignored and rejected rows."""
 
     def __init__(self, source: Source, rows: Sequence[int] | Indices, drops: bool) -> None:
         """`rows` are their numbers in the source."""
@@ -57,7 +57,7 @@ class RowFilter:
         self.ignore(bad)
 
     def raise_first(self) -> None:
-        """Of all checks, so that the row that is named does not depend on the batches."""
+        """Raise the earliest row's error over all checks, so it does not depend on batching."""
         if self._faults:
             raise self._faults[min(self._faults)]
 
@@ -65,7 +65,7 @@ class RowFilter:
 def as_numbers(
     column: pa.Array, is_binary: bool = True, one_hot: bool = False
 ) -> npt.NDArray[np.integer | np.floating]:
-    """NaN for a word that is no number and no truth. Among classes, yes need not be the second."""
+    """Labels as numbers, with NaN for other words. yes and no count only if `is_binary`."""
     if pa.types.is_integer(column.type):
         return integers(column)
     if pa.types.is_boolean(column.type) and not column.null_count:
@@ -76,7 +76,7 @@ def as_numbers(
     words = [word or "" for word in texts(values).to_pylist()]
     truths = TRUTH_WORDS if is_binary else _TRUTHS
     cells = [_numbers_in(word, truths) for word in words]
-    # Beside a list of one, [0, 1] is rather a list of classes.
+    # If any cell is a list of one item, [0, 1] is a list of classes, and not one-hot.
     one_hot = one_hot and not any(
         word[:1] == "[" and len(cell) == 1 for word, cell in zip(words, cells, strict=True)
     )
@@ -87,7 +87,7 @@ def as_numbers(
 
 
 def _numbers_in(word: str, truths: Mapping[str, float]) -> list[float]:
-    """Of a cell, which may be a list or a tensor as it is printed."""
+    """The numbers in a cell, which may be a printed list or tensor."""
     word = match[1] if (match := _WRAPPED.fullmatch(word)) else word
     is_list = word.startswith("[") and word.endswith("]")
     items = word.strip("[]").replace(",", " ").split() if is_list else [word]
@@ -182,7 +182,7 @@ def by_name(column: pa.Array, name: str, rows: RowFilter, classes: list[str]) ->
 
 
 def are_named(present: pa.Array, classes: list[str], where: str) -> bool:
-    """Whether these labels are what the prediction columns are named after, not their places."""
+    """Whether the labels are the prediction columns' names, rather than their indices."""
     if pa.types.is_boolean(present.type):
         return _are_truths(classes)
     words = set(spelled(present).to_pylist())

@@ -23,7 +23,7 @@ from calsweep.read.tokens import NOT_LISTED, TOKEN_LISTS
 
 Floats = npt.NDArray[np.float64]
 
-_SLACK = 1e-4  # above 0
+_SLACK = 1e-4  # how far above 0 a logprob may be, from rounding
 _MOST_MASS = 1.1  # of a row's tokens: logprobs that are printed with one decimal stay below it
 _TOO_MUCH = (
     "the tokens' probabilities sum to more than 1. Give the log-probabilities of one position: "
@@ -32,7 +32,7 @@ _TOO_MUCH = (
 
 
 class Logprob(Confidence):
-    """It is prepared as the logits of being wrong and right, which keep the digits near 1."""
+    """An answer's logprob, prepared as [log(1 − p), log p] to keep precision near 1."""
 
     name = role = "logprob"
     settings: ClassVar[tuple[str, ...]] = "prediction", "pass_mark", "success", "absent"
@@ -70,7 +70,7 @@ class Logprob(Confidence):
 
 
 class _Listed:
-    """The tokens of some rows, end to end."""
+    """The listed tokens of a batch, flattened."""
 
     def __init__(self, lists: pa.Array) -> None:
         entries, self.size = lists.flatten(), len(lists)
@@ -104,7 +104,7 @@ class _Listed:
         return self.token.take(pa.array(place, mask=place < 0)), logprob
 
     def logprob_of(self, tokens: pa.Array) -> Floats:
-        """Of one token a row. NaN where it is not listed."""
+        """The logprob of a given token in each row, or NaN where it is not listed."""
         return self._largest(as_mask(pc.equal(self.token, tokens.take(self.row))))
 
 

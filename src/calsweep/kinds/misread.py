@@ -1,9 +1,11 @@
-"""Values that are valid as they are read, but look like something else. Each check gives the rest
-of a warning that starts with the column's name."""
+"""Heuristics for valid predictions that look like another kind of input.
+
+Each returns None, or the rest of a warning that starts with the column's name.
+"""
 
 from calsweep.lazy import Tensor
 
-_GLANCE = 8, 32  # rows and classes, which nearly always settle it
+_GLANCE = 8, 32  # rows and classes checked first, which nearly always decide it
 
 
 def as_every_class(values: Tensor) -> str | None:
@@ -27,7 +29,7 @@ def as_logits(values: Tensor) -> str | None:
 
 
 def as_log_odds(values: Tensor) -> str | None:
-    """A rare event's logits are below 0 too, but seldom come so near it."""
+    """Flag log-probabilities or probabilities. A rare event's logits seldom come near 0."""
     if -0.05 < (largest := values.max()) <= 0 and values.float().median() > -1.5:
         return (
             "has values up to 0 and none above, as log-probabilities do, but is read as log-odds. "

@@ -64,7 +64,7 @@ class ByClass(Source):
         return item if len(set(kinds)) == 1 else pa.float64()
 
     def _count_classes(self) -> int:
-        """A plain list's first row settles it."""
+        """For lists of no fixed width, the first row decides."""
         if len(self.scores) > 1:
             return len(self.scores)
         if width := types.width(self._stored.type_of(self.scores[0])):
@@ -161,7 +161,7 @@ class ByClass(Source):
     def flat(
         self, parts: Sequence[pa.Array | Tensor], column: str, start: int
     ) -> pa.Array | Tensor:
-        """Some examples' values, end to end. A null list is null in every class."""
+        """Flatten examples to a value for each class. A null list is null in every class."""
         classes, first = self.rows_an_example, parts[0]
         if len(parts) > 1:
             joined = pa.concat_arrays([as_arrow(part).cast(self._types[column]) for part in parts])

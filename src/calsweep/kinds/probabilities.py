@@ -13,7 +13,7 @@ _SUM_SLACK, _MOST_ROUNDING = 1e-3, 0.03
 
 
 class Probabilities(InputKind):
-    """Vectors. They never go through softmax uncalibrated, which would move them off an edge."""
+    """Probability vectors. Uncalibrated ones skip softmax, which would move them off bin edges."""
 
     name = role = "probs"
     settings = *InputKind.settings, "normalize", "absent"
@@ -143,7 +143,7 @@ def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:
     # Each of a vocabulary's tiniest float16 probabilities is rounded to a fixed step.
     explained = off <= _SUM_SLACK + rounding.eps * (1 + classes * rounding.smallest_normal / 2)
     may_branch = values.device.type == "cpu" and not torch.compiler.is_compiling()
-    if may_branch and explained.all():  # a GPU would have to be waited for
+    if may_branch and explained.all():  # on a GPU this test would synchronise
         return explained
     # Rows may have been rounded more coarsely before they were stored: to bfloat16, or in print.
     exact = values.double()

@@ -1,4 +1,4 @@
-"""Logits of which only a few numbers a row were kept: their sketches, or their scores."""
+"""Logits that were reduced to a few numbers a row: sketches, or scores."""
 
 import math
 
@@ -31,7 +31,7 @@ class Reduced(Logits):
 
 
 class Sketches(Reduced):
-    # The Brier score needs 2β too, so the last octave of the nodes serves no β of its own.
+    # The Brier score at β also needs 2β, so β can reach only half of the largest node.
     temperatures = 2 / SKETCH_BETAS[-1], 1 / SKETCH_BETAS[0]
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
@@ -79,8 +79,11 @@ class Sketches(Reduced):
 
 
 class ScoredLogits(Reduced):
-    """For a job that fits nothing. A row has whether it is right, or NaN if it is invalid, and
-    then for each β of the job its confidence, NLL, Brier score and, if levels need it, log-odds."""
+    """Precomputed scores, for a job that fits nothing.
+
+    Column 0 is 1 if right, 0 if wrong and NaN if invalid. Then, for each β: confidence, NLL, Brier
+    score and, if levels need it, log-odds.
+    """
 
     _TERMS = 4
 
@@ -92,7 +95,7 @@ class ScoredLogits(Reduced):
     def rows(
         cls, kind: InputKind, logits: Tensor, labels: Tensor, betas: Tensor, has_levels: bool
     ) -> Tensor:
-        """From logits of that kind, at betas [1, M]."""
+        """Score logits of that kind at betas [1, M], into [n, width(M)]."""
         every = kind.scores(logits, labels, betas, torch.zeros_like(labels))
         columns = [every[0].correct.double().masked_fill_(every[0].invalid, math.nan)]
         for which, (confidence, nll, brier, _, _) in enumerate(every):

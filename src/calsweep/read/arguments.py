@@ -1,4 +1,4 @@
-"""Arrays as models give them, as one row for each prediction."""
+"""Flatten the arrays that are passed to the API into one row for each prediction."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _SCALARS = str, bytes, int, float, np.generic, pa.Scalar, type(None)
 
 
 class Arguments(NamedTuple):
-    """Those of `calsweep.evaluate`."""
+    """The data arguments of `calsweep.evaluate`."""
 
     logits: Any
     probs: Any
@@ -40,7 +40,7 @@ class Arguments(NamedTuple):
     class_dim: int | None
 
     def joined(self) -> Arguments:
-        """With lists of tensors made into one: of batches, or of rows."""
+        """Join each list of tensors, whether it holds batches or rows."""
         predictions = getattr(self, self.role or "logits")
         outcomes = self.labels if self.correct is None else self.correct
         if not (lists.is_list_of_arrays(predictions) or lists.is_list_of_arrays(outcomes)):
@@ -73,12 +73,12 @@ class Arguments(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """Of the columns in `data`."""
+        """The names of the columns in `data`."""
         with _reading():
             return list(_columns_of(self.data))
 
     def chunk(self, config: Config) -> Chunk:
-        """It may share the caller's memory."""
+        """The arguments as a chunk, which may share the caller's memory."""
         with _reading():
             return _with_extracted(self._chunk(self.role, config.data), config)
 
@@ -116,7 +116,7 @@ class Arguments(NamedTuple):
         return Chunk(columns, [shape], role, is_nested)
 
     def _reshaped(self, name: str, labels: Any, due: Shape, may_be_one_hot: bool) -> Any:
-        """Labels that have a dimension more or less: of size 1, or one-hot."""
+        """Reshape labels that differ by a dimension of size 1, or are one-hot."""
         own, predictions = _shape(labels), getattr(self, self.role or "logits")
         if own and [size for size in own if size != 1] == [size for size in due if size != 1]:
             if isinstance(labels, np.ndarray):
@@ -202,7 +202,7 @@ def _columns_of(data: Any) -> dict[str, Any]:
 
 
 def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor | pa.Array, Shape]:
-    """As rows, and the shape that those had."""
+    """The predictions flattened to rows, and their shape without the class dimension."""
     if isinstance(values, Mapping):  # as a model of transformers gives
         raise InputError(f"{role} is a mapping of {listing(values)}. Pass the array in it.")
     if isinstance(values, np.ma.MaskedArray):
@@ -267,7 +267,7 @@ def _shape(values: Any) -> Shape:
 
 
 def _for_each_row(name: str, values: Any, shape: Shape) -> Tensor | pa.Array:
-    """From a value for the whole batch, for each sequence, or for each token."""
+    """Broadcast a value for the batch, for each sequence or for each token to every row."""
     own, rows = _shape(values), math.prod(shape)
     if own == (rows,):
         return values

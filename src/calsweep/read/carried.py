@@ -1,4 +1,4 @@
-"""The settings that a run's sources carry, which lie under all of the user's own."""
+"""Settings stored in the sources' Parquet metadata. The user's own override them."""
 
 import contextlib
 from collections.abc import Collection, Sequence
@@ -21,7 +21,7 @@ _KEPT_IF_ANY = "data.resources", "data.invalid", "data.pass_mark"
 
 
 def carried_settings(typed_paths: Sequence[str], chosen: Collection[str]) -> dict[str, Any]:
-    """But for the keys that the user has chosen. One run has one config, so they must agree."""
+    """The stored settings, except the `chosen` keys. All sources must agree on them."""
     sources = [match.path for typed in typed_paths for match in paths.matching(typed)]
     stored = storage.each_at_once(_of_source, sources, any(map(storage.is_uri, typed_paths)))
     readable = {
@@ -47,7 +47,7 @@ def carried_settings(typed_paths: Sequence[str], chosen: Collection[str]) -> dic
 
 
 def columns_in(typed_paths: Sequence[str], defaults: Config) -> set[str]:
-    """Of the first source that each path names."""
+    """The column names of the first source that each path matches."""
     names: set[str] = set()
     for typed in typed_paths:
         with contextlib.suppress(InputError, OSError):  # its job will report that
@@ -57,7 +57,7 @@ def columns_in(typed_paths: Sequence[str], defaults: Config) -> set[str]:
 
 
 def _of_source(source: str) -> dict[str, Any] | None:
-    """None if it cannot be read, which its job will report."""
+    """A source's stored settings. None if it cannot be read, which its job will report."""
     place = storage.locate(source)
     if suffix_of(place.name) in FORMATS:
         return {}

@@ -14,7 +14,7 @@ from calsweep.errors import MEND_OR_DROP
 
 Path = tuple[str, ...]
 
-SAMPLE_ROWS = 1000  # that show which fields the objects have, and their types
+SAMPLE_ROWS = 1000  # rows that are sampled to find the objects' fields and types
 _UNREADABLE = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
 _NONE = {"", "NA", "NaN", "nan", "NULL"}
 _FENCED = re.compile(r"```\w*(.*)```", re.DOTALL)  # as models wrap their replies
@@ -31,7 +31,7 @@ class ShapeError(Exception):
 
 
 def objects_in(cells: pa.Array, drops: bool = False) -> Iterator[Any]:
-    """If it `drops`, a bad cell is None."""
+    """Decode each cell. A bad one raises, or is None if `drops`."""
     for row, text in enumerate(cells.to_pylist()):
         try:
             yield _decoded(text)
@@ -69,7 +69,7 @@ def fields_in(sample: pa.Array) -> dict[Path, list[Any]]:
 
 
 def type_for(values: Sequence[Any], is_number: bool) -> pa.DataType:
-    """What holds these values. Objects, and mixtures, stay text."""
+    """The Arrow type for these values. Objects and mixed types stay text."""
     kinds = set(map(type, values))
     if kinds == {list}:
         items = [item for value in values for item in value if item is not None]
@@ -97,7 +97,7 @@ def field_of(path: Path, kind: pa.DataType, drops: bool, cells: pa.Array) -> pa.
 
 
 def with_only(known: Collection[str], path: Path, cells: pa.Array) -> pa.Array:
-    """Refuses further fields of the object at that path, which a pattern would leave out."""
+    """Refuse a field at `path` that is not in `known`, as a pattern would silently miss it."""
     is_map = pa.types.is_map(cells.type)
     for row, value in enumerate(cells.to_pylist() if is_map else objects_in(cells, True)):
         value = dict(value or ()) if is_map else functools.reduce(_member, path, value)
@@ -117,7 +117,7 @@ def value_at(nested: Any, *keys: str) -> Any:
 
 
 def _member(value: Any, key: str) -> Any:
-    """Python's keys may be numbers."""
+    """A dict's entry, where keys that are numbers match as text."""
     if not isinstance(value, dict):
         return None
     return value[key] if key in value else {str(k): v for k, v in value.items()}.get(key)

@@ -1,4 +1,4 @@
-"""Rows in memory, in chunks. Tensors stay on their device, and nothing here waits for it."""
+"""Rows in memory, in chunks. Tensors stay on their device, with no synchronisation."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ class Chunk:
 
     @property
     def predictions(self) -> Tensor | None:
-        """If they are a tensor."""
+        """The predictions if they are a tensor, and otherwise None."""
         column = self.columns.get(self.role or "")
         return None if isinstance(column, pa.Array) else column
 
     @property
     def classes(self) -> int:
-        """Of those predictions."""
+        """The number of classes in `predictions`."""
         if self.reduction:
             return self.reduction.classes
         return (
@@ -58,7 +58,7 @@ class Chunk:
 
     @property
     def generated(self) -> list[str]:
-        """The columns that follow from the shapes. The user's own come first."""
+        """The columns derived from the shapes, unless the user gave ones of the same name."""
         return [n for n in (SEQUENCE, POSITION) if self.has_sequences and n not in self.columns]
 
     def signature(self) -> object:
@@ -92,7 +92,7 @@ class Chunk:
         return replace(self, columns=columns, shapes=[])
 
     def copied(self) -> Chunk:
-        """As a loop may write into its arrays again. Reduced logits are ours already."""
+        """A deep copy, as the caller may reuse its arrays. Reduced logits need no copy."""
         ours = self.reduction and self.reduction.column
         columns = {
             name: column
@@ -105,7 +105,7 @@ class Chunk:
         return Chunk(columns, self.shapes, self.role, self.has_sequences, self.reduction)
 
     def with_keys_on_host(self) -> Chunk:
-        """As Arrow. This does wait."""
+        """Convert all but float predictions to Arrow. This synchronises with the device."""
         columns = {
             name: column if name == self.role and _is_float(column) else as_arrow(column)
             for name, column in self.columns.items()
@@ -117,7 +117,7 @@ class Chunk:
         return pa.array(sequence + earlier_sequences if name == SEQUENCE else position)
 
     def place_of(self, row: int) -> tuple[int, list[int]]:
-        """Its batch, and its index there."""
+        """A row's batch, and its index in that batch."""
         batch = int(self._places(range(row, row + 1))[0][0])
         within = row - sum(map(math.prod, self.shapes[:batch]))
         return batch, list(map(int, np.unravel_index(within, self.shapes[batch])))
@@ -133,7 +133,7 @@ class Chunk:
 
 
 def join(chunks: Sequence[Chunk]) -> Chunk:
-    """End to end. Their columns must agree, but for types that hold each other's values."""
+    """Concatenate chunks. Their columns must match, apart from types that can be widened."""
     first = chunks[0]
     for chunk in chunks[1:]:
         _require_alike(first, chunk)
@@ -175,7 +175,7 @@ def _join_column(name: str, chunks: Sequence[Chunk]) -> Tensor | pa.Array:
 
 
 def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
-    """A list of whole numbers may be followed by one with fractions."""
+    """The common type. Integers also widen to float64, as Python lists can give either."""
     for whole, other in (first, second), (second, first):
         if pa.types.is_integer(whole) and other == pa.float64():
             return other

@@ -67,20 +67,20 @@ class Groups:
         self.codes: Codes = codes  # the group of each row that they were made from
 
     def find(self, columns: Sequence[pa.Array | Coded]) -> Codes:
-        """The group of each of these other rows. It is arbitrary for a combination with none."""
+        """The group of each new row. The result is arbitrary for an unseen combination."""
         codes = np.zeros(1, np.int32)
         for column, step in zip(columns, self._steps, strict=True):
             of_row, distinct = encode(column)
             ranks = pc.index_in(distinct, step.distinct).fill_null(_ZERO).to_numpy()
             is_first = len(codes) == 1 and not codes[0]
-            if is_first:  # so few values are numbered, and not every row
+            if is_first:  # map the few distinct values, and not every row
                 codes = step.number(ranks).take(of_row)
             else:
                 codes = step.number(ranks.take(of_row) + codes * np.int64(len(step.distinct)))
         return codes
 
     def names(self) -> list[tuple[str | None, ...]]:
-        """Each group's values as text, which other files would spell alike."""
+        """Each group's values as text, which is comparable across files and types."""
         columns = [texts(column).to_pylist() for column in self.values]
         return list(zip(*columns, strict=True)) if columns else [()]
 

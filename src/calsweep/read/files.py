@@ -47,7 +47,7 @@ _REFUSED = {
     ".eval": "a log of Inspect. Convert it with `calsweep import inspect`.",
 }
 
-# The last file that was parsed, which a sweep keeps from its planning and one job for the next.
+# A cache of the last parsed file, shared by a sweep's planning and its jobs.
 Parsed = dict[str, ParsedFile]
 
 
@@ -68,7 +68,7 @@ class FileSource(Source):
         self._room = machine.cache_bytes(config.memory_gb) // 2
         with reading(root, "a source"):
             shards = self._open_joined(root, {} if parsed is None else parsed)
-        # Writers often leave the types of an empty shard unset, so those have no say.
+        # Empty shards are ignored, as writers often leave their types unset.
         self._shards = [shard for shard in shards if shard.rows]
         self.warnings += [warning for shard in shards for warning in shard.warnings]
         if not self._shards:
@@ -90,7 +90,7 @@ class FileSource(Source):
         self._types: dict[str, pa.DataType] = {}
 
     def _open_joined(self, root: Location, parsed: Parsed) -> Sequence[Shard]:
-        """A path with captures stands for all that it matches, and they are columns."""
+        """Open all that a path with captures matches. The captures become columns."""
         matches = paths.matching(root.typed) if "{" in root.path else []
         if not matches or not matches[0].captures:
             return self._open(root, parsed)
@@ -191,7 +191,7 @@ class FileSource(Source):
                     shard.constants[key] = value
 
     def _add_file_column(self) -> bool:
-        """Only if a setting names it, and the source has no column of that name."""
+        """Add the column `file` if a setting names it and the source has none."""
         if FILE not in self._uses.uses or any(s.type_of(FILE) is not None for s in self._shards):
             return False
         for shard in self._shards:
@@ -200,7 +200,7 @@ class FileSource(Source):
         return True
 
     def _extract(self) -> list[str]:
-        """Give the names of the columns that are taken out of nested ones."""
+        """Set up the extraction of nested fields, and return their names."""
         singles = set.intersection(*(shard.singles for shard in self._shards))
         uses = dataclasses.replace(self._uses, keeps_the_rest=False)
         for earlier, shard in zip([None, *self._shards], self._shards, strict=False):
@@ -217,7 +217,7 @@ class FileSource(Source):
         return frequency_of(schema.field(column)) if column in schema.names else None
 
     def _number_sequences(self, by: Sequence[str]) -> None:
-        """On from shard to shard. A model in a folder of its own starts at 0, and so pairs."""
+        """Continue sequence ids across shards. They restart for each model, so models pair up."""
         counts: collections.Counter[object] = collections.Counter()
         for shard in filter(lambda shard: shard.written.sequences, self._shards):
             model = tuple(map(shard.constants.get, by))
@@ -272,7 +272,7 @@ class FileSource(Source):
         for shard, span, first in spans:
             size, rows = span.values * item_bytes, span.rows
             step = rows_per_batch(len(predictions), size / len(rows), buffers.size)
-            # Workers take a span each, so one that is much of the whole brings threads of its own.
+            # Each worker takes one span, so a large span gets extra threads.
             threads = min(round(per_value * span.values), size // buffers.size)
             reader = SpanReader(self, shard, span, first, predictions, step, buffers, threads or 1)
             partitions.append(Partition(first + rows.start, first + rows.stop, size, reader.read))

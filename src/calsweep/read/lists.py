@@ -15,7 +15,7 @@ def is_list_of_arrays(values: Any) -> bool:
 
 
 def holds_batches(predictions: Sequence[Any], outcomes: Any, role: str | None) -> bool:
-    """Arrays of one dimension are rows of classes, unless each value has its own outcome."""
+    """Whether the arrays are batches or rows. 1-D ones are rows, unless each value has a label."""
     if predictions[0].ndim != 1 or role == "confidence":
         return bool(predictions[0].ndim)
     is_aligned = is_list_of_arrays(outcomes) and [p.shape for p in predictions] == [

@@ -23,7 +23,7 @@ _BATCHES_IN_A_PARTITION = 8
 
 
 class Offset(NamedTuple):
-    """How much came before a chunk."""
+    """The rows, sequences and batches that precede a chunk."""
 
     rows: int = 0
     sequences: int = 0
@@ -116,7 +116,7 @@ class MemorySource(Source):
         return self.name, row
 
     def bad_row(self, column: str, row: int, complaint: str) -> InputError:
-        """With its place in the arrays as they were given."""
+        """The error also gives the row's index in the caller's arrays."""
         number = bisect.bisect_right(self._starts, row, key=lambda start: start.rows) - 1
         chunk, start = self._chunks[number], self._starts[number]
         batch, place = chunk.place_of(int(row) - start.rows)

@@ -1,4 +1,4 @@
-"""Values of a slice column as people read them, where Arrow would show a count."""
+"""Readable names for slice values, including durations and pandas periods."""
 
 import json
 
@@ -15,7 +15,7 @@ _DAYS = "MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN"
 
 
 def frequency_of(field: pa.Field) -> str | None:
-    """If pandas wrote its periods there. Arrow knows their type only once pandas is loaded."""
+    """The frequency of a pandas period column. Arrow knows the type only once pandas is loaded."""
     kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
     if getattr(kind, "extension_name", None) == _PERIOD:
         return str(kind.freq)

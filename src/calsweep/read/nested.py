@@ -40,7 +40,7 @@ def extractions(
     singles: Collection[str],
     sample: Callable[[str], pa.Array],
 ) -> dict[str, Extracted]:
-    """For the names that a job uses.
+    """How to extract each nested column that a job uses.
 
     `singles` are the lists that have one item in every row. `sample` gives a column's first rows.
     """
@@ -76,7 +76,7 @@ def _paths(
         return
 
     def checks(path: cells.Path, siblings: list[str]) -> list[Step]:
-        """A pattern's first field makes sure that later rows have no others."""
+        """The first field that a pattern matches also checks later rows for new fields."""
         dotted = ".".join((name, *path))
         is_due = path[-1] == siblings[0] and dotted not in uses.uses and uses.use_of(dotted)
         return [functools.partial(cells.with_only, siblings, path[:-1])] if is_due else []

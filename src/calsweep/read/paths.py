@@ -54,7 +54,7 @@ def matching(typed: str) -> list[Match]:
 
 
 def _expand(location: Location) -> Iterator[Match]:
-    """What a glob matches, but for writers' markers and parts of results."""
+    """What a glob matches, except marker files such as _SUCCESS and parts of results."""
     root, pattern = _split_at_pattern(location)
     names, expression = _as_regex(pattern)
     for path in dict.fromkeys(_glob(root, _CAPTURE.sub("?*", pattern).split("/"))):
@@ -122,8 +122,10 @@ def filled_in(pattern: str, captures: dict[str, str]) -> str:
 
 
 def find_one(key: str, typed: str, job: Match) -> str:
-    """The one source that a setting names for a job. It joins files by the captures that the job's
-    own source does."""
+    """The single source that a setting names for a job, with the job's captures filled in.
+
+    A capture that joins several files into the job's source joins the setting's files too.
+    """
     captures = job.captures
     joining = set(_CAPTURE.findall(job.path)) - captures.keys()
     used = [] if os.path.exists(typed) else _CAPTURE.findall(typed)
@@ -149,7 +151,7 @@ def natural_order(text: str) -> list[tuple[int, str]]:
 
 
 def files_under(folder: Location, seen: set[str] | None = None) -> Iterator[tuple[str, Info]]:
-    """Every file once, whatever links lead to it, but for hidden ones and writers' markers."""
+    """Every file once, even if several links lead to it. Hidden and marker files are skipped."""
     seen = {folder.resolved} if seen is None else seen
     for name, info in sorted(folder.entries().items(), key=lambda entry: natural_order(entry[0])):
         is_marker = name.startswith((".", "_")) or name.endswith(".crc")

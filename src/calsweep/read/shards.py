@@ -43,7 +43,7 @@ class Span(NamedTuple):
 class Shard(ABC):
     names: list[str]
     rows: int
-    marks: tuple[object, ...]  # change with its content
+    marks: tuple[object, ...]  # content hashes and ETags, for the fingerprint
     groups: list[tuple[int, int]]  # the rows and bytes of each row group
     schema: pa.Schema  # of the columns that can be read
     singles: set[str]  # its lists that have one item a row
@@ -70,7 +70,7 @@ class Shard(ABC):
         return self.constants[column].type if column in self.constants else None
 
     def stored_for(self, columns: Iterable[str]) -> list[str]:
-        """What must be read to give these columns."""
+        """The stored columns that these columns are read from."""
         stored = (self.extracted[n].stored if n in self.extracted else n for n in columns)
         return [name for name in dict.fromkeys(stored) if name in self.names]
 
@@ -97,7 +97,7 @@ class Shard(ABC):
     def stored_type(self, column: str) -> pa.DataType: ...
 
     def pieces(self, number: int) -> Iterator[Piece]:
-        """Its row groups, given its own number."""
+        """The row groups, as pieces to share among ranks. `number` is this shard's index."""
         start, total = 0, sum(size for _, size in self.groups)
         for rows, size in self.groups:
             if rows:
@@ -105,7 +105,7 @@ class Shard(ABC):
             start += rows
 
     def spans(self, rows: range, predictions: Sequence[str], fewest_values: int) -> list[Span]:
-        """Those rows in order. Small row groups are joined until they hold that many values."""
+        """Split rows into spans, merging row groups until each has `fewest_values` values."""
         spans: list[Span] = []
         stored = self.stored_for(predictions)
         width = sum(self.extracted[name].width for name in predictions if name in self.extracted)
@@ -138,7 +138,7 @@ class Shard(ABC):
 
     @abstractmethod
     def row_bytes(self) -> float:
-        """What all columns of a row take once they are decoded, roughly."""
+        """The approximate decoded size of a whole row."""
 
     @abstractmethod
     def require_unchanged(self) -> None: ...
@@ -227,7 +227,7 @@ class ParquetShard(Shard):
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        assert self._metadata is not None  # with which another rank takes a stamp of its own
+        assert self._metadata is not None  # on another rank, this loads the footer and stamp
         with reading(self.path, "Parquet"), self.path.unchanged_since(self._stamp):
             yield
 
@@ -267,7 +267,7 @@ class ParquetShard(Shard):
         )
 
     def _leaf(self, column: str) -> int:
-        """Where the file keeps a column's values."""
+        """The index of a column's first Parquet leaf column."""
         return sum(map(_leaf_count, self.schema.types[: self.names.index(column)]))
 
 

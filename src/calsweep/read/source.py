@@ -20,12 +20,12 @@ _FEWEST_ROWS_OF_COLUMNS = 2048  # with a column a class, each batch pays for eve
 
 
 def _on_host(size: int) -> Tensor:
-    """Arrow's pool reuses memory, where malloc's would be new to every batch, and slow to touch."""
+    """Allocate from Arrow's pool, which reuses memory. Fresh pages from malloc are slow."""
     return torch.frombuffer(pa.allocate_buffer(size), dtype=torch.uint8)
 
 
 class Buffers(NamedTuple):
-    """What batches of predictions are read into."""
+    """The size and the allocator of the buffers that predictions are read into."""
 
     size: int = BATCH_BYTES  # roughly
     allocate: Callable[[int], Tensor] = _on_host
@@ -51,7 +51,7 @@ class Partition(NamedTuple):
     start: int
     stop: int
     size: int  # decoded bytes of its predictions, roughly
-    # Given the key columns, and whether to read the predictions too.
+    # Takes the key columns' names, and whether to read the predictions too.
     read: Callable[[Sequence[str], bool], Iterator[RawBatch]]
 
 
@@ -59,7 +59,7 @@ Form = Literal["sketches", "scores"]
 
 
 class Reduction(NamedTuple):
-    """Says that a column holds what was kept of logits, in their place."""
+    """Marks a column that holds sketches or scores instead of logits."""
 
     form: Form
     column: str
@@ -72,15 +72,15 @@ class Source(ABC):
     rows: int
     names: list[str]  # of the columns
     warnings: list[str]
-    ranks: Ranks = ALONE  # that share it
+    ranks: Ranks = ALONE  # the processes that read it together
     size = 0  # stored bytes
     fingerprint: str | None = None  # changes when the data does
     resident: torch.device | None = None  # where its tensors are, if it is made of tensors
     reduction: Reduction | None = None
-    # If it has a row for each class of an example: how many, and the role and column of the score.
+    # Under data.multilabel: the number of classes, and the score's role and column.
     rows_an_example = 1
     prediction: tuple[str, str] | None = None
-    # Only if it is a part of a job's rows: how many each model has before it, by its data.by.
+    # Set if the source is one part of a job's rows: each model's count of rows before it.
     earlier_rows: Mapping[tuple[str | None, ...], int] | None = None
 
     @abstractmethod
@@ -96,14 +96,14 @@ class Source(ABC):
         """This rank's rows in order, to be read with these columns."""
 
     def frequency_of(self, column: str) -> str | None:
-        """If the column holds periods of pandas."""
+        """The frequency of a column of pandas periods, and otherwise None."""
         return None
 
     def require_unchanged(self) -> None:  # noqa: B027
-        """After the last pass, which may have stopped before a file's end."""
+        """Raise if a file has changed. The last pass may have stopped before its own check."""
 
     def key_partitions(self) -> list[Partition]:
-        """For a pass that reads no predictions."""
+        """Partitions for a pass that reads no predictions."""
         return self.partitions([], Buffers())
 
     @abstractmethod
@@ -151,7 +151,7 @@ class Source(ABC):
 
 
 def rows_per_batch(columns: int, row_bytes: float, batch_bytes: int) -> int:
-    """For this many prediction columns, which may be none."""
+    """The batch size for this many prediction columns, which may be 0."""
     if not columns:
         return BATCH_ROWS
     fewest = _FEWEST_ROWS_OF_COLUMNS if columns > 1 else 1

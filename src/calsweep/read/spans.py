@@ -79,7 +79,7 @@ class SpanReader:
             start += len(batch)
 
     def _own_rows(self, span: Span, columns: Sequence[str], step: int) -> Iterator[pa.RecordBatch]:
-        """Less the rows of its first and last row groups that are not the span's."""
+        """Batches trimmed to the span, whose first and last row groups may hold other rows."""
         at, rows, groups = -span.skipped, len(span.rows), self.shard.groups
         is_cut = span.skipped + rows < sum(groups[index][0] for index in span.row_groups)
         for batch in self.shard.batches(span, columns, step):
@@ -92,5 +92,5 @@ class SpanReader:
 
 
 def _blank(rows: range, step: int) -> Iterator[pa.RecordBatch]:
-    """For a pass that needs no stored column."""
+    """Batches that have only a length, for a pass that needs no stored column."""
     return (pa.record_batch({"": pa.nulls(min(step, rows.stop - at))}) for at in rows[::step])

@@ -1,4 +1,4 @@
-"""A row's likeliest tokens, from the forms that they are stored in to one list of pairs."""
+"""Convert top logprobs, in any stored layout, to a list of (token, logprob) for each row."""
 
 import contextlib
 from typing import Any
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from calsweep.read import types
 from calsweep.read.cells import ShapeError, objects_in
 
-NOT_LISTED = -9999  # an API's mark, at or below which a logprob is none
+NOT_LISTED = -9999  # APIs give this logprob, or less, to a token that they did not list
 TOKEN_LISTS = pa.list_(pa.struct([("token", pa.string()), ("logprob", pa.float64())]))
 
 SPACES = str.maketrans("Ġ▁Ċ", "  \n")  # as a tokeniser spells them, which some servers pass on
@@ -43,7 +43,7 @@ def as_token_lists(column: pa.Array, drops: bool) -> pa.Array:
 
 
 def _from_fields(mappings: pa.Array) -> pa.Array:
-    """Arrow makes a struct of Python's dicts, with a field for every token of any row."""
+    """From a struct with one field for each token, which is how Arrow stores Python dicts."""
     fields = mappings.flatten()
     present = [np.flatnonzero(field.is_valid().to_numpy(zero_copy_only=False)) for field in fields]
     rows = np.concatenate(present)
@@ -54,7 +54,7 @@ def _from_fields(mappings: pa.Array) -> pa.Array:
 
 
 def _joined(lengths: Any, tokens: pa.Array, logprobs: pa.Array) -> pa.Array:
-    """A row with no tokens is null."""
+    """Build the list array. A row with no tokens is null."""
     members = tokens.cast(pa.string()), logprobs.cast(pa.float64())
     entries = pa.StructArray.from_arrays(members, fields=list(TOKEN_LISTS.value_type))
     offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)

@@ -1,4 +1,4 @@
-"""Arrow types, less the differences between writers that mean nothing here."""
+"""Normalise Arrow types, so that equivalent ones from different writers compare equal."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def width(kind: pa.DataType) -> int | None:
 
 
 def tensor_dtype(kinds: Iterable[pa.DataType]) -> torch.dtype:
-    """The type in which these prediction columns arrive: their own, if they share a float."""
+    """The tensor type of these columns: their own float type if they share one, or float64."""
     elements = {kind.value_type if is_vector(kind) else kind for kind in kinds}
     if elements == {pa.float16()}:
         return torch.float16
@@ -66,7 +66,7 @@ def tensor_dtype(kinds: Iterable[pa.DataType]) -> torch.dtype:
 
 
 def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """In a plain type. Text that is dictionary-coded stays so."""
+    """Cast to a `plain` type. Dictionary-encoded text stays encoded."""
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
     if kind == pa.string() and pa.types.is_dictionary(array.type):
         parts = array.indices.cast(pa.int32()), array.dictionary.cast(pa.large_string())

@@ -1,4 +1,4 @@
-"""Which columns a job may use, and as what. A file without types or an index is parsed by this."""
+"""Which columns a job may use, and as what. This guides the parsing of untyped files."""
 
 import fnmatch
 import functools
@@ -19,7 +19,7 @@ class ColumnUses:
     scale: list[float] | None
     drops: bool
     keeps_the_rest: bool = False
-    one_hot: str | None = None  # the column in which a vector stands for its hot place
+    one_hot: str | None = None  # the label column, if a vector in it is read as one-hot
     flags: str | None = None  # the column, or the pattern, of data.multilabel's labels
 
     @classmethod
@@ -92,7 +92,7 @@ class ColumnUses:
         return names
 
     def matches(self, headers: Sequence[str]) -> int:
-        """How many of the used columns these would give."""
+        """How many of the used columns these headers match."""
         spelled = set(map(_folded, headers))
         return sum(
             _folded(used) in spelled

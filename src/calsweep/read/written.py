@@ -16,7 +16,7 @@ _SKETCH_KEY, _SHARD_KEY = b"calsweep.sketch", b"calsweep.shard"
 
 
 class Written(NamedTuple):
-    """Any other file has the defaults."""
+    """What `calsweep.Writer` recorded in a file. Other files get the defaults."""
 
     classes: int | None = None  # if it holds sketches
     sequences: int = 0  # that its column `sequence_id` numbers from 0

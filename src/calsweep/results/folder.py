@@ -60,7 +60,7 @@ class Folder:
             )
 
     def clear_abandoned(self) -> None:
-        """Remove what killed writers left aside."""
+        """Remove the temporary folders of writers that were killed."""
         for name, info in self.location.entries().items():
             if name.startswith(TEMPORARY_PREFIX):
                 with contextlib.suppress(OSError):
@@ -122,7 +122,7 @@ class Folder:
             ) from None
 
     def write(self, job: str, tables: Mapping[str, pa.Table]) -> None:
-        """Put a job's tables in the place of any that it had."""
+        """Write a job's tables, replacing any that it had."""
         with self._under_one_set_of_keys(job, tables["jobs"]):
             for _ in _tries():
                 self._publish(job, tables)
@@ -165,7 +165,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _under_one_set_of_keys(self, name: str, row: pa.Table) -> Iterator[None]:
-        """Another sweep may have begun in this folder since this one was planned."""
+        """Keep the folder to one set of key columns, even if another sweep writes to it too."""
         keys = schema.keys_of(row.schema)
         if keys == self._agreed_keys:
             yield
@@ -193,7 +193,7 @@ class Folder:
             )
 
     def _read_patiently(self, name: str) -> Tables:
-        """A job that is being replaced can look broken for a moment."""
+        """Read with retries, as a job that is being replaced can look broken for a moment."""
         for tries_left in _tries():
             try:
                 return self._read_once(name)
@@ -205,7 +205,7 @@ class Folder:
         return {}
 
     def _read_once(self, name: str) -> Tables:
-        """Only `jobs`, unless that says "done"."""
+        """A job's tables if its status is "done", and otherwise only its row of `jobs`."""
         last = Part(self._part_file("jobs", name))
         row = last.read()
         parts = self._parts(name, last) if row["status"][0].as_py() == "done" else {}
@@ -226,7 +226,7 @@ class Folder:
                     yield Part(self._part_file("jobs", name))
 
     def stray_warnings(self) -> list[str]:
-        """Of files that polars would read with a table, and that are not named as parts are."""
+        """Warn of files that are not named as parts, but that polars would read with a table."""
         strays = [
             f"{table}/{name}.parquet"
             for table in schema.ALL_TABLES
@@ -237,7 +237,7 @@ class Folder:
         return [f"{self.location} holds {listing(strays, 3)}. {advice}."] * bool(strays)
 
     def _names(self) -> list[str]:
-        """One for each job. A part under another name than its job's may be a copy."""
+        """One part name for each job. A part that is not named after its job may be a copy."""
         names = self._listed("jobs")
         by_job = {name: name for name in names if _PART_NAME.fullmatch(name)}
         for name in (name for name in names if name not in by_job):
@@ -246,7 +246,7 @@ class Folder:
         return sorted(by_job.values())
 
     def _listed(self, table: str) -> list[str]:
-        """But for hidden files, such as the ._ that macOS puts beside each."""
+        """A table's part names, without hidden files such as macOS's ._ files."""
         files = sorted((self.location / table).entries())
         return [
             file.removesuffix(".parquet")
@@ -259,13 +259,13 @@ class Folder:
 
 
 def _edition(row: pa.Table) -> str:
-    """The same for two runs that compute the same, so those may mix their parts."""
+    """A hash of a job's inputs. Runs with equal hashes give equal parts, which may be mixed."""
     names = ["source", *schema.keys_of(row.schema).names, "config", "fingerprint", "versions"]
     return hashlib.sha256(ascii(row.select(names).to_pylist()).encode()).hexdigest()[:16]
 
 
 def _tries() -> Iterator[int]:
-    """Counts down, with random pauses that grow, so that two writers fall out of step."""
+    """Yield the tries that are left, with random exponential backoff."""
     for done in range(_TRIES):
         if done:
             time.sleep(random.SystemRandom().uniform(0, 0.01 * 2**done))

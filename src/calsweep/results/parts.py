@@ -22,7 +22,7 @@ class BrokenPartError(InputError):
 
 
 def encode(rows: pa.Table, edition: str, study_tables: Sequence[str]) -> bytes:
-    """Parts of one job belong together if they have the same edition."""
+    """Serialise a part. Parts with the same `edition` come from equivalent runs of a job."""
     buffer = pa.BufferOutputStream()
     marks = {_EDITION_KEY: edition, _STUDY_TABLES_KEY: " ".join(study_tables)}
     marked = rows.replace_schema_metadata(rows.schema.metadata | marks)

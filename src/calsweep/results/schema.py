@@ -96,7 +96,7 @@ _TAKEN = {*LEADING, *(name for table in ALL_TABLES.values() for name in table)}
 
 
 def key_names(wanted: Iterable[str]) -> list[str]:
-    """The names of key columns: their own, with key_ in front of any that is taken."""
+    """Names for key columns, with key_ in front of any that is already taken."""
     names: list[str] = []
     for name in wanted:
         while name in _TAKEN or name in names:

@@ -94,7 +94,7 @@ class JobTables:
         return self._tables.setdefault(name, TableRows(name))
 
     def add_model(self, like: int, without: str) -> int:
-        """The number of a further model, with another's values of data.by but null for one."""
+        """Add a model with the keys of `like`, but null in `without`; return its index."""
         for name, values in self._models.items():
             more = pa.nulls(1, values.type) if name == without else values.slice(like, 1)
             self._models[name] = pa.concat_arrays([values, more])

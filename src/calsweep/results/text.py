@@ -29,7 +29,7 @@ class Style(NamedTuple):
 
 
 def summarise(metrics: pl.DataFrame, width: int, highlights: Sequence[str] = ()) -> list[Text]:
-    """Lines that fit the width if they can. Nothing is ever cut or folded to make them."""
+    """The first layout that fits the width, or else the narrowest. Nothing is cut or wrapped."""
     styles = [Style(False, 4), Style(False, 3)]
     if metrics.n_unique(["calibrator", "fixed_t"]) <= _MOST_COLUMNS:
         styles = [Style(True, 4), Style(True, 3), *styles]
@@ -62,7 +62,7 @@ def _tables(metrics: pl.DataFrame, style: Style, highlights: Sequence[str]) -> I
 
 
 def telling_keys(frame: pl.DataFrame, keys: list[str]) -> list[str]:
-    """With the source, if the keys alone do not tell the models apart."""
+    """The keys that identify a model: these, with `source` first if they are not enough."""
     alone = frame.n_unique(keys) if keys else 1
     return ["source", *keys] if frame.n_unique(["source", *keys]) > alone else keys
 
@@ -155,7 +155,7 @@ def table(
 
 
 def _width(lengths: list[int]) -> int:
-    """A cell that is far longer than the usual one pushes only its own row along."""
+    """A column's width, ignoring outliers, which then shift only their own row."""
     most = max(_LONG, 1.5 * statistics.median_low(lengths[1:] or lengths))
     return max((length for length in lengths if length <= most), default=0)
 

@@ -66,7 +66,7 @@ def apply(
 
 
 def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
-    """The predictions are read as the fit's were, but for what the overrides say."""
+    """The fit's `data` settings, with the overrides applied."""
     ((config, _),) = compose(overrides)
     if others := sorted(key for key in config.given if not key.startswith("data.")):
         raise InputError(f"apply takes only settings under `data`, not {listing(others)}.")

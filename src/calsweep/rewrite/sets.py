@@ -15,7 +15,7 @@ from calsweep.stored_fit import StoredFit
 
 
 class SetColumns:
-    """One for each method and α that the fit has thresholds for."""
+    """A column for each method and α that the fit has thresholds for."""
 
     def __init__(self, fit: StoredFit) -> None:
         self._seed = record.settings_in(fit.config)["split"]["seed"]
@@ -30,7 +30,7 @@ class SetColumns:
         self.names = [f"{method}_set_{alpha}" for method, alpha in self._thresholds]
 
     def of(self, served: Served, block: Block, models: Codes) -> Iterator[pa.Array]:
-        """Each row's classes by their places, in rising order."""
+        """Each row's set, as class indices in ascending order."""
         every, invalid = served.probabilities, served.invalid.numpy()
         if self._thresholds and every.ndim == 1:
             every = torch.stack([1 - every, every], 1)

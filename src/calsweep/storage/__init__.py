@@ -67,7 +67,7 @@ def _parse_uri(uri: str) -> Location:
 
 
 def each_at_once(work: Callable[[Item], Result], items: Iterable[Item], far: bool) -> list[Result]:
-    """Small reads, which overlap if they are `far` enough to be mostly waiting."""
+    """Map `work` over items, in threads if they are remote (`far`) and so mostly wait."""
     if not far:
         return list(map(work, items))
     pool = ThreadPoolExecutor(_WAITING_THREADS)

@@ -110,7 +110,7 @@ class Location:
         return Info(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime_ns)
 
     def stamp(self) -> object:
-        """It changes with a file's content, even if that keeps the size and the time."""
+        """A token that changes with a file's content, even if its size and mtime do not."""
         if not self.is_remote:
             status = os.stat(self.path)
             return status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -120,9 +120,9 @@ class Location:
 
     @contextlib.contextmanager
     def unchanged_since(self, stamp: object = None) -> Iterator[None]:
-        """Whatever was read or went wrong within it, a file that has changed is what is reported.
+        """Raise if the file changes during the block, in place of any other error.
 
-        Each pass opens a file again, and a store gives each range from its newest object.
+        Each pass opens a file again, and a store serves each range from its newest object.
         """
         stamp = stamp or self.stamp()
         try:
@@ -183,7 +183,7 @@ class Location:
                 os.fsync(file.fileno())
 
     def publish(self, target: Self) -> None:
-        """Make this file appear whole at the target, in one step. It may be used up."""
+        """Put this file at the target atomically. The original may be gone afterwards."""
         if self.is_remote:
             self._copy_in_store(target)
             return
@@ -206,7 +206,7 @@ class Location:
         except OSError as error:
             if not _TOO_LARGE.search(str(error)):
                 raise
-            # pyarrow uploads in parts only between file systems that it takes for two.
+            # pyarrow uses a multipart upload only between two distinct file systems.
             bucket, _, key = self.path.partition("/")
             ends = {"source_filesystem": fs.SubTreeFileSystem(bucket, store)}
             fs.copy_files(
@@ -250,7 +250,7 @@ def is_store_fault(error: Exception) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _connect(uri: str, _environment: frozenset[tuple[str, str]]) -> fs.FileSystem:
-    """Kept, with its connections, for as long as the settings that it was made from."""
+    """Cached with its connections, by URI and environment."""
     return fs.FileSystem.from_uri(uri)[0]
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from calsweep.errors import InputError
 
 _KEY = b"calsweep.settings"
-# A file may say what its columns mean. It has no say in gates, paths or clusters.
+# A file may describe its columns, but may not set gates, paths or clusters.
 _ALLOWED = (
     *("data.by", "data.id", "data.invalid", "data.pass_mark", "data.resources"),
     *("data.top_logprobs", "data.prediction"),

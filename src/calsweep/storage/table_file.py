@@ -1,4 +1,4 @@
-"""One file that a command writes: it appears whole, or not at all."""
+"""Write a command's output file atomically."""
 
 import contextlib
 import os

@@ -101,7 +101,7 @@ def weigh(asks_claim: bool) -> Solver:
 
 
 def mean_rating(by_digit: dict[str, float]) -> Rating:
-    """It abstains if that is likelier than all ratings together."""
+    """The expected rating, or "abstain" if that is likelier than all ratings together."""
     if (abstains := by_digit.get("0", 0)) > 0.5:
         return "abstain"
     total = sum(int(digit) * chance for digit, chance in by_digit.items())

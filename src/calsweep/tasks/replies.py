@@ -20,7 +20,7 @@ def is_by_probability(scoring: str) -> bool:
 async def chances(
     state: TaskState, generate: Generate, allowed: Collection[str]
 ) -> dict[str, float]:
-    """Of each allowed answer, given that the reply starts with one. Empty if none is listed."""
+    """The allowed answers' first-token probabilities, renormalised. Empty if none is listed."""
     state = await generate(state, max_tokens=1, logprobs=True, top_logprobs=_MOST_LISTED)
     logprobs = state.output.choices[0].logprobs if state.output.choices else None
     if logprobs is None or not all(position.top_logprobs for position in logprobs.content):

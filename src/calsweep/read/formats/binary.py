@@ -87,7 +87,7 @@ class Npz(Format):
                 self._keep_only_columns(archive)
 
     def _keep_only_columns(self, archive: zipfile.ZipFile) -> None:
-        """An archive often holds more, such as the names of the classes."""
+        """Drop arrays that lack a value for each row, such as the names of the classes."""
         rows = {}
         for name in self.names:
             with open_member(archive, f"{name}.npy") as stream, contextlib.suppress(InputError):

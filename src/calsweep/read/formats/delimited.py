@@ -1,4 +1,4 @@
-"""CSV and its kin. The header is the line that names the used columns, and gives the separator."""
+"""CSV and other delimited text. The header is the line that names the used columns."""
 
 import codecs
 import collections
@@ -63,7 +63,7 @@ class Delimited(text.Text):
             self.warn(f"skipped {counted(skipped, 'line')} above the header, line {above + 1}.")
 
     def _headers(self, lines: list[str], separator: str) -> Iterator[_Header]:
-        """The best names the most used columns. Failing that, it is the first full row."""
+        """Candidate headers. Prefer the one with the most used columns, then the first full row."""
         rows = [row for row in _split(lines, separator) if "".join(row[0]).strip()]
         widths = collections.Counter(len(cells) for cells, _ in rows)
         for index, (cells, span) in enumerate(rows[:_MOST_ABOVE]):
@@ -76,7 +76,7 @@ class Delimited(text.Text):
         return _single_spaces(block) if self._separator == " " else block
 
     def records(self, size: int) -> text.Blocks:
-        """Blocks with no quote left open, which pyarrow would let swallow rows without a word."""
+        """Blocks that end outside quotes, as pyarrow lets an open quote silently swallow rows."""
         line, rest = 0, b""
         for block_line, block in self.blocks(size, self._header_bytes):
             line, rest = line if rest else block_line, rest + block
@@ -145,7 +145,7 @@ class Delimited(text.Text):
 
 
 def _single_spaces(block: bytes) -> bytes:
-    """Between cells, and none around a row. What is in quotes stays."""
+    """Collapse runs of blanks to one space, and trim each line. Quoted text is unchanged."""
     parts = block.split(b'"')
     parts[::2] = (re.sub(rb" ?([\r\n]) ?", rb"\1", re.sub(rb"[ \t]+", b" ", p)) for p in parts[::2])
     return b'"'.join(parts).strip(b" ")
@@ -161,7 +161,7 @@ def _without_empty_rows(table: pa.Table) -> pa.Table:
 
 
 def _split(lines: list[str], separator: str) -> Iterator[tuple[list[str], tuple[int, int]]]:
-    """Rows with their first line and the one after, as far as they are fit to be a header."""
+    """Each row's cells and range of lines, up to the first row that cannot be parsed."""
     reader, first = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t"), 0
     try:
         for cells in reader:

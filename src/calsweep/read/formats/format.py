@@ -1,4 +1,4 @@
-"""What the reader of a format provides, and the bytes that it starts from."""
+"""The base class of formats, and decompression and error handling for their files."""
 
 import contextlib
 import lzma
@@ -51,7 +51,7 @@ class ColumnType:
         return values if values.type == self.type else pa.nulls(len(values), self.type)
 
     def doubts(self) -> list[str]:
-        """What the user may not have meant."""
+        """Warnings about values that may have been misread."""
         return []
 
 
@@ -73,7 +73,7 @@ class Format(ABC):
         return ColumnType()
 
     def used_columns(self) -> list[str]:
-        """Those that have a use, or else the first, by which the rows can be counted."""
+        """The columns that the job uses, or else the first, so that rows can be counted."""
         if not self.names:
             raise InputError(
                 f"{self.location}: there are no columns. Check the step that wrote it."

@@ -36,7 +36,7 @@ class JsonLines(Text):
         if uses.keeps_the_rest or uses.matches_fields:  # which a late row may be the first to have
             lines = (line for _, block in self.blocks(BLOCK_BYTES) for line in block.splitlines())
         paths: dict[Path, None] = {}
-        self._holders: set[str] = set()  # of text, which may be JSON in its turn
+        self._holders: set[str] = set()  # text fields that themselves hold JSON
         for line in lines:
             # Faults are reported when the rows are read.
             with contextlib.suppress(ValueError, RecursionError, TypeError):
@@ -71,7 +71,7 @@ class JsonLines(Text):
                     self._holders.add(name)
 
     def utf8(self) -> Iterator[bytes]:
-        """An array is held whole, as lines."""
+        """A top-level JSON array is loaded whole, and converted to lines."""
         if self._array is None:
             blocks = super().utf8()
             if not re.match(rb"\s*\[\s*[{\]]", first := next(blocks, b"")):
@@ -112,7 +112,7 @@ class JsonLines(Text):
         return pl.DataFrame({name: frame[name] for name in columns}).to_arrow()
 
     def _cells(self, line: int, block: bytes, paths: dict[str, Path]) -> dict[str, pl.Series]:
-        """Of paths of one length, as an object cannot be read both whole and by its fields."""
+        """Read paths of equal depth, as polars cannot read an object both whole and by field."""
         if not paths:
             return {}
         frame = _as_frame(block, schema := _schema(paths.values()))
@@ -145,7 +145,7 @@ class JsonLines(Text):
 
 
 def _exactly(block: bytes, path: Path) -> pl.Series:
-    """polars writes a nested value's quotes and line breaks without their escapes."""
+    """Read a field with `json`, as polars drops the escapes inside a nested value."""
     cells = []
     for line in filter(bytes.strip, block.split(b"\n")):
         value = value_at(json.loads(line), *path)

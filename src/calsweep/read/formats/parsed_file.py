@@ -18,7 +18,7 @@ _HASHED_BYTES = 1 << 16
 
 
 class ParsedFile:
-    """Makes the first pass, and holds the columns that have a use if they fit in `room` bytes."""
+    """Makes the first pass, and caches the used columns if they fit in `room` bytes."""
 
     def __init__(
         self, location: Location, format_class: type[Format], uses: ColumnUses, room: int
@@ -44,7 +44,7 @@ class ParsedFile:
         return self._casts.get(column, self._columns[column].type)
 
     def typed_columns(self) -> pa.Schema:
-        """Those that have a use."""
+        """The schema of the used columns."""
         own = self._format.schema
         return pa.schema(own.field(n) if own else (n, self.stored_type(n)) for n in self._columns)
 
@@ -61,7 +61,7 @@ class ParsedFile:
             yield from (selected.slice(start, step) for start in range(0, len(table), step))
 
     def require_unchanged(self) -> None:
-        """Rows that are held are all of one version of it."""
+        """Cached rows need no check, as they all come from one version of the file."""
         with reading(self._location, self._format.title):
             if not self._kept and self._stamp not in (None, self._location.stamp()):
                 raise self._location.changed()
@@ -122,7 +122,7 @@ class ParsedFile:
 
 
 def type_alike(files: Sequence[ParsedFile]) -> None:
-    """Give shards of text one type for each column, as they have no types to disagree on."""
+    """Give each column one type across text shards, whose types were only inferred."""
     files = [file for file in files if file.rows and isinstance(file._format, Text)]
     casts = {}
     for name in set.intersection(*(set(file.names) for file in files)) if files else ():
@@ -154,7 +154,7 @@ def _count_values(values: pa.Array) -> int:
 
 
 def _hash_of_ends(location: Location) -> str:
-    """Marks a change that the time does not: stores keep it to the second, and copies keep it."""
+    """Detects changes that mtime misses: stores round it to the second, and copies keep it."""
     with location.open() as stream:
         size = min(_HASHED_BYTES, stream.size())
         ends = stream.read_at(size, 0) + stream.read_at(size, stream.size() - size)

@@ -70,7 +70,7 @@ class Text(Format):
 
     @functools.cached_property
     def spelling(self) -> Spelling:
-        """How the file's first numbers are written, which tells what its ambiguous ones mean."""
+        """The decimal marks of the file's first rows, which resolve ambiguous numbers later."""
         numeric = [name for name in self.names if self.uses.use_of(name) in NUMERIC][:20]
         with contextlib.closing(self.records(_SAMPLE_BYTES)) as blocks:
             tables = (self.parse(line, block, numeric) for line, block in blocks)
@@ -190,7 +190,7 @@ def _encoding_of(sample: bytes, candidates: list[str]) -> str:
 
 
 def _whole_characters(start: bytes) -> bytes:
-    """Cut back to where a character ends in every candidate encoding."""
+    """Truncate to a character boundary that is valid in every candidate encoding."""
     ends = range(len(start) // 4 * 4, 0, -4)
     return start[: next((end for end in ends if start[end - 2 : end].isascii()), 0)]
 

@@ -1,4 +1,4 @@
-"""Cells of text as values: numbers as people write them, lists of them, truths and names."""
+"""Parse text cells as numbers, lists of numbers, booleans and names."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from calsweep.read.formats.format import ColumnType
 from calsweep.read.uses import ColumnUses
 
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "\\N"]
-NO_NUMBER = [*MISSING, "None", "na", "Na", "Null"]  # which among words may be meant as words
+NO_NUMBER = [*MISSING, "None", "na", "Na", "Null"]  # in text columns, these four are words
 TRUTH_WORDS = dict.fromkeys(("false", "no", "n", "f"), 0.0) | dict.fromkeys(
     ("true", "yes", "y", "t"), 1.0
 )
@@ -61,11 +61,11 @@ class Spelling(NamedTuple):
         return cls(frozenset(marks) or default, uses)
 
     def read(self, words: pl.Series, percent: float | None = 0.01) -> pl.Series:
-        """Null for what is no number, or could be two. `percent` is what 1% stands for."""
+        """Null for a cell that is no number, or is ambiguous. `percent` is the value of 1%."""
         words = _tidy(words)
         is_percent, bare = words.str.ends_with("%"), words.str.strip_suffix("%").str.strip_chars()
         comma, point = bare.str.contains(_WITH_COMMA), bare.str.contains(_WITH_POINT)
-        # 1,234 needs the file's word. 1.234 is as it looks, unless the file has decimal commas.
+        # 1,234 is ambiguous without a known decimal mark; 1.234 only if the file has commas.
         is_unsure = comma & point & bare.str.contains("[.,]")
         if self.marks == {","}:
             is_unsure &= bare.str.contains(".", literal=True)
@@ -102,7 +102,7 @@ class Spelling(NamedTuple):
         if is_prediction and cells.str.contains(r"^[a-z.]*\(").any():
             cells = cells.str.replace_all(r"\s+", " ").str.replace(_WRAPPED, "${1}")
         scale = self.uses.scale if is_prediction else None
-        # The odd cell is at fault, and of as many lists as numbers, the later kind.
+        # The majority decides between lists and numbers. On a tie, the first cell does.
         are_lists = cells.drop_nulls().str.contains(r"^[\[({]")
         if is_prediction and 2 * are_lists.sum() + are_lists[0] > len(are_lists):
             numbers = _lists(cells)
@@ -139,7 +139,7 @@ class Spelling(NamedTuple):
 
 
 def compact(words: pa.Array) -> pa.Array:
-    """A batch whose type is not yet settled, as integers or coded, with none of its text lost."""
+    """Store text of an undecided type losslessly, as integers or as a dictionary."""
     if not words.null_count and pc.all(pc.ascii_is_decimal(words)).as_py():
         is_padded = pc.and_(pc.starts_with(words, "0"), pc.greater(pc.binary_length(words), 1))
         if not pc.any(is_padded).as_py():
@@ -149,9 +149,10 @@ def compact(words: pa.Array) -> pa.Array:
 
 
 class InferredType(ColumnType):
-    """Settles a column of `compact` batches as truths or numbers, unless that loses something.
+    """Infers whether a column of `compact` batches is boolean, integer, float or text.
 
-    Otherwise it is text, as for 007 or 1.10. Each batch rules out the types that it does not fit.
+    It stays text if a conversion would lose something, as for 007 or 1.10. Each batch rules out the
+    types that it does not fit.
     """
 
     def __init__(self, use: Use, spelling: Spelling) -> None:
@@ -254,7 +255,7 @@ def _distinct_words(values: pa.Array) -> tuple[pl.Series, pa.Array]:
 
 
 def _plain_numbers(words: pa.Array) -> pa.Array:
-    """The fast way, which raises for anything but numbers as programs write them, and blanks."""
+    """Fast path: raises ArrowInvalid unless every cell is a plain number or missing."""
     with contextlib.suppress(pa.ArrowInvalid):
         if not words.null_count:
             return words.cast(pa.float64())
@@ -263,7 +264,7 @@ def _plain_numbers(words: pa.Array) -> pa.Array:
 
 
 def _plain_lists(words: pa.Array) -> pa.Array | None:
-    """The fast way for lists as JSON writes them."""
+    """Fast path for JSON lists of numbers. None if any cell is something else."""
     is_list = pc.and_(pc.starts_with(words, "["), pc.ends_with(words, "]"))
     if not words.null_count and pc.all(is_list).as_py():
         inner = pc.binary_slice(words.cast(pa.large_binary()), 1, -1).cast(pa.large_string())
@@ -288,7 +289,7 @@ def _tidy(words: pl.Series) -> pl.Series:
 
 
 def _lists(cells: pl.Series) -> pl.Series:
-    """As JSON, Python, numpy and SQL print them. Null for any other cell."""
+    """Parse lists as JSON, Python, numpy and SQL print them. Null for any other cell."""
     bare = cells.str.replace_all(r"(?:np\.float\d+|tensor)\(([^()]*)\)", "${1}")
     bare = bare.str.replace(r"^\[\s*(\[[^\[\]]*\])\s*\]$", "${1}")  # a batch of one row
     inner = bare.str.extract(r"(?s)^[\[({](.*)[\])}]$").str.strip_chars().str.strip_suffix(",")

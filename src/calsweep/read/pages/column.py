@@ -51,11 +51,11 @@ class PageReader:
         )
 
     def skip(self, rows: int) -> None:
-        """Their levels are still checked, as they say which row the later values are in."""
+        """Skip rows. Their levels are still checked, as later rows' offsets depend on them."""
         self._visit(rows, Page.prove)
 
     def _visit(self, rows: int, work: Callable[[Page], object]) -> None:
-        """Up to the page with the next row's first level, which proves that the last row ended."""
+        """Visit pages up to the next row's first level, which proves that the last row ended."""
         self._done += rows * self._length
 
         def pages() -> Iterator[Page]:

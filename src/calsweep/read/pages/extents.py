@@ -19,7 +19,7 @@ _CUT_SHORT = "it ends in the middle of a page"
 
 
 class OnDisk(NamedTuple):
-    """Read only when it is asked for, by any thread, and straight to where it is wanted."""
+    """A byte range that any thread can read on demand, directly into a buffer."""
 
     descriptor: int
     offset: int
@@ -58,7 +58,7 @@ class InMemory(NamedTuple):
 
 
 class InStore:
-    """A column chunk that is gone through in order, many pages to a request."""
+    """A column chunk in an object store, read in order with many pages in each request."""
 
     def __init__(self, stream: pa.NativeFile, offset: int, size: int) -> None:
         self._stream, self._offset, self.size = stream, offset, size
@@ -82,7 +82,7 @@ ChunkBytes = Extent | InStore
 
 @contextlib.contextmanager
 def open_file(path: Location) -> Iterator[Callable[[int, int], ChunkBytes]]:
-    """Gives a function from an offset and a size to those bytes."""
+    """Yield a function that maps an offset and a size to those bytes."""
     if path.is_remote:
         with path.open() as stream:
             yield functools.partial(InStore, stream)

@@ -12,7 +12,7 @@ Fields = dict[tuple[int, ...], int]  # by the ids that lead to each
 
 
 class UnsupportedError(Exception):
-    """It may be valid Parquet, but is not for this reader. The text says what was met."""
+    """Possibly valid Parquet that this reader cannot handle. The message names the feature."""
 
 
 class PageType(enum.IntEnum):
@@ -63,7 +63,7 @@ def parse_header(data: bytes) -> Header:
 
 
 def _struct(data: bytes, at: int, path: tuple[int, ...], fields: Fields) -> int:
-    """Note its integers and truths, and give where it ends."""
+    """Collect a struct's integers and booleans into `fields`, and return its end offset."""
     field = 0
     while byte := data[at]:
         step, kind = divmod(byte, 16)

@@ -1,4 +1,4 @@
-"""The pages of one column chunk: what each must prove, and its values."""
+"""Validate and decode the pages of one column chunk."""
 
 import zlib
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ class Chunk(NamedTuple):
 
 
 def pages_of(chunk: Chunk, stored: ChunkBytes, first: int) -> Iterator["Page"]:
-    """Its data pages, which are read no further than their headers. Values count from `first`."""
+    """A chunk's data pages, with only their headers read. Values are numbered from `first`."""
     at, stop, dictionary = 0, first + chunk.values, None
     while first < stop:
         if at >= chunk.size:
@@ -68,7 +68,7 @@ def pages_of(chunk: Chunk, stored: ChunkBytes, first: int) -> Iterator["Page"]:
 
 
 def _check_sizes(header: Header, chunk: Chunk) -> None:
-    """Before anything is allocated by them."""
+    """Check a header's sizes before they are used to allocate memory."""
     levels = header.repetition_bytes, header.definition_bytes
     most = header.values * (chunk.word.itemsize + _MOST_OVERHEAD) + _MOST_PADDING
     if (
@@ -101,7 +101,7 @@ class Page:
         self._encoded: Extent | None = None
 
     def prove(self) -> Extent:
-        """That its levels are those of whole rows with no nulls. Gives what follows them."""
+        """Check that the levels describe whole rows with no nulls. Return the bytes after them."""
         if self._after_levels is None:
             header, chunk = self._header, self._chunk
             repetitions, definitions, rest = self._split(_verified(self._body, header))
@@ -120,7 +120,7 @@ class Page:
         return self._after_levels
 
     def _split(self, body: Extent) -> tuple[Bytes, Bytes, Extent]:
-        """Into repetition levels, definition levels and the rest."""
+        """Split a page into repetition levels, definition levels and the rest."""
         header = self._header
         if header.type == PageType.DATA_V2:
             size = header.repetition_bytes + header.definition_bytes
@@ -130,7 +130,7 @@ class Page:
         return repetitions, *_prefixed(body)
 
     def _values(self) -> Extent:
-        """Still in their encoding."""
+        """The values' bytes, decompressed but not decoded."""
         header, stored = self._header, self.prove()
         if header.type == PageType.DATA_V2 and header.is_compressed:
             size = header.size - header.repetition_bytes - header.definition_bytes
@@ -141,7 +141,7 @@ class Page:
         return stored if header.encoding == Encoding.PLAIN else InMemory(stored.read())
 
     def fill(self, values: Array, first: int) -> None:
-        """Write what it has of `values`, which are the column's from the `first` on."""
+        """Decode this page's part of `values`, which starts at the column's value `first`."""
         self.prove()
         skipped, itemsize = max(0, first - self.start), values.itemsize
         if not len(target := values[max(0, self.start - first) : self.stop - first]):
@@ -183,7 +183,7 @@ def _snappy_size(content: Bytes) -> int | None:
 
 
 def _prefixed(body: Extent) -> tuple[Bytes, Extent]:
-    """The bytes that a four-byte length leads, and what follows them."""
+    """Split off a field that has a four-byte length prefix."""
     size = int.from_bytes(body.part(0, min(4, body.size)).read().data, "little")
     if 4 + size > body.size:
         raise OSError("a page's levels run beyond its end")
