@@ -45,6 +45,5 @@ def mixed_derivatives(
 
 def _mixed(share: Tensor, failure: Tensor, success: Tensor) -> Tensor:
     """A side with no share adds nothing, even if it is infinite."""
-    return torch.where(share < 1, (1 - share) * failure, 0) + torch.where(
-        share > 0, share * success, 0
-    )
+    of_failure = torch.where(share < 1, (1 - share) * failure, 0)
+    return of_failure + torch.where(share > 0, share * success, 0)

@@ -98,9 +98,8 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
     ]
     if len(named) != 1:
         sources = [job["source"] for job in named or jobs]
-        choices = (
-            sources if len(set(sources)) == len(sources) else [job["job"] for job in named or jobs]
-        )
+        ids = [job["job"] for job in named or jobs]
+        choices = sources if len(set(sources)) == len(sources) else ids
         raise InputError(
             f"{folder.location}: choose the job with --source, as one of {listing(choices)}."
         )

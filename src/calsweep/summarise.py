@@ -63,11 +63,8 @@ def stated_fit_rows(plan: Plan, passes: Passes) -> Rows | None:
     def of_batch(batch: Batch) -> list[Rows]:
         scores, invalid, *_ = scorer.with_levels(fetch(scorer.score(batch)))
         valid = batch.valid_rows(invalid)
-        return [
-            Rows(batch.keys, _on_host({NONE: scores[NONE]}), valid, {}, np.arange(len(valid)))[
-                valid
-            ]
-        ]
+        rows = Rows(batch.keys, _on_host({NONE: scores[NONE]}), valid, {}, np.arange(len(valid)))
+        return [rows[valid]]
 
     parts = passes.fold([plan.fit_role], of_batch, "fit rows", again=True, everywhere=False)
     return None if plan.source.ranks.rank else Rows.joined(parts)

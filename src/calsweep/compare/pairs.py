@@ -56,16 +56,13 @@ def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -
 
 def _units(whole: SliceView) -> pl.DataFrame:
     keys = whole.rows.keys
-    label = (
-        keys.truth
-        if keys.truth is not None and whole.plan.has_truth
-        else keys.label.astype(np.int64)
-    )
+    truth = keys.truth if whole.plan.has_truth else None
+    label = keys.label.astype(np.int64) if truth is None else truth
     columns = {
         "unit": keys.unit,
         "row": keys.row,
         "label": label,
-        "weight": np.ones(len(label)) if keys.weight is None else keys.weight,
+        "weight": whole.rows.weights,
         "hash": cpu.hash_pairs(label, label) >> 32,  # its sum does not depend on the order of rows
     }
     return (

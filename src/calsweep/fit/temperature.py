@@ -103,9 +103,7 @@ def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tu
         met = np.flatnonzero(rows)  # of many groups, a batch meets few
         weight = rows if weights is None else count_codes(groups[used], size, used_keys.weight)
         far = None
-        if (
-            number == 1
-        ):  # all models start at one β, and a far label's slope is β times its distance
+        if number == 1:  # all models start at one β, and a far label's slope is β × its distance
             far = FarLabels.among(keys.row, on_host(derivatives.slope) / float(betas[0, 0]))
         return _Pass(
             Sums(size, 1, met, on_host(derivatives.sums.flatten(1))[met].T),

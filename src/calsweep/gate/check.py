@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calsweep.bootstrap import Bootstrap
 from calsweep.gate.rules import WORSE_BY, Rule
 from calsweep.metrics.estimate import Draws, Estimate, MetricValue, quantile
 
@@ -24,9 +25,10 @@ class Check(NamedTuple):
     far_chance: float = math.nan
 
     @classmethod
-    def of(cls, rule: Rule, value: MetricValue, rows: int, level: float) -> "Check":
+    def of(cls, rule: Rule, value: MetricValue, rows: int, bootstrap: Bootstrap) -> "Check":
         """For `worse_by`, the value is how much worse the model is."""
-        estimate, is_signed = value.estimate(level), value.is_signed and rule.side != WORSE_BY
+        estimate = value.estimate(bootstrap.level)
+        is_signed = value.is_signed and rule.side != WORSE_BY
         if is_signed and not math.isnan(estimate.value):
             _, low, high, stderr = estimate
             value = absolute(value)
@@ -34,7 +36,7 @@ class Check(NamedTuple):
         if (draws := value.draws) is None:
             return cls(rule, rows, is_signed, estimate)
         lows = rule.bound - draws.high if rule.side == "min" else draws.low - rule.bound
-        chance = min(0.25, max((1 - level) / 2, RESOLVING / len(lows)))
+        chance = min(0.25, max(bootstrap.tail, RESOLVING / len(lows)))
         median, far = (float(quantile(lows, share)) for share in (0.5, chance))
         return cls(rule, rows, is_signed, estimate, median, far, chance)
 

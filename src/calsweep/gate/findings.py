@@ -86,7 +86,8 @@ class Findings:
         totals, (scheme, count, edges, _) = bins.observed, bins.binning
         means = [totals.mean(totals.confidence), totals.mean(totals.outcome)]
         means += accuracy_limits(bins) if bins.sample.bootstrap.resamples else []
-        figures = np.full((6, *bins.counts.shape[:-1], count), np.nan)  # NaN is written as null
+        names = "n", "weight", "confidence", "accuracy", "ci_low", "ci_high"
+        figures = np.full((len(names), *bins.counts.shape[:-1], count), np.nan)  # written as null
         figures[:2] = 0
         figures[:2, ..., bins.numbers] = bins.counts, totals.weight
         figures[2 : 2 + len(means), ..., bins.numbers] = np.where(bins.is_filled, means, np.nan)
@@ -98,13 +99,7 @@ class Findings:
             bin=np.arange(count),
             low=edges[:-1],
             high=edges[1:],
-            **dict(
-                zip(
-                    ("n", "weight", "confidence", "accuracy", "ci_low", "ci_high"),
-                    figures,
-                    strict=True,
-                )
-            ),
+            **dict(zip(names, figures, strict=True)),
         )
 
     def add_differences(

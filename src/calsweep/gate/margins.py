@@ -1,7 +1,6 @@
 """What rules with `worse_by` judge: how much worse each slice is than the baseline's."""
 
 import functools
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,6 +13,7 @@ from calsweep.gate.findings import Findings
 from calsweep.gate.rules import WORSE_BY
 from calsweep.keys.slices import Slice
 from calsweep.metrics.estimate import CLEAR, Better, Draws, MetricValue, MetricValues
+from calsweep.metrics.ratios import UNDEFINED
 from calsweep.summary.rows import Calibrator
 from calsweep.tally.view import SliceView, SummaryView
 
@@ -50,7 +50,7 @@ class Margins:
             level = MetricValue(0.0, Draws(*np.zeros((3, part.bootstrap.resamples))))
             worse = {key: level._replace(rows=values[key].rows) for key in keys}
         else:
-            worse = dict.fromkeys(keys, MetricValue(math.nan, rows=0))
+            worse = dict.fromkeys(keys, UNDEFINED)
             worse |= self._worsening(paired.ours, paired.theirs) if paired else {}
         sample, left_out = (paired.sample, paired.left_out) if paired else (part.sample, 0)
         again = functools.partial(self._recompute, calibrator)

@@ -112,7 +112,7 @@ class Gate:
                     continue
                 self._unmet -= {(rule, name) for name in names}
                 rows = subject.rows if value.rows is None else value.rows
-                check = Check.of(rule, value, rows, self._bootstrap.level)
+                check = Check.of(rule, value, rows, self._bootstrap)
                 if check.is_signed and rule.bound <= 0:
                     raise InputError(
                         f"gate.rules: {rule} makes no sense, as a metric with a sign is gated on "
@@ -264,7 +264,7 @@ class Gate:
         resamples = min(math.ceil(RESOLVING / chance), most) if check.is_resampled else 0
         strict = self._stricter(1 - 2 * chance, max(resamples, self._bootstrap.resamples))
         again = self._recomputed(subject.recompute, subject.slice, key.metric, strict)[key]
-        return Check.of(check.rule, again, check.rows, strict.level).least_excess(chance)
+        return Check.of(check.rule, again, check.rows, strict).least_excess(chance)
 
 
 def exit_status(gates: pa.Table) -> int:

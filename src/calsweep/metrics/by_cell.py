@@ -9,8 +9,6 @@ from calsweep.metrics.estimate import Draws, Interval, MetricValue, phantom_weig
 from calsweep.tally.cell_means import CellMeans
 from calsweep.tally.guard import Guard
 
-_UNBOUNDED = -math.inf, math.inf
-
 
 def mean_draws(cells: CellMeans, ends: Interval | tuple[Floats, Floats], guard: Guard) -> Draws:
     """[R, cells], with a phantom in each cell, at one end or the other."""
@@ -53,7 +51,7 @@ def trend(cells: CellMeans, levels: Floats, order: int) -> MetricValue:
     pull = scale * solve[0]  # what each cell's mean is multiplied by
     value = float(pull @ cells.mean)
     if not sample.bootstrap.resamples:
-        return MetricValue(value, None, _UNBOUNDED)
+        return MetricValue(value)
     # One step from the fit towards each replicate's own.
     (weight, mean), phantom = cells.replicates, phantom_weight(sample)
     errors = (mean - powers @ solve @ cells.mean) * weight / cells.weight
@@ -62,4 +60,4 @@ def trend(cells: CellMeans, levels: Floats, order: int) -> MetricValue:
     furthest = np.abs(pull).sum() / 2
     starred = value + stretch(sample) * (plain - value)
     low, high = (starred + share * shift for shift in (-furthest, furthest))
-    return MetricValue(value, Draws(plain, low, high), _UNBOUNDED)
+    return MetricValue(value, Draws(plain, low, high))

@@ -153,6 +153,11 @@ def with_phantom(mean: Floats, weight: Floats, worst: Any, sample: Sample) -> Fl
     return np.asarray((sample.guard.widened(mean) * weight + worst * phantom) / (weight + phantom))
 
 
+def draws_of_mean(mean: Floats, weight: Floats, ends: tuple[Any, Any], sample: Sample) -> Draws:
+    """From a mean's replicates, with the phantom at the lower and at the upper of `ends`."""
+    return Draws(mean, *(with_phantom(mean, weight, end, sample) for end in ends))
+
+
 def signs(terms: Floats) -> Floats:
     return np.where(terms < 0, -1.0, 1.0)
 

@@ -94,9 +94,8 @@ def _simulated(confidence: Floats, weight: Floats, rng: np.random.Generator) -> 
     variance = weight**2 * confidence * (1 - confidence)
     order = np.lexsort((confidence, weight, -variance))
     first, rest = order[:_SIMULATED_ROWS], order[_SIMULATED_ROWS:]
-    draws = ((rng.random((_DRAWS, len(first))) < confidence[first]) - confidence[first]) @ weight[
-        first
-    ]
+    outcomes = rng.random((_DRAWS, len(first))) < confidence[first]
+    draws = (outcomes - confidence[first]) @ weight[first]
     surprise = np.minimum(confidence, 1 - confidence)[rest]
     is_rare = (surprise < _RARE) & (surprise[surprise < _RARE].sum() < _NORMAL_FROM)
     if rate := surprise[is_rare].sum():

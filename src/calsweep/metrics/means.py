@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from calsweep.keys import Floats
-from calsweep.metrics.estimate import BEYOND_SEEN, Better, Draws, Interval, Metric, with_phantom
+from calsweep.metrics.estimate import BEYOND_SEEN, Better, Draws, Interval, Metric, draws_of_mean
 from calsweep.tally.means import Means, Totals
 
 
@@ -21,9 +21,8 @@ def _mean_of(
         return total(totals) / totals.weight
 
     def draws(means: Means, _: float) -> Draws:
-        plain, weight = mean(means.replicates), means.replicates.weight
         ends = bounds[0], worst(means) if worst else bounds[1]
-        return Draws(plain, *(with_phantom(plain, weight, end, means.sample) for end in ends))
+        return draws_of_mean(mean(means.replicates), means.replicates.weight, ends, means.sample)
 
     return Metric(Means, lambda means: mean(means.observed), draws, better, bounds)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from calsweep.keys import Floats
-from calsweep.metrics.estimate import Draws, Metric, phantom_weight, with_phantom
+from calsweep.metrics.estimate import Draws, Metric, draws_of_mean, phantom_weight
 from calsweep.tally.bins import BinTotals
 from calsweep.tally.ranks import Ranking, Selection
 
@@ -27,7 +27,7 @@ def _auroc_draws(levels: Ranking, value: float) -> Draws:
     starred = levels.replicates
     plain = np.nan_to_num(auroc(starred) - auroc(levels.cells)) + value
     rarer = np.minimum(starred.outcome.sum(axis=-1), _zeros(starred).sum(axis=-1))
-    return Draws(plain, *(with_phantom(plain, rarer, end, levels.sample) for end in (0, 1)))
+    return draws_of_mean(plain, rarer, (0, 1), levels.sample)
 
 
 def aurc(weight: Floats, wrong: Floats) -> Floats:

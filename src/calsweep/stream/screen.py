@@ -21,11 +21,8 @@ def looks_bad(chunk: Chunk, data: Data) -> bool:
     counts, classes = np.True_, chunk.classes
     if isinstance(labels, torch.Tensor) and labels.device.type == "cpu" and not data.classes:
         numbers = (labels.double() if labels.is_floating_point() else labels).numpy()
-        if (
-            chunk.role != "confidence"
-            and numbers.ndim == 1
-            and not 0 <= numbers.min() <= numbers.max() < classes
-        ):
+        are_classes = chunk.role != "confidence" and numbers.ndim == 1
+        if are_classes and not 0 <= numbers.min() <= numbers.max() < classes:
             counts = numbers != data.ignore_label
             if (counts & ~((numbers >= 0) & (numbers < classes))).any():
                 return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,10 +34,7 @@ class State:
 
     @property
     def end(self) -> Offset:
-        end = self.start
-        for chunk in self.chunks:
-            end = end.after(chunk)
-        return end
+        return functools.reduce(Offset.after, self.chunks, self.start)
 
     def plain(self) -> dict[str, Any]:
         return {

@@ -163,9 +163,8 @@ def _schema(layout: Chunk) -> pa.Schema:
     def field(name: str) -> tuple[str, pa.DataType]:
         kind = layout.type_of(name)
         is_sketch = layout.reduction and name == layout.reduction.column
-        return SKETCH_COLUMN if is_sketch else name, pa.int64() if pa.types.is_integer(
-            kind
-        ) else kind
+        stored = pa.int64() if pa.types.is_integer(kind) else kind
+        return SKETCH_COLUMN if is_sketch else name, stored
 
     schema = pa.schema(map(field, [*layout.columns, *layout.generated]))
     settings = {"data.id": SEQUENCE} if layout.has_sequences else {}

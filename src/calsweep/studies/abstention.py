@@ -165,7 +165,7 @@ class Abstention(Study):
 
     def _thresholds(self, answers: pl.DataFrame, findings: Findings) -> dict[float, Floats]:
         """By error rate, [models, 1 + folds]: from all fit rows, and from all but each fold."""
-        rates, chance = self._settings.error_rates, (1 - self.config.bootstrap.level) / 2
+        rates, chance = self._settings.error_rates, self.plan.bootstrap.tail
         shape = self.plan.models.size, 1 + len(self.plan.fold_names)
         limits = {rate: np.full(shape, math.inf) for rate in rates}
         by_model = answers.partition_by("model", as_dict=True)

@@ -15,7 +15,7 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError, require
 from calsweep.keys import Floats, concatenate, take
 from calsweep.lazy import Tensor, torch
-from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, with_phantom
+from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues, draws_of_mean
 from calsweep.plan import Plan
 from calsweep.prediction_sets import METHODS, THRESHOLDS, Sets, threshold
 from calsweep.read.columns import Codes, rows_by_code
@@ -147,11 +147,10 @@ class Conformal(Study):
         starred = tally.resample()[:, 0] if part.bootstrap.resamples else None
         for at, (key, total) in enumerate(zip(_keys(self.plan), totals, strict=True), 1):
             most = max(self.learned.classes, total / weight) if "size" in key.metric else 1
-            values[key] = MetricValue(min(total / weight, most), None, (0, most))
+            draws = None
             if starred is not None:
-                plain = starred[at] / starred[0]
-                ends = (with_phantom(plain, starred[0], end, sample) for end in (0, most))
-                values[key] = values[key]._replace(draws=Draws(plain, *ends))
+                draws = draws_of_mean(starred[at] / starred[0], starred[0], (0, most), sample)
+            values[key] = MetricValue(min(total / weight, most), draws, (0, most))
         return values
 
     def stored(self) -> dict[tuple[str, int, int], dict[str, Any]]:

@@ -31,7 +31,7 @@ from calsweep.seeds import Purpose, seed_for
 from calsweep.studies.study import Fitting, Study, setting
 from calsweep.studies.subgroups import FEWEST_ROWS, Feature, Search
 from calsweep.summary import Need
-from calsweep.summary.rows import Calibrator, Rows
+from calsweep.summary.rows import Calibrator, Rows, decoded
 from calsweep.summary.sums import on_host
 from calsweep.tally.sample import RowSample
 from calsweep.transfer import fetch
@@ -90,17 +90,13 @@ class Discover(Study):
 
         def scores(batch: Batch) -> list[Rows]:
             scored, keys = fetch(scorer.score(batch)), batch.keys
-            valid, on_the_host = (
-                batch.valid_rows(scored.invalid),
-                map_arrays(on_host, scored.scores),
-            )
-            rows = Rows(keys, on_the_host, valid, {}, np.arange(len(keys)))
+            valid = batch.valid_rows(scored.invalid)
+            rows = Rows(keys, map_arrays(on_host, scored.scores), valid, {}, np.arange(len(keys)))
             return [rows[np.flatnonzero(valid & drawn(keys.row))]]
 
         def columns(batch: RawBatch) -> list[tuple[np.ndarray, pa.Table]]:
             rows = np.flatnonzero(drawn(np.arange(batch.start, batch.start + batch.rows)))
-            taken = (batch.keys[name].take(rows) for name in names)
-            plain = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in taken]
+            plain = [decoded(batch.keys[name].take(rows)) for name in names]
             return [(rows + batch.start, pa.table(plain, names))]
 
         parts = passes.fold([Role.EVALUATED], scores, "a sample", again=True, everywhere=False)
@@ -122,10 +118,8 @@ class Discover(Study):
     def conclude(self, findings: Findings) -> None:
         sample: Rows = self.learned
         for model, members in enumerate(rows_by_code(sample.keys.model, self.plan.models.size)):
-            calibrators, whose = (
-                self.summary.calibrators_of(model),
-                self.plan.models.describe(model),
-            )
+            calibrators = self.summary.calibrators_of(model)
+            whose = self.plan.models.describe(model)
             if not (len(members) and calibrators):
                 continue
             chosen = (one for one in calibrators if one.name == self.config.gate.calibrator)
@@ -173,10 +167,8 @@ class Discover(Study):
             for place, option in conditions:
                 members = members[features[place].holds(option, members)]
             if len(members):
-                yield (
-                    ", ".join(features[p].words(option) for p, option in conditions),
-                    rows[members],
-                )
+                name = ", ".join(features[p].words(option) for p, option in conditions)
+                yield name, rows[members]
 
     def _gap(self, rows: Rows, calibrator: Calibrator, count: int) -> MetricValue:
         """Its interval holds for all `count` slices at once (Bonferroni), and so is not resampled

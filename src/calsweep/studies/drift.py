@@ -19,15 +19,13 @@ from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
 from calsweep.monitor import Monitor
 from calsweep.read import types
-from calsweep.read.columns import encode
+from calsweep.read.columns import Indices, Mask, encode
 from calsweep.studies.study import Column, Study, as_numbers, in_order, setting
 from calsweep.studies.trend import Trend, Turns
 from calsweep.summary.rows import Calibrator
 from calsweep.tally.cell_means import CellMeans
 from calsweep.tally.guard import Guard
 from calsweep.tally.view import SliceView, SummaryView
-
-Places = npt.NDArray[np.intp]
 
 _GAPS = -1, 1
 _ROUNDING = 1e-9
@@ -73,9 +71,8 @@ class Drift(Study):
             )
 
     def alarms(self) -> list[Rule]:
-        return [Rule("drift_streak", "max", self._most_rises)] * bool(
-            self.config.bootstrap.resamples
-        )
+        alarm = Rule("drift_streak", "max", self._most_rises)
+        return [alarm] if self.config.bootstrap.resamples else []
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         codes, turns = self._codes[part.rows.index], self._turns.tolist()
@@ -159,12 +156,10 @@ class _Conversations:
         ending = np.bincount(ends, minlength=shape[0] * shape[1]).reshape(shape)
         self.reach = ending[:, ::-1].cumsum(axis=1)[:, ::-1]  # that last to each turn, by model
 
-    def row_of(self, turns: Places) -> Places:
+    def row_of(self, turns: Indices) -> Indices:
         return self._order[self._starts[turns]]
 
-    def means(
-        self, values: npt.NDArray[np.float64], weights: npt.NDArray[np.float64] | None
-    ) -> npt.NDArray[np.float64]:
+    def means(self, values: Floats, weights: Floats | None) -> Floats:
         if len(self._starts) == len(values):
             return values.take(self._order)
         weights = np.ones(len(values)) if weights is None else weights
@@ -175,7 +170,7 @@ class _Conversations:
         return np.asarray(total / weight)
 
 
-def _sorted(numbers: npt.NDArray[np.int64]) -> tuple[npt.NDArray[np.int64], Places]:
+def _sorted(numbers: npt.NDArray[np.int64]) -> tuple[npt.NDArray[np.int64], Indices]:
     """And their order. Sorting with each one's place in its low bits is ten times as fast."""
     bits = len(numbers).bit_length()
     if int(numbers.max()).bit_length() + bits > 63:
@@ -185,9 +180,7 @@ def _sorted(numbers: npt.NDArray[np.int64]) -> tuple[npt.NDArray[np.int64], Plac
     return packed >> bits, packed & ((1 << bits) - 1)
 
 
-def _streaks(
-    gaps: npt.NDArray[np.float64], goes_on: npt.NDArray[np.bool_] | bool = True
-) -> tuple[Places, Places]:
+def _streaks(gaps: Floats, goes_on: Mask | bool = True) -> tuple[Indices, Indices]:
     """Where each run of rises in |gap| begins, and how many it has."""
     rises = (np.diff(np.abs(gaps)) > _ROUNDING) & goes_on
     firsts, lasts = np.flatnonzero(np.diff(rises, prepend=False, append=False)).reshape(-1, 2).T
@@ -222,7 +215,7 @@ def _longest_streak(cells: CellMeans, talks: Turns, turns: Floats, can_fire: boo
     return MetricValue(longest, Draws(plain, low, plain), (0, (len(turns) - 1) * can_fire))
 
 
-def _clear_rises(cells: CellMeans) -> npt.NDArray[np.bool_]:
+def _clear_rises(cells: CellMeans) -> Mask:
     """[from, to]: whether |gap| is larger at the second turn, for all pairs of turns at once."""
     ends = cells.mean - 0.5, cells.mean + 0.5
     _, low, high = by_cell.mean_draws(cells, ends, Guard(cells.unit_weight))

@@ -1,6 +1,5 @@
 """A panel of the judges that pass the gate, which then votes on every item."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,7 +15,7 @@ from calsweep.gate.rules import Rule, rules_of
 from calsweep.keys import Role
 from calsweep.keys.slices import Slice, joined
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.metrics.ratios import mean_of
+from calsweep.metrics.ratios import UNDEFINED, mean_of
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.read.source import Source
@@ -56,9 +55,8 @@ class Judges(Study):
 
     @classmethod
     def columns_read(cls, source: Source, config: Config) -> list[str]:
-        return super().columns_read(source, config) + [config.data.label] * bool(
-            config.data.prediction
-        )
+        label = [config.data.label] if config.data.prediction else []
+        return super().columns_read(source, config) + label
 
     @classmethod
     def annotate(cls, plan: Plan, fits: Calibrators | None, batch: Batch) -> dict[str, Any]:
@@ -164,6 +162,6 @@ def _scores(prefix: str, items: pl.DataFrame, bootstrap: Bootstrap) -> MetricVal
         "brier": ((sure - right) ** 2, (0, 1)),
     }
     if known.is_empty():
-        return {MetricKey(f"{prefix}_{name}"): MetricValue(math.nan, rows=0) for name in figures}
+        return {MetricKey(f"{prefix}_{name}"): UNDEFINED for name in figures}
     sample = RowSample.of(known, bootstrap)
     return {MetricKey(f"{prefix}_{name}"): mean_of(sample, *figures[name]) for name in figures}

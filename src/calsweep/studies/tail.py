@@ -13,7 +13,7 @@ from calsweep.gate.findings import Findings
 from calsweep.keys.slices import Slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
-from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, with_phantom
+from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, draws_of_mean
 from calsweep.metrics.ratios import UNDEFINED
 from calsweep.monitor import Monitor
 from calsweep.studies.study import Study, setting
@@ -85,8 +85,7 @@ def _gap(levels: Levels) -> MetricValue:
     tally, sample, draws = levels.tally(np.empty(0, np.int64)), levels.sample, None
     if sample.bootstrap.resamples:
         weight, confidence, outcome = tally.resample(slice(3))[:, 0]
-        plain = (confidence - outcome) / weight
-        draws = Draws(plain, *(with_phantom(plain, weight, end, sample) for end in (-1, 1)))
+        draws = draws_of_mean((confidence - outcome) / weight, weight, (-1, 1), sample)
     weight, confidence, outcome = tally.totals[:3, 0]
     return MetricValue(
         float(np.clip((confidence - outcome) / weight, -1, 1)), draws, (-1, 1), sample.rows

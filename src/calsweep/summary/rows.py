@@ -99,12 +99,12 @@ class Rows:
         parts = sorted(parts, key=lambda part: part.keys.row[:1].tolist())
         arrays = concatenate([(p.keys, p.scores, p.is_valid, p.notes) for p in parts])
         columns = {
-            name: pa.concat_arrays([_decoded(part.column(name)) for part in parts])
+            name: pa.concat_arrays([decoded(part.column(name)) for part in parts])
             for name in parts[0].columns
         }
         return Rows(*arrays, np.arange(len(arrays[0])), columns)
 
 
-def _decoded(column: pa.Array) -> pa.Array:
+def decoded(column: pa.Array) -> pa.Array:
     """Text may be coded in one batch and not in the next."""
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column

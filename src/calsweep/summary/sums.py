@@ -85,7 +85,7 @@ class Sums:
             self._tabulate(tables)
         else:  # a stray large cell must not make a table huge
             self._table = None
-            self._lists += [_filled(table, np.arange(len(table))) for table in tables]
+            self._lists += map(_filled, tables)
             if self._pending > max(self._merged, _FEWEST_PENDING):
                 self._merge()
         return self
@@ -161,9 +161,9 @@ class Sums:
         return totals
 
 
-def _filled(table: Floats, slots: Slots) -> tuple[Slots, Floats]:
-    is_filled = table.any(axis=1)
-    return slots[is_filled], table[is_filled].T
+def _filled(table: Floats) -> tuple[Slots, Floats]:
+    slots = np.flatnonzero(table.any(axis=1))
+    return slots, table[slots].T
 
 
 class BatchSums:

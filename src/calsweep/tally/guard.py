@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calsweep.bootstrap import Bootstrap
 from calsweep.keys import Floats
 
 FEWEST_UNITS = 5  # with the rarer outcome, for the observed variance to be believed
@@ -16,14 +15,6 @@ class Guard(NamedTuple):
 
     weight: Any  # of the phantom
     stretch: Any = None  # of the replicates' spread, which makes up for a phantom of one row
-
-    @classmethod
-    def of(cls, bootstrap: Bootstrap, total: Any, unit: Any, row: Any, is_mixed: Any) -> "Guard":
-        """From the weights of the sample, of a unit and of a row."""
-        if not bootstrap.guards_rows:
-            return cls(unit)
-        stretch = np.where(is_mixed, bootstrap.stretch(total / unit), 1)
-        return cls(np.where(is_mixed, np.minimum(row, unit), unit), stretch)
 
     def widened(self, replicates: Floats) -> Floats:
         if self.stretch is None:

@@ -91,11 +91,8 @@ def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> P
     def in_fold(side: Points, fold: int) -> tuple[np.ndarray, ...]:
         rows = side.fold == fold
         levels, places = np.unique(side.level[rows], return_inverse=True)
-        return (
-            levels,
-            places,
-            np.bincount(places, None if side.weight is None else side.weight[rows]),
-        )
+        weights = None if side.weight is None else side.weight[rows]
+        return levels, places, np.bincount(places, weights)
 
     placed = np.empty_like(points.level)
     for fold in np.unique(calibrated.fold):

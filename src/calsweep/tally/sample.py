@@ -84,8 +84,10 @@ class Sample:
 
     def guard_of(self, weight: Any, unit_weight: Any, is_mixed: Any) -> Guard:
         """For some of its rows."""
-        row_weight = self.row_weight if self.bootstrap.guards_rows else None
-        return Guard.of(self.bootstrap, weight, unit_weight, row_weight, is_mixed)
+        if not self.bootstrap.guards_rows:
+            return Guard(unit_weight)
+        phantom = np.where(is_mixed, np.minimum(self.row_weight, unit_weight), unit_weight)
+        return Guard(phantom, np.where(is_mixed, self.bootstrap.stretch(weight / unit_weight), 1))
 
     def tally_of(
         self, sums: Sums, which: Which, merge: Callable[[Any], Any] | None, cells: int
