@@ -314,7 +314,7 @@ class Passes:
                 yield _Decoded(block, take(keys, rows), columns, raw.decoder)
 
     def doubts(self) -> Iterator[str]:
-        """About how the predictions are read, once they have been."""
+        """Warnings that the predictions may have been misread. Call it after a pass."""
         kind, config = self.kind, self._plan.config
         if len(self._misreadings) == 1 and self.source.rows >= _FEWEST_SUSPECTS:
             yield from (f"Column {kind.columns[0]!r} {m}" for m in self._misreadings if m)

@@ -48,7 +48,7 @@ class Bootstrap:
 
     @property
     def tail(self) -> float:
-        """The chance of a miss that each end of an interval may have."""
+        """The one-sided error rate of an interval."""
         return (1 - self.level) / 2
 
     def t_over_z(self, units: npt.ArrayLike) -> Floats:
@@ -58,7 +58,8 @@ class Bootstrap:
         return np.asarray(t / z)
 
     def stretch(self, units: npt.ArrayLike) -> Floats:
-        """For the errors of replicates, which of m units show (m − 1)/(m + 1) of the variance."""
+        """The small-sample factor for errors: replicates of m units show only (m − 1)/(m + 1) of
+        the variance, and Student's t replaces the normal quantile."""
         units = np.maximum(2, units)
         return np.asarray(self.t_over_z(units) * np.sqrt((units + 1) / (units - 1)))
 

@@ -17,7 +17,7 @@ Part = TypeVar("Part")
 
 
 def added(total: Any, part: Part) -> Part:
-    """The sum of two summaries, which uses both up.
+    """The sum of two summaries. It may change or reuse both.
 
     None is the empty summary. Dicts and dataclasses add member by member, and the rest by `+=`.
     """

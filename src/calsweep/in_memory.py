@@ -30,7 +30,7 @@ def listed(overrides: Sequence[str]) -> list[str]:
 
 
 def warn(messages: Iterable[str]) -> None:
-    """On behalf of the caller's caller."""
+    """The warnings point at the user's line, two calls up."""
     for message in messages:
         warnings.warn(message, ResultWarning, stacklevel=3)
 

@@ -46,7 +46,7 @@ class Measurer:
         return {name: metric for name, metric in every.items() if name not in self._replaced}
 
     def values(self, part: SliceView, calibrator: Calibrator, only: str | None) -> MetricValues:
-        """Given `only`, little besides that metric."""
+        """Given `only`, it skips the metrics and studies that do not give that metric."""
         metrics = {name: m for name, m in self.metrics(part.slice).items() if only in (None, name)}
         studies = [study for study in self.studies if only is None or only in study.metrics]
         return compute.of_slice(part, calibrator, metrics, studies)
@@ -194,7 +194,7 @@ class _Recorder:
         return values
 
     def _add_units(self, part: SliceView, calibrators: Sequence[Calibrator]) -> None:
-        """With them, the gate's `rows_needed` can be told in units."""
+        """Counts of units, so that the gate's `rows_needed` can be stated in units."""
         if part.bootstrap.clustered and part.plan.config.is_gated() and calibrators:
             units = {MetricKey("units"): MetricValue(part.sample.units)}
             self._findings.add(

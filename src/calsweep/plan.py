@@ -162,7 +162,7 @@ class Plan:
         )
 
     def least_that_meets(self, threshold: float, calibrator: Calibrator) -> float:
-        """A threshold with four decimals is met by what was stored as that number."""
+        """The least confidence that meets a threshold, allowing for how 0.9, say, was stored."""
         step = round(threshold * _STEPS)
         if not (calibrator.is_identity and step / _STEPS == threshold and 0 < step < _STEPS):
             return threshold

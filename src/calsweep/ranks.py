@@ -32,7 +32,7 @@ class Ranks:
         return cast(Part, part)
 
     def least(self, value: Part, step: str) -> Part:
-        """For a choice that depends on a rank's own machine or rows, and must be made alike."""
+        """The minimum over ranks, for a choice that all of them must make alike."""
         values: list[Any] = [value]
         return cast(Part, min(self.total(values, step)))
 

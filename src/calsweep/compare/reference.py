@@ -28,7 +28,7 @@ class References:
                     )
 
     def _pair(self, slicing: Slicing, column: str, wanted: str) -> list[Slice]:
-        """Gives the slices that have no partner."""
+        """Pair each slice with its reference. Returns those that have none."""
         place = list(slicing.columns).index(column)
         present = dict.fromkeys(name[place] for name in slicing.names)
         if (value := spelling(wanted, set(present))) is None:

@@ -1,7 +1,7 @@
-"""A calibrator against `none`, where the way that it moved each bin sharpens the difference of ECE.
+"""A calibrator's ECE against that of `none`, with a sharper bound from how it moved each bin.
 
-For any signs t that do not look at the outcomes, Σ t·δ is at most ECE = Σ|δ|, and has no bias to
-guard against. It is close to ECE if the calibrator moved the bins the right way.
+For any signs t chosen without the outcomes, Σ t·δ is at most ECE = Σ|δ|, and has no upward bias. It
+is close to ECE if the calibrator moved the bins the right way.
 """
 
 from __future__ import annotations

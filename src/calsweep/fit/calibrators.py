@@ -115,7 +115,7 @@ def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame
 
 
 def _parted(rows: pl.DataFrame, other: Floats) -> pl.DataFrame:
-    """Each row gives that share of its weight to one with the other outcome."""
+    """Each row split in two, with the share `other` of its weight on the opposite outcome."""
     weight = pl.col("weight")
     rest = rows.with_columns(weight * other, ~pl.col("outcome"), pl.col("count") * 0)
     return pl.concat([rows.with_columns(weight * (1 - other)), rest.filter(weight > 0)])

@@ -95,7 +95,7 @@ def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], leas
 
 
 def _tidied(rates: Floats) -> list[float]:
-    """Rounding must not part rates that are one simple fraction, or move one off a bin's edge."""
+    """Snaps rates to simple fractions, so that rounding breaks no tie and crosses no bin edge."""
     exact = rates.clip(0, 1).tolist()
     simple = (float(Fraction(rate).limit_denominator(10_000)) for rate in exact)
     return [

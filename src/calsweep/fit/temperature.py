@@ -201,7 +201,7 @@ def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
 
 
 def _within_the_sketches(search: Search, in_use: Mask, plan: Plan, monitor: Monitor) -> Mask:
-    """The models whose every fit found its minimum there. The end of the range is no answer."""
+    """The models whose fits all lie strictly inside the range that sketches hold."""
     beyond, (lowest, highest), config = search.at_bound & in_use, plan.temperatures, plan.config
     for model in np.flatnonzero(beyond.any(axis=1)).tolist():
         is_low = search.betas[model, beyond[model].argmax()] > 1

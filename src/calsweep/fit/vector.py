@@ -24,8 +24,8 @@ from calsweep.transfer import fetch, send
 
 _MOST_PASSES = 300
 _GOAL, _GOOD_ENOUGH = 1e-6, 1e-4  # of the gradient, in those coordinates
-# A pull towards the start, too slight to move a fit that the rows determine. Without it, the bias
-# of a class that is no row's label would fall for ever.
+# A ridge penalty towards the start, too slight to move a well-determined fit. Without it, the bias
+# of a class that is no row's label would diverge.
 _RIDGE = 1e-5
 
 

@@ -1,4 +1,4 @@
-"""What a job's binding verdicts leave unsaid, as warnings."""
+"""Warnings about what a job's binding verdicts do not show."""
 
 import collections
 from collections.abc import Iterator, Mapping

@@ -9,11 +9,11 @@ from calsweep.bootstrap import Bootstrap
 from calsweep.gate.rules import WORSE_BY, Rule
 from calsweep.metrics.estimate import Draws, Estimate, MetricValue, quantile
 
-RESOLVING = 10  # replicates beyond a quantile, for it to be read off them
+RESOLVING = 10  # replicates that must lie beyond a quantile for it to be estimated
 
 
 class Check(NamedTuple):
-    """Excesses are how far beyond the bound something is, so floors and ceilings are alike."""
+    """An excess is the distance beyond the bound, so floors and ceilings share one code path."""
 
     rule: Rule
     rows: int
@@ -62,11 +62,11 @@ class Check(NamedTuple):
 
     @property
     def is_resampled(self) -> bool:
-        """Otherwise its limits are worked out for the level, as MCE's are."""
+        """False where the limits are computed for the level directly, as MCE's are."""
         return self.median > self.far
 
     def least_excess(self, chance: float) -> float:
-        """A limit that misses with at most this chance, also beyond what the replicates resolve.
+        """A lower limit with the error rate `chance`, extrapolated beyond the replicates' reach.
 
         Sums of exponential draws are log-concave, so their tails are exponential at the heaviest.
         """
@@ -74,7 +74,8 @@ class Check(NamedTuple):
         return min(self.limits[0], self.median - reach * (self.median - self.far))
 
     def rows_to_settle(self, least_excess: float) -> int | None:
-        """If intervals narrow as 1/√n around the best guess, which is below a biased estimate."""
+        """The rows needed for a verdict, if the interval narrows as 1/√n around the best guess.
+        That guess lies below an estimate that is biased upwards."""
         if math.isnan(self.median) or math.isnan(self.estimate.value):
             return None
         rows, guess = self.rows, max(self.median, self.limits[0])

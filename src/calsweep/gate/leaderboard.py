@@ -117,7 +117,7 @@ def rank_models(results: Results) -> pl.DataFrame:
 
 
 def _coverage() -> dict[str, pl.Expr]:
-    """Of the rows that the fullest model under the same gate has. The rest count as wrong."""
+    """Each model's share of the most rows that any has under its gate. The rest count as wrong."""
     rows = pl.when(pl.col("gate").is_not_null()).then(pl.coalesce("verifiable", "n"))
     most, weight = rows.max().over("gate"), pl.col("weight")
     by_weight = weight / weight.filter(rows == rows.max()).max().over("gate")
@@ -146,7 +146,7 @@ def _with_rank_limits(models: pl.DataFrame) -> pl.DataFrame:
 
 
 def worst_first(checks: pl.DataFrame) -> pl.DataFrame:
-    """Those that were not skipped."""
+    """The checks with a pass, fail or inconclusive verdict, from the worst."""
     beyond = (pl.col("value") - pl.col("bound")) * pl.when(rule="min").then(-1).otherwise(1)
     judged = checks.filter(pl.col("verdict").is_in(VERDICTS))
     return judged.sort(severity(), beyond, descending=True, nulls_last=True, maintain_order=True)

@@ -78,7 +78,8 @@ def _worse(ours: MetricValue, theirs: MetricValue, better: Better) -> MetricValu
 
 
 def _further_from_zero(ours: MetricValue, theirs: MetricValue) -> MetricValue:
-    """Noise inflates a size whose sign is unclear. Sizes differ by no more than the figures do."""
+    """|ours| − |theirs|. Noise inflates an absolute value whose sign is unclear, so that end falls
+    back on the bound |ours − theirs|."""
     sizes, apart = absolute(ours).minus(absolute(theirs)), absolute(ours.minus(theirs)).draws
     if not (sizes.draws and apart and ours.draws and theirs.draws):
         return sizes

@@ -21,7 +21,7 @@ from calsweep.summary.rows import Calibrator
 from calsweep.tally.bins import Bins
 from calsweep.tally.view import SliceView
 
-_FEWEST_UNITS = 1000  # in effect, for the χ² to hold
+_FEWEST_UNITS = 1000  # effective sample size, for the χ² approximation to hold
 _HALVINGS, _ROUNDING = 30, 1e-9
 
 
@@ -45,7 +45,7 @@ class Pooled(NamedTuple):
 
 
 class Pools:
-    """Those that a job's ceilings on ECE need."""
+    """The pools that a job's ceilings on ECE need."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = [rule for rule in rules if rule.is_ece_ceiling]
@@ -105,9 +105,9 @@ class Pool:
         self._highs += ece.draws.high.reshape(len(self._highs), -1)[:, which] @ weights
 
     def estimate(self, bound: float) -> Estimate:
-        """The lesser of two: from the slices' own ECE, which is sharp for large ones, or the χ².
+        """The lower of two upper limits: from the slices' own replicates, and from the χ² test.
 
-        The χ² is asked at `bound` first, so its limit is on the side of it that the test says.
+        The bisection tests `bound` first, so the limit always agrees with the test at `bound`.
         """
         cells = Cells(*map(np.concatenate, zip(*self._cells, strict=True)))
         weight, tail = cells.weight.sum(), self._bootstrap.tail
@@ -139,7 +139,7 @@ class _Test:
         self._terms = squared_gaps * cells.weight**2 / cells.weight_squares
 
     def shows(self, bound: float, chance: float) -> bool:
-        """Whether the mean is at most this, but for that chance."""
+        """Whether the test shows the mean ECE to be at most `bound`, at the error rate `chance`."""
         cells, count = self._cells, len(self._terms)
         if not count or (room := bound * self._weight - self._lone) <= 0:
             return False

@@ -27,7 +27,7 @@ from calsweep.summary.rows import Calibrator
 Recompute = Callable[[Slice, str, Bootstrap], MetricValues]
 
 _STATUSES = {"fail": 3, "inconclusive": 4}
-_MANY_UNITS = 200  # from which Student's t is as good as normal, also far out
+_MANY_UNITS = 200  # from which Student's t is close to normal, even in the far tail
 _REPLICATES_AT_ONCE = 10_000_000
 
 
@@ -57,11 +57,11 @@ class _Pending(NamedTuple):
     key: MetricKey
     check: Check
     is_skipped: bool
-    cells: int  # that computing it again takes
+    cells: int  # the size of one replicate, if it is computed again
 
     @property
     def family(self) -> tuple[object, ...]:
-        """Checks that share one chance of a false fail: those of the whole, or of the slices."""
+        """Checks under one Bonferroni correction: a rule's on the whole, or on the slices."""
         where = self.subject.slice
         return where.model, where.is_whole, self.subject.calibrator, self.check.rule
 
@@ -119,7 +119,7 @@ class Gate:
                         "its absolute value. Give it a max above 0."
                     )
                 if subject.left_out:
-                    # Beyond means, a row can also move what the others add to either side.
+                    # Except in a mean, a row can also cancel or add to the other rows' error.
                     worst = value.bounds[1] * (1 if key.metric in MEANS else 2)
                     check = check.allowing_for(subject.left_out, worst)
                 cannot_fire = rule not in self._rules and value.bounds[1] <= rule.bound
@@ -156,18 +156,18 @@ class Gate:
         self._pending, self._lost, self._unsettled = [], [], range(0)
 
     def lose(self, where: Slice) -> None:
-        """A slice with no row left to score. A study may yet have figures for it."""
+        """Note a slice with no row left to score. A study may still have figures for it."""
         self._lost.append(where)
 
     def lack(self, where: Slice, units: int) -> None:
-        """A slice that only the baseline has."""
+        """Note a slice that only the baseline has."""
         for rule in self._rules:
             is_due = rule.side == WORSE_BY and rule.names_for(where) & {None, where.by}
             if is_due and not self._is_small(where, units):
                 self.state(where, rule, None, "inconclusive")
 
     def state(self, where: Slice, rule: Rule, value: float | None, verdict: str) -> None:
-        """A binding verdict that needs no interval."""
+        """Record a binding verdict that needs no interval."""
         self._rows.append(
             Subject(where, Calibrator(self._settings.calibrator)).columns
             | {"metric": rule.metric, "param": rule.param, "n": 0, "value": value}
@@ -175,7 +175,7 @@ class Gate:
         )
 
     def make_advisory(self) -> set[int]:
-        """Make single models' verdicts so far bind nothing. Gives those that would not pass."""
+        """Make the verdicts on single models non-binding. Returns the models that did not pass."""
         of_models = [row for row in self._rows if row["model"] < self._models]
         doubted = {
             row["model"] for row in of_models if row["binding"] and row["verdict"] in _STATUSES
@@ -185,7 +185,7 @@ class Gate:
         return doubted
 
     def warnings(self) -> Iterator[str]:
-        """Once it is settled."""
+        """Call it after `settle`."""
         verdicts = collections.defaultdict(set)
         for row in self._rows:
             if row["binding"] and row["verdict"] != "skipped":
@@ -252,7 +252,7 @@ class Gate:
         }
 
     def _strict_excess(self, pending: _Pending, family: int) -> float:
-        """The least excess at 1/family of the tail's chance."""
+        """The lower limit of the excess, with Bonferroni's correction for `family` checks."""
         subject, key, check, _, cells = pending
         chance = self._bootstrap.tail / family
         least = check.least_excess(chance)

@@ -52,7 +52,7 @@ def rank_of(model: Row) -> str:
 
 
 def remarks_on(model: Row) -> str:
-    """What a row of the leaderboard would hide without them."""
+    """The caveats on a row of the leaderboard."""
     remarks = []
     if omitted := model["rows_omitted"]:
         remarks.append(f"{counted(omitted, 'row')} omitted")

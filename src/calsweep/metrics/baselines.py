@@ -21,7 +21,7 @@ def _majority_draws(labels: Labels, value: float) -> Draws:
 
 
 def _reference(labels: Labels) -> float:
-    """The Brier score of the frequencies. A scalar's counts one class of its two."""
+    """The Brier score of predicting the class frequencies. Halved for a scalar score."""
     shares = labels.shares.observed
     return float((shares * (1 - shares)).sum()) * labels.means.worst_brier / 2
 

@@ -1,7 +1,7 @@
-"""ECE, RMSCE and MCE, with intervals that cover near zero. docs/intervals.md has the reasons.
+"""ECE, RMSCE and MCE, with intervals that cover near zero. docs/methods.md has the formulas.
 
-With N the total weight and S_b a bin's weighted sum of c − y, δ_b = S_b/N. Totals have the bins
-on their last axis, and an empty bin adds nothing to any figure.
+With N the total weight and S_b a bin's weighted sum of c − y, δ_b = S_b/N. Totals have the bins on
+their last axis, and an empty bin adds nothing to any figure.
 """
 
 import numpy as np
@@ -44,7 +44,7 @@ def mce(totals: BinTotals) -> Floats:
 
 
 def _unseen_noise(bins: Bins, per: Floats, only_thin: bool) -> Floats:
-    """Noise in each S_b/per: what a calibrated model would have, beyond what the sample shows."""
+    """Normal noise for each S_b/per, which tops its variance up to a calibrated model's."""
     scale = np.zeros(bins.counts.shape)
     if len(chosen := may_be_thin(bins) if only_thin else np.arange(len(bins.numbers))):
         spread = spread_of(bins, chosen)
@@ -72,8 +72,8 @@ def _ece_draws(bins: Bins, value: Floats) -> Draws:
 def _rmsce_draws(bins: Bins, _: Floats) -> Draws:
     sample, observed, replicates = bins.sample, bins.observed, bins.replicates
     plain, weight = rmsce(replicates), replicates.weight.sum(axis=-1)
-    # RMSCE is the length of these terms. The noise is set against the observed weights, as a
-    # replicate's can be all but zero.
+    # RMSCE is the norm of these terms. The noise is divided by the observed weights, as a
+    # replicate's can be nearly zero.
     noise = _unseen_noise(bins, np.where(bins.is_filled, observed.weight, 1), only_thin=False)
     terms = np.sqrt(observed.weight / sample.weight[..., None]) * _gaps(observed)
     starred = np.sqrt(replicates.weight.clip(min=0) / weight[..., None]) * (
@@ -105,7 +105,7 @@ def _mce_draws(bins: Bins, _: Floats) -> Draws:
     totals, spread, chance = bins.observed, spread_of(bins), bins.sample.bootstrap.tail
     confidence, accuracy = totals.mean(totals.confidence), totals.mean(totals.outcome)
     rows, filled = effective_rows(bins, spread, spread.residual), bins.is_filled
-    # The lower limit fails if any bin's does, the upper only if the worst bin's does.
+    # Bonferroni's correction for the lower limit. The upper need hold only for the worst bin.
     low, high = clopper_pearson(accuracy, rows, chance / filled.sum(axis=-1, keepdims=True))
     least = np.maximum(confidence - high, low - confidence).max(axis=-1, where=filled, initial=0)
     low, high = clopper_pearson(accuracy, rows, chance)

@@ -20,12 +20,12 @@ MOSTLY_PHANTOM = (
 _MEANS = {MetricKey(name) for name in ("accuracy", "gap", "nll", "brier")}
 _FEWEST_IN_TAIL = 5  # replicates beyond each end of an interval
 _ROWS_A_UNIT = 1.5  # below which a phantom of one row is hardly lighter
-_MANY_UNITS, _UNEVEN = 100, 4  # in effect; and how many times as many there are in name
+_MANY_UNITS, _UNEVEN = 100, 4  # effective sample size; units over that size
 _FAR_OUT, _LARGE_SHARE = 20, 0.05  # the worst row's NLL, over the mean and over the total
 
 
 class Cautions:
-    """Threads may share it: its warnings do not depend on the order in which slices come."""
+    """Thread-safe: its warnings do not depend on the order in which slices come."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._bootstrap = plan, plan.bootstrap
@@ -35,7 +35,6 @@ class Cautions:
         self._resting: list[tuple[float, int]] = []
 
     def see(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
-        """Of one slice, or several."""
         if not self._bootstrap.resamples:
             return
         sample = part.sample

@@ -5,14 +5,14 @@ import numpy as np
 from calsweep.metrics.estimate import Draws, Metric, excess_of_sum, signs, stretch, with_phantom
 from calsweep.tally.classes import ClassBins
 
-_FEWEST_UNITS = 5  # of surprises in a cell, for its replicates to be believed
+_FEWEST_UNITS = 5  # with the rarer outcome in a cell, for its replicates to be trusted
 _NORMALS = 512
 # A cell of one row can be off by its standard deviation, and normal noise by 0.8 of it on average.
 _LUMPINESS = 1.25
 
 
 def _draws(bins: ClassBins, value: float) -> Draws:
-    """As for ECE, over the bins of all classes. Most are thin, and get noise for replicates."""
+    """As for ECE, over the bins of all classes. Sparse bins get normal noise as replicates."""
     sample = bins.sample
     unit, (weight, runs) = sample.unit_weight / sample.weight, bins.resampled()
     plain, excess, high = np.zeros((3, len(weight)))

@@ -25,13 +25,13 @@ _FIRST = Levels, Ranking, Selection, TrueLabels, Labels, ByOutcome  # in the tab
 
 
 class Computes(Protocol):
-    """A study, as far as it adds to each slice's metrics."""
+    """A study that adds metrics to each slice."""
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues: ...
 
 
 def metrics_of(plan: Plan, is_whole: bool) -> dict[str, Metric[Any]]:
-    """A leaderboard shows two more beside gated models."""
+    """The configured metrics. A gated model's whole also gets two for the leaderboard."""
     beside = ["majority_accuracy"] * plan.has_truth + ["separation"] * plan.kind.has_confidence
     names = [*plan.config.metrics, *beside * (is_whole and plan.config.is_gated())]
     return {name: METRICS[name] for name in names if name in METRICS}
@@ -54,7 +54,7 @@ def of_many_slices(
 def of_one_slice(
     part: SliceView, calibrator: Calibrator, metrics: Metrics, on_bins: OnBins = None
 ) -> MetricValues:
-    """The others."""
+    """The metrics that `of_many_slices` leaves out."""
     widths, masses = part.plan.widths(calibrator), part.plan.mass_counts
 
     def tallies() -> Iterator[Any]:

@@ -21,7 +21,7 @@ _OVERFIT = 2
 
 
 def _isotonic(totals: BinTotals) -> Floats:
-    """Replicates are fitted in one call, each lifted above the one before."""
+    """Fits all replicates in one call, by offsetting each so that none pools with the next."""
     rates = np.atleast_2d(totals.outcome / totals.weight)
     lifts = 2.0 * np.arange(len(rates))[:, None]
     fit = scipy.optimize.isotonic_regression((rates + lifts).ravel(), weights=totals.weight.ravel())
@@ -66,7 +66,7 @@ def _variance(rate: Floats) -> Floats:
 
 
 def _uncertainty_draws(means: Means, value: float) -> Draws:
-    """From the base rate's. The upper end follows the tangent, so that it can reach the peak."""
+    """From the base rate's draws. The upper end follows the tangent, so it can reach the peak."""
     rate, weight = means.observed.outcome / means.observed.weight, means.replicates.weight
     plain = means.replicates.outcome / weight
     ends = np.array([with_phantom(plain, weight, end, means.sample) for end in (0, 1)])

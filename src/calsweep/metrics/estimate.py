@@ -58,6 +58,7 @@ class MetricValue(NamedTuple):
 
     @property
     def is_signed(self) -> bool:
+        """Whether its bounds are symmetric about 0. A gate then judges its absolute value."""
         return self.draws is not None and 0 > self.bounds[0] == -self.bounds[1]
 
     @np.errstate(invalid="ignore")
@@ -72,7 +73,7 @@ class MetricValue(NamedTuple):
         return MetricValue(self.value - other.value, paired, (least - most, most - least))
 
     def at(self, index: int) -> "MetricValue":
-        """That of one slice among several."""
+        """The value of one slice among several."""
         value, draws = float(self.value[index]), self.draws
         draws = (
             Draws(*(side[:, index] for side in draws)) if draws and math.isfinite(value) else None
@@ -130,9 +131,9 @@ def quantile(replicates: Floats, share: float) -> Any:
 
 
 def stretch(sample: Sample) -> Floats:
-    """For the errors [R, ..., cells] behind a lower end.
+    """The small-sample factor for the errors [R, ..., cells] behind a lower end.
 
-    Few plain rows need no such help, as noise or a phantom is added for them.
+    It is 1 for independent, unweighted rows, which get noise or a phantom instead.
     """
     if sample.is_plain:
         return np.ones(1)
@@ -163,7 +164,8 @@ def signs(terms: Floats) -> Floats:
 
 
 def excess_of_sum(terms: Floats, errors: Floats) -> Floats:
-    """What errors [R, ..., B] may have added to Σ|terms|. Where a sign is in doubt, any does."""
+    """The upward bias that errors [R, ..., B] may give Σ|terms|. If a term's sign is unclear, its
+    error counts in either direction."""
     is_clear = np.abs(terms) > CLEAR * errors.std(axis=0)
     return np.asarray(
         weighted_sum(errors, -signs(terms) * is_clear) + weighted_sum(np.abs(errors), ~is_clear)

@@ -1,6 +1,6 @@
 """The ECE of a perfectly calibrated model with these confidences, and a test against it.
 
-Bins are independent given the confidences, so the chance of each one's Σ w(c − y) is found apart.
+Bins are independent given the confidences, so each has its own null distribution of Σ w(c − y).
 """
 
 import functools
@@ -24,7 +24,7 @@ _ROUNDING = 1e-9
 
 
 class _Chance(NamedTuple):
-    """Of the absolute value of a sum."""
+    """The null distribution of a sum's absolute value."""
 
     mean: float
     draws: Floats

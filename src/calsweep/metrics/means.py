@@ -15,7 +15,7 @@ def _mean_of(
     bounds: Interval,
     worst: Callable[[Means], Any] | None = None,
 ) -> Metric[Means]:
-    """Each end has a phantom at a bound, or for the upper at `worst`."""
+    """The phantom takes each bound in turn, or `worst` in place of the upper one."""
 
     def mean(totals: Totals) -> Floats:
         return total(totals) / totals.weight

@@ -43,7 +43,7 @@ def mean_of(
 
 
 def average(parts: Sequence[MetricValue]) -> MetricValue:
-    """Of those that are defined, which share their bounds and their bootstrap."""
+    """The mean of the defined parts, which must share their bounds and their bootstrap."""
     if not (known := [part for part in parts if not math.isnan(part.value)]):
         return UNDEFINED
     draws_of = [part.draws for part in known if part.draws is not None]

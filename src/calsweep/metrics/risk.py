@@ -19,7 +19,7 @@ from calsweep.tally.view import SliceView
 _CUTS = 32  # of equal width in the log-odds, and as many of equal mass
 _MOST_STEPS, _SETTLED = 100, 1e-10
 _ROUNDING = 1e-12
-_FEWEST_UNITS = 20  # for a variance between them to carry a test
+_FEWEST_UNITS = 20  # effective sample size, for a cluster-robust variance
 
 
 class LogOdds:
@@ -134,7 +134,7 @@ def spiegelhalter_p(rows: LogOdds) -> float:
         return 0 if total else math.nan
     if sample.units == sample.rows:
         return float(2 * scipy.special.ndtr(-abs(total) / math.sqrt(variance)))
-    # The rows of a unit may err together, which the sums of whole units show.
+    # Rows of a unit may be correlated, so take the cluster-robust variance if it is larger.
     units = min(sample.effective_units, sample.bootstrap.buckets)
     if units < _FEWEST_UNITS:
         return math.nan
@@ -155,7 +155,8 @@ def _coefficient(name: str, which: int, most: float = math.inf) -> Metric[LogOdd
 
 
 COX_INTERCEPT = _coefficient("with_slope", 0)
-# With bounds that mirror each other, a gate would take its absolute value.
+# The finite bound makes the bounds asymmetric. Otherwise a gate would take the slope's absolute
+# value (`MetricValue.is_signed`), and config/complete.py would allow `worse_by` on it.
 COX_SLOPE = _coefficient("with_slope", 1, np.finfo(float).max / 4)
 CALIBRATION_IN_THE_LARGE = _coefficient("with_offset", 0)
 SPIEGELHALTER_P = Metric(LogOdds, spiegelhalter_p, None, None)

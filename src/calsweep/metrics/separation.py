@@ -1,6 +1,6 @@
 """How much surer a model is where it is right: the discrimination slope (Tjur 2009).
 
-It asks what AUROC does, and needs only sums. So every gated job can afford it.
+Like AUROC it measures discrimination, but it needs only sums, so every gated job computes it.
 """
 
 from typing import ClassVar

@@ -62,9 +62,9 @@ def _draws(
     """
     weight, total_slope, total_curvature = tally.totals[..., 0]
     weights, slopes = replicates_first(tally.resample(slice(2))[..., 0, :])
-    # The derivatives were taken a hair's breadth from the minimum, so their mean is taken out.
+    # The derivatives were taken near the minimum and not at it, so the slopes are centred.
     pull = (slopes - weights * total_slope / weight) / total_curvature
-    if sample.bootstrap.guards_rows:  # a unit's outcome is the way that it pulls
+    if sample.bootstrap.guards_rows:  # the sign of a unit's slope stands for its outcome
         pulls = np.sign(tally.by_bucket[1, ..., 0, :])
         sample.is_mixed = is_mixed(np.abs(pulls), pulls, -1, 1)
     phantom = BEYOND_SEEN * phantom_weight(sample) / total_curvature

@@ -22,7 +22,7 @@ class Spread(NamedTuple):
     residual: Floats  # V, the variance of its sum of c − y, at a fixed weight
     outcome: Floats  # the same for its sum of y
     buckets: npt.NDArray[np.intp]  # how many hold any of its rows
-    rarer: Floats  # how many units, in effect, have its rarer outcome
+    rarer: Floats  # the effective sample size of its rarer outcome
 
     @property
     def thin(self) -> npt.NDArray[np.bool_]:
@@ -30,7 +30,7 @@ class Spread(NamedTuple):
 
 
 def may_be_thin(bins: Bins) -> npt.NDArray[np.intp]:
-    """So many plain rows of each outcome are sure to lie in enough buckets."""
+    """The bins that may be sparse. Enough plain rows of each outcome rule that out."""
     totals = bins.observed
     rarer = np.minimum(totals.outcome, totals.weight - totals.outcome)
     is_few = bins.is_filled & ((rarer < _SURELY_SPREAD) | (not bins.sample.is_plain))
@@ -50,7 +50,7 @@ def spread_of(bins: Bins, chosen: npt.NDArray[np.intp] | None = None) -> Spread:
     rarer = np.minimum(right, wrong)
     squares = _sum_of_squares(cells.weight) - totals.weight**2 / bins.sample.bootstrap.buckets
     squares = np.maximum(squares, (_ROUNDING * totals.weight) ** 2)
-    if not bins.sample.is_plain:  # many light units are worth few beside a heavy one
+    if not bins.sample.is_plain:  # cap the count by the effective sample size
         lesser = np.minimum(totals.outcome, totals.weight - totals.outcome)
         rarer = np.minimum(rarer, lesser * totals.weight / np.maximum(squares, _TINY))
     return Spread(
@@ -68,7 +68,7 @@ def _sum_of_squares(by_bucket: Floats) -> Floats:
 
 @np.errstate(invalid="ignore")  # in empty bins
 def effective_rows(bins: Bins, spread: Spread, variance: Floats) -> Floats:
-    """How many plain rows would make a bin's accuracy vary as much (Korn and Graubard 1998)."""
+    """The effective sample size of each bin's accuracy (Korn and Graubard 1998)."""
     weight, accuracy = bins.observed.weight, bins.observed.mean(bins.observed.outcome)
     tiny = (_ROUNDING * weight) ** 2
     by_variance = accuracy * (1 - accuracy) * weight**2 / np.maximum(variance, tiny)
@@ -85,7 +85,7 @@ def effective_rows(bins: Bins, spread: Spread, variance: Floats) -> Floats:
 
 
 def clopper_pearson(accuracy: Floats, rows: Floats, chance: Any) -> tuple[Floats, Floats]:
-    """Limits that each miss with at most this chance."""
+    """One-sided limits, each with the error rate `chance`."""
     right = np.clip(accuracy, 0, 1) * rows
     wrong = rows - right
     low = np.where(right > 0, scipy.special.betaincinv(right, wrong + 1, chance), 0)

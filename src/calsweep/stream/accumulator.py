@@ -142,7 +142,7 @@ class Accumulator:
         if not folds and looks_bad(chunk, self._data):
             self._check(chunk, layout)
         if is_full:
-            is_ours = folds or self._pending.chunks  # it is let go of, or copied by joining
+            is_ours = folds or self._pending.chunks  # then it is dropped or copied anyway
             joined = join([*self._pending.chunks, chunk]) if is_ours else chunk.copied()
             state = replace(self._state, layout=layout, chunks=(*self._state.chunks, joined))
             self._state = self._folded(state) if folds else state

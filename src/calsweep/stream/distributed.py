@@ -19,7 +19,7 @@ def world() -> Any:
 
 
 def ranks() -> Ranks:
-    """The first time, every rank must ask."""
+    """The first call is collective: every rank must make it."""
     return _tree(group) if (group := world()) is not None else ALONE
 
 

@@ -113,7 +113,7 @@ class Folded:
         return self
 
     def copy(self, turn: int = 0) -> Folded:
-        """Units that were numbered from 0 elsewhere are not ours, so `turn` moves their buckets."""
+        """`turn` rotates the buckets, so that generated unit numbers do not collide with ours."""
         slicings, turn = {}, 0 if self.has_ids else turn
         for number, part in self.summary.slicings.items():
             codes = np.arange(len(self.slices[number]), dtype=np.int32)
@@ -123,7 +123,7 @@ class Folded:
         return Folded(self.counts, list(self.slices), summary, self.has_ids)
 
     def __iadd__(self, other: Self) -> Self:
-        """It uses the other up. If it raises, nothing has changed."""
+        """Consumes `other`. If it raises, nothing has changed."""
         united = [_united(*pair) for pair in zip(self.slices, other.slices, strict=True)]
         sizes = [len(table) for table, _ in united]
         limits.enforce(sizes[0], limits.MODELS, "Models", "Name columns with fewer values.")
@@ -138,7 +138,7 @@ class Folded:
         return self
 
     def measure(self, layout: Chunk, config: Config) -> tuple[JobTables, Source]:
-        """It uses this up."""
+        """Consumes the summary."""
         started, monitor = account.now(), Monitor()
         with monitor.stage("read"):
             source = self._stand_in(layout)
@@ -152,7 +152,7 @@ class Folded:
         return tables, source
 
     def _stand_in(self, layout: Chunk) -> Source:
-        """A plan reads no more of it than the types, and a row for each model."""
+        """A stub source with all that a plan reads: the types, and a row for each model."""
         models = self.slices[0]
         columns = {
             name: column.new_zeros((1, *column.shape[1:])).expand(len(models), *column.shape[1:])
@@ -181,7 +181,7 @@ def _columns(table: pa.Table) -> list[pa.Array]:
 
 
 def _united(ours: pa.Table, theirs: pa.Table) -> tuple[pa.Table, np.ndarray]:
-    """The slices of both in the order of their values, and where each of theirs has gone."""
+    """The union of two tables of slices, sorted, and each input row's place in it."""
     *values, counts = _columns(pa.concat_tables([ours, theirs]))
     groups = Groups(values)
     codes = np.broadcast_to(groups.codes, len(counts))

@@ -1,4 +1,4 @@
-"""A loop's batches, until there are enough of them to be worth a wait for their device."""
+"""Buffers a loop's batches until they are worth a synchronisation with their device."""
 
 from calsweep.read.chunks import Chunk, join
 

@@ -171,8 +171,8 @@ class Discover(Study):
                 yield name, rows[members]
 
     def _gap(self, rows: Rows, calibrator: Calibrator, count: int) -> MetricValue:
-        """Its interval holds for all `count` slices at once (Bonferroni), and so is not resampled
-        again by a gate. One slice counts as two, to stay clear of the level."""
+        """The gap, with Bonferroni's correction for `count` slices built into constant draws, so
+        that a gate does not resample it. The correction is for at least two, as a safety margin."""
         usual = self.plan.bootstrap
         tail = usual.tail / max(2, count)
         resamples = min(max(usual.resamples, math.ceil(RESOLVING / tail)), limits.RESAMPLES)

@@ -171,7 +171,7 @@ class _Conversations:
 
 
 def _sorted(numbers: npt.NDArray[np.int64]) -> tuple[npt.NDArray[np.int64], Indices]:
-    """And their order. Sorting with each one's place in its low bits is ten times as fast."""
+    """The sorted numbers and their argsort. Packing indices into the low bits is 10× as fast."""
     bits = len(numbers).bit_length()
     if int(numbers.max()).bit_length() + bits > 63:
         order = np.argsort(numbers, kind="stable")
@@ -196,9 +196,9 @@ def _growing(trend: Trend, resamples: int) -> MetricValue:
 
 
 def _longest_streak(cells: CellMeans, talks: Turns, turns: Floats, can_fire: bool) -> MetricValue:
-    """Its interval begins at the longest part of a streak whose rise is beyond noise.
+    """The longest run of rises in |gap|. Its lower end is the longest significant part of one.
 
-    The gap must move that way within conversations too, and not by who is left in them.
+    The gap must move that way within conversations too, and not only through attrition.
     """
     firsts, rises = _streaks(cells.mean)
     longest, bootstrap = int(rises.max(initial=0)), cells.sample.bootstrap
@@ -216,7 +216,7 @@ def _longest_streak(cells: CellMeans, talks: Turns, turns: Floats, can_fire: boo
 
 
 def _clear_rises(cells: CellMeans) -> Mask:
-    """[from, to]: whether |gap| is larger at the second turn, for all pairs of turns at once."""
+    """[from, to]: whether |gap| is larger at the second turn, with Bonferroni's correction."""
     ends = cells.mean - 0.5, cells.mean + 0.5
     _, low, high = by_cell.mean_draws(cells, ends, Guard(cells.unit_weight))
     size, turns = np.where(cells.mean < 0, -high, low), len(cells.mean)

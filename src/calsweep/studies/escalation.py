@@ -1,7 +1,7 @@
-"""The lowest confidence from which answers are wrong no more often than promised.
+"""The lowest confidence from which the error rate is shown to be within a target.
 
-Every candidate is tested against a Clopper–Pearson limit, and the lowest that passes is taken. The
-tests share one level, at which errors that come at just the promised rate seldom pass any of them.
+Each candidate gets a binomial test, and the lowest that passes is taken. The tests share one level,
+which controls their family-wise error rate. docs/methods.md has the formulas.
 """
 
 import functools
@@ -13,7 +13,7 @@ import polars as pl
 from calsweep.lazy import scipy
 
 _MOST_CANDIDATES = 4096
-_EXACT_ERRORS = 200  # beyond so many, the walk is as good as Brownian
+_EXACT_ERRORS = 200  # beyond which the walk is approximated by Brownian motion
 _HALVINGS, _LEAST_LEVEL = 14, 1e-4  # as a share of the chance
 
 
@@ -35,7 +35,7 @@ class Candidates:
         places = np.geomspace(1, max(1, len(total)), _MOST_CANDIDATES).round().astype(int)
         chosen = np.unique(places - 1)[: len(total)]
         self._levels, self._rates = levels[chosen], (wrong / total)[chosen].clip(0, 1)
-        # A unit's rows may stand or fall together, so it counts as one.
+        # The effective sample size over units, as a unit's rows may be correlated.
         self._units = (total**2 / squares)[chosen]
 
     def lowest(self, error_rate: float, chance: float) -> float:
@@ -54,7 +54,7 @@ class Candidates:
 
 @functools.lru_cache(1024)
 def shared_level(steps: int, rate: float, chance: float) -> float:
-    """The highest at which a walk of so many Bernoulli steps ever passes with this chance."""
+    """The highest level per test at which a Bernoulli walk passes any with at most `chance`."""
     low, high = _LEAST_LEVEL * chance, chance
     for _ in range(_HALVINGS):
         level = math.sqrt(low * high)

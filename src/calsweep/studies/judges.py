@@ -119,7 +119,7 @@ class Judges(Study):
 
 
 def _vote(ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int) -> pl.DataFrame:
-    """A row for each item. This is Bayes's rule, if judges err independently and evenly."""
+    """A row for each item, by naive Bayes: judges err independently, and evenly over classes."""
     sure = pl.col(chance).clip(1 - _SUREST, _SUREST)
     odds = (sure / (1 - sure) * (classes - 1)).log() / pl.len().over("unit", "judge")
     votes = ballots.filter(may_vote).with_columns(score=odds)

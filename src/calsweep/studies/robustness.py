@@ -122,8 +122,8 @@ class Robustness(Study):
 
 
 def _ordered(plan: Plan) -> tuple[int, Floats, Indices] | None:
-    """If conditions have an order: their slicing, their distinct places, and each slice's among
-    those."""
+    """For ordered conditions: the slicing's number, the distinct positions, and each slice's index
+    into those."""
     column = plan.config.study_columns["data.condition"]
     slicing = next(slicing for slicing in plan.slicings if list(slicing.columns) == [column])
     if (places := places_of(slicing.values[column], plan)) is None or np.isnan(places).all():

@@ -124,7 +124,7 @@ def _harm(sample: RowSample, severity: Floats) -> MetricValue:
 
 
 def _mean_of_the_last(share: float, weight: Floats, total: Floats) -> Floats:
-    """Over that share of the weight, which may end within a level."""
+    """The mean over the top `share` of the weight, which may end within a level."""
     wanted = share * weight.sum(axis=-1, keepdims=True)
     beyond = weight[..., ::-1].cumsum(axis=-1)[..., ::-1] - weight
     taken = np.clip((wanted - beyond) / np.where(weight > 0, weight, math.inf), 0, 1)
@@ -132,7 +132,7 @@ def _mean_of_the_last(share: float, weight: Floats, total: Floats) -> Floats:
 
 
 def _cvar(levels: Levels, share: float) -> MetricValue:
-    """The phantom does no harm, or the greatest."""
+    """Conditional value at risk. The phantom has the severity 0, or 1."""
     value = min(1, float(_mean_of_the_last(share, *levels.exact[:2])))
     if not levels.sample.bootstrap.resamples:
         return MetricValue(value)

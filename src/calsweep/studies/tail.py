@@ -93,8 +93,8 @@ def _gap(levels: Levels) -> MetricValue:
 
 
 class _Worst:
-    """The largest of some figures. Its lower end is the best of limits that hold all at once, from
-    each replicate's largest standardised error. Its upper end need hold only for the true worst."""
+    """The largest of some figures. Its lower end comes from simultaneous (max-t) limits. Its upper
+    end need hold only for the true worst, so it has no correction."""
 
     def __init__(self) -> None:
         self._largest, self._highest = MetricValue(-math.inf), 0.0

@@ -1,6 +1,6 @@
-"""The slope of the gap within conversations, which those that last longer cannot fake.
+"""The slope of the gap within conversations (fixed effects), which attrition cannot fake.
 
-Its error is that of leaving out one conversation at a time. docs/methods.md has the formulas.
+Its error comes from a jackknife over conversations. docs/methods.md has the formulas.
 """
 
 import functools
@@ -34,7 +34,7 @@ class Turns(NamedTuple):
 
 class Trend:
     def __init__(self, turns: Turns, among: int = 1) -> None:
-        """It was picked from `among` so many, which share one chance of a false direction."""
+        """`among` is the number of tests for Bonferroni's correction."""
         sample, self._turns, self._among = turns.sample, turns, among
         coded = pa.array(sample.row_units).dictionary_encode()
         self._talk, self._units = coded.indices.to_numpy(), coded.dictionary.to_numpy().copy()
@@ -49,7 +49,7 @@ class Trend:
         self.has_error = bool(np.count_nonzero(self._d) > 1)
 
     def value(self) -> MetricValue:
-        """Its draws have its limits, and the replicates' errors, which pair across models."""
+        """Its draws have the jackknife's limits, and bootstrap errors that pair across models."""
         bootstrap, slope = self._bootstrap, float(self.slope)
         if not (self.has_error and bootstrap.resamples):
             return MetricValue(slope)
@@ -108,7 +108,7 @@ class Trend:
 
     @functools.cached_property
     def _least_spread(self) -> float:
-        """Of an outcome. Where few conversations have had both, they show too little of it."""
+        """A floor on an outcome's standard deviation, if few conversations have both outcomes."""
         shares = self._sums(self._turns.outcome) / self._sizes
         if np.count_nonzero((shares > _ROUNDING) & (shares < 1 - _ROUNDING)) >= FEWEST_UNITS:
             return 0

@@ -24,7 +24,7 @@ from calsweep.summary.rows import NONE, Calibrator
 from calsweep.tally.cell_means import CellMeans
 from calsweep.tally.view import SliceView, SummaryView
 
-# The least and the most that a share of unseen rows can add to each, for each of their weight.
+# The range of what a row that was never verified can add to each metric, per unit of weight.
 _UNSEEN = {
     "accuracy": (0, 1),
     "confidence": (0, 1),

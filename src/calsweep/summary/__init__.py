@@ -35,7 +35,7 @@ class Sizes:
     weight: Floats
     squares: Floats  # of its rows' weights
     units: Grouped | None  # with data.id: the weight of each unit in each slice
-    closed: Floats | None = None  # in its place, once no unit can grow: their `unit_sizes`
+    closed: Floats | None = None  # `unit_sizes`, in place of `units` once no unit can grow
 
     @classmethod
     def of(cls, keys: Keys, codes: Codes, size: int, by_unit: bool) -> "Sizes":

@@ -44,7 +44,7 @@ def to_frames(part: SlicingSummary) -> Frames:
 
 
 def from_frames(frames: Mapping[str, pl.DataFrame], groups: int) -> SlicingSummary:
-    """It shares no memory that adding to it would change."""
+    """The inverse of `to_frames`. Adding to the result leaves the frames unchanged."""
 
     def by_group(frame: pl.DataFrame, name: str, absent: float = 0) -> np.ndarray:
         values = np.full(groups, absent, (present := frame[name].to_numpy()).dtype)
@@ -75,7 +75,7 @@ def from_frames(frames: Mapping[str, pl.DataFrame], groups: int) -> SlicingSumma
 
 
 def renumbered(part: SlicingSummary, codes: Codes, groups: int, turn: int = 0) -> SlicingSummary:
-    """With slice i as slice codes[i] of so many, and each bucket moved on by `turn`."""
+    """With slice i as slice codes[i] of `groups`, and the buckets rotated by `turn`."""
     frames = to_frames(part)
     buckets = max((sums.buckets for sums in part.sums.values()), default=1)
     for name, frame in frames.items():

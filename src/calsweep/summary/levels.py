@@ -68,7 +68,7 @@ def log_odds_of(level: Level) -> Floats:
 
 
 def rounded(level: Level, bits: Any) -> Level:
-    """Away from 0, so that mirrors stay mirrors, and rounding twice is rounding once."""
+    """Drops low bits, away from 0. So c and 1 − c stay symmetric, and rounding is idempotent."""
     size = (np.abs(level) + ((1 << bits) - 1)) >> bits << bits
     return np.asarray(np.where(level < 0, -size, size))
 
@@ -112,11 +112,11 @@ class Histogram(Grouped):
         return groups
 
     def of_group(self, group: int) -> pl.DataFrame:
-        """Nothing else can be asked of it afterwards."""
+        """The first call consumes the histogram: only `of_group` works afterwards."""
         return self._by_group[group,]
 
     def largest_merged_share(self) -> float:
-        """The most of a group's weight that lies in one level made of several, or else 0."""
+        """The largest share of a group's weight in one merged level, or 0 if none was merged."""
         levels = (
             self.frame()
             .group_by("group", "level")
@@ -158,7 +158,7 @@ def _fewest_bits(ascending: Level, most: int) -> int:
 
 @dataclass
 class MergedLevels:
-    """In the place of rows that would not fit."""
+    """Kept instead of the rows when those exceed the memory budget."""
 
     fine: Histogram  # by fold, outcome and being right: for the estimates
     coarse: Histogram  # by fold and bucket: for the replicates

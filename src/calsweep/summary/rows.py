@@ -88,7 +88,7 @@ class Rows:
         return self.columns[name].take(self.index)
 
     def renumbered(self, chosen: Mask) -> "Rows":
-        """Those rows as a whole of their own, into which `index` then counts."""
+        """The chosen rows with their own `columns`, and `index` starting again from 0."""
         rows = self[chosen]
         columns = {name: rows.column(name) for name in rows.columns}
         return dataclasses.replace(rows, index=np.arange(len(rows)), columns=columns)
@@ -106,5 +106,5 @@ class Rows:
 
 
 def decoded(column: pa.Array) -> pa.Array:
-    """Text may be coded in one batch and not in the next."""
+    """Text may be dictionary-encoded in one batch and not in the next."""
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column

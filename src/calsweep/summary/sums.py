@@ -69,7 +69,7 @@ class Sums:
 
     @property
     def cells(self) -> int:
-        """Up to the last that was met."""
+        """The number of cells, up to the last one seen."""
         return self._size // (self.groups * self.buckets)
 
     def _whole_cells(self, slots: int) -> int:

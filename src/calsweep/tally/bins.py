@@ -57,11 +57,11 @@ class Bins:
         return Summed(("confidence", "outcome", "weight"), all_cuts(plan.widths(calibrator)))
 
     def _added(self, by_cell: np.ndarray) -> np.ndarray:
-        """Afresh, as a difference would lose a light bin's digits beside heavy ones."""
+        """Sums each bin's cells. Subtracting running sums would lose a light bin's digits."""
         return np.add.reduceat(by_cell[..., : self._stop[-1]], self._first, axis=-1)
 
     def _by_bin(self, name: str) -> Floats:
-        """Some replicates of the cells, with an axis of bins before the last."""
+        """The cells' replicates of that name, summed by bin: [..., B, R]."""
         if self._is_one_cell:
             cells: Floats = getattr(self._cells, name)
             return cells[..., self._first, :]
@@ -70,7 +70,7 @@ class Bins:
 
     @property
     def effective_counts(self) -> Floats:
-        """(Σw)²/Σw²: how many plain rows would give as steady a mean."""
+        """Each bin's effective sample size, (Σw)²/Σw²."""
         if not self.sample.is_weighted:
             return self.counts
         return self.observed.weight / np.where(
@@ -84,7 +84,7 @@ class Bins:
         return np.arange(self.sample.bootstrap.buckets) if listed is None else listed
 
     def by_bucket(self, chosen: Indices) -> BinTotals:
-        """[G, ..., B] of these bins alone. Few are asked for, so they are added up afresh."""
+        """Sums [G, ..., B] of the chosen bins. Not cached, as few are asked for."""
         cells = self._cells.tally.by_bucket[:3]
         if self._is_one_cell:
             return BinTotals(*replicates_first(cells[..., self._first[chosen], :]))

@@ -39,13 +39,13 @@ class CellMeans:
         return weight_of_a_unit(self._tally.by_bucket[0, self.filled], self.rows, self.sample)
 
     def guard(self, least: float, most: float) -> Guard:
-        """For means that lie between these."""
+        """For means with these bounds."""
         sums = self._tally.by_bucket[:, self.filled]
         mixed = self.sample.is_mixed and is_mixed(sums[0], self._value(sums), least, most)
         return self.sample.guard_of(self.weight, self.unit_weight, mixed)
 
     @functools.cached_property
     def replicates(self) -> tuple[Floats, Floats]:
-        """Of the weight and of the mean."""
+        """Replicates [R, cells] of the weight and of the mean."""
         sums = self._tally.resample()[:, self.filled]
         return sums[0].T, (self._value(sums) / sums[0]).T

@@ -24,7 +24,7 @@ class Guard(NamedTuple):
 
 
 def is_mixed(weights: Floats, totals: Floats, least: float = 0, most: float = 1) -> Any:
-    """Whether enough buckets, on the last axis, have a mean off each of its bounds."""
+    """Whether enough buckets (the last axis) have a mean above `least`, and below `most`."""
     slack = _ROUNDING * weights
     above, below = totals > least * weights + slack, totals < most * weights - slack
     return np.minimum(above.sum(axis=-1), below.sum(axis=-1)) >= FEWEST_UNITS

@@ -53,7 +53,7 @@ class Levels:
 
     @classmethod
     def of(cls, part: SliceView, calibrator: Calibrator) -> "Levels":
-        """Of the confidence c, against the outcome y. They are sorted once for all who ask."""
+        """Of the confidence c, against the outcome y. Cached, so rows are sorted once."""
         if (key := ("levels", calibrator.scored_as)) not in part.cache:
             if part.plan.keeps.merged:
                 part.cache[key] = Levels(part.sample, *_merged_points(part, calibrator))
@@ -76,11 +76,11 @@ class Levels:
         if change:
             return cls(other.sample, change(points), by_bucket and change(by_bucket))
         same = cls(other.sample, points, by_bucket)
-        same.__dict__ = other.__dict__  # so what either works out, the other has
+        same.__dict__ = other.__dict__  # so that they share their cached properties
         return same
 
     def from_level(self, least: Any) -> "Levels":
-        """Those of its rows that are at least so confident."""
+        """The rows whose level is at least `least`."""
         part = self._from_level(least)
         if self.sample.bootstrap.guards_rows:
             weights, _, outcomes = part.tally(np.empty(0, np.int64)).by_bucket[:3, 0]
@@ -136,7 +136,7 @@ class Levels:
 
     @functools.cached_property
     def values(self) -> Floats:
-        """The confidence of each."""
+        """The confidence at each distinct level."""
         return confidence_of(self.distinct)
 
     def tally(self, cuts: Level) -> Tally:
@@ -215,11 +215,11 @@ def _sums(points: Points, codes: Any, size: int) -> Floats:
 
 
 def _merged_points(part: SliceView, calibrator: Calibrator) -> tuple[Points, Points]:
-    """A cut through a coarse level gives each of its buckets whole to one side.
+    """The fine and the coarse levels. A cut through a coarse level does not split its buckets.
 
-    That parts the noise as the rows would be parted. But it would also part the buckets' mean,
-    which does not shrink with more rows. So a level that fills every bucket comes again, as its
-    mean with a negative weight.
+    That divides the noise as the rows would be divided. But it also divides the buckets' mean, an
+    error that does not shrink with more rows. To cancel it, a level that fills every bucket is
+    repeated as its mean, with a negative weight.
     """
     merged, sums = part.stored.levels[calibrator.scored_as], ["confidence", "outcome", "correct"]
     fine = merged.fine.of_group(part.slice.code).sort("fold", "level")

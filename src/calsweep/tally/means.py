@@ -42,7 +42,7 @@ class Means:
 
     @property
     def worst_nll(self) -> Floats:
-        """The worst NLL that was seen, or if that is less, the mean row's had it been wrong."""
+        """The larger of the worst row's NLL, and what the mean row would score if it were wrong."""
         mean = self.observed.nll / self.observed.weight
         if_wrong = -np.log(np.maximum(-np.expm1(-mean), np.finfo(float).eps))
         return np.asarray(np.maximum(self._part.worst_nll(self._calibrator), if_wrong))

@@ -1,4 +1,4 @@
-"""Levels as rank metrics see them, for which a broken tie or a shifted fold is an error."""
+"""Levels for rank metrics, which must keep ties and put all folds on one scale."""
 
 import dataclasses
 import functools
@@ -68,7 +68,7 @@ def answer_confidence(confidence: Floats, kind: InputKind, calibrator: Calibrato
 
 
 def _as_printed(confidence: Floats) -> Floats:
-    """1 − 0.07 is not 0.93 in floats."""
+    """Rounded to four decimals where only float error is lost, so 1 − 0.07 ties with 0.93."""
     printed = confidence.round(_DECIMALS)
     is_printed = (np.abs(confidence - printed) <= _FLOAT32_ROUNDING) & (printed > 0) & (printed < 1)
     return np.where(is_printed, printed, confidence)

@@ -66,7 +66,7 @@ class Sample:
 
     @property
     def unit_weight(self) -> Any:
-        """ΣW²/ΣW over the units' total weights: that of the unit that a random row belongs to."""
+        """ΣW²/ΣW over the units' total weights. `weight` over it is the effective sample size."""
         return self._unit_sizes[1] / self.weight
 
     @property
@@ -75,7 +75,7 @@ class Sample:
 
     @property
     def row_weight(self) -> Any:
-        """The same over its rows."""
+        """Σw²/Σw over the rows' weights."""
         return self._squares / self.weight
 
     @property
@@ -83,7 +83,7 @@ class Sample:
         return self.guard_of(self.weight, self.unit_weight, self.is_mixed)
 
     def guard_of(self, weight: Any, unit_weight: Any, is_mixed: Any) -> Guard:
-        """For some of its rows."""
+        """The guard for a subset of its rows, given that subset's total and unit weights."""
         if not self.bootstrap.guards_rows:
             return Guard(unit_weight)
         phantom = np.where(is_mixed, np.minimum(self.row_weight, unit_weight), unit_weight)
@@ -141,7 +141,7 @@ class SlicingSizes:
 
 
 class RowSample(Sample):
-    """One whose rows are at hand, so that any column of theirs can be summed."""
+    """A sample whose rows are in memory, so that any column can be summed."""
 
     def __init__(self, bootstrap: Bootstrap, units: Units, weights: Floats | None) -> None:
         self.bootstrap, self.rows, self.is_weighted = bootstrap, len(units), weights is not None
@@ -211,7 +211,7 @@ def replicates_first(replicates: Floats) -> Floats:
 
 
 def weight_of_a_unit(by_bucket: Floats, rows: npt.ArrayLike, sample: Sample) -> Floats:
-    """As a sample's `unit_weight`, for the part of each unit that is among some of its rows."""
+    """`Sample.unit_weight` for a subset of the rows, estimated from its weights by bucket."""
     weight = by_bucket.sum(axis=-1)
     squares = np.square(by_bucket).sum(axis=-1) / weight
     by_chance = weight / sample.bootstrap.buckets

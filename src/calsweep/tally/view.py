@@ -80,7 +80,7 @@ class SliceView:
         bootstrap: Bootstrap,
         rows: Rows | None = None,
     ) -> None:
-        """Given `rows`, it is of those in the place of the slice's own."""
+        """`rows`, if given, replace the slice's own."""
         self.summary, self.plan, self.bootstrap, self._rows = summary, summary.plan, bootstrap, rows
         self.where, self.slice = where, where if isinstance(where, Slice) else where[0]
         first = self.slice.code
@@ -92,7 +92,7 @@ class SliceView:
 
     @property
     def models(self) -> Indices:
-        """Of each slice, in the shape of its sample's sizes."""
+        """Each slice's model, in the shape of its sample's sizes."""
         where = self.where
         return np.array(where.model if isinstance(where, Slice) else [one.model for one in where])
 
