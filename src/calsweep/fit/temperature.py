@@ -103,9 +103,7 @@ def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tu
         met = np.flatnonzero(rows)  # of many groups, a batch meets few
         weight = rows if weights is None else count_codes(groups[used], size, used_keys.weight)
         far = None
-        if (
-            number == 1
-        ):  # all models start at one β, and a far label's slope is β times its distance
+        if number == 1:  # all models start at one β, and a far label's slope is β × its distance
             far = FarLabels.among(keys.row, on_host(derivatives.slope) / float(betas[0, 0]))
         return _Pass(
             Sums(size, 1, met, on_host(derivatives.sums.flatten(1))[met].T),
@@ -203,7 +201,7 @@ def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
 
 
 def _within_the_sketches(search: Search, in_use: Mask, plan: Plan, monitor: Monitor) -> Mask:
-    """The models whose every fit found its minimum there. The end of the range is no answer."""
+    """The models whose fits all lie strictly inside the range that sketches hold."""
     beyond, (lowest, highest), config = search.at_bound & in_use, plan.temperatures, plan.config
     for model in np.flatnonzero(beyond.any(axis=1)).tolist():
         is_low = search.betas[model, beyond[model].argmax()] > 1

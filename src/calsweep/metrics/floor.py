@@ -1,6 +1,6 @@
 """The ECE of a perfectly calibrated model with these confidences, and a test against it.
 
-Bins are independent given the confidences, so the chance of each one's Σ w(c − y) is found apart.
+Bins are independent given the confidences, so each has its own null distribution of Σ w(c − y).
 """
 
 import functools
@@ -24,7 +24,7 @@ _ROUNDING = 1e-9
 
 
 class _Chance(NamedTuple):
-    """Of the absolute value of a sum."""
+    """The null distribution of a sum's absolute value."""
 
     mean: float
     draws: Floats
@@ -94,9 +94,8 @@ def _simulated(confidence: Floats, weight: Floats, rng: np.random.Generator) -> 
     variance = weight**2 * confidence * (1 - confidence)
     order = np.lexsort((confidence, weight, -variance))
     first, rest = order[:_SIMULATED_ROWS], order[_SIMULATED_ROWS:]
-    draws = ((rng.random((_DRAWS, len(first))) < confidence[first]) - confidence[first]) @ weight[
-        first
-    ]
+    outcomes = rng.random((_DRAWS, len(first))) < confidence[first]
+    draws = (outcomes - confidence[first]) @ weight[first]
     surprise = np.minimum(confidence, 1 - confidence)[rest]
     is_rare = (surprise < _RARE) & (surprise[surprise < _RARE].sum() < _NORMAL_FROM)
     if rate := surprise[is_rare].sum():

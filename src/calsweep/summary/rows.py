@@ -88,7 +88,7 @@ class Rows:
         return self.columns[name].take(self.index)
 
     def renumbered(self, chosen: Mask) -> "Rows":
-        """Those rows as a whole of their own, into which `index` then counts."""
+        """The chosen rows with their own `columns`, and `index` starting again from 0."""
         rows = self[chosen]
         columns = {name: rows.column(name) for name in rows.columns}
         return dataclasses.replace(rows, index=np.arange(len(rows)), columns=columns)
@@ -99,12 +99,12 @@ class Rows:
         parts = sorted(parts, key=lambda part: part.keys.row[:1].tolist())
         arrays = concatenate([(p.keys, p.scores, p.is_valid, p.notes) for p in parts])
         columns = {
-            name: pa.concat_arrays([_decoded(part.column(name)) for part in parts])
+            name: pa.concat_arrays([decoded(part.column(name)) for part in parts])
             for name in parts[0].columns
         }
         return Rows(*arrays, np.arange(len(arrays[0])), columns)
 
 
-def _decoded(column: pa.Array) -> pa.Array:
-    """Text may be coded in one batch and not in the next."""
+def decoded(column: pa.Array) -> pa.Array:
+    """Text may be dictionary-encoded in one batch and not in the next."""
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column

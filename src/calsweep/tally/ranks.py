@@ -1,4 +1,4 @@
-"""Levels as rank metrics see them, for which a broken tie or a shifted fold is an error."""
+"""Levels for rank metrics, which must keep ties and put all folds on one scale."""
 
 import dataclasses
 import functools
@@ -68,7 +68,7 @@ def answer_confidence(confidence: Floats, kind: InputKind, calibrator: Calibrato
 
 
 def _as_printed(confidence: Floats) -> Floats:
-    """1 − 0.07 is not 0.93 in floats."""
+    """Rounded to four decimals where only float error is lost, so 1 − 0.07 ties with 0.93."""
     printed = confidence.round(_DECIMALS)
     is_printed = (np.abs(confidence - printed) <= _FLOAT32_ROUNDING) & (printed > 0) & (printed < 1)
     return np.where(is_printed, printed, confidence)
@@ -91,11 +91,8 @@ def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> P
     def in_fold(side: Points, fold: int) -> tuple[np.ndarray, ...]:
         rows = side.fold == fold
         levels, places = np.unique(side.level[rows], return_inverse=True)
-        return (
-            levels,
-            places,
-            np.bincount(places, None if side.weight is None else side.weight[rows]),
-        )
+        weights = None if side.weight is None else side.weight[rows]
+        return levels, places, np.bincount(places, weights)
 
     placed = np.empty_like(points.level)
     for fold in np.unique(calibrated.fold):
