@@ -254,3 +254,14 @@ def test_no_calibrator_is_found_to_mend_what_is_calibrated(calibrator):
     draw = partial(calibrator_power.predictions, model=model, rows=500)
     found = simulate(draw, [f"calibrators=[none,{calibrator}]"], 20, "comparisons")
     assert len(found.filter(metric="ece", verdict="better")) <= 1 < len(found)
+
+
+def test_a_difference_in_ece_covers_where_one_bin_has_all_rows_and_an_unclear_sign():
+    rows, trials, accuracy, softened = 2000, 200, 0.685, 1 / (1 + 9 ** (-1 / 3))
+    correct = np.random.default_rng(0).random(rows * trials) < accuracy
+    settings = "calibrators=none", "temperatures=3", "metrics=ece", "data.by=trial"
+    columns = {"confidence": np.full(len(correct), 0.9), "trial": np.arange(len(correct)) // rows}
+    found = evaluate(*settings, "bootstrap.buckets=256", correct=correct, **columns).comparisons
+    truth = (accuracy - softened) - (0.9 - accuracy)
+    assert ((found["ci_low"] <= truth) & (truth <= found["ci_high"])).mean() >= 0.93
+    assert set(found["verdict"]) == {"better"}

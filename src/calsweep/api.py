@@ -186,11 +186,11 @@ def plot(
 def table(
     results: Results | StrPath,
     /,
-    rows: str | Sequence[str] = (),
-    columns: str | Sequence[str] = (),
+    rows: str | Sequence[str] | None = None,
+    columns: str | Sequence[str] | None = None,
     *,
     metric: str | Sequence[str] = "ece",
-    over: str | Sequence[str] = (),
+    over: str | Sequence[str] | None = None,
     digits: int = 3,
     **where: Any,
 ) -> pl.DataFrame:
@@ -213,12 +213,9 @@ def table(
     """
     from calsweep.report.table import tabulate
 
-    down, across, averaged, metrics = (
-        [names] if isinstance(names, str) else list(names)
-        for names in (rows, columns, over, metric)
+    return tabulate(
+        _loaded(results).metrics, rows, columns, over, digits, where | {"metric": metric}
     )
-    chosen = where | {"metric": metrics}
-    return tabulate(_loaded(results).metrics, down, across, averaged, digits, chosen)
 
 
 def _loaded(results: Results | StrPath) -> Results:

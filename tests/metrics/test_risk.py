@@ -86,3 +86,9 @@ def test_rules(text, verdict):
 def test_a_negative_slope_is_not_taken_for_a_large_one():
     results = evaluate(*RISK, rule("metric:cox_slope,max:0.5"), **risks(slope=-1))
     assert verdicts(results) == {"all": "pass"}
+
+
+def test_cross_fitting_gives_one_score_no_slope():
+    label = np.random.default_rng(0).random(500) < 0.2
+    results = evaluate("sweep=risk", probs=np.full(500, 0.3), label=label)
+    assert results.metrics.filter(metric="cox_slope")["value"].to_list() == [None, None]

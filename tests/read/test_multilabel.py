@@ -83,7 +83,8 @@ def test_apply_writes_a_probability_for_each_class(write, command):
 
 def test_each_class_may_have_its_own_calibrator(write, command):
     path = write(logits=TRUE * [1, 2, 3], label=LABELS)
-    results = calsweep.run(path, "out", [MULTI, "data.by=class"])
+    results = calsweep.run(path, "out", [MULTI, "data.by=class", "gate.epsilon=0.5"])
+    assert set(results.metrics.filter(metric="units")["value"]) == {3000}
     fitted = [value(results, "temperature", **{"class": name}) for name in "012"]
     assert fitted == pytest.approx([1, 2, 3], rel=0.1)
     command("apply", "out", write("new.parquet", logits=TRUE[:5]), "-o", "applied.parquet")

@@ -35,7 +35,7 @@ def test_it_says_which_way_and_that_scaling_mends_it(temperature, side):
 def test_a_calibrated_model_is_not_accused_in_any_of_many_slices():
     headline, found = opening("slices=part", **stated(8000), part=np.arange(8000) % 40)
     assert headline.startswith("No miscalibration is shown, and any is within ")
-    assert found["Where"] == "No slice is shown to be worse than the whole."
+    assert found["Where"] == "No slice is shown to be further off than the whole."
     assert MEND not in found
 
 
@@ -55,7 +55,7 @@ def test_errors_that_cancel_are_not_called_calibrated():
     odds = rng.normal(size=6000)
     headline, found = opening(logits=3 * odds, label=rng.random(6000) < expit(odds))
     assert headline.startswith("The model is miscalibrated by ")
-    assert "class 1" in found["How far off"]
+    assert "are positive" in found["How far off"]
     assert "both ways" in found["How far off"]
 
 
@@ -67,12 +67,41 @@ def test_a_failed_gate_says_how_to_pass_and_that_advice_holds():
     assert "passed" in opening("gate.epsilon=0.05", setting, logits=logits, label=label)[0]
 
 
+def test_no_calibrator_is_offered_for_what_it_cannot_mend():
+    logits, label = overconfident(6000)
+    _, found = opening(rule("metric:accuracy,min:0.9"), logits=logits, label=label)
+    assert "calibrator" not in found[NEXT]
+    talk, turn = np.divmod(np.arange(12_000), 6)
+    log = stated(12_000, 0.9, gap=0.015 * turn**2) | {"talk": talk, "turn": turn}
+    _, found = opening("sweep=drift", "data.id=talk", "gate.epsilon=0.2", **log)
+    assert (found[MEND][:6], "No calibrator mends drift" in found[NEXT]) == ("Partly", True)
+
+
+def test_a_calibrator_that_blunts_the_model_is_not_the_best():
+    logits, label = overconfident(3000, classes=2)
+    _, found = opening("sweep=calibrators", logits=logits + np.array([9, 0]), label=label)
+    assert "vector scaling" in found[MEND]
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "start"),
+    [
+        (["bootstrap.resamples=0"], 3000, "The model's ECE is 0."),
+        (["calibrators=temperature"], 3000, "No miscalibration is shown after temperature scaling"),
+        (["calibrators=none"], 5, "There are too few rows to tell"),
+    ],
+)
+def test_the_headline_claims_no_more_than_was_measured(settings, rows, start):
+    logits, label = overconfident(rows)
+    assert opening(*settings, logits=logits, label=label)[0].startswith(start)
+
+
 def test_an_agents_log_is_told_in_words():
     log = {"task": np.arange(400) // 4, "correct": np.arange(400) % 8 > 0}
     settings = "sweep=repeats", "data.id=task"
     headline, found = opening(*settings, **log)
-    assert headline == "The model is right in 88% of its rows."
-    assert "All 4 runs of a task succeed for 50% of the tasks." in found["What the studies found"]
+    assert headline == "The model's accuracy is 88%."
+    assert "All 4 runs of a task succeed for 50% of the tasks." in found["Also measured"]
     gated = evaluate(FAST, *settings, rule("metric:pass_hat_k,min:0.9,param:4"), **log)
     for text in render(gated).partition("Config and versions")[0], as_markdown(gated):
         assert "share of tasks where all 4 runs succeed" in text

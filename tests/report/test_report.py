@@ -91,7 +91,7 @@ def test_the_verdict_comes_first_and_names_what_failed(write, page):
     first = text[: text.index("<figure")]
     for words in "1 of 2 models passed", "bold fails where topic is law: its ECE is 0.":
         assert words in first
-    assert "shown that its ECE is at most 0.08, as a whole and in each slice by topic" in first
+    assert "ECE at most 0.08. That goes for the whole, and in each slice by topic" in first
     assert "1 job did not finish" in first
     assert "torn.parquet: cannot be read as Parquet" in text
     assert "ε = 0.08" in shown(text)["intervals"]

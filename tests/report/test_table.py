@@ -38,7 +38,9 @@ def test_without_over_a_cell_has_its_interval(results):
 
 
 def test_one_row_and_a_metric_that_only_a_calibrator_has(results):
-    table = calsweep.table(results, metric=["gap", "temperature"], over=["step", "shift", "seed"])
+    table = calsweep.table(
+        results, metric=["gap", "temperature"], over=["step", "shift", "seed"], bins=5
+    )
     assert (table.shape, table.columns) == ((1, 2), ["gap", "temperature"])
 
 
@@ -67,8 +69,10 @@ def test_sources_are_not_mixed(sources):
         ({"columns": "shift", "bins": 5}, "differ in 'seed'"),
         ({"over": "sed"}, "Did you mean 'seed'"),
         ({"over": "step"}, "name different columns"),
-        ({"metric": "auroc"}, "have no 'auroc'"),
-        ({"shift": "rain"}, "No figures have"),
+        ({"metric": "auroc"}, "have metric='auroc'"),
+        ({"shift": ["fog", "rain"]}, "No figures have shift='rain'"),
+        ({"columns": "topic"}, "in the column 'slice'"),
+        ({"metric": ["nll", "temperature"], "calibrator": "none"}, "No figure of temperature"),
     ],
 )
 def test_refused(results, options, message):

@@ -56,8 +56,13 @@ def _status_of(command: Callable[[argparse.Namespace], int], options: argparse.N
         )
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
-        finished = "Interrupted. Jobs that had finished are in the results folder."
-        print(finished, *getattr(interrupt, "__notes__", []), sep="\n", file=sys.stderr)
+        finished = " Jobs that had finished are in the results folder." * (command in (_run, _demo))
+        print(
+            f"Interrupted.{finished}",
+            *getattr(interrupt, "__notes__", []),
+            sep="\n",
+            file=sys.stderr,
+        )
         return _INTERRUPTED
 
 

@@ -114,7 +114,8 @@ class Findings:
         """`against` has the columns compared, baseline and n."""
         columns = _columns(where, calibrator, rank) | against
         for key in (key for key in ours if key in theirs and key.metric in self._better):
-            estimate, rows = ours[key].minus(theirs[key]).estimate(self._level), ours[key].rows
+            difference = ours[key].paired_with(theirs[key], key.metric)
+            estimate, rows = difference.estimate(self._level), ours[key].rows
             self.tables.comparisons.add(
                 **(columns if rows is None else columns | {"n": rows}),
                 **key._asdict(),

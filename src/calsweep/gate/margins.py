@@ -65,16 +65,16 @@ class Margins:
 
     def _worsening(self, ours: MetricValues, theirs: MetricValues) -> MetricValues:
         keys = (key for key in ours if key in theirs and self._gate.covers(key, WORSE_BY))
-        return {key: _worse(ours[key], theirs[key], self._better[key.metric]) for key in keys}
+        return {key: self._worse(ours[key], theirs[key], key.metric) for key in keys}
 
-
-def _worse(ours: MetricValue, theirs: MetricValue, better: Better) -> MetricValue:
-    """A metric with no better direction has a sign, and is better the nearer it is to 0."""
-    if better is None:
-        difference = _further_from_zero(ours, theirs)
-    else:
-        difference = theirs.minus(ours) if better == "higher" else ours.minus(theirs)
-    return difference._replace(rows=ours.rows)
+    def _worse(self, ours: MetricValue, theirs: MetricValue, metric: str) -> MetricValue:
+        """A metric with no better direction has a sign, and is better the nearer it is to 0."""
+        if (better := self._better[metric]) is None:
+            difference = _further_from_zero(ours, theirs)
+        else:
+            first, second = (theirs, ours) if better == "higher" else (ours, theirs)
+            difference = first.paired_with(second, metric)
+        return difference._replace(rows=ours.rows)
 
 
 def _further_from_zero(ours: MetricValue, theirs: MetricValue) -> MetricValue:

@@ -96,7 +96,7 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
     if lost := len(log.samples or []) - sum(map(len, graded.values())):
         notes.append(f"skipped {counted(lost, 'sample')} with no score, as after an error.")
     frame = _as_frame(rows)
-    if choices.confidence and frame["confidence"].is_null().all():
+    if choices.confidence is not None and frame["confidence"].is_null().all():
         raise InputError(f"{path}: no sample has {choices.confidence!r}. Check --confidence.")
     accuracy = sum(sum(grades) / len(grades) for grades in graded.values()) / len(graded)
     asked = (log.eval.metadata or {}).get(SETTINGS_KEY)
@@ -198,9 +198,8 @@ def _storable(value: float | str) -> float | str:
 
 
 def _confidence(sample: EvalSample, score: Score, choices: Choices, where: str) -> float | None:
-    if (key := choices.confidence) in (None, LOGPROBS):
+    if (key := choices.confidence) is None or key == LOGPROBS:
         return _chance_of_the_answer(sample, score)
-    assert key
     of_scorers = {name: score.value for name, score in (sample.scores or {}).items()}
     of_value = score.value if isinstance(score.value, dict) else {}
     fields = {"metadata": sample.metadata, "score": of_scorers | (score.metadata or {}) | of_value}

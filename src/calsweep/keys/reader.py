@@ -14,11 +14,13 @@ from calsweep.keys.counts import Distinct
 from calsweep.keys.cuts import SAMPLE_ROWS, Cuts
 from calsweep.keys.splits import Method, split_by_column
 from calsweep.kinds import InputKind
-from calsweep.kinds.labels import RowFilter, is_numeric, read_flags
+from calsweep.kinds.labels import RowFilter, read_flags
+from calsweep.kinds.multilabel import CLASS
 from calsweep.lazy import cpu, torch
 from calsweep.read import types
 from calsweep.read.columns import Codes, Groups, Mask, floats, missing
 from calsweep.read.source import Buffers, Partition, RawBatch, Source
+from calsweep.read.types import is_numeric
 
 Item = TypeVar("Item")
 Part = TypeVar("Part")
@@ -206,7 +208,7 @@ class KeyReader:
             unit = units.units_by_position(models, seen)
         else:
             unit = numbers
-        if not self._ids and self.source.rows_an_example > 1:
+        if not self._ids and self.source.rows_an_example > 1 and CLASS not in data.by:
             unit = unit // self.source.rows_an_example
         if self._renumbered is not None:
             models = self._renumbered.take(models)

@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 from calsweep import limits
 from calsweep.config.schema import Data
 from calsweep.errors import InputError, counted, listing
-from calsweep.kinds.labels import RowFilter, as_numbers, is_numeric
+from calsweep.kinds.labels import RowFilter, as_numbers
 from calsweep.kinds.probabilities import BinaryProbability
 from calsweep.read import types
 from calsweep.read.columns import Codes, Mask, encode, missing, spelled, text_of
 from calsweep.read.formats import TRUTH_WORDS
 from calsweep.read.source import Source
+from calsweep.read.types import is_numeric
 
 
 class Confidence(BinaryProbability):

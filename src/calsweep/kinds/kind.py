@@ -117,7 +117,7 @@ class InputKind(ABC):
         """Whether `settle_labels` must see the labels before any is read."""
         if not self.has_classes or self._by_name:
             return False
-        return bool(self.class_names) or not labels.is_numeric(source.type_of(self.data.label))
+        return bool(self.class_names) or not types.is_numeric(source.type_of(self.data.label))
 
     def settle_labels(self, values: pa.Array, counts: npt.NDArray[np.int64]) -> None:
         """Decide from the distinct labels and their counts whether they are names or numbers."""
@@ -125,7 +125,7 @@ class InputKind(ABC):
         if self.class_names:
             where = f"{self.source_name}, column {self.data.label!r}"
             self._by_name = labels.are_named(values.filter(counts > 0), self.class_names, where)
-        if not labels.is_numeric(values.type):
+        if not types.is_numeric(values.type):
             is_word = np.isnan(labels.as_numbers(values, not self.is_vector, one_hot=True))
             self._mostly_words = 2 * counts[is_word].sum() > counts.sum()
 

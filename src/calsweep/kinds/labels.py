@@ -70,7 +70,7 @@ def as_numbers(
         return integers(column)
     if pa.types.is_boolean(column.type) and not column.null_count:
         return np.asarray(column.to_numpy(zero_copy_only=False)).view(np.int8)
-    if is_numeric(column.type):
+    if types.is_numeric(column.type):
         return floats(column)
     codes, values = encode(column)
     words = [word or "" for word in texts(values).to_pylist()]
@@ -98,10 +98,6 @@ def _hot_place(cell: list[float]) -> float:
     return cell.index(1) if cell.count(1) == 1 and cell.count(0) == len(cell) - 1 else np.nan
 
 
-def is_numeric(kind: pa.DataType) -> bool:
-    return types.is_number(kind) or bool(pa.types.is_boolean(kind))
-
-
 def read_flags(column: pa.Array, name: str, rows: RowFilter) -> Mask:
     numbers = as_numbers(column)
     rows.reject(nulls(column), name, lambda _: "the value is null.")
@@ -114,7 +110,7 @@ def read_flags(column: pa.Array, name: str, rows: RowFilter) -> Mask:
 
 
 def read_shares(column: pa.Array, name: str, rows: RowFilter) -> npt.NDArray[np.float64]:
-    shares = floats(column) if is_numeric(column.type) else as_numbers(column).astype(float)
+    shares = floats(column) if types.is_numeric(column.type) else as_numbers(column).astype(float)
     rows.reject(
         ~(is_share := (shares >= 0) & (shares <= 1)),
         name,

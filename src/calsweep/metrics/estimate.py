@@ -24,6 +24,7 @@ Interval = tuple[float, float]
 Better = Literal["lower", "higher"] | None
 
 _ROUNDING = 1e-12
+_TAIL = 0.025  # where two sets of draws are compared, to see which reaches further
 # Where a row's value has no bound, the phantom goes this far beyond the worst that was seen.
 BEYOND_SEEN = 1.5
 CLEAR = 2.5  # standard errors, beyond which a sign or a rank is taken as known
@@ -71,6 +72,22 @@ class MetricValue(NamedTuple):
                 ours.plain - theirs.plain, ours.low - theirs.high, ours.high - theirs.low
             )
         return MetricValue(self.value - other.value, paired, (least - most, most - least))
+
+    def paired_with(self, other: "MetricValue", metric: str) -> "MetricValue":
+        """As `minus`, with what a difference of ECEs needs besides.
+
+        ECE's upper draws fix each bin's sign. If a heavy bin's sign is wrong, its error seems to
+        cancel against the other side's, where in truth the two add up. The plain replicates show
+        that, so each end reaches at least as far as they do, once they are centred on the estimate.
+        """
+        difference = self.minus(other)
+        if difference.draws is None or not metric.endswith("ece"):
+            return difference
+        plain, low, high = difference.draws
+        centred = plain - quantile(plain, 0.5) + difference.value
+        low = np.where(quantile(centred, _TAIL) < quantile(low, _TAIL), centred, low)
+        high = np.where(quantile(centred, 1 - _TAIL) > quantile(high, 1 - _TAIL), centred, high)
+        return difference._replace(draws=Draws(plain, low, high))
 
     def at(self, index: int) -> "MetricValue":
         """The value of one slice among several."""

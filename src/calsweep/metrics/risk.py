@@ -11,7 +11,7 @@ from calsweep.lazy import scipy
 from calsweep.metrics.estimate import Draws, Metric, phantom_weight
 from calsweep.summary import Need
 from calsweep.summary.levels import log_odds_of
-from calsweep.summary.rows import Calibrator
+from calsweep.summary.rows import NONE, Calibrator
 from calsweep.tally.levels import Levels
 from calsweep.tally.sample import Tally
 from calsweep.tally.view import SliceView
@@ -40,6 +40,9 @@ class LogOdds:
         )
         self.odds, self.weight = (np.where(self.is_finite, x, 0) for x in (odds, weight))
         self.ones, self.zeros = self.ones * self.is_finite, self.zeros * self.is_finite
+        # Cross-fitting turns one score into one for each fold, whose slope would mean nothing.
+        is_cross_fitted = part.plan.fold_names and calibrator.is_fitted
+        self.varies = not is_cross_fitted or len(Levels.of(part, NONE).distinct) > 1
 
     @functools.cached_property
     def cells(self) -> tuple[np.ndarray, Tally]:
@@ -81,7 +84,8 @@ class _Regression:
         ones, zeros = rows.odds[rows.ones > 0], rows.odds[rows.zeros > 0]
         if not (rows.is_possible and len(ones) and len(zeros)):
             return
-        if not has_slope or (ones[0] < zeros[-1] and zeros[0] < ones[-1]):  # or it is separable
+        overlap = ones[0] < zeros[-1] and zeros[0] < ones[-1]  # or they are separable
+        if not has_slope or (overlap and rows.varies):
             self.coefficients = self._fitted()
 
     def _at(self, coefficients: Floats) -> tuple[Floats, Floats, Floats]:

@@ -24,7 +24,8 @@ def temperatures(fits: TemperatureFits, plan: Plan) -> Iterator[tuple[int, Metri
             ours = (
                 Draws(*(side[at] for side in draws)) if draws and fits.determined[model] else None
             )
-            yield model, MetricValue(1 / fits.betas[model, 0], ours, rows=int(fits.rows[model, 0]))
+            rows = int(fits.rows[model, 0])
+            yield model, MetricValue(1 / fits.betas[model, 0], ours, (0, np.inf), rows)
 
 
 def _draws_by_model(fits: TemperatureFits, plan: Plan) -> Iterator[tuple[int, int, Draws | None]]:

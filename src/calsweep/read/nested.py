@@ -56,7 +56,7 @@ def extractions(
             elif use != "other":
                 kind, more = _unnested(kind, use == "prediction", name in singles)
                 steps = steps + more
-            if name == uses.one_hot and types.is_vector(kind) and _is_numeric(kind.value_type):
+            if name == uses.one_hot and types.is_vector(kind) and types.is_numeric(kind.value_type):
                 kind, steps = pa.int64(), [*steps, _hot_place]
             if steps:
                 found[name] = Extracted(root, kind, steps, width)
@@ -111,10 +111,6 @@ def _unnested(
     ):
         return kind.value_type, [_only_item]
     return kind, []
-
-
-def _is_numeric(kind: pa.DataType) -> bool:
-    return types.is_number(kind) or bool(pa.types.is_boolean(kind))
 
 
 def _only_item(lists: pa.Array) -> pa.Array:

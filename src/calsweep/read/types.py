@@ -42,6 +42,11 @@ def common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     return None
 
 
+def is_numeric(kind: pa.DataType) -> bool:
+    """A number, or a boolean."""
+    return is_number(kind) or bool(pa.types.is_boolean(kind))
+
+
 def is_vector(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.FixedSizeListType)
 

@@ -40,10 +40,8 @@ class Diagnosis:
         self._view, names = view, (f"{view.weighted}gap", f"{view.weighted}ece")
         self.figures = view.of(*names).drop_nulls("value")
         self.models = self._each(self.figures, pl.col("who"))
-        off = {who: model.size for who, model in self.models.items() if model.side}
-        self.who = (
-            max(off, key=off.__getitem__) if off and not view.is_gated else view.worst_first[0]
-        )
+        off = (who for who in view.worst_first if who in self.models and self.models[who].side)
+        self.who = view.worst_first[0] if view.is_gated else next(off, view.worst_first[0])
         self.whole = self.models.get(self.who)
         self.sliced = self.own(view.of(*names, sliced=True))
         self.discovered = self.own(view.of(DISCOVERED_GAP, sliced=True)).drop_nulls("ci_low")
@@ -74,7 +72,7 @@ class Diagnosis:
         as Bonferroni's correction would widen a normal one."""
         value = row["value"]
         if row["ci_low"] is None:
-            return float(abs(value))
+            return 0
         reach = value - row["ci_low"] if value >= 0 else row["ci_high"] - value
         tail = (1 - self._view.configs[row["job"]]["bootstrap"]["level"]) / 2
         quantile = NormalDist().inv_cdf
@@ -88,27 +86,43 @@ class Diagnosis:
         worse = [one for one in named if one.side and one.least > usual]
         return sorted(worse + [one for one in found if one.side], key=lambda one: -one.least)
 
+    def _best(self, fitted: list[Row]) -> Row:
+        """Of those whose ECE is about the lowest, the one with the best Brier score, as a
+        calibrator can lower ECE by blunting a model. Temperature scaling wins a near tie."""
+        nll, brier = (self.own(self._view.of(name)) for name in ("nll", "brier"))
+        unsafe = nll.filter(pl.col("value").is_infinite())["how"]  # gave some label no chance
+        fitted = [row for row in fitted if row["how"] not in unsafe] or fitted
+        near = {row["how"]: row for row in fitted if row["value"] <= fitted[0]["ci_high"]}
+        scores = brier.filter(pl.col("how").is_in(list(near))).sort("value").to_dicts()
+        hows = [row["how"] for row in scores if row["value"] <= scores[0]["ci_high"]] or list(near)
+        return near["temperature" if "temperature" in hows else hows[0]]
+
     def _remedy(self) -> Remedy | None:
-        """Temperature scaling is the simplest, so another must be clearly better."""
         before = self.whole.ece if self.whole and self.is_off else None
         if before is None or before["how"] != AS_IT_IS:
             return None
         rows = self.own(self.figures).filter(metric=before["metric"]).sort("value")
         if not (fitted := rows.filter(~pl.col("calibrator").is_in(["none", "fixed"])).to_dicts()):
             return None
-        # One that gives some label no chance at all is the last resort.
-        unsafe = self.own(self._view.of("nll")).filter(pl.col("value").is_infinite())["how"]
-        fitted = [row for row in fitted if row["how"] not in unsafe] or fitted
-        near = (row for row in fitted if row["value"] <= (fitted[0]["ci_high"] or 0))
-        after = next((row for row in near if row["calibrator"] == "temperature"), fitted[0])
-
+        after = self._best(fitted)
         changes = self.own(self._view.of(after["metric"], table=self._view.comparisons))
         paired = changes.filter(compared="calibrator", how=after["how"])["verdict"].to_list()
-        is_apart = after["ci_high"] is not None and after["ci_high"] < before["ci_low"]
+        is_apart = after["ci_high"] < before["ci_low"]
         left = self._worst_slice_under(after)
         if not (is_apart or paired == ["better"]):
             return Remedy(after, "fails" if left or paired == ["worse"] else "unclear", left)
-        return Remedy(after, "helps" if left or after["ci_low"] > _SMALL else "mends", left)
+        is_left = left or self.drifts(after["how"]) or after["ci_low"] > _SMALL
+        return Remedy(after, "helps" if is_left else "mends", left)
+
+    def drifts(self, how: str) -> bool:
+        """Whether the gap is shown to move over the turns of a conversation."""
+        trends = self.own(self._view.of("drift_trend")).filter(how=how).to_dicts()
+        return any(self._least(row) > 0 for row in trends)
+
+    def would_pass(self, how: str) -> bool:
+        """Whether the gate would, with that as its calibrator."""
+        verdicts = set(self._view.gates.filter(who=self.who, how=how)["verdict"])
+        return "pass" in verdicts and not verdicts & {"fail", "inconclusive"}
 
     def _worst_slice_under(self, calibrated: Row) -> Row | None:
         named = self.sliced.filter(metric=calibrated["metric"], how=calibrated["how"]).to_dicts()

@@ -13,19 +13,32 @@ from calsweep.report.view import View
 from calsweep.report.words import figure, percent, points
 from calsweep.results.text import Row
 
-_MOST_SLICES = 3
+_MOST_SLICES = _MOST_COMPARED = 3
+_UNSETTLED = 0.1  # an ECE that may be above this is no reassurance
 _SIDES = {"above": "overconfident", "below": "underconfident", "both": "miscalibrated"}
-_SIDES_OF_CLASS_1 = _SIDES | {"above": "too high on class 1", "below": "too low on class 1"}
+_SIDES_OF_CLASS_1 = _SIDES | {"above": "overpredicting", "below": "underpredicting"}
+_FLOOR = "'gate.rules=[{metric:accuracy,min:0.8}]'"
 _ANSWERS = {"mends": "Yes", "helps": "Partly", "fails": "No", "unclear": "That is not shown"}
-# From a study's figure at its highest `param`: {0} is the value, and {1} that param.
+# From a figure at its highest `param`: {0} is it as a percentage, {1} the param, {2} it in full.
 _OF_STUDIES = {
+    "macro_ece": "The mean of its classes' ECE is {2}.",
+    "cox_slope": "Its calibration slope is {2}: 1 is ideal, and less means too extreme.",
+    "calibration_in_the_large": "Its calibration in the large is {2}: 0 is ideal.",
     "pass_hat_k": "All {1:g} runs of a task succeed for {0} of the tasks.",
     "pass_at_k": "At least one of {1:g} succeeds for {0}.",
     "compliance": "{0} of the runs do no harm.",
     "abstention_rate": "It abstains in {0} of the runs.",
     "confident_error_rate": "Where its confidence is {1:g} or more, {0} of its answers are wrong.",
     "lac_coverage": "Its LAC sets for α = {1:g} hold the label in {0} of the rows.",
+    "lac_set_size": "Their mean size is {2}.",
     "aps_coverage": "Its APS sets for α = {1:g} hold the label in {0} of the rows.",
+    "aps_set_size": "Their mean size is {2}.",
+}
+_OF_PANELS = {
+    "panel_accuracy": "The panel of judges that passed is right on {0} of the items.",
+    "unscreened_accuracy": "With every judge voting, that is {0}.",
+    "stated_accuracy": "Routing by stated confidence is right on {0} of the items.",
+    "calibrated_accuracy": "By calibrated confidence, that is {0}.",
 }
 
 
@@ -39,20 +52,22 @@ class Findings:
         self._view, self._shown = view, Diagnosis(view)
 
     def headline(self) -> str:
-        shown = self._shown
+        shown, whole = self._shown, self._shown.whole
+        if whole is None or whole.row["ci_low"] is None:
+            return self._main_figure()
         if len(shown.models) > 1:
             return self._count()
-        if shown.whole is None:
-            return self._without_confidence()
-        if shown.whole.side:
-            return f"The model is {self._off(shown.whole)}."
+        if whole.side:
+            return f"The model is {self._off(whole)}."
+        after = words.after(whole.row["how"])
         if shown.slices:
-            return (
-                f"The model looks calibrated as a whole, but is {self._in_slice(shown.slices[0])}."
-            )
-        if shown.whole.ece and (most := shown.whole.ece["ci_high"]) is not None:
-            return f"No miscalibration is shown, and any is within {points(most)}."
-        return "No miscalibration is shown."
+            return f"The model looks calibrated overall, but is {self._in_slice(shown.slices[0])}."
+        if whole.ece is None:
+            return f"The model is not shown to be off on average{after}."
+        most = points(whole.ece["ci_high"])
+        if self._is_unsettled():
+            return f"There are too few rows to tell{after}: the model may be off by up to {most}."
+        return f"No miscalibration is shown{after}, and any is within {most}."
 
     def details(self, verdict: str) -> list[Finding]:
         sentences = {
@@ -60,20 +75,26 @@ class Findings:
             "How far off": self._how_far(),
             "Where": self._where(),
             "Can a calibrator mend it?": self._remedy(),
-            "What the studies found": self._studies(),
+            "Against the baseline": self._against_baseline(),
+            "Also measured": self._studies(),
             "What to do next": self._next_steps(verdict),
         }
-        texts = {topic: " ".join(some) for topic, some in sentences.items()}
+        texts = {topic: " ".join(filter(None, some)) for topic, some in sentences.items()}
         return [Finding(topic, text) for topic, text in texts.items() if text]
 
     def _is_of_class_1(self, row: Row) -> bool:
         return bool(self._view.targets[row["job"]] == "positive")
 
+    def _is_unsettled(self) -> bool:
+        ece = self._shown.whole.ece if self._shown.whole and not self._shown.is_off else None
+        return bool(ece and (ece["ci_high"] or 0) > _UNSETTLED)
+
     def _side(self, one: Miscalibration) -> str:
         return (_SIDES_OF_CLASS_1 if self._is_of_class_1(one.row) else _SIDES)[one.side or "both"]
 
     def _off(self, one: Miscalibration) -> str:
-        return f"{self._side(one)} by {points(one.size)}" if one.side else "not shown to be off"
+        state = f"{self._side(one)} by {points(one.size)}" if one.side else "not shown to be off"
+        return state + words.after(one.row["how"])
 
     def _in_slice(self, one: Miscalibration) -> str:
         return f"{self._off(one)} {words.place(one.row)}"
@@ -81,7 +102,7 @@ class Findings:
     def _stated(self, confidence: float, outcome: float, row: Row) -> str:
         said, seen = percent(confidence), percent(min(max(0, round(outcome, 9)), 1))
         if self._is_of_class_1(row):
-            return f"it gives class 1 a chance of {said}, and {seen} are of that class"
+            return f"it predicts {said}, and {seen} are positive"
         return f"it is {said} sure, and right {seen} of the time"
 
     def _count(self) -> str:
@@ -93,18 +114,19 @@ class Findings:
         state = f"{verb} {_SIDES['both'] if others else side}, {reach}"
         return f"{len(off):,} of {len(models):,} models {state} {points(max(m.size for m in off))}."
 
-    def _without_confidence(self) -> str:
+    def _main_figure(self) -> str:
+        """Where there is no gap or ECE with an interval to judge by."""
         view = self._view
-        accuracies = view.judged(view.of("accuracy"))["value"].drop_nulls().sort()
-        if len(accuracies) == 1:
-            return f"The model is right in {percent(accuracies[0])} of its rows."
-        if len(accuracies):
-            span = f"{percent(accuracies[0])} to {percent(accuracies[-1])}"
-            return f"{len(accuracies):,} models are right in {span} of their rows."
-        for row in view.judged(view.of(view.headline)).head(1).to_dicts():
-            what = words.described(row["metric"], row["param"])
-            return f"The {what} of {row['who']} is {figure(row)}."
-        return "Only slices were measured."
+        rows = uncalibrated(view.of(view.headline)).drop_nulls("value")
+        rows = rows.filter(pl.col("param").eq_missing(pl.max("param"))).sort("value")
+        if rows.is_empty():
+            return f"The {words.spelled(view.headline)} is undefined."
+        first, is_accuracy = rows.row(0, named=True), view.headline == "accuracy"
+        ends = (percent(end) if is_accuracy else f"{end:.3f}" for end in rows["value"][[0, -1]])
+        span = " to ".join(dict.fromkeys(ends))
+        what = words.described(view.headline, first["param"]) + words.after(first["how"])
+        whose = "The model's" if len(rows) == 1 else f"Over {len(rows):,} models,"
+        return f"{whose} {what} is {span}."
 
     def _trend(self) -> Iterator[str]:
         """Only models that were run at every value count, so that none moves a mean by its
@@ -138,20 +160,23 @@ class Findings:
         if len(sides) > 1 or (sides and view.is_gated and len(shown.models) > 1):
             counts = ", ".join(f"{count:,} {side}" for side, count in sides.most_common())
             yield f"Of {len(shown.models):,} models: {counts}."
-        if len(view.worst_first) > 1:
+        if whole.row["ci_low"] is None:
+            yield f"The worst is {shown.who}." if len(view.worst_first) > 1 else ""
+        elif len(view.worst_first) > 1:
             yield f"The worst is {shown.who}, which as a whole is {self._off(whole)}."
         elif view.is_gated:  # the headline is then the gate's
             yield f"As a whole, the model is {self._off(whole)}."
         row = whole.ece or whole.row
         stated = shown.own(view.of(f"{view.weighted}confidence")).filter(how=row["how"])["value"]
         if len(stated) and whole.gap:
-            yield f"On average {self._stated(stated[0], stated[0] - whole.gap['value'], row)}."
+            lead = "Where it answers," if "coverage" in view.metrics["metric"] else "On average"
+            yield f"{lead} {self._stated(stated[0], stated[0] - whole.gap['value'], row)}."
         if whole.side == "both" and whole.gap:
             yield "Its errors go both ways, and partly cancel in the mean."
         what = words.spelled(row["metric"]) + words.after(row["how"])
         yield f"Its {what} is {figure(row)}, on {counted(row['n'], 'row')}."
         if row["ci_low"] is None:
-            yield "With no intervals, any of this may be noise."
+            yield "With no intervals, nothing shows whether that is more than noise."
 
     def _where(self) -> Iterator[str]:
         view, shown = self._view, self._shown
@@ -159,8 +184,8 @@ class Findings:
             yield f"It is {'; '.join(worst)}."
             if more := len(shown.slices) - len(worst):
                 yield f"That leaves out {counted(more, 'more slice')} of this kind."
-        elif len(shown.sliced) or len(shown.discovered):
-            yield "No slice is shown to be worse than the whole."
+        elif shown.sliced["ci_low"].count() or len(shown.discovered):
+            yield "No slice is shown to be further off than the whole."
         if not (shown.whole and shown.whole.side) or view.weighted:
             return
         bins = uncalibrated(shown.own(view.reliability_bins().with_columns(value="accuracy")))
@@ -183,47 +208,82 @@ class Findings:
                 what = words.described(left["metric"], None)
                 yield f"That leaves its {what} at {figure(left)} {words.place(left)}."
 
-    def _studies(self) -> Iterator[str]:
+    def _against_baseline(self) -> Iterator[str]:
         view = self._view
-        rows = self._shown.own(view.judged(view.of(*_OF_STUDIES, "drift_growing", "drift_trend")))
+        rows = view.of(view.headline, table=view.comparisons.filter(compared="model"))
+        rows = view.judged(rows).drop_nulls("verdict")
+        for row in rows.head(_MOST_COMPARED).to_dicts():
+            what = words.described(row["metric"], row["param"]) + words.after(row["how"])
+            verdict = row["verdict"].replace("inconclusive", "not clearly different")
+            yield f"{row['who']} is {verdict}: its {what} differs by {figure(row)}."
+        if len(rows) > _MOST_COMPARED:
+            counts = (f"{(rows['verdict'] == side).sum():,} {side}" for side in ("better", "worse"))
+            yield f"Of {len(rows):,} in all: {', '.join(counts)}."
+
+    def _studies(self) -> Iterator[str]:
+        view, shown = self._view, self._shown
+        rows = view.judged(view.of(*_OF_PANELS, *_OF_STUDIES, "drift_trend")).drop_nulls("value")
+        if view.of(*_OF_PANELS)["who"].n_unique() == 1:
+            yield from _told(rows, _OF_PANELS)
         is_one_run = pl.col("metric").str.starts_with("pass_") & (pl.col("param") == 1)
-        last = {row["metric"]: row for row in rows.filter(~is_one_run).sort("param").to_dicts()}
-        if last and len(view.worst_first) > 1:
-            yield f"These are of {self._shown.who}."
-        for metric, text in _OF_STUDIES.items():
-            if row := last.get(metric):
-                yield text.format(percent(row["value"]), row["param"])
-        if (growing := last.get("drift_growing")) and (trend := last.get("drift_trend")):
-            grows = f"grows by {points(trend['value'])} a turn"
-            course = grows if growing["value"] else "is not shown to grow"
-            yield f"Within a conversation, the distance between confidence and accuracy {course}."
+        own = shown.own(rows).filter(~is_one_run.fill_null(False))
+        if (told := list(_told(own, _OF_STUDIES))) and len(view.worst_first) > 1:
+            yield f"The following is of {shown.who}."
+        yield from told
+        for trend in own.filter(metric="drift_trend").to_dicts():
+            course = f"{'rises' if trend['value'] > 0 else 'falls'} by {points(trend['value'])}"
+            course = f"{course} a turn" if shown.drifts(trend["how"]) else "is not shown to move"
+            yield f"Within a conversation, confidence less accuracy {course}."
 
     def _next_steps(self, verdict: str) -> Iterator[str]:
-        view, shown, remedy = self._view, self._shown, self._shown.remedy
+        view, shown = self._view, self._shown
         judged = set(view.gates.filter("binding", who=shown.who)["how"]) - {words.AS_IT_IS}
-        if verdict == "pass" and judged:
+        if verdict != "pass":
+            yield from self._mending(verdict, judged)
+        elif judged:
             yield f"Serve it as it was gated, with {words.method(min(judged))}."
-        elif verdict != "pass" and remedy and remedy.outcome == "mends":
-            how = remedy.ece["how"]
-            yield f"Serve it with {words.method(how)}: calsweep apply or calsweep.calibrator."
-            if view.is_gated and how not in judged:
-                yield f"If you do, gate it that way, with gate.calibrator={how}."
-        elif verdict != "pass" and shown.is_off:
-            if shown.slices:
-                yield f"Look at the rows {words.place(shown.slices[0].row)}."
-            if set(shown.figures["calibrator"]) <= {"none", "fixed", "temperature"}:
-                yield "Try other calibrators, with sweep=calibrators."
-        elif verdict == "fail":
-            yield "Start with the first check above: read the rows that it is about."
-        if verdict == "inconclusive":
-            yield "More rows can settle the gate. Choose their number first, and run it once."
+        if verdict == "inconclusive" or (self._is_unsettled() and not view.is_gated):
+            yield "More rows can settle it. Choose their number first, and run it once."
+        if shown.whole and shown.whole.row["ci_low"] is None:
+            yield "For intervals, run again with bootstrap.resamples=1000."
+            return
+        if shown.whole and shown.whole.row["how"] != words.AS_IT_IS:
+            yield "To see the model as it is, add none to calibrators."
         if shown.whole and not (len(shown.sliced) or len(shown.discovered)):
             yield (
                 "The whole can hide a bad slice: name columns in slices, or search them with "
                 "sweep=discover."
             )
         if not view.is_gated:
-            rule = (
-                "gate.epsilon=0.05" if shown.whole else "'gate.rules=[{metric:accuracy,min:0.8}]'"
-            )
+            rule = "gate.epsilon=0.05" if len(view.bins) else _FLOOR
             yield f"For a pass or a fail, run again with a bound, such as {rule}."
+
+    def _mending(self, verdict: str, judged: set[str]) -> Iterator[str]:
+        """A calibrator is offered for a gate only if it would pass every rule."""
+        view, shown, remedy = self._view, self._shown, self._shown.remedy
+        how = remedy.ece["how"] if remedy and remedy.outcome == "mends" else None
+        if how and (not view.is_gated or (shown.would_pass(how) and how not in judged)):
+            yield f"Serve it with {words.method(how)}: calsweep apply or calsweep.calibrator."
+            yield f"If you do, gate it that way, with gate.calibrator={how}." * view.is_gated
+            return
+        if verdict == "fail":
+            yield "Start with the first check above, and read the rows that it is about."
+        if not shown.is_off or how:
+            return
+        if shown.drifts(words.AS_IT_IS):
+            yield "No calibrator mends drift, as each treats all turns alike."
+        elif shown.slices:
+            worst = shown.slices[0].row
+            yield f"Look at the rows {words.place(worst)}." * (verdict != "fail")
+            config, by = view.configs[worst["job"]], worst["slice_by"]
+            if [by] in config["slices"] and by not in config.get("slice_bins", {}):
+                yield f"To fit a calibrator for each {by}, add that to data.by, and try platt."
+        elif set(shown.figures["calibrator"]) <= {"none", "fixed", "temperature"}:
+            yield "Try every calibrator, with sweep=calibrators."
+
+
+def _told(rows: pl.DataFrame, texts: dict[str, str]) -> Iterator[str]:
+    last = {row["metric"]: row for row in rows.sort("param").to_dicts()}
+    for metric, text in texts.items():
+        if row := last.get(metric):
+            yield text.format(percent(row["value"]), row["param"], figure(row))

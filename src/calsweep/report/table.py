@@ -1,7 +1,7 @@
 """`calsweep.table`: figures as a paper prints them."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -16,18 +16,18 @@ _SETTINGS = "scheme", "bins", "param"  # which change what a metric means
 
 
 def tabulate(
-    metrics: pl.DataFrame,
-    rows: Sequence[str],
-    columns: Sequence[str],
-    over: Sequence[str],
-    digits: int,
-    where: Mapping[str, Any],
+    metrics: pl.DataFrame, rows: Any, columns: Any, over: Any, digits: int, where: Mapping[str, Any]
 ) -> pl.DataFrame:
-    """`where` has the metrics as a list."""
+    """`where` has the metrics too."""
+    rows, columns, over = (_listed(names or ()) for names in (rows, columns, over))
+    where = {name: _listed(values) for name, values in where.items()}
+    require(isinstance(digits, int) and digits >= 0, "digits", "be 0 or more")
     dimensions = metrics.columns[: metrics.columns.index("n")]
     if not columns or len(where["metric"]) > 1:
         columns = [*columns, *["metric"] * ("metric" not in (*rows, *columns))]
     named = [*rows, *columns, *over]
+    for name in {*named, *where} & set(metrics["slice_by"]) - set(dimensions):
+        raise InputError(f"{name!r} is sliced by, so its values are in the column 'slice'.")
     require_columns([*named, *where], dimensions)
     require(len(set(named)) == len(named), "rows, columns and over", "name different columns")
     figures = _selected(metrics, named, where)
@@ -56,20 +56,27 @@ def tabulate(
     return pl.DataFrame(table)
 
 
+def _listed(values: Any) -> list[Any]:
+    is_single = isinstance(values, str) or not isinstance(values, Iterable)
+    return list(dict.fromkeys([values] if is_single else values))
+
+
 def _selected(metrics: pl.DataFrame, named: list[str], where: Mapping[str, Any]) -> pl.DataFrame:
     """The whole and the uncalibrated model, unless the caller has a say on them."""
-    known, mentioned = metrics["metric"].unique(maintain_order=True).to_list(), {*named, *where}
-    for metric in where["metric"]:
-        if metric not in known:
-            raise InputError(f"These results have no {metric!r}. They have {listing(known)}.")
-    figures = chosen(metrics, where)
+    for name, values in where.items():
+        known = metrics[name].unique(maintain_order=True).to_list()
+        if absent := [value for value in values if value not in known]:
+            raise InputError(f"No figures have {name}={absent[0]!r}. They have {listing(known)}.")
+    # Choosing a binning must not drop the metrics that have none.
+    optional = {name: [*where[name], None] for name in _SETTINGS if name in where}
+    figures, mentioned = chosen(metrics, {**where, **optional}), {*named, *where}
     if not {"slice", "slice_by"} & mentioned:
         figures = figures.filter(IS_WHOLE)
     if not {"calibrator", "fixed_t"} & mentioned:
         is_plain = pl.col("calibrator") == "none"
         figures = figures.filter(is_plain | ~is_plain.any().over("metric"))
-    if figures.is_empty():
-        raise InputError(f"No figures have {listing(f'{k}={v}' for k, v in where.items())}.")
+    for metric in set(where["metric"]) - set(figures["metric"]):
+        raise InputError(f"No figure of {metric} is left. Check its slice and its calibrator.")
     order = pl.col("metric").replace_strict(where["metric"], range(len(where["metric"])))
     return figures.sort(order, maintain_order=True)
 

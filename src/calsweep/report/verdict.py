@@ -12,7 +12,7 @@ from calsweep.gate.wording import RANGE_OF_RANKS, Units, rank_of, remarks_on
 from calsweep.report import words
 from calsweep.report.findings import Finding, Findings
 from calsweep.report.picture import unfixed
-from calsweep.report.view import PANEL, View, is_score
+from calsweep.report.view import IS_WHOLE, PANEL, View, is_score
 from calsweep.report.words import figure
 from calsweep.results.frames import Results
 from calsweep.results.text import Row
@@ -190,12 +190,15 @@ def _cut(lines: list[list[str]], view: View, first: int, last: int) -> list[list
 
 
 def _failures(checks: pl.DataFrame, view: View) -> list[str]:
-    """Each model's worst comes before any model's second worst."""
+    """Each model, and then each of its rules, is heard once before any is heard twice."""
     doubted = worst_first(checks).filter(pl.col("verdict") != "pass")
     alike = "who", "how", "slice_by", "slice", "metric", "param", "rule"  # under any binning
     doubted = doubted.unique(alike, keep="first", maintain_order=True)
-    order = pl.col("verdict") != "fail", pl.int_range(pl.len()).over("who")
-    shown = doubted.sort(order, maintain_order=True).head(_MOST_SENTENCES)
+    turn, is_open = pl.int_range(pl.len()), pl.col("verdict") != "fail"
+    doubted = doubted.sort(
+        is_open, turn.over("who", "metric", "rule", IS_WHOLE), maintain_order=True
+    )
+    shown = doubted.sort(is_open, turn.over("who"), maintain_order=True).head(_MOST_SENTENCES)
     more = len(doubted) - len(shown)
     rest = f"{counted(more, 'more check')} did not pass."
     units = Units(view.metrics)

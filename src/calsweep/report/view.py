@@ -1,6 +1,7 @@
 """Results as pictures need them: each model under one short name, and the worst first."""
 
 import os
+import string
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -201,7 +202,7 @@ def _key_text(name: str, value: object, config: dict[str, Any]) -> str:
         return PANEL
     is_name = (
         isinstance(value, str)
-        and value
+        and value.strip(string.digits)
         and name.removeprefix("key_").partition(".")[0] not in config
     )
     return str(value) if is_name else f"{name}={'null' if value is None else value}"

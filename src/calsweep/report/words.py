@@ -113,14 +113,13 @@ def gate_of(config: dict[str, Any]) -> str:
     def asked(rule: Rule) -> str:
         names = ("the whole" if name == WHOLE else name for name in rule.slices or ())
         only = f" (on {', '.join(names)})" if rule.slices else ""
-        return f"{described(rule.metric, rule.param)} is {demand(rule.side, rule.bound)}{only}"
+        return f"{described(rule.metric, rule.param)} {demand(rule.side, rule.bound)}{only}"
 
     gate = schema.Gate(**config["gate"])
-    demands = map(asked, rules_of(gate))
-    text = f"A model passes if it is shown that its {' and its '.join(demands)}"
+    text = f"To pass, a model must be shown to meet: {'; '.join(map(asked, rules_of(gate)))}."
     if slicings := " and by ".join(map(", ".join, config["slices"])):
         each = "on the mean of its slices" if gate.slices == "pooled" else "in each slice"
-        text += f", as a whole and {each} by {slicings}"
-    text += "." if gate.calibrator == "none" else f", after {method(gate.calibrator)}."
+        text += f" That goes for the whole, and {each} by {slicings}."
+    text += f" It is judged after {method(gate.calibrator)}." * (gate.calibrator != "none")
     text += " It must also have no flag for drift." * ("drift" in config["studies"])
     return text + f" Slices of under {gate.min_units:,} units are skipped." * (gate.min_units > 1)

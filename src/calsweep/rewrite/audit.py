@@ -40,7 +40,7 @@ def audit(
         raise InputError(f"audit takes only the setting data.id, not {listing(others)}.")
     if not ((size is None or size > 0) and (share is None or 0 < share <= 1) and 0 <= seed < 2**59):
         raise InputError(
-            "--size must be above 0, --share above 0 and up to 1, and --seed 0 or more."
+            "--size must be above 0, --share above 0 and up to 1, and --seed from 0 to 2**59."
         )
     source = FileSource(
         paths.find_one("PATH", path, paths.Match(path, {})), config, all_columns=True

@@ -15,13 +15,14 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError, ResultWarning
 from calsweep.kernels.interface import SKETCH_WIDTH
 from calsweep.kinds import choose_kind
-from calsweep.kinds.labels import as_numbers, is_numeric
+from calsweep.kinds.labels import as_numbers
 from calsweep.kinds.reduced import KEEP_THE_LOGITS, ScoredLogits
 from calsweep.lazy import Tensor, torch
 from calsweep.planner import need_of
 from calsweep.read.chunks import Chunk
 from calsweep.read.memory import MemorySource
 from calsweep.read.source import Form, Reduction
+from calsweep.read.types import is_numeric
 from calsweep.summary import Need
 from calsweep.transfer import send
 

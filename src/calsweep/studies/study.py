@@ -21,12 +21,12 @@ from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule
 from calsweep.keys import Floats, Role
 from calsweep.keys.slices import Slice, joined, slices_of
-from calsweep.kinds.labels import is_numeric
 from calsweep.metrics.estimate import Better, MetricValues
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.read.columns import Indices, floats, texts
 from calsweep.read.source import Source
+from calsweep.read.types import is_numeric
 from calsweep.score import ScoredBatch
 from calsweep.summary import Need
 from calsweep.summary.rows import Calibrator, Rows
