@@ -19,8 +19,10 @@ demo: .venv/.installed
 	$(BIN)/calsweep demo
 
 # Many tests wait on other processes, so two run at once, and idle threads must not spin.
+# Those processes start sooner from cached bytecode.
 test: .venv/.installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "$(MARKED)"
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+	    $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "$(MARKED)"
 
 # Workers, Slurm and torchrun, simulations, the longest property tests, and CUDA builds.
 test-slow:

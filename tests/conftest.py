@@ -1,3 +1,4 @@
+import gc
 import itertools
 
 import hypothesis
@@ -19,6 +20,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The imports leave millions of objects, which every collection of garbage would walk."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_itemcollected(item):

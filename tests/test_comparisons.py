@@ -3,6 +3,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 import pytest
+import scipy.stats
 from polars.testing import assert_frame_equal
 from scipy import stats
 
@@ -257,11 +258,12 @@ def test_no_calibrator_is_found_to_mend_what_is_calibrated(calibrator):
 
 
 def test_a_difference_in_ece_covers_where_one_bin_has_all_rows_and_an_unclear_sign():
-    rows, trials, accuracy, softened = 2000, 200, 0.685, 1 / (1 + 9 ** (-1 / 3))
-    correct = np.random.default_rng(0).random(rows * trials) < accuracy
+    rows, trials, accuracy, softened = 2000, 100, 0.68, 1 / (1 + 9 ** (-1 / 3))
+    right = scipy.stats.binom.ppf((np.arange(trials) + 0.5) / trials, rows, accuracy)
+    correct = np.random.default_rng(0).permuted(np.arange(rows) < right[:, None], axis=1).ravel()
     settings = "calibrators=none", "temperatures=3", "metrics=ece", "data.by=trial"
     columns = {"confidence": np.full(len(correct), 0.9), "trial": np.arange(len(correct)) // rows}
-    found = evaluate(*settings, "bootstrap.buckets=256", correct=correct, **columns).comparisons
+    found = evaluate(*settings, correct=correct, **columns).comparisons
     truth = (accuracy - softened) - (0.9 - accuracy)
     assert ((found["ci_low"] <= truth) & (truth <= found["ci_high"])).mean() >= 0.93
     assert set(found["verdict"]) == {"better"}

@@ -28,6 +28,17 @@ _CELL_DRAWS = 1 << 22  # cells × buckets or replicates, held at once for each c
 _KEPT_DRAWS = 1 << 22
 
 
+# Kept between jobs, as making them takes a fifth of a small one.
+@functools.lru_cache(2)
+def _draws(buckets: int, seed: int, resamples: int) -> Floats:
+    return cpu.draws(np.arange(buckets), seed, resamples)
+
+
+@functools.lru_cache(2)
+def _blocks(buckets: int, seed: int, resamples: int) -> Floats:
+    return cpu.in_blocks(_draws(buckets, seed, resamples))
+
+
 class Bootstrap:
     """The draws that all of a job's samples share."""
 
@@ -66,25 +77,18 @@ class Bootstrap:
     def buckets_of(self, units: Units) -> Codes:
         return cpu.hash_into(units, seed_for(Purpose.BUCKETS, self.seed), self.buckets)
 
-    @functools.cached_property
-    def _draws(self) -> Floats:
-        return cpu.draws(np.arange(self.buckets), self._weights_seed, self.resamples)
-
-    @functools.cached_property
-    def _blocks(self) -> Floats:
-        return cpu.in_blocks(self._draws)
-
     def resample(self, sums: Floats, buckets: Indices | None = None) -> Floats:
         """Replicates [..., C, R] of sums [..., C, G].
 
         G is every bucket, or those that are listed: [G], or [S, G] for sums [..., S, C, G].
         """
         if self.buckets * self.resamples <= _KEPT_DRAWS:
+            which = self.buckets, self._weights_seed, self.resamples
             if buckets is None:
-                return (torch.from_numpy(sums) @ torch.from_numpy(self._draws)).numpy()
+                return (torch.from_numpy(sums) @ torch.from_numpy(_draws(*which))).numpy()
             listed = np.broadcast_to(buckets, (*sums.shape[:-2], sums.shape[-1]))
             flat = sums.reshape(-1, *sums.shape[-2:]), listed.reshape(-1, sums.shape[-1])
-            replicates = cpu.weigh(*flat, self._blocks, self.resamples)
+            replicates = cpu.weigh(*flat, _blocks(*which), self.resamples)
             return replicates.reshape(*sums.shape[:-1], self.resamples)
         if buckets is not None and buckets.ndim == 2:
             by_slice = zip(np.moveaxis(sums, -3, 0), buckets, strict=True)

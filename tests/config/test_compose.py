@@ -113,7 +113,8 @@ def test_every_ready_sweep_runs(name, write, run):
     columns = dict.fromkeys(["turn", "condition", "agent", "severity", "family"], step)
     columns |= {"evidence": ["strong", "thin"] * 250, "rating": step + 1, "warranted": step + 2}
     path = write(logits=logits, label=label[::2].repeat(2), item=item, **columns)
-    own, default = (run(path, "data.id=item", f"sweep={each}") for each in (name, "null"))
+    settings = "data.id=item", "discover.columns=turn"
+    own, default = (run(path, *settings, f"sweep={each}") for each in (name, "null"))
     assert len(own.metrics) != len(default.metrics)
 
 

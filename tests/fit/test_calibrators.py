@@ -239,4 +239,5 @@ def test_a_split_that_parts_a_unit_is_pointed_out(setting):
     columns = {"logits": logits, "label": labels, "part": ["val", "test"] * 100}
     parted = evaluate(setting, "data.id=id", id=np.arange(200) // 2, **columns)
     assert "'part' parts the rows of 100 units" in warnings_of(parted)
-    assert not warnings_of(evaluate(setting, "data.id=id", id=np.arange(200) % 100, **columns))
+    whole = evaluate(setting, "data.id=id", id=np.arange(200) % 100, **columns)
+    assert "parts the rows" not in warnings_of(whole)

@@ -50,6 +50,7 @@ def test_every_variant_builds_without_spills(architecture):
         assert cubin.startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 def test_loads_are_of_16_bytes_and_sums_use_no_atomics():
     for source, (_, ptx, _) in built("sm_90").items():
         mapping = dict(source.macros).get("MAPPING")

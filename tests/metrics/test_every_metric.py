@@ -26,11 +26,15 @@ def values(results, **where):
     return dict(figures.select("metric", "value").rows())
 
 
+def near(number, **tolerance):
+    return None if number is None else pytest.approx(number, **tolerance)
+
+
 def assert_as_the_reference(found, expected, is_weighted):
     assert found.keys() == {*expected, "calibration_p"} == METRICS.keys()
     loose = {"smooth_ece": {"abs": 1e-4}, "ece_floor": {"rel": 0.05 if is_weighted else 1e-8}}
     for name, number in expected.items():
-        assert found[name] == pytest.approx(
+        assert found[name] == near(
             number, **loose.get(name, {"abs": 1e-7, "rel": 1e-6 * ("cox" in name)})
         ), name
 
@@ -135,7 +139,7 @@ def test_invariants(name):
     for ours, theirs in zip(before.to_dicts(), after.to_dicts(), strict=True):
         is_searched = ours["calibrator"] in ("vector", "platt", "beta")
         tolerance = 2e-3 if is_searched else 1e-9
-        assert theirs["value"] == pytest.approx(ours["value"], abs=tolerance, rel=tolerance), ours
+        assert theirs["value"] == near(ours["value"], abs=tolerance, rel=tolerance), ours
 
 
 def test_batches_threads_and_memory_for_cells_change_nothing(block_bytes, threads, monkeypatch):

@@ -57,7 +57,7 @@ REFUSED = [
     ("a.csv", "Confidence,CONFIDENCE,correct\n1,1,1\n", "could each be 'confidence'"),
     ("a.csv", "confidence,confidence,correct\n1,1,1\n", "two columns are named"),
     ("a.csv", "0.5,1\n0.7,0\n", "there is no column"),
-    ("a.csv", HEAD + "85,1,a\n", "set data.scale"),
+    ("a.csv", HEAD + "85,1,a\n", "Set data.scale"),
     ("a.csv", HEAD, "there are no rows"),
     ("a.csv", "", "there are no rows"),
     ("a.csv", HEAD.encode() + "1,1,é\n".encode() + b"1,1,\xe9\n", "neither UTF-8 nor"),

@@ -67,15 +67,22 @@ def can_fold(plan: Plan) -> bool:
 
 class Folded:
     def __init__(
-        self, counts: Counts, slices: list[pa.Table], summary: Summary, has_ids: bool
+        self,
+        counts: Counts,
+        slices: list[pa.Table],
+        summary: Summary,
+        has_ids: bool,
+        doubts: list[str],
     ) -> None:
         """`counts` has the rows of each role, and last the evaluated ones with the label 0.
 
         `slices` has a table for each slicing, with the values of data.by and of its own columns,
         and a count: of all rows for the models, and as the census has it for the others. Unless
-        it `has_ids` of the user's, no unit has rows in another part.
+        it `has_ids` of the user's, no unit has rows in another part. `doubts` are the first part's
+        warnings that the predictions may have been misread.
         """
         self.counts, self.slices, self.summary, self.has_ids = counts, slices, summary, has_ids
+        self.doubts = doubts
 
     @classmethod
     def of(cls, plan: Plan, layout: Chunk, earlier: Folded | None) -> Self:
@@ -83,7 +90,8 @@ class Folded:
         has_ids = bool(ids) and not (SEQUENCE in ids and SEQUENCE in layout.generated)
         counts = np.append(census.rows, census.zeros[Role.EVALUATED].sum())
         census.zeros[Role.EVALUATED] += earlier.counts[-1] if earlier else 0
-        summary = fold_summary(plan, Passes(plan, plan.evaluated, Monitor()), None)
+        passes = Passes(plan, plan.evaluated, Monitor())
+        summary = fold_summary(plan, passes, None)
         for part in () if has_ids else summary.slicings.values():
             part.sizes.close_units()
 
@@ -96,7 +104,7 @@ class Folded:
             ]
             count = census.slices[slicing.number].counts if slicing.number else reader.rows_by_model
             slices.append(pa.table([*values, count], [*by, *slicing.values, _COUNT]))
-        return cls(counts, slices, summary, has_ids).in_types(layout)
+        return cls(counts, slices, summary, has_ids, list(passes.doubts())).in_types(layout)
 
     def rows_by_model(self) -> dict[tuple[str | None, ...], int]:
         *values, counts = _columns(self.slices[0])
@@ -120,7 +128,7 @@ class Folded:
             slicings[number] = renumbered(part, codes, len(codes), turn)
         infinite = dict(self.summary.infinite_nll)
         summary = replace(self.summary, slicings=slicings, rows=[], infinite_nll=infinite)
-        return Folded(self.counts, list(self.slices), summary, self.has_ids)
+        return Folded(self.counts, list(self.slices), summary, self.has_ids, self.doubts)
 
     def __iadd__(self, other: Self) -> Self:
         """Consumes `other`. If it raises, nothing has changed."""
@@ -144,6 +152,8 @@ class Folded:
             source = self._stand_in(layout)
             plan = make_plan(Inputs(source, None), config, monitor, self._census)
             check_summary(self.summary, source, monitor)
+            for doubt in self.doubts:
+                monitor.warn(doubt)
         summary = SummaryView(plan, self.summary, np.zeros(plan.models.size, np.bool_), None)
         with monitor.stage("measure"):
             tables = measure(summary, None, None, monitor)

@@ -90,6 +90,7 @@ def _plain_folded(folded: Folded) -> dict[str, Any]:
     return {
         "counts": folded.counts.tolist(),
         "has_ids": folded.has_ids,
+        "doubts": folded.doubts,
         "slices": list(map(_packed, folded.slices)),
         "slicings": [
             {name: _packed(frame.to_arrow()) for name, frame in to_frames(part).items()}
@@ -109,7 +110,9 @@ def _folded(plain: Mapping[str, Any]) -> Folded:
     infinite = {Calibrator(name, fixed): rows for name, fixed, rows in plain["infinite_nll"]}
     far = FarLabels(*plain["far"]) if plain.get("far") else None
     summary = Summary(slicings, [], plain["dropped"], 0, infinite, far)
-    return Folded(np.array(plain["counts"]), slices, summary, plain["has_ids"])
+    return Folded(
+        np.array(plain["counts"]), slices, summary, plain["has_ids"], plain.get("doubts", [])
+    )
 
 
 def _packed(table: pa.Table) -> Tensor:
