@@ -196,7 +196,7 @@ def _failures(checks: pl.DataFrame, view: View) -> list[str]:
     doubted = doubted.unique(alike, keep="first", maintain_order=True)
     turn, is_open = pl.int_range(pl.len()), pl.col("verdict") != "fail"
     doubted = doubted.sort(
-        is_open, turn.over("who", "metric", "rule", IS_WHOLE), maintain_order=True
+        is_open, turn.over("who", "metric", "rule", IS_WHOLE), ~IS_WHOLE, maintain_order=True
     )
     shown = doubted.sort(is_open, turn.over("who"), maintain_order=True).head(_MOST_SENTENCES)
     more = len(doubted) - len(shown)

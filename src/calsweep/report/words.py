@@ -118,7 +118,7 @@ def gate_of(config: dict[str, Any]) -> str:
     gate = schema.Gate(**config["gate"])
     text = f"To pass, a model must be shown to meet: {'; '.join(map(asked, rules_of(gate)))}."
     if slicings := " and by ".join(map(", ".join, config["slices"])):
-        each = "on the mean of its slices" if gate.slices == "pooled" else "in each slice"
+        each = "for the pooled slices" if gate.slices == "pooled" else "in each slice"
         text += f" That goes for the whole, and {each} by {slicings}."
     text += f" It is judged after {method(gate.calibrator)}." * (gate.calibrator != "none")
     text += " It must also have no flag for drift." * ("drift" in config["studies"])
