@@ -21,7 +21,7 @@ demo: .venv/.installed
 # Many tests wait on other processes, so two run at once, and idle threads must not spin.
 # Those processes start sooner from cached bytecode.
 test: .venv/.installed-dev
-	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+	OMP_WAIT_POLICY=passive POLARS_MAX_THREADS=1 OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 	    $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "$(MARKED)"
 
 # Workers, Slurm and torchrun, simulations, the longest property tests, and CUDA builds.

@@ -4,6 +4,7 @@ import ast
 import math
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -30,8 +31,10 @@ def figures(printed, metric):
     return [float(figure) for figure in re.findall(r"([\d.]+) \[", line)]
 
 
-def test_a_plain_loop():
-    before, after = figures(output_of("plain_loop.py"), "ece")
+def test_a_plain_loop(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(f"{ROOT}/examples/plain_loop.py")
+    before, after = figures(capsys.readouterr().out, "ece")
     assert after < before / 2
     probabilities = torch.export.load("served.pt2").module()(torch.ones(208, 20))
     torch.testing.assert_close(probabilities.sum(1), torch.ones(208))

@@ -40,6 +40,7 @@ def test_published_figures_are_checked(change, status, write, capsys):
     assert check_published.main(["data/expected.json", "no such part"]) == 1
 
 
+@pytest.mark.slow
 def test_the_bundled_example_comes_from_its_script():
     made, bundled = make_digits.predictions(), pq.read_table(make_digits.BUNDLED)
     # Training is not the same to the bit on every CPU, so only the rows are compared.

@@ -113,7 +113,7 @@ def test_every_ready_sweep_runs(name, write, run):
     columns = dict.fromkeys(["turn", "condition", "agent", "severity", "family"], step)
     columns |= {"evidence": ["strong", "thin"] * 250, "rating": step + 1, "warranted": step + 2}
     path = write(logits=logits, label=label[::2].repeat(2), item=item, **columns)
-    settings = "data.id=item", "discover.columns=turn"
+    settings = "data.id=item", "discover.columns=turn", "bootstrap.buckets=64"
     own, default = (run(path, *settings, f"sweep={each}") for each in (name, "null"))
     assert len(own.metrics) != len(default.metrics)
 

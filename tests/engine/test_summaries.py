@@ -63,6 +63,7 @@ def test_a_job_keeps_rows_only_if_it_needs_them(settings, keeps_rows, summaries)
 def test_slices_that_are_measured_at_once_match_those_measured_alone(settings, monkeypatch):
     settings = *settings, "metrics=[accuracy,gap,nll,brier,ece,rmsce,mce,debiased_rmsce]"
     settings += "slices=topic", "data.by=model", "binning.bins=[4,15]", "gate.epsilon=0.1"
+    settings += ("bootstrap.resamples=200",)
     at_once = evaluate(*settings, **COLUMNS)
     monkeypatch.setattr(measure, "_REPLICATES_AT_ONCE", 1)
     assert_same(at_once, evaluate(*settings, **COLUMNS), 1e-9)

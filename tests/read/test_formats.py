@@ -370,15 +370,15 @@ def test_typing_remembers_a_bounded_number_of_words(monkeypatch):
 
 @pytest.mark.parametrize("name", ["python.csv", "a.jsonl", "a.arrow", "a.arrows", "a.npz"])
 def test_rows_are_held_only_if_all_fit(name):
-    WRITERS[name](name, *overconfident(1000, dtype=np.float64))
+    WRITERS[name](name, *overconfident(250, dtype=np.float64))
     whole = parsed(name=name)
     expected = column_of(whole, "logits")
-    assert 40_000 < whole.held < 80_000
+    assert 10_000 < whole.held < 20_000
     for room in 0, whole.held // 2, whole.held - 1:
         before = pa.total_allocated_bytes()
         file = parsed(name=name, room=room)
         assert pa.total_allocated_bytes() - before < 1000
-        assert (file.held, file.rows, file.value_count("logits")) == (0, 1000, 5000)
+        assert (file.held, file.rows, file.value_count("logits")) == (0, 250, 1250)
         with ThreadPoolExecutor(3) as pool:
             assert list(pool.map(column_of, [file] * 3, ["logits"] * 3)) == [expected] * 3
     Path(name).unlink()

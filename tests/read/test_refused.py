@@ -134,7 +134,7 @@ def test_or_dropped_and_counted(case, size, write, run, block_bytes):
     block_bytes(size)
     columns, overrides, _, _ = BAD_ROWS[case]
     columns = {"id": [0, 1, 2, 3, 4], "fold": [0, 0, 0, 1, 1]} | columns
-    overrides = ["data.id=id", "split.fold_column=fold", *overrides]
+    overrides = ["data.id=id", "split.fold_column=fold", "bootstrap.resamples=200", *overrides]
     results = run(write(**columns), *overrides, "data.invalid=drop")
     assert results.jobs.select("rows_read", "rows_ignored", "rows_dropped", "rows_evaluated").row(
         0

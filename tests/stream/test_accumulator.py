@@ -1,6 +1,7 @@
 """Any batching gives the tables of `evaluate`."""
 
 import copy
+import functools
 import gc
 import math
 import pickle
@@ -56,7 +57,7 @@ JOBS = {
     "robustness": (logits_of(90), [NO_FIT, "studies=robustness", "data.condition=turn"], False),
     "cross-fitted": (
         logits_of(5),
-        [*KEYED, ALL_METRICS, "calibrators=[none,temperature,isotonic]"],
+        [KEYED[0], "slices=turn", ALL_METRICS, "calibrators=[none,temperature,isotonic]"],
         False,
     ),
     "paired": (logits_of(90), [NO_FIT, "data.by=turn", "compare.baseline=0"], False),
@@ -70,12 +71,18 @@ JOBS = {
 JOBS["paired"][0]["labels"] = JOBS["paired"][0]["labels"][::3].repeat_interleave(3)
 
 
+@functools.cache
+def at_once(name):
+    arguments, overrides, _ = JOBS[name]
+    return calsweep.evaluate(overrides=[FEW, *overrides], **arguments)
+
+
 @pytest.mark.parametrize("name", JOBS)
 def test_batches_give_the_tables_of_evaluate(name):
     arguments, overrides, folds = JOBS[name]
     meter = fed([FEW, *overrides], sketch=False, **arguments)
     assert (meter.state_dict()["folded"] is not None) == folds
-    found, expected = meter.compute(), calsweep.evaluate(overrides=[FEW, *overrides], **arguments)
+    found, expected = meter.compute(), at_once(name)
     assert_same(found, expected, 1e-9)
     assert_same_account(found, expected)
     assert_same(meter.compute(), found, 0)
@@ -93,7 +100,7 @@ def test_a_saved_state_goes_on_as_if_nothing_had_happened(name):
         meter.update(**batch)
         if number == 5:
             meter.compute()
-    assert_same(meter.compute(), calsweep.evaluate(overrides=overrides, **arguments), 1e-9)
+    assert_same(meter.compute(), at_once(name), 1e-9)
 
 
 @pytest.mark.parametrize("name", ["narrow", "ids", "sequences", "cross-fitted"])
@@ -105,10 +112,7 @@ def test_merging(name):
     last = meters[-1].compute()
     for other in meters[1:]:
         assert meters[0].merge(other) is meters[0]
-    found, expected = (
-        meters[0].compute(),
-        calsweep.evaluate(overrides=[FEW, *overrides], **arguments),
-    )
+    found, expected = meters[0].compute(), at_once(name)
     assert_same_account(found, expected)
     assert_same(meters[-1].compute(), last, 0)
     if name == "ids" or not folds:

@@ -16,6 +16,8 @@ from calsweep.stream import accumulator
 from helpers import assert_same
 from loops import NO_FIT, assert_near, assert_same_account, batches, keys, predictions
 
+pytestmark = pytest.mark.slow  # all share one start of the ranks
+
 RANKS = 3  # the first has no rows
 LOGITS, LABELS = predictions(2400, 40, (600, 4))
 EVERYTHING = {"logits": LOGITS, "labels": LABELS, "data": keys()}
@@ -87,7 +89,6 @@ def found(folder):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(RANKS)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_every_rank_gets_the_results_of_all_rows(found, name):
     expected = calsweep.evaluate(overrides=JOBS[name], **EVERYTHING)
