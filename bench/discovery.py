@@ -1,6 +1,6 @@
 """The study discover: its power, its false alarms and its time.
 
-    python bench/discovery.py [--trials 500] [--rows 10000000]
+    python bench/discovery.py [--trials 200] [--rows 10000000]
 
 The planted slice is one language's long prompts: 5% of the rows, which are overconfident by 0.37
 or less. There are 20 useless columns beside its two. It counts as found if a slice is confirmed
@@ -18,7 +18,7 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
-import speed
+import calsweep
 from files import write_logits
 from report import Aims, hardware, markdown, medians, read_sizes
 from trials import DESIGNS, LEAST_COVERAGE, MOST_ERRORS, answers, covered, over, share_of, simulate
@@ -81,12 +81,13 @@ def seconds(rows: int, folder: str) -> dict[str, float]:
     pq.write_table(table, path, row_group_size=250_000)
     search = "sweep=discover", f"discover.columns=[{','.join(columns.column_names)}]"
     del table, columns
-    run = partial(speed.run, path, Path(folder, "out"))
-    return medians({"default": run, "discover": partial(run, *search)}, 3)
+    run = partial(calsweep.run, path, Path(folder, "out"))
+    usual = ["device=cpu", "resume=false"]
+    return medians({"default": partial(run, usual), "discover": partial(run, [*usual, *search])}, 3)
 
 
 def main() -> int:
-    sizes, aims = read_sizes(__doc__, trials=500, rows=10_000_000), Aims()
+    sizes, aims = read_sizes(__doc__, trials=200, rows=10_000_000), Aims()
     if sizes.trials:
         table = over(rates, sizes.trials, design=DESIGNS, gap=(0.0, 0.15, PLANTED))
         print(markdown(table, 3))

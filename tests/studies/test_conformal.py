@@ -60,7 +60,8 @@ def test_apply_writes_the_sets_that_were_measured(applied, command):
         written = pl.read_parquet(f"{calibrator}.parquet").filter(split="test")
         for method in "lac", "aps":
             sets = written[f"{method}_set_0.1"]
-            seen = {"set_size": sets.list.len(), "coverage": sets.list.contains(written["label"])}
+            holds = as_matrix(sets)[np.arange(len(sets)), written["label"].to_numpy()]
+            seen = {"set_size": sets.list.len(), "coverage": holds}
             for name, values in seen.items():
                 found = row(results, f"{method}_{name}", calibrator=calibrator, param=0.1)
                 assert found["value"] == pytest.approx(values.mean())
