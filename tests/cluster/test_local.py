@@ -182,6 +182,13 @@ def test_refused(overrides, words, preds, monkeypatch):
     assert not Path("out").exists()
 
 
+def test_a_parameters_name_with_a_line_break_is_blamed_on_its_own_key():
+    cluster = '{launcher: slurm, account: lab, additional_parameters: {"ni\\nce": 5}}'
+    Path("site.yaml").write_text(f"cluster: {cluster}")
+    with pytest.raises(InputError, match="additional_parameters must be one line"):
+        compose([], "site.yaml")
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -82,6 +82,15 @@ def test_it_compiles_to_one_graph(name):
     assert torch.equal(torch.compile(module, fullgraph=True, backend="eager")(NEW), module(NEW))
 
 
+@pytest.mark.filterwarnings("ignore")  # tracing is deprecated
+def test_a_module_traced_on_valid_probabilities_still_flags_others():
+    results = calsweep.evaluate(None, LABELS, ["bootstrap.resamples=0"], probs=LOGITS.softmax(1))
+    module, valid = calsweep.calibrator(results, "temperature"), NEW.softmax(1)
+    doubled = valid.index_put((torch.tensor(3),), 2 * valid[3])
+    flagged = torch.jit.trace(module, valid)(doubled).isnan().all(1)
+    assert flagged.nonzero().tolist() == [[3]]
+
+
 def test_an_exported_program_needs_no_calsweep():
     module = calsweep.calibrator(fitted(["isotonic"]), "isotonic")
     torch.export.save(torch.export.export(module, (NEW,)), "served.pt2")

@@ -160,8 +160,9 @@ def _check_cluster(config: Config) -> None:
     _require(cluster.gpus_per_node in (None, 0, 1), config, "cluster.gpus_per_node", one_device)
     in_time = 0 <= (cluster.signal_delay_s or 0) < 60 * cluster.timeout_min
     _require(in_time, config, "cluster.signal_delay_s", "be shorter than cluster.timeout_min")
-    for key in set(given) - {"cluster.setup"}:  # each becomes a line of sbatch's script
-        texts = [*map(str, _entries(config, key)), *cluster.additional_parameters]
+    for key in sorted(set(given) - {"cluster.setup"}):  # each becomes a line of sbatch's script
+        names = cluster.additional_parameters if key == "cluster.additional_parameters" else {}
+        texts = map(str, [*_entries(config, key), *names])
         _require(all(map(str.isprintable, texts)), config, key, "be one line of text")
 
 

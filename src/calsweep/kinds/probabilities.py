@@ -30,16 +30,18 @@ class Probabilities(InputKind):
         if self.data.absent == "mask":
             values = values.masked_fill(values.isnan(), 0)
         probabilities = values.to(working_dtype(values.dtype))
-        total = probabilities.sum(1, keepdim=True)
-        valid = probabilities.amin(1, keepdim=True) >= -_RANGE_SLACK
+        total, lowest = probabilities.sum(1, keepdim=True), probabilities.amin(1, keepdim=True)
+        valid = lowest >= -_RANGE_SLACK
         if self.data.normalize:
             valid &= (total > 0) & total.isfinite()
             # A row that sums to 1 but for rounding is left as it is, and so stays on any edge.
             is_whole = (total - 1).abs() <= 4 * torch.finfo(total.dtype).eps
             probabilities = probabilities / total.masked_fill(is_whole, 1)
         else:
-            valid &= _sums_to_one(values, (total - 1).abs())
-            valid &= probabilities.amax(1, keepdim=True) <= 1 + _RANGE_SLACK
+            highest = probabilities.amax(1, keepdim=True)
+            valid &= _sums_to_one(values, (total - 1).abs()) & (highest <= 1 + _RANGE_SLACK)
+            if _known_to_hold(valid & (lowest >= 0) & (highest <= 1)):
+                return probabilities
         return probabilities.clamp(0, 1).masked_fill_(~valid, math.nan)
 
     def logits(self, prepared: Tensor) -> Tensor:
@@ -137,13 +139,18 @@ class BinaryProbability(InputKind):
         return images[None] if self.positive else torch.stack([images, 1 - images.flip(0)])
 
 
+def _known_to_hold(tests: Tensor) -> bool:
+    """For a shortcut, which a GPU would synchronise for, and a traced graph would always take."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return tests.device.type == "cpu" and not is_traced and bool(tests.all())
+
+
 def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:
     """Whether rounding explains how far each row's sum is off."""
     rounding, classes = torch.finfo(values.dtype), values.shape[1]
     # Each of a vocabulary's tiniest float16 probabilities is rounded to a fixed step.
     explained = off <= _SUM_SLACK + rounding.eps * (1 + classes * rounding.smallest_normal / 2)
-    may_branch = values.device.type == "cpu" and not torch.compiler.is_compiling()
-    if may_branch and explained.all():  # on a GPU this test would synchronise
+    if _known_to_hold(explained):
         return explained
     # Rows may have been rounded more coarsely before they were stored: to bfloat16, or in print.
     exact = values.double()
