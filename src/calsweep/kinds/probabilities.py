@@ -141,7 +141,7 @@ class BinaryProbability(InputKind):
 
 def _known_to_hold(tests: Tensor) -> bool:
     """For a shortcut, which a GPU would synchronise for, and a traced graph would always take."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return tests.device.type == "cpu" and not is_traced and bool(tests.all())
 
 
