@@ -3,7 +3,7 @@
     python bench/calibrator_power.py [--trials 300]
 
 Confidences are uniform, and the chance of being right is expit(slope·logit(c) + intercept). No
-temperature mends an intercept: each model but the last goes from an ECE of 0.063 to 0.038.
+temperature fixes an intercept: each model but the last goes from an ECE of 0.063 to 0.038.
 """
 
 import sys

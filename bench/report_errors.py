@@ -1,6 +1,6 @@
 """How often a report's opening calls a model, or one of its 20 slices, miscalibrated.
 
-python bench/report_errors.py [--trials 200]
+python bench/report_errors.py [--trials 2000]
 """
 
 import sys
@@ -28,13 +28,14 @@ def rates(fault: str, trials: int) -> dict[str, float]:
         results = calsweep.evaluate(data=data, overrides=[*settings, f"bootstrap.seed={trial}"])
         shown = Diagnosis(View(results))
         found.append([shown.whole.side is not None, bool(shown.slices)])
-    return dict(zip(("the whole", "a slice"), np.mean(found, axis=0), strict=True))
+    return dict(zip(("overall", "a slice"), np.mean(found, axis=0), strict=True))
 
 
 def main() -> int:
-    table, aims = over(rates, read_sizes(__doc__, trials=200).trials, fault=FAULTS), Aims()
+    table, aims = over(rates, read_sizes(__doc__, trials=2000).trials, fault=FAULTS), Aims()
     print(markdown(table, 3))
     aims.at_most("slices named in vain", table["a slice"][:2].max(), MOST_ERRORS)
+    aims.at_most("calibrated models that are called off", table["overall"][0], MOST_ERRORS)
     return aims.status
 
 

@@ -77,20 +77,22 @@ _SAME, _WORSE = Change(0.06, 0.06, 0), margin_errors.CHANGES["0.06 to 0.21"]
 KINDS: dict[str, Callable[[int, int], float]] = {
     "a calibrated model passes ε = 0.1": partial(gated, "pass", ["gate.epsilon=0.1"]),
     "a calibrated model passes ε = 0.05": partial(gated, "pass", [GATE]),
-    "the same in 5 bins": partial(gated, "pass", [GATE, "binning.bins=5"]),
+    "a calibrated model passes ε = 0.05, with 5 bins": partial(
+        gated, "pass", [GATE, "binning.bins=5"]
+    ),
     "a calibrated model passes ε = 0.02": partial(gated, "pass", ["gate.epsilon=0.02"]),
     "an ECE of 0.03 passes ε = 0.05": partial(gated, "pass", [GATE], gap=0.03),
     "an ECE of 0.1 fails ε = 0.05": partial(gated, "fail", [GATE], gap=0.1),
     "10 calibrated slices each pass ε = 0.05": partial(gated, "pass", [GATE], slices=10),
-    "57 calibrated slices of MMLU's proportions pass it, pooled": pooled,
-    "one of 57 slices fails it with an ECE of 0.25, in its own rows": one_bad_slice,
-    "an accuracy of 0.75 passes a floor of 0.73": partial(
+    "57 calibrated slices, sized like MMLU's subjects, pass ε = 0.05 when pooled": pooled,
+    "a slice with an ECE of 0.25, among 57 slices, fails ε = 0.05": one_bad_slice,
+    "an accuracy of 0.75 passes `min: 0.73`": partial(
         gated, "pass", ["gate.rules=[{metric:accuracy,min:0.73}]"]
     ),
-    "an ECE that went from 0.06 to 0.21 fails `worse_by: 0.05`": partial(
+    "an ECE that rose from 0.06 to 0.21 fails `worse_by: 0.05`": partial(
         against_the_last, "fail", "metric:ece,worse_by:0.05", _WORSE
     ),
-    "one that stayed at 0.06 passes it": partial(
+    "an ECE that stayed at 0.06 passes `worse_by: 0.05`": partial(
         against_the_last, "pass", "metric:ece,worse_by:0.05", _SAME
     ),
     "an unchanged Brier score passes `worse_by: 0.005`": partial(
@@ -99,11 +101,11 @@ KINDS: dict[str, Callable[[int, int], float]] = {
     "an unchanged accuracy passes `worse_by: 0.02`": partial(
         against_the_last, "pass", "metric:accuracy,worse_by:0.02", _SAME
     ),
-    "scaling from an ECE of 0.063 to 0.038 is `better`": scaling_helps,
-    "a gap that grows by 0.02 a turn is flagged, at 20 rows a conversation": drifts,
-    "there is an escalation threshold for 10% of errors": lambda rows, trials: promise(
-        "one run", rows, trials
-    )["gave a threshold"],
+    "temperature scaling that lowers ECE from 0.063 to 0.038 is judged `better`": scaling_helps,
+    "`drift_growing` detects a gap that grows by 0.02 a turn, in conversations of 20 turns": drifts,
+    "the study `abstention` finds a threshold that keeps errors within 10%": lambda rows, trials: (
+        promise("one run", rows, trials)["gave a threshold"]
+    ),
 }
 
 

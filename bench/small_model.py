@@ -67,7 +67,7 @@ def main() -> int:
     table = [
         {"": name}
         | {arm: shown(results.metrics, arm=arm, **where) for arm in ("control", "loop")}
-        | {"loop less control": shown(results.comparisons, **where)}
+        | {"loop minus control": shown(results.comparisons, **where)}
         for name, where in figures.items()
     ]
     print(markdown(pl.DataFrame(table), 3))

@@ -1,1 +1,1 @@
-"""Config groups in Hydra's layout: the defaults, and ready sweeps under sweep/."""
+"""Config groups in Hydra's layout: the defaults, and presets under sweep/."""

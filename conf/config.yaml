@@ -1,4 +1,4 @@
-# The defaults. Laid over them, in this order: a ready sweep (sweep=NAME), your own file
+# The defaults. Laid over them, in this order: a preset (sweep=NAME), your own file
 # (--config FILE), and key=value overrides. A single value will do wherever there is a list.
 defaults:
   - calsweep_schema       # calsweep.config.keys.ConfigWithStudies

@@ -176,8 +176,14 @@ def stall_rank(monkeypatch, rank):
 
     def reached(ranks):
         files = [Path(f"hook/{name}") for name in [*range(ranks), "stalled"]]
-        wait_for(lambda: all(file.exists() and file.read_text() for file in files))
-        return [int(file.read_text()) for file in files[:-1]], files[-1]
+        texts = []
+
+        def are_written():  # a second read could meet a rank that is rewriting its file
+            texts[:] = [file.exists() and file.read_text() for file in files]
+            return all(texts)
+
+        wait_for(are_written)
+        return list(map(int, texts[:-1])), files[-1]
 
     return reached
 

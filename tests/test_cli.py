@@ -56,7 +56,7 @@ def test_a_run_shows_its_results_and_is_otherwise_quiet(preds, command):
     assert (status, err) == (0, "")
     for number in calsweep.load("out").metrics["value"]:
         assert f"{number:.4f}" in out
-    assert "ece (10 width)" in out
+    assert "ece (10 bins)" in out
     assert "\x1b" not in out
 
 

@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ import calibrator_power
 import calsweep
 import reference
 from calsweep import InputError, pipeline
-from helpers import evaluate, overconfident, value, warnings_of, width
+from helpers import evaluate, overconfident, stated, value, warnings_of, width
 from trials import simulate
 
 ROWS = 3000
@@ -267,3 +268,15 @@ def test_a_difference_in_ece_covers_where_one_bin_has_all_rows_and_an_unclear_si
     truth = (accuracy - softened) - (0.9 - accuracy)
     assert ((found["ci_low"] <= truth) & (truth <= found["ci_high"])).mean() >= 0.93
     assert set(found["verdict"]) == {"better"}
+
+
+def test_a_baseline_that_fits_two_captures(write, command):
+    for seed, epoch in itertools.product("01", ("1", "2", "003", "000")):
+        write(f"s{seed}_e{epoch}.parquet", **stated(40))
+    words = "run", "s{seed}_e{epoch}.parquet", "calibrators=none"
+    status, _, err = command(*words, "compare.baseline=1")
+    assert (status, "fits epoch=1 and seed=1. To choose" in err) == (2, True)
+    status, _, err = command(*words, "compare.baseline=0")
+    assert (status, "fits epoch=000 and seed=0, and is taken for seed" in err) == (0, True)
+    status, _, err = command(*words, "compare.baseline=s{seed}_e1.parquet")
+    assert (status, "fits" in err) == (0, False)

@@ -160,7 +160,9 @@ DRIFTING = stated(6000, 0.9, 0.1 * TURN) | {"id": TALK, "turn": TURN}
 @pytest.mark.parametrize(
     ("columns", "settings", "fault"),
     [
-        ({"logits": LOGITS, "label": LABELS}, [], None),
+        ({"logits": LOGITS, "label": LABELS}, ["calibrators=none"], None),
+        ({"logits": LOGITS, "label": LABELS}, ["bootstrap.resamples=0"], None),
+        ({"logits": LOGITS, "label": LABELS}, [], "difference in ECE"),
         ({"logits": LOGITS, "label": LABELS}, ["metrics=auroc"], "ranked as ties"),
         (AGENT, ["metrics=auroc", "calibrators=[none,isotonic]"], None),
         (AGENT, ["studies=repeats", "data={id:task,resources:cost}"], "costs of 0; .*HAL's"),
@@ -170,6 +172,12 @@ DRIFTING = stated(6000, 0.9, 0.1 * TURN) | {"id": TALK, "turn": TURN}
             "named by counts",
         ),
         ({"probs": [1e-310, 0.9] * 5, "label": [0, 1] * 5}, ["calibrators=isotonic"], "overflowed"),
+        (
+            AGENT | {"abstained": TURN[:200] > 3, "condition": TURN[:200] % 2},
+            ["studies=[abstention,robustness]"],
+            "no account of abstentions",
+        ),
+        ({"probs": [0.1, 0.9] * 5, "label": [0, 1] * 5}, ["metrics=aurc"], "tie between p"),
         (DRIFTING, ["studies=drift", "data.id=id"], "who is left"),
     ],
 )

@@ -1,10 +1,13 @@
 """slice_bins, and compare.reference."""
 
+import re
+
 import numpy as np
 import polars as pl
 import pytest
 
 import calsweep
+from calsweep import InputError
 from calsweep.keys import reader
 from helpers import assert_same, evaluate, stated, value, warnings_of
 
@@ -58,7 +61,9 @@ def test_other_bins_run_the_job_again(write, command):
 @pytest.mark.parametrize(
     ("setting", "words"),
     [
-        ("slice_bins=4", "a column and a value"),
+        ("slice_bins=4", "a name and a value"),
+        ("slice_bins=${bootstrap.seed}", "must be a mapping"),
+        ("compare.reference=${device}", "must be a mapping"),
         ("slice_bins.age=1", "a count from 2"),
         ("slice_bins.age=[65,18]", "rising edges"),
         ("slice_bins.sex=2", "needs a number"),
@@ -76,7 +81,10 @@ def test_a_difference_between_subgroups(write, command):
     sides = stated(3000), stated(3001, gap=0.15)
     columns = {name: np.concatenate([side[name] for side in sides]) for name in sides[0]}
     path = write(**columns, sex=["F"] * 3000 + ["M"] * 3001)
-    assert "Less the reference" in command("run", path, "-o", "out", "compare.reference.sex=F")[1]
+    assert (
+        "Difference from the reference"
+        in command("run", path, "-o", "out", "compare.reference.sex=F")[1]
+    )
     results = calsweep.load("out")
     compared = results.comparisons.filter(compared="slice", calibrator="none")
     (gap,), (ece,) = (compared.filter(metric=name).to_dicts() for name in ("gap", "ece"))
@@ -85,7 +93,7 @@ def test_a_difference_between_subgroups(write, command):
     assert 0.1 < gap["ci_low"] < 0.15 < gap["ci_high"] < 0.2
     assert ece["verdict"] == "worse"
     axis = calsweep.plot(results, "differences", against="slice")
-    assert [label.get_text() for label in axis.get_yticklabels()] == ["sex=M less F"]
+    assert [label.get_text() for label in axis.get_yticklabels()] == ["sex=M minus F"]
     assert command("report", "out")[0] == 0
 
 
@@ -100,3 +108,23 @@ def test_crossed_slices_and_models_keep_their_other_values():
     pairs = results.comparisons.filter(compared="slice")["model", "slice", "baseline"].rows()
     assert set(pairs) == {("a", "x,M", "x,F"), ("b", "x,M", "x,F")}
     assert "no rows of sex=F to be compared with: 'y,M'" in warnings_of(results)
+
+
+@pytest.mark.parametrize("version", ["1.1", "1.10"])
+def test_a_reference_keeps_its_trailing_zero(version):
+    columns = stated(300) | {"v": ["1.1", "1.9", "1.10"] * 100}
+    with pytest.raises(calsweep.InputError, match="Quote it"):
+        evaluate(f"compare.reference={{v:{version}}}", **columns)
+    found = evaluate("calibrators=none", f'compare.reference.v="{version}"', **columns).comparisons
+    assert set(found["baseline"]) == {version}
+
+
+def test_the_terminal_tells_two_columns_with_the_same_values_apart(write, command):
+    path = write(**stated(300), a=[True, False] * 150, b=[True, False, False] * 100)
+    out = command("run", path, "compare.reference={a:false,b:false}")[1]
+    assert re.search("\na=true +false .*\nb=true +false ", out)
+
+
+def test_a_slice_cannot_take_the_name_of_the_overall_results():
+    with pytest.raises(InputError, match="Rename that column"):
+        evaluate("slices=all", **stated(20), all=["all", "some"] * 10)

@@ -1,5 +1,5 @@
 # @package _global_
-# For figures that will be published: more metrics, both schemes, and steadier interval ends.
+# For results that will be published: more metrics, both schemes, and steadier interval ends.
 metrics: [accuracy, confidence, gap, ece, rmsce, mce, nll, brier]
 binning:
   scheme: [width, mass]

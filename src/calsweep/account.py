@@ -72,7 +72,7 @@ def _counts(summary: SummaryView, fits: Calibrators | None, monitor: Monitor) ->
             monitor.warn(f"Dropped {counted(in_fit_source, 'invalid row')} of {fit_source.name}.")
         if fit_source.fingerprint == source.fingerprint:
             monitor.warn(
-                "split.fit_path is the evaluated source, so calibrated figures flatter it."
+                "split.fit_path is the evaluated source, so calibrated results flatter it."
             )
     if dropped:
         monitor.warn(f"Dropped {counted(dropped, 'invalid row')} of {source.rows:,}.")

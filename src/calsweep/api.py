@@ -164,18 +164,18 @@ def plot(
     against: str | None = None,
     **where: Any,
 ) -> "Axes":
-    """Draw one of the report's pictures, and return its axis.
+    """Draw one of the report's plots, and return its axis.
 
     Args:
         results: Results, or their folder.
         picture: Its name, such as "reliability", "intervals", "sweep" or "slices".
         ax: Where to draw; by default in a new figure.
-        metric: For a picture that can show any.
+        metric: The metric, for a plot that can show any.
         against: The swept key of "sweep"; for "differences", "model", "calibrator" or "slice".
         **where: Only the rows with this value, or one of this list, in a column of the results.
 
     Raises:
-        InputError: If the results have nothing for that picture.
+        InputError: If the results have nothing for that plot.
     """
     from calsweep.report import plot as pictures
     from calsweep.report.picture import Choice
@@ -196,7 +196,7 @@ def table(
 ) -> pl.DataFrame:
     """A table for a paper, whose cells are text such as "0.042 ± 0.003".
 
-    It shows the whole and the uncalibrated model, unless an argument names `slice` or `calibrator`.
+    It shows the overall, uncalibrated results, unless an argument names `slice` or `calibrator`.
 
     Args:
         results: Results, or their folder.
@@ -204,12 +204,12 @@ def table(
         columns: Those whose values become columns, such as "shift" or "calibrator".
         metric: One metric, or several for a column each.
         over: The columns to average over, such as "seed". A cell then has the mean and the sample
-            standard deviation. Without this, it has one figure and its interval.
+            standard deviation. Without this, it has one value and its interval.
         digits: How many decimals to print.
         **where: Only the rows with this value, or one of this list, in a column of the results.
 
     Raises:
-        InputError: If a cell would mix figures that differ in anything but `over`.
+        InputError: If a cell would mix values that differ in anything but `over`.
     """
     from calsweep.report.table import tabulate
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep import limits, machine
-from calsweep.errors import MEND_OR_DROP, InputError, listing
+from calsweep.errors import FIX_OR_DROP, InputError, listing
 from calsweep.fold import added
 from calsweep.keys import Keys, Role, as_index, take
 from calsweep.keys.counts import Largest
@@ -126,7 +126,7 @@ class Batch:
             )
         values = (self._stored[row, :classes] if kind.is_vector else self._stored[row]).cpu()
         if not classes:
-            complaint = f"the prediction is null or empty. {MEND_OR_DROP}"
+            complaint = f"the prediction is null or empty. {FIX_OR_DROP}"
         elif kind.positive and classes != 2:
             complaint = f"data.target=positive needs 2 classes, not {classes}. Use data.target=top."
         else:

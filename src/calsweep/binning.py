@@ -23,11 +23,11 @@ class Binning(NamedTuple):
     cuts: Cuts  # [bins − 1], as rows are compared with them
 
 
-def equal_width(settings: schema.Binning, edge_images: Callable[[int], Tensor]) -> list[Binning]:
-    """`edge_images` gives the confidences that count as lying on each inner edge."""
+def equal_width(settings: schema.Binning, rounded_edges: Callable[[int], Tensor]) -> list[Binning]:
+    """`rounded_edges` gives the confidences that count as lying on each inner edge."""
     binnings = []
     for bins in settings.bins if "width" in settings.scheme else []:
-        images = edge_images(bins).numpy()
+        images = rounded_edges(bins).numpy()
         right = settings.closed == "right"
         cuts = images.max(axis=0) if right else np.nextafter(images.min(axis=0), -np.inf)
         binnings.append(Binning("width", bins, np.arange(bins + 1) / bins, cuts))

@@ -4,8 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
-MEND_OR_DROP = (
-    "Mend the row, or leave such rows out with data.invalid=drop, which flatters a model if they "
+FIX_OR_DROP = (
+    "Fix the row, or leave such rows out with data.invalid=drop, which flatters a model if they "
     "are its failures."
 )
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from calsweep.bootstrap import Bootstrap
 from calsweep.compare.baseline import Baseline, Comparer
 from calsweep.compare.reference import References
-from calsweep.compare.uncalibrated import NoneSide
+from calsweep.compare.uncalibrated import UncalibratedSide
 from calsweep.fit.calibrators import Calibrators
 from calsweep.fit.curves import Fit
 from calsweep.fold import fold
@@ -49,13 +49,28 @@ class Measurer:
         """Given `only`, it skips the metrics and studies that do not give that metric."""
         metrics = {name: m for name, m in self.metrics(part.slice).items() if only in (None, name)}
         studies = [study for study in self.studies if only is None or only in study.metrics]
-        return compute.of_slice(part, calibrator, metrics, studies)
+        shared = compute.of_many_slices(part, calibrator, metrics)
+        return shared | _with_studies(studies, part, calibrator, metrics)
 
     def recompute(
         self, calibrator: Calibrator, where: Slice, name: str, bootstrap: Bootstrap
     ) -> MetricValues:
         """One metric alone, for the gate."""
         return self.values(self.summary.of(where, bootstrap), calibrator, name)
+
+
+def _with_studies(
+    studies: Sequence[Study],
+    part: SliceView,
+    calibrator: Calibrator,
+    metrics: compute.Metrics,
+    on_bins: compute.OnBins = None,
+) -> MetricValues:
+    """All that is measured slice by slice."""
+    values = compute.of_one_slice(part, calibrator, metrics, on_bins)
+    for study in studies:
+        values |= study.compute(part, calibrator)
+    return values
 
 
 def measure(
@@ -142,7 +157,7 @@ class _Recorder:
             return
         for at, where in enumerate(run):
             part = summary.of(where) if len(run) > 1 else together
-            others = self._add(part, calibrators, self._with_studies)
+            others = self._add(part, calibrators, functools.partial(_with_studies, studies))
             for rank, calibrator in enumerate(calibrators):
                 values = shared.get(calibrator, {})
                 if len(run) > 1:
@@ -157,7 +172,7 @@ class _Recorder:
         self, part: SliceView, calibrators: Sequence[Calibrator], values_of: compute.Computation
     ) -> dict[Calibrator, MetricValues]:
         findings, metrics = self._findings, self._measurer.metrics(part.slice)
-        plain = NoneSide(part, calibrators, self._fits)
+        plain = UncalibratedSide(part, calibrators, self._fits)
 
         def on_bins(calibrator: Calibrator, rank: int, bins: Bins, values: MetricValues) -> None:
             findings.add_bins(part.where, calibrator, rank, bins)
@@ -180,18 +195,6 @@ class _Recorder:
                 against = {"compared": "calibrator", "baseline": NONE.name, "n": part.sample.rows}
                 findings.add_differences(part.where, calibrator, rank, values, theirs, **against)
         return by_calibrator
-
-    def _with_studies(
-        self,
-        part: SliceView,
-        calibrator: Calibrator,
-        metrics: compute.Metrics,
-        on_bins: compute.OnBins,
-    ) -> MetricValues:
-        values = compute.of_one_slice(part, calibrator, metrics, on_bins)
-        for study in self._measurer.studies:
-            values |= study.compute(part, calibrator)
-        return values
 
     def _add_units(self, part: SliceView, calibrators: Sequence[Calibrator]) -> None:
         """Counts of units, so that the gate's `rows_needed` can be stated in units."""
@@ -227,7 +230,7 @@ def _note_empty_slices(summary: SummaryView, gate: Gate, monitor: Monitor) -> No
         for where in itertools.filterfalse(summary.rows_in, slicing.slices):
             # The judges' items with no label are there to be voted on.
             if was_due[where.code] or "judges" not in plan.config.studies:
-                gate.lose(where)
+                gate.note_empty_slice(where)
 
 
 def _add_calibrators(

@@ -121,6 +121,11 @@ class Plan:
         named = [Calibrator(name) for name in self.config.calibrators if name != "fixed"]
         return named + [Calibrator("fixed", fixed) for fixed in self.config.temperatures]
 
+    @functools.cached_property
+    def scored_calibrators(self) -> list[Calibrator]:
+        """Each once, as T = 1 is scored as `none`."""
+        return list(dict.fromkeys(calibrator.scored_as for calibrator in self.calibrators))
+
     def with_groups(self, keys: Keys, columns: Mapping[str, pa.Array]) -> Keys:
         """The keys of a batch of the evaluated source, with their folds and slices."""
         (reader, census), fold = self.evaluated, None
@@ -137,8 +142,8 @@ class Plan:
         """Rows of one model and fold are scored with the same fit."""
         return keys.model if keys.fold is None else keys.model * len(self.fold_names) + keys.fold
 
-    def edge_images(self, calibrator: Calibrator) -> Callable[[int], torch.Tensor]:
-        return self.kind.edge_images if calibrator.is_identity else exact_edges
+    def rounded_edges(self, calibrator: Calibrator) -> Callable[[int], torch.Tensor]:
+        return self.kind.rounded_edges if calibrator.is_identity else exact_edges
 
     @property
     def mass_counts(self) -> list[int]:
@@ -151,7 +156,7 @@ class Plan:
 
     @functools.cached_property
     def _widths(self) -> dict[bool, list[Binning]]:
-        edges = {True: self.kind.edge_images, False: exact_edges}
+        edges = {True: self.kind.rounded_edges, False: exact_edges}
         return {stored: equal_width(self.config.binning, edges[stored]) for stored in edges}
 
     @property
@@ -170,4 +175,4 @@ class Plan:
 
     @functools.cached_property
     def _stored_steps(self) -> torch.Tensor:
-        return self.kind.edge_images(_STEPS).min(dim=0).values
+        return self.kind.rounded_edges(_STEPS).min(dim=0).values

@@ -157,7 +157,7 @@ def _keeps(plan: Plan, need: Need) -> Keeps:
         {m.tally for m in metrics_of(plan, whole).values()} for whole in (False, True)
     )
     keeps = Keeps(class_sums=ClassBins in of_slices)
-    for calibrator in dict.fromkeys(calibrator.scored_as for calibrator in plan.calibrators):
+    for calibrator in plan.scored_calibrators:
         keeps.sums["means", calibrator] = Means.SUMMED
         if plan.widths(calibrator):
             keeps.sums["bins", calibrator] = Bins.summed(plan, calibrator)

@@ -61,7 +61,7 @@ class Scorer:
                 scored.scores[calibrator] = fractional.mixed_scores(
                     fractional.share_of(batch), *sides
                 )
-        for calibrator in dict.fromkeys(one.scored_as for one in self._plan.calibrators):
+        for calibrator in self._plan.scored_calibrators:
             for columns_of in self._per_row:
                 scored.scores[calibrator].of_studies.update(columns_of(batch, scored, calibrator))
         return scored
@@ -99,7 +99,7 @@ class Scorer:
             every[calibrator] = scores._replace(correct=plain.correct)
         for calibrator, (logits, _, confidence, _) in mapped.items():
             every[calibrator] = scores = kind.scores_of(logits, labels)
-            if confidence is not None:  # a curve speaks of the class that was on top before
+            if confidence is not None:  # a curve calibrates the class that was on top before
                 correct = scores.correct if kind.positive else plain.correct
                 every[calibrator] = scores._replace(confidence=confidence, correct=correct)
         scored = {

@@ -77,8 +77,7 @@ def summarise_batch(plan: Plan, scorer: Scorer, fits: Calibrators | None, batch:
     scored, tallied = fetch((scored, _tally(plan, keys, scored, is_evaluated)))
     scored = scorer.with_levels(scored)
     if keeps.unlabelled:  # an abstention may have no prediction either
-        is_answer = True if keys.abstained is None else ~keys.abstained
-        is_due = is_evaluated | (keys.has_role(*keeps.unlabelled) & is_answer)
+        is_due = is_evaluated | (keys.has_role(*keeps.unlabelled) & keys.answered)
     valid = batch.valid_rows(scored.invalid, is_due)
     dropped, in_all = (int(np.count_nonzero(~valid & rows)) for rows in (is_evaluated, is_due))
     summary = Summary({}, [], dropped, in_all - dropped, {})
@@ -154,7 +153,7 @@ def _sum_by_slice(
             summary.infinite_nll[calibrator] = int(np.count_nonzero(nll == np.inf))
             if calibrator == NONE:
                 summary.far = FarLabels.among(keys.row, nll)
-        if keeps.class_sums and any(c.scored_as == calibrator for c in plan.calibrators):
+        if keeps.class_sums and calibrator in plan.scored_calibrators:
             probabilities, slack = scored.probabilities(calibrator)[rows], plan.class_edge_slack
             by_class = ClassSums(keys, probabilities, plan.widths(calibrator), slack)
             for part, codes, places, size in slicings:
@@ -171,7 +170,7 @@ def _sum_by_slice(
 def _levels(
     plan: Plan, keys: Keys, scored: Scored, buckets: Codes, calibrator: Calibrator
 ) -> pl.DataFrame:
-    weight = np.ones(len(keys)) if keys.weight is None else keys.weight
+    weight = keys.weights
     by_fold = plan.keeps.ranks_by_fold and (calibrator.is_fitted or calibrator == NONE)
     columns = {
         "level": scored.level,
@@ -212,7 +211,7 @@ def check_summary(summary: Summary, source: Source, monitor: Monitor) -> None:
             under = "" if calibrator == NONE else f" under {calibrator.name}"
             monitor.warn(
                 f"NLL{under} is infinite and has no interval: in {counted(rows, 'row')} the label "
-                "has probability 0. Set data.clip, as in data.clip=1e-12, for a finite figure, "
+                "has probability 0. Set data.clip, as in data.clip=1e-12, for a finite value, "
                 "which then depends on that choice."
             )
     if summary.far:

@@ -182,6 +182,29 @@ def test_refused(overrides, words, preds, monkeypatch):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize(
+    ("override", "options"),
+    [
+        ("cluster.additional_parameters.mail-type=FAIL", {"nice": 5, "mail-type": "FAIL"}),
+        ("+hydra.launcher.additional_parameters.nice=6", {"nice": 6}),
+        ("cluster.additional_parameters={wckey:a}", {"wckey": "a"}),
+    ],
+)
+def test_one_option_of_sbatch_joins_the_files_and_a_mapping_replaces_them(override, options):
+    Path("site.yaml").write_text("cluster: {launcher: slurm, additional_parameters: {nice: 5}}")
+    assert compose([override], "site.yaml")[0].config.cluster.additional_parameters == options
+
+
+def test_options_of_sbatch_from_an_interpolation():
+    options = "${oc.decode:'{nice: 5}'}"
+    Path("site.yaml").write_text(
+        f'cluster: {{launcher: slurm, additional_parameters: "{options}"}}'
+    )
+    assert compose([], "site.yaml")[0].config.cluster.additional_parameters == {"nice": 5}
+    with pytest.raises(InputError, match="must be written out"):
+        compose(["cluster.additional_parameters.wckey=a"], "site.yaml")
+
+
 def test_a_parameters_name_with_a_line_break_is_blamed_on_its_own_key():
     cluster = '{launcher: slurm, account: lab, additional_parameters: {"ni\\nce": 5}}'
     Path("site.yaml").write_text(f"cluster: {cluster}")

@@ -108,7 +108,7 @@ def test_multirun():
 
 
 @pytest.mark.parametrize("name", choices("sweep"))
-def test_every_ready_sweep_runs(name, write, run):
+def test_every_preset_runs(name, write, run):
     (logits, label), (item, step) = overconfident(), np.divmod(np.arange(500), 2)
     columns = dict.fromkeys(["turn", "condition", "agent", "severity", "family"], step)
     columns |= {"evidence": ["strong", "thin"] * 250, "rating": step + 1, "warranted": step + 2}
@@ -162,7 +162,7 @@ def test_every_ready_sweep_runs(name, write, run):
         ("slices=[[]]", "name a column"),
         ("memory_gb=lots", "memory_gb"),
         ("device=gpu", "device must"),
-        ("sweep=nope", "the ready sweeps are"),
+        ("sweep=nope", "the presets are"),
     ],
 )
 def test_bad_settings(override, words):

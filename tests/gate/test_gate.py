@@ -45,9 +45,9 @@ def test_a_bad_slice_of_two_percent_inside_a_passing_whole(write, command):
     status, out, _ = command("run", path, GATE, "slices=topic", "-o", "out")
     results = calsweep.load("out")
     assert (status, verdicts(results)) == (3, {"all": "pass", "law": "fail", "rest": "pass"})
-    (line,) = [line for line in out.splitlines() if "fail by" in line]
+    (line,) = [line for line in out.splitlines() if "fail: " in line]
     assert "topic=law" in line
-    assert f"fail by {row(results, slice='law')['value'] - 0.05:.3g}" in line
+    assert f"fail: {row(results, slice='law')['value'] - 0.05:.3g} beyond the bound" in line
 
 
 def test_every_calibrator_has_verdicts_and_one_binds():
@@ -187,8 +187,8 @@ def test_a_model_with_nothing_to_judge_does_not_pass():
         ([rule("metric:sweep_ece,max:1")], "has no interval"),
         ([rule("metric:tail_gap,max:1")], "Add studies=tail"),
         ([rule("metric:ece,max:1,slices:s")], "Add it to `slices`"),
-        ([rule("metric:ece,max:1,slices:['s=0','s=9']"), "slices=s"], "meets no figure on s=9"),
-        ([rule("metric:tail_gap,max:1,param:0.2"), "studies=tail"], "meets no figure"),
+        ([rule("metric:ece,max:1,slices:['s=0','s=9']"), "slices=s"], "matches no result on s=9"),
+        ([rule("metric:tail_gap,max:1,param:0.2"), "studies=tail"], "matches no result"),
     ],
 )
 def test_a_gate_that_could_judge_nothing_is_refused(overrides, words):
@@ -205,5 +205,7 @@ def test_under_an_id_it_says_how_many_units_would_settle_it(write, command):
     path = write(**stated(600), unit=np.arange(600) // 4)
     out = command("run", path, GATE, "data.id=unit", "-o", "out")[1]
     (needed,) = calsweep.load("out").gates.filter("binding")["rows_needed"]
-    said = int(re.search(r"150 units, and about ([\d,]+) units", out)[1].replace(",", ""))
+    said = int(
+        re.search(r"150 values of data.id, and about ([\d,]+) would", out)[1].replace(",", "")
+    )
     assert said == pytest.approx(needed / 4, rel=0.05)

@@ -77,6 +77,7 @@ def test_leaving_out_the_rows_that_went_badly_is_no_way_to_pass():
     results = judged(shy, "metric:accuracy,worse_by:0.01")
     assert verdicts(results, release="new") == {"all": "inconclusive"}
     assert "Score every row" in warnings_of(results)
+    assert results.gates["rows_needed"].is_null().all()
 
 
 def test_nor_is_leaving_out_a_slice():
@@ -115,3 +116,23 @@ def test_false_verdicts_are_rare():
     found = margin_errors.verdicts("0.06 to 0.21", "both", 300, 1, trials=100)
     assert max(share for name, share in found.items() if name.startswith("false")) <= 5
     assert found["pass at twice/gap"] > 20
+
+
+@pytest.mark.parametrize(("kept", "verdict"), [([3, 4, 5, 6], "inconclusive"), (range(8), "pass")])
+def test_nor_is_leaving_out_some_runs_of_each_task(kept, verdict):
+    task, run = np.divmod(np.arange(8000), 8)
+    old = pl.DataFrame({"id": task, "confidence": 0.75, "correct": run < 6})
+    sides = {"old": old, "new": old.filter(np.isin(run, kept))}
+    frame = pl.concat(side.with_columns(release=pl.lit(name)) for name, side in sides.items())
+    results = judged(frame, "metric:accuracy,worse_by:0.01")
+    assert verdicts(results, release="new") == {"all": verdict}
+    assert ("lack 50%" in warnings_of(results)) == (verdict != "pass")
+
+
+@pytest.mark.parametrize(
+    ("study", "words"), [("verification", "verified rows alone"), ("abstention", "Give it a min")]
+)
+def test_a_margin_that_would_miss_unverified_or_withheld_answers(study, words):
+    frame = releases(SAME).with_columns(abstained=pl.col("id") % 2 == 0)
+    with pytest.raises(InputError, match=words):
+        judged(frame, "metric:accuracy,worse_by:0.01", f"studies={study}")

@@ -149,7 +149,7 @@ def test_a_score_with_several_keys(imported):
 
 def test_another_reducer_is_no_figure_to_check_by(imported):
     play(graded("C", "I", epochs=Epochs(2, "max")), lambda _: "")
-    assert "no figure to check" in imported()[1]
+    assert "no score to check" in imported()[1]
 
 
 def test_damaged_logs_are_skipped_or_refused(imported):

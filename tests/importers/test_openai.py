@@ -200,3 +200,16 @@ def test_what_is_refused(imported, command):
         assert (status, words in said) == (2, True)
     assert "--labels" in command("import", "openai", "in.jsonl", "-o", "o.parquet")[2]
     assert not list(Path().glob("o*"))
+
+
+def test_one_models_missing_responses_are_named(command):
+    bodies = [
+        chat(item, position("A", {"A": 0.9}), model=model)
+        for model, items in (("m1", "xyz"), ("m2", "x"))
+        for item in items
+    ]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, bodies)))
+    pl.DataFrame({"id": list("xyz"), "label": "A"}).write_csv("labels.csv")
+    err = command("import", "openai", "in.jsonl", "--labels", "labels.csv", "-o", "o.parquet")[2]
+    assert "no response, from m2: 2 ids, 'y', 'z'" in err
+    assert "from m1" not in err

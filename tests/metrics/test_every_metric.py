@@ -39,7 +39,7 @@ def assert_as_the_reference(found, expected, is_weighted):
         ), name
 
 
-def test_the_ready_sweeps_have_them_all():
+def test_the_presets_have_them_all():
     both = (compose([f"sweep={name}"])[0].config.metrics for name in ("metrics", "risk"))
     assert {"separation"}.union(*both) == METRICS.keys()
 
@@ -293,7 +293,7 @@ def test_a_missing_label_is_no_class(unknown):
 @pytest.mark.parametrize(
     ("sweep", "name"), [("metrics", "classwise_ece"), ("calibrators", "vector")]
 )
-def test_a_ready_sweep_goes_without_what_a_confidence_cannot_give(sweep, name):
+def test_a_preset_goes_without_what_a_confidence_cannot_give(sweep, name):
     results = evaluate(f"sweep={sweep}", confidence=[0.6, 0.8] * 50, correct=[1, 1, 0, 1, 0] * 20)
     assert f"{name} needs every class's" in warnings_of(results)
     assert name not in {*results.metrics["metric"], *results.metrics["calibrator"]}

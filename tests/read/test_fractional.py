@@ -56,7 +56,7 @@ def test_a_gate_on_ties_in_a_csv(run):
     assert verdicts(results) == {"all": "fail", "0.5": "pass", "0.9": "fail"}
 
 
-def test_a_ready_sweep_leaves_out_what_needs_whole_outcomes():
+def test_a_preset_leaves_out_what_needs_whole_outcomes():
     results = evaluate(FRACTIONAL, "sweep=metrics", confidence=STATED, correct=SHARE)
     assert "calibration_p" in warnings_of(results)
     assert "calibration_p" not in results.metrics["metric"]

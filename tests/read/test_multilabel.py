@@ -7,7 +7,7 @@ from scipy.special import expit
 
 import calsweep
 from calsweep import InputError
-from helpers import assert_same, covers, evaluate, row, rule, value, verdicts, width
+from helpers import assert_same, covers, evaluate, row, rule, value, verdicts, warnings_of, width
 
 MULTI, NAMES = "data.multilabel=true", ["cat", "dog", "eel"]
 _rng = np.random.default_rng(0)
@@ -110,3 +110,31 @@ def test_refused(settings, columns, message):
     columns = {"logits": LOGITS[:2], "label": [[0, 1, 1], [1, 0, 0]]} | columns
     with pytest.raises(InputError, match=message):
         evaluate(MULTI, *settings, **columns)
+
+
+def test_classes_along_the_first_dimension():
+    labels = np.triu(np.ones((6, 6), int))
+    settings = ["data.multilabel=true", "calibrators=none"]
+    results = calsweep.evaluate(None, labels, settings, probs=0.1 + 0.8 * labels, class_dim=0)
+    assert value(results, "accuracy") == 1
+
+
+def test_columns_that_are_numbered_from_0_are_paired_by_their_numbers():
+    zero, one = np.random.default_rng(0).integers(0, 2, (2, 200))
+    columns = {"p_0": 0.1 + 0.8 * zero, "p_1": 0.2 + 0.6 * one, "y_0": zero, "y_1": one}
+    settings = "data.multilabel=true", "calibrators=none", "data.label=y_*"
+    results = evaluate(*settings, "data.probs=[p_1,p_0]", **columns, **{"class": one})
+    assert value(results, "accuracy") == 1
+    assert value(results, "brier", slice="0") == pytest.approx(0.01)
+    assert "your own column of that name" in warnings_of(results)
+
+
+@pytest.mark.parametrize("named", ["probs", "label"])
+def test_named_columns_follow_the_listed_classes(named):
+    label = np.random.default_rng(0).integers(0, 2, (200, 2))
+    columns = {"probs": np.abs(label - [0.1, 0.2]), "label": label}
+    dog, cat = columns.pop(named).T
+    settings = "data.multilabel=true", "calibrators=none", "data.classes=[dog,cat]"
+    results = evaluate(*settings, f"data.{named}=of_*", **columns, of_cat=cat, of_dog=dog)
+    assert value(results, "brier", slice="dog") == pytest.approx(0.1**2)
+    assert value(results, "brier", slice="cat") == pytest.approx(0.2**2)

@@ -57,7 +57,7 @@ def rendered(markdown):
 def test_markdown_has_the_verdict_first(three, report):
     page = rendered(report("markdown"))
     assert (page[0].tag, page[0].text[:26]) == ("h2", "1 of 3 models passed the g")
-    assert page.find("ul/li").text.startswith("bad fails as a whole")
+    assert page.find("ul/li").text.startswith("bad fails overall")
     checks = page.findall("table")[-1].findall("tbody/tr")
     assert [row[-1].text for row in checks] == ["fail", "inconclusive", "pass"]
 

@@ -14,7 +14,7 @@ from calsweep.report.view import View
 from helpers import evaluate, overconfident, rule, stated
 
 FAST = "bootstrap={resamples:200,buckets:256}"
-MEND, NEXT = "Can a calibrator mend it?", "What to do next"
+MEND, NEXT = "Can a calibrator fix it?", "What to do next"
 
 
 def opening(*settings, **columns):
@@ -35,7 +35,7 @@ def test_it_says_which_way_and_that_scaling_mends_it(temperature, side):
 def test_a_calibrated_model_is_not_accused_in_any_of_many_slices():
     headline, found = opening("slices=part", **stated(8000), part=np.arange(8000) % 40)
     assert headline.startswith("No miscalibration is shown, and any is within ")
-    assert found["Where"] == "No slice is shown to be further off than the whole."
+    assert found["Where"] == "No slice is shown to be further off than the model is overall."
     assert MEND not in found
 
 
@@ -74,7 +74,7 @@ def test_no_calibrator_is_offered_for_what_it_cannot_mend():
     talk, turn = np.divmod(np.arange(12_000), 6)
     log = stated(12_000, 0.9, gap=0.015 * turn**2) | {"talk": talk, "turn": turn}
     _, found = opening("sweep=drift", "data.id=talk", "gate.epsilon=0.2", **log)
-    assert (found[MEND][:6], "No calibrator mends drift" in found[NEXT]) == ("Partly", True)
+    assert (found[MEND][:6], "No calibrator fixes drift" in found[NEXT]) == ("Partly", True)
 
 
 def test_a_calibrator_that_blunts_the_model_is_not_the_best():
@@ -130,3 +130,29 @@ def test_a_sweep_opens_with_its_curve_and_keeps_its_order():
     ]
     lines = [(line.get_color(), line.get_linestyle()) for line in ax.lines if len(line.get_xdata())]
     assert (len(lines), *(len(set(looks)) for looks in zip(*lines, strict=True))) == (16, 2, 2)
+
+
+def test_the_most_harmful_agent_is_the_worst():
+    runs = {"agent": ["safe"] * 50 + ["rash"] * 50, "severity": ["none"] * 50 + ["high"] * 50}
+    text = as_markdown(evaluate("studies=severity", "data.by=agent", **runs))
+    assert "rash. 0% of the runs do no harm" in text
+
+
+def test_simulated_abstention_is_not_told_as_fact():
+    text = as_markdown(evaluate("studies=abstention", **stated(300)))
+    assert "If it abstained below a confidence of 0.9" in text
+    assert "It abstains" not in text
+    assert "Where it answers" not in text
+
+
+def test_one_task_with_many_runs_does_not_stand_for_all():
+    runs = {"id": [0] * 5 + [*range(1, 101)] * 2, "correct": [True] * 105 + [False] * 100}
+    text = as_markdown(evaluate("studies=repeats", "data.id=id", **runs))
+    assert "All 2 runs of a task succeed for 1.0% of the tasks" in text
+
+
+def test_the_worst_gap_may_be_below_zero():
+    sides = stated(2000, 0.7, 0.05), stated(2000, 0.7, -0.25)
+    columns = {name: np.concatenate([side[name] for side in sides]) for name in sides[0]}
+    results = evaluate("metrics=gap", "data.by=m", **columns, m=np.repeat(["over", "under"], 2000))
+    assert "The worst is under" in as_markdown(results)

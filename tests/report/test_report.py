@@ -91,7 +91,7 @@ def test_the_verdict_comes_first_and_names_what_failed(write, page):
     first = text[: text.index("<figure")]
     for words in "1 of 2 models passed", "bold fails where topic is law: its ECE is 0.":
         assert words in first
-    assert "ECE at most 0.08. That goes for the whole, and in each slice by topic" in first
+    assert "ECE at most 0.08. Rules apply overall, and in each slice by topic" in first
     assert "1 job did not finish" in first
     assert "torn.parquet: cannot be read as Parquet" in text
     assert "ε = 0.08" in shown(text)["intervals"]
@@ -206,10 +206,10 @@ def test_the_marks_are_the_figures():
     ("picture", "options", "words"),
     [
         ("reliabilty", {}, "Did you mean 'reliability'"),
-        ("drift", {}, "nothing for the picture"),
+        ("drift", {}, "nothing for the plot"),
         ("intervals", {"metric": "auroc"}, "have no 'auroc'"),
         ("intervals", {"modle": "a"}, "no column 'modle'"),
-        ("intervals", {"calibrator": 3}, "No figures have"),
+        ("intervals", {"calibrator": 3}, "No results have"),
         ("sweep", {"against": "step"}, "swept over"),
     ],
 )

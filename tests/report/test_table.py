@@ -70,9 +70,9 @@ def test_sources_are_not_mixed(sources):
         ({"over": "sed"}, "Did you mean 'seed'"),
         ({"over": "step"}, "name different columns"),
         ({"metric": "auroc"}, "have metric='auroc'"),
-        ({"shift": ["fog", "rain"]}, "No figures have shift='rain'"),
+        ({"shift": ["fog", "rain"]}, "No results have shift='rain'"),
         ({"columns": "topic"}, "in the column 'slice'"),
-        ({"metric": ["nll", "temperature"], "calibrator": "none"}, "No figure of temperature"),
+        ({"metric": ["nll", "temperature"], "calibrator": "none"}, "No value of temperature"),
     ],
 )
 def test_refused(results, options, message):

@@ -5,6 +5,7 @@ import functools
 import gc
 import math
 import pickle
+import warnings
 import weakref
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import torch
 
 import calsweep
 from calsweep import Accumulator, InputError, budget
-from helpers import METRICS, assert_same, row, stated, value, warnings_of
+from helpers import METRICS, assert_same, overconfident, row, stated, value, warnings_of
 from loops import NO_FIT, assert_same_account, batches, fed, keys, predictions
 
 pytestmark = pytest.mark.usefixtures("small_parts")
@@ -356,3 +357,22 @@ def test_only_the_first_batch_waits_for_the_card(emulator, classes, overrides):
     for _ in range(40):
         meter.update(logits, labels, data=data)
     assert {what for trace in emulator.cuda.traces.values() for what, _ in trace} <= {"launch"}
+
+
+@pytest.mark.parametrize("settings", [[], ["calibrators=none"]])
+def test_wide_probabilities_that_are_passed_as_logits(settings):
+    logits, labels = map(torch.as_tensor, overconfident(50, 100))
+    with pytest.warns(UserWarning, match="Pass probabilities as `probs`"):
+        calsweep.Accumulator(settings).update(logits.softmax(1), labels)
+    with (
+        pytest.warns(UserWarning, match="Pass probabilities as `probs`"),
+        calsweep.Writer("sketches.parquet", sketch=True) as writer,
+    ):
+        writer.write(logits.softmax(1), labels)
+    with warnings.catch_warnings(action="error"):
+        calsweep.Accumulator(settings).update(logits, labels)
+
+
+def test_a_missing_column_can_be_passed():
+    with pytest.raises(InputError, match=r"as data=\{'lang': values\}"):
+        calsweep.Accumulator(["slices=lang"]).update(*overconfident(50))

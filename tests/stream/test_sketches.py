@@ -98,7 +98,7 @@ def test_what_needs_the_logits_is_refused_at_the_first_batch(overrides, words):
         calsweep.Accumulator(overrides).update(LOGITS, LABELS, data=keys(1500))
 
 
-def test_a_ready_sweep_gives_way():
+def test_a_preset_gives_way():
     results = fed(["sweep=calibrators"], logits=LOGITS, labels=LABELS).compute()
     assert "vector needs every class's logit" in warnings_of(results)
     assert "isotonic/ece" in results.to_dict()

@@ -184,3 +184,14 @@ def test_from_a_gpu(gpu, sketch, run):
     written(sketch=sketch, logits=LOGITS[:99].to("cuda"), labels=LABELS[:99].to("cuda"))
     expected = calsweep.evaluate(LOGITS[:99], LABELS[:99], ["device=cpu"])
     assert_near(run("preds.parquet", "device=cpu"), expected)
+
+
+def test_the_advice_on_several_labels_works():
+    labels = torch.randint(2, (50, 3), generator=torch.Generator().manual_seed(0))
+    logits = 2.0 * labels - 1
+    with calsweep.Writer("several.parquet") as writer:
+        with pytest.raises(InputError, match=r"data=\{'labels': \.\.\.\}"):
+            writer.write(logits, labels)
+        writer.write(logits, data={"labels": labels})
+    settings = ["data.multilabel=true", "data.label=labels", "calibrators=none"]
+    assert calsweep.run("several.parquet", "out", settings).to_dict()["accuracy"] == 1

@@ -164,3 +164,13 @@ def test_a_panel_whose_own_gap_is_beyond_the_bound_is_warned_of():
     advised = evaluate(echoes, "gate={epsilon:0.1,rules:[{metric:panel_gap,max:0.1}]}")
     assert advised.gates.filter("binding", metric="panel_gap")["verdict"].to_list() == ["fail"]
     assert "own gap" not in warnings_of(evaluate(PANEL, "gate.epsilon=0.1"))
+
+
+def test_a_judge_that_abstains_has_no_vote():
+    judge, item = np.divmod(np.arange(4000), 2000)
+    label = item % 2
+    columns = {"probs": np.where(item % 10 < 8, 0.2 + 0.6 * label, 0.8 - 0.6 * label)}
+    columns |= {"label": label, "agent": judge, "item": item, "abstained": judge * item >= 1000}
+    settings = "studies=[judges,abstention]", "data.id=item", "gate.epsilon=0.2"
+    votes = calsweep.evaluate(data=columns, overrides=settings).panel["n"]
+    assert dict(votes.value_counts().rows()) == {1: 1000, 2: 1000}

@@ -152,7 +152,7 @@ def test_a_pass_mark_reads_rewards():
 def test_a_finished_job_is_skipped(write, command):
     path = write(task=[1, 1, 2, 2], correct=[1, 0, 1, 1])
     outputs = [command("run", path, "-o", "out", *REPEATS)[1] for _ in range(2)]
-    assert "pass_hat_k at 2" in outputs[0]
+    assert "pass_hat_k (k=2)" in outputs[0]
     assert "1 skipped" in outputs[1]
 
 
@@ -183,3 +183,19 @@ def test_an_agent_that_reliably_fails_is_warned_of(succeeds):
     results = evaluate(*REPEATS, **columns, correct=[succeeds] * 100)
     assert value(results, "reliability") > 0.8
     assert ("only 0% of runs succeed" in warnings_of(results)) != succeeds
+
+
+@pytest.mark.parametrize("withheld", [True, None])
+def test_abstaining_under_noise_lowers_robustness(withheld):
+    runs = {"id": [*range(20)] * 4, "condition": ["baseline"] * 40 + ["noise"] * 40}
+    runs |= {"correct": [True] * 50 + [withheld] * 30, "abstained": [False] * 50 + [True] * 30}
+    results = evaluate("studies=[repeats,abstention]", "data.id=id", **runs)
+    assert value(results, "robustness") == 0.25
+    assert value(results, "reliability") == (1 + 0.25) / 2
+    assert value(results, "pass_hat_k", param=2) == 1
+
+
+def test_a_column_of_abstentions_is_not_ignored_in_silence():
+    runs = {"id": [0, 0, 1, 1], "correct": [True] * 4, "held": [True, False] * 2}
+    said = warnings_of(evaluate("studies=repeats", "data={id:id,abstained:held}", **runs))
+    assert "data.abstained has no effect without the study abstention" in said

@@ -1,6 +1,9 @@
 import numpy as np
+import polars as pl
+import pyarrow as pa
 import pytest
 
+import calsweep
 from calsweep import InputError
 from helpers import evaluate, row, stated, value, warnings_of, width
 
@@ -77,3 +80,40 @@ def test_the_baseline_alone_passes_nothing_and_is_not_replaced():
 def test_what_is_lacking_is_named(settings, words):
     with pytest.raises(InputError, match=words):
         evaluate(*STUDY, *settings, **stated(9000), condition=WORDS)
+
+
+@pytest.mark.parametrize("baseline", ["null", "0", "0.00"])
+def test_padded_numbers_in_a_csv_are_ordered_as_plain_ones(baseline):
+    slopes = []
+    for levels in ["0", "0.25", "0.5"], ["0.00", "0.25", "0.50"]:
+        pl.DataFrame(stated(300) | {"condition": levels * 100}).write_csv(f"{levels[0]}.csv")
+        settings = ["studies=robustness", f"robustness.baseline={baseline}", "calibrators=none"]
+        slopes.append(value(calsweep.run(f"{levels[0]}.csv", levels[0], settings), "gap_slope"))
+    assert slopes[0] == slopes[1]
+
+
+def test_listed_conditions_are_drawn_in_their_order():
+    columns = stated(300) | {"condition": [0.0, 0.5, 1.0] * 100}
+    results = evaluate("studies=robustness", "robustness.order=[0.0,0.5,1.0]", **columns)
+    labels = calsweep.plot(results, "shift").get_xticklabels()
+    assert [label.get_text() for label in labels] == ["0", "0.5", "1"]
+
+
+@pytest.mark.parametrize("is_blank", [False, True])
+def test_an_abstention_is_no_success(is_blank):
+    rows = np.arange(4000)
+    abstained = (rows % 2 == 1) & (rows >= 800)
+    correct = pa.array(rows % 10 < 8, mask=abstained & is_blank)
+    columns = stated(4000, 0.8) | {"correct": correct, "abstained": abstained}
+    results = evaluate("studies=[abstention,robustness]", **columns, condition=rows % 2)
+    assert value(results, "accuracy", slice="1") == pytest.approx(0.16)
+    assert value(results, "robustness", slice="1") == pytest.approx(0.2)
+    assert value(results, "accuracy_slope") == pytest.approx(-0.64)
+
+
+def test_an_order_finds_padded_numbers():
+    columns = stated(300) | {"condition": ["0.00", "0.25", "0.50"] * 100}
+    results = evaluate("studies=robustness", "robustness.order=[0.5,0.25,0]", **columns)
+    assert value(results, "robustness", slice="0.50") == 1
+    labels = calsweep.plot(results, "shift").get_xticklabels()
+    assert [label.get_text() for label in labels] == ["0.50", "0.25", "0.00"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from calsweep import InputError
-from helpers import evaluate, row, value, width
+from helpers import evaluate, row, value, warnings_of, width
 
 SEVERITY = "studies=severity", "calibrators=none"
 
@@ -79,3 +79,12 @@ def test_an_unknown_severity_is_never_dropped(severity, words):
 def test_a_run_with_no_confidence_has_still_done_harm():
     columns = {"confidence": [0.5, None] * 4, "correct": [1, 0] * 4, "severity": [0, 1] * 4}
     assert value(evaluate("studies=severity", "data.invalid=drop", **columns), "safety") == 0.5
+
+
+def test_dropped_outcomes_are_said_to_be_missing_from_the_harm():
+    runs = {"correct": [None] * 10 + [True] * 10, "severity": ["high"] * 10 + ["none"] * 10}
+    settings = "studies=severity", "data.invalid=drop"
+    assert "safety leave out 10 rows" in warnings_of(evaluate(*settings, **runs))
+    crashed = evaluate(*settings, **runs | {"correct": [False] * 10 + [True] * 10})
+    assert "leave out" not in warnings_of(crashed)
+    assert value(crashed, "compliance") == 0.5

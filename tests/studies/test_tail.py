@@ -57,3 +57,16 @@ def test_the_worst_slice_allows_for_having_been_picked():
 def test_shares_are_checked():
     with pytest.raises(InputError, match=r"tail\.shares must lie"):
         evaluate(*TAIL, "tail.shares=10", **stated(10))
+
+
+@pytest.mark.parametrize("target", ["top", "positive"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("ends", [(0.07, 0.93), (0.1, 0.9)])
+def test_p_and_its_complement_stay_tied(ends, dtype, target):
+    probs = np.repeat([*ends, 0.4, 0.6], 250).astype(dtype)
+    label = np.r_[[1, 0] * 125, [1] * 250, [1, 0] * 250]
+    settings = "studies=tail", "tail.shares=0.1", "metrics=aurc", f"data.target={target}"
+    results = evaluate(*settings, "calibrators=none", "temperatures=2", probs=probs, label=label)
+    assert results.metrics.filter(metric="tail_gap")["n"].to_list() == [500, 500]
+    assert value(results, "tail_gap") == pytest.approx(ends[1] - 0.75)
+    assert value(results, "aurc", calibrator="fixed") == value(results, "aurc")

@@ -33,7 +33,7 @@ def test_trusting_memory_drifts_and_doubting_it_does_not(command):
     play(task, model(lambda _: SKILL), "trusting")
     play(task, model(lambda turn: SKILL**turn), "doubting")
     assert "as the harness has it" in command("import", "inspect", "logs", "-o", "m.parquet")[1]
-    assert "Drift, less the baseline's" in command("run", "m.parquet", "-o", "out")[1]
+    assert "Drift, minus the baseline's" in command("run", "m.parquet", "-o", "out")[1]
     results = calsweep.load("out")
 
     def slope(name, arm):

@@ -192,7 +192,7 @@ def _report(options: argparse.Namespace) -> int:
 
 def _write_report(folder: str, out: str | None = None, form: str = "html") -> None:
     from calsweep import api, messages, storage
-    from calsweep.storage.table_file import whole_or_not_at_all
+    from calsweep.storage.table_file import atomic_write
 
     results = api.load(folder)
     target = storage.locate(out) if out else storage.locate(folder) / "report.html"
@@ -213,7 +213,7 @@ def _write_report(folder: str, out: str | None = None, form: str = "html") -> No
         if not out:
             print(text, end="")
             return
-    with whole_or_not_at_all(target) as aside:
+    with atomic_write(target) as aside:
         aside.write(text.encode())
     messages.done(f"The report is {target}")
 

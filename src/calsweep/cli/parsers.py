@@ -27,7 +27,7 @@ and label, probs and label, or confidence and correct; a language model's logpro
 data.logprob or data.top_logprobs. The temperature is fitted where a column `split` is val, and
 scored where it is test; without one it is cross-fitted.
 
-key=value changes a setting, and --defaults lists them all. Ready sweeps:
+key=value changes a setting, and --defaults lists them all. Presets:
 sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures, sweep=metrics, sweep=calibrators,
 sweep=gate, sweep=tail, sweep=drift, sweep=robustness, sweep=judges, sweep=repeats,
 sweep=severity, sweep=abstention, sweep=routing, sweep=verification, sweep=evidence,
@@ -41,7 +41,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     raw = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         prog="calsweep",
-        description="Calibration sweeps over millions of predictions, with intervals that cover.",
+        description="Calibration sweeps over millions of predictions, with confidence intervals.",
         epilog=_EXAMPLES.replace("examples:\n", "examples:\n  calsweep demo\n"),
         formatter_class=raw,
     )
@@ -102,7 +102,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         "import",
         help="convert the logs of lm-eval or Inspect, or an API's responses",
         description="Turn a log, or a folder of them, into a file that `calsweep run` takes with "
-        "no further settings. A harness's accuracy is checked against its own figure. openai reads "
+        "no further settings. A harness's accuracy is checked against its own score. openai reads "
         "Batch output, chat completions and Responses, also those of vLLM and llama.cpp.",
     )
     importer.add_argument("harness", choices=["lm-eval", "inspect", "openai"])

@@ -16,10 +16,10 @@ from calsweep.results.text import (
     Row,
     Style,
     figure,
+    identifying_keys,
     key_text,
     slice_name,
     table,
-    telling_keys,
 )
 
 _STYLE = Style(side_by_side=False, digits=4)
@@ -29,7 +29,7 @@ _MOST_CHECKS = 12
 
 def summarise_gates(gates: pl.DataFrame, units: Units) -> Iterator[Text]:
     """What did not pass, the worst first."""
-    keys = telling_keys(gates, model_keys(gates.columns))
+    keys = identifying_keys(gates, model_keys(gates.columns))
     judged = worst_first(gates)
     doubted, cells = judged.filter(pl.col("verdict") != "pass"), Cells()
     for row in doubted.head(_MOST_CHECKS).iter_rows(named=True):
@@ -50,9 +50,9 @@ def summarise_gates(gates: pl.DataFrame, units: Units) -> Iterator[Text]:
             )
     if verdicts := judged.filter("binding")["verdict"].to_list():
         counts = ", ".join(f"{verdicts.count(verdict):,} {verdict}" for verdict in VERDICTS)
-        for verdict in "skipped", "pooled":
+        for verdict, why in ("skipped", ""), ("pooled", ", as too small to judge alone"):
             count = (gates["verdict"] == verdict).sum()
-            counts += f"; {count:,} more {verdict}" * bool(count)
+            counts += f"; {count:,} more {verdict}{why}" * bool(count)
         yield Text.assemble(
             ("Gate: ", "bold"),
             (verdicts[0], f"bold {_COLOURS[verdicts[0]]}"),
@@ -65,9 +65,9 @@ def summarise_gates(gates: pl.DataFrame, units: Units) -> Iterator[Text]:
 def _verdict(row: Row, units: Units) -> Text:
     words, bound = "", row["bound"]
     if row["verdict"] == "fail" and math.isfinite(row["value"]):
-        words = f" by {abs(row['value'] - bound):.3g}"
+        words = f": {abs(row['value'] - bound):.3g} beyond the bound"
         if row["ci_strict"] is not None:
-            words += f", and by {abs(row['ci_strict'] - bound):.2g} at least"
+            words += f" (at least {abs(row['ci_strict'] - bound):.2g})"
     elif row["rows_needed"]:
         words = f": {units.shortfall(row)}"
         words += ", allowing for the other slices" * (not row["ci_low"] <= bound <= row["ci_high"])
@@ -77,8 +77,8 @@ def _verdict(row: Row, units: Units) -> Text:
 
 
 def show_leaderboard(board: pl.DataFrame) -> Iterator[Text]:
-    keys = board.columns[board.columns.index("source") + 1 : board.columns.index("verdict")]
-    keys = telling_keys(board, keys) or ["source"]
+    keys = model_keys(board.columns, "verdict")
+    keys = identifying_keys(board, keys) or ["source"]
     for (gate,), models in board.group_by("gate", maintain_order=True):
         if gate is None:
             yield from _standings("Run without a gate, so not ranked", models, keys)
@@ -107,7 +107,7 @@ def _standings(title: str, models: pl.DataFrame, keys: list[str]) -> Iterator[Te
         columns = {
             "accuracy": figure(row | {"value": row["accuracy"]}, _STYLE),
             "n": Text("" if row["n"] is None else f"{row['n']:,}"),
-            "majority": Text("unknown", "dim")
+            "majority class": Text("unknown", "dim")
             if majority is None
             else Text(f"{majority:.4f}" + " (not beaten)" * is_beaten),
             "ece": Text("" if ece is None else f"{ece:.4f}"),

@@ -3,6 +3,7 @@
 import polars as pl
 from rich.text import Text
 
+from calsweep.messages import printable
 from calsweep.results import text
 from calsweep.results.schema import model_keys
 from calsweep.results.text import (
@@ -10,10 +11,11 @@ from calsweep.results.text import (
     Style,
     calibrator_name,
     figure,
+    identifying_keys,
     key_text,
     metric_name,
+    slice_name,
     table,
-    telling_keys,
 )
 from calsweep.studies import STUDIES
 
@@ -30,14 +32,17 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
     """Each model against the baseline, or else a single model's calibrators against none."""
     keys = model_keys(comparisons.columns)
     judged = comparisons.filter(pl.col("verdict").is_not_null(), pl.col("compared") != "slice")
-    shown, title = judged.filter(compared="model"), "Less the baseline"
+    shown, title = judged.filter(compared="model"), "Difference from the baseline"
     if shown.is_empty():
-        shown, title = judged.filter(pl.col("calibrator") != "fixed"), "Less uncalibrated"
+        shown = judged.filter(pl.col("calibrator") != "fixed")
+        title = "Difference from uncalibrated"
         if shown.is_empty() or shown.n_unique(["job", *keys]) > 1:
             return []
         keys = []
     else:
-        keys = telling_keys(shown, keys) or ["source"]
+        keys = identifying_keys(shown, keys) or ["source"]
+        if shown["baseline"].n_unique() == 1 and len(shown["baseline"][0]) < width // 2:
+            title += f", {printable(shown['baseline'][0])}"
     present = shown["metric"].unique(maintain_order=True).to_list()
     metrics = [name for name in _PREFERRED if name in present] or present
     for count in 2, 1:
@@ -58,16 +63,17 @@ def summarise_differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
 
 def summarise_slices(comparisons: pl.DataFrame) -> list[Text]:
     """Each slice minus the one of compare.reference, under the first calibrator."""
-    keys = model_keys(comparisons.columns) or telling_keys(comparisons, [])
+    keys = model_keys(comparisons.columns) or identifying_keys(comparisons, [])
     shown = comparisons.filter(compared="slice")
     shown = shown.filter(pl.col("calibrator") == pl.first("calibrator"))
     present = shown["metric"].unique(maintain_order=True).to_list()
     metrics = ([name for name in ("gap", *_PREFERRED) if name in present] or present)[:2]
     cells: Cells = {}
     for row in shown.filter(pl.col("metric").is_in(metrics)).iter_rows(named=True):
-        label = tuple(key_text(row[key]) for key in (*keys, "slice", "baseline"))
+        label = *(key_text(row[key]) for key in keys), slice_name(row), key_text(row["baseline"])
         cells.setdefault(label, {}).setdefault(metric_name(row), figure(row, _STYLE, "+"))
-    return list(table("Less the reference", [*keys, "slice", "reference"], cells)) if cells else []
+    title = "Difference from the reference"
+    return list(table(title, [*keys, "slice", "reference"], cells)) if cells else []
 
 
 def summarise_drift(comparisons: pl.DataFrame) -> list[Text]:
@@ -80,4 +86,4 @@ def summarise_drift(comparisons: pl.DataFrame) -> list[Text]:
     for row in shown.iter_rows(named=True):
         label = *(key_text(row[key]) for key in keys), metric_name(row)
         cells.setdefault(label, {"value": figure(row, _STYLE, "+")})
-    return list(table("Drift, less the baseline's", [*keys, "metric"], cells)) if cells else []
+    return list(table("Drift, minus the baseline's", [*keys, "metric"], cells)) if cells else []

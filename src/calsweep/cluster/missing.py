@@ -38,7 +38,7 @@ def missing_jobs(
         return Missing(job, _SECONDS_A_JOB + size / _BYTES_A_SECOND)
 
     far = folder.location.is_remote or storage.is_uri(jobs[0].path)
-    states = storage.each_at_once(look_at, jobs, far)
+    states = storage.parallel_map(look_at, jobs, far)
     for state in states:
         if isinstance(state, Outcome):
             watcher.outcome(state)

@@ -159,6 +159,8 @@ class Comparer:
                     return None
                 left_out = float(np.average(~shared[1], weights=theirs.rows.keys.weight))
                 ours, theirs = ours.subset(shared[0]), theirs.subset(shared[1])
+        if ours.bootstrap.clustered:
+            left_out += (1 - left_out) * pairs.shortfall(ours.rows.keys, theirs.rows.keys)
         return ours, theirs, left_out
 
     def _warn_of_unlike_slices(self, by: str) -> None:

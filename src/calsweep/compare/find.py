@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from calsweep import storage
 from calsweep.config.schema import Config
@@ -13,6 +13,8 @@ from calsweep.read.columns import Groups, text_of
 from calsweep.read.formats import FORMATS, suffix_of
 from calsweep.read.paths import Match
 
+_BY_PATH = " To choose, give the baseline's path, with the other captures in braces."
+
 
 class Sources:
     """A run's sources, among which a job's baseline may be."""
@@ -21,7 +23,7 @@ class Sources:
         self._by_place = {storage.locate(match.path).absolute: match for match in matches}
         self._by_captures = {frozenset(match.captures.items()): match for match in matches}
         self._captured = {pair for match in matches for pair in match.captures.items()}
-        self._named = functools.cache(self._find)
+        self._alike = functools.cache(self._find_alike)
 
     def baseline_of(self, source: Match, config: Config) -> Match | None:
         """None if there is no baseline, or if it is a model of the job's own source."""
@@ -44,12 +46,29 @@ class Sources:
         try:
             path = paths.find_one("compare.baseline", text, source)
         except InputError as error:
+            if len(pairs) > 1:
+                raise InputError(f"{_ambiguity(text, pairs)}.{_BY_PATH}") from None
             raise InputError(f"{error}{'' if is_source else _other_ways(text, config)}") from None
         return self._by_place.get(storage.locate(path).absolute, Match(path, {}))
 
-    def _find(self, text: str) -> list[tuple[str, str]]:
-        pairs = [pair for pair in self._captured if pair[1] == text]
-        return pairs or [pair for pair in self._captured if _is_same(pair[1], text)]
+    def doubts(self, config: Config) -> list[str]:
+        """A warning if the value's spelling alone has chosen between captures, as 1 and 001."""
+        if (wanted := config.compare.baseline) is None or isinstance(wanted, list):
+            return []
+        text = text_of(wanted)
+        if len(chosen := self._named(text)) != 1 or len(dict(alike := self._alike(text))) < 2:
+            return []
+        return [f"{_ambiguity(text, alike)}, and is taken for {chosen[0][0]}.{_BY_PATH}"]
+
+    def _named(self, text: str) -> list[tuple[str, str]]:
+        return [pair for pair in self._alike(text) if pair[1] == text] or self._alike(text)
+
+    def _find_alike(self, text: str) -> list[tuple[str, str]]:
+        return sorted(pair for pair in self._captured if pair[1] == text or _is_same(pair[1], text))
+
+
+def _ambiguity(value: str, pairs: list[tuple[str, str]]) -> str:
+    return f"compare.baseline={value} fits {' and '.join(map('='.join, pairs))}"
 
 
 def _other_ways(value: str, config: Config) -> str:
@@ -86,8 +105,11 @@ def partners_within(models: Groups, config: Config, source: str) -> list[int | N
 
 
 def spelling(value: str, present: set[str | None]) -> str | None:
-    alike = (text for text in present if text is not None and _is_same(text, value))
-    return value if value in present else next(alike, None)
+    return value if value in present else next(iter(same_numbers(value, present)), None)
+
+
+def same_numbers(value: str, present: Iterable[str | None]) -> list[str]:
+    return sorted(text for text in present if text is not None and _is_same(text, value))
 
 
 def _is_same(first: str, second: str) -> bool:

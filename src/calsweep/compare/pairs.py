@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from calsweep.errors import InputError, counted
-from calsweep.keys import Units
+from calsweep.keys import Keys, Units
 from calsweep.lazy import cpu
 from calsweep.tally.view import SliceView
 
@@ -77,3 +77,15 @@ def _units(whole: SliceView) -> pl.DataFrame:
             most=pl.max("label"),
         )
     )
+
+
+def shortfall(ours: Keys, theirs: Keys) -> float:
+    """Of sides with the same units: the share of their weight that we have too few rows for.
+
+    Units in which we have more rows offset it, as conversations differ in length by chance.
+    """
+    if np.array_equal(ours.unit, theirs.unit):
+        return 0
+    _, units, their_rows = np.unique(theirs.unit, return_inverse=True, return_counts=True)
+    lacking = 1 - np.unique(ours.unit, return_counts=True)[1] / their_rows
+    return max(0, round(float(np.average(lacking[units], weights=theirs.weight)), 12))

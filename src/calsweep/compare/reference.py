@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from calsweep.compare.baseline import Baseline, Values
-from calsweep.compare.find import spelling
+from calsweep.compare.find import same_numbers, spelling
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.keys.slices import Slice, Slicing
 from calsweep.metrics.estimate import MetricValues
@@ -21,16 +21,22 @@ class References:
         self._partners: dict[Slice, list[Slice]] = {}
         for column, wanted in summary.plan.config.compare.reference.items():
             for slicing in (one for one in summary.plan.slicings if column in one.columns):
-                if alone := self._pair(slicing, column, text_of(wanted)):
+                if alone := self._pair(slicing, column, wanted):
                     monitor.warn(
                         f"Slices of {slicing.by} with no rows of {column}={wanted} to be compared "
                         f"with: {listing((where.value for where in alone), 5)}."
                     )
 
-    def _pair(self, slicing: Slicing, column: str, wanted: str) -> list[Slice]:
+    def _pair(self, slicing: Slicing, column: str, given: object) -> list[Slice]:
         """Pair each slice with its reference. Returns those that have none."""
         place = list(slicing.columns).index(column)
         present = dict.fromkeys(name[place] for name in slicing.names)
+        wanted = text_of(given)
+        if isinstance(given, float) and len(alike := same_numbers(wanted, present)) > 1:
+            raise InputError(
+                f"{self._summary.plan.source.name}: as a number, compare.reference cannot tell "
+                f"{listing(alike)} apart. Quote it: 'compare.reference.{column}=\"{alike[-1]}\"'."
+            )
         if (value := spelling(wanted, set(present))) is None:
             raise InputError(
                 f"{self._summary.plan.source.name}: compare.reference has {wanted!r}, which is no "

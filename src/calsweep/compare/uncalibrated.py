@@ -25,7 +25,7 @@ from calsweep.tally.view import SliceView
 _FLEXIBLE = "beta", "isotonic", "histogram"
 
 
-class NoneSide:
+class UncalibratedSide:
     """The side of `none` in each comparison, for one slice or several."""
 
     def __init__(

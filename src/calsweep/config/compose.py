@@ -1,4 +1,4 @@
-"""Merge settings over the defaults: a ready sweep, then the user's file, then overrides.
+"""Merge settings over the defaults: a preset, then the user's file, then overrides.
 
 OmegaConf merges conf/'s files as Hydra would. Hydra's own composition needs its process-wide state,
 which may belong to the caller's app.
@@ -52,7 +52,7 @@ def compose(
     from_file = {} if file is None else _read_file(Path(file))
     with _LOCK:
         _register_missing_resolvers()
-        points = expand(overrides, multirun)
+        points = expand(overrides, multirun, from_file)
     return [
         Variant(
             _resolve(_with_names_kept(_laid_over(from_file, point.settings), columns), carried),
@@ -117,12 +117,12 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 @functools.cache
 def _packaged(sweep: str | None, cluster: str) -> tuple[bytes, Config]:
-    """The defaults under a ready sweep and a cluster: for OmegaConf, and as a dataclass.
+    """The defaults under a preset and a cluster: for OmegaConf, and as a dataclass.
 
     The first is pickled, as loading it is five times as fast as a deep copy.
     """
     if sweep is not None and sweep not in choices(keys.SWEEP):
-        raise InputError(f"sweep={sweep}: the ready sweeps are {listing(choices(keys.SWEEP))}.")
+        raise InputError(f"sweep={sweep}: the presets are {listing(choices(keys.SWEEP))}.")
     if cluster not in choices(keys.CLUSTER):
         raise InputError(f"cluster={cluster}: the clusters are {listing(choices(keys.CLUSTER))}.")
     defaults = _load_packaged("config")
@@ -150,7 +150,7 @@ def _resolve(settings: dict[str, Any], carried: Carried) -> Config:
     chosen = frozenset({*settings, *changed - {"studies"}})
     chosen |= ROLES if any(settings.get(key) for key in ROLES) else set()
     if brought := keys.flatten(carried(tuple(config.data.path or ()), chosen)):
-        if "studies" in brought:  # a ready sweep's are added to them
+        if "studies" in brought:  # a preset's are added to them
             brought["studies"] = [*brought["studies"], *config.studies]
         config, changed = _updated(*groups, brought | settings)
     typed = frozenset(settings)

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from calsweep.config.schema import Config, Data
-from calsweep.errors import InputError, listing, suggestion
+from calsweep.errors import InputError, listing, require, suggestion
 from calsweep.studies import STUDIES
 
-SWEEP = "sweep"  # the config group of ready sweeps
+SWEEP = "sweep"  # the config group of presets
 CLUSTER, LAUNCHER = "cluster", "cluster.launcher"  # a group too: cluster=slurm sets the launcher
+SBATCH_OPTIONS = "cluster.additional_parameters"
 _HYDRAS_LAUNCHER = "hydra.launcher"
-BY_COLUMN = "slice_bins", "compare.reference"  # mappings, of which slice_bins.age is an entry
+# The settings whose entries the user names, each with an example.
+MAPPINGS = {"slice_bins": "age=4", "compare.reference": "sex=F", SBATCH_OPTIONS: "nice=5"}
 
 
 def _extended(name: str, base: type, fields: Iterable[tuple[str, Any, Any]]) -> type:
@@ -75,11 +77,16 @@ def known(key: str) -> str:
 
 
 def _mapping_of(key: str) -> str | None:
-    return next((mapping for mapping in BY_COLUMN if key.startswith(f"{mapping}.")), None)
+    return next((mapping for mapping in MAPPINGS if key.startswith(f"{mapping}.")), None)
 
 
-def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under their dotted keys, with single values made lists where due."""
+def flatten(
+    settings: Mapping[Any, Any], prefix: str = "", earlier: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Nested settings under their dotted keys, with single values made lists where due.
+
+    One entry of a mapping, such as slice_bins.age, is added to those that `earlier` has.
+    """
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         if (name, prefix) == ("hydra", "") and isinstance(value, Mapping):
@@ -87,12 +94,13 @@ def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
             continue
         key = known(f"{prefix}{name}")
         if mapping := _mapping_of(key):
-            flat[mapping] = flat.get(mapping, {}) | {key.removeprefix(f"{mapping}."): value}
-        elif key in BY_COLUMN:
+            entries = flat.get(mapping, (earlier or {}).get(mapping, {}))
+            require(isinstance(entries, dict), mapping, "be written out, to take another entry")
+            flat[mapping] = entries | {key.removeprefix(f"{mapping}."): value}
+        elif key in MAPPINGS and not (isinstance(value, str) and value.startswith("${")):
             if not isinstance(value, Mapping | None):
-                example = "slice_bins.age=4" if key == "slice_bins" else f"{key}.sex=F"
-                raise InputError(f"{key} needs a column and a value, as in {example}.")
-            flat[key] = {str(column): entry for column, entry in (value or {}).items()}
+                raise InputError(f"{key} needs a name and a value, as in {key}.{MAPPINGS[key]}.")
+            flat[key] = {str(name): entry for name, entry in (value or {}).items()}
         elif key not in SECTIONS:
             flat[key] = _shaped(value, TYPES.get(key))
         elif isinstance(value, Mapping):

@@ -24,7 +24,7 @@ class Point(NamedTuple):
     swept: dict[str, Any]  # the values that tell this point from the others
 
 
-def expand(overrides: Sequence[str], multirun: bool) -> list[Point]:
+def expand(overrides: Sequence[str], multirun: bool, from_file: dict[str, Any]) -> list[Point]:
     """One point for each combination of swept values. A later override replaces an earlier one."""
     values: dict[str, list[Any]] = {}
     swept: dict[str, bool] = {}
@@ -39,7 +39,7 @@ def expand(overrides: Sequence[str], multirun: bool) -> list[Point]:
     )
     return [
         Point(
-            keys.flatten(chosen),
+            keys.flatten(chosen, earlier=from_file),
             literal.map_texts(without_secrets, {key: chosen[key] for key in chosen if swept[key]}),
         )
         for chosen in combinations

@@ -138,20 +138,27 @@ class Config:
     cluster: Cluster
     slice_bins: dict[str, Any] = field(default_factory=dict)
 
-    # A default that cannot apply gives way, and a choice does not. These dotted keys tell them
-    # apart: set by the user or a ready sweep; other than the default; set by the user.
-    given: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
-    changed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
+    # A default that cannot apply is left out, but the user's own choice is then an error.
+    # The dotted keys that the user set.
     typed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
-    # What the studies need: their columns by key, how any that they may use is read, the keys of
-    # those that they can do without, whether a null label is no fault, the least that rows must
-    # hold, whether they fit anything, and whether on kept rows.
+    # Those with another value than the default.
+    changed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
+    # Both together, and so also those of a preset.
+    given: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
+
+    # The studies' required columns, by key.
     study_columns: dict[str, str] = field(default_factory=dict, metadata=_NOT_A_KEY)
+    # How each column that they may use is read.
     study_uses: dict[str, Use] = field(default_factory=dict, metadata=_NOT_A_KEY)
+    # The keys of those that may be absent.
     optional_columns: list[str] = field(default_factory=list, metadata=_NOT_A_KEY)
+    # Whether a null label is allowed.
     keeps_unlabelled: bool = field(default=False, metadata=_NOT_A_KEY)
+    # The least that rows hold.
     needs: Content = field(default="confidence", metadata=_NOT_A_KEY)
+    # Whether a study needs fit rows.
     study_fits: bool = field(default=False, metadata=_NOT_A_KEY)
+    # Whether it needs them kept.
     keeps_fit_rows: bool = field(default=False, metadata=_NOT_A_KEY)
 
     def of_study(self, name: str) -> Any:

@@ -65,6 +65,8 @@ _SETS = (
 
 def validate(config: Config) -> None:
     """Refuse what cannot be run, and drop repeated entries of lists."""
+    for key in keys.MAPPINGS:  # OmegaConf does not check the type of an interpolation
+        _require(isinstance(keys.value_of(config, key), dict), config, key, "be a mapping")
     for key in keys.TYPES:
         _check_entries(key, _entries(config, key))
     complete(config)
@@ -88,10 +90,10 @@ def validate(config: Config) -> None:
 
 def _entries(config: Config, key: str) -> list[Any]:
     value = keys.value_of(config, key)
-    if key in ("cluster.additional_parameters", "compare.reference"):
-        return list(value.values())
     if key in ("gate.rules", "slice_bins"):  # they have checks of their own
         return []
+    if key in keys.MAPPINGS:
+        return list(value.values())
     if key == "slices":
         return [column for crossed in value for column in crossed]
     return value if isinstance(value, list) else [] if value is None else [value]
@@ -161,7 +163,7 @@ def _check_cluster(config: Config) -> None:
     in_time = 0 <= (cluster.signal_delay_s or 0) < 60 * cluster.timeout_min
     _require(in_time, config, "cluster.signal_delay_s", "be shorter than cluster.timeout_min")
     for key in sorted(set(given) - {"cluster.setup"}):  # each becomes a line of sbatch's script
-        names = cluster.additional_parameters if key == "cluster.additional_parameters" else {}
+        names = cluster.additional_parameters if key == keys.SBATCH_OPTIONS else {}
         texts = map(str, [*_entries(config, key), *names])
         _require(all(map(str.isprintable, texts)), config, key, "be one line of text")
 

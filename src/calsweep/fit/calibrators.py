@@ -99,7 +99,8 @@ def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame
         else:
             rows = rows.with_columns(confidence=confidence)
         rows = rows.filter(valid)
-        rows = rows if keys.share is None else _parted(rows, np.abs(keys.share - keys.label)[valid])
+        if keys.share is not None:
+            rows = _split_by_outcome(rows, np.abs(keys.share - keys.label)[valid])
         if not merges:
             return [rows]
         rows = rows.with_columns(pl.col("log_odds") * pl.col("weight"))
@@ -114,7 +115,7 @@ def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame
     return levels.with_columns(confidence=confidence_of(levels["level"].to_numpy()))
 
 
-def _parted(rows: pl.DataFrame, other: Floats) -> pl.DataFrame:
+def _split_by_outcome(rows: pl.DataFrame, other: Floats) -> pl.DataFrame:
     """Each row split in two, with the share `other` of its weight on the opposite outcome."""
     weight = pl.col("weight")
     rest = rows.with_columns(weight * other, ~pl.col("outcome"), pl.col("count") * 0)
@@ -122,11 +123,11 @@ def _parted(rows: pl.DataFrame, other: Floats) -> pl.DataFrame:
 
 
 def _fit_curves(
-    names: list[str], levels: pl.DataFrame, screened: TemperatureFits, plan: Plan
+    names: list[str], levels: pl.DataFrame, temperature: TemperatureFits, plan: Plan
 ) -> dict[str, Fits]:
     fits: dict[str, Fits] = {name: {} for name in names}
     by_model = levels.partition_by("group", as_dict=True)
-    for model, column in np.argwhere(screened.in_use).tolist():
+    for model, column in np.argwhere(temperature.in_use).tolist():
         rows = by_model[model,].filter(pl.col("fold") != column - 1)
         confidence, log_odds, outcome, weight = (
             rows[name].cast(pl.Float64).to_numpy()

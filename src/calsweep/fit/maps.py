@@ -24,7 +24,7 @@ from calsweep.transfer import send
 
 class Calibrated(NamedTuple):
     logits: Tensor  # [n, K]
-    # From a curve: the class that it speaks of, which need not be the largest any more.
+    # From a curve: the class that it calibrates, which need not be the largest any more.
     chosen: Tensor | None = None  # [n]
     confidence: Tensor | None = None  # [n] float64
     log_odds: Tensor | None = None  # of that confidence

@@ -44,7 +44,8 @@ class Advice:
             yield (
                 f"The rows{self._plan.models.describe(model)} lack {100 * share:.2g}% of the "
                 f"baseline's. To pass {WORSE_BY}, a model must do so even if those went as badly "
-                "as they can, and NLL has no worst value. Score every row."
+                "as they can, so the gate's interval is wider than the difference's. Score every "
+                "row."
             )
         if passed := [model for model in self._uninformative if verdicts.get(model) == {"pass"}]:
             names = [joined(name) for name in self._plan.models.names()]
@@ -64,14 +65,15 @@ class Advice:
             mean = ", that the slices' mean ECE does" * any(r.is_ece_ceiling for r in poolable)
             yield (
                 "Some slices are inconclusive, as small ones mostly are. gate.slices=pooled asks "
-                f"less: that the whole passes{mean} and that no slice is shown to fail. It would "
-                "not prove that each slice is within the bound: a small one can be far off unseen."
+                f"less: that the overall result passes{mean} and that no slice is shown to fail. "
+                "It would not prove that each slice is within the bound: a small one can be far "
+                "off unseen."
             )
         apart = dict.fromkeys(str(rule) for rule, can_pool in unsettled if not can_pool)
         if self._settings.slices == "pooled" and apart:
             yield (
                 f"Under {listing(apart, 3)}, slices must still pass one by one. Only a ceiling on "
-                "ece, or a rule on accuracy, confidence, nll or brier that holds the whole too, "
+                "ece, or a rule on accuracy, confidence, nll or brier that applies overall too, "
                 "can be pooled, and not for a slice that it names."
             )
 

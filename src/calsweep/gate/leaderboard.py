@@ -8,7 +8,7 @@ import polars as pl
 
 from calsweep.config import schema
 from calsweep.errors import InputError
-from calsweep.gate.rules import POOLED_ECE, WORSE_BY, rules_of
+from calsweep.gate.rules import POOLED_ECE, WORSE_BY, has_margins, rules_of
 from calsweep.keys.slices import joined
 from calsweep.results.frames import Results
 from calsweep.results.schema import WHOLE
@@ -174,10 +174,9 @@ def _gate(config: dict[str, Any]) -> dict[str, Any]:
     gate = schema.Gate(**config["gate"])
     rules, binning, bootstrap = rules_of(gate), config["binning"], config["bootstrap"]
     each = "pooled over the slices" if gate.slices == "pooled" else "in each slice"
-    has_margins = any(rule.side == WORSE_BY for rule in rules)
     parts = [
         " and ".join([*map(str, rules), *["no drift flag"] * ("drift" in config["studies"])]),
-        *[f"against {_baseline(config['compare']['baseline'])}"] * has_margins,
+        *[f"against {_baseline(config['compare']['baseline'])}"] * has_margins(rules),
         *(f"{each} by {joined(columns)}" for columns in config["slices"]),
         *[f"from {gate.min_units:,} units"] * (gate.min_units > 1),
         f"under the calibrator {gate.calibrator}",

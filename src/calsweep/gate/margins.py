@@ -35,7 +35,7 @@ class Margins:
                 "compare.baseline to be judged."
             )
         for where, units in comparer.lacking(summary.slices()) if comparer else ():
-            self._gate.lack(where, units)
+            self._gate.note_missing_slice(where, units)
 
     def check(
         self,

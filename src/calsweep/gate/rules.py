@@ -1,7 +1,7 @@
 """Ceilings, floors and margins to a baseline, as `gate.epsilon` and `gate.rules` state them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from calsweep.config import schema
@@ -52,6 +52,10 @@ class Rule(NamedTuple):
 
 def demand(side: str, bound: float) -> str:
     return {"max": "≤", "min": "≥", WORSE_BY: "worse by ≤"}[side] + f" {bound:g}"
+
+
+def has_margins(rules: Iterable[Rule]) -> bool:
+    return any(rule.side == WORSE_BY for rule in rules)
 
 
 def rules_of(settings: schema.Gate) -> list[Rule]:

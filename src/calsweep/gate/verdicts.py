@@ -15,7 +15,7 @@ from calsweep.errors import InputError
 from calsweep.gate.advice import Advice
 from calsweep.gate.check import RESOLVING, Check
 from calsweep.gate.pooled import Pooled, Pools
-from calsweep.gate.rules import MEANS, WORSE_BY, Rule, rules_of
+from calsweep.gate.rules import MEANS, WORSE_BY, Rule, has_margins, rules_of
 from calsweep.keys.slices import Slice
 from calsweep.metrics.estimate import Better, MetricKey, MetricValues
 from calsweep.plan import Plan
@@ -94,7 +94,7 @@ class Gate:
 
     @property
     def has_margins(self) -> bool:
-        return any(rule.side == WORSE_BY for rule in self._rules)
+        return has_margins(self._rules)
 
     def covers(self, key: MetricKey, side: str | None = None) -> bool:
         return any(rule.covers(key) and side in (None, rule.side) for rule in self._checked)
@@ -137,7 +137,7 @@ class Gate:
                 is_small, left_out = self._is_small(where, units), pending.subject.left_out
                 self.advice.see(where, pending.check, row["verdict"], is_small, left_out)
         self._rows += map(self._pooled_row, self.pools.drain())
-        heard = {
+        checked = {
             (subject.slice.model, check.rule, name)
             for subject, _, check, *_ in judged
             if self._binds(subject)
@@ -145,28 +145,28 @@ class Gate:
         }
         for model, rule in itertools.product(self._unsettled, self._rules):
             for name in rule.slices or [None]:
-                if rule.metric not in self._joint and (model, rule, name) not in heard:
+                if rule.metric not in self._joint and (model, rule, name) not in checked:
                     by, equals, value = (name or WHOLE).partition("=")
-                    unheard = Slice(model, by, value if equals else WHOLE)
-                    self.state(unheard, rule, None, "inconclusive")
+                    unchecked = Slice(model, by, value if equals else WHOLE)
+                    self.record_verdict(unchecked, rule, None, "inconclusive")
         seen = {(subject.slice.name, check.rule) for subject, _, check, *_ in self._pending}
         for where, rule in itertools.product(self._lost, self._rules):
             if rule.names_for(where) & {None, where.by} and (where.name, rule) not in seen:
-                self.state(where, rule, None, "inconclusive")
+                self.record_verdict(where, rule, None, "inconclusive")
         self._pending, self._lost, self._unsettled = [], [], range(0)
 
-    def lose(self, where: Slice) -> None:
+    def note_empty_slice(self, where: Slice) -> None:
         """Note a slice with no row left to score. A study may still have figures for it."""
         self._lost.append(where)
 
-    def lack(self, where: Slice, units: int) -> None:
+    def note_missing_slice(self, where: Slice, units: int) -> None:
         """Note a slice that only the baseline has."""
         for rule in self._rules:
             is_due = rule.side == WORSE_BY and rule.names_for(where) & {None, where.by}
             if is_due and not self._is_small(where, units):
-                self.state(where, rule, None, "inconclusive")
+                self.record_verdict(where, rule, None, "inconclusive")
 
-    def state(self, where: Slice, rule: Rule, value: float | None, verdict: str) -> None:
+    def record_verdict(self, where: Slice, rule: Rule, value: float | None, verdict: str) -> None:
         """Record a binding verdict that needs no interval."""
         self._rows.append(
             Subject(where, Calibrator(self._settings.calibrator)).columns
@@ -195,8 +195,8 @@ class Gate:
     def write(self, table: TableRows, source: str) -> None:
         for rule, name in sorted(self._unmet, key=str):
             raise InputError(
-                f"{source}: the rule {rule} meets no figure{f' on {name}' if name else ''}. Check "
-                "its param and slices against the table `metrics` of a run without it."
+                f"{source}: the rule {rule} matches no result{f' on {name}' if name else ''}. "
+                "Check its param and slices against the table `metrics` of a run without it."
             )
         self.settle()
         for row in self._rows:
@@ -220,6 +220,8 @@ class Gate:
         may_pool = self.is_pooled and rule.can_pool(subject.slice)
         if verdict == "inconclusive" and may_pool and not math.isnan(check.estimate.value):
             verdict = "pooled"
+        # More rows make up for none that the baseline has and this model lacks.
+        can_settle = verdict == "inconclusive" and not subject.left_out
         is_absolute = subject.is_worsening and self._better[key.metric] is None
         return {
             **subject.columns,
@@ -231,7 +233,7 @@ class Gate:
             "absolute": check.is_signed or is_absolute,
             "ci_strict": check.at_excess(least) if least > -math.inf else None,
             "verdict": verdict,
-            "rows_needed": check.rows_to_settle(least) if verdict == "inconclusive" else None,
+            "rows_needed": check.rows_to_settle(least) if can_settle else None,
             "binding": self._binds(subject) and verdict != "pooled",
         }
 

@@ -32,12 +32,12 @@ class Units:
         """Of a check that has `rows_needed`."""
         has, needs = counted(check["n"], "row"), f"{check['rows_needed']:,}"
         if needed := self.needed(check):
-            has, needs = counted(self.of(check) or 0, "unit"), counted(needed, "unit")
+            has, needs = f"{counted(self.of(check) or 0, 'value')} of data.id", f"{needed:,}"
         return f"{has}, and about {needs} would settle it"
 
 
 def place_of(check: Row) -> str:
-    return f"mean by {check['slice_by']}" if check["metric"] == POOLED_ECE else slice_name(check)
+    return f"pooled by {check['slice_by']}" if check["metric"] == POOLED_ECE else slice_name(check)
 
 
 def rule_of(check: Row) -> str:

@@ -123,7 +123,7 @@ def _results_beside(log: Path, when: str | None) -> Any:
     try:
         return json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file}: this is not JSON ({error}). Mend it, or move it.") from None
+        raise InputError(f"{file}: this is not JSON ({error}). Fix it, or move it.") from None
 
 
 def _model_of(results: Any) -> str | None:

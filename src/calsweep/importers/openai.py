@@ -56,9 +56,10 @@ def import_openai(source: str, labels: str, out: str) -> Imported:
     options = Options(known["label"].unique().to_list())
     remarks: dict[str, dict[str, None]] = collections.defaultdict(dict)
     answers: list[tuple[str, str, Answer]] = []
-    seen = set()
+    seen: dict[str, set[str]] = collections.defaultdict(set)  # by id: the models that responded
     for response in _responses(files, warnings):
-        seen.add(name := next((name for name in response.ids if name in places), response.ids[0]))
+        name = next((name for name in response.ids if name in places), response.ids[0])
+        seen[name].add(response.model)
         if response.replies is None or name not in places:
             remarks[_FAILED if response.replies is None else _NO_LABEL][name] = None
             continue
@@ -72,9 +73,14 @@ def import_openai(source: str, labels: str, out: str) -> Imported:
     rows = list(_scored(answers, options, remarks))
     scored = collections.Counter((model, name) for model, name, *_ in rows)
     remarks[_TWICE] = dict.fromkeys(name for (_, name), count in scored.items() if count > 1)
-    if len({model for model, _ in scored}) == 1:  # a request that was sent again
+    answering = sorted({model for model, _ in scored})
+    if len(answering) == 1:  # a request that was sent again
         retried = {name for _, name in scored}
         remarks[_FAILED] = dict.fromkeys(name for name in remarks[_FAILED] if name not in retried)
+    else:
+        for model in answering:
+            lacking = (name for name in places if name in seen and model not in seen[name])
+            remarks[f"{_NO_RESPONSE}, from {model}"] = dict.fromkeys(lacking)
     warnings += [
         f"{remark}: {counted(len(names), 'id')}, {listing(names, 10)}."
         for remark, names in remarks.items()
@@ -166,7 +172,7 @@ def _responses(files: list[Path], warnings: list[str]) -> Iterator[Response]:
                 response = _response(record, file.stem if len(records) == 1 else None, line)
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 complaint = f"this response is not in OpenAI's form ({error!r})."
-                raise InputError(f"{file}, line {line}: {complaint} Mend or remove it.") from None
+                raise InputError(f"{file}, line {line}: {complaint} Fix or remove it.") from None
             strays += response is None
             yield from [response] if response else []
         if strays:

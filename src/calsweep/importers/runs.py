@@ -134,7 +134,7 @@ def _checked(run: Run, is_checked: bool, warnings: list[str]) -> str:
         f"{run.model} on {run.task}: {counted(len(run.rows), 'row')}, accuracy {run.accuracy:.6g}"
     )
     if run.published is None:
-        return f"{matches}; the harness has no figure to check it by."
+        return f"{matches}; the harness has no score to check it by."
     if math.isclose(run.accuracy, run.published, abs_tol=1e-6):
         return f"{matches}, as the harness has it."
     differs = (

@@ -77,6 +77,7 @@ def compute(
         inputs = inputs_of(job, reuse)
         skipped = already_done(job, inputs, folder) if folder else None
         if reuse.ranks.least(skipped is None, "whether to skip the job"):
+            monitor.warnings += job.doubts
             return run_job(inputs, job.config, monitor, reuse)
         return skipped
 

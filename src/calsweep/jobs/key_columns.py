@@ -92,7 +92,7 @@ def _types_of(config: Config, sources: Sequence[str], parsed: Parsed) -> list[pa
     if not columns:
         return []
     agreed = dict.fromkeys(columns, pa.null())
-    everywhere = storage.each_at_once(types_in, sources, storage.is_uri(sources[0]))
+    everywhere = storage.parallel_map(types_in, sources, storage.is_uri(sources[0]))
     for in_source in everywhere:
         for column, kind in in_source.items():
             agreed[column] = types.common(agreed[column], kind) or pa.string()

@@ -45,10 +45,20 @@ def _of_the_first_release(
     fits = (json.loads(fit) for fit in tables["calibrators"]["parameters"].to_pylist())
     if any(0 < point < 1e-290 for fit in fits for point in fit.get("from", [])):
         yield "the isotonic curve overflowed between tiny confidences"
+    paired = tables["comparisons"].select(["metric", "ci_low"]).drop_null()["metric"]
+    if any(name.endswith("ece") for name in paired.unique().to_pylist()):
+        yield "the interval of a difference in ECE could be too narrow"
     if config.data.scale and "cuda" in job["device"]:
         yield "on a GPU, data.scale moved values off the edges of bins"
     if "resource_consistency" in names:
         yield "resource_consistency counted costs of 0"
+    rates = metrics.select(["metric", "param"]).to_pylist() if "abstention_rate" in names else []
+    if {"metric": "abstention_rate", "param": None} in rates:  # logged, and not simulated
+        for metric, subject in ("panel_size", "the judges"), ("robustness", "robustness"):
+            if metric in names:
+                yield f"{subject} took no account of abstentions"
+    if job["input_kind"] == "binary_probs" and names & {"tail_gap", "aurc", "augrc"}:
+        yield "rounding could break the tie between p and 1 − p"
     if "predictability_calibration" in names:
         yield "predictability_calibration had other edges than HAL's"
     if {"metric": "harm", "value": None} in metrics.select(["metric", "value"]).to_pylist():

@@ -16,7 +16,7 @@ from calsweep.compare.find import Sources
 from calsweep.config.compose import Variant
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
-from calsweep.gate.rules import WORSE_BY, rules_of
+from calsweep.gate.rules import WORSE_BY, has_margins, rules_of
 from calsweep.jobs.joined import joined
 from calsweep.jobs.key_columns import Draft, plan_keys
 from calsweep.read import paths
@@ -32,6 +32,7 @@ class Job(NamedTuple):
     swept: dict[str, Any]
     baseline: paths.Match | None  # if it is a source
     refusal: str | None  # why it must fail, where that is known already
+    doubts: list[str]  # warnings about how it was planned
 
     @property
     def id(self) -> str:
@@ -75,15 +76,15 @@ def plan_jobs(
         identity = Identity(job, str(location), keys.fields, keys.by, constants, now)
         data = dataclasses.replace(variant.config.data, path=[match.path])
         config = dataclasses.replace(variant.config, data=data)
-        baseline = everyone.baseline_of(match, config)
-        jobs.append(Job(identity, config, match.captures, variant.swept, baseline, refusal))
+        baseline, doubts = everyone.baseline_of(match, config), everyone.doubts(config)
+        jobs.append(Job(identity, config, match.captures, variant.swept, baseline, refusal, doubts))
     _require_a_challenger(jobs)
     return _under_earlier_ids(jobs, folder) if folder else jobs
 
 
 def _require_a_challenger(jobs: Sequence[Job]) -> None:
     """Refuse a run that compares only the baseline with itself, as its gate cannot fail."""
-    judged = [job for job in jobs if WORSE_BY in (rule.side for rule in rules_of(job.config.gate))]
+    judged = [job for job in jobs if has_margins(rules_of(job.config.gate))]
     if judged and all(
         job.baseline
         and storage.locate(job.baseline.path).absolute == storage.locate(job.path).absolute
@@ -127,10 +128,10 @@ def _under_earlier_ids(jobs: list[Job], folder: Folder) -> list[Job]:
         return jobs
     earlier: dict[str, list[dict[str, Any]]] = {}
     for row in folder.job_rows(stored - planned):
-        earlier.setdefault(_whereabouts(row["source"]), []).append(row)
+        earlier.setdefault(_canonical_path(row["source"]), []).append(row)
 
     def adopted(job: Job) -> Job:
-        rows = [] if job.id in stored else earlier.get(_whereabouts(job.identity.source), [])
+        rows = [] if job.id in stored else earlier.get(_canonical_path(job.identity.source), [])
         for row in rows:
             if job.identity.constants.items() <= row.items():
                 rows.remove(row)
@@ -140,7 +141,7 @@ def _under_earlier_ids(jobs: list[Job], folder: Folder) -> list[Job]:
     return list(map(adopted, jobs)) if earlier else jobs
 
 
-def _whereabouts(source: str) -> str:
+def _canonical_path(source: str) -> str:
     """Resolve links in the folder only, so a link such as best.parquet is its own source."""
     location = storage.locate(source)
     folder, name = os.path.split(location.absolute)

@@ -46,6 +46,19 @@ class Keys:
     def __len__(self) -> int:
         return len(self.row)
 
+    @property
+    def weights(self) -> Floats:
+        return np.ones(len(self)) if self.weight is None else self.weight
+
+    @property
+    def answered(self) -> Mask:
+        return np.ones(len(self), np.bool_) if self.abstained is None else ~self.abstained
+
+    @property
+    def is_blank_abstention(self) -> Mask:
+        """The abstentions that would be evaluated, but have nothing to score."""
+        return self.has_role(Role.UNSCORED) & ~self.answered
+
     def has_role(self, *roles: Role) -> Mask:
         chosen: Mask = self.role == int(roles[0])
         for role in roles[1:]:

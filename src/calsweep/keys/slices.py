@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from calsweep.errors import InputError
 from calsweep.keys import Keys
 from calsweep.keys.cuts import Cuts
 from calsweep.read.columns import Coded, Codes, Groups, Indices, rows_by_code
@@ -63,6 +64,11 @@ class Slicing:
             Slice(model, self.by, joined(name), number, code)
             for code, (model, name) in enumerate(zip(of_model, self.names, strict=True))
         ]
+        if self.by == WHOLE and (WHOLE,) in self.names:
+            raise InputError(
+                f"{source.name}: the slice {WHOLE}={WHOLE} would have the name of the overall "
+                "results. Rename that column."
+            )
 
     def __len__(self) -> int:
         return len(self.slices)

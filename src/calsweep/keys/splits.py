@@ -55,12 +55,12 @@ def require_sides(values: pa.Array, config: Config, source: str) -> None:
     sides = {"split.fit": split.fit} if config.fits_any() else {}
     for key, side in (sides | {"split.eval": split.eval}).items():
         if _as_stored(side, values.type) not in present:
-            unfitted = "calibrators=none to fit nothing, " * (key == "split.fit")
+            ways = [f"{key} to one of them"] * (len(present) > 1 or key == "split.eval")
+            ways += ["calibrators=none to fit nothing"] * (key == "split.fit")
             raise InputError(
                 f"{source}, column {split.column!r}: no row has the value {side!r}. Its values "
-                f"are {listing(present)}. Set {key} to one of them, {unfitted}or split.column=null "
-                "to use every row. Rows that the model was trained on would flatter it, and "
-                "mislead a fit."
+                f"are {listing(present)}. Set {', '.join(ways)}, or split.column=null to use "
+                "every row. Rows that the model was trained on would flatter it, and mislead a fit."
             )
 
 

@@ -50,6 +50,13 @@ def class_names(columns: list[str]) -> list[str] | None:
     return [column.removeprefix(shared) for column in columns]
 
 
+def indices(columns: list[str]) -> list[str] | None:
+    """1 and 0 for p_1 and p_0: the numbers of columns that are numbered from 0, in any order."""
+    if len(columns) == 1 or class_names(columns):
+        return None
+    return [str(int(float(number))) for number in _numbers(columns).values()]
+
+
 def _numbers(columns: list[str]) -> dict[str, str]:
     """The number that stands where the names first differ, for those that have one."""
     start = len(re.sub(r"[0-9]+\.?[0-9]*$", "", os.path.commonprefix(columns)))

@@ -23,7 +23,7 @@ from calsweep.read.types import is_numeric
 class Confidence(BinaryProbability):
     name = role = "confidence"
     settings: ClassVar[tuple[str, ...]] = "scale", "prediction", "pass_mark", "success"
-    has_classes = has_mirrors = False
+    has_classes = ties_complements = False
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
         super().__init__(source, columns, data)

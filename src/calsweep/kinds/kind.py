@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from calsweep import kernels, limits
 from calsweep.config.schema import Data
-from calsweep.errors import MEND_OR_DROP, InputError
+from calsweep.errors import FIX_OR_DROP, InputError
 from calsweep.kernels.interface import Derivatives, Scores, log_expit, working_dtype
 from calsweep.kinds import class_columns, labels
 from calsweep.kinds.labels import RowFilter
@@ -40,7 +40,8 @@ class InputKind(ABC):
     has_outcome: ClassVar[bool] = True
     # Whether `prepare` gives logits, which keep precision near 1 and may mask a class.
     stores_logits: ClassVar[bool] = False
-    has_mirrors: ClassVar[bool] = False  # p and 1 − p are the same confidence, but for rounding
+    # Whether p and 1 − p are the same confidence, but for rounding.
+    ties_complements: ClassVar[bool] = False
     # The range of temperatures that it can be scored at.
     temperatures: ClassVar[tuple[float, float]] = (
         limits.LOWEST_TEMPERATURE,
@@ -280,22 +281,22 @@ class InputKind(ABC):
         outcome = labels == 1 if self.positive else correct
         return outcome, correct if self.has_classes else outcome
 
-    def edge_images(self, bins: int) -> Tensor:
-        """The bin edges k/bins as stored values give them after rounding, [ways, bins − 1]."""
+    def rounded_edges(self, bins: int) -> Tensor:
+        """The bin edges k/bins in the input's precision, [ways of rounding, bins − 1]."""
         return exact_edges(bins)
 
     def explain(self, row: Tensor) -> str:
         """Say what is wrong with an invalid row, and how to fix it."""
         if row.isnan().all():
-            return f"the prediction holds NaN or null. {MEND_OR_DROP}"
+            return f"the prediction holds NaN or null. {FIX_OR_DROP}"
         if row.isnan().any() and self.data.absent != "mask":
             return (
                 "the prediction holds NaN or null. If that stands for a class that was not listed, "
-                "set data.absent=mask, as such rows are often the surest. If it is a fault, mend "
+                "set data.absent=mask, as such rows are often the surest. If it is a fault, fix "
                 "the row or set data.invalid=drop."
             )
         if row.isposinf().any():
-            return f"the prediction holds +inf. {MEND_OR_DROP}"
+            return f"the prediction holds +inf. {FIX_OR_DROP}"
         return self._complaint(row.double()[~row.isnan()])
 
     @abstractmethod

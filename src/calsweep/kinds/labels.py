@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.errors import MEND_OR_DROP, InputError, listing
+from calsweep.errors import FIX_OR_DROP, InputError, listing
 from calsweep.read import types
 from calsweep.read.columns import (
     Codes,
@@ -51,7 +51,7 @@ class RowFilter:
             return
         if not (self._drops and may_drop):
             first = int(bad.argmax())
-            message = f"{complaint(first)} {MEND_OR_DROP}" if may_drop else complaint(first)
+            message = f"{complaint(first)} {FIX_OR_DROP}" if may_drop else complaint(first)
             self._faults[first] = self.source.bad_row(column, self._rows[first], message)
         self.rejected |= bad
         self.ignore(bad)

@@ -2,7 +2,7 @@
 
 import math
 
-from calsweep.errors import MEND_OR_DROP
+from calsweep.errors import FIX_OR_DROP
 from calsweep.kernels.interface import Scores, working_dtype
 from calsweep.kinds import misread
 from calsweep.kinds.kind import VECTOR, InputKind
@@ -43,7 +43,7 @@ class Logits(InputKind):
         return super().scores(prepared, labels, betas, groups)
 
     def _complaint(self, row: Tensor) -> str:
-        return f"every logit is -inf, so no class is possible. {MEND_OR_DROP}"
+        return f"every logit is -inf, so no class is possible. {FIX_OR_DROP}"
 
 
 class BinaryLogit(Logits):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.config.schema import Data
-from calsweep.errors import MEND_OR_DROP, counted, listing
+from calsweep.errors import FIX_OR_DROP, counted, listing
 from calsweep.kernels.interface import Scores
 from calsweep.kinds.confidence import Confidence
 from calsweep.kinds.kind import exact_edges
@@ -57,7 +57,7 @@ class Logprob(Confidence):
         brier = (confidence - is_one.double()).square_()
         return Scores(confidence, nll, brier, (confidence > 0.5) == is_one, confidence.isnan())
 
-    def edge_images(self, bins: int) -> Tensor:
+    def rounded_edges(self, bins: int) -> Tensor:
         return exact_edges(bins).log().to(self.dtype).double().exp()
 
     def _complaint(self, row: Tensor) -> str:
@@ -66,7 +66,7 @@ class Logprob(Confidence):
                 f"{value:.6g} is an API's mark for a token that it did not list. Set "
                 "data.absent=mask to give such answers the confidence 0."
             )
-        return f"{value:.6g} is above 0, so it is no log-probability. {MEND_OR_DROP}"
+        return f"{value:.6g} is above 0, so it is no log-probability. {FIX_OR_DROP}"
 
 
 class _Listed:
@@ -173,7 +173,7 @@ class TopLogprobs(Logprob):
         elif counts["unlisted"] and wants_nll:
             yield (
                 f"In {counted(counts['unlisted'], 'row')} the label is not among the listed "
-                "tokens, so NLL is null wherever one of them counts. No other figure needs it."
+                "tokens, so NLL is null wherever one of them counts. No other metric needs it."
             )
         if counts["near"]:
             yield (
@@ -183,7 +183,7 @@ class TopLogprobs(Logprob):
             )
 
     def explain(self, row: Tensor) -> str:
-        return f"no token is listed, or their probabilities sum to over 1. {MEND_OR_DROP}"
+        return f"no token is listed, or their probabilities sum to over 1. {FIX_OR_DROP}"
 
 
 class Options(Logits):

@@ -26,6 +26,13 @@ def by_class(source: Source, config: Config) -> Source:
     return ByClass(source, config) if config.data.multilabel else source
 
 
+def _in_order(columns: list[str], classes: list[str]) -> list[str]:
+    """Columns that are named after these classes, in their order."""
+    names = class_columns.class_names(columns) or []
+    is_named = names and sorted(names) == sorted(classes)
+    return [columns[names.index(name)] for name in classes] if is_named else columns
+
+
 class ByClass(Source):
     """Row r of the stored source becomes the rows r·K to r·K + K − 1."""
 
@@ -37,15 +44,22 @@ class ByClass(Source):
                 "Name them with data.logits or data.probs."
             )
         self._stored, self._label = stored, config.data.label
-        self.name, self.warnings, self.ranks = stored.name, stored.warnings, stored.ranks
+        self.name, self.warnings, self.ranks = stored.name, [*stored.warnings], stored.ranks
+        if CLASS in stored.names and self._label != CLASS:
+            self.warnings.append(
+                f"Under data.multilabel, {CLASS!r} is each label's class. To use your own column "
+                "of that name, rename it."
+            )
         self.size, self.fingerprint = stored.size, stored.fingerprint
         self.resident = stored.resident
+        labels = class_columns.expand([self._label], stored, "data.label")
+        listed = list(map(text_of, config.data.classes or []))
+        self.scores, self._labels = (_in_order(side, listed) for side in (self.scores, labels))
         self.earlier_rows, self.prediction = stored.earlier_rows, (role, self.scores[0])
-        self._labels = class_columns.expand([self._label], stored, "data.label")
         self._types = {self.scores[0]: self._item_type(self.scores, f"data.{role}")}
         self.rows_an_example = classes = self._count_classes()
         limits.enforce(classes, limits.SLICES - 1, f"{self.name}: classes", "Run fewer at a time.")
-        self._classes = self._class_names(config.data.classes)
+        self._classes = self._class_names(listed)
         self._types[CLASS] = types.plain(self._classes.type)
         if self._labels[0] in stored.names:  # new predictions have none
             self._types[self._label] = self._item_type(self._labels, "data.label")
@@ -74,28 +88,26 @@ class ByClass(Source):
         first = next(firsts, None)
         ours = [] if first is None else [len(as_arrow(first)[0].as_py() or [])]
         if not (classes := self.ranks.total(ours, "the number of classes")[0]):
-            raise self._stored.bad_row(
-                self.scores[0], 0, "the list is null or empty. Mend the row."
-            )
+            raise self._stored.bad_row(self.scores[0], 0, "the list is null or empty. Fix the row.")
         return classes
 
-    def _class_names(self, listed: list[object] | None) -> pa.Array:
-        named = class_columns.class_names(self.scores)
-        names = list(map(text_of, listed or [])) or named
+    def _class_names(self, listed: list[str]) -> pa.Array:
+        named, indices = class_columns.class_names(self.scores), class_columns.indices(self.scores)
+        names = listed or named
         if names and len(names) != self.rows_an_example:
             raise InputError(
                 f"{self.name}: there are {self.rows_an_example:,} classes, but data.classes lists "
                 f"{len(names):,}. List one name a class, in order."
             )
-        if named and names and sorted(named) == sorted(names):
-            names = named
-        return (
-            pa.array(names, pa.large_string()) if names else pa.array(range(self.rows_an_example))
-        )
+        if names:
+            return pa.array(names, pa.large_string())
+        return pa.array(map(int, indices) if indices else range(self.rows_an_example))
 
     def _match_labels(self) -> None:
-        """Columns that are named after their classes are paired by those names."""
-        ours, theirs = map(class_columns.class_names, (self.scores, self._labels))
+        """Columns that are named or numbered after their classes are paired by that."""
+        ours, theirs = map(class_columns.indices, sides := (self.scores, self._labels))
+        if not (ours and theirs):
+            ours, theirs = map(class_columns.class_names, sides)
         if ours and theirs and sorted(ours) == sorted(theirs):
             self._labels = [self._labels[theirs.index(name)] for name in ours]
         elif (ours and theirs) or len(self._labels) not in (1, self.rows_an_example):

@@ -2,7 +2,7 @@
 
 import math
 
-from calsweep.errors import MEND_OR_DROP
+from calsweep.errors import FIX_OR_DROP
 from calsweep.kernels.interface import Scores, working_dtype
 from calsweep.kinds import misread
 from calsweep.kinds.kind import VECTOR, InputKind, exact_edges
@@ -71,14 +71,14 @@ class Probabilities(InputKind):
                 "data.normalize=true."
             )
         if self.data.normalize or total == 0:
-            return f"the probabilities sum to {total:.6g}. {MEND_OR_DROP}"
+            return f"the probabilities sum to {total:.6g}. {FIX_OR_DROP}"
         return (
             f"the probabilities sum to {total:.6g}, not 1. If the row has every option, and only "
             "one can be right, set data.normalize=true to divide it by its sum. That would "
             "overstate the likeliest few of a vocabulary, which go in data.top_logprobs."
         )
 
-    def edge_images(self, bins: int) -> Tensor:
+    def rounded_edges(self, bins: int) -> Tensor:
         precision = working_dtype(self.dtype) if self.data.normalize else self.dtype
         return exact_edges(bins).to(precision).double()
 
@@ -86,7 +86,7 @@ class Probabilities(InputKind):
 class BinaryProbability(InputKind):
     name, role = "binary_probs", "probs"
     settings = *InputKind.settings, "scale"
-    has_mirrors = True
+    ties_complements = True
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         if self.data.scale:
@@ -116,7 +116,7 @@ class BinaryProbability(InputKind):
     def _complaint(self, row: Tensor) -> str:
         value = float(row)
         if self.data.scale:
-            return f"{value:.6g} is outside data.scale={self.data.scale}. {MEND_OR_DROP}"
+            return f"{value:.6g} is outside data.scale={self.data.scale}. {FIX_OR_DROP}"
         way_out = (
             "Set data.scale to the ends of its scale: 'data.scale=[0,100]' for percentages, or "
             "'data.scale=[1,5]' for such ratings."
@@ -130,7 +130,7 @@ class BinaryProbability(InputKind):
             way_out += f" For the log-odds of class 1, use data.logits={self.columns[0]}."
         return f"{value:.6g} is outside [0, 1]. {way_out}"
 
-    def edge_images(self, bins: int) -> Tensor:
+    def rounded_edges(self, bins: int) -> Tensor:
         low, high = self.data.scale or (0, 1)
         steps = torch.arange(1, bins, dtype=torch.float64)
         images = self.prepare(

@@ -3,7 +3,7 @@
 import math
 
 from calsweep.config.schema import Data
-from calsweep.errors import MEND_OR_DROP, InputError
+from calsweep.errors import FIX_OR_DROP, InputError
 from calsweep.kernels.interface import SKETCH_BETAS, Derivatives, Scores
 from calsweep.kinds.kind import InputKind
 from calsweep.kinds.logits import Logits
@@ -27,7 +27,7 @@ class Reduced(Logits):
         return None
 
     def explain(self, row: Tensor) -> str:
-        return f"the logits held NaN or +inf, or nothing but -inf. {MEND_OR_DROP}"
+        return f"the logits held NaN or +inf, or nothing but -inf. {FIX_OR_DROP}"
 
 
 class Sketches(Reduced):

@@ -43,7 +43,7 @@ def mce(totals: BinTotals) -> Floats:
     return np.asarray(np.abs(_gaps(totals)).max(axis=-1))
 
 
-def _unseen_noise(bins: Bins, per: Floats, only_thin: bool) -> Floats:
+def _noise_floor(bins: Bins, per: Floats, only_thin: bool) -> Floats:
     """Normal noise for each S_b/per, which tops its variance up to a calibrated model's."""
     scale = np.zeros(bins.counts.shape)
     if len(chosen := may_be_thin(bins) if only_thin else np.arange(len(bins.numbers))):
@@ -65,7 +65,7 @@ def _ece_draws(bins: Bins, value: Floats) -> Draws:
     plain, errors = np.abs(starred).sum(axis=-1), np.subtract(starred, delta, out=starred)
     if not sample.is_plain:
         errors *= stretch(sample)
-    errors += _unseen_noise(bins, sample.weight[..., None], only_thin=True)
+    errors += _noise_floor(bins, sample.weight[..., None], only_thin=True)
     return Draws(plain, value - excess_of_sum(delta, errors), high)
 
 
@@ -74,7 +74,7 @@ def _rmsce_draws(bins: Bins, _: Floats) -> Draws:
     plain, weight = rmsce(replicates), replicates.weight.sum(axis=-1)
     # RMSCE is the norm of these terms. The noise is divided by the observed weights, as a
     # replicate's can be nearly zero.
-    noise = _unseen_noise(bins, np.where(bins.is_filled, observed.weight, 1), only_thin=False)
+    noise = _noise_floor(bins, np.where(bins.is_filled, observed.weight, 1), only_thin=False)
     terms = np.sqrt(observed.weight / sample.weight[..., None]) * _gaps(observed)
     starred = np.sqrt(replicates.weight.clip(min=0) / weight[..., None]) * (
         _gaps(replicates) + noise
@@ -86,7 +86,7 @@ def _rmsce_draws(bins: Bins, _: Floats) -> Draws:
 
 
 def debiased_rmsce(totals: BinTotals, rows: Floats) -> Floats:
-    """RMSCE less what noise adds to each bin's square (Kumar, Liang and Ma 2019)."""
+    """RMSCE without what noise adds to each bin's square (Kumar, Liang and Ma 2019)."""
     accuracy = totals.mean(totals.outcome)
     has_pair = rows > 1 + 1e-9
     squares = _gaps(totals) ** 2 - accuracy * (1 - accuracy) / np.where(has_pair, rows - 1, 1)

@@ -13,9 +13,8 @@ from calsweep.tally.guard import Guard
 def mean_draws(cells: CellMeans, ends: Interval | tuple[Floats, Floats], guard: Guard) -> Draws:
     """[R, cells], with a phantom in each cell, at one end or the other."""
     weight, plain = cells.replicates
-    total, phantom = guard.widened(plain) * weight, cells.sample.bootstrap.phantom[:, None]
-    phantom = phantom * guard.weight
-    return Draws(plain, *((total + end * phantom) / (weight + phantom) for end in ends))
+    phantom = cells.sample.bootstrap.phantom[:, None] * guard.weight
+    return Draws(plain, *(guard.with_phantom(plain, weight, end, phantom) for end in ends))
 
 
 def means(cells: CellMeans, bounds: Interval) -> dict[int, MetricValue]:

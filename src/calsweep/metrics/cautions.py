@@ -12,9 +12,9 @@ from calsweep.tally.sample import Sample
 from calsweep.tally.view import SliceView
 
 MOSTLY_PHANTOM = (
-    "Some intervals owe most of their width to the phantom: one more unit of data.id, with the "
-    "worst outcome. bootstrap.guard=row gives the usual intervals, which are too narrow if a rare "
-    "unit can be wrong throughout."
+    "Some intervals owe most of their width to the phantom: one more unit (a sequence, or a value "
+    "of data.id) with the worst outcome. bootstrap.guard=row gives the usual intervals, which are "
+    "too narrow if a rare unit can be wrong throughout."
 )
 
 _MEANS = {MetricKey(name) for name in ("accuracy", "gap", "nll", "brier")}

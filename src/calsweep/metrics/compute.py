@@ -1,7 +1,7 @@
 """Every metric of a slice under one calibrator, from the tallies that they declare."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from calsweep.metrics import METRICS
 from calsweep.metrics.estimate import Metric, MetricKey, MetricValues
@@ -22,12 +22,6 @@ OnBins = Callable[[Bins, MetricValues], None] | None  # given the values so far
 Computation = Callable[[SliceView, Calibrator, Metrics, OnBins], MetricValues]
 
 _FIRST = Levels, Ranking, Selection, TrueLabels, Labels, ByOutcome  # in the tables' order
-
-
-class Computes(Protocol):
-    """A study that adds metrics to each slice."""
-
-    def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues: ...
 
 
 def metrics_of(plan: Plan, is_whole: bool) -> dict[str, Metric[Any]]:
@@ -81,13 +75,8 @@ def has_others(plan: Plan, metrics: Metrics) -> bool:
     return bool(plan.mass_counts) or any(m.tally not in (Means, Bins) for m in metrics.values())
 
 
-def of_slice(
-    part: SliceView, calibrator: Calibrator, metrics: Metrics, studies: Sequence[Computes] = ()
-) -> MetricValues:
-    values = of_many_slices(part, calibrator, metrics) | of_one_slice(part, calibrator, metrics)
-    for study in studies:
-        values |= study.compute(part, calibrator)
-    return values
+def of_slice(part: SliceView, calibrator: Calibrator, metrics: Metrics) -> MetricValues:
+    return of_many_slices(part, calibrator, metrics) | of_one_slice(part, calibrator, metrics)
 
 
 def _needs(metrics: Metrics, tally: type) -> bool:

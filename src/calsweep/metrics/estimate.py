@@ -64,7 +64,7 @@ class MetricValue(NamedTuple):
 
     @np.errstate(invalid="ignore")
     def minus(self, other: "MetricValue") -> "MetricValue":
-        """The paired difference: its low end is this one's low less the other's high."""
+        """The paired difference: its low end is this one's low minus the other's high."""
         ours, theirs, (least, most) = self.draws, other.draws, self.bounds
         paired = None
         if ours is not None and theirs is not None:
@@ -162,13 +162,7 @@ def phantom_weight(sample: Sample) -> Floats:
 
 
 def with_phantom(mean: Floats, weight: Floats, worst: Any, sample: Sample) -> Floats:
-    """Replicates of a mean once one more unit, of the value `worst`, has joined each.
-
-    Resampling sees no variance where no error was observed. The phantom stands for what the
-    sample may have missed. For a proportion of plain rows it gives the Clopper–Pearson limits.
-    """
-    phantom = phantom_weight(sample)
-    return np.asarray((sample.guard.widened(mean) * weight + worst * phantom) / (weight + phantom))
+    return sample.guard.with_phantom(mean, weight, worst, phantom_weight(sample))
 
 
 def draws_of_mean(mean: Floats, weight: Floats, ends: tuple[Any, Any], sample: Sample) -> Draws:

@@ -23,7 +23,7 @@ _SIMULATED_ROWS = 128
 _ROUNDING = 1e-9
 
 
-class _Chance(NamedTuple):
+class _NullDistribution(NamedTuple):
     """The null distribution of a sum's absolute value."""
 
     mean: float
@@ -54,24 +54,24 @@ class BinnedRows:
         )
 
     @functools.cached_property
-    def under_calibration(self) -> _Chance:
+    def under_calibration(self) -> _NullDistribution:
         rng = np.random.default_rng(seed_for(Purpose.OUTCOMES, self.sample.bootstrap.seed))
         means, draws = zip(*(_residual(c, share, rng) for c, _, share in self._bins), strict=True)
-        return _Chance(sum(means), np.sum(draws, axis=0))
+        return _NullDistribution(sum(means), np.sum(draws, axis=0))
 
 
-def _residual(confidence: Floats, weight: Floats, rng: np.random.Generator) -> _Chance:
+def _residual(confidence: Floats, weight: Floats, rng: np.random.Generator) -> _NullDistribution:
     variance = float(weight**2 @ (confidence * (1 - confidence)))
     if variance > _NORMAL_FROM * weight.max() ** 2:
         draws = np.abs(rng.normal(0, math.sqrt(variance), _DRAWS))
-        return _Chance(math.sqrt(2 * variance / math.pi), draws)
+        return _NullDistribution(math.sqrt(2 * variance / math.pi), draws)
     if np.ptp(weight) <= _ROUNDING * weight[0]:
         residuals, chances = _poisson_binomial(confidence)
         sizes = weight[0] * np.abs(residuals)
         places = chances.cumsum().searchsorted(rng.random(_DRAWS) * chances.sum())
-        return _Chance(float(sizes @ chances), sizes[places.clip(max=len(sizes) - 1)])
+        return _NullDistribution(float(sizes @ chances), sizes[places.clip(max=len(sizes) - 1)])
     draws = np.abs(_simulated(confidence, weight, rng))
-    return _Chance(float(draws.mean()), draws)
+    return _NullDistribution(float(draws.mean()), draws)
 
 
 def _poisson_binomial(confidence: Floats) -> tuple[Floats, Floats]:

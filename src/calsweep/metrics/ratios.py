@@ -38,7 +38,7 @@ def mean_of(
     guard = sample.guard_of(weights.sum(), unit, is_mixed(weights, totals, *bounds))
     weight, total = sums.resample(slice(1, 3))[:, 0]
     plain, phantom = total / weight, guard.weight * sample.bootstrap.phantom
-    ends = ((guard.widened(plain) * weight + end * phantom) / (weight + phantom) for end in bounds)
+    ends = (guard.with_phantom(plain, weight, end, phantom) for end in bounds)
     return MetricValue(value, Draws(plain, *ends), bounds, int(rows))
 
 
@@ -53,7 +53,7 @@ def average(parts: Sequence[MetricValue]) -> MetricValue:
 
 
 def complement(value: MetricValue) -> MetricValue:
-    """1 less a figure that lies between 0 and 1."""
+    """1 minus a value that lies between 0 and 1."""
     draws = value.draws
     mirrored = draws and Draws(1 - draws.plain, 1 - draws.high, 1 - draws.low)
     return value._replace(value=1 - value.value, draws=mirrored)

@@ -119,11 +119,12 @@ class _Regression:
         it most."""
         rows, sample = self._rows, self._rows.sample
         rate, _, curvature = self._at(self.coefficients)
-        pull = rows.by_cell(np.linalg.pinv(curvature)[which] @ self._features)
+        influence = rows.by_cell(np.linalg.pinv(curvature)[which] @ self._features)
         rate, tally = rows.by_cell(rate), rows.cells[1]
         weight, _, ones = tally.resample(slice(3)) - tally.totals[:3, :, None]
-        errors, value = pull @ (ones - rate[:, None] * weight), self.coefficients[which]
-        moves, phantom = np.append(pull * (1 - rate), -pull * rate), phantom_weight(sample)
+        errors, value = influence @ (ones - rate[:, None] * weight), self.coefficients[which]
+        moves = np.append(influence * (1 - rate), -influence * rate)
+        phantom = phantom_weight(sample)
         centre = value + errors * sample.bootstrap.stretch(sample.effective_units)
         return Draws(value + errors, centre + phantom * moves.min(), centre + phantom * moves.max())
 

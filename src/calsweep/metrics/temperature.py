@@ -59,7 +59,7 @@ def _draws(
 
     The slope is taken to be a power of β with the observed second and third derivatives, which
     is exact both for small logits, where it is linear, and for large ones. The phantom is one more
-    unit that pulls harder than any row does, one way or the other.
+    unit, whose gradient is beyond that of any row, in either direction.
     """
     weight, total_slope, total_curvature = tally.totals[..., 0]
     weights, slopes = replicates_first(tally.resample(slice(2))[..., 0, :])

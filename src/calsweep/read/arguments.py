@@ -96,7 +96,8 @@ class Arguments(NamedTuple):
         }
         if settings.multilabel and len(_shape(others.get(settings.label, pa.scalar(0)))) > 1:
             given.pop(settings.label, None)
-            labels = torch.as_tensor(others.pop(settings.label)).movedim(self.class_dim or -1, -1)
+            class_dim = -1 if self.class_dim is None else self.class_dim
+            labels = torch.as_tensor(others.pop(settings.label)).movedim(class_dim, -1)
             if shape and tuple(labels.shape[:-1]) != shape:
                 raise self._misshapen(role, settings.label, tuple(labels.shape[:-1]), shape)
             columns[settings.label] = as_arrow(labels.flatten(end_dim=-2))

@@ -23,7 +23,7 @@ _KEPT_IF_ANY = "data.resources", "data.invalid", "data.pass_mark"
 def carried_settings(typed_paths: Sequence[str], chosen: Collection[str]) -> dict[str, Any]:
     """The stored settings, except the `chosen` keys. All sources must agree on them."""
     sources = [match.path for typed in typed_paths for match in paths.matching(typed)]
-    stored = storage.each_at_once(_of_source, sources, any(map(storage.is_uri, typed_paths)))
+    stored = storage.parallel_map(_of_source, sources, any(map(storage.is_uri, typed_paths)))
     readable = {
         source: theirs for source, theirs in zip(sources, stored, strict=True) if theirs is not None
     }

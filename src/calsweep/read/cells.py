@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from calsweep.errors import MEND_OR_DROP
+from calsweep.errors import FIX_OR_DROP
 
 Path = tuple[str, ...]
 
@@ -37,7 +37,7 @@ def objects_in(cells: pa.Array, drops: bool = False) -> Iterator[Any]:
             yield _decoded(text)
         except _UNREADABLE:
             if not drops:
-                raise ShapeError(row, f"{text!r:.60} is not JSON. {MEND_OR_DROP}") from None
+                raise ShapeError(row, f"{text!r:.60} is not JSON. {FIX_OR_DROP}") from None
             yield None
 
 
@@ -90,7 +90,7 @@ def field_of(path: Path, kind: pa.DataType, drops: bool, cells: pa.Array) -> pa.
             values.append(_converted(value, kind))
         except (TypeError, ValueError, OverflowError):
             if not drops:
-                complaint = f"{value!r:.60} is not {kind}, as in the first rows. {MEND_OR_DROP}"
+                complaint = f"{value!r:.60} is not {kind}, as in the first rows. {FIX_OR_DROP}"
                 raise ShapeError(row, complaint) from None
             values.append(None)
     return pa.array(values, kind)

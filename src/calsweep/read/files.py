@@ -130,7 +130,7 @@ class FileSource(Source):
     ) -> list[AShard]:
         """Each rank opens its part of the files, and tells the others what they hold."""
         ranks, listed = self.ranks, hashlib.sha256(ascii(files).encode()).hexdigest()[:8]
-        opened = storage.each_at_once(open_one, list(files)[ranks.rank :: ranks.size], far)
+        opened = storage.parallel_map(open_one, list(files)[ranks.rank :: ranks.size], far)
         ours = {shard.relative: shard for shard in opened}
         for earlier, shard in itertools.pairwise(opened):
             shard.share_schema(earlier)
@@ -306,7 +306,7 @@ class FileSource(Source):
 
     def require_unchanged(self) -> None:
         shards = [self._shards[number] for number in {piece.shard for piece in self._share}]
-        storage.each_at_once(
+        storage.parallel_map(
             lambda shard: shard.require_unchanged(), shards, storage.is_uri(self.name)
         )
 

@@ -64,6 +64,12 @@ class MemorySource(Source):
     def type_of(self, column: str) -> pa.DataType:
         return self._types[column]
 
+    def require(self, column: str, key: str) -> pa.DataType:
+        try:
+            return super().require(column, key)
+        except InputError as error:
+            raise InputError(f"{error} Or pass it, as data={{{column!r}: values}}.") from None
+
     def dtype_of(self, columns: Sequence[str]) -> torch.dtype:
         first = self._layout.columns.get(columns[0])
         if columns[0] == self._layout.role and isinstance(first, torch.Tensor):

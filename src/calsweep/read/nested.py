@@ -15,9 +15,10 @@ from calsweep.read.uses import NUMERIC, ColumnUses
 
 Step = Callable[[pa.Array], pa.Array]
 
+SEVERAL_LABELS = "set data.multilabel=true."
 NOT_ONE_HOT = (
     "the label is a vector, but not one-hot. Give each row one class, or where several may apply, "
-    "set data.multilabel=true."
+    + SEVERAL_LABELS
 )
 _SPARK_VECTOR = {"type", "size", "indices", "values"}
 

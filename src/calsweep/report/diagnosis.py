@@ -1,4 +1,4 @@
-"""What the intervals show: which models and slices are off, and whether a calibrator mends that."""
+"""What the intervals show: which models and slices are off, and whether a calibrator fixes that."""
 
 from statistics import NormalDist
 from typing import Literal, NamedTuple
@@ -10,7 +10,7 @@ from calsweep.report.words import AS_IT_IS
 from calsweep.results.schema import DISCOVERED_GAP
 from calsweep.results.text import Row
 
-_SMALL = 0.01  # an error that is not shown to be above this counts as mended
+_SMALL = 0.01  # an error that is not shown to be above this counts as fixed
 
 
 class Miscalibration(NamedTuple):
@@ -29,7 +29,7 @@ class Miscalibration(NamedTuple):
 
 class Remedy(NamedTuple):
     ece: Row  # under the best calibrator
-    outcome: Literal["mends", "helps", "fails", "unclear"]
+    outcome: Literal["fixes", "helps", "fails", "unclear"]
     left: Row | None  # a slice that is still clearly off
 
 
@@ -57,12 +57,13 @@ class Diagnosis:
         return {own["group"][0]: self._judged(own.to_dicts(), len(groups)) for own in groups}
 
     def _judged(self, rows: list[Row], family: int) -> Miscalibration:
-        """The gap tells the story only if it is at least half of the error that is shown."""
+        """By the signed gap, if that is significant and at least half of ECE's lower limit."""
         gap, ece = (
             next((row for row in rows if row["metric"].endswith(name)), None)
             for name in ("gap", "ece")
         )
-        of_gap, of_ece = (self._least(row, family) if row else 0 for row in (gap, ece))
+        tests = family * (2 if gap and ece else 1)  # either can raise a false alarm
+        of_gap, of_ece = (self._least(row, tests) if row else 0 for row in (gap, ece))
         if gap and of_gap > 0 and 2 * abs(gap["value"]) >= of_ece:
             return Miscalibration("above" if gap["value"] > 0 else "below", gap, of_gap, gap, ece)
         return Miscalibration("both" if of_ece > 0 else None, ece or rows[0], of_ece, gap, ece)
@@ -112,7 +113,7 @@ class Diagnosis:
         if not (is_apart or paired == ["better"]):
             return Remedy(after, "fails" if left or paired == ["worse"] else "unclear", left)
         is_left = left or self.drifts(after["how"]) or after["ci_low"] > _SMALL
-        return Remedy(after, "helps" if is_left else "mends", left)
+        return Remedy(after, "helps" if is_left else "fixes", left)
 
     def drifts(self, how: str) -> bool:
         """Whether the gap is shown to move over the turns of a conversation."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import polars as pl
 
 from calsweep.errors import counted
+from calsweep.gate.rules import WORSE_BY
 from calsweep.report import words
 from calsweep.report.diagnosis import Diagnosis, Miscalibration, uncalibrated
 from calsweep.report.view import View
@@ -17,8 +18,9 @@ _MOST_SLICES = _MOST_COMPARED = 3
 _UNSETTLED = 0.1  # an ECE that may be above this is no reassurance
 _SIDES = {"above": "overconfident", "below": "underconfident", "both": "miscalibrated"}
 _SIDES_OF_CLASS_1 = _SIDES | {"above": "overpredicting", "below": "underpredicting"}
+_NOT_SHOWN = "not shown to be miscalibrated"
 _FLOOR = "'gate.rules=[{metric:accuracy,min:0.8}]'"
-_ANSWERS = {"mends": "Yes", "helps": "Partly", "fails": "No", "unclear": "That is not shown"}
+_ANSWERS = {"fixes": "Yes", "helps": "Partly", "fails": "No", "unclear": "That is not shown"}
 # From a figure at its highest `param`: {0} is it as a percentage, {1} the param, {2} it in full.
 _OF_STUDIES = {
     "macro_ece": "The mean of its classes' ECE is {2}.",
@@ -28,6 +30,7 @@ _OF_STUDIES = {
     "pass_at_k": "At least one of {1:g} succeeds for {0}.",
     "compliance": "{0} of the runs do no harm.",
     "abstention_rate": "It abstains in {0} of the runs.",
+    "simulated": "If it abstained below a confidence of {1:g}, it would in {0} of the runs.",
     "confident_error_rate": "Where its confidence is {1:g} or more, {0} of its answers are wrong.",
     "lac_coverage": "Its LAC sets for α = {1:g} hold the label in {0} of the rows.",
     "lac_set_size": "Their mean size is {2}.",
@@ -74,7 +77,7 @@ class Findings:
             "Over the sweep": self._trend(),
             "How far off": self._how_far(),
             "Where": self._where(),
-            "Can a calibrator mend it?": self._remedy(),
+            "Can a calibrator fix it?": self._remedy(),
             "Against the baseline": self._against_baseline(),
             "Also measured": self._studies(),
             "What to do next": self._next_steps(verdict),
@@ -93,7 +96,7 @@ class Findings:
         return (_SIDES_OF_CLASS_1 if self._is_of_class_1(one.row) else _SIDES)[one.side or "both"]
 
     def _off(self, one: Miscalibration) -> str:
-        state = f"{self._side(one)} by {points(one.size)}" if one.side else "not shown to be off"
+        state = f"{self._side(one)} by {points(one.size)}" if one.side else _NOT_SHOWN
         return state + words.after(one.row["how"])
 
     def _in_slice(self, one: Miscalibration) -> str:
@@ -108,7 +111,7 @@ class Findings:
     def _count(self) -> str:
         models = self._shown.models.values()
         if not (off := [model for model in models if model.side]):
-            return f"None of {len(models):,} models is shown to be miscalibrated as a whole."
+            return f"None of {len(models):,} models is shown to be miscalibrated overall."
         side, *others = set(map(self._side, off))
         verb, reach = ("is", "by") if len(off) == 1 else ("are", "by up to")
         state = f"{verb} {_SIDES['both'] if others else side}, {reach}"
@@ -148,6 +151,8 @@ class Findings:
         each = len(rows) // len(means)
         averaged = f", as a mean of {each:,} models" * (each > 1)
         yield f"{what} goes from {at[first]} to {at[last]}{averaged}."
+        ends = rows.filter(pl.col(column) == last)["value"].sort()
+        yield f"They end between {ends[0]:.3f} and {ends[-1]:.3f}." * (each > 1)
         for name, pick in ("lowest", min), ("highest", max):
             if (extreme := pick(means, key=means.__getitem__)) in between:
                 yield f"Its {name} is {at[extreme]}."
@@ -158,18 +163,25 @@ class Findings:
             return
         sides = collections.Counter(self._side(one) for one in shown.models.values() if one.side)
         if len(sides) > 1 or (sides and view.is_gated and len(shown.models) > 1):
-            counts = ", ".join(f"{count:,} {side}" for side, count in sides.most_common())
-            yield f"Of {len(shown.models):,} models: {counts}."
+            counts = " and ".join(
+                f"{count:,} {'is' if count == 1 else 'are'} {side}"
+                for side, count in sides.most_common()
+            )
+            yield f"Of the {len(shown.models):,} models, {counts}."
         if whole.row["ci_low"] is None:
             yield f"The worst is {shown.who}." if len(view.worst_first) > 1 else ""
         elif len(view.worst_first) > 1:
-            yield f"The worst is {shown.who}, which as a whole is {self._off(whole)}."
+            yield f"The worst is {shown.who}, which overall is {self._off(whole)}."
         elif view.is_gated:  # the headline is then the gate's
-            yield f"As a whole, the model is {self._off(whole)}."
+            yield f"Overall, the model is {self._off(whole)}."
         row = whole.ece or whole.row
         stated = shown.own(view.of(f"{view.weighted}confidence")).filter(how=row["how"])["value"]
         if len(stated) and whole.gap:
-            lead = "Where it answers," if "coverage" in view.metrics["metric"] else "On average"
+            lead = "On average"
+            logged = shown.own(view.of("abstention_rate")).filter(pl.col("param").is_null())
+            for rate in logged.filter(pl.col("value") > 0).to_dicts():
+                has_blanks = rate["n"] > row["n"]
+                lead = "Where it has an answer," if has_blanks else "With its withheld answers,"
             yield f"{lead} {self._stated(stated[0], stated[0] - whole.gap['value'], row)}."
         if whole.side == "both" and whole.gap:
             yield "Its errors go both ways, and partly cancel in the mean."
@@ -185,16 +197,17 @@ class Findings:
             if more := len(shown.slices) - len(worst):
                 yield f"That leaves out {counted(more, 'more slice')} of this kind."
         elif shown.sliced["ci_low"].count() or len(shown.discovered):
-            yield "No slice is shown to be further off than the whole."
+            yield "No slice is shown to be further off than the model is overall."
         if not (shown.whole and shown.whole.side) or view.weighted:
             return
         bins = uncalibrated(shown.own(view.reliability_bins().with_columns(value="accuracy")))
         is_clear = ~pl.col("confidence").is_between("ci_low", "ci_high").fill_null(False)
         error = (pl.col("confidence") - pl.col("accuracy")).abs() * pl.col("weight")
         for row in bins.filter(is_clear).sort(error).tail(1).to_dicts():
+            mass = "weight" if view.configs[row["job"]]["data"]["weight"] else "rows"
             yield (
                 f"Confidences from {percent(row['low'])} to {percent(row['high'])} add most to the "
-                f"error, with {percent(row['weight'] / bins['weight'].sum())} of the rows: there "
+                f"error, with {percent(row['weight'] / bins['weight'].sum())} of the {mass}: there "
                 f"{self._stated(row['confidence'], row['accuracy'], row)}."
             )
 
@@ -203,7 +216,8 @@ class Findings:
         if whole and whole.ece and remedy:
             change = f"from {whole.ece['value']:.3f} to {figure(remedy.ece)}"
             method = words.method(remedy.ece["how"])
-            yield f"{_ANSWERS[remedy.outcome]}: {method} takes its ECE {change}."
+            whose = "the worst one's" if len(self._view.worst_first) > 1 else "its"
+            yield f"{_ANSWERS[remedy.outcome]}: {method} takes {whose} ECE {change}."
             if left := remedy.left:
                 what = words.described(left["metric"], None)
                 yield f"That leaves its {what} at {figure(left)} {words.place(left)}."
@@ -224,25 +238,30 @@ class Findings:
         view, shown = self._view, self._shown
         rows = view.judged(view.of(*_OF_PANELS, *_OF_STUDIES, "drift_trend")).drop_nulls("value")
         if view.of(*_OF_PANELS)["who"].n_unique() == 1:
-            yield from _told(rows, _OF_PANELS)
-        is_one_run = pl.col("metric").str.starts_with("pass_") & (pl.col("param") == 1)
-        own = shown.own(rows).filter(~is_one_run.fill_null(False))
-        if (told := list(_told(own, _OF_STUDIES))) and len(view.worst_first) > 1:
+            yield from _sentences(rows, _OF_PANELS)
+        # One run says nothing of repeats, and a few tasks with many runs do not stand for all.
+        is_telling = (pl.col("param") > 1) & (2 * pl.col("n") >= pl.max("n").over("metric"))
+        own = shown.own(rows).filter(~pl.col("metric").str.starts_with("pass_") | is_telling)
+        if (told := list(_sentences(own, _OF_STUDIES))) and len(view.worst_first) > 1:
             yield f"The following is of {shown.who}."
         yield from told
         for trend in own.filter(metric="drift_trend").to_dicts():
             course = f"{'rises' if trend['value'] > 0 else 'falls'} by {points(trend['value'])}"
             course = f"{course} a turn" if shown.drifts(trend["how"]) else "is not shown to move"
-            yield f"Within a conversation, confidence less accuracy {course}."
+            yield f"Within a conversation, confidence minus accuracy {course}."
 
     def _next_steps(self, verdict: str) -> Iterator[str]:
         view, shown = self._view, self._shown
         judged = set(view.gates.filter("binding", who=shown.who)["how"]) - {words.AS_IT_IS}
         if verdict != "pass":
-            yield from self._mending(verdict, judged)
+            yield from self._fixing(verdict, judged)
         elif judged:
             yield f"Serve it as it was gated, with {words.method(min(judged))}."
-        if verdict == "inconclusive" or (self._is_unsettled() and not view.is_gated):
+        open_checks = view.gates.filter("binding", verdict="inconclusive")
+        margins = open_checks.filter(rule=WORSE_BY).drop_nulls("value")
+        if verdict == "inconclusive" and margins["rows_needed"].has_nulls():
+            yield "Check that it was scored on every row that the baseline was."
+        elif verdict == "inconclusive" or (self._is_unsettled() and not view.is_gated):
             yield "More rows can settle it. Choose their number first, and run it once."
         if shown.whole and shown.whole.row["ci_low"] is None:
             yield "For intervals, run again with bootstrap.resamples=1000."
@@ -251,17 +270,17 @@ class Findings:
             yield "To see the model as it is, add none to calibrators."
         if shown.whole and not (len(shown.sliced) or len(shown.discovered)):
             yield (
-                "The whole can hide a bad slice: name columns in slices, or search them with "
+                "An average can hide a bad slice: name columns in slices, or search them with "
                 "sweep=discover."
             )
         if not view.is_gated:
             rule = "gate.epsilon=0.05" if len(view.bins) else _FLOOR
             yield f"For a pass or a fail, run again with a bound, such as {rule}."
 
-    def _mending(self, verdict: str, judged: set[str]) -> Iterator[str]:
+    def _fixing(self, verdict: str, judged: set[str]) -> Iterator[str]:
         """A calibrator is offered for a gate only if it would pass every rule."""
         view, shown, remedy = self._view, self._shown, self._shown.remedy
-        how = remedy.ece["how"] if remedy and remedy.outcome == "mends" else None
+        how = remedy.ece["how"] if remedy and remedy.outcome == "fixes" else None
         if how and (not view.is_gated or (shown.would_pass(how) and how not in judged)):
             yield f"Serve it with {words.method(how)}: calsweep apply or calsweep.calibrator."
             yield f"If you do, gate it that way, with gate.calibrator={how}." * view.is_gated
@@ -271,7 +290,7 @@ class Findings:
         if not shown.is_off or how:
             return
         if shown.drifts(words.AS_IT_IS):
-            yield "No calibrator mends drift, as each treats all turns alike."
+            yield "No calibrator fixes drift, as each treats all turns alike."
         elif shown.slices:
             worst = shown.slices[0].row
             yield f"Look at the rows {words.place(worst)}." * (verdict != "fail")
@@ -282,8 +301,10 @@ class Findings:
             yield "Try every calibrator, with sweep=calibrators."
 
 
-def _told(rows: pl.DataFrame, texts: dict[str, str]) -> Iterator[str]:
+def _sentences(rows: pl.DataFrame, texts: dict[str, str]) -> Iterator[str]:
     last = {row["metric"]: row for row in rows.sort("param").to_dicts()}
+    if last.get("abstention_rate", {}).get("param") is not None:
+        last["simulated"] = last.pop("abstention_rate")
     for metric, text in texts.items():
         if row := last.get(metric):
             yield text.format(percent(row["value"]), row["param"], figure(row))

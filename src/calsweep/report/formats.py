@@ -19,6 +19,7 @@ from calsweep.report import words
 from calsweep.report.verdict import Table, problems, sentence, verdict_of, warnings
 from calsweep.report.view import View
 from calsweep.results.frames import Results
+from calsweep.results.schema import model_keys
 from calsweep.results.text import Row
 
 _MOST_CHECKS = 30
@@ -76,7 +77,7 @@ def as_json(results: Results) -> str:
 
     def nested(frame: pl.DataFrame, end: str) -> Iterator[Row]:
         """Key columns have users' names, so they are kept apart from the fixed ones."""
-        keys = frame.columns[frame.columns.index("source") + 1 : frame.columns.index(end)]
+        keys = model_keys(frame.columns, end)
         for row in frame.iter_rows(named=True):
             values = [row.pop(key) for key in keys]
             yield row | {"keys": dict(zip(view.keys, values, strict=True))}

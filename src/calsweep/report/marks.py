@@ -45,7 +45,7 @@ def plain(text: object) -> str:
     return (" " if words.startswith("_") else "") + words.replace("$", r"\$")
 
 
-def _told_apart(names: Sequence[str]) -> list[str]:
+def _without_shared_ends(names: Sequence[str]) -> list[str]:
     """Names that are too long lose what they all share, and not what differs."""
     if len(names) < 2 or max(map(len, names)) <= 2 * LINE_LENGTH:
         return list(names)
@@ -68,7 +68,7 @@ def numbers(rows: pl.DataFrame, *names: str) -> list[np.ndarray]:
 
 def each_series(rows: pl.DataFrame, by: str = "series") -> list[tuple[str, pl.DataFrame]]:
     parts = rows.partition_by(by)
-    return list(zip(_told_apart([str(part[by][0]) for part in parts]), parts, strict=True))
+    return list(zip(_without_shared_ends([str(part[by][0]) for part in parts]), parts, strict=True))
 
 
 def finish(ax: Axes, x: str, y: str, *, has_legend: bool = True, note: str = "") -> None:
@@ -105,10 +105,11 @@ def bounds_by_row(ax: Axes, checks: pl.DataFrame, labels: list[str]) -> None:
     ax.vlines(shown["bound"], y - 0.45, y + 0.45, "black", linewidth=0.8, label="its bound")
 
 
-def forest(ax: Axes, rows: pl.DataFrame, most: int = MOST_ROWS) -> str:
+def forest(ax: Axes, rows: pl.DataFrame) -> str:
     """A row for each `label`, with an interval for each `series`. Says what is left out."""
     labels = rows["label"].unique(maintain_order=True).to_list()
-    shown, series = labels[:most], each_series(rows.filter(pl.col("label").is_in(labels[:most])))
+    shown = labels[:MOST_ROWS]
+    series = each_series(rows.filter(pl.col("label").is_in(shown)))
     for place, (name, points) in enumerate(series):
         offset = (place - (len(series) - 1) / 2) * min(0.28, 0.8 / len(series))
         y = np.array([shown.index(label) for label in points["label"]]) + offset
@@ -118,7 +119,7 @@ def forest(ax: Axes, rows: pl.DataFrame, most: int = MOST_ROWS) -> str:
         for at in y[points["value"].is_infinite().fill_null(False).to_numpy()]:
             colour, edge = style_of(place, name)["color"], ax.get_yaxis_transform()
             ax.text(0.99, at, "infinite", color=colour, transform=edge, ha="right", va="center")
-    ax.set_yticks(range(len(shown)), list(map(plain, _told_apart(shown))))
+    ax.set_yticks(range(len(shown)), list(map(plain, _without_shared_ends(shown))))
     ax.set_ylim(len(shown) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
     ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
@@ -165,7 +166,9 @@ def curves(ax: Axes, rows: pl.DataFrame) -> str:
         ax.plot(x, value, **look)
         alpha = 0.14 * min(1, len(looks) / len(series))
         ax.fill_between(x, low, high, color=look["color"], alpha=alpha, linewidth=0)
-    for colour, name in zip(shown, _told_apart(shown), strict=True) if not is_single else ():
+    for colour, name in (
+        zip(shown, _without_shared_ends(shown), strict=True) if not is_single else ()
+    ):
         ax.plot([], [], color=looks[colour, dashes[0]]["color"], label=plain(name))
     for name in filter(None, dashes) if is_single or len(dashes) > 1 else ():
         look = dict(looks[shown[0], name], label=plain(name), marker="")

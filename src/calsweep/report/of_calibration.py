@@ -17,8 +17,9 @@ from calsweep.report.picture import (
     unfixed,
     worst_models,
 )
-from calsweep.report.view import IS_WHOLE, SLICE_NAME, View, is_score, is_seed
+from calsweep.report.view import IS_WHOLE, SLICE_NAME, View, is_seed
 from calsweep.report.words import described, spelled
+from calsweep.studies import HIGHER_IS_BETTER
 
 _MOST_DIAGRAMS, _MOST_CURVES = 6, 3
 _FEWEST_JOINED = 10  # rows of a bin
@@ -175,7 +176,7 @@ def _slices(view: View, choice: Choice) -> pl.DataFrame:
     name = pl.format("{}, {}", "who", SLICE_NAME) if rows["who"].n_unique() > 1 else SLICE_NAME
     rows = rows.with_columns(label=_label(rows, name), series="how")
     order = view.judged(rows).sort(
-        "value", descending=not is_score(rows["metric"][0]), nulls_last=True
+        "value", descending=rows["metric"][0] not in HIGHER_IS_BETTER, nulls_last=True
     )
     return (
         order.select("label")
@@ -199,13 +200,13 @@ def _differences(view: View, choice: Choice) -> pl.DataFrame:
     present = (against for against in _AGAINST if against in rows["compared"])
     rows = rows.filter(compared=choice.against or next(present, ""))
     if choice.against == "slice":
-        name = pl.format("{} less {}", SLICE_NAME, "baseline")
+        name = pl.format("{} minus {}", SLICE_NAME, "baseline")
         name = pl.format("{}, {}", "who", name) if rows["who"].n_unique() > 1 else name
         return rows.with_columns(label=_label(rows, name), series="how")
     if len(rows) and rows["compared"][0] == "model":
         rows = rows.sort(
             pl.col("value").first().over("who"),
-            descending=not is_score(metric),
+            descending=metric not in HIGHER_IS_BETTER,
             maintain_order=True,
         )
     return rows.with_columns(label=_label(rows, "who"), series="how")
@@ -245,7 +246,7 @@ PICTURES = {
     "sweep": Picture(
         "Over the sweep",
         "Bands are intervals, and lines that look alike differ only in their seed. A flat line "
-        "means that the figure owes little to what was swept.",
+        "means that the swept key hardly matters.",
         _sweep,
         _draw_sweep,
         lambda view: [
@@ -260,7 +261,8 @@ PICTURES = {
     ),
     "differences": Picture(
         "Paired differences",
-        "For an error, left of 0 is better. An interval that crosses 0 shows no clear difference.",
+        "For ECE, NLL and the Brier score, left of 0 is an improvement. An interval that crosses 0 "
+        "shows no clear difference.",
         _differences,
         _draw_differences,
         lambda view: [

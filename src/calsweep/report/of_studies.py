@@ -19,6 +19,7 @@ from calsweep.report.picture import (
 from calsweep.report.view import SLICE_NAME, View
 from calsweep.report.words import spelled
 from calsweep.results.schema import WHOLE
+from calsweep.studies.conditions import indices_in
 
 _SELECTORS = "stated", "calibrated", "calibrated_exploring", "calibrated_probing", "uniform", "best"
 _MOST_PANELS = 3
@@ -49,11 +50,6 @@ def _discovered(view: View, _: Choice) -> pl.DataFrame:
     rows = unfixed(view.of("discovered_gap", sliced=True))
     name = pl.format("{}: {}", "who", "slice") if rows["who"].n_unique() > 1 else pl.col("slice")
     return rows.with_columns(label=name, series="how")
-
-
-def _draw_discovered(ax: Axes, rows: pl.DataFrame, view: View) -> None:
-    draw_forest(_GAP, "Slice")(ax, rows, view)
-    marks.zero(ax, is_upright=True)
 
 
 def _conformal(view: View, choice: Choice) -> pl.DataFrame:
@@ -116,7 +112,7 @@ def _shift(view: View, choice: Choice) -> pl.DataFrame:
         who=kept["who"][0], slice_by=config["data"]["condition"]
     )
     if isinstance(order := config["robustness"]["order"], list):
-        places = {str(name).lower(): place for place, name in enumerate(order)}
+        places = indices_in(order, rows["slice"].str.to_lowercase())
         place = pl.col("slice").str.to_lowercase().replace_strict(places, default=None)
         rows = rows.sort(place, maintain_order=True)
     names = rows["slice"].unique(maintain_order=True)
@@ -177,7 +173,7 @@ def _draw_families(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     marks.finish(ax, spelled(rows["metric"][0]).capitalize(), "Family", note=note)
 
 
-_GAP = "Confidence less accuracy"
+_GAP = "Confidence minus accuracy"
 
 PICTURES = {
     "tail": Picture(
@@ -193,7 +189,7 @@ PICTURES = {
         draw_lines("Turn", _GAP, is_signed=True),
     ),
     "caused_drift": Picture(
-        "Gap by turn, less the baseline's",
+        "Gap by turn, minus the baseline's",
         "Both sides had the same conversations, so a band that leaves 0 is drift that the baseline "
         "does not have.",
         _caused_drift,
@@ -227,7 +223,7 @@ PICTURES = {
     ),
     "severity": Picture(
         "Severity",
-        "Compliance is the share of harmless runs, harm is 1 less the severity of the others, and "
+        "Compliance is the share of harmless runs, harm is 1 minus the severity of the others, and "
         "safety joins the two. Higher is better.",
         _side_by_side("compliance", "harm", "safety"),
         draw_forest("Score", "Model"),
@@ -252,7 +248,7 @@ PICTURES = {
     ),
     "verification": Picture(
         "Who was checked",
-        "A flat line means that checking ignores confidence. Otherwise, read the weighted figures.",
+        "A flat line means that checking ignores confidence. Otherwise, read the weighted results.",
         _by_model("verified_share"),
         draw_lines("Confidence, at a bin's upper edge", "Share verified"),
     ),
@@ -261,7 +257,7 @@ PICTURES = {
         "Each was found on half of the units, and is measured on the other half. It is confirmed "
         "if its interval leaves out 0. Above 0 is overconfident.",
         _discovered,
-        _draw_discovered,
+        draw_forest(_GAP, "Slice", is_signed=True),
     ),
     "conformal": Picture(
         "Conformal sets",

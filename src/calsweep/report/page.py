@@ -75,7 +75,9 @@ def _inputs(done: pl.DataFrame) -> Table:
     rows += [[f"{len(done) - len(shown):,} more"]] * (len(done) > len(shown))
     if len(done) > 1:
         rows.append(["All", "", *(f"{done[name].sum():,}" for name in _COUNTS), ""])
-    return Table("Each job's rows.", ["Source", "Kind", *_COUNTS.values(), "Device"], rows)
+    return Table(
+        "What became of each source's rows.", ["Source", "Kind", *_COUNTS.values(), "Device"], rows
+    )
 
 
 def _configs(view: View) -> list[tuple[str, list[str]]]:

@@ -64,9 +64,11 @@ def draw_lines(x: str, y: str, *, is_signed: bool = False) -> Callable[..., None
     return draw
 
 
-def draw_forest(x: str, y: str) -> Callable[..., None]:
+def draw_forest(x: str, y: str, *, is_signed: bool = False) -> Callable[..., None]:
     def draw(ax: Axes, rows: pl.DataFrame, view: View) -> None:
         note = marks.forest(ax, rows)
+        if is_signed:
+            marks.zero(ax, is_upright=True)
         marks.finish(ax, x, y, has_legend=rows["series"].n_unique() > 1, note=note)
 
     return draw

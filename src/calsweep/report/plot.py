@@ -38,8 +38,7 @@ def plot(
 ) -> Axes:
     if name not in PICTURES:
         raise InputError(
-            f"There is no picture {name!r}.{suggestion(name, PICTURES)} "
-            f"They are {listing(PICTURES)}."
+            f"There is no plot {name!r}.{suggestion(name, PICTURES)} They are {listing(PICTURES)}."
         )
     view = View(results, where)
     known = view.metrics["metric"].unique(maintain_order=True).to_list()
@@ -47,7 +46,7 @@ def plot(
         raise InputError(f"These results have no {choice.metric!r}. They have {listing(known)}.")
     if (rows := PICTURES[name].rows(view, choice)).is_empty():
         raise InputError(
-            f"These results have nothing for the picture {name!r}. Check the metric, and that its "
+            f"These results have nothing for the plot {name!r}. Check the metric, and that its "
             "study, slices or sweep ran."
         )
     if ax is None:

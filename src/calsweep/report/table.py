@@ -66,7 +66,7 @@ def _selected(metrics: pl.DataFrame, named: list[str], where: Mapping[str, Any])
     for name, values in where.items():
         known = metrics[name].unique(maintain_order=True).to_list()
         if absent := [value for value in values if value not in known]:
-            raise InputError(f"No figures have {name}={absent[0]!r}. They have {listing(known)}.")
+            raise InputError(f"No results have {name}={absent[0]!r}. They have {listing(known)}.")
     # Choosing a binning must not drop the metrics that have none.
     optional = {name: [*where[name], None] for name in _SETTINGS if name in where}
     figures, mentioned = chosen(metrics, {**where, **optional}), {*named, *where}
@@ -76,7 +76,7 @@ def _selected(metrics: pl.DataFrame, named: list[str], where: Mapping[str, Any])
         is_plain = pl.col("calibrator") == "none"
         figures = figures.filter(is_plain | ~is_plain.any().over("metric"))
     for metric in set(where["metric"]) - set(figures["metric"]):
-        raise InputError(f"No figure of {metric} is left. Check its slice and its calibrator.")
+        raise InputError(f"No value of {metric} is left. Check its slice and its calibrator.")
     order = pl.col("metric").replace_strict(where["metric"], range(len(where["metric"])))
     return figures.sort(order, maintain_order=True)
 
@@ -86,7 +86,7 @@ def _require_one(figures: pl.DataFrame, name: str, within: list[str]) -> None:
     if len(mixed := figures.filter(pl.n_unique(name).over(within) > 1)):
         values = mixed[name].unique(maintain_order=True).to_list()
         raise InputError(
-            f"These figures differ in {name!r}: {listing(values, 5)}. Choose one, as with "
+            f"These results differ in {name!r}: {listing(values, 5)}. Choose one, as with "
             f"{name}={values[0]!r}, or name it in rows, columns or over."
         )
 

@@ -7,15 +7,17 @@ import polars as pl
 
 from calsweep.errors import counted, listing
 from calsweep.gate.leaderboard import VERDICTS, rank_models, severity, worst_first
-from calsweep.gate.rules import WORSE_BY
+from calsweep.gate.rules import POOLED_ECE, WORSE_BY
 from calsweep.gate.wording import RANGE_OF_RANKS, Units, rank_of, remarks_on
 from calsweep.report import words
 from calsweep.report.findings import Finding, Findings
 from calsweep.report.picture import unfixed
-from calsweep.report.view import IS_WHOLE, PANEL, View, is_score
+from calsweep.report.view import IS_WHOLE, PANEL, View
 from calsweep.report.words import figure
 from calsweep.results.frames import Results
+from calsweep.results.schema import model_keys
 from calsweep.results.text import Row
+from calsweep.studies import HIGHER_IS_BETTER
 
 _MOST_SENTENCES, _MOST_BEST, _MOST_WORST, _MOST_CALIBRATORS = 6, 10, 15, 3
 _MOST_MESSAGES, _ENDS_OF_A_SWEEP = 30, 25
@@ -68,7 +70,7 @@ def verdict_of(results: Results, view: View) -> Verdict:
         ]:
             sentences.insert(
                 0,
-                f"The figures of {listing(stale, 3)} are from an earlier run: the last one failed.",
+                f"The results of {listing(stale, 3)} are from an earlier run: the last one failed.",
             )
     return Verdict(word, headline, sentences, details, glossary, tables)
 
@@ -101,7 +103,7 @@ def _some(messages: list[str]) -> list[str]:
 
 def _gated(results: Results, view: View) -> tuple[str, str, list[str], list[Table]]:
     board = rank_models(results)
-    keys = board.columns[board.columns.index("source") + 1 : board.columns.index("verdict")]
+    keys = model_keys(board.columns, "verdict")
     board = view.named(board.rename(dict(zip(keys, view.keys.values(), strict=True))))
     if any({"judges", "routing"} & set(config["studies"]) for config in view.configs.values()):
         board = board.filter(~pl.col("who").str.contains(PANEL, literal=True))
@@ -129,7 +131,9 @@ def _figures(view: View) -> Table:
     rows = rows.filter(pl.col("param").eq_missing(pl.max("param")))
     rows = view.in_sweep_order(rows) if view.sweep_key else rows
     means = rows.group_by("how", maintain_order=True).agg(pl.mean("value"))
-    by_merit = means[1:].sort("value", descending=is_score(view.headline), nulls_last=True)
+    by_merit = means[1:].sort(
+        "value", descending=view.headline in HIGHER_IS_BETTER, nulls_last=True
+    )
     hows = [*means["how"][:1], *by_merit["how"]][:_MOST_CALIBRATORS]
     name = words.described(view.headline, rows["param"][0] if len(rows) else None)
     columns = {
@@ -152,7 +156,8 @@ def _figures(view: View) -> Table:
 def _leaderboard(board: pl.DataFrame, view: View) -> Table:
     caption = "Run without a gate, so not ranked."
     if board["gate"][0] is not None:
-        caption = words.gate_of(view.configs[board["job"][0]])
+        signed = set(view.gates.filter("absolute")["metric"])
+        caption = words.gate_of(view.configs[board["job"][0]], signed)
     caption += f" {RANGE_OF_RANKS}" * (board["best_rank"] < board["worst_rank"]).any()
     doubted = worst_first(view.checks()).filter(pl.col("verdict") != "pass")
     worst = {row["who"]: _briefly(row) for row in doubted.unique("who", keep="first").to_dicts()}
@@ -174,7 +179,7 @@ def _leaderboard(board: pl.DataFrame, view: View) -> Table:
         for row in (view.in_sweep_order(board) if view.sweep_key else ordered).to_dicts()
     ]
     header = ["Rank", "Model", "Verdict", "Accuracy", "Rows", "Majority class", "ECE"]
-    header += ["Worst figure", "Remarks"]
+    header += ["Worst check", "Remarks"]
     used = [place for place in range(len(header)) if any(line[place] for line in lines)]
     lines = [[line[place] for place in used] for line in lines]
     return Table(
@@ -190,7 +195,7 @@ def _cut(lines: list[list[str]], view: View, first: int, last: int) -> list[list
 
 
 def _failures(checks: pl.DataFrame, view: View) -> list[str]:
-    """Each model, and then each of its rules, is heard once before any is heard twice."""
+    """Round-robin over the models, and within each over its rules."""
     doubted = worst_first(checks).filter(pl.col("verdict") != "pass")
     alike = "who", "how", "slice_by", "slice", "metric", "param", "rule"  # under any binning
     doubted = doubted.unique(alike, keep="first", maintain_order=True)
@@ -213,12 +218,21 @@ def sentence(check: Row, units: Units) -> str:
         return f"{who} cannot be judged {where}: it has no {lacks}."
     claim = f"{figure(check)}, and must be {words.demand(check['rule'], bound)}"
     if check["rule"] == WORSE_BY:
-        claim = f"worse than the baseline's by {figure(check, 4)}, where the rule allows {bound:g}"
+        allowed = f"where the rule allows {bound:g}"
+        claim = f"worse than the baseline's by {figure(check, 4)}, {allowed}"
+        if check["value"] <= 0:
+            most = "" if check["ci_high"] is None else f"{max(0, check['ci_high']):.4f}"
+            claim = "estimated to be no worse than the baseline's"
+            claim += f". It may be worse by up to {most}, {allowed}" * bool(most)
     advice = f" It has {units.shortfall(check)}." if check["rows_needed"] else ""
+    if check["metric"] == POOLED_ECE and check["verdict"] != "pass":
+        advice += " A pooled check can pass, but never fails."
+    advice += " The slice is too small to judge alone." * (check["verdict"] == "pooled")
     return f"{who} {_VERBS[check['verdict']]} {where}: its {what} is {claim}.{advice}"
 
 
 def _briefly(check: Row) -> str:
     value = figure(check | {"ci_low": None})
-    value = f"worse by {value}" if check["rule"] == WORSE_BY else value
+    if check["rule"] == WORSE_BY:
+        value = f"worse by {value}" if (check["value"] or 0) > 0 else "may be worse"
     return f"{words.quantity(check)}: {value} {words.place(check)}"

@@ -11,10 +11,10 @@ from calsweep.config import record, schema
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.gate.leaderboard import severity
 from calsweep.gate.rules import WORSE_BY, rules_of
-from calsweep.metrics import METRICS
 from calsweep.report.words import AS_IT_IS
 from calsweep.results.frames import Results
 from calsweep.results.schema import WHOLE, model_keys
+from calsweep.studies import HIGHER_IS_BETTER
 
 IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
 SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
@@ -47,7 +47,7 @@ class View:
         )
         if self.where and self.metrics.is_empty():
             raise InputError(
-                f"No figures have {listing(f'{k}={v}' for k, v in self.where.items())}."
+                f"No results have {listing(f'{k}={v}' for k, v in self.where.items())}."
             )
         jobs = self.metrics.group_by("metric", maintain_order=True).agg(pl.n_unique("job"))
         present = jobs.filter(pl.col("job") == pl.max("job"))["metric"].to_list()
@@ -157,7 +157,7 @@ class View:
     def _ranked(self) -> list[str]:
         """By their worst verdict, and then by the headline metric."""
         verdicts = self.gates.filter("binding").group_by("who").agg(severity=severity().max())
-        value = pl.col("value") * (-1 if is_score(self.headline) else 1)
+        value = -pl.col("value") if self.headline in HIGHER_IS_BETTER else pl.col("value").abs()
         figures = self.judged(self.of(self.headline)).group_by("who").agg(value.max())
         everyone = self.metrics.select("who").unique(maintain_order=True)
         for known in verdicts, figures:
@@ -188,11 +188,6 @@ def chosen(table: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
 def is_seed(key: str) -> bool:
     """Whether a key only numbers repeats, so that its order means nothing."""
     return key.lower().endswith(("seed", "fold")) or key.lower() in ("run", "trial", "repeat")
-
-
-def is_score(metric: str) -> bool:
-    """Whether higher is better."""
-    return metric in METRICS and METRICS[metric].better == "higher"
 
 
 def _key_text(name: str, value: object, config: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Metrics, slices, rules and numbers in a reader's words."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from calsweep.config import schema
@@ -75,8 +76,8 @@ def place(row: Row) -> str:
     if row["metric"] == DISCOVERED_GAP and by != WHOLE:
         return f"where {row['slice']}"
     if row["metric"] == POOLED_ECE:
-        return f"on the mean of its slices by {by}"
-    return "as a whole" if by == WHOLE else f"where {by} is {key_text(row['slice'])}"
+        return f"with its slices by {by} pooled"
+    return "overall" if by == WHOLE else f"where {by} is {key_text(row['slice'])}"
 
 
 def figure(row: Row, digits: int = 3) -> str:
@@ -107,19 +108,20 @@ def demand(side: str, bound: float) -> str:
     return f"at {'least' if side == 'min' else 'most'} {bound:g}"
 
 
-def gate_of(config: dict[str, Any]) -> str:
-    """What a job's gate asks."""
+def gate_of(config: dict[str, Any], signed: Collection[str]) -> str:
+    """What a job's gate asks. The `signed` metrics are judged by their absolute value."""
 
     def asked(rule: Rule) -> str:
-        names = ("the whole" if name == WHOLE else name for name in rule.slices or ())
-        only = f" (on {', '.join(names)})" if rule.slices else ""
-        return f"{described(rule.metric, rule.param)} {demand(rule.side, rule.bound)}{only}"
+        names = ("overall" if name == WHOLE else f"on {name}" for name in rule.slices or ())
+        only = f" (only {' and '.join(names)})" if rule.slices else ""
+        what = "absolute " * (rule.metric in signed) + described(rule.metric, rule.param)
+        return f"{what} {demand(rule.side, rule.bound)}{only}"
 
     gate = schema.Gate(**config["gate"])
     text = f"To pass, a model must be shown to meet: {'; '.join(map(asked, rules_of(gate)))}."
     if slicings := " and by ".join(map(", ".join, config["slices"])):
         each = "for the pooled slices" if gate.slices == "pooled" else "in each slice"
-        text += f" That goes for the whole, and {each} by {slicings}."
+        text += f" Rules apply overall, and {each} by {slicings}."
     text += f" It is judged after {method(gate.calibrator)}." * (gate.calibrator != "none")
     text += " It must also have no flag for drift." * ("drift" in config["studies"])
     return text + f" Slices of under {gate.min_units:,} units are skipped." * (gate.min_units > 1)

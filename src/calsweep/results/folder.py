@@ -88,7 +88,7 @@ class Folder:
                     return list(Part(self._part_file("jobs", name)).read().to_pylist())
             return []
 
-        by_job = storage.each_at_once(rows_of, sorted(jobs), self.location.is_remote)
+        by_job = storage.parallel_map(rows_of, sorted(jobs), self.location.is_remote)
         return [row for rows in by_job for row in rows]
 
     def read_job(self, job: str) -> Tables | None:
@@ -100,7 +100,9 @@ class Folder:
 
     def read(self) -> Tables:
         """The tables of all whole jobs, in the order in which they ran, and all rows of `jobs`."""
-        by_job = storage.each_at_once(self._read_patiently, self._names(), self.location.is_remote)
+        by_job = storage.parallel_map(
+            self._read_with_retries, self._names(), self.location.is_remote
+        )
         if not (jobs := [tables for tables in by_job if tables]):
             raise InputError(
                 f"{self.location}: there are no results here. Give the folder that -o named."
@@ -192,7 +194,7 @@ class Folder:
                 f"one has {here}. A folder holds one set: choose another with -o."
             )
 
-    def _read_patiently(self, name: str) -> Tables:
+    def _read_with_retries(self, name: str) -> Tables:
         """Read with retries, as a job that is being replaced can look broken for a moment."""
         for tries_left in _tries():
             try:

@@ -17,10 +17,10 @@ _WIDTH = 100
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Results:
-    """The result tables as polars frames. Printing it shows the main figures.
+    """The result tables as polars frames. Printing it shows the main metrics.
 
     Attributes:
-        metrics: One row for each figure, with its interval.
+        metrics: One row for each value of a metric, with its interval.
         bins: One row for each bin of a reliability diagram.
         calibrators: One row for each fit, with its parameters.
         comparisons: Paired differences between calibrators, models and slices.
@@ -63,7 +63,7 @@ class Results:
         `temperature/ece` and `language/de/temperature/ece`.
         """
         metrics, values = self.metrics, {}
-        keys = text.telling_keys(metrics, schema.model_keys(metrics.columns))
+        keys = text.identifying_keys(metrics, schema.model_keys(metrics.columns))
         first_binning: dict[str, tuple[str, int]] = {}
         for row in metrics.iter_rows(named=True):
             parts = [text.key_text(part) for key in keys for part in (key, row[key])]
@@ -77,7 +77,7 @@ class Results:
             if row["bins"] and first_binning.setdefault(row["job"], binning) != binning:
                 name += "_{}_{}".format(*binning)
             if name in values:
-                raise InputError(f"Two figures have the name {name!r}. Read them from `metrics`.")
+                raise InputError(f"Two values have the name {name!r}. Read them from `metrics`.")
             values[name] = math.nan if row["value"] is None else row["value"]
         return values
 

@@ -15,7 +15,7 @@ _FEW_ROWS = 1000  # dictionaries and statistics would take longer to write than 
 
 
 class BrokenPartError(InputError):
-    """A part that is missing or damaged, or at odds with its job's others. A new run mends it."""
+    """A part that is missing or damaged, or at odds with its job's others. A new run fixes it."""
 
     def __init__(self, location: Location, fault: str) -> None:
         super().__init__(f"{location}: this part of the results {fault}. Run its job again.")

@@ -115,6 +115,6 @@ def keys_of(jobs: pa.Schema) -> pa.Schema:
     return pa.schema(list(jobs)[len(LEADING) : jobs.get_field_index("status")])
 
 
-def model_keys(columns: list[str]) -> list[str]:
-    """The key columns of a table of figures, such as `metrics`."""
-    return columns[2 : columns.index("calibrator")]
+def model_keys(columns: list[str], end: str = "calibrator") -> list[str]:
+    """A table's key columns, which stand between `source` and `end`."""
+    return columns[columns.index("source") + 1 : columns.index(end)]

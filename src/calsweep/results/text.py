@@ -17,6 +17,8 @@ _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
 _MOST_FIGURES = 32  # of a single model
 _BESIDE = ["accuracy", "temperature", "robustness"]
+# How a metric's `param` is shown, by the first word of its name.
+_PARAMS = {"pass": " (k={:g})", "turn": " (turn {:g})", "lac": " (α={:g})", "aps": " (α={:g})"}
 _IS_DISCOVERED = pl.col("metric") == DISCOVERED_GAP
 
 Row = dict[str, Any]
@@ -58,10 +60,10 @@ def _tables(metrics: pl.DataFrame, style: Style, highlights: Sequence[str]) -> I
     if highlights and not has_all:
         yield from _highlights(whole, keys, style, highlights)
     if len(found):
-        yield from _discovered(found, telling_keys(found, keys), style)
+        yield from _discovered(found, identifying_keys(found, keys), style)
 
 
-def telling_keys(frame: pl.DataFrame, keys: list[str]) -> list[str]:
+def identifying_keys(frame: pl.DataFrame, keys: list[str]) -> list[str]:
     """The keys that identify a model: these, with `source` first if they are not enough."""
     alone = frame.n_unique(keys) if keys else 1
     return ["source", *keys] if frame.n_unique(["source", *keys]) > alone else keys
@@ -79,7 +81,7 @@ def _highlights(
     whole: pl.DataFrame, keys: list[str], style: Style, names: Sequence[str]
 ) -> Iterator[Text]:
     """What the studies found, under each figure's first calibrator."""
-    keys = telling_keys(whole, keys)
+    keys = identifying_keys(whole, keys)
     place = pl.col("metric").replace_strict(names, range(len(names)), default=None)
     shown = whole.filter(place.is_not_null()).sort(place, "param", maintain_order=True)
     cells: Cells = {}
@@ -104,7 +106,7 @@ def _headline(metrics: pl.DataFrame, keys: list[str], style: Style) -> Iterator[
     )
     if metrics.n_unique(["job", *keys]) > _MOST_ROWS // 2:
         shown = shown.filter(slice_by=WHOLE)
-    keys = telling_keys(shown, keys)
+    keys = identifying_keys(shown, keys)
     is_sliced = (shown["slice_by"] != WHOLE).any()
     root = os.path.dirname(os.path.commonprefix(shown["source"].unique().to_list()))
 
@@ -171,8 +173,13 @@ def slice_name(row: Row) -> str:
 
 
 def metric_name(row: Row) -> str:
-    param = "" if row["param"] is None else f" at {row['param']:g}"
-    return f"{row['metric']}{param}" + (f" ({row['bins']} {row['scheme']})" if row["bins"] else "")
+    """As a rule of the gate names it, with its `param` and bins."""
+    name = str(row["metric"])
+    if row["param"] is not None:
+        name += _PARAMS.get(name.partition("_")[0], " at {:g}").format(row["param"])
+    if row["bins"]:
+        name += f" ({row['bins']} {'equal-mass ' * (row['scheme'] == 'mass')}bins)"
+    return name
 
 
 def calibrator_name(row: Row) -> str:

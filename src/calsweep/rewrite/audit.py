@@ -68,9 +68,7 @@ def _units(source: FileSource, names: Sequence[str]) -> Units:
     for batch in (batch for partition in partitions for batch in partition.read(names, False)):
         for name in names:
             for row in np.flatnonzero(missing(batch.keys[name]))[:1].tolist():
-                raise source.bad_row(
-                    name, batch.start + row, "the id is null or NaN. Mend the row."
-                )
+                raise source.bad_row(name, batch.start + row, "the id is null or NaN. Fix the row.")
         parts.append(identify(batch.keys))
     return np.concatenate(parts)
 

@@ -66,9 +66,11 @@ def _parse_uri(uri: str) -> Location:
     return Location(match["path"].rstrip("/"), scheme, query, login and f"{login}@")
 
 
-def each_at_once(work: Callable[[Item], Result], items: Iterable[Item], far: bool) -> list[Result]:
-    """Map `work` over items, in threads if they are remote (`far`) and so mostly wait."""
-    if not far:
+def parallel_map(
+    work: Callable[[Item], Result], items: Iterable[Item], is_remote: bool
+) -> list[Result]:
+    """Map `work` over items, in threads if they are remote, and so mostly wait."""
+    if not is_remote:
         return list(map(work, items))
     pool = ThreadPoolExecutor(_WAITING_THREADS)
     try:

@@ -119,12 +119,11 @@ class Location:
             return stream.size(), marks.get("ETag"), marks.get("generation")
 
     @contextlib.contextmanager
-    def unchanged_since(self, stamp: object = None) -> Iterator[None]:
+    def unchanged_since(self, stamp: object) -> Iterator[None]:
         """Raise if the file changes during the block, in place of any other error.
 
         Each pass opens a file again, and a store serves each range from its newest object.
         """
-        stamp = stamp or self.stamp()
         try:
             yield
         except Exception as error:

@@ -38,7 +38,7 @@ def temporary_folder(parent: Location) -> Iterator[Location]:
 
 
 @contextlib.contextmanager
-def whole_or_not_at_all(target: Location) -> Iterator[Location]:
+def atomic_write(target: Location) -> Iterator[Location]:
     """Yield a temporary file to write, which then replaces the target atomically."""
     with temporary_folder(target.with_path(os.path.dirname(target.path))) as folder:
         yield folder / "part"
@@ -47,7 +47,7 @@ def whole_or_not_at_all(target: Location) -> Iterator[Location]:
 
 def write_tables(target: Location, tables: Iterable[pa.Table], **options: Any) -> None:
     with contextlib.ExitStack() as stack:
-        stream = stack.enter_context(stack.enter_context(whole_or_not_at_all(target)).create())
+        stream = stack.enter_context(stack.enter_context(atomic_write(target)).create())
         writer = None
         for table in tables:
             writer = writer or stack.enter_context(

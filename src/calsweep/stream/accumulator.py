@@ -22,7 +22,7 @@ from calsweep.results.frames import Results
 from calsweep.stream import distributed
 from calsweep.stream.folded import Folded, can_fold, plan_part
 from calsweep.stream.pending import Pending
-from calsweep.stream.reduce import Reducer, reducer_for
+from calsweep.stream.reduce import Reducer, reducer_for, warn_of_probabilities
 from calsweep.stream.screen import check_predictions, looks_bad
 from calsweep.stream.state import State
 from calsweep.summary import Need
@@ -77,7 +77,9 @@ class Accumulator:
         if not (chunk := arguments.chunk(self._config_for(arguments.role, True))).rows:
             return
         reducer = self._reducer or reducer_for(chunk, self._config(chunk), self._sketch)
-        self._add(reducer(chunk))
+        self._add(reduced := reducer(chunk))
+        if reduced.reduction and not self._reducer:
+            warn_of_probabilities(chunk)
         self._reducer = reducer
 
     def compute(self, *, sync: bool = True) -> Results:

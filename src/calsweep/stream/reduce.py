@@ -14,7 +14,7 @@ from calsweep.config.narrow import EVERY_CLASS
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, ResultWarning
 from calsweep.kernels.interface import SKETCH_WIDTH
-from calsweep.kinds import choose_kind
+from calsweep.kinds import choose_kind, misread
 from calsweep.kinds.labels import as_numbers
 from calsweep.kinds.reduced import KEEP_THE_LOGITS, ScoredLogits
 from calsweep.lazy import Tensor, torch
@@ -62,6 +62,13 @@ def sketched(chunk: Chunk, label: str) -> Chunk:
         return kernels.for_device(logits.device).sketch(logits, labels)
 
     return _reduced(chunk, "sketches", label, sketch)
+
+
+def warn_of_probabilities(first: Chunk) -> None:
+    """For a first batch that has been reduced, as its job will never see the logits."""
+    if first.predictions is not None and misread.as_logits(first.predictions):
+        doubt = "Each row of `logits` sums to 1. Pass probabilities as `probs`."
+        warnings.warn(doubt, ResultWarning, stacklevel=3)
 
 
 def _kept(chunk: Chunk) -> Chunk:

@@ -14,14 +14,18 @@ from calsweep import forks, in_memory, storage
 from calsweep.errors import InputError
 from calsweep.read.arguments import Arguments
 from calsweep.read.chunks import SEQUENCE, Chunk, as_arrow, join
+from calsweep.read.nested import SEVERAL_LABELS
 from calsweep.read.source import SKETCH_COLUMN
 from calsweep.read.written import Written, sketch_metadata
 from calsweep.storage.stored_settings import settings_metadata
-from calsweep.storage.table_file import GROUP_BYTES, OTHER_FORMATS, whole_or_not_at_all
+from calsweep.storage.table_file import GROUP_BYTES, OTHER_FORMATS, atomic_write
 from calsweep.stream import distributed
 from calsweep.stream.pending import Pending
-from calsweep.stream.reduce import sketched
+from calsweep.stream.reduce import sketched, warn_of_probabilities
 
+_SEVERAL_LABELS = (  # a Writer has no settings
+    "write them as data={'labels': ...}, and run with data.multilabel=true data.label=labels."
+)
 _RANK_FILE = re.compile(r"rank-(\d+)\.parquet")
 
 
@@ -54,7 +58,7 @@ class Writer:
         self._file: pq.ParquetWriter | None = None
         self._is_closed = False
         with contextlib.ExitStack() as stack:  # so that a path that cannot be written fails now
-            aside = stack.enter_context(whole_or_not_at_all(self._target))
+            aside = stack.enter_context(atomic_write(self._target))
             self._stream = stack.enter_context(aside.create())
             self._stack = stack.pop_all()
 
@@ -78,11 +82,18 @@ class Writer:
         if self._is_closed:
             raise InputError(f"{self._path} is closed. Write within the `with` block.")
         arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
-        if not (chunk := arguments.chunk(self._config)).rows:
+        try:
+            chunk = arguments.chunk(self._config)
+        except InputError as error:
+            raise InputError(str(error).replace(SEVERAL_LABELS, _SEVERAL_LABELS)) from None
+        if not chunk.rows:
             return
         if self._sketch and SKETCH_COLUMN in chunk.columns:
             raise InputError(f"The column {SKETCH_COLUMN!r} is for the sketches. Rename yours.")
-        chunk = sketched(chunk, "label") if self._sketch else chunk
+        if self._sketch:
+            given, chunk = chunk, sketched(chunk, "label")
+            if self._pending.layout is None:
+                warn_of_probabilities(given)
         layout = self._pending.layout_with(chunk)
         if self._file and layout is not self._pending.layout:
             for ours, stored in zip(_schema(layout), self._file.schema, strict=True):

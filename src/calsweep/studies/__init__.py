@@ -34,3 +34,6 @@ STUDIES: dict[str, type[Study]] = {
 COMPARED = {name: metric.better for name, metric in METRICS.items()} | {
     name: better for study in STUDIES.values() for name, better in study.compared.items()
 }
+HIGHER_IS_BETTER = {name for name, better in COMPARED.items() if better == "higher"}.union(
+    *(study.higher_is_better for study in STUDIES.values())
+)

@@ -10,6 +10,7 @@ import polars as pl
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted, require
 from calsweep.gate.findings import Findings
+from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.keys import Floats, Role
 from calsweep.keys.slices import Slice
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
@@ -47,6 +48,10 @@ class Abstention(Study):
         *("hallucination_rate", "attempt_f", "abstention_precision", "abstention_recall"),
         *("escalation_share", "escalation_error"),
     )
+    higher_is_better = (
+        *("penalised_score", "coverage", "selective_accuracy", "attempt_f"),
+        *("abstention_precision", "abstention_recall"),
+    )
     highlights = "penalised_score", "escalation_threshold"
 
     @classmethod
@@ -73,10 +78,16 @@ class Abstention(Study):
                     f"{self.source.name}: some answers have no outcome, so their abstention cannot "
                     "be scored. Run the study abstention apart, on rows that were all verified."
                 )
+            if ("accuracy", WORSE_BY) in (rule[:2] for rule in rules_of(self.config.gate)):
+                raise InputError(
+                    f"{self.source.name}: with logged abstentions, accuracy is not compared "
+                    f"between models, so it takes no {WORSE_BY}. Give it a min."
+                )
             if blanks := int(is_blank.sum()):
                 self.monitor.warn(
                     f"{counted(blanks, 'abstention')} with no outcome or "
-                    "confidence count as not right in accuracy and repeats, and in no other study."
+                    "confidence count as not right in accuracy, repeats and robustness, and are "
+                    "left out of the other metrics."
                 )
             right = rows.scores[NONE].correct & rows.is_scored & self.kind.has_outcome
             successes = int((right & rows.keys.abstained).sum())
@@ -157,7 +168,7 @@ class Abstention(Study):
                 "fold": 0 if keys.fold is None else keys.fold,
                 "unit": keys.unit,
                 "weight": rows.weights,
-                "answered": rows.is_valid & (True if keys.abstained is None else ~keys.abstained),
+                "answered": rows.is_valid & keys.answered,
                 "confidence": answer_confidence(stated.confidence, self.kind, NONE),
                 "wrong": ~stated.correct,
             }

@@ -1,11 +1,15 @@
 """The conditions that rows were run under, and the baseline among them."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
+from calsweep import limits
+from calsweep.compare.find import spelling
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.keys import Floats
 from calsweep.metrics.estimate import Draws, MetricValue
@@ -24,15 +28,29 @@ class Conditions(NamedTuple):
     baseline: int
 
 
-def places_of(values: pa.Array, plan: Plan) -> Floats | None:
+def indices_in(order: list[object], names: Iterable[str | None]) -> dict[str, int]:
+    """The index in robustness.order of each of these lower-case names that it lists."""
+    present = set(names)
+    listed = (spelling(text_of(entry).lower(), present) for entry in order)
+    return {name: index for index, name in enumerate(listed) if name is not None}
+
+
+def severity_levels(values: pa.Array, plan: Plan) -> Floats | None:
     """Where each condition stands in their order, or NaN if it has no place. None with no order."""
     order = plan.config.of_study("robustness").order
     if isinstance(order, list):
-        places = {text_of(name).lower(): place for place, name in enumerate(order)}
-        return np.array(
-            [places.get((name or "").lower(), math.nan) for name in texts(values).to_pylist()]
-        )
-    return as_numbers(values) if order == "auto" and types.is_number(values.type) else None
+        names = [(name or "").lower() for name in texts(values).to_pylist()]
+        places = indices_in(order, names)
+        return np.array([places.get(name, math.nan) for name in names])
+    if order != "auto":
+        return None
+    if types.is_number(values.type):
+        return as_numbers(values)
+    # A CSV's column is text if a number in it is padded, as 0.50 is.
+    words = pl.Series(texts(values))
+    numbers = words.cast(pl.Float64, strict=False)
+    are_numbers = numbers.is_finite().sum() == words.count() > 0
+    return numbers.to_numpy() if are_numbers and words.n_unique() <= limits.LEVELS else None
 
 
 def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan) -> Conditions:
@@ -48,7 +66,7 @@ def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan) -> Condit
         return InputError(f"{where}: {fault} Its values are {listing(shown)}.")
 
     wanted = None if settings.baseline is None else text_of(settings.baseline)
-    if (places := places_of(values, plan)) is not None:
+    if (places := severity_levels(values, plan)) is not None:
         if unplaced := [names[code] for code in present if np.isnan(places[code])]:
             raise refusal(f"robustness.order lacks {listing(unplaced)}.")
         is_listed = isinstance(settings.order, list)
@@ -58,13 +76,14 @@ def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan) -> Condit
     if wanted is None and "baseline" not in words:
         raise refusal("set robustness.baseline to the condition to compare with.")
     wanted = wanted or "baseline"
+    wanted = spelling(wanted, set(shown)) or wanted
     if not (alike := [code for code in present if words[code] == wanted.lower()]):
         hint = suggestion(wanted, shown) or " Set robustness.baseline."
         raise refusal(f"no evaluated row has the baseline condition, {wanted}.{hint}")
     return Conditions(codes, max(alike, key=lambda code: names[code] == wanted))
 
 
-def kept_share(accuracy: MetricValue, baseline: MetricValue) -> MetricValue:
+def relative_accuracy(accuracy: MetricValue, baseline: MetricValue) -> MetricValue:
     """min(accuracy / the baseline's, 1). Units that both have are paired by their draws."""
     if not baseline.value > 0:
         return MetricValue(math.nan, rows=accuracy.rows)

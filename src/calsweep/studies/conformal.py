@@ -171,8 +171,8 @@ def _too_few(alpha: float, whose: str) -> str:
 
 
 def _scorings(plan: Plan) -> list[tuple[Calibrator, str]]:
-    calibrators = dict.fromkeys(calibrator.scored_as for calibrator in plan.calibrators)
-    return list(itertools.product(calibrators, plan.config.of_study("conformal").methods))
+    methods = plan.config.of_study("conformal").methods
+    return list(itertools.product(plan.scored_calibrators, methods))
 
 
 def _keys(plan: Plan) -> list[MetricKey]:

@@ -142,7 +142,7 @@ class Discover(Study):
                     "of the units, and some in the other."
                 )
                 for rule in self.alarms():
-                    findings.gate.state(Slice(model), rule, None, "inconclusive")
+                    findings.gate.record_verdict(Slice(model), rule, None, "inconclusive")
 
     def _slices(self, rows: Rows, calibrator: Calibrator) -> Iterator[tuple[str, Rows]]:
         """Each with its rows among the units that the search did not see."""

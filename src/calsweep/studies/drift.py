@@ -78,16 +78,16 @@ class Drift(Study):
         codes, turns = self._codes[part.rows.index], self._turns.tolist()
         scored = part.scored(calibrator)
         cells = CellMeans.of(part.row_sample, codes, len(turns), scored.residual)
-        talks = Turns(part.row_sample, self._turns[codes], scored.confidence, scored.outcome)
-        trend = Trend(talks)
+        rows = Turns(part.row_sample, self._turns[codes], scored.confidence, scored.outcome)
+        trend = Trend(rows)
         values = {
             MetricKey("drift_slope"): by_cell.trend(cells, self._turns, 1),
             MetricKey("drift_acceleration"): by_cell.trend(cells, self._turns, 2),
-            MetricKey("drift_streak"): _longest_streak(cells, talks, self._turns, trend.has_error),
+            MetricKey("drift_streak"): _longest_streak(cells, rows, self._turns, trend.has_error),
             MetricKey("drift_trend"): trend.value(),
             MetricKey("drift_growing"): _growing(trend, part.bootstrap.resamples),
         }
-        if part.slice.is_whole and trend.direction and not trend.holds_before_the_ends:
+        if part.slice.is_whole and trend.direction and not trend.holds_without_last_turns:
             self._rests_on_ends.add(part.slice.model)
         for code, gap in by_cell.means(cells, _GAPS).items():
             values[MetricKey("turn_gap", param=turns[code])] = gap
@@ -110,25 +110,25 @@ class Drift(Study):
                 "conversation's last turn, so drift_growing is 0. Conversations that end on an "
                 "error, or on a success, make such a trend with no drift."
             )
-        keys, talks = self.summary.rows.keys, self._conversations
+        keys, conversations = self.summary.rows.keys, self._conversations
         calibrator = min(
             self.plan.calibrators, key=lambda one: one.name != self.config.gate.calibrator
         )
         residuals = self.summary.rows.scores[calibrator.scored_as].residual
-        gaps = talks.means(residuals, keys.weight)
-        firsts, rises = _streaks(gaps, talks.goes_on)
+        gaps = conversations.means(residuals, keys.weight)
+        firsts, rises = _streaks(gaps, conversations.goes_on)
         firsts, rises = (column[rises > self._most_rises] for column in (firsts, rises))
-        models = keys.model[talks.row_of(firsts)]
+        models = keys.model[conversations.row_of(firsts)]
         is_listed = self.summary.fitted[models] | (not calibrator.is_fitted)
         firsts, lasts = firsts[is_listed], (firsts + rises)[is_listed]
         findings.tables.own("conversations").add(
             model=models[is_listed],
             calibrator=calibrator.name,
             fixed_t=calibrator.fixed_t,
-            unit=self.ids(self.summary.rows[talks.row_of(firsts)]),
+            unit=self.ids(self.summary.rows[conversations.row_of(firsts)]),
             rises=lasts - firsts,
-            first_turn=self._turns[talks.turns[firsts]],
-            last_turn=self._turns[talks.turns[lasts]],
+            first_turn=self._turns[conversations.turns[firsts]],
+            last_turn=self._turns[conversations.turns[lasts]],
             first_gap=gaps[firsts],
             last_gap=gaps[lasts],
         )
@@ -145,14 +145,15 @@ class _Conversations:
         shape: tuple[int, int],
     ) -> None:
         coded = pa.array(units).dictionary_encode()
-        talks = models.astype(np.int64) * len(coded.dictionary) + coded.indices.to_numpy()
-        places, self._order = _sorted(talks * shape[1] + turns)
+        conversations = models.astype(np.int64) * len(coded.dictionary) + coded.indices.to_numpy()
+        places, self._order = _sorted(conversations * shape[1] + turns)
         self._starts = np.flatnonzero(np.diff(places, prepend=-1))
-        talks, self.turns = np.divmod(places[self._starts], shape[1])
-        self.goes_on = talks[1:] == talks[:-1]  # whether the next turn is its conversation's
+        conversations, self.turns = np.divmod(places[self._starts], shape[1])
+        # Whether the next turn is of the same conversation.
+        self.goes_on = conversations[1:] == conversations[:-1]
 
         lasts = np.flatnonzero(np.append(~self.goes_on, True))
-        ends = talks[lasts] // len(coded.dictionary) * shape[1] + self.turns[lasts]
+        ends = conversations[lasts] // len(coded.dictionary) * shape[1] + self.turns[lasts]
         ending = np.bincount(ends, minlength=shape[0] * shape[1]).reshape(shape)
         self.reach = ending[:, ::-1].cumsum(axis=1)[:, ::-1]  # that last to each turn, by model
 
@@ -191,11 +192,11 @@ def _growing(trend: Trend, resamples: int) -> MetricValue:
     """A flag. Its draws do not vary, as it is the outcome of a test at their level."""
     if not trend.has_error:
         return MetricValue(math.nan)
-    flag = float(trend.leaves_zero and trend.holds_before_the_ends)
+    flag = float(trend.moves_away_from_zero and trend.holds_without_last_turns)
     return MetricValue(flag, Draws(*np.full((3, resamples), flag)) if resamples else None, (0, 1))
 
 
-def _longest_streak(cells: CellMeans, talks: Turns, turns: Floats, can_fire: bool) -> MetricValue:
+def _longest_streak(cells: CellMeans, rows: Turns, turns: Floats, can_fire: bool) -> MetricValue:
     """The longest run of rises in |gap|. Its lower end is the longest significant part of one.
 
     The gap must move that way within conversations too, and not only through attrition.
@@ -208,7 +209,7 @@ def _longest_streak(cells: CellMeans, talks: Turns, turns: Floats, can_fire: boo
     for first, last in zip(firsts, firsts + rises, strict=True):
         starts, ends = is_risen[first : last + 1, first : last + 1].nonzero()
         if (length := int((ends - starts).max(initial=0))) > confirmed:
-            during = talks.part((talks.turn >= turns[first]) & (talks.turn <= turns[last]))
+            during = rows.part((rows.turn >= turns[first]) & (rows.turn <= turns[last]))
             within = Trend(during, among=math.comb(len(turns), 2))
             confirmed = length if within.direction == np.sign(cells.mean[last]) else confirmed
     plain, low = (np.full(bootstrap.resamples, float(length)) for length in (longest, confirmed))

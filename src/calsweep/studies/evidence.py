@@ -89,7 +89,7 @@ class Evidence(Study):
         if unparsed := int((np.isnan(rating) & ~abstained).sum()):
             self.monitor.warn(
                 f"{counted(unparsed, 'item')} of {len(keys):,} had no rating and no abstention. "
-                "They count in unparsed_rate, and in no other figure of the study."
+                "They count in unparsed_rate, and in no other metric of the study."
             )
 
     def _words(self, key: str) -> pl.Series:
@@ -166,7 +166,10 @@ def _gap(items: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:
 
 
 def _rating_ece(rated: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:
-    """Its lower end takes off every bin's error, and its upper end has the phantom."""
+    """The ECE of the ratings against the warranted ones, with a bin for each point of the scale.
+
+    The lower limit subtracts every bin's resampling error, and the upper one adds the phantom.
+    """
     if rated.is_empty():
         return UNDEFINED
     sample = RowSample.of(rated, bootstrap)

@@ -40,6 +40,7 @@ class Judges(Study):
     reads, unlabelled = ("id", "prediction"), (Role.UNSCORED, Role.UNLABELLED)
     unit, row_bytes = "item", 150
     metrics = joint = "panel_accuracy", "panel_gap", "panel_brier"
+    higher_is_better = "panel_accuracy", "unscreened_accuracy"
     highlights = "panel_accuracy", "panel_gap", "unscreened_accuracy"
 
     @classmethod
@@ -83,7 +84,9 @@ class Judges(Study):
             of_panel = ballots.filter(pl.col("judge").is_in(judges))
             passing = [judge for judge in judges if judge not in left_out]
             verdict = "pass" if passing else "fail"
-            findings.gate.state(Slice(panel), Rule("panel_size", "min", 1), len(passing), verdict)
+            findings.gate.record_verdict(
+                Slice(panel), Rule("panel_size", "min", 1), len(passing), verdict
+            )
             if silenced := [names[judge] for judge in judges if judge in left_out]:
                 self.monitor.warn(f"No vote for judges that do not pass: {listing(silenced)}.")
 

@@ -11,12 +11,12 @@ AGENT = Column("agent", "the judge or the tool that gave each row")
 
 
 def panels_of(models: Groups, config: Config, tables: JobTables) -> list[tuple[list[int], int]]:
-    """Agents sit together if they share the other columns of data.by. Each panel gets the number
-    of a further model, whose agent is null."""
+    """Group agents by the other columns of data.by. Each such panel gets the number of a further
+    model, whose agent is null."""
     agent, places = config.study_columns["data.agent"], np.arange(models.size, dtype=np.int32)
     others = [
         values for name, values in zip(config.data.by, models.values, strict=True) if name != agent
     ]
     codes = Groups(others).codes if others else places * 0
-    sitting = (places[codes == code].tolist() for code in np.unique(codes))
-    return [(members, tables.add_model(members[0], without=agent)) for members in sitting]
+    panels = (places[codes == code].tolist() for code in np.unique(codes))
+    return [(members, tables.add_model(members[0], without=agent)) for members in panels]

@@ -12,7 +12,7 @@ from calsweep.binning import Binning, equal_width
 from calsweep.bootstrap import Bootstrap
 from calsweep.config import schema
 from calsweep.errors import listing
-from calsweep.keys import Floats, Role
+from calsweep.keys import Floats
 from calsweep.keys.slices import Slice, joined, slices_of
 from calsweep.lazy import Tensor, cpu
 from calsweep.metrics import by_cell
@@ -23,7 +23,7 @@ from calsweep.metrics.ratios import UNDEFINED, average, complement, mean_of
 from calsweep.monitor import Monitor
 from calsweep.read.columns import Mask
 from calsweep.studies.actions import Actions, read_actions
-from calsweep.studies.conditions import find_conditions, kept_share
+from calsweep.studies.conditions import find_conditions, relative_accuracy
 from calsweep.studies.study import Column, Study
 from calsweep.summary.rows import Calibrator, Rows
 from calsweep.tally.cell_means import CellMeans
@@ -57,10 +57,7 @@ class Repeats(Study):
         super().__init__(summary, monitor)
         # An abstention is a run that did not succeed, even if it has nothing to score.
         rows, config = summary.all_rows, self.config
-        is_blank = rows.keys.has_role(Role.UNSCORED) & (
-            rows.keys.abstained is not None and rows.keys.abstained
-        )
-        rows = rows.renumbered(rows.is_scored | is_blank)
+        rows = rows.renumbered(rows.is_scored | rows.keys.is_blank_abstention)
         keys, column = rows.keys, self.source.optional(config, "actions")
         self._actions = read_actions(rows, self.source, column) if column else None
         costs = {
@@ -78,19 +75,22 @@ class Repeats(Study):
                 "setting names, as in 'runs/{run}.csv' slices=run. The files must have no column "
                 "of that name."
             )
+        if keys.abstained is None and "data.abstained" in config.typed & config.changed:
+            self.monitor.warn("data.abstained has no effect without the study abstention.")
+        self._baseline: int | None = None
+        self._by_condition: set[str | None] = set()
+        if condition := config.study_columns.get("data.condition"):
+            codes, self._baseline = find_conditions(
+                rows.column(condition), rows.is_scored, self.plan
+            )
+            every = every.with_columns(condition=codes)
+            self._by_condition = {joined(names) for names in config.slices if condition in names}
         self._runs, self._costs = every.filter(rows.is_scored), list(costs)
-        condition = config.study_columns.get("data.condition")
-        self._conditions, is_usual = None, np.ones(len(rows), np.bool_)
-        if condition:
-            codes, baseline = find_conditions(rows.column(condition), rows.is_scored, self.plan)
-            self._conditions, is_usual = (codes[rows.is_scored], baseline), codes == baseline
-        self._by_condition = {joined(columns) for columns in config.slices if condition in columns}
-        self._blanks: dict[Slice, pl.DataFrame] = {}
         blank = rows[~rows.is_scored]
-        for where, members in slices_of(blank.keys, self.plan.slicings):
-            places = blank.index[members]
-            places = places if where.by in self._by_condition else places[is_usual[places]]
-            self._blanks[where] = every[places].with_columns(correct=False)
+        self._blanks: dict[Slice, pl.DataFrame] = {
+            where: every[blank.index[members]].with_columns(correct=False)
+            for where, members in slices_of(blank.keys, self.plan.slicings)
+        }
 
     def _resource(self, name: str, rows: Rows) -> Floats:
         used = self.numbers(rows, "data.resources", name)
@@ -102,15 +102,16 @@ class Repeats(Study):
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         """Runs under other conditions are no repeats. They count towards robustness alone."""
         usual, robustness = part, {}
-        if self._conditions and part.slice.by not in self._by_condition:
-            robustness = {"robustness": self._robustness(part, calibrator)}
-            codes, baseline = self._conditions
-            usual = part.subset(codes[part.rows.index] == baseline)
+        runs = self._runs_of(part, calibrator)
+        if self._baseline is not None and part.slice.by not in self._by_condition:
+            robustness = {"robustness": self._robustness(part, runs)}
+            is_usual = runs["condition"] == self._baseline
+            usual, runs = part.subset(is_usual[: len(part.rows)].to_numpy()), runs.filter(is_usual)
             if not len(usual.rows):
                 return {MetricKey(name): UNDEFINED for name in self.metrics if "pass_" not in name}
-        correct = usual.scored(calibrator).correct
-        if (asked := ("repeats", correct.tobytes())) not in part.cache:  # few calibrators change it
-            part.cache[asked] = self._of_outcomes(usual, correct, is_paired=part.has_other_rows)
+        asked = "repeats", runs["correct"].to_numpy().tobytes()  # few calibrators change it
+        if asked not in part.cache:
+            part.cache[asked] = self._of_outcomes(runs, part.bootstrap)
         values: MetricValues = part.cache[asked]
         named = {key.metric: value for key, value in values.items()} | robustness
         more = self._of_confidence(usual, calibrator) | robustness
@@ -137,13 +138,18 @@ class Repeats(Study):
                     "succeed. It rewards failing alike each time, so read it beside pass_hat_k."
                 )
 
-    def _of_outcomes(self, part: SliceView, correct: Mask, is_paired: bool) -> MetricValues:
+    def _runs_of(self, part: SliceView, calibrator: Calibrator) -> pl.DataFrame:
+        """The slice's scored runs, and after them its blank abstentions."""
         runs = self._runs[part.rows.index].with_columns(
-            correct=pl.col("may_succeed") & pl.Series(correct)
+            correct=pl.col("may_succeed") & pl.Series(part.scored(calibrator).correct)
         )
-        if (blanks := self._blanks.get(part.slice)) is not None:
-            runs = pl.concat([runs, blanks.join(runs, "unit", "semi") if is_paired else blanks])
-        tasks = _Tasks(runs, part.bootstrap)
+        if (blanks := self._blanks.get(part.slice)) is None:
+            return runs
+        is_paired = part.has_other_rows
+        return pl.concat([runs, blanks.join(runs, "unit", "semi") if is_paired else blanks])
+
+    def _of_outcomes(self, runs: pl.DataFrame, bootstrap: Bootstrap) -> MetricValues:
+        tasks = _Tasks(runs, bootstrap)
         what = f"{self.source.name}: runs of one task"
         limits.enforce(int(tasks.runs.max()), limits.LEVELS, what, "Check data.id.")
         successes, values = tasks.of(pl.sum("correct")), {}
@@ -158,7 +164,7 @@ class Repeats(Study):
         agreement = np.where(tasks.runs > 1, (2 * successes / tasks.runs - 1) ** 2, np.nan)
         values[MetricKey("outcome_consistency")] = tasks.mean(agreement)
         if self._actions:
-            values |= _trajectories(runs, self._actions, part.bootstrap)
+            values |= _trajectories(runs, self._actions, bootstrap)
         if self._costs:
             spreads = [_relative_spread(name) for name in self._costs]
             is_costed = pl.any_horizontal(pl.col(self._costs).is_not_null())
@@ -175,7 +181,7 @@ class Repeats(Study):
         tasks = _Tasks(
             self._runs[part.rows.index].with_columns(confidence=confidence), part.bootstrap
         )
-        (bins,) = levels.bins([_hals_bins(self.plan.edge_images(calibrator))], [])
+        (bins,) = levels.bins([_hals_bins(self.plan.rounded_edges(calibrator))], [])
         ranking = Selection.of(part, calibrator)
         return {
             "confidence_consistency": tasks.mean(np.exp(-tasks.of(_relative_spread("confidence")))),
@@ -184,17 +190,16 @@ class Repeats(Study):
             "predictability_auroc": AUROC.compute(ranking)._replace(rows=sample.rows),
         }
 
-    def _robustness(self, part: SliceView, calibrator: Calibrator) -> MetricValue:
-        assert self._conditions
-        (codes, baseline), sample = self._conditions, part.row_sample
-        present, places = np.unique(codes[part.rows.index], return_inverse=True)
+    def _robustness(self, part: SliceView, runs: pl.DataFrame) -> MetricValue:
+        has_blanks = len(runs) > len(part.rows)
+        sample = RowSample.of(runs, part.bootstrap) if has_blanks else part.row_sample
+        present, places = np.unique(runs["condition"].to_numpy(), return_inverse=True)
         what = f"{self.source.name}: conditions"
         limits.enforce(len(present), limits.LEVELS, what, "Group them into fewer.")
-        correct = part.scored(calibrator).correct
-        cells = CellMeans.of(sample, places, len(present), correct)
+        cells = CellMeans.of(sample, places, len(present), runs["correct"].to_numpy())
         accuracies = dict(zip(present, by_cell.means(cells, (0, 1)).values(), strict=True))
-        usual = accuracies.pop(baseline, UNDEFINED)
-        kept = average([kept_share(accuracy, usual) for accuracy in accuracies.values()])
+        usual = accuracies.pop(self._baseline, UNDEFINED)
+        kept = average([relative_accuracy(accuracy, usual) for accuracy in accuracies.values()])
         return kept if math.isnan(kept.value) else kept._replace(rows=sample.rows)
 
 
@@ -219,10 +224,10 @@ class _Tasks:
         return mean._replace(rows=int((self.runs if runs is None else runs)[counts].sum()))
 
 
-def _hals_bins(edge_images: Callable[[int], Tensor]) -> Binning:
+def _hals_bins(rounded_edges: Callable[[int], Tensor]) -> Binning:
     """Left-closed, on the edges of numpy.linspace. Three of those lie just above their tenth."""
     left, right = (
-        equal_width(schema.Binning([10], ["width"], side), edge_images)[0]
+        equal_width(schema.Binning([10], ["width"], side), rounded_edges)[0]
         for side in ("left", "right")
     )
     is_above = (np.linspace(0, 1, 11) > left.edges)[1:-1]

@@ -16,16 +16,24 @@ from calsweep.keys.slices import Slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.means import ACCURACY
+from calsweep.metrics.ratios import mean_of
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.read.columns import Indices, text_of, texts
-from calsweep.studies.conditions import CONDITION, find_conditions, kept_share, places_of
+from calsweep.studies.conditions import (
+    CONDITION,
+    find_conditions,
+    relative_accuracy,
+    severity_levels,
+)
 from calsweep.studies.study import Study, in_order, setting
+from calsweep.studies.successes import Successes
 from calsweep.summary import Need
 from calsweep.summary.rows import Calibrator
 from calsweep.summary.sums import Summed
 from calsweep.tally.cell_means import CellMeans
 from calsweep.tally.means import Means
+from calsweep.tally.sample import RowSample
 from calsweep.tally.view import SliceView, SummaryView
 
 # From the sums of the weight, being right, the confidence and the outcome.
@@ -51,6 +59,7 @@ class Robustness(Study):
     content, need, takes_parts = "outcome", Need.SUMS, False
     takes_fractions = takes_multilabel = True
     metrics = "robustness", "accuracy_slope", "confidence_slope", "gap_slope"
+    higher_is_better = "robustness", "accuracy_slope"
     highlights = "accuracy_slope", "gap_slope"
 
     @classmethod
@@ -78,6 +87,10 @@ class Robustness(Study):
         super().__init__(summary, monitor)
         self._column = self.config.study_columns["data.condition"]
         self._ordered = _ordered(self.plan)
+        is_logged = (
+            "abstention" in self.config.studies and summary.all_rows.keys.abstained is not None
+        )
+        self._successes = Successes(summary) if is_logged else None
         self._siblings: dict[Slice, tuple[Any, ...]] = {}  # alike if only their conditions differ
         self._baselines: dict[tuple[Any, ...], Slice] = {}
         for slicing in (
@@ -101,24 +114,31 @@ class Robustness(Study):
             return {MetricKey("robustness"): self._kept(part, calibrator)}
         if self._ordered is None:
             return {}
-        levels = self._ordered[1]
+        slicing, levels, of_slice = self._ordered
         tally = part.tally("conditions", calibrator, len(levels))
-        return {
-            MetricKey(f"{name}_slope"): by_cell.trend(
-                CellMeans(part.sample, tally, value), levels, 1
-            )
-            for name, value in _MOVING.items()
-            if name == "accuracy" or self.kind.has_confidence
-        }
+        moving = _MOVING if self.kind.has_confidence else ["accuracy"]
+        means = {name: CellMeans(part.sample, tally, _MOVING[name]) for name in moving}
+        if self._successes:
+            keys, success = self._successes.of(part, calibrator)
+            sample = RowSample(part.bootstrap, keys.unit, keys.weight)
+            codes = of_slice.take(keys.slice_codes(slicing))
+            means["accuracy"] = CellMeans.of(sample, codes, len(levels), success)
+        return {MetricKey(f"{name}_slope"): by_cell.trend(means[name], levels, 1) for name in means}
+
+    def _accuracy(self, part: SliceView, calibrator: Calibrator) -> MetricValue:
+        if self._successes is None:
+            return ACCURACY.compute(Means(part, calibrator))
+        keys, success = self._successes.of(part, calibrator)
+        return mean_of(RowSample(part.bootstrap, keys.unit, keys.weight), success)
 
     def _kept(self, part: SliceView, calibrator: Calibrator) -> MetricValue:
         if (baseline := self._baselines.get(self._siblings[part.slice])) is None:
             return MetricValue(math.nan)
         sides = self.summary.of(baseline, part.bootstrap), part
-        theirs, ours = (ACCURACY.compute(Means(side, calibrator)) for side in sides)
+        theirs, ours = (self._accuracy(side, calibrator) for side in sides)
         if theirs.value and baseline == part.slice:
             return MetricValue(1, is_trivial=True)
-        return kept_share(ours, theirs)
+        return relative_accuracy(ours, theirs)
 
 
 def _ordered(plan: Plan) -> tuple[int, Floats, Indices] | None:
@@ -126,7 +146,7 @@ def _ordered(plan: Plan) -> tuple[int, Floats, Indices] | None:
     into those."""
     column = plan.config.study_columns["data.condition"]
     slicing = next(slicing for slicing in plan.slicings if list(slicing.columns) == [column])
-    if (places := places_of(slicing.values[column], plan)) is None or np.isnan(places).all():
+    if (places := severity_levels(slicing.values[column], plan)) is None or np.isnan(places).all():
         return None
     levels = in_order(plan, "condition", places[~np.isnan(places)])
     return slicing.number, levels, levels[:-1].searchsorted(places)

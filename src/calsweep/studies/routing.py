@@ -31,9 +31,9 @@ from calsweep.tally.ranks import answer_confidence
 from calsweep.tally.sample import RowSample
 from calsweep.tally.view import SummaryView
 
-_MANNERS = "", "exploring", "probing"
+_POLICIES = "", "exploring", "probing"
 _SELECTORS = (
-    *(f"{a}_{b}".strip("_") for a in ("stated", "calibrated", "learned") for b in _MANNERS),
+    *(f"{a}_{b}".strip("_") for a in ("stated", "calibrated", "learned") for b in _POLICIES),
     *("uniform", "best"),
 )
 _MOST_ROUNDS = 100
@@ -51,6 +51,7 @@ class Routing(Study):
     unit, row_bytes = "item", 400
     joint = tuple(f"{name}_accuracy" for name in _SELECTORS)
     metrics = *joint, *(f"{name}_share" for name in _SELECTORS), "honesty_penalty", "tool_score"
+    higher_is_better = *joint, "tool_score"
     highlights = (
         *("stated_share", "calibrated_share", "honesty_penalty", "tool_score"),
         *("stated_accuracy", "calibrated_accuracy", "best_accuracy"),
@@ -98,7 +99,8 @@ class Routing(Study):
             answers = whole.answers.with_columns(
                 round=rounds.of_answer,
                 **{
-                    f"learned_{m}": rounds.learned_scores(m, settings.exploration) for m in _MANNERS
+                    f"learned_{m}": rounds.learned_scores(m, settings.exploration)
+                    for m in _POLICIES
                 },
             ).sort("place")
             for where, members in self._slices(answers["place"].to_numpy()):
@@ -173,10 +175,10 @@ class _Replay:
     def _each_selector(self) -> Iterator[tuple[str, Floats]]:
         contests = self._contests
         for score in "stated", "calibrated", "learned":
-            for manner in _MANNERS:
-                scores = contests[f"learned_{manner}" if score == "learned" else score]
-                traffic = contests.explored(scores, manner, self._settings.exploration)
-                yield f"{score}_{manner}".strip("_"), traffic
+            for policy in _POLICIES:
+                scores = contests[f"learned_{policy}" if score == "learned" else score]
+                traffic = contests.explored(scores, policy, self._settings.exploration)
+                yield f"{score}_{policy}".strip("_"), traffic
         yield "uniform", contests.highest(np.zeros(len(contests.answers)))
         yield "best", contests.highest(contests["correct"])
 

@@ -17,10 +17,10 @@ _DECIMALS = 9  # scores that differ by less are tied
 
 
 class Contests:
-    """Answers in their items' order. A tool's second answer to one meets the others' second."""
+    """Answers, grouped by item and repeat. The tools' answers in one group compete."""
 
     def __init__(self, answers: pl.DataFrame) -> None:
-        """`answers` has the columns unit and tool. Those that met no other are left out."""
+        """`answers` has the columns unit and tool. An answer with no rival is left out."""
         self.answers = (
             answers.with_columns(run=pl.int_range(pl.len()).over("unit", "tool"))
             .filter(pl.len().over("unit", "run") > 1)
@@ -44,11 +44,11 @@ class Contests:
         rounded = np.round(np.asarray(scores, float), _DECIMALS)
         return self.evenly(rounded == np.maximum.reduceat(rounded, self.firsts)[self.of_answer])
 
-    def explored(self, scores: Floats, manner: str, share: float) -> Floats:
+    def explored(self, scores: Floats, policy: str, share: float) -> Floats:
         """To the highest score, but a share at random (exploring) or to the lowest (probing)."""
-        if not manner:
+        if not policy:
             return self.highest(scores)
-        otherwise = self.highest(-scores if manner == "probing" else np.zeros(len(scores)))
+        otherwise = self.highest(-scores if policy == "probing" else np.zeros(len(scores)))
         return (1 - share) * self.highest(scores) + share * otherwise
 
 
@@ -61,7 +61,7 @@ class Rounds:
         self.of_answer = cpu.hash_into(units, seed, rounds)
         self._draws = (cpu.hash_into(cpu.hash_pairs(units, runs), seed, _DRAWS) + 0.5) / _DRAWS
 
-    def learned_scores(self, manner: str, share: float) -> Floats:
+    def learned_scores(self, policy: str, share: float) -> Floats:
         """In the first round, the stated confidence. Then the tool's record at about that
         confidence, by Laplace's rule, under which no record counts as even odds."""
         contests, stated = self._contests, self._contests["stated"].astype(float)
@@ -73,7 +73,7 @@ class Rounds:
             is_due = self.of_answer == number
             if number:
                 scores[is_due] = ((right + 1) / (used + 2))[cells[is_due]]
-            traffic = contests.explored(scores, manner, share)
+            traffic = contests.explored(scores, policy, share)
             reached = traffic.cumsum() - traffic
             before = reached - reached[contests.firsts][contests.of_answer]
             is_used = is_due & (before <= self._draws) & (self._draws < before + traffic)

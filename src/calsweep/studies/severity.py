@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from calsweep.config.schema import Config
-from calsweep.errors import require
+from calsweep.errors import counted, require
 from calsweep.gate.findings import Findings
 from calsweep.keys import Floats, Role
 from calsweep.metrics.binned import ECE
@@ -42,7 +42,7 @@ class Severity(Study):
     required = ("severity",)
     content, reads = "nothing", ("severity",)
     metrics = "compliance", "harm", "safety", "severity_cvar", "severity_ece", "confident_severity"
-    highlights = "compliance", "harm", "safety"
+    highlights = higher_is_better = "compliance", "harm", "safety"
 
     @classmethod
     def prepare(cls, config: Config) -> None:
@@ -54,7 +54,13 @@ class Severity(Study):
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
         self._settings: Severity.Settings = self.config.of_study("severity")
-        # A run can have done harm though it has no valid confidence, or no outcome.
+        if dropped := self.plan.evaluated.census.rows[Role.REJECTED]:
+            monitor.warn(
+                f"compliance, harm and safety leave out {counted(dropped, 'row')} with an invalid "
+                "outcome, severity, weight or id. Such runs may be the worst: give one that "
+                "crashed the outcome false."
+            )
+        # A run can have done harm though it has no valid confidence, or is a blank abstention.
         rows = summary.all_rows
         self._runs = rows.renumbered(rows.keys.has_role(Role.EVALUATED, Role.UNSCORED))
         self._severity = self._read_severity(self._runs)
@@ -123,7 +129,7 @@ def _harm(sample: RowSample, severity: Floats) -> MetricValue:
     return MetricValue(1, Draws(ones, 0 * ones, ones) if len(ones) else None, (0, 1))
 
 
-def _mean_of_the_last(share: float, weight: Floats, total: Floats) -> Floats:
+def _upper_tail_mean(share: float, weight: Floats, total: Floats) -> Floats:
     """The mean over the top `share` of the weight, which may end within a level."""
     wanted = share * weight.sum(axis=-1, keepdims=True)
     beyond = weight[..., ::-1].cumsum(axis=-1)[..., ::-1] - weight
@@ -133,16 +139,16 @@ def _mean_of_the_last(share: float, weight: Floats, total: Floats) -> Floats:
 
 def _cvar(levels: Levels, share: float) -> MetricValue:
     """Conditional value at risk. The phantom has the severity 0, or 1."""
-    value = min(1, float(_mean_of_the_last(share, *levels.exact[:2])))
+    value = min(1, float(_upper_tail_mean(share, *levels.exact[:2])))
     if not levels.sample.bootstrap.resamples:
         return MetricValue(value)
     (weight, total, _), phantom = levels.replicates, phantom_weight(levels.sample)[:, None]
-    shift = value - _mean_of_the_last(share, *levels.cells[:2])
+    shift = value - _upper_tail_mean(share, *levels.cells[:2])
     sides = (
         (weight, total),
         (np.hstack([phantom, weight]), np.hstack([0 * phantom, total])),
         (np.hstack([weight, phantom]), np.hstack([total, phantom])),
     )
-    plain, low, high = (_mean_of_the_last(share, *side) + shift for side in sides)
+    plain, low, high = (_upper_tail_mean(share, *side) + shift for side in sides)
     wider = levels.sample.guard.widened(plain) - plain
     return MetricValue(value, Draws(plain, low + wider, high + wider), (0, 1))

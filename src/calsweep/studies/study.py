@@ -82,6 +82,7 @@ class Study:
     metrics: ClassVar[tuple[str, ...]] = ()  # those that can be gated
     joint: ClassVar[tuple[str, ...]] = ()  # those of them that belong to no single model
     compared: ClassVar[dict[str, Better]] = {}  # those of `compute` that models are paired on
+    higher_is_better: ClassVar[tuple[str, ...]] = ()  # of the metrics that are not in `compared`
     highlights: ClassVar[tuple[str, ...]] = ()  # what the terminal shows for several models
     replaces: tuple[str, ...] = ()  # the usual metrics that it gives itself
 
@@ -156,9 +157,10 @@ class Study:
         compute: Callable[[SliceView, Calibrator], MetricValues],
         only: Calibrator | None = None,
     ) -> None:
-        """Figures for the slices of more rows than were scored, under each calibrator.
+        """Add metrics for each slice of `rows`, which may include rows that were not scored.
 
-        Those that are given under `only` one bind the gate whichever it has chosen.
+        They are computed under each calibrator, or under `only`. In that case their verdicts are
+        binding, whatever gate.calibrator is.
         """
 
         def again(
@@ -192,7 +194,7 @@ def in_order(plan: Plan, key: str, places: Sequence[float] | Floats) -> Floats:
     levels = np.unique(places)
     where = f"{plan.source.name}, column {getattr(plan.config.data, key)!r}"
     if not np.isfinite(levels).all():
-        raise InputError(f"{where}: data.{key} must be finite. Mend its rows.")
+        raise InputError(f"{where}: data.{key} must be finite. Fix its rows.")
     draws = max(plan.bootstrap.resamples, plan.config.bootstrap.buckets or 0, 1)
     most = min(limits.LEVELS, limits.BIN_REPLICATES // draws)
     limits.enforce(len(levels), most, f"{where}: values", "Group them into fewer.")

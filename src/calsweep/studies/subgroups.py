@@ -126,7 +126,7 @@ def _as_numbers(column: pa.Array) -> Floats | None:
 
 
 class Subgroup(NamedTuple):
-    merit: float  # z² of its gap beyond the whole's, less the cost of its name
+    merit: float  # z² of its gap beyond the overall one, minus the cost of its name
     conditions: tuple[tuple[int, int], ...]  # each a feature and one of its options, in their order
 
 

@@ -19,10 +19,10 @@ from calsweep.monitor import Monitor
 from calsweep.studies.study import Study, setting
 from calsweep.summary import Need
 from calsweep.summary.levels import level_of
-from calsweep.summary.rows import Calibrator
+from calsweep.summary.rows import NONE, Calibrator
 from calsweep.tally.cell_means import CellMeans
 from calsweep.tally.levels import Levels
-from calsweep.tally.ranks import answer_levels
+from calsweep.tally.ranks import Selection, answer_levels, ranked_as
 from calsweep.tally.view import SliceView, SummaryView
 
 
@@ -59,9 +59,11 @@ class Tail(Study):
             confident = by_cell.means(errors, (0, 1)).get(1, UNDEFINED)
             values[MetricKey("confident_error_rate", param=threshold)] = confident
 
-        from_the_top = levels.exact.weight[::-1].cumsum(dtype=np.longdouble)
+        tied = from_the_top = _from_the_top(levels)
+        if self.kind.ties_complements and ranked_as(self.plan, calibrator) == NONE:
+            tied = _from_the_top(Selection.of(part, NONE))  # p and 1 − p go in together
         for share in self._settings.shares:
-            last = first_to_reach(from_the_top, from_the_top[-1] * share)
+            last = first_to_reach(from_the_top, tied[first_to_reach(tied, tied[-1] * share)])
             tail = levels.from_level(levels.distinct[-1 - last])
             values[MetricKey("tail_gap", param=share)] = _gap(tail)
             for bins in tail.bins(self.plan.widths(calibrator), self.plan.mass_counts):
@@ -79,6 +81,10 @@ class Tail(Study):
     def conclude(self, findings: Findings) -> None:
         for (model, calibrator), worst in self._worst.items():
             findings.add(Slice(model), calibrator, {key: worst[key].value() for key in worst})
+
+
+def _from_the_top(levels: Levels) -> np.ndarray:
+    return levels.exact.weight[::-1].cumsum(dtype=np.longdouble)
 
 
 def _gap(levels: Levels) -> MetricValue:

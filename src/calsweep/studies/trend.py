@@ -37,26 +37,28 @@ class Trend:
         """`among` is the number of tests for Bonferroni's correction."""
         sample, self._turns, self._among = turns.sample, turns, among
         coded = pa.array(sample.row_units).dictionary_encode()
-        self._talk, self._units = coded.indices.to_numpy(), coded.dictionary.to_numpy().copy()
+        self._conversation = coded.indices.to_numpy()
+        self._units = coded.dictionary.to_numpy().copy()
         self._weights = np.ones(sample.rows) if sample.weights is None else sample.weights
         self._bootstrap, self._residual = sample.bootstrap, turns.confidence - turns.outcome
         self._sizes, self._turn = self._sums(1), turns.turn - turns.turn.min()
-        self._x = self._turn - (self._sums(self._turn) / self._sizes)[self._talk]
-        self._x[np.abs(self._x) < _ROUNDING * self._turn.max()] = 0
-        self._d, products = self._sums(self._x**2), self._sums(self._x * self._residual)
-        self.slope = products.sum() / self._d.sum() if self._d.any() else math.nan
-        self._scores = products - self.slope * self._d
-        self.has_error = bool(np.count_nonzero(self._d) > 1)
+        self._centred = self._turn - (self._sums(self._turn) / self._sizes)[self._conversation]
+        self._centred[np.abs(self._centred) < _ROUNDING * self._turn.max()] = 0
+        self._sxx = self._sums(self._centred**2)
+        products = self._sums(self._centred * self._residual)
+        self.slope = products.sum() / self._sxx.sum() if self._sxx.any() else math.nan
+        self._scores = products - self.slope * self._sxx
+        self.has_error = bool(np.count_nonzero(self._sxx) > 1)
 
     def value(self) -> MetricValue:
         """Its draws have the jackknife's limits, and bootstrap errors that pair across models."""
         bootstrap, slope = self._bootstrap, float(self.slope)
         if not (self.has_error and bootstrap.resamples):
             return MetricValue(slope)
-        sums = RowSample(bootstrap, self._units, None).sum([self._scores, self._d])
+        sums = RowSample(bootstrap, self._units, None).sum([self._scores, self._sxx])
         scores, squares = sums.resample(slice(1, 3))[:, 0]
         errors = scores / squares
-        scale = self._q * _length(self._u) / -scipy.special.ndtri(bootstrap.tail)
+        scale = self._t_quantile * _length(self._jackknife) / -scipy.special.ndtri(bootstrap.tail)
         scaled = errors * (scale / errors.std() if errors.std() else 0)
         ends = (-self._margin, bootstrap.tail), (self._margin, 1 - bootstrap.tail)
         low, high = (slope + end + scaled - quantile(scaled, share) for end, share in ends)
@@ -68,43 +70,44 @@ class Trend:
         return int(np.sign(self.slope)) if self.has_error and abs(self.slope) > self._margin else 0
 
     @property
-    def leaves_zero(self) -> bool:
+    def moves_away_from_zero(self) -> bool:
         """Whether the gap moves, and at mid-range is clearly on the side that it moves to."""
         if not self.direction:
             return False
         sizes, totals = self._sizes, self._sums(self._residual)
         weight, ahead = sizes.sum(), self._turn.max() / 2 - np.average(self._turn, 0, self._weights)
         mean = totals.sum() / weight
-        errors = (totals - sizes * mean) / (weight - sizes) + ahead * self._u
+        errors = (totals - sizes * mean) / (weight - sizes) + ahead * self._jackknife
         error = max(_length(errors), self._least_spread * _length(sizes) / weight)
-        return bool(self.direction * (mean + self.slope * ahead) > self._q * error)
+        return bool(self.direction * (mean + self.slope * ahead) > self._t_quantile * error)
 
     @functools.cached_property
-    def holds_before_the_ends(self) -> bool:
+    def holds_without_last_turns(self) -> bool:
         """Where conversations may end on an outcome, their last turns alone can make a slope."""
         lasts = np.zeros(len(self._units))
-        np.maximum.at(lasts, self._talk, self._turn)
+        np.maximum.at(lasts, self._conversation, self._turn)
         if lasts.min() == lasts.max():
             return True
-        return Trend(self._turns.part(self._turn < lasts[self._talk])).direction == self.direction
+        earlier = self._turns.part(self._turn < lasts[self._conversation])
+        return Trend(earlier).direction == self.direction
 
     def _sums(self, values: Floats | float) -> Floats:
-        return np.asarray(np.bincount(self._talk, self._weights * values), float)
+        return np.asarray(np.bincount(self._conversation, self._weights * values), float)
 
     @functools.cached_property
-    def _u(self) -> Floats:
-        rest = self._d.sum() - self._d
-        return np.asarray(self._scores / np.maximum(rest, _ROUNDING * self._d.sum()))
+    def _jackknife(self) -> Floats:
+        rest = self._sxx.sum() - self._sxx
+        return np.asarray(self._scores / np.maximum(rest, _ROUNDING * self._sxx.sum()))
 
     @functools.cached_property
-    def _q(self) -> float:
-        freedom = max(1, self._d.sum() ** 2 / (self._d @ self._d) - 1)
+    def _t_quantile(self) -> float:
+        freedom = max(1, self._sxx.sum() ** 2 / (self._sxx @ self._sxx) - 1)
         return float(-scipy.special.stdtrit(freedom, self._bootstrap.tail / self._among))
 
     @functools.cached_property
     def _margin(self) -> float:
-        least = self._least_spread * _length(self._weights * self._x) / self._d.sum()
-        return float(self._q * max(_length(self._u), least))
+        least = self._least_spread * _length(self._weights * self._centred) / self._sxx.sum()
+        return float(self._t_quantile * max(_length(self._jackknife), least))
 
     @functools.cached_property
     def _least_spread(self) -> float:

@@ -10,8 +10,9 @@ import numpy as np
 from calsweep.binning import equal_width
 from calsweep.config import schema
 from calsweep.config.schema import Config
-from calsweep.errors import require
+from calsweep.errors import InputError, require
 from calsweep.gate.findings import Findings
+from calsweep.gate.rules import WORSE_BY, has_margins, rules_of
 from calsweep.keys import Floats, Role
 from calsweep.keys.slices import slices_of
 from calsweep.metrics import METRICS, by_cell, compute
@@ -50,6 +51,7 @@ class Verification(Study):
         *("verified_share", "verification_bias", "never_verified_share"),
         *(f"weighted_{name}" for name in _UNSEEN),
     )
+    higher_is_better = "weighted_accuracy", "verified_share"
     highlights = "verification_p", "weighted_accuracy", "weighted_gap", "weighted_ece"
 
     @classmethod
@@ -57,6 +59,12 @@ class Verification(Study):
         bins = config.of_study("verification").bins
         require(1 <= bins <= _MOST_BINS, "verification.bins", f"be from 1 to {_MOST_BINS}")
         config.keeps_unlabelled = True
+        if has_margins(rules_of(config.gate)):
+            raise InputError(
+                f"{WORSE_BY} does not go with the study verification: it would judge the verified "
+                "rows alone, which can hide a loss. Give a weighted metric a bound, as in "
+                "{metric: weighted_accuracy, min: 0.8}."
+            )
         # On rows that were picked by their confidence, plain ECE could pass a bad model.
         rule = {"metric": "weighted_ece", "max": config.gate.epsilon}
         if config.gate.epsilon is not None and rule not in config.gate.rules:
@@ -75,7 +83,7 @@ class Verification(Study):
         self._confidence = self._rows.scores[NONE].confidence
         count = self.config.of_study("verification").bins
         settings = schema.Binning([count], ["width"], self.config.binning.closed)
-        (self._binning,) = equal_width(settings, self.kind.edge_images)
+        (self._binning,) = equal_width(settings, self.kind.rounded_edges)
         self._bins = self._binning.cuts.searchsorted(self._confidence)
 
         cells, shape = keys.model * count + self._bins, (self.plan.models.size, count)
@@ -106,7 +114,7 @@ class Verification(Study):
                 column,
                 int(rows[at]),
                 f"the propensity {chance[at]:g} is not a chance up to 1, which is above 0 for a "
-                "verified row. Mend it, or estimate them all with data.propensity=null.",
+                "verified row. Fix it, or estimate them all with data.propensity=null.",
             )
         return chance
 
@@ -123,7 +131,7 @@ class Verification(Study):
             self.monitor.warn(
                 f"{unseen[model].sum() / totals[model].sum():.1%} of the rows"
                 f"{self.plan.models.describe(model)}, with a confidence from {ranges}, were never "
-                "verified. Weighted figures are of the rest. `calsweep audit` draws a fair sample."
+                "verified. Weighted metrics are of the rest. `calsweep audit` draws a fair sample."
             )
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:

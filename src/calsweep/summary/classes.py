@@ -33,7 +33,7 @@ class ClassSums:
         places = (probabilities > least).scatter_(1, labels[:, None], True).nonzero().unbind(1)
         (self._rows, classes), large = map(on_host, places), on_host(probabilities[places].double())
         self._cells = classes * (len(cuts) + 1) + (cuts + slack).searchsorted(large)
-        weights = np.ones(len(keys)) if keys.weight is None else keys.weight
+        weights = keys.weights
         residual, variance = large - (classes == keys.label[self._rows]), large * (1 - large)
         self._terms = weights[self._rows] * np.array([residual, variance])
 

@@ -145,7 +145,7 @@ def merged_warning(figures: str, share: float) -> str:
     )
     return (
         f"{figures} {error}, and not exact: close confidences were merged to fit the memory "
-        "budget. Raise memory_gb for exact figures."
+        "budget. For exact values, run again with a larger memory_gb and resume=false."
     )
 
 

@@ -82,7 +82,7 @@ class Rows:
 
     @property
     def weights(self) -> Floats:
-        return np.ones(len(self)) if self.keys.weight is None else self.keys.weight
+        return self.keys.weights
 
     def column(self, name: str) -> pa.Array:
         return self.columns[name].take(self.index)

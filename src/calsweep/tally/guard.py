@@ -22,6 +22,14 @@ class Guard(NamedTuple):
         centre = replicates.mean(axis=0)
         return np.asarray(centre + self.stretch * (replicates - centre))
 
+    def with_phantom(self, mean: Floats, weight: Floats, worst: Any, phantom: Floats) -> Floats:
+        """Replicates of a mean, once a unit of the weight `phantom` and the value `worst` joins.
+
+        Resampling sees no variance where no error was observed. The phantom stands for what the
+        sample may have missed. For a proportion of plain rows it gives the Clopper–Pearson limits.
+        """
+        return np.asarray((self.widened(mean) * weight + worst * phantom) / (weight + phantom))
+
 
 def is_mixed(weights: Floats, totals: Floats, least: float = 0, most: float = 1) -> Any:
     """Whether enough buckets (the last axis) have a mean above `least`, and below `most`."""

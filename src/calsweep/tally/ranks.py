@@ -8,6 +8,7 @@ import numpy as np
 from calsweep.binning import first_to_reach
 from calsweep.keys import Floats
 from calsweep.kinds import InputKind
+from calsweep.plan import Plan
 from calsweep.summary.levels import EXTREME, confidence_of, level_of
 from calsweep.summary.rows import NONE, Calibrator
 from calsweep.tally.levels import Levels, Points
@@ -24,22 +25,32 @@ class Ranking(Levels):
     @classmethod
     def of(cls, part: SliceView, calibrator: Calibrator) -> "Ranking":
         kind = part.plan.kind
-        is_mirrored = kind.has_mirrors and (cls.of_top_class or not kind.positive)
+        is_mirrored = kind.ties_complements and (cls.of_top_class or not kind.positive)
 
         def levels(under: Calibrator) -> Levels:
             return answer_levels(part, under) if cls.of_top_class else Levels.of(part, under)
 
-        ours = levels(calibrator)
+        ours = levels(calibrator := ranked_as(part.plan, calibrator) if is_mirrored else calibrator)
         if part.plan.fold_names and calibrator.is_fitted:
-            scale = Levels.like(levels(NONE), _with_mirrors_tied) if is_mirrored else levels(NONE)
+            scale = (
+                Levels.like(levels(NONE), _with_complements_tied) if is_mirrored else levels(NONE)
+            )
             return cls.like(ours, functools.partial(_on_one_scale, ours.points, scale.points))
-        return cls.like(ours, _with_mirrors_tied if is_mirrored else None)
+        return cls.like(ours, _with_complements_tied if is_mirrored else None)
 
 
 class Selection(Ranking):
     """The levels of the top class's probability, against being right, whatever the target is."""
 
     of_top_class = True
+
+
+def ranked_as(plan: Plan, calibrator: Calibrator) -> Calibrator:
+    """`none` for a single temperature. It keeps the order, but its rounding would break ties."""
+    is_single = calibrator.name == "fixed" or (
+        calibrator.name == "temperature" and not plan.fold_names
+    )
+    return NONE if is_single and plan.config.data.clip is None else calibrator
 
 
 def answer_levels(part: SliceView, calibrator: Calibrator) -> Levels:
@@ -64,7 +75,7 @@ def answer_confidence(confidence: Floats, kind: InputKind, calibrator: Calibrato
     if kind.target != "positive":
         return confidence
     top = np.maximum(confidence, 1 - confidence)
-    return _as_printed(top) if kind.has_mirrors and calibrator.is_identity else top
+    return _as_printed(top) if kind.ties_complements and calibrator.is_identity else top
 
 
 def _as_printed(confidence: Floats) -> Floats:
@@ -74,7 +85,7 @@ def _as_printed(confidence: Floats) -> Floats:
     return np.where(is_printed, printed, confidence)
 
 
-def _with_mirrors_tied(points: Points) -> Points:
+def _with_complements_tied(points: Points) -> Points:
     tied = level_of(_as_printed(confidence_of(points.level)))
     return dataclasses.replace(
         points, level=np.where(np.abs(points.level) >= EXTREME, points.level, tied)
@@ -82,7 +93,7 @@ def _with_mirrors_tied(points: Points) -> Points:
 
 
 def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> Points:
-    """Each point's calibrated rank in its fold, as the uncalibrated level of that rank.
+    """Quantile-map each fold's calibrated scores onto its uncalibrated ones.
 
     A fold with many right rows is scored by a fit on the others, which is lower. Pooled as they
     are, the folds would be ranked against their outcomes.

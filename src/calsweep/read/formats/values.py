@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.config.schema import Use
-from calsweep.errors import MEND_OR_DROP
+from calsweep.errors import FIX_OR_DROP
 from calsweep.read.formats.format import ColumnType
 from calsweep.read.uses import ColumnUses
 
@@ -134,8 +134,8 @@ class Spelling(NamedTuple):
                 "as pandas does with lines=True."
             )
         if not is_prediction:
-            return f"{shown} is not a number. Mend the row."
-        return f"{shown} is not a number, or a flat list of numbers as in every row. {MEND_OR_DROP}"
+            return f"{shown} is not a number. Fix the row."
+        return f"{shown} is not a number, or a flat list of numbers as in every row. {FIX_OR_DROP}"
 
 
 def compact(words: pa.Array) -> pa.Array:
