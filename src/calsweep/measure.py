@@ -107,8 +107,7 @@ def measure(
     for study in studies:
         study.conclude(findings)
     gate.write(tables.gates, plan.source.name)
-    for warning in *recorder.cautions.warnings(), *gate.warnings():
-        monitor.warn(warning)
+    monitor.warn(*recorder.cautions.warnings(), *gate.warnings())
     return tables
 
 

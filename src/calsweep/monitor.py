@@ -36,5 +36,5 @@ class Monitor:
         advance(0)
         return advance
 
-    def warn(self, message: str) -> None:
-        self.warnings += [message] * (message not in self.warnings)
+    def warn(self, *messages: str) -> None:
+        self.warnings += [text for text in dict.fromkeys(messages) if text not in self.warnings]

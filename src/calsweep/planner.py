@@ -19,7 +19,7 @@ from calsweep.keys import Role
 from calsweep.keys.census import Census, take_census
 from calsweep.keys.reader import KeyReader, only_abstains
 from calsweep.keys.slices import Slicing
-from calsweep.keys.splits import Method, choose_method, require_sides
+from calsweep.keys.splits import Method, choose_method, require_sides, sides_as_floats
 from calsweep.kinds import InputKind, Runs, choose_kind
 from calsweep.lazy import torch
 from calsweep.metrics import METRICS
@@ -29,6 +29,7 @@ from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Keeps, Plan, RankSite
 from calsweep.read.columns import encode, texts
 from calsweep.read.source import Source
+from calsweep.read.spellings import lost_zeros
 from calsweep.studies import STUDIES
 from calsweep.summary import Need
 from calsweep.tally.bins import Bins
@@ -61,7 +62,7 @@ def make_plan(
     method = choose_method(source, config, monitor)
     evaluated = _open(source, kind, config, method, device, known=known)
     if is_whole:
-        _check_sides(evaluated, config)
+        _check_sides(evaluated, config, monitor)
     if is_whole or known:
         _check_keys(evaluated, config, monitor)
     fitted = evaluated if config.fits_any() else None
@@ -208,11 +209,13 @@ def _open(
     return Dataset(reader, known(reader) if known else take_census(reader, config, method, size))
 
 
-def _check_sides(evaluated: Dataset, config: Config) -> None:
-    reader, census = evaluated
-    if reader.split_column and not census.rows[: 1 + config.fits_any()].all():
+def _check_sides(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
+    (reader, census), numbers = evaluated, sides_as_floats(config.split)
+    if reader.split_column and (numbers or not census.rows[: 1 + config.fits_any()].all()):
         values = reader.distinct(reader.split_column).groups.values[0]
         require_sides(values, config, reader.source.name)
+        for key, number in numbers.items():
+            monitor.warn(*lost_zeros(key, number, texts(values).to_pylist()))
 
 
 def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:

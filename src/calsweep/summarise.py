@@ -43,8 +43,7 @@ def summarise(
         return None
     passes.check_classes()
     check_summary(summary, plan.source, monitor)
-    for doubt in passes.doubts():
-        monitor.warn(doubt)
+    monitor.warn(*passes.doubts())
     return summary
 
 

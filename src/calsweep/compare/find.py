@@ -1,17 +1,18 @@
 """What compare.baseline names: a source, a capture's value, or a value of data.by."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from calsweep import storage
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, suggestion
+from calsweep.monitor import Monitor
 from calsweep.read import paths
 from calsweep.read.columns import Groups, text_of
 from calsweep.read.formats import FORMATS, suffix_of
 from calsweep.read.paths import Match
+from calsweep.read.spellings import is_same_number, lost_zeros, spelling
 
 _BY_PATH = " To choose, give the baseline's path, with the other captures in braces."
 
@@ -52,19 +53,23 @@ class Sources:
         return self._by_place.get(storage.locate(path).absolute, Match(path, {}))
 
     def doubts(self, config: Config) -> list[str]:
-        """A warning if the value's spelling alone has chosen between captures, as 1 and 001."""
+        """Warnings if the value's spelling alone has chosen the baseline, as 1 over 001."""
         if (wanted := config.compare.baseline) is None or isinstance(wanted, list):
             return []
         text = text_of(wanted)
-        if len(chosen := self._named(text)) != 1 or len(dict(alike := self._alike(text))) < 2:
+        if len(chosen := self._named(text)) != 1:
             return []
+        if len(dict(alike := self._alike(text))) < 2:
+            return lost_zeros("compare.baseline", wanted, (value for _, value in alike))
         return [f"{_ambiguity(text, alike)}, and is taken for {chosen[0][0]}.{_BY_PATH}"]
 
     def _named(self, text: str) -> list[tuple[str, str]]:
         return [pair for pair in self._alike(text) if pair[1] == text] or self._alike(text)
 
     def _find_alike(self, text: str) -> list[tuple[str, str]]:
-        return sorted(pair for pair in self._captured if pair[1] == text or _is_same(pair[1], text))
+        return sorted(
+            pair for pair in self._captured if pair[1] == text or is_same_number(pair[1], text)
+        )
 
 
 def _ambiguity(value: str, pairs: list[tuple[str, str]]) -> str:
@@ -80,15 +85,18 @@ def _other_ways(value: str, config: Config) -> str:
     )
 
 
-def partners_within(models: Groups, config: Config, source: str) -> list[int | None]:
+def partners_within(
+    models: Groups, config: Config, source: str, monitor: Monitor
+) -> list[int | None]:
     """Each model's baseline. A value of one column leaves the others as the model has them."""
     names, wanted, by = models.names(), config.compare.baseline, config.data.by
-    values = list(map(text_of, wanted if isinstance(wanted, list) else [wanted]))
-    spellings = [
-        spelling(value, {name[column] for name in names})
-        for column, value in enumerate(values * len(by) if len(values) == 1 else values[: len(by)])
-    ]
-    changes = {column: text for column, text in enumerate(spellings) if text is not None}
+    given = wanted if isinstance(wanted, list) else [wanted]
+    values, changes = list(map(text_of, given)), {}
+    for column, value in enumerate(given * len(by) if len(given) == 1 else given[: len(by)]):
+        in_column = {name[column] for name in names}
+        monitor.warn(*lost_zeros("compare.baseline", value, in_column))
+        if (text := spelling(text_of(value), in_column)) is not None:
+            changes[column] = text
     if len(changes) != len(values) or len(values) not in (1, len(by)):
         present = sorted({text for name in names for text in name if text is not None})
         raise InputError(
@@ -102,17 +110,3 @@ def partners_within(models: Groups, config: Config, source: str) -> list[int | N
         numbers.get(tuple(changes.get(column, text) for column, text in enumerate(name)))
         for name in names
     ]
-
-
-def spelling(value: str, present: set[str | None]) -> str | None:
-    return value if value in present else next(iter(same_numbers(value, present)), None)
-
-
-def same_numbers(value: str, present: Iterable[str | None]) -> list[str]:
-    return sorted(text for text in present if text is not None and _is_same(text, value))
-
-
-def _is_same(first: str, second: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return float(first) == float(second)
-    return False

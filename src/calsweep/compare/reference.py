@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from calsweep.compare.baseline import Baseline, Values
-from calsweep.compare.find import same_numbers, spelling
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.keys.slices import Slice, Slicing
 from calsweep.metrics.estimate import MetricValues
 from calsweep.monitor import Monitor
 from calsweep.read.columns import text_of
+from calsweep.read.spellings import same_numbers, spelling
 from calsweep.summary.rows import Calibrator
 from calsweep.tally.view import SliceView, SummaryView
 
@@ -37,7 +37,7 @@ class References:
                 f"{self._summary.plan.source.name}: as a number, compare.reference cannot tell "
                 f"{listing(alike)} apart. Quote it: 'compare.reference.{column}=\"{alike[-1]}\"'."
             )
-        if (value := spelling(wanted, set(present))) is None:
+        if (value := spelling(wanted, present)) is None:
             raise InputError(
                 f"{self._summary.plan.source.name}: compare.reference has {wanted!r}, which is no "
                 f"slice of {column!r}.{suggestion(wanted, filter(None, present))} The slices are "

@@ -1,5 +1,6 @@
 """Which rows calibrators are fitted on, and which are evaluated."""
 
+import re
 from typing import Literal
 
 import pyarrow as pa
@@ -11,6 +12,8 @@ from calsweep.read.columns import Mask, encode, texts
 from calsweep.read.source import Source
 
 Method = Literal["path", "column", "folds", "whole"]
+
+_FLOAT = re.compile(r"(0|[1-9]\d*)\.\d*[1-9]")  # as Python prints one that is not whole
 
 
 def choose_method(source: Source, config: Config, monitor: Monitor) -> Method:
@@ -62,6 +65,12 @@ def require_sides(values: pa.Array, config: Config, source: str) -> None:
                 f"are {listing(present)}. Set {', '.join(ways)}, or split.column=null to use "
                 "every row. Rows that the model was trained on would flatter it, and mislead a fit."
             )
+
+
+def sides_as_floats(split: Split) -> dict[str, float]:
+    """The sides that may have been typed as floats, which the config has since made text."""
+    sides = {"split.fit": split.fit, "split.eval": split.eval}
+    return {key: float(side) for key, side in sides.items() if _FLOAT.fullmatch(side)}
 
 
 def _as_stored(side: str, kind: pa.DataType) -> str:

@@ -152,8 +152,7 @@ class Folded:
             source = self._stand_in(layout)
             plan = make_plan(Inputs(source, None), config, monitor, self._census)
             check_summary(self.summary, source, monitor)
-            for doubt in self.doubts:
-                monitor.warn(doubt)
+            monitor.warn(*self.doubts)
         summary = SummaryView(plan, self.summary, np.zeros(plan.models.size, np.bool_), None)
         with monitor.stage("measure"):
             tables = measure(summary, None, None, monitor)
