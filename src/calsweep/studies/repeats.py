@@ -13,7 +13,7 @@ from calsweep.bootstrap import Bootstrap
 from calsweep.config import schema
 from calsweep.errors import listing
 from calsweep.keys import Floats
-from calsweep.keys.slices import Slice, joined, slices_of
+from calsweep.keys.slices import joined
 from calsweep.lazy import Tensor, cpu
 from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
@@ -21,10 +21,10 @@ from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ranking import AUROC
 from calsweep.metrics.ratios import UNDEFINED, average, complement, mean_of
 from calsweep.monitor import Monitor
-from calsweep.read.columns import Mask
 from calsweep.studies.actions import Actions, read_actions
 from calsweep.studies.conditions import find_conditions, relative_accuracy
 from calsweep.studies.study import Column, Study
+from calsweep.studies.successes import Successes
 from calsweep.summary.rows import Calibrator, Rows
 from calsweep.tally.cell_means import CellMeans
 from calsweep.tally.ranks import Selection, answer_levels
@@ -55,9 +55,8 @@ class Repeats(Study):
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        # An abstention is a run that did not succeed, even if it has nothing to score.
-        rows, config = summary.all_rows, self.config
-        rows = rows.renumbered(rows.is_scored | rows.keys.is_blank_abstention)
+        self._successes, config = Successes(summary), self.config
+        rows = summary.all_rows.renumbered(self._successes.is_run)
         keys, column = rows.keys, self.source.optional(config, "actions")
         self._actions = read_actions(rows, self.source, column) if column else None
         costs = {
@@ -65,10 +64,7 @@ class Repeats(Study):
             for place, name in enumerate(dict.fromkeys(getattr(config.data, "resources", [])))
         }
         runs = {"row": rows.index, "unit": keys.unit, "weight": rows.weights, **costs}
-        may_succeed: Mask | bool = True
-        if keys.abstained is not None and not config.of_study("abstention").credit_handoffs:
-            may_succeed = ~keys.abstained
-        every = pl.DataFrame(runs, nan_to_null=True).with_columns(may_succeed=may_succeed)
+        self._runs, self._costs = pl.DataFrame(runs, nan_to_null=True), list(costs)
         if not pl.DataFrame([keys.model, keys.unit]).is_duplicated().any():
             self.monitor.warn(
                 "No task has a second run. If each run is a file, join them by a capture that a "
@@ -83,14 +79,8 @@ class Repeats(Study):
             codes, self._baseline = find_conditions(
                 rows.column(condition), rows.is_scored, self.plan, monitor
             )
-            every = every.with_columns(condition=codes)
+            self._runs = self._runs.with_columns(condition=codes)
             self._by_condition = {joined(names) for names in config.slices if condition in names}
-        self._runs, self._costs = every.filter(rows.is_scored), list(costs)
-        blank = rows[~rows.is_scored]
-        self._blanks: dict[Slice, pl.DataFrame] = {
-            where: every[blank.index[members]].with_columns(correct=False)
-            for where, members in slices_of(blank.keys, self.plan.slicings)
-        }
 
     def _resource(self, name: str, rows: Rows) -> Floats:
         used = self.numbers(rows, "data.resources", name)
@@ -102,7 +92,8 @@ class Repeats(Study):
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         """Runs under other conditions are no repeats. They count towards robustness alone."""
         usual, robustness = part, {}
-        runs = self._runs_of(part, calibrator)
+        places, success = self._successes.of(part, calibrator)
+        runs = self._runs[places].with_columns(correct=success)
         if self._baseline is not None and part.slice.by not in self._by_condition:
             robustness = {"robustness": self._robustness(part, runs)}
             is_usual = runs["condition"] == self._baseline
@@ -138,16 +129,6 @@ class Repeats(Study):
                     "succeed. It rewards failing alike each time, so read it beside pass_hat_k."
                 )
 
-    def _runs_of(self, part: SliceView, calibrator: Calibrator) -> pl.DataFrame:
-        """The slice's scored runs, and after them its blank abstentions."""
-        runs = self._runs[part.rows.index].with_columns(
-            correct=pl.col("may_succeed") & pl.Series(part.scored(calibrator).correct)
-        )
-        if (blanks := self._blanks.get(part.slice)) is None:
-            return runs
-        is_paired = part.has_other_rows
-        return pl.concat([runs, blanks.join(runs, "unit", "semi") if is_paired else blanks])
-
     def _of_outcomes(self, runs: pl.DataFrame, bootstrap: Bootstrap) -> MetricValues:
         tasks = _Tasks(runs, bootstrap)
         what = f"{self.source.name}: runs of one task"
@@ -178,9 +159,8 @@ class Repeats(Study):
             return {}
         levels, sample = answer_levels(part, calibrator), part.row_sample
         confidence, correct = levels.points.confidence, levels.points.outcome
-        tasks = _Tasks(
-            self._runs[part.rows.index].with_columns(confidence=confidence), part.bootstrap
-        )
+        runs = self._runs[self._successes.scored(part)].with_columns(confidence=confidence)
+        tasks = _Tasks(runs, part.bootstrap)
         (bins,) = levels.bins([_hals_bins(self.plan.rounded_edges(calibrator))], [])
         ranking = Selection.of(part, calibrator)
         return {

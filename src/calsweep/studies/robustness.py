@@ -11,7 +11,7 @@ import numpy as np
 
 from calsweep.config.schema import Config
 from calsweep.errors import require
-from calsweep.keys import Floats
+from calsweep.keys import Floats, take
 from calsweep.keys.slices import Slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
@@ -121,7 +121,8 @@ class Robustness(Study):
         moving = _MOVING if self.kind.has_confidence else ["accuracy"]
         means = {name: CellMeans(part.sample, tally, _MOVING[name]) for name in moving}
         if self._successes:
-            keys, success = self._successes.of(part, calibrator)
+            places, success = self._successes.of(part, calibrator)
+            keys = take(self._successes.keys, places)
             sample = RowSample(part.bootstrap, keys.unit, keys.weight)
             codes = of_slice.take(keys.slice_codes(slicing))
             means["accuracy"] = CellMeans.of(sample, codes, len(levels), success)
@@ -130,7 +131,8 @@ class Robustness(Study):
     def _accuracy(self, part: SliceView, calibrator: Calibrator) -> MetricValue:
         if self._successes is None:
             return ACCURACY.compute(Means(part, calibrator))
-        keys, success = self._successes.of(part, calibrator)
+        places, success = self._successes.of(part, calibrator)
+        keys = take(self._successes.keys, places)
         return mean_of(RowSample(part.bootstrap, keys.unit, keys.weight), success)
 
     def _kept(self, part: SliceView, calibrator: Calibrator) -> MetricValue:
