@@ -156,3 +156,16 @@ def test_the_worst_gap_may_be_below_zero():
     columns = {name: np.concatenate([side[name] for side in sides]) for name in sides[0]}
     results = evaluate("metrics=gap", "data.by=m", **columns, m=np.repeat(["over", "under"], 2000))
     assert "The worst is under" in as_markdown(results)
+
+
+@pytest.mark.parametrize("gate", [[], ["gate.epsilon=0.2"]])
+@pytest.mark.parametrize("is_logged", [True, False])
+def test_the_table_says_why_its_accuracy_is_below_that_of_the_opening(is_logged, gate):
+    log = {"confidence": [0.8] * 1000, "correct": np.arange(1000) % 5 > 0}
+    log |= {"abstained": np.arange(1000) < 500} if is_logged else {}
+    results = evaluate(FAST, "studies=abstention", *gate, **log)
+    verdict = verdict_of(results, View(results))
+    ((caption, header, (line,)),) = verdict.tables
+    assert "right 80% of the time" in dict(verdict.findings)["How far off"]
+    assert line[header.index("Accuracy")].startswith("0.400" if is_logged else "0.800")
+    assert ("counts an abstention as a failure" in caption) == is_logged

@@ -178,8 +178,7 @@ class Findings:
         stated = shown.own(view.of(f"{view.weighted}confidence")).filter(how=row["how"])["value"]
         if len(stated) and whole.gap:
             lead = "On average"
-            logged = shown.own(view.of("abstention_rate")).filter(pl.col("param").is_null())
-            for rate in logged.filter(pl.col("value") > 0).to_dicts():
+            for rate in shown.own(view.logged_abstentions()).to_dicts():
                 has_blanks = rate["n"] > row["n"]
                 lead = "Where it has an answer," if has_blanks else "With its withheld answers,"
             yield f"{lead} {self._stated(stated[0], stated[0] - whole.gap['value'], row)}."

@@ -26,6 +26,7 @@ _OF_ONE = {
     "inconclusive": "The gate is inconclusive: the model has not passed.",
     "fail": "The model failed the gate.",
 }
+_OF_ABSTENTIONS = "Accuracy counts an abstention as a failure, unless it is a credited hand-off. "
 _VERBS = {
     "pass": "passes",
     "inconclusive": "is inconclusive",
@@ -149,6 +150,7 @@ def _figures(view: View) -> Table:
     models = rows["who"].unique(maintain_order=True)
     lines = [[who, *(own.get(who, "") for own in cells.values())] for who in models]
     caption = "The worst first. " * (len(lines) > 1 and not view.sweep_key)
+    caption += _OF_ABSTENTIONS * bool(len(view.logged_abstentions()))
     caption += "Of the calibrators, these did best." * (len(means) > len(hows))
     return Table(caption.strip(), ["Model", *cells], _cut(lines, view, _MOST_WORST, _MOST_BEST))
 
@@ -159,6 +161,7 @@ def _leaderboard(board: pl.DataFrame, view: View) -> Table:
         signed = set(view.gates.filter("absolute")["metric"])
         caption = words.gate_of(view.configs[board["job"][0]], signed)
     caption += f" {RANGE_OF_RANKS}" * (board["best_rank"] < board["worst_rank"]).any()
+    caption += f" {_OF_ABSTENTIONS}".rstrip() * bool(len(view.logged_abstentions()))
     doubted = worst_first(view.checks()).filter(pl.col("verdict") != "pass")
     worst = {row["who"]: _briefly(row) for row in doubted.unique("who", keep="first").to_dicts()}
     ordered = board.sort(severity(), "rank", "ece", maintain_order=True)

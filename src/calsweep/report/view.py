@@ -109,6 +109,10 @@ class View:
     def reliability_bins(self) -> pl.DataFrame:
         return self.of(table=self.bins.with_columns(metric=pl.lit("ece"), param=pl.lit(0)))
 
+    def logged_abstentions(self) -> pl.DataFrame:
+        """The rates of the models that did abstain. A simulated rate has a threshold."""
+        return self.of("abstention_rate").filter(pl.col("param").is_null(), pl.col("value") > 0)
+
     def checks(self) -> pl.DataFrame:
         """Those that bind, and the others of the gate's calibrator."""
         return self.gates.filter(pl.col("binding") | self.is_of_the_gates_calibrator())
