@@ -17,7 +17,7 @@ def folder() -> Path | None:
     which may be read-only. A folder for each version of the source has neither fault.
     """
     digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.glob("*/*.py")):
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("NUMBA_CACHE_DIR") or home

@@ -18,6 +18,8 @@ from calsweep.lazy import Tensor, torch
 NODES_AN_OCTAVE = 4
 SKETCH_BETAS = tuple(2 ** (step / NODES_AN_OCTAVE) for step in range(-12, 13))
 SKETCH_WIDTH = 3 + len(SKETCH_BETAS)
+# A label masked with the lowest finite float must not overflow when β multiplies it.
+LOWEST_MARGIN = -1e30
 
 
 class DeviceError(RuntimeError):

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from calsweep.kernels.cuda import driver
 from calsweep.kernels.interface import (
+    LOWEST_MARGIN,
     NODES_AN_OCTAVE,
     SKETCH_BETAS,
     Derivatives,
@@ -31,7 +32,6 @@ from calsweep.kernels.interface import (
 _DEGREE, _NODES = 5, len(SKETCH_BETAS)
 _AT_ONE = SKETCH_BETAS.index(1)
 _NODES_PER_LOG = NODES_AN_OCTAVE / math.log(2)
-_LOWEST_MARGIN = -1e30  # as in the temperature kernel
 
 
 def score(sketches: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scores:
@@ -55,7 +55,7 @@ def temperature(
     g, g1, g2, g3 = _weighted(nodes, by_order, groups).chunk(4)  # derivatives in log β
     margin, invalid = torch.where(top == labels, 0, label - lead), _is_invalid(sketches, labels)
     used, beta = ~invalid & (margin > -math.inf), betas.index_select(0, groups).T
-    of_label, of_second = (beta * x.clamp(min=_LOWEST_MARGIN) for x in (margin, -lead))
+    of_label, of_second = (beta * x.clamp(min=LOWEST_MARGIN) for x in (margin, -lead))
 
     against = g + nodes[:, _AT_ONE] + of_second
     h1, h2, h3 = g1 + of_second, g2 - g1, g3 - 3 * g2 + 2 * g1  # each times its power of β

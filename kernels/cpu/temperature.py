@@ -27,11 +27,9 @@ from calsweep.kernels.cpu.lanes import (
 )
 from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, kernel
 from calsweep.kernels.cpu.softmax import NARROW, moments, open_tile
-from calsweep.kernels.interface import Derivatives, check_rows, working_dtype
+from calsweep.kernels.interface import LOWEST_MARGIN, Derivatives, check_rows, working_dtype
 
 _ORDERS = 4
-# A label masked with the lowest finite float must not overflow when β multiplies it.
-_LOWEST_MARGIN = -1e30
 
 
 def temperature(
@@ -81,7 +79,7 @@ def _temperature(
     for first in range(start, stop, WIDTH):
         tile = open_tile(logits, labels, groups, first, stop, columns)
         usable = tile.valid & (tile.margin > -np.inf)
-        margin = where(tile.margin > _LOWEST_MARGIN, tile.margin, _LOWEST_MARGIN)
+        margin = where(tile.margin > LOWEST_MARGIN, tile.margin, LOWEST_MARGIN)
         store(used, first, usable, tile.rows)
         store(invalid, first, ~tile.valid, tile.rows)
         for index in range(count):
