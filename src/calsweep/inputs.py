@@ -30,6 +30,7 @@ class Inputs(NamedTuple):
     fit_source: Source | None
     baseline: "Inputs | None" = None
     is_baseline: bool = False
+    is_outside: bool = False  # a baseline that PATH does not name
 
     @property
     def sources(self) -> list[Source]:
@@ -46,13 +47,19 @@ def open_inputs(
     source: Source, captures: dict[str, str], baseline: Match | None, config: Config, reuse: Reuse
 ) -> Inputs:
     """A baseline in another source is fitted as its own job would be, under its own captures."""
-    path, fit_source, source = config.split.fit_path, None, by_class(source, config)
-    if path and config.fits_any():
-        path = find_one("split.fit_path", path, Match(source.name, captures))
-        fit_source = by_class(reuse.open(path, config), config)
+
+    def with_fit_source(source: Source, match: Match) -> Inputs:
+        source, fit_source = by_class(source, config), None
+        if config.split.fit_path and config.fits_any():
+            path = find_one(
+                "split.fit_path", config.split.fit_path, match._replace(path=source.name)
+            )
+            fit_source = by_class(reuse.open(path, config), config)
+        return Inputs(source, fit_source, is_outside=match.is_outside)
+
+    ours = with_fit_source(source, Match(source.name, captures))
     if baseline is None:
-        return Inputs(source, fit_source)
+        return ours
     if storage.locate(baseline.path).absolute == storage.locate(source.name).absolute:
-        return Inputs(source, fit_source, is_baseline=True)
-    theirs = reuse.open(baseline.path, config)
-    return Inputs(source, fit_source, open_inputs(theirs, baseline.captures, None, config, reuse))
+        return ours._replace(is_baseline=True)
+    return ours._replace(baseline=with_fit_source(reuse.open(baseline.path, config), baseline))

@@ -9,7 +9,9 @@ from calsweep import account, devices
 from calsweep.batches import Passes
 from calsweep.compare.baseline import Baseline
 from calsweep.config.schema import Config
+from calsweep.errors import InputError
 from calsweep.fit.calibrators import Calibrators, fit_calibrators
+from calsweep.gate.rules import has_margins, rules_of
 from calsweep.inputs import Inputs, Reuse
 from calsweep.measure import Measurer, measure
 from calsweep.monitor import Monitor
@@ -27,6 +29,7 @@ from calsweep.tally.view import SummaryView
 def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> JobTables | None:
     """Of several ranks, all read the source, and the first alone measures and gets the tables."""
     started = account.now()
+    _check_fit_of_baseline(inputs.baseline, config, monitor)
     summary, fits, passes = _summarise(inputs, config, monitor)
     with monitor.stage("measure"):
         baseline = _baseline(inputs.baseline, config, reuse)
@@ -66,6 +69,20 @@ def _summarise(
         passes.decoders |= (to_fit or passes).decoders
     fitted = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
     return SummaryView(plan, summary, fitted, fit_rows, learned), fits, passes
+
+
+def _check_fit_of_baseline(baseline: Inputs | None, config: Config, monitor: Monitor) -> None:
+    """Under another model's calibrator a baseline looks bad, and a worse release would pass."""
+    if not (baseline and baseline.is_outside and baseline.fit_source):
+        return
+    doubt = (
+        f"split.fit_path also fits the calibrators of the baseline {baseline.source.name}, which "
+        "is right only if that is the same model. If it is, add it to PATH. If not, drop "
+        "split.fit_path, and mark the fit rows in each model's own file with a column `split`."
+    )
+    if has_margins(rules_of(config.gate)) and config.gate.calibrator not in ("none", "fixed"):
+        raise InputError(doubt)
+    monitor.warn(doubt)
 
 
 def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline | None:

@@ -201,7 +201,7 @@ def test_globs_match_as_on_disk(pattern, s3):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(f"{name}.parquet").write_text("x")
     upload(s3.store)
-    expected = [(f"s3://bucket/{path}", captures) for path, captures in matching(pattern)]
+    expected = [match._replace(path=f"s3://bucket/{match.path}") for match in matching(pattern)]
     assert matching(f"s3://bucket/{pattern}") == expected
 
 

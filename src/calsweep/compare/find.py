@@ -50,7 +50,7 @@ class Sources:
             if len(pairs) > 1:
                 raise InputError(f"{_ambiguity(text, pairs)}.{_BY_PATH}") from None
             raise InputError(f"{error}{'' if is_source else _other_ways(text, config)}") from None
-        return self._by_place.get(storage.locate(path).absolute, Match(path, {}))
+        return self._by_place.get(storage.locate(path).absolute, Match(path, {}, is_outside=True))
 
     def doubts(self, config: Config) -> list[str]:
         """Warnings if the value's spelling alone has chosen the baseline, as 1 over 001."""

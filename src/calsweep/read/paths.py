@@ -25,6 +25,7 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 class Match(NamedTuple):
     path: str
     captures: dict[str, str]
+    is_outside: bool = False  # of PATH, as a baseline may be
 
 
 def find_sources(typed: str) -> list[Match]:
@@ -130,7 +131,10 @@ def find_one(key: str, typed: str, job: Match) -> str:
     joining = set(_CAPTURE.findall(job.path)) - captures.keys()
     used = [] if os.path.exists(typed) else _CAPTURE.findall(typed)
     for name in (name for name in used if name not in {*captures, *joining}):
-        raise InputError(f"{key} uses {{{name}}}, but PATH's captures are {listing(captures)}.")
+        lack = f"PATH's captures are {listing(captures)}"
+        if job.is_outside:
+            lack = f"the baseline {job.path} has no captures. Put it where PATH matches it"
+        raise InputError(f"{key} uses {{{name}}}, but {lack}.")
     if joins := joining & set(used):
         filled = filled_in(typed, captures)
     else:
