@@ -134,3 +134,9 @@ def test_a_split_with_no_validation_rows():
     settings, text = advice(**columns)
     assert "trained on" in text
     assert set(evaluate(settings[0], **columns).metrics["n"]) == {100}
+
+
+@pytest.mark.parametrize(("stray", "words"), [(1.003, "clip the column"), (85, "for percentages")])
+def test_a_confidence_just_above_one_is_not_taken_for_a_percentage(stray, words):
+    with pytest.raises(calsweep.InputError, match=words):
+        evaluate(confidence=[0.5, stray], correct=[0, 1])

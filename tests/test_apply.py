@@ -184,3 +184,23 @@ def test_several_models_must_be_told_apart(write, command):
 def test_results_without_a_fit(preds, command):
     calsweep.run(preds, "out", ["sweep=quick"])
     assert "no calibrator was fitted" in command("apply", "out", preds, "-o", "cal")[2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_pinned"),
+    [
+        ([], False),
+        (["data.logits=[z_cat,z_dog,z_ant]"], True),
+        (["data.classes=[cat,dog,ant]"], True),
+    ],
+)
+def test_named_columns_in_another_order(settings, is_pinned, write, command):
+    names, (logits, label) = np.array(["cat", "dog", "ant"]), overconfident(classes=3)
+    columns = {f"z_{name}": column for name, column in zip(names, logits.T, strict=True)}
+    command(
+        "run", write("fit.parquet", **columns, label=names[label]), "data.logits=z_*", "-o", "r"
+    )
+    new = write("new.parquet", **dict(sorted(columns.items())))
+    err = command("apply", "r", new, "-o", "out.parquet", *settings)[2]
+    assert ("'z_ant', 'z_cat', 'z_dog'" in err) != is_pinned
+    assert (pl.read_parquet("out.parquet")["top_class"] == logits.argmax(1)).all() == is_pinned

@@ -87,6 +87,7 @@ def make_plan(
         for number, columns in enumerate(config.slices, 1)
     ]
     _warn_of_measurements(slicings, monitor)
+    _warn_of_grouping_by_truth(kind, config, monitor)
     plan = Plan(
         config,
         device,
@@ -126,6 +127,20 @@ def _warn_of_measurements(slicings: list[Slicing], monitor: Monitor) -> None:
                 f"Column {column!r} has {count:,} numbers, and each is a slice of its own. For a "
                 f"few ranges, set 'slice_bins={{{column}:4}}'."
             )
+
+
+def _warn_of_grouping_by_truth(kind: InputKind, config: Config, monitor: Monitor) -> None:
+    truth = kind.truth_column if kind.has_confidence else None
+    if any(truth in columns for columns in config.slices):
+        monitor.warn(
+            f"slices has {truth!r}, which holds the truth, so even a calibrated model has a gap in "
+            "those slices. Read their accuracy, and not their calibration."
+        )
+    if truth in config.data.by:
+        monitor.warn(
+            f"data.by has {truth!r}, which holds the truth. Even a calibrated model has a gap in "
+            "such groups, and a calibrator for each is told the answer."
+        )
 
 
 def _site(device: torch.device, among_others: bool) -> RankSite:

@@ -50,6 +50,11 @@ def class_names(columns: list[str]) -> list[str] | None:
     return [column.removeprefix(shared) for column in columns]
 
 
+def follow_the_file(names: list[str], columns: list[str]) -> bool:
+    """Whether only the file has ordered the columns that a setting's `names` expand to."""
+    return len(names) == 1 < len(columns) and len(_numbers(columns)) < 2
+
+
 def indices(columns: list[str]) -> list[str] | None:
     """1 and 0 for p_1 and p_0: the numbers of columns that are numbered from 0, in any order."""
     if len(columns) == 1 or class_names(columns):

@@ -110,6 +110,11 @@ class InputKind(ABC):
         return {"data.label": self.data.label}
 
     @property
+    def truth_column(self) -> str | None:
+        """Rows that are picked by it have a gap under any model."""
+        return next(iter(self.label_columns.values()), None)
+
+    @property
     def answer_columns(self) -> list[str]:
         """The columns that an abstention may leave blank."""
         return list(self.label_columns.values())

@@ -9,6 +9,7 @@ from calsweep.kinds.kind import VECTOR, InputKind, exact_edges
 from calsweep.lazy import Tensor, torch
 
 _RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
+_FAR_ABOVE_ONE = 1.5  # a value beyond this is rather on another scale
 _SUM_SLACK, _MOST_ROUNDING = 1e-3, 0.03
 
 
@@ -121,6 +122,11 @@ class BinaryProbability(InputKind):
             "Set data.scale to the ends of its scale: 'data.scale=[0,100]' for percentages, or "
             "'data.scale=[1,5]' for such ratings."
         )
+        if 1 < value < _FAR_ABOVE_ONE:
+            way_out = (
+                "If noise has pushed it above 1, clip the column where it is made. Set data.scale "
+                "only if the whole column has another scale, such as [0,100]."
+            )
         if value < 0:
             outcome = " and data.correct" * self.has_classes
             way_out = (

@@ -16,6 +16,7 @@ from calsweep.config.compose import compose
 from calsweep.config.schema import ROLES, Config
 from calsweep.errors import InputError, counted, listing
 from calsweep.kinds import choose_kind
+from calsweep.kinds.class_columns import follow_the_file
 from calsweep.kinds.logprobs import TopLogprobs
 from calsweep.kinds.multilabel import CLASS, ByClass
 from calsweep.read import paths
@@ -125,6 +126,14 @@ class _Rewriter:
         notes = list(self.source.warnings)
         if self._invalid:
             notes.append(f"Left null: {counted(self._invalid, 'invalid prediction')}.")
+        names = getattr(self._data, self._kind.role or "", None) or []
+        is_pinned = self._data.classes or self._fit.calibrator == "vector"  # which checks the order
+        if follow_the_file(names, self._columns) and not is_pinned:
+            notes.append(
+                "Classes are numbered in this file's order of columns, which need not be the "
+                f"fit's: {listing(self._columns)}. To choose the order, list them in "
+                f"data.{self._kind.role}."
+            )
         if 0 < self._widest < (self._fit.classes or 0):
             notes.append(
                 f"Rows have {self._widest:,} classes at most, and the calibrator was fitted on "

@@ -70,7 +70,7 @@ class Discover(Study):
             raise InputError(f"{plan.source.name}: the study discover needs a confidence.")
         for name in plan.config.of_study("discover").columns:
             plan.source.require_plain(name, "discover.columns")
-            if name in plan.kind.label_columns.values() and name != plan.config.data.prediction:
+            if name == plan.kind.truth_column:
                 raise InputError(
                     f"{plan.source.name}: discover.columns has {name!r}, which holds the truth. "
                     "Rows that are picked by it have a gap under any model. Leave it out."
