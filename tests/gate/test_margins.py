@@ -5,7 +5,8 @@ import pytest
 import calsweep
 import margin_errors
 from calsweep import InputError
-from helpers import rule, verdicts, warnings_of
+from calsweep.report.formats import as_markdown
+from helpers import overconfident, rule, verdicts, warnings_of
 from margin_errors import Change
 
 AGAINST = "data={by:release,id:id}", "compare.baseline=old", "calibrators=none"
@@ -136,3 +137,35 @@ def test_a_margin_that_would_miss_unverified_or_withheld_answers(study, words):
     frame = releases(SAME).with_columns(abstained=pl.col("id") % 2 == 0)
     with pytest.raises(InputError, match=words):
         judged(frame, "metric:accuracy,worse_by:0.01", f"studies={study}")
+
+
+def test_a_baseline_is_not_calibrated_on_another_models_rows(write, command):
+    logits, label = overconfident(6000, temperature=1)
+    noisier = 2.5 * (logits + np.random.default_rng(1).normal(0, 0.8, logits.shape))
+    split = ["val", "test"] * 3000
+    for name, own in ("last", logits), ("new", noisier):
+        write(f"{name}.parquet", logits=own[1::2], label=label[1::2])
+        write(f"{name}_both.parquet", logits=own, label=label, split=split)
+    write("val.parquet", logits=noisier[::2], label=label[::2])
+    gate = rule("metric:brier,worse_by:0.01"), "gate.calibrator=temperature"
+    words = "new.parquet", "compare.baseline=last.parquet", "split.fit_path=val.parquet"
+    doubt = "also fits the calibrators of the baseline"
+    for settings, expected in (gate, 2), (gate[:1], 3), ((), 0):
+        status, _, err = command("run", *words, *settings)
+        assert (status, doubt in err) == (expected, True)
+    # The two ways out that it names.
+    assert command("run", "new_both.parquet", "compare.baseline=last_both.parquet", *gate)[0] == 3
+    assert doubt not in command("run", "last.parquet", *words, *gate)[2]
+    err = command("run", "{name}_both.parquet", words[1], "split.fit_path={name}.parquet")[2]
+    assert "the baseline last.parquet has no captures" in err
+
+
+def test_a_slice_that_the_baseline_lacks_is_not_blamed_on_its_size():
+    frame = releases(SAME).with_columns(topic=pl.lit("old"))
+    extra = frame.filter(IS_NEW).with_columns(pl.col("id") + 10_000, topic=pl.lit("fresh"))
+    results = judged(pl.concat([frame, extra]), "metric:accuracy,worse_by:0.05", "slices=topic")
+    assert verdicts(results, release="new")["fresh"] == "inconclusive"
+    assert "pooled" not in warnings_of(results)
+    said = as_markdown(results)
+    assert "either it or the baseline has no accuracy" in said
+    assert ("same slices as the baseline" in said, "More rows" in said) == (True, False)

@@ -11,7 +11,7 @@ from calsweep.report.formats import as_markdown
 from calsweep.report.page import render
 from calsweep.report.verdict import verdict_of
 from calsweep.report.view import View
-from helpers import evaluate, overconfident, rule, stated
+from helpers import evaluate, overconfident, rule, stated, warnings_of
 
 FAST = "bootstrap={resamples:200,buckets:256}"
 MEND, NEXT = "Can a calibrator fix it?", "What to do next"
@@ -169,3 +169,49 @@ def test_the_table_says_why_its_accuracy_is_below_that_of_the_opening(is_logged,
     assert "right 80% of the time" in dict(verdict.findings)["How far off"]
     assert line[header.index("Accuracy")].startswith("0.400" if is_logged else "0.800")
     assert ("counts an abstention as a failure" in caption) == is_logged
+
+
+def test_a_fit_at_its_bound_is_no_fix():
+    logits, label = overconfident(4000)
+    _, found = opening(logits=-logits, label=label)
+    assert found[MEND].startswith("No: ")
+    assert ("labels belong" in found[NEXT], "Serve" in found[NEXT]) == (True, False)
+
+
+@pytest.mark.parametrize("truth", ["label", "correct"])
+def test_slices_by_the_truth_accuse_no_model(truth):
+    columns = stated(4000)
+    if truth == "label":
+        columns = {"probs": columns["confidence"], "label": columns["correct"]}
+    headline, found = opening(f"slices={truth}", **columns)
+    assert (headline[:17], "data.by" in found[NEXT]) == ("No miscalibration", False)
+    for key in "slices", "data.by":
+        said = warnings_of(evaluate(FAST, f"{key}={truth}", **columns))
+        assert f"{key} has {truth!r}, which holds the truth" in said
+
+
+def test_a_discovered_slice_that_is_as_bad_as_the_rest_is_no_culprit():
+    columns = stated(8000, gap=0.1) | {"noise": np.arange(8000) % 4}
+    results = evaluate(FAST, "sweep=discover", "discover.columns=noise", **columns)
+    assert "confirmed gap" in warnings_of(results)
+    assert "No slice is shown" in dict(verdict_of(results, View(results)).findings)["Where"]
+
+
+def test_a_loss_of_accuracy_is_named_beside_an_unchanged_ece():
+    sides = stated(4000, 0.8), stated(4000, 0.6)
+    columns = {name: np.concatenate([side[name] for side in sides]) for name in sides[0]}
+    columns |= {"release": np.repeat(["old", "new"], 4000), "id": np.arange(8000) % 4000}
+    _, found = opening("data={by:release,id:id}", "compare.baseline=old", **columns)
+    assert re.match(
+        r"In ECE, new is not clearly different.* Its accuracy is worse, by \d\d points",
+        found["Against the baseline"],
+    )
+
+
+@pytest.mark.parametrize("gate", [[], ["gate={epsilon:0.05,calibrator:temperature}"]])
+def test_a_calibrator_that_does_harm_is_advised_against(gate):
+    logits, label = overconfident(6000, temperature=1)
+    logits[::2] *= 3
+    _, found = opening(*gate, logits=logits, label=label, split=["val", "test"] * 3000)
+    assert found[NEXT].startswith("Do not serve it with temperature scaling")
+    assert found["How far off"].startswith("Before calibration") == bool(gate)

@@ -164,7 +164,7 @@ def test_results_that_a_later_failure_has_overtaken_are_no_pass(preds, page):
     with pytest.raises(calsweep.InputError):
         calsweep.run(preds, "out", [FAST, "gate.epsilon=0.9"])
     text = page()
-    assert "<h2>Incomplete, as 1 job did not finish." in text
+    assert "<h2>Incomplete, as 1 job did not finish. The gate is not passed" in text
     assert "from an earlier run" in text
 
 

@@ -1,6 +1,7 @@
 """Warnings about what a job's binding verdicts do not show."""
 
 import collections
+import math
 from collections.abc import Iterator, Mapping
 
 from calsweep.errors import counted, listing
@@ -32,6 +33,8 @@ class Advice:
         if is_small:
             self._skipped[where].append(check)
         if verdict == "inconclusive" and not where.is_whole:
+            if math.isnan(check.estimate.value):  # pooling would not settle it
+                return
             self._unsettled[where.model, check.rule, check.rule.can_pool(where)] = None
         elif verdict == "inconclusive" and left_out:
             self._left_out[where.model] = left_out

@@ -29,7 +29,7 @@ class Miscalibration(NamedTuple):
 
 class Remedy(NamedTuple):
     ece: Row  # under the best calibrator
-    outcome: Literal["fixes", "helps", "fails", "unclear"]
+    outcome: Literal["fixes", "helps", "fails", "unclear", "degenerate"]
     left: Row | None  # a slice that is still clearly off
 
 
@@ -43,7 +43,10 @@ class Diagnosis:
         off = (who for who in view.worst_first if who in self.models and self.models[who].side)
         self.who = view.worst_first[0] if view.is_gated else next(off, view.worst_first[0])
         self.whole = self.models.get(self.who)
-        self.sliced = self.own(view.of(*names, sliced=True))
+        sliced = self.own(view.of(*names, sliced=True))
+        slicings = sliced.unique("slice_by").to_dicts()
+        by_truth = [row["slice_by"] for row in slicings if view.is_by_truth(row)]
+        self.sliced = sliced.filter(~pl.col("slice_by").is_in(by_truth))
         self.discovered = self.own(view.of(DISCOVERED_GAP, sliced=True)).drop_nulls("ci_low")
         self.slices = self._worse_slices()
         self.is_off = bool(self.whole and (self.whole.side or self.slices))
@@ -80,12 +83,15 @@ class Diagnosis:
         return float(abs(value) - reach * quantile(tail / family) / quantile(tail))
 
     def _worse_slices(self) -> list[Miscalibration]:
-        """Those shown to be further off than the whole, and those that a search confirmed."""
+        """Those shown to be further off than the model overall. If that is not shown to be off,
+        also those that a search confirmed."""
         usual = abs((self.whole.ece or self.whole.row)["value"]) if self.whole else 0
         named = self._each(self.sliced, SLICE_NAME).values()
         found = [self._judged([row], 1) for row in uncalibrated(self.discovered).to_dicts()]
+        of_found = usual if self.whole and self.whole.side else 0
         worse = [one for one in named if one.side and one.least > usual]
-        return sorted(worse + [one for one in found if one.side], key=lambda one: -one.least)
+        worse += [one for one in found if one.side and one.least > of_found]
+        return sorted(worse, key=lambda one: -one.least)
 
     def _best(self, fitted: list[Row]) -> Row:
         """Of those whose ECE is about the lowest, the one with the best Brier score, as a
@@ -105,15 +111,29 @@ class Diagnosis:
         rows = self.own(self.figures).filter(metric=before["metric"]).sort("value")
         if not (fitted := rows.filter(~pl.col("calibrator").is_in(["none", "fixed"])).to_dicts()):
             return None
-        after = self._best(fitted)
-        changes = self.own(self._view.of(after["metric"], table=self._view.comparisons))
-        paired = changes.filter(compared="calibrator", how=after["how"])["verdict"].to_list()
+        at_bound = self._view.fits_at_bound().filter(who=self.who)["calibrator"]
+        if not (sound := [row for row in fitted if row["calibrator"] not in at_bound]):
+            return Remedy(fitted[0], "degenerate", None)
+        after = self._best(sound)
+        paired = self._changes().filter(how=after["how"])["verdict"].to_list()
         is_apart = after["ci_high"] < before["ci_low"]
         left = self._worst_slice_under(after)
         if not (is_apart or paired == ["better"]):
             return Remedy(after, "fails" if left or paired == ["worse"] else "unclear", left)
         is_left = left or self.drifts(after["how"]) or after["ci_low"] > _SMALL
         return Remedy(after, "helps" if is_left else "fixes", left)
+
+    def _changes(self) -> pl.DataFrame:
+        """What each calibrator does to ECE."""
+        view = self._view
+        changes = view.of(f"{view.weighted}ece", table=view.comparisons)
+        return self.own(changes).filter(compared="calibrator")
+
+    def ece_if_worse(self, how: str) -> Row | None:
+        """ECE under a calibrator, if that is shown to raise it."""
+        worse = self._changes().filter(verdict="worse", how=how)
+        rows = self.own(self.figures).join(worse, ["metric", "how"], "semi")
+        return next(rows.iter_rows(named=True), None)
 
     def drifts(self, how: str) -> bool:
         """Whether the gap is shown to move over the turns of a conversation."""

@@ -20,7 +20,13 @@ _SIDES = {"above": "overconfident", "below": "underconfident", "both": "miscalib
 _SIDES_OF_CLASS_1 = _SIDES | {"above": "overpredicting", "below": "underpredicting"}
 _NOT_SHOWN = "not shown to be miscalibrated"
 _FLOOR = "'gate.rules=[{metric:accuracy,min:0.8}]'"
-_ANSWERS = {"fixes": "Yes", "helps": "Partly", "fails": "No", "unclear": "That is not shown"}
+_ANSWERS = {
+    "fixes": "Yes",
+    "helps": "Partly",
+    "fails": "No",
+    "unclear": "That is not shown",
+    "degenerate": "No",
+}
 # From a figure at its highest `param`: {0} is it as a percentage, {1} the param, {2} it in full.
 _OF_STUDIES = {
     "macro_ece": "The mean of its classes' ECE is {2}.",
@@ -53,6 +59,8 @@ class Finding(NamedTuple):
 class Findings:
     def __init__(self, view: View) -> None:
         self._view, self._shown = view, Diagnosis(view)
+        hows = view.gates.filter("binding", who=self._shown.who)["how"]
+        self._gated = set(hows) - {words.AS_IT_IS}  # the calibrators that it is judged under
 
     def headline(self) -> str:
         shown, whole = self._shown, self._shown.whole
@@ -173,7 +181,9 @@ class Findings:
         elif len(view.worst_first) > 1:
             yield f"The worst is {shown.who}, which overall is {self._off(whole)}."
         elif view.is_gated:  # the headline is then the gate's
-            yield f"Overall, the model is {self._off(whole)}."
+            is_before = self._gated and whole.row["how"] == words.AS_IT_IS
+            lead = "Before calibration" if is_before else "Overall"
+            yield f"{lead}, the model is {self._off(whole)}."
         row = whole.ece or whole.row
         stated = shown.own(view.of(f"{view.weighted}confidence")).filter(how=row["how"])["value"]
         if len(stated) and whole.gap:
@@ -217,18 +227,26 @@ class Findings:
             method = words.method(remedy.ece["how"])
             whose = "the worst one's" if len(self._view.worst_first) > 1 else "its"
             yield f"{_ANSWERS[remedy.outcome]}: {method} takes {whose} ECE {change}."
+            if remedy.outcome == "degenerate":
+                yield "But its fit ran to a limit, and cannot be trusted on new rows."
             if left := remedy.left:
                 what = words.described(left["metric"], None)
                 yield f"That leaves its {what} at {figure(left)} {words.place(left)}."
 
     def _against_baseline(self) -> Iterator[str]:
         view = self._view
-        rows = view.of(view.headline, table=view.comparisons.filter(compared="model"))
-        rows = view.judged(rows).drop_nulls("verdict")
+        of_models = view.comparisons.filter(compared="model")
+        rows, accuracies = (
+            view.judged(view.of(name, table=of_models)).drop_nulls("verdict")
+            for name in (view.headline, "accuracy")
+        )
+        moved = accuracies.filter(pl.col("verdict") != "inconclusive", view.headline != "accuracy")
         for row in rows.head(_MOST_COMPARED).to_dicts():
             what = words.described(row["metric"], row["param"]) + words.after(row["how"])
             verdict = row["verdict"].replace("inconclusive", "not clearly different")
-            yield f"{row['who']} is {verdict}: its {what} differs by {figure(row)}."
+            yield f"In {what}, {row['who']} is {verdict}: the difference is {figure(row)}."
+            for accuracy in moved.filter(who=row["who"]).to_dicts():
+                yield f"Its accuracy is {accuracy['verdict']}, by {points(accuracy['value'])}."
         if len(rows) > _MOST_COMPARED:
             counts = (f"{(rows['verdict'] == side).sum():,} {side}" for side in ("better", "worse"))
             yield f"Of {len(rows):,} in all: {', '.join(counts)}."
@@ -251,14 +269,18 @@ class Findings:
 
     def _next_steps(self, verdict: str) -> Iterator[str]:
         view, shown = self._view, self._shown
-        judged = set(view.gates.filter("binding", who=shown.who)["how"]) - {words.AS_IT_IS}
         if verdict != "pass":
-            yield from self._fixing(verdict, judged)
-        elif judged:
-            yield f"Serve it as it was gated, with {words.method(min(judged))}."
+            yield from self._harm()
+            yield from self._fixing(verdict)
+        elif self._gated:
+            yield f"Serve it as it was gated, with {words.method(min(self._gated))}."
         open_checks = view.gates.filter("binding", verdict="inconclusive")
-        margins = open_checks.filter(rule=WORSE_BY).drop_nulls("value")
-        if verdict == "inconclusive" and margins["rows_needed"].has_nulls():
+        margins = open_checks.filter(rule=WORSE_BY)
+        if verdict == "inconclusive" and margins["value"].has_nulls():
+            yield "Check that it has the same slices as the baseline."
+            if any(config.get("slice_bins") for config in view.configs.values()):
+                yield "Give slice_bins as edges, as quantiles differ between files."
+        elif verdict == "inconclusive" and margins["rows_needed"].has_nulls():
             yield "Check that it was scored on every row that the baseline was."
         elif verdict == "inconclusive" or (self._is_unsettled() and not view.is_gated):
             yield "More rows can settle it. Choose their number first, and run it once."
@@ -276,13 +298,28 @@ class Findings:
             rule = "gate.epsilon=0.05" if len(view.bins) else _FLOOR
             yield f"For a pass or a fail, run again with a bound, such as {rule}."
 
-    def _fixing(self, verdict: str, judged: set[str]) -> Iterator[str]:
+    def _harm(self) -> Iterator[str]:
+        """Of the calibrator that a reader would serve: the gate's, or else temperature scaling."""
+        shown, how = self._shown, min(self._gated, default="temperature")
+        before = shown.whole.ece if shown.whole else None
+        if before and (after := shown.ece_if_worse(how)):
+            yield (
+                f"Do not serve it with {words.method(how)}, which takes its ECE from "
+                f"{before['value']:.3f} to {figure(after)}. Check that the fit rows are from the "
+                "same model, and like the evaluated ones."
+            )
+
+    def _fixing(self, verdict: str) -> Iterator[str]:
         """A calibrator is offered for a gate only if it would pass every rule."""
         view, shown, remedy = self._view, self._shown, self._shown.remedy
         how = remedy.ece["how"] if remedy and remedy.outcome == "fixes" else None
-        if how and (not view.is_gated or (shown.would_pass(how) and how not in judged)):
+        if how and (not view.is_gated or (shown.would_pass(how) and how not in self._gated)):
             yield f"Serve it with {words.method(how)}: calsweep apply or calsweep.calibrator."
             yield f"If you do, gate it that way, with gate.calibrator={how}." * view.is_gated
+            return
+        if remedy and remedy.outcome == "degenerate":
+            yield "Check that the labels belong to these predictions, and number the classes alike."
+            yield "If they do, fit on more rows, or try sweep=calibrators."
             return
         if verdict == "fail":
             yield "Start with the first check above, and read the rows that it is about."

@@ -64,7 +64,8 @@ def verdict_of(results: Results, view: View) -> Verdict:
     details = findings.details(word) if findings else []
     glossary = words.WHAT_ECE_IS * view.metrics["metric"].str.ends_with("ece").any()
     if len(unfinished := results.jobs.filter(pl.col("status") != "done")):
-        word = "inconclusive" if word == "pass" else word
+        if word == "pass":
+            word, headline = "inconclusive", "The gate is not passed until all do."
         headline = f"Incomplete, as {counted(len(unfinished), 'job')} did not finish. {headline}"
         if stale := [
             source for job, source in unfinished["job", "source"].rows() if job in view.configs
@@ -217,8 +218,8 @@ def sentence(check: Row, units: Units) -> str:
     who, where, bound = check["who"], words.place(check), check["bound"]
     what = words.quantity(check) + words.after(check["how"])
     if check["value"] is None:
-        lacks = f"{what} to compare with the baseline's" if check["rule"] == WORSE_BY else what
-        return f"{who} cannot be judged {where}: it has no {lacks}."
+        side = "either it or the baseline" if check["rule"] == WORSE_BY else "it"
+        return f"{who} cannot be judged {where}: {side} has no {what}."
     claim = f"{figure(check)}, and must be {words.demand(check['rule'], bound)}"
     if check["rule"] == WORSE_BY:
         allowed = f"where the rule allows {bound:g}"

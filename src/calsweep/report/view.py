@@ -14,6 +14,7 @@ from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.report.words import AS_IT_IS
 from calsweep.results.frames import Results
 from calsweep.results.schema import WHOLE, model_keys
+from calsweep.results.text import Row
 from calsweep.studies import HIGHER_IS_BETTER
 
 IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
@@ -38,6 +39,7 @@ class View:
         done = results.jobs.filter(status="done")
         self.configs = {job: record.settings_in(text) for job, text in done["job", "config"].rows()}
         self.targets = dict(done["job", "target"].rows())
+        self.kinds = dict(done["job", "input_kind"].rows())
         self.is_gated = any(rules_of(schema.Gate(**each["gate"])) for each in self.configs.values())
         # A model with no row left has a verdict, and no figures.
         named = (table.rename(self.keys) for table in (results.metrics, results.gates))
@@ -45,6 +47,7 @@ class View:
         self.metrics, self.bins, self.comparisons, self.gates = map(
             self._tidy, (results.metrics, results.bins, results.comparisons, results.gates)
         )
+        self._calibrators = results.calibrators
         if self.where and self.metrics.is_empty():
             raise InputError(
                 f"No results have {listing(f'{k}={v}' for k, v in self.where.items())}."
@@ -112,6 +115,16 @@ class View:
     def logged_abstentions(self) -> pl.DataFrame:
         """The rates of the models that did abstain. A simulated rate has a threshold."""
         return self.of("abstention_rate").filter(pl.col("param").is_null(), pl.col("value") > 0)
+
+    def fits_at_bound(self) -> pl.DataFrame:
+        fits = self._calibrators.filter("at_bound", pl.col("held_out_fold").is_null())
+        return self.named(fits.rename(self.keys))
+
+    def is_by_truth(self, row: Row) -> bool:
+        """Whether a slice is picked by the label or the outcome, and so has a gap in any model."""
+        data = self.configs[row["job"]]["data"]
+        is_marked = self.kinds[row["job"]] in ("confidence", "logprob") and not data["prediction"]
+        return data["correct" if is_marked else "label"] in row["slice_by"].split(",")
 
     def checks(self) -> pl.DataFrame:
         """Those that bind, and the others of the gate's calibrator."""
