@@ -143,6 +143,13 @@ def test_the_answer_is_found_in_a_longer_reply(reply, imported):
         ("The answer is B. Answer A is wrong", "B", "B"),
         ("A. No, the answer is B", "B", "A. No, the answer is B"),
         (" B\nQuestion: Why?\nAnswer: A", "B", "B"),
+        ("Answer: B or A", "B", "Answer: B or A"),
+        ("Answer: B or A seems right", "B", "Answer: B or A seems right"),
+        ("Answer: (B), (A)", "B", "Answer: (B), (A)"),
+        ("B, A and the rest are wrong", "B", "B, A and the rest are wrong"),
+        ("Answer: B, A is wrong", "B", "B"),
+        ("B, a classic case", "B", "B"),
+        ("The answer is \\boxed{B}", "B", "B"),
         ("[THINK]the answer is A?[/THINK]B", "B", "B"),
         ("<think>Maybe the answer is B, but", "B", None),
     ],
@@ -213,3 +220,4 @@ def test_one_models_missing_responses_are_named(command):
     err = command("import", "openai", "in.jsonl", "--labels", "labels.csv", "-o", "o.parquet")[2]
     assert "no response, from m2: 2 ids, 'y', 'z'" in err
     assert "from m1" not in err
+    assert "will see only the scored replies" in err

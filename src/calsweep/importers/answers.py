@@ -15,9 +15,10 @@ _THOUGHT = re.compile(r".*(</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)"
 _THINKING = re.compile(r"<think>|\[THINK\]|<\|channel\|>analysis")
 _SPECIAL = re.compile(r"<\|[^|]*\|>|</s>|<end_of_turn>")
 # What may stand before an option that is the answer, and after it.
-_MARKED = re.compile(r"answer(\s+is|\W*:)\W*$", re.IGNORECASE)
+_MARKED = re.compile(r"(answer(\s+is|\W*:)|\\boxed)\W*$", re.IGNORECASE)
 _STATED = re.compile(r"(\bis|:|=)\W*$")
 _OWN_LINE, _PUNCTUATED = re.compile(r"[^\w\n]*(\n|$)"), re.compile(r"[.,:;)*\]]")
+_JOINED = re.compile(r"[ )*\]]*(,( *(or|and)\b)?|/|or\b|and\b)[ (*\[]*", re.IGNORECASE)
 
 
 class Position(NamedTuple):
@@ -121,13 +122,22 @@ class Options:
             if opens and _OWN_LINE.match(after):
                 return match
             is_article = match[0] == "a" and re.match(r" \w", after)
-            if (
+            if not self._opens_a_list(text, match.end()) and (
                 (opens and _PUNCTUATED.match(after))
                 or (_MARKED.search(before[-30:]) and not is_article)
                 or (ends and _STATED.search(before[-30:]))
             ):
                 placed.append(match)
         return placed[0] if len({self._key(match[0]) for match in placed}) == 1 else None
+
+    def _opens_a_list(self, text: str, at: int) -> bool:
+        """Whether another option follows, as in "B or C", and not as in "B, C is wrong"."""
+        joined = _JOINED.match(text, at)
+        if not joined or not (other := self._pattern.match(text, joined.end())):
+            return False
+        after = text[other.end() :]
+        opens_a_clause = re.match(r" +\w", after) and not _JOINED.match(after)
+        return "or" in joined[0].lower() or not opens_a_clause
 
     @functools.cached_property
     def _aliases(self) -> dict[str, str]:

@@ -90,6 +90,12 @@ def import_openai(source: str, labels: str, out: str) -> Imported:
         hint = " Ask with logprobs=true and top_logprobs=20." * bool(remarks[_NO_LOGPROBS])
         raise InputError(f"There is nothing to import. {' '.join(warnings)}{hint}")
 
+    if any(len({n for m, n in scored if m == model}) < len(places) for model in answering):
+        warnings.append(
+            "A run and its gate will see only the scored replies. If the others are refusals or "
+            "hard questions, accuracy will look too high."
+        )
+
     models, names, lists, said, replies = zip(*rows, strict=True)
     table = known[[places[name] for name in names]].to_arrow().add_column(0, "model", [models])
     table = table.add_column(3, "top_logprobs", pa.array(lists, TOKEN_LISTS))
