@@ -215,3 +215,9 @@ def test_a_calibrator_that_does_harm_is_advised_against(gate):
     _, found = opening(*gate, logits=logits, label=label, split=["val", "test"] * 3000)
     assert found[NEXT].startswith("Do not serve it with temperature scaling")
     assert found["How far off"].startswith("Before calibration") == bool(gate)
+
+
+def test_a_rule_on_a_metric_with_no_slices_is_said_to_apply_overall():
+    gate = "gate.rules=[{metric:worst_slice_ece,max:0.5},{metric:ece,max:0.4}]"
+    results = evaluate(FAST, "studies=tail", "slices=s", gate, **stated(600), s=[0, 1] * 300)
+    assert "at most 0.5 (only overall); ECE at most 0.4. " in as_markdown(results)

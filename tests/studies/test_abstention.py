@@ -186,3 +186,14 @@ def test_the_shared_level_spends_the_chance_and_no_more(steps, level):
         alive = 0.9 * alive + 0.1 * np.roll(alive, 1)
         alive[stats.binom.cdf(np.arange(steps + 1), step, 0.1) <= found] = 0
     assert 0.023 < 1 - alive.sum() <= 0.025
+
+
+def test_hand_offs_that_hide_overconfident_answers():
+    handed_off = np.arange(4000) % 2 == 0
+    correct = handed_off | (np.arange(4000) // 2 % 10 < 6)
+    columns = {"confidence": [0.8] * 4000, "correct": correct, "abstained": handed_off}
+    results = evaluate(ABSTENTION, "abstention.credit_handoffs=true", **columns)
+    assert value(results, "gap") == pytest.approx(0)
+    assert "add abstained to slices" in warnings_of(results)
+    sliced = evaluate(ABSTENTION, "abstention.credit_handoffs=true", "slices=abstained", **columns)
+    assert value(sliced, "gap", slice="false") == pytest.approx(0.2)

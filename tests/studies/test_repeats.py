@@ -199,3 +199,10 @@ def test_a_column_of_abstentions_is_not_ignored_in_silence():
     runs = {"id": [0, 0, 1, 1], "correct": [True] * 4, "held": [True, False] * 2}
     said = warnings_of(evaluate("studies=repeats", "data={id:id,abstained:held}", **runs))
     assert "data.abstained has no effect without the study abstention" in said
+
+
+@pytest.mark.parametrize("is_even", [True, False])
+def test_tasks_that_were_not_run_again_are_counted(is_even):
+    task = [*range(10)] + [*range(10 if is_even else 4)] * 2
+    said = warnings_of(evaluate(*REPEATS, task=task, correct=[True] * len(task)))
+    assert ("From k=2 on" in said, "6 runs of 18" in said) == (not is_even,) * 2

@@ -3,7 +3,8 @@ import polars as pl
 import pytest
 
 from calsweep import InputError
-from helpers import evaluate, row, value, warnings_of
+from calsweep.report.formats import as_markdown
+from helpers import evaluate, row, rule, value, warnings_of
 
 ROUTING = "studies=routing", "data.id=item"
 
@@ -87,3 +88,17 @@ def test_panels_slices_and_gates():
 def test_tools_that_share_no_item_are_refused():
     with pytest.raises(InputError, match="nothing to route"):
         evaluate(*ROUTING, **tools(50) | {"item": np.arange(100)})
+
+
+@pytest.mark.parametrize(
+    ("more", "floor", "headline"),
+    [
+        ([], 0.1, "The router passed the gate.\n"),
+        ([], 0.99, "The router failed the gate.\n"),
+        (["gate.epsilon=0.9"], 0.99, "The router failed the gate. Taken alone, 2 of 2 models"),
+        (["gate.epsilon=0.9"], 0.1, "2 of 2 models passed"),
+    ],
+)
+def test_the_reports_headline_has_the_routers_verdict(more, floor, headline):
+    results = evaluate(*ROUTING, *more, rule(f"metric:stated_accuracy,min:{floor}"), **tools(500))
+    assert as_markdown(results).startswith(f"## {headline}")

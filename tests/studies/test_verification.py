@@ -4,7 +4,8 @@ import pytest
 
 from calsweep import InputError
 from calsweep.metrics.dependence import independence_p
-from helpers import covers, evaluate, row, value, warnings_of
+from calsweep.report.formats import as_markdown
+from helpers import covers, evaluate, row, rule, value, warnings_of
 
 VERIFICATION = "studies=verification"
 
@@ -118,3 +119,10 @@ def test_a_slice_that_nobody_checked_does_not_pass():
     verdicts = set(results.gates.filter("binding").select("slice", "verdict").rows())
     assert verdicts == {("all", "pass"), ("a", "pass"), ("b", "inconclusive")}
     assert value(results, "never_verified_share", slice="b") == 1
+
+
+@pytest.mark.parametrize("gate", [rule("metric:ece,max:0.05"), "gate.epsilon=0.05"])
+def test_a_rule_on_the_verified_rows_alone_is_warned_of(gate):
+    results = evaluate(VERIFICATION, gate, **log(0.05, 4000))
+    assert ("judge the verified rows alone" in warnings_of(results)) == ("rules" in gate)
+    assert "| Weighted ECE |" in as_markdown(results)

@@ -15,6 +15,7 @@ from calsweep.report.words import figure, percent, points
 from calsweep.results.text import Row
 
 _MOST_SLICES = _MOST_COMPARED = 3
+_NEARLY_ALL = 0.9
 _UNSETTLED = 0.1  # an ECE that may be above this is no reassurance
 _SIDES = {"above": "overconfident", "below": "underconfident", "both": "miscalibrated"}
 _SIDES_OF_CLASS_1 = _SIDES | {"above": "overpredicting", "below": "underpredicting"}
@@ -189,8 +190,9 @@ class Findings:
         if len(stated) and whole.gap:
             lead = "On average"
             for rate in shown.own(view.logged_abstentions()).to_dicts():
-                has_blanks = rate["n"] > row["n"]
-                lead = "Where it has an answer," if has_blanks else "With its withheld answers,"
+                is_credited = view.configs[row["job"]]["abstention"].get("credit_handoffs")
+                lead = "With its hand-offs," if is_credited else "With its withheld answers,"
+                lead = "Where it has an answer," if rate["n"] > row["n"] else lead
             yield f"{lead} {self._stated(stated[0], stated[0] - whole.gap['value'], row)}."
         if whole.side == "both" and whole.gap:
             yield "Its errors go both ways, and partly cancel in the mean."
@@ -256,8 +258,10 @@ class Findings:
         rows = view.judged(view.of(*_OF_PANELS, *_OF_STUDIES, "drift_trend")).drop_nulls("value")
         if view.of(*_OF_PANELS)["who"].n_unique() == 1:
             yield from _sentences(rows, _OF_PANELS)
-        # One run says nothing of repeats, and a few tasks with many runs do not stand for all.
-        is_telling = (pl.col("param") > 1) & (2 * pl.col("n") >= pl.max("n").over("metric"))
+        # One run says nothing of repeats, and the tasks with more runs do not stand for all.
+        is_telling = (pl.col("param") > 1) & (
+            pl.col("n") >= _NEARLY_ALL * pl.max("n").over("metric")
+        )
         own = shown.own(rows).filter(~pl.col("metric").str.starts_with("pass_") | is_telling)
         if (told := list(_sentences(own, _OF_STUDIES))) and len(view.worst_first) > 1:
             yield f"The following is of {shown.who}."

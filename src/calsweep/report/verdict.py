@@ -12,7 +12,7 @@ from calsweep.gate.wording import RANGE_OF_RANKS, Units, rank_of, remarks_on
 from calsweep.report import words
 from calsweep.report.findings import Finding, Findings
 from calsweep.report.picture import unfixed
-from calsweep.report.view import IS_WHOLE, PANEL, View
+from calsweep.report.view import COMBINED, IS_WHOLE, View
 from calsweep.report.words import figure
 from calsweep.results.frames import Results
 from calsweep.results.schema import model_keys
@@ -25,6 +25,11 @@ _OF_ONE = {
     "pass": "The model passed the gate.",
     "inconclusive": "The gate is inconclusive: the model has not passed.",
     "fail": "The model failed the gate.",
+}
+_OF_COMBINED = {
+    "pass": "passed the gate",
+    "inconclusive": "has not passed the gate, which is inconclusive",
+    "fail": "failed the gate",
 }
 _OF_ABSTENTIONS = "Accuracy counts an abstention as a failure, unless it is a credited hand-off. "
 _VERBS = {
@@ -107,8 +112,10 @@ def _gated(results: Results, view: View) -> tuple[str, str, list[str], list[Tabl
     board = rank_models(results)
     keys = model_keys(board.columns, "verdict")
     board = view.named(board.rename(dict(zip(keys, view.keys.values(), strict=True))))
-    if any({"judges", "routing"} & set(config["studies"]) for config in view.configs.values()):
-        board = board.filter(~pl.col("who").str.contains(PANEL, literal=True))
+    studies = {study for config in view.configs.values() for study in config["studies"]}
+    combined = [COMBINED[study] for study in COMBINED if study in studies]
+    is_combined = pl.col("who").str.contains_any(combined) if combined else pl.lit(False)
+    board = board.filter(~is_combined)
     verdicts = board["verdict"].drop_nulls().to_list()
     binding = worst_first(view.gates.filter("binding"))["verdict"]
     word, checks = binding[0] if len(binding) else "inconclusive", view.gates.filter("binding")
@@ -123,6 +130,11 @@ def _gated(results: Results, view: View) -> tuple[str, str, list[str], list[Tabl
         headline = _OF_ONE[word]
     elif doubted or failed:
         headline += f" Failed: {failed:,}. Inconclusive: {doubted:,}."
+    is_ruled = pl.col("metric") != "panel_size"
+    for check in worst_first(view.gates.filter("binding", is_combined, is_ruled))[:1].to_dicts():
+        if check["verdict"] != "pass" or not verdicts:
+            outcome = f"{words.capitalised(combined[0])} {_OF_COMBINED[check['verdict']]}."
+            headline = f"{outcome} Taken alone, {headline}" if len(verdicts) > 1 else outcome
     tables = [_leaderboard(own, view) for own in board.partition_by("gate")]
     return word, headline, _failures(checks, view), tables
 
@@ -160,7 +172,8 @@ def _leaderboard(board: pl.DataFrame, view: View) -> Table:
     caption = "Run without a gate, so not ranked."
     if board["gate"][0] is not None:
         signed = set(view.gates.filter("absolute")["metric"])
-        caption = words.gate_of(view.configs[board["job"][0]], signed)
+        sliced = set(view.metrics.filter(~IS_WHOLE)["metric"])
+        caption = words.gate_of(view.configs[board["job"][0]], signed, sliced)
     caption += f" {RANGE_OF_RANKS}" * (board["best_rank"] < board["worst_rank"]).any()
     caption += f" {_OF_ABSTENTIONS}".rstrip() * bool(len(view.logged_abstentions()))
     doubted = worst_first(view.checks()).filter(pl.col("verdict") != "pass")
@@ -182,7 +195,10 @@ def _leaderboard(board: pl.DataFrame, view: View) -> Table:
         ]
         for row in (view.in_sweep_order(board) if view.sweep_key else ordered).to_dicts()
     ]
-    header = ["Rank", "Model", "Verdict", "Accuracy", "Rows", "Majority class", "ECE"]
+    accuracy, ece = (
+        words.capitalised(words.spelled(view.weighted + name)) for name in ("accuracy", "ece")
+    )
+    header = ["Rank", "Model", "Verdict", accuracy, "Rows", "Majority class", ece]
     header += ["Worst check", "Remarks"]
     used = [place for place in range(len(header)) if any(line[place] for line in lines)]
     lines = [[line[place] for place in used] for line in lines]

@@ -20,7 +20,8 @@ from calsweep.studies import HIGHER_IS_BETTER
 IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
 SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
 
-PANEL = "the panel"
+# What a study calls the answers that it combines from all models.
+COMBINED = {"judges": "the panel", "routing": "the router"}
 
 _HEADLINES = "weighted_ece", "ece", "rmsce", "mce", "smooth_ece", "brier", "nll", "accuracy"
 _USUAL_BINS = 15
@@ -209,9 +210,9 @@ def is_seed(key: str) -> bool:
 
 def _key_text(name: str, value: object, config: dict[str, Any]) -> str:
     """A model's name stands alone. A number, or the value of a swept setting, needs its key."""
-    has_panel = {"judges", "routing"} & set(config["studies"])
-    if value is None and has_panel and name == config["data"]["agent"]:
-        return PANEL
+    combined = [COMBINED[study] for study in COMBINED if study in config["studies"]]
+    if value is None and combined and name == config["data"]["agent"]:
+        return combined[0]
     is_name = (
         isinstance(value, str)
         and value.strip(string.digits)

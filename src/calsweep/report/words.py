@@ -51,6 +51,8 @@ def spelled(metric: str) -> str:
 
 
 def described(metric: str, param: float | None) -> str:
+    if param is None and metric.startswith("pass_"):  # a rule for every k
+        return _WITH_PARAM[metric].format("k")
     if param is None:
         return spelled({DISCOVERED_GAP: "gap", POOLED_ECE: "ece"}.get(metric, metric))
     qualifier = _QUALIFIED.get(metric.partition("_")[0], "at a threshold of {1}")
@@ -108,12 +110,14 @@ def demand(side: str, bound: float) -> str:
     return f"at {'least' if side == 'min' else 'most'} {bound:g}"
 
 
-def gate_of(config: dict[str, Any], signed: Collection[str]) -> str:
-    """What a job's gate asks. The `signed` metrics are judged by their absolute value."""
+def gate_of(config: dict[str, Any], signed: Collection[str], sliced: Collection[str]) -> str:
+    """What a job's gate asks. The `signed` metrics are judged by their absolute value, and only the
+    `sliced` ones have results on slices."""
 
     def asked(rule: Rule) -> str:
-        names = ("overall" if name == WHOLE else f"on {name}" for name in rule.slices or ())
-        only = f" (only {' and '.join(names)})" if rule.slices else ""
+        slices = rule.slices or [WHOLE] * bool(config["slices"] and rule.metric not in sliced)
+        names = ("overall" if name == WHOLE else f"on {name}" for name in slices)
+        only = f" (only {' and '.join(names)})" if slices else ""
         what = "absolute " * (rule.metric in signed) + described(rule.metric, rule.param)
         return f"{what} {demand(rule.side, rule.bound)}{only}"
 

@@ -11,7 +11,7 @@ from calsweep import limits
 from calsweep.binning import Binning, equal_width
 from calsweep.bootstrap import Bootstrap
 from calsweep.config import schema
-from calsweep.errors import listing
+from calsweep.errors import counted, listing
 from calsweep.keys import Floats
 from calsweep.keys.slices import joined
 from calsweep.lazy import Tensor, cpu
@@ -121,6 +121,16 @@ class Repeats(Study):
             whose = self.plan.models.describe(part.slice.model)
             if lacking:
                 self.monitor.warn(f"The reliability{whose} goes without {listing(lacking)}.")
+            runs = {
+                key.param: values[key].rows or 0 for key in values if key.metric == "pass_hat_k"
+            }
+            for k in [k for k in runs if runs[k] < runs[1]][:1]:
+                self.monitor.warn(
+                    f"The tasks{whose} differ in their number of runs. From k={k} on, pass_hat_k "
+                    f"and pass_at_k leave out those with too few, which have "
+                    f"{counted(runs[1] - runs[k], 'run')} of {runs[1]:,} there. If outcomes "
+                    "decided what was run again, those values are biased."
+                )
             reliability = values[MetricKey("reliability")].value
             success = values.get(MetricKey("pass_hat_k", param=1), UNDEFINED).value
             if reliability - success > _FAR_ABOVE_SUCCESS:

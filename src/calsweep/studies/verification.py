@@ -10,7 +10,7 @@ import numpy as np
 from calsweep.binning import equal_width
 from calsweep.config import schema
 from calsweep.config.schema import Config
-from calsweep.errors import InputError, require
+from calsweep.errors import InputError, listing, require
 from calsweep.gate.findings import Findings
 from calsweep.gate.rules import WORSE_BY, has_margins, rules_of
 from calsweep.keys import Floats, Role
@@ -80,6 +80,14 @@ class Verification(Study):
             rows.is_valid & rows.keys.has_role(Role.EVALUATED, Role.UNSCORED)
         )
         keys, weight, self._is_verified = self._rows.keys, self._rows.weights, self._rows.is_scored
+        ruled = [rule.metric for rule in rules_of(self.config.gate)]
+        plain = [n for n in ruled if n not in self.metrics and f"weighted_{n}" not in ruled]
+        if plain and not self._is_verified.all():
+            self.monitor.warn(
+                f"Rules on {listing(dict.fromkeys(plain))} judge the verified rows alone, which "
+                "can pass a bad model. For all rows, gate a weighted metric, such as weighted_ece "
+                "or weighted_accuracy."
+            )
         self._confidence = self._rows.scores[NONE].confidence
         count = self.config.of_study("verification").bins
         settings = schema.Binning([count], ["width"], self.config.binning.closed)
