@@ -2,14 +2,17 @@
 
 import collections
 import math
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 
 from calsweep.errors import counted, listing
 from calsweep.gate.check import Check
 from calsweep.gate.rules import WORSE_BY, Rule
+from calsweep.gate.wording import place_of, rule_of
 from calsweep.keys.slices import Slice, joined
 from calsweep.metrics.estimate import MetricKey, MetricValues
 from calsweep.plan import Plan
+from calsweep.results.text import Row
 from calsweep.summary.rows import Calibrator
 
 
@@ -60,6 +63,23 @@ class Advice:
                 "other: the interval of `separation` reaches down to 0. A constant can be "
                 "calibrated. To rule that out, add a rule such as {metric: auroc, min: 0.6}."
             )
+
+    def of_absent_checks(
+        self, verdicts: Mapping[int, set[str]], checks: Sequence[Row]
+    ) -> Iterator[str]:
+        """Of models that pass without the slice or the k on which another one fails."""
+        name_of = operator.itemgetter("metric", "param", "slice_by", "slice")
+        made = {(check["model"], name_of(check)) for check in checks}
+        models = range(self._plan.models.size)
+        failed = {name_of(c): c for c in checks if c["verdict"] == "fail" and c["model"] in models}
+        for model in (model for model in models if verdicts.get(model) == {"pass"}):
+            if absent := [check for name, check in failed.items() if (model, name) not in made]:
+                yield (
+                    f"The rows{self._plan.models.describe(model)} pass, but give no result for "
+                    f"{counted(len(absent), 'check')} that another model fails, such as "
+                    f"{rule_of(absent[0])} on {place_of(absent[0])}. To require a check, name its "
+                    "slice or param in the rule."
+                )
 
     def _of_pooling(self, failed: set[int]) -> Iterator[str]:
         unsettled = [(rule, pools) for model, rule, pools in self._unsettled if model not in failed]

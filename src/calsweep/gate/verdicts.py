@@ -190,7 +190,9 @@ class Gate:
         for row in self._rows:
             if row["binding"] and row["verdict"] != "skipped":
                 verdicts[row["model"]].add(row["verdict"])
-        return self.advice.warnings(verdicts)
+        ruled = (row for row in self._rows if row["metric"] not in self._alarms)
+        yield from self.advice.warnings(verdicts)
+        yield from self.advice.of_absent_checks(verdicts, [row for row in ruled if row["binding"]])
 
     def write(self, table: TableRows, source: str) -> None:
         for rule, name in sorted(self._unmet, key=str):
