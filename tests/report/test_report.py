@@ -158,7 +158,7 @@ def test_a_bound_is_drawn_only_where_it_holds():
     assert [mark[0, 0] for mark in sliced.collections[-1].get_segments()] == [0.01]
 
 
-def test_results_that_a_later_failure_has_overtaken_are_no_pass(preds, page):
+def test_results_that_a_later_failure_has_overtaken_are_no_pass(preds, page, command):
     calsweep.run(preds, "out", [FAST, "gate.epsilon=0.9"])
     Path(preds).write_text("PAR1")
     with pytest.raises(calsweep.InputError):
@@ -166,6 +166,7 @@ def test_results_that_a_later_failure_has_overtaken_are_no_pass(preds, page):
     text = page()
     assert "<h2>Incomplete, as 1 job did not finish. The gate is not passed" in text
     assert "from an earlier run" in text
+    assert "from an earlier run" in command("leaderboard", "out")[2]
 
 
 def test_a_sweep_that_is_still_running(sources, page):

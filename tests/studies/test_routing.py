@@ -102,3 +102,9 @@ def test_tools_that_share_no_item_are_refused():
 def test_the_reports_headline_has_the_routers_verdict(more, floor, headline):
     results = evaluate(*ROUTING, *more, rule(f"metric:stated_accuracy,min:{floor}"), **tools(500))
     assert as_markdown(results).startswith(f"## {headline}")
+
+
+def test_a_leaderboard_with_only_a_rule_on_the_router(write, command):
+    gate = rule("metric:stated_accuracy,min:0.1")
+    assert command("run", write(**tools(500)), "-o", "out", *ROUTING, gate)[0] == 0
+    assert "No rule judges a model alone" in command("leaderboard", "out")[1]

@@ -92,8 +92,10 @@ def show_leaderboard(board: pl.DataFrame) -> Iterator[Text]:
         passed, rest = models.filter(is_passed), models.filter(~is_passed)
         if len(passed):
             yield from _standings("Passed, by accuracy", passed, keys)
-        else:
+        elif len(rest):
             yield from (Text("No model passed.", "bold"), Text())
+        else:
+            yield from (Text("No rule judges a model alone, so none is ranked.", "bold"), Text())
         if (passed["best_rank"] < passed["worst_rank"]).any():
             yield from (Text(RANGE_OF_RANKS, "dim"), Text())
         yield from _standings("Not ranked", rest, keys) if len(rest) else []

@@ -18,7 +18,7 @@ from calsweep.cli.summary import summarise, summarise_differences, summarise_dri
 from calsweep.errors import InputError, counted
 from calsweep.gate.leaderboard import rank_models
 from calsweep.gate.verdicts import exit_status
-from calsweep.gate.wording import Units
+from calsweep.gate.wording import Units, of_stale_results
 from calsweep.jobs.attempt import Outcome, Watcher, describe, is_foreseen
 from calsweep.messages import printable, say
 from calsweep.metrics.cautions import MOSTLY_PHANTOM
@@ -104,6 +104,8 @@ def leaderboard(results: Results) -> None:
     _print(show_leaderboard(rank_models(results)))
     if unfinished := len(results.jobs.filter(pl.col("status") != "done")):
         say("note", f"{counted(unfinished, 'job')} failed or did not finish; see the table `jobs`.")
+    for text in of_stale_results(results.jobs):
+        say("warning", text)
 
 
 def _show_totals(outcomes: Sequence[Outcome], folder: Location, seconds: float) -> None:

@@ -4,11 +4,19 @@ import math
 
 import polars as pl
 
-from calsweep.errors import counted
+from calsweep.errors import counted, listing
 from calsweep.gate.rules import POOLED_ECE, demand
 from calsweep.results.text import Row, metric_name, slice_name
 
 RANGE_OF_RANKS = "In parentheses: the ranks that the data cannot tell apart."
+
+
+def of_stale_results(jobs: pl.DataFrame) -> list[str]:
+    """A sentence on the jobs that failed and kept their earlier results, if there are any."""
+    is_done = pl.col("status") == "done"
+    stale = jobs.filter(~is_done & is_done.any().over("job"))["source"].to_list()
+    text = f"The results of {listing(stale, 3)} are from an earlier run: the last one failed."
+    return [text] if stale else []
 
 
 class Units:

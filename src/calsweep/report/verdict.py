@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import polars as pl
 
-from calsweep.errors import counted, listing
+from calsweep.errors import counted
 from calsweep.gate.leaderboard import VERDICTS, rank_models, severity, worst_first
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY
-from calsweep.gate.wording import RANGE_OF_RANKS, Units, rank_of, remarks_on
+from calsweep.gate.wording import RANGE_OF_RANKS, Units, of_stale_results, rank_of, remarks_on
 from calsweep.report import words
 from calsweep.report.findings import Finding, Findings
 from calsweep.report.picture import unfixed
@@ -72,13 +72,7 @@ def verdict_of(results: Results, view: View) -> Verdict:
         if word == "pass":
             word, headline = "inconclusive", "The gate is not passed until all do."
         headline = f"Incomplete, as {counted(len(unfinished), 'job')} did not finish. {headline}"
-        if stale := [
-            source for job, source in unfinished["job", "source"].rows() if job in view.configs
-        ]:
-            sentences.insert(
-                0,
-                f"The results of {listing(stale, 3)} are from an earlier run: the last one failed.",
-            )
+        sentences = of_stale_results(results.jobs) + sentences
     return Verdict(word, headline, sentences, details, glossary, tables)
 
 
