@@ -67,6 +67,15 @@ def test_a_failed_gate_says_how_to_pass_and_that_advice_holds():
     assert "passed" in opening("gate.epsilon=0.05", setting, logits=logits, label=label)[0]
 
 
+def test_a_calibrator_that_leaves_the_gate_open_is_not_said_to_pass():
+    logits, label = overconfident(2000)
+    settings, columns = ("gate.epsilon=0.05", "slices=s"), {"s": [0, 1, 2, 3] * 500}
+    _, found = opening(*settings, logits=logits, label=label, **columns)
+    assert found[NEXT].startswith("With temperature scaling, no check would fail, but some")
+    (setting,) = re.findall(r"gate\.calibrator=\w+", found[NEXT])
+    assert "inconclusive" in opening(*settings, setting, logits=logits, label=label, **columns)[0]
+
+
 def test_no_calibrator_is_offered_for_what_it_cannot_mend():
     logits, label = overconfident(6000)
     _, found = opening(rule("metric:accuracy,min:0.9"), logits=logits, label=label)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
+from calsweep.gate.leaderboard import worst_first
 from calsweep.report.view import SLICE_NAME, View
 from calsweep.report.words import AS_IT_IS
 from calsweep.results.schema import DISCOVERED_GAP
@@ -140,10 +141,10 @@ class Diagnosis:
         trends = self.own(self._view.of("drift_trend")).filter(how=how).to_dicts()
         return any(self._least(row) > 0 for row in trends)
 
-    def would_pass(self, how: str) -> bool:
-        """Whether the gate would, with that as its calibrator."""
-        verdicts = set(self._view.gates.filter(who=self.who, how=how)["verdict"])
-        return "pass" in verdicts and not verdicts & {"fail", "inconclusive"}
+    def verdict_under(self, how: str) -> str | None:
+        """The gate's, with that as its calibrator."""
+        checks = worst_first(self._view.gates.filter(who=self.who, how=how))
+        return next(iter(checks["verdict"]), None)
 
     def _worst_slice_under(self, calibrated: Row) -> Row | None:
         named = self.sliced.filter(metric=calibrated["metric"], how=calibrated["how"]).to_dicts()

@@ -317,9 +317,14 @@ class Findings:
         """A calibrator is offered for a gate only if it would pass every rule."""
         view, shown, remedy = self._view, self._shown, self._shown.remedy
         how = remedy.ece["how"] if remedy and remedy.outcome == "fixes" else None
-        if how and (not view.is_gated or (shown.would_pass(how) and how not in self._gated)):
+        would_be = shown.verdict_under(how) if how and how not in self._gated else None
+        if how and (not view.is_gated or would_be == "pass"):
             yield f"Serve it with {words.method(how)}: calsweep apply or calsweep.calibrator."
             yield f"If you do, gate it that way, with gate.calibrator={how}." * view.is_gated
+            return
+        if how and would_be == "inconclusive" and verdict == "fail":
+            yield f"With {words.method(how)}, no check would fail, but some would be inconclusive."
+            yield f"To see which, run again with gate.calibrator={how}."
             return
         if remedy and remedy.outcome == "degenerate":
             yield "Check that the labels belong to these predictions, and number the classes alike."
