@@ -187,12 +187,13 @@ class Gate:
     def warnings(self) -> Iterator[str]:
         """Call it after `settle`."""
         verdicts = collections.defaultdict(set)
-        for row in self._rows:
-            if row["binding"] and row["verdict"] != "skipped":
+        binding = [row for row in self._rows if row["binding"]]
+        for row in binding:
+            if row["verdict"] != "skipped":
                 verdicts[row["model"]].add(row["verdict"])
-        ruled = (row for row in self._rows if row["metric"] not in self._alarms)
+        ruled = [row for row in binding if row["metric"] not in self._alarms]
         yield from self.advice.warnings(verdicts)
-        yield from self.advice.of_absent_checks(verdicts, [row for row in ruled if row["binding"]])
+        yield from self.advice.of_absent_checks(verdicts, ruled)
 
     def write(self, table: TableRows, source: str) -> None:
         for rule, name in sorted(self._unmet, key=str):

@@ -73,7 +73,8 @@ def import_openai(source: str, labels: str, out: str) -> Imported:
     rows = list(_scored(answers, options, remarks))
     scored = collections.Counter((model, name) for model, name, *_ in rows)
     remarks[_TWICE] = dict.fromkeys(name for (_, name), count in scored.items() if count > 1)
-    answering = sorted({model for model, _ in scored})
+    ids_scored = collections.Counter(model for model, _ in scored)
+    answering = sorted(ids_scored)
     if len(answering) == 1:  # a request that was sent again
         retried = {name for _, name in scored}
         remarks[_FAILED] = dict.fromkeys(name for name in remarks[_FAILED] if name not in retried)
@@ -90,7 +91,7 @@ def import_openai(source: str, labels: str, out: str) -> Imported:
         hint = " Ask with logprobs=true and top_logprobs=20." * bool(remarks[_NO_LOGPROBS])
         raise InputError(f"There is nothing to import. {' '.join(warnings)}{hint}")
 
-    if any(len({n for m, n in scored if m == model}) < len(places) for model in answering):
+    if min(ids_scored.values()) < len(places):
         warnings.append(
             "A run and its gate will see only the scored replies. If the others are refusals or "
             "hard questions, accuracy will look too high."

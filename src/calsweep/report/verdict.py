@@ -12,7 +12,7 @@ from calsweep.gate.wording import RANGE_OF_RANKS, Units, of_stale_results, rank_
 from calsweep.report import words
 from calsweep.report.findings import Finding, Findings
 from calsweep.report.picture import unfixed
-from calsweep.report.view import COMBINED, IS_WHOLE, View
+from calsweep.report.view import IS_WHOLE, View, combined_names
 from calsweep.report.words import figure
 from calsweep.results.frames import Results
 from calsweep.results.schema import model_keys
@@ -106,29 +106,28 @@ def _gated(results: Results, view: View) -> tuple[str, str, list[str], list[Tabl
     board = rank_models(results)
     keys = model_keys(board.columns, "verdict")
     board = view.named(board.rename(dict(zip(keys, view.keys.values(), strict=True))))
-    studies = {study for config in view.configs.values() for study in config["studies"]}
-    combined = [COMBINED[study] for study in COMBINED if study in studies]
+    combined = combined_names(*view.configs.values())
     is_combined = pl.col("who").str.contains_any(combined) if combined else pl.lit(False)
     board = board.filter(~is_combined)
     verdicts = board["verdict"].drop_nulls().to_list()
-    binding = worst_first(view.gates.filter("binding"))["verdict"]
-    word, checks = binding[0] if len(binding) else "inconclusive", view.gates.filter("binding")
+    checks, is_ruled = view.gates.filter("binding"), pl.col("metric") != "panel_size"
+    binding = worst_first(checks)
+    word = next(iter(binding["verdict"]), "inconclusive")
     passed, doubted, failed = map(verdicts.count, VERDICTS)
     headline = f"{passed:,} of {counted(len(verdicts), 'model')} passed the gate."
     if all("judges" in config["studies"] for config in view.configs.values()):
         headline = (
             f"{passed:,} of {counted(len(verdicts), 'judge')} passed the gate, and get a vote."
         )
-        checks = view.judged(view.gates.filter(pl.col("metric") != "panel_size"))
+        checks = view.judged(view.gates.filter(is_ruled))
     elif len(verdicts) == 1:
         headline = _OF_ONE[word]
     elif doubted or failed:
         headline += f" Failed: {failed:,}. Inconclusive: {doubted:,}."
-    is_ruled = pl.col("metric") != "panel_size"
-    for check in worst_first(view.gates.filter("binding", is_combined, is_ruled))[:1].to_dicts():
-        if check["verdict"] != "pass" or not verdicts:
-            outcome = f"{words.capitalised(combined[0])} {_OF_COMBINED[check['verdict']]}."
-            headline = f"{outcome} Taken alone, {headline}" if len(verdicts) > 1 else outcome
+    of_combined = next(iter(binding.filter(is_combined, is_ruled)["verdict"]), None)
+    if of_combined and (of_combined != "pass" or not verdicts):
+        outcome = f"{words.capitalised(combined[0])} {_OF_COMBINED[of_combined]}."
+        headline = f"{outcome} Taken alone, {headline}" if len(verdicts) > 1 else outcome
     tables = [_leaderboard(own, view) for own in board.partition_by("gate")]
     return word, headline, _failures(checks, view), tables
 

@@ -20,8 +20,7 @@ from calsweep.studies import HIGHER_IS_BETTER
 IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
 SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
 
-# What a study calls the answers that it combines from all models.
-COMBINED = {"judges": "the panel", "routing": "the router"}
+_COMBINED = {"judges": "the panel", "routing": "the router"}
 
 _HEADLINES = "weighted_ece", "ece", "rmsce", "mce", "smooth_ece", "brier", "nll", "accuracy"
 _USUAL_BINS = 15
@@ -208,9 +207,15 @@ def is_seed(key: str) -> bool:
     return key.lower().endswith(("seed", "fold")) or key.lower() in ("run", "trial", "repeat")
 
 
+def combined_names(*configs: dict[str, Any]) -> list[str]:
+    """What the studies of these jobs call the answers that they combine from all models."""
+    studies = {study for config in configs for study in config["studies"]}
+    return [name for study, name in _COMBINED.items() if study in studies]
+
+
 def _key_text(name: str, value: object, config: dict[str, Any]) -> str:
     """A model's name stands alone. A number, or the value of a swept setting, needs its key."""
-    combined = [COMBINED[study] for study in COMBINED if study in config["studies"]]
+    combined = combined_names(config)
     if value is None and combined and name == config["data"]["agent"]:
         return combined[0]
     is_name = (

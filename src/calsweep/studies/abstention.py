@@ -97,8 +97,11 @@ class Abstention(Study):
                     "right. If that outcome says that handing off was the right action, and not "
                     "that an answer would have been right, set abstention.credit_handoffs=true."
                 )
-            is_mixed = self.kind.has_confidence and (rows.is_scored & rows.keys.abstained).any()
-            if is_mixed and self._settings.credit_handoffs:
+            if (
+                self._settings.credit_handoffs
+                and self.kind.has_confidence
+                and (rows.is_scored & rows.keys.abstained).any()
+            ):
                 self.monitor.warn(
                     "ECE and the gap hold a hand-off's confidence against whether handing off was "
                     "right. If that confidence is of the answer, measure the answers alone: add "

@@ -124,7 +124,7 @@ class Repeats(Study):
             runs = {
                 key.param: values[key].rows or 0 for key in values if key.metric == "pass_hat_k"
             }
-            for k in [k for k in runs if runs[k] < runs[1]][:1]:
+            if k := next((k for k in runs if runs[k] < runs[1]), None):
                 self.monitor.warn(
                     f"The tasks{whose} differ in their number of runs. From k={k} on, pass_hat_k "
                     f"and pass_at_k leave out those with too few, which have "
