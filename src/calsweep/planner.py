@@ -6,8 +6,6 @@ import dataclasses
 import socket
 from collections.abc import Callable
 
-import pyarrow as pa
-
 from calsweep import budget, devices, limits, machine
 from calsweep.batches import buffers_for
 from calsweep.bootstrap import Bootstrap
@@ -15,7 +13,7 @@ from calsweep.config import narrow
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
 from calsweep.inputs import Inputs
-from calsweep.keys import Role
+from calsweep.keys import Role, misuse
 from calsweep.keys.census import Census, take_census
 from calsweep.keys.reader import KeyReader, only_abstains
 from calsweep.keys.slices import Slicing
@@ -27,7 +25,7 @@ from calsweep.metrics.compute import metrics_of
 from calsweep.metrics.separation import ByOutcome
 from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Keeps, Plan, RankSite
-from calsweep.read.columns import encode, texts
+from calsweep.read.columns import texts
 from calsweep.read.source import Source
 from calsweep.read.spellings import lost_zeros
 from calsweep.studies import STUDIES
@@ -37,8 +35,6 @@ from calsweep.tally.classes import ClassBins
 from calsweep.tally.labels import Labels
 from calsweep.tally.means import Means
 from calsweep.tally.ranks import Ranking
-
-_MANY_VALUES = 50  # of a slice column of floats, which is then rather a measurement
 
 
 def make_plan(
@@ -86,8 +82,9 @@ def make_plan(
         Slicing(number, columns, models, source, census.slices[number].groups, reader.cuts)
         for number, columns in enumerate(config.slices, 1)
     ]
-    _warn_of_measurements(slicings, monitor)
-    _warn_of_grouping_by_truth(kind, config, monitor)
+    misuse.warn_of_measurements(slicings, monitor)
+    misuse.warn_of_grouping_by_truth(kind, config, monitor)
+    misuse.warn_of_unread_abstentions(reader, config, monitor)
     plan = Plan(
         config,
         device,
@@ -117,30 +114,6 @@ def make_plan(
     for name in config.studies if is_whole else ():
         STUDIES[name].check(plan)
     return plan
-
-
-def _warn_of_measurements(slicings: list[Slicing], monitor: Monitor) -> None:
-    for column, values in (pair for slicing in slicings for pair in slicing.values.items()):
-        has_fractions = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
-        if has_fractions and (count := len(encode(values).values)) > _MANY_VALUES:
-            monitor.warn(
-                f"Column {column!r} has {count:,} numbers, and each is a slice of its own. For a "
-                f"few ranges, set 'slice_bins={{{column}:4}}'."
-            )
-
-
-def _warn_of_grouping_by_truth(kind: InputKind, config: Config, monitor: Monitor) -> None:
-    truth = kind.truth_column if kind.has_confidence else None
-    if any(truth in columns for columns in config.slices):
-        monitor.warn(
-            f"slices has {truth!r}, which holds the truth, so even a calibrated model has a gap in "
-            "those slices. Read their accuracy, and not their calibration."
-        )
-    if truth in config.data.by:
-        monitor.warn(
-            f"data.by has {truth!r}, which holds the truth. Even a calibrated model has a gap in "
-            "such groups, and a calibrator for each is told the answer."
-        )
 
 
 def _site(device: torch.device, among_others: bool) -> RankSite:

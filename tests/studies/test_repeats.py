@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import jensenshannon
 
+import calsweep
 from calsweep import InputError
 from calsweep.kernels.cpu.trajectories import likeness
 from helpers import evaluate, row, value, warnings_of, width
@@ -195,10 +196,30 @@ def test_abstaining_under_noise_lowers_robustness(withheld):
     assert value(results, "pass_hat_k", param=2) == 1
 
 
-def test_a_column_of_abstentions_is_not_ignored_in_silence():
-    runs = {"id": [0, 0, 1, 1], "correct": [True] * 4, "held": [True, False] * 2}
-    said = warnings_of(evaluate("studies=repeats", "data={id:id,abstained:held}", **runs))
-    assert "data.abstained has no effect without the study abstention" in said
+@pytest.mark.parametrize(
+    ("columns", "settings", "warns"),
+    [
+        (["held"], ["studies=repeats", "data.abstained=held"], True),
+        (["abstained"], [], True),
+        (["abstained"], ["data.abstained=auto"], True),
+        (["abstained"], ["studies=abstention"], False),
+        (["abstained"], ["slices=abstained"], False),
+        (["abstained"], ["data.abstained=null"], False),
+        (["abstained", "question", "epoch", "actions", "tokens", "seconds"], [], False),
+    ],
+)
+def test_a_column_of_abstentions_is_not_ignored_in_silence(columns, settings, warns):
+    runs = {"id": [0, 0, 1, 1], "correct": [True] * 4, "confidence": [0.9] * 4}
+    runs |= dict.fromkeys(columns, [True, False] * 2)
+    said = warnings_of(evaluate("data.id=id", "calibrators=none", *settings, **runs))
+    assert (f"{columns[0]!r} has no effect without the study abstention" in said) == warns
+
+
+def test_an_unused_column_of_abstentions_is_not_parsed(tmp_path):
+    (tmp_path / "runs.csv").write_text("confidence,correct,abstained\n0.9,1,true\n0.8,0,maybe\n")
+    results = calsweep.run(tmp_path / "runs.csv", tmp_path / "out", "calibrators=none")
+    assert "'abstained' has no effect" in warnings_of(results)
+    assert value(results, "accuracy") == 0.5
 
 
 @pytest.mark.parametrize("is_even", [True, False])

@@ -11,8 +11,6 @@ from calsweep.metrics import METRICS
 from calsweep.read.source import Source
 from calsweep.summary import Need
 
-_FROM_INSPECT = {"question", "epoch", "abstained", "actions", "tokens", "seconds"}
-
 
 def fault_warnings(tables: Mapping[str, pa.Table], config: Config, source: Source) -> list[str]:
     """Warnings for a skipped job, whose stored results match this config and source."""
@@ -22,7 +20,7 @@ def fault_warnings(tables: Mapping[str, pa.Table], config: Config, source: Sourc
     warnings = []
     if faults := list(_of_the_first_release(tables, config, source)):
         warnings.append(f"{said} {'; '.join(faults)}. Redo it with resume=false.")
-    if set(source.names) >= _FROM_INSPECT:
+    if source.is_from_inspect:
         warnings.append(
             f"{said} `calsweep import inspect` misread shuffled choices and empty replies. Import "
             "the logs again, and then run this again."

@@ -95,6 +95,11 @@ class Source(ABC):
     def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
         """This rank's rows in order, to be read with these columns."""
 
+    @property
+    def is_from_inspect(self) -> bool:
+        """Whether it has the columns that `calsweep import inspect` writes."""
+        return {"question", "epoch", "abstained", "actions", "tokens", "seconds"} <= {*self.names}
+
     def frequency_of(self, column: str) -> str | None:
         """The frequency of a column of pandas periods, and otherwise None."""
         return None

@@ -71,8 +71,6 @@ class Repeats(Study):
                 "setting names, as in 'runs/{run}.csv' slices=run. The files must have no column "
                 "of that name."
             )
-        if keys.abstained is None and "data.abstained" in config.typed & config.changed:
-            self.monitor.warn("data.abstained has no effect without the study abstention.")
         self._baseline: int | None = None
         self._by_condition: set[str | None] = set()
         if condition := config.study_columns.get("data.condition"):
