@@ -11,6 +11,7 @@ from calsweep.kernels.cpu.trajectories import likeness
 from helpers import evaluate, row, value, warnings_of, width
 
 REPEATS = "studies=repeats", "data.id=task"
+FROM_INSPECT = "abstained", "question", "epoch", "actions", "tokens", "seconds"
 
 
 def edit_distance(ours, theirs):
@@ -205,7 +206,8 @@ def test_abstaining_under_noise_lowers_robustness(withheld):
         (["abstained"], ["studies=abstention"], False),
         (["abstained"], ["slices=abstained"], False),
         (["abstained"], ["data.abstained=null"], False),
-        (["abstained", "question", "epoch", "actions", "tokens", "seconds"], [], False),
+        (FROM_INSPECT, [], False),
+        (["held", *FROM_INSPECT], ["data.abstained=held"], True),
     ],
 )
 def test_a_column_of_abstentions_is_not_ignored_in_silence(columns, settings, warns):

@@ -42,7 +42,8 @@ def warn_of_unread_abstentions(reader: KeyReader, config: Config, monitor: Monit
     column = source.optional(config, _ABSTAINED) if named == "auto" else named
     is_used = column in (*config.study_uses, *reader.columns)
     # Imports from Inspect always have the column, and score an abstention as 0.
-    if column and not is_used and not source.is_from_inspect:
+    is_harmless = column == _ABSTAINED and source.is_from_inspect
+    if column and not is_used and not is_harmless:
         monitor.warn(
             f"The column {column!r} has no effect without the study abstention, so an abstention "
             "counts as an answer, and can count as right. Add abstention to `studies`, or set "
