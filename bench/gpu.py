@@ -15,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import torch
 from polars.testing import assert_frame_equal
@@ -25,10 +26,12 @@ import calsweep
 import peers
 import speed
 from calsweep import devices
-from calsweep.kernels import check, cuda, plain
+from calsweep.kernels import check, cuda
 from calsweep.kernels.cuda import driver
 from calsweep.kernels.cuda.softmax import DTYPES
-from calsweep.kernels.interface import Summands, working_dtype
+from calsweep.kernels.interface import Summands
+from calsweep.kernels.rows import Predictions, RowKeys, working_dtype
+from calsweep.kernels.tables import DerivativeTables, ScoreTables
 from files import write_logits
 from report import Aims, hardware, markdown, medians
 
@@ -69,7 +72,7 @@ def torch_score(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
 
 
 def torch_derivatives(logits: Tensor, labels: Tensor) -> Tensor:
-    """The first two, where the kernel gives three."""
+    """The first two, where the kernel gives four."""
     probabilities = logits.softmax(1, dtype=working_dtype(logits.dtype))
     mean = (probabilities * logits).sum(1)
     slope = mean - logits.gather(1, labels[:, None])[:, 0]
@@ -81,28 +84,35 @@ def softmax_kernels(
     rows: int, classes: int, dtype: torch.dtype, device: torch.device
 ) -> dict[str, object]:
     logits = torch.randn((rows, classes), device=device).mul_(3).to(dtype)
-    labels, zeros = (
-        torch.randint(classes, (rows,), device=device),
-        torch.zeros(rows, dtype=torch.int32, device=device),
-    )
-    arguments = logits, labels.int(), torch.ones((1, 1), dtype=torch.float64, device=device), zeros
-    for ours, theirs in zip(cuda.score(*arguments)[:3], torch_score(logits, labels), strict=False):
-        assert_close(ours[0].to(theirs.dtype), theirs, rtol=1e-4, atol=1e-4)
-    sums = cuda.temperature(*arguments, None).sums[0, 0, 1:3]
-    assert_close(sums, torch_derivatives(logits, labels), rtol=1e-3, atol=0)
+    labels = torch.randint(classes, (rows,), device=device)
+    one = torch.ones((1, 1), dtype=torch.float64, device=device)
+    arguments = Predictions(logits), RowKeys(labels.int()), one
+    found = cuda.score(*arguments)
+    ours = found.confidence, found.nll, found.brier
+    for column, theirs in zip(ours, torch_score(logits, labels), strict=False):
+        assert_close(column[0].to(theirs.dtype), theirs, rtol=1e-4, atol=1e-4)
+    empty = partial(speed.empty_tables, device=device, rows=rows, buckets=BUCKETS)
+    of_scores = empty(ScoreTables, cuts=[np.arange(1, peers.BINS) / peers.BINS])
+    of_derivatives = empty(DerivativeTables, groups=1, betas=1)
+    cuda.sum_derivatives(*arguments, of_derivatives)
+    sums = torch.from_numpy(of_derivatives.groups.read()[0].terms[0, 2:4])
+    assert_close(sums, torch_derivatives(logits, labels).cpu(), rtol=1e-3, atol=0)
 
     copy = milliseconds(partial(torch.empty_like(logits).copy_, logits))
-    score = milliseconds(partial(cuda.score, *arguments))
-    temperature = milliseconds(partial(cuda.temperature, *arguments, None))
-    ece = milliseconds(partial(speed.kernel_ece, logits, labels.int(), labels.int() * 0))
+    scores = milliseconds(partial(cuda.sum_scores, *arguments, of_scores))
+    derivatives = milliseconds(partial(cuda.sum_derivatives, *arguments, of_derivatives))
+    ece = milliseconds(partial(speed.kernel_ece, logits, labels.int(), BUCKETS))
+    job = milliseconds(partial(calsweep.evaluate, logits, labels, ["calibrators=none"]))
     return {
         "logits": f"{rows:,} × {classes:,} {dtype}",
         "copy GB/s": 2 * logits.nbytes / copy / 1e6,  # it reads and writes each byte
-        "score / copy": copy / score / 2,
-        "temperature / copy": copy / temperature / 2,
-        "score × torch": milliseconds(partial(torch_score, logits, labels)) / score,
-        "temperature × torch": milliseconds(partial(torch_derivatives, logits, labels))
-        / temperature,
+        "scores / copy": copy / scores / 2,
+        "derivatives / copy": copy / derivatives / 2,
+        "whole job / copy": copy / job / 2,
+        "whole job, billion rows/s": rows / job / 1e6,
+        "scores × torch": milliseconds(partial(torch_score, logits, labels)) / scores,
+        "derivatives × torch": milliseconds(partial(torch_derivatives, logits, labels))
+        / derivatives,
         "ECE × torchmetrics": milliseconds(partial(peers.ece, logits, labels)) / ece,
     }
 
@@ -112,18 +122,16 @@ def sum_kernels(rows: int, device: torch.device, aims: Aims) -> None:
     cuts = torch.arange(1, peers.BINS, dtype=torch.float64, device=device) / peers.BINS
     summands = Summands([confidence, torch.rand_like(confidence) < confidence], None, cuts)
     units = torch.arange(rows, device=device)
-    arguments = summands, (units % BUCKETS).int(), BUCKETS
-    sums = cuda.tally(*arguments).sums
-    assert_close(sums, plain.tally(*arguments).sums)
+    by_row = torch.stack([torch.ones_like(confidence), confidence, summands.columns[1].double()])
+    slots = (torch.bucketize(confidence, cuts) * BUCKETS + units % BUCKETS).int()
+    sums = cuda.sum_rows(by_row.T, slots, peers.BINS * BUCKETS).T.reshape(3, peers.BINS, BUCKETS)
     exact = cuda.resample_rows(summands, units % BUCKETS, 0, RESAMPLES)
     assert_close(exact, cuda.resample(sums, torch.arange(BUCKETS, device=device), 0, RESAMPLES))
 
     def torch_replicates(terms: Tensor, count: int) -> Tensor:
         return terms @ terms.new_empty((terms.shape[-1], count)).exponential_()
 
-    by_row = torch.stack([torch.ones_like(confidence), confidence, summands.columns[1].double()])
     pairs = {
-        "tally": (partial(cuda.tally, *arguments), partial(plain.tally, *arguments)),
         "resample": (
             partial(cuda.resample, sums, torch.arange(BUCKETS, device=device), 0, RESAMPLES),
             partial(torch_replicates, sums, RESAMPLES),
@@ -136,7 +144,6 @@ def sum_kernels(rows: int, device: torch.device, aims: Aims) -> None:
     times = [(name, *map(milliseconds, pair)) for name, pair in pairs.items()]
     print(f"{rows:,} rows, {RESAMPLES:,} resamples")
     print(markdown(pl.DataFrame(times, ["kernel", "ms", "plain torch ms"], orient="row"), 2))
-    aims.at_most("the tally over torch's atomics", times[0][1] / times[0][2], 1)
     aims.at_most(
         "seconds for the exact bootstrap (on an H100)", times[-1][1] / 1000, 0.2 * rows / ROWS
     )
@@ -180,7 +187,7 @@ def feed(rows: int, device: torch.device, aims: Aims) -> None:
         speeds = {at: size / 1e9 / took for at, took in medians(ways, min(REPEATS, 3)).items()}
     print(f"{size / 1e9:.1f} GB of 1,000 logits a row")
     print(markdown(pl.DataFrame({"on": list(speeds), "GB/s": list(speeds.values())}), 1))
-    aims.at_least("GB/s from a warm file", speeds[str(device)], 12)
+    aims.at_least("GB/s from a warm file", speeds[str(device)], 20)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -205,16 +212,19 @@ def main(arguments: list[str] | None = None) -> int:
     table = pl.DataFrame(
         [softmax_kernels(scaled(rows), *shape, device) for shape, rows in SHAPES.items()]
     )
+    print("The whole job is `evaluate` with nothing to fit, on tensors that are on the card.")
     print("/ copy: the share of the copy's bandwidth, counting only the logits. ×: times as fast.")
     print(markdown(table, 2))
     for column, aim in {
-        "score / copy": 0.7,
-        "temperature / copy": 0.7,
+        "scores / copy": 0.7,
+        "derivatives / copy": 0.7,
+        "whole job / copy": 0.5,
         "ECE × torchmetrics": 5,
     }.items():
         aims.at_least(column, table[column][0], aim)
     halves = table.filter(pl.col("logits").str.ends_with("bfloat16"))
-    aims.at_least("score / copy in bfloat16", halves["score / copy"][0], 0.8)
+    aims.at_least("scores / copy in bfloat16", halves["scores / copy"][0], 0.8)
+    aims.at_least("billion rows a second at 10 classes", table["whole job, billion rows/s"][1], 1)
     sum_kernels(scaled(ROWS), device, aims)
     whole_sweep(scaled(2_000_000), device)
     feed(scaled(2_500_000), device, aims)

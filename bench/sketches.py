@@ -18,6 +18,7 @@ from torch import Tensor
 
 import calsweep
 from calsweep.kernels import cpu, interpolate
+from calsweep.kernels.rows import Predictions, RowKeys
 from report import Aims, markdown, read_sizes
 
 ROOT = Path(__file__).parents[1]
@@ -50,10 +51,10 @@ def errors(batches: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
             meter.update(logits, labels)
         rows = logits.flatten(end_dim=-2)
         zeros = torch.zeros(len(rows), dtype=torch.int32)
-        near = interpolate.score(cpu.sketch(rows, zeros), zeros, betas, zeros).confidence
-        worst = max(
-            worst, float((near - cpu.score(rows, zeros, betas, zeros).confidence).abs().max())
-        )
+        keys = RowKeys(zeros)
+        near = interpolate.score(cpu.sketch(rows, zeros), keys, betas, zeros < 0).confidence
+        true = cpu.score(Predictions(rows), keys, betas).confidence
+        worst = max(worst, float((near - true).abs().max()))
     found, exact = (meter.compute().metrics for meter in meters)
     off = found.with_columns((pl.col("value") - exact["value"]).abs())
     largest = dict(off.group_by("metric").agg(pl.max("value")).rows())

@@ -12,6 +12,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -22,7 +23,11 @@ import by_hand
 import calsweep
 import peers
 from calsweep import kernels
-from calsweep.kernels.interface import Summands
+from calsweep.kernels import cpu, cuda
+from calsweep.kernels.cpu.launch import in_parallel
+from calsweep.kernels.rows import Predictions, RowKeys
+from calsweep.kernels.tables import Layout, ScoreTables
+from calsweep.transfer import send
 from files import logits_and_labels, write_logits
 from report import Aims, hardware, markdown, medians, read_sizes
 
@@ -79,16 +84,29 @@ def whole_job(path: Path, shuffled: Path, out: Path, aims: Aims) -> None:
     aims.at_most("40 binnings over one", seconds[forty] / seconds[ours], 1.5)
 
 
-def kernel_ece(logits: torch.Tensor, labels: torch.Tensor, zeros: torch.Tensor) -> float:
-    """Score and tally, which is what torchmetrics does in its one call. The labels are int32, and
-    so are the zeros, which are each row's model and bucket."""
-    device, back_end = logits.device, kernels.for_device(logits.device)
+def empty_tables(kind: Any, device: torch.device, rows: int, buckets: int, **options: Any) -> Any:
+    """`ScoreTables` or `DerivativeTables` for one model, with no weights."""
+    allocate: Any = partial(cpu.HostTables.empty, rows=rows)
+    if device.type == "cuda":
+        allocate = partial(cuda.CardTables.empty, device=device)
+    layout = Layout((1,), buckets, 0, None)
+    return kind.empty(layout, allocate, partial(send, device=device), **options)
+
+
+def kernel_ece(logits: torch.Tensor, labels: torch.Tensor, buckets: int = 1) -> float:
+    """From the fused kernel, which takes int32 labels. On the CPU, threads share the rows."""
+    device, cuts = logits.device, [np.arange(1, peers.BINS) / peers.BINS]
     one = torch.ones((1, 1), dtype=torch.float64, device=device)
-    scores = back_end.score(logits, labels, one, zeros)
-    cuts = torch.arange(1, peers.BINS, dtype=torch.float64, device=device) / peers.BINS
-    summands = Summands([scores.confidence[0], scores.correct], None, cuts)
-    _, confidence, correct = back_end.tally(summands, zeros, 1).sums
-    return float((confidence - correct).abs().sum() / len(labels))
+
+    def bins(start: int, stop: int) -> np.ndarray:
+        tables = empty_tables(ScoreTables, device, len(labels), buckets, cuts=cuts)
+        given = Predictions(logits[start:stop]), RowKeys(labels[start:stop], start), one
+        kernels.for_device(device).sum_scores(*given, tables)
+        return tables.bins.read()[0].terms.reshape(peers.BINS, buckets, -1).sum(axis=1)
+
+    parts = None if device.type == "cpu" else 1
+    _, confidence, correct = sum(in_parallel(bins, len(labels), logits.shape[1], parts)).T
+    return float(np.abs(confidence - correct).sum() / len(labels))
 
 
 def score_kernel(logit_count: int, aims: Aims) -> None:
@@ -97,7 +115,7 @@ def score_kernel(logit_count: int, aims: Aims) -> None:
         arrays = logits_and_labels(logit_count // classes, classes, np.random.default_rng(0))
         batch = tuple(map(torch.from_numpy, arrays))
         some = [column[:100_000] for column in batch]  # on millions, torchmetrics' sums drift
-        given = batch[0], batch[1].int(), torch.zeros_like(batch[1], dtype=torch.int32)
+        given = batch[0], batch[1].int()
         found = kernel_ece(*(column[:100_000] for column in given))
         np.testing.assert_allclose(found, peers.ece(*some), atol=1e-4)
         ours, theirs = medians(

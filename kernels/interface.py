@@ -1,11 +1,13 @@
 """What every back end computes. Tensors go in and come out on the back end's own device.
 
 Shapes: n rows, K classes, M inverse temperatures (β = 1/T) a row, C cells, V columns, G buckets
-and R replicates. float64 logits are worked on in float64, all others in float32; sums across
-rows are always float64.
+and R replicates. float64 predictions are worked on in float64, all others in float32; sums across
+rows are float64 or better.
 
-On the CPU, a label, group or bucket that is out of range raises ValueError. A GPU would have to be
-waited for. There such a label or group makes its row invalid, and sums are then undefined.
+A row is invalid if its label is no class; if its logits hold NaN or +inf, or nothing but -inf; or
+if its probabilities leave [0, 1], or sum further from 1 than rounding explains. On the CPU, a model,
+fold or slice that is out of range raises ValueError. A GPU would have to be waited for, so
+there it leaves its row out.
 """
 
 from __future__ import annotations
@@ -13,6 +15,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores
+from calsweep.kernels.tables import ColumnTables, DerivativeTables, ScoreTables
 from calsweep.lazy import Tensor, torch
 
 NODES_AN_OCTAVE = 4
@@ -26,31 +30,8 @@ class DeviceError(RuntimeError):
     """A device could not compile or run the kernels, or gave wrong answers."""
 
 
-class Scores(NamedTuple):
-    """What softmax(β·logits) says of each row. Nothing is defined for an invalid row."""
-
-    confidence: Tensor  # [M, n] float64, the largest probability
-    nll: Tensor  # [M, n] in the working precision
-    brier: Tensor  # [M, n] in the working precision, summed over classes
-    correct: Tensor  # [n] bool, whether the first of the largest logits is the label's
-    invalid: Tensor  # [n] bool, the row holds NaN or +inf, or nothing but -inf
-
-
-class Derivatives(NamedTuple):
-    """The NLL and its derivatives in β. The k-th is multiplied by β^k, so none has a unit.
-
-    Invalid rows, and rows whose label has the logit -inf, count as zero everywhere.
-    """
-
-    sums: Tensor  # [groups, M, 4] weighted sums of the NLL and its first three derivatives
-    slope: Tensor  # [n] each row's first derivative at its first β, unweighted
-    curvature: Tensor  # [n] the second
-    used: Tensor  # [n] bool, whether the row counted
-    invalid: Tensor  # [n] bool, as in Scores
-
-
 class VectorSums(NamedTuple):
-    """Of vector scaling. Rows that `Derivatives` leaves out count as zero here too."""
+    """Of vector scaling. Rows that `Derivatives` does not use count as zero here too."""
 
     loss: Tensor  # [] the NLL, summed over rows and fits
     # [groups, F, 2, K], its gradient in the scales and the biases. With `curvature`, four terms:
@@ -66,22 +47,52 @@ class Summands(NamedTuple):
     cuts: Tensor  # [C - 1] float64, ascending; with none, all rows share one cell
 
 
-class Tallies(NamedTuple):
-    sums: Tensor  # [1 + V, C, G] the weight, then each column's weighted sum
-    counts: Tensor  # [C] int64, rows in each cell
-
-
 class Kernels(Protocol):
-    def score(self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scores:
-        """Score logits [n, K] against int32 labels [n], row i at each of betas[groups[i]].
+    def sum_scores(
+        self, predictions: Predictions, keys: RowKeys, betas: Tensor, tables: ScoreTables
+    ) -> None:
+        """Score the chosen rows at each β of their group, and add them to the tables.
 
-        betas is [groups, M] float64 and groups is [n] int32.
+        betas is [groups, M] float64. Probabilities are scored as they are in the place of the
+        first β, as a softmax would move them off the edges of bins.
         """
 
-    def temperature(
-        self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None
-    ) -> Derivatives:
-        """Differentiate the NLL of the same arguments as `score`, and sum it by group."""
+    def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
+        """The first half of `sum_scores`, on every row."""
+
+    def add_scores(
+        self, scores: Tensor, invalid: Tensor, signs: Tensor, keys: RowKeys, tables: ScoreTables
+    ) -> None:
+        """The second half, of float64 scores [M, SCORES, n]."""
+
+    def sum_derivatives(
+        self, predictions: Predictions, keys: RowKeys, betas: Tensor, tables: DerivativeTables
+    ) -> None:
+        """Differentiate the chosen rows' NLL at each β of their group, and add it to the tables."""
+
+    def differentiate(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
+        """The first half of `sum_derivatives`, on every row."""
+
+    def add_derivatives(
+        self, derivatives: Derivatives, keys: RowKeys, betas: Tensor, tables: DerivativeTables
+    ) -> None:
+        """The second half."""
+
+    def add_columns(
+        self,
+        columns: Tensor,
+        cells: Tensor | None,
+        invalid: Tensor | None,
+        keys: RowKeys,
+        tables: ColumnTables,
+    ) -> None:
+        """Add any float64 columns [V, n] of the chosen rows, in their int32 cells.
+
+        A row that is in none of the tables' cells is left out.
+        """
+
+    def sum_rows(self, terms: Tensor, codes: Tensor, size: int) -> Tensor:
+        """Sums [size, V] of float64 terms [n, V] by the rows' codes, which repeat to the bit."""
 
     def sketch(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Rows z as float32 [n, SKETCH_WIDTH]. With z₂ the largest logit but for the top one:
@@ -107,9 +118,6 @@ class Kernels(Protocol):
         pairs is [groups, F, 2, K] float64, scales and then biases. Logits may have fewer classes.
         """
 
-    def tally(self, summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
-        """Sum by cell and by each row's int32 bucket."""
-
     def resample(self, sums: Tensor, keys: Tensor, seed: int, resamples: int) -> Tensor:
         """Replicates [..., R] of sums [..., G], with bucket g weighed by an Exp(1) draw.
 
@@ -120,10 +128,6 @@ class Kernels(Protocol):
         """Replicates [1 + V, C, R] with a draw for each row's key, and no buckets between."""
 
 
-def working_dtype(stored: torch.dtype) -> torch.dtype:
-    return torch.float64 if stored == torch.float64 else torch.float32
-
-
 def expit(x: Tensor) -> Tensor:
     """torch.sigmoid rounds the last few entries otherwise, which would part tied rows."""
     return 1 / (1 + (-x).exp())
@@ -131,16 +135,6 @@ def expit(x: Tensor) -> Tensor:
 
 def log_expit(x: Tensor) -> Tensor:
     return x.clamp(max=0) - (-x.abs()).exp().log1p()
-
-
-def sum_rows(terms: Tensor, codes: Tensor, size: int) -> Tensor:
-    """Sums [size, K] of terms [n, K] by the rows' codes, which repeat to the bit on any device."""
-    if size == 1:
-        return terms.sum(0, keepdim=True)
-    sums = terms.new_zeros((size, terms.shape[1]))
-    if terms.device.type == "cpu":
-        return sums.index_add_(0, codes, terms)
-    return sums.index_put_((codes.long(),), terms, accumulate=True)  # it sorts, and uses no atomics
 
 
 def weigh_by_draws(
@@ -161,28 +155,6 @@ def weigh_by_draws(
     return replicates.reshape(*sums.shape[:-1], resamples)
 
 
-def check_rows(
-    logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None = None
-) -> None:
-    """Kernels index memory with these arguments, so the launchers check them."""
-    check_shapes(logits, labels, betas, groups, weights)
-    check_indices(labels, logits.shape[1], "labels")
-    check_indices(groups, len(betas), "groups")
-
-
-def check_shapes(
-    logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None = None
-) -> None:
-    """The part of `check_rows` that need not wait for a device."""
-    rows, classes = logits.shape
-    if any(column is not None and column.shape != (rows,) for column in (labels, groups, weights)):
-        raise ValueError("labels, groups and weights need one entry a row")
-    if betas.ndim != 2 or not betas.numel() or not classes:
-        raise ValueError("logits need a class, and betas a row of values for each group")
-    if not labels.dtype == groups.dtype == torch.int32:
-        raise TypeError(f"labels and groups must be int32, not {labels.dtype} and {groups.dtype}")
-
-
 def check_labels(logits: Tensor, labels: Tensor) -> None:
     if labels.shape != logits.shape[:1] or logits.shape[1] < 2:
         raise ValueError("logits need two classes, and labels one entry a row")
@@ -197,8 +169,8 @@ def check_summands(summands: Summands, per_row: Tensor) -> None:
 
 
 def check_indices(indices: Tensor, bound: int, name: str) -> None:
-    if indices.dtype != torch.int32:
+    if indices.dtype not in (torch.int32, torch.int8):
         raise TypeError(f"{name} must be int32, not {indices.dtype}")
     numbers = indices.numpy()  # torch's threads would go on spinning beside the kernel's
-    if len(numbers) and numbers.view("uint32").max() >= bound:
+    if len(numbers) and numbers.view(f"u{numbers.itemsize}").max() >= bound:
         raise ValueError(f"{name} must lie in 0..{bound - 1}")

@@ -1,4 +1,4 @@
-"""What `score` and `temperature` say of logits, from their sketches, on any device.
+"""What `score` and `differentiate` say of logits, from their sketches, on any device.
 
 The log-odds against the top class are h = g(β) − β·lead, and g is a quintic spline in log β through
 the nodes. It is linear in them, so each β is a row of weights. With s = 1/(1 + exp(−h)):
@@ -22,20 +22,18 @@ from calsweep.kernels.interface import (
     LOWEST_MARGIN,
     NODES_AN_OCTAVE,
     SKETCH_BETAS,
-    Derivatives,
-    Scores,
     expit,
     log_expit,
-    sum_rows,
 )
+from calsweep.kernels.rows import ORDERS, Derivatives, RowKeys, Scores, Sign
 
 _DEGREE, _NODES = 5, len(SKETCH_BETAS)
 _AT_ONE = SKETCH_BETAS.index(1)
 _NODES_PER_LOG = NODES_AN_OCTAVE / math.log(2)
 
 
-def score(sketches: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scores:
-    top, lead, label, nodes = _parts(sketches)
+def score(sketches: Tensor, keys: RowKeys, betas: Tensor, is_no_class: Tensor) -> Scores:
+    (top, lead, label, nodes), labels, groups = _parts(sketches), keys.labels, _groups(keys)
     weights = _weights(torch.cat([betas, 2 * betas], 1), 0)
     once, twice = (_weighted(nodes, weights, groups) + nodes[:, _AT_ONE]).chunk(2)
     beta, correct = betas.index_select(0, groups).T, top == labels
@@ -44,33 +42,43 @@ def score(sketches: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Sc
     nll = 0 - torch.where(correct, log_expit(-against), log_expit(against) + of_label)
     misses = torch.where(correct, rest**2, confidence**2 + 1 - 2 * rest * of_label.exp())
     brier = misses + rest**2 * (twice - 2 * once).exp()
-    return Scores(confidence, nll, brier, correct, _is_invalid(sketches, labels))
+    invalid = _is_invalid(sketches, labels) | is_no_class
+    signs = labels.new_zeros(len(Sign), dtype=torch.int64)
+    return Scores(confidence, correct, correct, nll, brier, invalid, signs)
 
 
-def temperature(
-    sketches: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None
+def differentiate(
+    sketches: Tensor, keys: RowKeys, betas: Tensor, is_no_class: Tensor
 ) -> Derivatives:
-    top, lead, label, nodes = _parts(sketches)
-    by_order = torch.cat([_weights(betas, order) for order in range(4)], 1)
-    g, g1, g2, g3 = _weighted(nodes, by_order, groups).chunk(4)  # derivatives in log β
-    margin, invalid = torch.where(top == labels, 0, label - lead), _is_invalid(sketches, labels)
+    (top, lead, label, nodes), labels, groups = _parts(sketches), keys.labels, _groups(keys)
+    by_order = torch.cat([_weights(betas, order) for order in range(ORDERS)], 1)
+    g, g1, g2, g3, g4 = _weighted(nodes, by_order, groups).chunk(ORDERS)  # derivatives in log β
+    margin = torch.where(top == labels, 0, label - lead)
+    invalid = _is_invalid(sketches, labels) | is_no_class
     used, beta = ~invalid & (margin > -math.inf), betas.index_select(0, groups).T
     of_label, of_second = (beta * x.clamp(min=LOWEST_MARGIN) for x in (margin, -lead))
 
     against = g + nodes[:, _AT_ONE] + of_second
-    h1, h2, h3 = g1 + of_second, g2 - g1, g3 - 3 * g2 + 2 * g1  # each times its power of β
-    rest = expit(against)
-    spread = rest * expit(-against)
+    # The derivatives of h, each times its power of β, and those of s in h.
+    h1, h2, h3, h4 = g1 + of_second, g2 - g1, g3 - 3 * g2 + 2 * g1, g4 - 6 * g3 + 11 * g2 - 6 * g1
+    s = expit(against)
+    s1 = s * expit(-against)
+    s2, s3 = s1 * (1 - 2 * s), s1 * (1 - 6 * s1)
     orders = (
         -log_expit(-against) - of_label,
-        rest * h1 - of_label,
-        spread * h1**2 + rest * h2,
-        spread * h1 * ((1 - 2 * rest) * h1**2 + 3 * h2) + rest * h3,
+        s * h1 - of_label,
+        s1 * h1**2 + s * h2,
+        s2 * h1**3 + 3 * s1 * h1 * h2 + s * h3,
+        s3 * h1**4 + 6 * s2 * h1**2 * h2 + s1 * (3 * h2**2 + 4 * h1 * h3) + s * h4,
     )
-    terms = torch.stack([order.T for order in orders], 2).masked_fill_(~used[:, None, None], 0)
-    weighted = terms if weights is None else terms * weights[:, None, None]
-    sums = sum_rows(weighted.flatten(1), groups, len(betas)).view(*betas.shape, 4)
-    return Derivatives(sums, terms[:, 0, 1].clone(), terms[:, 0, 2].clone(), used, invalid)
+    return Derivatives(torch.stack(orders, 1).masked_fill_(~used, 0), used, invalid)
+
+
+def _groups(keys: RowKeys) -> Tensor:
+    if keys.fold_count > 1 and keys.folds is None:
+        raise ValueError("sketches need each row's fold")
+    groups = torch.zeros_like(keys.labels) if keys.models is None else keys.models * keys.fold_count
+    return groups if keys.folds is None else groups + keys.folds
 
 
 def log_odds(sketches: Tensor, betas: Tensor | None = None) -> Tensor:

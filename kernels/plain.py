@@ -1,41 +1,166 @@
-"""The kernels in plain float64 torch, which `calsweep doctor` checks the CPU's against.
+"""The kernels in plain float64 torch, which `calsweep doctor` checks every device's against.
 
-They take valid rows only. The bootstrap's draws have no plain form, and come from the CPU kernel.
+A row is invalid here only for NaN, and tables must have every slot. Hashes and the bootstrap's
+draws have no plain form, and come from the CPU's kernels.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from calsweep.kernels import cpu
-from calsweep.kernels.interface import SKETCH_BETAS, Derivatives, Scores, Summands, Tallies
+from calsweep.kernels.interface import SKETCH_BETAS, Summands
+from calsweep.kernels.rows import SCORES, Derivatives, Predictions, RowKeys, Scores, Sign
+from calsweep.kernels.tables import ColumnTables, DerivativeTables, Layout, ScoreTables, Table
 
 
-def _log_probabilities(logits: Tensor, betas: Tensor, groups: Tensor) -> Tensor:
+def _hashed(keys: RowKeys, seed: int, count: int) -> Tensor:
+    units = keys.first + torch.arange(len(keys.labels)) if keys.units is None else keys.units
+    return torch.from_numpy(cpu.hash_into(units.numpy(), seed, count)).long()
+
+
+def _slices(keys: RowKeys) -> list[Tensor]:
+    models = torch.zeros_like(keys.labels) if keys.models is None else keys.models
+    return [models, *([] if keys.slices is None else keys.slices)]
+
+
+def _groups(keys: RowKeys) -> Tensor:
+    folds = _hashed(keys, keys.fold_seed, keys.fold_count) if keys.folds is None else keys.folds
+    return _slices(keys)[0].long() * keys.fold_count + folds
+
+
+def _stated(predictions: Predictions) -> Tensor:
+    """The logits or the probabilities of every class, [n, K]."""
+    values = predictions.values.double()
+    if values.ndim == 2:
+        return values
+    return torch.stack([1 - values if predictions.are_probabilities else 0 * values, values], 1)
+
+
+def _log_probabilities(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Tensor:
     """[M, n, K]."""
-    return (betas[groups].T[:, :, None] * logits.double()).log_softmax(-1)
+    stated = _stated(predictions)
+    logits = (
+        stated.log().clamp(min=predictions.least_log) if predictions.are_probabilities else stated
+    )
+    return (betas[_groups(keys)].T[:, :, None] * logits).log_softmax(-1)
 
 
-def score(logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scores:
-    logs, rows = _log_probabilities(logits, betas, groups), torch.arange(len(labels))
-    probabilities, of_label = logs.exp(), logs[:, rows, labels]
-    brier = probabilities.square().sum(-1) - 2 * of_label.exp() + 1
-    correct = logits.argmax(1) == labels
-    return Scores(probabilities.amax(-1), -of_label, brier, correct, torch.zeros_like(correct))
+def score(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
+    stated, probabilities = _stated(predictions), _log_probabilities(predictions, keys, betas).exp()
+    if predictions.are_probabilities:
+        probabilities[0] = stated
+    of_label = probabilities[:, torch.arange(len(stated)), keys.labels]
+    brier = probabilities.square().sum(-1) - 2 * of_label + 1
+    confidence = probabilities[..., 1] if predictions.positive else probabilities.amax(-1)
+    right = stated.argmax(1) == keys.labels
+    outcome = keys.labels == 1 if predictions.positive else right
+    correct, invalid = right if predictions.has_classes else outcome, stated.isnan().any(1)
+    brier = brier / 2 if predictions.values.ndim == 1 else brier
+    signs = torch.zeros(len(Sign), dtype=torch.int64)
+    signs[Sign.RISING] = (stated.diff() > 0).any()
+    signs[Sign.IMPROBABLE] = predictions.are_probabilities or (stated < 0).any()
+    return Scores(confidence, outcome, correct, -of_label.log(), brier, invalid, signs)
 
 
-def temperature(
-    logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None
-) -> Derivatives:
-    logs, rows = _log_probabilities(logits, betas, groups), torch.arange(len(labels))
-    probabilities, of_label = logs.exp(), logs[:, rows, labels]
-    logs = logs.nan_to_num(neginf=0)
+def differentiate(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
+    logs, invalid = (
+        _log_probabilities(predictions, keys, betas),
+        _stated(predictions).isnan().any(1),
+    )
+    probabilities, of_label = logs.exp(), logs[:, torch.arange(len(invalid)), keys.labels]
+    logs, used = logs.nan_to_num(neginf=0), of_label[0].isfinite()
     mean = (probabilities * logs).sum(-1)
-    second, third = ((probabilities * (logs - mean[..., None]) ** k).sum(-1) for k in (2, 3))
-    terms = torch.stack([-of_label, mean - of_label, second, third], -1).transpose(0, 1)
-    weighted = terms if weights is None else terms * weights[:, None, None]
-    sums = terms.new_zeros((*betas.shape, 4)).index_add_(0, groups, weighted)
-    used = torch.ones_like(labels, dtype=torch.bool)
-    return Derivatives(sums, terms[:, 0, 1], terms[:, 0, 2], used, ~used)
+    second, third, fourth = (
+        (probabilities * (logs - mean[..., None]) ** power).sum(-1) for power in (2, 3, 4)
+    )
+    terms = torch.stack([-of_label, mean - of_label, second, third, fourth - 3 * second**2], 1)
+    return Derivatives(terms.masked_fill(~used, 0), used, invalid)
+
+
+def _counted(keys: RowKeys, is_usable: Tensor) -> Tensor:
+    return is_usable if keys.chosen is None else is_usable & keys.chosen
+
+
+def _add(table: Table, slots: Tensor, columns: list[Tensor], keys: RowKeys, rows: Tensor) -> None:
+    """Add the weight, the columns times it, and if there is a term left, the rows."""
+    ones = torch.ones(len(slots), dtype=torch.float64)
+    weights = ones if keys.weights is None else keys.weights
+    terms = torch.stack([weights, *(weights * column for column in columns), ones], 1)
+    np.add.at(table.terms, slots[rows].numpy(), terms[rows, : table.terms.shape[1]].numpy())
+
+
+def _slots(keys: RowKeys, layout: Layout, cells: Tensor | int) -> list[Tensor]:
+    """Under each slicing."""
+    buckets, pairs = (
+        _hashed(keys, layout.seed, layout.buckets),
+        zip(_slices(keys), layout.slices, strict=True),
+    )
+    return [(cells * size + codes) * layout.buckets + buckets for codes, size in pairs]
+
+
+def _note_invalid(faults: Tensor, keys: RowKeys, invalid: Tensor) -> None:
+    for row in _counted(keys, invalid).nonzero()[:, 0]:
+        faults[0], faults[1] = faults[0] + 1, min(faults[1], keys.first + row)
+
+
+def sum_scores(predictions: Predictions, keys: RowKeys, betas: Tensor, tables: ScoreTables) -> None:
+    *columns, invalid, signs = score(predictions, keys, betas)
+    scores = torch.stack([column.double().expand_as(columns[0]) for column in columns], 1)
+    add_scores(scores, invalid, signs, keys, tables)
+
+
+def add_scores(
+    scores: Tensor, invalid: Tensor, signs: Tensor, keys: RowKeys, tables: ScoreTables
+) -> None:
+    rows, layout = _counted(keys, ~invalid), tables.layout
+    means, bins = iter(tables.means.read()), iter(tables.bins.read())
+    for which, columns in enumerate(scores):
+        confidence, outcome, nll = columns[0], columns[1], columns[SCORES.index("nll")]
+        cells = torch.bucketize(confidence, tables.cuts[which])
+        of_bins = [confidence, outcome, *([] if keys.weights is None else [keys.weights])]
+        for slots in _slots(keys, layout, 0):
+            _add(next(means), slots, [*columns, confidence * outcome], keys, rows)
+        for slots in _slots(keys, layout, cells):
+            _add(next(bins), slots, of_bins, keys, rows)
+        for worst, codes in zip(
+            tables.worst_nll[which].split(layout.slices), _slices(keys), strict=True
+        ):  # type: ignore[no-untyped-call]
+            worst.scatter_reduce_(0, codes[rows].long(), nll[rows], "amax")
+    _note_invalid(tables.faults, keys, invalid)
+    tables.signs.add_(signs)
+
+
+def sum_derivatives(
+    predictions: Predictions, keys: RowKeys, betas: Tensor, tables: DerivativeTables
+) -> None:
+    add_derivatives(differentiate(predictions, keys, betas), keys, betas, tables)
+
+
+def add_derivatives(
+    derivatives: Derivatives, keys: RowKeys, betas: Tensor, tables: DerivativeTables
+) -> None:
+    (terms, used, invalid), rows = derivatives, _counted(keys, derivatives.used)
+    weights = torch.ones(len(used)) if keys.weights is None else keys.weights
+    for table, orders in zip(tables.groups.read(), terms, strict=True):
+        _add(table, _groups(keys), [*orders, weights], keys, rows)
+    _add(tables.slopes.read()[0], _slots(keys, tables.layout, 0)[0], [*terms[0, 1:3]], keys, rows)
+    for steepest, sign in zip(tables.steepest, (-1, 1), strict=True):
+        steepest.scatter_reduce_(0, _slices(keys)[0][rows].long(), sign * terms[0, 1, rows], "amax")
+    impossible = _groups(keys)[_counted(keys, ~used & ~invalid)]
+    tables.impossible.add_(impossible.bincount(minlength=len(betas)))
+    _note_invalid(tables.faults, keys, invalid)
+
+
+def add_columns(
+    columns: Tensor, cells: Tensor, invalid: Tensor, keys: RowKeys, tables: ColumnTables
+) -> None:
+    for table, slots in zip(tables.sums.read(), _slots(keys, tables.layout, cells), strict=True):
+        _add(table, slots, [*columns], keys, _counted(keys, ~invalid))
+
+
+def sum_rows(terms: Tensor, codes: Tensor, size: int) -> Tensor:
+    return (torch.arange(size)[:, None] == codes).double() @ terms
 
 
 def sketch(logits: Tensor, labels: Tensor) -> Tensor:
@@ -47,20 +172,15 @@ def sketch(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.stack([top, peak - second, logits[rows, labels] - second, *nodes], 1)
 
 
-def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
-    columns = [column.double() for column in summands.columns]
-    terms = torch.stack([torch.ones_like(columns[0]), *columns])
-    terms = terms if summands.weights is None else terms * summands.weights
-    cells, count = torch.bucketize(columns[0], summands.cuts), len(summands.cuts) + 1
-    sums = terms.new_zeros((len(terms), count * bucket_count))
-    sums.index_add_(1, cells * bucket_count + buckets, terms)
-    return Tallies(sums.view(-1, count, bucket_count), cells.bincount(minlength=count))
-
-
 def resample(sums: Tensor, keys: Tensor, seed: int, resamples: int) -> Tensor:
     return sums @ cpu.resample(torch.eye(len(keys), dtype=torch.float64), keys, seed, resamples)
 
 
 def resample_rows(summands: Summands, keys: Tensor, seed: int, resamples: int) -> Tensor:
-    by_row = tally(summands, torch.arange(len(keys)), len(keys)).sums
-    return resample(by_row, keys, seed, resamples)
+    columns = [column.double() for column in summands.columns]
+    terms = torch.stack([torch.ones_like(columns[0]), *columns])
+    terms = terms if summands.weights is None else terms * summands.weights
+    is_in = torch.arange(len(summands.cuts) + 1)[:, None] == torch.bucketize(
+        columns[0], summands.cuts
+    )
+    return resample(terms[:, None] * is_in, keys, seed, resamples)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import calsweep
-from calsweep import batches, cli, devices
+from calsweep import cli, devices, passes
 from calsweep.kernels.cuda import driver
 from emulator.gpu import emulated
 from helpers import as_table, overconfident
@@ -130,4 +130,4 @@ def threads():
 
 @pytest.fixture
 def block_bytes(monkeypatch):
-    return lambda size: monkeypatch.setattr(batches, "BATCH_BYTES", size)
+    return lambda size: monkeypatch.setattr(passes, "BATCH_BYTES", size)

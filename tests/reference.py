@@ -25,13 +25,14 @@ def scores(logits, labels, beta=1.0):
 
 
 def derivatives(logits, labels, beta):
-    """[n, 4]: each row's NLL, and β^k times its k-th derivative in β."""
+    """[n, 5]: each row's NLL, and β^k times its k-th derivative in β."""
     scaled = np.asarray(logits, np.float64) * np.reshape(beta, (-1, 1))
     scaled = scaled - scaled.max(axis=1, keepdims=True)
     probabilities = special.softmax(scaled, axis=1)
     finite = np.where(probabilities > 0, scaled, 0)
     mean = (probabilities * finite).sum(axis=1)
-    central = [(probabilities * (finite - mean[:, None]) ** k).sum(axis=1) for k in (2, 3)]
+    central = [(probabilities * (finite - mean[:, None]) ** k).sum(axis=1) for k in (2, 3, 4)]
+    central[2] -= 3 * central[0] ** 2
     of_label = scaled[np.arange(len(labels)), labels]
     return np.stack([special.logsumexp(scaled, axis=1) - of_label, mean - of_label, *central], 1)
 

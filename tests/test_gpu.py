@@ -1,5 +1,6 @@
 """Whole jobs on a GPU, emulated or real: the same results, the feed, the choice of device."""
 
+import functools
 import math
 import os
 import re
@@ -15,7 +16,7 @@ from scipy.special import expit, softmax
 import calsweep
 import gpu as benchmark
 import gpu_check
-from calsweep import InputError, devices
+from calsweep import devices
 from calsweep.kernels import check, cpu
 from calsweep.kernels.cuda import driver, program
 from calsweep.ranks import Ranks
@@ -171,9 +172,19 @@ def test_work_queued_on_the_callers_real_stream_comes_first(hardware):
         assert_same(calsweep.evaluate(late.copy_(logits), labels, SMALL), expected, 0)
 
 
-def test_a_bad_row_is_named(gpu, write, run):
-    with pytest.raises(InputError, match=r"'logits', row 7 .*NaN"):
-        run(write(logits=BAD, label=LABELS), "device=cuda")
+@pytest.mark.parametrize("calibrators", ["none", "temperature"])
+def test_the_first_bad_row_is_named_and_no_table_is_left(
+    calibrators, gpu, write, command, block_bytes, threads
+):
+    block_bytes(600)
+    threads(3)
+    path = write(
+        logits=np.r_[LOGITS, BAD], label=np.r_[LABELS, LABELS], options={"row_group_size": 100}
+    )
+    status, _, err = command("run", path, "-o", "out", *SMALL, f"calibrators={calibrators}")
+    assert status == 2
+    assert re.search(r"preds.parquet, column 'logits', row 247 .*NaN", err)
+    assert not os.path.exists("out/metrics")
 
 
 def test_a_fit_source(gpu, preds, write, run):
@@ -234,29 +245,97 @@ def test_batches_are_cached_on_the_card_as_far_as_they_fit(emulator, write, run,
     assert 1 < uploads(80_000, "memory_gb=100") < uploads(80_000) == uploads(1 << 30, "memory_gb=0")
 
 
-@pytest.mark.parametrize("role", ["logits", "probs"])
-def test_a_batch_is_queued_whole_and_waited_for_once(role, emulator, write, run, monkeypatch):
-    """With weights, slices, a dropped row, fit rows all over, and sums made on the card."""
-    values = (BAD if role == "logits" else softmax(BAD, axis=1)).astype(np.float16)
-    path = write(**{role: values}, label=LABELS, **KEYS, split=["val", "test"] * (ROWS // 2))
-    traces, fold = [], Ranks.fold
+def traffic(emulator, job):
+    """The bytes that a job downloads, its waits for them, and the kernels that it launches."""
+    emulator.cuda.traces.clear()
+    emulator.launches.clear()
+    results = job()
+    events = [event for trace in emulator.cuda.traces.values() for event in trace]
+    downloads = [size for what, size in events if what == "download"]
+    return results, downloads, {launch.kernel for launch in emulator.launches}
 
-    def tracing(ranks, step, partitions, *arguments, **options):
+
+@pytest.mark.parametrize(
+    ("role", "settings", "kernels"),
+    [
+        ("logits", [], {"score", "temperature"}),
+        ("probs", ["data.invalid=drop"], {"score", "temperature"}),
+        ("confidence", ["data.id=unit"], {"score", "temperature"}),
+        (
+            "logits",
+            ["data.clip=0.001", "gate.epsilon=0.5"],
+            {"score", "temperature", "add_scores", "add_derivatives", "add_columns"},
+        ),
+    ],
+)
+def test_ten_times_the_rows_bring_back_the_same_bytes(
+    role, settings, kernels, emulator, write, run, block_bytes
+):
+    """With weights, models, slices and folds. Copies of the rows need the same passes to fit."""
+    block_bytes(8000)
+    logits = BAD if "data.invalid=drop" in settings else LOGITS
+    values = {"logits": logits, "probs": softmax(logits, axis=1), "confidence": expit(logits[:, 0])}
+    columns = {
+        role: values[role],
+        "label": LABELS,
+        "correct": LABELS < 2,
+        "fold": LABELS % 2,
+        **KEYS,
+    }
+    settings = [*SMALL, *settings, "data.weight=w", "data.by=model", "slices=topic"]
+    settings += ["split.fold_column=fold"]
+    check.require_sound(GPU, torch.float32, 2 if role == "confidence" else 5)
+    fetched = []
+    for copies in 1, 10:
+        path = write(
+            **{name: np.concatenate([column] * copies) for name, column in columns.items()}
+        )
+        results, downloads, launched = traffic(emulator, functools.partial(run, path, *settings))
+        assert_same(results, run(path, *settings, "device=cpu"), 2e-5)
+        assert launched == kernels
+        fetched.append(downloads)
+    assert fetched[0] == fetched[1]
+
+
+def test_labels_on_the_card_stay_there(emulator):
+    check.require_sound(GPU, torch.float32, 5)
+    fetched = []
+    for copies in 1, 10:
+        rows = [torch.from_numpy(np.concatenate([each] * copies)) for each in (LOGITS, LABELS)]
+        settings, on_card = [*SMALL, "calibrators=none"], [each.to(GPU) for each in rows]
+        results, downloads, _ = traffic(
+            emulator, functools.partial(calsweep.evaluate, *on_card, settings)
+        )
+        assert_same(results, calsweep.evaluate(*rows, [*settings, "device=cpu"]), 2e-5)
+        fetched.append(downloads)
+    assert fetched[0] == fetched[1]
+
+
+def test_tables_that_the_card_has_no_room_for_are_summed_on_the_host(emulator, write, run):
+    path = write(logits=LOGITS, label=LABELS, **KEYS)
+    settings = *SMALL, "slices=topic", "data.weight=w", "gate.epsilon=0.5"
+    emulator.free_bytes = 1000
+    assert_same(run(path, *settings, "device=cuda"), run(path, *settings, "device=cpu"), 2e-5)
+
+
+def test_the_host_waits_only_for_batches_that_are_long_under_way(
+    emulator, write, run, block_bytes, threads, monkeypatch
+):
+    block_bytes(400)
+    threads(1)
+    path, traces, fold = write(logits=LOGITS, label=LABELS), [], Ranks.fold
+
+    def tracing(*arguments, **options):
         emulator.cuda.traces.clear()
-        total = fold(ranks, step, partitions, *arguments, **options)
+        total = fold(*arguments, **options)
         traces.extend(map(list, emulator.cuda.traces.values()))
         return total
 
     monkeypatch.setattr(Ranks, "fold", tracing)
-    settings = "data={weight:w,invalid:drop}", "slices=topic", "bootstrap.buckets=16"
-    run(path, *settings, "binning.bins=2", "device=cuda")
-    assert len(traces) >= 3  # two passes or more to fit, and one to score
-    assert "sum_segments" in [launch.kernel for launch in emulator.launches[-10:]]
-    for trace in traces:
-        assert re.fullmatch(r"[sul]+d+w", "".join(what[0] for what, _ in trace))
-    every = [event for trace in traces for event in trace]
-    assert every.count(("upload", values.nbytes)) == 1
-    assert ("stage", values.nbytes) not in every
+    run(path, *SMALL, "calibrators=none", "device=cuda")
+    events = "".join(what[0] for what, _ in traces[-1])
+    assert re.fullmatch(r"([su]+l){4}([su]+lw){6}([su]*d+w)+", events)
+    assert ("stage", 800) not in traces[-1]  # predictions are decoded into pinned memory
 
 
 def test_the_emulator_has_cudas_arithmetic(emulator):
@@ -367,7 +446,7 @@ def faulty(emulator, tmp_path):
 def test_a_run_does_not_trust_a_faulty_gpu(faulty, preds, command, tmp_path):
     status, out, err = command("run", preds, "-o", "out")
     assert (status, out, err.count("\n")) == (1, "", 1)
-    assert "the score kernel differs from the CPU's" in err
+    assert "the sum_scores kernel differs from the CPU's" in err
     assert os.listdir(tmp_path / "out") == ["jobs"]
 
 
@@ -377,7 +456,8 @@ def test_the_doctor_finds_a_faulty_gpu(faulty, command, monkeypatch):
     status, out, _ = command("doctor")
     assert status == 1
     assert "cuda:1: Emulated, sm_90" in out
-    assert [line.split()[0] for line in out.splitlines() if "FAILED on" in line] == ["score"] * 2
+    failed = [line.split()[0] for line in out.splitlines() if "FAILED on" in line]
+    assert failed == ["sum_scores", "score"] * 2
 
 
 def test_the_doctor_on_real_cards(hardware, command):
@@ -394,14 +474,13 @@ def test_the_doctor_without_a_gpu(command, monkeypatch):
         torch.__version__.partition("+")[0] in out,
     ) == (
         0,
-        6,
+        11,
         True,
         True,
     )
-    tally = cpu.tally
-    monkeypatch.setattr(cpu, "tally", lambda *given: [each * math.nan for each in tally(*given)])
+    monkeypatch.setattr(cpu, "add_columns", lambda *_: None)
     status, out, _ = command("doctor")
-    assert (status, out.count("  ok\n")) == (1, 5)
+    assert (status, out.count("  ok\n")) == (1, 10)
 
 
 @pytest.mark.parametrize(
@@ -445,11 +524,10 @@ def test_the_benchmark_runs(emulator, monkeypatch, capsys):
         benchmark, "SHAPES", {(1000, torch.float32): 400_000, (10, torch.bfloat16): 10**6}
     )
     monkeypatch.setattr(benchmark, "DTYPES", [torch.float32])
-    monkeypatch.setattr(tensors, "_UNORDERED", ())  # its peer is torch's atomics
     monkeypatch.setattr(benchmark, "REPEATS", 1)
     monkeypatch.setattr(benchmark, "RESAMPLES", 50)
     assert benchmark.main(["--scale", "0.00002"]) == gpu_check.MISSED
-    assert "MISSED score / copy: 0.5 " in capsys.readouterr().out
+    assert "MISSED scores / copy: 0.5 " in capsys.readouterr().out
 
 
 def test_the_check_of_a_card_sums_up_each_step(emulator, monkeypatch, capsys):

@@ -64,10 +64,11 @@ def test_running_out_of_memory_is_explained(exhaust, words, preds, command, monk
 
 
 def test_a_merge_that_would_abort_the_process_is_not_begun(monkeypatch):
+    meter, data = calsweep.Accumulator(["data.id=id", "calibrators=none"]), {"id": np.arange(10**6)}
+    meter.update(confidence=np.full(10**6, 0.5), correct=np.ones(10**6, bool), data=data)
     monkeypatch.setattr(machine, "available_memory", lambda: 10**7)
-    data = {"confidence": 0.5, "correct": 1, "id": np.arange(400_000)}
-    with pytest.raises(MemoryError, match="ran out of memory"):
-        calsweep.evaluate(data=data, overrides=["data.id=id"])
+    with pytest.raises(MemoryError):
+        meter.compute()
 
 
 def test_periods_where_pandas_is_not_loaded():

@@ -3,34 +3,48 @@
 Beside the functions of `interface.Kernels` it has those for the host alone, which take arrays.
 """
 
+from calsweep.kernels.cpu.cells import find_cells
+from calsweep.kernels.cpu.derivative_sums import add_derivatives
+from calsweep.kernels.cpu.grouping import first_alike, order_by_code
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs, hash_texts
 from calsweep.kernels.cpu.resample import draws, resample, resample_rows
-from calsweep.kernels.cpu.score import score
+from calsweep.kernels.cpu.score import score, sum_scores
+from calsweep.kernels.cpu.score_sums import add_scores
 from calsweep.kernels.cpu.sketch import sketch
 from calsweep.kernels.cpu.sparse import add_at, count_below, in_blocks, weigh
-from calsweep.kernels.cpu.tally import find_cells, tally
-from calsweep.kernels.cpu.temperature import temperature
+from calsweep.kernels.cpu.tables import HostTables
+from calsweep.kernels.cpu.tally import add_columns, sum_by_slot, sum_rows
+from calsweep.kernels.cpu.temperature import differentiate, sum_derivatives
 from calsweep.kernels.cpu.text import nested_beyond, whole_records
 from calsweep.kernels.cpu.trajectories import likeness
 from calsweep.kernels.cpu.vector import vector
 
 __all__ = [
+    "HostTables",
     "add_at",
+    "add_columns",
+    "add_derivatives",
+    "add_scores",
     "count_below",
+    "differentiate",
     "draws",
     "find_cells",
+    "first_alike",
     "hash_into",
     "hash_pairs",
     "hash_texts",
     "in_blocks",
     "likeness",
     "nested_beyond",
+    "order_by_code",
     "resample",
     "resample_rows",
     "score",
     "sketch",
-    "tally",
-    "temperature",
+    "sum_by_slot",
+    "sum_derivatives",
+    "sum_rows",
+    "sum_scores",
     "vector",
     "weigh",
     "whole_records",

@@ -97,7 +97,16 @@ def log(x: Lanes) -> Lanes:
 
 
 @inlined
+def log_probability(x: Lanes) -> Lanes:
+    """The logarithm of an x from 0 to 1, which may be subnormal."""
+    is_tiny = x < 2.0**-100
+    exponent, fraction = _split(where(is_tiny, x * 2.0**60, x))
+    logs = _log_of_parts(where(is_tiny, exponent - 60.0, exponent), fraction)
+    return where(x > 0.0, logs, -math.inf)
+
+
+@inlined
 def log1p(x: Lanes) -> Lanes:
-    """log(1 + x) for x >= 0, with all the digits of a tiny x."""
+    """log(1 + x) for x > −1, with all the digits of a tiny x."""
     exponent, fraction = _split(x + 1.0)
     return _log_of_parts(exponent, where(exponent == 0.0, x, fraction))

@@ -23,13 +23,18 @@ def seeded_hash(key: int, seed: int) -> np.uint64:
     return _mix(_mix(np.uint64(seed) + _GOLDEN) + np.uint64(key) * _GOLDEN)
 
 
+@inlined
+def part_of(key: int, seed: int, count: int) -> np.uint64:
+    """One of 0..count − 1."""
+    return ((seeded_hash(key, seed) >> np.uint64(32)) * np.uint64(count)) >> np.uint64(32)
+
+
 @kernel
 def hash_into(keys: Array, seed: int, count: int) -> Array:
     """For each key, one of 0..count − 1."""
     parts = np.empty(len(keys), np.int32)
     for row in range(len(keys)):
-        high = seeded_hash(keys[row], seed) >> np.uint64(32)
-        parts[row] = (high * np.uint64(count)) >> np.uint64(32)
+        parts[row] = part_of(keys[row], seed, count)
     return parts
 
 

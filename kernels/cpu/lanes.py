@@ -154,6 +154,16 @@ def convert(_: Any, lanes: Any, like: Any) -> Typed:
 
 
 @_intrinsic
+def as_int32(_: Any, lanes: Any) -> Typed:
+    """Narrower unsigned integers, or a mask as 0 and 1."""
+
+    def lower(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.zext(values[0], _NUMBERS.type)
+
+    return LanesType(types.int32)(lanes), lower
+
+
+@_intrinsic
 def reinterpret(_: Any, lanes: Any) -> Typed:
     """Floats as the integers with the same bits, or the reverse."""
     kind = "int" if isinstance(lanes.dtype, types.Float) else "float"
@@ -323,3 +333,25 @@ def store(_: Any, array: Any, offset: Any, lanes: Any, count: Any) -> Typed:
                 builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=1)
 
     return types.void(array, types.int64, LanesType(array.dtype), types.int64), lower
+
+
+def _writing_floats(adds: bool) -> Callable[..., Any]:
+    """Store a tuple of floats at an offset, or add it to what is there, as one vector."""
+
+    def write(_: Any, array: Any, offset: Any, floats: Any) -> Typed:
+        def lower(context: Any, builder: Any, _: Any, values: Any) -> None:
+            vector = ir.Constant(ir.VectorType(ir.DoubleType(), len(floats)), ir.Undefined)
+            for place, value in enumerate(cgutils.unpack_tuple(builder, values[2])):
+                vector = builder.insert_element(vector, value, _INDEX(place))
+            address = _address(context, builder, array, values)
+            address = builder.bitcast(address, vector.type.as_pointer())
+            if adds:
+                vector = builder.fadd(builder.load(address, align=1), vector)
+            builder.store(vector, address, align=1)
+
+        return types.void(array, types.int64, types.UniTuple(types.float64, len(floats))), lower
+
+    return _intrinsic(write)
+
+
+store_floats, add_floats = _writing_floats(adds=False), _writing_floats(adds=True)

@@ -59,7 +59,7 @@ def _load(kept: Any, signature: object, context: object) -> Any:
 
 def kernel(function: Function) -> Function:
     """Compile an entry point on first use. No fastmath: NaN and infinity carry meaning here."""
-    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     if folder := cache.folder():
         previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
@@ -73,7 +73,13 @@ def kernel(function: Function) -> Function:
 
 def inlined(function: Function) -> Function:
     """Compile a helper into its callers, where LLVM drops the results that they do not use."""
-    options = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+    options = {"error_model": "numpy", "forceinline": True, "_nrt": False, "no_cfunc_wrapper": True}
+    return cast(Function, numba.extending.register_jitable(**options)(function))
+
+
+def shared(function: Function) -> Function:
+    """Compile a large helper once, for all of its callers."""
+    options = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
     return cast(Function, numba.extending.register_jitable(**options)(function))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from calsweep.kernels.cpu.cells import find_cells
 from calsweep.kernels.cpu.elementary import log
 from calsweep.kernels.cpu.hashing import seeded_hash
 from calsweep.kernels.cpu.lanes import (
@@ -25,7 +26,6 @@ from calsweep.kernels.cpu.lanes import (
     store,
 )
 from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, inlined, kernel
-from calsweep.kernels.cpu.tally import find_cells
 from calsweep.kernels.interface import Summands, check_summands, weigh_by_draws
 
 _DRAWS_AT_ONCE, _BLOCK_ROWS = 1 << 19, 16_384

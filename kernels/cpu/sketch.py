@@ -32,8 +32,8 @@ from calsweep.kernels.interface import (
     SKETCH_BETAS,
     SKETCH_WIDTH,
     check_labels,
-    working_dtype,
 )
+from calsweep.kernels.rows import working_dtype
 
 _NODES = len(SKETCH_BETAS)
 # Added to each square, so that none is subnormal: CPUs crawl on those. Every sum is 1 or more.

@@ -53,6 +53,7 @@ class Moments(NamedTuple):
     ex: Lanes
     exx: Lanes
     exxx: Lanes
+    exxxx: Lanes
 
 
 @inlined
@@ -70,6 +71,13 @@ def open_tile(
     margin = gather(logits, start * classes, row_steps + label) - peak
     valid = where(has_nan, np.nan, peak - peak) == 0.0
     return Tile(start, rows, peak, top, label, margin, group, valid)
+
+
+@inlined
+def flag_invalid(tile: Tile, invalid: Array) -> None:
+    if any_true(~tile.valid):
+        for row in range(tile.rows):
+            invalid[tile.start + row] |= not lane(tile.valid, row)
 
 
 @inlined
@@ -132,12 +140,14 @@ def _add_term(sums: Moments, x: Lanes, counts: Lanes, cutoff: float) -> Moments:
     e = where(counts, exp2(x), 0.0)
     ex = e * x
     exx = ex * x
+    exxx = exx * x
     return Moments(
         sums.e + e,
         multiply_add(e, e, sums.ee),
         sums.ex + ex,
         sums.exx + exx,
-        multiply_add(exx, x, sums.exxx),
+        sums.exxx + exxx,
+        multiply_add(exxx, x, sums.exxxx),
     )
 
 
@@ -145,7 +155,7 @@ def _add_term(sums: Moments, x: Lanes, counts: Lanes, cutoff: float) -> Moments:
 def moments(logits: Array, tile: Tile, columns: Array, rate: Lanes, cutoff: float) -> Moments:
     """Terms with x at or below the cutoff are left out; others are at least 2^least_exponent."""
     zero, numbers = full(logits, 0.0), lane_numbers()
-    sums = Moments(zero, zero, zero, zero, zero)
+    sums = Moments(zero, zero, zero, zero, zero, zero)
     if logits.shape[1] <= NARROW:
         for index in range(logits.shape[1]):
             prefetch(logits, (tile.start + WIDTH) * logits.shape[1] + index * WIDTH)
@@ -153,7 +163,7 @@ def moments(logits: Array, tile: Tile, columns: Array, rate: Lanes, cutoff: floa
             sums = _add_term(sums, x, tile.top != index, cutoff)
         return sums
     for row in range(tile.rows):
-        e, ee, ex, exx, exxx = _wide_moments(logits, tile, row, lane(rate, row), cutoff)
+        e, ee, ex, exx, exxx, exxxx = _wide_moments(logits, tile, row, lane(rate, row), cutoff)
         here = numbers == row
         sums = Moments(
             where(here, e, sums.e),
@@ -161,6 +171,7 @@ def moments(logits: Array, tile: Tile, columns: Array, rate: Lanes, cutoff: floa
             where(here, ex, sums.ex),
             where(here, exx, sums.exx),
             where(here, exxx, sums.exxx),
+            where(here, exxxx, sums.exxxx),
         )
     return sums
 
@@ -168,12 +179,12 @@ def moments(logits: Array, tile: Tile, columns: Array, rate: Lanes, cutoff: floa
 @inlined
 def _wide_moments(
     logits: Array, tile: Tile, row: int, rate: float, cutoff: float
-) -> tuple[float, float, float, float, float]:
+) -> tuple[float, float, float, float, float, float]:
     classes, zero = logits.shape[1], full(logits, 0.0)
     peak, top_less_lane = lane(tile.peak, row), lane(tile.top, row) - lane_numbers()
-    e = ee = ex = exx = exxx = 0.0
+    e = ee = ex = exx = exxx = exxxx = 0.0
     for span in range(0, classes, SPAN):
-        sums = Moments(zero, zero, zero, zero, zero)
+        sums = Moments(zero, zero, zero, zero, zero, zero)
         for first in range(span, min(span + SPAN, classes), WIDTH):
             # The next tile comes from memory while this one, which is in cache, is worked on.
             prefetch(logits, (tile.start + WIDTH + row) * classes + first)
@@ -184,4 +195,5 @@ def _wide_moments(
         ex += float_sum(sums.ex)
         exx += float_sum(sums.exx)
         exxx += float_sum(sums.exxx)
-    return e, ee, ex, exx, exxx
+        exxxx += float_sum(sums.exxxx)
+    return e, ee, ex, exx, exxx, exxxx

@@ -7,7 +7,6 @@ import numpy as np
 
 from calsweep.kernels.cpu.lanes import WIDTH, convert, full, load, multiply_add, store
 from calsweep.kernels.cpu.launch import Array, kernel
-from calsweep.kernels.cpu.tally import add_column
 
 _BLOCK = 2 * WIDTH  # replicates that are summed in registers
 
@@ -18,12 +17,10 @@ def add_at(table: Array, slots: Array, terms: Array) -> None:
         raise ValueError("terms need a row for each column of the table, and an entry a slot")
     if len(slots) and not 0 <= slots.min() <= slots.max() < len(table):
         raise ValueError(f"slots must lie in 0..{len(table) - 1}")
-    slots, terms = np.ascontiguousarray(slots, np.int64), np.ascontiguousarray(terms, float)
-    if table.flags.c_contiguous:
-        _add_at(table, slots, terms)
-    else:  # by column, as `tally` gives it
-        for column, term in zip(table.T, terms, strict=True):
-            add_column(slots, term, column)
+    if not table.flags.c_contiguous:
+        raise ValueError("the table must be contiguous")
+    terms = terms if terms.flags.f_contiguous else np.ascontiguousarray(terms)  # either is fast
+    _add_at(table, np.ascontiguousarray(slots, np.int64), terms.astype(float, copy=False))
 
 
 def in_blocks(draws: Array) -> Array:

@@ -1,98 +1,107 @@
-"""Bin search, and float64 sums by cell and bucket.
-
-Each row's slot is found once. Columns are then summed one at a time and in their own type, so a
-column's table stays in cache. Threads take ranges of rows and keep their own sums, where those are
-small beside the rows.
-"""
+"""Sums of any columns: by slice, cell and bucket during a pass, or by given codes."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, inlined, kernel
-from calsweep.kernels.interface import Summands, Tallies, check_indices, check_summands
-
-_BLOCK_ROWS = 1 << 17  # whose slots stay in cache
-_GRID = 1024  # equal parts of [0, 1] that narrow the search; a power of two, so scaling is exact
-
-
-def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
-    check_summands(summands, buckets)
-    check_indices(buckets, bucket_count, "buckets")
-    columns, cells = list(map(_as_summand, summands.columns)), len(summands.cuts) + 1
-    weights = None if summands.weights is None else as_array(summands.weights, torch.float64)
-    row_buckets, cuts = as_array(buckets), as_array(summands.cuts, torch.float64)
-    if cells * bucket_count >= 2**31:
-        raise ValueError("cells × buckets must fit in int32")
-
-    def work(start: int, stop: int) -> tuple[Array, Array]:
-        sums = np.zeros((1 + len(columns), cells * bucket_count))
-        counts = sums[0] if weights is None else np.zeros(sums.shape[1])
-        for first in range(start, stop, _BLOCK_ROWS):
-            rows = slice(first, min(first + _BLOCK_ROWS, stop))
-            slots, terms = row_buckets[rows], [column[rows] for column in columns]
-            if cells > 1:
-                slots = find_cells(terms[0], cuts) * np.int32(bucket_count) + slots
-            _count(slots, counts)
-            if weights is not None:
-                add_column(slots, weights[rows], sums[0])
-                terms = [weights[rows] * term for term in terms]
-            for table, term in zip(sums[1:], terms, strict=True):
-                add_column(slots, term, table)
-        return sums, counts.reshape(cells, -1).sum(axis=1).astype(np.int64)
-
-    most_parts = len(buckets) // (cells * bucket_count)
-    (sums, counts), *others = in_parallel(work, len(buckets), 8, most_parts)
-    for more_sums, more_counts in others:
-        sums += more_sums
-        counts += more_counts
-    return Tallies(
-        torch.from_numpy(sums.reshape(-1, cells, bucket_count)), torch.from_numpy(counts)
-    )
+from calsweep.kernels.cpu.keys import (
+    BLOCK_ROWS,
+    Block,
+    KeyArrays,
+    chosen_count,
+    load_rows,
+    next_block,
+    optional,
+)
+from calsweep.kernels.cpu.launch import Array, as_array, kernel
+from calsweep.kernels.cpu.tables import HostTables, open_table, with_room
+from calsweep.kernels.interface import check_indices
+from calsweep.kernels.rows import RowKeys
+from calsweep.kernels.tables import ColumnTables, check_cells, check_terms
 
 
-def _as_summand(column: Tensor) -> Array:
+def add_columns(
+    columns: Tensor,
+    cells: Tensor | None,
+    invalid: Tensor | None,
+    keys: RowKeys,
+    tables: ColumnTables,
+) -> None:
+    rows = len(keys.labels)
+    check_terms(columns, (tables.columns, rows), invalid)
+    check_cells(cells, rows)
+    arrays = KeyArrays.of(keys, rows, tables.layout.slices[0], tables.layout)
+    sums = with_room(tables.sums, chosen_count(arrays))
+    given = as_array(columns), optional(cells, np.int32), optional(invalid, np.bool_)
+    scratch = Block.of(arrays), np.empty((tables.columns, BLOCK_ROWS))
+    _add_columns(*given, arrays, tables.cells, sums, *scratch)
+
+
+@kernel
+def _add_columns(
+    columns: Array,
+    cells: Array,
+    invalid: Array,
+    keys: KeyArrays,
+    cell_count: int,
+    sums: HostTables,
+    block: Block,
+    terms: Array,
+) -> None:
+    start, width = 0, sums.terms.shape[1]
+    while start < len(keys.labels):
+        count, start = next_block(keys, block, start, len(keys.labels), 0)
+        load_rows(columns, invalid, block, count, terms)
+        entry = 0
+        for slicing in range(len(keys.sizes)):
+            table, entry = open_table(sums, slicing), 0
+            for at in range(count):
+                cell = cells[block.rows[at]] if len(cells) else 0
+                if block.invalid[at] or not 0 <= cell < cell_count:
+                    continue
+                slot = (cell * keys.sizes[slicing] + block.slices[slicing, at]) * keys.buckets
+                slot += block.buckets[at]
+                place = np.uint64(table.start + (entry if table.is_listed else slot))
+                if table.is_listed:
+                    sums.slots[place], sums.terms[place] = slot, 0
+                sums.terms[place, 0] += block.weights[at]
+                for column in range(len(terms)):
+                    sums.terms[place, column + 1] += block.weights[at] * terms[column, at]
+                if width > len(terms) + 1:
+                    sums.terms[place, width - 1] += 1
+                entry += 1
+        sums.rows[0] += entry
+
+
+def sum_rows(terms: Tensor, codes: Tensor, size: int) -> Tensor:
+    if size == 1:
+        return terms.sum(0, keepdim=True)
+    return terms.new_zeros((size, terms.shape[1])).index_add_(0, codes, terms)
+
+
+def sum_by_slot(columns: list[Array], weights: Array | None, slots: Array, size: int) -> Array:
+    """Sums [1 + V, size] by int32 slots: of the weight, and of each column times it.
+
+    Columns are summed one at a time and in their own type, so a column's table stays in cache.
+    """
+    check_indices(torch.from_numpy(slots), size, "slots")
+    if any(column is not None and column.shape != slots.shape for column in (*columns, weights)):
+        raise ValueError("columns and weights need one entry a row")
+    sums = np.zeros((1 + len(columns), size))
+    if weights is None:
+        _count(slots, sums[0])
+    else:
+        _add_column(slots, _as_summand(weights), sums[0])
+    for table, column in zip(sums[1:], columns, strict=True):
+        _add_column(slots, _as_summand(column if weights is None else weights * column), table)
+    return sums
+
+
+def _as_summand(column: Array) -> Array:
     """In one of three types, so that few variants are compiled."""
-    if column.dtype == torch.bool:
-        return as_array(column).view(np.uint8)
-    return as_array(column, torch.float32 if column.dtype == torch.float32 else torch.float64)
-
-
-def find_cells(positions: Array, cuts: Array) -> Array:
-    """For each position, the number of cuts below it, as int32."""
-    cuts_below = np.searchsorted(cuts, np.arange(_GRID + 1) / _GRID)
-    cuts_below[0], cuts_below[-1] = 0, len(cuts)
-    cells = np.empty(len(positions), np.int32)
-    find = _search_cells if np.diff(cuts_below).max() > 1 else _pick_cells
-    find(np.ascontiguousarray(positions, float), np.append(cuts, np.inf), cuts_below, cells)
-    return cells
-
-
-@inlined
-def _part_of(position: float) -> np.uint32:
-    """NaN is in the first."""
-    scaled = position * _GRID if position > 0 else 0.0
-    return np.uint32(np.int32(scaled if scaled < _GRID - 1 else _GRID - 1.0))
-
-
-@kernel
-def _pick_cells(positions: Array, cuts: Array, cuts_below: Array, cells: Array) -> None:
-    """With no branch, where no part of the grid has two cuts. The last cut is infinite."""
-    for row in range(len(cells)):
-        low = np.uint32(cuts_below[_part_of(positions[row])])
-        cells[row] = low + np.uint32(cuts[low] < positions[row])
-
-
-@kernel
-def _search_cells(positions: Array, cuts: Array, cuts_below: Array, cells: Array) -> None:
-    for row in range(len(cells)):
-        position, part = positions[row], _part_of(positions[row])
-        low, high = cuts_below[part], cuts_below[part + np.uint32(1)]
-        while low < high:
-            middle = (low + high) >> 1
-            above = cuts[middle] < position
-            low, high = (middle + 1 if above else low), (high if above else middle)
-        cells[row] = low
+    if column.dtype == np.bool_:
+        return np.require(column, None, ["C", "W"]).view(np.uint8)
+    return np.require(column, np.float32 if column.dtype == np.float32 else float, ["C", "W"])
 
 
 @kernel
@@ -102,7 +111,7 @@ def _count(slots: Array, table: Array) -> None:
 
 
 @kernel
-def add_column(slots: Array, terms: Array, table: Array) -> None:
+def _add_column(slots: Array, terms: Array, table: Array) -> None:
     """The caller has checked the slots."""
     for row in range(len(slots)):
         table[np.uint64(slots[row])] += terms[row]

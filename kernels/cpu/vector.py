@@ -21,7 +21,8 @@ from calsweep.kernels.cpu.lanes import (
     where,
 )
 from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, inlined, kernel
-from calsweep.kernels.interface import VectorSums, check_indices, working_dtype
+from calsweep.kernels.interface import VectorSums, check_indices
+from calsweep.kernels.rows import working_dtype
 
 
 def vector(

@@ -6,6 +6,7 @@
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 3)
 
 using Index = long long;
+using Bits = unsigned long long;
 
 constexpr int WARP = 32;
 
@@ -37,3 +38,13 @@ struct Team {
 };
 
 __device__ inline Index lesser(Index a, Index b) { return a < b ? a : b; }
+
+// The number of ascending cuts that are below a position.
+__device__ inline Index count_below(const double* cuts, Index count, double position) {
+    Index low = 0, high = count;
+    while (low < high) {
+        const Index middle = (low + high) / 2;
+        if (cuts[middle] < position) low = middle + 1; else high = middle;
+    }
+    return low;
+}

@@ -1,5 +1,6 @@
 """All the code that only a GPU can run: the calls into NVIDIA's driver and torch.cuda."""
 
+import collections
 import ctypes
 import functools
 import threading
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from calsweep.kernels.cuda.program import THREADS, Program, cubin
 from calsweep.kernels.interface import DeviceError
+
+_BATCHES_UNDER_WAY = 4
 
 _loading = threading.Lock()
 
@@ -134,6 +137,8 @@ class Uploader:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._kernels, self._copies = torch.cuda.current_stream(device), _copy_stream(device)
+        self._under_way: collections.deque[Any] = collections.deque()
+        self._lock = threading.Lock()
 
     def enter_thread(self) -> None:
         """The current card and stream belong to a thread, so a new one must be told them."""
@@ -147,6 +152,17 @@ class Uploader:
         # Allocated on one stream and used on another: torch must not reuse it before that is done.
         uploaded.record_stream(self._kernels)
         return uploaded
+
+    def keep_pace(self) -> None:
+        """After a batch's kernels are queued, wait for those of a few batches before.
+
+        Nothing else waits within a pass, so a fast reader would fill the memory with its batches.
+        """
+        with self._lock:
+            self._under_way.append(self._kernels.record_event())
+            earliest = len(self._under_way) > _BATCHES_UNDER_WAY and self._under_way.popleft()
+        if earliest:
+            earliest.synchronize()
 
 
 @functools.cache

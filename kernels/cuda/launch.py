@@ -9,7 +9,7 @@ from torch import Tensor
 from calsweep.kernels.cuda import driver
 from calsweep.kernels.cuda.program import THREADS, Program
 
-Argument = Tensor | int | None
+Argument = Tensor | int | float | None
 
 
 def blocks(items: int, threads_each: int = 1) -> int:
@@ -17,19 +17,22 @@ def blocks(items: int, threads_each: int = 1) -> int:
 
 
 def launch(program: Program, kernel: str, grid: tuple[int, ...], *arguments: Argument) -> None:
-    """Tensors go as pointers, None as a null pointer, and every integer as 64 bits."""
+    """Tensors go as pointers, None as a null pointer, and a number as an int64: a float by its bits."""
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     device = same_gpu(*tensors)
     if not all(tensor.is_contiguous() for tensor in tensors):
         raise ValueError(f"{kernel} needs contiguous tensors")
     if math.prod(grid):
-        values = [
-            ctypes.c_int64(argument)
-            if isinstance(argument, int)
-            else ctypes.c_void_p(None if argument is None else argument.data_ptr())
-            for argument in arguments
-        ]
+        values = list(map(_as_value, arguments))
         driver.launch(device, program, kernel, (*grid, 1, 1)[:3], values)
+
+
+def _as_value(argument: Argument) -> ctypes.c_int64 | ctypes.c_void_p:
+    if isinstance(argument, float):
+        return ctypes.c_int64.from_buffer_copy(ctypes.c_double(argument))
+    if isinstance(argument, int):
+        return ctypes.c_int64(argument)
+    return ctypes.c_void_p(None if argument is None else argument.data_ptr())
 
 
 def same_gpu(*tensors: Tensor | None) -> torch.device:

@@ -22,7 +22,7 @@ __device__ __noinline__ double two_to_the(double x) { return exp2(x); }
 // Sums over all classes but the top one, of e = 2^x with x = rate * (logit - peak).
 template <bool DERIVATIVES>
 struct Moments {
-    Real e = 0, ee = 0, ex = 0, exx = 0, exxx = 0;
+    Real e = 0, ee = 0, ex = 0, exx = 0, exxx = 0, exxxx = 0;
 
     // For derivatives only a masked class is nothing: a saturated row's slope must keep its sign.
     __device__ static Real bounded(Real x) { return DERIVATIVES ? fmax(x, LEAST_EXPONENT) : x; }
@@ -32,6 +32,7 @@ struct Moments {
         if constexpr (DERIVATIVES) {
             const Real term = x > -infinity() ? power : 0, first = term * exponent, second = first * exponent;
             e += term, ex += first, exx += second, exxx += second * exponent;
+            exxxx += second * exponent * exponent;
         } else {
             e += power, ee += power * power;
         }
@@ -50,13 +51,14 @@ struct Moments {
         ex += scale * (part.ex + shift * part.e);
         exx += scale * (part.exx + shift * (2 * part.ex + shift * part.e));
         exxx += scale * (part.exxx + shift * (3 * part.exx + shift * (3 * part.ex + shift * part.e)));
+        exxxx += scale * (part.exxxx + shift * (4 * part.exxx + shift * (6 * part.exx + shift * (4 * part.ex + shift * part.e))));
     }
 
     template <int LANES>
     __device__ void share(const Team<LANES>& team) {
         e = team.sum(e);
         if constexpr (DERIVATIVES) {
-            ex = team.sum(ex), exx = team.sum(exx), exxx = team.sum(exxx);
+            ex = team.sum(ex), exx = team.sum(exx), exxx = team.sum(exxx), exxxx = team.sum(exxxx);
         } else {
             ee = team.sum(ee);
         }

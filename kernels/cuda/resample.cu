@@ -4,20 +4,8 @@
 // A thread has one replicate, along the grid's y. For the exact form a block has a tile or a
 // segment (see segments.cuh) along x, and up to COLUMNS of terms [rows, columns] along z. It
 // stages rows in shared memory, and each thread sums them under its own draws, in registers.
+#include "hashing.cuh"
 #include "segments.cuh"
-
-using Bits = unsigned long long;
-
-__device__ Bits mix(Bits value) {
-    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9ull;
-    value = (value ^ (value >> 27)) * 0x94D049BB133111EBull;
-    return value ^ (value >> 31);
-}
-
-__device__ Bits seeded_hash(Index key, Index seed) {
-    constexpr Bits GOLDEN = 0x9E3779B97F4A7C15ull;
-    return mix(mix(Bits(seed) + GOLDEN) + Bits(key) * GOLDEN);
-}
 
 __device__ unsigned scramble(unsigned bits) {
     bits = (bits ^ (bits >> 16)) * 0x7FEB352Du;

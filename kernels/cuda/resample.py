@@ -4,7 +4,7 @@ from torch import Tensor
 
 from calsweep.kernels.cuda.launch import blocks, launch, same_gpu
 from calsweep.kernels.cuda.program import THREADS, Program
-from calsweep.kernels.cuda.tally import find_segments, in_order, weighted_terms
+from calsweep.kernels.cuda.tally import find_cells, in_order, weighted_terms
 from calsweep.kernels.interface import Summands, check_summands, weigh_by_draws
 
 _COLUMNS = 6  # that a thread sums at once
@@ -28,7 +28,7 @@ def resample_rows(summands: Summands, keys: Tensor, seed: int, resamples: int) -
     same_gpu(*summands.columns, summands.weights, summands.cuts, keys)
     check_summands(summands, keys)
     terms, cells = weighted_terms(summands), len(summands.cuts) + 1
-    order, sorted_cells = in_order(find_segments(summands, None, 1), cells)
+    order, sorted_cells = in_order(find_cells(summands), cells)
     rows, columns = terms.shape
     tile_rows = THREADS * (1 + rows * resamples // (_TILE_REPLICATES * THREADS))
     tiles = rows // tile_rows

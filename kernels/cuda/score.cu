@@ -1,39 +1,59 @@
-// Confidence, outcome, NLL and Brier score of each row, at several temperatures at once.
-// Outputs are [count, rows] or [rows]. cpu/score.py has the algebra, softmax.cuh the mappings.
+// From predictions and keys to sums of confidence, outcome, NLL and Brier score, at every beta at
+// once. cpu/score.py has the algebra, softmax.cuh the mappings, and tables.cuh the sums.
+//
+// One ending adds each row to the tables. The other, if outputs are given, stores its scores there.
+#include "score_sums.cuh"
+#include "signs.cuh"
 #include "softmax.cuh"
+
+// Scores of rows.py: [count, rows] or [rows].
+struct Outputs {
+    double* confidence;
+    bool *outcome, *correct;
+    Real *nll, *brier;
+    bool* invalid;
+};
 
 struct Score {
     using Sums = Moments<false>;
+    static constexpr bool TAKES_STATED = true;
 
-    Index rows;
-    double* confidence;
-    Real *nll, *brier;
-    bool *correct, *invalid;
+    Index* signs;
+    Outputs outputs;
+    ScoreTables tables;
 
-    __device__ void operator()(const Row& row, Index which, Real beta, const Sums& rest) const {
+    __device__ void look_at(const Input& input, Index row) const {
+        note_signs(signs, input.span(row).data, input.width, input.reading.are_probabilities);
+    }
+
+    __device__ void operator()(const Input& input, const Row& row, Index which, Real beta, const Sums& rest) const {
+        const bool is_top = row.peak.top == row.label;
         const double top_share = 1 / (double(rest.e) + 1);
         const Real share = Real(top_share);
         const Real label_share = two_to_the(row.margin() * (beta * LOG2_E)) * share;
-        const Real squares = ((row.correct() ? rest.e * rest.e : 1) + rest.ee) * (share * share);
+        const Real squares = ((is_top ? rest.e * rest.e : 1) + rest.ee) * (share * share);
+        const Real brier = squares + (is_top ? 0 : 1 - 2 * label_share);
+        const double confidence = input.reading.positive && row.peak.top != 1 ? 1 - top_share : top_share;
+        end(input, row, which, confidence, log1p(rest.e) - beta * row.margin(), input.width == 1 ? brier / 2 : brier);
+    }
 
-        const Index at = which * rows + row.number;
-        confidence[at] = top_share;
-        nll[at] = log1p(rest.e) - beta * row.margin();
-        brier[at] = squares + (row.correct() ? 0 : 1 - 2 * label_share);
-        if (which == 0) {
-            correct[row.number] = row.correct();
-            invalid[row.number] = !row.valid();
+    __device__ void end(const Input& input, const Row& row, Index which, double confidence, Real nll, Real brier) const {
+        const bool right = row.top() == row.label, outcome = input.reading.positive ? row.label == 1 : right;
+        const bool correct = input.reading.has_classes ? right : outcome;
+        if (!outputs.invalid) {
+            tables.add(input.keys, row.number, which, row.valid(), {confidence, double(outcome), double(correct), nll, brier});
+            return;
         }
+        const Index at = which * input.keys.rows + row.number;
+        outputs.confidence[at] = confidence, outputs.nll[at] = nll, outputs.brier[at] = brier;
+        if (which) return;
+        outputs.outcome[at] = outcome, outputs.correct[at] = correct, outputs.invalid[at] = !row.valid();
     }
 };
 
 KERNEL score(
-    const Stored* logits, const int* labels, const double* betas, const int* groups,
-    Index rows, Index classes, Index group_count, Index count,
-    Index chunks, Real* chunk_peaks, int* chunk_tops, Real* chunk_moments,
-    double* confidence, Real* nll, Real* brier, bool* correct, bool* invalid) {
-    MAPPING(
-        Input{logits, labels, betas, groups, rows, classes, group_count, count,
-              chunks, chunk_peaks, chunk_tops, chunk_moments},
-        Score{rows, confidence, nll, brier, correct, invalid});
+    INPUT_PARAMETERS, Index* signs,
+    double* confidence, bool* outcome, bool* correct, Real* nll, Real* brier, bool* invalid,
+    SCORE_TABLE_PARAMETERS) {
+    MAPPING(INPUT, Score{signs, {confidence, outcome, correct, nll, brier, invalid}, SCORE_TABLES});
 }

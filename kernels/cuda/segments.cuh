@@ -1,7 +1,7 @@
 // Sums over the segments of a sorted list of rows, in an order that the data alone fixes.
 //
-// Float atomics would not repeat from run to run, and fixed point would lose light rows beside
-// heavy ones. So a first launch sums each tile that lies within one segment, and a second sums
+// Float atomics would not repeat from run to run, and the exact ones of tables.cuh take too many
+// words for wide rows. So a first launch sums each tile that lies within one segment, and a second sums
 // each segment from its whole tiles and the rows on either side of them. No thread then has more
 // than two tiles of rows to itself, however uneven the segments are.
 #pragma once

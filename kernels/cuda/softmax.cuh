@@ -1,15 +1,19 @@
-// The walk over logits [rows, classes] that score and temperature share. Each logit leaves device
+// The walk over predictions [rows, width] that score and temperature share. Each logit leaves device
 // memory once, and then stays in shared memory or registers for all of a row's temperatures.
 //
 //   mapping                    classes                who has a row
+//   binary_rows                one score for two      a thread
 //   narrow_rows                to ITEMS               a thread; the block loads its rows together
 //   team_rows                  to TEAM_LANES * ITEMS  TEAM_LANES threads
 //   row_chunks, merged_chunks  any                    a team for each chunk, then one to merge
 //
 // Chunks keep the card busy on a few rows of a whole vocabulary. A mapping ends by calling
-// finish(row, index, beta, moments) once for each row and temperature.
+// finish(input, row, index, beta, moments) once for each chosen row and temperature. Probabilities
+// are read once more, mostly from cache, to check them and to score them as they are stated.
 #pragma once
+#include "keys.cuh"
 #include "moments.cuh"
+#include "probabilities.cuh"
 
 constexpr int NO_CLASS = 0x7FFFFFFF;
 
@@ -46,36 +50,52 @@ struct Heading {
 struct Row {
     Index number;
     int label;            // -1 if it or the group is out of range
-    Real of_label;        // the label's logit
     const double* betas;  // [count]
-    Peak peak;
+    Real of_label = 0;    // the label's logit
+    Peak peak = {};
+    int stated_top = -1;  // only of probabilities, like the next
+    bool is_stated_validly = false;
 
-    __device__ bool valid() const { return label >= 0 && peak.value > -infinity() && peak.value < infinity(); }
-    __device__ bool correct() const { return peak.top == label; }
+    __device__ bool valid() const {
+        const bool has_peak = peak.value > -infinity() && peak.value < infinity();
+        return label >= 0 && (stated_top < 0 ? has_peak : is_stated_validly);
+    }
+    __device__ int top() const { return stated_top < 0 ? peak.top : stated_top; }
     __device__ Real margin() const { return of_label - peak.value; }
 };
 
 struct Input {
-    const Stored* logits;
-    const int* labels;
-    const double* betas;  // [group_count, count]
-    const int* groups;
-    Index rows, classes, group_count, count;
+    const Stored* values;
+    Index width;  // 1 for binary scores
+    Reading reading;
+    const double* betas;  // [groups, count]
+    Index count;
+    Keys keys;
     // Only for chunks.
     Index chunks;
     Real* chunk_peaks;    // [rows, chunks]
     int* chunk_tops;      // [rows, chunks]
-    Real* chunk_moments;  // [rows, count, chunks, 5]
+    Real* chunk_moments;  // [rows, count, chunks, 6]
 
-    __device__ Span span(Index row) const { return {logits + row * classes, int(classes)}; }
+    __device__ Span span(Index row) const { return {values + row * width, int(width)}; }
 
-    __device__ Heading heading(Index row) const { return {row, labels[row], groups[row]}; }
+    __device__ bool has(Index row) const { return row < keys.rows && keys.is_chosen(row); }
+
+    __device__ Heading heading(Index row) const { return {row, keys.labels[row], keys.group(row)}; }
 
     __device__ Row row(Heading heading) const {
         const auto [number, label, group] = heading;
-        if (label < 0 || label >= classes || group < 0 || group >= group_count) return {number, -1, 0, betas, {}};
-        return {number, label, widen(span(number).data[label]), betas + group * count, {}};
+        if (label < 0 || label >= (width == 1 ? 2 : width) || group < 0) return {number, -1, betas};
+        return {number, label, betas + group * count};
     }
+
+    __device__ Real logit(Real stored) const {
+        return reading.are_probabilities ? as_logit(stored, reading.least_log) : stored;
+    }
+
+    // The first of the betas that needs a softmax.
+    template <class Finish>
+    __device__ int first_scaled() const { return Finish::TAKES_STATED && reading.are_probabilities; }
 
     template <class Sums>
     __device__ Sums& moments(Index row, Index index, Index chunk) const {
@@ -83,17 +103,68 @@ struct Input {
     }
 };
 
+#define INPUT_PARAMETERS                                                                                   \
+    const Stored *values, Index width, Index are_probabilities, Index positive, Index has_classes,         \
+    Index is_checked, Index least_log, Index sum_slack, const double *betas, Index count, KEY_PARAMETERS,  \
+    Index chunks, Real *chunk_peaks, int *chunk_tops, Real *chunk_moments
+#define INPUT                                                                                              \
+    Input{values, width,                                                                                   \
+          {bool(are_probabilities), bool(positive), bool(has_classes), bool(is_checked),                   \
+           __longlong_as_double(least_log), __longlong_as_double(sum_slack)},                              \
+          betas, count, KEYS, chunks, chunk_peaks, chunk_tops, chunk_moments}
+
+// All that is done for a row before its softmax. Every lane of its team must call this.
+template <bool BINARY = false, int LANES, class Finish>
+__device__ Row open_row(const Team<LANES>& team, const Input& input, const Finish& finish, Heading heading) {
+    Row row = input.row(heading);
+    const Span span = input.span(row.number);
+    const int label = row.label < 0 ? 0 : row.label;
+    if constexpr (!BINARY) row.of_label = input.logit(widen(span.data[label]));
+    if constexpr (Finish::TAKES_STATED) {
+        if (team.lane == 0) finish.look_at(input, row.number);
+    }
+    if (!input.reading.are_probabilities) return row;
+    const Stated stated =
+        BINARY ? read_binary(widen(span.data[0]), label, input.reading) : read_vector(team, span, label, input.reading);
+    row.stated_top = stated.top, row.is_stated_validly = stated.valid;
+    if constexpr (Finish::TAKES_STATED) {
+        if (team.lane == 0) finish.end(input, row, 0, stated.confidence, stated.nll, stated.brier);
+    }
+    return row;
+}
+
+template <class Finish>
+__device__ void binary_rows(const Input& input, const Finish& finish) {
+    const Team<1> thread;
+    if (!input.has(thread.number)) return;
+    Row row = open_row<true>(thread, input, finish, input.heading(thread.number));
+    Real of_zero = 0, of_one = widen(input.values[row.number]);
+    if (input.reading.are_probabilities) {
+        const Real chance = clamped(of_one), least = input.reading.least_log;
+        of_zero = fmax(log1p(-chance), least), of_one = as_logit(chance, least);
+    }
+    row.peak.add(of_zero, 0), row.peak.add(of_one, 1);
+    row.of_label = row.label == 1 ? of_one : of_zero;
+    for (Index which = input.first_scaled<Finish>(); which < input.count; ++which) {
+        const Real beta = row.betas[which];
+        typename Finish::Sums sums;
+        sums.add(((row.peak.top == 1 ? of_zero : of_one) - row.peak.value) * (beta * LOG2_E));
+        finish(input, row, which, beta, sums);
+    }
+}
+
 template <class Finish>
 __device__ void narrow_rows(const Input& input, const Finish& finish) {
     constexpr int IN_FLIGHT = 4;
     __shared__ Real tile[THREADS * (ITEMS + 1)];
-    const int classes = input.classes;
+    const int classes = input.width;
+    const Index rows = input.keys.rows;
     // Threads read `classes` apart. An even stride would crowd a few banks without these gaps.
     const auto slot = [classes](unsigned index) { return classes % 2 ? index : index + index / WARP; };
 
     const Index first_row = Index(blockIdx.x) * THREADS, number = first_row + threadIdx.x;
-    const Heading heading = input.heading(lesser(number, input.rows - 1));
-    const Span span{input.span(first_row).data, int(lesser(THREADS, input.rows - first_row)) * classes};
+    const Heading heading = input.heading(lesser(number, rows - 1));
+    const Span span{input.span(first_row).data, int(lesser(THREADS, rows - first_row)) * classes};
     for (int window = threadIdx.x; span.first_of(window) < span.size; window += IN_FLIGHT * THREADS) {
         Window loaded[IN_FLIGHT];
         span.load(loaded, window, THREADS);
@@ -109,19 +180,23 @@ __device__ void narrow_rows(const Input& input, const Finish& finish) {
         }
     }
     __syncthreads();
-    if (number >= input.rows) return;
+    if (!input.has(number)) return;
 
-    Row row = input.row(heading);
-    const int start = threadIdx.x * classes;
+    Row row = open_row(Team<1>{}, input, finish, heading);
+    const int start = threadIdx.x * classes, first_scaled = input.first_scaled<Finish>();
+    if (first_scaled == input.count) return;
+    if (input.reading.are_probabilities) {
+        for (int index = start; index < start + classes; ++index) tile[slot(index)] = input.logit(tile[slot(index)]);
+    }
     for (int index = 0; index < classes; ++index) row.peak.add(tile[slot(start + index)], index);
-    if (row.valid()) tile[slot(start + row.peak.top)] = -infinity();
-    for (Index which = 0; which < input.count; ++which) {
+    if (row.peak.top != NO_CLASS) tile[slot(start + row.peak.top)] = -infinity();
+    for (Index which = first_scaled; which < input.count; ++which) {
         const Real beta = row.betas[which];
         typename Finish::Sums sums;
         for (int index = 0; index < classes; ++index) {
             sums.add((tile[slot(start + index)] - row.peak.value) * (beta * LOG2_E));
         }
-        finish(row, which, beta, sums);
+        finish(input, row, which, beta, sums);
     }
 }
 
@@ -143,13 +218,16 @@ struct Held {
     }
 
     template <bool CENTRED = false>
-    __device__ Peak largest(const Lanes& team) {
+    __device__ Peak largest(const Lanes& team, const Reading& reading = {}) {
+#pragma unroll
+        for (int item = 0; item < ITEMS; ++item) below[item] = widen(loaded[item / WINDOW].values[item % WINDOW]);
+        if (reading.are_probabilities) {
+#pragma unroll
+            for (int item = 0; item < ITEMS; ++item) below[item] = as_logit(below[item], reading.least_log);
+        }
         Real peak = -infinity();
 #pragma unroll
-        for (int item = 0; item < ITEMS; ++item) {
-            below[item] = widen(loaded[item / WINDOW].values[item % WINDOW]);
-            peak = higher(peak, below[item]);
-        }
+        for (int item = 0; item < ITEMS; ++item) peak = higher(peak, below[item]);
         peak = fmin(team.reduce(peak, higher), infinity());
 
         unsigned at_peak = 0;
@@ -178,9 +256,11 @@ struct Held {
 
 // Add up each lane's part(which, beta) for every temperature, and hand it to use(which, beta, sums).
 // Lanes keep a temperature each, so that what follows is done for all of them at once.
-template <class Sums, class Part, class Use>
-__device__ void each_temperature(const Lanes& team, const Row& row, int count, Part part, Use use) {
-    for (int first = 0; first < count; first += TEAM_LANES) {
+template <class Finish, class Part, class Use>
+__device__ void each_temperature(const Lanes& team, const Input& input, const Row& row, Part part, Use use) {
+    using Sums = typename Finish::Sums;
+    const int count = input.count;
+    for (int first = input.first_scaled<Finish>(); first < count; first += TEAM_LANES) {
         Sums kept;
 #pragma unroll 1
         for (int which = first; which < count && which < first + TEAM_LANES; ++which) {
@@ -196,14 +276,15 @@ template <class Finish>
 __device__ void team_rows(const Input& input, const Finish& finish) {
     using Sums = typename Finish::Sums;
     const Lanes team;
-    if (team.number >= input.rows) return;
+    if (!input.has(team.number)) return;
     const Heading heading = input.heading(team.number);
     Held held(team, input.span(team.number), 0);
-    Row row = input.row(heading);
-    row.peak = held.largest<true>(team);
-    each_temperature<Sums>(
-        team, row, input.count, [&](int, Real beta) { return held.moments<Sums>(beta); },
-        [&](int which, Real beta, const Sums& sums) { finish(row, which, beta, sums); });
+    Row row = open_row(team, input, finish, heading);
+    if (input.first_scaled<Finish>() == input.count) return;
+    row.peak = held.largest<true>(team, input.reading);
+    each_temperature<Finish>(
+        team, input, row, [&](int, Real beta) { return held.moments<Sums>(beta); },
+        [&](int which, Real beta, const Sums& sums) { finish(input, row, which, beta, sums); });
 }
 
 template <class Finish>
@@ -211,14 +292,14 @@ __device__ void row_chunks(const Input& input, const Finish&) {
     using Sums = typename Finish::Sums;
     const Lanes team;
     const Index number = team.number / input.chunks, chunk = team.number % input.chunks;
-    if (number >= input.rows) return;
+    if (!input.has(number)) return;
     const Heading heading = input.heading(number);
     Held held(team, input.span(number), chunk);
     const Row row = input.row(heading);
-    const Peak peak = held.largest<true>(team);
+    const Peak peak = held.largest<true>(team, input.reading);
     if (team.lane == 0) input.chunk_peaks[team.number] = peak.value, input.chunk_tops[team.number] = peak.top;
-    each_temperature<Sums>(
-        team, row, input.count, [&](int, Real beta) { return held.moments<Sums>(beta); },
+    each_temperature<Finish>(
+        team, input, row, [&](int, Real beta) { return held.moments<Sums>(beta); },
         [&](int which, Real, const Sums& sums) { input.moments<Sums>(number, which, chunk) = sums; });
 }
 
@@ -226,8 +307,9 @@ template <class Finish>
 __device__ void merged_chunks(const Input& input, const Finish& finish) {
     using Sums = typename Finish::Sums;
     const Lanes team;
-    if (team.number >= input.rows) return;
-    Row row = input.row(input.heading(team.number));
+    if (!input.has(team.number)) return;
+    Row row = open_row(team, input, finish, input.heading(team.number));
+    if (input.first_scaled<Finish>() == input.count) return;
     const Real* peaks = input.chunk_peaks + row.number * input.chunks;
     const int* tops = input.chunk_tops + row.number * input.chunks;
 
@@ -245,7 +327,7 @@ __device__ void merged_chunks(const Input& input, const Finish& finish) {
         }
         return sums;
     };
-    each_temperature<Sums>(
-        team, row, input.count, own_chunks,
-        [&](int which, Real beta, const Sums& sums) { finish(row, which, beta, sums); });
+    each_temperature<Finish>(
+        team, input, row, own_chunks,
+        [&](int which, Real beta, const Sums& sums) { finish(input, row, which, beta, sums); });
 }

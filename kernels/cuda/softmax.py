@@ -1,6 +1,7 @@
 """Launchers of score.cu, temperature.cu and sketch.cu, which map rows to threads alike."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,19 +9,29 @@ from torch import Tensor
 
 from calsweep.kernels.cuda.launch import Argument, blocks, launch, same_gpu
 from calsweep.kernels.cuda.program import Program
-from calsweep.kernels.cuda.tally import sum_by_key
-from calsweep.kernels.interface import (
-    SKETCH_BETAS,
-    SKETCH_WIDTH,
+from calsweep.kernels.cuda.tables import (
+    NO_DERIVATIVE_TABLES,
+    NO_SCORE_TABLES,
+    derivative_arguments,
+    key_arguments,
+    score_arguments,
+)
+from calsweep.kernels.interface import SKETCH_BETAS, SKETCH_WIDTH, check_labels
+from calsweep.kernels.rows import (
+    ORDERS,
     Derivatives,
+    Predictions,
+    RowKeys,
     Scores,
-    check_labels,
-    check_shapes,
+    Sign,
+    check_betas,
+    sum_slack,
     working_dtype,
 )
+from calsweep.kernels.tables import DerivativeTables, Layout, ScoreTables
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_WINDOW_BYTES, _MOMENTS, _ORDERS = 16, 5, 4
+_WINDOW_BYTES, _MOMENTS = 16, 6
 
 
 class Mapping(NamedTuple):
@@ -28,10 +39,10 @@ class Mapping(NamedTuple):
     lanes: int  # threads that share a row or a chunk
 
 
-_NARROW = Mapping("narrow_rows", 1)
+_BINARY, _NARROW = Mapping("binary_rows", 1), Mapping("narrow_rows", 1)
 _TEAMS = [Mapping("team_rows", lanes) for lanes in (2, 4, 8, 16, 32)]
 _CHUNKS, _MERGE = Mapping("row_chunks", 32), Mapping("merged_chunks", 32)
-MAPPINGS = (_NARROW, *_TEAMS, _CHUNKS, _MERGE)
+MAPPINGS = (_BINARY, _NARROW, *_TEAMS, _CHUNKS, _MERGE)
 
 
 def _items(dtype: torch.dtype) -> int:
@@ -53,33 +64,38 @@ def sketch_program(dtype: torch.dtype) -> Program:
     return Program.of("sketch.cu", **macros, NODES=len(SKETCH_BETAS))
 
 
-def score(logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scores:
-    device = same_gpu(logits, labels, betas, groups)
-    check_shapes(logits, labels, betas, groups)
-    shape, dtype = (betas.shape[1], len(logits)), working_dtype(logits.dtype)
-    scores = Scores(
-        *(torch.empty(shape, dtype=kind, device=device) for kind in (torch.float64, dtype, dtype)),
-        *(torch.empty(len(logits), dtype=torch.bool, device=device) for _ in range(2)),
+def sum_scores(predictions: Predictions, keys: RowKeys, betas: Tensor, tables: ScoreTables) -> None:
+    ending = tables.signs, *[None] * 6, *score_arguments(tables, betas.shape[1])
+    _walk("score", predictions, keys, betas, tables.layout, ending)
+
+
+def score(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
+    (rows, *_), dtype = predictions.values.shape, working_dtype(predictions.values.dtype)
+    empty = functools.partial(torch.empty, device=same_gpu(predictions.values, betas))
+    confidence = empty((betas.shape[1], rows), dtype=torch.float64)
+    nll, brier = (empty(confidence.shape, dtype=dtype) for _ in range(2))
+    outcome, correct, invalid = (empty(rows, dtype=torch.bool) for _ in range(3))
+    signs = confidence.new_zeros(len(Sign), dtype=torch.int64)
+    outputs = confidence, outcome, correct, nll, brier, invalid
+    _walk("score", predictions, keys, betas, None, (signs, *outputs, *NO_SCORE_TABLES))
+    return Scores(*outputs, signs)
+
+
+def sum_derivatives(
+    predictions: Predictions, keys: RowKeys, betas: Tensor, tables: DerivativeTables
+) -> None:
+    ending = None, None, None, *derivative_arguments(tables, betas)
+    _walk("temperature", predictions, keys, betas, tables.layout, ending)
+
+
+def differentiate(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
+    rows, device = len(predictions.values), same_gpu(predictions.values, betas)
+    derivatives = Derivatives(
+        torch.empty((betas.shape[1], ORDERS, rows), dtype=torch.float64, device=device),
+        *(torch.empty(rows, dtype=torch.bool, device=device) for _ in range(2)),
     )
-    _walk("score", logits, labels, betas, groups, *scores)
-    return scores
-
-
-def temperature(
-    logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, weights: Tensor | None
-) -> Derivatives:
-    device = same_gpu(logits, labels, betas, groups, weights)
-    check_shapes(logits, labels, betas, groups, weights)
-    rows, dtype = len(logits), working_dtype(logits.dtype)
-    terms = torch.empty((rows, betas.shape[1] * _ORDERS), dtype=torch.float64, device=device)
-    by_row = [
-        torch.empty(rows, dtype=kind, device=device)
-        for kind in (dtype, dtype, torch.bool, torch.bool)
-    ]
-    weights = None if weights is None else weights.double().contiguous()
-    _walk("temperature", logits, labels, betas, groups, weights, terms, *by_row)
-    sums = sum_by_key(terms, groups, len(betas))[0].T.reshape(*betas.shape, _ORDERS)
-    return Derivatives(sums, *by_row)
+    _walk("temperature", predictions, keys, betas, None, (*derivatives, *NO_DERIVATIVE_TABLES))
+    return derivatives
 
 
 def sketch(logits: Tensor, labels: Tensor) -> Tensor:
@@ -113,26 +129,40 @@ def _chunks(logits: Tensor) -> int:
 
 
 def _walk(
-    kernel: str, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor, *more: Argument
+    kernel: str,
+    predictions: Predictions,
+    keys: RowKeys,
+    betas: Tensor,
+    layout: Layout | None,
+    ending: Sequence[Argument],
 ) -> None:
-    logits = _as_stored(logits)
-    (rows, classes), count, items = logits.shape, betas.shape[1], _items(logits.dtype)
-    inputs = logits, labels.contiguous(), betas.double().contiguous(), groups.contiguous()
+    check_betas(predictions, keys, betas)
+    values, are_probabilities, positive, has_classes, least_log, is_checked = predictions
+    values = _as_stored(values[:, None] if values.ndim == 1 else values)
+    (rows, width), count, items = values.shape, betas.shape[1], _items(values.dtype)
+    reading = are_probabilities, positive, has_classes, is_checked, float(least_log)
+    inputs = (
+        *(values, width, *reading, sum_slack(values.dtype, width)),
+        *(betas.double().contiguous(), count),
+        *key_arguments(keys, rows, len(betas) // keys.fold_count, layout),
+    )
 
     def start(mapping: Mapping, teams: int, *chunks: Argument) -> None:
-        program, grid = program_of(kernel, logits.dtype, mapping), (blocks(teams, mapping.lanes),)
-        launch(program, kernel, grid, *inputs, rows, classes, len(betas), count, *chunks, *more)
+        program, grid = program_of(kernel, values.dtype, mapping), (blocks(teams, mapping.lanes),)
+        launch(program, kernel, grid, *inputs, *chunks, *ending)
 
-    room = _room(logits)
-    fitting = [_NARROW] if classes <= items else [m for m in _TEAMS if room <= m.lanes * items]
+    fitting = [mapping for mapping in _TEAMS if _room(values) <= mapping.lanes * items]
+    if width <= items:
+        fitting = [_BINARY if width == 1 else _NARROW]
     if fitting:
         start(fitting[0], rows, 0, None, None, None)
         return
-    chunks, dtype = _chunks(logits), working_dtype(logits.dtype)
+    chunks, dtype = _chunks(values), working_dtype(values.dtype)
     scratch = (
-        torch.empty((rows, chunks), dtype=dtype, device=logits.device),
-        torch.empty((rows, chunks), dtype=torch.int32, device=logits.device),
-        torch.empty((rows, count, chunks, _MOMENTS), dtype=dtype, device=logits.device),
+        torch.empty((rows, chunks), dtype=dtype, device=values.device),
+        torch.empty((rows, chunks), dtype=torch.int32, device=values.device),
+        torch.empty((rows, count, chunks, _MOMENTS), dtype=dtype, device=values.device),
     )
-    start(_CHUNKS, rows * chunks, chunks, *scratch)
+    if count > 1 or not (are_probabilities and kernel == "score"):  # else there is no softmax
+        start(_CHUNKS, rows * chunks, chunks, *scratch)
     start(_MERGE, rows, chunks, *scratch)

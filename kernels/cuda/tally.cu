@@ -3,19 +3,9 @@
 // Neighbouring teams so read the same rows together.
 #include "segments.cuh"
 
-// Each row's segment: its cell among the cuts, times bucket_count, plus its bucket if it has one.
-KERNEL find_segments(
-    const double* positions, const double* cuts, const int* buckets,
-    Index rows, Index cut_count, Index bucket_count, int* keys) {
+KERNEL find_cells(const double* positions, const double* cuts, Index rows, Index cut_count, int* cells) {
     const Index row = Index(blockIdx.x) * THREADS + threadIdx.x;
-    if (row >= rows) return;
-    const double position = positions[row];
-    Index low = 0, high = cut_count;
-    while (low < high) {
-        const Index middle = (low + high) / 2;
-        if (cuts[middle] < position) low = middle + 1; else high = middle;
-    }
-    keys[row] = low * bucket_count + (buckets ? buckets[row] : 0);
+    if (row < rows) cells[row] = count_below(cuts, cut_count, positions[row]);
 }
 
 // One lane's part of a column's sum over a range. A null order takes the rows as they lie.
@@ -42,7 +32,7 @@ KERNEL sum_tiles(
 KERNEL sum_segments(
     const double* terms, const Index* order, const int* keys,
     Index rows, Index columns, Index tile_rows, const double* tile_sums,
-    Index segments, double* sums /* [columns, segments] */, Index* counts) {
+    Index segments, double* sums /* [segments, columns] */) {
     const Team<TEAM_LANES> team;
     const Index segment = team.number / columns, column = team.number % columns;
     if (segment >= segments) return;
@@ -51,9 +41,5 @@ KERNEL sum_segments(
         lane_sum(terms + column, columns, order, head, team.lane) +
         lane_sum(tile_sums + column, columns, nullptr, tiles, team.lane) +
         lane_sum(terms + column, columns, order, tail, team.lane));
-    if (team.lane != 0) return;
-    sums[column * segments + segment] = sum;
-    if (column == 0) {
-        counts[segment] = head.stop - head.start + (tiles.stop - tiles.start) * tile_rows + tail.stop - tail.start;
-    }
+    if (team.lane == 0) sums[team.number] = sum;
 }

@@ -7,19 +7,10 @@ from torch import Tensor
 
 from calsweep.kernels.cuda.launch import blocks, launch, same_gpu
 from calsweep.kernels.cuda.program import Program
-from calsweep.kernels.interface import Summands, Tallies, check_summands
+from calsweep.kernels.interface import Summands
 
 _LANES, _LEAST_TILE_ROWS = 8, 512
 PROGRAM = Program.of("tally.cu", TEAM_LANES=_LANES)
-
-
-def tally(summands: Summands, buckets: Tensor, bucket_count: int) -> Tallies:
-    same_gpu(*summands.columns, summands.weights, summands.cuts, buckets)
-    check_summands(summands, buckets)
-    cells = len(summands.cuts) + 1
-    keys = find_segments(summands, buckets, bucket_count)
-    sums, counts = sum_by_key(weighted_terms(summands), keys, cells * bucket_count)
-    return Tallies(sums.view(-1, cells, bucket_count), counts.view(cells, bucket_count).sum(1))
 
 
 def weighted_terms(summands: Summands) -> Tensor:
@@ -33,27 +24,11 @@ def weighted_terms(summands: Summands) -> Tensor:
     return terms if summands.weights is None else terms.mul_(summands.weights[:, None])
 
 
-def find_segments(summands: Summands, buckets: Tensor | None, bucket_count: int) -> Tensor:
-    positions, cuts = (
-        column.double().contiguous() for column in (summands.columns[0], summands.cuts)
-    )
-    if (len(cuts) + 1) * bucket_count >= 2**31:
-        raise ValueError("cells × buckets must fit in int32")
-    rows, buckets = len(positions), None if buckets is None else buckets.contiguous()
-    keys = torch.empty(rows, dtype=torch.int32, device=positions.device)
-    launch(
-        PROGRAM,
-        "find_segments",
-        (blocks(rows),),
-        positions,
-        cuts,
-        buckets,
-        rows,
-        len(cuts),
-        bucket_count,
-        keys,
-    )
-    return keys
+def find_cells(summands: Summands) -> Tensor:
+    positions, cuts = (each.double().contiguous() for each in (summands.columns[0], summands.cuts))
+    cells = torch.empty(rows := len(positions), dtype=torch.int32, device=positions.device)
+    launch(PROGRAM, "find_cells", (blocks(rows),), positions, cuts, rows, len(cuts), cells)
+    return cells
 
 
 def in_order(keys: Tensor, segments: int) -> tuple[Tensor | None, Tensor]:
@@ -64,15 +39,15 @@ def in_order(keys: Tensor, segments: int) -> tuple[Tensor | None, Tensor]:
     return order, ascending
 
 
-def sum_by_key(terms: Tensor, keys: Tensor, segments: int) -> tuple[Tensor, Tensor]:
-    """The sums [columns, segments] of terms [n, columns], and the rows in each segment."""
-    rows, columns = terms.shape
+def sum_rows(terms: Tensor, codes: Tensor, size: int) -> Tensor:
+    same_gpu(terms, codes)
+    (rows, columns), terms = terms.shape, terms.contiguous()
+    if (terms.dtype, codes.dtype, codes.shape) != (torch.float64, torch.int32, (rows,)):
+        raise ValueError("float64 terms need one int32 code a row")
     tile_rows = max(_LEAST_TILE_ROWS, math.isqrt(rows))  # one team may have to add up all tiles
     tiles = rows // tile_rows
-    tile_sums, sums = terms.new_empty((tiles, columns)), terms.new_empty((columns, segments))
-    counts = torch.empty(segments, dtype=torch.int64, device=terms.device)
-    shared = terms, *in_order(keys, segments), rows, columns, tile_rows, tile_sums
+    tile_sums, sums = terms.new_empty((tiles, columns)), terms.new_empty((size, columns))
+    shared = terms, *in_order(codes, size), rows, columns, tile_rows, tile_sums
     launch(PROGRAM, "sum_tiles", (blocks(tiles * columns, _LANES),), *shared)
-    grid = (blocks(segments * columns, _LANES),)
-    launch(PROGRAM, "sum_segments", grid, *shared, segments, sums, counts)
-    return sums, counts
+    launch(PROGRAM, "sum_segments", (blocks(size * columns, _LANES),), *shared, size, sums)
+    return sums

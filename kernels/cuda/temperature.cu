@@ -1,52 +1,41 @@
-// Each row's weighted NLL and its first three derivatives in beta, as terms [rows, count, 4] for
-// tally.cu to sum by group. cpu/temperature.py has the algebra, softmax.cuh the mappings.
+// From predictions and keys to sums of the NLL and its first four derivatives in beta.
+// cpu/temperature.py has the algebra, softmax.cuh the mappings, and tables.cuh the sums.
+//
+// One ending adds each row to the tables. The other, if outputs are given, stores its terms there.
+#include "derivative_sums.cuh"
 #include "softmax.cuh"
 
 // A label masked with the lowest finite float must not overflow when beta multiplies it.
 constexpr Real LOWEST_MARGIN = -1e30;
 
-struct alignas(16) Terms { double orders[4]; };
-
 struct Differentiate {
     using Sums = Moments<true>;
+    static constexpr bool TAKES_STATED = false;
 
-    Index count;
-    const double* weights;  // null weighs every row 1
-    Terms* terms;
-    Real *slopes, *curvatures;
+    double* terms;  // [count, ORDERS, rows]
     bool *used, *invalid;
+    DerivativeTables tables;
 
-    __device__ void operator()(const Row& row, Index which, Real beta, const Sums& rest) const {
-        const bool usable = row.valid() && row.margin() > -infinity();
+    __device__ void operator()(const Input& input, const Row& row, Index which, Real beta, const Sums& rest) const {
         const Real of_label = beta * fmax(row.margin(), LOWEST_MARGIN), share = 1 / (rest.e + 1);
         const Real mean = rest.ex * share * LN_2;
         const Real square = rest.exx * share * (LN_2 * LN_2);
         const Real cube = rest.exxx * share * (LN_2 * LN_2 * LN_2);
-        const Real slope = mean - of_label, curvature = square - mean * mean;
-
-        const Real orders[] = {
-            log1p(rest.e) - of_label, slope, curvature, cube - mean * (square + 2 * curvature)};
-        const double weight = weights ? weights[row.number] : 1;
-        Terms weighted;
+        const Real quartic = rest.exxxx * share * (LN_2 * LN_2 * LN_2 * LN_2);
+        const Real second = square - mean * mean, third = cube - mean * (square + 2 * second);
+        const Real fourth = quartic - mean * (cube + 3 * third) - 3 * square * second;
+        const RowDerivatives of_row{
+            {log1p(rest.e) - of_label, mean - of_label, second, third, fourth},
+            row.valid(), row.valid() && row.margin() > -infinity()};
+        if (!terms) return tables.add(input.keys, row.number, which, row.betas[which], of_row);
 #pragma unroll
-        for (int order = 0; order < 4; ++order) weighted.orders[order] = usable ? weight * orders[order] : 0;
-        terms[row.number * count + which] = weighted;
-        if (which == 0) {
-            slopes[row.number] = usable ? slope : 0;
-            curvatures[row.number] = usable ? curvature : 0;
-            used[row.number] = usable;
-            invalid[row.number] = !row.valid();
+        for (int order = 0; order < ORDERS; ++order) {
+            terms[(which * ORDERS + order) * input.keys.rows + row.number] = of_row.used ? of_row.orders[order] : 0;
         }
+        if (which == 0) used[row.number] = of_row.used, invalid[row.number] = !of_row.valid;
     }
 };
 
-KERNEL temperature(
-    const Stored* logits, const int* labels, const double* betas, const int* groups,
-    Index rows, Index classes, Index group_count, Index count,
-    Index chunks, Real* chunk_peaks, int* chunk_tops, Real* chunk_moments,
-    const double* weights, double* terms, Real* slopes, Real* curvatures, bool* used, bool* invalid) {
-    MAPPING(
-        Input{logits, labels, betas, groups, rows, classes, group_count, count,
-              chunks, chunk_peaks, chunk_tops, chunk_moments},
-        Differentiate{count, weights, reinterpret_cast<Terms*>(terms), slopes, curvatures, used, invalid});
+KERNEL temperature(INPUT_PARAMETERS, double* terms, bool* used, bool* invalid, DERIVATIVE_TABLE_PARAMETERS) {
+    MAPPING(INPUT, Differentiate{terms, used, invalid, DERIVATIVE_TABLES});
 }

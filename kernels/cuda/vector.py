@@ -1,10 +1,11 @@
-"""The twin of cpu/vector.py, in torch's own operations, as the host sets a fit's pace."""
+"""The twin of cpu/vector.py, mostly in torch's own operations, as the host sets a fit's pace."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from calsweep.kernels.cuda.tally import sum_rows
 from calsweep.kernels.interface import VectorSums
 
 
@@ -12,7 +13,7 @@ def vector(
     logits: Tensor, labels: Tensor, pairs: Tensor, groups: Tensor, shares: Tensor, curvature: bool
 ) -> VectorSums:
     (count, fits, _, classes), width = pairs.shape, logits.shape[1]
-    logits, labels, groups = logits.double(), labels.long()[:, None], groups.long()
+    logits, labels, codes, groups = logits.double(), labels.long()[:, None], groups, groups.long()
     is_usable = logits.amax(1, keepdim=True).isfinite() & logits.gather(1, labels).isfinite()
     masked, shares = logits.isneginf() & is_usable, shares * is_usable
     logits = logits.masked_fill(masked | ~is_usable, 0)
@@ -31,8 +32,5 @@ def vector(
             pull = chances.scatter_add_(1, labels, -torch.ones_like(share)).mul_(share)
             terms = [pull * logits, pull]
         for total, term in zip(sums[:, fit, :, :width].unbind(1), terms, strict=True):
-            if count > 1:  # it sorts, and uses no atomics
-                total.index_put_((groups,), term, accumulate=True)
-            else:
-                total += term.sum(0)
+            total += sum_rows(term, codes, count) if count > 1 else term.sum(0)
     return VectorSums(loss, sums)

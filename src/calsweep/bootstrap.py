@@ -49,6 +49,7 @@ class Bootstrap:
         self.most_cells = _CELL_DRAWS // max(self.buckets, self.resamples)
         self.clustered, self._device = clustered, device
         self.guards_rows = clustered and settings.guard == "row"
+        self.buckets_seed = seed_for(Purpose.BUCKETS, self.seed)
         self._weights_seed = seed_for(Purpose.WEIGHTS, self.seed)
         self._normals: Floats = np.empty((0, self.resamples))
 
@@ -75,7 +76,7 @@ class Bootstrap:
         return np.asarray(self.t_over_z(units) * np.sqrt((units + 1) / (units - 1)))
 
     def buckets_of(self, units: Units) -> Codes:
-        return cpu.hash_into(units, seed_for(Purpose.BUCKETS, self.seed), self.buckets)
+        return cpu.hash_into(units, self.buckets_seed, self.buckets)
 
     def resample(self, sums: Floats, buckets: Indices | None = None) -> Floats:
         """Replicates [..., C, R] of sums [..., C, G].

@@ -28,6 +28,13 @@ class JobError(RuntimeError):
     """A job failed in another process, or with it."""
 
 
+class InvalidRowError(Exception):
+    """A kernel has flagged a row. The pass catches this, and words the `InputError`."""
+
+    def __init__(self, row: int) -> None:
+        self.row = row  # its number in the source
+
+
 class OutOfMemoryError(MemoryError):
     """With the limit that was met, and the ways out."""
 

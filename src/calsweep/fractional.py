@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from calsweep.batches import Batch
-from calsweep.kernels.interface import Derivatives
+from calsweep.batch import Batch
+from calsweep.kernels.rows import Derivatives, RowKeys
 from calsweep.lazy import Tensor, torch
 from calsweep.summary.rows import Scored
-from calsweep.transfer import send
 
 
-def both_labels(batch: Batch) -> tuple[Tensor, Tensor]:
-    return torch.zeros_like(batch.labels), torch.ones_like(batch.labels)
-
-
-def share_of(batch: Batch) -> Tensor:
-    assert batch.keys.share is not None
-    return send(batch.keys.share, batch.labels.device)
+def both_labels(keys: RowKeys) -> tuple[RowKeys, RowKeys]:
+    """The keys with every row a failure, and with every row a success."""
+    failures = torch.zeros_like(keys.labels)
+    return keys._replace(labels=failures), keys._replace(labels=failures + 1)
 
 
 def mixed_scores(share: Tensor, failure: Scored, success: Scored) -> Scored:
@@ -26,21 +22,14 @@ def mixed_scores(share: Tensor, failure: Scored, success: Scored) -> Scored:
     return Scored(success.confidence, outcome, correct, nll, (success.confidence - outcome) ** 2)
 
 
-def mixed_derivatives(
-    batch: Batch, betas: Tensor, groups: Tensor, weights: Tensor | None
-) -> Derivatives:
-    share, whole = share_of(batch), 1 if weights is None else weights
+def mixed_derivatives(batch: Batch, betas: Tensor) -> Derivatives:
+    share = batch.send(batch.compact.share)
     failure, success = (
-        batch.kind.derivatives(batch.prepared, labels, betas, groups, part * whole)
-        for labels, part in zip(both_labels(batch), (1 - share, share), strict=True)
+        batch.kind.differentiate(batch.predictions, keys, betas)
+        for keys in both_labels(batch.row_keys)
     )
-    return Derivatives(
-        failure.sums + success.sums,
-        _mixed(share, failure.slope, success.slope),
-        _mixed(share, failure.curvature, success.curvature),
-        (failure.used | (share == 1)) & (success.used | (share == 0)),
-        success.invalid,
-    )
+    used = (failure.used | (share == 1)) & (success.used | (share == 0))
+    return Derivatives(_mixed(share, failure.terms, success.terms) * used, used, success.invalid)
 
 
 def _mixed(share: Tensor, failure: Tensor, success: Tensor) -> Tensor:

@@ -5,9 +5,34 @@ scipy and the kernels from here. `Tensor` is for annotations alone.
 """
 
 import importlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Module", "Tensor", "cpu", "dist", "driver", "interpolate", "scipy", "torch"]
+__all__ = [
+    "Module",
+    "Tensor",
+    "cached",
+    "cpu",
+    "cuda",
+    "dist",
+    "driver",
+    "interpolate",
+    "scipy",
+    "torch",
+]
+
+
+class _Cached:
+    """`functools.cached_property` without the lock that, before Python 3.12, all objects share."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, owner: object, _: type | None = None) -> Any:
+        if owner is None:
+            return self
+        value = vars(owner)[self._compute.__name__] = self._compute(owner)
+        return value
 
 
 class Module:
@@ -23,16 +48,18 @@ class Module:
 
 
 if TYPE_CHECKING:
+    from functools import cached_property as cached
+
     import scipy
     import torch
     import torch.distributed as dist
     from torch import Tensor
 
-    from calsweep.kernels import cpu, interpolate
+    from calsweep.kernels import cpu, cuda, interpolate
     from calsweep.kernels.cuda import driver
 else:
-    Tensor = Any
+    Tensor, cached = Any, _Cached
     scipy, torch, dist = map(Module, ("scipy", "torch", "torch.distributed"))
-    cpu, driver, interpolate = (
-        Module(f"calsweep.kernels.{name}") for name in ("cpu", "cuda.driver", "interpolate")
+    cpu, cuda, driver, interpolate = (
+        Module(f"calsweep.kernels.{name}") for name in ("cpu", "cuda", "cuda.driver", "interpolate")
     )

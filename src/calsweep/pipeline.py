@@ -6,7 +6,6 @@ import functools
 import numpy as np
 
 from calsweep import account, devices
-from calsweep.batches import Passes
 from calsweep.compare.baseline import Baseline
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
@@ -15,6 +14,7 @@ from calsweep.gate.rules import has_margins, rules_of
 from calsweep.inputs import Inputs, Reuse
 from calsweep.measure import Measurer, measure
 from calsweep.monitor import Monitor
+from calsweep.passes import Passes
 from calsweep.planner import make_plan
 from calsweep.results.tables import JobTables
 from calsweep.studies import STUDIES
@@ -63,6 +63,8 @@ def _summarise(
         summary = summarise(plan, passes, fits, per_row, monitor)
         for source in filter(None, (inputs.source, inputs.fit_source)):
             source.require_unchanged()
+        for dataset in filter(None, (plan.evaluated, plan.fitted)):
+            dataset.reader.forget_keys()
         if summary is None:
             return None, fits, passes
         passes.require_classes_of(to_fit or passes)

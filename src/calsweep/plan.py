@@ -15,6 +15,7 @@ from calsweep.binning import Binning, equal_width
 from calsweep.bootstrap import Bootstrap
 from calsweep.config.schema import Config
 from calsweep.keys import Keys, Role
+from calsweep.keys.batch import BatchKeys
 from calsweep.keys.census import Census
 from calsweep.keys.reader import KeyReader
 from calsweep.keys.slices import Slicing
@@ -25,6 +26,7 @@ from calsweep.kinds.reduced import Sketches
 from calsweep.lazy import torch
 from calsweep.read.columns import Codes, Groups
 from calsweep.read.source import Source
+from calsweep.seeds import Purpose, seed_for
 from calsweep.summary.rows import Calibrator
 from calsweep.summary.sums import Summed
 
@@ -126,11 +128,17 @@ class Plan:
         """Each once, as T = 1 is scored as `none`."""
         return list(dict.fromkeys(calibrator.scored_as for calibrator in self.calibrators))
 
-    def with_groups(self, keys: Keys, columns: Mapping[str, pa.Array]) -> Keys:
+    @property
+    def fold_seed(self) -> int:
+        return seed_for(Purpose.FOLDS, self.config.split.seed)
+
+    def with_groups(self, keys: BatchKeys, columns: Mapping[str, pa.Array]) -> BatchKeys:
         """The keys of a batch of the evaluated source, with their folds and slices."""
         (reader, census), fold = self.evaluated, None
-        if census.random_folds:
-            fold = census.random_folds.assign(keys.model, keys.unit)
+        if random := census.random_folds:
+            # The fused kernels hash folds themselves, where a hash is all that it takes.
+            if not random.is_hash or self.keeps.unlabelled or self.has_sketches:
+                fold = random.assign(keys.models, keys.units)
         elif census.fold_values and reader.fold_column:
             fold = census.fold_values.groups.find([columns[reader.fold_column]]).astype(np.int8)
         if fold is not None and self.keeps.unlabelled:  # no fit has seen them, so any will do

@@ -7,14 +7,13 @@ import socket
 from collections.abc import Callable
 
 from calsweep import budget, devices, limits, machine
-from calsweep.batches import buffers_for
 from calsweep.bootstrap import Bootstrap
 from calsweep.config import narrow
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
 from calsweep.inputs import Inputs
 from calsweep.keys import Role, misuse
-from calsweep.keys.census import Census, take_census
+from calsweep.keys.census import Census, count_straddlers, take_census
 from calsweep.keys.reader import KeyReader, only_abstains
 from calsweep.keys.slices import Slicing
 from calsweep.keys.splits import Method, choose_method, require_sides, sides_as_floats
@@ -24,6 +23,7 @@ from calsweep.metrics import METRICS
 from calsweep.metrics.compute import metrics_of
 from calsweep.metrics.separation import ByOutcome
 from calsweep.monitor import Monitor
+from calsweep.passes import buffers_for
 from calsweep.plan import Dataset, Keeps, Plan, RankSite
 from calsweep.read.columns import texts
 from calsweep.read.source import Source
@@ -220,7 +220,7 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
             f"{name}, column {reader.fold_column!r}: cross-fitting needs two folds or more, and "
             "all rows share one."
         )
-    if count := census.straddlers():
+    if count := count_straddlers(reader, census, config):
         monitor.warn(
             f"The column {reader.fold_column or reader.split_column!r} parts the rows of "
             f"{counted(count, 'unit')} of data.id, so calibrators have seen units that they are "

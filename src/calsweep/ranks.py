@@ -9,7 +9,7 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-from calsweep.fold import fold
+from calsweep.fold import added, fold
 from calsweep.monitor import Progress
 
 Item = TypeVar("Item")
@@ -45,15 +45,16 @@ class Ranks:
         enter_worker: Callable[[], None] = lambda: None,
         *,
         everywhere: bool = True,
+        rest: Callable[[], Part | None] = lambda: None,
     ) -> Part:
-        """The sum over the batches of every rank's partitions."""
+        """The sum over the batches of every rank's partitions, and of each rank's `rest` then."""
 
         def watched(item: Item) -> Part | None:
             self.advance()
             return summarise(item)
 
         with self.advancing():
-            part = fold(partitions, watched, workers, enter_worker)
+            part = added(fold(partitions, watched, workers, enter_worker), rest())
         return self.total(part, step, everywhere=everywhere)
 
     def advancing(self) -> contextlib.AbstractContextManager[None]:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from calsweep import fractional
-from calsweep.batches import Batch
+from calsweep.batch import Batch
 from calsweep.fit.calibrators import Calibrators
 from calsweep.fit.maps import Calibrated, Uncalibrated, calibrate
-from calsweep.kernels.interface import Scores
+from calsweep.kernels.rows import RowKeys, Scores
 from calsweep.keys import Floats
 from calsweep.kinds.kind import top_log_odds
 from calsweep.lazy import Tensor
@@ -27,6 +27,7 @@ from calsweep.transfer import send
 class ScoredBatch(NamedTuple):
     scores: dict[Calibrator, Scored]  # always with the uncalibrated ones
     invalid: Tensor
+    signs: Tensor
     probabilities: Callable[[Calibrator], Tensor]  # of every class, [n, K]
     log_odds: Callable[[Calibrator, Indices], Floats]  # of some rows' confidence
 
@@ -49,41 +50,41 @@ class Scorer:
         groups = plan.models.size * max(1, len(plan.fold_names))
         fitted = fits.temperature.betas_by_group() if fits else np.ones(groups)
         betas = [np.full(groups, 1 / c.fixed_t) if c.fixed_t else fitted for c in self._scaled]
-        self._betas = send(np.stack([np.ones(groups), *betas], axis=1), plan.device)
+        self.betas = send(np.stack([np.ones(groups), *betas], axis=1), plan.device)
+        self.calibrators = [NONE, *self._scaled, *self._mapped]
+        # Whether one kernel gives all of the scores, and so can sum them too.
+        self.is_fused = plan.kind.is_fused and not (self._mapped or plan.config.data.fractional)
 
     def score(self, batch: Batch) -> ScoredBatch:
-        if batch.keys.share is None:
-            scored = self._score(batch, batch.labels)
+        if batch.compact.share is None:
+            scored = self._score(batch, batch.row_keys)
         else:
-            failure, scored = (self._score(batch, one) for one in fractional.both_labels(batch))
+            share, sides = batch.send(batch.compact.share), fractional.both_labels(batch.row_keys)
+            failure, scored = (self._score(batch, keys) for keys in sides)
             for calibrator, success in scored.scores.items():
-                sides = failure.scores[calibrator], success
-                scored.scores[calibrator] = fractional.mixed_scores(
-                    fractional.share_of(batch), *sides
-                )
+                mixed = fractional.mixed_scores(share, failure.scores[calibrator], success)
+                scored.scores[calibrator] = mixed
         for calibrator in self._plan.scored_calibrators:
             for columns_of in self._per_row:
                 scored.scores[calibrator].of_studies.update(columns_of(batch, scored, calibrator))
         return scored
 
-    def _score(self, batch: Batch, labels: Tensor) -> ScoredBatch:
-        kind, prepared, host_groups = batch.kind, batch.prepared, self._plan.fit_groups(batch.keys)
-        groups = send(host_groups, self._plan.device)
-        plain, *scaled = kind.scores(prepared, labels, self._betas, groups)
+    def _score(self, batch: Batch, keys: RowKeys) -> ScoredBatch:
+        kind, plain = batch.kind, batch.kind.score(batch.predictions, keys, self.betas)
+        which = {calibrator: at for at, calibrator in enumerate([NONE, *self._scaled])}
+        groups = functools.cache(lambda: self._plan.fit_groups(batch.keys))
         seen = functools.cache(
-            lambda: Uncalibrated(kind, prepared, batch.lengths, plain.confidence)
+            lambda: Uncalibrated(kind, batch.prepared, batch.lengths, plain.confidence[0])
         )
         mapped = {
-            calibrator: calibrate(calibrator.name, fits, host_groups, seen())
+            calibrator: calibrate(calibrator.name, fits, groups(), seen())
             for calibrator, fits in self._mapped.items()
         }
 
-        which = {NONE: 0} | {calibrator: at for at, calibrator in enumerate(self._scaled, 1)}
-
         def log_odds(calibrator: Calibrator, rows: Indices) -> Floats:
             if calibrator in which:
-                betas = self._betas[groups[rows]]
-                return on_host(kind.log_odds(prepared[rows], betas, which[calibrator]))
+                betas = self.betas.index_select(0, batch.send(groups()[rows]))
+                return on_host(kind.log_odds(batch.prepared[rows], betas, which[calibrator]))
             logits, _, _, stated = mapped[calibrator]
             return on_host(top_log_odds(logits[rows]) if stated is None else stated[rows])
 
@@ -91,21 +92,20 @@ class Scorer:
             if calibrator in mapped:
                 return _probabilities(mapped[calibrator])
             if calibrator == NONE:
-                return kind.probabilities(prepared)
-            return kind.scaled_logits(prepared, self._betas[groups, which[calibrator]]).softmax(1)
+                return kind.probabilities(batch.prepared)
+            betas = self.betas[:, which[calibrator]].index_select(0, batch.send(groups()))
+            return kind.scaled_logits(batch.prepared, betas).softmax(1)
 
-        every = {NONE: plain}
-        for calibrator, scores in zip(self._scaled, scaled, strict=True):
-            every[calibrator] = scores._replace(correct=plain.correct)
+        scored = {calibrator: self._scored(batch, plain, at) for calibrator, at in which.items()}
         for calibrator, (logits, _, confidence, _) in mapped.items():
-            every[calibrator] = scores = kind.scores_of(logits, labels)
+            scores = kind.score_logits(logits, RowKeys(keys.labels), self.betas[:1, :1])
             if confidence is not None:  # a curve calibrates the class that was on top before
-                correct = scores.correct if kind.positive else plain.correct
-                every[calibrator] = scores._replace(confidence=confidence, correct=correct)
-        scored = {
-            calibrator: self._scored(batch, labels, scores) for calibrator, scores in every.items()
-        }
-        return ScoredBatch(scored, plain.invalid, probabilities, log_odds)
+                top = scores if kind.positive else plain
+                scores = scores._replace(
+                    confidence=confidence[None], outcome=top.outcome, correct=top.correct
+                )
+            scored[calibrator] = self._scored(batch, scores, 0)
+        return ScoredBatch(scored, plain.invalid, plain.signs, probabilities, log_odds)
 
     def with_levels(self, scored: ScoredBatch) -> ScoredBatch:
         """If the plan keeps them. The scores must be on the host."""
@@ -116,17 +116,14 @@ class Scorer:
             scored.scores[calibrator] = dataclasses.replace(scores, level=level)
         return scored
 
-    def _scored(self, batch: Batch, labels: Tensor, scores: Scores) -> Scored:
-        confidence, nll, brier, correct, _ = scores
-        clip = self._plan.config.data.clip
-        if (among_others := batch.keys.nll_among_others) is not None:
-            nll = nll + send(among_others, nll.device)
-        return Scored(
-            confidence,
-            *batch.kind.outcomes(correct, labels),
-            nll if clip is None else nll.double().clamp(max=-math.log(clip)),
-            brier,
-        )
+    def _scored(self, batch: Batch, scores: Scores, which: int) -> Scored:
+        nll, clip = scores.nll[which], self._plan.config.data.clip
+        if (among_others := batch.compact.nll_among_others) is not None:
+            nll = nll + batch.send(among_others)
+        if clip is not None:
+            nll = nll.double().clamp(max=-math.log(clip))
+        confidence, brier = scores.confidence[which], scores.brier[which]
+        return Scored(confidence, scores.outcome, scores.correct, nll, brier)
 
 
 def _probabilities(calibrated: Calibrated) -> Tensor:

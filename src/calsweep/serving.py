@@ -11,7 +11,7 @@ from torch import Tensor
 from calsweep.errors import InputError
 from calsweep.fit.curves import Parameters
 from calsweep.fit.maps import Uncalibrated, calibrate, on_device
-from calsweep.kernels.interface import working_dtype
+from calsweep.kernels.rows import working_dtype
 from calsweep.kinds import InputKind
 from calsweep.read.columns import Codes
 from calsweep.stored_fit import StoredFit
@@ -45,17 +45,14 @@ def serve(
     lengths: Tensor | None = None,
 ) -> Served:
     """As `maps.calibrate`, from predictions as they are stored. It uses no kernel of calsweep's."""
-    prepared, confidence = kind.prepare(values, lengths), None
-    if kind.stores_logits:
-        invalid = ~prepared.amax(1).isfinite()
-    else:
-        labels = values.new_zeros(values.shape[:1], dtype=torch.int32)
-        confidence, *_, invalid = kind.stored_scores(prepared, labels)
+    prepared = kind.prepare(values, lengths)
+    largest = prepared.amax(1) if prepared.ndim == 2 else prepared
+    invalid = ~largest.isfinite() if kind.stores_logits else largest.isnan()
     if name == "none":
         every = kind.probabilities(prepared)
         largest, top = every.double().max(1)
         return Served(every if kind.is_vector else every[:, 1].double(), top, largest, invalid)
-    seen = Uncalibrated(kind, prepared, lengths, confidence)
+    seen = Uncalibrated(kind, prepared, lengths, kind.stated_confidence(prepared))
     logits, chosen, confidence, _ = calibrate(name, fits, groups, seen)
     exact = logits.double().softmax(1)
     if kind.is_vector:

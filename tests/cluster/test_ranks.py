@@ -194,7 +194,7 @@ def test_ranks_read_their_own_shards_and_send_no_more_for_more_rows(write, monke
         ParquetShard, "_read_footer", lambda shard: footers.update([shard.path]) or footer(shard)
     )
     sent = []
-    for rows in 2000, 20_000:
+    for rows in 12_000, 120_000:
         for number in range(6):
             write(f"{rows}/{number}.parquet", {"compression": "none"}, **stated(rows))
         groups = on_ranks(3, str(rows), "bootstrap.buckets=32", "split.folds=2")[2]

@@ -28,6 +28,7 @@ _FLAGS = [
     "-O1",
     "-g1",
     "-ffp-contract=off",
+    "-fno-strict-aliasing",
     "-Wall",
     "-Werror",
     "-Wno-unknown-pragmas",
@@ -38,11 +39,13 @@ _DTYPES = {
     "bfloat16": torch.bfloat16,
     "float": torch.float32,
     "double": torch.float64,
+    "signed char": torch.int8,
     "int": torch.int32,
     "long long int": torch.int64,
     "bool": torch.bool,
 }
 _TAIL_BYTES = 1 << 22
+_ONE_AT_A_TIME = threading.Lock()  # launches copy their buffers in and out, and may share tables
 
 
 class KernelFault(Exception):
@@ -87,7 +90,7 @@ class Card:
     """The kernels of one program, from the .cu files in `sources`."""
 
     def __init__(self, program, sources):
-        self._lock, self._process = threading.Lock(), None
+        self._process = None
         source = _gcc(
             "-E",
             *program.options,
@@ -146,7 +149,7 @@ class Card:
             data, is_written = _bytes_of(argument)[skipped:], not parameter.startswith("const ")
             message += [_numbers(1, argument.data_ptr() % 16, skipped, len(data), is_written), data]
             written += [data] * is_written
-        with self._lock:
+        with _ONE_AT_A_TIME:
             if not self._process:
                 self._start()
             self._process.stdin.write(b"".join(message))

@@ -1,5 +1,6 @@
 // What NVRTC would provide to a .cu file, for g++. Each CUDA thread is a fiber; see runtime.cpp.
-// There are no atomics here because the kernels have none.
+// Atomics are plain operations, as no thread is interrupted. Those on floats are left out, as their
+// sums would not repeat.
 #pragma once
 #include <stddef.h>
 #include <string.h>
@@ -38,6 +39,12 @@ inline float __half2float(unsigned short bits) {
                                       : __builtin_ldexpf(mantissa, -24);
     return bits >> 15 ? -size : size;
 }
+inline double __longlong_as_double(long long bits) { return same_bits<double>(bits); }
+inline long long __double_as_longlong(double value) { return same_bits<long long>(value); }
+inline void atomicAdd(unsigned long long* word, unsigned long long amount) { *word += amount; }
+inline void atomicMax(long long* word, long long value) { *word = value > *word ? value : *word; }
+inline void atomicMin(long long* word, long long value) { *word = value < *word ? value : *word; }
+inline void atomicMin(unsigned long long* word, unsigned long long value) { *word = value < *word ? value : *word; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fadd_rn(float a, float b) { return a + b; }
@@ -48,10 +55,15 @@ inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, 
 // Overloaded as in CUDA, under names that libm does not have.
 #define exp2 emulated_exp2
 #define log1p emulated_log1p
+#define log emulated_log
+#define fabs __builtin_fabs
+#define rint __builtin_rint
 #define fmin emulated_fmin
 #define fmax emulated_fmax
 inline float exp2(float x) { return __builtin_exp2f(x); }
 inline double exp2(double x) { return __builtin_exp2(x); }
+inline float log(float x) { return __builtin_logf(x); }
+inline double log(double x) { return __builtin_log(x); }
 inline float log1p(float x) { return __builtin_log1pf(x); }
 inline double log1p(double x) { return __builtin_log1p(x); }
 inline float fmin(float a, float b) { return __builtin_fminf(a, b); }

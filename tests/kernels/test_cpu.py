@@ -14,6 +14,7 @@ import reference
 from calsweep.kernels import cache, cpu
 from calsweep.kernels.cpu import hashing
 from calsweep.kernels.interface import Summands
+from calsweep.kernels.rows import Predictions, RowKeys
 
 
 def test_threads_change_no_result(threads):
@@ -21,14 +22,14 @@ def test_threads_change_no_result(threads):
     rows = 300_003
     logits, labels = torch.randn(rows, 7), torch.randint(7, (rows,), dtype=torch.int32)
     betas = torch.tensor([[1.0], [0.5]], dtype=torch.float64)
+    given = Predictions(logits), RowKeys(labels, models=labels % 2), betas
     summands = Summands([torch.rand(rows)], torch.rand(rows).double(), betas[1])
 
     def everything(count):
         threads(count)
         return [
-            *cpu.score(logits, labels, betas, labels % 2),
-            *cpu.temperature(logits, labels, betas, labels % 2, summands.weights),
-            *cpu.tally(summands, labels, 7),
+            *cpu.score(*given)[:-1],
+            *cpu.differentiate(*given),
             cpu.resample_rows(summands, torch.arange(rows), 0, 50),
         ]
 
@@ -64,7 +65,7 @@ def test_without_a_writable_folder_there_is_no_cache(monkeypatch, tmp_path):
 def test_kernels_compiled_for_older_cpus(name, request):
     """SSE2 alone has neither masked loads nor fused multiply-add, and AVX2 has half the lanes."""
     tests = request.path.parent
-    chosen = "awkward_shapes and float32 or bad_rows and float32 or test_resample"
+    chosen = "awkward_shapes and float32 or bad_rows and float32 or test_resample or slice_bin and float16"
     older = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ""}
     words = [
         sys.executable,

@@ -1,16 +1,20 @@
 """What only the CUDA back end must show, and proof that the emulator can catch it out."""
 
+import functools
 import shutil
 
 import llvmlite.binding
+import numpy as np
 import pytest
 import torch
 
 from calsweep.kernels import check, cpu, cuda
 from calsweep.kernels.cuda import driver, program
 from calsweep.kernels.interface import Summands
+from calsweep.kernels.rows import Predictions, RowKeys
+from calsweep.kernels.tables import DerivativeTables, Layout, ScoreTables
 from emulator import card
-from emulator.host import FromHost
+from emulator.host import FromHost, summed
 
 GPU = torch.device("cuda", 0)
 BETAS = torch.tensor([[1.0, 0.5]], dtype=torch.float64)
@@ -35,12 +39,6 @@ def test_draws_are_the_cpus_to_the_bit(gpu):
 def test_sums_over_many_tiles_and_columns_are_as_accurate_as_the_cpus(gpu):
     summands, keys = summands_of(3001, columns=7), torch.arange(3001)
     torch.testing.assert_close(
-        FromHost().tally(summands, (keys % 2).int(), 2),
-        cpu.tally(summands, (keys % 2).int(), 2),
-        rtol=1e-13,
-        atol=0,
-    )
-    torch.testing.assert_close(
         FromHost().resample_rows(summands, keys, 0, 130),
         cpu.resample_rows(summands, keys, 0, 130),
         rtol=1e-6,
@@ -53,15 +51,25 @@ def test_results_repeat_to_the_bit_in_any_order_of_threads(gpu):
     labels, keys = torch.zeros(2000, dtype=torch.int32), torch.arange(2000)
     batches = [torch.randn(rows, classes) for rows, classes in ((2000, 3), (40, 300), (3, 40_000))]
 
+    layout = Layout((1,), 2, 0, (1, 5e8))
+    tables = {
+        "sum_scores": functools.partial(ScoreTables.empty, layout, cuts=[np.array([0.5])] * 2),
+        "sum_derivatives": functools.partial(DerivativeTables.empty, layout, groups=1, betas=2),
+    }
+
     def everything(order):
         if gpu:
             gpu.order = order
-        rows = [(logits, labels[: len(logits)], BETAS, labels[: len(logits)]) for logits in batches]
-        return [
-            [(kernels.score(*each), kernels.temperature(*each, None)) for each in rows],
-            kernels.tally(summands, (keys % 2).int(), 2),
+        found = [
+            kernels.sum_rows(summands.weights[:, None], (keys % 2).int(), 2),
             kernels.resample_rows(summands, keys, 0, 10),
         ]
+        for logits in batches:
+            some = RowKeys(labels[: len(logits)], weights=summands.weights[: len(logits)])
+            for name, empty in tables.items():
+                sums = summed(kernels, name, empty, Predictions(logits), some, BETAS)
+                found.append(sums[1:-1])
+        return found
 
     first = everything(card.ASCENDING)
     for order in card.DESCENDING, card.SHUFFLED:
@@ -79,23 +87,26 @@ def test_offsets_beyond_32_bits(gpu, classes):
     logits = torch.empty((rows, classes), dtype=torch.float16, device=GPU)
     logits[-1:] = last.to(GPU)
     zeros = torch.zeros(rows, dtype=torch.int32, device=GPU)
-    found = cuda.score(logits, zeros, BETAS[:, :1].to(GPU), zeros).nll[:, -1:].cpu()
-    torch.testing.assert_close(
-        found, cpu.score(last, zeros[:1].cpu(), BETAS, zeros[:1].cpu()).nll[:1]
-    )
+    found = cuda.score(Predictions(logits), RowKeys(zeros), BETAS[:, :1].to(GPU)).nll[:, -1:].cpu()
+    expected = cpu.score(Predictions(last), RowKeys(zeros[:1].cpu()), BETAS).nll[:1]
+    torch.testing.assert_close(found, expected)
 
 
 def test_host_and_device_tensors_are_not_mixed(gpu):
     zeros = torch.zeros(3, dtype=torch.int32)
-    arguments = [torch.ones(3, 4), zeros, BETAS, zeros, zeros.double()]
+    arguments = [torch.ones(3, 4), zeros, BETAS, zeros]
+
+    def call(kernel, logits, labels, betas, models):
+        return kernel(Predictions(logits), RowKeys(labels, models=models), betas)
+
     for stray in range(len(arguments)):
         mixed = [each if place == stray else each.to(GPU) for place, each in enumerate(arguments)]
         with pytest.raises(ValueError, match="on one GPU"):
-            cuda.temperature(*mixed)
+            call(cuda.differentiate, *mixed)
     with pytest.raises(ValueError, match="on one GPU"):
-        cuda.tally(summands_of(3), zeros, 1)
+        cuda.sum_rows(torch.ones(3, 1).double(), zeros, 1)
     with pytest.raises(TypeError, match="numpy"):
-        cpu.score(*(each.to(GPU) for each in arguments[:4]))
+        call(cpu.score, *(each.to(GPU) for each in arguments))
     with pytest.raises(RuntimeError, match="same device"):
         zeros.to(GPU) + zeros
 
@@ -115,7 +126,7 @@ def test_kernels_go_to_the_current_stream_of_their_tensors_card(emulator):
 def test_all_temperatures_share_one_walk_over_the_logits(emulator):
     betas, zeros = torch.ones((1, 50), dtype=torch.float64), torch.zeros(2, dtype=torch.int32)
     for classes in 2, 32, 33, 1024, 1025:
-        FromHost().score(torch.ones(2, classes), zeros, betas, zeros)
+        FromHost().score(Predictions(torch.ones(2, classes)), RowKeys(zeros), betas)
     mappings = [dict(launch.program.macros)["MAPPING"] for launch in emulator.launches]
     assert mappings == ["narrow_rows"] * 2 + ["team_rows"] * 2 + ["row_chunks", "merged_chunks"]
 
@@ -140,8 +151,8 @@ WRONG = "wrong answers"
         ),
         pytest.param(
             "softmax.cuh",
-            "    __syncthreads();\n    if (number >= input.rows) return;",
-            "if (number >= input.rows) return; __syncthreads();",
+            "    __syncthreads();\n    if (!input.has(number)) return;",
+            "if (!input.has(number)) return; __syncthreads();",
             2,
             "never come",
             id="a barrier that some skip",
@@ -167,8 +178,8 @@ WRONG = "wrong answers"
         ),
         pytest.param(
             "temperature.cu",
-            "curvatures[row.number] =",
-            "//",
+            "used[row.number] = of_row.used, invalid",
+            "invalid",
             2,
             WRONG,
             id="an output left unwritten",
@@ -188,6 +199,20 @@ WRONG = "wrong answers"
             100,
             "heap-buffer-overflow",
             id="a node too many",
+        ),
+        pytest.param(
+            "tables.cuh", "bits < 0 ? -part : part", "part", 2, WRONG, id="a sum with no sign"
+        ),
+        pytest.param(
+            "tables.cuh",
+            "(limbs + 2) * width,",
+            "(limbs + 3) * width,",
+            2,
+            "heap-buffer-overflow",
+            id="slots too far apart",
+        ),
+        pytest.param(
+            "keys.cuh", "first + row", "int(first + row)", 2, WRONG, id="row numbers in 32 bits"
         ),
         pytest.param(
             "segments.cuh",

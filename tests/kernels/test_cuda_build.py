@@ -15,6 +15,7 @@ import torch
 from calsweep.kernels import cache, check
 from calsweep.kernels.cuda import driver, program, softmax
 from calsweep.kernels.cuda.resample import PROGRAM as RESAMPLE
+from calsweep.kernels.cuda.sums import PROGRAM as SUMS
 from calsweep.kernels.cuda.tally import PROGRAM as TALLY
 from calsweep.kernels.interface import DeviceError
 from emulator import card
@@ -27,7 +28,7 @@ WALKS = [
     for dtype in softmax.DTYPES
     for mapping in softmax.MAPPINGS
 ]
-PROGRAMS = [TALLY, RESAMPLE, *WALKS, *map(softmax.sketch_program, softmax.DTYPES)]
+PROGRAMS = [TALLY, SUMS, RESAMPLE, *WALKS, *map(softmax.sketch_program, softmax.DTYPES)]
 
 
 @functools.cache
@@ -51,13 +52,13 @@ def test_every_variant_builds_without_spills(architecture):
 
 
 @pytest.mark.slow
-def test_loads_are_of_16_bytes_and_sums_use_no_atomics():
+def test_loads_are_of_16_bytes_and_atomics_are_on_integers():
     for source, (_, ptx, _) in built("sm_90").items():
         mapping = dict(source.macros).get("MAPPING")
-        assert not re.search(r"\b(atom|red)\.", ptx), source
-        if mapping not in (None, "merged_chunks"):
+        assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx), source
+        if mapping not in (None, "binary_rows", "merged_chunks"):
             assert re.search(r"ld\.global\S*\.(v4\.[ubf]32|v2\.[ubf]64)", ptx), source
-        if source != RESAMPLE and mapping != "narrow_rows":
+        if source not in (RESAMPLE, SUMS) and mapping not in ("binary_rows", "narrow_rows"):
             assert "shfl.sync.bfly" in ptx, source
 
 

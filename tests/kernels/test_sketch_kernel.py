@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import reference
 from calsweep.kernels import cpu, interpolate
+from calsweep.kernels.rows import RowKeys
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INF = math.inf
@@ -76,7 +77,8 @@ def test_scores_and_derivatives_between_the_nodes(classes, scale):
     logits[0, 1:], logits[1], logits[2, 0] = -INF, 0, -INF
     labels[:3] = 0
     betas = torch.from_numpy(np.geomspace(1 / 8, 4, 24))[:, None]
-    arguments = cpu.sketch(logits, labels), labels, betas, torch.arange(24, dtype=torch.int32)
+    keys = RowKeys(labels, models=torch.arange(24, dtype=torch.int32))
+    arguments = cpu.sketch(logits, labels), keys, betas, labels < 0
     scores, expected = (
         interpolate.score(*arguments),
         reference.scores(logits.numpy(), labels.numpy(), betas.numpy()),
@@ -85,10 +87,21 @@ def test_scores_and_derivatives_between_the_nodes(classes, scale):
     assert_array_equal(scores.correct, expected["correct"])
     for name in "confidence", "nll", "brier":
         assert_allclose(getattr(scores, name)[0], expected[name], 1e-5, 3e-4, equal_nan=False)
-    found, rows = interpolate.temperature(*arguments, None), [0, 1, *range(3, 24)]
+    found, rows = interpolate.differentiate(*arguments), [0, 1, *range(3, 24)]
     assert found.used.nonzero()[:, 0].tolist() == rows
     expected = reference.derivatives(
         logits[rows].numpy(), labels[rows].numpy(), betas[rows].numpy()
     )
-    assert_allclose(found.sums[rows, 0, :2], expected[:, :2], 1e-3, 2e-3, equal_nan=False)
-    assert_allclose(found.sums[rows, 0, 2], expected[:, 2], 1e-2, 2e-2, equal_nan=False)
+    assert_allclose(found.terms[0, :2, rows].T, expected[:, :2], 1e-3, 2e-3, equal_nan=False)
+    assert_allclose(found.terms[0, 2, rows], expected[:, 2], 1e-2, 2e-2, equal_nan=False)
+
+
+def test_derivatives_of_sketches_are_those_of_their_own_loss():
+    """So a fit's long step lands on the minimum of the loss that sketches give."""
+    logits, labels = problem(50, 300)
+    betas = torch.tensor([[0.64 * (1 + step) for step in (-1e-3, 0, 1e-3)]], dtype=torch.float64)
+    terms = interpolate.differentiate(
+        cpu.sketch(logits, labels), RowKeys(labels), betas, labels < 0
+    )
+    plain = terms.terms.sum(2) / betas.T ** torch.arange(5)
+    assert_allclose((plain[2] - plain[0])[:-1] / (betas[0, 2] - betas[0, 0]), plain[1, 1:], 1e-3)

@@ -1,4 +1,4 @@
-"""score and temperature against the float64 reference."""
+"""score and differentiate against the float64 reference."""
 
 import math
 
@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import reference
 from calsweep.kernels import cpu
+from calsweep.kernels.rows import Predictions, RowKeys
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 SHAPES = [
@@ -59,8 +60,16 @@ def tolerance(dtype):
     )
 
 
+def score(kernels, logits, labels, betas, groups):
+    return kernels.score(Predictions(logits), RowKeys(labels, models=groups), betas)
+
+
+def differentiate(kernels, logits, labels, betas, groups):
+    return kernels.differentiate(Predictions(logits), RowKeys(labels, models=groups), betas)
+
+
 def check_score(kernels, logits, labels, groups, betas=BETAS):
-    found = kernels.score(logits, labels, betas, groups)
+    found = score(kernels, logits, labels, betas, groups)
     assert not found.invalid.any()
     for index in range(betas.shape[1]):
         expected = reference.scores(
@@ -76,25 +85,19 @@ def check_score(kernels, logits, labels, groups, betas=BETAS):
             )
 
 
-def check_temperature(kernels, logits, labels, groups, weights=None, betas=BETAS):
-    found = kernels.temperature(logits, labels, betas, groups, weights)
+def check_temperature(kernels, logits, labels, groups, betas=BETAS):
+    found = differentiate(kernels, logits, labels, betas, groups)
     used = logits[torch.arange(len(labels)), labels].isfinite().numpy()
     assert not found.invalid.any()
     assert_array_equal(found.used, used)
-    shares = (np.arange(len(betas))[:, None] == groups.numpy()) * (
-        1 if weights is None else weights.numpy()
-    )
     limits = {name: 10 * limit for name, limit in tolerance(logits.dtype).items()}
-    for index in range(betas.shape[1]):
+    for index, terms in enumerate(found.terms):
         rows = reference.derivatives(
             logits.double().numpy(), labels.numpy(), betas[groups, index].numpy()
         )
         rows[~used] = 0
-        slack = limits["rtol"] * shares @ (np.abs(rows) + 1)
-        assert (np.abs(found.sums[:, index].numpy() - shares @ rows) <= slack).all()
-        if index == 0:
-            assert_allclose(found.slope, rows[:, 1], equal_nan=False, **limits)
-            assert_allclose(found.curvature, rows[:, 2], equal_nan=False, **limits)
+        assert_allclose(terms[:4].T, rows[:, :4], equal_nan=False, **limits)
+        assert_allclose(terms[4], rows[:, 4], *(10 * each for each in limits.values()), False)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -102,7 +105,7 @@ def check_temperature(kernels, logits, labels, groups, weights=None, betas=BETAS
 def test_awkward_shapes(kernels, shape, dtype):
     arguments = problem(*shape, dtype)
     check_score(kernels, *arguments)
-    check_temperature(kernels, *arguments, torch.linspace(0.1, 3, shape[0], dtype=torch.float64))
+    check_temperature(kernels, *arguments)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -144,7 +147,7 @@ def test_the_first_of_tied_classes_wins(kernels, classes):
     logits = torch.zeros((3, classes))
     logits[:, [1, classes - 1]] = 2
     labels = torch.tensor([0, 1, classes - 1], dtype=torch.int32)
-    found = kernels.score(logits, labels, BETAS, torch.zeros_like(labels))
+    found = score(kernels, logits, labels, BETAS, torch.zeros_like(labels))
     assert found.correct.tolist() == [False, True, False]
     check_score(kernels, logits, labels, labels % 2)
 
@@ -170,16 +173,17 @@ def test_bad_rows_are_flagged_and_harm_no_other(kernels, classes, dtype):
     good[[1, 5, 6, 18]] = False
     clean = logits[good], labels[good], BETAS, groups[good]
 
-    scores = kernels.score(logits, labels, BETAS, groups)
+    scores = score(kernels, logits, labels, BETAS, groups)
     assert_array_equal(scores.invalid, ~good)
     assert_allclose(
-        scores.nll[:, good], kernels.score(*clean).nll, equal_nan=False, **tolerance(dtype)
+        scores.nll[:, good], score(kernels, *clean).nll, equal_nan=False, **tolerance(dtype)
     )
-    found = kernels.temperature(logits, labels, BETAS, groups, None)
+    found = differentiate(kernels, logits, labels, BETAS, groups)
     assert_array_equal(found.invalid, ~good)
     assert_array_equal(found.used, good)
-    assert_array_equal(found.slope[~good], 0)
-    assert_allclose(found.sums, kernels.temperature(*clean, None).sums, atol=2e-4, equal_nan=False)
+    assert_array_equal(found.terms[..., ~good], 0)
+    expected = differentiate(kernels, *clean).terms
+    assert_allclose(found.terms[..., good], expected, 1e-4, 2e-4, equal_nan=False)
 
 
 @pytest.mark.parametrize("classes", [3, 70, 4100])
@@ -189,16 +193,13 @@ def test_classes_masked_with_the_lowest_float(kernels, classes):
     labels = labels % 2 * (classes - 1)
     check_score(kernels, logits, labels, groups)
     check_temperature(kernels, logits, labels, groups)
-    assert (
-        kernels.temperature(logits, torch.ones_like(labels), BETAS, groups, None)
-        .sums.isfinite()
-        .all()
-    )
+    masked = torch.ones_like(labels)
+    assert differentiate(kernels, logits, masked, BETAS, groups).terms.isfinite().all()
 
 
 def test_very_confident_rows_keep_their_digits(kernels):
     logits, zeros = torch.tensor([[20.0, 0.0], [25.0, 0.0]]), torch.zeros(2, dtype=torch.int32)
-    found = kernels.score(logits, zeros, BETAS[:1, :1], zeros)
+    found = score(kernels, logits, zeros, BETAS[:1, :1], zeros)
     assert_allclose(1 - found.confidence[0], np.exp([-20, -25]), rtol=1e-4)
     assert_allclose(found.nll[0], np.exp([-20, -25]), rtol=1e-5)
 
@@ -207,9 +208,8 @@ def test_very_confident_rows_keep_their_digits(kernels):
 def test_a_saturated_row_still_slopes_down(kernels, classes):
     logits, zero = torch.zeros((1, classes)), torch.zeros(1, dtype=torch.int32)
     logits[0, -1] = 1e4
-    assert (
-        kernels.temperature(logits, zero + classes - 1, BETAS[:1], zero, None).sums[..., 1] < 0
-    ).all()
+    found = differentiate(kernels, logits, zero + classes - 1, BETAS[:1], zero)
+    assert (found.terms[:, 1] < 0).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -232,25 +232,24 @@ def test_many_temperatures(kernels):
 
 def test_no_rows(kernels):
     logits, labels, groups = problem(0, 5)
-    assert kernels.score(logits, labels, BETAS, groups).confidence.shape == (3, 0)
-    assert not kernels.temperature(logits, labels, BETAS, groups, None).sums.any()
+    assert score(kernels, logits, labels, BETAS, groups).confidence.shape == (3, 0)
+    assert differentiate(kernels, logits, labels, BETAS, groups).terms.shape == (3, 5, 0)
 
 
 @pytest.mark.parametrize("classes", [3, 100, 4100])
 def test_arguments_that_would_stray_in_memory_are_refused(kernels, classes):
     logits, labels, groups = problem(4, classes)
     with pytest.raises(TypeError, match="int32"):
-        kernels.score(logits, labels.long(), BETAS, groups)
+        score(kernels, logits, labels.long(), BETAS, groups)
     with pytest.raises(ValueError, match="one entry a row"):
-        kernels.score(logits, labels[1:], BETAS, groups)
+        score(kernels, logits, labels[1:], BETAS, groups)
     strays = torch.tensor([0, 1, 0, 1], dtype=torch.int32)
-    for name, arguments in {
-        "labels": (logits, labels + classes * strays, BETAS, groups),
-        "groups": (logits, labels, BETAS, groups - 2 * strays),
-    }.items():
-        for call in kernels.score, lambda *given: kernels.temperature(*given, None):
-            if kernels is cpu:
-                with pytest.raises(ValueError, match=f"{name} must lie"):
-                    call(*arguments)
-            else:
-                assert call(*arguments).invalid.tolist() == strays.bool().tolist()
+    for call in score, differentiate:
+        found = call(kernels, logits, labels + classes * strays, BETAS, groups)
+        assert found.invalid.tolist() == strays.bool().tolist()
+        arguments = kernels, logits, labels, BETAS, groups - 2 * strays
+        if kernels is cpu:
+            with pytest.raises(ValueError, match="models must lie"):
+                call(*arguments)
+        else:
+            assert call(*arguments).invalid.tolist() == strays.bool().tolist()

@@ -1,18 +1,16 @@
-"""tally and resample against the float64 reference."""
+"""sum_rows and resample against the float64 reference."""
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy import stats
 
 import reference
 from calsweep.kernels import cpu
 from calsweep.kernels.interface import Summands
-
-NO_CUTS = torch.empty(0, dtype=torch.float64)
 
 
 def problem(rows, cuts, weighted, seed):
@@ -37,44 +35,24 @@ sizes = {
 }
 
 
+@pytest.mark.parametrize(("rows", "size"), [(1, 1), (700, 1), (3001, 2), (700, 100)])
+def test_sum_rows(kernels, rows, size):
+    rng = np.random.default_rng(0)
+    terms, codes = rng.lognormal(0, 5, (rows, 7)), rng.integers(size, size=rows, dtype=np.int32)
+    found = kernels.sum_rows(torch.from_numpy(terms), torch.from_numpy(codes), size)
+    assert_allclose(found, (np.arange(size)[:, None] == codes) @ terms, 1e-13, equal_nan=False)
+
+
 @settings(max_examples=25)
-@given(count=st.sampled_from([1, 7, 100]), **sizes)
-def test_tally(kernels, count, rows, cuts, weighted, seed):
-    summands, plain = problem(rows, cuts, weighted, seed)
-    buckets = np.random.default_rng(seed).integers(count, size=rows, dtype=np.int32)
-    found = kernels.tally(summands, torch.from_numpy(buckets), count)
-    sums, counts = reference.tally(*plain, buckets, count)
-    assert_allclose(found.sums, sums, rtol=1e-12, atol=1e-12, equal_nan=False)
-    assert_array_equal(found.counts, counts)
-
-
-def test_tally_of_many_rows_does_not_drift(kernels):
-    rows = 300_001
-    summands = Summands([torch.full((rows,), 0.9)], None, NO_CUTS)
-    found = kernels.tally(summands, torch.zeros(rows, dtype=torch.int32), 1)
-    assert_allclose(found.sums.flatten(), [rows, rows * float(np.float32(0.9))], rtol=1e-13)
-
-
-def test_a_tally_of_no_columns_counts():
-    tallied = cpu.tally(Summands([], None, NO_CUTS), torch.tensor([1, 1, 0]).int(), 2)
-    assert tallied.sums.tolist() == [[[1, 2]]]
-
-
-def test_an_infinite_value_stays_in_its_own_sum(kernels):
-    columns = [torch.tensor([0.2, 0.8]), torch.tensor([1.0, torch.inf])]
-    summands = Summands(columns, None, torch.tensor([0.5], dtype=torch.float64))
-    found = kernels.tally(summands, torch.zeros(2, dtype=torch.int32), 1)
-    assert_allclose(found.sums[..., 0], [[1, 1], [0.2, 0.8], [1, np.inf]], rtol=1e-7)
-
-
-@pytest.mark.parametrize("bucket", [-1, 2])
-def test_a_bucket_out_of_range_is_refused_or_stays_in_bounds(kernels, bucket):
-    arguments = Summands([torch.ones(2)], None, NO_CUTS), torch.tensor([0, bucket]).int(), 2
-    if kernels is cpu:
-        with pytest.raises(ValueError, match="buckets must lie"):
-            kernels.tally(*arguments)
-    else:
-        assert kernels.tally(*arguments).counts.tolist() == [1]
+@given(count=st.sampled_from([1, 7, 100]), **sizes | {"cuts": st.just(0)})
+def test_sum_by_slot(count, rows, cuts, weighted, seed):
+    _, (columns, weights, edges) = problem(rows, cuts, weighted, seed)
+    slots = np.random.default_rng(seed).integers(count, size=rows, dtype=np.int32)
+    found = cpu.sum_by_slot(columns, weights if weighted else None, slots, count)
+    sums, _ = reference.tally(columns, weights, edges, slots, count)
+    assert_allclose(found, sums[:, 0], rtol=1e-12, atol=1e-12, equal_nan=False)
+    with pytest.raises(ValueError, match="slots must lie"):
+        cpu.sum_by_slot(columns, None, slots + count, count)
 
 
 @pytest.mark.parametrize(("buckets", "resamples"), [(1, 2), (5, 17), (300, 100), (40, 20_001)])

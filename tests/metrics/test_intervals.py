@@ -105,7 +105,7 @@ def test_standard_errors(form):
     }.items():
         assert row(results, metric)["stderr"] == pytest.approx(stats.sem(rows), rel=0.08)
     temperature = row(results, "temperature")
-    _, slope, curvature, _ = reference.derivatives(logits, labels, 1 / temperature["value"]).T
+    _, slope, curvature, *_ = reference.derivatives(logits, labels, 1 / temperature["value"]).T
     sandwich = temperature["value"] * stats.sem(slope) / curvature.mean()
     assert temperature["stderr"] == pytest.approx(sandwich, rel=0.08)
     assert width(results, "temperature") == pytest.approx(3.92 * sandwich, rel=0.12)

@@ -43,7 +43,7 @@ def _examine_kernels(device: torch.device) -> bool:
         if device.type == "cuda":
             card = f"{driver.card_name(device)}, {driver.architecture(device)}"
             free = driver.free_memory(device) / 1e9
-            print(f"\n{device}: {card}, {free:.1f} GB free; against the CPU")
+            print(f"\n{device}: {card}, {free:.1f} GB free; against plain torch")
         if device.type == "cuda" and (why := devices.obstacle(device)):
             raise DeviceError(f"{why}.")
         findings = list(check.check(device, DTYPES))
@@ -55,5 +55,5 @@ def _examine_kernels(device: torch.device) -> bool:
         faults = [finding.case for finding in of_kernel if not finding.holds]
         verdict = f"FAILED on {'; '.join(faults)}" if faults else "ok"
         largest = max(finding.error for finding in of_kernel)
-        print(f"  {kernel:<14} largest difference {largest:.1e}  {verdict}")
+        print(f"  {kernel:<15} largest difference {largest:.1e}  {verdict}")
     return all(finding.holds for finding in findings)

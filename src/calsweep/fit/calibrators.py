@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from calsweep.batches import Batch, Passes
+from calsweep.batch import Batch
 from calsweep.fit.curves import CURVES, Fit, Parameters
 from calsweep.fit.maps import Uncalibrated, on_device
 from calsweep.fit.temperature import TemperatureFits, fit_temperatures
@@ -15,6 +15,7 @@ from calsweep.fit.vector import fit_vectors
 from calsweep.keys import Floats
 from calsweep.lazy import torch
 from calsweep.monitor import Monitor
+from calsweep.passes import Passes
 from calsweep.plan import Plan
 from calsweep.summary import Need
 from calsweep.summary.levels import (
@@ -79,10 +80,10 @@ def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame
     most = max(FEWEST_LEVELS, room // (8 * plan.models.size * max(1, len(plan.fold_names))))
 
     def summarise(batch: Batch) -> list[pl.DataFrame] | Histogram:
-        scores, keys = batch.kind.stored_scores(batch.prepared, batch.labels), batch.keys
+        scores, keys = batch.stated_scores(), batch.keys
         valid = batch.valid_rows(scores.invalid)
         chosen, stated, _ = Uncalibrated(
-            batch.kind, batch.prepared, batch.lengths, scores.confidence
+            batch.kind, batch.prepared, batch.lengths, scores.confidence[0]
         ).split()
         confidence, log_odds = map(on_host, stated)
         columns = {

@@ -14,7 +14,8 @@ import numpy as np
 
 from calsweep.errors import InputError
 from calsweep.fit.curves import CURVES, Parameters, Stated
-from calsweep.kernels.interface import expit, working_dtype
+from calsweep.kernels.interface import expit
+from calsweep.kernels.rows import working_dtype
 from calsweep.kinds import InputKind
 from calsweep.lazy import Tensor, torch
 from calsweep.prediction_sets import THRESHOLDS

@@ -1,36 +1,37 @@
 """Temperature scaling, for all models and folds in shared passes. It needs only sums.
 
 Each model has a fit on all its fit rows, in column 0, and when cross-fitting one more for each
-fold, which leaves that fold out.
+fold, which leaves that fold out. On a large source a sample gives a β so near to all of a model's
+that one pass settles them: see newton.py.
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 
-from calsweep.batches import Batch, Passes
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
-from calsweep.fit.newton import FIRST_BETAS, WIDE_BETAS, Floats, Search
-from calsweep.fractional import mixed_derivatives
-from calsweep.kernels.interface import Derivatives
-from calsweep.keys import Keys, Role, take
-from calsweep.keys.counts import Largest
+from calsweep.fit.derivatives import Counts, DerivativeSums, Differentiator, RowSlopes, used_rows
+from calsweep.fit.newton import FIRST_BETAS, WIDE_BETAS, Floats, Search, long_step
+from calsweep.kernels.rows import ORDERS
+from calsweep.keys import Role
 from calsweep.kinds.logits import Logits
 from calsweep.kinds.logprobs import TopLogprobs
 from calsweep.kinds.reduced import KEEP_THE_LOGITS
 from calsweep.monitor import Monitor
+from calsweep.passes import Passes
 from calsweep.plan import Plan
-from calsweep.read.columns import Mask, count_codes
+from calsweep.read.columns import Mask
 from calsweep.summary import Sizes
-from calsweep.summary.far import FarLabels
-from calsweep.summary.sums import BatchSums, Summed, Sums, on_host
-from calsweep.transfer import fetch, send
-
-Counts = npt.NDArray[np.int64]
+from calsweep.summary.sums import Sums
+from calsweep.unit_sizes import count_units
 
 _MOST_PASSES = 80  # bisection alone would need 30
+# A sample takes one fit row in 16, within these bounds for each model.
+_ONE_IN, _FEWEST_SAMPLED, _MOST_SAMPLED = 16, 1 << 12, 1 << 17
+_GLANCE_ROWS = 1 << 10  # of each model, on which many values of β are tried first
+_LONGEST_SAMPLED_STEP = 0.5  # of β: after a longer one, the sample's β is no good start
 
 
 @dataclass
@@ -39,21 +40,9 @@ class Slopes:
 
     sizes: Sizes
     sums: Sums
-    lowest: Largest  # minus the least slope
-    highest: Largest
-    rows: list[tuple[Keys, Floats, Floats]]  # for the exact bootstrap alone
-
-
-@dataclass
-class _Pass:
-    """By model and fold."""
-
-    derivatives: Sums
-    valid: Counts
-    used: Counts  # the valid rows whose label is not impossible
-    weight: Floats  # of those
-    slopes: Slopes | None
-    far: FarLabels | None
+    steepest: Floats  # [2, models]: minus the least slope, and the greatest
+    rows: list[RowSlopes]  # for the exact bootstrap alone
+    long_step: Floats  # [models]: the share of β from there to the minimum, if that is not tiny
 
 
 @dataclass(frozen=True)
@@ -81,77 +70,83 @@ class TemperatureFits:
         return (self.betas[:, 1:] if self.betas.shape[1] > 1 else self.betas).ravel()
 
 
-def _differentiate(plan: Plan, passes: Passes, betas: Floats, number: int) -> tuple[Floats, _Pass]:
-    """One pass at betas [models, M]. Its sums [models, folds, M, 4] come first."""
-    models, folds = plan.models.size, max(1, len(plan.fold_names))
-    table = send(betas.repeat(folds, axis=0), plan.device)
-    size = models * folds
-    has_interval = (
-        number > 1 and plan.bootstrap.resamples and "temperature" in plan.config.calibrators
+def _start_from_a_sample(plan: Plan, passes: Passes, tried: Floats) -> Floats | None:
+    """Each model's β on a sample of its rows, or None if that is no good start for all."""
+    fit_rows, models = passes.census.by_model[plan.fit_role], plan.models.size
+    present, (lowest, highest) = fit_rows > 0, plan.temperatures
+    if fit_rows[present].min() < _ONE_IN * _FEWEST_SAMPLED:
+        return None
+
+    def by_model(betas: Floats, rows: int) -> Floats:
+        sums = Differentiator(plan, passes, betas, False).over_a_sample(rows)
+        shape = models, -1, betas.shape[1], ORDERS
+        return np.zeros((models, *shape[2:])) if sums is None else sums.orders.reshape(shape).sum(1)
+
+    every = np.tile(tried, (models, 1))
+    glance = Search(by_model(every, _GLANCE_ROWS * models), every, (1 / highest, 1 / lowest))
+    if (present & (glance.flat | glance.at_bound)).any():
+        return None
+    rows = min(int(fit_rows.sum()) // _ONE_IN, _MOST_SAMPLED * models)
+    change, _ = long_step(by_model(glance.probes[:, None], rows)[:, 0])
+    if not (np.abs(change[present]) < _LONGEST_SAMPLED_STEP).all():
+        return None
+    return np.where(present, glance.probes * (1 + change), 1).clip(1 / highest, 1 / lowest)[:, None]
+
+
+def _slopes(plan: Plan, passes: Passes, last: DerivativeSums, search: Search) -> Slopes:
+    assert last.slopes
+    assert last.steepest
+    rows, weight, squares = (
+        by_group.reshape(plan.models.size, -1).sum(axis=1)
+        for by_group in (last.used, last.weight, last.squares)
     )
-
-    def summarise(batch: Batch) -> _Pass:
-        keys, groups = batch.keys, plan.fit_groups(batch.keys)
-        weights = None if keys.weight is None else send(keys.weight, plan.device)
-        arguments = table, send(groups, plan.device), weights
-        if keys.share is None:
-            derivatives = fetch(batch.kind.derivatives(batch.prepared, batch.labels, *arguments))
-        else:
-            derivatives = fetch(mixed_derivatives(batch, *arguments))
-        valid, used = batch.valid_rows(derivatives.invalid), on_host(derivatives.used)
-        rows, used_keys = count_codes(take(groups, used), size), take(keys, used)
-        met = np.flatnonzero(rows)  # of many groups, a batch meets few
-        weight = rows if weights is None else count_codes(groups[used], size, used_keys.weight)
-        far = None
-        if number == 1:  # all models start at one β, and a far label's slope is β × its distance
-            far = FarLabels.among(keys.row, on_host(derivatives.slope) / float(betas[0, 0]))
-        return _Pass(
-            Sums(size, 1, met, on_host(derivatives.sums.flatten(1))[met].T),
-            rows.copy() if used.all() else count_codes(groups[valid], size),
-            rows,
-            weight.astype(float),
-            _slopes(plan, used_keys, derivatives, used) if has_interval else None,
-            far,
-        )
-
-    total = passes.fold([plan.fit_role], summarise, f"fit, pass {number}", again=True)
-    return total.derivatives.totals().reshape(models, folds, -1, 4), total
-
-
-def _slopes(plan: Plan, keys: Keys, derivatives: Derivatives, used: Mask) -> Slopes:
-    models, bootstrap = plan.models.size, plan.bootstrap
-    slope, curvature = take((on_host(derivatives.slope), on_host(derivatives.curvature)), used)
-    places = keys.model * bootstrap.buckets + bootstrap.buckets_of(keys.unit)
-    return Slopes(
-        Sizes.of(keys, keys.model, models, bootstrap.clustered),
-        BatchSums(Summed(()), keys, [slope, curvature]).by(places, models, bootstrap.buckets),
-        Largest.by_code(keys.model, models, -slope),
-        Largest.by_code(keys.model, models, slope),
-        [(keys, slope, curvature)] * bootstrap.is_exact,
+    sizes, has_unused = (
+        Sizes(rows, weight, squares, None),
+        passes.census.rows[plan.fit_role] > rows.sum(),
     )
+    counts = functools.partial(used_rows, plan) if has_unused else None
+    count_units(plan, passes, plan.fit_role, [sizes], 1, counts)
+    return Slopes(sizes, last.slopes, last.steepest.values, last.rows, search.long_steps[:, 0])
 
 
 def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> TemperatureFits:
-    assert plan.fitted
     models, folds = plan.models.size, len(plan.fold_names)
     # For each fit, the folds that it learns from.
     learns = np.vstack([np.ones(folds or 1), 1 - np.eye(folds or 1)[:folds]]).astype(np.int64)
-    if not (fit_rows := int(plan.fitted.census.rows[plan.fit_role])):
+    if not (fit_rows := int(passes.census.rows[plan.fit_role])):
         _fittable(np.zeros((models, 1), np.int64), plan, monitor)
+    has_interval = bool(plan.bootstrap.resamples) and "temperature" in plan.config.calibrators
 
-    (lowest, highest), tried = plan.temperatures, FIRST_BETAS if passes.is_cached else WIDE_BETAS
-    tried = tried[(lowest <= 1 / tried) & (1 / tried <= highest)]
-    sums, first = _differentiate(plan, passes, np.tile(tried, (models, 1)), 1)
-    if first.valid.any():
+    def differentiate(betas: Floats, number: int, is_near: bool) -> tuple[Floats, DerivativeSums]:
+        """One pass at betas [models, M]. Its sums [models, folds, M, ORDERS] come first."""
+        differentiator = Differentiator(plan, passes, betas, has_interval and is_near)
+        total = differentiator.over_all(f"fit, pass {number}")
+        return total.orders.reshape(models, -1, betas.shape[1], ORDERS), total
+
+    def within_range(betas: Floats) -> Floats:
+        return betas[(lowest <= 1 / betas) & (1 / betas <= highest)]
+
+    lowest, highest = plan.temperatures
+    is_near = (tried := _start_from_a_sample(plan, passes, within_range(WIDE_BETAS))) is not None
+    if tried is None:
+        tried = np.tile(within_range(FIRST_BETAS if passes.is_cached else WIDE_BETAS), (models, 1))
+    by_fold, first = differentiate(tried, 1, is_near)
+    assert first.impossible is not None
+    if (valid_rows := first.used + first.impossible).any():
         passes.check_classes()
-    valid, used = (rows.reshape(models, -1) @ learns.T for rows in (first.valid, first.used))
+    valid, used = (rows.reshape(models, -1) @ learns.T for rows in (valid_rows, first.used))
     fitted = _fittable(valid, plan, monitor)
-    search = Search(np.einsum("jf,mfkd->mjkd", learns, sums), tried, (1 / highest, 1 / lowest))
+    sums = np.einsum("jf,mfkd->mjkd", learns, by_fold)
+    search, last, sums = (
+        Search(sums, tried[:, None], (1 / highest, 1 / lowest)),
+        first,
+        sums[:, :, 0],
+    )
     for number in range(2, _MOST_PASSES + 1):
-        by_fold, last = _differentiate(plan, passes, search.probes, number)
-        search.step(sums := np.einsum("jf,mfjd->mjd", learns, by_fold))
-        if search.converged.all():
+        if is_near and search.converged.all():
             break
+        (by_fold, last), is_near = differentiate(search.probes, number, True), True
+        search.step(sums := np.einsum("jf,mfjd->mjd", learns, by_fold))
 
     in_use = valid < valid[:, :1]
     in_use[:, 0] = True
@@ -169,9 +164,9 @@ def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> Temperatur
         in_use=in_use,
         determined=determined,
         skew=np.divide(sums[:, 0, 3], sums[:, 0, 2], out=np.zeros(models), where=determined),
-        slopes=last.slopes,
-        dropped=fit_rows - int(first.valid.sum()),
-        impossible=int(first.valid.sum() - first.used.sum()),
+        slopes=_slopes(plan, passes, last, search) if has_interval else None,
+        dropped=fit_rows - int(valid_rows.sum()),
+        impossible=int(first.impossible.sum()),
     )
     if first.far:
         monitor.warn(first.far.warning(passes.source))

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from calsweep import kernels, limits
-from calsweep.batches import Batch, Passes
+from calsweep.batch import Batch
 from calsweep.errors import counted
 from calsweep.fit.curves import Fit
 from calsweep.fit.newton import Floats
 from calsweep.fit.temperature import TemperatureFits
 from calsweep.lazy import scipy
 from calsweep.monitor import Monitor
+from calsweep.passes import Passes
 from calsweep.plan import Plan
 from calsweep.read.columns import count_codes
 from calsweep.summary.sums import Sums, on_host

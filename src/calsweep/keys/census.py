@@ -1,24 +1,29 @@
-"""A pass over the key columns alone, which finds the slices and folds, and counts the rows.
+"""A look at the key columns alone, which finds the slices and folds, and counts the rows.
 
 So a bad key, or a job that would not fit, is refused before any prediction is decoded, and later
-passes skip the partitions that have nothing for them.
+passes skip the partitions that have nothing for them. Where a file's footer can tell, nothing is
+decoded for it. What is decoded is kept for those passes, if it fits.
 """
 
 import functools
+import itertools
+import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from calsweep import limits
+from calsweep import limits, machine
 from calsweep.config.schema import Config
 from calsweep.fold import added
-from calsweep.keys import Keys, Role, take
+from calsweep.keys import Role, take
+from calsweep.keys.batch import BatchKeys
 from calsweep.keys.counts import Distinct, Grouped, Largest
-from calsweep.keys.reader import KeyReader
+from calsweep.keys.pairs import Paired, Pairs, run_starts, sum_over_units
+from calsweep.keys.reader import Columns, KeyReader, Told
 from calsweep.keys.restarts import Restarts
 from calsweep.keys.slices import crossed
 from calsweep.keys.splits import Method
@@ -29,18 +34,22 @@ from calsweep.seeds import Purpose, seed_for
 
 Counts = npt.NDArray[np.int64]
 
+_FOLD_ROWS = 1 << 13  # so many rows leave one of 100 folds empty with a chance of 1e-34
+
 
 @dataclass
 class Census:
     rows: Counts  # [roles]
     last_rows: dict[int, Largest]  # by this rank's partitions' starts: [roles], or −1 for none
     by_model: dict[Role, Counts]  # of the evaluated rows, and of the fit rows
-    zeros: dict[Role, Counts]  # the same, with the label 0
+    zeros: dict[Role, Counts]  # the same, with the label 0: at least 1 if there are any
     # By slicing. They count evaluated and rejected rows, and have the unscored ones' slices too.
     slices: dict[int, Distinct] = field(default_factory=dict)
     fold_values: Distinct | None = None
     random_folds: RandomFolds | None = None
-    sides: Grouped | None = None  # the lowest and highest split or fold of each unit
+    weights: Largest | None = None  # minus the least, and the greatest
+    # Under data.id, each batch's first and last unit, or None unless they rise from row to row.
+    rising: list[tuple[int, int] | None] = field(default_factory=list)
     truths: Grouped | None = None
     unknown_truths: int = 0
     remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
@@ -50,11 +59,17 @@ class Census:
     def rejected(self) -> int:
         return int(self.rows[Role.REJECTED] + self.rows[Role.REJECTED_ELSEWHERE])
 
-    def straddlers(self) -> int:
-        """Count the units that are in more than one split or fold of a model."""
-        return (
-            len(self.sides.frame().filter(pl.col("least") != pl.col("most"))) if self.sides else 0
-        )
+    @property
+    def weight_range(self) -> tuple[float, float]:
+        least, greatest = self.weights.values.tolist() if self.weights else (-1, 1)
+        return -least, greatest
+
+    @property
+    def has_distinct_units(self) -> bool:
+        """Whether the order of data.id shows that no two rows share a unit."""
+        spans = sorted(span for span in self.rising if span)
+        are_apart = all(last < first for (_, last), (first, _) in itertools.pairwise(spans))
+        return are_apart and len(spans) == len(self.rising)
 
 
 def take_census(reader: KeyReader, config: Config, method: Method, models: int) -> Census:
@@ -74,8 +89,29 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
     last_rows: dict[int, Largest] = {}  # no other rank needs these
     lock = threading.Lock()
 
-    def summarise(item: tuple[int, RawBatch, Keys]) -> Census:
-        start, columns, keys = item[0], item[1].keys, item[2]
+    def random_folds(keys: BatchKeys, evaluated: Mask) -> RandomFolds:
+        shape, seed = (models, config.split.folds), seed_for(Purpose.FOLDS, config.split.seed)
+        for rows in (slice(_FOLD_ROWS if models == 1 else None), slice(None)):
+            some = keys[rows]
+            folds = RandomFolds(*take((some.models, some.units), evaluated[rows]), shape, seed)
+            if folds.is_hash and evaluated[rows].any():
+                break
+        return folds
+
+    def of_told(partition: Partition, told: Told) -> Census:
+        rows, last = np.zeros(len(Role), np.int64), np.full(len(Role), -1)
+        rows[told.role], last[told.role] = partition.stop - partition.start, partition.stop - 1
+        last_rows[partition.start] = Largest(last)
+        by_model = {role: rows[role : role + 1].copy() for role in (Role.EVALUATED, Role.FIT)}
+        zeros = {role: count.clip(0, int(told.has_zero)) for role, count in by_model.items()}
+        census = Census(rows, {}, by_model, zeros)
+        if method == "folds":
+            numbers = range(partition.start, partition.stop)[:_FOLD_ROWS]
+            keys = BatchKeys(numbers, told.role, np.zeros(len(numbers), np.int32))
+            census.random_folds = random_folds(keys, keys.has_role(Role.EVALUATED))
+        return census
+
+    def of_batch(start: int, columns: Columns, keys: BatchKeys) -> Census:
         (census, last), evaluated = _count(keys, models), keys.has_role(Role.EVALUATED)
         with lock:
             added(last_rows, {start: last})
@@ -87,17 +123,14 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
         if name := reader.fold_column:
             census.fold_values = Distinct([columns[name]], evaluated, check=check_folds)
         elif method == "folds":
-            shape, seed = (models, config.split.folds), seed_for(Purpose.FOLDS, config.split.seed)
-            census.random_folds = RandomFolds(
-                *take((keys.model, keys.unit), evaluated), shape, seed
-            )
-        if config.data.id and (name or (reader.split_column and config.fits_any())):
-            side = identify(columns[name]) if name else keys.role
-            rows = pl.DataFrame(
-                {"model": keys.model, "unit": keys.unit, "least": side, "most": side}
-            )
-            rows = rows.filter(keys.has_role(Role.EVALUATED, Role.FIT))
-            census.sides = Grouped(rows, ["model", "unit"], pl.min("least"), pl.max("most"))
+            census.random_folds = random_folds(keys, evaluated)
+        if keys.weight is not None and (used := keys.has_role(Role.EVALUATED, Role.FIT)).any():
+            weights = take(keys.weight, used)
+            census.weights = Largest(np.array([-weights.min(), weights.max()]))
+        if ids:
+            units = keys.units
+            rises = (units[1:] > units[:-1]).all()
+            census.rising = [(int(units[0]), int(units[-1])) if rises else None]
         census.remarks = reader.kind.count_remarks(columns, evaluated)
         if may_restart:
             census.restarts = Restarts(keys, columns[ids[0]], columns[config.data.label], evaluated)
@@ -108,13 +141,44 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
             census.truths = Grouped(pl.DataFrame({"truth": keys.truth[evaluated]}), ["truth"])
         return census
 
-    def batches(partition: Partition) -> Iterator[tuple[int, RawBatch, Keys]]:
-        return ((partition.start, *batch) for batch in reader.read(partition, False))
+    def steps(partition: Partition) -> Iterator[Callable[[], Census]]:
+        if told := reader.told_by_bounds(partition):
+            yield functools.partial(of_told, partition, told)
+            return
+        for batch, keys in reader.read_and_keep(partition):
+            yield functools.partial(of_batch, partition.start, batch.keys, keys)
 
-    census = reader.fold_keys("the census", list(map(batches, reader.partitions)), summarise)
+    census = reader.fold_keys("the census", list(map(steps, reader.partitions)), operator.call)
     census.last_rows = last_rows
     check_slices(sum(part.groups.size for part in census.slices.values()))
     return census
+
+
+def count_straddlers(reader: KeyReader, census: Census, config: Config) -> int:
+    """Count the units of data.id that are in more than one split or fold of a model."""
+    has_sides = reader.fold_column or (reader.split_column and config.fits_any())
+    if not (config.data.id and has_sides) or census.has_distinct_units:
+        return 0
+    room = machine.budget_bytes(config.memory_gb) // 4
+
+    def collect(parts: range) -> dict[int, Pairs] | None:
+        def of_batch(batch: tuple[RawBatch, BatchKeys]) -> dict[int, Pairs]:
+            (raw, keys), name = batch, reader.fold_column
+            side = identify(raw.keys[name]) if name else keys.has_role(Role.FIT)
+            rows = take(
+                Paired(keys.units, keys.model, side), keys.has_role(Role.EVALUATED, Role.FIT)
+            )
+            return {0: Pairs(take(rows, run_starts(*rows)), parts, room)}
+
+        partitions = [reader.read(partition, False) for partition in reader.partitions]
+        return reader.fold_keys("the units' sides", partitions, of_batch, everywhere=False)
+
+    def of_part(_: int, rows: Paired) -> int:
+        firsts = rows.firsts()
+        return int(np.count_nonzero(np.bincount(firsts[rows.value != rows.value[firsts]])))
+
+    ranks = reader.source.ranks
+    return ranks.total(sum_over_units(collect, of_part, ranks).get(0) or 0, "the straddlers")
 
 
 def _check_slices(what: str, models: int, count: int) -> None:
@@ -122,7 +186,7 @@ def _check_slices(what: str, models: int, count: int) -> None:
     limits.enforce(models + count, limits.SLICES, what, way_out)
 
 
-def _count(keys: Keys, models: int) -> tuple[Census, Largest]:
+def _count(keys: BatchKeys, models: int) -> tuple[Census, Largest]:
     """A batch's counts, and the last row of each role."""
     rows, last = np.zeros(len(Role), np.int64), np.full(len(Role), -1)
     census = Census(rows, {}, {}, {})
@@ -130,13 +194,13 @@ def _count(keys: Keys, models: int) -> tuple[Census, Largest]:
     def by_model(among: Mask) -> Counts:
         if models == 1:
             return np.array([np.count_nonzero(among)])
-        return np.bincount(keys.model[among], minlength=models)
+        return np.bincount(keys.models[among], minlength=models)
 
-    for role in list(Role)[: 1 + max(Role.FIT, keys.role.max())]:
+    for role in list(Role)[: 1 + max(Role.FIT, int(np.max(keys.role)))]:
         chosen = keys.has_role(role)
         if count := np.count_nonzero(chosen):
-            rows[role], last[role] = count, keys.row[-1 - chosen[::-1].argmax()]
+            rows[role], last[role] = count, keys.rows[-1 - int(chosen[::-1].argmax())]
         if role <= Role.FIT:
             census.by_model[role] = by_model(chosen)
-            census.zeros[role] = by_model(chosen & (keys.label == 0))
+            census.zeros[role] = by_model(chosen & (keys.labels == 0))
     return census, Largest(last)

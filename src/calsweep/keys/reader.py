@@ -1,15 +1,17 @@
 """From a source's key columns to the keys of each batch."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from calsweep import limits
+from calsweep import limits, machine
 from calsweep.config.schema import Config
-from calsweep.keys import Floats, Keys, Role, Units, units
+from calsweep.keys import Floats, Role, Units, units
+from calsweep.keys.batch import BatchKeys
 from calsweep.keys.counts import Distinct
 from calsweep.keys.cuts import SAMPLE_ROWS, Cuts
 from calsweep.keys.splits import Method, split_by_column
@@ -29,6 +31,14 @@ Columns = Mapping[str, pa.Array]
 # Beyond these, the squared weights that intervals need would overflow or underflow.
 _LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-100, 1e100
 _ROWS_FOR_A_THREAD = 1 << 18
+_SHARE_OF_THE_CACHE = 8  # decoded keys may take one in this many of its bytes
+
+
+class Told(NamedTuple):
+    """A partition whose rows have one role, and labels that need no check."""
+
+    role: Role
+    has_zero: bool
 
 
 class KeyReader:
@@ -53,7 +63,12 @@ class KeyReader:
         self._required = config.study_columns if self.is_evaluated else {}
         wants_truth = self.is_evaluated and not kind.has_classes and config.wants_truth()
         self.truth_column = data.label if wants_truth and data.label in source.names else None
-        self.columns = self._check_columns()
+        self._named = self._check_columns()
+        self.columns = list(dict.fromkeys(column for _, column in self._named))
+        slicings = config.slices if self.is_evaluated else []
+        grouping = [*itertools.chain(*slicings), self.fold_column]
+        self._grouping = [name for name in grouping if name]  # read again by `Plan.with_groups`
+        self._kept: dict[int, list[tuple[BatchKeys, Columns]]] = {}  # by the partition's start
 
         self._ids, self._truths = (
             units.Identifier(source, self.partitions, names) if names else None
@@ -69,7 +84,8 @@ class KeyReader:
             None if evaluated is None else self.models.positions_in(evaluated.names())
         )
 
-    def _check_columns(self) -> list[str]:
+    def _check_columns(self) -> list[tuple[str, str]]:
+        """The columns to read, each after the setting that names it."""
         source, data = self.source, self._config.data
         slicings = self._config.slices if self.is_evaluated else []
         named = [
@@ -90,14 +106,19 @@ class KeyReader:
                 raise source.wrong_type(column, key, "a single number")
             if column and column != data.top_logprobs:
                 source.require_plain(column, key)
-        return list(dict.fromkeys(column for _, column in named if column))
+        return [(key, column) for key, column in named if column]
 
     def fold_keys(
-        self, step: str, partitions: Sequence[Iterator[Item]], summarise: Callable[[Item], Part]
+        self,
+        step: str,
+        partitions: Sequence[Iterator[Item]],
+        summarise: Callable[[Item], Part],
+        *,
+        everywhere: bool = True,
     ) -> Part:
         """A fold that reads no predictions."""
         workers = min(torch.get_num_threads(), 1 + self.source.rows // _ROWS_FOR_A_THREAD)
-        return self.source.ranks.fold(step, partitions, summarise, workers)
+        return self.source.ranks.fold(step, partitions, summarise, workers, everywhere=everywhere)
 
     def _fold_column(self, step: str, column: str, summarise: Callable[[RawBatch], Part]) -> Part:
         """A fold that reads one column, and the split's."""
@@ -159,22 +180,111 @@ class KeyReader:
             seen[present] += part.counts
         return models, seen, before
 
+    def told_by_bounds(self, partition: Partition) -> Told | None:
+        """What the source's bounds say of a partition, if labels and a split are all its keys."""
+        others = [(key, column) for key, column in self._named if key != "split.column"]
+        data, sides = self._config.data, self._constant_sides(partition)
+        if len(others) != 1 or others[0] not in self.kind.label_columns.items() or not sides:
+            return None
+        labels = self.source.bounds(others[0][1], range(partition.start, partition.stop))
+        if labels is None or data.fractional or not self.kind.are_class_numbers(labels):
+            return None
+        role = Role.EVALUATED if sides[1] else Role.FIT if sides[0] else Role.IGNORED
+        return Told(role, not labels[0].as_py())
+
+    def _constant_sides(self, partition: Partition) -> tuple[bool, bool] | None:
+        """As `_split`, if the bounds show that a partition's rows are all on one side."""
+        values = None
+        if name := self.split_column or "":
+            values = self.source.bounds(name, range(partition.start, partition.stop))
+            if values is None or values[0] != values[1]:
+                return None
+        to_fit, to_evaluate = self._split({name: values}, 1)
+        return bool(to_fit[0]), bool(to_evaluate[0])
+
     def read(
         self, partition: Partition, with_predictions: bool, more_columns: Sequence[str] = ()
-    ) -> Iterator[tuple[RawBatch, Keys]]:
+    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
         """A partition's batches, with all keys except folds and slices. A bad key raises."""
+        if partition.start in self._kept:
+            return self._read_kept(partition, with_predictions, more_columns)
+        if told := self.told_by_bounds(partition):
+            return self._read_told(partition, told, with_predictions, more_columns)
+        return self._decode(partition, with_predictions, more_columns)
+
+    def read_and_keep(self, partition: Partition) -> Iterator[tuple[RawBatch, BatchKeys]]:
+        """Read the keys alone, and keep them for later passes if the whole source's would fit."""
+        room = machine.cache_bytes(self._config.memory_gb) // _SHARE_OF_THE_CACHE
+        row_bytes = room / sum(each.stop - each.start for each in self.partitions)
+        kept: list[tuple[BatchKeys, Columns]] = []
+        fits = self.source.rows_an_example == 1
+        for batch, keys in self._decode(partition, False, ()):
+            columns = {name: batch.keys[name] for name in self._grouping}
+            size = keys.nbytes + sum(column.nbytes for column in columns.values())
+            fits &= size <= row_bytes * len(keys)
+            kept = [*kept, (keys, columns)] if fits else []
+            yield batch, keys
+        if fits:
+            self._kept[partition.start] = kept
+
+    def forget_keys(self) -> None:
+        self._kept.clear()
+
+    def _read_kept(
+        self, partition: Partition, with_predictions: bool, more_columns: Sequence[str]
+    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
+        kept = iter(self._kept[partition.start])
+        if not (more_columns or (with_predictions and self.kind.columns)):
+            for keys, columns in kept:
+                yield RawBatch(keys.rows[0], len(keys), dict(columns), []), keys
+            return
+        keys, columns = next(kept)
+        for batch in partition.read(more_columns, with_predictions):
+            if batch.start > keys.rows[-1]:
+                keys, columns = next(kept)
+            rows = slice(first := batch.start - keys.rows[0], first + batch.rows)
+            ours = {name: column[rows] for name, column in columns.items()}
+            yield batch._replace(keys=ours | batch.keys), keys[rows]
+
+    def _read_told(
+        self, partition: Partition, told: Told, with_predictions: bool, more_columns: Sequence[str]
+    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
+        (name,), source = self.kind.label_columns.values(), self.source
+        first = source.on_card(name, range(partition.start, partition.start + 1))
+        stays = first is not None and first.device == source.resident
+        columns = list(dict.fromkeys(more_columns if stays else [name, *more_columns]))
+        for batch in partition.read(columns, with_predictions):
+            if (labels := source.on_card(name, batch.numbers) if stays else None) is not None:
+                yield batch, BatchKeys(batch.numbers, told.role, labels.int())
+                continue
+            rows = RowFilter(source, batch.numbers, drops=True)
+            numbers = self.kind.read_labels(batch.keys, rows)
+            if not rows.kept.all():
+                complaint = "the file's statistics rule this value out. Write the file again."
+                raise source.bad_row(name, batch.start + int(rows.kept.argmin()), complaint)
+            yield batch, BatchKeys(batch.numbers, told.role, numbers)
+
+    def _decode(
+        self, partition: Partition, with_predictions: bool, more_columns: Sequence[str]
+    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
         seen = np.zeros(self.models.size, np.int64)
         if self._rows_before:
             present, rows = self._rows_before[partition.start]
             seen[present] = rows
-        columns = list(dict.fromkeys([*self.columns, *more_columns]))
-        for batch in partition.read(columns, with_predictions):
-            yield batch, self._keys(batch, seen)
+        sides = self._constant_sides(partition)
+        needed = [name for key, name in self._named if not (sides and key == "split.column")]
+        for batch in partition.read(
+            list(dict.fromkeys([*needed, *more_columns])), with_predictions
+        ):
+            if sides:
+                split = np.full(batch.rows, sides[0]), np.full(batch.rows, sides[1])
+            else:
+                split = self._split(batch.keys, batch.rows)
+            yield batch, self._keys(batch, *split, seen)
 
-    def _keys(self, batch: RawBatch, seen: Units) -> Keys:
+    def _keys(self, batch: RawBatch, to_fit: Mask, to_evaluate: Mask, seen: Units) -> BatchKeys:
         columns, data = batch.keys, self._config.data
         rows = RowFilter(self.source, batch.numbers, data.invalid == "drop")
-        to_fit, to_evaluate = self._split(columns, batch.rows)
         lacks_label = _lacks_label(columns, self.kind, self._config)
         rows.kept = (
             to_fit | to_evaluate if lacks_label is None else to_fit | to_evaluate | lacks_label
@@ -198,25 +308,29 @@ class KeyReader:
             rows.reject(is_due, name, lambda _: "the fold is null or NaN.")
         rows.raise_first()
 
-        numbers = np.arange(batch.start, batch.start + batch.rows)
-        models = np.zeros(batch.rows, np.int32)
-        if self.models.size > 1:
-            models = self.models.find([columns[name] for name in data.by])
-        if self._ids:
-            unit = self._ids(columns)
-        elif self.models.size > 1 or (data.by and self.source.earlier_rows):
-            unit = units.units_by_position(models, seen)
-        else:
-            unit = numbers
-        if not self._ids and self.source.rows_an_example > 1 and CLASS not in data.by:
-            unit = unit // self.source.rows_an_example
-        if self._renumbered is not None:
-            models = self._renumbered.take(models)
+        models, unit = self._models_and_units(batch, seen)
+        if self._renumbered is not None and data.by:
+            models = self._renumbered.take(np.zeros(batch.rows, int) if models is None else models)
             rows.ignore(models < 0)
+            models = models.clip(0)
         truth = self._truths(columns) if self._truths else None
         role = _roles(rows, to_evaluate, unlabelled)
-        keys = numbers, role, labels, models, unit, weights, truth, abstained
-        return Keys(*keys, nll_among_others=self.kind.nll_among_others(columns), share=share)
+        keys = batch.numbers, role, labels, models, unit, weights, truth, abstained
+        return BatchKeys(*keys, nll_among_others=self.kind.nll_among_others(columns), share=share)
+
+    def _models_and_units(self, batch: RawBatch, seen: Units) -> tuple[Codes | None, Units | None]:
+        by, source, models, unit = self._config.data.by, self.source, None, None
+        if self.models.size > 1:
+            models = self.models.find([batch.keys[name] for name in by])
+        if self._ids:
+            return models, self._ids(batch.keys)
+        if models is not None or (by and source.earlier_rows):
+            of_row = np.zeros(batch.rows, np.int32) if models is None else models
+            unit = units.units_by_position(of_row, seen)
+        if source.rows_an_example > 1 and CLASS not in by:
+            numbers = np.arange(batch.start, batch.start + batch.rows)
+            unit = (numbers if unit is None else unit) // source.rows_an_example
+        return models, unit
 
     def _split(self, columns: Columns, rows: int) -> tuple[Mask, Mask]:
         """The rows that are only fitted on, and those that are evaluated."""
@@ -284,8 +398,8 @@ def _weights(column: pa.Array, name: str, rows: RowFilter) -> Floats:
     return weights
 
 
-def _roles(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> np.ndarray:
-    """Each row's `Role`. Roles are paired, and rows outside the evaluated split add 1."""
+def _roles(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> Role | np.ndarray:
+    """Each row's `Role`, or the one of all. Roles are paired, and rows outside the evaluated split add 1."""
     roles = (~to_evaluate).view(np.int8)
     if unlabelled is not None:
         roles = roles + np.int8(Role.UNSCORED) * unlabelled
@@ -294,4 +408,4 @@ def _roles(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> np.nd
             rows.rejected, np.int8(Role.REJECTED) + roles % 2, np.int8(Role.IGNORED)
         )
         roles = np.where(rows.kept, roles, set_aside)
-    return roles
+    return Role(roles[0]) if roles.min() == roles.max() else roles

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from calsweep.errors import InputError
 from calsweep.keys import Keys
+from calsweep.keys.batch import BatchKeys
 from calsweep.keys.cuts import Cuts
 from calsweep.read.columns import Coded, Codes, Groups, Indices, rows_by_code
 from calsweep.read.names import readable
@@ -73,20 +74,20 @@ class Slicing:
     def __len__(self) -> int:
         return len(self.slices)
 
-    def find(self, keys: Keys, columns: Mapping[str, pa.Array]) -> Codes:
+    def find(self, keys: BatchKeys, columns: Mapping[str, pa.Array]) -> Codes:
         assert self._groups is not None
         return self._groups.find(crossed(keys, columns, self.columns, self._models, self._cuts))
 
 
 def crossed(
-    keys: Keys,
+    keys: BatchKeys,
     columns: Mapping[str, pa.Array],
     names: Sequence[str],
     models: int,
     cuts: Mapping[str, Cuts],
 ) -> list[pa.Array | Coded]:
     """The columns that tell the slices of a slicing apart."""
-    of_model = [Coded(keys.model, pa.array(np.arange(models)))] if models > 1 else []
+    of_model = [Coded(keys.models, pa.array(np.arange(models)))] if models > 1 else []
     return [*of_model, *(cuts[n].coded(columns[n]) if n in cuts else columns[n] for n in names)]
 
 

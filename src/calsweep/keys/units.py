@@ -79,9 +79,16 @@ class RandomFolds:
         self._is_filled[models, cpu.hash_into(units, seed, self._folds)] = True
         self._keep(models, units)
 
+    @property
+    def is_hash(self) -> bool:
+        """Whether every unit so far has the fold that its hash gives."""
+        return not len(self._few)
+
     def __iadd__(self, other: Self) -> Self:
         self._is_filled |= other._is_filled
-        self._keep(*pl.concat([self._few, other._few]).to_numpy().T)
+        if not (self.is_hash and other.is_hash):
+            self._keep(*pl.concat([self._few, other._few]).to_numpy().T)
+        self._has_gap = np.asarray(~self._is_filled.all(axis=1))
         return self
 
     def _keep(self, models: npt.NDArray[np.integer], units: Units) -> None:

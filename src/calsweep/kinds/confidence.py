@@ -43,6 +43,10 @@ class Confidence(BinaryProbability):
     def answer_columns(self) -> list[str]:
         return [*self.label_columns.values(), *self.columns]
 
+    def are_class_numbers(self, bounds: pa.Array) -> bool:
+        is_converted = self.data.success or self.data.pass_mark is not None
+        return not is_converted and super().are_class_numbers(bounds)
+
     def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
         name = self.data.label if self.data.prediction else self.data.correct
         self._filter_labels(columns[name], name, rows)

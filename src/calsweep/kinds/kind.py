@@ -15,9 +15,11 @@ import pyarrow as pa
 from calsweep import kernels, limits
 from calsweep.config.schema import Data
 from calsweep.errors import FIX_OR_DROP, InputError
-from calsweep.kernels.interface import Derivatives, Scores, log_expit, working_dtype
+from calsweep.kernels.interface import log_expit
+from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores, working_dtype
 from calsweep.kinds import class_columns, labels
 from calsweep.kinds.labels import RowFilter
+from calsweep.kinds.misread import Signs
 from calsweep.lazy import Tensor, torch
 from calsweep.read import types
 from calsweep.read.columns import Codes, Mask, equals, nulls, text_of
@@ -142,6 +144,14 @@ class InputKind(ABC):
         is_of_fields = isinstance(named, list) and len(named) == 1 and "." in named[0]
         return is_of_fields and not self._by_name and names != sorted(names)
 
+    def are_class_numbers(self, bounds: pa.Array) -> bool:
+        """Whether labels from the first of these values to the second all count as they stand."""
+        if not (pa.types.is_integer(bounds.type) or bounds.type == pa.bool_()) or self._by_name:
+            return False
+        (least, greatest), ignored = bounds.to_pylist(), self.data.ignore_label
+        is_beyond = ignored is None or (type(ignored) is int and not least <= ignored <= greatest)
+        return is_beyond and 0 <= least <= greatest < (self.classes or limits.CLASSES)
+
     def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
         """One label a row. Whether it is below the number of classes is checked later."""
         name = self.data.label
@@ -184,8 +194,8 @@ class InputKind(ABC):
         """Convert the stored prediction columns to what `to_blocks` takes."""
         return stored
 
-    def misreading(self, values: Tensor) -> str | None:
-        """A warning if the values look like another kind. It is shown only if all batches agree."""
+    def misreading(self, signs: Signs, classes: int) -> str | None:
+        """A warning if a source's values look like another kind."""
         return None
 
     def classes_in(self, values: Tensor) -> int:
@@ -203,50 +213,42 @@ class InputKind(ABC):
     def probabilities(self, prepared: Tensor) -> Tensor:
         """Every class's uncalibrated probability, [n, K]."""
 
+    def stated_confidence(self, prepared: Tensor) -> Tensor | None:
+        """The uncalibrated confidence in float64, if it is stored as such."""
+        return None
+
     @abstractmethod
-    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
-        """The uncalibrated scores."""
+    def predictions(self, values: Tensor, lengths: Tensor | None = None) -> Predictions:
+        """The stored values as `score` and `differentiate` take them."""
 
-    def scores(
-        self, prepared: Tensor, labels: Tensor, betas: Tensor, groups: Tensor
-    ) -> list[Scores]:
-        """Score row i at each β in betas[groups[i]]. The first β is 1, and means uncalibrated.
+    @property
+    def is_fused(self) -> bool:
+        """Whether `score` and `differentiate` are the kernels', which can then sum rows too."""
+        return True
 
-        Returns one `Scores` for each β, with members of shape [n].
-        """
-        scores = [self.stored_scores(prepared, labels)]
-        if betas.shape[1] > 1:
-            scores += self._scaled(self.logits(prepared), labels, betas[:, 1:], groups)
-        return scores
+    def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
+        """Score each row at the betas [groups, M] of its group. The first is 1: uncalibrated."""
+        return kernels.for_device(betas.device).score(predictions, keys, betas)
 
-    def scores_of(self, logits: Tensor, labels: Tensor) -> Scores:
-        """The scores of logits as they are."""
-        one = torch.ones((1, 1), dtype=torch.float64, device=logits.device)
-        return self._scaled(logits, labels, one, torch.zeros_like(labels))[0]
+    def differentiate(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
+        return kernels.for_device(betas.device).differentiate(predictions, keys, betas)
 
-    def _scaled(
-        self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor
-    ) -> list[Scores]:
-        """Run the kernel, and convert its top-class scores for positive or binary targets."""
-        confidence, nll, brier, correct, invalid = self._score(logits, labels, betas, groups)
-        if self.positive:
-            confidence = torch.where(correct == (labels == 1), confidence, 1 - confidence)
-        by_beta = zip(confidence, nll, brier if self.is_vector else brier / 2, strict=True)
-        return [Scores(*at_beta, correct, invalid) for at_beta in by_beta]
+    def score_logits(self, logits: Tensor, keys: RowKeys, betas: Tensor) -> Scores:
+        """Score what `logits` or `join` gives, at any betas."""
+        scores = kernels.for_device(betas.device).score(self._as_logits(logits), keys, betas)
+        return scores if self.is_vector else scores._replace(brier=scores.brier / 2)
 
-    def _score(self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scores:
-        return kernels.for_device(logits.device).score(logits, labels, betas, groups)
+    def _as_logits(self, logits: Tensor) -> Predictions:
+        return Predictions(logits, positive=self.positive, has_classes=self.has_classes)
 
-    def derivatives(
-        self,
-        prepared: Tensor,
-        labels: Tensor,
-        betas: Tensor,
-        groups: Tensor,
-        weights: Tensor | None,
-    ) -> Derivatives:
-        kernel = kernels.for_device(prepared.device).temperature
-        return kernel(self.logits(prepared), labels, betas, groups, weights)
+    def _with_scaled(self, stated: Scores, logits: Tensor, keys: RowKeys, betas: Tensor) -> Scores:
+        """Uncalibrated scores, and after them those of other logits at the later betas."""
+        scaled = self.score_logits(logits, keys, betas[:, 1:])
+        return stated._replace(
+            confidence=torch.cat([stated.confidence, scaled.confidence]),
+            nll=torch.cat([stated.nll, scaled.nll]),
+            brier=torch.cat([stated.brier, scaled.brier]),
+        )
 
     def scaled_logits(self, prepared: Tensor, betas: Tensor) -> Tensor:
         """The logits times each row's β."""
@@ -280,11 +282,6 @@ class InputKind(ABC):
         """The inverse of `split`, as log-probabilities."""
         for_it, against = (log_expit(side * log_odds[:, None]).to(others.dtype) for side in (1, -1))
         return (others + against).scatter_(1, chosen, for_it)
-
-    def outcomes(self, correct: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The outcome y and whether each row is right, given whether its top class is the label."""
-        outcome = labels == 1 if self.positive else correct
-        return outcome, correct if self.has_classes else outcome
 
     def rounded_edges(self, bins: int) -> Tensor:
         """The bin edges k/bins in the input's precision, [ways of rounding, bins − 1]."""

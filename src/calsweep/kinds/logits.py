@@ -3,7 +3,7 @@
 import math
 
 from calsweep.errors import FIX_OR_DROP
-from calsweep.kernels.interface import Scores, working_dtype
+from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores, working_dtype
 from calsweep.kinds import misread
 from calsweep.kinds.kind import VECTOR, InputKind
 from calsweep.lazy import Tensor, torch
@@ -20,8 +20,8 @@ class Logits(InputKind):
         masks = self.data.absent == "mask"
         return values.masked_fill(~(values > NOT_LISTED), -math.inf) if masks else values
 
-    def misreading(self, values: Tensor) -> str | None:
-        return misread.as_logits(values) or misread.as_every_class(values)
+    def misreading(self, signs: misread.Signs, classes: int) -> str | None:
+        return misread.as_logits(signs) or misread.as_every_class(signs, classes)
 
     def logits(self, prepared: Tensor) -> Tensor:
         if self.data.clip is None:
@@ -32,15 +32,26 @@ class Logits(InputKind):
     def probabilities(self, prepared: Tensor) -> Tensor:
         return prepared.softmax(1, dtype=working_dtype(prepared.dtype))
 
-    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
-        return self.scores_of(prepared, labels)
+    def predictions(self, values: Tensor, lengths: Tensor | None = None) -> Predictions:
+        return self._as_logits(self.prepare(values))
 
-    def scores(
-        self, prepared: Tensor, labels: Tensor, betas: Tensor, groups: Tensor
-    ) -> list[Scores]:
-        if self.data.clip is None:  # one read of the logits then serves every temperature
-            return self._scaled(prepared, labels, betas, groups)
-        return super().scores(prepared, labels, betas, groups)
+    @property
+    def is_fused(self) -> bool:
+        return self.data.clip is None  # otherwise temperatures see other logits than are stored
+
+    def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
+        if self.data.clip is None or betas.shape[1] == 1:
+            return super().score(predictions, keys, betas)
+        stated = super().score(predictions, keys, betas[:, :1])
+        return self._with_scaled(stated, self._clipped(predictions), keys, betas)
+
+    def differentiate(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
+        if self.data.clip is not None:
+            predictions = self._as_logits(self._clipped(predictions))
+        return super().differentiate(predictions, keys, betas)
+
+    def _clipped(self, predictions: Predictions) -> Tensor:
+        return self.logits(self.prepare(predictions.values))
 
     def _complaint(self, row: Tensor) -> str:
         return f"every logit is -inf, so no class is possible. {FIX_OR_DROP}"
@@ -50,8 +61,11 @@ class BinaryLogit(Logits):
     name = "binary_logits"
     settings, is_vector = InputKind.settings, False
 
-    def misreading(self, values: Tensor) -> str | None:
-        return misread.as_log_odds(values)
+    def misreading(self, signs: misread.Signs, classes: int) -> str | None:
+        return misread.as_log_odds(signs)
+
+    def predictions(self, values: Tensor, lengths: Tensor | None = None) -> Predictions:
+        return self._as_logits(values)
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         return torch.stack([torch.zeros_like(values), values], 1)

@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 
 from calsweep.config.schema import Data
 from calsweep.errors import FIX_OR_DROP, counted, listing
-from calsweep.kernels.interface import Scores
+from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores
 from calsweep.kinds.confidence import Confidence
 from calsweep.kinds.kind import exact_edges
 from calsweep.kinds.labels import RowFilter
 from calsweep.kinds.logits import Logits
+from calsweep.kinds.misread import Signs
 from calsweep.lazy import Tensor, torch
 from calsweep.read.columns import Codes, Mask, as_mask, encode, floats, texts
 from calsweep.read.source import Source
@@ -51,11 +52,26 @@ class Logprob(Confidence):
     def probabilities(self, prepared: Tensor) -> Tensor:
         return prepared.exp()
 
-    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
-        is_one, confidence = labels == 1, prepared[:, 1].exp()
-        nll = 0 - torch.where(is_one, prepared[:, 1], prepared[:, 0])
-        brier = (confidence - is_one.double()).square_()
-        return Scores(confidence, nll, brier, (confidence > 0.5) == is_one, confidence.isnan())
+    def stated_confidence(self, prepared: Tensor) -> None:  # type: ignore[override]
+        return None
+
+    def predictions(self, values: Tensor, lengths: Tensor | None = None) -> Predictions:
+        return self._as_logits(self.prepare(values))
+
+    @property
+    def is_fused(self) -> bool:
+        return False
+
+    def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
+        logs = predictions.values
+        stated = self.score_logits(logs, keys, betas[:, :1])
+        stated = stated._replace(confidence=logs[:, 1].exp()[None])  # which stays on its bin's edge
+        if betas.shape[1] == 1:
+            return stated
+        return self._with_scaled(stated, self.logits(logs), keys, betas)
+
+    def differentiate(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
+        return super().differentiate(self._as_logits(self.logits(predictions.values)), keys, betas)
 
     def rounded_edges(self, bins: int) -> Tensor:
         return exact_edges(bins).log().to(self.dtype).double().exp()
@@ -239,7 +255,7 @@ class Options(Logits):
         logits[listed.has_too_much] = np.inf
         return logits
 
-    def misreading(self, values: Tensor) -> None:
+    def misreading(self, signs: Signs, classes: int) -> None:
         return None
 
     def explain(self, row: Tensor) -> str:

@@ -3,14 +3,12 @@
 import math
 
 from calsweep.errors import FIX_OR_DROP
-from calsweep.kernels.interface import Scores, working_dtype
+from calsweep.kernels.rows import MOST_ROUNDING, RANGE_SLACK, Predictions, sum_slack, working_dtype
 from calsweep.kinds import misread
 from calsweep.kinds.kind import VECTOR, InputKind, exact_edges
 from calsweep.lazy import Tensor, torch
 
-_RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
 _FAR_ABOVE_ONE = 1.5  # a value beyond this is rather on another scale
-_SUM_SLACK, _MOST_ROUNDING = 1e-3, 0.03
 
 
 class Probabilities(InputKind):
@@ -21,8 +19,8 @@ class Probabilities(InputKind):
     demand = VECTOR
     is_vector = True
 
-    def misreading(self, values: Tensor) -> str | None:
-        return misread.as_every_class(values) if self.data.normalize else None
+    def misreading(self, signs: misread.Signs, classes: int) -> str | None:
+        return misread.as_every_class(signs, classes) if self.data.normalize else None
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         if lengths is not None:
@@ -32,7 +30,7 @@ class Probabilities(InputKind):
             values = values.masked_fill(values.isnan(), 0)
         probabilities = values.to(working_dtype(values.dtype))
         total, lowest = probabilities.sum(1, keepdim=True), probabilities.amin(1, keepdim=True)
-        valid = lowest >= -_RANGE_SLACK
+        valid = lowest >= -RANGE_SLACK
         if self.data.normalize:
             valid &= (total > 0) & total.isfinite()
             # A row that sums to 1 but for rounding is left as it is, and so stays on any edge.
@@ -40,7 +38,7 @@ class Probabilities(InputKind):
             probabilities = probabilities / total.masked_fill(is_whole, 1)
         else:
             highest = probabilities.amax(1, keepdim=True)
-            valid &= _sums_to_one(values, (total - 1).abs()) & (highest <= 1 + _RANGE_SLACK)
+            valid &= _sums_to_one(values, (total - 1).abs()) & (highest <= 1 + RANGE_SLACK)
             if _known_to_hold(valid & (lowest >= 0) & (highest <= 1)):
                 return probabilities
         return probabilities.clamp(0, 1).masked_fill_(~valid, math.nan)
@@ -50,14 +48,15 @@ class Probabilities(InputKind):
         # Padding is no class, so it is not raised to the clip.
         return logs.masked_fill_(prepared.isneginf(), -math.inf) if self.data.clip else logs
 
-    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
-        largest, top = prepared.max(1)
-        at_label = labels.long()[:, None]
-        of_label = prepared.gather(1, at_label)
-        brier = prepared.clamp(min=0).scatter_(1, at_label, of_label - 1).square_().sum(1)
-        confidence = prepared[:, 1] if self.positive else largest
-        nll = 0 - of_label[:, 0].log()
-        return Scores(confidence.double(), nll, brier, top == labels, largest.isnan())
+    def stated_confidence(self, prepared: Tensor) -> Tensor:
+        return (prepared[:, 1] if self.positive else prepared.amax(1)).double()
+
+    def predictions(self, values: Tensor, lengths: Tensor | None = None) -> Predictions:
+        if is_checked := lengths is not None or self.data.normalize:
+            values = self.prepare(values, lengths)
+        elif self.data.absent == "mask":
+            values = values.masked_fill(values.isnan(), 0)
+        return Predictions(values, True, self.positive, True, self._least_log, is_checked)
 
     def probabilities(self, prepared: Tensor) -> Tensor:
         return prepared.clamp(min=0)
@@ -65,9 +64,9 @@ class Probabilities(InputKind):
     def _complaint(self, row: Tensor) -> str:
         as_logits = f"data.logits={self.columns[0]}" if len(self.columns) == 1 else "data.logits"
         low, high, total = float(row.min()), float(row.max()), float(row.sum())
-        if low < -_RANGE_SLACK or (high > 1 + _RANGE_SLACK and not self.data.normalize):
+        if low < -RANGE_SLACK or (high > 1 + RANGE_SLACK and not self.data.normalize):
             return (
-                f"the probability {low if low < -_RANGE_SLACK else high:.6g} is outside [0, 1]. "
+                f"the probability {low if low < -RANGE_SLACK else high:.6g} is outside [0, 1]. "
                 f"For logits or log-probabilities use {as_logits}, and for counts or percentages "
                 "data.normalize=true."
             )
@@ -96,20 +95,20 @@ class BinaryProbability(InputKind):
             span = torch.full((), high - low, dtype=torch.float64, device=values.device)
             values = (values.double() - low) / span
         values = values.to(working_dtype(values.dtype))
-        outside = (values < -_RANGE_SLACK) | (values > 1 + _RANGE_SLACK)
+        outside = (values < -RANGE_SLACK) | (values > 1 + RANGE_SLACK)
         return values.clamp(0, 1).masked_fill_(outside, math.nan)
 
     def logits(self, prepared: Tensor) -> Tensor:
         logs = torch.stack([prepared.neg().log1p_(), prepared.log()], 1)
         return logs if self.data.clip is None else logs.clamp_(min=self._least_log)
 
-    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
-        is_one, exact = labels == 1, prepared.double()
-        confidence = exact if self.positive else torch.maximum(exact, 1 - exact)
-        nll = 0 - torch.where(is_one, prepared.log(), prepared.neg().log1p_())
-        brier = (prepared - is_one.to(prepared.dtype)).square_()
-        correct = (prepared > 0.5) == is_one
-        return Scores(confidence, nll, brier, correct, prepared.isnan())
+    def stated_confidence(self, prepared: Tensor) -> Tensor:
+        exact = prepared.double()
+        return exact if self.positive else torch.maximum(exact, 1 - exact)
+
+    def predictions(self, values: Tensor, lengths: Tensor | None = None) -> Predictions:
+        values = self.prepare(values) if self.data.scale else values
+        return Predictions(values, True, self.positive, self.has_classes, self._least_log)
 
     def probabilities(self, prepared: Tensor) -> Tensor:
         return torch.stack([1 - prepared.double(), prepared.double()], 1)
@@ -153,9 +152,7 @@ def _known_to_hold(tests: Tensor) -> bool:
 
 def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:
     """Whether rounding explains how far each row's sum is off."""
-    rounding, classes = torch.finfo(values.dtype), values.shape[1]
-    # Each of a vocabulary's tiniest float16 probabilities is rounded to a fixed step.
-    explained = off <= _SUM_SLACK + rounding.eps * (1 + classes * rounding.smallest_normal / 2)
+    explained = off <= sum_slack(values.dtype, classes := values.shape[1])
     if _known_to_hold(explained):
         return explained
     # Rows may have been rounded more coarsely before they were stored: to bfloat16, or in print.
@@ -164,5 +161,5 @@ def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:
     explained |= was_bfloat16 & (off <= torch.finfo(torch.bfloat16).eps)
     for steps in 100, 1000, 10_000:
         was_printed = ((exact * steps - (exact * steps).round()).abs() < 1e-3).all(1, keepdim=True)
-        explained |= was_printed & (off <= min(classes / steps / 2, _MOST_ROUNDING) + 1e-6)
+        explained |= was_printed & (off <= min(classes / steps / 2, MOST_ROUNDING) + 1e-6)
     return explained

@@ -4,9 +4,11 @@ import math
 
 from calsweep.config.schema import Data
 from calsweep.errors import FIX_OR_DROP, InputError
-from calsweep.kernels.interface import SKETCH_BETAS, Derivatives, Scores
+from calsweep.kernels.interface import SKETCH_BETAS
+from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores, Sign
 from calsweep.kinds.kind import InputKind
 from calsweep.kinds.logits import Logits
+from calsweep.kinds.misread import Signs
 from calsweep.lazy import Tensor, interpolate, torch
 from calsweep.read.source import Source
 
@@ -23,8 +25,16 @@ class Reduced(Logits):
         assert self.classes
         return self.classes
 
-    def misreading(self, values: Tensor) -> None:
+    @property
+    def is_fused(self) -> bool:
+        return False
+
+    def misreading(self, signs: Signs, classes: int) -> None:
         return None
+
+    def _is_no_class(self, labels: Tensor) -> Tensor:
+        assert self.classes
+        return (labels < 0) | (labels >= self.classes)
 
     def explain(self, row: Tensor) -> str:
         return f"the logits held NaN or +inf, or nothing but -inf. {FIX_OR_DROP}"
@@ -49,18 +59,15 @@ class Sketches(Reduced):
                 f"{source.name}: data.{key} does not apply to sketches. {KEEP_THE_LOGITS}"
             )
 
-    def _score(self, logits: Tensor, labels: Tensor, betas: Tensor, groups: Tensor) -> Scores:
-        return interpolate.score(logits, labels, betas, groups)
+    def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
+        return self.score_logits(predictions.values, keys, betas)
 
-    def derivatives(
-        self,
-        prepared: Tensor,
-        labels: Tensor,
-        betas: Tensor,
-        groups: Tensor,
-        weights: Tensor | None,
-    ) -> Derivatives:
-        return interpolate.temperature(prepared, labels, betas, groups, weights)
+    def score_logits(self, logits: Tensor, keys: RowKeys, betas: Tensor) -> Scores:
+        return interpolate.score(logits, keys, betas, self._is_no_class(keys.labels))
+
+    def differentiate(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
+        is_no_class = self._is_no_class(keys.labels)
+        return interpolate.differentiate(predictions.values, keys, betas, is_no_class)
 
     def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
         return interpolate.log_odds(prepared, betas[:, which] if which else None)
@@ -96,25 +103,20 @@ class ScoredLogits(Reduced):
         cls, kind: InputKind, logits: Tensor, labels: Tensor, betas: Tensor, has_levels: bool
     ) -> Tensor:
         """Score logits of that kind at betas [1, M], into [n, width(M)]."""
-        every = kind.scores(logits, labels, betas, torch.zeros_like(labels))
-        columns = [every[0].correct.double().masked_fill_(every[0].invalid, math.nan)]
-        for which, (confidence, nll, brier, _, _) in enumerate(every):
+        scores = kind.score(kind.predictions(logits), RowKeys(labels), betas)
+        columns = [scores.correct.double().masked_fill_(scores.invalid, math.nan)]
+        for which, confidence in enumerate(scores.confidence):
             log_odds = kind.log_odds(logits, betas, which) if has_levels else confidence
-            columns += confidence, nll, brier, log_odds
+            columns += confidence, scores.nll[which], scores.brier[which], log_odds
         return torch.stack(columns, 1)
 
-    def stored_scores(self, prepared: Tensor, labels: Tensor) -> Scores:
-        return self._scores_at(prepared, 0)
-
-    def scores(
-        self, prepared: Tensor, labels: Tensor, betas: Tensor, groups: Tensor
-    ) -> list[Scores]:
-        return [self._scores_at(prepared, which) for which in range(betas.shape[1])]
+    def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
+        stored, count = predictions.values, betas.shape[1]
+        by_beta = stored[:, 1 : self.width(count)].unflatten(1, (count, self._TERMS))
+        confidence, nll, brier = by_beta[..., :3].permute(2, 1, 0).contiguous()
+        correct, invalid = stored[:, 0] == 1, stored[:, 0].isnan() | self._is_no_class(keys.labels)
+        signs = stored.new_zeros(len(Sign), dtype=torch.int64)
+        return Scores(confidence, correct, correct, nll, brier, invalid, signs)
 
     def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
         return prepared[:, self.width(which + 1) - 1]
-
-    def _scores_at(self, prepared: Tensor, which: int) -> Scores:
-        first, correct = self.width(which), prepared[:, 0]
-        confidence, nll, brier = prepared[:, first : first + 3].T.contiguous()
-        return Scores(confidence, nll, brier, correct == 1, correct.isnan())

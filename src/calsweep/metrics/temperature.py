@@ -62,7 +62,10 @@ def _draws(
     unit, whose gradient is beyond that of any row, in either direction.
     """
     weight, total_slope, total_curvature = tally.totals[..., 0]
-    weights, slopes = replicates_first(tally.resample(slice(2))[..., 0, :])
+    weights, slopes, curvatures = replicates_first(tally.resample()[..., 0, :])
+    if (step := rows.long_step[models]).any():  # move the derivatives to the minimum
+        slopes, total_slope = slopes + step * curvatures, total_slope + step * total_curvature
+        total_curvature = total_curvature * (1 + step) * (1 + step * fits.skew[models])
     # The derivatives were taken near the minimum and not at it, so the slopes are centred.
     pull = (slopes - weights * total_slope / weight) / total_curvature
     if sample.bootstrap.guards_rows:  # the sign of a unit's slope stands for its outcome
@@ -75,5 +78,5 @@ def _draws(
         moved = np.maximum(1 - power * pulls, 0) ** (-1 / power) / fits.betas[models, 0]
         return np.asarray(moved.clip(limits.LOWEST_TEMPERATURE, limits.HIGHEST_TEMPERATURE))
 
-    ends = -rows.lowest.values[models], rows.highest.values[models]
+    ends = -rows.steepest[0, models], rows.steepest[1, models]
     return Draws(moved(pull), *(moved(sample.guard.widened(pull) + phantom * end) for end in ends))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -105,12 +105,24 @@ class Chunk:
         return Chunk(columns, self.shapes, self.role, self.has_sequences, self.reduction)
 
     def with_keys_on_host(self) -> Chunk:
-        """Convert all but float predictions to Arrow. This synchronises with the device."""
+        """Convert all to Arrow but float predictions and `keys_on_card`. It waits for the device."""
+        stay = dict(self.keys_on_card())
         columns = {
-            name: column if name == self.role and _is_float(column) else as_arrow(column)
+            name: column
+            if name in stay or (name == self.role and _is_float(column))
+            else as_arrow(column)
             for name, column in self.columns.items()
         }
         return replace(self, columns=columns)
+
+    def keys_on_card(self) -> Iterator[tuple[str, Tensor]]:
+        """The columns on a GPU that could be labels as they are, and so need never leave it."""
+        for name, column in self.columns.items():
+            if name == self.role or isinstance(column, pa.Array) or column.device.type != "cuda":
+                continue
+            is_whole = column.dtype in (torch.int64, torch.int32, torch.bool)
+            if is_whole and column.ndim == 1 and len(column):
+                yield name, column
 
     def generate(self, name: str, rows: range, earlier_sequences: int) -> pa.Array:
         _, sequence, position = self._places(rows)

@@ -310,6 +310,12 @@ class FileSource(Source):
             lambda shard: shard.require_unchanged(), shards, storage.is_uri(self.name)
         )
 
+    def bounds(self, column: str, rows: range) -> pa.Array | None:
+        index = bisect.bisect_right(self._starts, rows.start) - 1
+        first = self._starts[index]
+        bounds = self._shards[index].bounds(column, range(rows.start - first, rows.stop - first))
+        return None if bounds is None else types.cast(bounds, self.type_of(column))
+
     def locate(self, row: int) -> tuple[str, int]:
         index = bisect.bisect_right(self._starts, row) - 1
         return str(self._shards[index].path), row - self._starts[index]

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.errors import InputError
-from calsweep.lazy import torch
+from calsweep.lazy import Tensor, torch
 from calsweep.ranks import ALONE, Ranks
 from calsweep.read import types
 from calsweep.read.chunks import Chunk, as_arrow
 from calsweep.read.names import frequency_of
-from calsweep.read.source import Buffers, Partition, RawBatch, Source, rows_per_batch
+from calsweep.read.source import Buffers, Partition, RawBatch, Source, rows_of_keys, rows_per_batch
 
 _BATCHES_IN_A_PARTITION = 8
 
@@ -53,8 +53,13 @@ class MemorySource(Source):
         self._layout, self._is_of_a_loop = layout, start is not None
         self._chunks = [chunk.with_keys_on_host() for chunk in chunks]
         self._starts = list(itertools.accumulate(chunks, Offset.after, initial=start or Offset()))
-        every = (column for chunk in self._chunks[::-1] for column in chunk.columns.values())
-        self.resident = next((c.device for c in every if isinstance(c, torch.Tensor)), None)
+        every = (chunk.predictions for chunk in self._chunks[::-1])
+        self.resident = next((values.device for values in every if values is not None), None)
+        # This waits for the caller's stream, after which any thread may fetch those columns.
+        self._bounds = [
+            {name: torch.stack(column.aminmax()).cpu() for name, column in chunk.keys_on_card()}
+            for chunk in self._chunks
+        ]
         self.names = [*layout.columns, *layout.generated]
         self.rows = sum(chunk.rows for chunk in chunks) if rows is None else rows
         self._types = {name: layout.type_of(name) for name in self.names}
@@ -105,7 +110,7 @@ class MemorySource(Source):
         with_predictions: bool,
     ) -> Iterator[RawBatch]:
         if not with_predictions:
-            predictions, rows = [], range(rows.start, rows.stop, rows_per_batch(0, 0, 0))
+            predictions, rows = [], range(rows.start, rows.stop, rows_of_keys(rows.step))
         for start in rows:
             some = range(start, min(start + rows.step, rows.stop))
             typed = {name: self._key(number, name, some) for name in keys}
@@ -118,12 +123,25 @@ class MemorySource(Source):
             return chunk.generate(name, rows, self._starts[number].sequences)
         return types.cast(as_arrow(chunk.columns[name][rows.start : rows.stop]), self.type_of(name))
 
+    def bounds(self, column: str, rows: range) -> pa.Array | None:
+        bounds = self._bounds[self._chunk_of(rows.start)].get(column)
+        return None if bounds is None else types.cast(as_arrow(bounds), self.type_of(column))
+
+    def on_card(self, column: str, rows: range) -> Tensor | None:
+        if column not in self._bounds[number := self._chunk_of(rows.start)]:
+            return None
+        first = rows.start - self._starts[number].rows
+        return self._chunks[number].columns[column][first : first + len(rows)]
+
+    def _chunk_of(self, row: int) -> int:
+        return bisect.bisect_right(self._starts, row, key=lambda start: start.rows) - 1
+
     def locate(self, row: int) -> tuple[str, int]:
         return self.name, row
 
     def bad_row(self, column: str, row: int, complaint: str) -> InputError:
         """The error also gives the row's index in the caller's arrays."""
-        number = bisect.bisect_right(self._starts, row, key=lambda start: start.rows) - 1
+        number = self._chunk_of(row)
         chunk, start = self._chunks[number], self._starts[number]
         batch, place = chunk.place_of(int(row) - start.rows)
         if self._is_of_a_loop:

@@ -93,6 +93,20 @@ class Shard(ABC):
             return pc.add(batch[name], self.earlier_sequences)
         return batch[name] if name in self.names else pa.repeat(self.constants[name], len(batch))
 
+    def bounds(self, column: str, rows: range) -> pa.Array | None:
+        """As `Source.bounds`."""
+        if column in self.extracted or column == SEQUENCE:
+            return None
+        if column in self.names:
+            first, last = (
+                bisect.bisect_right(self._starts, row) - 1 for row in (rows[0], rows[-1])
+            )
+            return self._stored_bounds(column, range(first, last + 1))
+        return pa.repeat(self.constants[column], 2) if self.constants[column].is_valid else None
+
+    def _stored_bounds(self, column: str, row_groups: range) -> pa.Array | None:
+        return None
+
     @abstractmethod
     def stored_type(self, column: str) -> pa.DataType: ...
 
@@ -196,6 +210,20 @@ class ParquetShard(Shard):
         if len(places := self.schema.get_all_field_indices(column)) > 1:
             raise InputError(f"{self.path}: two columns are named {column!r}. Rename one.")
         return self.schema.field(places[0]).type
+
+    def _stored_bounds(self, column: str, row_groups: range) -> pa.Array | None:
+        """From the footer's statistics. Those of floats leave out NaN, and so cannot tell."""
+        kind = types.plain(self.stored_type(column))
+        if not (pa.types.is_integer(kind) or kind in (pa.bool_(), pa.string())):
+            return None
+        with reading(self.path, "Parquet"):
+            leaf, filled = self._leaf(column), (at for at in row_groups if self.groups[at][0])
+            every = [self._metadata.row_group(at).column(leaf).statistics for at in filled]
+            if not all(s and s.has_min_max and s.has_null_count for s in every):
+                return None
+            if any(s.null_count for s in every):
+                return None
+            return pa.array([min(s.min for s in every), max(s.max for s in every)], kind)
 
     def _values(self, row_group: int, predictions: Sequence[str]) -> int:
         if not predictions:

@@ -51,7 +51,8 @@ class Partition(NamedTuple):
     start: int
     stop: int
     size: int  # decoded bytes of its predictions, roughly
-    # Takes the key columns' names, and whether to read the predictions too.
+    # Takes the key columns' names, and whether to read the predictions too. Where batches end does
+    # not depend on the key columns, and one without predictions ends where one with them does.
     read: Callable[[Sequence[str], bool], Iterator[RawBatch]]
 
 
@@ -107,6 +108,17 @@ class Source(ABC):
     def require_unchanged(self) -> None:  # noqa: B027
         """Raise if a file has changed. The last pass may have stopped before its own check."""
 
+    def bounds(self, column: str, rows: range) -> pa.Array | None:
+        """A least and a greatest value for some rows of a partition, if that takes no decoding.
+
+        Both occur in or beside those rows, and none of them is null.
+        """
+        return None
+
+    def on_card(self, column: str, rows: range) -> Tensor | None:
+        """Some rows of a partition's key column, if it is a tensor on a GPU."""
+        return None
+
     def key_partitions(self) -> list[Partition]:
         """Partitions for a pass that reads no predictions."""
         return self.partitions([], Buffers())
@@ -153,6 +165,11 @@ class Source(ABC):
         if (column := getattr(config.data, key)) is not None:
             self.require(column, f"data.{key}")
         return None if column is None else str(column)
+
+
+def rows_of_keys(step: int) -> int:
+    """The size of a batch of keys alone, given that of a batch with predictions."""
+    return max(1, BATCH_ROWS // step) * step
 
 
 def rows_per_batch(columns: int, row_bytes: float, batch_bytes: int) -> int:

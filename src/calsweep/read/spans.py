@@ -10,7 +10,7 @@ from calsweep.read import types
 from calsweep.read.formats import reading
 from calsweep.read.pages import UnsupportedError
 from calsweep.read.shards import ParquetShard, Shard, Span
-from calsweep.read.source import Buffers, RawBatch, Source, rows_per_batch
+from calsweep.read.source import Buffers, RawBatch, Source, rows_of_keys
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class SpanReader:
     def read(self, keys: Sequence[str], with_predictions: bool) -> Iterator[RawBatch]:
         shard, span, decoder = self.shard, self.span, "pyarrow"
         if not with_predictions:
-            yield from self._through_arrow(span, keys, [], rows_per_batch(0, 0, 0))
+            yield from self._through_arrow(span, keys, [], rows_of_keys(self.step))
             return
         kinds = [self.source.type_of(name) for name in self.predictions]
         is_list = len(kinds) == 1 and types.is_vector(kinds[0])
@@ -66,7 +66,8 @@ class SpanReader:
     ) -> Iterator[RawBatch]:
         shard, start = self.shard, self.first + span.rows.start
         stored = shard.stored_for([*keys, *predictions])
-        for batch in self._own_rows(span, stored, step) if stored else _blank(span.rows, step):
+        batches = self._own_rows(span, stored, step) if stored else _blank(span.rows, step)
+        for batch in _even(batches, step):
             self.source.ranks.advance()
             with reading(shard.path, "part of one source"):
                 columns = {
@@ -89,6 +90,24 @@ class SpanReader:
                 self.source.ranks.advance()
             if (at := at + len(batch)) >= rows and is_cut:
                 return
+
+
+def _even(batches: Iterator[pa.RecordBatch], step: int) -> Iterator[pa.RecordBatch]:
+    """In batches of `step` rows, as where a reader ends one depends on the columns it reads."""
+
+    def joined(parts: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+        if len(parts) < 2:
+            return parts
+        return list(pa.Table.from_batches(parts).combine_chunks().to_batches())
+
+    pending: list[pa.RecordBatch] = []
+    for batch in batches:
+        if len(batch) < (room := step - sum(map(len, pending))):
+            pending.append(batch)
+            continue
+        yield from joined([*pending, batch[:room]])
+        pending = [batch[room:]] if len(batch) > room else []
+    yield from joined(pending)
 
 
 def _blank(rows: range, step: int) -> Iterator[pa.RecordBatch]:

@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep import account, limits
-from calsweep.batches import Passes
 from calsweep.config.schema import Config
 from calsweep.fold import added
 from calsweep.inputs import Inputs
@@ -25,6 +24,7 @@ from calsweep.kinds.multilabel import by_class
 from calsweep.lazy import torch
 from calsweep.measure import measure
 from calsweep.monitor import Monitor
+from calsweep.passes import Passes
 from calsweep.plan import Plan
 from calsweep.planner import make_plan, need_of
 from calsweep.read.chunks import SEQUENCE, Chunk
@@ -104,7 +104,9 @@ class Folded:
             ]
             count = census.slices[slicing.number].counts if slicing.number else reader.rows_by_model
             slices.append(pa.table([*values, count], [*by, *slicing.values, _COUNT]))
-        return cls(counts, slices, summary, has_ids, list(passes.doubts())).in_types(layout)
+        return cls(counts, slices, summary, has_ids, list(passes.doubts(summary.signs))).in_types(
+            layout
+        )
 
     def rows_by_model(self) -> dict[tuple[str | None, ...], int]:
         *values, counts = _columns(self.slices[0])
@@ -127,7 +129,9 @@ class Folded:
             codes = np.arange(len(self.slices[number]), dtype=np.int32)
             slicings[number] = renumbered(part, codes, len(codes), turn)
         infinite = dict(self.summary.infinite_nll)
-        summary = replace(self.summary, slicings=slicings, rows=[], infinite_nll=infinite)
+        summary = replace(
+            self.summary, slicings=slicings, rows=[], infinite_nll=infinite, signs=None
+        )
         return Folded(self.counts, list(self.slices), summary, self.has_ids, self.doubts)
 
     def __iadd__(self, other: Self) -> Self:

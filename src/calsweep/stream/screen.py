@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from calsweep.batches import Batch, Passes
+from calsweep.batch import Batch
 from calsweep.config.schema import Data
 from calsweep.keys import Role
 from calsweep.lazy import torch
 from calsweep.monitor import Monitor
+from calsweep.passes import Passes
 from calsweep.plan import Plan
 from calsweep.read.chunks import Chunk
 
@@ -38,7 +39,7 @@ def check_predictions(plan: Plan) -> None:
     """Raise for the first bad row, unless such rows are dropped. The plan has checked the keys."""
 
     def check(batch: Batch) -> None:
-        batch.valid_rows(batch.kind.stored_scores(batch.prepared, batch.labels).invalid)
+        batch.valid_rows(batch.stated_scores().invalid)
 
     if plan.config.data.invalid == "error":
         Passes(plan, plan.evaluated, Monitor()).fold([Role.EVALUATED, Role.FIT], check, "check")

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from calsweep.batches import Batch
+from calsweep.batch import Batch
 from calsweep.fit.curves import Parameters
 from calsweep.fit.maps import Uncalibrated, calibrate
 from calsweep.lazy import torch
@@ -24,9 +24,7 @@ def answers_of(
     calibrated = stated = kind.probabilities(prepared)
     answer = (stated.argmax(1) if kind.has_classes else torch.ones_like(batch.labels)).long()
     if fits is not None:
-        seen = Uncalibrated(
-            kind, prepared, batch.lengths, kind.stored_scores(prepared, batch.labels).confidence
-        )
+        seen = Uncalibrated(kind, prepared, batch.lengths, batch.stated_scores().confidence[0])
         calibrated = calibrate(calibrator, fits, groups, seen).logits.double().softmax(1)
     return {
         "answer": answer,

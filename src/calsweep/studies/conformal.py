@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from calsweep import machine
-from calsweep.batches import Batch
+from calsweep.batch import Batch
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, require
 from calsweep.keys import Floats, concatenate, take

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep import limits
-from calsweep.batches import Batch
+from calsweep.batch import Batch
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted, listing, require
 from calsweep.gate.check import RESOLVING

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import polars as pl
 
-from calsweep.batches import Batch
+from calsweep.batch import Batch
 from calsweep.bootstrap import Bootstrap
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, require

@@ -75,11 +75,11 @@ class Robustness(Study):
     def sums(cls, plan: Plan) -> dict[str, Summed]:
         if (ordered := _ordered(plan)) is None:
             return {}
-        slicing, _, of_slice = ordered
+        slicing, levels, of_slice = ordered
         columns = "correct", "confidence", "outcome"
         return {
             "conditions": Summed(
-                columns, codes=lambda keys: of_slice.take(keys.slice_codes(slicing))
+                columns, None, lambda keys: of_slice.take(keys.slice_codes(slicing)), len(levels)
             )
         }
 

@@ -12,7 +12,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from calsweep import limits
-from calsweep.batches import Batch, Passes
+from calsweep.batch import Batch
 from calsweep.bootstrap import Bootstrap
 from calsweep.config.schema import Config, Content, Use
 from calsweep.errors import InputError
@@ -23,6 +23,7 @@ from calsweep.keys import Floats, Role
 from calsweep.keys.slices import Slice, joined, slices_of
 from calsweep.metrics.estimate import Better, MetricValues
 from calsweep.monitor import Monitor
+from calsweep.passes import Passes
 from calsweep.plan import Plan
 from calsweep.read.columns import Indices, floats, texts
 from calsweep.read.source import Source

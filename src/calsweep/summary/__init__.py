@@ -10,9 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from calsweep.keys import Floats, Keys
+from calsweep.keys import Floats
 from calsweep.keys.counts import Grouped, Largest
-from calsweep.read.columns import Codes, count_codes
 from calsweep.summary.far import FarLabels
 from calsweep.summary.levels import MergedLevels
 from calsweep.summary.rows import Calibrator, Rows
@@ -36,22 +35,6 @@ class Sizes:
     squares: Floats  # of its rows' weights
     units: Grouped | None  # with data.id: the weight of each unit in each slice
     closed: Floats | None = None  # `unit_sizes`, in place of `units` once no unit can grow
-
-    @classmethod
-    def of(cls, keys: Keys, codes: Codes, size: int, by_unit: bool) -> "Sizes":
-        """Row i is in the slice codes[i]."""
-        rows, weights, units = count_codes(codes, size), keys.weight, None
-        if by_unit:
-            frame = {
-                "group": codes,
-                "unit": keys.unit,
-                "weight": 1.0 if weights is None else weights,
-            }
-            units = cls.by_unit(pl.DataFrame(frame))
-        if weights is None:
-            return cls(rows, rows.astype(float), rows.astype(float), units)
-        weight, squares = (count_codes(codes, size, terms) for terms in (weights, weights**2))
-        return cls(rows, weight, squares, units)
 
     @staticmethod
     def by_unit(rows: pl.DataFrame) -> Grouped:
@@ -80,9 +63,10 @@ class SlicingSummary:
 
 @dataclass
 class Summary:
-    slicings: dict[int, SlicingSummary]
-    rows: list[Rows]  # empty unless the plan keeps them
-    dropped: int  # evaluated rows with a bad prediction
-    dropped_unlabelled: int
-    infinite_nll: dict[Calibrator, int]  # rows whose label has probability 0
+    slicings: dict[int, SlicingSummary] = field(default_factory=dict)
+    rows: list[Rows] = field(default_factory=list)  # empty unless the plan keeps them
+    dropped: int = 0  # evaluated rows with a bad prediction
+    dropped_unlabelled: int = 0
+    infinite_nll: dict[Calibrator, int] = field(default_factory=dict)  # rows of probability 0
     far: FarLabels | None = None
+    signs: npt.NDArray[np.int64] | None = None  # see kinds/misread.py

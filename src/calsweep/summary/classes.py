@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calsweep import limits
+from calsweep import kernels, limits
 from calsweep.binning import Binning, Cuts, all_cuts
-from calsweep.kernels.interface import sum_rows
 from calsweep.keys import Keys
 from calsweep.lazy import Tensor, torch
 from calsweep.read.columns import Codes
@@ -48,7 +47,8 @@ class ClassSums:
         classes, what = self._small.shape[1], "classwise_ece: slices × classes"
         limits.enforce(groups * classes, limits.CLASS_SUMS, what, "Use fewer slices.")
         present, numbers = np.unique(codes, return_inverse=True)
-        pooled = sum_rows(self._small, send(numbers, self._small.device), len(present))
+        numbers = send(numbers.astype(np.int32), device := self._small.device)
+        pooled = kernels.for_device(device).sum_rows(self._small, numbers, len(present))
         large = self._cells * (groups * buckets) + places[self._rows]
         return {
             "large": Sums(groups, buckets, large, self._terms),  # residual, variance

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 
-from calsweep import kernels
-from calsweep.kernels.interface import Summands
+from calsweep.kernels.tables import Layout, Table
 from calsweep.keys import Floats, Keys
+from calsweep.keys.batch import BatchKeys
 from calsweep.lazy import Tensor, cpu, torch
-from calsweep.read.columns import Codes, Indices, order_by_code
-from calsweep.transfer import send
+from calsweep.read.columns import Indices, order_by_code
 
 Slots = npt.NDArray[np.int64]
 Column = Tensor | npt.NDArray[Any]
@@ -29,7 +28,8 @@ class Summed(NamedTuple):
 
     columns: tuple[str, ...]  # fields of the rows' scores, or "weight" if they have one
     cuts: Floats | None = None
-    codes: Callable[[Keys], npt.NDArray[np.integer]] | None = None
+    codes: Callable[[Keys | BatchKeys], Any] | None = None
+    code_count: int | None = None  # that they are below, where that is known beforehand
     only_wholes: bool = False
 
     @property
@@ -45,7 +45,7 @@ class Summed(NamedTuple):
 
     def cells_of(self, keys: Keys, columns: Sequence[Column]) -> npt.NDArray[np.integer] | None:
         if self.codes:
-            return self.codes(keys)
+            return np.asarray(self.codes(keys))
         return None if self.cuts is None else cpu.find_cells(on_host(columns[0]), self.cuts)
 
 
@@ -66,6 +66,11 @@ class Sums:
         self._lists = [] if slots is None else [(slots, terms)]
         self._merged, self._pending = 0, 0 if slots is None else len(slots)
         self._size = len(terms) if slots is None else self._whole_cells(slots.max(initial=0) + 1)
+
+    @classmethod
+    def of(cls, table: Table, groups: int, layout: Layout) -> Self:
+        terms = table.terms if table.slots is None else table.terms.T
+        return cls(groups, layout.buckets, table.slots, terms)
 
     @property
     def cells(self) -> int:
@@ -107,8 +112,8 @@ class Sums:
 
     def _joined(self) -> tuple[Slots, Floats]:
         slots, terms = (np.concatenate(part, axis=-1) for part in zip(*self._lists, strict=True))
-        self._lists = [(slots, terms)]
-        return slots, terms
+        self._lists = [(slots, np.ascontiguousarray(terms))]
+        return self._lists[0]
 
     def _merge(self) -> None:
         slots, terms = self._joined()
@@ -164,50 +169,6 @@ class Sums:
 def _filled(table: Floats) -> tuple[Slots, Floats]:
     slots = np.flatnonzero(table.any(axis=1))
     return slots, table[slots].T
-
-
-class BatchSums:
-    """One batch's rows, to be summed under any slicing. The terms are the weight, each column
-    times it, and for weighted rows last their count."""
-
-    def __init__(self, summed: Summed, keys: Keys, columns: Sequence[Column]) -> None:
-        self._summed, self._keys, self._columns = summed, keys, columns
-        self._entries: tuple[npt.NDArray[np.integer] | None, Floats] | None = None
-
-    def by(self, places: Codes, groups: int, buckets: int, table: Tensor | None = None) -> Sums:
-        """`places` is each row's group·buckets + bucket. Give the `table` if it has been made."""
-        if table is not None or (table := self.table(places, groups * buckets)) is not None:
-            return Sums(groups, buckets, None, on_host(table).T)
-        self._entries = row_cells, terms = self._entries or self._cells_and_terms()
-        slots = places.astype(np.int64)
-        if row_cells is not None:
-            slots += row_cells * np.int64(groups * buckets)
-        return Sums(groups, buckets, slots, terms)
-
-    def _cells_and_terms(self) -> tuple[npt.NDArray[np.integer] | None, Floats]:
-        weights, columns = self._keys.weight, list(map(on_host, self._columns))
-        terms = np.empty((1 + len(columns) + (weights is not None), len(self._keys)))
-        terms[0] = terms[-1] = 1
-        for index, column in enumerate(columns, 1):
-            terms[index] = column
-        if weights is not None:
-            terms[:-1] *= weights
-        return self._summed.cells_of(self._keys, columns), terms
-
-    def table(self, places: Codes, count: int) -> Tensor | None:
-        """[V, slots], summed on the device that has the rows. None unless they outnumber slots."""
-        if not (cells := self._summed.cells) or cells * count > len(places):
-            return None
-        there = functools.partial(send, device=torch.as_tensor(self._columns[0]).device)
-        cuts, weights = self._summed.cuts, self._keys.weight
-        columns = list(map(there, self._columns))
-        inner = there(np.empty(0) if cuts is None else cuts)
-        jobs = [Summands(columns, None if weights is None else there(weights), inner)]
-        jobs += [Summands(columns[:1], None, inner)] * (weights is not None)
-        tally = kernels.for_device(inner.device).tally
-        buckets = there(places.astype(np.int32, copy=False))
-        sums, *counts = (tally(summands, buckets, count).sums for summands in jobs)
-        return (torch.cat([sums, counts[0][:1]]) if counts else sums).flatten(1)
 
 
 def on_host(column: Column) -> npt.NDArray[Any]:

@@ -49,7 +49,7 @@ class Labels:
 
     @staticmethod
     def summed(plan: Plan) -> Summed:
-        return Summed((), codes=lambda keys: keys.label)
+        return Summed((), codes=lambda keys: keys.label, code_count=plan.kind.classes)
 
 
 class TrueLabels(Labels):
@@ -62,4 +62,4 @@ class TrueLabels(Labels):
         if (truths := plan.evaluated.census.truths) is None:
             return Labels.summed(plan)
         known = truths.frame()["truth"].sort().to_numpy()
-        return Summed((), codes=lambda keys: known.searchsorted(np.asarray(keys.truth)))
+        return Summed((), None, lambda keys: known.searchsorted(np.asarray(keys.truth)), len(known))

@@ -186,12 +186,12 @@ class RowSample(Sample):
         """Sum the columns, in the cells that `codes` number from 0."""
         (places, buckets), bootstrap = self._buckets, self.bootstrap
         count = bootstrap.buckets if buckets is None else len(buckets)
-        tensors = [torch.from_numpy(np.require(column, requirements="W")) for column in columns]
-        weights = None if self.weights is None else torch.from_numpy(self.weights)
-        plain = Summands(tensors, weights, torch.empty(0, dtype=torch.float64))
 
         def by_unit() -> Floats:
+            tensors = [torch.from_numpy(np.require(column, requirements="W")) for column in columns]
+            weights = None if self.weights is None else torch.from_numpy(self.weights)
             if codes is None:
+                plain = Summands(tensors, weights, torch.empty(0, dtype=torch.float64))
                 return bootstrap.resample_rows(plain, self.row_units)
             # The kernel finds cells by a first column.
             position, cuts = (torch.from_numpy(x / cells) for x in (codes, np.arange(cells - 1)))
@@ -199,7 +199,7 @@ class RowSample(Sample):
             return np.delete(bootstrap.resample_rows(summands, self.row_units), 1, axis=0)
 
         slots = places if codes is None else codes.astype(np.int32) * np.int32(count) + places
-        sums = cpu.tally(plain, torch.from_numpy(slots), cells * count).sums.numpy()
+        sums = cpu.sum_by_slot(list(columns), self.weights, slots, cells * count)
         counts = np.array([self.rows]) if codes is None else np.bincount(codes, minlength=cells)
         exact = by_unit if bootstrap.is_exact else None
         return Tally(sums.reshape(-1, cells, count), counts, bootstrap, buckets, exact)

@@ -7,29 +7,30 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from calsweep import limits, machine
-from calsweep.errors import FIX_OR_DROP, InputError, listing
+from calsweep.batch import Batch, Decoded
+from calsweep.errors import InputError, InvalidRowError, listing
 from calsweep.fold import added
-from calsweep.keys import Keys, Role, as_index, take
+from calsweep.keys import Role, as_index
+from calsweep.keys.batch import BatchKeys
 from calsweep.keys.counts import Largest
-from calsweep.lazy import Tensor, driver, torch
+from calsweep.kinds.misread import Signs
+from calsweep.lazy import driver, torch
 from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Plan
 from calsweep.read.columns import Mask
-from calsweep.read.source import BATCH_BYTES, BATCH_ROWS, Buffers, Partition
-from calsweep.read.tensors import Block, to_blocks
-from calsweep.transfer import send
+from calsweep.read.source import BATCH_BYTES, BATCH_ROWS, Buffers, Partition, RawBatch
+from calsweep.read.tensors import to_blocks
 
 Part = TypeVar("Part")
 
-# On a GPU a batch costs a dozen launches whatever its size, so batches are larger.
+# On a GPU a batch costs a few launches whatever its size, so batches are larger.
 _LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
-_KEY_BYTES = 32  # of a cached row, roughly
+_KEY_BYTES = 32  # of a cached row, at most about
 _FEWEST_SUSPECTS = 30  # rows, below which chance could make them look misread
 
 
@@ -40,121 +41,20 @@ def buffers_for(device: torch.device, resident: torch.device | None) -> Buffers:
     return Buffers(BATCH_BYTES * larger, functools.partial(driver.pinned, device))
 
 
-class _Decoded(NamedTuple):
-    block: Block
-    keys: Keys
-    columns: dict[str, pa.Array]  # that the plan keeps
-    decoder: str | None
-
-
-class Batch:
-    """The rows of one pass among some consecutive ones."""
-
-    def __init__(self, decoded: _Decoded, chosen: Mask, dataset: Dataset) -> None:
-        (start, values, lengths), rows = decoded.block, as_index(chosen)
-        self.keys, self._dataset = take(decoded.keys, rows), dataset
-        self.kind, device = dataset.reader.kind, values.device
-        self._columns, self._start = decoded.columns, start
-        if isinstance(rows, slice):
-            self._stored = values = values[rows]
-        else:
-            self._stored = values = values.index_select(0, send(rows, device))
-        lengths = None if lengths is None else lengths[rows]
-        width = self.kind.classes_in(values)
-        self.classes = np.array([width], np.int32) if lengths is None else lengths  # by row
-
-        labels = self.keys.label
-        unfit = (labels < 0) | (labels >= self.classes)
-        if self.kind.positive and self.kind.classes is None:
-            unfit |= self.classes != 2
-        if unfit.any():  # kernels take only labels in range, and NaN makes them flag the row
-            labels, by_row = np.where(unfit, np.int32(0), labels), (-1, 1)[: values.ndim]
-            values = values.masked_fill(send(unfit, device).view(by_row), math.nan)
-        if width == 1:
-            values = torch.nn.functional.pad(values, (0, 1), value=-math.inf)
-            lengths = np.ones(len(values), np.int32)
-        self.labels = send(labels, device)
-        self.lengths = None if lengths is None else send(lengths, device)
-        self.prepared = self.kind.prepare(values, self.lengths)
-
-    def columns(self) -> dict[str, pa.Array]:
-        rows = self.keys.row - self._start
-        return {name: column.take(rows) for name, column in self._columns.items()}
-
-    def valid_rows(self, invalid: Tensor, among: Mask | None = None) -> Mask:
-        """Given the rows that a kernel flagged. Raises for the first, unless they are dropped."""
-        flagged = invalid.cpu().numpy()
-        rows = np.flatnonzero(flagged if among is None else flagged & among)
-        if len(rows):
-            drops = self.kind.data.invalid == "drop"
-            self._refuse_other_numberings(rows if drops else rows[:1])
-            if not drops:
-                raise self._describe(rows[0])
-        return ~flagged
-
-    def _refuse_other_numberings(self, rows: np.ndarray) -> None:
-        """For labels of 1..K, or of ±1. Dropping such rows would lose a class, so this is refused
-        under `drop` too."""
-        keys, zeros = take(self.keys, rows), self._dataset.census.zeros
-        classes = np.broadcast_to(self.classes, len(self.keys))[rows]
-        role = Role.FIT if keys.role[0] == Role.FIT else Role.EVALUATED
-        lacks_zero = zeros[role][keys.model] == 0
-        for at in np.flatnonzero((keys.label == -1) & (classes == 2) & lacks_zero)[:1]:
-            raise self._bad_label(
-                rows[at],
-                "the labels have -1 and no 0, but classes are numbered 0..1. If -1 is a class, set "
-                "'data.classes=[-1,1]'. Only if it marks rows to skip, set data.ignore_label.",
-            )
-        for at in np.flatnonzero((keys.label == classes) & (classes > 0) & lacks_zero)[:1]:
-            last = int(keys.label[at])
-            listed = ",".join(map(str, range(1, last + 1))) if last <= 12 else f"1,2,...,{last}"
-            raise self._bad_label(
-                rows[at],
-                f"the labels run 1..{last}, but classes are numbered 0..{last - 1}. Subtract 1 "
-                f"from them, or set 'data.classes=[{listed}]'.",
-            )
-
-    def _describe(self, row: int) -> InputError:
-        label, kind = int(self.keys.label[row]), self.kind
-        classes = int(np.broadcast_to(self.classes, len(self.keys))[row])
-        if classes and not 0 <= label < classes:
-            return self._bad_label(
-                row,
-                f"the label {label} is outside 0..{classes - 1}, as the row has {classes} classes. "
-                f"If labels are numbered otherwise, list them in data.classes; if {label} marks "
-                f"rows to skip, set data.ignore_label={label}; or use data.invalid=drop.",
-            )
-        values = (self._stored[row, :classes] if kind.is_vector else self._stored[row]).cpu()
-        if not classes:
-            complaint = f"the prediction is null or empty. {FIX_OR_DROP}"
-        elif kind.positive and classes != 2:
-            complaint = f"data.target=positive needs 2 classes, not {classes}. Use data.target=top."
-        else:
-            complaint = kind.explain(values)
-        at_fault = (values.isnan() | values.isposinf()).int().argmax() if kind.columns[1:] else 0
-        return self._dataset.reader.source.bad_row(
-            kind.columns[at_fault], self.keys.row[row], complaint
-        )
-
-    def _bad_label(self, row: int, complaint: str) -> InputError:
-        column = next(iter(self.kind.label_columns.values()))
-        return self._dataset.reader.source.bad_row(column, self.keys.row[row], complaint)
-
-
 class Passes:
     """Folds over one source. What the next one will need is kept, as far as there is room."""
 
     def __init__(self, plan: Plan, dataset: Dataset, monitor: Monitor) -> None:
         self._plan, self._dataset, self._monitor = plan, dataset, monitor
         self.source, self.kind = dataset.reader.source, dataset.reader.kind
+        self.census = dataset.census
         device, resident = plan.device, self.source.resident
         self._uploader = driver.Uploader(device) if device.type == "cuda" else None
         self._is_in_place = resident == device
         self._batch_bytes = buffers_for(device, resident).size
         self._lengths: dict[str, Largest] = {}  # by file: the longest row, and minus the shortest
         self.decoders: set[str] = set()  # that have read its predictions
-        self._misreadings: set[str | None] = set()  # None, once a batch looks as it should
-        self._cached: dict[int, list[_Decoded]] = {}
+        self._cached: dict[int, list[Decoded]] = {}
         self._lock, self._room, self.is_cached = threading.Lock(), 0, False
         if dataset is plan.fitted:
             self._size_the_cache()
@@ -194,45 +94,130 @@ class Passes:
         *,
         again: bool = False,
         everywhere: bool = True,
+        in_place: bool = False,
+        rest: Callable[[], Part | None] = lambda: None,
     ) -> Part:
         """Add up `summarise` over the rows with these roles. `again` says that a pass follows.
 
-        Unless the sum is wanted `everywhere`, ranks but the first get None.
+        Unless the sum is wanted `everywhere`, ranks but the first get None. `in_place` is as for
+        `Batch`, and `rest` gives what `summarise` has left on the card.
         """
-        advance = self._monitor.task(task, int(self._dataset.census.rows[list(roles)].sum()))
+        advance = self._monitor.task(task, int(self.census.rows[list(roles)].sum()))
 
-        def visit(decoded: _Decoded) -> dict[str, Any] | None:
+        def visit(decoded: Decoded) -> dict[str, Any] | None:
             if not (chosen := decoded.keys.has_role(*roles)).any():
                 return None
-            batch = Batch(decoded, chosen, self._dataset)
-            part = summarise(batch)
-            file = "" if self.kind.classes else self.source.locate(decoded.block.start)[0]
-            advance(len(batch.keys))
-            filled = batch.classes[batch.classes > 0]
-            lengths = {file: Largest([filled.max(), -filled.min()])} if len(filled) else {}
+            batch = Batch(self._plan, self._dataset, decoded, chosen, in_place)
+            if self.kind.data.invalid == "drop":
+                batch.refuse_other_numberings()
+            try:
+                part = summarise(batch)
+            except InvalidRowError as invalid:
+                raise batch.error_for(invalid.row) from None
+            advance(batch.size)
+            lengths = self._lengths_in(decoded, chosen)
             return {"part": part, "lengths": lengths, "decoders": {decoded.decoder: 1}}
 
+        def left_on_the_card() -> dict[str, Any]:
+            try:
+                return {"part": rest(), "lengths": {}, "decoders": {}}
+            except InvalidRowError as invalid:
+                raise self._error_for(invalid.row) from None
+
         holding = self._holding(roles)
-        to_decode = sum(p.size for p, _ in holding if not (self._uploader and self._is_on_card(p)))
-        rows = 0 if self._uploader else sum(p.stop - p.start for p, _ in holding)
-        further = max(to_decode // self._batch_bytes, rows // (2 * BATCH_ROWS))
-        workers = min(torch.get_num_threads(), 1 + further)
-        if self._uploader and sum(p.size for p, _ in holding) > self._batch_bytes:
-            workers = max(workers, 2)  # one queues work for the card while the other awaits its own
-        total: dict[str, Any] = self.source.ranks.fold(
-            task,
-            [self._batches(partition, last, again) for partition, last in holding],
-            visit,
-            workers,
-            self._uploader.enter_thread if self._uploader else lambda: None,
-            everywhere=everywhere,
-        ) or {"part": None, "lengths": {}, "decoders": {}}
-        self._lengths = added(self._lengths, total["lengths"])
-        self.decoders.update(filter(None, total["decoders"]))
+        partitions = [self._batches(partition, last, again) for partition, last in holding]
+        total = self._fold(
+            task, partitions, visit, self._workers(holding), left_on_the_card, everywhere
+        )
+        if total:
+            self._lengths = added(self._lengths, total["lengths"])
+            self.decoders.update(filter(None, total["decoders"]))
         self._check_shards()
         if not again:
             self.release()
-        return total["part"]  # type: ignore[no-any-return]
+        return total and total["part"]  # type: ignore[no-any-return]
+
+    def fold_sample(
+        self,
+        role: Role,
+        rows: int,
+        summarise: Callable[[Batch], Part],
+        rest: Callable[[], Part | None],
+    ) -> Part | None:
+        """As `fold` in place, over about this many rows from the starts of some partitions."""
+        holding, models = self._holding([role]), self._plan.models.size
+        rows = math.ceil(rows / self.source.ranks.size)
+        row_bytes = max((p.size / (p.stop - p.start) for p, _ in holding), default=0)
+        batches = rows / min(BATCH_ROWS, self._batch_bytes / max(1, row_bytes))
+        # Each place costs the decoding of a whole batch. Models often come one after another.
+        count = min(len(holding), max(math.ceil(2 * batches), 2 * models - 1))
+        places = [holding[(2 * at + 1) * len(holding) // (2 * count)] for at in range(count)]
+
+        def first_rows(partition: Partition) -> Iterator[Batch]:
+            wanted = math.ceil(rows / count)
+            for decoded in self._decode(partition):
+                chosen = decoded.keys.has_role(role)
+                chosen[np.flatnonzero(chosen)[wanted:]] = False
+                if chosen.any():
+                    yield (batch := Batch(self._plan, self._dataset, decoded, chosen, True))
+                    if not (wanted := wanted - batch.size):
+                        return
+
+        partitions = [first_rows(partition) for partition, _ in places]
+        workers = max(1, min(count, torch.get_num_threads()))
+        return self._fold("a sample", partitions, summarise, workers, rest, True)  # type: ignore[no-any-return]
+
+    def fold_keys(self, role: Role, summarise: Callable[[BatchKeys], Part], step: str) -> Part:
+        """Add up `summarise` over the keys of the rows with this role, for the first rank."""
+        reader = self._dataset.reader
+
+        def visit(batch: tuple[RawBatch, BatchKeys]) -> Part:
+            keys = self._with_groups(*batch)
+            return summarise(keys[as_index(keys.has_role(role))])
+
+        partitions = [reader.read(partition, False) for partition, _ in self._holding([role])]
+        return reader.fold_keys(step, partitions, visit, everywhere=False)
+
+    def _fold(
+        self,
+        step: str,
+        partitions: Sequence[Iterator[Any]],
+        visit: Callable[[Any], Any],
+        workers: int,
+        rest: Callable[[], Any],
+        everywhere: bool,
+    ) -> Any:
+        def paced(item: Any) -> Any:
+            part = visit(item)
+            if self._uploader:
+                self._uploader.keep_pace()
+            return part
+
+        enter = self._uploader.enter_thread if self._uploader else lambda: None
+        ranks = self.source.ranks
+        return ranks.fold(step, partitions, paced, workers, enter, everywhere=everywhere, rest=rest)
+
+    def _workers(self, holding: list[tuple[Partition, int]]) -> int:
+        to_decode = sum(p.size for p, _ in holding if not (self._uploader and self._is_on_card(p)))
+        rows = 0 if self._uploader else sum(p.stop - p.start for p, _ in holding)
+        further = max(to_decode // self._batch_bytes, rows // (2 * BATCH_ROWS))
+        return min(torch.get_num_threads(), 1 + further)
+
+    def _lengths_in(self, decoded: Decoded, chosen: Mask) -> dict[str, Largest]:
+        start, values, lengths = decoded.block
+        lengths = np.array([self.kind.classes_in(values)]) if lengths is None else lengths[chosen]
+        file, filled = (
+            "" if self.kind.classes else self.source.locate(start)[0],
+            lengths[lengths > 0],
+        )
+        return {file: Largest([filled.max(), -filled.min()])} if len(filled) else {}
+
+    def _error_for(self, row: int) -> InputError:
+        """Decode an invalid row again, to say what is wrong with it."""
+        partition = next(p for p in self._dataset.reader.partitions if p.start <= row < p.stop)
+        decoded = next(each for each in self._decode(partition) if row in each.keys.rows)
+        chosen = decoded.keys.numbers == row
+        return Batch(self._plan, self._dataset, decoded, chosen).error_for(row)
 
     def check_classes(self) -> None:
         if self.kind.columns and self.classes:
@@ -262,7 +247,7 @@ class Passes:
         )
         return [pair for pair in zip(reader.partitions, lasts, strict=True) if pair[1] >= 0]
 
-    def _batches(self, partition: Partition, last_row: int, keep: bool) -> Iterator[_Decoded]:
+    def _batches(self, partition: Partition, last_row: int, keep: bool) -> Iterator[Decoded]:
         if partition.start in self._cached:
             yield from self._cached[partition.start] if keep else self._cached.pop(partition.start)
         elif keep and self._reserve(reserved := self._cost(partition)):
@@ -291,33 +276,34 @@ class Passes:
             self._room -= size if fits else 0
             return fits
 
-    def _decode(self, partition: Partition) -> Iterator[_Decoded]:
+    def _decode(self, partition: Partition) -> Iterator[Decoded]:
         plan, reader = self._plan, self._dataset.reader
         kept = plan.keeps.columns if reader.is_evaluated else ()
         for raw, keys in reader.read(partition, True, kept):
-            keys = plan.with_groups(keys, raw.keys) if reader.is_evaluated else keys
+            keys = self._with_groups(raw, keys)
             # A log with no predictions is scored as a confidence that never varies.
             stored = self.kind.as_numbers(raw.predictions) or [
                 torch.full((raw.rows,), 0.5, dtype=torch.float64)
             ]
             for block in to_blocks(raw.start, stored):
                 rows = slice(block.start - raw.start, block.start - raw.start + len(block.values))
-                is_on_host = block.values.device.type == "cpu"
-                if is_on_host and None not in self._misreadings and reader.is_evaluated:
-                    self._misreadings.add(self.kind.misreading(block.values))
-                if self._uploader and is_on_host:
+                if self._uploader and block.values.device.type == "cpu":
                     values = self._uploader.upload(block.values)
                 else:
                     values = block.values.to(plan.device)
                 columns = {name: raw.keys[name][rows] for name in kept}
                 block = block._replace(values=values)
-                yield _Decoded(block, take(keys, rows), columns, raw.decoder)
+                yield Decoded(block, keys[rows], columns, raw.decoder)
 
-    def doubts(self) -> Iterator[str]:
-        """Warnings that the predictions may have been misread. Call it after a pass."""
+    def _with_groups(self, raw: RawBatch, keys: BatchKeys) -> BatchKeys:
+        return self._plan.with_groups(keys, raw.keys) if self._dataset.reader.is_evaluated else keys
+
+    def doubts(self, signs: Signs | None) -> Iterator[str]:
+        """Warnings that the predictions may have been misread, given a whole pass's signs."""
         kind, config = self.kind, self._plan.config
-        if len(self._misreadings) == 1 and self.source.rows >= _FEWEST_SUSPECTS:
-            yield from (f"Column {kind.columns[0]!r} {m}" for m in self._misreadings if m)
+        is_suspect = signs is not None and self.source.rows >= _FEWEST_SUSPECTS
+        if is_suspect and (misreading := kind.misreading(signs, self.classes)):  # type: ignore[arg-type]
+            yield f"Column {kind.columns[0]!r} {misreading}"
         if kind.has_arbitrary_order:
             yield (
                 f"The labels 0, 1, ... are taken for {listing(kind.columns, 5)}, in the order of "

@@ -1,0 +1,93 @@
+"""How many units each slice has, and how uneven they are, which clustered intervals need.
+
+Units are counted from the keys alone, unless some rows have turned out not to count.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from calsweep.batch import Batch
+from calsweep.keys import Floats, Role, take
+from calsweep.keys.batch import BatchKeys
+from calsweep.keys.pairs import Paired, Pairs, run_starts, sum_over_units
+from calsweep.passes import Passes
+from calsweep.plan import Plan
+from calsweep.read.columns import Mask, count_codes
+from calsweep.summary import Sizes
+
+
+def count_units(
+    plan: Plan,
+    passes: Passes,
+    role: Role,
+    sizes: Sequence[Sizes] | None,
+    slicings: int,
+    counts: Callable[[Batch], Mask] | None,
+) -> None:
+    """Fill in the units of the first slicings' `sizes`, which only the first rank need have.
+
+    `counts` picks the rows that count, if not all with the role do.
+    """
+    is_part, has_ids = plan.source.earlier_rows is not None, bool(plan.config.data.id)
+    if not plan.bootstrap.clustered or plan.bootstrap.is_exact:
+        return
+    if has_ids and not is_part and passes.census.has_distinct_units:
+        return
+
+    def fold(of_runs: Callable[[int, Paired], Any]) -> Any:
+        def of_keys(keys: BatchKeys) -> dict[int, Any] | None:
+            return {n: of_runs(n, _runs(keys, n)) for n in range(slicings)} if len(keys) else None
+
+        if counts is None:
+            return passes.fold_keys(role, of_keys, "the units")
+        return passes.fold(
+            [role],
+            lambda batch: of_keys(batch.compact[np.flatnonzero(counts(batch))]),
+            "units",
+            again=True,
+            everywhere=False,
+        )
+
+    def closed(slicing: int, rows: Paired) -> Floats:
+        return _unit_sizes(rows, len(plan.slicings[slicing]))
+
+    if has_ids and is_part:  # later parts may have more rows of these units
+        for slicing, units in (fold(lambda _, rows: Sizes.by_unit(_frame(rows))) or {}).items():
+            assert sizes
+            sizes[slicing].units = units
+        return
+    if has_ids:
+        room = plan.budget_bytes // (4 * slicings)  # several partitions are under way at once
+        totals = sum_over_units(
+            lambda parts: fold(lambda _, rows: Pairs(rows, parts, room)), closed, plan.source.ranks
+        )
+    else:  # an example's classes are all in one batch
+        totals = fold(closed) or {}
+    for slicing, total in totals.items() if sizes else ():
+        sizes[slicing].closed = total  # type: ignore[index]
+
+
+def _runs(keys: BatchKeys, slicing: int) -> Paired:
+    """The rows' units, slices and weights. Where most rows repeat the last pair, runs of them."""
+    rows = Paired(keys.units, keys.slices[slicing - 1] if slicing else keys.model, keys.weight)
+    if 2 * np.count_nonzero(rows.unit[1:] != rows.unit[:-1]) > len(keys):
+        return rows._replace(value=np.ones(len(keys)) if rows.value is None else rows.value)
+    starts = run_starts(rows.unit, rows.code)
+    weights = np.add.reduceat(np.ones(len(keys)) if rows.value is None else rows.value, starts)
+    return take(rows._replace(value=None), starts)._replace(value=weights)
+
+
+def _unit_sizes(rows: Paired, slices: int) -> Floats:
+    """As `Sizes.unit_sizes`."""
+    firsts = rows.firsts()
+    totals = np.bincount(firsts, rows.value, len(firsts))
+    codes = firsts if rows.code is None else rows.code
+    return np.array([count_codes(codes, slices, terms) for terms in (totals > 0, totals**2)], float)
+
+
+def _frame(rows: Paired) -> pl.DataFrame:
+    codes = np.zeros(len(rows.unit), np.int32) if rows.code is None else rows.code
+    return pl.DataFrame({"group": codes, "unit": rows.unit, "weight": rows.value})
