@@ -83,5 +83,5 @@ gate:
   slices: each            # each must pass; pooled asks that none fails, and that their mean passes
 
 device: auto              # a GPU if there is one; or cpu, cuda, cuda:1
-memory_gb: auto           # for cached batches and exact ranks; auto is half of what is free
+memory_gb: auto           # for caches, exact ranks and data.id; auto is half of what is free
 resume: true              # skip jobs that the results folder has, with the same input and config

@@ -5,8 +5,8 @@ and R replicates. float64 predictions are worked on in float64, all others in fl
 rows are float64 or better.
 
 A row is invalid if its label is no class; if its logits hold NaN or +inf, or nothing but -inf; or
-if its probabilities leave [0, 1], or sum further from 1 than rounding explains. On the CPU, a model,
-fold or slice that is out of range raises ValueError. A GPU would have to be waited for, so
+if its probabilities leave [0, 1], or sum further from 1 than rounding explains. On the CPU, a
+model, fold or slice that is out of range raises ValueError. A GPU would have to be waited for, so
 there it leaves its row out.
 """
 

@@ -123,9 +123,8 @@ def add_scores(
             _add(next(means), slots, [*columns, confidence * outcome], keys, rows)
         for slots in _slots(keys, layout, cells):
             _add(next(bins), slots, of_bins, keys, rows)
-        for worst, codes in zip(
-            tables.worst_nll[which].split(layout.slices), _slices(keys), strict=True
-        ):  # type: ignore[no-untyped-call]
+        by_slicing = torch.split(tables.worst_nll[which], list(layout.slices))
+        for worst, codes in zip(by_slicing, _slices(keys), strict=True):
             worst.scatter_reduce_(0, codes[rows].long(), nll[rows], "amax")
     _note_invalid(tables.faults, keys, invalid)
     tables.signs.add_(signs)

@@ -74,7 +74,7 @@ class Scores(NamedTuple):
 
 
 class Derivatives(NamedTuple):
-    """Each row's NLL and its derivatives in β. The k-th is multiplied by β^k, so none has a unit."""
+    """Each row's NLL and its derivatives in β. The k-th is times β^k, so none has a unit."""
 
     terms: Tensor  # [M, ORDERS, n] float64, and 0 in a row that is not used
     used: Tensor  # [n] bool: the row is valid, and its label's probability is not 0

@@ -1,8 +1,8 @@
 """The tables that kernels sum rows into, on any back end.
 
 A table has some terms in each of its slots. Under a slicing of S slices, a row's slot is
-(cell·S + slice)·buckets + bucket, where the cell is its bin, say, and the bucket a hash of its unit.
-Invalid rows are counted in `faults`, and nowhere else.
+(cell·S + slice)·buckets + bucket, where the cell is its bin, say, and the bucket a hash of its
+unit. Invalid rows are counted in `faults`, and nowhere else.
 """
 
 from __future__ import annotations

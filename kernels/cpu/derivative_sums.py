@@ -50,7 +50,9 @@ class DerivativeArrays(NamedTuple):
         return cls(
             groups,
             with_room(tables.slopes, rows),
-            *map(as_array, (tables.steepest, tables.impossible, tables.faults)),
+            as_array(tables.steepest),
+            as_array(tables.impossible),
+            as_array(tables.faults),
             FAR * as_array(betas)[:, 0].astype(float),
         )
 
@@ -71,7 +73,8 @@ def add_derivatives(
         np.empty((count, ORDERS, BLOCK_ROWS)),
         np.empty(BLOCK_ROWS, np.bool_),
     )
-    _add_derivatives(*map(as_array, derivatives), arrays, sums, *scratch)
+    terms, used, invalid = map(as_array, derivatives)
+    _add_derivatives(terms, used, invalid, arrays, sums, *scratch)
 
 
 @kernel

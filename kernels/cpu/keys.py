@@ -8,6 +8,7 @@ from torch import Tensor
 
 from calsweep.kernels.cpu.hashing import part_of
 from calsweep.kernels.cpu.launch import Array, as_array, inlined, shared
+from calsweep.kernels.cpu.tables import AHEAD
 from calsweep.kernels.interface import check_indices
 from calsweep.kernels.rows import RowKeys, check_keys
 from calsweep.kernels.tables import Layout
@@ -103,7 +104,7 @@ class Block(NamedTuple):
             groups,
             buckets,
             np.zeros((len(keys.sizes), rows), np.int32),
-            *np.zeros((3, rows), np.int64),
+            *np.zeros((3, rows + AHEAD), np.int64),
         )
 
 

@@ -1,6 +1,6 @@
 """A block of stored predictions as logits in the working precision, and the signs of misreading.
 
-Logits in that precision are used where they lie. All else is copied into a block that stays in cache.
+Logits in that precision are used where they lie. All else is copied into a block in cache.
 """
 
 from typing import NamedTuple, Self
@@ -58,9 +58,8 @@ class Stored(NamedTuple):
 
     @property
     def block_rows(self) -> int:
-        return int(
-            np.clip(_BLOCK_VALUES // self.values.shape[1] // WIDTH * WIDTH, WIDTH, BLOCK_ROWS)
-        )
+        tiles = int(_BLOCK_VALUES // self.values.shape[1] // WIDTH)
+        return min(max(1, tiles) * WIDTH, BLOCK_ROWS)
 
 
 class Scratch(NamedTuple):
@@ -76,7 +75,12 @@ class Scratch(NamedTuple):
             np.empty((rows, width), dtype),
             np.empty((rows, max(2, width)), dtype),
             np.empty(NARROW * WIDTH, dtype),
-            Stated(np.empty(rows), *np.empty((2, rows), dtype), np.empty(rows, np.int32)),
+            Stated(
+                np.empty(rows),
+                np.empty(rows, dtype),
+                np.empty(rows, dtype),
+                np.empty(rows, np.int32),
+            ),
         )
 
 

@@ -139,7 +139,7 @@ def _read_row(
 
 @shared
 def _was_rounded(row: Array, off: float) -> bool:
-    """Whether a row is this far from 1 as it was rounded to bfloat16 or in print, and then stored."""
+    """Whether rounding to bfloat16 or in print explains that a row sums this far from 1."""
     for steps in (100, 1000, 10_000):
         was_printed = off <= min(len(row) / steps / 2, MOST_ROUNDING) + 1e-6
         for value in row:

@@ -1,14 +1,15 @@
-"""From predictions and keys to sums of confidence, outcome, NLL and Brier score, at every β at once.
+"""From predictions and keys to sums of confidence, outcome, NLL and Brier score, at every β.
 
 With e_k = exp(β·(z_k − max z)), r = Σ e_k and q = Σ e_k² over all classes but the top one:
 
     confidence = 1/(1 + r)        NLL = log(1 + r) − β·(z_label − max z)
     Brier = (r² + q)/(1 + r)² if the top class is the label, else (1 + q)/(1 + r)² − 2·p_label + 1
 
-Leaving the top class's 1 out of the sums keeps the digits of very confident rows. A block of rows is
-scored into cache. One ending then adds it to the tables, and the other stores it.
+Leaving the top class's 1 out of the sums keeps the digits of very confident rows. A block of rows
+is scored into cache. One ending then adds it to the tables, and the other stores it.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -71,7 +72,7 @@ def score(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
         _run(stored, arrays, betas, signs, outputs, NO_SUMS, start, stop)
         return signs
 
-    signs = np.sum(in_parallel(work, rows, predictions.classes * betas.shape[1]), axis=0)
+    signs = functools.reduce(np.add, in_parallel(work, rows, predictions.classes * betas.shape[1]))
     return Scores(*as_tensors(*outputs, signs))
 
 

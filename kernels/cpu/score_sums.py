@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from calsweep.kernels.cpu.cells import cell_of, grid_of
+from calsweep.kernels.cpu.cells import fill_cells, grid_of
 from calsweep.kernels.cpu.keys import (
     BLOCK_ROWS,
     FAR_LABEL,
@@ -26,6 +26,7 @@ from calsweep.kernels.cpu.tables import (
     NO_TABLES,
     HostTables,
     add_terms,
+    fetch_ahead,
     open_table,
     raise_to,
     with_room,
@@ -112,9 +113,7 @@ def add_block(scores: Array, keys: KeyArrays, block: Block, count: int, sums: Sc
         count = drop_rows(block, block.invalid, count)
     for which in range(len(scores)):
         _check_nll(scores[which, _NLL], which, keys, block, count, sums)
-        confidence, cuts, grid = scores[which, 0], sums.cuts[which], sums.grids[which]
-        for at in range(count):
-            block.cells[at] = cell_of(confidence[at], cuts, grid)
+        fill_cells(scores[which, 0, :count], sums.cuts[which], sums.grids[which], block.cells)
         for slicing in range(len(keys.sizes)):
             number = which * len(keys.sizes) + slicing
             find_slots(keys, block, slicing, count)
@@ -131,9 +130,10 @@ def _check_nll(
     nll: Array, which: int, keys: KeyArrays, block: Block, count: int, sums: ScoreArrays
 ) -> None:
     """Cap the NLLs, and count the far and the infinite ones, which few blocks have."""
+    for at in range(count if sums.most_nll < np.inf else 0):
+        nll[at] = sums.most_nll if nll[at] > sums.most_nll else nll[at]
     far = 0
     for at in range(count):
-        nll[at] = sums.most_nll if nll[at] > sums.most_nll else nll[at]
         far += nll[at] > FAR
     for at in range(count if far else 0):
         if nll[at] == np.inf:
@@ -147,6 +147,7 @@ def _add_means(scores: Array, block: Block, count: int, means: HostTables, numbe
     table = open_table(means, number)
     for at in range(count):
         w, c, y, right = block.weights[at], scores[0, at], scores[1, at], scores[2, at]
+        fetch_ahead(means, table, block.places, at)
         terms = w, w * c, w * y, w * right, w * scores[3, at], w * scores[4, at], w * (c * y), 1.0
         add_terms(means, table, at, block.places[at], terms)
 
@@ -156,8 +157,10 @@ def _add_bins(scores: Array, block: Block, count: int, bins: HostTables, number:
     table = open_table(bins, number)
     if bins.terms.shape[1] == 3:
         for at in range(count):
+            fetch_ahead(bins, table, block.slots, at)
             add_terms(bins, table, at, block.slots[at], (1.0, scores[0, at], scores[1, at]))
         return
     for at in range(count):
         w, c, y = block.weights[at], scores[0, at], scores[1, at]
+        fetch_ahead(bins, table, block.slots, at)
         add_terms(bins, table, at, block.slots[at], (w, w * c, w * y, w * w, 1.0))

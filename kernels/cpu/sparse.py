@@ -6,7 +6,7 @@ Summaries live on the host, so these have no CUDA twins.
 import numpy as np
 
 from calsweep.kernels.cpu.lanes import WIDTH, convert, full, load, multiply_add, store
-from calsweep.kernels.cpu.launch import Array, kernel
+from calsweep.kernels.cpu.launch import Array, in_parallel, kernel
 
 _BLOCK = 2 * WIDTH  # replicates that are summed in registers
 
@@ -44,8 +44,13 @@ def weigh(sums: Array, keys: Array, draws: Array, resamples: int) -> Array:
 
 def count_below(cuts: Array, values: Array) -> Array:
     """numpy's searchsorted for integers, several times as fast on values in no order."""
-    counts = np.zeros(len(values), np.int64)
-    _count_below(np.array(cuts, np.int64), np.require(values, np.int64, ["C", "W"]), counts)
+    counts, cuts = np.zeros(len(values), np.int32), np.array(cuts, np.int64)
+    values = np.require(values, np.int64, ["C", "W"])
+
+    def work(start: int, stop: int) -> None:
+        _count_below(cuts, values[start:stop], counts[start:stop])
+
+    in_parallel(work, len(values), len(cuts).bit_length())
     return counts
 
 

@@ -7,10 +7,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from calsweep.kernels.cpu.lanes import add_floats, store_floats
+from calsweep.kernels.cpu.lanes import add_floats, prefetch, store_floats
 from calsweep.kernels.cpu.launch import Array, inlined
 from calsweep.kernels.tables import Shape, Table
 
+AHEAD = 16
 _CACHE_LINE = 64
 
 
@@ -84,6 +85,13 @@ def raise_to(greatest: Array, codes: Array, values: Array, sign: float) -> None:
         code, value = np.uint64(codes[at]), sign * values[at]
         if not value <= greatest[code] and greatest[code] == greatest[code]:
             greatest[code] = value
+
+
+@inlined
+def fetch_ahead(tables: HostTables, table: Cursor, slots: Array, at: int) -> None:
+    """Begin to fetch a later row's slot. `slots` has AHEAD more entries than rows."""
+    if not table.is_listed:
+        prefetch(tables.terms, (table.start + slots[at + AHEAD]) * tables.terms.shape[1])
 
 
 @inlined

@@ -13,7 +13,7 @@ from calsweep.kernels.cpu.keys import (
     next_block,
     optional,
 )
-from calsweep.kernels.cpu.launch import Array, as_array, kernel
+from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, kernel
 from calsweep.kernels.cpu.tables import HostTables, open_table, with_room
 from calsweep.kernels.interface import check_indices
 from calsweep.kernels.rows import RowKeys
@@ -88,12 +88,17 @@ def sum_by_slot(columns: list[Array], weights: Array | None, slots: Array, size:
     if any(column is not None and column.shape != slots.shape for column in (*columns, weights)):
         raise ValueError("columns and weights need one entry a row")
     sums = np.zeros((1 + len(columns), size))
-    if weights is None:
-        _count(slots, sums[0])
-    else:
-        _add_column(slots, _as_summand(weights), sums[0])
-    for table, column in zip(sums[1:], columns, strict=True):
-        _add_column(slots, _as_summand(column if weights is None else weights * column), table)
+
+    def work(start: int, stop: int) -> None:
+        for table, column in zip(sums[start:stop], [None, *columns][start:stop], strict=True):
+            if column is None and weights is None:
+                _count(slots, table)
+            elif column is None or weights is None:
+                _add_column(slots, _as_summand(weights if column is None else column), table)  # type: ignore[arg-type]
+            else:
+                _add_column(slots, _as_summand(weights * column), table)
+
+    in_parallel(work, len(sums), len(slots))
     return sums
 
 
@@ -115,3 +120,21 @@ def _add_column(slots: Array, terms: Array, table: Array) -> None:
     """The caller has checked the slots."""
     for row in range(len(slots)):
         table[np.uint64(slots[row])] += terms[row]
+
+
+def count_at_least(values: Tensor, least: Tensor) -> Tensor:
+    """For each row of values [n, K], how many are at least its own bound, as int32."""
+    if least.shape != values.shape[:1]:
+        raise ValueError("values need one bound a row")
+    counts = np.empty(len(values), np.int32)
+    _count_at_least(as_array(values), as_array(least, values.dtype), counts)
+    return torch.from_numpy(counts)
+
+
+@kernel
+def _count_at_least(values: Array, least: Array, counts: Array) -> None:
+    for row in range(len(values)):
+        count = 0
+        for index in range(values.shape[1]):
+            count += values[row, index] >= least[row]
+        counts[row] = count

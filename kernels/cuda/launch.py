@@ -17,7 +17,7 @@ def blocks(items: int, threads_each: int = 1) -> int:
 
 
 def launch(program: Program, kernel: str, grid: tuple[int, ...], *arguments: Argument) -> None:
-    """Tensors go as pointers, None as a null pointer, and a number as an int64: a float by its bits."""
+    """Tensors go as pointers, None as a null one, and numbers as int64: a float by its bits."""
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     device = same_gpu(*tensors)
     if not all(tensor.is_contiguous() for tensor in tensors):

@@ -38,10 +38,10 @@ def add_derivatives(
 ) -> None:
     count, rows = betas.shape[1], len(derivatives.invalid)
     check_terms(derivatives.terms, (count, ORDERS, rows), *derivatives[1:])
-    given = *(each.contiguous() for each in (*derivatives, betas.double())), count
+    given = [each.contiguous() for each in (*derivatives, betas.double())]
     of_keys = key_arguments(keys, rows, len(betas) // keys.fold_count, tables.layout)
     more = *of_keys, *derivative_arguments(tables, betas)
-    launch(PROGRAM, "add_derivatives", (blocks(rows),), *given, *more)
+    launch(PROGRAM, "add_derivatives", (blocks(rows),), *given, count, *more)
 
 
 def add_columns(

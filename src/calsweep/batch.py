@@ -65,13 +65,22 @@ class Batch:
     def row_keys(self) -> RowKeys:
         """Without the slices, which only the last pass needs."""
         keys, labels = self.compact, self.compact.label
-        could_be_misread = self.lengths is not None or self.kind.classes is None
-        if could_be_misread and self._unfit is not None:  # kernels know only the longest row
+        may_differ = self.lengths is not None or self.kind.classes is None
+        if may_differ and self._unfit is not None:  # kernels know only the longest row's classes
             labels = np.where(self._unfit, np.int32(-1), labels)
         first, numbers = (keys.rows.start, None) if isinstance(keys.rows, range) else (0, keys.rows)
-        arrays = numbers, self.chosen, keys.weight, keys.unit, keys.model, keys.fold
-        folds = max(1, len(self._plan.fold_names)), self._plan.fold_seed
-        return RowKeys(self.send(labels), first, *map(self.send, arrays), None, *folds)  # type: ignore[call-arg,arg-type]
+        return RowKeys(
+            labels=self.send(labels),
+            first=first,
+            numbers=self.send(numbers),
+            chosen=self.send(self.chosen),
+            weights=self.send(keys.weight),
+            units=self.send(keys.unit),
+            models=self.send(keys.model),
+            folds=self.send(keys.fold),
+            fold_count=max(1, len(self._plan.fold_names)),
+            fold_seed=self._plan.fold_seed,
+        )
 
     @cached
     def sliced_keys(self) -> RowKeys:
@@ -101,9 +110,9 @@ class Batch:
 
     @cached
     def lengths(self) -> Tensor | None:
-        if self._stored.shape[1:] == (1,):
-            return self.send(np.ones(len(self._stored), np.int32))  # type: ignore[no-any-return]
-        return self.send(self._lengths)  # type: ignore[no-any-return]
+        is_padded = self._stored.shape[1:] == (1,)
+        lengths = np.ones(len(self._stored), np.int32) if is_padded else self._lengths
+        return None if lengths is None else send(lengths, self._stored.device)
 
     @cached
     def prepared(self) -> Tensor:

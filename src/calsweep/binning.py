@@ -60,3 +60,31 @@ def shared_cuts(
             run, wider = [], np.unique(binning.cuts)
         run, union = [*run, binning], wider
     yield union, run
+
+
+class Ascending:
+    """Levels in ascending order, one for each row, with the rows' weights if they differ."""
+
+    def __init__(self, keys: Cuts, weight: Floats | None, low_bits: int = 0) -> None:
+        """Each key is a level, with that many more bits below it."""
+        self._keys, self._low_bits = keys, low_bits
+        self._reached = None if weight is None else weight.cumsum(dtype=np.longdouble)
+        self.total = len(keys) if self._reached is None else self._reached[-1]
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def levels(self, rows: Any) -> Cuts:
+        return self._keys[rows] >> self._low_bits  # type: ignore[no-any-return]
+
+    def level_at(self, masses: Any, slack: float = _MASS_SLACK) -> Cuts:
+        """The least levels that have each of these masses at or below them."""
+        masses = masses * (1 - slack)
+        if self._reached is not None:
+            return self.levels(self._reached[:-1].searchsorted(masses))
+        return self.levels(np.ceil(masses).astype(np.intp).clip(1, len(self)) - 1)
+
+    def middles(self, stops: npt.NDArray[np.intp]) -> Any:
+        """For runs of rows that end before these, the mass below the middle of each."""
+        ends = stops if self._reached is None else self._reached[stops - 1]
+        return (ends + np.append(0, ends[:-1])) / 2

@@ -86,7 +86,8 @@ class Bootstrap:
         if self.buckets * self.resamples <= _KEPT_DRAWS:
             which = self.buckets, self._weights_seed, self.resamples
             if buckets is None:
-                return (torch.from_numpy(sums) @ torch.from_numpy(_draws(*which))).numpy()
+                matrix = torch.from_numpy(np.ascontiguousarray(sums))
+                return (matrix @ torch.from_numpy(_draws(*which))).numpy()
             listed = np.broadcast_to(buckets, (*sums.shape[:-2], sums.shape[-1]))
             flat = sums.reshape(-1, *sums.shape[-2:]), listed.reshape(-1, sums.shape[-1])
             replicates = cpu.weigh(*flat, _blocks(*which), self.resamples)

@@ -13,6 +13,7 @@ import numpy as np
 
 from calsweep import limits, machine
 from calsweep.batch import Batch, Decoded
+from calsweep.config.schema import Config
 from calsweep.errors import InputError, InvalidRowError, listing
 from calsweep.fold import added
 from calsweep.keys import Role, as_index
@@ -23,22 +24,36 @@ from calsweep.lazy import driver, torch
 from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Plan
 from calsweep.read.columns import Mask
-from calsweep.read.source import BATCH_BYTES, BATCH_ROWS, Buffers, Partition, RawBatch
+from calsweep.read.source import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Buffers,
+    Partition,
+    RawBatch,
+    rows_per_batch,
+)
 from calsweep.read.tensors import to_blocks
 
 Part = TypeVar("Part")
 
 # On a GPU a batch costs a few launches whatever its size, so batches are larger.
 _LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
+_MORE_ROWS, _TABLE_ROWS = 4, 1 << 20  # the second bounds rows × calibrators × slicings
 _KEY_BYTES = 32  # of a cached row, at most about
 _FEWEST_SUSPECTS = 30  # rows, below which chance could make them look misread
 
 
-def buffers_for(device: torch.device, resident: torch.device | None) -> Buffers:
+def buffers_for(device: torch.device, resident: torch.device | None, config: Config) -> Buffers:
+    """A batch's tables cost the same for any number of rows, so it has as many as memory allows."""
+    tables = (len(config.calibrators) + len(config.temperatures)) * max(1, len(config.slices))
+    larger = 1
+    if device.type == "cuda":
+        larger = _LARGER_IN_PLACE if resident == device else _LARGER_ON_GPU
+    most = BATCH_ROWS * (1 if config.studies else _MORE_ROWS * larger)
+    rows = int(np.clip(_TABLE_ROWS * larger // tables, BATCH_ROWS // 4, most))
     if device.type != "cuda":
-        return Buffers(BATCH_BYTES)
-    larger = _LARGER_IN_PLACE if resident == device else _LARGER_ON_GPU
-    return Buffers(BATCH_BYTES * larger, functools.partial(driver.pinned, device))
+        return Buffers(BATCH_BYTES, rows=rows)
+    return Buffers(BATCH_BYTES * larger, functools.partial(driver.pinned, device), rows)
 
 
 class Passes:
@@ -51,7 +66,7 @@ class Passes:
         device, resident = plan.device, self.source.resident
         self._uploader = driver.Uploader(device) if device.type == "cuda" else None
         self._is_in_place = resident == device
-        self._batch_bytes = buffers_for(device, resident).size
+        self._buffers = dataset.reader.buffers
         self._lengths: dict[str, Largest] = {}  # by file: the longest row, and minus the shortest
         self.decoders: set[str] = set()  # that have read its predictions
         self._cached: dict[int, list[Decoded]] = {}
@@ -92,13 +107,14 @@ class Passes:
         summarise: Callable[[Batch], Part],
         task: str,
         *,
-        again: bool = False,
+        again: bool | Role = False,
         everywhere: bool = True,
         in_place: bool = False,
         rest: Callable[[], Part | None] = lambda: None,
     ) -> Part:
-        """Add up `summarise` over the rows with these roles. `again` says that a pass follows.
+        """Add up `summarise` over the rows with these roles.
 
+        `again` says that a pass follows: over the same rows, or over those with another role.
         Unless the sum is wanted `everywhere`, ranks but the first get None. `in_place` is as for
         `Batch`, and `rest` gives what `summarise` has left on the card.
         """
@@ -125,15 +141,15 @@ class Passes:
                 raise self._error_for(invalid.row) from None
 
         holding = self._holding(roles)
-        partitions = [self._batches(partition, last, again) for partition, last in holding]
-        total = self._fold(
-            task, partitions, visit, self._workers(holding), left_on_the_card, everywhere
-        )
+        needed = self._holding([again]) if isinstance(again, Role) else holding if again else []
+        starts, workers = {partition.start for partition, _ in needed}, self._workers(holding)
+        partitions = [self._batches(p, last, p.start in starts) for p, last in holding]
+        total = self._fold(task, partitions, visit, workers, left_on_the_card, everywhere)
         if total:
             self._lengths = added(self._lengths, total["lengths"])
             self.decoders.update(filter(None, total["decoders"]))
         self._check_shards()
-        if not again:
+        if again is False:
             self.release()
         return total and total["part"]  # type: ignore[no-any-return]
 
@@ -148,7 +164,7 @@ class Passes:
         holding, models = self._holding([role]), self._plan.models.size
         rows = math.ceil(rows / self.source.ranks.size)
         row_bytes = max((p.size / (p.stop - p.start) for p, _ in holding), default=0)
-        batches = rows / min(BATCH_ROWS, self._batch_bytes / max(1, row_bytes))
+        batches = rows / rows_per_batch(1, row_bytes, self._buffers)
         # Each place costs the decoding of a whole batch. Models often come one after another.
         count = min(len(holding), max(math.ceil(2 * batches), 2 * models - 1))
         places = [holding[(2 * at + 1) * len(holding) // (2 * count)] for at in range(count)]
@@ -200,16 +216,14 @@ class Passes:
     def _workers(self, holding: list[tuple[Partition, int]]) -> int:
         to_decode = sum(p.size for p, _ in holding if not (self._uploader and self._is_on_card(p)))
         rows = 0 if self._uploader else sum(p.stop - p.start for p, _ in holding)
-        further = max(to_decode // self._batch_bytes, rows // (2 * BATCH_ROWS))
+        further = max(to_decode // self._buffers.size, rows // (2 * BATCH_ROWS))
         return min(torch.get_num_threads(), 1 + further)
 
     def _lengths_in(self, decoded: Decoded, chosen: Mask) -> dict[str, Largest]:
         start, values, lengths = decoded.block
         lengths = np.array([self.kind.classes_in(values)]) if lengths is None else lengths[chosen]
-        file, filled = (
-            "" if self.kind.classes else self.source.locate(start)[0],
-            lengths[lengths > 0],
-        )
+        file = "" if self.kind.classes else self.source.locate(start)[0]
+        filled = lengths[lengths > 0]
         return {file: Largest([filled.max(), -filled.min()])} if len(filled) else {}
 
     def _error_for(self, row: int) -> InputError:
@@ -301,8 +315,8 @@ class Passes:
     def doubts(self, signs: Signs | None) -> Iterator[str]:
         """Warnings that the predictions may have been misread, given a whole pass's signs."""
         kind, config = self.kind, self._plan.config
-        is_suspect = signs is not None and self.source.rows >= _FEWEST_SUSPECTS
-        if is_suspect and (misreading := kind.misreading(signs, self.classes)):  # type: ignore[arg-type]
+        misreading = None if signs is None else kind.misreading(signs, self.classes)
+        if misreading and self.source.rows >= _FEWEST_SUSPECTS:
             yield f"Column {kind.columns[0]!r} {misreading}"
         if kind.has_arbitrary_order:
             yield (

@@ -64,7 +64,7 @@ def _summarise(
         for source in filter(None, (inputs.source, inputs.fit_source)):
             source.require_unchanged()
         for dataset in filter(None, (plan.evaluated, plan.fitted)):
-            dataset.reader.forget_keys()
+            dataset.reader.kept.clear()
         if summary is None:
             return None, fits, passes
         passes.require_classes_of(to_fit or passes)

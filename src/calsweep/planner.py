@@ -14,7 +14,8 @@ from calsweep.errors import InputError, counted
 from calsweep.inputs import Inputs
 from calsweep.keys import Role, misuse
 from calsweep.keys.census import Census, count_straddlers, take_census
-from calsweep.keys.reader import KeyReader, only_abstains
+from calsweep.keys.reader import KeyReader
+from calsweep.keys.roles import only_abstains
 from calsweep.keys.slices import Slicing
 from calsweep.keys.splits import Method, choose_method, require_sides, sides_as_floats
 from calsweep.kinds import InputKind, Runs, choose_kind
@@ -192,7 +193,8 @@ def _open(
 ) -> Dataset:
     """`evaluated` is the other source, if this one is only fitted on."""
     models = evaluated and evaluated.reader.models
-    reader = KeyReader(source, kind, config, method, buffers_for(device, source.resident), models)
+    buffers = buffers_for(device, source.resident, config)
+    reader = KeyReader(source, kind, config, method, buffers, models)
     size = (models or reader.models).size
     return Dataset(reader, known(reader) if known else take_census(reader, config, method, size))
 

@@ -55,15 +55,29 @@ class Sets:
 
     def members(self, method: str, thresholds: Tensor) -> Tensor:
         """[n, K], given a threshold for each row."""
+        return self._probabilities >= self._least(method, thresholds)
+
+    def coverage_and_sizes(
+        self, method: str, thresholds: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Whether each row's set has its label, and how many classes it has."""
+        every, least = self._probabilities, self._least(method, thresholds)
+        covers = (every.gather(1, labels.long()[:, None]) >= least)[:, 0]
+        if every.device.type == "cpu":  # torch would first widen a mask of every class
+            return covers, cpu.count_at_least(every, least[:, 0])
+        return covers, (every >= least).sum(1, dtype=torch.int32)
+
+    def _least(self, method: str, thresholds: Tensor) -> Tensor:
+        """[n, 1]: the least probability that is in each row's set."""
         every = self._probabilities
         limit = thresholds[:, None] + _SLACK
         if method == "lac":
-            return every >= (1 - limit).to(every.dtype)
+            return (1 - limit).to(every.dtype)
         falling, scores = self._ranked
         count = torch.searchsorted(scores, limit.to(every.dtype), right=True)
         # Classes that tie have the score of the first of them, so the least that is in decides.
         least = falling.gather(1, (count - 1).clamp_(min=0)).masked_fill_(count == 0, math.inf)
-        return every >= least.masked_fill_(limit >= 1, 0)
+        return least.masked_fill_(limit >= 1, 0)
 
 
 def threshold(scores: Floats, weights: Floats | None, alpha: float) -> float:

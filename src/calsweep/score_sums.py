@@ -19,10 +19,11 @@ from calsweep.keys.counts import Largest
 from calsweep.lazy import Tensor, torch
 from calsweep.plan import Plan
 from calsweep.read.columns import Mask
+from calsweep.read.source import pooled_bytes
 from calsweep.score import ScoredBatch, Scorer
 from calsweep.summary import Sizes, SlicingSummary, Summary
 from calsweep.summary.far import FarLabels
-from calsweep.summary.rows import Calibrator
+from calsweep.summary.rows import NONE, Calibrator
 from calsweep.summary.sums import Summed, Sums
 from calsweep.summing import Summing, layout_of
 
@@ -41,7 +42,7 @@ class ScoreSums:
         self._declared = {} if plan.bootstrap.is_exact else plan.keeps.sums
         rows, clip = int(plan.evaluated.census.rows[Role.EVALUATED]), plan.config.data.clip
         bins = (self._declared.get(("bins", calibrator)) for calibrator in scorer.calibrators)
-        cuts = [np.empty(0) if summed is None else summed.cuts for summed in bins]
+        cuts = [np.empty(0) if summed is None else np.asarray(summed.cuts) for summed in bins]
         empty = functools.partial(
             ScoreTables.empty, self._layout, cuts=cuts, most_nll=-math.log(clip) if clip else np.inf
         )
@@ -55,13 +56,13 @@ class ScoreSums:
     @property
     def is_fused(self) -> bool:
         """Whether one kernel does it all, with no score of a single row in memory."""
-        need_rows = self._plan.config.data.invalid == "drop" and self._others
-        need_rows = need_rows or any(other.summed.columns for other in self._others.values())
+        drops = self._plan.config.data.invalid == "drop"
+        need_rows = any(drops or other.summed.columns for other in self._others.values())
         return self._scorer.is_fused and self._scores.is_beside_the_rows and not need_rows
 
     def of_predictions(self, batch: Batch) -> Summary | None:
         given = batch.predictions, batch.sliced_keys, self._scorer.betas
-        summary = self._scores.add(lambda kernels: kernels.sum_scores, batch.size, *given)
+        summary = self._scores.add(self._scores.kernels.sum_scores, batch.size, *given)
         for other in self._others.values():
             summary = added(summary, other.add(batch, None, batch.chosen, []))
         return summary
@@ -73,9 +74,9 @@ class ScoreSums:
         among = None if chosen.all() else chosen
         keys = batch.sliced_keys._replace(chosen=batch.send(among))
         given = stacked, scored.invalid, scored.signs, keys
-        summary = self._scores.add(lambda kernels: kernels.add_scores, batch.size, *given)
+        summary = self._scores.add(self._scores.kernels.add_scores, batch.size, *given)
         for (_, calibrator), other in self._others.items():
-            columns = [scored.scores[calibrator].column(name) for name in other.summed.columns]  # type: ignore[index]
+            columns = [scored.scores[calibrator or NONE].column(n) for n in other.summed.columns]
             summary = added(summary, other.add(batch, scored.invalid, among, columns))
         return summary
 
@@ -131,20 +132,23 @@ class _ColumnSums:
         keys = keys if chosen is batch.chosen else keys._replace(chosen=batch.send(chosen))
         cells = self.summed.codes and batch.send(self.summed.codes(batch.compact)).int()
         given = _stacked(columns, batch), cells, invalid, keys
-        return self._summing.add(lambda kernels: kernels.add_columns, batch.size, *given)
+        return self._summing.add(self._summing.kernels.add_columns, batch.size, *given)
 
     def _summary(self, tables: ColumnTables) -> Summary:
         summary = Summary()
         for number, table in enumerate(tables.sums.read()):
-            sums = Sums.of(table, self._layout.slices[number], self._layout)
-            summary.slicings[number] = SlicingSummary(None, {self._key: sums})  # type: ignore[arg-type]
+            sums = Sums.of(table, slices := self._layout.slices[number], self._layout)
+            summary.slicings[number] = SlicingSummary(Sizes.empty(slices), {self._key: sums})
         return summary
 
 
 def _stacked(columns: Sequence[Tensor], batch: Batch) -> Tensor:
     """As float64 [V, n]."""
     shape, device = (len(columns), len(batch.compact)), batch.row_keys.labels.device
-    stacked = torch.empty(shape, dtype=torch.float64, device=device)
+    if device.type == "cpu" and columns:
+        stacked = pooled_bytes(8 * math.prod(shape)).view(torch.float64).view(shape)
+    else:
+        stacked = torch.empty(shape, dtype=torch.float64, device=device)
     for row, column in zip(stacked, columns, strict=True):
         row.copy_(column)
     return stacked

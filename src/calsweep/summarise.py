@@ -15,11 +15,11 @@ from calsweep.keys import Keys, Role, as_index, map_arrays, take
 from calsweep.monitor import Monitor
 from calsweep.passes import Passes
 from calsweep.plan import LevelLimits, Plan
-from calsweep.read.columns import Codes, Mask
+from calsweep.read.columns import Codes, Indices, Mask
 from calsweep.read.source import Source
 from calsweep.score import PerRow, ScoredBatch, Scorer
 from calsweep.score_sums import ScoreSums
-from calsweep.summary import SlicingSummary, Summary
+from calsweep.summary import Sizes, SlicingSummary, Summary
 from calsweep.summary.classes import ClassSums
 from calsweep.summary.levels import Histogram, MergedLevels, merged_warning
 from calsweep.summary.rows import NONE, Calibrator, Rows, Scored
@@ -65,8 +65,8 @@ def fold_summary(
     if plan.bootstrap.clustered:
         has_dropped = plan.source.ranks.total(summary.dropped, "the dropped rows")
         sizes = [part.sizes for part in summary.slicings.values()]
-        counts = _valid_rows if has_dropped else None
-        count_units(plan, passes, Role.EVALUATED, sizes, len(plan.slicings), counts)
+        sizes = sizes or [Sizes.empty(len(slicing)) for slicing in plan.slicings]
+        count_units(plan, passes, Role.EVALUATED, sizes, _valid_rows if has_dropped else None)
         passes.release()
     return summary
 
@@ -111,7 +111,7 @@ def summarise_batch(
     summary = Summary(dropped_unlabelled=int(np.count_nonzero(~valid & is_due & ~is_evaluated)))
     if keeps.rows:
         notes = {n: v for note in keeps.notes for n, v in note(plan, fits, batch).items()}
-        rows = keys, _on_host(scored.scores), valid & is_due, _on_host(notes), np.arange(len(keys))
+        rows = keys, _on_host(scored.scores), valid & is_due, _on_host(notes), _places(len(keys))
         summary.rows.append(Rows(*rows, batch.columns()))
     if (keeps.merged or keeps.class_sums) and (chosen := valid & is_evaluated).any():
         _add_classes_and_levels(summary, plan, keys, scored, chosen)
@@ -126,7 +126,7 @@ def _add_classes_and_levels(
     buckets = plan.bootstrap.buckets_of(keys.unit)
     slicings = []
     for slicing in plan.slicings:
-        part = summary.slicings[slicing.number] = SlicingSummary(None)  # type: ignore[arg-type]
+        part = summary.slicings[slicing.number] = SlicingSummary(Sizes.empty(len(slicing)))
         slicings.append((part, keys.slice_codes(slicing.number), len(slicing)))
     for calibrator in scores:
         if keeps.class_sums and calibrator in plan.scored_calibrators:
@@ -169,6 +169,12 @@ def _merged(rows: pl.DataFrame, groups: int, most: LevelLimits) -> MergedLevels:
         Histogram(fine, ["fold", "outcome", "correct"], groups, most.fine),
         Histogram(coarse, ["fold", "bucket"], groups, most.coarse),
     )
+
+
+@functools.lru_cache(2)
+def _places(rows: int) -> Indices:
+    """Shared between batches, as fresh memory costs more than the scores that fill it."""
+    return np.arange(rows)
 
 
 def _on_host(columns: Any) -> Any:

@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from calsweep import kernels
 from calsweep.kernels.interface import Kernels
 from calsweep.kernels.tables import Allocate, Layout, Shape
 from calsweep.keys.slices import Slicing
@@ -46,6 +45,7 @@ class Summing(Generic[Tables, Part]):
         if device.type == "cuda" and self._suits_the_card(rows):
             allocate = functools.partial(cuda.CardTables.empty, device=device)
             self._on_card = empty(allocate, functools.partial(send, device=device))
+        self.kernels: Kernels = cpu if self._on_card is None else cuda  # those beside the tables
 
     @property
     def is_beside_the_rows(self) -> bool:
@@ -60,18 +60,16 @@ class Summing(Generic[Tables, Part]):
         has_room = held * _SHARE_OF_A_CARD <= driver.free_memory(self._device)
         return has_room and fetched <= max(_SMALL_TABLES, rows * _ROW_BYTES)
 
-    def add(
-        self, kernel_of: Callable[[Kernels], Callable[..., None]], rows: int, *arguments: Any
-    ) -> Part | None:
-        """Run a back end's kernel on the arguments and the tables, for at most this many rows.
+    def add(self, kernel: Callable[..., None], rows: int, *arguments: Any) -> Part | None:
+        """Run one of `kernels` on the arguments and the tables, for at most this many rows.
 
         It gives their summary, or None if that stays on the card.
         """
         if self._on_card is not None:
-            kernel_of(kernels.for_device(self._device))(*arguments, self._on_card)
+            kernel(*arguments, self._on_card)
             return None
         tables = self._empty(functools.partial(cpu.HostTables.empty, rows=rows), torch.from_numpy)
-        kernel_of(cpu)(*(arguments if self._device.type == "cpu" else fetch(arguments)), tables)
+        kernel(*(arguments if self._device.type == "cpu" else fetch(arguments)), tables)
         return self._read(tables)
 
     def rest(self) -> Part | None:

@@ -15,7 +15,7 @@ from calsweep.keys.batch import BatchKeys
 from calsweep.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.passes import Passes
 from calsweep.plan import Plan
-from calsweep.read.columns import Mask, count_codes
+from calsweep.read.columns import Codes, Mask, count_codes
 from calsweep.summary import Sizes
 
 
@@ -23,14 +23,14 @@ def count_units(
     plan: Plan,
     passes: Passes,
     role: Role,
-    sizes: Sequence[Sizes] | None,
-    slicings: int,
+    sizes: Sequence[Sizes],
     counts: Callable[[Batch], Mask] | None,
 ) -> None:
-    """Fill in the units of the first slicings' `sizes`, which only the first rank need have.
+    """Fill in the units of the first slicings' `sizes`, on the first rank. All ranks must call it.
 
     `counts` picks the rows that count, if not all with the role do.
     """
+    slicings = len(sizes)
     is_part, has_ids = plan.source.earlier_rows is not None, bool(plan.config.data.id)
     if not plan.bootstrap.clustered or plan.bootstrap.is_exact:
         return
@@ -56,7 +56,6 @@ def count_units(
 
     if has_ids and is_part:  # later parts may have more rows of these units
         for slicing, units in (fold(lambda _, rows: Sizes.by_unit(_frame(rows))) or {}).items():
-            assert sizes
             sizes[slicing].units = units
         return
     if has_ids:
@@ -66,8 +65,8 @@ def count_units(
         )
     else:  # an example's classes are all in one batch
         totals = fold(closed) or {}
-    for slicing, total in totals.items() if sizes else ():
-        sizes[slicing].closed = total  # type: ignore[index]
+    for slicing, total in totals.items():
+        sizes[slicing].closed = total
 
 
 def _runs(keys: BatchKeys, slicing: int) -> Paired:
@@ -84,10 +83,13 @@ def _unit_sizes(rows: Paired, slices: int) -> Floats:
     """As `Sizes.unit_sizes`."""
     firsts = rows.firsts()
     totals = np.bincount(firsts, rows.value, len(firsts))
-    codes = firsts if rows.code is None else rows.code
-    return np.array([count_codes(codes, slices, terms) for terms in (totals > 0, totals**2)], float)
+    sizes = [count_codes(_codes(rows), slices, terms) for terms in (totals > 0, totals**2)]
+    return np.array(sizes, np.float64)
+
+
+def _codes(rows: Paired) -> Codes:
+    return np.zeros(len(rows.unit), np.int32) if rows.code is None else rows.code
 
 
 def _frame(rows: Paired) -> pl.DataFrame:
-    codes = np.zeros(len(rows.unit), np.int32) if rows.code is None else rows.code
-    return pl.DataFrame({"group": codes, "unit": rows.unit, "weight": rows.value})
+    return pl.DataFrame({"group": _codes(rows), "unit": rows.unit, "weight": rows.value})

@@ -65,7 +65,8 @@ def test_without_a_writable_folder_there_is_no_cache(monkeypatch, tmp_path):
 def test_kernels_compiled_for_older_cpus(name, request):
     """SSE2 alone has neither masked loads nor fused multiply-add, and AVX2 has half the lanes."""
     tests = request.path.parent
-    chosen = "awkward_shapes and float32 or bad_rows and float32 or test_resample or slice_bin and float16"
+    chosen = "awkward_shapes and float32 or bad_rows and float32 or test_resample"
+    chosen += " or slice_bin and float16"
     older = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ""}
     words = [
         sys.executable,

@@ -14,7 +14,7 @@ from calsweep.fold import added
 from calsweep.fractional import mixed_derivatives
 from calsweep.kernels.rows import ORDERS, Derivatives
 from calsweep.kernels.tables import DerivativeTables, Faults
-from calsweep.keys import Floats, Keys, take
+from calsweep.keys import Floats, Keys, Role, take
 from calsweep.keys.counts import Largest
 from calsweep.lazy import Tensor
 from calsweep.passes import Passes
@@ -82,9 +82,12 @@ class Differentiator:
         self._is_fused = is_fused and not (plan.config.data.fractional or self._keeps_rows)
         self._refuses = plan.config.data.invalid != "drop"
 
-    def over_all(self, task: str) -> DerivativeSums:
+    def over_all(self, task: str, again: bool | Role) -> DerivativeSums:
+        """`again` is as for `Passes.fold`."""
         roles, rest = [self._plan.fit_role], self._summing.rest
-        return self._passes.fold(roles, self._add, task, again=True, in_place=True, rest=rest)  # type: ignore[return-value]
+        total = self._passes.fold(roles, self._add, task, again=again, in_place=True, rest=rest)
+        assert total
+        return total
 
     def over_a_sample(self, rows: int) -> DerivativeSums | None:
         """It skips invalid rows, so that a whole pass names the first of them."""
@@ -92,18 +95,18 @@ class Differentiator:
         return self._passes.fold_sample(self._plan.fit_role, rows, self._add, self._summing.rest)
 
     def _add(self, batch: Batch) -> DerivativeSums | None:
-        keys, betas, add = batch.row_keys, self._betas, self._summing.add
+        keys, betas, summing = batch.row_keys, self._betas, self._summing
         if self._is_fused:
-            return add(
-                lambda back: back.sum_derivatives, batch.size, batch.predictions, keys, betas
-            )
+            given = batch.predictions, keys, betas
+            return summing.add(summing.kernels.sum_derivatives, batch.size, *given)
         derivatives = _differentiate(batch, betas)
-        part = add(lambda back: back.add_derivatives, batch.size, derivatives, keys, betas)
+        part = summing.add(summing.kernels.add_derivatives, batch.size, derivatives, keys, betas)
         if not self._keeps_rows:
             return part
         terms, used = (each.numpy() for each in fetch(derivatives)[:2])
         used = used if batch.chosen is None else used & batch.chosen
-        return added(part, DerivativeSums(rows=[take((batch.keys, *terms[0, 1:3]), used)]))
+        rows = take((batch.keys, terms[0, 1], terms[0, 2]), used)
+        return added(part, DerivativeSums(rows=[rows]))
 
     def _read(self, tables: DerivativeTables) -> DerivativeSums:
         faults, layout = Faults(*tables.faults.tolist()), self._layout

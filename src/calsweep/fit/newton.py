@@ -89,14 +89,15 @@ def long_step(sums: Floats) -> tuple[Floats, Floats]:
     """Householder's step of order three as a share of β, and a bound on its error. Or NaN.
 
     The error is of the fourth order in the step. The fifth derivative, which it also depends on, is
-    taken to grow as the third and fourth do, and no slower than those of log β.
+    taken to grow as the third and fourth do, and no slower than those of log β. The factor has
+    room for the worst that heavy-tailed logits gave in simulation.
     """
     _, slope, curvature, third, fourth = np.moveaxis(sums, -1, 0)
     newton = -slope / curvature
     bend, twist = newton * third / curvature, newton**2 * fourth / curvature
     change = newton * (1 + bend / 2) / (1 + bend + twist / 6)
     rate = np.maximum(2 * np.abs(newton), np.maximum(np.abs(bend), np.sqrt(np.abs(twist))))
-    return change, np.abs(newton) * rate**3 / 24
+    return change, np.abs(newton) * rate**3 / 8
 
 
 def _at(values: Floats, places: npt.NDArray[np.intp]) -> Floats:

@@ -2,7 +2,7 @@
 
 Each model has a fit on all its fit rows, in column 0, and when cross-fitting one more for each
 fold, which leaves that fold out. On a large source a sample gives a β so near to all of a model's
-that one pass settles them: see newton.py.
+that one pass settles them: see start.py.
 """
 
 import functools
@@ -13,7 +13,8 @@ import numpy as np
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
 from calsweep.fit.derivatives import Counts, DerivativeSums, Differentiator, RowSlopes, used_rows
-from calsweep.fit.newton import FIRST_BETAS, WIDE_BETAS, Floats, Search, long_step
+from calsweep.fit.newton import FIRST_BETAS, WIDE_BETAS, Floats, Search
+from calsweep.fit.start import betas_of_a_sample
 from calsweep.kernels.rows import ORDERS
 from calsweep.keys import Role
 from calsweep.kinds.logits import Logits
@@ -28,10 +29,6 @@ from calsweep.summary.sums import Sums
 from calsweep.unit_sizes import count_units
 
 _MOST_PASSES = 80  # bisection alone would need 30
-# A sample takes one fit row in 16, within these bounds for each model.
-_ONE_IN, _FEWEST_SAMPLED, _MOST_SAMPLED = 16, 1 << 12, 1 << 17
-_GLANCE_ROWS = 1 << 10  # of each model, on which many values of β are tried first
-_LONGEST_SAMPLED_STEP = 0.5  # of β: after a longer one, the sample's β is no good start
 
 
 @dataclass
@@ -70,29 +67,6 @@ class TemperatureFits:
         return (self.betas[:, 1:] if self.betas.shape[1] > 1 else self.betas).ravel()
 
 
-def _start_from_a_sample(plan: Plan, passes: Passes, tried: Floats) -> Floats | None:
-    """Each model's β on a sample of its rows, or None if that is no good start for all."""
-    fit_rows, models = passes.census.by_model[plan.fit_role], plan.models.size
-    present, (lowest, highest) = fit_rows > 0, plan.temperatures
-    if fit_rows[present].min() < _ONE_IN * _FEWEST_SAMPLED:
-        return None
-
-    def by_model(betas: Floats, rows: int) -> Floats:
-        sums = Differentiator(plan, passes, betas, False).over_a_sample(rows)
-        shape = models, -1, betas.shape[1], ORDERS
-        return np.zeros((models, *shape[2:])) if sums is None else sums.orders.reshape(shape).sum(1)
-
-    every = np.tile(tried, (models, 1))
-    glance = Search(by_model(every, _GLANCE_ROWS * models), every, (1 / highest, 1 / lowest))
-    if (present & (glance.flat | glance.at_bound)).any():
-        return None
-    rows = min(int(fit_rows.sum()) // _ONE_IN, _MOST_SAMPLED * models)
-    change, _ = long_step(by_model(glance.probes[:, None], rows)[:, 0])
-    if not (np.abs(change[present]) < _LONGEST_SAMPLED_STEP).all():
-        return None
-    return np.where(present, glance.probes * (1 + change), 1).clip(1 / highest, 1 / lowest)[:, None]
-
-
 def _slopes(plan: Plan, passes: Passes, last: DerivativeSums, search: Search) -> Slopes:
     assert last.slopes
     assert last.steepest
@@ -100,52 +74,57 @@ def _slopes(plan: Plan, passes: Passes, last: DerivativeSums, search: Search) ->
         by_group.reshape(plan.models.size, -1).sum(axis=1)
         for by_group in (last.used, last.weight, last.squares)
     )
-    sizes, has_unused = (
-        Sizes(rows, weight, squares, None),
-        passes.census.rows[plan.fit_role] > rows.sum(),
-    )
+    sizes = Sizes(rows, weight, squares, None)
+    has_unused = rows.sum() < passes.census.rows[plan.fit_role]
     counts = functools.partial(used_rows, plan) if has_unused else None
-    count_units(plan, passes, plan.fit_role, [sizes], 1, counts)
+    count_units(plan, passes, plan.fit_role, [sizes], counts)
     return Slopes(sizes, last.slopes, last.steepest.values, last.rows, search.long_steps[:, 0])
 
 
+def _first_betas(plan: Plan, passes: Passes) -> Floats:
+    """For the first whole pass: one β for each model from a sample, or else several for all."""
+    lowest, highest = plan.temperatures
+    wide, few = (b[(lowest <= 1 / b) & (1 / b <= highest)] for b in (WIDE_BETAS, FIRST_BETAS))
+    near = betas_of_a_sample(plan, passes, wide)
+    return (
+        np.tile(few if passes.is_cached else wide, (plan.models.size, 1)) if near is None else near
+    )
+
+
 def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> TemperatureFits:
-    models, folds = plan.models.size, len(plan.fold_names)
+    models, folds, config = plan.models.size, len(plan.fold_names), plan.config
     # For each fit, the folds that it learns from.
     learns = np.vstack([np.ones(folds or 1), 1 - np.eye(folds or 1)[:folds]]).astype(np.int64)
     if not (fit_rows := int(passes.census.rows[plan.fit_role])):
         _fittable(np.zeros((models, 1), np.int64), plan, monitor)
-    has_interval = bool(plan.bootstrap.resamples) and "temperature" in plan.config.calibrators
+    has_interval = bool(plan.bootstrap.resamples) and "temperature" in config.calibrators
 
-    def differentiate(betas: Floats, number: int, is_near: bool) -> tuple[Floats, DerivativeSums]:
-        """One pass at betas [models, M]. Its sums [models, folds, M, ORDERS] come first."""
+    def one_pass(betas: Floats, number: int, is_near: bool) -> tuple[Floats, DerivativeSums]:
+        """At betas [models, M]. Its sums [models, folds, M, ORDERS] come first."""
+        is_only_fit = not config.studies and {*config.calibrators} <= {
+            "none",
+            "temperature",
+            "fixed",
+        }
+        again = Role.EVALUATED if is_near and number == 1 and is_only_fit else True
         differentiator = Differentiator(plan, passes, betas, has_interval and is_near)
-        total = differentiator.over_all(f"fit, pass {number}")
+        total = differentiator.over_all(f"fit, pass {number}", again)
         return total.orders.reshape(models, -1, betas.shape[1], ORDERS), total
 
-    def within_range(betas: Floats) -> Floats:
-        return betas[(lowest <= 1 / betas) & (1 / betas <= highest)]
-
-    lowest, highest = plan.temperatures
-    is_near = (tried := _start_from_a_sample(plan, passes, within_range(WIDE_BETAS))) is not None
-    if tried is None:
-        tried = np.tile(within_range(FIRST_BETAS if passes.is_cached else WIDE_BETAS), (models, 1))
-    by_fold, first = differentiate(tried, 1, is_near)
+    tried, (lowest, highest) = _first_betas(plan, passes), plan.temperatures
+    by_fold, first = one_pass(tried, 1, is_near := tried.shape[1] == 1)
     assert first.impossible is not None
     if (valid_rows := first.used + first.impossible).any():
         passes.check_classes()
     valid, used = (rows.reshape(models, -1) @ learns.T for rows in (valid_rows, first.used))
     fitted = _fittable(valid, plan, monitor)
-    sums = np.einsum("jf,mfkd->mjkd", learns, by_fold)
-    search, last, sums = (
-        Search(sums, tried[:, None], (1 / highest, 1 / lowest)),
-        first,
-        sums[:, :, 0],
-    )
+    by_beta = np.einsum("jf,mfkd->mjkd", learns, by_fold)
+    search = Search(by_beta, tried[:, None], (1 / highest, 1 / lowest))
+    last, sums = first, by_beta[:, :, 0]
     for number in range(2, _MOST_PASSES + 1):
-        if is_near and search.converged.all():
+        if is_near and search.converged.all():  # the interval needs a pass near the minimum
             break
-        (by_fold, last), is_near = differentiate(search.probes, number, True), True
+        (by_fold, last), is_near = one_pass(search.probes, number, True), True
         search.step(sums := np.einsum("jf,mfjd->mjd", learns, by_fold))
 
     in_use = valid < valid[:, :1]

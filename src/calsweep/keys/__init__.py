@@ -85,7 +85,16 @@ def take(arrays: Arrays, rows: slice | Indices | Mask) -> Arrays:
 
 def concatenate(parts: Sequence[Arrays]) -> Arrays:
     """The rows of several dataclasses, tuples or dicts of arrays, end to end."""
-    return parts[0] if len(parts) == 1 else map_arrays(lambda *all_: np.concatenate(all_), *parts)
+    if len(parts) == 1:
+        return parts[0]
+    joined: dict[tuple[int, ...], Any] = {}  # what is one array in every part stays one
+
+    def join(*arrays: Any) -> Any:
+        if (key := tuple(map(id, arrays))) not in joined:
+            joined[key] = np.concatenate(arrays)
+        return joined[key]
+
+    return cast(Arrays, map_arrays(join, *parts))
 
 
 def map_arrays(function: Callable[..., Any], *nests: Any) -> Any:

@@ -80,5 +80,5 @@ class BatchKeys:
         numbers = self.numbers
         role = np.full(len(self), self.role, np.int8) if isinstance(self.role, Role) else self.role
         unit = numbers if self.unit is None else self.unit
-        filled = {"label": self.labels, "model": self.models, "unit": unit}
+        filled: dict[str, Any] = {"label": self.labels, "model": self.models, "unit": unit}
         return Keys(numbers, role, **self._arrays | filled)

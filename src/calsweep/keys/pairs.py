@@ -4,7 +4,8 @@ Rows are dealt into parts by a hash of their unit, and each part is then worked 
 parts outgrow the budget, the later ones are dropped, and left for another pass over the keys.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ Result = TypeVar("Result")
 
 _PARTS = 256
 _LEAST_ROOM = 16 << 20  # bytes: less would only multiply the passes
-_ROWS_FOR_A_THREAD = 1 << 18
+_ROWS_AT_ONCE, _ROWS_FOR_A_THREAD = 1 << 16, 1 << 18
 
 
 class Paired(NamedTuple):
@@ -49,14 +50,15 @@ class Pairs:
         if rows.sum() > self._most_rows:  # to half, so that trimming stays rare
             count = max(1, int(rows.cumsum().searchsorted(self._most_rows // 2)))
         for side in self, other:
-            side._trim(count)
+            side.trim(count)
         self._pieces += other._pieces
         self._rows = rows[:count]
         return self
 
-    def _trim(self, count: int) -> None:
+    def trim(self, count: int) -> None:
+        """Keep only the first parts."""
         if count < len(self.parts):
-            self.parts = self.parts[:count]
+            self.parts, self._rows = self.parts[:count], self._rows[:count]
             for number, (rows, bounds) in enumerate(self._pieces):
                 kept = map_arrays(np.copy, take(rows, slice(bounds[count])))
                 self._pieces[number] = kept, bounds[: count + 1]
@@ -65,18 +67,13 @@ class Pairs:
         """`earlier` plus `of_part` of each part, in order."""
 
         def work(at: int) -> list[Result]:
-            every = [(rows, slice(bounds[at], bounds[at + 1])) for rows, bounds in self._pieces]
-            columns = (
-                None if column is None else np.concatenate([rows[n][part] for rows, part in every])
-                for n, column in enumerate(every[0][0])
-            )
-            return [of_part(Paired(*columns))]  # type: ignore[arg-type]
+            pieces = [take(rows, slice(*bounds[at : at + 2])) for rows, bounds in self._pieces]
+            return [of_part(concatenate(pieces))]
 
-        workers = min(torch.get_num_threads(), 1 + int(self._rows.sum()) // _ROWS_FOR_A_THREAD)
-        if self._rows.sum() < _PARTS**2 and len(self.parts) == _PARTS:
+        if len(self.parts) == _PARTS and self._rows.sum() < _ROWS_AT_ONCE:
             return of_part(concatenate([rows for rows, _ in self._pieces]))
-        filled: Iterator[int] = iter(np.flatnonzero(self._rows).tolist())
-        for result in fold([filled], work, workers) or []:
+        workers = min(torch.get_num_threads(), 1 + int(self._rows.sum()) // _ROWS_FOR_A_THREAD)
+        for result in fold([iter(np.flatnonzero(self._rows).tolist())], work, workers) or []:
             earlier = added(earlier, result)
         return earlier
 
@@ -97,17 +94,17 @@ def sum_over_units(
         every = collect(range(start, _PARTS)) or {}
         stop = min((pairs.parts.stop for pairs in every.values()), default=_PARTS)
         for name, pairs in every.items():
-            pairs._trim(stop - start)
-            totals[name] = pairs.summed(
-                lambda rows, name=name: of_part(name, rows), totals.get(name)
-            )  # type: ignore[misc]
+            pairs.trim(stop - start)
+            totals[name] = pairs.summed(functools.partial(of_part, name), totals.get(name))
         every, start = {}, ranks.least(stop, "the units that are counted")
     return totals
 
 
 def run_starts(*columns: Any) -> Indices:
     """The rows that differ from the one before in any of the columns that are not None."""
-    present = [column for column in columns if column is not None]
-    differs = np.ones(len(present[0]), np.bool_)
-    differs[1:] = np.any([column[1:] != column[:-1] for column in present], axis=0)
+    differs = np.zeros(len(columns[0]), np.bool_)
+    differs[:1] = True
+    for column in columns:
+        if column is not None:
+            differs[1:] |= column[1:] != column[:-1]
     return np.flatnonzero(differs)

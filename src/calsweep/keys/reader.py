@@ -10,17 +10,18 @@ import pyarrow as pa
 
 from calsweep import limits, machine
 from calsweep.config.schema import Config
-from calsweep.keys import Floats, Role, Units, units
+from calsweep.keys import Floats, Role, Units, roles, units
 from calsweep.keys.batch import BatchKeys
 from calsweep.keys.counts import Distinct
 from calsweep.keys.cuts import SAMPLE_ROWS, Cuts
+from calsweep.keys.kept import KeptKeys
 from calsweep.keys.splits import Method, split_by_column
 from calsweep.kinds import InputKind
-from calsweep.kinds.labels import RowFilter, read_flags
+from calsweep.kinds.labels import RowFilter, as_numbers, read_flags
 from calsweep.kinds.multilabel import CLASS
 from calsweep.lazy import cpu, torch
 from calsweep.read import types
-from calsweep.read.columns import Codes, Groups, Mask, floats, missing
+from calsweep.read.columns import Codes, Groups, Mask, floats, missing, nulls
 from calsweep.read.source import Buffers, Partition, RawBatch, Source
 from calsweep.read.types import is_numeric
 
@@ -28,10 +29,7 @@ Item = TypeVar("Item")
 Part = TypeVar("Part")
 Columns = Mapping[str, pa.Array]
 
-# Beyond these, the squared weights that intervals need would overflow or underflow.
-_LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-100, 1e100
 _ROWS_FOR_A_THREAD = 1 << 18
-_SHARE_OF_THE_CACHE = 8  # decoded keys may take one in this many of its bytes
 
 
 class Told(NamedTuple):
@@ -55,20 +53,22 @@ class KeyReader:
     ) -> None:
         """For a fit-only source, `evaluated` has the models of the evaluated source."""
         self.source, self.kind, self._config = source, kind, config
-        self.partitions = source.partitions(kind.columns, buffers)
         self.is_evaluated, data, split = evaluated is None, config.data, config.split
         self.split_column = split.column if method == "column" else None
         self.fold_column = split.fold_column if method == "folds" else None
-        self._abstained = _abstained_column(source, config)
+        self._abstained = roles.abstained_column(source, config)
         self._required = config.study_columns if self.is_evaluated else {}
         wants_truth = self.is_evaluated and not kind.has_classes and config.wants_truth()
         self.truth_column = data.label if wants_truth and data.label in source.names else None
         self._named = self._check_columns()
         self.columns = list(dict.fromkeys(column for _, column in self._named))
-        slicings = config.slices if self.is_evaluated else []
-        grouping = [*itertools.chain(*slicings), self.fold_column]
-        self._grouping = [name for name in grouping if name]  # read again by `Plan.with_groups`
-        self._kept: dict[int, list[tuple[BatchKeys, Columns]]] = {}  # by the partition's start
+        self.buffers = buffers
+        self.partitions = source.partitions(kind.columns, buffers, self.split_column)
+        sliced_by = itertools.chain(*config.slices) if self.is_evaluated else ()
+        grouping = [name for name in (*sliced_by, self.fold_column) if name]
+        # Several labels a row are cut into other batches with their scores than without them.
+        room = machine.cache_bytes(config.memory_gb) if source.rows_an_example == 1 else 0
+        self.kept = KeptKeys(self.partitions, grouping, room)
 
         self._ids, self._truths = (
             units.Identifier(source, self.partitions, names) if names else None
@@ -206,45 +206,17 @@ class KeyReader:
         self, partition: Partition, with_predictions: bool, more_columns: Sequence[str] = ()
     ) -> Iterator[tuple[RawBatch, BatchKeys]]:
         """A partition's batches, with all keys except folds and slices. A bad key raises."""
-        if partition.start in self._kept:
-            return self._read_kept(partition, with_predictions, more_columns)
+        if partition in self.kept:
+            return self.kept.read(
+                partition, with_predictions and bool(self.kind.columns), more_columns
+            )
         if told := self.told_by_bounds(partition):
             return self._read_told(partition, told, with_predictions, more_columns)
         return self._decode(partition, with_predictions, more_columns)
 
     def read_and_keep(self, partition: Partition) -> Iterator[tuple[RawBatch, BatchKeys]]:
-        """Read the keys alone, and keep them for later passes if the whole source's would fit."""
-        room = machine.cache_bytes(self._config.memory_gb) // _SHARE_OF_THE_CACHE
-        row_bytes = room / sum(each.stop - each.start for each in self.partitions)
-        kept: list[tuple[BatchKeys, Columns]] = []
-        fits = self.source.rows_an_example == 1
-        for batch, keys in self._decode(partition, False, ()):
-            columns = {name: batch.keys[name] for name in self._grouping}
-            size = keys.nbytes + sum(column.nbytes for column in columns.values())
-            fits &= size <= row_bytes * len(keys)
-            kept = [*kept, (keys, columns)] if fits else []
-            yield batch, keys
-        if fits:
-            self._kept[partition.start] = kept
-
-    def forget_keys(self) -> None:
-        self._kept.clear()
-
-    def _read_kept(
-        self, partition: Partition, with_predictions: bool, more_columns: Sequence[str]
-    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
-        kept = iter(self._kept[partition.start])
-        if not (more_columns or (with_predictions and self.kind.columns)):
-            for keys, columns in kept:
-                yield RawBatch(keys.rows[0], len(keys), dict(columns), []), keys
-            return
-        keys, columns = next(kept)
-        for batch in partition.read(more_columns, with_predictions):
-            if batch.start > keys.rows[-1]:
-                keys, columns = next(kept)
-            rows = slice(first := batch.start - keys.rows[0], first + batch.rows)
-            ours = {name: column[rows] for name, column in columns.items()}
-            yield batch._replace(keys=ours | batch.keys), keys[rows]
+        """Decode the keys alone, and keep them for later passes if they fit."""
+        return self.kept.keeping(partition, self._decode(partition, False, ()))
 
     def _read_told(
         self, partition: Partition, told: Told, with_predictions: bool, more_columns: Sequence[str]
@@ -257,12 +229,10 @@ class KeyReader:
             if (labels := source.on_card(name, batch.numbers) if stays else None) is not None:
                 yield batch, BatchKeys(batch.numbers, told.role, labels.int())
                 continue
-            rows = RowFilter(source, batch.numbers, drops=True)
-            numbers = self.kind.read_labels(batch.keys, rows)
-            if not rows.kept.all():
-                complaint = "the file's statistics rule this value out. Write the file again."
-                raise source.bad_row(name, batch.start + int(rows.kept.argmin()), complaint)
-            yield batch, BatchKeys(batch.numbers, told.role, numbers)
+            if (column := batch.keys[name]).null_count:
+                complaint = "the label is null, against the file's statistics. Write it again."
+                raise source.bad_row(name, batch.start + int(nulls(column).argmax()), complaint)
+            yield batch, BatchKeys(batch.numbers, told.role, as_numbers(column).astype(np.int32))
 
     def _decode(
         self, partition: Partition, with_predictions: bool, more_columns: Sequence[str]
@@ -285,14 +255,14 @@ class KeyReader:
     def _keys(self, batch: RawBatch, to_fit: Mask, to_evaluate: Mask, seen: Units) -> BatchKeys:
         columns, data = batch.keys, self._config.data
         rows = RowFilter(self.source, batch.numbers, data.invalid == "drop")
-        lacks_label = _lacks_label(columns, self.kind, self._config)
+        lacks_label = roles.without_label(columns, self.kind, self._config)
         rows.kept = (
             to_fit | to_evaluate if lacks_label is None else to_fit | to_evaluate | lacks_label
         )
         abstained, unlabelled = None, lacks_label
         if self._abstained:
             abstained = read_flags(columns[self._abstained], self._abstained, rows)
-            blank = abstained & _lacks_answer(columns, self.kind)
+            blank = abstained & roles.without_answer(columns, self.kind)
             unlabelled = blank if unlabelled is None else unlabelled | blank
         for name in self._required.values():
             rows.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
@@ -300,7 +270,9 @@ class KeyReader:
             labels = self._labels(columns, rows, unlabelled, abstained)
         else:
             labels = (share > 0.5).astype(np.int32)
-        weights = _weights(columns[data.weight], data.weight, rows) if data.weight else None
+        weights = (
+            roles.read_weights(columns[data.weight], data.weight, rows) if data.weight else None
+        )
         for name in data.id or []:
             rows.reject(missing(columns[name]), name, lambda _: "the id is null or NaN.")
         if name := self.fold_column or "":
@@ -314,7 +286,7 @@ class KeyReader:
             rows.ignore(models < 0)
             models = models.clip(0)
         truth = self._truths(columns) if self._truths else None
-        role = _roles(rows, to_evaluate, unlabelled)
+        role = roles.roles_of(rows, to_evaluate, unlabelled)
         keys = batch.numbers, role, labels, models, unit, weights, truth, abstained
         return BatchKeys(*keys, nll_among_others=self.kind.nll_among_others(columns), share=share)
 
@@ -352,60 +324,3 @@ class KeyReader:
             is_blank = missing(columns[name]) & (True if abstained is None else ~abstained)
             rows.reject(is_blank, name, lambda _: "the value is null or NaN.")
         return labels
-
-
-def only_abstains(source: Source, kind: InputKind, config: Config) -> bool:
-    """Whether every row is a blank abstention, which gives no confidence and no outcome."""
-    if not (name := _abstained_column(source, config)):
-        return False
-    for key, column in {**kind.label_columns, "data.abstained": name}.items():
-        if column not in kind.columns:
-            source.require_plain(column, key)
-
-    def is_blank(batch: RawBatch) -> bool:
-        rows = RowFilter(source, batch.numbers, drops=True)
-        abstained = read_flags(batch.keys[name], name, rows)
-        return bool(np.all(abstained & _lacks_answer(batch.keys, kind)))
-
-    partitions, columns = source.key_partitions(), [name, *kind.answer_columns]
-    ours = all(is_blank(batch) for part in partitions for batch in part.read(columns, False))
-    return source.ranks.least(ours, "whether all rows abstain")
-
-
-def _abstained_column(source: Source, config: Config) -> str | None:
-    return source.optional(config, "abstained") if "abstained" in config.optional_columns else None
-
-
-def _lacks_label(columns: Columns, kind: InputKind, config: Config) -> Mask | None:
-    """The rows with no label, or None unless a study accepts such rows."""
-    name = next(iter(kind.label_columns.values()), None)
-    return missing(columns[name]) if name and config.keeps_unlabelled else None
-
-
-def _lacks_answer(columns: Columns, kind: InputKind) -> Mask:
-    return np.asarray(np.any([missing(columns[name]) for name in kind.answer_columns], axis=0))
-
-
-def _weights(column: pa.Array, name: str, rows: RowFilter) -> Floats:
-    weights = floats(column)
-    rows.ignore((weights >= 0) & (weights < _LEAST_WEIGHT))
-
-    def complaint(row: int) -> str:
-        fault = "negative" if weights[row] < 0 else "not a number from 0 to 1e100"
-        return f"the weight {'null' if column[row].as_py() is None else weights[row]} is {fault}."
-
-    rows.reject(~((weights > 0) & (weights <= _GREATEST_WEIGHT)), name, complaint)
-    return weights
-
-
-def _roles(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> Role | np.ndarray:
-    """Each row's `Role`, or the one of all. Roles are paired, and rows outside the evaluated split add 1."""
-    roles = (~to_evaluate).view(np.int8)
-    if unlabelled is not None:
-        roles = roles + np.int8(Role.UNSCORED) * unlabelled
-    if not rows.kept.all():
-        set_aside = np.where(
-            rows.rejected, np.int8(Role.REJECTED) + roles % 2, np.int8(Role.IGNORED)
-        )
-        roles = np.where(rows.kept, roles, set_aside)
-    return Role(roles[0]) if roles.min() == roles.max() else roles

@@ -73,6 +73,8 @@ class RandomFolds:
     the units of such models are stored, and they are few.
     """
 
+    _few: pl.DataFrame
+
     def __init__(self, models: Codes, units: Units, shape: tuple[int, int], seed: int) -> None:
         """From one batch of rows. `shape` is (models, folds)."""
         self._seed, self._folds, self._is_filled = seed, shape[1], np.zeros(shape, np.bool_)

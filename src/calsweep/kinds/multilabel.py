@@ -137,11 +137,13 @@ class ByClass(Source):
             complaint = f"for the class {self._classes[place].as_py()!r}, {complaint}"
         return self._stored.bad_row(column, example, complaint)
 
-    def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
+    def partitions(
+        self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
+    ) -> list[Partition]:
         classes = self.rows_an_example
         return [
             Partition(p.start * classes, p.stop * classes, p.size, functools.partial(self._read, p))
-            for p in self._stored.partitions(self.scores if predictions else [], buffers)
+            for p in self._stored.partitions(self.scores if predictions else [], buffers, apart)
         ]
 
     def _read(self, part: Partition, keys: Sequence[str], with_scores: bool) -> Iterator[RawBatch]:

@@ -59,7 +59,7 @@ class Probabilities(InputKind):
         return Predictions(values, True, self.positive, True, self._least_log, is_checked)
 
     def probabilities(self, prepared: Tensor) -> Tensor:
-        return prepared.clamp(min=0)
+        return prepared if self.classes else prepared.clamp(min=0)  # which fills the padding
 
     def _complaint(self, row: Tensor) -> str:
         as_logits = f"data.logits={self.columns[0]}" if len(self.columns) == 1 else "data.logits"

@@ -112,7 +112,7 @@ class ScoredLogits(Reduced):
 
     def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
         stored, count = predictions.values, betas.shape[1]
-        by_beta = stored[:, 1 : self.width(count)].unflatten(1, (count, self._TERMS))
+        by_beta = stored[:, 1 : self.width(count)].reshape(len(stored), count, self._TERMS)
         confidence, nll, brier = by_beta[..., :3].permute(2, 1, 0).contiguous()
         correct, invalid = stored[:, 0] == 1, stored[:, 0].isnan() | self._is_no_class(keys.labels)
         signs = stored.new_zeros(len(Sign), dtype=torch.int64)

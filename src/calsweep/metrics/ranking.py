@@ -1,30 +1,43 @@
 """How well confidence sorts right rows from wrong ones. Totals ascend in confidence."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from calsweep.keys import Floats
+from calsweep.lazy import cpu
 from calsweep.metrics.estimate import Draws, Metric, draws_of_mean, phantom_weight
 from calsweep.tally.bins import BinTotals
 from calsweep.tally.ranks import Ranking, Selection
 
 
 def _zeros(totals: BinTotals) -> Floats:
-    return np.maximum(totals.weight - totals.outcome, 0)
+    zeros = totals.weight - totals.outcome
+    return np.maximum(zeros, 0, out=zeros)
 
 
 def auroc(totals: BinTotals) -> Floats:
     """P(c of a row with y = 1 > c of one with y = 0), ties counting half."""
     ones, zeros = totals.outcome, _zeros(totals)
-    below = zeros.cumsum(axis=-1) - zeros / 2
+    dot = functools.partial(np.einsum, "...i,...i->...")
+    pairs = dot(ones, zeros.cumsum(axis=-1)) - dot(ones, zeros) / 2
     with np.errstate(invalid="ignore"):  # undefined without both outcomes
-        return np.asarray((ones * below).sum(axis=-1) / (ones.sum(axis=-1) * zeros.sum(axis=-1)))
+        return np.asarray(np.minimum(pairs / (ones.sum(axis=-1) * zeros.sum(axis=-1)), 1))
+
+
+def _auroc_of_rows(levels: Ranking) -> float:
+    """Plain rows are counted in their order, which saves making the sums at every level."""
+    if not levels.is_plain:
+        return float(auroc(levels.exact))
+    ordered, ones = cpu.count_ordered_pairs(levels.packed)
+    pairs = ones * (len(levels.packed) - ones)
+    return ordered / pairs if pairs else np.nan
 
 
 def _auroc_draws(levels: Ranking, value: float) -> Draws:
     """The phantom has the rarer outcome, and lies beyond every row."""
-    starred = levels.replicates
+    starred = levels.outcome_replicates
     plain = np.nan_to_num(auroc(starred) - auroc(levels.cells)) + value
     rarer = np.minimum(starred.outcome.sum(axis=-1), _zeros(starred).sum(axis=-1))
     return draws_of_mean(plain, rarer, (0, 1), levels.sample)
@@ -50,7 +63,7 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
 
     def draws(selection: Selection, value: float) -> Draws:
         """The phantom is the most confident of all, and right or wrong."""
-        weight, wrong = descending(selection.replicates)
+        weight, wrong = descending(selection.outcome_replicates)
         shift = value - under(*descending(selection.cells))
         phantom = phantom_weight(selection.sample)[:, None]
         low, high = (
@@ -64,5 +77,5 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
     return Metric(Selection, lambda levels: under(*descending(levels.exact)), draws, "lower")
 
 
-AUROC = Metric(Ranking, lambda levels: auroc(levels.exact), _auroc_draws, "higher")
+AUROC = Metric(Ranking, _auroc_of_rows, _auroc_draws, "higher")
 AURC, AUGRC = _area(aurc), _area(augrc)

@@ -79,8 +79,30 @@ class Arguments(NamedTuple):
 
     def chunk(self, config: Config) -> Chunk:
         """The arguments as a chunk, which may share the caller's memory."""
+        if self._are_plain and not config.data.multilabel and config.data.label != "logits":
+            logits = self.logits.detach() if self.logits.requires_grad else self.logits
+            columns = {"logits": logits, config.data.label: self.labels}
+            return Chunk(columns, [tuple(self.labels.shape)], "logits", False)
         with _reading():
             return _with_extracted(self._chunk(self.role, config.data), config)
+
+    @property
+    def _are_plain(self) -> bool:
+        """Whether they are two tensors that need no change, as in most calls from a loop."""
+        logits, probs, confidence, labels, correct, data, class_dim = self
+        return (
+            type(logits) is type(labels) is torch.Tensor
+            and probs is confidence is correct is data is None
+            and class_dim == -1
+            and logits.layout == labels.layout == torch.strided
+            and not logits.is_nested
+            and logits.ndim == 2
+            and logits.shape[1] > 1
+            and labels.shape == logits.shape[:1]
+            and logits.is_floating_point()
+            and logits.itemsize > 1
+            and labels.dtype == torch.int64
+        )
 
     def _chunk(self, role: str | None, settings: Data) -> Chunk:
         outcomes = {settings.label: self.labels, settings.correct: self.correct}

@@ -105,7 +105,7 @@ class Chunk:
         return Chunk(columns, self.shapes, self.role, self.has_sequences, self.reduction)
 
     def with_keys_on_host(self) -> Chunk:
-        """Convert all to Arrow but float predictions and `keys_on_card`. It waits for the device."""
+        """Convert all to Arrow but float predictions and `keys_on_card`. It waits for the card."""
         stay = dict(self.keys_on_card())
         columns = {
             name: column

@@ -255,7 +255,9 @@ class FileSource(Source):
     def dtype_of(self, columns: Sequence[str]) -> torch.dtype:
         return types.tensor_dtype(map(self.type_of, columns))
 
-    def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
+    def partitions(
+        self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
+    ) -> list[Partition]:
         for shard in self._shards:
             if missing := set(predictions) - {*shard.names, *shard.extracted}:
                 raise InputError(
@@ -266,12 +268,12 @@ class FileSource(Source):
         spans = [
             (self._shards[number], span, self._starts[number])
             for number, rows, _ in self._share
-            for span in self._shards[number].spans(rows, predictions, fewest)
+            for span in self._shards[number].spans(rows, predictions, fewest, apart)
         ]
         per_value = torch.get_num_threads() / max(1, sum(span.values for _, span, _ in spans))
         for shard, span, first in spans:
             size, rows = span.values * item_bytes, span.rows
-            step = rows_per_batch(len(predictions), size / len(rows), buffers.size)
+            step = rows_per_batch(len(predictions), size / len(rows), buffers)
             # Each worker takes one span, so a large span gets extra threads.
             threads = min(round(per_value * span.values), size // buffers.size)
             reader = SpanReader(self, shard, span, first, predictions, step, buffers, threads or 1)

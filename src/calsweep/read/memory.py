@@ -85,7 +85,9 @@ class MemorySource(Source):
         values = self._layout.columns.get(column)
         return frequency_of(pa.field(column, values.type)) if isinstance(values, pa.Array) else None
 
-    def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
+    def partitions(
+        self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
+    ) -> list[Partition]:
         kinds, partitions = [self.type_of(column) for column in predictions], []
         for number, chunk in enumerate(self._chunks):
             classes = (kinds and types.width(kinds[0])) or len(predictions)
@@ -93,7 +95,7 @@ class MemorySource(Source):
                 lists = types.cast(chunk.columns[predictions[0]], kinds[0])
                 classes = pc.mean(pc.list_value_length(lists)).as_py() or 1
             row_bytes = classes * self.dtype_of(predictions).itemsize if predictions else 0
-            step, first = rows_per_batch(len(kinds), row_bytes, buffers.size), self._starts[number]
+            step, first = rows_per_batch(len(kinds), row_bytes, buffers), self._starts[number]
             for start in range(0, chunk.rows, _BATCHES_IN_A_PARTITION * step):
                 rows = range(start, min(start + _BATCHES_IN_A_PARTITION * step, chunk.rows), step)
                 read = functools.partial(self._read, number, rows, predictions)

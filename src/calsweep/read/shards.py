@@ -28,6 +28,7 @@ from calsweep.storage.location import Info, Location
 # Given a buffer, and no pre-buffering, pyarrow reads a row group page by page. From an object
 # store each read is a request, so there the buffers are larger.
 _BUFFER_BYTES, _REMOTE_BUFFERS_BYTES = 1 << 16, 16 << 20
+_SHORTER_SPANS = 8
 _CODED_BYTES = 4  # for each value: text that takes less has few distinct values
 
 
@@ -95,7 +96,7 @@ class Shard(ABC):
 
     def bounds(self, column: str, rows: range) -> pa.Array | None:
         """As `Source.bounds`."""
-        if column in self.extracted or column == SEQUENCE:
+        if column in self.extracted or column == SEQUENCE or self.type_of(column) is None:
             return None
         if column in self.names:
             first, last = (
@@ -118,8 +119,13 @@ class Shard(ABC):
                 yield Piece(number, range(start, start + rows), self.info.size * size / total)
             start += rows
 
-    def spans(self, rows: range, predictions: Sequence[str], fewest_values: int) -> list[Span]:
-        """Split rows into spans, merging row groups until each has `fewest_values` values."""
+    def spans(
+        self, rows: range, predictions: Sequence[str], fewest_values: int, apart: str | None = None
+    ) -> list[Span]:
+        """Split rows into spans, merging row groups until each has `fewest_values` values.
+
+        A span that is not far smaller also ends where the bounds of the column `apart` change.
+        """
         spans: list[Span] = []
         stored = self.stored_for(predictions)
         width = sum(self.extracted[name].width for name in predictions if name in self.extracted)
@@ -132,7 +138,10 @@ class Shard(ABC):
             values = self._values(index, stored) * len(taken) // (stop - start)
             values = max(values, width * len(taken))
             span = Span(taken, values, [index], taken.start - start)
-            if spans and (last := spans[-1]).values < fewest_values:
+            merges = spans and (last := spans[-1]).values < fewest_values
+            if merges and apart and last.values * _SHORTER_SPANS > fewest_values:
+                merges = self.bounds(apart, last.rows[-1:]) == self.bounds(apart, taken)
+            if merges:
                 last.row_groups.append(index)
                 joined = range(last.rows.start, taken.stop)
                 span = spans.pop()._replace(rows=joined, values=last.values + values)

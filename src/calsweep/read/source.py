@@ -15,11 +15,11 @@ from calsweep.ranks import ALONE, Ranks
 
 SKETCH_COLUMN = "sketch"  # in files
 BATCH_BYTES = 16 << 20
-BATCH_ROWS = 1 << 17  # at most: a narrow row's keys and scores outweigh its prediction
+BATCH_ROWS = 1 << 17  # at most, as a rule: a narrow row's keys and scores outweigh its prediction
 _FEWEST_ROWS_OF_COLUMNS = 2048  # with a column a class, each batch pays for every column
 
 
-def _on_host(size: int) -> Tensor:
+def pooled_bytes(size: int) -> Tensor:
     """Allocate from Arrow's pool, which reuses memory. Fresh pages from malloc are slow."""
     return torch.frombuffer(pa.allocate_buffer(size), dtype=torch.uint8)
 
@@ -28,7 +28,8 @@ class Buffers(NamedTuple):
     """The size and the allocator of the buffers that predictions are read into."""
 
     size: int = BATCH_BYTES  # roughly
-    allocate: Callable[[int], Tensor] = _on_host
+    allocate: Callable[[int], Tensor] = pooled_bytes
+    rows: int = BATCH_ROWS  # at most
 
 
 class RawBatch(NamedTuple):
@@ -93,8 +94,13 @@ class Source(ABC):
         """The type of the tensors that these prediction columns give."""
 
     @abstractmethod
-    def partitions(self, predictions: Sequence[str], buffers: Buffers) -> list[Partition]:
-        """This rank's rows in order, to be read with these columns."""
+    def partitions(
+        self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
+    ) -> list[Partition]:
+        """This rank's rows in order, to be read with these columns.
+
+        If it is cheap, rows with different values of the column `apart` are put in different ones.
+        """
 
     @property
     def is_from_inspect(self) -> bool:
@@ -172,9 +178,9 @@ def rows_of_keys(step: int) -> int:
     return max(1, BATCH_ROWS // step) * step
 
 
-def rows_per_batch(columns: int, row_bytes: float, batch_bytes: int) -> int:
+def rows_per_batch(columns: int, row_bytes: float, buffers: Buffers) -> int:
     """The batch size for this many prediction columns, which may be 0."""
     if not columns:
         return BATCH_ROWS
     fewest = _FEWEST_ROWS_OF_COLUMNS if columns > 1 else 1
-    return max(fewest, min(BATCH_ROWS, int(batch_bytes / max(row_bytes, 32))))
+    return max(fewest, min(buffers.rows, int(buffers.size / max(row_bytes, 32))))

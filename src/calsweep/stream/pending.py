@@ -26,7 +26,8 @@ class Pending:
 
     def add(self, chunk: Chunk, layout: Chunk) -> None:
         self.chunks.append(chunk.copied())
-        self.layout, self._signature = layout, chunk.signature()
+        if layout is not self.layout:
+            self.layout, self._signature = layout, chunk.signature()
         self._size += chunk.nbytes + _BYTES_A_BATCH
 
     def clear(self, layout: Chunk) -> None:

@@ -23,7 +23,7 @@ def looks_bad(chunk: Chunk, data: Data) -> bool:
     if isinstance(labels, torch.Tensor) and labels.device.type == "cpu" and not data.classes:
         numbers = (labels.double() if labels.is_floating_point() else labels).numpy()
         are_classes = chunk.role != "confidence" and numbers.ndim == 1
-        if are_classes and not 0 <= numbers.min() <= numbers.max() < classes:
+        if are_classes and not _are_below(numbers, classes):
             counts = numbers != data.ignore_label
             if (counts & ~((numbers >= 0) & (numbers < classes))).any():
                 return True
@@ -33,6 +33,13 @@ def looks_bad(chunk: Chunk, data: Data) -> bool:
     if (values if values.itemsize < 4 else values.numpy()).max() < math.inf:
         return False
     return bool((~(values.reshape(len(values), -1).amax(1) < math.inf).numpy() & counts).any())
+
+
+def _are_below(numbers: np.ndarray, classes: int) -> bool:
+    """And not negative. Seen as unsigned, one look at the greatest tells both."""
+    if numbers.dtype == np.int64:
+        return bool(numbers.view(np.uint64).max() < classes)
+    return bool(0 <= numbers.min() <= numbers.max() < classes)
 
 
 def check_predictions(plan: Plan) -> None:

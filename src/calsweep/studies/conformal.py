@@ -14,7 +14,7 @@ from calsweep.batch import Batch
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, require
 from calsweep.keys import Floats, concatenate, take
-from calsweep.lazy import Tensor, torch
+from calsweep.lazy import Tensor
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues, draws_of_mean
 from calsweep.plan import Plan
 from calsweep.prediction_sets import METHODS, THRESHOLDS, Sets, threshold
@@ -133,10 +133,9 @@ class Conformal(Study):
         fit = 0 if keys.fold is None else keys.fold + 1
         for method, (at, alpha) in itertools.product(settings.methods, enumerate(settings.alphas)):
             thresholds = learned.thresholds[calibrator, method][at][keys.model, fit]
-            members = sets.members(method, send(thresholds, device))
-            sizes = members.sum(1, dtype=torch.int32)
+            covers, sizes = sets.coverage_and_sizes(method, send(thresholds, device), batch.labels)
             sizes = sizes if batch.lengths is None else sizes.minimum(batch.lengths)
-            figures = members.gather(1, batch.labels.long()[:, None])[:, 0], sizes.double()
+            figures = covers, sizes.double()
             for name, values in zip(_FIGURES, figures, strict=True):
                 columns[_column(MetricKey(f"{method}_{name}", param=alpha))] = values
         return columns

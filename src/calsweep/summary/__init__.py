@@ -36,6 +36,10 @@ class Sizes:
     units: Grouped | None  # with data.id: the weight of each unit in each slice
     closed: Floats | None = None  # `unit_sizes`, in place of `units` once no unit can grow
 
+    @classmethod
+    def empty(cls, slices: int) -> "Sizes":
+        return cls(np.zeros(slices, np.int64), np.zeros(slices), np.zeros(slices), None)
+
     @staticmethod
     def by_unit(rows: pl.DataFrame) -> Grouped:
         return Grouped(rows, ["group", "unit"], pl.sum("weight"))

@@ -47,8 +47,8 @@ class ClassSums:
         classes, what = self._small.shape[1], "classwise_ece: slices × classes"
         limits.enforce(groups * classes, limits.CLASS_SUMS, what, "Use fewer slices.")
         present, numbers = np.unique(codes, return_inverse=True)
-        numbers = send(numbers.astype(np.int32), device := self._small.device)
-        pooled = kernels.for_device(device).sum_rows(self._small, numbers, len(present))
+        places_there = send(numbers.astype(np.int32), device := self._small.device)
+        pooled = kernels.for_device(device).sum_rows(self._small, places_there, len(present))
         large = self._cells * (groups * buckets) + places[self._rows]
         return {
             "large": Sums(groups, buckets, large, self._terms),  # residual, variance

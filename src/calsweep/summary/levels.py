@@ -18,6 +18,7 @@ import polars as pl
 
 from calsweep.keys import Floats
 from calsweep.keys.counts import Grouped
+from calsweep.lazy import cpu
 from calsweep.read.columns import Indices
 
 Level = npt.NDArray[np.int64]
@@ -39,23 +40,23 @@ EXTREME = _HALF - int(_bits(_TINY)) + 1  # the least level that comes from log-o
 
 def level_of(confidence: Floats, log_odds: Callable[[Indices], Floats] | None = None) -> Level:
     """`log_odds` gives those of some rows, with either sign, if it knows more than c does."""
-    lesser = np.minimum(confidence, 1 - confidence)
-    size = _HALF - _bits(lesser)
-    if len(rows := np.flatnonzero(lesser < _TINY)):
+    level, has_extremes = cpu.to_levels(confidence, _HALF, _TINY)
+    if has_extremes:
+        rows = np.flatnonzero(np.minimum(confidence, 1 - confidence) < _TINY)
+        lesser = np.minimum(confidence[rows], 1 - confidence[rows])
         with np.errstate(divide="ignore"):
-            odds = np.abs(log_odds(rows)) if log_odds else -np.log(np.abs(lesser[rows]))
-        size[rows] = EXTREME + _bits(odds.clip(_LEAST_ODDS, _GREATEST_ODDS)) - _bits(_LEAST_ODDS)
-    return np.negative(size, out=size, where=confidence < 0.5)
+            odds = np.abs(log_odds(rows)) if log_odds else -np.log(np.abs(lesser))
+        size = EXTREME + _bits(odds.clip(_LEAST_ODDS, _GREATEST_ODDS)) - _bits(_LEAST_ODDS)
+        level[rows] = np.where(confidence[rows] < 0.5, -size, size)
+    return level
 
 
 def confidence_of(level: Level) -> Floats:
-    size = np.abs(level)
-    rows = np.flatnonzero(size >= EXTREME)
-    odds = np.exp(-(size[rows] - EXTREME + _bits(_LEAST_ODDS)).view(np.float64))
-    size[rows] = 0
-    confidence = np.subtract(_HALF, size, out=size).view(np.float64)
-    np.subtract(1, confidence, out=confidence, where=level >= 0)
-    confidence[rows] = np.where(level[rows] < 0, odds, 1 / (1 + odds))
+    confidence, has_extremes = cpu.from_levels(level, _HALF, EXTREME)
+    if has_extremes:
+        rows = np.flatnonzero((level >= EXTREME) | (level <= -EXTREME))
+        odds = np.exp(-(np.abs(level[rows]) - EXTREME + _bits(_LEAST_ODDS)).view(np.float64))
+        confidence[rows] = np.where(level[rows] < 0, odds, 1 / (1 + odds))
     return confidence
 
 

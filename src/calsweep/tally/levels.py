@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import numpy.typing as npt
 import polars as pl
 
-from calsweep.binning import Binning, first_to_reach, mass_stops
+from calsweep.binning import Ascending, Binning, first_to_reach
 from calsweep.keys import Floats, take
+from calsweep.keys.pairs import run_starts
 from calsweep.lazy import cpu
-from calsweep.read.columns import count_codes
+from calsweep.read.columns import Indices, count_codes
 from calsweep.summary import Need
 from calsweep.summary.levels import Level, confidence_of, level_of
 from calsweep.summary.rows import Calibrator
@@ -103,25 +103,37 @@ class Levels:
         part = Sample(sample.bootstrap, rows, weights, units, sample.is_weighted)
         return Levels(part, points, coarse)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a level and one bit say all of a row."""
+        return self.points.weight is None and self.points.outcome.dtype.kind != "f"
+
+    @functools.cached_property
+    def packed(self) -> Level:
+        """2·level + outcome, ascending. Sorting values is several times as fast as sorting rows."""
+        packed = self.points.level << 1
+        packed |= self.points.outcome
+        cpu.sort(packed)
+        return packed
+
     @functools.cached_property
     def ranked(self) -> Points:
         """Its points, ascending."""
+        if self.is_plain:
+            level = self.packed >> 1
+            return Points(level, confidence_of(level), self.packed & 1, None, np.ones(len(level)))
         points = self.points
-        if points.weight is not None:
-            return take(points, np.argsort(points.level))
-        if points.outcome.dtype.kind == "f":
-            return take(
-                replace(points, weight=np.ones(len(points.level))), np.argsort(points.level)
-            )
-        # Sorting values is several times as fast as sorting rows.
-        packed = np.sort(points.level << 1 | points.outcome)
-        level = packed >> 1
-        return Points(level, confidence_of(level), packed & 1, None, np.ones(len(level)))
+        weights = np.ones(len(points.level)) if points.weight is None else points.weight
+        return take(replace(points, weight=weights), np.argsort(points.level))
 
     @functools.cached_property
     def _levels(self) -> tuple[Level, BinTotals]:
+        if self.is_plain:
+            distinct, counts, ones = cpu.count_runs(self.packed)
+            self.values = confidence_of(distinct)
+            return distinct, BinTotals(counts, counts * self.values, ones)
         ranked = self.ranked
-        firsts = np.flatnonzero(np.diff(ranked.level, prepend=ranked.level[0] - 1))
+        firsts = run_starts(ranked.level)
         terms = ranked.weight, ranked.weight * ranked.confidence, ranked.weight * ranked.outcome
         return ranked.level[firsts], BinTotals(*(np.add.reduceat(term, firsts) for term in terms))
 
@@ -167,14 +179,25 @@ class Levels:
 
     def _equal_mass(self, bins: int) -> Binning:
         """Bin k ends at the least confidence with k/bins of the weight at or below it."""
-        edges = self.values[mass_stops(self._reached, bins)]
+        rows = self._ascending
+        edges = confidence_of(rows.level_at(np.arange(1, bins) * (rows.total / bins)))
         # Its edges are confidences, so levels that round to the same one stay together.
-        lasts = self.values.searchsorted(edges, "right") - 1
-        return Binning("mass", bins, np.concatenate([[0], edges, [1]]), self.distinct[lasts])
+        cuts = rows.levels(self._count_up_to(edges) - 1)
+        return Binning("mass", bins, np.concatenate([[0], edges, [1]]), cuts)
+
+    def _count_up_to(self, bounds: Floats) -> Indices:
+        """How many points have a confidence that is not above each bound, by bisection."""
+        rows, counts = self._ascending, np.zeros(len(bounds), np.intp)
+        for bit in reversed(range(len(rows).bit_length())):
+            more = np.minimum(counts + (1 << bit), len(rows))
+            counts = np.where(confidence_of(rows.levels(more - 1)) <= bounds, more, counts)
+        return counts
 
     @functools.cached_property
-    def _reached(self) -> npt.NDArray[np.longdouble]:
-        return self.exact.weight.cumsum(dtype=np.longdouble)
+    def _ascending(self) -> Ascending:
+        if self.is_plain:
+            return Ascending(self.packed, None, low_bits=1)
+        return Ascending(self.ranked.level, self.ranked.weight)
 
     def binnings(self, widths: list[Binning], masses: list[int]) -> list[Binning]:
         """These binnings, with their cuts as levels."""
@@ -185,27 +208,35 @@ class Levels:
         return tally_bins(self.sample, self.binnings(widths, masses), self.tally)
 
     @functools.cached_property
-    def _cells(self) -> tuple[BinTotals, BinTotals]:
+    def _cells(self) -> Tally:
         """They are finer than smooth ECE's bandwidth and isotonic steps, which go as n^(−1/3)."""
-        values, sample = self.values, self.sample
+        rows, sample = self._ascending, self.sample
         count = np.clip(round(4 * sample.rows ** (1 / 3)), _FEWEST_CUTS, _MOST_CUTS)
         count = max(2, min(count, sample.bootstrap.most_cells // 2))
-        shares, reached = np.arange(1, count) / count, self.exact.weight.cumsum()
-        lasts = np.union1d(
-            reached.searchsorted(shares * reached[-1]), values.searchsorted(shares) - 1
-        )
-        lasts = np.arange(len(values)) if len(values) <= count else lasts
-        tally = self.tally(self.distinct[lasts[(lasts >= 0) & (lasts < len(values) - 1)]])
-        replicates = np.ascontiguousarray(replicates_first(tally.resample(slice(3))))
-        return BinTotals(*tally.totals[:3]), BinTotals(*replicates)
+        some = rows.levels(np.arange(0, len(rows), max(1, len(rows) // (4 * count))))
+        if len(np.unique(some)) <= count and len(self.distinct) <= count:
+            return self.tally(self.distinct[:-1])
+        shares = np.arange(1, count) / count
+        below = self._count_up_to(np.nextafter(shares, 0))
+        of_mass = rows.level_at(shares * rows.total, slack=0)
+        cuts = np.union1d(of_mass, rows.levels(below[below > 0] - 1))
+        return self.tally(cuts[cuts < rows.levels(len(rows) - 1)])
 
     @property
     def cells(self) -> BinTotals:
-        return self._cells[0]
+        return BinTotals(*self._cells.totals[:3])
 
-    @property
+    @functools.cached_property
+    def outcome_replicates(self) -> BinTotals:
+        """`replicates` without the confidence, which rank metrics do not need."""
+        replicates = replicates_first(self._cells.resample(slice(0, 3, 2)))
+        weight, outcome = np.ascontiguousarray(replicates)
+        return BinTotals(weight, np.full_like(weight[..., :1], np.nan), outcome)
+
+    @functools.cached_property
     def replicates(self) -> BinTotals:
-        return self._cells[1]
+        confidence = np.ascontiguousarray(replicates_first(self._cells.resample(slice(1, 2)))[0])
+        return self.outcome_replicates._replace(confidence=confidence)
 
 
 def _sums(points: Points, codes: Any, size: int) -> Floats:

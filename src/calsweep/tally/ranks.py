@@ -5,16 +5,21 @@ import functools
 
 import numpy as np
 
-from calsweep.binning import first_to_reach
+from calsweep.binning import Ascending
+from calsweep.fold import fold
 from calsweep.keys import Floats
+from calsweep.keys.pairs import run_starts
 from calsweep.kinds import InputKind
+from calsweep.lazy import torch
 from calsweep.plan import Plan
-from calsweep.summary.levels import EXTREME, confidence_of, level_of
+from calsweep.read.columns import Indices
+from calsweep.summary.levels import EXTREME, Level, confidence_of, level_of
 from calsweep.summary.rows import NONE, Calibrator
 from calsweep.tally.levels import Levels, Points
 from calsweep.tally.view import SliceView
 
 _DECIMALS, _FLOAT32_ROUNDING = 4, 6e-8
+_ROWS_FOR_THREADS = 1 << 18
 
 
 class Ranking(Levels):
@@ -99,20 +104,31 @@ def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> P
     are, the folds would be ranked against their outcomes.
     """
 
-    def in_fold(side: Points, fold: int) -> tuple[np.ndarray, ...]:
-        rows = side.fold == fold
-        levels, places = np.unique(side.level[rows], return_inverse=True)
-        weights = None if side.weight is None else side.weight[rows]
-        return levels, places, np.bincount(places, weights)
-
     placed = np.empty_like(points.level)
-    for fold in np.unique(calibrated.fold):
-        (ours, places, masses) = in_fold(calibrated, fold)
-        (scale, _, theirs) = in_fold(uncalibrated, fold)
-        middles = masses.cumsum(dtype=np.longdouble) - masses / 2
-        moved = scale[first_to_reach(theirs.cumsum(dtype=np.longdouble)[:-1], middles)]
-        rows = points.fold == fold
-        placed[rows] = moved[
-            places if points is calibrated else ours[:-1].searchsorted(points.level[rows])
-        ]
+    folds = 1 + int(calibrated.fold.max())
+
+    def in_order(side: Points, rows: Indices) -> tuple[Level, Floats | None, Indices]:
+        order = np.argsort(level := side.level[rows])
+        rows = rows[order]
+        return level[order], None if side.weight is None else side.weight[rows], rows
+
+    def place(number: int) -> None:
+        ours, theirs = (np.flatnonzero(side.fold == number) for side in (calibrated, uncalibrated))
+        if not len(ours):
+            return
+        if uncalibrated.weight is None:  # sorting values is several times as fast as sorting rows
+            scale = Ascending(np.sort(uncalibrated.level[theirs]), None)
+        else:
+            scale = Ascending(*in_order(uncalibrated, theirs)[:2])
+        level, weight, rows = in_order(calibrated, ours)
+        stops = np.append(run_starts(level)[1:], len(rows))
+        moved = scale.level_at(Ascending(level, weight).middles(stops))
+        if points is calibrated:
+            placed[rows] = moved.repeat(np.diff(stops, prepend=0))
+        else:
+            rows = np.flatnonzero(points.fold == number)
+            placed[rows] = moved[level[stops[:-1] - 1].searchsorted(points.level[rows])]
+
+    is_large = len(points.level) > _ROWS_FOR_THREADS
+    fold([iter(range(folds))], place, min(folds, torch.get_num_threads()) if is_large else 1)
     return dataclasses.replace(points, level=placed, confidence=confidence_of(placed))

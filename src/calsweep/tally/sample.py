@@ -198,11 +198,21 @@ class RowSample(Sample):
             summands = Summands([position, *tensors], weights, cuts)
             return np.delete(bootstrap.resample_rows(summands, self.row_units), 1, axis=0)
 
-        slots = places if codes is None else codes.astype(np.int32) * np.int32(count) + places
+        slots = places
+        if codes is not None:
+            slots = codes.astype(np.int32, copy=False) * count
+            slots += places
         sums = cpu.sum_by_slot(list(columns), self.weights, slots, cells * count)
-        counts = np.array([self.rows]) if codes is None else np.bincount(codes, minlength=cells)
+        if self.is_weighted and codes is not None:
+            counts = np.bincount(codes, minlength=cells)
+        else:
+            counts = (
+                sums[0].reshape(cells, count).sum(axis=1) if cells > 1 else np.array([self.rows])
+            )
         exact = by_unit if bootstrap.is_exact else None
-        return Tally(sums.reshape(-1, cells, count), counts, bootstrap, buckets, exact)
+        return Tally(
+            sums.reshape(-1, cells, count), counts.astype(np.int64), bootstrap, buckets, exact
+        )
 
 
 def replicates_first(replicates: Floats) -> Floats:
