@@ -30,10 +30,10 @@ def hook(event, arguments):
 sys.addaudithook(hook)
 import torch
 from calsweep.kernels import cpu, plain
+from calsweep.kernels.rows import Predictions, RowKeys
 for name in types:
     logits = torch.randn(50, 40).to(getattr(torch, name))
-    zeros = torch.zeros(50, dtype=torch.int32)
-    arguments = logits, zeros, torch.ones(1, 1).double(), zeros
+    arguments = Predictions(logits), RowKeys(torch.zeros(50).int()), torch.ones(1, 1).double()
     found, expected = (each.score(*arguments).confidence for each in (cpu, plain))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
 """
