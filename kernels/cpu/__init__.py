@@ -9,7 +9,6 @@ from calsweep.kernels.cpu.grouping import (
     count_ordered_pairs,
     count_runs,
     first_alike,
-    order_by_code,
     sort,
 )
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs, hash_texts
@@ -47,7 +46,6 @@ __all__ = [
     "in_blocks",
     "likeness",
     "nested_beyond",
-    "order_by_code",
     "resample",
     "resample_rows",
     "score",

@@ -1,4 +1,4 @@
-"""Grouping rows on the host: by small codes, by units of any value, or by sorting."""
+"""Grouping rows on the host: by hashing their units, or by sorting."""
 
 import numpy as np
 import torch
@@ -7,28 +7,6 @@ from calsweep.kernels.cpu.hashing import seeded_hash
 from calsweep.kernels.cpu.launch import Array, in_parallel, kernel
 
 _FEWEST_TO_SHARE = 1 << 18
-
-
-def order_by_code(codes: Array, size: int) -> tuple[Array, Array]:
-    """The rows in a stable order of their codes, and where each code begins and the last ends."""
-    codes = np.require(codes, np.int32, ["C", "W"])
-    if len(codes) and codes.view(np.uint32).max() >= size:
-        raise ValueError(f"codes must lie in 0..{size - 1}")
-    order, bounds = np.empty(len(codes), np.intp), np.zeros(size + 2, np.intp)
-    _counting_sort(codes, order, bounds)
-    return order, bounds[:-1]
-
-
-@kernel
-def _counting_sort(codes: Array, order: Array, bounds: Array) -> None:
-    for code in codes:
-        bounds[np.uint64(code + 2)] += 1
-    for at in range(2, len(bounds)):
-        bounds[at] += bounds[at - 1]
-    for row in range(len(codes)):  # each code's start moves up to its end
-        place = np.uint64(codes[row] + 1)
-        order[np.uint64(bounds[place])] = row
-        bounds[place] += 1
 
 
 def first_alike(units: Array, codes: Array | None) -> Array:

@@ -27,6 +27,8 @@ def _dimensions(shape: Shape) -> tuple[int, int, int, int]:
 
 
 class CardTables:
+    MOST_ROWS = 2 ** (63 - _LIMB_BITS)  # more could overflow a limb's word
+
     def __init__(self, shape: Shape, words: torch.Tensor) -> None:
         self._words, self._finest, self.sizes = words, _exponent(shape.finest), shape.sizes
         self._starts = list(itertools.accumulate(shape.sizes, initial=0))

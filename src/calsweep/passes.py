@@ -16,7 +16,7 @@ from calsweep.batch import Batch, Decoded
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, InvalidRowError, listing
 from calsweep.fold import added
-from calsweep.keys import Role, as_index
+from calsweep.keys import Floats, Role, as_index
 from calsweep.keys.batch import BatchKeys
 from calsweep.keys.counts import Largest
 from calsweep.kinds.misread import Signs
@@ -69,6 +69,7 @@ class Passes:
         self._buffers = dataset.reader.buffers
         self._lengths: dict[str, Largest] = {}  # by file: the longest row, and minus the shortest
         self.decoders: set[str] = set()  # that have read its predictions
+        self.whole_units: dict[Role, Floats | None] = {}  # once counted: see unit_sizes.py
         self._cached: dict[int, list[Decoded]] = {}
         self._lock, self._room, self.is_cached = threading.Lock(), 0, False
         if dataset is plan.fitted:

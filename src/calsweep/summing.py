@@ -58,6 +58,7 @@ class Summing(Generic[Tables, Part]):
         fetched = sum(8 * shape.width * sum(shape.sizes) for shape in shapes)
         held = sum(map(cuda.CardTables.bytes_of, shapes))
         has_room = held * _SHARE_OF_A_CARD <= driver.free_memory(self._device)
+        has_room &= rows < cuda.CardTables.MOST_ROWS
         return has_room and fetched <= max(_SMALL_TABLES, rows * _ROW_BYTES)
 
     def add(self, kernel: Callable[..., None], rows: int, *arguments: Any) -> Part | None:

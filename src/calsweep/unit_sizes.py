@@ -30,7 +30,7 @@ def count_units(
 
     `counts` picks the rows that count, if not all with the role do.
     """
-    slicings = len(sizes)
+    slicings = range(len(sizes))
     is_part, has_ids = plan.source.earlier_rows is not None, bool(plan.config.data.id)
     if not plan.bootstrap.clustered or plan.bootstrap.is_exact:
         return
@@ -39,7 +39,7 @@ def count_units(
 
     def fold(of_runs: Callable[[int, Paired], Any]) -> Any:
         def of_keys(keys: BatchKeys) -> dict[int, Any] | None:
-            return {n: of_runs(n, _runs(keys, n)) for n in range(slicings)} if len(keys) else None
+            return {n: of_runs(n, _runs(keys, n)) for n in slicings} if len(keys) else None
 
         if counts is None:
             return passes.fold_keys(role, of_keys, "the units")
@@ -58,22 +58,27 @@ def count_units(
         for slicing, units in (fold(lambda _, rows: Sizes.by_unit(_frame(rows))) or {}).items():
             sizes[slicing].units = units
         return
-    if has_ids:
-        room = plan.budget_bytes // (4 * slicings)  # several partitions are under way at once
+    if counts is None and role in passes.whole_units:  # the fit has counted the same rows
+        sizes[0].closed, slicings = passes.whole_units[role], slicings[1:]
+    totals = {}
+    if slicings and has_ids:
+        room = plan.budget_bytes // (3 * len(slicings))  # a third, as trimming copies
         totals = sum_over_units(
             lambda parts: fold(lambda _, rows: Pairs(rows, parts, room)), closed, plan.source.ranks
         )
-    else:  # an example's classes are all in one batch
+    elif slicings:  # an example's classes are all in one batch
         totals = fold(closed) or {}
     for slicing, total in totals.items():
         sizes[slicing].closed = total
+    if counts is None:
+        passes.whole_units[role] = sizes[0].closed
 
 
 def _runs(keys: BatchKeys, slicing: int) -> Paired:
     """The rows' units, slices and weights. Where most rows repeat the last pair, runs of them."""
     rows = Paired(keys.units, keys.slices[slicing - 1] if slicing else keys.model, keys.weight)
     if 2 * np.count_nonzero(rows.unit[1:] != rows.unit[:-1]) > len(keys):
-        return rows._replace(value=np.ones(len(keys)) if rows.value is None else rows.value)
+        return rows
     starts = run_starts(rows.unit, rows.code)
     weights = np.add.reduceat(np.ones(len(keys)) if rows.value is None else rows.value, starts)
     return take(rows._replace(value=None), starts)._replace(value=weights)
@@ -92,4 +97,5 @@ def _codes(rows: Paired) -> Codes:
 
 
 def _frame(rows: Paired) -> pl.DataFrame:
-    return pl.DataFrame({"group": _codes(rows), "unit": rows.unit, "weight": rows.value})
+    weights = 1.0 if rows.value is None else rows.value
+    return pl.DataFrame({"group": _codes(rows), "unit": rows.unit, "weight": weights})

@@ -287,3 +287,12 @@ def test_ranks_with_other_memory_make_one_plan(shards, run, monkeypatch):
         sizes = itertools.cycle([0, 10**9, 10**9])
         monkeypatch.setattr(machine, name, lambda _, sizes=sizes: next(sizes))
     assert_same_job(on_ranks(3, shards, *SMALL, *JOBS["merged levels"][:2])[1], alone, 1e-6)
+
+
+def test_ranks_count_units_and_sample_their_fit_together(write, run, monkeypatch):
+    monkeypatch.setattr("calsweep.keys.pairs._LEAST_ROOM", 50_000)
+    logits, labels = overconfident(140_000)
+    ids = np.random.default_rng(0).integers(9000, size=len(labels))
+    path = write(options={"row_group_size": 20_000}, logits=logits, label=labels, id=ids)
+    settings = "data.id=id", "memory_gb=0", "gate.epsilon=0.5"
+    assert_same(on_ranks(3, path, *settings)[1], run(path, *settings), 3e-5)

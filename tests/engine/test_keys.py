@@ -104,15 +104,15 @@ def unit_sizes(monkeypatch):
 
 
 @pytest.mark.parametrize("order", ["rising", "in runs", "shuffled", "rising twice"])
-@pytest.mark.parametrize("room", [None, 4000])
+@pytest.mark.parametrize(("room", "is_plain"), [(None, False), (4000, False), (2000, True)])
 def test_units_are_counted_exactly_in_any_order_and_room(
-    order, room, unit_sizes, monkeypatch, block_bytes
+    order, room, is_plain, unit_sizes, monkeypatch, block_bytes
 ):
     block_bytes(6000)
     rng, numbers = np.random.default_rng(0), np.arange(ROWS)
     ids = {
         "rising": 3 * numbers,
-        "in runs": numbers // 7,
+        "in runs": np.where(numbers < 600, numbers // 7, numbers),
         "shuffled": rng.integers(-(2**63), 2**63, 300).take(rng.integers(300, size=ROWS)),
         "rising twice": numbers % 600,
     }[order]
@@ -123,20 +123,24 @@ def test_units_are_counted_exactly_in_any_order_and_room(
         pairs.Pairs.__iadd__,
     )
 
+    if is_plain:
+        logits, keys["w"] = LOGITS, np.ones(ROWS)
+
     def adding(ours, theirs):
-        largest.append(add(ours, theirs)._rows.sum())
+        largest.append(add(ours, theirs).nbytes)
         return ours
 
     monkeypatch.setattr(pairs.Pairs, "__iadd__", adding)
     monkeypatch.setattr(pairs, "_LEAST_ROOM", room or pairs._LEAST_ROOM)
-    settings = "data={id:id,weight:w,invalid:drop}", "slices=topic", "memory_gb=0"
+    settings = ["data={id:id,invalid:drop}", "slices=topic", "memory_gb=0"]
+    settings += [] if is_plain else ["data.weight=w"]
     evaluate(*settings, logits=logits, label=LABELS, **keys)
-    valid = pl.DataFrame(keys).with_columns(whole=0).filter(numbers % 50 > 0)
+    valid = pl.DataFrame(keys).with_columns(whole=0).filter(np.isfinite(logits[:, 0]))
     for found, by in zip(unit_sizes, ["whole", "topic"], strict=True):
         units = valid.group_by(by, "id").agg(pl.sum("w"))
         expected = units.group_by(by).agg(pl.len(), (pl.col("w") ** 2).sum()).sort(by)
         np.testing.assert_allclose(found.T, expected.drop(by).to_numpy(), rtol=1e-12)
-    assert max(largest) <= (0 if order == "rising" else room // 16 if room else ROWS)
+    assert max(largest) <= (0 if order == "rising" else room or 20 * ROWS)
 
 
 def test_units_on_both_sides_are_counted_in_little_room(monkeypatch, block_bytes):

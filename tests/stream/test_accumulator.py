@@ -376,3 +376,17 @@ def test_wide_probabilities_that_are_passed_as_logits(settings):
 def test_a_missing_column_can_be_passed():
     with pytest.raises(InputError, match=r"as data=\{'lang': values\}"):
         calsweep.Accumulator(["slices=lang"]).update(*overconfident(50))
+
+
+@pytest.mark.parametrize("ids", [[], ["data.id=id"]])
+def test_a_part_with_no_valid_row_leaves_no_trace_but_its_count(ids, monkeypatch):
+    monkeypatch.setattr("calsweep.stream.accumulator._PART_BYTES", 1)
+    settings = ["calibrators=none", "data.invalid=drop", *ids]
+    logits, data = torch.randn(80, 3), {"id": np.arange(80) // 2}
+    logits[:40], labels = math.nan, torch.arange(80) % 3
+    meter = calsweep.Accumulator(settings)
+    for rows in slice(40), slice(40, None):
+        meter.update(logits[rows], labels[rows], data={"id": data["id"][rows]})
+        meter.load_state_dict(meter.state_dict())
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(meter.compute(), calsweep.evaluate(logits, labels, settings, data=data), 1e-9)

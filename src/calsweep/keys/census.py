@@ -90,6 +90,7 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
     lock = threading.Lock()
 
     def random_folds(keys: BatchKeys, evaluated: Mask) -> RandomFolds:
+        """From a single model's first rows alone, if those fill every fold."""
         shape, seed = (models, config.split.folds), seed_for(Purpose.FOLDS, config.split.seed)
         for rows in (slice(_FOLD_ROWS if models == 1 else None), slice(None)):
             some = keys[rows]
@@ -165,9 +166,8 @@ def count_straddlers(reader: KeyReader, census: Census, config: Config) -> int:
         def of_batch(batch: tuple[RawBatch, BatchKeys]) -> dict[int, Pairs]:
             (raw, keys), name = batch, reader.fold_column
             side = identify(raw.keys[name]) if name else keys.has_role(Role.FIT)
-            rows = take(
-                Paired(keys.units, keys.model, side), keys.has_role(Role.EVALUATED, Role.FIT)
-            )
+            is_used = keys.has_role(Role.EVALUATED, Role.FIT)
+            rows = take(Paired(keys.units, keys.model, side), is_used)
             return {0: Pairs(take(rows, run_starts(*rows)), parts, room)}
 
         partitions = [reader.read(partition, False) for partition in reader.partitions]

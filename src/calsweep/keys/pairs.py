@@ -14,19 +14,19 @@ from calsweep.fold import added, fold
 from calsweep.keys import Units, concatenate, map_arrays, take
 from calsweep.lazy import cpu, torch
 from calsweep.ranks import Ranks
-from calsweep.read.columns import Codes, Indices
+from calsweep.read.columns import Codes, Indices, order_by_code
 
 Result = TypeVar("Result")
 
 _PARTS = 256
 _LEAST_ROOM = 16 << 20  # bytes: less would only multiply the passes
-_ROWS_AT_ONCE, _ROWS_FOR_A_THREAD = 1 << 16, 1 << 18
+_BYTES_AT_ONCE, _BYTES_FOR_A_THREAD = 1 << 19, 1 << 22
 
 
 class Paired(NamedTuple):
     unit: Units
     code: Codes | None  # None if there is only one
-    value: Any  # an array, or None
+    value: Any  # an array, or None for ones
 
     def firsts(self) -> Indices:
         """For each row, the first that has its unit and code."""
@@ -37,28 +37,38 @@ class Pairs:
     """The rows of some batches, in as many of the wanted parts as fit the room."""
 
     def __init__(self, rows: Paired, parts: range, room: int) -> None:
-        order, bounds = cpu.order_by_code(cpu.hash_into(rows.unit, 0, _PARTS), _PARTS)
-        bounds = bounds[parts.start : parts.stop + 1]
-        kept = map_arrays(lambda column: column.take(order[bounds[0] : bounds[-1]]), rows)
-        self.parts, self._pieces = parts, [(kept, bounds - bounds[0])]
+        part = cpu.hash_into(rows.unit, 0, _PARTS)
+        if len(parts) < _PARTS:
+            rows, part = take((rows, part), (part >= parts.start) & (part < parts.stop))
+        order, bounds = order_by_code(part - parts.start, len(parts))
+        self.parts, self._pieces = parts, [(take(rows, order), bounds)]
         row_bytes = sum(column.itemsize for column in rows if column is not None)
-        self._rows, self._most_rows = np.diff(bounds), max(room, _LEAST_ROOM) // row_bytes
+        self._bytes, self._room = np.diff(bounds) * row_bytes, max(room, _LEAST_ROOM)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._bytes.sum())
+
+    @property
+    def parts_that_fit(self) -> int:
+        """How many like these would, with a margin."""
+        return max(1, int(0.9 * self._room * len(self.parts) / max(1, self.nbytes)))
 
     def __iadd__(self, other: Self) -> Self:
         count = min(len(self.parts), len(other.parts))
-        rows = self._rows[:count] + other._rows[:count]
-        if rows.sum() > self._most_rows:  # to half, so that trimming stays rare
-            count = max(1, int(rows.cumsum().searchsorted(self._most_rows // 2)))
+        sizes = self._bytes[:count] + other._bytes[:count]
+        if sizes.sum() > self._room:  # to half, so that trimming stays rare
+            count = max(1, int(sizes.cumsum().searchsorted(self._room // 2)))
         for side in self, other:
             side.trim(count)
         self._pieces += other._pieces
-        self._rows = rows[:count]
+        self._bytes = sizes[:count]
         return self
 
     def trim(self, count: int) -> None:
         """Keep only the first parts."""
         if count < len(self.parts):
-            self.parts, self._rows = self.parts[:count], self._rows[:count]
+            self.parts, self._bytes = self.parts[:count], self._bytes[:count]
             for number, (rows, bounds) in enumerate(self._pieces):
                 kept = map_arrays(np.copy, take(rows, slice(bounds[count])))
                 self._pieces[number] = kept, bounds[: count + 1]
@@ -68,14 +78,20 @@ class Pairs:
 
         def work(at: int) -> list[Result]:
             pieces = [take(rows, slice(*bounds[at : at + 2])) for rows, bounds in self._pieces]
-            return [of_part(concatenate(pieces))]
+            return [of_part(_joined(pieces))]
 
-        if len(self.parts) == _PARTS and self._rows.sum() < _ROWS_AT_ONCE:
-            return of_part(concatenate([rows for rows, _ in self._pieces]))
-        workers = min(torch.get_num_threads(), 1 + int(self._rows.sum()) // _ROWS_FOR_A_THREAD)
-        for result in fold([iter(np.flatnonzero(self._rows).tolist())], work, workers) or []:
+        if len(self.parts) == _PARTS and self.nbytes < _BYTES_AT_ONCE:
+            return of_part(_joined([rows for rows, _ in self._pieces]))
+        workers = min(torch.get_num_threads(), 1 + self.nbytes // _BYTES_FOR_A_THREAD)
+        for result in fold([iter(np.flatnonzero(self._bytes).tolist())], work, workers) or []:
             earlier = added(earlier, result)
         return earlier
+
+
+def _joined(pieces: list[Paired]) -> Paired:
+    if any(piece.value is not None for piece in pieces):
+        pieces = [p._replace(value=np.ones(len(p.unit))) if p.value is None else p for p in pieces]
+    return concatenate(pieces)
 
 
 def sum_over_units(
@@ -89,14 +105,20 @@ def sum_over_units(
     sums.
     """
     totals: dict[int, Any] = {}
-    start = 0
-    while start < _PARTS:
-        every = collect(range(start, _PARTS)) or {}
-        stop = min((pairs.parts.stop for pairs in every.values()), default=_PARTS)
+
+    def one_pass(parts: range) -> tuple[int, int]:
+        """Where the next pass begins, and how many parts it should try."""
+        every = collect(parts) or {}
+        done = min((len(pairs.parts) for pairs in every.values()), default=len(parts))
         for name, pairs in every.items():
-            pairs.trim(stop - start)
+            pairs.trim(done)
             totals[name] = pairs.summed(functools.partial(of_part, name), totals.get(name))
-        every, start = {}, ranks.least(stop, "the units that are counted")
+        return parts.start + done, min((p.parts_that_fit for p in every.values()), default=_PARTS)
+
+    start, count = 0, _PARTS
+    while start < _PARTS:
+        reached = one_pass(range(start, min(start + count, _PARTS)))
+        start, count = ranks.least(reached, "the units that are counted")
     return totals
 
 

@@ -207,9 +207,8 @@ class KeyReader:
     ) -> Iterator[tuple[RawBatch, BatchKeys]]:
         """A partition's batches, with all keys except folds and slices. A bad key raises."""
         if partition in self.kept:
-            return self.kept.read(
-                partition, with_predictions and bool(self.kind.columns), more_columns
-            )
+            has_predictions = with_predictions and bool(self.kind.columns)
+            return self.kept.read(partition, has_predictions, more_columns)
         if told := self.told_by_bounds(partition):
             return self._read_told(partition, told, with_predictions, more_columns)
         return self._decode(partition, with_predictions, more_columns)
@@ -243,9 +242,8 @@ class KeyReader:
             seen[present] = rows
         sides = self._constant_sides(partition)
         needed = [name for key, name in self._named if not (sides and key == "split.column")]
-        for batch in partition.read(
-            list(dict.fromkeys([*needed, *more_columns])), with_predictions
-        ):
+        columns = list(dict.fromkeys([*needed, *more_columns]))
+        for batch in partition.read(columns, with_predictions):
             if sides:
                 split = np.full(batch.rows, sides[0]), np.full(batch.rows, sides[1])
             else:

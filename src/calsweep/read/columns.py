@@ -125,8 +125,9 @@ def count_codes(codes: Codes, size: int, weights: Any = None) -> npt.NDArray[Any
 
 def order_by_code(codes: npt.NDArray[np.integer], size: int) -> tuple[Indices, Indices]:
     """The rows in a stable order of their codes, and where each code begins and the last ends."""
-    # numpy sorts 16-bit keys by radix, in linear time.
-    order = np.argsort(codes.astype(np.uint16) if size <= 1 << 16 else codes, kind="stable")
+    # numpy sorts keys of up to 16 bits by radix, in linear time.
+    narrow = codes.astype(np.uint8 if size <= 1 << 8 else np.uint16) if size <= 1 << 16 else codes
+    order = np.argsort(narrow, kind="stable")
     return order, np.append(0, np.bincount(codes, minlength=size).cumsum())
 
 

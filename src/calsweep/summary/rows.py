@@ -9,10 +9,14 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from calsweep.fold import fold
 from calsweep.keys import Floats, Keys, Role, concatenate, take
+from calsweep.lazy import torch
 from calsweep.read.columns import Indices, Mask
 
 Array = npt.NDArray[Any]
+
+_ROWS_FOR_THREADS = 1 << 20
 
 
 class Calibrator(NamedTuple):
@@ -97,12 +101,19 @@ class Rows:
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
         """In the order of the source, whichever rank had each part."""
         parts = sorted(parts, key=lambda part: part.keys.row[:1].tolist())
-        arrays = concatenate([(p.keys, p.scores, p.is_valid, p.notes) for p in parts])
+        nests = zip(
+            *((p.keys, p.is_valid, p.notes, *p.scores.values()) for p in parts), strict=True
+        )
+        workers = torch.get_num_threads() if sum(map(len, parts)) > _ROWS_FOR_THREADS else 1
+        joined = fold([nests], lambda nest: [concatenate(nest)], workers)
+        assert joined
+        keys, is_valid, notes, *scores = joined
         columns = {
             name: pa.concat_arrays([decoded(part.column(name)) for part in parts])
             for name in parts[0].columns
         }
-        return Rows(*arrays, np.arange(len(arrays[0])), columns)
+        by_calibrator = dict(zip(parts[0].scores, scores, strict=True))
+        return Rows(keys, by_calibrator, is_valid, notes, np.arange(len(keys)), columns)
 
 
 def decoded(column: pa.Array) -> pa.Array:

@@ -54,7 +54,8 @@ class SummaryView:
     @functools.cached_property
     def rows(self) -> Rows:
         """The evaluated ones."""
-        return self.all_rows.renumbered(self.all_rows.is_scored)
+        every, is_scored = self.all_rows, self.all_rows.is_scored
+        return every if is_scored.all() else every.renumbered(is_scored)
 
     def rows_of(self, where: Slice) -> Rows:
         if (size := len(self.plan.slicings[where.slicing])) == 1:
