@@ -3,7 +3,7 @@
     python bench/fused.py [--revision 246ce80] [--percent 100] [--only WORDS]
 
 It needs the git history. Each revision runs in a warm process of its own, and their figures must
-agree. Times are medians of 7, on warm files.
+agree. Times are medians of 5, on warm files.
 """
 
 import argparse
@@ -127,7 +127,7 @@ def main() -> int:
             }
             np.testing.assert_allclose(*(run() for run in runs.values()), rtol=0, atol=1e-5)
             reads = {"polars": partial(pl.read_parquet, path), "bytes": partial(read_bytes, path)}
-            seconds = medians(runs | reads)
+            seconds = medians(runs | reads, 5)
             gain = seconds[options.revision] / seconds["calsweep"]
             ratios = {"times as fast": gain, "× polars": seconds["calsweep"] / seconds["polars"]}
             table.append({"logits": shape, "job": job.name} | seconds | ratios)

@@ -14,6 +14,8 @@ from calsweep.kernels import cpu
 from calsweep.kernels.rows import Predictions, RowKeys
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+# The emulator builds a program for each type and mapping.
+SLOW_DTYPES = [pytest.param(dtype, marks=pytest.mark.slow) for dtype in DTYPES[1::2]]
 SHAPES = [
     (1, 2),
     (15, 3),
@@ -100,7 +102,7 @@ def check_temperature(kernels, logits, labels, groups, betas=BETAS):
         assert_allclose(terms[4], rows[:, 4], *(10 * each for each in limits.values()), False)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [*DTYPES[::2], *SLOW_DTYPES], ids=str)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_awkward_shapes(kernels, shape, dtype):
     arguments = problem(*shape, dtype)
