@@ -119,7 +119,7 @@ whole = functools.cache(evaluate)
 @settings(max_examples=8)
 @given(st.sets(st.integers(1, ROWS - 1), min_size=1, max_size=12), st.randoms())
 def test_any_cut_merged_in_any_grouping_gives_the_whole(name, cuts, random):
-    def partitions(source, predictions, _):
+    def partitions(source, predictions, *_):
         spans = (range(a, b, ROWS) for a, b in itertools.pairwise([0, *sorted(cuts), ROWS]))
         return [
             Partition(
