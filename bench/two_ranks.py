@@ -107,7 +107,9 @@ def main() -> int:
         os.environ.update(machine.thread_settings(1))
         with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
             (seconds, first), (_, second) = pool.map(rank, range(2), [small] * 2, [large] * 2)
-        assert_frame_equal(*(calsweep.load(large.with_suffix(f".out{n}")).metrics for n in (1, 2)))
+        # Each number of ranks has its own sample, so T is the same only to its tolerance.
+        tables = (calsweep.load(large.with_suffix(f".out{n}")).metrics for n in (1, 2))
+        assert_frame_equal(*tables, rel_tol=1e-6, abs_tol=1e-6)
     sent = [(a + b) / 1e6 for a, b in zip(first, second, strict=True)]
     print(f"One rank {seconds['one']:.2f} s, and two {seconds['two']:.2f} s")
     print(f"Sent: {sent[0]:.2f} MB for a quarter of the rows, and {sent[1]:.2f} MB for all\n")

@@ -46,7 +46,7 @@ class ScoreSums:
         empty = functools.partial(
             ScoreTables.empty, self._layout, cuts=cuts, most_nll=-math.log(clip) if clip else np.inf
         )
-        self._scores = Summing(plan.device, rows, empty, self._of_scores)
+        self._scores = Summing(plan.device, rows, empty)
         self._others = {
             key: _ColumnSums(plan, self._layout, key, summed)
             for key, summed in self._declared.items()
@@ -62,7 +62,7 @@ class ScoreSums:
 
     def of_predictions(self, batch: Batch) -> Summary | None:
         given = batch.predictions, batch.sliced_keys, self._scorer.betas
-        summary = self._scores.add(self._scores.kernels.sum_scores, batch.size, *given)
+        summary = self._read(self._scores.add(self._scores.kernels.sum_scores, batch.size, *given))
         for other in self._others.values():
             summary = added(summary, other.add(batch, None, batch.chosen, []))
         return summary
@@ -74,7 +74,7 @@ class ScoreSums:
         among = None if chosen.all() else chosen
         keys = batch.sliced_keys._replace(chosen=batch.send(among))
         given = stacked, scored.invalid, scored.signs, keys
-        summary = self._scores.add(self._scores.kernels.add_scores, batch.size, *given)
+        summary = self._read(self._scores.add(self._scores.kernels.add_scores, batch.size, *given))
         for (_, calibrator), other in self._others.items():
             columns = [scored.scores[calibrator or NONE].column(n) for n in other.summed.columns]
             summary = added(summary, other.add(batch, scored.invalid, among, columns))
@@ -82,9 +82,11 @@ class ScoreSums:
 
     def rest(self) -> Summary | None:
         parts = (other.rest() for other in self._others.values())
-        return functools.reduce(added, parts, self._scores.rest())
+        return functools.reduce(added, parts, self._read(self._scores.rest()))
 
-    def _of_scores(self, tables: ScoreTables) -> Summary:
+    def _read(self, tables: ScoreTables | None) -> Summary | None:
+        if tables is None:
+            return None
         plan, layout, calibrators = self._plan, self._layout, self._scorer.calibrators
         faults = Faults(*tables.faults.tolist())
         if faults.invalid and plan.config.data.invalid != "drop":
@@ -122,8 +124,7 @@ class _ColumnSums:
             ColumnTables.empty, self._layout, cells=cells, columns=len(summed.columns)
         )
         rows = int(plan.evaluated.census.rows[Role.EVALUATED])
-        self._summing = Summing(plan.device, rows, empty, self._summary)
-        self.rest = self._summing.rest
+        self._summing = Summing(plan.device, rows, empty)
 
     def add(
         self, batch: Batch, invalid: Tensor | None, chosen: Mask | None, columns: Sequence[Tensor]
@@ -132,9 +133,14 @@ class _ColumnSums:
         keys = keys if chosen is batch.chosen else keys._replace(chosen=batch.send(chosen))
         cells = self.summed.codes and batch.send(self.summed.codes(batch.compact)).int()
         given = _stacked(columns, batch), cells, invalid, keys
-        return self._summing.add(self._summing.kernels.add_columns, batch.size, *given)
+        return self._read(self._summing.add(self._summing.kernels.add_columns, batch.size, *given))
 
-    def _summary(self, tables: ColumnTables) -> Summary:
+    def rest(self) -> Summary | None:
+        return self._read(self._summing.rest())
+
+    def _read(self, tables: ColumnTables | None) -> Summary | None:
+        if tables is None:
+            return None
         summary = Summary()
         for number, table in enumerate(tables.sums.read()):
             sums = Sums.of(table, slices := self._layout.slices[number], self._layout)

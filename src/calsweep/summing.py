@@ -18,7 +18,6 @@ from calsweep.plan import Dataset, Plan
 from calsweep.transfer import fetch, send
 
 Tables = TypeVar("Tables")
-Part = TypeVar("Part")
 
 _SHARE_OF_A_CARD = 8  # tables may take one in this many of its free bytes
 _SMALL_TABLES, _ROW_BYTES = 32 << 20, 64  # beyond both, rows' scores are less to bring back
@@ -30,17 +29,13 @@ def layout_of(plan: Plan, dataset: Dataset, slicings: Sequence[Slicing]) -> Layo
     return Layout(tuple(map(len, slicings)), buckets, plan.bootstrap.buckets_seed, weights)
 
 
-class Summing(Generic[Tables, Part]):
+class Summing(Generic[Tables]):
     def __init__(
-        self,
-        device: torch.device,
-        rows: int,
-        empty: Callable[[Allocate, Any], Tables],
-        read: Callable[[Tables], Part],
+        self, device: torch.device, rows: int, empty: Callable[[Allocate, Any], Tables]
     ) -> None:
         """For a pass over this many rows. `empty` makes tables, given how to allocate them and how
-        to send them an array. `read` gives the summary of tables, which it may not change."""
-        self._empty, self._read, self._device = empty, read, device
+        to send them an array."""
+        self._empty, self._device = empty, device
         self._on_card: Tables | None = None
         if device.type == "cuda" and self._suits_the_card(rows):
             allocate = functools.partial(cuda.CardTables.empty, device=device)
@@ -61,20 +56,18 @@ class Summing(Generic[Tables, Part]):
         has_room &= rows < cuda.CardTables.MOST_ROWS
         return has_room and fetched <= max(_SMALL_TABLES, rows * _ROW_BYTES)
 
-    def add(self, kernel: Callable[..., None], rows: int, *arguments: Any) -> Part | None:
+    def add(self, kernel: Callable[..., None], rows: int, *arguments: Any) -> Tables | None:
         """Run one of `kernels` on the arguments and the tables, for at most this many rows.
 
-        It gives their summary, or None if that stays on the card.
+        It gives the tables of these rows, or None if they stay on the card.
         """
         if self._on_card is not None:
             kernel(*arguments, self._on_card)
             return None
         tables = self._empty(functools.partial(cpu.HostTables.empty, rows=rows), torch.from_numpy)
         kernel(*(arguments if self._device.type == "cpu" else fetch(arguments)), tables)
-        return self._read(tables)
+        return tables
 
-    def rest(self) -> Part | None:
-        """The summary of all that has stayed on the card."""
-        if self._on_card is None:
-            return None
-        return self._read(fetch(self._on_card))
+    def rest(self) -> Tables | None:
+        """The tables that have stayed on the card."""
+        return fetch(self._on_card)

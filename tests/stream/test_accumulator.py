@@ -390,3 +390,16 @@ def test_a_part_with_no_valid_row_leaves_no_trace_but_its_count(ids, monkeypatch
         meter.load_state_dict(meter.state_dict())
     with warnings.catch_warnings(action="ignore"):
         assert_same(meter.compute(), calsweep.evaluate(logits, labels, settings, data=data), 1e-9)
+
+
+def test_a_part_is_freed_once_it_is_summed_with_no_collection_of_garbage(monkeypatch):
+    monkeypatch.setattr("calsweep.stream.accumulator._PART_BYTES", 1)
+    meter = Accumulator(["calibrators=none", "gate.epsilon=0.1"])
+    meter.update(*overconfident(100))
+    gc.collect()
+    gc.disable()
+    try:
+        meter.update(*overconfident(100))
+        assert not [each for each in gc.get_objects() if type(each).__name__ == "MemorySource"]
+    finally:
+        gc.enable()

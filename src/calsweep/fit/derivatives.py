@@ -77,14 +77,14 @@ class Differentiator:
         groups, count = self._betas.shape
         empty = functools.partial(DerivativeTables.empty, self._layout, groups=groups, betas=count)
         rows = int(passes.census.rows[plan.fit_role])
-        self._summing = Summing(plan.device, rows, empty, self._read)
+        self._summing = Summing(plan.device, rows, empty)
         is_fused = passes.kind.is_fused and self._summing.is_beside_the_rows
         self._is_fused = is_fused and not (plan.config.data.fractional or self._keeps_rows)
         self._refuses = plan.config.data.invalid != "drop"
 
     def over_all(self, task: str, again: bool | Role) -> DerivativeSums:
         """`again` is as for `Passes.fold`."""
-        roles, rest = [self._plan.fit_role], self._summing.rest
+        roles, rest = [self._plan.fit_role], self._rest
         total = self._passes.fold(roles, self._add, task, again=again, in_place=True, rest=rest)
         assert total
         return total
@@ -92,15 +92,16 @@ class Differentiator:
     def over_a_sample(self, rows: int) -> DerivativeSums | None:
         """It skips invalid rows, so that a whole pass names the first of them."""
         self._refuses = False
-        return self._passes.fold_sample(self._plan.fit_role, rows, self._add, self._summing.rest)
+        return self._passes.fold_sample(self._plan.fit_role, rows, self._add, self._rest)
 
     def _add(self, batch: Batch) -> DerivativeSums | None:
         keys, betas, summing = batch.row_keys, self._betas, self._summing
         if self._is_fused:
             given = batch.predictions, keys, betas
-            return summing.add(summing.kernels.sum_derivatives, batch.size, *given)
+            return self._read(summing.add(summing.kernels.sum_derivatives, batch.size, *given))
         derivatives = _differentiate(batch, betas)
-        part = summing.add(summing.kernels.add_derivatives, batch.size, derivatives, keys, betas)
+        tables = summing.add(summing.kernels.add_derivatives, batch.size, derivatives, keys, betas)
+        part = self._read(tables)
         if not self._keeps_rows:
             return part
         terms, used = (each.numpy() for each in fetch(derivatives)[:2])
@@ -108,7 +109,12 @@ class Differentiator:
         rows = take((batch.keys, terms[0, 1], terms[0, 2]), used)
         return added(part, DerivativeSums(rows=[rows]))
 
-    def _read(self, tables: DerivativeTables) -> DerivativeSums:
+    def _rest(self) -> DerivativeSums | None:
+        return self._read(self._summing.rest())
+
+    def _read(self, tables: DerivativeTables | None) -> DerivativeSums | None:
+        if tables is None:
+            return None
         faults, layout = Faults(*tables.faults.tolist()), self._layout
         if faults.invalid and self._refuses:
             raise InvalidRowError(faults.first_invalid)
