@@ -25,6 +25,7 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from files import write_logits
+from reading import read_bytes
 from report import Aims, hardware, markdown, medians
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -95,13 +96,6 @@ def worker(tree: Path) -> Iterator[Callable[..., np.ndarray]]:
             return np.array(json.loads(it.stdout.readline()), float)
 
         yield run
-
-
-def read_bytes(path: Path) -> None:
-    room = bytearray(16 << 20)
-    with path.open("rb", buffering=0) as file:
-        while file.readinto(room):
-            pass
 
 
 def main() -> int:

@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 
 from calsweep import machine
-from calsweep.read.columns import Coded, Codes, Groups, Mask, encode
+from calsweep.read.columns import Coded, Groups, Mask, encode
 
 _MANY_ROWS = 1 << 18  # from which it is worth asking how much memory is free
 _COPIES = 8  # of the rows, in the address space that a merge takes
@@ -19,16 +19,6 @@ class Largest:
 
     def __init__(self, values: Any) -> None:
         self.values = values
-
-    @classmethod
-    @np.errstate(invalid="ignore")  # NaN stays, as where an NLL is unknown
-    def by_code(cls, codes: Codes, size: int, values: np.ndarray) -> Self:
-        largest = np.full(size, -np.inf, values.dtype)
-        if size == 1:
-            largest[0] = values.max(initial=-np.inf)
-        else:
-            np.maximum.at(largest, codes, values)
-        return cls(largest)
 
     def __iadd__(self, other: Self) -> Self:
         self.values = np.maximum(self.values, other.values)
