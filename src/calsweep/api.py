@@ -42,7 +42,7 @@ def run(
     out: StrPath | None = None,
     overrides: Sequence[str] = (),
     *,
-    config: StrPath | None = None,
+    config: StrPath | Sequence[StrPath] | None = None,
     multirun: bool = False,
 ) -> Results:
     """Do what `calsweep run` does, and return all that the results folder then holds.
@@ -51,7 +51,7 @@ def run(
         paths: Files, folders of shards, or globs, local or as s3:// or gs:// URIs.
         out: The results folder; by default a new dated one under `outputs/`.
         overrides: Settings as `key=value`.
-        config: A YAML file to lay over the defaults.
+        config: A YAML file to lay over the defaults, or several, in order.
         multirun: Make a job of each combination of comma-separated values, as `-m` does.
 
     Raises:
@@ -60,8 +60,9 @@ def run(
     """
     forks.make_safe()
     typed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    files = [config] if isinstance(config, str | os.PathLike) else config or []
     sweep = Sweep(
-        [os.fspath(path) for path in typed], out, in_memory.listed(overrides), config, multirun
+        [os.fspath(path) for path in typed], out, in_memory.listed(overrides), files, multirun
     )
     errors: list[Exception] = []
     notes: list[str] = []

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SHARE_VARIABLE = "CALSWEEP_WORKERS"  # how many processes of one sweep share the machine
-# Raise it with a correction that changes stored figures, and tell jobs/known_faults.py which.
-REVISION_KEY, _REVISION = "corrections", "1"
+# Raise it with any change to a figure or a verdict. Stored jobs of another revision are run again.
+REVISION_KEY, REVISION = "revision", "2"
 MOST_CACHED_BYTES = 2_000_000_000
 
 _LIBRARIES = ("calsweep", "torch", "numba", "numpy", "pyarrow", "polars", "scipy", "hydra-core")
@@ -29,7 +29,7 @@ _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 @functools.cache
 def versions() -> dict[str, str]:
     installed = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    return {"python": platform.python_version(), **installed, REVISION_KEY: _REVISION}
+    return {"python": platform.python_version(), **installed, REVISION_KEY: REVISION}
 
 
 def cores() -> int:

@@ -33,7 +33,7 @@ class Sweep:
         paths: Sequence[str],
         out: StrPath | None,
         overrides: Sequence[str],
-        config: StrPath | None,
+        config: Sequence[StrPath],
         multirun: bool,
         join: Callable[[Cluster], Ranks] | None = None,
     ) -> None:

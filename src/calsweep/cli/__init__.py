@@ -11,9 +11,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from calsweep.cli.parsers import make_parsers
 from calsweep.errors import InputError, JobError, counted, listing
+
+if TYPE_CHECKING:
+    from calsweep.storage.table_file import Output
 
 _DEMO_OVERRIDES = ["data.by=model", "data.id=image", "slices=noise"]
 _INTERRUPTED = 130
@@ -107,7 +111,7 @@ def _run(options: argparse.Namespace) -> int:
     paths = [word for word in options.words if _is_path(word)]
     overrides = [word for word in options.words if word not in paths]
     join = functools.partial(torchrun.join, options.at_end.append)
-    sweep = Sweep(paths, options.out, overrides, options.config, options.multirun, join)
+    sweep = Sweep(paths, options.out, overrides, options.config or [], options.multirun, join)
     return terminal.follow(sweep)
 
 
@@ -120,12 +124,18 @@ def _is_path(word: str) -> bool:
     return "/" in word and "." not in match[1] and not match[1].endswith("path")
 
 
+def _output(options: argparse.Namespace, command: str) -> "Output":
+    from calsweep.storage.table_file import Output
+
+    return Output(options.out, command, options.force)
+
+
 def _apply(options: argparse.Namespace) -> int:
     from calsweep import messages
     from calsweep.rewrite.apply import apply
 
     choice = options.calibrator, options.source
-    made = apply(options.results, options.path, options.out, *choice, options.words)
+    made = apply(options.results, options.path, _output(options, "apply"), *choice, options.words)
     messages.done(
         f"Wrote {counted(made.rows, 'row')} to {made.target}, with {listing(made.columns)} under "
         f"the calibrator {made.fit.calibrator} of {made.fit.source}.",
@@ -139,7 +149,7 @@ def _audit(options: argparse.Namespace) -> int:
     from calsweep.rewrite.audit import audit
 
     amount = options.size, options.share
-    drawn = audit(options.path, options.out, *amount, options.seed, options.words)
+    drawn = audit(options.path, _output(options, "audit"), *amount, options.seed, options.words)
     messages.done(
         f"Wrote {drawn.rows:,} of {drawn.of_rows:,} rows to {drawn.target}, each with the "
         f"propensity {drawn.propensity:.4g}. Verify every one, and then run that file.",
@@ -151,7 +161,8 @@ def _audit(options: argparse.Namespace) -> int:
 def _import(options: argparse.Namespace) -> int:
     from calsweep import messages
 
-    given = options.source, options.out, options.task, not options.unchecked
+    out = _output(options, "import")
+    given = options.source, out, options.task, not options.unchecked
     choices = options.score, options.confidence, options.scale
     if (options.harness == "openai") != bool(options.labels):
         raise InputError("--labels FILE goes with openai, which needs it: a table of id and label.")
@@ -160,7 +171,7 @@ def _import(options: argparse.Namespace) -> int:
 
         if any(choices) or options.task or options.unchecked:
             raise InputError("openai takes only --labels and -o. Leave the other options out.")
-        made = import_openai(options.source, options.labels, options.out)
+        made = import_openai(options.source, options.labels, out)
     elif options.harness == "lm-eval":
         from calsweep.importers.lm_eval import import_lm_eval
 
@@ -186,16 +197,19 @@ def _leaderboard(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    _write_report(options.results, options.out, options.format)
+    out = _output(options, "report") if options.out else None
+    _write_report(options.results, out, options.format)
     return 0
 
 
-def _write_report(folder: str, out: str | None = None, form: str = "html") -> None:
+def _write_report(folder: str, out: "Output | None" = None, form: str = "html") -> None:
     from calsweep import api, messages, storage
+    from calsweep.results.folder import REPORT
+    from calsweep.storage.seals import sealed_text
     from calsweep.storage.table_file import atomic_write
 
     results = api.load(folder)
-    target = storage.locate(out) if out else storage.locate(folder) / "report.html"
+    target = storage.locate(out.typed) if out else storage.locate(folder) / REPORT
     if form == "html":
         from calsweep.report.page import render
 
@@ -213,8 +227,8 @@ def _write_report(folder: str, out: str | None = None, form: str = "html") -> No
         if not out:
             print(text, end="")
             return
-    with atomic_write(target) as aside:
-        aside.write(text.encode())
+    with atomic_write(out.file() if out else target) as aside:
+        aside.write(sealed_text(text, "report", is_json=form == "json"))
     messages.done(f"The report is {target}")
 
 
@@ -235,7 +249,7 @@ def _demo(options: argparse.Namespace) -> int:
             "Three small networks read handwritten digits. Each one's temperature is fitted on\n"
             "clean images, and then scored on others under rising noise.\n"
         )
-        sweep = Sweep([str(path)], options.out, [*_DEMO_OVERRIDES, *options.words], None, False)
+        sweep = Sweep([str(path)], options.out, [*_DEMO_OVERRIDES, *options.words], [], False)
         status = terminal.follow(sweep)
     if sweep.folder.key_columns() is not None:
         _write_report(sweep.folder.location.typed)

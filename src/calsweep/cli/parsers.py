@@ -1,6 +1,9 @@
 """The commands' arguments and help."""
 
 import argparse
+from typing import NoReturn
+
+from calsweep.errors import without_secrets
 
 _EXAMPLES = """\
 examples:
@@ -37,9 +40,15 @@ cluster=local and cluster=slurm spread the jobs over workers. The same command a
 what is missing from its results folder."""
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Its messages repeat what was typed, which may hold credentials."""
+        super().error(without_secrets(message))
+
+
 def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     raw = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="calsweep",
         description="Calibration sweeps over millions of predictions, with confidence intervals.",
         epilog=_EXAMPLES.replace("examples:\n", "examples:\n  calsweep demo\n"),
@@ -57,7 +66,10 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     )
     run.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     run.add_argument(
-        "--config", metavar="FILE.yaml", help="your own settings, laid over the defaults"
+        "--config",
+        action="append",
+        metavar="FILE.yaml",
+        help="your own settings, laid over the defaults; several are laid over each other",
     )
     run.add_argument(
         "-m", "--multirun", action="store_true", help="a job for each value of key=a,b"
@@ -148,6 +160,13 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     report.add_argument(
         "-o", "--out", metavar="FILE", help="default: DIR/report.html, or stdout for other formats"
     )
+    for command in apply, audit, importer, report:
+        command.add_argument(
+            "--force",
+            action="store_true",
+            help="replace FILE even if this command did not write it",
+        )
+
     about = "show versions and devices, and check every kernel on each device"
     commands.add_parser("doctor", help=about, description=f"{about.capitalize()}.")
-    return parser, commands.choices
+    return parser, dict(commands.choices)

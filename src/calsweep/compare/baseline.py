@@ -75,7 +75,7 @@ class Comparer:
         ours, theirs, config = summary.plan, self._baseline.summary.plan, summary.plan.config
         by_id, names = bool(config.data.id), theirs.models.names()
         if other is None:
-            partners = partners_within(ours.models, config, ours.source.name, monitor)
+            partners = partners_within(ours.models, config, ours.source.name)
         else:
             _check_alike(ours.kind, theirs.kind)
             numbers = {name: number for number, name in enumerate(names)}

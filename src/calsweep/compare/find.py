@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from calsweep import storage
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, suggestion
-from calsweep.monitor import Monitor
 from calsweep.read import paths
 from calsweep.read.columns import Groups, text_of
 from calsweep.read.formats import FORMATS, suffix_of
 from calsweep.read.paths import Match
-from calsweep.read.spellings import is_same_number, lost_zeros, spelling
+from calsweep.read.spellings import is_same_number, spelling
 
 _BY_PATH = " To choose, give the baseline's path, with the other captures in braces."
 
@@ -31,7 +30,7 @@ class Sources:
         if (wanted := config.compare.baseline) is None or isinstance(wanted, list):
             return None
         text = text_of(wanted)
-        if len(pairs := self._named(text)) == 1:
+        if len(pairs := self._named(text)) == 1 == len(dict(self._alike(text))):
             captures = source.captures | dict(pairs)
             if (partner := self._by_captures.get(frozenset(captures.items()))) is None:
                 raise InputError(
@@ -47,21 +46,10 @@ class Sources:
         try:
             path = paths.find_one("compare.baseline", text, source)
         except InputError as error:
-            if len(pairs) > 1:
-                raise InputError(f"{_ambiguity(text, pairs)}.{_BY_PATH}") from None
+            if pairs:
+                raise InputError(f"{_ambiguity(text, self._alike(text))}.{_BY_PATH}") from None
             raise InputError(f"{error}{'' if is_source else _other_ways(text, config)}") from None
         return self._by_place.get(storage.locate(path).absolute, Match(path, {}, is_outside=True))
-
-    def doubts(self, config: Config) -> list[str]:
-        """Warnings if the value's spelling alone has chosen the baseline, as 1 over 001."""
-        if (wanted := config.compare.baseline) is None or isinstance(wanted, list):
-            return []
-        text = text_of(wanted)
-        if len(chosen := self._named(text)) != 1:
-            return []
-        if len(dict(alike := self._alike(text))) < 2:
-            return lost_zeros("compare.baseline", wanted, (value for _, value in alike))
-        return [f"{_ambiguity(text, alike)}, and is taken for {chosen[0][0]}.{_BY_PATH}"]
 
     def _named(self, text: str) -> list[tuple[str, str]]:
         return [pair for pair in self._alike(text) if pair[1] == text] or self._alike(text)
@@ -85,16 +73,13 @@ def _other_ways(value: str, config: Config) -> str:
     )
 
 
-def partners_within(
-    models: Groups, config: Config, source: str, monitor: Monitor
-) -> list[int | None]:
+def partners_within(models: Groups, config: Config, source: str) -> list[int | None]:
     """Each model's baseline. A value of one column leaves the others as the model has them."""
     names, wanted, by = models.names(), config.compare.baseline, config.data.by
     given = wanted if isinstance(wanted, list) else [wanted]
     values, changes = list(map(text_of, given)), {}
     for column, value in enumerate(given * len(by) if len(given) == 1 else given[: len(by)]):
         in_column = {name[column] for name in names}
-        monitor.warn(*lost_zeros("compare.baseline", value, in_column))
         if (text := spelling(text_of(value), in_column)) is not None:
             changes[column] = text
     if len(changes) != len(values) or len(values) not in (1, len(by)):

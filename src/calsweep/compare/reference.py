@@ -8,7 +8,7 @@ from calsweep.keys.slices import Slice, Slicing
 from calsweep.metrics.estimate import MetricValues
 from calsweep.monitor import Monitor
 from calsweep.read.columns import text_of
-from calsweep.read.spellings import same_numbers, spelling
+from calsweep.read.spellings import spelling
 from calsweep.summary.rows import Calibrator
 from calsweep.tally.view import SliceView, SummaryView
 
@@ -32,11 +32,6 @@ class References:
         place = list(slicing.columns).index(column)
         present = dict.fromkeys(name[place] for name in slicing.names)
         wanted = text_of(given)
-        if isinstance(given, float) and len(alike := same_numbers(wanted, present)) > 1:
-            raise InputError(
-                f"{self._summary.plan.source.name}: as a number, compare.reference cannot tell "
-                f"{listing(alike)} apart. Quote it: 'compare.reference.{column}=\"{alike[-1]}\"'."
-            )
         if (value := spelling(wanted, present)) is None:
             raise InputError(
                 f"{self._summary.plan.source.name}: compare.reference has {wanted!r}, which is no "

@@ -8,6 +8,7 @@ import dataclasses
 import datetime
 import functools
 import importlib.resources
+import io
 import os
 import pickle
 import sys
@@ -21,6 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from calsweep.config import keys, literal
+from calsweep.config.names import as_typed, written
 from calsweep.config.overrides import expand
 from calsweep.config.schema import ROLES, Config
 from calsweep.config.validate import validate
@@ -43,13 +45,15 @@ class Variant(NamedTuple):
 
 def compose(
     overrides: Sequence[str],
-    file: str | os.PathLike[str] | None = None,
+    files: Sequence[str | os.PathLike[str]] = (),
     multirun: bool = False,
     carried: Carried = lambda _paths, _chosen: {},
     columns: Columns = lambda _paths: (),
 ) -> list[Variant]:
     """One checked config for each point of the multirun, or just one."""
-    from_file = {} if file is None else _read_file(Path(file))
+    from_file: dict[str, Any] = {}
+    for file in files:
+        from_file = _laid_over(from_file, _read_file(Path(file), from_file))
     with _LOCK:
         _register_missing_resolvers()
         points = expand(overrides, multirun, from_file)
@@ -77,7 +81,7 @@ def _register_missing_resolvers() -> None:
 
 
 def _laid_over(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Choosing a prediction column on the command line sets aside the file's choice."""
+    """A later choice of a prediction column sets aside an earlier one."""
     chooses = any(overrides.get(key) for key in ROLES)
     return {
         key: value for key, value in from_file.items() if not (chooses and key in ROLES)
@@ -100,14 +104,20 @@ def choices(group: str) -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _read_file(path: Path, earlier: dict[str, Any]) -> dict[str, Any]:
     try:
         # As bytes, so that YAML's own rules find the encoding.
-        with path.open("rb") as stream:
-            loaded = OmegaConf.load(stream)
+        content = path.read_bytes()
+        loaded = OmegaConf.load(io.BytesIO(content))
         if not isinstance(loaded, DictConfig):
             raise InputError("It must hold keys and values, such as `metrics: [ece]`.")
-        return keys.flatten(cast(dict[str, Any], OmegaConf.to_container(loaded)))
+        settings = keys.flatten(
+            as_typed(OmegaConf.to_container(loaded), written(content)), "", earlier
+        )
+        for key in keys.MAPPINGS.keys() & settings.keys() & earlier.keys():
+            if isinstance(settings[key], dict) and isinstance(earlier[key], dict):
+                settings[key] = earlier[key] | settings[key]
+        return settings
     except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError, InputError) as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())
         if isinstance(error, yaml.reader.ReaderError):

@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 
 from calsweep import limits
 from calsweep.config import keys, literal
+from calsweep.config.names import as_typed, written
 from calsweep.errors import InputError, without_secrets
 
 _PATH_KEYS = ("data.path", "split.fit_path", "compare.baseline", "cluster.logs")
@@ -68,7 +69,11 @@ def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
         return key, *_read_unquoted(text, value, multirun and key not in _PATH_KEYS)
     if not override.is_sweep_override():
         is_bare_path = key in _PATH_KEYS and isinstance(override.value(), int | float | dict)
-        return key, [value if is_bare_path else override.value()], False
+        return (
+            key,
+            [value if is_bare_path else as_typed(override.value(), written(value), key)],
+            False,
+        )
     if not multirun:
         if key in _PATH_KEYS:
             return key, [value], False
@@ -82,7 +87,9 @@ def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
         choices = []
     if not 0 < len(choices) <= limits.JOBS:
         raise InputError(f"{text!r} must list from 1 to {limits.JOBS:,} values, as a,b or range().")
-    return key, [_parse(f"{key}={choice}").value() for choice in choices], True
+    values = [_parse(f"{key}={choice}").value() for choice in choices]
+    is_listed = "(" not in value  # and not range() or another function
+    return key, as_typed(values, written(f"[{value}]") if is_listed else None, key), True
 
 
 def _read_unquoted(text: str, value: str, may_sweep: bool) -> tuple[list[Any], bool]:

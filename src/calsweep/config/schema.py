@@ -12,8 +12,9 @@ ROLES = frozenset(f"data.{role}" for role in ROLE_NAMES)
 # What rows hold, from the most to the least. A confidence comes with an outcome.
 Content = Literal["confidence", "outcome", "nothing"]
 # How a column of a text file is read. A name is a number if all are; "other" is only passed on.
+# A group is a name that may be NA.
 # A token keeps its spaces, and "tokens" are lists of them with their logprobs.
-Use = Literal["prediction", "number", "name", "text", "token", "tokens", "other"]
+Use = Literal["prediction", "number", "name", "group", "text", "token", "tokens", "other"]
 
 
 @dataclass

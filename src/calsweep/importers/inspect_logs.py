@@ -22,6 +22,7 @@ from calsweep.importers.runs import (
     require_task,
 )
 from calsweep.read.cells import value_at
+from calsweep.storage.table_file import Output
 
 LOGPROBS = "logprobs"
 # A task's metadata may hold settings, and a score's may hold several rows, such as one a turn.
@@ -51,7 +52,7 @@ class Choices(NamedTuple):
 
 
 def import_inspect(
-    source: str, out: str, task: str | None, is_checked: bool, choices: Choices
+    source: str, out: Output, task: str | None, is_checked: bool, choices: Choices
 ) -> Imported:
     if choices.scale and not -math.inf < choices.scale[0] < choices.scale[1] < math.inf:
         raise InputError("--scale must be LOW HIGH, with LOW below HIGH.")

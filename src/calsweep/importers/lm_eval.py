@@ -19,6 +19,7 @@ from calsweep.importers.runs import (
     require_task,
 )
 from calsweep.read.cells import value_at
+from calsweep.storage.table_file import Output
 
 _NAME = re.compile(r"samples_(?P<task>.+?)(_(?P<when>\d{4}-\d\d-\d\dT[\d.:-]+))?")
 _SCORES = "acc", "acc_norm"
@@ -64,7 +65,7 @@ _WAYS: list[list[Callable[[_Question], int | None]]] = [
 
 
 def import_lm_eval(
-    source: str, out: str, task: str | None, is_checked: bool, score: str | None = None
+    source: str, out: Output, task: str | None, is_checked: bool, score: str | None = None
 ) -> Imported:
     if score not in (None, *_SCORES):
         raise InputError(f"For lm-eval, --score is one of {listing(_SCORES)}.")

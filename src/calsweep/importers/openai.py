@@ -20,7 +20,7 @@ from calsweep.read.files import FileSource
 from calsweep.read.formats import reading, suffix_of
 from calsweep.read.formats.format import unpacked
 from calsweep.read.tokens import TOKEN_LISTS
-from calsweep.storage.table_file import GROUP_BYTES, new_file
+from calsweep.storage.table_file import GROUP_BYTES, Output
 
 _IDS = "custom_id", "id"
 _OURS = "model", "id", "label", "top_logprobs", "answer", "reply"
@@ -46,12 +46,12 @@ class Response(NamedTuple):
     replies: list[list[Position]] | None  # None if it failed
 
 
-def import_openai(source: str, labels: str, out: str) -> Imported:
+def import_openai(source: str, labels: str, out: Output) -> Imported:
     known, warnings = _read_labels(labels)
     of_labels = Path(labels).expanduser().resolve()
     found = find_logs(source, _is_json, "an API's responses")
     files = [file for file in found if file.resolve() != of_labels]
-    target = new_file(out, [str(of_labels), *(str(file.resolve()) for file in files)])
+    target = out.parquet_file([str(of_labels), *(str(file.resolve()) for file in files)])
     places = {name: place for place, name in enumerate(known["id"])}
     options = Options(known["label"].unique().to_list())
     remarks: dict[str, dict[str, None]] = collections.defaultdict(dict)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from calsweep.errors import InputError, counted, listing
 from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import with_settings
-from calsweep.storage.table_file import new_file, write_tables
+from calsweep.storage.table_file import Output, write_tables
 
 Settings = dict[str, Any]
 
@@ -72,11 +72,11 @@ def import_runs(
     logs: Sequence[Path],
     read: Callable[[Path], Run],
     suggest: Callable[[pl.DataFrame, list[str]], Settings],
-    out: str,
+    out: Output,
     is_checked: bool,
 ) -> Imported:
     """`suggest` gives the settings that the rows need, and adds to the warnings."""
-    target, runs, warnings = new_file(out, [str(log.resolve()) for log in logs]), [], []
+    target, runs, warnings = out.parquet_file([str(log.resolve()) for log in logs]), [], []
     others: set[str] = set()
     for log in logs:
         try:
@@ -103,7 +103,7 @@ def import_runs(
 
 def write_rows(target: Location, rows: pa.Table, settings: Settings) -> str:
     """Return the line that tells the user."""
-    write_tables(target, [with_settings(rows, settings)])
+    write_tables(target, "import", [with_settings(rows, settings)])
     return f"Wrote {counted(len(rows), 'row')} to {target}. Next: calsweep run {target}"
 
 

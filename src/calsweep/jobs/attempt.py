@@ -1,6 +1,7 @@
 """Run one job into a results folder, or skip it if done. A failure stops no other job."""
 
 import contextlib
+import json
 import traceback
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -9,11 +10,11 @@ from typing import Literal, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from calsweep import machine
 from calsweep.account import failed_job
 from calsweep.config import record
 from calsweep.errors import InputError, JobError, OutOfMemoryError, without_secrets
 from calsweep.inputs import Inputs, Reuse, open_inputs
-from calsweep.jobs.known_faults import fault_warnings
 from calsweep.jobs.plan import Job
 from calsweep.kernels.interface import DeviceError
 from calsweep.kinds import choose_kind
@@ -77,7 +78,6 @@ def compute(
         inputs = inputs_of(job, reuse)
         skipped = already_done(job, inputs, folder) if folder else None
         if reuse.ranks.least(skipped is None, "whether to skip the job"):
-            monitor.warnings += job.doubts
             return run_job(inputs, job.config, monitor, reuse)
         return skipped
 
@@ -109,6 +109,7 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
     warnings = row["warnings"]
     if (
         not job.config.resume
+        or json.loads(row["versions"]).get(machine.REVISION_KEY) != machine.REVISION
         or row["fingerprint"] != inputs.fingerprint
         or any(row.get(name) != value for name, value in job.identity.constants.items())
         or not record.gives_the_same(row["config"], job.config, role)
@@ -119,7 +120,6 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
         warnings = [*warnings, "A later command has written this job, so its results stay."]
     else:
         folder.forget_failure(job.id)
-        warnings = [*fault_warnings(tables, job.config, inputs.source), *warnings]
     return Outcome(job, "skipped", _shown(job, tables), warnings)
 
 

@@ -32,7 +32,6 @@ class Job(NamedTuple):
     swept: dict[str, Any]
     baseline: paths.Match | None  # if it is a source
     refusal: str | None  # why it must fail, where that is known already
-    doubts: list[str]  # warnings about how it was planned
 
     @property
     def id(self) -> str:
@@ -76,8 +75,8 @@ def plan_jobs(
         identity = Identity(job, str(location), keys.fields, keys.by, constants, now)
         data = dataclasses.replace(variant.config.data, path=[match.path])
         config = dataclasses.replace(variant.config, data=data)
-        baseline, doubts = everyone.baseline_of(match, config), everyone.doubts(config)
-        jobs.append(Job(identity, config, match.captures, variant.swept, baseline, refusal, doubts))
+        baseline = everyone.baseline_of(match, config)
+        jobs.append(Job(identity, config, match.captures, variant.swept, baseline, refusal))
     _require_a_challenger(jobs)
     return _under_earlier_ids(jobs, folder) if folder else jobs
 

@@ -51,7 +51,7 @@ class ByClass(Source):
                 "of that name, rename it."
             )
         self.size, self.fingerprint = stored.size, stored.fingerprint
-        self.resident = stored.resident
+        self.resident, self.contents = stored.resident, stored.contents
         labels = class_columns.expand([self._label], stored, "data.label")
         listed = list(map(text_of, config.data.classes or []))
         self.scores, self._labels = (_in_order(side, listed) for side in (self.scores, labels))

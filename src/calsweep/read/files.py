@@ -9,7 +9,6 @@ import functools
 import hashlib
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -21,6 +20,7 @@ from calsweep.errors import InputError, counted, listing
 from calsweep.lazy import torch
 from calsweep.ranks import ALONE, Piece, Ranks, deal
 from calsweep.read import paths, types
+from calsweep.read.folders import NOTES, is_parquet, refuse_copies, refuse_other_shards
 from calsweep.read.formats import FORMATS, ParsedFile, reading, suffix_of, type_alike
 from calsweep.read.names import frequency_of
 from calsweep.read.nested import extractions
@@ -37,8 +37,6 @@ PARQUET = ".parquet", ".parq", ".pq"
 
 FILE = "file"  # the column of each row's shard
 
-_NOTES = ".txt", ".json"  # in a folder, these are more often about the data than the data
-_COPY = re.compile(r"( ?\(\d+\)|( -)? [Cc]opy( \d+)?)(?=\.[^/]*$)")  # as file managers name one
 _PICKLE = "a pickle, which could run code and is never read. Save its arrays with numpy.savez."
 _REFUSED = {
     **dict.fromkeys((".pt", ".pth", ".pkl", ".pickle", ".joblib"), _PICKLE),
@@ -75,9 +73,11 @@ class FileSource(Source):
             raise InputError(f"{root}: there are no rows. Check the step that wrote it.")
         stamps = [(shard.relative, shard.info, *shard.marks) for shard in self._shards]
         self.fingerprint = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
+        self.contents = [(shard.info.size, shard.marks.content) for shard in self._shards]
         self.size = sum(shard.info.size for shard in self._shards)
         self.files = [shard.path.resolved for shard in self._shards]
         self._add_path_columns()
+        refuse_copies(self._shards)
         has_file = self._add_file_column()
         self._number_sequences(config.data.by)
         self.reduction = self._reduction()
@@ -112,7 +112,7 @@ class FileSource(Source):
             raise InputError(f"{root}: no such file or folder. Check the path.")
         if info.is_folder:
             return self._open_folder(root)
-        if (suffix := suffix_of(root.name)) not in FORMATS | _REFUSED or _is_parquet(root):
+        if (suffix := suffix_of(root.name)) not in FORMATS | _REFUSED or is_parquet(root):
             return self._open_all({"": info}, lambda _: ParquetShard(root, "", info))
         if suffix in _REFUSED:
             raise InputError(f"{root}: this is {_REFUSED[suffix]}")
@@ -142,27 +142,22 @@ class FileSource(Source):
     def _open_folder(self, folder: Location) -> Sequence[Shard]:
         """Its Parquet files, or failing those the files of its one other format."""
         files: dict[str, Info] = dict(paths.files_under(folder))
-        for name, info in files.items():
-            if (original := _COPY.sub("", name)) != name and original in files:
-                alike = files[original].size == info.size
-                self.warnings += [f"{folder / name} looks like a copy. Its rows count too."] * alike
         suffixes = {name: suffix_of(name) for name in files}
         parquet = [
             name
             for name, suffix in suffixes.items()
-            if name.lower().endswith(PARQUET) or (not suffix and _is_parquet(folder / name))
+            if name.lower().endswith(PARQUET) or (not suffix and is_parquet(folder / name))
         ]
-        others = {n: FORMATS[s] for n, s in suffixes.items() if s in FORMATS and s not in _NOTES}
+        others = {n: FORMATS[s] for n, s in suffixes.items() if s in FORMATS and s not in NOTES}
         if not parquet and len(set(others.values())) != 1:
             raise InputError(
                 f"{folder}: this folder holds no Parquet file, and is not of one other format. "
                 "Check the path, or name its files with a glob."
             )
-        if left_out := sorted(files.keys() - (parquet or others.keys())):
-            title = "Parquet" if parquet else next(iter(others.values())).title
+        left_out = [folder / name for name in sorted(files.keys() - (parquet or others.keys()))]
+        if unread := [file.name for file in left_out if suffix_of(file.name) in _REFUSED]:
             self.warnings.append(
-                f"Left out {counted(len(left_out), 'file')} of {folder}, not named as {title}: "
-                f"{listing(left_out, 5)}."
+                f"Left out of {folder}, as they cannot be read: {listing(unread, 5)}."
             )
         if parquet:
             opened = self._open_all(
@@ -171,7 +166,9 @@ class FileSource(Source):
                 folder.is_remote,
             )
             require_whole_runs({shard.relative: shard.written for shard in opened}, folder)
-            return [shard for shard in opened if not shard.is_result]  # they may be in the folder
+            opened = [shard for shard in opened if not shard.is_result]  # they may be in the folder
+            refuse_other_shards(left_out if opened else [], opened, self._uses)
+            return opened
 
         def parse(name: str) -> ParsedShard:
             file = ParsedFile(folder / name, others[name], self._uses, self._room)
@@ -180,6 +177,7 @@ class FileSource(Source):
 
         shards = self._open_all({name: files[name] for name in others}, parse)
         type_alike([shard.file for shard in shards])
+        refuse_other_shards(left_out, shards, self._uses)
         return shards
 
     def _add_path_columns(self) -> None:
@@ -321,8 +319,3 @@ class FileSource(Source):
     def locate(self, row: int) -> tuple[str, int]:
         index = bisect.bisect_right(self._starts, row) - 1
         return str(self._shards[index].path), row - self._starts[index]
-
-
-def _is_parquet(file: Location) -> bool:
-    with file.open() as stream:
-        return bool(stream.read(4) == b"PAR1")

@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import functools
-import hashlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +22,7 @@ from calsweep.read.nested import Extracted
 from calsweep.read.pages import Allocate, PageReader, open_column
 from calsweep.read.written import Written, written_in
 from calsweep.results.schema import VERSION_KEY
-from calsweep.storage.location import Info, Location
+from calsweep.storage.location import Info, Location, Marks
 
 # Given a buffer, and no pre-buffering, pyarrow reads a row group page by page. From an object
 # store each read is a request, so there the buffers are larger.
@@ -44,7 +43,7 @@ class Span(NamedTuple):
 class Shard(ABC):
     names: list[str]
     rows: int
-    marks: tuple[object, ...]  # content hashes and ETags, for the fingerprint
+    marks: Marks
     groups: list[tuple[int, int]]  # the rows and bytes of each row group
     schema: pa.Schema  # of the columns that can be read
     singles: set[str]  # its lists that have one item a row
@@ -181,16 +180,12 @@ class ParquetShard(Shard):
         self.is_result = VERSION_KEY in (self.schema.metadata or {})  # of calsweep's own
         self.written = written_in(self._metadata.metadata, self.schema, path)
 
-    def _read_footer(self) -> tuple[pq.FileMetaData, pa.Schema, tuple[object, ...]]:
+    def _read_footer(self) -> tuple[pq.FileMetaData, pa.Schema, Marks]:
         with reading(self.path, "Parquet"):
             self._stamp = self.path.stamp()
         with reading(self.path, "Parquet"), self.path.open() as stream:
-            file, footer = pq.ParquetFile(stream), pa.BufferOutputStream()
-            # Stores keep times to the second, and copies keep them as they were.
-            file.metadata.write_metadata_file(footer)
-            tag = stream.metadata().get("ETag") if self.path.is_remote else None
-            marks = tag, hashlib.sha256(footer.getvalue()).hexdigest()
-            return file.metadata, file.schema_arrow, marks
+            file = pq.ParquetFile(stream)
+            return file.metadata, file.schema_arrow, self.path.content_marks(self._stamp)
 
     def _is_single(self, field: pa.Field) -> bool:
         if not types.is_vector(types.plain(field.type)):
@@ -211,7 +206,7 @@ class ParquetShard(Shard):
     @functools.cached_property
     def _metadata(self) -> pq.FileMetaData:
         metadata, _, marks = self._read_footer()
-        if marks != self.marks or self.path.info() != self.info:
+        if marks.content != self.marks.content or self.path.info() != self.info:
             raise self.path.changed()
         return metadata
 

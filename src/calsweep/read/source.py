@@ -77,6 +77,7 @@ class Source(ABC):
     ranks: Ranks = ALONE  # the processes that read it together
     size = 0  # stored bytes
     fingerprint: str | None = None  # changes when the data does
+    contents: Sequence[object] = ()  # a mark for each of its files, which a copy shares
     resident: torch.device | None = None  # where its tensors are, if it is made of tensors
     reduction: Reduction | None = None
     # Under data.multilabel: the number of classes, and the score's role and column.

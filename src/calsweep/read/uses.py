@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,6 +20,7 @@ class ColumnUses:
     drops: bool
     keeps_the_rest: bool = False
     one_hot: str | None = None  # the label column, if a vector in it is read as one-hot
+    outcome: str = "correct"
     flags: str | None = None  # the column, or the pattern, of data.multilabel's labels
 
     @classmethod
@@ -33,8 +34,9 @@ class ColumnUses:
         }
         chosen = [role for role in roles if f"data.{role}" in config.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
-        names = data.label, data.correct, split.column, split.fold_column, *sliced, *data.by
+        names = data.label, data.correct, split.column, split.fold_column
         by_use: dict[Use, Sequence[str | None]] = {
+            "group": [*sliced, *data.by],
             "name": [*names, *(data.id or [])],
             "text": [data.label, data.prediction] if data.prediction else [],
             "number": [data.weight, *config.slice_bins],
@@ -54,6 +56,7 @@ class ColumnUses:
             drops,
             and_the_rest,
             None if data.classes or data.multilabel else data.label,
+            data.correct,
             data.label if data.multilabel else None,
         )
 
@@ -63,6 +66,11 @@ class ColumnUses:
         if any(fnmatch.fnmatchcase(column, pattern) for pattern in self._patterns):
             return "prediction"
         return "other" if self.keeps_the_rest else None
+
+    def scored_among(self, columns: Collection[str]) -> list[str]:
+        """Those of these columns that hold predictions, or else the one of outcomes."""
+        predictions = [name for name in columns if self.use_of(name) in ("prediction", "tokens")]
+        return predictions or [name for name in (self.outcome,) if name in columns]
 
     def has_flags(self, column: str) -> bool:
         return bool(

@@ -27,6 +27,7 @@ from calsweep.storage.table_file import TEMPORARY_PREFIX, temporary_folder
 
 Tables = dict[str, pa.Table]
 
+REPORT = "report.html"
 _FAILURE = "-failed"
 _PART_NAME = re.compile(rf"[0-9a-f]{{16}}({_FAILURE})?")
 _ABANDONED_SECONDS = 3600
@@ -148,6 +149,7 @@ class Folder:
             self._part_file(table, name).remove()
 
     def _publish(self, name: str, tables: Mapping[str, pa.Table]) -> None:
+        (self.location / REPORT).remove()  # it would go on showing the earlier verdicts
         row = tables["jobs"]
         steps = sorted(tables.items(), key=lambda step: step[0] == "jobs")
         of_studies = [table for table in schema.STUDY_TABLES if table in tables]

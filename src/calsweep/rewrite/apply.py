@@ -29,7 +29,7 @@ from calsweep.rewrite.sets import SetColumns
 from calsweep.serving import Served, as_tensors, serve
 from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import with_settings
-from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
+from calsweep.storage.table_file import GROUP_BYTES, Output, write_tables
 from calsweep.stored_fit import StoredFit, find_fit
 
 Keys = dict[str, pa.Array]  # the columns of data.by
@@ -46,7 +46,7 @@ class Applied(NamedTuple):
 def apply(
     results: str,
     path: str,
-    out: str,
+    out: Output,
     calibrator: str | None,
     source: str | None,
     overrides: Sequence[str],
@@ -57,12 +57,12 @@ def apply(
         paths.find_one("PATH", path, paths.Match(path, {})), config, all_columns=True
     )
     rewriter = _Rewriter(predictions, fit, config)
-    target = new_file(out, rewriter.source.files)
+    target = out.parquet_file([*rewriter.source.files, storage.locate(fit.source).resolved])
     carried = carried_settings([path], ROLES)
     if carried and rewriter.tokens:
         carried["data.prediction"] = rewriter.added[-1]
     tables = (with_settings(table, carried) for table in rewriter.tables())
-    write_tables(target, tables, use_dictionary=rewriter.kept)
+    write_tables(target, out.command, tables, use_dictionary=rewriter.kept)
     return Applied(fit, target, rewriter.source.rows, rewriter.warnings(), rewriter.added)
 
 

@@ -18,7 +18,7 @@ from calsweep.read.written import sketch_metadata
 from calsweep.seeds import Purpose, seed_for
 from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import settings_metadata
-from calsweep.storage.table_file import GROUP_BYTES, new_file, write_tables
+from calsweep.storage.table_file import GROUP_BYTES, Output, write_tables
 
 DEFAULT_SHARE, DEFAULT_MOST = 0.1, 2000
 
@@ -32,7 +32,12 @@ class Audit(NamedTuple):
 
 
 def audit(
-    path: str, out: str, size: int | None, share: float | None, seed: int, overrides: Sequence[str]
+    path: str,
+    out: Output,
+    size: int | None,
+    share: float | None,
+    seed: int,
+    overrides: Sequence[str],
 ) -> Audit:
     """A simple random sample of rows, or of the units of data.id."""
     ((config, _),) = compose(overrides)
@@ -45,7 +50,7 @@ def audit(
     source = FileSource(
         paths.find_one("PATH", path, paths.Match(path, {})), config, all_columns=True
     )
-    target = new_file(out, source.files)
+    target = out.parquet_file(source.files)
     of_row = _units(source, config.data.id) if config.data.id else np.arange(source.rows)
     lots = cpu.hash_pairs(np.full(source.rows, seed_for(Purpose.AUDIT, seed)), of_row)
     distinct = np.unique(lots)
@@ -56,7 +61,9 @@ def audit(
     is_drawn, propensity = lots <= distinct[size - 1], size / len(distinct)
     carried, drawn = carried_settings([path], ()), _drawn(source, is_drawn, propensity)
     metadata = settings_metadata(carried) | sketch_metadata(source.reduction)
-    write_tables(target, (table.replace_schema_metadata(metadata or None) for table in drawn))
+    write_tables(
+        target, out.command, (table.replace_schema_metadata(metadata or None) for table in drawn)
+    )
     return Audit(target, int(is_drawn.sum()), source.rows, propensity, source.warnings)
 
 

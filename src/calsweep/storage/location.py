@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import os
 import re
 import stat
@@ -23,13 +24,18 @@ _GCS_RETRY_LIMIT = "retry_limit_seconds=60"  # by itself it keeps trying for a q
 
 
 class Info(NamedTuple):
-    """Fingerprints hash its repr, so a change of a name here makes every finished job run again."""
-
     is_folder: bool
     size: int
     changed_ns: int
 
 
+class Marks(NamedTuple):
+    content: str  # the same for a copy: a hash of a small file or of a large one's ends, or an ETag
+    stamp: object  # of any other than a small local file, as more of it may have changed
+
+
+_HASHED_BYTES = 8 << 20  # at a time
+_SMALL_BYTES, _END_BYTES = 4 << 20, 1 << 16
 _BROKEN_LINK = Info(is_folder=False, size=0, changed_ns=0)  # listed, so that opening it fails
 
 
@@ -118,6 +124,17 @@ class Location:
             marks = stream.metadata()
             return stream.size(), marks.get("ETag"), marks.get("generation")
 
+    def content_marks(self, stamp: object) -> Marks:
+        """What a fingerprint needs besides `info`, which stores round and copies keep."""
+        if self.is_remote:
+            assert isinstance(stamp, tuple)
+            return Marks(ascii(stamp[:2]), stamp)
+        if (size := os.path.getsize(self.path)) <= _SMALL_BYTES:
+            return Marks(self.digest(), None)
+        with self.open() as stream:
+            ends = stream.read_at(_END_BYTES, 0) + stream.read_at(_END_BYTES, size - _END_BYTES)
+        return Marks(hashlib.sha256(ends).hexdigest(), stamp)
+
     @contextlib.contextmanager
     def unchanged_since(self, stamp: object) -> Iterator[None]:
         """Raise if the file changes during the block, in place of any other error.
@@ -166,6 +183,15 @@ class Location:
     def read(self) -> bytes:
         with self._filesystem.open_input_stream(self._arrow_path, compression=None) as stream:
             return bytes(stream.read())
+
+    def digest(self, size: int | None = None) -> str:
+        """The SHA-256 of the file, or of its first bytes."""
+        hashed = hashlib.sha256()
+        with self.open() as stream:
+            size = stream.size() if size is None else min(size, stream.size())
+            for start in range(0, size, _HASHED_BYTES):
+                hashed.update(stream.read_buffer(min(_HASHED_BYTES, size - start)))
+        return hashed.hexdigest()
 
     def create(self) -> pa.NativeFile:
         """Open it for writing from start to end, making any folders that it needs."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import uuid
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,19 +12,39 @@ import pyarrow.parquet as pq
 from calsweep import storage
 from calsweep.errors import InputError
 from calsweep.storage.location import Location
+from calsweep.storage.seals import SEAL_KEY, SealingStream, is_sealed_by
 
 GROUP_BYTES = 32 << 20
 TEMPORARY_PREFIX = ".writing-"
 OTHER_FORMATS = ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".arrow", ".feather", ".npz", ".gz"
 
 
-def new_file(typed: str, inputs: Collection[str]) -> Location:
-    target = storage.locate(typed)
-    if target.resolved in inputs or ((info := target.info()) and info.is_folder):
-        raise InputError(f"{target} is the input, or a folder. Name a new file with -o.")
-    if target.path.lower().endswith(OTHER_FORMATS):
-        raise InputError(f"{target}: the file is written as Parquet. Name it .parquet.")
-    return target
+class Output(NamedTuple):
+    """A command's -o."""
+
+    typed: str
+    command: str
+    force: bool = False
+
+    def file(self, inputs: Collection[str] = ()) -> Location:
+        """Where to write. Without --force, only the command's own unchanged output is replaced."""
+        target = storage.locate(self.typed)
+        if (info := target.info()) is None:
+            return target
+        if info.is_folder or (target.resolved in inputs and not self.force):
+            raise InputError(f"{target} is an input, or a folder. Name a new file with -o.")
+        if info.size and not (self.force or is_sealed_by(target, self.command)):
+            raise InputError(
+                f"{target} exists, and is not as `calsweep {self.command}` wrote it. Name a new "
+                "file with -o, or replace it with --force."
+            )
+        return target
+
+    def parquet_file(self, inputs: Collection[str]) -> Location:
+        target = storage.locate(self.typed)
+        if target.path.lower().endswith(OTHER_FORMATS):
+            raise InputError(f"{target}: the file is written as Parquet. Name it .parquet.")
+        return self.file(inputs)
 
 
 @contextlib.contextmanager
@@ -45,12 +65,17 @@ def atomic_write(target: Location) -> Iterator[Location]:
         (folder / "part").publish(target)
 
 
-def write_tables(target: Location, tables: Iterable[pa.Table], **options: Any) -> None:
+def write_tables(
+    target: Location, command: str, tables: Iterable[pa.Table], **options: Any
+) -> None:
+    """Write one Parquet file, with checksums and the command's seal."""
     with contextlib.ExitStack() as stack:
-        stream = stack.enter_context(stack.enter_context(atomic_write(target)).create())
-        writer = None
+        aside = stack.enter_context(atomic_write(target))
+        stream, writer = SealingStream(stack.enter_context(aside.create()), command), None
         for table in tables:
             writer = writer or stack.enter_context(
-                pq.ParquetWriter(stream, table.schema, **options)
+                pq.ParquetWriter(stream, table.schema, write_page_checksum=True, **options)
             )
             writer.write_table(table)
+        if writer:
+            writer.add_key_value_metadata({SEAL_KEY: stream.seal()})

@@ -165,7 +165,7 @@ class Writer:
             keys = [field.name for field in schema if not field.type.num_fields]
             options = {"compression": "none", "use_dictionary": keys, "write_statistics": keys}
             self._file = self._stack.enter_context(
-                pq.ParquetWriter(self._stream, schema, **options)
+                pq.ParquetWriter(self._stream, schema, write_page_checksum=True, **options)
             )
         return self._file
 

@@ -12,11 +12,10 @@ from calsweep import limits
 from calsweep.errors import InputError, listing, suggestion
 from calsweep.keys import Floats
 from calsweep.metrics.estimate import Draws, MetricValue
-from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.read import types
 from calsweep.read.columns import Codes, Mask, encode, text_of, texts
-from calsweep.read.spellings import lost_zeros, spelling
+from calsweep.read.spellings import spelling
 from calsweep.studies.study import Column, as_numbers
 
 CONDITION = Column("condition", "what was done to the input, such as a level of noise or a prompt")
@@ -54,9 +53,7 @@ def severity_levels(values: pa.Array, plan: Plan) -> Floats | None:
     return numbers.to_numpy() if are_numbers and words.n_unique() <= limits.LEVELS else None
 
 
-def find_conditions(
-    conditions: pa.Array, is_scored: Mask, plan: Plan, monitor: Monitor
-) -> Conditions:
+def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan) -> Conditions:
     """Of rows or slices. A baseline with none that is scored is refused, and not replaced."""
     settings = plan.config.of_study("robustness")
     column = plan.config.study_columns["data.condition"]
@@ -80,7 +77,6 @@ def find_conditions(
         raise refusal("set robustness.baseline to the condition to compare with.")
     wanted = wanted or "baseline"
     wanted = spelling(wanted, shown) or wanted
-    monitor.warn(*lost_zeros("robustness.baseline", settings.baseline, shown))
     if not (alike := [code for code in present if words[code] == wanted.lower()]):
         hint = suggestion(wanted, shown) or " Set robustness.baseline."
         raise refusal(f"no evaluated row has the baseline condition, {wanted}.{hint}")

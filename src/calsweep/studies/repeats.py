@@ -75,7 +75,7 @@ class Repeats(Study):
         self._by_condition: set[str | None] = set()
         if condition := config.study_columns.get("data.condition"):
             codes, self._baseline = find_conditions(
-                rows.column(condition), rows.is_scored, self.plan, monitor
+                rows.column(condition), rows.is_scored, self.plan
             )
             self._runs = self._runs.with_columns(condition=codes)
             self._by_condition = {joined(names) for names in config.slices if condition in names}

@@ -98,9 +98,7 @@ class Robustness(Study):
         ):
             is_filled = summary.summary.slicings[slicing.number].sizes.rows > 0
             filled, values = itertools.compress(slicing.slices, is_filled), dict(slicing.values)
-            codes, baseline = find_conditions(
-                values.pop(self._column), is_filled, self.plan, monitor
-            )
+            codes, baseline = find_conditions(values.pop(self._column), is_filled, self.plan)
             others = [texts(column).filter(is_filled).to_pylist() for column in values.values()]
             for where, code, *names in zip(filled, codes[is_filled], *others, strict=True):
                 self._siblings[where] = where.model, where.by, *names

@@ -81,7 +81,6 @@ class Delimited(text.Text):
         for block_line, block in self.blocks(size, self._header_bytes):
             line, rest = line if rest else block_line, rest + block
             if not block.endswith((b"\n", b"\r")) and block.strip():
-                self.warn("its last line has no line break, so make sure that it was not cut off.")
                 rest += b"\n"
             end, stray = len(rest), -1
             if b'"' in rest:

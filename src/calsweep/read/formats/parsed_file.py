@@ -1,7 +1,6 @@
 """A file that is read from start to end: once to count and type its rows, then when asked."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
@@ -13,8 +12,6 @@ from calsweep.read.formats.format import BATCH_BYTES, Format, reading
 from calsweep.read.formats.text import Text
 from calsweep.read.uses import ColumnUses
 from calsweep.storage.location import Location
-
-_HASHED_BYTES = 1 << 16
 
 
 class ParsedFile:
@@ -28,8 +25,8 @@ class ParsedFile:
         self._kept: list[pa.Table] = []
         self.rows = self.held = 0
         with reading(location, format_class.title):
-            self._info, self.marks = location.info(), (_hash_of_ends(location),)
             self._stamp: object = location.stamp()
+            self._info, self.marks = location.info(), location.content_marks(self._stamp)
             self._format = format_class(location, uses)
             with location.unchanged_since(self._stamp):
                 self._first_pass()
@@ -110,7 +107,8 @@ class ParsedFile:
         location, rows = self._location, 0
         self._stamp = self._stamp or location.stamp()  # another rank takes its own
         with reading(location, self._format.title), location.unchanged_since(self._stamp):
-            if location.info() == self._info and (_hash_of_ends(location),) == self.marks:
+            content = location.content_marks(self._stamp).content
+            if location.info() == self._info and content == self.marks.content:
                 with contextlib.closing(self._format.batches(columns)) as batches:
                     for table in filter(len, batches):
                         if (rows := rows + len(table)) > self.rows:
@@ -151,12 +149,3 @@ def _count_values(values: pa.Array) -> int:
         return len(values)
     filled = pc.sum(pc.greater(pc.list_value_length(values), 0)).as_py() or 0
     return _count_values(values.flatten()) + len(values) - filled
-
-
-def _hash_of_ends(location: Location) -> str:
-    """Detects changes that mtime misses: stores round it to the second, and copies keep it."""
-    with location.open() as stream:
-        size = min(_HASHED_BYTES, stream.size())
-        ends = stream.read_at(size, 0) + stream.read_at(size, stream.size() - size)
-        tag = stream.metadata().get("ETag") if location.is_remote else None
-    return hashlib.sha256(ends + (tag or b"")).hexdigest()

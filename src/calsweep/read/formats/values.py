@@ -18,6 +18,7 @@ from calsweep.read.uses import ColumnUses
 
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "\\N"]
 NO_NUMBER = [*MISSING, "None", "na", "Na", "Null"]  # in text columns, these four are words
+_NO_GROUP = [word for word in MISSING if word != "NA"]  # NA is also a region, and a country
 TRUTH_WORDS = dict.fromkeys(("false", "no", "n", "f"), 0.0) | dict.fromkeys(
     ("true", "yes", "y", "t"), 1.0
 )
@@ -159,13 +160,13 @@ class InferredType(ColumnType):
         self._use, self._spelling = use, spelling
         self._is_digits, self._has_value = use not in ("text", "token"), False
         self._candidates = [pa.bool_(), pa.int64(), pa.float64()] * self._is_digits
+        self._missing = _NO_GROUP if use == "group" else MISSING
         self._is_missing = use not in ("other", "token")
         self._seen: dict[str, None] = {}  # the first distinct words
-        self._read_as_missing: list[str] = []
 
     def observe(self, values: pa.Array) -> bool:
         may_be_floats = pa.float64() in self._candidates
-        most = _MOST_REMEMBERED if may_be_floats else _FEW_NAMES * (self._use == "name")
+        most = _MOST_REMEMBERED if may_be_floats else _FEW_NAMES * (self._use in ("name", "group"))
         self._is_digits &= values.type == pa.int64()
         if self._is_digits and len(self._seen) >= most:
             values = pa.array([pc.max(values)])  # if the largest fits a type, they all do
@@ -175,9 +176,7 @@ class InferredType(ColumnType):
         if len(self._seen) < most:
             self._seen |= dict.fromkeys(raw.head(most).to_list())
         words = _unquoted(raw)
-        missing = words.filter(words.is_in(MISSING))
-        self._is_missing &= len(missing) == len(words)
-        self._read_as_missing = self._read_as_missing or missing.filter(missing != "")[:1].to_list()
+        self._is_missing &= bool(words.is_in(self._missing).fill_null(True).all())
         if self._candidates and len(present := words.filter(~words.is_in(NO_NUMBER))):
             self._has_value = True
             self._candidates = [kind for kind in self._candidates if self._fits(kind, present)]
@@ -228,7 +227,7 @@ class InferredType(ColumnType):
             return raw
         if self._use == "token":
             return _with_nulls(raw, [""])
-        words = _with_nulls(_unquoted(raw), MISSING)
+        words = _with_nulls(_unquoted(raw), self._missing)
         if self._use != "text":
             return words
         # Answers are compared with labels, which a spreadsheet may have turned into TRUE.
@@ -238,14 +237,13 @@ class InferredType(ColumnType):
     def doubts(self) -> list[str]:
         if self.type != _TEXT or self._use in ("other", "token"):
             return []
-        doubts = [f"{word!r} is read as missing" for word in self._read_as_missing]
-        if self._use == "name" and len(self._seen) < _FEW_NAMES:
+        if self._use in ("name", "group") and len(self._seen) < _FEW_NAMES:
             names: dict[str, str] = {}
             for name in self._as_text(pl.Series(list(self._seen), dtype=pl.String)).drop_nulls():
                 folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
                 if (other := names.setdefault(folded, name)) != name and folded not in TRUTH_WORDS:
-                    return [*doubts, f"{other!a} and {name!a} count as two values"]
-        return doubts
+                    return [f"{other!a} and {name!a} count as two values"]
+        return []
 
 
 def _distinct_words(values: pa.Array) -> tuple[pl.Series, pa.Array]:
