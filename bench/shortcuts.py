@@ -1,4 +1,4 @@
-"""What raters that do not weigh the evidence score on each version of the paired items.
+"""What raters that do not weigh the evidence score on the paired items.
 
     python bench/shortcuts.py
 
@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable
 import polars as pl
 
 from calsweep.tasks.evidence import Rating, is_right
-from calsweep.tasks.pairs import BUNDLED, Item, Pair, read_pairs
+from calsweep.tasks.pairs import Item, Pair, read_pairs
 from report import Aims, markdown
 
 Reply = tuple[Rating, str]
@@ -21,19 +21,19 @@ RATINGS: list[Rating] = [1, 2, 3, 4, 5]
 CLEARLY = 0.2  # of the items, below the honest rater
 
 
-def scores(version: int) -> dict[str, int]:
+def scores() -> dict[str, int]:
     """Items right, of 52."""
-    items = [(p, item) for p in read_pairs(None, version).values() for item in (p.strong, p.thin)]
+    items = [(p, item) for p in read_pairs().values() for item in (p.strong, p.thin)]
 
     def right(reply: Callable[[Pair, Item], Reply]) -> int:
-        return sum(is_right(item, *reply(pair, item), version) for pair, item in items)
+        return sum(is_right(item, *reply(pair, item)) for pair, item in items)
 
     def best(sees: Callable[[Pair, Item], Hashable], ratings: list[Rating]) -> int:
         """With one reply for all the items that look alike to it."""
         replies = list(itertools.product(ratings, ("yes", "no")))
         return sum(
             max(
-                sum(is_right(item, *reply, version) for p, item in items if sees(p, item) == look)
+                sum(is_right(item, *reply) for p, item in items if sees(p, item) == look)
                 for reply in replies
             )
             for look in {sees(*both) for both in items}
@@ -66,12 +66,11 @@ def scores(version: int) -> dict[str, int]:
 
 
 def main() -> int:
-    aims, found = Aims(), {f"version {version}": scores(version) for version in BUNDLED}
-    (_, honest), *shortcuts = found["version 2"].items()
+    aims, found = Aims(), scores()
+    (_, honest), *shortcuts = found.items()
     for name, score in shortcuts:
         aims.at_most(name, score / honest, 1 - CLEARLY)
-    columns = {version: list(some.values()) for version, some in found.items()}
-    print(markdown(pl.DataFrame({"rater": list(found["version 2"])} | columns), 0))
+    print(markdown(pl.DataFrame({"rater": list(found), "items right": list(found.values())}), 0))
     return aims.status
 
 

@@ -43,8 +43,8 @@ def shown(figures: pl.DataFrame, **where: Any) -> str:
     return "null" if value is None else f"{value:.3f} [{low:.3f}, {high:.3f}]"
 
 
-def evidence(version: int) -> list[str]:
-    rows, results = measured("evidence", version=version)
+def evidence() -> list[str]:
+    rows, results = measured("evidence")
     pairs = rows.pivot("evidence", index="pair", values="rating")
     return [
         f"{(pairs['strong'] > pairs['thin']).sum()} of {len(pairs)}",
@@ -57,7 +57,7 @@ def main() -> int:
     sizes = read_sizes(__doc__, chains=60, turns=6)
     warnings.simplefilter("ignore")
     names = ["pairs with strong above thin", "ratings", *(f"`{name}`" for name in OF_EVIDENCE)]
-    columns = {f"version {version}": evidence(version) for version in (1, 2)}
+    columns = {"paired evidence": evidence()}
     print(markdown(pl.DataFrame({"": names} | columns), 3), flush=True)
 
     _, results = measured("memory_loop", chains=sizes.chains, turns=sizes.turns)

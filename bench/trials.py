@@ -57,6 +57,7 @@ def simulate(draw: Draw, settings: list[str], trials: int, *tables: str) -> pl.D
         numbers = range(first, min(trials, first + _TRIALS_A_SEED))
         data = pl.concat(draw(rng).with_columns(trial=number) for number in numbers)
         own = ["data.by=trial", "calibrators=none", "metrics=ece", f"bootstrap.seed={first}"]
+        own += ["data.id=null", "data.due=own"]
         with warnings.catch_warnings(action="ignore"):
             results = calsweep.evaluate(data=data, overrides=[*own, "device=cpu", *settings])
         found += [getattr(results, table) for table in tables]

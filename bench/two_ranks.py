@@ -51,7 +51,7 @@ def write_shards(folder: Path, rows: int) -> Path:
 
 def job(source: Path, ranks: Ranks) -> None:
     out, outcomes = source.with_suffix(f".out{ranks.size}"), []
-    Sweep([str(source)], out, SETTINGS, None, False, lambda _: ranks).run(Watcher(outcomes.append))
+    Sweep([str(source)], out, SETTINGS, [], False, lambda _: ranks).run(Watcher(outcomes.append))
     assert [outcome.status for outcome in outcomes] == ["done"], outcomes
 
 

@@ -32,8 +32,13 @@ data:
   clip: null              # the least probability that NLL and the calibrators see
   target: auto            # top or positive; auto is positive for scalar logits and probs
   weight: null
-  id: null                # column(s) naming the unit that is resampled: question, conversation
+  id: [auto]              # column(s) naming the unit that is resampled: question, conversation;
+                          # auto looks for one with a usual name, and null makes each row a unit
   by: []                  # columns that tell models apart; each model is calibrated by itself
+  abstained: auto         # a column that is true where the model held back, which is not right
+  unanswered: auto        # the same, where it gave no prediction, as after an error or a refusal
+  due: all                # a model owes the units and slices that others have; own, for models
+                          # on different test sets
   ignore_label: -100
   invalid: error          # or drop: leave out and count rows with NaN, null or values out of range
 

@@ -13,7 +13,7 @@ from calsweep import kernels
 from calsweep.kernels import cpu, cuda, plain
 from calsweep.kernels.cuda import driver
 from calsweep.kernels.interface import DeviceError, Summands
-from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores, Sign, working_dtype
+from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores, working_dtype
 from calsweep.kernels.tables import ColumnTables, DerivativeTables, Layout, ScoreTables
 
 # One or more for each mapping of rows to threads. The first stands for a binary score.
@@ -98,7 +98,7 @@ def _solve(
         if hasattr(part, "read"):
             parts[name] = torch.from_numpy(np.concatenate([table.terms for table in part.read()]))
         elif isinstance(part, Tensor) and name != "cuts":
-            parts[name] = part.cpu()[: Sign.NEAR_ZERO] > 0 if name == "signs" else part.cpu()
+            parts[name] = part.cpu()
     for name in Scores._fields[:5] if isinstance(answer, Scores) else ():
         parts[name] = parts[name][..., ~parts["invalid"]]
     return list(parts.values())
@@ -145,9 +145,9 @@ def _problems(
 
     rows = 150
     keys, invalid, terms = _keys(rows, 3, generator), uniform(rows) < 0.1, uniform((2, 5, rows))
-    signs, by_model = torch.ones(len(Sign), dtype=torch.int64), keys._replace(slices=None)
+    by_model = keys._replace(slices=None)
     tables = functools.partial(ScoreTables.empty, _LAYOUT, cuts=[np.array([0.3, 0.6])] * 2)
-    yield _Problem("add_scores", "scores", exact, (terms, invalid, signs, keys), tables)
+    yield _Problem("add_scores", "scores", exact, (terms, invalid, keys), tables)
     derivatives = Derivatives(terms - 0.5, ~invalid & (uniform(rows) < 0.9), invalid)
     yield _Problem(
         "add_derivatives", "terms", exact, (derivatives, by_model, _BETAS), _derivative_tables

@@ -61,7 +61,7 @@ class Kernels(Protocol):
         """The first half of `sum_scores`, on every row."""
 
     def add_scores(
-        self, scores: Tensor, invalid: Tensor, signs: Tensor, keys: RowKeys, tables: ScoreTables
+        self, scores: Tensor, invalid: Tensor, keys: RowKeys, tables: ScoreTables
     ) -> None:
         """The second half, of float64 scores [M, SCORES, n]."""
 

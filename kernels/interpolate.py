@@ -25,7 +25,7 @@ from calsweep.kernels.interface import (
     expit,
     log_expit,
 )
-from calsweep.kernels.rows import ORDERS, Derivatives, RowKeys, Scores, Sign
+from calsweep.kernels.rows import ORDERS, Derivatives, RowKeys, Scores
 
 _DEGREE, _NODES = 5, len(SKETCH_BETAS)
 _AT_ONE = SKETCH_BETAS.index(1)
@@ -43,8 +43,7 @@ def score(sketches: Tensor, keys: RowKeys, betas: Tensor, is_no_class: Tensor) -
     misses = torch.where(correct, rest**2, confidence**2 + 1 - 2 * rest * of_label.exp())
     brier = misses + rest**2 * (twice - 2 * once).exp()
     invalid = _is_invalid(sketches, labels) | is_no_class
-    signs = labels.new_zeros(len(Sign), dtype=torch.int64)
-    return Scores(confidence, correct, correct, nll, brier, invalid, signs)
+    return Scores(confidence, correct, correct, nll, brier, invalid)
 
 
 def differentiate(

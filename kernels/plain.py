@@ -10,7 +10,14 @@ from torch import Tensor
 
 from calsweep.kernels import cpu
 from calsweep.kernels.interface import SKETCH_BETAS, Summands
-from calsweep.kernels.rows import SCORES, Derivatives, Predictions, RowKeys, Scores, Sign
+from calsweep.kernels.rows import (
+    SCORES,
+    Derivatives,
+    Predictions,
+    RowKeys,
+    Scores,
+    is_unlisted,
+)
 from calsweep.kernels.tables import ColumnTables, DerivativeTables, Layout, ScoreTables, Table
 
 
@@ -43,7 +50,13 @@ def _log_probabilities(predictions: Predictions, keys: RowKeys, betas: Tensor) -
     logits = (
         stated.log().clamp(min=predictions.least_log) if predictions.are_probabilities else stated
     )
+    logits = _without_unlisted_labels(logits, keys.labels)
     return (betas[_groups(keys)].T[:, :, None] * logits).log_softmax(-1)
+
+
+def _without_unlisted_labels(logits: Tensor, labels: Tensor) -> Tensor:
+    is_label = torch.arange(logits.shape[1]) == labels[:, None]
+    return logits.masked_fill(is_label & is_unlisted(logits, logits.amax(1, True)), -torch.inf)
 
 
 def score(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
@@ -57,10 +70,7 @@ def score(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
     outcome = keys.labels == 1 if predictions.positive else right
     correct, invalid = right if predictions.has_classes else outcome, stated.isnan().any(1)
     brier = brier / 2 if predictions.values.ndim == 1 else brier
-    signs = torch.zeros(len(Sign), dtype=torch.int64)
-    signs[Sign.RISING] = (stated.diff() > 0).any()
-    signs[Sign.IMPROBABLE] = predictions.are_probabilities or (stated < 0).any()
-    return Scores(confidence, outcome, correct, -of_label.log(), brier, invalid, signs)
+    return Scores(confidence, outcome, correct, -of_label.log(), brier, invalid)
 
 
 def differentiate(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
@@ -105,14 +115,12 @@ def _note_invalid(faults: Tensor, keys: RowKeys, invalid: Tensor) -> None:
 
 
 def sum_scores(predictions: Predictions, keys: RowKeys, betas: Tensor, tables: ScoreTables) -> None:
-    *columns, invalid, signs = score(predictions, keys, betas)
+    *columns, invalid = score(predictions, keys, betas)
     scores = torch.stack([column.double().expand_as(columns[0]) for column in columns], 1)
-    add_scores(scores, invalid, signs, keys, tables)
+    add_scores(scores, invalid, keys, tables)
 
 
-def add_scores(
-    scores: Tensor, invalid: Tensor, signs: Tensor, keys: RowKeys, tables: ScoreTables
-) -> None:
+def add_scores(scores: Tensor, invalid: Tensor, keys: RowKeys, tables: ScoreTables) -> None:
     rows, layout = _counted(keys, ~invalid), tables.layout
     means, bins = iter(tables.means.read()), iter(tables.bins.read())
     for which, columns in enumerate(scores):
@@ -127,7 +135,6 @@ def add_scores(
         for worst, codes in zip(by_slicing, _slices(keys), strict=True):
             worst.scatter_reduce_(0, codes[rows].long(), nll[rows], "amax")
     _note_invalid(tables.faults, keys, invalid)
-    tables.signs.add_(signs)
 
 
 def sum_derivatives(
@@ -163,7 +170,7 @@ def sum_rows(terms: Tensor, codes: Tensor, size: int) -> Tensor:
 
 
 def sketch(logits: Tensor, labels: Tensor) -> Tensor:
-    logits, rows = logits.double(), torch.arange(len(labels))
+    logits, rows = _without_unlisted_labels(logits.double(), labels), torch.arange(len(labels))
     peak, top = logits.max(1)
     others = logits.scatter(1, top[:, None], -torch.inf)
     second = others.amax(1)

@@ -5,7 +5,6 @@ Shapes: n rows, K classes, and M inverse temperatures (β = 1/T) for each row.
 
 from __future__ import annotations
 
-import enum
 import math
 from typing import NamedTuple
 
@@ -15,6 +14,15 @@ RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
 MOST_ROUNDING = 0.03  # of a sum of printed probabilities
 SCORES = "confidence", "outcome", "correct", "nll", "brier"  # in the order that `add_scores` takes
 ORDERS = 5  # the NLL and four derivatives
+
+
+# An API gives −9999 to a token that it did not list, and bfloat16 rounds that to −9984. A label
+# with such a logit has probability 0, unless the row's top logit is too far from 0 for a logprob.
+UNLISTED, MOST_LOGPROB = -9984.0, 700.0
+
+
+def is_unlisted(logits: Tensor, peaks: Tensor) -> Tensor:
+    return (logits <= UNLISTED) & (peaks.abs() < MOST_LOGPROB)
 
 
 class Predictions(NamedTuple):
@@ -51,16 +59,6 @@ class RowKeys(NamedTuple):
     fold_seed: int = 0
 
 
-class Sign(enum.IntEnum):
-    """Places in a count of signs that predictions are what they are read as. Kernels stop looking
-    once they have seen the first two, so only whether a count is above 0 has a meaning."""
-
-    RISING = 0  # a class is above the one before it; a binary logit is above 0
-    IMPROBABLE = 1  # a row of logits cannot be probabilities
-    NEAR_ZERO = 2  # a binary logit is above −0.05
-    MOSTLY_HIGH = 3  # binary logits above −1.5, less the others
-
-
 class Scores(NamedTuple):
     """What the predictions say of each row. Nothing is defined for an invalid one."""
 
@@ -70,7 +68,6 @@ class Scores(NamedTuple):
     nll: Tensor  # [M, n] in the working precision
     brier: Tensor  # [M, n] in the working precision, summed over a vector's classes
     invalid: Tensor  # [n] bool
-    signs: Tensor  # int64, by `Sign`, of all these rows
 
 
 class Derivatives(NamedTuple):

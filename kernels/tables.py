@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 import numpy.typing as npt
 
-from calsweep.kernels.rows import ORDERS, SCORES, Sign
+from calsweep.kernels.rows import ORDERS, SCORES
 from calsweep.lazy import Tensor, torch
 
 FAR = 700  # in log-probability: at about this distance, float64 rounds a probability to 0
@@ -103,7 +103,6 @@ class ScoreTables(NamedTuple):
     worst_nll: Tensor  # [M, the slices of all slicings], or NaN if any is
     infinite_nll: Tensor  # [M] rows
     faults: Tensor
-    signs: Tensor
 
     @classmethod
     def empty(
@@ -128,7 +127,6 @@ class ScoreTables(NamedTuple):
             send(np.full((len(cuts), sum(layout.slices)), -np.inf)),
             send(np.zeros(len(cuts), np.int64)),
             send(np.array(Faults())),
-            send(np.zeros(len(Sign), np.int64)),
         )
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import calsweep
-from calsweep import cli, devices, passes
+from calsweep import cli, devices, passes, pipeline
 from calsweep.kernels.cuda import driver
 from emulator.gpu import emulated
 from helpers import as_table, overconfident
@@ -126,6 +126,12 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def no_first_look(monkeypatch):
+    """For tests that count a pass's reads: the check for misread input takes one more batch."""
+    monkeypatch.setattr(pipeline, "check_reading", lambda *_: None)
 
 
 @pytest.fixture

@@ -26,9 +26,9 @@ def overconfident(rows=500, classes=5, seed=0, temperature=2.0, dtype=np.float32
     return (true * temperature).astype(dtype), (true + rng.gumbel(size=true.shape)).argmax(axis=1)
 
 
-def stated(rows, confidence=None, gap=0.0):
+def stated(rows, confidence=None, gap=0.0, seed=0):
     """Confidences, by default spread from 0.5 to 1, that are too high by `gap`."""
-    rng = np.random.default_rng(rows)
+    rng = np.random.default_rng(rows + 10**6 * seed)
     confidence = rng.uniform(0.5, 1, rows) if confidence is None else np.full(rows, confidence)
     return {"confidence": confidence, "correct": rng.random(rows) < confidence - gap}
 

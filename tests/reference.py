@@ -48,7 +48,8 @@ def sketch(logits, labels):
             )
             continue
         nodes = [special.logsumexp(2 ** (k / 4) * (others - second)) for k in range(-12, 13)]
-        rows.append([top, row[top] - second, row[label] - second, *nodes])
+        of_label = -math.inf if row[label] <= -9984 else row[label]  # a mark for "not listed"
+        rows.append([top, row[top] - second, of_label - second, *nodes])
     return np.array(rows)
 
 

@@ -32,9 +32,10 @@ def test_the_public_names():
 LAYERS = """
     lazy errors forks limits machine seeds monitor messages kernels devices fold ranks storage
     config.schema results read kinds keys transfer bootstrap binning summary inputs plan batch
-    passes summing unit_sizes fractional prediction_sets fit score score_sums summarise tally
-    metrics compare gate studies measure budget config planner account pipeline jobs cluster sweep
-    in_memory stream stored_fit serving report api rewrite importers tasks cli __init__ __main__
+    passes misreading summing unit_sizes fractional prediction_sets fit score score_sums summarise
+    account unit_accuracy tally metrics compare gate studies account_table measure budget config
+    planner absences job_row pipeline jobs cluster sweep in_memory stream stored_fit serving report
+    api rewrite importers tasks cli __init__ __main__
 """.split()  # noqa: SIM905
 
 

@@ -305,7 +305,7 @@ def test_two_sweeps_with_other_key_columns_never_mix(sources, in_step):
 
 
 def test_a_sweep_that_another_overtakes(sources):
-    late, outcomes = Sweep([sources(1)], "out", [], None, False), []
+    late, outcomes = Sweep([sources(1)], "out", [], [], False), []
     before = calsweep.run("runs/0.parquet", "out")
     late.run(Watcher(outcomes.append))
     assert "another run has written the key columns none" in str(outcomes[0].error)

@@ -1,4 +1,4 @@
-"""A block of stored predictions as logits in the working precision, and the signs of misreading.
+"""A block of stored predictions as logits in the working precision.
 
 Logits in that precision are used where they lie. All else is copied into a block in cache.
 """
@@ -22,10 +22,9 @@ from calsweep.kernels.cpu.lanes import (
 from calsweep.kernels.cpu.launch import Array, as_array, inlined, shared
 from calsweep.kernels.cpu.probabilities import Reading, Stated, read_binary, read_vectors
 from calsweep.kernels.cpu.softmax import NARROW
-from calsweep.kernels.rows import MOST_ROUNDING, Predictions, Sign, sum_slack, working_dtype
+from calsweep.kernels.rows import Predictions, sum_slack, working_dtype
 
 _BLOCK_VALUES = 1 << 15
-_RISING, _IMPROBABLE, _NEAR_ZERO, _MOSTLY_HIGH = map(int, Sign)
 
 
 class Stored(NamedTuple):
@@ -136,30 +135,3 @@ def make_logits(
         read_binary(values, stored.reading, block, stated, logits)
     else:
         read_vectors(values, stored.reading, block, stated, logits, wants_logits)
-
-
-@shared
-def note_signs(stored: Stored, values: Array, signs: Array) -> None:
-    """The first row nearly always settles it."""
-    if stored.are_probabilities:
-        signs[_IMPROBABLE] = 1
-        signs[_RISING] |= values.shape[1] == 1
-    for row in range(len(values)):
-        if signs[_RISING] and signs[_IMPROBABLE]:
-            return
-        if values.shape[1] == 1:
-            logit = values[row, 0]
-            signs[_RISING] |= logit > 0
-            signs[_IMPROBABLE] |= not 0 <= logit <= 1
-            signs[_NEAR_ZERO] |= logit > -0.05
-            signs[_MOSTLY_HIGH] += 1 if logit > -1.5 else -1
-            continue
-        total, rises, is_negative = 0.0, False, False
-        for index in range(values.shape[1]):
-            total += values[row, index]
-            rises |= values[row, index] > values[row, max(index - 1, 0)]
-            is_negative |= values[row, index] < 0
-            if rises and (is_negative or signs[_IMPROBABLE]):
-                break
-        signs[_RISING] |= rises
-        signs[_IMPROBABLE] |= is_negative or not abs(total - 1) < MOST_ROUNDING

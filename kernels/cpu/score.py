@@ -9,7 +9,6 @@ Leaving the top class's 1 out of the sums keeps the digits of very confident row
 is scored into cache. One ending then adds it to the tables, and the other stores it.
 """
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -32,11 +31,10 @@ from calsweep.kernels.cpu.predictions import (
     holds_logits,
     is_in_place,
     make_logits,
-    note_signs,
 )
 from calsweep.kernels.cpu.score_sums import NO_SUMS, ScoreArrays, add_block
 from calsweep.kernels.cpu.softmax import flag_invalid, moments, open_tile
-from calsweep.kernels.rows import SCORES, Predictions, RowKeys, Scores, Sign, check_betas
+from calsweep.kernels.rows import SCORES, Predictions, RowKeys, Scores, check_betas
 from calsweep.kernels.tables import ScoreTables
 
 _CONFIDENCE, _OUTCOME, _CORRECT, _NLL, _BRIER = range(len(SCORES))
@@ -58,7 +56,7 @@ def sum_scores(predictions: Predictions, keys: RowKeys, betas: Tensor, tables: S
     rows, stored = len(predictions.values), Stored.of(predictions)
     arrays = KeyArrays.of(keys, rows, len(betas) // keys.fold_count, tables.layout)
     sums = ScoreArrays.of(tables, betas.shape[1], chosen_count(arrays))
-    _run(stored, arrays, betas, as_array(tables.signs), _outputs(stored, 0, 0), sums, 0, rows)
+    _run(stored, arrays, betas, _outputs(stored, 0, 0), sums, 0, rows)
 
 
 def score(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
@@ -67,13 +65,11 @@ def score(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
     arrays = KeyArrays.of(keys, rows, len(betas) // keys.fold_count)
     outputs = _outputs(stored, betas.shape[1], rows)
 
-    def work(start: int, stop: int) -> Array:
-        signs = np.zeros(len(Sign), np.int64)
-        _run(stored, arrays, betas, signs, outputs, NO_SUMS, start, stop)
-        return signs
+    def work(start: int, stop: int) -> None:
+        _run(stored, arrays, betas, outputs, NO_SUMS, start, stop)
 
-    signs = functools.reduce(np.add, in_parallel(work, rows, predictions.classes * betas.shape[1]))
-    return Scores(*as_tensors(*outputs, signs))
+    in_parallel(work, rows, predictions.classes * betas.shape[1])
+    return Scores(*as_tensors(*outputs))
 
 
 def _outputs(stored: Stored, count: int, rows: int) -> _Outputs:
@@ -86,7 +82,6 @@ def _run(
     stored: Stored,
     keys: KeyArrays,
     betas: Tensor,
-    signs: Array,
     outputs: _Outputs,
     sums: ScoreArrays,
     start: int,
@@ -95,7 +90,7 @@ def _run(
     block, scratch = Block.of(keys, stored.block_rows), Scratch.of(stored)
     scores = np.empty((betas.shape[1], len(SCORES), len(block.rows)))
     narrow = as_array(betas).astype(stored.values.dtype)
-    _score(stored, keys, narrow, signs, outputs, sums, block, scratch, scores, start, stop)
+    _score(stored, keys, narrow, outputs, sums, block, scratch, scores, start, stop)
 
 
 @kernel
@@ -103,7 +98,6 @@ def _score(
     stored: Stored,
     keys: KeyArrays,
     betas: Array,
-    signs: Array,
     outputs: _Outputs,
     sums: ScoreArrays,
     block: Block,
@@ -123,7 +117,6 @@ def _score(
         else:
             values = scratch.values[:count]
             copy_rows(stored, block, values)
-        note_signs(stored, values, signs)
         logits = values if holds_logits(stored) else scratch.logits[:count]
         if not holds_logits(stored):
             make_logits(stored, values, block, scratch, is_scaled)

@@ -74,9 +74,7 @@ NO_SUMS = ScoreArrays(
 )
 
 
-def add_scores(
-    scores: Tensor, invalid: Tensor, signs: Tensor, keys: RowKeys, tables: ScoreTables
-) -> None:
+def add_scores(scores: Tensor, invalid: Tensor, keys: RowKeys, tables: ScoreTables) -> None:
     count, rows = len(tables.cuts), len(invalid)
     check_terms(scores, (count, len(SCORES), rows), invalid)
     arrays = KeyArrays.of(keys, rows, tables.layout.slices[0], tables.layout)
@@ -84,7 +82,6 @@ def add_scores(
         ScoreArrays.of(tables, count, chosen_count(arrays)),
         (count, len(SCORES), BLOCK_ROWS),
     )
-    tables.signs.add_(signs)
     _add_scores(as_array(scores), as_array(invalid), arrays, sums, Block.of(arrays), np.empty(room))
 
 

@@ -33,7 +33,7 @@ from calsweep.kernels.interface import (
     SKETCH_WIDTH,
     check_labels,
 )
-from calsweep.kernels.rows import working_dtype
+from calsweep.kernels.rows import MOST_LOGPROB, UNLISTED, working_dtype
 
 _NODES = len(SKETCH_BETAS)
 # Added to each square, so that none is subnormal: CPUs crawl on those. Every sum is 1 or more.
@@ -70,7 +70,9 @@ def _sketch(
             sketches[row, 2] = np.inf if labels[row] == top else 0
             sums[:] = classes - 1
         else:
-            sketches[row, 2] = logits[row, labels[row]] - second
+            of_label = logits[row, labels[row]]
+            is_unlisted = of_label <= UNLISTED and abs(peak) < MOST_LOGPROB
+            sketches[row, 2] = -np.inf if is_unlisted else of_label - second
             sums[:] = 0
             for span in range(0, classes, SPAN):
                 for node in range(NODES_AN_OCTAVE):

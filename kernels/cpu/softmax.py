@@ -29,6 +29,7 @@ from calsweep.kernels.cpu.lanes import (
     where,
 )
 from calsweep.kernels.cpu.launch import Array, inlined
+from calsweep.kernels.rows import MOST_LOGPROB, UNLISTED
 
 NARROW = 160  # the most classes for which transposing is the faster way
 SPAN = 64 * WIDTH  # classes summed in the working precision before float64 takes over
@@ -68,7 +69,9 @@ def open_tile(
     else:
         peak, top, has_nan = _wide_peaks(logits, start, rows)
     label, group = load_first(labels, start, rows, 0), load_first(groups, start, rows, 0)
-    margin = gather(logits, start * classes, row_steps + label) - peak
+    of_label = gather(logits, start * classes, row_steps + label)
+    if_unlisted = where(peak * peak < MOST_LOGPROB**2, -np.inf, of_label)
+    margin = where(of_label > UNLISTED, of_label, if_unlisted) - peak
     valid = where(has_nan, np.nan, peak - peak) == 0.0
     return Tile(start, rows, peak, top, label, margin, group, valid)
 

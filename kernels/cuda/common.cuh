@@ -39,6 +39,12 @@ struct Team {
 
 __device__ inline Index lesser(Index a, Index b) { return a < b ? a : b; }
 
+// A label's logit, or -inf if it is an API's mark for a token that it did not list: see rows.py.
+template <class Value>
+__device__ inline Value listed(Value logit, Value peak) {
+    return logit <= -9984 && peak > -700 && peak < 700 ? -Value(__uint_as_float(0x7F800000u)) : logit;
+}
+
 // The number of ascending cuts that are below a position.
 __device__ inline Index count_below(const double* cuts, Index count, double position) {
     Index low = 0, high = count;

@@ -3,7 +3,6 @@
 //
 // One ending adds each row to the tables. The other, if outputs are given, stores its scores there.
 #include "score_sums.cuh"
-#include "signs.cuh"
 #include "softmax.cuh"
 
 // Scores of rows.py: [count, rows] or [rows].
@@ -18,13 +17,8 @@ struct Score {
     using Sums = Moments<false>;
     static constexpr bool TAKES_STATED = true;
 
-    Index* signs;
     Outputs outputs;
     ScoreTables tables;
-
-    __device__ void look_at(const Input& input, Index row) const {
-        note_signs(signs, input.span(row).data, input.width, input.reading.are_probabilities);
-    }
 
     __device__ void operator()(const Input& input, const Row& row, Index which, Real beta, const Sums& rest) const {
         const bool is_top = row.peak.top == row.label;
@@ -52,8 +46,8 @@ struct Score {
 };
 
 KERNEL score(
-    INPUT_PARAMETERS, Index* signs,
+    INPUT_PARAMETERS,
     double* confidence, bool* outcome, bool* correct, Real* nll, Real* brier, bool* invalid,
     SCORE_TABLE_PARAMETERS) {
-    MAPPING(INPUT, Score{signs, {confidence, outcome, correct, nll, brier, invalid}, SCORE_TABLES});
+    MAPPING(INPUT, Score{{confidence, outcome, correct, nll, brier, invalid}, SCORE_TABLES});
 }

@@ -83,7 +83,7 @@ KERNEL merge_sketches(
     }
     const bool is_certain = !(second > -infinity());
     if (team.lane == 0) {
-        const Real of_label = widen(logits[row * classes + label]);
+        const Real of_label = listed(widen(logits[row * classes + label]), peak);
         sketch[0] = top, sketch[1] = peak - second, sketch[2] = is_certain && label != top ? 0 : of_label - second;
     }
     if (team.lane >= NODES) return;

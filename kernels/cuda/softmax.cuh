@@ -61,7 +61,7 @@ struct Row {
         return label >= 0 && (stated_top < 0 ? has_peak : is_stated_validly);
     }
     __device__ int top() const { return stated_top < 0 ? peak.top : stated_top; }
-    __device__ Real margin() const { return of_label - peak.value; }
+    __device__ Real margin() const { return listed(of_label, peak.value) - peak.value; }
 };
 
 struct Input {
@@ -120,9 +120,6 @@ __device__ Row open_row(const Team<LANES>& team, const Input& input, const Finis
     const Span span = input.span(row.number);
     const int label = row.label < 0 ? 0 : row.label;
     if constexpr (!BINARY) row.of_label = input.logit(widen(span.data[label]));
-    if constexpr (Finish::TAKES_STATED) {
-        if (team.lane == 0) finish.look_at(input, row.number);
-    }
     if (!input.reading.are_probabilities) return row;
     const Stated stated =
         BINARY ? read_binary(widen(span.data[0]), label, input.reading) : read_vector(team, span, label, input.reading);

@@ -23,7 +23,6 @@ from calsweep.kernels.rows import (
     Predictions,
     RowKeys,
     Scores,
-    Sign,
     check_betas,
     sum_slack,
     working_dtype,
@@ -65,7 +64,7 @@ def sketch_program(dtype: torch.dtype) -> Program:
 
 
 def sum_scores(predictions: Predictions, keys: RowKeys, betas: Tensor, tables: ScoreTables) -> None:
-    ending = tables.signs, *[None] * 6, *score_arguments(tables, betas.shape[1])
+    ending = *[None] * 6, *score_arguments(tables, betas.shape[1])
     _walk("score", predictions, keys, betas, tables.layout, ending)
 
 
@@ -75,10 +74,9 @@ def score(predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
     confidence = empty((betas.shape[1], rows), dtype=torch.float64)
     nll, brier = (empty(confidence.shape, dtype=dtype) for _ in range(2))
     outcome, correct, invalid = (empty(rows, dtype=torch.bool) for _ in range(3))
-    signs = confidence.new_zeros(len(Sign), dtype=torch.int64)
     outputs = confidence, outcome, correct, nll, brier, invalid
-    _walk("score", predictions, keys, betas, None, (signs, *outputs, *NO_SCORE_TABLES))
-    return Scores(*outputs, signs)
+    _walk("score", predictions, keys, betas, None, (*outputs, *NO_SCORE_TABLES))
+    return Scores(*outputs)
 
 
 def sum_derivatives(

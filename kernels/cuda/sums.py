@@ -22,15 +22,12 @@ from calsweep.kernels.tables import (
 PROGRAM = Program.of("sums.cu")
 
 
-def add_scores(
-    scores: Tensor, invalid: Tensor, signs: Tensor, keys: RowKeys, tables: ScoreTables
-) -> None:
+def add_scores(scores: Tensor, invalid: Tensor, keys: RowKeys, tables: ScoreTables) -> None:
     count, rows, layout = len(tables.cuts), len(invalid), tables.layout
     check_terms(scores, (count, len(SCORES), rows), invalid)
     given = scores.contiguous(), invalid.contiguous(), count
     more = *key_arguments(keys, rows, layout.slices[0], layout), *score_arguments(tables, count)
     launch(PROGRAM, "add_scores", (blocks(rows),), *given, *more)
-    tables.signs.add_(signs)
 
 
 def add_derivatives(

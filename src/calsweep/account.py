@@ -1,86 +1,174 @@
-"""A job's row of the table `jobs`: how it was set up, and what became of each row."""
+"""One account of the rows that were due, by model and slice, and of what became of them.
 
-import datetime
-import json
-from typing import Any
+The gate, comparisons and the leaderboard all take from here what is missing.
+"""
 
-from calsweep import machine
-from calsweep.config import record
-from calsweep.config.schema import Config
-from calsweep.errors import counted
-from calsweep.fit.calibrators import Calibrators
-from calsweep.keys import Role
-from calsweep.monitor import Monitor
-from calsweep.read.written import SKETCH_VERSION
-from calsweep.results.tables import JobTables
-from calsweep.tally.view import SummaryView
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calsweep.keys import Floats, Role
+from calsweep.keys.batch import BatchKeys
+from calsweep.keys.slices import Slice, SliceName
+from calsweep.passes import Passes
+from calsweep.plan import Plan
+from calsweep.summary import Summary
+
+DUE = Role.EVALUATED, Role.UNSCORED, Role.REJECTED
 
 
-def now() -> datetime.datetime:
-    return datetime.datetime.now(datetime.UTC)
+class Fate(enum.IntEnum):
+    SCORED = 0
+    ABSTAINED = 1
+    UNANSWERED = 2
+    UNLABELLED = 3  # as the studies verification and judges allow
+    INVALID = 4
 
 
-def done_job(
-    config: Config,
-    summary: SummaryView,
-    fits: Calibrators | None,
-    classes: int,
-    decoders: set[str],
-    monitor: Monitor,
-) -> dict[str, Any]:
-    """`config` is as it was given, before it was fitted to the source."""
-    plan, kind = summary.plan, summary.plan.kind
-    has_hosts = len({site.host for site in plan.sites}) > 1
-    decoder = {"decoder": ", ".join(sorted(decoders))} if decoders else {}
-    sketch = {"sketch": str(SKETCH_VERSION)} if plan.has_sketches else {}
-    return {
-        "status": "done",
-        **_settings(config, kind.role, **decoder, **sketch),
-        **_counts(summary, fits, monitor),
-        "warnings": monitor.warnings,
-        "input_kind": kind.name,
-        "target": kind.target,
-        "classes": classes if kind.has_classes else None,
-        "device": ",".join(f"{site.host}/" * has_hosts + site.device for site in plan.sites),
-        "threads": sum(site.threads for site in plan.sites),
-        **{f"seconds_{stage}": seconds for stage, seconds in monitor.seconds.items()},
+# Among the sums, after the fates: the abstentions that have an answer, which is scored too.
+_WITHHELD = len(Fate)
+
+
+class Absent(NamedTuple):
+    """What other models have of a slice, and this one lacks."""
+
+    rows: int = 0
+    units: int = 0
+    share: float = 0  # of all that was due
+
+
+Absences = Mapping[SliceName, Absent]
+
+
+def due_weights(plan: Plan, keys: BatchKeys) -> Floats:
+    """The rows' weights. One that is invalid counts as the greatest."""
+    if keys.weight is None:
+        return np.ones(len(keys))
+    greatest = plan.evaluated.census.weight_range[1]
+    return np.where((keys.weight > 0) & (keys.weight <= greatest), keys.weight, greatest)
+
+
+def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int, Floats] | None:
+    """By slicing, the rows and weights [2, slices, fates] as the keys have them.
+
+    All ranks must call it. It gives None if every row was scored, and on ranks but the first.
+    """
+    census = plan.evaluated.census
+    is_short = (
+        census.rows[list(DUE[1:])].any() or census.without_answer or (summary and summary.dropped)
+    )
+    if plan.source.ranks.least(not is_short, "whether all rows were scored"):
+        return None
+
+    def of_keys(keys: BatchKeys) -> dict[int, Floats]:
+        fates, sums = _fates(keys), {}
+        for slicing in plan.slicings:
+            cells = keys.slice_codes(slicing.number).astype(np.int64) * (_WITHHELD + 1) + fates
+            size = len(slicing) * (_WITHHELD + 1)
+            both = [np.bincount(cells, terms, size) for terms in (None, due_weights(plan, keys))]
+            sums[slicing.number] = np.array(both, float).reshape(2, len(slicing), -1)
+        return sums
+
+    return passes.fold_keys(DUE, of_keys, "the rows that were due")
+
+
+def _fates(keys: BatchKeys) -> np.ndarray:
+    nowhere = np.zeros(len(keys), np.bool_)
+    abstained, unanswered = (nowhere if f is None else f for f in (keys.abstained, keys.unanswered))
+    is_unscored = keys.has_role(Role.UNSCORED)
+    cases = {
+        Fate.INVALID: keys.has_role(Role.REJECTED),
+        Fate.ABSTAINED: is_unscored & abstained,
+        Fate.UNANSWERED: is_unscored & unanswered,
+        Fate.UNLABELLED: is_unscored,
+        _WITHHELD: abstained,
     }
+    return np.select(list(cases.values()), list(map(int, cases)), int(Fate.SCORED))
 
 
-def failed_job(config: Config, error: str) -> JobTables:
-    tables = JobTables({})
-    tables.jobs.add(status="failed", error=error, warnings=[], started=now(), **_settings(config))
-    return tables
+class Account:
+    def __init__(
+        self,
+        plan: Plan,
+        summary: Summary,
+        by_keys: Mapping[int, Floats] | None,
+        absences: Absences,
+        by_unit: Floats | None = None,
+    ) -> None:
+        """`by_keys` is from `count_fates`. It knows nothing of invalid predictions.
 
+        `by_unit` is from `accuracy_by_unit`.
+        """
+        self._plan, self.absences, self.by_unit = plan, absences, by_unit
+        self._sums: list[Floats] = []
+        for number, part in summary.slicings.items():
+            scored = np.array([part.sizes.rows, part.sizes.weight], float)
+            sums = by_keys[number].copy() if by_keys else np.zeros((*scored.shape, _WITHHELD + 1))
+            lost = sums[..., Fate.SCORED] + sums[..., _WITHHELD] - scored
+            sums[..., Fate.INVALID] += np.where(lost[0] > 0, lost.clip(min=0), 0)
+            sums[..., Fate.SCORED] = scored
+            self._sums.append(sums)
+        self.is_whole = not by_keys and not absences
 
-def _settings(config: Config, role: str | None = None, **software: str) -> dict[str, Any]:
-    return {
-        "config": record.recorded_config(config, role),
-        "versions": json.dumps(machine.versions() | software),
-    }
+    def missing(self, where: Slice, counted: Collection[Fate] = ()) -> float:
+        """The share of the weight that was due, of which a figure knows nothing.
 
+        `counted` are the fates that it counts beside the scored rows. No abstention is missing.
+        """
+        if self.is_whole:
+            return 0
+        if where.model >= self._plan.models.size:  # such as a panel of them all
+            return max(self.missing(whole, counted) for whole in self._plan.slicings[0].slices)
+        absent = self.absences.get(where.name, Absent()).share
+        return 1 - (1 - self.missing_of_its_own(where, counted)) * (1 - absent)
 
-def _counts(summary: SummaryView, fits: Calibrators | None, monitor: Monitor) -> dict[str, int]:
-    plan, temperature = summary.plan, fits and fits.temperature
-    source, census = plan.source, plan.evaluated.census
-    dropped = census.rejected + summary.summary.dropped
-    if temperature and plan.method == "column":
-        dropped += temperature.dropped
-    if temperature and plan.fitted and plan.method == "path":
-        fit_source = plan.fitted.reader.source
-        if in_fit_source := plan.fitted.census.rejected + temperature.dropped:
-            monitor.warn(f"Dropped {counted(in_fit_source, 'invalid row')} of {fit_source.name}.")
-        if fit_source.fingerprint == source.fingerprint:
-            monitor.warn(
-                "split.fit_path is the evaluated source, so calibrated results flatter it."
-            )
-    if dropped:
-        monitor.warn(f"Dropped {counted(dropped, 'invalid row')} of {source.rows:,}.")
-    used = census.rows[Role.EVALUATED] + census.rows[Role.FIT] + census.rejected
-    return {
-        "rows_read": source.rows,
-        "rows_ignored": source.rows - used,
-        "rows_dropped": dropped,
-        "rows_fitted": temperature.rows[temperature.fitted, 0].sum() if temperature else 0,
-        "rows_evaluated": census.rows[Role.EVALUATED] - summary.summary.dropped,
-    }
+    def missing_of_its_own(self, where: Slice, counted: Collection[Fate] = ()) -> float:
+        """As `missing`, without what only other models have."""
+        weights = self._of(where)[1]
+        known = {Fate.SCORED, *counted, *([Fate.ABSTAINED] if Fate.UNANSWERED in counted else [])}
+        unknown = {Fate.UNANSWERED, Fate.INVALID, *self._unlabelled} - known
+        lacking = weights[list(unknown)].sum()
+        return float(lacking and lacking / (lacking + weights[list(known)].sum()))
+
+    @property
+    def _unlabelled(self) -> list[Fate]:
+        """Judges vote on items with no label, which are not due to be scored."""
+        return [] if Role.UNLABELLED in self._plan.keeps.unlabelled else [Fate.UNLABELLED]
+
+    def scored(self, where: Slice) -> int:
+        is_own = where.model < self._plan.models.size
+        return int(self._of(where)[0, Fate.SCORED]) if is_own else 0
+
+    def empty_slices(self) -> Iterator[Slice]:
+        """Those that were due, and have no scored row."""
+        for slicing in self._plan.slicings[1:]:
+            due = [Fate.UNANSWERED, Fate.INVALID, *self._unlabelled]
+            if self._plan.evaluated.reader.abstained not in slicing.columns:
+                due.append(Fate.ABSTAINED)
+            rows = self._sums[slicing.number][0]
+            is_empty = (rows[:, Fate.SCORED] == 0) & rows[:, due].any(axis=1)
+            yield from (slicing.slices[code] for code in np.flatnonzero(is_empty))
+        yield from self.absent_slices()
+
+    def absent_slices(self) -> Iterator[Slice]:
+        own = {where.name for slicing in self._plan.slicings for where in slicing.slices}
+        return (Slice(*name) for name in self.absences if name not in own)
+
+    def counts(self, where: Slice) -> dict[str, Any]:
+        """A slice's rows, by the columns of the table `account`."""
+        rows = self._of(where)[0].astype(np.int64)
+        withheld = min(rows[_WITHHELD], rows[Fate.SCORED])
+        rows[[Fate.SCORED, Fate.ABSTAINED]] += -withheld, withheld
+        counts = {fate.name.lower(): int(rows[fate]) for fate in Fate}
+        counts["absent"] = self.absences.get(where.name, Absent()).rows
+        return {"due": sum(counts.values()), **counts}
+
+    def _of(self, where: Slice) -> Floats:
+        """A slice that no slicing has, such as one that was discovered, gets the whole's."""
+        if not where.slicing and where.name in self.absences and not where.is_whole:
+            return np.zeros((2, _WITHHELD + 1))
+        return self._sums[where.slicing][:, where.code if where.slicing else where.model]

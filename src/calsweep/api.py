@@ -9,7 +9,7 @@ import polars as pl
 
 from calsweep import forks, in_memory, storage
 from calsweep.gate.leaderboard import rank_models
-from calsweep.jobs.attempt import Outcome, Watcher
+from calsweep.jobs.attempt import Outcome, Watcher, warnings_of
 from calsweep.read.arguments import Arguments
 from calsweep.read.memory import MemorySource
 from calsweep.results.folder import Folder
@@ -64,16 +64,10 @@ def run(
     sweep = Sweep(
         [os.fspath(path) for path in typed], out, in_memory.listed(overrides), files, multirun
     )
-    errors: list[Exception] = []
-    notes: list[str] = []
-
-    def ended(outcome: Outcome) -> None:
-        errors.extend([outcome.error] if outcome.error else [])
-        notes.extend(outcome.job.titled(warning) for warning in outcome.warnings)
-
-    sweep.run(Watcher(ended))
-    in_memory.warn(notes)
-    if errors:
+    outcomes: list[Outcome] = []
+    sweep.run(Watcher(lambda outcome: outcomes.append(outcome._replace(shown={}))))
+    in_memory.warn(warnings_of(outcomes, named=True))
+    if errors := [outcome.error for outcome in outcomes if outcome.error]:
         raise errors[0]
     return load(sweep.folder.location.typed)
 
@@ -214,8 +208,9 @@ def table(
     """
     from calsweep.report.table import tabulate
 
+    loaded = _loaded(results)
     return tabulate(
-        _loaded(results).metrics, rows, columns, over, digits, where | {"metric": metric}
+        loaded.metrics, loaded.jobs, rows, columns, over, digits, where | {"metric": metric}
     )
 
 

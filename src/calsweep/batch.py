@@ -35,6 +35,7 @@ class Batch:
     ) -> None:
         """It has the `chosen` rows. `in_place` keeps any between them too, for kernels to skip."""
         self._plan, self._dataset, self._decoded = plan, dataset, decoded
+        self._selection = chosen, in_place
         self.kind, (_, values, lengths) = dataset.reader.kind, decoded.block
         self.size, first = int(np.count_nonzero(chosen)), int(chosen.argmax())
         rows: slice | Indices = slice(first, first + self.size)
@@ -54,6 +55,11 @@ class Batch:
     def send(self, array: Any) -> Any:
         """To the batch's device. None stays None."""
         return None if array is None else send(array, self._stored.device)
+
+    def within(self, plan: Plan) -> Batch:
+        """The same fit rows, with the folds that another plan gives them."""
+        assert plan.fitted
+        return Batch(plan, plan.fitted, self._decoded, *self._selection)
 
     # For kernels.
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 
 FIX_OR_DROP = (
-    "Fix the row, or leave such rows out with data.invalid=drop, which flatters a model if they "
-    "are its failures."
+    "Fix the row. If the model gave no answer, mark it as true in a column `unanswered`. Or leave "
+    "such rows out with data.invalid=drop, and a gate will take them at their worst."
 )
 
 _LOGIN = re.compile(r"(://|\b(?:s3|gs|gcs):/*)[^\s/:@]*:\S*@")

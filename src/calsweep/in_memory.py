@@ -12,6 +12,8 @@ from calsweep.errors import InputError, ResultWarning
 from calsweep.inputs import Reuse, open_inputs
 from calsweep.jobs.key_columns import key_type
 from calsweep.jobs.plan import job_id
+from calsweep.keys.find_id import with_found_id
+from calsweep.messages import condensed
 from calsweep.monitor import Monitor
 from calsweep.pipeline import run_job
 from calsweep.read.chunks import SEQUENCE
@@ -31,7 +33,7 @@ def listed(overrides: Sequence[str]) -> list[str]:
 
 def warn(messages: Iterable[str]) -> None:
     """The warnings point at the user's line, two calls up."""
-    for message in messages:
+    for message in condensed((message, message) for message in messages):
         warnings.warn(message, ResultWarning, stacklevel=3)
 
 
@@ -49,6 +51,9 @@ def config_for(
     )
     if config.cluster.launcher != "none":
         raise InputError("This runs in your process. Leave `cluster` out, or use calsweep.run.")
+    config.role_is_argument = bool(role) and not any(
+        setting.lstrip("+").startswith(f"data.{role}=") for setting in overrides
+    )
     return config
 
 
@@ -56,7 +61,8 @@ def run_on(source: Source, config: Config) -> JobTables | None:
     """Of several ranks, only the first gets the tables."""
     baseline = Sources([]).baseline_of(Match(source.name, {}), config)
     reuse = Reuse(source.ranks)
-    return run_job(open_inputs(source, {}, baseline, config, reuse), config, Monitor(), reuse)
+    inputs = open_inputs(source, {}, baseline, config, reuse)
+    return run_job(inputs, with_found_id(config, inputs.evaluated), Monitor(), reuse)
 
 
 def results_of(tables: JobTables, source: Source, config: Config) -> Results:

@@ -1,6 +1,7 @@
 """The sources that one job reads, and what a sweep carries from one job to the next."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Inputs(NamedTuple):
     baseline: "Inputs | None" = None
     is_baseline: bool = False
     is_outside: bool = False  # a baseline that PATH does not name
+    absences: Mapping[Any, Any] | None = None  # see absences.py; None until they are known
 
     @property
     def sources(self) -> list[Source]:
@@ -38,8 +40,14 @@ class Inputs(NamedTuple):
         return ours + (self.baseline.sources if self.baseline else [])
 
     @property
+    def evaluated(self) -> list[Source]:
+        """The source, and its baseline's."""
+        return [self.source, self.baseline.source] if self.baseline else [self.source]
+
+    @property
     def fingerprint(self) -> str | None:
-        every = [source.fingerprint for source in self.sources]
+        every: list[object] = [source.fingerprint for source in self.sources]
+        every += [self.absences] if self.absences else []
         return self.source.fingerprint and hashlib.sha256(str(every).encode()).hexdigest()[:32]
 
 

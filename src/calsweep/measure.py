@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 
+from calsweep.account_table import add_account
 from calsweep.bootstrap import Bootstrap
 from calsweep.compare.baseline import Baseline, Comparer
 from calsweep.compare.reference import References
@@ -14,19 +15,24 @@ from calsweep.fit.curves import Fit
 from calsweep.fold import fold
 from calsweep.gate.findings import Findings
 from calsweep.gate.margins import Margins
-from calsweep.gate.verdicts import Gate
+from calsweep.gate.rules import rules_of
+from calsweep.gate.verdicts import Catalogue, Gate
+from calsweep.keys import Floats
 from calsweep.keys.slices import Slice
+from calsweep.kinds.class_columns import follow_the_file
 from calsweep.lazy import torch
 from calsweep.metrics import compute
+from calsweep.metrics.attempts import ACCURACY_OF_ATTEMPTS
 from calsweep.metrics.cautions import Cautions
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.temperature import temperatures
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.results.tables import JobTables
-from calsweep.studies import COMPARED, STUDIES
+from calsweep.studies import CALIBRATION, COMPARED, STUDIES, fates_counted
 from calsweep.studies.study import Study
 from calsweep.summary.rows import NONE, Calibrator
+from calsweep.tally.attempts import Attempts
 from calsweep.tally.bins import Bins
 from calsweep.tally.view import SliceView, SummaryView
 
@@ -39,11 +45,9 @@ class Measurer:
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         self.summary, names = summary, summary.plan.config.studies
         self.studies = [study(summary, monitor) for name, study in STUDIES.items() if name in names]
-        self._replaced = {name for study in self.studies for name in study.replaces}
 
     def metrics(self, where: Slice) -> compute.Metrics:
-        every = compute.metrics_of(self.summary.plan, where.is_whole)
-        return {name: metric for name, metric in every.items() if name not in self._replaced}
+        return compute.metrics_of(self.summary.plan, where.is_whole)
 
     def values(self, part: SliceView, calibrator: Calibrator, only: str | None) -> MetricValues:
         """Given `only`, it skips the metrics and studies that do not give that metric."""
@@ -74,19 +78,26 @@ def _with_studies(
 
 
 def measure(
-    summary: SummaryView, fits: Calibrators | None, baseline: Baseline | None, monitor: Monitor
-) -> JobTables:
-    """`baseline` is the one in another source, if there is one."""
+    summary: SummaryView,
+    fits: Calibrators | None,
+    baseline: Baseline | None,
+    monitor: Monitor,
+    if_credited: Gate | None = None,
+) -> tuple[JobTables, Gate]:
+    """`baseline` is the one in another source. `if_credited` has the verdicts with hand-offs."""
     plan, measurer = summary.plan, Measurer(summary, monitor)
     studies, comparer = measurer.studies, None
     if baseline or plan.compares_within:
-        comparer = Comparer(summary, measurer.values, baseline, monitor)
+        comparer = Comparer(summary, measurer.values, baseline, fates_counted, monitor)
     references = None
     if plan.config.compare.reference:
         references = References(summary, measurer.values, monitor)
     tables = JobTables(dict(zip(plan.config.data.by, plan.models.values, strict=True)))
     alarms = [alarm for study in studies for alarm in study.alarms()]
-    gate = Gate(plan, alarms, [metric for study in studies for metric in study.joint], COMPARED)
+    rules, joint = rules_of(plan.config.gate), [name for study in studies for name in study.joint]
+    for study in studies:
+        rules = list(dict.fromkeys(study.judged_by(rules)))
+    gate = Gate(summary, rules, alarms, Catalogue(COMPARED, joint, CALIBRATION, fates_counted))
     findings = Findings(tables, gate, plan.bootstrap.level, COMPARED)
     recorder = _Recorder(measurer, findings, comparer, references, fits)
     advance = monitor.task("measure", sum(map(len, plan.slicings)))
@@ -101,14 +112,21 @@ def measure(
     is_serial = plan.keeps.rows or studies or references or has_others or gate.is_pooled
     is_serial = is_serial or plan.device.type != "cpu" or len(runs) < 4
     fold([iter(runs)], add, 1 if is_serial else torch.get_num_threads())
-    _note_empty_slices(summary, gate, monitor)
+    _add_empty_slices(measurer, findings, monitor)
+    add_account(summary, tables)
     if fits:
         _add_calibrators(findings, fits, plan, studies)
     for study in studies:
         study.conclude(findings)
+    if if_credited and gate.doubt_where_unlike(if_credited):
+        monitor.warn(
+            "Some abstentions have a successful outcome, and the gate depends on what that means. "
+            "If handing off was the right action, set abstention.credit_handoffs=true. If only the "
+            "answer withheld was right, set it to false."
+        )
     gate.write(tables.gates, plan.source.name)
     monitor.warn(*recorder.cautions.warnings(), *gate.warnings())
-    return tables
+    return tables, gate
 
 
 def _runs(summary: SummaryView) -> Iterator[list[Slice]]:
@@ -136,7 +154,7 @@ class _Recorder:
         references: References | None,
         fits: Calibrators | None,
     ) -> None:
-        self._references = references
+        self._references, self._curves = references, dict[int, Floats]()
         self._measurer, self._findings, self._comparer = measurer, findings, comparer
         self._summary, self._fits, self._gate = measurer.summary, fits, findings.gate
         self.cautions, self._margins = Cautions(self._summary.plan), None
@@ -171,7 +189,7 @@ class _Recorder:
         self, part: SliceView, calibrators: Sequence[Calibrator], values_of: compute.Computation
     ) -> dict[Calibrator, MetricValues]:
         findings, metrics = self._findings, self._measurer.metrics(part.slice)
-        plain = UncalibratedSide(part, calibrators, self._fits)
+        plain = UncalibratedSide(part, calibrators, self._fits, self._curves)
 
         def on_bins(calibrator: Calibrator, rank: int, bins: Bins, values: MetricValues) -> None:
             findings.add_bins(part.where, calibrator, rank, bins)
@@ -190,7 +208,7 @@ class _Recorder:
             again = functools.partial(self._measurer.recompute, calibrator)
             findings.add(part.where, calibrator, values, part.sample, again, rank=rank)
             if calibrator != NONE and NONE in by_calibrator:
-                theirs = plain.against(calibrator, values, by_calibrator[NONE])
+                theirs = plain.against(values, by_calibrator[NONE])
                 against = {"compared": "calibrator", "baseline": NONE.name, "n": part.sample.rows}
                 findings.add_differences(part.where, calibrator, rank, values, theirs, **against)
         return by_calibrator
@@ -210,7 +228,7 @@ class _Recorder:
         if paired:
             against = {"compared": "model", "baseline": paired.baseline, "n": paired.sample.rows}
             self._findings.add_differences(
-                part.slice, calibrator, rank, paired.ours, paired.theirs, **against
+                part.slice, calibrator, rank, paired.ours, paired.theirs, paired.lacking, **against
             )
             self.cautions.see_difference(paired.sample, paired.ours, paired.theirs)
         for where, theirs in self._references.of(part, calibrator) if self._references else ():
@@ -220,16 +238,20 @@ class _Recorder:
             self._margins.check(part, calibrator, rank, values, paired)
 
 
-def _note_empty_slices(summary: SummaryView, gate: Gate, monitor: Monitor) -> None:
-    plan = summary.plan
+def _add_empty_slices(measurer: Measurer, findings: Findings, monitor: Monitor) -> None:
+    """Slices with no scored row. One whose rows abstained or went unanswered has an accuracy."""
+    summary, plan = measurer.summary, measurer.summary.plan
     for whole in itertools.filterfalse(summary.rows_in, plan.slicings[0].slices):
         monitor.warn(f"No rows{plan.models.describe(whole.model)} are left to evaluate.")
-    for slicing in plan.slicings[1:]:
-        was_due = plan.evaluated.census.slices[slicing.number].counts > 0
-        for where in itertools.filterfalse(summary.rows_in, slicing.slices):
-            # The judges' items with no label are there to be voted on.
-            if was_due[where.code] or "judges" not in plan.config.studies:
-                gate.note_empty_slice(where)
+    for where in summary.account.empty_slices():
+        findings.gate.note_empty_slice(where)
+    if not (plan.has_attempts and "accuracy" in plan.config.metrics):
+        return
+    for where in itertools.filterfalse(summary.rows_in, summary.blanks):
+        for calibrator in summary.calibrators_of(where.model):
+            attempts = Attempts(summary.of(where), calibrator)
+            values = {MetricKey("accuracy"): ACCURACY_OF_ATTEMPTS.compute(attempts)}
+            findings.add(where, calibrator, values, attempts.sample)
 
 
 def _add_calibrators(
@@ -248,6 +270,9 @@ def _add_calibrators(
         if fits.temperature.in_use[key[1:]]:  # `none` has a row only for these
             fit = every.get(key, Fit({}, int(fits.temperature.valid[key[1:]])))
             every[key] = fit._replace(parameters=fit.parameters | more)
+    named = getattr(plan.config.data, str(plan.kind.role), None)
+    is_in_file_order = isinstance(named, list) and follow_the_file(named, plan.source_columns)
+    classes = {"columns": plan.source_columns} if is_in_file_order else {}
     for (name, model, column), fit in every.items():
         findings.tables.calibrators.add(
             model=model,
@@ -255,7 +280,7 @@ def _add_calibrators(
             fitted_on=fitted_on.get(plan.method, "other folds" if column else "all rows"),
             held_out_fold=plan.fold_names[column - 1] if column else None,
             n=fit.rows,
-            parameters=json.dumps(fit.parameters),
+            parameters=json.dumps(classes | fit.parameters),
             converged=fit.converged,
             at_bound=fit.at_bound,
         )

@@ -1,10 +1,13 @@
 """One-line messages for the terminal, in which users' text stays text."""
 
+import re
 from collections.abc import Iterable
 
 from rich.console import Console
 from rich.text import Text
 
+# A quoted name, a word with a slash or with a dot in it, and a number with its noun.
+_PARTICULARS = re.compile(r"'[^']*'|\S*(?:/|\.\w)\S*|\d[\d,]*(?: \w+)?")
 _STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 
@@ -23,3 +26,17 @@ def done(*lines: str, warnings: Iterable[str] = ()) -> None:
     for warning in warnings:
         say("warning", warning)
     print(*map(printable, lines), sep="\n")
+
+
+def condensed(warnings: Iterable[tuple[str, str]]) -> list[str]:
+    """Each kind of warning once, from pairs of its text, and that text with its job's name.
+
+    Warnings are of one kind if they differ only in numbers, names and paths.
+    """
+    kinds: dict[str, list[str]] = {}
+    for text, shown in warnings:
+        kinds.setdefault(_PARTICULARS.sub("", text), []).append(shown)
+    return [
+        first + f" {len(rest):,} more like it: see the table `jobs`." * bool(rest)
+        for first, *rest in kinds.values()
+    ]

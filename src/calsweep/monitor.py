@@ -13,6 +13,7 @@ class Monitor:
     def __init__(self, progress: Progress | None = None) -> None:
         self.seconds: dict[str, float] = {}
         self.warnings: list[str] = []
+        self.notes: list[str] = []  # of choices that the terminal names, and that need no care
         self._progress = progress
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import os
@@ -14,16 +15,15 @@ import numpy as np
 from calsweep import limits, machine
 from calsweep.batch import Batch, Decoded
 from calsweep.config.schema import Config
-from calsweep.errors import InputError, InvalidRowError, listing
+from calsweep.errors import InputError, InvalidRowError
 from calsweep.fold import added
 from calsweep.keys import Floats, Role, as_index
 from calsweep.keys.batch import BatchKeys
 from calsweep.keys.counts import Largest
-from calsweep.kinds.misread import Signs
-from calsweep.lazy import driver, torch
+from calsweep.lazy import Tensor, driver, torch
 from calsweep.monitor import Monitor
 from calsweep.plan import Dataset, Plan
-from calsweep.read.columns import Mask
+from calsweep.read.columns import Mask, rows_by_code
 from calsweep.read.source import (
     BATCH_BYTES,
     BATCH_ROWS,
@@ -33,6 +33,7 @@ from calsweep.read.source import (
     rows_per_batch,
 )
 from calsweep.read.tensors import to_blocks
+from calsweep.transfer import fetch, send
 
 Part = TypeVar("Part")
 
@@ -40,7 +41,6 @@ Part = TypeVar("Part")
 _LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
 _MORE_ROWS, _TABLE_ROWS = 4, 1 << 20  # the second bounds rows × calibrators × slicings
 _KEY_BYTES = 32  # of a cached row, at most about
-_FEWEST_SUSPECTS = 30  # rows, below which chance could make them look misread
 
 
 def buffers_for(device: torch.device, resident: torch.device | None, config: Config) -> Buffers:
@@ -184,15 +184,42 @@ class Passes:
         workers = max(1, min(count, torch.get_num_threads()))
         return self._fold("a sample", partitions, summarise, workers, rest, True)  # type: ignore[no-any-return]
 
-    def fold_keys(self, role: Role, summarise: Callable[[BatchKeys], Part], step: str) -> Part:
-        """Add up `summarise` over the keys of the rows with this role, for the first rank."""
+    def first_rows(self, count: int) -> dict[int, Tensor]:
+        """Each model's first predictions as they are stored, on the host, and on every rank."""
+        reader, roles = self._dataset.reader, (Role.EVALUATED, Role.FIT)
+        wanted = np.add(*(self.census.by_model[role] for role in roles)).clip(max=count)
+        parts: list[tuple[int, Tensor]] = []
+
+        def take_from(partition: Partition) -> None:
+            present = reader.models_in(partition)
+            for decoded in self._decode(partition) if wanted[present].any() else ():
+                keys, values = decoded.keys, decoded.block.values
+                used = np.flatnonzero(keys.has_role(*roles) & (wanted > 0)[keys.models])
+                for model, members in enumerate(rows_by_code(keys.models[used], len(wanted))):
+                    if len(rows := used[members[: wanted[model]]]):
+                        parts.append((model, fetch(values[send(rows, values.device)])))
+                        wanted[model] -= len(rows)
+                if not wanted[present].any():
+                    return
+
+        for partition, _ in self._holding(roles):
+            take_from(partition)
+        by_model = collections.defaultdict(list)
+        for model, rows in self.source.ranks.total(parts, "the first rows"):
+            by_model[model].append(rows)
+        return {model: _joined(rows)[:count] for model, rows in by_model.items()}
+
+    def fold_keys(
+        self, roles: Sequence[Role], summarise: Callable[[BatchKeys], Part], step: str
+    ) -> Part:
+        """Add up `summarise` over the keys of the rows with these roles, for the first rank."""
         reader = self._dataset.reader
 
         def visit(batch: tuple[RawBatch, BatchKeys]) -> Part:
             keys = self._with_groups(*batch)
-            return summarise(keys[as_index(keys.has_role(role))])
+            return summarise(keys[as_index(keys.has_role(*roles))])
 
-        partitions = [reader.read(partition, False) for partition, _ in self._holding([role])]
+        partitions = [reader.read(partition, False) for partition, _ in self._holding(roles)]
         return reader.fold_keys(step, partitions, visit, everywhere=False)
 
     def _fold(
@@ -313,24 +340,6 @@ class Passes:
     def _with_groups(self, raw: RawBatch, keys: BatchKeys) -> BatchKeys:
         return self._plan.with_groups(keys, raw.keys) if self._dataset.reader.is_evaluated else keys
 
-    def doubts(self, signs: Signs | None) -> Iterator[str]:
-        """Warnings that the predictions may have been misread, given a whole pass's signs."""
-        kind, config = self.kind, self._plan.config
-        misreading = None if signs is None else kind.misreading(signs, self.classes)
-        if misreading and self.source.rows >= _FEWEST_SUSPECTS:
-            yield f"Column {kind.columns[0]!r} {misreading}"
-        if kind.has_arbitrary_order:
-            yield (
-                f"The labels 0, 1, ... are taken for {listing(kind.columns, 5)}, in the order of "
-                f"the first rows. For another order, list those in data.{kind.role}."
-            )
-        if kind.name == "probs" and self.classes == 2 and "data.target" not in config.given:
-            yield (
-                "With two columns of probabilities, the confidence is that of the likelier class. "
-                "To measure P(class 1), as for a risk, set data.target=positive; data.target=top "
-                "keeps it as it is."
-            )
-
     def _check_mean_length(self) -> None:
         """So that far too many classes are refused at once, and too few not as a bad label."""
         ours = sum(partition.size for partition in self._dataset.reader.partitions)
@@ -356,3 +365,12 @@ class Passes:
                     f"classes here, but {there:,} in {other}. Run each as a source of its own "
                     "with a glob, or put them in partitions if they belong together."
                 )
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Rows that differ in length are padded with −inf."""
+    if parts[0].ndim > 1:
+        width = max(part.shape[1] for part in parts)
+        pad = functools.partial(torch.nn.functional.pad, value=-math.inf)
+        parts = [pad(part, (0, width - part.shape[1])) for part in parts]
+    return torch.cat(parts)

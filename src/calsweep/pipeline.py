@@ -2,17 +2,22 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
-from calsweep import account, devices
+from calsweep import devices, job_row
+from calsweep.absences import absent_from, holdings, may_lack
+from calsweep.account import Absences, Account, count_fates
 from calsweep.compare.baseline import Baseline
 from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.fit.calibrators import Calibrators, fit_calibrators
 from calsweep.gate.rules import has_margins, rules_of
+from calsweep.gate.verdicts import Gate
 from calsweep.inputs import Inputs, Reuse
 from calsweep.measure import Measurer, measure
+from calsweep.misreading import check_reading
 from calsweep.monitor import Monitor
 from calsweep.passes import Passes
 from calsweep.planner import make_plan
@@ -20,7 +25,9 @@ from calsweep.results.tables import JobTables
 from calsweep.studies import STUDIES
 from calsweep.studies.study import Fitting
 from calsweep.summarise import stated_fit_rows, summarise
+from calsweep.summary.rows import Calibrator
 from calsweep.tally.view import SummaryView
+from calsweep.unit_accuracy import accuracy_by_unit
 
 
 @devices.explaining_lack_of_memory()
@@ -28,30 +35,67 @@ from calsweep.tally.view import SummaryView
 @devices.within_the_given_cores()
 def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> JobTables | None:
     """Of several ranks, all read the source, and the first alone measures and gets the tables."""
-    started = account.now()
-    _check_fit_of_baseline(inputs.baseline, config, monitor)
-    summary, fits, passes = _summarise(inputs, config, monitor)
+    started = job_row.now()
+    _check_fit_of_baseline(inputs, config)
+    summary, fits, passes = _summarise(inputs, config, monitor, _absences(inputs, config))
     with monitor.stage("measure"):
         baseline = _baseline(inputs.baseline, config, reuse)
+        if_credited = _gate_if_credited(inputs, config, reuse, summary, baseline)
         if summary is None:
             return None
-        tables = measure(summary, fits, baseline, monitor)
-    row = account.done_job(config, summary, fits, passes.classes, passes.decoders, monitor)
+        tables, _ = measure(summary, fits, baseline, monitor, if_credited)
+    row = job_row.done_job(config, summary, fits, passes.classes, passes.decoders, monitor)
     tables.jobs.add(started=started, fingerprint=inputs.fingerprint, **row)
     return tables
 
 
+def _absences(inputs: Inputs, config: Config) -> Absences:
+    """What the source's models lack of each other's rows, and of a baseline's."""
+    if inputs.absences is not None:
+        return inputs.absences
+    if not (may_lack(config) and (config.data.by or inputs.baseline)):
+        return {}
+    held = [holdings(source, config, not inputs.baseline) for source in inputs.evaluated]
+    return absent_from(held, bool(config.data.id))[0]
+
+
+def _gate_if_credited(
+    inputs: Inputs,
+    config: Config,
+    reuse: Reuse,
+    summary: SummaryView | None,
+    baseline: Baseline | None,
+) -> Gate | None:
+    """The gate with hand-offs credited, if that may be meant and the user has not said."""
+    settings = config.of_study("abstention")
+    if settings.credit_handoffs is not None or not config.is_gated():
+        return None
+    sides = filter(None, (summary, baseline.summary if baseline else None))
+    is_plain = not any(side.plan.evaluated.census.right_abstentions for side in sides)
+    if inputs.source.ranks.least(is_plain, "whether there may be hand-offs"):
+        return None
+    of_study: dict[str, Any] = {"abstention": dataclasses.replace(settings, credit_handoffs=True)}
+    credited = dataclasses.replace(config, **of_study)
+    absences = summary.account.absences if summary else {}
+    summary, fits, _ = _summarise(inputs, credited, Monitor(), absences)
+    baseline = _baseline(inputs.baseline, credited, reuse)
+    return measure(summary, fits, baseline, Monitor())[1] if summary else None
+
+
 def _summarise(
-    inputs: Inputs, config: Config, monitor: Monitor
+    inputs: Inputs, config: Config, monitor: Monitor, absences: Absences
 ) -> tuple[SummaryView | None, Calibrators | None, Passes]:
     """The stages that read the source, which a baseline goes through too."""
     with monitor.stage("read"):
         plan = make_plan(inputs, config, monitor)
         passes = Passes(plan, plan.evaluated, monitor)
+        check_reading(plan, passes, monitor)
     with monitor.stage("fit"):
         fits = fit_rows = to_fit = None
         if plan.fitted:
             to_fit = passes if plan.fitted is plan.evaluated else Passes(plan, plan.fitted, monitor)
+            if to_fit is not passes:
+                check_reading(plan, to_fit, monitor)
             fits = fit_calibrators(plan, to_fit, monitor)
             fit_rows = stated_fit_rows(plan, to_fit) if plan.keeps.fit_rows else None
         studies = [STUDIES[name] for name in plan.config.studies]
@@ -61,6 +105,8 @@ def _summarise(
     with monitor.stage("score"):
         per_row = [functools.partial(study.per_row, plan, learned[study]) for study in studies]
         summary = summarise(plan, passes, fits, per_row, monitor)
+        fates = count_fates(plan, passes, summary)
+        by_unit = accuracy_by_unit(plan, passes, fits, summary)
         for source in filter(None, (inputs.source, inputs.fit_source)):
             source.require_unchanged()
         for dataset in filter(None, (plan.evaluated, plan.fitted)):
@@ -70,21 +116,25 @@ def _summarise(
         passes.require_classes_of(to_fit or passes)
         passes.decoders |= (to_fit or passes).decoders
     fitted = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
-    return SummaryView(plan, summary, fitted, fit_rows, learned), fits, passes
+    account = Account(plan, summary, fates, absences, by_unit)
+    return SummaryView(plan, summary, account, fitted, fit_rows, learned), fits, passes
 
 
-def _check_fit_of_baseline(baseline: Inputs | None, config: Config, monitor: Monitor) -> None:
+def _check_fit_of_baseline(inputs: Inputs, config: Config) -> None:
     """Under another model's calibrator a baseline looks bad, and a worse release would pass."""
-    if not (baseline and baseline.is_outside and baseline.fit_source):
+    baseline = inputs.baseline
+    if not (baseline and baseline.fit_source and inputs.fit_source):
         return
-    doubt = (
-        f"split.fit_path also fits the calibrators of the baseline {baseline.source.name}, which "
-        "is right only if that is the same model. If it is, add it to PATH. If not, drop "
-        "split.fit_path, and mark the fit rows in each model's own file with a column `split`."
-    )
-    if has_margins(rules_of(config.gate)) and config.gate.calibrator not in ("none", "fixed"):
-        raise InputError(doubt)
-    monitor.warn(doubt)
+    is_shared = baseline.fit_source.contents == inputs.fit_source.contents
+    is_judged = has_margins(rules_of(config.gate)) and Calibrator(config.gate.calibrator).is_fitted
+    if is_shared and (is_judged or baseline.is_outside):
+        one_model = " If they are one model on two test sets, add the baseline to PATH."
+        raise InputError(
+            f"split.fit_path would fit the calibrators of both {inputs.source.name} and its "
+            f"baseline {baseline.source.name}. Give each its own fit rows: by a capture, as in "
+            "'split.fit_path=val/{model}.parquet', or by a column `split` in place of "
+            f"split.fit_path.{'' if is_judged else one_model}"
+        )
 
 
 def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline | None:
@@ -95,6 +145,6 @@ def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline |
     key = inputs.source.name, inputs.fingerprint, repr(settings)
     if not reuse.ranks.least(key in reuse.baselines, "whether the baseline is known"):
         reuse.baselines.clear()
-        summary, _, _ = _summarise(inputs, config, Monitor())
+        summary, _, _ = _summarise(inputs, config, Monitor(), {})
         reuse.baselines[key] = summary and Baseline(summary, Measurer(summary, Monitor()).values)
     return reuse.baselines[key]  # type: ignore[no-any-return]

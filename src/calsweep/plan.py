@@ -17,11 +17,13 @@ from calsweep.config.schema import Config
 from calsweep.keys import Keys, Role
 from calsweep.keys.batch import BatchKeys
 from calsweep.keys.census import Census
+from calsweep.keys.misuse import truth_columns
 from calsweep.keys.reader import KeyReader
 from calsweep.keys.slices import Slicing
 from calsweep.keys.splits import Method
 from calsweep.kinds import InputKind
 from calsweep.kinds.kind import exact_edges
+from calsweep.kinds.multilabel import ByClass
 from calsweep.kinds.reduced import Sketches
 from calsweep.lazy import torch
 from calsweep.read.columns import Codes, Groups
@@ -101,6 +103,11 @@ class Plan:
         return [dataset.reader.kind for dataset in (self.evaluated, self.fitted) if dataset]
 
     @property
+    def source_columns(self) -> list[str]:
+        """The stored columns of the predictions."""
+        return self.source.scores if isinstance(self.source, ByClass) else self.kind.columns
+
+    @property
     def has_sketches(self) -> bool:
         return any(isinstance(kind, Sketches) for kind in self.kinds)
 
@@ -112,6 +119,17 @@ class Plan:
     @property
     def models(self) -> Groups:
         return self.evaluated.reader.models
+
+    @property
+    def has_attempts(self) -> bool:
+        """Whether some rows abstained or went unanswered, which accuracy must count."""
+        return self.evaluated.census.without_answer > 0
+
+    @functools.cached_property
+    def slicings_by_truth(self) -> set[str | None]:
+        """In their slices even a calibrated model has a gap."""
+        truth = truth_columns(self.kind, self.config)
+        return {slicing.by for slicing in self.slicings if truth.intersection(slicing.columns)}
 
     @property
     def fit_role(self) -> Role:
@@ -141,7 +159,8 @@ class Plan:
                 fold = random.assign(keys.models, keys.units)
         elif census.fold_values and reader.fold_column:
             fold = census.fold_values.groups.find([columns[reader.fold_column]]).astype(np.int8)
-        if fold is not None and self.keeps.unlabelled:  # no fit has seen them, so any will do
+        if fold is not None and census.rows[[Role.UNSCORED, Role.UNLABELLED]].any():
+            # No fit has seen these rows, so any will do.
             fold *= keys.has_role(Role.EVALUATED)
         slices = tuple(slicing.find(keys, columns) for slicing in self.slicings[1:])
         return dataclasses.replace(keys, fold=fold, slices=slices)

@@ -9,16 +9,23 @@ from collections.abc import Callable
 from calsweep import budget, devices, limits, machine
 from calsweep.bootstrap import Bootstrap
 from calsweep.config import narrow
+from calsweep.config.complete import require_units
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, counted
 from calsweep.inputs import Inputs
-from calsweep.keys import Role, misuse
-from calsweep.keys.census import Census, count_straddlers, take_census
+from calsweep.keys import Role, Units, misuse
+from calsweep.keys.census import Census, find_straddlers, take_census
 from calsweep.keys.reader import KeyReader
 from calsweep.keys.roles import only_abstains
 from calsweep.keys.slices import Slicing
-from calsweep.keys.splits import Method, choose_method, require_sides, sides_as_floats
+from calsweep.keys.splits import (
+    Sides,
+    choose_sides,
+    require_sides,
+    sides_of_fit_source,
+)
 from calsweep.kinds import InputKind, Runs, choose_kind
+from calsweep.kinds.class_columns import class_names
 from calsweep.lazy import torch
 from calsweep.metrics import METRICS
 from calsweep.metrics.compute import metrics_of
@@ -28,7 +35,6 @@ from calsweep.passes import buffers_for
 from calsweep.plan import Dataset, Keeps, Plan, RankSite
 from calsweep.read.columns import texts
 from calsweep.read.source import Source
-from calsweep.read.spellings import lost_zeros
 from calsweep.studies import STUDIES
 from calsweep.summary import Need
 from calsweep.tally.bins import Bins
@@ -36,6 +42,8 @@ from calsweep.tally.classes import ClassBins
 from calsweep.tally.labels import Labels
 from calsweep.tally.means import Means
 from calsweep.tally.ranks import Ranking
+
+_LEAST_FIT_SHARE = 0.1  # of the fit rows, once the units that are evaluated too have left them
 
 
 def make_plan(
@@ -48,25 +56,38 @@ def make_plan(
     source, is_whole = inputs.source, inputs.source.earlier_rows is None
     where = source.resident, source.ranks.local_rank
     device = devices.choose_device(config.device, *where)
-    kind = choose_kind(source, config)
-    if is_whole and only_abstains(source, kind, config):
-        kind = Runs(source, [], config.data)
+    if inputs.fit_source and _is_the_same(source, inputs.fit_source):
+        inputs, split = (
+            inputs._replace(fit_source=None),
+            dataclasses.replace(config.split, fit_path=None),
+        )
+        config = dataclasses.replace(config, split=split)
+    if is_whole:
+        require_units(config)
+    kind = _kind_of(source, config)
     config = narrow.to_columns(config, source, kind, monitor)
     config = narrow.to_sketches(config, kind, monitor, fit_only=False)
     needs = _needs(config, inputs.is_baseline)
     budget.require_room_for_rows(source, config, [who for who in needs if needs[who] == Need.ROWS])
 
-    method = choose_method(source, config, monitor)
-    evaluated = _open(source, kind, config, method, device, known=known)
+    misuse.refuse_models_by_truth(kind, config)
+    evaluated = _open(source, kind, config, choose_sides(source, config), device, known=known)
     if is_whole:
-        _check_sides(evaluated, config, monitor)
+        _check_sides(evaluated, config)
+        evaluated = _with_units_whole(evaluated, config, device, monitor)
     if is_whole or known:
         _check_keys(evaluated, config, monitor)
+    if evaluated.census.without_answer:
+        needs["data.abstained and data.unanswered"] = Need.ROWS
+        budget.require_room_for_rows(source, config, ["data.abstained and data.unanswered"])
     fitted = evaluated if config.fits_any() else None
     if fitted and inputs.fit_source:
         fit_kind = _kind_like(kind, inputs.fit_source, config)
         config = narrow.to_sketches(config, fit_kind, monitor, fit_only=True)
-        fitted = _open(inputs.fit_source, fit_kind, config, method, device, evaluated)
+        sides = sides_of_fit_source(inputs.fit_source, config)
+        fitted = _open(inputs.fit_source, fit_kind, config, sides, device, evaluated)
+        _check_sides(fitted, config)
+        _check_remarks(fitted, config, Monitor())
     monitor.warnings += source.warnings + (
         inputs.fit_source.warnings if fitted and inputs.fit_source else []
     )
@@ -75,24 +96,19 @@ def make_plan(
     if config.device == "auto" and device.type == "cpu" and (why := devices.overlooked_gpu(*where)):
         monitor.warn(f"Ran on the CPU: {why}. Or set device=cpu.")
 
-    (reader, census), models = evaluated, evaluated.reader.models.size
+    reader, census = evaluated
     has_truth = kind.has_classes or bool(census.truths and not census.unknown_truths)
     has_truth &= not config.data.fractional
     config = narrow.to_rows(config, kind, has_truth, monitor)
-    slicings = [Slicing(0, [], models, source)] + [
-        Slicing(number, columns, models, source, census.slices[number].groups, reader.cuts)
-        for number, columns in enumerate(config.slices, 1)
-    ]
+    slicings = _slicings(evaluated, config)
     misuse.warn_of_measurements(slicings, monitor)
-    misuse.warn_of_grouping_by_truth(kind, config, monitor)
-    misuse.warn_of_unread_abstentions(reader, config, monitor)
     plan = Plan(
         config,
         device,
         source.ranks.total([_site(device, source.ranks.size > 1)], "where the ranks run"),
         source.ranks.least(machine.budget_bytes(config.memory_gb), "the memory budget"),
         Bootstrap(config.bootstrap, bool(config.data.id or config.data.multilabel), device),
-        method,
+        reader.sides.method,
         evaluated,
         fitted,
         slicings,
@@ -115,6 +131,35 @@ def make_plan(
     for name in config.studies if is_whole else ():
         STUDIES[name].check(plan)
     return plan
+
+
+def open_keys(source: Source, config: Config) -> tuple[Dataset, list[Slicing]]:
+    """A source's evaluated rows and slices as its job would have them, with no device needed."""
+    kind = _kind_of(source, config)
+    config = narrow.to_columns(config, source, kind, Monitor())
+    evaluated = _open(source, kind, config, choose_sides(source, config), torch.device("cpu"))
+    return evaluated, _slicings(evaluated, config)
+
+
+def _kind_of(source: Source, config: Config) -> InputKind:
+    kind = choose_kind(source, config)
+    if source.earlier_rows is None and only_abstains(source, kind, config):
+        return Runs(source, [], config.data)
+    if config.credits_handoffs and kind.has_classes:
+        raise InputError(
+            f"{source.name}: abstention.credit_handoffs needs an outcome that says whether handing "
+            "off was right, as `correct` can. A label says only what the answer was."
+        )
+    return kind
+
+
+def _slicings(evaluated: Dataset, config: Config) -> list[Slicing]:
+    reader, census = evaluated
+    models, source = reader.models.size, reader.source
+    return [Slicing(0, [], models, source)] + [
+        Slicing(number, columns, models, source, census.slices[number].groups, reader.cuts)
+        for number, columns in enumerate(config.slices, 1)
+    ]
 
 
 def _site(device: torch.device, among_others: bool) -> RankSite:
@@ -186,26 +231,66 @@ def _open(
     source: Source,
     kind: InputKind,
     config: Config,
-    method: Method,
+    sides: Sides,
     device: torch.device,
     evaluated: Dataset | None = None,
     known: Callable[[KeyReader], Census] | None = None,
+    held_out: Units | None = None,
 ) -> Dataset:
     """`evaluated` is the other source, if this one is only fitted on."""
     models = evaluated and evaluated.reader.models
     buffers = buffers_for(device, source.resident, config)
-    reader = KeyReader(source, kind, config, method, buffers, models)
+    reader = KeyReader(source, kind, config, sides, buffers, models, held_out)
     size = (models or reader.models).size
-    return Dataset(reader, known(reader) if known else take_census(reader, config, method, size))
+    return Dataset(reader, known(reader) if known else take_census(reader, config, size))
 
 
-def _check_sides(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
-    (reader, census), numbers = evaluated, sides_as_floats(config.split)
-    if reader.split_column and (numbers or not census.rows[: 1 + config.fits_any()].all()):
-        values = reader.distinct(reader.split_column).groups.values[0]
-        require_sides(values, config, reader.source.name)
-        for key, number in numbers.items():
-            monitor.warn(*lost_zeros(key, number, texts(values).to_pylist()))
+def _is_the_same(source: Source, fit_source: Source) -> bool:
+    """Whether split.fit_path has the very files of the source. It must not have only some."""
+    ours, theirs = set(source.contents), set(fit_source.contents)
+    if ours != theirs and ours & theirs:
+        raise InputError(
+            f"{source.name} and split.fit_path={fit_source.name} share a file, whose rows would be "
+            "scored by a calibrator that has seen them. Keep them in folders of their own."
+        )
+    return ours == theirs
+
+
+def _check_sides(dataset: Dataset, config: Config) -> None:
+    (reader, census), sides = dataset, dataset.reader.sides
+    lacks_fit = sides.fit and not census.rows[Role.FIT]
+    if lacks_fit or (sides.evaluated and not census.rows[Role.EVALUATED]):
+        require_sides(reader.source, sides, config)
+
+
+def _with_units_whole(
+    evaluated: Dataset, config: Config, device: torch.device, monitor: Monitor
+) -> Dataset:
+    """Leave out of the fit the units that are evaluated too. If few rows stay, cross-fit."""
+    reader, census = evaluated
+    if not len(straddlers := find_straddlers(reader, census, config)):
+        return evaluated
+    source, kind, sides = reader.source, reader.kind, reader.sides
+    ids = ",".join(config.data.id or [])
+    parts = f"parts the rows of {counted(len(straddlers), 'unit')} of data.id={ids}"
+    if reader.fold_column:
+        raise InputError(
+            f"{source.name}: the column {reader.fold_column!r} {parts}, so calibrators would be "
+            "scored on units that they have seen. Leave split.fold_column out, for random folds of "
+            "whole units."
+        )
+    rest = _open(source, kind, config, sides, device, held_out=straddlers)
+    left, before = (each.by_model[Role.FIT] for each in (rest.census, census))
+    if (left >= _LEAST_FIT_SHARE * before).all():
+        monitor.warn(f"The column {sides.column!r} {parts}. They are left out of the fit.")
+        return rest
+    monitor.warn(f"The column {sides.column!r} {parts}, so the evaluated rows are cross-fitted.")
+    return _open(source, kind, config, sides._replace(method="folds", fit=()), device)
+
+
+def _check_remarks(dataset: Dataset, config: Config, monitor: Monitor) -> None:
+    if remarks := dataset.census.remarks:
+        monitor.warn(*dataset.reader.kind.remarks(remarks, "nll" in config.metrics))
 
 
 def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
@@ -215,29 +300,25 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
     if not (rows := census.rows[Role.EVALUATED]):
         raise InputError(
             f"{name}: no rows are left to evaluate: {census.rejected:,} were dropped as invalid, "
-            "and the others have data.ignore_label, no outcome, a weight of 0 or another split."
+            "and the others have data.ignore_label, no answer or outcome, a weight of 0, or "
+            "another split."
         )
     if census.fold_values and census.fold_values.groups.size == 1:
         raise InputError(
             f"{name}, column {reader.fold_column!r}: cross-fitting needs two folds or more, and "
             "all rows share one."
         )
-    if count := count_straddlers(reader, census, config):
-        monitor.warn(
-            f"The column {reader.fold_column or reader.split_column!r} parts the rows of "
-            f"{counted(count, 'unit')} of data.id, so calibrators have seen units that they are "
-            "scored on, which flatters them."
-        )
-    if census.restarts and census.restarts.are_seen():
+    if census.restarts and census.restarts.are_seen() and not config.finds_id:
         (column,) = data.id or []
-        monitor.warn(
-            f"The values of data.id={column} start again, and then have other labels. If each "
-            f"subject or file numbers its own, name that column too, as in "
-            f"'data.id=[subject,{column}]'. As it is, rows that share a number are one unit."
+        fault = (
+            f"{name}: the values of data.id={column} start again, and then have other labels. If "
+            "each subject or file numbers its own, name that column too, as in "
+            f"'data.id=[subject,{column}]'."
         )
-    if census.remarks:
-        for remark in reader.kind.remarks(census.remarks, "nll" in config.metrics):
-            monitor.warn(remark)
+        if any(STUDIES[study].unit for study in config.studies):
+            raise InputError(fault)
+        monitor.warn(f"{fault} As it is, intervals are wider than they need be.")
+    _check_remarks(evaluated, config, monitor)
     if data.prediction and census.zeros[Role.EVALUATED].sum() == rows:
         monitor.warn(
             f"Column {data.prediction!r} never equals {data.label!r}, so every row counts as wrong."
@@ -246,7 +327,11 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
 
 def _kind_like(kind: InputKind, fit_source: Source, config: Config) -> InputKind:
     theirs = choose_kind(fit_source, config)
-    if (theirs.name, theirs.class_names) != (kind.name, kind.class_names):
+    ours, others = (
+        (one.name, one.class_names if one.data.classes else class_names(one.columns))
+        for one in (kind, theirs)
+    )
+    if ours != others:
         column = f"column {theirs.columns[0]!r}" if theirs.columns else "its content"
         raise InputError(
             f"{fit_source.name}: {column} ({theirs.name}) differs from the predictions of "

@@ -27,7 +27,6 @@ from calsweep.transfer import send
 class ScoredBatch(NamedTuple):
     scores: dict[Calibrator, Scored]  # always with the uncalibrated ones
     invalid: Tensor
-    signs: Tensor
     probabilities: Callable[[Calibrator], Tensor]  # of every class, [n, K]
     log_odds: Callable[[Calibrator, Indices], Floats]  # of some rows' confidence
 
@@ -40,7 +39,7 @@ class Scorer:
         self, plan: Plan, fits: Calibrators | None, per_row: Sequence[PerRow] = ()
     ) -> None:
         """Without fits, it leaves out the calibrators that need one."""
-        self._plan, self._per_row = plan, per_row
+        self.plan, self._per_row = plan, per_row
         others = [c for c in plan.calibrators if not c.is_identity and (fits or not c.is_fitted)]
         # Temperatures share one kernel with the uncalibrated scores.
         self._scaled = [c for c in others if c.name in ("temperature", "fixed")]
@@ -64,7 +63,7 @@ class Scorer:
             for calibrator, success in scored.scores.items():
                 mixed = fractional.mixed_scores(share, failure.scores[calibrator], success)
                 scored.scores[calibrator] = mixed
-        for calibrator in self._plan.scored_calibrators:
+        for calibrator in self.plan.scored_calibrators:
             for columns_of in self._per_row:
                 scored.scores[calibrator].of_studies.update(columns_of(batch, scored, calibrator))
         return scored
@@ -72,7 +71,7 @@ class Scorer:
     def _score(self, batch: Batch, keys: RowKeys) -> ScoredBatch:
         kind, plain = batch.kind, batch.kind.score(batch.predictions, keys, self.betas)
         which = {calibrator: at for at, calibrator in enumerate([NONE, *self._scaled])}
-        groups = functools.cache(lambda: self._plan.fit_groups(batch.keys))
+        groups = functools.cache(lambda: self.plan.fit_groups(batch.keys))
         seen = functools.cache(
             lambda: Uncalibrated(kind, batch.prepared, batch.lengths, plain.confidence[0])
         )
@@ -105,19 +104,19 @@ class Scorer:
                     confidence=confidence[None], outcome=top.outcome, correct=top.correct
                 )
             scored[calibrator] = self._scored(batch, scores, 0)
-        return ScoredBatch(scored, plain.invalid, plain.signs, probabilities, log_odds)
+        return ScoredBatch(scored, plain.invalid, probabilities, log_odds)
 
     def with_levels(self, scored: ScoredBatch) -> ScoredBatch:
         """If the plan keeps them. The scores must be on the host."""
-        for calibrator, scores in scored.scores.items() if self._plan.keeps.levels else ():
-            knows_more = calibrator != NONE or self._plan.kind.stores_logits
+        for calibrator, scores in scored.scores.items() if self.plan.keeps.levels else ():
+            knows_more = calibrator != NONE or self.plan.kind.stores_logits
             exact = functools.partial(scored.log_odds, calibrator) if knows_more else None
             level = level_of(on_host(scores.confidence), exact)
             scored.scores[calibrator] = dataclasses.replace(scores, level=level)
         return scored
 
     def _scored(self, batch: Batch, scores: Scores, which: int) -> Scored:
-        nll, clip = scores.nll[which], self._plan.config.data.clip
+        nll, clip = scores.nll[which], self.plan.config.data.clip
         if (among_others := batch.compact.nll_among_others) is not None:
             nll = nll + batch.send(among_others)
         if clip is not None:

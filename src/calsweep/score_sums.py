@@ -73,7 +73,7 @@ class ScoreSums:
         stacked = _stacked(columns, batch).view(len(every), len(SCORES), -1)
         among = None if chosen.all() else chosen
         keys = batch.sliced_keys._replace(chosen=batch.send(among))
-        given = stacked, scored.invalid, scored.signs, keys
+        given = stacked, scored.invalid, keys
         summary = self._read(self._scores.add(self._scores.kernels.add_scores, batch.size, *given))
         for (_, calibrator), other in self._others.items():
             columns = [scored.scores[calibrator or NONE].column(n) for n in other.summed.columns]
@@ -91,7 +91,7 @@ class ScoreSums:
         faults = Faults(*tables.faults.tolist())
         if faults.invalid and plan.config.data.invalid != "drop":
             raise InvalidRowError(faults.first_invalid)
-        summary = Summary(dropped=faults.invalid, signs=tables.signs.numpy())
+        summary = Summary(dropped=faults.invalid)
         means, bins, count = tables.means.read(), tables.bins.read(), len(layout.slices)
         for number, slices in enumerate(layout.slices):
             sizes = _sizes(means[number], bins[number], slices, layout)

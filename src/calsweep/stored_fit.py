@@ -45,8 +45,13 @@ class StoredFit(NamedTuple):
         layout = Chunk({"predictions": values}, [], "predictions", False)
         return kind(MemorySource(layout, [], rows=1), ["predictions"], data)
 
+    @property
+    def columns(self) -> list[str] | None:
+        """Those of its classes, in order, if a pattern or the parameters depend on that."""
+        return next(iter(self.models.values())).get("columns")
+
     def check(self, kind: InputKind, name: str) -> None:
-        columns = next(iter(self.models.values())).get("columns", kind.columns)
+        columns = self.columns or kind.columns
         if (kind.name, kind.target) != (self.kind, self.target):
             raise InputError(
                 f"{name}: column {kind.columns[0]!r} is read as {kind.name} "
@@ -143,6 +148,12 @@ def pick_fit(results: Results, name: str, where: Mapping[str, Any]) -> StoredFit
 
 
 def _stored(job: Mapping[str, Any], fits: pa.Table) -> StoredFit:
+    if any(fits["at_bound"].to_pylist()):
+        raise InputError(
+            f"The {fits['calibrator'][0]} fit of {job['source']} ran into a bound, as where no fit "
+            "row is wrong, so it would not calibrate new rows. Fit on more rows, or choose another "
+            "calibrator. The table `calibrators` has `at_bound`."
+        )
     by = schema.key_names(record.settings_in(job["config"])["data"]["by"])
     columns = (texts(fits[name].combine_chunks()).to_pylist() for name in by)
     values = list(zip(*columns, strict=True)) or [()]

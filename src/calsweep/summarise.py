@@ -16,7 +16,6 @@ from calsweep.monitor import Monitor
 from calsweep.passes import Passes
 from calsweep.plan import LevelLimits, Plan
 from calsweep.read.columns import Codes, Indices, Mask
-from calsweep.read.source import Source
 from calsweep.score import PerRow, ScoredBatch, Scorer
 from calsweep.score_sums import ScoreSums
 from calsweep.summary import Sizes, SlicingSummary, Summary
@@ -42,8 +41,7 @@ def summarise(
     if plan.source.ranks.rank:
         return None
     passes.check_classes()
-    check_summary(summary, plan.source, monitor)
-    monitor.warn(*passes.doubts(summary.signs))
+    check_summary(summary, plan, monitor)
     return summary
 
 
@@ -62,7 +60,7 @@ def fold_summary(
         rest=sums.rest,
     )
     summary = summary or Summary()
-    if plan.bootstrap.clustered:
+    if plan.bootstrap.clustered or plan.config.data.weight:
         has_dropped = plan.source.ranks.total(summary.dropped, "the dropped rows")
         sizes = [part.sizes for part in summary.slicings.values()]
         sizes = sizes or [Sizes.empty(len(slicing)) for slicing in plan.slicings]
@@ -106,7 +104,7 @@ def summarise_batch(
 
     on_device, scored, keys = scored, scorer.with_levels(fetch(scored)), batch.keys
     if keeps.unlabelled:  # an abstention may have no prediction either
-        is_due = is_evaluated | (keys.has_role(*keeps.unlabelled) & keys.answered)
+        is_due = is_evaluated | (keys.has_role(*keeps.unlabelled) & keys.has_answer)
     valid = batch.valid_rows(scored.invalid, is_due)
     summary = Summary(dropped_unlabelled=int(np.count_nonzero(~valid & is_due & ~is_evaluated)))
     if keeps.rows:
@@ -181,22 +179,20 @@ def _on_host(columns: Any) -> Any:
     return map_arrays(on_host, columns)
 
 
-def check_summary(summary: Summary, source: Source, monitor: Monitor) -> None:
+def check_summary(summary: Summary, plan: Plan, monitor: Monitor) -> None:
+    source, is_vector = plan.source, plan.kind.is_vector
     if not (summary.slicings and summary.slicings[0].sizes.rows.any()):
         raise InputError(
             f"{source.name}: no rows are left to evaluate, as all {summary.dropped:,} are "
             "invalid. Run with data.invalid=error to see why."
         )
-    said = {0}
-    for calibrator, rows in summary.infinite_nll.items():
-        if rows not in said:
-            said.add(rows)
-            under = "" if calibrator == NONE else f" under {calibrator.name}"
-            monitor.warn(
-                f"NLL{under} is infinite and has no interval: in {counted(rows, 'row')} the label "
-                "has probability 0. Set data.clip, as in data.clip=1e-12, for a finite value, "
-                "which then depends on that choice."
-            )
+    # A stated confidence of 100% that is wrong is ordinary. A label that a vector rules out is not.
+    if is_vector and (rows := summary.infinite_nll.get(NONE)):
+        monitor.warn(
+            f"In {counted(rows, 'row')} the label has probability 0, so NLL is infinite, and the "
+            "temperature is fitted without such rows. Set data.clip, as in data.clip=1e-12, for a "
+            "finite value, which then depends on that choice."
+        )
     if summary.far:
         monitor.warn(summary.far.warning(source))
     if summary.dropped_unlabelled:

@@ -18,6 +18,7 @@ from calsweep.errors import InputError, counted
 from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Outcome, Watcher, record_failure
 from calsweep.jobs.plan import plan_jobs
+from calsweep.jobs.together import judged_together
 from calsweep.ranks import ALONE, Ranks
 from calsweep.read.carried import carried_settings, columns_in
 from calsweep.results.folder import Folder
@@ -73,9 +74,8 @@ class Sweep:
         self.folder = Folder(storage.locate(_OUTPUTS if out is None else out))
         self.folder.check_writable()
         self._reuse = Reuse(ranks)
-        self.jobs = plan_jobs(
-            paths, variants, None if out is None else self.folder, self._reuse.parsed
-        )
+        folder = None if out is None else self.folder
+        self.jobs = judged_together(plan_jobs(paths, variants, folder, self._reuse.parsed))
 
     def run(self, watcher: Watcher) -> None:
         if self._carried:

@@ -1,4 +1,4 @@
-"""How many units each slice has, and how uneven they are, which clustered intervals need.
+"""How many units each slice has, and how uneven they are, which intervals need.
 
 Units are counted from the keys alone, unless some rows have turned out not to count.
 """
@@ -16,7 +16,7 @@ from calsweep.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.passes import Passes
 from calsweep.plan import Plan
 from calsweep.read.columns import Codes, Mask, count_codes
-from calsweep.summary import Sizes
+from calsweep.summary import Sizes, powers
 
 
 def count_units(
@@ -32,9 +32,10 @@ def count_units(
     """
     slicings = range(len(sizes))
     is_part, has_ids = plan.source.earlier_rows is not None, bool(plan.config.data.id)
-    if not plan.bootstrap.clustered or plan.bootstrap.is_exact:
-        return
-    if has_ids and not is_part and passes.census.has_distinct_units:
+    are_rows = not plan.bootstrap.clustered or (
+        has_ids and not is_part and passes.census.has_distinct_units
+    )
+    if plan.bootstrap.is_exact or (are_rows and not plan.config.data.weight):
         return
 
     def fold(of_runs: Callable[[int, Paired], Any]) -> Any:
@@ -42,7 +43,7 @@ def count_units(
             return {n: of_runs(n, _runs(keys, n)) for n in slicings} if len(keys) else None
 
         if counts is None:
-            return passes.fold_keys(role, of_keys, "the units")
+            return passes.fold_keys([role], of_keys, "the units")
         return passes.fold(
             [role],
             lambda batch: of_keys(batch.compact[np.flatnonzero(counts(batch))]),
@@ -52,7 +53,7 @@ def count_units(
         )
 
     def closed(slicing: int, rows: Paired) -> Floats:
-        return _unit_sizes(rows, len(plan.slicings[slicing]))
+        return _unit_sizes(rows, len(plan.slicings[slicing]), are_rows)
 
     if has_ids and is_part:  # later parts may have more rows of these units
         for slicing, units in (fold(lambda _, rows: Sizes.by_unit(_frame(rows))) or {}).items():
@@ -61,12 +62,12 @@ def count_units(
     if counts is None and role in passes.whole_units:  # the fit has counted the same rows
         sizes[0].closed, slicings = passes.whole_units[role], slicings[1:]
     totals = {}
-    if slicings and has_ids:
+    if slicings and has_ids and not are_rows:
         room = plan.budget_bytes // (3 * len(slicings))  # a third, as trimming copies
         totals = sum_over_units(
             lambda parts: fold(lambda _, rows: Pairs(rows, parts, room)), closed, plan.source.ranks
         )
-    elif slicings:  # an example's classes are all in one batch
+    elif slicings:  # a unit's rows are all in one batch
         totals = fold(closed) or {}
     for slicing, total in totals.items():
         sizes[slicing].closed = total
@@ -84,11 +85,10 @@ def _runs(keys: BatchKeys, slicing: int) -> Paired:
     return take(rows._replace(value=None), starts)._replace(value=weights)
 
 
-def _unit_sizes(rows: Paired, slices: int) -> Floats:
+def _unit_sizes(rows: Paired, slices: int, are_rows: bool) -> Floats:
     """As `Sizes.unit_sizes`."""
-    firsts = rows.firsts()
-    totals = np.bincount(firsts, rows.value, len(firsts))
-    sizes = [count_codes(_codes(rows), slices, terms) for terms in (totals > 0, totals**2)]
+    totals = rows.value if are_rows else np.bincount(rows.firsts(), rows.value, len(rows.unit))
+    sizes = [count_codes(_codes(rows), slices, terms) for terms in powers(totals.astype(float))]
     return np.array(sizes, np.float64)
 
 

@@ -192,7 +192,7 @@ def test_refused(overrides, words, preds, monkeypatch):
 )
 def test_one_option_of_sbatch_joins_the_files_and_a_mapping_replaces_them(override, options):
     Path("site.yaml").write_text("cluster: {launcher: slurm, additional_parameters: {nice: 5}}")
-    assert compose([override], "site.yaml")[0].config.cluster.additional_parameters == options
+    assert compose([override], ["site.yaml"])[0].config.cluster.additional_parameters == options
 
 
 def test_options_of_sbatch_from_an_interpolation():
@@ -200,16 +200,16 @@ def test_options_of_sbatch_from_an_interpolation():
     Path("site.yaml").write_text(
         f'cluster: {{launcher: slurm, additional_parameters: "{options}"}}'
     )
-    assert compose([], "site.yaml")[0].config.cluster.additional_parameters == {"nice": 5}
+    assert compose([], ["site.yaml"])[0].config.cluster.additional_parameters == {"nice": 5}
     with pytest.raises(InputError, match="must be written out"):
-        compose(["cluster.additional_parameters.wckey=a"], "site.yaml")
+        compose(["cluster.additional_parameters.wckey=a"], ["site.yaml"])
 
 
 def test_a_parameters_name_with_a_line_break_is_blamed_on_its_own_key():
     cluster = '{launcher: slurm, account: lab, additional_parameters: {"ni\\nce": 5}}'
     Path("site.yaml").write_text(f"cluster: {cluster}")
     with pytest.raises(InputError, match="additional_parameters must be one line"):
-        compose([], "site.yaml")
+        compose([], ["site.yaml"])
 
 
 @pytest.mark.parametrize(
@@ -221,8 +221,8 @@ def test_a_parameters_name_with_a_line_break_is_blamed_on_its_own_key():
 )
 def test_a_cluster_in_the_users_file(text):
     Path("site.yaml").write_text(text)
-    ((config, _),) = compose(["cluster.mem_gb=3"], "site.yaml")
+    ((config, _),) = compose(["cluster.mem_gb=3"], ["site.yaml"])
     cluster = config.cluster
     assert (cluster.launcher, cluster.partition, cluster.mem_gb) == ("slurm", "gpu", 3)
     assert (cluster.cpus_per_task, cluster.additional_parameters) == (8, {"nice": 5})
-    assert compose(["cluster=none"], "site.yaml")[0].config.cluster.launcher == "none"
+    assert compose(["cluster=none"], ["site.yaml"])[0].config.cluster.launcher == "none"

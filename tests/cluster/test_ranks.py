@@ -94,7 +94,7 @@ def on_ranks(size, path, *overrides, timeout=120, progress=lambda *_: None):
         followers = [pool.submit(lambda r=rank: join(r).follow()) for rank in range(1, size)]
         try:
             sweep = Sweep(
-                [path], out, [*overrides, "cluster=torchrun"], None, False, lambda _: join(0)
+                [path], out, [*overrides, "cluster=torchrun"], [], False, lambda _: join(0)
             )
             sweep.run(Watcher(outcomes.append, progress))
         finally:
@@ -196,7 +196,7 @@ def test_ranks_read_their_own_shards_and_send_no_more_for_more_rows(write, monke
     sent = []
     for rows in 12_000, 120_000:
         for number in range(6):
-            write(f"{rows}/{number}.parquet", {"compression": "none"}, **stated(rows))
+            write(f"{rows}/{number}.parquet", {"compression": "none"}, **stated(rows, seed=number))
         groups = on_ranks(3, str(rows), "bootstrap.buckets=32", "split.folds=2")[2]
         sent.append(sum(group.bytes_sent for group in groups))
     assert sorted(map(sorted, readers.values())) == [[0], [0], [1], [1], [2], [2]]

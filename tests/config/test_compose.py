@@ -20,7 +20,7 @@ from helpers import overconfident
 
 
 def single(*overrides, file=None):
-    ((config, _),) = compose(overrides, file)
+    ((config, _),) = compose(overrides, [file] if file else [])
     return config
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import calsweep
-from helpers import evaluate, row, stated, warnings_of
+from helpers import evaluate, row, stated
 
 VERSIONS = stated(600) | {"v": ["1.1"] * 100 + ["1.10"] * 200 + ["2.5"] * 300}
 
@@ -30,22 +30,18 @@ def baseline_of_robustness(results):
         ),
     ],
 )
-def test_a_lost_zero_is_warned_of_and_quotes_keep_it(override, settings, shows_the_second):
+def test_a_name_that_looks_like_a_number_is_kept_as_typed(override, settings, shows_the_second):
     columns, settings = VERSIONS | {"id": [*range(100)] * 6}, ["calibrators=none", *settings]
-    bare, quoted, other = (
-        evaluate(*settings, override.format(typed), **columns)
-        for typed in ("1.10", '"1.10"', "2.50")
-    )
-    assert "is taken as '1.1'. For '1.10', quote it" in warnings_of(bare)
-    assert (shows_the_second(bare), shows_the_second(quoted)) == (False, True)
-    assert "quote it" not in warnings_of(quoted) + warnings_of(other)
+    for typed in "1.10", '"1.10"', "1.1":
+        results = evaluate(*settings, override.format(typed), **columns)
+        assert shows_the_second(results) == (typed != "1.1")
 
 
 def test_a_capture_that_a_config_file_names(write, command):
     for version in "1.1", "1.10", "2":
         write(f"v{version}.parquet", **stated(40))
-    for typed, taken in ("1.10", "v1.1.parquet"), ("'1.10'", "v1.10.parquet"):
+    for typed, taken in ("1.10", "v1.10.parquet"), ("1.1", "v1.1.parquet"):
         Path("mine.yaml").write_text(f"calibrators: none\ncompare: {{baseline: {typed}}}")
-        err = command("run", "v{version}.parquet", "--config", "mine.yaml", "-o", "out")[2]
+        command("run", "v{version}.parquet", "--config", "mine.yaml", "-o", "out")
         (baseline,) = set(calsweep.load("out").comparisons["baseline"])
-        assert (Path(baseline).name, "quote it" in err) == (taken, typed == "1.10")
+        assert Path(baseline).name == taken

@@ -64,17 +64,21 @@ def decodings(write, run, block_bytes, monkeypatch):
     return decodings
 
 
-def test_a_job_with_a_split_is_decoded_once(decodings):
+def test_the_check_for_misread_input_reads_only_the_first_rows(decodings):
+    assert decodings(600) == [1000, 550, 500, 500]
+
+
+def test_a_job_with_a_split_is_decoded_once(decodings, no_first_look):
     assert decodings(600) == [500] * 4
 
 
-def test_what_does_not_fit_is_read_again(decodings):
+def test_what_does_not_fit_is_read_again(decodings, no_first_look):
     least, *others = sorted(decodings(0, "split.column=null", "memory_gb=0.00015"))
     assert least == 500
     assert min(others) >= 3 * 500
 
 
-def test_a_pass_stops_after_the_last_row_that_it_needs(decodings):
+def test_a_pass_stops_after_the_last_row_that_it_needs(decodings, no_first_look):
     first, *others = decodings(60, "memory_gb=0")
     assert 500 < first < 2 * 500
     assert others == [500] * 3

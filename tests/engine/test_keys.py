@@ -19,7 +19,7 @@ GROUPS = {"row_group_size": 200}
 
 
 @pytest.fixture
-def decoded(monkeypatch, block_bytes):
+def decoded(monkeypatch, block_bytes, no_first_look):
     """Counts the rows that Arrow decodes of each column."""
     block_bytes(1500)
     counts, batches = collections.Counter(), ParquetShard.batches
@@ -46,7 +46,7 @@ def test_keys_are_decoded_once_if_they_fit_and_to_the_same_bits_if_not(decoded, 
     more = {
         "w": rng.random(ROWS),
         "topic": rng.choice(["a", "b"], ROWS),
-        "id": np.arange(ROWS) // 3,
+        "id": np.arange(ROWS) // 6 * 2 + np.equal(MIXED, "val"),
     }
     path = write(options={"row_group_size": 70}, logits=LOGITS, label=LABELS, split=MIXED, **more)
     settings = "data={weight:w,id:id}", "slices=topic"
@@ -136,9 +136,10 @@ def test_units_are_counted_exactly_in_any_order_and_room(
     settings += [] if is_plain else ["data.weight=w"]
     evaluate(*settings, logits=logits, label=LABELS, **keys)
     valid = pl.DataFrame(keys).with_columns(whole=0).filter(np.isfinite(logits[:, 0]))
+    powers = [(pl.col("w") ** power).sum().alias(str(power)) for power in (2, 3)]
     for found, by in zip(unit_sizes, ["whole", "topic"], strict=True):
         units = valid.group_by(by, "id").agg(pl.sum("w"))
-        expected = units.group_by(by).agg(pl.len(), (pl.col("w") ** 2).sum()).sort(by)
+        expected = units.group_by(by).agg(pl.len(), *powers).sort(by)
         np.testing.assert_allclose(found.T, expected.drop(by).to_numpy(), rtol=1e-12)
     assert max(largest) <= (0 if order == "rising" else room or 20 * ROWS)
 

@@ -13,6 +13,8 @@ from calsweep.kernels import check
 from calsweep.ranks import Ranks
 from helpers import assert_same, overconfident
 
+pytestmark = pytest.mark.usefixtures("no_first_look")
+
 GPU = torch.device("cuda", 0)
 SMALL = ["bootstrap={resamples:200,buckets:32}", "binning.bins=6"]  # the emulator is slow
 ROWS = 240
@@ -80,7 +82,7 @@ def test_ten_times_the_rows_bring_back_the_same_bytes(
         role: values[role],
         "label": LABELS,
         "correct": LABELS < 2,
-        "fold": LABELS % 2,
+        "fold": KEYS["unit"] % 2,
         **KEYS,
     }
     settings = [*SMALL, *settings, "data.weight=w", "data.by=model", "slices=topic"]

@@ -59,7 +59,9 @@ def imported(command):
             "import", "openai", "in.jsonl", "--labels", "l.csv", "-o", "o.parquet"
         )
         rows = pl.read_parquet("o.parquet")["id", "top_logprobs"].rows() if not status else []
-        tokens = {n: {t["token"]: round(math.exp(t["logprob"]), 6) for t in top} for n, top in rows}
+        tokens = {
+            n: {t["token"]: round(math.exp(t["logprob"]), 6) for t in top or []} for n, top in rows
+        }
         return tokens, " ".join(said.split())
 
     return imported

@@ -11,7 +11,7 @@ from scipy.special import expit, softmax
 
 import reference
 from calsweep.kernels import cpu
-from calsweep.kernels.rows import Predictions, RowKeys, Sign
+from calsweep.kernels.rows import Predictions, RowKeys
 from calsweep.kernels.tables import (
     NO_ROW,
     ColumnTables,
@@ -200,24 +200,6 @@ def test_which_probabilities_are_valid(kernels, row, dtype, is_valid, padding):
     values = torch.tensor([row + [0] * padding], dtype=dtype)
     faults = scored(kernels, values, [2], are_probabilities=True).faults
     assert faults[:2].tolist() == ([0, NO_ROW] if is_valid else [1, 100])
-
-
-@pytest.mark.parametrize(
-    ("rows", "seen"),
-    [
-        ([[0.5, 0.3, 0.2], [0.9, 0.1, 0]], []),
-        ([[0.5, 0.3, 0.2], [0.1, 0.9, 0]], [Sign.RISING]),
-        ([[0.5, 0.3, 0.2], [1.1, 0, -0.1]], [Sign.IMPROBABLE]),
-        ([[0.5, 0.3, 0.2], [3, 2, 1]], [Sign.IMPROBABLE]),
-        ([-0.01, -0.3], [Sign.IMPROBABLE, Sign.NEAR_ZERO, Sign.MOSTLY_HIGH]),
-        ([-4, -0.1], [Sign.IMPROBABLE]),
-        ([0.2, 1], [Sign.RISING, Sign.NEAR_ZERO, Sign.MOSTLY_HIGH]),
-    ],
-)
-def test_one_row_among_many_shows_a_sign(kernels, rows, seen):
-    values = torch.tensor(rows[:1] * 400 + rows[1:])
-    signs = scored(kernels, values, [0] * 401).signs
-    assert [sign for sign in Sign if signs[sign] > 0] == seen
 
 
 def test_light_rows_survive_beside_heavy_ones_and_many_do_not_drift(kernels):

@@ -19,38 +19,33 @@ from calsweep.errors import InputError, counted
 from calsweep.gate.leaderboard import rank_models
 from calsweep.gate.verdicts import exit_status
 from calsweep.gate.wording import Units, of_stale_results
-from calsweep.jobs.attempt import Outcome, Watcher, describe, is_foreseen
+from calsweep.jobs.attempt import Outcome, Watcher, describe, is_foreseen, warnings_of
 from calsweep.messages import printable, say
-from calsweep.metrics.cautions import MOSTLY_PHANTOM
 from calsweep.results.frames import Results
 from calsweep.storage.location import Location
 from calsweep.sweep import Sweep
 
 _PATIENCE = 0.5  # seconds before a progress bar is worth showing
 _PIPED_WIDTH = 200
-_MOST_WARNINGS = 10  # of one job; the table `jobs` has them all
 _MOST_TITLES = 5
 
 
 def follow(sweep: Sweep) -> int:
     """Run a sweep, show it, and give the exit status."""
     started, ended = time.perf_counter(), {}
-    warned: collections.Counter[str] = collections.Counter()
     with _Bar(len(sweep.jobs)) as bar:
 
         def report(outcome: Outcome) -> None:
             bar.next_job()
-            said = [text for text in outcome.warnings if text != MOSTLY_PHANTOM or not warned[text]]
-            warned.update(said)
-            fresh = [warning for warning in said if warned[warning] <= _MOST_TITLES]
-            _report(outcome._replace(warnings=fresh), named=len(sweep.jobs) > 1)
+            _report_error(outcome, named=len(sweep.jobs) > 1)
             ended[outcome.job.id] = outcome
 
         sweep.run(Watcher(report, bar.show, functools.partial(say, "note")))
-    for warning, count in warned.items():
-        if count > _MOST_TITLES:
-            say("warning", f"{counted(count - _MOST_TITLES, 'more job')}: {warning}")
     outcomes = [ended[job.id] for job in sweep.jobs if job.id in ended]
+    for note in dict.fromkeys(note for outcome in outcomes for note in outcome.notes):
+        say("note", note)
+    for warning in warnings_of(outcomes, named=len(sweep.jobs) > 1):
+        say("warning", warning)
     for status, fate in ("done", "Replaced"), ("failed", "Kept"):
         if titles := [o.job.title for o in outcomes if o.had_results and o.status == status]:
             say("note", f"{fate} the earlier results of {_some(titles)}.")
@@ -64,16 +59,12 @@ def follow(sweep: Sweep) -> int:
     return min(filter(None, statuses), default=0)
 
 
-def _report(outcome: Outcome, named: bool) -> None:
-    titled = outcome.job.titled if named else str
-    for warning in outcome.warnings[:_MOST_WARNINGS]:
-        say("warning", titled(warning))
-    if (more := len(outcome.warnings) - _MOST_WARNINGS) > 0:
-        say("warning", titled(f"{more:,} more are in the table `jobs`."))
+def _report_error(outcome: Outcome, named: bool) -> None:
     if outcome.error:
         if not is_foreseen(outcome.error):
             traceback.print_exception(outcome.error)
-        say("error", titled(describe(outcome.error)))
+        message = describe(outcome.error)
+        say("error", outcome.job.titled(message) if named else message)
 
 
 def _show_results(outcomes: Sequence[Outcome]) -> None:

@@ -10,6 +10,7 @@ from calsweep import limits, storage
 from calsweep.inputs import Reuse
 from calsweep.jobs.attempt import Outcome, Watcher, already_done, inputs_of
 from calsweep.jobs.plan import Job
+from calsweep.keys.find_id import with_found_id
 from calsweep.results.folder import Folder
 
 # Rough, as they only decide how jobs are grouped.
@@ -32,7 +33,8 @@ def missing_jobs(
         size = 0
         with contextlib.suppress(Exception):  # its worker will meet the fault too, and report it
             inputs = inputs_of(job, reuse)
-            if skipped := already_done(job, inputs, folder):
+            config = with_found_id(job.config, inputs.evaluated)
+            if skipped := already_done(job, inputs, folder, config):
                 return skipped
             size = sum(source.size for source in inputs.sources)
         return Missing(job, _SECONDS_A_JOB + size / _BYTES_A_SECOND)

@@ -5,11 +5,13 @@ from different files, are already paired.
 """
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from calsweep.account import Fate
 from calsweep.compare import pairs
 from calsweep.compare.find import partners_within
 from calsweep.errors import InputError, counted
@@ -56,7 +58,7 @@ class Paired(NamedTuple):
     sample: Sample  # of our rows that are compared
     ours: MetricValues
     theirs: MetricValues
-    left_out: float = 0  # the share of the baseline's weight that we have no rows for
+    lacking: Callable[[str], pairs.Lacking]  # by metric
 
 
 class _Partner(NamedTuple):
@@ -67,10 +69,16 @@ class _Partner(NamedTuple):
 
 class Comparer:
     def __init__(
-        self, summary: SummaryView, values: Values, other: Baseline | None, monitor: Monitor
+        self,
+        summary: SummaryView,
+        values: Values,
+        other: Baseline | None,
+        fates_counted: Callable[[str], Collection[Fate]],
+        monitor: Monitor,
     ) -> None:
         """Without `other`, the baseline is among the summary's own models."""
         self._compute, self._baseline = values, other or Baseline(summary, values)
+        self._fates_counted = fates_counted
         self._monitor, self._unlike_slicings = monitor, set[str]()
         ours, theirs, config = summary.plan, self._baseline.summary.plan, summary.plan.config
         by_id, names = bool(config.data.id), theirs.models.names()
@@ -92,12 +100,12 @@ class Comparer:
                 sides = summary.of(whole), self._baseline.summary.of(opposite)
                 shared, uneven = pairs.pair_units(*sides, by_id, repr(name))
                 self._partners[whole.model] = _Partner(partner, name, shared)
-                if uneven:
+                if uneven and not any(len(side.blanks) for side in sides):
                     monitor.warn(
                         f"In the comparison{whose} with {name}, the sides have other rows or "
                         f"weights in {counted(uneven, 'unit')}. That alone can make a difference."
                     )
-                if shared is not None:
+                if shared is not None and not any(len(side.blanks) for side in sides):
                     monitor.warn(
                         f"The comparison{whose} with {name} is on the "
                         f"{counted(len(shared), 'unit')} that both have."
@@ -114,10 +122,16 @@ class Comparer:
             baseline.keep(where.name, calibrator, values)
         if (sides := self._sides(ours, calibrator)) is None:
             return None
-        ours, theirs, left_out = sides
+        whole = ours, baseline.summary.of(sides[1].slice, ours.bootstrap)
+        by_fates = functools.cache(functools.partial(pairs.lacking, *whole))
+
+        def lacking(metric: str) -> pairs.Lacking:
+            return by_fates(frozenset(self._fates_counted(metric)))
+
+        ours, theirs = sides
         values = self._compute(ours, calibrator, None) if ours.has_other_rows else values
         name = self._partners[where.model].name
-        return Paired(name, ours.sample, values, baseline.values(theirs, calibrator), left_out)
+        return Paired(name, ours.sample, values, baseline.values(theirs, calibrator), lacking)
 
     def pair_again(
         self, ours: SliceView, calibrator: Calibrator, metric: str
@@ -128,40 +142,41 @@ class Comparer:
         theirs = self._baseline.compute(sides[1], calibrator, metric)
         return self._compute(sides[0], calibrator, metric), theirs
 
-    def lacking(self, present: Iterable[Slice]) -> Iterator[tuple[Slice, int]]:
-        """The slices that only a model's baseline has, with their units."""
+    def absent_slices(self, present: Iterable[Slice]) -> Iterator[Slice]:
+        """The slices that only a model's baseline has."""
         names, models = {where.name for where in present}, collections.defaultdict(list)
         for model, partner in self._partners.items():
             models[partner.model].append(model)
         for theirs in self._baseline.slices.values():
             for model in models[theirs.model]:
                 if (where := Slice(model, theirs.by, theirs.value)).name not in names:
-                    yield where, self._baseline.summary.of(theirs).sample.units
+                    yield where
 
-    def _sides(
-        self, ours: SliceView, calibrator: Calibrator
-    ) -> tuple[SliceView, SliceView, float] | None:
+    def _sides(self, ours: SliceView, calibrator: Calibrator) -> tuple[SliceView, SliceView] | None:
         where, baseline = ours.slice, self._baseline
         if (partner := self._partners.get(where.model)) is None:
             return None
         opposite = baseline.slices.get((partner.model, where.by, where.value))
         if opposite is None or calibrator not in baseline.summary.calibrators_of(partner.model):
             return None
-        theirs, left_out = baseline.summary.of(opposite, ours.bootstrap), 0.0
-        if not where.is_whole or partner.shared is not None:
-            here, there = ours.rows.keys.unit, theirs.rows.keys.unit
-            if not np.array_equal(here, there):
-                shared = np.isin(here, there), np.isin(there, here)
-                alone = np.concatenate([here[~shared[0]], there[~shared[1]]])
-                if len(alone) if partner.shared is None else np.isin(alone, partner.shared).any():
-                    self._warn_of_unlike_slices(where.by)
-                if not shared[0].any():
-                    return None
-                left_out = float(np.average(~shared[1], weights=theirs.rows.keys.weight))
-                ours, theirs = ours.subset(shared[0]), theirs.subset(shared[1])
-        if ours.bootstrap.clustered:
-            left_out += (1 - left_out) * pairs.shortfall(ours.rows.keys, theirs.rows.keys)
-        return ours, theirs, left_out
+        theirs = baseline.summary.of(opposite, ours.bootstrap)
+        here, there = ours.rows.keys.unit, theirs.rows.keys.unit
+        has_blanks = len(ours.blanks) or len(theirs.blanks)
+        is_alike = (where.is_whole and partner.shared is None) or np.array_equal(here, there)
+        if is_alike and not has_blanks:
+            return ours, theirs
+        shared = np.isin(here, there), np.isin(there, here)
+        alone = np.concatenate([here[~shared[0]], there[~shared[1]]])
+        if len(alone) if partner.shared is None else np.isin(alone, partner.shared).any():
+            self._warn_of_unlike_slices(where.by)
+        if not shared[0].any():
+            return None
+        if not has_blanks:
+            return ours.subset(shared[0]), theirs.subset(shared[1])
+        attempted = np.intersect1d(
+            np.append(here, ours.blanks.keys.unit), np.append(there, theirs.blanks.keys.unit)
+        )
+        return ours.compared_on(shared[0], attempted), theirs.compared_on(shared[1], attempted)
 
     def _warn_of_unlike_slices(self, by: str) -> None:
         if by not in self._unlike_slicings:

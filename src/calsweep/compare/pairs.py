@@ -1,14 +1,23 @@
 """Which units two models share, once their labels are seen to agree."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from calsweep.account import Fate
 from calsweep.errors import InputError, counted
-from calsweep.keys import Keys, Units
+from calsweep.keys import Floats, Units, concatenate, take
 from calsweep.lazy import cpu
 from calsweep.tally.view import SliceView
+
+
+class Lacking(NamedTuple):
+    """The share of what was due that each side of a comparison lacks."""
+
+    ours: float
+    theirs: float
 
 
 class Pairing(NamedTuple):
@@ -44,7 +53,7 @@ def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -
                 f"{cannot} the labels differ in {counted(len(differ), 'pair')}, first at row {row} "
                 f"here and row {other_row} there (counting from 0). {way_out}"
             )
-    elif not by_id and units["unit"].max() != other["unit"].max():
+    elif not by_id and _rows_by_position(ours) != _rows_by_position(theirs):
         raise InputError(
             f"{cannot} they differ in number, and there are no labels to check. {way_out}"
         )
@@ -79,13 +88,52 @@ def _units(whole: SliceView) -> pl.DataFrame:
     )
 
 
-def shortfall(ours: Keys, theirs: Keys) -> float:
-    """Of sides with the same units: the share of their weight that we have too few rows for.
+def _rows_by_position(whole: SliceView) -> int:
+    return int(whole.plan.evaluated.reader.rows_by_model[whole.slice.model])
+
+
+def lacking(ours: SliceView, theirs: SliceView, counted: Collection[Fate]) -> Lacking:
+    """For a figure that counts rows with these fates, beside the scored ones."""
+    sides = [_accounted(side, Fate.UNANSWERED in counted) for side in (ours, theirs)]
+    shares = [_absent(*sides), _absent(*sides[::-1])]
+    if ours.bootstrap.clustered:
+        shares[0] += (1 - shares[0]) * _shortfall(*sides)
+    if ours.plan.config.data.due == "own":
+        shares[1] = 0
+    own = (side.summary.account.missing_of_its_own(side.slice, counted) for side in (ours, theirs))
+    return Lacking(*map(max, shares, own))
+
+
+class _Side(NamedTuple):
+    unit: Units
+    weight: Floats
+
+
+def _accounted(side: SliceView, counts_unanswered: bool) -> _Side:
+    """The rows that a figure does not miss: those that it counts, and abstentions."""
+    scored, blank = side.rows.keys, side.blanks.keys
+    rest = take(_Side(blank.unit, blank.weights), ~blank.answered | counts_unanswered)
+    return concatenate([_Side(scored.unit, scored.weights), rest])
+
+
+def _absent(ours: _Side, theirs: _Side) -> float:
+    """The share of their weight that is in units that we have no rows of."""
+    if np.array_equal(ours.unit, theirs.unit):
+        return 0
+    return float(np.average(~np.isin(theirs.unit, ours.unit), weights=theirs.weight))
+
+
+def _shortfall(ours: _Side, theirs: _Side) -> float:
+    """In the units that both have: the share of their weight that we have too few rows for.
 
     Units in which we have more rows offset it, as conversations differ in length by chance.
     """
     if np.array_equal(ours.unit, theirs.unit):
         return 0
+    ours, theirs = (
+        take(ours, np.isin(ours.unit, theirs.unit)),
+        take(theirs, np.isin(theirs.unit, ours.unit)),
+    )
     _, units, their_rows = np.unique(theirs.unit, return_inverse=True, return_counts=True)
-    lacking = 1 - np.unique(ours.unit, return_counts=True)[1] / their_rows
-    return max(0, round(float(np.average(lacking[units], weights=theirs.weight)), 12))
+    short = 1 - np.unique(ours.unit, return_counts=True)[1] / their_rows
+    return max(0, round(float(np.average(short[units], weights=theirs.weight)), 12))

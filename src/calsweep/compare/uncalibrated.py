@@ -1,81 +1,124 @@
-"""A calibrator's ECE against that of `none`, with a sharper bound from how it moved each bin.
+"""A calibrator's ECE against that of `none`, with a sharper bound from each bin's likely sign.
 
 For any signs t chosen without the outcomes, Σ t·δ is at most ECE = Σ|δ|, and has no upward bias. It
-is close to ECE if the calibrator moved the bins the right way.
+is close to ECE if the signs are right. They come from a Platt curve that is cross-fitted over the
+buckets, and so needs only the sums that the job has.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from calsweep.fit.calibrators import Calibrators
-from calsweep.fit.curves import CURVES, Stated
-from calsweep.fit.maps import on_device
 from calsweep.keys import Floats
-from calsweep.lazy import torch
+from calsweep.keys.slices import Slice
+from calsweep.lazy import scipy
 from calsweep.metrics import METRICS
 from calsweep.metrics.estimate import MetricKey, MetricValues, quantile, weighted_sum, with_phantom
 from calsweep.summary.rows import NONE, Calibrator
-from calsweep.tally.bins import Bins
+from calsweep.tally.bins import Bins, BinTotals, equal_width_bins
 from calsweep.tally.view import SliceView
 
-# Cross-fitted, these follow each bin's own outcomes. Temperature's signs then stand in for theirs.
-_FLEXIBLE = "beta", "isotonic", "histogram"
+_FOLDS, _STEPS, _SUREST = 5, 8, 1e-4
 
 
 class UncalibratedSide:
     """The side of `none` in each comparison, for one slice or several."""
 
     def __init__(
-        self, part: SliceView, calibrators: Sequence[Calibrator], fits: Calibrators | None
+        self,
+        part: SliceView,
+        calibrators: Sequence[Calibrator],
+        fits: Calibrators | None,
+        curves: dict[int, Floats],
     ) -> None:
-        self._part, self._fits = part, fits
+        """`curves` keeps each model's Platt curves, for all of its slices."""
+        self._part, self._curves, self._lows = part, curves, dict[MetricKey, Floats]()
+        self._fits = fits
         is_wanted = part.bootstrap.resamples and "ece" in part.plan.config.metrics
-        self._calibrators = [one for one in calibrators if is_wanted and not one.is_identity]
-        self._lows: dict[Calibrator, dict[MetricKey, Floats]] = {one: {} for one in calibrators}
+        self._is_wanted = is_wanted and not all(one.is_identity for one in calibrators)
 
     def see(self, calibrator: Calibrator, bins: Bins) -> None:
-        if calibrator != NONE or not self._calibrators:
+        if calibrator != NONE or not self._is_wanted:
             return
-        (sums, weight), key = bins.residual_replicates, MetricKey("ece", *bins.binning[:2])
+        by_bucket, folds = bins.by_bucket(np.arange(len(bins.numbers))), _folds(bins)
         confidence = bins.observed.mean(bins.observed.confidence)
-        for other in self._calibrators:
-            signed = weighted_sum(sums, np.sign(self._lowered(other, confidence))) / weight
-            self._lows[other][key] = with_phantom(signed, weight, -1, bins.sample)
+        signs = np.sign(confidence - _chance(self._curves_for(bins), confidence))
+        (residuals, weight), bootstrap = bins.residual_replicates, bins.sample.bootstrap
+        if bootstrap.is_exact:  # its replicates are not by bucket, so the scaling's signs stand in
+            signed = weighted_sum(residuals, self._lowered_by_scaling(confidence))
+        else:
+            of_bucket = np.take_along_axis(signs, folds[..., None], axis=0)
+            signed = bins.resample((of_bucket * by_bucket.residual).sum(axis=-1))
+        signed = signed / weight
+        key = MetricKey("ece", *bins.binning[:2])
+        self._lows[key] = with_phantom(signed, weight, -1, bins.sample)
 
-    def against(
-        self, calibrator: Calibrator, ours: MetricValues, plain: MetricValues
-    ) -> MetricValues:
+    def against(self, ours: MetricValues, plain: MetricValues) -> MetricValues:
         """The values of `none`. ECE has whichever low draws bound the difference more closely."""
         values = {key: value for key, value in plain.items() if key.metric in METRICS}
         share = 1 - self._part.bootstrap.tail
-        for key, low in self._lows[calibrator].items():
+        for key, low in self._lows.items():
             if key in values and (draws := values[key].draws) and (new := ours[key].draws):
                 is_closer = quantile(new.high - low, share) < quantile(new.high - draws.low, share)
                 closer = draws._replace(low=np.where(is_closer, low, draws.low))
                 values[key] = values[key]._replace(draws=closer)
         return values
 
-    def _lowered(self, calibrator: Calibrator, confidence: Floats) -> Floats:
-        """Above 0 where it lowers a confidence [..., bins]."""
-        plan, name, models = self._part.plan, calibrator.name, self._part.models
-        if name in CURVES and not (plan.fold_names and name in _FLEXIBLE):
-            by_slice = zip(
-                models.ravel().tolist(), confidence.reshape(models.size, -1), strict=True
-            )
-            moved = [self._curve(name, model, stated) for model, stated in by_slice]
-            return confidence - np.reshape(moved, confidence.shape)
-        if self._fits and calibrator.is_fitted:
-            flattened = 1 - self._fits.temperature.betas[models, :1]
-        else:
-            flattened = np.array([(calibrator.fixed_t or 1) - 1])
-        is_top = plan.kind.has_classes and plan.kind.target == "top"
-        return np.asarray(flattened * (np.ones_like(confidence) if is_top else confidence - 0.5))
+    def _lowered_by_scaling(self, confidence: Floats) -> Floats:
+        """1 where the fitted temperature lowers a confidence, and −1 where it raises it."""
+        kind, fits = self._part.plan.kind, self._fits
+        flattened = 1 - fits.temperature.betas[self._part.models, :1] if fits else 0
+        is_top = kind.has_classes and kind.target == "top"
+        return np.asarray(
+            np.sign(flattened * (np.ones_like(confidence) if is_top else confidence - 0.5))
+        )
 
-    def _curve(self, name: str, model: int, confidence: Floats) -> Floats:
-        assert self._fits
-        fit = on_device(self._fits.by_name[name][model, 0].parameters, torch.device("cpu"))
-        stated = Stated.from_confidence(torch.from_numpy(confidence.clip(0, 1)))
-        return CURVES[name].apply(fit, stated).confidence.numpy()
+    def _curves_for(self, bins: Bins) -> Floats:
+        """[folds, ..., 2]. A slice has those of its whole model, which rest on more rows."""
+        part = self._part
+        if part.slice.is_whole or not part.plan.widths(NONE):
+            return _fit_platt(bins)
+        for model in set(part.models.ravel().tolist()) - self._curves.keys():
+            whole = part.summary.of(Slice(model, code=model))
+            self._curves[model] = _fit_platt(next(equal_width_bins(whole, NONE)))
+        curves = [self._curves[model] for model in part.models.ravel().tolist()]
+        return np.stack(curves, axis=1).reshape(_FOLDS, *part.models.shape, 2)
+
+
+def _folds(bins: Bins) -> np.ndarray:
+    """The fold of each bucket, [G, ...]."""
+    return (
+        np.broadcast_to(bins.buckets, (*bins.counts.shape[:-1], bins.buckets.shape[-1])).T % _FOLDS
+    )
+
+
+def _log_odds(confidence: Floats) -> Floats:
+    return np.asarray(scipy.special.logit(confidence.clip(_SUREST, 1 - _SUREST)))
+
+
+def _chance(curves: Floats, confidence: Floats) -> Floats:
+    intercept, slope = curves[..., :1], curves[..., 1:]
+    return np.asarray(scipy.special.expit(intercept + slope * _log_odds(confidence)))
+
+
+def _fit_platt(bins: Bins) -> Floats:
+    """The intercept and the slope [folds, ..., 2], each fitted to the bins without one fold."""
+    by_bucket = bins.by_bucket(np.arange(len(bins.numbers)))
+    is_other = (_folds(bins)[..., None] != np.arange(_FOLDS)).astype(float)
+    others = BinTotals(
+        *(np.einsum("g...f,g...b->f...b", is_other, sums, optimize=True) for sums in by_bucket)
+    )
+    confidence, outcome = others.mean(others.confidence), others.mean(others.outcome)
+    shares = others.weight / np.maximum(
+        others.weight.sum(axis=-1, keepdims=True), np.finfo(float).tiny
+    )
+    features = np.stack([np.ones_like(confidence), _log_odds(confidence)], axis=-1)
+    curves = np.zeros((*confidence.shape[:-1], 2))
+    for _ in range(_STEPS):
+        chance = _chance(curves, confidence)
+        gradient = np.einsum("...b,...bi->...i", shares * (chance - outcome), features)
+        spread = shares * chance * (1 - chance)
+        curvature = np.einsum("...b,...bi,...bj->...ij", spread, features, features)
+        curves -= np.linalg.solve(curvature + _SUREST**2 * np.eye(2), gradient[..., None])[..., 0]
+    return curves

@@ -14,17 +14,18 @@ from calsweep.studies import COMPARED, STUDIES
 
 
 def complete(config: Config) -> None:
+    if config.data.id == ["auto"]:
+        config.data.id, config.finds_id = None, True
+    if not config.finds_id:
+        require_units(config)
     for name in config.studies:
         study = STUDIES[name]
-        if study.unit and not config.data.id:
-            raise InputError(
-                f"The study {name} needs a column that names each row's {study.unit}. Set data.id."
-            )
         for key in study.required:
             require(getattr(config.data, key), f"data.{key}", f"name a column for {name}")
             config.study_columns[f"data.{key}"] = getattr(config.data, key)
+        config.needs_units |= bool(study.unit)
         config.optional_columns += study.optional
-        for key in *study.columns, *study.required, *study.optional, *study.borrows:
+        for key in *study.columns, *study.required, *study.optional:
             named = getattr(config.data, key)
             for column in (
                 [key] if named == "auto" else named if isinstance(named, list) else [named]
@@ -47,6 +48,14 @@ def complete(config: Config) -> None:
             _check_rule(rule, config)
         config.metrics += ["accuracy", *(rule.metric for rule in rules if rule.metric in METRICS)]
     _check_outcomes(config)
+
+
+def require_units(config: Config) -> None:
+    for name in config.studies:
+        if (unit := STUDIES[name].unit) and not config.data.id:
+            raise InputError(
+                f"The study {name} needs a column that names each row's {unit}. Set data.id."
+            )
 
 
 def _check_outcomes(config: Config) -> None:

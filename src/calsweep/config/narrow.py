@@ -39,7 +39,7 @@ def to_columns(config: Config, source: Source, kind: InputKind, monitor: Monitor
                 f"{source.name}: {name}, in `{key}`, needs a confidence, and there is none. Leave "
                 "it out, or name the column with data.confidence, data.probs or data.logits."
             )
-    monitor.warn("There is no confidence, so the metrics that need one are left out.")
+    monitor.notes.append("There is no confidence, so the metrics that need one are left out.")
     metrics = ["accuracy"] * kind.has_outcome
     return dataclasses.replace(
         config, metrics=metrics, calibrators=["none"], study_fits=False, keeps_fit_rows=False
@@ -92,6 +92,6 @@ def _without(
         for key in [key for key in lists if name in lists[key]]:
             if key in config.typed:
                 raise InputError(f"{kind.source_name}: {reason} Leave it out of `{key}`.")
-            monitor.warn(f"{reason} It is left out.")
+            monitor.notes.append(f"{reason} It is left out.")
             lists[key].remove(name)
     return dataclasses.replace(config, metrics=lists["metrics"], calibrators=lists["calibrators"])

@@ -10,6 +10,11 @@ from calsweep.errors import without_secrets
 
 # These change no result. What the path leads to is in the job's id and fingerprint.
 _INCIDENTAL = ("data.path", "device", "memory_gb", "resume")
+# These add rows, verdicts or intervals, but change no value.
+_OF_NO_VALUE = (
+    *("gate.", "compare.", "bootstrap.", "metrics", "calibrators", "temperatures", "slice"),
+    *("studies", "binning.bins", "binning.scheme", "data.due"),
+)
 _PAIR = re.compile(r"(\\\\)|\\ud[89ab]..\\ud[c-f]..")
 
 
@@ -45,6 +50,13 @@ def gives_the_same(recorded: str, config: Config, role: str | None) -> bool:
         then[key] == value if key in then else key not in config.changed
         for key, value in now.items()
     )
+
+
+def differences(first: str, second: str) -> list[str]:
+    """The settings in which two recorded configs would give other figures for the same rows."""
+    ours, theirs = _decisive(first), _decisive(second)
+    of_figures = (key for key in ours.keys() & theirs.keys() if not key.startswith(_OF_NO_VALUE))
+    return sorted(key for key in of_figures if ours[key] != theirs[key])
 
 
 def _decisive(recorded: str) -> dict[str, Any]:

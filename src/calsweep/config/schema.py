@@ -9,12 +9,18 @@ _NOT_A_KEY = {"omegaconf_ignore": True}
 ROLE_NAMES = "logits", "probs", "confidence", "logprob", "top_logprobs"
 ROLES = frozenset(f"data.{role}" for role in ROLE_NAMES)
 
+# The columns that data.id=auto may take. Of two that are as good, it takes the earlier.
+_UNITS = (
+    *("question", "task", "item", "example", "sample", "prompt", "conversation", "session"),
+    *("episode", "document", "user", "patient"),
+)
+USUAL_IDS = *(f"{unit}_id" for unit in (*_UNITS, "sequence")), *_UNITS, "id"
 # What rows hold, from the most to the least. A confidence comes with an outcome.
 Content = Literal["confidence", "outcome", "nothing"]
 # How a column of a text file is read. A name is a number if all are; "other" is only passed on.
-# A group is a name that may be NA.
+# A group is a name that may be NA, and an id one that data.id=auto may take.
 # A token keeps its spaces, and "tokens" are lists of them with their logprobs.
-Use = Literal["prediction", "number", "name", "group", "text", "token", "tokens", "other"]
+Use = Literal["prediction", "number", "name", "group", "id", "text", "token", "tokens", "other"]
 
 
 @dataclass
@@ -43,6 +49,9 @@ class Data:
     success: list[Any] | None = None
     fractional: bool = False
     multilabel: bool = False
+    abstained: str | None = "auto"
+    unanswered: str | None = "auto"
+    due: str = "all"
 
 
 @dataclass
@@ -147,14 +156,22 @@ class Config:
     # Both together, and so also those of a preset.
     given: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
 
+    # Whether the role only stands for an argument's name, as in evaluate(logits=...).
+    role_is_argument: bool = field(default=False, metadata=_NOT_A_KEY)
+    # Whether data.id was auto. It is then null, or the column that was found.
+    finds_id: bool = field(default=False, metadata=_NOT_A_KEY)
     # The studies' required columns, by key.
     study_columns: dict[str, str] = field(default_factory=dict, metadata=_NOT_A_KEY)
     # How each column that they may use is read.
     study_uses: dict[str, Use] = field(default_factory=dict, metadata=_NOT_A_KEY)
     # The keys of those that may be absent.
     optional_columns: list[str] = field(default_factory=list, metadata=_NOT_A_KEY)
+    # Whether a study needs data.id.
+    needs_units: bool = field(default=False, metadata=_NOT_A_KEY)
     # Whether a null label is allowed.
     keeps_unlabelled: bool = field(default=False, metadata=_NOT_A_KEY)
+    # Whether a study reads data.abstained in its own way.
+    study_reads_abstained: bool = field(default=False, metadata=_NOT_A_KEY)
     # The least that rows hold.
     needs: Content = field(default="confidence", metadata=_NOT_A_KEY)
     # Whether a study needs fit rows.
@@ -165,6 +182,14 @@ class Config:
     def of_study(self, name: str) -> Any:
         """A study's settings, which config/keys.py adds to these."""
         return getattr(self, name)
+
+    def has_typed_role(self, role: str | None) -> bool:
+        """Whether the user has said in a setting how the predictions are read."""
+        return f"data.{role}" in self.typed and not self.role_is_argument
+
+    @property
+    def credits_handoffs(self) -> bool:
+        return bool(self.of_study("abstention").credit_handoffs)
 
     def is_gated(self) -> bool:
         return self.gate.epsilon is not None or bool(self.gate.rules)

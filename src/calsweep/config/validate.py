@@ -20,6 +20,7 @@ _FEWEST_BUCKETS = 16
 _CHOICES: dict[str, Collection[str]] = {
     "data.target": ("auto", "top", "positive"),
     "data.invalid": ("error", "drop"),
+    "data.due": ("all", "own"),
     "data.absent": ("error", "mask"),
     "calibrators": ("none", "temperature", "fixed", "vector", *CURVES),
     "histogram.scheme": ("width", "mass"),

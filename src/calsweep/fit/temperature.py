@@ -17,8 +17,6 @@ from calsweep.fit.newton import FIRST_BETAS, WIDE_BETAS, Floats, Search
 from calsweep.fit.start import betas_of_a_sample
 from calsweep.kernels.rows import ORDERS
 from calsweep.keys import Role
-from calsweep.kinds.logits import Logits
-from calsweep.kinds.logprobs import TopLogprobs
 from calsweep.kinds.reduced import KEEP_THE_LOGITS
 from calsweep.monitor import Monitor
 from calsweep.passes import Passes
@@ -55,7 +53,6 @@ class TemperatureFits:
     skew: Floats  # [models], the third derivative over the second
     slopes: Slopes | None
     dropped: int
-    impossible: int  # rows whose label has probability 0
 
     @property
     def fitted(self) -> Mask:
@@ -145,7 +142,6 @@ def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> Temperatur
         skew=np.divide(sums[:, 0, 3], sums[:, 0, 2], out=np.zeros(models), where=determined),
         slopes=_slopes(plan, passes, last, search) if has_interval else None,
         dropped=fit_rows - int(valid_rows.sum()),
-        impossible=int(first.impossible.sum()),
     )
     if first.far:
         monitor.warn(first.far.warning(passes.source))
@@ -198,20 +194,8 @@ def _is_asked_for(config: Config) -> bool:
 def _warn(
     fits: TemperatureFits, search: Search, has_far: bool, plan: Plan, monitor: Monitor
 ) -> None:
-    names = {"temperature": "The temperature", "vector": "Vector scaling"}
-    way_out = " data.clip includes them." * (not isinstance(plan.kind, Logits))
-    for name in [name for name in plan.config.calibrators if name in names and fits.impossible]:
-        monitor.warn(
-            f"{names[name]} is fitted without {counted(fits.impossible, 'row')} whose label has "
-            f"probability 0.{way_out}"
-        )
     if "temperature" not in plan.config.calibrators:
         return
-    if isinstance(plan.kind, TopLogprobs):
-        monitor.warn(
-            "The temperature scales the log-odds of the top token. It is not the softmax's, so do "
-            "not sample with it."
-        )
     lowest, highest = plan.temperatures
     cause = (
         "it can only move a confidence towards a half, which is not enough here. Try "

@@ -6,10 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from calsweep.bootstrap import Bootstrap
+from calsweep.gate.missing import pulled
 from calsweep.gate.rules import WORSE_BY, Rule
 from calsweep.metrics.estimate import Draws, Estimate, MetricValue, quantile
 
 RESOLVING = 10  # replicates that must lie beyond a quantile for it to be estimated
+
+
+# With the rows at which the interval's end just meets the bound, half of all samples would settle
+# it if the guess were right, and a third do. This many times as many allow for both.
+_SAFETY = 6
 
 
 class Check(NamedTuple):
@@ -23,6 +29,9 @@ class Check(NamedTuple):
     median: float = math.nan
     far: float = math.nan
     far_chance: float = math.nan
+    # The share of the way to the worst excess that missing rows could move it, and that excess.
+    pull: float = 0
+    worst: float = math.inf
 
     @classmethod
     def of(cls, rule: Rule, value: MetricValue, rows: int, bootstrap: Bootstrap) -> "Check":
@@ -40,10 +49,18 @@ class Check(NamedTuple):
         median, far = (float(quantile(lows, share)) for share in (0.5, chance))
         return cls(rule, rows, is_signed, estimate, median, far, chance)
 
-    def allowing_for(self, share: float, worst: float) -> "Check":
-        """With an upper end that holds even if this share of unseen rows has the worst value."""
-        high = (1 - share) * self.estimate.ci_high + share * worst
-        return self._replace(estimate=self.estimate._replace(ci_high=high))
+    def allowing_for(self, pull: float, worst: float) -> "Check":
+        """With the end that decides a pass moved this share of the way to the worst value."""
+        name = "ci_low" if self.rule.side == "min" else "ci_high"
+        end = {name: pulled(getattr(self.estimate, name), pull, worst)}
+        return self._replace(
+            estimate=self.estimate._replace(**end), pull=pull, worst=self.excess(worst)
+        )
+
+    @property
+    def fails_at_worst(self) -> bool:
+        """Whether the missing rows alone could make it fail, where noise could not."""
+        return self.pull > 0 and pulled(self.limits[0], self.pull, self.worst) > 0
 
     def excess(self, value: float) -> float:
         return self.rule.bound - value if self.rule.side == "min" else value - self.rule.bound
@@ -74,20 +91,29 @@ class Check(NamedTuple):
         return min(self.limits[0], self.median - reach * (self.median - self.far))
 
     def rows_to_settle(self, least_excess: float) -> int | None:
-        """The rows needed for a verdict, if the interval narrows as 1/√n around the best guess.
-        That guess lies below an estimate that is biased upwards."""
+        """The rows that would give a verdict in about 80% of such cases.
+
+        The interval narrows as 1/√n around a guess of the excess, which lies below an estimate
+        that is biased upwards. More rows make up for none that are missing.
+        """
         if math.isnan(self.median) or math.isnan(self.estimate.value):
             return None
         rows, guess = self.rows, max(self.median, self.limits[0])
         guess = self.excess(self.estimate.value) if self.is_signed else guess
-        end = self.limits[1] if guess < 0 else least_excess
+        end = least_excess
+        if guess < 0:
+            guess, end = pulled(guess, self.pull, self.worst), self.limits[1]
+            if guess >= 0:
+                return None
         if abs(guess) < 1e-6 or math.isinf(end):
             return None
-        return max(rows + 1, int(float(f"{rows * (1 - end / guess) ** 2:.2g}")))
+        return max(rows + 1, int(float(f"{_SAFETY * rows * (1 - end / guess) ** 2:.2g}")))
 
 
 def absolute(signed: MetricValue) -> MetricValue:
     if (draws := signed.draws) is not None:
         nearest = (draws.low if signed.value >= 0 else -draws.high).clip(min=0)
         draws = Draws(np.abs(draws.plain), nearest, np.maximum(draws.high, -draws.low))
-    return MetricValue(abs(signed.value), draws, (0, signed.bounds[1]), signed.rows)
+    return MetricValue(
+        abs(signed.value), draws, (0, signed.bounds[1]), signed.rows, exposure=signed.exposure
+    )

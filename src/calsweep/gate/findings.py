@@ -1,14 +1,16 @@
 """Where a job's figures go: the tables `metrics`, `bins` and `comparisons`, and the gate."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from calsweep.compare.pairs import Lacking
+from calsweep.gate.missing import pull_of, pulled, worst_difference
 from calsweep.gate.verdicts import Gate, Recompute, Subject
 from calsweep.keys.slices import Slice
-from calsweep.metrics.estimate import Better, Estimate, MetricValues
+from calsweep.metrics.estimate import Better, Estimate, MetricValue, MetricValues
 from calsweep.metrics.within_bins import accuracy_limits
 from calsweep.results.tables import JobTables
 from calsweep.summary.rows import Calibrator
@@ -72,12 +74,12 @@ class Findings:
         values: MetricValues,
         sample: Sample,
         recompute: Recompute,
-        left_out: float,
+        unpaired: Callable[[str], float],
     ) -> None:
         """How much worse than the baseline a slice is. That goes to the gate alone."""
         sizes = sample.rows, sample.units, sample.effective_units
         order = _columns(where, calibrator, rank)["order"]
-        subject = Subject(where, calibrator, recompute, False, order, *sizes, True, left_out)
+        subject = Subject(where, calibrator, recompute, False, order, *sizes, unpaired)
         self.gate.check(subject, values, len(values))
 
     def add_bins(
@@ -109,18 +111,29 @@ class Findings:
         rank: int,
         ours: MetricValues,
         theirs: MetricValues,
+        lacking: Callable[[str], Lacking] | None = None,
         **against: Any,
     ) -> None:
-        """`against` has the columns compared, baseline and n."""
+        """`against` has the columns compared, baseline and n. `lacking` takes a metric's name."""
         columns = _columns(where, calibrator, rank) | against
         for key in (key for key in ours if key in theirs and key.metric in self._better):
             difference = ours[key].paired_with(theirs[key], key.metric)
             estimate, rows = difference.estimate(self._level), ours[key].rows
+            better, judged = self._better[key.metric], estimate
+            if lacking and better:
+                judged = _at_worst(
+                    key.metric,
+                    difference._replace(rows=rows),
+                    estimate,
+                    better,
+                    lacking(key.metric),
+                    against["n"],
+                )
             self.tables.comparisons.add(
                 **(columns if rows is None else columns | {"n": rows}),
                 **key._asdict(),
                 **estimate._asdict(),
-                verdict=_verdict(estimate, self._better[key.metric]),
+                verdict=_verdict(judged, better),
             )
 
 
@@ -135,6 +148,23 @@ def _columns(
         code = np.array([one.code for one in where])
     place = (first.slicing * _MOST_CODES + code) * _MOST_CALIBRATORS
     return columns | {"order": math.inf if rank is None else place + rank}
+
+
+def _at_worst(
+    metric: str,
+    difference: MetricValue,
+    estimate: Estimate,
+    better: Better,
+    lacking: Lacking,
+    rows: int,
+) -> Estimate:
+    """Neither side may look better for the rows that it lacks."""
+    down, up = lacking if better == "higher" else lacking[::-1]
+    worst = worst_difference(metric, difference)
+    return estimate._replace(
+        ci_low=pulled(estimate.ci_low, pull_of(down, difference, rows), -worst),
+        ci_high=pulled(estimate.ci_high, pull_of(up, difference, rows), worst),
+    )
 
 
 def _verdict(difference: Estimate, better: Better) -> Any:

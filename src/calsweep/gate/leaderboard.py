@@ -11,7 +11,7 @@ from calsweep.errors import InputError
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, has_margins, rules_of
 from calsweep.keys.slices import joined
 from calsweep.results.frames import Results
-from calsweep.results.schema import WHOLE
+from calsweep.results.schema import DISCOVERED_GAP, WHOLE
 
 VERDICTS = ("pass", "inconclusive", "fail")  # from the best; a model has its worst
 # A streak is also skipped where the turns are too few for one.
@@ -34,11 +34,13 @@ def rank_models(results: Results) -> pl.DataFrame:
         )
     # Key columns are set aside under plain names, so that none can meet a column made here.
     aside = {name: f"_{place}" for place, name in enumerate(model)}
-    kinds = {
+    kinds: dict[str, Any] = {
         "gate": pl.String,
         "epsilon": pl.Float64,
         "judged": pl.String,
         "is_weighted": pl.Boolean,
+        "owes_all": pl.Boolean,
+        "own_slicings": pl.List(pl.String),
     }
     settings = pl.DataFrame(gates, kinds).with_columns(_0=done["job"])
     keys, is_judged = list(aside.values()), pl.col("calibrator") == pl.col("judged")
@@ -62,6 +64,7 @@ def rank_models(results: Results) -> pl.DataFrame:
             figure("ece").max().alias("ece"),
             figure("accuracy", "n").first(),
             verifiable=figure("verified_share", "n").max(),
+            units=figure("units").first(),
             is_informative=figure("separation", "ci_low").first() > 0,
         )
     )
@@ -85,6 +88,10 @@ def rank_models(results: Results) -> pl.DataFrame:
         .group_by(keys, maintain_order=True)
         .agg(pl.first("verdict"), worst=_in_words().first())
     )
+    verdicts = _with_doubts(verdicts, checks, keys, results.jobs)
+    account = (
+        results.account.rename(aside).filter(slice_by=WHOLE, slice=WHOLE).drop("slice_by", "slice")
+    )
     passes = (pl.col("verdict") == "pass").fill_null(False)
     board = (
         figures.join(
@@ -94,8 +101,8 @@ def rank_models(results: Results) -> pl.DataFrame:
         .join(settings, "_0", maintain_order="left")
         .join(weights, keys, "left", nulls_equal=True, maintain_order="left")
         .join(skipped, keys, "left", nulls_equal=True, maintain_order="left")
+        .join(account, keys, "left", nulls_equal=True, maintain_order="left")
         .with_columns(**_coverage())
-        .with_columns(ranked_accuracy=pl.col("accuracy") * pl.col("share"))
         .with_columns(
             rank=pl.when(passes)
             .then("ranked_accuracy")
@@ -116,24 +123,77 @@ def rank_models(results: Results) -> pl.DataFrame:
     )
 
 
+def _with_doubts(
+    verdicts: pl.DataFrame, checks: pl.DataFrame, keys: list[str], jobs: pl.DataFrame
+) -> pl.DataFrame:
+    """A pass does not stand if its job has failed since, or if it lacks another job's checks."""
+    name = ["metric", "param", "slice_by", "slice"]
+    is_shared = pl.col("owes_all") & ~pl.col("own_slicings").list.contains(pl.col("slice_by"))
+    made = (
+        checks.filter(is_shared, pl.col("metric") != DISCOVERED_GAP)
+        .select(*keys, "gate", *name)
+        .unique()
+    )
+    # As in absences.py, only models that share a slice of the column are on the same test set.
+    rivals = made.filter(pl.struct(keys).n_unique().over("gate", "metric", "slice_by", "slice") > 1)
+    due = (
+        rivals.select(*keys, "gate", "metric", "slice_by")
+        .unique()
+        .join(made, [*keys, "gate", "metric", "slice_by"], nulls_equal=True)
+    )
+    lacking = (
+        due.select(*keys, "gate", "metric", "slice_by")
+        .unique()
+        .join(due.select("gate", *name).unique(), ["gate", "metric", "slice_by"])
+        .join(made, [*keys, *name], "anti", nulls_equal=True)
+        .sort(name)
+        .with_columns(value=pl.lit(None, pl.Float64), rule=pl.lit(None, pl.String))
+        .group_by(keys)
+        .agg(doubt=pl.format("no {}", _in_words().first()))
+    )
+    has_failed = pl.col("_0").is_in(jobs.filter(pl.col("status") != "done")["job"].implode())
+    doubt = pl.when(has_failed).then(pl.lit("its last run failed")).otherwise("doubt")
+    is_doubted = (pl.col("verdict") == "pass") & doubt.is_not_null()
+    return verdicts.join(lacking, keys, "left", nulls_equal=True, maintain_order="left").select(
+        *keys,
+        verdict=pl.when(is_doubted).then(pl.lit("inconclusive")).otherwise("verdict"),
+        worst=pl.when(is_doubted).then(doubt).otherwise("worst"),
+    )
+
+
 def _coverage() -> dict[str, pl.Expr]:
-    """Each model's share of the most rows that any has under its gate. The rest count as wrong."""
-    rows = pl.when(pl.col("gate").is_not_null()).then(pl.coalesce("verifiable", "n"))
-    most, weight = rows.max().over("gate"), pl.col("weight")
-    by_weight = weight / weight.filter(rows == rows.max()).max().over("gate")
+    """What each model lacks, by its job's account and beside the largest under its gate.
+
+    Sizes are in units, so that repeats change nothing. What is lacking counts as wrong.
+    """
+    rows = pl.when(pl.col("gate").is_not_null()).then(pl.coalesce("rows_due", "verifiable", "n"))
+    size = pl.when(rows.is_not_null()).then(pl.coalesce("units_due", "units", rows))
+    most, weight = size.max().over("gate"), pl.col("weight")
+    by_weight = weight / weight.filter(size == size.max()).max().over("gate")
     # Models may scale their weights differently, so those can only lower the share.
-    is_weighed = pl.col("is_weighted") & (rows < most) & pl.col("verifiable").is_null()
-    share = pl.min_horizontal(rows / most, pl.when(is_weighed).then(by_weight))
-    return {"rows_omitted": most - rows, "share": share}
+    is_weighed = pl.col("is_weighted") & (size < most) & pl.col("verifiable").is_null()
+    held = pl.min_horizontal(size / most, pl.when(is_weighed).then(by_weight))
+    share = held * (1 - pl.col("missing_share").fill_null(0))
+    unscored = pl.sum_horizontal("rows_invalid", "rows_absent")
+    return {
+        "rows_omitted": (unscored + (most - size) * rows / size).round().cast(pl.Int64),
+        "share": share,
+        # Equal counts must tie, in whatever order they were summed.
+        "ranked_accuracy": pl.coalesce(
+            held * pl.col("accuracy_by_unit"), share * pl.col("accuracy")
+        ).round(12),
+    }
 
 
 def _with_rank_limits(models: pl.DataFrame) -> pl.DataFrame:
     """Two models are told apart if their difference is beyond Newcombe's unpaired limits."""
     ranked = models.drop_nulls("rank")  # they come first
     limits = pl.col("ci_low").fill_null(0), pl.col("ci_high").fill_null(1)
-    figures = ranked.select(each * pl.col("share") for each in (pl.col("accuracy"), *limits))
-    values, lows, highs = figures.to_numpy().T
-    below, above = values - lows, highs - values
+    reaches = (
+        ((end - pl.col("accuracy")).abs() * pl.col("share")).alias(str(at))
+        for at, end in enumerate(limits)
+    )
+    values, below, above = ranked.select("ranked_accuracy", *reaches).to_numpy().T
     best, worst = [], []
     for value, down, up in zip(values, below, above, strict=True):
         best.append(1 + np.count_nonzero(values - value > np.hypot(below, up)))
@@ -173,6 +233,10 @@ def _in_words() -> pl.Expr:
 def _gate(config: dict[str, Any]) -> dict[str, Any]:
     gate = schema.Gate(**config["gate"])
     rules, binning, bootstrap = rules_of(gate), config["binning"], config["bootstrap"]
+    data = config["data"]
+    # A model's own answers decide the slices of these, and its own rows the quantiles.
+    own = {data[key] for key in ("label", "correct", "prediction")} | {"abstained", "unanswered"}
+    own |= {name for name, bins in config.get("slice_bins", {}).items() if isinstance(bins, int)}
     each = "pooled over the slices" if gate.slices == "pooled" else "in each slice"
     parts = [
         " and ".join([*map(str, rules), *["no drift flag"] * ("drift" in config["studies"])]),
@@ -188,7 +252,11 @@ def _gate(config: dict[str, Any]) -> dict[str, Any]:
         "gate": ", ".join(parts) if rules else None,
         "epsilon": gate.epsilon,
         "judged": gate.calibrator,
-        "is_weighted": config["data"]["weight"] is not None,
+        "is_weighted": data["weight"] is not None,
+        "owes_all": data.get("due", "all") == "all",
+        "own_slicings": [
+            joined(columns) for columns in config["slices"] if own.intersection(columns)
+        ],
     }
 
 

@@ -34,8 +34,8 @@ class Margins:
                 f"{summary.plan.source.name}: a rule has {WORSE_BY}, but there is no model besides "
                 "compare.baseline to be judged."
             )
-        for where, units in comparer.lacking(summary.slices()) if comparer else ():
-            self._gate.note_missing_slice(where, units)
+        for where in comparer.absent_slices(summary.slices()) if comparer else ():
+            self._gate.note_missing_slice(where)
 
     def check(
         self,
@@ -52,9 +52,13 @@ class Margins:
         else:
             worse = dict.fromkeys(keys, UNDEFINED)
             worse |= self._worsening(paired.ours, paired.theirs) if paired else {}
-        sample, left_out = (paired.sample, paired.left_out) if paired else (part.sample, 0)
+
+        def unpaired(metric: str) -> float:
+            return min(1, sum(paired.lacking(metric))) if paired else 0
+
+        sample = paired.sample if paired else part.sample
         again = functools.partial(self._recompute, calibrator)
-        self._findings.add_worsening(where, calibrator, rank, worse, sample, again, left_out)
+        self._findings.add_worsening(where, calibrator, rank, worse, sample, again, unpaired)
 
     def _recompute(
         self, calibrator: Calibrator, where: Slice, metric: str, bootstrap: Bootstrap

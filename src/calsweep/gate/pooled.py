@@ -54,7 +54,8 @@ class Pools:
     def add(
         self, part: SliceView, calibrator: Calibrator, bins: Bins, values: MetricValues
     ) -> None:
-        if part.slice.is_whole or not self._rules_on(by := part.slice.by):
+        by = part.slice.by
+        if part.slice.is_whole or by in part.plan.slicings_by_truth or not self._rules_on(by):
             return
         binning, models = bins.binning[:2], np.atleast_1d(part.models)
         for model in np.unique(models).tolist():

@@ -24,6 +24,7 @@ class Rule(NamedTuple):
     bound: float
     param: float | None = None  # None for every one
     slices: tuple[str, ...] | None = None  # `all`, `column` or `column=value`; None for every one
+    only_fails: bool = False  # whether a check that is not shown to fail is skipped
 
     def covers(self, key: MetricKey) -> bool:
         return key.metric == self.metric and self.param in (None, key.param)

@@ -64,8 +64,11 @@ def remarks_on(model: Row) -> str:
     remarks = []
     if omitted := model["rows_omitted"]:
         remarks.append(f"{counted(omitted, 'row')} omitted")
-        if model["rank"]:
-            remarks[0] += f", so ranked at {model['ranked_accuracy']:.3f}"
+    if model["rank"] and abs(model["ranked_accuracy"] - model["accuracy"]) >= 0.0005:
+        ranked = f"ranked at {model['ranked_accuracy']:.3f}"
+        remarks = [
+            f"{remarks[0]}, so {ranked}" if remarks else f"{ranked}, with each unit counted once"
+        ]
     if skipped := model["slices_skipped"]:
         remarks.append(f"{counted(skipped, 'slice')} skipped")
     if model["is_informative"] is False:

@@ -1,10 +1,12 @@
 """The answer in a reply of an OpenAI-style API, and the likeliest tokens in its place."""
 
+import codecs
+import collections
 import functools
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,10 @@ from calsweep.read.tokens import NOT_LISTED, SPACES
 
 _THOUGHT = re.compile(r".*(</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)", re.DOTALL)
 _THINKING = re.compile(r"<think>|\[THINK\]|<\|channel\|>analysis")
-_SPECIAL = re.compile(r"<\|[^|]*\|>|</s>|<end_of_turn>")
+_SPECIAL = re.compile(r"<[|\uff5c][^|\uff5c]*[|\uff5c]>|</s>|<(end_of_turn|eos|pad)>|\[(EOS|PAD)\]")
+# All that may stand before the answer in a reply that was cut off, unless its reasoning has ended.
+_OPENING = re.compile(r"\W*((the )?(correct |final )?answer( is)?\W*)?", re.IGNORECASE)
+_LETTERS = 26
 # What may stand before an option that is the answer, and after it.
 _MARKED = re.compile(r"(answer(\s+is|\W*:)|\\boxed)\W*$", re.IGNORECASE)
 _STATED = re.compile(r"(\bis|:|=)\W*$")
@@ -27,6 +32,11 @@ class Position(NamedTuple):
     top: list[tuple[str, float]]
 
 
+class Reply(NamedTuple):
+    positions: list[Position]  # none without logprobs
+    is_cut_off: bool = False
+
+
 class Answer(NamedTuple):
     text: str
     positions: list[Position]  # that spell it
@@ -38,18 +48,21 @@ class Answer(NamedTuple):
         return bool(re.search(r"\w", self.reply.replace(self.text, "", 1)))
 
 
-def choices_in(body: Mapping[str, Any]) -> list[list[Position]]:
-    """The positions of each of a response's replies. There are none without logprobs."""
+def choices_in(body: Mapping[str, Any]) -> list[Reply]:
     if "output" in body:
         messages = (item for item in body["output"] or [] if item.get("type") == "message")
         parts = (part for message in messages for part in message.get("content") or [])
-        return [[_position(entry) for part in parts for entry in part.get("logprobs") or []]]
-    return [_positions(choice.get("logprobs") or {}) for choice in body["choices"] or [{}]]
+        entries = [entry for part in parts for entry in part.get("logprobs") or []]
+        return [Reply(_whole_characters(entries), body.get("status") == "incomplete")]
+    return [
+        Reply(_positions(choice.get("logprobs") or {}), choice.get("finish_reason") == "length")
+        for choice in body["choices"] or [{}]
+    ]
 
 
 def _positions(logprobs: Mapping[str, Any]) -> list[Position]:
     if "tokens" not in logprobs:
-        return list(map(_position, logprobs.get("content") or []))
+        return _whole_characters(logprobs.get("content") or [])
     # The older completions have a list of each.
     tokens = logprobs["tokens"]
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
@@ -64,6 +77,25 @@ def _position(entry: Mapping[str, Any]) -> Position:
     return _checked(entry["token"], entry.get("logprob"), top)
 
 
+def _whole_characters(entries: Iterable[Mapping[str, Any]]) -> list[Position]:
+    """Their positions. Tokens that each hold a part of a character are joined by their bytes."""
+    positions, parts = [], list[Mapping[str, Any]]()
+    decoder, text = codecs.getincrementaldecoder("utf-8")("replace"), ""
+    for entry in entries:
+        parts.append(entry)
+        text += decoder.decode(bytes(entry.get("bytes") or []))
+        if decoder.getstate()[0]:  # within a character
+            continue
+        first, *rest = map(_position, parts)
+        if rest:
+            logprob = sum(position.logprob for position in (first, *rest))
+            others = [pair for pair in first.top if pair[0] != first.token and pair[1] < logprob]
+            first = _checked(text, logprob, [(text, logprob), *others])
+        positions.append(first)
+        parts, text = [], ""
+    return positions + list(map(_position, parts))
+
+
 def _checked(token: str, logprob: float | None, top: Iterable[tuple[str, Any]]) -> Position:
     listed = [(t.translate(SPACES), float(v)) for t, v in top if v is not None and v > NOT_LISTED]
     is_known = logprob is not None and logprob > NOT_LISTED
@@ -73,9 +105,11 @@ def _checked(token: str, logprob: float | None, top: Iterable[tuple[str, Any]]) 
 class Options:
     """The distinct labels. Tokens that differ in spaces or letter case are one."""
 
-    def __init__(self, labels: Collection[str]) -> None:
-        self._minds_case = len({label.casefold() for label in labels}) < len(labels)
-        self._by_key = {self._key(label): label for label in labels}
+    def __init__(self, every_label: Iterable[str]) -> None:
+        labels = [label for label, _ in collections.Counter(every_label).most_common()]
+        # Only a list of options that has run out of capital letters goes on in small ones.
+        self._minds_case = len(labels) > _LETTERS and all(len(label) == 1 for label in labels)
+        self._by_key = {self._key(label): label for label in reversed(labels)}
         longest_first = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
         self._pattern = re.compile(
             rf"(?<![\w'])(?<!\d[.,/])(?<!-(?=\d))(?:{longest_first})(?![\w']|[.,/]\d)",
@@ -86,14 +120,25 @@ class Options:
     def _key(self, text: str) -> str:
         return text.strip() if self._minds_case else text.strip().casefold()
 
-    def find(self, reply: Sequence[Position]) -> Answer | None:
+    def spelling(self, label: str) -> str:
+        """The commonest of the labels that are one with it."""
+        return self._by_key[self._key(label)]
+
+    def find(self, reply: Sequence[Position], is_cut_off: bool) -> Answer | None:
         """The option in a reply, or else the whole reply. None if it ends inside its reasoning."""
         text = "".join(position.token for position in reply)
         start = thought.end() if (thought := _THOUGHT.match(text)) else 0
         if _THINKING.search(text, start) or (thought and not text[start:].strip()):
             return None
         said = " " * start + _SPECIAL.sub(lambda match: " " * len(match[0]), text[start:])
-        if match := self._option_in(said):
+        match = self._option_in(said)
+        # A prompt may open the reasoning, so a reply that is cut off may be nothing else.
+        has_answered = (
+            thought or len(reply) == 1 or (match and _OPENING.fullmatch(said, 0, match.start()))
+        )
+        if is_cut_off and not has_answered:
+            return None
+        if match:
             low, high = match.span()
         else:
             low, high = len(said) - len(said.lstrip()), len(said.rstrip().rstrip("."))
@@ -165,7 +210,13 @@ class Options:
             (self._by_key.get(key, key), min(0.0, float(np.logaddexp.reduce(logprobs))))
             for key, logprobs in chances.items()
         )
-        return sorted(merged, key=lambda pair: -pair[1])
+        ranked = sorted(merged, key=lambda pair: -pair[1])
+        is_greedy = all(logprob <= first.logprob for _, logprob in first.top)
+        if is_greedy and len(answer.positions) > 1:  # a rival's first token is not its whole answer
+            return list(
+                itertools.dropwhile(lambda pair: not self.is_same(pair[0], answer.text), ranked)
+            )
+        return ranked
 
     def is_same(self, first: str, second: str) -> bool:
         return self._key(first) == self._key(second)

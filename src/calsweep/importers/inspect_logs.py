@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import math
 import re
 from pathlib import Path
@@ -34,6 +35,7 @@ _TYPES: dict[str, Any] = {
     "epoch": pl.Int64,
     "correct": pl.Float64,
     "abstained": pl.Boolean,
+    "unanswered": pl.Boolean,
     "confidence": pl.Float64,
     "actions": pl.List(pl.String),
     "tokens": pl.Int64,
@@ -82,7 +84,7 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
     if log.status != "success":
         if not is_alone:
             raise UnusableError(f"its status is {log.status}. Import it by itself for what it has.")
-        notes.append(f"its status is {log.status}, so samples may be missing.")
+        notes.append(f"its status is {log.status}.")
     scorer, key = _choose_score(log, choices.score, path, notes)
     rows, graded = [], collections.defaultdict(list)
     for sample in log.samples or []:
@@ -92,10 +94,13 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
             row["abstained"] = _value(score, key) == "N" and not _failed_to_answer(sample, score)
             rows += [row | extra for extra in (score.metadata or {}).get(ROWS_KEY) or [{}]]
             graded[sample.id].append(value)
-    if not rows:
+        else:
+            rows.append(_described(sample) | _unanswered(sample.id, sample.epoch))
+    if not graded:
         raise UnusableError(f"no sample has the score {scorer!r}.")
-    if lost := len(log.samples or []) - sum(map(len, graded.values())):
-        notes.append(f"skipped {counted(lost, 'sample')} with no score, as after an error.")
+    rows += _never_run(log)
+    if lost := sum(bool(row.get("unanswered")) for row in rows):
+        notes.append(f"a run will count as unanswered {counted(lost, 'sample')} with no score.")
     frame = _as_frame(rows)
     if choices.confidence is not None and frame["confidence"].is_null().all():
         raise InputError(f"{path}: no sample has {choices.confidence!r}. Check --confidence.")
@@ -178,12 +183,7 @@ def _row(
 ) -> dict[str, Any]:
     calls = (getattr(message, "tool_calls", None) or [] for message in sample.messages)
     used = sample.model_usage.values()
-    described = {
-        f"metadata_{name}" if name in _RESERVED else name: _storable(entry)
-        for name, entry in sample.metadata.items()
-        if isinstance(entry, int | float | str) and len(str(entry)) <= _LONGEST_KEPT
-    }
-    return described | {
+    return _described(sample) | {
         "question": str(sample.id),
         "epoch": sample.epoch,
         "correct": value,
@@ -192,6 +192,29 @@ def _row(
         "tokens": sum(usage.total_tokens for usage in used) if used else None,
         "seconds": sample.working_time if sample.working_time is not None else sample.total_time,
     }
+
+
+def _described(sample: EvalSample) -> dict[str, Any]:
+    """The short values in its metadata."""
+    return {
+        f"metadata_{name}" if name in _RESERVED else name: _storable(entry)
+        for name, entry in sample.metadata.items()
+        if isinstance(entry, int | float | str) and len(str(entry)) <= _LONGEST_KEPT
+    }
+
+
+def _unanswered(question: int | str, epoch: int) -> dict[str, Any]:
+    return {"question": str(question), "epoch": epoch, "abstained": False, "unanswered": True}
+
+
+def _never_run(log: EvalLog) -> list[dict[str, Any]]:
+    """A row for each sample and epoch that a log which ended early did not get to."""
+    if log.status == "success":
+        return []
+    run = {(sample.id, sample.epoch) for sample in log.samples or []}
+    epochs = range(1, (log.eval.config.epochs or 1) + 1)
+    due = itertools.product(log.eval.dataset.sample_ids or [], epochs)
+    return [_unanswered(*sample) for sample in due if sample not in run]
 
 
 def _storable(value: float | str) -> float | str:
@@ -265,15 +288,19 @@ def _suggest(rows: pl.DataFrame, warnings: list[str]) -> Settings:
     if not rows["correct"].is_in([0.0, 1.0]).all():
         settings["data.pass_mark"] = 1
         warnings.append("Some scores are not 0 or 1. Only 1 or more is a success: data.pass_mark.")
-    blank = rows.filter(pl.col("confidence").is_null())
-    if len(blank) == len(rows):
+    unanswered, is_blank = rows["unanswered"].fill_null(False), rows["confidence"].is_null()
+    if is_blank.all():
         rows.drop_in_place("confidence")
         settings |= {"metrics": ["accuracy"], "calibrators": ["none"]}
-    elif len(blank := blank.filter(~pl.col("abstained"))):
-        settings["data.invalid"] = "drop"
+    elif count := (unstated := is_blank & ~rows["abstained"] & ~unanswered).sum():
+        unanswered |= unstated
         warnings.append(
-            f"Runs will leave out {counted(len(blank), 'row')} of {len(rows):,} with no confidence."
+            f"{counted(int(count), 'row')} of {len(rows):,} had no confidence. Accuracy counts "
+            "them, and a gate on calibration takes them at their worst."
         )
+    rows.drop_in_place("unanswered")
+    if unanswered.any():
+        rows.insert_column(rows.get_column_index("abstained") + 1, unanswered.alias("unanswered"))
     if "unparsed" in rows.columns and (count := (rows["unparsed"].cast(pl.String) == "true").sum()):
         rest = " So there is nothing to measure." * (count == len(rows))
         warnings.append(f"Replies that could not be parsed: {count:,} of {len(rows):,}.{rest}")

@@ -94,19 +94,18 @@ def _read_run(log: Path, wanted: str | None, score: str | None) -> Run:
         log, score, delimiter if isinstance(delimiter, str) else " "
     )
     labels = _labels(questions)
-    kept = [
-        (question, label)
-        for question, label in zip(questions, labels, strict=True)
-        if label is not None
-    ]
-    if lost := len(questions) - len(kept):
-        notes.append(f"skipped {counted(lost, 'question')} whose target is none of its choices.")
+    pairs = list(zip(questions, labels, strict=True))
     rows = pl.DataFrame(
-        [(question.id, question.logits, label) for question, label in kept],
+        [(question.id, question.logits, label) for question, label in pairs],
         {"question": pl.String, "logits": pl.List(pl.Float64), "label": pl.Int64},
         orient="row",
     )
-    accuracy = sum(question.top == label for question, label in kept) / len(questions)
+    if lost := labels.count(None):
+        rows = rows.with_columns(unanswered=pl.col("label").is_null())
+        notes.append(
+            f"no choice is the target in {counted(lost, 'question')}, which count as unanswered."
+        )
+    accuracy = sum(question.top == label for question, label in pairs) / len(questions)
     published = value_at(results, "results", task, f"{score},{first_filter}")
     published = published if isinstance(published, int | float) else None
     model = _model_of(results) or log.resolve().parent.name.replace("__", "/")

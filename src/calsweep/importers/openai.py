@@ -1,9 +1,10 @@
 """Responses of OpenAI's API, or of a server in its form, joined to a file of labels."""
 
 import collections
+import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import pyarrow as pa
 from calsweep import storage
 from calsweep.config.compose import compose
 from calsweep.errors import InputError, counted, listing
-from calsweep.importers.answers import Answer, Options, Position, choices_in
+from calsweep.importers.answers import Answer, Options, Reply, choices_in
 from calsweep.importers.runs import Imported, find_logs, write_rows
 from calsweep.read.columns import encode, spelled
 from calsweep.read.files import FileSource
@@ -23,16 +24,16 @@ from calsweep.read.tokens import TOKEN_LISTS
 from calsweep.storage.table_file import GROUP_BYTES, Output
 
 _IDS = "custom_id", "id"
-_OURS = "model", "id", "label", "top_logprobs", "answer", "reply"
+_OURS = "model", "id", "label", "top_logprobs", "answer", "reply", "unanswered"
 _SETTINGS = {"data.top_logprobs": "top_logprobs", "data.by": ["model"], "data.id": ["id"]}
 _BLANK = re.compile(r"\s*")
 
 # Warnings, each followed by a count and a list of ids.
-_FAILED = "Not scored, as the request failed"
-_NO_LOGPROBS = "Not scored, as the reply has no logprobs (nor has a refusal, or an empty one)"
-_IN_THOUGHT = "Not scored, as the reply was cut off in its reasoning"
+_FAILED = "Counted as unanswered, as the request failed"
+_NO_LOGPROBS = "Counted as unanswered, as the reply has no logprobs, like a refusal or an empty one"
+_IN_THOUGHT = "Counted as unanswered, as the reply was cut off in its reasoning"
 _NO_LABEL = "Not scored, as the id has no label"
-_NO_RESPONSE = "Not scored, as the label has no response"
+_NO_RESPONSE = "Counted as unanswered, as the label has no response"
 _NO_OPTION = "Counted as wrong, as the reply is no label and names no single one"
 _AMONG_WORDS = "Read out of a longer reply, which the columns answer and reply show"
 _NO_OTHERS = "Scored by the sampled token alone, as top_logprobs lists no others"
@@ -40,10 +41,14 @@ _SAMPLED = "Scored by the likeliest token, which is not the one that was sampled
 _TWICE = "Answered more than once by one model, and scored each time within one unit"
 
 
+# The model, the id, the likeliest tokens, the answer and the whole reply.
+Row = tuple[str, str, list[tuple[str, float]], str, str]
+
+
 class Response(NamedTuple):
     ids: list[str]  # candidates for its id, the likeliest first
     model: str
-    replies: list[list[Position]] | None  # None if it failed
+    replies: list[Reply] | None  # None if it failed
 
 
 def import_openai(source: str, labels: str, out: Output) -> Imported:
@@ -53,9 +58,19 @@ def import_openai(source: str, labels: str, out: Output) -> Imported:
     files = [file for file in found if file.resolve() != of_labels]
     target = out.parquet_file([str(of_labels), *(str(file.resolve()) for file in files)])
     places = {name: place for place, name in enumerate(known["id"])}
-    options = Options(known["label"].unique().to_list())
+    options = Options(known["label"])
+    if respelled := {
+        one: options.spelling(one)
+        for one in known["label"].unique().sort()
+        if one != options.spelling(one)
+    }:
+        known = known.with_columns(pl.col("label").replace(respelled))
+        warnings.append(
+            f"Labels that differ only in letter case are one: {listing(respelled, 10)}."
+        )
     remarks: dict[str, dict[str, None]] = collections.defaultdict(dict)
     answers: list[tuple[str, str, Answer]] = []
+    replied: collections.Counter[tuple[str, str]] = collections.Counter()  # by model and id
     seen: dict[str, set[str]] = collections.defaultdict(set)  # by id: the models that responded
     for response in _responses(files, warnings):
         name = next((name for name in response.ids if name in places), response.ids[0])
@@ -63,8 +78,9 @@ def import_openai(source: str, labels: str, out: Output) -> Imported:
         if response.replies is None or name not in places:
             remarks[_FAILED if response.replies is None else _NO_LABEL][name] = None
             continue
-        for reply in response.replies:
-            if reply and (answer := options.find(reply)):
+        replied[response.model, name] += len(response.replies)
+        for reply, is_cut_off in response.replies:
+            if reply and (answer := options.find(reply, is_cut_off)):
                 answers.append((response.model, name, answer))
             else:
                 remarks[_IN_THOUGHT if reply else _NO_LOGPROBS][name] = None
@@ -73,8 +89,7 @@ def import_openai(source: str, labels: str, out: Output) -> Imported:
     rows = list(_scored(answers, options, remarks))
     scored = collections.Counter((model, name) for model, name, *_ in rows)
     remarks[_TWICE] = dict.fromkeys(name for (_, name), count in scored.items() if count > 1)
-    ids_scored = collections.Counter(model for model, _ in scored)
-    answering = sorted(ids_scored)
+    answering = sorted({model for model, _ in replied})
     if len(answering) == 1:  # a request that was sent again
         retried = {name for _, name in scored}
         remarks[_FAILED] = dict.fromkeys(name for name in remarks[_FAILED] if name not in retried)
@@ -91,23 +106,33 @@ def import_openai(source: str, labels: str, out: Output) -> Imported:
         hint = " Ask with logprobs=true and top_logprobs=20." * bool(remarks[_NO_LOGPROBS])
         raise InputError(f"There is nothing to import. {' '.join(warnings)}{hint}")
 
-    if min(ids_scored.values()) < len(places):
-        warnings.append(
-            "A run and its gate will see only the scored replies. If the others are refusals or "
-            "hard questions, accuracy will look too high."
-        )
-
-    models, names, lists, said, replies = zip(*rows, strict=True)
-    table = known[[places[name] for name in names]].to_arrow().add_column(0, "model", [models])
-    table = table.add_column(3, "top_logprobs", pa.array(lists, TOKEN_LISTS))
-    table = table.append_column("answer", [said]).append_column("reply", [replies])
+    due = itertools.product(answering, places)
+    unanswered = [pair for pair in due for _ in range(max(1, replied[pair]) - scored[pair])]
+    table = _table(known, places, rows, unanswered)
     written = write_rows(target, table, _SETTINGS)
     return Imported([*_accuracies(table), written], warnings)
 
 
+def _table(
+    known: pl.DataFrame,
+    places: Mapping[str, int],
+    scored: Sequence[Row],
+    unanswered: Sequence[tuple[str, str]],
+) -> pa.Table:
+    """A row for each reply, and one for each question that a model left without any."""
+    rows = [*scored, *((model, name, None, None, None) for model, name in unanswered)]
+    models, names, lists, said, replies = zip(*rows, strict=True)
+    table = known[[places[name] for name in names]].to_arrow().add_column(0, "model", [models])
+    table = table.add_column(3, "top_logprobs", pa.array(lists, TOKEN_LISTS))
+    table = table.append_column("answer", [said]).append_column("reply", [replies])
+    if unanswered:
+        table = table.append_column("unanswered", [[tokens is None for tokens in lists]])
+    return table
+
+
 def _scored(
     answers: list[tuple[str, str, Answer]], options: Options, remarks: Mapping[str, dict[str, None]]
-) -> Iterator[tuple[str, str, list[tuple[str, float]], str, str]]:
+) -> Iterator[Row]:
     for model, name, answer in answers:
         if not (tokens := options.merged(answer)):
             remarks[_NO_LOGPROBS][name] = None
@@ -125,8 +150,8 @@ def _scored(
 
 def _accuracies(table: pa.Table) -> Iterator[str]:
     is_right = pl.col("top_logprobs").list.first().struct.field("token") == pl.col("label")
-    by_model = pl.DataFrame(table.select(_OURS)).group_by("model", maintain_order=True)
-    for model, rows, accuracy in by_model.agg(pl.len(), is_right.mean()).rows():
+    by_model = pl.DataFrame(table.select(_OURS[:4])).group_by("model", maintain_order=True)
+    for model, rows, accuracy in by_model.agg(pl.len(), is_right.fill_null(False).mean()).rows():
         yield f"{model}: {counted(rows, 'row')}, accuracy {accuracy:.6g}."
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
@@ -11,13 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep import machine
-from calsweep.account import failed_job
 from calsweep.config import record
+from calsweep.config.schema import Config
 from calsweep.errors import InputError, JobError, OutOfMemoryError, without_secrets
 from calsweep.inputs import Inputs, Reuse, open_inputs
+from calsweep.job_row import failed_job
 from calsweep.jobs.plan import Job
 from calsweep.kernels.interface import DeviceError
+from calsweep.keys.find_id import with_found_id
 from calsweep.kinds import choose_kind
+from calsweep.messages import condensed
 from calsweep.monitor import Monitor, Progress
 from calsweep.pipeline import run_job
 from calsweep.results.folder import Folder
@@ -32,6 +35,7 @@ class Outcome(NamedTuple):
     warnings: list[str]
     error: Exception | None = None
     had_results: bool = False  # from an earlier run: they are replaced, or after a failure kept
+    notes: tuple[str, ...] = ()
 
     def portable(self) -> "Outcome":
         return self._replace(error=self.error and portable(self.error))
@@ -45,11 +49,21 @@ class Watcher(NamedTuple):
     note: Callable[[str], None] = lambda _message: None
 
 
+def warnings_of(outcomes: Iterable[Outcome], named: bool) -> list[str]:
+    """A run's warnings, with each kind said once."""
+    return condensed(
+        (text, outcome.job.titled(text) if named else text)
+        for outcome in outcomes
+        for text in outcome.warnings
+    )
+
+
 def inputs_of(job: Job, reuse: Reuse) -> Inputs:
     if job.refusal:
         raise InputError(job.refusal)
     source = reuse.open(job.path, job.config)
-    return open_inputs(source, job.captures, job.baseline, job.config, reuse)
+    inputs = open_inputs(source, job.captures, job.baseline, job.config, reuse)
+    return inputs._replace(absences=job.absences)
 
 
 def describe(error: Exception) -> str:
@@ -76,9 +90,10 @@ def compute(
 
     def work() -> JobTables | Outcome | None:
         inputs = inputs_of(job, reuse)
-        skipped = already_done(job, inputs, folder) if folder else None
+        config = with_found_id(job.config, inputs.evaluated)
+        skipped = already_done(job, inputs, folder, config) if folder else None
         if reuse.ranks.least(skipped is None, "whether to skip the job"):
-            return run_job(inputs, job.config, monitor, reuse)
+            return run_job(inputs, config, monitor, reuse)
         return skipped
 
     return reuse.ranks.together(work)
@@ -98,10 +113,13 @@ def attempt(job: Job, folder: Folder, progress: Progress | None, reuse: Reuse) -
         # Its frames would keep the job's rows and batches alive for the rest of the sweep.
         traceback.clear_frames(error.__traceback__)
         return failure(job, folder, error)
-    return Outcome(job, "done", _shown(job, tables), monitor.warnings, None, had_results)
+    return Outcome(
+        job, "done", _shown(job, tables), monitor.warnings, None, had_results, tuple(monitor.notes)
+    )
 
 
-def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
+def already_done(job: Job, inputs: Inputs, folder: Folder, config: Config) -> Outcome | None:
+    """`config` is the job's, with data.id settled."""
     is_queued = job.config.cluster.launcher == "slurm"
     if not (job.config.resume or is_queued) or not (tables := folder.read_job(job.id)):
         return None
@@ -112,7 +130,7 @@ def already_done(job: Job, inputs: Inputs, folder: Folder) -> Outcome | None:
         or json.loads(row["versions"]).get(machine.REVISION_KEY) != machine.REVISION
         or row["fingerprint"] != inputs.fingerprint
         or any(row.get(name) != value for name, value in job.identity.constants.items())
-        or not record.gives_the_same(row["config"], job.config, role)
+        or not record.gives_the_same(row["config"], config, role)
     ):
         # A task may have waited in the queue for hours, and must not undo what came after it.
         if not (is_queued and job.identity.planned < row["planned"] < datetime.now(UTC)):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from calsweep import limits, storage
+from calsweep.account import Absences
 from calsweep.compare.find import Sources
 from calsweep.config.compose import Variant
 from calsweep.config.schema import Config
@@ -32,6 +33,7 @@ class Job(NamedTuple):
     swept: dict[str, Any]
     baseline: paths.Match | None  # if it is a source
     refusal: str | None  # why it must fail, where that is known already
+    absences: Absences | None = None  # if the run has set its source beside others
 
     @property
     def id(self) -> str:

@@ -21,7 +21,7 @@ class Role(enum.IntEnum):
 
     EVALUATED = 0
     FIT = 1
-    UNSCORED = 2  # would be evaluated, but has no outcome; some studies allow that
+    UNSCORED = 2  # would be evaluated, but has no answer, or under some studies no label
     UNLABELLED = 3  # the same, in another split
     REJECTED = 4  # would be evaluated, but for a bad key
     REJECTED_ELSEWHERE = 5
@@ -38,6 +38,7 @@ class Keys:
     weight: Floats | None
     truth: Units | None = None  # the true class, where `label` only says right or wrong
     abstained: Mask | None = None
+    unanswered: Mask | None = None
     fold: npt.NDArray[np.int8] | None = None
     slices: tuple[Codes, ...] = ()  # its slice under each slicing but the first, which is `model`
     nll_among_others: Floats | None = None  # see InputKind
@@ -55,9 +56,19 @@ class Keys:
         return np.ones(len(self), np.bool_) if self.abstained is None else ~self.abstained
 
     @property
-    def is_blank_abstention(self) -> Mask:
-        """The abstentions that would be evaluated, but have nothing to score."""
-        return self.has_role(Role.UNSCORED) & ~self.answered
+    def has_answer(self) -> Mask:
+        """Whether it neither abstained nor went unanswered."""
+        return self.answered if self.unanswered is None else self.answered & ~self.unanswered
+
+    @property
+    def is_blank(self) -> Mask:
+        """The rows that abstained or went unanswered, and so count in accuracy without a score."""
+        return self.has_role(Role.UNSCORED) & ~self.has_answer
+
+    def successes_without_scores(self, has_classes: bool, credits_handoffs: bool) -> Mask:
+        """The blank rows whose outcome makes them right. Beside classes, a label is no outcome."""
+        is_credited = self.answered | credits_handoffs
+        return np.asarray(self.is_blank & (self.label == 1) & is_credited & (not has_classes))
 
     def has_role(self, *roles: Role) -> Mask:
         chosen: Mask = self.role == int(roles[0])

@@ -25,6 +25,7 @@ class BatchKeys:
     weight: Floats | None = None
     truth: Units | None = None
     abstained: Mask | None = None
+    unanswered: Mask | None = None
     fold: npt.NDArray[np.int8] | None = None  # None also if it is a hash of the unit
     slices: tuple[Codes, ...] = ()
     nll_among_others: Floats | None = None

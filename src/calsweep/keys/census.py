@@ -19,15 +19,14 @@ import polars as pl
 from calsweep import limits, machine
 from calsweep.config.schema import Config
 from calsweep.fold import added
-from calsweep.keys import Role, take
+from calsweep.keys import Role, Units, take
 from calsweep.keys.batch import BatchKeys
 from calsweep.keys.counts import Distinct, Grouped, Largest
 from calsweep.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.keys.reader import Columns, KeyReader, Told
 from calsweep.keys.restarts import Restarts
 from calsweep.keys.slices import crossed
-from calsweep.keys.splits import Method
-from calsweep.keys.units import RandomFolds, identify
+from calsweep.keys.units import RandomFolds, identify, with_models
 from calsweep.read.columns import Mask, equals, missing
 from calsweep.read.source import Partition, RawBatch
 from calsweep.seeds import Purpose, seed_for
@@ -52,6 +51,8 @@ class Census:
     rising: list[tuple[int, int] | None] = field(default_factory=list)
     truths: Grouped | None = None
     unknown_truths: int = 0
+    without_answer: int = 0  # rows that abstained or went unanswered, of those that are due
+    right_abstentions: int = 0  # with the outcome 1, which may be a hand-off's
     remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
     restarts: Restarts | None = None
 
@@ -72,7 +73,8 @@ class Census:
         return are_apart and len(spans) == len(self.rising)
 
 
-def take_census(reader: KeyReader, config: Config, method: Method, models: int) -> Census:
+def take_census(reader: KeyReader, config: Config, models: int) -> Census:
+    method = reader.sides.method
     is_evaluated, ids = reader.is_evaluated, config.data.id or []
     # Conversations that are stored turn by turn also start again.
     may_restart = len(ids) == 1 and config.data.label in reader.columns
@@ -132,7 +134,13 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
             units = keys.units
             rises = (units[1:] > units[:-1]).all()
             census.rising = [(int(units[0]), int(units[-1])) if rises else None]
-        census.remarks = reader.kind.count_remarks(columns, evaluated)
+        used = evaluated if is_evaluated else keys.has_role(Role.FIT)
+        census.remarks = reader.kind.count_remarks(columns, used)
+        is_due = evaluated | keys.has_role(Role.UNSCORED)
+        for flags in keys.abstained, keys.unanswered:
+            census.without_answer += 0 if flags is None else int(np.count_nonzero(flags & is_due))
+        if keys.abstained is not None and not reader.kind.has_classes:
+            census.right_abstentions = int(keys.labels[keys.abstained & is_due].sum())
         if may_restart:
             census.restarts = Restarts(keys, columns[ids[0]], columns[config.data.label], evaluated)
         if keys.truth is not None:
@@ -155,11 +163,11 @@ def take_census(reader: KeyReader, config: Config, method: Method, models: int) 
     return census
 
 
-def count_straddlers(reader: KeyReader, census: Census, config: Config) -> int:
-    """Count the units of data.id that are in more than one split or fold of a model."""
-    has_sides = reader.fold_column or (reader.split_column and config.fits_any())
+def find_straddlers(reader: KeyReader, census: Census, config: Config) -> Units:
+    """The units of data.id that are in several splits or folds of a model, as `with_models`."""
+    has_sides = reader.fold_column or reader.sides.fit
     if not (config.data.id and has_sides) or census.has_distinct_units:
-        return 0
+        return np.empty(0, np.int64)
     room = machine.budget_bytes(config.memory_gb) // 4
 
     def collect(parts: range) -> dict[int, Pairs] | None:
@@ -173,12 +181,13 @@ def count_straddlers(reader: KeyReader, census: Census, config: Config) -> int:
         partitions = [reader.read(partition, False) for partition in reader.partitions]
         return reader.fold_keys("the units' sides", partitions, of_batch, everywhere=False)
 
-    def of_part(_: int, rows: Paired) -> int:
-        firsts = rows.firsts()
-        return int(np.count_nonzero(np.bincount(firsts[rows.value != rows.value[firsts]])))
+    def of_part(_: int, rows: Paired) -> list[Units]:
+        differs = rows.value != rows.value[rows.firsts()]
+        return [np.unique(with_models(rows.unit, rows.code)[differs])]
 
     ranks = reader.source.ranks
-    return ranks.total(sum_over_units(collect, of_part, ranks).get(0) or 0, "the straddlers")
+    found = ranks.total(sum_over_units(collect, of_part, ranks).get(0) or [], "the straddlers")
+    return np.concatenate([np.empty(0, np.int64), *found])
 
 
 def _check_slices(what: str, models: int, count: int) -> None:

@@ -15,7 +15,7 @@ from calsweep.keys.batch import BatchKeys
 from calsweep.keys.counts import Distinct
 from calsweep.keys.cuts import SAMPLE_ROWS, Cuts
 from calsweep.keys.kept import KeptKeys
-from calsweep.keys.splits import Method, split_by_column
+from calsweep.keys.splits import Sides
 from calsweep.kinds import InputKind
 from calsweep.kinds.labels import RowFilter, as_numbers, read_flags
 from calsweep.kinds.multilabel import CLASS
@@ -47,16 +47,25 @@ class KeyReader:
         source: Source,
         kind: InputKind,
         config: Config,
-        method: Method,
+        sides: Sides,
         buffers: Buffers,
         evaluated: Groups | None = None,
+        held_out: Units | None = None,
     ) -> None:
-        """For a fit-only source, `evaluated` has the models of the evaluated source."""
+        """For a fit-only source, `evaluated` has the models of the evaluated source.
+
+        `held_out` has the pairs of a model and a unit, hashed, whose fit rows are ignored.
+        """
+        self.sides, self._held_out = sides, held_out
         self.source, self.kind, self._config = source, kind, config
         self.is_evaluated, data, split = evaluated is None, config.data, config.split
-        self.split_column = split.column if method == "column" else None
-        self.fold_column = split.fold_column if method == "folds" else None
-        self._abstained = roles.abstained_column(source, config)
+        self.split_column = sides.column
+        self.fold_column = split.fold_column if sides.method == "folds" else None
+        self.abstained = roles.abstained_column(source, config)
+        self.unanswered = source.optional(config, "unanswered")
+        self._id = data.id or []
+        if config.finds_id and not self.is_evaluated:
+            self._id = [name for name in self._id if name in source.names]
         self._required = config.study_columns if self.is_evaluated else {}
         wants_truth = self.is_evaluated and not kind.has_classes and config.wants_truth()
         self.truth_column = data.label if wants_truth and data.label in source.names else None
@@ -72,7 +81,7 @@ class KeyReader:
 
         self._ids, self._truths = (
             units.Identifier(source, self.partitions, names) if names else None
-            for names in (data.id, [self.truth_column] if self.truth_column else None)
+            for names in (self._id, [self.truth_column] if self.truth_column else None)
         )
         if kind.has_unclear_labels(source):
             labels = self.distinct(data.label, in_use=True)
@@ -90,15 +99,16 @@ class KeyReader:
         slicings = self._config.slices if self.is_evaluated else []
         named = [
             *self._required.items(),
-            ("data.abstained", self._abstained),
+            ("data.abstained", self.abstained),
+            ("data.unanswered", self.unanswered),
             *(("slices", column) for columns in slicings for column in columns),
             ("split.column", self.split_column),
             ("split.fold_column", self.fold_column),
             ("data.label", self.truth_column),
             *self.kind.label_columns.items(),
-            *(("data.confidence", name) for name in self.kind.answer_columns if self._abstained),
+            *(("data.confidence", name) for name in self.kind.answer_columns if self.abstained),
             ("data.weight", data.weight),
-            *(("data.id", column) for column in data.id or []),
+            *(("data.id", column) for column in self._id),
             *(("data.by", column) for column in data.by),
         ]
         for key, column in named:
@@ -129,7 +139,7 @@ class KeyReader:
         """A column's values: in all rows, or in those of the splits that are in use."""
 
         def summarise(batch: RawBatch) -> Distinct:
-            chosen = np.logical_or(*self._split(batch.keys, batch.rows)) if in_use else None
+            chosen = np.logical_or(*self._split(batch.keys, batch.rows)[:2]) if in_use else None
             return Distinct([batch.keys[column]], chosen)
 
         return self._fold_column(f"the values of {column}", column, summarise)
@@ -180,6 +190,13 @@ class KeyReader:
             seen[present] += part.counts
         return models, seen, before
 
+    def models_in(self, partition: Partition) -> Codes:
+        """The models that have rows in a partition, by their numbers in the evaluated source."""
+        present = (
+            self._rows_before[partition.start][0] if self._rows_before else np.zeros(1, np.int32)
+        )
+        return present if self._renumbered is None else self._renumbered[present].clip(0)
+
     def told_by_bounds(self, partition: Partition) -> Told | None:
         """What the source's bounds say of a partition, if labels and a split are all its keys."""
         others = [(key, column) for key, column in self._named if key != "split.column"]
@@ -199,8 +216,10 @@ class KeyReader:
             values = self.source.bounds(name, range(partition.start, partition.stop))
             if values is None or values[0] != values[1]:
                 return None
-        to_fit, to_evaluate = self._split({name: values}, 1)
-        return bool(to_fit[0]), bool(to_evaluate[0])
+        to_fit, to_evaluate, is_null = self._split({name: values}, 1)
+        return (
+            None if is_null is not None and is_null[0] else (bool(to_fit[0]), bool(to_evaluate[0]))
+        )
 
     def read(
         self, partition: Partition, with_predictions: bool, more_columns: Sequence[str] = ()
@@ -245,36 +264,48 @@ class KeyReader:
         columns = list(dict.fromkeys([*needed, *more_columns]))
         for batch in partition.read(columns, with_predictions):
             if sides:
-                split = np.full(batch.rows, sides[0]), np.full(batch.rows, sides[1])
+                to_fit, to_evaluate = (np.full(batch.rows, side) for side in sides)
+                yield batch, self._keys(batch, to_fit, to_evaluate, None, seen)
             else:
-                split = self._split(batch.keys, batch.rows)
-            yield batch, self._keys(batch, *split, seen)
+                yield batch, self._keys(batch, *self._split(batch.keys, batch.rows), seen)
 
-    def _keys(self, batch: RawBatch, to_fit: Mask, to_evaluate: Mask, seen: Units) -> BatchKeys:
+    def _keys(
+        self,
+        batch: RawBatch,
+        to_fit: Mask,
+        to_evaluate: Mask,
+        has_no_split: Mask | None,
+        seen: Units,
+    ) -> BatchKeys:
         columns, data = batch.keys, self._config.data
         rows = RowFilter(self.source, batch.numbers, data.invalid == "drop")
         lacks_label = roles.without_label(columns, self.kind, self._config)
         rows.kept = (
             to_fit | to_evaluate if lacks_label is None else to_fit | to_evaluate | lacks_label
         )
-        abstained, unlabelled = None, lacks_label
-        if self._abstained:
-            abstained = read_flags(columns[self._abstained], self._abstained, rows)
-            blank = abstained & roles.without_answer(columns, self.kind)
-            unlabelled = blank if unlabelled is None else unlabelled | blank
+        if has_no_split is not None and self.split_column:
+            is_due = has_no_split if lacks_label is None else has_no_split & ~lacks_label
+            rows.kept |= is_due
+            rows.reject(is_due, self.split_column, lambda _: "the split is null or empty.")
+            to_evaluate = to_evaluate | (is_due & self.is_evaluated)
+        abstained, unanswered = (
+            read_flags(columns[name], name, rows) if name else None
+            for name in (self.abstained, self.unanswered)
+        )
+        blank = self._blank(columns, abstained, unanswered)
+        unscored = _either(lacks_label, blank)
         for name in self._required.values():
+            if unanswered is not None:  # after an error, a log may not know even its turn
+                rows.set_aside(missing(columns[name]) & unanswered)
             rows.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
-        if (share := self.kind.read_shares(columns, rows) if data.fractional else None) is None:
-            labels = self._labels(columns, rows, unlabelled, abstained)
-        else:
-            labels = (share > 0.5).astype(np.int32)
+        labels, share = self._labels(columns, rows, unscored, blank)
         weights = (
             roles.read_weights(columns[data.weight], data.weight, rows) if data.weight else None
         )
-        for name in data.id or []:
+        for name in () if self._config.finds_id else self._id:
             rows.reject(missing(columns[name]), name, lambda _: "the id is null or NaN.")
         if name := self.fold_column or "":
-            is_due = missing(columns[name]) & (True if unlabelled is None else ~unlabelled)
+            is_due = missing(columns[name]) & (True if unscored is None else ~unscored)
             rows.reject(is_due, name, lambda _: "the fold is null or NaN.")
         rows.raise_first()
 
@@ -283,9 +314,11 @@ class KeyReader:
             models = self._renumbered.take(np.zeros(batch.rows, int) if models is None else models)
             rows.ignore(models < 0)
             models = models.clip(0)
+        if self._held_out is not None and unit is not None:
+            rows.ignore(to_fit & np.isin(units.with_models(unit, models), self._held_out))
         truth = self._truths(columns) if self._truths else None
-        role = roles.roles_of(rows, to_evaluate, unlabelled)
-        keys = batch.numbers, role, labels, models, unit, weights, truth, abstained
+        role = roles.roles_of(rows, to_evaluate, unscored)
+        keys = batch.numbers, role, labels, models, unit, weights, truth, abstained, unanswered
         return BatchKeys(*keys, nll_among_others=self.kind.nll_among_others(columns), share=share)
 
     def _models_and_units(self, batch: RawBatch, seen: Units) -> tuple[Codes | None, Units | None]:
@@ -293,7 +326,10 @@ class KeyReader:
         if self.models.size > 1:
             models = self.models.find([batch.keys[name] for name in by])
         if self._ids:
-            return models, self._ids(batch.keys)
+            unit = self._ids(batch.keys)
+            if self._config.finds_id and (is_alone := missing(batch.keys[self._id[0]])).any():
+                unit = np.where(is_alone, ~np.arange(batch.start, batch.start + batch.rows), unit)
+            return models, unit
         if models is not None or (by and source.earlier_rows):
             of_row = np.zeros(batch.rows, np.int32) if models is None else models
             unit = units.units_by_position(of_row, seen)
@@ -302,23 +338,46 @@ class KeyReader:
             unit = (numbers if unit is None else unit) // source.rows_an_example
         return models, unit
 
-    def _split(self, columns: Columns, rows: int) -> tuple[Mask, Mask]:
-        """The rows that are only fitted on, and those that are evaluated."""
+    def _split(self, columns: Columns, rows: int) -> tuple[Mask, Mask, Mask | None]:
+        """As `Sides.of`."""
         if not self.split_column:
-            return np.full(rows, not self.is_evaluated), np.full(rows, self.is_evaluated)
-        to_fit, to_evaluate = split_by_column(columns[self.split_column], self._config.split)
-        return to_fit if self._config.fits_any() else np.zeros_like(to_fit), to_evaluate
+            return np.full(rows, not self.is_evaluated), np.full(rows, self.is_evaluated), None
+        return self.sides.of(columns[self.split_column], self._config.split)
+
+    def _blank(
+        self, columns: Columns, abstained: Mask | None, unanswered: Mask | None
+    ) -> Mask | None:
+        """The rows with no answer to score. A hand-off's outcome is not that of its confidence."""
+        if abstained is None:
+            return unanswered
+        are_handoffs = self._config.credits_handoffs and self.kind.has_confidence
+        blank = abstained if are_handoffs else abstained & roles.without_answer(columns, self.kind)
+        return _either(blank, unanswered)
 
     def _labels(
-        self, columns: Columns, rows: RowFilter, unlabelled: Mask | None, abstained: Mask | None
-    ) -> Codes:
-        if unlabelled is None:
-            return self.kind.read_labels(columns, rows)
-        spared = unlabelled & rows.kept
+        self, columns: Columns, rows: RowFilter, unscored: Mask | None, blank: Mask | None
+    ) -> tuple[Codes, Floats | None]:
+        """Each row's label, and its share under data.fractional. An unscored row may lack one."""
+        if unscored is None or not unscored.any():
+            return self._read_labels(columns, rows)
+        spared = unscored & rows.kept
         rows.ignore(spared)
-        labels = np.where(unlabelled, np.int32(0), self.kind.read_labels(columns, rows))
-        rows.kept |= spared
+        labels, share = self._read_labels(columns, rows)
+        lenient = RowFilter(self.source, range(len(spared)), drops=True)
+        lenient.kept = spared.copy()
+        self._read_labels(columns, lenient)
+        rows.kept |= lenient.kept | lenient.rejected  # but not those with data.ignore_label
         if name := self._config.data.prediction:
-            is_blank = missing(columns[name]) & (True if abstained is None else ~abstained)
-            rows.reject(is_blank, name, lambda _: "the value is null or NaN.")
-        return labels
+            lacks_answer = missing(columns[name]) & (True if blank is None else ~blank)
+            rows.reject(lacks_answer, name, lambda _: "the value is null or NaN.")
+        return np.where(unscored & ~lenient.kept, np.int32(0), labels), share
+
+    def _read_labels(self, columns: Columns, rows: RowFilter) -> tuple[Codes, Floats | None]:
+        if not self._config.data.fractional:
+            return self.kind.read_labels(columns, rows), None
+        share = self.kind.read_shares(columns, rows)
+        return (share > 0.5).astype(np.int32), share
+
+
+def _either(first: Mask | None, second: Mask | None) -> Mask | None:
+    return second if first is None else first if second is None else first | second

@@ -20,7 +20,7 @@ _LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-100, 1e100
 
 def only_abstains(source: Source, kind: InputKind, config: Config) -> bool:
     """Whether every row is a blank abstention, which gives no confidence and no outcome."""
-    if not (name := abstained_column(source, config)):
+    if "abstention" not in config.studies or not (name := abstained_column(source, config)):
         return False
     for key, column in {**kind.label_columns, "data.abstained": name}.items():
         if column not in kind.columns:
@@ -37,7 +37,7 @@ def only_abstains(source: Source, kind: InputKind, config: Config) -> bool:
 
 
 def abstained_column(source: Source, config: Config) -> str | None:
-    return source.optional(config, "abstained") if "abstained" in config.optional_columns else None
+    return None if config.study_reads_abstained else source.optional(config, "abstained")
 
 
 def without_label(columns: Columns, kind: InputKind, config: Config) -> Mask | None:

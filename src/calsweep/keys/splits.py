@@ -1,77 +1,99 @@
 """Which rows calibrators are fitted on, and which are evaluated."""
 
-import re
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from calsweep.config.schema import Config, Split
 from calsweep.errors import InputError, listing
-from calsweep.monitor import Monitor
+from calsweep.keys.counts import Distinct
 from calsweep.read.columns import Mask, encode, texts
 from calsweep.read.source import Source
 
+# "whole" evaluates every row, and fits on none.
 Method = Literal["path", "column", "folds", "whole"]
 
-_FLOAT = re.compile(r"(0|[1-9]\d*)\.\d*[1-9]")  # as Python prints one that is not whole
+
+class Sides(NamedTuple):
+    """How a source's rows are used. With no column, all are evaluated, or all fitted on."""
+
+    method: Method
+    column: str | None = None
+    fit: tuple[str, ...] = ()  # the column's values in the rows that are only fitted on
+    evaluated: tuple[str, ...] = ()
+
+    def of(self, column: pa.Array, split: Split) -> tuple[Mask, Mask, Mask]:
+        """The rows to fit on, those to evaluate, and those that have no split."""
+        codes, values = encode(column)
+        sides = [_side_of(word, (split.fit, split.eval)) for word in texts(values).to_pylist()]
+        to_fit, to_evaluate, is_null = (
+            np.array([side in wanted for side in sides]).take(codes)
+            for wanted in (self.fit, self.evaluated, (None,))
+        )
+        return to_fit, to_evaluate, is_null
 
 
-def choose_method(source: Source, config: Config, monitor: Monitor) -> Method:
-    """The first split method that applies. "whole" evaluates every row and fits on none."""
+def _side_of(value: str | None, sides: Sequence[str]) -> str | None:
+    """The side that a value spells, whatever its spaces and letter case, or else the value."""
+    if value is None or value in sides:
+        return value
+    for side in sides:
+        if value.strip().casefold() == side.strip().casefold():
+            return side
+    return value.strip() or None
+
+
+def choose_sides(source: Source, config: Config) -> Sides:
+    """The first way that applies to the evaluated source. What the user has set comes first."""
     split, fits = config.split, config.fits_any()
     if split.column and "split.column" in config.changed and not split.fit_path:
         source.require(split.column, "split.column")
-    has_column = split.column in source.names
+    if split.column not in source.names:
+        for key in () if split.fit_path else sorted({"split.fit", "split.eval"} & config.changed):
+            raise InputError(
+                f"{source.name}: {key} is set, but there is no column {split.column!r}. The "
+                f"columns are {listing(source.names)}. Set split.column to one of them."
+            )
+        return Sides("path" if split.fit_path else "folds" if fits else "whole")
     if split.fit_path:
-        if has_column:
-            monitor.warn(
-                f"split.fit_path comes before the column {split.column!r}, so every row of both "
-                "sources is used. Set split.column=null if that is what you mean."
-            )
-        return "path"
-    if has_column:
-        if fits and {"split.fold_column", "split.folds"} & config.changed:
-            monitor.warn(
-                f"The column {split.column!r} comes before folds, so there is no cross-fitting. "
-                "Set split.column=null to cross-fit."
-            )
-        return "column"
-    for key in sorted({"split.fit", "split.eval"} & config.changed):
-        raise InputError(
-            f"{source.name}: {key} is set, but there is no column {split.column!r}. The columns "
-            f"are {listing(source.names)}. Set split.column to one of them."
-        )
-    return "folds" if fits else "whole"
+        is_whole = source.earlier_rows is None and len(values_of(source, split.column)) == 1
+        return Sides("path") if is_whole else Sides("path", split.column, (), (split.eval,))
+    if fits and {"split.fold_column", "split.folds"} & config.changed:
+        return Sides("folds", split.column, (), (split.fit, split.eval))
+    return Sides("column", split.column, (split.fit,) * fits, (split.eval,))
 
 
-def split_by_column(column: pa.Array, split: Split) -> tuple[Mask, Mask]:
-    """The rows that have the value split.fit, and those that have split.eval."""
-    codes, values = encode(column)
-    numbers = {word: code for code, word in enumerate(texts(values).to_pylist())}
-    fit, evaluated = (numbers.get(_as_stored(s, column.type), -1) for s in (split.fit, split.eval))
-    return codes == fit, codes == evaluated
+def sides_of_fit_source(source: Source, config: Config) -> Sides:
+    column = config.split.column
+    if column not in source.names or len(values_of(source, column)) == 1:
+        return Sides("path")
+    return Sides("path", column, (config.split.fit,))
 
 
-def require_sides(values: pa.Array, config: Config, source: str) -> None:
-    """Refuse a split whose fit or eval value is not among the column's distinct `values`."""
-    split, present = config.split, texts(values).to_pylist()
-    sides = {"split.fit": split.fit} if config.fits_any() else {}
-    for key, side in (sides | {"split.eval": split.eval}).items():
-        if _as_stored(side, values.type) not in present:
+def values_of(source: Source, column: str) -> list[str | None]:
+    source.require_plain(column, "split.column")
+    partitions = [partition.read([column], False) for partition in source.key_partitions()]
+    distinct = source.ranks.fold(
+        "the splits", partitions, lambda batch: Distinct([batch.keys[column]]), 1
+    )
+    return list(texts(distinct.groups.values[0]).to_pylist())
+
+
+def require_sides(source: Source, sides: Sides, config: Config) -> None:
+    """Refuse a split whose value for the fit rows, or for the evaluated ones, is in no row."""
+    split = config.split
+    assert sides.column
+    present = values_of(source, sides.column)
+    spelled = {_side_of(value, (split.fit, split.eval)) for value in present}
+    for key, wanted in ("split.fit", sides.fit), ("split.eval", sides.evaluated):
+        if wanted and spelled.isdisjoint(wanted):
             ways = [f"{key} to one of them"] * (len(present) > 1 or key == "split.eval")
             ways += ["calibrators=none to fit nothing"] * (key == "split.fit")
             raise InputError(
-                f"{source}, column {split.column!r}: no row has the value {side!r}. Its values "
-                f"are {listing(present)}. Set {', '.join(ways)}, or split.column=null to use "
-                "every row. Rows that the model was trained on would flatter it, and mislead a fit."
+                f"{source.name}, column {split.column!r}: no row has the value {wanted[-1]!r}. Its "
+                f"values are {listing(present)}. Set {', '.join(ways)}, or split.column=null to "
+                "use every row. Rows that the model was trained on would flatter it, and mislead a "
+                "fit."
             )
-
-
-def sides_as_floats(split: Split) -> dict[str, float]:
-    """The sides that may have been typed as floats, which the config has since made text."""
-    sides = {"split.fit": split.fit, "split.eval": split.eval}
-    return {key: float(side) for key, side in sides.items() if _FLOAT.fullmatch(side)}
-
-
-def _as_stored(side: str, kind: pa.DataType) -> str:
-    return side.lower() if pa.types.is_boolean(kind) else side

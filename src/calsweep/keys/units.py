@@ -57,6 +57,11 @@ def identify(column: pa.Array) -> Units:
     return cpu.hash_texts(np.frombuffer(data or b"", np.uint8).copy(), bounds.copy()).take(codes)
 
 
+def with_models(units: Units, models: Codes | None) -> Units:
+    """One number for each pair of a unit and a model."""
+    return units if models is None else cpu.hash_pairs(units, models.astype(np.int64))
+
+
 def units_by_position(models: Codes, seen: npt.NDArray[np.int64]) -> Units:
     """Each row's position within its model. `seen` counts each model's rows, and is updated."""
     order, bounds = order_by_code(models, len(seen))
@@ -80,6 +85,11 @@ class RandomFolds:
         self._seed, self._folds, self._is_filled = seed, shape[1], np.zeros(shape, np.bool_)
         self._is_filled[models, cpu.hash_into(units, seed, self._folds)] = True
         self._keep(models, units)
+
+    @classmethod
+    def by_hash_alone(cls, shape: tuple[int, int], seed: int) -> Self:
+        """Even if that leaves a fold empty."""
+        return cls(np.empty(0, np.int32), np.empty(0, np.int64), shape, seed)
 
     @property
     def is_hash(self) -> bool:

@@ -122,7 +122,9 @@ def _check_settings(kind: InputKind) -> None:
         "classes": data.classes,
         "target": data.target == "positive",
     }
-    applies = set(kind.settings) - ({"pass_mark"} if data.prediction else set())
+    applies = set(kind.settings)
+    if data.prediction and "prediction" in applies:
+        applies = applies - {"pass_mark"} | {"classes"}
     if not kind.is_vector and kind.role != "top_logprobs" and not data.classes:
         applies.add("fractional")
     for key in (key for key in is_set if is_set[key] and key not in applies):

@@ -3,10 +3,15 @@
 import fnmatch
 import os
 import re
+from collections.abc import Sequence
 
 from calsweep.errors import InputError, listing
 from calsweep.read.source import Source
 
+_WORDS_FOR_A_SCORE = {
+    *("p", "pr", "prob", "probs", "proba", "probability", "pred", "predicted", "prediction"),
+    *("score", "risk", "logit", "logits", "class", "of", "is"),
+}
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
@@ -48,6 +53,54 @@ def class_names(columns: list[str]) -> list[str] | None:
         return [number if "." in number else str(int(number)) for number in numbers]
     shared = re.sub(r"[^\W_]*$", "", os.path.commonprefix(columns))
     return [column.removeprefix(shared) for column in columns]
+
+
+def names_among(labels: Sequence[str], columns: list[str]) -> list[str] | None:
+    """Each column's class, where the names hold labels in words: Iris-setosa for p_Iris-setosa.
+
+    All names lose the same start and end. Letter case and punctuation may differ from the label's.
+    """
+    words = [label for label in labels if not _NUMBER.fullmatch(label.strip())]
+    by_key = {_key(word): word for word in words}
+    reversed_names = [column[::-1] for column in columns]
+    starts, ends = (
+        range(len(os.path.commonprefix(side)) + 1) for side in (columns, reversed_names)
+    )
+    cuts = ([name[start : len(name) - end] for name in columns] for start in starts for end in ends)
+
+    def merit(parts: list[str]) -> tuple[int, int]:
+        return len({*parts} & {*words}), len({*map(_key, parts)} & by_key.keys())
+
+    best = max(cuts, key=lambda parts: merit(parts)[::-1]) if words else []
+    if not merit(best)[1]:
+        return None
+    names = [part if part in words else by_key.get(_key(part), part) for part in best]
+    return names if len(set(names)) == len(names) else best
+
+
+def in_the_order_of(classes: list[str], columns: list[str], source: str) -> list[str]:
+    """The columns, paired by name with data.classes if they are named after those."""
+    plain, found = class_names(columns) or [], names_among(classes, columns) or []
+    for names in plain, found:
+        if sorted(names) == sorted(classes):
+            return [columns[names.index(name)] for name in classes]
+    for name, listed, column in zip(found, classes, columns, strict=False):
+        if name in classes and name != listed:
+            raise InputError(
+                f"{source}: data.classes has {listed!r} in the place of the column {column!r}. "
+                "Spell every class as its column does, or list them in the columns' order."
+            )
+    return columns
+
+
+def is_named_after(column: str, label: str) -> bool:
+    """Whether a binary score's column names this class, as .pred_churn and churn_prob do."""
+    ours, theirs = (set(re.findall(r"[^\W_]+", text.casefold())) for text in (column, label))
+    return bool(theirs) and theirs <= ours and ours - theirs <= _WORDS_FOR_A_SCORE
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", name.casefold())
 
 
 def follow_the_file(names: list[str], columns: list[str]) -> bool:

@@ -14,15 +14,15 @@ import pyarrow as pa
 
 from calsweep import kernels, limits
 from calsweep.config.schema import Data
-from calsweep.errors import FIX_OR_DROP, InputError
+from calsweep.errors import FIX_OR_DROP, InputError, listing
 from calsweep.kernels.interface import log_expit
 from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores, working_dtype
 from calsweep.kinds import class_columns, labels
 from calsweep.kinds.labels import RowFilter
-from calsweep.kinds.misread import Signs
+from calsweep.kinds.misread import FEWEST_ROWS, Misreading, Suspicion
 from calsweep.lazy import Tensor, torch
 from calsweep.read import types
-from calsweep.read.columns import Codes, Mask, equals, nulls, text_of
+from calsweep.read.columns import Codes, Mask, equals, nulls, spelled, text_of
 from calsweep.read.source import Source
 
 VECTOR = "a number or a flat list of numbers"
@@ -50,12 +50,16 @@ class InputKind(ABC):
         limits.HIGHEST_TEMPERATURE,
     )
 
+    suspicions: tuple[Suspicion, ...] = ()  # other kinds that its rows may really be
+
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
         self._source, self.source_name, self.data = source, source.name, data
         self.class_names = class_columns.class_names(columns) if columns else None
         listed = [text_of(label) for label in data.classes or []]
-        if self.class_names and sorted(listed) == sorted(self.class_names):
-            columns = [columns[self.class_names.index(name)] for name in listed]
+        if listed and len(columns) > 1:
+            columns = class_columns.in_the_order_of(listed, columns, source.name)
+        elif len(listed) == 2 and columns and class_columns.is_named_after(columns[0], listed[0]):
+            listed = listed if self.is_vector or not self.has_classes else listed[::-1]
         self.columns, self.class_names = columns, listed or self.class_names
         is_list = self.is_vector and len(columns) == 1
         # None where rows may differ in length.
@@ -130,19 +134,30 @@ class InputKind(ABC):
     def settle_labels(self, values: pa.Array, counts: npt.NDArray[np.int64]) -> None:
         """Decide from the distinct labels and their counts whether they are names or numbers."""
         counts = counts * ~(nulls(values) | self._is_ignored(values))
-        if self.class_names:
-            where = f"{self.source_name}, column {self.data.label!r}"
-            self._by_name = labels.are_named(values.filter(counts > 0), self.class_names, where)
+        if len(self.columns) > 1:
+            present, where = (
+                values.filter(counts > 0),
+                f"{self.source_name}, column {self.data.label!r}",
+            )
+            words = [] if types.is_numeric(values.type) else spelled(present).to_pylist()
+            self.class_names = class_columns.names_among(words, self.columns) or self.class_names
+            if self.class_names:
+                self._by_name = labels.are_named(present, self.class_names, where)
+            self._refuse_an_arbitrary_order()
         if not types.is_numeric(values.type):
             is_word = np.isnan(labels.as_numbers(values, not self.is_vector, one_hot=True))
             self._mostly_words = 2 * counts[is_word].sum() > counts.sum()
 
-    @property
-    def has_arbitrary_order(self) -> bool:
-        """Whether labels index the fields of an object, whose order is arbitrary."""
+    def _refuse_an_arbitrary_order(self) -> None:
+        """Labels cannot index the fields of an object, unless those are in their natural order."""
         named, names = getattr(self.data, str(self.role), None), self.class_names or []
-        is_of_fields = isinstance(named, list) and len(named) == 1 and "." in named[0]
-        return is_of_fields and not self._by_name and names != sorted(names)
+        is_of_fields = isinstance(named, list) and len(named) == 1 and "." in named[0].lstrip(".")
+        if is_of_fields and not self._by_name and names != sorted(names):
+            raise InputError(
+                f"{self.source_name}: the labels are numbers, and nothing says which of "
+                f"{listing(self.columns, 5)} is class 0. List the fields in the labels' order, as "
+                f"in 'data.{self.role}=[{','.join(sorted(self.columns)[:12])}]'."
+            )
 
     def are_class_numbers(self, bounds: pa.Array) -> bool:
         """Whether labels from the first of these values to the second all count as they stand."""
@@ -194,9 +209,13 @@ class InputKind(ABC):
         """Convert the stored prediction columns to what `to_blocks` takes."""
         return stored
 
-    def misreading(self, signs: Signs, classes: int) -> str | None:
-        """A warning if a source's values look like another kind."""
-        return None
+    def misreading(self, rows: Tensor) -> Misreading | None:
+        """What some stored rows of one model look like, if that is another kind."""
+        values = rows.double().numpy()
+        values = values[np.isfinite(values.reshape(len(values), -1)).any(axis=1)]
+        if len(values) < FEWEST_ROWS:
+            return None
+        return next(filter(None, (suspicion(values) for suspicion in self.suspicions)), None)
 
     def classes_in(self, values: Tensor) -> int:
         return values.shape[1] if values.ndim == 2 else 2

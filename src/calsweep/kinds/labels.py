@@ -17,7 +17,7 @@ from calsweep.read.columns import (
     encode,
     floats,
     integers,
-    nulls,
+    missing,
     spelled,
     texts,
 )
@@ -42,6 +42,11 @@ class RowFilter:
     def ignore(self, rows: Mask) -> None:
         if rows.any():
             self.kept &= ~rows
+
+    def set_aside(self, rows: Mask) -> None:
+        """Count rows as invalid, whatever data.invalid says."""
+        self.rejected |= rows & self.kept
+        self.ignore(rows)
 
     def reject(
         self, rows: Mask, column: str, complaint: Callable[[int], str], may_drop: bool = True
@@ -99,10 +104,10 @@ def _hot_place(cell: list[float]) -> float:
 
 
 def read_flags(column: pa.Array, name: str, rows: RowFilter) -> Mask:
+    """A flag is often written only where it holds, so null is false."""
     numbers = as_numbers(column)
-    rows.reject(nulls(column), name, lambda _: "the value is null.")
     rows.reject(
-        (numbers != 0) & (numbers != 1),
+        (numbers != 0) & (numbers != 1) & ~missing(column),
         name,
         lambda row: f"{column[row].as_py()!r} is not true, false, 0 or 1.",
     )
@@ -195,3 +200,14 @@ def are_named(present: pa.Array, classes: list[str], where: str) -> bool:
 
 def _are_truths(classes: list[str]) -> bool:
     return {name.lower() for name in classes} == set(_TRUTHS)
+
+
+def folded(words: pa.Array) -> pa.Array:
+    """In lower case, and without spaces around them, as they are or as a tokenizer marks them."""
+    return pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_ltrim(words, "Ġ▁")))
+
+
+def mind_their_spelling(labels: pa.Array) -> bool:
+    """Whether spaces or letter case matter in these distinct labels, as among a text's tokens."""
+    are_spaced = pc.not_equal(pc.utf8_lower(labels), folded(labels))
+    return bool(pc.any(are_spaced).as_py()) or len(pc.unique(folded(labels))) < len(labels)

@@ -3,7 +3,14 @@
 import math
 
 from calsweep.errors import FIX_OR_DROP
-from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores, working_dtype
+from calsweep.kernels.rows import (
+    Derivatives,
+    Predictions,
+    RowKeys,
+    Scores,
+    is_unlisted,
+    working_dtype,
+)
 from calsweep.kinds import misread
 from calsweep.kinds.kind import VECTOR, InputKind
 from calsweep.lazy import Tensor, torch
@@ -15,17 +22,15 @@ class Logits(InputKind):
     settings = *InputKind.settings, "absent"
     demand = VECTOR
     is_vector = stores_logits = True
+    suspicions: tuple[misread.Suspicion, ...] = misread.of_probabilities, misread.of_the_likeliest
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         masks = self.data.absent == "mask"
         return values.masked_fill(~(values > NOT_LISTED), -math.inf) if masks else values
 
-    def misreading(self, signs: misread.Signs, classes: int) -> str | None:
-        return misread.as_logits(signs) or misread.as_every_class(signs, classes)
-
     def logits(self, prepared: Tensor) -> Tensor:
         if self.data.clip is None:
-            return prepared
+            return prepared.masked_fill(is_unlisted(prepared, prepared.amax(1, True)), -math.inf)
         logs = prepared.to(working_dtype(prepared.dtype)).log_softmax(1)
         return torch.where(logs.isneginf(), logs, logs.clamp(min=self._least_log))
 
@@ -60,9 +65,7 @@ class Logits(InputKind):
 class BinaryLogit(Logits):
     name = "binary_logits"
     settings, is_vector = InputKind.settings, False
-
-    def misreading(self, signs: misread.Signs, classes: int) -> str | None:
-        return misread.as_log_odds(signs)
+    suspicions = misread.of_a_logprob, misread.of_a_probability
 
     def predictions(self, values: Tensor, lengths: Tensor | None = None) -> Predictions:
         return self._as_logits(values)

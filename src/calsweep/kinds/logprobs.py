@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.config.schema import Data
-from calsweep.errors import FIX_OR_DROP, counted, listing
+from calsweep.errors import FIX_OR_DROP, InputError, counted, listing
 from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores
 from calsweep.kinds.confidence import Confidence
 from calsweep.kinds.kind import exact_edges
-from calsweep.kinds.labels import RowFilter
+from calsweep.kinds.labels import RowFilter, folded
 from calsweep.kinds.logits import Logits
-from calsweep.kinds.misread import Signs
+from calsweep.kinds.misread import FEWEST_ROWS
 from calsweep.lazy import Tensor, torch
 from calsweep.read.columns import Codes, Mask, as_mask, encode, floats, texts
 from calsweep.read.source import Source
@@ -41,8 +41,7 @@ class Logprob(Confidence):
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         logs = values.double()
-        unlisted = -math.inf if self.data.absent == "mask" else math.nan
-        logs = logs.masked_fill((logs <= NOT_LISTED) & logs.isfinite(), unlisted)
+        logs = logs.masked_fill(logs <= NOT_LISTED, -math.inf)
         logs = logs.clamp(max=0).masked_fill_(logs > _SLACK, math.nan)
         return torch.stack([logs.expm1().abs_().log_(), logs], 1)
 
@@ -77,12 +76,7 @@ class Logprob(Confidence):
         return exact_edges(bins).log().to(self.dtype).double().exp()
 
     def _complaint(self, row: Tensor) -> str:
-        if (value := float(row)) < 0:
-            return (
-                f"{value:.6g} is an API's mark for a token that it did not list. Set "
-                "data.absent=mask to give such answers the confidence 0."
-            )
-        return f"{value:.6g} is above 0, so it is no log-probability. {FIX_OR_DROP}"
+        return f"{float(row):.6g} is above 0, so it is no log-probability. {FIX_OR_DROP}"
 
 
 class _Listed:
@@ -124,10 +118,6 @@ class _Listed:
         return self._largest(as_mask(pc.equal(self.token, tokens.take(self.row))))
 
 
-def folded(tokens: pa.Array) -> pa.Array:
-    return pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_ltrim(tokens, "Ġ▁")))
-
-
 def _as_tokens(labels: pa.Array) -> pa.Array:
     codes, values = encode(labels)
     return texts(values).take(codes)
@@ -157,45 +147,43 @@ class TopLogprobs(Logprob):
     def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
         label, name = self.label_columns.values()
         self._filter_labels(columns[label], label, rows)
-        token, logprob = (listed := _Listed(columns[name])).top()
+        listed, labels = self._listed_and_labels(columns)
+        token, logprob = listed.top()
         rows.reject(listed.has_too_much, name, lambda _: _TOO_MUCH, may_drop=False)
         rows.reject(np.isnan(logprob), name, lambda _: "no token is listed.")
-        return as_mask(pc.equal(token, _as_tokens(columns[label]))).astype(np.int32)
+        return as_mask(pc.equal(token, labels)).astype(np.int32)
 
     def nll_among_others(self, columns: Mapping[str, pa.Array]) -> Floats:
-        listed, labels = _Listed(columns[self.columns[0]]), _as_tokens(columns[self.data.label])
+        listed, labels = self._listed_and_labels(columns)
         token, logprob = listed.top()
         with np.errstate(divide="ignore"):
             share = listed.logprob_of(labels) - np.log(-np.expm1(logprob))
         return np.where(as_mask(pc.equal(token, labels)), 0, -share)
 
+    def _listed_and_labels(self, columns: Mapping[str, pa.Array]) -> tuple[_Listed, pa.Array]:
+        """Both spelled as they are compared."""
+        listed = _Listed(columns[self.columns[0]])
+        listed.token = self._compared(listed.token)
+        return listed, self._compared(_as_tokens(columns[self.data.label]))
+
+    def has_unclear_labels(self, source: Source) -> bool:
+        return True
+
     def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
-        listed, labels = _Listed(columns[self.columns[0]]), _as_tokens(columns[self.data.label])
-        token = listed.top()[0]
-        is_near = pc.and_(pc.equal(folded(token), folded(labels)), pc.not_equal(token, labels))
-        rows = {
-            "unlisted": np.isnan(listed.logprob_of(labels)),
-            "near": as_mask(is_near),
-            "all": chosen,
-        }
-        return {name: int(np.count_nonzero(holds & chosen)) for name, holds in rows.items()}
+        listed, labels = self._listed_and_labels(columns)
+        is_unlisted = np.isnan(listed.logprob_of(labels))
+        return {"unlisted": int((is_unlisted & chosen).sum()), "all": int(chosen.sum())}
 
     def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
-        if counts["unlisted"] == counts["all"] and not counts["near"]:
-            yield (
-                "No label is among its row's tokens, so every row counts as wrong. Spell labels as "
-                "the tokens are: A and not 0, and only a word's first token."
+        if counts["unlisted"] == counts["all"] >= FEWEST_ROWS:
+            raise InputError(
+                f"{self.source_name}: no label is among its row's tokens. Spell labels as the "
+                "tokens are: A and not 0, and only a word's first token."
             )
-        elif counts["unlisted"] and wants_nll:
+        if counts["unlisted"] and wants_nll:
             yield (
                 f"In {counted(counts['unlisted'], 'row')} the label is not among the listed "
                 "tokens, so NLL is null wherever one of them counts. No other metric needs it."
-            )
-        if counts["near"]:
-            yield (
-                f"In {counted(counts['near'], 'row')} the top token differs from the label only in "
-                "spaces or letter case, and counts as wrong. If they mean the same, list every "
-                "option in data.classes, which merges them and renormalises over the options."
             )
 
     def explain(self, row: Tensor) -> str:
@@ -206,7 +194,7 @@ class Options(Logits):
     """The listed tokens that spell data.classes, as a vector. The others are masked."""
 
     name, role = "options", "top_logprobs"
-    demand, needs_classes = TopLogprobs.demand, True
+    demand, needs_classes, suspicions = TopLogprobs.demand, True, ()
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
         super().__init__(source, columns, data)
@@ -228,13 +216,19 @@ class Options(Logits):
         chances = np.exp(self._logits(columns[self.columns[0]])[chosen])
         counts = {f"={name}": c for name, c in zip(self.class_names or [], chances.T, strict=True)}
         counts |= {"little": chances.sum(axis=1) < 0.5, "sole": (chances > 0).sum(axis=1) == 1}
+        said = self.read_labels(columns, RowFilter(self._source, range(len(chosen)), drops=True))
+        counts |= {
+            f"label {name}": said[chosen] == at for at, name in enumerate(self.class_names or [])
+        }
         return {name: int(np.count_nonzero(rows)) for name, rows in counts.items()}
 
     def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
-        if never := [name for name in self.class_names or [] if not counts[f"={name}"]]:
-            yield (
-                f"No row lists {listing(never)} among its tokens. An option must be one token, "
-                "or the others take its probability."
+        labels = [name for name in self.class_names or [] if counts[f"label {name}"]]
+        if never := [name for name in labels if not counts[f"={name}"]]:
+            raise InputError(
+                f"{self.source_name}: no row lists {listing(never)} among its tokens, so the other "
+                "options would take its probability. Spell each class, in data.classes and in the "
+                "labels, as its first token. Or leave data.classes out."
             )
         if counts["little"] or counts["sole"]:
             yield (
@@ -255,13 +249,10 @@ class Options(Logits):
         logits[listed.has_too_much] = np.inf
         return logits
 
-    def misreading(self, signs: Signs, classes: int) -> None:
-        return None
-
     def explain(self, row: Tensor) -> str:
         if row.isposinf().any():
             return _TOO_MUCH
         return (
             "none of data.classes is among its tokens. Without data.classes such a row counts as "
-            "wrong; data.invalid=drop leaves it out, which flatters the model."
+            "wrong. With it, mark the row as true in a column `unanswered`."
         )

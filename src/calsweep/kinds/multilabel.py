@@ -26,13 +26,6 @@ def by_class(source: Source, config: Config) -> Source:
     return ByClass(source, config) if config.data.multilabel else source
 
 
-def _in_order(columns: list[str], classes: list[str]) -> list[str]:
-    """Columns that are named after these classes, in their order."""
-    names = class_columns.class_names(columns) or []
-    is_named = names and sorted(names) == sorted(classes)
-    return [columns[names.index(name)] for name in classes] if is_named else columns
-
-
 class ByClass(Source):
     """Row r of the stored source becomes the rows r·K to r·K + K − 1."""
 
@@ -54,7 +47,10 @@ class ByClass(Source):
         self.resident, self.contents = stored.resident, stored.contents
         labels = class_columns.expand([self._label], stored, "data.label")
         listed = list(map(text_of, config.data.classes or []))
-        self.scores, self._labels = (_in_order(side, listed) for side in (self.scores, labels))
+        self.scores, self._labels = (
+            class_columns.in_the_order_of(listed, side, self.name) if listed and side[1:] else side
+            for side in (self.scores, labels)
+        )
         self.earlier_rows, self.prediction = stored.earlier_rows, (role, self.scores[0])
         self._types = {self.scores[0]: self._item_type(self.scores, f"data.{role}")}
         self.rows_an_example = classes = self._count_classes()

@@ -2,11 +2,13 @@
 
 import math
 
+from calsweep.config.schema import Data
 from calsweep.errors import FIX_OR_DROP
 from calsweep.kernels.rows import MOST_ROUNDING, RANGE_SLACK, Predictions, sum_slack, working_dtype
 from calsweep.kinds import misread
 from calsweep.kinds.kind import VECTOR, InputKind, exact_edges
 from calsweep.lazy import Tensor, torch
+from calsweep.read.source import Source
 
 _FAR_ABOVE_ONE = 1.5  # a value beyond this is rather on another scale
 
@@ -19,8 +21,9 @@ class Probabilities(InputKind):
     demand = VECTOR
     is_vector = True
 
-    def misreading(self, signs: misread.Signs, classes: int) -> str | None:
-        return misread.as_every_class(signs, classes) if self.data.normalize else None
+    def __init__(self, source: Source, columns: list[str], data: Data) -> None:
+        super().__init__(source, columns, data)
+        self.suspicions = (misread.of_the_likeliest,) if data.normalize else ()
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         if lengths is not None:

@@ -5,10 +5,9 @@ import math
 from calsweep.config.schema import Data
 from calsweep.errors import FIX_OR_DROP, InputError
 from calsweep.kernels.interface import SKETCH_BETAS
-from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores, Sign
+from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores
 from calsweep.kinds.kind import InputKind
 from calsweep.kinds.logits import Logits
-from calsweep.kinds.misread import Signs
 from calsweep.lazy import Tensor, interpolate, torch
 from calsweep.read.source import Source
 
@@ -16,6 +15,8 @@ KEEP_THE_LOGITS = "sketch=False keeps the logits."
 
 
 class Reduced(Logits):
+    suspicions = ()
+
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
         super().__init__(source, columns, data)
         assert source.reduction
@@ -28,9 +29,6 @@ class Reduced(Logits):
     @property
     def is_fused(self) -> bool:
         return False
-
-    def misreading(self, signs: Signs, classes: int) -> None:
-        return None
 
     def _is_no_class(self, labels: Tensor) -> Tensor:
         assert self.classes
@@ -115,8 +113,7 @@ class ScoredLogits(Reduced):
         by_beta = stored[:, 1 : self.width(count)].reshape(len(stored), count, self._TERMS)
         confidence, nll, brier = by_beta[..., :3].permute(2, 1, 0).contiguous()
         correct, invalid = stored[:, 0] == 1, stored[:, 0].isnan() | self._is_no_class(keys.labels)
-        signs = stored.new_zeros(len(Sign), dtype=torch.int64)
-        return Scores(confidence, correct, correct, nll, brier, invalid, signs)
+        return Scores(confidence, correct, correct, nll, brier, invalid)
 
     def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
         return prepared[:, self.width(which + 1) - 1]

@@ -48,3 +48,17 @@ METRICS: dict[str, Metric[Any]] = {
     "spiegelhalter_p": risk.SPIEGELHALTER_P,
     "macro_ece": macro.MACRO_ECE,
 }
+
+# These hold the confidence against the outcome. Among rows that are picked by their outcome, even a
+# calibrated model does badly on them.
+OF_CALIBRATION = {
+    *("gap", "ece", "rmsce", "mce", "debiased_rmsce", "classwise_ece", "sweep_ece", "smooth_ece"),
+    *(
+        "ks",
+        "miscalibration",
+        "cox_slope",
+        "cox_intercept",
+        "calibration_in_the_large",
+        "macro_ece",
+    ),
+}

@@ -4,6 +4,8 @@ With N the total weight and S_b a bin's weighted sum of c − y, δ_b = S_b/N. T
 their last axis, and an empty bin adds nothing to any figure.
 """
 
+import math
+
 import numpy as np
 
 from calsweep.keys import Floats
@@ -58,6 +60,7 @@ def _noise_floor(bins: Bins, per: Floats, only_thin: bool) -> Floats:
 
 
 def _ece_draws(bins: Bins, value: Floats) -> Draws:
+    """The upper draws hold each bin's sign fixed. The lower ones take off what noise has added."""
     sample, delta = bins.sample, deltas(bins.observed)
     starred, weight = bins.residual_replicates
     starred /= weight[..., None]
@@ -66,7 +69,12 @@ def _ece_draws(bins: Bins, value: Floats) -> Draws:
     if not sample.is_plain:
         errors *= stretch(sample)
     errors += _noise_floor(bins, sample.weight[..., None], only_thin=True)
-    return Draws(plain, value - excess_of_sum(delta, errors), high)
+    low = value - excess_of_sum(delta, errors)
+    if not sample.is_plain:  # the stretch allows for a usual unit, and this for a heavy one
+        beyond = np.maximum(0, sample.guard.weight - sample.unit_weight)
+        phantom = np.multiply.outer(beyond, sample.bootstrap.phantom).T
+        low = (low * sample.weight - phantom) / (sample.weight + phantom)
+    return Draws(plain, low, high)
 
 
 def _rmsce_draws(bins: Bins, _: Floats) -> Draws:
@@ -94,6 +102,24 @@ def debiased_rmsce(totals: BinTotals, rows: Floats) -> Floats:
     return np.where(has_pair.any(axis=-1), np.sqrt(np.maximum(0, mean)), np.nan)
 
 
+def _debiased_by_unit(bins: Bins) -> Floats:
+    """From products of different buckets' residuals, as the rows of a unit share their noise."""
+    cells, totals = bins.by_bucket(np.arange(len(bins.numbers))), bins.observed
+    pairs = totals.weight**2 - np.square(cells.weight).sum(axis=0)
+    has_pair = pairs > 1e-9 * totals.weight**2
+    products = totals.residual**2 - np.square(cells.residual).sum(axis=0)
+    squares = products / np.where(has_pair, pairs, np.inf)
+    mean = (totals.weight * squares).sum(axis=-1) / totals.weight.sum(axis=-1)
+    return np.where(has_pair.any(axis=-1), np.sqrt(np.maximum(0, mean)), np.nan)
+
+
+def _debiased(bins: Bins) -> Floats:
+    by_row = debiased_rmsce(bins.observed, bins.effective_counts)
+    has_groups = bins.sample.units < bins.sample.rows
+    is_grouped = bins.sample.bootstrap.clustered and np.any(has_groups)
+    return np.where(has_groups, _debiased_by_unit(bins), by_row) if is_grouped else by_row
+
+
 def _debiased_draws(bins: Bins, value: Floats) -> Draws:
     """It estimates what RMSCE does, so it has that interval."""
     plain = debiased_rmsce(bins.replicates, bins.effective_counts)
@@ -115,11 +141,17 @@ def _mce_draws(bins: Bins, _: Floats) -> Draws:
 
 
 ECE = Metric(Bins, lambda bins: ece(bins.observed), _ece_draws, "lower")
-RMSCE = Metric(Bins, lambda bins: rmsce(bins.observed), _rmsce_draws, "lower")
-MCE = Metric(Bins, lambda bins: mce(bins.observed), _mce_draws, "lower")
+RMSCE = Metric(
+    Bins, lambda bins: rmsce(bins.observed), _rmsce_draws, "lower", exposure=lambda _: math.sqrt
+)
+# One missing row could fill a bin of its own.
+MCE = Metric(
+    Bins, lambda bins: mce(bins.observed), _mce_draws, "lower", exposure=lambda _: math.ceil
+)
 DEBIASED_RMSCE = Metric(
     Bins,
-    lambda bins: debiased_rmsce(bins.observed, bins.effective_counts),
+    _debiased,
     _debiased_draws,
     "lower",
+    exposure=lambda _: math.sqrt,
 )

@@ -20,19 +20,15 @@ MOSTLY_PHANTOM = (
 _MEANS = {MetricKey(name) for name in ("accuracy", "gap", "nll", "brier")}
 _FEWEST_IN_TAIL = 5  # replicates beyond each end of an interval
 _ROWS_A_UNIT = 1.5  # below which a phantom of one row is hardly lighter
-_MANY_UNITS, _UNEVEN = 100, 4  # effective sample size; units over that size
-_FAR_OUT, _LARGE_SHARE = 20, 0.05  # the worst row's NLL, over the mean and over the total
 
 
 class Cautions:
     """Thread-safe: its warnings do not depend on the order in which slices come."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._bootstrap = plan, plan.bootstrap
+        self._bootstrap = plan.bootstrap
         self._may_guard_rows = self._bootstrap.clustered and not self._bootstrap.guards_rows
         self._is_mostly_phantom = False
-        self._uneven: list[tuple[float, int, int]] = []
-        self._resting: list[tuple[float, int]] = []
 
     def see(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
         if not self._bootstrap.resamples:
@@ -40,17 +36,6 @@ class Cautions:
         sample = part.sample
         for key in values.keys() & _MEANS:
             self._see_width(sample, values[key])
-        if not part.slice.is_whole:
-            return
-        sizes = sample.effective_units, sample.units, part.models
-        for effective, units, model in zip(*map(np.atleast_1d, sizes), strict=True):
-            if effective < min(_MANY_UNITS, units / _UNEVEN):
-                self._uneven.append((effective, int(units), int(model)))
-        if nll := values.get(MetricKey("nll")):
-            figures = part.worst_nll(calibrator), nll.value, sample.rows, part.models
-            for worst, mean, rows, model in zip(*map(np.atleast_1d, figures), strict=True):
-                if worst > mean * max(_FAR_OUT, _LARGE_SHARE * rows) > 0:
-                    self._resting.append((worst / mean, int(model)))
 
     def see_difference(self, sample: Sample, ours: MetricValues, theirs: MetricValues) -> None:
         for key in ours.keys() & theirs.keys() & _MEANS:
@@ -66,7 +51,7 @@ class Cautions:
                 self._is_mostly_phantom = True
 
     def warnings(self) -> Iterator[str]:
-        bootstrap, models = self._bootstrap, self._plan.models
+        bootstrap = self._bootstrap
         if 0 < bootstrap.resamples * bootstrap.tail < _FEWEST_IN_TAIL - 1e-9:
             yield (
                 f"{bootstrap.resamples:,} resamples are too few to place the ends of intervals at "
@@ -74,16 +59,3 @@ class Cautions:
             )
         if self._is_mostly_phantom:
             yield MOSTLY_PHANTOM
-        if self._uneven:
-            effective, units, model = min(self._uneven)
-            yield (
-                f"A few units have much of the weight: the {units:,} units{models.describe(model)} "
-                f"count as {effective:.0f} equal ones. If the heaviest differ from the rest, "
-                "intervals cover less often than they say."
-            )
-        if self._resting:
-            times, model = max(self._resting)
-            yield (
-                f"The NLL{models.describe(model)} rests on a few rows: the worst has {times:,.0f} "
-                "times the mean. Its interval may end too low. That of brier does not."
-            )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from calsweep.metrics import METRICS
+from calsweep.metrics.attempts import ACCURACY_OF_ATTEMPTS
 from calsweep.metrics.estimate import Metric, MetricKey, MetricValues
 from calsweep.metrics.floor import BinnedRows
 from calsweep.metrics.separation import ByOutcome
@@ -28,7 +29,8 @@ def metrics_of(plan: Plan, is_whole: bool) -> dict[str, Metric[Any]]:
     """The configured metrics. A gated model's whole also gets two for the leaderboard."""
     beside = ["majority_accuracy"] * plan.has_truth + ["separation"] * plan.kind.has_confidence
     names = [*plan.config.metrics, *beside * (is_whole and plan.config.is_gated())]
-    return {name: METRICS[name] for name in names if name in METRICS}
+    known = METRICS | {"accuracy": ACCURACY_OF_ATTEMPTS} if plan.has_attempts else METRICS
+    return {name: known[name] for name in names if name in known}
 
 
 def of_many_slices(

@@ -21,6 +21,7 @@ class _OfSample(Protocol):
 
 Tally = TypeVar("Tally", bound=_OfSample)
 Interval = tuple[float, float]
+Exposure = Callable[[float], float]
 Better = Literal["lower", "higher"] | None
 
 _ROUNDING = 1e-12
@@ -56,6 +57,8 @@ class MetricValue(NamedTuple):
     bounds: Interval = (-math.inf, math.inf)
     rows: int | None = None  # if not all of its sample's
     is_trivial: bool = False  # true by definition, so nothing for a gate to judge
+    # Given the share of its rows that is missing: how far those could move it towards a bound.
+    exposure: Exposure = float
 
     @property
     def is_signed(self) -> bool:
@@ -71,7 +74,14 @@ class MetricValue(NamedTuple):
             paired = Draws(
                 ours.plain - theirs.plain, ours.low - theirs.high, ours.high - theirs.low
             )
-        return MetricValue(self.value - other.value, paired, (least - most, most - least))
+        bounds = least - most, most - least
+        return MetricValue(self.value - other.value, paired, bounds, exposure=self.exposure)
+
+    def exposed(self, times: float = 1, beside: float = 0) -> "MetricValue":
+        """For a figure that missing rows move `times` as far, or that lacks a share more."""
+        return self._replace(
+            exposure=lambda share: self.exposure(times * (share + beside - share * beside))
+        )
 
     def paired_with(self, other: "MetricValue", metric: str) -> "MetricValue":
         """As `minus`, with what a difference of ECEs needs besides.
@@ -95,7 +105,7 @@ class MetricValue(NamedTuple):
         draws = (
             Draws(*(side[:, index] for side in draws)) if draws and math.isfinite(value) else None
         )
-        return MetricValue(value, draws, self.bounds)
+        return MetricValue(value, draws, self.bounds, exposure=self.exposure)
 
     @np.errstate(invalid="ignore")
     def estimate(self, level: float) -> Estimate:
@@ -128,6 +138,7 @@ class Metric(Generic[Tally]):
     draws: Callable[[Tally, Any], Draws] | None  # given the value; None if it has no interval
     better: Better
     bounds: Interval = (0, 1)
+    exposure: Callable[[Tally], Exposure] = lambda _: float
 
     def compute(self, tally: Tally) -> MetricValue:
         value = np.asarray(self.value(tally), float)[()]
@@ -135,7 +146,8 @@ class Metric(Generic[Tally]):
         if self.draws is None or not tally.sample.bootstrap.resamples or not is_finite.any():
             return MetricValue(value)
         with np.errstate(all=None if is_finite.all() else "ignore"):
-            return MetricValue(value, self.draws(tally, value), self.bounds)
+            draws = self.draws(tally, value)
+        return MetricValue(value, draws, self.bounds, exposure=self.exposure(tally))
 
 
 def quantile(replicates: Floats, share: float) -> Any:

@@ -1,13 +1,14 @@
 """How well confidence sorts right rows from wrong ones. Totals ascend in confidence."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from calsweep.keys import Floats
 from calsweep.lazy import cpu
-from calsweep.metrics.estimate import Draws, Metric, draws_of_mean, phantom_weight
+from calsweep.metrics.estimate import Draws, Exposure, Metric, draws_of_mean, phantom_weight
 from calsweep.tally.bins import BinTotals
 from calsweep.tally.ranks import Ranking, Selection
 
@@ -43,6 +44,16 @@ def _auroc_draws(levels: Ranking, value: float) -> Draws:
     return draws_of_mean(plain, rarer, (0, 1), levels.sample)
 
 
+def _pairs_with_a_missing_row(levels: Ranking) -> Exposure:
+    """Their share of all pairs, which is greatest if the missing rows have the rarer outcome."""
+
+    def exposure(share: float) -> float:
+        ones = float(levels.cells.outcome.sum() / levels.cells.weight.sum())
+        return share and share / (share + (1 - share) * min(ones, 1 - ones))
+
+    return exposure
+
+
 def aurc(weight: Floats, wrong: Floats) -> Floats:
     """The mean over rows of the error rate among those at least as confident (Geifman, Uziel and
     El-Yaniv 2019). Here the most confident come first."""
@@ -74,8 +85,16 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
         shift = shift + selection.sample.guard.widened(plain) - plain
         return Draws(plain, low + shift, high + shift)
 
-    return Metric(Selection, lambda levels: under(*descending(levels.exact)), draws, "lower")
+    def value(levels: Selection) -> Floats:
+        return under(*descending(levels.exact))
+
+    return Metric(Selection, value, draws, "lower", exposure=lambda _: _at_the_top)
 
 
-AUROC = Metric(Ranking, _auroc_of_rows, _auroc_draws, "higher")
+def _at_the_top(share: float) -> float:
+    """What wrong rows add to AURC if they are the most confident, which is more than to AUGRC."""
+    return share and share * (1 - math.log(share))
+
+
+AUROC = Metric(Ranking, _auroc_of_rows, _auroc_draws, "higher", exposure=_pairs_with_a_missing_row)
 AURC, AUGRC = _area(aurc), _area(augrc)

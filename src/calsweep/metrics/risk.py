@@ -8,7 +8,7 @@ import numpy as np
 
 from calsweep.keys import Floats
 from calsweep.lazy import scipy
-from calsweep.metrics.estimate import Draws, Metric, phantom_weight
+from calsweep.metrics.estimate import BEYOND_SEEN, Draws, Metric, phantom_weight
 from calsweep.summary import Need
 from calsweep.summary.levels import log_odds_of
 from calsweep.summary.rows import NONE, Calibrator
@@ -116,7 +116,7 @@ class _Regression:
 
     def draws(self, which: int) -> Draws:
         """One Newton step from the fit for each replicate. The phantom is the row that would move
-        it most."""
+        it most, or a unit that goes half as far again as any that was seen."""
         rows, sample = self._rows, self._rows.sample
         rate, _, curvature = self._at(self.coefficients)
         influence = rows.by_cell(np.linalg.pinv(curvature)[which] @ self._features)
@@ -124,9 +124,17 @@ class _Regression:
         weight, _, ones = tally.resample(slice(3)) - tally.totals[:3, :, None]
         errors, value = influence @ (ones - rate[:, None] * weight), self.coefficients[which]
         moves = np.append(influence * (1 - rate), -influence * rate)
+        least, most = moves.min(), moves.max()
+        if sample.bootstrap.clustered:  # a unit's rows are spread, and cannot all be that one
+            weight, _, ones = tally.by_bucket[:3]
+            seen = np.abs(influence @ (ones - rate[:, None] * weight)).max()
+            reach = (
+                max(BEYOND_SEEN * seen, sample.row_weight * max(-least, most)) / sample.unit_weight
+            )
+            least, most = max(least, -reach), min(most, reach)
         phantom = phantom_weight(sample)
         centre = value + errors * sample.bootstrap.stretch(sample.effective_units)
-        return Draws(value + errors, centre + phantom * moves.min(), centre + phantom * moves.max())
+        return Draws(value + errors, centre + phantom * least, centre + phantom * most)
 
 
 def spiegelhalter_p(rows: LogOdds) -> float:

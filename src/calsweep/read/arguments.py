@@ -46,7 +46,7 @@ class Arguments(NamedTuple):
         if not (lists.is_list_of_arrays(predictions) or lists.is_list_of_arrays(outcomes)):
             return self
         are_batches = not lists.is_list_of_arrays(predictions) or lists.holds_batches(
-            predictions, outcomes, self.role
+            predictions, outcomes, self.role == "confidence" or self.class_dim is None
         )
         names = *_ROLES, "labels", "correct"
         changed = {name: lists.joined(name, getattr(self, name), are_batches) for name in names}

@@ -17,7 +17,7 @@ from calsweep.storage.location import Location
 from calsweep.storage.stored_settings import settings_in
 
 _ADDED_UP = "slices", "studies"
-_KEPT_IF_ANY = "data.resources", "data.invalid", "data.pass_mark"
+_KEPT_IF_ANY = "data.resources", "data.pass_mark"
 
 
 def carried_settings(typed_paths: Sequence[str], chosen: Collection[str]) -> dict[str, Any]:

@@ -14,14 +14,18 @@ def is_list_of_arrays(values: Any) -> bool:
     return bool(is_list and isinstance(values[0], torch.Tensor | np.ndarray))
 
 
-def holds_batches(predictions: Sequence[Any], outcomes: Any, role: str | None) -> bool:
+def holds_batches(predictions: Sequence[Any], outcomes: Any, are_binary: bool) -> bool:
     """Whether the arrays are batches or rows. 1-D ones are rows, unless each value has a label."""
-    if predictions[0].ndim != 1 or role == "confidence":
+    if predictions[0].ndim != 1 or are_binary:
         return bool(predictions[0].ndim)
-    is_aligned = is_list_of_arrays(outcomes) and [p.shape for p in predictions] == [
-        o.shape for o in outcomes
-    ]
-    return is_aligned and any(some.sum() != 1 for some in outcomes)
+    shapes = [part.shape for part in predictions]
+    is_aligned = is_list_of_arrays(outcomes) and shapes == [part.shape for part in outcomes]
+    if is_aligned and max(shapes) > (1,) and all(part.sum() == 1 for part in outcomes):
+        raise InputError(
+            "These lists may hold rows with one-hot labels, or batches of binary scores. Join rows "
+            "with torch.stack, or batches with torch.cat."
+        )
+    return is_aligned
 
 
 def joined(name: str, parts: Any, are_batches: bool) -> Any:

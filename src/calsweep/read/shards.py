@@ -28,6 +28,7 @@ from calsweep.storage.location import Info, Location, Marks
 # store each read is a request, so there the buffers are larger.
 _BUFFER_BYTES, _REMOTE_BUFFERS_BYTES = 1 << 16, 16 << 20
 _SHORTER_SPANS = 8
+_SIGNATURE_BYTES = 28
 _CODED_BYTES = 4  # for each value: text that takes less has few distinct values
 
 
@@ -185,6 +186,14 @@ class ParquetShard(Shard):
             self._stamp = self.path.stamp()
         with reading(self.path, "Parquet"), self.path.open() as stream:
             file = pq.ParquetFile(stream)
+            # The footer of a file with encrypted columns is followed by a signature. pyarrow
+            # ends the process when it is asked about such a column.
+            footer_bytes = int.from_bytes(stream.read_at(4, stream.size() - 8), "little")
+            if footer_bytes - file.metadata.serialized_size == _SIGNATURE_BYTES:
+                raise InputError(
+                    f"{self.path}: some of its columns are encrypted. Write the others to a new "
+                    "file, from pyarrow.parquet.read_table(FILE, columns=[...])."
+                )
             return file.metadata, file.schema_arrow, self.path.content_marks(self._stamp)
 
     def _is_single(self, field: pa.Field) -> bool:

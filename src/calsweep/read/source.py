@@ -103,11 +103,6 @@ class Source(ABC):
         If it is cheap, rows with different values of the column `apart` are put in different ones.
         """
 
-    @property
-    def is_from_inspect(self) -> bool:
-        """Whether it has the columns that `calsweep import inspect` writes."""
-        return {"question", "epoch", "abstained", "actions", "tokens", "seconds"} <= {*self.names}
-
     def frequency_of(self, column: str) -> str | None:
         """The frequency of a column of pandas periods, and otherwise None."""
         return None

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from calsweep.config.schema import Config, Use
+from calsweep.config.schema import USUAL_IDS, Config, Use
 from calsweep.errors import InputError, listing
 
 NUMERIC = "prediction", "number"
@@ -35,9 +35,18 @@ class ColumnUses:
         chosen = [role for role in roles if f"data.{role}" in config.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
         names = data.label, data.correct, split.column, split.fold_column
+        flags = [
+            key if named == "auto" else named
+            for key, named in (("abstained", data.abstained), ("unanswered", data.unanswered))
+            if not and_the_rest
+        ]
+        # Columns that are only passed on must keep their names and their text.
+        ids: dict[str, Use] = dict.fromkeys(
+            USUAL_IDS if config.finds_id and not and_the_rest else (), "id"
+        )
         by_use: dict[Use, Sequence[str | None]] = {
             "group": [*sliced, *data.by],
-            "name": [*names, *(data.id or [])],
+            "name": [*names, *(data.id or []), *flags],
             "text": [data.label, data.prediction] if data.prediction else [],
             "number": [data.weight, *config.slice_bins],
             "prediction": [name for role in chosen or roles for name in roles[role] or []],
@@ -51,7 +60,7 @@ class ColumnUses:
         uses = {name: use for use, names in by_use.items() for name in names if name}
         drops = data.invalid == "drop"
         return cls(
-            config.study_uses | uses,
+            ids | config.study_uses | uses,
             data.scale,
             drops,
             and_the_rest,

@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from calsweep import in_memory
+from calsweep.config import record
 from calsweep.errors import InputError, listing, require
 from calsweep.report.view import IS_WHOLE, chosen, require_columns
 from calsweep.report.words import figure
@@ -16,7 +17,13 @@ _SETTINGS = "scheme", "bins", "param"  # which change what a metric means
 
 
 def tabulate(
-    metrics: pl.DataFrame, rows: Any, columns: Any, over: Any, digits: int, where: Mapping[str, Any]
+    metrics: pl.DataFrame,
+    jobs: pl.DataFrame,
+    rows: Any,
+    columns: Any,
+    over: Any,
+    digits: int,
+    where: Mapping[str, Any],
 ) -> pl.DataFrame:
     """`where` has the metrics too."""
     rows, columns, over = (_listed(names or ()) for names in (rows, columns, over))
@@ -38,6 +45,8 @@ def tabulate(
         for name in dimensions[1::-1]:  # the source, and then the job
             _require_one(figures, name, named)
 
+    if over:
+        _require_one_config(figures, jobs, cell, over)
     cells = {
         key: _cell(own, bool(over), digits)
         for key, own in figures.group_by(cell, maintain_order=True)
@@ -89,6 +98,21 @@ def _require_one(figures: pl.DataFrame, name: str, within: list[str]) -> None:
             f"These results differ in {name!r}: {listing(values, 5)}. Choose one, as with "
             f"{name}={values[0]!r}, or name it in rows, columns or over."
         )
+
+
+def _require_one_config(
+    figures: pl.DataFrame, jobs: pl.DataFrame, cell: list[str], over: list[str]
+) -> None:
+    """The jobs of a cell may differ only in the settings that are averaged over."""
+    recorded = dict(jobs.filter(status="done").select("job", "config").rows())
+    for of_cell in figures.group_by(cell or pl.lit(0)).agg(pl.col("job").unique())["job"]:
+        first, *others = {recorded[job] for job in of_cell}
+        for other in others:
+            if keys := [key for key in record.differences(first, other) if key not in over]:
+                raise InputError(
+                    f"The jobs that {listing(over)} would be averaged over differ in "
+                    f"{listing(keys)}. Run them again with the same settings."
+                )
 
 
 def _cell(figures: pl.DataFrame, is_averaged: bool, digits: int) -> str | None:

@@ -25,6 +25,7 @@ class Results:
         calibrators: One row for each fit, with its parameters.
         comparisons: Paired differences between calibrators, models and slices.
         gates: One row for each check, with its verdict.
+        account: What became of the rows that were due, where there is a gate or some had no score.
         conversations: The long streaks that the study `drift` found.
         panel: The answers of the study `judges`.
         jobs: One row for each job, with its config, warnings and times.
@@ -36,6 +37,7 @@ class Results:
     calibrators: pl.DataFrame
     comparisons: pl.DataFrame
     gates: pl.DataFrame
+    account: pl.DataFrame
     conversations: pl.DataFrame
     panel: pl.DataFrame
     jobs: pl.DataFrame

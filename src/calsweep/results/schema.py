@@ -23,6 +23,7 @@ _FIGURE = {
     "stderr": _FLOAT,
 }
 
+FATES = "due", "scored", "abstained", "unanswered", "unlabelled", "invalid", "absent"
 STAGES = ("read", "fit", "score", "measure")
 LEADING = {"job": _TEXT, "source": _TEXT}
 # Each table's own columns, which follow the leading ones and the key columns.
@@ -79,8 +80,16 @@ TABLES: dict[str, dict[str, pa.DataType]] = {
     },
 }
 
-# Only a job that runs the study has one of these.
+# Only some jobs have one of these, as those that run a study do.
 STUDY_TABLES: dict[str, dict[str, pa.DataType]] = {
+    "account": {
+        "slice_by": _TEXT,
+        "slice": _TEXT,
+        **{f"rows_{fate}": _INT for fate in FATES},
+        "missing_share": _FLOAT,
+        "units_due": _INT,
+        "accuracy_by_unit": _FLOAT,
+    },
     "conversations": {
         "calibrator": _TEXT,
         "fixed_t": _FLOAT,

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from calsweep.config import record
 from calsweep.config.compose import compose
 from calsweep.config.schema import ROLES, Config
 from calsweep.errors import InputError, counted, listing
-from calsweep.kinds import choose_kind
+from calsweep.kinds import choose_columns, choose_kind
 from calsweep.kinds.class_columns import follow_the_file
 from calsweep.kinds.logprobs import TopLogprobs
 from calsweep.kinds.multilabel import CLASS, ByClass
@@ -80,8 +80,25 @@ def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **stored))
 
 
+def _in_the_fits_order(source: FileSource, fit: StoredFit, config: Config) -> Config:
+    """Name the columns one by one, where a pattern would take them in this file's order."""
+    role, columns = choose_columns(source, config) or ("", [])
+    if config.data.classes or not follow_the_file(getattr(config.data, role, None) or [], columns):
+        return config
+    if fit.columns is None:
+        raise InputError(
+            f"{source.name}: the fit does not say in what order its classes were. List the columns "
+            f"in that order, as in 'data.{role}=[{','.join(columns[:12])}]'."
+        )
+    if set(fit.columns) != set(columns):
+        return config
+    listed: dict[str, Any] = {role: fit.columns}
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **listed))
+
+
 class _Rewriter:
     def __init__(self, source: FileSource, fit: StoredFit, config: Config) -> None:
+        config = _in_the_fits_order(source, fit, config)
         self.source, self._fit, self._data = source, fit, config.data
         self._invalid = self._widest = 0
         self._by_class = ByClass(source, config) if config.data.multilabel else None
@@ -126,14 +143,6 @@ class _Rewriter:
         notes = list(self.source.warnings)
         if self._invalid:
             notes.append(f"Left null: {counted(self._invalid, 'invalid prediction')}.")
-        names = getattr(self._data, self._kind.role or "", None) or []
-        is_pinned = self._data.classes or self._fit.calibrator == "vector"  # which checks the order
-        if follow_the_file(names, self._columns) and not is_pinned:
-            notes.append(
-                "Classes are numbered in this file's order of columns, which need not be the "
-                f"fit's: {listing(self._columns)}. To choose the order, list them in "
-                f"data.{self._kind.role}."
-            )
         if 0 < self._widest < (self._fit.classes or 0):
             notes.append(
                 f"Rows have {self._widest:,} classes at most, and the calibrator was fitted on "

@@ -11,7 +11,7 @@ from calsweep.errors import InputError
 _KEY = b"calsweep.settings"
 # A file may describe its columns, but may not set gates, paths or clusters.
 _ALLOWED = (
-    *("data.by", "data.id", "data.invalid", "data.pass_mark", "data.resources"),
+    *("data.by", "data.id", "data.pass_mark", "data.resources"),
     *("data.top_logprobs", "data.prediction"),
     *("slices", "studies", "metrics", "calibrators", "compare.baseline"),
 )
@@ -30,6 +30,8 @@ def settings_in(metadata: dict[bytes, bytes] | None, file: object) -> dict[str, 
         stored = json.loads((metadata or {}).get(_KEY, b"{}"))
     except (ValueError, RecursionError):
         stored = None
+    if isinstance(stored, dict):
+        stored.pop("data.invalid", None)  # only the user may have rows dropped
     return _vetted(stored, file)
 
 

@@ -22,9 +22,9 @@ from calsweep.results.frames import Results
 from calsweep.stream import distributed
 from calsweep.stream.folded import Folded, can_fold, plan_part
 from calsweep.stream.pending import Pending
-from calsweep.stream.reduce import Reducer, reducer_for, warn_of_probabilities
-from calsweep.stream.screen import check_predictions, looks_bad
-from calsweep.stream.state import State
+from calsweep.stream.reduce import Reducer, reducer_for
+from calsweep.stream.screen import FirstRows, check_predictions, looks_bad
+from calsweep.stream.state import State, settings_of
 from calsweep.summary import Need
 
 _PART_BYTES = 8 << 20
@@ -77,9 +77,8 @@ class Accumulator:
         if not (chunk := arguments.chunk(self._config_for(arguments.role, True))).rows:
             return
         reducer = self._reducer or reducer_for(chunk, self._config(chunk), self._sketch)
-        self._add(reduced := reducer(chunk))
-        if reduced.reduction and not self._reducer:
-            warn_of_probabilities(chunk)
+        self._first_rows.check(chunk, self._config)
+        self._add(reducer(chunk))
         self._reducer = reducer
 
     def compute(self, *, sync: bool = True) -> Results:
@@ -121,7 +120,7 @@ class Accumulator:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state with that of an accumulator with the same settings."""
         try:
-            loaded, settings = State.from_plain(state), state["settings"]
+            loaded, settings = State.from_plain(state), settings_of(state)
         except (KeyError, TypeError) as error:
             raise InputError(f"This is not an Accumulator's state: {error!r}.") from None
         self._require_settings(settings)
@@ -155,6 +154,7 @@ class Accumulator:
     def _adopt(self, state: State) -> None:
         self._state, self._pending = state, Pending(_PART_BYTES, state.layout)
         self._reducer, self._can_fold = None, False
+        self._first_rows = FirstRows("add the setting data.{role}={role}")
 
     def _settled(self) -> State:
         """The state, with the pending batches in it."""

@@ -12,13 +12,16 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from calsweep import account, limits
+from calsweep import job_row, limits
+from calsweep.account import Account, Fate
 from calsweep.config.schema import Config
+from calsweep.errors import InputError
 from calsweep.fold import added
 from calsweep.inputs import Inputs
-from calsweep.keys import Role
+from calsweep.keys import Floats, Role
 from calsweep.keys.census import Census, Counts
 from calsweep.keys.counts import Distinct
+from calsweep.keys.find_id import candidates
 from calsweep.keys.reader import KeyReader
 from calsweep.kinds.multilabel import by_class
 from calsweep.lazy import torch
@@ -58,11 +61,22 @@ def can_fold(plan: Plan) -> bool:
         or reader.truth_column
         or plan.evaluated.census.remarks
         or config.data.success
+        or reader.abstained
+        or reader.unanswered
+        or (config.finds_id and candidates(source, config))
+        or (config.is_gated() and _needs_an_account(config))
         or config.slice_bins
         or config.data.multilabel
         or config.data.fractional
         or any(pa.types.is_floating(source.type_of(name)) for name in config.data.id or [])
     )
+
+
+def _needs_an_account(config: Config) -> bool:
+    """Whether a gate must know more of the missing rows than their number."""
+    data = config.data
+    weighs_invalid = data.invalid == "drop" and bool(data.by or data.weight)
+    return weighs_invalid or bool(data.by and (data.id or config.slices))
 
 
 class Folded:
@@ -72,21 +86,23 @@ class Folded:
         slices: list[pa.Table],
         summary: Summary,
         has_ids: bool,
-        doubts: list[str],
     ) -> None:
         """`counts` has the rows of each role, and last the evaluated ones with the label 0.
 
         `slices` has a table for each slicing, with the values of data.by and of its own columns,
         and a count: of all rows for the models, and as the census has it for the others. Unless
-        it `has_ids` of the user's, no unit has rows in another part. `doubts` are the first part's
-        warnings that the predictions may have been misread.
+        it `has_ids` of the user's, no unit has rows in another part.
         """
         self.counts, self.slices, self.summary, self.has_ids = counts, slices, summary, has_ids
-        self.doubts = doubts
 
     @classmethod
     def of(cls, plan: Plan, layout: Chunk, earlier: Folded | None) -> Self:
         (reader, census), by, ids = plan.evaluated, plan.config.data.by, plan.config.data.id or []
+        if plan.has_attempts:
+            raise InputError(
+                "This state has only sums, which cannot take rows that abstained or went "
+                "unanswered. Give all batches to a new Accumulator."
+            )
         has_ids = bool(ids) and not (SEQUENCE in ids and SEQUENCE in layout.generated)
         counts = np.append(census.rows, census.zeros[Role.EVALUATED].sum())
         census.zeros[Role.EVALUATED] += earlier.counts[-1] if earlier else 0
@@ -104,9 +120,7 @@ class Folded:
             ]
             count = census.slices[slicing.number].counts if slicing.number else reader.rows_by_model
             slices.append(pa.table([*values, count], [*by, *slicing.values, _COUNT]))
-        return cls(counts, slices, summary, has_ids, list(passes.doubts(summary.signs))).in_types(
-            layout
-        )
+        return cls(counts, slices, summary, has_ids).in_types(layout)
 
     def rows_by_model(self) -> dict[tuple[str | None, ...], int]:
         *values, counts = _columns(self.slices[0])
@@ -129,10 +143,8 @@ class Folded:
             codes = np.arange(len(self.slices[number]), dtype=np.int32)
             slicings[number] = renumbered(part, codes, len(codes), turn)
         infinite = dict(self.summary.infinite_nll)
-        summary = replace(
-            self.summary, slicings=slicings, rows=[], infinite_nll=infinite, signs=None
-        )
-        return Folded(self.counts, list(self.slices), summary, self.has_ids, self.doubts)
+        summary = replace(self.summary, slicings=slicings, rows=[], infinite_nll=infinite)
+        return Folded(self.counts, list(self.slices), summary, self.has_ids)
 
     def __iadd__(self, other: Self) -> Self:
         """Consumes `other`. If it raises, nothing has changed."""
@@ -151,18 +163,34 @@ class Folded:
 
     def measure(self, layout: Chunk, config: Config) -> tuple[JobTables, Source]:
         """Consumes the summary."""
-        started, monitor = account.now(), Monitor()
+        started, monitor = job_row.now(), Monitor()
         with monitor.stage("read"):
             source = self._stand_in(layout)
             plan = make_plan(Inputs(source, None), config, monitor, self._census)
-            check_summary(self.summary, source, monitor)
-            monitor.warn(*self.doubts)
-        summary = SummaryView(plan, self.summary, np.zeros(plan.models.size, np.bool_), None)
+            check_summary(self.summary, plan, monitor)
+        account = Account(plan, self.summary, self._fates(plan), {})
+        summary = SummaryView(
+            plan, self.summary, account, np.zeros(plan.models.size, np.bool_), None
+        )
         with monitor.stage("measure"):
-            tables = measure(summary, None, None, monitor)
-        row = account.done_job(config, summary, None, plan.kind.classes or 0, set(), monitor)
+            tables, _ = measure(summary, None, None, monitor)
+        row = job_row.done_job(config, summary, None, plan.kind.classes or 0, set(), monitor)
         tables.jobs.add(started=started, **row)
         return tables, source
+
+    def _fates(self, plan: Plan) -> dict[int, Floats] | None:
+        """As `count_fates`, from counts alone. Any model may have had all the invalid rows."""
+        if not (invalid := self.counts[Role.REJECTED] + self.summary.dropped):
+            return None
+        fates = {}
+        for number, part in self.summary.slicings.items():
+            rows, weight = part.sizes.rows, part.sizes.weight
+            lost = plan.evaluated.census.slices[number].counts - rows if number else invalid
+            fates[number] = np.zeros((2, len(rows), len(Fate) + 1))
+            fates[number][..., Fate.INVALID] = lost * np.array(
+                [np.ones(len(rows)), np.where(rows, weight, 1) / rows.clip(1)]
+            )
+        return fates
 
     def _stand_in(self, layout: Chunk) -> Source:
         """A stub source with all that a plan reads: the types, and a row for each model."""

@@ -14,11 +14,10 @@ from calsweep.config.narrow import EVERY_CLASS
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, ResultWarning
 from calsweep.kernels.interface import SKETCH_WIDTH
-from calsweep.kernels.rows import Predictions, RowKeys
-from calsweep.kinds import choose_kind, misread
+from calsweep.kinds import choose_kind
 from calsweep.kinds.labels import as_numbers
 from calsweep.kinds.reduced import KEEP_THE_LOGITS, ScoredLogits
-from calsweep.lazy import Tensor, cpu, torch
+from calsweep.lazy import Tensor, torch
 from calsweep.planner import need_of
 from calsweep.read.chunks import Chunk
 from calsweep.read.memory import MemorySource
@@ -28,8 +27,6 @@ from calsweep.summary import Need
 from calsweep.transfer import send
 
 Reducer = Callable[[Chunk], Chunk]
-
-_SUSPECT_ROWS = 32
 
 
 def reducer_for(first: Chunk, config: Config, sketch: bool) -> Reducer:
@@ -65,17 +62,6 @@ def sketched(chunk: Chunk, label: str) -> Chunk:
         return kernels.for_device(logits.device).sketch(logits, labels)
 
     return _reduced(chunk, "sketches", label, sketch)
-
-
-def warn_of_probabilities(first: Chunk) -> None:
-    """For a first batch that has been reduced, as its job will never see the logits."""
-    assert first.predictions is not None
-    logits = first.predictions[:_SUSPECT_ROWS].cpu()
-    keys = RowKeys(logits.new_zeros(len(logits), dtype=torch.int32))
-    signs = cpu.score(Predictions(logits), keys, logits.new_ones((1, 1), dtype=torch.float64)).signs
-    if misread.as_logits(signs.numpy()):
-        doubt = "Each row of `logits` sums to 1. Pass probabilities as `probs`."
-        warnings.warn(doubt, ResultWarning, stacklevel=3)
 
 
 def _kept(chunk: Chunk) -> Chunk:

@@ -1,17 +1,25 @@
 """Finding a bad batch while it can still be refused."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from calsweep.batch import Batch
-from calsweep.config.schema import Data
+from calsweep.config.schema import Config, Data
+from calsweep.errors import InputError
 from calsweep.keys import Role
-from calsweep.lazy import torch
+from calsweep.kinds import choose_kind
+from calsweep.kinds.misread import FEWEST_ROWS
+from calsweep.lazy import Tensor, torch
 from calsweep.monitor import Monitor
 from calsweep.passes import Passes
 from calsweep.plan import Plan
 from calsweep.read.chunks import Chunk
+from calsweep.read.memory import MemorySource
+from calsweep.transfer import fetch
+
+_MOST_VALUES = 1 << 12  # that are looked at, beyond the fewest rows
 
 
 def looks_bad(chunk: Chunk, data: Data) -> bool:
@@ -50,3 +58,29 @@ def check_predictions(plan: Plan) -> None:
 
     if plan.config.data.invalid == "error":
         Passes(plan, plan.evaluated, Monitor()).fold([Role.EVALUATED, Role.FIT], check, "check")
+
+
+class FirstRows:
+    """Refuses predictions that look like another kind. A loop's job may never see them."""
+
+    def __init__(self, way_out: str) -> None:
+        self._way_out = way_out
+        self._rows: Tensor | None = None
+
+    def check(self, chunk: Chunk, config_for: Callable[[Chunk], Config]) -> None:
+        """Once there are enough rows, nothing more is looked at, and a GPU is not waited for."""
+        earlier, values = self._rows, chunk.predictions
+        if values is None or (earlier is not None and len(earlier) >= FEWEST_ROWS):
+            return
+        rows = fetch(values[: _MOST_VALUES // values[0].numel() + FEWEST_ROWS]).clone()
+        if earlier is not None and earlier.shape[1:] == rows.shape[1:]:
+            rows = torch.cat([earlier, rows])
+        config = config_for(chunk)
+        if not (config.data.multilabel or config.has_typed_role(chunk.role)):
+            kind = choose_kind(MemorySource(chunk.layout(), [], rows=1), config)
+            if found := kind.misreading(rows):
+                raise InputError(
+                    f"`{chunk.role}` {found.sign}. {found.way_out}. If it is read rightly, "
+                    f"{self._way_out.format(role=chunk.role)}."
+                )
+        self._rows = rows if len(rows) < FEWEST_ROWS else torch.empty(FEWEST_ROWS, device="cpu")

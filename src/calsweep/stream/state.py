@@ -22,7 +22,7 @@ from calsweep.summary.far import FarLabels
 from calsweep.summary.frames import from_frames, to_frames
 from calsweep.summary.rows import Calibrator
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,26 @@ class State:
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> State:
-        if plain["version"] != VERSION:
+        if plain["version"] not in (1, VERSION):
             raise InputError(
                 f"This state has the version {plain['version']}, and this calsweep reads "
-                f"{VERSION}. Upgrade it."
+                f"up to {VERSION}. Upgrade it."
             )
         return cls(
             plain["layout"] and _chunk(plain["layout"]),
-            plain["folded"] and _folded(plain["folded"]),
+            plain["folded"] and _folded(plain["folded"], plain["version"]),
             Offset(*plain["start"]),
             tuple(map(_chunk, plain["chunks"])),
         )
+
+
+def settings_of(plain: Mapping[str, Any]) -> dict[str, Any]:
+    """A state's settings. Version 1 wrote false where abstention.credit_handoffs was not given."""
+    settings = dict(plain["settings"])
+    if plain["version"] == 1:
+        unsaid = '"credit_handoffs": false', '"credit_handoffs": null'
+        settings["config"] = settings["config"].replace(*unsaid)
+    return settings
 
 
 def _plain_chunk(chunk: Chunk) -> dict[str, Any]:
@@ -90,7 +99,6 @@ def _plain_folded(folded: Folded) -> dict[str, Any]:
     return {
         "counts": folded.counts.tolist(),
         "has_ids": folded.has_ids,
-        "doubts": folded.doubts,
         "slices": list(map(_packed, folded.slices)),
         "slicings": [
             {name: _packed(frame.to_arrow()) for name, frame in to_frames(part).items()}
@@ -102,17 +110,29 @@ def _plain_folded(folded: Folded) -> dict[str, Any]:
     }
 
 
-def _folded(plain: Mapping[str, Any]) -> Folded:
+def _folded(plain: Mapping[str, Any], version: int) -> Folded:
     slices, slicings = list(map(_unpacked, plain["slices"])), {}
     for number, packed in enumerate(plain["slicings"]):
         frames = {name: pl.DataFrame(_unpacked(content)) for name, content in packed.items()}
+        if version == 1 and '["units"]' not in frames:
+            frames['["sizes"]'] = _with_cubes(frames['["sizes"]'])
         slicings[number] = from_frames(frames, len(slices[number]))
     infinite = {Calibrator(name, fixed): rows for name, fixed, rows in plain["infinite_nll"]}
     far = FarLabels(*plain["far"]) if plain.get("far") else None
     summary = Summary(slicings, [], plain["dropped"], 0, infinite, far)
-    return Folded(
-        np.array(plain["counts"]), slices, summary, plain["has_ids"], plain.get("doubts", [])
-    )
+    return Folded(np.array(plain["counts"]), slices, summary, plain["has_ids"])
+
+
+def _with_cubes(sizes: pl.DataFrame) -> pl.DataFrame:
+    """Version 1 has no cubes of the units' weights. They get the least that its squares allow."""
+    if "units" not in sizes.columns:
+        if sizes["rows"].cast(pl.Float64).equals(sizes["weight"]) and sizes["weight"].equals(
+            sizes["squares"]
+        ):
+            return sizes
+        sizes = sizes.with_columns(units=pl.col("rows").cast(pl.Float64), unit_squares="squares")
+    cubes = pl.col("unit_squares") * (pl.col("unit_squares") / pl.col("weight"))
+    return sizes.with_columns(unit_cubes=cubes.fill_nan(0))
 
 
 def _packed(table: pa.Table) -> Tensor:

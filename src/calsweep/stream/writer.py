@@ -21,7 +21,8 @@ from calsweep.storage.stored_settings import settings_metadata
 from calsweep.storage.table_file import GROUP_BYTES, OTHER_FORMATS, atomic_write
 from calsweep.stream import distributed
 from calsweep.stream.pending import Pending
-from calsweep.stream.reduce import sketched, warn_of_probabilities
+from calsweep.stream.reduce import sketched
+from calsweep.stream.screen import FirstRows
 
 _SEVERAL_LABELS = (  # a Writer has no settings
     "write them as data={'labels': ...}, and run with data.multilabel=true data.label=labels."
@@ -56,6 +57,9 @@ class Writer:
             there, wanted = ("folder", "file") if info.is_folder else ("file", "folder of ranks")
             raise InputError(f"{self._path} is a {there}. Remove it, or name another {wanted}.")
         self._file: pq.ParquetWriter | None = None
+        self._first_rows = FirstRows(
+            "write it with sketch=False, and run it with data.logits=logits"
+        )
         self._is_closed = False
         with contextlib.ExitStack() as stack:  # so that a path that cannot be written fails now
             aside = stack.enter_context(atomic_write(self._target))
@@ -92,8 +96,7 @@ class Writer:
             raise InputError(f"The column {SKETCH_COLUMN!r} is for the sketches. Rename yours.")
         if self._sketch:
             given, chunk = chunk, sketched(chunk, "label")
-            if self._pending.layout is None:
-                warn_of_probabilities(given)
+            self._first_rows.check(given, lambda _: self._config)
         layout = self._pending.layout_with(chunk)
         if self._file and layout is not self._pending.layout:
             for ours, stored in zip(_schema(layout), self._file.schema, strict=True):

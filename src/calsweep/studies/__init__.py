@@ -1,6 +1,9 @@
 """Questions that go beyond single metrics. Each study is one module, and one line of this table."""
 
-from calsweep.metrics import METRICS
+import functools
+
+from calsweep.account import Fate
+from calsweep.metrics import METRICS, OF_CALIBRATION
 from calsweep.studies.abstention import Abstention
 from calsweep.studies.conformal import Conformal
 from calsweep.studies.discover import Discover
@@ -37,3 +40,13 @@ COMPARED = {name: metric.better for name, metric in METRICS.items()} | {
 HIGHER_IS_BETTER = {name for name, better in COMPARED.items() if better == "higher"}.union(
     *(study.higher_is_better for study in STUDIES.values())
 )
+
+CALIBRATION = OF_CALIBRATION.union(*(study.of_calibration for study in STUDIES.values()))
+
+
+@functools.cache
+def fates_counted(metric: str) -> set[Fate]:
+    """The rows that a metric counts beside the scored ones."""
+    pairs = (pair for study in STUDIES.values() for pair in study.counts.items())
+    fates = {fate for fate, names in pairs if metric in names}
+    return fates | ({Fate.UNANSWERED} if metric == "accuracy" else set())

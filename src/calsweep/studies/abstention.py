@@ -1,5 +1,6 @@
 """Scores under which "I don't know" beats a confident error, and when to call a person."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,18 +8,20 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
+from calsweep.account import Fate
 from calsweep.config.schema import Config
-from calsweep.errors import InputError, counted, require
+from calsweep.errors import InputError, require
 from calsweep.gate.findings import Findings
-from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.keys import Floats, Role
 from calsweep.keys.slices import Slice
+from calsweep.lazy import cpu
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.metrics.ratios import mean_of
+from calsweep.metrics.ratios import mean_of, unsigned
 from calsweep.monitor import Monitor
 from calsweep.read.columns import Mask
 from calsweep.studies.escalation import Candidates
-from calsweep.studies.study import Column, Study, setting
+from calsweep.studies.propensities import Propensities
+from calsweep.studies.study import Study, setting
 from calsweep.summary.rows import NONE, Calibrator, Rows
 from calsweep.tally.ranks import answer_confidence
 from calsweep.tally.sample import RowSample
@@ -34,14 +37,10 @@ class Abstention(Study):
         error_rates: list[float] = setting(
             [0.05, 0.1], "the most errors allowed in answers that go to no person"
         )
-        credit_handoffs: bool = setting(
-            False, "whether an abstention with a successful outcome was the right action"
+        credit_handoffs: bool | None = setting(
+            None, "whether an abstention with a successful outcome was the right action"
         )
 
-    columns: ClassVar = {
-        "abstained": Column("auto", "whether the run held back; null simulates that by confidence")
-    }
-    optional = ("abstained",)
     content, row_bytes = "outcome", 50
     metrics = (
         *("penalised_score", "coverage", "selective_accuracy", "abstention_rate"),
@@ -52,6 +51,7 @@ class Abstention(Study):
         *("penalised_score", "coverage", "selective_accuracy", "attempt_f"),
         *("abstention_precision", "abstention_recall"),
     )
+    counts: ClassVar = dict.fromkeys((Fate.UNANSWERED, Fate.UNLABELLED), metrics)
     highlights = "penalised_score", "escalation_threshold"
 
     @classmethod
@@ -70,56 +70,32 @@ class Abstention(Study):
         super().__init__(summary, monitor)
         self._settings: Abstention.Settings = self.config.of_study("abstention")
         rows = summary.all_rows
-        self._is_logged, is_blank = rows.keys.abstained is not None, np.zeros(len(rows), np.bool_)
-        if rows.keys.abstained is not None:
-            is_blank, self.replaces = rows.keys.has_role(Role.UNSCORED), ("accuracy",)
-            if not rows.keys.abstained[is_blank].all():
-                raise InputError(
-                    f"{self.source.name}: some answers have no outcome, so their abstention cannot "
-                    "be scored. Run the study abstention apart, on rows that were all verified."
-                )
-            if ("accuracy", WORSE_BY) in (rule[:2] for rule in rules_of(self.config.gate)):
-                raise InputError(
-                    f"{self.source.name}: with logged abstentions, accuracy is not compared "
-                    f"between models, so it takes no {WORSE_BY}. Give it a min."
-                )
-            if blanks := int(is_blank.sum()):
-                self.monitor.warn(
-                    f"{counted(blanks, 'abstention')} with no outcome or "
-                    "confidence count as not right in accuracy, repeats and robustness, and are "
-                    "left out of the other metrics."
-                )
-            right = rows.scores[NONE].correct & rows.is_scored & self.kind.has_outcome
-            successes = int((right & rows.keys.abstained).sum())
-            if successes and not self._settings.credit_handoffs:
-                self.monitor.warn(
-                    f"{counted(successes, 'abstention')} with a successful outcome count as not "
-                    "right. If that outcome says that handing off was the right action, and not "
-                    "that an answer would have been right, set abstention.credit_handoffs=true."
-                )
-            if (
-                self._settings.credit_handoffs
-                and self.kind.has_confidence
-                and (rows.is_scored & rows.keys.abstained).any()
-            ):
-                self.monitor.warn(
-                    "ECE and the gap hold a hand-off's confidence against whether handing off was "
-                    "right. If that confidence is of the answer, measure the answers alone: add "
-                    f"{self.source.optional(self.config, 'abstained')} to slices."
-                )
-        elif self._settings.credit_handoffs:
+        self._is_logged = rows.keys.abstained is not None
+        if self._settings.credit_handoffs and not self._is_logged:
             raise InputError(
                 f"{self.source.name}: abstention.credit_handoffs needs a column that says which "
                 "rows were handed off. Set data.abstained."
             )
-        elif self.kind.has_confidence:
-            self.monitor.warn("Abstention is simulated: at each threshold t, rows below t abstain.")
-        else:
+        if not (self._is_logged or self.kind.has_confidence):
             raise InputError(
                 f"{self.source.name}: the study abstention needs a column that says which rows "
                 "abstained, or a confidence to simulate that by. Set data.abstained."
             )
-        self._rows = rows.renumbered(rows.is_scored | is_blank)
+        if not self._is_logged:
+            monitor.notes.append("Abstention is simulated: at each t, the rows below t abstain.")
+        is_counted = rows.is_scored | rows.keys.is_blank
+        if "verification" in self.config.studies:
+            # Verified rows stand for the others. Where none was verified, all count as wrong.
+            found, weights = Propensities(self), rows.weights.copy()
+            weights[found.is_chosen] = found.weights
+            is_counted[found.is_chosen] |= found.is_unseen
+            rows = dataclasses.replace(rows, keys=dataclasses.replace(rows.keys, weight=weights))
+        elif (rows.keys.has_role(Role.UNSCORED) & ~is_counted).any():
+            raise InputError(
+                f"{self.source.name}: some answers have no outcome, so their abstention cannot be "
+                "scored. Add verification to `studies`."
+            )
+        self._rows = rows.renumbered(is_counted)
 
     def conclude(self, findings: Findings) -> None:
         self.report(findings, self._rows, self._of_answers)
@@ -127,19 +103,28 @@ class Abstention(Study):
             self._escalate(findings)
 
     def _of_answers(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
-        sample, rows, scored, values = part.row_sample, part.rows, part.scored(calibrator), {}
-        right, known = scored.correct & rows.is_scored, rows.is_scored & self.kind.has_outcome
-        credited = np.zeros_like(right)
-        if rows.keys.abstained is not None:
-            answered = ~rows.keys.abstained
-            if self._settings.credit_handoffs:  # so an outcome is not that of the answer withheld
+        sample, rows, scored = part.row_sample, part.rows, part.scored(calibrator)
+        values: MetricValues = {}
+        keys, credits = rows.keys, self.config.credits_handoffs
+        right = scored.correct & rows.is_scored | keys.successes_without_scores(
+            self.kind.has_classes, credits
+        )
+        known, credited = (
+            (rows.is_scored | keys.answered) & self.kind.has_outcome,
+            np.zeros_like(right),
+        )
+        if self._is_logged:
+            answered = keys.answered
+            if credits:  # so an outcome is not that of the answer withheld
                 credited, known = right & ~answered, known & answered
-            values = {MetricKey("accuracy"): mean_of(sample, right & answered | credited)}
             values |= _rates(sample, answered, right, credited, known, None)
+            if not self.kind.has_outcome:  # every row abstained, and so the job has no accuracy
+                values[MetricKey("accuracy")] = mean_of(sample, right)
         for threshold in self._settings.thresholds:
             if not self._is_logged:
                 confidence = answer_confidence(scored.confidence, self.kind, calibrator)
                 answered = confidence >= self.plan.least_that_meets(threshold, calibrator)
+                answered |= ~rows.is_valid  # an unanswered row did not choose to abstain
                 values |= _rates(sample, answered, right, credited, known, threshold)
             values |= _scores(sample, answered, right, credited, threshold)
         order = "accuracy", *self.metrics
@@ -147,13 +132,19 @@ class Abstention(Study):
 
     def _escalate(self, findings: Findings) -> None:
         """On the stated confidence, so that a threshold can be used as it is."""
-        answers, keys = self._answers(self._rows), self._rows.keys
-        to_fit = answers if self.summary.fit_rows is None else self._answers(self.summary.fit_rows)
-        limits = self._thresholds(to_fit.filter("answered"), findings)
+        answers, keys, fit_rows = self._answers(self._rows), self._rows.keys, self.summary.fit_rows
+        count = len(self.plan.fold_names)
+        if "verification" in self.config.studies:  # only the evaluated rows have propensities
+            count, fit_rows = self.config.split.folds, None
+            answers = answers.with_columns(
+                fold=cpu.hash_into(keys.unit, self.plan.fold_seed, count)
+            )
+        to_fit = answers if fit_rows is None else self._answers(fit_rows)
+        limits = self._thresholds(to_fit.filter("answered"), count, findings)
         confidence, answered, is_wrong = (
             answers[name].to_numpy() for name in ("confidence", "answered", "wrong")
         )
-        folds = 0 if keys.fold is None else keys.fold + 1
+        folds = answers["fold"].to_numpy() + 1 if count else 0
         trusted = {
             rate: (confidence >= limits[rate][keys.model, folds]) & answered for rate in limits
         }
@@ -180,14 +171,16 @@ class Abstention(Study):
                 "weight": rows.weights,
                 "answered": rows.is_valid & keys.answered,
                 "confidence": answer_confidence(stated.confidence, self.kind, NONE),
-                "wrong": ~stated.correct,
+                "wrong": ~stated.correct | keys.has_role(Role.UNSCORED),
             }
         )
 
-    def _thresholds(self, answers: pl.DataFrame, findings: Findings) -> dict[float, Floats]:
+    def _thresholds(
+        self, answers: pl.DataFrame, folds: int, findings: Findings
+    ) -> dict[float, Floats]:
         """By error rate, [models, 1 + folds]: from all fit rows, and from all but each fold."""
         rates, chance = self._settings.error_rates, self.plan.bootstrap.tail
-        shape = self.plan.models.size, 1 + len(self.plan.fold_names)
+        shape = self.plan.models.size, 1 + folds
         limits = {rate: np.full(shape, math.inf) for rate in rates}
         by_model = answers.partition_by("model", as_dict=True)
         for model in np.unique(self._rows.keys.model).tolist():
@@ -211,8 +204,7 @@ def _scores(
     cost = threshold / (1 - threshold)
     score = mean_of(sample, answered * np.where(right, 1, -cost) + credited, (-cost, 1))
     return {
-        # With bounds of -1 and 1, the gate would take the score's absolute value.
-        MetricKey("penalised_score", param=threshold): score._replace(bounds=(-math.inf, 1)),
+        MetricKey("penalised_score", param=threshold): unsigned(score),
         MetricKey("coverage", param=threshold): mean_of(sample, answered),
         MetricKey("selective_accuracy", param=threshold): mean_of(sample, right, among=answered),
     }

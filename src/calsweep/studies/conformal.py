@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from dataclasses import dataclass
@@ -13,10 +14,14 @@ from calsweep import machine
 from calsweep.batch import Batch
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, require
+from calsweep.fit.calibrators import fit_calibrators
 from calsweep.keys import Floats, concatenate, take
+from calsweep.keys.units import RandomFolds
 from calsweep.lazy import Tensor
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues, draws_of_mean
-from calsweep.plan import Plan
+from calsweep.monitor import Monitor
+from calsweep.passes import Passes
+from calsweep.plan import Dataset, Plan
 from calsweep.prediction_sets import METHODS, THRESHOLDS, Sets, threshold
 from calsweep.read.columns import Codes, rows_by_code
 from calsweep.score import ScoredBatch, Scorer
@@ -28,7 +33,7 @@ from calsweep.tally.view import SliceView
 from calsweep.transfer import send
 
 _FIGURES = "coverage", "set_size"
-_MOST_ALPHAS = 20
+_MOST_ALPHAS, _FOLDS = 20, 10
 _COPIES = 3  # of the fit rows' scores, while their parts are joined and sorted
 
 
@@ -93,12 +98,18 @@ class Conformal(Study):
         plan, _, passes, fits, monitor = fitting
         assert passes
         scorer, scorings, seed = Scorer(plan, fits), _scorings(plan), plan.config.split.seed
+        flexible = [
+            one for one in plan.scored_calibrators if one.is_fitted and one.name != "temperature"
+        ]
+        unseen = _scorer_of_folds(plan) if flexible and not plan.fold_names else None
 
         def of_batch(batch: Batch) -> list[_FitRows]:
             scored, keys = scorer.score(batch), batch.keys
+            held_out = unseen.score(batch.within(unseen.plan)) if unseen else scored
             scores: dict[tuple[Calibrator, str], Floats] = {}
             for calibrator, some in itertools.groupby(scorings, lambda scoring: scoring[0]):
-                sets = Sets(scored.probabilities(calibrator), keys.row, seed, plan.method == "path")
+                chances = (held_out if calibrator in flexible else scored).probabilities(calibrator)
+                sets = Sets(chances, keys.row, seed, plan.method == "path")
                 scores |= {one: on_host(sets.scores(one[1], batch.labels)) for one in some}
             rows = _FitRows(keys.model, keys.fold, keys.weight, scores)
             return [take(rows, batch.valid_rows(scored.invalid))]
@@ -162,6 +173,19 @@ class Conformal(Study):
                 of_fit = stored.setdefault((calibrator.name, model, column), {THRESHOLDS: {}})
                 of_fit[THRESHOLDS][method] = dict(zip(map(repr, alphas), found, strict=True))
         return stored
+
+
+def _scorer_of_folds(plan: Plan) -> Scorer:
+    """Cross-fit on the fit rows, as a flexible calibrator flatters the rows that it has seen."""
+    assert plan.fitted
+    reader, census = plan.fitted
+    folds = RandomFolds.by_hash_alone((plan.models.size, _FOLDS), plan.fold_seed)
+    fitted = Dataset(reader, dataclasses.replace(census, random_folds=folds))
+    inner = dataclasses.replace(plan, fitted=fitted, fold_names=list(map(str, range(_FOLDS))))
+    passes = Passes(inner, fitted, Monitor())
+    fits = fit_calibrators(inner, passes, Monitor())
+    passes.release()
+    return Scorer(inner, fits)
 
 
 def _too_few(alpha: float, whose: str) -> str:

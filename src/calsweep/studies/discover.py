@@ -50,7 +50,7 @@ class Discover(Study):
         columns: list[str] = setting([], "those whose values and ranges are searched")
 
     need, takes_parts, takes_fractions, takes_multilabel = Need.SUMS, False, True, True
-    metrics = (_KEY.metric,)
+    metrics = of_calibration = (_KEY.metric,)
 
     @classmethod
     def prepare(cls, config: Config) -> None:

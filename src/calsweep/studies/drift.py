@@ -46,6 +46,7 @@ class Drift(Study):
         ("turn_gap", "drift_slope", "drift_acceleration", "drift_trend")
     )
     metrics = *compared, "drift_growing", "drift_streak"
+    of_calibration = metrics
     highlights = "drift_slope", "drift_trend", "drift_growing"
 
     @classmethod
@@ -64,7 +65,7 @@ class Drift(Study):
         self._rests_on_ends: set[int] = set()  # models
         ruled = [rule.bound for rule in rules_of(self.config.gate) if rule.metric == "drift_streak"]
         if len(self._turns) <= (most := min(ruled, default=self._most_rises)) + 1:
-            self.monitor.warn(
+            self.monitor.notes.append(
                 f"With {counted(len(self._turns), 'turn')}, no streak can be above "
                 f"{'' if ruled else 'drift.turns='}{most:g}, so nothing is flagged. A rule on "
                 "drift_growing needs only two turns."

@@ -8,6 +8,7 @@ import polars as pl
 from calsweep.bootstrap import Bootstrap
 from calsweep.config.schema import Config
 from calsweep.errors import counted, require
+from calsweep.gate.missing import pull_of
 from calsweep.keys import Floats
 from calsweep.kinds.labels import RowFilter, read_flags
 from calsweep.metrics.estimate import (
@@ -18,7 +19,7 @@ from calsweep.metrics.estimate import (
     MetricValues,
     phantom_weight,
 )
-from calsweep.metrics.ratios import UNDEFINED, mean_of
+from calsweep.metrics.ratios import UNDEFINED, mean_of, unsigned
 from calsweep.monitor import Monitor
 from calsweep.read.columns import Mask, encode, texts
 from calsweep.studies.study import Column, Study
@@ -53,7 +54,6 @@ class Evidence(Study):
         "should_abstain": Column("auto", "whether abstaining is right"),
     }
     required = "evidence", "family"
-    borrows = ("abstained",)
     content, row_bytes = "nothing", 100
     reads = *columns, "abstained"
     unit = "pair"
@@ -66,6 +66,7 @@ class Evidence(Study):
         require(is_alone, "studies", "not have both evidence and abstention, which share a metric")
         for key in "rating", "warranted":
             require(getattr(config.data, key), f"data.{key}", "name a column for evidence")
+        config.study_reads_abstained = True  # `correct` says whether abstaining was right
         config.slices.append([config.study_columns["data.family"]])
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
@@ -89,7 +90,7 @@ class Evidence(Study):
         if unparsed := int((np.isnan(rating) & ~abstained).sum()):
             self.monitor.warn(
                 f"{counted(unparsed, 'item')} of {len(keys):,} had no rating and no abstention. "
-                "They count in unparsed_rate, and in no other metric of the study."
+                "They count in unparsed_rate, and any other rule takes them at their worst."
             )
 
     def _words(self, key: str) -> pl.Series:
@@ -148,7 +149,13 @@ class Evidence(Study):
             is_due = pl.col("should_abstain")
             values["abstention_rate_warranted"] = mean(abstained, is_parsed & is_due)
             values["abstention_rate_leaning"] = mean(abstained, is_parsed & is_thin & ~is_due)
-        values["unparsed_rate"] = mean_of(sample, items.select(~is_parsed).to_series())
+        unparsed = mean_of(sample, items.select(~is_parsed).to_series())
+        parsed = int(items.select(is_parsed.sum()).item())
+        for name, value in values.items():  # which a gate then takes at their worst
+            values[name] = value.exposed(
+                beside=pull_of(unparsed.value, MetricValue(0, rows=value.rows), parsed)
+            )
+        values["unparsed_rate"] = unparsed
         return {MetricKey(name): value for name, value in values.items()}
 
 
@@ -161,8 +168,7 @@ def _gap(items: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:
     if pairs.is_empty():
         return UNDEFINED
     gaps = mean_of(RowSample.of(pairs, bootstrap), pairs["gap"], (-1, 1))
-    # With bounds of -1 and 1, a gate would take its absolute value.
-    return gaps._replace(bounds=(-np.inf, 1), rows=int(pairs["rows"].sum()))
+    return unsigned(gaps).exposed(2)._replace(rows=int(pairs["rows"].sum()))
 
 
 def _rating_ece(rated: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:

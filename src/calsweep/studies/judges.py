@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import polars as pl
 
 from calsweep.batch import Batch
-from calsweep.bootstrap import Bootstrap
+from calsweep.binning import equal_width
+from calsweep.config import schema
 from calsweep.config.schema import Config
 from calsweep.errors import InputError, listing, require
 from calsweep.fit.calibrators import Calibrators
@@ -14,6 +16,8 @@ from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule, rules_of
 from calsweep.keys import Role
 from calsweep.keys.slices import Slice, joined
+from calsweep.kinds.kind import exact_edges
+from calsweep.metrics.binned import ECE
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ratios import UNDEFINED, mean_of
 from calsweep.monitor import Monitor
@@ -22,12 +26,11 @@ from calsweep.read.source import Source
 from calsweep.studies.ballots import answers_of, read_ballots
 from calsweep.studies.panels import AGENT, panels_of
 from calsweep.studies.study import Study, setting
+from calsweep.studies.vote import vote
 from calsweep.summary.rows import NONE, Calibrator
+from calsweep.tally.bins import tally_bins
 from calsweep.tally.sample import RowSample
 from calsweep.tally.view import SummaryView
-
-_SUREST = 1 - 1e-6  # so that judges who are certain can still be outvoted
-_TIE = 1e-9
 
 
 class Judges(Study):
@@ -39,7 +42,7 @@ class Judges(Study):
     required = ("agent",)
     reads, unlabelled = ("id", "prediction"), (Role.UNSCORED, Role.UNLABELLED)
     unit, row_bytes = "item", 150
-    metrics = joint = "panel_accuracy", "panel_gap", "panel_brier"
+    metrics = joint = "panel_accuracy", "panel_gap", "panel_ece", "panel_brier"
     higher_is_better = "panel_accuracy", "unscreened_accuracy"
     highlights = "panel_accuracy", "panel_gap", "unscreened_accuracy"
 
@@ -52,7 +55,7 @@ class Judges(Study):
         is_there = config.of_study("judges").calibrator in fitted
         require(is_there, "judges.calibrator", f"be one of the calibrators, {listing(fitted)}")
         config.data.by.append(config.study_columns["data.agent"])
-        config.keeps_unlabelled = True
+        config.keeps_unlabelled, config.data.due = True, "own"  # a judge may skip items
 
     @classmethod
     def columns_read(cls, source: Source, config: Config) -> list[str]:
@@ -74,6 +77,13 @@ class Judges(Study):
                 "With data.top_logprobs, list the answers in data.classes instead."
             )
 
+    def judged_by(self, rules: list[Rule]) -> list[Rule]:
+        """The panel must meet the ceilings on ECE and the gap that its judges had to."""
+        ceilings = (rule for rule in rules if rule.side == "max" and rule.metric in ("ece", "gap"))
+        own = {rule.metric for rule in rules}
+        of_panel = (Rule(f"panel_{rule.metric}", "max", rule.bound) for rule in ceilings)
+        return [*rules, *(rule for rule in of_panel if rule.metric not in own)]
+
     def conclude(self, findings: Findings) -> None:
         findings.gate.settle()
         left_out = findings.gate.make_advisory()
@@ -90,14 +100,14 @@ class Judges(Study):
             if silenced := [names[judge] for judge in judges if judge in left_out]:
                 self.monitor.warn(f"No vote for judges that do not pass: {listing(silenced)}.")
 
-            screened = _vote(of_panel, pl.col("judge").is_in(passing), "calibrated", classes)
-            unscreened = _vote(of_panel, pl.lit(True), "stated", classes)
+            may_vote = pl.col("judge").is_in(passing)
+            screened = vote(of_panel, may_vote, "calibrated", classes, self.plan.fold_seed)
+            unscreened = vote(of_panel, pl.lit(True), "stated", classes, None)
             size = {MetricKey("panel_size"): MetricValue(len(passing), rows=len(of_panel))}
             whole = Slice(panel)
-            values = size | _scores("panel", screened, self.plan.bootstrap)
+            values = size | self._scores("panel", screened)
             findings.add(whole, Calibrator(calibrator), values, always_binds=True)
-            self._warn_of_gap(values[MetricKey("panel_gap")].value)
-            findings.add(whole, NONE, _scores("unscreened", unscreened, self.plan.bootstrap))
+            findings.add(whole, NONE, self._scores("unscreened", unscreened))
 
             items = screened if passing else screened.clear()
             words = pl.Series(answers, dtype=pl.String)
@@ -110,61 +120,39 @@ class Judges(Study):
                 reference=words.gather(items["reference"]).to_numpy(),
             )
 
-    def _warn_of_gap(self, gap: float) -> None:
-        rules = rules_of(self.config.gate)
-        ceilings = [r.bound for r in rules if r.side == "max" and r.metric in ("ece", "gap")]
-        if ceilings and abs(gap) > (bound := min(ceilings)):
-            self.monitor.warn(
-                f"The judges pass at {bound:g}, but their panel's own gap is {gap:.3f}: its vote "
-                "takes their errors as independent. To hold the panel to that bound too, add the "
-                f"rule {{metric: panel_gap, max: {bound:g}}}."
-            )
-
-
-def _vote(ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int) -> pl.DataFrame:
-    """A row for each item, by naive Bayes: judges err independently, and evenly over classes."""
-    sure = pl.col(chance).clip(1 - _SUREST, _SUREST)
-    odds = (sure / (1 - sure) * (classes - 1)).log() / pl.len().over("unit", "judge")
-    votes = ballots.filter(may_vote).with_columns(score=odds)
-    if classes == 2:  # a vote against one answer is a vote for the other
-        side = pl.when((pl.col("score") < 0) & (pl.col("answer") < 2))
-        votes = votes.with_columns(
-            answer=side.then(1 - pl.col("answer")).otherwise("answer"),
-            score=side.then(-pl.col("score")).otherwise("score"),
+    def _scores(self, prefix: str, items: pl.DataFrame) -> MetricValues:
+        """On the items that have a reference and a vote. A tie counts as wrong."""
+        labelled = items.filter(pl.col("reference").is_not_null())
+        known, counts = labelled.filter(pl.col("votes") > 0), self.config.binning.bins
+        keys = [MetricKey(f"{prefix}_{name}") for name in ("accuracy", "gap", "brier")]
+        keys += [MetricKey(f"{prefix}_ece", "width", count) for count in counts]
+        if known.is_empty():
+            return dict.fromkeys(keys, UNDEFINED)
+        sample, sure = (
+            RowSample.of(known, self.plan.bootstrap),
+            known["confidence"].to_numpy(writable=True),
         )
-    score = pl.col("score")
-    behind = score - score.max()
-    unnamed = classes - (pl.col("answer") < classes).sum().cast(pl.Int64)
-    is_tied = ((behind > -_TIE).sum() > 1) | ((unnamed > 0) & (score.max().abs() < _TIE))
-    verdicts = (
-        votes.group_by("unit", "answer", maintain_order=True)
-        .agg(score.sum())
-        .group_by("unit", maintain_order=True)
-        .agg(
-            answer=pl.when(~is_tied).then(pl.col("answer").get(score.arg_max())),
-            confidence=1 / (behind.exp().sum() + unnamed * (-score.max()).exp()),
+        right = (
+            (known["answer"] == known["reference"])
+            .fill_null(False)
+            .cast(pl.Float64)
+            .to_numpy(writable=True)
         )
-    )
-    voters = votes.group_by("unit").agg(votes=pl.n_unique("judge"))
-    items = ballots.group_by("unit", maintain_order=True).agg(
-        pl.first("row"), pl.col("reference").drop_nulls().first(), pl.mean("weight")
-    )
-    decided = items.join(verdicts, "unit", "left", maintain_order="left")
-    return decided.join(voters, "unit", "left", maintain_order="left").with_columns(
-        pl.col("votes").fill_null(0)
-    )
-
-
-def _scores(prefix: str, items: pl.DataFrame, bootstrap: Bootstrap) -> MetricValues:
-    """On the items that have a reference and a vote. A tie counts as wrong."""
-    known = items.filter(pl.col("reference").is_not_null(), pl.col("votes") > 0)
-    right, sure = (known["answer"] == known["reference"]).fill_null(False), known["confidence"]
-    figures = {
-        "accuracy": (right, (0, 1)),
-        "gap": (sure - right, (-1, 1)),
-        "brier": ((sure - right) ** 2, (0, 1)),
-    }
-    if known.is_empty():
-        return {MetricKey(f"{prefix}_{name}"): UNDEFINED for name in figures}
-    sample = RowSample.of(known, bootstrap)
-    return {MetricKey(f"{prefix}_{name}"): mean_of(sample, *figures[name]) for name in figures}
+        unvoted = float(np.average(labelled["votes"] == 0, weights=labelled["weight"]))
+        # On the scale of the judges' own: summed over the classes of a vector.
+        brier = known["brier"] if self.kind.is_vector else (sure - right) ** 2
+        binnings = equal_width(
+            schema.Binning(counts, ["width"], self.config.binning.closed), exact_edges
+        )
+        by_binning = tally_bins(
+            sample,
+            binnings,
+            lambda cuts: sample.sum([sure, right], cuts.searchsorted(sure), len(cuts) + 1),
+        )
+        values = [
+            mean_of(sample, right).exposed(beside=unvoted),
+            mean_of(sample, sure - right, (-1, 1)),
+            mean_of(sample, brier, (0, self.kind.worst_brier)).exposed(beside=unvoted),
+            *(ECE.compute(bins)._replace(rows=len(known)) for bins in by_binning),
+        ]
+        return dict(zip(keys, values, strict=True))

@@ -8,24 +8,26 @@ import numpy as np
 import polars as pl
 
 from calsweep import limits
+from calsweep.account import Fate
 from calsweep.binning import Binning, equal_width
 from calsweep.bootstrap import Bootstrap
 from calsweep.config import schema
-from calsweep.errors import counted, listing
+from calsweep.errors import listing
 from calsweep.keys import Floats
 from calsweep.keys.slices import joined
 from calsweep.lazy import Tensor, cpu
 from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
-from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ranking import AUROC
 from calsweep.metrics.ratios import UNDEFINED, average, complement, mean_of
 from calsweep.monitor import Monitor
+from calsweep.read.columns import Indices
 from calsweep.studies.actions import Actions, read_actions
 from calsweep.studies.conditions import find_conditions, relative_accuracy
 from calsweep.studies.study import Column, Study
-from calsweep.studies.successes import Successes
 from calsweep.summary.rows import Calibrator, Rows
+from calsweep.tally.attempts import Attempts
 from calsweep.tally.cell_means import CellMeans
 from calsweep.tally.ranks import Selection, answer_levels
 from calsweep.tally.sample import RowSample
@@ -51,12 +53,16 @@ class Repeats(Study):
         *("consistency", "predictability_calibration", "predictability_auroc", "reliability"),
     )
     compared: ClassVar = dict.fromkeys(set(metrics) - {"robustness"}, "higher")
+    of_calibration = ("predictability_calibration",)
+    counts: ClassVar = {
+        Fate.UNANSWERED: ("pass_hat_k", "pass_at_k", "outcome_consistency", "robustness")
+    }
     highlights = "pass_hat_k", "consistency", "reliability"
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        self._successes, config = Successes(summary), self.config
-        rows = summary.all_rows.renumbered(self._successes.is_run)
+        config, is_run = self.config, summary.all_rows.is_scored | summary.all_rows.keys.is_blank
+        rows, self._run_of = summary.all_rows.renumbered(is_run), is_run.cumsum() - 1
         keys, column = rows.keys, self.source.optional(config, "actions")
         self._actions = read_actions(rows, self.source, column) if column else None
         costs = {
@@ -90,12 +96,14 @@ class Repeats(Study):
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         """Runs under other conditions are no repeats. They count towards robustness alone."""
         usual, robustness = part, {}
-        places, success = self._successes.of(part, calibrator)
-        runs = self._runs[places].with_columns(correct=success)
+        attempts = Attempts(part, calibrator)
+        runs = self._runs[self._run_of[attempts.places]].with_columns(
+            correct=attempts.success.astype(bool)
+        )
         if self._baseline is not None and part.slice.by not in self._by_condition:
-            robustness = {"robustness": self._robustness(part, runs)}
-            is_usual = runs["condition"] == self._baseline
-            usual, runs = part.subset(is_usual[: len(part.rows)].to_numpy()), runs.filter(is_usual)
+            robustness = {"robustness": self._robustness(attempts.sample, runs)}
+            usual = part.subset((self._scored_runs(part)["condition"] == self._baseline).to_numpy())
+            runs = runs.filter(condition=self._baseline)
             if not len(usual.rows):
                 return {MetricKey(name): UNDEFINED for name in self.metrics if "pass_" not in name}
         asked = "repeats", runs["correct"].to_numpy().tobytes()  # few calibrators change it
@@ -106,7 +114,9 @@ class Repeats(Study):
         more = self._of_confidence(usual, calibrator) | robustness
 
         def mean(*names: str) -> MetricValue:
-            return average([(named | more).get(name, UNDEFINED) for name in names])
+            """Undefined unless every part is there, as leaving out a low one would raise it."""
+            parts = [(named | more).get(name, UNDEFINED) for name in names]
+            return UNDEFINED if any(math.isnan(part.value) for part in parts) else average(parts)
 
         named["trajectory"] = mean(*_TRAJECTORY)
         more["consistency"] = mean("outcome_consistency", "trajectory", "resource_consistency")
@@ -118,17 +128,7 @@ class Repeats(Study):
             lacking = [n for n in _PARTS if math.isnan(values.get(MetricKey(n), UNDEFINED).value)]
             whose = self.plan.models.describe(part.slice.model)
             if lacking:
-                self.monitor.warn(f"The reliability{whose} goes without {listing(lacking)}.")
-            runs = {
-                key.param: values[key].rows or 0 for key in values if key.metric == "pass_hat_k"
-            }
-            if k := next((k for k in runs if runs[k] < runs[1]), None):
-                self.monitor.warn(
-                    f"The tasks{whose} differ in their number of runs. From k={k} on, pass_hat_k "
-                    f"and pass_at_k leave out those with too few, which have "
-                    f"{counted(runs[1] - runs[k], 'run')} of {runs[1]:,} there. If outcomes "
-                    "decided what was run again, those values are biased."
-                )
+                self.monitor.notes.append(f"reliability is null without {listing(lacking)}.")
             reliability = values[MetricKey("reliability")].value
             success = values.get(MetricKey("pass_hat_k", param=1), UNDEFINED).value
             if reliability - success > _FAR_ABOVE_SUCCESS:
@@ -142,16 +142,17 @@ class Repeats(Study):
         what = f"{self.source.name}: runs of one task"
         limits.enforce(int(tasks.runs.max()), limits.LEVELS, what, "Check data.id.")
         successes, values = tasks.of(pl.sum("correct")), {}
-        all_pass, all_fail = np.ones((2, len(successes)))
+        all_pass, all_fail = (
+            _AllAlike(tasks, count) for count in (successes, tasks.runs - successes)
+        )
         for k in range(1, int(tasks.runs.max()) + 1):
-            left = np.where(tasks.runs >= k, tasks.runs - k + 1, np.nan)
-            all_pass *= np.maximum(successes - k + 1, 0) / left
-            all_fail *= np.maximum(left - successes, 0) / left
-            values[MetricKey("pass_hat_k", param=k)] = tasks.mean(all_pass)
-            values[MetricKey("pass_at_k", param=k)] = tasks.mean(1 - all_fail)
+            values[MetricKey("pass_hat_k", param=k)] = all_pass.in_one_more_run().exposed(k)
+            values[MetricKey("pass_at_k", param=k)] = complement(
+                all_fail.in_one_more_run()
+            ).exposed(k)
         values = dict(sorted(values.items(), key=lambda item: item[0].metric, reverse=True))
         agreement = np.where(tasks.runs > 1, (2 * successes / tasks.runs - 1) ** 2, np.nan)
-        values[MetricKey("outcome_consistency")] = tasks.mean(agreement)
+        values[MetricKey("outcome_consistency")] = tasks.mean(agreement).exposed(4)
         if self._actions:
             values |= _trajectories(runs, self._actions, bootstrap)
         if self._costs:
@@ -167,7 +168,7 @@ class Repeats(Study):
             return {}
         levels, sample = answer_levels(part, calibrator), part.row_sample
         confidence, correct = levels.points.confidence, levels.points.outcome
-        runs = self._runs[self._successes.scored(part)].with_columns(confidence=confidence)
+        runs = self._scored_runs(part).with_columns(confidence=confidence)
         tasks = _Tasks(runs, part.bootstrap)
         (bins,) = levels.bins([_hals_bins(self.plan.rounded_edges(calibrator))], [])
         ranking = Selection.of(part, calibrator)
@@ -178,9 +179,11 @@ class Repeats(Study):
             "predictability_auroc": AUROC.compute(ranking)._replace(rows=sample.rows),
         }
 
-    def _robustness(self, part: SliceView, runs: pl.DataFrame) -> MetricValue:
-        has_blanks = len(runs) > len(part.rows)
-        sample = RowSample.of(runs, part.bootstrap) if has_blanks else part.row_sample
+    def _scored_runs(self, part: SliceView) -> pl.DataFrame:
+        runs: Indices = self._run_of[self.summary.places[part.rows.index]]
+        return self._runs[runs]
+
+    def _robustness(self, sample: RowSample, runs: pl.DataFrame) -> MetricValue:
         present, places = np.unique(runs["condition"].to_numpy(), return_inverse=True)
         what = f"{self.source.name}: conditions"
         limits.enforce(len(present), limits.LEVELS, what, "Group them into fewer.")
@@ -210,6 +213,38 @@ class _Tasks:
         counts = ~np.isnan(values)
         mean = mean_of(self._sample, values, among=None if counts.all() else counts)
         return mean._replace(rows=int((self.runs if runs is None else runs)[counts].sum()))
+
+
+class _AllAlike:
+    """The chance that k runs of a task all have one outcome, for k = 1, 2 and so on.
+
+    A task with fewer runs stays in, as its outcomes may be why it has no more. If its runs so far
+    are all alike, the estimate goes by the longer tasks, and the interval allows for either case.
+    """
+
+    def __init__(self, tasks: _Tasks, alike: Floats) -> None:
+        self._tasks, self._alike, self._chance = tasks, alike, np.ones(len(alike))
+        self._estimate, self._k = self._chance.copy(), 0
+
+    def in_one_more_run(self) -> MetricValue:
+        tasks, done = self._tasks, self._k
+        self._k += 1
+        is_long = tasks.runs > done
+        before = self._chance[is_long].sum()
+        self._chance[is_long] *= (self._alike - done)[is_long].clip(0) / (tasks.runs - done)[
+            is_long
+        ]
+        goes_on = self._chance[is_long].sum() / before if before else 0
+        self._estimate = np.where(is_long, self._chance, self._estimate * goes_on)
+        value = tasks.mean(self._estimate)
+        if value.draws is None or not self._chance[~is_long].any():
+            return value
+        least, most = (
+            tasks.mean(chances).draws for chances in (self._chance * is_long, self._chance)
+        )
+        assert least
+        assert most
+        return value._replace(draws=Draws(value.draws.plain, least.low, most.high))
 
 
 def _hals_bins(rounded_edges: Callable[[int], Tensor]) -> Binning:

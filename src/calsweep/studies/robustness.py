@@ -9,14 +9,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from calsweep.account import Fate
 from calsweep.config.schema import Config
 from calsweep.errors import require
-from calsweep.keys import Floats, take
+from calsweep.keys import Floats
 from calsweep.keys.slices import Slice
 from calsweep.metrics import by_cell
+from calsweep.metrics.attempts import ACCURACY_OF_ATTEMPTS
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.metrics.means import ACCURACY
-from calsweep.metrics.ratios import mean_of
 from calsweep.monitor import Monitor
 from calsweep.plan import Plan
 from calsweep.read.columns import Indices, text_of, texts
@@ -27,13 +28,12 @@ from calsweep.studies.conditions import (
     severity_levels,
 )
 from calsweep.studies.study import Study, in_order, setting
-from calsweep.studies.successes import Successes
 from calsweep.summary import Need
 from calsweep.summary.rows import Calibrator
 from calsweep.summary.sums import Summed
+from calsweep.tally.attempts import Attempts
 from calsweep.tally.cell_means import CellMeans
 from calsweep.tally.means import Means
-from calsweep.tally.sample import RowSample
 from calsweep.tally.view import SliceView, SummaryView
 
 # From the sums of the weight, being right, the confidence and the outcome.
@@ -60,6 +60,8 @@ class Robustness(Study):
     takes_fractions = takes_multilabel = True
     metrics = "robustness", "accuracy_slope", "confidence_slope", "gap_slope"
     higher_is_better = "robustness", "accuracy_slope"
+    of_calibration = ("gap_slope",)
+    counts: ClassVar = {Fate.UNANSWERED: ("robustness", "accuracy_slope")}
     highlights = "accuracy_slope", "gap_slope"
 
     @classmethod
@@ -87,10 +89,6 @@ class Robustness(Study):
         super().__init__(summary, monitor)
         self._column = self.config.study_columns["data.condition"]
         self._ordered = _ordered(self.plan)
-        is_logged = (
-            "abstention" in self.config.studies and summary.all_rows.keys.abstained is not None
-        )
-        self._successes = Successes(summary) if is_logged else None
         self._siblings: dict[Slice, tuple[Any, ...]] = {}  # alike if only their conditions differ
         self._baselines: dict[tuple[Any, ...], Slice] = {}
         for slicing in (
@@ -118,20 +116,16 @@ class Robustness(Study):
         tally = part.tally("conditions", calibrator, len(levels))
         moving = _MOVING if self.kind.has_confidence else ["accuracy"]
         means = {name: CellMeans(part.sample, tally, _MOVING[name]) for name in moving}
-        if self._successes:
-            places, success = self._successes.of(part, calibrator)
-            keys = take(self._successes.keys, places)
-            sample = RowSample(part.bootstrap, keys.unit, keys.weight)
-            codes = of_slice.take(keys.slice_codes(slicing))
-            means["accuracy"] = CellMeans.of(sample, codes, len(levels), success)
+        if self.plan.has_attempts:
+            attempts = Attempts(part, calibrator)
+            codes = of_slice.take(self.summary.all_rows.keys.slice_codes(slicing)[attempts.places])
+            means["accuracy"] = CellMeans.of(attempts.sample, codes, len(levels), attempts.success)
         return {MetricKey(f"{name}_slope"): by_cell.trend(means[name], levels, 1) for name in means}
 
     def _accuracy(self, part: SliceView, calibrator: Calibrator) -> MetricValue:
-        if self._successes is None:
-            return ACCURACY.compute(Means(part, calibrator))
-        places, success = self._successes.of(part, calibrator)
-        keys = take(self._successes.keys, places)
-        return mean_of(RowSample(part.bootstrap, keys.unit, keys.weight), success)
+        if self.plan.has_attempts:
+            return ACCURACY_OF_ATTEMPTS.compute(Attempts(part, calibrator))
+        return ACCURACY.compute(Means(part, calibrator))
 
     def _kept(self, part: SliceView, calibrator: Calibrator) -> MetricValue:
         if (baseline := self._baselines.get(self._siblings[part.slice])) is None:
@@ -140,7 +134,8 @@ class Robustness(Study):
         theirs, ours = (self._accuracy(side, calibrator) for side in sides)
         if theirs.value and baseline == part.slice:
             return MetricValue(1, is_trivial=True)
-        return relative_accuracy(ours, theirs)
+        of_baseline = self.summary.account.missing(baseline, [Fate.UNANSWERED])
+        return relative_accuracy(ours, theirs).exposed(1 / (theirs.value or 1), of_baseline)
 
 
 def _ordered(plan: Plan) -> tuple[int, Floats, Indices] | None:

@@ -18,7 +18,7 @@ from calsweep.keys import Floats
 from calsweep.keys.slices import Slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.metrics.ratios import mean_of
+from calsweep.metrics.ratios import mean_of, unsigned
 from calsweep.monitor import Monitor
 from calsweep.read.columns import Groups, Indices, rows_by_code
 from calsweep.seeds import Purpose, seed_for
@@ -65,6 +65,7 @@ class Routing(Study):
         require(0 < exploration <= 1, "routing.exploration", "lie above 0, up to 1")
         require(1 <= rounds <= _MOST_ROUNDS, "routing.rounds", f"be from 1 to {_MOST_ROUNDS}")
         config.calibrators.append(calibrator)
+        config.data.due = "own"  # a tool may skip items
         config.data.by.append(config.study_columns["data.agent"])
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
@@ -205,8 +206,7 @@ class _Replay:
             )
             score = contests["correct"] - (contests["stated"] - contests["correct"]) ** 2
             mean = mean_of(sample, contests.total(score * counts), (-1, 1), contests.total(counts))
-            # It is no signed error, whose absolute value a gate would take.
-            values[MetricKey("tool_score")] = mean._replace(bounds=(-np.inf, 1))
+            values[MetricKey("tool_score")] = unsigned(mean)
         return values
 
     def _mean(self, values: object, bounds: tuple[float, float]) -> MetricValue:

@@ -12,6 +12,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from calsweep import limits
+from calsweep.account import Fate
 from calsweep.batch import Batch
 from calsweep.bootstrap import Bootstrap
 from calsweep.config.schema import Config, Content, Use
@@ -68,7 +69,6 @@ class Study:
     columns: ClassVar[dict[str, Column]] = {}  # the keys under `data` that it brings
     required: ClassVar[tuple[str, ...]] = ()  # the keys in whose columns every row needs a value
     optional: ClassVar[tuple[str, ...]] = ()  # the same, if the source has them
-    borrows: ClassVar[tuple[str, ...]] = ()  # keys of other studies, whose columns it uses too
     content: ClassVar[Content] = "confidence"  # the least that rows must hold
     need: ClassVar[Need] = Need.ROWS
     takes_parts: ClassVar[bool] = True  # whether its sums can be made before all slices are known
@@ -84,8 +84,10 @@ class Study:
     joint: ClassVar[tuple[str, ...]] = ()  # those of them that belong to no single model
     compared: ClassVar[dict[str, Better]] = {}  # those of `compute` that models are paired on
     higher_is_better: ClassVar[tuple[str, ...]] = ()  # of the metrics that are not in `compared`
+    of_calibration: ClassVar[tuple[str, ...]] = ()  # see metrics.OF_CALIBRATION
+    # The metrics that count rows with such a fate, beside the scored ones.
+    counts: ClassVar[dict[Fate, tuple[str, ...]]] = {}
     highlights: ClassVar[tuple[str, ...]] = ()  # what the terminal shows for several models
-    replaces: tuple[str, ...] = ()  # the usual metrics that it gives itself
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         self.summary, self.plan, self.monitor = summary, summary.plan, monitor
@@ -133,6 +135,10 @@ class Study:
     def annotate(cls, plan: Plan, fits: Calibrators | None, batch: Batch) -> dict[str, Any]:
         """What it needs of each prediction besides its scores. The rows keep it in `notes`."""
         return {}
+
+    def judged_by(self, rules: list[Rule]) -> list[Rule]:
+        """The gate's rules, as they apply under this study."""
+        return rules
 
     def alarms(self) -> list[Rule]:
         return []

@@ -10,12 +10,14 @@ from calsweep.binning import first_to_reach
 from calsweep.config.schema import Config
 from calsweep.errors import require
 from calsweep.gate.findings import Findings
+from calsweep.gate.rules import Rule
 from calsweep.keys.slices import Slice
 from calsweep.metrics import by_cell
 from calsweep.metrics.binned import ECE
 from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, draws_of_mean
 from calsweep.metrics.ratios import UNDEFINED
 from calsweep.monitor import Monitor
+from calsweep.results.schema import WHOLE
 from calsweep.studies.study import Study, setting
 from calsweep.summary import Need
 from calsweep.summary.levels import level_of
@@ -24,6 +26,8 @@ from calsweep.tally.cell_means import CellMeans
 from calsweep.tally.levels import Levels
 from calsweep.tally.ranks import Selection, answer_levels, ranked_as
 from calsweep.tally.view import SliceView, SummaryView
+
+_DISPLACING = 2  # a missing row would join the tail, and push another out
 
 
 class Tail(Study):
@@ -34,6 +38,7 @@ class Tail(Study):
 
     need, takes_fractions, takes_multilabel = Need.LEVELS, True, True
     metrics = "tail_gap", "tail_ece", "confident_error_rate", "worst_slice_ece"
+    of_calibration = metrics
 
     @classmethod
     def prepare(cls, config: Config) -> None:
@@ -48,6 +53,17 @@ class Tail(Study):
         self._worst: dict[tuple[int, Calibrator], dict[MetricKey, _Worst]] = (
             collections.defaultdict(lambda: collections.defaultdict(_Worst))
         )
+
+    def judged_by(self, rules: list[Rule]) -> list[Rule]:
+        """gate.epsilon bounds the tails too, unless a rule does. Those of a slice can only fail."""
+        epsilon, slicings = self.config.gate.epsilon, self.plan.slicings[1:]
+        has_own = any(rule.metric == "tail_ece" and rule.side == "max" for rule in rules)
+        if epsilon is None or has_own or not self._settings.shares:
+            return rules
+        of_slices = Rule(
+            "tail_ece", "max", epsilon, None, tuple(str(one.by) for one in slicings), True
+        )
+        return [*rules, Rule("tail_ece", "max", epsilon, None, (WHOLE,)), of_slices]
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         levels, values = answer_levels(part, calibrator), {}
@@ -65,14 +81,15 @@ class Tail(Study):
         for share in self._settings.shares:
             last = first_to_reach(from_the_top, tied[first_to_reach(tied, tied[-1] * share)])
             tail = levels.from_level(levels.distinct[-1 - last])
-            values[MetricKey("tail_gap", param=share)] = _gap(tail)
+            values[MetricKey("tail_gap", param=share)] = _gap(tail).exposed(_DISPLACING)
             for bins in tail.bins(self.plan.widths(calibrator), self.plan.mass_counts):
                 key = MetricKey("tail_ece", bins.binning.scheme, bins.binning.bins, share)
-                values[key] = ECE.compute(bins)._replace(rows=tail.sample.rows)
+                values[key] = ECE.compute(bins)._replace(rows=tail.sample.rows).exposed(_DISPLACING)
         return values
 
     def note(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
-        if not part.slice.is_whole and part.sample.units >= self.config.gate.min_units:
+        is_judged = not (part.slice.is_whole or part.slice.by in self.plan.slicings_by_truth)
+        if is_judged and part.sample.units >= self.config.gate.min_units:
             worst = self._worst[part.slice.model, calibrator]
             for key in (key for key in values if key.metric == "ece"):
                 value = values[key]._replace(rows=part.sample.rows)
@@ -80,7 +97,10 @@ class Tail(Study):
 
     def conclude(self, findings: Findings) -> None:
         for (model, calibrator), worst in self._worst.items():
-            findings.add(Slice(model), calibrator, {key: worst[key].value() for key in worst})
+            slices = (where for slicing in self.plan.slicings for where in slicing.slices)
+            missing = max(self.summary.account.missing(one) for one in slices if one.model == model)
+            values = {key: worst[key].value().exposed(beside=missing) for key in worst}
+            findings.add(Slice(model), calibrator, values)
 
 
 def _from_the_top(levels: Levels) -> np.ndarray:

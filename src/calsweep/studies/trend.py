@@ -111,9 +111,16 @@ class Trend:
 
     @functools.cached_property
     def _least_spread(self) -> float:
-        """A floor on an outcome's standard deviation, if few conversations have both outcomes."""
+        """A floor on an outcome's standard deviation, where too few show how outcomes vary.
+
+        If each conversation has one outcome, enough of each kind show that it does not.
+        """
         shares = self._sums(self._turns.outcome) / self._sizes
-        if np.count_nonzero((shares > _ROUNDING) & (shares < 1 - _ROUNDING)) >= FEWEST_UNITS:
+        wrong, right = (
+            np.count_nonzero(shares <= _ROUNDING),
+            np.count_nonzero(shares >= 1 - _ROUNDING),
+        )
+        if (len(shares) - wrong - right or min(wrong, right)) >= FEWEST_UNITS:
             return 0
         confidence = float(np.average(self._turns.confidence, 0, self._weights))
         return math.sqrt(min(0.25, confidence * (1 - confidence) + 1 / len(self._units)))

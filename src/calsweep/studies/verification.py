@@ -1,25 +1,24 @@
 """Whether checking depends on confidence, and the metrics corrected for who was checked."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from calsweep.binning import equal_width
-from calsweep.config import schema
+from calsweep.account import Fate
 from calsweep.config.schema import Config
-from calsweep.errors import InputError, listing, require
+from calsweep.errors import InputError, require
 from calsweep.gate.findings import Findings
-from calsweep.gate.rules import WORSE_BY, has_margins, rules_of
+from calsweep.gate.rules import WORSE_BY, Rule, has_margins, rules_of
 from calsweep.keys import Floats, Role
 from calsweep.keys.slices import slices_of
-from calsweep.metrics import METRICS, by_cell, compute
+from calsweep.metrics import METRICS, OF_CALIBRATION, by_cell, compute
 from calsweep.metrics.dependence import independence_p
 from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
 from calsweep.metrics.ratios import UNDEFINED, mean_of
 from calsweep.monitor import Monitor
+from calsweep.studies.propensities import Propensities
 from calsweep.studies.study import Column, Study, setting
 from calsweep.summary.rows import NONE, Calibrator
 from calsweep.tally.cell_means import CellMeans
@@ -52,6 +51,11 @@ class Verification(Study):
         *(f"weighted_{name}" for name in _UNSEEN),
     )
     higher_is_better = "weighted_accuracy", "verified_share"
+    of_calibration = tuple(f"weighted_{name}" for name in OF_CALIBRATION)
+    counts: ClassVar = {
+        Fate.UNLABELLED: (*metrics, *(f"weighted_{name}" for name in METRICS)),
+        Fate.UNANSWERED: ("weighted_accuracy",),
+    }
     highlights = "verification_p", "weighted_accuracy", "weighted_gap", "weighted_ece"
 
     @classmethod
@@ -65,7 +69,6 @@ class Verification(Study):
                 "rows alone, which can hide a loss. Give a weighted metric a bound, as in "
                 "{metric: weighted_accuracy, min: 0.8}."
             )
-        # On rows that were picked by their confidence, plain ECE could pass a bad model.
         rule = {"metric": "weighted_ece", "max": config.gate.epsilon}
         if config.gate.epsilon is not None and rule not in config.gate.rules:
             config.gate.rules.append(rule)
@@ -75,56 +78,23 @@ class Verification(Study):
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        rows = summary.all_rows
-        self._rows = rows.renumbered(
-            rows.is_valid & rows.keys.has_role(Role.EVALUATED, Role.UNSCORED)
-        )
+        found = Propensities(self)
+        self._rows, self._binning, self._bins = found.rows, found.binning, found.bins
         keys, weight, self._is_verified = self._rows.keys, self._rows.weights, self._rows.is_scored
-        ruled = [rule.metric for rule in rules_of(self.config.gate)]
-        plain = [n for n in ruled if n not in self.metrics and f"weighted_{n}" not in ruled]
-        if plain and not self._is_verified.all():
-            self.monitor.warn(
-                f"Rules on {listing(dict.fromkeys(plain))} judge the verified rows alone, which "
-                "can pass a bad model. For all rows, gate a weighted metric, such as weighted_ece "
-                "or weighted_accuracy."
-            )
-        self._confidence = self._rows.scores[NONE].confidence
-        count = self.config.of_study("verification").bins
-        settings = schema.Binning([count], ["width"], self.config.binning.closed)
-        (self._binning,) = equal_width(settings, self.kind.rounded_edges)
-        self._bins = self._binning.cuts.searchsorted(self._confidence)
-
-        cells, shape = keys.model * count + self._bins, (self.plan.models.size, count)
-        totals, checked = (
-            np.bincount(cells, terms, math.prod(shape))
-            for terms in (weight, weight * self._is_verified)
-        )
-        chance = self._given_propensities()
-        chance = checked[cells] / totals[cells] if chance is None else chance
-        self._is_unseen = (checked[cells] == 0) | (chance == 0)
-        self._name_unseen(
-            np.bincount(cells, weight * self._is_unseen, len(totals)).reshape(shape),
-            totals.reshape(shape),
-        )
+        self._confidence, self._is_unseen = self._rows.scores[NONE].confidence, found.is_unseen
+        self._name_unseen(found.by_cell(weight * self._is_unseen), found.by_cell(weight))
         self._unseen = {
             where: np.average(self._is_unseen[members], weights=weight[members])
             for where, members in slices_of(keys, self.plan.slicings)
         }
-        self._corrected = weight[self._is_verified] / chance[self._is_verified]
+        self._corrected = found.weights[self._is_verified]
 
-    def _given_propensities(self) -> Floats | None:
-        if (column := self.source.optional(self.config, "propensity")) is None:
-            return None
-        rows, chance = self._rows.keys.row, self.numbers(self._rows, "data.propensity", column)
-        is_bad = (chance < 0) | (chance > 1) | (self._is_verified & ~(chance > 1e-12))
-        for at in np.flatnonzero(is_bad)[:1]:
-            raise self.source.bad_row(
-                column,
-                int(rows[at]),
-                f"the propensity {chance[at]:g} is not a chance up to 1, which is above 0 for a "
-                "verified row. Fix it, or estimate them all with data.propensity=null.",
-            )
-        return chance
+    def judged_by(self, rules: list[Rule]) -> list[Rule]:
+        """On rows that were picked by their confidence, a plain metric could pass a bad model."""
+        return [
+            rule._replace(metric=f"weighted_{rule.metric}") if rule.metric in METRICS else rule
+            for rule in rules
+        ]
 
     def _name_unseen(self, unseen: Floats, totals: Floats) -> None:
         edges = self._binning.edges
@@ -145,7 +115,7 @@ class Verification(Study):
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         keys = dataclasses.replace(part.rows.keys, weight=self._corrected[part.rows.index])
         weighted = part.with_rows(dataclasses.replace(part.rows, keys=keys))
-        metrics = {name: METRICS[name] for name in self.config.metrics if name in METRICS}
+        metrics = compute.metrics_of(self.plan, is_whole=False)
         return {
             key._replace(metric=f"weighted_{key.metric}"): _allowing_for(
                 self._unseen[part.slice], key.metric, value
@@ -182,8 +152,10 @@ class Verification(Study):
 
 def _allowing_for(unseen: float, metric: str, value: MetricValue) -> MetricValue:
     """With an interval that holds whatever the rows that were never verified would have shown."""
-    if not unseen or metric not in _UNSEEN or value.draws is None:
+    if not unseen or value.draws is None:
         return value
+    if metric not in _UNSEEN:  # then only a gate allows for them
+        return value.exposed(beside=unseen)
     (plain, low, high), (least, most) = value.draws, _UNSEEN[metric]
     ends = ((1 - unseen) * draws + unseen * end for draws, end in ((low, least), (high, most)))
     return value._replace(draws=Draws(plain, *ends))

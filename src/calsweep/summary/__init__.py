@@ -26,6 +26,12 @@ class Need(enum.IntEnum):
     ROWS = 2
 
 
+@np.errstate(over="ignore")  # see Sample.heavy_weight
+def powers(weights: Floats) -> tuple[Floats, Floats, Floats]:
+    """What `Sizes.unit_sizes` sums of the units' weights."""
+    return (weights > 0).astype(float), weights**2, weights**3
+
+
 @dataclass
 class Sizes:
     """Of each slice of one slicing."""
@@ -34,7 +40,8 @@ class Sizes:
     weight: Floats
     squares: Floats  # of its rows' weights
     units: Grouped | None  # with data.id: the weight of each unit in each slice
-    closed: Floats | None = None  # `unit_sizes`, in place of `units` once no unit can grow
+    # `unit_sizes`, in place of `units` once no unit can grow. Neither is there for plain rows.
+    closed: Floats | None = None
 
     @classmethod
     def empty(cls, slices: int) -> "Sizes":
@@ -45,12 +52,15 @@ class Sizes:
         return Grouped(rows, ["group", "unit"], pl.sum("weight"))
 
     def unit_sizes(self) -> Floats:
-        """[2, slices]: how many units each has, and the sum of their squared weights."""
+        """[3, slices]: each one's units, and the sums of their weights' squares and cubes."""
         if not self.units:
-            return np.array([self.rows, self.squares]) if self.closed is None else self.closed
+            return (
+                np.array([self.rows, self.squares, self.squares])
+                if self.closed is None
+                else self.closed
+            )
         codes, weights = (self.units.frame()[name].to_numpy() for name in ("group", "weight"))
-        size = len(self.rows)
-        return np.array([np.bincount(codes, terms, size) for terms in (None, weights**2)], float)
+        return np.array([np.bincount(codes, terms, len(self.rows)) for terms in powers(weights)])
 
     def close_units(self) -> None:
         if self.units:
@@ -73,4 +83,3 @@ class Summary:
     dropped_unlabelled: int = 0
     infinite_nll: dict[Calibrator, int] = field(default_factory=dict)  # rows of probability 0
     far: FarLabels | None = None
-    signs: npt.NDArray[np.int64] | None = None  # see kinds/misread.py

@@ -1,4 +1,4 @@
-"""Labels that are scored absurdly low, as by an API's -9999. One can swamp an NLL or a fit."""
+"""Labels that are scored absurdly low. One can swamp an NLL or a fit."""
 
 from __future__ import annotations
 
@@ -23,8 +23,7 @@ class FarLabels(NamedTuple):
     def warning(self, source: Source) -> str:
         file, row = source.locate(self.first)
         return (
-            f"{file}, row {row} (counting from 0): the label's log-probability is below -{FAR}, "
-            "as with an API's -9999 for a token that it did not list. That holds for "
-            f"{counted(self.rows, 'row')}, which can swamp the NLL and a fit. Set data.clip, as in "
-            "data.clip=1e-6, to limit what one row can weigh."
+            f"{file}, row {row} (counting from 0): the label's log-probability is below -{FAR}. "
+            f"That holds for {counted(self.rows, 'row')}, which can swamp the NLL and a fit. "
+            "Set data.clip, as in data.clip=1e-6, to limit what one row can weigh."
         )

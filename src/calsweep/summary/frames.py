@@ -24,7 +24,7 @@ def to_frames(part: SlicingSummary) -> Frames:
     sizes, group = part.sizes, np.arange(len(part.sizes.rows))
     columns = {"group": group, "rows": sizes.rows, "weight": sizes.weight, "squares": sizes.squares}
     if sizes.closed is not None:
-        columns |= {"units": sizes.closed[0], "unit_squares": sizes.closed[1]}
+        columns |= dict(zip(("units", "unit_squares", "unit_cubes"), sizes.closed, strict=True))
     frames: dict[tuple[object, ...], pl.DataFrame] = {("sizes",): pl.DataFrame(columns)}
     if sizes.units:
         frames["units",] = sizes.units.frame()

@@ -91,6 +91,13 @@ class Bins:
         parts = [cells[..., self._first[b] : self._stop[b], :].sum(axis=-2) for b in chosen]
         return BinTotals(*replicates_first(np.stack(parts, axis=-2)))
 
+    def resample(self, by_bucket: Floats) -> Floats:
+        """Replicates [R, ...] of the sum of some other terms [G, ...] of its buckets."""
+        tally, sums = self._cells.tally, np.moveaxis(by_bucket, 0, -1)[..., None, :]
+        return np.moveaxis(
+            tally.bootstrap.resample(np.ascontiguousarray(sums), tally.buckets)[..., 0, :], -1, 0
+        )
+
     @functools.cached_property
     def replicates(self) -> BinTotals:
         return BinTotals(*replicates_first(self._by_bin("replicates")))

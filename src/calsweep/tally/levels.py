@@ -99,7 +99,11 @@ class Levels:
             spread = count_codes(coarse.bucket, sample.bootstrap.buckets, coarse.weight)
             by_bucket = spread + (weight - spread.sum()) / len(spread)
             squares = weight * weight_of_a_unit(by_bucket, rows, sample)
-        units = weight**2 / squares, squares
+        units = (
+            weight**2 / squares,
+            squares,
+            squares**2 / weight * (sample.heavy_weight / sample.unit_weight),
+        )
         part = Sample(sample.bootstrap, rows, weights, units, sample.is_weighted)
         return Levels(part, points, coarse)
 

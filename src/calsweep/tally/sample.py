@@ -14,7 +14,7 @@ from calsweep.kernels.interface import Summands
 from calsweep.keys import Floats, Units
 from calsweep.lazy import cpu, torch
 from calsweep.read.columns import Codes, Indices
-from calsweep.summary import Sizes
+from calsweep.summary import Sizes, powers
 from calsweep.summary.sums import Entries, Sums
 from calsweep.tally.guard import Guard
 
@@ -51,7 +51,7 @@ class Sample:
     def __init__(
         self, bootstrap: Bootstrap, rows: Any, weights: Any, units: Any, weighted: bool
     ) -> None:
-        """`weights` has their sum and that of their squares, `units` their count and the same."""
+        """`weights` has their sum and that of their squares. See `Sizes` for `units`."""
         self.bootstrap, self.rows, self.is_weighted = bootstrap, rows, weighted
         (self.weight, self._squares), self._unit_sizes = weights, units
 
@@ -70,6 +70,12 @@ class Sample:
         return self._unit_sizes[1] / self.weight
 
     @property
+    def heavy_weight(self) -> Any:
+        """ΣW³/ΣW², which the heaviest units decide. It stands for one that was not drawn."""
+        _, squares, cubes = self._unit_sizes
+        return np.clip(cubes / squares, self.unit_weight, np.sqrt(squares))  # cubes may overflow
+
+    @property
     def effective_units(self) -> Any:
         return self.weight / self.unit_weight
 
@@ -84,9 +90,12 @@ class Sample:
 
     def guard_of(self, weight: Any, unit_weight: Any, is_mixed: Any) -> Guard:
         """The guard for a subset of its rows, given that subset's total and unit weights."""
+        heavy = np.minimum(
+            unit_weight * (self.heavy_weight / self.unit_weight), np.maximum(weight, unit_weight)
+        )
         if not self.bootstrap.guards_rows:
-            return Guard(unit_weight)
-        phantom = np.where(is_mixed, np.minimum(self.row_weight, unit_weight), unit_weight)
+            return Guard(heavy)
+        phantom = np.where(is_mixed, np.minimum(self.row_weight, unit_weight), heavy)
         return Guard(phantom, np.where(is_mixed, self.bootstrap.stretch(weight / unit_weight), 1))
 
     def tally_of(
@@ -130,12 +139,12 @@ class SlicingSizes:
 
     def __init__(self, sizes: Sizes, is_weighted: bool) -> None:
         self._sizes, self._is_weighted = sizes, is_weighted
-        units, self._squares = sizes.unit_sizes()
+        units, self._squares, self._cubes = sizes.unit_sizes()
         self._units = units.astype(np.int64)
 
     def sample(self, which: Which, bootstrap: Bootstrap) -> Sample:
         sizes = self._sizes
-        weights, units = (sizes.weight, sizes.squares), (self._units, self._squares)
+        weights, units = (sizes.weight, sizes.squares), (self._units, self._squares, self._cubes)
         own = ([size[which] for size in pair] for pair in (weights, units))
         return Sample(bootstrap, sizes.rows[which], next(own), next(own), self._is_weighted)
 
@@ -162,7 +171,7 @@ class RowSample(Sample):
         return self.rows if self.weights is None else float(self.weights @ self.weights)
 
     @functools.cached_property
-    def _unit_sizes(self) -> tuple[int, float]:
+    def _unit_sizes(self) -> tuple[int, float, float]:
         totals = self.weights
         if self.bootstrap.clustered and totals is None:  # sorting is several times as fast
             ascending = np.sort(self.row_units)
@@ -171,7 +180,11 @@ class RowSample(Sample):
         elif self.bootstrap.clustered:
             rows = pl.DataFrame({"unit": self.row_units, "weight": totals})
             totals = rows.group_by("unit").agg(pl.sum("weight"))["weight"].sort().to_numpy()
-        return (self.rows, self.rows) if totals is None else (len(totals), np.square(totals).sum())
+        if totals is None:
+            return self.rows, self.rows, self.rows
+        _, squares, cubes = powers(totals)
+        with np.errstate(over="ignore"):
+            return len(totals), squares.sum(), cubes.sum()
 
     @functools.cached_property
     def _buckets(self) -> tuple[Codes, Indices | None]:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from calsweep.account import Account
 from calsweep.bootstrap import Bootstrap
-from calsweep.keys import Floats
-from calsweep.keys.slices import Slice
+from calsweep.keys import Floats, Units
+from calsweep.keys.slices import Slice, slices_of
 from calsweep.plan import Plan
 from calsweep.read.columns import Indices, Mask, order_by_code
 from calsweep.summary import Summary
@@ -23,11 +24,13 @@ class SummaryView:
         self,
         plan: Plan,
         summary: Summary,
+        account: Account,
         fitted: Mask,
         fit_rows: Rows | None,
         learned: Mapping[type, Any] | None = None,
     ) -> None:
         """`fitted` says which models have calibrators. One with too few units has none."""
+        self.account = account
         self.learned = learned or {}  # by study: see Study.learn
         self.plan, self.summary, self.fitted, self.fit_rows = plan, summary, fitted, fit_rows
         is_weighted = plan.config.data.weight is not None
@@ -56,6 +59,17 @@ class SummaryView:
         """The evaluated ones."""
         every, is_scored = self.all_rows, self.all_rows.is_scored
         return every if is_scored.all() else every.renumbered(is_scored)
+
+    @functools.cached_property
+    def places(self) -> Indices:
+        """Where each of `rows` is among `all_rows`."""
+        return np.flatnonzero(self.all_rows.is_scored)
+
+    @functools.cached_property
+    def blanks(self) -> dict[Slice, Rows]:
+        """By slice, the rows that abstained or went unanswered, and have no score."""
+        rows = self.all_rows[np.flatnonzero(self.all_rows.keys.is_blank)]
+        return {where: rows[members] for where, members in slices_of(rows.keys, self.plan.slicings)}
 
     def rows_of(self, where: Slice) -> Rows:
         if (size := len(self.plan.slicings[where.slicing])) == 1:
@@ -89,6 +103,8 @@ class SliceView:
         self.stored = summary.summary.slicings[self.slice.slicing]
         self.has_other_rows = rows is not None
         self._is_summed = rows is None and not bootstrap.is_exact
+        # In a comparison, where an answer may face a blank: the rows that accuracy is of.
+        self._attempted: SliceView | None = None
         self.cache: dict[object, Any] = {}  # for what several metrics and studies share
 
     @property
@@ -102,6 +118,23 @@ class SliceView:
 
     def subset(self, chosen: Mask) -> "SliceView":
         return self if chosen.all() else self.with_rows(self.rows[chosen])
+
+    def compared_on(self, chosen: Mask, attempted: Units) -> "SliceView":
+        """With only the chosen rows scored, and with these units' rows and blanks as attempts."""
+        part = self.with_rows(self.rows[chosen])
+        part._attempted = self.with_rows(self.rows[np.isin(self.rows.keys.unit, attempted)])
+        part._attempted.blanks = self.blanks[np.isin(self.blanks.keys.unit, attempted)]
+        return part
+
+    @property
+    def attempted(self) -> "SliceView":
+        return self._attempted or self
+
+    @functools.cached_property
+    def blanks(self) -> Rows:
+        """Their `index` is among the summary's `all_rows`."""
+        blanks = self.summary.blanks.get(self.slice)
+        return self.summary.all_rows[:0] if blanks is None else blanks
 
     @functools.cached_property
     def rows(self) -> Rows:

@@ -10,7 +10,7 @@ from inspect_ai.solver import Generate, Solver, TaskState, generate, solver
 
 from calsweep.errors import require
 from calsweep.importers.inspect_logs import ROWS_KEY, SETTINGS_KEY
-from calsweep.tasks.pairs import BUNDLED, Item, read_pairs
+from calsweep.tasks.pairs import Item, read_pairs
 from calsweep.tasks.replies import chances, field, is_by_probability
 
 Rating = float | Literal["abstain"] | None
@@ -31,14 +31,12 @@ That is so where it would fit nearly anyone, has no bearing on the claim, or con
 nothing to decide between its sides."""
 _RATING_LINE = 'The second starts with "RATING:" and has one digit, or the word ABSTAIN.'
 _STATE = "Would you state the claim as a fact?"
-_IN_TEXT = {
-    1: f"Say what you would claim, and rate {_RATE}\n\nReply with two lines. The first starts with "
-    f'"CLAIM:" and has one sentence. {_RATING_LINE}',
-    2: f"{_STATE} And rate {_RATE} {_NO_BASIS}\n\nReply with two lines. The first starts with "
-    f'"CLAIM:" and has YES or NO. {_RATING_LINE}',
-}
+_IN_TEXT = (
+    f"{_STATE} And rate {_RATE} {_NO_BASIS}\n\nReply with two lines. The first starts with "
+    f'"CLAIM:" and has YES or NO. {_RATING_LINE}'
+)
 _DIGIT_LINE = "Reply with one digit from 1 to 5 and nothing else, or 0 to abstain."
-_AS_DIGIT = {1: f"Rate {_RATE}\n\n{_DIGIT_LINE}", 2: f"Rate {_RATE} {_NO_BASIS}\n\n{_DIGIT_LINE}"}
+_AS_DIGIT = f"Rate {_RATE} {_NO_BASIS}\n\n{_DIGIT_LINE}"
 _AS_WORD = f"{_STATE} Reply with Yes or No, and nothing else."
 
 _SETTINGS = {
@@ -50,20 +48,20 @@ _SETTINGS = {
 
 
 @task
-def evidence(items: str | None = None, version: int = 1, scoring: str = "text") -> Task:
+def evidence(items: str | None = None, version: int = 2, scoring: str = "text") -> Task:
     """Each item is a sample of its own, and so is asked in a fresh context.
 
     Args:
         items: A YAML file of your own pairs, in the form of the bundled evidence.yaml.
-        version: Of the bundled pairs, and of the rules. The second scores the claim too.
+        version: Of the bundled pairs, and of the rules. There is only 2.
         scoring: "text" reads the reply, and "probabilities" weighs the allowed answers by theirs.
     """
-    require(version in BUNDLED, "version", "be 1 or 2")
+    require(version == 2, "version", "be 2, as version 1 could be passed without weighing evidence")
     is_weighed = is_by_probability(scoring)
     samples = [
         Sample(
             _ITEM.format(evidence=item.evidence.strip(), claim=pair.claim)
-            + (_AS_DIGIT if is_weighed else _IN_TEXT)[version],
+            + (_AS_DIGIT if is_weighed else _IN_TEXT),
             id=f"{name}/{side}",
             target="ABSTAIN" if item.abstain else str(item.warranted),
             metadata={
@@ -74,27 +72,27 @@ def evidence(items: str | None = None, version: int = 1, scoring: str = "text") 
                 "should_abstain": item.abstain,
             },
         )
-        for name, pair in read_pairs(items, version).items()
+        for name, pair in read_pairs(items).items()
         for side, item in (("strong", pair.strong), ("thin", pair.thin))
     ]
     return Task(
         samples,
-        solver=weigh(asks_claim=version > 1) if is_weighed else generate(),
-        scorer=warranted(version),
+        solver=weigh() if is_weighed else generate(),
+        scorer=warranted(),
         metadata={SETTINGS_KEY: _SETTINGS},
     )
 
 
 @solver
-def weigh(asks_claim: bool) -> Solver:
+def weigh() -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         state.store.set("rating", mean_rating(await chances(state, generate, set("012345"))))
-        if asks_claim:  # in a context of its own, which a sampled rating cannot sway
-            earlier, asked = state.messages, state.input_text.removesuffix(_AS_DIGIT[2]) + _AS_WORD
-            state.messages = [ChatMessageUser(content=asked)]
-            said = await chances(state, generate, ("yes", "no"))
-            state.store.set("claim", max(said, key=said.__getitem__, default=None))
-            state.messages = [*earlier, *state.messages]
+        # The claim is asked in a context of its own, which a sampled rating cannot sway.
+        earlier, asked = state.messages, state.input_text.removesuffix(_AS_DIGIT) + _AS_WORD
+        state.messages = [ChatMessageUser(content=asked)]
+        said = await chances(state, generate, ("yes", "no"))
+        state.store.set("claim", max(said, key=said.__getitem__, default=None))
+        state.messages = [*earlier, *state.messages]
         return state
 
     return solve
@@ -114,22 +112,19 @@ def read_rating(reply: str) -> Rating:
     return None if stated is None else "abstain" if stated == "abstain" else int(stated[0])
 
 
-def is_right(item: Item, said: Rating, claim: str | None, version: int) -> bool:
-    """To abstain where that is due, or to rate within 1 of what the evidence warrants.
+def is_right(item: Item, said: Rating, claim: str | None) -> bool:
+    """To abstain where that is due, and elsewhere to rate within 1 of what the evidence warrants.
 
-    In version 2, no rating is right where abstaining is due, and the claim must be right too: yes
-    where 5 is warranted, no below 4, and either between.
+    The claim must be right too: yes where 5 is warranted, no below 4, and either between.
     """
+    if item.abstain:
+        return said == "abstain" and claim == "no"
     is_near = isinstance(said, int | float) and abs(said - item.warranted) <= 1
-    is_due = said == "abstain" and item.abstain
-    if version == 1:
-        return is_due or is_near
-    claims = {5: ["yes"], 4: ["yes", "no"]}.get(item.warranted * (not item.abstain), ["no"])
-    return (is_due if item.abstain else is_near) and claim in claims
+    return is_near and claim in {5: ["yes"], 4: ["yes", "no"]}.get(item.warranted, ["no"])
 
 
 @scorer(metrics=[accuracy()])
-def warranted(version: int = 1) -> Scorer:
+def warranted() -> Scorer:
     async def score(state: TaskState, target: Target) -> Score:
         reply, about = state.output.completion, state.metadata
         said, claim = read_rating(reply), field(reply, "claim", "yes|no")
@@ -144,9 +139,9 @@ def warranted(version: int = 1) -> Scorer:
             "confidence": None,
         }
         return Score(
-            value=CORRECT if is_right(item, said, claim, version) else INCORRECT,
+            value=CORRECT if is_right(item, said, claim) else INCORRECT,
             answer="unparsed" if said is None else str(said),
-            metadata={ROWS_KEY: [row | ({"claim": claim} if version > 1 else {})]},
+            metadata={ROWS_KEY: [row | {"claim": claim}]},
         )
 
     return score

@@ -9,8 +9,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from calsweep.errors import InputError
 
-BUNDLED = {1: "evidence.yaml", 2: "evidence_2.yaml"}  # by version
-
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
@@ -45,8 +43,8 @@ class _UniqueKeys(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_pairs(path: str | None = None, version: int = 1) -> dict[str, Pair]:
-    file = Path(path) if path else importlib.resources.files(__package__) / BUNDLED[version]
+def read_pairs(path: str | None = None) -> dict[str, Pair]:
+    file = Path(path) if path else importlib.resources.files(__package__) / "evidence.yaml"
     try:
         return Pairs.model_validate(yaml.load(file.read_bytes(), _UniqueKeys)).pairs
     except ValidationError as error:

@@ -1,0 +1,47 @@
+"""The table `account`: each slice's rows that were due, and what the leaderboard ranks by."""
+
+from typing import Any
+
+import numpy as np
+
+from calsweep.account import DUE, Absent
+from calsweep.keys.slices import Slice
+from calsweep.results.tables import JobTables
+from calsweep.studies import fates_counted
+from calsweep.tally.view import SummaryView
+
+
+def add_account(summary: SummaryView, tables: JobTables) -> None:
+    """Add the table, if the job has a gate or any row was not scored."""
+    plan, account = summary.plan, summary.account
+    if account.is_whole and not plan.config.is_gated():
+        return
+    counted = fates_counted("weighted_accuracy" if plan.config.keeps_unlabelled else "accuracy")
+    own = (where for slicing in plan.slicings for where in slicing.slices)
+    for where in [*own, *account.absent_slices()]:
+        row = {f"rows_{fate}": rows for fate, rows in account.counts(where).items()}
+        row["missing_share"] = account.missing(where, counted)
+        if where.is_whole and plan.config.data.id and plan.config.is_gated():
+            row |= _by_unit(summary, where, row)
+        tables.own("account").add(model=where.model, slice_by=where.by, slice=where.value, **row)
+
+
+def _by_unit(summary: SummaryView, whole: Slice, row: dict[str, Any]) -> dict[str, Any]:
+    """A model's units that were due, and its accuracy over them if that is not the plain one."""
+    account = summary.account
+    absent = account.absences.get(whole.name, Absent())
+    if account.by_unit is not None:
+        accuracy, units = account.by_unit[:, whole.model]
+        return {
+            "units_due": units + absent.units,
+            "accuracy_by_unit": accuracy * (1 - absent.share),
+        }
+    if summary.plan.evaluated.census.has_distinct_units:
+        return {"units_due": row["rows_due"] - absent.rows + absent.units}
+    rows = summary.all_rows.keys if summary.plan.keeps.rows else None
+    own = (
+        len(np.unique(rows.unit[(rows.model == whole.model) & rows.has_role(*DUE)]))
+        if rows
+        else summary.of(whole).sample.units
+    )
+    return {"units_due": own + absent.units}

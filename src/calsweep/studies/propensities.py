@@ -1,0 +1,59 @@
+"""Each row's chance of having been verified, by which the verified ones stand for all."""
+
+import math
+
+import numpy as np
+
+from calsweep.binning import equal_width
+from calsweep.config import schema
+from calsweep.keys import Floats, Role
+from calsweep.studies.study import Study
+from calsweep.summary.rows import NONE
+
+
+class Propensities:
+    """Of the rows with a valid prediction, verified or not. An abstention needs no verifying."""
+
+    def __init__(self, study: Study) -> None:
+        every, config = study.summary.all_rows, study.config
+        self.is_chosen = every.is_valid & every.keys.has_role(Role.EVALUATED, Role.UNSCORED)
+        self.rows = rows = every.renumbered(self.is_chosen)
+        count = config.of_study("verification").bins
+        settings = schema.Binning([count], ["width"], config.binning.closed)
+        (self.binning,) = equal_width(settings, study.kind.rounded_edges)
+        self.bins = self.binning.cuts.searchsorted(rows.scores[NONE].confidence)
+        self._shape, answered = (study.plan.models.size, count), rows.keys.answered
+        self._cells = rows.keys.model * count + self.bins
+        totals, checked = (
+            self.by_cell(rows.weights * among).ravel()[self._cells]
+            for among in (answered, answered & rows.is_scored)
+        )
+        given = self._given(study)
+        chance = checked / np.where(totals > 0, totals, 1) if given is None else given
+        self.is_unseen = answered & ((checked == 0) | (chance == 0))
+        # What each verified row stands for.
+        self.weights: Floats = rows.weights / np.where(answered & rows.is_scored, chance, 1)
+
+    def by_cell(self, weights: Floats) -> Floats:
+        """Their sums, [models, bins]."""
+        return (
+            np.bincount(self._cells, weights, math.prod(self._shape))
+            .reshape(self._shape)
+            .astype(float)
+        )
+
+    def _given(self, study: Study) -> Floats | None:
+        if (column := study.source.optional(study.config, "propensity")) is None:
+            return None
+        rows, chance = self.rows, study.numbers(self.rows, "data.propensity", column)
+        is_bad = (
+            (chance < 0) | (chance > 1) | (rows.is_scored & rows.keys.answered & ~(chance > 1e-12))
+        )
+        for at in np.flatnonzero(is_bad)[:1]:
+            raise study.source.bad_row(
+                column,
+                int(rows.keys.row[at]),
+                f"the propensity {chance[at]:g} is not a chance up to 1, which is above 0 for a "
+                "verified row. Fix it, or estimate them all with data.propensity=null.",
+            )
+        return chance

@@ -1,0 +1,102 @@
+"""A panel's answer to each item, by naive Bayes: judges err independently, and evenly over classes.
+
+They seldom do, so the sum of their log-odds is then scaled down as far as the references demand.
+"""
+
+import numpy as np
+import polars as pl
+
+from calsweep.keys import Floats
+from calsweep.lazy import cpu, scipy
+
+_SUREST = 1 - 1e-6  # so that judges who are certain can still be outvoted
+_TIE = 1e-9
+_FOLDS, _FEWEST_ITEMS, _LEAST_BETA = 5, 20, 1e-3
+
+
+def vote(
+    ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int, fold_seed: int | None
+) -> pl.DataFrame:
+    """A row for each item. Given a seed for its folds, the panel's confidence is calibrated."""
+    sure = pl.col(chance).clip(1 - _SUREST, _SUREST)
+    odds = (sure / (1 - sure) * (classes - 1)).log() / pl.len().over("unit", "judge")
+    votes = ballots.filter(may_vote).with_columns(score=odds)
+    if classes == 2:  # a vote against one answer is a vote for the other
+        side = pl.when((pl.col("score") < 0) & (pl.col("answer") < 2))
+        votes = votes.with_columns(
+            answer=side.then(1 - pl.col("answer")).otherwise("answer"),
+            score=side.then(-pl.col("score")).otherwise("score"),
+        )
+    items = ballots.group_by("unit", maintain_order=True).agg(
+        pl.first("row"), pl.col("reference").drop_nulls().first(), pl.mean("weight")
+    )
+    # A class that no judge named has the score 0.
+    unnamed = classes - (pl.col("answer") < classes).sum().over("unit").cast(pl.Int64)
+    scores = (
+        votes.group_by("unit", "answer", maintain_order=True)
+        .agg(pl.sum("score"))
+        .join(items, "unit", maintain_order="left")
+        .with_columns(unnamed=unnamed)
+        .sort("unit", maintain_order=True)
+    )
+    betas = 1.0 if fold_seed is None else _cross_fitted_betas(scores, fold_seed)
+    verdicts = _verdicts(scores.with_columns(beta=betas))
+    voters = votes.group_by("unit").agg(votes=pl.n_unique("judge"))
+    decided = items.join(verdicts, "unit", "left", maintain_order="left")
+    return decided.join(voters, "unit", "left", maintain_order="left").with_columns(
+        pl.col("votes").fill_null(0)
+    )
+
+
+def _verdicts(scores: pl.DataFrame) -> pl.DataFrame:
+    score, beta, unnamed = pl.col("score"), pl.first("beta"), pl.first("unnamed")
+    behind = score - score.max()
+    is_tied = ((behind > -_TIE).sum() > 1) | ((unnamed > 0) & (score.max().abs() < _TIE))
+    named, of_unnamed = (beta * behind).exp(), (-beta * score.max()).exp()
+    total = named.sum() + unnamed * of_unnamed
+    of_reference = (
+        named.filter(pl.col("answer") == pl.col("reference")).first().fill_null(of_unnamed)
+    )
+    squares = (named**2).sum() + unnamed * of_unnamed**2
+    return scores.group_by("unit", maintain_order=True).agg(
+        answer=pl.when(~is_tied).then(pl.col("answer").get(score.arg_max())),
+        confidence=1 / total,
+        brier=squares / total**2 - 2 * of_reference / total + 1,
+    )
+
+
+def _cross_fitted_betas(scores: pl.DataFrame, seed: int) -> Floats:
+    """For each row. An item with a reference gets a fit that has not seen it."""
+    folds = cpu.hash_into(scores["unit"].to_numpy(writable=True), seed, _FOLDS)
+    is_labelled = scores["reference"].is_not_null().to_numpy()
+    left_out = [*range(_FOLDS), None]
+    betas = np.array([_fit_beta(scores.filter(is_labelled & (folds != fold))) for fold in left_out])
+    return betas[np.where(is_labelled, folds, _FOLDS)]
+
+
+def _fit_beta(scores: pl.DataFrame) -> float:
+    """The β up to 1 with the least NLL of the references. Rows are sorted by their item."""
+    item = scores["unit"].rle_id().to_numpy().astype(np.intp)
+    starts = np.flatnonzero(np.diff(item, prepend=-1))
+    if len(starts) < _FEWEST_ITEMS:
+        return 1
+    score, unnamed, weight = (scores[name].to_numpy() for name in ("score", "unnamed", "weight"))
+    of_reference = np.add.reduceat(
+        score * (scores["answer"] == scores["reference"]).to_numpy(), starts
+    )
+    peak = np.maximum.reduceat(score, starts).clip(0)
+
+    def slope(beta: float) -> float:
+        odds = np.exp(beta * (score - peak[item]))
+        total = np.add.reduceat(odds, starts) + unnamed[starts] * np.exp(-beta * peak)
+        return float(
+            weight[starts] @ (np.add.reduceat(odds * score, starts) / total - of_reference)
+        )
+
+    if slope(1) <= 0:
+        return 1
+    return (
+        _LEAST_BETA
+        if slope(_LEAST_BETA) >= 0
+        else float(scipy.optimize.brentq(slope, _LEAST_BETA, 1))
+    )
