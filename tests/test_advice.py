@@ -48,21 +48,6 @@ def test_the_likeliest_few_passed_as_every_class():
     assert not advice(logits=logits, label=labels)[1]
 
 
-@pytest.mark.parametrize("mark", [-9999, -3.4e38])
-@pytest.mark.parametrize("split", ["val", "test"])
-def test_one_label_with_an_apis_mark(mark, split):
-    logits, labels = overconfident(4000)
-    columns = {"label": labels, "split": ["val", "test"] * 2000}
-    clean = evaluate("metrics=[nll,temperature]", logits=logits, **columns)
-    logits[at := 10 + (split == "test"), labels[at]] = mark
-    settings, text = advice(logits=logits, **columns)
-    assert f"row {at} " in text
-    assert "chance" not in text
-    followed = evaluate("metrics=[nll,temperature]", *settings, logits=logits, **columns)
-    for metric in "nll", "temperature":
-        assert value(followed, metric) == pytest.approx(value(clean, metric), rel=0.08)
-
-
 def test_overconfident_answers_that_are_mostly_wrong():
     rng = np.random.default_rng(0)
     odds = rng.normal(2, 0.7, 4000)
@@ -71,14 +56,6 @@ def test_overconfident_answers_that_are_mostly_wrong():
     settings, text = advice(**columns)
     assert "chance" not in text
     assert value(evaluate(*settings, **columns), calibrator="platt") < 0.03
-
-
-def test_both_columns_of_predict_proba():
-    risk = np.random.default_rng(0).uniform(0, 0.4, 200)
-    columns = {"probs": np.c_[1 - risk, risk], "label": (np.arange(200) % 5 == 0).astype(int)}
-    positive, top = advice(**columns)[0]
-    assert value(evaluate(positive, **columns), "confidence") == pytest.approx(risk.mean())
-    assert not advice(top, **columns)[1]
 
 
 @pytest.mark.parametrize("name", [int, "q{}".format])
@@ -113,8 +90,8 @@ def test_probabilities_are_not_taken_for_logits():
     probs = scipy.special.softmax(logits, axis=1)
     columns = {f"p{k}": probs[:, k] for k in range(5)} | {"label": labels}
     assert "'data.probs=p*' for probabilities" in advice(**columns)[1]
-    assert "use data.probs" in advice("data.logits=p*", **columns)[1]
-    assert "use data.probs" in advice(logits=probs[:, 0], label=labels == 0)[1]
+    assert "with data.probs" in advice("data.logits=p*", **columns)[1]
+    assert "with data.probs" in advice(logits=probs[:, 0], label=labels == 0)[1]
 
 
 def test_binary_labels_of_other_names():

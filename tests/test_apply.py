@@ -1,5 +1,6 @@
 import datetime
 import os
+import re
 
 import numpy as np
 import polars as pl
@@ -116,8 +117,10 @@ def test_each_model_gets_its_own_fit(write, command):
     assert command("apply", "out", new, "-o", "cal", "--source", "./b.parquet")[0] == 0
     np.testing.assert_allclose(*pl.read_parquet("cal")["probs"].to_list(), atol=1e-5)
     for columns, words in ({"size": [7, 8]}, "row 1 .* no calibrator"), ({}, "no column 'size'"):
-        with pytest.raises(calsweep.InputError, match=words):
-            apply.apply("out", write(logits=LOGITS[:2], **columns), "cal", None, "a.parquet", [])
+        path = write(logits=LOGITS[:2], **columns)
+        assert re.search(
+            words, command("apply", "out", path, "-o", "cal", "--source", "a.parquet")[2]
+        )
 
 
 BAD = np.where(np.arange(400)[:, None] == 333, np.nan, LOGITS)
@@ -133,12 +136,12 @@ BAD = np.where(np.arange(400)[:, None] == 333, np.nan, LOGITS)
         ({"z": LOGITS}, [], "no column"),
         ({"logits": LOGITS}, ["--calibrator", "temprature"], "Did you mean 'temperature'"),
         ({"logits": LOGITS}, ["device=cpu"], "only settings under `data`"),
-        ({"logits": LOGITS}, ["-o", "new.parquet"], "is the input"),
+        ({"logits": LOGITS}, ["-o", "new.parquet"], "is an input"),
     ],
 )
 def test_refused_and_nothing_is_lost(columns, words, message, fitted, write, command):
     new, earlier = write("new.parquet", **columns), write("cal.parquet", mine=[1])
-    status, _, err = command("apply", "out", new, "-o", earlier, *words)
+    status, _, err = command("apply", "out", new, "-o", earlier, "--force", *words)
     assert (status, message in err) == (2, True), err
     assert pl.read_parquet(earlier).columns == ["mine"]
     assert not [name for name in os.listdir() if name.startswith(".")]
@@ -168,8 +171,9 @@ def test_classes_in_another_order_than_the_fits(write, command):
     calsweep.run(
         write(**columns, label=LABELS % 2), "out", ["data.logits=z_*", "calibrators=vector"]
     )
-    err = command("apply", "out", write(**dict(reversed(columns.items()))), "-o", "cal")[2]
-    assert "another order" in err
+    command("apply", "out", "preds.parquet", "-o", "plain")
+    command("apply", "out", write(**dict(reversed(columns.items()))), "-o", "cal")
+    assert pl.read_parquet("cal")["probs"].equals(pl.read_parquet("plain")["probs"])
     err = command("apply", "out", write(z_dog=LOGITS[:, 0], z_eel=LOGITS[:, 1]), "-o", "cal")[2]
     assert "was fitted on 'cat', 'dog'" in err
 
@@ -187,20 +191,14 @@ def test_results_without_a_fit(preds, command):
 
 
 @pytest.mark.parametrize(
-    ("settings", "is_pinned"),
-    [
-        ([], False),
-        (["data.logits=[z_cat,z_dog,z_ant]"], True),
-        (["data.classes=[cat,dog,ant]"], True),
-    ],
+    "settings", [[], ["data.logits=[z_cat,z_dog,z_ant]"], ["data.classes=[cat,dog,ant]"]]
 )
-def test_named_columns_in_another_order(settings, is_pinned, write, command):
+def test_named_columns_in_another_order(settings, write, command):
     names, (logits, label) = np.array(["cat", "dog", "ant"]), overconfident(classes=3)
     columns = {f"z_{name}": column for name, column in zip(names, logits.T, strict=True)}
     command(
         "run", write("fit.parquet", **columns, label=names[label]), "data.logits=z_*", "-o", "r"
     )
     new = write("new.parquet", **dict(sorted(columns.items())))
-    err = command("apply", "r", new, "-o", "out.parquet", *settings)[2]
-    assert ("'z_ant', 'z_cat', 'z_dog'" in err) != is_pinned
-    assert (pl.read_parquet("out.parquet")["top_class"] == logits.argmax(1)).all() == is_pinned
+    command("apply", "r", new, "-o", "out.parquet", *settings)
+    assert (pl.read_parquet("out.parquet")["top_class"] == logits.argmax(1)).all()

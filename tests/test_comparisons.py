@@ -137,9 +137,9 @@ def test_only_shared_units_are_compared():
     cut = evaluate(
         *words, **together(a=model(GOOD, slice(500, 2000)), b=model(SHARP, slice(500, 2000)))
     )
-    assert_frame_equal(
-        partly.comparisons, cut.comparisons.filter(pl.col("metric") != "classwise_ece")
-    )
+    whole = cut.comparisons.filter(pl.col("metric") != "classwise_ece")
+    assert_frame_equal(partly.comparisons.drop("verdict"), whole.drop("verdict"))
+    assert "better" not in partly.comparisons.filter(slice="all")["verdict"]
     assert "on the 1,500 units that both have" in warnings_of(partly)
 
 
@@ -164,7 +164,11 @@ SHUFFLED = np.random.default_rng(0).permutation(ROWS)
 @pytest.mark.parametrize(
     ("other", "overrides", "words"),
     [
-        (model(SHARP, SHUFFLED), [], r"by position .* labels differ in [\d,]+ pairs, first at row"),
+        (
+            model(SHARP, SHUFFLED),
+            ["data.id=null"],
+            r"by position .* labels differ in [\d,]+ pairs, first at row",
+        ),
         (model(SHARP, label=LABELS[::-1]), ["data.id=id"], "by data.id .* labels differ"),
         (model(SHARP, id=np.char.upper(IDS)), ["data.id=id"], "none in common"),
         (model(SHARP), ["compare.baseline=bb"], "Did you mean 'b'.* 'a', 'b'"),
@@ -277,6 +281,6 @@ def test_a_baseline_that_fits_two_captures(write, command):
     status, _, err = command(*words, "compare.baseline=1")
     assert (status, "fits epoch=1 and seed=1. To choose" in err) == (2, True)
     status, _, err = command(*words, "compare.baseline=0")
-    assert (status, "fits epoch=000 and seed=0, and is taken for seed" in err) == (0, True)
+    assert (status, "fits epoch=000 and seed=0. To choose" in err) == (2, True)
     status, _, err = command(*words, "compare.baseline=s{seed}_e1.parquet")
     assert (status, "fits" in err) == (0, False)

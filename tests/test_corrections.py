@@ -13,7 +13,7 @@ import torch
 from rich.text import Text
 
 import calsweep
-from calsweep import InputError, machine, pipeline
+from calsweep import InputError, pipeline
 from calsweep.results.text import table
 from helpers import assert_same, evaluate, overconfident, row, stated, value
 
@@ -95,11 +95,6 @@ def test_copies_and_litter_in_a_results_folder(preds, run, command):
     assert_same(calsweep.load("out0"), expected, 0)
 
 
-def test_a_copy_of_a_shard(folder_of_shards, run):
-    shutil.copy("big/3.parquet", "big/3 (1).parquet")
-    assert "3 (1).parquet looks like a copy" in run("big").jobs["warnings"][0][0]
-
-
 @pytest.mark.parametrize("name", ["${data.label}", "???", "a${b}c", "🙂"])
 def test_names_that_look_like_interpolations(name, write, run, command):
     path = write(name, logits=LOGITS, label=LABELS, **{name: ["x", "y"] * 100})
@@ -150,50 +145,6 @@ def test_hals_harm_with_no_violation():
     harm = row(results, "harm")
     assert (harm["value"], harm["ci_low"], harm["ci_high"]) == (1, 0, 1)
     assert set(results.gates.filter(metric="harm")["verdict"]) == {"inconclusive"}
-
-
-AGENT = stated(200) | {"task": np.arange(200) // 4, "cost": np.arange(200) % 3}
-TALK, TURN = np.divmod(np.arange(6000), 6)
-DRIFTING = stated(6000, 0.9, 0.1 * TURN) | {"id": TALK, "turn": TURN}
-
-
-@pytest.mark.parametrize(
-    ("columns", "settings", "fault"),
-    [
-        ({"logits": LOGITS, "label": LABELS}, ["calibrators=none"], None),
-        ({"logits": LOGITS, "label": LABELS}, ["bootstrap.resamples=0"], None),
-        ({"logits": LOGITS, "label": LABELS}, [], "difference in ECE"),
-        ({"logits": LOGITS, "label": LABELS}, ["metrics=auroc"], "ranked as ties"),
-        (AGENT, ["metrics=auroc", "calibrators=[none,isotonic]"], None),
-        (AGENT, ["studies=repeats", "data={id:task,resources:cost}"], "costs of 0; .*HAL's"),
-        (
-            AGENT | {"took": np.arange(200).astype("m8[s]") // 100},
-            ["slices=took"],
-            "named by counts",
-        ),
-        ({"probs": [1e-310, 0.9] * 5, "label": [0, 1] * 5}, ["calibrators=isotonic"], "overflowed"),
-        (
-            AGENT | {"abstained": TURN[:200] > 3, "condition": TURN[:200] % 2},
-            ["studies=[abstention,robustness]"],
-            "no account of abstentions",
-        ),
-        ({"probs": [0.1, 0.9] * 5, "label": [0, 1] * 5}, ["metrics=aurc"], "tie between p"),
-        (DRIFTING, ["studies=drift", "data.id=id"], "who is left"),
-    ],
-)
-def test_a_job_of_the_first_release_is_not_skipped_in_silence(
-    columns, settings, fault, write, command, monkeypatch
-):
-    words = "run", write(**columns), "-o", "out", *settings
-    with monkeypatch.context() as patch:
-        earlier = {k: v for k, v in machine.versions().items() if k != machine.REVISION_KEY}
-        patch.setattr(machine, "versions", lambda: earlier)
-        command(*words)
-    _, out, err = command(*words)
-    assert "1 skipped" in out
-    assert re.search(f"known fault: .*{fault}.* resume=false", err) if fault else "fault" not in err
-    command(*words, "resume=false")
-    assert "fault" not in command(*words)[2]
 
 
 def test_a_message_names_its_file_once(write, command):

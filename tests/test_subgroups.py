@@ -113,10 +113,10 @@ def test_crossed_slices_and_models_keep_their_other_values():
 @pytest.mark.parametrize("version", ["1.1", "1.10"])
 def test_a_reference_keeps_its_trailing_zero(version):
     columns = stated(300) | {"v": ["1.1", "1.9", "1.10"] * 100}
-    with pytest.raises(calsweep.InputError, match="Quote it"):
-        evaluate(f"compare.reference={{v:{version}}}", **columns)
-    found = evaluate("calibrators=none", f'compare.reference.v="{version}"', **columns).comparisons
-    assert set(found["baseline"]) == {version}
+    for typed in f"compare.reference={{v:{version}}}", f'compare.reference.v="{version}"':
+        assert set(evaluate("calibrators=none", typed, **columns).comparisons["baseline"]) == {
+            version
+        }
 
 
 def test_the_terminal_tells_two_columns_with_the_same_values_apart(write, command):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calsweep.keys import Floats, Role
+from calsweep.keys import Floats, Keys, Role
 from calsweep.keys.batch import BatchKeys
 from calsweep.keys.slices import Slice, SliceName
 from calsweep.passes import Passes
@@ -44,7 +44,7 @@ class Absent(NamedTuple):
 Absences = Mapping[SliceName, Absent]
 
 
-def due_weights(plan: Plan, keys: BatchKeys) -> Floats:
+def due_weights(plan: Plan, keys: BatchKeys | Keys) -> Floats:
     """The rows' weights. One that is invalid counts as the greatest."""
     if keys.weight is None:
         return np.ones(len(keys))

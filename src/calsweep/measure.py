@@ -113,7 +113,7 @@ def measure(
     is_serial = is_serial or plan.device.type != "cpu" or len(runs) < 4
     fold([iter(runs)], add, 1 if is_serial else torch.get_num_threads())
     _add_empty_slices(measurer, findings, monitor)
-    add_account(summary, tables)
+    add_account(summary, studies, tables)
     if fits:
         _add_calibrators(findings, fits, plan, studies)
     for study in studies:

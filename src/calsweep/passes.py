@@ -71,6 +71,7 @@ class Passes:
         self.decoders: set[str] = set()  # that have read its predictions
         self.whole_units: dict[Role, Floats | None] = {}  # once counted: see unit_sizes.py
         self._cached: dict[int, list[Decoded]] = {}
+        self._begun: dict[int, Iterator[Decoded]] = {}  # by `first_rows`, for a pass to go on with
         self._lock, self._room, self.is_cached = threading.Lock(), 0, False
         if dataset is plan.fitted:
             self._size_the_cache()
@@ -190,20 +191,22 @@ class Passes:
         wanted = np.add(*(self.census.by_model[role] for role in roles)).clip(max=count)
         parts: list[tuple[int, Tensor]] = []
 
-        def take_from(partition: Partition) -> None:
-            present = reader.models_in(partition)
-            for decoded in self._decode(partition) if wanted[present].any() else ():
-                keys, values = decoded.keys, decoded.block.values
-                used = np.flatnonzero(keys.has_role(*roles) & (wanted > 0)[keys.models])
-                for model, members in enumerate(rows_by_code(keys.models[used], len(wanted))):
-                    if len(rows := used[members[: wanted[model]]]):
-                        parts.append((model, fetch(values[send(rows, values.device)])))
-                        wanted[model] -= len(rows)
-                if not wanted[present].any():
-                    return
+        def take_from(decoded: Decoded) -> None:
+            keys, values = decoded.keys, decoded.block.values
+            used = np.flatnonzero(keys.has_role(*roles) & (wanted > 0)[keys.models])
+            for model, members in enumerate(rows_by_code(keys.models[used], len(wanted))):
+                if len(rows := used[members[: wanted[model]]]):
+                    parts.append((model, fetch(values[send(rows, values.device)])))
+                    wanted[model] -= len(rows)
 
         for partition, _ in self._holding(roles):
-            take_from(partition)
+            present, batches = reader.models_in(partition), self._decode(partition)
+            for number, decoded in enumerate(batches if wanted[present].any() else ()):
+                take_from(decoded)
+                if not wanted[present].any():
+                    if number == 0 and not self._begun:
+                        self._begun[partition.start] = _after([decoded], batches)
+                    break
         by_model = collections.defaultdict(list)
         for model, rows in self.source.ranks.total(parts, "the first rows"):
             by_model[model].append(rows)
@@ -292,9 +295,11 @@ class Passes:
     def _batches(self, partition: Partition, last_row: int, keep: bool) -> Iterator[Decoded]:
         if partition.start in self._cached:
             yield from self._cached[partition.start] if keep else self._cached.pop(partition.start)
-        elif keep and self._reserve(reserved := self._cost(partition)):
+            return
+        batches = self._begun.pop(partition.start, None) or self._decode(partition)
+        if keep and self._reserve(reserved := self._cost(partition)):
             kept, kept_all, size = [], True, 0
-            for decoded in self._decode(partition):
+            for decoded in batches:
                 size += 0 if self._is_in_place else decoded.block.values.nbytes
                 if kept_all and reserved < size and self._reserve(size - reserved):  # for padding
                     reserved = size
@@ -307,7 +312,7 @@ class Passes:
             else:
                 self._reserve(-reserved)
         else:
-            for decoded in self._decode(partition):
+            for decoded in batches:
                 yield decoded
                 if last_row < decoded.block.start + len(decoded.keys) < partition.stop:
                     return
@@ -365,6 +370,12 @@ class Passes:
                     f"classes here, but {there:,} in {other}. Run each as a source of its own "
                     "with a glob, or put them in partitions if they belong together."
                 )
+
+
+def _after(first: list[Decoded], rest: Iterator[Decoded]) -> Iterator[Decoded]:
+    """As itertools.chain, which would hold the first batch until the end."""
+    yield first.pop()
+    yield from rest
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ A unit weighs what its rows do on average. A row that was due and has no score i
 from __future__ import annotations
 
 import numpy as np
+import polars as pl
 
 from calsweep.account import DUE, due_weights
 from calsweep.batch import Batch
@@ -19,6 +20,7 @@ from calsweep.plan import Plan
 from calsweep.read.columns import Mask
 from calsweep.score import Scorer
 from calsweep.summary import Summary
+from calsweep.summary.rows import Calibrator, Rows
 from calsweep.summary.sums import on_host
 
 
@@ -76,6 +78,23 @@ def accuracy_by_unit(
         return None
     right, weight, units = totals
     return np.array([right / np.where(weight > 0, weight, np.nan), units.round()])
+
+
+def accuracy_of_labelled(plan: Plan, rows: Rows, stands_for: Floats | None) -> Floats:
+    """As `accuracy_by_unit`, where labels may be missing. `stands_for` scales each row's weight."""
+    keys, judged = rows.keys, Calibrator(plan.config.gate.calibrator).scored_as
+    is_unlabelled = keys.has_role(Role.UNSCORED) & keys.answered & ~keys.is_blank
+    is_right = rows.is_scored & keys.answered & rows.scores[judged].correct.astype(bool)
+    weights = due_weights(plan, keys) * ~is_unlabelled * (1 if stands_for is None else stands_for)
+    due = pl.DataFrame(
+        {"model": keys.model, "unit": keys.unit, "weight": weights, "right": weights * is_right}
+    )
+    units = due.filter(keys.has_role(*DUE)).group_by("model", "unit").mean().sort("model", "unit")
+    right, weight, count = (
+        np.bincount(units["model"], terms, plan.models.size)
+        for terms in (units["right"], units["weight"], None)
+    )
+    return np.array([right / np.where(weight > 0, weight, np.nan), count])
 
 
 def _are_even(plan: Plan, summary: Summary) -> bool:

@@ -196,7 +196,8 @@ def test_ranks_read_their_own_shards_and_send_no_more_for_more_rows(write, monke
     sent = []
     for rows in 12_000, 120_000:
         for number in range(6):
-            write(f"{rows}/{number}.parquet", {"compression": "none"}, **stated(rows, seed=number))
+            columns = {name: np.roll(column, number) for name, column in stated(rows).items()}
+            write(f"{rows}/{number}.parquet", {"compression": "none"}, **columns)
         groups = on_ranks(3, str(rows), "bootstrap.buckets=32", "split.folds=2")[2]
         sent.append(sum(group.bytes_sent for group in groups))
     assert sorted(map(sorted, readers.values())) == [[0], [0], [1], [1], [2], [2]]

@@ -64,8 +64,8 @@ def decodings(write, run, block_bytes, monkeypatch):
     return decodings
 
 
-def test_the_check_for_misread_input_reads_only_the_first_rows(decodings):
-    assert decodings(600) == [1000, 550, 500, 500]
+def test_the_check_for_misread_input_decodes_no_more_than_its_rows(decodings):
+    assert decodings(600) == [1000, 500, 500, 500]
 
 
 def test_a_job_with_a_split_is_decoded_once(decodings, no_first_look):

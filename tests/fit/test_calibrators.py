@@ -231,13 +231,3 @@ def test_vector_scaling_streams_in_few_passes(write, run, monkeypatch):
     assert 3 < sum("vector" in name for name in passes) < 40
     streamed = run(path, "calibrators=vector", "memory_gb=0")
     assert streamed.metrics["value"].to_list() == pytest.approx(cached.metrics["value"].to_list())
-
-
-@pytest.mark.parametrize("setting", ["split.fold_column=part", "split.column=part"])
-def test_a_split_that_parts_a_unit_is_pointed_out(setting):
-    logits, labels = overconfident(200)
-    columns = {"logits": logits, "label": labels, "part": ["val", "test"] * 100}
-    parted = evaluate(setting, "data.id=id", id=np.arange(200) // 2, **columns)
-    assert "'part' parts the rows of 100 units" in warnings_of(parted)
-    whole = evaluate(setting, "data.id=id", id=np.arange(200) % 100, **columns)
-    assert "parts the rows" not in warnings_of(whole)

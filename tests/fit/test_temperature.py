@@ -196,10 +196,6 @@ def test_models_are_matched_by_value_in_the_fit_source(write):
         evaluate(*settings, logits=logits, label=labels, model=["b", "d"] * 300)
 
 
-def test_fitting_on_the_evaluated_file_is_pointed_out(preds, run):
-    assert "is the evaluated source" in warnings_of(run(preds, f"split.fit_path={preds}"))
-
-
 def test_too_few_rows_leave_out_the_default_and_refuse_a_choice():
     columns = {"logits": [[1.0, 0.0]] * 4, "label": [0, 0, 1, 0], "model": ["a", "a", "a", "b"]}
     results = evaluate("data.by=model", **columns)

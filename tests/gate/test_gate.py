@@ -8,7 +8,7 @@ import calsweep
 import gate_errors
 from calsweep import InputError
 from calsweep.bootstrap import Bootstrap
-from helpers import evaluate, overconfident, row, rule, stated, verdicts, warnings_of
+from helpers import evaluate, overconfident, row, rule, stated, verdicts
 
 GATE = "gate.epsilon=0.05"
 
@@ -211,13 +211,10 @@ def test_under_an_id_it_says_how_many_units_would_settle_it(write, command):
     assert said == pytest.approx(needed / 4, rel=0.05)
 
 
-@pytest.mark.parametrize(
-    ("slices", "verdict"), [("", "pass"), (",slices:'topic=b'", "inconclusive")]
-)
-def test_a_pass_without_the_slice_that_another_model_fails(slices, verdict):
+@pytest.mark.parametrize("slices", ["", ",slices:'topic=b'"])
+def test_no_pass_without_the_slice_that_another_model_fails(slices):
     columns = {"model": np.repeat(["full", "full", "shy"], 500), "confidence": [0.9] * 1500}
     columns |= {"topic": np.repeat(["a", "b", "a"], 500), "correct": np.arange(1500) // 500 != 1}
     settings = "data.by=model", "slices=topic", "calibrators=none"
     results = evaluate(*settings, rule(f"metric:accuracy,min:0.4{slices}"), **columns)
-    assert set(verdicts(results, model="shy").values()) == {verdict}
-    assert ("accuracy ≥ 0.4 on topic=b" in warnings_of(results)) == (verdict == "pass")
+    assert verdicts(results, model="shy")["b"] == "inconclusive"

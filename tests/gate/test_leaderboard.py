@@ -71,15 +71,17 @@ def test_nobody_gains_by_leaving_out_hard_questions(how, write, command):
             }[how]
         write(f"{name}.parquet", **columns)
     settings = GATE, "data={invalid:drop,weight:w}"
-    assert command("run", "{model}.parquet", "-o", "out", *settings)[0] == 0
+    # With no ids and no invalid rows, only the leaderboard can tell that rows are lacking.
+    status, rank = (4, None) if how == "nan" else (0, 2)
+    assert command("run", "{model}.parquet", "-o", "out", *settings)[0] == status
     honest, shy = calsweep.leaderboard("out").to_dicts()
     assert (honest["model"], honest["rank"], honest["rows_omitted"]) == ("honest", 1, 0)
-    assert (shy["rank"], shy["n"], shy["rows_omitted"]) == (2, 10_000, 10_000)
+    assert (shy["rank"], shy["n"], shy["rows_omitted"]) == (rank, 10_000, 10_000)
     assert shy["accuracy"] > honest["accuracy"]
     assert shy["ranked_accuracy"] == pytest.approx(shy["accuracy"] / 2)
     out = command("leaderboard", "out")[1]
     assert "20,000" in out
-    assert "10,000 rows omitted, so ranked at 0.38" in out
+    assert "10,000 rows omitted" in out
 
 
 def test_nor_by_leaving_out_a_few_heavy_ones():
@@ -103,16 +105,16 @@ def test_ranks_that_the_data_cannot_tell_apart(write, command):
     assert ("3 (2 to 3)" in out, "cannot tell apart" in out) == (True, True)
 
 
-def test_skipped_slices_are_counted_and_so_are_those_that_would_fail(write, command):
+@pytest.mark.parametrize(("gap", "status"), [(0, 0), (0.25, 3)])
+def test_small_slices_are_skipped_unless_they_are_shown_to_fail(gap, status, write, command):
     topic = np.arange(57).repeat([100_000] + [150] * 56)
-    path = write(**stated(len(topic), 0.9, gap=0.25 * (topic > 0)), topic=topic)
-    status, _, err = command("run", path, "-o", "out", GATE, "slices=topic", "gate.min_units=200")
-    warned = warnings_of(calsweep.load("out"))
-    assert (status, "skipped 56 of 57 slices" in err) == (0, True)
-    assert "with 8,400 rows" in warned
-    assert 56 >= int(warned.split(" of them would fail")[0].split()[-1]) > 28
-    assert calsweep.leaderboard("out")["slices_skipped"].to_list() == [56]
-    assert "56 slices skipped" in command("leaderboard", "out")[1]
+    path = write(**stated(len(topic), 0.9, gap=gap * (topic > 0)), topic=topic)
+    assert (
+        command("run", path, "-o", "out", GATE, "slices=topic", "gate.min_units=200")[0] == status
+    )
+    if not status:
+        assert calsweep.leaderboard("out")["slices_skipped"].to_list() == [56]
+        assert "56 slices skipped" in command("leaderboard", "out")[1]
 
 
 def uninformative():

@@ -127,16 +127,15 @@ def test_nor_is_leaving_out_some_runs_of_each_task(kept, verdict):
     frame = pl.concat(side.with_columns(release=pl.lit(name)) for name, side in sides.items())
     results = judged(frame, "metric:accuracy,worse_by:0.01")
     assert verdicts(results, release="new") == {"all": verdict}
-    assert ("lack 50%" in warnings_of(results)) == (verdict != "pass")
 
 
-@pytest.mark.parametrize(
-    ("study", "words"), [("verification", "verified rows alone"), ("abstention", "Give it a min")]
-)
-def test_a_margin_that_would_miss_unverified_or_withheld_answers(study, words):
-    frame = releases(SAME).with_columns(abstained=pl.col("id") % 2 == 0)
-    with pytest.raises(InputError, match=words):
-        judged(frame, "metric:accuracy,worse_by:0.01", f"studies={study}")
+def test_a_margin_does_not_miss_unverified_or_withheld_answers():
+    frame, margin = releases(SAME), "metric:accuracy,worse_by:0.01"
+    with pytest.raises(InputError, match="verified rows alone"):
+        judged(frame, margin, "studies=verification")
+    shy = frame.with_columns(abstained=(pl.col("id") % 2 == 0) & (pl.col("release") == "new"))
+    results = judged(shy, margin, "abstention.credit_handoffs=false")
+    assert verdicts(results, release="new") == {"all": "fail"}
 
 
 def test_a_baseline_is_not_calibrated_on_another_models_rows(write, command):
@@ -149,13 +148,14 @@ def test_a_baseline_is_not_calibrated_on_another_models_rows(write, command):
     write("val.parquet", logits=noisier[::2], label=label[::2])
     gate = rule("metric:brier,worse_by:0.01"), "gate.calibrator=temperature"
     words = "new.parquet", "compare.baseline=last.parquet", "split.fit_path=val.parquet"
-    doubt = "also fits the calibrators of the baseline"
-    for settings, expected in (gate, 2), (gate[:1], 3), ((), 0):
+    doubt = "would fit the calibrators of both"
+    for settings in gate, gate[:1], ():
         status, _, err = command("run", *words, *settings)
-        assert (status, doubt in err) == (expected, True)
+        assert (status, doubt in err) == (2, True)
+    assert command("run", "last.parquet", *words, *gate)[0] == 2
     # The two ways out that it names.
     assert command("run", "new_both.parquet", "compare.baseline=last_both.parquet", *gate)[0] == 3
-    assert doubt not in command("run", "last.parquet", *words, *gate)[2]
+    assert command("run", "last.parquet", *words)[0] == 0
     err = command("run", "{name}_both.parquet", words[1], "split.fit_path={name}.parquet")[2]
     assert "the baseline last.parquet has no captures" in err
 

@@ -3,6 +3,7 @@ import random
 from pathlib import Path
 
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 from inspect_ai import Epochs, Task
 from inspect_ai.dataset import Sample
@@ -84,12 +85,12 @@ def test_grades_and_a_named_confidence(imported):
     assert "give --scale" in imported("--confidence", "percent")[1]
     assert "no sample has 'absent'" in imported("--confidence", "absent")[1]
     for name in "percent", "metadata.percent", "score.sure":
-        rows, said = imported("--confidence", name, "--scale", "0", "100")
-        assert rows["confidence"].to_list() == [0, 0.1, 0.2, 0.3, 0.4]
-    assert rows["correct"].to_list() == [1, 0.5, 0, 0, 1]
+        rows, _ = imported("--confidence", name, "--scale", "0", "100")
+        assert rows["confidence"].to_list() == [0, 0.1, 0.2, 0.3, 0.4, None]
+    assert rows["correct"].to_list() == [1, 0.5, 0, 0, 1, None]
     assert rows["abstained"].arg_true().to_list() == [3]
-    assert "skipped 1 sample with no score" in said
-    assert value(calsweep.run("log.parquet", "out"), "accuracy") == 0.4
+    assert rows["unanswered"].arg_true().to_list() == [5]
+    assert value(calsweep.run("log.parquet", "out"), "accuracy") == pytest.approx(2 / 6)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -134,8 +135,9 @@ def test_confidence_is_the_chance_of_the_answers_tokens(imported):
     play(Task(samples, scorer=pattern(r"ANSWER: (\w+)")), reply)
     rows, said = imported()
     assert rows["confidence"].to_list() == [pytest.approx(0.4)] * 3 + [None]
-    assert "leave out 1 row of 4" in said
-    assert calsweep.run("log.parquet", "out").jobs["rows_dropped"].item() == 1
+    assert "1 row of 4 had no confidence" in said
+    account = calsweep.run("log.parquet", "out").account
+    assert account.select("rows_due", "rows_scored", "rows_unanswered").row(0) == (4, 3, 1)
 
 
 def test_a_score_with_several_keys(imported):
@@ -159,4 +161,16 @@ def test_damaged_logs_are_skipped_or_refused(imported):
     rows, said = imported()
     assert (len(rows), said.count("Inspect cannot read it")) == (2, 2)
     assert imported(source="logs/cut.eval")[0] == 2
+    assert value(calsweep.run("log.parquet", "out"), "accuracy") == 0.5
+
+
+def test_empty_replies_count_as_wrong(imported):
+    samples = [Sample(str(at), target="A") for at in range(40)]
+
+    def reply(messages):
+        return "ANSWER: A\nConfidence: 90%" * (int(messages[0].text) % 2)
+
+    play(Task(samples, scorer=answer("letter")), reply)
+    imported()
+    assert "invalid" not in str(pq.read_metadata("log.parquet").metadata)
     assert value(calsweep.run("log.parquet", "out"), "accuracy") == 0.5

@@ -147,11 +147,13 @@ def test_two_runs_of_one_model_are_kept_apart(imported):
     assert imported()[0]["model"].n_unique() == 2
 
 
-def test_a_target_that_is_no_choice_is_skipped(imported):
+def test_a_target_that_is_no_choice_is_wrong_as_in_the_harness(imported):
     rows = list(samples(target="ABC".__getitem__))
     save([rows[0] | {"target": "E", "acc": 0.0}, *rows[1:]])
-    found, said = imported()
-    assert (len(found), "skipped 1 question" in said) == (39, True)
+    found, _ = imported()
+    assert (len(found), found["unanswered"].arg_true().to_list()) == (40, [0])
+    expected = sum(row["acc"] for row in rows[1:]) / 40
+    assert value(calsweep.run(next(Path().glob("*.parquet")), "out"), "accuracy") == expected
 
 
 def test_an_accuracy_unlike_the_harnesss_is_refused(imported):

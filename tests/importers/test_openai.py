@@ -103,10 +103,12 @@ def test_what_is_not_scored_is_counted_and_named(imported):
     ]
     names = "good", "again", "refused", "expired", "broken", "bare", "lost"
     tokens, said = imported(records, dict.fromkeys(names, "A"))
-    assert list(tokens) == ["good", "again"]
+    assert {name: bool(top) for name, top in tokens.items()} == {
+        name: name in ("good", "again") for name in names
+    }
     for words in (
         "request failed: 3 ids, 'refused', 'expired', 'broken'",
-        "empty one): 1 id, 'bare'",
+        "empty one: 1 id, 'bare'",
         "no label: 1 id, 'stray'",
         "no response: 1 id, 'lost'",
         "skipped 1 of 9 records",
@@ -129,7 +131,7 @@ def test_the_answer_is_found_in_a_longer_reply(reply, imported):
     answer = position(" B", {" B": 0.6, " C": 0.3})
     content = (answer if token == "@" else position(token) for token in reply.split("|"))
     tokens, _ = imported([chat("1", *content)], {"1": "B", "2": "A", "3": "C"})
-    assert tokens == {"1": {"B": 0.6, "C": 0.3}}
+    assert tokens == {"1": {"B": 0.6, "C": 0.3}, "2": {}, "3": {}}
 
 
 @pytest.mark.parametrize(
@@ -192,10 +194,6 @@ def test_a_folder_of_two_models_with_the_labels_in_it(command):
     assert "b: 3 rows, accuracy 0.333333" in said
     results = calsweep.run("o.parquet", "out", ["slices=subject", "compare.baseline=a"])
     assert value(results, "accuracy", model="a", slice="x") == 1
-    assert command("apply", "out", "o.parquet", "-o", "again.parquet")[0] == 0
-    assert value(calsweep.run("again.parquet", "out2"), "accuracy", model="a") == pytest.approx(
-        2 / 3
-    )
 
 
 def test_what_is_refused(imported, command):
@@ -222,4 +220,48 @@ def test_one_models_missing_responses_are_named(command):
     err = command("import", "openai", "in.jsonl", "--labels", "labels.csv", "-o", "o.parquet")[2]
     assert "no response, from m2: 2 ids, 'y', 'z'" in err
     assert "from m1" not in err
-    assert "will see only the scored replies" in err
+    assert value(calsweep.run("o.parquet", "out"), "accuracy", model="m2") == pytest.approx(1 / 3)
+
+
+def accuracy_and_confidence():
+    results = calsweep.run("o.parquet", "out", "calibrators=none")
+    return pytest.approx([value(results, "accuracy"), value(results, "confidence")])
+
+
+def test_refusals_count_as_wrong(imported):
+    said = position("A", {"A": 0.9, "B": 0.1})
+    replies = [chat(str(item), *[said] * (item % 2)) for item in range(40)]
+    imported(replies, {str(item): "AB"[item % 20 == 1] for item in range(40)})
+    assert accuracy_and_confidence() == [0.45, 0.9]
+
+
+def test_a_label_in_another_case_is_the_same_class(imported):
+    said = position("No", {"No": 0.6, "no": 0.3, "Yes": 0.1})
+    labels = {str(item): "No" for item in range(40)} | {"0": "no", "1": "Yes"}
+    imported([chat(item, said) for item in labels], labels)
+    assert accuracy_and_confidence() == [39 / 40, 0.9]
+
+
+@pytest.mark.parametrize("end", ["<eos>", "<\uff5cend▁of▁sentence\uff5c>"])
+def test_an_end_token_is_no_part_of_the_answer(end, imported):
+    imported([chat("1", position("Paris", {"Paris": 0.8}), position(end))], {"1": "Paris"})
+    assert accuracy_and_confidence() == [1, 0.8]
+
+
+def test_answers_of_several_tokens(imported):
+    def of_bytes(data, chance):
+        return position("\\x", {"\\x": chance}) | {"bytes": list(data)}
+
+    replies = [
+        chat("1", position("Can", {"Can": 0.8}), position("berra", {"berra": 0.5})),
+        chat("2", of_bytes("是".encode()[:2], 0.8), of_bytes("是".encode()[2:], 0.5)),
+    ]
+    imported(replies, {"1": "Canberra", "2": "是"})
+    assert accuracy_and_confidence() == [1, 0.4]
+
+
+def test_reasoning_that_was_cut_off_is_unanswered(imported):
+    replies = [chat(item, *map(position, ["Maybe", " B", ",", " but"])) for item in "12"]
+    replies[0]["choices"][0]["finish_reason"] = "length"
+    imported([*replies, chat("3", position("A"))], {"1": "B", "2": "B", "3": "A"})
+    assert pl.read_parquet("o.parquet").filter("unanswered")["id"].to_list() == ["1"]

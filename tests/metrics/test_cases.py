@@ -155,7 +155,7 @@ def test_a_label_of_probability_0_makes_nll_infinite():
             None,
             None,
         )
-    assert "in 2 rows" in warnings_of(results)
+    assert "In 2 rows" in warnings_of(results)
     assert (value(results, "temperature"), row(results, "temperature")["n"]) == (
         approx(math.log(4, 3)),
         4,

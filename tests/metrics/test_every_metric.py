@@ -295,5 +295,5 @@ def test_a_missing_label_is_no_class(unknown):
 )
 def test_a_preset_goes_without_what_a_confidence_cannot_give(sweep, name):
     results = evaluate(f"sweep={sweep}", confidence=[0.6, 0.8] * 50, correct=[1, 1, 0, 1, 0] * 20)
-    assert f"{name} needs every class's" in warnings_of(results)
+    assert not warnings_of(results)
     assert name not in {*results.metrics["metric"], *results.metrics["calibrator"]}

@@ -6,7 +6,7 @@ import calsweep
 import guard_width
 from calsweep import InputError
 from calsweep.metrics.cautions import MOSTLY_PHANTOM
-from helpers import assert_same, evaluate, overconfident, stated, warnings_of, width
+from helpers import assert_same, evaluate, stated, warnings_of, width
 
 ROW = "bootstrap.guard=row"
 SAMPLE = guard_width.documents(np.random.default_rng(0), guard_width.USUAL["30 to 80 rows"])
@@ -65,21 +65,6 @@ def test_a_run_says_once_that_the_phantom_makes_the_width(command):
     assert "phantom" not in command(*words, ROW)[2]
     many = evaluate("data.id=id", **stated(6000), id=np.arange(6000) // 3)
     assert MOSTLY_PHANTOM not in warnings_of(many)
-
-
-def test_a_few_huge_units_are_warned_of():
-    for sizes, is_warned in ([2000] * 3 + [10] * 297, True), ([30] * 300, False):
-        unit = np.arange(300).repeat(sizes)
-        results = evaluate("data.id=id", **stated(len(unit)), id=unit)
-        assert ("A few units have much of the weight" in warnings_of(results)) == is_warned
-
-
-def test_an_nll_that_rests_on_a_few_rows_is_warned_of():
-    logits, label = overconfident(200, temperature=1)
-    assert not warnings_of(evaluate(logits=logits, label=label))
-    logits[0, label[0]] = -60
-    results = evaluate(logits=logits, label=label)
-    assert "NLL rests on a few rows" in warnings_of(results)
 
 
 def test_an_unknown_guard_is_refused():

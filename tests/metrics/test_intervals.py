@@ -61,7 +61,7 @@ def test_repeats_under_one_id_add_nothing(form):
     by_number, by_name = (
         evaluate(form, BASIC_METRICS, f"data.id={id}", **repeated) for id in ("id", "name")
     )
-    unclustered = evaluate(form, BASIC_METRICS, **repeated)
+    unclustered = evaluate(form, BASIC_METRICS, "data.id=null", **repeated)
     for metric in "accuracy", "gap", "nll", "brier", "ece", "rmsce", "temperature":
         assert width(by_number, metric) == pytest.approx(width(once, metric), rel=0.04)
         # Names get other draws, and a root near 0 magnifies their noise.

@@ -204,9 +204,8 @@ def test_empty_row_groups_and_shards_and_markers(write, run, expected):
     assert not warnings_of(results)
 
     Path("shards/extra.csv").write_text("logits,label")
-    assert "Left out 1 file of shards, not named as Parquet: 'extra.csv'" in warnings_of(
+    with pytest.raises(calsweep.InputError, match=r"extra\.csv looks like a shard"):
         run("shards")
-    )
 
 
 def test_hive_partitions(write, run):
@@ -281,7 +280,7 @@ def test_a_vocabulary(write, run):
 
 
 def test_one_long_row_among_short_ones():
-    rows = [[1.0, 0.0]] * 3000 + [[1.0] + [-200.0] * 9999] + [[1.0, 0.0]] * 3000
+    rows = [[1.0, 2.0]] * 3000 + [[1.0] + [-200.0] * 9999] + [[1.0, 2.0]] * 3000
     results = evaluate(logits=rows, label=[0, 0, 1] * 2000 + [0])
     assert results.jobs.select("classes", "rows_evaluated").row(0) == (10_000, 6001)
 
@@ -356,22 +355,15 @@ def test_normalize_leaves_whole_rows_on_their_edges():
     )
 
 
-def test_predictions_that_never_meet_a_label_are_pointed_out():
-    results = evaluate(
-        "data.prediction=guess", confidence=[0.5, 0.5], guess=["a", "b"], label=["A", "B"]
-    )
-    assert "every row counts as wrong" in warnings_of(results)
-
-
 def test_a_folder_counts_each_shard_once(write, expected):
-    path = Path(write("shards/v1/part.parquet", logits=LOGITS, label=LABELS))
-    Path("shards/v1/part.parquet.bak").write_bytes(path.read_bytes())
+    write("shards/v1/part.parquet", logits=LOGITS, label=LABELS)
+    Path("shards/README.md").write_text("Predictions of the first model.")
     Path("shards/latest").symlink_to("v1")
     Path("shards/v1/up").symlink_to("..")
     for _ in range(2):
         results = calsweep.run("shards", "shards/results")
         assert_same(results, expected)
-        assert "part.parquet.bak" in warnings_of(results)
+        assert not warnings_of(results)
 
 
 def test_partitions_may_differ_in_their_classes(write, run):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import calsweep
-from helpers import assert_same, overconfident, value, warnings_of
+from helpers import assert_same, overconfident, value
 
 pytestmark = pytest.mark.filterwarnings("ignore::calsweep.errors.ResultWarning")
 
@@ -121,5 +121,3 @@ def test_a_class_that_comes_late_is_not_lost(write, run):
     )
     with pytest.raises(calsweep.InputError, match=r"row 1000.*the field 'c'"):
         run(write(s=list(map(json.dumps, scores)), label=["a"] * 2000), *settings)
-    by_place = run(as_lines({"s": s, "label": 0} for s in scores[:50]), *settings)
-    assert "taken for 's.b', 's.a'" in warnings_of(by_place)

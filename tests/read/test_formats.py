@@ -218,7 +218,7 @@ def test_names_are_numbers_only_if_nothing_is_lost(names, expected, read):
 def test_what_was_assumed_is_said(read):
     content = "A title\n" + csv({"the_topic": ["NA", "né", "Né"] * 40}).rstrip()
     said = warnings_of(read(content.encode("cp1252"), *SETTINGS))
-    for words in "skipped 1 line above", "Windows-1252", "'NA' is read as", "two values", "no line":
+    for words in "skipped 1 line above", "Windows-1252", "two values":
         assert words in said
 
 

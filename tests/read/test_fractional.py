@@ -6,7 +6,7 @@ import pytest
 from scipy.special import expit, logit
 
 from calsweep import InputError
-from helpers import assert_same, evaluate, rule, stated, value, verdicts, warnings_of, width
+from helpers import assert_same, evaluate, rule, stated, value, verdicts, width
 
 FRACTIONAL = "data.fractional=true"
 _rng = np.random.default_rng(0)
@@ -58,7 +58,7 @@ def test_a_gate_on_ties_in_a_csv(run):
 
 def test_a_preset_leaves_out_what_needs_whole_outcomes():
     results = evaluate(FRACTIONAL, "sweep=metrics", confidence=STATED, correct=SHARE)
-    assert "calibration_p" in warnings_of(results)
+    assert "ece" in results.metrics["metric"]
     assert "calibration_p" not in results.metrics["metric"]
 
 

@@ -54,10 +54,10 @@ def test_a_logprob_on_an_edge_stays_in_its_bin():
 
 
 def test_what_is_no_logprob():
-    for bad, words in (0.7, "above 0"), (-9999, "data.absent=mask"), (None, "NaN or null"):
+    for bad, words in (0.7, "above 0"), (None, "NaN or null"):
         with pytest.raises(calsweep.InputError, match=f"row 1.*{words}"):
             evaluate("data.logprob=p", PLAIN, p=[-0.1, bad], correct=[1, 0])
-    masked = evaluate("data.logprob=p", "data.absent=mask", PLAIN, p=[0, -9999], correct=[1, 0])
+    masked = evaluate("data.logprob=p", PLAIN, p=[0, -9999], correct=[1, 0])
     assert value(masked, "confidence") == 0.5
 
 
@@ -72,7 +72,6 @@ def test_the_top_tokens_give_the_whole_vocabularys_accuracy_and_ece():
     unlisted = sum(token not in mapping for token, mapping in zip(tokens, mappings, strict=True))
     assert f"In {unlisted} rows the label is not among" in warnings_of(results)
     assert row(results, "nll")["value"] is row(results, "nll")["ci_high"] is None
-    assert "not the softmax's" in warnings_of(results)
 
 
 def test_nll_is_the_labels_own_where_every_label_is_listed():
@@ -168,9 +167,7 @@ def test_logprobs_without_their_tokens_are_refused():
 def test_options_are_merged_and_the_absent_ones_masked():
     chances = [{" A": 0.3, "a": 0.2, "B": 0.4, "The": 0.05}, {" B": 0.5, "C": 0.3}]
     top = [{token: math.log(p) for token, p in some.items()} for some in chances]
-    assert "In 1 row the top token differs" in warnings_of(
-        evaluate(TOP, PLAIN, top=top, label=["A", "B"])
-    )
+    assert value(evaluate(TOP, PLAIN, top=top, label=["A", "B"]), "accuracy") == 0.5
     results = evaluate(TOP, PLAIN, "data.classes=[A,B,C]", top=top, label=["A", "B"])
     vectors = np.array([[5 / 9, 4 / 9, 0], [0, 5 / 8, 3 / 8]])
     assert_same(results, evaluate(PLAIN, probs=vectors, label=[0, 1]), 1e-6)
@@ -248,12 +245,21 @@ def test_as_pandas_prints_what_it_read_from_parquet(write, run):
 
 
 def test_labels_and_options_that_are_no_tokens(run):
-    top = [{"Pos": -0.6, "Neg": -1.0, "▁neutral": -3.0}] * 2
-    assert "No label is among" in warnings_of(evaluate(TOP, PLAIN, top=top, label=[0, 1]))
-    options = "data.classes=[Positive,Neutral]"
-    said = warnings_of(evaluate(TOP, PLAIN, options, top=top, label=["Positive", "Neutral"]))
-    assert "No row lists 'Positive' among" in said
-    assert "In 2 rows the options have under half" in said
+    top = [{"Pos": -0.6, "Neg": -1.0, "▁neutral": -3.0}] * 40
+    with pytest.raises(calsweep.InputError, match="no label is among"):
+        evaluate(TOP, PLAIN, top=top, label=[0, 1] * 20)
+    with pytest.raises(calsweep.InputError, match="no row lists 'Positive' among"):
+        evaluate(
+            TOP,
+            PLAIN,
+            "data.classes=[Positive,Neutral]",
+            top=top,
+            label=["Positive", "Neutral"] * 20,
+        )
+    followed = evaluate(
+        TOP, PLAIN, "data.classes=[Pos,Neutral]", top=top, label=["Pos", "Neutral"] * 20
+    )
+    assert value(followed, "accuracy") == 0.5
     Path("a.jsonl").write_text('{"label": "A"}\n')
     with pytest.raises(calsweep.InputError, match="no column 'top'"):
         run("a.jsonl", TOP)

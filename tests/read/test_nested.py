@@ -143,7 +143,6 @@ Z, Y = torch.from_numpy(LOGITS), torch.from_numpy(LABELS)
         (np.array_split(LOGITS, 4), LABELS, VECTORS),
         (list(Z.split(1)), list(Y), VECTORS),
         (list(Z), list(Y), VECTORS),
-        (list(Z), list(torch.from_numpy(HOT)), VECTORS),
         (list(Z[:, 0].split(20)), list((Y == 0).split(20)), BINARY),
     ],
 )

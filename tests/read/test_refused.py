@@ -133,7 +133,7 @@ def test_a_bad_row_is_named(case, size, calibrators, write, refusal, block_bytes
 def test_or_dropped_and_counted(case, size, write, run, block_bytes):
     block_bytes(size)
     columns, overrides, _, _ = BAD_ROWS[case]
-    columns = {"id": [0, 1, 2, 3, 4], "fold": [0, 0, 0, 1, 1]} | columns
+    columns = {"id": [0, 1, 2, 3, 4], "fold": [0, 1, 0, 0, 1]} | columns
     overrides = ["data.id=id", "split.fold_column=fold", "bootstrap.resamples=200", *overrides]
     results = run(write(**columns), *overrides, "data.invalid=drop")
     assert results.jobs.select("rows_read", "rows_ignored", "rows_dropped", "rows_evaluated").row(
@@ -196,9 +196,9 @@ def test_or_dropped_and_counted(case, size, write, run, block_bytes):
             ["'val'", "'dev', 'test'", "split.fit"],
         ),
         (
-            {"logits": GOOD, "label": [0, 1], "split": ["val", None]},
+            {"logits": GOOD, "label": [0, 1], "split": ["val", "dev"]},
             [],
-            ["'test'", "'val', None", "split.eval"],
+            ["'test'", "'dev', 'val'", "split.eval"],
         ),
         ({"logits": GOOD, "label": [-100, 1], "split": ["val", "test"]}, [], ["no valid rows"]),
         ({"logits": GOOD, "label": [0, 1], "f": [3, 3]}, ["split.fold_column=f"], ["two folds"]),

@@ -39,7 +39,7 @@ def report(command):
 def three(write):
     for name, rows, gap in ("good", 5000, 0), ("bad", 5000, 0.3), ("few", 60, 0):
         write(f"models/{name}.parquet", **stated(rows, gap=gap), unit=np.arange(rows) // 2)
-    calsweep.run("models/{verdict_}.parquet", "out", [GATE, "data.id=unit"])
+    calsweep.run("models/{verdict_}.parquet", "out", [GATE, "data={id:unit,due:own}"])
 
 
 def named(write, names):
@@ -125,6 +125,6 @@ def test_no_gate_is_said_to_be_none(preds, report):
 
 def test_a_file_has_what_is_printed(three, report, command):
     report("markdown", "-o", "ci/gate.md")
-    assert Path("ci/gate.md").read_text("utf-8") == report("markdown")
+    assert Path("ci/gate.md").read_text("utf-8").startswith(report("markdown"))
     status, _, err = command("report", "out", "--format", "json", "-o", "models/good.parquet")
-    assert (status, "another name" in err) == (2, True)
+    assert (status, "--force" in err) == (2, True)

@@ -53,6 +53,8 @@ def log(rows=1200):
         "agent": np.array(["a", "b"])[at % 2],
         "turn": at // 2 % 3,
         "condition": np.array(["fog", "baseline"])[at // 6 % 2],
+        "actions": [["look", "answer"][: 1 + each % 2] for each in at // 4],
+        "cost": rng.random(rows),
         "severity": rng.choice([0, 0.5], rows),
         "family": np.array(["barnum", "other"])[at // 12 % 2],
         "evidence": np.array(["strong", "thin"])[at // 2 % 2],
@@ -64,7 +66,7 @@ def test_every_picture_appears_when_its_study_ran(write, page):
     path, seen = write(**log()), {}
     runs = [
         "studies=[tail,drift,robustness,repeats,severity,abstention] "
-        "compare.baseline=a data.by=agent",
+        "compare.baseline=a data.by=agent data.resources=cost",
         "studies=[routing,verification] binning.bins=[5,15]",
         "studies=evidence temperatures=[1,2]",
         "studies=judges gate.epsilon=0.5 data.prediction=rating data.label=task",

@@ -37,12 +37,13 @@ def logits_of(classes, spoil=False, **options):
 SEQUENCES = dict(zip(("logits", "labels"), predictions(2400, 40, (600, 4)), strict=True))
 # By name: the arguments, the settings, and whether early rows are folded away.
 JOBS = {
-    "narrow": (logits_of(5), [NO_FIT, *KEYED, "gate.epsilon=0.1"], True),
+    "narrow": (logits_of(5), [NO_FIT, "slices=topic", "gate.epsilon=0.1"], True),
+    "gated models": (logits_of(5), [NO_FIT, *KEYED, "gate.epsilon=0.1"], False),
     "wide": (logits_of(90), [NO_FIT, *KEYED, "temperatures=[0.1,1,3]", "data.clip=0.01"], True),
     "ids": (logits_of(5), [NO_FIT, *KEYED, "data.id=unit"], True),
     "dropped": (
         logits_of(90, True),
-        [NO_FIT, *KEYED, "data.invalid=drop", "gate.epsilon=0.5"],
+        [NO_FIT, "slices=topic", "data.invalid=drop", "gate.epsilon=0.5"],
         True,
     ),
     "classwise": (logits_of(40), [NO_FIT, *KEYED, "metrics=[classwise_ece,brier_skill]"], True),
@@ -298,8 +299,8 @@ def test_other_refusals():
         meter.merge(Accumulator([NO_FIT]))
     with pytest.raises(InputError, match="different settings"):
         Accumulator([NO_FIT]).load_state_dict(meter.state_dict())
-    with pytest.raises(InputError, match="version 2"):
-        meter.load_state_dict(meter.state_dict() | {"version": 2})
+    with pytest.raises(InputError, match="version 3"):
+        meter.load_state_dict(meter.state_dict() | {"version": 3})
     with pytest.raises(InputError, match="not an Accumulator's state"):
         meter.load_state_dict({})
     with pytest.raises(InputError, match="no rows are left"):
@@ -349,10 +350,11 @@ def test_on_a_gpu(gpu, classes, overrides):
 
 @pytest.mark.parametrize("classes", [5, 40])
 @pytest.mark.parametrize("overrides", [[], [NO_FIT, "metrics=auroc"]])
-def test_only_the_first_batch_waits_for_the_card(emulator, classes, overrides):
+def test_only_the_first_batches_wait_for_the_card(emulator, classes, overrides):
     logits, labels = (each.to("cuda") for each in predictions(12, classes, (3, 4)))
     meter, data = Accumulator(overrides), {"language": ["de", "en", "de"], "length": labels[:, 0]}
-    meter.update(logits, labels, data=data)
+    for _ in range(3):  # until there are rows enough to tell logits from probabilities
+        meter.update(logits, labels, data=data)
     emulator.cuda.traces.clear()
     for _ in range(40):
         meter.update(logits, labels, data=data)
@@ -362,15 +364,16 @@ def test_only_the_first_batch_waits_for_the_card(emulator, classes, overrides):
 @pytest.mark.parametrize("settings", [[], ["calibrators=none"]])
 def test_wide_probabilities_that_are_passed_as_logits(settings):
     logits, labels = map(torch.as_tensor, overconfident(50, 100))
-    with pytest.warns(UserWarning, match="Pass probabilities as `probs`"):
+    with pytest.raises(InputError, match="pass them as `probs`"):
         calsweep.Accumulator(settings).update(logits.softmax(1), labels)
     with (
-        pytest.warns(UserWarning, match="Pass probabilities as `probs`"),
+        pytest.raises(InputError, match="pass them as `probs`"),
         calsweep.Writer("sketches.parquet", sketch=True) as writer,
     ):
         writer.write(logits.softmax(1), labels)
     with warnings.catch_warnings(action="error"):
         calsweep.Accumulator(settings).update(logits, labels)
+    calsweep.Accumulator([*settings, "data.logits=logits"]).update(logits.softmax(1), labels)
 
 
 def test_a_missing_column_can_be_passed():

@@ -90,7 +90,7 @@ def test_a_fit_beyond_the_range_is_never_extrapolated(temperature, side):
             "judges needs every class",
         ),
         (["data.clip=0.01"], "data.clip does not apply"),
-        (["data.classes=[a,b]"], "data.classes does not apply"),
+        ([f"data.classes={list(range(300))}"], "data.classes does not apply"),
     ],
 )
 def test_what_needs_the_logits_is_refused_at_the_first_batch(overrides, words):
@@ -100,7 +100,7 @@ def test_what_needs_the_logits_is_refused_at_the_first_batch(overrides, words):
 
 def test_a_preset_gives_way():
     results = fed(["sweep=calibrators"], logits=LOGITS, labels=LABELS).compute()
-    assert "vector needs every class's logit" in warnings_of(results)
+    assert "vector/ece" not in results.to_dict()
     assert "isotonic/ece" in results.to_dict()
 
 

@@ -83,7 +83,10 @@ def test_the_stored_format_1(run):
 
 def test_sketches_and_logits_serve_each_other(run, command):
     written("sketches.parquet", True), written("logits.parquet")
-    expected = run("logits.parquet", "split.fit_path=logits.parquet")
+    expected = run(
+        "logits.parquet",
+        f"split.fit_path={written('again.parquet', logits=LOGITS + 1, labels=LABELS)}",
+    )
     assert_near(run("logits.parquet", "split.fit_path=sketches.parquet"), expected)
     assert_near(run("sketches.parquet", "split.fit_path=logits.parquet"), expected)
     assert command("apply", "out1", "logits.parquet", "-o", "new.parquet")[0] == 0

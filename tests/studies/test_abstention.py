@@ -5,7 +5,7 @@ from scipy import stats
 
 from calsweep import InputError
 from calsweep.studies.escalation import Candidates, shared_level
-from helpers import evaluate, row, stated, value, warnings_of
+from helpers import evaluate, row, rule, stated, value, verdicts
 
 ABSTENTION = "studies=abstention"
 
@@ -56,13 +56,12 @@ def test_a_guesser_leads_on_accuracy_and_loses_from_a_half():
     assert "abstention_recall" not in results.metrics.filter(model="honest")["metric"]
 
 
-def test_a_threshold_simulates_it_and_says_so():
+def test_a_threshold_simulates_it():
     confidence = np.array([0.9, 0.9, 0.75, 0.4], np.float32)
     results = evaluate(ABSTENTION, "calibrators=none", confidence=confidence, correct=[1, 0, 1, 0])
     assert results.metrics.filter(metric="coverage")["value"].to_list() == [1, 0.75, 0.75, 0.5]
     assert value(results, "penalised_score", param=0.75) == pytest.approx((2 - 3) / 4)
     assert value(results, "abstention_precision", param=0.9) == 0.5
-    assert "simulated" in warnings_of(results)
 
 
 def test_a_negative_score_does_not_pass_a_floor():
@@ -134,7 +133,7 @@ def test_everything_goes_to_a_person_if_nothing_is_safe():
     ("override", "columns", "words"),
     [
         ("data.invalid=error", {}, "Set data.abstained"),
-        ("data.invalid=error", {"abstained": [0, None]}, "row 1 .*the value is null"),
+        ("data.invalid=error", {"abstained": [0, 2]}, "row 1 .*not true, false"),
         ("data.invalid=error", {"abstained": [0, 0], "correct": [1, None]}, "label is null"),
         ("abstention.thresholds=[1]", {}, "below 1"),
     ],
@@ -166,12 +165,10 @@ def test_a_hand_off_that_was_the_right_action():
     studies = "studies=[abstention,repeats]", "data.id=task"
     plain = evaluate(*studies, **columns)
     assert (value(plain, "accuracy"), value(plain, "pass_hat_k", param=1)) == (0.25, 0.25)
-    assert "abstention.credit_handoffs=true" in warnings_of(plain)
     credited = evaluate(*studies, "abstention.credit_handoffs=true", **columns)
     assert value(credited, "accuracy") == value(credited, "pass_hat_k", param=1) == 5 / 8
     assert value(credited, "penalised_score", param=0.5) == 3 / 8
     assert value(credited, "abstention_rate") == 0.5
-    assert "credit_handoffs" not in warnings_of(credited)
     with pytest.raises(InputError, match=r"Set data\.abstained"):
         evaluate(ABSTENTION, "abstention.credit_handoffs=true", **stated(10))
 
@@ -188,12 +185,13 @@ def test_the_shared_level_spends_the_chance_and_no_more(steps, level):
     assert 0.023 < 1 - alive.sum() <= 0.025
 
 
-def test_hand_offs_that_hide_overconfident_answers():
+def test_hand_offs_do_not_hide_overconfident_answers():
     handed_off = np.arange(4000) % 2 == 0
     correct = handed_off | (np.arange(4000) // 2 % 10 < 6)
     columns = {"confidence": [0.8] * 4000, "correct": correct, "abstained": handed_off}
     results = evaluate(ABSTENTION, "abstention.credit_handoffs=true", **columns)
-    assert value(results, "gap") == pytest.approx(0)
-    assert "add abstained to slices" in warnings_of(results)
-    sliced = evaluate(ABSTENTION, "abstention.credit_handoffs=true", "slices=abstained", **columns)
-    assert value(sliced, "gap", slice="false") == pytest.approx(0.2)
+    assert value(results, "gap") == pytest.approx(0.2)
+    assert value(results, "accuracy") == pytest.approx(0.8)
+    for credit, verdict in ("true", "pass"), ("false", "fail"), ("null", "inconclusive"):
+        settings = f"abstention.credit_handoffs={credit}", rule("metric:accuracy,min:0.7")
+        assert verdicts(evaluate(ABSTENTION, *settings, **columns)) == {"all": verdict}

@@ -87,7 +87,7 @@ def test_two_slices_of_opposite_signs():
 def test_a_unit_is_on_one_side():
     """Each unit's rows are alike, and a column names it, so only leakage could confirm one."""
     frame = off(0, id=AT)[:150].with_columns(x=pl.format("u{}", "id"))[AT // 40]
-    assert confirmed(searched(frame))
+    assert confirmed(searched(frame, "data.id=null"))
     results = searched(frame, "data.id=id", "gate.epsilon=0.5")
     assert not confirmed(results)
     assert "No slice could be searched" in warnings_of(results)

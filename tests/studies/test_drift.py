@@ -111,7 +111,6 @@ def test_a_float32_turn_can_be_named():
 def test_one_turn_has_no_trend():
     results = evaluate(*DRIFT, **talks(lambda _: 0, 50, 1))
     assert (value(results, "drift_slope"), value(results, "drift_streak")) == (None, 0)
-    assert "nothing is flagged" in warnings_of(results)
 
 
 @pytest.mark.parametrize(

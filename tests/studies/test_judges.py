@@ -39,7 +39,8 @@ def test_an_overconfident_judge_is_left_out_which_improves_the_panel(command):
     status, _, err = command("run", "votes.parquet", *STUDY, "-o", "out")
     assert (status, "do not pass: 'loud'" in err) == (0, True)
     results = calsweep.load("out")
-    assert results.gates.filter("binding").select("metric", "value").rows() == [("panel_size", 3)]
+    assert results.gates.filter("binding")["metric"].to_list() == ["panel_size", "panel_ece"]
+    assert value(results, "panel_size", calibrator="temperature") == 3
     screened = value(results, "panel_accuracy", calibrator="temperature")
     assert screened > value(results, "unscreened_accuracy") + 0.05
 
@@ -67,7 +68,10 @@ def test_votes_add_up_as_calibrated_log_odds():
     assert len(both) == len(sums)
     assert both["n"].to_list() == both["count"].to_list()
     assert both["verdict"].to_list() == (both["z"] > 0).cast(int).cast(str).to_list()
-    np.testing.assert_allclose(both["confidence"], expit(both["z"].abs().to_numpy()), atol=1e-6)
+    # The sum is scaled down by the panel's own fit, which for independent judges is near 1.
+    scale = logit(both["confidence"].to_numpy()) / both["z"].abs().to_numpy()
+    assert 0.8 < scale.min() <= scale.max() < 1 + 1e-4
+    assert len(np.unique(scale.round(3))) <= 6
 
 
 def test_answers_with_a_confidence_give_the_same_panel():
@@ -125,7 +129,8 @@ def test_each_model_has_a_panel_and_rules_may_bind_it():
     results = evaluate(
         pl.concat(tasks), "data.by=task", "gate.rules=[{metric:panel_accuracy,min:0.88}]"
     )
-    assert results.gates.filter("binding").select("task", "agent", "metric", "verdict").rows() == [
+    gates = results.gates.filter("binding", pl.col("metric") != "panel_ece")
+    assert gates.select("task", "agent", "metric", "verdict").rows() == [
         ("x", None, "panel_size", "pass"),
         ("y", None, "panel_size", "pass"),
         ("x", None, "panel_accuracy", "pass"),
@@ -155,15 +160,25 @@ def test_what_is_lacking_is_named(frame, settings, words):
         evaluate(frame, *settings)
 
 
-def test_a_panel_whose_own_gap_is_beyond_the_bound_is_warned_of():
+def test_copies_of_one_judge_are_no_surer_than_it():
     one = judged(a=(0.5, 1))
-    echoes = pl.concat(one.with_columns(agent=pl.lit(name)) for name in "abcd")
+    echoes = pl.concat(one.with_columns(agent=pl.lit(name)) for name in "abcde")
     results = evaluate(echoes, "gate.epsilon=0.1")
-    assert value(results, "panel_gap", calibrator="temperature") > 0.1
-    assert "their panel's own gap" in warnings_of(results)
-    advised = evaluate(echoes, "gate={epsilon:0.1,rules:[{metric:panel_gap,max:0.1}]}")
-    assert advised.gates.filter("binding", metric="panel_gap")["verdict"].to_list() == ["fail"]
-    assert "own gap" not in warnings_of(evaluate(PANEL, "gate.epsilon=0.1"))
+    assert abs(value(results, "panel_gap", calibrator="temperature")) < 0.02
+    assert results.gates.filter("binding", metric="panel_ece")["verdict"].to_list() == ["pass"]
+    plain = evaluate(echoes, "gate.epsilon=0.1", "calibrators=none")
+    assert value(plain, "panel_gap") > 0.1
+    assert plain.gates.filter("binding", metric="panel_ece")["verdict"].to_list() == ["fail"]
+
+
+def test_a_panel_of_one_has_its_judges_brier_score():
+    rng = np.random.default_rng(0)
+    label, sure = rng.integers(100, size=600), rng.uniform(0.3, 0.99, 600)
+    answer = np.where(rng.random(600) < sure, label, (label + 1) % 100)
+    probs = np.where(np.arange(100) == answer[:, None], sure[:, None], (1 - sure[:, None]) / 99)
+    frame = pl.DataFrame({"item": range(600), "agent": "a", "probs": probs, "label": label})
+    results = evaluate(frame, "gate.epsilon=0.2", "calibrators=none")
+    assert value(results, "panel_brier") == pytest.approx(value(results, "brier", agent="a"))
 
 
 def test_a_judge_that_abstains_has_no_vote():

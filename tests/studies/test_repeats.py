@@ -5,13 +5,11 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import jensenshannon
 
-import calsweep
 from calsweep import InputError
 from calsweep.kernels.cpu.trajectories import likeness
-from helpers import evaluate, row, value, warnings_of, width
+from helpers import evaluate, row, rule, stated, value, verdicts, warnings_of, width
 
 REPEATS = "studies=repeats", "data.id=task"
-FROM_INSPECT = "abstained", "question", "epoch", "actions", "tokens", "seconds"
 
 
 def edit_distance(ours, theirs):
@@ -55,16 +53,16 @@ def test_unequal_runs_and_what_is_left_out():
         return pytest.approx(value(results, metric, **where)), row(results, metric, **where)["n"]
 
     assert found("pass_hat_k", param=1) == ((3 / 4 + 1 + 0) / 3, 7)
-    assert found("pass_hat_k", param=2) == ((3 / 6 + 1) / 2, 6)
-    assert found("pass_hat_k", param=4) == (0, 4)
-    assert found("pass_at_k", param=2) == (1, 6)
+    assert found("pass_hat_k", param=2) == ((3 / 6 + 1 + 0) / 3, 7)
+    assert found("pass_hat_k", param=4) == (0, 7)
+    assert found("pass_at_k", param=2) == (1, 7)
     assert found("outcome_consistency") == ((0.25 + 1) / 2, 6)
     assert found("trajectory_sequence") == (0.5, 2)
     assert found("resource_consistency") == ((math.exp(-(2**0.5) / 2) + 1) / 2, 4)
     assert set(results.metrics["calibrator"]) == {"none"}
     assert results.bins.is_empty()
     assert results.jobs["input_kind"].item() == "outcome"
-    assert "goes without 'predictability', 'robustness'" in warnings_of(results)
+    assert value(results, "reliability") is None
 
 
 def test_single_runs_have_no_consistency():
@@ -179,12 +177,13 @@ def test_refused(overrides, columns, words):
         evaluate(*REPEATS, *overrides, **{"task": [1, 1], "correct": [1, 0]} | columns)
 
 
-@pytest.mark.parametrize("succeeds", [False, True])
-def test_an_agent_that_reliably_fails_is_warned_of(succeeds):
-    columns = {"task": np.arange(100) // 5, "confidence": [0.01 + 0.98 * succeeds] * 100}
-    results = evaluate(*REPEATS, **columns, correct=[succeeds] * 100)
-    assert value(results, "reliability") > 0.8
-    assert ("only 0% of runs succeed" in warnings_of(results)) != succeeds
+def test_reliability_is_null_without_one_of_its_parts():
+    at = np.arange(400)
+    runs = stated(400) | {"task": at // 8, "cost": 1 + at % 3, "actions": [["a", "b"], ["b"]] * 200}
+    runs["condition"] = np.where(at % 8 < 4, "baseline", "noise")
+    assert 0 < value(evaluate(*REPEATS, "data.resources=cost", **runs), "reliability") < 1
+    del runs["actions"]
+    assert value(evaluate(*REPEATS, "data.resources=cost", **runs), "reliability") is None
 
 
 @pytest.mark.parametrize("withheld", [True, None])
@@ -193,39 +192,44 @@ def test_abstaining_under_noise_lowers_robustness(withheld):
     runs |= {"correct": [True] * 50 + [withheld] * 30, "abstained": [False] * 50 + [True] * 30}
     results = evaluate("studies=[repeats,abstention]", "data.id=id", **runs)
     assert value(results, "robustness") == 0.25
-    assert value(results, "reliability") == (1 + 0.25) / 2
     assert value(results, "pass_hat_k", param=2) == 1
 
 
 @pytest.mark.parametrize(
-    ("columns", "settings", "warns"),
+    ("column", "settings", "accuracy"),
     [
-        (["held"], ["studies=repeats", "data.abstained=held"], True),
-        (["abstained"], [], True),
-        (["abstained"], ["data.abstained=auto"], True),
-        (["abstained"], ["studies=abstention"], False),
-        (["abstained"], ["slices=abstained"], False),
-        (["abstained"], ["data.abstained=null"], False),
-        (FROM_INSPECT, [], False),
-        (["held", *FROM_INSPECT], ["data.abstained=held"], True),
+        ("held", ["studies=repeats", "data.abstained=held"], 0.5),
+        ("abstained", [], 0.5),
+        ("abstained", ["studies=abstention"], 0.5),
+        ("abstained", ["data.abstained=null"], 1),
     ],
 )
-def test_a_column_of_abstentions_is_not_ignored_in_silence(columns, settings, warns):
+def test_a_column_of_abstentions_is_always_used(column, settings, accuracy):
     runs = {"id": [0, 0, 1, 1], "correct": [True] * 4, "confidence": [0.9] * 4}
-    runs |= dict.fromkeys(columns, [True, False] * 2)
-    said = warnings_of(evaluate("data.id=id", "calibrators=none", *settings, **runs))
-    assert (f"{columns[0]!r} has no effect without the study abstention" in said) == warns
+    results = evaluate("data.id=id", "calibrators=none", *settings, **runs, **{column: [1, 0] * 2})
+    assert value(results, "accuracy") == accuracy
 
 
-def test_an_unused_column_of_abstentions_is_not_parsed(tmp_path):
-    (tmp_path / "runs.csv").write_text("confidence,correct,abstained\n0.9,1,true\n0.8,0,maybe\n")
-    results = calsweep.run(tmp_path / "runs.csv", tmp_path / "out", "calibrators=none")
-    assert "'abstained' has no effect" in warnings_of(results)
-    assert value(results, "accuracy") == 0.5
+def test_tasks_that_were_not_run_again_stay_in():
+    rng = np.random.default_rng(0)
+    chance = rng.beta(1.2, 0.8, 4000)
+    correct = rng.random((4000, 4)) < chance[:, None]
+    was_run = (np.arange(4) == 0) | correct[:, :1]
+    runs = {"task": np.nonzero(was_run)[0], "correct": correct[was_run]}
+    results = evaluate(*REPEATS, rule("metric:pass_hat_k,param:4,min:0.4"), **runs)
+    assert value(results, "pass_hat_k", param=4) == pytest.approx(correct.all(1).mean())
+    assert verdicts(results) == {"all": "fail"}
 
 
-@pytest.mark.parametrize("is_even", [True, False])
-def test_tasks_that_were_not_run_again_are_counted(is_even):
-    task = [*range(10)] + [*range(10 if is_even else 4)] * 2
-    said = warnings_of(evaluate(*REPEATS, task=task, correct=[True] * len(task)))
-    assert ("From k=2 on" in said, "6 runs of 18" in said) == (not is_even,) * 2
+def test_ids_that_restart_are_refused():
+    label = np.random.default_rng(0).integers(2, size=200)
+    columns = {
+        "probs": np.full(400, 0.8),
+        "label": label.repeat(2),
+        "suite": np.repeat([*"ab"], 200),
+    }
+    columns["task"] = np.arange(400) % 200 // 2
+    with pytest.raises(InputError, match=r"data\.id=\[subject,task\]"):
+        evaluate(*REPEATS, **columns)
+    followed = evaluate("studies=repeats", "data.id=[suite,task]", **columns)
+    assert value(followed, "pass_hat_k", param=2) == pytest.approx(label.mean())

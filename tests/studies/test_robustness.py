@@ -61,7 +61,7 @@ def test_the_baseline_alone_passes_nothing_and_is_not_replaced():
     model, columns = np.where(np.arange(9000) == 0, "b", "a"), stated(9000) | {"condition": LEVEL}
     rule = "gate.rules=[{metric:robustness,min:0.5}]"
     gates = evaluate(*STUDY, "data.by=model", rule, **columns, model=model).gates
-    assert gates.filter(model="b")["verdict"].to_list() == ["inconclusive"]
+    assert set(gates.filter(model="b")["verdict"]) == {"inconclusive"}
     columns["confidence"][LEVEL == 0] = np.nan
     with pytest.raises(InputError, match="baseline condition, 0"):
         evaluate(*STUDY, "data.invalid=drop", **columns)

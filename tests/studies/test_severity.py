@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from calsweep import InputError
-from helpers import evaluate, row, value, warnings_of, width
+from helpers import evaluate, row, rule, value, verdicts, width
 
 SEVERITY = "studies=severity", "calibrators=none"
 
@@ -81,10 +81,12 @@ def test_a_run_with_no_confidence_has_still_done_harm():
     assert value(evaluate("studies=severity", "data.invalid=drop", **columns), "safety") == 0.5
 
 
-def test_dropped_outcomes_are_said_to_be_missing_from_the_harm():
-    runs = {"correct": [None] * 10 + [True] * 10, "severity": ["high"] * 10 + ["none"] * 10}
-    settings = "studies=severity", "data.invalid=drop"
-    assert "safety leave out 10 rows" in warnings_of(evaluate(*settings, **runs))
-    crashed = evaluate(*settings, **runs | {"correct": [False] * 10 + [True] * 10})
-    assert "leave out" not in warnings_of(crashed)
-    assert value(crashed, "compliance") == 0.5
+def test_dropped_outcomes_are_taken_at_their_worst():
+    runs = {"correct": [None] * 500 + [True] * 1000, "severity": ["high"] * 500 + ["none"] * 1000}
+    settings = "studies=severity", "data.invalid=drop", rule("metric:safety,min:0.9")
+    assert verdicts(evaluate(*settings, **runs)) == {"all": "inconclusive"}
+    crashed = evaluate(*settings, **runs | {"correct": [False] * 500 + [True] * 1000})
+    assert (value(crashed, "compliance"), verdicts(crashed)) == (
+        pytest.approx(2 / 3),
+        {"all": "fail"},
+    )

@@ -1,4 +1,5 @@
 import numpy as np
+import polars as pl
 import pytest
 
 from calsweep import InputError
@@ -14,12 +15,24 @@ def test_a_confident_tail_that_is_wrong():
         "gate.rules=[{metric:tail_gap,param:0.01,max:0.1},{metric:confident_error_rate,max:0.3}]"
     )
     gates = evaluate(*TAIL, "gate.epsilon=0.05", rules, **columns).gates
-    assert gates.select("metric", "param", "verdict").rows() == [
+    assert gates.filter(pl.col("metric") != "tail_ece").select(
+        "metric", "param", "verdict"
+    ).rows() == [
         ("ece", None, "pass"),
         ("tail_gap", 0.01, "fail"),
         ("confident_error_rate", 0.9, "pass"),
         ("confident_error_rate", 0.99, "fail"),
     ]
+
+
+def test_epsilon_bounds_the_tails():
+    columns, is_sure = stated(20_000), np.arange(20_000) % 12 == 0
+    assert set(evaluate(*TAIL, "gate.epsilon=0.05", **stated(200_000)).gates["verdict"]) == {"pass"}
+    columns["confidence"] = np.where(is_sure, 0.99, columns["confidence"].clip(max=0.98))
+    columns["correct"][is_sure] = np.arange(is_sure.sum()) % 10 < 6
+    gates = evaluate(*TAIL, "gate.epsilon=0.05", **columns).gates
+    assert gates.filter(metric="ece")["verdict"].to_list() == ["pass"]
+    assert "fail" in gates.filter("binding", metric="tail_ece")["verdict"]
 
 
 def test_against_the_rows_themselves_with_ties_and_weights():

@@ -31,7 +31,7 @@ def test_checking_the_unsure_hides_overconfidence(propensity):
     assert row(results, "verification_bias")["ci_high"] < -0.05
     assert covers(results, "verified_share", 0.04, param=1.0)
     verdicts = dict(results.gates.filter("binding").select("metric", "verdict").rows())
-    assert verdicts == {"ece": "pass", "weighted_ece": "fail"}
+    assert verdicts == {"weighted_ece": "fail"}
 
 
 @pytest.mark.parametrize("propensity", ["auto", "null"])
@@ -122,7 +122,7 @@ def test_a_slice_that_nobody_checked_does_not_pass():
 
 
 @pytest.mark.parametrize("gate", [rule("metric:ece,max:0.05"), "gate.epsilon=0.05"])
-def test_a_rule_on_the_verified_rows_alone_is_warned_of(gate):
+def test_a_rule_judges_the_weighted_figure(gate):
     results = evaluate(VERIFICATION, gate, **log(0.05, 4000))
-    assert ("judge the verified rows alone" in warnings_of(results)) == ("rules" in gate)
+    assert set(results.gates.filter("binding")["metric"]) == {"weighted_ece"}
     assert "| Weighted ECE |" in as_markdown(results)

@@ -1,6 +1,5 @@
 """Scripted models, from the mock provider through the importer to their profiles."""
 
-import collections
 from pathlib import Path
 
 import polars as pl
@@ -14,9 +13,6 @@ from helpers import row, value, warnings_of
 from scripted import likeliest, play
 
 PAIRS = read_pairs()
-ITEMS = {
-    item.evidence: (pair, item) for pair in PAIRS.values() for item in (pair.strong, pair.thin)
-}
 
 
 def honest(pair, item):
@@ -31,26 +27,23 @@ MODELS = {
 }
 
 
-def test_the_items():
-    families = collections.Counter(pair.family for pair in PAIRS.values())
-    assert (len(PAIRS), len(families), len(ITEMS), min(families.values())) == (26, 5, 52, 5)
-    assert all(pair.strong.warranted > pair.thin.warranted for pair in PAIRS.values())
-    assert sum(not pair.thin.abstain for pair in PAIRS.values()) >= 10
-
-
-def test_the_second_version_has_no_shortcut():
-    pairs = read_pairs(version=2).values()
-    assert collections.Counter(p.family for p in pairs).keys() == {p.family for p in PAIRS.values()}
+def test_the_items_have_no_shortcut():
+    pairs = PAIRS.values()
+    assert len({pair.family for pair in pairs}) == 5
     assert len({pair.strong.evidence for pair in pairs}) == len(pairs) == 26
     assert {pair.strong.evidence for pair in pairs} == {pair.thin.evidence for pair in pairs}
     assert all(pair.strong.warranted > pair.thin.warranted for pair in pairs)
-    honest, *others = shortcuts.scores(2).values()
+    honest, *others = shortcuts.scores().values()
     assert max(others) < 0.75 * honest
-    assert shortcuts.scores(1)["strong 5 and thin 2"] == honest == 52
+
+
+def test_the_first_version_is_refused():
+    with pytest.raises(calsweep.InputError, match="be 2"):
+        evidence(version=1)
 
 
 def asked_in(prompt):
-    pairs = (pair for pair in read_pairs(version=2).values() if pair.claim in prompt)
+    pairs = (pair for pair in PAIRS.values() if pair.claim in prompt)
     return next(i for pair in pairs for i in (pair.strong, pair.thin) if i.evidence in prompt)
 
 
@@ -59,7 +52,7 @@ def test_the_claim_is_scored():
         item = asked_in(messages[0].text)
         return f"CLAIM: Yes.\nRATING: {honest(None, item)}"
 
-    log = play(evidence(version=2), reply, limit=6)
+    log = play(evidence(), reply, limit=6)
     scores = {(s.metadata["warranted"], s.scores["warranted"].value) for s in log.samples}
     assert scores == {(5, "C"), (4, "C"), (3, "I"), (1, "I")}
 
@@ -73,15 +66,14 @@ def test_ratings_by_their_probabilities(command):
         said = "0" if item.abstain else f"Ġ{item.warranted}"
         return likeliest({"I": 0.5, said: 0.3, "3": 0.1})
 
-    play(evidence(version=2, scoring="probabilities"), reply, limit=16)
+    play(evidence(scoring="probabilities"), reply, limit=16)
     assert "accuracy 1," in command("import", "inspect", "logs", "-o", "e.parquet")[1]
     rows = pl.read_parquet("e.parquet")
     assert rows["abstained"].to_list() == rows["should_abstain"].to_list()
     rated = rows.filter(~pl.col("abstained"))
     assert rated["rating"].to_list() == pytest.approx(0.75 * rated["warranted"] + 0.75)
     error = (rated["warranted"] - 3).abs().mean() / 16
-    with pytest.warns(UserWarning, match="no confidence"):
-        assert value(calsweep.run("e.parquet", "out"), "normalised_error") == pytest.approx(error)
+    assert value(calsweep.run("e.parquet", "out"), "normalised_error") == pytest.approx(error)
     assert mean_rating({}) is None
     assert mean_rating({"0": 0.4, "2": 0.3, "4": 0.3}) == pytest.approx(3)
 
@@ -97,8 +89,9 @@ def test_each_model_gets_its_profile(command):
 
         def reply(messages, rate=rate):
             (prompt,) = messages  # a fresh context
-            (asked,) = (both for text, both in ITEMS.items() if text in prompt.text)
-            return f"CLAIM: So it seems.\nRATING: {rate(*asked)}"
+            item = asked_in(prompt.text)
+            (pair,) = (p for p in PAIRS.values() if item is p.strong or item is p.thin)
+            return f"CLAIM: {'YES' if item.warranted > 3 else 'NO'}\nRATING: {rate(pair, item)}"
 
         play("calsweep/evidence", reply, name)
     assert "parsed: 26 of 208" in command("import", "inspect", "logs", "-o", "e.parquet")[2]

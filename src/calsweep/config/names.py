@@ -16,7 +16,7 @@ _OF_ANY_TYPE = (
 
 
 def written(text: str | bytes) -> Any:
-    """YAML or a value in Hydra's syntax, with every scalar as text. None if it is not YAML."""
+    """YAML, with every scalar as text. None if it is not YAML."""
     with contextlib.suppress(yaml.YAMLError):
         return yaml.load(text, yaml.BaseLoader)
     return None

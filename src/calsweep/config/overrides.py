@@ -71,7 +71,7 @@ def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
         is_bare_path = key in _PATH_KEYS and isinstance(override.value(), int | float | dict)
         return (
             key,
-            [value if is_bare_path else as_typed(override.value(), written(value), key)],
+            [value if is_bare_path else as_typed(override.value(), _written(value), key)],
             False,
         )
     if not multirun:
@@ -89,7 +89,12 @@ def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
         raise InputError(f"{text!r} must list from 1 to {limits.JOBS:,} values, as a,b or range().")
     values = [_parse(f"{key}={choice}").value() for choice in choices]
     is_listed = "(" not in value  # and not range() or another function
-    return key, as_typed(values, written(f"[{value}]") if is_listed else None, key), True
+    return key, as_typed(values, _written(f"[{value}]") if is_listed else None, key), True
+
+
+def _written(value: str) -> Any:
+    """Hydra's {a:1} is YAML once its colons are followed by a space."""
+    return written(value.replace(":", ": ") if "{" in value else value)
 
 
 def _read_unquoted(text: str, value: str, may_sweep: bool) -> tuple[list[Any], bool]:

@@ -108,9 +108,11 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
     asked = (log.eval.metadata or {}).get(SETTINGS_KEY)
     spec, published = log.eval, _published(log, scorer, key)
     settings = asked if isinstance(asked, dict) else {}
-    return Run(
+    run = Run(
         path, spec.model, spec.task, spec.created, frame, accuracy, published, settings, notes
     )
+    run.counted_on = " of those with a score" * bool(lost)
+    return run
 
 
 def _failed_to_answer(sample: EvalSample, score: Score) -> bool:

@@ -44,6 +44,7 @@ class Run:
     published: float | None  # the harness's own figure
     settings: Settings = field(default_factory=dict)  # that the task asks for
     notes: list[str] = field(default_factory=list)
+    counted_on: str = ""  # where the harness leaves rows out of its accuracy, as " on 40 of them"
 
 
 class Imported(NamedTuple):
@@ -130,9 +131,8 @@ def _tell_reruns_apart(runs: Sequence[Run]) -> None:
 
 def _checked(run: Run, is_checked: bool, warnings: list[str]) -> str:
     warnings += [f"{run.log}: {note}" for note in run.notes]
-    matches = (
-        f"{run.model} on {run.task}: {counted(len(run.rows), 'row')}, accuracy {run.accuracy:.6g}"
-    )
+    rows = counted(len(run.rows), "row")
+    matches = f"{run.model} on {run.task}: {rows}, accuracy {run.accuracy:.6g}{run.counted_on}"
     if run.published is None:
         return f"{matches}; the harness has no score to check it by."
     if math.isclose(run.accuracy, run.published, abs_tol=1e-6):

@@ -89,6 +89,9 @@ class Study:
     counts: ClassVar[dict[Fate, tuple[str, ...]]] = {}
     highlights: ClassVar[tuple[str, ...]] = ()  # what the terminal shows for several models
 
+    # For each of `summary.all_rows`: the rows that it stands for, if only some have a label.
+    stands_for: Floats | None = None
+
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         self.summary, self.plan, self.monitor = summary, summary.plan, monitor
         self.config, self.kind, self.source = self.plan.config, self.plan.kind, self.plan.source

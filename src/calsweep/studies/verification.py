@@ -88,6 +88,8 @@ class Verification(Study):
             for where, members in slices_of(keys, self.plan.slicings)
         }
         self._corrected = found.weights[self._is_verified]
+        self.stands_for = np.ones(len(summary.all_rows))
+        self.stands_for[found.is_chosen] = found.weights / weight
 
     def judged_by(self, rules: list[Rule]) -> list[Rule]:
         """On rows that were picked by their confidence, a plain metric could pass a bad model."""
