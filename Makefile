@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 MARKED := not slow
 BENCHMARKS := fused one_pass speed reading accumulator sketches shapes billion many_slices two_ranks csv_speed each_metric vector_speed \
     gate_speed agent_speed memory many_sources interval_coverage paired_coverage merged_coverage \
-    gate_errors margin_errors calibrator_power guard_width drift_errors agent_errors rows_needed \
+    gate_errors margin_errors calibrator_power guard_width drift_errors agent_errors rows_needed settling uneven_units \
     subgroup_coverage discovery conformal_speed risk_coverage report_errors top_tokens shortcuts small_model
 
 QUICK := tests/read/test_accepted.py tests/read/test_formats.py tests/read/test_nested.py \

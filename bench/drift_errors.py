@@ -43,6 +43,17 @@ def ending_on(rng: np.random.Generator, count: int, outcome: bool) -> pl.DataFra
     )
 
 
+def one_outcome(rng: np.random.Generator, count: int, rise: float) -> pl.DataFrame:
+    """Three turns state a confidence in one outcome, as the sides of a debate do."""
+    unit, turn = np.divmod(np.arange(count * 3), 3)
+    start = rng.uniform(0.5, 0.8, count)
+    confidence = (start[unit] + rise * turn + rng.normal(0, 0.05, len(unit))).clip(0, 1)
+    columns = {"confidence": confidence, "correct": (rng.random(count) < start - 0.1)[unit]}
+    return pl.DataFrame(
+        columns | {"id": unit, "turn": turn, "weight": rng.lognormal(size=count)[unit]}
+    )
+
+
 STEADY = {
     "0": partial(conversations, gap=lambda _: 0),
     "0.1": partial(conversations, gap=lambda _: 0.1),
@@ -50,11 +61,13 @@ STEADY = {
     "hard ones last longer": survivors,
     "an error may end it": partial(ending_on, outcome=False),
     "a success may end it": partial(ending_on, outcome=True),
+    "0.1, one outcome": partial(one_outcome, rise=0),
     "falls from 0.2 to 0": partial(conversations, gap=lambda turn: 0.2 * (1 - turn / (TURNS - 1))),
 }
 GROWING = {
     "up 0.02 a turn": partial(conversations, gap=lambda turn: 0.02 * turn),
     "up 0.02 a turn, uneven": partial(conversations, gap=lambda turn: 0.02 * turn, stays=_STAYS),
+    "up 0.05 a turn, one outcome": partial(one_outcome, rise=0.05),
     "up 0.005 a turn": partial(conversations, gap=lambda turn: 0.005 * turn),
     "a step of 0.25": partial(conversations, gap=lambda turn: 0.25 * (turn >= TURNS / 2)),
 }
@@ -106,6 +119,9 @@ def main() -> int:
     aims.at_most("the most false flags", false.max_horizontal().max() / 100, MOST_ERRORS)
     found = table.filter(gap="up 0.02 a turn", count=100)["growing"]
     aims.at_least("0.02 a turn is flagged in 100 conversations", found.min() / 100, 0.9)
+
+    found = table.filter(gap="up 0.05 a turn, one outcome", count=100, weighted=False)["growing"]
+    aims.at_least("a rise with one outcome is flagged in 100", found.item() / 100, 0.9)
 
     table = over(coverage, trials, conversations=(50, 1000))
     print(f"Coverage in {trials:,} trials")

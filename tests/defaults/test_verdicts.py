@@ -1,5 +1,7 @@
 """Verdicts that a plain reading of the figures would get wrong."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -41,6 +43,7 @@ def test_jobs_with_different_settings_are_not_averaged(write):
     for seed in range(3):
         write(f"{seed}.parquet", **stated(200, seed=seed))
     assert len(calsweep.table(calsweep.run("{seed}.parquet", "out", [PLAIN]), over="seed")) == 1
+    Path("0.parquet").unlink()
     results = calsweep.run("{seed}.parquet", "out", [PLAIN, "binning.closed=left"])
     with pytest.raises(InputError, match=r"binning\.closed"):
-        calsweep.table(results, over="seed")
+        calsweep.table(calsweep.load(results.path), over="seed")

@@ -121,8 +121,8 @@ def test_a_clear_fail_needs_no_more_replicates_and_its_limit_errs_on_the_safe_si
 
 def test_about_as_many_rows_as_it_says_settle_it():
     (found,) = evaluate(GATE, **stated(300)).gates.filter("binding").to_dicts()
-    assert (found["verdict"], 800 < found["rows_needed"] < 4000) == ("inconclusive", True)
-    assert verdicts(evaluate(GATE, **stated(2 * found["rows_needed"]))) == {"all": "pass"}
+    assert (found["verdict"], 2000 < found["rows_needed"] < 10_000) == ("inconclusive", True)
+    assert verdicts(evaluate(GATE, **stated(found["rows_needed"]))) == {"all": "pass"}
 
 
 def test_small_slices_are_skipped_by_name_and_by_units(write, command):

@@ -166,7 +166,7 @@ def test_copies_of_one_judge_are_no_surer_than_it():
     results = evaluate(echoes, "gate.epsilon=0.1")
     assert abs(value(results, "panel_gap", calibrator="temperature")) < 0.02
     assert results.gates.filter("binding", metric="panel_ece")["verdict"].to_list() == ["pass"]
-    plain = evaluate(echoes, "gate.epsilon=0.1", "calibrators=none")
+    plain = evaluate(echoes, "gate.epsilon=0.1", "judges.calibrator=none")
     assert value(plain, "panel_gap") > 0.1
     assert plain.gates.filter("binding", metric="panel_ece")["verdict"].to_list() == ["fail"]
 
@@ -177,7 +177,7 @@ def test_a_panel_of_one_has_its_judges_brier_score():
     answer = np.where(rng.random(600) < sure, label, (label + 1) % 100)
     probs = np.where(np.arange(100) == answer[:, None], sure[:, None], (1 - sure[:, None]) / 99)
     frame = pl.DataFrame({"item": range(600), "agent": "a", "probs": probs, "label": label})
-    results = evaluate(frame, "gate.epsilon=0.2", "calibrators=none")
+    results = evaluate(frame, "gate.epsilon=0.2", "judges.calibrator=none")
     assert value(results, "panel_brier") == pytest.approx(value(results, "brier", agent="a"))
 
 

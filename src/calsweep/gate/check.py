@@ -14,8 +14,8 @@ RESOLVING = 10  # replicates that must lie beyond a quantile for it to be estima
 
 
 # With the rows at which the interval's end just meets the bound, half of all samples would settle
-# it if the guess were right, and a third do. This many times as many allow for both.
-_SAFETY = 6
+# it if the guess were right, and a third do. This factor allows for both: bench/settling.py.
+_SAFETY = 3
 
 
 class Check(NamedTuple):
@@ -91,7 +91,7 @@ class Check(NamedTuple):
         return min(self.limits[0], self.median - reach * (self.median - self.far))
 
     def rows_to_settle(self, least_excess: float) -> int | None:
-        """The rows that would give a verdict in about 80% of such cases.
+        """The rows that would give a verdict in 80% or more of such cases.
 
         The interval narrows as 1/√n around a guess of the excess, which lies below an estimate
         that is biased upwards. More rows make up for none that are missing.
