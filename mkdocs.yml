@@ -43,5 +43,4 @@ nav:
       - methods.md
       - gpu.md
       - benchmarks.md
-      - upgrading.md
       - internals.md

@@ -191,7 +191,7 @@ def test_confidences_pair_by_their_labels_where_they_have_any(write, run):
     stated = {"confidence": [0.9, 0.6, 0.7], "correct": [1, 0, 1]}
     write("a.parquet", **stated, label=list("xyz"))
     words = "compare.baseline=a.parquet", "sweep=quick"
-    assert "no labels to check" in warnings_of(run(write(**stated), *words))
+    assert not warnings_of(run(write(**stated), *words))
     assert not warnings_of(run(write(**stated | {"correct": [0, 0, 1]}, label=list("xyz")), *words))
     for columns, message in [
         (stated | {"label": list("xzy")}, "labels differ in 2 pairs, first at row 1"),

@@ -126,6 +126,7 @@ def measure(
         )
     gate.write(tables.gates, plan.source.name)
     monitor.warn(*recorder.cautions.warnings(), *gate.warnings())
+    monitor.notes += recorder.cautions.notes()
     return tables, gate
 
 

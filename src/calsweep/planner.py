@@ -308,7 +308,7 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
             f"{name}, column {reader.fold_column!r}: cross-fitting needs two folds or more, and "
             "all rows share one."
         )
-    if census.restarts and census.restarts.are_seen() and not config.finds_id:
+    if census.restarts and census.restarts.are_seen():
         (column,) = data.id or []
         fault = (
             f"{name}: the values of data.id={column} start again, and then have other labels. If "
@@ -317,7 +317,11 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
         )
         if any(STUDIES[study].unit for study in config.studies):
             raise InputError(fault)
-        monitor.warn(f"{fault} As it is, intervals are wider than they need be.")
+        said = f"{fault} As it is, intervals are wider than they need be."
+        if config.finds_id:  # which has a warning of its own
+            monitor.notes.append(said)
+        else:
+            monitor.warn(said)
     _check_remarks(evaluated, config, monitor)
     if data.prediction and census.zeros[Role.EVALUATED].sum() == rows:
         monitor.warn(

@@ -1,12 +1,12 @@
 import numpy as np
+import polars as pl
 import pytest
 from scipy import stats
 
 import calsweep
 import guard_width
 from calsweep import InputError
-from calsweep.metrics.cautions import MOSTLY_PHANTOM
-from helpers import assert_same, evaluate, stated, warnings_of, width
+from helpers import assert_same, evaluate, stated, width
 
 ROW = "bootstrap.guard=row"
 SAMPLE = guard_width.documents(np.random.default_rng(0), guard_width.USUAL["30 to 80 rows"])
@@ -63,8 +63,8 @@ def test_a_run_says_once_that_the_phantom_makes_the_width(command):
     words = "run", "{file}.parquet", "data={by:model,id:id}", "compare.baseline=model"
     assert command(*words)[2].count("bootstrap.guard=row") == 1
     assert "phantom" not in command(*words, ROW)[2]
-    many = evaluate("data.id=id", **stated(6000), id=np.arange(6000) // 3)
-    assert MOSTLY_PHANTOM not in warnings_of(many)
+    pl.DataFrame(stated(6000) | {"id": np.arange(6000) // 3}).write_parquet("many.parquet")
+    assert "phantom" not in command("run", "many.parquet", "data.id=id")[2]
 
 
 def test_an_unknown_guard_is_refused():

@@ -229,7 +229,8 @@ def test_ids_that_restart_are_refused():
         "suite": np.repeat([*"ab"], 200),
     }
     columns["task"] = np.arange(400) % 200 // 2
-    with pytest.raises(InputError, match=r"data\.id=\[subject,task\]"):
-        evaluate(*REPEATS, **columns)
+    for ids in "task", "auto":
+        with pytest.raises(InputError, match=r"data\.id=\[subject,task\]"):
+            evaluate("studies=repeats", f"data.id={ids}", **columns)
     followed = evaluate("studies=repeats", "data.id=[suite,task]", **columns)
     assert value(followed, "pass_hat_k", param=2) == pytest.approx(label.mean())

@@ -110,10 +110,6 @@ class Comparer:
                         f"The comparison{whose} with {name} is on the "
                         f"{counted(len(shared), 'unit')} that both have."
                     )
-        if self._partners and not by_id and not (ours.has_truth and theirs.has_truth):
-            monitor.warn(
-                "Rows are paired by position, with no labels to check that by. Set data.id."
-            )
 
     def pair(self, ours: SliceView, calibrator: Calibrator, values: MetricValues) -> Paired | None:
         """The values of a slice and of the baseline's, on the units that the models share."""

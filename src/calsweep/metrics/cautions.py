@@ -57,5 +57,6 @@ class Cautions:
                 f"{bootstrap.resamples:,} resamples are too few to place the ends of intervals at "
                 f"the level {bootstrap.level:g}. Raise bootstrap.resamples."
             )
-        if self._is_mostly_phantom:
-            yield MOSTLY_PHANTOM
+
+    def notes(self) -> list[str]:
+        return [MOSTLY_PHANTOM] * self._is_mostly_phantom

@@ -37,12 +37,13 @@ def answers_of(
 def read_ballots(every: Rows, plan: Plan) -> tuple[pl.DataFrame, list[str], int]:
     """The ballots, with their index as `row`; the names of the answers that they number; and how
     many of those, from the first, can be right."""
-    rows, data = every[every.is_valid & every.keys.answered], plan.config.data
+    rows, data = every[every.is_valid], plan.config.data
     columns = {
         "row": rows.index,
         "judge": rows.keys.model,
         "unit": rows.keys.unit,
         "weight": rows.weights,
+        "is_cast": rows.keys.answered,  # an abstention still keeps its item among those due
     }
     reference = pl.when(pl.lit(rows.is_scored)).then(pl.lit(rows.keys.label.astype(np.int64)))
     ballots = pl.DataFrame(columns | rows.notes).with_columns(reference=reference)

@@ -100,14 +100,17 @@ class Judges(Study):
             if silenced := [names[judge] for judge in judges if judge in left_out]:
                 self.monitor.warn(f"No vote for judges that do not pass: {listing(silenced)}.")
 
-            may_vote = pl.col("judge").is_in(passing)
+            may_vote = pl.col("judge").is_in(passing) & pl.col("is_cast")
             screened = vote(of_panel, may_vote, "calibrated", classes, self.plan.fold_seed)
-            unscreened = vote(of_panel, pl.lit(True), "stated", classes, None)
-            size = {MetricKey("panel_size"): MetricValue(len(passing), rows=len(of_panel))}
+            unscreened = vote(of_panel, pl.col("is_cast"), "stated", classes, None)
+            cast = int(of_panel["is_cast"].sum())
+            size = {MetricKey("panel_size"): MetricValue(len(passing), rows=cast)}
+            blank = rows.keys.is_blank & np.isin(rows.keys.model, judges)
+            silent = len(np.setdiff1d(rows.keys.unit[blank], of_panel["unit"]))
             whole = Slice(panel)
-            values = size | self._scores("panel", screened)
+            values = size | self._scores("panel", screened, silent)
             findings.add(whole, Calibrator(calibrator), values, always_binds=True)
-            findings.add(whole, NONE, self._scores("unscreened", unscreened))
+            findings.add(whole, NONE, self._scores("unscreened", unscreened, silent))
 
             items = screened if passing else screened.clear()
             words = pl.Series(answers, dtype=pl.String)
@@ -120,8 +123,11 @@ class Judges(Study):
                 reference=words.gather(items["reference"]).to_numpy(),
             )
 
-    def _scores(self, prefix: str, items: pl.DataFrame) -> MetricValues:
-        """On the items that have a reference and a vote. A tie counts as wrong."""
+    def _scores(self, prefix: str, items: pl.DataFrame, silent: int) -> MetricValues:
+        """On the items that have a reference and a vote. A tie counts as wrong.
+
+        A gate takes those with no vote at their worst, and the `silent` ones, with no prediction.
+        """
         labelled = items.filter(pl.col("reference").is_not_null())
         known, counts = labelled.filter(pl.col("votes") > 0), self.config.binning.bins
         keys = [MetricKey(f"{prefix}_{name}") for name in ("accuracy", "gap", "brier")]
@@ -139,6 +145,7 @@ class Judges(Study):
             .to_numpy(writable=True)
         )
         unvoted = float(np.average(labelled["votes"] == 0, weights=labelled["weight"]))
+        unvoted += (1 - unvoted) * silent / (silent + len(labelled))
         # On the scale of the judges' own: summed over the classes of a vector.
         brier = known["brier"] if self.kind.is_vector else (sure - right) ** 2
         binnings = equal_width(
