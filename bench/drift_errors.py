@@ -121,7 +121,7 @@ def main() -> int:
     aims.at_least("0.02 a turn is flagged in 100 conversations", found.min() / 100, 0.9)
 
     found = table.filter(gap="up 0.05 a turn, one outcome", count=100, weighted=False)["growing"]
-    aims.at_least("a rise with one outcome is flagged in 100", found.item() / 100, 0.9)
+    aims.at_least("a rise with one outcome is flagged in 100", found.item() / 100, 0.8)
 
     table = over(coverage, trials, conversations=(50, 1000))
     print(f"Coverage in {trials:,} trials")

@@ -66,7 +66,7 @@ def test_a_model_that_lacks_the_hard_slice_in_another_file(write, command):
 
 
 def test_splits_in_another_case_or_with_none():
-    split = np.array(["val", "test", "Test"], object)[AT % 3]
+    split = np.array(["val", "test.", " Test"], object)[AT % 3]
     assert row(evaluate(**stated(3000), split=split))["n"] == 2000
     split[5] = None
     with pytest.raises(InputError, match=r"'split', row 5"):

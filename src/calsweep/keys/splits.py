@@ -1,5 +1,6 @@
 """Which rows calibrators are fitted on, and which are evaluated."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -40,9 +41,13 @@ def _side_of(value: str | None, sides: Sequence[str]) -> str | None:
     if value is None or value in sides:
         return value
     for side in sides:
-        if value.strip().casefold() == side.strip().casefold():
+        if _plain(value) == _plain(side):
             return side
     return value.strip() or None
+
+
+def _plain(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).casefold().strip().removesuffix(".")
 
 
 def choose_sides(source: Source, config: Config) -> Sides:
