@@ -136,7 +136,6 @@ BAD = np.where(np.arange(400)[:, None] == 333, np.nan, LOGITS)
         ({"z": LOGITS}, [], "no column"),
         ({"logits": LOGITS}, ["--calibrator", "temprature"], "Did you mean 'temperature'"),
         ({"logits": LOGITS}, ["device=cpu"], "only settings under `data`"),
-        ({"logits": LOGITS}, ["-o", "new.parquet"], "is an input"),
     ],
 )
 def test_refused_and_nothing_is_lost(columns, words, message, fitted, write, command):

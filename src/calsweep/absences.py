@@ -5,10 +5,12 @@ Models that share no unit, or no slice of a column, are taken to be on different
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from calsweep.account import DUE, Absences, Absent
 from calsweep.config.schema import Config
@@ -17,8 +19,10 @@ from calsweep.keys.batch import BatchKeys
 from calsweep.keys.counts import Grouped
 from calsweep.keys.misuse import truth_columns
 from calsweep.keys.slices import Slicing
-from calsweep.lazy import scipy
+from calsweep.keys.units import has_no_id, identify
+from calsweep.lazy import cpu, scipy
 from calsweep.planner import open_keys
+from calsweep.read.columns import encode, texts
 from calsweep.read.source import RawBatch, Source
 from calsweep.results.schema import WHOLE
 
@@ -32,8 +36,11 @@ def may_lack(config: Config) -> bool:
     return config.is_gated() and config.data.due == "all" and bool(has_keys)
 
 
-def holdings(source: Source, config: Config, is_alone: bool) -> pl.DataFrame:
-    """Each model's rows and weight in each slice and unit. Without ids, all is unit 0."""
+def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> pl.DataFrame:
+    """Each model's rows and weight in each slice and unit. The unit is null without an id.
+
+    `as_text` tells units apart by how their ids are spelled.
+    """
     (reader, census), slicings = open_keys(source, config)
     # A model's own answers decide the slices of these, and its own rows the quantiles.
     own = {*truth_columns(reader.kind, config), reader.abstained, reader.unanswered}
@@ -48,23 +55,35 @@ def holdings(source: Source, config: Config, is_alone: bool) -> pl.DataFrame:
         raw, keys = batch
         weight = np.ones(len(keys)) if keys.weight is None else keys.weight
         weight = np.where((weight > 0) & (weight <= greatest), weight, greatest)
-        units = keys.units if config.data.id else np.zeros(len(keys), np.int64)
+        units, ids = keys.units, [raw.keys[name] for name in config.data.id or []]
+        if as_text:
+            units = functools.reduce(cpu.hash_pairs, (identify(_spelled(one)) for one in ids))
+        has_id = ~has_no_id(ids[0]) if ids else np.zeros(len(keys), np.bool_)
         held = {}
         for slicing in slicings:
             codes = slicing.find(keys, raw.keys) if slicing.number else keys.models
             columns = {
                 "code": codes,
                 "unit": units,
+                "has_id": has_id,
                 "rows": np.ones(len(keys), int),
                 "weight": weight,
             }
             rows = pl.DataFrame(take(columns, keys.has_role(*DUE)))
+            rows = rows.with_columns(unit=pl.when("has_id").then("unit")).drop("has_id")
             held[slicing.number] = Grouped(rows, ["code", "unit"], pl.sum(*_SIZES))
         return held
 
-    partitions = [reader.read(partition, False) for partition in reader.partitions]
+    partitions = [
+        reader.read(partition, False, config.data.id or ()) for partition in reader.partitions
+    ]
     held = reader.fold_keys("what each model has", partitions, of_batch)
     return pl.concat(_named(held[slicing.number].frame(), slicing) for slicing in slicings)
+
+
+def _spelled(ids: pa.Array) -> pa.Array:
+    codes, values = encode(ids)
+    return texts(values).take(codes)
 
 
 def _named(held: pl.DataFrame, slicing: Slicing) -> pl.DataFrame:
@@ -77,7 +96,8 @@ def absent_from(held: Sequence[pl.DataFrame], has_ids: bool) -> list[Absences]:
     """For each source, given the `holdings` of them all."""
     every = pl.concat(one.with_columns(source=number) for number, one in enumerate(held))
     every = every.with_columns(who=pl.struct("source", "model").rank("dense").cast(pl.Int64) - 1)
-    found = [*_absent_units(every)] if has_ids else []
+    named = every.drop_nulls("unit")
+    found = [*_absent_units(named)] if len(named) else []
     found += _absent_slices(every, has_ids)
     models = dict(every.select("who", pl.struct("source", "model")).unique().rows())
     absences: list[dict[tuple[int, str, str | None], Absent]] = [{} for _ in held]
@@ -133,13 +153,21 @@ def _absent_units(every: pl.DataFrame) -> Iterator[pl.DataFrame]:
 
 
 def _absent_slices(every: pl.DataFrame, has_ids: bool) -> Iterator[pl.DataFrame]:
-    """Without ids, a model's whole also lacks the rows of those slices."""
+    """Without ids, a model's whole also lacks the rows of those slices.
+
+    A slice whose units a model has under another name, such as its own reason to stop, is left to
+    `_absent_units`.
+    """
     slices = every.filter((pl.col("by") != WHOLE) | pl.col("slice").ne_missing(WHOLE))
     slices = slices.group_by("who", *_PLACE).agg(pl.sum(*_SIZES))
     for held in slices.partition_by("by"):
         held = _groups(held, "slice")
         due = held.group_by("group", *_PLACE).agg(pl.max(*_SIZES))
         absent = _lacking(held, "slice").join(due, ["group", "slice"], nulls_equal=True)
+        if has_ids and len(absent):
+            of_slices = every.join(absent, _PLACE, "semi", nulls_equal=True).select(*_PLACE, "unit")
+            elsewhere = of_slices.unique().join(every.select("who", "unit").unique(), "unit")
+            absent = absent.join(elsewhere, ["who", *_PLACE], "anti", nulls_equal=True)
         yield absent.select("who", *_PLACE, "rows", units=0, share=1.0)
         if not has_ids:
             own = held.group_by("who").agg(own=pl.sum("weight"))

@@ -7,7 +7,7 @@ from typing import Any
 from calsweep import machine
 from calsweep.config import record
 from calsweep.config.schema import Config
-from calsweep.errors import counted
+from calsweep.errors import counted, listing
 from calsweep.fit.calibrators import Calibrators
 from calsweep.keys import Role
 from calsweep.monitor import Monitor
@@ -59,8 +59,8 @@ def _say_which_id(summary: SummaryView, monitor: Monitor) -> None:
     config, sizes = summary.plan.config, summary.summary.slicings[0].sizes
     if not (config.finds_id and config.data.id):
         return
-    (column,), examples = config.data.id, sizes.rows // summary.plan.source.rows_an_example
-    said = f"data.id is taken to be {column!r}"
+    ids, examples = config.data.id, sizes.rows // summary.plan.source.rows_an_example
+    said = f"data.id is taken to be {listing(ids)}"
     if (sizes.unit_sizes()[0] < examples).any():
         monitor.warn(
             f"{said}, as rows share its values. If they are independent, set data.id=null."

@@ -16,6 +16,7 @@ from calsweep.fit.calibrators import Calibrators, fit_calibrators
 from calsweep.gate.rules import has_margins, rules_of
 from calsweep.gate.verdicts import Gate
 from calsweep.inputs import Inputs, Reuse
+from calsweep.keys.units import have_unlike_ids
 from calsweep.measure import Measurer, measure
 from calsweep.misreading import check_reading
 from calsweep.monitor import Monitor
@@ -55,7 +56,8 @@ def _absences(inputs: Inputs, config: Config) -> Absences:
         return inputs.absences
     if not (may_lack(config) and (config.data.by or inputs.baseline)):
         return {}
-    held = [holdings(source, config, not inputs.baseline) for source in inputs.evaluated]
+    as_text = have_unlike_ids(inputs.evaluated, config.data.id)
+    held = [holdings(source, config, not inputs.baseline, as_text) for source in inputs.evaluated]
     return absent_from(held, bool(config.data.id))[0]
 
 

@@ -284,6 +284,12 @@ def _with_units_whole(
     if (left >= _LEAST_FIT_SHARE * before).all():
         monitor.warn(f"The column {sides.column!r} {parts}. They are left out of the fit.")
         return rest
+    if config.finds_id:
+        raise InputError(
+            f"{source.name}: the column {sides.column!r} {parts}, which leaves too little to fit "
+            f"on. To cross-fit the evaluated rows, set data.id={ids}. Or if each split numbers its "
+            f"own units, set 'data.id=[{sides.column},{ids}]'."
+        )
     monitor.warn(f"The column {sides.column!r} {parts}, so the evaluated rows are cross-fitted.")
     return _open(source, kind, config, sides._replace(method="folds", fit=()), device)
 

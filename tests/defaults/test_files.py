@@ -113,3 +113,14 @@ def test_an_encrypted_column(run):
         pq.read_table("secret.parquet", columns=["confidence", "correct"]), "open.parquet"
     )
     assert value(run("open.parquet"), "accuracy") == pl.from_arrow(table)["correct"].mean()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_pipe_is_not_replaced_and_a_link_is_followed(name, preds, command):
+    calsweep.run(preds, "out")
+    os.mkfifo("pipe")
+    status, _, err = command(*COMMANDS[name], "-o", "pipe", "--force")
+    assert (status, "no ordinary file" in err, Path("pipe").is_fifo()) == (2, True, True)
+    Path("empty").touch(), Path("link").symlink_to("empty")
+    assert command(*COMMANDS[name], "-o", "link")[0] == 0
+    assert (Path("link").is_symlink(), Path("empty").stat().st_size > 0) == (True, True)

@@ -90,3 +90,32 @@ def test_conformal_sets_cover_under_a_calibrator_that_overfits():
         ].to_list()
     assert len(covered) == 6
     assert np.mean(covered) > 0.875
+
+
+@pytest.mark.parametrize("kind", ["confidence", "logits"])
+@pytest.mark.parametrize("models", [["a"], ["a", "b"]])
+def test_splits_that_each_number_their_own_rows_stay_apart(kind, models):
+    columns = (ROWS if kind == "logits" else stated(2000)) | {"id": AT % 1000}
+    frame = pl.DataFrame(columns | {"split": np.where(AT < 1000, "val", "test")})
+    data = pl.concat(frame.with_columns(model=pl.lit(name)) for name in models)
+    results = calsweep.evaluate(data=data, overrides=["data.by=model", "gate.epsilon=0.1"])
+    assert set(results.calibrators.select("fitted_on", "n").rows()) == {("split=val", 1000)}
+
+
+def test_found_units_that_are_all_in_both_splits():
+    columns = stated(2000) | {
+        "question": AT % 1000 // 5,
+        "split": np.where(AT < 1000, "val", "test"),
+    }
+    with pytest.raises(InputError, match=r"set data\.id=question\. .*\[split,question\]"):
+        evaluate(**columns)
+    for ids, fitted_on in ("question", "other folds"), ("[split,question]", "split=val"):
+        assert fitted_on in evaluate(f"data.id={ids}", **columns).calibrators["fitted_on"]
+
+
+def test_rows_with_no_answer_are_applied_as_null(write, command):
+    columns = stated(200) | {"unanswered": AT[:200] == 3}
+    columns["confidence"][3] = np.nan
+    calsweep.run(path := write(**columns), "out")
+    assert command("apply", "out", path, "-o", "served.parquet")[0] == 0
+    assert pl.read_parquet("served.parquet")["confidence"].is_null().arg_true().to_list() == [3]

@@ -134,6 +134,9 @@ def test_two_config_files_both_count(write, command):
     )
     metrics = calsweep.load("out").metrics
     assert metrics.filter(metric="ece").select("calibrator", "bins").rows() == [("none", 7)]
+    Path("gate.yaml").write_text("sweep: gate"), Path("mine.yaml").write_text("sweep: quick")
+    status, _, err = command("run", path, "--config", "gate.yaml", "--config", "mine.yaml")
+    assert (status, "would drop that of an earlier file, sweep=gate" in err) == (2, True)
 
 
 @pytest.mark.parametrize(

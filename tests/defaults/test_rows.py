@@ -188,3 +188,42 @@ def test_grouped_rows_are_debiased_by_unit():
     grouped, expected = evaluate(*settings, **questions()), evaluate(*settings, **once)
     found, wrong, right = (value(each, "debiased_rmsce") for each in (grouped, by_row, expected))
     assert abs(found**2 - right**2) < 0.3 * abs(wrong**2 - right**2)
+
+
+def board(run, *settings, **frames):
+    """Each frame is a model, in a CSV file of its own."""
+    for name, frame in frames.items():
+        frame.write_csv(f"{name}.csv")
+    results = run("{model}.csv", PLAIN, GATE, *settings)
+    return dict(calsweep.leaderboard(results.path).select("model", "verdict").rows())
+
+
+FULL = pl.DataFrame(stated(3000) | {"question_id": AT})
+
+
+def test_a_file_with_no_ids_does_not_hide_what_the_others_lack(run, command):
+    FULL.write_csv("full.csv"), FULL[:2000].write_csv("part.csv")
+    FULL[:2000].drop("question_id").write_csv("bare.csv")
+    status, _, err = command("run", "{model}.csv", PLAIN, GATE, "-o", "out")
+    assert (status, "bare.csv: it lacks the column 'question_id'" in err) == (2, True)
+    gates = calsweep.load("out").gates
+    assert dict(gates.select("model", "verdict").rows()) == {"full": "pass", "part": "inconclusive"}
+    assert set(board(run, "data.id=null").values()) == {"pass"}
+
+
+def test_ids_that_are_numbers_in_one_file_and_text_in_another(run):
+    full = FULL.with_columns(question_id=pl.Series([*map(str, AT[:-1]), "2999b"]))
+    assert board(run, full=full, part=full[:2000]) == {"full": "pass", "part": "inconclusive"}
+
+
+def test_a_model_does_not_owe_a_slice_that_another_model_makes(run):
+    cut = FULL.with_columns(finish=np.where(AT % 2, "stop", "length"))
+    whole = FULL.with_columns(finish=pl.lit("stop"))
+    assert board(run, "slices=finish", cut=cut, whole=whole) == {"cut": "pass", "whole": "pass"}
+
+
+def test_rows_with_no_id_are_units_of_their_own_that_nobody_owes(run):
+    some = FULL.with_columns(pl.when(pl.col("question_id") % 5 > 0).then("question_id"))
+    assert board(run, a=some, b=some.reverse()) == {"a": "pass", "b": "pass"}
+    names = np.where(AT < 1000, "", (AT // 2).astype(str))
+    assert width(evaluate(PLAIN, **stated(3000), question=names), "accuracy") < 0.04

@@ -53,7 +53,13 @@ def compose(
     """One checked config for each point of the multirun, or just one."""
     from_file: dict[str, Any] = {}
     for file in files:
-        from_file = _laid_over(from_file, _read_file(Path(file), from_file))
+        settings = _read_file(Path(file), from_file)
+        if (earlier := from_file.get(keys.SWEEP)) and settings.get(keys.SWEEP, earlier) != earlier:
+            raise InputError(
+                f"{file}: its preset would drop that of an earlier file, sweep={earlier}. Keep "
+                "one, and write out the other's settings."
+            )
+        from_file = _laid_over(from_file, settings)
     with _LOCK:
         _register_missing_resolvers()
         points = expand(overrides, multirun, from_file)

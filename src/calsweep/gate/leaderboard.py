@@ -88,10 +88,13 @@ def rank_models(results: Results) -> pl.DataFrame:
         .group_by(keys, maintain_order=True)
         .agg(pl.first("verdict"), worst=_in_words().first())
     )
-    verdicts = _with_doubts(verdicts, checks, keys, results.jobs)
     account = (
         results.account.rename(aside).filter(slice_by=WHOLE, slice=WHOLE).drop("slice_by", "slice")
     )
+    whole = account.join(settings, "_0").filter(
+        pl.col("units_due") == pl.col("units_due").max().over("gate"), rows_absent=0
+    )
+    verdicts = _with_doubts(verdicts, checks, keys, results.jobs, whole)
     passes = (pl.col("verdict") == "pass").fill_null(False)
     board = (
         figures.join(
@@ -124,9 +127,16 @@ def rank_models(results: Results) -> pl.DataFrame:
 
 
 def _with_doubts(
-    verdicts: pl.DataFrame, checks: pl.DataFrame, keys: list[str], jobs: pl.DataFrame
+    verdicts: pl.DataFrame,
+    checks: pl.DataFrame,
+    keys: list[str],
+    jobs: pl.DataFrame,
+    whole: pl.DataFrame,
 ) -> pl.DataFrame:
-    """A pass does not stand if its job has failed since, or if it lacks another job's checks."""
+    """A pass does not stand if its job has failed since, or if it lacks another job's checks.
+
+    The models in `whole` have as many units as any, and so lack none.
+    """
     name = ["metric", "param", "slice_by", "slice"]
     is_shared = pl.col("owes_all") & ~pl.col("own_slicings").list.contains(pl.col("slice_by"))
     made = (
@@ -146,6 +156,7 @@ def _with_doubts(
         .unique()
         .join(due.select("gate", *name).unique(), ["gate", "metric", "slice_by"])
         .join(made, [*keys, *name], "anti", nulls_equal=True)
+        .join(whole, keys, "anti", nulls_equal=True)
         .sort(name)
         .with_columns(value=pl.lit(None, pl.Float64), rule=pl.lit(None, pl.String))
         .group_by(keys)

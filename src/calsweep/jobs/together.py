@@ -10,7 +10,8 @@ from calsweep.config.schema import Config
 from calsweep.errors import InputError
 from calsweep.inputs import Reuse
 from calsweep.jobs.plan import Job
-from calsweep.keys.find_id import with_found_id
+from calsweep.keys.find_id import common_id
+from calsweep.keys.units import have_unlike_ids
 from calsweep.kinds.multilabel import by_class
 from calsweep.read.source import Source
 
@@ -30,23 +31,25 @@ def _together(jobs: list[Job]) -> list[Job]:
         return []
     paths = [job.path for job in jobs] + [job.baseline.path for job in jobs if job.baseline]
     sources = _readable(paths, config)
-    with contextlib.suppress(InputError, OSError):  # then each job looks for its own
-        config = with_found_id(config, list(sources.values())) if sources else config
+    if config.finds_id:
+        with contextlib.suppress(InputError, OSError):  # then each job looks for its own
+            data = dataclasses.replace(config.data, id=common_id(config, list(sources.values())))
+            config = dataclasses.replace(config, data=data)
     if not may_lack(config):
         return []
-    held = {}
+    held, as_text = {}, have_unlike_ids(list(sources.values()), config.data.id)
     for path, source in sources.items():
         with contextlib.suppress(InputError, OSError):  # its job will report that
-            held[path] = holdings(source, config, is_alone=False)
+            held[path] = holdings(source, config, is_alone=False, as_text=as_text)
     found = absent_from(list(held.values()), bool(config.data.id)) if held else []
     absences = dict(zip(held, found, strict=True))
 
     def informed(job: Job) -> Job:
         data = dataclasses.replace(job.config.data, id=config.data.id)
         own = dataclasses.replace(job.config, data=data)
-        return job._replace(config=own, absences=absences[job.path])
+        return job._replace(config=own, absences=absences.get(job.path))
 
-    return [informed(job) for job in jobs if job.path in absences]
+    return [informed(job) for job in jobs]
 
 
 def _readable(paths: Sequence[str], config: Config) -> dict[str, Source]:

@@ -17,10 +17,9 @@ import pyarrow as pa
 from calsweep.config.schema import USUAL_IDS, Config
 from calsweep.errors import InputError, listing
 from calsweep.keys import Units
-from calsweep.keys.units import Identifier, identify
+from calsweep.keys.units import Identifier, has_no_id, have_unlike_ids, identify
 from calsweep.lazy import cpu, torch
 from calsweep.read import types
-from calsweep.read.columns import missing
 from calsweep.read.source import RawBatch, Source
 
 _SAMPLED = 1024  # values of each column
@@ -32,21 +31,31 @@ _PLACE = "lot", "model", "split"
 
 def with_found_id(config: Config, sources: Sequence[Source]) -> Config:
     """The config with data.id settled, for sources that are compared or judged together."""
-    if config.data.id or not config.finds_id:
+    if not config.finds_id:
         return config
+    ids = config.data.id or common_id(config, sources)
+    for source in sources:
+        if lacking := [name for name in ids or [] if name not in source.names]:
+            raise InputError(
+                f"{source.name}: it lacks the column {lacking[0]!r}, which names the units of a "
+                "source that it is compared or gated with. Add it. Or if rows are independent, set "
+                "data.id=null."
+            )
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, id=ids))
+
+
+def common_id(config: Config, sources: Sequence[Source]) -> list[str] | None:
+    """The columns that name the units in all the sources, or else in as many as possible."""
     of_each = [candidates(source, config) for source in sources]
-    shared = [name for name in of_each[0] if all(name in own for own in of_each)]
-    column = _choose(sources, shared, config)
-    if column is None and len(sources) > 1:
-        for source, own in zip(sources, of_each, strict=True):
-            if alone := own != shared and _choose([source], own, config, pairs=False):
-                raise InputError(
-                    f"{source.name}: rows share values of {alone!r}, and a source that it is "
-                    "compared with lacks that column. Add it there. Or if rows are independent, "
-                    "set data.id=null."
-                )
-    data = dataclasses.replace(config.data, id=[column] if column else None)
-    return dataclasses.replace(config, data=data)
+    holders = {
+        name: tuple(at for at, own in enumerate(of_each) if name in own) for name in USUAL_IDS
+    }
+    for group in sorted(filter(None, dict.fromkeys(holders.values())), key=len, reverse=True):
+        names = [name for name in USUAL_IDS if set(group) <= set(holders[name])]
+        may_pair = len(group) > 1 or len(sources) == 1
+        if ids := _choose([sources[at] for at in group], names, config, may_pair):
+            return ids
+    return None
 
 
 def candidates(source: Source, config: Config) -> list[str]:
@@ -72,26 +81,30 @@ def _is_plain(source: Source, column: str | None) -> bool:
 
 
 def _choose(
-    sources: Sequence[Source], names: list[str], config: Config, pairs: bool = True
-) -> str | None:
-    if not names:
-        return None
+    sources: Sequence[Source], names: list[str], config: Config, may_pair: bool
+) -> list[str] | None:
     samples = _sample(sources[0], 0, names, config)
     for number, source in enumerate(sources[1:], 1):
         for name, sample in _sample(source, number, names, config).items():
             samples[name] += sample
     many = {name: samples[name] for name in names if samples[name].values >= _FEWEST_VALUES}
+
+    def with_split(name: str) -> list[str]:
+        return [name, str(config.split.column)] if many[name].restarts_in_splits else [name]
+
     if repeating := [name for name, sample in many.items() if sample.repeats]:
         for name in repeating:
             if all(many[other].is_nested_in(name) for other in repeating):
-                return name
+                return with_split(name)
         raise InputError(
             f"{sources[0].name}: rows share values of {listing(repeating)}, and none of these "
             "holds the others. Name the one that was drawn at random, as in "
-            f"data.id={max(repeating, key=lambda name: many[name].values)}."
+            f"data.id={max(repeating, key=lambda name: many[name].values)}. Or if one starts again "
+            f"within another, name both: 'data.id=[{','.join(repeating)}]'."
         )
     is_paired = config.compare.baseline is not None or config.is_gated() or config.needs_units
-    return next((name for name in many if pairs and is_paired and many[name].pairs), None)
+    pairing = (name for name in many if many[name].pairs or have_unlike_ids(sources, [name]))
+    return next(map(with_split, pairing), None) if may_pair and is_paired else None
 
 
 class _Sample:
@@ -121,11 +134,35 @@ class _Sample:
 
     @property
     def repeats(self) -> bool:
-        """Within a model. Splits that each number their own rows show that by their labels."""
-        if self._has_repeats or (self._rows["rows"] > 1).any():
-            return True
-        twice = self._by("lot", "model").filter(pl.col("rows") > 1)
-        return len(twice) > 0 and self._share_with_one(twice, _LABEL) >= _NESTED
+        """Within a model."""
+        return self._repeats_in_a_split or bool(
+            len(self._in_splits) and not self.restarts_in_splits
+        )
+
+    @property
+    def restarts_in_splits(self) -> bool:
+        """Whether each split numbers its own rows or units.
+
+        Their labels then differ. With no labels, each split has the values of the smallest, once.
+        """
+        if self._in_splits.is_empty():
+            return False
+        if self._rows[f"least {_LABEL}"].n_unique() > 1:
+            of_labels = self._rows[f"least {_LABEL}"] == self._rows[f"most {_LABEL}"]
+            is_by_unit = float(of_labels.sum()) >= _NESTED * len(of_labels)
+            return is_by_unit and self._share_with_one(self._in_splits, _LABEL) < _NESTED
+        smallest = self._rows.group_by("model", "split").len().group_by("model").min()["len"].sum()
+        return not self._repeats_in_a_split and len(self._in_splits) >= _NESTED * float(smallest)
+
+    @property
+    def _repeats_in_a_split(self) -> bool:
+        return self._has_repeats or bool((self._rows["rows"] > 1).any())
+
+    @property
+    def _in_splits(self) -> pl.DataFrame:
+        """The values that a model has in several splits."""
+        several = self._rows.filter(pl.len().over("lot", "model") > 1)
+        return self._by("lot", "model").join(several, ["lot", "model"], "semi")
 
     @property
     def pairs(self) -> bool:
@@ -166,7 +203,7 @@ def _sample(source: Source, number: int, names: list[str], config: Config) -> di
         others, group = values | {_LABEL: hashed(label, 0)}, cpu.hash_pairs(model, side)
         samples = {}
         for name in names:
-            rows = np.flatnonzero(~missing(batch.keys[name])[::step])
+            rows = np.flatnonzero(~has_no_id(batch.keys[name])[::step])
             lots = cpu.hash_pairs(values[name][rows], np.zeros(len(rows), np.int64))
             placed = np.sort(cpu.hash_pairs(lots, group[rows]))
             is_kept = lots <= np.unique(lots)[:_SAMPLED].max(initial=np.iinfo(np.int64).min)

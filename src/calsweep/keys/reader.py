@@ -289,8 +289,11 @@ class KeyReader:
             rows.reject(is_due, self.split_column, lambda _: "the split is null or empty.")
             to_evaluate = to_evaluate | (is_due & self.is_evaluated)
         abstained, unanswered = (
-            read_flags(columns[name], name, rows) if name else None
-            for name in (self.abstained, self.unanswered)
+            read_flags(columns[name], name, rows, key) if name else None
+            for key, name in {
+                "data.abstained": self.abstained,
+                "data.unanswered": self.unanswered,
+            }.items()
         )
         blank = self._blank(columns, abstained, unanswered)
         unscored = _either(lacks_label, blank)
@@ -327,7 +330,10 @@ class KeyReader:
             models = self.models.find([batch.keys[name] for name in by])
         if self._ids:
             unit = self._ids(batch.keys)
-            if self._config.finds_id and (is_alone := missing(batch.keys[self._id[0]])).any():
+            if (
+                self._config.finds_id
+                and (is_alone := units.has_no_id(batch.keys[self._id[0]])).any()
+            ):
                 unit = np.where(is_alone, ~np.arange(batch.start, batch.start + batch.rows), unit)
             return models, unit
         if models is not None or (by and source.earlier_rows):

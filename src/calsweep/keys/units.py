@@ -13,7 +13,17 @@ import pyarrow.compute as pc
 
 from calsweep.keys import Units
 from calsweep.lazy import cpu
-from calsweep.read.columns import Codes, encode, integers, order_by_code, texts
+from calsweep.read import types
+from calsweep.read.columns import (
+    Codes,
+    Mask,
+    as_mask,
+    encode,
+    integers,
+    missing,
+    order_by_code,
+    texts,
+)
 from calsweep.read.source import Partition, Source
 
 
@@ -45,6 +55,22 @@ def _as_integers(column: pa.Array) -> pa.Array | None:
     with contextlib.suppress(pa.ArrowException):
         return pc.if_else(pc.is_nan(column), None, column).cast(pa.int64())
     return None
+
+
+def have_unlike_ids(sources: Sequence[Source], names: Sequence[str] | None) -> bool:
+    """Whether ids are numbers in some sources and text in others, as in CSV files they may be."""
+    return any(
+        len({types.is_number(one.type_of(name)) for one in sources if name in one.names}) > 1
+        for name in names or []
+    )
+
+
+def has_no_id(column: pa.Array) -> Mask:
+    """Null, NaN or empty text."""
+    if types.plain(column.type) != pa.string():
+        return missing(column)
+    codes, values = encode(column)
+    return as_mask(pc.equal(texts(values).fill_null(""), "")).take(codes)
 
 
 def identify(column: pa.Array) -> Units:

@@ -103,13 +103,14 @@ def _hot_place(cell: list[float]) -> float:
     return cell.index(1) if cell.count(1) == 1 and cell.count(0) == len(cell) - 1 else np.nan
 
 
-def read_flags(column: pa.Array, name: str, rows: RowFilter) -> Mask:
-    """A flag is often written only where it holds, so null is false."""
+def read_flags(column: pa.Array, name: str, rows: RowFilter, key: str = "") -> Mask:
+    """A flag is often written only where it holds, so null is false. `key` can turn it off."""
     numbers = as_numbers(column)
+    way_out = f" If the column means something else, set {key}=null." * bool(key)
     rows.reject(
         (numbers != 0) & (numbers != 1) & ~missing(column),
         name,
-        lambda row: f"{column[row].as_py()!r} is not true, false, 0 or 1.",
+        lambda row: f"{column[row].as_py()!r} is not true, false, 0 or 1.{way_out}",
     )
     return np.asarray(numbers == 1)
 

@@ -17,6 +17,7 @@ from calsweep.config.schema import ROLES, Config
 from calsweep.errors import InputError, counted, listing
 from calsweep.kinds import choose_columns, choose_kind
 from calsweep.kinds.class_columns import follow_the_file
+from calsweep.kinds.labels import as_numbers
 from calsweep.kinds.logprobs import TopLogprobs
 from calsweep.kinds.multilabel import CLASS, ByClass
 from calsweep.read import paths
@@ -101,6 +102,9 @@ class _Rewriter:
         config = _in_the_fits_order(source, fit, config)
         self.source, self._fit, self._data = source, fit, config.data
         self._invalid = self._widest = 0
+        flags = (source.optional(config, name) for name in ("abstained", "unanswered"))
+        self._flags = [name for name in flags if name and name in source.stored_names]
+        self._blank = np.empty(0, np.intp)  # the rows of the present table that need no prediction
         self._by_class = ByClass(source, config) if config.data.multilabel else None
         self._scored = self._by_class or source
         kind = self._kind = choose_kind(self._scored, config)
@@ -157,6 +161,8 @@ class _Rewriter:
         for table in self.source.tables(self.kept, read, GROUP_BYTES):
             predictions = [table[name].combine_chunks() for name in self._columns]
             keys = {name: table[name].combine_chunks() for name in by}
+            flags = [as_numbers(table[name].combine_chunks()) == 1 for name in self._flags]
+            self._blank = start + np.flatnonzero(np.any(flags, axis=0))
             columns = [*(table[name] for name in self.kept), *rewrite(predictions, keys, start)]
             yield pa.table(columns, names=self.kept + self.added)
             start += len(table)
@@ -205,14 +211,16 @@ class _Rewriter:
             self._widest = max(self._widest, values.shape[1])
             self._fit.check_classes(values.shape[1], False, self.source.name)
         served = serve(self._fit.calibrator, self._fits, groups, self._kind, values, lengths)
-        if served.invalid.any() and self._data.invalid == "error":
-            row = int(served.invalid.int().argmax())
+        bad = np.flatnonzero(served.invalid.numpy())
+        bad = bad[~np.isin((block.start + bad) // self._scored.rows_an_example, self._blank)]
+        if len(bad) and self._data.invalid == "error":
+            row = int(bad[0])
             stored = values[row] if lengths is None else values[row, : lengths[row]]
             complaint = (
                 self._kind.explain(stored) if stored.numel() else "the prediction is null or empty."
             )
             raise self._scored.bad_row(self._columns[0], block.start + row, complaint)
-        self._invalid += int(served.invalid.sum())
+        self._invalid += len(bad)
         return [*self._as_arrays(served, lengths), *self._sets.of(served, block, groups)]
 
     def _as_arrays(self, served: Served, lengths: Tensor | None) -> list[pa.Array]:

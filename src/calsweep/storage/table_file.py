@@ -59,7 +59,11 @@ def temporary_folder(parent: Location) -> Iterator[Location]:
 
 @contextlib.contextmanager
 def atomic_write(target: Location) -> Iterator[Location]:
-    """Yield a temporary file to write, which then replaces the target atomically."""
+    """Yield a temporary file to write, which then replaces the target, or what that links to."""
+    if not target.is_remote:
+        if os.path.exists(target.path) and not os.path.isfile(target.path):
+            raise InputError(f"{target} is no ordinary file, and would be replaced. Name a file.")
+        target = target.with_path(target.resolved) if os.path.islink(target.path) else target
     with temporary_folder(target.with_path(os.path.dirname(target.path))) as folder:
         yield folder / "part"
         (folder / "part").publish(target)
