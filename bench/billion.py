@@ -41,7 +41,8 @@ def main() -> int:
         for rows in millions * 10**5, millions * 10**6:
             (source := Path(folder, f"links{rows}")).mkdir()
             for number in range(rows // SHARD_ROWS):
-                os.link(shard, source / f"{number}.parquet")
+                (part := source / f"copy={number}").mkdir()  # copies side by side are refused
+                os.link(shard, part / "rows.parquet")
             metrics, seconds, added = in_new_process(measure, small, source)
             np.testing.assert_allclose(metrics["value"], of_shard["value"], atol=1e-6)
             table.append({"rows": f"{rows:,}", "seconds": seconds, "MB added": added})

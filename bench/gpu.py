@@ -181,7 +181,8 @@ def feed(rows: int, device: torch.device, aims: Aims) -> None:
         shard = write_logits(Path(folder, "shard"), max(5, rows // 10), 1000, max(1, rows // 250))
         (source := Path(folder, "source")).mkdir()
         for number in range(10):
-            os.link(shard, source / f"{number}.parquet")
+            (part := source / f"copy={number}").mkdir()  # copies side by side are refused
+            os.link(shard, part / "rows.parquet")
         run, size = partial(calsweep.run, source, Path(folder, "out")), 10 * shard.stat().st_size
         ways = {str(at): partial(run, [f"device={at}", "resume=false"]) for at in (device, "cpu")}
         speeds = {at: size / 1e9 / took for at, took in medians(ways, min(REPEATS, 3)).items()}

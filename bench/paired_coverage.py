@@ -32,6 +32,7 @@ import population
 import simulate
 from calsweep import machine
 from calsweep.rewrite.apply import apply
+from calsweep.storage.table_file import Output
 from interval_coverage import LEAST_COVERAGE
 from report import Aims, markdown
 
@@ -96,7 +97,7 @@ def measure(
             f"calibrators=[none,{calibrator}]",
         ]
         calsweep.run(fit, out, settings)
-        apply(out, large, applied, None, None, [])
+        apply(out, large, Output(applied, "apply"), None, None, [])
         both = pl.read_parquet(applied).with_columns(pl.read_parquet(large)["logits"])
         truth = truths(both, model, calibrator)
 
