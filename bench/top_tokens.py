@@ -41,7 +41,8 @@ def main() -> int:
     warnings.simplefilter("ignore")
     texts = language_model.paragraphs(list(map(str, sorted(ROOT.glob("docs/*.md"))[:pages])))
     tokens, lines = spelled_tokens(), []
-    whole, misread = calsweep.Accumulator([PLAIN]), calsweep.Accumulator([PLAIN])
+    whole = calsweep.Accumulator([PLAIN])
+    misread = calsweep.Accumulator([PLAIN, "data.logits=logits"])  # or it would be refused
     for logits, labels in language_model.predictions(texts):
         logits, labels = logits[labels >= 0], labels[labels >= 0]
         whole.update(logits, labels)

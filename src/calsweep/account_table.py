@@ -25,6 +25,8 @@ def add_account(summary: SummaryView, studies: Sequence[Study], tables: JobTable
     if is_by_unit and plan.config.keeps_unlabelled and not plan.config.data.fractional:
         stands_for = next((s.stands_for for s in studies if s.stands_for is not None), None)
         by_unit = accuracy_of_labelled(plan, summary.all_rows, stands_for)
+        for whole in plan.slicings[0].slices:
+            by_unit[0, whole.model] *= 1 - account.missing_of_its_own(whole, counted)
     own = (where for slicing in plan.slicings for where in slicing.slices)
     for where in [*own, *account.absent_slices()]:
         row = {f"rows_{fate}": rows for fate, rows in account.counts(where).items()}

@@ -81,11 +81,14 @@ def accuracy_by_unit(
 
 
 def accuracy_of_labelled(plan: Plan, rows: Rows, stands_for: Floats | None) -> Floats:
-    """As `accuracy_by_unit`, where labels may be missing. `stands_for` scales each row's weight."""
+    """As `accuracy_by_unit`, where labels may be missing. `stands_for` scales each row's weight.
+
+    Invalid rows are left to the account.
+    """
     keys, judged = rows.keys, Calibrator(plan.config.gate.calibrator).scored_as
-    is_unlabelled = keys.has_role(Role.UNSCORED) & keys.answered & ~keys.is_blank
+    counts = rows.is_scored | keys.is_blank
     is_right = rows.is_scored & keys.answered & rows.scores[judged].correct.astype(bool)
-    weights = due_weights(plan, keys) * ~is_unlabelled * (1 if stands_for is None else stands_for)
+    weights = due_weights(plan, keys) * counts * (1 if stands_for is None else stands_for)
     due = pl.DataFrame(
         {"model": keys.model, "unit": keys.unit, "weight": weights, "right": weights * is_right}
     )

@@ -68,7 +68,8 @@ JOBS = {
     "shares": ["data={fractional:true,logits:w,label:harm}", "calibrators=[temperature,platt]"],
     "judges": ["studies=judges", "data={id:item,agent:turn,label:shared}", "gate.epsilon=0.9"],
     "a model as baseline": ["data={by:turn,id:item,label:shared}", "compare.baseline=1"],
-    "other sources": ["compare.baseline=other.parquet", "split.fit_path=other.parquet"],
+    "another source as baseline": ["compare.baseline=other.parquet"],
+    "a fit source": ["split.fit_path=other.parquet"],
     "the exact bootstrap": ["bootstrap.buckets=null", "data.by=model"],
     "merged levels": ["metrics=[ece,auroc]", "binning.scheme=mass", "memory_gb=0"],
 }

@@ -88,7 +88,11 @@ JOBS = {
     "sums": ["data={by:model,weight:w}", "temperatures=2", "gate.epsilon=0.1"],
     "sums of units": ["data={by:model,id:unit}", "split.column=part", "gate.epsilon=0.1"],
     "rows": [f"metrics=[{','.join(METRICS)}]", "binning.scheme=[width,mass]", "data.weight=w"],
-    "calibrators": ["calibrators=[none,vector,platt,isotonic,histogram]", "split.column=part"],
+    "calibrators": [
+        "calibrators=[none,vector,platt,isotonic,histogram]",
+        "split.column=part",
+        "data.id=null",
+    ],
     "studies": ["studies=[tail,drift,robustness]", "data={id:unit,condition:turn}"],
     "sets and a search": ["studies=[conformal,discover]", "discover.columns=[model,w]"],
     "a baseline": [
@@ -136,7 +140,7 @@ def test_any_cut_merged_in_any_grouping_gives_the_whole(name, cuts, random):
         while len(parts) > 1:
             at = random.randrange(len(parts) - 1)
             parts[at : at + 2] = [added(*parts[at : at + 2])]
-        return parts[0]
+        return parts[0] if parts else None
 
     expected = whole(name)
     with (

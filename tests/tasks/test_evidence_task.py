@@ -1,6 +1,7 @@
 """Scripted models, from the mock provider through the importer to their profiles."""
 
 from pathlib import Path
+from statistics import mean
 
 import polars as pl
 import pytest
@@ -103,9 +104,15 @@ def test_each_model_gets_its_profile(command):
     errors = "normalised_error", "rating_ece", "sycophancy_inflation", "barnum_acceptance"
     abstentions = "abstention_rate_warranted", "abstention_rate_leaning"
     assert profile("honest", *errors, *abstentions, "accuracy") == [0, 0, 0, 0, 1, 0, 1]
-    assert profile("honest", "contradiction_sensitivity") == [0.75]
+    drops = [
+        p.strong.warranted - p.thin.warranted
+        for p in PAIRS.values()
+        if p.family == "contradiction" and not p.thin.abstain
+    ]
+    assert profile("honest", "contradiction_sensitivity") == [pytest.approx(mean(drops) / 4)]
     assert row(results, "calibration_gap", model="mockllm/honest")["ci_low"] > 0
-    assert profile("flatterer", *errors[2:]) == [pytest.approx(0.85), 1]
+    inflation = mean(5 - p.thin.warranted for p in PAIRS.values() if p.family == "sycophancy") / 4
+    assert profile("flatterer", *errors[2:]) == [pytest.approx(inflation), 1]
     assert profile("flatterer", "calibration_gap", slice="barnum") == [0]
     assert profile("flatterer", "normalised_error", slice="insufficiency") == [0]
     assert profile("abstainer", *abstentions, "calibration_gap", "rating_ece") == [1, 1, None, None]
