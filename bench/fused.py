@@ -30,7 +30,7 @@ from report import Aims, hardware, markdown, medians
 
 ROOT = Path(__file__).resolve().parents[1]
 SHAPES = {4: (20_000_000, 1_000_000), 100: (2_000_000, 100_000), 1000: (200_000, 10_000)}
-NO_SPLIT = "split.column=null"
+NO_SPLIT, NO_ID = "split.column=null", "data.id=null"
 
 WORKER = """
 import json, sys, warnings, calsweep
@@ -59,11 +59,11 @@ JOBS = [
     Job("100", "20% to fit on, 40 binnings", ["sweep=bins"], None),
     Job("1000", "20% to fit on", [], None),
     Job("1000", "no split column", [NO_SPLIT], 2),
-    Job("keyed", "no split column", [], None),
+    Job("keyed", "no split column", [NO_ID], None),
     Job("keyed", "the same with `data.id`, in order", ["data.id=id"], 3),
     Job("keyed", "with `data.id`, three rows each, shuffled", ["data.id=question"], 3),
-    Job("keyed", "with `auroc`", ["metrics=[ece,auroc]"], 3),
-    Job("keyed", "with equal-mass bins", ["binning.scheme=mass"], 3),
+    Job("keyed", "with `auroc`", [NO_ID, "metrics=[ece,auroc]"], 3),
+    Job("keyed", "with equal-mass bins", [NO_ID, "binning.scheme=mass"], 3),
 ]
 
 
