@@ -85,7 +85,8 @@ def test_ten_times_the_rows_bring_back_the_same_bytes(
         "fold": KEYS["unit"] % 2,
         **KEYS,
     }
-    settings = [*SMALL, *settings, "data.weight=w", "data.by=model", "slices=topic"]
+    weights = ["data.weight=w"] * (logits is LOGITS)  # dropped rows' weights need their flags
+    settings = [*SMALL, *settings, *weights, "data.by=model", "slices=topic"]
     settings += ["split.fold_column=fold"]
     check.require_sound(GPU, torch.float32, 2 if role == "confidence" else 5)
     fetched = []

@@ -167,7 +167,7 @@ def test_bad_far_and_impossible_rows_are_counted_and_the_first_is_named(kernels,
     logits, labels = torch.zeros((300 if width == 3 else 20, width)), [0] * 20
     labels += [0] * (len(logits) - 20)
     logits[[7, -1], -1], logits[9], labels[5], labels[11] = math.nan, math.inf, width, -1
-    logits[[3, 12], 0], logits[2, 0] = -9999, -math.inf
+    logits[[3, 12], 0], logits[2, 0] = -999, -9999
     found = scored(kernels, logits, labels)
     assert Faults(*found.faults.tolist()) == Faults(5, 105, 2, 103)
     assert (found.infinite_nll.item(), found.worst_nll.item()) == (1, math.inf)
@@ -227,7 +227,6 @@ def test_an_unknown_nll_is_the_worst(kernels):
     given = (
         scores,
         torch.zeros(3, dtype=torch.bool),
-        torch.zeros(4).long(),
         RowKeys(torch.zeros(3).int()),
     )
     empty = functools.partial(ScoreTables.empty, PLAIN, cuts=[np.empty(0)])

@@ -127,4 +127,4 @@ def test_a_file_has_what_is_printed(three, report, command):
     report("markdown", "-o", "ci/gate.md")
     assert Path("ci/gate.md").read_text("utf-8").startswith(report("markdown"))
     status, _, err = command("report", "out", "--format", "json", "-o", "models/good.parquet")
-    assert (status, "--force" in err) == (2, True)
+    assert (status, "another name" in err) == (2, True)

@@ -37,7 +37,8 @@ def logits_of(classes, spoil=False, **options):
 SEQUENCES = dict(zip(("logits", "labels"), predictions(2400, 40, (600, 4)), strict=True))
 # By name: the arguments, the settings, and whether early rows are folded away.
 JOBS = {
-    "narrow": (logits_of(5), [NO_FIT, "slices=topic", "gate.epsilon=0.1"], True),
+    "narrow": (logits_of(5), [NO_FIT, *KEYED], True),
+    "gated": (logits_of(5), [NO_FIT, "slices=topic", "gate.epsilon=0.1"], True),
     "gated models": (logits_of(5), [NO_FIT, *KEYED, "gate.epsilon=0.1"], False),
     "wide": (logits_of(90), [NO_FIT, *KEYED, "temperatures=[0.1,1,3]", "data.clip=0.01"], True),
     "ids": (logits_of(5), [NO_FIT, *KEYED, "data.id=unit"], True),
