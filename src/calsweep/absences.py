@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from calsweep.account import DUE, Absences, Absent
 from calsweep.config.schema import Config
@@ -22,7 +21,7 @@ from calsweep.keys.slices import Slicing
 from calsweep.keys.units import has_no_id, identify
 from calsweep.lazy import cpu, scipy
 from calsweep.planner import open_keys
-from calsweep.read.columns import encode, texts
+from calsweep.read.columns import texts_by_row
 from calsweep.read.source import RawBatch, Source
 from calsweep.results.schema import WHOLE
 
@@ -57,7 +56,7 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
         weight = np.where((weight > 0) & (weight <= greatest), weight, greatest)
         units, ids = keys.units, [raw.keys[name] for name in config.data.id or []]
         if as_text:
-            units = functools.reduce(cpu.hash_pairs, (identify(_spelled(one)) for one in ids))
+            units = functools.reduce(cpu.hash_pairs, (identify(texts_by_row(one)) for one in ids))
         has_id = ~has_no_id(ids[0]) if ids else np.zeros(len(keys), np.bool_)
         held = {}
         for slicing in slicings:
@@ -79,11 +78,6 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
     ]
     held = reader.fold_keys("what each model has", partitions, of_batch)
     return pl.concat(_named(held[slicing.number].frame(), slicing) for slicing in slicings)
-
-
-def _spelled(ids: pa.Array) -> pa.Array:
-    codes, values = encode(ids)
-    return texts(values).take(codes)
 
 
 def _named(held: pl.DataFrame, slicing: Slicing) -> pl.DataFrame:

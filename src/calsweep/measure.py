@@ -167,8 +167,8 @@ class _Recorder:
         calibrators = sorted(summary.calibrators_of(run[0].model), key=lambda one: one != NONE)
         together = summary.of(run if len(run) > 1 else run[0])
         shared = self._add(together, calibrators, compute.of_many_slices)
-        for calibrator, values in shared.items():
-            self.cautions.see(together, calibrator, values)
+        for values in shared.values():
+            self.cautions.see(together, values)
         self._add_units(together, calibrators)
         has_others = compute.has_others(summary.plan, self._measurer.metrics(run[0]))
         if not (studies or self._comparer or self._references or self._margins or has_others):

@@ -321,7 +321,7 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
             "each subject or file numbers its own, name that column too, as in "
             f"'data.id=[subject,{column}]'."
         )
-        if any(STUDIES[study].unit for study in config.studies):
+        if config.needs_units:
             raise InputError(fault)
         said = f"{fault} As it is, intervals are wider than they need be."
         if config.finds_id:  # which has a warning of its own

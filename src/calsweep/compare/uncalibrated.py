@@ -41,14 +41,14 @@ class UncalibratedSide:
     def see(self, calibrator: Calibrator, bins: Bins) -> None:
         if calibrator != NONE or not self._is_wanted:
             return
-        by_bucket, folds = bins.by_bucket(np.arange(len(bins.numbers))), _folds(bins)
         confidence = bins.observed.mean(bins.observed.confidence)
-        signs = np.sign(confidence - _chance(self._curves_for(bins), confidence))
         (residuals, weight), bootstrap = bins.residual_replicates, bins.sample.bootstrap
         if bootstrap.is_exact:  # its replicates are not by bucket, so the scaling's signs stand in
             signed = weighted_sum(residuals, self._lowered_by_scaling(confidence))
         else:
-            of_bucket = np.take_along_axis(signs, folds[..., None], axis=0)
+            by_bucket = _by_bucket(bins)
+            signs = np.sign(confidence - _chance(self._curves_for(bins, by_bucket), confidence))
+            of_bucket = np.take_along_axis(signs, _folds(bins)[..., None], axis=0)
             signed = bins.resample((of_bucket * by_bucket.residual).sum(axis=-1))
         signed = signed / weight
         key = MetricKey("ece", *bins.binning[:2])
@@ -74,16 +74,20 @@ class UncalibratedSide:
             np.sign(flattened * (np.ones_like(confidence) if is_top else confidence - 0.5))
         )
 
-    def _curves_for(self, bins: Bins) -> Floats:
+    def _curves_for(self, bins: Bins, by_bucket: BinTotals) -> Floats:
         """[folds, ..., 2]. A slice has those of its whole model, which rest on more rows."""
         part = self._part
         if part.slice.is_whole or not part.plan.widths(NONE):
-            return _fit_platt(bins)
+            return _fit_platt(bins, by_bucket)
         for model in set(part.models.ravel().tolist()) - self._curves.keys():
-            whole = part.summary.of(Slice(model, code=model))
-            self._curves[model] = _fit_platt(next(equal_width_bins(whole, NONE)))
+            whole = next(equal_width_bins(part.summary.of(Slice(model, code=model)), NONE))
+            self._curves[model] = _fit_platt(whole, _by_bucket(whole))
         curves = [self._curves[model] for model in part.models.ravel().tolist()]
         return np.stack(curves, axis=1).reshape(_FOLDS, *part.models.shape, 2)
+
+
+def _by_bucket(bins: Bins) -> BinTotals:
+    return bins.by_bucket(np.arange(len(bins.numbers)))
 
 
 def _folds(bins: Bins) -> np.ndarray:
@@ -102,9 +106,8 @@ def _chance(curves: Floats, confidence: Floats) -> Floats:
     return np.asarray(scipy.special.expit(intercept + slope * _log_odds(confidence)))
 
 
-def _fit_platt(bins: Bins) -> Floats:
+def _fit_platt(bins: Bins, by_bucket: BinTotals) -> Floats:
     """The intercept and the slope [folds, ..., 2], each fitted to the bins without one fold."""
-    by_bucket = bins.by_bucket(np.arange(len(bins.numbers)))
     is_other = (_folds(bins)[..., None] != np.arange(_FOLDS)).astype(float)
     others = BinTotals(
         *(np.einsum("g...f,g...b->f...b", is_other, sums, optimize=True) for sums in by_bucket)

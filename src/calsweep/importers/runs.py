@@ -44,7 +44,7 @@ class Run:
     published: float | None  # the harness's own figure
     settings: Settings = field(default_factory=dict)  # that the task asks for
     notes: list[str] = field(default_factory=list)
-    counted_on: str = ""  # where the harness leaves rows out of its accuracy, as " on 40 of them"
+    counted_on: str = ""  # words that follow the accuracy, if the harness leaves rows out of it
 
 
 class Imported(NamedTuple):

@@ -18,7 +18,7 @@ from calsweep.kinds.labels import RowFilter, folded
 from calsweep.kinds.logits import Logits
 from calsweep.kinds.misread import FEWEST_ROWS
 from calsweep.lazy import Tensor, torch
-from calsweep.read.columns import Codes, Mask, as_mask, encode, floats, texts
+from calsweep.read.columns import Codes, Mask, as_mask, floats, texts_by_row
 from calsweep.read.source import Source
 from calsweep.read.tokens import NOT_LISTED, TOKEN_LISTS
 
@@ -118,11 +118,6 @@ class _Listed:
         return self._largest(as_mask(pc.equal(self.token, tokens.take(self.row))))
 
 
-def _as_tokens(labels: pa.Array) -> pa.Array:
-    codes, values = encode(labels)
-    return texts(values).take(codes)
-
-
 class TopLogprobs(Logprob):
     """The confidence is the top token's own probability, as the unlisted rest is unknown."""
 
@@ -164,7 +159,7 @@ class TopLogprobs(Logprob):
         """Both spelled as they are compared."""
         listed = _Listed(columns[self.columns[0]])
         listed.token = self._compared(listed.token)
-        return listed, self._compared(_as_tokens(columns[self.data.label]))
+        return listed, self._compared(texts_by_row(columns[self.data.label]))
 
     def has_unclear_labels(self, source: Source) -> bool:
         return True

@@ -7,7 +7,6 @@ import numpy as np
 from calsweep.lazy import scipy
 from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.plan import Plan
-from calsweep.summary.rows import Calibrator
 from calsweep.tally.sample import Sample
 from calsweep.tally.view import SliceView
 
@@ -30,7 +29,7 @@ class Cautions:
         self._may_guard_rows = self._bootstrap.clustered and not self._bootstrap.guards_rows
         self._is_mostly_phantom = False
 
-    def see(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
+    def see(self, part: SliceView, values: MetricValues) -> None:
         if not self._bootstrap.resamples:
             return
         sample = part.sample

@@ -147,6 +147,12 @@ def texts(values: pa.Array) -> pa.Array:
     return values.cast(pa.large_string())
 
 
+def texts_by_row(column: pa.Array) -> pa.Array:
+    """As `texts`, spelling each distinct value only once."""
+    codes, values = encode(column)
+    return texts(values).take(codes)
+
+
 def text_of(value: Any) -> str:
     """A setting's value as `texts` would show it in a column."""
     return str(texts(pa.array([value]))[0].as_py() if isinstance(value, bool | float) else value)

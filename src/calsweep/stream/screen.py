@@ -65,12 +65,13 @@ class FirstRows:
 
     def __init__(self, way_out: str) -> None:
         self._way_out = way_out
-        self._rows: Tensor | None = None
+        self._rows: Tensor | None = None  # those so far, while they are too few
+        self._has_enough = False
 
     def check(self, chunk: Chunk, config_for: Callable[[Chunk], Config]) -> None:
         """Once there are enough rows, nothing more is looked at, and a GPU is not waited for."""
         earlier, values = self._rows, chunk.predictions
-        if values is None or (earlier is not None and len(earlier) >= FEWEST_ROWS):
+        if values is None or self._has_enough:
             return
         rows = fetch(values[: _MOST_VALUES // values[0].numel() + FEWEST_ROWS]).clone()
         if earlier is not None and earlier.shape[1:] == rows.shape[1:]:
@@ -83,4 +84,5 @@ class FirstRows:
                     f"`{chunk.role}` {found.sign}. {found.way_out}. If it is read rightly, "
                     f"{self._way_out.format(role=chunk.role)}."
                 )
-        self._rows = rows if len(rows) < FEWEST_ROWS else torch.empty(FEWEST_ROWS, device="cpu")
+        self._has_enough = len(rows) >= FEWEST_ROWS
+        self._rows = None if self._has_enough else rows
