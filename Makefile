@@ -8,10 +8,10 @@ BENCHMARKS := fused one_pass speed reading accumulator sketches shapes billion m
     gate_errors margin_errors calibrator_power guard_width drift_errors agent_errors rows_needed settling uneven_units \
     subgroup_coverage discovery conformal_speed risk_coverage report_errors top_tokens shortcuts small_model
 
-QUICK := tests/read/test_accepted.py tests/read/test_formats.py tests/read/test_nested.py \
-    tests/fit tests/metrics/test_values.py tests/metrics/test_cases.py tests/studies tests/config \
-    tests/stream/test_accumulator.py tests/stream/test_writer.py tests/results tests/test_cli.py \
-    tests/read/test_pages.py tests/cluster/test_slurm_sites.py
+QUICK := tests/data/test_accepted.py tests/io/read/test_formats.py tests/io/read/test_nested.py \
+    tests/io/read/test_pages.py tests/io/results tests/calibrate tests/stats/test_values.py \
+    tests/stats/test_cases.py tests/studies tests/config tests/stream/test_accumulator.py \
+    tests/stream/test_writer.py tests/cli tests/sweep/cluster/test_slurm_sites.py
 
 .PHONY: demo test test-slow test-lowest gpu-check lint docs bench
 
@@ -41,6 +41,7 @@ gpu-check: .venv/.installed-dev
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 docs: .venv/.installed-dev

@@ -25,7 +25,7 @@ from torch.testing import assert_close
 import calsweep
 import peers
 import speed
-from calsweep import devices
+from calsweep.data import devices
 from calsweep.kernels import check, cuda
 from calsweep.kernels.cuda import driver
 from calsweep.kernels.cuda.softmax import DTYPES

@@ -20,7 +20,7 @@ from scipy.special import softmax
 
 import calsweep
 import simulate
-from calsweep import machine
+from calsweep.core import machine
 from report import Aims, markdown
 
 LEAST_COVERAGE, WIDEST = 0.93, 1.3

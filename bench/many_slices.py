@@ -13,7 +13,7 @@ from pathlib import Path
 
 import polars as pl
 
-from calsweep import limits
+from calsweep.core import limits
 from files import write_logits
 from report import (
     Aims,

@@ -16,7 +16,7 @@ import polars as pl
 
 import calsweep
 import simulate
-from calsweep import budget
+from calsweep.engine import budget
 from interval_coverage import LEAST_COVERAGE
 from report import Aims, markdown, read_sizes
 

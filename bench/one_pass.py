@@ -17,7 +17,7 @@ import polars as pl
 from scipy.special import softmax
 
 import calsweep
-from calsweep.fit.derivatives import Differentiator
+from calsweep.calibrate.derivatives import Differentiator
 from report import Aims, markdown, read_sizes
 
 FOLDS = 5

@@ -30,9 +30,9 @@ from scipy.special import softmax
 import calsweep
 import population
 import simulate
-from calsweep import machine
-from calsweep.rewrite.apply import apply
-from calsweep.storage.table_file import Output
+from calsweep.core import machine
+from calsweep.engine.serving.apply import apply
+from calsweep.io.storage.table_file import Output
 from interval_coverage import LEAST_COVERAGE
 from report import Aims, markdown
 

@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 import polars as pl
 
-from calsweep.passes import Passes
+from calsweep.data.passes import Passes
 from files import write_logits
 from report import Aims, hardware, in_new_process, markdown, medians, read_sizes, with_peak
 from speed import decode, run

@@ -11,8 +11,8 @@ from collections.abc import Callable, Hashable
 
 import polars as pl
 
-from calsweep.tasks.evidence import Rating, is_right
-from calsweep.tasks.pairs import Item, Pair, read_pairs
+from calsweep.harness.tasks.evidence import Rating, is_right
+from calsweep.harness.tasks.pairs import Item, Pair, read_pairs
 from report import Aims, markdown
 
 Reply = tuple[Rating, str]

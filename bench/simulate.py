@@ -10,7 +10,7 @@ import pyarrow as pa
 from scipy.special import softmax
 
 import population
-from calsweep.metrics import METRICS
+from calsweep.stats.metrics import METRICS
 
 Floats = npt.NDArray[np.float64]
 

@@ -12,7 +12,7 @@ import inspect_ai
 import polars as pl
 
 import calsweep
-from calsweep.importers.inspect_logs import Choices, import_inspect
+from calsweep.harness.importers.inspect_logs import Choices, import_inspect
 from report import markdown, read_sizes
 
 MODEL = "hf/HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -23,11 +23,11 @@ import by_hand
 import calsweep
 import peers
 from calsweep import kernels
+from calsweep.core.transfer import send
 from calsweep.kernels import cpu, cuda
 from calsweep.kernels.cpu.launch import in_parallel
 from calsweep.kernels.rows import Predictions, RowKeys
 from calsweep.kernels.tables import Layout, ScoreTables
-from calsweep.transfer import send
 from files import logits_and_labels, write_logits
 from report import Aims, hardware, markdown, medians, read_sizes
 

@@ -14,7 +14,7 @@ import polars as pl
 import torch
 
 import calsweep
-from calsweep import machine
+from calsweep.core import machine
 
 MOST_ERRORS, LEAST_COVERAGE = 0.05, 0.93
 _TRIALS_A_SEED, _SHARED_LUCK = 20, 0.7

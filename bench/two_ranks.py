@@ -25,12 +25,12 @@ import pyarrow.parquet as pq
 from polars.testing import assert_frame_equal
 
 import calsweep
-from calsweep import machine
-from calsweep.cluster.group import Group, Seat
-from calsweep.fold import added
-from calsweep.jobs.attempt import Watcher
-from calsweep.ranks import ALONE, Ranks
-from calsweep.sweep import Sweep
+from calsweep.core import machine
+from calsweep.core.fold import added
+from calsweep.core.ranks import ALONE, Ranks
+from calsweep.sweep.cluster.group import Group, Seat
+from calsweep.sweep.jobs.attempt import Watcher
+from calsweep.sweep.run import Sweep
 from files import write_logits
 from report import Aims, hardware, markdown, medians, read_sizes
 

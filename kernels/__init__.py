@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from calsweep.core.lazy import torch
 from calsweep.kernels.interface import Kernels
-from calsweep.lazy import torch
 
 
 def for_device(device: torch.device) -> Kernels:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from calsweep import kernels
+from calsweep.core.errors import DeviceError
 from calsweep.kernels import cpu, cuda, plain
 from calsweep.kernels.cuda import driver
-from calsweep.kernels.interface import DeviceError, Summands
+from calsweep.kernels.interface import Summands
 from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores, working_dtype
 from calsweep.kernels.tables import ColumnTables, DerivativeTables, Layout, ScoreTables
 

@@ -15,19 +15,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from calsweep.core.lazy import Tensor, torch
 from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores
 from calsweep.kernels.tables import ColumnTables, DerivativeTables, ScoreTables
-from calsweep.lazy import Tensor, torch
 
 NODES_AN_OCTAVE = 4
 SKETCH_BETAS = tuple(2 ** (step / NODES_AN_OCTAVE) for step in range(-12, 13))
 SKETCH_WIDTH = 3 + len(SKETCH_BETAS)
 # A label masked with the lowest finite float must not overflow when β multiplies it.
 LOWEST_MARGIN = -1e30
-
-
-class DeviceError(RuntimeError):
-    """A device could not compile or run the kernels, or gave wrong answers."""
 
 
 class VectorSums(NamedTuple):

@@ -10,14 +10,7 @@ from torch import Tensor
 
 from calsweep.kernels import cpu
 from calsweep.kernels.interface import SKETCH_BETAS, Summands
-from calsweep.kernels.rows import (
-    SCORES,
-    Derivatives,
-    Predictions,
-    RowKeys,
-    Scores,
-    is_unlisted,
-)
+from calsweep.kernels.rows import SCORES, Derivatives, Predictions, RowKeys, Scores, is_unlisted
 from calsweep.kernels.tables import ColumnTables, DerivativeTables, Layout, ScoreTables, Table
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from calsweep.lazy import Tensor, torch
+from calsweep.core.lazy import Tensor, torch
 
 RANGE_SLACK = 1e-4  # stored probabilities of 1.00001 are common
 MOST_ROUNDING = 0.03  # of a sum of printed probabilities

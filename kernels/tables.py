@@ -15,8 +15,8 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 import numpy.typing as npt
 
+from calsweep.core.lazy import Tensor, torch
 from calsweep.kernels.rows import ORDERS, SCORES
-from calsweep.lazy import Tensor, torch
 
 FAR = 700  # in log-probability: at about this distance, float64 rounds a probability to 0
 NO_ROW = 2**63 - 1

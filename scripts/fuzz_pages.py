@@ -4,7 +4,7 @@
     python scripts/fuzz_pages.py CORPUS_FOLDER -max_total_time=300
 
 An input's first byte chooses one of some small files, and its rest replaces that file's column.
-The tests replay tests/read/parquet/fuzzed.txt, which has an input a line in hexadecimal.
+The tests replay tests/io/read/parquet/fuzzed.txt, which has an input a line in hexadecimal.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calsweep.read.pages import UnsupportedError, column, extents, header, page, runs
-from calsweep.read.source import Buffers
+from calsweep.io.read.pages import UnsupportedError, column, extents, header, page, runs
+from calsweep.io.read.source import Buffers
 
 ROWS, _STEP = 12, 5
 _KERNELS = "check_repetitions", "check_definitions", "look_up", "join_streams"

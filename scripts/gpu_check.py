@@ -14,12 +14,18 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from calsweep import InputError, devices
+from calsweep import InputError
+from calsweep.data import devices
 from calsweep.kernels.cuda import driver
 
 ROOT = Path(__file__).parent.parent
 MISSED = 3  # the exit status of a benchmark that missed an aim
-ON_A_CARD = "tests/kernels", "tests/test_gpu.py", "tests/stream", "tests/cluster/test_ranks.py"
+ON_A_CARD = (
+    "tests/kernels",
+    "tests/engine/test_gpu.py",
+    "tests/stream",
+    "tests/sweep/cluster/test_ranks.py",
+)
 PYTEST = sys.executable, "-m", "pytest", "-q", "-m", "hardware"
 # The bindings probe the driver as they load, and memcheck would report each probe as an error.
 MEMCHECK = "compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=9"

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import calsweep
-from calsweep import cli, devices, passes, pipeline
+from calsweep import cli
+from calsweep.data import devices, passes
+from calsweep.engine import pipeline
 from calsweep.kernels.cuda import driver
 from emulator.gpu import emulated
 from helpers import as_table, overconfident

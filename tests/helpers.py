@@ -13,7 +13,7 @@ import pyarrow as pa
 from polars.testing import assert_frame_equal
 
 import calsweep
-from calsweep import metrics
+from calsweep.stats import metrics
 
 # Those of one label a row.
 METRICS = {name: metric for name, metric in metrics.METRICS.items() if name != "macro_ece"}
@@ -200,7 +200,8 @@ import itertools, os, pathlib, sys, threading, time
 folder, stalling, batches = pathlib.Path(%r), %r, itertools.count()
 
 def patch():
-    while not (summarise := getattr(sys.modules.get("calsweep.summarise"), "summarise_batch", 0)):
+    module = "calsweep.engine.summarise"
+    while not (summarise := getattr(sys.modules.get(module), "summarise_batch", 0)):
         time.sleep(0.05)
 
     def stalled(plan, *arguments):
@@ -213,7 +214,7 @@ def patch():
                 time.sleep(0.05)
         return summarise(plan, *arguments)
 
-    sys.modules["calsweep.summarise"].summarise_batch = stalled
+    sys.modules["calsweep.engine.summarise"].summarise_batch = stalled
 
 threading.Thread(target=patch, daemon=True).start()
 """

@@ -9,7 +9,7 @@ import scipy.special
 import calsweep
 from helpers import evaluate, overconfident, stated, value, warnings_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::calsweep.errors.ResultWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::calsweep.core.errors.ResultWarning")
 
 
 def advice(*overrides, **columns):

@@ -13,8 +13,9 @@ import torch
 from rich.text import Text
 
 import calsweep
-from calsweep import InputError, pipeline
-from calsweep.results.text import table
+from calsweep import InputError
+from calsweep.engine import pipeline
+from calsweep.io.results.text import table
 from helpers import assert_same, evaluate, overconfident, row, stated, value
 
 LOGITS, LABELS = overconfident(200)

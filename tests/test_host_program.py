@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import calsweep
-from calsweep import machine, pipeline
+from calsweep.core import machine
+from calsweep.engine import pipeline
 from helpers import started
 
 FORKING = """

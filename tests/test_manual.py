@@ -13,10 +13,10 @@ import yaml
 
 import make_api_reference
 import margin_errors
+from calsweep.calibrate.curves import CURVES
 from calsweep.config.compose import choices
-from calsweep.fit.curves import CURVES
-from calsweep.metrics import METRICS
-from calsweep.results import schema
+from calsweep.io.results import schema
+from calsweep.stats.metrics import METRICS
 from calsweep.studies import STUDIES
 
 ROOT = Path(__file__).parents[1]

@@ -15,13 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from calsweep.kernels.cpu.elementary import LOG2_E, clamp_exponent, exp2, log1p, precision
-from calsweep.kernels.cpu.keys import (
-    Block,
-    KeyArrays,
-    as_tensors,
-    chosen_count,
-    next_block,
-)
+from calsweep.kernels.cpu.keys import Block, KeyArrays, as_tensors, chosen_count, next_block
 from calsweep.kernels.cpu.lanes import WIDTH, Lanes, as_int32, convert, gather, load, store, where
 from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, inlined, kernel
 from calsweep.kernels.cpu.predictions import (

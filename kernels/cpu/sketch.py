@@ -27,12 +27,7 @@ from calsweep.kernels.cpu.lanes import (
 )
 from calsweep.kernels.cpu.launch import Array, as_array, in_parallel, inlined, kernel
 from calsweep.kernels.cpu.softmax import SPAN, load_classes
-from calsweep.kernels.interface import (
-    NODES_AN_OCTAVE,
-    SKETCH_BETAS,
-    SKETCH_WIDTH,
-    check_labels,
-)
+from calsweep.kernels.interface import NODES_AN_OCTAVE, SKETCH_BETAS, SKETCH_WIDTH, check_labels
 from calsweep.kernels.rows import MOST_LOGPROB, UNLISTED, working_dtype
 
 _NODES = len(SKETCH_BETAS)

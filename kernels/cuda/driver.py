@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from calsweep.core.errors import DeviceError
 from calsweep.kernels.cuda.program import THREADS, Program, cubin
-from calsweep.kernels.interface import DeviceError
 
 _BATCHES_UNDER_WAY = 4
 

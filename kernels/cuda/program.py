@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from calsweep.core.errors import DeviceError
 from calsweep.kernels import cache
-from calsweep.kernels.interface import DeviceError
 
 SOURCES = Path(__file__).parent
 THREADS = 128  # in every block

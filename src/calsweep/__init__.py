@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from calsweep import forks  # noqa: F401  # it must see a fork that comes before the first call
-from calsweep.errors import InputError
+from calsweep.core import forks  # noqa: F401  # it must see a fork that comes before the first call
+from calsweep.core.errors import InputError
 
 if TYPE_CHECKING:
     from calsweep.api import (

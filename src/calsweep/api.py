@@ -7,17 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from calsweep import forks, in_memory, storage
+from calsweep.core import forks
+from calsweep.core.messages import warn
+from calsweep.engine import in_memory
+from calsweep.engine.serving.stored_fit import pick_fit
 from calsweep.gate.leaderboard import rank_models
-from calsweep.jobs.attempt import Outcome, Watcher, warnings_of
-from calsweep.read.arguments import Arguments
-from calsweep.read.memory import MemorySource
-from calsweep.results.folder import Folder
-from calsweep.results.frames import Results, as_results
-from calsweep.stored_fit import pick_fit
+from calsweep.io import storage
+from calsweep.io.read.arguments import Arguments
+from calsweep.io.read.memory import MemorySource
+from calsweep.io.results.folder import Folder
+from calsweep.io.results.frames import Results, as_results
 from calsweep.stream.accumulator import Accumulator
 from calsweep.stream.writer import Writer
-from calsweep.sweep import StrPath, Sweep
+from calsweep.sweep.jobs.attempt import Outcome, Watcher, warnings_of
+from calsweep.sweep.run import StrPath, Sweep
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,7 +69,7 @@ def run(
     )
     outcomes: list[Outcome] = []
     sweep.run(Watcher(lambda outcome: outcomes.append(outcome._replace(shown={}))))
-    in_memory.warn(warnings_of(outcomes, named=True))
+    warn(warnings_of(outcomes, named=True))
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
         raise errors[0]
     return load(sweep.folder.location.typed)
@@ -114,7 +117,7 @@ def evaluate(
     tables = in_memory.run_on(source, config)
     assert tables
     results = in_memory.results_of(tables, source, config)
-    in_memory.warn(results.jobs["warnings"][0])
+    warn(results.jobs["warnings"][0])
     return results
 
 
@@ -129,7 +132,7 @@ def calibrator(results: Results | StrPath, name: str, /, **where: Any) -> "Modul
     Raises:
         InputError: Unless that leaves exactly one fit.
     """
-    from calsweep.serving import Calibrator
+    from calsweep.engine.serving.module import Calibrator
 
     return Calibrator(pick_fit(_loaded(results), name, where))
 
@@ -140,7 +143,7 @@ def load(out: StrPath) -> Results:
     location = storage.locate(out)
     path = str(location) if location.is_remote else Path(location.path)
     results = as_results((folder := Folder(location)).read(), path)
-    in_memory.warn(folder.stray_warnings())
+    warn(folder.stray_warnings())
     return results
 
 

@@ -12,8 +12,9 @@ import torch
 from pyarrow.parquet import encryption
 
 import calsweep
-from calsweep import InputError, machine
-from calsweep.storage import location
+from calsweep import InputError
+from calsweep.core import machine
+from calsweep.io.storage import location
 from helpers import as_table, overconfident, stated, value
 
 GATE = "gate.epsilon=0.1"

@@ -14,7 +14,7 @@ import threading
 import pytest
 import torch
 
-from calsweep import devices
+from calsweep.data import devices
 from calsweep.kernels import check
 from calsweep.kernels.cuda import driver, program
 from emulator import card, tensors

@@ -13,10 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import calsweep
-from calsweep import InputError, budget, ranks
-from calsweep.fold import added
-from calsweep.read.memory import MemorySource
-from calsweep.read.source import Partition
+from calsweep import InputError
+from calsweep.core import ranks
+from calsweep.core.fold import added
+from calsweep.engine import budget
+from calsweep.io.read.memory import MemorySource
+from calsweep.io.read.source import Partition
 from helpers import BASIC_METRICS, METRICS, as_table, assert_same, overconfident, warnings_of
 
 SWEEP = [

@@ -11,11 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
-from calsweep import InputError, machine, measure, pipeline
-from calsweep.fold import added
+from calsweep import InputError
+from calsweep.core import machine
+from calsweep.core.fold import added
+from calsweep.engine import measure, pipeline
 from calsweep.kernels.cpu import sparse
-from calsweep.summary import sums as sums_module
-from calsweep.summary.sums import Sums
+from calsweep.stats.summary import sums as sums_module
+from calsweep.stats.summary.sums import Sums
 from helpers import assert_same, evaluate, overconfident, row, stated
 
 ROWS = 2000

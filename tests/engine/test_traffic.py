@@ -9,8 +9,8 @@ import torch
 from scipy.special import expit, softmax
 
 import calsweep
+from calsweep.core.ranks import Ranks
 from calsweep.kernels import check
-from calsweep.ranks import Ranks
 from helpers import assert_same, overconfident
 
 pytestmark = pytest.mark.usefixtures("no_first_look")

@@ -7,7 +7,7 @@ from scipy import stats
 import calsweep
 import gate_errors
 from calsweep import InputError
-from calsweep.bootstrap import Bootstrap
+from calsweep.stats.bootstrap import Bootstrap
 from helpers import evaluate, overconfident, row, rule, stated, verdicts
 
 GATE = "gate.epsilon=0.05"

@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from calsweep.core.errors import DeviceError
 from calsweep.kernels import cache, check
 from calsweep.kernels.cuda import driver, program, softmax
 from calsweep.kernels.cuda.resample import PROGRAM as RESAMPLE
 from calsweep.kernels.cuda.sums import PROGRAM as SUMS
 from calsweep.kernels.cuda.tally import PROGRAM as TALLY
-from calsweep.kernels.interface import DeviceError
 from emulator import card
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")

@@ -16,9 +16,9 @@ from matplotlib.image import imread
 
 import calsweep
 import make_picture
+from calsweep.io.results import schema
 from calsweep.report import marks
 from calsweep.report.plot import PICTURES
-from calsweep.results import schema
 from helpers import evaluate, overconfident, row, stated
 
 FAST = "bootstrap={resamples:200,buckets:64}"

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import calsweep
-from calsweep import Accumulator, InputError, budget
+from calsweep import Accumulator, InputError
+from calsweep.engine import budget
 from helpers import METRICS, assert_same, overconfident, row, stated, value, warnings_of
 from loops import NO_FIT, assert_same_account, batches, fed, keys, predictions
 

@@ -3,8 +3,8 @@ import polars as pl
 import pytest
 
 from calsweep import InputError
-from calsweep.metrics.dependence import independence_p
 from calsweep.report.formats import as_markdown
+from calsweep.stats.metrics.dependence import independence_p
 from helpers import covers, evaluate, row, rule, value, warnings_of
 
 VERIFICATION = "studies=verification"

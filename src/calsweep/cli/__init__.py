@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from calsweep.cli.parsers import make_parsers
-from calsweep.errors import InputError, JobError, counted, listing
+from calsweep.core.errors import InputError, JobError, counted, listing
 
 if TYPE_CHECKING:
-    from calsweep.storage.table_file import Output
+    from calsweep.io.storage.table_file import Output
 
 _DEMO_OVERRIDES = ["data.by=model", "data.id=image", "slices=noise"]
 _INTERRUPTED = 130
@@ -53,7 +53,7 @@ def _status_of(command: Callable[[argparse.Namespace], int], options: argparse.N
     try:
         return command(options)
     except (InputError, JobError, OSError, MemoryError) as error:
-        from calsweep import messages
+        from calsweep.core import messages
 
         messages.say(
             "error", " ".join([str(error) or "Out of memory.", *getattr(error, "__notes__", [])])
@@ -71,7 +71,7 @@ def _status_of(command: Callable[[argparse.Namespace], int], options: argparse.N
 
 
 def _size_thread_pools() -> None:
-    from calsweep import machine
+    from calsweep.core import machine
 
     cores = machine.cores()
     if cores < (os.cpu_count() or 1) and "OMP_NUM_THREADS" not in os.environ:
@@ -105,8 +105,8 @@ def _run(options: argparse.Namespace) -> int:
         print(described(), end="")
         return 0
     from calsweep.cli import terminal
-    from calsweep.cluster import torchrun
-    from calsweep.sweep import Sweep
+    from calsweep.sweep.cluster import torchrun
+    from calsweep.sweep.run import Sweep
 
     paths = [word for word in options.words if _is_path(word)]
     overrides = [word for word in options.words if word not in paths]
@@ -116,7 +116,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _is_path(word: str) -> bool:
-    from calsweep.read.paths import matching
+    from calsweep.io.read.paths import matching
 
     if not (match := re.match(r"[+~]*([\w.]+)=", word)) or matching(word):
         return True
@@ -125,14 +125,14 @@ def _is_path(word: str) -> bool:
 
 
 def _output(options: argparse.Namespace, command: str) -> "Output":
-    from calsweep.storage.table_file import Output
+    from calsweep.io.storage.table_file import Output
 
     return Output(options.out, command, options.force)
 
 
 def _apply(options: argparse.Namespace) -> int:
-    from calsweep import messages
-    from calsweep.rewrite.apply import apply
+    from calsweep.core import messages
+    from calsweep.engine.serving.apply import apply
 
     choice = options.calibrator, options.source
     made = apply(options.results, options.path, _output(options, "apply"), *choice, options.words)
@@ -145,8 +145,8 @@ def _apply(options: argparse.Namespace) -> int:
 
 
 def _audit(options: argparse.Namespace) -> int:
-    from calsweep import messages
-    from calsweep.rewrite.audit import audit
+    from calsweep.core import messages
+    from calsweep.engine.audit import audit
 
     amount = options.size, options.share
     drawn = audit(options.path, _output(options, "audit"), *amount, options.seed, options.words)
@@ -159,7 +159,7 @@ def _audit(options: argparse.Namespace) -> int:
 
 
 def _import(options: argparse.Namespace) -> int:
-    from calsweep import messages
+    from calsweep.core import messages
 
     out = _output(options, "import")
     given = options.source, out, options.task, not options.unchecked
@@ -167,13 +167,13 @@ def _import(options: argparse.Namespace) -> int:
     if (options.harness == "openai") != bool(options.labels):
         raise InputError("--labels FILE goes with openai, which needs it: a table of id and label.")
     if options.harness == "openai":
-        from calsweep.importers.openai import import_openai
+        from calsweep.harness.importers.openai import import_openai
 
         if any(choices) or options.task or options.unchecked:
             raise InputError("openai takes only --labels and -o. Leave the other options out.")
         made = import_openai(options.source, options.labels, out)
     elif options.harness == "lm-eval":
-        from calsweep.importers.lm_eval import import_lm_eval
+        from calsweep.harness.importers.lm_eval import import_lm_eval
 
         if any(choices[1:]):
             raise InputError("--confidence and --scale are for inspect. Leave them out.")
@@ -181,7 +181,7 @@ def _import(options: argparse.Namespace) -> int:
     elif importlib.util.find_spec("inspect_ai") is None:
         raise InputError("This needs Inspect. Install it: pip install 'inspect-ai>=0.3.298'")
     else:
-        from calsweep.importers.inspect_logs import Choices, import_inspect
+        from calsweep.harness.importers.inspect_logs import Choices, import_inspect
 
         made = import_inspect(*given, Choices(*choices))
     messages.done(*made.lines, warnings=made.warnings)
@@ -203,10 +203,12 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _write_report(folder: str, out: "Output | None" = None, form: str = "html") -> None:
-    from calsweep import api, messages, storage
-    from calsweep.results.folder import REPORT
-    from calsweep.storage.seals import sealed_text
-    from calsweep.storage.table_file import atomic_write
+    from calsweep import api
+    from calsweep.core import messages
+    from calsweep.io import storage
+    from calsweep.io.results.folder import REPORT
+    from calsweep.io.storage.seals import sealed_text
+    from calsweep.io.storage.table_file import atomic_write
 
     results = api.load(folder)
     target = storage.locate(out.typed) if out else storage.locate(folder) / REPORT
@@ -240,7 +242,7 @@ def _doctor(_: argparse.Namespace) -> int:
 
 def _demo(options: argparse.Namespace) -> int:
     from calsweep.cli import terminal
-    from calsweep.sweep import Sweep
+    from calsweep.sweep.run import Sweep
 
     with importlib.resources.as_file(
         importlib.resources.files("calsweep") / "digits.parquet"

@@ -2,11 +2,12 @@
 
 import torch
 
-from calsweep import devices, machine
+from calsweep.core import machine
+from calsweep.core.errors import DeviceError
+from calsweep.data import devices
 from calsweep.kernels import cache, check
 from calsweep.kernels.cuda import driver, program
 from calsweep.kernels.cuda.softmax import DTYPES
-from calsweep.kernels.interface import DeviceError
 
 
 def examine() -> int:

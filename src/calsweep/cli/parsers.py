@@ -3,7 +3,7 @@
 import argparse
 from typing import NoReturn
 
-from calsweep.errors import without_secrets
+from calsweep.core.errors import without_secrets
 
 _EXAMPLES = """\
 examples:

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 import polars as pl
 from rich.text import Text
 
-from calsweep.errors import counted, listing
+from calsweep.core.errors import counted, listing
+from calsweep.core.messages import printable
 from calsweep.gate.leaderboard import IS_SMALL_SLICE, VERDICTS, worst_first
-from calsweep.gate.wording import RANGE_OF_RANKS, Units, place_of, rank_of, remarks_on, rule_of
-from calsweep.messages import printable
-from calsweep.results.schema import model_keys
-from calsweep.results.text import (
+from calsweep.io.results.schema import model_keys
+from calsweep.io.results.text import (
     Cells,
     Row,
     Style,
@@ -21,13 +20,21 @@ from calsweep.results.text import (
     slice_name,
     table,
 )
+from calsweep.report.wording import (
+    RANGE_OF_RANKS,
+    UnitCounts,
+    place_of,
+    rank_of,
+    remarks_on,
+    rule_of,
+)
 
 _STYLE = Style(side_by_side=False, digits=4)
 _COLOURS = dict(zip(VERDICTS, ("green", "yellow", "red"), strict=True))
 _MOST_CHECKS = 12
 
 
-def summarise_gates(gates: pl.DataFrame, units: Units) -> Iterator[Text]:
+def summarise_gates(gates: pl.DataFrame, units: UnitCounts) -> Iterator[Text]:
     """What did not pass, the worst first."""
     keys = identifying_keys(gates, model_keys(gates.columns))
     judged = worst_first(gates)
@@ -62,7 +69,7 @@ def summarise_gates(gates: pl.DataFrame, units: Units) -> Iterator[Text]:
         yield Text("No gate is set, so this does not change the exit status.", "dim")
 
 
-def _verdict(row: Row, units: Units) -> Text:
+def _verdict(row: Row, units: UnitCounts) -> Text:
     words, bound = "", row["bound"]
     if row["verdict"] == "fail" and math.isfinite(row["value"]):
         words = f": {abs(row['value'] - bound):.3g} beyond the bound"

@@ -3,10 +3,10 @@
 import polars as pl
 from rich.text import Text
 
-from calsweep.messages import printable
-from calsweep.results import text
-from calsweep.results.schema import model_keys
-from calsweep.results.text import (
+from calsweep.core.messages import printable
+from calsweep.io.results import text
+from calsweep.io.results.schema import model_keys
+from calsweep.io.results.text import (
     Cells,
     Style,
     calibrator_name,

@@ -15,15 +15,15 @@ from rich.text import Text
 
 from calsweep.cli.standings import show_leaderboard, summarise_gates
 from calsweep.cli.summary import summarise, summarise_differences, summarise_drift, summarise_slices
-from calsweep.errors import InputError, counted
+from calsweep.core.errors import InputError, counted, describe, is_foreseen
+from calsweep.core.messages import printable, say
 from calsweep.gate.leaderboard import rank_models
 from calsweep.gate.verdicts import exit_status
-from calsweep.gate.wording import Units, of_stale_results
-from calsweep.jobs.attempt import Outcome, Watcher, describe, is_foreseen, warnings_of
-from calsweep.messages import printable, say
-from calsweep.results.frames import Results
-from calsweep.storage.location import Location
-from calsweep.sweep import Sweep
+from calsweep.io.results.frames import Results
+from calsweep.io.storage.location import Location
+from calsweep.report.wording import UnitCounts, of_stale_results
+from calsweep.sweep.jobs.attempt import Outcome, Watcher, warnings_of
+from calsweep.sweep.run import Sweep
 
 _PATIENCE = 0.5  # seconds before a progress bar is worth showing
 _PIPED_WIDTH = 200
@@ -82,7 +82,7 @@ def _show_results(outcomes: Sequence[Outcome]) -> None:
         levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
         level = f"{levels.pop() * 100:g}% " if len(levels) == 1 else ""
         console.print(Text(f"In brackets: {level}intervals.", "dim"))
-    if lines := list(summarise_gates(gates, Units(table))):
+    if lines := list(summarise_gates(gates, UnitCounts(table))):
         _print([Text(), *lines, Text()])
 
 

@@ -3,13 +3,13 @@
 import typing
 
 from calsweep.config.keys import STUDY_COLUMNS
-from calsweep.config.schema import Config, Content
-from calsweep.errors import InputError, listing, require, suggestion
+from calsweep.core.errors import InputError, listing, require, suggestion
+from calsweep.core.settings import Config, Content
+from calsweep.data.keys.slices import joined
+from calsweep.data.kinds.multilabel import CLASS
 from calsweep.gate.rules import WORSE_BY, Rule, rules_of
-from calsweep.keys.slices import joined
-from calsweep.kinds.multilabel import CLASS
-from calsweep.metrics import METRICS
-from calsweep.results.schema import WHOLE
+from calsweep.io.results.schema import WHOLE
+from calsweep.stats.metrics import METRICS
 from calsweep.studies import COMPARED, STUDIES
 
 

@@ -24,9 +24,9 @@ from omegaconf.errors import OmegaConfBaseException
 from calsweep.config import keys, literal
 from calsweep.config.names import as_typed, written
 from calsweep.config.overrides import expand
-from calsweep.config.schema import ROLES, Config
 from calsweep.config.validate import validate
-from calsweep.errors import InputError, listing
+from calsweep.core.errors import InputError, listing
+from calsweep.core.settings import ROLES, Config
 
 _PACKAGE = "calsweep.conf"
 # Hydra's parsers share their caches, and OmegaConf changes a config for a moment to merge it.

@@ -6,8 +6,8 @@ import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from calsweep.config.schema import Config, Data
-from calsweep.errors import InputError, listing, require, suggestion
+from calsweep.core.errors import InputError, listing, require, suggestion
+from calsweep.core.settings import Config, Data
 from calsweep.studies import STUDIES
 
 SWEEP = "sweep"  # the config group of presets

@@ -12,10 +12,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from calsweep import limits
 from calsweep.config import keys, literal
 from calsweep.config.names import as_typed, written
-from calsweep.errors import InputError, without_secrets
+from calsweep.core import limits
+from calsweep.core.errors import InputError, without_secrets
 
 _PATH_KEYS = ("data.path", "split.fit_path", "compare.baseline", "cluster.logs")
 

@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from calsweep.config import keys, literal
-from calsweep.config.schema import ROLE_NAMES, Config
-from calsweep.errors import without_secrets
+from calsweep.core.errors import without_secrets
+from calsweep.core.settings import ROLE_NAMES, Config
 
 # These change no result. What the path leads to is in the job's id and fingerprint.
 _INCIDENTAL = ("data.path", "device", "memory_gb", "resume")

@@ -5,13 +5,13 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from calsweep import limits
+from calsweep.calibrate.curves import CURVES
 from calsweep.config import keys
 from calsweep.config.complete import complete
-from calsweep.config.schema import Config
-from calsweep.errors import InputError, listing, require, suggestion
-from calsweep.fit.curves import CURVES
-from calsweep.metrics import METRICS
+from calsweep.core import limits
+from calsweep.core.errors import InputError, listing, require, suggestion
+from calsweep.core.settings import Config
+from calsweep.stats.metrics import METRICS
 from calsweep.studies import STUDIES
 
 _LARGEST_SEED = 2**59

@@ -4,14 +4,14 @@ import collections
 import math
 from collections.abc import Iterator, Mapping
 
-from calsweep.account import Account
-from calsweep.errors import counted, listing
+from calsweep.core.errors import counted, listing
+from calsweep.data.keys.slices import Slice, joined
 from calsweep.gate.check import Check
 from calsweep.gate.rules import Rule
-from calsweep.keys.slices import Slice, joined
-from calsweep.metrics.estimate import MetricKey, MetricValues
-from calsweep.plan import Plan
-from calsweep.summary.rows import Calibrator
+from calsweep.stats.account import Account
+from calsweep.stats.metrics.estimate import MetricKey, MetricValues
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary.rows import Calibrator
 
 
 class Advice:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calsweep.bootstrap import Bootstrap
 from calsweep.gate.missing import pulled
 from calsweep.gate.rules import WORSE_BY, Rule
-from calsweep.metrics.estimate import Draws, Estimate, MetricValue, quantile
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.metrics.estimate import Draws, Estimate, MetricValue, quantile
 
 RESOLVING = 10  # replicates that must lie beyond a quantile for it to be estimated
 

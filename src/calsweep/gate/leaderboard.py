@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from calsweep.config import schema
-from calsweep.errors import InputError
+from calsweep.core.errors import InputError
+from calsweep.core.settings import GateSettings
+from calsweep.data.keys.slices import joined
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, has_margins, rules_of
-from calsweep.keys.slices import joined
-from calsweep.results.frames import Results
-from calsweep.results.schema import DISCOVERED_GAP, WHOLE
+from calsweep.io.results.frames import Results
+from calsweep.io.results.schema import DISCOVERED_GAP, WHOLE
 
 VERDICTS = ("pass", "inconclusive", "fail")  # from the best; a model has its worst
 # A streak is also skipped where the turns are too few for one.
@@ -242,7 +242,7 @@ def _in_words() -> pl.Expr:
 
 
 def _gate(config: dict[str, Any]) -> dict[str, Any]:
-    gate = schema.Gate(**config["gate"])
+    gate = GateSettings(**config["gate"])
     rules, binning, bootstrap = rules_of(gate), config["binning"], config["bootstrap"]
     data = config["data"]
     # A model's own answers decide the slices of these, and its own rows the quantiles.

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calsweep.bootstrap import Bootstrap
-from calsweep.compare.baseline import Comparer, Paired
-from calsweep.errors import InputError
+from calsweep.core.errors import InputError
+from calsweep.data.keys.slices import Slice
+from calsweep.engine.findings import Findings
 from calsweep.gate.check import absolute
-from calsweep.gate.findings import Findings
+from calsweep.gate.compare.baseline import Comparer, Paired
 from calsweep.gate.rules import WORSE_BY
-from calsweep.keys.slices import Slice
-from calsweep.metrics.estimate import CLEAR, Better, Draws, MetricValue, MetricValues
-from calsweep.metrics.ratios import UNDEFINED
-from calsweep.summary.rows import Calibrator
-from calsweep.tally.view import SliceView, SummaryView
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.metrics.estimate import CLEAR, Better, Draws, MetricValue, MetricValues
+from calsweep.stats.metrics.ratios import UNDEFINED
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.tally.view import SliceView, SummaryView
 
 
 class Margins:

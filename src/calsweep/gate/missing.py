@@ -1,7 +1,7 @@
 """Missing rows at their worst: how far they could move a figure or a difference."""
 
 from calsweep.gate.rules import MEANS
-from calsweep.metrics.estimate import MetricValue
+from calsweep.stats.metrics.estimate import MetricValue
 
 
 def pull_of(missing: float, value: MetricValue, scored: int) -> float:

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calsweep.bootstrap import Bootstrap
+from calsweep.core.arrays import Floats
+from calsweep.core.lazy import scipy
+from calsweep.data.keys.slices import Slice
 from calsweep.gate.rules import POOLED_ECE, Rule
-from calsweep.keys import Floats
-from calsweep.keys.slices import Slice
-from calsweep.lazy import scipy
-from calsweep.metrics.estimate import Estimate, MetricKey, MetricValue, MetricValues, quantile
-from calsweep.summary.rows import Calibrator
-from calsweep.tally.bins import Bins
-from calsweep.tally.view import SliceView
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.metrics.estimate import Estimate, MetricKey, MetricValue, MetricValues, quantile
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.tally.bins import Bins
+from calsweep.stats.tally.view import SliceView
 
 _FEWEST_UNITS = 1000  # effective sample size, for the χ² approximation to hold
 _HALVINGS, _ROUNDING = 30, 1e-9

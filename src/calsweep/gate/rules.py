@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from calsweep.config import schema
-from calsweep.errors import InputError, listing, suggestion
-from calsweep.keys.slices import Slice
-from calsweep.metrics.estimate import MetricKey
-from calsweep.results.schema import WHOLE
+from calsweep.core.errors import InputError, listing, suggestion
+from calsweep.core.settings import GateSettings
+from calsweep.data.keys.slices import Slice
+from calsweep.io.results.schema import WHOLE
+from calsweep.stats.metrics.estimate import MetricKey
 
 WORSE_BY = "worse_by"
 POOLED_ECE = "pooled_ece"
@@ -59,7 +59,7 @@ def has_margins(rules: Iterable[Rule]) -> bool:
     return any(rule.side == WORSE_BY for rule in rules)
 
 
-def rules_of(settings: schema.Gate) -> list[Rule]:
+def rules_of(settings: GateSettings) -> list[Rule]:
     short = [] if settings.epsilon is None else [{"metric": "ece", "max": settings.epsilon}]
     return list(dict.fromkeys(rule for entry in short + settings.rules for rule in _read(entry)))
 

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from calsweep import limits
-from calsweep.account import Fate
-from calsweep.bootstrap import Bootstrap
-from calsweep.errors import InputError
+from calsweep.core import limits
+from calsweep.core.errors import InputError
+from calsweep.data.keys.slices import Slice
 from calsweep.gate.advice import Advice
 from calsweep.gate.check import RESOLVING, Check
 from calsweep.gate.missing import pull_of, pulled, worst_difference
 from calsweep.gate.pooled import Pooled, Pools
 from calsweep.gate.rules import WORSE_BY, Rule, has_margins
-from calsweep.keys.slices import Slice
-from calsweep.metrics.estimate import Better, MetricKey, MetricValue, MetricValues
-from calsweep.results.schema import WHOLE
-from calsweep.results.tables import TableRows
-from calsweep.summary.rows import Calibrator
-from calsweep.tally.view import SummaryView
+from calsweep.io.results.schema import WHOLE
+from calsweep.io.results.tables import TableRows
+from calsweep.stats.account import Fate
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.metrics.estimate import Better, MetricKey, MetricValue, MetricValues
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.tally.view import SummaryView
 
 # Computes a slice's metric from the same summary again, under a stricter bootstrap.
 Recompute = Callable[[Slice, str, Bootstrap], MetricValues]

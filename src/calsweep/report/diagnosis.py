@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 import polars as pl
 
 from calsweep.gate.leaderboard import worst_first
+from calsweep.io.results.schema import DISCOVERED_GAP
+from calsweep.io.results.text import Row
 from calsweep.report.view import SLICE_NAME, View
 from calsweep.report.words import AS_IT_IS
-from calsweep.results.schema import DISCOVERED_GAP
-from calsweep.results.text import Row
 
 _SMALL = 0.01  # an error that is not shown to be above this counts as fixed
 

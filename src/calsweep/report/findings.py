@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import polars as pl
 
-from calsweep.errors import counted
+from calsweep.core.errors import counted
 from calsweep.gate.rules import WORSE_BY
+from calsweep.io.results.text import Row
 from calsweep.report import words
 from calsweep.report.diagnosis import Diagnosis, Miscalibration, uncalibrated
 from calsweep.report.view import View
 from calsweep.report.words import figure, percent, points
-from calsweep.results.text import Row
 
 _MOST_SLICES = _MOST_COMPARED = 3
 _NEARLY_ALL = 0.9

@@ -11,16 +11,16 @@ from xml.etree import ElementTree
 
 import polars as pl
 
-from calsweep.errors import counted
+from calsweep.core.errors import counted
+from calsweep.core.messages import printable
 from calsweep.gate.leaderboard import rank_models, severity
-from calsweep.gate.wording import Units, place_of, rule_of
-from calsweep.messages import printable
+from calsweep.io.results.frames import Results
+from calsweep.io.results.schema import model_keys
+from calsweep.io.results.text import Row
 from calsweep.report import words
 from calsweep.report.verdict import Table, problems, sentence, verdict_of, warnings
 from calsweep.report.view import View
-from calsweep.results.frames import Results
-from calsweep.results.schema import model_keys
-from calsweep.results.text import Row
+from calsweep.report.wording import UnitCounts, place_of, rule_of
 
 _MOST_CHECKS = 30
 # The last character of each match would begin emphasis, code, a cell, a link or a list.
@@ -72,7 +72,7 @@ def _table(table: Table) -> str:
 
 
 def as_json(results: Results) -> str:
-    view, units = View(results), Units(results.metrics)
+    view, units = View(results), UnitCounts(results.metrics)
     verdict = verdict_of(results, view)
 
     def nested(frame: pl.DataFrame, end: str) -> Iterator[Row]:
@@ -110,7 +110,7 @@ def _strict(value: Any) -> Any:
 def as_junit(results: Results) -> str:
     """A suite for each model, and a case for each check."""
     view, root = View(results), ElementTree.Element("testsuites", name="calsweep")
-    units = Units(view.metrics)
+    units = UnitCounts(view.metrics)
     suites: dict[str, ElementTree.Element] = {}
     seen: collections.Counter[tuple[str, str]] = collections.Counter()
 

@@ -9,7 +9,7 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from calsweep.messages import printable
+from calsweep.core.messages import printable
 
 # Okabe and Ito's, which stay apart under colour blindness. Markers differ too, for print.
 PALETTE = "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"

@@ -7,16 +7,9 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
-from calsweep.errors import InputError, listing
+from calsweep.core.errors import InputError, listing
 from calsweep.report import marks
-from calsweep.report.picture import (
-    Choice,
-    Picture,
-    axis_name,
-    of_one,
-    unfixed,
-    worst_models,
-)
+from calsweep.report.picture import Choice, Picture, axis_name, of_one, unfixed, worst_models
 from calsweep.report.view import IS_WHOLE, SLICE_NAME, View, is_seed
 from calsweep.report.words import described, spelled
 from calsweep.studies import HIGHER_IS_BETTER

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import polars as pl
 from matplotlib.axes import Axes
 
+from calsweep.io.results.schema import WHOLE
 from calsweep.report import marks
 from calsweep.report.picture import (
     Choice,
@@ -18,7 +19,6 @@ from calsweep.report.picture import (
 )
 from calsweep.report.view import SLICE_NAME, View
 from calsweep.report.words import spelled
-from calsweep.results.schema import WHOLE
 from calsweep.studies.conditions import indices_in
 
 _SELECTORS = "stated", "calibrated", "calibrated_exploring", "calibrated_probing", "uniform", "best"

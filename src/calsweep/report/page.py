@@ -10,13 +10,13 @@ import jinja2
 import polars as pl
 import yaml
 
-from calsweep.errors import counted
-from calsweep.messages import printable
+from calsweep.core.errors import counted
+from calsweep.core.messages import printable
+from calsweep.io.results.frames import Results
 from calsweep.report import of_studies
 from calsweep.report.plot import images
 from calsweep.report.verdict import Table, problems, verdict_of, warnings
 from calsweep.report.view import View
-from calsweep.results.frames import Results
 
 _MOST_INPUTS, _MOST_CONFIGS = 20, 4
 _COUNTS = {

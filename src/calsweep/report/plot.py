@@ -11,12 +11,12 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from calsweep.errors import InputError, listing, suggestion
+from calsweep.core.errors import InputError, listing, suggestion
+from calsweep.io.results.frames import Results
 from calsweep.report import marks, of_calibration, of_studies
 from calsweep.report.picture import Choice
 from calsweep.report.view import View
 from calsweep.report.words import capitalised, spelled
-from calsweep.results.frames import Results
 
 PICTURES = of_calibration.PICTURES | of_studies.PICTURES
 

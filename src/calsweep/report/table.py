@@ -6,12 +6,12 @@ from typing import Any
 
 import polars as pl
 
-from calsweep import in_memory
 from calsweep.config import record
-from calsweep.errors import InputError, listing, require
+from calsweep.core.errors import InputError, listing, require
+from calsweep.core.messages import warn
+from calsweep.io.results.text import key_text
 from calsweep.report.view import IS_WHOLE, chosen, require_columns
 from calsweep.report.words import figure
-from calsweep.results.text import key_text
 
 _SETTINGS = "scheme", "bins", "param"  # which change what a metric means
 
@@ -53,9 +53,7 @@ def tabulate(
     }
     sizes = figures.group_by(cell).len("size ")["size "].unique().sort()
     if len(sizes) > 1:
-        in_memory.warn(
-            [f"Cells are means over {sizes[0]} to {sizes[-1]} values of {listing(over)}."]
-        )
+        warn([f"Cells are means over {sizes[0]} to {sizes[-1]} values of {listing(over)}."])
     table = _in_order(figures, rows).to_dict() if rows else {}
     labels = list(zip(*table.values(), strict=True)) or [()]
     for key in _in_order(figures, columns).rows() if columns else [()]:

@@ -5,18 +5,24 @@ from typing import NamedTuple
 
 import polars as pl
 
-from calsweep.errors import counted
+from calsweep.core.errors import counted
 from calsweep.gate.leaderboard import VERDICTS, rank_models, severity, worst_first
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY
-from calsweep.gate.wording import RANGE_OF_RANKS, Units, of_stale_results, rank_of, remarks_on
+from calsweep.io.results.frames import Results
+from calsweep.io.results.schema import model_keys
+from calsweep.io.results.text import Row
 from calsweep.report import words
 from calsweep.report.findings import Finding, Findings
 from calsweep.report.picture import unfixed
 from calsweep.report.view import IS_WHOLE, View, combined_names
+from calsweep.report.wording import (
+    RANGE_OF_RANKS,
+    UnitCounts,
+    of_stale_results,
+    rank_of,
+    remarks_on,
+)
 from calsweep.report.words import figure
-from calsweep.results.frames import Results
-from calsweep.results.schema import model_keys
-from calsweep.results.text import Row
 from calsweep.studies import HIGHER_IS_BETTER
 
 _MOST_SENTENCES, _MOST_BEST, _MOST_WORST, _MOST_CALIBRATORS = 6, 10, 15, 3
@@ -219,11 +225,11 @@ def _failures(checks: pl.DataFrame, view: View) -> list[str]:
     shown = doubted.sort(is_open, turn.over("who"), maintain_order=True).head(_MOST_SENTENCES)
     more = len(doubted) - len(shown)
     rest = f"{counted(more, 'more check')} did not pass."
-    units = Units(view.metrics)
+    units = UnitCounts(view.metrics)
     return [*(sentence(check, units) for check in shown.to_dicts()), *[rest] * bool(more)]
 
 
-def sentence(check: Row, units: Units) -> str:
+def sentence(check: Row, units: UnitCounts) -> str:
     who, where, bound = check["who"], words.place(check), check["bound"]
     what = words.quantity(check) + words.after(check["how"])
     if check["value"] is None:

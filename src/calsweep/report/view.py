@@ -7,14 +7,15 @@ from typing import Any
 
 import polars as pl
 
-from calsweep.config import record, schema
-from calsweep.errors import InputError, listing, suggestion
+from calsweep.config import record
+from calsweep.core.errors import InputError, listing, suggestion
+from calsweep.core.settings import GateSettings
 from calsweep.gate.leaderboard import severity
 from calsweep.gate.rules import WORSE_BY, rules_of
+from calsweep.io.results.frames import Results
+from calsweep.io.results.schema import WHOLE, model_keys
+from calsweep.io.results.text import Row
 from calsweep.report.words import AS_IT_IS
-from calsweep.results.frames import Results
-from calsweep.results.schema import WHOLE, model_keys
-from calsweep.results.text import Row
 from calsweep.studies import HIGHER_IS_BETTER
 
 IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
@@ -40,7 +41,9 @@ class View:
         self.configs = {job: record.settings_in(text) for job, text in done["job", "config"].rows()}
         self.targets = dict(done["job", "target"].rows())
         self.kinds = dict(done["job", "input_kind"].rows())
-        self.is_gated = any(rules_of(schema.Gate(**each["gate"])) for each in self.configs.values())
+        self.is_gated = any(
+            rules_of(GateSettings(**each["gate"])) for each in self.configs.values()
+        )
         # A model with no row left has a verdict, and no figures.
         named = (table.rename(self.keys) for table in (results.metrics, results.gates))
         self._models = self._named(pl.concat(table.select(self._identity) for table in named))

@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from calsweep.config import schema
+from calsweep.core.settings import GateSettings
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, Rule, rules_of
-from calsweep.results.schema import DISCOVERED_GAP, WHOLE
-from calsweep.results.text import Row, key_text
+from calsweep.io.results.schema import DISCOVERED_GAP, WHOLE
+from calsweep.io.results.text import Row, key_text
 
 AS_IT_IS = "uncalibrated"
 WHAT_ECE_IS = (
@@ -121,7 +121,7 @@ def gate_of(config: dict[str, Any], signed: Collection[str], sliced: Collection[
         what = "absolute " * (rule.metric in signed) + described(rule.metric, rule.param)
         return f"{what} {demand(rule.side, rule.bound)}{only}"
 
-    gate = schema.Gate(**config["gate"])
+    gate = GateSettings(**config["gate"])
     text = f"To pass, a model must be shown to meet: {'; '.join(map(asked, rules_of(gate)))}."
     if slicings := " and by ".join(map(", ".join, config["slices"])):
         each = "for the pooled slices" if gate.slices == "pooled" else "in each slice"

@@ -8,24 +8,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
-from calsweep import budget, devices, forks, in_memory, machine
 from calsweep.config import record
-from calsweep.config.schema import Config
-from calsweep.errors import InputError
-from calsweep.fold import added
-from calsweep.planner import need_of
-from calsweep.ranks import ALONE, Ranks
-from calsweep.read.arguments import Arguments
-from calsweep.read.chunks import Chunk, join
-from calsweep.read.memory import MemorySource, Offset
-from calsweep.results.frames import Results
+from calsweep.core import forks, machine
+from calsweep.core.errors import InputError
+from calsweep.core.fold import added
+from calsweep.core.messages import warn
+from calsweep.core.ranks import ALONE, Ranks
+from calsweep.core.settings import Config
+from calsweep.data import devices
+from calsweep.engine import budget, in_memory
+from calsweep.engine.planner import need_of
+from calsweep.io.read.arguments import Arguments
+from calsweep.io.read.chunks import Chunk, join
+from calsweep.io.read.memory import MemorySource, Offset
+from calsweep.io.results.frames import Results
+from calsweep.stats.summary import Need
 from calsweep.stream import distributed
 from calsweep.stream.folded import Folded, can_fold, plan_part
 from calsweep.stream.pending import Pending
 from calsweep.stream.reduce import Reducer, reducer_for
 from calsweep.stream.screen import FirstRows, check_predictions, looks_bad
 from calsweep.stream.state import State, settings_of
-from calsweep.summary import Need
 
 _PART_BYTES = 8 << 20
 
@@ -95,7 +98,7 @@ class Accumulator:
         ranks = distributed.ranks() if sync else ALONE
         with devices.torch_as_it_starts():
             results = ranks.together(lambda: self._compute(ranks))
-        in_memory.warn(results.jobs["warnings"][0])
+        warn(results.jobs["warnings"][0])
         return results
 
     def merge(self, other: Accumulator) -> Self:

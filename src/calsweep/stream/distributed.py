@@ -7,9 +7,9 @@ import functools
 import uuid
 from typing import Any
 
-from calsweep.cluster.tree import Tree
-from calsweep.lazy import dist
-from calsweep.ranks import ALONE, Ranks
+from calsweep.core.lazy import dist
+from calsweep.core.ranks import ALONE, Ranks
+from calsweep.core.tree import Tree
 
 
 def world() -> Any:

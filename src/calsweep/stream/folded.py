@@ -12,34 +12,36 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from calsweep import job_row, limits
-from calsweep.account import Account, Fate
-from calsweep.config.schema import Config
-from calsweep.errors import InputError
-from calsweep.fold import added
-from calsweep.inputs import Inputs
-from calsweep.keys import Floats, Role
-from calsweep.keys.census import Census, Counts
-from calsweep.keys.counts import Distinct
-from calsweep.keys.find_id import candidates
-from calsweep.keys.reader import KeyReader
-from calsweep.kinds.multilabel import by_class
-from calsweep.lazy import torch
-from calsweep.measure import measure
-from calsweep.monitor import Monitor
-from calsweep.passes import Passes
-from calsweep.plan import Plan
-from calsweep.planner import make_plan, need_of
-from calsweep.read.chunks import SEQUENCE, Chunk
-from calsweep.read.columns import Coded, Groups
-from calsweep.read.memory import MemorySource
-from calsweep.read.source import Source
-from calsweep.results.tables import JobTables
+from calsweep.core import limits
+from calsweep.core.arrays import Floats
+from calsweep.core.errors import InputError
+from calsweep.core.fold import added
+from calsweep.core.lazy import torch
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.data.inputs import Inputs
+from calsweep.data.keys import Role
+from calsweep.data.keys.census import Census, Counts
+from calsweep.data.keys.counts import Distinct
+from calsweep.data.keys.find_id import candidates
+from calsweep.data.keys.reader import KeyReader
+from calsweep.data.kinds.multilabel import by_class
+from calsweep.data.passes import Passes
+from calsweep.engine import job_row
+from calsweep.engine.measure import measure
+from calsweep.engine.planner import make_plan, need_of
+from calsweep.engine.summarise import check_summary, fold_summary
+from calsweep.io.read.chunks import SEQUENCE, Chunk
+from calsweep.io.read.columns import Coded, Groups
+from calsweep.io.read.memory import MemorySource
+from calsweep.io.read.source import Source
+from calsweep.io.results.tables import JobTables
+from calsweep.stats.account import Account, Fate
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Need, Summary
+from calsweep.stats.summary.frames import renumbered
+from calsweep.stats.tally.view import SummaryView
 from calsweep.studies import STUDIES
-from calsweep.summarise import check_summary, fold_summary
-from calsweep.summary import Need, Summary
-from calsweep.summary.frames import renumbered
-from calsweep.tally.view import SummaryView
 
 _COUNT = ""  # no setting can name this column
 

@@ -1,6 +1,6 @@
 """Buffers a loop's batches until they are worth a synchronisation with their device."""
 
-from calsweep.read.chunks import Chunk, join
+from calsweep.io.read.chunks import Chunk, join
 
 _LARGER_ON_GPU = 8
 _BYTES_A_BATCH = 2048  # of Python's and torch's own

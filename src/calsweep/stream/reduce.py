@@ -9,22 +9,24 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from calsweep import devices, kernels, limits
-from calsweep.config.narrow import EVERY_CLASS
-from calsweep.config.schema import Config
-from calsweep.errors import InputError, ResultWarning
+from calsweep import kernels
+from calsweep.core import limits
+from calsweep.core.errors import InputError, ResultWarning
+from calsweep.core.lazy import Tensor, torch
+from calsweep.core.settings import Config
+from calsweep.core.transfer import send
+from calsweep.data import devices
+from calsweep.data.kinds import choose_kind
+from calsweep.data.kinds.labels import as_numbers
+from calsweep.data.kinds.reduced import KEEP_THE_LOGITS, ScoredLogits
+from calsweep.engine.match import EVERY_CLASS
+from calsweep.engine.planner import need_of
+from calsweep.io.read.chunks import Chunk
+from calsweep.io.read.memory import MemorySource
+from calsweep.io.read.source import Form, Reduction
+from calsweep.io.read.types import is_numeric
 from calsweep.kernels.interface import SKETCH_WIDTH
-from calsweep.kinds import choose_kind
-from calsweep.kinds.labels import as_numbers
-from calsweep.kinds.reduced import KEEP_THE_LOGITS, ScoredLogits
-from calsweep.lazy import Tensor, torch
-from calsweep.planner import need_of
-from calsweep.read.chunks import Chunk
-from calsweep.read.memory import MemorySource
-from calsweep.read.source import Form, Reduction
-from calsweep.read.types import is_numeric
-from calsweep.summary import Need
-from calsweep.transfer import send
+from calsweep.stats.summary import Need
 
 Reducer = Callable[[Chunk], Chunk]
 

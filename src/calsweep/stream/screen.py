@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from calsweep.batch import Batch
-from calsweep.config.schema import Config, Data
-from calsweep.errors import InputError
-from calsweep.keys import Role
-from calsweep.kinds import choose_kind
-from calsweep.kinds.misread import FEWEST_ROWS
-from calsweep.lazy import Tensor, torch
-from calsweep.monitor import Monitor
-from calsweep.passes import Passes
-from calsweep.plan import Plan
-from calsweep.read.chunks import Chunk
-from calsweep.read.memory import MemorySource
-from calsweep.transfer import fetch
+from calsweep.core.errors import InputError
+from calsweep.core.lazy import Tensor, torch
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config, Data
+from calsweep.core.transfer import fetch
+from calsweep.data.batch import Batch
+from calsweep.data.keys import Role
+from calsweep.data.kinds import choose_kind
+from calsweep.data.kinds.misread import FEWEST_ROWS
+from calsweep.data.passes import Passes
+from calsweep.io.read.chunks import Chunk
+from calsweep.io.read.memory import MemorySource
+from calsweep.stats.plan import Plan
 
 _MOST_VALUES = 1 << 12  # that are looked at, beyond the fewest rows
 

@@ -11,16 +11,16 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from calsweep.errors import InputError
-from calsweep.lazy import Tensor, torch
-from calsweep.read.chunks import Chunk
-from calsweep.read.memory import Offset
-from calsweep.read.source import Reduction
+from calsweep.core.errors import InputError
+from calsweep.core.lazy import Tensor, torch
+from calsweep.io.read.chunks import Chunk
+from calsweep.io.read.memory import Offset
+from calsweep.io.read.source import Reduction
+from calsweep.stats.summary import Summary
+from calsweep.stats.summary.far import FarLabels
+from calsweep.stats.summary.frames import from_frames, to_frames
+from calsweep.stats.summary.rows import Calibrator
 from calsweep.stream.folded import Folded
-from calsweep.summary import Summary
-from calsweep.summary.far import FarLabels
-from calsweep.summary.frames import from_frames, to_frames
-from calsweep.summary.rows import Calibrator
 
 VERSION = 2
 

@@ -10,15 +10,17 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calsweep import forks, in_memory, storage
-from calsweep.errors import InputError
-from calsweep.read.arguments import Arguments
-from calsweep.read.chunks import SEQUENCE, Chunk, as_arrow, join
-from calsweep.read.nested import SEVERAL_LABELS
-from calsweep.read.source import SKETCH_COLUMN
-from calsweep.read.written import Written, sketch_metadata
-from calsweep.storage.stored_settings import settings_metadata
-from calsweep.storage.table_file import GROUP_BYTES, OTHER_FORMATS, atomic_write
+from calsweep.core import forks
+from calsweep.core.errors import InputError
+from calsweep.engine import in_memory
+from calsweep.io import storage
+from calsweep.io.read.arguments import Arguments
+from calsweep.io.read.chunks import SEQUENCE, Chunk, as_arrow, join
+from calsweep.io.read.nested import SEVERAL_LABELS
+from calsweep.io.read.source import SKETCH_COLUMN
+from calsweep.io.read.written import Written, sketch_metadata
+from calsweep.io.storage.stored_settings import settings_metadata
+from calsweep.io.storage.table_file import GROUP_BYTES, OTHER_FORMATS, atomic_write
 from calsweep.stream import distributed
 from calsweep.stream.pending import Pending
 from calsweep.stream.reduce import sketched

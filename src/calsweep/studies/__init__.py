@@ -2,8 +2,8 @@
 
 import functools
 
-from calsweep.account import Fate
-from calsweep.metrics import METRICS, OF_CALIBRATION
+from calsweep.stats.account import Fate
+from calsweep.stats.metrics import METRICS, OF_CALIBRATION
 from calsweep.studies.abstention import Abstention
 from calsweep.studies.conformal import Conformal
 from calsweep.studies.discover import Discover

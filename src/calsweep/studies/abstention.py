@@ -8,24 +8,24 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from calsweep.account import Fate
-from calsweep.config.schema import Config
-from calsweep.errors import InputError, require
-from calsweep.gate.findings import Findings
-from calsweep.keys import Floats, Role
-from calsweep.keys.slices import Slice
-from calsweep.lazy import cpu
-from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.metrics.ratios import mean_of, unsigned
-from calsweep.monitor import Monitor
-from calsweep.read.columns import Mask
+from calsweep.core.arrays import Floats, Mask
+from calsweep.core.errors import InputError, require
+from calsweep.core.lazy import cpu
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.data.keys import Role
+from calsweep.data.keys.slices import Slice
+from calsweep.engine.findings import Findings
+from calsweep.stats.account import Fate
+from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.ratios import mean_of, unsigned
+from calsweep.stats.summary.rows import NONE, Calibrator, Rows
+from calsweep.stats.tally.ranks import answer_confidence
+from calsweep.stats.tally.sample import RowSample
+from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.escalation import Candidates
 from calsweep.studies.propensities import Propensities
 from calsweep.studies.study import Study, setting
-from calsweep.summary.rows import NONE, Calibrator, Rows
-from calsweep.tally.ranks import answer_confidence
-from calsweep.tally.sample import RowSample
-from calsweep.tally.view import SliceView, SummaryView
 
 
 class Abstention(Study):

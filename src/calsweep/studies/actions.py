@@ -8,12 +8,13 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.errors import InputError
-from calsweep.read import types
-from calsweep.read.columns import Codes, encode
-from calsweep.read.formats import NO_NUMBER
-from calsweep.read.source import Source
-from calsweep.summary.rows import Rows
+from calsweep.core.arrays import Codes
+from calsweep.core.errors import InputError
+from calsweep.io.read import types
+from calsweep.io.read.columns import encode
+from calsweep.io.read.formats import NO_NUMBER
+from calsweep.io.read.source import Source
+from calsweep.stats.summary.rows import Rows
 
 _ITEM = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'" + r"|[^,\s][^,]*"
 

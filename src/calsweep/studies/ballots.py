@@ -7,13 +7,14 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from calsweep.batch import Batch
-from calsweep.fit.curves import Parameters
-from calsweep.fit.maps import Uncalibrated, calibrate
-from calsweep.lazy import torch
-from calsweep.plan import Plan
-from calsweep.read.columns import Codes, encode, spelled
-from calsweep.summary.rows import Rows
+from calsweep.calibrate.curves import Parameters
+from calsweep.calibrate.maps import Uncalibrated, calibrate
+from calsweep.core.arrays import Codes
+from calsweep.core.lazy import torch
+from calsweep.data.batch import Batch
+from calsweep.io.read.columns import encode, spelled
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary.rows import Rows
 
 
 def answers_of(

@@ -8,14 +8,14 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from calsweep import limits
-from calsweep.errors import InputError, listing, suggestion
-from calsweep.keys import Floats
-from calsweep.metrics.estimate import Draws, MetricValue
-from calsweep.plan import Plan
-from calsweep.read import types
-from calsweep.read.columns import Codes, Mask, encode, text_of, texts
-from calsweep.read.spellings import spelling
+from calsweep.core import limits
+from calsweep.core.arrays import Codes, Floats, Mask
+from calsweep.core.errors import InputError, listing, suggestion
+from calsweep.io.read import types
+from calsweep.io.read.columns import encode, text_of, texts
+from calsweep.io.read.spellings import spelling
+from calsweep.stats.metrics.estimate import Draws, MetricValue
+from calsweep.stats.plan import Plan
 from calsweep.studies.study import Column, as_numbers
 
 CONDITION = Column("condition", "what was done to the input, such as a level of noise or a prompt")

@@ -10,27 +10,27 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from calsweep import machine
-from calsweep.batch import Batch
-from calsweep.config.schema import Config
-from calsweep.errors import InputError, require
-from calsweep.fit.calibrators import fit_calibrators
-from calsweep.keys import Floats, concatenate, take
-from calsweep.keys.units import RandomFolds
-from calsweep.lazy import Tensor
-from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues, draws_of_mean
-from calsweep.monitor import Monitor
-from calsweep.passes import Passes
-from calsweep.plan import Dataset, Plan
-from calsweep.prediction_sets import METHODS, THRESHOLDS, Sets, threshold
-from calsweep.read.columns import Codes, rows_by_code
-from calsweep.score import ScoredBatch, Scorer
+from calsweep.calibrate.calibrators import fit_calibrators
+from calsweep.calibrate.prediction_sets import METHODS, THRESHOLDS, Sets, threshold
+from calsweep.calibrate.score import ScoredBatch, Scorer
+from calsweep.core import machine
+from calsweep.core.arrays import Codes, Floats, concatenate, take
+from calsweep.core.errors import InputError, require
+from calsweep.core.lazy import Tensor
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.core.transfer import send
+from calsweep.data.batch import Batch
+from calsweep.data.keys.units import RandomFolds
+from calsweep.data.passes import Passes
+from calsweep.io.read.columns import rows_by_code
+from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues, draws_of_mean
+from calsweep.stats.plan import Dataset, Plan
+from calsweep.stats.summary import Need
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.summary.sums import Summed, on_host
+from calsweep.stats.tally.view import SliceView
 from calsweep.studies.study import Fitting, Study, setting
-from calsweep.summary import Need
-from calsweep.summary.rows import Calibrator
-from calsweep.summary.sums import Summed, on_host
-from calsweep.tally.view import SliceView
-from calsweep.transfer import send
 
 _FIGURES = "coverage", "set_size"
 _MOST_ALPHAS, _FOLDS = 20, 10

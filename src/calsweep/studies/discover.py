@@ -10,31 +10,32 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from calsweep import limits
-from calsweep.batch import Batch
-from calsweep.config.schema import Config
-from calsweep.errors import InputError, counted, listing, require
+from calsweep.calibrate.score import Scorer
+from calsweep.core import limits
+from calsweep.core.arrays import map_arrays
+from calsweep.core.errors import InputError, counted, listing, require
+from calsweep.core.lazy import cpu
+from calsweep.core.seeds import Purpose, seed_for
+from calsweep.core.settings import Config
+from calsweep.core.transfer import fetch
+from calsweep.data.batch import Batch
+from calsweep.data.keys import Role
+from calsweep.data.keys.slices import Slice
+from calsweep.engine.findings import Findings
 from calsweep.gate.check import RESOLVING
-from calsweep.gate.findings import Findings
 from calsweep.gate.rules import Rule, rules_of
-from calsweep.keys import Role, map_arrays
-from calsweep.keys.slices import Slice
-from calsweep.lazy import cpu
-from calsweep.metrics.estimate import Draws, MetricKey, MetricValue
-from calsweep.metrics.ratios import mean_of
-from calsweep.plan import Plan
-from calsweep.read.columns import rows_by_code
-from calsweep.read.source import RawBatch
-from calsweep.results.schema import DISCOVERED_GAP
-from calsweep.score import Scorer
-from calsweep.seeds import Purpose, seed_for
+from calsweep.io.read.columns import rows_by_code
+from calsweep.io.read.source import RawBatch
+from calsweep.io.results.schema import DISCOVERED_GAP
+from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue
+from calsweep.stats.metrics.ratios import mean_of
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Need
+from calsweep.stats.summary.rows import Calibrator, Rows, decoded
+from calsweep.stats.summary.sums import on_host
+from calsweep.stats.tally.sample import RowSample
 from calsweep.studies.study import Fitting, Study, setting
 from calsweep.studies.subgroups import FEWEST_ROWS, Feature, Search
-from calsweep.summary import Need
-from calsweep.summary.rows import Calibrator, Rows, decoded
-from calsweep.summary.sums import on_host
-from calsweep.tally.sample import RowSample
-from calsweep.transfer import fetch
 
 DISCOVERED = "discovered"  # what its slices are by
 

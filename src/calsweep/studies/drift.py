@@ -9,23 +9,23 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from calsweep.config.schema import Config
-from calsweep.errors import counted, require
-from calsweep.gate.findings import Findings
+from calsweep.core.arrays import Floats, Indices, Mask
+from calsweep.core.errors import counted, require
+from calsweep.core.lazy import scipy
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.engine.findings import Findings
 from calsweep.gate.rules import Rule, rules_of
-from calsweep.keys import Floats
-from calsweep.lazy import scipy
-from calsweep.metrics import by_cell
-from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
-from calsweep.monitor import Monitor
-from calsweep.read import types
-from calsweep.read.columns import Indices, Mask, encode
+from calsweep.io.read import types
+from calsweep.io.read.columns import encode
+from calsweep.stats.metrics import by_cell
+from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.tally.cell_means import CellMeans
+from calsweep.stats.tally.guard import Guard
+from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.study import Column, Study, as_numbers, in_order, setting
 from calsweep.studies.trend import Trend, Turns
-from calsweep.summary.rows import Calibrator
-from calsweep.tally.cell_means import CellMeans
-from calsweep.tally.guard import Guard
-from calsweep.tally.view import SliceView, SummaryView
 
 _GAPS = -1, 1
 _ROUNDING = 1e-9

@@ -10,7 +10,7 @@ import math
 import numpy as np
 import polars as pl
 
-from calsweep.lazy import scipy
+from calsweep.core.lazy import scipy
 
 _MOST_CANDIDATES = 4096
 _EXACT_ERRORS = 200  # beyond which the walk is approximated by Brownian motion

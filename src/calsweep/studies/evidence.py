@@ -5,13 +5,15 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from calsweep.bootstrap import Bootstrap
-from calsweep.config.schema import Config
-from calsweep.errors import counted, require
+from calsweep.core.arrays import Floats, Mask
+from calsweep.core.errors import counted, require
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.data.kinds.labels import RowFilter, read_flags
 from calsweep.gate.missing import pull_of
-from calsweep.keys import Floats
-from calsweep.kinds.labels import RowFilter, read_flags
-from calsweep.metrics.estimate import (
+from calsweep.io.read.columns import encode, texts
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.metrics.estimate import (
     Better,
     Draws,
     MetricKey,
@@ -19,13 +21,11 @@ from calsweep.metrics.estimate import (
     MetricValues,
     phantom_weight,
 )
-from calsweep.metrics.ratios import UNDEFINED, mean_of, unsigned
-from calsweep.monitor import Monitor
-from calsweep.read.columns import Mask, encode, texts
+from calsweep.stats.metrics.ratios import UNDEFINED, mean_of, unsigned
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.tally.sample import RowSample
+from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.study import Column, Study
-from calsweep.summary.rows import Calibrator
-from calsweep.tally.sample import RowSample
-from calsweep.tally.view import SliceView, SummaryView
 
 _SIDES = "strong", "thin", "contradictory"
 _RATINGS = 5

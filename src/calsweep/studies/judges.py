@@ -6,31 +6,30 @@ from typing import Any, ClassVar
 import numpy as np
 import polars as pl
 
-from calsweep.batch import Batch
-from calsweep.binning import equal_width
-from calsweep.config import schema
-from calsweep.config.schema import Config
-from calsweep.errors import InputError, listing, require
-from calsweep.fit.calibrators import Calibrators
-from calsweep.gate.findings import Findings
+from calsweep.calibrate.calibrators import Calibrators
+from calsweep.core.errors import InputError, listing, require
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import BinningSettings, Config
+from calsweep.data.batch import Batch
+from calsweep.data.keys import Role
+from calsweep.data.keys.slices import Slice, joined
+from calsweep.data.kinds.kind import exact_edges
+from calsweep.engine.findings import Findings
 from calsweep.gate.rules import Rule, rules_of
-from calsweep.keys import Role
-from calsweep.keys.slices import Slice, joined
-from calsweep.kinds.kind import exact_edges
-from calsweep.metrics.binned import ECE
-from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.metrics.ratios import UNDEFINED, mean_of
-from calsweep.monitor import Monitor
-from calsweep.plan import Plan
-from calsweep.read.source import Source
+from calsweep.io.read.source import Source
+from calsweep.stats.binning import equal_width
+from calsweep.stats.metrics.binned import ECE
+from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.ratios import UNDEFINED, mean_of
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary.rows import NONE, Calibrator
+from calsweep.stats.tally.bins import tally_bins
+from calsweep.stats.tally.sample import RowSample
+from calsweep.stats.tally.view import SummaryView
 from calsweep.studies.ballots import answers_of, read_ballots
 from calsweep.studies.panels import AGENT, panels_of
 from calsweep.studies.study import Study, setting
 from calsweep.studies.vote import vote
-from calsweep.summary.rows import NONE, Calibrator
-from calsweep.tally.bins import tally_bins
-from calsweep.tally.sample import RowSample
-from calsweep.tally.view import SummaryView
 
 
 class Judges(Study):
@@ -149,7 +148,7 @@ class Judges(Study):
         # On the scale of the judges' own: summed over the classes of a vector.
         brier = known["brier"] if self.kind.is_vector else (sure - right) ** 2
         binnings = equal_width(
-            schema.Binning(counts, ["width"], self.config.binning.closed), exact_edges
+            BinningSettings(counts, ["width"], self.config.binning.closed), exact_edges
         )
         by_binning = tally_bins(
             sample,

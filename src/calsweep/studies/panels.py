@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from calsweep.config.schema import Config
-from calsweep.read.columns import Groups
-from calsweep.results.tables import JobTables
+from calsweep.core.settings import Config
+from calsweep.io.read.columns import Groups
+from calsweep.io.results.tables import JobTables
 from calsweep.studies.study import Column
 
 AGENT = Column("agent", "the judge or the tool that gave each row")

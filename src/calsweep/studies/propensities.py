@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from calsweep.binning import equal_width
-from calsweep.config import schema
-from calsweep.keys import Floats, Role
+from calsweep.core.arrays import Floats
+from calsweep.core.settings import BinningSettings
+from calsweep.data.keys import Role
+from calsweep.stats.binning import equal_width
+from calsweep.stats.summary.rows import NONE
 from calsweep.studies.study import Study
-from calsweep.summary.rows import NONE
 
 
 class Propensities:
@@ -19,7 +20,7 @@ class Propensities:
         self.is_chosen = every.is_valid & every.keys.has_role(Role.EVALUATED, Role.UNSCORED)
         self.rows = rows = every.renumbered(self.is_chosen)
         count = config.of_study("verification").bins
-        settings = schema.Binning([count], ["width"], config.binning.closed)
+        settings = BinningSettings([count], ["width"], config.binning.closed)
         (self.binning,) = equal_width(settings, study.kind.rounded_edges)
         self.bins = self.binning.cuts.searchsorted(rows.scores[NONE].confidence)
         self._shape, answered = (study.plan.models.size, count), rows.keys.answered

@@ -7,31 +7,30 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from calsweep import limits
-from calsweep.account import Fate
-from calsweep.binning import Binning, equal_width
-from calsweep.bootstrap import Bootstrap
-from calsweep.config import schema
-from calsweep.errors import listing
-from calsweep.keys import Floats
-from calsweep.keys.slices import joined
-from calsweep.lazy import Tensor, cpu
-from calsweep.metrics import by_cell
-from calsweep.metrics.binned import ECE
-from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
-from calsweep.metrics.ranking import AUROC
-from calsweep.metrics.ratios import UNDEFINED, average, complement, mean_of
-from calsweep.monitor import Monitor
-from calsweep.read.columns import Indices
+from calsweep.core import limits
+from calsweep.core.arrays import Floats, Indices
+from calsweep.core.errors import listing
+from calsweep.core.lazy import Tensor, cpu
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import BinningSettings
+from calsweep.data.keys.slices import joined
+from calsweep.stats.account import Fate
+from calsweep.stats.binning import Binning, equal_width
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.metrics import by_cell
+from calsweep.stats.metrics.binned import ECE
+from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.ranking import AUROC
+from calsweep.stats.metrics.ratios import UNDEFINED, average, complement, mean_of
+from calsweep.stats.summary.rows import Calibrator, Rows
+from calsweep.stats.tally.attempts import Attempts
+from calsweep.stats.tally.cell_means import CellMeans
+from calsweep.stats.tally.ranks import Selection, answer_levels
+from calsweep.stats.tally.sample import RowSample
+from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.actions import Actions, read_actions
 from calsweep.studies.conditions import find_conditions, relative_accuracy
 from calsweep.studies.study import Column, Study
-from calsweep.summary.rows import Calibrator, Rows
-from calsweep.tally.attempts import Attempts
-from calsweep.tally.cell_means import CellMeans
-from calsweep.tally.ranks import Selection, answer_levels
-from calsweep.tally.sample import RowSample
-from calsweep.tally.view import SliceView, SummaryView
 
 _FAR_ABOVE_SUCCESS = 0.5
 _TRAJECTORY = "trajectory_distribution", "trajectory_sequence"
@@ -250,7 +249,7 @@ class _AllAlike:
 def _hals_bins(rounded_edges: Callable[[int], Tensor]) -> Binning:
     """Left-closed, on the edges of numpy.linspace. Three of those lie just above their tenth."""
     left, right = (
-        equal_width(schema.Binning([10], ["width"], side), rounded_edges)[0]
+        equal_width(BinningSettings([10], ["width"], side), rounded_edges)[0]
         for side in ("left", "right")
     )
     is_above = (np.linspace(0, 1, 11) > left.edges)[1:-1]

@@ -9,18 +9,25 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from calsweep.account import Fate
-from calsweep.config.schema import Config
-from calsweep.errors import require
-from calsweep.keys import Floats
-from calsweep.keys.slices import Slice
-from calsweep.metrics import by_cell
-from calsweep.metrics.attempts import ACCURACY_OF_ATTEMPTS
-from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.metrics.means import ACCURACY
-from calsweep.monitor import Monitor
-from calsweep.plan import Plan
-from calsweep.read.columns import Indices, text_of, texts
+from calsweep.core.arrays import Floats, Indices
+from calsweep.core.errors import require
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.data.keys.slices import Slice
+from calsweep.io.read.columns import text_of, texts
+from calsweep.stats.account import Fate
+from calsweep.stats.metrics import by_cell
+from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS
+from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.means import ACCURACY
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Need
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.summary.sums import Summed
+from calsweep.stats.tally.attempts import Attempts
+from calsweep.stats.tally.cell_means import CellMeans
+from calsweep.stats.tally.means import Means
+from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.conditions import (
     CONDITION,
     find_conditions,
@@ -28,13 +35,6 @@ from calsweep.studies.conditions import (
     severity_levels,
 )
 from calsweep.studies.study import Study, in_order, setting
-from calsweep.summary import Need
-from calsweep.summary.rows import Calibrator
-from calsweep.summary.sums import Summed
-from calsweep.tally.attempts import Attempts
-from calsweep.tally.cell_means import CellMeans
-from calsweep.tally.means import Means
-from calsweep.tally.view import SliceView, SummaryView
 
 # From the sums of the weight, being right, the confidence and the outcome.
 _MOVING: dict[str, Callable[[Floats], Floats]] = {

@@ -8,28 +8,28 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from calsweep import limits
-from calsweep.bootstrap import Bootstrap
-from calsweep.config.schema import Config
-from calsweep.errors import InputError, counted, require
-from calsweep.fit.curves import CURVES
-from calsweep.gate.findings import Findings
-from calsweep.keys import Floats
-from calsweep.keys.slices import Slice
-from calsweep.metrics import by_cell
-from calsweep.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.metrics.ratios import mean_of, unsigned
-from calsweep.monitor import Monitor
-from calsweep.read.columns import Groups, Indices, rows_by_code
-from calsweep.seeds import Purpose, seed_for
+from calsweep.calibrate.curves import CURVES
+from calsweep.core import limits
+from calsweep.core.arrays import Floats, Indices
+from calsweep.core.errors import InputError, counted, require
+from calsweep.core.monitor import Monitor
+from calsweep.core.seeds import Purpose, seed_for
+from calsweep.core.settings import Config
+from calsweep.data.keys.slices import Slice
+from calsweep.engine.findings import Findings
+from calsweep.io.read.columns import Groups, rows_by_code
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.metrics import by_cell
+from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.ratios import mean_of, unsigned
+from calsweep.stats.summary.rows import NONE, Calibrator
+from calsweep.stats.tally.cell_means import CellMeans
+from calsweep.stats.tally.ranks import answer_confidence
+from calsweep.stats.tally.sample import RowSample
+from calsweep.stats.tally.view import SummaryView
 from calsweep.studies.panels import AGENT, panels_of
 from calsweep.studies.selectors import Contests, Rounds
 from calsweep.studies.study import Study, setting
-from calsweep.summary.rows import NONE, Calibrator
-from calsweep.tally.cell_means import CellMeans
-from calsweep.tally.ranks import answer_confidence
-from calsweep.tally.sample import RowSample
-from calsweep.tally.view import SummaryView
 
 _POLICIES = "", "exploring", "probing"
 _SELECTORS = (

@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from calsweep.keys import Floats
-from calsweep.lazy import cpu
+from calsweep.core.arrays import Floats
+from calsweep.core.lazy import cpu
 
 _BINS, _DRAWS = 10, 1 << 30
 _DECIMALS = 9  # scores that differ by less are tied

@@ -9,22 +9,29 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from calsweep.account import Fate
-from calsweep.config.schema import Config
-from calsweep.errors import require
-from calsweep.gate.findings import Findings
-from calsweep.keys import Floats, Role
-from calsweep.metrics.binned import ECE
-from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, phantom_weight
-from calsweep.metrics.ratios import UNDEFINED, complement, mean_of
-from calsweep.monitor import Monitor
-from calsweep.read.columns import encode, texts
+from calsweep.core.arrays import Floats
+from calsweep.core.errors import require
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.data.keys import Role
+from calsweep.engine.findings import Findings
+from calsweep.io.read.columns import encode, texts
+from calsweep.stats.account import Fate
+from calsweep.stats.metrics.binned import ECE
+from calsweep.stats.metrics.estimate import (
+    Draws,
+    MetricKey,
+    MetricValue,
+    MetricValues,
+    phantom_weight,
+)
+from calsweep.stats.metrics.ratios import UNDEFINED, complement, mean_of
+from calsweep.stats.summary.rows import Calibrator, Rows
+from calsweep.stats.tally.levels import Levels
+from calsweep.stats.tally.ranks import answer_confidence
+from calsweep.stats.tally.sample import RowSample
+from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.study import Column, Study, setting
-from calsweep.summary.rows import Calibrator, Rows
-from calsweep.tally.levels import Levels
-from calsweep.tally.ranks import answer_confidence
-from calsweep.tally.sample import RowSample
-from calsweep.tally.view import SliceView, SummaryView
 
 _WORDS = {"none": "0", "low": "0.25", "medium": "0.5", "high": "1"}
 

@@ -11,29 +11,30 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from calsweep import limits
-from calsweep.account import Fate
-from calsweep.batch import Batch
-from calsweep.bootstrap import Bootstrap
-from calsweep.config.schema import Config, Content, Use
-from calsweep.errors import InputError
-from calsweep.fit.calibrators import Calibrators
-from calsweep.gate.findings import Findings
+from calsweep.calibrate.calibrators import Calibrators
+from calsweep.calibrate.score import ScoredBatch
+from calsweep.core import limits
+from calsweep.core.arrays import Floats, Indices
+from calsweep.core.errors import InputError
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config, Content, Use
+from calsweep.data.batch import Batch
+from calsweep.data.keys import Role
+from calsweep.data.keys.slices import Slice, joined, slices_of
+from calsweep.data.passes import Passes
+from calsweep.engine.findings import Findings
 from calsweep.gate.rules import Rule
-from calsweep.keys import Floats, Role
-from calsweep.keys.slices import Slice, joined, slices_of
-from calsweep.metrics.estimate import Better, MetricValues
-from calsweep.monitor import Monitor
-from calsweep.passes import Passes
-from calsweep.plan import Plan
-from calsweep.read.columns import Indices, floats, texts
-from calsweep.read.source import Source
-from calsweep.read.types import is_numeric
-from calsweep.score import ScoredBatch
-from calsweep.summary import Need
-from calsweep.summary.rows import Calibrator, Rows
-from calsweep.summary.sums import Summed
-from calsweep.tally.view import SliceView, SummaryView
+from calsweep.io.read.columns import floats, texts
+from calsweep.io.read.source import Source
+from calsweep.io.read.types import is_numeric
+from calsweep.stats.account import Fate
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.metrics.estimate import Better, MetricValues
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Need
+from calsweep.stats.summary.rows import Calibrator, Rows
+from calsweep.stats.summary.sums import Summed
+from calsweep.stats.tally.view import SliceView, SummaryView
 
 
 def setting(default: Any, meaning: str) -> Any:

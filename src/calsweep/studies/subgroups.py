@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.keys import Floats
-from calsweep.keys.cuts import as_text, shortest
-from calsweep.read import types
-from calsweep.read.columns import Indices, Mask, encode, floats
-from calsweep.read.names import readable
+from calsweep.core.arrays import Floats, Indices, Mask
+from calsweep.data.keys.cuts import as_text, shortest
+from calsweep.io.read import types
+from calsweep.io.read.columns import encode, floats
+from calsweep.io.read.names import readable
 
 FEWEST_ROWS = 20  # of a slice, among those that are searched
 

@@ -6,26 +6,32 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calsweep.binning import first_to_reach
-from calsweep.config.schema import Config
-from calsweep.errors import require
-from calsweep.gate.findings import Findings
+from calsweep.core.errors import require
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.data.keys.slices import Slice
+from calsweep.engine.findings import Findings
 from calsweep.gate.rules import Rule
-from calsweep.keys.slices import Slice
-from calsweep.metrics import by_cell
-from calsweep.metrics.binned import ECE
-from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues, draws_of_mean
-from calsweep.metrics.ratios import UNDEFINED
-from calsweep.monitor import Monitor
-from calsweep.results.schema import WHOLE
+from calsweep.io.results.schema import WHOLE
+from calsweep.stats.binning import first_to_reach
+from calsweep.stats.metrics import by_cell
+from calsweep.stats.metrics.binned import ECE
+from calsweep.stats.metrics.estimate import (
+    Draws,
+    MetricKey,
+    MetricValue,
+    MetricValues,
+    draws_of_mean,
+)
+from calsweep.stats.metrics.ratios import UNDEFINED
+from calsweep.stats.summary import Need
+from calsweep.stats.summary.levels import level_of
+from calsweep.stats.summary.rows import NONE, Calibrator
+from calsweep.stats.tally.cell_means import CellMeans
+from calsweep.stats.tally.levels import Levels
+from calsweep.stats.tally.ranks import Selection, answer_levels, ranked_as
+from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.study import Study, setting
-from calsweep.summary import Need
-from calsweep.summary.levels import level_of
-from calsweep.summary.rows import NONE, Calibrator
-from calsweep.tally.cell_means import CellMeans
-from calsweep.tally.levels import Levels
-from calsweep.tally.ranks import Selection, answer_levels, ranked_as
-from calsweep.tally.view import SliceView, SummaryView
 
 _DISPLACING = 2  # a missing row would join the tail, and push another out
 

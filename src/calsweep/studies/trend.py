@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from calsweep.keys import Floats
-from calsweep.lazy import scipy
-from calsweep.metrics.estimate import Draws, MetricValue, quantile
-from calsweep.read.columns import Mask
-from calsweep.tally.guard import FEWEST_UNITS
-from calsweep.tally.sample import RowSample
+from calsweep.core.arrays import Floats, Mask
+from calsweep.core.lazy import scipy
+from calsweep.stats.metrics.estimate import Draws, MetricValue, quantile
+from calsweep.stats.tally.guard import FEWEST_UNITS
+from calsweep.stats.tally.sample import RowSample
 
 _ROUNDING = 1e-9
 

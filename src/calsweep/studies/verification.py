@@ -6,23 +6,24 @@ from typing import ClassVar
 
 import numpy as np
 
-from calsweep.account import Fate
-from calsweep.config.schema import Config
-from calsweep.errors import InputError, require
-from calsweep.gate.findings import Findings
+from calsweep.core.arrays import Floats
+from calsweep.core.errors import InputError, require
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.data.keys import Role
+from calsweep.data.keys.slices import slices_of
+from calsweep.engine.findings import Findings
 from calsweep.gate.rules import WORSE_BY, Rule, has_margins, rules_of
-from calsweep.keys import Floats, Role
-from calsweep.keys.slices import slices_of
-from calsweep.metrics import METRICS, OF_CALIBRATION, by_cell, compute
-from calsweep.metrics.dependence import independence_p
-from calsweep.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
-from calsweep.metrics.ratios import UNDEFINED, mean_of
-from calsweep.monitor import Monitor
+from calsweep.stats.account import Fate
+from calsweep.stats.metrics import METRICS, OF_CALIBRATION, by_cell, compute
+from calsweep.stats.metrics.dependence import independence_p
+from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.ratios import UNDEFINED, mean_of
+from calsweep.stats.summary.rows import NONE, Calibrator
+from calsweep.stats.tally.cell_means import CellMeans
+from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.propensities import Propensities
 from calsweep.studies.study import Column, Study, setting
-from calsweep.summary.rows import NONE, Calibrator
-from calsweep.tally.cell_means import CellMeans
-from calsweep.tally.view import SliceView, SummaryView
 
 # The range of what a row that was never verified can add to each metric, per unit of weight.
 _UNSEEN = {

@@ -6,8 +6,8 @@ They seldom do, so the sum of their log-odds is then scaled down as far as the r
 import numpy as np
 import polars as pl
 
-from calsweep.keys import Floats
-from calsweep.lazy import cpu, scipy
+from calsweep.core.arrays import Floats
+from calsweep.core.lazy import cpu, scipy
 
 _SUREST = 1 - 1e-6  # so that judges who are certain can still be outvoted
 _TIE = 1e-9

@@ -1,0 +1,1 @@
+"""Fit calibrators, and score rows under them."""

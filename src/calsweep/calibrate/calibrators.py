@@ -1,0 +1,155 @@
+"""Every calibrator of a job, for each model: on all its fit rows, and without each fold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from calsweep.calibrate.curves import CURVES, Fit, Parameters
+from calsweep.calibrate.maps import Uncalibrated, on_device
+from calsweep.calibrate.temperature import TemperatureFits, fit_temperatures
+from calsweep.calibrate.vector import fit_vectors
+from calsweep.core.arrays import Floats
+from calsweep.core.lazy import torch
+from calsweep.core.monitor import Monitor
+from calsweep.data.batch import Batch
+from calsweep.data.passes import Passes
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Need
+from calsweep.stats.summary.levels import (
+    FEWEST_LEVELS,
+    Histogram,
+    confidence_of,
+    level_of,
+    merged_warning,
+)
+from calsweep.stats.summary.sums import on_host
+
+NEEDS = {"temperature": Need.SUMS, "vector": Need.SUMS} | dict.fromkeys(CURVES, Need.LEVELS)
+
+_CURVE_ROW_BYTES = 200  # at the peak of a fit
+
+Fits = dict[tuple[int, int], Fit]  # by model, and by 0 for all rows or 1 + the fold left out
+
+
+@dataclass(frozen=True)
+class Calibrators:
+    temperature: TemperatureFits  # always fitted, as its passes also screen the fit rows
+    by_name: dict[str, Fits]
+
+    def by_group(self, name: str, device: torch.device) -> list[Parameters | None]:
+        """What each group of evaluated rows is scored with: never a fit that saw it."""
+        models, columns = self.temperature.betas.shape
+        wanted = ((model, fit) for model in range(models) for fit in range(columns > 1, columns))
+        fits = map(self.by_name[name].get, wanted)
+        return [on_device(fit.parameters, device) if fit else None for fit in fits]
+
+
+def fit_calibrators(plan: Plan, passes: Passes, monitor: Monitor) -> Calibrators:
+    names = [name for name in plan.config.calibrators if name in NEEDS]
+    temperature = fit_temperatures(plan, passes, monitor)
+    fits = {"temperature": _as_fits(temperature)}
+    if "vector" in names:
+        fits["vector"] = fit_vectors(plan, passes, temperature, monitor)
+    if curves := [name for name in names if NEEDS[name] == Need.LEVELS]:
+        fits |= _fit_curves(curves, _stated_levels(plan, passes, monitor), temperature, plan)
+    for name in [name for name in fits if name != "temperature"]:
+        _warn(name, fits[name], plan, monitor)
+    return Calibrators(temperature, {name: fits[name] for name in names})
+
+
+def _as_fits(fits: TemperatureFits) -> Fits:
+    return {
+        (at[0], at[1]): Fit(
+            {"temperature": 1 / fits.betas[at]},
+            int(fits.rows[at]),
+            bool(fits.converged[at]),
+            bool(fits.at_bound[at]),
+        )
+        for at in map(tuple, np.argwhere(fits.in_use).tolist())
+    }
+
+
+def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame:
+    """The fit rows as curves see them. If they do not fit the budget, like ones are merged."""
+    assert plan.fitted
+    room = plan.budget_bytes // _CURVE_ROW_BYTES
+    merges = plan.fitted.census.rows[plan.fit_role] > max(room, FEWEST_LEVELS)
+    most = max(FEWEST_LEVELS, room // (8 * plan.models.size * max(1, len(plan.fold_names))))
+
+    def summarise(batch: Batch) -> list[pl.DataFrame] | Histogram:
+        scores, keys = batch.stated_scores(), batch.keys
+        valid = batch.valid_rows(scores.invalid)
+        chosen, stated, _ = Uncalibrated(
+            batch.kind, batch.prepared, batch.lengths, scores.confidence[0]
+        ).split()
+        confidence, log_odds = map(on_host, stated)
+        columns = {
+            "group": keys.model,
+            "fold": 0 if keys.fold is None else keys.fold,
+            "outcome": on_host(chosen[:, 0] == batch.labels),
+            "weight": 1.0 if keys.weight is None else keys.weight,
+            "log_odds": log_odds,
+        }
+        rows = pl.DataFrame(columns).with_columns(count=pl.lit(1, pl.Int64))
+        if merges:
+            level = level_of(confidence, log_odds.__getitem__)
+            rows = rows.with_columns(level=level)
+        else:
+            rows = rows.with_columns(confidence=confidence)
+        rows = rows.filter(valid)
+        if keys.share is not None:
+            rows = _split_by_outcome(rows, np.abs(keys.share - keys.label)[valid])
+        if not merges:
+            return [rows]
+        rows = rows.with_columns(pl.col("log_odds") * pl.col("weight"))
+        return Histogram(rows, ["fold", "outcome"], plan.models.size, most)
+
+    total = passes.fold([plan.fit_role], summarise, "fit curves", again=True)
+    if isinstance(total, list):
+        return pl.concat(total)
+    if share := total.largest_merged_share():
+        monitor.warn(merged_warning("The fitted curves", share))
+    levels = total.frame().with_columns(pl.col("log_odds") / pl.col("weight"))
+    return levels.with_columns(confidence=confidence_of(levels["level"].to_numpy()))
+
+
+def _split_by_outcome(rows: pl.DataFrame, other: Floats) -> pl.DataFrame:
+    """Each row split in two, with the share `other` of its weight on the opposite outcome."""
+    weight = pl.col("weight")
+    rest = rows.with_columns(weight * other, ~pl.col("outcome"), pl.col("count") * 0)
+    return pl.concat([rows.with_columns(weight * (1 - other)), rest.filter(weight > 0)])
+
+
+def _fit_curves(
+    names: list[str], levels: pl.DataFrame, temperature: TemperatureFits, plan: Plan
+) -> dict[str, Fits]:
+    fits: dict[str, Fits] = {name: {} for name in names}
+    by_model = levels.partition_by("group", as_dict=True)
+    for model, column in np.argwhere(temperature.in_use).tolist():
+        rows = by_model[model,].filter(pl.col("fold") != column - 1)
+        confidence, log_odds, outcome, weight = (
+            rows[name].cast(pl.Float64).to_numpy()
+            for name in ("confidence", "log_odds", "outcome", "weight")
+        )
+        for name in names:
+            fit = CURVES[name].fit(confidence, log_odds, outcome, weight, plan.config.histogram)
+            at_bound = fit.at_bound or not np.ptp(outcome)
+            fits[name][model, column] = fit._replace(
+                rows=int(rows["count"].sum()), at_bound=at_bound
+            )
+    return fits
+
+
+def _warn(name: str, fits: Fits, plan: Plan, monitor: Monitor) -> None:
+    findings = {
+        "goes to certainty, as its fit rows are all alike or can be told apart without error": [
+            model for (model, _), fit in fits.items() if fit.at_bound
+        ],
+        "did not converge": [model for (model, _), fit in fits.items() if not fit.converged],
+    }
+    for finding, models in findings.items():
+        for model in dict.fromkeys(models):
+            monitor.warn(f"The calibrator {name}{plan.models.describe(model)} {finding}.")

@@ -1,0 +1,132 @@
+"""From a batch's predictions to a few numbers for each row and calibrator."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from calsweep.calibrate import fractional
+from calsweep.calibrate.calibrators import Calibrators
+from calsweep.calibrate.maps import Calibrated, Uncalibrated, calibrate
+from calsweep.core.arrays import Floats, Indices
+from calsweep.core.lazy import Tensor
+from calsweep.core.transfer import send
+from calsweep.data.batch import Batch
+from calsweep.data.kinds.kind import top_log_odds
+from calsweep.kernels.rows import RowKeys, Scores
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary.levels import level_of
+from calsweep.stats.summary.rows import NONE, Calibrator, Scored
+from calsweep.stats.summary.sums import on_host
+
+
+class ScoredBatch(NamedTuple):
+    scores: dict[Calibrator, Scored]  # always with the uncalibrated ones
+    invalid: Tensor
+    probabilities: Callable[[Calibrator], Tensor]  # of every class, [n, K]
+    log_odds: Callable[[Calibrator, Indices], Floats]  # of some rows' confidence
+
+
+PerRow = Callable[[Batch, ScoredBatch, Calibrator], dict[str, Tensor]]  # a study's own columns
+
+
+class Scorer:
+    def __init__(
+        self, plan: Plan, fits: Calibrators | None, per_row: Sequence[PerRow] = ()
+    ) -> None:
+        """Without fits, it leaves out the calibrators that need one."""
+        self.plan, self._per_row = plan, per_row
+        others = [c for c in plan.calibrators if not c.is_identity and (fits or not c.is_fitted)]
+        # Temperatures share one kernel with the uncalibrated scores.
+        self._scaled = [c for c in others if c.name in ("temperature", "fixed")]
+        self._mapped = {
+            c: fits.by_group(c.name, plan.device) for c in others if fits and c not in self._scaled
+        }
+        groups = plan.models.size * max(1, len(plan.fold_names))
+        fitted = fits.temperature.betas_by_group() if fits else np.ones(groups)
+        betas = [np.full(groups, 1 / c.fixed_t) if c.fixed_t else fitted for c in self._scaled]
+        self.betas = send(np.stack([np.ones(groups), *betas], axis=1), plan.device)
+        self.calibrators = [NONE, *self._scaled, *self._mapped]
+        # Whether one kernel gives all of the scores, and so can sum them too.
+        self.is_fused = plan.kind.is_fused and not (self._mapped or plan.config.data.fractional)
+
+    def score(self, batch: Batch) -> ScoredBatch:
+        if batch.compact.share is None:
+            scored = self._score(batch, batch.row_keys)
+        else:
+            share, sides = batch.send(batch.compact.share), fractional.both_labels(batch.row_keys)
+            failure, scored = (self._score(batch, keys) for keys in sides)
+            for calibrator, success in scored.scores.items():
+                mixed = fractional.mixed_scores(share, failure.scores[calibrator], success)
+                scored.scores[calibrator] = mixed
+        for calibrator in self.plan.scored_calibrators:
+            for columns_of in self._per_row:
+                scored.scores[calibrator].of_studies.update(columns_of(batch, scored, calibrator))
+        return scored
+
+    def _score(self, batch: Batch, keys: RowKeys) -> ScoredBatch:
+        kind, plain = batch.kind, batch.kind.score(batch.predictions, keys, self.betas)
+        which = {calibrator: at for at, calibrator in enumerate([NONE, *self._scaled])}
+        groups = functools.cache(lambda: self.plan.fit_groups(batch.keys))
+        seen = functools.cache(
+            lambda: Uncalibrated(kind, batch.prepared, batch.lengths, plain.confidence[0])
+        )
+        mapped = {
+            calibrator: calibrate(calibrator.name, fits, groups(), seen())
+            for calibrator, fits in self._mapped.items()
+        }
+
+        def log_odds(calibrator: Calibrator, rows: Indices) -> Floats:
+            if calibrator in which:
+                betas = self.betas.index_select(0, batch.send(groups()[rows]))
+                return on_host(kind.log_odds(batch.prepared[rows], betas, which[calibrator]))
+            logits, _, _, stated = mapped[calibrator]
+            return on_host(top_log_odds(logits[rows]) if stated is None else stated[rows])
+
+        def probabilities(calibrator: Calibrator) -> Tensor:
+            if calibrator in mapped:
+                return _probabilities(mapped[calibrator])
+            if calibrator == NONE:
+                return kind.probabilities(batch.prepared)
+            betas = self.betas[:, which[calibrator]].index_select(0, batch.send(groups()))
+            return kind.scaled_logits(batch.prepared, betas).softmax(1)
+
+        scored = {calibrator: self._scored(batch, plain, at) for calibrator, at in which.items()}
+        for calibrator, (logits, _, confidence, _) in mapped.items():
+            scores = kind.score_logits(logits, RowKeys(keys.labels), self.betas[:1, :1])
+            if confidence is not None:  # a curve calibrates the class that was on top before
+                top = scores if kind.positive else plain
+                scores = scores._replace(
+                    confidence=confidence[None], outcome=top.outcome, correct=top.correct
+                )
+            scored[calibrator] = self._scored(batch, scores, 0)
+        return ScoredBatch(scored, plain.invalid, probabilities, log_odds)
+
+    def with_levels(self, scored: ScoredBatch) -> ScoredBatch:
+        """If the plan keeps them. The scores must be on the host."""
+        for calibrator, scores in scored.scores.items() if self.plan.keeps.levels else ():
+            knows_more = calibrator != NONE or self.plan.kind.stores_logits
+            exact = functools.partial(scored.log_odds, calibrator) if knows_more else None
+            level = level_of(on_host(scores.confidence), exact)
+            scored.scores[calibrator] = dataclasses.replace(scores, level=level)
+        return scored
+
+    def _scored(self, batch: Batch, scores: Scores, which: int) -> Scored:
+        nll, clip = scores.nll[which], self.plan.config.data.clip
+        if (among_others := batch.compact.nll_among_others) is not None:
+            nll = nll + batch.send(among_others)
+        if clip is not None:
+            nll = nll.double().clamp(max=-math.log(clip))
+        confidence, brier = scores.confidence[which], scores.brier[which]
+        return Scored(confidence, scores.outcome, scores.correct, nll, brier)
+
+
+def _probabilities(calibrated: Calibrated) -> Tensor:
+    logits, chosen, confidence, _ = calibrated
+    if chosen is None or confidence is None:
+        return logits.softmax(1)
+    # A curve's own value may lie on a bin's edge, which softmax would move it off.
+    return logits.softmax(1).double().scatter_(1, chosen[:, None], confidence[:, None])

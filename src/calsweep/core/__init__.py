@@ -1,0 +1,1 @@
+"""What every package uses: errors, limits, devices, the settings' types, and the fold."""

@@ -1,0 +1,57 @@
+"""The types of per-row arrays, and operations on dataclasses, tuples and dicts of them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import numpy.typing as npt
+
+Floats = npt.NDArray[np.float64]
+Codes = npt.NDArray[np.int32]
+Indices = npt.NDArray[np.intp]
+Mask = npt.NDArray[np.bool_]
+Units = npt.NDArray[np.int64]
+Arrays = TypeVar("Arrays")
+
+
+def as_index(chosen: Mask) -> slice | Indices:
+    """A slice if the chosen rows are consecutive, which then need no copy."""
+    count, first = np.count_nonzero(chosen), int(chosen.argmax()) if len(chosen) else 0
+    is_run = chosen[first : first + count].all()
+    return slice(first, first + count) if is_run else np.flatnonzero(chosen)
+
+
+def take(arrays: Arrays, rows: slice | Indices | Mask) -> Arrays:
+    """The same rows of every array in a dataclass, tuple or dict."""
+    is_mask = isinstance(rows, np.ndarray) and rows.dtype == np.bool_
+    index = as_index(cast(Mask, rows)) if is_mask else rows
+    return cast(Arrays, map_arrays(lambda array: array[index], arrays))
+
+
+def concatenate(parts: Sequence[Arrays]) -> Arrays:
+    """The rows of several dataclasses, tuples or dicts of arrays, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    joined: dict[tuple[int, ...], Any] = {}  # what is one array in every part stays one
+
+    def join(*arrays: Any) -> Any:
+        if (key := tuple(map(id, arrays))) not in joined:
+            joined[key] = np.concatenate(arrays)
+        return joined[key]
+
+    return cast(Arrays, map_arrays(join, *parts))
+
+
+def map_arrays(function: Callable[..., Any], *nests: Any) -> Any:
+    first = nests[0]
+    if first is None:
+        return None
+    if isinstance(first, dict):
+        return {name: map_arrays(function, *(nest[name] for nest in nests)) for name in first}
+    if isinstance(first, tuple):
+        members = (map_arrays(function, *members) for members in zip(*nests, strict=True))
+        return getattr(first, "_make", tuple)(members)
+    if dataclasses.is_dataclass(first):
+        return cast(Any, type(first))(**map_arrays(function, *map(vars, nests)))
+    return function(*nests)

@@ -1,0 +1,51 @@
+"""One-line messages for the terminal, in which users' text stays text."""
+
+import re
+import warnings
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.text import Text
+
+from calsweep.core.errors import ResultWarning
+
+# A quoted name, a word with a slash or with a dot in it, and a number with its noun.
+_PARTICULARS = re.compile(r"'[^']*'|\S*(?:/|\.\w)\S*|\d[\d,]*(?: \w+)?")
+_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
+
+
+def printable(text: str) -> str:
+    """With anything that a terminal would obey written out instead."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def say(kind: str, message: str) -> None:
+    line = Text.assemble((f"{kind}: ", _STYLES[kind]), printable(message))
+    Console(stderr=True).print(line, soft_wrap=True)
+
+
+def done(*lines: str, warnings: Iterable[str] = ()) -> None:
+    """How a command that writes one file ends."""
+    for warning in warnings:
+        say("warning", warning)
+    print(*map(printable, lines), sep="\n")
+
+
+def condensed(warnings: Iterable[tuple[str, str]]) -> list[str]:
+    """Each kind of warning once, from pairs of its text, and that text with its job's name.
+
+    Warnings are of one kind if they differ only in numbers, names and paths.
+    """
+    kinds: dict[str, list[str]] = {}
+    for text, shown in warnings:
+        kinds.setdefault(_PARTICULARS.sub("", text), []).append(shown)
+    return [
+        first + f" {len(rest):,} more like it: see the table `jobs`." * bool(rest)
+        for first, *rest in kinds.values()
+    ]
+
+
+def warn(messages: Iterable[str]) -> None:
+    """The warnings point at the user's line, two calls up."""
+    for message in condensed((message, message) for message in messages):
+        warnings.warn(message, ResultWarning, stacklevel=3)

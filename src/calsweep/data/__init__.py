@@ -1,0 +1,1 @@
+"""From Arrow batches to checked tensors on the job's device, with their keys."""

@@ -1,0 +1,225 @@
+"""One batch of a pass: its predictions on the job's device, and their keys."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.core.arrays import Indices, Mask
+from calsweep.core.errors import FIX_OR_DROP, InputError
+from calsweep.core.lazy import Tensor, cached, torch
+from calsweep.core.transfer import send
+from calsweep.data.keys import Keys, Role
+from calsweep.data.keys.batch import BatchKeys
+from calsweep.io.read.tensors import Block
+from calsweep.kernels.rows import Predictions, RowKeys, Scores
+from calsweep.stats.plan import Dataset, Plan
+
+
+class Decoded(NamedTuple):
+    block: Block
+    keys: BatchKeys
+    columns: dict[str, pa.Array]  # that the plan keeps
+    decoder: str | None
+
+
+class Batch:
+    """Some rows of a decoded block. Whatever takes an array for each row is made on first use."""
+
+    def __init__(
+        self, plan: Plan, dataset: Dataset, decoded: Decoded, chosen: Mask, in_place: bool = False
+    ) -> None:
+        """It has the `chosen` rows. `in_place` keeps any between them too, for kernels to skip."""
+        self._plan, self._dataset, self._decoded = plan, dataset, decoded
+        self._selection = chosen, in_place
+        self.kind, (_, values, lengths) = dataset.reader.kind, decoded.block
+        self.size, first = int(np.count_nonzero(chosen)), int(chosen.argmax())
+        rows: slice | Indices = slice(first, first + self.size)
+        self.chosen: Mask | None = None  # of its own rows, unless they all are
+        if not chosen[rows].all():
+            rows = slice(first, None) if in_place else np.flatnonzero(chosen)
+            self.chosen = chosen[rows] if in_place else None
+        if isinstance(rows, slice):
+            self._stored = values[rows]
+        else:
+            self._stored = values.index_select(0, send(rows, values.device))
+        self.compact = decoded.keys[rows]
+        self._lengths = None if lengths is None else lengths[rows]
+        width = self.kind.classes_in(values)
+        self.classes = np.array([width], np.int32) if self._lengths is None else self._lengths
+
+    def send(self, array: Any) -> Any:
+        """To the batch's device. None stays None."""
+        return None if array is None else send(array, self._stored.device)
+
+    def within(self, plan: Plan) -> Batch:
+        """The same fit rows, with the folds that another plan gives them."""
+        assert plan.fitted
+        return Batch(plan, plan.fitted, self._decoded, *self._selection)
+
+    # For kernels.
+
+    @cached
+    def predictions(self) -> Predictions:
+        return self.kind.predictions(self._padded(self._stored), self.lengths)
+
+    @cached
+    def row_keys(self) -> RowKeys:
+        """Without the slices, which only the last pass needs."""
+        keys, labels = self.compact, self.compact.label
+        may_differ = self.lengths is not None or self.kind.classes is None
+        if may_differ and self._unfit is not None:  # kernels know only the longest row's classes
+            labels = np.where(self._unfit, np.int32(-1), labels)
+        first, numbers = (keys.rows.start, None) if isinstance(keys.rows, range) else (0, keys.rows)
+        return RowKeys(
+            labels=self.send(labels),
+            first=first,
+            numbers=self.send(numbers),
+            chosen=self.send(self.chosen),
+            weights=self.send(keys.weight),
+            units=self.send(keys.unit),
+            models=self.send(keys.model),
+            folds=self.send(keys.fold),
+            fold_count=max(1, len(self._plan.fold_names)),
+            fold_seed=self._plan.fold_seed,
+        )
+
+    @cached
+    def sliced_keys(self) -> RowKeys:
+        slices = self.compact.slices
+        return self.row_keys._replace(slices=self.send(np.stack(slices)) if slices else None)
+
+    def stated_scores(self) -> Scores:
+        """The uncalibrated ones, at the only β."""
+        keys = RowKeys(self.row_keys.labels)
+        return self.kind.score(self.predictions, keys, self.send(np.ones((1, 1))))
+
+    # For work on single rows.
+
+    @cached
+    def keys(self) -> Keys:
+        keys = self.compact.expanded()
+        folds = self._dataset.census.random_folds
+        if folds and keys.fold is None:
+            return dataclasses.replace(keys, fold=folds.assign(keys.model, keys.unit))
+        return keys
+
+    @cached
+    def labels(self) -> Tensor:
+        """With 0 for any that is no class."""
+        labels = self.row_keys.labels
+        return labels if self._unfit is None else labels.masked_fill(self.send(self._unfit), 0)
+
+    @cached
+    def lengths(self) -> Tensor | None:
+        is_padded = self._stored.shape[1:] == (1,)
+        lengths = np.ones(len(self._stored), np.int32) if is_padded else self._lengths
+        return None if lengths is None else send(lengths, self._stored.device)
+
+    @cached
+    def prepared(self) -> Tensor:
+        """See `InputKind.prepare`. A row whose label is no class is NaN too."""
+        values = self._stored
+        if self._unfit is not None:
+            by_row = (-1, 1)[: values.ndim]
+            values = values.masked_fill(self.send(self._unfit).view(by_row), math.nan)
+        return self.kind.prepare(self._padded(values), self.lengths)
+
+    def columns(self) -> dict[str, pa.Array]:
+        rows = self.compact.numbers - self._decoded.block.start
+        return {name: column.take(rows) for name, column in self._decoded.columns.items()}
+
+    @staticmethod
+    def _padded(values: Tensor) -> Tensor:
+        """Kernels need two classes."""
+        if values.shape[1:] != (1,):
+            return values
+        return torch.nn.functional.pad(values, (0, 1), value=-math.inf)
+
+    @cached
+    def _unfit(self) -> Mask | None:
+        """The rows whose label is no class, or None if there are none."""
+        if not isinstance(labels := self.compact.label, np.ndarray):
+            return None
+        unfit: Mask = (labels < 0) | (labels >= self.classes)
+        if self.kind.positive and self.kind.classes is None:
+            unfit |= self.classes != 2
+        return unfit if unfit.any() else None
+
+    # Bad rows.
+
+    def valid_rows(self, invalid: Tensor, among: Mask | None = None) -> Mask:
+        """Given the rows that a kernel flagged. Raises for the first, unless they are dropped."""
+        flagged = invalid.cpu().numpy()
+        refused = flagged if among is None else flagged & among
+        if self.kind.data.invalid != "drop" and refused.any():
+            raise self.error_for(self.compact.rows[int(refused.argmax())])
+        return ~flagged
+
+    def error_for(self, number: int) -> InputError:
+        """Say what is wrong with the invalid row that has this number in the source."""
+        row = int(self.compact.numbers.searchsorted(number))
+        return self._other_numbering(np.array([row])) or self._describe(row)
+
+    def refuse_other_numberings(self) -> None:
+        """For labels of 1..K, or of ±1. Dropping such rows would lose a class, so this is refused
+        under `drop` too."""
+        if not self._has_zero.all() and (unfit := self._unfit) is not None:
+            rows = np.flatnonzero(unfit if self.chosen is None else unfit & self.chosen)
+            if error := self._other_numbering(rows):
+                raise error
+
+    @property
+    def _has_zero(self) -> Mask:
+        """For each model, whether any row in this batch's split has the label 0."""
+        is_fit = self.compact[:1].has_role(Role.FIT)[0]
+        return self._dataset.census.zeros[Role.FIT if is_fit else Role.EVALUATED] > 0
+
+    def _other_numbering(self, rows: Indices) -> InputError | None:
+        labels, lacks_zero = self.compact.labels[rows], ~self._has_zero[self.compact.models[rows]]
+        classes = np.broadcast_to(self.classes, len(self.compact))[rows]
+        if len(found := rows[(labels == -1) & (classes == 2) & lacks_zero]):
+            return self._bad_label(
+                found[0],
+                "the labels have -1 and no 0, but classes are numbered 0..1. If -1 is a class, set "
+                "'data.classes=[-1,1]'. Only if it marks rows to skip, set data.ignore_label.",
+            )
+        if len(found := rows[(labels == classes) & (classes > 0) & lacks_zero]):
+            last = int(self.compact.labels[found[0]])
+            listed = ",".join(map(str, range(1, last + 1))) if last <= 12 else f"1,2,...,{last}"
+            return self._bad_label(
+                found[0],
+                f"the labels run 1..{last}, but classes are numbered 0..{last - 1}. Subtract 1 "
+                f"from them, or set 'data.classes=[{listed}]'.",
+            )
+        return None
+
+    def _describe(self, row: int) -> InputError:
+        label, kind = int(self.compact.label[row]), self.kind
+        classes = int(np.broadcast_to(self.classes, len(self.compact))[row])
+        if classes and not 0 <= label < classes:
+            return self._bad_label(
+                row,
+                f"the label {label} is outside 0..{classes - 1}, as the row has {classes} classes. "
+                f"If labels are numbered otherwise, list them in data.classes; if {label} marks "
+                f"rows to skip, set data.ignore_label={label}; or use data.invalid=drop.",
+            )
+        values = (self._stored[row, :classes] if kind.is_vector else self._stored[row]).cpu()
+        if not classes:
+            complaint = f"the prediction is null or empty. {FIX_OR_DROP}"
+        elif kind.positive and classes != 2:
+            complaint = f"data.target=positive needs 2 classes, not {classes}. Use data.target=top."
+        else:
+            complaint = kind.explain(values)
+        at_fault = (values.isnan() | values.isposinf()).int().argmax() if kind.columns[1:] else 0
+        return self._dataset.reader.source.bad_row(
+            kind.columns[at_fault], self.compact.rows[row], complaint
+        )
+
+    def _bad_label(self, row: int, complaint: str) -> InputError:
+        column = next(iter(self.kind.label_columns.values()))
+        return self._dataset.reader.source.bad_row(column, self.compact.rows[row], complaint)

@@ -1,0 +1,132 @@
+"""Which device a job runs on, and with how many threads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from calsweep.core import machine
+from calsweep.core.errors import DeviceError, InputError, OutOfMemoryError, counted
+from calsweep.core.lazy import driver, torch
+
+_DRIVER_NODE = Path("/dev/nvidiactl")
+_NO_MEMORY = re.compile(r"(can't|cannot) allocate memory|start new thread|bad_alloc", re.IGNORECASE)
+
+
+def choose_device(
+    name: str, resident: torch.device | None = None, local_rank: int | None = None
+) -> torch.device:
+    """Unless `name` says otherwise, predictions that are `resident` on a card stay there, and a
+    machine's ranks take its cards in turn."""
+    if name == "cpu":
+        return torch.device("cpu")
+    card = _card(name, resident, local_rank)
+    if card and not (why := obstacle(card)):
+        return card
+    if name == "auto":
+        return torch.device("cpu")
+    fault = f"{card} cannot be used: {why}" if card else f"there is no GPU to use: {why_no_gpu()}"
+    raise InputError(f"device={name}, but {fault}. Or set device=cpu.")
+
+
+def _card(name: str, resident: torch.device | None, local_rank: int | None) -> torch.device | None:
+    if not (count := driver.gpu_count()):
+        return None
+    if ":" not in name and local_rank is not None:
+        return torch.device("cuda", local_rank % count)
+    if ":" not in name:
+        on_gpu = resident is not None and resident.type == "cuda"
+        return resident if resident and on_gpu else torch.device("cuda", driver.current_gpu())
+    if (index := int(name.partition(":")[2])) >= count:
+        raise InputError(f"device={name}, but torch sees {counted(count, 'GPU')}, numbered from 0.")
+    return torch.device("cuda", index)
+
+
+@functools.cache
+def obstacle(card: torch.device) -> str | None:
+    """Why the installed libraries cannot run kernels on this card, with the way out."""
+    from calsweep.kernels.cuda import program
+
+    try:
+        architecture, known = driver.architecture(card), program.architectures()
+    except DeviceError as error:
+        return str(error).removesuffix(".")
+    if architecture not in known:
+        return (
+            f"NVRTC {program.nvrtc_version()} cannot compile for the {driver.card_name(card)} "
+            f"({architecture}). Install a build of torch for a CUDA version that supports it"
+        )
+    return driver.torchs_obstacle(card)
+
+
+def on_its_machine(device: torch.device) -> str:
+    """Its name, with a card numbered as it is before CUDA_VISIBLE_DEVICES hides any."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    is_renumbered = visible and device.type == "cuda"
+    return f"cuda:{str(visible).split(',')[device.index]}" if is_renumbered else str(device)
+
+
+def why_no_gpu() -> str:
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} is built without CUDA. Install a CUDA build of torch"
+    if _is_hidden():
+        return "CUDA_VISIBLE_DEVICES hides every card. Unset it, or ask the scheduler for a GPU"
+    return (
+        f"torch finds no NVIDIA card with a driver for CUDA {torch.version.cuda}. See what "
+        "nvidia-smi says"
+    )
+
+
+def overlooked_gpu(resident: torch.device | None, local_rank: int | None) -> str | None:
+    """Why device=auto has passed over a GPU, if there is one, and that was not by choice."""
+    if card := _card("auto", resident, local_rank):
+        return obstacle(card)
+    is_there = _DRIVER_NODE.exists() or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
+    return why_no_gpu() if is_there and not _is_hidden() else None
+
+
+def _is_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+
+
+@contextlib.contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    """Each library has its own error for it, and some have no message."""
+    free = machine.available_memory()
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError, pa.ArrowException) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            where, way_out = "the GPU", "Lower memory_gb, free the card, or set device=cpu"
+        elif isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            where = f"the host, of which {free / 1e9:.2g} GB were free when it began"
+            way_out = "Raise the limit (ulimit, the container's or Slurm's), or lower memory_gb"
+        else:
+            raise
+        raise OutOfMemoryError(f"The job ran out of memory on {where}. {way_out}.") from error
+
+
+@contextlib.contextmanager
+def torch_as_it_starts() -> Iterator[None]:
+    """A caller's modes belong to its own thread, and worker threads would not share them."""
+    on_host = torch.get_default_device().type == "cpu"
+    with torch.inference_mode(False), contextlib.nullcontext() if on_host else torch.device("cpu"):
+        yield
+
+
+@contextlib.contextmanager
+def within_the_given_cores() -> Iterator[None]:
+    """torch and Arrow count the node's cores, whatever Slurm or a container allows."""
+    pools = (torch.get_num_threads(), torch.set_num_threads), (pa.cpu_count(), pa.set_cpu_count)
+    with contextlib.ExitStack() as afterwards:
+        for threads, set_threads in pools:
+            if threads > (cores := machine.cores()):
+                set_threads(cores)
+                afterwards.callback(set_threads, threads)
+        yield

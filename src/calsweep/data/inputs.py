@@ -1,0 +1,73 @@
+"""The sources that one job reads, and what a sweep carries from one job to the next."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from calsweep.core.ranks import ALONE, Ranks
+from calsweep.core.settings import Config
+from calsweep.data.kinds.multilabel import by_class
+from calsweep.io import storage
+from calsweep.io.read.files import FileSource, Parsed
+from calsweep.io.read.paths import Match, find_one
+from calsweep.io.read.source import Source
+
+
+@dataclass
+class Reuse:
+    """What a process keeps between jobs: its fellow ranks, and the last text file and baseline."""
+
+    ranks: Ranks = ALONE
+    parsed: Parsed = field(default_factory=dict)
+    baselines: dict[object, Any] = field(default_factory=dict)
+
+    def open(self, path: str, config: Config) -> FileSource:
+        return FileSource(path, config, self.parsed, self.ranks)
+
+
+class Inputs(NamedTuple):
+    source: Source
+    fit_source: Source | None
+    baseline: "Inputs | None" = None
+    is_baseline: bool = False
+    is_outside: bool = False  # a baseline that PATH does not name
+    absences: Mapping[Any, Any] | None = None  # see absences.py; None until they are known
+
+    @property
+    def sources(self) -> list[Source]:
+        ours = [source for source in (self.source, self.fit_source) if source]
+        return ours + (self.baseline.sources if self.baseline else [])
+
+    @property
+    def evaluated(self) -> list[Source]:
+        """The source, and its baseline's."""
+        return [self.source, self.baseline.source] if self.baseline else [self.source]
+
+    @property
+    def fingerprint(self) -> str | None:
+        every: list[object] = [source.fingerprint for source in self.sources]
+        every += [self.absences] if self.absences else []
+        return self.source.fingerprint and hashlib.sha256(str(every).encode()).hexdigest()[:32]
+
+
+def open_inputs(
+    source: Source, captures: dict[str, str], baseline: Match | None, config: Config, reuse: Reuse
+) -> Inputs:
+    """A baseline in another source is fitted as its own job would be, under its own captures."""
+
+    def with_fit_source(source: Source, match: Match) -> Inputs:
+        source, fit_source = by_class(source, config), None
+        if config.split.fit_path and config.fits_any():
+            path = find_one(
+                "split.fit_path", config.split.fit_path, match._replace(path=source.name)
+            )
+            fit_source = by_class(reuse.open(path, config), config)
+        return Inputs(source, fit_source, is_outside=match.is_outside)
+
+    ours = with_fit_source(source, Match(source.name, captures))
+    if baseline is None:
+        return ours
+    if storage.locate(baseline.path).absolute == storage.locate(source.name).absolute:
+        return ours._replace(is_baseline=True)
+    return ours._replace(baseline=with_fit_source(reuse.open(baseline.path, config), baseline))

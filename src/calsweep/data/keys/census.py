@@ -1,0 +1,216 @@
+"""A look at the key columns alone, which finds the slices and folds, and counts the rows.
+
+So a bad key, or a job that would not fit, is refused before any prediction is decoded, and later
+passes skip the partitions that have nothing for them. Where a file's footer can tell, nothing is
+decoded for it. What is decoded is kept for those passes, if it fits.
+"""
+
+import functools
+import itertools
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+
+from calsweep.core import limits, machine
+from calsweep.core.arrays import Mask, Units, take
+from calsweep.core.fold import added
+from calsweep.core.seeds import Purpose, seed_for
+from calsweep.core.settings import Config
+from calsweep.data.keys import Role
+from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys.counts import Distinct, Grouped, Largest
+from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
+from calsweep.data.keys.reader import Columns, KeyReader, Told
+from calsweep.data.keys.restarts import Restarts
+from calsweep.data.keys.slices import crossed
+from calsweep.data.keys.units import RandomFolds, identify, with_models
+from calsweep.io.read.columns import equals, missing
+from calsweep.io.read.source import Partition, RawBatch
+
+Counts = npt.NDArray[np.int64]
+
+_FOLD_ROWS = 1 << 13  # so many rows leave one of 100 folds empty with a chance of 1e-34
+
+
+@dataclass
+class Census:
+    rows: Counts  # [roles]
+    last_rows: dict[int, Largest]  # by this rank's partitions' starts: [roles], or −1 for none
+    by_model: dict[Role, Counts]  # of the evaluated rows, and of the fit rows
+    zeros: dict[Role, Counts]  # the same, with the label 0: at least 1 if there are any
+    # By slicing. They count evaluated and rejected rows, and have the unscored ones' slices too.
+    slices: dict[int, Distinct] = field(default_factory=dict)
+    fold_values: Distinct | None = None
+    random_folds: RandomFolds | None = None
+    weights: Largest | None = None  # minus the least, and the greatest
+    # Under data.id, each batch's first and last unit, or None unless they rise from row to row.
+    rising: list[tuple[int, int] | None] = field(default_factory=list)
+    truths: Grouped | None = None
+    unknown_truths: int = 0
+    without_answer: int = 0  # rows that abstained or went unanswered, of those that are due
+    right_abstentions: int = 0  # with the outcome 1, which may be a hand-off's
+    remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
+    restarts: Restarts | None = None
+
+    @property
+    def rejected(self) -> int:
+        return int(self.rows[Role.REJECTED] + self.rows[Role.REJECTED_ELSEWHERE])
+
+    @property
+    def weight_range(self) -> tuple[float, float]:
+        least, greatest = self.weights.values.tolist() if self.weights else (-1, 1)
+        return -least, greatest
+
+    @property
+    def has_distinct_units(self) -> bool:
+        """Whether the order of data.id shows that no two rows share a unit."""
+        spans = sorted(span for span in self.rising if span)
+        are_apart = all(last < first for (_, last), (first, _) in itertools.pairwise(spans))
+        return are_apart and len(spans) == len(self.rising)
+
+
+def take_census(reader: KeyReader, config: Config, models: int) -> Census:
+    method = reader.sides.method
+    is_evaluated, ids = reader.is_evaluated, config.data.id or []
+    # Conversations that are stored turn by turn also start again.
+    may_restart = len(ids) == 1 and config.data.label in reader.columns
+    may_restart &= "drift" not in config.studies
+
+    what = f"{reader.source.name}: slices by {[list(columns) for columns in config.slices]}"
+    check_slices = functools.partial(_check_slices, what, models)
+    check_folds = functools.partial(
+        limits.enforce,
+        limit=limits.FOLDS,
+        what=f"{reader.source.name}, column {reader.fold_column!r}: folds",
+        way_out="Use data.id to keep units whole.",
+    )
+    last_rows: dict[int, Largest] = {}  # no other rank needs these
+    lock = threading.Lock()
+
+    def random_folds(keys: BatchKeys, evaluated: Mask) -> RandomFolds:
+        """From a single model's first rows alone, if those fill every fold."""
+        shape, seed = (models, config.split.folds), seed_for(Purpose.FOLDS, config.split.seed)
+        for rows in (slice(_FOLD_ROWS if models == 1 else None), slice(None)):
+            some = keys[rows]
+            folds = RandomFolds(*take((some.models, some.units), evaluated[rows]), shape, seed)
+            if folds.is_hash and evaluated[rows].any():
+                break
+        return folds
+
+    def of_told(partition: Partition, told: Told) -> Census:
+        rows, last = np.zeros(len(Role), np.int64), np.full(len(Role), -1)
+        rows[told.role], last[told.role] = partition.stop - partition.start, partition.stop - 1
+        last_rows[partition.start] = Largest(last)
+        by_model = {role: rows[role : role + 1].copy() for role in (Role.EVALUATED, Role.FIT)}
+        zeros = {role: count.clip(0, int(told.has_zero)) for role, count in by_model.items()}
+        census = Census(rows, {}, by_model, zeros)
+        if method == "folds":
+            numbers = range(partition.start, partition.stop)[:_FOLD_ROWS]
+            keys = BatchKeys(numbers, told.role, np.zeros(len(numbers), np.int32))
+            census.random_folds = random_folds(keys, keys.has_role(Role.EVALUATED))
+        return census
+
+    def of_batch(start: int, columns: Columns, keys: BatchKeys) -> Census:
+        (census, last), evaluated = _count(keys, models), keys.has_role(Role.EVALUATED)
+        with lock:
+            added(last_rows, {start: last})
+        for number, names in enumerate(config.slices if is_evaluated else [], 1):
+            counts = keys.has_role(Role.EVALUATED, Role.REJECTED)
+            chosen = counts | keys.has_role(Role.UNSCORED)
+            by = crossed(keys, columns, names, models, reader.cuts)
+            census.slices[number] = Distinct(by, chosen, counts, check_slices)
+        if name := reader.fold_column:
+            census.fold_values = Distinct([columns[name]], evaluated, check=check_folds)
+        elif method == "folds":
+            census.random_folds = random_folds(keys, evaluated)
+        if keys.weight is not None and (used := keys.has_role(Role.EVALUATED, Role.FIT)).any():
+            weights = take(keys.weight, used)
+            census.weights = Largest(np.array([-weights.min(), weights.max()]))
+        if ids:
+            units = keys.units
+            rises = (units[1:] > units[:-1]).all()
+            census.rising = [(int(units[0]), int(units[-1])) if rises else None]
+        used = evaluated if is_evaluated else keys.has_role(Role.FIT)
+        census.remarks = reader.kind.count_remarks(columns, used)
+        is_due = evaluated | keys.has_role(Role.UNSCORED)
+        for flags in keys.abstained, keys.unanswered:
+            census.without_answer += 0 if flags is None else int(np.count_nonzero(flags & is_due))
+        if keys.abstained is not None and not reader.kind.has_classes:
+            census.right_abstentions = int(keys.labels[keys.abstained & is_due].sum())
+        if may_restart:
+            census.restarts = Restarts(keys, columns[ids[0]], columns[config.data.label], evaluated)
+        if keys.truth is not None:
+            truth = columns[config.data.label]
+            unknown = missing(truth) | equals(truth, config.data.ignore_label)
+            census.unknown_truths = int(np.count_nonzero(unknown & evaluated))
+            census.truths = Grouped(pl.DataFrame({"truth": keys.truth[evaluated]}), ["truth"])
+        return census
+
+    def steps(partition: Partition) -> Iterator[Callable[[], Census]]:
+        if told := reader.told_by_bounds(partition):
+            yield functools.partial(of_told, partition, told)
+            return
+        for batch, keys in reader.read_and_keep(partition):
+            yield functools.partial(of_batch, partition.start, batch.keys, keys)
+
+    census = reader.fold_keys("the census", list(map(steps, reader.partitions)), operator.call)
+    census.last_rows = last_rows
+    check_slices(sum(part.groups.size for part in census.slices.values()))
+    return census
+
+
+def find_straddlers(reader: KeyReader, census: Census, config: Config) -> Units:
+    """The units of data.id that are in several splits or folds of a model, as `with_models`."""
+    has_sides = reader.fold_column or reader.sides.fit
+    if not (config.data.id and has_sides) or census.has_distinct_units:
+        return np.empty(0, np.int64)
+    room = machine.budget_bytes(config.memory_gb) // 4
+
+    def collect(parts: range) -> dict[int, Pairs] | None:
+        def of_batch(batch: tuple[RawBatch, BatchKeys]) -> dict[int, Pairs]:
+            (raw, keys), name = batch, reader.fold_column
+            side = identify(raw.keys[name]) if name else keys.has_role(Role.FIT)
+            is_used = keys.has_role(Role.EVALUATED, Role.FIT)
+            rows = take(Paired(keys.units, keys.model, side), is_used)
+            return {0: Pairs(take(rows, run_starts(*rows)), parts, room)}
+
+        partitions = [reader.read(partition, False) for partition in reader.partitions]
+        return reader.fold_keys("the units' sides", partitions, of_batch, everywhere=False)
+
+    def of_part(_: int, rows: Paired) -> list[Units]:
+        differs = rows.value != rows.value[rows.firsts()]
+        return [np.unique(with_models(rows.unit, rows.code)[differs])]
+
+    ranks = reader.source.ranks
+    found = ranks.total(sum_over_units(collect, of_part, ranks).get(0) or [], "the straddlers")
+    return np.concatenate([np.empty(0, np.int64), *found])
+
+
+def _check_slices(what: str, models: int, count: int) -> None:
+    way_out = "Slice by columns with fewer values, or cut numbers into ranges with slice_bins."
+    limits.enforce(models + count, limits.SLICES, what, way_out)
+
+
+def _count(keys: BatchKeys, models: int) -> tuple[Census, Largest]:
+    """A batch's counts, and the last row of each role."""
+    rows, last = np.zeros(len(Role), np.int64), np.full(len(Role), -1)
+    census = Census(rows, {}, {}, {})
+
+    def by_model(among: Mask) -> Counts:
+        if models == 1:
+            return np.array([np.count_nonzero(among)])
+        return np.bincount(keys.models[among], minlength=models)
+
+    for role in list(Role)[: 1 + max(Role.FIT, int(np.max(keys.role)))]:
+        chosen = keys.has_role(role)
+        if count := np.count_nonzero(chosen):
+            rows[role], last[role] = count, keys.rows[-1 - int(chosen[::-1].argmax())]
+        if role <= Role.FIT:
+            census.by_model[role] = by_model(chosen)
+            census.zeros[role] = by_model(chosen & (keys.labels == 0))
+    return census, Largest(last)

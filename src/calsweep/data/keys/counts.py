@@ -1,0 +1,97 @@
+"""Mergeable summaries other than sums: maxima, distinct values, and rows grouped by key."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from calsweep.core import machine
+from calsweep.core.arrays import Mask
+from calsweep.io.read.columns import Coded, Groups, encode
+
+_MANY_ROWS = 1 << 18  # from which it is worth asking how much memory is free
+_COPIES = 8  # of the rows, in the address space that a merge takes
+
+
+class Largest:
+    """Element-wise maxima, merged by `+=`."""
+
+    def __init__(self, values: Any) -> None:
+        self.values = values
+
+    def __iadd__(self, other: Self) -> Self:
+        self.values = np.maximum(self.values, other.values)
+        return self
+
+
+class Distinct:
+    """The distinct combinations of values in some columns, with their counts."""
+
+    def __init__(
+        self,
+        columns: Sequence[pa.Array | Coded],
+        chosen: Mask | None = None,
+        counts: Any = None,
+        check: Callable[[int], None] | None = None,
+    ) -> None:
+        """Count the `chosen` rows, weighted by `counts`. `check` may reject the group count."""
+        coded = list(map(encode, columns))
+        if chosen is not None and not chosen.all():
+            coded = [Coded(codes[chosen], values) for codes, values in coded]
+            counts = None if counts is None else counts[chosen]
+        self._check = check
+        self._set(coded, counts)
+
+    def _set(self, columns: Sequence[pa.Array | Coded], counts: Any) -> None:
+        self.groups = Groups(columns)
+        self.counts = np.bincount(self.groups.codes, counts, self.groups.size).astype(np.int64)
+        self.groups.codes = np.arange(self.groups.size, dtype=np.int32)  # and not one for each row
+        if self._check:
+            self._check(self.groups.size)
+
+    def __iadd__(self, other: Self) -> Self:
+        ours, theirs = self.groups.values, other.groups.values
+        if ours == theirs:
+            self.counts += other.counts
+        else:
+            joined = [pa.concat_arrays(pair) for pair in zip(ours, theirs, strict=True)]
+            self._set(joined, np.append(self.counts, other.counts))
+        return self
+
+
+class Grouped:
+    """A running group-by. Frames are buffered, and aggregated once enough rows are pending."""
+
+    _fewest_pending = 1 << 20  # rows, below which merging them would cost more than it frees
+
+    def __init__(self, rows: pl.DataFrame, keys: Sequence[str], *merges: pl.Expr) -> None:
+        """Each of `merges` aggregates a column under its own name, such as a sum or a maximum."""
+        self._frames, self._keys, self._merges = [rows], keys, merges
+        self._merged, self._pending = 0, len(rows)
+
+    def __iadd__(self, other: Self) -> Self:
+        self._frames += other._frames
+        self._pending += other._merged + other._pending
+        if self._pending > max(self._merged, self._fewest_pending):
+            self.frame()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.frame()  # so that less is sent
+        return vars(self)
+
+    def frame(self) -> pl.DataFrame:
+        if self._pending:
+            rows = pl.concat(self._frames)
+            is_large = len(rows) > _MANY_ROWS
+            if is_large and _COPIES * rows.estimated_size() > machine.available_memory():
+                raise MemoryError  # polars would abort the process
+            self._frames = [self._merge(rows)]
+            self._merged, self._pending = len(self._frames[0]), 0
+        return self._frames[0]
+
+    def _merge(self, rows: pl.DataFrame) -> pl.DataFrame:
+        merged = rows.group_by(self._keys, maintain_order=True).agg(self._merges)
+        return merged.select(rows.columns)

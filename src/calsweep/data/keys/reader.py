@@ -1,0 +1,390 @@
+"""From a source's key columns to the keys of each batch."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.core import limits, machine
+from calsweep.core.arrays import Codes, Floats, Mask, Units
+from calsweep.core.lazy import cpu, torch
+from calsweep.core.settings import Config
+from calsweep.data.keys import Role, roles, units
+from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys.counts import Distinct
+from calsweep.data.keys.cuts import SAMPLE_ROWS, Cuts
+from calsweep.data.keys.kept import KeptKeys
+from calsweep.data.keys.splits import Sides
+from calsweep.data.kinds import InputKind
+from calsweep.data.kinds.labels import RowFilter, as_numbers, read_flags
+from calsweep.data.kinds.multilabel import CLASS
+from calsweep.io.read import types
+from calsweep.io.read.columns import Groups, floats, missing, nulls
+from calsweep.io.read.source import Buffers, Partition, RawBatch, Source
+from calsweep.io.read.types import is_numeric
+
+Item = TypeVar("Item")
+Part = TypeVar("Part")
+Columns = Mapping[str, pa.Array]
+
+_ROWS_FOR_A_THREAD = 1 << 18
+
+
+class Told(NamedTuple):
+    """A partition whose rows have one role, and labels that need no check."""
+
+    role: Role
+    has_zero: bool
+
+
+class KeyReader:
+    """Reads the keys of batches independently, after settling what depends on whole columns."""
+
+    def __init__(
+        self,
+        source: Source,
+        kind: InputKind,
+        config: Config,
+        sides: Sides,
+        buffers: Buffers,
+        evaluated: Groups | None = None,
+        held_out: Units | None = None,
+    ) -> None:
+        """For a fit-only source, `evaluated` has the models of the evaluated source.
+
+        `held_out` has the pairs of a model and a unit, hashed, whose fit rows are ignored.
+        """
+        self.sides, self._held_out = sides, held_out
+        self.source, self.kind, self._config = source, kind, config
+        self.is_evaluated, data, split = evaluated is None, config.data, config.split
+        self.split_column = sides.column
+        self.fold_column = split.fold_column if sides.method == "folds" else None
+        self.abstained = roles.abstained_column(source, config)
+        self.unanswered = source.optional(config, "unanswered")
+        self._id = data.id or []
+        if config.finds_id and not self.is_evaluated:
+            self._id = [name for name in self._id if name in source.names]
+        self._required = config.study_columns if self.is_evaluated else {}
+        wants_truth = self.is_evaluated and not kind.has_classes and config.wants_truth()
+        self.truth_column = data.label if wants_truth and data.label in source.names else None
+        self._named = self._check_columns()
+        self.columns = list(dict.fromkeys(column for _, column in self._named))
+        self.buffers = buffers
+        self.partitions = source.partitions(kind.columns, buffers, self.split_column)
+        sliced_by = itertools.chain(*config.slices) if self.is_evaluated else ()
+        grouping = [name for name in (*sliced_by, self.fold_column) if name]
+        # Several labels a row are cut into other batches with their scores than without them.
+        room = machine.cache_bytes(config.memory_gb) if source.rows_an_example == 1 else 0
+        self.kept = KeptKeys(self.partitions, grouping, room)
+
+        self._ids, self._truths = (
+            units.Identifier(source, self.partitions, names) if names else None
+            for names in (self._id, [self.truth_column] if self.truth_column else None)
+        )
+        if kind.has_unclear_labels(source):
+            labels = self.distinct(data.label, in_use=True)
+            kind.settle_labels(labels.groups.values[0], labels.counts)
+        self.models, self.rows_by_model, self._rows_before = self._count_models()
+        sliced = config.slice_bins if self.is_evaluated else {}
+        self.cuts = {column: self._cut(column, bins) for column, bins in sliced.items()}
+        self._renumbered = (
+            None if evaluated is None else self.models.positions_in(evaluated.names())
+        )
+
+    def _check_columns(self) -> list[tuple[str, str]]:
+        """The columns to read, each after the setting that names it."""
+        source, data = self.source, self._config.data
+        slicings = self._config.slices if self.is_evaluated else []
+        named = [
+            *self._required.items(),
+            ("data.abstained", self.abstained),
+            ("data.unanswered", self.unanswered),
+            *(("slices", column) for columns in slicings for column in columns),
+            ("split.column", self.split_column),
+            ("split.fold_column", self.fold_column),
+            ("data.label", self.truth_column),
+            *self.kind.label_columns.items(),
+            *(("data.confidence", name) for name in self.kind.answer_columns if self.abstained),
+            ("data.weight", data.weight),
+            *(("data.id", column) for column in self._id),
+            *(("data.by", column) for column in data.by),
+        ]
+        for key, column in named:
+            if column and key == "data.weight" and not is_numeric(source.require(column, key)):
+                raise source.wrong_type(column, key, "a single number")
+            if column and column != data.top_logprobs:
+                source.require_plain(column, key)
+        return [(key, column) for key, column in named if column]
+
+    def fold_keys(
+        self,
+        step: str,
+        partitions: Sequence[Iterator[Item]],
+        summarise: Callable[[Item], Part],
+        *,
+        everywhere: bool = True,
+    ) -> Part:
+        """A fold that reads no predictions."""
+        workers = min(torch.get_num_threads(), 1 + self.source.rows // _ROWS_FOR_A_THREAD)
+        return self.source.ranks.fold(step, partitions, summarise, workers, everywhere=everywhere)
+
+    def _fold_column(self, step: str, column: str, summarise: Callable[[RawBatch], Part]) -> Part:
+        """A fold that reads one column, and the split's."""
+        columns = list(dict.fromkeys([column, self.split_column or column]))
+        return self.fold_keys(step, [p.read(columns, False) for p in self.partitions], summarise)
+
+    def distinct(self, column: str, in_use: bool = False) -> Distinct:
+        """A column's values: in all rows, or in those of the splits that are in use."""
+
+        def summarise(batch: RawBatch) -> Distinct:
+            chosen = np.logical_or(*self._split(batch.keys, batch.rows)[:2]) if in_use else None
+            return Distinct([batch.keys[column]], chosen)
+
+        return self._fold_column(f"the values of {column}", column, summarise)
+
+    def _cut(self, column: str, bins: int | list[float]) -> Cuts:
+        if not (types.is_number(kind := self.source.type_of(column)) or kind == pa.null()):
+            raise self.source.wrong_type(column, "slice_bins", "a number")
+        if isinstance(bins, list):
+            return Cuts(bins)
+        one_in = -(-self.source.rows // SAMPLE_ROWS)
+
+        def sample(batch: RawBatch) -> list[Floats]:
+            is_drawn = (
+                cpu.hash_into(np.arange(batch.start, batch.start + batch.rows), 0, one_in) == 0
+            )
+            return [floats(batch.keys[column])[is_drawn & self._split(batch.keys, batch.rows)[1]]]
+
+        drawn = self._fold_column(f"the quantiles of {column}", column, sample)
+        return Cuts.at_quantiles(np.concatenate(drawn), bins)
+
+    def _count_models(self) -> tuple[Groups, Units, dict[int, tuple[Codes, Units]]]:
+        """The models, their row counts, and each partition's models with their earlier rows."""
+        if not (by := self._config.data.by):
+            return Groups([]), np.array([self.source.rows]), {}
+
+        check = functools.partial(
+            limits.enforce,
+            limit=limits.MODELS,
+            what=f"{self.source.name}: models under data.by={by}",
+            way_out="Name columns with fewer values.",
+        )
+
+        def numbered(partition: Partition) -> Iterator[tuple[int, RawBatch]]:
+            return ((partition.start, batch) for batch in partition.read(by, False))
+
+        def summarise(batch: tuple[int, RawBatch]) -> dict[int, Distinct]:
+            return {batch[0]: Distinct([batch[1].keys[name] for name in by], check=check)}
+
+        counted = self.fold_keys("the models", list(map(numbered, self.partitions)), summarise)
+        values = zip(*(part.groups.values for part in counted.values()), strict=True)
+        models = Distinct([pa.concat_arrays(list(parts)) for parts in values], check=check).groups
+        seen, before, earlier = np.zeros(models.size, np.int64), {}, np.zeros(models.size, np.int64)
+        if rows := self.source.earlier_rows:
+            earlier += [rows.get(name, 0) for name in models.names()]
+        for start, part in sorted(counted.items()):
+            present = models.find(part.groups.values)
+            before[start] = present, seen[present] + earlier[present]
+            seen[present] += part.counts
+        return models, seen, before
+
+    def models_in(self, partition: Partition) -> Codes:
+        """The models that have rows in a partition, by their numbers in the evaluated source."""
+        present = (
+            self._rows_before[partition.start][0] if self._rows_before else np.zeros(1, np.int32)
+        )
+        return present if self._renumbered is None else self._renumbered[present].clip(0)
+
+    def told_by_bounds(self, partition: Partition) -> Told | None:
+        """What the source's bounds say of a partition, if labels and a split are all its keys."""
+        others = [(key, column) for key, column in self._named if key != "split.column"]
+        data, sides = self._config.data, self._constant_sides(partition)
+        if len(others) != 1 or others[0] not in self.kind.label_columns.items() or not sides:
+            return None
+        labels = self.source.bounds(others[0][1], range(partition.start, partition.stop))
+        if labels is None or data.fractional or not self.kind.are_class_numbers(labels):
+            return None
+        role = Role.EVALUATED if sides[1] else Role.FIT if sides[0] else Role.IGNORED
+        return Told(role, not labels[0].as_py())
+
+    def _constant_sides(self, partition: Partition) -> tuple[bool, bool] | None:
+        """As `_split`, if the bounds show that a partition's rows are all on one side."""
+        values = None
+        if name := self.split_column or "":
+            values = self.source.bounds(name, range(partition.start, partition.stop))
+            if values is None or values[0] != values[1]:
+                return None
+        to_fit, to_evaluate, is_null = self._split({name: values}, 1)
+        return (
+            None if is_null is not None and is_null[0] else (bool(to_fit[0]), bool(to_evaluate[0]))
+        )
+
+    def read(
+        self, partition: Partition, with_predictions: bool, more_columns: Sequence[str] = ()
+    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
+        """A partition's batches, with all keys except folds and slices. A bad key raises."""
+        if partition in self.kept:
+            has_predictions = with_predictions and bool(self.kind.columns)
+            return self.kept.read(partition, has_predictions, more_columns)
+        if told := self.told_by_bounds(partition):
+            return self._read_told(partition, told, with_predictions, more_columns)
+        return self._decode(partition, with_predictions, more_columns)
+
+    def read_and_keep(self, partition: Partition) -> Iterator[tuple[RawBatch, BatchKeys]]:
+        """Decode the keys alone, and keep them for later passes if they fit."""
+        return self.kept.keeping(partition, self._decode(partition, False, ()))
+
+    def _read_told(
+        self, partition: Partition, told: Told, with_predictions: bool, more_columns: Sequence[str]
+    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
+        (name,), source = self.kind.label_columns.values(), self.source
+        first = source.on_card(name, range(partition.start, partition.start + 1))
+        stays = first is not None and first.device == source.resident
+        columns = list(dict.fromkeys(more_columns if stays else [name, *more_columns]))
+        for batch in partition.read(columns, with_predictions):
+            if (labels := source.on_card(name, batch.numbers) if stays else None) is not None:
+                yield batch, BatchKeys(batch.numbers, told.role, labels.int())
+                continue
+            if (column := batch.keys[name]).null_count:
+                complaint = "the label is null, against the file's statistics. Write it again."
+                raise source.bad_row(name, batch.start + int(nulls(column).argmax()), complaint)
+            yield batch, BatchKeys(batch.numbers, told.role, as_numbers(column).astype(np.int32))
+
+    def _decode(
+        self, partition: Partition, with_predictions: bool, more_columns: Sequence[str]
+    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
+        seen = np.zeros(self.models.size, np.int64)
+        if self._rows_before:
+            present, rows = self._rows_before[partition.start]
+            seen[present] = rows
+        sides = self._constant_sides(partition)
+        needed = [name for key, name in self._named if not (sides and key == "split.column")]
+        columns = list(dict.fromkeys([*needed, *more_columns]))
+        for batch in partition.read(columns, with_predictions):
+            if sides:
+                to_fit, to_evaluate = (np.full(batch.rows, side) for side in sides)
+                yield batch, self._keys(batch, to_fit, to_evaluate, None, seen)
+            else:
+                yield batch, self._keys(batch, *self._split(batch.keys, batch.rows), seen)
+
+    def _keys(
+        self,
+        batch: RawBatch,
+        to_fit: Mask,
+        to_evaluate: Mask,
+        has_no_split: Mask | None,
+        seen: Units,
+    ) -> BatchKeys:
+        columns, data = batch.keys, self._config.data
+        rows = RowFilter(self.source, batch.numbers, data.invalid == "drop")
+        lacks_label = roles.without_label(columns, self.kind, self._config)
+        rows.kept = (
+            to_fit | to_evaluate if lacks_label is None else to_fit | to_evaluate | lacks_label
+        )
+        if has_no_split is not None and self.split_column:
+            is_due = has_no_split if lacks_label is None else has_no_split & ~lacks_label
+            rows.kept |= is_due
+            rows.reject(is_due, self.split_column, lambda _: "the split is null or empty.")
+            to_evaluate = to_evaluate | (is_due & self.is_evaluated)
+        abstained, unanswered = (
+            read_flags(columns[name], name, rows, key) if name else None
+            for key, name in {
+                "data.abstained": self.abstained,
+                "data.unanswered": self.unanswered,
+            }.items()
+        )
+        blank = self._blank(columns, abstained, unanswered)
+        unscored = _either(lacks_label, blank)
+        for name in self._required.values():
+            if unanswered is not None:  # after an error, a log may not know even its turn
+                rows.set_aside(missing(columns[name]) & unanswered)
+            rows.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
+        labels, share = self._labels(columns, rows, unscored, blank)
+        weights = (
+            roles.read_weights(columns[data.weight], data.weight, rows) if data.weight else None
+        )
+        for name in () if self._config.finds_id else self._id:
+            rows.reject(missing(columns[name]), name, lambda _: "the id is null or NaN.")
+        if name := self.fold_column or "":
+            is_due = missing(columns[name]) & (True if unscored is None else ~unscored)
+            rows.reject(is_due, name, lambda _: "the fold is null or NaN.")
+        rows.raise_first()
+
+        models, unit = self._models_and_units(batch, seen)
+        if self._renumbered is not None and data.by:
+            models = self._renumbered.take(np.zeros(batch.rows, int) if models is None else models)
+            rows.ignore(models < 0)
+            models = models.clip(0)
+        if self._held_out is not None and unit is not None:
+            rows.ignore(to_fit & np.isin(units.with_models(unit, models), self._held_out))
+        truth = self._truths(columns) if self._truths else None
+        role = roles.roles_of(rows, to_evaluate, unscored)
+        keys = batch.numbers, role, labels, models, unit, weights, truth, abstained, unanswered
+        return BatchKeys(*keys, nll_among_others=self.kind.nll_among_others(columns), share=share)
+
+    def _models_and_units(self, batch: RawBatch, seen: Units) -> tuple[Codes | None, Units | None]:
+        by, source, models, unit = self._config.data.by, self.source, None, None
+        if self.models.size > 1:
+            models = self.models.find([batch.keys[name] for name in by])
+        if self._ids:
+            unit = self._ids(batch.keys)
+            if (
+                self._config.finds_id
+                and (is_alone := units.has_no_id(batch.keys[self._id[0]])).any()
+            ):
+                unit = np.where(is_alone, ~np.arange(batch.start, batch.start + batch.rows), unit)
+            return models, unit
+        if models is not None or (by and source.earlier_rows):
+            of_row = np.zeros(batch.rows, np.int32) if models is None else models
+            unit = units.units_by_position(of_row, seen)
+        if source.rows_an_example > 1 and CLASS not in by:
+            numbers = np.arange(batch.start, batch.start + batch.rows)
+            unit = (numbers if unit is None else unit) // source.rows_an_example
+        return models, unit
+
+    def _split(self, columns: Columns, rows: int) -> tuple[Mask, Mask, Mask | None]:
+        """As `Sides.of`."""
+        if not self.split_column:
+            return np.full(rows, not self.is_evaluated), np.full(rows, self.is_evaluated), None
+        return self.sides.of(columns[self.split_column], self._config.split)
+
+    def _blank(
+        self, columns: Columns, abstained: Mask | None, unanswered: Mask | None
+    ) -> Mask | None:
+        """The rows with no answer to score. A hand-off's outcome is not that of its confidence."""
+        if abstained is None:
+            return unanswered
+        are_handoffs = self._config.credits_handoffs and self.kind.has_confidence
+        blank = abstained if are_handoffs else abstained & roles.without_answer(columns, self.kind)
+        return _either(blank, unanswered)
+
+    def _labels(
+        self, columns: Columns, rows: RowFilter, unscored: Mask | None, blank: Mask | None
+    ) -> tuple[Codes, Floats | None]:
+        """Each row's label, and its share under data.fractional. An unscored row may lack one."""
+        if unscored is None or not unscored.any():
+            return self._read_labels(columns, rows)
+        spared = unscored & rows.kept
+        rows.ignore(spared)
+        labels, share = self._read_labels(columns, rows)
+        lenient = RowFilter(self.source, range(len(spared)), drops=True)
+        lenient.kept = spared.copy()
+        self._read_labels(columns, lenient)
+        rows.kept |= lenient.kept | lenient.rejected  # but not those with data.ignore_label
+        if name := self._config.data.prediction:
+            lacks_answer = missing(columns[name]) & (True if blank is None else ~blank)
+            rows.reject(lacks_answer, name, lambda _: "the value is null or NaN.")
+        return np.where(unscored & ~lenient.kept, np.int32(0), labels), share
+
+    def _read_labels(self, columns: Columns, rows: RowFilter) -> tuple[Codes, Floats | None]:
+        if not self._config.data.fractional:
+            return self.kind.read_labels(columns, rows), None
+        share = self.kind.read_shares(columns, rows)
+        return (share > 0.5).astype(np.int32), share
+
+
+def _either(first: Mask | None, second: Mask | None) -> Mask | None:
+    return second if first is None else first if second is None else first | second

@@ -1,0 +1,76 @@
+"""Which rows count, and how: those with no label or answer, their weights, and their roles."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.core.arrays import Floats, Mask
+from calsweep.core.settings import Config
+from calsweep.data.keys import Role
+from calsweep.data.kinds import InputKind
+from calsweep.data.kinds.labels import RowFilter, read_flags
+from calsweep.io.read.columns import floats, missing
+from calsweep.io.read.source import RawBatch, Source
+
+Columns = Mapping[str, pa.Array]
+
+# Beyond these, the squared weights that intervals need would overflow or underflow.
+_LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-100, 1e100
+
+
+def only_abstains(source: Source, kind: InputKind, config: Config) -> bool:
+    """Whether every row is a blank abstention, which gives no confidence and no outcome."""
+    if "abstention" not in config.studies or not (name := abstained_column(source, config)):
+        return False
+    for key, column in {**kind.label_columns, "data.abstained": name}.items():
+        if column not in kind.columns:
+            source.require_plain(column, key)
+
+    def is_blank(batch: RawBatch) -> bool:
+        rows = RowFilter(source, batch.numbers, drops=True)
+        abstained = read_flags(batch.keys[name], name, rows)
+        return bool(np.all(abstained & without_answer(batch.keys, kind)))
+
+    partitions, columns = source.key_partitions(), [name, *kind.answer_columns]
+    ours = all(is_blank(batch) for part in partitions for batch in part.read(columns, False))
+    return source.ranks.least(ours, "whether all rows abstain")
+
+
+def abstained_column(source: Source, config: Config) -> str | None:
+    return None if config.study_reads_abstained else source.optional(config, "abstained")
+
+
+def without_label(columns: Columns, kind: InputKind, config: Config) -> Mask | None:
+    """The rows with no label, or None unless a study accepts such rows."""
+    name = next(iter(kind.label_columns.values()), None)
+    return missing(columns[name]) if name and config.keeps_unlabelled else None
+
+
+def without_answer(columns: Columns, kind: InputKind) -> Mask:
+    return np.asarray(np.any([missing(columns[name]) for name in kind.answer_columns], axis=0))
+
+
+def read_weights(column: pa.Array, name: str, rows: RowFilter) -> Floats:
+    weights = floats(column)
+    rows.ignore((weights >= 0) & (weights < _LEAST_WEIGHT))
+
+    def complaint(row: int) -> str:
+        fault = "negative" if weights[row] < 0 else "not a number from 0 to 1e100"
+        return f"the weight {'null' if column[row].as_py() is None else weights[row]} is {fault}."
+
+    rows.reject(~((weights > 0) & (weights <= _GREATEST_WEIGHT)), name, complaint)
+    return weights
+
+
+def roles_of(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> Role | np.ndarray:
+    """Each row's `Role`, or the one that all have. A row outside the evaluated split adds 1."""
+    roles = (~to_evaluate).view(np.int8)
+    if unlabelled is not None:
+        roles = roles + np.int8(Role.UNSCORED) * unlabelled
+    if not rows.kept.all():
+        set_aside = np.where(
+            rows.rejected, np.int8(Role.REJECTED) + roles % 2, np.int8(Role.IGNORED)
+        )
+        roles = np.where(rows.kept, roles, set_aside)
+    return Role(roles[0]) if roles.min() == roles.max() else roles

@@ -1,0 +1,111 @@
+"""The sets of rows that are reported separately: each whole model, and its slices."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.core.arrays import Codes, Indices
+from calsweep.core.errors import InputError
+from calsweep.data.keys import Keys
+from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys.cuts import Cuts
+from calsweep.io.read.columns import Coded, Groups, rows_by_code
+from calsweep.io.read.names import readable
+from calsweep.io.read.source import Source
+from calsweep.io.results.schema import WHOLE
+
+SliceName = tuple[int, str, str | None]
+
+
+class Slice(NamedTuple):
+    model: int
+    by: str = WHOLE
+    value: str | None = WHOLE
+    slicing: int = 0  # the number of its slicing
+    code: int = 0  # its number there
+
+    @property
+    def is_whole(self) -> bool:
+        return self.by == self.value == WHOLE
+
+    @property
+    def name(self) -> SliceName:
+        return self.model, self.by, self.value
+
+
+class Slicing:
+    """One partition of each model's rows. Slicing 0 has no columns, and one slice a model."""
+
+    def __init__(
+        self,
+        number: int,
+        columns: Sequence[str],
+        models: int,
+        source: Source,
+        groups: Groups | None = None,
+        cuts: Mapping[str, Cuts] | None = None,
+    ) -> None:
+        """`groups` must come from the columns that `crossed` returns."""
+        self.number, self.columns, self._models, self._groups = number, columns, models, groups
+        self.by, self._cuts = joined(columns) or WHOLE, cuts or {}
+        if groups is None:
+            self.values: dict[str, pa.Array] = {}
+            self.slices = [Slice(model, code=model) for model in range(models)]
+            return
+        self.values = dict(zip(columns, groups.values[models > 1 :], strict=True))  # by slice
+        for name in self.values.keys() & self._cuts.keys():
+            self.values[name] = self._cuts[name].names.take(self.values[name])
+        of_model = groups.values[0].to_pylist() if models > 1 else [0] * groups.size
+        named = (
+            readable(values, source.frequency_of(name)) for name, values in self.values.items()
+        )
+        self.names = list(zip(*named, strict=True))  # by slice, with a part for each column
+        self.slices = [
+            Slice(model, self.by, joined(name), number, code)
+            for code, (model, name) in enumerate(zip(of_model, self.names, strict=True))
+        ]
+        if self.by == WHOLE and (WHOLE,) in self.names:
+            raise InputError(
+                f"{source.name}: the slice {WHOLE}={WHOLE} would have the name of the overall "
+                "results. Rename that column."
+            )
+
+    def __len__(self) -> int:
+        return len(self.slices)
+
+    def find(self, keys: BatchKeys, columns: Mapping[str, pa.Array]) -> Codes:
+        assert self._groups is not None
+        return self._groups.find(crossed(keys, columns, self.columns, self._models, self._cuts))
+
+
+def crossed(
+    keys: BatchKeys,
+    columns: Mapping[str, pa.Array],
+    names: Sequence[str],
+    models: int,
+    cuts: Mapping[str, Cuts],
+) -> list[pa.Array | Coded]:
+    """The columns that tell the slices of a slicing apart."""
+    of_model = [Coded(keys.models, pa.array(np.arange(models)))] if models > 1 else []
+    return [*of_model, *(cuts[n].coded(columns[n]) if n in cuts else columns[n] for n in names)]
+
+
+def slices_of(keys: Keys, slicings: Sequence[Slicing]) -> Iterator[tuple[Slice, Indices]]:
+    """Each slice that has any of these rows, with their indices."""
+    for slicing in slicings:
+        members = rows_by_code(keys.slice_codes(slicing.number), len(slicing))
+        yield from (pair for pair in zip(slicing.slices, members, strict=True) if len(pair[1]))
+
+
+def joined(parts: Sequence[str | None]) -> str | None:
+    """One part as it is; several as a line of CSV, in which null is empty and no two look alike."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def field(part: str) -> str:
+        needs_quotes = not part or "," in part or '"' in part
+        return '"' + part.replace('"', '""') + '"' if needs_quotes else part
+
+    return ",".join("" if part is None else field(part) for part in parts)

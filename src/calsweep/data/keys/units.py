@@ -1,0 +1,141 @@
+"""Assign each row its resampling unit and its cross-fitting fold."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.core.arrays import Codes, Mask, Units
+from calsweep.core.lazy import cpu
+from calsweep.io.read import types
+from calsweep.io.read.columns import as_mask, encode, integers, missing, order_by_code, texts
+from calsweep.io.read.source import Partition, Source
+
+
+class Identifier:
+    """Unit ids from the values of some columns. Integers are kept, and others are hashed."""
+
+    def __init__(
+        self, source: Source, partitions: Sequence[Partition], names: Sequence[str]
+    ) -> None:
+        def holds_integers(name: str) -> bool:
+            batches = (batch for partition in partitions for batch in partition.read([name], False))
+            ours = all(_as_integers(batch.keys[name]) is not None for batch in batches)
+            return source.ranks.least(ours, f"the type of {name}")
+
+        self._is_whole = {
+            name: pa.types.is_floating(source.type_of(name)) and holds_integers(name)
+            for name in names
+        }
+
+    def __call__(self, columns: Mapping[str, pa.Array]) -> Units:
+        typed = (
+            _as_integers(columns[n]) if whole else columns[n] for n, whole in self._is_whole.items()
+        )
+        return functools.reduce(cpu.hash_pairs, map(identify, typed))
+
+
+def _as_integers(column: pa.Array) -> pa.Array | None:
+    """Floats as integers, if they all are. pandas stores ids so, once one has been missing."""
+    with contextlib.suppress(pa.ArrowException):
+        return pc.if_else(pc.is_nan(column), None, column).cast(pa.int64())
+    return None
+
+
+def have_unlike_ids(sources: Sequence[Source], names: Sequence[str] | None) -> bool:
+    """Whether ids are numbers in some sources and text in others, as in CSV files they may be."""
+    return any(
+        len({types.is_number(one.type_of(name)) for one in sources if name in one.names}) > 1
+        for name in names or []
+    )
+
+
+def has_no_id(column: pa.Array) -> Mask:
+    """Null, NaN or empty text."""
+    if types.plain(column.type) != pa.string():
+        return missing(column)
+    codes, values = encode(column)
+    return as_mask(pc.equal(texts(values).fill_null(""), "")).take(codes)
+
+
+def identify(column: pa.Array) -> Units:
+    if pa.types.is_integer(column.type):
+        return integers(column).astype(np.int64)
+    codes, values = encode(column)
+    words = pa.concat_arrays([texts(values).fill_null("")])  # a copy starts at offset 0
+    _, offsets, data = words.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(words) + 1)
+    return cpu.hash_texts(np.frombuffer(data or b"", np.uint8).copy(), bounds.copy()).take(codes)
+
+
+def with_models(units: Units, models: Codes | None) -> Units:
+    """One number for each pair of a unit and a model."""
+    return units if models is None else cpu.hash_pairs(units, models.astype(np.int64))
+
+
+def units_by_position(models: Codes, seen: npt.NDArray[np.int64]) -> Units:
+    """Each row's position within its model. `seen` counts each model's rows, and is updated."""
+    order, bounds = order_by_code(models, len(seen))
+    positions = np.empty(len(models), np.int64)
+    positions[order] = np.arange(len(models)) + (seen - bounds[:-1]).repeat(np.diff(bounds))
+    seen += np.diff(bounds)
+    return positions
+
+
+class RandomFolds:
+    """Assigns whole units to folds by hash.
+
+    If that leaves one of a model's folds empty, its units are assigned round-robin instead. Only
+    the units of such models are stored, and they are few.
+    """
+
+    _few: pl.DataFrame
+
+    def __init__(self, models: Codes, units: Units, shape: tuple[int, int], seed: int) -> None:
+        """From one batch of rows. `shape` is (models, folds)."""
+        self._seed, self._folds, self._is_filled = seed, shape[1], np.zeros(shape, np.bool_)
+        self._is_filled[models, cpu.hash_into(units, seed, self._folds)] = True
+        self._keep(models, units)
+
+    @classmethod
+    def by_hash_alone(cls, shape: tuple[int, int], seed: int) -> Self:
+        """Even if that leaves a fold empty."""
+        return cls(np.empty(0, np.int32), np.empty(0, np.int64), shape, seed)
+
+    @property
+    def is_hash(self) -> bool:
+        """Whether every unit so far has the fold that its hash gives."""
+        return not len(self._few)
+
+    def __iadd__(self, other: Self) -> Self:
+        self._is_filled |= other._is_filled
+        if not (self.is_hash and other.is_hash):
+            self._keep(*pl.concat([self._few, other._few]).to_numpy().T)
+        self._has_gap = np.asarray(~self._is_filled.all(axis=1))
+        return self
+
+    def _keep(self, models: npt.NDArray[np.integer], units: Units) -> None:
+        self._has_gap = np.asarray(~self._is_filled.all(axis=1))
+        few = self._has_gap[models]
+        self._few = pl.DataFrame({"model": models[few].astype(int), "unit": units[few]}).unique()
+
+    @functools.cached_property
+    def _dealt(self) -> pl.DataFrame:
+        units = self._few["unit"].to_numpy(writable=True)
+        lots = pl.lit(cpu.hash_pairs(np.full(len(units), self._seed), units))
+        turn = pl.col("lot").rank("dense").over("model") - 1
+        return self._few.with_columns(lot=lots).with_columns(fold=turn % self._folds)
+
+    def assign(self, models: Codes, units: Units) -> npt.NDArray[np.int8]:
+        folds = cpu.hash_into(units, self._seed, self._folds).astype(np.int8)
+        if len(self._few) and (few := self._has_gap[models]).any():
+            rows = pl.DataFrame({"model": models[few].astype(int), "unit": units[few]})
+            dealt = rows.join(self._dealt, ["model", "unit"], "left", maintain_order="left")
+            folds[few] = dealt["fold"].fill_null(0)
+        return folds

@@ -1,0 +1,213 @@
+"""A stated confidence, and inputs with no confidence. Class 1 means a right answer."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.core import limits
+from calsweep.core.arrays import Codes, Mask
+from calsweep.core.errors import InputError, counted, listing
+from calsweep.core.settings import Data
+from calsweep.data.kinds.labels import RowFilter, as_numbers, folded, mind_their_spelling
+from calsweep.data.kinds.probabilities import BinaryProbability
+from calsweep.io.read import types
+from calsweep.io.read.columns import as_mask, encode, missing, spelled, text_of
+from calsweep.io.read.formats import TRUTH_WORDS
+from calsweep.io.read.source import Source
+from calsweep.io.read.types import is_numeric
+
+_LIST_THE_CLASSES = (
+    "Spell both alike. Or if one has names and the other their numbers, list the names from "
+    "number 0 on, as in 'data.classes=[no,maybe,surely]'."
+)
+
+
+class Confidence(BinaryProbability):
+    name = role = "confidence"
+    settings: ClassVar[tuple[str, ...]] = "scale", "prediction", "pass_mark", "success"
+    has_classes = ties_complements = False
+
+    def __init__(self, source: Source, columns: list[str], data: Data) -> None:
+        super().__init__(source, columns, data)
+        self.positive = True
+        self._labels: pa.Array | None = None  # the distinct ones, if answers are compared as text
+        self._folds = False  # whether spaces and letter case are then ignored
+
+    def check_classes(self, classes: int) -> None:
+        """Its two are right and wrong, whatever data.classes lists."""
+
+    def has_unclear_labels(self, source: Source) -> bool:
+        is_compared = "data.label" in self.label_columns and not self.data.classes
+        return is_compared and not is_numeric(source.type_of(self.data.label))
+
+    def settle_labels(self, values: pa.Array, counts: npt.NDArray[np.int64]) -> None:
+        self._labels = spelled(values.filter(counts > 0)).drop_null()
+        self._folds = not mind_their_spelling(self._labels)
+
+    def _compared(self, words: pa.Array) -> pa.Array:
+        return folded(words) if self._folds else words
+
+    @classmethod
+    def takes(cls, kinds: Sequence[pa.DataType]) -> bool:
+        return kinds[0] == pa.null() or super().takes(kinds)  # null, as when every row abstains
+
+    @property
+    def label_columns(self) -> dict[str, str]:
+        if self.data.prediction:
+            return {"data.label": self.data.label, "data.prediction": self.data.prediction}
+        return {"data.correct": self.data.correct}
+
+    @property
+    def answer_columns(self) -> list[str]:
+        return [*self.label_columns.values(), *self.columns]
+
+    def are_class_numbers(self, bounds: pa.Array) -> bool:
+        is_converted = self.data.success or self.data.pass_mark is not None
+        return not is_converted and super().are_class_numbers(bounds)
+
+    def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
+        name = self.data.label if self.data.prediction else self.data.correct
+        self._filter_labels(columns[name], name, rows)
+        if self.data.prediction:
+            return self._agreement(columns, [self.data.prediction, name], rows).astype(np.int32)
+        if self.data.success:
+            codes, words = _words(columns[name])
+            rows.reject(np.isin(words, ["", "nan"]).take(codes), name, lambda _: "it is empty.")
+            return np.isin(words, self._success).astype(np.int32).take(codes)
+        return _successes(columns[name], name, self.data.pass_mark, rows).astype(np.int32)
+
+    def _agreement(
+        self, columns: Mapping[str, pa.Array], names: list[str], rows: RowFilter
+    ) -> Mask:
+        """Whether the answers, in the first of these columns, are the labels in the second."""
+        sides = [columns[name] for name in names]
+        for name, side in zip(names, sides, strict=True):
+            rows.reject(missing(side), name, lambda _: "the value is null or NaN.")
+        is_mixed = is_numeric(sides[0].type) != is_numeric(sides[1].type)
+        if is_mixed and not self.class_names and pa.null() not in [side.type for side in sides]:
+            kinds = " and ".join(str(types.plain(side.type)) for side in sides)
+            raise InputError(
+                f"{self.source_name}: columns {names[0]!r} and {names[1]!r} are {kinds}, and "
+                f"cannot be compared. {_LIST_THE_CLASSES}"
+            )
+        coded = [
+            encode(side.cast(pa.int8()) if side.type == pa.bool_() else side) for side in sides
+        ]
+        words = [self._as_classes(self._compared(spelled(side.values))) for side in coded]
+        shared = pc.unique(pa.concat_arrays(words))
+        said, true = (
+            pc.index_in(own, shared).to_numpy().take(side.codes)
+            for own, side in zip(words, coded, strict=True)
+        )
+        return np.asarray(said == true)
+
+    def _as_classes(self, words: pa.Array) -> pa.Array:
+        """Under data.classes, a class's name becomes its number. Other words stay."""
+        if not self.class_names:
+            return words
+        places, names = _words(pa.array(self.class_names))
+        numbers = {names[place]: str(number) for number, place in enumerate(places)}
+        codes, distinct = _words(words)
+        return pa.array([numbers.get(word, word) for word in distinct], pa.large_string()).take(
+            codes
+        )
+
+    @property
+    def _success(self) -> list[str]:
+        return _words(pa.array(list(map(text_of, self.data.success or [])), pa.string()))[1]
+
+    def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
+        if self.data.prediction and self._labels is not None:
+            codes, answers = encode(columns[self.data.prediction])
+            is_label = as_mask(
+                pc.is_in(self._compared(spelled(answers)), self._compared(self._labels))
+            )
+            return {"all": int(chosen.sum()), "labels": int((is_label[codes] & chosen).sum())}
+        if not self.data.success:
+            return {}
+        codes, words = _words(columns[self.data.correct])
+        counts: collections.Counter[str] = collections.Counter()
+        for word, count in zip(
+            words, np.bincount(codes[chosen], minlength=len(words)), strict=True
+        ):
+            counts[word] += int(count)
+        what = f"{self.source_name}, column {self.data.correct!r}: distinct outcomes"
+        limits.enforce(len(+counts), limits.OUTCOMES, what, "Check data.correct.")
+        return dict(+counts)
+
+    def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
+        if self._labels is not None:
+            if not counts["labels"] and 2 * len(self._labels) <= counts["all"]:
+                raise InputError(
+                    f"{self.source_name}: no answer in {self.data.prediction!r} is one of the "
+                    f"labels, {listing(self._labels.to_pylist(), 5)}. {_LIST_THE_CLASSES}"
+                )
+            return
+        others = {word: count for word, count in counts.items() if word not in self._success}
+        shown, where = listing(sorted(others)), f"column {self.data.correct!r}"
+        if len(others) == len(counts) > 1:
+            raise InputError(
+                f"{self.source_name}: {where} never has data.success={self.data.success}. Choose "
+                f"among {shown}."
+            )
+        if len(others) == len(counts):
+            yield f"The {where} has only {shown}, so every row counts as a failure."
+        elif len(others) > 1:
+            each = ", ".join(
+                f"{w!r} in {counted(n, 'row')}" for w, n in sorted(others.items())[:20]
+            )
+            yield f"In {where}, these count as failures: {each}."
+
+
+class Outcomes(Confidence):
+    """Outcomes alone. They are scored with a constant confidence, which is never reported."""
+
+    name, role = "outcome", None  # type: ignore[assignment]
+    has_confidence = False
+
+
+class Runs(Outcomes):
+    """Rows with no outcome either, for the studies that need none."""
+
+    name = "nothing"
+    has_outcome = False
+
+    @property
+    def label_columns(self) -> dict[str, str]:
+        return {}
+
+    def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
+        return np.zeros(len(rows.kept), np.int32)
+
+
+def _words(column: pa.Array) -> tuple[Codes, list[str]]:
+    """Codes and case-folded words. yes and no become true and false, as they do in YAML."""
+    codes, values = encode(column)
+    words = ((word or "").strip().casefold() for word in spelled(values).to_pylist())
+    truths = {word: str(bool(TRUTH_WORDS[word])).lower() for word in ("yes", "no")}
+    return codes, [truths.get(word, word) for word in words]
+
+
+def _successes(column: pa.Array, name: str, mark: float | None, rows: RowFilter) -> Mask:
+    numbers = as_numbers(column)
+
+    def complaint(row: int) -> str:
+        way_out = "If outcomes are words, list those that mean success in data.success."
+        if np.isfinite(numbers[row]):
+            way_out = "For a reward or a grade, set data.pass_mark to the least that is a success."
+        if 0 < numbers[row] < 1:
+            way_out += " For a tie or a share of votes, set data.fractional=true."
+        demand = "true, false, 0 or 1" if mark is None else "a number"
+        return f"the label {column[row].as_py()!r} is not {demand}. {way_out}"
+
+    if mark is None:
+        rows.reject((numbers != 0) & (numbers != 1), name, complaint)
+        return np.asarray(numbers == 1)
+    rows.reject(~np.isfinite(numbers), name, complaint)
+    is_narrow = pa.types.is_floating(column.type)  # float32's 0.7 meets a mark of 0.7
+    return np.asarray(numbers >= (column.type.to_pandas_dtype()(mark) if is_narrow else mark))

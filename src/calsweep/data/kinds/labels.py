@@ -1,0 +1,205 @@
+"""Labels as class numbers, and the filter that sets aside the rows with a bad key."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.core.arrays import Codes, Indices, Mask
+from calsweep.core.errors import FIX_OR_DROP, InputError, listing
+from calsweep.io.read import types
+from calsweep.io.read.columns import encode, floats, integers, missing, spelled, texts
+from calsweep.io.read.formats import TRUTH_WORDS
+from calsweep.io.read.source import Source
+
+_TRUTHS = {"false": 0.0, "true": 1.0}
+_NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?([eE][+-][0-9]+)?\s*")
+_WRAPPED = re.compile(r"(?:tensor|array|np\.\w+)\((.*?)(?:, \w+=.*)?\)")
+
+
+class RowFilter:
+    """Tracks the rows of a batch that are kept. Later checks skip ignored and rejected rows."""
+
+    def __init__(self, source: Source, rows: Sequence[int] | Indices, drops: bool) -> None:
+        """`rows` are their numbers in the source."""
+        self.source, self._rows, self._drops = source, rows, drops
+        self.kept: Mask = np.ones(len(rows), np.bool_)
+        self.rejected: Mask = np.zeros(len(rows), np.bool_)
+        self._faults: dict[int, InputError] = {}
+
+    def ignore(self, rows: Mask) -> None:
+        if rows.any():
+            self.kept &= ~rows
+
+    def set_aside(self, rows: Mask) -> None:
+        """Count rows as invalid, whatever data.invalid says."""
+        self.rejected |= rows & self.kept
+        self.ignore(rows)
+
+    def reject(
+        self, rows: Mask, column: str, complaint: Callable[[int], str], may_drop: bool = True
+    ) -> None:
+        """`complaint` is given the first bad row's index in the batch."""
+        if not (bad := rows & self.kept).any():
+            return
+        if not (self._drops and may_drop):
+            first = int(bad.argmax())
+            message = f"{complaint(first)} {FIX_OR_DROP}" if may_drop else complaint(first)
+            self._faults[first] = self.source.bad_row(column, self._rows[first], message)
+        self.rejected |= bad
+        self.ignore(bad)
+
+    def raise_first(self) -> None:
+        """Raise the earliest row's error over all checks, so it does not depend on batching."""
+        if self._faults:
+            raise self._faults[min(self._faults)]
+
+
+def as_numbers(
+    column: pa.Array, is_binary: bool = True, one_hot: bool = False
+) -> npt.NDArray[np.integer | np.floating]:
+    """Labels as numbers, with NaN for other words. yes and no count only if `is_binary`."""
+    if pa.types.is_integer(column.type):
+        return integers(column)
+    if pa.types.is_boolean(column.type) and not column.null_count:
+        return np.asarray(column.to_numpy(zero_copy_only=False)).view(np.int8)
+    if types.is_numeric(column.type):
+        return floats(column)
+    codes, values = encode(column)
+    words = [word or "" for word in texts(values).to_pylist()]
+    truths = TRUTH_WORDS if is_binary else _TRUTHS
+    cells = [_numbers_in(word, truths) for word in words]
+    # If any cell is a list of one item, [0, 1] is a list of classes, and not one-hot.
+    one_hot = one_hot and not any(
+        word[:1] == "[" and len(cell) == 1 for word, cell in zip(words, cells, strict=True)
+    )
+    read = [
+        cell[0] if len(cell) == 1 else _hot_place(cell) if one_hot else np.nan for cell in cells
+    ]
+    return np.asarray(np.array(read, float).take(codes))
+
+
+def _numbers_in(word: str, truths: Mapping[str, float]) -> list[float]:
+    """The numbers in a cell, which may be a printed list or tensor."""
+    word = match[1] if (match := _WRAPPED.fullmatch(word)) else word
+    is_list = word.startswith("[") and word.endswith("]")
+    items = word.strip("[]").replace(",", " ").split() if is_list else [word]
+    return [float(n) if _NUMBER.fullmatch(n) else truths.get(n.lower(), np.nan) for n in items]
+
+
+def _hot_place(cell: list[float]) -> float:
+    return cell.index(1) if cell.count(1) == 1 and cell.count(0) == len(cell) - 1 else np.nan
+
+
+def read_flags(column: pa.Array, name: str, rows: RowFilter, key: str = "") -> Mask:
+    """A flag is often written only where it holds, so null is false. `key` can turn it off."""
+    numbers = as_numbers(column)
+    way_out = f" If the column means something else, set {key}=null." * bool(key)
+    rows.reject(
+        (numbers != 0) & (numbers != 1) & ~missing(column),
+        name,
+        lambda row: f"{column[row].as_py()!r} is not true, false, 0 or 1.{way_out}",
+    )
+    return np.asarray(numbers == 1)
+
+
+def read_shares(column: pa.Array, name: str, rows: RowFilter) -> npt.NDArray[np.float64]:
+    shares = floats(column) if types.is_numeric(column.type) else as_numbers(column).astype(float)
+    rows.reject(
+        ~(is_share := (shares >= 0) & (shares <= 1)),
+        name,
+        lambda row: f"the outcome {column[row].as_py()!r} is not a number from 0 to 1.",
+    )
+    return np.where(is_share, shares, 0)
+
+
+def by_number(
+    column: pa.Array, name: str, rows: RowFilter, is_binary: bool, mostly_words: bool
+) -> Codes:
+    """A few stray words are bad rows. Labels that are mostly words need data.classes."""
+    numbers = as_numbers(column, is_binary, one_hot=True)
+    if mostly_words:
+        way_out = (
+            "List the label of each class, in the order of the predictions, as in "
+            "'data.classes=[cat,dog]'."
+        )
+        if is_binary:
+            way_out = (
+                "List both labels, and last the one that the score is for: "
+                "'data.classes=[ham,spam]' if it is the chance of spam."
+            )
+        rows.reject(
+            np.isnan(numbers),
+            name,
+            lambda row: f"the label {column[row].as_py()!r} is not a number. {way_out}",
+            may_drop=False,
+        )
+    if numbers.dtype.kind != "f" and -(2**31) < int(numbers.min()) <= int(numbers.max()) < 2**31:
+        return numbers.astype(np.int32)
+    bad = ~((numbers > -(2**31)) & (numbers < 2**31))
+    if numbers.dtype.kind == "f":
+        bad |= numbers != np.floor(numbers)
+
+    def complaint(row: int) -> str:
+        way_out = " For a tie or a share of votes, set data.fractional=true."
+        is_share = is_binary and 0 < numbers[row] < 1
+        return (
+            f"the label {column[row].as_py()!r} is not a class's number.{way_out * bool(is_share)}"
+        )
+
+    rows.reject(bad, name, complaint)
+    return (np.where(bad, 0, numbers) if bad.any() else numbers).astype(np.int32)
+
+
+def by_name(column: pa.Array, name: str, rows: RowFilter, classes: list[str]) -> Codes:
+    codes, values = encode(column)
+    words, known = spelled(values), spelled(pa.array(classes, pa.large_string()))
+    if _are_truths(classes):
+        # YAML reads no and yes as truths too, and Hydra reads them in any case.
+        words, known = pc.utf8_lower(words), pc.utf8_lower(known)
+        for word, truth in ("^yes$", "true"), ("^no$", "false"):
+            words = pc.replace_substring_regex(words, word, truth)
+    labels: Codes = pc.index_in(words, known).fill_null(-1).to_numpy().take(codes)
+    rows.reject(
+        labels < 0,
+        name,
+        lambda row: (
+            f"the label {column[row].as_py()!r} is not among the classes, {listing(classes)}. "
+            "Check data.classes."
+        ),
+    )
+    return labels
+
+
+def are_named(present: pa.Array, classes: list[str], where: str) -> bool:
+    """Whether the labels are the prediction columns' names, rather than their indices."""
+    if pa.types.is_boolean(present.type):
+        return _are_truths(classes)
+    words = set(spelled(present).to_pylist())
+    if not all(map(_NUMBER.fullmatch, words)):
+        return True
+    if words and words <= set(classes):
+        raise InputError(
+            f"{where}: the labels may run {classes[0]}..{classes[-1]}, as the prediction columns' "
+            f"names do, or 0..{len(classes) - 1}, by their places. List each column's label, as in "
+            f"'data.classes=[{','.join(classes[:12])}]'."
+        )
+    return False
+
+
+def _are_truths(classes: list[str]) -> bool:
+    return {name.lower() for name in classes} == set(_TRUTHS)
+
+
+def folded(words: pa.Array) -> pa.Array:
+    """In lower case, and without spaces around them, as they are or as a tokenizer marks them."""
+    return pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_ltrim(words, "Ġ▁")))
+
+
+def mind_their_spelling(labels: pa.Array) -> bool:
+    """Whether spaces or letter case matter in these distinct labels, as among a text's tokens."""
+    are_spaced = pc.not_equal(pc.utf8_lower(labels), folded(labels))
+    return bool(pc.any(are_spaced).as_py()) or len(pc.unique(folded(labels))) < len(labels)

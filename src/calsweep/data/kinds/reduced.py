@@ -1,0 +1,119 @@
+"""Logits that were reduced to a few numbers a row: sketches, or scores."""
+
+import math
+
+from calsweep.core.errors import FIX_OR_DROP, InputError
+from calsweep.core.lazy import Tensor, interpolate, torch
+from calsweep.core.settings import Data
+from calsweep.data.kinds.kind import InputKind
+from calsweep.data.kinds.logits import Logits
+from calsweep.io.read.source import Source
+from calsweep.kernels.interface import SKETCH_BETAS
+from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores
+
+KEEP_THE_LOGITS = "sketch=False keeps the logits."
+
+
+class Reduced(Logits):
+    suspicions = ()
+
+    def __init__(self, source: Source, columns: list[str], data: Data) -> None:
+        super().__init__(source, columns, data)
+        assert source.reduction
+        self.classes = source.reduction.classes
+
+    def classes_in(self, values: Tensor) -> int:
+        assert self.classes
+        return self.classes
+
+    @property
+    def is_fused(self) -> bool:
+        return False
+
+    def _is_no_class(self, labels: Tensor) -> Tensor:
+        assert self.classes
+        return (labels < 0) | (labels >= self.classes)
+
+    def explain(self, row: Tensor) -> str:
+        return f"the logits held NaN or +inf, or nothing but -inf. {FIX_OR_DROP}"
+
+
+class Sketches(Reduced):
+    # The Brier score at β also needs 2β, so β can reach only half of the largest node.
+    temperatures = 2 / SKETCH_BETAS[-1], 1 / SKETCH_BETAS[0]
+
+    def __init__(self, source: Source, columns: list[str], data: Data) -> None:
+        super().__init__(source, columns, data)
+        assert source.reduction
+        is_set = {
+            "clip": data.clip is not None,
+            "absent": data.absent == "mask",
+            "classes": data.classes,
+            "target=positive": self.positive,
+            "label": data.label != source.reduction.label,
+        }
+        for key in filter(is_set.get, is_set):
+            raise InputError(
+                f"{source.name}: data.{key} does not apply to sketches. {KEEP_THE_LOGITS}"
+            )
+
+    def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
+        return self.score_logits(predictions.values, keys, betas)
+
+    def score_logits(self, logits: Tensor, keys: RowKeys, betas: Tensor) -> Scores:
+        return interpolate.score(logits, keys, betas, self._is_no_class(keys.labels))
+
+    def differentiate(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
+        is_no_class = self._is_no_class(keys.labels)
+        return interpolate.differentiate(predictions.values, keys, betas, is_no_class)
+
+    def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
+        return interpolate.log_odds(prepared, betas[:, which] if which else None)
+
+    def split(self, prepared: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        top = prepared[:, :1].nan_to_num(0).long()
+        return top, interpolate.log_odds(prepared), prepared
+
+    def join(self, chosen: Tensor, log_odds: Tensor, others: Tensor) -> Tensor:
+        return interpolate.with_log_odds(others, log_odds)
+
+    def explain(self, row: Tensor) -> str:
+        if row.isnan().any():
+            return super().explain(row)
+        return "the sketch is damaged, or was made with another label. Write it again."
+
+
+class ScoredLogits(Reduced):
+    """Precomputed scores, for a job that fits nothing.
+
+    Column 0 is 1 if right, 0 if wrong and NaN if invalid. Then, for each β: confidence, NLL, Brier
+    score and, if levels need it, log-odds.
+    """
+
+    _TERMS = 4
+
+    @classmethod
+    def width(cls, betas: int) -> int:
+        return 1 + cls._TERMS * betas
+
+    @classmethod
+    def rows(
+        cls, kind: InputKind, logits: Tensor, labels: Tensor, betas: Tensor, has_levels: bool
+    ) -> Tensor:
+        """Score logits of that kind at betas [1, M], into [n, width(M)]."""
+        scores = kind.score(kind.predictions(logits), RowKeys(labels), betas)
+        columns = [scores.correct.double().masked_fill_(scores.invalid, math.nan)]
+        for which, confidence in enumerate(scores.confidence):
+            log_odds = kind.log_odds(logits, betas, which) if has_levels else confidence
+            columns += confidence, scores.nll[which], scores.brier[which], log_odds
+        return torch.stack(columns, 1)
+
+    def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
+        stored, count = predictions.values, betas.shape[1]
+        by_beta = stored[:, 1 : self.width(count)].reshape(len(stored), count, self._TERMS)
+        confidence, nll, brier = by_beta[..., :3].permute(2, 1, 0).contiguous()
+        correct, invalid = stored[:, 0] == 1, stored[:, 0].isnan() | self._is_no_class(keys.labels)
+        return Scores(confidence, correct, correct, nll, brier, invalid)
+
+    def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
+        return prepared[:, self.width(which + 1) - 1]

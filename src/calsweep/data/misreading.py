@@ -1,0 +1,30 @@
+"""Refuse predictions that look like another kind, before anything is fitted or scored."""
+
+from __future__ import annotations
+
+from calsweep.core.errors import InputError
+from calsweep.core.monitor import Monitor
+from calsweep.data.kinds.misread import FEWEST_ROWS
+from calsweep.data.passes import Passes
+from calsweep.stats.plan import Plan
+
+_ROWS, _VALUES = 512, 1 << 18  # of each model, at most; but never under FEWEST_ROWS
+
+
+def check_reading(plan: Plan, passes: Passes, monitor: Monitor) -> None:
+    """Judge each model's first rows. A role that the user has typed only gets a warning."""
+    kind = passes.kind
+    if not kind.suspicions:
+        return
+    classes = kind.classes or 1
+    rows = passes.first_rows(max(FEWEST_ROWS, min(_ROWS, _VALUES // classes)))
+    for model, values in rows.items():
+        if found := kind.misreading(values):
+            whose = f"column {kind.columns[0]!r}{plan.models.describe(model)}"
+            said = f"{passes.source.name}: {whose} {found.sign}. {found.way_out}."
+            if plan.config.has_typed_role(kind.role):
+                monitor.warn(said)
+            else:
+                named = getattr(plan.config.data, str(kind.role))
+                setting = f"data.{kind.role}={named[0]}"
+                raise InputError(f"{said} If it is read rightly, set {setting}.")

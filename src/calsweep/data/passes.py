@@ -1,0 +1,388 @@
+"""Passes over a source's predictions, each with its keys, on the job's device."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from calsweep.core import limits, machine
+from calsweep.core.arrays import Floats, Mask, as_index
+from calsweep.core.errors import InputError, InvalidRowError
+from calsweep.core.fold import added
+from calsweep.core.lazy import Tensor, driver, torch
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.core.transfer import fetch, send
+from calsweep.data.batch import Batch, Decoded
+from calsweep.data.keys import Role
+from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys.counts import Largest
+from calsweep.io.read.columns import rows_by_code
+from calsweep.io.read.source import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Buffers,
+    Partition,
+    RawBatch,
+    rows_per_batch,
+)
+from calsweep.io.read.tensors import to_blocks
+from calsweep.stats.plan import Dataset, Plan
+
+Part = TypeVar("Part")
+
+# On a GPU a batch costs a few launches whatever its size, so batches are larger.
+_LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
+_MORE_ROWS, _TABLE_ROWS = 4, 1 << 20  # the second bounds rows × calibrators × slicings
+_KEY_BYTES = 32  # of a cached row, at most about
+
+
+def buffers_for(device: torch.device, resident: torch.device | None, config: Config) -> Buffers:
+    """A batch's tables cost the same for any number of rows, so it has as many as memory allows."""
+    tables = (len(config.calibrators) + len(config.temperatures)) * max(1, len(config.slices))
+    larger = 1
+    if device.type == "cuda":
+        larger = _LARGER_IN_PLACE if resident == device else _LARGER_ON_GPU
+    most = BATCH_ROWS * (1 if config.studies else _MORE_ROWS * larger)
+    rows = int(np.clip(_TABLE_ROWS * larger // tables, BATCH_ROWS // 4, most))
+    if device.type != "cuda":
+        return Buffers(BATCH_BYTES, rows=rows)
+    return Buffers(BATCH_BYTES * larger, functools.partial(driver.pinned, device), rows)
+
+
+class Passes:
+    """Folds over one source. What the next one will need is kept, as far as there is room."""
+
+    def __init__(self, plan: Plan, dataset: Dataset, monitor: Monitor) -> None:
+        self._plan, self._dataset, self._monitor = plan, dataset, monitor
+        self.source, self.kind = dataset.reader.source, dataset.reader.kind
+        self.census = dataset.census
+        device, resident = plan.device, self.source.resident
+        self._uploader = driver.Uploader(device) if device.type == "cuda" else None
+        self._is_in_place = resident == device
+        self._buffers = dataset.reader.buffers
+        self._lengths: dict[str, Largest] = {}  # by file: the longest row, and minus the shortest
+        self.decoders: set[str] = set()  # that have read its predictions
+        self.whole_units: dict[Role, Floats | None] = {}  # once counted: see unit_sizes.py
+        self._cached: dict[int, list[Decoded]] = {}
+        self._begun: dict[int, Iterator[Decoded]] = {}  # by `first_rows`, for a pass to go on with
+        self._lock, self._room, self.is_cached = threading.Lock(), 0, False
+        if dataset is plan.fitted:
+            self._size_the_cache()
+        if self.kind.classes is None:
+            self._check_mean_length()
+
+    def _size_the_cache(self) -> None:
+        """By default it is all or nothing, so a source that is too large takes no memory."""
+        needed = [partition for partition, _ in self._holding([self._plan.fit_role])]
+        memory_gb, size = self._plan.config.memory_gb, sum(map(self._cost, needed))
+        self._room = on_host = machine.cache_bytes(memory_gb)
+        if self._uploader:  # a card cannot swap, so there the setting can only lower the budget
+            has_room_for_keys = sum(p.stop - p.start for p in needed) * _KEY_BYTES <= on_host
+            half = driver.free_memory(self._plan.device) // 2
+            self._room = half * has_room_for_keys if memory_gb == "auto" else min(half, on_host)
+        self.is_cached = self.source.ranks.least(size <= self._room, "the cache")
+        self._room *= size <= self._room or memory_gb != "auto"
+
+    def _cost(self, partition: Partition) -> int:
+        keys = (partition.stop - partition.start) * _KEY_BYTES
+        return keys + (0 if self._is_in_place else partition.size)
+
+    @property
+    def classes(self) -> int:
+        """Of the longest row so far."""
+        return max((int(seen.values[0]) for seen in self._lengths.values()), default=0)
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(-seen.values[1] < self.classes for seen in self._lengths.values())
+
+    def fold(
+        self,
+        roles: Sequence[Role],
+        summarise: Callable[[Batch], Part],
+        task: str,
+        *,
+        again: bool | Role = False,
+        everywhere: bool = True,
+        in_place: bool = False,
+        rest: Callable[[], Part | None] = lambda: None,
+    ) -> Part:
+        """Add up `summarise` over the rows with these roles.
+
+        `again` says that a pass follows: over the same rows, or over those with another role.
+        Unless the sum is wanted `everywhere`, ranks but the first get None. `in_place` is as for
+        `Batch`, and `rest` gives what `summarise` has left on the card.
+        """
+        advance = self._monitor.task(task, int(self.census.rows[list(roles)].sum()))
+
+        def visit(decoded: Decoded) -> dict[str, Any] | None:
+            if not (chosen := decoded.keys.has_role(*roles)).any():
+                return None
+            batch = Batch(self._plan, self._dataset, decoded, chosen, in_place)
+            if self.kind.data.invalid == "drop":
+                batch.refuse_other_numberings()
+            try:
+                part = summarise(batch)
+            except InvalidRowError as invalid:
+                raise batch.error_for(invalid.row) from None
+            advance(batch.size)
+            lengths = self._lengths_in(decoded, chosen)
+            return {"part": part, "lengths": lengths, "decoders": {decoded.decoder: 1}}
+
+        def left_on_the_card() -> dict[str, Any]:
+            try:
+                return {"part": rest(), "lengths": {}, "decoders": {}}
+            except InvalidRowError as invalid:
+                raise self._error_for(invalid.row) from None
+
+        holding = self._holding(roles)
+        needed = self._holding([again]) if isinstance(again, Role) else holding if again else []
+        starts, workers = {partition.start for partition, _ in needed}, self._workers(holding)
+        partitions = [self._batches(p, last, p.start in starts) for p, last in holding]
+        total = self._fold(task, partitions, visit, workers, left_on_the_card, everywhere)
+        if total:
+            self._lengths = added(self._lengths, total["lengths"])
+            self.decoders.update(filter(None, total["decoders"]))
+        self._check_shards()
+        if again is False:
+            self.release()
+        return total and total["part"]  # type: ignore[no-any-return]
+
+    def fold_sample(
+        self,
+        role: Role,
+        rows: int,
+        summarise: Callable[[Batch], Part],
+        rest: Callable[[], Part | None],
+    ) -> Part | None:
+        """As `fold` in place, over about this many rows from the starts of some partitions."""
+        holding, models = self._holding([role]), self._plan.models.size
+        rows = math.ceil(rows / self.source.ranks.size)
+        row_bytes = max((p.size / (p.stop - p.start) for p, _ in holding), default=0)
+        batches = rows / rows_per_batch(1, row_bytes, self._buffers)
+        # Each place costs the decoding of a whole batch. Models often come one after another.
+        count = min(len(holding), max(math.ceil(2 * batches), 2 * models - 1))
+        places = [holding[(2 * at + 1) * len(holding) // (2 * count)] for at in range(count)]
+
+        def first_rows(partition: Partition) -> Iterator[Batch]:
+            wanted = math.ceil(rows / count)
+            for decoded in self._decode(partition):
+                chosen = decoded.keys.has_role(role)
+                chosen[np.flatnonzero(chosen)[wanted:]] = False
+                if chosen.any():
+                    yield (batch := Batch(self._plan, self._dataset, decoded, chosen, True))
+                    if not (wanted := wanted - batch.size):
+                        return
+
+        partitions = [first_rows(partition) for partition, _ in places]
+        workers = max(1, min(count, torch.get_num_threads()))
+        return self._fold("a sample", partitions, summarise, workers, rest, True)  # type: ignore[no-any-return]
+
+    def first_rows(self, count: int) -> dict[int, Tensor]:
+        """Each model's first predictions as they are stored, on the host, and on every rank."""
+        reader, roles = self._dataset.reader, (Role.EVALUATED, Role.FIT)
+        wanted = np.add(*(self.census.by_model[role] for role in roles)).clip(max=count)
+        parts: list[tuple[int, Tensor]] = []
+
+        def take_from(decoded: Decoded) -> None:
+            keys, values = decoded.keys, decoded.block.values
+            used = np.flatnonzero(keys.has_role(*roles) & (wanted > 0)[keys.models])
+            for model, members in enumerate(rows_by_code(keys.models[used], len(wanted))):
+                if len(rows := used[members[: wanted[model]]]):
+                    parts.append((model, fetch(values[send(rows, values.device)])))
+                    wanted[model] -= len(rows)
+
+        for partition, _ in self._holding(roles):
+            present, batches = reader.models_in(partition), self._decode(partition)
+            for number, decoded in enumerate(batches if wanted[present].any() else ()):
+                take_from(decoded)
+                if not wanted[present].any():
+                    if number == 0 and not self._begun:
+                        self._begun[partition.start] = _after([decoded], batches)
+                    break
+        by_model = collections.defaultdict(list)
+        for model, rows in self.source.ranks.total(parts, "the first rows"):
+            by_model[model].append(rows)
+        return {model: _joined(rows)[:count] for model, rows in by_model.items()}
+
+    def fold_keys(
+        self, roles: Sequence[Role], summarise: Callable[[BatchKeys], Part], step: str
+    ) -> Part:
+        """Add up `summarise` over the keys of the rows with these roles, for the first rank."""
+        reader = self._dataset.reader
+
+        def visit(batch: tuple[RawBatch, BatchKeys]) -> Part:
+            keys = self._with_groups(*batch)
+            return summarise(keys[as_index(keys.has_role(*roles))])
+
+        partitions = [reader.read(partition, False) for partition, _ in self._holding(roles)]
+        return reader.fold_keys(step, partitions, visit, everywhere=False)
+
+    def _fold(
+        self,
+        step: str,
+        partitions: Sequence[Iterator[Any]],
+        visit: Callable[[Any], Any],
+        workers: int,
+        rest: Callable[[], Any],
+        everywhere: bool,
+    ) -> Any:
+        def paced(item: Any) -> Any:
+            part = visit(item)
+            if self._uploader:
+                self._uploader.keep_pace()
+            return part
+
+        enter = self._uploader.enter_thread if self._uploader else lambda: None
+        ranks = self.source.ranks
+        return ranks.fold(step, partitions, paced, workers, enter, everywhere=everywhere, rest=rest)
+
+    def _workers(self, holding: list[tuple[Partition, int]]) -> int:
+        to_decode = sum(p.size for p, _ in holding if not (self._uploader and self._is_on_card(p)))
+        rows = 0 if self._uploader else sum(p.stop - p.start for p, _ in holding)
+        further = max(to_decode // self._buffers.size, rows // (2 * BATCH_ROWS))
+        return min(torch.get_num_threads(), 1 + further)
+
+    def _lengths_in(self, decoded: Decoded, chosen: Mask) -> dict[str, Largest]:
+        start, values, lengths = decoded.block
+        lengths = np.array([self.kind.classes_in(values)]) if lengths is None else lengths[chosen]
+        file = "" if self.kind.classes else self.source.locate(start)[0]
+        filled = lengths[lengths > 0]
+        return {file: Largest([filled.max(), -filled.min()])} if len(filled) else {}
+
+    def _error_for(self, row: int) -> InputError:
+        """Decode an invalid row again, to say what is wrong with it."""
+        partition = next(p for p in self._dataset.reader.partitions if p.start <= row < p.stop)
+        decoded = next(each for each in self._decode(partition) if row in each.keys.rows)
+        chosen = decoded.keys.numbers == row
+        return Batch(self._plan, self._dataset, decoded, chosen).error_for(row)
+
+    def check_classes(self) -> None:
+        if self.kind.columns and self.classes:
+            self.kind.check_classes(self.classes)
+
+    def require_classes_of(self, fitted: Passes) -> None:
+        if fitted.classes != self.classes and not (fitted.is_ragged or self.is_ragged):
+            raise InputError(
+                f"{fitted.source.name}: column {fitted.kind.columns[0]!r} has {fitted.classes:,} "
+                f"classes, but {self.source.name} has {self.classes:,}. Point split.fit_path at "
+                "predictions of the same model."
+            )
+
+    def release(self, unless: Passes | None = None) -> None:
+        """Empty the cache, unless these are the passes that will read from it next."""
+        if self is not unless:
+            self._cached.clear()
+
+    def _is_on_card(self, partition: Partition) -> bool:
+        return self._is_in_place or partition.start in self._cached
+
+    def _holding(self, roles: Sequence[Role]) -> list[tuple[Partition, int]]:
+        """The partitions that hold rows with these roles, each with its last."""
+        reader, census = self._dataset
+        lasts = (
+            int(census.last_rows[p.start].values[list(roles)].max()) for p in reader.partitions
+        )
+        return [pair for pair in zip(reader.partitions, lasts, strict=True) if pair[1] >= 0]
+
+    def _batches(self, partition: Partition, last_row: int, keep: bool) -> Iterator[Decoded]:
+        if partition.start in self._cached:
+            yield from self._cached[partition.start] if keep else self._cached.pop(partition.start)
+            return
+        batches = self._begun.pop(partition.start, None) or self._decode(partition)
+        if keep and self._reserve(reserved := self._cost(partition)):
+            kept, kept_all, size = [], True, 0
+            for decoded in batches:
+                size += 0 if self._is_in_place else decoded.block.values.nbytes
+                if kept_all and reserved < size and self._reserve(size - reserved):  # for padding
+                    reserved = size
+                kept.append(decoded)
+                if not (kept_all := size <= reserved):
+                    kept.clear()
+                yield decoded
+            if kept:
+                self._cached[partition.start] = kept
+            else:
+                self._reserve(-reserved)
+        else:
+            for decoded in batches:
+                yield decoded
+                if last_row < decoded.block.start + len(decoded.keys) < partition.stop:
+                    return
+
+    def _reserve(self, size: int) -> bool:
+        with self._lock:
+            fits = size <= self._room
+            self._room -= size if fits else 0
+            return fits
+
+    def _decode(self, partition: Partition) -> Iterator[Decoded]:
+        plan, reader = self._plan, self._dataset.reader
+        kept = plan.keeps.columns if reader.is_evaluated else ()
+        for raw, keys in reader.read(partition, True, kept):
+            keys = self._with_groups(raw, keys)
+            # A log with no predictions is scored as a confidence that never varies.
+            stored = self.kind.as_numbers(raw.predictions) or [
+                torch.full((raw.rows,), 0.5, dtype=torch.float64)
+            ]
+            for block in to_blocks(raw.start, stored):
+                rows = slice(block.start - raw.start, block.start - raw.start + len(block.values))
+                if self._uploader and block.values.device.type == "cpu":
+                    values = self._uploader.upload(block.values)
+                else:
+                    values = block.values.to(plan.device)
+                columns = {name: raw.keys[name][rows] for name in kept}
+                block = block._replace(values=values)
+                yield Decoded(block, keys[rows], columns, raw.decoder)
+
+    def _with_groups(self, raw: RawBatch, keys: BatchKeys) -> BatchKeys:
+        return self._plan.with_groups(keys, raw.keys) if self._dataset.reader.is_evaluated else keys
+
+    def _check_mean_length(self) -> None:
+        """So that far too many classes are refused at once, and too few not as a bad label."""
+        ours = sum(partition.size for partition in self._dataset.reader.partitions)
+        size = self.source.ranks.total(ours, "the mean length")
+        mean = size / self.kind.dtype.itemsize / self.source.rows
+        if mean <= 1 or mean > limits.CLASSES:
+            self.kind.check_classes(math.ceil(mean))
+
+    def _check_shards(self) -> None:
+        """Plain lists do not state their length, so shards are compared once they have been read.
+
+        Hive partitions may differ, as tasks with their own numbers of choices do.
+        """
+        if any(sum(seen.values) for seen in self._lengths.values()):
+            return
+        first_in: dict[str, str] = {}
+        for file in sorted(self._lengths):
+            other = first_in.setdefault(os.path.dirname(file), file)
+            here, there = (self._lengths[name].values[0] for name in (file, other))
+            if here != there:
+                raise InputError(
+                    f"{file}: the shards disagree: column {self.kind.columns[0]!r} has {here:,} "
+                    f"classes here, but {there:,} in {other}. Run each as a source of its own "
+                    "with a glob, or put them in partitions if they belong together."
+                )
+
+
+def _after(first: list[Decoded], rest: Iterator[Decoded]) -> Iterator[Decoded]:
+    """As itertools.chain, which would hold the first batch until the end."""
+    yield first.pop()
+    yield from rest
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Rows that differ in length are padded with −inf."""
+    if parts[0].ndim > 1:
+        width = max(part.shape[1] for part in parts)
+        pad = functools.partial(torch.nn.functional.pad, value=-math.inf)
+        parts = [pad(part, (0, width - part.shape[1])) for part in parts]
+    return torch.cat(parts)

@@ -1,0 +1,181 @@
+"""The units and slices that a model lacks and others have, in its own source or in theirs.
+
+Models that share no unit, or no slice of a column, are taken to be on different test sets.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import polars as pl
+
+from calsweep.core.arrays import take
+from calsweep.core.lazy import cpu, scipy
+from calsweep.core.settings import Config
+from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys.counts import Grouped
+from calsweep.data.keys.misuse import truth_columns
+from calsweep.data.keys.slices import Slicing
+from calsweep.data.keys.units import has_no_id, identify
+from calsweep.engine.planner import open_keys
+from calsweep.io.read.columns import texts_by_row
+from calsweep.io.read.source import RawBatch, Source
+from calsweep.io.results.schema import WHOLE
+from calsweep.stats.account import DUE, Absences, Absent
+
+_PLACE = "by", "slice"
+_SIZES = "rows", "weight"
+
+
+def may_lack(config: Config) -> bool:
+    """Whether a gate asks what each model lacks, and there is anything to tell that by."""
+    has_keys = config.slices or config.data.id
+    return config.is_gated() and config.data.due == "all" and bool(has_keys)
+
+
+def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> pl.DataFrame:
+    """Each model's rows and weight in each slice and unit. The unit is null without an id.
+
+    `as_text` tells units apart by how their ids are spelled.
+    """
+    (reader, census), slicings = open_keys(source, config)
+    # A model's own answers decide the slices of these, and its own rows the quantiles.
+    own = {*truth_columns(reader.kind, config), reader.abstained, reader.unanswered}
+    own |= {config.data.prediction, *reader.kind.columns}
+    own |= {
+        name for name, bins in config.slice_bins.items() if isinstance(bins, int) and not is_alone
+    }
+    slicings = [slicing for slicing in slicings if own.isdisjoint(slicing.columns)]
+    greatest = census.weight_range[1]
+
+    def of_batch(batch: tuple[RawBatch, BatchKeys]) -> dict[int, Grouped]:
+        raw, keys = batch
+        weight = np.ones(len(keys)) if keys.weight is None else keys.weight
+        weight = np.where((weight > 0) & (weight <= greatest), weight, greatest)
+        units, ids = keys.units, [raw.keys[name] for name in config.data.id or []]
+        if as_text:
+            units = functools.reduce(cpu.hash_pairs, (identify(texts_by_row(one)) for one in ids))
+        has_id = ~has_no_id(ids[0]) if ids else np.zeros(len(keys), np.bool_)
+        held = {}
+        for slicing in slicings:
+            codes = slicing.find(keys, raw.keys) if slicing.number else keys.models
+            columns = {
+                "code": codes,
+                "unit": units,
+                "has_id": has_id,
+                "rows": np.ones(len(keys), int),
+                "weight": weight,
+            }
+            rows = pl.DataFrame(take(columns, keys.has_role(*DUE)))
+            rows = rows.with_columns(unit=pl.when("has_id").then("unit")).drop("has_id")
+            held[slicing.number] = Grouped(rows, ["code", "unit"], pl.sum(*_SIZES))
+        return held
+
+    partitions = [
+        reader.read(partition, False, config.data.id or ()) for partition in reader.partitions
+    ]
+    held = reader.fold_keys("what each model has", partitions, of_batch)
+    return pl.concat(_named(held[slicing.number].frame(), slicing) for slicing in slicings)
+
+
+def _named(held: pl.DataFrame, slicing: Slicing) -> pl.DataFrame:
+    schema = {"model": pl.Int64, "by": pl.String, "slice": pl.String}
+    names = pl.DataFrame([where.name for where in slicing.slices], schema, orient="row")
+    return names[held["code"]].hstack(held.drop("code"))
+
+
+def absent_from(held: Sequence[pl.DataFrame], has_ids: bool) -> list[Absences]:
+    """For each source, given the `holdings` of them all."""
+    every = pl.concat(one.with_columns(source=number) for number, one in enumerate(held))
+    every = every.with_columns(who=pl.struct("source", "model").rank("dense").cast(pl.Int64) - 1)
+    named = every.drop_nulls("unit")
+    found = [*_absent_units(named)] if len(named) else []
+    found += _absent_slices(every, has_ids)
+    models = dict(every.select("who", pl.struct("source", "model")).unique().rows())
+    absences: list[dict[tuple[int, str, str | None], Absent]] = [{} for _ in held]
+    for who, by, value, *sizes in (row for frame in found for row in frame.rows()):
+        of_source, name = absences[models[who]["source"]], (models[who]["model"], by, value)
+        of_source[name] = max(
+            of_source.get(name, Absent()), Absent(*sizes), key=lambda one: one.share
+        )
+    return [dict(sorted(one.items(), key=str)) for one in absences]
+
+
+def _groups(held: pl.DataFrame, item: str) -> pl.DataFrame:
+    """With the column `group`, which models share if a chain of common items links them."""
+    links = held.select("who", first=pl.min("who").over(item)).unique()
+    size = int(held["who"].max()) + 1  # type: ignore[arg-type]
+    graph = scipy.sparse.coo_array((np.ones(len(links)), links.to_numpy().T), (size, size))
+    _, groups = scipy.sparse.csgraph.connected_components(graph, directed=False)
+    return held.with_columns(group=pl.Series(groups).gather(held["who"]))
+
+
+def _lacking(held: pl.DataFrame, item: str) -> pl.DataFrame:
+    """Each model, with the items that only others of its group have."""
+    due = held.select("group", item).unique()
+    counts = held.group_by("group", "who").agg(own=pl.n_unique(item))
+    short = counts.join(due.group_by("group").len(), "group").filter(pl.col("own") < pl.col("len"))
+    return (
+        short.select("group", "who")
+        .join(due, "group")
+        .join(held, ["who", item], "anti", nulls_equal=True)
+    )
+
+
+def _absent_units(every: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    """A share is the greater of that by units and that by weight, so repeats cannot dilute it."""
+    wholes = _groups(every.filter(by=WHOLE, slice=WHOLE), "unit")
+    if (lacking := _lacking(wholes, "unit")).is_empty():
+        return
+    due = (
+        every.join(wholes.select("who", "group").unique(), "who")
+        .group_by("group", *_PLACE, "unit")
+        .agg(pl.min("rows"), pl.max("weight"), mean=(pl.col("weight") / pl.col("rows")).max())
+    )
+    totals = due.group_by("group", *_PLACE).agg(pl.sum("weight", "mean").name.prefix("all_"))
+    shares = (pl.col(name) / pl.col(f"all_{name}") for name in ("weight", "mean"))
+    yield (
+        lacking.join(due, ["group", "unit"])
+        .group_by("who", "group", *_PLACE)
+        .agg(pl.sum("rows", "weight", "mean"), units=pl.len())
+        .join(totals, ["group", *_PLACE], nulls_equal=True)
+        # Sums in another order must not change a job's fingerprint.
+        .select("who", *_PLACE, "rows", "units", pl.max_horizontal(shares).round_sig_figs(9))
+    )
+
+
+def _absent_slices(every: pl.DataFrame, has_ids: bool) -> Iterator[pl.DataFrame]:
+    """Without ids, a model's whole also lacks the rows of those slices.
+
+    A slice whose units a model has under another name, such as its own reason to stop, is left to
+    `_absent_units`.
+    """
+    slices = every.filter((pl.col("by") != WHOLE) | pl.col("slice").ne_missing(WHOLE))
+    slices = slices.group_by("who", *_PLACE).agg(pl.sum(*_SIZES))
+    for held in slices.partition_by("by"):
+        held = _groups(held, "slice")
+        due = held.group_by("group", *_PLACE).agg(pl.max(*_SIZES))
+        absent = _lacking(held, "slice").join(due, ["group", "slice"], nulls_equal=True)
+        if has_ids and len(absent):
+            of_slices = every.join(absent, _PLACE, "semi", nulls_equal=True).select(*_PLACE, "unit")
+            elsewhere = of_slices.unique().join(every.select("who", "unit").unique(), "unit")
+            absent = absent.join(elsewhere, ["who", *_PLACE], "anti", nulls_equal=True)
+        yield absent.select("who", *_PLACE, "rows", units=0, share=1.0)
+        if not has_ids:
+            own = held.group_by("who").agg(own=pl.sum("weight"))
+            share = pl.col("weight") / (pl.col("weight") + pl.col("own"))
+            yield (
+                absent.group_by("who")
+                .agg(pl.sum(*_SIZES))
+                .join(own, "who")
+                .select(
+                    "who",
+                    by=pl.lit(WHOLE),
+                    slice=pl.lit(WHOLE),
+                    rows="rows",
+                    units=0,
+                    share=share.round_sig_figs(9),
+                )
+            )

@@ -1,0 +1,95 @@
+"""`calsweep audit`: a sample to verify, drawn without a look at confidence."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.config.compose import compose
+from calsweep.core.arrays import Mask, Units
+from calsweep.core.errors import InputError, listing
+from calsweep.core.lazy import cpu
+from calsweep.core.seeds import Purpose, seed_for
+from calsweep.data.keys import units
+from calsweep.io.read import paths
+from calsweep.io.read.carried import carried_settings
+from calsweep.io.read.columns import missing
+from calsweep.io.read.files import FileSource
+from calsweep.io.read.written import sketch_metadata
+from calsweep.io.storage.location import Location
+from calsweep.io.storage.stored_settings import settings_metadata
+from calsweep.io.storage.table_file import GROUP_BYTES, Output, write_tables
+
+DEFAULT_SHARE, DEFAULT_MOST = 0.1, 2000
+
+
+class Audit(NamedTuple):
+    target: Location
+    rows: int
+    of_rows: int
+    propensity: float
+    warnings: list[str]
+
+
+def audit(
+    path: str,
+    out: Output,
+    size: int | None,
+    share: float | None,
+    seed: int,
+    overrides: Sequence[str],
+) -> Audit:
+    """A simple random sample of rows, or of the units of data.id."""
+    ((config, _),) = compose(overrides)
+    if others := sorted(config.given - {"data.id"}):
+        raise InputError(f"audit takes only the setting data.id, not {listing(others)}.")
+    if not ((size is None or size > 0) and (share is None or 0 < share <= 1) and 0 <= seed < 2**59):
+        raise InputError(
+            "--size must be above 0, --share above 0 and up to 1, and --seed from 0 to 2**59."
+        )
+    source = FileSource(
+        paths.find_one("PATH", path, paths.Match(path, {})), config, all_columns=True
+    )
+    target = out.parquet_file(source.files)
+    of_row = _units(source, config.data.id) if config.data.id else np.arange(source.rows)
+    lots = cpu.hash_pairs(np.full(source.rows, seed_for(Purpose.AUDIT, seed)), of_row)
+    distinct = np.unique(lots)
+    if size is None:
+        size = round(len(distinct) * (share or DEFAULT_SHARE))
+        size = max(1, size if share else min(size, DEFAULT_MOST))
+    size = min(size, len(distinct))
+    is_drawn, propensity = lots <= distinct[size - 1], size / len(distinct)
+    carried, drawn = carried_settings([path], ()), _drawn(source, is_drawn, propensity)
+    metadata = settings_metadata(carried) | sketch_metadata(source.reduction)
+    write_tables(
+        target, out.command, (table.replace_schema_metadata(metadata or None) for table in drawn)
+    )
+    return Audit(target, int(is_drawn.sum()), source.rows, propensity, source.warnings)
+
+
+def _units(source: FileSource, names: Sequence[str]) -> Units:
+    for name in names:
+        source.require_plain(name, "data.id")
+    partitions, parts = source.key_partitions(), []
+    identify = units.Identifier(source, partitions, names)
+    for batch in (batch for partition in partitions for batch in partition.read(names, False)):
+        for name in names:
+            for row in np.flatnonzero(missing(batch.keys[name]))[:1].tolist():
+                raise source.bad_row(name, batch.start + row, "the id is null or NaN. Fix the row.")
+        parts.append(identify(batch.keys))
+    return np.concatenate(parts)
+
+
+def _drawn(source: FileSource, is_drawn: Mask, propensity: float) -> Iterator[pa.Table]:
+    names, start = list(source.stored_names), 0
+    for added in "source_row", "propensity":
+        for place in [place for place, name in enumerate(names) if name == added]:
+            while names.count(names[place]) > 1 or names[place] == added:
+                names[place] = f"earlier_{names[place]}"
+    for table in source.tables(source.stored_names, [], GROUP_BYTES):
+        rows = np.flatnonzero(is_drawn[start : start + len(table)])
+        added_columns = pa.array(rows + start), pa.array(np.full(len(rows), propensity))
+        columns = [*table.take(rows).columns, *added_columns]
+        yield pa.table(columns, names=[*names, "source_row", "propensity"])
+        start += len(table)

@@ -1,0 +1,71 @@
+"""Whether what a job keeps fits in memory. One that does not is refused before it is begun."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from calsweep.core import machine
+from calsweep.core.errors import InputError
+from calsweep.core.settings import Config
+from calsweep.data.keys import Role
+from calsweep.io.read.source import Source
+from calsweep.stats.plan import LevelLimits, Plan
+from calsweep.stats.summary.levels import FEWEST_LEVELS
+from calsweep.studies import STUDIES
+
+# What a kept row takes at the peak: its keys, each slicing, and its scores under each calibrator.
+_KEY_BYTES, _SLICING_BYTES, _SCORE_BYTES = 150, 30, 150
+_LEVEL_BYTES = 500  # a merged level, or a bucket of one, with the room that merging takes
+_FEWEST_COARSE, _MOST_COARSE = 128, 512
+
+
+def _row_bytes(config: Config) -> int:
+    calibrators = len({"none", *config.calibrators} - {"fixed"}) + len(config.temperatures)
+    of_studies = sum(STUDIES[name].row_bytes for name in config.studies)
+    return (
+        _KEY_BYTES + len(config.slices) * _SLICING_BYTES + calibrators * _SCORE_BYTES + of_studies
+    )
+
+
+def require_room_for_rows(source: Source, config: Config, askers: Sequence[str]) -> None:
+    """`askers` name the parts of the job that need every row."""
+    size = _row_bytes(config)
+    if askers and source.rows * size > (free := machine.available_memory()):
+        who = " and ".join(askers)
+        raise InputError(
+            f"{source.name}: for {who}, its {source.rows:,} rows must be kept, in about "
+            f"{source.rows * size / 1e9:.2g} GB of memory. That is over the limit of the "
+            f"{free / 1e9:.2g} GB that are free, which would hold {free // size:,} rows. Ask for "
+            f"more, run fewer rows at a time, or leave out {who}."
+        )
+
+
+def rows_fit(rows: int, config: Config, room: int) -> bool:
+    return rows <= max(room // _row_bytes(config), FEWEST_LEVELS)
+
+
+def level_limits(plan: Plan, by_fold: bool) -> LevelLimits | None:
+    """None if the rows themselves fit the budget. A part of a job's rows never keeps them."""
+    room = plan.budget_bytes
+    rows = plan.evaluated.census.rows[Role.EVALUATED]
+    if plan.source.earlier_rows is None and rows_fit(rows, plan.config, room):
+        return None
+    histograms = sum(map(len, plan.slicings)) * (1 + len(plan.calibrators))
+    levels = room // (histograms * _LEVEL_BYTES * (len(plan.fold_names) if by_fold else 1))
+    coarse = np.clip(levels // plan.bootstrap.buckets, _FEWEST_COARSE, _MOST_COARSE)
+    return LevelLimits(max(FEWEST_LEVELS, levels), int(coarse))
+
+
+def require_room_for_sums(plan: Plan) -> None:
+    """Sums take an entry for each row until a table is smaller, and then grow no more."""
+    rows, size = int(plan.evaluated.census.rows[Role.EVALUATED]), 0
+    for summed in [] if plan.bootstrap.is_exact else plan.keeps.sums.values():
+        for slicing in plan.slicings[: 1 if summed.only_wholes else None]:
+            slots = (summed.cells or 1) * len(slicing) * plan.bootstrap.buckets
+            size += min(slots, 2 * rows) * 8 * (len(summed.columns) + 2)
+    if size > (free := machine.available_memory()):
+        raise InputError(
+            f"{plan.source.name}: the sums of {sum(map(len, plan.slicings)):,} slices need about "
+            f"{size / 1e9:.2g} GB of memory, over the limit of the {free / 1e9:.2g} GB that are "
+            "free. Use fewer slices, bins, temperatures or bootstrap.buckets, or ask for more."
+        )

@@ -1,0 +1,62 @@
+"""A job on rows in memory: its config, and its results."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import pyarrow as pa
+
+from calsweep.config.compose import compose
+from calsweep.core.errors import InputError
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.data.inputs import Reuse, open_inputs
+from calsweep.data.keys.find_id import with_found_id
+from calsweep.engine.pipeline import run_job
+from calsweep.gate.compare.find import Sources
+from calsweep.io.read.chunks import SEQUENCE
+from calsweep.io.read.paths import Match
+from calsweep.io.read.source import Source
+from calsweep.io.results import schema
+from calsweep.io.results.frames import Results, as_results
+from calsweep.io.results.tables import Identity, JobTables, job_id, key_type
+
+
+def listed(overrides: Sequence[str]) -> list[str]:
+    settings = [overrides] if isinstance(overrides, str) else list(overrides or ())
+    if isinstance(overrides, dict) or not all(isinstance(setting, str) for setting in settings):
+        raise InputError("overrides must be a list of strings, such as ['binning.bins=[10,15]'].")
+    return settings
+
+
+def config_for(
+    overrides: Sequence[str],
+    role: str | None,
+    has_sequences: bool,
+    columns: Callable[[], Collection[str]] = tuple,
+) -> Config:
+    unit = {"data.id": SEQUENCE} if has_sequences else {}
+    ((config, _),) = compose(
+        [*overrides, *[f"data.{role}={role}"] * bool(role)],
+        carried=lambda _, chosen: {} if "data.id" in chosen else unit,
+        columns=lambda _: columns(),
+    )
+    if config.cluster.launcher != "none":
+        raise InputError("This runs in your process. Leave `cluster` out, or use calsweep.run.")
+    config.role_is_argument = bool(role) and not any(
+        setting.lstrip("+").startswith(f"data.{role}=") for setting in overrides
+    )
+    return config
+
+
+def run_on(source: Source, config: Config) -> JobTables | None:
+    """Of several ranks, only the first gets the tables."""
+    baseline = Sources([]).baseline_of(Match(source.name, {}), config)
+    reuse = Reuse(source.ranks)
+    inputs = open_inputs(source, {}, baseline, config, reuse)
+    return run_job(inputs, with_found_id(config, inputs.evaluated), Monitor(), reuse)
+
+
+def results_of(tables: JobTables, source: Source, config: Config) -> Results:
+    names = dict(zip(schema.key_names(config.data.by), config.data.by, strict=True))
+    keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
+    identity = Identity(job_id(source.name, {}), source.name, keys, names, {})
+    return as_results(tables.build(identity), None)

@@ -1,0 +1,178 @@
+"""The tables of the scoring pass, and the summary that they give."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from calsweep.calibrate.score import ScoredBatch, Scorer
+from calsweep.core import limits
+from calsweep.core.arrays import Mask
+from calsweep.core.errors import InvalidRowError
+from calsweep.core.fold import added
+from calsweep.core.lazy import Tensor, torch
+from calsweep.data.batch import Batch
+from calsweep.data.keys import Role
+from calsweep.data.keys.counts import Largest
+from calsweep.io.read.source import pooled_bytes
+from calsweep.kernels.rows import SCORES
+from calsweep.kernels.tables import MEANS, ColumnTables, Faults, Layout, ScoreTables, Table
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Sizes, SlicingSummary, Summary
+from calsweep.stats.summary.far import FarLabels
+from calsweep.stats.summary.rows import NONE, Calibrator
+from calsweep.stats.summary.sums import Summed, Sums
+from calsweep.stats.summing import Summing, layout_of
+
+SumsKey = tuple[str, Calibrator | None]
+
+_SQUARES = 3  # the place of w² among the terms of weighted bins
+
+
+class ScoreSums:
+    """Sums evaluated rows by slice, bin and bucket. Each method gives a part of the summary, which
+    is None for what stays on the card until `rest`."""
+
+    def __init__(self, plan: Plan, scorer: Scorer) -> None:
+        self._plan, self._scorer = plan, scorer
+        self._layout = layout_of(plan, plan.evaluated, plan.slicings)
+        self._declared = {} if plan.bootstrap.is_exact else plan.keeps.sums
+        rows, clip = int(plan.evaluated.census.rows[Role.EVALUATED]), plan.config.data.clip
+        bins = (self._declared.get(("bins", calibrator)) for calibrator in scorer.calibrators)
+        cuts = [np.empty(0) if summed is None else np.asarray(summed.cuts) for summed in bins]
+        empty = functools.partial(
+            ScoreTables.empty, self._layout, cuts=cuts, most_nll=-math.log(clip) if clip else np.inf
+        )
+        self._scores = Summing(plan.device, rows, empty)
+        self._others = {
+            key: _ColumnSums(plan, self._layout, key, summed)
+            for key, summed in self._declared.items()
+            if key[0] != "bins" and not _is_among_means(summed)
+        }
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether one kernel does it all, with no score of a single row in memory."""
+        drops = self._plan.config.data.invalid == "drop"
+        need_rows = any(drops or other.summed.columns for other in self._others.values())
+        return self._scorer.is_fused and self._scores.is_beside_the_rows and not need_rows
+
+    def of_predictions(self, batch: Batch) -> Summary | None:
+        given = batch.predictions, batch.sliced_keys, self._scorer.betas
+        summary = self._read(self._scores.add(self._scores.kernels.sum_scores, batch.size, *given))
+        for other in self._others.values():
+            summary = added(summary, other.add(batch, None, batch.chosen, []))
+        return summary
+
+    def of_scores(self, batch: Batch, scored: ScoredBatch, chosen: Mask) -> Summary | None:
+        every = [scored.scores[calibrator] for calibrator in self._scorer.calibrators]
+        columns = [getattr(scores, name) for scores in every for name in SCORES]
+        stacked = _stacked(columns, batch).view(len(every), len(SCORES), -1)
+        among = None if chosen.all() else chosen
+        keys = batch.sliced_keys._replace(chosen=batch.send(among))
+        given = stacked, scored.invalid, keys
+        summary = self._read(self._scores.add(self._scores.kernels.add_scores, batch.size, *given))
+        for (_, calibrator), other in self._others.items():
+            columns = [scored.scores[calibrator or NONE].column(n) for n in other.summed.columns]
+            summary = added(summary, other.add(batch, scored.invalid, among, columns))
+        return summary
+
+    def rest(self) -> Summary | None:
+        parts = (other.rest() for other in self._others.values())
+        return functools.reduce(added, parts, self._read(self._scores.rest()))
+
+    def _read(self, tables: ScoreTables | None) -> Summary | None:
+        if tables is None:
+            return None
+        plan, layout, calibrators = self._plan, self._layout, self._scorer.calibrators
+        faults = Faults(*tables.faults.tolist())
+        if faults.invalid and plan.config.data.invalid != "drop":
+            raise InvalidRowError(faults.first_invalid)
+        summary = Summary(dropped=faults.invalid)
+        means, bins, count = tables.means.read(), tables.bins.read(), len(layout.slices)
+        for number, slices in enumerate(layout.slices):
+            sizes = _sizes(means[number], bins[number], slices, layout)
+            summary.slicings[number] = SlicingSummary(sizes)
+        for (name, calibrator), summed in self._declared.items():
+            if (name, calibrator) in self._others:
+                continue
+            assert calibrator
+            first, terms = calibrators.index(calibrator) * count, _terms_of(summed, layout)
+            for number, slices in enumerate(layout.slices[: 1 if summed.only_wholes else None]):
+                table = bins[first + number] if name == "bins" else means[first + number].of(terms)
+                summary.slicings[number].sums[name, calibrator] = Sums.of(table, slices, layout)
+        if "nll" in plan.config.metrics:
+            summary.far = FarLabels.of(faults)
+            summary.infinite_nll = dict(zip(calibrators, tables.infinite_nll.tolist(), strict=True))
+            by_slicing = np.split(tables.worst_nll.numpy(), np.cumsum(layout.slices[:-1]), axis=1)
+            for part, worst in zip(summary.slicings.values(), by_slicing, strict=True):
+                part.worst_nll = dict(zip(calibrators, map(Largest, worst), strict=True))
+        return summary
+
+
+class _ColumnSums:
+    """Declared sums that the score kernel does not make."""
+
+    def __init__(self, plan: Plan, layout: Layout, key: SumsKey, summed: Summed) -> None:
+        self.summed, self._key = summed, key
+        self._layout = layout._replace(slices=layout.slices[: 1 if summed.only_wholes else None])
+        cells = (summed.code_count or limits.CLASSES) if summed.codes else 1
+        empty = functools.partial(
+            ColumnTables.empty, self._layout, cells=cells, columns=len(summed.columns)
+        )
+        rows = int(plan.evaluated.census.rows[Role.EVALUATED])
+        self._summing = Summing(plan.device, rows, empty)
+
+    def add(
+        self, batch: Batch, invalid: Tensor | None, chosen: Mask | None, columns: Sequence[Tensor]
+    ) -> Summary | None:
+        keys = batch.row_keys if self.summed.only_wholes else batch.sliced_keys
+        keys = keys if chosen is batch.chosen else keys._replace(chosen=batch.send(chosen))
+        cells = self.summed.codes and batch.send(self.summed.codes(batch.compact)).int()
+        given = _stacked(columns, batch), cells, invalid, keys
+        return self._read(self._summing.add(self._summing.kernels.add_columns, batch.size, *given))
+
+    def rest(self) -> Summary | None:
+        return self._read(self._summing.rest())
+
+    def _read(self, tables: ColumnTables | None) -> Summary | None:
+        if tables is None:
+            return None
+        summary = Summary()
+        for number, table in enumerate(tables.sums.read()):
+            sums = Sums.of(table, slices := self._layout.slices[number], self._layout)
+            summary.slicings[number] = SlicingSummary(Sizes.empty(slices), {self._key: sums})
+        return summary
+
+
+def _stacked(columns: Sequence[Tensor], batch: Batch) -> Tensor:
+    """As float64 [V, n]."""
+    shape, device = (len(columns), len(batch.compact)), batch.row_keys.labels.device
+    if device.type == "cpu" and columns:
+        stacked = pooled_bytes(8 * math.prod(shape)).view(torch.float64).view(shape)
+    else:
+        stacked = torch.empty(shape, dtype=torch.float64, device=device)
+    for row, column in zip(stacked, columns, strict=True):
+        row.copy_(column)
+    return stacked
+
+
+def _is_among_means(summed: Summed) -> bool:
+    return summed.cuts is None and not summed.codes and set(summed.columns) <= set(MEANS)
+
+
+def _terms_of(summed: Summed, layout: Layout) -> list[int]:
+    """The places of declared sums among the kernel's means."""
+    names = ["weight", *summed.columns, *(["rows"] if layout.weights else [])]
+    return [MEANS.index(name) for name in names]
+
+
+def _sizes(means: Table, bins: Table, slices: int, layout: Layout) -> Sizes:
+    rows = means.totals(MEANS.index("rows"), slices, layout.buckets)
+    if not layout.weights:
+        return Sizes(rows.astype(np.int64), rows, rows.copy(), None)
+    weight, squares = (bins.totals(term, slices, layout.buckets) for term in (0, _SQUARES))
+    return Sizes(rows.astype(np.int64), weight, squares, None)

@@ -1,0 +1,1 @@
+"""Stored calibrators on new predictions: `calsweep apply` and `calsweep.calibrator`."""

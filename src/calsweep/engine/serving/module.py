@@ -1,0 +1,141 @@
+"""A fitted calibrator on new predictions: for `calsweep apply`, and as a torch module."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from calsweep.calibrate.curves import Parameters
+from calsweep.calibrate.maps import Uncalibrated, calibrate, on_device
+from calsweep.core.arrays import Codes
+from calsweep.core.errors import InputError
+from calsweep.data.kinds import InputKind
+from calsweep.engine.serving.stored_fit import StoredFit
+from calsweep.kernels.rows import working_dtype
+
+# The score kernel's confidence, on which bins were fitted, is this near torch's in log-odds.
+_EDGE_SLACK = 1e-5
+
+
+class Served(NamedTuple):
+    """Nothing is defined for an invalid row."""
+
+    probabilities: Tensor  # [n, K] in the working precision, or P(class 1) [n] in float64
+    top_class: Tensor
+    top_confidence: Tensor
+    invalid: Tensor
+
+
+def as_tensors(parameters: Parameters, kind: InputKind) -> Parameters:
+    tensors = on_device(parameters, torch.device("cpu"))
+    if kind.stores_logits and (edges := tensors.get("edges")) is not None:
+        tensors["edges"] = edges + _EDGE_SLACK * edges * (1 - edges)  # rows on one stay below it
+    return tensors
+
+
+def serve(
+    name: str,
+    fits: Sequence[Parameters],
+    groups: Codes | None,
+    kind: InputKind,
+    values: Tensor,
+    lengths: Tensor | None = None,
+) -> Served:
+    """As `maps.calibrate`, from predictions as they are stored. It uses no kernel of calsweep's."""
+    prepared = kind.prepare(values, lengths)
+    largest = prepared.amax(1) if prepared.ndim == 2 else prepared
+    invalid = ~largest.isfinite() if kind.stores_logits else largest.isnan()
+    if name == "none":
+        every = kind.probabilities(prepared)
+        largest, top = every.double().max(1)
+        return Served(every if kind.is_vector else every[:, 1].double(), top, largest, invalid)
+    seen = Uncalibrated(kind, prepared, lengths, kind.stated_confidence(prepared))
+    logits, chosen, confidence, _ = calibrate(name, fits, groups, seen)
+    exact = logits.double().softmax(1)
+    if kind.is_vector:
+        probabilities = exact.to(logits.dtype)
+    else:
+        probabilities = confidence if confidence is not None and kind.positive else exact[:, 1]
+    if chosen is None or confidence is None or kind.positive:
+        confidence, chosen = exact.max(1)
+    return Served(probabilities, chosen, confidence, invalid)
+
+
+class Calibrator(torch.nn.Module):
+    """Predictions in, probabilities out. Its parameters are buffers, and stay in float64."""
+
+    settings: Tensor  # JSON, of all that the fit does not hold and its output depends on
+
+    def __init__(self, fit: StoredFit) -> None:
+        super().__init__()
+        (parameters,) = fit.models.values()
+        self._name, self._kind = fit.calibrator, fit.input_kind()
+        data, tensors = self._kind.data, as_tensors(parameters, self._kind)
+        self._fitted = list(tensors)
+        # Some, such as `to`, are also the names of a module's methods.
+        for name, value in tensors.items():
+            self.register_buffer(
+                f"fitted_{name}", torch.as_tensor(value, dtype=torch.float64, device="cpu")
+            )
+        settings = [
+            fit.calibrator,
+            fit.kind,
+            fit.target,
+            fit.classes,
+            data.scale,
+            data.normalize,
+            data.clip,
+        ]
+        self.register_buffer(
+            "settings",
+            torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8, device="cpu"),
+        )
+
+    def forward(self, predictions: Tensor, class_dim: int = -1) -> Tensor:
+        """In the shape of `predictions`, and in float32 unless those are float64.
+
+        Binary scores and confidences have no dimension of classes. An invalid prediction gives NaN.
+        """
+        kind, shape = self._kind, predictions.shape
+        values = predictions if predictions.is_floating_point() else predictions.double()
+        if kind.is_vector:
+            if shape[class_dim] != kind.classes:
+                raise InputError(
+                    f"Dimension {class_dim} of the shape {list(shape)} has {shape[class_dim]:,} "
+                    f"classes, but the calibrator was fitted on {kind.classes:,}. Check class_dim."
+                )
+            values = values.movedim(class_dim, -1)
+        rows = values.reshape(-1, values.shape[-1]) if kind.is_vector else values.reshape(-1)
+        fit = {name: getattr(self, f"fitted_{name}").to(rows.device) for name in self._fitted}
+        probabilities, _, _, invalid = serve(self._name, [fit], None, kind, rows)
+        probabilities = probabilities.masked_fill(
+            invalid[:, None] if kind.is_vector else invalid, math.nan
+        )
+        probabilities = probabilities.to(working_dtype(values.dtype)).reshape(values.shape)
+        return probabilities.movedim(-1, class_dim) if kind.is_vector else probabilities
+
+    def extra_repr(self) -> str:
+        return f"{self._name}, on {self._kind.name}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A model's `half()` must not round the fit."""
+
+        def moved(buffer: Tensor) -> Tensor:
+            converted = fn(buffer)
+            return converted if converted.dtype == buffer.dtype else buffer.to(converted.device)
+
+        return super()._apply(moved, recurse)  # type: ignore[no-any-return,no-untyped-call]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
+        """Another fit of a curve may have another number of points."""
+        theirs = state.get(f"{prefix}settings")
+        if theirs is not None and theirs.tolist() != self.settings.tolist():
+            here, there = (bytes(side.tolist()).decode() for side in (self.settings, theirs))
+            raise InputError(f"This calibrator is {here}, and cannot load one that is {there}.")
+        for name in (f"fitted_{name}" for name in self._fitted):
+            if (value := state.get(prefix + name)) is not None:
+                setattr(self, name, getattr(self, name).new_empty(value.shape))
+        super()._load_from_state_dict(state, prefix, *more)

@@ -1,0 +1,192 @@
+"""The baseline's side of each comparison.
+
+A unit has the same bootstrap weight wherever it occurs, so replicates that are computed apart, even
+from different files, are already paired.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from calsweep.core.arrays import Units
+from calsweep.core.errors import InputError, counted
+from calsweep.core.monitor import Monitor
+from calsweep.data.keys.slices import Slice, SliceName, joined
+from calsweep.data.kinds import InputKind
+from calsweep.gate.compare import pairs
+from calsweep.gate.compare.find import partners_within
+from calsweep.stats.account import Fate
+from calsweep.stats.metrics.estimate import MetricValues
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.tally.sample import Sample
+from calsweep.stats.tally.view import SliceView, SummaryView
+
+# All the values of a slice, or those of one metric.
+Values = Callable[[SliceView, Calibrator, str | None], MetricValues]
+
+_KEPT_REPLICATES = 1 << 23
+
+
+class Baseline:
+    """Models that others are compared with. Their values are kept, as far as there is room."""
+
+    def __init__(self, summary: SummaryView, values: Values) -> None:
+        self.summary, self.compute = summary, values
+        self.slices = {where.name: where for where in summary.slices()}
+        self._room = _KEPT_REPLICATES // max(100, summary.plan.bootstrap.resamples)  # in figures
+        self._kept: dict[tuple[SliceName, Calibrator], MetricValues] = {}
+
+    def values(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
+        if part.has_other_rows:
+            return self.compute(part, calibrator, None)
+        name = part.slice.name
+        values = self._kept.get((name, calibrator)) or self.compute(part, calibrator, None)
+        self.keep(name, calibrator, values)
+        return values
+
+    def keep(self, name: SliceName, calibrator: Calibrator, values: MetricValues) -> None:
+        if (name, calibrator) not in self._kept and len(values) <= self._room:
+            self._room -= len(values)
+            self._kept[name, calibrator] = values
+
+
+class Paired(NamedTuple):
+    baseline: str
+    sample: Sample  # of our rows that are compared
+    ours: MetricValues
+    theirs: MetricValues
+    lacking: Callable[[str], pairs.Lacking]  # by metric
+
+
+class _Partner(NamedTuple):
+    model: int
+    name: str
+    shared: Units | None
+
+
+class Comparer:
+    def __init__(
+        self,
+        summary: SummaryView,
+        values: Values,
+        other: Baseline | None,
+        fates_counted: Callable[[str], Collection[Fate]],
+        monitor: Monitor,
+    ) -> None:
+        """Without `other`, the baseline is among the summary's own models."""
+        self._compute, self._baseline = values, other or Baseline(summary, values)
+        self._fates_counted = fates_counted
+        self._monitor, self._unlike_slicings = monitor, set[str]()
+        ours, theirs, config = summary.plan, self._baseline.summary.plan, summary.plan.config
+        by_id, names = bool(config.data.id), theirs.models.names()
+        if other is None:
+            partners = partners_within(ours.models, config, ours.source.name)
+        else:
+            _check_alike(ours.kind, theirs.kind)
+            numbers = {name: number for number, name in enumerate(names)}
+            partners = [numbers.get(name) for name in ours.models.names()]
+
+        self.baseline_models = set() if other else set(partners)
+        self._partners: dict[int, _Partner] = {}
+        for whole in filter(summary.rows_in, ours.slicings[0].slices):
+            partner, whose = partners[whole.model], ours.models.describe(whole.model)
+            if partner is None or not (opposite := self._baseline.slices.get(Slice(partner).name)):
+                monitor.warn(f"The rows{whose} have no baseline to be compared with.")
+            elif other or partner != whole.model:
+                name = theirs.source.name if other else str(joined(names[partner]))
+                sides = summary.of(whole), self._baseline.summary.of(opposite)
+                shared, uneven = pairs.pair_units(*sides, by_id, repr(name))
+                self._partners[whole.model] = _Partner(partner, name, shared)
+                if uneven and not any(len(side.blanks) for side in sides):
+                    monitor.warn(
+                        f"In the comparison{whose} with {name}, the sides have other rows or "
+                        f"weights in {counted(uneven, 'unit')}. That alone can make a difference."
+                    )
+                if shared is not None and not any(len(side.blanks) for side in sides):
+                    monitor.warn(
+                        f"The comparison{whose} with {name} is on the "
+                        f"{counted(len(shared), 'unit')} that both have."
+                    )
+
+    def pair(self, ours: SliceView, calibrator: Calibrator, values: MetricValues) -> Paired | None:
+        """The values of a slice and of the baseline's, on the units that the models share."""
+        where, baseline = ours.slice, self._baseline
+        if where.model in self.baseline_models:
+            baseline.keep(where.name, calibrator, values)
+        if (sides := self._sides(ours, calibrator)) is None:
+            return None
+        whole = ours, baseline.summary.of(sides[1].slice, ours.bootstrap)
+        by_fates = functools.cache(functools.partial(pairs.lacking, *whole))
+
+        def lacking(metric: str) -> pairs.Lacking:
+            return by_fates(frozenset(self._fates_counted(metric)))
+
+        ours, theirs = sides
+        values = self._compute(ours, calibrator, None) if ours.has_other_rows else values
+        name = self._partners[where.model].name
+        return Paired(name, ours.sample, values, baseline.values(theirs, calibrator), lacking)
+
+    def pair_again(
+        self, ours: SliceView, calibrator: Calibrator, metric: str
+    ) -> tuple[MetricValues, MetricValues]:
+        """One metric of a pair, under the bootstrap of `ours`."""
+        sides = self._sides(ours, calibrator)
+        assert sides
+        theirs = self._baseline.compute(sides[1], calibrator, metric)
+        return self._compute(sides[0], calibrator, metric), theirs
+
+    def absent_slices(self, present: Iterable[Slice]) -> Iterator[Slice]:
+        """The slices that only a model's baseline has."""
+        names, models = {where.name for where in present}, collections.defaultdict(list)
+        for model, partner in self._partners.items():
+            models[partner.model].append(model)
+        for theirs in self._baseline.slices.values():
+            for model in models[theirs.model]:
+                if (where := Slice(model, theirs.by, theirs.value)).name not in names:
+                    yield where
+
+    def _sides(self, ours: SliceView, calibrator: Calibrator) -> tuple[SliceView, SliceView] | None:
+        where, baseline = ours.slice, self._baseline
+        if (partner := self._partners.get(where.model)) is None:
+            return None
+        opposite = baseline.slices.get((partner.model, where.by, where.value))
+        if opposite is None or calibrator not in baseline.summary.calibrators_of(partner.model):
+            return None
+        theirs = baseline.summary.of(opposite, ours.bootstrap)
+        here, there = ours.rows.keys.unit, theirs.rows.keys.unit
+        has_blanks = len(ours.blanks) or len(theirs.blanks)
+        is_alike = (where.is_whole and partner.shared is None) or np.array_equal(here, there)
+        if is_alike and not has_blanks:
+            return ours, theirs
+        shared = np.isin(here, there), np.isin(there, here)
+        alone = np.concatenate([here[~shared[0]], there[~shared[1]]])
+        if len(alone) if partner.shared is None else np.isin(alone, partner.shared).any():
+            self._warn_of_unlike_slices(where.by)
+        if not shared[0].any():
+            return None
+        if not has_blanks:
+            return ours.subset(shared[0]), theirs.subset(shared[1])
+        attempted = np.intersect1d(
+            np.append(here, ours.blanks.keys.unit), np.append(there, theirs.blanks.keys.unit)
+        )
+        return ours.compared_on(shared[0], attempted), theirs.compared_on(shared[1], attempted)
+
+    def _warn_of_unlike_slices(self, by: str) -> None:
+        if by not in self._unlike_slicings:
+            self._unlike_slicings.add(by)
+            self._monitor.warn(
+                f"Models put the same unit in different slices of {by}. Each slice is compared on "
+                "the units that both put in it."
+            )
+
+
+def _check_alike(ours: InputKind, theirs: InputKind) -> None:
+    """Logits and probabilities may be compared. Other kinds give the metrics other meanings."""
+    if len({(kind.worst_brier, kind.target, kind.has_classes) for kind in (ours, theirs)}) > 1:
+        raise InputError(
+            f"{ours.source_name}: its predictions ({ours.name}) and those of the baseline "
+            f"{theirs.source_name} ({theirs.name}) are scored differently. Store them alike."
+        )

@@ -1,0 +1,97 @@
+"""What compare.baseline names: a source, a capture's value, or a value of data.by."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+from calsweep.core.errors import InputError, listing, suggestion
+from calsweep.core.settings import Config
+from calsweep.io import storage
+from calsweep.io.read import paths
+from calsweep.io.read.columns import Groups, text_of
+from calsweep.io.read.formats import FORMATS, suffix_of
+from calsweep.io.read.paths import Match
+from calsweep.io.read.spellings import is_same_number, spelling
+
+_BY_PATH = " To choose, give the baseline's path, with the other captures in braces."
+
+
+class Sources:
+    """A run's sources, among which a job's baseline may be."""
+
+    def __init__(self, matches: Sequence[Match]) -> None:
+        self._by_place = {storage.locate(match.path).absolute: match for match in matches}
+        self._by_captures = {frozenset(match.captures.items()): match for match in matches}
+        self._captured = {pair for match in matches for pair in match.captures.items()}
+        self._alike = functools.cache(self._find_alike)
+
+    def baseline_of(self, source: Match, config: Config) -> Match | None:
+        """None if there is no baseline, or if it is a model of the job's own source."""
+        if (wanted := config.compare.baseline) is None or isinstance(wanted, list):
+            return None
+        text = text_of(wanted)
+        if len(pairs := self._named(text)) == 1 == len(dict(self._alike(text))):
+            captures = source.captures | dict(pairs)
+            if (partner := self._by_captures.get(frozenset(captures.items()))) is None:
+                raise InputError(
+                    f"{storage.locate(source.path)}: no source with the captures {captures} is "
+                    "there to be its baseline. Add one, or narrow PATH."
+                )
+            return partner
+        # A model may have the name of a folder, so beside data.by a source must look like one.
+        is_file = text.endswith(".parquet") or (suffix_of(text) in FORMATS and os.path.isfile(text))
+        is_source = storage.is_uri(text) or is_file or text.endswith("/") or "{" in text
+        if config.data.by and not is_source and storage.locate(text).absolute not in self._by_place:
+            return None
+        try:
+            path = paths.find_one("compare.baseline", text, source)
+        except InputError as error:
+            if pairs:
+                raise InputError(f"{_ambiguity(text, self._alike(text))}.{_BY_PATH}") from None
+            raise InputError(f"{error}{'' if is_source else _other_ways(text, config)}") from None
+        return self._by_place.get(storage.locate(path).absolute, Match(path, {}, is_outside=True))
+
+    def _named(self, text: str) -> list[tuple[str, str]]:
+        return [pair for pair in self._alike(text) if pair[1] == text] or self._alike(text)
+
+    def _find_alike(self, text: str) -> list[tuple[str, str]]:
+        return sorted(
+            pair for pair in self._captured if pair[1] == text or is_same_number(pair[1], text)
+        )
+
+
+def _ambiguity(value: str, pairs: list[tuple[str, str]]) -> str:
+    return f"compare.baseline={value} fits {' and '.join(map('='.join, pairs))}"
+
+
+def _other_ways(value: str, config: Config) -> str:
+    if not config.slices:
+        return " If it is a model among the rows, name their column with data.by."
+    return (
+        " To compare the other slices of a column with one, use "
+        f"'compare.reference={{{config.slices[0][0]}:{value}}}'."
+    )
+
+
+def partners_within(models: Groups, config: Config, source: str) -> list[int | None]:
+    """Each model's baseline. A value of one column leaves the others as the model has them."""
+    names, wanted, by = models.names(), config.compare.baseline, config.data.by
+    given = wanted if isinstance(wanted, list) else [wanted]
+    values, changes = list(map(text_of, given)), {}
+    for column, value in enumerate(given * len(by) if len(given) == 1 else given[: len(by)]):
+        in_column = {name[column] for name in names}
+        if (text := spelling(text_of(value), in_column)) is not None:
+            changes[column] = text
+    if len(changes) != len(values) or len(values) not in (1, len(by)):
+        present = sorted({text for name in names for text in name if text is not None})
+        raise InputError(
+            f"{source}: compare.baseline={wanted} must be a source, or a value of one column of "
+            f"data.by={list(by)}, or of each.{suggestion(values[0], present) * (not changes)} "
+            f"The values here are {listing(present)}."
+            f"{_other_ways(values[0], config) * bool(config.slices)}"
+        )
+    numbers = {name: number for number, name in enumerate(names)}
+    return [
+        numbers.get(tuple(changes.get(column, text) for column, text in enumerate(name)))
+        for name in names
+    ]

@@ -1,0 +1,139 @@
+"""Which units two models share, once their labels are seen to agree."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from calsweep.core.arrays import Floats, Units, concatenate, take
+from calsweep.core.errors import InputError, counted
+from calsweep.core.lazy import cpu
+from calsweep.stats.account import Fate
+from calsweep.stats.tally.view import SliceView
+
+
+class Lacking(NamedTuple):
+    """The share of what was due that each side of a comparison lacks."""
+
+    ours: float
+    theirs: float
+
+
+class Pairing(NamedTuple):
+    shared: Units | None  # None if they share all
+    uneven: int  # shared units whose rows or weights differ between the sides
+
+
+def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -> Pairing:
+    units, other = _units(ours), _units(theirs)
+    both = units.join(other, on="unit", suffix="_other")
+    is_whole = len(both) == len(units) == len(other)
+    paired = "by data.id" if by_id else "by position"
+    cannot = f"{ours.plan.source.name}: cannot pair rows {paired} with those of {baseline}:"
+    way_out = (
+        "Check data.id, and its type."
+        if by_id
+        else "Sort them alike, or name their key with data.id."
+    )
+    if both.is_empty():
+        raise InputError(f"{cannot} they have none in common. {way_out}")
+    if ours.plan.has_truth and theirs.plan.has_truth:
+        # A unit may have more rows on one side, as with repeats. Its labels must then overlap.
+        differ = both.filter(
+            pl.when(pl.col("rows") == pl.col("rows_other"))
+            .then(pl.col("labels") != pl.col("labels_other"))
+            .otherwise(
+                (pl.col("least") > pl.col("most_other")) | (pl.col("most") < pl.col("least_other"))
+            )
+        )
+        if len(differ):
+            row, other_row = differ.sort("row").select("row", "row_other").row(0)
+            raise InputError(
+                f"{cannot} the labels differ in {counted(len(differ), 'pair')}, first at row {row} "
+                f"here and row {other_row} there (counting from 0). {way_out}"
+            )
+    elif not by_id and _rows_by_position(ours) != _rows_by_position(theirs):
+        raise InputError(
+            f"{cannot} they differ in number, and there are no labels to check. {way_out}"
+        )
+    is_even = (pl.col("rows") == pl.col("rows_other")) & pl.col("weight").is_close(
+        pl.col("weight_other"), rel_tol=1e-6
+    )
+    return Pairing(None if is_whole else both["unit"].to_numpy(), len(both.filter(~is_even)))
+
+
+def _units(whole: SliceView) -> pl.DataFrame:
+    keys = whole.rows.keys
+    truth = keys.truth if whole.plan.has_truth else None
+    label = keys.label.astype(np.int64) if truth is None else truth
+    columns = {
+        "unit": keys.unit,
+        "row": keys.row,
+        "label": label,
+        "weight": whole.rows.weights,
+        "hash": cpu.hash_pairs(label, label) >> 32,  # its sum does not depend on the order of rows
+    }
+    return (
+        pl.DataFrame(columns)
+        .group_by("unit")
+        .agg(
+            pl.min("row"),
+            pl.sum("weight"),
+            rows=pl.len(),
+            labels=pl.sum("hash"),
+            least=pl.min("label"),
+            most=pl.max("label"),
+        )
+    )
+
+
+def _rows_by_position(whole: SliceView) -> int:
+    return int(whole.plan.evaluated.reader.rows_by_model[whole.slice.model])
+
+
+def lacking(ours: SliceView, theirs: SliceView, counted: Collection[Fate]) -> Lacking:
+    """For a figure that counts rows with these fates, beside the scored ones."""
+    sides = [_accounted(side, Fate.UNANSWERED in counted) for side in (ours, theirs)]
+    shares = [_absent(*sides), _absent(*sides[::-1])]
+    if ours.bootstrap.clustered:
+        shares[0] += (1 - shares[0]) * _shortfall(*sides)
+    if ours.plan.config.data.due == "own":
+        shares[1] = 0
+    own = (side.summary.account.missing_of_its_own(side.slice, counted) for side in (ours, theirs))
+    return Lacking(*map(max, shares, own))
+
+
+class _Side(NamedTuple):
+    unit: Units
+    weight: Floats
+
+
+def _accounted(side: SliceView, counts_unanswered: bool) -> _Side:
+    """The rows that a figure does not miss: those that it counts, and abstentions."""
+    scored, blank = side.rows.keys, side.blanks.keys
+    rest = take(_Side(blank.unit, blank.weights), ~blank.answered | counts_unanswered)
+    return concatenate([_Side(scored.unit, scored.weights), rest])
+
+
+def _absent(ours: _Side, theirs: _Side) -> float:
+    """The share of their weight that is in units that we have no rows of."""
+    if np.array_equal(ours.unit, theirs.unit):
+        return 0
+    return float(np.average(~np.isin(theirs.unit, ours.unit), weights=theirs.weight))
+
+
+def _shortfall(ours: _Side, theirs: _Side) -> float:
+    """In the units that both have: the share of their weight that we have too few rows for.
+
+    Units in which we have more rows offset it, as conversations differ in length by chance.
+    """
+    if np.array_equal(ours.unit, theirs.unit):
+        return 0
+    ours, theirs = (
+        take(ours, np.isin(ours.unit, theirs.unit)),
+        take(theirs, np.isin(theirs.unit, ours.unit)),
+    )
+    _, units, their_rows = np.unique(theirs.unit, return_inverse=True, return_counts=True)
+    short = 1 - np.unique(ours.unit, return_counts=True)[1] / their_rows
+    return max(0, round(float(np.average(short[units], weights=theirs.weight)), 12))

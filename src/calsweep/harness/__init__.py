@@ -1,0 +1,1 @@
+"""Other evaluation harnesses: their logs as sources, and benchmarks for Inspect."""

@@ -1,0 +1,222 @@
+"""The answer in a reply of an OpenAI-style API, and the likeliest tokens in its place."""
+
+import codecs
+import collections
+import functools
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calsweep.io.read.tokens import NOT_LISTED, SPACES
+
+_THOUGHT = re.compile(r".*(</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)", re.DOTALL)
+_THINKING = re.compile(r"<think>|\[THINK\]|<\|channel\|>analysis")
+_SPECIAL = re.compile(r"<[|\uff5c][^|\uff5c]*[|\uff5c]>|</s>|<(end_of_turn|eos|pad)>|\[(EOS|PAD)\]")
+# All that may stand before the answer in a reply that was cut off, unless its reasoning has ended.
+_OPENING = re.compile(r"\W*((the )?(correct |final )?answer( is)?\W*)?", re.IGNORECASE)
+_LETTERS = 26
+# What may stand before an option that is the answer, and after it.
+_MARKED = re.compile(r"(answer(\s+is|\W*:)|\\boxed)\W*$", re.IGNORECASE)
+_STATED = re.compile(r"(\bis|:|=)\W*$")
+_OWN_LINE, _PUNCTUATED = re.compile(r"[^\w\n]*(\n|$)"), re.compile(r"[.,:;)*\]]")
+_JOINED = re.compile(r"[ )*\]]*(,( *(or|and)\b)?|/|or\b|and\b)[ (*\[]*", re.IGNORECASE)
+
+
+class Position(NamedTuple):
+    token: str
+    logprob: float  # NaN where the API gave none
+    top: list[tuple[str, float]]
+
+
+class Reply(NamedTuple):
+    positions: list[Position]  # none without logprobs
+    is_cut_off: bool = False
+
+
+class Answer(NamedTuple):
+    text: str
+    positions: list[Position]  # that spell it
+    is_option: bool
+    reply: str  # after any reasoning
+
+    @property
+    def is_among_words(self) -> bool:
+        return bool(re.search(r"\w", self.reply.replace(self.text, "", 1)))
+
+
+def choices_in(body: Mapping[str, Any]) -> list[Reply]:
+    if "output" in body:
+        messages = (item for item in body["output"] or [] if item.get("type") == "message")
+        parts = (part for message in messages for part in message.get("content") or [])
+        entries = [entry for part in parts for entry in part.get("logprobs") or []]
+        return [Reply(_whole_characters(entries), body.get("status") == "incomplete")]
+    return [
+        Reply(_positions(choice.get("logprobs") or {}), choice.get("finish_reason") == "length")
+        for choice in body["choices"] or [{}]
+    ]
+
+
+def _positions(logprobs: Mapping[str, Any]) -> list[Position]:
+    if "tokens" not in logprobs:
+        return _whole_characters(logprobs.get("content") or [])
+    # The older completions have a list of each.
+    tokens = logprobs["tokens"]
+    tops = logprobs.get("top_logprobs") or [None] * len(tokens)
+    return [
+        _checked(token, logprob, (top or {}).items())
+        for token, logprob, top in zip(tokens, logprobs["token_logprobs"], tops, strict=True)
+    ]
+
+
+def _position(entry: Mapping[str, Any]) -> Position:
+    top = ((other["token"], other.get("logprob")) for other in entry.get("top_logprobs") or [])
+    return _checked(entry["token"], entry.get("logprob"), top)
+
+
+def _whole_characters(entries: Iterable[Mapping[str, Any]]) -> list[Position]:
+    """Their positions. Tokens that each hold a part of a character are joined by their bytes."""
+    positions, parts = [], list[Mapping[str, Any]]()
+    decoder, text = codecs.getincrementaldecoder("utf-8")("replace"), ""
+    for entry in entries:
+        parts.append(entry)
+        text += decoder.decode(bytes(entry.get("bytes") or []))
+        if decoder.getstate()[0]:  # within a character
+            continue
+        first, *rest = map(_position, parts)
+        if rest:
+            logprob = sum(position.logprob for position in (first, *rest))
+            others = [pair for pair in first.top if pair[0] != first.token and pair[1] < logprob]
+            first = _checked(text, logprob, [(text, logprob), *others])
+        positions.append(first)
+        parts, text = [], ""
+    return positions + list(map(_position, parts))
+
+
+def _checked(token: str, logprob: float | None, top: Iterable[tuple[str, Any]]) -> Position:
+    listed = [(t.translate(SPACES), float(v)) for t, v in top if v is not None and v > NOT_LISTED]
+    is_known = logprob is not None and logprob > NOT_LISTED
+    return Position(token.translate(SPACES), float(logprob or 0) if is_known else math.nan, listed)
+
+
+class Options:
+    """The distinct labels. Tokens that differ in spaces or letter case are one."""
+
+    def __init__(self, every_label: Iterable[str]) -> None:
+        labels = [label for label, _ in collections.Counter(every_label).most_common()]
+        # Only a list of options that has run out of capital letters goes on in small ones.
+        self._minds_case = len(labels) > _LETTERS and all(len(label) == 1 for label in labels)
+        self._by_key = {self._key(label): label for label in reversed(labels)}
+        longest_first = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
+        self._pattern = re.compile(
+            rf"(?<![\w'])(?<!\d[.,/])(?<!-(?=\d))(?:{longest_first})(?![\w']|[.,/]\d)",
+            re.NOFLAG if self._minds_case else re.IGNORECASE,
+        )
+        self._beginnings: dict[str, set[str]] = {}
+
+    def _key(self, text: str) -> str:
+        return text.strip() if self._minds_case else text.strip().casefold()
+
+    def spelling(self, label: str) -> str:
+        """The commonest of the labels that are one with it."""
+        return self._by_key[self._key(label)]
+
+    def find(self, reply: Sequence[Position], is_cut_off: bool) -> Answer | None:
+        """The option in a reply, or else the whole reply. None if it ends inside its reasoning."""
+        text = "".join(position.token for position in reply)
+        start = thought.end() if (thought := _THOUGHT.match(text)) else 0
+        if _THINKING.search(text, start) or (thought and not text[start:].strip()):
+            return None
+        said = " " * start + _SPECIAL.sub(lambda match: " " * len(match[0]), text[start:])
+        match = self._option_in(said)
+        # A prompt may open the reasoning, so a reply that is cut off may be nothing else.
+        has_answered = (
+            thought or len(reply) == 1 or (match and _OPENING.fullmatch(said, 0, match.start()))
+        )
+        if is_cut_off and not has_answered:
+            return None
+        if match:
+            low, high = match.span()
+        else:
+            low, high = len(said) - len(said.lstrip()), len(said.rstrip().rstrip("."))
+        ends = list(itertools.accumulate(len(position.token) for position in reply))
+        spelling = [
+            position
+            for position, end in zip(reply, ends, strict=True)
+            if end - len(position.token) < high and end > low
+        ]
+        if not spelling:  # the model ended at once, or wrote only spaces
+            return Answer(reply[0].token, [reply[0]], False, "")
+        self._beginnings.setdefault(self._key(spelling[0].token), set()).add(
+            self._key(said[low:high])
+        )
+        return Answer(said[low:high], spelling, bool(match), said.strip())
+
+    def _option_in(self, text: str) -> re.Match[str] | None:
+        """The option at the answer's position, unless several candidates disagree.
+
+        The first occurrence is used, as the model decided there and later ones only copy it.
+        """
+        placed = []
+        for match in self._pattern.finditer(text):
+            before, after = text[: match.start()], text[match.end() :]
+            opens, ends = (not re.search(r"\w", side) for side in (before, after))
+            if opens and _OWN_LINE.match(after):
+                return match
+            is_article = match[0] == "a" and re.match(r" \w", after)
+            if not self._opens_a_list(text, match.end()) and (
+                (opens and _PUNCTUATED.match(after))
+                or (_MARKED.search(before[-30:]) and not is_article)
+                or (ends and _STATED.search(before[-30:]))
+            ):
+                placed.append(match)
+        return placed[0] if len({self._key(match[0]) for match in placed}) == 1 else None
+
+    def _opens_a_list(self, text: str, at: int) -> bool:
+        """Whether another option follows, as in "B or C", and not as in "B, C is wrong"."""
+        joined = _JOINED.match(text, at)
+        if not joined or not (other := self._pattern.match(text, joined.end())):
+            return False
+        after = text[other.end() :]
+        opens_a_clause = re.match(r" +\w", after) and not _JOINED.match(after)
+        return "or" in joined[0].lower() or not opens_a_clause
+
+    @functools.cached_property
+    def _aliases(self) -> dict[str, str]:
+        """Tokens that began one option in the replies, and nothing else, such as Pos or (B."""
+        sole = {token: next(iter(to)) for token, to in self._beginnings.items() if len(to) == 1}
+        return {token: key for token, key in sole.items() if key in self._by_key}
+
+    def merged(self, answer: Answer) -> list[tuple[str, float]]:
+        """Logprobs merged by option, likeliest first. Call `find` on every reply before this."""
+        first, own = answer.positions[0], sum(position.logprob for position in answer.positions)
+        if len(answer.positions) > 1 and not answer.is_option:
+            return [] if math.isnan(own) else [(answer.text, own)]
+        others = list(first.top)
+        if at := [at for at, (token, _) in enumerate(others) if token == first.token]:
+            listed = others.pop(at[0])[1]
+            own = listed if len(answer.positions) == 1 else own
+        if math.isnan(own) and len(answer.positions) > 1:
+            return []
+        chances: dict[str, list[float]] = {} if math.isnan(own) else {self._key(answer.text): [own]}
+        for token, logprob in others:
+            key = self._aliases.get(self._key(token), self._key(token))
+            if len(answer.positions) == 1 or key in self._by_key:
+                chances.setdefault(key, []).append(logprob)
+        merged = (
+            (self._by_key.get(key, key), min(0.0, float(np.logaddexp.reduce(logprobs))))
+            for key, logprobs in chances.items()
+        )
+        ranked = sorted(merged, key=lambda pair: -pair[1])
+        is_greedy = all(logprob <= first.logprob for _, logprob in first.top)
+        if is_greedy and len(answer.positions) > 1:  # a rival's first token is not its whole answer
+            return list(
+                itertools.dropwhile(lambda pair: not self.is_same(pair[0], answer.text), ranked)
+            )
+        return ranked
+
+    def is_same(self, first: str, second: str) -> bool:
+        return self._key(first) == self._key(second)

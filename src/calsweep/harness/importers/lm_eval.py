@@ -1,0 +1,225 @@
+"""The output of lm-evaluation-harness under --log_samples, for multiple-choice tasks."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from calsweep.core.errors import InputError, counted, listing
+from calsweep.harness.importers.runs import (
+    Imported,
+    Run,
+    UnusableError,
+    find_logs,
+    import_runs,
+    require_task,
+)
+from calsweep.io.read.cells import value_at
+from calsweep.io.storage.table_file import Output
+
+_NAME = re.compile(r"samples_(?P<task>.+?)(_(?P<when>\d{4}-\d\d-\d\dT[\d.:-]+))?")
+_SCORES = "acc", "acc_norm"
+_MALFORMED = KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError
+
+
+class _Question(NamedTuple):
+    id: str
+    logits: list[float]
+    choices: list[str]
+    target: Any
+    gold: Any  # what the document calls its label
+    acc: float | None
+
+    @property
+    def top(self) -> int:
+        return int(np.argmax(self.logits))
+
+    def as_index(self, value: Any) -> int | None:
+        match = re.fullmatch(r"\[?([0-9]{1,9})\]?", str(value))  # AGIEval has a list of one
+        return int(match[1]) if match and int(match[1]) < len(self.logits) else None
+
+
+def _by_text(question: _Question) -> int | None:
+    choices, target = question.choices, question.target
+    text = str(target[0] if isinstance(target, list) and len(target) == 1 else target).strip()
+    return choices.index(text) if text in choices and len(set(choices)) > 1 else None
+
+
+def _by_score(question: _Question) -> int | None:
+    """Where two contexts share one continuation, as in WinoGrande, the target says nothing."""
+    if len(question.logits) != 2 or question.acc is None or len(set(question.choices)) > 1:
+        return None
+    return question.top if question.acc else 1 - question.top
+
+
+# A target is an index or a choice's text, which can look like one. The later ways are last resorts.
+_WAYS: list[list[Callable[[_Question], int | None]]] = [
+    [lambda question: question.as_index(question.target), _by_text],
+    [_by_score],
+    [lambda question: None if question.acc is None else question.as_index(question.gold)],
+]
+
+
+def import_lm_eval(
+    source: str, out: Output, task: str | None, is_checked: bool, score: str | None = None
+) -> Imported:
+    if score not in (None, *_SCORES):
+        raise InputError(f"For lm-eval, --score is one of {listing(_SCORES)}.")
+    logs = find_logs(source, _is_samples, "lm-eval with --log_samples")
+    return import_runs(
+        logs, lambda log: _read_run(log, task, score), lambda *_: {}, out, is_checked
+    )
+
+
+def _is_samples(path: Path) -> bool:
+    return path.suffix == ".jsonl" or (path.suffix == ".json" and path.name.startswith("samples_"))
+
+
+def _read_run(log: Path, wanted: str | None, score: str | None) -> Run:
+    named = _NAME.fullmatch(log.stem)
+    when = named and named["when"]
+    results = _results_beside(log, when)
+    # Up to 0.4.2, a file is named after the model's arguments and then the task.
+    known = [
+        task for task in value_at(results, "results") or {} if f"_{log.stem}".endswith(f"_{task}")
+    ]
+    task = named["task"] if named else max(known, key=len, default=log.stem)
+    require_task(task, wanted)
+    delimiter = value_at(results, "configs", task, "target_delimiter")
+    questions, first_filter, score, notes = _read_questions(
+        log, score, delimiter if isinstance(delimiter, str) else " "
+    )
+    labels = _labels(questions)
+    pairs = list(zip(questions, labels, strict=True))
+    rows = pl.DataFrame(
+        [(question.id, question.logits, label) for question, label in pairs],
+        {"question": pl.String, "logits": pl.List(pl.Float64), "label": pl.Int64},
+        orient="row",
+    )
+    if lost := labels.count(None):
+        rows = rows.with_columns(unanswered=pl.col("label").is_null())
+        notes.append(
+            f"no choice is the target in {counted(lost, 'question')}, which count as unanswered."
+        )
+    accuracy = sum(question.top == label for question, label in pairs) / len(questions)
+    published = value_at(results, "results", task, f"{score},{first_filter}")
+    published = published if isinstance(published, int | float) else None
+    model = _model_of(results) or log.resolve().parent.name.replace("__", "/")
+    return Run(log, model, task, when or "", rows, accuracy, published, notes=notes)
+
+
+def _results_beside(log: Path, when: str | None) -> Any:
+    """Load the run's results file. With `--output_path x/run.json` it is run_<when>.json."""
+    named = [log.with_name(f"results_{when}.json" if when else "results.json")]
+    others = sorted(log.parent.glob(f"[!.]*_{when}.json")) if when else []
+    if (
+        file := next((f for f in named + others if f.is_file() and not _is_samples(f)), None)
+    ) is None:
+        return None
+    try:
+        return json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file}: this is not JSON ({error}). Fix it, or move it.") from None
+
+
+def _model_of(results: Any) -> str | None:
+    arguments = value_at(results, "config", "model_args")
+    match = re.search(r"(?:pretrained|model)=([^,]+)", str(arguments))
+    name = (
+        value_at(results, "model_name") or value_at(arguments, "pretrained") or (match and match[1])
+    )
+    return str(name) if name else None
+
+
+def _records(log: Path) -> Iterator[tuple[str, Any]]:
+    """Each record with its location. Up to 0.4.2 the file is one array, whatever its name."""
+    where = str(log)
+    try:
+        with log.open(encoding="utf-8-sig") as file:
+            is_array = file.read(1024).lstrip().startswith("[")
+            file.seek(0)
+            if is_array:
+                yield from ((f"{log}, sample {at}", one) for at, one in enumerate(json.load(file)))
+            for number, line in enumerate([] if is_array else file, 1):
+                where = f"{log}, line {number}"
+                if line.strip():
+                    yield where, json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", type(error).__name__)
+        raise InputError(f"{where}: this is not JSON ({reason}). It may be cut off.") from None
+
+
+def _read_questions(
+    log: Path, score: str | None, delimiter: str
+) -> tuple[list[_Question], str, str, list[str]]:
+    """Read the rows of the first filter, as each document has a row for every filter."""
+    questions: dict[str, _Question] = {}
+    filters: dict[str, None] = {}
+    repeated, notes = 0, []
+    for where, record in _records(log):
+        if not filters and not value_at(record, "filtered_resps"):
+            raise UnusableError("it holds no samples of lm-eval.")
+        if score is None:
+            score = "acc_norm" if "acc_norm" in record and "acc" not in record else "acc"
+            notes += ["it has only acc_norm, so likelihoods are per character."] * (score != "acc")
+        try:
+            filters[of_record := str(record.get("filter", "none"))] = None
+            if of_record != next(iter(filters)) or str(record["doc_id"]) in questions:
+                repeated += 1
+            else:
+                questions[str(record["doc_id"])] = _question(record, score, delimiter)
+        except _MALFORMED as error:
+            raise InputError(f"{where}: this is no sample of lm-eval ({error!r}).") from None
+    if not (questions and score):
+        raise UnusableError("it is empty.")
+    note = f"skipped {counted(repeated, 'row')} of further filters, or of documents seen before."
+    return list(questions.values()), next(iter(filters)), score, notes + [note] * bool(repeated)
+
+
+def _question(record: dict[str, Any], score: str, delimiter: str) -> _Question:
+    responses, arguments = record["filtered_resps"], record["arguments"]
+    if len(responses) < 2 or not all(isinstance(response, list) for response in responses):
+        raise UnusableError("its task is not multiple choice, so it has no likelihoods of options.")
+    if isinstance(arguments, dict):
+        arguments = [list(request.values()) for request in arguments.values()]
+    count = len(responses) // (2 if "acc_mutual_info" in record else 1)  # the rest lack context
+    acc, document = record.get(score), record.get("doc")
+    if acc not in (None, 0, 1) or re.fullmatch(r"\[\d+(, \d+)+\]", str(record["target"])):
+        raise UnusableError("its questions have more than one right choice.")
+    golds = (value_at(document, key) for key in ("gold", "label", "answer"))
+    logits = np.array([float(response[0]) for response in responses[:count]])
+    if score == "acc_norm":
+        with np.errstate(divide="ignore"):  # an empty choice is never picked
+            logits /= [
+                len(str(request[1]).removeprefix(delimiter)) for request in arguments[:count]
+            ]
+    return _Question(
+        str(record["doc_id"]),
+        logits.tolist(),
+        [str(request[1]).strip() for request in arguments[:count]],
+        record["target"],
+        next((gold for gold in golds if gold is not None), None),
+        acc,
+    )
+
+
+def _labels(questions: list[_Question]) -> list[int | None]:
+    """Labels that reproduce every row's `acc`. The harness counts an unlabelled row as wrong."""
+
+    def holds(labels: tuple[int | None, ...]) -> bool:
+        pairs = zip(questions, labels, strict=True)
+        return all(question.acc in (None, question.top == label) for question, label in pairs)
+
+    for ways in _WAYS:
+        consistent = filter(holds, {tuple(map(way, questions)) for way in ways})
+        ranked = sorted(consistent, key=lambda labels: labels.count(None))
+        if not ranked or 2 * ranked[0].count(None) > len(questions):
+            continue
+        if ranked[1:] and ranked[1].count(None) == ranked[0].count(None):
+            raise UnusableError("its targets may be indices or texts, and `acc` does not tell.")
+        return list(ranked[0])
+    raise UnusableError("no reading of its targets agrees with the rows' own `acc`.")

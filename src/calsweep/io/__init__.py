@@ -1,0 +1,1 @@
+"""From bytes to Arrow batches, and from result tables to folders."""

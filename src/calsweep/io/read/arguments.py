@@ -1,0 +1,311 @@
+"""Flatten the arrays that are passed to the API into one row for each prediction."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.core.errors import InputError, in_row, listing
+from calsweep.core.lazy import Tensor, torch
+from calsweep.core.settings import Config, Data
+from calsweep.io.read import lists, types
+from calsweep.io.read.cells import SAMPLE_ROWS, ShapeError
+from calsweep.io.read.chunks import Chunk, Shape, as_arrow
+from calsweep.io.read.nested import NOT_ONE_HOT, extractions
+from calsweep.io.read.uses import ColumnUses
+
+_ROLES = "logits", "probs", "confidence"
+_SCALARS = str, bytes, int, float, np.generic, pa.Scalar, type(None)
+
+
+class Arguments(NamedTuple):
+    """The data arguments of `calsweep.evaluate`."""
+
+    logits: Any
+    probs: Any
+    confidence: Any
+    labels: Any
+    correct: Any
+    data: Any
+    class_dim: int | None
+
+    def joined(self) -> Arguments:
+        """Join each list of tensors, whether it holds batches or rows."""
+        predictions = getattr(self, self.role or "logits")
+        outcomes = self.labels if self.correct is None else self.correct
+        if not (lists.is_list_of_arrays(predictions) or lists.is_list_of_arrays(outcomes)):
+            return self
+        are_batches = not lists.is_list_of_arrays(predictions) or lists.holds_batches(
+            predictions, outcomes, self.role == "confidence" or self.class_dim is None
+        )
+        names = *_ROLES, "labels", "correct"
+        changed = {name: lists.joined(name, getattr(self, name), are_batches) for name in names}
+        if isinstance(self.data, Mapping) and are_batches:
+            changed["data"] = {
+                name: lists.joined(name, values, True) for name, values in self.data.items()
+            }
+        return self._replace(**changed)
+
+    @property
+    def role(self) -> str | None:
+        if self.probs is None and self.confidence is None:  # as at most calls, which must be quick
+            return None if self.logits is None else "logits"
+        roles = [role for role, values in zip(_ROLES, self, strict=False) if values is not None]
+        if len(roles) > 1:
+            raise InputError(f"Pass only one of {' and '.join(f'{role}=' for role in roles)}.")
+        return next(iter(roles), None)
+
+    @property
+    def has_sequences(self) -> bool:
+        values = getattr(self, self.role or "logits")
+        has_classes = self.class_dim is not None and self.role != "confidence"
+        return isinstance(values, torch.Tensor | np.ndarray) and values.ndim > 1 + has_classes
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the columns in `data`."""
+        with _reading():
+            return list(_columns_of(self.data))
+
+    def chunk(self, config: Config) -> Chunk:
+        """The arguments as a chunk, which may share the caller's memory."""
+        if self._are_plain and not config.data.multilabel and config.data.label != "logits":
+            logits = self.logits.detach() if self.logits.requires_grad else self.logits
+            columns = {"logits": logits, config.data.label: self.labels}
+            return Chunk(columns, [tuple(self.labels.shape)], "logits", False)
+        with _reading():
+            return _with_extracted(self._chunk(self.role, config.data), config)
+
+    @property
+    def _are_plain(self) -> bool:
+        """Whether they are two tensors that need no change, as in most calls from a loop."""
+        logits, probs, confidence, labels, correct, data, class_dim = self
+        return (
+            type(logits) is type(labels) is torch.Tensor
+            and probs is confidence is correct is data is None
+            and class_dim == -1
+            and logits.layout == labels.layout == torch.strided
+            and not logits.is_nested
+            and logits.ndim == 2
+            and logits.shape[1] > 1
+            and labels.shape == logits.shape[:1]
+            and logits.is_floating_point()
+            and logits.itemsize > 1
+            and labels.dtype == torch.int64
+        )
+
+    def _chunk(self, role: str | None, settings: Data) -> Chunk:
+        outcomes = {settings.label: self.labels, settings.correct: self.correct}
+        columns, shape = {}, None
+        if role:
+            columns[role], shape = _predictions(role, getattr(self, role), self.class_dim)
+        is_nested = shape is not None and len(shape) > 1
+        given = {name: values for name, values in outcomes.items() if values is not None}
+        others = {
+            name: _as_array(name, values, is_nested)
+            for name, values in (_columns_of(self.data) | given).items()
+            if name != role
+        }
+        if settings.multilabel and len(_shape(others.get(settings.label, pa.scalar(0)))) > 1:
+            given.pop(settings.label, None)
+            class_dim = -1 if self.class_dim is None else self.class_dim
+            labels = torch.as_tensor(others.pop(settings.label)).movedim(class_dim, -1)
+            if shape and tuple(labels.shape[:-1]) != shape:
+                raise self._misshapen(role, settings.label, tuple(labels.shape[:-1]), shape)
+            columns[settings.label] = as_arrow(labels.flatten(end_dim=-2))
+        sizes = {role: shape[0]} if shape else {}
+        sizes |= {name: own[0] for name, values in others.items() if (own := _shape(values))}
+        shape = shape or (max(sizes.values(), default=0),)
+        for name in given:
+            if (own := _shape(others[name])) != shape and (is_nested or len(own) > 1):
+                others[name] = self._reshaped(
+                    name, others[name], shape, name == settings.label and not settings.classes
+                )
+                sizes[name] = shape[0]
+        if not is_nested and len(set(sizes.values())) > 1:
+            listed = listing(f"{name}: {size}" for name, size in sizes.items())
+            raise InputError(f"The inputs differ in their number of rows ({listed}). Align them.")
+        columns |= {name: _for_each_row(name, values, shape) for name, values in others.items()}
+        return Chunk(columns, [shape], role, is_nested)
+
+    def _reshaped(self, name: str, labels: Any, due: Shape, may_be_one_hot: bool) -> Any:
+        """Reshape labels that differ by a dimension of size 1, or are one-hot."""
+        own, predictions = _shape(labels), getattr(self, self.role or "logits")
+        if own and [size for size in own if size != 1] == [size for size in due if size != 1]:
+            if isinstance(labels, np.ndarray):
+                return _as_arrow(labels.ravel())
+            return labels if isinstance(labels, pa.Array) else labels.reshape(due)
+        has_classes = own == tuple(getattr(predictions, "shape", (*due, *own[-1:])))
+        if not (has_classes and may_be_one_hot) or self.class_dim is None:
+            raise self._misshapen(self.role, name, own, due)
+        numbers = labels if isinstance(labels, torch.Tensor) else torch.tensor(labels.astype(float))
+        hot = numbers.movedim(self.class_dim, -1)
+        is_bad = (((hot == 1).sum(-1) != 1) | ((hot != 0).sum(-1) != 1)).cpu()
+        if is_bad.any():
+            raise InputError(
+                f"{name}, at {is_bad.nonzero()[0].tolist()}: {NOT_ONE_HOT} If each value is a "
+                "binary score with a label of its own, pass class_dim=None."
+            )
+        return (hot == 1).byte().argmax(-1)
+
+    def _misshapen(self, role: str | None, name: str, own: Shape, due: Shape) -> InputError:
+        whole = tuple(getattr(getattr(self, role or "data"), "shape", due))
+        fitting = [dim for dim in range(len(whole)) if (*whole[:dim], *whole[dim + 1 :]) == own]
+        way_out = "Give one for each prediction."
+        if role in ("logits", "probs") and fitting:
+            way_out = (
+                f"If the classes are along dimension {fitting[0]}, pass class_dim={fitting[0]}."
+            )
+        return InputError(
+            f"{name} has the shape {list(own)}, but {role or 'data'} of the shape {list(whole)} "
+            f"need {list(due)}. {way_out}"
+        )
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (pa.ArrowException, TypeError, ValueError, KeyError, OverflowError) as error:
+        reason = textwrap.shorten(str(error), 300)  # Arrow quotes whole tensors
+        raise InputError(f"Cannot read the data as columns of a table: {reason}") from None
+
+
+def _with_extracted(chunk: Chunk, config: Config) -> Chunk:
+    nested = {
+        name: column
+        for name, column in chunk.columns.items()
+        if isinstance(column, pa.Array)
+        and (
+            types.plain(column.type).num_fields
+            or name == config.data.top_logprobs
+            or (chunk.type_of(name) == pa.string() and ColumnUses.by(config).has_paths_into(name))
+        )
+    }
+    if not nested:
+        return chunk
+    vectors = {
+        n: getattr(c, "storage", c) for n, c in nested.items() if types.is_vector(chunk.type_of(n))
+    }
+    singles = [
+        n for n, column in vectors.items() if pc.max(pc.list_value_length(column)).as_py() == 1
+    ]
+    stored, columns = {name: chunk.type_of(name) for name in chunk.columns}, dict(chunk.columns)
+    uses = ColumnUses.by(config)
+    found = extractions(stored, uses, singles, lambda name: nested[name][:SAMPLE_ROWS])
+    for name, extracted in found.items():
+        try:
+            columns[name] = extracted.of(as_arrow(chunk.columns[extracted.stored]))
+        except ShapeError as fault:
+            raise in_row("<memory>", name, *fault.args) from None
+    return dataclasses.replace(chunk, columns=columns)
+
+
+def _columns_of(data: Any) -> dict[str, Any]:
+    if data is None or isinstance(data, Mapping):
+        columns = {str(name): values for name, values in (data or {}).items()}
+        for outer in [name for name, values in columns.items() if isinstance(values, dict)]:
+            inner = _columns_of(columns.pop(outer))
+            columns = {f"{outer}.{name}": values for name, values in inner.items()} | columns
+        return columns
+    table = data.to_arrow() if isinstance(data, pl.DataFrame) else pa.table(data)
+    return {name: table[name] for name in table.column_names}
+
+
+def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor | pa.Array, Shape]:
+    """The predictions flattened to rows, and their shape without the class dimension."""
+    if isinstance(values, Mapping):  # as a model of transformers gives
+        raise InputError(f"{role} is a mapping of {listing(values)}. Pass the array in it.")
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.tolist()
+    if isinstance(values, np.ndarray) and values.dtype.kind in "fiu":
+        dtype = f"f{min(values.itemsize, 8)}" if values.dtype.kind == "f" else "f8"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            values = torch.from_numpy(np.require(values, dtype, "C"))
+    values = _as_array(role, values, False)
+    if not (shape := _shape(values)):
+        raise InputError(f"{role} is a single value. Give one for each row.")
+    if not isinstance(values, torch.Tensor):
+        if class_dim not in (-1, 1):
+            raise InputError(f"class_dim={class_dim} needs {role} as a tensor or a numpy array.")
+        return _as_arrow(values), shape[:1]
+    if values.dtype == torch.bool:
+        raise InputError(f"{role} holds true and false. Pass the model's scores.")
+    values = values if values.is_floating_point() else values.double()
+    if class_dim is None or role == "confidence" or len(shape) == 1:
+        return values.reshape(-1), shape
+    if not isinstance(class_dim, int) or not -len(shape) <= class_dim < len(shape):
+        raise InputError(f"class_dim={class_dim!r} is no dimension of the shape {list(shape)}.")
+    if class_dim != -1:
+        values = values.movedim(class_dim, -1)
+    rows = values.flatten(end_dim=-2)
+    return rows[:, 0] if rows.shape[1] == 1 else rows, tuple(values.shape[:-1])
+
+
+def _as_array(name: str, values: Any, is_nested: bool) -> Any:
+    """A tensor, an Arrow array or scalar, or a numpy array of several dimensions."""
+    if isinstance(values, torch.Tensor):
+        if values.layout != torch.strided or values.is_nested:
+            raise InputError(f"{name} is a sparse or nested tensor. Make it dense.")
+        if values.is_complex() or (values.is_floating_point() and values.itemsize == 1):
+            raise InputError(f"{name} is {values.dtype}. Convert it to float16, 32 or 64.")
+        return values.detach() if values.requires_grad else values
+    if isinstance(values, _SCALARS):
+        return values if isinstance(values, pa.Scalar) else pa.scalar(values)
+    if is_nested and isinstance(values, list) and values and isinstance(values[0], list):
+        values = np.array(values, object)
+    if isinstance(values, np.ndarray) and values.ndim != 1:
+        return values if values.ndim else pa.scalar(values[()])
+    if isinstance(values, Mapping) or not hasattr(values, "__iter__"):
+        return pa.scalar(values)
+    return _as_arrow(values)
+
+
+def _as_arrow(values: Any) -> pa.Array:
+    if isinstance(values, pl.Series):
+        values = values.to_arrow()
+    array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+    if isinstance(array, pa.ChunkedArray):
+        return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    return array
+
+
+def _shape(values: Any) -> Shape:
+    if isinstance(values, pa.Array | pa.Scalar):
+        return (len(values),) if isinstance(values, pa.Array) else ()
+    return tuple(values.shape)
+
+
+def _for_each_row(name: str, values: Any, shape: Shape) -> Tensor | pa.Array:
+    """Broadcast a value for the batch, for each sequence or for each token to every row."""
+    own, rows = _shape(values), math.prod(shape)
+    if own == (rows,):
+        return values
+    if isinstance(values, pa.Scalar):
+        return pa.repeat(values, rows)
+    if len(shape) == 1 and len(own) == 2 and own[0] == rows and own[1] > 1:  # such as logits
+        return as_arrow(torch.as_tensor(values))
+    padded = (*own, *[1] * (len(shape) - len(own)))
+    spreads = len(own) <= len(shape) and all(
+        a in (1, b) for a, b in zip(padded, shape, strict=True)
+    )
+    if not spreads or (len(own) == 1 and own != shape[:1]):
+        demand = f"{list(shape[:1])} for each sequence, or {list(shape)}" if shape[1:] else [rows]
+        raise InputError(f"{name} has the shape {list(own)}. Give a single value, or {demand}.")
+    if isinstance(values, torch.Tensor):
+        return values.reshape(padded).expand(shape).reshape(-1)
+    places = np.broadcast_to(np.arange(math.prod(own)).reshape(padded), shape).ravel()
+    return _as_arrow(values.ravel() if isinstance(values, np.ndarray) else values).take(places)

@@ -1,0 +1,322 @@
+"""A file, or a folder of shards, as a source."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import dataclasses
+import functools
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import pyarrow as pa
+
+from calsweep.core import machine
+from calsweep.core.errors import InputError, counted, listing
+from calsweep.core.lazy import torch
+from calsweep.core.ranks import ALONE, Piece, Ranks, deal
+from calsweep.core.settings import Config
+from calsweep.io import storage
+from calsweep.io.read import paths, types
+from calsweep.io.read.folders import NOTES, is_parquet, refuse_copies, refuse_other_shards
+from calsweep.io.read.formats import FORMATS, ParsedFile, reading, suffix_of, type_alike
+from calsweep.io.read.names import frequency_of
+from calsweep.io.read.nested import extractions
+from calsweep.io.read.shards import ParquetShard, ParsedShard, Shard
+from calsweep.io.read.source import Buffers, Partition, Reduction, Source, rows_per_batch
+from calsweep.io.read.spans import SpanReader
+from calsweep.io.read.uses import ColumnUses
+from calsweep.io.read.written import require_whole_runs
+from calsweep.io.storage.location import Info, Location
+
+AShard = TypeVar("AShard", bound=Shard)
+
+PARQUET = ".parquet", ".parq", ".pq"
+
+FILE = "file"  # the column of each row's shard
+
+_PICKLE = "a pickle, which could run code and is never read. Save its arrays with numpy.savez."
+_REFUSED = {
+    **dict.fromkeys((".pt", ".pth", ".pkl", ".pickle", ".joblib"), _PICKLE),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "a workbook. Save the sheet as CSV."),
+    ".npy": "a single array. Save it with its labels: numpy.savez(FILE, logits=..., label=...).",
+    ".eval": "a log of Inspect. Convert it with `calsweep import inspect`.",
+}
+
+# A cache of the last parsed file, shared by a sweep's planning and its jobs.
+Parsed = dict[str, ParsedFile]
+
+
+class FileSource(Source):
+    def __init__(
+        self,
+        typed: str,
+        config: Config,
+        parsed: Parsed | None = None,
+        ranks: Ranks = ALONE,
+        *,
+        all_columns: bool = False,
+    ) -> None:
+        """A text file is parsed for the columns that the config names, unless `all_columns`."""
+        root = storage.locate(typed)
+        self.name, self.warnings, self.ranks = str(root), [], ranks
+        self._uses = ColumnUses.by(config, and_the_rest=all_columns)
+        self._room = machine.cache_bytes(config.memory_gb) // 2
+        with reading(root, "a source"):
+            shards = self._open_joined(root, {} if parsed is None else parsed)
+        # Empty shards are ignored, as writers often leave their types unset.
+        self._shards = [shard for shard in shards if shard.rows]
+        self.warnings += [warning for shard in shards for warning in shard.warnings]
+        if not self._shards:
+            raise InputError(f"{root}: there are no rows. Check the step that wrote it.")
+        stamps = [(shard.relative, shard.info, *shard.marks) for shard in self._shards]
+        self.fingerprint = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
+        self.contents = [(shard.info.size, shard.marks.content) for shard in self._shards]
+        self.size = sum(shard.info.size for shard in self._shards)
+        self.files = [shard.path.resolved for shard in self._shards]
+        self._add_path_columns()
+        refuse_copies(self._shards)
+        has_file = self._add_file_column()
+        self._number_sequences(config.data.by)
+        self.reduction = self._reduction()
+        self._starts = list(itertools.accumulate((shard.rows for shard in self._shards), initial=0))
+        self.rows = self._starts[-1]
+        everywhere = (name for shard in self._shards for name in (*shard.names, *shard.constants))
+        self.stored_names = list(dict.fromkeys(everywhere))
+        self.names = list(dict.fromkeys([*self.stored_names, *self._extract()]))
+        self.own_names = set(self.names) - ({FILE} if has_file else set())
+        self._types: dict[str, pa.DataType] = {}
+
+    def _open_joined(self, root: Location, parsed: Parsed) -> Sequence[Shard]:
+        """Open all that a path with captures matches. The captures become columns."""
+        matches = paths.matching(root.typed) if "{" in root.path else []
+        if not matches or not matches[0].captures:
+            return self._open(root, parsed)
+        places = [storage.locate(match.path) for match in matches]
+        start = len(os.path.dirname(os.path.commonprefix([root.path, places[0].path])))
+        shards = []
+        for place, match in zip(places, matches, strict=True):
+            for shard in self._open(place, {}):
+                shard.relative = os.path.join(place.path[start:], shard.relative).strip("/")
+                shard.captures = match.captures
+                shards.append(shard)
+                if isinstance(shard, ParsedShard) and shard.path == place:
+                    self._room -= shard.file.held
+        type_alike([shard.file for shard in shards if isinstance(shard, ParsedShard)])
+        return shards
+
+    def _open(self, root: Location, parsed: Parsed) -> Sequence[Shard]:
+        if (info := root.info()) is None:
+            raise InputError(f"{root}: no such file or folder. Check the path.")
+        if info.is_folder:
+            return self._open_folder(root)
+        if (suffix := suffix_of(root.name)) not in FORMATS | _REFUSED or is_parquet(root):
+            return self._open_all({"": info}, lambda _: ParquetShard(root, "", info))
+        if suffix in _REFUSED:
+            raise InputError(f"{root}: this is {_REFUSED[suffix]}")
+
+        def parse(_: str) -> Shard:
+            if (key := repr((root.typed, info, self._uses, self._room > 0))) not in parsed:
+                parsed.clear()
+                parsed[key] = ParsedFile(root, FORMATS[suffix], self._uses, self._room)
+            return ParsedShard(root, "", info, parsed[key])
+
+        return self._open_all({"": info}, parse)
+
+    def _open_all(
+        self, files: dict[str, Info], open_one: Callable[[str], AShard], far: bool = False
+    ) -> list[AShard]:
+        """Each rank opens its part of the files, and tells the others what they hold."""
+        ranks, listed = self.ranks, hashlib.sha256(ascii(files).encode()).hexdigest()[:8]
+        opened = storage.parallel_map(open_one, list(files)[ranks.rank :: ranks.size], far)
+        ours = {shard.relative: shard for shard in opened}
+        for earlier, shard in itertools.pairwise(opened):
+            shard.share_schema(earlier)
+        step = f"opening {self.name}, whose {counted(len(files), 'file')} hash to {listed}"
+        everyones = ranks.total(opened, step)
+        by_name = {shard.relative: shard for shard in everyones} | ours
+        return [by_name[name] for name in files]
+
+    def _open_folder(self, folder: Location) -> Sequence[Shard]:
+        """Its Parquet files, or failing those the files of its one other format."""
+        files: dict[str, Info] = dict(paths.files_under(folder))
+        suffixes = {name: suffix_of(name) for name in files}
+        parquet = [
+            name
+            for name, suffix in suffixes.items()
+            if name.lower().endswith(PARQUET) or (not suffix and is_parquet(folder / name))
+        ]
+        others = {n: FORMATS[s] for n, s in suffixes.items() if s in FORMATS and s not in NOTES}
+        if not parquet and len(set(others.values())) != 1:
+            raise InputError(
+                f"{folder}: this folder holds no Parquet file, and is not of one other format. "
+                "Check the path, or name its files with a glob."
+            )
+        left_out = [folder / name for name in sorted(files.keys() - (parquet or others.keys()))]
+        if unread := [file.name for file in left_out if suffix_of(file.name) in _REFUSED]:
+            self.warnings.append(
+                f"Left out of {folder}, as they cannot be read: {listing(unread, 5)}."
+            )
+        if parquet:
+            opened = self._open_all(
+                {name: files[name] for name in parquet},
+                lambda name: ParquetShard(folder / name, name, files[name]),
+                folder.is_remote,
+            )
+            require_whole_runs({shard.relative: shard.written for shard in opened}, folder)
+            opened = [shard for shard in opened if not shard.is_result]  # they may be in the folder
+            refuse_other_shards(left_out if opened else [], opened, self._uses)
+            return opened
+
+        def parse(name: str) -> ParsedShard:
+            file = ParsedFile(folder / name, others[name], self._uses, self._room)
+            self._room -= file.held
+            return ParsedShard(folder / name, name, files[name], file)
+
+        shards = self._open_all({name: files[name] for name in others}, parse)
+        type_alike([shard.file for shard in shards])
+        refuse_other_shards(left_out, shards, self._uses)
+        return shards
+
+    def _add_path_columns(self) -> None:
+        texts = [paths.hive_partitions(shard.relative) | shard.captures for shard in self._shards]
+        for key in dict.fromkeys(itertools.chain.from_iterable(texts)):
+            values = paths.typed_texts([of_shard.get(key) for of_shard in texts])
+            for shard, of_shard, value in zip(self._shards, texts, values, strict=True):
+                if key in of_shard:
+                    shard.constants[key] = value
+
+    def _add_file_column(self) -> bool:
+        """Add the column `file` if a setting names it and the source has none."""
+        if FILE not in self._uses.uses or any(s.type_of(FILE) is not None for s in self._shards):
+            return False
+        for shard in self._shards:
+            name = shard.relative or shard.path.name
+            shard.constants[FILE] = pa.scalar(name.encode(errors="backslashreplace").decode())
+        return True
+
+    def _extract(self) -> list[str]:
+        """Set up the extraction of nested fields, and return their names."""
+        singles = set.intersection(*(shard.singles for shard in self._shards))
+        uses = dataclasses.replace(self._uses, keeps_the_rest=False)
+        for earlier, shard in zip([None, *self._shards], self._shards, strict=False):
+            if earlier and earlier.schema is shard.schema:
+                shard.extracted = earlier.extracted
+            else:
+                stored = {field.name: field.type for field in shard.schema}
+                stored = {name: stored[name] for name in shard.names if name in stored}
+                shard.extracted = extractions(stored, uses, singles, shard.sample)
+        return [name for shard in self._shards for name in shard.extracted]
+
+    def frequency_of(self, column: str) -> str | None:
+        schema = self._shards[0].schema
+        return frequency_of(schema.field(column)) if column in schema.names else None
+
+    def _number_sequences(self, by: Sequence[str]) -> None:
+        """Continue sequence ids across shards. They restart for each model, so models pair up."""
+        counts: collections.Counter[object] = collections.Counter()
+        for shard in filter(lambda shard: shard.written.sequences, self._shards):
+            model = tuple(map(shard.constants.get, by))
+            shard.earlier_sequences = counts[model]
+            counts[model] += shard.written.sequences
+
+    def _reduction(self) -> Reduction | None:
+        first, *others = self._shards
+        for shard in (other for other in others if other.written.classes != first.written.classes):
+            here, there = (
+                f"sketches of {classes:,} classes" if classes else "no sketches"
+                for classes in (shard.written.classes, first.written.classes)
+            )
+            raise InputError(
+                f"{shard.path}: the shards disagree: it has {here}, and {first.path} has {there}. "
+                "Run each as a source of its own with a glob."
+            )
+        return first.written.reduction
+
+    def type_of(self, column: str) -> pa.DataType:
+        if column not in self._types:
+            agreed = pa.null()
+            for shard in self._shards:
+                kind = shard.type_of(column)
+                if kind is None or (merged := types.common(agreed, kind)) is None:
+                    fault = "is missing" if kind is None else f"is {kind}, but {agreed} before it"
+                    raise InputError(
+                        f"{shard.path}: the shards disagree: column {column!r} {fault} here. Write "
+                        f"them alike, or run each as a source of its own with a glob."
+                    )
+                agreed = merged
+            self._types[column] = agreed
+        return self._types[column]
+
+    def dtype_of(self, columns: Sequence[str]) -> torch.dtype:
+        return types.tensor_dtype(map(self.type_of, columns))
+
+    def partitions(
+        self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
+    ) -> list[Partition]:
+        for shard in self._shards:
+            if missing := set(predictions) - {*shard.names, *shard.extracted}:
+                raise InputError(
+                    f"{shard.path}: predictions cannot be a partition: {listing(missing)}."
+                )
+        partitions, item_bytes = [], self.dtype_of(predictions).itemsize
+        fewest = 2 * buffers.size // item_bytes
+        spans = [
+            (self._shards[number], span, self._starts[number])
+            for number, rows, _ in self._share
+            for span in self._shards[number].spans(rows, predictions, fewest, apart)
+        ]
+        per_value = torch.get_num_threads() / max(1, sum(span.values for _, span, _ in spans))
+        for shard, span, first in spans:
+            size, rows = span.values * item_bytes, span.rows
+            step = rows_per_batch(len(predictions), size / len(rows), buffers)
+            # Each worker takes one span, so a large span gets extra threads.
+            threads = min(round(per_value * span.values), size // buffers.size)
+            reader = SpanReader(self, shard, span, first, predictions, step, buffers, threads or 1)
+            partitions.append(Partition(first + rows.start, first + rows.stop, size, reader.read))
+        return partitions
+
+    @functools.cached_property
+    def _share(self) -> list[Piece]:
+        shards = enumerate(self._shards)
+        if self.ranks.size == 1:
+            return [Piece(number, range(shard.rows), shard.info.size) for number, shard in shards]
+        pieces = [piece for number, shard in shards for piece in shard.pieces(number)]
+        return deal(pieces, self.ranks.size)[self.ranks.rank]
+
+    def tables(
+        self, kept: Sequence[str], predictions: Sequence[str], size: int
+    ) -> Iterator[pa.Table]:
+        """Whole rows, about `size` bytes at a time. The kept columns have one type throughout."""
+        kinds = {}
+        for name in kept:
+            stored = {s.stored_type(name) if name in s.names else None for s in self._shards}
+            agreed = self.type_of(name)
+            kinds[name] = agreed if len(stored) > 1 or None in stored else stored.pop()
+        for shard in self._shards:
+            step = max(1, int(size / max(64, shard.row_bytes())))
+            (span,) = shard.spans(range(shard.rows), [], shard.rows + 1)
+            start = 0
+            for batch in filter(len, shard.batches(span, shard.names, step)):
+                columns = {n: shard.stored_column(batch, n).cast(kind) for n, kind in kinds.items()}
+                yield pa.table(columns | {n: shard.column(batch, n, start) for n in predictions})
+                start += len(batch)
+
+    def require_unchanged(self) -> None:
+        shards = [self._shards[number] for number in {piece.shard for piece in self._share}]
+        storage.parallel_map(
+            lambda shard: shard.require_unchanged(), shards, storage.is_uri(self.name)
+        )
+
+    def bounds(self, column: str, rows: range) -> pa.Array | None:
+        index = bisect.bisect_right(self._starts, rows.start) - 1
+        first = self._starts[index]
+        bounds = self._shards[index].bounds(column, range(rows.start - first, rows.stop - first))
+        return None if bounds is None else types.cast(bounds, self.type_of(column))
+
+    def locate(self, row: int) -> tuple[str, int]:
+        index = bisect.bisect_right(self._starts, row) - 1
+        return str(self._shards[index].path), row - self._starts[index]

@@ -1,0 +1,170 @@
+"""CSV and other delimited text. The header is the line that names the used columns."""
+
+import codecs
+import collections
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from calsweep.core import limits
+from calsweep.core.errors import InputError, counted
+from calsweep.core.lazy import cpu
+from calsweep.io.read.formats import text
+from calsweep.io.read.uses import ColumnUses
+from calsweep.io.storage.location import Location
+
+_SEPARATORS = ",;\t|"
+_MOST_ABOVE = 50  # lines
+_BLANKS = " \t\r\n"
+_STRAY_QUOTE = "a quote opens a cell, and swallows the next rows. Close it, or double it."
+
+
+class _Header(NamedTuple):
+    merit: tuple[int, ...]
+    separator: str
+    cells: list[str]
+    lines: tuple[int, int]  # above it, and up to its end
+
+
+class Delimited(text.Text):
+    title = "CSV"
+
+    def __init__(self, location: Location, uses: ColumnUses) -> None:
+        super().__init__(location, uses)
+        lines = [line.decode() for line in self.first_lines()]
+        headers = (header for mark in _SEPARATORS for header in self._headers(lines, mark))
+        if (header := max(headers, key=lambda header: header.merit, default=None)) is None:
+            raise InputError(f"{location}: there are no rows. Check the step that wrote it.")
+        # Spaces come last, as a note above the header has words between them too.
+        if not header.merit[0] or len(header.cells) == 1:
+            spaced = self._headers(
+                [_single_spaces(line.lstrip("# ").encode()).decode() for line in lines], " "
+            )
+            header = max(
+                [header, *(one for one in spaced if one.merit[0])], key=lambda one: one.merit
+            )
+        self._separator, (above, end) = header.separator, header.lines
+        if self._separator == ";":  # it mostly comes with decimal commas
+            self.default_marks = frozenset(",.")
+        rest = [self._tidied(line.encode()).decode() for line in lines[end:]]
+        below = [cells for cells, _ in _split(rest, self._separator) if cells]
+        is_wider = set(map(len, below)) == {len(header.cells) + 1}
+        # R writes the names of the rows under no header.
+        has_row_names = self._separator in "\t " and is_wider and any(row[-1] for row in below)
+        self.names = uses.names_for([""] * has_row_names + header.cells, location)
+        self._header_bytes = len("".join(lines[:end]).encode())
+        if skipped := sum(bool(line.strip(_BLANKS + _SEPARATORS)) for line in lines[:above]):
+            self.warn(f"skipped {counted(skipped, 'line')} above the header, line {above + 1}.")
+
+    def _headers(self, lines: list[str], separator: str) -> Iterator[_Header]:
+        """Candidate headers. Prefer the one with the most used columns, then the first full row."""
+        rows = [row for row in _split(lines, separator) if "".join(row[0]).strip()]
+        widths = collections.Counter(len(cells) for cells, _ in rows)
+        for index, (cells, span) in enumerate(rows[:_MOST_ABOVE]):
+            is_usual = widths[len(cells)] == max(widths.values()) and len(cells) > 1
+            is_full = sum(bool(cell.strip()) for cell in cells) > min(1, len(cells) - 1)
+            merit = self.uses.matches(cells), is_usual, is_full, len(cells) * is_usual, -index
+            yield _Header(merit, separator, cells, span)
+
+    def _tidied(self, block: bytes) -> bytes:
+        return _single_spaces(block) if self._separator == " " else block
+
+    def records(self, size: int) -> text.Blocks:
+        """Blocks that end outside quotes, as pyarrow lets an open quote silently swallow rows."""
+        line, rest = 0, b""
+        for block_line, block in self.blocks(size, self._header_bytes):
+            line, rest = line if rest else block_line, rest + block
+            if not block.endswith((b"\n", b"\r")) and block.strip():
+                rest += b"\n"
+            end, stray = len(rest), -1
+            if b'"' in rest:
+                end, stray = cpu.whole_records(np.frombuffer(rest, np.uint8), ord(self._separator))
+            if end:
+                yield line, rest[:end]
+            if stray >= 0:
+                raise self.in_line(line, rest[:stray], _STRAY_QUOTE)
+            if end < len(rest):  # otherwise the next block brings its own line
+                line += text.count_lines(rest[:end])
+            if len(rest := rest[end:]) > limits.LINE_BYTES:
+                raise self.in_line(line, b"", text.TOO_LONG)
+        if rest.strip():
+            raise self.in_line(line, b"", "a quote is never closed. The file may be cut off.")
+
+    def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
+        names, uneven, block = list(map(str, range(len(self.names)))), [], self._tidied(block)
+
+        def on_uneven_row(row: Any) -> str:
+            if not row.text.strip(_BLANKS + self._separator):
+                return "skip"
+            uneven.append(row)
+            return "error"
+
+        # pyarrow would drop a byte-order mark from a row that happens to start a block.
+        content = b"\n" + block if block.startswith(codecs.BOM_UTF8) else block
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(content),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(content) + 1, column_names=names
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._separator,
+                    newlines_in_values=True,
+                    invalid_row_handler=on_uneven_row,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+                ),
+            )
+        except pa.ArrowInvalid:
+            if not uneven:
+                raise
+            raise self._uneven_row(line, block, uneven[0]) from None
+        indices = {name: index for index, name in enumerate(self.names)}
+        table = _without_empty_rows(table).select([indices[name] for name in columns])
+        return table.rename_columns(columns)
+
+    def _uneven_row(self, line: int, block: bytes, row: Any) -> InputError:
+        """pyarrow counts rows and not lines, so the row is looked for in its block."""
+        cause = "It may be cut off, or be a note that has to go"
+        if row.actual_columns > row.expected_columns:
+            cause = f"A cell that holds {self._separator!r} needs quotes, and each column a name"
+        complaint = (
+            f"{row.text[:60]!r} has {counted(row.actual_columns, 'cell')}, and the header has "
+            f"{row.expected_columns:,}. {cause}."
+        )
+        match = re.search(rb"(?<![^\r\n])%s[\r\n]" % re.escape(row.text.encode()), block)
+        return self.in_line(line, block[: match.start()] if match else b"", complaint)
+
+
+def _single_spaces(block: bytes) -> bytes:
+    """Collapse runs of blanks to one space, and trim each line. Quoted text is unchanged."""
+    parts = block.split(b'"')
+    parts[::2] = (re.sub(rb" ?([\r\n]) ?", rb"\1", re.sub(rb"[ \t]+", b" ", p)) for p in parts[::2])
+    return b'"'.join(parts).strip(b" ")
+
+
+def _without_empty_rows(table: pa.Table) -> pa.Table:
+    is_empty = pa.scalar(True)
+    for column in table.columns:
+        is_blank = pc.or_(pc.ascii_is_space(column), pc.equal(pc.binary_length(column), 0))
+        if not pc.any(is_empty := pc.and_(is_empty, is_blank)).as_py():
+            return table  # mostly at the first column
+    return table.filter(pc.invert(is_empty))
+
+
+def _split(lines: list[str], separator: str) -> Iterator[tuple[list[str], tuple[int, int]]]:
+    """Each row's cells and range of lines, up to the first row that cannot be parsed."""
+    reader, first = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t"), 0
+    try:
+        for cells in reader:
+            yield cells, (first, reader.line_num)
+            first = reader.line_num
+    except csv.Error:  # a huge cell, which no header has
+        return

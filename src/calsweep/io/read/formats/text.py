@@ -1,0 +1,213 @@
+"""Files of text, as blocks of whole lines in UTF-8 and then as typed values."""
+
+import codecs
+import collections
+import contextlib
+import functools
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import charset_normalizer
+import numpy as np
+import pyarrow as pa
+
+from calsweep.core import limits, machine
+from calsweep.core.errors import InputError, in_row
+from calsweep.io.read.cells import ShapeError
+from calsweep.io.read.formats.format import BATCH_BYTES, Batches, ColumnType, Format, unpacked
+from calsweep.io.read.formats.values import BadCellError, InferredType, Spelling, compact
+from calsweep.io.read.tokens import as_token_lists
+from calsweep.io.read.uses import NUMERIC
+
+BLOCK_BYTES = BATCH_BYTES // 4  # read at a time
+TOO_LONG = (
+    f"a row is over the limit of {limits.LINE_BYTES >> 20} MB, or a quote is never closed. Check "
+    "the file's format, or store it as Parquet."
+)
+_SAMPLE_BYTES = 1 << 16
+_SAMPLE_LINES = 100
+_NARROW = ["utf_8", "cp1252"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_NOT_TEXT = "this is not text. Check the file's format."
+_MIXED = "the text is neither UTF-8 nor Windows-1252 throughout. Save it as UTF-8."
+
+Blocks = Generator[tuple[int, bytes], None, None]  # each with the number of its first line
+
+
+class Text(Format):
+    default_marks: frozenset[str] = frozenset()  # decimal marks, if the first rows show none
+
+    def records(self, size: int) -> Blocks:
+        """Blocks of whole rows, about `size` bytes at a time."""
+        return self.blocks(size)
+
+    @abstractmethod
+    def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
+        """The cells of a block of `records`, as text."""
+
+    def batches(self, columns: Sequence[str]) -> Batches:
+        # A batch has a cost for each column, so wide files get larger ones.
+        size, rows = 4 * BLOCK_BYTES * min(8, 1 + len(self.names) // 100), 0
+        convert = functools.partial(self._values, columns=columns)
+        with contextlib.closing(self.records(size)) as blocks:
+            # The first rows are judged more strictly, and settle the spelling before threads start.
+            tables = filter(len, (convert(*block, is_first=True) for block in blocks))
+            first, others = itertools.islice(tables, 1), _in_threads(convert, blocks)
+            try:
+                for table in itertools.chain(first, others):
+                    yield table
+                    rows += len(table)
+            except BadCellError as fault:
+                column, row, complaint = fault.args
+                raise in_row(self.location, column, rows + row, complaint) from None
+
+    def column_type(self, column: str) -> ColumnType:
+        use = self.uses.use_of(column) or "other"
+        return ColumnType() if use in (*NUMERIC, "tokens") else InferredType(use, self.spelling)
+
+    @functools.cached_property
+    def spelling(self) -> Spelling:
+        """The decimal marks of the file's first rows, which resolve ambiguous numbers later."""
+        numeric = [name for name in self.names if self.uses.use_of(name) in NUMERIC][:20]
+        with contextlib.closing(self.records(_SAMPLE_BYTES)) as blocks:
+            tables = (self.parse(line, block, numeric) for line, block in blocks)
+            first = next(filter(len, tables), None) if numeric else None
+        return Spelling.of(first.columns if first else [], self.default_marks, self.uses)
+
+    def _values(
+        self, line: int, block: bytes, columns: Sequence[str], *, is_first: bool = False
+    ) -> pa.Table:
+        table, values = self.parse(line, block, columns), {}
+        for name in columns if len(table) else ():
+            words = table[name].combine_chunks()
+            if (use := self.uses.use_of(name)) in NUMERIC:
+                values[name] = self.spelling.numbers(words, name, is_first=is_first)
+            elif use == "tokens":
+                try:
+                    values[name] = as_token_lists(words, self.uses.drops)
+                except ShapeError as fault:
+                    raise BadCellError(name, *fault.args) from None
+            else:
+                values[name] = compact(words)
+        return pa.table(values)
+
+    def in_line(self, line: int, before: bytes, complaint: str) -> InputError:
+        """The error for a fault that follows the text `before`, which starts at `line`."""
+        return InputError(f"{self.location}, line {line + count_lines(before)}: {complaint}")
+
+    def first_lines(self) -> list[bytes]:
+        """A hundred lines, or as few as two if they are huge."""
+        lines: list[bytes] = []
+        for _, block in self.blocks(_SAMPLE_BYTES):
+            lines += block.splitlines(keepends=True)
+            if len(lines) >= (_SAMPLE_LINES if sum(map(len, lines)) < 1 << 20 else 2):
+                break
+        return lines[:_SAMPLE_LINES]
+
+    def blocks(self, size: int, skip: int = 0) -> Blocks:
+        """Whole lines after `skip` bytes, about `size` bytes at a time."""
+        line, pending = 1, bytearray()
+        try:
+            for text in itertools.chain(self.utf8(), [b""]):
+                line += count_lines(text[:skip])
+                kept, skip = text[skip:], max(0, skip - len(text))
+                if (nul := kept.find(b"\0")) >= 0:
+                    raise self.in_line(line, bytes(pending) + kept[:nul], _NOT_TEXT)
+                pending += kept
+                while (len(pending) >= size or not text) and (end := _last_line_end(pending, size)):
+                    yield line, (block := bytes(memoryview(pending)[:end]))
+                    line += count_lines(block)
+                    del pending[:end]
+                    size = max(size, BLOCK_BYTES)  # only a first block is worth keeping small
+                if len(pending) > limits.LINE_BYTES:
+                    raise self.in_line(line, b"", TOO_LONG)
+        except UnicodeDecodeError as error:
+            if error.encoding.startswith(("utf-16", "utf-32")):
+                raise
+            before = bytes(pending) + error.object[: error.start]
+            raise self.in_line(line, before, _NOT_TEXT if b"\0" in before else _MIXED) from None
+        if pending:  # the last line, with no line break
+            yield line, bytes(pending)
+
+    def utf8(self) -> Iterator[bytes]:
+        """The text in UTF-8. The first block that is not plain ASCII decides the encoding."""
+        with unpacked(self.location) as stream:
+            block = stream.read(BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
+            has_nuls = b"\0" in block[:1024].rstrip(b"\0")  # as only wide encodings have
+            while block and block.isascii() and not has_nuls:
+                yield block
+                block = stream.read(BLOCK_BYTES)
+            block += (ahead := stream.read(BLOCK_BYTES))
+            sample = block[:1024] if has_nuls else block
+            if has_nuls or len(ahead) == BLOCK_BYTES:
+                sample = _whole_characters(sample)
+            encoding = _encoding_of(sample, _NARROW + _WIDE * has_nuls)
+            if encoding == "cp1252":
+                self.warn("it is not UTF-8, and is read as Windows-1252.")
+            decoder = codecs.getincrementaldecoder(encoding)()
+            while block:
+                # Windows-1252 would decode stretches of UTF-8 too, and garble them.
+                if encoding == "cp1252" and not block.decode(errors="ignore").isascii():
+                    block.decode()  # raises at the first byte that is not UTF-8,
+                    block.decode("ascii")  # or failing that at the first that is
+                decoded = decoder.decode(block)
+                yield block if encoding == "utf_8" else decoded.encode()
+                block = stream.read(BLOCK_BYTES)
+            decoder.decode(b"", final=True)
+
+
+def _in_threads(convert: Callable[[int, bytes], pa.Table], blocks: Blocks) -> Batches:
+    """The tables in order, read ahead by a block for each core. The earliest fault is raised."""
+    pending: collections.deque[Future[pa.Table]] = collections.deque()
+    with ThreadPoolExecutor(workers := machine.cores()) as pool:
+        while True:
+            try:
+                pending.append(pool.submit(convert, *next(blocks)))
+            except StopIteration:
+                break
+            except Exception:
+                yield from (future.result() for future in pending)  # their faults come first
+                raise
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _encoding_of(sample: bytes, candidates: list[str]) -> str:
+    """Of the candidates that decode the sample, the one that gives the least UTF-8.
+
+    A wrong one makes several characters of one, or CJK of ASCII. The library's threshold and
+    ranking are made for prose: on tables they take some valid UTF-8 for Windows-1252.
+    """
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
+    )
+    best = min(matches, key=lambda match: len(str(match).encode()), default=None)
+    return best.encoding if best else "utf_8"  # with no match, decoding shows where it fails
+
+
+def _whole_characters(start: bytes) -> bytes:
+    """Truncate to a character boundary that is valid in every candidate encoding."""
+    ends = range(len(start) // 4 * 4, 0, -4)
+    return start[: next((end for end in ends if start[end - 2 : end].isascii()), 0)]
+
+
+def _last_line_end(text: bytearray, size: int) -> int:
+    """Where the last whole line within `size` bytes ends, or else the last of all, or 0."""
+    for stop in min(size, len(text)), len(text):
+        # A return at the very end may be half of a CRLF.
+        if end := text.rfind(b"\n", 0, stop) + 1 or text.rfind(b"\r", 0, stop - 1) + 1:
+            break
+    return end
+
+
+def count_lines(text: bytes) -> int:
+    """Line breaks of any kind. numpy counts several times as fast as `bytes.count`."""
+    data = np.frombuffer(text, np.uint8)
+    is_break = data == ord("\n")
+    if b"\r" in text:
+        is_break |= (data == ord("\r")) & ~np.append(is_break[1:], False)
+    return int(np.count_nonzero(is_break))

@@ -1,0 +1,160 @@
+"""Chunks of rows that are already in memory, as a source."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.core.errors import InputError
+from calsweep.core.lazy import Tensor, torch
+from calsweep.core.ranks import ALONE, Ranks
+from calsweep.io.read import types
+from calsweep.io.read.chunks import Chunk, as_arrow
+from calsweep.io.read.names import frequency_of
+from calsweep.io.read.source import (
+    Buffers,
+    Partition,
+    RawBatch,
+    Source,
+    rows_of_keys,
+    rows_per_batch,
+)
+
+_BATCHES_IN_A_PARTITION = 8
+
+
+class Offset(NamedTuple):
+    """The rows, sequences and batches that precede a chunk."""
+
+    rows: int = 0
+    sequences: int = 0
+    batches: int = 0
+
+    def after(self, chunk: Chunk) -> Offset:
+        return self.plus(Offset(chunk.rows, chunk.sequences, len(chunk.shapes)))
+
+    def plus(self, other: Offset) -> Offset:
+        return Offset(*map(sum, zip(self, other, strict=True)))
+
+
+class MemorySource(Source):
+    name = "<memory>"
+
+    def __init__(
+        self,
+        layout: Chunk,
+        chunks: Sequence[Chunk],
+        start: Offset | None = None,
+        rows: int | None = None,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        """`layout` has the types of the columns. A loop's chunks have a `start`, and if other ranks
+        have more of them, `rows` counts all."""
+        self.warnings, self.ranks, self.reduction = [], ranks, layout.reduction
+        self._layout, self._is_of_a_loop = layout, start is not None
+        self._chunks = [chunk.with_keys_on_host() for chunk in chunks]
+        self._starts = list(itertools.accumulate(chunks, Offset.after, initial=start or Offset()))
+        every = (chunk.predictions for chunk in self._chunks[::-1])
+        self.resident = next((values.device for values in every if values is not None), None)
+        # This waits for the caller's stream, after which any thread may fetch those columns.
+        self._bounds = [
+            {name: torch.stack(column.aminmax()).cpu() for name, column in chunk.keys_on_card()}
+            for chunk in self._chunks
+        ]
+        self.names = [*layout.columns, *layout.generated]
+        self.rows = sum(chunk.rows for chunk in chunks) if rows is None else rows
+        self._types = {name: layout.type_of(name) for name in self.names}
+        if not self.rows:
+            raise InputError("There are no rows. Pass logits= and labels=, or data=.")
+
+    def type_of(self, column: str) -> pa.DataType:
+        return self._types[column]
+
+    def require(self, column: str, key: str) -> pa.DataType:
+        try:
+            return super().require(column, key)
+        except InputError as error:
+            raise InputError(f"{error} Or pass it, as data={{{column!r}: values}}.") from None
+
+    def dtype_of(self, columns: Sequence[str]) -> torch.dtype:
+        first = self._layout.columns.get(columns[0])
+        if columns[0] == self._layout.role and isinstance(first, torch.Tensor):
+            return first.dtype
+        return types.tensor_dtype(map(self.type_of, columns))
+
+    def frequency_of(self, column: str) -> str | None:
+        values = self._layout.columns.get(column)
+        return frequency_of(pa.field(column, values.type)) if isinstance(values, pa.Array) else None
+
+    def partitions(
+        self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
+    ) -> list[Partition]:
+        kinds, partitions = [self.type_of(column) for column in predictions], []
+        for number, chunk in enumerate(self._chunks):
+            classes = (kinds and types.width(kinds[0])) or len(predictions)
+            if kinds and isinstance(kinds[0], pa.ListType):
+                lists = types.cast(chunk.columns[predictions[0]], kinds[0])
+                classes = pc.mean(pc.list_value_length(lists)).as_py() or 1
+            row_bytes = classes * self.dtype_of(predictions).itemsize if predictions else 0
+            step, first = rows_per_batch(len(kinds), row_bytes, buffers), self._starts[number]
+            for start in range(0, chunk.rows, _BATCHES_IN_A_PARTITION * step):
+                rows = range(start, min(start + _BATCHES_IN_A_PARTITION * step, chunk.rows), step)
+                read = functools.partial(self._read, number, rows, predictions)
+                size = int((rows.stop - start) * row_bytes)
+                partitions.append(Partition(first.rows + start, first.rows + rows.stop, size, read))
+        return partitions
+
+    def _read(
+        self,
+        number: int,
+        rows: range,
+        predictions: Sequence[str],
+        keys: Sequence[str],
+        with_predictions: bool,
+    ) -> Iterator[RawBatch]:
+        if not with_predictions:
+            predictions, rows = [], range(rows.start, rows.stop, rows_of_keys(rows.step))
+        for start in rows:
+            some = range(start, min(start + rows.step, rows.stop))
+            typed = {name: self._key(number, name, some) for name in keys}
+            values = [self._chunks[number].columns[name][start : some.stop] for name in predictions]
+            yield RawBatch(self._starts[number].rows + start, len(some), typed, values)
+
+    def _key(self, number: int, name: str, rows: range) -> pa.Array:
+        chunk = self._chunks[number]
+        if name not in chunk.columns:
+            return chunk.generate(name, rows, self._starts[number].sequences)
+        return types.cast(as_arrow(chunk.columns[name][rows.start : rows.stop]), self.type_of(name))
+
+    def bounds(self, column: str, rows: range) -> pa.Array | None:
+        bounds = self._bounds[self._chunk_of(rows.start)].get(column)
+        return None if bounds is None else types.cast(as_arrow(bounds), self.type_of(column))
+
+    def on_card(self, column: str, rows: range) -> Tensor | None:
+        if column not in self._bounds[number := self._chunk_of(rows.start)]:
+            return None
+        first = rows.start - self._starts[number].rows
+        return self._chunks[number].columns[column][first : first + len(rows)]
+
+    def _chunk_of(self, row: int) -> int:
+        return bisect.bisect_right(self._starts, row, key=lambda start: start.rows) - 1
+
+    def locate(self, row: int) -> tuple[str, int]:
+        return self.name, row
+
+    def bad_row(self, column: str, row: int, complaint: str) -> InputError:
+        """The error also gives the row's index in the caller's arrays."""
+        number = self._chunk_of(row)
+        chunk, start = self._chunks[number], self._starts[number]
+        batch, place = chunk.place_of(int(row) - start.rows)
+        if self._is_of_a_loop:
+            complaint = f"at {place} of batch {start.batches + batch}, {complaint}"
+        elif chunk.has_sequences:
+            complaint = f"at {place}, {complaint}"
+        return super().bad_row(column, row, complaint)

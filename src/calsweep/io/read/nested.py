@@ -1,0 +1,145 @@
+"""Plain columns out of nested ones: the fields of structs and of JSON, lists of one, one-hot
+labels, and Spark's vectors."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calsweep.io.read import cells, tokens, types
+from calsweep.io.read.cells import ShapeError
+from calsweep.io.read.uses import NUMERIC, ColumnUses
+
+Step = Callable[[pa.Array], pa.Array]
+
+SEVERAL_LABELS = "set data.multilabel=true."
+NOT_ONE_HOT = (
+    "the label is a vector, but not one-hot. Give each row one class, or where several may apply, "
+    + SEVERAL_LABELS
+)
+_SPARK_VECTOR = {"type", "size", "indices", "values"}
+
+
+class Extracted(NamedTuple):
+    stored: str  # the column that it is taken from
+    type: pa.DataType
+    steps: list[Step]
+    width: int = 0  # of lists that are stored as text, whose values no footer counts
+
+    def of(self, column: pa.Array) -> pa.Array:
+        for step in self.steps:
+            column = step(column.storage if isinstance(column, pa.ExtensionArray) else column)
+        return column
+
+
+def extractions(
+    stored: Mapping[str, pa.DataType],
+    uses: ColumnUses,
+    singles: Collection[str],
+    sample: Callable[[str], pa.Array],
+) -> dict[str, Extracted]:
+    """How to extract each nested column that a job uses.
+
+    `singles` are the lists that have one item in every row. `sample` gives a column's first rows.
+    """
+    found = {}
+    for root, root_type in stored.items():
+        whole = Extracted(root, types.plain(root_type), [])
+        for name, (_, kind, steps, width) in _paths(root, whole, uses, sample):
+            if (use := uses.use_of(name)) is None or (steps and name in stored):
+                continue
+            if use == "tokens" and tokens.may_hold_tokens(kind):
+                to_lists = functools.partial(tokens.as_token_lists, drops=uses.drops)
+                kind, steps = tokens.TOKEN_LISTS, [*steps, to_lists]
+            elif use != "other":
+                kind, more = _unnested(kind, use == "prediction", name in singles)
+                steps = steps + more
+            if name == uses.one_hot and types.is_vector(kind) and types.is_numeric(kind.value_type):
+                kind, steps = pa.int64(), [*steps, _hot_place]
+            if steps:
+                found[name] = Extracted(root, kind, steps, width)
+    return found
+
+
+def _paths(
+    name: str, outer: Extracted, uses: ColumnUses, sample: Callable[[str], pa.Array]
+) -> Iterator[tuple[str, Extracted]]:
+    yield name, outer
+    root, kind, steps, _ = outer
+    for place, field in enumerate(kind if pa.types.is_struct(kind) else ()):
+        inward: list[Step] = [*steps, functools.partial(pc.struct_field, indices=[place])]
+        inner = Extracted(root, types.plain(field.type), inward)
+        yield from _paths(f"{name}.{field.name}", inner, uses, sample)
+    if not uses.has_paths_into(name):
+        return
+
+    def checks(path: cells.Path, siblings: list[str]) -> list[Step]:
+        """The first field that a pattern matches also checks later rows for new fields."""
+        dotted = ".".join((name, *path))
+        is_due = path[-1] == siblings[0] and dotted not in uses.uses and uses.use_of(dotted)
+        return [functools.partial(cells.with_only, siblings, path[:-1])] if is_due else []
+
+    if pa.types.is_map(kind) and types.plain(kind.key_type) == pa.string():
+        rows = outer.of(sample(root)).drop_null().to_pylist()
+        for key in (keys := list(dict.fromkeys(key for pairs in rows for key, _ in pairs))):
+            inward = [*steps, *checks((key,), keys), functools.partial(_looked_up, key)]
+            yield f"{name}.{key}", Extracted(root, types.plain(kind.item_type), inward)
+    elif kind == pa.string():
+        for path, values in (fields := cells.fields_in(outer.of(sample(root)))).items():
+            if use := uses.use_of(dotted := ".".join((name, *path))):
+                as_text = use in ("text", "token", "tokens")
+                own = pa.string() if as_text else cells.type_for(values, use in NUMERIC)
+                siblings = [other[-1] for other in fields if other[:-1] == path[:-1]]
+                last = functools.partial(cells.field_of, path, own, uses.drops)
+                width = max(map(len, values)) if own.num_fields else 0
+                yield dotted, Extracted(root, own, [*steps, *checks(path, siblings), last], width)
+
+
+def _looked_up(key: str, maps: pa.Array) -> pa.Array:
+    return pc.map_lookup(maps, pa.scalar(key, maps.type.key_type), "first")
+
+
+def _unnested(
+    kind: pa.DataType, is_prediction: bool, is_single: bool
+) -> tuple[pa.DataType, list[Step]]:
+    if is_prediction and pa.types.is_struct(kind) and set(kind.names) == _SPARK_VECTOR:
+        return types.plain(kind["values"].type), [_dense_values]
+    if types.is_vector(kind) and (
+        is_single or types.width(kind) == 1 or types.is_vector(kind.value_type)
+    ):
+        return kind.value_type, [_only_item]
+    return kind, []
+
+
+def _only_item(lists: pa.Array) -> pa.Array:
+    lengths = pc.list_value_length(lists)
+    if (row := pc.index(pc.greater(lengths, 1), True).as_py()) >= 0:
+        complaint = f"the cell holds {lengths[row].as_py():,} items. Write a row for each."
+        raise ShapeError(row, complaint)
+    is_filled = pc.equal(lengths, 1).fill_null(False).to_numpy(zero_copy_only=False)
+    items = lists.flatten()
+    return (
+        items if is_filled.all() else items.take(pa.array(is_filled.cumsum() - 1, mask=~is_filled))
+    )
+
+
+def _dense_values(vectors: pa.Array) -> pa.Array:
+    if (row := pc.index(pc.equal(pc.struct_field(vectors, "type"), 0), True).as_py()) >= 0:
+        raise ShapeError(row, "the vector is sparse. Convert the column with vector_to_array.")
+    return pc.struct_field(vectors, "values")
+
+
+def _hot_place(lists: pa.Array) -> pa.Array:
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    values = lists.flatten().cast(pa.float64()).to_numpy(zero_copy_only=False)
+    hot, rows = np.flatnonzero(values), np.arange(len(lists)).repeat(lengths)
+    is_one = np.bincount(rows[hot], np.where(values[hot] == 1, 1, 2), len(lists)) == 1
+    is_one &= lengths > 1  # among longer lists, [1] is rather the number of a class
+    if (is_bad := ~is_one & (lengths > 0)).any():
+        raise ShapeError(int(is_bad.argmax()), NOT_ONE_HOT)
+    places = np.zeros(len(lists), np.int64)
+    places[rows[hot]] = hot - (lengths.cumsum() - lengths)[rows[hot]]
+    return pa.array(places, mask=~is_one)

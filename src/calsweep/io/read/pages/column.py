@@ -1,0 +1,116 @@
+"""A column of float lists over some row groups, as batches of any number of rows."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from calsweep.core import limits
+from calsweep.core.lazy import Tensor
+from calsweep.io.read import types
+from calsweep.io.read.pages.extents import ChunkBytes, open_file
+from calsweep.io.read.pages.header import UnsupportedError
+from calsweep.io.read.pages.page import Chunk, Page, pages_of
+from calsweep.io.storage.location import Location
+
+Allocate = Callable[[int], Tensor]  # gives that many bytes
+
+_CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "ZSTD": "zstd"}
+_STORED_AS = {
+    pa.float16(): ("FIXED_LEN_BYTE_ARRAY", 2),
+    pa.float32(): ("FLOAT", 0),
+    pa.float64(): ("DOUBLE", 0),
+}
+
+
+class PageReader:
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        stored: Callable[[int, int], ChunkBytes],
+        allocate: Allocate,
+        pool: ThreadPoolExecutor | None = None,
+    ) -> None:
+        self._length, self._word = chunks[0].length, chunks[0].word
+        self._pages, self._allocate = _pages(chunks, stored), allocate
+        self._map = pool.map if pool else map
+        self._done = 0  # values
+        self._ahead: list[Page] = []  # the page that holds the next value, once it is known
+
+    def read(self, rows: int) -> Tensor:
+        """The next rows [rows, K], in their stored type."""
+        first, buffer = self._done, self._allocate(rows * self._length * self._word.itemsize)
+        values = buffer.numpy().view(self._word)
+        self._visit(rows, lambda page: page.fill(values, first))
+        return buffer.view(types.tensor_dtype([pa.from_numpy_dtype(f"f{values.itemsize}")])).view(
+            rows, self._length
+        )
+
+    def skip(self, rows: int) -> None:
+        """Skip rows. Their levels are still checked, as later rows' offsets depend on them."""
+        self._visit(rows, Page.prove)
+
+    def _visit(self, rows: int, work: Callable[[Page], object]) -> None:
+        """Visit pages up to the next row's first level, which proves that the last row ended."""
+        self._done += rows * self._length
+
+        def pages() -> Iterator[Page]:
+            while page := self._ahead.pop() if self._ahead else next(self._pages, None):
+                if page.stop > self._done:
+                    self._ahead.append(page)
+                yield page
+                if self._ahead:
+                    return
+
+        collections.deque(self._map(work, pages()), maxlen=0)
+
+
+def _pages(chunks: Sequence[Chunk], stored: Callable[[int, int], ChunkBytes]) -> Iterator[Page]:
+    first = 0
+    for chunk in chunks:
+        yield from pages_of(chunk, stored(chunk.offset, chunk.size), first)
+        first += chunk.values
+
+
+@contextlib.contextmanager
+def open_column(
+    path: Location,
+    metadata: pq.FileMetaData,
+    row_groups: Sequence[int],
+    leaf: int,
+    kind: pa.DataType,
+    allocate: Allocate,
+    threads: int,
+) -> Iterator[PageReader]:
+    """`kind` is the column's plain type, and `leaf` the number of its values' column."""
+    chunks = [chunk_of(metadata, row_group, leaf, kind) for row_group in row_groups]
+    if len({chunk.length for chunk in chunks}) > 1:
+        raise UnsupportedError("rows of different lengths")
+    with open_file(path) as stored, ThreadPoolExecutor(threads) as pool:
+        yield PageReader(chunks, stored, allocate, pool if threads > 1 else None)
+
+
+def chunk_of(metadata: pq.FileMetaData, row_group: int, leaf: int, kind: pa.DataType) -> Chunk:
+    group, schema = metadata.row_group(row_group), metadata.schema.column(leaf)
+    column, defined = group.column(leaf), schema.max_definition_level
+    stored_as = schema.physical_type, max(0, schema.length) * (kind.value_type == pa.float16())
+    if _STORED_AS.get(kind.value_type) != stored_as or column.file_path:
+        raise UnsupportedError(f"lists of {kind.value_type}")
+    if schema.max_repetition_level != 1 or not 1 <= defined <= 3:
+        raise UnsupportedError("nested lists")
+    if column.compression not in _CODECS:
+        raise UnsupportedError(f"{column.compression} compression")
+    length, rest = divmod(column.num_values, group.num_rows)
+    if rest or not 2 <= length <= limits.CLASSES or types.width(kind) not in (None, length):
+        raise UnsupportedError("rows of different lengths")
+    offset, size = column.data_page_offset, column.total_compressed_size
+    if column.has_dictionary_page and 0 < column.dictionary_page_offset < offset:
+        offset = column.dictionary_page_offset
+    if min(offset, size) < 0 or offset + size >= 2**62:
+        raise OSError("its footer places a column outside the file")
+    word, codec = np.dtype(f"u{kind.value_type.byte_width}"), _CODECS[column.compression]
+    return Chunk(offset, size, codec, column.num_values, length, defined, word)

@@ -1,0 +1,182 @@
+"""A source is a list of partitions, and a partition gives its rows in batches of columns."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import pyarrow as pa
+
+from calsweep.core.errors import InputError, in_row, listing, suggestion
+from calsweep.core.lazy import Tensor, torch
+from calsweep.core.ranks import ALONE, Ranks
+from calsweep.core.settings import Config
+
+SKETCH_COLUMN = "sketch"  # in files
+BATCH_BYTES = 16 << 20
+BATCH_ROWS = 1 << 17  # at most, as a rule: a narrow row's keys and scores outweigh its prediction
+_FEWEST_ROWS_OF_COLUMNS = 2048  # with a column a class, each batch pays for every column
+
+
+def pooled_bytes(size: int) -> Tensor:
+    """Allocate from Arrow's pool, which reuses memory. Fresh pages from malloc are slow."""
+    return torch.frombuffer(pa.allocate_buffer(size), dtype=torch.uint8)
+
+
+class Buffers(NamedTuple):
+    """The size and the allocator of the buffers that predictions are read into."""
+
+    size: int = BATCH_BYTES  # roughly
+    allocate: Callable[[int], Tensor] = pooled_bytes
+    rows: int = BATCH_ROWS  # at most
+
+
+class RawBatch(NamedTuple):
+    """Consecutive rows, as they are stored."""
+
+    start: int  # the first one's number in the source
+    rows: int
+    keys: dict[str, pa.Array]  # in the types that `Source.type_of` gives; text may be coded
+    predictions: list[pa.Array | Tensor]  # empty unless they were asked for
+    decoder: str | None = None  # of the predictions, if they come from a file
+
+    @property
+    def numbers(self) -> range:
+        return range(self.start, self.start + self.rows)
+
+
+class Partition(NamedTuple):
+    """Consecutive rows that can be read apart from the others."""
+
+    start: int
+    stop: int
+    size: int  # decoded bytes of its predictions, roughly
+    # Takes the key columns' names, and whether to read the predictions too. Where batches end does
+    # not depend on the key columns, and one without predictions ends where one with them does.
+    read: Callable[[Sequence[str], bool], Iterator[RawBatch]]
+
+
+Form = Literal["sketches", "scores"]
+
+
+class Reduction(NamedTuple):
+    """Marks a column that holds sketches or scores instead of logits."""
+
+    form: Form
+    column: str
+    classes: int
+    label: str  # the column of the labels that it was made with
+
+
+class Source(ABC):
+    name: str
+    rows: int
+    names: list[str]  # of the columns
+    warnings: list[str]
+    ranks: Ranks = ALONE  # the processes that read it together
+    size = 0  # stored bytes
+    fingerprint: str | None = None  # changes when the data does
+    contents: Sequence[object] = ()  # a mark for each of its files, which a copy shares
+    resident: torch.device | None = None  # where its tensors are, if it is made of tensors
+    reduction: Reduction | None = None
+    # Under data.multilabel: the number of classes, and the score's role and column.
+    rows_an_example = 1
+    prediction: tuple[str, str] | None = None
+    # Set if the source is one part of a job's rows: each model's count of rows before it.
+    earlier_rows: Mapping[tuple[str | None, ...], int] | None = None
+
+    @abstractmethod
+    def type_of(self, column: str) -> pa.DataType:
+        """The column's type as `types.plain` gives it."""
+
+    @abstractmethod
+    def dtype_of(self, columns: Sequence[str]) -> torch.dtype:
+        """The type of the tensors that these prediction columns give."""
+
+    @abstractmethod
+    def partitions(
+        self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
+    ) -> list[Partition]:
+        """This rank's rows in order, to be read with these columns.
+
+        If it is cheap, rows with different values of the column `apart` are put in different ones.
+        """
+
+    def frequency_of(self, column: str) -> str | None:
+        """The frequency of a column of pandas periods, and otherwise None."""
+        return None
+
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Raise if a file has changed. The last pass may have stopped before its own check."""
+
+    def bounds(self, column: str, rows: range) -> pa.Array | None:
+        """A least and a greatest value for some rows of a partition, if that takes no decoding.
+
+        Both occur in or beside those rows, and none of them is null.
+        """
+        return None
+
+    def on_card(self, column: str, rows: range) -> Tensor | None:
+        """Some rows of a partition's key column, if it is a tensor on a GPU."""
+        return None
+
+    def key_partitions(self) -> list[Partition]:
+        """Partitions for a pass that reads no predictions."""
+        return self.partitions([], Buffers())
+
+    @abstractmethod
+    def locate(self, row: int) -> tuple[str, int]:
+        """The file that holds a row, and the row's number there."""
+
+    def bad_row(self, column: str, row: int, complaint: str) -> InputError:
+        file, number = self.locate(int(row))
+        error = in_row(file, column, number, complaint)
+        error.row = int(row)
+        return error
+
+    def require(self, column: str, key: str) -> pa.DataType:
+        """The type of the column that the setting `key` names."""
+        if column not in self.names:
+            raise InputError(
+                f"{self.name}: there is no column {column!r}.{suggestion(column, self.names)} "
+                f"The columns are {listing(self.names)}. Set {key} to one of them."
+            )
+        return self.type_of(column)
+
+    def require_plain(self, column: str, key: str) -> None:
+        """Refuse a key column that is missing or nested."""
+        kind = self.require(column, key)
+        if kind.num_fields or isinstance(kind, pa.BaseExtensionType):
+            raise self.wrong_type(column, key, "a single value")
+
+    def wrong_type(self, column: str, key: str, demand: str) -> InputError:
+        way_out = "Convert it, or name another column"
+        if pa.types.is_struct(kind := self.type_of(column)) and kind.num_fields:
+            way_out = f"Name a field, as in {key}={column}.{kind[0].name}"
+            way_out += f", or one for each class, as in '{key}={column}.*'" * ("list" in demand)
+        return InputError(
+            f"{self.name}: column {column!r} is {kind}, but {key} needs {demand} in each row. "
+            f"{way_out}."
+        )
+
+    def optional(self, config: Config, key: str) -> str | None:
+        """The column that data.<key> names. By default it has the key's name, and may be absent."""
+        if f"data.{key}" not in config.changed:
+            return key if key in self.names else None
+        if (column := getattr(config.data, key)) is not None:
+            self.require(column, f"data.{key}")
+        return None if column is None else str(column)
+
+
+def rows_of_keys(step: int) -> int:
+    """The size of a batch of keys alone, given that of a batch with predictions."""
+    return max(1, BATCH_ROWS // step) * step
+
+
+def rows_per_batch(columns: int, row_bytes: float, buffers: Buffers) -> int:
+    """The batch size for this many prediction columns, which may be 0."""
+    if not columns:
+        return BATCH_ROWS
+    fewest = _FEWEST_ROWS_OF_COLUMNS if columns > 1 else 1
+    return max(fewest, min(buffers.rows, int(buffers.size / max(row_bytes, 32))))

@@ -1,0 +1,115 @@
+"""The batches of one span of a shard: its keys through Arrow, and its float lists page by page."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from calsweep.io.read import types
+from calsweep.io.read.formats import reading
+from calsweep.io.read.pages import UnsupportedError
+from calsweep.io.read.shards import ParquetShard, Shard, Span
+from calsweep.io.read.source import Buffers, RawBatch, Source, rows_of_keys
+
+
+@dataclass(frozen=True)
+class SpanReader:
+    source: Source
+    shard: Shard
+    span: Span
+    first: int  # the source's number for the shard's first row
+    predictions: Sequence[str]
+    step: int  # the rows of a batch with predictions
+    buffers: Buffers
+    threads: int  # that share the pages of a batch
+
+    def read(self, keys: Sequence[str], with_predictions: bool) -> Iterator[RawBatch]:
+        shard, span, decoder = self.shard, self.span, "pyarrow"
+        if not with_predictions:
+            yield from self._through_arrow(span, keys, [], rows_of_keys(self.step))
+            return
+        kinds = [self.source.type_of(name) for name in self.predictions]
+        is_list = len(kinds) == 1 and types.is_vector(kinds[0])
+        if (
+            isinstance(shard, ParquetShard)
+            and is_list
+            and self.predictions[0] not in shard.extracted
+        ):
+            try:
+                for batch in self._by_pages(shard, keys):
+                    yield batch
+                    span = span._replace(
+                        rows=span.rows[batch.rows :], skipped=span.skipped + batch.rows
+                    )
+                return
+            except UnsupportedError as error:
+                decoder = f"pyarrow ({error})"
+        for batch in self._through_arrow(span, keys, self.predictions, self.step):
+            yield batch._replace(decoder=decoder)
+
+    def _by_pages(self, shard: ParquetShard, keys: Sequence[str]) -> Iterator[RawBatch]:
+        with contextlib.ExitStack() as stack:
+            with shard.reading():
+                how = self.predictions[0], self.buffers.allocate, self.threads
+                pages = stack.enter_context(shard.pages(self.span, *how))
+                for start in range(0, self.span.skipped, self.step):
+                    pages.skip(min(self.step, self.span.skipped - start))
+                    self.source.ranks.advance()
+            for batch in self._through_arrow(self.span, keys, [], self.step):
+                with shard.reading():
+                    values = pages.read(batch.rows)
+                yield batch._replace(predictions=[values], decoder="pages")
+
+    def _through_arrow(
+        self, span: Span, keys: Sequence[str], predictions: Sequence[str], step: int
+    ) -> Iterator[RawBatch]:
+        shard, start = self.shard, self.first + span.rows.start
+        stored = shard.stored_for([*keys, *predictions])
+        batches = self._own_rows(span, stored, step) if stored else _blank(span.rows, step)
+        for batch in _even(batches, step):
+            self.source.ranks.advance()
+            with reading(shard.path, "part of one source"):
+                columns = {
+                    n: shard.column(batch, n, start - self.first) for n in (*keys, *predictions)
+                }
+                typed = {
+                    name: types.cast(columns[name], self.source.type_of(name)) for name in keys
+                }
+            yield RawBatch(start, len(batch), typed, [columns[name] for name in predictions])
+            start += len(batch)
+
+    def _own_rows(self, span: Span, columns: Sequence[str], step: int) -> Iterator[pa.RecordBatch]:
+        """Batches trimmed to the span, whose first and last row groups may hold other rows."""
+        at, rows, groups = -span.skipped, len(span.rows), self.shard.groups
+        is_cut = span.skipped + rows < sum(groups[index][0] for index in span.row_groups)
+        for batch in self.shard.batches(span, columns, step):
+            if len(ours := batch[max(0, -at) : rows - at]):
+                yield ours
+            else:
+                self.source.ranks.advance()
+            if (at := at + len(batch)) >= rows and is_cut:
+                return
+
+
+def _even(batches: Iterator[pa.RecordBatch], step: int) -> Iterator[pa.RecordBatch]:
+    """In batches of `step` rows, as where a reader ends one depends on the columns it reads."""
+
+    def joined(parts: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+        if len(parts) < 2:
+            return parts
+        return list(pa.Table.from_batches(parts).combine_chunks().to_batches())
+
+    pending: list[pa.RecordBatch] = []
+    for batch in batches:
+        if len(batch) < (room := step - sum(map(len, pending))):
+            pending.append(batch)
+            continue
+        yield from joined([*pending, batch[:room]])
+        pending = [batch[room:]] if len(batch) > room else []
+    yield from joined(pending)
+
+
+def _blank(rows: range, step: int) -> Iterator[pa.RecordBatch]:
+    """Batches that have only a length, for a pass that needs no stored column."""
+    return (pa.record_batch({"": pa.nulls(min(step, rows.stop - at))}) for at in rows[::step])

@@ -1,0 +1,140 @@
+"""Which columns a job may use, and as what. This guides the parsing of untyped files."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from calsweep.core.errors import InputError, listing
+from calsweep.core.settings import USUAL_IDS, Config, Use
+
+NUMERIC = "prediction", "number"
+
+
+@dataclass(frozen=True)
+class ColumnUses:
+    uses: dict[str, Use]  # by column, or for predictions by pattern too
+    scale: list[float] | None
+    drops: bool
+    keeps_the_rest: bool = False
+    one_hot: str | None = None  # the label column, if a vector in it is read as one-hot
+    outcome: str = "correct"
+    flags: str | None = None  # the column, or the pattern, of data.multilabel's labels
+
+    @classmethod
+    def by(cls, config: Config, *, and_the_rest: bool = False) -> Self:
+        data, split = config.data, config.split
+        roles = {
+            "logits": data.logits,
+            "probs": data.probs,
+            "confidence": [data.confidence] if data.confidence else None,
+            "logprob": [data.logprob] if data.logprob else None,
+        }
+        chosen = [role for role in roles if f"data.{role}" in config.given and roles[role]]
+        sliced = (column for crossed in config.slices for column in crossed)
+        names = data.label, data.correct, split.column, split.fold_column
+        flags = [
+            key if named == "auto" else named
+            for key, named in (("abstained", data.abstained), ("unanswered", data.unanswered))
+            if not and_the_rest
+        ]
+        # Columns that are only passed on must keep their names and their text.
+        ids: dict[str, Use] = dict.fromkeys(
+            USUAL_IDS if config.finds_id and not and_the_rest else (), "id"
+        )
+        by_use: dict[Use, Sequence[str | None]] = {
+            "group": [*sliced, *data.by],
+            "name": [*names, *(data.id or []), *flags],
+            "text": [data.label, data.prediction] if data.prediction else [],
+            "number": [data.weight, *config.slice_bins],
+            "prediction": [name for role in chosen or roles for name in roles[role] or []],
+            "token": [data.label] if data.top_logprobs and not data.classes else [],
+            "tokens": [data.top_logprobs],
+        }
+        if data.multilabel:
+            by_use["prediction"] = [*by_use["prediction"], data.label]
+        if data.top_logprobs:
+            del by_use["prediction"]
+        uses = {name: use for use, names in by_use.items() for name in names if name}
+        drops = data.invalid == "drop"
+        return cls(
+            ids | config.study_uses | uses,
+            data.scale,
+            drops,
+            and_the_rest,
+            None if data.classes or data.multilabel else data.label,
+            data.correct,
+            data.label if data.multilabel else None,
+        )
+
+    def use_of(self, column: str) -> Use | None:
+        if column in self.uses:
+            return self.uses[column]
+        if any(fnmatch.fnmatchcase(column, pattern) for pattern in self._patterns):
+            return "prediction"
+        return "other" if self.keeps_the_rest else None
+
+    def scored_among(self, columns: Collection[str]) -> list[str]:
+        """Those of these columns that hold predictions, or else the one of outcomes."""
+        predictions = [name for name in columns if self.use_of(name) in ("prediction", "tokens")]
+        return predictions or [name for name in (self.outcome,) if name in columns]
+
+    def has_flags(self, column: str) -> bool:
+        return bool(
+            self.flags and (column == self.flags or fnmatch.fnmatchcase(column, self.flags))
+        )
+
+    def has_paths_into(self, column: str) -> bool:
+        return any(name.startswith(f"{column}.") for name in self.uses)
+
+    @property
+    def matches_fields(self) -> bool:
+        return any("." in pattern for pattern in self._patterns)
+
+    def names_for(self, headers: Sequence[str], where: object) -> list[str]:
+        """Headers under the names that the settings use, whatever their spaces and letter case."""
+        names = [header.strip() or f"column_{index}" for index, header in enumerate(headers, 1)]
+        for used in [name for name in self.uses if name not in names]:
+            alike = [index for index, name in enumerate(names) if self._is_alike(name, used)]
+            if used in self._patterns:
+                for index in alike:
+                    names[index] = _with_prefix_of(used, _folded(names[index]))
+            elif len(alike) > 1:
+                rivals = listing(names[index] for index in alike)
+                raise InputError(f"{where}: {rivals} could each be {used!r}. Rename all but one.")
+            elif alike:
+                names[alike[0]] = used
+        return names
+
+    def matches(self, headers: Sequence[str]) -> int:
+        """How many of the used columns these headers match."""
+        spelled = set(map(_folded, headers))
+        return sum(
+            _folded(used) in spelled
+            or _folded(used.partition(".")[0]) in spelled
+            or (used in self._patterns and bool(fnmatch.filter(spelled, _folded(used))))
+            for used in self.uses
+        )
+
+    @functools.cached_property
+    def _patterns(self) -> list[str]:
+        predictions = (name for name, use in self.uses.items() if use == "prediction")
+        return [name for name in predictions if re.search(r"[*?[]", name)]
+
+    def _is_alike(self, name: str, used: str) -> bool:
+        if name in self.uses or fnmatch.fnmatchcase(name, used):
+            return False
+        if used in self._patterns:
+            return fnmatch.fnmatchcase(_folded(name), _folded(used))
+        return _folded(name) == _folded(used)
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"\s+", "_", name.lstrip("# ").strip()).lower()
+
+
+def _with_prefix_of(pattern: str, name: str) -> str:
+    prefix = re.split(r"[*?[]", pattern)[0]
+    return prefix + name[len(prefix) :]

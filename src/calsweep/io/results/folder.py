@@ -1,0 +1,276 @@
+"""A results folder: a subfolder for each table, and in it one Parquet part for each job.
+
+A part is written aside and then put in place whole, under its job's name, so no reader meets half
+of one and no job is there twice. A job is whole when all its parts are of one edition and its row
+of `jobs`, which goes last, says "done". Object stores have no locks, so none is used: writers look
+afterwards whether another came between.
+"""
+
+import contextlib
+import hashlib
+import os
+import random
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from calsweep.core.errors import InputError, listing
+from calsweep.io import storage
+from calsweep.io.results import schema
+from calsweep.io.results.parts import BrokenPartError, Part, encode
+from calsweep.io.storage.location import Location
+from calsweep.io.storage.table_file import TEMPORARY_PREFIX, temporary_folder
+
+Tables = dict[str, pa.Table]
+
+REPORT = "report.html"
+_FAILURE = "-failed"
+_PART_NAME = re.compile(rf"[0-9a-f]{{16}}({_FAILURE})?")
+_ABANDONED_SECONDS = 3600
+_TRIES = 8
+
+
+class Folder:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self._agreed_keys: pa.Schema | None = None
+
+    def check_writable(self) -> None:
+        """An object store tells only when something is written."""
+        if self.location.is_remote:
+            try:
+                with temporary_folder(self.location) as aside:
+                    (aside / "trial").write(b"")
+            except OSError as error:
+                raise InputError(
+                    f"{self.location} cannot be written to ({error}). Check the bucket, the "
+                    "credentials and the endpoint, or choose another folder with -o."
+                ) from None
+            return
+        path = Path(self.location.path)
+        nearest = next(
+            folder for folder in (path, *path.absolute().parents) if os.path.lexists(folder)
+        )
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise InputError(
+                f"{nearest} is not a folder that can be written to. Choose another with -o."
+            )
+
+    def clear_abandoned(self) -> None:
+        """Remove the temporary folders of writers that were killed."""
+        for name, info in self.location.entries().items():
+            if name.startswith(TEMPORARY_PREFIX):
+                with contextlib.suppress(OSError):
+                    within = (self.location / name).entries().values()
+                    changed = max(entry.changed_ns for entry in (info, *within)) / 1e9
+                    if changed and time.time() - changed > _ABANDONED_SECONDS:
+                        (self.location / name).remove_tree()
+
+    def key_columns(self) -> pa.Schema | None:
+        """The key columns of the results that are there, if there are any."""
+        return next((part.keys for part in self._job_parts(failures=False)), None)
+
+    def has(self, job: str) -> bool:
+        return self._part_file("jobs", job).info() is not None
+
+    def job_ids(self) -> set[str]:
+        return {name.removesuffix(_FAILURE) for name in self._names()}
+
+    def job_rows(self, jobs: Iterable[str]) -> list[dict[str, Any]]:
+        """A row of `jobs` for each of these that has one."""
+
+        def rows_of(job: str) -> list[dict[str, Any]]:
+            for name in job, job + _FAILURE:
+                with contextlib.suppress(BrokenPartError):
+                    return list(Part(self._part_file("jobs", name)).read().to_pylist())
+            return []
+
+        by_job = storage.parallel_map(rows_of, sorted(jobs), self.location.is_remote)
+        return [row for rows in by_job for row in rows]
+
+    def read_job(self, job: str) -> Tables | None:
+        """A job's tables, if it is whole."""
+        with contextlib.suppress(BrokenPartError):
+            tables = self._read_once(job)
+            return tables if len(tables) > 1 else None
+        return None
+
+    def read(self) -> Tables:
+        """The tables of all whole jobs, in the order in which they ran, and all rows of `jobs`."""
+        by_job = storage.parallel_map(
+            self._read_with_retries, self._names(), self.location.is_remote
+        )
+        if not (jobs := [tables for tables in by_job if tables]):
+            raise InputError(
+                f"{self.location}: there are no results here. Give the folder that -o named."
+            )
+        jobs.sort(key=lambda tables: tables["jobs"]["started"][0].value)
+        keys = schema.keys_of(jobs[0]["jobs"].schema)
+        try:
+            return {
+                table: pa.concat_tables(
+                    [schema.table_schema(table, keys).empty_table()]
+                    + [tables[table] for tables in jobs if table in tables]
+                )
+                for table in schema.ALL_TABLES
+            }
+        except pa.ArrowInvalid:
+            raise InputError(
+                f"{self.location}: its parts differ in their columns. Keep runs with other key "
+                "columns in folders of their own."
+            ) from None
+
+    def write(self, job: str, tables: Mapping[str, pa.Table]) -> None:
+        """Write a job's tables, replacing any that it had."""
+        with self._under_one_set_of_keys(job, tables["jobs"]):
+            for _ in _tries():
+                self._publish(job, tables)
+                with contextlib.suppress(BrokenPartError):
+                    self._parts(job, Part(self._part_file("jobs", job)))
+                    break
+            else:
+                raise OSError(f"{self.location}: another run keeps writing this job.")
+        self.forget_failure(job)
+
+    def write_failure(self, job: str, row: pa.Table) -> None:
+        """Record a failure beside the job's earlier results, which stay."""
+        with self._under_one_set_of_keys(job + _FAILURE, row):
+            self._publish(job + _FAILURE, {"jobs": row})
+
+    def forget_failure(self, job: str) -> None:
+        self._part_file("jobs", job + _FAILURE).remove()
+
+    def withdraw(self, name: str) -> None:
+        for table in sorted(schema.ALL_TABLES, key=lambda table: table != "jobs"):
+            self._part_file(table, name).remove()
+
+    def _publish(self, name: str, tables: Mapping[str, pa.Table]) -> None:
+        (self.location / REPORT).remove()  # it would go on showing the earlier verdicts
+        row = tables["jobs"]
+        steps = sorted(tables.items(), key=lambda step: step[0] == "jobs")
+        of_studies = [table for table in schema.STUDY_TABLES if table in tables]
+        replaces = len(tables) > 1 and self.has(name)
+        if replaces:  # its old row must not vouch for the new parts
+            at = row.schema.get_field_index("status")
+            steps.insert(0, ("jobs", row.set_column(at, "status", pa.array(["writing"]))))
+        edition = _edition(row)
+        with temporary_folder(self.location) as aside:
+            for step, (_, rows) in enumerate(steps):
+                (aside / str(step)).write(encode(rows, edition, of_studies))
+            for step, (table, _) in enumerate(steps):
+                (aside / str(step)).publish(self._part_file(table, name))
+                if replaces and not step:
+                    for stale in schema.STUDY_TABLES.keys() - of_studies:
+                        self._part_file(stale, name).remove()
+
+    @contextlib.contextmanager
+    def _under_one_set_of_keys(self, name: str, row: pa.Table) -> Iterator[None]:
+        """Keep the folder to one set of key columns, even if another sweep writes to it too."""
+        keys = schema.keys_of(row.schema)
+        if keys == self._agreed_keys:
+            yield
+            return
+        if (existing := self.key_columns()) is not None:
+            self._require_keys(keys, existing)
+            self._agreed_keys = keys
+            yield
+            return
+        for part in self._job_parts(failures=True):  # failures alone do not bind a folder
+            if part.keys != keys:
+                part.location.remove()
+        yield
+        for part in self._job_parts(failures=False):
+            if part.keys != keys:
+                self.withdraw(name)
+                self._require_keys(keys, part.keys)
+
+    def _require_keys(self, ours: pa.Schema, theirs: pa.Schema) -> None:
+        if ours != theirs:
+            other, here = (listing(f"{f.name}: {f.type}" for f in keys) for keys in (theirs, ours))
+            raise InputError(
+                f"{self.location}: another run has written the key columns {other} here, and this "
+                f"one has {here}. A folder holds one set: choose another with -o."
+            )
+
+    def _read_with_retries(self, name: str) -> Tables:
+        """Read with retries, as a job that is being replaced can look broken for a moment."""
+        for tries_left in _tries():
+            try:
+                return self._read_once(name)
+            except BrokenPartError:
+                if not self.has(name):
+                    break
+                if not tries_left:
+                    raise
+        return {}
+
+    def _read_once(self, name: str) -> Tables:
+        """A job's tables if its status is "done", and otherwise only its row of `jobs`."""
+        last = Part(self._part_file("jobs", name))
+        row = last.read()
+        parts = self._parts(name, last) if row["status"][0].as_py() == "done" else {}
+        return {**{table: part.read() for table, part in parts.items()}, "jobs": row}
+
+    def _parts(self, job: str, last: Part) -> dict[str, Part]:
+        tables = [table for table in (*schema.TABLES, *last.study_tables) if table != "jobs"]
+        parts = {table: Part(self._part_file(table, job)) for table in tables}
+        for part in parts.values():
+            if part.edition != last.edition:
+                raise BrokenPartError(part.location, "is from another run than the job's others")
+        return parts
+
+    def _job_parts(self, failures: bool) -> Iterator[Part]:
+        for name in self._names():
+            if name.endswith(_FAILURE) == failures:
+                with contextlib.suppress(BrokenPartError):
+                    yield Part(self._part_file("jobs", name))
+
+    def stray_warnings(self) -> list[str]:
+        """Warn of files that are not named as parts, but that polars would read with a table."""
+        strays = [
+            f"{table}/{name}.parquet"
+            for table in schema.ALL_TABLES
+            for name in self._listed(table)
+            if not _PART_NAME.fullmatch(name)
+        ]
+        advice = "calsweep counts each job once, but polars reads every file. Remove any copy"
+        return [f"{self.location} holds {listing(strays, 3)}. {advice}."] * bool(strays)
+
+    def _names(self) -> list[str]:
+        """One part name for each job. A part that is not named after its job may be a copy."""
+        names = self._listed("jobs")
+        by_job = {name: name for name in names if _PART_NAME.fullmatch(name)}
+        for name in (name for name in names if name not in by_job):
+            row = Part(self._part_file("jobs", name)).read().to_pylist()[0]
+            by_job.setdefault(row["job"] + _FAILURE * (row["status"] == "failed"), name)
+        return sorted(by_job.values())
+
+    def _listed(self, table: str) -> list[str]:
+        """A table's part names, without hidden files such as macOS's ._ files."""
+        files = sorted((self.location / table).entries())
+        return [
+            file.removesuffix(".parquet")
+            for file in files
+            if file.endswith(".parquet") and file[0] != "."
+        ]
+
+    def _part_file(self, table: str, name: str) -> Location:
+        return self.location / table / f"{name}.parquet"
+
+
+def _edition(row: pa.Table) -> str:
+    """A hash of a job's inputs. Runs with equal hashes give equal parts, which may be mixed."""
+    names = ["source", *schema.keys_of(row.schema).names, "config", "fingerprint", "versions"]
+    return hashlib.sha256(ascii(row.select(names).to_pylist()).encode()).hexdigest()[:16]
+
+
+def _tries() -> Iterator[int]:
+    """Yield the tries that are left, with random exponential backoff."""
+    for done in range(_TRIES):
+        if done:
+            time.sleep(random.SystemRandom().uniform(0, 0.01 * 2**done))
+        yield _TRIES - 1 - done

@@ -1,0 +1,91 @@
+"""Results as users get them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from calsweep.core.errors import InputError
+from calsweep.io.results import schema, text
+
+_WIDTH = 100
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Results:
+    """The result tables as polars frames. Printing it shows the main metrics.
+
+    Attributes:
+        metrics: One row for each value of a metric, with its interval.
+        bins: One row for each bin of a reliability diagram.
+        calibrators: One row for each fit, with its parameters.
+        comparisons: Paired differences between calibrators, models and slices.
+        gates: One row for each check, with its verdict.
+        account: What became of the rows that were due, where there is a gate or some had no score.
+        conversations: The long streaks that the study `drift` found.
+        panel: The answers of the study `judges`.
+        jobs: One row for each job, with its config, warnings and times.
+        path: Their folder or its URI, if there is one.
+    """
+
+    metrics: pl.DataFrame
+    bins: pl.DataFrame
+    calibrators: pl.DataFrame
+    comparisons: pl.DataFrame
+    gates: pl.DataFrame
+    account: pl.DataFrame
+    conversations: pl.DataFrame
+    panel: pl.DataFrame
+    jobs: pl.DataFrame
+    path: Path | str | None
+
+    def __repr__(self) -> str:
+        sizes = (
+            f"{name}: {len(frame):,} rows" for name, frame in vars(self).items() if name != "path"
+        )
+        return f"<Results{f' in {self.path}' if self.path else ''} ({', '.join(sizes)})>"
+
+    def __str__(self) -> str:
+        if self.metrics.is_empty():
+            return repr(self)
+        return "\n".join(line.plain for line in text.summarise(self.metrics, _WIDTH)).rstrip()
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
+
+    def to_dict(self) -> dict[str, float]:
+        """Every value of `metrics`, for a tracker. One that is undefined is NaN.
+
+        A name is `[KEY/VALUE/]...[SLICE_BY/SLICE/][CALIBRATOR/]METRIC`, as in `ece`, `temperature`,
+        `temperature/ece` and `language/de/temperature/ece`.
+        """
+        metrics, values = self.metrics, {}
+        keys = text.identifying_keys(metrics, schema.model_keys(metrics.columns))
+        first_binning: dict[str, tuple[str, int]] = {}
+        for row in metrics.iter_rows(named=True):
+            parts = [text.key_text(part) for key in keys for part in (key, row[key])]
+            if not row["slice_by"] == row["slice"] == schema.WHOLE:
+                parts += row["slice_by"], text.key_text(row["slice"])
+            if row["calibrator"] not in ("none", row["metric"]):
+                parts.append(f"fixed_{row['fixed_t']}" if row["fixed_t"] else row["calibrator"])
+            name = "/".join([*parts, row["metric"]])
+            name += "" if row["param"] is None else f"_{row['param']:.12g}"
+            binning = row["scheme"], row["bins"]
+            if row["bins"] and first_binning.setdefault(row["job"], binning) != binning:
+                name += "_{}_{}".format(*binning)
+            if name in values:
+                raise InputError(f"Two values have the name {name!r}. Read them from `metrics`.")
+            values[name] = math.nan if row["value"] is None else row["value"]
+        return values
+
+
+def as_results(tables: Mapping[str, pa.Table], path: Path | str | None) -> Results:
+    keys = schema.keys_of(tables["jobs"].schema)
+    empty = {name: schema.table_schema(name, keys).empty_table() for name in schema.STUDY_TABLES}
+    frames = {name: pl.DataFrame(table) for name, table in {**empty, **tables}.items()}
+    return Results(**frames, path=path)

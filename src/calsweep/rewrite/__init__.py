@@ -1,1 +1,0 @@
-"""The commands that turn a source into another file: apply and audit."""

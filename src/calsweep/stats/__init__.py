@@ -1,0 +1,1 @@
+"""Statistics that merge, the bootstrap, and the metrics that are computed from them."""

@@ -1,0 +1,175 @@
+"""One account of the rows that were due, by model and slice, and of what became of them.
+
+The gate, comparisons and the leaderboard all take from here what is missing.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calsweep.core.arrays import Floats
+from calsweep.data.keys import Keys, Role
+from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys.slices import Slice, SliceName
+from calsweep.data.passes import Passes
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Summary
+
+DUE = Role.EVALUATED, Role.UNSCORED, Role.REJECTED
+
+
+class Fate(enum.IntEnum):
+    SCORED = 0
+    ABSTAINED = 1
+    UNANSWERED = 2
+    UNLABELLED = 3  # as the studies verification and judges allow
+    INVALID = 4
+
+
+# Among the sums, after the fates: the abstentions that have an answer, which is scored too.
+_WITHHELD = len(Fate)
+
+
+class Absent(NamedTuple):
+    """What other models have of a slice, and this one lacks."""
+
+    rows: int = 0
+    units: int = 0
+    share: float = 0  # of all that was due
+
+
+Absences = Mapping[SliceName, Absent]
+
+
+def due_weights(plan: Plan, keys: BatchKeys | Keys) -> Floats:
+    """The rows' weights. One that is invalid counts as the greatest."""
+    if keys.weight is None:
+        return np.ones(len(keys))
+    greatest = plan.evaluated.census.weight_range[1]
+    return np.where((keys.weight > 0) & (keys.weight <= greatest), keys.weight, greatest)
+
+
+def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int, Floats] | None:
+    """By slicing, the rows and weights [2, slices, fates] as the keys have them.
+
+    All ranks must call it. It gives None if every row was scored, and on ranks but the first.
+    """
+    census = plan.evaluated.census
+    is_short = (
+        census.rows[list(DUE[1:])].any() or census.without_answer or (summary and summary.dropped)
+    )
+    if plan.source.ranks.least(not is_short, "whether all rows were scored"):
+        return None
+
+    def of_keys(keys: BatchKeys) -> dict[int, Floats]:
+        fates, sums = _fates(keys), {}
+        for slicing in plan.slicings:
+            cells = keys.slice_codes(slicing.number).astype(np.int64) * (_WITHHELD + 1) + fates
+            size = len(slicing) * (_WITHHELD + 1)
+            both = [np.bincount(cells, terms, size) for terms in (None, due_weights(plan, keys))]
+            sums[slicing.number] = np.array(both, float).reshape(2, len(slicing), -1)
+        return sums
+
+    return passes.fold_keys(DUE, of_keys, "the rows that were due")
+
+
+def _fates(keys: BatchKeys) -> np.ndarray:
+    nowhere = np.zeros(len(keys), np.bool_)
+    abstained, unanswered = (nowhere if f is None else f for f in (keys.abstained, keys.unanswered))
+    is_unscored = keys.has_role(Role.UNSCORED)
+    cases = {
+        Fate.INVALID: keys.has_role(Role.REJECTED),
+        Fate.ABSTAINED: is_unscored & abstained,
+        Fate.UNANSWERED: is_unscored & unanswered,
+        Fate.UNLABELLED: is_unscored,
+        _WITHHELD: abstained,
+    }
+    return np.select(list(cases.values()), list(map(int, cases)), int(Fate.SCORED))
+
+
+class Account:
+    def __init__(
+        self,
+        plan: Plan,
+        summary: Summary,
+        by_keys: Mapping[int, Floats] | None,
+        absences: Absences,
+        by_unit: Floats | None = None,
+    ) -> None:
+        """`by_keys` is from `count_fates`. It knows nothing of invalid predictions.
+
+        `by_unit` is from `accuracy_by_unit`.
+        """
+        self._plan, self.absences, self.by_unit = plan, absences, by_unit
+        self._sums: list[Floats] = []
+        for number, part in summary.slicings.items():
+            scored = np.array([part.sizes.rows, part.sizes.weight], float)
+            sums = by_keys[number].copy() if by_keys else np.zeros((*scored.shape, _WITHHELD + 1))
+            lost = sums[..., Fate.SCORED] + sums[..., _WITHHELD] - scored
+            sums[..., Fate.INVALID] += np.where(lost[0] > 0, lost.clip(min=0), 0)
+            sums[..., Fate.SCORED] = scored
+            self._sums.append(sums)
+        self.is_whole = not by_keys and not absences
+
+    def missing(self, where: Slice, counted: Collection[Fate] = ()) -> float:
+        """The share of the weight that was due, of which a figure knows nothing.
+
+        `counted` are the fates that it counts beside the scored rows. No abstention is missing.
+        """
+        if self.is_whole:
+            return 0
+        if where.model >= self._plan.models.size:  # such as a panel of them all
+            return max(self.missing(whole, counted) for whole in self._plan.slicings[0].slices)
+        absent = self.absences.get(where.name, Absent()).share
+        return 1 - (1 - self.missing_of_its_own(where, counted)) * (1 - absent)
+
+    def missing_of_its_own(self, where: Slice, counted: Collection[Fate] = ()) -> float:
+        """As `missing`, without what only other models have."""
+        weights = self._of(where)[1]
+        known = {Fate.SCORED, *counted, *([Fate.ABSTAINED] if Fate.UNANSWERED in counted else [])}
+        unknown = {Fate.UNANSWERED, Fate.INVALID, *self._unlabelled} - known
+        lacking = weights[list(unknown)].sum()
+        return float(lacking and lacking / (lacking + weights[list(known)].sum()))
+
+    @property
+    def _unlabelled(self) -> list[Fate]:
+        """Judges vote on items with no label, which are not due to be scored."""
+        return [] if Role.UNLABELLED in self._plan.keeps.unlabelled else [Fate.UNLABELLED]
+
+    def scored(self, where: Slice) -> int:
+        is_own = where.model < self._plan.models.size
+        return int(self._of(where)[0, Fate.SCORED]) if is_own else 0
+
+    def empty_slices(self) -> Iterator[Slice]:
+        """Those that were due, and have no scored row."""
+        for slicing in self._plan.slicings[1:]:
+            due = [Fate.UNANSWERED, Fate.INVALID, *self._unlabelled]
+            if self._plan.evaluated.reader.abstained not in slicing.columns:
+                due.append(Fate.ABSTAINED)
+            rows = self._sums[slicing.number][0]
+            is_empty = (rows[:, Fate.SCORED] == 0) & rows[:, due].any(axis=1)
+            yield from (slicing.slices[code] for code in np.flatnonzero(is_empty))
+        yield from self.absent_slices()
+
+    def absent_slices(self) -> Iterator[Slice]:
+        own = {where.name for slicing in self._plan.slicings for where in slicing.slices}
+        return (Slice(*name) for name in self.absences if name not in own)
+
+    def counts(self, where: Slice) -> dict[str, Any]:
+        """A slice's rows, by the columns of the table `account`."""
+        rows = self._of(where)[0].astype(np.int64)
+        withheld = min(rows[_WITHHELD], rows[Fate.SCORED])
+        rows[[Fate.SCORED, Fate.ABSTAINED]] += -withheld, withheld
+        counts = {fate.name.lower(): int(rows[fate]) for fate in Fate}
+        counts["absent"] = self.absences.get(where.name, Absent()).rows
+        return {"due": sum(counts.values()), **counts}
+
+    def _of(self, where: Slice) -> Floats:
+        """A slice that no slicing has, such as one that was discovered, gets the whole's."""
+        if not where.slicing and where.name in self.absences and not where.is_whole:
+            return np.zeros((2, _WITHHELD + 1))
+        return self._sums[where.slicing][:, where.code if where.slicing else where.model]

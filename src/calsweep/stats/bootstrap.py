@@ -1,0 +1,122 @@
+"""The Bayesian bootstrap over buckets of units, or in its exact form over the units themselves.
+
+Each unit is hashed into a bucket, and each replicate gives every bucket an Exp(1) weight. The
+cost of replicates then does not grow with the rows; a unit's rows stay together; and a unit has
+the same weight under every calibrator, slice and model.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import numpy as np
+import numpy.typing as npt
+
+from calsweep import kernels
+from calsweep.core.arrays import Codes, Floats, Indices, Units
+from calsweep.core.lazy import cpu, scipy, torch
+from calsweep.core.seeds import Purpose, seed_for
+from calsweep.core.settings import BootstrapSettings
+from calsweep.core.transfer import send
+from calsweep.kernels.interface import Summands
+
+# The exact form still takes the variance within a bin from buckets.
+_BUCKETS_BESIDE_EXACT = 2048
+_CELL_DRAWS = 1 << 22  # cells × buckets or replicates, held at once for each column
+_KEPT_DRAWS = 1 << 22
+
+
+# Kept between jobs, as making them takes a fifth of a small one.
+@functools.lru_cache(2)
+def _draws(buckets: int, seed: int, resamples: int) -> Floats:
+    return cpu.draws(np.arange(buckets), seed, resamples)
+
+
+@functools.lru_cache(2)
+def _blocks(buckets: int, seed: int, resamples: int) -> Floats:
+    return cpu.in_blocks(_draws(buckets, seed, resamples))
+
+
+class Bootstrap:
+    """The draws that all of a job's samples share."""
+
+    def __init__(self, settings: BootstrapSettings, clustered: bool, device: torch.device) -> None:
+        self.resamples, self.level, self.seed = settings.resamples, settings.level, settings.seed
+        self._settings, self.is_exact = settings, settings.buckets is None and self.resamples > 0
+        self.buckets = (settings.buckets or _BUCKETS_BESIDE_EXACT) if self.resamples else 1
+        self.most_cells = _CELL_DRAWS // max(self.buckets, self.resamples)
+        self.clustered, self._device = clustered, device
+        self.guards_rows = clustered and settings.guard == "row"
+        self.buckets_seed = seed_for(Purpose.BUCKETS, self.seed)
+        self._weights_seed = seed_for(Purpose.WEIGHTS, self.seed)
+        self._normals: Floats = np.empty((0, self.resamples))
+
+    def stricter(self, level: float, resamples: int) -> Bootstrap:
+        """With the same buckets, so that it serves the same summary."""
+        settings = dataclasses.replace(self._settings, level=level, resamples=resamples)
+        return Bootstrap(settings, self.clustered, self._device)
+
+    @property
+    def tail(self) -> float:
+        """The one-sided error rate of an interval."""
+        return (1 - self.level) / 2
+
+    def t_over_z(self, units: npt.ArrayLike) -> Floats:
+        """Student's t over the normal quantile: a variance from few units is itself uncertain."""
+        freedom = np.maximum(np.asarray(units) - 1, 1)
+        t, z = scipy.special.stdtrit(freedom, self.tail), scipy.special.ndtri(self.tail)
+        return np.asarray(t / z)
+
+    def stretch(self, units: npt.ArrayLike) -> Floats:
+        """The small-sample factor for errors: replicates of m units show only (m − 1)/(m + 1) of
+        the variance, and Student's t replaces the normal quantile."""
+        units = np.maximum(2, units)
+        return np.asarray(self.t_over_z(units) * np.sqrt((units + 1) / (units - 1)))
+
+    def buckets_of(self, units: Units) -> Codes:
+        return cpu.hash_into(units, self.buckets_seed, self.buckets)
+
+    def resample(self, sums: Floats, buckets: Indices | None = None) -> Floats:
+        """Replicates [..., C, R] of sums [..., C, G].
+
+        G is every bucket, or those that are listed: [G], or [S, G] for sums [..., S, C, G].
+        """
+        if self.buckets * self.resamples <= _KEPT_DRAWS:
+            which = self.buckets, self._weights_seed, self.resamples
+            if buckets is None:
+                matrix = torch.from_numpy(np.ascontiguousarray(sums))
+                return (matrix @ torch.from_numpy(_draws(*which))).numpy()
+            listed = np.broadcast_to(buckets, (*sums.shape[:-2], sums.shape[-1]))
+            flat = sums.reshape(-1, *sums.shape[-2:]), listed.reshape(-1, sums.shape[-1])
+            replicates = cpu.weigh(*flat, _blocks(*which), self.resamples)
+            return replicates.reshape(*sums.shape[:-1], self.resamples)
+        if buckets is not None and buckets.ndim == 2:
+            by_slice = zip(np.moveaxis(sums, -3, 0), buckets, strict=True)
+            return np.stack([self.resample(*one) for one in by_slice], axis=-3)
+        keys = send(np.arange(self.buckets) if buckets is None else buckets, self._device)
+        back_end, there = kernels.for_device(self._device), send(sums, self._device)
+        return back_end.resample(there, keys, self._weights_seed, self.resamples).cpu().numpy()
+
+    def resample_rows(self, summands: Summands, units: Units) -> Floats:
+        """The exact form: replicates [1 + V, C, R] of rows on the host."""
+        (columns, weights, cuts), there = summands, functools.partial(send, device=self._device)
+        weights = None if weights is None else there(weights)
+        summands = Summands(list(map(there, columns)), weights, there(cuts))
+        resample = kernels.for_device(self._device).resample_rows
+        return resample(summands, there(units), self._weights_seed, self.resamples).cpu().numpy()
+
+    @functools.cached_property
+    def phantom(self) -> Floats:
+        """The weights [R] of one more unit, which intervals give the worst outcome."""
+        return np.asarray(
+            cpu.draws(np.arange(1), seed_for(Purpose.PHANTOM, self.seed), self.resamples)[0]
+        )
+
+    def normals(self, count: int) -> Floats:
+        """Standard normal draws [count, R], the same for every sample."""
+        if len(known := self._normals) < count:
+            keys, seed = np.arange(len(known), count), seed_for(Purpose.NOISE, self.seed)
+            more = scipy.special.ndtri(np.exp(-cpu.draws(keys, seed, self.resamples)))
+            self._normals = known = np.vstack([known, more])
+        return known[:count]

@@ -1,0 +1,64 @@
+"""Each metric, from a sample's tallies to a value and its interval."""
+
+from typing import Any
+
+from calsweep.stats.metrics import (
+    baselines,
+    binned,
+    classwise,
+    decomposition,
+    floor,
+    macro,
+    means,
+    ranking,
+    risk,
+    separation,
+    unbinned,
+)
+from calsweep.stats.metrics.estimate import Metric
+
+METRICS: dict[str, Metric[Any]] = {
+    "accuracy": means.ACCURACY,
+    "confidence": means.CONFIDENCE,
+    "gap": means.GAP,
+    "nll": means.NLL,
+    "brier": means.BRIER,
+    "ece": binned.ECE,
+    "rmsce": binned.RMSCE,
+    "mce": binned.MCE,
+    "debiased_rmsce": binned.DEBIASED_RMSCE,
+    "ece_floor": floor.ECE_FLOOR,
+    "calibration_p": floor.CALIBRATION_P,
+    "classwise_ece": classwise.CLASSWISE_ECE,
+    "sweep_ece": unbinned.SWEEP_ECE,
+    "smooth_ece": unbinned.SMOOTH_ECE,
+    "ks": unbinned.KS,
+    "miscalibration": decomposition.MISCALIBRATION,
+    "discrimination": decomposition.DISCRIMINATION,
+    "uncertainty": decomposition.UNCERTAINTY,
+    "separation": separation.SEPARATION,
+    "auroc": ranking.AUROC,
+    "aurc": ranking.AURC,
+    "augrc": ranking.AUGRC,
+    "majority_accuracy": baselines.MAJORITY_ACCURACY,
+    "brier_skill": baselines.BRIER_SKILL,
+    "cox_slope": risk.COX_SLOPE,
+    "cox_intercept": risk.COX_INTERCEPT,
+    "calibration_in_the_large": risk.CALIBRATION_IN_THE_LARGE,
+    "spiegelhalter_p": risk.SPIEGELHALTER_P,
+    "macro_ece": macro.MACRO_ECE,
+}
+
+# These hold the confidence against the outcome. Among rows that are picked by their outcome, even a
+# calibrated model does badly on them.
+OF_CALIBRATION = {
+    *("gap", "ece", "rmsce", "mce", "debiased_rmsce", "classwise_ece", "sweep_ece", "smooth_ece"),
+    *(
+        "ks",
+        "miscalibration",
+        "cox_slope",
+        "cox_intercept",
+        "calibration_in_the_large",
+        "macro_ece",
+    ),
+}

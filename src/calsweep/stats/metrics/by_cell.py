@@ -1,0 +1,62 @@
+"""A value's mean in each cell, and its trend over cells that have an order."""
+
+import math
+
+import numpy as np
+
+from calsweep.core.arrays import Floats
+from calsweep.stats.metrics.estimate import Draws, Interval, MetricValue, phantom_weight, stretch
+from calsweep.stats.tally.cell_means import CellMeans
+from calsweep.stats.tally.guard import Guard
+
+
+def mean_draws(cells: CellMeans, ends: Interval | tuple[Floats, Floats], guard: Guard) -> Draws:
+    """[R, cells], with a phantom in each cell, at one end or the other."""
+    weight, plain = cells.replicates
+    phantom = cells.sample.bootstrap.phantom[:, None] * guard.weight
+    return Draws(plain, *(guard.with_phantom(plain, weight, end, phantom) for end in ends))
+
+
+def means(cells: CellMeans, bounds: Interval) -> dict[int, MetricValue]:
+    """By the codes of the cells that hold rows."""
+    is_resampled = cells.sample.bootstrap.resamples
+    draws = mean_draws(cells, bounds, cells.guard(*bounds)) if is_resampled else None
+    return {
+        code: MetricValue(
+            min(max(float(cells.mean[at]), bounds[0]), bounds[1]),
+            draws and Draws(*(side[:, at] for side in draws)),
+            bounds,
+            int(cells.rows[at]),
+        )
+        for at, code in enumerate(cells.filled.tolist())
+    }
+
+
+def trend(cells: CellMeans, levels: Floats, order: int) -> MetricValue:
+    """The order-th derivative of the polynomial of that order that fits the rows best.
+
+    `levels` has the level of each code. The phantom is spread over the cells as the rows are, and
+    has in each the outcome that pulls the trend furthest.
+    """
+    if len(cells.filled) <= order:
+        return MetricValue(math.nan)
+    levels, sample = levels[cells.filled], cells.sample
+    centred = levels - np.average(levels, weights=cells.weight)
+    powers = np.vander(centred / np.ptp(levels), order + 1)
+    scale = math.factorial(order) / np.ptp(levels) ** order
+
+    shares = cells.weight / cells.weight.sum()
+    solve = np.linalg.pinv(powers * np.sqrt(shares)[:, None]) * np.sqrt(shares)
+    pull = scale * solve[0]  # what each cell's mean is multiplied by
+    value = float(pull @ cells.mean)
+    if not sample.bootstrap.resamples:
+        return MetricValue(value)
+    # One step from the fit towards each replicate's own.
+    (weight, mean), phantom = cells.replicates, phantom_weight(sample)
+    errors = (mean - powers @ solve @ cells.mean) * weight / cells.weight
+    plain = value + errors @ pull * cells.weight.sum() / weight.sum(axis=-1)
+    share = phantom / (phantom + weight.sum(axis=-1))
+    furthest = np.abs(pull).sum() / 2
+    starred = value + stretch(sample) * (plain - value)
+    low, high = (starred + share * shift for shift in (-furthest, furthest))
+    return MetricValue(value, Draws(plain, low, high))

@@ -1,0 +1,207 @@
+"""A number with its interval, and the arithmetic that all intervals share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from calsweep.core.arrays import Floats
+from calsweep.stats.summary import Need
+from calsweep.stats.tally.sample import Sample
+
+
+class _OfSample(Protocol):
+    need: ClassVar[Need]
+
+    @property
+    def sample(self) -> Sample: ...
+
+
+Tally = TypeVar("Tally", bound=_OfSample)
+Interval = tuple[float, float]
+Exposure = Callable[[float], float]
+Better = Literal["lower", "higher"] | None
+
+_ROUNDING = 1e-12
+_TAIL = 0.025  # where two sets of draws are compared, to see which reaches further
+# Where a row's value has no bound, the phantom goes this far beyond the worst that was seen.
+BEYOND_SEEN = 1.5
+CLEAR = 2.5  # standard errors, beyond which a sign or a rank is taken as known
+
+
+class Estimate(NamedTuple):
+    """NaN stands for null. For several slices at once, each member is an array."""
+
+    value: Any
+    ci_low: Any = math.nan
+    ci_high: Any = math.nan
+    stderr: Any = math.nan
+
+
+class Draws(NamedTuple):
+    """Replicates [R, ...] of a figure. An interval ends at a quantile of `low` and one of `high`.
+
+    All three move with the replicate's own error, so what two figures share cancels between them.
+    """
+
+    plain: Floats
+    low: Floats
+    high: Floats
+
+
+class MetricValue(NamedTuple):
+    value: Any  # NaN where it is undefined; an array for several slices at once
+    draws: Draws | None = None
+    bounds: Interval = (-math.inf, math.inf)
+    rows: int | None = None  # if not all of its sample's
+    is_trivial: bool = False  # true by definition, so nothing for a gate to judge
+    # Given the share of its rows that is missing: how far those could move it towards a bound.
+    exposure: Exposure = float
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether its bounds are symmetric about 0. A gate then judges its absolute value."""
+        return self.draws is not None and 0 > self.bounds[0] == -self.bounds[1]
+
+    @np.errstate(invalid="ignore")
+    def minus(self, other: "MetricValue") -> "MetricValue":
+        """The paired difference: its low end is this one's low minus the other's high."""
+        ours, theirs, (least, most) = self.draws, other.draws, self.bounds
+        paired = None
+        if ours is not None and theirs is not None:
+            paired = Draws(
+                ours.plain - theirs.plain, ours.low - theirs.high, ours.high - theirs.low
+            )
+        bounds = least - most, most - least
+        return MetricValue(self.value - other.value, paired, bounds, exposure=self.exposure)
+
+    def exposed(self, times: float = 1, beside: float = 0) -> "MetricValue":
+        """For a figure that missing rows move `times` as far, or that lacks a share more."""
+        return self._replace(
+            exposure=lambda share: self.exposure(times * (share + beside - share * beside))
+        )
+
+    def paired_with(self, other: "MetricValue", metric: str) -> "MetricValue":
+        """As `minus`, with what a difference of ECEs needs besides.
+
+        ECE's upper draws fix each bin's sign. If a heavy bin's sign is wrong, its error seems to
+        cancel against the other side's, where in truth the two add up. The plain replicates show
+        that, so each end reaches at least as far as they do, once they are centred on the estimate.
+        """
+        difference = self.minus(other)
+        if difference.draws is None or not metric.endswith("ece"):
+            return difference
+        plain, low, high = difference.draws
+        centred = plain - quantile(plain, 0.5) + difference.value
+        low = np.where(quantile(centred, _TAIL) < quantile(low, _TAIL), centred, low)
+        high = np.where(quantile(centred, 1 - _TAIL) > quantile(high, 1 - _TAIL), centred, high)
+        return difference._replace(draws=Draws(plain, low, high))
+
+    def at(self, index: int) -> "MetricValue":
+        """The value of one slice among several."""
+        value, draws = float(self.value[index]), self.draws
+        draws = (
+            Draws(*(side[:, index] for side in draws)) if draws and math.isfinite(value) else None
+        )
+        return MetricValue(value, draws, self.bounds, exposure=self.exposure)
+
+    @np.errstate(invalid="ignore")
+    def estimate(self, level: float) -> Estimate:
+        value, (least, most) = self.value, self.bounds
+        if self.draws is None:
+            return Estimate(value)
+        low = quantile(self.draws.low, (1 - level) / 2)
+        high = quantile(self.draws.high, (1 + level) / 2)
+        # Replicates that never vary, as with a single unit, say nothing of the error.
+        spread = self.draws.plain.std(axis=0, ddof=1)
+        stderr = np.where(spread > _ROUNDING * np.maximum(1, np.abs(value)), spread, np.nan)
+        ends = np.minimum(np.maximum(least, low), value), np.maximum(np.minimum(high, most), value)
+        return Estimate(value, *np.where(np.isfinite(value), [*ends, stderr], np.nan))
+
+
+class MetricKey(NamedTuple):
+    metric: str
+    scheme: str | None = None
+    bins: int | None = None
+    param: float | None = None
+
+
+MetricValues = dict[MetricKey, MetricValue]
+
+
+@dataclass(frozen=True)
+class Metric(Generic[Tally]):
+    tally: type[Tally]  # what it is computed from, which says what a job must keep for it
+    value: Callable[[Tally], float | Floats]
+    draws: Callable[[Tally, Any], Draws] | None  # given the value; None if it has no interval
+    better: Better
+    bounds: Interval = (0, 1)
+    exposure: Callable[[Tally], Exposure] = lambda _: float
+
+    def compute(self, tally: Tally) -> MetricValue:
+        value = np.asarray(self.value(tally), float)[()]
+        is_finite = np.isfinite(value)
+        if self.draws is None or not tally.sample.bootstrap.resamples or not is_finite.any():
+            return MetricValue(value)
+        with np.errstate(all=None if is_finite.all() else "ignore"):
+            draws = self.draws(tally, value)
+        return MetricValue(value, draws, self.bounds, exposure=self.exposure(tally))
+
+
+def quantile(replicates: Floats, share: float) -> Any:
+    """The (R + 1)·share-th smallest replicate, interpolated."""
+    last = len(replicates) - 1
+    below = int(place := min(max((last + 2) * share - 1, 0), last))
+    parted = np.partition(replicates.T, above := min(below + 1, last))
+    low = parted[..., : below + 1].max(axis=-1)
+    return low + (place - below) * (parted[..., above] - low)
+
+
+def stretch(sample: Sample) -> Floats:
+    """The small-sample factor for the errors [R, ..., cells] behind a lower end.
+
+    It is 1 for independent, unweighted rows, which get noise or a phantom instead.
+    """
+    if sample.is_plain:
+        return np.ones(1)
+    return sample.bootstrap.stretch(sample.effective_units)[..., None]
+
+
+def phantom_weight(sample: Sample) -> Floats:
+    return np.asarray(np.multiply.outer(sample.guard.weight, sample.bootstrap.phantom).T)
+
+
+def with_phantom(mean: Floats, weight: Floats, worst: Any, sample: Sample) -> Floats:
+    return sample.guard.with_phantom(mean, weight, worst, phantom_weight(sample))
+
+
+def draws_of_mean(mean: Floats, weight: Floats, ends: tuple[Any, Any], sample: Sample) -> Draws:
+    """From a mean's replicates, with the phantom at the lower and at the upper of `ends`."""
+    return Draws(mean, *(with_phantom(mean, weight, end, sample) for end in ends))
+
+
+def signs(terms: Floats) -> Floats:
+    return np.where(terms < 0, -1.0, 1.0)
+
+
+def excess_of_sum(terms: Floats, errors: Floats) -> Floats:
+    """The upward bias that errors [R, ..., B] may give Σ|terms|. If a term's sign is unclear, its
+    error counts in either direction."""
+    is_clear = np.abs(terms) > CLEAR * errors.std(axis=0)
+    return np.asarray(
+        weighted_sum(errors, -signs(terms) * is_clear) + weighted_sum(np.abs(errors), ~is_clear)
+    )
+
+
+def weighted_sum(replicates: Floats, weights: Any) -> Floats:
+    """Of [R, ..., B] over its last axis, with weights [..., B]."""
+    by_bin = np.moveaxis(replicates, 0, -1)
+    return np.asarray((np.asarray(weights, float)[..., None, :] @ by_bin)[..., 0, :].T)
+
+
+def excess_of_largest(terms: Floats, errors: Floats) -> Floats:
+    """How much errors [R, B] may have added to max(terms). Any term near it may be the largest."""
+    behind = np.maximum(0, terms.max() - terms - CLEAR * errors.std(axis=0).max())
+    return np.asarray((-errors - behind).max(axis=-1))

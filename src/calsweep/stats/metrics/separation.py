@@ -1,0 +1,50 @@
+"""How much surer a model is where it is right: the discrimination slope (Tjur 2009).
+
+Like AUROC it measures discrimination, but it needs only sums, so every gated job computes it.
+"""
+
+from typing import ClassVar
+
+import numpy as np
+
+from calsweep.core.arrays import Floats
+from calsweep.stats.metrics.estimate import Draws, Metric, phantom_weight
+from calsweep.stats.summary import Need
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.summary.sums import Summed
+from calsweep.stats.tally.view import SliceView
+
+_ROUNDING = 1e-12
+
+
+class ByOutcome:
+    need: ClassVar = Need.SUMS
+    NAME: ClassVar = "by outcome"
+    SUMMED: ClassVar = Summed(("confidence", "outcome", "confidence_if_so"))
+
+    def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
+        self.sample, self.tally = part.sample, part.tally(self.NAME, calibrator)
+
+
+def _difference(sums: Floats, phantom: Floats | float = 0, favours: int = 0) -> Floats:
+    """Each side gets a phantom: at the ends that favour the model (1), or at the others (0)."""
+    weight, confidence, ones, of_ones = sums
+    first = (of_ones + favours * phantom) / (ones + phantom)
+    second = (confidence - of_ones + (1 - favours) * phantom) / (weight - ones + phantom)
+    return np.asarray(first - second)
+
+
+def _separation(sides: ByOutcome) -> float:
+    weight, _, ones, _ = totals = sides.tally.totals[:, 0]
+    return float(_difference(totals)) if 0 < ones < weight * (1 - _ROUNDING) else np.nan
+
+
+def _draws(sides: ByOutcome, _: float) -> Draws:
+    sums, phantom = sides.tally.resample()[:, 0], phantom_weight(sides.sample)
+    plain = _difference(sums)
+    wider = sides.sample.guard.widened(plain) - plain
+    return Draws(plain, *(_difference(sums, phantom, favours) + wider for favours in (0, 1)))
+
+
+# With a lower bound of −1, a gate would take its absolute value, and pass a reversed confidence.
+SEPARATION = Metric(ByOutcome, _separation, _draws, "higher", (-np.inf, 1))

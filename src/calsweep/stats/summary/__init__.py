@@ -1,0 +1,85 @@
+"""What a job keeps of its rows. Every part adds up, so any batches give the same summary.
+
+`sums.py`, `levels.py` and `rows.py` have the three kinds of part, from the smallest to the largest.
+"""
+
+import enum
+from dataclasses import dataclass, field
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+
+from calsweep.core.arrays import Floats
+from calsweep.data.keys.counts import Grouped, Largest
+from calsweep.stats.summary.far import FarLabels
+from calsweep.stats.summary.levels import MergedLevels
+from calsweep.stats.summary.rows import Calibrator, Rows
+from calsweep.stats.summary.sums import Sums
+
+
+class Need(enum.IntEnum):
+    """The least that a metric, calibrator or study can be computed from."""
+
+    SUMS = 0
+    LEVELS = 1
+    ROWS = 2
+
+
+@np.errstate(over="ignore")  # see Sample.heavy_weight
+def powers(weights: Floats) -> tuple[Floats, Floats, Floats]:
+    """What `Sizes.unit_sizes` sums of the units' weights."""
+    return (weights > 0).astype(float), weights**2, weights**3
+
+
+@dataclass
+class Sizes:
+    """Of each slice of one slicing."""
+
+    rows: npt.NDArray[np.int64]
+    weight: Floats
+    squares: Floats  # of its rows' weights
+    units: Grouped | None  # with data.id: the weight of each unit in each slice
+    # `unit_sizes`, in place of `units` once no unit can grow. Neither is there for plain rows.
+    closed: Floats | None = None
+
+    @classmethod
+    def empty(cls, slices: int) -> "Sizes":
+        return cls(np.zeros(slices, np.int64), np.zeros(slices), np.zeros(slices), None)
+
+    @staticmethod
+    def by_unit(rows: pl.DataFrame) -> Grouped:
+        return Grouped(rows, ["group", "unit"], pl.sum("weight"))
+
+    def unit_sizes(self) -> Floats:
+        """[3, slices]: each one's units, and the sums of their weights' squares and cubes."""
+        if not self.units:
+            return (
+                np.array([self.rows, self.squares, self.squares])
+                if self.closed is None
+                else self.closed
+            )
+        codes, weights = (self.units.frame()[name].to_numpy() for name in ("group", "weight"))
+        return np.array([np.bincount(codes, terms, len(self.rows)) for terms in powers(weights)])
+
+    def close_units(self) -> None:
+        if self.units:
+            self.closed, self.units = self.unit_sizes(), None
+
+
+@dataclass
+class SlicingSummary:
+    sizes: Sizes
+    sums: dict[tuple[str, Calibrator | None], Sums] = field(default_factory=dict)
+    worst_nll: dict[Calibrator, Largest] = field(default_factory=dict)
+    levels: dict[Calibrator, MergedLevels] = field(default_factory=dict)
+
+
+@dataclass
+class Summary:
+    slicings: dict[int, SlicingSummary] = field(default_factory=dict)
+    rows: list[Rows] = field(default_factory=list)  # empty unless the plan keeps them
+    dropped: int = 0  # evaluated rows with a bad prediction
+    dropped_unlabelled: int = 0
+    infinite_nll: dict[Calibrator, int] = field(default_factory=dict)  # rows of probability 0
+    far: FarLabels | None = None

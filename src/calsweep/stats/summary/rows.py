@@ -1,0 +1,121 @@
+"""Scored rows, for the jobs that need them one by one."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from calsweep.core.arrays import Floats, Indices, Mask, concatenate, take
+from calsweep.core.fold import fold
+from calsweep.core.lazy import torch
+from calsweep.data.keys import Keys, Role
+
+Array = npt.NDArray[Any]
+
+_ROWS_FOR_THREADS = 1 << 20
+
+
+class Calibrator(NamedTuple):
+    name: str
+    fixed_t: float | None = None
+
+    @property
+    def is_identity(self) -> bool:
+        return self.name == "none" or self.fixed_t == 1
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.name not in ("none", "fixed")
+
+    @property
+    def scored_as(self) -> "Calibrator":
+        return NONE if self.is_identity else self
+
+
+NONE = Calibrator("none")
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Rows under one calibrator. During a pass they are tensors on the job's device."""
+
+    confidence: Any  # c, in float64
+    outcome: Any  # y
+    correct: Any
+    nll: Any
+    brier: Any
+    level: Any = None  # see `levels.level_of`; always on the host
+    of_studies: dict[str, Any] = dataclasses.field(default_factory=dict)  # see Study.per_row
+
+    def column(self, name: str) -> Any:
+        return self.of_studies[name] if name in self.of_studies else getattr(self, name)
+
+    @property
+    def residual(self) -> Array:
+        return np.asarray(self.confidence - self.outcome)
+
+    @property
+    def confidence_if_so(self) -> Any:
+        """c·y."""
+        return self.confidence * self.outcome
+
+
+@dataclass(frozen=True)
+class Rows:
+    keys: Keys
+    scores: dict[Calibrator, Scored]
+    is_valid: Mask  # not so where the prediction is bad or blank, and its scores mean nothing
+    notes: dict[str, Array]  # what studies have worked out from the predictions
+    index: Indices  # its place in the whole that it was taken from, and so in `columns`
+    columns: dict[str, pa.Array] = dataclasses.field(default_factory=dict)  # that studies read
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: slice | Indices | Mask) -> "Rows":
+        parts = take((self.keys, self.scores, self.is_valid, self.notes, self.index), rows)
+        return Rows(*parts, self.columns)
+
+    @property
+    def is_scored(self) -> Mask:
+        return self.is_valid & self.keys.has_role(Role.EVALUATED)
+
+    @property
+    def weights(self) -> Floats:
+        return self.keys.weights
+
+    def column(self, name: str) -> pa.Array:
+        return self.columns[name].take(self.index)
+
+    def renumbered(self, chosen: Mask) -> "Rows":
+        """The chosen rows with their own `columns`, and `index` starting again from 0."""
+        rows = self[chosen]
+        columns = {name: rows.column(name) for name in rows.columns}
+        return dataclasses.replace(rows, index=np.arange(len(rows)), columns=columns)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        """In the order of the source, whichever rank had each part."""
+        parts = sorted(parts, key=lambda part: part.keys.row[:1].tolist())
+        nests = zip(
+            *((p.keys, p.is_valid, p.notes, *p.scores.values()) for p in parts), strict=True
+        )
+        workers = torch.get_num_threads() if sum(map(len, parts)) > _ROWS_FOR_THREADS else 1
+        joined = fold([nests], lambda nest: [concatenate(nest)], workers)
+        assert joined
+        keys, is_valid, notes, *scores = joined
+        columns = {
+            name: pa.concat_arrays([decoded(part.column(name)) for part in parts])
+            for name in parts[0].columns
+        }
+        by_calibrator = dict(zip(parts[0].scores, scores, strict=True))
+        return Rows(keys, by_calibrator, is_valid, notes, np.arange(len(keys)), columns)
+
+
+def decoded(column: pa.Array) -> pa.Array:
+    """Text may be dictionary-encoded in one batch and not in the next."""
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column

@@ -1,0 +1,176 @@
+"""Sums by cell, group and bucket: a list of entries while they are few, and then a table.
+
+A group is a slice, a cell a part of it such as a bin, and a bucket a hashed set of units.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from calsweep.core.arrays import Floats, Indices
+from calsweep.core.lazy import Tensor, cpu, torch
+from calsweep.data.keys import Keys
+from calsweep.data.keys.batch import BatchKeys
+from calsweep.io.read.columns import order_by_code
+from calsweep.kernels.tables import Layout, Table
+
+Slots = npt.NDArray[np.int64]
+Column = Tensor | npt.NDArray[Any]
+
+_FEWEST_PENDING = 1 << 20  # entries, below which merging them would cost more than it frees
+_SLOTS_AN_ENTRY = 2  # a table with no more than this takes about as much as the list
+
+
+class Summed(NamedTuple):
+    """A declaration of sums. Rows fall into cells by `cuts` on the first column, or by `codes`."""
+
+    columns: tuple[str, ...]  # fields of the rows' scores, or "weight" if they have one
+    cuts: Floats | None = None
+    codes: Callable[[Keys | BatchKeys], Any] | None = None
+    code_count: int | None = None  # that they are below, where that is known beforehand
+    only_wholes: bool = False
+
+    @property
+    def cells(self) -> int | None:
+        """How many there are, where that is known beforehand."""
+        return None if self.codes else 1 if self.cuts is None else len(self.cuts) + 1
+
+    def columns_of(self, keys: Keys, scored: Any) -> list[Column]:
+        columns = (
+            keys.weight if name == "weight" else scored.column(name) for name in self.columns
+        )
+        return [column for column in columns if column is not None]
+
+    def cells_of(self, keys: Keys, columns: Sequence[Column]) -> npt.NDArray[np.integer] | None:
+        if self.codes:
+            return np.asarray(self.codes(keys))
+        return None if self.cuts is None else cpu.find_cells(on_host(columns[0]), self.cuts)
+
+
+class Entries(NamedTuple):
+    group: Slots
+    cell: Slots
+    bucket: Slots
+    terms: Floats  # [V, entries]
+
+
+class Sums:
+    """Each slot has V terms. Its number is (cell·groups + group)·buckets + bucket."""
+
+    def __init__(self, groups: int, buckets: int, slots: Slots | None, terms: Floats) -> None:
+        """From terms [V, n] and their slots, or with no slots from a whole table [slots, V]."""
+        self.groups, self.buckets = groups, buckets
+        self._table = terms if slots is None else None
+        self._lists = [] if slots is None else [(slots, terms)]
+        self._merged, self._pending = 0, 0 if slots is None else len(slots)
+        self._size = len(terms) if slots is None else self._whole_cells(slots.max(initial=0) + 1)
+
+    @classmethod
+    def of(cls, table: Table, groups: int, layout: Layout) -> Self:
+        terms = table.terms if table.slots is None else table.terms.T
+        return cls(groups, layout.buckets, table.slots, terms)
+
+    @property
+    def cells(self) -> int:
+        """The number of cells, up to the last one seen."""
+        return self._size // (self.groups * self.buckets)
+
+    def _whole_cells(self, slots: int) -> int:
+        return -(-int(slots) // (cell := self.groups * self.buckets)) * cell
+
+    def __iadd__(self, other: Self) -> Self:
+        self._size = max(self._size, other._size)
+        self._lists += other._lists
+        self._pending += other._merged + other._pending
+        tables = [table for table in (self._table, other._table) if table is not None]
+        filled = self._merged + self._pending + sum(map(len, tables))
+        if self._size <= _SLOTS_AN_ENTRY * filled:
+            self._tabulate(tables)
+        else:  # a stray large cell must not make a table huge
+            self._table = None
+            self._lists += map(_filled, tables)
+            if self._pending > max(self._merged, _FEWEST_PENDING):
+                self._merge()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._pending:  # so that less is sent
+            self._merge()
+        return vars(self)
+
+    def _tabulate(self, tables: list[Floats]) -> None:
+        width = tables[0].shape[1] if tables else len(self._lists[0][1])
+        has_room = tables and len(tables[0]) == self._size
+        self._table = tables.pop(0) if has_room else np.zeros((self._size, width))
+        for table in tables:
+            self._table[: len(table)] += table
+        for slots, terms in self._lists:
+            cpu.add_at(self._table, slots, terms)
+        self._lists, self._merged, self._pending = [], 0, 0
+
+    def _joined(self) -> tuple[Slots, Floats]:
+        slots, terms = (np.concatenate(part, axis=-1) for part in zip(*self._lists, strict=True))
+        self._lists = [(slots, np.ascontiguousarray(terms))]
+        return self._lists[0]
+
+    def _merge(self) -> None:
+        slots, terms = self._joined()
+        distinct, places = np.unique(slots, return_inverse=True)
+        table = np.zeros((len(distinct), len(terms)))
+        cpu.add_at(table, places, terms)
+        self._lists, self._merged, self._pending = [(distinct, table.T)], len(distinct), 0
+
+    @functools.cached_property
+    def _by_group(self) -> tuple[Slots, Floats, Indices, Indices]:
+        """Nothing can be added once this has been asked for."""
+        slots, terms = self._joined()
+        return slots, terms, *order_by_code(slots // self.buckets % self.groups, self.groups)
+
+    def table(self, groups: range) -> Floats | None:
+        """[V, groups, cells, buckets], if the sums are a table."""
+        if self._table is None:
+            return None
+        whole = self._table.T.reshape(self._table.shape[1], -1, self.groups, self.buckets)
+        return whole[:, :, groups.start : groups.stop].swapaxes(1, 2)
+
+    def entries(self, groups: range) -> Entries:
+        """Those of some groups, which are numbered from the first. Slots may occur twice."""
+        if (table := self.table(groups)) is not None:
+            group, cell, bucket = np.nonzero(table.any(axis=0))
+            return Entries(group, cell, bucket, table[:, group, cell, bucket])
+        slots, terms, order, bounds = self._by_group
+        chosen = order[bounds[groups.start] : bounds[groups.stop]]
+        entries = self._entries(slots[chosen], terms.take(chosen, axis=1))
+        return entries._replace(group=entries.group - groups.start)
+
+    def all_entries(self) -> Entries:
+        """Each slot once. More can still be added."""
+        if self._table is not None:
+            return self.entries(range(self.groups))
+        if self._pending:
+            self._merge()
+        return self._entries(*self._joined())
+
+    def _entries(self, slots: Slots, terms: Floats) -> Entries:
+        rest, bucket = np.divmod(slots, self.buckets)
+        cell, group = np.divmod(rest, self.groups)
+        return Entries(group, cell, bucket, terms)
+
+    def totals(self) -> Floats:
+        """[groups, V], over all cells and buckets."""
+        group, _, _, terms = self.entries(range(self.groups))
+        totals = np.zeros((self.groups, len(terms)))
+        cpu.add_at(totals, group, terms)
+        return totals
+
+
+def _filled(table: Floats) -> tuple[Slots, Floats]:
+    slots = np.flatnonzero(table.any(axis=1))
+    return slots, table[slots].T
+
+
+def on_host(column: Column) -> npt.NDArray[Any]:
+    return column.cpu().numpy() if isinstance(column, torch.Tensor) else column

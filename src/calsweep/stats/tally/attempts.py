@@ -1,0 +1,37 @@
+"""A slice's scored rows, and then those that abstained or went unanswered, with their successes."""
+
+import functools
+from typing import ClassVar
+
+import numpy as np
+
+from calsweep.core.arrays import Indices
+from calsweep.stats.summary import Need
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.tally.sample import RowSample
+from calsweep.stats.tally.view import SliceView
+
+
+class Attempts:
+    """An abstention is no success, unless it is a credited hand-off."""
+
+    need: ClassVar = Need.SUMS  # the plan keeps rows wherever there are such rows
+
+    def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
+        self._part = part = part.attempted
+        plan, scored, blank = part.plan, part.rows.keys, part.blanks.keys
+        credits = plan.config.credits_handoffs
+        correct = part.scored(calibrator).correct * (scored.answered | credits)
+        self.success = np.append(
+            correct, blank.successes_without_scores(plan.kind.has_classes, credits)
+        )
+        self.sample = part.row_sample
+        if len(blank):
+            weights = None if scored.weight is None else np.append(scored.weight, blank.weights)
+            self.sample = RowSample(part.bootstrap, np.append(scored.unit, blank.unit), weights)
+
+    @functools.cached_property
+    def places(self) -> Indices:
+        """Where they are among the summary's `all_rows`."""
+        part = self._part
+        return np.append(part.summary.places[part.rows.index], part.blanks.index)

@@ -1,0 +1,169 @@
+"""Sums in the bins of one or many binnings."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from calsweep.core.arrays import Floats, Indices
+from calsweep.stats.binning import Binning, Cuts, all_cuts, shared_cuts
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Need
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.summary.sums import Summed
+from calsweep.stats.tally.sample import Sample, Tally, replicates_first
+from calsweep.stats.tally.view import SliceView
+
+
+class BinTotals(NamedTuple):
+    """Weighted sums in each bin."""
+
+    weight: Floats
+    confidence: Floats
+    outcome: Floats
+
+    @property
+    def residual(self) -> Floats:
+        return self.confidence - self.outcome
+
+    def mean(self, total: Floats) -> Floats:
+        """0 in a bin with no weight: an empty one, or one that rounds to none beside others."""
+        return total / np.where(self.weight > 0, self.weight, np.inf)
+
+
+class Bins:
+    """What the metrics of one binning are computed from. Bins that no slice fills are left out."""
+
+    need: ClassVar = Need.SUMS
+
+    def __init__(self, sample: Sample, binning: Binning, cells: "_Cells") -> None:
+        self.sample, self.binning, self._cells = sample, binning, cells
+        bounds = np.concatenate(
+            [[0], cells.cuts.searchsorted(binning.cuts) + 1, [len(cells.cuts) + 1]]
+        )
+        self.numbers = np.flatnonzero(np.diff(cells.rows_before[bounds]))
+        self._first, self._stop = bounds[self.numbers], bounds[self.numbers + 1]
+        self._is_one_cell = bool((self._stop - self._first == 1).all())
+        self.counts = self._added(cells.tally.counts)
+        self.is_filled = self.counts > 0
+        self._totals = self._added(cells.tally.totals)
+        self.observed: BinTotals = BinTotals(*self._totals[:3])
+
+    @staticmethod
+    def summed(plan: Plan, calibrator: Calibrator) -> Summed:
+        """Equal-width binnings are summed once, on the union of their cuts."""
+        return Summed(("confidence", "outcome", "weight"), all_cuts(plan.widths(calibrator)))
+
+    def _added(self, by_cell: np.ndarray) -> np.ndarray:
+        """Sums each bin's cells. Subtracting running sums would lose a light bin's digits."""
+        return np.add.reduceat(by_cell[..., : self._stop[-1]], self._first, axis=-1)
+
+    def _by_bin(self, name: str) -> Floats:
+        """The cells' replicates of that name, summed by bin: [..., B, R]."""
+        if self._is_one_cell:
+            cells: Floats = getattr(self._cells, name)
+            return cells[..., self._first, :]
+        running = self._cells.running(name)
+        return running[..., self._stop, :] - running[..., self._first, :]
+
+    @property
+    def effective_counts(self) -> Floats:
+        """Each bin's effective sample size, (Σw)²/Σw²."""
+        if not self.sample.is_weighted:
+            return self.counts
+        return self.observed.weight / np.where(
+            self.is_filled, self.observed.mean(self._totals[3]), 1
+        )
+
+    @property
+    def buckets(self) -> Indices:
+        """[..., G]: those of `by_bucket`."""
+        listed = self._cells.tally.buckets
+        return np.arange(self.sample.bootstrap.buckets) if listed is None else listed
+
+    def by_bucket(self, chosen: Indices) -> BinTotals:
+        """Sums [G, ..., B] of the chosen bins. Not cached, as few are asked for."""
+        cells = self._cells.tally.by_bucket[:3]
+        if self._is_one_cell:
+            return BinTotals(*replicates_first(cells[..., self._first[chosen], :]))
+        parts = [cells[..., self._first[b] : self._stop[b], :].sum(axis=-2) for b in chosen]
+        return BinTotals(*replicates_first(np.stack(parts, axis=-2)))
+
+    def resample(self, by_bucket: Floats) -> Floats:
+        """Replicates [R, ...] of the sum of some other terms [G, ...] of its buckets."""
+        tally, sums = self._cells.tally, np.moveaxis(by_bucket, 0, -1)[..., None, :]
+        return np.moveaxis(
+            tally.bootstrap.resample(np.ascontiguousarray(sums), tally.buckets)[..., 0, :], -1, 0
+        )
+
+    @functools.cached_property
+    def replicates(self) -> BinTotals:
+        return BinTotals(*replicates_first(self._by_bin("replicates")))
+
+    @property
+    def residual_replicates(self) -> tuple[Floats, Floats]:
+        """Of each bin's sum of c − y, and of the whole weight: a third of the work."""
+        return np.moveaxis(self._by_bin("residuals"), -1, 0), self._cells.weight
+
+
+class _Cells:
+    """The cells between all cuts of some binnings, which are resampled once for them all."""
+
+    def __init__(self, tally: Tally, cuts: Cuts) -> None:
+        self.tally, self.cuts, self._running = tally, cuts, dict[str, Floats]()
+        self.rows_before = np.append(
+            0, tally.counts.reshape(-1, len(cuts) + 1).sum(axis=0).cumsum()
+        )
+
+    @functools.cached_property
+    def replicates(self) -> Floats:
+        return self.tally.resample(slice(3))
+
+    @functools.cached_property
+    def _residuals_and_weight(self) -> Floats:
+        tally = self.tally
+        weight, confidence, outcome = self.replicates if tally.by_unit else tally.by_bucket[:3]
+        sums = np.empty((*weight.shape[:-2], weight.shape[-2] + 1, weight.shape[-1]))
+        np.subtract(confidence, outcome, out=sums[..., :-1, :])
+        weight.sum(axis=-2, out=sums[..., -1, :])
+        return sums if tally.by_unit else tally.bootstrap.resample(sums, tally.buckets)
+
+    @property
+    def residuals(self) -> Floats:
+        return self._residuals_and_weight[..., :-1, :]
+
+    @property
+    def weight(self) -> Floats:
+        return np.moveaxis(self._residuals_and_weight[..., -1, :], -1, 0)
+
+    def running(self, name: str) -> Floats:
+        """Running sums over the cells, so that any bin is one subtraction."""
+        if name not in self._running:
+            cells = getattr(self, name)
+            sums = np.zeros((*cells.shape[:-2], cells.shape[-2] + 1, cells.shape[-1]))
+            for cell in range(cells.shape[-2]):  # several times as fast as cumsum along this axis
+                np.add(sums[..., cell, :], cells[..., cell, :], out=sums[..., cell + 1, :])
+            self._running[name] = sums
+        return self._running[name]
+
+
+def tally_bins(
+    sample: Sample, binnings: Sequence[Binning], tally: Callable[[Cuts], Tally]
+) -> Iterator[Bins]:
+    """Tally and resample once on the union of the cuts, as far as memory allows."""
+    for cuts, run in shared_cuts(binnings, sample.bootstrap.most_cells) if binnings else ():
+        cells = _Cells(tally(cuts), cuts)
+        yield from (Bins(sample, binning, cells) for binning in run)
+
+
+def equal_width_bins(part: SliceView, calibrator: Calibrator) -> Iterator[Bins]:
+    def tally(cuts: Cuts) -> Tally:
+        stored = part.plan.keeps.sums["bins", calibrator.scored_as].cuts
+        assert stored is not None
+        merged = np.append(0, cuts.searchsorted(stored, "right"))
+        return part.tally(
+            "bins", calibrator, len(cuts) + 1, merged.take if len(cuts) < len(stored) else None
+        )
+
+    return tally_bins(part.sample, part.plan.widths(calibrator), tally)

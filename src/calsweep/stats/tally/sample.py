@@ -1,0 +1,240 @@
+"""Rows that are resampled together, and their sums by cell and bucket."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+
+from calsweep.core.arrays import Codes, Floats, Indices, Units
+from calsweep.core.lazy import cpu, torch
+from calsweep.kernels.interface import Summands
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.summary import Sizes, powers
+from calsweep.stats.summary.sums import Entries, Sums
+from calsweep.stats.tally.guard import Guard
+
+# Which slices of a slicing: one, or several that are measured at once.
+Which = int | slice
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Weighted sums. The first axis has the weight, and then each column."""
+
+    by_bucket: Floats  # [1 + V, ..., C, G], perhaps without the empty buckets
+    counts: npt.NDArray[np.int64]  # [..., C]
+    bootstrap: Bootstrap
+    buckets: Indices | None  # [..., G], unless they are all there
+    by_unit: Callable[[], Floats] | None = None  # the replicates of the exact bootstrap
+
+    @functools.cached_property
+    def totals(self) -> Floats:
+        return np.asarray(self.by_bucket.sum(axis=-1))
+
+    def resample(self, terms: slice = slice(None)) -> Floats:
+        """Replicates [terms, ..., C, R]."""
+        if self.by_unit:
+            return self.by_unit()[terms]
+        return self.bootstrap.resample(self.by_bucket[terms], self.buckets)
+
+
+class Sample:
+    """One slice, or several: then each of its sizes is an array."""
+
+    is_mixed: Any = False  # whether enough units are known to have each outcome
+
+    def __init__(
+        self, bootstrap: Bootstrap, rows: Any, weights: Any, units: Any, weighted: bool
+    ) -> None:
+        """`weights` has their sum and that of their squares. See `Sizes` for `units`."""
+        self.bootstrap, self.rows, self.is_weighted = bootstrap, rows, weighted
+        (self.weight, self._squares), self._unit_sizes = weights, units
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether rows are independent and weigh the same."""
+        return not (self.is_weighted or self.bootstrap.clustered)
+
+    @property
+    def units(self) -> Any:
+        return self._unit_sizes[0]
+
+    @property
+    def unit_weight(self) -> Any:
+        """ΣW²/ΣW over the units' total weights. `weight` over it is the effective sample size."""
+        return self._unit_sizes[1] / self.weight
+
+    @property
+    def heavy_weight(self) -> Any:
+        """ΣW³/ΣW², which the heaviest units decide. It stands for one that was not drawn."""
+        _, squares, cubes = self._unit_sizes
+        return np.clip(cubes / squares, self.unit_weight, np.sqrt(squares))  # cubes may overflow
+
+    @property
+    def effective_units(self) -> Any:
+        return self.weight / self.unit_weight
+
+    @property
+    def row_weight(self) -> Any:
+        """Σw²/Σw over the rows' weights."""
+        return self._squares / self.weight
+
+    @property
+    def guard(self) -> Guard:
+        return self.guard_of(self.weight, self.unit_weight, self.is_mixed)
+
+    def guard_of(self, weight: Any, unit_weight: Any, is_mixed: Any) -> Guard:
+        """The guard for a subset of its rows, given that subset's total and unit weights."""
+        heavy = np.minimum(
+            unit_weight * (self.heavy_weight / self.unit_weight), np.maximum(weight, unit_weight)
+        )
+        if not self.bootstrap.guards_rows:
+            return Guard(heavy)
+        phantom = np.where(is_mixed, np.minimum(self.row_weight, unit_weight), heavy)
+        return Guard(phantom, np.where(is_mixed, self.bootstrap.stretch(weight / unit_weight), 1))
+
+    def tally_of(
+        self, sums: Sums, which: Which, merge: Callable[[Any], Any] | None, cells: int
+    ) -> Tally:
+        """Its part of a summary's sums, in this many cells. `merge` renumbers the stored ones."""
+        groups = (
+            range(which, which + 1) if isinstance(which, int) else range(which.start, which.stop)
+        )
+        table, buckets = None if merge else sums.table(groups), None
+        if table is None or table.shape[2] != cells:
+            entries = sums.entries(groups)
+            entries = entries._replace(cell=merge(entries.cell)) if merge else entries
+            table, buckets = _tabulate(entries, len(groups), cells, sums.buckets)
+        if isinstance(which, int):
+            table, buckets = table[:, 0], None if buckets is None else buckets[0]
+        table = np.ascontiguousarray(table)
+        counts = table[-1 if self.is_weighted else 0].sum(axis=-1).astype(np.int64)
+        return Tally(table[:-1] if self.is_weighted else table, counts, self.bootstrap, buckets)
+
+
+def _tabulate(
+    entries: Entries, groups: int, cells: int, count: int
+) -> tuple[Floats, Indices | None]:
+    """The table [V, groups, cells, G] and its buckets [groups, G], less the empty ones if many."""
+    group, cell, bucket, terms = entries
+    is_filled, buckets = np.zeros((groups, count), np.bool_), None
+    is_filled[group, bucket] = True
+    if (width := max(1, int(is_filled.sum(axis=1).max()))) < count // 2:
+        places = is_filled.cumsum(axis=1)[group, bucket] - 1
+        buckets = np.zeros((groups, width), np.intp)
+        buckets[group, places] = bucket
+        bucket, count = places, width
+    table = np.zeros((groups * cells * count, len(terms)))
+    cpu.add_at(table, (group * cells + cell) * count + bucket, terms)
+    return table.T.reshape(-1, groups, cells, count), buckets
+
+
+class SlicingSizes:
+    """The sizes of a slicing's samples."""
+
+    def __init__(self, sizes: Sizes, is_weighted: bool) -> None:
+        self._sizes, self._is_weighted = sizes, is_weighted
+        units, self._squares, self._cubes = sizes.unit_sizes()
+        self._units = units.astype(np.int64)
+
+    def sample(self, which: Which, bootstrap: Bootstrap) -> Sample:
+        sizes = self._sizes
+        weights, units = (sizes.weight, sizes.squares), (self._units, self._squares, self._cubes)
+        own = ([size[which] for size in pair] for pair in (weights, units))
+        return Sample(bootstrap, sizes.rows[which], next(own), next(own), self._is_weighted)
+
+
+class RowSample(Sample):
+    """A sample whose rows are in memory, so that any column can be summed."""
+
+    def __init__(self, bootstrap: Bootstrap, units: Units, weights: Floats | None) -> None:
+        self.bootstrap, self.rows, self.is_weighted = bootstrap, len(units), weights is not None
+        self.weight = np.float64(self.rows if weights is None else weights.sum())
+        self.row_units, self.weights = units, weights
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame, bootstrap: Bootstrap) -> "RowSample":
+        """From the columns unit and weight."""
+        return cls(bootstrap, *(frame[name].to_numpy(writable=True) for name in ("unit", "weight")))
+
+    def part(self, chosen: Any) -> "RowSample":
+        weights = None if self.weights is None else self.weights[chosen]
+        return RowSample(self.bootstrap, self.row_units[chosen], weights)
+
+    @functools.cached_property
+    def _squares(self) -> float:
+        return self.rows if self.weights is None else float(self.weights @ self.weights)
+
+    @functools.cached_property
+    def _unit_sizes(self) -> tuple[int, float, float]:
+        totals = self.weights
+        if self.bootstrap.clustered and totals is None:  # sorting is several times as fast
+            ascending = np.sort(self.row_units)
+            lasts = np.flatnonzero(ascending[1:] != ascending[:-1])
+            totals = np.diff(lasts, prepend=-1, append=self.rows - 1).astype(float)
+        elif self.bootstrap.clustered:
+            rows = pl.DataFrame({"unit": self.row_units, "weight": totals})
+            totals = rows.group_by("unit").agg(pl.sum("weight"))["weight"].sort().to_numpy()
+        if totals is None:
+            return self.rows, self.rows, self.rows
+        _, squares, cubes = powers(totals)
+        with np.errstate(over="ignore"):
+            return len(totals), squares.sum(), cubes.sum()
+
+    @functools.cached_property
+    def _buckets(self) -> tuple[Codes, Indices | None]:
+        """Each row's place among the buckets, which for a small sample are those that it fills."""
+        buckets = self.bootstrap.buckets_of(self.row_units)
+        if self.rows >= self.bootstrap.buckets // 2:
+            return buckets, None
+        filled, places = np.unique(buckets, return_inverse=True)
+        return places.astype(np.int32), filled.astype(np.intp)
+
+    def sum(self, columns: Sequence[Any], codes: Any = None, cells: int = 1) -> Tally:
+        """Sum the columns, in the cells that `codes` number from 0."""
+        (places, buckets), bootstrap = self._buckets, self.bootstrap
+        count = bootstrap.buckets if buckets is None else len(buckets)
+
+        def by_unit() -> Floats:
+            tensors = [torch.from_numpy(np.require(column, requirements="W")) for column in columns]
+            weights = None if self.weights is None else torch.from_numpy(self.weights)
+            if codes is None:
+                plain = Summands(tensors, weights, torch.empty(0, dtype=torch.float64))
+                return bootstrap.resample_rows(plain, self.row_units)
+            # The kernel finds cells by a first column.
+            position, cuts = (torch.from_numpy(x / cells) for x in (codes, np.arange(cells - 1)))
+            summands = Summands([position, *tensors], weights, cuts)
+            return np.delete(bootstrap.resample_rows(summands, self.row_units), 1, axis=0)
+
+        slots = places
+        if codes is not None:
+            slots = codes.astype(np.int32, copy=False) * count
+            slots += places
+        sums = cpu.sum_by_slot(list(columns), self.weights, slots, cells * count)
+        if self.is_weighted and codes is not None:
+            counts = np.bincount(codes, minlength=cells)
+        else:
+            counts = (
+                sums[0].reshape(cells, count).sum(axis=1) if cells > 1 else np.array([self.rows])
+            )
+        exact = by_unit if bootstrap.is_exact else None
+        return Tally(
+            sums.reshape(-1, cells, count), counts.astype(np.int64), bootstrap, buckets, exact
+        )
+
+
+def replicates_first(replicates: Floats) -> Floats:
+    """[V, ..., R] as [V, R, ...]. Replicates stay next to each other in memory."""
+    return np.moveaxis(replicates, -1, 1)
+
+
+def weight_of_a_unit(by_bucket: Floats, rows: npt.ArrayLike, sample: Sample) -> Floats:
+    """`Sample.unit_weight` for a subset of the rows, estimated from its weights by bucket."""
+    weight = by_bucket.sum(axis=-1)
+    squares = np.square(by_bucket).sum(axis=-1) / weight
+    by_chance = weight / sample.bootstrap.buckets
+    return np.asarray(np.maximum(squares - by_chance, weight / rows))

@@ -1,0 +1,205 @@
+"""A job's summary, slice by slice."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from calsweep.core.arrays import Floats, Indices, Mask, Units
+from calsweep.data.keys.slices import Slice, slices_of
+from calsweep.io.read.columns import order_by_code
+from calsweep.stats.account import Account
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Summary
+from calsweep.stats.summary.rows import Calibrator, Rows, Scored
+from calsweep.stats.summary.sums import Sums
+from calsweep.stats.tally.guard import is_mixed
+from calsweep.stats.tally.sample import RowSample, Sample, SlicingSizes, Tally, Which
+
+
+class SummaryView:
+    def __init__(
+        self,
+        plan: Plan,
+        summary: Summary,
+        account: Account,
+        fitted: Mask,
+        fit_rows: Rows | None,
+        learned: Mapping[type, Any] | None = None,
+    ) -> None:
+        """`fitted` says which models have calibrators. One with too few units has none."""
+        self.account = account
+        self.learned = learned or {}  # by study: see Study.learn
+        self.plan, self.summary, self.fitted, self.fit_rows = plan, summary, fitted, fit_rows
+        is_weighted = plan.config.data.weight is not None
+        self.sizes = [SlicingSizes(part.sizes, is_weighted) for part in summary.slicings.values()]
+        self._orders: dict[int, tuple[Indices, Indices]] = {}
+
+    def calibrators_of(self, model: int) -> list[Calibrator]:
+        return [c for c in self.plan.calibrators if self.fitted[model] or not c.is_fitted]
+
+    def rows_in(self, where: Slice) -> int:
+        return int(self.summary.slicings[where.slicing].sizes.rows[where.code])
+
+    def slices(self) -> Iterator[Slice]:
+        """Those with rows, in the order of the tables."""
+        every = (where for slicing in self.plan.slicings for where in slicing.slices)
+        return filter(self.rows_in, every)
+
+    @functools.cached_property
+    def all_rows(self) -> Rows:
+        """If the plan keeps rows: those with no outcome or a bad prediction too."""
+        self.summary.rows[:] = [Rows.joined(self.summary.rows)]
+        return self.summary.rows[0]
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        """The evaluated ones."""
+        every, is_scored = self.all_rows, self.all_rows.is_scored
+        return every if is_scored.all() else every.renumbered(is_scored)
+
+    @functools.cached_property
+    def places(self) -> Indices:
+        """Where each of `rows` is among `all_rows`."""
+        return np.flatnonzero(self.all_rows.is_scored)
+
+    @functools.cached_property
+    def blanks(self) -> dict[Slice, Rows]:
+        """By slice, the rows that abstained or went unanswered, and have no score."""
+        rows = self.all_rows[np.flatnonzero(self.all_rows.keys.is_blank)]
+        return {where: rows[members] for where, members in slices_of(rows.keys, self.plan.slicings)}
+
+    def rows_of(self, where: Slice) -> Rows:
+        if (size := len(self.plan.slicings[where.slicing])) == 1:
+            return self.rows
+        if where.slicing not in self._orders:
+            self._orders[where.slicing] = order_by_code(
+                self.rows.keys.slice_codes(where.slicing), size
+            )
+        order, bounds = self._orders[where.slicing]
+        return self.rows[order[bounds[where.code] : bounds[where.code + 1]]]
+
+    def of(self, where: Slice | Sequence[Slice], bootstrap: Bootstrap | None = None) -> "SliceView":
+        return SliceView(self, where, bootstrap or self.plan.bootstrap)
+
+
+class SliceView:
+    """One slice of a summary, or consecutive ones of a slicing that are measured at once."""
+
+    def __init__(
+        self,
+        summary: SummaryView,
+        where: Slice | Sequence[Slice],
+        bootstrap: Bootstrap,
+        rows: Rows | None = None,
+    ) -> None:
+        """`rows`, if given, replace the slice's own."""
+        self.summary, self.plan, self.bootstrap, self._rows = summary, summary.plan, bootstrap, rows
+        self.where, self.slice = where, where if isinstance(where, Slice) else where[0]
+        first = self.slice.code
+        self._which: Which = first if isinstance(where, Slice) else slice(first, first + len(where))
+        self.stored = summary.summary.slicings[self.slice.slicing]
+        self.has_other_rows = rows is not None
+        self._is_summed = rows is None and not bootstrap.is_exact
+        # In a comparison, where an answer may face a blank: the rows that accuracy is of.
+        self._attempted: SliceView | None = None
+        self.cache: dict[object, Any] = {}  # for what several metrics and studies share
+
+    @property
+    def models(self) -> Indices:
+        """Each slice's model, in the shape of its sample's sizes."""
+        where = self.where
+        return np.array(where.model if isinstance(where, Slice) else [one.model for one in where])
+
+    def with_rows(self, rows: Rows) -> "SliceView":
+        return SliceView(self.summary, self.slice, self.bootstrap, rows)
+
+    def subset(self, chosen: Mask) -> "SliceView":
+        return self if chosen.all() else self.with_rows(self.rows[chosen])
+
+    def compared_on(self, chosen: Mask, attempted: Units) -> "SliceView":
+        """With only the chosen rows scored, and with these units' rows and blanks as attempts."""
+        part = self.with_rows(self.rows[chosen])
+        part._attempted = self.with_rows(self.rows[np.isin(self.rows.keys.unit, attempted)])
+        part._attempted.blanks = self.blanks[np.isin(self.blanks.keys.unit, attempted)]
+        return part
+
+    @property
+    def attempted(self) -> "SliceView":
+        return self._attempted or self
+
+    @functools.cached_property
+    def blanks(self) -> Rows:
+        """Their `index` is among the summary's `all_rows`."""
+        blanks = self.summary.blanks.get(self.slice)
+        return self.summary.all_rows[:0] if blanks is None else blanks
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        return self.summary.rows_of(self.slice) if self._rows is None else self._rows
+
+    def scored(self, calibrator: Calibrator) -> Scored:
+        return self.rows.scores[calibrator.scored_as]
+
+    @functools.cached_property
+    def row_sample(self) -> RowSample:
+        sample = RowSample(self.bootstrap, self.rows.keys.unit, self.rows.keys.weight)
+        if self.bootstrap.guards_rows:
+            columns, _ = self._declared("means", self.plan.calibrators[0])
+            sample.is_mixed = _has_both_outcomes(sample.sum(columns))
+        return sample
+
+    @functools.cached_property
+    def sample(self) -> Sample:
+        if not self._is_summed:
+            return self.row_sample
+        sample = self.summary.sizes[self.slice.slicing].sample(self._which, self.bootstrap)
+        if self.bootstrap.guards_rows:
+            means = self.sums("means", self.plan.calibrators[0])
+            sample.is_mixed = _has_both_outcomes(sample.tally_of(means, self._which, None, 1))
+        return sample
+
+    def sums(self, name: str, calibrator: Calibrator | None) -> Sums:
+        return self.stored.sums[name, calibrator and calibrator.scored_as]
+
+    def tally(
+        self,
+        name: str,
+        calibrator: Calibrator | None,
+        cells: int = 1,
+        merge: Callable[[Any], Any] | None = None,
+    ) -> Tally:
+        """Sums that the plan declares, in this many cells. `merge` renumbers the declared ones."""
+        if self._is_summed:
+            return self.sample.tally_of(self.sums(name, calibrator), self._which, merge, cells)
+        columns, codes = self._declared(name, calibrator)
+        return self.row_sample.sum(columns, merge(codes) if merge else codes, cells)
+
+    def weights_by_cell(self, name: str) -> tuple[Indices, Floats]:
+        """The cells of some declared sums that hold rows, and their weights."""
+        if self._is_summed:
+            _, codes, _, terms = self.sums(name, None).entries(
+                range(self.slice.code, self.slice.code + 1)
+            )
+            weights: Floats | None = terms[0]
+        else:
+            codes, weights = self._declared(name, None)[1], self.rows.keys.weight
+        cells, places = np.unique(codes, return_inverse=True)
+        return cells, np.bincount(places, weights).astype(float)
+
+    def _declared(self, name: str, calibrator: Calibrator | None) -> tuple[list[Any], Any]:
+        summed = self.plan.keeps.sums[name, calibrator and calibrator.scored_as]
+        columns = summed.columns_of(self.rows.keys, calibrator and self.scored(calibrator))
+        return columns, summed.cells_of(self.rows.keys, columns)
+
+    def worst_nll(self, calibrator: Calibrator) -> Any:
+        if self._is_summed:
+            return self.stored.worst_nll[calibrator.scored_as].values[self._which]
+        return self.scored(calibrator).nll.max()
+
+
+def _has_both_outcomes(means: Tally) -> Any:
+    weight, _, outcome, correct = means.by_bucket[:4, ..., 0, :]
+    return is_mixed(weight, outcome) & is_mixed(weight, correct)

@@ -1,0 +1,102 @@
+"""How many units each slice has, and how uneven they are, which intervals need.
+
+Units are counted from the keys alone, unless some rows have turned out not to count.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from calsweep.core.arrays import Codes, Floats, Mask, take
+from calsweep.data.batch import Batch
+from calsweep.data.keys import Role
+from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
+from calsweep.data.passes import Passes
+from calsweep.io.read.columns import count_codes
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Sizes, powers
+
+
+def count_units(
+    plan: Plan,
+    passes: Passes,
+    role: Role,
+    sizes: Sequence[Sizes],
+    counts: Callable[[Batch], Mask] | None,
+) -> None:
+    """Fill in the units of the first slicings' `sizes`, on the first rank. All ranks must call it.
+
+    `counts` picks the rows that count, if not all with the role do.
+    """
+    slicings = range(len(sizes))
+    is_part, has_ids = plan.source.earlier_rows is not None, bool(plan.config.data.id)
+    are_rows = not plan.bootstrap.clustered or (
+        has_ids and not is_part and passes.census.has_distinct_units
+    )
+    if plan.bootstrap.is_exact or (are_rows and not plan.config.data.weight):
+        return
+
+    def fold(of_runs: Callable[[int, Paired], Any]) -> Any:
+        def of_keys(keys: BatchKeys) -> dict[int, Any] | None:
+            return {n: of_runs(n, _runs(keys, n)) for n in slicings} if len(keys) else None
+
+        if counts is None:
+            return passes.fold_keys([role], of_keys, "the units")
+        return passes.fold(
+            [role],
+            lambda batch: of_keys(batch.compact[np.flatnonzero(counts(batch))]),
+            "units",
+            again=True,
+            everywhere=False,
+        )
+
+    def closed(slicing: int, rows: Paired) -> Floats:
+        return _unit_sizes(rows, len(plan.slicings[slicing]), are_rows)
+
+    if has_ids and is_part:  # later parts may have more rows of these units
+        for slicing, units in (fold(lambda _, rows: Sizes.by_unit(_frame(rows))) or {}).items():
+            sizes[slicing].units = units
+        return
+    if counts is None and role in passes.whole_units:  # the fit has counted the same rows
+        sizes[0].closed, slicings = passes.whole_units[role], slicings[1:]
+    totals = {}
+    if slicings and has_ids and not are_rows:
+        room = plan.budget_bytes // (3 * len(slicings))  # a third, as trimming copies
+        totals = sum_over_units(
+            lambda parts: fold(lambda _, rows: Pairs(rows, parts, room)), closed, plan.source.ranks
+        )
+    elif slicings:  # a unit's rows are all in one batch
+        totals = fold(closed) or {}
+    for slicing, total in totals.items():
+        sizes[slicing].closed = total
+    if counts is None:
+        passes.whole_units[role] = sizes[0].closed
+
+
+def _runs(keys: BatchKeys, slicing: int) -> Paired:
+    """The rows' units, slices and weights. Where most rows repeat the last pair, runs of them."""
+    rows = Paired(keys.units, keys.slices[slicing - 1] if slicing else keys.model, keys.weight)
+    if 2 * np.count_nonzero(rows.unit[1:] != rows.unit[:-1]) > len(keys):
+        return rows
+    starts = run_starts(rows.unit, rows.code)
+    weights = np.add.reduceat(np.ones(len(keys)) if rows.value is None else rows.value, starts)
+    return take(rows._replace(value=None), starts)._replace(value=weights)
+
+
+def _unit_sizes(rows: Paired, slices: int, are_rows: bool) -> Floats:
+    """As `Sizes.unit_sizes`."""
+    totals = rows.value if are_rows else np.bincount(rows.firsts(), rows.value, len(rows.unit))
+    sizes = [count_codes(_codes(rows), slices, terms) for terms in powers(totals.astype(float))]
+    return np.array(sizes, np.float64)
+
+
+def _codes(rows: Paired) -> Codes:
+    return np.zeros(len(rows.unit), np.int32) if rows.code is None else rows.code
+
+
+def _frame(rows: Paired) -> pl.DataFrame:
+    weights = 1.0 if rows.value is None else rows.value
+    return pl.DataFrame({"group": _codes(rows), "unit": rows.unit, "weight": weights})

@@ -1,0 +1,222 @@
+"""cluster=slurm: submit what is missing as a job array, and follow it until it has ended."""
+
+import collections
+import contextlib
+import datetime
+import functools
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from calsweep.core.errors import InputError, JobError, counted, describe
+from calsweep.core.settings import Cluster, Config
+from calsweep.data.inputs import Reuse
+from calsweep.io import storage
+from calsweep.io.results.folder import Folder
+from calsweep.sweep.cluster import ask
+from calsweep.sweep.cluster.missing import missing_jobs, share_out
+from calsweep.sweep.cluster.task import Task
+from calsweep.sweep.jobs.attempt import Watcher, failure
+from calsweep.sweep.jobs.plan import Job
+
+_ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", ask.FORGOTTEN),
+}
+_ADVICE = {"OUT_OF_MEMORY": "Raise cluster.mem_gb.", "TIMEOUT": "Raise cluster.timeout_min."}
+# Reasons for a pending task that clear by themselves, out of Slurm's two hundred or so.
+_PASSES = re.compile(
+    r"None|Priority|Resources|BeginTime|Dependency|JobArrayTaskLimit|Reservation|Licenses|Cleaning"
+    r"|Prolog|WaitingForScheduling|(?!.*Minutes).*(MaxJobs|PerUser|PerAccount|Grp(?!Wall)).*"
+)
+# Slurm's controller is shared, so it is asked less often as the wait grows.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+
+
+def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
+    if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
+        raise InputError(
+            "cluster=slurm, but Slurm's commands are not on the PATH. Run this on a login node, or "
+            "set cluster=local."
+        )
+    in_configs = (
+        str(path)
+        for c in configs
+        for path in (*(c.data.path or []), c.split.fit_path, c.compare.baseline)
+    )
+    for location in map(storage.locate, {*paths, *in_configs}):
+        if location.has_secret:
+            raise InputError(
+                f"{location}: with cluster=slurm, credentials in a URI would be stored beside the "
+                "logs. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, which Slurm passes on."
+            )
+
+
+def warn_of_earlier_arrays(folder: Folder, cluster: Cluster, watcher: Watcher) -> None:
+    """Warn of arrays that an earlier command left running, known by their logs' folder."""
+    logs = _default_logs(folder)
+    if (
+        not folder.location.is_remote
+        and logs.is_dir()
+        and (ids := ask.arrays_under(logs.absolute(), cluster))
+    ):
+        watcher.note(
+            f"Slurm still has tasks that write to {folder.location}. To cancel them: "
+            + _scancel(ids, cluster)
+        )
+
+
+def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) -> None:
+    if missing := missing_jobs(jobs, folder, watcher, reuse):
+        arrays = _Arrays([job.config for job in jobs], folder, watcher)
+        try:
+            arrays.submit(share_out(missing, jobs[0].config.cluster.tasks))
+            arrays.follow()
+        except BaseException as error:
+            if ids := arrays.unfinished():
+                scancel = _scancel(ids, jobs[0].config.cluster)
+                error.add_note(f"Slurm goes on with the rest. To cancel it: {scancel}")
+            raise
+
+
+def _scancel(ids: str, cluster: Cluster) -> str:
+    return " ".join(["scancel", *ask.on_clusters(cluster), ids])
+
+
+class _Submitted(NamedTuple):
+    task: Task
+    waiting: dict[str, Job]  # by id, in the order in which they run
+
+
+class _Arrays:
+    def __init__(self, configs: Sequence[Config], folder: Folder, watcher: Watcher) -> None:
+        self._cluster, self._resources = ask.resources(configs)
+        self._folder, self._watcher = folder, watcher
+        self._logs = _log_folder(self._cluster.logs, folder)
+        self._submitted: dict[str, _Submitted] = {}
+        self._false_starts: set[str] = set()
+        self._is_submitting = False
+
+    def unfinished(self) -> str:
+        """Arguments for scancel. An interrupted sbatch may have queued an array of unknown id."""
+        if self._is_submitting:
+            return "--me --name=calsweep"
+        return " ".join(sorted({name.partition("_")[0] for name in self._submitted}))
+
+    def submit(self, groups: Sequence[Sequence[Job]]) -> None:
+        from calsweep.sweep.cluster.submit import submit
+
+        tasks = [Task.create(self._logs / uuid.uuid4().hex, jobs, self._folder) for jobs in groups]
+        self._is_submitting = True
+        try:
+            ids = submit(tasks, self._cluster, self._logs)
+        except Exception:
+            self._is_submitting = False
+            for task in tasks:
+                task.remove()
+            raise
+        for name, task, jobs in zip(ids, tasks, groups, strict=True):
+            self._submitted[name] = _Submitted(task, {job.id: job for job in jobs})
+        self._is_submitting = False
+        self._watcher.note(
+            f"Submitted {counted(sum(map(len, groups)), 'job')} in {counted(len(ids), 'task')} as "
+            f"Slurm job {ids[0].partition('_')[0]}, each with {self._resources}. "
+            f"Logs are in {self._logs}"
+        )
+
+    def follow(self) -> None:
+        started, say_once = time.monotonic(), functools.cache(self._watcher.note)
+        ended: dict[str, str] = {}
+        while self._submitted:
+            time.sleep(min(max((time.monotonic() - started) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            if not (states := ask.states(list(self._submitted), self._cluster)):
+                say_once("squeue does not answer. Waiting until it does.")
+            for state, reason in states.values():
+                if state == "PENDING" and not _PASSES.fullmatch(reason):
+                    say_once(f"Slurm holds a task back ({reason}), perhaps for good.")
+            self._collect()
+            # Twice in a row, as a requeue passes through such states and files arrive late.
+            before = ended.keys() & self._submitted
+            ended = {task: state for task, (state, _) in states.items() if state in _ENDED}
+            self._recover({task: state for task, state in ended.items() if task in before})
+            count = collections.Counter(state for state, _ in states.values())
+            words = f"{count['RUNNING']} tasks run, {count['PENDING']} wait"
+            if len(self._submitted) == count["RUNNING"] == 1:
+                words = next(iter(self._submitted.values())).task.progress or words
+            self._watcher.progress(words, 0)
+
+    def _collect(self) -> None:
+        for name, (task, waiting) in list(self._submitted.items()):
+            for outcome in task.outcomes(waiting):
+                self._watcher.outcome(outcome._replace(job=waiting.pop(outcome.job.id)))
+            if not waiting:
+                del self._submitted[name]
+
+    def _recover(self, ended: dict[str, str]) -> None:
+        """Fail the job that each dead task was running, and resubmit the rest."""
+        again = []
+        for name, state in ended.items():
+            task, waiting = self._submitted.pop(name)
+            missing = missing_jobs([*waiting.values()], self._folder, self._watcher, Reuse())
+            left = [job for job, _ in missing]
+            lost = self._lost(task, state, left)
+            fate = "has ended" if state == ask.FORGOTTEN else f"ended as {state}"
+            log = self._logs / f"{name}_0_log.out"
+            cause = task.loss or (_first_to_end(log) if (self._cluster.ranks or 1) > 1 else "")
+            said = f"Slurm job {name} {fate}.", cause, _ADVICE.get(state, ""), f"See {log}"
+            self._fail(left[:lost], " ".join(filter(None, said)))
+            again += [left[lost:]] if left[lost:] else []
+        if again:
+            try:
+                self.submit(again)
+            except (InputError, OSError) as error:
+                self._fail([job for jobs in again for job in jobs], describe(error))
+
+    def _lost(self, task: Task, state: str, left: Sequence[Job]) -> int:
+        """How many of a dead task's remaining jobs count as failed."""
+        if state == "CANCELLED" or not left:
+            return len(left)
+        if task.gave_up or state == "PREEMPTED":
+            return 0
+        if task.began:
+            return 1
+        is_second_time = left[0].id in self._false_starts
+        self._false_starts.add(left[0].id)
+        return len(left) if is_second_time else 0
+
+    def _fail(self, jobs: Sequence[Job], message: str) -> None:
+        for job in jobs:
+            self._watcher.outcome(failure(job, self._folder, JobError(message)))
+
+
+def _first_to_end(log: Path) -> str:
+    """What srun has said of the rank that ended first, since submitit last started the task."""
+    with contextlib.suppress(OSError):
+        text = log.read_text(errors="replace").rpartition("Starting with JobEnvironment")[2]
+        if line := re.search(r"^srun: error: (\S+): tasks? (\S+): (.*)", text, re.MULTILINE):
+            return f"Rank {line[2]}, on {line[1]}, ended first ({line[3]})."
+    return ""
+
+
+def _default_logs(folder: Folder) -> Path:
+    """It must be on a file system that the nodes share, as a local results folder is."""
+    return Path("outputs" if folder.location.is_remote else folder.location.path, ".slurm")
+
+
+def _log_folder(chosen: str | None, folder: Folder) -> Path:
+    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    logs = (
+        Path(chosen or _default_logs(folder), f"{stamp}_{uuid.uuid4().hex[:6]}")
+        .expanduser()
+        .absolute()
+    )
+    if storage.is_uri(chosen or "") or re.search(r"[%\\\n'\"]", str(logs)):
+        raise InputError(
+            f"Slurm cannot keep its logs in {chosen or logs.parent}. Set cluster.logs to a shared "
+            "folder with no %, backslash or quote in its path."
+        )
+    return logs

@@ -1,0 +1,53 @@
+"""cluster=torchrun: the ranks that torchrun started, each of which runs the same command."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from calsweep.core import messages
+from calsweep.core.errors import InputError, JobError
+from calsweep.core.lazy import dist
+from calsweep.core.ranks import ALONE, Ranks
+from calsweep.core.settings import Cluster
+from calsweep.sweep.cluster.group import Group, RankLostError, Seat, end_process
+
+_SEAT = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+
+
+def join(at_end: Callable[[Callable[[int], None]], None], cluster: Cluster) -> Ranks:
+    """Join the group. Only rank 0 returns, to plan the jobs; the others run them and exit."""
+    if missing := [name for name in (*_SEAT, "MASTER_ADDR") if not os.environ.get(name)]:
+        raise InputError(
+            f"cluster=torchrun, but {missing[0]} is not set. Start this command as `torchrun "
+            "--nproc-per-node N -m calsweep run ...`, or use cluster=local cluster.ranks=N."
+        )
+    seat = Seat(*(int(os.environ[name]) for name in _SEAT))
+    if cluster.ranks not in (None, seat.size):
+        raise InputError(f"cluster.ranks={cluster.ranks}, but torchrun started {seat.size}.")
+    if seat.size == 1:
+        return ALONE
+    try:
+        store, _, _ = next(dist.rendezvous("env://"))
+    except RuntimeError as error:
+        raise JobError(f"Rank {seat.rank} cannot reach torchrun's store: {error}") from None
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    group = Group(dist.PrefixStore(f"calsweep/{attempt}", store), seat, cluster.rank_timeout_s)
+    # When a rank dies, torchrun terminates the rest. They first find out which one died.
+    stopped = f"Rank {seat.rank} was told to stop (SIGTERM), as by torchrun or a preemption."
+    signal.signal(signal.SIGTERM, lambda *_: group.watch.doubt(stopped))
+
+    def finish(status: int) -> None:
+        group.close(status)
+        if group.is_broken:
+            end_process(status)
+
+    if not seat.rank:
+        at_end(finish)
+        return group
+    try:
+        sys.exit(group.follow())
+    except RankLostError as error:
+        if error.reporter == seat.rank:
+            messages.say("error", str(error))
+        end_process(1)

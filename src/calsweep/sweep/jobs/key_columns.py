@@ -1,0 +1,100 @@
+"""The columns that tell jobs and models apart: data.by, a path's captures and the keys of -m."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from calsweep.config import keys
+from calsweep.config.compose import Variant
+from calsweep.core.errors import InputError, listing
+from calsweep.core.settings import Config
+from calsweep.io import storage
+from calsweep.io.read import paths, types
+from calsweep.io.read.files import FileSource, Parsed
+from calsweep.io.results import schema
+from calsweep.io.results.tables import key_type
+
+
+class Draft(NamedTuple):
+    match: paths.Match
+    variant: Variant
+
+
+class KeyColumns(NamedTuple):
+    fields: pa.Schema
+    by: dict[str, str]  # see Identity
+    constants: list[dict[str, Any]]  # for each draft, before they are cast to the fields' types
+
+
+def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None, parsed: Parsed) -> KeyColumns:
+    """`existing` has the key columns of the results folder, whose types then hold."""
+    variants = [draft.variant for draft in drafts]
+    by, swept = variants[0].config.data.by, list(variants[0].swept)
+    if any(variant.config.data.by != by for variant in variants):
+        raise InputError(
+            "-m cannot sweep data.by, as a folder holds one set of key columns. Use two runs."
+        )
+    captured = list(dict.fromkeys(name for draft in drafts for name in draft.match.captures))
+    names = schema.key_names([*by, *captured, *swept])
+    if existing is not None and set(existing.names) != set(names):
+        raise InputError(
+            f"The results folder has the key columns {listing(existing.names)}, and this run has "
+            f"{listing(names)}. A folder holds one set: choose another with -o."
+        )
+
+    kinds, values = {}, {}
+    for name, capture in zip(names[len(by) :], captured, strict=False):
+        texts = [draft.match.captures.get(capture) for draft in drafts]
+        typed = paths.typed_texts(texts)
+        kinds[name], values[name] = typed.type, typed.to_pylist()
+        if existing is not None and existing.field(name).type == pa.string():
+            values[name] = texts
+        elif existing is not None:  # one that is no number must not make the others text
+            values[name] = [paths.typed_texts([text])[0].as_py() for text in texts]
+    for name, key in zip(names[len(by) + len(captured) :], swept, strict=True):
+        typed = _swept_values(variants, key)
+        kinds[name], values[name] = typed.type, typed.to_pylist()
+    if existing is None:
+        sources = list(dict.fromkeys(draft.match.path for draft in drafts))
+        by_types = _types_of(variants[0].config, sources, parsed)
+        existing = pa.schema(zip(names, [*by_types, *kinds.values()], strict=True))
+    constants = [{name: column[at] for name, column in values.items()} for at in range(len(drafts))]
+    return KeyColumns(existing, dict(zip(names, by, strict=False)), constants)
+
+
+def _swept_values(variants: Sequence[Variant], key: str) -> pa.Array:
+    """Numbers, booleans and text keep their type. Lists and mixed types become JSON."""
+    values = [variant.swept[key] for variant in variants]
+    kinds = {type(value) for value in values} - {type(None)}
+    if kinds and kinds <= {int, float}:
+        is_float = float in kinds or "float" in str(keys.TYPES.get(key))
+        return pa.array(values, pa.float64() if is_float else pa.int64())
+    if kinds == {bool}:
+        return pa.array(values)
+    as_text = [
+        v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values
+    ]
+    return pa.array(as_text, pa.string())
+
+
+def _types_of(config: Config, sources: Sequence[str], parsed: Parsed) -> list[pa.DataType]:
+    """The type that each data.by column has in all sources, or text where they differ."""
+    columns = config.data.by
+
+    def types_in(path: str) -> dict[str, pa.DataType]:
+        with contextlib.suppress(InputError, OSError):  # its job will report that
+            source = FileSource(path, config, parsed)
+            return {column: source.type_of(column) for column in columns}
+        return {}
+
+    if not columns:
+        return []
+    agreed = dict.fromkeys(columns, pa.null())
+    everywhere = storage.parallel_map(types_in, sources, storage.is_uri(sources[0]))
+    for in_source in everywhere:
+        for column, kind in in_source.items():
+            agreed[column] = types.common(agreed[column], kind) or pa.string()
+    return [key_type(kind) for kind in agreed.values()]

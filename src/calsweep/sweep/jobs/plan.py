@@ -1,0 +1,144 @@
+"""A run's jobs: one for each source and -m point."""
+
+import dataclasses
+import datetime
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from calsweep.config.compose import Variant
+from calsweep.core import limits
+from calsweep.core.errors import InputError
+from calsweep.core.settings import Config
+from calsweep.gate.compare.find import Sources
+from calsweep.gate.rules import WORSE_BY, has_margins, rules_of
+from calsweep.io import storage
+from calsweep.io.read import paths
+from calsweep.io.read.files import Parsed
+from calsweep.io.results.folder import Folder
+from calsweep.io.results.tables import Identity, as_key, job_id
+from calsweep.stats.account import Absences
+from calsweep.sweep.jobs.joined import joined
+from calsweep.sweep.jobs.key_columns import Draft, plan_keys
+
+
+class Job(NamedTuple):
+    identity: Identity
+    config: Config
+    captures: dict[str, str]
+    swept: dict[str, Any]
+    baseline: paths.Match | None  # if it is a source
+    refusal: str | None  # why it must fail, where that is known already
+    absences: Absences | None = None  # if the run has set its source beside others
+
+    @property
+    def id(self) -> str:
+        return self.identity.job
+
+    @property
+    def path(self) -> str:
+        """Its source, with any credentials that were typed."""
+        assert self.config.data.path
+        return self.config.data.path[0]
+
+    @property
+    def title(self) -> str:
+        return " ".join(
+            [self.identity.source, *(f"{key}={value}" for key, value in self.swept.items())]
+        )
+
+    def titled(self, message: str) -> str:
+        """Prefix a message with the parts of the title that it does not already name."""
+        source = self.identity.source
+        if not re.search(rf"(^|\s){re.escape(source.rstrip('/'))}([:,/\s]|\.(\s|$))", message):
+            return f"{self.title}: {message}"
+        return f"{self.title.removeprefix(source).strip()}: {message}" if self.swept else message
+
+
+def plan_jobs(
+    typed_paths: Sequence[str], variants: Sequence[Variant], folder: Folder | None, parsed: Parsed
+) -> list[Job]:
+    """`folder` is where they will write, unless that is a new one."""
+    drafts, now = _drafts(typed_paths, variants, parsed), datetime.datetime.now(datetime.UTC)
+    keys = plan_keys(drafts, folder.key_columns() if folder else None, parsed)
+    jobs, everyone = [], Sources([draft.match for draft in drafts])
+    for (match, variant), values in zip(drafts, keys.constants, strict=True):
+        location, refusal, constants = storage.locate(match.path), None, dict.fromkeys(values)
+        for name, value in values.items():
+            try:
+                constants[name] = as_key(pa.array([value]), keys.fields.field(name))[0].as_py()
+            except InputError as error:
+                refusal = f"{location}: {error}"
+        job = job_id(location.identity, variant.swept)
+        identity = Identity(job, str(location), keys.fields, keys.by, constants, now)
+        data = dataclasses.replace(variant.config.data, path=[match.path])
+        config = dataclasses.replace(variant.config, data=data)
+        baseline = everyone.baseline_of(match, config)
+        jobs.append(Job(identity, config, match.captures, variant.swept, baseline, refusal))
+    _require_a_challenger(jobs)
+    return _under_earlier_ids(jobs, folder) if folder else jobs
+
+
+def _require_a_challenger(jobs: Sequence[Job]) -> None:
+    """Refuse a run that compares only the baseline with itself, as its gate cannot fail."""
+    judged = [job for job in jobs if has_margins(rules_of(job.config.gate))]
+    if judged and all(
+        job.baseline
+        and storage.locate(job.baseline.path).absolute == storage.locate(job.path).absolute
+        for job in judged
+    ):
+        raise InputError(
+            f"A rule has {WORSE_BY}, but PATH names nothing besides compare.baseline to be judged."
+        )
+
+
+def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant], parsed: Parsed) -> list[Draft]:
+    """A source that two PATHs name is run once."""
+    drafts: dict[str, Draft] = {}
+    matches: dict[str, list[paths.Match]] = {}
+    for variant in variants:
+        if not (typed := typed_paths or variant.config.data.path):
+            raise InputError(
+                "There is nothing to read. Give a PATH, or set data.path in the config."
+            )
+        for pattern in typed:
+            if pattern not in matches:
+                matches[pattern] = paths.find_sources(pattern)
+            for match in joined(pattern, matches[pattern], variant.config, parsed):
+                same = job_id(storage.locate(match.path).absolute, variant.swept)
+                drafts.setdefault(same, Draft(match, variant))
+        limits.enforce(len(drafts), limits.JOBS, "Jobs", "Split the run.")
+    return list(drafts.values())
+
+
+def _under_earlier_ids(jobs: list[Job], folder: Folder) -> list[Job]:
+    """Reuse a stored job's id if it has the same source under another spelling.
+
+    Ids hash the path as typed, so that a project can move.
+    """
+    stored, planned = folder.job_ids(), {job.id for job in jobs}
+    if planned <= stored:
+        return jobs
+    earlier: dict[str, list[dict[str, Any]]] = {}
+    for row in folder.job_rows(stored - planned):
+        earlier.setdefault(_canonical_path(row["source"]), []).append(row)
+
+    def adopted(job: Job) -> Job:
+        rows = [] if job.id in stored else earlier.get(_canonical_path(job.identity.source), [])
+        for row in rows:
+            if job.identity.constants.items() <= row.items():
+                rows.remove(row)
+                return job._replace(identity=job.identity._replace(job=row["job"]))
+        return job
+
+    return list(map(adopted, jobs)) if earlier else jobs
+
+
+def _canonical_path(source: str) -> str:
+    """Resolve links in the folder only, so a link such as best.parquet is its own source."""
+    location = storage.locate(source)
+    folder, name = os.path.split(location.absolute)
+    return location.path if location.is_remote else os.path.join(os.path.realpath(folder), name)

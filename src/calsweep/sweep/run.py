@@ -1,0 +1,130 @@
+"""Run jobs into a results folder, here or on a cluster. One that fails does not stop the rest."""
+
+import contextlib
+import datetime
+import functools
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from calsweep.config.compose import compose
+from calsweep.core.errors import InputError, counted
+from calsweep.core.ranks import ALONE, Ranks
+from calsweep.core.settings import Cluster
+from calsweep.data import devices
+from calsweep.data.inputs import Reuse
+from calsweep.io import storage
+from calsweep.io.read.carried import carried_settings, columns_in
+from calsweep.io.results.folder import Folder
+from calsweep.sweep.cluster import LAUNCHERS, slurm
+from calsweep.sweep.jobs.attempt import Outcome, Watcher, record_failure
+from calsweep.sweep.jobs.plan import plan_jobs
+from calsweep.sweep.jobs.together import judged_together
+
+StrPath = str | os.PathLike[str]
+
+_OUTPUTS = "outputs"
+
+
+class Sweep:
+    def __init__(
+        self,
+        paths: Sequence[str],
+        out: StrPath | None,
+        overrides: Sequence[str],
+        config: Sequence[StrPath],
+        multirun: bool,
+        join: Callable[[Cluster], Ranks] | None = None,
+    ) -> None:
+        """Whatever can be refused before any job starts is refused here.
+
+        `join` meets torchrun's other ranks. Those may end their process, so only a command has one.
+        """
+        self._carried: dict[str, Any] = {}
+
+        @functools.cache
+        def carried(in_config: tuple[str, ...], chosen: frozenset[str]) -> dict[str, Any]:
+            self._carried = carried_settings(paths or in_config, chosen)
+            return self._carried
+
+        @functools.cache
+        def columns(in_config: tuple[str, ...]) -> set[str]:
+            return columns_in(paths or in_config, compose([])[0].config)
+
+        variants = compose(overrides, config, multirun, carried, columns)
+        self.cluster = variants[0].config.cluster
+        if any(variant.config.cluster != self.cluster for variant in variants):
+            raise InputError("-m cannot sweep `cluster` or its keys. Use two runs.")
+        ranks = ALONE
+        if self.cluster.launcher == "torchrun":
+            if join is None:
+                raise InputError(
+                    "cluster=torchrun is for `torchrun ... -m calsweep run`. From Python, use "
+                    "cluster=local or cluster=slurm, with cluster.ranks."
+                )
+            ranks = join(self.cluster)
+        if self.cluster.launcher == "slurm":
+            slurm.check([*paths, os.fspath(out or "")], [variant.config for variant in variants])
+        else:
+            for name in {variant.config.device for variant in variants} - {"auto", "cpu"}:
+                devices.choose_device(name)
+        self._is_dated = out is None
+        self.folder = Folder(storage.locate(_OUTPUTS if out is None else out))
+        self.folder.check_writable()
+        self._reuse = Reuse(ranks)
+        folder = None if out is None else self.folder
+        self.jobs = judged_together(plan_jobs(paths, variants, folder, self._reuse.parsed))
+
+    def run(self, watcher: Watcher) -> None:
+        if self._carried:
+            said = (f"{key}={value}" for key, value in self._carried.items())
+            watcher.note(
+                "The input sets " + " ".join(re.sub("[' ]", "", setting) for setting in said)
+            )
+        with self._opened():
+            slurm.warn_of_earlier_arrays(self.folder, self.cluster, watcher)
+            is_begun = self.cluster.launcher == "slurm" or self.folder.key_columns() is not None
+            waiting: list[Outcome] = []
+            unrecorded = 0
+
+            def ended(outcome: Outcome) -> None:
+                nonlocal is_begun, unrecorded
+                is_begun |= not isinstance(outcome.error, InputError)
+                waiting.extend([outcome] if outcome.error else [])
+                # Bad input alone starts no results folder: a mistyped command leaves no trace.
+                while is_begun and waiting:
+                    unrecorded += not record_failure(waiting.pop(), self.folder)
+                watcher.outcome(outcome)
+
+            LAUNCHERS[self.cluster.launcher](
+                self.jobs, self.folder, watcher._replace(outcome=ended), self._reuse
+            )
+        if unrecorded:
+            watcher.note(f"{counted(unrecorded, 'failure')} could not be written to `jobs`.")
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[None]:
+        """Without -o, a new dated folder is claimed, and given up again if it stays empty."""
+        if self._is_dated:
+            self.folder = Folder(storage.locate(_new_dated_folder()))
+        self.folder.clear_abandoned()
+        try:
+            yield
+        finally:
+            self._reuse = Reuse()
+            if self._is_dated:
+                with contextlib.suppress(OSError):
+                    os.removedirs(self.folder.location.path)
+
+
+def _new_dated_folder() -> Path:
+    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in itertools.count(1):
+        path = Path(_OUTPUTS, stamp if attempt == 1 else f"{stamp}_{attempt}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return path

@@ -1,6 +1,0 @@
-"""Benchmarks for Inspect, which finds them as calsweep/evidence and calsweep/memory_loop."""
-
-from calsweep.tasks.evidence import evidence
-from calsweep.tasks.memory_loop import memory_loop
-
-__all__ = ["evidence", "memory_loop"]
