@@ -14,7 +14,7 @@ import torch
 
 from report import MISSED
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 TEXTS = [str(ROOT / "docs" / page) for page in ("intervals.md", "calibrators.md")]
 
 

@@ -19,7 +19,7 @@ from calsweep.io.results import schema
 from calsweep.stats.metrics import METRICS
 from calsweep.studies import STUDIES
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 

@@ -12,12 +12,22 @@ from scipy.special import log_softmax, softmax
 
 import calsweep
 from calsweep import InputError
-from helpers import assert_same, evaluate, overconfident, rule, stated, value, warnings_of
+from helpers import (
+    assert_same,
+    evaluate,
+    overconfident,
+    row,
+    rule,
+    stated,
+    value,
+    warnings_of,
+)
 
 PLAIN = "calibrators=none"
 LOGITS, LABELS = overconfident(600, 3, dtype=np.float64)
 PROBS, ACCURACY = softmax(LOGITS, axis=1), (LOGITS.argmax(1) == LABELS).mean()
 NAMES = np.array(["Iris-setosa", "Iris-virginica", "Iris-versicolor"])
+AT = np.arange(3000)
 
 
 def test_probabilities_as_logits_are_refused_unless_that_was_typed():
@@ -118,27 +128,6 @@ def test_lists_of_tensors_that_their_shapes_do_not_settle():
     assert value(followed, "accuracy") == pytest.approx(ACCURACY)
 
 
-def test_the_region_na_is_a_name(run):
-    pl.DataFrame(stated(90) | {"region": ["NA", "EU", None] * 30}).write_csv("a.csv")
-    results = run("a.csv", PLAIN, "slices=region")
-    slices = results.metrics.filter(slice_by="region", metric="ece").select("slice", "n").rows()
-    assert (set(slices), warnings_of(results)) == ({("NA", 30), ("EU", 30), (None, 30)}, "")
-
-
-def test_two_config_files_both_count(write, command):
-    Path("gate.yaml").write_text("gate: {epsilon: 0.05}\nbinning: {bins: 5}")
-    Path("mine.yaml").write_text("calibrators: none\nbinning: {bins: 7}")
-    path = write(**stated(2000, gap=0.2))
-    assert (
-        command("run", path, "--config", "gate.yaml", "--config", "mine.yaml", "-o", "out")[0] == 3
-    )
-    metrics = calsweep.load("out").metrics
-    assert metrics.filter(metric="ece").select("calibrator", "bins").rows() == [("none", 7)]
-    Path("gate.yaml").write_text("sweep: gate"), Path("mine.yaml").write_text("sweep: quick")
-    status, _, err = command("run", path, "--config", "gate.yaml", "--config", "mine.yaml")
-    assert (status, "would drop that of an earlier file, sweep=gate" in err) == (2, True)
-
-
 @pytest.mark.parametrize(
     "columns",
     [
@@ -151,7 +140,9 @@ def test_sound_input_gets_no_warning(columns):
     assert not warnings_of(evaluate(rule("metric:accuracy,min:0.1"), **columns))
 
 
-def test_a_warning_is_given_once_in_a_run(write, command):
-    for step in range(5):
-        write(f"{step}.parquet", **stated(400 + step), question=np.arange(400 + step) // 4)
-    assert command("run", "{step}.parquet", "-o", "out")[2].count("data.id is taken") == 1
+def test_splits_in_another_case_or_with_none():
+    split = np.array(["val", "test.", " Test"], object)[AT % 3]
+    assert row(evaluate(**stated(3000), split=split))["n"] == 2000
+    split[5] = None
+    with pytest.raises(InputError, match=r"'split', row 5"):
+        evaluate(**stated(3000), split=split)

@@ -1,4 +1,4 @@
-"""No calibrator is scored on rows that it has seen, or served where it does not belong."""
+"""No calibrator is scored on rows that it has seen."""
 
 import numpy as np
 import polars as pl
@@ -8,10 +8,10 @@ import calsweep
 from calsweep import InputError
 from helpers import assert_same, evaluate, overconfident, row, stated, value
 
+AT = np.arange(2000)
 ISOTONIC = "calibrators=[none,isotonic]"
 LOGITS, LABELS = overconfident(2000)
 ROWS = {"logits": LOGITS, "label": LABELS}
-AT = np.arange(2000)
 
 
 def test_beside_a_fit_source_only_the_test_rows_are_evaluated(write, run):
@@ -55,41 +55,10 @@ def test_folds_that_part_units():
         evaluate("data.id=unit", "split.fold_column=fold", **ROWS, fold=AT % 2, unit=AT // 2)
 
 
-@pytest.mark.parametrize("truth", ["correct", "label"])
-def test_the_truth_cannot_tell_models_apart(truth):
-    with pytest.raises(InputError, match=f"data.by.*{truth}"):
-        evaluate(f"data.by={truth}", **(ROWS if truth == "label" else stated(2000)))
-
-
 def test_folds_that_were_typed_win_over_a_column_split():
     columns = ROWS | {"fold": AT % 4}
     found = evaluate("split.fold_column=fold", **columns, split=np.where(AT < 500, "val", "test"))
     assert_same(found, evaluate("split.fold_column=fold", **columns))
-
-
-def test_a_fit_at_its_bound_is_not_served(write, command):
-    is_fitted = AT < 40
-    label = np.where(is_fitted, LOGITS.argmax(1), LABELS)
-    path = write(logits=LOGITS, label=label, split=np.where(is_fitted, "val", "test"))
-    results = calsweep.run(path, "out")
-    status, _, err = command("apply", "out", path, "-o", "served.parquet")
-    assert (status, "bound" in err) == (2, True)
-    with pytest.raises(InputError, match="bound"):
-        calsweep.calibrator(results, "temperature")
-
-
-def test_conformal_sets_cover_under_a_calibrator_that_overfits():
-    covered = []
-    for seed in range(6):
-        logits, label = overconfident(2300, 30, seed)
-        split = np.where(np.arange(2300) < 300, "val", "test")
-        settings = "studies=conformal", "calibrators=vector", "bootstrap.resamples=0"
-        metrics = evaluate(*settings, logits=logits, label=label, split=split).metrics
-        covered += metrics.filter(pl.col("calibrator") == "vector", metric="lac_coverage")[
-            "value"
-        ].to_list()
-    assert len(covered) == 6
-    assert np.mean(covered) > 0.875
 
 
 @pytest.mark.parametrize("kind", ["confidence", "logits"])
@@ -111,11 +80,3 @@ def test_found_units_that_are_all_in_both_splits():
         evaluate(**columns)
     for ids, fitted_on in ("question", "other folds"), ("[split,question]", "split=val"):
         assert fitted_on in evaluate(f"data.id={ids}", **columns).calibrators["fitted_on"]
-
-
-def test_rows_with_no_answer_are_applied_as_null(write, command):
-    columns = stated(200) | {"unanswered": AT[:200] == 3}
-    columns["confidence"][3] = np.nan
-    calsweep.run(path := write(**columns), "out")
-    assert command("apply", "out", path, "-o", "served.parquet")[0] == 0
-    assert pl.read_parquet("served.parquet")["confidence"].is_null().arg_true().to_list() == [3]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import calsweep
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_public_names():
