@@ -3,17 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 MARKED := not slow
-BENCHMARKS := fused one_pass speed reading accumulator sketches shapes billion many_slices two_ranks csv_speed each_metric vector_speed \
-    gate_speed agent_speed memory many_sources interval_coverage paired_coverage merged_coverage \
-    gate_errors margin_errors calibrator_power guard_width drift_errors agent_errors rows_needed settling uneven_units \
-    subgroup_coverage discovery conformal_speed risk_coverage report_errors top_tokens shortcuts small_model
+
+# The scripts in a folder of bench/, as modules. The GPU's is left to gpu-check.
+scripts_in = $(patsubst bench/$(1)/%.py,$(1).%,$(sort $(wildcard bench/$(1)/[a-z]*.py)))
+SPEED := $(filter-out speed.gpu,$(call scripts_in,speed))
+SIMULATIONS := $(call scripts_in,simulations)
 
 QUICK := tests/data/test_accepted.py tests/io/read/test_formats.py tests/io/read/test_nested.py \
     tests/io/read/test_pages.py tests/io/results tests/calibrate tests/stats/test_values.py \
     tests/stats/test_cases.py tests/studies tests/config tests/stream/test_accumulator.py \
     tests/stream/test_writer.py tests/cli tests/sweep/cluster/test_slurm_sites.py
 
-.PHONY: demo test test-slow test-lowest gpu-check lint docs bench
+.PHONY: demo test test-slow test-lowest gpu-check lint docs bench bench-speed bench-simulations
 
 demo: .venv/.installed
 	$(BIN)/calsweep demo
@@ -49,9 +50,12 @@ docs: .venv/.installed-dev
 	$(BIN)/mkdocs build --strict
 
 # A miss or a failure does not stop the rest, and is named at the end.
-bench: .venv/.installed-dev
-	@for name in $(BENCHMARKS); do \
-	    echo "== $$name"; $(BIN)/python bench/$$name.py || short="$$short $$name"; \
+bench: BENCHMARKS := $(SPEED) $(SIMULATIONS)
+bench-speed: BENCHMARKS := $(SPEED)
+bench-simulations: BENCHMARKS := $(SIMULATIONS)
+bench bench-speed bench-simulations: .venv/.installed-dev
+	@cd bench && for name in $(BENCHMARKS); do \
+	    echo "== $$name"; "$(CURDIR)/$(BIN)/python" -m $$name || short="$$short $$name"; \
 	done; test -z "$$short" || { echo "Missed an aim, or failed:$$short"; exit 1; }
 
 $(BIN)/python:

@@ -35,6 +35,7 @@ class Step(NamedTuple):
     command: tuple[str, ...]
     shown: str  # a pattern for the lines of its output that sum it up
     passing: tuple[int, ...] = (0,)
+    folder: Path = ROOT
 
 
 STEPS = {
@@ -44,14 +45,18 @@ STEPS = {
         ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *MEMCHECK, *PYTEST, "tests/kernels"),
         r"ERROR SUMMARY.*|^\d+ \w+.* in .*|^env: .*",
     ),
-    "benchmark": Step((sys.executable, "bench/gpu.py"), r"^MISSED .*", (0, MISSED)),
+    "benchmark": Step(
+        (sys.executable, "-m", "speed.gpu"), r"^MISSED .*", (0, MISSED), ROOT / "bench"
+    ),
 }
 
 
 def passes(name: str, step: Step, logs: Path) -> bool:
     log, start = logs / f"{name}.log", time.monotonic()
     with log.open("w") as stream:
-        status = subprocess.call(step.command, stdout=stream, stderr=subprocess.STDOUT, cwd=ROOT)
+        status = subprocess.call(
+            step.command, stdout=stream, stderr=subprocess.STDOUT, cwd=step.folder
+        )
     verdict = "ok" if status in step.passing else f"FAILED, see {log}"
     print(f"{name}: {verdict} ({time.monotonic() - start:.0f} s)")
     for line in re.findall(step.shown, log.read_text(errors="replace"), re.MULTILINE):

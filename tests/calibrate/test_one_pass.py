@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-import one_pass
 import reference
 from calsweep import InputError
 from calsweep.calibrate import newton, start
 from calsweep.calibrate.derivatives import Differentiator
 from helpers import assert_same, evaluate, row
+from speed import one_pass
 
 ROWS = 400_000
 LOGITS, LABELS = one_pass.model(8, 3, 1.7)(ROWS, np.random.default_rng(0))

@@ -13,13 +13,13 @@ import torch
 from scipy.special import expit, softmax
 
 import calsweep
-import gpu as benchmark
 import gpu_check
 from calsweep.data import devices
 from calsweep.kernels import check, cpu
 from calsweep.kernels.cuda import driver, program
 from emulator import tensors
 from helpers import BASIC_METRICS, METRICS, as_table, assert_same, overconfident, warnings_of
+from speed import gpu as benchmark
 
 GPU = torch.device("cuda", 0)
 SMALL = ["bootstrap={resamples:200,buckets:32}", "binning.bins=6"]  # the emulator is slow

@@ -8,13 +8,13 @@ import scipy.stats
 from polars.testing import assert_frame_equal
 from scipy import stats
 
-import calibrator_power
 import calsweep
 import reference
 from calsweep import InputError
 from calsweep.engine import pipeline
+from common.trials import simulate
 from helpers import evaluate, overconfident, stated, value, warnings_of, width
-from trials import simulate
+from simulations import calibrator_power
 
 ROWS = 3000
 GOOD, LABELS = overconfident(ROWS, temperature=1, dtype=np.float64)

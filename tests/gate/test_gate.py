@@ -5,10 +5,10 @@ import pytest
 from scipy import stats
 
 import calsweep
-import gate_errors
 from calsweep import InputError
 from calsweep.stats.bootstrap import Bootstrap
 from helpers import evaluate, overconfident, row, rule, stated, verdicts
+from simulations import gate_errors
 
 GATE = "gate.epsilon=0.05"
 

@@ -3,11 +3,11 @@ import polars as pl
 import pytest
 
 import calsweep
-import margin_errors
 from calsweep import InputError
 from calsweep.report.formats import as_markdown
 from helpers import overconfident, rule, verdicts, warnings_of
-from margin_errors import Change
+from simulations import margin_errors
+from simulations.margin_errors import Change
 
 AGAINST = "data={by:release,id:id}", "compare.baseline=old", "calibrators=none"
 WORSE, SAME = Change(0.06, 0.21, 0.05), Change(0.06, 0.06, 0)

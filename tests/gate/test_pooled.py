@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 import calsweep
-import gate_errors
 from helpers import assert_same, evaluate, rule, stated, verdicts, warnings_of
+from simulations import gate_errors
 
 EACH = "gate.epsilon=0.05", "slices=topic", "calibrators=none"
 POOLED = *EACH, "gate.slices=pooled"

@@ -12,17 +12,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from report import MISSED
-
 ROOT = Path(__file__).parents[2]
 TEXTS = [str(ROOT / "docs" / page) for page in ("intervals.md", "calibrators.md")]
 
 
-def output_of(example, *arguments, statuses=(0,)):
+def output_of(example, *arguments):
     command = sys.executable, ROOT / "examples" / example, *arguments
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=500)
-    assert done.returncode in statuses, done.stderr
+    assert done.returncode == 0, done.stderr
     return done.stdout
 
 
@@ -67,15 +65,3 @@ def test_a_language_model_by_position():
     positions, counts = ([int(cell) for cell in column] for column in zip(*table, strict=True))
     assert positions == list(range(32))
     assert counts == sorted(counts, reverse=True) != counts[::-1]
-
-
-@pytest.mark.slow
-def test_a_language_models_likeliest_tokens():
-    printed = output_of("../bench/top_tokens.py", "--pages=1")
-    assert re.findall(r"^(\w+) +(?:accuracy|ece), off", printed, re.MULTILINE) == ["met"] * 2
-
-
-@pytest.mark.slow
-def test_sketches_of_a_language_models_logits():
-    printed = output_of("../bench/sketches.py", "--pages=1", statuses=(0, MISSED))
-    assert re.findall(r"^(\w+) +distilgpt2", printed, re.MULTILINE) == ["met"] * 3

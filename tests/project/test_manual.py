@@ -12,12 +12,12 @@ import pytest
 import yaml
 
 import make_api_reference
-import margin_errors
 from calsweep.calibrate.curves import CURVES
 from calsweep.config.compose import choices
 from calsweep.io.results import schema
 from calsweep.stats.metrics import METRICS
 from calsweep.studies import STUDIES
+from simulations import margin_errors
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import softmax
 
-import paired_coverage
 import reference
 from calsweep import InputError
 from calsweep.config.compose import compose
 from calsweep.stats import bootstrap
 from helpers import METRICS, assert_same, evaluate, overconfident, row, value, warnings_of
+from simulations import paired_coverage
 
 EVERY = f"metrics=[{','.join(METRICS)}]"
 LOGITS, LABELS = overconfident(150, dtype=np.float64)

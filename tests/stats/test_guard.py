@@ -4,9 +4,9 @@ import pytest
 from scipy import stats
 
 import calsweep
-import guard_width
 from calsweep import InputError
 from helpers import assert_same, evaluate, stated, width
+from simulations import guard_width
 
 ROW = "bootstrap.guard=row"
 SAMPLE = guard_width.documents(np.random.default_rng(0), guard_width.USUAL["30 to 80 rows"])

@@ -3,9 +3,9 @@ import polars as pl
 import pytest
 from scipy import stats
 
-import interval_coverage
 import reference
 from helpers import BASIC_METRICS, assert_same, evaluate, overconfident, row, warnings_of, width
+from simulations import interval_coverage
 
 FORMS = ["bootstrap.buckets=2048", "bootstrap.buckets=null"]
 

@@ -8,8 +8,8 @@ from scipy.special import softmax
 
 import calsweep
 from calsweep import InputError
-from conformal_speed import mapies
 from helpers import covers, evaluate, overconfident, row, rule, stated, value, verdicts, warnings_of
+from speed.conformal_speed import mapies
 
 STUDY = "sweep=conformal"
 LOGITS, LABELS = overconfident(12_000, 8, dtype=np.float64)

@@ -6,10 +6,10 @@ import polars as pl
 import pytest
 
 import calsweep
-import discovery
 from calsweep import InputError
 from calsweep.studies import discover
 from helpers import covers, evaluate, row, rule, verdicts, warnings_of
+from simulations import discovery
 
 ROWS = 6000
 

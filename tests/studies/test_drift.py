@@ -7,9 +7,9 @@ from polars.testing import assert_frame_equal
 from scipy import stats
 
 import calsweep
-import drift_errors
 from calsweep import InputError
 from helpers import covers, evaluate, row, stated, value, warnings_of, width
+from simulations import drift_errors
 
 DRIFT = "sweep=drift", "data.id=id"
 

@@ -7,11 +7,11 @@ import polars as pl
 import pytest
 
 import calsweep
-import shortcuts
 from calsweep.harness.tasks.evidence import evidence, mean_rating, read_rating
 from calsweep.harness.tasks.pairs import read_pairs
 from helpers import row, value, warnings_of
 from scripted import likeliest, play
+from simulations import shortcuts
 
 PAIRS = read_pairs()
 

@@ -1,0 +1,1 @@
+"""What the benchmarks share: aims, tables, timing, simulated data and peers."""

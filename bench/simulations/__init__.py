@@ -1,0 +1,1 @@
+"""Checks of the manual's statistical claims. Each module is a script."""

@@ -1,0 +1,1 @@
+"""Benchmarks of speed and memory. Each module is a script."""
