@@ -109,9 +109,11 @@ def test_an_endless_line_is_refused_before_its_end(name, start):
 
 
 LEAVE_EARLY = """
-from calsweep import InputError, storage
-from calsweep.read.formats import FORMATS, ParsedFile, text
-from calsweep.read.uses import ColumnUses
+from calsweep import InputError
+from calsweep.io import storage
+from calsweep.io.read.formats import FORMATS, text
+from calsweep.io.read.formats.parsed_file import ParsedFile
+from calsweep.io.read.uses import ColumnUses
 
 text.BLOCK_BYTES = 100_000
 uses = ColumnUses({"confidence": "prediction"}, None, False)

@@ -20,7 +20,8 @@ import calsweep
 from calsweep import InputError
 from calsweep.core import machine
 from calsweep.io import storage
-from calsweep.io.read.formats import FORMATS, ParsedFile, suffix_of, text, type_alike, values
+from calsweep.io.read.formats import FORMATS, suffix_of, text, values
+from calsweep.io.read.formats.parsed_file import ParsedFile, type_alike
 from calsweep.io.read.uses import ColumnUses
 from helpers import as_table, assert_same, overconfident, stated, value, warnings_of
 

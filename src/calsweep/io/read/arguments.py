@@ -124,13 +124,13 @@ class Arguments(NamedTuple):
                 raise self._misshapen(role, settings.label, tuple(labels.shape[:-1]), shape)
             columns[settings.label] = as_arrow(labels.flatten(end_dim=-2))
         sizes = {role: shape[0]} if shape else {}
-        sizes |= {name: own[0] for name, values in others.items() if (own := _shape(values))}
+        sizes |= {name: _shape(values)[0] for name, values in others.items() if _shape(values)}
         shape = shape or (max(sizes.values(), default=0),)
         for name in given:
-            if (own := _shape(others[name])) != shape and (is_nested or len(own) > 1):
-                others[name] = self._reshaped(
-                    name, others[name], shape, name == settings.label and not settings.classes
-                )
+            own = _shape(others[name])
+            if own != shape and (is_nested or len(own) > 1):
+                may_be_one_hot = name == settings.label and not settings.classes
+                others[name] = self._reshaped(name, others[name], shape, may_be_one_hot)
                 sizes[name] = shape[0]
         if not is_nested and len(set(sizes.values())) > 1:
             listed = listing(f"{name}: {size}" for name, size in sizes.items())
@@ -196,12 +196,9 @@ def _with_extracted(chunk: Chunk, config: Config) -> Chunk:
     }
     if not nested:
         return chunk
-    vectors = {
-        n: getattr(c, "storage", c) for n, c in nested.items() if types.is_vector(chunk.type_of(n))
-    }
-    singles = [
-        n for n, column in vectors.items() if pc.max(pc.list_value_length(column)).as_py() == 1
-    ]
+    vectors = [name for name in nested if types.is_vector(chunk.type_of(name))]
+    lengths = {n: pc.list_value_length(getattr(nested[n], "storage", nested[n])) for n in vectors}
+    singles = [name for name in vectors if pc.max(lengths[name]).as_py() == 1]
     stored, columns = {name: chunk.type_of(name) for name in chunk.columns}, dict(chunk.columns)
     uses = ColumnUses.by(config)
     found = extractions(stored, uses, singles, lambda name: nested[name][:SAMPLE_ROWS])
@@ -236,7 +233,8 @@ def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor 
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             values = torch.from_numpy(np.require(values, dtype, "C"))
     values = _as_array(role, values, False)
-    if not (shape := _shape(values)):
+    shape = _shape(values)
+    if not shape:
         raise InputError(f"{role} is a single value. Give one for each row.")
     if not isinstance(values, torch.Tensor):
         if class_dim not in (-1, 1):
@@ -256,7 +254,7 @@ def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor 
 
 
 def _as_array(name: str, values: Any, is_nested: bool) -> Any:
-    """A tensor, an Arrow array or scalar, or a numpy array of several dimensions."""
+    """Convert to a tensor, an Arrow array or scalar, or a numpy array of several dimensions."""
     if isinstance(values, torch.Tensor):
         if values.layout != torch.strided or values.is_nested:
             raise InputError(f"{name} is a sparse or nested tensor. Make it dense.")
@@ -284,9 +282,9 @@ def _as_arrow(values: Any) -> pa.Array:
 
 
 def _shape(values: Any) -> Shape:
-    if isinstance(values, pa.Array | pa.Scalar):
-        return (len(values),) if isinstance(values, pa.Array) else ()
-    return tuple(values.shape)
+    if isinstance(values, pa.Scalar):
+        return ()
+    return (len(values),) if isinstance(values, pa.Array) else tuple(values.shape)
 
 
 def _for_each_row(name: str, values: Any, shape: Shape) -> Tensor | pa.Array:
@@ -299,9 +297,7 @@ def _for_each_row(name: str, values: Any, shape: Shape) -> Tensor | pa.Array:
     if len(shape) == 1 and len(own) == 2 and own[0] == rows and own[1] > 1:  # such as logits
         return as_arrow(torch.as_tensor(values))
     padded = (*own, *[1] * (len(shape) - len(own)))
-    spreads = len(own) <= len(shape) and all(
-        a in (1, b) for a, b in zip(padded, shape, strict=True)
-    )
+    spreads = len(own) <= len(shape) and all(size in (1, shape[d]) for d, size in enumerate(own))
     if not spreads or (len(own) == 1 and own != shape[:1]):
         demand = f"{list(shape[:1])} for each sequence, or {list(shape)}" if shape[1:] else [rows]
         raise InputError(f"{name} has the shape {list(own)}. Give a single value, or {demand}.")

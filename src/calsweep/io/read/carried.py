@@ -24,16 +24,12 @@ def carried_settings(typed_paths: Sequence[str], chosen: Collection[str]) -> dic
     """The stored settings, except the `chosen` keys. All sources must agree on them."""
     sources = [match.path for typed in typed_paths for match in paths.matching(typed)]
     stored = storage.parallel_map(_of_source, sources, any(map(storage.is_uri, typed_paths)))
-    readable = {
-        source: theirs for source, theirs in zip(sources, stored, strict=True) if theirs is not None
-    }
+    readable = {s: theirs for s, theirs in zip(sources, stored, strict=True) if theirs is not None}
+    keys = [key for theirs in readable.values() for key in theirs if key not in chosen]
     settings: dict[str, Any] = {}
-    for key in dict.fromkeys(
-        key for theirs in readable.values() for key in theirs if key not in chosen
-    ):
-        first, value = next(
-            (source, theirs[key]) for source, theirs in readable.items() if key in theirs
-        )
+    for key in dict.fromkeys(keys):
+        first = next(source for source, theirs in readable.items() if key in theirs)
+        value = readable[first][key]
         for source, theirs in readable.items():
             if key in _ADDED_UP and isinstance(value, list):
                 value = list(dict.fromkeys([*value, *theirs.get(key, [])]))
@@ -62,15 +58,15 @@ def _of_source(source: str) -> dict[str, Any] | None:
     if suffix_of(place.name) in FORMATS:
         return {}
     with contextlib.suppress(OSError, UnicodeError, pa.ArrowException):
-        if (info := place.info()) and info.is_folder:
-            shards = (
-                name for name, _ in paths.files_under(place) if name.lower().endswith(PARQUET)
-            )
-            # A rank that had no rows knows no settings.
-            footers = ((place / name, _footer(place / name)) for name in shards)
-            place, footer = next(((file, f) for file, f in footers if f.num_columns), (place, None))
-            return settings_in(footer and footer.metadata, place)
-        return settings_in(_footer(place).metadata, place)
+        info = place.info()
+        if not (info and info.is_folder):
+            return settings_in(_footer(place).metadata, place)
+        for name, _ in paths.files_under(place):
+            if name.lower().endswith(PARQUET):
+                footer = _footer(place / name)
+                if footer.num_columns:  # a rank that had no rows knows no settings
+                    return settings_in(footer.metadata, place / name)
+        return {}
     return None
 
 

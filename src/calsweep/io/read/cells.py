@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import functools
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -27,7 +26,7 @@ _OF_NUMPY = (
 
 
 class ShapeError(Exception):
-    """Its arguments are the row within the batch, and the complaint."""
+    """A cell of the wrong shape. Its arguments are the row in the batch, and the complaint."""
 
 
 def objects_in(cells: pa.Array, drops: bool = False) -> Iterator[Any]:
@@ -42,9 +41,11 @@ def objects_in(cells: pa.Array, drops: bool = False) -> Iterator[Any]:
 
 
 def _decoded(text: str | None) -> Any:
-    if text is None or (text := text.strip()) in _NONE:
+    text = (text or "").strip()
+    if text in _NONE:
         return None
-    text = match[1].strip() if (match := _FENCED.fullmatch(text)) else text
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1].strip()
     try:
         return json.loads(text)
     except ValueError:
@@ -58,9 +59,12 @@ def fields_in(sample: pa.Array) -> dict[Path, list[Any]]:
     fields: dict[Path, list[Any]] = {}
 
     def visit(value: Any, path: Path) -> None:
-        fields.setdefault(path, []).extend([value] * (value is not None))
-        for key, inner in value.items() if isinstance(value, dict) else ():
-            visit(inner, (*path, str(key)))
+        values = fields.setdefault(path, [])
+        if value is not None:
+            values.append(value)
+        if isinstance(value, dict):
+            for key, inner in value.items():
+                visit(inner, (*path, str(key)))
 
     for text in sample.to_pylist():
         with contextlib.suppress(*_UNREADABLE):  # reported when the rows are read
@@ -83,9 +87,10 @@ def type_for(values: Sequence[Any], is_number: bool) -> pa.DataType:
 
 
 def field_of(path: Path, kind: pa.DataType, drops: bool, cells: pa.Array) -> pa.Array:
+    """Take the field at `path` out of each cell. A bad one raises, or is null if `drops`."""
     values = []
     for row, value in enumerate(objects_in(cells, drops)):
-        value = functools.reduce(_member, path, value)
+        value = value_at(value, *path)
         try:
             values.append(_converted(value, kind))
         except (TypeError, ValueError, OverflowError):
@@ -100,27 +105,22 @@ def with_only(known: Collection[str], path: Path, cells: pa.Array) -> pa.Array:
     """Refuse a field at `path` that is not in `known`, as a pattern would silently miss it."""
     is_map = pa.types.is_map(cells.type)
     for row, value in enumerate(cells.to_pylist() if is_map else objects_in(cells, True)):
-        value = dict(value or ()) if is_map else functools.reduce(_member, path, value)
-        for key in set(map(str, value if isinstance(value, dict) else ())) - set(known):
-            complaint = (
-                f"the field {key!r} is in none of the first rows. Give every row all classes."
-            )
-            raise ShapeError(row, complaint)
+        value = dict(value or ()) if is_map else value_at(value, *path)
+        if not isinstance(value, dict):
+            continue
+        if new := set(map(str, value)).difference(known):
+            complaint = f"the field {min(new)!r} is in none of the first rows."
+            raise ShapeError(row, f"{complaint} Give every row all classes.")
     return cells
 
 
 def value_at(nested: Any, *keys: str) -> Any:
-    """Follow keys into nested dicts. None if one is missing."""
+    """Follow keys into nested dicts, whose numbers match as text. None if a key is missing."""
     for key in keys:
-        nested = nested.get(key) if isinstance(nested, dict) else None
+        if not isinstance(nested, dict):
+            return None
+        nested = nested[key] if key in nested else {str(k): v for k, v in nested.items()}.get(key)
     return nested
-
-
-def _member(value: Any, key: str) -> Any:
-    """A dict's entry, where keys that are numbers match as text."""
-    if not isinstance(value, dict):
-        return None
-    return value[key] if key in value else {str(k): v for k, v in value.items()}.get(key)
 
 
 def _converted(value: Any, kind: pa.DataType) -> Any:

@@ -23,6 +23,8 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Chunk:
+    """The columns of one or more batches, as tensors or Arrow arrays of equal length."""
+
     columns: dict[str, Tensor | pa.Array]
     shapes: list[Shape]  # of the labels of each batch in it
     role: str | None  # the column of the predictions, if they came as an argument of their own
@@ -48,9 +50,8 @@ class Chunk:
         """The number of classes in `predictions`."""
         if self.reduction:
             return self.reduction.classes
-        return (
-            values.shape[1] if (values := self.predictions) is not None and values.ndim == 2 else 2
-        )
+        values = self.predictions
+        return values.shape[1] if values is not None and values.ndim == 2 else 2
 
     @property
     def nbytes(self) -> int:
@@ -62,14 +63,8 @@ class Chunk:
         return [n for n in (SEQUENCE, POSITION) if self.has_sequences and n not in self.columns]
 
     def signature(self) -> object:
-        """Chunks with the same one can be joined."""
-        kinds = [
-            (
-                name,
-                column.type if isinstance(column, pa.Array) else (column.dtype, column.shape[1:]),
-            )
-            for name, column in self.columns.items()
-        ]
+        """Describe the columns' names and types. Chunks with equal signatures can be joined."""
+        kinds = [(name, _form(column)) for name, column in self.columns.items()]
         return kinds, self.role, self.has_sequences, self.reduction
 
     def type_of(self, name: str) -> pa.DataType:
@@ -82,7 +77,7 @@ class Chunk:
         return pa.list_(element, column.shape[1]) if column.ndim == 2 else element
 
     def layout(self) -> Chunk:
-        """Its columns with no rows, on the host."""
+        """Make a chunk with the same columns and no rows, on the host."""
         columns = {
             name: pa.nulls(0, column.type)
             if isinstance(column, pa.Array)
@@ -94,14 +89,7 @@ class Chunk:
     def copied(self) -> Chunk:
         """A deep copy, as the caller may reuse its arrays. Reduced logits need no copy."""
         ours = self.reduction and self.reduction.column
-        columns = {
-            name: column
-            if name == ours
-            else pa.concat_arrays([column])
-            if isinstance(column, pa.Array)
-            else column.clone(memory_format=torch.contiguous_format)
-            for name, column in self.columns.items()
-        }
+        columns = {n: c if n == ours else _copy(c) for n, c in self.columns.items()}
         return Chunk(columns, self.shapes, self.role, self.has_sequences, self.reduction)
 
     def with_keys_on_host(self) -> Chunk:
@@ -125,6 +113,7 @@ class Chunk:
                 yield name, column
 
     def generate(self, name: str, rows: range, earlier_sequences: int) -> pa.Array:
+        """Compute one of the `generated` columns for these rows."""
         _, sequence, position = self._places(rows)
         return pa.array(sequence + earlier_sequences if name == SEQUENCE else position)
 
@@ -208,12 +197,22 @@ def _unlike(here: str, earlier: str) -> InputError:
     return InputError(f"This batch has {here}, but earlier ones had {earlier}. Give them alike.")
 
 
+def _form(column: Tensor | pa.Array) -> object:
+    return column.type if isinstance(column, pa.Array) else (column.dtype, column.shape[1:])
+
+
+def _copy(column: Tensor | pa.Array) -> Tensor | pa.Array:
+    if isinstance(column, pa.Array):
+        return pa.concat_arrays([column])
+    return column.clone(memory_format=torch.contiguous_format)
+
+
 def _is_float(column: Any) -> bool:
     return not isinstance(column, pa.Array) and column.is_floating_point()
 
 
 def as_arrow(column: Tensor | pa.Array) -> pa.Array:
-    """Arrow has no bfloat16, and float32 holds it exactly."""
+    """Convert a tensor [n] or [n, K] to Arrow, with bfloat16, which Arrow lacks, as float32."""
     if isinstance(column, pa.Array):
         return column
     values = column.cpu()

@@ -16,6 +16,8 @@ _SCIENTIFIC = r"^-?[0-9]\.[0-9]+[eE][-+][0-9]{1,2}$"
 
 
 class Coded(NamedTuple):
+    """A column as each row's index [n] into its distinct values."""
+
     codes: Codes
     values: pa.Array  # null is a value like any other; some may not occur
 
@@ -54,11 +56,13 @@ class Groups:
             of_row, distinct = encode(column)
             order, count = pc.array_sort_indices(distinct).to_numpy(), len(distinct)
             combined = np.argsort(order).take(of_row) + codes * np.int64(count)
-            if (bound := self.size * count) > _DENSE_COMBINATIONS:
+            bound = self.size * count
+            if bound > _DENSE_COMBINATIONS:
                 present = np.unique(combined)
             else:
                 present = np.flatnonzero(np.bincount(combined, minlength=bound))
-            self._steps.append(step := _Step(distinct.take(order), present, bound))
+            step = _Step(distinct.take(order), present, bound)
+            self._steps.append(step)
             self.values = [earlier.take(present // count) for earlier in self.values]
             self.values.append(step.distinct.take(present % count))
             codes, self.size = step.number(combined), len(present)
@@ -69,12 +73,12 @@ class Groups:
         codes = np.zeros(1, np.int32)
         for column, step in zip(columns, self._steps, strict=True):
             of_row, distinct = encode(column)
-            ranks = pc.index_in(distinct, step.distinct).fill_null(_ZERO).to_numpy()
+            places = pc.index_in(distinct, step.distinct).fill_null(_ZERO).to_numpy()
             is_first = len(codes) == 1 and not codes[0]
             if is_first:  # map the few distinct values, and not every row
-                codes = step.number(ranks).take(of_row)
+                codes = step.number(places).take(of_row)
             else:
-                codes = step.number(ranks.take(of_row) + codes * np.int64(len(step.distinct)))
+                codes = step.number(places.take(of_row) + codes * np.int64(len(step.distinct)))
         return codes
 
     def names(self) -> list[tuple[str | None, ...]]:
@@ -115,7 +119,7 @@ class _Step:
 
 
 def count_codes(codes: Codes, size: int, weights: Any = None) -> npt.NDArray[Any]:
-    """bincount, with a short cut for a single code."""
+    """Count the rows, or add up the weights, of each of `size` codes: [n] to [size]."""
     if size > 1:
         return np.bincount(codes, weights, size)
     return np.array([len(codes) if weights is None else weights.sum()])
@@ -146,7 +150,7 @@ def texts(values: pa.Array) -> pa.Array:
 
 
 def texts_by_row(column: pa.Array) -> pa.Array:
-    """As `texts`, spelling each distinct value only once."""
+    """Convert a column to text as `texts` does, spelling each distinct value only once."""
     codes, values = encode(column)
     return texts(values).take(codes)
 
@@ -163,14 +167,15 @@ def spelled(values: pa.Array) -> pa.Array:
         plain = [None if n is None else str(int(n)) if n % 1 == 0 else str(n) for n in numbers]
         return pa.array(plain, pa.large_string())
     words = texts(values)
-    if pc.any(has_exponent := pc.match_substring_regex(words, _SCIENTIFIC)).as_py():
+    has_exponent = pc.match_substring_regex(words, _SCIENTIFIC)
+    if pc.any(has_exponent).as_py():
         numbers = pc.if_else(has_exponent, words, None).cast(pa.float64())
         words = pc.if_else(has_exponent, spelled(numbers), words)
     return pc.replace_substring_regex(words, r"^(-?[0-9]+)\.0*$", r"\1")
 
 
 def as_mask(truths: pa.Array) -> Mask:
-    """Null is false."""
+    """Convert booleans to a numpy mask [n], in which null is false."""
     filled = truths.fill_null(False) if truths.null_count else truths
     return np.asarray(filled.to_numpy(zero_copy_only=False))
 
@@ -180,18 +185,18 @@ def nulls(column: pa.Array) -> Mask:
 
 
 def missing(column: pa.Array) -> Mask:
-    """Null, or the NaN that pandas writes for it."""
+    """Mark the rows [n] that are null, or the NaN that pandas writes for null."""
     is_float = pa.types.is_floating(column.type)
     return as_mask(column.is_null(nan_is_null=True)) if is_float else nulls(column)
 
 
 def integers(column: pa.Array) -> npt.NDArray[np.integer]:
-    """With 0 for null."""
+    """Convert a column to numpy integers [n], with 0 for null."""
     return np.asarray((column.fill_null(0) if column.null_count else column).to_numpy())
 
 
 def floats(column: pa.Array) -> npt.NDArray[np.float64]:
-    """With NaN for null."""
+    """Convert a column to float64 [n], with NaN for null."""
     return np.array(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 

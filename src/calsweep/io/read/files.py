@@ -22,7 +22,8 @@ from calsweep.core.settings import Config
 from calsweep.io import storage
 from calsweep.io.read import paths, types
 from calsweep.io.read.folders import NOTES, is_parquet, refuse_copies, refuse_other_shards
-from calsweep.io.read.formats import FORMATS, ParsedFile, reading, suffix_of, type_alike
+from calsweep.io.read.formats import FORMATS, reading, suffix_of
+from calsweep.io.read.formats.parsed_file import ParsedFile, type_alike
 from calsweep.io.read.names import frequency_of
 from calsweep.io.read.nested import extractions
 from calsweep.io.read.shards import ParquetShard, ParsedShard, Shard
@@ -60,7 +61,7 @@ class FileSource(Source):
         *,
         all_columns: bool = False,
     ) -> None:
-        """A text file is parsed for the columns that the config names, unless `all_columns`."""
+        """Open a source. Text is parsed for the columns in use, or for all if `all_columns`."""
         root = storage.locate(typed)
         self.name, self.warnings, self.ranks = str(root), [], ranks
         self._uses = ColumnUses.by(config, and_the_rest=all_columns)
@@ -109,17 +110,20 @@ class FileSource(Source):
         return shards
 
     def _open(self, root: Location, parsed: Parsed) -> Sequence[Shard]:
-        if (info := root.info()) is None:
+        info = root.info()
+        if info is None:
             raise InputError(f"{root}: no such file or folder. Check the path.")
         if info.is_folder:
             return self._open_folder(root)
-        if (suffix := suffix_of(root.name)) not in FORMATS | _REFUSED or is_parquet(root):
+        suffix = suffix_of(root.name)
+        if suffix not in FORMATS | _REFUSED or is_parquet(root):
             return self._open_all({"": info}, lambda _: ParquetShard(root, "", info))
         if suffix in _REFUSED:
             raise InputError(f"{root}: this is {_REFUSED[suffix]}")
 
         def parse(_: str) -> Shard:
-            if (key := repr((root.typed, info, self._uses, self._room > 0))) not in parsed:
+            key = repr((root.typed, info, self._uses, self._room > 0))
+            if key not in parsed:
                 parsed.clear()
                 parsed[key] = ParsedFile(root, FORMATS[suffix], self._uses, self._room)
             return ParsedShard(root, "", info, parsed[key])
@@ -127,11 +131,11 @@ class FileSource(Source):
         return self._open_all({"": info}, parse)
 
     def _open_all(
-        self, files: dict[str, Info], open_one: Callable[[str], AShard], far: bool = False
+        self, files: dict[str, Info], open_one: Callable[[str], AShard], is_remote: bool = False
     ) -> list[AShard]:
-        """Each rank opens its part of the files, and tells the others what they hold."""
+        """Open this rank's part of the files, and learn from the others what theirs hold."""
         ranks, listed = self.ranks, hashlib.sha256(ascii(files).encode()).hexdigest()[:8]
-        opened = storage.parallel_map(open_one, list(files)[ranks.rank :: ranks.size], far)
+        opened = storage.parallel_map(open_one, list(files)[ranks.rank :: ranks.size], is_remote)
         ours = {shard.relative: shard for shard in opened}
         for earlier, shard in itertools.pairwise(opened):
             shard.share_schema(earlier)
@@ -141,7 +145,7 @@ class FileSource(Source):
         return [by_name[name] for name in files]
 
     def _open_folder(self, folder: Location) -> Sequence[Shard]:
-        """Its Parquet files, or failing those the files of its one other format."""
+        """Open a folder's Parquet files, or failing those the files of its one other format."""
         files: dict[str, Info] = dict(paths.files_under(folder))
         suffixes = {name: suffix_of(name) for name in files}
         parquet = [
@@ -224,16 +228,17 @@ class FileSource(Source):
             counts[model] += shard.written.sequences
 
     def _reduction(self) -> Reduction | None:
-        first, *others = self._shards
-        for shard in (other for other in others if other.written.classes != first.written.classes):
-            here, there = (
-                f"sketches of {classes:,} classes" if classes else "no sketches"
-                for classes in (shard.written.classes, first.written.classes)
-            )
-            raise InputError(
-                f"{shard.path}: the shards disagree: it has {here}, and {first.path} has {there}. "
-                "Run each as a source of its own with a glob."
-            )
+        def held(shard: Shard) -> str:
+            classes = shard.written.classes
+            return f"sketches of {classes:,} classes" if classes else "no sketches"
+
+        first = self._shards[0]
+        for shard in self._shards:
+            if shard.written.classes != first.written.classes:
+                raise InputError(
+                    f"{shard.path}: the shards disagree: it has {held(shard)}, and {first.path} "
+                    f"has {held(first)}. Run each as a source of its own with a glob."
+                )
         return first.written.reduction
 
     def type_of(self, column: str) -> pa.DataType:
@@ -241,7 +246,8 @@ class FileSource(Source):
             agreed = pa.null()
             for shard in self._shards:
                 kind = shard.type_of(column)
-                if kind is None or (merged := types.common(agreed, kind)) is None:
+                merged = None if kind is None else types.common(agreed, kind)
+                if merged is None:
                     fault = "is missing" if kind is None else f"is {kind}, but {agreed} before it"
                     raise InputError(
                         f"{shard.path}: the shards disagree: column {column!r} {fault} here. Write "
@@ -290,7 +296,7 @@ class FileSource(Source):
     def tables(
         self, kept: Sequence[str], predictions: Sequence[str], size: int
     ) -> Iterator[pa.Table]:
-        """Whole rows, about `size` bytes at a time. The kept columns have one type throughout."""
+        """Yield whole rows, about `size` bytes at a time, with one type for each kept column."""
         kinds = {}
         for name in kept:
             stored = {s.stored_type(name) if name in s.names else None for s in self._shards}

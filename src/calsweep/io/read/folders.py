@@ -4,7 +4,8 @@ import collections
 from collections.abc import Collection, Iterable, Sequence
 
 from calsweep.core.errors import InputError
-from calsweep.io.read.formats import FORMATS, ParsedFile, suffix_of
+from calsweep.io.read.formats import FORMATS, suffix_of
+from calsweep.io.read.formats.parsed_file import ParsedFile
 from calsweep.io.read.shards import Shard
 from calsweep.io.read.uses import ColumnUses
 from calsweep.io.storage.location import Location
@@ -32,7 +33,8 @@ def refuse_other_shards(
 
 
 def _holds(file: Location, columns: Collection[str], uses: ColumnUses) -> bool:
-    if (suffix := suffix_of(file.name)) not in FORMATS:
+    suffix = suffix_of(file.name)
+    if suffix not in FORMATS:
         return is_parquet(file)
     try:
         names = ParsedFile(file, FORMATS[suffix], uses, 0).names
@@ -48,9 +50,12 @@ def refuse_copies(shards: Sequence[Shard]) -> None:
         if shard.rows >= _FEWEST_COPIED_ROWS:
             alike[shard.info.size, shard.marks.content, repr(shard.constants)].append(shard)
     for suspects in alike.values():
+        if len(suspects) == 1:
+            continue
         first_with: dict[str, Shard] = {}
-        for shard in suspects if len(suspects) > 1 else ():
-            if (first := first_with.setdefault(shard.path.digest(), shard)) is not shard:
+        for shard in suspects:
+            first = first_with.setdefault(shard.path.digest(), shard)
+            if first is not shard:
                 raise InputError(
                     f"{shard.path} is a copy of {first.relative}, and its rows "
                     "would count twice. Remove one of them."

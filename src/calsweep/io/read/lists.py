@@ -29,12 +29,13 @@ def holds_batches(predictions: Sequence[Any], outcomes: Any, are_binary: bool) -
 
 
 def joined(name: str, parts: Any, are_batches: bool) -> Any:
+    """Concatenate a list of batches, or stack a list of rows. Anything else is left as it is."""
     if not is_list_of_arrays(parts):
         return parts
-    is_torch, are_batches = isinstance(parts[0], torch.Tensor), are_batches and parts[0].ndim > 0
+    are_batches = are_batches and parts[0].ndim > 0
     if not are_batches and len({getattr(part, "shape", None) for part in parts}) > 1:
         return [part.tolist() if isinstance(part, torch.Tensor) else part for part in parts]
-    library: Any = torch if is_torch else np
+    library: Any = torch if isinstance(parts[0], torch.Tensor) else np
     try:
         return (library.concatenate if are_batches else library.stack)(list(parts))
     except (RuntimeError, TypeError, ValueError) as error:

@@ -33,7 +33,7 @@ def readable(values: pa.Array, frequency: str | None) -> list[str | None]:
 
 
 def _period(ordinal: int, frequency: str) -> str:
-    """As pandas prints it, but for a T before the time."""
+    """Name a period as pandas prints it, but for a T before the time."""
     unit, _, anchor = frequency.lstrip("0123456789").partition("-")
     if unit == "Q":
         return f"{1970 + ordinal // 4}Q{ordinal % 4 + 1}"

@@ -24,6 +24,8 @@ _SPARK_VECTOR = {"type", "size", "indices", "values"}
 
 
 class Extracted(NamedTuple):
+    """The steps that take a plain column out of a stored one."""
+
     stored: str  # the column that it is taken from
     type: pa.DataType
     steps: list[Step]
@@ -49,7 +51,8 @@ def extractions(
     for root, root_type in stored.items():
         whole = Extracted(root, types.plain(root_type), [])
         for name, (_, kind, steps, width) in _paths(root, whole, uses, sample):
-            if (use := uses.use_of(name)) is None or (steps and name in stored):
+            use = uses.use_of(name)
+            if use is None or (steps and name in stored):
                 continue
             if use == "tokens" and tokens.may_hold_tokens(kind):
                 to_lists = functools.partial(tokens.as_token_lists, drops=uses.drops)
@@ -69,37 +72,39 @@ def _paths(
 ) -> Iterator[tuple[str, Extracted]]:
     yield name, outer
     root, kind, steps, _ = outer
-    for place, field in enumerate(kind if pa.types.is_struct(kind) else ()):
-        inward: list[Step] = [*steps, functools.partial(pc.struct_field, indices=[place])]
-        inner = Extracted(root, types.plain(field.type), inward)
-        yield from _paths(f"{name}.{field.name}", inner, uses, sample)
+    if pa.types.is_struct(kind):
+        for place, field in enumerate(kind):
+            inward: list[Step] = [*steps, functools.partial(pc.struct_field, indices=[place])]
+            inner = Extracted(root, types.plain(field.type), inward)
+            yield from _paths(f"{name}.{field.name}", inner, uses, sample)
     if not uses.has_paths_into(name):
         return
 
     def checks(path: cells.Path, siblings: list[str]) -> list[Step]:
-        """The first field that a pattern matches also checks later rows for new fields."""
+        """Make the first field that a pattern matches check later rows for new fields."""
         dotted = ".".join((name, *path))
         is_due = path[-1] == siblings[0] and dotted not in uses.uses and uses.use_of(dotted)
         return [functools.partial(cells.with_only, siblings, path[:-1])] if is_due else []
 
     if pa.types.is_map(kind) and types.plain(kind.key_type) == pa.string():
         rows = outer.of(sample(root)).drop_null().to_pylist()
-        for key in (keys := list(dict.fromkeys(key for pairs in rows for key, _ in pairs))):
-            inward = [*steps, *checks((key,), keys), functools.partial(_looked_up, key)]
+        keys = list(dict.fromkeys(key for pairs in rows for key, _ in pairs))
+        for key in keys:
+            query = pa.scalar(key, kind.key_type)
+            look_up = functools.partial(pc.map_lookup, query_key=query, occurrence="first")
+            inward = [*steps, *checks((key,), keys), look_up]
             yield f"{name}.{key}", Extracted(root, types.plain(kind.item_type), inward)
     elif kind == pa.string():
-        for path, values in (fields := cells.fields_in(outer.of(sample(root)))).items():
-            if use := uses.use_of(dotted := ".".join((name, *path))):
+        fields = cells.fields_in(outer.of(sample(root)))
+        for path, values in fields.items():
+            dotted = ".".join((name, *path))
+            if use := uses.use_of(dotted):
                 as_text = use in ("text", "token", "tokens")
                 own = pa.string() if as_text else cells.type_for(values, use in NUMERIC)
                 siblings = [other[-1] for other in fields if other[:-1] == path[:-1]]
                 last = functools.partial(cells.field_of, path, own, uses.drops)
                 width = max(map(len, values)) if own.num_fields else 0
                 yield dotted, Extracted(root, own, [*steps, *checks(path, siblings), last], width)
-
-
-def _looked_up(key: str, maps: pa.Array) -> pa.Array:
-    return pc.map_lookup(maps, pa.scalar(key, maps.type.key_type), "first")
 
 
 def _unnested(
@@ -116,18 +121,20 @@ def _unnested(
 
 def _only_item(lists: pa.Array) -> pa.Array:
     lengths = pc.list_value_length(lists)
-    if (row := pc.index(pc.greater(lengths, 1), True).as_py()) >= 0:
+    row = pc.index(pc.greater(lengths, 1), True).as_py()
+    if row >= 0:
         complaint = f"the cell holds {lengths[row].as_py():,} items. Write a row for each."
         raise ShapeError(row, complaint)
     is_filled = pc.equal(lengths, 1).fill_null(False).to_numpy(zero_copy_only=False)
     items = lists.flatten()
-    return (
-        items if is_filled.all() else items.take(pa.array(is_filled.cumsum() - 1, mask=~is_filled))
-    )
+    if is_filled.all():
+        return items
+    return items.take(pa.array(is_filled.cumsum() - 1, mask=~is_filled))
 
 
 def _dense_values(vectors: pa.Array) -> pa.Array:
-    if (row := pc.index(pc.equal(pc.struct_field(vectors, "type"), 0), True).as_py()) >= 0:
+    row = pc.index(pc.equal(pc.struct_field(vectors, "type"), 0), True).as_py()
+    if row >= 0:
         raise ShapeError(row, "the vector is sparse. Convert the column with vector_to_array.")
     return pc.struct_field(vectors, "values")
 
@@ -138,7 +145,8 @@ def _hot_place(lists: pa.Array) -> pa.Array:
     hot, rows = np.flatnonzero(values), np.arange(len(lists)).repeat(lengths)
     is_one = np.bincount(rows[hot], np.where(values[hot] == 1, 1, 2), len(lists)) == 1
     is_one &= lengths > 1  # among longer lists, [1] is rather the number of a class
-    if (is_bad := ~is_one & (lengths > 0)).any():
+    is_bad = ~is_one & (lengths > 0)
+    if is_bad.any():
         raise ShapeError(int(is_bad.argmax()), NOT_ONE_HOT)
     places = np.zeros(len(lists), np.int64)
     places[rows[hot]] = hot - (lengths.cumsum() - lengths)[rows[hot]]

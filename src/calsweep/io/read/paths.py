@@ -29,6 +29,7 @@ class Match(NamedTuple):
 
 
 def find_sources(typed: str) -> list[Match]:
+    """Find the sources that a PATH names, and refuse one that names none."""
     if matches := matching(typed):
         for match in matches:
             if re.search("[\ud800-\udfff]", match.path):
@@ -61,7 +62,8 @@ def _expand(location: Location) -> Iterator[Match]:
     for path in dict.fromkeys(_glob(root, _CAPTURE.sub("?*", pattern).split("/"))):
         is_marker = os.path.basename(path).startswith("_") and not path.endswith(".parquet")
         is_marker |= bool(_RESULT_PART.search(path))
-        if path and not is_marker and (match := expression.fullmatch(path)):
+        match = expression.fullmatch(path)
+        if path and match and not is_marker:
             yield Match((root / path).typed, dict(zip(names, match.groups(), strict=True)))
 
 
@@ -93,7 +95,8 @@ def _glob(folder: Location, segments: list[str]) -> Iterator[str]:
     elif first == "**" and not folder.is_remote:
         yield from _glob(folder, [""])  # as in a shell, a last ** matches its folder too
     for name, is_folder in folder.children().items():
-        if fnmatch.fnmatchcase(name, first) and name.startswith(".") <= first.startswith("."):
+        is_hidden = name.startswith(".") and not first.startswith(".")
+        if fnmatch.fnmatchcase(name, first) and not is_hidden:
             if not rest:
                 yield name
             elif is_folder:
@@ -108,11 +111,11 @@ def _as_regex(pattern: str) -> tuple[list[str], re.Pattern[str]]:
             parts.append(re.escape(token))
         elif not token.startswith("{"):
             parts.append({"**/": "(?:.*/)?", "*": "[^/]*"}.get(token, "[^/]"))
-        elif (name := token[1:-1]) in names:
-            parts.append(f"(?P=capture{names.index(name)})")
+        elif token[1:-1] in names:
+            parts.append(f"(?P=capture{names.index(token[1:-1])})")
         else:
             parts.append(f"(?P<capture{len(names)}>[^/]+)")
-            names.append(name)
+            names.append(token[1:-1])
     return names, re.compile("".join(parts), re.DOTALL)
 
 
@@ -130,11 +133,11 @@ def find_one(key: str, typed: str, job: Match) -> str:
     captures = job.captures
     joining = set(_CAPTURE.findall(job.path)) - captures.keys()
     used = [] if os.path.exists(typed) else _CAPTURE.findall(typed)
-    for name in (name for name in used if name not in {*captures, *joining}):
+    if lacking := [name for name in used if name not in {*captures, *joining}]:
         lack = f"PATH's captures are {listing(captures)}"
         if job.is_outside:
             lack = f"the baseline {job.path} has no captures. Put it where PATH matches it"
-        raise InputError(f"{key} uses {{{name}}}, but {lack}.")
+        raise InputError(f"{key} uses {{{lacking[0]}}}, but {lack}.")
     if joins := joining & set(used):
         filled = filled_in(typed, captures)
     else:

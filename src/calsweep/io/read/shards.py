@@ -17,7 +17,8 @@ from calsweep.core.ranks import Piece
 from calsweep.io.read import types
 from calsweep.io.read.cells import SAMPLE_ROWS, ShapeError
 from calsweep.io.read.chunks import SEQUENCE
-from calsweep.io.read.formats import ParsedFile, reading
+from calsweep.io.read.formats import reading
+from calsweep.io.read.formats.parsed_file import ParsedFile
 from calsweep.io.read.nested import Extracted
 from calsweep.io.read.pages import Allocate, PageReader, open_column
 from calsweep.io.read.written import Written, written_in
@@ -59,7 +60,7 @@ class Shard(ABC):
         self.captures: dict[str, str] = {}  # if a pattern joins it to others
 
     def share_schema(self, other: Self) -> None:
-        """Keep one copy where the two have the same, so that it is sent to other ranks once."""
+        """Share an equal schema with `other`, so that it is sent to other ranks once."""
         if self.names == other.names:
             self.names = other.names
 
@@ -76,11 +77,11 @@ class Shard(ABC):
         return [name for name in dict.fromkeys(stored) if name in self.names]
 
     def column(self, batch: pa.RecordBatch, name: str, start: int) -> pa.Array:
-        """`start` is the number of the batch's first row."""
-        if (extracted := self.extracted.get(name)) is None:
+        """Take a stored, extracted or constant column of a batch that begins at row `start`."""
+        if name not in self.extracted:
             return self.stored_column(batch, name)
         try:
-            return extracted.of(batch[extracted.stored])
+            return self.extracted[name].of(batch[self.extracted[name].stored])
         except ShapeError as fault:
             raise in_row(self.path, name, start + fault.args[0], fault.args[1]) from None
 
@@ -95,14 +96,13 @@ class Shard(ABC):
         return batch[name] if name in self.names else pa.repeat(self.constants[name], len(batch))
 
     def bounds(self, column: str, rows: range) -> pa.Array | None:
-        """As `Source.bounds`."""
+        """Give a least and a greatest value of these rows, as `Source.bounds` does."""
         if column in self.extracted or column == SEQUENCE or self.type_of(column) is None:
             return None
         if column in self.names:
-            first, last = (
-                bisect.bisect_right(self._starts, row) - 1 for row in (rows[0], rows[-1])
-            )
-            return self._stored_bounds(column, range(first, last + 1))
+            first = bisect.bisect_right(self._starts, rows[0]) - 1
+            stop = bisect.bisect_right(self._starts, rows[-1])
+            return self._stored_bounds(column, range(first, stop))
         return pa.repeat(self.constants[column], 2) if self.constants[column].is_valid else None
 
     def _stored_bounds(self, column: str, row_groups: range) -> pa.Array | None:
@@ -133,18 +133,20 @@ class Shard(ABC):
             start, stop = self._starts[index : index + 2]
             if start >= rows.stop:
                 break
-            if not (taken := range(max(start, rows.start), min(stop, rows.stop))):
+            taken = range(max(start, rows.start), min(stop, rows.stop))
+            if not taken:
                 continue
             values = self._values(index, stored) * len(taken) // (stop - start)
             values = max(values, width * len(taken))
             span = Span(taken, values, [index], taken.start - start)
-            merges = spans and (last := spans[-1]).values < fewest_values
-            if merges and apart and last.values * _SHORTER_SPANS > fewest_values:
-                merges = self.bounds(apart, last.rows[-1:]) == self.bounds(apart, taken)
+            merges = bool(spans) and spans[-1].values < fewest_values
+            if merges and apart and spans[-1].values * _SHORTER_SPANS > fewest_values:
+                merges = self.bounds(apart, spans[-1].rows[-1:]) == self.bounds(apart, taken)
             if merges:
+                last = spans.pop()
                 last.row_groups.append(index)
                 joined = range(last.rows.start, taken.stop)
-                span = spans.pop()._replace(rows=joined, values=last.values + values)
+                span = last._replace(rows=joined, values=last.values + values)
             spans.append(span)
         return spans
 
@@ -157,7 +159,7 @@ class Shard(ABC):
 
     @abstractmethod
     def batches(self, span: Span, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
-        """Stored columns of its whole row groups, at most that many rows at a time."""
+        """Read stored columns of the span's whole row groups, at most `rows` at a time."""
 
     @abstractmethod
     def row_bytes(self) -> float:
@@ -209,7 +211,7 @@ class ParquetShard(Shard):
             self.schema = other.schema
 
     def __getstate__(self) -> dict[str, object]:
-        """Another rank reads the footer itself, and only if it has rows here."""
+        """Leave out the footer, which another rank reads itself if it has rows here."""
         return {name: value for name, value in vars(self).items() if name != "_metadata"}
 
     @functools.cached_property
@@ -220,21 +222,20 @@ class ParquetShard(Shard):
         return metadata
 
     def stored_type(self, column: str) -> pa.DataType:
-        if len(places := self.schema.get_all_field_indices(column)) > 1:
+        places = self.schema.get_all_field_indices(column)
+        if len(places) > 1:
             raise InputError(f"{self.path}: two columns are named {column!r}. Rename one.")
         return self.schema.field(places[0]).type
 
     def _stored_bounds(self, column: str, row_groups: range) -> pa.Array | None:
-        """From the footer's statistics. Those of floats leave out NaN, and so cannot tell."""
+        """Take bounds from the footer. Those of floats leave out NaN, and so are not used."""
         kind = types.plain(self.stored_type(column))
         if not (pa.types.is_integer(kind) or kind in (pa.bool_(), pa.string())):
             return None
         with reading(self.path, "Parquet"):
             leaf, filled = self._leaf(column), (at for at in row_groups if self.groups[at][0])
             every = [self._metadata.row_group(at).column(leaf).statistics for at in filled]
-            if not all(s and s.has_min_max and s.has_null_count for s in every):
-                return None
-            if any(s.null_count for s in every):
+            if not all(s and s.has_min_max and s.null_count == 0 for s in every):
                 return None
             return pa.array([min(s.min for s in every), max(s.max for s in every)], kind)
 
@@ -247,11 +248,21 @@ class ParquetShard(Shard):
             return sum(group.column(leaf).num_values for leaf in leaves) * len(predictions)
 
     def batches(self, span: Span, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
-        text, read = [n for n in columns if types.plain(self.stored_type(n)) == pa.string()], 0
-        expected = sum(self.groups[index][0] for index in span.row_groups)
-        with self._open(len(columns), [n for n in text if self._is_coded(span, n)]) as file:
+        text = [name for name in columns if types.plain(self.stored_type(name)) == pa.string()]
+        read, expected = 0, sum(self.groups[index][0] for index in span.row_groups)
+        remote_bytes = _REMOTE_BUFFERS_BYTES // len(columns) if self.path.is_remote else 0
+        with self.reading(), self.path.open() as stream:
+            file = pq.ParquetFile(
+                stream,
+                metadata=self._metadata,
+                page_checksum_verification=True,
+                pre_buffer=False,
+                buffer_size=max(_BUFFER_BYTES, remote_bytes),
+                read_dictionary=[name for name in text if self._is_coded(span, name)],
+            )
             for batch in file.iter_batches(rows, span.row_groups, columns, use_threads=False):
-                if (read := read + len(batch)) > expected:
+                read += len(batch)
+                if read > expected:
                     break
                 for name in text:
                     batch[name].validate(full=True)
@@ -262,12 +273,15 @@ class ParquetShard(Shard):
     def pages(
         self, span: Span, column: str, allocate: Allocate, threads: int
     ) -> contextlib.AbstractContextManager[PageReader]:
-        """A column of lists in the span's whole row groups. Use it within `reading`."""
-        where = self.path, self._metadata, span.row_groups, self._leaf(column)
-        return open_column(*where, types.plain(self.stored_type(column)), allocate, threads)
+        """Open a column of lists in the span's whole row groups. Use it within `reading`."""
+        leaf, kind = self._leaf(column), types.plain(self.stored_type(column))
+        return open_column(
+            self.path, self._metadata, span.row_groups, leaf, kind, allocate, threads
+        )
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
+        """Name the file in the block's errors, and raise if it has changed."""
         assert self._metadata is not None  # on another rank, this loads the footer and stamp
         with reading(self.path, "Parquet"), self.path.unchanged_since(self._stamp):
             yield
@@ -277,24 +291,11 @@ class ParquetShard(Shard):
             pass
 
     def row_bytes(self) -> float:
-        """Dictionaries and runs can make the stored size far less than the decoded one."""
+        """Estimate a row's decoded size, which dictionaries and runs put above the stored one."""
         groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
         chunks = (group.column(leaf) for group in groups for leaf in range(group.num_columns))
         size = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
         return float(size / self.rows)
-
-    @contextlib.contextmanager
-    def _open(self, columns: int, coded: list[str]) -> Iterator[pq.ParquetFile]:
-        remote = self.path.is_remote * _REMOTE_BUFFERS_BYTES // columns
-        with self.reading(), self.path.open() as stream:
-            yield pq.ParquetFile(
-                stream,
-                metadata=self._metadata,
-                page_checksum_verification=True,
-                pre_buffer=False,
-                buffer_size=max(_BUFFER_BYTES, remote),
-                read_dictionary=coded,
-            )
 
     def _is_coded(self, span: Span, column: str) -> bool:
         """Whether to read text as a dictionary, which for ids would grow with every batch."""

@@ -25,23 +25,20 @@ class SpanReader:
     threads: int  # that share the pages of a batch
 
     def read(self, keys: Sequence[str], with_predictions: bool) -> Iterator[RawBatch]:
+        """Yield the span's batches. pyarrow takes over where the page reader cannot go on."""
         shard, span, decoder = self.shard, self.span, "pyarrow"
         if not with_predictions:
             yield from self._through_arrow(span, keys, [], rows_of_keys(self.step))
             return
         kinds = [self.source.type_of(name) for name in self.predictions]
         is_list = len(kinds) == 1 and types.is_vector(kinds[0])
-        if (
-            isinstance(shard, ParquetShard)
-            and is_list
-            and self.predictions[0] not in shard.extracted
-        ):
+        is_stored_list = is_list and self.predictions[0] not in shard.extracted
+        if is_stored_list and isinstance(shard, ParquetShard):
             try:
                 for batch in self._by_pages(shard, keys):
                     yield batch
-                    span = span._replace(
-                        rows=span.rows[batch.rows :], skipped=span.skipped + batch.rows
-                    )
+                    done = batch.rows
+                    span = span._replace(rows=span.rows[done:], skipped=span.skipped + done)
                 return
             except UnsupportedError as error:
                 decoder = f"pyarrow ({error})"
@@ -84,30 +81,32 @@ class SpanReader:
         at, rows, groups = -span.skipped, len(span.rows), self.shard.groups
         is_cut = span.skipped + rows < sum(groups[index][0] for index in span.row_groups)
         for batch in self.shard.batches(span, columns, step):
-            if len(ours := batch[max(0, -at) : rows - at]):
+            ours = batch[max(0, -at) : rows - at]
+            if len(ours):
                 yield ours
             else:
                 self.source.ranks.advance()
-            if (at := at + len(batch)) >= rows and is_cut:
+            at += len(batch)
+            if at >= rows and is_cut:
                 return
 
 
 def _even(batches: Iterator[pa.RecordBatch], step: int) -> Iterator[pa.RecordBatch]:
-    """In batches of `step` rows, as where a reader ends one depends on the columns it reads."""
-
-    def joined(parts: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
-        if len(parts) < 2:
-            return parts
-        return list(pa.Table.from_batches(parts).combine_chunks().to_batches())
+    """Recut batches to `step` rows, as where a reader ends one depends on the columns it reads."""
 
     pending: list[pa.RecordBatch] = []
     for batch in batches:
-        if len(batch) < (room := step - sum(map(len, pending))):
+        room = step - sum(map(len, pending))
+        if len(batch) < room:
             pending.append(batch)
             continue
-        yield from joined([*pending, batch[:room]])
+        yield from _joined([*pending, batch[:room]])
         pending = [batch[room:]] if len(batch) > room else []
-    yield from joined(pending)
+    yield from _joined(pending)
+
+
+def _joined(parts: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    return pa.Table.from_batches(parts).combine_chunks().to_batches() if len(parts) > 1 else parts
 
 
 def _blank(rows: range, step: int) -> Iterator[pa.RecordBatch]:

@@ -1,15 +1,14 @@
 """Match a setting to a column's values, where one number may be written as 0.5 or 0.50."""
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 
 def spelling(value: str, present: Collection[str | None]) -> str | None:
-    return value if value in present else next(iter(same_numbers(value, present)), None)
-
-
-def same_numbers(value: str, present: Iterable[str | None]) -> list[str]:
-    return sorted({text for text in present if text is not None and is_same_number(text, value)})
+    """Find `value` among the values present, as it is or as another spelling of its number."""
+    if value in present:
+        return value
+    return min((text for text in present if text and is_same_number(text, value)), default=None)
 
 
 def is_same_number(first: str, second: str) -> bool:

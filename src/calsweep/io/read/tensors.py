@@ -24,7 +24,7 @@ class Block(NamedTuple):
 
 
 def to_blocks(start: int, arrays: Sequence[pa.Array]) -> Iterator[Block]:
-    """One block, unless ragged rows would need too much padding."""
+    """Convert prediction columns to one block, or several if ragged rows need much padding."""
     arrays = [array.storage if isinstance(array, pa.ExtensionArray) else array for array in arrays]
     first = arrays[0]
     if isinstance(first, torch.Tensor):
@@ -57,17 +57,15 @@ def _from_lists(start: int, lists: pa.Array) -> Iterator[Block]:
         yield Block(start, padded, lengths)
 
 
-def _as_float64(array: pa.Array) -> pa.Array:
-    # Arrow's own cast from decimals can miss the nearest float, and so a bin's edge.
-    exact = array.cast(pa.string()) if pa.types.is_decimal(array.type) else array
-    return exact.cast(pa.float64(), safe=False)
-
-
 def _floats(array: pa.Array) -> Tensor:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
+    if pa.types.is_decimal(array.type):
+        array = array.cast(
+            pa.string()
+        )  # a direct cast can miss the nearest float, and a bin's edge
     if not pa.types.is_floating(array.type):
-        array = _as_float64(array)
+        array = array.cast(pa.float64(), safe=False)
     if array.null_count or not len(array):
         return torch.tensor(array.to_numpy(zero_copy_only=False))
     return torch.utils.dlpack.from_dlpack(array)

@@ -25,7 +25,9 @@ def may_hold_tokens(kind: pa.DataType) -> bool:
 
 
 def as_token_lists(column: pa.Array, drops: bool) -> pa.Array:
-    if (kind := types.plain(column.type)) == pa.string():
+    """Convert a column to `TOKEN_LISTS`. Text that is not JSON raises, or is null if `drops`."""
+    kind = types.plain(column.type)
+    if kind == pa.string():
         return _from_objects(objects_in(column, drops))
     if pa.types.is_map(kind):
         column = column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
@@ -43,7 +45,7 @@ def as_token_lists(column: pa.Array, drops: bool) -> pa.Array:
 
 
 def _from_fields(mappings: pa.Array) -> pa.Array:
-    """From a struct with one field for each token, which is how Arrow stores Python dicts."""
+    """Convert structs with a field for each token, which is how Arrow stores Python dicts."""
     fields = mappings.flatten()
     present = [np.flatnonzero(field.is_valid().to_numpy(zero_copy_only=False)) for field in fields]
     rows = np.concatenate(present)

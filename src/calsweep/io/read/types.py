@@ -10,6 +10,7 @@ from calsweep.core.lazy import torch
 
 
 def plain(kind: pa.DataType) -> pa.DataType:
+    """Give the one type that stands for all with the same values, such as string for text."""
     if pa.types.is_dictionary(kind):
         return plain(kind.value_type)
     if isinstance(kind, pa.FixedShapeTensorType) and sum(size > 1 for size in kind.shape) > 1:
@@ -43,7 +44,7 @@ def common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
 
 
 def is_numeric(kind: pa.DataType) -> bool:
-    """A number, or a boolean."""
+    """Whether it is a number or a boolean."""
     return is_number(kind) or bool(pa.types.is_boolean(kind))
 
 

@@ -40,9 +40,8 @@ def sketch_metadata(reduction: Reduction | None) -> dict[bytes, str]:
 
 def written_in(metadata: Mapping[bytes, bytes] | None, schema: pa.Schema, file: object) -> Written:
     try:
-        sketch, shard = (
-            json.loads((metadata or {}).get(k, "{}")) for k in (_SKETCH_KEY, _SHARD_KEY)
-        )
+        sketch = json.loads((metadata or {}).get(_SKETCH_KEY, "{}"))
+        shard = json.loads((metadata or {}).get(_SHARD_KEY, "{}"))
         if sketch and sketch["version"] != SKETCH_VERSION:
             raise InputError(
                 f"{file}: its sketches have the format version {sketch['version']}, and this "
@@ -60,20 +59,22 @@ def written_in(metadata: Mapping[bytes, bytes] | None, schema: pa.Schema, file: 
 
 
 def require_whole_runs(files: Mapping[str, Written], root: object) -> None:
-    """Each folder must have every rank's file of one run, as a rank that failed leaves none."""
+    """Refuse a folder that lacks a rank's file, as after a failure, or that mixes runs."""
     by_folder: dict[str, dict[str, Written]] = defaultdict(dict)
     for name, written in files.items():
         if written.ranks > 1:
             by_folder[os.path.dirname(name)][name] = written
     for of_folder in by_folder.values():
         runs = {written.run: name for name, written in of_folder.items()}
-        first, present = next(iter(runs.values())), {w.rank for w in of_folder.values()}
         if len(runs) > 1:
             raise InputError(
                 f"{root}: {listing(runs.values())} were written by different runs. Write them "
                 "again, or keep each run in a folder of its own."
             )
-        if len(present) < (ranks := of_folder[first].ranks):
+        (first,) = runs.values()
+        ranks = of_folder[first].ranks
+        present = {written.rank for written in of_folder.values()}
+        if len(present) < ranks:
             lacking = next(rank for rank in range(ranks) if rank not in present)
             raise InputError(
                 f"{root}: {first} is from one of {ranks:,} ranks, and the file of rank {lacking} "

@@ -40,7 +40,7 @@ class Folder:
         self._agreed_keys: pa.Schema | None = None
 
     def check_writable(self) -> None:
-        """An object store tells only when something is written."""
+        """Raise if results cannot be written here. An object store is tested with a write."""
         if self.location.is_remote:
             try:
                 with temporary_folder(self.location) as aside:
@@ -52,9 +52,7 @@ class Folder:
                 ) from None
             return
         path = Path(self.location.path)
-        nearest = next(
-            folder for folder in (path, *path.absolute().parents) if os.path.lexists(folder)
-        )
+        nearest = next(filter(os.path.lexists, (path, *path.absolute().parents)))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(
                 f"{nearest} is not a folder that can be written to. Choose another with -o."
@@ -101,10 +99,9 @@ class Folder:
 
     def read(self) -> Tables:
         """The tables of all whole jobs, in the order in which they ran, and all rows of `jobs`."""
-        by_job = storage.parallel_map(
-            self._read_with_retries, self._names(), self.location.is_remote
-        )
-        if not (jobs := [tables for tables in by_job if tables]):
+        names, is_remote = self._names(), self.location.is_remote
+        jobs = list(filter(None, storage.parallel_map(self._read_with_retries, names, is_remote)))
+        if not jobs:
             raise InputError(
                 f"{self.location}: there are no results here. Give the folder that -o named."
             )
@@ -145,6 +142,7 @@ class Folder:
         self._part_file("jobs", job + _FAILURE).remove()
 
     def withdraw(self, name: str) -> None:
+        """Remove a job's parts, starting with the row of `jobs` that vouches for the others."""
         for table in sorted(schema.ALL_TABLES, key=lambda table: table != "jobs"):
             self._part_file(table, name).remove()
 
@@ -174,7 +172,8 @@ class Folder:
         if keys == self._agreed_keys:
             yield
             return
-        if (existing := self.key_columns()) is not None:
+        existing = self.key_columns()
+        if existing is not None:
             self._require_keys(keys, existing)
             self._agreed_keys = keys
             yield
@@ -238,25 +237,23 @@ class Folder:
             if not _PART_NAME.fullmatch(name)
         ]
         advice = "calsweep counts each job once, but polars reads every file. Remove any copy"
-        return [f"{self.location} holds {listing(strays, 3)}. {advice}."] * bool(strays)
+        return [f"{self.location} holds {listing(strays, 3)}. {advice}."] if strays else []
 
     def _names(self) -> list[str]:
         """One part name for each job. A part that is not named after its job may be a copy."""
         names = self._listed("jobs")
         by_job = {name: name for name in names if _PART_NAME.fullmatch(name)}
-        for name in (name for name in names if name not in by_job):
-            row = Part(self._part_file("jobs", name)).read().to_pylist()[0]
-            by_job.setdefault(row["job"] + _FAILURE * (row["status"] == "failed"), name)
+        for name in names:
+            if name not in by_job:
+                row = Part(self._part_file("jobs", name)).read().to_pylist()[0]
+                suffix = _FAILURE if row["status"] == "failed" else ""
+                by_job.setdefault(row["job"] + suffix, name)
         return sorted(by_job.values())
 
     def _listed(self, table: str) -> list[str]:
         """A table's part names, without hidden files such as macOS's ._ files."""
-        files = sorted((self.location / table).entries())
-        return [
-            file.removesuffix(".parquet")
-            for file in files
-            if file.endswith(".parquet") and file[0] != "."
-        ]
+        files = sorted(name for name in (self.location / table).entries() if name[0] != ".")
+        return [file.removesuffix(".parquet") for file in files if file.endswith(".parquet")]
 
     def _part_file(self, table: str, name: str) -> Location:
         return self.location / table / f"{name}.parquet"

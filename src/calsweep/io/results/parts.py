@@ -38,6 +38,8 @@ def encode(rows: pa.Table, edition: str, study_tables: Sequence[str]) -> bytes:
 
 
 class Part:
+    """A stored part, whose metadata is checked when it is opened."""
+
     def __init__(self, location: Location) -> None:
         self.location = location
         try:

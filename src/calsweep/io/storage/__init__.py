@@ -42,9 +42,10 @@ def locate(typed: str | os.PathLike[str]) -> Location:
 
 
 def _parse_uri(uri: str) -> Location:
-    """No message here quotes the URI, as one that is not understood cannot be redacted."""
+    """Parse a store's URI. Errors never quote it, as a malformed one cannot be redacted."""
     scheme = uri.partition("://")[0]
-    if (options := _OPTIONS.get("gs" if scheme == "gcs" else scheme)) is None:
+    options = _OPTIONS.get("gs" if scheme == "gcs" else scheme)
+    if options is None:
         raise InputError(
             f"{scheme}:// is not supported. Give a local path, or an s3:// or gs:// URI."
         )
@@ -72,8 +73,5 @@ def parallel_map(
     """Map `work` over items, in threads if they are remote, and so mostly wait."""
     if not is_remote:
         return list(map(work, items))
-    pool = ThreadPoolExecutor(_WAITING_THREADS)
-    try:
+    with ThreadPoolExecutor(_WAITING_THREADS) as pool:
         return list(pool.map(work, items))
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -129,7 +129,8 @@ class Location:
         if self.is_remote:
             assert isinstance(stamp, tuple)
             return Marks(ascii(stamp[:2]), stamp)
-        if (size := os.path.getsize(self.path)) <= _SMALL_BYTES:
+        size = os.path.getsize(self.path)
+        if size <= _SMALL_BYTES:
             return Marks(self.digest(), None)
         with self.open() as stream:
             ends = stream.read_at(_END_BYTES, 0) + stream.read_at(_END_BYTES, size - _END_BYTES)
@@ -233,10 +234,8 @@ class Location:
                 raise
             # pyarrow uses a multipart upload only between two distinct file systems.
             bucket, _, key = self.path.partition("/")
-            ends = {"source_filesystem": fs.SubTreeFileSystem(bucket, store)}
-            fs.copy_files(
-                key, target.path, **ends, destination_filesystem=store, chunk_size=64 << 20
-            )
+            source = fs.SubTreeFileSystem(bucket, store)
+            fs.copy_files(key, target.path, source, store, chunk_size=64 << 20)
 
     def remove(self) -> None:
         """Remove a file, if it is there."""
@@ -251,7 +250,7 @@ class Location:
 
     @property
     def _arrow_path(self) -> bytes:
-        """pyarrow takes `a:b` for a URI unless ./ leads it, and takes text only if it is UTF-8."""
+        """The path for pyarrow, which takes `a:b` for a URI, and text only if it is UTF-8."""
         return self.path.encode() if self.is_remote else os.fsencode(os.path.join(".", self.path))
 
     @property
@@ -275,7 +274,7 @@ def is_store_fault(error: Exception) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _connect(uri: str, _environment: frozenset[tuple[str, str]]) -> fs.FileSystem:
-    """Cached with its connections, by URI and environment."""
+    """Connect to a store. The connection is cached by URI and environment."""
     return fs.FileSystem.from_uri(uri)[0]
 
 

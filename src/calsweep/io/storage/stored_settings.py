@@ -26,6 +26,7 @@ def settings_metadata(settings: dict[str, Any]) -> dict[bytes, str]:
 
 
 def settings_in(metadata: dict[bytes, bytes] | None, file: object) -> dict[str, Any]:
+    """Read the settings in a file's metadata, and refuse any that a file may not set."""
     try:
         stored = json.loads((metadata or {}).get(_KEY, b"{}"))
     except (ValueError, RecursionError):
@@ -40,10 +41,9 @@ def _vetted(settings: Any, whose: object) -> dict[str, Any]:
         words = value if isinstance(value, list) else [value]
         return all(re.fullmatch(r"\w[\w -]*|\d*\.\d+", str(word)) for word in words)
 
-    if isinstance(settings, dict) and all(
-        k in _ALLOWED and is_plain(v) for k, v in settings.items()
-    ):
-        return settings
+    is_known = isinstance(settings, dict) and all(key in _ALLOWED for key in settings)
+    if is_known and all(map(is_plain, settings.values())):
+        return dict(settings)
     raise InputError(
         f"{whose} carries settings that this calsweep does not take. Upgrade it, or import again."
     )

@@ -6,19 +6,9 @@ from calsweep.io.read.formats.binary import Ipc, Npz
 from calsweep.io.read.formats.delimited import Delimited
 from calsweep.io.read.formats.format import Format, reading
 from calsweep.io.read.formats.json_lines import JsonLines
-from calsweep.io.read.formats.parsed_file import ParsedFile, type_alike
 from calsweep.io.read.formats.values import NO_NUMBER, TRUTH_WORDS
 
-__all__ = [
-    "FORMATS",
-    "NO_NUMBER",
-    "TRUTH_WORDS",
-    "Format",
-    "ParsedFile",
-    "reading",
-    "suffix_of",
-    "type_alike",
-]
+__all__ = ["FORMATS", "NO_NUMBER", "TRUTH_WORDS", "reading", "suffix_of"]
 
 FORMATS: dict[str, type[Format]] = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), Delimited),

@@ -27,7 +27,7 @@ _IPC_FILE_MARK = b"ARROW1"
 
 
 class Ipc(Format):
-    """A file (Feather) or a stream."""
+    """Reads Arrow IPC, as a file (Feather) or as a stream."""
 
     title = "Arrow IPC"
 
@@ -74,7 +74,7 @@ class _Stored(NamedTuple):
 
 
 class Npz(Format):
-    """Each array is a column. Nothing is unpickled."""
+    """Reads a NumPy archive, in which each array is a column. Nothing is unpickled."""
 
     title = "a NumPy archive"
 
@@ -126,9 +126,8 @@ class Npz(Format):
         npy = np.lib.format
         try:
             is_old = npy.read_magic(stream) == (1, 0)
-            stored = _Stored(
-                *(npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(stream)
-            )
+            read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+            stored = _Stored(*read_header(stream))
         except (ValueError, SyntaxError, tokenize.TokenError) as error:
             raise zipfile.BadZipFile(error) from None
         where, shape = f"{self.location}: the array {name!r}", stored.shape
@@ -137,12 +136,8 @@ class Npz(Format):
                 f"{where} is of the type {stored.dtype}. Save numbers or text, as with "
                 "astype(float) or astype(str): objects are pickles, which are never read."
             )
-        if (
-            not shape
-            or sum(size > 1 for size in shape[1:]) > 1
-            or min(shape) < 0
-            or not stored.row_bytes
-        ):
+        is_column = bool(shape) and sum(size > 1 for size in shape[1:]) <= 1
+        if not is_column or min(shape) < 0 or not stored.row_bytes:
             raise InputError(f"{where} has the shape {shape}. Make it [rows, classes] or [rows].")
         return stored
 

@@ -2,6 +2,7 @@
 
 import codecs
 import collections
+import contextlib
 import csv
 import re
 from collections.abc import Iterator, Sequence
@@ -39,16 +40,14 @@ class Delimited(text.Text):
         super().__init__(location, uses)
         lines = [line.decode() for line in self.first_lines()]
         headers = (header for mark in _SEPARATORS for header in self._headers(lines, mark))
-        if (header := max(headers, key=lambda header: header.merit, default=None)) is None:
+        header = max(headers, key=lambda header: header.merit, default=None)
+        if header is None:
             raise InputError(f"{location}: there are no rows. Check the step that wrote it.")
         # Spaces come last, as a note above the header has words between them too.
         if not header.merit[0] or len(header.cells) == 1:
-            spaced = self._headers(
-                [_single_spaces(line.lstrip("# ").encode()).decode() for line in lines], " "
-            )
-            header = max(
-                [header, *(one for one in spaced if one.merit[0])], key=lambda one: one.merit
-            )
+            tidy = [_single_spaces(line.lstrip("# ").encode()).decode() for line in lines]
+            spaced = (one for one in self._headers(tidy, " ") if one.merit[0])
+            header = max([header, *spaced], key=lambda one: one.merit)
         self._separator, (above, end) = header.separator, header.lines
         if self._separator == ";":  # it mostly comes with decimal commas
             self.default_marks = frozenset(",.")
@@ -57,7 +56,9 @@ class Delimited(text.Text):
         is_wider = set(map(len, below)) == {len(header.cells) + 1}
         # R writes the names of the rows under no header.
         has_row_names = self._separator in "\t " and is_wider and any(row[-1] for row in below)
-        self.names = uses.names_for([""] * has_row_names + header.cells, location)
+        self.names = uses.names_for(
+            ["", *header.cells] if has_row_names else header.cells, location
+        )
         self._header_bytes = len("".join(lines[:end]).encode())
         if skipped := sum(bool(line.strip(_BLANKS + _SEPARATORS)) for line in lines[:above]):
             self.warn(f"skipped {counted(skipped, 'line')} above the header, line {above + 1}.")
@@ -69,17 +70,19 @@ class Delimited(text.Text):
         for index, (cells, span) in enumerate(rows[:_MOST_ABOVE]):
             is_usual = widths[len(cells)] == max(widths.values()) and len(cells) > 1
             is_full = sum(bool(cell.strip()) for cell in cells) > min(1, len(cells) - 1)
-            merit = self.uses.matches(cells), is_usual, is_full, len(cells) * is_usual, -index
+            width = len(cells) if is_usual else 0
+            merit = self.uses.matches(cells), is_usual, is_full, width, -index
             yield _Header(merit, separator, cells, span)
 
     def _tidied(self, block: bytes) -> bytes:
         return _single_spaces(block) if self._separator == " " else block
 
     def records(self, size: int) -> text.Blocks:
-        """Blocks that end outside quotes, as pyarrow lets an open quote silently swallow rows."""
+        """Yield blocks that end outside quotes, as pyarrow lets an open quote swallow rows."""
         line, rest = 0, b""
         for block_line, block in self.blocks(size, self._header_bytes):
-            line, rest = line if rest else block_line, rest + block
+            line = line if rest else block_line
+            rest += block
             if not block.endswith((b"\n", b"\r")) and block.strip():
                 rest += b"\n"
             end, stray = len(rest), -1
@@ -91,13 +94,16 @@ class Delimited(text.Text):
                 raise self.in_line(line, rest[:stray], _STRAY_QUOTE)
             if end < len(rest):  # otherwise the next block brings its own line
                 line += text.count_lines(rest[:end])
-            if len(rest := rest[end:]) > limits.LINE_BYTES:
+            rest = rest[end:]
+            if len(rest) > limits.LINE_BYTES:
                 raise self.in_line(line, b"", text.TOO_LONG)
         if rest.strip():
             raise self.in_line(line, b"", "a quote is never closed. The file may be cut off.")
 
     def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
-        names, uneven, block = list(map(str, range(len(self.names)))), [], self._tidied(block)
+        names = list(map(str, range(len(self.names))))
+        block = self._tidied(block)
+        uneven = []
 
         def on_uneven_row(row: Any) -> str:
             if not row.text.strip(_BLANKS + self._separator):
@@ -131,7 +137,7 @@ class Delimited(text.Text):
         return table.rename_columns(columns)
 
     def _uneven_row(self, line: int, block: bytes, row: Any) -> InputError:
-        """pyarrow counts rows and not lines, so the row is looked for in its block."""
+        """Make the error for a row with the wrong number of cells. pyarrow gives no line for it."""
         cause = "It may be cut off, or be a note that has to go"
         if row.actual_columns > row.expected_columns:
             cause = f"A cell that holds {self._separator!r} needs quotes, and each column a name"
@@ -154,17 +160,17 @@ def _without_empty_rows(table: pa.Table) -> pa.Table:
     is_empty = pa.scalar(True)
     for column in table.columns:
         is_blank = pc.or_(pc.ascii_is_space(column), pc.equal(pc.binary_length(column), 0))
-        if not pc.any(is_empty := pc.and_(is_empty, is_blank)).as_py():
+        is_empty = pc.and_(is_empty, is_blank)
+        if not pc.any(is_empty).as_py():
             return table  # mostly at the first column
     return table.filter(pc.invert(is_empty))
 
 
 def _split(lines: list[str], separator: str) -> Iterator[tuple[list[str], tuple[int, int]]]:
     """Each row's cells and range of lines, up to the first row that cannot be parsed."""
-    reader, first = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t"), 0
-    try:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t")
+    first = 0
+    with contextlib.suppress(csv.Error):  # a huge cell, which no header has
         for cells in reader:
             yield cells, (first, reader.line_num)
             first = reader.line_num
-    except csv.Error:  # a huge cell, which no header has
-        return

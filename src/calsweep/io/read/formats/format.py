@@ -47,7 +47,7 @@ class ColumnType:
         return bool(values.type == self.type or values.null_count == len(values))
 
     def convert(self, values: pa.Array) -> pa.Array:
-        """A batch in the settled type, once all have been observed."""
+        """Convert a batch to the settled type, once all have been observed."""
         return values if values.type == self.type else pa.nulls(len(values), self.type)
 
     def doubts(self) -> list[str]:
@@ -56,6 +56,8 @@ class ColumnType:
 
 
 class Format(ABC):
+    """A reader of one file in one format."""
+
     title: ClassVar[str]
     names: list[str]
     schema: pa.Schema | None = None  # if it has one of its own
@@ -67,7 +69,7 @@ class Format(ABC):
 
     @abstractmethod
     def batches(self, columns: Sequence[str]) -> Batches:
-        """Every row, in tables of one chunk. It may be asked again, and from any thread."""
+        """Yield every row, in tables of one chunk. It may be called again, and from any thread."""
 
     def column_type(self, column: str) -> ColumnType:
         return ColumnType()
@@ -88,7 +90,8 @@ class Format(ABC):
         return bool(self.uses.use_of(name)) or self.uses.has_paths_into(name)
 
     def warn(self, message: str) -> None:
-        if (named := f"{self.location}: {message}") not in self.warnings:
+        named = f"{self.location}: {message}"
+        if named not in self.warnings:
             self.warnings.append(named)
 
 
@@ -116,18 +119,19 @@ def reading(location: Location, title: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unpacked(location: Location) -> Iterator[IO[bytes]]:
-    """A file's content, out of whatever compression its first bytes show."""
+    """Open a file's content, out of whatever compression its first bytes show."""
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(location.open())
         start = stream.read_at(min(8, stream.size()), 0)
         stream.seek(0)
-        if codec := next((name for mark, name in _CODECS.items() if start.startswith(mark)), None):
+        codec = next((name for mark, name in _CODECS.items() if start.startswith(mark)), None)
+        if codec:
             stream = pa.CompressedInputStream(stream, codec)
         elif start.startswith(_XZ):
             stream = stack.enter_context(lzma.open(stream))
         elif start.startswith(_ZIP):
             archive = stack.enter_context(open_zip(stream))
-            files = [name for name in archive.namelist() if not _is_litter(name)]
+            files = [name for name in archive.namelist() if not re.search("/$|^__MACOSX/", name)]
             if len(files) != 1:
                 raise InputError(
                     f"{location}: this is a zip of {len(files)} files, such as a workbook. Save "
@@ -149,7 +153,3 @@ def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
         return archive.open(name)
     except (RuntimeError, ValueError) as error:  # encrypted, or in an unknown compression
         raise zipfile.BadZipFile(error) from None
-
-
-def _is_litter(member: str) -> bool:
-    return member.endswith("/") or member.startswith("__MACOSX/")

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import json
 import re
@@ -25,7 +24,7 @@ _NOT_FINITE = re.compile(rb'("(?:[^"\\\n]++|\\.)*+"?)|(NaN|-?Infinity)')
 
 
 class JsonLines(Text):
-    """Values are taken as text, so that their types may vary."""
+    """Reads JSON's values as text, so that their types may vary from row to row."""
 
     title = "JSON Lines"
 
@@ -63,18 +62,21 @@ class JsonLines(Text):
 
     def _paths_in(self, row: dict[str, Any], within: Path) -> Iterator[Path]:
         for key, value in row.items():
-            yield (path := (*within, key))
-            if isinstance(value, dict | str) and self.uses.has_paths_into(name := ".".join(path)):
+            path = (*within, key)
+            yield path
+            name = ".".join(path)
+            if isinstance(value, dict | str) and self.uses.has_paths_into(name):
                 if isinstance(value, dict):
                     yield from self._paths_in(value, path)
                 elif value.lstrip().startswith(("{", "```")):
                     self._holders.add(name)
 
     def utf8(self) -> Iterator[bytes]:
-        """A top-level JSON array is loaded whole, and converted to lines."""
+        """Yield the text as JSON Lines. A top-level array is loaded whole, and converted."""
         if self._array is None:
             blocks = super().utf8()
-            if not re.match(rb"\s*\[\s*[{\]]", first := next(blocks, b"")):
+            first = next(blocks, b"")
+            if not re.match(rb"\s*\[\s*[{\]]", first):
                 yield from filter(None, itertools.chain([first], blocks))
                 return
             try:
@@ -88,7 +90,8 @@ class JsonLines(Text):
             yield self._array[start : start + BLOCK_BYTES]
 
     def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
-        if (at := cpu.nested_beyond(np.frombuffer(block, np.uint8), limits.NESTING)) >= 0:
+        at = cpu.nested_beyond(np.frombuffer(block, np.uint8), limits.NESTING)
+        if at >= 0:
             complaint = f"it nests beyond the limit of {limits.NESTING} levels. Flatten it."
             raise self.in_line(line, block[:at], complaint)
         if b"\r" in block:
@@ -98,16 +101,15 @@ class JsonLines(Text):
         as_paths = {name: self._paths.get(name, tuple(name.split("."))) for name in columns}
         frame: dict[str, pl.Series] = {}
         for depth in sorted({1, *map(len, as_paths.values())}):
-            paths = {
-                n: p for n, p in (as_paths if depth > 1 else as_keys).items() if len(p) == depth
-            }
+            candidates = as_paths if depth > 1 else as_keys
+            paths = {name: path for name, path in candidates.items() if len(path) == depth}
             for name, cells in self._cells(line, block, paths).items():
                 frame[name] = frame[name].fill_null(cells) if name in frame else cells
-        for name in (name for name in columns if self.uses.use_of(name) == "tokens"):
-            ways = (
-                _exactly(block, path) for path in dict.fromkeys([as_keys[name], as_paths[name]])
-            )
-            frame[name] = functools.reduce(pl.Series.fill_null, ways)
+        for name in columns:
+            if self.uses.use_of(name) == "tokens":
+                frame[name] = _exactly(block, as_keys[name])
+                if as_paths[name] != as_keys[name]:
+                    frame[name] = frame[name].fill_null(_exactly(block, as_paths[name]))
         self.absent -= {name for name, cells in frame.items() if cells.count()}
         return pl.DataFrame({name: frame[name] for name in columns}).to_arrow()
 
@@ -115,7 +117,8 @@ class JsonLines(Text):
         """Read paths of equal depth, as polars cannot read an object both whole and by field."""
         if not paths:
             return {}
-        frame = _as_frame(block, schema := _schema(paths.values()))
+        schema = _schema(paths.values())
+        frame = _as_frame(block, schema)
         if frame is None:  # Python writes NaN and Infinity, which JSON lacks
             quoted = _NOT_FINITE.sub(lambda match: match[1] or b'"%s"' % match[2], block)
             frame = _as_frame(quoted, schema)
@@ -165,5 +168,7 @@ def _as_frame(text: bytes, schema: dict[str, Any]) -> pl.DataFrame | None:
 def _schema(paths: Iterable[Path]) -> dict[str, Any]:
     within: dict[str, list[Path]] = {}
     for key, *rest in paths:
-        within.setdefault(key, []).extend([tuple(rest)] * bool(rest))
+        inner = within.setdefault(key, [])
+        if rest:
+            inner.append(tuple(rest))
     return {key: pl.Struct(_schema(rest)) if rest else pl.String for key, rest in within.items()}

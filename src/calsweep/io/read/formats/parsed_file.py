@@ -34,7 +34,7 @@ class ParsedFile:
         self.warnings = list(self._format.warnings)
 
     def __getstate__(self) -> dict[str, object]:
-        """Another rank parses the rows that it needs itself."""
+        """Leave out the cached rows, as another rank parses those that it needs itself."""
         return vars(self) | {"_kept": [], "held": 0, "_stamp": None}
 
     def stored_type(self, column: str) -> pa.DataType:
@@ -58,7 +58,7 @@ class ParsedFile:
             yield from (selected.slice(start, step) for start in range(0, len(table), step))
 
     def require_unchanged(self) -> None:
-        """Cached rows need no check, as they all come from one version of the file."""
+        """Raise if the file has changed, unless its rows are cached and so of one version."""
         with reading(self._location, self._format.title):
             if not self._kept and self._stamp not in (None, self._location.stamp()):
                 raise self._location.changed()
@@ -76,7 +76,8 @@ class ParsedFile:
 
     def _observed(self, table: pa.Table) -> pa.Table:
         for name, column in self._columns.items():
-            if not column.observe(values := table[name].chunk(0)):
+            values = table[name].chunk(0)
+            if not column.observe(values):
                 raise InputError(
                     f"{self._location}: column {name!r} changes between numbers and lists, near "
                     f"row {self.rows}. Write every row alike."
@@ -90,7 +91,8 @@ class ParsedFile:
         kept, size = [], 0
         for table in tables:
             kept.append(table)
-            if (size := size + table.get_total_buffer_size()) > self._room:
+            size += table.get_total_buffer_size()
+            if size > self._room:
                 kept.clear()
         self._kept, self.held = kept, size if kept else 0
 
@@ -111,7 +113,8 @@ class ParsedFile:
             if location.info() == self._info and content == self.marks.content:
                 with contextlib.closing(self._format.batches(columns)) as batches:
                     for table in filter(len, batches):
-                        if (rows := rows + len(table)) > self.rows:
+                        rows += len(table)
+                        if rows > self.rows:
                             break
                         yield self._cast(self._converted(table))
                 if rows == self.rows:
@@ -122,13 +125,17 @@ class ParsedFile:
 def type_alike(files: Sequence[ParsedFile]) -> None:
     """Give each column one type across text shards, whose types were only inferred."""
     files = [file for file in files if file.rows and isinstance(file._format, Text)]
+    if not files:
+        return
     casts = {}
-    for name in set.intersection(*(set(file.names) for file in files)) if files else ():
+    for name in set.intersection(*(set(file.names) for file in files)):
         if files[0]._uses.use_of(name) not in (None, "prediction"):
             kinds = {types.plain(file.stored_type(name)) for file in files} - {pa.null()}
             if len(kinds) > 1:
                 casts[name] = pa.float64() if kinds == {pa.int64(), pa.float64()} else pa.string()
-    for file in files if casts else ():
+    if not casts:
+        return
+    for file in files:
         file._casts |= casts
         with reading(file._location, file._format.title):
             file._hold(map(file._cast, _drained(file._kept)))
@@ -141,7 +148,7 @@ def _drained(tables: list[pa.Table]) -> Iterator[pa.Table]:
 
 
 def _count_values(values: pa.Array) -> int:
-    """An empty or null list counts as one, as it does in Parquet."""
+    """Count a column's values. An empty or null list counts as one, as it does in Parquet."""
     kind, values = types.plain(values.type), getattr(values, "storage", values)
     if pa.types.is_struct(kind):
         return max(map(_count_values, values.flatten()), default=0)

@@ -50,7 +50,8 @@ class Text(Format):
 
     def batches(self, columns: Sequence[str]) -> Batches:
         # A batch has a cost for each column, so wide files get larger ones.
-        size, rows = 4 * BLOCK_BYTES * min(8, 1 + len(self.names) // 100), 0
+        size = 4 * BLOCK_BYTES * min(8, 1 + len(self.names) // 100)
+        rows = 0
         convert = functools.partial(self._values, columns=columns)
         with contextlib.closing(self.records(size)) as blocks:
             # The first rows are judged more strictly, and settle the spelling before threads start.
@@ -81,9 +82,12 @@ class Text(Format):
         self, line: int, block: bytes, columns: Sequence[str], *, is_first: bool = False
     ) -> pa.Table:
         table, values = self.parse(line, block, columns), {}
-        for name in columns if len(table) else ():
+        if not len(table):
+            return pa.table({})
+        for name in columns:
             words = table[name].combine_chunks()
-            if (use := self.uses.use_of(name)) in NUMERIC:
+            use = self.uses.use_of(name)
+            if use in NUMERIC:
                 values[name] = self.spelling.numbers(words, name, is_first=is_first)
             elif use == "tokens":
                 try:
@@ -99,7 +103,7 @@ class Text(Format):
         return InputError(f"{self.location}, line {line + count_lines(before)}: {complaint}")
 
     def first_lines(self) -> list[bytes]:
-        """A hundred lines, or as few as two if they are huge."""
+        """Read the first hundred lines, or as few as two if they are huge."""
         lines: list[bytes] = []
         for _, block in self.blocks(_SAMPLE_BYTES):
             lines += block.splitlines(keepends=True)
@@ -108,17 +112,21 @@ class Text(Format):
         return lines[:_SAMPLE_LINES]
 
     def blocks(self, size: int, skip: int = 0) -> Blocks:
-        """Whole lines after `skip` bytes, about `size` bytes at a time."""
+        """Yield blocks of whole lines of about `size` bytes, after the first `skip` bytes."""
         line, pending = 1, bytearray()
         try:
             for text in itertools.chain(self.utf8(), [b""]):
                 line += count_lines(text[:skip])
                 kept, skip = text[skip:], max(0, skip - len(text))
-                if (nul := kept.find(b"\0")) >= 0:
-                    raise self.in_line(line, bytes(pending) + kept[:nul], _NOT_TEXT)
+                if b"\0" in kept:
+                    raise self.in_line(line, bytes(pending) + kept.partition(b"\0")[0], _NOT_TEXT)
                 pending += kept
-                while (len(pending) >= size or not text) and (end := _last_line_end(pending, size)):
-                    yield line, (block := bytes(memoryview(pending)[:end]))
+                while len(pending) >= size or not text:
+                    end = _last_line_end(pending, size)
+                    if not end:
+                        break
+                    block = bytes(memoryview(pending)[:end])
+                    yield line, block
                     line += count_lines(block)
                     del pending[:end]
                     size = max(size, BLOCK_BYTES)  # only a first block is worth keeping small
@@ -160,9 +168,10 @@ class Text(Format):
 
 
 def _in_threads(convert: Callable[[int, bytes], pa.Table], blocks: Blocks) -> Batches:
-    """The tables in order, read ahead by a block for each core. The earliest fault is raised."""
+    """Convert blocks in order, reading one ahead for each core. The earliest fault is raised."""
     pending: collections.deque[Future[pa.Table]] = collections.deque()
-    with ThreadPoolExecutor(workers := machine.cores()) as pool:
+    workers = machine.cores()
+    with ThreadPoolExecutor(workers) as pool:
         while True:
             try:
                 pending.append(pool.submit(convert, *next(blocks)))
@@ -205,7 +214,7 @@ def _last_line_end(text: bytearray, size: int) -> int:
 
 
 def count_lines(text: bytes) -> int:
-    """Line breaks of any kind. numpy counts several times as fast as `bytes.count`."""
+    """Count line breaks of any kind, with numpy, which is faster than `bytes.count`."""
     data = np.frombuffer(text, np.uint8)
     is_break = data == ord("\n")
     if b"\r" in text:

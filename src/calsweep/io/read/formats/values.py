@@ -19,9 +19,8 @@ from calsweep.io.read.uses import ColumnUses
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "\\N"]
 NO_NUMBER = [*MISSING, "None", "na", "Na", "Null"]  # in text columns, these four are words
 _NO_GROUP = [word for word in MISSING if word != "NA"]  # NA is also a region, and a country
-TRUTH_WORDS = dict.fromkeys(("false", "no", "n", "f"), 0.0) | dict.fromkeys(
-    ("true", "yes", "y", "t"), 1.0
-)
+_FALSE, _TRUE = ("false", "no", "n", "f"), ("true", "yes", "y", "t")
+TRUTH_WORDS = dict.fromkeys(_FALSE, 0.0) | dict.fromkeys(_TRUE, 1.0)
 
 _TRUTHS = ["true", "false"]
 _FEW_NAMES = 1000  # more are ids, in which letter case often matters
@@ -40,7 +39,7 @@ _WRAPPED = r"^(?:\w+\.)*(?:tensor|array)\((\[[^\]]*\]+|[^,()]*)(?:,.*)?\)$"
 
 
 class BadCellError(Exception):
-    """Its arguments are the column, the row within the batch, and the complaint."""
+    """An unreadable cell. Its arguments are the column, the batch's row and the complaint."""
 
 
 class Spelling(NamedTuple):
@@ -62,7 +61,7 @@ class Spelling(NamedTuple):
         return cls(frozenset(marks) or default, uses)
 
     def read(self, words: pl.Series, percent: float | None = 0.01) -> pl.Series:
-        """Null for a cell that is no number, or is ambiguous. `percent` is the value of 1%."""
+        """Parse numbers, with null for a bad or ambiguous one. `percent` is the value of 1%."""
         words = _tidy(words)
         is_percent, bare = words.str.ends_with("%"), words.str.strip_suffix("%").str.strip_chars()
         comma, point = bare.str.contains(_WITH_COMMA), bare.str.contains(_WITH_POINT)
@@ -85,12 +84,13 @@ class Spelling(NamedTuple):
         return pl.select(pl.when(~is_unsure).then(number)).to_series()
 
     def numbers(self, words: pa.Array, column: str, *, is_first: bool) -> pa.Array:
-        """Floats, or for predictions lists of them too. Anything else is refused."""
+        """Parse cells as floats, or for predictions as lists of them too. Refuse anything else."""
         is_prediction = self.uses.use_of(column) == "prediction"
         if "," not in self.marks:
             with contextlib.suppress(pa.ArrowInvalid):
                 return _plain_numbers(words)
-        if is_prediction and (lists := _plain_lists(words)) is not None:
+        lists = _plain_lists(words) if is_prediction else None
+        if lists is not None:
             return lists
         cells = _with_nulls(_tidy(pl.Series(words)))
         if cells.null_count() == len(cells):
@@ -159,14 +159,15 @@ class InferredType(ColumnType):
     def __init__(self, use: Use, spelling: Spelling) -> None:
         self._use, self._spelling = use, spelling
         self._is_digits, self._has_value = use not in ("text", "token"), False
-        self._candidates = [pa.bool_(), pa.int64(), pa.float64()] * self._is_digits
+        self._candidates = [pa.bool_(), pa.int64(), pa.float64()] if self._is_digits else []
         self._missing = _NO_GROUP if use == "group" else MISSING
         self._is_missing = use not in ("other", "token")
         self._seen: dict[str, None] = {}  # the first distinct words
 
     def observe(self, values: pa.Array) -> bool:
-        may_be_floats = pa.float64() in self._candidates
-        most = _MOST_REMEMBERED if may_be_floats else _FEW_NAMES * (self._use in ("name", "group"))
+        most = _FEW_NAMES if self._use in ("name", "group") else 0
+        if pa.float64() in self._candidates:
+            most = _MOST_REMEMBERED
         self._is_digits &= values.type == pa.int64()
         if self._is_digits and len(self._seen) >= most:
             values = pa.array([pc.max(values)])  # if the largest fits a type, they all do
@@ -177,7 +178,10 @@ class InferredType(ColumnType):
             self._seen |= dict.fromkeys(raw.head(most).to_list())
         words = _unquoted(raw)
         self._is_missing &= bool(words.is_in(self._missing).fill_null(True).all())
-        if self._candidates and len(present := words.filter(~words.is_in(NO_NUMBER))):
+        if not self._candidates:
+            return True
+        present = words.filter(~words.is_in(NO_NUMBER))
+        if len(present):
             self._has_value = True
             self._candidates = [kind for kind in self._candidates if self._fits(kind, present)]
         return True
@@ -235,13 +239,13 @@ class InferredType(ColumnType):
         return lower.zip_with(lower.is_in(_TRUTHS).fill_null(False), words)
 
     def doubts(self) -> list[str]:
-        if self.type != _TEXT or self._use in ("other", "token"):
-            return []
-        if self._use in ("name", "group") and len(self._seen) < _FEW_NAMES:
+        is_names = self.type == _TEXT and self._use in ("name", "group")
+        if is_names and len(self._seen) < _FEW_NAMES:
             names: dict[str, str] = {}
             for name in self._as_text(pl.Series(list(self._seen), dtype=pl.String)).drop_nulls():
-                folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-                if (other := names.setdefault(folded, name)) != name and folded not in TRUTH_WORDS:
+                normal = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+                other = names.setdefault(normal, name)
+                if other != name and normal not in TRUTH_WORDS:
                     return [f"{other!a} and {name!a} count as two values"]
         return []
 
@@ -253,7 +257,7 @@ def _distinct_words(values: pa.Array) -> tuple[pl.Series, pa.Array]:
 
 
 def _plain_numbers(words: pa.Array) -> pa.Array:
-    """Fast path: raises ArrowInvalid unless every cell is a plain number or missing."""
+    """Parse cells that are all plain numbers or missing, quickly, or raise ArrowInvalid."""
     with contextlib.suppress(pa.ArrowInvalid):
         if not words.null_count:
             return words.cast(pa.float64())
@@ -262,7 +266,7 @@ def _plain_numbers(words: pa.Array) -> pa.Array:
 
 
 def _plain_lists(words: pa.Array) -> pa.Array | None:
-    """Fast path for JSON lists of numbers. None if any cell is something else."""
+    """Parse JSON lists of numbers, quickly. None if any cell is something else."""
     is_list = pc.and_(pc.starts_with(words, "["), pc.ends_with(words, "]"))
     if not words.null_count and pc.all(is_list).as_py():
         inner = pc.binary_slice(words.cast(pa.large_binary()), 1, -1).cast(pa.large_string())
@@ -274,7 +278,7 @@ def _plain_lists(words: pa.Array) -> pa.Array | None:
 
 
 def _unquoted(words: pl.Series) -> pl.Series:
-    """Trimmed. After a space, the parser leaves a cell's quotes on."""
+    """Trim words, and remove the quotes that the parser leaves on after a space."""
     return words.str.replace(r'^\s+"([^"]*)"\s*$', "${1}").str.strip_chars()
 
 

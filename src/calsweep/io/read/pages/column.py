@@ -46,9 +46,8 @@ class PageReader:
         first, buffer = self._done, self._allocate(rows * self._length * self._word.itemsize)
         values = buffer.numpy().view(self._word)
         self._visit(rows, lambda page: page.fill(values, first))
-        return buffer.view(types.tensor_dtype([pa.from_numpy_dtype(f"f{values.itemsize}")])).view(
-            rows, self._length
-        )
+        dtype = types.tensor_dtype([pa.from_numpy_dtype(f"f{values.itemsize}")])
+        return buffer.view(dtype).view(rows, self._length)
 
     def skip(self, rows: int) -> None:
         """Skip rows. Their levels are still checked, as later rows' offsets depend on them."""
@@ -86,7 +85,7 @@ def open_column(
     allocate: Allocate,
     threads: int,
 ) -> Iterator[PageReader]:
-    """`kind` is the column's plain type, and `leaf` the number of its values' column."""
+    """Open the lists of the plain type `kind`, whose values are Parquet's column `leaf`."""
     chunks = [chunk_of(metadata, row_group, leaf, kind) for row_group in row_groups]
     if len({chunk.length for chunk in chunks}) > 1:
         raise UnsupportedError("rows of different lengths")
@@ -95,10 +94,11 @@ def open_column(
 
 
 def chunk_of(metadata: pq.FileMetaData, row_group: int, leaf: int, kind: pa.DataType) -> Chunk:
+    """Describe a column in one row group, or raise UnsupportedError if pyarrow must read it."""
     group, schema = metadata.row_group(row_group), metadata.schema.column(leaf)
     column, defined = group.column(leaf), schema.max_definition_level
-    stored_as = schema.physical_type, max(0, schema.length) * (kind.value_type == pa.float16())
-    if _STORED_AS.get(kind.value_type) != stored_as or column.file_path:
+    fixed_bytes = max(0, schema.length) if kind.value_type == pa.float16() else 0
+    if _STORED_AS.get(kind.value_type) != (schema.physical_type, fixed_bytes) or column.file_path:
         raise UnsupportedError(f"lists of {kind.value_type}")
     if schema.max_repetition_level != 1 or not 1 <= defined <= 3:
         raise UnsupportedError("nested lists")

@@ -29,13 +29,15 @@ class OnDisk(NamedTuple):
         return OnDisk(self.descriptor, self.offset + start, size)
 
     def read(self) -> Bytes:
-        self.read_into(content := np.empty(self.size, np.uint8))
+        content = np.empty(self.size, np.uint8)
+        self.read_into(content)
         return content
 
     def read_into(self, target: Bytes) -> None:
         done = 0
         while done < len(target):
-            if not (count := os.preadv(self.descriptor, [target[done:].data], self.offset + done)):
+            count = os.preadv(self.descriptor, [target[done:].data], self.offset + done)
+            if not count:
                 raise OSError(_CUT_SHORT)
             done += count
 

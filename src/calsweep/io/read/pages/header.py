@@ -85,7 +85,7 @@ def _struct(data: bytes, at: int, path: tuple[int, ...], fields: Fields) -> int:
 
 
 def varint(data: bytes, at: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """Decode the variable-length integer at `at`, and return it with its end offset."""
     value = 0
     for place, byte in enumerate(data[at : at + 10]):
         value |= (byte & 127) << 7 * place

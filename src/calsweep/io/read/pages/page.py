@@ -85,7 +85,8 @@ def _dictionary(header: Header, body: Extent, chunk: Chunk) -> Array:
     if header.encoding > Encoding.PLAIN_DICTIONARY or header.values > chunk.values:
         raise UnsupportedError("a dictionary of another kind")
     content = _decompressed(_verified(body, header), chunk.codec, header.size)
-    content.read_into((dictionary := np.empty(header.values, chunk.word)).view(np.uint8))
+    dictionary = np.empty(header.values, chunk.word)
+    content.read_into(dictionary.view(np.uint8))
     return dictionary
 
 
@@ -144,7 +145,8 @@ class Page:
         """Decode this page's part of `values`, which starts at the column's value `first`."""
         self.prove()
         skipped, itemsize = max(0, first - self.start), values.itemsize
-        if not len(target := values[max(0, self.start - first) : self.stop - first]):
+        target = values[max(0, self.start - first) : self.stop - first]
+        if not len(target):
             return
         self._encoded = encoded = self._encoded or self._values()
         if self._header.encoding == Encoding.PLAIN:
@@ -160,7 +162,8 @@ class Page:
 def _verified(body: Extent, header: Header) -> Extent:
     if header.crc is None:
         return body
-    if zlib.crc32((content := body.read()).data) != header.crc % 2**32:
+    content = body.read()
+    if zlib.crc32(content.data) != header.crc % 2**32:
         raise OSError("a page's checksum does not match its content")
     return InMemory(content)
 

@@ -20,7 +20,7 @@ def _byte(data: Array, at: int) -> int:
 
 @inlined
 def _run(data: Array, at: int, width: int) -> tuple[int, bool, int, int]:
-    """How many values it has, whether they are packed, and where their bytes start and stop.
+    """Decode a run's header: its count, whether it is packed, and its bytes' start and stop.
 
     The count is negative if the run is damaged. A last packed run may lack its padding.
     """
@@ -39,7 +39,7 @@ def _run(data: Array, at: int, width: int) -> tuple[int, bool, int, int]:
 
 @kernel
 def check_repetitions(data: Array, count: int, length: int, until_row: int) -> int:
-    """That of `count` levels, 0 stands at `until_row` and at every `length` after, and else 1."""
+    """Check that `count` levels are 0 at `until_row` and every `length` after, and else 1."""
     starts = 0  # of rows, as bits, in a byte that begins with one
     for bit in range(0, 8, length):
         starts |= 1 << bit
@@ -70,7 +70,7 @@ def check_repetitions(data: Array, count: int, length: int, until_row: int) -> i
 
 @kernel
 def check_definitions(data: Array, count: int, level: int) -> int:
-    """That `count` levels all are `level`, the greatest, which is 1, 2 or 3."""
+    """Check that `count` levels all are `level`, the greatest, which is 1, 2 or 3."""
     at, width = 0, 1 + (level > 1)
     packed = 255 // ((1 << width) - 1) * level
     while count:
@@ -94,7 +94,7 @@ def check_definitions(data: Array, count: int, level: int) -> int:
 
 @inlined
 def _word(data: Array, start: int, stop: int) -> np.uint64:
-    """Little-endian, from up to eight bytes."""
+    """Read a little-endian integer of up to eight bytes."""
     word = np.uint64(0)
     for at in range(start, min(stop, len(data))):
         word |= np.uint64(data[at]) << np.uint64(8 * (at - start))
@@ -135,7 +135,7 @@ def look_up(data: Array, skipped: int, dictionary: Array, values: Array) -> bool
 
 @kernel
 def join_streams(streams: Array, skipped: int, values: Array) -> None:
-    """From byte-stream-split [bytes of a value, n], which the caller has checked to be enough."""
+    """Fill `values` from split streams [bytes of a value, n]. The caller has checked n."""
     values[:] = 0
     for place in range(len(streams)):
         stream, shift = streams[place, skipped:], np.uint64(8 * place)
