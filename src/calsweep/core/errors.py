@@ -29,6 +29,10 @@ class JobError(RuntimeError):
     """A job failed in another process, or with it."""
 
 
+class DeviceError(RuntimeError):
+    """A device could not compile or run the kernels, or gave wrong answers."""
+
+
 class InvalidRowError(Exception):
     """A kernel has flagged a row. The pass catches this, and words the `InputError`."""
 
@@ -37,7 +41,7 @@ class InvalidRowError(Exception):
 
 
 class OutOfMemoryError(MemoryError):
-    """With the limit that was met, and the ways out."""
+    """Memory ran out. The message names the limit that was met, and the ways out."""
 
 
 class ResultWarning(UserWarning):
@@ -83,6 +87,7 @@ def require(holds: object, key: str, demand: str) -> None:
 
 
 def describe(error: Exception) -> str:
+    """Word an error for the user. One that is not ours is prefixed with its type."""
     is_worded = isinstance(error, InputError | DeviceError | JobError | OutOfMemoryError)
     return without_secrets(str(error) if is_worded else f"{type(error).__name__}: {error}")
 
@@ -97,7 +102,3 @@ def portable(error: Exception, addition: str = "") -> Exception:
     if not is_foreseen(error):
         traceback.print_exception(error)
     return (InputError if isinstance(error, InputError) else JobError)(describe(error) + addition)
-
-
-class DeviceError(RuntimeError):
-    """A device could not compile or run the kernels, or gave wrong answers."""

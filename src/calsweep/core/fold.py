@@ -39,7 +39,8 @@ def fold(
     enter_worker: Callable[[], None] = lambda: None,
 ) -> Part | None:
     """The sum of `summarise` over the batches of all partitions, or None if there are none."""
-    runs, total = [_Run(batches, summarise) for batches in partitions], None
+    runs = [_Run(batches, summarise) for batches in partitions]
+    total = None
     if workers == 1:
         for run in runs:
             run.work()
@@ -56,8 +57,9 @@ def fold(
     pool = ThreadPoolExecutor(workers, initializer=enter)
     try:
         for index in range(-window, len(runs)):
-            for run in queue[index + window] if index + window < len(queue) else ():
-                pool.submit(run.work)
+            if index + window < len(queue):
+                for run in queue[index + window]:
+                    pool.submit(run.work)
             if index >= 0:
                 total = added(total, runs[index].result())
     finally:  # also after an error, Ctrl-C or a scheduler's signal

@@ -1,4 +1,4 @@
-"""A forked child has its parent's thread pools without their threads, and would wait for ever."""
+"""Keep a forked child from waiting for ever on its parent's thread pools, which have no threads."""
 
 import contextlib
 import os
@@ -14,18 +14,20 @@ _running: set[str] = set()
 
 
 def _note_pools() -> None:
-    _running.update({"torch"} & sys.modules.keys())
-    for name in Path("/proc/self/task").glob("*/comm") if "polars" in sys.modules else ():
-        with contextlib.suppress(OSError):
-            if _OF_POLARS.match(name.read_text()):
-                _running.add("polars")
+    if "torch" in sys.modules:
+        _running.add("torch")
+    if "polars" in sys.modules:
+        for name in Path("/proc/self/task").glob("*/comm"):
+            with contextlib.suppress(OSError):
+                if _OF_POLARS.match(name.read_text()):
+                    _running.add("polars")
 
 
 os.register_at_fork(before=_note_pools, after_in_child=lambda: _lost.update(_running))
 
 
 def make_safe(*, needs_polars: bool = True) -> None:
-    """torch can do with one thread, as in a DataLoader's worker. polars cannot start again."""
+    """After a fork, hold torch to one thread, and refuse polars, which cannot start again."""
     if "torch" in _lost:
         sys.modules["torch"].set_num_threads(1)
     if needs_polars and "polars" in _lost:

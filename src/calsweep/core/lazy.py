@@ -8,18 +8,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Module",
-    "Tensor",
-    "cached",
-    "cpu",
-    "cuda",
-    "dist",
-    "driver",
-    "interpolate",
-    "scipy",
-    "torch",
-]
+__all__ = ["Tensor", "cached", "cpu", "cuda", "dist", "driver", "interpolate", "scipy", "torch"]
 
 
 class _Cached:
@@ -36,6 +25,8 @@ class _Cached:
 
 
 class Module:
+    """A module that is imported when its first member is asked for."""
+
     _module: Any
 
     def __init__(self, name: str) -> None:

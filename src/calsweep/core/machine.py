@@ -61,12 +61,13 @@ def available_memory() -> int:
 
 def _room_under_ulimits() -> Iterator[int]:
     for limit, field in (resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize"):
-        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+        most, _ = resource.getrlimit(limit)
+        if most != resource.RLIM_INFINITY:
             yield max(0, most - _reported("/proc/self/status", field, 0))
 
 
 def budget_bytes(memory_gb: float | str) -> int:
-    """What the setting memory_gb allows."""
+    """The bytes that a job may use under the setting memory_gb, which may be "auto"."""
     if not isinstance(memory_gb, str):
         return int(memory_gb * 1e9)
     # A ulimit counts address space, of which allocators take several times what they use.
@@ -75,7 +76,7 @@ def budget_bytes(memory_gb: float | str) -> int:
 
 
 def cache_bytes(memory_gb: float | str) -> int:
-    """What may be kept only to save reading it again. By default, that has a fixed bound."""
+    """The bytes that may be kept only to save reading again. By default they are capped."""
     budget = budget_bytes(memory_gb)
     return min(budget, MOST_CACHED_BYTES) if isinstance(memory_gb, str) else budget
 
@@ -99,13 +100,14 @@ def cgroup_limits(membership: str, root: Path) -> list[int]:
 
 
 def cgroup_cores(membership: str, root: Path) -> list[int]:
-    """Their quotas of CPU time, in whole cores."""
+    """The quotas of CPU time of the process's control groups, in whole cores."""
     limits = []
     for folder, is_version_2 in _control_groups(membership, root, "cpu"):
         names = ["cpu.max"] if is_version_2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
-            limits += [math.ceil(quota / period)] if quota > 0 else []
+            if quota > 0:
+                limits.append(math.ceil(quota / period))
     return limits
 
 

@@ -15,7 +15,7 @@ _STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 
 def printable(text: str) -> str:
-    """With anything that a terminal would obey written out instead."""
+    """Escape every character that a terminal would obey rather than show."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -25,14 +25,14 @@ def say(kind: str, message: str) -> None:
 
 
 def done(*lines: str, warnings: Iterable[str] = ()) -> None:
-    """How a command that writes one file ends."""
+    """Print the warnings and last lines of a command that has written a file."""
     for warning in warnings:
         say("warning", warning)
     print(*map(printable, lines), sep="\n")
 
 
 def condensed(warnings: Iterable[tuple[str, str]]) -> list[str]:
-    """Each kind of warning once, from pairs of its text, and that text with its job's name.
+    """Keep one warning of each kind. Each comes as its text, and that text with its job's name.
 
     Warnings are of one kind if they differ only in numbers, names and paths.
     """
@@ -40,12 +40,12 @@ def condensed(warnings: Iterable[tuple[str, str]]) -> list[str]:
     for text, shown in warnings:
         kinds.setdefault(_PARTICULARS.sub("", text), []).append(shown)
     return [
-        first + f" {len(rest):,} more like it: see the table `jobs`." * bool(rest)
+        f"{first} {len(rest):,} more like it: see the table `jobs`." if rest else first
         for first, *rest in kinds.values()
     ]
 
 
 def warn(messages: Iterable[str]) -> None:
-    """The warnings point at the user's line, two calls up."""
+    """Issue each kind of message once, as a warning at the user's line, two calls up."""
     for message in condensed((message, message) for message in messages):
         warnings.warn(message, ResultWarning, stacklevel=3)

@@ -18,6 +18,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        """Show a stage of the job as begun, and record its seconds."""
         self.task(name, 1)
         start = time.perf_counter()
         yield

@@ -1,19 +1,16 @@
 """The processes that share one job. Each folds its own partitions, and they add up what they got.
 
 Every rank runs the same code, and so reaches the same calls of `total` in the same order. This
-class is a process on its own; `cluster/tree.py` has the one for several.
+class is a process on its own; `tree.py` has the one for several.
 """
 
 import contextlib
 import heapq
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
-from calsweep.core.fold import added, fold
+from calsweep.core.fold import Item, Part, added, fold
 from calsweep.core.monitor import Progress
-
-Item = TypeVar("Item")
-Part = TypeVar("Part")
 
 _RUNS_A_SHARE = 32  # so that a pass over a part of the rows, as a fit's is, has work for every rank
 _MOST_UNEVEN = 1.05
@@ -58,25 +55,25 @@ class Ranks:
         return self.total(part, step, everywhere=everywhere)
 
     def advancing(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, a rank that does not call `advance` for too long is taken to hang."""
+        """Open a block in which a rank that does not `advance` for too long is taken to hang."""
         return contextlib.nullcontext()
 
     def advance(self) -> None:
-        """From any thread. It raises if another rank has failed, and the job is over."""
+        """Show a sign of progress, from any thread. Raise if another rank has failed the job."""
 
     def progress(self, shown: Progress | None) -> Progress | None:
-        """Where this rank reports its own share, so that the first can show the whole job's."""
+        """Return the callback for this rank's progress. Rank 0 shows the whole job's in `shown`."""
         return shown
 
     def begin(self, job: object) -> None:
-        """On the first rank: hand the others their next job."""
+        """Hand the other ranks their next job. Only rank 0 calls this."""
 
     def together(self, work: Callable[[], Part]) -> Part:
         """Do a job that every rank does. If it fails on any, it raises on all."""
         return work()
 
     def close(self, status: int = 0) -> None:
-        """On the first rank, after the last job: let the others end, with this exit status."""
+        """Let the other ranks end with this exit status. Rank 0 calls this after the last job."""
 
 
 ALONE = Ranks()
@@ -91,7 +88,7 @@ class Piece(NamedTuple):
 
 
 def deal(pieces: Sequence[Piece], ranks: int) -> list[list[Piece]]:
-    """Each rank's share. Runs of pieces go in order to the rank with the fewest bytes so far.
+    """Share pieces out: runs of them go in order to the rank with the fewest bytes so far.
 
     A piece is cut only where it would make a share uneven, as its later rows then cost the
     decoding of its earlier ones.
@@ -102,7 +99,8 @@ def deal(pieces: Sequence[Piece], ranks: int) -> list[list[Piece]]:
     for shard, rows, size in _runs(pieces, quota / _RUNS_A_SHARE):
         row_bytes = size / len(rows)
         while rows:
-            (load, rank), count = loads[0], len(rows)
+            load, rank = loads[0]
+            count = len(rows)
             if load + count * row_bytes > quota * _MOST_UNEVEN:
                 count = max(1, round((quota - load) / row_bytes))
             taken, rows = rows[:count], rows[count:]
@@ -115,6 +113,7 @@ def _runs(pieces: Sequence[Piece], most_bytes: float) -> list[Piece]:
     runs: list[Piece] = []
     for shard, rows, size in pieces:
         if runs and runs[-1].shard == shard and runs[-1].size + size <= most_bytes:
-            rows, size = range(runs[-1].rows.start, rows.stop), runs.pop().size + size
+            last = runs.pop()
+            rows, size = range(last.rows.start, rows.stop), last.size + size
         runs.append(Piece(shard, rows, size))
     return runs

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from calsweep.core.errors import JobError, portable
-from calsweep.core.fold import added
+from calsweep.core.fold import Part, added
 from calsweep.core.lazy import torch
-from calsweep.core.ranks import Part, Ranks
+from calsweep.core.ranks import Ranks
 
 
 class CancelledError(Exception):
@@ -30,7 +30,7 @@ class _Message(NamedTuple):
 
 class Tree(Ranks):
     def __init__(self, gloo: Any) -> None:
-        """`gloo` must be a process group that nothing else uses."""
+        """Take over `gloo`, a process group that nothing else may use."""
         self._gloo, self.rank, self.size = gloo, gloo.rank(), gloo.size()
         self.bytes_sent = 0
         self._agreed: Exception | None = None
@@ -85,7 +85,7 @@ class Tree(Ranks):
     def _failure(self, step: str, error: Exception) -> _Message:
         if isinstance(error, CancelledError):
             return _Message(step, None, JobError("Another rank has failed."))
-        seen = f" (Seen by rank {self.rank}, on {socket.gethostname()}.)" * bool(self.rank)
+        seen = f" (Seen by rank {self.rank}, on {socket.gethostname()}.)" if self.rank else ""
         return _Message(step, None, portable(error, seen), getattr(error, "row", -1))
 
     def _packed(self, message: _Message) -> bytearray:
@@ -97,7 +97,8 @@ class Tree(Ranks):
         self.bytes_sent += len(content)
 
     def _receive(self, peer: int) -> bytearray:
-        self._transfer(self._gloo.recv, size := torch.tensor([0]), peer)
+        size = torch.tensor([0])
+        self._transfer(self._gloo.recv, size, peer)
         content = bytearray(int(size))
         self._transfer(self._gloo.recv, torch.frombuffer(content, dtype=torch.uint8), peer)
         return content
