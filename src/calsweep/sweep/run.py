@@ -19,8 +19,8 @@ from calsweep.data.inputs import Reuse
 from calsweep.io import storage
 from calsweep.io.read.carried import carried_settings, columns_in
 from calsweep.io.results.folder import Folder
-from calsweep.sweep.cluster import LAUNCHERS, slurm
-from calsweep.sweep.jobs.attempt import Outcome, Watcher, record_failure
+from calsweep.sweep.cluster import local, slurm
+from calsweep.sweep.jobs.attempt import Outcome, Watcher, attempt, record_failure
 from calsweep.sweep.jobs.plan import plan_jobs
 from calsweep.sweep.jobs.together import judged_together
 
@@ -39,7 +39,7 @@ class Sweep:
         multirun: bool,
         join: Callable[[Cluster], Ranks] | None = None,
     ) -> None:
-        """Whatever can be refused before any job starts is refused here.
+        """Plan the jobs, and refuse whatever can be refused before any of them starts.
 
         `join` meets torchrun's other ranks. Those may end their process, so only a command has one.
         """
@@ -79,6 +79,7 @@ class Sweep:
         self.jobs = judged_together(plan_jobs(paths, variants, folder, self._reuse.parsed))
 
     def run(self, watcher: Watcher) -> None:
+        """Run the jobs, tell the watcher each outcome, and write failures to the table `jobs`."""
         if self._carried:
             said = (f"{key}={value}" for key, value in self._carried.items())
             watcher.note(
@@ -93,21 +94,33 @@ class Sweep:
             def ended(outcome: Outcome) -> None:
                 nonlocal is_begun, unrecorded
                 is_begun |= not isinstance(outcome.error, InputError)
-                waiting.extend([outcome] if outcome.error else [])
+                if outcome.error:
+                    waiting.append(outcome)
                 # Bad input alone starts no results folder: a mistyped command leaves no trace.
                 while is_begun and waiting:
                     unrecorded += not record_failure(waiting.pop(), self.folder)
                 watcher.outcome(outcome)
 
-            LAUNCHERS[self.cluster.launcher](
-                self.jobs, self.folder, watcher._replace(outcome=ended), self._reuse
-            )
+            self._launch(watcher._replace(outcome=ended))
         if unrecorded:
             watcher.note(f"{counted(unrecorded, 'failure')} could not be written to `jobs`.")
 
+    def _launch(self, watcher: Watcher) -> None:
+        if self.cluster.launcher == "local":
+            local.launch(self.jobs, self.folder, watcher, self._reuse)
+        elif self.cluster.launcher == "slurm":
+            slurm.launch(self.jobs, self.folder, watcher, self._reuse)
+        else:  # in this process: alone, or as the first of torchrun's ranks
+            for done, job in enumerate(self.jobs):
+                if self._reuse.ranks.is_broken:
+                    left = counted(len(self.jobs) - done, "job")
+                    watcher.note(f"{left} did not begin. Run it again.")
+                    break
+                watcher.outcome(attempt(job, self.folder, watcher.progress, self._reuse))
+
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:
-        """Without -o, a new dated folder is claimed, and given up again if it stays empty."""
+        """Open the results folder. Without -o it is a new dated one, removed if it stays empty."""
         if self._is_dated:
             self.folder = Folder(storage.locate(_new_dated_folder()))
         self.folder.clear_abandoned()
@@ -122,8 +135,8 @@ class Sweep:
 
 def _new_dated_folder() -> Path:
     stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    for attempt in itertools.count(1):
-        path = Path(_OUTPUTS, stamp if attempt == 1 else f"{stamp}_{attempt}")
+    for number in itertools.count(1):
+        path = Path(_OUTPUTS, stamp if number == 1 else f"{stamp}_{number}")
         with contextlib.suppress(FileExistsError):
             path.mkdir(parents=True)
             break

@@ -16,11 +16,6 @@ from calsweep.core.settings import Cluster, Config
 FORGOTTEN = "FORGOTTEN"  # squeue drops a job some minutes after its end
 
 
-class State(NamedTuple):
-    name: str
-    reason: str
-
-
 def on_clusters(cluster: Cluster) -> list[str]:
     """The --clusters option that points Slurm's other commands at sbatch's cluster."""
     named = (cluster.additional_parameters.get(key) for key in ("clusters", "cluster"))
@@ -28,13 +23,15 @@ def on_clusters(cluster: Cluster) -> list[str]:
     return [f"--clusters={names}"] if names else []
 
 
-def states(tasks: Sequence[str], cluster: Cluster) -> dict[str, State]:
-    """Each task's state, or {} with no answer. It uses squeue, as some clusters lack sacct."""
+def states(tasks: Sequence[str], cluster: Cluster) -> dict[str, tuple[str, str]]:
+    """Each task's state and its reason, or {} if squeue is silent. Some clusters lack sacct."""
     options = "--array", "--states=all", f"--user={os.getuid()}", "--format=%i %T %r"
-    if (listed := _ask("squeue", *options, *on_clusters(cluster))) is None:
+    listed = _ask("squeue", *options, *on_clusters(cluster))
+    if listed is None:
         return {}
-    queued = {task: State(*rest) for task, *rest in re.findall(r"^(\S+) (\S+) (.*)$", listed, re.M)}
-    return {task: queued.get(task, State(FORGOTTEN, "")) for task in tasks}
+    lines = re.findall(r"^(\S+) (\S+) (.*)$", listed, re.M)
+    queued = {task: (state, reason) for task, state, reason in lines}
+    return {task: queued.get(task, (FORGOTTEN, "")) for task in tasks}
 
 
 def arrays_under(logs: Path, cluster: Cluster) -> str:
@@ -64,8 +61,8 @@ def resources(configs: Sequence[Config]) -> tuple[Cluster, str]:
         gpus = 0 if why_not else 1
     card = cluster.gres or ("a GPU" if gpus else f"no GPU{why_not}")
     words = f"{counted(cores, 'core')}{f', {memory:g} GB' if memory else ''} and {card}"
-    if (ranks := cluster.ranks or 1) > 1:
-        words = f"{ranks:,} ranks of {words}"
+    if (cluster.ranks or 1) > 1:
+        words = f"{cluster.ranks:,} ranks of {words}"
     fitted = dataclasses.replace(
         cluster, cpus_per_task=cores, mem_gb=memory, gpus_per_node=gpus or None
     )

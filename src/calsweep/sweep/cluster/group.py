@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, NoReturn, cast
 
 from calsweep.core import machine
 from calsweep.core.errors import JobError
+from calsweep.core.fold import Part
 from calsweep.core.lazy import dist, torch
 from calsweep.core.monitor import Monitor, Progress
-from calsweep.core.ranks import Part
 from calsweep.core.tree import CancelledError, Tree
 from calsweep.data.inputs import Reuse
 from calsweep.sweep.cluster.watch import Loss, Watch
@@ -49,7 +49,7 @@ class RankLostError(JobError):
 
 class Group(Tree):
     def __init__(self, store: dist.Store, seat: Seat, timeout: float) -> None:
-        """Blocks until all ranks join. torch.distributed's default group is not touched."""
+        """Wait until all ranks have joined. torch.distributed's default group is not touched."""
         self.rank, self.size, self.local_rank, local_size = seat
         self._jobs = 0
         os.environ.setdefault(machine.SHARE_VARIABLE, str(local_size))
@@ -72,7 +72,7 @@ class Group(Tree):
 
     @classmethod
     def through_file(cls, path: Path, seat: Seat, timeout: float) -> Group:
-        """For ranks that share a folder. torch's other store would listen on every interface."""
+        """Join through a shared file. torch's other store would listen on every interface."""
         return cls(dist.FileStore(str(path), -1), seat, timeout)
 
     def advancing(self) -> contextlib.AbstractContextManager[None]:
@@ -96,7 +96,7 @@ class Group(Tree):
         super()._fail(error)
 
     def follow(self) -> int:
-        """On ranks other than 0: run the jobs that it sends, and return its exit status."""
+        """Run the jobs that rank 0 sends, and return its exit status."""
         reuse = Reuse(self)
         while True:
             job = self._guarded(lambda: cast(Job | int, self.total(None, "the next job")))

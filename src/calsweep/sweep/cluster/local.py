@@ -34,11 +34,13 @@ _PROGRAM = (
 
 
 def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) -> None:
+    """Give the jobs that are not done to the workers, the longest first."""
     missing = sorted(missing_jobs(jobs, folder, watcher, reuse), key=lambda entry: -entry.seconds)
     if not missing:
         return
     environments = shares([job.config for job in jobs], len(missing))
-    queue, ranks = [job for job, _ in reversed(missing)], jobs[0].config.cluster.ranks or 1
+    queue = [job for job, _ in reversed(missing)]
+    ranks = jobs[0].config.cluster.ranks or 1
     with contextlib.ExitStack() as stack:
         busy = [
             _Worker(environments[at:][:ranks], folder) for at in range(0, len(environments), ranks)
@@ -46,8 +48,8 @@ def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) 
         for worker in busy:
             stack.enter_context(contextlib.closing(worker)).begin(queue.pop())
         while busy:
-            is_one = len(busy) == 1 and busy[0].progress
-            watcher.progress(*(is_one or (f"{len(busy)} at work", 0)))
+            of_the_only = busy[0].progress if len(busy) == 1 else None
+            watcher.progress(*(of_the_only or (f"{len(busy)} at work", 0)))
             wait([pipe for worker in busy for pipe in worker.pipes], timeout=1)
             for worker in list(busy):
                 if outcome := worker.outcome():
@@ -66,8 +68,10 @@ def shares(configs: Sequence[Config], jobs: int) -> list[dict[str, str]]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         count = driver.gpu_count()
         cards = visible.split(",")[:count] if visible else list(map(str, range(count)))
-    cluster, by_cores = configs[0].cluster, min(cores, max(2, cores // _CORES_A_WORKER))
-    by_default = 1 if (ranks := cluster.ranks or 1) > 1 else len(cards) or by_cores
+    cluster = configs[0].cluster
+    ranks = cluster.ranks or 1
+    by_cores = min(cores, max(2, cores // _CORES_A_WORKER))
+    by_default = 1 if ranks > 1 else len(cards) or by_cores
     processes = ranks * min(cluster.workers or by_default, jobs)
     return [
         machine.thread_settings(max(1, (cores + index) // processes))
@@ -97,9 +101,9 @@ class _Worker:
 
     def _start(self) -> None:
         size, timeout = len(self._environments), self._job.config.cluster.rank_timeout_s
-        store = size > 1 and Path(
-            self._resources.enter_context(tempfile.TemporaryDirectory()), "store"
-        )
+        store = None
+        if size > 1:
+            store = Path(self._resources.enter_context(tempfile.TemporaryDirectory()), "store")
         for rank, environment in enumerate(self._environments):
             ours, theirs = Pipe()
             with theirs:
@@ -136,7 +140,7 @@ class _Worker:
         who, key = ("Its worker", "workers") if is_alone else (f"Rank {rank}", "ranks")
         how = f"on signal {-status}" if status < 0 else f"with status {status}"
         hint = f" It may have run out of memory: lower cluster.{key} or memory_gb."
-        return JobError(f"{who} ended {how}.{hint * (status == -signal.SIGKILL)}")
+        return JobError(f"{who} ended {how}.{hint if status == -signal.SIGKILL else ''}")
 
     def close(self) -> None:
         for process in self._processes:
@@ -147,7 +151,8 @@ class _Worker:
 
 def serve(descriptor: int) -> None:
     """A worker process's main loop. It ends when the sweep closes the pipe."""
-    pipe, sending, ranks, folder = Connection(descriptor), threading.Lock(), ALONE, None
+    pipe, sending = Connection(descriptor), threading.Lock()
+    ranks, folder = ALONE, None
 
     def send(message: object) -> None:
         with sending, contextlib.suppress(ConnectionError):  # a job outlives its sweep

@@ -49,7 +49,7 @@ def missing_jobs(
 
 
 def share_out(missing: Sequence[Missing], tasks: int | None) -> list[list[Job]]:
-    """Groups of about equal work: the longest job left goes to the group with the least."""
+    """Split jobs into groups of about equal work: the longest left joins the lightest group."""
     worthwhile = math.ceil(sum(entry.seconds for entry in missing) / _SECONDS_A_TASK)
     count = min(tasks or max(worthwhile, _FEWEST_TASKS), len(missing), limits.TASKS)
     groups: list[list[Job]] = [[] for _ in range(count)]

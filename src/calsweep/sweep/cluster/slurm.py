@@ -10,7 +10,6 @@ import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from calsweep.core.errors import InputError, JobError, counted, describe
 from calsweep.core.settings import Cluster, Config
@@ -19,7 +18,7 @@ from calsweep.io import storage
 from calsweep.io.results.folder import Folder
 from calsweep.sweep.cluster import ask
 from calsweep.sweep.cluster.missing import missing_jobs, share_out
-from calsweep.sweep.cluster.task import Task
+from calsweep.sweep.cluster.task import BEGAN, GAVE_UP, LOSS, PROGRESS, Task
 from calsweep.sweep.jobs.attempt import Watcher, failure
 from calsweep.sweep.jobs.plan import Job
 
@@ -38,6 +37,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 
 
 def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
+    """Refuse a run without Slurm's commands, or with credentials in a URI."""
     if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
         raise InputError(
             "cluster=slurm, but Slurm's commands are not on the PATH. Run this on a login node, or "
@@ -59,11 +59,9 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
 def warn_of_earlier_arrays(folder: Folder, cluster: Cluster, watcher: Watcher) -> None:
     """Warn of arrays that an earlier command left running, known by their logs' folder."""
     logs = _default_logs(folder)
-    if (
-        not folder.location.is_remote
-        and logs.is_dir()
-        and (ids := ask.arrays_under(logs.absolute(), cluster))
-    ):
+    if folder.location.is_remote or not logs.is_dir():
+        return
+    if ids := ask.arrays_under(logs.absolute(), cluster):
         watcher.note(
             f"Slurm still has tasks that write to {folder.location}. To cancel them: "
             + _scancel(ids, cluster)
@@ -87,17 +85,12 @@ def _scancel(ids: str, cluster: Cluster) -> str:
     return " ".join(["scancel", *ask.on_clusters(cluster), ids])
 
 
-class _Submitted(NamedTuple):
-    task: Task
-    waiting: dict[str, Job]  # by id, in the order in which they run
-
-
 class _Arrays:
     def __init__(self, configs: Sequence[Config], folder: Folder, watcher: Watcher) -> None:
         self._cluster, self._resources = ask.resources(configs)
         self._folder, self._watcher = folder, watcher
         self._logs = _log_folder(self._cluster.logs, folder)
-        self._submitted: dict[str, _Submitted] = {}
+        self._submitted: dict[str, Task] = {}  # by Slurm's id
         self._false_starts: set[str] = set()
         self._is_submitting = False
 
@@ -117,10 +110,9 @@ class _Arrays:
         except Exception:
             self._is_submitting = False
             for task in tasks:
-                task.remove()
+                shutil.rmtree(task.path, ignore_errors=True)
             raise
-        for name, task, jobs in zip(ids, tasks, groups, strict=True):
-            self._submitted[name] = _Submitted(task, {job.id: job for job in jobs})
+        self._submitted.update(zip(ids, tasks, strict=True))
         self._is_submitting = False
         self._watcher.note(
             f"Submitted {counted(sum(map(len, groups)), 'job')} in {counted(len(ids), 'task')} as "
@@ -129,11 +121,13 @@ class _Arrays:
         )
 
     def follow(self) -> None:
-        started, say_once = time.monotonic(), functools.cache(self._watcher.note)
+        started = time.monotonic()
+        say_once = functools.cache(self._watcher.note)
         ended: dict[str, str] = {}
         while self._submitted:
             time.sleep(min(max((time.monotonic() - started) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
-            if not (states := ask.states(list(self._submitted), self._cluster)):
+            states = ask.states(list(self._submitted), self._cluster)
+            if not states:
                 say_once("squeue does not answer. Waiting until it does.")
             for state, reason in states.values():
                 if state == "PENDING" and not _PASSES.fullmatch(reason):
@@ -146,30 +140,33 @@ class _Arrays:
             count = collections.Counter(state for state, _ in states.values())
             words = f"{count['RUNNING']} tasks run, {count['PENDING']} wait"
             if len(self._submitted) == count["RUNNING"] == 1:
-                words = next(iter(self._submitted.values())).task.progress or words
+                words = next(iter(self._submitted.values())).read(PROGRESS) or words
             self._watcher.progress(words, 0)
 
     def _collect(self) -> None:
-        for name, (task, waiting) in list(self._submitted.items()):
-            for outcome in task.outcomes(waiting):
-                self._watcher.outcome(outcome._replace(job=waiting.pop(outcome.job.id)))
-            if not waiting:
+        for name, task in list(self._submitted.items()):
+            for outcome in task.outcomes():
+                self._watcher.outcome(outcome._replace(job=task.waiting.pop(outcome.job.id)))
+            if not task.waiting:
                 del self._submitted[name]
 
     def _recover(self, ended: dict[str, str]) -> None:
         """Fail the job that each dead task was running, and resubmit the rest."""
         again = []
         for name, state in ended.items():
-            task, waiting = self._submitted.pop(name)
-            missing = missing_jobs([*waiting.values()], self._folder, self._watcher, Reuse())
+            task = self._submitted.pop(name)
+            missing = missing_jobs([*task.waiting.values()], self._folder, self._watcher, Reuse())
             left = [job for job, _ in missing]
             lost = self._lost(task, state, left)
             fate = "has ended" if state == ask.FORGOTTEN else f"ended as {state}"
             log = self._logs / f"{name}_0_log.out"
-            cause = task.loss or (_first_to_end(log) if (self._cluster.ranks or 1) > 1 else "")
+            cause = task.read(LOSS)
+            if not cause and (self._cluster.ranks or 1) > 1:
+                cause = _first_to_end(log)
             said = f"Slurm job {name} {fate}.", cause, _ADVICE.get(state, ""), f"See {log}"
             self._fail(left[:lost], " ".join(filter(None, said)))
-            again += [left[lost:]] if left[lost:] else []
+            if left[lost:]:
+                again.append(left[lost:])
         if again:
             try:
                 self.submit(again)
@@ -180,9 +177,9 @@ class _Arrays:
         """How many of a dead task's remaining jobs count as failed."""
         if state == "CANCELLED" or not left:
             return len(left)
-        if task.gave_up or state == "PREEMPTED":
+        if task.has(GAVE_UP) or state == "PREEMPTED":
             return 0
-        if task.began:
+        if task.has(BEGAN):
             return 1
         is_second_time = left[0].id in self._false_starts
         self._false_starts.add(left[0].id)
@@ -203,20 +200,17 @@ def _first_to_end(log: Path) -> str:
 
 
 def _default_logs(folder: Folder) -> Path:
-    """It must be on a file system that the nodes share, as a local results folder is."""
+    """Where logs go by default. The nodes must share it, as they do a local results folder."""
     return Path("outputs" if folder.location.is_remote else folder.location.path, ".slurm")
 
 
 def _log_folder(chosen: str | None, folder: Folder) -> Path:
     stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    logs = (
-        Path(chosen or _default_logs(folder), f"{stamp}_{uuid.uuid4().hex[:6]}")
-        .expanduser()
-        .absolute()
-    )
+    parent = Path(chosen or _default_logs(folder)).expanduser().absolute()
+    logs = parent / f"{stamp}_{uuid.uuid4().hex[:6]}"
     if storage.is_uri(chosen or "") or re.search(r"[%\\\n'\"]", str(logs)):
         raise InputError(
-            f"Slurm cannot keep its logs in {chosen or logs.parent}. Set cluster.logs to a shared "
+            f"Slurm cannot keep its logs in {chosen or parent}. Set cluster.logs to a shared "
             "folder with no %, backslash or quote in its path."
         )
     return logs

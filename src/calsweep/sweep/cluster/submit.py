@@ -13,11 +13,9 @@ from calsweep.core.errors import InputError
 from calsweep.core.settings import Cluster
 from calsweep.sweep.cluster.task import Task
 
-NAME = "calsweep"
-
 
 class _RunTask(submitit.helpers.Checkpointable):
-    """submitit requeues a call that runs out of time only if it has a `checkpoint` method."""
+    """Run a task. submitit requeues a call that runs out of time only if it has `checkpoint`."""
 
     def __call__(self, path: Path) -> None:
         Task(path).run()
@@ -30,11 +28,12 @@ def submit(tasks: Sequence[Task], cluster: Cluster, logs: Path) -> list[str]:
     exports = machine.thread_settings(cores) | {"SRUN_CPUS_PER_TASK": str(cores)}
     setup = [*(f"export {name}={value}" for name, value in exports.items()), *cluster.setup]
     requeues = 3 if cluster.max_num_timeout is None else cluster.max_num_timeout
-    of_ranks = _for_ranks(cluster) if (has_ranks := (cluster.ranks or 1) > 1) else {}
+    has_ranks = (cluster.ranks or 1) > 1
+    of_ranks = _for_ranks(cluster) if has_ranks else {}
     memory = cluster.mem_gb and f"{math.ceil(cluster.mem_gb * 1024)}M"
     executor = submitit.SlurmExecutor(logs, max_num_timeout=requeues)
     executor.update_parameters(  # None leaves an option as submitit has it
-        job_name=NAME,
+        job_name="calsweep",
         time=cluster.timeout_min,
         cpus_per_task=cluster.cpus_per_task,
         gpus_per_node=None if has_ranks else cluster.gpus_per_node,
@@ -48,7 +47,7 @@ def submit(tasks: Sequence[Task], cluster: Cluster, logs: Path) -> list[str]:
         signal_delay_s=cluster.signal_delay_s,
         array_parallelism=cluster.array_parallelism,
         setup=setup,
-        srun_args=["--kill-on-bad-exit=1"] * has_ranks,
+        srun_args=["--kill-on-bad-exit=1"] if has_ranks else [],
         additional_parameters={"requeue": True, **of_ranks, **cluster.additional_parameters},
     )
     executor.parameters["wckey"] = None  # a site that enforces these does not know submitit's

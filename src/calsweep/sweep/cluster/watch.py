@@ -48,15 +48,16 @@ class Watch:
         self._advanced = self._doubted = self._looked = self._asked = math.inf
         self._loss: Loss | None = None
         self._failed: tuple[str, float] = "", math.inf
-        self._stopped, self._thread = threading.Event(), threading.Thread(target=self._run)
-        self._thread.daemon = True
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self.shown: Progress | None = None
-        for notice in () if rank else _NOTICES:
-            store.set(notice, "")
+        if rank == 0:
+            for notice in _NOTICES:
+                store.set(notice, "")
         store.set(str(rank), json.dumps(self._beat))
 
     def start(self) -> None:
-        """Call only after every rank has created its `Watch`."""
+        """Start the heartbeat. Every rank must have created its `Watch` by now."""
         self._thread.start()
 
     def stop(self) -> None:
@@ -147,6 +148,6 @@ class Watch:
         return Loss(doubt, reporter=0) if is_due and not self._rank else None
 
     def _without_store(self) -> Loss:
-        """Without the store ranks cannot agree, so both rank 0 and rank 1 report the loss."""
+        """The loss of the store. Ranks cannot agree without it, so both 0 and 1 report it."""
         cause = "The ranks' store has stopped answering. A rank or a host may have died, or hang."
         return Loss(cause, reporter=min(self._rank, 1))

@@ -68,7 +68,7 @@ def inputs_of(job: Job, reuse: Reuse) -> Inputs:
 def compute(
     job: Job, folder: Folder | None, monitor: Monitor, reuse: Reuse
 ) -> JobTables | Outcome | None:
-    """Run on every rank. Only rank 0 has the folder, decides to skip, and gets the tables."""
+    """Compute a job's tables, or skip it. Ranks other than 0 have no folder, and get None."""
 
     def work() -> JobTables | Outcome | None:
         inputs = inputs_of(job, reuse)
@@ -82,10 +82,12 @@ def compute(
 
 
 def attempt(job: Job, folder: Folder, progress: Progress | None, reuse: Reuse) -> Outcome:
+    """Compute a job and write its tables. An error is returned in the outcome, not raised."""
     monitor = Monitor(reuse.ranks.progress(progress))
     try:
         reuse.ranks.begin(job)
-        if isinstance(computed := compute(job, folder, monitor, reuse), Outcome):
+        computed = compute(job, folder, monitor, reuse)
+        if isinstance(computed, Outcome):
             return computed
         assert computed
         tables = computed.build(job.identity)
@@ -101,11 +103,13 @@ def attempt(job: Job, folder: Folder, progress: Progress | None, reuse: Reuse) -
 
 
 def already_done(job: Job, inputs: Inputs, folder: Folder, config: Config) -> Outcome | None:
-    """`config` is the job's, with data.id settled."""
+    """Return a skipped outcome if the job's stored results stand. `config` has data.id settled."""
     is_queued = job.config.cluster.launcher == "slurm"
-    if not (job.config.resume or is_queued) or not (tables := folder.read_job(job.id)):
+    tables = folder.read_job(job.id) if job.config.resume or is_queued else None
+    if not tables:
         return None
-    (row,), role = tables["jobs"].to_pylist(), choose_kind(inputs.source, job.config).role
+    (row,) = tables["jobs"].to_pylist()
+    role = choose_kind(inputs.source, job.config).role
     warnings = row["warnings"]
     if (
         not job.config.resume

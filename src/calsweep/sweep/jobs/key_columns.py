@@ -30,9 +30,10 @@ class KeyColumns(NamedTuple):
 
 
 def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None, parsed: Parsed) -> KeyColumns:
-    """`existing` has the key columns of the results folder, whose types then hold."""
+    """Name and type the key columns. Where the folder has `existing` ones, their types hold."""
     variants = [draft.variant for draft in drafts]
-    by, swept = variants[0].config.data.by, list(variants[0].swept)
+    by = variants[0].config.data.by
+    swept = list(variants[0].swept)
     if any(variant.config.data.by != by for variant in variants):
         raise InputError(
             "-m cannot sweep data.by, as a folder holds one set of key columns. Use two runs."
@@ -66,7 +67,7 @@ def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None, parsed: Parse
 
 
 def _swept_values(variants: Sequence[Variant], key: str) -> pa.Array:
-    """Numbers, booleans and text keep their type. Lists and mixed types become JSON."""
+    """Make a column of a swept key's values. Lists and mixed types become JSON."""
     values = [variant.swept[key] for variant in variants]
     kinds = {type(value) for value in values} - {type(None)}
     if kinds and kinds <= {int, float}:
@@ -93,8 +94,7 @@ def _types_of(config: Config, sources: Sequence[str], parsed: Parsed) -> list[pa
     if not columns:
         return []
     agreed = dict.fromkeys(columns, pa.null())
-    everywhere = storage.parallel_map(types_in, sources, storage.is_uri(sources[0]))
-    for in_source in everywhere:
+    for in_source in storage.parallel_map(types_in, sources, storage.is_uri(sources[0])):
         for column, kind in in_source.items():
             agreed[column] = types.common(agreed[column], kind) or pa.string()
     return [key_type(kind) for kind in agreed.values()]

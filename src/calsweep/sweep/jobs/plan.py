@@ -40,7 +40,7 @@ class Job(NamedTuple):
 
     @property
     def path(self) -> str:
-        """Its source, with any credentials that were typed."""
+        """The path of the job's source, with any credentials that were typed."""
         assert self.config.data.path
         return self.config.data.path[0]
 
@@ -61,12 +61,14 @@ class Job(NamedTuple):
 def plan_jobs(
     typed_paths: Sequence[str], variants: Sequence[Variant], folder: Folder | None, parsed: Parsed
 ) -> list[Job]:
-    """`folder` is where they will write, unless that is a new one."""
-    drafts, now = _drafts(typed_paths, variants, parsed), datetime.datetime.now(datetime.UTC)
+    """Make a job for each source and variant. `folder` is None if the results go to a new one."""
+    drafts = _drafts(typed_paths, variants, parsed)
+    now = datetime.datetime.now(datetime.UTC)
     keys = plan_keys(drafts, folder.key_columns() if folder else None, parsed)
     jobs, everyone = [], Sources([draft.match for draft in drafts])
     for (match, variant), values in zip(drafts, keys.constants, strict=True):
-        location, refusal, constants = storage.locate(match.path), None, dict.fromkeys(values)
+        location = storage.locate(match.path)
+        constants, refusal = dict.fromkeys(values), None
         for name, value in values.items():
             try:
                 constants[name] = as_key(pa.array([value]), keys.fields.field(name))[0].as_py()
@@ -96,11 +98,12 @@ def _require_a_challenger(jobs: Sequence[Job]) -> None:
 
 
 def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant], parsed: Parsed) -> list[Draft]:
-    """A source that two PATHs name is run once."""
+    """Pair each source with each variant. A source that two PATHs name is run once."""
     drafts: dict[str, Draft] = {}
     matches: dict[str, list[paths.Match]] = {}
     for variant in variants:
-        if not (typed := typed_paths or variant.config.data.path):
+        typed = typed_paths or variant.config.data.path
+        if not typed:
             raise InputError(
                 "There is nothing to read. Give a PATH, or set data.path in the config."
             )
