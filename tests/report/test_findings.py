@@ -174,7 +174,7 @@ def test_the_table_says_why_its_accuracy_is_below_that_of_the_opening(is_logged,
     log |= {"abstained": np.arange(1000) < 500} if is_logged else {}
     results = evaluate(FAST, "studies=abstention", *gate, **log)
     verdict = verdict_of(results, View(results))
-    ((caption, header, (line,)),) = verdict.tables
+    ((caption, header, (line,), _),) = verdict.tables
     assert "right 80% of the time" in dict(verdict.findings)["How far off"]
     assert line[header.index("Accuracy")].startswith("0.400" if is_logged else "0.800")
     assert ("counts an abstention as a failure" in caption) == is_logged

@@ -24,12 +24,11 @@ def examine() -> int:
     sound += [_examine_kernels(torch.device("cuda", index)) for index in range(driver.gpu_count())]
     if not driver.gpu_count():
         print(f"\nNo GPU: {devices.why_no_gpu()}.")
-    print(
-        "\nEvery kernel is sound."
-        if all(sound)
-        else "\nSome kernels FAILED. Do not use those devices."
-    )
-    return 0 if all(sound) else 1
+    if all(sound):
+        print("\nEvery kernel is sound.")
+        return 0
+    print("\nSome kernels FAILED. Do not use those devices.")
+    return 1
 
 
 def _nvrtc_version() -> str:
@@ -45,8 +44,8 @@ def _examine_kernels(device: torch.device) -> bool:
             card = f"{driver.card_name(device)}, {driver.architecture(device)}"
             free = driver.free_memory(device) / 1e9
             print(f"\n{device}: {card}, {free:.1f} GB free; against plain torch")
-        if device.type == "cuda" and (why := devices.obstacle(device)):
-            raise DeviceError(f"{why}.")
+            if why := devices.obstacle(device):
+                raise DeviceError(f"{why}.")
         findings = list(check.check(device, DTYPES))
     except RuntimeError as error:  # DeviceError, or torch's own CUDA errors
         print(f"  FAILED on {device}: {error}")

@@ -42,11 +42,12 @@ what is missing from its results folder."""
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Its messages repeat what was typed, which may hold credentials."""
+        """Exit with the message, less any credentials in what it repeats of the command."""
         super().error(without_secrets(message))
 
 
 def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Return the parser of the whole command line, and each command's by its name."""
     raw = argparse.RawDescriptionHelpFormatter
     parser = _Parser(
         prog="calsweep",

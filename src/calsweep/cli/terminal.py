@@ -1,11 +1,12 @@
 """A sweep as the terminal shows it: progress and messages on stderr, results on stdout."""
 
 import collections
+import contextlib
 import functools
 import sys
 import time
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 
 import polars as pl
 import pyarrow as pa
@@ -13,15 +14,17 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from calsweep.cli.standings import show_leaderboard, summarise_gates
-from calsweep.cli.summary import summarise, summarise_differences, summarise_drift, summarise_slices
 from calsweep.core.errors import InputError, counted, describe, is_foreseen
-from calsweep.core.messages import printable, say
+from calsweep.core.messages import say
 from calsweep.gate.leaderboard import rank_models
 from calsweep.gate.verdicts import exit_status
 from calsweep.io.results.frames import Results
+from calsweep.io.results.layout import styled
 from calsweep.io.storage.location import Location
-from calsweep.report.wording import UnitCounts, of_stale_results
+from calsweep.report.checks import UnitCounts, gate_lines
+from calsweep.report.standings import leaderboard_lines
+from calsweep.report.summary import summary_lines
+from calsweep.report.verdict import of_stale_results, unfinished
 from calsweep.sweep.jobs.attempt import Outcome, Watcher, warnings_of
 from calsweep.sweep.run import Sweep
 
@@ -32,15 +35,15 @@ _MOST_TITLES = 5
 
 def follow(sweep: Sweep) -> int:
     """Run a sweep, show it, and give the exit status."""
-    started, ended = time.perf_counter(), {}
-    with _Bar(len(sweep.jobs)) as bar:
+    started = time.perf_counter()
+    ended: dict[str, Outcome] = {}
+    with _progress_bar(len(sweep.jobs), ended) as show:
 
         def report(outcome: Outcome) -> None:
-            bar.next_job()
             _report_error(outcome, named=len(sweep.jobs) > 1)
             ended[outcome.job.id] = outcome
 
-        sweep.run(Watcher(report, bar.show, functools.partial(say, "note")))
+        sweep.run(Watcher(report, show, functools.partial(say, "note")))
     outcomes = [ended[job.id] for job in sweep.jobs if job.id in ended]
     for note in dict.fromkeys(note for outcome in outcomes for note in outcome.notes):
         say("note", note)
@@ -68,33 +71,30 @@ def _report_error(outcome: Outcome, named: bool) -> None:
 
 
 def _show_results(outcomes: Sequence[Outcome]) -> None:
-    if not (parts := [outcome.shown for outcome in outcomes if outcome.shown]):
+    parts = [outcome.shown for outcome in outcomes if outcome.shown]
+    if not parts:
         return
-    table, comparisons, gates = (
+    metrics, comparisons, gates = (
         pl.DataFrame(pa.concat_tables(part[name] for part in parts).combine_chunks())
         for name in ("metrics", "comparisons", "gates")
     )
-    console = Console(highlight=False)
-    width = console.width if sys.stdout.isatty() else _PIPED_WIDTH
-    _print([*summarise(table, width), *summarise_differences(comparisons, width)])
-    _print([*summarise_drift(comparisons), *summarise_slices(comparisons)])
-    if table["ci_low"].is_not_null().any():
-        levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
-        level = f"{levels.pop() * 100:g}% " if len(levels) == 1 else ""
-        console.print(Text(f"In brackets: {level}intervals.", "dim"))
-    if lines := list(summarise_gates(gates, UnitCounts(table))):
+    width = Console().width if sys.stdout.isatty() else _PIPED_WIDTH
+    levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
+    _print(summary_lines(metrics, comparisons, levels, width))
+    if lines := list(gate_lines(gates, UnitCounts(metrics))):
         _print([Text(), *lines, Text()])
 
 
 def _print(lines: Iterable[Text]) -> None:
+    console = Console(highlight=False)
     for line in lines:
-        Console(highlight=False).print(line, soft_wrap=True)
+        console.print(line, soft_wrap=True)
 
 
 def leaderboard(results: Results) -> None:
-    _print(show_leaderboard(rank_models(results)))
-    if unfinished := len(results.jobs.filter(pl.col("status") != "done")):
-        say("note", f"{counted(unfinished, 'job')} failed or did not finish; see the table `jobs`.")
+    _print(leaderboard_lines(rank_models(results)))
+    if count := len(unfinished(results)):
+        say("note", f"{counted(count, 'job')} failed or did not finish; see the table `jobs`.")
     for text in of_stale_results(results.jobs):
         say("warning", text)
 
@@ -114,7 +114,7 @@ def _show_totals(outcomes: Sequence[Outcome], folder: Location, seconds: float) 
         lines.append(f"Read them with polars.read_parquet({readable!r})")
     if failed := [outcome.job.title for outcome in outcomes if outcome.error]:
         lines.append(f"Failed: {_some(failed)}. The same command tries these again.")
-    _print(Text(printable(line)) for line in lines)
+    _print(map(styled, lines))
 
 
 def _some(titles: Sequence[str]) -> str:
@@ -122,39 +122,22 @@ def _some(titles: Sequence[str]) -> str:
     return ", ".join(titles[:_MOST_TITLES]) + (f" and {more:,} more" if more > 0 else "")
 
 
-class _Bar:
-    """Shown only on a terminal, and only once the work has proved long."""
+@contextlib.contextmanager
+def _progress_bar(jobs: int, ended: Sized) -> Iterator[Callable[[str, float], None]]:
+    """Yield a function that shows a task's progress: on a terminal, once the work proves long."""
+    started = time.perf_counter()
+    name = TextColumn("{task.description}", markup=False)
+    columns = name, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    progress = Progress(*columns, console=Console(stderr=True), transient=True)
+    bar = progress.add_task("", total=1.0, visible=False)
 
-    def __init__(self, jobs: int) -> None:
-        self._jobs, self._ended, self._started = jobs, 0, time.perf_counter()
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
-        )
-        self._progress = Progress(
-            *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-        )
-        self._task = self._progress.add_task("", total=1.0, visible=False)
-
-    def __enter__(self) -> "_Bar":
-        self._progress.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._progress.disable:
-            self._progress.stop()
-
-    def next_job(self) -> None:
-        self._ended += 1
-
-    def show(self, task: str, share: float) -> None:
-        if self._jobs > 1:
-            task = f"{self._ended:,} of {self._jobs:,} jobs ended: {task}"
-            share = (self._ended + share) / self._jobs
-        is_long = time.perf_counter() - self._started > _PATIENCE
+    def show(task: str, share: float) -> None:
+        if jobs > 1:
+            task = f"{len(ended):,} of {jobs:,} jobs ended: {task}"
+            share = (len(ended) + share) / jobs
+        is_long = time.perf_counter() - started > _PATIENCE
         # rich stops a task's clock for good once it is complete.
-        self._progress.update(
-            self._task, description=task, completed=min(share, 0.999), visible=is_long
-        )
+        progress.update(bar, description=task, completed=min(share, 0.999), visible=is_long)
+
+    with progress if sys.stderr.isatty() else contextlib.nullcontext():
+        yield show

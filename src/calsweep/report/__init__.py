@@ -1,1 +1,1 @@
-"""Pictures of results, and the page that holds them. They need the result tables alone."""
+"""Results in words, tables and pictures, made from the result tables alone."""

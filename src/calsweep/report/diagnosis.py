@@ -15,7 +15,7 @@ _SMALL = 0.01  # an error that is not shown to be above this counts as fixed
 
 
 class Miscalibration(NamedTuple):
-    """Of one model or slice."""
+    """How far off one model or slice is, and to which side."""
 
     side: Literal["above", "below", "both", None]  # where its confidence lies, if that is shown
     row: Row  # the figure that shows it: the gap, or else ECE
@@ -35,10 +35,11 @@ class Remedy(NamedTuple):
 
 
 class Diagnosis:
-    """Of several models, all but `models` is about the worst."""
+    """What the intervals show. Of several models, all but `models` is about the worst."""
 
     def __init__(self, view: View) -> None:
-        self._view, names = view, (f"{view.weighted}gap", f"{view.weighted}ece")
+        self._view = view
+        names = f"{view.weighted}gap", f"{view.weighted}ece"
         self.figures = view.of(*names).drop_nulls("value")
         self.models = self._each(self.figures, pl.col("who"))
         off = (who for who in view.worst_first if who in self.models and self.models[who].side)
@@ -61,7 +62,7 @@ class Diagnosis:
         return {own["group"][0]: self._judged(own.to_dicts(), len(groups)) for own in groups}
 
     def _judged(self, rows: list[Row], family: int) -> Miscalibration:
-        """By the signed gap, if that is significant and at least half of ECE's lower limit."""
+        """Judge by the signed gap, if it is significant and at least half of ECE's lower limit."""
         gap, ece = (
             next((row for row in rows if row["metric"].endswith(name)), None)
             for name in ("gap", "ece")
@@ -73,8 +74,8 @@ class Diagnosis:
         return Miscalibration("both" if of_ece > 0 else None, ece or rows[0], of_ece, gap, ece)
 
     def _least(self, row: Row, family: int = 1) -> float:
-        """The worst of many looks worse than it is. So the interval is widened for their number,
-        as Bonferroni's correction would widen a normal one."""
+        """Return the least size that a row's interval allows. The worst of many looks worse than it
+        is, so the interval is widened for the `family`, as Bonferroni would widen a normal one."""
         value = row["value"]
         if row["ci_low"] is None:
             return 0
@@ -84,8 +85,8 @@ class Diagnosis:
         return float(abs(value) - reach * quantile(tail / family) / quantile(tail))
 
     def _worse_slices(self) -> list[Miscalibration]:
-        """Those shown to be further off than the model overall. If that is not shown to be off,
-        also those that a search confirmed."""
+        """Find the slices shown to be further off than the model overall. If that is not shown to
+        be off, also those that a search confirmed."""
         usual = abs((self.whole.ece or self.whole.row)["value"]) if self.whole else 0
         named = self._each(self.sliced, SLICE_NAME).values()
         found = [self._judged([row], 1) for row in uncalibrated(self.discovered).to_dicts()]
@@ -95,8 +96,8 @@ class Diagnosis:
         return sorted(worse, key=lambda one: -one.least)
 
     def _best(self, fitted: list[Row]) -> Row:
-        """Of those whose ECE is about the lowest, the one with the best Brier score, as a
-        calibrator can lower ECE by blunting a model. Temperature scaling wins a near tie."""
+        """Of the calibrators whose ECE is about the lowest, pick the best by the Brier score, as
+        one can lower ECE by blunting a model. Temperature scaling wins a near tie."""
         nll, brier = (self.own(self._view.of(name)) for name in ("nll", "brier"))
         unsafe = nll.filter(pl.col("value").is_infinite())["how"]  # gave some label no chance
         fitted = [row for row in fitted if row["how"] not in unsafe] or fitted
@@ -110,10 +111,12 @@ class Diagnosis:
         if before is None or before["how"] != AS_IT_IS:
             return None
         rows = self.own(self.figures).filter(metric=before["metric"]).sort("value")
-        if not (fitted := rows.filter(~pl.col("calibrator").is_in(["none", "fixed"])).to_dicts()):
+        fitted = rows.filter(~pl.col("calibrator").is_in(["none", "fixed"])).to_dicts()
+        if not fitted:
             return None
         at_bound = self._view.fits_at_bound().filter(who=self.who)["calibrator"]
-        if not (sound := [row for row in fitted if row["calibrator"] not in at_bound]):
+        sound = [row for row in fitted if row["calibrator"] not in at_bound]
+        if not sound:
             return Remedy(fitted[0], "degenerate", None)
         after = self._best(sound)
         paired = self._changes().filter(how=after["how"])["verdict"].to_list()
@@ -125,13 +128,13 @@ class Diagnosis:
         return Remedy(after, "helps" if is_left else "fixes", left)
 
     def _changes(self) -> pl.DataFrame:
-        """What each calibrator does to ECE."""
+        """Select what each calibrator does to ECE."""
         view = self._view
         changes = view.of(f"{view.weighted}ece", table=view.comparisons)
         return self.own(changes).filter(compared="calibrator")
 
     def ece_if_worse(self, how: str) -> Row | None:
-        """ECE under a calibrator, if that is shown to raise it."""
+        """Return ECE under a calibrator, if that is shown to raise it."""
         worse = self._changes().filter(verdict="worse", how=how)
         rows = self.own(self.figures).join(worse, ["metric", "how"], "semi")
         return next(rows.iter_rows(named=True), None)
@@ -142,7 +145,7 @@ class Diagnosis:
         return any(self._least(row) > 0 for row in trends)
 
     def verdict_under(self, how: str) -> str | None:
-        """The gate's, with that as its calibrator."""
+        """Return the verdict that the gate would give with that calibrator."""
         checks = worst_first(self._view.gates.filter(who=self.who, how=how))
         return next(iter(checks["verdict"]), None)
 
@@ -156,7 +159,7 @@ class Diagnosis:
 
 
 def uncalibrated(rows: pl.DataFrame) -> pl.DataFrame:
-    """Each model as it is, or else under its first calibrator."""
+    """Keep each model as it is, or else under its first calibrator."""
     is_plain = pl.col("how") == AS_IT_IS
     kept = pl.when(is_plain.any()).then(is_plain).otherwise(pl.col("how") == pl.first("how"))
     return rows.filter(kept.over("who")) if len(rows) else rows

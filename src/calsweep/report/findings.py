@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import polars as pl
 
@@ -11,7 +10,7 @@ from calsweep.gate.rules import WORSE_BY
 from calsweep.io.results.text import Row
 from calsweep.report import words
 from calsweep.report.diagnosis import Diagnosis, Miscalibration, uncalibrated
-from calsweep.report.view import View
+from calsweep.report.view import HAS_HIGHEST_PARAM, View
 from calsweep.report.words import figure, percent, points
 
 _MOST_SLICES = _MOST_COMPARED = 3
@@ -52,12 +51,9 @@ _OF_PANELS = {
 }
 
 
-class Finding(NamedTuple):
-    topic: str
-    text: str
+class Opening:
+    """Tells a Diagnosis in words."""
 
-
-class Findings:
     def __init__(self, view: View) -> None:
         self._view, self._shown = view, Diagnosis(view)
         hows = view.gates.filter("binding", who=self._shown.who)["how"]
@@ -81,7 +77,8 @@ class Findings:
             return f"There are too few rows to tell{after}: the model may be off by up to {most}."
         return f"No miscalibration is shown{after}, and any is within {most}."
 
-    def details(self, verdict: str) -> list[Finding]:
+    def findings(self, verdict: str) -> dict[str, str]:
+        """Return a paragraph for each topic on which there is something to say."""
         sentences = {
             "Over the sweep": self._trend(),
             "How far off": self._how_far(),
@@ -91,8 +88,8 @@ class Findings:
             "Also measured": self._studies(),
             "What to do next": self._next_steps(verdict),
         }
-        texts = {topic: " ".join(filter(None, some)) for topic, some in sentences.items()}
-        return [Finding(topic, text) for topic, text in texts.items() if text]
+        texts = {topic: " ".join(some) for topic, some in sentences.items()}
+        return {topic: text for topic, text in texts.items() if text}
 
     def _is_of_class_1(self, row: Row) -> bool:
         return bool(self._view.targets[row["job"]] == "positive")
@@ -119,7 +116,8 @@ class Findings:
 
     def _count(self) -> str:
         models = self._shown.models.values()
-        if not (off := [model for model in models if model.side]):
+        off = [model for model in models if model.side]
+        if not off:
             return f"None of {len(models):,} models is shown to be miscalibrated overall."
         side, *others = set(map(self._side, off))
         verb, reach = ("is", "by") if len(off) == 1 else ("are", "by up to")
@@ -127,10 +125,10 @@ class Findings:
         return f"{len(off):,} of {len(models):,} models {state} {points(max(m.size for m in off))}."
 
     def _main_figure(self) -> str:
-        """Where there is no gap or ECE with an interval to judge by."""
+        """State the headline metric, where there is no gap or ECE with an interval to judge by."""
         view = self._view
         rows = uncalibrated(view.of(view.headline)).drop_nulls("value")
-        rows = rows.filter(pl.col("param").eq_missing(pl.max("param"))).sort("value")
+        rows = rows.filter(HAS_HIGHEST_PARAM).sort("value")
         if rows.is_empty():
             return f"The {words.spelled(view.headline)} is undefined."
         first, is_accuracy = rows.row(0, named=True), view.headline == "accuracy"
@@ -141,15 +139,14 @@ class Findings:
         return f"{whose} {what} is {span}."
 
     def _trend(self) -> Iterator[str]:
-        """Only models that were run at every value count, so that none moves a mean by its
-        absence."""
+        """Tell how the headline metric moves over the sweep. Only models that were run at every
+        value count, so that none moves a mean by its absence."""
         view = self._view
         if not view.sweep_key:
             return
         column, rows = view.keys[view.sweep_key], uncalibrated(view.of(view.headline))
         others = pl.struct("param", *(key for key in view.keys.values() if key != column))
-        rows = rows.filter(pl.col("param").eq_missing(pl.max("param")))
-        rows = rows.drop_nulls([column, "value"])
+        rows = rows.filter(HAS_HIGHEST_PARAM).drop_nulls([column, "value"])
         rows = rows.filter(pl.n_unique(column).over(others) == pl.n_unique(column))
         means = dict(rows.group_by(x=column).agg(pl.mean("value")).sort("x").rows())
         if len(means) < 2:
@@ -158,17 +155,19 @@ class Findings:
         at = {x: f"{mean:.3f} at {view.sweep_key}={x}" for x, mean in means.items()}
         what = words.capitalised(words.described(view.headline, rows["param"][0]))
         each = len(rows) // len(means)
-        averaged = f", as a mean of {each:,} models" * (each > 1)
+        averaged = f", as a mean of {each:,} models" if each > 1 else ""
         yield f"{what} goes from {at[first]} to {at[last]}{averaged}."
         ends = rows.filter(pl.col(column) == last)["value"].sort()
-        yield f"They end between {ends[0]:.3f} and {ends[-1]:.3f}." * (each > 1)
+        if each > 1:
+            yield f"They end between {ends[0]:.3f} and {ends[-1]:.3f}."
         for name, pick in ("lowest", min), ("highest", max):
-            if (extreme := pick(means, key=means.__getitem__)) in between:
+            extreme = pick(means, key=means.__getitem__)
+            if extreme in between:
                 yield f"Its {name} is {at[extreme]}."
 
     def _how_far(self) -> Iterator[str]:
-        view, shown = self._view, self._shown
-        if (whole := shown.whole) is None:
+        view, shown, whole = self._view, self._shown, self._shown.whole
+        if whole is None:
             return
         sides = collections.Counter(self._side(one) for one in shown.models.values() if one.side)
         if len(sides) > 1 or (sides and view.is_gated and len(shown.models) > 1):
@@ -178,7 +177,8 @@ class Findings:
             )
             yield f"Of the {len(shown.models):,} models, {counts}."
         if whole.row["ci_low"] is None:
-            yield f"The worst is {shown.who}." if len(view.worst_first) > 1 else ""
+            if len(view.worst_first) > 1:
+                yield f"The worst is {shown.who}."
         elif len(view.worst_first) > 1:
             yield f"The worst is {shown.who}, which overall is {self._off(whole)}."
         elif view.is_gated:  # the headline is then the gate's
@@ -263,7 +263,8 @@ class Findings:
             pl.col("n") >= _NEARLY_ALL * pl.max("n").over("metric")
         )
         own = shown.own(rows).filter(~pl.col("metric").str.starts_with("pass_") | is_telling)
-        if (told := list(_sentences(own, _OF_STUDIES))) and len(view.worst_first) > 1:
+        told = list(_sentences(own, _OF_STUDIES))
+        if told and len(view.worst_first) > 1:
             yield f"The following is of {shown.who}."
         yield from told
         for trend in own.filter(metric="drift_trend").to_dicts():
@@ -303,10 +304,11 @@ class Findings:
             yield f"For a pass or a fail, run again with a bound, such as {rule}."
 
     def _harm(self) -> Iterator[str]:
-        """Of the calibrator that a reader would serve: the gate's, or else temperature scaling."""
+        """Warn if the calibrator to serve (the gate's, or else temperature scaling) does harm."""
         shown, how = self._shown, min(self._gated, default="temperature")
         before = shown.whole.ece if shown.whole else None
-        if before and (after := shown.ece_if_worse(how)):
+        after = shown.ece_if_worse(how) if before else None
+        if before and after:
             yield (
                 f"Do not serve it with {words.method(how)}, which takes its ECE from "
                 f"{before['value']:.3f} to {figure(after)}. Check that the fit rows are from the "
@@ -314,13 +316,14 @@ class Findings:
             )
 
     def _fixing(self, verdict: str) -> Iterator[str]:
-        """A calibrator is offered for a gate only if it would pass every rule."""
+        """Advise on a fix. A calibrator is offered for a gate only if it would pass every rule."""
         view, shown, remedy = self._view, self._shown, self._shown.remedy
         how = remedy.ece["how"] if remedy and remedy.outcome == "fixes" else None
         would_be = shown.verdict_under(how) if how and how not in self._gated else None
         if how and (not view.is_gated or would_be == "pass"):
             yield f"Serve it with {words.method(how)}: calsweep apply or calsweep.calibrator."
-            yield f"If you do, gate it that way, with gate.calibrator={how}." * view.is_gated
+            if view.is_gated:
+                yield f"If you do, gate it that way, with gate.calibrator={how}."
             return
         if how and would_be == "inconclusive" and verdict == "fail":
             yield f"With {words.method(how)}, no check would fail, but some would be inconclusive."
@@ -338,7 +341,8 @@ class Findings:
             yield "No calibrator fixes drift, as each treats all turns alike."
         elif shown.slices:
             worst = shown.slices[0].row
-            yield f"Look at the rows {words.place(worst)}." * (verdict != "fail")
+            if verdict != "fail":
+                yield f"Look at the rows {words.place(worst)}."
             config, by = view.configs[worst["job"]], worst["slice_by"]
             if [by] in config["slices"] and by not in config.get("slice_bins", {}):
                 yield f"To fit a calibrator for each {by}, add that to data.by, and try platt."

@@ -32,7 +32,7 @@ _CONTEXT, _MOST_MARKERS, _MOST_FAINT = 8, 25, 60
 
 
 def plain(text: object) -> str:
-    """Users' text as a label: no mathematics, no control codes, and not too long."""
+    """Make a label of users' text: no mathematics, no control codes, and not too long."""
     words = printable(str(text))
     if len(words) > 2 * LINE_LENGTH:
         words = f"{words[: LINE_LENGTH - 1]}…{words[-LINE_LENGTH:]}"
@@ -46,22 +46,23 @@ def plain(text: object) -> str:
 
 
 def _without_shared_ends(names: Sequence[str]) -> list[str]:
-    """Names that are too long lose what they all share, and not what differs."""
+    """Shorten names that are too long by what they all share, and not by what differs."""
     if len(names) < 2 or max(map(len, names)) <= 2 * LINE_LENGTH:
         return list(names)
     start = max(0, len(os.path.commonprefix(list(names))) - _CONTEXT)
     end = max(0, len(os.path.commonprefix([name[start:][::-1] for name in names])) - _CONTEXT)
-    return ["…" * bool(start) + name[start : len(name) - end] + "…" * bool(end) for name in names]
+    before, after = "…" if start else "", "…" if end else ""
+    return [before + name[start : len(name) - end] + after for name in names]
 
 
 def style_of(place: int, name: str) -> dict[str, Any]:
-    """Of a series. A calibrator looks the same in every picture."""
+    """Choose the look of a series. A calibrator looks the same in every picture."""
     place = _CALIBRATORS.index(name) if name in _CALIBRATORS else place % len(PALETTE)
     return {"color": PALETTE[place], "marker": _MARKERS[place], "ms": 4.5, "label": plain(name)}
 
 
 def numbers(rows: pl.DataFrame, *names: str) -> list[np.ndarray]:
-    """With NaN for what cannot be drawn."""
+    """Return these columns as floats of shape (rows,), with NaN for what cannot be drawn."""
     columns = (rows[name].cast(pl.Float64).to_numpy() for name in names)
     return [np.where(np.isfinite(column), column, np.nan) for column in columns]
 
@@ -72,12 +73,14 @@ def each_series(rows: pl.DataFrame, by: str = "series") -> list[tuple[str, pl.Da
 
 
 def finish(ax: Axes, x: str, y: str, *, has_legend: bool = True, note: str = "") -> None:
+    """Label the axes, and add the grid and the legend."""
     ax.set_xlabel(x + (f"\n({note})" if note else ""))
     ax.set_ylabel(y)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(color="#EBEBEB")
     ax.set_axisbelow(True)
-    if has_legend and (labels := ax.get_legend_handles_labels()[1]):
+    _, labels = ax.get_legend_handles_labels()
+    if has_legend and labels:
         columns = max(1, min(4, 52 // (max(map(len, labels)) + 6)))
         ax.legend(
             loc="lower right",
@@ -99,14 +102,14 @@ def limit(ax: Axes, bounds: Sequence[float], metric: str, *, is_upright: bool) -
 
 
 def bounds_by_row(ax: Axes, checks: pl.DataFrame, labels: list[str]) -> None:
-    """Where a forest's rows are held to different bounds, or some to none."""
+    """Mark each row's own bound, where a forest's rows are not all held to the same."""
     shown = checks.filter(pl.col("label").is_in(labels)).unique(["label", "bound"])
     y = np.array([labels.index(label) for label in shown["label"]])
     ax.vlines(shown["bound"], y - 0.45, y + 0.45, "black", linewidth=0.8, label="its bound")
 
 
 def forest(ax: Axes, rows: pl.DataFrame) -> str:
-    """A row for each `label`, with an interval for each `series`. Says what is left out."""
+    """Draw a row for each `label`, with an interval for each `series`. Say what is left out."""
     labels = rows["label"].unique(maintain_order=True).to_list()
     shown = labels[:MOST_ROWS]
     series = each_series(rows.filter(pl.col("label").is_in(shown)))
@@ -114,10 +117,11 @@ def forest(ax: Axes, rows: pl.DataFrame) -> str:
         offset = (place - (len(series) - 1) / 2) * min(0.28, 0.8 / len(series))
         y = np.array([shown.index(label) for label in points["label"]]) + offset
         value, low, high = numbers(points, "value", "ci_low", "ci_high")
-        ax.hlines(y, low, high, color=style_of(place, name)["color"], linewidth=1.6)
-        ax.plot(value, y, linestyle="", **style_of(place, name))
+        style = style_of(place, name)
+        ax.hlines(y, low, high, color=style["color"], linewidth=1.6)
+        ax.plot(value, y, linestyle="", **style)
         for at in y[points["value"].is_infinite().fill_null(False).to_numpy()]:
-            colour, edge = style_of(place, name)["color"], ax.get_yaxis_transform()
+            colour, edge = style["color"], ax.get_yaxis_transform()
             ax.text(0.99, at, "infinite", color=colour, transform=edge, ha="right", va="center")
     ax.set_yticks(range(len(shown)), list(map(plain, _without_shared_ends(shown))))
     ax.set_ylim(len(shown) - 0.5, -0.5)
@@ -127,7 +131,7 @@ def forest(ax: Axes, rows: pl.DataFrame) -> str:
 
 
 def lines(ax: Axes, rows: pl.DataFrame, x: str, is_joined: bool = True) -> str:
-    """A line for each `series`, with its interval as a band. Later ones are faint."""
+    """Draw a line for each `series`, with its interval as a band. Later ones are faint."""
     series = each_series(rows)
     for place, (name, points) in enumerate(series[: MOST_LINES + _MOST_FAINT]):
         at, value, low, high = numbers(points.sort(x), x, "value", "ci_low", "ci_high")
@@ -135,9 +139,8 @@ def lines(ax: Axes, rows: pl.DataFrame, x: str, is_joined: bool = True) -> str:
             ax.plot(at, value, color=FAINT, linewidth=0.6, zorder=1)
             continue
         style = style_of(place, name)
-        ax.plot(
-            at, value, linewidth=1.5 * is_joined, markevery=1 + len(at) // _MOST_MARKERS, **style
-        )
+        every = 1 + len(at) // _MOST_MARKERS
+        ax.plot(at, value, linewidth=1.5 if is_joined else 0, markevery=every, **style)
         if len(at) > 1 and is_joined:
             ax.fill_between(at, low, high, color=style["color"], alpha=0.14, linewidth=0)
         else:
@@ -146,7 +149,7 @@ def lines(ax: Axes, rows: pl.DataFrame, x: str, is_joined: bool = True) -> str:
 
 
 def curves(ax: Axes, rows: pl.DataFrame) -> str:
-    """A line over `x` for each `series`. The legend has each `colour` and each of `dashes` once."""
+    """Draw a line over `x` for each `series`. The legend has each `colour` and `dashes` once."""
     colours, dashes = (rows[name].unique(maintain_order=True) for name in ("colour", "dashes"))
     is_single, series = len(colours) == 1, rows.partition_by("series")
     shown = colours[:MOST_LINES].to_list()
@@ -159,34 +162,30 @@ def curves(ax: Axes, rows: pl.DataFrame) -> str:
     }
     for points in series[: MOST_LINES * _MOST_FAINT]:
         x, value, low, high = numbers(points.sort("x"), "x", "value", "ci_low", "ci_high")
-        if (look := looks.get((points["colour"][0], points["dashes"][0]))) is None:
+        look = looks.get((points["colour"][0], points["dashes"][0]))
+        if look is None:
             ax.plot(x, value, color=FAINT, linewidth=0.6, zorder=1)
             continue
-        look = dict(look, label=None, marker="o" * (len(x) == 1))
+        look = dict(look, label=None, marker="o" if len(x) == 1 else "")
         ax.plot(x, value, **look)
         alpha = 0.14 * min(1, len(looks) / len(series))
         ax.fill_between(x, low, high, color=look["color"], alpha=alpha, linewidth=0)
-    for colour, name in (
-        zip(shown, _without_shared_ends(shown), strict=True) if not is_single else ()
-    ):
-        ax.plot([], [], color=looks[colour, dashes[0]]["color"], label=plain(name))
-    for name in filter(None, dashes) if is_single or len(dashes) > 1 else ():
-        look = dict(looks[shown[0], name], label=plain(name), marker="")
-        ax.plot([], [], **look if is_single else dict(look, color=GREY))
+    if not is_single:
+        for colour, name in zip(shown, _without_shared_ends(shown), strict=True):
+            ax.plot([], [], color=looks[colour, dashes[0]]["color"], label=plain(name))
+    if is_single or len(dashes) > 1:
+        for name in filter(None, dashes):
+            look = dict(looks[shown[0], name], label=plain(name), marker="")
+            ax.plot([], [], **look if is_single else dict(look, color=GREY))
     return _end_lines(ax, rows, "x", len(colours))
 
 
 def _end_lines(ax: Axes, rows: pl.DataFrame, x: str, count: int) -> str:
-    """Says what is left out."""
+    """Give whole numbers whole ticks, and say which of the `count` lines are in colour."""
     if (numbers(rows, x)[0] % 1 == 0).all():
         ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-    return f"in colour, the worst {MOST_LINES} of {count:,}" * (count > MOST_LINES)
+    return f"in colour, the worst {MOST_LINES} of {count:,}" if count > MOST_LINES else ""
 
 
 def zero(ax: Axes, *, is_upright: bool) -> None:
     (ax.axvline if is_upright else ax.axhline)(0, color=GREY, linewidth=1, zorder=1.5)
-
-
-def diagonal(ax: Axes) -> None:
-    ax.plot([0, 1], [0, 1], color=GREY, linewidth=1, zorder=1.5)
-    ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))

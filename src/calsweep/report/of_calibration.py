@@ -9,8 +9,8 @@ from matplotlib.ticker import LogLocator
 
 from calsweep.core.errors import InputError, listing
 from calsweep.report import marks
-from calsweep.report.picture import Choice, Picture, axis_name, of_one, unfixed, worst_models
-from calsweep.report.view import IS_WHOLE, SLICE_NAME, View, is_seed
+from calsweep.report.picture import Choice, Picture, axis_name, of_one, with_model, worst_models
+from calsweep.report.view import IS_WHOLE, SLICE_NAME, View, is_seed, unfixed
 from calsweep.report.words import described, spelled
 from calsweep.studies import HIGHER_IS_BETTER
 
@@ -28,7 +28,8 @@ def _bins(view: View, choice: Choice) -> pl.DataFrame:
 
 
 def _draw_diagram(ax: Axes, rows: pl.DataFrame, view: View) -> None:
-    marks.diagonal(ax)
+    ax.plot([0, 1], [0, 1], color=marks.GREY, linewidth=1, zorder=1.5)
+    ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     series = marks.each_series(rows, "how")
     for place, (how, points) in enumerate(series):
         style, filled = marks.style_of(place, how), points.filter(pl.col("n") > 0)
@@ -52,28 +53,28 @@ def _draw_diagram(ax: Axes, rows: pl.DataFrame, view: View) -> None:
 def _intervals(view: View, choice: Choice) -> pl.DataFrame:
     rows = unfixed(view.of(choice.metric or view.headline))
     is_alone = len(rows) == rows["how"].n_unique()  # one figure, under each calibrator
-    return rows.with_columns(label="how" if is_alone else _label(rows, "who"), series="how")
+    label = "how" if is_alone else _label(rows, "who", *_slice_if_several(rows))
+    return rows.with_columns(label=label, series="how")
 
 
-def _label(rows: pl.DataFrame, first: str | pl.Expr) -> pl.Expr:
-    """With whatever else tells the rows apart."""
-    parts = [pl.col(first) if isinstance(first, str) else first]
-    parts += [SLICE_NAME] * (isinstance(first, str) and rows.n_unique(["slice_by", "slice"]) > 1)
-    return pl.concat_str(*parts, _param(rows), separator=", ", ignore_nulls=True)
-
-
-def _param(rows: pl.DataFrame) -> pl.Expr:
-    """In words, if the rows differ in it."""
+def _label(rows: pl.DataFrame, *parts: str | pl.Expr) -> pl.Expr:
+    """Join the parts of a label, and the `param` if the rows differ in it."""
     params = rows["param"].drop_nulls().unique().to_list()
     names = {param: described(rows["metric"][0], param) for param in params if len(params) > 1}
-    return pl.col("param").replace_strict(names, default=None, return_dtype=pl.String)
+    param = pl.col("param").replace_strict(names, default=None, return_dtype=pl.String)
+    return pl.concat_str(*parts, param, separator=", ", ignore_nulls=True)
+
+
+def _slice_if_several(rows: pl.DataFrame) -> list[pl.Expr]:
+    return [SLICE_NAME] if rows.n_unique(["slice_by", "slice"]) > 1 else []
 
 
 def _draw_shared_bounds(ax: Axes, rows: pl.DataFrame, view: View, *, is_upright: bool) -> bool:
-    """Only if every row is held to them."""
+    """Draw the gate's bounds if every row is held to them, and return whether it is."""
     held = view.bounds(rows)
     bounds = sorted(set(held["bound"]))
-    if is_shared := len(held) == len(rows) * len(bounds):
+    is_shared = len(held) == len(rows) * len(bounds)
+    if is_shared:
         marks.limit(ax, bounds, rows["metric"][0], is_upright=is_upright)
     return is_shared
 
@@ -86,12 +87,8 @@ def _draw_intervals(y: str) -> Callable[..., None]:
             marks.bounds_by_row(ax, view.bounds(rows), labels)
         if metric.endswith("ce"):
             ax.set_xlim(left=0)
-        marks.finish(
-            ax,
-            axis_name(rows),
-            "Calibrator" if (rows["label"] == rows["how"]).all() else y,
-            note=note,
-        )
+        is_of_calibrators = (rows["label"] == rows["how"]).all()
+        marks.finish(ax, axis_name(rows), "Calibrator" if is_of_calibrators else y, note=note)
 
     return draw
 
@@ -100,16 +97,15 @@ def _draw_spread(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     (values,) = marks.numbers(rows, "value")
     edges = np.histogram_bin_edges(values[~np.isnan(values)], 30)
     for place, (how, points) in enumerate(marks.each_series(rows)):
-        colour, (values,) = marks.style_of(place, how)["color"], marks.numbers(points, "value")
-        ax.stairs(
-            np.histogram(values, edges)[0], edges, color=colour, alpha=0.55, fill=True, label=how
-        )
+        colour = marks.style_of(place, how)["color"]
+        counts, _ = np.histogram(marks.numbers(points, "value")[0], edges)
+        ax.stairs(counts, edges, color=colour, alpha=0.55, fill=True, label=how)
     _draw_shared_bounds(ax, rows, view, is_upright=True)
     marks.finish(ax, axis_name(rows), "Models")
 
 
 def _swept(view: View, metric: str) -> dict[str, str]:
-    """The numbers that a metric was swept over, with their columns."""
+    """Find the numbers that a metric was swept over, with their columns."""
     rows = view.metrics.filter(IS_WHOLE, metric=metric)
     fixed = "fixed_t" if "temperature" in view.keys else "temperature"
     lead = {name: column for name, column in view.keys.items() if name == view.sweep_key}
@@ -125,7 +121,8 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
     swept = _swept(view, metric)
     if choice.against not in (None, *swept):
         raise InputError(f"against={choice.against!r}: {metric} was swept over {listing(swept)}.")
-    if (name := choice.against or next(iter(swept), None)) is None:
+    name = choice.against or next(iter(swept), None)
+    if name is None:
         return view.metrics.clear()
     rows, column = view.of(metric, every_binning=name == "bins"), swept[name]
     rows = rows.filter(calibrator="fixed") if column == "fixed_t" else unfixed(rows)
@@ -138,9 +135,9 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
     alike = pl.struct(column, "how", "scheme", "slice_by", "slice", "param", *others.values())
     if rows.select(alike.is_duplicated().any()).item():  # only their sources tell them apart
         named = [pl.col("who")]
-    named += [pl.format("equal {}", "scheme")] * (rows["scheme"].n_unique() > 1)
-    named += [SLICE_NAME] * (rows.n_unique(["slice_by", "slice"]) > 1)
-    colour = pl.concat_str(*named, _param(rows), separator=", ", ignore_nulls=True)
+    if rows["scheme"].n_unique() > 1:
+        named.append(pl.format("equal {}", "scheme"))
+    colour = _label(rows, *named, *_slice_if_several(rows))
     dashes = pl.lit("") if column == "fixed_t" else pl.col("how")
     rows = rows.with_columns(x=column, against=pl.lit(name), colour=colour, dashes=dashes)
     line = pl.struct("colour", "dashes", *others.values())
@@ -152,9 +149,8 @@ def _draw_sweep(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     (x,) = marks.numbers(rows, "x")
     if is_fixed or 0 < np.nanmin(x) < np.nanmedian(x) < np.nanmax(x) / 10:
         ax.set_xscale("log")
-        ax.xaxis.set_major_locator(
-            LogLocator(subs=(1, 2, 5) if np.nanmax(x) < 200 * np.nanmin(x) else (1,))
-        )
+        is_narrow = np.nanmax(x) < 200 * np.nanmin(x)
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
         ax.xaxis.set_major_formatter("{x:g}")
         ax.minorticks_off()
     _draw_shared_bounds(ax, rows, view, is_upright=False)
@@ -166,16 +162,12 @@ def _slices(view: View, choice: Choice) -> pl.DataFrame:
     rows = unfixed(view.of(choice.metric or view.headline, sliced=True))
     if rows.is_empty():
         return rows
-    name = pl.format("{}, {}", "who", SLICE_NAME) if rows["who"].n_unique() > 1 else SLICE_NAME
-    rows = rows.with_columns(label=_label(rows, name), series="how")
+    rows = rows.with_columns(label=_label(rows, with_model(rows, SLICE_NAME)), series="how")
     order = view.judged(rows).sort(
         "value", descending=rows["metric"][0] not in HIGHER_IS_BETTER, nulls_last=True
     )
-    return (
-        order.select("label")
-        .unique(maintain_order=True)
-        .join(rows, "label", maintain_order="left_right")
-    )
+    labels = order.select("label").unique(maintain_order=True)
+    return labels.join(rows, "label", maintain_order="left_right")
 
 
 _AGAINST = {
@@ -193,8 +185,7 @@ def _differences(view: View, choice: Choice) -> pl.DataFrame:
     present = (against for against in _AGAINST if against in rows["compared"])
     rows = rows.filter(compared=choice.against or next(present, ""))
     if choice.against == "slice":
-        name = pl.format("{} minus {}", SLICE_NAME, "baseline")
-        name = pl.format("{}, {}", "who", name) if rows["who"].n_unique() > 1 else name
+        name = with_model(rows, pl.format("{} minus {}", SLICE_NAME, "baseline"))
         return rows.with_columns(label=_label(rows, name), series="how")
     if len(rows) and rows["compared"][0] == "model":
         rows = rows.sort(
@@ -202,7 +193,7 @@ def _differences(view: View, choice: Choice) -> pl.DataFrame:
             descending=metric not in HIGHER_IS_BETTER,
             maintain_order=True,
         )
-    return rows.with_columns(label=_label(rows, "who"), series="how")
+    return rows.with_columns(label=_label(rows, "who", *_slice_if_several(rows)), series="how")
 
 
 def _draw_differences(ax: Axes, rows: pl.DataFrame, view: View) -> None:
@@ -227,14 +218,14 @@ PICTURES = {
         "is one, the whole interval must be within it.",
         _intervals,
         _draw_intervals("Model"),
-        lambda view: [Choice()] * (len(view.of(view.headline)) > 1),
+        lambda view: [Choice()] if len(view.of(view.headline)) > 1 else [],
     ),
     "spread": Picture(
         "All models",
         "How many models have each value, under each calibrator.",
         lambda view, choice: _intervals(view, choice).drop("label"),
         _draw_spread,
-        lambda view: [Choice()] * (len(view.worst_first) > marks.MOST_ROWS),
+        lambda view: [Choice()] if len(view.worst_first) > marks.MOST_ROWS else [],
     ),
     "sweep": Picture(
         "Over the sweep",

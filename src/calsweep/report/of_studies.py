@@ -14,10 +14,10 @@ from calsweep.report.picture import (
     draw_lines,
     of_one,
     under,
-    unfixed,
+    with_model,
     worst_models,
 )
-from calsweep.report.view import SLICE_NAME, View
+from calsweep.report.view import SLICE_NAME, View, unfixed
 from calsweep.report.words import spelled
 from calsweep.studies.conditions import indices_in
 
@@ -28,10 +28,8 @@ _METRIC_NAME = pl.col("metric").str.replace_all("_", " ")
 
 def _by_model(metric: str) -> Callable[[View, Choice], pl.DataFrame]:
     def rows(view: View, choice: Choice) -> pl.DataFrame:
-        judged = view.judged(
-            view.of(choice.metric or metric, every_binning=metric == "verified_share")
-        )
-        return judged.drop_nulls("param").with_columns(series="who")
+        figures = view.of(choice.metric or metric, every_binning=metric == "verified_share")
+        return view.judged(figures).drop_nulls("param").with_columns(series="who")
 
     return rows
 
@@ -48,8 +46,7 @@ def _caused_drift(view: View, _: Choice) -> pl.DataFrame:
 
 def _discovered(view: View, _: Choice) -> pl.DataFrame:
     rows = unfixed(view.of("discovered_gap", sliced=True))
-    name = pl.format("{}: {}", "who", "slice") if rows["who"].n_unique() > 1 else pl.col("slice")
-    return rows.with_columns(label=name, series="how")
+    return rows.with_columns(label=with_model(rows, pl.col("slice"), ": "), series="how")
 
 
 def _conformal(view: View, choice: Choice) -> pl.DataFrame:
@@ -58,16 +55,15 @@ def _conformal(view: View, choice: Choice) -> pl.DataFrame:
     rows = view.judged(pl.concat(both))
     name = pl.when(pl.col("slice_by") == WHOLE).then(pl.lit("all rows")).otherwise(SLICE_NAME)
     return rows.with_columns(
-        label=pl.format("{}, {}", "who", name) if rows["who"].n_unique() > 1 else name,
+        label=with_model(rows, name),
         series=pl.format("{}, α = {}", pl.col("metric").str.head(3).str.to_uppercase(), "param"),
     )
 
 
 def _draw_conformal(ax: Axes, rows: pl.DataFrame, view: View) -> None:
-    if "coverage" in rows["metric"][0]:
-        draw_forest("Share of the sets that hold the label", "Rows")(ax, rows, view)
-    else:
-        draw_forest("Classes in a set", "Rows")(ax, rows, view)
+    is_coverage = "coverage" in rows["metric"][0]
+    x = "Share of the sets that hold the label" if is_coverage else "Classes in a set"
+    draw_forest(x, "Rows")(ax, rows, view)
 
 
 def _passes(view: View, _: Choice) -> pl.DataFrame:
@@ -81,11 +77,8 @@ def _passes(view: View, _: Choice) -> pl.DataFrame:
 def _profiles(view: View, _: Choice) -> pl.DataFrame:
     accuracy = view.judged(view.of("pass_hat_k")).filter(param=1)
     across = accuracy.select("who", x="value", left="ci_low", right="ci_high")
-    return (
-        view.judged(view.of("reliability"))
-        .drop_nulls("value")
-        .join(across, "who", maintain_order="left")
-    )
+    rows = view.judged(view.of("reliability")).drop_nulls("value")
+    return rows.join(across, "who", maintain_order="left")
 
 
 def _draw_profiles(ax: Axes, rows: pl.DataFrame, view: View) -> None:
@@ -103,7 +96,7 @@ def _draw_profiles(ax: Axes, rows: pl.DataFrame, view: View) -> None:
 
 
 def _shift(view: View, choice: Choice) -> pl.DataFrame:
-    """Conditions are slices, in the order that the config gives or else in their own."""
+    """Select accuracy and confidence by condition, in the config's order or else in their own."""
     kept = of_one(view.of("robustness", sliced=True), choice)
     if kept.is_empty():
         return kept
@@ -111,7 +104,8 @@ def _shift(view: View, choice: Choice) -> pl.DataFrame:
     rows = view.judged(view.of("accuracy", "confidence", sliced=True)).filter(
         who=kept["who"][0], slice_by=config["data"]["condition"]
     )
-    if isinstance(order := config["robustness"]["order"], list):
+    order = config["robustness"]["order"]
+    if isinstance(order, list):
         places = indices_in(order, rows["slice"].str.to_lowercase())
         place = pl.col("slice").str.to_lowercase().replace_strict(places, default=None)
         rows = rows.sort(place, maintain_order=True)
@@ -146,15 +140,14 @@ def _traffic(view: View, _: Choice) -> pl.DataFrame:
 
 
 def _draw_traffic(ax: Axes, rows: pl.DataFrame, view: View) -> None:
-    """With the tools that the selectors disagree on most."""
+    """Draw the shares of the tools that the selectors disagree on most."""
     spread = (pl.max("value") - pl.min("value")).over("who")
-    tools = rows.sort(spread, descending=True, maintain_order=True)["who"].unique(
-        maintain_order=True
-    )
+    ordered = rows.sort(spread, descending=True, maintain_order=True)
+    tools = ordered["who"].unique(maintain_order=True)
     shown = rows.filter(pl.col("who").is_in(tools[: marks.MOST_LINES].to_list()))
     marks.forest(ax, shown)
     ax.set_xlim(-0.02, 1.02)
-    note = f"{marks.MOST_LINES} of {len(tools):,} tools" * (len(tools) > marks.MOST_LINES)
+    note = f"{marks.MOST_LINES} of {len(tools):,} tools" if len(tools) > marks.MOST_LINES else ""
     marks.finish(ax, "Share of the traffic", "Selector", note=note)
 
 

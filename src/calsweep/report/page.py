@@ -2,9 +2,7 @@
 
 import collections
 import datetime
-import importlib.resources
 import json
-from typing import Any
 
 import jinja2
 import polars as pl
@@ -13,9 +11,10 @@ import yaml
 from calsweep.core.errors import counted
 from calsweep.core.messages import printable
 from calsweep.io.results.frames import Results
+from calsweep.io.results.layout import Cells, TextTable, shortened
 from calsweep.report import of_studies
 from calsweep.report.plot import images
-from calsweep.report.verdict import Table, problems, verdict_of, warnings
+from calsweep.report.verdict import problems, verdict_of, warnings
 from calsweep.report.view import View
 
 _MOST_INPUTS, _MOST_CONFIGS = 20, 4
@@ -30,20 +29,23 @@ def render(results: Results) -> str:
     done = jobs.filter(status="done")
     sections = collections.defaultdict(list)
     drawn = list(images(view)) if len(view.metrics) else []
-    for image in (image for image in drawn if not image.is_lead):
-        is_diagram, is_study = image.name == "reliability", image.name in of_studies.PICTURES
-        sections["Reliability" if is_diagram else "Studies" if is_study else "Comparing"].append(
-            image
-        )
+    for image in drawn:
+        if image.name == "reliability":
+            sections["Reliability"].append(image)
+        elif not image.is_lead:
+            sections["Studies" if image.name in of_studies.PICTURES else "Comparing"].append(image)
     bootstraps = (config["bootstrap"] for config in view.configs.values())
     levels = sorted(
         {f"{100 * bootstrap['level']:g}%" for bootstrap in bootstraps if bootstrap["resamples"]}
     )
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text, trim_blocks=True
+        loader=jinja2.PackageLoader("calsweep.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
     )
-    template = (importlib.resources.files(__package__) / "page.html.jinja").read_text("utf-8")
-    return environment.from_string(template).render(
+    return environment.get_template("page.html.jinja").render(
         folder=str(results.path),
         made=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
         jobs=counted(len(done), "finished job"),
@@ -61,42 +63,30 @@ def render(results: Results) -> str:
     )
 
 
-def _as_text(value: Any) -> Any:
-    return printable(value) if type(value) is str else value
-
-
-def _inputs(done: pl.DataFrame) -> Table:
-    """Those that lost rows come first."""
-    shown = done.sort("rows_dropped", descending=True, maintain_order=True).head(_MOST_INPUTS)
-    rows = [
-        [row["source"], row["input_kind"], *(f"{row[name]:,}" for name in _COUNTS), _where(row)]
-        for row in shown.iter_rows(named=True)
-    ]
-    rows += [[f"{len(done) - len(shown):,} more"]] * (len(done) > len(shown))
+def _inputs(done: pl.DataFrame) -> TextTable:
+    """Tabulate what became of each source's rows. Those that lost rows come first."""
+    rows: list[Cells] = []
+    for job in done.sort("rows_dropped", descending=True, maintain_order=True).to_dicts():
+        ranks = job["device"].count(",") + 1
+        device = f"{ranks:,} ranks" if ranks > 1 else job["device"]
+        counts = (f"{job[name]:,}" for name in _COUNTS)
+        rows.append([job["source"], job["input_kind"], *counts, device])
+    shown = list(shortened(rows, _MOST_INPUTS, 0))
     if len(done) > 1:
-        rows.append(["All", "", *(f"{done[name].sum():,}" for name in _COUNTS), ""])
-    return Table(
-        "What became of each source's rows.", ["Source", "Kind", *_COUNTS.values(), "Device"], rows
-    )
+        shown.append(["All", "", *(f"{done[name].sum():,}" for name in _COUNTS), ""])
+    header = ["Source", "Kind", *_COUNTS.values(), "Device"]
+    return TextTable("What became of each source's rows.", header, shown, ["Source"])
 
 
 def _configs(view: View) -> list[tuple[str, list[str]]]:
-    """The commonest, each with the number of its jobs, as lines of YAML."""
+    """Return the commonest configs as lines of YAML, each after its number of jobs."""
     counts = collections.Counter(
         json.dumps(config | {"data": config["data"] | {"path": None}})
         for config in view.configs.values()
     )
-    return [
-        (
-            counted(jobs, "job"),
-            yaml.safe_dump(
-                json.loads(config), sort_keys=False, default_flow_style=None, allow_unicode=True
-            ).splitlines(),
-        )
-        for config, jobs in counts.most_common(_MOST_CONFIGS)
-    ]
-
-
-def _where(job: dict[str, Any]) -> str:
-    """Its device, or the number of its ranks."""
-    return f"{ranks:,} ranks" if (ranks := job["device"].count(",") + 1) > 1 else str(job["device"])
+    configs = []
+    for config, jobs in counts.most_common(_MOST_CONFIGS):
+        settings = json.loads(config)
+        text = yaml.dump(settings, sort_keys=False, default_flow_style=None, allow_unicode=True)
+        configs.append((counted(jobs, "job"), text.splitlines()))
+    return configs

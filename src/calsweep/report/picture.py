@@ -1,7 +1,7 @@
 """What a picture is: the rows that it shows, how they are drawn, and how to read it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
 from matplotlib.axes import Axes
@@ -28,8 +28,8 @@ class Picture(NamedTuple):
 
 
 def axis_name(rows: pl.DataFrame) -> str:
-    """Of their metric, with its bins and calibrator if they share those."""
-    first: dict[str, Any] = rows.row(0, named=True)
+    """Name the rows' metric, with its bins and calibrator if they share those."""
+    first = rows.row(0, named=True)
     param = first["param"] if rows["param"].n_unique() == 1 else None
     parts = [capitalised(described(first["metric"], param))]
     if first["bins"] and rows.n_unique(["scheme", "bins"]) == 1:
@@ -43,8 +43,13 @@ def under(rows: pl.DataFrame) -> str:
 
 
 def of_one(rows: pl.DataFrame, choice: Choice) -> pl.DataFrame:
-    """The chosen model's, or the worst one's."""
+    """Keep the rows of the chosen model, or else of the worst."""
     return rows.filter(who=choice.who or rows["who"][0]) if len(rows) else rows
+
+
+def with_model(rows: pl.DataFrame, label: pl.Expr, separator: str = ", ") -> pl.Expr:
+    """Put the model's name before a label, if the rows are of several models."""
+    return pl.concat_str("who", label, separator=separator) if rows["who"].n_unique() > 1 else label
 
 
 def worst_models(view: View, rows: pl.DataFrame, most: int) -> list[Choice]:
@@ -53,7 +58,7 @@ def worst_models(view: View, rows: pl.DataFrame, most: int) -> list[Choice]:
 
 
 def draw_lines(x: str, y: str, *, is_signed: bool = False) -> Callable[..., None]:
-    """A line for each `series`, over `param`."""
+    """Make a function that draws a line for each `series`, over `param`."""
 
     def draw(ax: Axes, rows: pl.DataFrame, view: View) -> None:
         note = marks.lines(ax, rows, "param")
@@ -72,9 +77,3 @@ def draw_forest(x: str, y: str, *, is_signed: bool = False) -> Callable[..., Non
         marks.finish(ax, x, y, has_legend=rows["series"].n_unique() > 1, note=note)
 
     return draw
-
-
-def unfixed(rows: pl.DataFrame) -> pl.DataFrame:
-    """Fixed temperatures have a picture of their own, unless there is nothing else."""
-    others = rows.filter(pl.col("calibrator") != "fixed")
-    return others if len(others) else rows

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.io.results.frames import Results
 from calsweep.report import marks, of_calibration, of_studies
-from calsweep.report.picture import Choice
+from calsweep.report.picture import Choice, Picture
 from calsweep.report.view import View
-from calsweep.report.words import capitalised, spelled
+from calsweep.report.words import spelled, title
 
 PICTURES = of_calibration.PICTURES | of_studies.PICTURES
 
@@ -44,7 +44,8 @@ def plot(
     known = view.metrics["metric"].unique(maintain_order=True).to_list()
     if choice.metric not in (None, *known):
         raise InputError(f"These results have no {choice.metric!r}. They have {listing(known)}.")
-    if (rows := PICTURES[name].rows(view, choice)).is_empty():
+    rows = PICTURES[name].rows(view, choice)
+    if rows.is_empty():
         raise InputError(
             f"These results have nothing for the plot {name!r}. Check the metric, and that its "
             "study, slices or sweep ran."
@@ -60,37 +61,37 @@ def plot(
 
 
 def images(view: View) -> Iterator[Image]:
-    """Of all that the results have."""
+    """Draw every picture that the results have rows for."""
     for name, picture in PICTURES.items():
         for choice in picture.choices(view):
-            if len(rows := picture.rows(view, choice)):
-                with (
-                    warnings.catch_warnings(),
-                    matplotlib.style.context(["default", _FOR_THE_PAGE]),
-                ):
-                    warnings.filterwarnings(
-                        "ignore", "Glyph .* missing|Matplotlib currently does not"
-                    )
-                    figure = Figure(_size(rows), layout="constrained")
-                    picture.draw(figure.add_subplot(), rows, view)
-                    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
-                address = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-                title = picture.title + (f": {choice.who}" if choice.who else "")
-                if name == "differences":
-                    title += f": {spelled(rows['metric'][0])}, by {choice.against}"
-                if name == "sweep":
-                    title = f"{capitalised(spelled(view.headline))} by {choice.against}"
-                is_lead = name == "sweep" and choice.against == view.sweep_key
-                yield Image(name, title, picture.reading, address, is_lead)
+            rows = picture.rows(view, choice)
+            if rows.is_empty():
+                continue
+            heading = picture.title + (f": {choice.who}" if choice.who else "")
+            if name == "differences":
+                heading += f": {spelled(rows['metric'][0])}, by {choice.against}"
+            if name == "sweep":
+                heading = f"{title(view.headline)} by {choice.against}"
+            is_lead = name == "sweep" and choice.against == view.sweep_key
+            yield Image(name, heading, picture.reading, _data_uri(picture, rows, view), is_lead)
+
+
+def _data_uri(picture: Picture, rows: pl.DataFrame, view: View) -> str:
+    svg = io.BytesIO()
+    with warnings.catch_warnings(), matplotlib.style.context(["default", _FOR_THE_PAGE]):
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
+        figure = Figure(_size(rows), layout="constrained")
+        picture.draw(figure.add_subplot(), rows, view)
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
 def _size(rows: pl.DataFrame) -> tuple[float, float]:
-    """A forest grows with its rows."""
+    """Return a picture's width and height in inches. A forest grows with its rows."""
     if "label" not in rows.columns:
         return _INCHES_WIDE, _INCHES_HIGH
     series = min(rows["series"].n_unique(), len(marks.PALETTE))
     is_wrapped = max(map(len, rows["label"])) > marks.LINE_LENGTH
-    height = 1.3 + min(rows["label"].n_unique(), marks.MOST_ROWS) * max(
-        0.13 + 0.07 * series, 0.36 * is_wrapped
-    )
+    of_a_row = max(0.13 + 0.07 * series, 0.36 if is_wrapped else 0)
+    height = 1.3 + min(rows["label"].n_unique(), marks.MOST_ROWS) * of_a_row
     return _INCHES_WIDE, max(height, 2.2)

@@ -25,22 +25,23 @@ def tabulate(
     digits: int,
     where: Mapping[str, Any],
 ) -> pl.DataFrame:
-    """`where` has the metrics too."""
+    """Pivot the metrics into a frame of text. `where` chooses rows, and names the metrics too."""
     rows, columns, over = (_listed(names or ()) for names in (rows, columns, over))
     where = {name: _listed(values) for name, values in where.items()}
     require(isinstance(digits, int) and digits >= 0, "digits", "be 0 or more")
     dimensions = metrics.columns[: metrics.columns.index("n")]
-    if not columns or len(where["metric"]) > 1:
-        columns = [*columns, *["metric"] * ("metric" not in (*rows, *columns))]
+    if "metric" not in (*rows, *columns) and (not columns or len(where["metric"]) > 1):
+        columns.append("metric")
     named = [*rows, *columns, *over]
-    for name in {*named, *where} & set(metrics["slice_by"]) - set(dimensions):
-        raise InputError(f"{name!r} is sliced by, so its values are in the column 'slice'.")
+    if sliced := {*named, *where} & set(metrics["slice_by"]) - set(dimensions):
+        raise InputError(f"{min(sliced)!r} is sliced by, so its values are in the column 'slice'.")
     require_columns([*named, *where], dimensions)
     require(len(set(named)) == len(named), "rows, columns and over", "name different columns")
     figures = _selected(metrics, named, where)
     cell = [*rows, *columns]
-    for name in (name for name in reversed(dimensions[2:]) if name not in named):
-        _require_one(figures, name, ["metric"] if name in _SETTINGS else cell)
+    for name in reversed(dimensions[2:]):
+        if name not in named:
+            _require_one(figures, name, ["metric"] if name in _SETTINGS else cell)
     if figures.select(named).is_duplicated().any():
         for name in dimensions[1::-1]:  # the source, and then the job
             _require_one(figures, name, named)
@@ -56,7 +57,8 @@ def tabulate(
         warn([f"Cells are means over {sizes[0]} to {sizes[-1]} values of {listing(over)}."])
     table = _in_order(figures, rows).to_dict() if rows else {}
     labels = list(zip(*table.values(), strict=True)) or [()]
-    for key in _in_order(figures, columns).rows() if columns else [()]:
+    headings = _in_order(figures, columns).rows() if columns else [()]
+    for key in headings:
         name = ", ".join(map(key_text, key)) or "value"
         require(name not in table, f"The column {name!r}", "have a name of its own")
         table[name] = pl.Series([cells.get(label + key) for label in labels], dtype=pl.String)
@@ -69,7 +71,7 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _selected(metrics: pl.DataFrame, named: list[str], where: Mapping[str, Any]) -> pl.DataFrame:
-    """The whole and the uncalibrated model, unless the caller has a say on them."""
+    """Keep the rows to show: by default those of the whole, and of the uncalibrated model."""
     for name, values in where.items():
         known = metrics[name].unique(maintain_order=True).to_list()
         if absent := [value for value in values if value not in known]:
@@ -82,15 +84,16 @@ def _selected(metrics: pl.DataFrame, named: list[str], where: Mapping[str, Any])
     if not {"calibrator", "fixed_t"} & mentioned:
         is_plain = pl.col("calibrator") == "none"
         figures = figures.filter(is_plain | ~is_plain.any().over("metric"))
-    for metric in set(where["metric"]) - set(figures["metric"]):
-        raise InputError(f"No value of {metric} is left. Check its slice and its calibrator.")
+    if lost := set(where["metric"]) - set(figures["metric"]):
+        raise InputError(f"No value of {min(lost)} is left. Check its slice and its calibrator.")
     order = pl.col("metric").replace_strict(where["metric"], range(len(where["metric"])))
     return figures.sort(order, maintain_order=True)
 
 
 def _require_one(figures: pl.DataFrame, name: str, within: list[str]) -> None:
-    """Nothing is averaged that the caller did not name."""
-    if len(mixed := figures.filter(pl.n_unique(name).over(within) > 1)):
+    """Refuse to mix values of a column that the caller did not name."""
+    mixed = figures.filter(pl.n_unique(name).over(within) > 1)
+    if len(mixed):
         values = mixed[name].unique(maintain_order=True).to_list()
         raise InputError(
             f"These results differ in {name!r}: {listing(values, 5)}. Choose one, as with "
@@ -101,7 +104,7 @@ def _require_one(figures: pl.DataFrame, name: str, within: list[str]) -> None:
 def _require_one_config(
     figures: pl.DataFrame, jobs: pl.DataFrame, cell: list[str], over: list[str]
 ) -> None:
-    """The jobs of a cell may differ only in the settings that are averaged over."""
+    """Refuse a cell whose jobs differ in more than the settings that are averaged over."""
     recorded = dict(jobs.filter(status="done").select("job", "config").rows())
     for of_cell in figures.group_by(cell or pl.lit(0)).agg(pl.col("job").unique())["job"]:
         first, *others = {recorded[job] for job in of_cell}
@@ -114,7 +117,7 @@ def _require_one_config(
 
 
 def _cell(figures: pl.DataFrame, is_averaged: bool, digits: int) -> str | None:
-    """One undefined figure leaves the mean undefined."""
+    """Write a figure, or the mean and spread of several; None if any of them is undefined."""
     if figures["value"].has_nulls():
         return None
     if not is_averaged:
@@ -127,11 +130,11 @@ def _cell(figures: pl.DataFrame, is_averaged: bool, digits: int) -> str | None:
 
 
 def _in_order(figures: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
-    """Their distinct values: numbers rising, and others as they first come."""
+    """Return these columns' distinct values: numbers rising, and others as they first come."""
     distinct = figures.select(names).unique(maintain_order=True)
     first = pl.int_range(pl.len())
-    ranks = distinct.select(first.alias("at "), *names).select(
+    places = distinct.select(first.alias("at "), *names).select(
         pl.col(name) if distinct[name].dtype.is_numeric() else pl.min("at ").over(name).alias(name)
         for name in names
     )
-    return distinct.sort(ranks.get_columns())
+    return distinct.sort(places.get_columns())

@@ -1,4 +1,4 @@
-"""Results as pictures need them: each model under one short name, and the worst first."""
+"""Results as reports need them: each model under one short name, and the worst first."""
 
 import os
 import string
@@ -14,11 +14,12 @@ from calsweep.gate.leaderboard import severity
 from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.io.results.frames import Results
 from calsweep.io.results.schema import WHOLE, model_keys
-from calsweep.io.results.text import Row
+from calsweep.io.results.text import Row, key_text
 from calsweep.report.words import AS_IT_IS
 from calsweep.studies import HIGHER_IS_BETTER
 
 IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
+HAS_HIGHEST_PARAM = pl.col("param").eq_missing(pl.max("param"))
 SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
 
 _COMBINED = {"judges": "the panel", "routing": "the router"}
@@ -28,8 +29,10 @@ _USUAL_BINS = 15
 
 
 class View:
-    """Its frames have `who` for the model and `how` for the calibrator, and key columns under
-    plain names, so that none can meet a column made here."""
+    """The result tables, with `who` for the model and `how` for the calibrator.
+
+    Key columns have plain names, so that none can meet a column made here.
+    """
 
     def __init__(self, results: Results, where: Mapping[str, Any] | None = None) -> None:
         columns = results.metrics.columns
@@ -59,9 +62,9 @@ class View:
         present = jobs.filter(pl.col("job") == pl.max("job"))["metric"].to_list()
         self.headline: str = next((name for name in (*_HEADLINES, *present) if name in present), "")
         # Where only some rows were verified, the weighted figures stand for them all.
-        self.weighted = "weighted_" * self.headline.startswith("weighted_")
+        self.weighted = "weighted_" if self.headline.startswith("weighted_") else ""
         self.worst_first: list[str] = []
-        self.worst_first = self._ranked()
+        self.worst_first = self._worst_first()
         self.sweep_key = self._sweep_key()
 
     def in_sweep_order(self, rows: pl.DataFrame) -> pl.DataFrame:
@@ -71,7 +74,7 @@ class View:
         return rows.sort(first, *others, nulls_last=True, maintain_order=True)
 
     def named(self, table: pl.DataFrame) -> pl.DataFrame:
-        """A table whose key columns have their plain names, with `who`."""
+        """Add `who` to a table whose key columns have their plain names."""
         return table.join(
             self._models, self._identity, "left", nulls_equal=True, maintain_order="left"
         )
@@ -83,8 +86,8 @@ class View:
         sliced: bool = False,
         every_binning: bool = False,
     ) -> pl.DataFrame:
-        """Under each job's usual binning, and the worst model first. Of the whole, or of slices
-        if those were asked for."""
+        """Select metrics under each job's usual binning, the worst model first. They are of the
+        whole, or of slices if those were asked for."""
         rows = (self.metrics if table is None else table).filter(
             pl.col("metric").is_in(metrics) if metrics else True
         )
@@ -101,7 +104,7 @@ class View:
         return rows.filter(is_usual | every_binning).sort(place, maintain_order=True)
 
     def judged(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Each figure under one calibrator: the gate's, or else the first."""
+        """Keep each figure under one calibrator: the gate's, or else the first."""
         figure = ["who", "slice_by", "slice", "metric", "scheme", "bins", "param"]
         is_chosen = self.is_of_the_gates_calibrator()
         kept = rows.filter(is_chosen | ~is_chosen.any().over(figure)) if len(rows) else rows
@@ -116,7 +119,7 @@ class View:
         return self.of(table=self.bins.with_columns(metric=pl.lit("ece"), param=pl.lit(0)))
 
     def logged_abstentions(self) -> pl.DataFrame:
-        """The rates of the models that did abstain. A simulated rate has a threshold."""
+        """Select the rates of the models that did abstain. A simulated rate has a threshold."""
         return self.of("abstention_rate").filter(pl.col("param").is_null(), pl.col("value") > 0)
 
     def fits_at_bound(self) -> pl.DataFrame:
@@ -130,11 +133,11 @@ class View:
         return data["correct" if is_marked else "label"] in row["slice_by"].split(",")
 
     def checks(self) -> pl.DataFrame:
-        """Those that bind, and the others of the gate's calibrator."""
+        """Select the checks that bind, and the others of the gate's calibrator."""
         return self.gates.filter(pl.col("binding") | self.is_of_the_gates_calibrator())
 
     def bounds(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """The rows that a rule holds, each with its `bound`."""
+        """Keep the rows that a rule holds, each with its `bound`."""
         figure = ["who", "slice_by", "slice", "metric", "param"]
         bounds = self.gates.filter(pl.col("rule") != WORSE_BY).select(*figure, "bound")
         return rows.join(bounds.unique(), figure, nulls_equal=True)
@@ -155,9 +158,9 @@ class View:
         root = os.path.dirname(os.path.commonprefix(models["source"].to_list()))
         names = []
         for row in models.iter_rows(named=True):
-            parts = [row["source"].removeprefix(root).lstrip("/")] * needs_source
+            parts = [row["source"].removeprefix(root).lstrip("/")] if needs_source else []
             config = self.configs[row["job"]]
-            parts += [_key_text(name, row[column], config) for name, column in telling.items()]
+            parts += [_key_label(name, row[column], config) for name, column in telling.items()]
             names.append(", ".join(parts))
         who = pl.col("who")
         again = pl.format("{} ({})", who, who.cum_count().over("who"))
@@ -166,7 +169,7 @@ class View:
         )
 
     def _sweep_key(self) -> str | None:
-        """The numeric key with the most values, such as the training step."""
+        """Find the numeric key with the most values, such as the training step."""
         counts = {
             name: self.metrics[column].drop_nulls().n_unique()
             for name, column in self.keys.items()
@@ -174,8 +177,8 @@ class View:
         }
         return max((n for n in counts if counts[n] > 1), key=counts.__getitem__, default=None)
 
-    def _ranked(self) -> list[str]:
-        """By their worst verdict, and then by the headline metric."""
+    def _worst_first(self) -> list[str]:
+        """Order the models by their worst verdict, and then by the headline metric."""
         verdicts = self.gates.filter("binding").group_by("who").agg(severity=severity().max())
         value = -pl.col("value") if self.headline in HIGHER_IS_BETTER else pl.col("value").abs()
         figures = self.judged(self.of(self.headline)).group_by("who").agg(value.max())
@@ -197,12 +200,18 @@ def require_columns(names: Iterable[str], columns: list[str]) -> None:
 
 
 def chosen(table: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
-    """The rows with that value, or one of that list, in each column that the table has."""
+    """Keep the rows with that value, or one of that list, in each column that the table has."""
     for name in where.keys() & set(table.columns):
         wanted = where[name] if isinstance(where[name], list) else [where[name]]
         present = (value for value in table[name].unique().to_list() if value in wanted)
         table = table.filter(pl.any_horizontal(False, *map(pl.col(name).eq_missing, present)))
     return table
+
+
+def unfixed(rows: pl.DataFrame) -> pl.DataFrame:
+    """Drop the fixed temperatures, which have a picture of their own, unless they are all."""
+    others = rows.filter(pl.col("calibrator") != "fixed")
+    return others if len(others) else rows
 
 
 def is_seed(key: str) -> bool:
@@ -211,13 +220,13 @@ def is_seed(key: str) -> bool:
 
 
 def combined_names(*configs: dict[str, Any]) -> list[str]:
-    """What the studies of these jobs call the answers that they combine from all models."""
+    """Name the answers that the studies of these jobs combine from all models."""
     studies = {study for config in configs for study in config["studies"]}
     return [name for study, name in _COMBINED.items() if study in studies]
 
 
-def _key_text(name: str, value: object, config: dict[str, Any]) -> str:
-    """A model's name stands alone. A number, or the value of a swept setting, needs its key."""
+def _key_label(name: str, value: object, config: dict[str, Any]) -> str:
+    """Write a key's value. A model's name stands alone; a number or a setting needs its key."""
     combined = combined_names(config)
     if value is None and combined and name == config["data"]["agent"]:
         return combined[0]
@@ -226,4 +235,4 @@ def _key_text(name: str, value: object, config: dict[str, Any]) -> str:
         and value.strip(string.digits)
         and name.removeprefix("key_").partition(".")[0] not in config
     )
-    return str(value) if is_name else f"{name}={'null' if value is None else value}"
+    return str(value) if is_name else f"{name}={key_text(value)}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from calsweep.core.settings import GateSettings
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, Rule, rules_of
+from calsweep.io.results import text
 from calsweep.io.results.schema import DISCOVERED_GAP, WHOLE
 from calsweep.io.results.text import Row, key_text
 
@@ -50,19 +51,25 @@ def spelled(metric: str) -> str:
     return " ".join(_SPELLED.get(word, word) for word in metric.split("_"))
 
 
+def title(metric: str) -> str:
+    return capitalised(spelled(metric))
+
+
 def described(metric: str, param: float | None) -> str:
+    """Name a metric with its `param`, as in "gap at turn 3"."""
     if param is None and metric.startswith("pass_"):  # a rule for every k
         return _WITH_PARAM[metric].format("k")
     if param is None:
         return spelled({DISCOVERED_GAP: "gap", POOLED_ECE: "ece"}.get(metric, metric))
     qualifier = _QUALIFIED.get(metric.partition("_")[0], "at a threshold of {1}")
-    text = _WITH_PARAM.get(metric, f"{spelled(metric)} {qualifier}")
-    return text.format(f"{param:g}", f"{100 * param:g}%")
+    template = _WITH_PARAM.get(metric, f"{spelled(metric)} {qualifier}")
+    return template.format(f"{param:g}", f"{100 * param:g}%")
 
 
 def quantity(row: Row) -> str:
-    """What a check is about."""
-    return "absolute " * bool(row["absolute"]) + described(row["metric"], row["param"])
+    """Name what a check is about."""
+    what = described(row["metric"], row["param"])
+    return f"absolute {what}" if row["absolute"] else what
 
 
 def method(how: str) -> str:
@@ -83,11 +90,9 @@ def place(row: Row) -> str:
 
 
 def figure(row: Row, digits: int = 3) -> str:
-    if row["value"] is None:
-        return "undefined"
-    value, low, high = (f"{row[name] or 0:.{digits}f}" for name in ("value", "ci_low", "ci_high"))
-    value = value if math.isfinite(row["value"]) else "infinite"
-    return value if row["ci_low"] is None else f"{value} [{low}, {high}]"
+    """Write a row's value with its interval, and an infinite value as a word."""
+    cell = text.figure(row, digits)
+    return str(cell if math.isfinite(row["value"] or 0) else cell._replace(text="infinite"))
 
 
 def points(share: float) -> str:
@@ -96,12 +101,12 @@ def points(share: float) -> str:
 
 
 def percent(share: float) -> str:
-    """With a decimal where it would round to all or nothing."""
+    """Write a share as a percentage, with a decimal where it would round to all or nothing."""
     return f"{share:.1%}" if 0 < min(share, 1 - share) < 0.01 else f"{share:.0%}"
 
 
-def capitalised(text: str) -> str:
-    return text[:1].upper() + text[1:]
+def capitalised(phrase: str) -> str:
+    return phrase[:1].upper() + phrase[1:]
 
 
 def demand(side: str, bound: float) -> str:
@@ -111,21 +116,26 @@ def demand(side: str, bound: float) -> str:
 
 
 def gate_of(config: dict[str, Any], signed: Collection[str], sliced: Collection[str]) -> str:
-    """What a job's gate asks. The `signed` metrics are judged by their absolute value, and only the
-    `sliced` ones have results on slices."""
+    """Say what a job's gate asks. The `signed` metrics are judged by their absolute value, and only
+    the `sliced` ones have results on slices."""
 
     def asked(rule: Rule) -> str:
-        slices = rule.slices or [WHOLE] * bool(config["slices"] and rule.metric not in sliced)
+        is_unsliced = config["slices"] and rule.metric not in sliced
+        slices = rule.slices or ([WHOLE] if is_unsliced else [])
         names = ("overall" if name == WHOLE else f"on {name}" for name in slices)
         only = f" (only {' and '.join(names)})" if slices else ""
-        what = "absolute " * (rule.metric in signed) + described(rule.metric, rule.param)
-        return f"{what} {demand(rule.side, rule.bound)}{only}"
+        check = {"metric": rule.metric, "param": rule.param, "absolute": rule.metric in signed}
+        return f"{quantity(check)} {demand(rule.side, rule.bound)}{only}"
 
     gate = GateSettings(**config["gate"])
-    text = f"To pass, a model must be shown to meet: {'; '.join(map(asked, rules_of(gate)))}."
+    said = f"To pass, a model must be shown to meet: {'; '.join(map(asked, rules_of(gate)))}."
     if slicings := " and by ".join(map(", ".join, config["slices"])):
         each = "for the pooled slices" if gate.slices == "pooled" else "in each slice"
-        text += f" Rules apply overall, and {each} by {slicings}."
-    text += f" It is judged after {method(gate.calibrator)}." * (gate.calibrator != "none")
-    text += " It must also have no flag for drift." * ("drift" in config["studies"])
-    return text + f" Slices of under {gate.min_units:,} units are skipped." * (gate.min_units > 1)
+        said += f" Rules apply overall, and {each} by {slicings}."
+    if gate.calibrator != "none":
+        said += f" It is judged after {method(gate.calibrator)}."
+    if "drift" in config["studies"]:
+        said += " It must also have no flag for drift."
+    if gate.min_units > 1:
+        said += f" Slices of under {gate.min_units:,} units are skipped."
+    return said

@@ -55,7 +55,7 @@ class Results:
         return "\n".join(line.plain for line in text.summarise(self.metrics, _WIDTH)).rstrip()
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
-        """What a notebook shows."""
+        """Show the main metrics in a notebook."""
         printer.text(str(self))
 
     def to_dict(self) -> dict[str, float]:
@@ -64,7 +64,8 @@ class Results:
         A name is `[KEY/VALUE/]...[SLICE_BY/SLICE/][CALIBRATOR/]METRIC`, as in `ece`, `temperature`,
         `temperature/ece` and `language/de/temperature/ece`.
         """
-        metrics, values = self.metrics, {}
+        metrics = self.metrics
+        values = {}
         keys = text.identifying_keys(metrics, schema.model_keys(metrics.columns))
         first_binning: dict[str, tuple[str, int]] = {}
         for row in metrics.iter_rows(named=True):
@@ -85,6 +86,7 @@ class Results:
 
 
 def as_results(tables: Mapping[str, pa.Table], path: Path | str | None) -> Results:
+    """Turn Arrow tables into Results, with an empty frame for each study table they lack."""
     keys = schema.keys_of(tables["jobs"].schema)
     empty = {name: schema.table_schema(name, keys).empty_table() for name in schema.STUDY_TABLES}
     frames = {name: pl.DataFrame(table) for name, table in {**empty, **tables}.items()}

@@ -1,169 +1,131 @@
-"""The table `metrics` as a few lines of text."""
+"""The table `metrics` as printed results show it, and the short names of its rows."""
 
+import itertools
 import os
-import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import polars as pl
 from rich.text import Text
 
-from calsweep.core.messages import printable
+from calsweep.io.results.layout import MOST_ROWS, Cell, Entries, TextTable, first_that_fits, pivot
 from calsweep.io.results.schema import DISCOVERED_GAP, WHOLE, model_keys
 
-_MOST_ROWS = 24
-_LONG = 40  # characters
 _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
 _MOST_FIGURES = 32  # of a single model
 _BESIDE = ["accuracy", "temperature", "robustness"]
 # How a metric's `param` is shown, by the first word of its name.
 _PARAMS = {"pass": " (k={:g})", "turn": " (turn {:g})", "lac": " (α={:g})", "aps": " (α={:g})"}
-_IS_DISCOVERED = pl.col("metric") == DISCOVERED_GAP
 
 Row = dict[str, Any]
-Cells = dict[tuple[str, ...], dict[str, Text]]  # by a row's labels, then by column
-
-
-class Style(NamedTuple):
-    side_by_side: bool
-    digits: int
 
 
 def summarise(metrics: pl.DataFrame, width: int, highlights: Sequence[str] = ()) -> list[Text]:
-    """The first layout that fits the width, or else the narrowest. Nothing is cut or wrapped."""
-    styles = [Style(False, 4), Style(False, 3)]
-    if metrics.n_unique(["calibrator", "fixed_t"]) <= _MOST_COLUMNS:
-        styles = [Style(True, 4), Style(True, 3), *styles]
-    for style in styles:
-        lines = list(_tables(metrics, style, highlights))
-        if all(line.cell_len <= width for line in lines):
-            break
-    return lines
+    """Draw the main metrics in the first layout that fits the width, or else in the narrowest."""
+    are_few = metrics.n_unique(["calibrator", "fixed_t"]) <= _MOST_COLUMNS
+    styles = itertools.product([True, False] if are_few else [False], [4, 3])
+    return first_that_fits((_tables(metrics, highlights, *style) for style in styles), width)
 
 
-def _tables(metrics: pl.DataFrame, style: Style, highlights: Sequence[str]) -> Iterator[Text]:
-    """One model gets every metric. Several models or slices get the headline metric each."""
-    keys = model_keys(metrics.columns)
-    found, metrics = (metrics.filter(side) for side in (_IS_DISCOVERED, ~_IS_DISCOVERED))
+def _tables(
+    metrics: pl.DataFrame, highlights: Sequence[str], side_by_side: bool, digits: int
+) -> Iterator[TextTable]:
+    """Yield every metric of one model, and the headline metric of several models or slices."""
+    keys, found = model_keys(metrics.columns), metrics.filter(metric=DISCOVERED_GAP)
+    metrics = metrics.filter(pl.col("metric") != DISCOVERED_GAP)
     whole = metrics.filter(slice_by=WHOLE, slice=WHOLE)
-    has_all = style.side_by_side and whole.n_unique(["job", *keys]) == 1
+    has_all = side_by_side and whole.n_unique(["job", *keys]) == 1
     if has_all:
-        cells: Cells = {}
-        is_share = (pl.col("metric") == "verified_share") & pl.col("param").is_not_null()
-        is_detail = is_share | pl.col("metric").is_in(["turn_reach", "units"])
-        for row in whole.filter(~is_detail).iter_rows(named=True):
-            cells.setdefault((metric_name(row),), {})[calibrator_name(row)] = figure(row, style)
-        yield from table(f"Rows: {whole['n'][0]:,}", ["metric"], cells, _MOST_FIGURES)
+        yield _every_metric(whole, digits)
     if not has_all or len(whole) < len(metrics):
-        yield from _headline(metrics, keys, style)
+        yield _headline(metrics, keys, side_by_side, digits)
     if highlights and not has_all:
-        yield from _highlights(whole, keys, style, highlights)
+        yield _highlights(whole, identifying_keys(whole, keys), highlights, digits)
     if len(found):
-        yield from _discovered(found, identifying_keys(found, keys), style)
+        yield _discovered(found, identifying_keys(found, keys), digits)
+
+
+def _every_metric(whole: pl.DataFrame, digits: int) -> TextTable:
+    is_share = (pl.col("metric") == "verified_share") & pl.col("param").is_not_null()
+    is_detail = is_share | pl.col("metric").is_in(["turn_reach", "units"])
+    entries: Entries = {}
+    for row in whole.filter(~is_detail).to_dicts():
+        entries.setdefault((metric_name(row),), {})[calibrator_name(row)] = figure(row, digits)
+    return pivot(f"Rows: {whole['n'][0]:,}", ["metric"], entries, _MOST_FIGURES)
+
+
+def _discovered(found: pl.DataFrame, keys: list[str], digits: int) -> TextTable:
+    entries: Entries = {}
+    for row in found.to_dicts():
+        label = *key_texts(row, keys), row["slice"], f"{row['n']:,}"
+        entries.setdefault(label, {calibrator_name(row): figure(row, digits, "+")})
+    return pivot("Gaps of discovered slices, on held-out rows", [*keys, "slice", "rows"], entries)
+
+
+def _highlights(
+    whole: pl.DataFrame, keys: list[str], names: Sequence[str], digits: int
+) -> TextTable:
+    """Tabulate what the studies found, under each figure's first calibrator."""
+    place = pl.col("metric").replace_strict(names, range(len(names)), default=None)
+    shown = whole.filter(place.is_not_null()).sort(place, "param", maintain_order=True)
+    entries: Entries = {}
+    for row in shown.iter_rows(named=True):
+        label = metric_name(row), *key_texts(row, keys)
+        entries.setdefault(label, {"value": figure(row, digits)})
+    return pivot("Studies", ["metric", *keys], entries)
+
+
+def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits: int) -> TextTable:
+    """Tabulate each job's best-known metric, under its first binning."""
+    last = len(_HEADLINES)
+    place = pl.col("metric").replace_strict(_HEADLINES, range(last), default=last)
+    is_headline = pl.all_horizontal(
+        pl.col(name).eq_missing(pl.col(name).get(place.arg_min()).over("job"))
+        for name in ("metric", "scheme", "bins")
+    )
+    shown = metrics.with_columns(is_headline.alias(""))  # no key column has this name
+    shown = shown.filter(pl.col("") | pl.col("metric").is_in(_BESIDE))
+    if metrics.n_unique(["job", *keys]) > MOST_ROWS // 2:
+        shown = shown.filter(slice_by=WHOLE)
+    keys = identifying_keys(shown, keys)
+    root = os.path.dirname(os.path.commonprefix(shown["source"].unique().to_list()))
+    namers = {"slice": slice_name} if (shown["slice_by"] != WHOLE).any() else {}
+    if not side_by_side:
+        namers["calibrator"] = calibrator_name
+
+    titles: dict[str, None] = {}
+    models: dict[tuple[str, ...], Entries] = {}
+    for row in shown.iter_rows(named=True):
+        row["source"] = row["source"].removeprefix(f"{root}/") if root else row["source"]
+        model = key_texts(row, keys)
+        label = *model, *(name_of(row) for name_of in namers.values())
+        cells = models.setdefault(model, {}).setdefault(label, {})
+        if row[""]:
+            titles[metric_name(row)] = None
+            cells[calibrator_name(row) if side_by_side else "value"] = figure(row, digits)
+        elif row["metric"] == "temperature":
+            cells["T"] = f"{row['value']:.3g}"
+        elif row["value"] is not None:
+            name = "acc" if row["metric"] == "accuracy" else metric_name(row)
+            cells.setdefault(name, f"{row['value']:.3f}")
+    entries = {label: cells for own in models.values() for label, cells in own.items()}
+    caption = " or ".join(list(titles)[:3]) + (" ..." if len(titles) > 3 else "")
+    return pivot(caption, [*keys, *namers], entries)
 
 
 def identifying_keys(frame: pl.DataFrame, keys: list[str]) -> list[str]:
-    """The keys that identify a model: these, with `source` first if they are not enough."""
+    """Return the keys that identify a model: these, with `source` first if they are not enough."""
     alone = frame.n_unique(keys) if keys else 1
     return ["source", *keys] if frame.n_unique(["source", *keys]) > alone else keys
 
 
-def _discovered(found: pl.DataFrame, keys: list[str], style: Style) -> Iterator[Text]:
-    cells: Cells = {}
-    for row in found.iter_rows(named=True):
-        label = *(key_text(row[key]) for key in keys), row["slice"], f"{row['n']:,}"
-        cells.setdefault(label, {calibrator_name(row): figure(row, style, "+")})
-    return table("Gaps of discovered slices, on held-out rows", [*keys, "slice", "rows"], cells)
-
-
-def _highlights(
-    whole: pl.DataFrame, keys: list[str], style: Style, names: Sequence[str]
-) -> Iterator[Text]:
-    """What the studies found, under each figure's first calibrator."""
-    keys = identifying_keys(whole, keys)
-    place = pl.col("metric").replace_strict(names, range(len(names)), default=None)
-    shown = whole.filter(place.is_not_null()).sort(place, "param", maintain_order=True)
-    cells: Cells = {}
-    for row in shown.iter_rows(named=True):
-        label = metric_name(row), *(key_text(row[key]) for key in keys)
-        cells.setdefault(label, {"value": figure(row, style)})
-    if cells:
-        yield from table("Studies", ["metric", *keys], cells)
-
-
-def _headline(metrics: pl.DataFrame, keys: list[str], style: Style) -> Iterator[Text]:
-    # Each job shows its best-known metric, under its first binning.
-    rank = pl.col("metric").replace_strict(
-        _HEADLINES, range(len(_HEADLINES)), default=len(_HEADLINES)
-    )
-    is_headline = pl.all_horizontal(
-        pl.col(name).eq_missing(pl.col(name).get(rank.arg_min()).over("job"))
-        for name in ("metric", "scheme", "bins")
-    )
-    shown = metrics.with_columns(is_headline.alias("")).filter(
-        pl.col("") | pl.col("metric").is_in(_BESIDE)
-    )
-    if metrics.n_unique(["job", *keys]) > _MOST_ROWS // 2:
-        shown = shown.filter(slice_by=WHOLE)
-    keys = identifying_keys(shown, keys)
-    is_sliced = (shown["slice_by"] != WHOLE).any()
-    root = os.path.dirname(os.path.commonprefix(shown["source"].unique().to_list()))
-
-    titles: dict[str, None] = {}
-    models: dict[tuple[str, ...], Cells] = {}
-    for row in shown.iter_rows(named=True):
-        row["source"] = row["source"].removeprefix(f"{root}/") if root else row["source"]
-        model = tuple(key_text(row[key]) for key in keys)
-        rest = [slice_name(row)] * is_sliced
-        rest += [] if style.side_by_side else [calibrator_name(row)]
-        cells = models.setdefault(model, {}).setdefault((*model, *rest), {})
-        if row[""]:
-            titles[metric_name(row)] = None
-            cells[calibrator_name(row) if style.side_by_side else "value"] = figure(row, style)
-        elif row["metric"] == "temperature":
-            cells["T"] = Text(f"{row['value']:.3g}")
-        elif row["value"] is not None:
-            name = "acc" if row["metric"] == "accuracy" else metric_name(row)
-            cells.setdefault(name, Text(f"{row['value']:.3f}"))
-    labels = [*keys, *["slice"] * is_sliced, *["calibrator"] * (not style.side_by_side)]
-    rows = {label: cells for model in models.values() for label, cells in model.items()}
-    yield from table(" or ".join(list(titles)[:3]) + " ..." * (len(titles) > 3), labels, rows)
-
-
-def table(
-    title: str, labels: Sequence[str], rows: Cells, most_rows: int = _MOST_ROWS
-) -> Iterator[Text]:
-    columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
-    left_out, shown = len(rows) - most_rows, list(rows)
-    if left_out > 0:  # the last row stays, as the temperature comes last
-        del shown[most_rows - 1 : -1]
-    grid = [[Text(printable(name), "bold") for name in (*labels, *columns)]]
-    for label in shown:
-        figures = (rows[label].get(column, Text()) for column in columns)
-        grid.append([*(Text(printable(part)) for part in label), *figures])
-    widths = [_width([cell.cell_len for cell in column]) for column in zip(*grid, strict=True)]
-
-    yield Text(title, "bold")
-    for cells in grid:
-        if cells is grid[-1] and left_out > 0:
-            yield Text(f"({left_out:,} more)", "dim")
-        for cell, width in zip(cells, widths, strict=True):
-            cell.pad_right(max(0, width - cell.cell_len))
-        line = Text("  ").join(cells)
-        line.rstrip()
-        yield line
-    yield Text()
-
-
-def _width(lengths: list[int]) -> int:
-    """A column's width, ignoring outliers, which then shift only their own row."""
-    most = max(_LONG, 1.5 * statistics.median_low(lengths[1:] or lengths))
-    return max((length for length in lengths if length <= most), default=0)
-
-
 def key_text(value: object) -> str:
     return "null" if value is None else str(value)
+
+
+def key_texts(row: Row, keys: list[str]) -> tuple[str, ...]:
+    return tuple(key_text(row[key]) for key in keys)
 
 
 def slice_name(row: Row) -> str:
@@ -173,12 +135,12 @@ def slice_name(row: Row) -> str:
 
 
 def metric_name(row: Row) -> str:
-    """As a rule of the gate names it, with its `param` and bins."""
+    """Name a metric as a rule of the gate does, with its `param` and bins."""
     name = str(row["metric"])
     if row["param"] is not None:
         name += _PARAMS.get(name.partition("_")[0], " at {:g}").format(row["param"])
     if row["bins"]:
-        name += f" ({row['bins']} {'equal-mass ' * (row['scheme'] == 'mass')}bins)"
+        name += f" ({row['bins']} {'equal-mass bins' if row['scheme'] == 'mass' else 'bins'})"
     return name
 
 
@@ -186,12 +148,11 @@ def calibrator_name(row: Row) -> str:
     return f"T={row['fixed_t']:g}" if row["fixed_t"] else str(row["calibrator"])
 
 
-def figure(row: Row, style: Style, sign: str = "") -> Text:
+def figure(row: Row, digits: int = 4, sign: str = "") -> Cell:
+    """Write a row's value with its interval, as in "0.0420 [0.0391, 0.0466]"."""
     if row["value"] is None:
-        return Text("undefined", "dim")
+        return Cell("undefined", "faint")
     value, low, high = (
-        f"{row[name] or 0:{sign}.{style.digits}f}" for name in ("value", "ci_low", "ci_high")
+        f"{row[name] or 0:{sign}.{digits}f}" for name in ("value", "ci_low", "ci_high")
     )
-    return (
-        Text(value) if row["ci_low"] is None else Text.assemble(value, (f" [{low}, {high}]", "dim"))
-    )
+    return Cell(value, interval="" if row["ci_low"] is None else f" [{low}, {high}]")

@@ -1,0 +1,119 @@
+"""The one model of a table of text, and how a terminal draws it.
+
+Cells hold users' text as it came, and each renderer escapes it. Markdown is drawn by
+report/formats.py, and HTML by report/page.html.jinja.
+"""
+
+import statistics
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import rich.table
+from rich.console import Console
+from rich.text import Text
+
+from calsweep.core.messages import printable
+
+MOST_ROWS = 24
+STYLES = {
+    "": "",
+    "heading": "bold",
+    "faint": "dim",
+    "caution": "yellow",
+    "pass": "green",
+    "inconclusive": "yellow",
+    "fail": "red",
+}
+_LONG = 40  # characters
+_UNLIMITED = 10**6  # a width at which rich neither cuts nor wraps
+
+
+class Cell(NamedTuple):
+    """A text in a tone of STYLES, which a faint interval and then a plain remark may follow."""
+
+    text: str
+    tone: str = ""
+    interval: str = ""
+    remark: str = ""
+
+    def __str__(self) -> str:
+        return self.text + self.interval + self.remark
+
+
+Cells = list[Cell | str]
+Entries = dict[tuple[str, ...], dict[str, Cell | str]]  # by a row's labels, then by column
+
+
+class TextTable(NamedTuple):
+    caption: str
+    header: list[str]
+    rows: Sequence[Cells | int]  # a number stands for that many rows that are left out
+    wrapping: Collection[str] = ()  # the columns whose lines a page may break
+
+
+def shortened(rows: list[Cells], first: int, last: int) -> Sequence[Cells | int]:
+    """Keep the first and the last rows, and count any between them."""
+    between = len(rows) - first - last
+    return [*rows[:first], between, *rows[first + between :]] if between > 0 else rows
+
+
+def pivot(caption: str, labels: list[str], entries: Entries, most: int = MOST_ROWS) -> TextTable:
+    """Make a table whose columns are the labels, and then whichever the entries have."""
+    columns = list(dict.fromkeys(column for cells in entries.values() for column in cells))
+    rows: list[Cells] = [
+        [*label, *(cells.get(column, "") for column in columns)] for label, cells in entries.items()
+    ]
+    # The last row stays, as the temperature comes last.
+    return TextTable(caption, labels + columns, shortened(rows, most - 1, 1))
+
+
+def styled(cell: Cell | str, tone: str = "") -> Text:
+    """Draw a cell, or a text in a tone, with no markup or control code obeyed."""
+    if isinstance(cell, str):
+        cell = Cell(cell, tone)
+    text, remark = printable(cell.text), printable(cell.remark)
+    return Text.assemble((text, STYLES[cell.tone]), (cell.interval, "dim"), remark)
+
+
+def lines_of(table: TextTable) -> list[Text]:
+    """Draw a table for a terminal, a line to a row."""
+    rows = [[styled(name, "heading") for name in table.header]]
+    rows += [list(map(styled, row)) for row in table.rows if not isinstance(row, int)]
+    lines = _aligned(rows)
+    for at, row in enumerate(table.rows, 1):
+        if isinstance(row, int):
+            lines.insert(at, styled(f"({row:,} more)", "faint"))
+    return [styled(table.caption, "heading"), *lines]
+
+
+def _aligned(rows: list[list[Text]]) -> list[Text]:
+    """Align the rows, each up to any cell so long that it would push its whole column aside."""
+    lengths = [[cell.cell_len for cell in column] for column in zip(*rows, strict=True)]
+    limits = [max(_LONG, 1.5 * statistics.median_low(column[1:] or column)) for column in lengths]
+    limits[-1] = _UNLIMITED  # it has nothing to push
+    grid, tails = rich.table.Table.grid(padding=(0, 2, 0, 0)), []
+    for row in rows:
+        end = next((at for at, cell in enumerate(row) if cell.cell_len > limits[at]), len(row))
+        grid.add_row(*row[:end])
+        tails.append(row[end:])
+    console, lines = Console(), []
+    drawn = console.render_lines(grid, console.options.update_width(_UNLIMITED), pad=False)
+    for segments, tail in zip(drawn, tails, strict=True):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        lines.append(Text("  ").join(filter(None, [line, *tail])))
+    return lines
+
+
+def stacked(*tables: TextTable) -> list[Text]:
+    """Draw the tables that have rows, each with an empty line below it."""
+    return [line for table in tables if table.rows for line in (*lines_of(table), Text())]
+
+
+def first_that_fits(layouts: Iterable[Iterable[TextTable]], width: int) -> list[Text]:
+    """Draw the first set of tables that fits the width, or else the last."""
+    for tables in layouts:
+        lines = stacked(*tables)
+        if all(line.cell_len <= width for line in lines):
+            break
+    return lines

@@ -1,0 +1,161 @@
+"""A gate's checks in words: as sentences, as a table, and as the lines that end a run."""
+
+import math
+from collections.abc import Iterator
+
+import polars as pl
+from rich.text import Text
+
+from calsweep.core.errors import counted, listing
+from calsweep.gate.leaderboard import IS_SMALL_SLICE, VERDICTS, severity, worst_first
+from calsweep.gate.rules import POOLED_ECE, WORSE_BY, demand
+from calsweep.io.results import layout, text
+from calsweep.io.results.layout import Cell, Cells, Entries, TextTable, styled
+from calsweep.io.results.schema import model_keys
+from calsweep.io.results.text import Row, slice_name
+from calsweep.report import words
+
+_MOST_IN_TERMINAL, _MOST_IN_TABLE = 12, 30
+_VERBS = {
+    "pass": "passes",
+    "inconclusive": "is inconclusive",
+    "fail": "fails",
+    "skipped": "was skipped",
+    "pooled": "is not shown to fail",
+}
+
+
+class UnitCounts:
+    """How many values of `data.id` a check rests on, and how many more a user would have to get."""
+
+    def __init__(self, metrics: pl.DataFrame) -> None:
+        self._place = [*metrics.columns[: metrics.columns.index("calibrator")], "slice_by", "slice"]
+        counts = metrics.filter(metric="units").select(*self._place, "value").rows()
+        self._counts = {row[:-1]: int(row[-1]) for row in counts}
+
+    def of(self, check: Row) -> int | None:
+        """Return a check's number of units, or None where each row is one."""
+        return self._counts.get(tuple(check[name] for name in self._place))
+
+    def needed(self, check: Row) -> int | None:
+        """Return how many units would settle a check, to two significant digits."""
+        units = self.of(check)
+        if not (units and check["rows_needed"] and check["n"]):
+            return None
+        return max(units + 1, math.ceil(float(f"{units * check['rows_needed'] / check['n']:.2g}")))
+
+    def shortfall(self, check: Row) -> str:
+        """Say what a check with `rows_needed` has, and what would settle it."""
+        has, needs = counted(check["n"], "row"), check["rows_needed"]
+        if needed := self.needed(check):
+            has, needs = f"{counted(self.of(check) or 0, 'value')} of data.id", needed
+        return f"{has}, and about {needs:,} would settle it"
+
+
+def not_passed(checks: pl.DataFrame) -> pl.DataFrame:
+    """Keep the checks that failed or are inconclusive, the worst first."""
+    return worst_first(checks).filter(pl.col("verdict") != "pass")
+
+
+def place_of(check: Row) -> str:
+    return f"pooled by {check['slice_by']}" if check["metric"] == POOLED_ECE else slice_name(check)
+
+
+def rule_of(check: Row) -> str:
+    """Write a check's rule in symbols, as in "|gap| ≤ 0.05"."""
+    name = f"|{text.metric_name(check)}|" if check["absolute"] else text.metric_name(check)
+    at = "" if check["fixed_t"] is None else f" at T={check['fixed_t']:g}"
+    return f"{name} {demand(check['rule'], check['bound'])}{at}"
+
+
+def sentence(check: Row, units: UnitCounts) -> str:
+    """Tell a check of a View in full: who, where, the figure, the rule and any advice."""
+    who, where, bound = check["who"], words.place(check), check["bound"]
+    what = words.quantity(check) + words.after(check["how"])
+    if check["value"] is None:
+        side = "either it or the baseline" if check["rule"] == WORSE_BY else "it"
+        return f"{who} cannot be judged {where}: {side} has no {what}."
+    allowed = f"where the rule allows {bound:g}"
+    if check["rule"] != WORSE_BY:
+        claim = f"{words.figure(check)}, and must be {words.demand(check['rule'], bound)}"
+    elif check["value"] <= 0:
+        claim = "estimated to be no worse than the baseline's"
+        if check["ci_high"] is not None:
+            claim += f". It may be worse by up to {max(0, check['ci_high']):.4f}, {allowed}"
+    else:
+        claim = f"worse than the baseline's by {words.figure(check, 4)}, {allowed}"
+    advice = f" It has {units.shortfall(check)}." if check["rows_needed"] else ""
+    if check["metric"] == POOLED_ECE and check["verdict"] != "pass":
+        advice += " A pooled check can pass, but never fails."
+    if check["verdict"] == "pooled":
+        advice += " The slice is too small to judge alone."
+    return f"{who} {_VERBS[check['verdict']]} {where}: its {what} is {claim}.{advice}"
+
+
+def briefly(check: Row) -> str:
+    """Tell a check in a few words, for a cell of the leaderboard."""
+    value = words.figure(check | {"ci_low": None})
+    if check["rule"] == WORSE_BY:
+        value = f"worse by {value}" if (check["value"] or 0) > 0 else "may be worse"
+    return f"{words.quantity(check)}: {value} {words.place(check)}"
+
+
+def checks_table(checks: pl.DataFrame) -> TextTable:
+    """Tabulate the checks of a View: those that bind first, and the worst first."""
+    worst = checks.sort(
+        "binding", severity(), descending=True, nulls_last=True, maintain_order=True
+    )
+    rows: list[Cells | int] = []
+    for row in worst.head(_MOST_IN_TABLE).iter_rows(named=True):
+        rule = f"{words.quantity(row)}: {words.demand(row['rule'], row['bound'])}"
+        rule += words.after(row["how"])
+        rows.append([row["who"], place_of(row), rule, words.figure(row, 4), row["verdict"]])
+    if more := len(checks) - len(rows):
+        rows.append(more)
+    caption = f"{counted(len(checks), 'check')}, the worst first."
+    return TextTable(caption, ["Model", "Slice", "Rule", "Value", "Verdict"], rows)
+
+
+def gate_lines(gates: pl.DataFrame, units: UnitCounts) -> Iterator[Text]:
+    """Draw for the terminal what did not pass, what was skipped, and the gate's verdict."""
+    keys = text.identifying_keys(gates, model_keys(gates.columns))
+    doubted, entries = not_passed(gates), Entries()
+    for row in doubted.head(_MOST_IN_TERMINAL).iter_rows(named=True):
+        label = *text.key_texts(row, keys), place_of(row), rule_of(row)
+        entries.setdefault(label, {"value": text.figure(row), "verdict": _verdict(row, units)})
+    if entries:
+        table = layout.pivot("Did not pass", [*keys, "slice", "rule"], entries)
+        yield from layout.lines_of(table)
+    if more := len(doubted) - len(entries):
+        yield styled(f"({more:,} more in the table `gates`)", "faint")
+    for reason, which in (
+        ("Skipped, for too few units", IS_SMALL_SLICE),
+        ("Skipped drift_streak, for too few turns or units", ~IS_SMALL_SLICE),
+    ):
+        if skipped := gates.filter(which, verdict="skipped").to_dicts():
+            yield styled(f"{reason}: {listing(dict.fromkeys(map(slice_name, skipped)), 10)}.")
+    if verdicts := worst_first(gates).filter("binding")["verdict"].to_list():
+        counts = ", ".join(f"{verdicts.count(verdict):,} {verdict}" for verdict in VERDICTS)
+        for verdict, why in ("skipped", ""), ("pooled", ", as too small to judge alone"):
+            if count := (gates["verdict"] == verdict).sum():
+                counts += f"; {count:,} more {verdict}{why}"
+        worst = verdicts[0], f"bold {layout.STYLES[verdicts[0]]}"
+        total = counted(len(verdicts), "check")
+        yield Text.assemble(("Gate: ", "bold"), worst, f" ({total}: {counts})")
+    elif entries:
+        yield styled("No gate is set, so this does not change the exit status.", "faint")
+
+
+def _verdict(check: Row, units: UnitCounts) -> Cell:
+    remark, bound = "", check["bound"]
+    if check["verdict"] == "fail" and math.isfinite(check["value"]):
+        remark = f": {abs(check['value'] - bound):.3g} beyond the bound"
+        if check["ci_strict"] is not None:
+            remark += f" (at least {abs(check['ci_strict'] - bound):.2g})"
+    elif check["rows_needed"]:
+        remark = f": {units.shortfall(check)}"
+        if not check["ci_low"] <= bound <= check["ci_high"]:
+            remark += ", allowing for the other slices"
+    elif check["value"] is None:
+        remark = ": there is nothing to judge"
+    return Cell(check["verdict"], check["verdict"], remark=remark)

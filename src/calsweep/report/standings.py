@@ -1,0 +1,160 @@
+"""Tables with a row for each model: the leaderboard, and the figures of a run with no gate."""
+
+from collections.abc import Iterator, Sequence
+
+import polars as pl
+from rich.text import Text
+
+from calsweep.core.errors import counted
+from calsweep.gate.leaderboard import severity
+from calsweep.io.results import layout
+from calsweep.io.results.layout import Cell, Cells, Entries, TextTable, stacked, styled
+from calsweep.io.results.schema import model_keys
+from calsweep.io.results.text import Row, figure, identifying_keys, key_texts
+from calsweep.report import words
+from calsweep.report.checks import briefly, not_passed
+from calsweep.report.view import HAS_HIGHEST_PARAM, IS_WHOLE, View, unfixed
+from calsweep.studies import HIGHER_IS_BETTER
+
+_MOST_BEST, _MOST_WORST, _MOST_CALIBRATORS, _ENDS_OF_A_SWEEP = 10, 15, 3, 25
+_RANGE_OF_RANKS = "In parentheses: the ranks that the data cannot tell apart."
+_OF_ABSTENTIONS = "Accuracy counts an abstention as a failure, unless it is a credited hand-off."
+_UNGATED = "Run without a gate, so not ranked"
+
+
+def _cells(model: Row, digits: int) -> dict[str, Cell | str]:
+    """Write the figures of a row of the leaderboard, under the terminal's names for them."""
+    majority, ece = model["majority_accuracy"], model["ece"]
+    return {
+        "accuracy": figure(model | {"value": model["accuracy"]}, digits),
+        "n": "" if model["n"] is None else f"{model['n']:,}",
+        "majority class": "" if majority is None else f"{majority:.{digits}f}",
+        "ece": "" if ece is None else f"{ece:.{digits}f}",
+    }
+
+
+def _rank(model: Row) -> str:
+    rank, best, worst = model["rank"], model["best_rank"], model["worst_rank"]
+    return f"{rank or ''}" if best == worst else f"{rank} ({best} to {worst})"
+
+
+def _has_ranges(board: pl.DataFrame) -> bool:
+    return (board["best_rank"] < board["worst_rank"]).any()
+
+
+def _remarks(model: Row) -> str:
+    remarks = []
+    if omitted := model["rows_omitted"]:
+        remarks.append(f"{counted(omitted, 'row')} omitted")
+    if model["rank"] and abs(model["ranked_accuracy"] - model["accuracy"]) >= 0.0005:
+        ranked = f"ranked at {model['ranked_accuracy']:.3f}"
+        remarks = [
+            f"{remarks[0]}, so {ranked}" if remarks else f"{ranked}, with each unit counted once"
+        ]
+    if skipped := model["slices_skipped"]:
+        remarks.append(f"{counted(skipped, 'slice')} skipped")
+    if model["is_informative"] is False:
+        remarks.append("confidence not shown to be informative")
+    return "; ".join(remarks)
+
+
+def leaderboard_lines(board: pl.DataFrame) -> Iterator[Text]:
+    """Draw the leaderboard for the terminal: under each gate, those that passed and the rest."""
+    keys = identifying_keys(board, model_keys(board.columns, "verdict")) or ["source"]
+    for (gate,), models in board.group_by("gate", maintain_order=True):
+        if gate is None:
+            yield from stacked(_standings(_UNGATED, models, keys))
+            continue
+        epsilon = models["epsilon"][0]
+        lead = "" if epsilon is None else f"ε = {epsilon:g}. "
+        yield from (styled(f"{lead}The gate is {gate}."), Text())
+        passed, rest = models.filter(verdict="pass"), models.filter(pl.col("verdict") != "pass")
+        if passed.is_empty():
+            why = "No rule judges a model alone, so none is ranked."
+            yield from (styled("No model passed." if len(rest) else why, "heading"), Text())
+        yield from stacked(_standings("Passed, by accuracy", passed, keys))
+        if _has_ranges(passed):
+            yield from (styled(_RANGE_OF_RANKS, "faint"), Text())
+        yield from stacked(_standings("Not ranked", rest, keys))
+
+
+def _standings(caption: str, models: pl.DataFrame, keys: list[str]) -> TextTable:
+    labels = ["rank", *keys] if models["rank"].count() else keys
+    entries: Entries = {}
+    for row in models.iter_rows(named=True):
+        cells = _cells(row, 4)
+        if row["majority_accuracy"] is None:
+            cells["majority class"] = Cell("unknown", "faint")
+        elif (row["accuracy"] or 0) <= row["majority_accuracy"]:
+            cells["majority class"] = f"{cells['majority class']} (not beaten)"
+        if row["worst"]:
+            cells["verdict"] = Cell(row["verdict"], row["verdict"], remark=f": {row['worst']}")
+        if remarks := _remarks(row):
+            cells["remarks"] = Cell(remarks, "caution")
+        entries[key_texts(row | {"rank": _rank(row)}, labels)] = cells
+    return layout.pivot(caption, labels, entries, most=len(entries))
+
+
+def leaderboard_table(board: pl.DataFrame, view: View) -> TextTable:
+    """Tabulate for a report the models under one gate, without the columns that are empty."""
+    caption = f"{_UNGATED}."
+    if board["gate"][0] is not None:
+        signed = set(view.gates.filter("absolute")["metric"])
+        sliced = set(view.metrics.filter(~IS_WHOLE)["metric"])
+        caption = words.gate_of(view.configs[board["job"][0]], signed, sliced)
+    if _has_ranges(board):
+        caption += f" {_RANGE_OF_RANKS}"
+    if len(view.logged_abstentions()):
+        caption += f" {_OF_ABSTENTIONS}"
+    doubted = not_passed(view.checks()).unique("who", keep="first")
+    worst = {check["who"]: briefly(check) for check in doubted.to_dicts()}
+    ordered = board.sort(severity(), "rank", "ece", maintain_order=True)
+    rows: list[Cells] = []
+    for row in (view.in_sweep_order(board) if view.sweep_key else ordered).to_dicts():
+        verdict, figures = row["verdict"] or "", map(str, _cells(row, 3).values())
+        why = worst.get(row["who"], "") if row["worst"] else ""
+        rows.append([_rank(row), row["who"], Cell(verdict, verdict), *figures, why, _remarks(row)])
+    accuracy, ece = (words.title(view.weighted + name) for name in ("accuracy", "ece"))
+    header = ["Rank", "Model", "Verdict", accuracy, "Rows", "Majority class", ece]
+    header += ["Worst check", "Remarks"]
+    used = [at for at in range(len(header)) if any(str(row[at]) for row in rows)]
+    shown = _cut([[row[at] for at in used] for row in rows], view, _MOST_BEST, _MOST_WORST)
+    return TextTable(caption, [header[at] for at in used], shown, ("Model", "Remarks"))
+
+
+def figures_table(view: View) -> TextTable:
+    """Tabulate each model's main figures. Of many calibrators, it has the first and the best."""
+    figures = unfixed(view.of(view.headline)).filter(HAS_HIGHEST_PARAM)
+    figures = view.in_sweep_order(figures) if view.sweep_key else figures
+    means = figures.group_by("how", maintain_order=True).agg(pl.mean("value"))
+    by_merit = means[1:].sort(
+        "value", descending=view.headline in HIGHER_IS_BETTER, nulls_last=True
+    )
+    hows = [*means["how"][:1], *by_merit["how"]][:_MOST_CALIBRATORS]
+    name = words.described(view.headline, figures["param"][0] if len(figures) else None)
+    columns = {
+        words.spelled(metric): view.judged(view.of(metric))
+        for metric in (f"{view.weighted}accuracy", f"{view.weighted}confidence")
+        if metric != view.headline
+    } | {name + words.after(how): figures.filter(how=how) for how in hows}
+    cells = {
+        words.capitalised(title): {row["who"]: words.figure(row) for row in own.to_dicts()}
+        for title, own in columns.items()
+        if len(own)
+    }
+    models = figures["who"].unique(maintain_order=True)
+    rows: list[Cells] = [[who, *(own.get(who, "") for own in cells.values())] for who in models]
+    notes = ["The worst first."] if len(rows) > 1 and not view.sweep_key else []
+    if len(view.logged_abstentions()):
+        notes.append(_OF_ABSTENTIONS)
+    if len(means) > len(hows):
+        notes.append("Of the calibrators, these did best.")
+    shown = _cut(rows, view, _MOST_WORST, _MOST_BEST)
+    return TextTable(" ".join(notes), ["Model", *cells], shown, ["Model"])
+
+
+def _cut(rows: list[Cells], view: View, first: int, last: int) -> Sequence[Cells | int]:
+    """Leave out the middle of a long table, unless that is a single row."""
+    if view.sweep_key:
+        first = last = _ENDS_OF_A_SWEEP
+    return layout.shortened(rows, first, last) if len(rows) > first + last + 1 else rows
