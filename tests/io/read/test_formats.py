@@ -344,6 +344,13 @@ def test_odd_text_is_never_taken_for_another_encoding(encoding):
         assert ("Windows-1252" in str(file.warnings)) == (encoding == "cp1252")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("header", ["MZ", "ID3", "<meta charset=windows-1252>"])
+def test_a_header_declares_no_format_or_encoding(header, encoding):
+    file = parsed(f"{header},confidence,name\n1,0.5,café".encode(encoding))
+    assert column_of(file) == ["café"]
+
+
 @pytest.mark.parametrize("room", [0, 1 << 30])
 @pytest.mark.parametrize(
     ("early", "late", "expected"),

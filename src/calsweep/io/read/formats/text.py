@@ -5,12 +5,11 @@ import collections
 import contextlib
 import functools
 import itertools
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import charset_normalizer
+import chardet
 import numpy as np
 import pyarrow as pa
 
@@ -29,8 +28,10 @@ TOO_LONG = (
 )
 _SAMPLE_BYTES = 1 << 16
 _SAMPLE_LINES = 100
-_NARROW = ["utf_8", "cp1252"]
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "cp1252"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+)
 _NOT_TEXT = "this is not text. Check the file's format."
 _MIXED = "the text is neither UTF-8 nor Windows-1252 throughout. Save it as UTF-8."
 
@@ -141,18 +142,23 @@ class Text(Format):
             yield line, bytes(pending)
 
     def utf8(self) -> Iterator[bytes]:
-        """The text in UTF-8. The first block that is not plain ASCII decides the encoding."""
+        """Yield the text in UTF-8. The first block that is not plain ASCII decides the encoding."""
         with unpacked(self.location) as stream:
-            block = stream.read(BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
-            has_nuls = b"\0" in block[:1024].rstrip(b"\0")  # as only wide encodings have
-            while block and block.isascii() and not has_nuls:
+            start, block = b"", stream.read(BLOCK_BYTES)
+            while block.isascii() and b"\0" not in block:  # ASCII is UTF-8 already
+                if not block:
+                    return
                 yield block
+                start = start or block
                 block = stream.read(BLOCK_BYTES)
-            block += (ahead := stream.read(BLOCK_BYTES))
-            sample = block[:1024] if has_nuls else block
-            if has_nuls or len(ahead) == BLOCK_BYTES:
-                sample = _whole_characters(sample)
-            encoding = _encoding_of(sample, _NARROW + _WIDE * has_nuls)
+            block += stream.read(BLOCK_BYTES)  # which completes the first block's last character
+            detected = chardet.detect(
+                start + block,
+                max_bytes=len(start) + 2 * BLOCK_BYTES - 1,  # a longer sample is known to be cut
+                include_encodings=_ENCODINGS,
+                compat_names=False,
+            )
+            encoding = detected["encoding"] or "utf-8"  # if it is no text, decoding finds the line
             if encoding == "cp1252":
                 self.warn("it is not UTF-8, and is read as Windows-1252.")
             decoder = codecs.getincrementaldecoder(encoding)()
@@ -162,7 +168,7 @@ class Text(Format):
                     block.decode()  # raises at the first byte that is not UTF-8,
                     block.decode("ascii")  # or failing that at the first that is
                 decoded = decoder.decode(block)
-                yield block if encoding == "utf_8" else decoded.encode()
+                yield block if encoding == "utf-8" else decoded.encode()
                 block = stream.read(BLOCK_BYTES)
             decoder.decode(b"", final=True)
 
@@ -183,25 +189,6 @@ def _in_threads(convert: Callable[[int, bytes], pa.Table], blocks: Blocks) -> Ba
             if len(pending) > workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
-
-
-def _encoding_of(sample: bytes, candidates: list[str]) -> str:
-    """Of the candidates that decode the sample, the one that gives the least UTF-8.
-
-    A wrong one makes several characters of one, or CJK of ASCII. The library's threshold and
-    ranking are made for prose: on tables they take some valid UTF-8 for Windows-1252.
-    """
-    matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
-    )
-    best = min(matches, key=lambda match: len(str(match).encode()), default=None)
-    return best.encoding if best else "utf_8"  # with no match, decoding shows where it fails
-
-
-def _whole_characters(start: bytes) -> bytes:
-    """Truncate to a character boundary that is valid in every candidate encoding."""
-    ends = range(len(start) // 4 * 4, 0, -4)
-    return start[: next((end for end in ends if start[end - 2 : end].isascii()), 0)]
 
 
 def _last_line_end(text: bytearray, size: int) -> int:
