@@ -17,6 +17,7 @@ from scipy.stats import binomtest
 
 import calsweep
 from calsweep.harness.importers.inspect_logs import Choices, import_inspect
+from calsweep.io.storage.table_file import Output
 from common.report import Aims, markdown, read_sizes
 
 MODEL = "hf/HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -38,7 +39,8 @@ def measured(task: str, **arguments: Any) -> tuple[pl.DataFrame, calsweep.Result
             ctl_server=False,
         )
         file = f"{folder}/rows.parquet"
-        import_inspect(f"{folder}/logs", file, None, True, Choices(None, None, None))
+        out = Output(file, "import")
+        import_inspect(f"{folder}/logs", out, None, True, Choices(None, None, None))
         return pl.read_parquet(file), calsweep.run(file, f"{folder}/results")
 
 
