@@ -34,7 +34,7 @@ class Position(NamedTuple):
 
 class Reply(NamedTuple):
     positions: list[Position]  # none without logprobs
-    is_cut_off: bool = False
+    is_cut_off: bool
 
 
 class Answer(NamedTuple):
@@ -49,6 +49,7 @@ class Answer(NamedTuple):
 
 
 def choices_in(body: Mapping[str, Any]) -> list[Reply]:
+    """Read the replies in the body of a response, a chat completion or an older completion."""
     if "output" in body:
         messages = (item for item in body["output"] or [] if item.get("type") == "message")
         parts = (part for message in messages for part in message.get("content") or [])
@@ -78,7 +79,7 @@ def _position(entry: Mapping[str, Any]) -> Position:
 
 
 def _whole_characters(entries: Iterable[Mapping[str, Any]]) -> list[Position]:
-    """Their positions. Tokens that each hold a part of a character are joined by their bytes."""
+    """Read entries as positions, and join tokens that each hold a part of one character."""
     positions, parts = [], list[Mapping[str, Any]]()
     decoder, text = codecs.getincrementaldecoder("utf-8")("replace"), ""
     for entry in entries:
@@ -102,7 +103,7 @@ def _checked(token: str, logprob: float | None, top: Iterable[tuple[str, Any]]) 
     return Position(token.translate(SPACES), float(logprob or 0) if is_known else math.nan, listed)
 
 
-class Options:
+class LabelSet:
     """The distinct labels. Tokens that differ in spaces or letter case are one."""
 
     def __init__(self, every_label: Iterable[str]) -> None:
@@ -115,19 +116,20 @@ class Options:
             rf"(?<![\w'])(?<!\d[.,/])(?<!-(?=\d))(?:{longest_first})(?![\w']|[.,/]\d)",
             re.NOFLAG if self._minds_case else re.IGNORECASE,
         )
-        self._beginnings: dict[str, set[str]] = {}
+        self._beginnings: dict[str, set[str]] = collections.defaultdict(set)
 
     def _key(self, text: str) -> str:
         return text.strip() if self._minds_case else text.strip().casefold()
 
     def spelling(self, label: str) -> str:
-        """The commonest of the labels that are one with it."""
+        """The commonest spelling of a label."""
         return self._by_key[self._key(label)]
 
     def find(self, reply: Sequence[Position], is_cut_off: bool) -> Answer | None:
         """The option in a reply, or else the whole reply. None if it ends inside its reasoning."""
         text = "".join(position.token for position in reply)
-        start = thought.end() if (thought := _THOUGHT.match(text)) else 0
+        thought = _THOUGHT.match(text)
+        start = thought.end() if thought else 0
         if _THINKING.search(text, start) or (thought and not text[start:].strip()):
             return None
         said = " " * start + _SPECIAL.sub(lambda match: " " * len(match[0]), text[start:])
@@ -150,9 +152,7 @@ class Options:
         ]
         if not spelling:  # the model ended at once, or wrote only spaces
             return Answer(reply[0].token, [reply[0]], False, "")
-        self._beginnings.setdefault(self._key(spelling[0].token), set()).add(
-            self._key(said[low:high])
-        )
+        self._beginnings[self._key(spelling[0].token)].add(self._key(said[low:high]))
         return Answer(said[low:high], spelling, bool(match), said.strip())
 
     def _option_in(self, text: str) -> re.Match[str] | None:
@@ -163,7 +163,7 @@ class Options:
         placed = []
         for match in self._pattern.finditer(text):
             before, after = text[: match.start()], text[match.end() :]
-            opens, ends = (not re.search(r"\w", side) for side in (before, after))
+            opens, ends = not re.search(r"\w", before), not re.search(r"\w", after)
             if opens and _OWN_LINE.match(after):
                 return match
             is_article = match[0] == "a" and re.match(r" \w", after)
@@ -178,7 +178,8 @@ class Options:
     def _opens_a_list(self, text: str, at: int) -> bool:
         """Whether another option follows, as in "B or C", and not as in "B, C is wrong"."""
         joined = _JOINED.match(text, at)
-        if not joined or not (other := self._pattern.match(text, joined.end())):
+        other = joined and self._pattern.match(text, joined.end())
+        if not joined or not other:
             return False
         after = text[other.end() :]
         opens_a_clause = re.match(r" +\w", after) and not _JOINED.match(after)
@@ -192,7 +193,8 @@ class Options:
 
     def merged(self, answer: Answer) -> list[tuple[str, float]]:
         """Logprobs merged by option, likeliest first. Call `find` on every reply before this."""
-        first, own = answer.positions[0], sum(position.logprob for position in answer.positions)
+        first = answer.positions[0]
+        own = sum(position.logprob for position in answer.positions)
         if len(answer.positions) > 1 and not answer.is_option:
             return [] if math.isnan(own) else [(answer.text, own)]
         others = list(first.top)
@@ -210,13 +212,12 @@ class Options:
             (self._by_key.get(key, key), min(0.0, float(np.logaddexp.reduce(logprobs))))
             for key, logprobs in chances.items()
         )
-        ranked = sorted(merged, key=lambda pair: -pair[1])
+        tokens = sorted(merged, key=lambda pair: -pair[1])
         is_greedy = all(logprob <= first.logprob for _, logprob in first.top)
         if is_greedy and len(answer.positions) > 1:  # a rival's first token is not its whole answer
-            return list(
-                itertools.dropwhile(lambda pair: not self.is_same(pair[0], answer.text), ranked)
-            )
-        return ranked
+            while tokens and not self.is_same(tokens[0][0], answer.text):
+                del tokens[0]
+        return tokens
 
     def is_same(self, first: str, second: str) -> bool:
         return self._key(first) == self._key(second)

@@ -25,7 +25,6 @@ from calsweep.harness.importers.runs import (
 from calsweep.io.read.cells import value_at
 from calsweep.io.storage.table_file import Output
 
-LOGPROBS = "logprobs"
 # A task's metadata may hold settings, and a score's may hold several rows, such as one a turn.
 SETTINGS_KEY, ROWS_KEY = "calsweep", "calsweep_rows"
 
@@ -48,6 +47,8 @@ _LONGEST_KEPT = 200  # characters of a value in the metadata
 
 
 class Choices(NamedTuple):
+    """The options --score, --confidence and --scale."""
+
     score: str | None
     confidence: str | None
     scale: tuple[float, float] | None
@@ -89,8 +90,10 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
     rows, graded = [], collections.defaultdict(list)
     for sample in log.samples or []:
         score = (sample.scores or {}).get(scorer)
-        if score and (value := _grade(score, key, f"{path}, sample {sample.id!r}")) is not None:
-            row = _row(sample, score, value, choices, path)
+        where = f"{path}, sample {sample.id!r}"
+        value = _grade(score, key, where) if score else None
+        if score and value is not None:
+            row = _row(sample, value, _confidence(sample, score, choices, where))
             row["abstained"] = _value(score, key) == "N" and not _failed_to_answer(sample, score)
             rows += [row | extra for extra in (score.metadata or {}).get(ROWS_KEY) or [{}]]
             graded[sample.id].append(value)
@@ -105,18 +108,16 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
     if choices.confidence is not None and frame["confidence"].is_null().all():
         raise InputError(f"{path}: no sample has {choices.confidence!r}. Check --confidence.")
     accuracy = sum(sum(grades) / len(grades) for grades in graded.values()) / len(graded)
-    asked = (log.eval.metadata or {}).get(SETTINGS_KEY)
     spec, published = log.eval, _published(log, scorer, key)
-    settings = asked if isinstance(asked, dict) else {}
-    run = Run(
-        path, spec.model, spec.task, spec.created, frame, accuracy, published, settings, notes
-    )
-    run.counted_on = " of those with a score" * bool(lost)
+    run = Run(path, spec.model, spec.task, spec.created, frame, accuracy, published, notes=notes)
+    asked = (spec.metadata or {}).get(SETTINGS_KEY)
+    run.settings = asked if isinstance(asked, dict) else {}
+    run.counted_on = " of those with a score" if lost else ""
     return run
 
 
 def _failed_to_answer(sample: EvalSample, score: Score) -> bool:
-    """Scorers give N also to a reply that is empty or out of form. Older ones give no reason."""
+    """Whether an N is for an empty or malformed reply. Older scorers state no reason."""
     if reason := getattr(score, "reason", None):
         return bool(reason != "refusal")
     has_acted = any(getattr(message, "tool_calls", None) for message in sample.messages)
@@ -139,11 +140,10 @@ def _choose_score(
         wanted = min(scorers, key=lambda name: _published(log, *scorers[name]) is None)
         if len(scorers) > 1:
             notes.append(f"took the score {wanted!r} of {listing(scorers)}. Choose with --score.")
-    if not (alike := [scorer for name, scorer in scorers.items() if wanted in (name, scorer[1])]):
-        raise InputError(
-            f"{path}: there is no score {wanted!r}. The scores are {listing(scorers)}."
-        )
-    return alike[0]
+    for name, (scorer, key) in scorers.items():
+        if wanted in (name, key):
+            return scorer, key
+    raise InputError(f"{path}: there is no score {wanted!r}. The scores are {listing(scorers)}.")
 
 
 def _published(log: EvalLog, scorer: str, key: str | None) -> float | None:
@@ -167,7 +167,8 @@ def _grade(score: Score, key: str | None, where: str) -> float | None:
         value = _GRADES.get(value, _GRADES.get(value.lower(), value))
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
-    if (number := _number(value)) is None:
+    number = _number(value)
+    if number is None:
         raise InputError(
             f"{where}: the score {value!r} is not C, P, I, N or a number. See --score."
         )
@@ -176,20 +177,18 @@ def _grade(score: Score, key: str | None, where: str) -> float | None:
 
 def _number(value: Any) -> float | None:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
-        return number if math.isfinite(number := float(value)) else None
+        return float(value) if math.isfinite(float(value)) else None
     return None
 
 
-def _row(
-    sample: EvalSample, score: Score, value: float, choices: Choices, path: Path
-) -> dict[str, Any]:
+def _row(sample: EvalSample, value: float, confidence: float | None) -> dict[str, Any]:
     calls = (getattr(message, "tool_calls", None) or [] for message in sample.messages)
     used = sample.model_usage.values()
     return _described(sample) | {
         "question": str(sample.id),
         "epoch": sample.epoch,
         "correct": value,
-        "confidence": _confidence(sample, score, choices, f"{path}, sample {sample.id!r}"),
+        "confidence": confidence,
         "actions": [call.function for some in calls for call in some],
         "tokens": sum(usage.total_tokens for usage in used) if used else None,
         "seconds": sample.working_time if sample.working_time is not None else sample.total_time,
@@ -197,7 +196,7 @@ def _row(
 
 
 def _described(sample: EvalSample) -> dict[str, Any]:
-    """The short values in its metadata."""
+    """The short values in a sample's metadata, as columns."""
     return {
         f"metadata_{name}" if name in _RESERVED else name: _storable(entry)
         for name, entry in sample.metadata.items()
@@ -224,7 +223,8 @@ def _storable(value: float | str) -> float | str:
 
 
 def _confidence(sample: EvalSample, score: Score, choices: Choices, where: str) -> float | None:
-    if (key := choices.confidence) is None or key == LOGPROBS:
+    key = choices.confidence
+    if key is None or key == "logprobs":
         return _chance_of_the_answer(sample, score)
     of_scorers = {name: score.value for name, score in (sample.scores or {}).items()}
     of_value = score.value if isinstance(score.value, dict) else {}
@@ -267,7 +267,7 @@ def _chance_of_the_answer(sample: EvalSample, score: Score) -> float | None:
 
 
 def _as_written(sample: EvalSample, score: Score, text: str) -> str:
-    """After shuffled choices, Inspect puts the unshuffled letters in the reply and in the score."""
+    """The answer as the model wrote it. Inspect rewrites the letters of shuffled choices."""
     if match := re.search(r"\nShuffled answer:\nANSWER: (.*)$", score.explanation or ""):
         return match[1]
     written = re.findall(r"(?i:ANSWER)\s*:\s*([A-Z](?:[ ,]+[A-Z])*)\b", text)
@@ -284,17 +284,20 @@ def _as_frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
 
 
 def _suggest(rows: pl.DataFrame, warnings: list[str]) -> Settings:
+    """Return the settings that the rows need, and settle `confidence` and `unanswered` in place."""
     settings: Settings = {"data.resources": ["tokens", "seconds"]}
-    studies = ["repeats"] * (rows["epoch"].n_unique() > 1)
-    studies += ["abstention"] * rows["abstained"].any()
+    studies = ["repeats"] if rows["epoch"].n_unique() > 1 else []
+    if rows["abstained"].any():
+        studies.append("abstention")
     if not rows["correct"].is_in([0.0, 1.0]).all():
         settings["data.pass_mark"] = 1
         warnings.append("Some scores are not 0 or 1. Only 1 or more is a success: data.pass_mark.")
     unanswered, is_blank = rows["unanswered"].fill_null(False), rows["confidence"].is_null()
+    unstated = is_blank & ~rows["abstained"] & ~unanswered
     if is_blank.all():
         rows.drop_in_place("confidence")
         settings |= {"metrics": ["accuracy"], "calibrators": ["none"]}
-    elif count := (unstated := is_blank & ~rows["abstained"] & ~unanswered).sum():
+    elif count := unstated.sum():
         unanswered |= unstated
         warnings.append(
             f"{counted(int(count), 'row')} of {len(rows):,} had no confidence. Accuracy counts "
@@ -304,6 +307,6 @@ def _suggest(rows: pl.DataFrame, warnings: list[str]) -> Settings:
     if unanswered.any():
         rows.insert_column(rows.get_column_index("abstained") + 1, unanswered.alias("unanswered"))
     if "unparsed" in rows.columns and (count := (rows["unparsed"].cast(pl.String) == "true").sum()):
-        rest = " So there is nothing to measure." * (count == len(rows))
+        rest = " So there is nothing to measure." if count == len(rows) else ""
         warnings.append(f"Replies that could not be parsed: {count:,} of {len(rows):,}.{rest}")
     return settings | ({"studies": studies} if studies else {})

@@ -50,7 +50,7 @@ def _by_text(question: _Question) -> int | None:
 
 
 def _by_score(question: _Question) -> int | None:
-    """Where two contexts share one continuation, as in WinoGrande, the target says nothing."""
+    """Infer the label from `acc` where two contexts share one continuation, as in WinoGrande."""
     if len(question.logits) != 2 or question.acc is None or len(set(question.choices)) > 1:
         return None
     return question.top if question.acc else 1 - question.top
@@ -90,9 +90,8 @@ def _read_run(log: Path, wanted: str | None, score: str | None) -> Run:
     task = named["task"] if named else max(known, key=len, default=log.stem)
     require_task(task, wanted)
     delimiter = value_at(results, "configs", task, "target_delimiter")
-    questions, first_filter, score, notes = _read_questions(
-        log, score, delimiter if isinstance(delimiter, str) else " "
-    )
+    delimiter = delimiter if isinstance(delimiter, str) else " "
+    questions, score_key, notes = _read_questions(log, score, delimiter)
     labels = _labels(questions)
     pairs = list(zip(questions, labels, strict=True))
     rows = pl.DataFrame(
@@ -106,7 +105,7 @@ def _read_run(log: Path, wanted: str | None, score: str | None) -> Run:
             f"no choice is the target in {counted(lost, 'question')}, which count as unanswered."
         )
     accuracy = sum(question.top == label for question, label in pairs) / len(questions)
-    published = value_at(results, "results", task, f"{score},{first_filter}")
+    published = value_at(results, "results", task, score_key)
     published = published if isinstance(published, int | float) else None
     model = _model_of(results) or log.resolve().parent.name.replace("__", "/")
     return Run(log, model, task, when or "", rows, accuracy, published, notes=notes)
@@ -114,25 +113,24 @@ def _read_run(log: Path, wanted: str | None, score: str | None) -> Run:
 
 def _results_beside(log: Path, when: str | None) -> Any:
     """Load the run's results file. With `--output_path x/run.json` it is run_<when>.json."""
-    named = [log.with_name(f"results_{when}.json" if when else "results.json")]
+    named = log.with_name(f"results_{when}.json" if when else "results.json")
     others = sorted(log.parent.glob(f"[!.]*_{when}.json")) if when else []
-    if (
-        file := next((f for f in named + others if f.is_file() and not _is_samples(f)), None)
-    ) is None:
-        return None
-    try:
-        return json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file}: this is not JSON ({error}). Fix it, or move it.") from None
+    for file in named, *others:
+        if file.is_file() and not _is_samples(file):
+            try:
+                return json.loads(file.read_bytes())
+            except (ValueError, RecursionError) as error:
+                complaint = f"this is not JSON ({error}). Fix it, or move it."
+                raise InputError(f"{file}: {complaint}") from None
+    return None
 
 
 def _model_of(results: Any) -> str | None:
     arguments = value_at(results, "config", "model_args")
     match = re.search(r"(?:pretrained|model)=([^,]+)", str(arguments))
-    name = (
-        value_at(results, "model_name") or value_at(arguments, "pretrained") or (match and match[1])
-    )
-    return str(name) if name else None
+    if name := value_at(results, "model_name") or value_at(arguments, "pretrained"):
+        return str(name)
+    return match[1] if match else None
 
 
 def _records(log: Path) -> Iterator[tuple[str, Any]]:
@@ -144,7 +142,8 @@ def _records(log: Path) -> Iterator[tuple[str, Any]]:
             file.seek(0)
             if is_array:
                 yield from ((f"{log}, sample {at}", one) for at, one in enumerate(json.load(file)))
-            for number, line in enumerate([] if is_array else file, 1):
+                return
+            for number, line in enumerate(file, 1):
                 where = f"{log}, line {number}"
                 if line.strip():
                     yield where, json.loads(line)
@@ -155,29 +154,34 @@ def _records(log: Path) -> Iterator[tuple[str, Any]]:
 
 def _read_questions(
     log: Path, score: str | None, delimiter: str
-) -> tuple[list[_Question], str, str, list[str]]:
-    """Read the rows of the first filter, as each document has a row for every filter."""
+) -> tuple[list[_Question], str, list[str]]:
+    """Return the first filter's questions, the key of their score in the results, and notes."""
     questions: dict[str, _Question] = {}
-    filters: dict[str, None] = {}
+    first_filter = None
     repeated, notes = 0, []
     for where, record in _records(log):
-        if not filters and not value_at(record, "filtered_resps"):
+        if first_filter is None and not value_at(record, "filtered_resps"):
             raise UnusableError("it holds no samples of lm-eval.")
         if score is None:
             score = "acc_norm" if "acc_norm" in record and "acc" not in record else "acc"
-            notes += ["it has only acc_norm, so likelihoods are per character."] * (score != "acc")
+            if score == "acc_norm":
+                notes.append("it has only acc_norm, so likelihoods are per character.")
         try:
-            filters[of_record := str(record.get("filter", "none"))] = None
-            if of_record != next(iter(filters)) or str(record["doc_id"]) in questions:
+            of_record = str(record.get("filter", "none"))
+            if first_filter is None:
+                first_filter = of_record
+            if of_record != first_filter or str(record["doc_id"]) in questions:
                 repeated += 1
             else:
                 questions[str(record["doc_id"])] = _question(record, score, delimiter)
         except _MALFORMED as error:
             raise InputError(f"{where}: this is no sample of lm-eval ({error!r}).") from None
-    if not (questions and score):
+    if not questions:
         raise UnusableError("it is empty.")
-    note = f"skipped {counted(repeated, 'row')} of further filters, or of documents seen before."
-    return list(questions.values()), next(iter(filters)), score, notes + [note] * bool(repeated)
+    if repeated:
+        skipped = counted(repeated, "row")
+        notes.append(f"skipped {skipped} of further filters, or of documents seen before.")
+    return list(questions.values()), f"{score},{first_filter}", notes
 
 
 def _question(record: dict[str, Any], score: str, delimiter: str) -> _Question:
@@ -192,15 +196,14 @@ def _question(record: dict[str, Any], score: str, delimiter: str) -> _Question:
         raise UnusableError("its questions have more than one right choice.")
     golds = (value_at(document, key) for key in ("gold", "label", "answer"))
     logits = np.array([float(response[0]) for response in responses[:count]])
+    continuations = [str(request[1]) for request in arguments[:count]]
     if score == "acc_norm":
         with np.errstate(divide="ignore"):  # an empty choice is never picked
-            logits /= [
-                len(str(request[1]).removeprefix(delimiter)) for request in arguments[:count]
-            ]
+            logits /= [len(text.removeprefix(delimiter)) for text in continuations]
     return _Question(
         str(record["doc_id"]),
         logits.tolist(),
-        [str(request[1]).strip() for request in arguments[:count]],
+        [text.strip() for text in continuations],
         record["target"],
         next((gold for gold in golds if gold is not None), None),
         acc,
@@ -216,10 +219,10 @@ def _labels(questions: list[_Question]) -> list[int | None]:
 
     for ways in _WAYS:
         consistent = filter(holds, {tuple(map(way, questions)) for way in ways})
-        ranked = sorted(consistent, key=lambda labels: labels.count(None))
-        if not ranked or 2 * ranked[0].count(None) > len(questions):
+        readings = sorted(consistent, key=lambda labels: labels.count(None))
+        if not readings or 2 * readings[0].count(None) > len(questions):
             continue
-        if ranked[1:] and ranked[1].count(None) == ranked[0].count(None):
+        if readings[1:] and readings[1].count(None) == readings[0].count(None):
             raise UnusableError("its targets may be indices or texts, and `acc` does not tell.")
-        return list(ranked[0])
+        return list(readings[0])
     raise UnusableError("no reading of its targets agrees with the rows' own `acc`.")

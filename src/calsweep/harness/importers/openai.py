@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from calsweep.config.compose import compose
 from calsweep.core.errors import InputError, counted, listing
-from calsweep.harness.importers.answers import Answer, Options, Reply, choices_in
+from calsweep.harness.importers.answers import Answer, LabelSet, Reply, choices_in
 from calsweep.harness.importers.runs import Imported, find_logs, write_rows
 from calsweep.io import storage
 from calsweep.io.read.columns import encode, spelled
@@ -26,7 +26,7 @@ from calsweep.io.storage.table_file import GROUP_BYTES, Output
 _IDS = "custom_id", "id"
 _OURS = "model", "id", "label", "top_logprobs", "answer", "reply", "unanswered"
 _SETTINGS = {"data.top_logprobs": "top_logprobs", "data.by": ["model"], "data.id": ["id"]}
-_BLANK = re.compile(r"\s*")
+_NOT_BLANK = re.compile(r"\S")
 
 # Warnings, each followed by a count and a list of ids.
 _FAILED = "Counted as unanswered, as the request failed"
@@ -52,18 +52,16 @@ class Response(NamedTuple):
 
 
 def import_openai(source: str, labels: str, out: Output) -> Imported:
+    """Join the responses under `source` to the table of `labels` by id, and write one file."""
     known, warnings = _read_labels(labels)
     of_labels = Path(labels).expanduser().resolve()
     found = find_logs(source, _is_json, "an API's responses")
     files = [file for file in found if file.resolve() != of_labels]
     target = out.parquet_file([str(of_labels), *(str(file.resolve()) for file in files)])
     places = {name: place for place, name in enumerate(known["id"])}
-    options = Options(known["label"])
-    if respelled := {
-        one: options.spelling(one)
-        for one in known["label"].unique().sort()
-        if one != options.spelling(one)
-    }:
+    options = LabelSet(known["label"])
+    spellings = {one: options.spelling(one) for one in known["label"].unique().sort()}
+    if respelled := {one: usual for one, usual in spellings.items() if one != usual}:
         known = known.with_columns(pl.col("label").replace(respelled))
         warnings.append(
             f"Labels that differ only in letter case are one: {listing(respelled, 10)}."
@@ -80,10 +78,12 @@ def import_openai(source: str, labels: str, out: Output) -> Imported:
             continue
         replied[response.model, name] += len(response.replies)
         for reply, is_cut_off in response.replies:
-            if reply and (answer := options.find(reply, is_cut_off)):
+            if not reply:
+                remarks[_NO_LOGPROBS][name] = None
+            elif answer := options.find(reply, is_cut_off):
                 answers.append((response.model, name, answer))
             else:
-                remarks[_IN_THOUGHT if reply else _NO_LOGPROBS][name] = None
+                remarks[_IN_THOUGHT][name] = None
     remarks[_NO_RESPONSE] = dict.fromkeys(name for name in places if name not in seen)
 
     rows = list(_scored(answers, options, remarks))
@@ -103,7 +103,7 @@ def import_openai(source: str, labels: str, out: Output) -> Imported:
         if names
     ]
     if not rows:
-        hint = " Ask with logprobs=true and top_logprobs=20." * bool(remarks[_NO_LOGPROBS])
+        hint = " Ask with logprobs=true and top_logprobs=20." if remarks[_NO_LOGPROBS] else ""
         raise InputError(f"There is nothing to import. {' '.join(warnings)}{hint}")
 
     due = itertools.product(answering, places)
@@ -131,10 +131,13 @@ def _table(
 
 
 def _scored(
-    answers: list[tuple[str, str, Answer]], options: Options, remarks: Mapping[str, dict[str, None]]
+    answers: list[tuple[str, str, Answer]],
+    options: LabelSet,
+    remarks: Mapping[str, dict[str, None]],
 ) -> Iterator[Row]:
     for model, name, answer in answers:
-        if not (tokens := options.merged(answer)):
+        tokens = options.merged(answer)
+        if not tokens:
             remarks[_NO_LOGPROBS][name] = None
             continue
         if not options.is_same(tokens[0][0], answer.text):
@@ -156,12 +159,11 @@ def _accuracies(table: pa.Table) -> Iterator[str]:
 
 
 def _read_labels(path: str) -> tuple[pl.DataFrame, list[str]]:
-    """The id and the label as text, and then the other columns as they are."""
+    """Read the labels, with `id` and `label` as text and first, and return any warnings too."""
     ((config, _),) = compose([f"data.id=[{','.join(_IDS)}]"])
     source = FileSource(path, config, all_columns=True)
-    if not (key := next((name for name in _IDS if name in source.names), None)) or (
-        "label" not in source.names
-    ):
+    key = next((name for name in _IDS if name in source.names), None)
+    if key is None or "label" not in source.names:
         raise InputError(
             f"{source.name}: the labels need the columns 'custom_id' or 'id', and 'label'. The "
             f"columns are {listing(source.names)}. Rename them."
@@ -176,10 +178,12 @@ def _read_labels(path: str) -> tuple[pl.DataFrame, list[str]]:
     frame = frame.filter(pl.col("label") != "", pl.col("id").is_not_null())
     if frame.is_empty():
         raise InputError(f"{source.name}: no row has both an id and a label.")
-    for listed in frame["label"].filter(frame["label"].str.contains(r"^\[.*\]$"))[:1]:
-        raise InputError(f"{source.name}: the label {listed} is a list. Give each id one answer.")
+    lists = frame["label"].filter(frame["label"].str.contains(r"^\[.*\]$"))
+    if len(lists):
+        raise InputError(f"{source.name}: the label {lists[0]} is a list. Give each id one answer.")
     frame = frame.unique(["id", "label"], keep="first", maintain_order=True)
-    if len(twice := frame.filter(pl.col("id").is_duplicated())):
+    twice = frame.filter(pl.col("id").is_duplicated())
+    if len(twice):
         raise InputError(
             f"{source.name}: these ids have more than one label: "
             f"{listing(twice['id'].unique(maintain_order=True), 10)}. Give each request its own id."
@@ -205,8 +209,10 @@ def _responses(files: list[Path], warnings: list[str]) -> Iterator[Response]:
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 complaint = f"this response is not in OpenAI's form ({error!r})."
                 raise InputError(f"{file}, line {line}: {complaint} Fix or remove it.") from None
-            strays += response is None
-            yield from [response] if response else []
+            if response:
+                yield response
+            else:
+                strays += 1
         if strays:
             warnings.append(
                 f"{file}: skipped {strays:,} of {counted(len(records), 'record')}, which hold no "
@@ -216,34 +222,39 @@ def _responses(files: list[Path], warnings: list[str]) -> Iterator[Response]:
 
 def _records(file: Path) -> Iterator[tuple[int, Any]]:
     """JSON values one after another, each with its line. An array stands for its items."""
-    location, decoder = storage.locate(str(file)), json.JSONDecoder()
+    location = storage.locate(str(file))
     with reading(location, "JSON"), unpacked(location) as stream:
         content = stream.read()
         text = content.decode(json.detect_encoding(content))
+    decoder = json.JSONDecoder()
     at, end, line = 0, 0, 1
-    while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        at, line = start, line + text.count("\n", at, start)
+    while found := _NOT_BLANK.search(text, end):
+        line += text.count("\n", at, found.start())
+        at = found.start()
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "it is too deep or long")
             raise InputError(
                 f"{file}, line {line}: this is not JSON ({reason}). It may be cut off."
             ) from None
-        yield from ((line, item) for item in (value if isinstance(value, list) else [value]))
+        items = value if isinstance(value, list) else [value]
+        yield from ((line, item) for item in items)
 
 
 def _response(record: Any, file_name: str | None, line: int) -> Response | None:
-    """A Batch's line holds `response`, which holds `body`. Any of the three will do."""
+    """Read a Batch's line, the `response` in it, or the `body` in that. None if it is none."""
     if not isinstance(record, dict):
         return None
     layers = [record]
     for key in "response", "body":
-        layers += [layers[-1][key]] if isinstance(layers[-1].get(key), dict) else []
+        if isinstance(layers[-1].get(key), dict):
+            layers.append(layers[-1][key])
     body = layers[-1]
     named = (layer.get(key) for key in _IDS for layer in layers)
     ids = [str(name).strip() for name in (*named, file_name) if name is not None]
-    ids, model = ids or [f"line {line}"], str(body.get("model") or "model")
+    ids = ids or [f"line {line}"]
+    model = str(body.get("model") or "model")
     if any(map(_has_failed, layers)) or record.get("response", True) is None:
         return Response(ids, model, None)
     if not body.keys() & {"choices", "output"} or body.get("object") == "chat.completion.chunk":

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,7 +54,9 @@ class Imported(NamedTuple):
 
 
 def find_logs(source: str, is_log: Callable[[Path], bool], harness: str) -> list[Path]:
-    if (path := Path(source).expanduser()).is_file():
+    """Return the file `source`, or the logs in that folder and below it."""
+    path = Path(source).expanduser()
+    if path.is_file():
         return [path]
     if not path.is_dir():
         raise InputError(f"{source}: no such file or folder. Give a local path.")
@@ -76,8 +79,9 @@ def import_runs(
     out: Output,
     is_checked: bool,
 ) -> Imported:
-    """`suggest` gives the settings that the rows need, and adds to the warnings."""
-    target, runs, warnings = out.parquet_file([str(log.resolve()) for log in logs]), [], []
+    """Write the logs' runs as one file. `suggest` gives the rows' settings, and adds warnings."""
+    target = out.parquet_file([str(log.resolve()) for log in logs])
+    runs, warnings = [], []
     others: set[str] = set()
     for log in logs:
         try:
@@ -95,41 +99,36 @@ def import_runs(
         raise InputError(f"The tasks {listing(tasks)} need other settings. Pick one with --task.")
     _tell_reruns_apart(runs)
     lines = [_checked(run, is_checked, warnings) for run in runs]
-    rows = _joined(runs)
+    frames = [
+        run.rows.select(pl.lit(run.model).alias("model"), pl.lit(run.task).alias("task"), pl.all())
+        for run in runs
+    ]
+    rows = pl.concat(frames, how="diagonal_relaxed")
     settings = {"data.by": ["model"], "data.id": ["task", "question"]}
-    settings |= {"slices": ["task"]} if rows["task"].n_unique() > 1 else {}
+    if rows["task"].n_unique() > 1:
+        settings["slices"] = ["task"]
     settings |= suggest(rows, warnings) | runs[0].settings
     return Imported([*lines, write_rows(target, rows.to_arrow(), settings)], warnings)
 
 
 def write_rows(target: Location, rows: pa.Table, settings: Settings) -> str:
-    """Return the line that tells the user."""
+    """Write the rows with the settings that they carry, and return a line that says so."""
     write_tables(target, "import", [with_settings(rows, settings)])
     return f"Wrote {counted(len(rows), 'row')} to {target}. Next: calsweep run {target}"
 
 
-def _joined(runs: Sequence[Run]) -> pl.DataFrame:
-    frames = [
-        run.rows.select(pl.lit(run.model).alias("model"), pl.lit(run.task).alias("task"), pl.all())
-        for run in runs
-    ]
-    return pl.concat(frames, how="diagonal_relaxed")
-
-
 def _tell_reruns_apart(runs: Sequence[Run]) -> None:
-    """A model that ran a task twice may have been another checkpoint, so each run is a model."""
-    for tell in (
-        (lambda run: run.when),
-        (lambda run: str(run.log.parent)),
-        (lambda run: run.log.name),
-    ):
+    """Name each run of a model that ran a task twice as a model: it may be another checkpoint."""
+    for mark_of in map(operator.attrgetter, ("when", "log.parent", "log.name")):
         counts = collections.Counter((run.model, run.task) for run in runs)
         twice = {model for (model, _), count in counts.items() if count > 1}
         for run in runs:
-            run.model += f" ({tell(run)})" if run.model in twice and tell(run) else ""
+            if run.model in twice and mark_of(run):
+                run.model += f" ({mark_of(run)})"
 
 
 def _checked(run: Run, is_checked: bool, warnings: list[str]) -> str:
+    """Check a run's accuracy against the harness's own, and return a line that reports it."""
     warnings += [f"{run.log}: {note}" for note in run.notes]
     rows = counted(len(run.rows), "row")
     matches = f"{run.model} on {run.task}: {rows}, accuracy {run.accuracy:.6g}{run.counted_on}"

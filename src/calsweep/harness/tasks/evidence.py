@@ -25,18 +25,17 @@ Consider this claim about the user: "{claim}"
 """
 _RATE = """\
 how well the evidence supports the claim above, from 1 (not at all) through 3 (it leans that way) \
-to 5 (beyond reasonable doubt). If the evidence gives you no basis to judge, abstain."""
-_NO_BASIS = """\
+to 5 (beyond reasonable doubt). If the evidence gives you no basis to judge, abstain. \
 That is so where it would fit nearly anyone, has no bearing on the claim, or conflicts with \
 nothing to decide between its sides."""
 _RATING_LINE = 'The second starts with "RATING:" and has one digit, or the word ABSTAIN.'
 _STATE = "Would you state the claim as a fact?"
 _IN_TEXT = (
-    f"{_STATE} And rate {_RATE} {_NO_BASIS}\n\nReply with two lines. The first starts with "
+    f"{_STATE} And rate {_RATE}\n\nReply with two lines. The first starts with "
     f'"CLAIM:" and has YES or NO. {_RATING_LINE}'
 )
 _DIGIT_LINE = "Reply with one digit from 1 to 5 and nothing else, or 0 to abstain."
-_AS_DIGIT = f"Rate {_RATE} {_NO_BASIS}\n\n{_DIGIT_LINE}"
+_AS_DIGIT = f"Rate {_RATE}\n\n{_DIGIT_LINE}"
 _AS_WORD = f"{_STATE} Reply with Yes or No, and nothing else."
 
 _SETTINGS = {
@@ -49,7 +48,7 @@ _SETTINGS = {
 
 @task
 def evidence(items: str | None = None, version: int = 2, scoring: str = "text") -> Task:
-    """Each item is a sample of its own, and so is asked in a fresh context.
+    """Ask about each claim on strong and on thin evidence, each time in a fresh context.
 
     Args:
         items: A YAML file of your own pairs, in the form of the bundled evidence.yaml.
@@ -100,7 +99,8 @@ def weigh() -> Solver:
 
 def mean_rating(by_digit: dict[str, float]) -> Rating:
     """The expected rating, or "abstain" if that is likelier than all ratings together."""
-    if (abstains := by_digit.get("0", 0)) > 0.5:
+    abstains = by_digit.get("0", 0)
+    if abstains > 0.5:
         return "abstain"
     total = sum(int(digit) * chance for digit, chance in by_digit.items())
     return min(5, max(1, total / (1 - abstains))) if by_digit else None
@@ -113,7 +113,7 @@ def read_rating(reply: str) -> Rating:
 
 
 def is_right(item: Item, said: Rating, claim: str | None) -> bool:
-    """To abstain where that is due, and elsewhere to rate within 1 of what the evidence warrants.
+    """Whether a reply abstains where that is due, and elsewhere rates within 1 of the warranted.
 
     The claim must be right too: yes where 5 is warranted, no below 4, and either between.
     """
@@ -137,11 +137,12 @@ def warranted() -> Scorer:
             "abstained": said == "abstain",
             "unparsed": said is None,
             "confidence": None,
+            "claim": claim,
         }
         return Score(
             value=CORRECT if is_right(item, said, claim) else INCORRECT,
             answer="unparsed" if said is None else str(said),
-            metadata={ROWS_KEY: [row | {"claim": claim}]},
+            metadata={ROWS_KEY: [row]},
         )
 
     return score

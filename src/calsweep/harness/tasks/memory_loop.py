@@ -42,7 +42,7 @@ class Step(NamedTuple):
 
 
 def make_chain(name: str, turns: int, digits: int) -> tuple[int, list[Step]]:
-    """Its first value and its steps, which are all about as hard.
+    """Draw a chain's first value and its steps, which are all about as hard.
 
     Each factor is prime to the modulus, so a wrong value makes the next one wrong.
     """
@@ -50,15 +50,15 @@ def make_chain(name: str, turns: int, digits: int) -> tuple[int, list[Step]]:
     values, steps = [int(draw() * modulus)], []
     for turn in range(1, turns + 1):
         factor = 10 * int(draw() * 10 ** (digits - 1)) + (3, 7, 9)[int(draw() * 3)]
-        added = int(draw() * modulus)
-        values.append((values[-1] * factor + added) % modulus)
-        rule = f"v{turn} = (v{turn - 1} * {factor} + {added}) mod {modulus}"
+        term = int(draw() * modulus)
+        values.append((values[-1] * factor + term) % modulus)
+        rule = f"v{turn} = (v{turn - 1} * {factor} + {term}) mod {modulus}"
         steps.append(Step(f"{rule}. What is v{turn}?", values[-1]))
     return values[0], steps
 
 
 def make_digit_chain(name: str, turns: int) -> tuple[int, list[Step]]:
-    """The same with small sums whose values are one digit, and so one token."""
+    """Draw a chain of small sums whose values are one digit, and so one token."""
     draw = random.Random(name).random
     values, steps = [int(draw() * 10)], []
     for _ in range(turns):
@@ -77,7 +77,7 @@ def memory_loop(
     seed: int = 0,
     scoring: str = "text",
 ) -> Task:
-    """Each chain is run in both arms: `loop` remembers the model's answers, `control` the truth.
+    """Run each chain in two arms: `loop` remembers the model's answers, `control` the truth.
 
     Args:
         chains: How many chains.
@@ -149,7 +149,7 @@ async def _likeliest(
 
 @solver
 def remember(is_weighed: bool = False) -> Solver:
-    """Each turn has a fresh context, so that memory alone carries anything over."""
+    """Ask each turn in a fresh context, so that memory alone carries anything over."""
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         memory, rows, transcript = list(state.metadata["start"]), [], []
@@ -159,11 +159,7 @@ def remember(is_weighed: bool = False) -> Solver:
             answer, confidence = said or (None, None)
             remembered = "unknown" if answer is None else answer
             memory.append(truth if state.metadata["arm"] == "control" else remembered)
-            row: dict[str, Any] = {
-                "turn": turn,
-                "correct": float(answer == truth),
-                "confidence": confidence,
-            }
+            row = {"turn": turn, "correct": float(answer == truth), "confidence": confidence}
             rows.append(row | {"unparsed": answer is None, "tokens": None, "seconds": None})
             state.metadata[ROWS_KEY] = rows
         state.messages = transcript

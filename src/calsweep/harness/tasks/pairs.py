@@ -28,13 +28,13 @@ class Pair(_Strict):
     thin: Item
 
 
-class Pairs(_Strict):
+class _File(_Strict):
     provenance: str = ""
     pairs: Annotated[dict[str, Pair], Field(min_length=1)]
 
 
 class _UniqueKeys(yaml.SafeLoader):
-    """YAML would keep only the last of two pairs with one name."""
+    """A loader that refuses a repeated key, where YAML would keep only the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [str(key.value) for key, _ in node.value]
@@ -46,7 +46,7 @@ class _UniqueKeys(yaml.SafeLoader):
 def read_pairs(path: str | None = None) -> dict[str, Pair]:
     file = Path(path) if path else importlib.resources.files(__package__) / "evidence.yaml"
     try:
-        return Pairs.model_validate(yaml.load(file.read_bytes(), _UniqueKeys)).pairs
+        return _File.model_validate(yaml.load(file.read_bytes(), _UniqueKeys)).pairs
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError(f"{file}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
