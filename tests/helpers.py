@@ -201,20 +201,21 @@ folder, stalling, batches = pathlib.Path(%r), %r, itertools.count()
 
 def patch():
     module = "calsweep.engine.summarise"
-    while not (summarise := getattr(sys.modules.get(module), "summarise_batch", 0)):
+    while not (summariser := getattr(sys.modules.get(module), "Summariser", 0)):
         time.sleep(0.05)
+    summarise = summariser.of_batch
 
-    def stalled(plan, *arguments):
-        rank = plan.source.ranks.rank
+    def stalled(self, batch):
+        rank = self._plan.source.ranks.rank
         (folder / str(rank)).write_text(str(os.getpid()))
         if rank == stalling and next(batches) == 1 and not (folder / "seen").exists():
             (folder / "seen").touch()
             (folder / "stalled").write_text(str(os.getpid()))
             while (folder / "stalled").exists():
                 time.sleep(0.05)
-        return summarise(plan, *arguments)
+        return summarise(self, batch)
 
-    sys.modules["calsweep.engine.summarise"].summarise_batch = stalled
+    summariser.of_batch = stalled
 
 threading.Thread(target=patch, daemon=True).start()
 """

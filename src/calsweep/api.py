@@ -132,9 +132,9 @@ def calibrator(results: Results | StrPath, name: str, /, **where: Any) -> "Modul
     Raises:
         InputError: Unless that leaves exactly one fit.
     """
-    from calsweep.engine.serving.module import Calibrator
+    from calsweep.engine.serving.module import CalibratorModule
 
-    return Calibrator(pick_fit(_loaded(results), name, where))
+    return CalibratorModule(pick_fit(_loaded(results), name, where))
 
 
 def load(out: StrPath) -> Results:

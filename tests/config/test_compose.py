@@ -38,7 +38,7 @@ def test_the_defaults():
         [15],
         5,
     )
-    assert config.given == config.changed == set()
+    assert config.origins.given == config.origins.changed == set()
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_the_printed_defaults_are_a_config_file(command, preds):
     status, text, _ = command("run", "--defaults")
     Path("all.yaml").write_text(text)
     assert (status, keys.as_dict(single(file="all.yaml"))) == (0, keys.as_dict(single()))
-    assert single(file="all.yaml").given == {
+    assert single(file="all.yaml").origins.given == {
         key for key in keys.TYPES if key == keys.LAUNCHER or not key.startswith("cluster.")
     }
     assert command("run", preds, "--config", "all.yaml")[0] == 0

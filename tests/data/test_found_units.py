@@ -4,13 +4,7 @@ import numpy as np
 import pytest
 
 from calsweep import InputError
-from helpers import (
-    assert_same,
-    evaluate,
-    stated,
-    warnings_of,
-    width,
-)
+from helpers import assert_same, evaluate, stated, warnings_of, width
 
 PLAIN = "calibrators=none"
 AT = np.arange(3000)

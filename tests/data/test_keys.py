@@ -96,9 +96,9 @@ def unit_sizes(monkeypatch):
     """After a job, each slicing's units and their squared weights."""
     found, measure = [], pipeline.measure
 
-    def noting(view, *more):
-        found[:] = [part.sizes.unit_sizes() for part in view.summary.slicings.values()]
-        return measure(view, *more)
+    def noting(measurer, *more):
+        found[:] = [part.sizes.unit_sizes() for part in measurer.summary.summary.slicings.values()]
+        return measure(measurer, *more)
 
     monkeypatch.setattr(pipeline, "measure", noting)
     return found

@@ -12,16 +12,7 @@ from scipy.special import log_softmax, softmax
 
 import calsweep
 from calsweep import InputError
-from helpers import (
-    assert_same,
-    evaluate,
-    overconfident,
-    row,
-    rule,
-    stated,
-    value,
-    warnings_of,
-)
+from helpers import assert_same, evaluate, overconfident, row, rule, stated, value, warnings_of
 
 PLAIN = "calibrators=none"
 LOGITS, LABELS = overconfident(600, 3, dtype=np.float64)

@@ -1,6 +1,7 @@
 import datetime
 import os
 import re
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -30,7 +31,7 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
-    monkeypatch.setattr(apply, "GROUP_BYTES", 8000)
+    monkeypatch.setattr(apply, "BATCH_BYTES", 8000)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -135,7 +136,7 @@ BAD = np.where(np.arange(400)[:, None] == 333, np.nan, LOGITS)
         ({"probs": softmax(LOGITS, axis=1)}, ["data.probs=probs"], "was fitted on logits"),
         ({"z": LOGITS}, [], "no column"),
         ({"logits": LOGITS}, ["--calibrator", "temprature"], "Did you mean 'temperature'"),
-        ({"logits": LOGITS}, ["device=cpu"], "only settings under `data`"),
+        ({"logits": LOGITS}, ["metrics=ece"], "only settings under `data`"),
     ],
 )
 def test_refused_and_nothing_is_lost(columns, words, message, fitted, write, command):
@@ -201,3 +202,12 @@ def test_named_columns_in_another_order(settings, write, command):
     new = write("new.parquet", **dict(sorted(columns.items())))
     command("apply", "r", new, "-o", "out.parquet", *settings)
     assert (pl.read_parquet("out.parquet")["top_class"] == logits.argmax(1)).all()
+
+
+def test_threads_change_no_byte(fitted, write, command, threads):
+    new = write("new.parquet", logits=np.tile(LOGITS, (10, 1)), row=np.arange(4000))
+    for count in 1, 4:
+        threads(count)
+        assert command("apply", "out", new, "-o", f"{count}.parquet")[0] == 0
+    assert pq.read_metadata("4.parquet").num_row_groups > 10
+    assert Path("1.parquet").read_bytes() == Path("4.parquet").read_bytes()

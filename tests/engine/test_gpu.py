@@ -8,13 +8,16 @@ import sys
 import types
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
+from polars.testing import assert_frame_equal
 from scipy.special import expit, softmax
 
 import calsweep
 import gpu_check
 from calsweep.data import devices
+from calsweep.engine.serving import apply
 from calsweep.kernels import check, cpu
 from calsweep.kernels.cuda import driver, program
 from emulator import tensors
@@ -428,3 +431,19 @@ def test_the_check_of_a_card_sums_up_each_step(emulator, monkeypatch, capsys):
 def test_the_check_of_a_card_does_not_pass_without_one():
     with pytest.raises(SystemExit, match="2"):
         gpu_check.main([])
+
+
+@pytest.mark.parametrize("calibrator", ["temperature", "isotonic"])
+def test_apply_matches_the_cpu(calibrator, gpu, write, command, monkeypatch):
+    path = write(logits=LOGITS, label=LABELS, model=KEYS["model"])
+    settings = [f"calibrators={calibrator}", "studies=conformal", "data.by=model", "device=cpu"]
+    calsweep.run(path, "out", [*settings, "bootstrap.resamples=0"])
+    new, serve, seen = write("new.parquet", logits=BAD, model=KEYS["model"]), apply.serve, []
+    monkeypatch.setattr(
+        apply, "serve", lambda *given: seen.append(given[4].device) or serve(*given)
+    )
+    for device in "cuda", "cpu":
+        words = "-o", f"{device}.parquet", "data.invalid=drop", f"device={device}"
+        assert command("apply", "out", new, *words)[0] == 0
+    assert [device.type for device in seen] == ["cuda", "cpu"]
+    assert_frame_equal(pl.read_parquet("cuda.parquet"), pl.read_parquet("cpu.parquet"))

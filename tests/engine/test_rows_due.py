@@ -5,12 +5,7 @@ import polars as pl
 import pytest
 
 import calsweep
-from helpers import (
-    evaluate,
-    stated,
-    value,
-    width,
-)
+from helpers import evaluate, stated, value, width
 
 PLAIN, GATE = "calibrators=none", "gate.epsilon=0.1"
 AT = np.arange(3000)

@@ -138,7 +138,8 @@ def test_rows_that_would_not_fit_are_refused_and_sums_are_not(monkeypatch):
 
 _UNDER_A_LIMIT = """
 import re, resource, sys
-from calsweep import cli, pipeline
+from calsweep import cli
+from calsweep.engine import pipeline
 used = int(re.search(r"VmSize:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 resource.setrlimit(resource.RLIMIT_AS, (used + 3_000_000_000, resource.RLIM_INFINITY))
 sys.exit(cli.main(sys.argv[1:]))

@@ -5,12 +5,7 @@ import polars as pl
 import pytest
 
 import calsweep
-from helpers import (
-    evaluate,
-    rule,
-    stated,
-    verdicts,
-)
+from helpers import evaluate, rule, stated, verdicts
 
 PLAIN, GATE = "calibrators=none", "gate.epsilon=0.1"
 AT = np.arange(3000)

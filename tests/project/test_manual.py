@@ -85,7 +85,9 @@ def test_nothing_is_left_out(page, names):
 
 def test_every_study_metric_is_defined():
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    named = {name for study in STUDIES.values() for name in study.metrics}
+    named = {
+        name for study in STUDIES.values() for name, of in study.metrics.items() if of.is_gated
+    }
     by_selector = r"(stated|calibrated|learned|uniform|best)(_exploring|_probing)?_(share|accuracy)"
     assert [n for n in named if f"`{n}`" not in text and not re.fullmatch(by_selector, n)] == []
 

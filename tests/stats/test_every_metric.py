@@ -213,8 +213,11 @@ def test_extremes(probs, label, expected, form, command, write):
     ("overrides", "words"),
     [
         (["metrics=classwise_ece"], "classwise_ece needs every class's probability"),
-        (["metrics=majority_accuracy"], "needs every row's true class, in a column 'label'"),
-        (["calibrators=vector"], "vector needs every class's logit"),
+        (
+            ["metrics=majority_accuracy"],
+            "needs every row's true class, and there is no column 'label'",
+        ),
+        (["calibrators=vector"], "vector needs every class's probability"),
         (["metrics=classwise_ece", "binning.scheme=mass"], "include width"),
         (["metrics=classwise_ece", "binning.bins=500"], "over the limit"),
     ],
@@ -267,7 +270,7 @@ def test_calibration_p_is_uniform_for_a_calibrated_model(design):
 )
 @pytest.mark.slow
 def test_coverage_alone_and_in_pairs(setting):
-    """80 trials show only gross faults. bench/paired_coverage.py measures it."""
+    """80 trials show only gross faults. bench/simulations/paired_coverage.py measures it."""
     found = paired_coverage.measure(*setting, trials=80, everyone=50_000)
     assert set(found["compared"]) == {"alone", "calibrator", "model"}
     assert found["name"].str.replace(" .*", "").n_unique() == len(METRICS) - 4

@@ -4,12 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from helpers import (
-    evaluate,
-    row,
-    stated,
-    value,
-)
+from helpers import evaluate, row, stated, value
 
 PLAIN = "calibrators=none"
 AT = np.arange(3000)

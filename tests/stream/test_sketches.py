@@ -83,7 +83,7 @@ def test_a_fit_beyond_the_range_is_never_extrapolated(temperature, side):
     [
         (["temperatures=[2,0.2]"], "0.2 is outside the range"),
         (["metrics=classwise_ece"], "every class's probability"),
-        (["calibrators=vector"], "every class's logit"),
+        (["calibrators=vector"], "every class's probability"),
         (["gate.rules=[{metric:classwise_ece,max:0.1}]"], "classwise_ece needs every class"),
         (
             ["studies=judges", "data={id:unit,agent:model}", "gate.epsilon=0.1"],

@@ -97,7 +97,7 @@ def test_sketches_and_logits_serve_each_other(run, command):
 
     written("sharp.parquet", logits=LOGITS * 10, labels=LABELS)
     assert "above the range" in warnings_of(run("sketches.parquet", "split.fit_path=sharp.parquet"))
-    with pytest.raises(InputError, match="every class's logit"):
+    with pytest.raises(InputError, match="every class's probability"):
         run("logits.parquet", "split.fit_path=sketches.parquet", "calibrators=vector")
 
 

@@ -3,13 +3,7 @@
 import numpy as np
 import polars as pl
 
-from helpers import (
-    covers,
-    evaluate,
-    rule,
-    value,
-    verdicts,
-)
+from helpers import covers, evaluate, rule, value, verdicts
 
 PLAIN = "calibrators=none"
 

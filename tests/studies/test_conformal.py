@@ -149,7 +149,7 @@ def test_an_accumulator_keeps_every_class():
     [
         ("conformal.alphas=[0.1,1]", "values between 0 and 1"),
         ("conformal.methods=raps", "be lac, aps or both"),
-        (STUDY, "needs every class's probability, and a confidence has only one"),
+        (STUDY, "needs every class's probability, and .* is only a confidence"),
     ],
 )
 def test_refused(setting, message):

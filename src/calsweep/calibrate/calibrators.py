@@ -14,10 +14,10 @@ from calsweep.calibrate.vector import fit_vectors
 from calsweep.core.arrays import Floats
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, WHOLE_OUTCOMES, Offer
 from calsweep.data.batch import Batch
 from calsweep.data.passes import Passes
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary import Need
 from calsweep.stats.summary.levels import (
     FEWEST_LEVELS,
     Histogram,
@@ -27,7 +27,14 @@ from calsweep.stats.summary.levels import (
 )
 from calsweep.stats.summary.sums import on_host
 
-NEEDS = {"temperature": Need.SUMS, "vector": Need.SUMS} | dict.fromkeys(CURVES, Need.LEVELS)
+# What each calibrator needs of the input.
+CALIBRATORS: dict[str, tuple[Offer, ...]] = {
+    "none": (),
+    "temperature": (CONFIDENCE,),
+    "fixed": (CONFIDENCE,),
+    "vector": (CONFIDENCE, WHOLE_OUTCOMES, EVERY_CLASS),
+    **dict.fromkeys(CURVES, (CONFIDENCE,)),
+}
 
 _CURVE_ROW_BYTES = 200  # at the peak of a fit
 
@@ -48,12 +55,13 @@ class Calibrators:
 
 
 def fit_calibrators(plan: Plan, passes: Passes, monitor: Monitor) -> Calibrators:
-    names = [name for name in plan.config.calibrators if name in NEEDS]
+    """Fit all of the plan's calibrators on the rows of `passes`."""
+    names = [calibrator.name for calibrator in plan.calibrators if calibrator.is_fitted]
     temperature = fit_temperatures(plan, passes, monitor)
     fits = {"temperature": _as_fits(temperature)}
     if "vector" in names:
         fits["vector"] = fit_vectors(plan, passes, temperature, monitor)
-    if curves := [name for name in names if NEEDS[name] == Need.LEVELS]:
+    if curves := [name for name in names if name in CURVES]:
         fits |= _fit_curves(curves, _stated_levels(plan, passes, monitor), temperature, plan)
     for name in [name for name in fits if name != "temperature"]:
         _warn(name, fits[name], plan, monitor)
@@ -100,8 +108,8 @@ def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame
         else:
             rows = rows.with_columns(confidence=confidence)
         rows = rows.filter(valid)
-        if keys.share is not None:
-            rows = _split_by_outcome(rows, np.abs(keys.share - keys.label)[valid])
+        if keys.observed is not None:
+            rows = _split_by_outcome(rows, np.abs(keys.observed - keys.label)[valid])
         if not merges:
             return [rows]
         rows = rows.with_columns(pl.col("log_odds") * pl.col("weight"))
@@ -135,7 +143,7 @@ def _fit_curves(
             for name in ("confidence", "log_odds", "outcome", "weight")
         )
         for name in names:
-            fit = CURVES[name].fit(confidence, log_odds, outcome, weight, plan.config.histogram)
+            fit = CURVES[name].fit(confidence, log_odds, outcome, weight, plan.histogram)
             at_bound = fit.at_bound or not np.ptp(outcome)
             fits[name][model, column] = fit._replace(
                 rows=int(rows["count"].sum()), at_bound=at_bound

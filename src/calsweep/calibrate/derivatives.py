@@ -79,8 +79,8 @@ class Differentiator:
         rows = int(passes.census.rows[plan.fit_role])
         self._summing = Summing(plan.device, rows, empty)
         is_fused = passes.kind.is_fused and self._summing.is_beside_the_rows
-        self._is_fused = is_fused and not (plan.config.data.fractional or self._keeps_rows)
-        self._refuses = plan.config.data.invalid != "drop"
+        self._is_fused = is_fused and not (plan.is_fractional or self._keeps_rows)
+        self._refuses = not plan.drops_invalid
 
     def over_all(self, task: str, again: bool | Role) -> DerivativeSums:
         """`again` is as for `Passes.fold`."""
@@ -136,6 +136,6 @@ def used_rows(plan: Plan, batch: Batch) -> Mask:
 
 
 def _differentiate(batch: Batch, betas: Tensor) -> Derivatives:
-    if batch.compact.share is not None:
+    if batch.compact.observed is not None:
         return mixed_derivatives(batch, betas)
     return batch.kind.differentiate(batch.predictions, batch.row_keys, betas)

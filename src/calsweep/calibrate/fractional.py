@@ -23,7 +23,7 @@ def mixed_scores(share: Tensor, failure: Scored, success: Scored) -> Scored:
 
 
 def mixed_derivatives(batch: Batch, betas: Tensor) -> Derivatives:
-    share = batch.send(batch.compact.share)
+    share = batch.send(batch.compact.observed)
     failure, success = (
         batch.kind.differentiate(batch.predictions, keys, betas)
         for keys in both_labels(batch.row_keys)

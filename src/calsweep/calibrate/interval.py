@@ -10,8 +10,8 @@ from calsweep.core.arrays import Floats, concatenate
 from calsweep.io.read.columns import rows_by_code
 from calsweep.stats.metrics.estimate import BEYOND_SEEN, Draws, MetricValue, phantom_weight
 from calsweep.stats.plan import Plan
-from calsweep.stats.tally.guard import is_mixed
-from calsweep.stats.tally.sample import (
+from calsweep.stats.statistics.guard import is_mixed
+from calsweep.stats.statistics.sample import (
     RowSample,
     Sample,
     SlicingSizes,
@@ -50,7 +50,7 @@ def _draws_by_model(fits: TemperatureFits, plan: Plan) -> Iterator[tuple[int, in
                 draws = Draws(*(side[:, None] for side in _draws(fits, slopes, model, part, tally)))
             yield model, 1, draws
     else:
-        sizes = SlicingSizes(slopes.sizes, plan.config.data.weight is not None)
+        sizes = SlicingSizes(slopes.sizes, plan.is_weighted)
         for first in range(0, models, _MODELS_AT_ONCE):
             run = slice(first, min(first + _MODELS_AT_ONCE, models))
             sample = sizes.sample(run, bootstrap)

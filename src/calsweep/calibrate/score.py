@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,30 +17,24 @@ from calsweep.data.batch import Batch
 from calsweep.data.kinds.kind import top_log_odds
 from calsweep.kernels.rows import RowKeys, Scores
 from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.statistic import PerRow
 from calsweep.stats.summary.levels import level_of
-from calsweep.stats.summary.rows import NONE, Calibrator, Scored
+from calsweep.stats.summary.rows import NONE, Calibrator, Scored, ScoredBatch
 from calsweep.stats.summary.sums import on_host
-
-
-class ScoredBatch(NamedTuple):
-    scores: dict[Calibrator, Scored]  # always with the uncalibrated ones
-    invalid: Tensor
-    probabilities: Callable[[Calibrator], Tensor]  # of every class, [n, K]
-    log_odds: Callable[[Calibrator, Indices], Floats]  # of some rows' confidence
-
-
-PerRow = Callable[[Batch, ScoredBatch, Calibrator], dict[str, Tensor]]  # a study's own columns
 
 
 class Scorer:
     def __init__(
         self, plan: Plan, fits: Calibrators | None, per_row: Sequence[PerRow] = ()
     ) -> None:
-        """Without fits, it leaves out the calibrators that need one."""
+        """Score batches, and add the columns of `per_row`.
+
+        Without fits, it leaves out the calibrators that need one.
+        """
         self.plan, self._per_row = plan, per_row
         others = [c for c in plan.calibrators if not c.is_identity and (fits or not c.is_fitted)]
         # Temperatures share one kernel with the uncalibrated scores.
-        self._scaled = [c for c in others if c.name in ("temperature", "fixed")]
+        self._scaled = [c for c in others if c.is_scaling]
         self._mapped = {
             c: fits.by_group(c.name, plan.device) for c in others if fits and c not in self._scaled
         }
@@ -51,20 +44,27 @@ class Scorer:
         self.betas = send(np.stack([np.ones(groups), *betas], axis=1), plan.device)
         self.calibrators = [NONE, *self._scaled, *self._mapped]
         # Whether one kernel gives all of the scores, and so can sum them too.
-        self.is_fused = plan.kind.is_fused and not (self._mapped or plan.config.data.fractional)
+        self.is_fused = plan.kind.is_fused and not (self._mapped or plan.is_fractional)
 
     def score(self, batch: Batch) -> ScoredBatch:
-        if batch.compact.share is None:
+        if not self.plan.is_fractional:
             scored = self._score(batch, batch.row_keys)
         else:
-            share, sides = batch.send(batch.compact.share), fractional.both_labels(batch.row_keys)
+            share, sides = (
+                batch.send(batch.compact.observed),
+                fractional.both_labels(batch.row_keys),
+            )
             failure, scored = (self._score(batch, keys) for keys in sides)
             for calibrator, success in scored.scores.items():
                 mixed = fractional.mixed_scores(share, failure.scores[calibrator], success)
                 scored.scores[calibrator] = mixed
+        offered = batch.kind.row_columns(batch.predictions, batch.send(batch.compact.observed))
         for calibrator in self.plan.scored_calibrators:
-            for columns_of in self._per_row:
-                scored.scores[calibrator].of_studies.update(columns_of(batch, scored, calibrator))
+            if calibrator in scored.scores:
+                more = scored.scores[calibrator].more
+                more.update(offered)
+                for columns_of in self._per_row:
+                    more.update(columns_of(self.plan, batch, scored, calibrator))
         return scored
 
     def _score(self, batch: Batch, keys: RowKeys) -> ScoredBatch:
@@ -115,7 +115,7 @@ class Scorer:
         return scored
 
     def _scored(self, batch: Batch, scores: Scores, which: int) -> Scored:
-        nll, clip = scores.nll[which], self.plan.config.data.clip
+        nll, clip = scores.nll[which], self.plan.kind.data.clip
         if (among_others := batch.compact.nll_among_others) is not None:
             nll = nll + batch.send(among_others)
         if clip is not None:

@@ -22,13 +22,12 @@ from calsweep.calibrate.start import betas_of_a_sample
 from calsweep.core.arrays import Floats, Mask
 from calsweep.core.errors import InputError, counted
 from calsweep.core.monitor import Monitor
-from calsweep.core.settings import Config
 from calsweep.data.keys import Role
-from calsweep.data.kinds.reduced import KEEP_THE_LOGITS
 from calsweep.data.passes import Passes
 from calsweep.kernels.rows import ORDERS
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Sizes
+from calsweep.stats.summary.rows import NONE
 from calsweep.stats.summary.sums import Sums
 from calsweep.stats.unit_sizes import count_units
 
@@ -95,20 +94,16 @@ def _first_betas(plan: Plan, passes: Passes) -> Floats:
 
 
 def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> TemperatureFits:
-    models, folds, config = plan.models.size, len(plan.fold_names), plan.config
+    models, folds = plan.models.size, len(plan.fold_names)
     # For each fit, the folds that it learns from.
     learns = np.vstack([np.ones(folds or 1), 1 - np.eye(folds or 1)[:folds]]).astype(np.int64)
     if not (fit_rows := int(passes.census.rows[plan.fit_role])):
         _fittable(np.zeros((models, 1), np.int64), plan, monitor)
-    has_interval = bool(plan.bootstrap.resamples) and "temperature" in config.calibrators
+    has_interval = bool(plan.bootstrap.resamples) and "temperature" in plan.calibrator_names
 
     def one_pass(betas: Floats, number: int, is_near: bool) -> tuple[Floats, DerivativeSums]:
         """At betas [models, M]. Its sums [models, folds, M, ORDERS] come first."""
-        is_only_fit = not config.studies and {*config.calibrators} <= {
-            "none",
-            "temperature",
-            "fixed",
-        }
+        is_only_fit = not plan.studies and all(c.is_scaling or c == NONE for c in plan.calibrators)
         again = Role.EVALUATED if is_near and number == 1 and is_only_fit else True
         differentiator = Differentiator(plan, passes, betas, has_interval and is_near)
         total = differentiator.over_all(f"fit, pass {number}", again)
@@ -132,8 +127,8 @@ def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> Temperatur
 
     in_use = valid < valid[:, :1]
     in_use[:, 0] = True
-    if plan.has_sketches and "temperature" in plan.config.calibrators:
-        fitted &= _within_the_sketches(search, in_use & fitted[:, None], plan, monitor)
+    if "temperature" in plan.calibrator_names:
+        fitted &= _within_the_range(search, in_use & fitted[:, None], plan, monitor)
     in_use &= fitted[:, None]
     determined = fitted & (search.converged & ~search.at_bound & ~search.flat)[:, 0]
     fits = TemperatureFits(
@@ -159,7 +154,7 @@ def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
     """The models whose every fit has rows. Only the default calibrator may be left out."""
     assert plan.fitted
     fitted: Mask = rows.min(axis=1) > 0
-    is_evaluated, config = plan.evaluated.census.by_model[Role.EVALUATED] > 0, plan.config
+    is_evaluated = plan.evaluated.census.by_model[Role.EVALUATED] > 0
     for model in np.flatnonzero(is_evaluated & ~fitted).tolist():
         name, whose = plan.fitted.reader.source.name, plan.models.describe(model)
         if plan.method != "folds":
@@ -168,7 +163,7 @@ def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
                 "set calibrators=none."
             )
         reason = f"the valid rows{whose} are in one unit or fold at most, too few to cross-fit on"
-        if _is_asked_for(config):
+        if plan.insists_on_fit:
             raise InputError(
                 f"{name}: {reason}. Add rows, or set split.fit_path or calibrators=none."
             )
@@ -176,31 +171,23 @@ def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
     return fitted
 
 
-def _within_the_sketches(search: Search, in_use: Mask, plan: Plan, monitor: Monitor) -> Mask:
-    """The models whose fits all lie strictly inside the range that sketches hold."""
-    beyond, (lowest, highest), config = search.at_bound & in_use, plan.temperatures, plan.config
+def _within_the_range(search: Search, in_use: Mask, plan: Plan, monitor: Monitor) -> Mask:
+    """The models whose fits all lie strictly inside the range that the input is limited to."""
+    limit = next(filter(None, (kind.beyond_temperatures for kind in plan.kinds)), None)
+    beyond = search.at_bound & in_use & (limit is not None)
     for model in np.flatnonzero(beyond.any(axis=1)).tolist():
-        is_low = search.betas[model, beyond[model].argmax()] > 1
-        reason = (
-            f"the temperature{plan.models.describe(model)} is {'below' if is_low else 'above'} "
-            f"the range that sketches hold, {lowest:g} to {highest:g}. {KEEP_THE_LOGITS}"
-        )
-        if _is_asked_for(config):
+        side = "below" if search.betas[model, beyond[model].argmax()] > 1 else "above"
+        reason = f"the temperature{plan.models.describe(model)} is {side} {limit}"
+        if plan.insists_on_fit:
             raise InputError(f"{plan.source.name}: {reason}")
         monitor.warn(f"Temperature scaling is left out: {reason}")
     return np.asarray(~beyond.any(axis=1))
 
 
-def _is_asked_for(config: Config) -> bool:
-    """Whether the fit is a choice, and not only the default."""
-    is_gated = config.gate.calibrator == "temperature"
-    return "calibrators" in config.given or "temperature" in config.metrics or is_gated
-
-
 def _warn(
     fits: TemperatureFits, search: Search, has_far: bool, plan: Plan, monitor: Monitor
 ) -> None:
-    if "temperature" not in plan.config.calibrators:
+    if "temperature" not in plan.calibrator_names:
         return
     lowest, highest = plan.temperatures
     cause = (

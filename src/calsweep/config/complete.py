@@ -1,46 +1,38 @@
 """Add to a config what its studies and gate need, and refuse a gate that could judge nothing."""
 
-import typing
+import dataclasses
 
-from calsweep.config.keys import STUDY_COLUMNS
+from calsweep.calibrate.calibrators import CALIBRATORS
+from calsweep.config.keys import ADDED_ROLES, STUDY_COLUMNS
 from calsweep.core.errors import InputError, listing, require, suggestion
-from calsweep.core.settings import Config, Content
+from calsweep.core.needs import ONE_LABEL, WHOLE_OUTCOMES, Needs, Offer, Traits
+from calsweep.core.settings import Config, named_by
 from calsweep.data.keys.slices import joined
 from calsweep.data.kinds.multilabel import CLASS
 from calsweep.gate.rules import WORSE_BY, Rule, rules_of
 from calsweep.io.results.schema import WHOLE
-from calsweep.stats.metrics import METRICS
-from calsweep.studies import COMPARED, STUDIES
+from calsweep.stats.metrics import METRICS, needs_of_metric
+from calsweep.studies import STUDIES, needs_by_study, traits_with
+from calsweep.studies.abstention import Abstention
+from calsweep.studies.study import Study
 
 
 def complete(config: Config) -> None:
+    """Set `config.needs` from the declarations, and add the settings that those call for."""
     if config.data.id == ["auto"]:
-        config.data.id, config.finds_id = None, True
-    if not config.finds_id:
+        config.data.id, config.origins = None, config.origins._replace(finds_id=True)
+    if not config.origins.finds_id:
         require_units(config)
     for name in config.studies:
-        study = STUDIES[name]
-        for key in study.required:
-            require(getattr(config.data, key), f"data.{key}", f"name a column for {name}")
-            config.study_columns[f"data.{key}"] = getattr(config.data, key)
-        config.needs_units |= bool(study.unit)
-        config.optional_columns += study.optional
-        for key in *study.columns, *study.required, *study.optional:
-            named = getattr(config.data, key)
-            for column in (
-                [key] if named == "auto" else named if isinstance(named, list) else [named]
-            ):
-                config.study_uses |= {column: STUDY_COLUMNS[key].use} if column else {}
-        study.prepare(config)
+        _add_study(config, STUDIES[name])
     if config.data.multilabel and CLASS not in config.data.by:
         config.slices.append([CLASS])
-        config.metrics += ["macro_ece"] * ("metrics" not in config.typed)
+        if "metrics" not in config.origins.typed:
+            config.metrics.append("macro_ece")
     for column in *config.slice_bins, *config.compare.reference:
-        config.slices += [] if any(column in crossed for crossed in config.slices) else [[column]]
-    needs = (STUDIES[name].content for name in config.studies)
-    is_bare = config.metrics == ["accuracy"] and config.calibrators == ["none"]
-    unstudied: Content = "outcome" if is_bare else "confidence"
-    config.needs = min(needs, key=typing.get_args(Content).index, default=unstudied)
+        if not any(column in crossed for crossed in config.slices):
+            config.slices.append([column])
+    config.needs += _needs_of_the_rest(config)
     if config.is_gated():
         _check_gate(config)
         rules = rules_of(config.gate)
@@ -51,11 +43,48 @@ def complete(config: Config) -> None:
 
 
 def require_units(config: Config) -> None:
-    for name in config.studies:
-        if (unit := STUDIES[name].unit) and not config.data.id:
+    for name, needs in needs_by_study(config).items():
+        if needs.unit and not config.data.id:
             raise InputError(
-                f"The study {name} needs a column that names each row's {unit}. Set data.id."
+                f"The study {name} needs a column that names each row's {needs.unit}. Set data.id."
             )
+
+
+def _add_study(config: Config, study: type[Study]) -> None:
+    settings = getattr(config, study.name)
+    for field in dataclasses.fields(settings):
+        if field.metadata["distinct"]:
+            setattr(settings, field.name, list(dict.fromkeys(getattr(settings, field.name))))
+    needs = study.needs(config)
+    for key in needs.required:
+        require(getattr(config.data, key), f"data.{key}", f"name a column for {study.name}")
+    study.check_settings(config)
+    config.slices += [[column] for column in needs.slices]
+    config.metrics += needs.metrics
+    config.calibrators += needs.calibrators
+    config.gate.rules += [rule for rule in needs.rules if rule not in config.gate.rules]
+    if needs.agents:
+        config.data.by.append(needs.agents)
+        config.data.due = "own"
+    uses = {}
+    for key in *study.columns, *needs.required, *needs.optional:
+        for column in named_by(config, key):
+            uses[key if column == "auto" else column] = STUDY_COLUMNS[key].use
+    config.needs = needs + config.needs + Needs(uses=uses)
+
+
+def _needs_of_the_rest(config: Config) -> Needs:
+    """Without a study, the metrics and calibrators say what the rows must hold at least."""
+    offers: list[Offer] = []
+    if not config.studies:
+        offers += (offer for name in config.metrics for offer in needs_of_metric(name))
+        offers += (offer for name in config.calibrators for offer in CALIBRATORS[name])
+    columns = (name for role in ADDED_ROLES for name in named_by(config, role))
+    return Needs(
+        offers=tuple(offers),
+        uses=dict.fromkeys(columns, "prediction"),
+        credits_handoffs=Abstention.settings_in(config).credit_handoffs,  # also without the study
+    )
 
 
 def _check_outcomes(config: Config) -> None:
@@ -67,9 +96,9 @@ def _check_outcomes(config: Config) -> None:
         )
     if "macro_ece" in config.metrics and CLASS in data.by:
         raise InputError("macro_ece is a mean over classes, which data.by=class keeps apart.")
-    for key, takes in ("multilabel", "takes_multilabel"), ("fractional", "takes_fractions"):
-        for name in config.studies if getattr(data, key) else ():
-            if not getattr(STUDIES[name], takes):
+    for key, ruled_out in ("multilabel", ONE_LABEL), ("fractional", WHOLE_OUTCOMES):
+        for name, needs in needs_by_study(config).items():
+            if getattr(data, key) and ruled_out in needs.offers:
                 raise InputError(
                     f"The study {name} does not go with data.{key}, as it needs one plain answer "
                     "a row, which is right or wrong."
@@ -86,7 +115,7 @@ def _check_gate(config: Config) -> None:
     level = config.bootstrap.level
     if 0 < level < 1 and config.bootstrap.resamples < (fewest := round(2 / (1 - level))):
         raise InputError(f"A gate needs intervals. Set bootstrap.resamples to {fewest:,} or more.")
-    scored = [*config.calibrators, *["fixed"] * bool(config.temperatures)]
+    scored = [*config.calibrators, "fixed"] if config.temperatures else config.calibrators
     if config.gate.calibrator not in scored:
         raise InputError(
             f"gate.calibrator is {config.gate.calibrator!r}, which is not among the calibrators. "
@@ -96,8 +125,8 @@ def _check_gate(config: Config) -> None:
 
 def _check_rule(rule: Rule, config: Config) -> None:
     owners = [name for name, study in STUDIES.items() if rule.metric in study.metrics]
-    of_studies = (metric for study in STUDIES.values() for metric in study.metrics)
-    known, fault = [*METRICS, "temperature", *of_studies], None
+    gated = [name for name, traits in traits_with(STUDIES).items() if traits.is_gated]
+    known, fault = [*gated, "temperature"], None
     slicings = [WHOLE, *map(joined, config.slices)]
     if rule.metric not in known:
         fault = f"names no metric that can be gated.{suggestion(rule.metric, known)}"
@@ -117,11 +146,11 @@ def _check_rule(rule: Rule, config: Config) -> None:
 
 
 def _fault_of_margin(metric: str, config: Config) -> str | None:
+    traits = traits_with(config.studies).get(metric, Traits())
     if config.compare.baseline is None:
         return "needs a model to be compared with. Set compare.baseline."
-    if metric not in COMPARED:
+    if not traits.is_compared:
         return f"cannot be judged, as models are not compared on {metric}. Give it a max or a min."
-    least, most = METRICS[metric].bounds if metric in METRICS else (-1, 1)
-    if not COMPARED[metric] and (least != -most or metric.endswith("_coverage")):
+    if traits.better is None:
         return f"cannot be judged, as neither a higher nor a lower {metric} is worse."
     return None

@@ -4,7 +4,6 @@ OmegaConf merges conf/'s files as Hydra would. Hydra's own composition needs its
 which may belong to the caller's app.
 """
 
-import dataclasses
 import datetime
 import functools
 import importlib.resources
@@ -22,11 +21,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from calsweep.config import keys, literal
+from calsweep.config.keys import ROLES
 from calsweep.config.names import as_typed, written
 from calsweep.config.overrides import expand
 from calsweep.config.validate import validate
 from calsweep.core.errors import InputError, listing
-from calsweep.core.settings import ROLES, Config
+from calsweep.core.settings import Config, Origins
 
 _PACKAGE = "calsweep.conf"
 # Hydra's parsers share their caches, and OmegaConf changes a config for a moment to merge it.
@@ -169,10 +169,7 @@ def _resolve(settings: dict[str, Any], carried: Carried) -> Config:
         if "studies" in brought:  # a preset's are added to them
             brought["studies"] = [*brought["studies"], *config.studies]
         config, changed = _updated(*groups, brought | settings)
-    typed = frozenset(settings)
-    config = dataclasses.replace(
-        config, given=typed | changed, changed=frozenset(changed), typed=typed
-    )
+    config.origins = Origins(typed=frozenset(settings), changed=frozenset(changed))
     validate(config)
     return config
 

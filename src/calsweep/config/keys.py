@@ -8,6 +8,7 @@ from typing import Any
 
 from calsweep.core.errors import InputError, listing, require, suggestion
 from calsweep.core.settings import Config, Data
+from calsweep.data.kinds import KINDS
 from calsweep.studies import STUDIES
 
 SWEEP = "sweep"  # the config group of presets
@@ -24,6 +25,10 @@ def _extended(name: str, base: type, fields: Iterable[tuple[str, Any, Any]]) -> 
     return kind
 
 
+# One of these keys under `data` names the predictions. A kind of input may bring its own.
+ROLE_NAMES = list(dict.fromkeys(str(kind.role) for kind in KINDS))
+ROLES = frozenset(f"data.{role}" for role in ROLE_NAMES)
+ADDED_ROLES = [role for role in ROLE_NAMES if role not in Data.__dataclass_fields__]
 # Studies declare their own columns and settings.
 STUDY_COLUMNS = {key: column for study in STUDIES.values() for key, column in study.columns.items()}
 DataWithStudies = _extended(
@@ -34,7 +39,8 @@ DataWithStudies = _extended(
         if isinstance(column.default, list)
         else (key, str | None, column.default)
         for key, column in STUDY_COLUMNS.items()
-    ],
+    ]
+    + [(role, list[str] | None, None) for role in ADDED_ROLES],
 )
 ConfigWithStudies = _extended(
     "ConfigWithStudies",
@@ -50,9 +56,12 @@ ConfigWithStudies = _extended(
 def _leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
     hints = typing.get_type_hints(section)
     for field in dataclasses.fields(section):
-        if isinstance(kind := hints[field.name], type) and dataclasses.is_dataclass(kind):
+        if "omegaconf_ignore" in field.metadata:
+            continue
+        kind = hints[field.name]
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             yield from _leaves(kind, f"{prefix}{field.name}.")
-        elif "omegaconf_ignore" not in field.metadata:
+        else:
             yield prefix + field.name, kind
 
 

@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from calsweep.config import keys, literal
+from calsweep.config.keys import ROLE_NAMES
 from calsweep.core.errors import without_secrets
-from calsweep.core.settings import ROLE_NAMES, Config
+from calsweep.core.settings import Config
 
 # These change no result. What the path leads to is in the job's id and fingerprint.
 _INCIDENTAL = ("data.path", "device", "memory_gb", "resume")
@@ -47,7 +48,7 @@ def gives_the_same(recorded: str, config: Config, role: str | None) -> bool:
         return True
     then, now = _decisive(recorded), _decisive(current)
     return all(
-        then[key] == value if key in then else key not in config.changed
+        then[key] == value if key in then else key not in config.origins.changed
         for key, value in now.items()
     )
 

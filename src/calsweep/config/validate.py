@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from calsweep.calibrate.curves import CURVES
+from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.config import keys
 from calsweep.config.complete import complete
 from calsweep.core import limits
@@ -22,7 +22,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "data.invalid": ("error", "drop"),
     "data.due": ("all", "own"),
     "data.absent": ("error", "mask"),
-    "calibrators": ("none", "temperature", "fixed", "vector", *CURVES),
+    "calibrators": CALIBRATORS,
     "histogram.scheme": ("width", "mass"),
     "binning.scheme": ("width", "mass"),
     "binning.closed": ("right", "left"),
@@ -152,7 +152,7 @@ def _check_slice_bins(config: Config) -> None:
 
 def _check_cluster(config: Config) -> None:
     cluster = config.cluster
-    given = sorted(key for key in config.given if key.startswith("cluster."))
+    given = sorted(key for key in config.origins.given if key.startswith("cluster."))
     if given and keys.LAUNCHER not in given:
         is_local = {"cluster.workers", "cluster.ranks", "cluster.rank_timeout_s"} >= set(given)
         launcher = "local" if is_local else "slurm"

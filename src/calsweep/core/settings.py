@@ -1,13 +1,11 @@
 """The type of every setting. Defaults and meanings are in conf/config.yaml."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, NamedTuple
+
+from calsweep.core.needs import Needs
 
 _NOT_A_KEY = {"omegaconf_ignore": True}
-
-# One of these names the predictions.
-ROLE_NAMES = "logits", "probs", "confidence", "logprob", "top_logprobs"
-ROLES = frozenset(f"data.{role}" for role in ROLE_NAMES)
 
 # The columns that data.id=auto may take. Of two that are as good, it takes the earlier.
 _UNITS = (
@@ -15,12 +13,6 @@ _UNITS = (
     *("episode", "document", "user", "patient"),
 )
 USUAL_IDS = *(f"{unit}_id" for unit in (*_UNITS, "sequence")), *_UNITS, "id"
-# What rows hold, from the most to the least. A confidence comes with an outcome.
-Content = Literal["confidence", "outcome", "nothing"]
-# How a column of a text file is read. A name is a number if all are; "other" is only passed on.
-# A group is a name that may be NA, and an id one that data.id=auto may take.
-# A token keeps its spaces, and "tokens" are lists of them with their logprobs.
-Use = Literal["prediction", "number", "name", "group", "id", "text", "token", "tokens", "other"]
 
 
 @dataclass
@@ -101,6 +93,10 @@ class GateSettings:
     min_units: int
     slices: str = "each"
 
+    @property
+    def is_set(self) -> bool:
+        return self.epsilon is not None or bool(self.rules)
+
 
 @dataclass
 class Cluster:
@@ -128,8 +124,31 @@ class Cluster:
     logs: str | None = None
 
 
+class Origins(NamedTuple):
+    """Where the settings came from, by their dotted keys.
+
+    A default that cannot apply to a source is left out, where the user's own choice is an error.
+    """
+
+    typed: frozenset[str] = frozenset()  # written in an override or a file, whatever the value
+    changed: frozenset[str] = frozenset()  # with another value than the default, also by a preset
+    role_is_argument: bool = False  # data.logits, say, only stands for evaluate(logits=...)
+    finds_id: bool = False  # data.id was auto, and is now null or the column that was found
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The keys that are typed or changed."""
+        return self.typed | self.changed
+
+    def has_typed_role(self, role: str | None) -> bool:
+        """Whether the user has said in a setting how the predictions are read."""
+        return f"data.{role}" in self.typed and not self.role_is_argument
+
+
 @dataclass
 class Config:
+    """All settings. config/keys.py adds those that studies and kinds of input declare."""
+
     data: Data
     split: Split
     calibrators: list[str]
@@ -148,51 +167,11 @@ class Config:
     cluster: Cluster
     slice_bins: dict[str, Any] = field(default_factory=dict)
 
-    # A default that cannot apply is left out, but the user's own choice is then an error.
-    # The dotted keys that the user set.
-    typed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
-    # Those with another value than the default.
-    changed: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
-    # Both together, and so also those of a preset.
-    given: frozenset[str] = field(default=frozenset(), metadata=_NOT_A_KEY)
-
-    # Whether the role only stands for an argument's name, as in evaluate(logits=...).
-    role_is_argument: bool = field(default=False, metadata=_NOT_A_KEY)
-    # Whether data.id was auto. It is then null, or the column that was found.
-    finds_id: bool = field(default=False, metadata=_NOT_A_KEY)
-    # The studies' required columns, by key.
-    study_columns: dict[str, str] = field(default_factory=dict, metadata=_NOT_A_KEY)
-    # How each column that they may use is read.
-    study_uses: dict[str, Use] = field(default_factory=dict, metadata=_NOT_A_KEY)
-    # The keys of those that may be absent.
-    optional_columns: list[str] = field(default_factory=list, metadata=_NOT_A_KEY)
-    # Whether a study needs data.id.
-    needs_units: bool = field(default=False, metadata=_NOT_A_KEY)
-    # Whether a null label is allowed.
-    keeps_unlabelled: bool = field(default=False, metadata=_NOT_A_KEY)
-    # Whether a study reads data.abstained in its own way.
-    study_reads_abstained: bool = field(default=False, metadata=_NOT_A_KEY)
-    # The least that rows hold.
-    needs: Content = field(default="confidence", metadata=_NOT_A_KEY)
-    # Whether a study needs fit rows.
-    study_fits: bool = field(default=False, metadata=_NOT_A_KEY)
-    # Whether it needs them kept.
-    keeps_fit_rows: bool = field(default=False, metadata=_NOT_A_KEY)
-
-    def of_study(self, name: str) -> Any:
-        """A study's settings, which config/keys.py adds to these."""
-        return getattr(self, name)
-
-    def has_typed_role(self, role: str | None) -> bool:
-        """Whether the user has said in a setting how the predictions are read."""
-        return f"data.{role}" in self.typed and not self.role_is_argument
-
-    @property
-    def credits_handoffs(self) -> bool:
-        return bool(self.of_study("abstention").credit_handoffs)
+    origins: Origins = field(default=Origins(), metadata=_NOT_A_KEY)
+    needs: Needs = field(default_factory=Needs, metadata=_NOT_A_KEY)  # of all its studies
 
     def is_gated(self) -> bool:
-        return self.gate.epsilon is not None or bool(self.gate.rules)
+        return self.gate.is_set
 
     def wants_truth(self) -> bool:
         """Whether anything needs the true class, besides a stated confidence."""
@@ -200,4 +179,10 @@ class Config:
         return is_compared or self.is_gated() or "majority_accuracy" in self.metrics
 
     def fits_any(self) -> bool:
-        return self.study_fits or bool(set(self.calibrators) - {"none", "fixed"})
+        return self.needs.fit or bool(set(self.calibrators) - {"none", "fixed"})
+
+
+def named_by(config: Config, key: str) -> list[str]:
+    """The columns that data.<key> names: several, one or none."""
+    named = getattr(config.data, key)
+    return [named] if isinstance(named, str) else named or []

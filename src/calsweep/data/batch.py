@@ -15,9 +15,9 @@ from calsweep.core.lazy import Tensor, cached, torch
 from calsweep.core.transfer import send
 from calsweep.data.keys import Keys, Role
 from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.plan import DataPlan, Dataset
 from calsweep.io.read.tensors import Block
 from calsweep.kernels.rows import Predictions, RowKeys, Scores
-from calsweep.stats.plan import Dataset, Plan
 
 
 class Decoded(NamedTuple):
@@ -31,7 +31,12 @@ class Batch:
     """Some rows of a decoded block. Whatever takes an array for each row is made on first use."""
 
     def __init__(
-        self, plan: Plan, dataset: Dataset, decoded: Decoded, chosen: Mask, in_place: bool = False
+        self,
+        plan: DataPlan,
+        dataset: Dataset,
+        decoded: Decoded,
+        chosen: Mask,
+        in_place: bool = False,
     ) -> None:
         """It has the `chosen` rows. `in_place` keeps any between them too, for kernels to skip."""
         self._plan, self._dataset, self._decoded = plan, dataset, decoded
@@ -56,7 +61,7 @@ class Batch:
         """To the batch's device. None stays None."""
         return None if array is None else send(array, self._stored.device)
 
-    def within(self, plan: Plan) -> Batch:
+    def within(self, plan: DataPlan) -> Batch:
         """The same fit rows, with the folds that another plan gives them."""
         assert plan.fitted
         return Batch(plan, plan.fitted, self._decoded, *self._selection)
@@ -65,7 +70,7 @@ class Batch:
 
     @cached
     def predictions(self) -> Predictions:
-        return self.kind.predictions(self._padded(self._stored), self.lengths)
+        return self.kind.predictions(self.padded(self._stored), self.lengths)
 
     @cached
     def row_keys(self) -> RowKeys:
@@ -127,15 +132,15 @@ class Batch:
         if self._unfit is not None:
             by_row = (-1, 1)[: values.ndim]
             values = values.masked_fill(self.send(self._unfit).view(by_row), math.nan)
-        return self.kind.prepare(self._padded(values), self.lengths)
+        return self.kind.prepare(self.padded(values), self.lengths)
 
     def columns(self) -> dict[str, pa.Array]:
         rows = self.compact.numbers - self._decoded.block.start
         return {name: column.take(rows) for name, column in self._decoded.columns.items()}
 
     @staticmethod
-    def _padded(values: Tensor) -> Tensor:
-        """Kernels need two classes."""
+    def padded(values: Tensor) -> Tensor:
+        """Add an impossible class to rows of one, as kernels need two."""
         if values.shape[1:] != (1,):
             return values
         return torch.nn.functional.pad(values, (0, 1), value=-math.inf)

@@ -6,12 +6,12 @@ from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
 from calsweep.data.kinds.misread import FEWEST_ROWS
 from calsweep.data.passes import Passes
-from calsweep.stats.plan import Plan
+from calsweep.data.plan import DataPlan
 
 _ROWS, _VALUES = 512, 1 << 18  # of each model, at most; but never under FEWEST_ROWS
 
 
-def check_reading(plan: Plan, passes: Passes, monitor: Monitor) -> None:
+def check_reading(plan: DataPlan, passes: Passes, monitor: Monitor) -> None:
     """Judge each model's first rows. A role that the user has typed only gets a warning."""
     kind = passes.kind
     if not kind.suspicions:
@@ -22,9 +22,9 @@ def check_reading(plan: Plan, passes: Passes, monitor: Monitor) -> None:
         if found := kind.misreading(values):
             whose = f"column {kind.columns[0]!r}{plan.models.describe(model)}"
             said = f"{passes.source.name}: {whose} {found.sign}. {found.way_out}."
-            if plan.config.has_typed_role(kind.role):
+            if plan.trusts_role:
                 monitor.warn(said)
             else:
-                named = getattr(plan.config.data, str(kind.role))
+                named = getattr(kind.data, str(kind.role))
                 setting = f"data.{kind.role}={named[0]}"
                 raise InputError(f"{said} If it is read rightly, set {setting}.")

@@ -24,6 +24,7 @@ from calsweep.data.batch import Batch, Decoded
 from calsweep.data.keys import Role
 from calsweep.data.keys.batch import BatchKeys
 from calsweep.data.keys.counts import Largest
+from calsweep.data.plan import DataPlan, Dataset
 from calsweep.io.read.columns import rows_by_code
 from calsweep.io.read.source import (
     BATCH_BYTES,
@@ -34,7 +35,6 @@ from calsweep.io.read.source import (
     rows_per_batch,
 )
 from calsweep.io.read.tensors import to_blocks
-from calsweep.stats.plan import Dataset, Plan
 
 Part = TypeVar("Part")
 
@@ -60,7 +60,7 @@ def buffers_for(device: torch.device, resident: torch.device | None, config: Con
 class Passes:
     """Folds over one source. What the next one will need is kept, as far as there is room."""
 
-    def __init__(self, plan: Plan, dataset: Dataset, monitor: Monitor) -> None:
+    def __init__(self, plan: DataPlan, dataset: Dataset, monitor: Monitor) -> None:
         self._plan, self._dataset, self._monitor = plan, dataset, monitor
         self.source, self.kind = dataset.reader.source, dataset.reader.kind
         self.census = dataset.census
@@ -82,7 +82,7 @@ class Passes:
     def _size_the_cache(self) -> None:
         """By default it is all or nothing, so a source that is too large takes no memory."""
         needed = [partition for partition, _ in self._holding([self._plan.fit_role])]
-        memory_gb, size = self._plan.config.memory_gb, sum(map(self._cost, needed))
+        memory_gb, size = self._plan.memory_gb, sum(map(self._cost, needed))
         self._room = on_host = machine.cache_bytes(memory_gb)
         if self._uploader:  # a card cannot swap, so there the setting can only lower the budget
             has_room_for_keys = sum(p.stop - p.start for p in needed) * _KEY_BYTES <= on_host
@@ -326,7 +326,7 @@ class Passes:
 
     def _decode(self, partition: Partition) -> Iterator[Decoded]:
         plan, reader = self._plan, self._dataset.reader
-        kept = plan.keeps.columns if reader.is_evaluated else ()
+        kept = plan.kept_columns if reader.is_evaluated else ()
         for raw, keys in reader.read(partition, True, kept):
             keys = self._with_groups(raw, keys)
             # A log with no predictions is scored as a confidence that never varies.

@@ -19,7 +19,7 @@ from calsweep.data.keys.counts import Grouped
 from calsweep.data.keys.misuse import truth_columns
 from calsweep.data.keys.slices import Slicing
 from calsweep.data.keys.units import has_no_id, identify
-from calsweep.engine.planner import open_keys
+from calsweep.engine.datasets import open_keys
 from calsweep.io.read.columns import texts_by_row
 from calsweep.io.read.source import RawBatch, Source
 from calsweep.io.results.schema import WHOLE
@@ -42,7 +42,7 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
     """
     (reader, census), slicings = open_keys(source, config)
     # A model's own answers decide the slices of these, and its own rows the quantiles.
-    own = {*truth_columns(reader.kind, config), reader.abstained, reader.unanswered}
+    own = {*truth_columns(reader.kind), reader.abstained, reader.unanswered}
     own |= {config.data.prediction, *reader.kind.columns}
     own |= {
         name for name, bins in config.slice_bins.items() if isinstance(bins, int) and not is_alone

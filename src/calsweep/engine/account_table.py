@@ -6,23 +6,23 @@ from typing import Any
 import numpy as np
 
 from calsweep.core.arrays import Floats
+from calsweep.core.needs import Fate
 from calsweep.data.keys.slices import Slice
 from calsweep.engine.unit_accuracy import accuracy_of_labelled
 from calsweep.io.results.tables import JobTables
 from calsweep.stats.account import DUE, Absent
-from calsweep.stats.tally.view import SummaryView
-from calsweep.studies import fates_counted
+from calsweep.stats.statistics.view import SummaryView
 from calsweep.studies.study import Study
 
 
 def add_account(summary: SummaryView, studies: Sequence[Study], tables: JobTables) -> None:
     """Add the table, if the job has a gate or any row was not scored."""
     plan, account = summary.plan, summary.account
-    if account.is_whole and not plan.config.is_gated():
+    if account.is_whole and not plan.gate.is_set:
         return
-    counted = fates_counted("weighted_accuracy" if plan.config.keeps_unlabelled else "accuracy")
-    by_unit, is_by_unit = account.by_unit, plan.config.data.id and plan.config.is_gated()
-    if is_by_unit and plan.config.keeps_unlabelled and not plan.config.data.fractional:
+    counted = [Fate.UNANSWERED, Fate.UNLABELLED] if plan.needs.unlabelled else [Fate.UNANSWERED]
+    by_unit, is_by_unit = account.by_unit, plan.ids and plan.gate.is_set
+    if is_by_unit and plan.needs.unlabelled and not plan.is_fractional:
         stands_for = next((s.stands_for for s in studies if s.stands_for is not None), None)
         by_unit = accuracy_of_labelled(plan, summary.all_rows, stands_for)
         for whole in plan.slicings[0].slices:

@@ -42,7 +42,7 @@ def audit(
 ) -> Audit:
     """A simple random sample of rows, or of the units of data.id."""
     ((config, _),) = compose(overrides)
-    if others := sorted(config.given - {"data.id"}):
+    if others := sorted(config.origins.given - {"data.id"}):
         raise InputError(f"audit takes only the setting data.id, not {listing(others)}.")
     if not ((size is None or size > 0) and (share is None or 0 < share <= 1) and 0 <= seed < 2**59):
         raise InputError(

@@ -1,17 +1,17 @@
 """Whether what a job keeps fits in memory. One that does not is refused before it is begun."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
-from calsweep.core import machine
+from calsweep.core import limits, machine
 from calsweep.core.errors import InputError
+from calsweep.core.needs import Keep
 from calsweep.core.settings import Config
 from calsweep.data.keys import Role
 from calsweep.io.read.source import Source
 from calsweep.stats.plan import LevelLimits, Plan
 from calsweep.stats.summary.levels import FEWEST_LEVELS
-from calsweep.studies import STUDIES
 
 # What a kept row takes at the peak: its keys, each slicing, and its scores under each calibrator.
 _KEY_BYTES, _SLICING_BYTES, _SCORE_BYTES = 150, 30, 150
@@ -21,14 +21,17 @@ _FEWEST_COARSE, _MOST_COARSE = 128, 512
 
 def _row_bytes(config: Config) -> int:
     calibrators = len({"none", *config.calibrators} - {"fixed"}) + len(config.temperatures)
-    of_studies = sum(STUDIES[name].row_bytes for name in config.studies)
     return (
-        _KEY_BYTES + len(config.slices) * _SLICING_BYTES + calibrators * _SCORE_BYTES + of_studies
+        _KEY_BYTES
+        + len(config.slices) * _SLICING_BYTES
+        + calibrators * _SCORE_BYTES
+        + config.needs.row_bytes
     )
 
 
-def require_room_for_rows(source: Source, config: Config, askers: Sequence[str]) -> None:
-    """`askers` name the parts of the job that need every row."""
+def require_room_for_rows(source: Source, config: Config, keeps: Mapping[str, Keep]) -> None:
+    """Refuse a job that must keep more rows than fit. `keeps` is by words that name who asks."""
+    askers = [who for who in keeps if keeps[who] == Keep.ROWS]
     size = _row_bytes(config)
     if askers and source.rows * size > (free := machine.available_memory()):
         who = " and ".join(askers)
@@ -44,11 +47,14 @@ def rows_fit(rows: int, config: Config, room: int) -> bool:
     return rows <= max(room // _row_bytes(config), FEWEST_LEVELS)
 
 
-def level_limits(plan: Plan, by_fold: bool) -> LevelLimits | None:
-    """None if the rows themselves fit the budget. A part of a job's rows never keeps them."""
+def level_limits(plan: Plan, config: Config, by_fold: bool) -> LevelLimits | None:
+    """How many levels a slice may keep, or None if the rows themselves fit the budget.
+
+    A part of a job's rows never keeps them.
+    """
     room = plan.budget_bytes
     rows = plan.evaluated.census.rows[Role.EVALUATED]
-    if plan.source.earlier_rows is None and rows_fit(rows, plan.config, room):
+    if plan.source.earlier_rows is None and rows_fit(rows, config, room):
         return None
     histograms = sum(map(len, plan.slicings)) * (1 + len(plan.calibrators))
     levels = room // (histograms * _LEVEL_BYTES * (len(plan.fold_names) if by_fold else 1))
@@ -69,3 +75,10 @@ def require_room_for_sums(plan: Plan) -> None:
             f"{size / 1e9:.2g} GB of memory, over the limit of the {free / 1e9:.2g} GB that are "
             "free. Use fewer slices, bins, temperatures or bootstrap.buckets, or ask for more."
         )
+
+
+def require_room_for_bins(plan: Plan) -> None:
+    bins = len(plan.binning.scheme) * sum(plan.binning.bins)
+    rows = sum(map(len, plan.slicings)) * len(plan.calibrators) * bins
+    what = f"{plan.source.name}: rows of the table `bins`"
+    limits.enforce(rows, limits.RESULT_ROWS, what, "Use fewer slices, temperatures or bins.")

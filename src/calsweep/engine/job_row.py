@@ -11,9 +11,9 @@ from calsweep.core.errors import counted, listing
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
 from calsweep.data.keys import Role
-from calsweep.io.read.written import SKETCH_VERSION
+from calsweep.data.passes import Passes
 from calsweep.io.results.tables import JobTables
-from calsweep.stats.tally.view import SummaryView
+from calsweep.stats.statistics.view import SummaryView
 
 
 def now() -> datetime.datetime:
@@ -24,24 +24,24 @@ def done_job(
     config: Config,
     summary: SummaryView,
     fits: Calibrators | None,
-    classes: int,
-    decoders: set[str],
+    passes: Passes,
     monitor: Monitor,
 ) -> dict[str, Any]:
-    """`config` is as it was given, before it was fitted to the source."""
+    """Make the row of a finished job. `config` is recorded as it was given, before any match."""
     plan, kind = summary.plan, summary.plan.kind
     has_hosts = len({site.host for site in plan.sites}) > 1
-    _say_which_id(summary, monitor)
-    decoder = {"decoder": ", ".join(sorted(decoders))} if decoders else {}
-    sketch = {"sketch": str(SKETCH_VERSION)} if plan.has_sketches else {}
+    if config.origins.finds_id and plan.ids:
+        _say_which_id(summary, monitor)
+    decoder = {"decoder": ", ".join(sorted(passes.decoders))} if passes.decoders else {}
+    formats = {name: version for one in plan.kinds for name, version in one.versions.items()}
     return {
         "status": "done",
-        **_settings(config, kind.role, **decoder, **sketch),
+        **_settings(config, kind.role, **decoder, **formats),
         **_counts(summary, fits, monitor),
         "warnings": monitor.warnings,
         "input_kind": kind.name,
         "target": kind.target,
-        "classes": classes if kind.has_classes else None,
+        "classes": (passes.classes or kind.classes) if kind.has_classes else None,
         "device": ",".join(f"{site.host}/" * has_hosts + site.device for site in plan.sites),
         "threads": sum(site.threads for site in plan.sites),
         **{f"seconds_{stage}": seconds for stage, seconds in monitor.seconds.items()},
@@ -55,11 +55,9 @@ def failed_job(config: Config, error: str) -> JobTables:
 
 
 def _say_which_id(summary: SummaryView, monitor: Monitor) -> None:
-    """Where data.id=auto has found a column. Repeats widen the intervals, which may surprise."""
-    config, sizes = summary.plan.config, summary.summary.slicings[0].sizes
-    if not (config.finds_id and config.data.id):
-        return
-    ids, examples = config.data.id, sizes.rows // summary.plan.source.rows_an_example
+    """Name the column that data.id=auto found. Repeats widen the intervals, which may surprise."""
+    ids, sizes = summary.plan.ids, summary.summary.slicings[0].sizes
+    examples = sizes.rows // summary.plan.source.rows_an_example
     said = f"data.id is taken to be {listing(ids)}"
     if (sizes.unit_sizes()[0] < examples).any():
         monitor.warn(

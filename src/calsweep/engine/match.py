@@ -1,97 +1,109 @@
-"""Restrict a config to what a source supports: drop defaults, and refuse explicit choices."""
+"""Match what metrics, calibrators and studies need with what the input offers.
+
+A default that cannot be met is left out, with a note. The user's own choice is then refused.
+"""
 
 import dataclasses
+from collections.abc import Callable
 
+from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, OUTCOME, TRUE_CLASS, Offer
 from calsweep.core.settings import Config
 from calsweep.data.kinds import InputKind
-from calsweep.data.kinds.reduced import KEEP_THE_LOGITS, Sketches
 from calsweep.gate.rules import rules_of
-from calsweep.io.read.source import Source
-from calsweep.stats.metrics import METRICS
+from calsweep.stats.metrics import needs_of_metric
+from calsweep.studies import needs_by_study
 
-EVERY_CLASS = {"classwise_ece": "every class's probability", "vector": "every class's logit"}
-# These take a variance, a likelihood or a count from the outcomes.
-_OF_WHOLE_OUTCOMES = (
-    *("debiased_rmsce", "ece_floor", "calibration_p", "spiegelhalter_p", "uncertainty"),
-    *("classwise_ece", "majority_accuracy", "brier_skill", "vector"),
-)
+# Says why the input lacks an offer, or gives None if it has it.
+Lacks = Callable[[Offer], str | None]
+
+# In place of a note for each name that is left out.
+_NOTES = {
+    CONFIDENCE: ["There is no confidence, so the metrics that need one are left out."],
+    OUTCOME: [],
+}
+_WAYS_OUT = {EVERY_CLASS: "Give logits or probabilities, or data.classes with data.top_logprobs."}
 
 
-def to_columns(config: Config, source: Source, kind: InputKind, monitor: Monitor) -> Config:
-    """Restrict a config by the source's columns, before any rows are read."""
-    if "condition" in config.optional_columns and (column := source.optional(config, "condition")):
-        columns = config.study_columns | {"data.condition": column}
-        config = dataclasses.replace(config, study_columns=columns)
-    if kind.has_confidence:
-        return config
-    ruled = [rule.metric for rule in rules_of(config.gate) if rule.metric in METRICS]
-    asked = {
-        "metrics": config.metrics * ("metrics" in config.typed),
-        "calibrators": config.calibrators * ("calibrators" in config.typed),
-        "temperatures": list(map(str, config.temperatures)),
-        "gate": [*ruled, config.gate.calibrator],
-    }
-    for key, names in asked.items():
-        for name in [name for name in names if name not in ("accuracy", "none")]:
-            raise InputError(
-                f"{source.name}: {name}, in `{key}`, needs a confidence, and there is none. Leave "
-                "it out, or name the column with data.confidence, data.probs or data.logits."
-            )
-    monitor.notes.append("There is no confidence, so the metrics that need one are left out.")
-    metrics = ["accuracy"] * kind.has_outcome
-    return dataclasses.replace(
-        config, metrics=metrics, calibrators=["none"], study_fits=False, keeps_fit_rows=False
+def match(config: Config, kind: InputKind, fit_kind: InputKind | None, monitor: Monitor) -> Config:
+    """Return the config as far as the evaluated source and the fit source can serve it."""
+    lacks = _lacks_of(kind)
+    _require_studies(config, kind)
+    _require_temperatures(config, kind)
+    metrics = _met(config, "metrics", kind, lacks, monitor)
+    config = dataclasses.replace(
+        config,
+        metrics=metrics or _met_by_default(kind),
+        calibrators=_met(config, "calibrators", kind, lacks, monitor),
     )
+    if fit_kind:
+        config.calibrators = _met(config, "calibrators", fit_kind, _lacks_of(fit_kind), monitor)
+    if CONFIDENCE not in kind.offers:
+        config.calibrators = ["none"]
+        config.needs = dataclasses.replace(config.needs, fit=False, kept_fit_rows=False)
+    return config
 
 
-def to_rows(config: Config, kind: InputKind, has_truth: bool, monitor: Monitor) -> Config:
-    """Drop what cannot be computed from a bare confidence, or from fractional outcomes."""
-    if config.data.fractional:
-        needs = dict.fromkeys(_OF_WHOLE_OUTCOMES, "outcomes of 0 or 1")
-        for rule in (rule for rule in rules_of(config.gate) if rule.metric in needs):
-            raise InputError(
-                f"gate.rules: {rule} needs outcomes of 0 or 1, and not data.fractional."
-            )
-        config = _without(config, needs, "data.fractional is set.", kind, monitor)
-    if not kind.has_confidence or kind.has_classes:
-        return config
-    needs = dict(EVERY_CLASS)
-    if not has_truth:
-        needs["majority_accuracy"] = f"every row's true class, in a column {config.data.label!r}"
-    lack = f"column {kind.columns[0]!r} is only a confidence."
-    return _without(config, needs, lack, kind, monitor)
+def without_true_class(config: Config, kind: InputKind, monitor: Monitor) -> Config:
+    """Withdraw the one offer that only the census can disprove."""
+    why = f"there is no column {config.data.label!r} that has it for every row."
+    metrics = _met(config, "metrics", kind, {TRUE_CLASS: why}.get, monitor)
+    return dataclasses.replace(config, metrics=metrics)
 
 
-def to_sketches(config: Config, kind: InputKind, monitor: Monitor, *, fit_only: bool) -> Config:
-    """Drop what sketches cannot give. A fit-only source need only serve the calibrators."""
-    if not isinstance(kind, Sketches):
-        return config
-    lack = f"there are only sketches; {KEEP_THE_LOGITS}"
-    if fit_only:
-        return _without(config, {"vector": EVERY_CLASS["vector"]}, lack, kind, monitor)
-    ruled = [config.gate.calibrator, *(rule.metric for rule in rules_of(config.gate))]
-    for name in sorted({*ruled, *config.studies} & {*EVERY_CLASS, "judges", "conformal"}):
-        raise InputError(f"{kind.source_name}: {name} needs every class, and {lack}")
+def _lacks_of(kind: InputKind) -> Lacks:
+    offers = kind.offers
+    return lambda offer: None if offer in offers else kind.why_not(offer)
+
+
+def _met_by_default(kind: InputKind) -> list[str]:
+    return ["accuracy"] if OUTCOME in kind.offers else []
+
+
+def _met(config: Config, key: str, kind: InputKind, lacks: Lacks, monitor: Monitor) -> list[str]:
+    """The entries of `metrics` or of `calibrators` whose needs are met."""
+    gated = {config.gate.calibrator, *(rule.metric for rule in rules_of(config.gate))}
+    needs_of = needs_of_metric if key == "metrics" else CALIBRATORS.__getitem__
+    met = []
+    for name in getattr(config, key):
+        offer = next(filter(lacks, needs_of(name)), None)
+        if offer is None:
+            met.append(name)
+            continue
+        reason = f"{name} needs {offer}, and {lacks(offer)}"
+        # Every gate adds accuracy, and where all rows abstain a study gives it.
+        if offer != OUTCOME and (name in gated or key in config.origins.typed):
+            where = "gate" if name in gated else key
+            raise InputError(f"{kind.source_name}: {reason} Leave it out of `{where}`.")
+        notes = _NOTES.get(offer, [f"{reason} It is left out."])
+        monitor.notes += [note for note in notes if note not in monitor.notes]
+    return met
+
+
+def _require_studies(config: Config, kind: InputKind) -> None:
+    offers = kind.offers | {OUTCOME} if config.needs.all_may_abstain else kind.offers
+    for name, needs in needs_by_study(config).items():
+        for offer in needs.offers:
+            if offer not in offers:
+                way_out = _WAYS_OUT.get(offer, "Or leave it out of `studies`.")
+                raise InputError(
+                    f"{kind.source_name}: the study {name} needs {offer}, and "
+                    f"{kind.why_not(offer)} {way_out}"
+                )
+
+
+def _require_temperatures(config: Config, kind: InputKind) -> None:
     lowest, highest = kind.temperatures
-    if beyond := [fixed for fixed in config.temperatures if not lowest <= fixed <= highest]:
+    for fixed in config.temperatures:
+        if CONFIDENCE not in kind.offers:
+            fault = f"needs {CONFIDENCE}, and {kind.why_not(CONFIDENCE)}"
+        elif not lowest <= fixed <= highest:
+            fault = f"is outside {kind.beyond_temperatures}"
+        else:
+            continue
         raise InputError(
-            f"{kind.source_name}: the temperature {beyond[0]:g} is outside the range that sketches "
-            f"hold, {lowest:g} to {highest:g}. Leave it out of `temperatures`. {KEEP_THE_LOGITS}"
+            f"{kind.source_name}: the temperature {fixed:g} {fault} Or leave it out of "
+            "`temperatures`."
         )
-    return _without(config, EVERY_CLASS, lack, kind, monitor)
-
-
-def _without(
-    config: Config, needs: dict[str, str], lack: str, kind: InputKind, monitor: Monitor
-) -> Config:
-    lists = {"metrics": list(config.metrics), "calibrators": list(config.calibrators)}
-    for name, need in needs.items():
-        reason = f"{name} needs {need}, and {lack}"
-        for key in [key for key in lists if name in lists[key]]:
-            if key in config.typed:
-                raise InputError(f"{kind.source_name}: {reason} Leave it out of `{key}`.")
-            monitor.notes.append(f"{reason} It is left out.")
-            lists[key].remove(name)
-    return dataclasses.replace(config, metrics=lists["metrics"], calibrators=lists["calibrators"])

@@ -1,40 +1,36 @@
-"""From a summary to result rows: every slice × calibrator × binning × metric."""
+"""From a summary to figures: every slice × calibrator × binning × metric, and the studies'."""
 
 import functools
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 
 from calsweep.calibrate.calibrators import Calibrators
-from calsweep.calibrate.curves import Fit
 from calsweep.calibrate.interval import temperatures
 from calsweep.core.arrays import Floats
 from calsweep.core.fold import fold
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
 from calsweep.data.keys.slices import Slice
-from calsweep.data.kinds.class_columns import follow_the_file
 from calsweep.engine.account_table import add_account
-from calsweep.engine.findings import Findings
-from calsweep.gate.compare.baseline import Baseline, Comparer
-from calsweep.gate.compare.reference import References
-from calsweep.gate.compare.uncalibrated import UncalibratedSide
-from calsweep.gate.margins import Margins
-from calsweep.gate.rules import rules_of
-from calsweep.gate.verdicts import Catalogue, Gate
-from calsweep.io.results.tables import JobTables
+from calsweep.engine.calibrator_table import add_calibrators
+from calsweep.engine.compare.baseline import Baseline, Comparer
+from calsweep.engine.compare.margins import Margins
+from calsweep.engine.compare.reference import References
+from calsweep.engine.compare.uncalibrated import UncalibratedSide
+from calsweep.engine.judge import checks_for
+from calsweep.engine.measurements import Measurements
+from calsweep.gate.rules import has_margins
 from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.figures import Figures
 from calsweep.stats.metrics import compute
 from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS
-from calsweep.stats.metrics.cautions import Cautions
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.attempts import Attempts
+from calsweep.stats.statistics.bins import Bins
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator
-from calsweep.stats.tally.attempts import Attempts
-from calsweep.stats.tally.bins import Bins
-from calsweep.stats.tally.view import SliceView, SummaryView
-from calsweep.studies import CALIBRATION, COMPARED, STUDIES, fates_counted
-from calsweep.studies.study import Study
+from calsweep.studies import STUDIES
 
 _REPLICATES_AT_ONCE = 1 << 20  # slices × bins × resamples, so that they stay in the CPU's cache
 
@@ -43,96 +39,67 @@ class Measurer:
     """The metrics and studies of one summary."""
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
-        self.summary, names = summary, summary.plan.config.studies
-        self.studies = [study(summary, monitor) for name, study in STUDIES.items() if name in names]
-
-    def metrics(self, where: Slice) -> compute.Metrics:
-        return compute.metrics_of(self.summary.plan, where.is_whole)
+        self.summary = summary
+        self.studies = [STUDIES[name](summary, monitor) for name in summary.plan.studies]
 
     def values(self, part: SliceView, calibrator: Calibrator, only: str | None) -> MetricValues:
-        """Given `only`, it skips the metrics and studies that do not give that metric."""
-        metrics = {name: m for name, m in self.metrics(part.slice).items() if only in (None, name)}
-        studies = [study for study in self.studies if only is None or only in study.metrics]
-        shared = compute.of_many_slices(part, calibrator, metrics)
-        return shared | _with_studies(studies, part, calibrator, metrics)
+        """Compute a slice's values. Given `only`, skip what does not give that metric."""
+        metrics = part.plan.metrics_of(part.slice)
+        metrics = {name: metrics[name] for name in metrics if only in (None, name)}
+        values = compute.of_slice(part, calibrator, metrics)
+        for study in self.studies:
+            if only is None or only in study.metrics:
+                values |= study.compute(part, calibrator)
+        return values
 
-    def recompute(
+    def again(
         self, calibrator: Calibrator, where: Slice, name: str, bootstrap: Bootstrap
     ) -> MetricValues:
-        """One metric alone, for the gate."""
+        """Compute one metric under another bootstrap."""
         return self.values(self.summary.of(where, bootstrap), calibrator, name)
 
 
-def _with_studies(
-    studies: Sequence[Study],
-    part: SliceView,
-    calibrator: Calibrator,
-    metrics: compute.Metrics,
-    on_bins: compute.OnBins = None,
-) -> MetricValues:
-    """All that is measured slice by slice."""
-    values = compute.of_one_slice(part, calibrator, metrics, on_bins)
-    for study in studies:
-        values |= study.compute(part, calibrator)
-    return values
-
-
 def measure(
-    summary: SummaryView,
-    fits: Calibrators | None,
-    baseline: Baseline | None,
-    monitor: Monitor,
-    if_credited: Gate | None = None,
-) -> tuple[JobTables, Gate]:
-    """`baseline` is the one in another source. `if_credited` has the verdicts with hand-offs."""
-    plan, measurer = summary.plan, Measurer(summary, monitor)
-    studies, comparer = measurer.studies, None
-    if baseline or plan.compares_within:
-        comparer = Comparer(summary, measurer.values, baseline, fates_counted, monitor)
-    references = None
-    if plan.config.compare.reference:
-        references = References(summary, measurer.values, monitor)
-    tables = JobTables(dict(zip(plan.config.data.by, plan.models.values, strict=True)))
-    alarms = [alarm for study in studies for alarm in study.alarms()]
-    rules, joint = rules_of(plan.config.gate), [name for study in studies for name in study.joint]
-    for study in studies:
-        rules = list(dict.fromkeys(study.judged_by(rules)))
-    gate = Gate(summary, rules, alarms, Catalogue(COMPARED, joint, CALIBRATION, fates_counted))
-    findings = Findings(tables, gate, plan.bootstrap.level, COMPARED)
-    recorder = _Recorder(measurer, findings, comparer, references, fits)
+    measurer: Measurer, fits: Calibrators | None, baseline: Baseline | None, monitor: Monitor
+) -> Measurements:
+    """Measure all slices and studies. `baseline` is the one in another source."""
+    summary, studies, plan = measurer.summary, measurer.studies, measurer.summary.plan
+    measured = Measurements(plan, checks_for(summary))
+    slices = _Slices(measurer, measured, fits, baseline, monitor)
     advance = monitor.task("measure", sum(map(len, plan.slicings)))
 
     def add(run: list[Slice]) -> None:
-        recorder.add_run(run)
+        slices.add_run(run)
         advance(len(run))
 
     # Tables are sorted at the end, so runs that share no state can be measured in any order.
     runs = list(_runs(summary))
-    has_others = compute.has_others(plan, compute.metrics_of(plan, False))
-    is_serial = plan.keeps.rows or studies or references or has_others or gate.is_pooled
-    is_serial = is_serial or plan.device.type != "cpu" or len(runs) < 4
+    shares_state = plan.keeps.rows or plan.compare.reference or plan.gate.slices == "pooled"
+    is_joint = not (shares_state or studies) and _are_joint(plan.metrics, plan)
+    is_serial = not is_joint or plan.device.type != "cpu" or len(runs) < 4
     fold([iter(runs)], add, 1 if is_serial else torch.get_num_threads())
-    _add_empty_slices(measurer, findings, monitor)
-    add_account(summary, studies, tables)
+
+    for figures in _of_empty_slices(summary, monitor):
+        measured.add(figures)
+    add_account(summary, studies, measured.tables)
     if fits:
-        _add_calibrators(findings, fits, plan, studies)
+        for figures in _temperatures(fits, plan):
+            measured.add(figures)
+        add_calibrators(measured.tables, fits, plan, studies)
     for study in studies:
-        study.conclude(findings)
-    if if_credited and gate.doubt_where_unlike(if_credited):
-        monitor.warn(
-            "Some abstentions have a successful outcome, and the gate depends on what that means. "
-            "If handing off was the right action, set abstention.credit_handoffs=true. If only the "
-            "answer withheld was right, set it to false."
-        )
-    gate.write(tables.gates, plan.source.name)
-    monitor.warn(*recorder.cautions.warnings(), *gate.warnings())
-    monitor.notes += recorder.cautions.notes()
-    return tables, gate
+        for result in study.conclude():
+            measured.add(result)
+    return measured
+
+
+def _are_joint(metrics: compute.Metrics, plan: Plan) -> bool:
+    """Whether all of these metrics, and the bins, can be computed for many slices at once."""
+    return all(one.is_joint(plan) for one in compute.statistics_of(metrics, with_bins=True))
 
 
 def _runs(summary: SummaryView) -> Iterator[list[Slice]]:
-    """Consecutive slices of a slicing that have the same calibrators."""
-    bootstrap, bins = summary.plan.bootstrap, sum(summary.plan.config.binning.bins)
+    """Yield consecutive slices of a slicing that have the same calibrators."""
+    bootstrap, bins = summary.plan.bootstrap, sum(summary.plan.binning.bins)
     most = max(1, _REPLICATES_AT_ONCE // (max(bins, 16) * max(bootstrap.resamples, 256)))
 
     def alike(numbered: tuple[int, Slice]) -> object:
@@ -144,144 +111,122 @@ def _runs(summary: SummaryView) -> Iterator[list[Slice]]:
         yield from ([one] for one in slices) if bootstrap.is_exact else [slices]
 
 
-class _Recorder:
-    """Measures runs of slices, and hands each figure to all that use it."""
+class _Slices:
+    """Measures runs of slices, and compares them with their baselines."""
 
     def __init__(
         self,
         measurer: Measurer,
-        findings: Findings,
-        comparer: Comparer | None,
-        references: References | None,
+        measured: Measurements,
         fits: Calibrators | None,
+        baseline: Baseline | None,
+        monitor: Monitor,
     ) -> None:
-        self._references, self._curves = references, dict[int, Floats]()
-        self._measurer, self._findings, self._comparer = measurer, findings, comparer
-        self._summary, self._fits, self._gate = measurer.summary, fits, findings.gate
-        self.cautions, self._margins = Cautions(self._summary.plan), None
-        if self._gate.has_margins:
-            self._margins = Margins(self._summary, comparer, findings, COMPARED)
+        summary, plan = measurer.summary, measurer.summary.plan
+        self._measurer, self._measured, self._fits = measurer, measured, fits
+        self._curves: dict[int, Floats] = {}  # see UncalibratedSide
+        self._comparer = self._references = self._margins = None
+        if baseline or plan.compares_within:
+            self._comparer = Comparer(summary, measurer.values, baseline, monitor)
+        if plan.compare.reference:
+            self._references = References(summary, measurer.values, monitor)
+        if has_margins(measured.checks.rules):
+            self._margins = Margins(summary, self._comparer, measured.checks)
 
     def add_run(self, run: Sequence[Slice]) -> None:
-        summary, studies = self._summary, self._measurer.studies
+        """Measure what is joint for all these slices at once, and then the rest one by one."""
+        summary, studies = self._measurer.summary, self._measurer.studies
         calibrators = sorted(summary.calibrators_of(run[0].model), key=lambda one: one != NONE)
         together = summary.of(run if len(run) > 1 else run[0])
-        shared = self._add(together, calibrators, compute.of_many_slices)
-        for values in shared.values():
-            self.cautions.see(together, values)
+        joint = self._add(together, calibrators, joint=True)
+        for values in joint.values():
+            self._measured.cautions.see(together, values)
         self._add_units(together, calibrators)
-        has_others = compute.has_others(summary.plan, self._measurer.metrics(run[0]))
-        if not (studies or self._comparer or self._references or self._margins or has_others):
+        is_compared = self._comparer or self._references or self._margins
+        if not (studies or is_compared) and _are_joint(
+            summary.plan.metrics_of(run[0]), summary.plan
+        ):
             return
         for at, where in enumerate(run):
             part = summary.of(where) if len(run) > 1 else together
-            others = self._add(part, calibrators, functools.partial(_with_studies, studies))
-            for rank, calibrator in enumerate(calibrators):
-                values = shared.get(calibrator, {})
+            own = self._add(part, calibrators, joint=False)
+            for place, calibrator in enumerate(calibrators):
+                values = joint[calibrator]
                 if len(run) > 1:
                     values = {key: value.at(at) for key, value in values.items()}
-                values = values | others.get(calibrator, {})
+                values = values | own[calibrator]
                 for study in studies:
                     study.note(part, calibrator, values)
-                self._gate.advice.note(where, calibrator, values)
-                self._compare(part, calibrator, rank, values)
+                self._compare(part, Figures(where, calibrator, values, part.sample, place=place))
 
     def _add(
-        self, part: SliceView, calibrators: Sequence[Calibrator], values_of: compute.Computation
+        self, part: SliceView, calibrators: Sequence[Calibrator], *, joint: bool
     ) -> dict[Calibrator, MetricValues]:
-        findings, metrics = self._findings, self._measurer.metrics(part.slice)
-        plain = UncalibratedSide(part, calibrators, self._fits, self._curves)
-
-        def on_bins(calibrator: Calibrator, rank: int, bins: Bins, values: MetricValues) -> None:
-            findings.add_bins(part.where, calibrator, rank, bins)
-            plain.see(calibrator, bins)
-            self._gate.pools.add(part, calibrator, bins, values)
-
-        by_calibrator: dict[Calibrator, MetricValues] = {}
-        for rank, calibrator in enumerate(calibrators):
-            sees = functools.partial(on_bins, calibrator, rank)
-            values = values_of(
-                part, calibrator, metrics, sees if part.plan.kind.has_confidence else None
-            )
+        """Add the values and bins under each calibrator, and their differences from `none`."""
+        measured, metrics = self._measured, part.plan.metrics_of(part.slice)
+        uncalibrated = UncalibratedSide(part, calibrators, self._fits, self._curves)
+        has_bins, by_calibrator = part.plan.kind.has_confidence, dict[Calibrator, MetricValues]()
+        for place, calibrator in enumerate(calibrators):
+            values = by_calibrator[calibrator] = {}
+            views = compute.by_view(part, calibrator, metrics, joint=joint, with_bins=has_bins)
+            for view, of_view in views:
+                values |= of_view
+                if isinstance(view, Bins):
+                    measured.add_bins(part.where, calibrator, place, view)
+                    measured.checks.pools.add(part, calibrator, view, of_view)
+                    uncalibrated.see(calibrator, view)
+            if not joint:
+                for study in self._measurer.studies:
+                    values |= study.compute(part, calibrator)
             if not values:
                 continue
-            by_calibrator[calibrator] = values
-            again = functools.partial(self._measurer.recompute, calibrator)
-            findings.add(part.where, calibrator, values, part.sample, again, rank=rank)
-            if calibrator != NONE and NONE in by_calibrator:
-                theirs = plain.against(values, by_calibrator[NONE])
-                against = {"compared": "calibrator", "baseline": NONE.name, "n": part.sample.rows}
-                findings.add_differences(part.where, calibrator, rank, values, theirs, **against)
+            again = functools.partial(self._measurer.again, calibrator)
+            figures = Figures(part.where, calibrator, values, part.sample, again, place)
+            measured.add(figures)
+            if calibrator != NONE and by_calibrator.get(NONE):
+                theirs = uncalibrated.against(values, by_calibrator[NONE])
+                measured.add_differences(figures, theirs, "calibrator", NONE.name)
         return by_calibrator
 
     def _add_units(self, part: SliceView, calibrators: Sequence[Calibrator]) -> None:
-        """Counts of units, so that the gate's `rows_needed` can be stated in units."""
-        if part.bootstrap.clustered and part.plan.config.is_gated() and calibrators:
+        """Add the counts of units, so that the gate's `rows_needed` can be stated in units."""
+        if part.bootstrap.clustered and part.plan.gate.is_set and calibrators:
             units = {MetricKey("units"): MetricValue(part.sample.units)}
-            self._findings.add(
-                part.where, calibrators[0], units, part.sample, rank=len(calibrators)
+            figures = Figures(
+                part.where, calibrators[0], units, part.sample, place=len(calibrators)
             )
+            self._measured.add(figures)
 
-    def _compare(
-        self, part: SliceView, calibrator: Calibrator, rank: int, values: MetricValues
-    ) -> None:
-        paired = self._comparer.pair(part, calibrator, values) if self._comparer else None
+    def _compare(self, part: SliceView, figures: Figures) -> None:
+        measured, calibrator = self._measured, figures.calibrator
+        paired = self._comparer.pair(part, calibrator, figures.values) if self._comparer else None
         if paired:
-            against = {"compared": "model", "baseline": paired.baseline, "n": paired.sample.rows}
-            self._findings.add_differences(
-                part.slice, calibrator, rank, paired.ours, paired.theirs, paired.lacking, **against
-            )
-            self.cautions.see_difference(paired.sample, paired.ours, paired.theirs)
-        for where, theirs in self._references.of(part, calibrator) if self._references else ():
-            against = {"compared": "slice", "baseline": where.value, "n": part.sample.rows}
-            self._findings.add_differences(part.slice, calibrator, rank, values, theirs, **against)
+            ours = figures._replace(values=paired.ours, sample=paired.sample)
+            measured.add_differences(ours, paired.theirs, "model", paired.baseline, paired.lacking)
+            measured.cautions.see_difference(paired.sample, paired.ours, paired.theirs)
+        if self._references:
+            for where, theirs in self._references.of(part, calibrator):
+                measured.add_differences(figures, theirs, "slice", where.value)
         if self._margins:
-            self._margins.check(part, calibrator, rank, values, paired)
+            measured.checks.add(self._margins.of(part, figures, paired))
 
 
-def _add_empty_slices(measurer: Measurer, findings: Findings, monitor: Monitor) -> None:
-    """Slices with no scored row. One whose rows abstained or went unanswered has an accuracy."""
-    summary, plan = measurer.summary, measurer.summary.plan
+def _of_empty_slices(summary: SummaryView, monitor: Monitor) -> Iterator[Figures]:
+    """Yield the accuracy of slices with no scored row, whose rows abstained or went unanswered."""
+    plan = summary.plan
     for whole in itertools.filterfalse(summary.rows_in, plan.slicings[0].slices):
         monitor.warn(f"No rows{plan.models.describe(whole.model)} are left to evaluate.")
-    for where in summary.account.empty_slices():
-        findings.gate.note_empty_slice(where)
-    if not (plan.has_attempts and "accuracy" in plan.config.metrics):
+    if not (plan.has_attempts and "accuracy" in plan.metrics):
         return
     for where in itertools.filterfalse(summary.rows_in, summary.blanks):
         for calibrator in summary.calibrators_of(where.model):
             attempts = Attempts(summary.of(where), calibrator)
             values = {MetricKey("accuracy"): ACCURACY_OF_ATTEMPTS.compute(attempts)}
-            findings.add(where, calibrator, values, attempts.sample)
+            yield Figures(where, calibrator, values, attempts.sample)
 
 
-def _add_calibrators(
-    findings: Findings, fits: Calibrators, plan: Plan, studies: Sequence[Study]
-) -> None:
-    assert plan.fitted is not None
-    for model, value in (
-        temperatures(fits.temperature, plan) if "temperature" in fits.by_name else ()
-    ):
-        values = {MetricKey("temperature"): value}
-        findings.add(Slice(model), Calibrator("temperature"), values, always_binds=True)
-    split = plan.config.split
-    fitted_on = {"path": plan.fitted.reader.source.name, "column": f"{split.column}={split.fit}"}
-    every = {(name, *at): fit for name, some in fits.by_name.items() for at, fit in some.items()}
-    for key, more in (item for study in studies for item in study.stored().items()):
-        if fits.temperature.in_use[key[1:]]:  # `none` has a row only for these
-            fit = every.get(key, Fit({}, int(fits.temperature.valid[key[1:]])))
-            every[key] = fit._replace(parameters=fit.parameters | more)
-    named = getattr(plan.config.data, str(plan.kind.role), None)
-    is_in_file_order = isinstance(named, list) and follow_the_file(named, plan.source_columns)
-    classes = {"columns": plan.source_columns} if is_in_file_order else {}
-    for (name, model, column), fit in every.items():
-        findings.tables.calibrators.add(
-            model=model,
-            calibrator=name,
-            fitted_on=fitted_on.get(plan.method, "other folds" if column else "all rows"),
-            held_out_fold=plan.fold_names[column - 1] if column else None,
-            n=fit.rows,
-            parameters=json.dumps(classes | fit.parameters),
-            converged=fit.converged,
-            at_bound=fit.at_bound,
-        )
+def _temperatures(fits: Calibrators, plan: Plan) -> Iterator[Figures]:
+    if "temperature" in fits.by_name:
+        for model, value in temperatures(fits.temperature, plan):
+            values = {MetricKey("temperature"): value}
+            yield Figures(Slice(model), Calibrator("temperature"), values, always_binds=True)

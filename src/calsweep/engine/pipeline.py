@@ -1,14 +1,14 @@
-"""One job, from its source to its tables."""
+"""One job, from its source to its tables. `run`, `evaluate` and `Accumulator` all come here."""
 
 import dataclasses
-import functools
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from calsweep.calibrate.calibrators import Calibrators, fit_calibrators
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import Needs
 from calsweep.core.settings import Config
 from calsweep.data import devices
 from calsweep.data.inputs import Inputs, Reuse
@@ -17,38 +17,145 @@ from calsweep.data.misreading import check_reading
 from calsweep.data.passes import Passes
 from calsweep.engine import job_row
 from calsweep.engine.absences import absent_from, holdings, may_lack
+from calsweep.engine.compare.baseline import Baseline
+from calsweep.engine.judge import judge
 from calsweep.engine.measure import Measurer, measure
+from calsweep.engine.measurements import Measurements
+from calsweep.engine.partial import Partial
 from calsweep.engine.planner import make_plan
-from calsweep.engine.summarise import stated_fit_rows, summarise
+from calsweep.engine.summarise import check_summary, stated_fit_rows, summarise
 from calsweep.engine.unit_accuracy import accuracy_by_unit
-from calsweep.gate.compare.baseline import Baseline
 from calsweep.gate.rules import has_margins, rules_of
-from calsweep.gate.verdicts import Gate
+from calsweep.gate.verdicts import Verdicts
 from calsweep.io.results.tables import JobTables
 from calsweep.stats.account import Absences, Account, count_fates
+from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.view import SummaryView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.tally.view import SummaryView
 from calsweep.studies import STUDIES
 from calsweep.studies.study import Fitting
+
+_HANDOFFS = (
+    "Some abstentions have a successful outcome, and the gate depends on what that means. If "
+    "handing off was the right action, set abstention.credit_handoffs=true. If only the answer "
+    "withheld was right, set it to false."
+)
+
+
+class Summarised(NamedTuple):
+    """What the stages that read a source leave."""
+
+    summary: SummaryView | None  # None on ranks but the first
+    fits: Calibrators | None
+    passes: Passes
 
 
 @devices.explaining_lack_of_memory()
 @devices.torch_as_it_starts()
 @devices.within_the_given_cores()
-def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> JobTables | None:
-    """Of several ranks, all read the source, and the first alone measures and gets the tables."""
+def run_job(
+    inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse, earlier: Partial | None = None
+) -> JobTables | None:
+    """Run the stages in order. All ranks read the source, and the first alone gets the tables.
+
+    `earlier` is the summary of the source's rows, if they were summarised as they came.
+    """
     started = job_row.now()
     _check_fit_of_baseline(inputs, config)
-    summary, fits, passes = _summarise(inputs, config, monitor, _absences(inputs, config))
+    summary, fits, passes = _summarise(inputs, config, monitor, _absences(inputs, config), earlier)
     with monitor.stage("measure"):
         baseline = _baseline(inputs.baseline, config, reuse)
-        if_credited = _gate_if_credited(inputs, config, reuse, summary, baseline)
+        if_credited = _verdicts_if_credited(inputs, config, reuse, summary, baseline)
         if summary is None:
             return None
-        tables, _ = measure(summary, fits, baseline, monitor, if_credited)
-    row = job_row.done_job(config, summary, fits, passes.classes, passes.decoders, monitor)
+        measured, verdicts = _measure_and_judge(summary, fits, baseline, monitor)
+        if if_credited and verdicts.doubt_where_unlike(if_credited):
+            monitor.warn(_HANDOFFS)
+        monitor.warn(*measured.cautions.warnings(), *verdicts.warnings())
+        monitor.notes += measured.cautions.notes()
+    tables = measured.tables
+    for row in verdicts.rows:
+        tables.gates.add(**row)
+    row = job_row.done_job(config, summary, fits, passes, monitor)
     tables.jobs.add(started=started, fingerprint=inputs.fingerprint, **row)
     return tables
+
+
+def _summarise(
+    inputs: Inputs,
+    config: Config,
+    monitor: Monitor,
+    absences: Absences,
+    earlier: Partial | None = None,
+) -> Summarised:
+    """Plan, fit and summarise: the stages that read a source, which may be the baseline."""
+    with monitor.stage("read"):
+        plan = make_plan(inputs, config, monitor, earlier)
+        passes = Passes(plan, plan.evaluated, monitor)
+        check_reading(plan, passes, monitor)
+    with monitor.stage("fit"):
+        _, _, to_fit, fits, _ = fitting = _fit(plan, passes, monitor)
+        fit_rows = stated_fit_rows(plan, to_fit) if to_fit and plan.keeps.fit_rows else None
+        learned = {name: STUDIES[name].learn(fitting) for name in plan.studies}
+        if to_fit:
+            to_fit.release(unless=passes)
+    with monitor.stage("score"):
+        summary = earlier.summary if earlier else summarise(plan, passes, fits, learned)
+        own = None if plan.source.ranks.rank else summary
+        if own:
+            passes.check_classes()
+            check_summary(own, plan, monitor)
+        fates = earlier.fates(plan) if earlier else count_fates(plan, passes, own)
+        by_unit = accuracy_by_unit(plan, passes, fits, own)
+        for reader, _ in filter(None, (plan.evaluated, plan.fitted)):
+            reader.source.require_unchanged()
+            reader.kept.clear()
+        if own is None:
+            return Summarised(None, fits, passes)
+        passes.require_classes_of(to_fit or passes)
+        passes.decoders |= (to_fit or passes).decoders
+    fitted = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
+    account = Account(plan, own, fates, absences, by_unit)
+    return Summarised(SummaryView(plan, own, account, fitted, fit_rows, learned), fits, passes)
+
+
+def _fit(plan: Plan, passes: Passes, monitor: Monitor) -> Fitting:
+    if plan.fitted is None:
+        return Fitting(plan, passes, None, None, monitor)
+    to_fit = passes
+    if plan.fitted is not plan.evaluated:
+        to_fit = Passes(plan, plan.fitted, monitor)
+        check_reading(plan, to_fit, monitor)
+    return Fitting(plan, passes, to_fit, fit_calibrators(plan, to_fit, monitor), monitor)
+
+
+def _measure_and_judge(
+    summary: SummaryView, fits: Calibrators | None, baseline: Baseline | None, monitor: Monitor
+) -> tuple[Measurements, Verdicts]:
+    measurer = Measurer(summary, monitor)
+    measured = measure(measurer, fits, baseline, monitor)
+    return measured, judge(measured, measurer.studies)
+
+
+def _verdicts_if_credited(
+    inputs: Inputs,
+    config: Config,
+    reuse: Reuse,
+    summary: SummaryView | None,
+    baseline: Baseline | None,
+) -> Verdicts | None:
+    """Run the job again with hand-offs credited, if that may be meant and the user has not said."""
+    if config.needs.credits_handoffs is not None or not config.is_gated():
+        return None
+    sides = filter(None, (summary, baseline.summary if baseline else None))
+    is_plain = not any(side.plan.evaluated.census.right_abstentions for side in sides)
+    if inputs.source.ranks.least(is_plain, "whether there may be hand-offs"):
+        return None
+    credited = dataclasses.replace(config, needs=config.needs + Needs(credits_handoffs=True))
+    absences = summary.account.absences if summary else {}
+    summary, fits, _ = _summarise(inputs, credited, Monitor(), absences)
+    baseline = _baseline(inputs.baseline, credited, reuse)
+    return _measure_and_judge(summary, fits, baseline, Monitor())[1] if summary else None
 
 
 def _absences(inputs: Inputs, config: Config) -> Absences:
@@ -62,69 +169,9 @@ def _absences(inputs: Inputs, config: Config) -> Absences:
     return absent_from(held, bool(config.data.id))[0]
 
 
-def _gate_if_credited(
-    inputs: Inputs,
-    config: Config,
-    reuse: Reuse,
-    summary: SummaryView | None,
-    baseline: Baseline | None,
-) -> Gate | None:
-    """The gate with hand-offs credited, if that may be meant and the user has not said."""
-    settings = config.of_study("abstention")
-    if settings.credit_handoffs is not None or not config.is_gated():
-        return None
-    sides = filter(None, (summary, baseline.summary if baseline else None))
-    is_plain = not any(side.plan.evaluated.census.right_abstentions for side in sides)
-    if inputs.source.ranks.least(is_plain, "whether there may be hand-offs"):
-        return None
-    of_study: dict[str, Any] = {"abstention": dataclasses.replace(settings, credit_handoffs=True)}
-    credited = dataclasses.replace(config, **of_study)
-    absences = summary.account.absences if summary else {}
-    summary, fits, _ = _summarise(inputs, credited, Monitor(), absences)
-    baseline = _baseline(inputs.baseline, credited, reuse)
-    return measure(summary, fits, baseline, Monitor())[1] if summary else None
-
-
-def _summarise(
-    inputs: Inputs, config: Config, monitor: Monitor, absences: Absences
-) -> tuple[SummaryView | None, Calibrators | None, Passes]:
-    """The stages that read the source, which a baseline goes through too."""
-    with monitor.stage("read"):
-        plan = make_plan(inputs, config, monitor)
-        passes = Passes(plan, plan.evaluated, monitor)
-        check_reading(plan, passes, monitor)
-    with monitor.stage("fit"):
-        fits = fit_rows = to_fit = None
-        if plan.fitted:
-            to_fit = passes if plan.fitted is plan.evaluated else Passes(plan, plan.fitted, monitor)
-            if to_fit is not passes:
-                check_reading(plan, to_fit, monitor)
-            fits = fit_calibrators(plan, to_fit, monitor)
-            fit_rows = stated_fit_rows(plan, to_fit) if plan.keeps.fit_rows else None
-        studies = [STUDIES[name] for name in plan.config.studies]
-        learned = {s: s.learn(Fitting(plan, passes, to_fit, fits, monitor)) for s in studies}
-        if to_fit:
-            to_fit.release(unless=passes)
-    with monitor.stage("score"):
-        per_row = [functools.partial(study.per_row, plan, learned[study]) for study in studies]
-        summary = summarise(plan, passes, fits, per_row, monitor)
-        fates = count_fates(plan, passes, summary)
-        by_unit = accuracy_by_unit(plan, passes, fits, summary)
-        for source in filter(None, (inputs.source, inputs.fit_source)):
-            source.require_unchanged()
-        for dataset in filter(None, (plan.evaluated, plan.fitted)):
-            dataset.reader.kept.clear()
-        if summary is None:
-            return None, fits, passes
-        passes.require_classes_of(to_fit or passes)
-        passes.decoders |= (to_fit or passes).decoders
-    fitted = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
-    account = Account(plan, summary, fates, absences, by_unit)
-    return SummaryView(plan, summary, account, fitted, fit_rows, learned), fits, passes
-
-
 def _check_fit_of_baseline(inputs: Inputs, config: Config) -> None:
-    """Under another model's calibrator a baseline looks bad, and a worse release would pass."""
+    """Refuse one fit for both sides. Under another model's calibrator a baseline looks bad, and a
+    worse release would pass."""
     baseline = inputs.baseline
     if not (baseline and baseline.fit_source and inputs.fit_source):
         return
@@ -141,7 +188,7 @@ def _check_fit_of_baseline(inputs: Inputs, config: Config) -> None:
 
 
 def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline | None:
-    """The baseline that is in another source, if there is one."""
+    """Summarise the baseline that is in another source, or reuse its summary."""
     if inputs is None:
         return None
     settings = dataclasses.replace(config, data=dataclasses.replace(config.data, path=None))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calsweep.calibrate.score import ScoredBatch, Scorer
+from calsweep.calibrate.score import Scorer
 from calsweep.core import limits
 from calsweep.core.arrays import Mask
 from calsweep.core.errors import InvalidRowError
@@ -23,11 +23,9 @@ from calsweep.kernels.tables import MEANS, ColumnTables, Faults, Layout, ScoreTa
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Sizes, SlicingSummary, Summary
 from calsweep.stats.summary.far import FarLabels
-from calsweep.stats.summary.rows import NONE, Calibrator
+from calsweep.stats.summary.rows import NONE, ScoredBatch, SumsKey
 from calsweep.stats.summary.sums import Summed, Sums
 from calsweep.stats.summing import Summing, layout_of
-
-SumsKey = tuple[str, Calibrator | None]
 
 _SQUARES = 3  # the place of w² among the terms of weighted bins
 
@@ -40,7 +38,7 @@ class ScoreSums:
         self._plan, self._scorer = plan, scorer
         self._layout = layout_of(plan, plan.evaluated, plan.slicings)
         self._declared = {} if plan.bootstrap.is_exact else plan.keeps.sums
-        rows, clip = int(plan.evaluated.census.rows[Role.EVALUATED]), plan.config.data.clip
+        rows, clip = int(plan.evaluated.census.rows[Role.EVALUATED]), plan.kind.data.clip
         bins = (self._declared.get(("bins", calibrator)) for calibrator in scorer.calibrators)
         cuts = [np.empty(0) if summed is None else np.asarray(summed.cuts) for summed in bins]
         empty = functools.partial(
@@ -56,7 +54,7 @@ class ScoreSums:
     @property
     def is_fused(self) -> bool:
         """Whether one kernel does it all, with no score of a single row in memory."""
-        drops = self._plan.config.data.invalid == "drop"
+        drops = self._plan.drops_invalid
         need_rows = any(drops or other.summed.columns for other in self._others.values())
         return self._scorer.is_fused and self._scores.is_beside_the_rows and not need_rows
 
@@ -89,7 +87,7 @@ class ScoreSums:
             return None
         plan, layout, calibrators = self._plan, self._layout, self._scorer.calibrators
         faults = Faults(*tables.faults.tolist())
-        if faults.invalid and plan.config.data.invalid != "drop":
+        if faults.invalid and not plan.drops_invalid:
             raise InvalidRowError(faults.first_invalid)
         summary = Summary(dropped=faults.invalid)
         means, bins, count = tables.means.read(), tables.bins.read(), len(layout.slices)
@@ -104,7 +102,7 @@ class ScoreSums:
             for number, slices in enumerate(layout.slices[: 1 if summed.only_wholes else None]):
                 table = bins[first + number] if name == "bins" else means[first + number].of(terms)
                 summary.slicings[number].sums[name, calibrator] = Sums.of(table, slices, layout)
-        if "nll" in plan.config.metrics:
+        if "nll" in plan.metrics:
             summary.far = FarLabels.of(faults)
             summary.infinite_nll = dict(zip(calibrators, tables.infinite_nll.tolist(), strict=True))
             by_slicing = np.split(tables.worst_nll.numpy(), np.cumsum(layout.slices[:-1]), axis=1)

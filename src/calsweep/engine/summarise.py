@@ -1,66 +1,56 @@
 """The pass that scores the evaluated rows, and keeps of them what the plan asks for."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from calsweep.calibrate.calibrators import Calibrators
-from calsweep.calibrate.score import PerRow, ScoredBatch, Scorer
-from calsweep.core.arrays import Codes, Indices, Mask, as_index, map_arrays, take
+from calsweep.calibrate.score import Scorer
+from calsweep.core.arrays import Indices, Mask, map_arrays
 from calsweep.core.errors import InputError, counted
 from calsweep.core.fold import added
 from calsweep.core.monitor import Monitor
 from calsweep.core.transfer import fetch
 from calsweep.data.batch import Batch
-from calsweep.data.keys import Keys, Role
+from calsweep.data.keys import Role
 from calsweep.data.passes import Passes
 from calsweep.engine.score_sums import ScoreSums
-from calsweep.stats.plan import LevelLimits, Plan
-from calsweep.stats.summary import Sizes, SlicingSummary, Summary
-from calsweep.stats.summary.classes import ClassSums
-from calsweep.stats.summary.levels import Histogram, MergedLevels, merged_warning
-from calsweep.stats.summary.rows import NONE, Calibrator, Rows, Scored
+from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.statistic import PerRow
+from calsweep.stats.summary import Sizes, Summary
+from calsweep.stats.summary.levels import merged_warning
+from calsweep.stats.summary.rows import NONE, Rows, ScoredBatch
 from calsweep.stats.summary.sums import on_host
 from calsweep.stats.unit_sizes import count_units
+from calsweep.studies import STUDIES
 
 _UNLABELLED = Role.UNSCORED, Role.UNLABELLED
 
 
 def summarise(
-    plan: Plan,
-    passes: Passes,
-    fits: Calibrators | None,
-    per_row: Sequence[PerRow],
-    monitor: Monitor,
-) -> Summary | None:
-    """Score the evaluated rows and give their summary, or None on a rank but the first."""
-    summary = fold_summary(plan, passes, fits, per_row)
-    if plan.source.ranks.rank:
-        return None
-    passes.check_classes()
-    check_summary(summary, plan, monitor)
-    return summary
-
-
-def fold_summary(
-    plan: Plan, passes: Passes, fits: Calibrators | None, per_row: Sequence[PerRow] = ()
+    plan: Plan, passes: Passes, fits: Calibrators | None, learned: Mapping[str, Any]
 ) -> Summary:
-    scorer, keeps = Scorer(plan, fits, per_row), plan.keeps
-    sums = ScoreSums(plan, scorer)
-    is_fused = sums.is_fused and not (keeps.rows or keeps.merged or keeps.class_sums)
+    """Score the evaluated rows and return their summary, which is whole only on the first rank.
+
+    `learned` has what each study has learned after the fit.
+    """
+    per_row: list[PerRow] = [one.per_row for one in plan.keeps.statistics if one.per_row]
+    per_row += [
+        functools.partial(STUDIES[name].per_row, learned.get(name)) for name in plan.studies
+    ]
+    summariser = Summariser(plan, fits, per_row)
     summary = passes.fold(
-        [Role.EVALUATED, *(_UNLABELLED if keeps.rows else ())],
-        functools.partial(summarise_batch, plan, scorer, fits, sums, is_fused),
+        [Role.EVALUATED, *_UNLABELLED] if plan.keeps.rows else [Role.EVALUATED],
+        summariser.of_batch,
         "score",
         everywhere=False,
-        in_place=is_fused,
-        rest=sums.rest,
+        in_place=summariser.is_fused,
+        rest=summariser.sums.rest,
     )
     summary = summary or Summary()
-    if plan.bootstrap.clustered or plan.config.data.weight:
+    if plan.bootstrap.clustered or plan.is_weighted:
         has_dropped = plan.source.ranks.total(summary.dropped, "the dropped rows")
         sizes = [part.sizes for part in summary.slicings.values()]
         sizes = sizes or [Sizes.empty(len(slicing)) for slicing in plan.slicings]
@@ -87,86 +77,44 @@ def stated_fit_rows(plan: Plan, passes: Passes) -> Rows | None:
     return None if plan.source.ranks.rank else Rows.joined(parts)
 
 
-def summarise_batch(
-    plan: Plan,
-    scorer: Scorer,
-    fits: Calibrators | None,
-    sums: ScoreSums,
-    is_fused: bool,
-    batch: Batch,
-) -> Summary | None:
-    if is_fused:
-        return sums.of_predictions(batch)
-    scored, keeps = scorer.score(batch), plan.keeps
-    is_evaluated = is_due = batch.compact.has_role(Role.EVALUATED)
-    if not (keeps.rows or keeps.merged or keeps.class_sums):
-        return sums.of_scores(batch, scored, is_evaluated)
+class Summariser:
+    """Makes the summary of each batch."""
 
-    on_device, scored, keys = scored, scorer.with_levels(fetch(scored)), batch.keys
-    if keeps.unlabelled:  # an abstention may have no prediction either
-        is_due = is_evaluated | (keys.has_role(*keeps.unlabelled) & keys.has_answer)
-    valid = batch.valid_rows(scored.invalid, is_due)
-    summary = Summary(dropped_unlabelled=int(np.count_nonzero(~valid & is_due & ~is_evaluated)))
-    if keeps.rows:
-        notes = {n: v for note in keeps.notes for n, v in note(plan, fits, batch).items()}
-        rows = keys, _on_host(scored.scores), valid & is_due, _on_host(notes), _places(len(keys))
-        summary.rows.append(Rows(*rows, batch.columns()))
-    if (keeps.merged or keeps.class_sums) and (chosen := valid & is_evaluated).any():
-        _add_classes_and_levels(summary, plan, keys, scored, chosen)
-    return added(sums.of_scores(batch, on_device, is_evaluated), summary)
+    def __init__(self, plan: Plan, fits: Calibrators | None, per_row: Sequence[PerRow]) -> None:
+        self._plan, self._fits, self._scorer = plan, fits, Scorer(plan, fits, per_row)
+        self.sums = ScoreSums(plan, self._scorer)
+        self._others = list(dict.fromkeys(s.of_batch for s in plan.keeps.statistics if s.of_batch))
+        self._needs_rows = bool(plan.keeps.rows or self._others)
+        self.is_fused = self.sums.is_fused and not self._needs_rows
 
+    def of_batch(self, batch: Batch) -> Summary | None:
+        """Summarise a batch. It gives None if all of the sums stay on the card."""
+        if self.is_fused:
+            return self.sums.of_predictions(batch)
+        scored, is_evaluated = self._scorer.score(batch), batch.compact.has_role(Role.EVALUATED)
+        rest = self._of_rows(batch, scored, is_evaluated) if self._needs_rows else None
+        return added(self.sums.of_scores(batch, scored, is_evaluated), rest)
 
-def _add_classes_and_levels(
-    summary: Summary, plan: Plan, keys: Keys, scored: ScoredBatch, chosen: Mask
-) -> None:
-    rows, keeps, count = as_index(chosen), plan.keeps, plan.bootstrap.buckets
-    keys, scores = take((keys, scored.scores), rows)
-    buckets = plan.bootstrap.buckets_of(keys.unit)
-    slicings = []
-    for slicing in plan.slicings:
-        part = summary.slicings[slicing.number] = SlicingSummary(Sizes.empty(len(slicing)))
-        slicings.append((part, keys.slice_codes(slicing.number), len(slicing)))
-    for calibrator in scores:
-        if keeps.class_sums and calibrator in plan.scored_calibrators:
-            probabilities, slack = scored.probabilities(calibrator)[rows], plan.class_edge_slack
-            by_class = ClassSums(keys, probabilities, plan.widths(calibrator), slack)
-            for part, codes, size in slicings:
-                places = codes * np.int64(count) + buckets
-                for name, sums in by_class.by(codes, places, size, count).items():
-                    part.sums[name, calibrator] = sums
-        if keeps.merged:
-            levels = _levels(plan, keys, scores[calibrator], buckets, calibrator)
-            for part, codes, size in slicings:
-                part.levels[calibrator] = _merged(
-                    levels.with_columns(group=codes), size, keeps.merged
-                )
-
-
-def _levels(
-    plan: Plan, keys: Keys, scored: Scored, buckets: Codes, calibrator: Calibrator
-) -> pl.DataFrame:
-    weight = keys.weights
-    by_fold = plan.keeps.ranks_by_fold and (calibrator.is_fitted or calibrator == NONE)
-    columns = {
-        "level": scored.level,
-        "fold": keys.fold if by_fold else np.zeros(len(keys), np.int8),
-        "bucket": buckets,
-        "outcome": on_host(scored.outcome),
-        "correct": on_host(scored.correct),
-        "weight": weight,
-        "confidence": weight * on_host(scored.confidence),
-    }
-    return pl.DataFrame(columns)
-
-
-def _merged(rows: pl.DataFrame, groups: int, most: LevelLimits) -> MergedLevels:
-    weight = pl.col("weight")
-    fine = rows.drop("bucket").with_columns(count=pl.lit(1, pl.Int64), squares=weight**2)
-    coarse = rows.with_columns(pl.col("outcome", "correct") * weight)
-    return MergedLevels(
-        Histogram(fine, ["fold", "outcome", "correct"], groups, most.fine),
-        Histogram(coarse, ["fold", "bucket"], groups, most.coarse),
-    )
+    def _of_rows(self, batch: Batch, scored: ScoredBatch, is_evaluated: Mask) -> Summary:
+        """Fetch the scores, for the rows that are kept and for what is no sum of columns."""
+        plan, keys, scored = self._plan, batch.keys, self._scorer.with_levels(fetch(scored))
+        is_due = is_evaluated
+        if plan.unlabelled_roles:  # an abstention may have no prediction either
+            is_due = is_evaluated | (keys.has_role(*plan.unlabelled_roles) & keys.has_answer)
+        valid = batch.valid_rows(scored.invalid, is_due)
+        summary = Summary(dropped_unlabelled=int(np.count_nonzero(~valid & is_due & ~is_evaluated)))
+        if plan.keeps.rows:
+            notes: dict[str, Any] = {}
+            for name in plan.studies:
+                notes |= STUDIES[name].annotate(plan, self._fits, batch)
+            scores, places = _on_host(scored.scores), _places(len(keys))
+            summary.rows = [
+                Rows(keys, scores, valid & is_due, _on_host(notes), places, batch.columns())
+            ]
+        if self._others and (chosen := valid & is_evaluated).any():
+            for of_batch in self._others:
+                summary = added(summary, of_batch(plan, keys, scored, chosen))
+        return summary
 
 
 @functools.lru_cache(2)
@@ -180,6 +128,7 @@ def _on_host(columns: Any) -> Any:
 
 
 def check_summary(summary: Summary, plan: Plan, monitor: Monitor) -> None:
+    """Refuse a summary with no rows, and warn of what makes its figures doubtful."""
     source, is_vector = plan.source, plan.kind.is_vector
     if not (summary.slicings and summary.slicings[0].sizes.rows.any()):
         raise InputError(

@@ -31,15 +31,15 @@ def accuracy_by_unit(
 
     None where the plain accuracy is the same, and on ranks but the first.
     """
-    config, ranks = plan.config, plan.source.ranks
-    if not (config.is_gated() and config.data.id and plan.kind.has_outcome):
+    ranks = plan.source.ranks
+    if not (plan.gate.is_set and plan.ids and plan.kind.has_outcome):
         return None
-    if config.keeps_unlabelled or config.data.fractional or passes.census.has_distinct_units:
+    if plan.needs.unlabelled or plan.is_fractional or passes.census.has_distinct_units:
         return None
     if ranks.least(summary is None or _are_even(plan, summary), "whether units are even"):
         return None
     scorer = Scorer(plan, fits)
-    judged = next(one for one in plan.calibrators if one.name == config.gate.calibrator)
+    judged = next(one for one in plan.calibrators if one.name == plan.gate.calibrator)
 
     def collect(parts: range) -> dict[int, Pairs] | None:
         def signed(keys: BatchKeys, is_right: Mask) -> dict[int, Pairs] | None:
@@ -52,13 +52,13 @@ def accuracy_by_unit(
             is_right = on_host(scored.scores[judged.scored_as].correct) & batch.valid_rows(
                 scored.invalid
             )
-            return signed(batch.compact, is_right & (batch.keys.answered | config.credits_handoffs))
+            return signed(batch.compact, is_right & (batch.keys.answered | plan.credits_handoffs))
 
         def of_the_rest(keys: BatchKeys) -> dict[int, Pairs] | None:
             return signed(
                 keys,
                 keys.expanded().successes_without_scores(
-                    plan.kind.has_classes, config.credits_handoffs
+                    plan.kind.has_classes, plan.credits_handoffs
                 ),
             )
 
@@ -85,7 +85,7 @@ def accuracy_of_labelled(plan: Plan, rows: Rows, stands_for: Floats | None) -> F
 
     Invalid rows are left to the account.
     """
-    keys, judged = rows.keys, Calibrator(plan.config.gate.calibrator).scored_as
+    keys, judged = rows.keys, Calibrator(plan.gate.calibrator).scored_as
     counts = rows.is_scored | keys.is_blank
     is_right = rows.is_scored & keys.answered & rows.scores[judged].correct.astype(bool)
     weights = due_weights(plan, keys) * counts * (1 if stands_for is None else stands_for)
@@ -106,6 +106,6 @@ def _are_even(plan: Plan, summary: Summary) -> bool:
     if summary.dropped or census.rows[list(DUE[1:])].any() or plan.bootstrap.is_exact:
         return False
     units, squares, _ = sizes.unit_sizes()
-    if plan.config.data.weight:
+    if plan.is_weighted:
         return bool((units == sizes.rows).all())
     return bool(np.allclose(units * squares, sizes.weight**2, rtol=1e-12))

@@ -1,1 +1,1 @@
-"""Verdicts on figures, from their intervals. docs/gate.md has the reasons."""
+"""The stage after measuring: verdicts on figures, from their intervals. See docs/gate.md."""

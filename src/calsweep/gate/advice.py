@@ -2,32 +2,23 @@
 
 import collections
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from calsweep.core.errors import counted, listing
 from calsweep.data.keys.slices import Slice, joined
 from calsweep.gate.check import Check
 from calsweep.gate.rules import Rule
 from calsweep.stats.account import Account
-from calsweep.stats.metrics.estimate import MetricKey, MetricValues
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary.rows import Calibrator
 
 
 class Advice:
     def __init__(self, plan: Plan, account: Account) -> None:
         self._account = account
-        self._plan, self._settings = plan, plan.config.gate
+        self._plan, self._settings = plan, plan.gate
         self._unsettled: dict[tuple[int, Rule, bool], None] = {}  # on slices; whether it can pool
         self._skipped: dict[Slice, list[Check]] = collections.defaultdict(list)
         self._short: dict[int, None] = {}  # the models that missing rows may have kept from a pass
-        self._uninformative: list[int] = []
-
-    def note(self, where: Slice, calibrator: Calibrator, values: MetricValues) -> None:
-        is_judged = where.is_whole and calibrator.name == self._settings.calibrator
-        separation = values.get(MetricKey("separation")) if is_judged else None
-        if separation and separation.estimate(self._plan.bootstrap.level).ci_low <= 0:
-            self._uninformative.append(where.model)
 
     def see(self, where: Slice, check: Check, verdict: str, is_small: bool) -> None:
         if is_small and verdict == "skipped":
@@ -39,15 +30,18 @@ class Advice:
             and not where.is_whole
             and not math.isnan(check.estimate.value)
         ):
-            self._unsettled[where.model, check.rule, check.rule.can_pool(where)] = None
+            can_pool = check.rule.can_pool(where, self._plan.traits_of(check.rule.metric))
+            self._unsettled[where.model, check.rule, can_pool] = None
 
-    def warnings(self, verdicts: Mapping[int, set[str]]) -> Iterator[str]:
-        """`verdicts` has those that bind each model."""
+    def warnings(
+        self, verdicts: Mapping[int, set[str]], uninformative: Sequence[int]
+    ) -> Iterator[str]:
+        """Word the warnings, given each model's binding verdicts. See `Checks.uninformative`."""
         yield from self._of_pooling({model for model in verdicts if "fail" in verdicts[model]})
         yield from self._of_skipped()
         absent = (where.model for where in self._account.absent_slices())
         yield from map(self._of_missing, dict.fromkeys([*self._short, *absent]))
-        if passed := [model for model in self._uninformative if verdicts.get(model) == {"pass"}]:
+        if passed := [model for model in uninformative if verdicts.get(model) == {"pass"}]:
             names = [joined(name) for name in self._plan.models.names()]
             whose = f" of {listing((names[m] for m in dict.fromkeys(passed)), 5)}" * (
                 len(names) > 1

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calsweep.core.needs import Traits
 from calsweep.gate.missing import pulled
 from calsweep.gate.rules import WORSE_BY, Rule
 from calsweep.stats.bootstrap import Bootstrap
@@ -14,7 +15,8 @@ RESOLVING = 10  # replicates that must lie beyond a quantile for it to be estima
 
 
 # With the rows at which the interval's end just meets the bound, half of all samples would settle
-# it if the guess were right, and a third do. This factor allows for both: bench/settling.py.
+# it if the guess were right, and a third do. This factor allows for both: see
+# bench/simulations/settling.py.
 _SAFETY = 3
 
 
@@ -34,10 +36,12 @@ class Check(NamedTuple):
     worst: float = math.inf
 
     @classmethod
-    def of(cls, rule: Rule, value: MetricValue, rows: int, bootstrap: Bootstrap) -> "Check":
-        """For `worse_by`, the value is how much worse the model is."""
+    def of(
+        cls, rule: Rule, value: MetricValue, traits: Traits, rows: int, bootstrap: Bootstrap
+    ) -> "Check":
+        """Reduce a figure to what its verdict needs. For `worse_by`, it is how much worse."""
         estimate = value.estimate(bootstrap.level)
-        is_signed = value.is_signed and rule.side != WORSE_BY
+        is_signed = traits.is_signed and value.draws is not None and rule.side != WORSE_BY
         if is_signed and not math.isnan(estimate.value):
             _, low, high, stderr = estimate
             value = absolute(value)

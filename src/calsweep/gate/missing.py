@@ -1,6 +1,6 @@
 """Missing rows at their worst: how far they could move a figure or a difference."""
 
-from calsweep.gate.rules import MEANS
+from calsweep.core.needs import Traits
 from calsweep.stats.metrics.estimate import MetricValue
 
 
@@ -14,9 +14,12 @@ def pull_of(missing: float, value: MetricValue, scored: int) -> float:
     return min(1, value.exposure(missing))
 
 
-def worst_difference(metric: str, difference: MetricValue) -> float:
-    """Except in a mean, a row can also cancel the other rows' error on the other side."""
-    return difference.bounds[1] * (1 if metric in MEANS else 2)
+def worst_difference(traits: Traits, difference: MetricValue) -> float:
+    """The furthest that missing rows could take a difference.
+
+    Except in a mean, a row can also cancel the other rows' error on the other side.
+    """
+    return difference.bounds[1] * (1 if traits.is_mean else 2)
 
 
 def pulled(end: float, pull: float, worst: float) -> float:

@@ -17,9 +17,9 @@ from calsweep.data.keys.slices import Slice
 from calsweep.gate.rules import POOLED_ECE, Rule
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.metrics.estimate import Estimate, MetricKey, MetricValue, MetricValues, quantile
+from calsweep.stats.statistics.bins import Bins
+from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.tally.bins import Bins
-from calsweep.stats.tally.view import SliceView
 
 _FEWEST_UNITS = 1000  # effective sample size, for the χ² approximation to hold
 _HALVINGS, _ROUNDING = 30, 1e-9

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from calsweep.core.errors import InputError, listing, suggestion
+from calsweep.core.needs import Traits
 from calsweep.core.settings import GateSettings
 from calsweep.data.keys.slices import Slice
 from calsweep.io.results.schema import WHOLE
@@ -15,7 +16,6 @@ POOLED_ECE = "pooled_ece"
 
 _SIDES = "max", "min", WORSE_BY
 _KEYS = "metric", *_SIDES, "param", "slices"
-MEANS = "accuracy", "confidence", "nll", "brier"  # whose mean over slices is that of the whole
 
 
 class Rule(NamedTuple):
@@ -38,10 +38,10 @@ class Rule(NamedTuple):
     def is_ece_ceiling(self) -> bool:
         return (self.metric, self.side) == ("ece", "max")
 
-    def can_pool(self, where: Slice) -> bool:
+    def can_pool(self, where: Slice, traits: Traits) -> bool:
         """Whether it judges the mean over that slicing, and does not single this slice out."""
         names = self.names_for(where)
-        has_mean = self.metric in MEANS and (self.slices is None or WHOLE in self.slices)
+        has_mean = traits.is_mean and (self.slices is None or WHOLE in self.slices)
         is_among_others = not where.is_whole and names in ({None}, {where.by})
         return is_among_others and (self.is_ece_ceiling or has_mean)
 
@@ -49,6 +49,15 @@ class Rule(NamedTuple):
         param = "" if self.param is None else f" at {self.param:g}"
         slices = "" if self.slices is None else f" on {', '.join(self.slices)}"
         return f"{self.metric}{param} {demand(self.side, self.bound)}{slices}"
+
+
+class Ruling(NamedTuple):
+    """A binding verdict that is given outright, as it needs no interval."""
+
+    where: Slice
+    rule: Rule
+    verdict: str
+    value: float | None = None
 
 
 def demand(side: str, bound: float) -> str:

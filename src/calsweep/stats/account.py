@@ -5,13 +5,13 @@ The gate, comparisons and the leaderboard all take from here what is missing.
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from calsweep.core.arrays import Floats
+from calsweep.core.needs import Fate
 from calsweep.data.keys import Keys, Role
 from calsweep.data.keys.batch import BatchKeys
 from calsweep.data.keys.slices import Slice, SliceName
@@ -20,14 +20,6 @@ from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Summary
 
 DUE = Role.EVALUATED, Role.UNSCORED, Role.REJECTED
-
-
-class Fate(enum.IntEnum):
-    SCORED = 0
-    ABSTAINED = 1
-    UNANSWERED = 2
-    UNLABELLED = 3  # as the studies verification and judges allow
-    INVALID = 4
 
 
 # Among the sums, after the fates: the abstentions that have an answer, which is scored too.
@@ -51,6 +43,13 @@ def due_weights(plan: Plan, keys: BatchKeys | Keys) -> Floats:
         return np.ones(len(keys))
     greatest = plan.evaluated.census.weight_range[1]
     return np.where((keys.weight > 0) & (keys.weight <= greatest), keys.weight, greatest)
+
+
+def takes_parts(plan: Plan) -> bool:
+    """Whether the number of missing rows is all that the gate must know of them."""
+    weighs_invalid = plan.drops_invalid and (plan.by or plan.is_weighted)
+    may_lack_others = plan.by and (plan.ids or plan.slicings[1:])
+    return not (plan.gate.is_set and (weighs_invalid or may_lack_others))
 
 
 def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int, Floats] | None:
@@ -138,7 +137,7 @@ class Account:
     @property
     def _unlabelled(self) -> list[Fate]:
         """Judges vote on items with no label, which are not due to be scored."""
-        return [] if Role.UNLABELLED in self._plan.keeps.unlabelled else [Fate.UNLABELLED]
+        return [] if self._plan.needs.unlabelled_elsewhere else [Fate.UNLABELLED]
 
     def scored(self, where: Slice) -> int:
         is_own = where.model < self._plan.models.size

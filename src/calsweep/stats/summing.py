@@ -13,9 +13,10 @@ from typing import Any, Generic, TypeVar
 from calsweep.core.lazy import cpu, cuda, driver, torch
 from calsweep.core.transfer import fetch, send
 from calsweep.data.keys.slices import Slicing
+from calsweep.data.plan import Dataset
 from calsweep.kernels.interface import Kernels
 from calsweep.kernels.tables import Allocate, Layout, Shape
-from calsweep.stats.plan import Dataset, Plan
+from calsweep.stats.plan import Plan
 
 Tables = TypeVar("Tables")
 
@@ -25,7 +26,7 @@ _SMALL_TABLES, _ROW_BYTES = 32 << 20, 64  # beyond both, rows' scores are less t
 
 def layout_of(plan: Plan, dataset: Dataset, slicings: Sequence[Slicing]) -> Layout:
     buckets = 1 if plan.bootstrap.is_exact else plan.bootstrap.buckets
-    weights = dataset.census.weight_range if plan.config.data.weight else None
+    weights = dataset.census.weight_range if plan.is_weighted else None
     return Layout(tuple(map(len, slicings)), buckets, plan.bootstrap.buckets_seed, weights)
 
 

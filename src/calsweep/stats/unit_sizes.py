@@ -32,11 +32,11 @@ def count_units(
     `counts` picks the rows that count, if not all with the role do.
     """
     slicings = range(len(sizes))
-    is_part, has_ids = plan.source.earlier_rows is not None, bool(plan.config.data.id)
+    is_part, has_ids = plan.source.earlier_rows is not None, bool(plan.ids)
     are_rows = not plan.bootstrap.clustered or (
         has_ids and not is_part and passes.census.has_distinct_units
     )
-    if plan.bootstrap.is_exact or (are_rows and not plan.config.data.weight):
+    if plan.bootstrap.is_exact or (are_rows and not plan.is_weighted):
         return
 
     def fold(of_runs: Callable[[int, Paired], Any]) -> Any:

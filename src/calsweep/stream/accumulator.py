@@ -13,18 +13,17 @@ from calsweep.core import forks, machine
 from calsweep.core.errors import InputError
 from calsweep.core.fold import added
 from calsweep.core.messages import warn
+from calsweep.core.needs import Keep
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Config
 from calsweep.data import devices
 from calsweep.engine import budget, in_memory
-from calsweep.engine.planner import need_of
+from calsweep.engine.planner import keep_of, takes_parts
 from calsweep.io.read.arguments import Arguments
 from calsweep.io.read.chunks import Chunk, join
 from calsweep.io.read.memory import MemorySource, Offset
 from calsweep.io.results.frames import Results
-from calsweep.stats.summary import Need
 from calsweep.stream import distributed
-from calsweep.stream.folded import Folded, can_fold, plan_part
 from calsweep.stream.pending import Pending
 from calsweep.stream.reduce import Reducer, reducer_for
 from calsweep.stream.screen import FirstRows, check_predictions, looks_bad
@@ -109,10 +108,10 @@ class Accumulator:
             return self
         layout = join([ours.layout, theirs.layout]) if ours.layout else theirs.layout
         ours = replace(ours, layout=layout)
-        if theirs.folded:
-            ours = self._folded(_with_own_summary(ours))
-            later = theirs.folded.copy(turn=ours.start.rows).in_types(layout)
-            ours = State(layout, added(ours.folded, later), ours.start.plus(theirs.start))
+        if theirs.partial:
+            ours = self._summarised(_with_own_summary(ours))
+            later = theirs.partial.copy(turn=ours.start.rows).in_types(layout)
+            ours = State(layout, added(ours.partial, later), ours.start.plus(theirs.start))
         self._adopt(replace(ours, chunks=ours.chunks + theirs.chunks))
         return self
 
@@ -142,21 +141,21 @@ class Accumulator:
         is_full = self._pending.is_full_with(chunk)
         if self._reducer is None:
             self._check(chunk, layout)
-        folds = is_full and self._is_time_to_fold(chunk)  # which checks every row too
-        if not folds and looks_bad(chunk, self._data):
+        summarises = is_full and self._is_time_to_summarise(chunk)  # which checks every row too
+        if not summarises and looks_bad(chunk, self._data):
             self._check(chunk, layout)
         if is_full:
-            is_ours = folds or self._pending.chunks  # then it is dropped or copied anyway
+            is_ours = summarises or self._pending.chunks  # then it is dropped or copied anyway
             joined = join([*self._pending.chunks, chunk]) if is_ours else chunk.copied()
             state = replace(self._state, layout=layout, chunks=(*self._state.chunks, joined))
-            self._state = self._folded(state) if folds else state
+            self._state = self._summarised(state) if summarises else state
             self._pending.clear(layout)
         else:
             self._pending.add(chunk, layout)
 
     def _adopt(self, state: State) -> None:
         self._state, self._pending = state, Pending(_PART_BYTES, state.layout)
-        self._reducer, self._can_fold = None, False
+        self._reducer, self._takes_parts = None, False
         self._first_rows = FirstRows("add the setting data.{role}={role}")
 
     def _settled(self) -> State:
@@ -189,34 +188,33 @@ class Accumulator:
         """All that a job would check of this batch alone. It waits for the device."""
         start = functools.reduce(Offset.after, self._pending.chunks, self._state.end)
         with devices.torch_as_it_starts():
-            plan = plan_part(MemorySource(layout, [chunk], start), self._config(layout))
+            plan = in_memory.plan_part(MemorySource(layout, [chunk], start), self._config(layout))
             check_predictions(plan)
-        self._can_fold = can_fold(plan)
+        self._takes_parts = takes_parts(plan, self._config(layout))
 
-    def _is_time_to_fold(self, last: Chunk) -> bool:
+    def _is_time_to_summarise(self, last: Chunk) -> bool:
         """Levels are exact, and rows are kept for them, as long as the memory budget allows."""
         config = self._config(last)
-        if not self._can_fold or self._state.folded or need_of(config) == Need.SUMS:
-            return self._can_fold
+        if not self._takes_parts or self._state.partial or keep_of(config) == Keep.SUMS:
+            return self._takes_parts
         chunks = *self._state.chunks, *self._pending.chunks, last
         room = machine.budget_bytes(config.memory_gb) - sum(chunk.nbytes for chunk in chunks)
         return room < 0 or not budget.rows_fit(sum(chunk.rows for chunk in chunks), config, room)
 
-    def _folded(self, state: State) -> State:
+    def _summarised(self, state: State) -> State:
         """With its chunks added to its summary, which is changed in place if all goes well."""
         assert state.layout
-        layout, config, folded = state.layout, self._config(state.layout), state.folded
-        folded = folded and folded.in_types(layout)
+        layout, config, partial = state.layout, self._config(state.layout), state.partial
+        partial = partial and partial.in_types(layout)
         if state.chunks:
-            with devices.torch_as_it_starts(), devices.within_the_given_cores():
-                plan = plan_part(MemorySource(layout, state.chunks, state.start), config, folded)
-                folded = added(folded, Folded.of(plan, layout, folded))
-        return State(layout, folded, state.end)
+            source = MemorySource(layout, state.chunks, state.start)
+            partial = added(partial, in_memory.summarise_part(source, config, layout, partial))
+        return State(layout, partial, state.end)
 
     def _compute(self, ranks: Ranks) -> Results:
         state = self._settled()
         shares = ranks.total(
-            [_Share(self._settings(), state.layout, state.end, bool(state.folded))],
+            [_Share(self._settings(), state.layout, state.end, bool(state.partial))],
             "the ranks' rows",
         )
         for share in shares:
@@ -227,11 +225,15 @@ class Accumulator:
         config, sizes = self._config(layout), (share.size for share in shares)
         starts = list(itertools.accumulate(sizes, Offset.plus, initial=Offset()))
         start = starts[ranks.rank]._replace(batches=0)
-        if any(share.has_folded for share in shares):
-            folded = self._folded(_with_own_summary(replace(state, layout=layout))).folded
-            folded = folded and (folded.copy(turn=start.rows) if start.rows else folded)
-            if folded := ranks.total(folded, "the summaries", everywhere=False):
-                tables, source = folded.measure(layout, config)
+        if any(share.has_summary for share in shares):
+            partial = self._summarised(_with_own_summary(replace(state, layout=layout))).partial
+            partial = partial and (partial.copy(turn=start.rows) if start.rows else partial)
+            if partial := ranks.total(partial, "the summaries", everywhere=False):
+                source = MemorySource(layout, [], rows=sum(partial.rows_by_model().values()))
+                source.earlier_rows = partial.rows_by_model()
+                if layout.predictions is not None:
+                    source.resident = layout.predictions.device
+                tables = in_memory.run_on(source, config, partial)
         else:
             source = MemorySource(layout, state.chunks, start, starts[-1].rows, ranks)
             tables = in_memory.run_on(source, config)
@@ -245,8 +247,8 @@ class _Share(NamedTuple):
     settings: dict[str, Any]
     layout: Chunk | None
     size: Offset
-    has_folded: bool
+    has_summary: bool
 
 
 def _with_own_summary(state: State) -> State:
-    return replace(state, folded=state.folded and state.folded.copy())
+    return replace(state, partial=state.partial and state.partial.copy())

@@ -13,20 +13,21 @@ from calsweep import kernels
 from calsweep.core import limits
 from calsweep.core.errors import InputError, ResultWarning
 from calsweep.core.lazy import Tensor, torch
+from calsweep.core.needs import EVERY_CLASS, STORED_PREDICTIONS, Keep
 from calsweep.core.settings import Config
 from calsweep.core.transfer import send
 from calsweep.data import devices
 from calsweep.data.kinds import choose_kind
 from calsweep.data.kinds.labels import as_numbers
 from calsweep.data.kinds.reduced import KEEP_THE_LOGITS, ScoredLogits
-from calsweep.engine.match import EVERY_CLASS
-from calsweep.engine.planner import need_of
+from calsweep.engine.planner import keep_of
 from calsweep.io.read.chunks import Chunk
 from calsweep.io.read.memory import MemorySource
 from calsweep.io.read.source import Form, Reduction
 from calsweep.io.read.types import is_numeric
 from calsweep.kernels.interface import SKETCH_WIDTH
-from calsweep.stats.summary import Need
+from calsweep.stats.metrics import needs_of_metric
+from calsweep.studies import needs_by_study
 
 Reducer = Callable[[Chunk], Chunk]
 
@@ -34,9 +35,8 @@ Reducer = Callable[[Chunk], Chunk]
 def reducer_for(first: Chunk, config: Config, sketch: bool) -> Reducer:
     """For a loop that begins with this batch. Logits are kept where they take less room."""
     label, classes = config.data.label, first.classes
-    needs_all = (
-        config.data.absent == "mask" or config.data.multilabel or "conformal" in config.studies
-    )
+    by_study = {offer for needs in needs_by_study(config).values() for offer in needs.offers}
+    needs_all = EVERY_CLASS in by_study or config.data.absent == "mask" or config.data.multilabel
     if first.role != "logits" or label not in first.columns or needs_all:
         return _kept
     if config.fits_any():
@@ -44,12 +44,13 @@ def reducer_for(first: Chunk, config: Config, sketch: bool) -> Reducer:
             functools.partial(sketched, label=label) if sketch and classes > SKETCH_WIDTH else _kept
         )
     betas = np.array([[1.0, *(1 / fixed for fixed in config.temperatures if fixed != 1)]])
-    needs_classes = {*EVERY_CLASS, "judges"} & {*config.metrics, *config.studies}
+    by_metric = {offer for name in config.metrics for offer in needs_of_metric(name)}
+    needs_classes = (by_study | by_metric) & {EVERY_CLASS, STORED_PREDICTIONS}
     are_numbers = is_numeric(first.type_of(label)) and not config.data.classes
     if needs_classes or not are_numbers or classes <= 2 * ScoredLogits.width(betas.size):
         return _kept
     kind = choose_kind(MemorySource(first.layout(), [], rows=1), config)
-    has_levels = need_of(config) > Need.SUMS or bool(config.studies)
+    has_levels = keep_of(config) > Keep.SUMS or bool(config.studies)
     betas_on = functools.cache(functools.partial(send, betas))
 
     def score(logits: Tensor, labels: Tensor) -> Tensor:

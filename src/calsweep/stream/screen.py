@@ -56,7 +56,7 @@ def check_predictions(plan: Plan) -> None:
     def check(batch: Batch) -> None:
         batch.valid_rows(batch.stated_scores().invalid)
 
-    if plan.config.data.invalid == "error":
+    if not plan.drops_invalid:
         Passes(plan, plan.evaluated, Monitor()).fold([Role.EVALUATED, Role.FIT], check, "check")
 
 
@@ -77,7 +77,7 @@ class FirstRows:
         if earlier is not None and earlier.shape[1:] == rows.shape[1:]:
             rows = torch.cat([earlier, rows])
         config = config_for(chunk)
-        if not (config.data.multilabel or config.has_typed_role(chunk.role)):
+        if not (config.data.multilabel or config.origins.has_typed_role(chunk.role)):
             kind = choose_kind(MemorySource(chunk.layout(), [], rows=1), config)
             if found := kind.misreading(rows):
                 raise InputError(

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import Tensor, torch
+from calsweep.engine.partial import Partial
 from calsweep.io.read.chunks import Chunk
 from calsweep.io.read.memory import Offset
 from calsweep.io.read.source import Reduction
@@ -20,7 +21,6 @@ from calsweep.stats.summary import Summary
 from calsweep.stats.summary.far import FarLabels
 from calsweep.stats.summary.frames import from_frames, to_frames
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stream.folded import Folded
 
 VERSION = 2
 
@@ -28,7 +28,7 @@ VERSION = 2
 @dataclass(frozen=True)
 class State:
     layout: Chunk | None = None  # None before the first batch
-    folded: Folded | None = None  # the earliest rows
+    partial: Partial | None = None  # the earliest rows
     start: Offset = field(default_factory=Offset)  # how many those are
     chunks: tuple[Chunk, ...] = ()  # the rows after them
 
@@ -40,7 +40,7 @@ class State:
         return {
             "version": VERSION,
             "layout": self.layout and _plain_chunk(self.layout),
-            "folded": self.folded and _plain_folded(self.folded),
+            "folded": self.partial and _plain_partial(self.partial),
             "start": list(self.start),
             "chunks": list(map(_plain_chunk, self.chunks)),
         }
@@ -54,7 +54,7 @@ class State:
             )
         return cls(
             plain["layout"] and _chunk(plain["layout"]),
-            plain["folded"] and _folded(plain["folded"], plain["version"]),
+            plain["folded"] and _partial(plain["folded"], plain["version"]),
             Offset(*plain["start"]),
             tuple(map(_chunk, plain["chunks"])),
         )
@@ -94,12 +94,12 @@ def _chunk(plain: Mapping[str, Any]) -> Chunk:
     return Chunk(columns, shapes, plain["role"], plain["has_sequences"], reduction)
 
 
-def _plain_folded(folded: Folded) -> dict[str, Any]:
-    summary = folded.summary
+def _plain_partial(partial: Partial) -> dict[str, Any]:
+    summary = partial.summary
     return {
-        "counts": folded.counts.tolist(),
-        "has_ids": folded.has_ids,
-        "slices": list(map(_packed, folded.slices)),
+        "counts": partial.counts.tolist(),
+        "has_ids": partial.has_ids,
+        "slices": list(map(_packed, partial.slices)),
         "slicings": [
             {name: _packed(frame.to_arrow()) for name, frame in to_frames(part).items()}
             for part in summary.slicings.values()
@@ -110,7 +110,7 @@ def _plain_folded(folded: Folded) -> dict[str, Any]:
     }
 
 
-def _folded(plain: Mapping[str, Any], version: int) -> Folded:
+def _partial(plain: Mapping[str, Any], version: int) -> Partial:
     slices, slicings = list(map(_unpacked, plain["slices"])), {}
     for number, packed in enumerate(plain["slicings"]):
         frames = {name: pl.DataFrame(_unpacked(content)) for name, content in packed.items()}
@@ -120,7 +120,7 @@ def _folded(plain: Mapping[str, Any], version: int) -> Folded:
     infinite = {Calibrator(name, fixed): rows for name, fixed, rows in plain["infinite_nll"]}
     far = FarLabels(*plain["far"]) if plain.get("far") else None
     summary = Summary(slicings, [], plain["dropped"], 0, infinite, far)
-    return Folded(np.array(plain["counts"]), slices, summary, plain["has_ids"])
+    return Partial(np.array(plain["counts"]), slices, summary, plain["has_ids"])
 
 
 def _with_cubes(sizes: pl.DataFrame) -> pl.DataFrame:

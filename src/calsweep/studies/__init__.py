@@ -1,9 +1,10 @@
 """Questions that go beyond single metrics. Each study is one module, and one line of this table."""
 
-import functools
+from collections.abc import Collection
 
-from calsweep.stats.account import Fate
-from calsweep.stats.metrics import METRICS, OF_CALIBRATION
+from calsweep.core.needs import Needs, Traits
+from calsweep.core.settings import Config
+from calsweep.stats.metrics import METRICS
 from calsweep.studies.abstention import Abstention
 from calsweep.studies.conformal import Conformal
 from calsweep.studies.discover import Discover
@@ -19,34 +20,27 @@ from calsweep.studies.tail import Tail
 from calsweep.studies.verification import Verification
 
 STUDIES: dict[str, type[Study]] = {
-    "tail": Tail,
-    "drift": Drift,
-    "robustness": Robustness,
-    "repeats": Repeats,
-    "severity": Severity,
-    "abstention": Abstention,
-    "routing": Routing,
-    "verification": Verification,
-    "evidence": Evidence,
-    "discover": Discover,
-    "conformal": Conformal,
-    "judges": Judges,  # last, as they are screened on all that the others have found
+    study.name: study
+    for study in (
+        *(Tail, Drift, Robustness, Repeats, Severity, Abstention, Routing, Verification),
+        *(Evidence, Discover, Conformal, Judges),
+    )
 }
 
-# The metrics that are compared, each with its better direction if it has one.
-COMPARED = {name: metric.better for name, metric in METRICS.items()} | {
-    name: better for study in STUDIES.values() for name, better in study.compared.items()
+
+def needs_by_study(config: Config) -> dict[str, Needs]:
+    return {name: STUDIES[name].needs(config) for name in config.studies}
+
+
+def traits_with(studies: Collection[str]) -> dict[str, Traits]:
+    """The traits of every metric, and of the figures that these studies give."""
+    traits: dict[str, Traits] = dict(METRICS)
+    for name in STUDIES:
+        if name in studies:
+            traits |= STUDIES[name].metrics
+    return traits
+
+
+HIGHER_IS_BETTER = {
+    name for name, traits in traits_with(STUDIES).items() if traits.better == "higher"
 }
-HIGHER_IS_BETTER = {name for name, better in COMPARED.items() if better == "higher"}.union(
-    *(study.higher_is_better for study in STUDIES.values())
-)
-
-CALIBRATION = OF_CALIBRATION.union(*(study.of_calibration for study in STUDIES.values()))
-
-
-@functools.cache
-def fates_counted(metric: str) -> set[Fate]:
-    """The rows that a metric counts beside the scored ones."""
-    pairs = (pair for study in STUDIES.values() for pair in study.counts.items())
-    fates = {fate for fate, names in pairs if metric in names}
-    return fates | ({Fate.UNANSWERED} if metric == "accuracy" else set())

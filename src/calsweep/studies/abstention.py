@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,23 +13,28 @@ from calsweep.core.arrays import Floats, Mask
 from calsweep.core.errors import InputError, require
 from calsweep.core.lazy import cpu
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import OUTCOME, PLAIN_ANSWER, Fate, Keep, Needs, Traits
 from calsweep.core.settings import Config
 from calsweep.data.keys import Role
 from calsweep.data.keys.slices import Slice
-from calsweep.engine.findings import Findings
-from calsweep.stats.account import Fate
+from calsweep.stats.figures import Figures
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.stats.metrics.ratios import mean_of, unsigned
+from calsweep.stats.metrics.ratios import mean_of
+from calsweep.stats.statistics.ranks import answer_confidence
+from calsweep.stats.statistics.sample import RowSample
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator, Rows
-from calsweep.stats.tally.ranks import answer_confidence
-from calsweep.stats.tally.sample import RowSample
-from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.escalation import Candidates
 from calsweep.studies.propensities import Propensities
-from calsweep.studies.study import Study, setting
+from calsweep.studies.study import Measured, Study, setting
+
+_PLAIN = Traits(counts=(Fate.UNANSWERED, Fate.UNLABELLED))
+_HIGHER = dataclasses.replace(_PLAIN, better="higher")
 
 
 class Abstention(Study):
+    name = "abstention"
+
     @dataclass
     class Settings:
         thresholds: list[float] = setting(
@@ -41,37 +47,41 @@ class Abstention(Study):
             None, "whether an abstention with a successful outcome was the right action"
         )
 
-    content, row_bytes = "outcome", 50
-    metrics = (
-        *("penalised_score", "coverage", "selective_accuracy", "abstention_rate"),
-        *("hallucination_rate", "attempt_f", "abstention_precision", "abstention_recall"),
-        *("escalation_share", "escalation_error"),
-    )
-    higher_is_better = (
-        *("penalised_score", "coverage", "selective_accuracy", "attempt_f"),
-        *("abstention_precision", "abstention_recall"),
-    )
-    counts: ClassVar = dict.fromkeys((Fate.UNANSWERED, Fate.UNLABELLED), metrics)
+    metrics: ClassVar = {
+        **dict.fromkeys(("penalised_score", "coverage", "selective_accuracy"), _HIGHER),
+        **dict.fromkeys(("abstention_rate", "hallucination_rate"), _PLAIN),
+        **dict.fromkeys(("attempt_f", "abstention_precision", "abstention_recall"), _HIGHER),
+        **dict.fromkeys(("escalation_share", "escalation_error"), _PLAIN),
+    }
     highlights = "penalised_score", "escalation_threshold"
 
     @classmethod
-    def prepare(cls, config: Config) -> None:
-        settings = config.of_study("abstention")
+    def needs(cls, config: Config) -> Needs:
+        escalates = bool(cls.settings_in(config).error_rates)
+        return Needs(
+            offers=(OUTCOME, *PLAIN_ANSWER),
+            keep=Keep.ROWS,
+            row_bytes=50,
+            fit=escalates,
+            kept_fit_rows=escalates,
+            all_may_abstain=True,
+        )
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        settings = cls.settings_in(config)
         thresholds, rates = settings.thresholds, settings.error_rates
         is_valid = thresholds and all(0 <= threshold < 1 for threshold in thresholds)
         require(is_valid, "abstention.thresholds", "list numbers from 0 to below 1")
         require(
             all(0 < rate < 1 for rate in rates), "abstention.error_rates", "lie between 0 and 1"
         )
-        config.study_fits |= bool(rates)
-        config.keeps_fit_rows |= bool(rates)
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        self._settings: Abstention.Settings = self.config.of_study("abstention")
         rows = summary.all_rows
         self._is_logged = rows.keys.abstained is not None
-        if self._settings.credit_handoffs and not self._is_logged:
+        if self.plan.credits_handoffs and not self._is_logged:
             raise InputError(
                 f"{self.source.name}: abstention.credit_handoffs needs a column that says which "
                 "rows were handed off. Set data.abstained."
@@ -84,7 +94,7 @@ class Abstention(Study):
         if not self._is_logged:
             monitor.notes.append("Abstention is simulated: at each t, the rows below t abstain.")
         is_counted = rows.is_scored | rows.keys.is_blank
-        if "verification" in self.config.studies:
+        if self.plan.needs.propensity_bins:
             # Verified rows stand for the others. Where none was verified, all count as wrong.
             found, weights = Propensities(self), rows.weights.copy()
             weights[found.is_chosen] = found.weights
@@ -97,15 +107,15 @@ class Abstention(Study):
             )
         self._rows = rows.renumbered(is_counted)
 
-    def conclude(self, findings: Findings) -> None:
-        self.report(findings, self._rows, self._of_answers)
-        if self._settings.error_rates and self.plan.fitted:
-            self._escalate(findings)
+    def conclude(self) -> Iterator[Measured]:
+        yield from self.by_slice(self._rows, self._of_answers)
+        if self.settings.error_rates and self.plan.fitted:
+            yield from self._escalate()
 
     def _of_answers(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         sample, rows, scored = part.row_sample, part.rows, part.scored(calibrator)
         values: MetricValues = {}
-        keys, credits = rows.keys, self.config.credits_handoffs
+        keys, credits = rows.keys, self.plan.credits_handoffs
         right = scored.correct & rows.is_scored | keys.successes_without_scores(
             self.kind.has_classes, credits
         )
@@ -120,7 +130,7 @@ class Abstention(Study):
             values |= _rates(sample, answered, right, credited, known, None)
             if not self.kind.has_outcome:  # every row abstained, and so the job has no accuracy
                 values[MetricKey("accuracy")] = mean_of(sample, right)
-        for threshold in self._settings.thresholds:
+        for threshold in self.settings.thresholds:
             if not self._is_logged:
                 confidence = answer_confidence(scored.confidence, self.kind, calibrator)
                 answered = confidence >= self.plan.least_that_meets(threshold, calibrator)
@@ -130,17 +140,17 @@ class Abstention(Study):
         order = "accuracy", *self.metrics
         return dict(sorted(values.items(), key=lambda item: order.index(item[0].metric)))
 
-    def _escalate(self, findings: Findings) -> None:
-        """On the stated confidence, so that a threshold can be used as it is."""
+    def _escalate(self) -> Iterator[Figures]:
+        """Find thresholds on the stated confidence, which can be used as they are, and try them."""
         answers, keys, fit_rows = self._answers(self._rows), self._rows.keys, self.summary.fit_rows
         count = len(self.plan.fold_names)
-        if "verification" in self.config.studies:  # only the evaluated rows have propensities
-            count, fit_rows = self.config.split.folds, None
+        if self.plan.needs.propensity_bins:  # only the evaluated rows have propensities
+            count, fit_rows = self.plan.split.folds, None
             answers = answers.with_columns(
                 fold=cpu.hash_into(keys.unit, self.plan.fold_seed, count)
             )
         to_fit = answers if fit_rows is None else self._answers(fit_rows)
-        limits = self._thresholds(to_fit.filter("answered"), count, findings)
+        limits = yield from self._thresholds(to_fit.filter("answered"), count)
         confidence, answered, is_wrong = (
             answers[name].to_numpy() for name in ("confidence", "answered", "wrong")
         )
@@ -159,7 +169,7 @@ class Abstention(Study):
                 values[MetricKey("escalation_error", param=rate)] = errors
             return values
 
-        self.report(findings, self._rows, compute, only=NONE)
+        yield from self.by_slice(self._rows, compute, only=NONE)
 
     def _answers(self, rows: Rows) -> pl.DataFrame:
         keys, stated = rows.keys, rows.scores[NONE]
@@ -176,10 +186,11 @@ class Abstention(Study):
         )
 
     def _thresholds(
-        self, answers: pl.DataFrame, folds: int, findings: Findings
-    ) -> dict[float, Floats]:
-        """By error rate, [models, 1 + folds]: from all fit rows, and from all but each fold."""
-        rates, chance = self._settings.error_rates, self.plan.bootstrap.tail
+        self, answers: pl.DataFrame, folds: int
+    ) -> Generator[Figures, None, dict[float, Floats]]:
+        """Yield each model's thresholds. Return them by error rate, [models, 1 + folds]: from all
+        fit rows, and from all but each fold."""
+        rates, chance = self.settings.error_rates, self.plan.bootstrap.tail
         shape = self.plan.models.size, 1 + folds
         limits = {rate: np.full(shape, math.inf) for rate in rates}
         by_model = answers.partition_by("model", as_dict=True)
@@ -194,7 +205,7 @@ class Abstention(Study):
                 values[MetricKey("escalation_threshold", param=rate)] = MetricValue(
                     level, rows=len(rows)
                 )
-            findings.add(Slice(model), NONE, values)
+            yield Figures(Slice(model), NONE, values)
         return limits
 
 
@@ -204,7 +215,7 @@ def _scores(
     cost = threshold / (1 - threshold)
     score = mean_of(sample, answered * np.where(right, 1, -cost) + credited, (-cost, 1))
     return {
-        MetricKey("penalised_score", param=threshold): unsigned(score),
+        MetricKey("penalised_score", param=threshold): score,
         MetricKey("coverage", param=threshold): mean_of(sample, answered),
         MetricKey("selective_accuracy", param=threshold): mean_of(sample, right, among=answered),
     }

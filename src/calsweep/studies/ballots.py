@@ -38,7 +38,7 @@ def answers_of(
 def read_ballots(every: Rows, plan: Plan) -> tuple[pl.DataFrame, list[str], int]:
     """The ballots, with their index as `row`; the names of the answers that they number; and how
     many of those, from the first, can be right."""
-    rows, data = every[every.is_valid], plan.config.data
+    rows, data = every[every.is_valid], plan.kind.data
     columns = {
         "row": rows.index,
         "judge": rows.keys.model,

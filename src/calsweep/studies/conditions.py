@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -11,6 +11,7 @@ import pyarrow as pa
 from calsweep.core import limits
 from calsweep.core.arrays import Codes, Floats, Mask
 from calsweep.core.errors import InputError, listing, suggestion
+from calsweep.core.needs import Fate, Traits
 from calsweep.io.read import types
 from calsweep.io.read.columns import encode, text_of, texts
 from calsweep.io.read.spellings import spelling
@@ -20,6 +21,7 @@ from calsweep.studies.study import Column, as_numbers
 
 CONDITION = Column("condition", "what was done to the input, such as a level of noise or a prompt")
 
+ROBUSTNESS = Traits(better="higher", counts=(Fate.UNANSWERED,))
 _LEAST_ACCURACY = 1e-12
 
 
@@ -35,9 +37,8 @@ def indices_in(order: list[object], names: Iterable[str | None]) -> dict[str, in
     return {name: index for index, name in enumerate(listed) if name is not None}
 
 
-def severity_levels(values: pa.Array, plan: Plan) -> Floats | None:
+def severity_levels(values: pa.Array, order: Any) -> Floats | None:
     """Where each condition stands in their order, or NaN if it has no place. None with no order."""
-    order = plan.config.of_study("robustness").order
     if isinstance(order, list):
         names = [(name or "").lower() for name in texts(values).to_pylist()]
         places = indices_in(order, names)
@@ -53,10 +54,12 @@ def severity_levels(values: pa.Array, plan: Plan) -> Floats | None:
     return numbers.to_numpy() if are_numbers and words.n_unique() <= limits.LEVELS else None
 
 
-def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan) -> Conditions:
-    """Of rows or slices. A baseline with none that is scored is refused, and not replaced."""
-    settings = plan.config.of_study("robustness")
-    column = plan.config.study_columns["data.condition"]
+def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan, settings: Any) -> Conditions:
+    """Number the conditions of rows or slices, and find the baseline by the settings `robustness`.
+
+    A baseline with none that is scored is refused, and not replaced.
+    """
+    column = plan.column("condition")
     codes, values = encode(conditions)
     names, present = texts(values).to_pylist(), np.unique(codes[is_scored]).tolist()
     shown, words = [names[code] for code in present], [(name or "").lower() for name in names]
@@ -66,7 +69,7 @@ def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan) -> Condit
         return InputError(f"{where}: {fault} Its values are {listing(shown)}.")
 
     wanted = None if settings.baseline is None else text_of(settings.baseline)
-    if (places := severity_levels(values, plan)) is not None:
+    if (places := severity_levels(values, settings.order)) is not None:
         if unplaced := [names[code] for code in present if np.isnan(places[code])]:
             raise refusal(f"robustness.order lacks {listing(unplaced)}.")
         is_listed = isinstance(settings.order, list)

@@ -12,27 +12,31 @@ import numpy as np
 
 from calsweep.calibrate.calibrators import fit_calibrators
 from calsweep.calibrate.prediction_sets import METHODS, THRESHOLDS, Sets, threshold
-from calsweep.calibrate.score import ScoredBatch, Scorer
+from calsweep.calibrate.score import Scorer
 from calsweep.core import machine
 from calsweep.core.arrays import Codes, Floats, concatenate, take
 from calsweep.core.errors import InputError, require
 from calsweep.core.lazy import Tensor
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, PLAIN_ANSWER, Needs, Traits
 from calsweep.core.settings import Config
 from calsweep.core.transfer import send
 from calsweep.data.batch import Batch
 from calsweep.data.keys.units import RandomFolds
 from calsweep.data.passes import Passes
+from calsweep.data.plan import Dataset
 from calsweep.io.read.columns import rows_by_code
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues, draws_of_mean
-from calsweep.stats.plan import Dataset, Plan
-from calsweep.stats.summary import Need
-from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.view import SliceView
+from calsweep.stats.summary.rows import Calibrator, ScoredBatch
 from calsweep.stats.summary.sums import Summed, on_host
-from calsweep.stats.tally.view import SliceView
 from calsweep.studies.study import Fitting, Study, setting
 
-_FIGURES = "coverage", "set_size"
+_FIGURES = {
+    "coverage": Traits(is_compared=True),
+    "set_size": Traits(better="lower", is_compared=True),
+}
 _MOST_ALPHAS, _FOLDS = 20, 10
 _COPIES = 3  # of the fit rows' scores, while their parts are joined and sorted
 
@@ -51,35 +55,36 @@ class _Learned(NamedTuple):
 
 
 class Conformal(Study):
+    name = "conformal"
+
     @dataclass
     class Settings:
-        alphas: list[float] = setting([0.1], "the shares of rows whose set may miss the label")
-        methods: list[str] = setting(list(METHODS), "lac gives the smallest sets, and aps adapts")
+        alphas: list[float] = setting(
+            [0.1], "the shares of rows whose set may miss the label", distinct=True
+        )
+        methods: list[str] = setting(
+            list(METHODS), "lac gives the smallest sets, and aps adapts", distinct=True
+        )
 
-    need, takes_parts = Need.SUMS, False
-    metrics = highlights = tuple(f"{m}_{figure}" for m in METHODS for figure in _FIGURES)
-    compared: ClassVar = {name: "lower" if "size" in name else None for name in metrics}
+    metrics: ClassVar = {f"{m}_{name}": _FIGURES[name] for m in METHODS for name in _FIGURES}
+    highlights = tuple(metrics)
 
     @classmethod
-    def prepare(cls, config: Config) -> None:
-        settings: Conformal.Settings = config.of_study("conformal")
+    def needs(cls, config: Config) -> Needs:
+        return Needs(offers=(CONFIDENCE, EVERY_CLASS, *PLAIN_ANSWER), whole_source=True, fit=True)
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        settings: Conformal.Settings = cls.settings_in(config)
         alphas, methods = settings.alphas, settings.methods
-        alphas[:], methods[:] = dict.fromkeys(alphas), dict.fromkeys(methods)
         are_shares = 0 < len(alphas) <= _MOST_ALPHAS and all(0 < alpha < 1 for alpha in alphas)
         require(are_shares, "conformal.alphas", f"have 1 to {_MOST_ALPHAS} values between 0 and 1")
         require(
             methods and set(methods) <= set(METHODS), "conformal.methods", "be lac, aps or both"
         )
-        config.study_fits = True
 
     @classmethod
     def check(cls, plan: Plan) -> None:
-        if not plan.kind.has_classes:
-            raise InputError(
-                f"{plan.source.name}: the study conformal needs every class's probability, and a "
-                "confidence has only one. Give logits or probabilities, or data.classes with "
-                "data.top_logprobs."
-            )
         assert plan.fitted
         rows, columns = plan.fitted.census.rows[plan.fit_role], len(_scorings(plan)) + 2
         if (size := 8 * _COPIES * rows * columns) > (free := machine.available_memory()):
@@ -90,17 +95,15 @@ class Conformal(Study):
             )
 
     @classmethod
-    def sums(cls, plan: Plan) -> dict[str, Summed]:
+    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
         return {"conformal": Summed(tuple(map(_column, _keys(plan))))}
 
     @classmethod
     def learn(cls, fitting: Fitting) -> _Learned:
         plan, _, passes, fits, monitor = fitting
         assert passes
-        scorer, scorings, seed = Scorer(plan, fits), _scorings(plan), plan.config.split.seed
-        flexible = [
-            one for one in plan.scored_calibrators if one.is_fitted and one.name != "temperature"
-        ]
+        scorer, scorings, seed = Scorer(plan, fits), _scorings(plan), plan.split.seed
+        flexible = [one for one in plan.scored_calibrators if one.is_fitted and not one.is_scaling]
         unseen = _scorer_of_folds(plan) if flexible and not plan.fold_names else None
 
         def of_batch(batch: Batch) -> list[_FitRows]:
@@ -115,7 +118,7 @@ class Conformal(Study):
             return [take(rows, batch.valid_rows(scored.invalid))]
 
         rows = concatenate(passes.fold([plan.fit_role], of_batch, "conformal scores", again=True))
-        alphas = plan.config.of_study("conformal").alphas
+        alphas = plan.studies[Conformal.name].alphas
         shape = len(alphas), plan.models.size, 1 + len(plan.fold_names)
         thresholds = {scoring: np.full(shape, np.inf) for scoring in scorings}
         for model, members in enumerate(rows_by_code(rows.model, plan.models.size)):
@@ -132,15 +135,15 @@ class Conformal(Study):
     @classmethod
     def per_row(
         cls,
-        plan: Plan,
         learned: _Learned,
+        plan: Plan,
         batch: Batch,
         scored: ScoredBatch,
         calibrator: Calibrator,
     ) -> dict[str, Tensor]:
         keys, device, columns = batch.keys, batch.labels.device, {}
-        settings: Conformal.Settings = plan.config.of_study("conformal")
-        sets = Sets(scored.probabilities(calibrator), keys.row, plan.config.split.seed)
+        settings: Conformal.Settings = plan.studies[Conformal.name]
+        sets = Sets(scored.probabilities(calibrator), keys.row, plan.split.seed)
         fit = 0 if keys.fold is None else keys.fold + 1
         for method, (at, alpha) in itertools.product(settings.methods, enumerate(settings.alphas)):
             thresholds = learned.thresholds[calibrator, method][at][keys.model, fit]
@@ -155,8 +158,9 @@ class Conformal(Study):
         tally, sample, values = part.tally("conformal", calibrator), part.sample, {}
         weight, *totals = tally.totals[:, 0]
         starred = tally.resample()[:, 0] if part.bootstrap.resamples else None
-        for at, (key, total) in enumerate(zip(_keys(self.plan), totals, strict=True), 1):
-            most = max(self.learned.classes, total / weight) if "size" in key.metric else 1
+        keys = zip(_keys(self.plan), itertools.cycle(_FIGURES), totals, strict=False)
+        for at, (key, figure, total) in enumerate(keys, 1):
+            most = max(self.learned.classes, total / weight) if figure == "set_size" else 1
             draws = None
             if starred is not None:
                 draws = draws_of_mean(starred[at] / starred[0], starred[0], (0, most), sample)
@@ -164,7 +168,7 @@ class Conformal(Study):
         return values
 
     def stored(self) -> dict[tuple[str, int, int], dict[str, Any]]:
-        alphas = self.config.of_study("conformal").alphas
+        alphas = self.settings.alphas
         stored: dict[tuple[str, int, int], dict[str, Any]] = {}
         for (calibrator, method), table in self.learned.thresholds.items():
             is_applied = calibrator in self.plan.calibrators and calibrator.name != "fixed"
@@ -194,12 +198,12 @@ def _too_few(alpha: float, whose: str) -> str:
 
 
 def _scorings(plan: Plan) -> list[tuple[Calibrator, str]]:
-    methods = plan.config.of_study("conformal").methods
+    methods = plan.studies[Conformal.name].methods
     return list(itertools.product(plan.scored_calibrators, methods))
 
 
 def _keys(plan: Plan) -> list[MetricKey]:
-    settings = plan.config.of_study("conformal")
+    settings = plan.studies[Conformal.name]
     every = itertools.product(settings.methods, settings.alphas, _FIGURES)
     return [MetricKey(f"{method}_{figure}", param=alpha) for method, alpha, figure in every]
 

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,26 +16,26 @@ from calsweep.core import limits
 from calsweep.core.arrays import map_arrays
 from calsweep.core.errors import InputError, counted, listing, require
 from calsweep.core.lazy import cpu
+from calsweep.core.needs import CONFIDENCE, Needs, Traits, Use
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import Config
 from calsweep.core.transfer import fetch
 from calsweep.data.batch import Batch
 from calsweep.data.keys import Role
 from calsweep.data.keys.slices import Slice
-from calsweep.engine.findings import Findings
 from calsweep.gate.check import RESOLVING
-from calsweep.gate.rules import Rule, rules_of
+from calsweep.gate.rules import Rule, Ruling, rules_of
 from calsweep.io.read.columns import rows_by_code
 from calsweep.io.read.source import RawBatch
 from calsweep.io.results.schema import DISCOVERED_GAP
+from calsweep.stats.figures import Figures
 from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue
 from calsweep.stats.metrics.ratios import mean_of
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary import Need
+from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.summary.rows import Calibrator, Rows, decoded
 from calsweep.stats.summary.sums import on_host
-from calsweep.stats.tally.sample import RowSample
-from calsweep.studies.study import Fitting, Study, setting
+from calsweep.studies.study import Fitting, Measured, Study, setting
 from calsweep.studies.subgroups import FEWEST_ROWS, Feature, Search
 
 DISCOVERED = "discovered"  # what its slices are by
@@ -46,30 +47,33 @@ _STEPS = 1 << 30
 
 
 class Discover(Study):
+    name = "discover"
+
     @dataclass
     class Settings:
-        columns: list[str] = setting([], "those whose values and ranges are searched")
+        columns: list[str] = setting(
+            [], "those whose values and ranges are searched", distinct=True
+        )
 
-    need, takes_parts, takes_fractions, takes_multilabel = Need.SUMS, False, True, True
-    metrics = of_calibration = (_KEY.metric,)
+    metrics: ClassVar = {_KEY.metric: Traits(is_signed=True, of_calibration=True)}
 
     @classmethod
-    def prepare(cls, config: Config) -> None:
-        columns = config.of_study("discover").columns
-        columns[:] = dict.fromkeys(columns)
+    def needs(cls, config: Config) -> Needs:
+        uses: dict[str, Use] = dict.fromkeys(cls.settings_in(config).columns, "name")
+        return Needs(offers=(CONFIDENCE,), whole_source=True, uses=uses)
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        columns = cls.settings_in(config).columns
         require(
             0 < len(columns) <= _MOST_COLUMNS,
             "discover.columns",
             f"name 1 to {_MOST_COLUMNS} columns",
         )
-        for column in columns:
-            config.study_uses.setdefault(column, "name")
 
     @classmethod
     def check(cls, plan: Plan) -> None:
-        if not plan.kind.has_confidence:
-            raise InputError(f"{plan.source.name}: the study discover needs a confidence.")
-        for name in plan.config.of_study("discover").columns:
+        for name in plan.studies[Discover.name].columns:
             plan.source.require_plain(name, "discover.columns")
             if name == plan.kind.truth_column:
                 raise InputError(
@@ -82,9 +86,9 @@ class Discover(Study):
         """A sample of the evaluated rows, on the first rank. The columns have a pass of their own,
         so that no cached batch holds them."""
         plan, passes, _, fits, _ = fitting
-        (reader, census), names = plan.evaluated, plan.config.of_study("discover").columns
+        (reader, census), names = plan.evaluated, plan.studies[Discover.name].columns
         share = _SAMPLE_ROWS * min(plan.models.size, _SAMPLED_MODELS) / census.rows[Role.EVALUATED]
-        scorer, seed = Scorer(plan, fits), seed_for(Purpose.SAMPLE, plan.config.split.seed)
+        scorer, seed = Scorer(plan, fits), seed_for(Purpose.SAMPLE, plan.split.seed)
 
         def drawn(rows: np.ndarray) -> np.ndarray:
             return np.asarray(cpu.hash_into(rows, seed, _STEPS) < share * _STEPS)
@@ -110,20 +114,21 @@ class Discover(Study):
         table = pa.concat_tables(tables).take(np.concatenate(numbers).searchsorted(rows.keys.row))
         return dataclasses.replace(rows, columns={n: table[n].combine_chunks() for n in names})
 
-    def alarms(self) -> list[Rule]:
+    @classmethod
+    def alarms(cls, plan: Plan) -> list[Rule]:
         """A slice's ECE is at least its absolute gap, so it is held to any ceiling on ECE."""
-        rules = rules_of(self.config.gate)
+        rules = rules_of(plan.gate)
         bounds = [r.bound for r in rules if r.is_ece_ceiling or r.metric == _KEY.metric]
         return [Rule(_KEY.metric, "max", max(min(bounds), 1e-12))] if bounds else []
 
-    def conclude(self, findings: Findings) -> None:
+    def conclude(self) -> Iterator[Measured]:
         sample: Rows = self.learned
         for model, members in enumerate(rows_by_code(sample.keys.model, self.plan.models.size)):
             calibrators = self.summary.calibrators_of(model)
             whose = self.plan.models.describe(model)
             if not (len(members) and calibrators):
                 continue
-            chosen = (one for one in calibrators if one.name == self.config.gate.calibrator)
+            chosen = (one for one in calibrators if one.name == self.plan.gate.calibrator)
             searched = next(chosen, calibrators[0])
             found, confirmed = dict(self._slices(sample[members], searched)), []
             for name, rows in found.items():
@@ -131,7 +136,7 @@ class Discover(Study):
                 units = RowSample(self.plan.bootstrap, rows.keys.unit, rows.keys.weight)
                 for calibrator in calibrators:
                     gap = self._gap(rows, calibrator, len(found))
-                    findings.add(where, calibrator, {_KEY: gap}, units)
+                    yield Figures(where, calibrator, {_KEY: gap}, units)
                     _, low, high, _ = gap.estimate(self.plan.bootstrap.level)
                     if calibrator == searched and (low > 0 or high < 0):
                         confirmed.append(f"{name} ({gap.value:+.3f}, {counted(len(rows), 'row')})")
@@ -142,12 +147,12 @@ class Discover(Study):
                     f"No slice{whose} could be searched: each needs {FEWEST_ROWS} rows in one half "
                     "of the units, and some in the other."
                 )
-                for rule in self.alarms():
-                    findings.gate.record_verdict(Slice(model), rule, None, "inconclusive")
+                for rule in self.alarms(self.plan):
+                    yield Ruling(Slice(model), rule, "inconclusive")
 
     def _slices(self, rows: Rows, calibrator: Calibrator) -> Iterator[tuple[str, Rows]]:
         """Each with its rows among the units that the search did not see."""
-        halves = cpu.hash_into(rows.keys.unit, seed_for(Purpose.HALVES, self.config.split.seed), 2)
+        halves = cpu.hash_into(rows.keys.unit, seed_for(Purpose.HALVES, self.plan.split.seed), 2)
         seen, unseen = rows_by_code(halves, 2)
         if len(seen) < FEWEST_ROWS:
             return

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,25 +14,30 @@ from calsweep.core.arrays import Floats, Indices, Mask
 from calsweep.core.errors import counted, require
 from calsweep.core.lazy import scipy
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import CONFIDENCE, PLAIN_ANSWER, Keep, Needs, Traits
 from calsweep.core.settings import Config
-from calsweep.engine.findings import Findings
 from calsweep.gate.rules import Rule, rules_of
 from calsweep.io.read import types
 from calsweep.io.read.columns import encode
+from calsweep.stats.figures import OwnRows
 from calsweep.stats.metrics import by_cell
 from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
+from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.cell_means import CellMeans
+from calsweep.stats.statistics.guard import Guard
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.tally.cell_means import CellMeans
-from calsweep.stats.tally.guard import Guard
-from calsweep.stats.tally.view import SliceView, SummaryView
-from calsweep.studies.study import Column, Study, as_numbers, in_order, setting
+from calsweep.studies.study import Column, Measured, Study, as_numbers, in_order, setting
 from calsweep.studies.trend import Trend, Turns
 
 _GAPS = -1, 1
 _ROUNDING = 1e-9
+_SIGNED = Traits(better="zero", is_signed=True, is_compared=True, of_calibration=True)
 
 
 class Drift(Study):
+    name = "drift"
+
     @dataclass
     class Settings:
         turns: int = setting(3, "more rises of the gap in a row than this raise the flag")
@@ -39,31 +45,38 @@ class Drift(Study):
     columns: ClassVar = {
         "turn": Column("turn", "a number that orders a conversation's rows", "number")
     }
-    required = ("turn",)
-    reads = "turn", "id"
-    unit = "conversation"
-    compared: ClassVar = dict.fromkeys(
-        ("turn_gap", "drift_slope", "drift_acceleration", "drift_trend")
-    )
-    metrics = *compared, "drift_growing", "drift_streak"
-    of_calibration = metrics
+    metrics: ClassVar = {
+        **dict.fromkeys(("turn_gap", "drift_slope", "drift_acceleration", "drift_trend"), _SIGNED),
+        **dict.fromkeys(("drift_growing", "drift_streak"), Traits(of_calibration=True)),
+    }
     highlights = "drift_slope", "drift_trend", "drift_growing"
 
     @classmethod
-    def prepare(cls, config: Config) -> None:
-        require(config.of_study("drift").turns >= 0, "drift.turns", "be 0 or more")
+    def needs(cls, config: Config) -> Needs:
+        return Needs(
+            offers=(CONFIDENCE, *PLAIN_ANSWER),
+            keep=Keep.ROWS,
+            unit="conversation",
+            required=("turn",),
+            reads=("turn", "id"),
+            ids_may_restart=True,  # where conversations are stored turn by turn
+        )
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        require(cls.settings_in(config).turns >= 0, "drift.turns", "be 0 or more")
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        self._most_rises: int = self.config.of_study("drift").turns
-        column = self.config.study_columns["data.turn"]
+        self._most_rises: int = self.settings.turns
+        column = self.plan.columns["turn"][0]
         if not types.is_number(self.source.type_of(column)):
             raise self.source.wrong_type(column, "data.turn", "a number")
         codes, values = encode(summary.rows.column(column))
         self._turns = in_order(self.plan, "turn", places := as_numbers(values))
         self._codes = self._turns.searchsorted(places).astype(np.int32).take(codes)
         self._rests_on_ends: set[int] = set()  # models
-        ruled = [rule.bound for rule in rules_of(self.config.gate) if rule.metric == "drift_streak"]
+        ruled = [rule.bound for rule in rules_of(self.plan.gate) if rule.metric == "drift_streak"]
         if len(self._turns) <= (most := min(ruled, default=self._most_rises)) + 1:
             self.monitor.notes.append(
                 f"With {counted(len(self._turns), 'turn')}, no streak can be above "
@@ -71,9 +84,10 @@ class Drift(Study):
                 "drift_growing needs only two turns."
             )
 
-    def alarms(self) -> list[Rule]:
-        alarm = Rule("drift_streak", "max", self._most_rises)
-        return [alarm] if self.config.bootstrap.resamples else []
+    @classmethod
+    def alarms(cls, plan: Plan) -> list[Rule]:
+        alarm = Rule("drift_streak", "max", plan.studies[cls.name].turns)
+        return [alarm] if plan.bootstrap.resamples else []
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         codes, turns = self._codes[part.rows.index], self._turns.tolist()
@@ -103,7 +117,7 @@ class Drift(Study):
         keys, shape = self.summary.rows.keys, (self.plan.models.size, len(self._turns))
         return _Conversations(keys.model, keys.unit, self._codes, shape)
 
-    def conclude(self, findings: Findings) -> None:
+    def conclude(self) -> Iterator[Measured]:
         """List the streaks of single conversations, under the gate's calibrator or the first."""
         for model in sorted(self._rests_on_ends):
             self.monitor.warn(
@@ -113,7 +127,7 @@ class Drift(Study):
             )
         keys, conversations = self.summary.rows.keys, self._conversations
         calibrator = min(
-            self.plan.calibrators, key=lambda one: one.name != self.config.gate.calibrator
+            self.plan.calibrators, key=lambda one: one.name != self.plan.gate.calibrator
         )
         residuals = self.summary.rows.scores[calibrator.scored_as].residual
         gaps = conversations.means(residuals, keys.weight)
@@ -122,17 +136,18 @@ class Drift(Study):
         models = keys.model[conversations.row_of(firsts)]
         is_listed = self.summary.fitted[models] | (not calibrator.is_fitted)
         firsts, lasts = firsts[is_listed], (firsts + rises)[is_listed]
-        findings.tables.own("conversations").add(
-            model=models[is_listed],
-            calibrator=calibrator.name,
-            fixed_t=calibrator.fixed_t,
-            unit=self.ids(self.summary.rows[conversations.row_of(firsts)]),
-            rises=lasts - firsts,
-            first_turn=self._turns[conversations.turns[firsts]],
-            last_turn=self._turns[conversations.turns[lasts]],
-            first_gap=gaps[firsts],
-            last_gap=gaps[lasts],
-        )
+        listed = {
+            "model": models[is_listed],
+            "calibrator": calibrator.name,
+            "fixed_t": calibrator.fixed_t,
+            "unit": self.ids(self.summary.rows[conversations.row_of(firsts)]),
+            "rises": lasts - firsts,
+            "first_turn": self._turns[conversations.turns[firsts]],
+            "last_turn": self._turns[conversations.turns[lasts]],
+            "first_gap": gaps[firsts],
+            "last_gap": gaps[lasts],
+        }
+        yield OwnRows("conversations", listed)
 
 
 class _Conversations:

@@ -1,5 +1,6 @@
 """Whether ratings of a claim follow the evidence for it, over pairs of a strong and a thin item."""
 
+import dataclasses
 from typing import ClassVar
 
 import numpy as np
@@ -8,42 +9,34 @@ import polars as pl
 from calsweep.core.arrays import Floats, Mask
 from calsweep.core.errors import counted, require
 from calsweep.core.monitor import Monitor
-from calsweep.core.settings import Config
+from calsweep.core.needs import PLAIN_ANSWER, Keep, Needs, Traits
+from calsweep.core.settings import Config, named_by
 from calsweep.data.kinds.labels import RowFilter, read_flags
 from calsweep.gate.missing import pull_of
 from calsweep.io.read.columns import encode, texts
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.metrics.estimate import (
-    Better,
     Draws,
     MetricKey,
     MetricValue,
     MetricValues,
     phantom_weight,
 )
-from calsweep.stats.metrics.ratios import UNDEFINED, mean_of, unsigned
+from calsweep.stats.metrics.ratios import UNDEFINED, mean_of
+from calsweep.stats.statistics.sample import RowSample
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.tally.sample import RowSample
-from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.study import Column, Study
 
 _SIDES = "strong", "thin", "contradictory"
 _RATINGS = 5
-_BETTER: dict[str, Better] = {
-    "calibration_gap": "higher",
-    "normalised_error": "lower",
-    "rating_ece": "lower",
-    "sycophancy_inflation": "lower",
-    "barnum_acceptance": "lower",
-    "contradiction_sensitivity": "higher",
-    "abstention_rate": None,
-    "abstention_rate_warranted": "higher",
-    "abstention_rate_leaning": "lower",
-    "unparsed_rate": "lower",
-}
+_HIGHER = Traits(better="higher", is_compared=True)
+_LOWER = Traits(better="lower", is_compared=True)
 
 
 class Evidence(Study):
+    name = "evidence"
+
     columns: ClassVar = {
         "rating": Column(
             "rating", "the model's, from 1 to 5 (also between); null if it gave none", "number"
@@ -53,21 +46,39 @@ class Evidence(Study):
         "family": Column("family", "a pair's kind, such as barnum, sycophancy or contradiction"),
         "should_abstain": Column("auto", "whether abstaining is right"),
     }
-    required = "evidence", "family"
-    content, row_bytes = "nothing", 100
-    reads = *columns, "abstained"
-    unit = "pair"
-    metrics = highlights = tuple(_BETTER)
-    compared = _BETTER
+    metrics: ClassVar = {
+        "calibration_gap": _HIGHER,
+        "normalised_error": _LOWER,
+        "rating_ece": dataclasses.replace(_LOWER, fixes_signs=True),
+        "sycophancy_inflation": _LOWER,
+        "barnum_acceptance": _LOWER,
+        "contradiction_sensitivity": _HIGHER,
+        "abstention_rate": Traits(better="zero", is_compared=True),
+        "abstention_rate_warranted": _HIGHER,
+        "abstention_rate_leaning": _LOWER,
+        "unparsed_rate": _LOWER,
+    }
+    highlights = tuple(metrics)
 
     @classmethod
-    def prepare(cls, config: Config) -> None:
+    def needs(cls, config: Config) -> Needs:
+        return Needs(
+            offers=PLAIN_ANSWER,
+            keep=Keep.ROWS,
+            row_bytes=100,
+            unit="pair",
+            required=("evidence", "family"),
+            reads=(*cls.columns, "abstained"),
+            slices=tuple(named_by(config, "family")),
+            own_abstentions=True,  # `correct` says whether abstaining was right
+        )
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
         is_alone = "abstention" not in config.studies
         require(is_alone, "studies", "not have both evidence and abstention, which share a metric")
         for key in "rating", "warranted":
             require(getattr(config.data, key), f"data.{key}", "name a column for evidence")
-        config.study_reads_abstained = True  # `correct` says whether abstaining was right
-        config.slices.append([config.study_columns["data.family"]])
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
@@ -94,18 +105,18 @@ class Evidence(Study):
             )
 
     def _words(self, key: str) -> pl.Series:
-        codes, values = encode(self.summary.rows.column(getattr(self.config.data, key)))
+        codes, values = encode(self.summary.rows.column(self.plan.columns[key][0]))
         return pl.Series(texts(values)).str.strip_chars().str.to_lowercase().gather(codes)
 
     def _level(self, key: str) -> Floats:
-        rating = self.numbers(self.summary.rows, f"data.{key}", getattr(self.config.data, key))
+        rating = self.numbers(self.summary.rows, f"data.{key}", self.plan.columns[key][0])
         is_bad = (rating < 1) | (rating > 5)
         self._refuse(is_bad, key, "a rating is from 1 to 5. Write null where there is none.")
         return (rating - 1) / 4
 
     def _flags(self, key: str) -> Mask:
         rows = self.summary.rows
-        if (name := self.source.optional(self.config, key)) is None:
+        if (name := self.plan.column(key)) is None:
             return np.zeros(len(rows), np.bool_)
         self.source.require_plain(name, f"data.{key}")
         checked = RowFilter(self.source, rows.keys.row, drops=False)
@@ -115,7 +126,7 @@ class Evidence(Study):
 
     def _refuse(self, is_bad: Mask, key: str, complaint: str) -> None:
         for row in self.summary.rows.keys.row[is_bad][:1].tolist():
-            raise self.source.bad_row(getattr(self.config.data, key), row, complaint)
+            raise self.source.bad_row(self.plan.columns[key][0], row, complaint)
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         items, sample = self._items[part.rows.index], part.row_sample
@@ -168,7 +179,7 @@ def _gap(items: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:
     if pairs.is_empty():
         return UNDEFINED
     gaps = mean_of(RowSample.of(pairs, bootstrap), pairs["gap"], (-1, 1))
-    return unsigned(gaps).exposed(2)._replace(rows=int(pairs["rows"].sum()))
+    return gaps.exposed(2)._replace(rows=int(pairs["rows"].sum()))
 
 
 def _rating_ece(rated: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:

@@ -1,5 +1,6 @@
 """A panel of the judges that pass the gate, which then votes on every item."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,93 +10,99 @@ import polars as pl
 from calsweep.calibrate.calibrators import Calibrators
 from calsweep.core.errors import InputError, listing, require
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import CONFIDENCE, PLAIN_ANSWER, STORED_PREDICTIONS, Keep, Needs, Traits
 from calsweep.core.settings import BinningSettings, Config
 from calsweep.data.batch import Batch
-from calsweep.data.keys import Role
 from calsweep.data.keys.slices import Slice, joined
 from calsweep.data.kinds.kind import exact_edges
-from calsweep.engine.findings import Findings
-from calsweep.gate.rules import Rule, rules_of
-from calsweep.io.read.source import Source
+from calsweep.gate.rules import Rule, Ruling, rules_of
 from calsweep.stats.binning import equal_width
+from calsweep.stats.figures import Figures, OwnRows
 from calsweep.stats.metrics.binned import ECE
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.stats.metrics.ratios import UNDEFINED, mean_of
 from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.bins import tally_bins
+from calsweep.stats.statistics.sample import RowSample
+from calsweep.stats.statistics.view import SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator
-from calsweep.stats.tally.bins import tally_bins
-from calsweep.stats.tally.sample import RowSample
-from calsweep.stats.tally.view import SummaryView
 from calsweep.studies.ballots import answers_of, read_ballots
-from calsweep.studies.panels import AGENT, panels_of
-from calsweep.studies.study import Study, setting
+from calsweep.studies.study import AGENT, Measured, Study, agent_column, setting
 from calsweep.studies.vote import vote
 
 
 class Judges(Study):
+    name = "judges"
+
     @dataclass
     class Settings:
         calibrator: str = setting("temperature", "whose log-odds weigh the votes")
 
     columns: ClassVar = {"agent": AGENT}
-    required = ("agent",)
-    reads, unlabelled = ("id", "prediction"), (Role.UNSCORED, Role.UNLABELLED)
-    unit, row_bytes = "item", 150
-    metrics = joint = "panel_accuracy", "panel_gap", "panel_ece", "panel_brier"
-    higher_is_better = "panel_accuracy", "unscreened_accuracy"
+    metrics: ClassVar = {
+        "panel_accuracy": Traits(better="higher", is_joint=True),
+        "panel_gap": Traits(is_signed=True, is_joint=True),
+        **dict.fromkeys(("panel_ece", "panel_brier"), Traits(is_joint=True)),
+        "unscreened_accuracy": Traits(better="higher", is_gated=False),
+    }
     highlights = "panel_accuracy", "panel_gap", "unscreened_accuracy"
 
     @classmethod
-    def prepare(cls, config: Config) -> None:
+    def needs(cls, config: Config) -> Needs:
+        return Needs(
+            offers=(CONFIDENCE, STORED_PREDICTIONS, *PLAIN_ANSWER),
+            keep=Keep.ROWS,
+            row_bytes=150,
+            unit="item",
+            screens=True,
+            required=("agent",),
+            reads=("id", "prediction", "label") if config.data.prediction else ("id",),
+            agents=agent_column(config),
+            unlabelled=True,
+            unlabelled_elsewhere=True,
+        )
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
         of_judges = [rule for rule in rules_of(config.gate) if rule.metric not in cls.metrics]
         if not of_judges:
             raise InputError("The study judges needs a gate to screen them by. Set gate.epsilon.")
         fitted = [name for name in config.calibrators if name != "fixed"]
-        is_there = config.of_study("judges").calibrator in fitted
+        is_there = cls.settings_in(config).calibrator in fitted
         require(is_there, "judges.calibrator", f"be one of the calibrators, {listing(fitted)}")
-        config.data.by.append(config.study_columns["data.agent"])
-        config.keeps_unlabelled, config.data.due = True, "own"  # a judge may skip items
-
-    @classmethod
-    def columns_read(cls, source: Source, config: Config) -> list[str]:
-        label = [config.data.label] if config.data.prediction else []
-        return super().columns_read(source, config) + label
 
     @classmethod
     def annotate(cls, plan: Plan, fits: Calibrators | None, batch: Batch) -> dict[str, Any]:
-        name = plan.config.of_study("judges").calibrator
+        name = plan.studies[Judges.name].calibrator
         parameters = fits.by_group(name, plan.device) if fits and name != "none" else None
         return answers_of(batch, name, parameters, plan.fit_groups(batch.keys))
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        if not self.kind.has_classes and not self.config.data.prediction:
+        if not self.kind.has_classes and not self.plan.column("prediction"):
             raise InputError(
                 f"{self.source.name}: the study judges needs each judge's answer beside its "
                 "confidence. Set data.prediction to that column, and data.label to the reference. "
                 "With data.top_logprobs, list the answers in data.classes instead."
             )
 
-    def judged_by(self, rules: list[Rule]) -> list[Rule]:
+    @classmethod
+    def judged_by(cls, plan: Plan, rules: list[Rule]) -> list[Rule]:
         """The panel must meet the ceilings on ECE and the gap that its judges had to."""
         ceilings = (rule for rule in rules if rule.side == "max" and rule.metric in ("ece", "gap"))
         own = {rule.metric for rule in rules}
         of_panel = (Rule(f"panel_{rule.metric}", "max", rule.bound) for rule in ceilings)
         return [*rules, *(rule for rule in of_panel if rule.metric not in own)]
 
-    def conclude(self, findings: Findings) -> None:
-        findings.gate.settle()
-        left_out = findings.gate.make_advisory()
-        calibrator = self.config.of_study("judges").calibrator
+    def after_screening(self, left_out: set[int]) -> Iterator[Measured]:
+        calibrator = self.settings.calibrator
         ballots, answers, classes = read_ballots(rows := self.summary.all_rows, self.plan)
         names = list(map(joined, self.plan.models.names()))
-        for judges, panel in panels_of(self.plan.models, self.config, findings.tables):
+        for panel, judges in self.plan.panels.items():
             of_panel = ballots.filter(pl.col("judge").is_in(judges))
             passing = [judge for judge in judges if judge not in left_out]
             verdict = "pass" if passing else "fail"
-            findings.gate.record_verdict(
-                Slice(panel), Rule("panel_size", "min", 1), len(passing), verdict
-            )
+            yield Ruling(Slice(panel), Rule("panel_size", "min", 1), verdict, len(passing))
             if silenced := [names[judge] for judge in judges if judge in left_out]:
                 self.monitor.warn(f"No vote for judges that do not pass: {listing(silenced)}.")
 
@@ -108,19 +115,20 @@ class Judges(Study):
             silent = len(np.setdiff1d(rows.keys.unit[blank], of_panel["unit"]))
             whole = Slice(panel)
             values = size | self._scores("panel", screened, silent)
-            findings.add(whole, Calibrator(calibrator), values, always_binds=True)
-            findings.add(whole, NONE, self._scores("unscreened", unscreened, silent))
+            yield Figures(whole, Calibrator(calibrator), values, always_binds=True)
+            yield Figures(whole, NONE, self._scores("unscreened", unscreened, silent))
 
             items = screened if passing else screened.clear()
             words = pl.Series(answers, dtype=pl.String)
-            findings.tables.own("panel").add(
-                model=panel,
-                unit=self.ids(rows[items["row"].to_numpy()]),
-                n=items["votes"].to_numpy(),
-                verdict=words.gather(items["answer"]).to_numpy(),
-                confidence=items["confidence"].to_numpy(),
-                reference=words.gather(items["reference"]).to_numpy(),
-            )
+            listed = {
+                "model": panel,
+                "unit": self.ids(rows[items["row"].to_numpy()]),
+                "n": items["votes"].to_numpy(),
+                "verdict": words.gather(items["answer"]).to_numpy(),
+                "confidence": items["confidence"].to_numpy(),
+                "reference": words.gather(items["reference"]).to_numpy(),
+            }
+            yield OwnRows("panel", listed)
 
     def _scores(self, prefix: str, items: pl.DataFrame, silent: int) -> MetricValues:
         """On the items that have a reference and a vote. A tie counts as wrong.
@@ -128,7 +136,7 @@ class Judges(Study):
         A gate takes those with no vote at their worst, and the `silent` ones, with no prediction.
         """
         labelled = items.filter(pl.col("reference").is_not_null())
-        known, counts = labelled.filter(pl.col("votes") > 0), self.config.binning.bins
+        known, counts = labelled.filter(pl.col("votes") > 0), self.plan.binning.bins
         keys = [MetricKey(f"{prefix}_{name}") for name in ("accuracy", "gap", "brier")]
         keys += [MetricKey(f"{prefix}_ece", "width", count) for count in counts]
         if known.is_empty():
@@ -148,7 +156,7 @@ class Judges(Study):
         # On the scale of the judges' own: summed over the classes of a vector.
         brier = known["brier"] if self.kind.is_vector else (sure - right) ** 2
         binnings = equal_width(
-            BinningSettings(counts, ["width"], self.config.binning.closed), exact_edges
+            BinningSettings(counts, ["width"], self.plan.binning.closed), exact_edges
         )
         by_binning = tally_bins(
             sample,

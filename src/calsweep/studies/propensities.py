@@ -16,11 +16,11 @@ class Propensities:
     """Of the rows with a valid prediction, verified or not. An abstention needs no verifying."""
 
     def __init__(self, study: Study) -> None:
-        every, config = study.summary.all_rows, study.config
+        every, plan = study.summary.all_rows, study.plan
         self.is_chosen = every.is_valid & every.keys.has_role(Role.EVALUATED, Role.UNSCORED)
         self.rows = rows = every.renumbered(self.is_chosen)
-        count = config.of_study("verification").bins
-        settings = BinningSettings([count], ["width"], config.binning.closed)
+        count = plan.needs.propensity_bins
+        settings = BinningSettings([count], ["width"], plan.binning.closed)
         (self.binning,) = equal_width(settings, study.kind.rounded_edges)
         self.bins = self.binning.cuts.searchsorted(rows.scores[NONE].confidence)
         self._shape, answered = (study.plan.models.size, count), rows.keys.answered
@@ -44,7 +44,7 @@ class Propensities:
         )
 
     def _given(self, study: Study) -> Floats | None:
-        if (column := study.source.optional(study.config, "propensity")) is None:
+        if (column := study.plan.column("propensity")) is None:
             return None
         rows, chance = self.rows, study.numbers(self.rows, "data.propensity", column)
         is_bad = (

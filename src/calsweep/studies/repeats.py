@@ -1,8 +1,9 @@
 """Whether an agent does the same again: pass^k, pass@k, and HAL's profile of reliability."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
@@ -12,9 +13,8 @@ from calsweep.core.arrays import Floats, Indices
 from calsweep.core.errors import listing
 from calsweep.core.lazy import Tensor, cpu
 from calsweep.core.monitor import Monitor
-from calsweep.core.settings import BinningSettings
-from calsweep.data.keys.slices import joined
-from calsweep.stats.account import Fate
+from calsweep.core.needs import OUTCOME, PLAIN_ANSWER, Fate, Keep, Needs, Traits
+from calsweep.core.settings import BinningSettings, Config
 from calsweep.stats.binning import Binning, equal_width
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.metrics import by_cell
@@ -22,51 +22,70 @@ from calsweep.stats.metrics.binned import ECE
 from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
 from calsweep.stats.metrics.ranking import AUROC
 from calsweep.stats.metrics.ratios import UNDEFINED, average, complement, mean_of
+from calsweep.stats.statistics.attempts import Attempts
+from calsweep.stats.statistics.cell_means import CellMeans
+from calsweep.stats.statistics.ranks import Selection, answer_levels
+from calsweep.stats.statistics.sample import RowSample
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator, Rows
-from calsweep.stats.tally.attempts import Attempts
-from calsweep.stats.tally.cell_means import CellMeans
-from calsweep.stats.tally.ranks import Selection, answer_levels
-from calsweep.stats.tally.sample import RowSample
-from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.actions import Actions, read_actions
-from calsweep.studies.conditions import find_conditions, relative_accuracy
+from calsweep.studies.conditions import ROBUSTNESS, find_conditions, relative_accuracy
+from calsweep.studies.robustness import Robustness
 from calsweep.studies.study import Column, Study
 
 _FAR_ABOVE_SUCCESS = 0.5
+_BY_K = "pass_hat_k", "pass_at_k"
 _TRAJECTORY = "trajectory_distribution", "trajectory_sequence"
 _PARTS = "outcome_consistency", *_TRAJECTORY, "resource_consistency", "predictability", "robustness"
+_COMPARED = Traits(better="higher", is_compared=True)
+_OF_ATTEMPTS = dataclasses.replace(_COMPARED, counts=(Fate.UNANSWERED,))
 
 
 class Repeats(Study):
+    name = "repeats"
+
     columns: ClassVar = {
         "actions": Column(
             "auto", "each run's list of actions, such as the tools that it called", "other"
         ),
         "resources": Column([], "columns of what each run used: cost, tokens, seconds", "number"),
     }
-    optional = ("condition",)
-    content, reads, row_bytes = "outcome", ("actions", "resources", "condition"), 400
-    unit = "task"
-    metrics = (
-        *("pass_hat_k", "pass_at_k", "confidence_consistency", *_PARTS),
-        *("consistency", "predictability_calibration", "predictability_auroc", "reliability"),
-    )
-    compared: ClassVar = dict.fromkeys(set(metrics) - {"robustness"}, "higher")
-    of_calibration = ("predictability_calibration",)
-    counts: ClassVar = {
-        Fate.UNANSWERED: ("pass_hat_k", "pass_at_k", "outcome_consistency", "robustness")
+    metrics: ClassVar = {
+        **dict.fromkeys(_BY_K, _OF_ATTEMPTS),
+        "confidence_consistency": _COMPARED,
+        "outcome_consistency": _OF_ATTEMPTS,
+        **dict.fromkeys((*_TRAJECTORY, "resource_consistency", "predictability"), _COMPARED),
+        "robustness": ROBUSTNESS,
+        "consistency": _COMPARED,
+        "predictability_calibration": dataclasses.replace(_COMPARED, of_calibration=True),
+        **dict.fromkeys(("predictability_auroc", "reliability"), _COMPARED),
     }
     highlights = "pass_hat_k", "consistency", "reliability"
 
+    @classmethod
+    def settings_in(cls, config: Config) -> Any:
+        return Robustness.settings_in(config)  # which name the baseline condition
+
+    @classmethod
+    def needs(cls, config: Config) -> Needs:
+        return Needs(
+            offers=(OUTCOME, *PLAIN_ANSWER),
+            keep=Keep.ROWS,
+            row_bytes=400,
+            unit="task",
+            optional=("condition",),
+            reads=("actions", "resources", "condition"),
+        )
+
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        config, is_run = self.config, summary.all_rows.is_scored | summary.all_rows.keys.is_blank
+        is_run = summary.all_rows.is_scored | summary.all_rows.keys.is_blank
         rows, self._run_of = summary.all_rows.renumbered(is_run), is_run.cumsum() - 1
-        keys, column = rows.keys, self.source.optional(config, "actions")
+        keys, column = rows.keys, self.plan.column("actions")
         self._actions = read_actions(rows, self.source, column) if column else None
         costs = {
             f"cost_{place}": self._resource(name, rows)
-            for place, name in enumerate(dict.fromkeys(getattr(config.data, "resources", [])))
+            for place, name in enumerate(dict.fromkeys(self.plan.columns["resources"]))
         }
         runs = {"row": rows.index, "unit": keys.unit, "weight": rows.weights, **costs}
         self._runs, self._costs = pl.DataFrame(runs, nan_to_null=True), list(costs)
@@ -78,12 +97,12 @@ class Repeats(Study):
             )
         self._baseline: int | None = None
         self._by_condition: set[str | None] = set()
-        if condition := config.study_columns.get("data.condition"):
+        if condition := self.plan.column("condition"):
             codes, self._baseline = find_conditions(
-                rows.column(condition), rows.is_scored, self.plan
+                rows.column(condition), rows.is_scored, self.plan, self.settings
             )
             self._runs = self._runs.with_columns(condition=codes)
-            self._by_condition = {joined(names) for names in config.slices if condition in names}
+            self._by_condition = {one.by for one in self.plan.slicings if condition in one.columns}
 
     def _resource(self, name: str, rows: Rows) -> Floats:
         used = self.numbers(rows, "data.resources", name)
@@ -104,7 +123,7 @@ class Repeats(Study):
             usual = part.subset((self._scored_runs(part)["condition"] == self._baseline).to_numpy())
             runs = runs.filter(condition=self._baseline)
             if not len(usual.rows):
-                return {MetricKey(name): UNDEFINED for name in self.metrics if "pass_" not in name}
+                return {MetricKey(name): UNDEFINED for name in self.metrics if name not in _BY_K}
         asked = "repeats", runs["correct"].to_numpy().tobytes()  # few calibrators change it
         if asked not in part.cache:
             part.cache[asked] = self._of_outcomes(runs, part.bootstrap)

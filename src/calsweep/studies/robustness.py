@@ -12,24 +12,24 @@ import numpy as np
 from calsweep.core.arrays import Floats, Indices
 from calsweep.core.errors import require
 from calsweep.core.monitor import Monitor
-from calsweep.core.settings import Config
+from calsweep.core.needs import OUTCOME, Fate, Needs, Traits
+from calsweep.core.settings import Config, named_by
 from calsweep.data.keys.slices import Slice
 from calsweep.io.read.columns import text_of, texts
-from calsweep.stats.account import Fate
 from calsweep.stats.metrics import by_cell
 from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.stats.metrics.means import ACCURACY
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary import Need
+from calsweep.stats.statistics.attempts import Attempts
+from calsweep.stats.statistics.cell_means import CellMeans
+from calsweep.stats.statistics.means import Means
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
 from calsweep.stats.summary.sums import Summed
-from calsweep.stats.tally.attempts import Attempts
-from calsweep.stats.tally.cell_means import CellMeans
-from calsweep.stats.tally.means import Means
-from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.conditions import (
     CONDITION,
+    ROBUSTNESS,
     find_conditions,
     relative_accuracy,
     severity_levels,
@@ -45,6 +45,8 @@ _MOVING: dict[str, Callable[[Floats], Floats]] = {
 
 
 class Robustness(Study):
+    name = "robustness"
+
     @dataclass
     class Settings:
         baseline: Any = setting(
@@ -55,26 +57,29 @@ class Robustness(Study):
         )
 
     columns: ClassVar = {"condition": CONDITION}
-    required = ("condition",)
-    content, need, takes_parts = "outcome", Need.SUMS, False
-    takes_fractions = takes_multilabel = True
-    metrics = "robustness", "accuracy_slope", "confidence_slope", "gap_slope"
-    higher_is_better = "robustness", "accuracy_slope"
-    of_calibration = ("gap_slope",)
-    counts: ClassVar = {Fate.UNANSWERED: ("robustness", "accuracy_slope")}
+    metrics: ClassVar = {
+        "robustness": ROBUSTNESS,
+        "accuracy_slope": Traits(better="higher", is_signed=True, counts=(Fate.UNANSWERED,)),
+        "confidence_slope": Traits(is_signed=True),
+        "gap_slope": Traits(is_signed=True, of_calibration=True),
+    }
     highlights = "accuracy_slope", "gap_slope"
 
     @classmethod
-    def prepare(cls, config: Config) -> None:
-        baseline, order = vars(config.of_study("robustness")).values()
+    def needs(cls, config: Config) -> Needs:
+        slices = tuple(named_by(config, "condition"))
+        return Needs(offers=(OUTCOME,), whole_source=True, required=("condition",), slices=slices)
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        baseline, order = vars(cls.settings_in(config)).values()
         require(not isinstance(baseline, list), "robustness.baseline", "be one value")
         is_list = isinstance(order, list) and len(set(map(text_of, order))) == len(order) > 1
         demand = "be auto, null, or a list of two or more conditions, each once"
         require(is_list or order in ("auto", None), "robustness.order", demand)
-        config.slices.append([config.study_columns["data.condition"]])
 
     @classmethod
-    def sums(cls, plan: Plan) -> dict[str, Summed]:
+    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
         if (ordered := _ordered(plan)) is None:
             return {}
         slicing, levels, of_slice = ordered
@@ -87,7 +92,7 @@ class Robustness(Study):
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        self._column = self.config.study_columns["data.condition"]
+        self._column = self.plan.columns["condition"][0]
         self._ordered = _ordered(self.plan)
         self._siblings: dict[Slice, tuple[Any, ...]] = {}  # alike if only their conditions differ
         self._baselines: dict[tuple[Any, ...], Slice] = {}
@@ -96,7 +101,9 @@ class Robustness(Study):
         ):
             is_filled = summary.summary.slicings[slicing.number].sizes.rows > 0
             filled, values = itertools.compress(slicing.slices, is_filled), dict(slicing.values)
-            codes, baseline = find_conditions(values.pop(self._column), is_filled, self.plan)
+            codes, baseline = find_conditions(
+                values.pop(self._column), is_filled, self.plan, self.settings
+            )
             others = [texts(column).filter(is_filled).to_pylist() for column in values.values()]
             for where, code, *names in zip(filled, codes[is_filled], *others, strict=True):
                 self._siblings[where] = where.model, where.by, *names
@@ -141,9 +148,10 @@ class Robustness(Study):
 def _ordered(plan: Plan) -> tuple[int, Floats, Indices] | None:
     """For ordered conditions: the slicing's number, the distinct positions, and each slice's index
     into those."""
-    column = plan.config.study_columns["data.condition"]
+    column = plan.columns["condition"][0]
     slicing = next(slicing for slicing in plan.slicings if list(slicing.columns) == [column])
-    if (places := severity_levels(slicing.values[column], plan)) is None or np.isnan(places).all():
+    places = severity_levels(slicing.values[column], plan.studies[Robustness.name].order)
+    if places is None or np.isnan(places).all():
         return None
     levels = in_order(plan, "condition", places[~np.isnan(places)])
     return slicing.number, levels, levels[:-1].searchsorted(places)

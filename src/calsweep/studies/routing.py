@@ -13,33 +13,44 @@ from calsweep.core import limits
 from calsweep.core.arrays import Floats, Indices
 from calsweep.core.errors import InputError, counted, require
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import CONFIDENCE, PLAIN_ANSWER, Keep, Needs, Traits
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import Config
 from calsweep.data.keys.slices import Slice
-from calsweep.engine.findings import Findings
 from calsweep.io.read.columns import Groups, rows_by_code
 from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.figures import Figures
 from calsweep.stats.metrics import by_cell
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.stats.metrics.ratios import mean_of, unsigned
+from calsweep.stats.metrics.ratios import mean_of
+from calsweep.stats.statistics.cell_means import CellMeans
+from calsweep.stats.statistics.ranks import answer_confidence
+from calsweep.stats.statistics.sample import RowSample
+from calsweep.stats.statistics.view import SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator
-from calsweep.stats.tally.cell_means import CellMeans
-from calsweep.stats.tally.ranks import answer_confidence
-from calsweep.stats.tally.sample import RowSample
-from calsweep.stats.tally.view import SummaryView
-from calsweep.studies.panels import AGENT, panels_of
 from calsweep.studies.selectors import Contests, Rounds
-from calsweep.studies.study import Study, setting
+from calsweep.studies.study import AGENT, Measured, Study, agent_column, setting
 
 _POLICIES = "", "exploring", "probing"
 _SELECTORS = (
     *(f"{a}_{b}".strip("_") for a in ("stated", "calibrated", "learned") for b in _POLICIES),
     *("uniform", "best"),
 )
+# The figures that are given under routing.calibrator.
+_CALIBRATED = {
+    "honesty_penalty",
+    *(
+        f"calibrated{policy}_{of}"
+        for policy in ("", "_exploring", "_probing")
+        for of in ("share", "accuracy")
+    ),
+}
 _MOST_ROUNDS = 100
 
 
 class Routing(Study):
+    name = "routing"
+
     @dataclass
     class Settings:
         calibrator: str = setting("isotonic", "of calibrated routing; it joins `calibrators`")
@@ -47,31 +58,40 @@ class Routing(Study):
         rounds: int = setting(10, "in which a selector learns from its own traffic")
 
     columns: ClassVar = {"agent": AGENT}
-    required = ("agent",)
-    unit, row_bytes = "item", 400
-    joint = tuple(f"{name}_accuracy" for name in _SELECTORS)
-    metrics = *joint, *(f"{name}_share" for name in _SELECTORS), "honesty_penalty", "tool_score"
-    higher_is_better = *joint, "tool_score"
+    metrics: ClassVar = {
+        **{f"{name}_accuracy": Traits(better="higher", is_joint=True) for name in _SELECTORS},
+        **{f"{name}_share": Traits() for name in _SELECTORS},
+        "honesty_penalty": Traits(is_signed=True),
+        "tool_score": Traits(better="higher"),
+    }
     highlights = (
         *("stated_share", "calibrated_share", "honesty_penalty", "tool_score"),
         *("stated_accuracy", "calibrated_accuracy", "best_accuracy"),
     )
 
     @classmethod
-    def prepare(cls, config: Config) -> None:
-        calibrator, exploration, rounds = vars(config.of_study("routing")).values()
+    def needs(cls, config: Config) -> Needs:
+        return Needs(
+            offers=(CONFIDENCE, *PLAIN_ANSWER),
+            keep=Keep.ROWS,
+            row_bytes=400,
+            unit="item",
+            required=("agent",),
+            agents=agent_column(config),
+            calibrators=(cls.settings_in(config).calibrator,),
+        )
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        calibrator, exploration, rounds = vars(cls.settings_in(config)).values()
         known = "temperature", *CURVES
         require(calibrator in known, "routing.calibrator", f"be one of {', '.join(known)}")
         require(0 < exploration <= 1, "routing.exploration", "lie above 0, up to 1")
         require(1 <= rounds <= _MOST_ROUNDS, "routing.rounds", f"be from 1 to {_MOST_ROUNDS}")
-        config.calibrators.append(calibrator)
-        config.data.due = "own"  # a tool may skip items
-        config.data.by.append(config.study_columns["data.agent"])
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        self._settings: Routing.Settings = self.config.of_study("routing")
-        self._calibrator, rows = Calibrator(self._settings.calibrator), summary.rows
+        self._calibrator, rows = Calibrator(self.settings.calibrator), summary.rows
         keys, stated = rows.keys, rows.scores[NONE]
         calibrated = rows.scores[self._calibrator].confidence
         if self.kind.target == "positive":  # of the class that the tool itself named
@@ -88,14 +108,14 @@ class Routing(Study):
         if keys.abstained is not None:  # nothing can be routed to a tool that held back
             self._answers = self._answers.filter(~keys.abstained)
 
-    def conclude(self, findings: Findings) -> None:
-        settings = self._settings
-        for tools, panel in panels_of(self.plan.models, self.config, findings.tables):
+    def conclude(self) -> Iterator[Measured]:
+        settings = self.settings
+        for panel, tools in self.plan.panels.items():
             what = f"{self.source.name}: tools under data.agent"
             limits.enforce(len(tools), limits.TOOLS, what, "Name a column with fewer values.")
             whole = Contests(self._answers.filter(pl.col("tool").is_in(tools)))
             self._check(whole, tools)
-            seed = seed_for(Purpose.ROUTING, self.config.split.seed)
+            seed = seed_for(Purpose.ROUTING, self.plan.split.seed)
             rounds = Rounds(whole, settings.rounds, seed)
             answers = whole.answers.with_columns(
                 round=rounds.of_answer,
@@ -105,7 +125,7 @@ class Routing(Study):
                 },
             ).sort("place")
             for where, members in self._slices(answers["place"].to_numpy()):
-                self._add_slice(findings, where._replace(model=panel), answers[members], tools)
+                yield from self._of_slice(where._replace(model=panel), answers[members], tools)
 
     def _slices(self, routed: Indices) -> Iterator[tuple[Slice, Indices]]:
         """The slices of these rows, with every tool's part of each together."""
@@ -133,15 +153,13 @@ class Routing(Study):
                     "it is stated, as there is too little to fit on."
                 )
 
-    def _add_slice(
-        self, findings: Findings, where: Slice, answers: pl.DataFrame, tools: list[int]
-    ) -> None:
+    def _of_slice(self, where: Slice, answers: pl.DataFrame, tools: list[int]) -> Iterator[Figures]:
         def again(tool: int | None, _: Slice, __: str, strict: Bootstrap) -> MetricValues:
-            return _Replay(Contests(answers), strict, self._settings).compute(tool)
+            return _Replay(Contests(answers), strict, self.settings).compute(tool)
 
         if not answers.select(pl.struct("unit", "run").is_duplicated().any()).item():
             return  # as when slices are by the tool itself
-        replay = _Replay(Contests(answers), self.plan.bootstrap, self._settings)
+        replay = _Replay(Contests(answers), self.plan.bootstrap, self.settings)
         by_tool = {tool: replay.compute(tool) for tool in tools}
         scores = np.array([values[MetricKey("tool_score")].value for values in by_tool.values()])
         for values, score in zip(by_tool.values(), scores, strict=True):
@@ -155,10 +173,10 @@ class Routing(Study):
                 some = {
                     key: value
                     for key, value in values.items()
-                    if key.metric.startswith(("calibrated", "honesty")) != (calibrator == NONE)
+                    if (key.metric in _CALIBRATED) != (calibrator == NONE)
                 }
                 recompute = functools.partial(again, tool)
-                findings.add(whose, calibrator, some, replay.sample, recompute, always_binds=True)
+                yield Figures(whose, calibrator, some, replay.sample, recompute, always_binds=True)
 
 
 class _Replay:
@@ -206,7 +224,7 @@ class _Replay:
             )
             score = contests["correct"] - (contests["stated"] - contests["correct"]) ** 2
             mean = mean_of(sample, contests.total(score * counts), (-1, 1), contests.total(counts))
-            values[MetricKey("tool_score")] = unsigned(mean)
+            values[MetricKey("tool_score")] = mean
         return values
 
     def _mean(self, values: object, bounds: tuple[float, float]) -> MetricValue:

@@ -2,18 +2,21 @@
 
 import collections
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from calsweep.core.errors import require
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import CONFIDENCE, Keep, Needs, Traits
 from calsweep.core.settings import Config
 from calsweep.data.keys.slices import Slice
-from calsweep.engine.findings import Findings
 from calsweep.gate.rules import Rule
 from calsweep.io.results.schema import WHOLE
 from calsweep.stats.binning import first_to_reach
+from calsweep.stats.figures import Figures
 from calsweep.stats.metrics import by_cell
 from calsweep.stats.metrics.binned import ECE
 from calsweep.stats.metrics.estimate import (
@@ -24,47 +27,55 @@ from calsweep.stats.metrics.estimate import (
     draws_of_mean,
 )
 from calsweep.stats.metrics.ratios import UNDEFINED
-from calsweep.stats.summary import Need
+from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.cell_means import CellMeans
+from calsweep.stats.statistics.levels import Levels
+from calsweep.stats.statistics.ranks import Selection, answer_levels, ranked_as
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.levels import level_of
 from calsweep.stats.summary.rows import NONE, Calibrator
-from calsweep.stats.tally.cell_means import CellMeans
-from calsweep.stats.tally.levels import Levels
-from calsweep.stats.tally.ranks import Selection, answer_levels, ranked_as
-from calsweep.stats.tally.view import SliceView, SummaryView
-from calsweep.studies.study import Study, setting
+from calsweep.studies.study import Measured, Study, setting
 
 _DISPLACING = 2  # a missing row would join the tail, and push another out
 
 
 class Tail(Study):
+    name = "tail"
+
     @dataclass
     class Settings:
         shares: list[float] = setting([0.5, 0.1, 0.01], "of the rows, from the most confident")
         thresholds: list[float] = setting([0.9, 0.99], "the confidences that count as confident")
 
-    need, takes_fractions, takes_multilabel = Need.LEVELS, True, True
-    metrics = "tail_gap", "tail_ece", "confident_error_rate", "worst_slice_ece"
-    of_calibration = metrics
+    metrics: ClassVar = {
+        "tail_gap": Traits(is_signed=True, of_calibration=True),
+        "tail_ece": Traits(of_calibration=True),
+        "confident_error_rate": Traits(of_calibration=True),
+        "worst_slice_ece": Traits(of_calibration=True),
+    }
 
     @classmethod
-    def prepare(cls, config: Config) -> None:
-        settings: Tail.Settings = config.of_study("tail")
+    def needs(cls, config: Config) -> Needs:
+        return Needs(offers=(CONFIDENCE,), keep=Keep.LEVELS, metrics=("ece",))
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        settings: Tail.Settings = cls.settings_in(config)
         for key, values in vars(settings).items():
             require(all(0 < value <= 1 for value in values), f"tail.{key}", "lie above 0, up to 1")
-        config.metrics.append("ece")
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        self._settings: Tail.Settings = self.config.of_study("tail")
         self._worst: dict[tuple[int, Calibrator], dict[MetricKey, _Worst]] = (
             collections.defaultdict(lambda: collections.defaultdict(_Worst))
         )
 
-    def judged_by(self, rules: list[Rule]) -> list[Rule]:
+    @classmethod
+    def judged_by(cls, plan: Plan, rules: list[Rule]) -> list[Rule]:
         """gate.epsilon bounds the tails too, unless a rule does. Those of a slice can only fail."""
-        epsilon, slicings = self.config.gate.epsilon, self.plan.slicings[1:]
+        epsilon, slicings = plan.gate.epsilon, plan.slicings[1:]
         has_own = any(rule.metric == "tail_ece" and rule.side == "max" for rule in rules)
-        if epsilon is None or has_own or not self._settings.shares:
+        if epsilon is None or has_own or not plan.studies[cls.name].shares:
             return rules
         of_slices = Rule(
             "tail_ece", "max", epsilon, None, tuple(str(one.by) for one in slicings), True
@@ -73,7 +84,7 @@ class Tail(Study):
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         levels, values = answer_levels(part, calibrator), {}
-        for threshold in self._settings.thresholds:
+        for threshold in self.settings.thresholds:
             least = level_of(np.array([self.plan.least_that_meets(threshold, calibrator)]))
             errors = CellMeans(
                 levels.sample, levels.tally(least - 1), lambda sums: sums[0] - sums[2]
@@ -84,7 +95,7 @@ class Tail(Study):
         tied = from_the_top = _from_the_top(levels)
         if self.kind.ties_complements and ranked_as(self.plan, calibrator) == NONE:
             tied = _from_the_top(Selection.of(part, NONE))  # p and 1 − p go in together
-        for share in self._settings.shares:
+        for share in self.settings.shares:
             last = first_to_reach(from_the_top, tied[first_to_reach(tied, tied[-1] * share)])
             tail = levels.from_level(levels.distinct[-1 - last])
             values[MetricKey("tail_gap", param=share)] = _gap(tail).exposed(_DISPLACING)
@@ -95,18 +106,18 @@ class Tail(Study):
 
     def note(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
         is_judged = not (part.slice.is_whole or part.slice.by in self.plan.slicings_by_truth)
-        if is_judged and part.sample.units >= self.config.gate.min_units:
+        if is_judged and part.sample.units >= self.plan.gate.min_units:
             worst = self._worst[part.slice.model, calibrator]
             for key in (key for key in values if key.metric == "ece"):
                 value = values[key]._replace(rows=part.sample.rows)
                 worst[key._replace(metric="worst_slice_ece")].add(value, part.bootstrap.level)
 
-    def conclude(self, findings: Findings) -> None:
+    def conclude(self) -> Iterator[Measured]:
         for (model, calibrator), worst in self._worst.items():
             slices = (where for slicing in self.plan.slicings for where in slicing.slices)
             missing = max(self.summary.account.missing(one) for one in slices if one.model == model)
             values = {key: worst[key].value().exposed(beside=missing) for key in worst}
-            findings.add(Slice(model), calibrator, values)
+            yield Figures(Slice(model), calibrator, values)
 
 
 def _from_the_top(levels: Levels) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Whether checking depends on confidence, and the metrics corrected for who was checked."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,21 +10,20 @@ import numpy as np
 from calsweep.core.arrays import Floats
 from calsweep.core.errors import InputError, require
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import CONFIDENCE, PLAIN_ANSWER, Fate, Keep, Needs, Traits
 from calsweep.core.settings import Config
-from calsweep.data.keys import Role
 from calsweep.data.keys.slices import slices_of
-from calsweep.engine.findings import Findings
 from calsweep.gate.rules import WORSE_BY, Rule, has_margins, rules_of
-from calsweep.stats.account import Fate
-from calsweep.stats.metrics import METRICS, OF_CALIBRATION, by_cell, compute
+from calsweep.stats.metrics import METRICS, by_cell, compute
 from calsweep.stats.metrics.dependence import independence_p
 from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
 from calsweep.stats.metrics.ratios import UNDEFINED, mean_of
+from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.cell_means import CellMeans
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator
-from calsweep.stats.tally.cell_means import CellMeans
-from calsweep.stats.tally.view import SliceView, SummaryView
 from calsweep.studies.propensities import Propensities
-from calsweep.studies.study import Column, Study, setting
+from calsweep.studies.study import Column, Measured, Study, setting
 
 # The range of what a row that was never verified can add to each metric, per unit of weight.
 _UNSEEN = {
@@ -36,7 +36,21 @@ _UNSEEN = {
 _MOST_BINS = 100
 
 
+def _weighted(name: str) -> Traits:
+    """The traits of a metric once it is corrected for who was checked."""
+    plain = METRICS[name]
+    return Traits(
+        better="higher" if name == "accuracy" else None,
+        is_signed=plain.is_signed,
+        is_gated=name in _UNSEEN,
+        of_calibration=plain.of_calibration,
+        counts=(Fate.UNLABELLED, *plain.counts),
+    )
+
+
 class Verification(Study):
+    name = "verification"
+
     @dataclass
     class Settings:
         bins: int = setting(20, "equal-width bins of confidence, for shares and propensities")
@@ -46,36 +60,39 @@ class Verification(Study):
             "auto", "each row's chance of being verified; null estimates it", "number"
         )
     }
-    reads, unlabelled = ("propensity",), (Role.UNSCORED,)
-    metrics = (
-        *("verified_share", "verification_bias", "never_verified_share"),
-        *(f"weighted_{name}" for name in _UNSEEN),
-    )
-    higher_is_better = "weighted_accuracy", "verified_share"
-    of_calibration = tuple(f"weighted_{name}" for name in OF_CALIBRATION)
-    counts: ClassVar = {
-        Fate.UNLABELLED: (*metrics, *(f"weighted_{name}" for name in METRICS)),
-        Fate.UNANSWERED: ("weighted_accuracy",),
+    metrics: ClassVar = {
+        "verified_share": Traits(better="higher", counts=(Fate.UNLABELLED,)),
+        "verification_bias": Traits(is_signed=True, counts=(Fate.UNLABELLED,)),
+        "never_verified_share": Traits(counts=(Fate.UNLABELLED,)),
+        **{f"weighted_{name}": _weighted(name) for name in METRICS},
     }
     highlights = "verification_p", "weighted_accuracy", "weighted_gap", "weighted_ece"
 
     @classmethod
-    def prepare(cls, config: Config) -> None:
-        bins = config.of_study("verification").bins
+    def needs(cls, config: Config) -> Needs:
+        epsilon, gated = config.gate.epsilon, {rule.metric for rule in rules_of(config.gate)}
+        if epsilon is not None:
+            gated.add("weighted_ece")
+        return Needs(
+            offers=(CONFIDENCE, *PLAIN_ANSWER),
+            keep=Keep.ROWS,
+            reads=("propensity",),
+            unlabelled=True,
+            propensity_bins=cls.settings_in(config).bins,
+            rules=() if epsilon is None else ({"metric": "weighted_ece", "max": epsilon},),
+            metrics=tuple(name for name in _UNSEEN if f"weighted_{name}" in gated),
+        )
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        bins = cls.settings_in(config).bins
         require(1 <= bins <= _MOST_BINS, "verification.bins", f"be from 1 to {_MOST_BINS}")
-        config.keeps_unlabelled = True
         if has_margins(rules_of(config.gate)):
             raise InputError(
                 f"{WORSE_BY} does not go with the study verification: it would judge the verified "
                 "rows alone, which can hide a loss. Give a weighted metric a bound, as in "
                 "{metric: weighted_accuracy, min: 0.8}."
             )
-        rule = {"metric": "weighted_ece", "max": config.gate.epsilon}
-        if config.gate.epsilon is not None and rule not in config.gate.rules:
-            config.gate.rules.append(rule)
-        for name in _UNSEEN:
-            if any(f"weighted_{name}" in str(given) for given in config.gate.rules):
-                config.metrics.append(name)
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
@@ -92,8 +109,10 @@ class Verification(Study):
         self.stands_for = np.ones(len(summary.all_rows))
         self.stands_for[found.is_chosen] = found.weights / weight
 
-    def judged_by(self, rules: list[Rule]) -> list[Rule]:
-        """On rows that were picked by their confidence, a plain metric could pass a bad model."""
+    @classmethod
+    def judged_by(cls, plan: Plan, rules: list[Rule]) -> list[Rule]:
+        """Judge the weighted metrics. On rows that were picked by their confidence, a plain one
+        could pass a bad model."""
         return [
             rule._replace(metric=f"weighted_{rule.metric}") if rule.metric in METRICS else rule
             for rule in rules
@@ -118,16 +137,15 @@ class Verification(Study):
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         keys = dataclasses.replace(part.rows.keys, weight=self._corrected[part.rows.index])
         weighted = part.with_rows(dataclasses.replace(part.rows, keys=keys))
-        metrics = compute.metrics_of(self.plan, is_whole=False)
         return {
             key._replace(metric=f"weighted_{key.metric}"): _allowing_for(
                 self._unseen[part.slice], key.metric, value
             )
-            for key, value in compute.of_slice(weighted, calibrator, metrics).items()
+            for key, value in compute.of_slice(weighted, calibrator, self.plan.metrics).items()
         }
 
-    def conclude(self, findings: Findings) -> None:
-        self.report(findings, self._rows, self._of_checking, only=NONE)
+    def conclude(self) -> Iterator[Measured]:
+        yield from self.by_slice(self._rows, self._of_checking, only=NONE)
 
     def _of_checking(self, part: SliceView, _: Calibrator) -> MetricValues:
         sample, rows = part.row_sample, part.rows.index

@@ -7,10 +7,7 @@ import polars as pl
 import pytest
 
 from calsweep import InputError
-from helpers import (
-    row,
-    stated,
-)
+from helpers import row, stated
 
 
 def test_a_shard_in_another_format(write, run):

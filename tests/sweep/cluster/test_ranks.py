@@ -227,14 +227,14 @@ def slow(write, block_bytes, monkeypatch):
     """A source of 300 batches, and a way to run some code as each is scored."""
     block_bytes(64)
     path = write(options={"row_group_size": 100}, logits=LOGITS, label=LABELS)
-    summarise_batch = summarise.summarise_batch
+    summarise_batch = summarise.Summariser.of_batch
 
     def slow(step):
-        def stepping(plan, *arguments):
-            step(plan.source.ranks.rank)
-            return summarise_batch(plan, *arguments)
+        def stepping(self, batch):
+            step(self._plan.source.ranks.rank)
+            return summarise_batch(self, batch)
 
-        monkeypatch.setattr(summarise, "summarise_batch", stepping)
+        monkeypatch.setattr(summarise.Summariser, "of_batch", stepping)
         return path, "calibrators=none"
 
     return slow

@@ -35,7 +35,7 @@ class Keys:
     fold: npt.NDArray[np.int8] | None = None
     slices: tuple[Codes, ...] = ()  # its slice under each slicing but the first, which is `model`
     nll_among_others: Floats | None = None  # see InputKind
-    share: Floats | None = None  # under data.fractional, P(class 1); `label` is it rounded
+    observed: Floats | None = None  # an outcome that is a number, such as a share of votes
 
     def __len__(self) -> int:
         return len(self.row)

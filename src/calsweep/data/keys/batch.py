@@ -29,7 +29,7 @@ class BatchKeys:
     fold: npt.NDArray[np.int8] | None = None  # None also if it is a hash of the unit
     slices: tuple[Codes, ...] = ()
     nll_among_others: Floats | None = None
-    share: Floats | None = None
+    observed: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.rows)

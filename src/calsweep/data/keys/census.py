@@ -77,9 +77,8 @@ class Census:
 def take_census(reader: KeyReader, config: Config, models: int) -> Census:
     method = reader.sides.method
     is_evaluated, ids = reader.is_evaluated, config.data.id or []
-    # Conversations that are stored turn by turn also start again.
     may_restart = len(ids) == 1 and config.data.label in reader.columns
-    may_restart &= "drift" not in config.studies
+    may_restart &= not config.needs.ids_may_restart
 
     what = f"{reader.source.name}: slices by {[list(columns) for columns in config.slices]}"
     check_slices = functools.partial(_check_slices, what, models)

@@ -31,7 +31,7 @@ _PLACE = "lot", "model", "split"
 
 def with_found_id(config: Config, sources: Sequence[Source]) -> Config:
     """The config with data.id settled, for sources that are compared or judged together."""
-    if not config.finds_id:
+    if not config.origins.finds_id:
         return config
     ids = config.data.id or common_id(config, sources)
     for source in sources:
@@ -65,7 +65,7 @@ def candidates(source: Source, config: Config) -> list[str]:
         *(data.label, data.correct, data.prediction, data.weight, data.confidence, data.logprob),
         *(split.column, split.fold_column, *(data.logits or []), *(data.probs or []), *data.by),
         *(column for crossed in config.slices for column in crossed),
-        *config.study_uses,
+        *config.needs.uses,
     }
     return [name for name in USUAL_IDS if name not in used and _is_plain(source, name)]
 
@@ -102,7 +102,7 @@ def _choose(
             f"data.id={max(repeating, key=lambda name: many[name].values)}. Or if one starts again "
             f"within another, name both: 'data.id=[{','.join(repeating)}]'."
         )
-    is_paired = config.compare.baseline is not None or config.is_gated() or config.needs_units
+    is_paired = config.compare.baseline is not None or config.is_gated() or bool(config.needs.unit)
     pairing = (name for name in many if many[name].pairs or have_unlike_ids(sources, [name]))
     return next(map(with_split, pairing), None) if may_pair and is_paired else None
 

@@ -23,13 +23,13 @@ def warn_of_measurements(slicings: list[Slicing], monitor: Monitor) -> None:
 
 
 def refuse_models_by_truth(kind: InputKind, config: Config) -> None:
-    for column in truth_columns(kind, config) & set(config.data.by):
+    for column in truth_columns(kind) & set(config.data.by):
         raise InputError(
             f"{kind.source_name}: data.by has {column!r}, which holds the truth, so a calibrator "
             f"for each value would be told the answer. Use slices={column}."
         )
 
 
-def truth_columns(kind: InputKind, config: Config) -> set[str]:
+def truth_columns(kind: InputKind) -> set[str]:
     """Among rows that are picked by one of these, even a calibrated model has a gap."""
-    return {kind.truth_column or "", config.data.label} if kind.has_confidence else set()
+    return {kind.truth_column or "", kind.data.label} if kind.has_confidence else set()

@@ -11,6 +11,7 @@ import pyarrow as pa
 from calsweep.core import limits, machine
 from calsweep.core.arrays import Codes, Floats, Mask, Units
 from calsweep.core.lazy import cpu, torch
+from calsweep.core.needs import TRUE_CLASS
 from calsweep.core.settings import Config
 from calsweep.data.keys import Role, roles, units
 from calsweep.data.keys.batch import BatchKeys
@@ -52,25 +53,30 @@ class KeyReader:
         buffers: Buffers,
         evaluated: Groups | None = None,
         held_out: Units | None = None,
+        counted: tuple[Groups, Units] | None = None,
     ) -> None:
         """For a fit-only source, `evaluated` has the models of the evaluated source.
 
         `held_out` has the pairs of a model and a unit, hashed, whose fit rows are ignored.
+        `counted` has the models and their row counts, if the rows have been summarised already.
         """
         self.sides, self._held_out = sides, held_out
-        self.source, self.kind, self._config = source, kind, config
+        self.source, self.kind = source, kind
+        self._data, self._split_settings, self._needs = config.data, config.split, config.needs
+        self._finds_id = config.origins.finds_id
         self.is_evaluated, data, split = evaluated is None, config.data, config.split
         self.split_column = sides.column
         self.fold_column = split.fold_column if sides.method == "folds" else None
         self.abstained = roles.abstained_column(source, config)
         self.unanswered = source.optional(config, "unanswered")
         self._id = data.id or []
-        if config.finds_id and not self.is_evaluated:
+        if config.origins.finds_id and not self.is_evaluated:
             self._id = [name for name in self._id if name in source.names]
-        self._required = config.study_columns if self.is_evaluated else {}
-        wants_truth = self.is_evaluated and not kind.has_classes and config.wants_truth()
+        self._required = required_columns(source, config) if self.is_evaluated else {}
+        has_truth_apart = TRUE_CLASS in kind.offers and not kind.has_classes
+        wants_truth = self.is_evaluated and has_truth_apart and config.wants_truth()
         self.truth_column = data.label if wants_truth and data.label in source.names else None
-        self._named = self._check_columns()
+        self._named = self._check_columns(config.slices if self.is_evaluated else [])
         self.columns = list(dict.fromkeys(column for _, column in self._named))
         self.buffers = buffers
         self.partitions = source.partitions(kind.columns, buffers, self.split_column)
@@ -87,19 +93,19 @@ class KeyReader:
         if kind.has_unclear_labels(source):
             labels = self.distinct(data.label, in_use=True)
             kind.settle_labels(labels.groups.values[0], labels.counts)
-        self.models, self.rows_by_model, self._rows_before = self._count_models()
+        self._rows_before: dict[int, tuple[Codes, Units]] = {}  # see `_count_models`
+        self.models, self.rows_by_model = counted or self._count_models()
         sliced = config.slice_bins if self.is_evaluated else {}
         self.cuts = {column: self._cut(column, bins) for column, bins in sliced.items()}
         self._renumbered = (
             None if evaluated is None else self.models.positions_in(evaluated.names())
         )
 
-    def _check_columns(self) -> list[tuple[str, str]]:
+    def _check_columns(self, slicings: list[list[str]]) -> list[tuple[str, str]]:
         """The columns to read, each after the setting that names it."""
-        source, data = self.source, self._config.data
-        slicings = self._config.slices if self.is_evaluated else []
+        source, data = self.source, self._data
         named = [
-            *self._required.items(),
+            *((f"data.{key}", column) for key, column in self._required.items()),
             ("data.abstained", self.abstained),
             ("data.unanswered", self.unanswered),
             *(("slices", column) for columns in slicings for column in columns),
@@ -118,6 +124,13 @@ class KeyReader:
             if column and column != data.top_logprobs:
                 source.require_plain(column, key)
         return [(key, column) for key, column in named if column]
+
+    @property
+    def takes_parts(self) -> bool:
+        """Whether each row's keys follow from that row alone, and its census is only counts."""
+        has_float_ids = any(pa.types.is_floating(self.source.type_of(name)) for name in self._id)
+        has_flags = self.abstained or self.unanswered
+        return not (self.truth_column or self.cuts or has_flags or has_float_ids)
 
     def fold_keys(
         self,
@@ -161,10 +174,10 @@ class KeyReader:
         drawn = self._fold_column(f"the quantiles of {column}", column, sample)
         return Cuts.at_quantiles(np.concatenate(drawn), bins)
 
-    def _count_models(self) -> tuple[Groups, Units, dict[int, tuple[Codes, Units]]]:
-        """The models, their row counts, and each partition's models with their earlier rows."""
-        if not (by := self._config.data.by):
-            return Groups([]), np.array([self.source.rows]), {}
+    def _count_models(self) -> tuple[Groups, Units]:
+        """Find the models and count their rows. Note each partition's, with their earlier rows."""
+        if not (by := self._data.by):
+            return Groups([]), np.array([self.source.rows])
 
         check = functools.partial(
             limits.enforce,
@@ -182,14 +195,14 @@ class KeyReader:
         counted = self.fold_keys("the models", list(map(numbered, self.partitions)), summarise)
         values = zip(*(part.groups.values for part in counted.values()), strict=True)
         models = Distinct([pa.concat_arrays(list(parts)) for parts in values], check=check).groups
-        seen, before, earlier = np.zeros(models.size, np.int64), {}, np.zeros(models.size, np.int64)
+        seen, earlier = np.zeros((2, models.size), np.int64)
         if rows := self.source.earlier_rows:
             earlier += [rows.get(name, 0) for name in models.names()]
         for start, part in sorted(counted.items()):
             present = models.find(part.groups.values)
-            before[start] = present, seen[present] + earlier[present]
+            self._rows_before[start] = present, seen[present] + earlier[present]
             seen[present] += part.counts
-        return models, seen, before
+        return models, seen
 
     def models_in(self, partition: Partition) -> Codes:
         """The models that have rows in a partition, by their numbers in the evaluated source."""
@@ -201,7 +214,7 @@ class KeyReader:
     def told_by_bounds(self, partition: Partition) -> Told | None:
         """What the source's bounds say of a partition, if labels and a split are all its keys."""
         others = [(key, column) for key, column in self._named if key != "split.column"]
-        data, sides = self._config.data, self._constant_sides(partition)
+        data, sides = self._data, self._constant_sides(partition)
         if len(others) != 1 or others[0] not in self.kind.label_columns.items() or not sides:
             return None
         labels = self.source.bounds(others[0][1], range(partition.start, partition.stop))
@@ -278,9 +291,9 @@ class KeyReader:
         has_no_split: Mask | None,
         seen: Units,
     ) -> BatchKeys:
-        columns, data = batch.keys, self._config.data
+        columns, data = batch.keys, self._data
         rows = RowFilter(self.source, batch.numbers, data.invalid == "drop")
-        lacks_label = roles.without_label(columns, self.kind, self._config)
+        lacks_label = roles.without_label(columns, self.kind) if self._needs.unlabelled else None
         rows.kept = (
             to_fit | to_evaluate if lacks_label is None else to_fit | to_evaluate | lacks_label
         )
@@ -302,11 +315,11 @@ class KeyReader:
             if unanswered is not None:  # after an error, a log may not know even its turn
                 rows.set_aside(missing(columns[name]) & unanswered)
             rows.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
-        labels, share = self._labels(columns, rows, unscored, blank)
+        labels, observed = self._labels(columns, rows, unscored, blank)
         weights = (
             roles.read_weights(columns[data.weight], data.weight, rows) if data.weight else None
         )
-        for name in () if self._config.finds_id else self._id:
+        for name in () if self._finds_id else self._id:
             rows.reject(missing(columns[name]), name, lambda _: "the id is null or NaN.")
         if name := self.fold_column or "":
             is_due = missing(columns[name]) & (True if unscored is None else ~unscored)
@@ -323,18 +336,17 @@ class KeyReader:
         truth = self._truths(columns) if self._truths else None
         role = roles.roles_of(rows, to_evaluate, unscored)
         keys = batch.numbers, role, labels, models, unit, weights, truth, abstained, unanswered
-        return BatchKeys(*keys, nll_among_others=self.kind.nll_among_others(columns), share=share)
+        return BatchKeys(
+            *keys, nll_among_others=self.kind.nll_among_others(columns), observed=observed
+        )
 
     def _models_and_units(self, batch: RawBatch, seen: Units) -> tuple[Codes | None, Units | None]:
-        by, source, models, unit = self._config.data.by, self.source, None, None
+        by, source, models, unit = self._data.by, self.source, None, None
         if self.models.size > 1:
             models = self.models.find([batch.keys[name] for name in by])
         if self._ids:
             unit = self._ids(batch.keys)
-            if (
-                self._config.finds_id
-                and (is_alone := units.has_no_id(batch.keys[self._id[0]])).any()
-            ):
+            if self._finds_id and (is_alone := units.has_no_id(batch.keys[self._id[0]])).any():
                 unit = np.where(is_alone, ~np.arange(batch.start, batch.start + batch.rows), unit)
             return models, unit
         if models is not None or (by and source.earlier_rows):
@@ -349,7 +361,7 @@ class KeyReader:
         """As `Sides.of`."""
         if not self.split_column:
             return np.full(rows, not self.is_evaluated), np.full(rows, self.is_evaluated), None
-        return self.sides.of(columns[self.split_column], self._config.split)
+        return self.sides.of(columns[self.split_column], self._split_settings)
 
     def _blank(
         self, columns: Columns, abstained: Mask | None, unanswered: Mask | None
@@ -357,34 +369,37 @@ class KeyReader:
         """The rows with no answer to score. A hand-off's outcome is not that of its confidence."""
         if abstained is None:
             return unanswered
-        are_handoffs = self._config.credits_handoffs and self.kind.has_confidence
+        are_handoffs = self._needs.credits_handoffs and self.kind.has_confidence
         blank = abstained if are_handoffs else abstained & roles.without_answer(columns, self.kind)
         return _either(blank, unanswered)
 
     def _labels(
         self, columns: Columns, rows: RowFilter, unscored: Mask | None, blank: Mask | None
     ) -> tuple[Codes, Floats | None]:
-        """Each row's label, and its share under data.fractional. An unscored row may lack one."""
+        """Read the outcomes, as `InputKind.read_outcomes` does. An unscored row may lack one."""
         if unscored is None or not unscored.any():
-            return self._read_labels(columns, rows)
+            return self.kind.read_outcomes(columns, rows)
         spared = unscored & rows.kept
         rows.ignore(spared)
-        labels, share = self._read_labels(columns, rows)
+        labels, observed = self.kind.read_outcomes(columns, rows)
         lenient = RowFilter(self.source, range(len(spared)), drops=True)
         lenient.kept = spared.copy()
-        self._read_labels(columns, lenient)
+        self.kind.read_outcomes(columns, lenient)
         rows.kept |= lenient.kept | lenient.rejected  # but not those with data.ignore_label
-        if name := self._config.data.prediction:
+        if name := self._data.prediction:
             lacks_answer = missing(columns[name]) & (True if blank is None else ~blank)
             rows.reject(lacks_answer, name, lambda _: "the value is null or NaN.")
-        return np.where(unscored & ~lenient.kept, np.int32(0), labels), share
-
-    def _read_labels(self, columns: Columns, rows: RowFilter) -> tuple[Codes, Floats | None]:
-        if not self._config.data.fractional:
-            return self.kind.read_labels(columns, rows), None
-        share = self.kind.read_shares(columns, rows)
-        return (share > 0.5).astype(np.int32), share
+        return np.where(unscored & ~lenient.kept, np.int32(0), labels), observed
 
 
 def _either(first: Mask | None, second: Mask | None) -> Mask | None:
     return second if first is None else first if second is None else first | second
+
+
+def required_columns(source: Source, config: Config) -> dict[str, str]:
+    """The columns in which the studies need a value in every row, by their keys under `data`."""
+    columns = {key: getattr(config.data, key) for key in config.needs.required}
+    for key in config.needs.optional:
+        if column := source.optional(config, key):
+            columns[key] = column
+    return columns

@@ -21,7 +21,7 @@ _LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-100, 1e100
 
 def only_abstains(source: Source, kind: InputKind, config: Config) -> bool:
     """Whether every row is a blank abstention, which gives no confidence and no outcome."""
-    if "abstention" not in config.studies or not (name := abstained_column(source, config)):
+    if not config.needs.all_may_abstain or not (name := abstained_column(source, config)):
         return False
     for key, column in {**kind.label_columns, "data.abstained": name}.items():
         if column not in kind.columns:
@@ -38,13 +38,13 @@ def only_abstains(source: Source, kind: InputKind, config: Config) -> bool:
 
 
 def abstained_column(source: Source, config: Config) -> str | None:
-    return None if config.study_reads_abstained else source.optional(config, "abstained")
+    return None if config.needs.own_abstentions else source.optional(config, "abstained")
 
 
-def without_label(columns: Columns, kind: InputKind, config: Config) -> Mask | None:
-    """The rows with no label, or None unless a study accepts such rows."""
+def without_label(columns: Columns, kind: InputKind) -> Mask | None:
+    """The rows with no label, or None if this kind of input has no labels."""
     name = next(iter(kind.label_columns.values()), None)
-    return missing(columns[name]) if name and config.keeps_unlabelled else None
+    return missing(columns[name]) if name else None
 
 
 def without_answer(columns: Columns, kind: InputKind) -> Mask:

@@ -54,10 +54,12 @@ def _plain(word: str) -> str:
 def choose_sides(source: Source, config: Config) -> Sides:
     """The first way that applies to the evaluated source. What the user has set comes first."""
     split, fits = config.split, config.fits_any()
-    if split.column and "split.column" in config.changed and not split.fit_path:
+    if split.column and "split.column" in config.origins.changed and not split.fit_path:
         source.require(split.column, "split.column")
     if split.column not in source.names:
-        for key in () if split.fit_path else sorted({"split.fit", "split.eval"} & config.changed):
+        for key in (
+            () if split.fit_path else sorted({"split.fit", "split.eval"} & config.origins.changed)
+        ):
             raise InputError(
                 f"{source.name}: {key} is set, but there is no column {split.column!r}. The "
                 f"columns are {listing(source.names)}. Set split.column to one of them."
@@ -66,7 +68,7 @@ def choose_sides(source: Source, config: Config) -> Sides:
     if split.fit_path:
         is_whole = source.earlier_rows is None and len(values_of(source, split.column)) == 1
         return Sides("path") if is_whole else Sides("path", split.column, (), (split.eval,))
-    if fits and {"split.fold_column", "split.folds"} & config.changed:
+    if fits and {"split.fold_column", "split.folds"} & config.origins.changed:
         return Sides("folds", split.column, (), (split.fit, split.eval))
     return Sides("column", split.column, (split.fit,) * fits, (split.eval,))
 

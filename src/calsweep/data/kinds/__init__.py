@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 from calsweep.core.errors import InputError, listing
+from calsweep.core.needs import CONFIDENCE, OUTCOME
 from calsweep.core.settings import Config
 from calsweep.data.kinds import class_columns
 from calsweep.data.kinds.confidence import Confidence, Outcomes, Runs
@@ -37,8 +38,8 @@ def choose_kind(source: Source, config: Config) -> InputKind:
     if source.prediction:  # data.classes has named its slices
         data = dataclasses.replace(data, classes=None)
     if (chosen := choose_columns(source, config)) is None:
-        is_named = data.correct in source.names or "data.correct" in config.changed
-        has_outcome = is_named or data.prediction or config.needs == "outcome"
+        is_named = data.correct in source.names or "data.correct" in config.origins.changed
+        has_outcome = is_named or data.prediction or OUTCOME in config.needs.offers
         return (Outcomes if has_outcome else Runs)(source, [], data)
 
     role, columns = chosen
@@ -70,8 +71,8 @@ def choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | No
     columns = {r: class_columns.expand(names, source, f"data.{r}") for r, names in named.items()}
     if source.reduction and "logits" not in source.names and columns.get("logits") == ["logits"]:
         columns["logits"] = [source.reduction.column]
-    changed = [role for role in columns if f"data.{role}" in config.changed]
-    given = [role for role in columns if f"data.{role}" in config.given]
+    changed = [role for role in columns if f"data.{role}" in config.origins.changed]
+    given = [role for role in columns if f"data.{role}" in config.origins.given]
     present = [role for role in given or columns if columns[role][0] in source.names]
     roles = changed or (given if len(given) == 1 else present)
     if len(roles) == 1:
@@ -82,7 +83,7 @@ def choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | No
             f"{source.name}: there is more than one prediction column. Choose with only one of "
             f"{choices}."
         )
-    if config.needs != "confidence" and not (data.scale or data.normalize or data.classes):
+    if CONFIDENCE not in config.needs.offers and not (data.scale or data.normalize or data.classes):
         return None
     if SKETCH_COLUMN in source.names:
         raise _lost_metadata(source)
@@ -125,8 +126,8 @@ def _check_settings(kind: InputKind) -> None:
     applies = set(kind.settings)
     if data.prediction and "prediction" in applies:
         applies = applies - {"pass_mark"} | {"classes"}
-    if not kind.is_vector and kind.role != "top_logprobs" and not data.classes:
-        applies.add("fractional")
+    if data.classes:
+        applies.discard("fractional")
     for key in (key for key in is_set if is_set[key] and key not in applies):
         raise InputError(
             f"{kind.source_name}: data.{key}{'=positive' * (key == 'target')} does not apply to "

@@ -21,6 +21,7 @@ from calsweep.io.read.formats import TRUTH_WORDS
 from calsweep.io.read.source import Source
 from calsweep.io.read.types import is_numeric
 
+OF_OUTCOMES = "prediction", "pass_mark", "success", "fractional"  # keys under `data`
 _LIST_THE_CLASSES = (
     "Spell both alike. Or if one has names and the other their numbers, list the names from "
     "number 0 on, as in 'data.classes=[no,maybe,surely]'."
@@ -29,7 +30,7 @@ _LIST_THE_CLASSES = (
 
 class Confidence(BinaryProbability):
     name = role = "confidence"
-    settings: ClassVar[tuple[str, ...]] = "scale", "prediction", "pass_mark", "success"
+    settings: ClassVar[tuple[str, ...]] = "scale", *OF_OUTCOMES
     has_classes = ties_complements = False
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:

@@ -14,9 +14,19 @@ import pyarrow as pa
 
 from calsweep import kernels
 from calsweep.core import limits
-from calsweep.core.arrays import Codes, Mask
+from calsweep.core.arrays import Codes, Floats, Mask
 from calsweep.core.errors import FIX_OR_DROP, InputError, listing
 from calsweep.core.lazy import Tensor, torch
+from calsweep.core.needs import (
+    CONFIDENCE,
+    EVERY_CLASS,
+    ONE_LABEL,
+    OUTCOME,
+    STORED_PREDICTIONS,
+    TRUE_CLASS,
+    WHOLE_OUTCOMES,
+    Offer,
+)
 from calsweep.core.settings import Data
 from calsweep.data.kinds import class_columns, labels
 from calsweep.data.kinds.labels import RowFilter
@@ -31,7 +41,8 @@ VECTOR = "a number or a flat list of numbers"
 
 
 class InputKind(ABC):
-    """Later stages use these members, and never ask which kind they have."""
+    """One way in which predictions are stored. Later stages use these members, and never ask
+    which kind they have."""
 
     name: ClassVar[str]  # as the table `jobs` has it
     role: ClassVar[str | None]  # the key under `data` that names its columns
@@ -52,6 +63,10 @@ class InputKind(ABC):
         limits.HIGHEST_TEMPERATURE,
     )
 
+    beyond_temperatures: ClassVar[str | None] = None  # why that is narrower than the limits
+    hashes_folds: ClassVar[bool] = True  # whether its scoring can find a row's fold by itself
+    versions: ClassVar[Mapping[str, str]] = {}  # of its format, for the table `jobs`
+    answer_name: ClassVar[str | None] = None  # of the column that `answers` gives
     suspicions: tuple[Suspicion, ...] = ()  # other kinds that its rows may really be
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
@@ -77,6 +92,36 @@ class InputKind(ABC):
             return types.is_vector(kinds[0]) and types.is_number(kinds[0].value_type)
         filled = [kind for kind in kinds if kind != pa.null()] or kinds  # a class may be all absent
         return cls.is_vector == (len(kinds) > 1) and all(map(types.is_number, filled))
+
+    @property
+    def offers(self) -> set[Offer]:
+        """What its rows hold for metrics, calibrators and studies."""
+        holds = {
+            OUTCOME: self.has_outcome,
+            CONFIDENCE: self.has_confidence,
+            EVERY_CLASS: self.has_classes,
+            STORED_PREDICTIONS: True,
+            TRUE_CLASS: True,  # unless the census finds rows without one
+            WHOLE_OUTCOMES: not self.data.fractional,
+            ONE_LABEL: not self.data.multilabel,
+        }
+        return {offer for offer in holds if holds[offer]}
+
+    def why_not(self, offer: Offer) -> str:
+        """Why it lacks an offer, as the end of the sentence "x needs <offer>, and ..."."""
+        if not self.columns:
+            return "there is none. Name the column with data.confidence, data.probs or data.logits."
+        if offer == WHOLE_OUTCOMES:
+            return "data.fractional is set."
+        if offer == EVERY_CLASS and self.has_confidence:
+            return f"column {self.columns[0]!r} is only a confidence."
+        return f"column {self.columns[0]!r} is read as {self.name.replace('_', ' ')}."
+
+    @property
+    def takes_parts(self) -> bool:
+        """Whether some rows can be scored before the others have been seen."""
+        is_plain = not (self.data.success or self.data.fractional or self.data.multilabel)
+        return is_plain and self.classes is not None and not self.has_unclear_labels(self._source)
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -177,13 +222,16 @@ class InputKind(ABC):
             return labels.by_name(columns[name], name, rows, self.class_names or [])
         return labels.by_number(columns[name], name, rows, not self.is_vector, self._mostly_words)
 
-    def read_shares(
+    def read_outcomes(
         self, columns: Mapping[str, pa.Array], rows: RowFilter
-    ) -> npt.NDArray[np.float64]:
-        """Fractional outcomes, which replace `read_labels` under data.fractional."""
+    ) -> tuple[Codes, Floats | None]:
+        """Read each row's class, and its outcome as a number where a class does not say all."""
+        if not self.data.fractional:
+            return self.read_labels(columns, rows), None
         name = next(iter(self.label_columns.values()))
         self._filter_labels(columns[name], name, rows)
-        return labels.read_shares(columns[name], name, rows)
+        shares = labels.read_shares(columns[name], name, rows)
+        return (shares > 0.5).astype(np.int32), shares
 
     def _filter_labels(self, column: pa.Array, name: str, rows: RowFilter) -> None:
         if column.null_count:
@@ -210,6 +258,10 @@ class InputKind(ABC):
     def as_numbers(self, stored: list[pa.Array]) -> list[pa.Array]:
         """Convert the stored prediction columns to what `to_blocks` takes."""
         return stored
+
+    def answers(self, stored: list[pa.Array]) -> pa.Array | None:
+        """Each row's answer, if the stored predictions hold it beside the numbers."""
+        return None
 
     def misreading(self, rows: Tensor) -> Misreading | None:
         """What some stored rows of one model look like, if that is another kind."""
@@ -253,6 +305,10 @@ class InputKind(ABC):
 
     def differentiate(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
         return kernels.for_device(betas.device).differentiate(predictions, keys, betas)
+
+    def row_columns(self, predictions: Predictions, observed: Tensor | None) -> dict[str, Tensor]:
+        """Further columns [n] that it offers, by name, given the outcomes that are numbers."""
+        return {}
 
     def score_logits(self, logits: Tensor, keys: RowKeys, betas: Tensor) -> Scores:
         """Score what `logits` or `join` gives, at any betas."""

@@ -64,7 +64,7 @@ class Logits(InputKind):
 
 class BinaryLogit(Logits):
     name = "binary_logits"
-    settings, is_vector = InputKind.settings, False
+    settings, is_vector = (*InputKind.settings, "fractional"), False
     suspicions = misread.of_a_logprob, misread.of_a_probability
 
     def predictions(self, values: Tensor, lengths: Tensor | None = None) -> Predictions:

@@ -12,7 +12,7 @@ from calsweep.core.arrays import Codes, Floats, Mask
 from calsweep.core.errors import FIX_OR_DROP, InputError, counted, listing
 from calsweep.core.lazy import Tensor, torch
 from calsweep.core.settings import Data
-from calsweep.data.kinds.confidence import Confidence
+from calsweep.data.kinds.confidence import OF_OUTCOMES, Confidence
 from calsweep.data.kinds.kind import exact_edges
 from calsweep.data.kinds.labels import RowFilter, folded
 from calsweep.data.kinds.logits import Logits
@@ -34,7 +34,7 @@ class Logprob(Confidence):
     """An answer's logprob, prepared as [log(1 − p), log p] to keep precision near 1."""
 
     name = role = "logprob"
-    settings: ClassVar[tuple[str, ...]] = "prediction", "pass_mark", "success", "absent"
+    settings: ClassVar[tuple[str, ...]] = (*OF_OUTCOMES, "absent")
     stores_logits = True
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -120,7 +120,7 @@ class TopLogprobs(Logprob):
     """The confidence is the top token's own probability, as the unlisted rest is unknown."""
 
     name = role = "top_logprobs"
-    settings = ("absent",)
+    settings, answer_name = ("absent",), "top_token"
     demand = "a list of {token, logprob}, or a mapping"
 
     @classmethod
@@ -134,8 +134,8 @@ class TopLogprobs(Logprob):
     def as_numbers(self, stored: list[pa.Array]) -> list[pa.Array]:
         return [pa.array(_Listed(stored[0]).top()[1])]
 
-    def top_tokens(self, stored: pa.Array) -> pa.Array:
-        return _Listed(stored).top()[0]
+    def answers(self, stored: list[pa.Array]) -> pa.Array:
+        return _Listed(stored[0]).top()[0]
 
     def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
         label, name = self.label_columns.values()
@@ -196,6 +196,10 @@ class Options(Logits):
     @classmethod
     def takes(cls, kinds: Sequence[pa.DataType]) -> bool:
         return TopLogprobs.takes(kinds)
+
+    @property
+    def takes_parts(self) -> bool:
+        return False  # its `remarks` are on all rows
 
     @property
     def label_columns(self) -> dict[str, str]:

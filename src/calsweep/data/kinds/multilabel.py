@@ -29,6 +29,8 @@ def by_class(source: Source, config: Config) -> Source:
 class ByClass(Source):
     """Row r of the stored source becomes the rows r·K to r·K + K − 1."""
 
+    scores: list[str]
+
     def __init__(self, stored: Source, config: Config) -> None:
         role, self.scores = choose_columns(stored, config) or ("", [])
         if role not in ("logits", "probs") or stored.reduction:

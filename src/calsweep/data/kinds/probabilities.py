@@ -88,7 +88,7 @@ class Probabilities(InputKind):
 
 class BinaryProbability(InputKind):
     name, role = "binary_probs", "probs"
-    settings = *InputKind.settings, "scale"
+    settings = *InputKind.settings, "scale", "fractional"
     ties_complements = True
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:

@@ -1,13 +1,16 @@
 """Logits that were reduced to a few numbers a row: sketches, or scores."""
 
 import math
+from typing import ClassVar
 
 from calsweep.core.errors import FIX_OR_DROP, InputError
 from calsweep.core.lazy import Tensor, interpolate, torch
+from calsweep.core.needs import EVERY_CLASS, STORED_PREDICTIONS, Offer
 from calsweep.core.settings import Data
 from calsweep.data.kinds.kind import InputKind
 from calsweep.data.kinds.logits import Logits
 from calsweep.io.read.source import Source
+from calsweep.io.read.written import SKETCH_VERSION
 from calsweep.kernels.interface import SKETCH_BETAS
 from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores
 
@@ -27,6 +30,13 @@ class Reduced(Logits):
         return self.classes
 
     @property
+    def offers(self) -> set[Offer]:
+        return super().offers - {EVERY_CLASS, STORED_PREDICTIONS}
+
+    def why_not(self, offer: Offer) -> str:
+        return f"there are only sketches; {KEEP_THE_LOGITS}"
+
+    @property
     def is_fused(self) -> bool:
         return False
 
@@ -41,6 +51,12 @@ class Reduced(Logits):
 class Sketches(Reduced):
     # The Brier score at β also needs 2β, so β can reach only half of the largest node.
     temperatures = 2 / SKETCH_BETAS[-1], 1 / SKETCH_BETAS[0]
+    beyond_temperatures = (
+        f"the range that sketches hold, {temperatures[0]:g} to {temperatures[1]:g}. "
+        f"{KEEP_THE_LOGITS}"
+    )
+    hashes_folds = False
+    versions: ClassVar = {"sketch": str(SKETCH_VERSION)}
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
         super().__init__(source, columns, data)

@@ -1,24 +1,30 @@
-"""`calsweep apply`: stream new predictions through a stored calibrator, into Parquet."""
+"""`calsweep apply`: stream new predictions through a stored calibrator, into Parquet.
+
+It is a fold like any pass of a job, on the same threads and device. New rows have no labels, so
+there is no census, and what a batch leaves is its rows in the file.
+"""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
 from calsweep.config import record
 from calsweep.config.compose import compose
-from calsweep.core.arrays import Codes
+from calsweep.config.keys import ROLES
+from calsweep.core.arrays import Codes, Indices
 from calsweep.core.errors import InputError, counted, listing
-from calsweep.core.settings import ROLES, Config
+from calsweep.core.fold import fold
+from calsweep.core.settings import Config
+from calsweep.core.transfer import fetch, send
+from calsweep.data import devices
+from calsweep.data.batch import Batch
 from calsweep.data.kinds import choose_columns, choose_kind
 from calsweep.data.kinds.class_columns import follow_the_file
 from calsweep.data.kinds.labels import as_numbers
-from calsweep.data.kinds.logprobs import TopLogprobs
 from calsweep.data.kinds.multilabel import CLASS, ByClass
 from calsweep.engine.serving.module import Served, as_tensors, serve
 from calsweep.engine.serving.sets import SetColumns
@@ -28,11 +34,12 @@ from calsweep.io.read import paths
 from calsweep.io.read.carried import carried_settings
 from calsweep.io.read.columns import Groups
 from calsweep.io.read.files import FileSource
+from calsweep.io.read.source import BATCH_BYTES
 from calsweep.io.read.tensors import Block, to_blocks
 from calsweep.io.results.folder import Folder
 from calsweep.io.storage.location import Location
 from calsweep.io.storage.stored_settings import with_settings
-from calsweep.io.storage.table_file import GROUP_BYTES, Output, write_tables
+from calsweep.io.storage.table_file import Output, table_writer
 
 Keys = dict[str, pa.Array]  # the columns of data.by
 
@@ -45,6 +52,30 @@ class Applied(NamedTuple):
     columns: list[str]  # the new ones
 
 
+class _Rows(NamedTuple):
+    start: int  # the first one's number in the source
+    table: pa.Table
+
+
+class _Rewritten:
+    """The latest rewritten rows, and counts of all so far. Adding the next ones writes these."""
+
+    def __init__(
+        self, write: Callable[[pa.Table], None], table: pa.Table, invalid: int, widest: int
+    ) -> None:
+        self._write, self.table, self.invalid, self.widest = write, table, invalid, widest
+
+    def __iadd__(self, later: Self) -> Self:
+        self._write(self.table)
+        self.table = later.table
+        self.invalid += later.invalid
+        self.widest = max(self.widest, later.widest)
+        return self
+
+
+@devices.explaining_lack_of_memory()
+@devices.torch_as_it_starts()
+@devices.within_the_given_cores()
 def apply(
     results: str,
     path: str,
@@ -53,27 +84,38 @@ def apply(
     source: str | None,
     overrides: Sequence[str],
 ) -> Applied:
+    """Rewrite the predictions at `path` under a fit from the folder `results`."""
     fit = find_fit(Folder(storage.locate(results)), calibrator, source)
     config = _config(fit, overrides)
-    predictions = FileSource(
-        paths.find_one("PATH", path, paths.Match(path, {})), config, all_columns=True
-    )
-    rewriter = _Rewriter(predictions, fit, config)
+    found = paths.find_one("PATH", path, paths.Match(path, {}))
+    rewriter = _Rewriter(FileSource(found, config, all_columns=True), fit, config)
     target = out.parquet_file([*rewriter.source.files, storage.locate(fit.source).resolved])
     carried = carried_settings([path], ROLES)
-    if carried and rewriter.tokens:
+    if carried and rewriter.kind.answer_name:
         carried["data.prediction"] = rewriter.added[-1]
-    tables = (with_settings(table, carried) for table in rewriter.tables())
-    write_tables(target, out.command, tables, use_dictionary=rewriter.kept)
-    return Applied(fit, target, rewriter.source.rows, rewriter.warnings(), rewriter.added)
+    with table_writer(target, out.command, use_dictionary=rewriter.kept) as write:
+
+        def rewrite(batch: _Rows) -> _Rewritten:
+            table, invalid, widest = rewriter.rewrite(batch)
+            return _Rewritten(write, with_settings(table, carried), invalid, widest)
+
+        total = fold([rewriter.batches()], rewrite, torch.get_num_threads())
+        assert total
+        write(total.table)
+    warnings = rewriter.warnings(total.invalid, total.widest)
+    return Applied(fit, target, rewriter.source.rows, warnings, rewriter.added)
 
 
 def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
     """The fit's `data` settings, with the overrides applied."""
     ((config, _),) = compose(overrides)
-    if others := sorted(key for key in config.given if not key.startswith("data.")):
-        raise InputError(f"apply takes only settings under `data`, not {listing(others)}.")
-    chosen = config.given | (ROLES if config.given & ROLES else set())
+    if others := sorted(
+        key for key in config.origins.given - {"device"} if not key.startswith("data.")
+    ):
+        raise InputError(
+            f"apply takes only settings under `data`, and `device`, not {listing(others)}."
+        )
+    chosen = config.origins.given | (ROLES if config.origins.given & ROLES else set())
     stored = {
         key: value
         for key, value in record.settings_in(fit.config)["data"].items()
@@ -99,16 +141,17 @@ def _in_the_fits_order(source: FileSource, fit: StoredFit, config: Config) -> Co
 
 
 class _Rewriter:
+    """The plan of `apply`: the kind of input, the device, the fits and the new columns."""
+
     def __init__(self, source: FileSource, fit: StoredFit, config: Config) -> None:
         config = _in_the_fits_order(source, fit, config)
         self.source, self._fit, self._data = source, fit, config.data
-        self._invalid = self._widest = 0
+        self._device = devices.choose_device(config.device)
         flags = (source.optional(config, name) for name in ("abstained", "unanswered"))
         self._flags = [name for name in flags if name and name in source.stored_names]
-        self._blank = np.empty(0, np.intp)  # the rows of the present table that need no prediction
         self._by_class = ByClass(source, config) if config.data.multilabel else None
         self._scored = self._by_class or source
-        kind = self._kind = choose_kind(self._scored, config)
+        kind = self.kind = choose_kind(self._scored, config)
         self._columns = self._by_class.scores if self._by_class else kind.columns
         self._sets = SetColumns(fit)
         if source.reduction and kind.columns == [source.reduction.column]:
@@ -117,13 +160,15 @@ class _Rewriter:
                 "sketch=False, or use calsweep.calibrator where the logits are made."
             )
         fit.check(kind, source.name)
-        self._fits = [as_tensors(parameters, kind) for parameters in fit.models.values()]
+        self._fits = [as_tensors(one, kind, self._device) for one in fit.models.values()]
         self.kept = [name for name in source.stored_names if name not in self._columns]
         self.added = []
-        first = "confidence" if not kind.has_classes else "probs"
-        self.tokens = kind if isinstance(kind, TopLogprobs) else None
-        more = ["top_class", "top_confidence"] * kind.is_vector + ["top_token"] * bool(self.tokens)
-        for name in first, *more, *self._sets.names:
+        names = ["probs" if kind.has_classes else "confidence"]
+        if kind.is_vector:
+            names += "top_class", "top_confidence"
+        if kind.answer_name:
+            names.append(kind.answer_name)
+        for name in *names, *self._sets.names:
             while name in self.kept:
                 name = f"calibrated_{name}"
             self.added.append(name)
@@ -144,48 +189,59 @@ class _Rewriter:
                 "data.by."
             )
 
-    def warnings(self) -> list[str]:
+    def warnings(self, invalid: int, widest: int) -> list[str]:
         notes = list(self.source.warnings)
-        if self._invalid:
-            notes.append(f"Left null: {counted(self._invalid, 'invalid prediction')}.")
-        if 0 < self._widest < (self._fit.classes or 0):
+        if invalid:
+            notes.append(f"Left null: {counted(invalid, 'invalid prediction')}.")
+        if 0 < widest < (self._fit.classes or 0):
             notes.append(
-                f"Rows have {self._widest:,} classes at most, and the calibrator was fitted on "
+                f"Rows have {widest:,} classes at most, and the calibrator was fitted on "
                 f"{self._fit.classes:,}."
             )
         return notes
 
-    def tables(self) -> Iterator[pa.Table]:
-        start, rewrite = 0, self._each_class if self._by_class else self._each_row
-        by = [name for name in self._by if not (self._by_class and name == CLASS)]
-        read = [*self._columns, *(name for name in by if name not in self.kept)]
-        for table in self.source.tables(self.kept, read, GROUP_BYTES):
-            predictions = [table[name].combine_chunks() for name in self._columns]
-            keys = {name: table[name].combine_chunks() for name in by}
-            flags = [as_numbers(table[name].combine_chunks()) == 1 for name in self._flags]
-            self._blank = start + np.flatnonzero(np.any(flags, axis=0))
-            columns = [*(table[name] for name in self.kept), *rewrite(predictions, keys, start)]
-            yield pa.table(columns, names=self.kept + self.added)
+    def batches(self) -> Iterator[_Rows]:
+        read = [*self._columns, *(name for name in self._stored_by if name not in self.kept)]
+        start = 0
+        for table in self.source.tables(self.kept, read, BATCH_BYTES):
+            yield _Rows(start, table)
             start += len(table)
 
-    def _each_row(self, predictions: list[pa.Array], keys: Keys, start: int) -> list[pa.Array]:
-        groups = self._models(keys, start, len(predictions[0]))
-        parts = [
-            self._rewrite(block, groups[block.start - start :][: len(block.values)])
-            for block in to_blocks(start, self._kind.as_numbers(predictions))
-        ]
-        tokens = [self.tokens.top_tokens(predictions[0])] if self.tokens else []
-        return [*map(pa.chunked_array, zip(*parts, strict=True)), *tokens]
+    def rewrite(self, rows: _Rows) -> tuple[pa.Table, int, int]:
+        """Return the new rows, the number of invalid ones, and the most classes in any."""
+        start, table = rows
+        predictions = [table[name].combine_chunks() for name in self._columns]
+        keys = {name: table[name].combine_chunks() for name in self._stored_by}
+        flags = [as_numbers(table[name].combine_chunks()) == 1 for name in self._flags]
+        blank = start + np.flatnonzero(np.any(flags, axis=0))  # these need no prediction
+        if by_class := self._by_class:
+            keys = {name: by_class.spread(name, keys, slice(0, len(table))) for name in self._by}
+            predictions = [by_class.flat(predictions, self._columns[0], start)]
+            start *= by_class.rows_an_example
 
-    def _each_class(self, predictions: list[pa.Array], keys: Keys, start: int) -> list[pa.Array]:
-        by_class = self._by_class
-        assert by_class
-        classes, examples = by_class.rows_an_example, slice(0, len(predictions[0]))
-        flat = by_class.flat(predictions, self._columns[0], start)
-        keys = {name: by_class.spread(name, keys, examples) for name in self._by}
-        (block,) = to_blocks(start * classes, [flat])
-        (chances,) = self._rewrite(block, self._models(keys, block.start, len(flat)))
-        return [pa.FixedSizeListArray.from_arrays(chances, classes).cast(pa.list_(chances.type))]
+        models = self._models(keys, start, len(predictions[0]))
+        parts, invalid, widest = [], 0, 0
+        for block in to_blocks(start, self.kind.as_numbers(predictions)):
+            block = _with_two_classes(block)
+            if self.kind.is_vector:
+                widest = max(widest, block.values.shape[1])
+                self._fit.check_classes(widest, False, self.source.name)
+            served, sets = self._serve(block, models[block.start - start :][: len(block.values)])
+            invalid += self._count_invalid(block, served, blank)
+            parts.append([*self._as_arrays(served, block.lengths), *sets])
+
+        columns = list(map(pa.chunked_array, zip(*parts, strict=True)))
+        if by_class:
+            flat, classes = columns[0].combine_chunks(), by_class.rows_an_example
+            columns = [pa.FixedSizeListArray.from_arrays(flat, classes).cast(pa.list_(flat.type))]
+        if self.kind.answer_name:
+            columns.append(self.kind.answers(predictions))
+        columns = [*(table[name] for name in self.kept), *columns]
+        return pa.table(columns, names=self.kept + self.added), invalid, widest
+
+    @property
+    def _stored_by(self) -> list[str]:
+        return [name for name in self._by if not (self._by_class and name == CLASS)]
 
     def _models(self, keys: Keys, start: int, rows: int) -> Codes:
         if not self._by:
@@ -202,34 +258,33 @@ class _Rewriter:
             )
         return codes
 
-    def _rewrite(self, block: Block, groups: Codes) -> list[pa.Array]:
-        values = block.values
-        lengths = None if block.lengths is None else torch.from_numpy(block.lengths)
-        if values.ndim == 2 and values.shape[1] == 1:
-            lengths = torch.ones(len(values), dtype=torch.int32) if lengths is None else lengths
-            values = torch.nn.functional.pad(values, (0, 1), value=-math.inf)
-        if self._kind.is_vector:
-            self._widest = max(self._widest, values.shape[1])
-            self._fit.check_classes(values.shape[1], False, self.source.name)
-        served = serve(self._fit.calibrator, self._fits, groups, self._kind, values, lengths)
-        bad = np.flatnonzero(served.invalid.numpy())
-        bad = bad[~np.isin((block.start + bad) // self._scored.rows_an_example, self._blank)]
-        if len(bad) and self._data.invalid == "error":
-            row = int(bad[0])
-            stored = values[row] if lengths is None else values[row, : lengths[row]]
-            complaint = (
-                self._kind.explain(stored) if stored.numel() else "the prediction is null or empty."
-            )
-            raise self._scored.bad_row(self._columns[0], block.start + row, complaint)
-        self._invalid += len(bad)
-        return [*self._as_arrays(served, lengths), *self._sets.of(served, block, groups)]
+    def _serve(self, block: Block, models: Codes) -> tuple[Served, list[pa.Array]]:
+        """Calibrate a block on the device, and bring back that and its conformal sets."""
+        values = send(block.values, self._device)
+        lengths = None if block.lengths is None else send(block.lengths, self._device)
+        served = serve(self._fit.calibrator, self._fits, models, self.kind, values, lengths)
+        return fetch(served), list(self._sets.of(served, block, models))
 
-    def _as_arrays(self, served: Served, lengths: Tensor | None) -> list[pa.Array]:
+    def _count_invalid(self, block: Block, served: Served, blank: Indices) -> int:
+        """Count the invalid rows that were due a prediction, or raise for the first of them."""
+        bad = np.flatnonzero(served.invalid.numpy())
+        bad = bad[~np.isin((block.start + bad) // self._scored.rows_an_example, blank)]
+        if len(bad) and self._data.invalid == "error":
+            row, (start, values, lengths) = int(bad[0]), block
+            stored = values[row] if lengths is None else values[row, : lengths[row]]
+            is_empty = not stored.numel()
+            complaint = (
+                "the prediction is null or empty." if is_empty else self.kind.explain(stored)
+            )
+            raise self._scored.bad_row(self._columns[0], start + row, complaint)
+        return len(bad)
+
+    def _as_arrays(self, served: Served, lengths: Codes | None) -> list[pa.Array]:
         flat, chosen, confidence, invalid = (column.numpy() for column in served)
-        if not self._kind.is_vector:
+        if not self.kind.is_vector:
             return [pa.array(flat, mask=invalid)]
         rows, classes = flat.shape
-        counts = np.where(invalid, 0, classes if lengths is None else lengths.numpy())
+        counts = np.where(invalid, 0, classes if lengths is None else lengths)
         flat = (
             flat.ravel()
             if counts.sum() == rows * classes
@@ -240,3 +295,11 @@ class _Rewriter:
             pa.ListArray.from_arrays(offsets, flat, mask=pa.array(invalid)),
             *(pa.array(column, mask=invalid) for column in (chosen, confidence)),
         ]
+
+
+def _with_two_classes(block: Block) -> Block:
+    """Pad a block whose rows have one class at most, as calibrators need two."""
+    if block.values.shape[1:] != (1,):
+        return block
+    lengths = np.ones(len(block.values), np.int32) if block.lengths is None else block.lengths
+    return Block(block.start, Batch.padded(block.values), lengths)

@@ -29,8 +29,9 @@ class Served(NamedTuple):
     invalid: Tensor
 
 
-def as_tensors(parameters: Parameters, kind: InputKind) -> Parameters:
-    tensors = on_device(parameters, torch.device("cpu"))
+def as_tensors(parameters: Parameters, kind: InputKind, device: torch.device) -> Parameters:
+    """A stored fit's parameters, as `serve` takes them."""
+    tensors = on_device(parameters, device)
     if kind.stores_logits and (edges := tensors.get("edges")) is not None:
         tensors["edges"] = edges + _EDGE_SLACK * edges * (1 - edges)  # rows on one stay below it
     return tensors
@@ -64,7 +65,7 @@ def serve(
     return Served(probabilities, chosen, confidence, invalid)
 
 
-class Calibrator(torch.nn.Module):
+class CalibratorModule(torch.nn.Module):
     """Predictions in, probabilities out. Its parameters are buffers, and stay in float64."""
 
     settings: Tensor  # JSON, of all that the fit does not hold and its output depends on
@@ -73,7 +74,7 @@ class Calibrator(torch.nn.Module):
         super().__init__()
         (parameters,) = fit.models.values()
         self._name, self._kind = fit.calibrator, fit.input_kind()
-        data, tensors = self._kind.data, as_tensors(parameters, self._kind)
+        data, tensors = self._kind.data, as_tensors(parameters, self._kind, torch.device("cpu"))
         self._fitted = list(tensors)
         # Some, such as `to`, are also the names of a module's methods.
         for name, value in tensors.items():

@@ -9,9 +9,11 @@ import torch
 from calsweep.calibrate.prediction_sets import THRESHOLDS, Sets
 from calsweep.config import record
 from calsweep.core.arrays import Codes
+from calsweep.core.transfer import send
 from calsweep.engine.serving.module import Served
 from calsweep.engine.serving.stored_fit import StoredFit
 from calsweep.io.read.tensors import Block
+from calsweep.stats.summary.sums import on_host
 
 
 class SetColumns:
@@ -31,12 +33,12 @@ class SetColumns:
 
     def of(self, served: Served, block: Block, models: Codes) -> Iterator[pa.Array]:
         """Each row's set, as class indices in ascending order."""
-        every, invalid = served.probabilities, served.invalid.numpy()
+        every, invalid = served.probabilities, on_host(served.invalid)
         if self._thresholds and every.ndim == 1:
             every = torch.stack([1 - every, every], 1)
         sets = Sets(every, np.arange(len(every)) + block.start, self._seed)
         for (method, _), thresholds in self._thresholds.items():
-            members = sets.members(method, torch.from_numpy(thresholds[models])).numpy()
+            members = on_host(sets.members(method, send(thresholds[models], every.device)))
             members[invalid] = False
             if block.lengths is not None:
                 members &= np.arange(every.shape[1]) < block.lengths[:, None]

@@ -80,8 +80,10 @@ class Source(ABC):
     contents: Sequence[object] = ()  # a mark for each of its files, which a copy shares
     resident: torch.device | None = None  # where its tensors are, if it is made of tensors
     reduction: Reduction | None = None
-    # Under data.multilabel: the number of classes, and the score's role and column.
+    # Under data.multilabel: the number of classes, the stored columns of their scores, and the
+    # role and column of the one score that a row then has.
     rows_an_example = 1
+    scores: Sequence[str] = ()
     prediction: tuple[str, str] | None = None
     # Set if the source is one part of a job's rows: each model's count of rows before it.
     earlier_rows: Mapping[tuple[str | None, ...], int] | None = None
@@ -162,7 +164,7 @@ class Source(ABC):
 
     def optional(self, config: Config, key: str) -> str | None:
         """The column that data.<key> names. By default it has the key's name, and may be absent."""
-        if f"data.{key}" not in config.changed:
+        if f"data.{key}" not in config.origins.changed:
             return key if key in self.names else None
         if (column := getattr(config.data, key)) is not None:
             self.require(column, f"data.{key}")

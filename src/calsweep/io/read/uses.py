@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from calsweep.core.errors import InputError, listing
-from calsweep.core.settings import USUAL_IDS, Config, Use
+from calsweep.core.needs import Use
+from calsweep.core.settings import USUAL_IDS, Config
 
 NUMERIC = "prediction", "number"
 
@@ -32,7 +33,7 @@ class ColumnUses:
             "confidence": [data.confidence] if data.confidence else None,
             "logprob": [data.logprob] if data.logprob else None,
         }
-        chosen = [role for role in roles if f"data.{role}" in config.given and roles[role]]
+        chosen = [role for role in roles if f"data.{role}" in config.origins.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
         names = data.label, data.correct, split.column, split.fold_column
         flags = [
@@ -42,7 +43,7 @@ class ColumnUses:
         ]
         # Columns that are only passed on must keep their names and their text.
         ids: dict[str, Use] = dict.fromkeys(
-            USUAL_IDS if config.finds_id and not and_the_rest else (), "id"
+            USUAL_IDS if config.origins.finds_id and not and_the_rest else (), "id"
         )
         by_use: dict[Use, Sequence[str | None]] = {
             "group": [*sliced, *data.by],
@@ -60,7 +61,7 @@ class ColumnUses:
         uses = {name: use for use, names in by_use.items() for name in names if name}
         drops = data.invalid == "drop"
         return cls(
-            ids | config.study_uses | uses,
+            {**ids, **config.needs.uses, **uses},
             data.scale,
             drops,
             and_the_rest,

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -69,17 +69,32 @@ def atomic_write(target: Location) -> Iterator[Location]:
         (folder / "part").publish(target)
 
 
-def write_tables(
-    target: Location, command: str, tables: Iterable[pa.Table], **options: Any
-) -> None:
-    """Write one Parquet file, with checksums and the command's seal."""
+@contextlib.contextmanager
+def table_writer(
+    target: Location, command: str, **options: Any
+) -> Iterator[Callable[[pa.Table], None]]:
+    """Yield the function that adds a table to one Parquet file, with checksums and a seal."""
     with contextlib.ExitStack() as stack:
         aside = stack.enter_context(atomic_write(target))
-        stream, writer = SealingStream(stack.enter_context(aside.create()), command), None
-        for table in tables:
+        stream = SealingStream(stack.enter_context(aside.create()), command)
+        writer: Any = None
+
+        def write(table: pa.Table) -> None:
+            nonlocal writer
             writer = writer or stack.enter_context(
                 pq.ParquetWriter(stream, table.schema, write_page_checksum=True, **options)
             )
             writer.write_table(table)
+
+        yield write
         if writer:
             writer.add_key_value_metadata({SEAL_KEY: stream.seal()})
+
+
+def write_tables(
+    target: Location, command: str, tables: Iterable[pa.Table], **options: Any
+) -> None:
+    """Write these tables as one file."""
+    with table_writer(target, command, **options) as write:
+        for table in tables:
+            write(table)

@@ -1,7 +1,8 @@
-"""Each metric, from a sample's tallies to a value and its interval."""
+"""Each metric, from its statistic to a value and its interval."""
 
 from typing import Any
 
+from calsweep.core.needs import CONFIDENCE, Offer
 from calsweep.stats.metrics import (
     baselines,
     binned,
@@ -19,7 +20,7 @@ from calsweep.stats.metrics.estimate import Metric
 
 METRICS: dict[str, Metric[Any]] = {
     "accuracy": means.ACCURACY,
-    "confidence": means.CONFIDENCE,
+    "confidence": means.MEAN_CONFIDENCE,
     "gap": means.GAP,
     "nll": means.NLL,
     "brier": means.BRIER,
@@ -49,16 +50,7 @@ METRICS: dict[str, Metric[Any]] = {
     "macro_ece": macro.MACRO_ECE,
 }
 
-# These hold the confidence against the outcome. Among rows that are picked by their outcome, even a
-# calibrated model does badly on them.
-OF_CALIBRATION = {
-    *("gap", "ece", "rmsce", "mce", "debiased_rmsce", "classwise_ece", "sweep_ece", "smooth_ece"),
-    *(
-        "ks",
-        "miscalibration",
-        "cox_slope",
-        "cox_intercept",
-        "calibration_in_the_large",
-        "macro_ece",
-    ),
-}
+
+def needs_of_metric(name: str) -> tuple[Offer, ...]:
+    """What an entry of `metrics` needs of the input. It may also name the fitted temperature."""
+    return METRICS[name].needs if name in METRICS else (CONFIDENCE,)

@@ -4,7 +4,7 @@ import numpy as np
 
 from calsweep.stats.metrics.estimate import Metric, MetricValue
 from calsweep.stats.metrics.ratios import mean_of
-from calsweep.stats.tally.attempts import Attempts
+from calsweep.stats.statistics.attempts import Attempts
 
 
 def _share_right(attempts: Attempts) -> float:
@@ -12,8 +12,8 @@ def _share_right(attempts: Attempts) -> float:
 
 
 class _Accuracy(Metric[Attempts]):
-    def compute(self, tally: Attempts) -> MetricValue:
-        return mean_of(tally.sample, tally.success)
+    def compute(self, view: Attempts) -> MetricValue:
+        return mean_of(view.sample, view.success)
 
 
-ACCURACY_OF_ATTEMPTS = _Accuracy(Attempts, _share_right, None, "higher")
+ACCURACY_OF_ATTEMPTS = _Accuracy(Attempts, _share_right, None)  # with the traits of ACCURACY

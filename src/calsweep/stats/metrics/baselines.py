@@ -4,8 +4,20 @@ import math
 
 import numpy as np
 
-from calsweep.stats.metrics.estimate import Draws, Metric, excess_of_largest, stretch, with_phantom
-from calsweep.stats.tally.labels import Labels, TrueLabels
+from calsweep.core.needs import TRUE_CLASS
+from calsweep.stats.metrics.estimate import (
+    COUNTED_OUTCOMES,
+    Draws,
+    Metric,
+    excess_of_largest,
+    stretch,
+    with_phantom,
+)
+from calsweep.stats.statistics.labels import Labels, TrueLabels
+
+
+def _majority_share(labels: Labels) -> float:
+    return float(labels.shares.observed[0])
 
 
 def _majority_draws(labels: Labels, value: float) -> Draws:
@@ -49,6 +61,8 @@ def _skill_draws(labels: Labels, _: float) -> Draws:
 
 
 MAJORITY_ACCURACY = Metric(
-    TrueLabels, lambda labels: labels.shares.observed[0], _majority_draws, None
+    TrueLabels, _majority_share, _majority_draws, needs=(*COUNTED_OUTCOMES, TRUE_CLASS)
 )
-BRIER_SKILL = Metric(Labels, _skill, _skill_draws, "higher", (-math.inf, 1))
+BRIER_SKILL = Metric(
+    Labels, _skill, _skill_draws, bounds=(-math.inf, 1), needs=COUNTED_OUTCOMES, better="higher"
+)

@@ -4,12 +4,14 @@ With N the total weight and S_b a bin's weighted sum of c − y, δ_b = S_b/N. T
 their last axis, and an empty bin adds nothing to any figure.
 """
 
+import functools
 import math
 
 import numpy as np
 
 from calsweep.core.arrays import Floats
 from calsweep.stats.metrics.estimate import (
+    COUNTED_OUTCOMES,
     Draws,
     Metric,
     excess_of_sum,
@@ -24,7 +26,7 @@ from calsweep.stats.metrics.within_bins import (
     may_be_thin,
     spread_of,
 )
-from calsweep.stats.tally.bins import Bins, BinTotals
+from calsweep.stats.statistics.bins import Bins, BinTotals
 
 
 def deltas(totals: BinTotals) -> Floats:
@@ -145,18 +147,13 @@ def _mce_draws(bins: Bins, _: Floats) -> Draws:
     return Draws(plain, np.full_like(plain, least), np.full_like(plain, most))
 
 
-ECE = Metric(Bins, lambda bins: ece(bins.observed), _ece_draws, "lower")
-RMSCE = Metric(
-    Bins, lambda bins: rmsce(bins.observed), _rmsce_draws, "lower", exposure=lambda _: math.sqrt
-)
+# A metric of bins that is 0 for a calibrated model.
+_error = functools.partial(Metric, Bins, better="lower", of_calibration=True)
+
+ECE = _error(lambda bins: ece(bins.observed), _ece_draws, fixes_signs=True)
+RMSCE = _error(lambda bins: rmsce(bins.observed), _rmsce_draws, exposure=lambda _: math.sqrt)
 # One missing row could fill a bin of its own.
-MCE = Metric(
-    Bins, lambda bins: mce(bins.observed), _mce_draws, "lower", exposure=lambda _: math.ceil
-)
-DEBIASED_RMSCE = Metric(
-    Bins,
-    _debiased,
-    _debiased_draws,
-    "lower",
-    exposure=lambda _: math.sqrt,
+MCE = _error(lambda bins: mce(bins.observed), _mce_draws, exposure=lambda _: math.ceil)
+DEBIASED_RMSCE = _error(
+    _debiased, _debiased_draws, exposure=lambda _: math.sqrt, needs=COUNTED_OUTCOMES
 )

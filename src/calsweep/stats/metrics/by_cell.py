@@ -6,8 +6,8 @@ import numpy as np
 
 from calsweep.core.arrays import Floats
 from calsweep.stats.metrics.estimate import Draws, Interval, MetricValue, phantom_weight, stretch
-from calsweep.stats.tally.cell_means import CellMeans
-from calsweep.stats.tally.guard import Guard
+from calsweep.stats.statistics.cell_means import CellMeans
+from calsweep.stats.statistics.guard import Guard
 
 
 def mean_draws(cells: CellMeans, ends: Interval | tuple[Floats, Floats], guard: Guard) -> Draws:

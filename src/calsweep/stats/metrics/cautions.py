@@ -7,8 +7,8 @@ import numpy as np
 from calsweep.core.lazy import scipy
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.stats.plan import Plan
-from calsweep.stats.tally.sample import Sample
-from calsweep.stats.tally.view import SliceView
+from calsweep.stats.statistics.sample import Sample
+from calsweep.stats.statistics.view import SliceView
 
 MOSTLY_PHANTOM = (
     "Some intervals owe most of their width to the phantom: one more unit (a sequence, or a value "

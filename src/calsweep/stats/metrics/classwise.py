@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from calsweep.core.needs import EVERY_CLASS
 from calsweep.stats.metrics.estimate import (
+    COUNTED_OUTCOMES,
     Draws,
     Metric,
     excess_of_sum,
@@ -10,7 +12,7 @@ from calsweep.stats.metrics.estimate import (
     stretch,
     with_phantom,
 )
-from calsweep.stats.tally.classes import ClassBins
+from calsweep.stats.statistics.classes import ClassBins
 
 _FEWEST_UNITS = 5  # with the rarer outcome in a cell, for its replicates to be trusted
 _NORMALS = 512
@@ -37,5 +39,11 @@ def _draws(bins: ClassBins, value: float) -> Draws:
 
 
 CLASSWISE_ECE = Metric(
-    ClassBins, lambda bins: np.abs(bins.residuals).sum() / bins.classes, _draws, "lower"
+    ClassBins,
+    lambda bins: np.abs(bins.residuals).sum() / bins.classes,
+    _draws,
+    needs=(*COUNTED_OUTCOMES, EVERY_CLASS),
+    better="lower",
+    of_calibration=True,
+    fixes_signs=True,
 )

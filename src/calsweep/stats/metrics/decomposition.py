@@ -5,16 +5,16 @@ Isotonic regression gives the best that recalibrating c could do (Dimitriadis, G
 """
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any
 
 import numpy as np
 
 from calsweep.core.arrays import Floats
 from calsweep.core.lazy import scipy
-from calsweep.stats.metrics.estimate import Draws, Metric, stretch, with_phantom
-from calsweep.stats.tally.bins import BinTotals
-from calsweep.stats.tally.levels import Levels
-from calsweep.stats.tally.means import Means
+from calsweep.stats.metrics.estimate import COUNTED_OUTCOMES, Draws, Metric, stretch, with_phantom
+from calsweep.stats.statistics.bins import BinTotals
+from calsweep.stats.statistics.levels import Levels
+from calsweep.stats.statistics.means import Means
 
 # Replicates show only part of what an isotonic fit gains from noise alone.
 _OVERFIT = 2
@@ -42,9 +42,9 @@ def _base_rate(totals: BinTotals) -> Floats:
     return np.asarray(totals.outcome.sum(-1, keepdims=True) / totals.weight.sum(-1, keepdims=True))
 
 
-def _isotonic_gain(
-    forecast: Callable[[BinTotals], Floats], better: Literal["lower", "higher"]
-) -> Metric[Levels]:
+def _isotonic_gain(forecast: Callable[[BinTotals], Floats], **traits: Any) -> Metric[Levels]:
+    """Make the metric of what isotonic regression gains on a forecast."""
+
     def value(levels: Levels) -> float:
         return max(0, float(_gain(levels.exact, forecast(levels.exact), _isotonic(levels.exact))))
 
@@ -58,7 +58,7 @@ def _isotonic_gain(
         ends = with_phantom(low, weight, -1, sample), with_phantom(held + shift, weight, 1, sample)
         return Draws(refitted + shift, *ends)
 
-    return Metric(Levels, value, draws, better)
+    return Metric(Levels, value, draws, **traits)
 
 
 def _variance(rate: Floats) -> Floats:
@@ -74,12 +74,12 @@ def _uncertainty_draws(means: Means, value: float) -> Draws:
     return Draws(_variance(plain), _variance(ends).min(axis=0), tangents.max(axis=0))
 
 
-MISCALIBRATION = _isotonic_gain(_stated, "lower")
-DISCRIMINATION = _isotonic_gain(_base_rate, "higher")
+MISCALIBRATION = _isotonic_gain(_stated, better="lower", of_calibration=True)
+DISCRIMINATION = _isotonic_gain(_base_rate, better="higher")
 UNCERTAINTY = Metric(
     Means,
     lambda means: _variance(means.observed.outcome / means.observed.weight),
     _uncertainty_draws,
-    None,
-    (0, 0.25),
+    bounds=(0, 0.25),
+    needs=COUNTED_OUTCOMES,
 )

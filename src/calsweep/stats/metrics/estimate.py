@@ -2,32 +2,25 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from calsweep.core.arrays import Floats
-from calsweep.stats.summary import Need
-from calsweep.stats.tally.sample import Sample
+from calsweep.core.needs import CONFIDENCE, WHOLE_OUTCOMES, Offer, Traits
+from calsweep.stats.statistics.sample import Sample
+from calsweep.stats.statistics.statistic import Statistic
 
-
-class _OfSample(Protocol):
-    need: ClassVar[Need]
-
-    @property
-    def sample(self) -> Sample: ...
-
-
-Tally = TypeVar("Tally", bound=_OfSample)
+View = TypeVar("View", bound=Statistic)
 Interval = tuple[float, float]
 Exposure = Callable[[float], float]
-Better = Literal["lower", "higher"] | None
-
 _ROUNDING = 1e-12
 _TAIL = 0.025  # where two sets of draws are compared, to see which reaches further
 # Where a row's value has no bound, the phantom goes this far beyond the worst that was seen.
 BEYOND_SEEN = 1.5
+# For the metrics that take a variance, a likelihood or a count from the outcomes.
+COUNTED_OUTCOMES = CONFIDENCE, WHOLE_OUTCOMES
 CLEAR = 2.5  # standard errors, beyond which a sign or a rank is taken as known
 
 
@@ -60,11 +53,6 @@ class MetricValue(NamedTuple):
     # Given the share of its rows that is missing: how far those could move it towards a bound.
     exposure: Exposure = float
 
-    @property
-    def is_signed(self) -> bool:
-        """Whether its bounds are symmetric about 0. A gate then judges its absolute value."""
-        return self.draws is not None and 0 > self.bounds[0] == -self.bounds[1]
-
     @np.errstate(invalid="ignore")
     def minus(self, other: "MetricValue") -> "MetricValue":
         """The paired difference: its low end is this one's low minus the other's high."""
@@ -83,15 +71,15 @@ class MetricValue(NamedTuple):
             exposure=lambda share: self.exposure(times * (share + beside - share * beside))
         )
 
-    def paired_with(self, other: "MetricValue", metric: str) -> "MetricValue":
-        """As `minus`, with what a difference of ECEs needs besides.
+    def paired_with(self, other: "MetricValue", traits: Traits) -> "MetricValue":
+        """Take the paired difference, as `minus` does, allowing for signs that may be wrong.
 
         ECE's upper draws fix each bin's sign. If a heavy bin's sign is wrong, its error seems to
         cancel against the other side's, where in truth the two add up. The plain replicates show
         that, so each end reaches at least as far as they do, once they are centred on the estimate.
         """
         difference = self.minus(other)
-        if difference.draws is None or not metric.endswith("ece"):
+        if difference.draws is None or not traits.fixes_signs:
             return difference
         plain, low, high = difference.draws
         centred = plain - quantile(plain, 0.5) + difference.value
@@ -132,22 +120,26 @@ MetricValues = dict[MetricKey, MetricValue]
 
 
 @dataclass(frozen=True)
-class Metric(Generic[Tally]):
-    tally: type[Tally]  # what it is computed from, which says what a job must keep for it
-    value: Callable[[Tally], float | Floats]
-    draws: Callable[[Tally, Any], Draws] | None  # given the value; None if it has no interval
-    better: Better
-    bounds: Interval = (0, 1)
-    exposure: Callable[[Tally], Exposure] = lambda _: float
+class Metric(Traits, Generic[View]):
+    """A function of one statistic, with the draws behind its interval."""
 
-    def compute(self, tally: Tally) -> MetricValue:
-        value = np.asarray(self.value(tally), float)[()]
+    statistic: type[View]
+    value: Callable[[View], float | Floats]
+    draws: Callable[[View, Any], Draws] | None  # given the value; None if it has no interval
+    bounds: Interval = (0, 1)  # the least and the greatest that it can be
+    exposure: Callable[[View], Exposure] = lambda _: float
+    needs: tuple[Offer, ...] = (CONFIDENCE,)
+    is_compared: bool = field(default=True, kw_only=True)
+
+    def compute(self, view: View) -> MetricValue:
+        """Compute its value, with draws if it has an interval and the value is finite."""
+        value = np.asarray(self.value(view), float)[()]
         is_finite = np.isfinite(value)
-        if self.draws is None or not tally.sample.bootstrap.resamples or not is_finite.any():
+        if self.draws is None or not view.sample.bootstrap.resamples or not is_finite.any():
             return MetricValue(value)
         with np.errstate(all=None if is_finite.all() else "ignore"):
-            draws = self.draws(tally, value)
-        return MetricValue(value, draws, self.bounds, exposure=self.exposure(tally))
+            draws = self.draws(view, value)
+        return MetricValue(value, draws, self.bounds, exposure=self.exposure(view))
 
 
 def quantile(replicates: Floats, share: float) -> Any:

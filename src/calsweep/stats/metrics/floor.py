@@ -5,16 +5,20 @@ Bins are independent given the confidences, so each has its own null distributio
 
 import functools
 import math
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from calsweep.core.arrays import Floats
+from calsweep.core.needs import Keep
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.stats.binning import Binning
-from calsweep.stats.metrics.estimate import Metric
-from calsweep.stats.summary import Need
-from calsweep.stats.tally.levels import Levels
+from calsweep.stats.metrics.estimate import COUNTED_OUTCOMES, Metric
+from calsweep.stats.statistics.levels import Levels
+from calsweep.stats.statistics.statistic import Statistic
+from calsweep.stats.statistics.view import SliceView
+from calsweep.stats.summary.rows import Calibrator
 
 _DRAWS = 1999
 _NORMAL_FROM = 100  # a bin's variance, in squares of its heaviest row's weight
@@ -30,10 +34,10 @@ class _NullDistribution(NamedTuple):
     draws: Floats
 
 
-class BinnedRows:
+class BinnedRows(Statistic):
     """One slice's rows in the bins of a binning, whose cuts are levels."""
 
-    need: ClassVar = Need.ROWS
+    keep = Keep.ROWS
 
     def __init__(self, levels: Levels, binning: Binning) -> None:
         self.sample, self.binning, rows = levels.sample, binning, levels.ranked
@@ -41,6 +45,12 @@ class BinnedRows:
         columns = rows.confidence, rows.outcome, rows.weight / self.sample.weight
         by_bin = zip(*(np.split(column, bounds) for column in columns), strict=True)
         self._bins = [columns for columns in by_bin if len(columns[0])]
+
+    @classmethod
+    def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
+        levels = Levels.of(part, calibrator)
+        binnings = levels.binnings(part.plan.widths(calibrator), part.plan.mass_counts)
+        return (cls(levels, binning) for binning in binnings)
 
     @property
     def has_repeats(self) -> bool:
@@ -117,5 +127,5 @@ def _p_value(bins: BinnedRows) -> float:
     return float(1 + as_large.sum()) / (1 + _DRAWS)
 
 
-ECE_FLOOR = Metric(BinnedRows, _floor, None, None)
-CALIBRATION_P = Metric(BinnedRows, _p_value, None, None)
+ECE_FLOOR = Metric(BinnedRows, _floor, None, needs=COUNTED_OUTCOMES)
+CALIBRATION_P = Metric(BinnedRows, _p_value, None, needs=COUNTED_OUTCOMES)

@@ -9,8 +9,8 @@ import numpy as np
 from calsweep.core.arrays import Floats
 from calsweep.core.lazy import cpu
 from calsweep.stats.metrics.estimate import Draws, Exposure, Metric, draws_of_mean, phantom_weight
-from calsweep.stats.tally.bins import BinTotals
-from calsweep.stats.tally.ranks import Ranking, Selection
+from calsweep.stats.statistics.bins import BinTotals
+from calsweep.stats.statistics.ranks import Ranking, Selection
 
 
 def _zeros(totals: BinTotals) -> Floats:
@@ -88,7 +88,7 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
     def value(levels: Selection) -> Floats:
         return under(*descending(levels.exact))
 
-    return Metric(Selection, value, draws, "lower", exposure=lambda _: _at_the_top)
+    return Metric(Selection, value, draws, better="lower", exposure=lambda _: _at_the_top)
 
 
 def _at_the_top(share: float) -> float:
@@ -96,5 +96,7 @@ def _at_the_top(share: float) -> float:
     return share and share * (1 - math.log(share))
 
 
-AUROC = Metric(Ranking, _auroc_of_rows, _auroc_draws, "higher", exposure=_pairs_with_a_missing_row)
+AUROC = Metric(
+    Ranking, _auroc_of_rows, _auroc_draws, better="higher", exposure=_pairs_with_a_missing_row
+)
 AURC, AUGRC = _area(aurc), _area(augrc)

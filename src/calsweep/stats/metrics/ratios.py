@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from calsweep.stats.metrics.estimate import Draws, Interval, MetricValue
-from calsweep.stats.tally.guard import is_mixed
-from calsweep.stats.tally.sample import RowSample, weight_of_a_unit
+from calsweep.stats.statistics.guard import is_mixed
+from calsweep.stats.statistics.sample import RowSample, weight_of_a_unit
 
 UNDEFINED = MetricValue(math.nan, rows=0)
 
@@ -57,9 +57,3 @@ def complement(value: MetricValue) -> MetricValue:
     draws = value.draws
     mirrored = draws and Draws(1 - draws.plain, 1 - draws.high, 1 - draws.low)
     return value._replace(value=1 - value.value, draws=mirrored)
-
-
-def unsigned(value: MetricValue) -> MetricValue:
-    """A score from −1 to 1 whose ideal is not 0. With even bounds a gate would take its size."""
-    least, most = value.bounds
-    return value._replace(bounds=(float(np.nextafter(least, -math.inf)) if least else 0, most))

@@ -2,19 +2,26 @@
 
 import functools
 import math
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 
 from calsweep.core.arrays import Floats
 from calsweep.core.lazy import scipy
-from calsweep.stats.metrics.estimate import BEYOND_SEEN, Draws, Metric, phantom_weight
-from calsweep.stats.summary import Need
+from calsweep.core.needs import Keep
+from calsweep.stats.metrics.estimate import (
+    BEYOND_SEEN,
+    COUNTED_OUTCOMES,
+    Draws,
+    Metric,
+    phantom_weight,
+)
+from calsweep.stats.statistics.levels import Levels
+from calsweep.stats.statistics.sample import Tally
+from calsweep.stats.statistics.statistic import Statistic
+from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.levels import log_odds_of
 from calsweep.stats.summary.rows import NONE, Calibrator
-from calsweep.stats.tally.levels import Levels
-from calsweep.stats.tally.sample import Tally
-from calsweep.stats.tally.view import SliceView
 
 _CUTS = 32  # of equal width in the log-odds, and as many of equal mass
 _MOST_STEPS, _SETTLED = 100, 1e-10
@@ -22,13 +29,13 @@ _ROUNDING = 1e-12
 _FEWEST_UNITS = 20  # effective sample size, for a cluster-robust variance
 
 
-class LogOdds:
+class LogOdds(Statistic):
     """A slice's levels on the scale of log-odds."""
 
-    need: ClassVar = Need.LEVELS
+    keep = Keep.LEVELS
 
     def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
-        self.levels, clip = Levels.of(part, calibrator), part.plan.config.data.clip
+        self.levels, clip = Levels.of(part, calibrator), part.plan.kind.data.clip
         self.sample, odds = self.levels.sample, log_odds_of(self.levels.distinct)
         odds = odds.clip(*scipy.special.logit([clip, 1 - clip])) if clip else odds
         weight, _, self.ones = self.levels.exact
@@ -157,19 +164,18 @@ def spiegelhalter_p(rows: LogOdds) -> float:
     return float(2 * scipy.special.stdtr(units - 1, -abs(total) / math.sqrt(max(seen, variance))))
 
 
-def _coefficient(name: str, which: int, most: float = math.inf) -> Metric[LogOdds]:
+def _coefficient(name: str, which: int, **traits: Any) -> Metric[LogOdds]:
     return Metric(
         LogOdds,
         lambda rows: getattr(rows, name).coefficients[which],
         lambda rows, _: getattr(rows, name).draws(which),
-        None,
-        (-math.inf, most),
+        bounds=(-math.inf, math.inf),
+        of_calibration=True,
+        **traits,
     )
 
 
-COX_INTERCEPT = _coefficient("with_slope", 0)
-# The finite bound makes the bounds asymmetric. Otherwise a gate would take the slope's absolute
-# value (`MetricValue.is_signed`), and config/complete.py would allow `worse_by` on it.
-COX_SLOPE = _coefficient("with_slope", 1, np.finfo(float).max / 4)
-CALIBRATION_IN_THE_LARGE = _coefficient("with_offset", 0)
-SPIEGELHALTER_P = Metric(LogOdds, spiegelhalter_p, None, None)
+COX_INTERCEPT = _coefficient("with_slope", 0, better="zero", is_signed=True)
+COX_SLOPE = _coefficient("with_slope", 1)
+CALIBRATION_IN_THE_LARGE = _coefficient("with_offset", 0, better="zero", is_signed=True)
+SPIEGELHALTER_P = Metric(LogOdds, spiegelhalter_p, None, needs=COUNTED_OUTCOMES)

@@ -3,27 +3,28 @@
 Like AUROC it measures discrimination, but it needs only sums, so every gated job computes it.
 """
 
-from typing import ClassVar
-
 import numpy as np
 
 from calsweep.core.arrays import Floats
 from calsweep.stats.metrics.estimate import Draws, Metric, phantom_weight
-from calsweep.stats.summary import Need
+from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.statistic import Statistic
+from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
 from calsweep.stats.summary.sums import Summed
-from calsweep.stats.tally.view import SliceView
 
 _ROUNDING = 1e-12
 
 
-class ByOutcome:
-    need: ClassVar = Need.SUMS
-    NAME: ClassVar = "by outcome"
-    SUMMED: ClassVar = Summed(("confidence", "outcome", "confidence_if_so"))
+class ByOutcome(Statistic):
+    """Sums of the confidence in the rows with each outcome."""
 
     def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
-        self.sample, self.tally = part.sample, part.tally(self.NAME, calibrator)
+        self.sample, self.tally = part.sample, part.tally("by outcome", calibrator)
+
+    @classmethod
+    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
+        return {"by outcome": Summed(("confidence", "outcome", "confidence_if_so"))}
 
 
 def _difference(sums: Floats, phantom: Floats | float = 0, favours: int = 0) -> Floats:
@@ -46,5 +47,4 @@ def _draws(sides: ByOutcome, _: float) -> Draws:
     return Draws(plain, *(_difference(sums, phantom, favours) + wider for favours in (0, 1)))
 
 
-# With a lower bound of −1, a gate would take its absolute value, and pass a reversed confidence.
-SEPARATION = Metric(ByOutcome, _separation, _draws, "higher", (-np.inf, 1))
+SEPARATION = Metric(ByOutcome, _separation, _draws, bounds=(-1, 1), better="higher")

@@ -1,5 +1,7 @@
 """Calibration errors that leave no choice of bins to the user."""
 
+import functools
+
 import numpy as np
 
 from calsweep.core import limits
@@ -16,8 +18,8 @@ from calsweep.stats.metrics.estimate import (
     stretch,
     with_phantom,
 )
-from calsweep.stats.tally.bins import BinTotals
-from calsweep.stats.tally.levels import Levels
+from calsweep.stats.statistics.bins import BinTotals
+from calsweep.stats.statistics.levels import Levels
 
 _GRID = 8192  # steps from 0 to 1, which keep smooth ECE within 1e-4
 _LEAST_BANDWIDTH = 1e-5
@@ -105,6 +107,8 @@ def sweep_ece(levels: Levels) -> Floats:
     return ece(BinTotals(*last))
 
 
-KS = Metric(Levels, lambda levels: ks(levels.exact), _ks_draws, "lower")
-SMOOTH_ECE = Metric(Levels, smooth_ece, _smooth_draws, "lower")
-SWEEP_ECE = Metric(Levels, sweep_ece, None, "lower")
+_error = functools.partial(Metric, Levels, better="lower", of_calibration=True)
+
+KS = _error(lambda levels: ks(levels.exact), _ks_draws)
+SMOOTH_ECE = _error(smooth_ece, _smooth_draws, fixes_signs=True)
+SWEEP_ECE = _error(sweep_ece, None)

@@ -3,7 +3,7 @@
 `sums.py`, `levels.py` and `rows.py` have the three kinds of part, from the smallest to the largest.
 """
 
-import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,18 +12,11 @@ import polars as pl
 
 from calsweep.core.arrays import Floats
 from calsweep.data.keys.counts import Grouped, Largest
+from calsweep.data.keys.slices import Slicing
 from calsweep.stats.summary.far import FarLabels
 from calsweep.stats.summary.levels import MergedLevels
-from calsweep.stats.summary.rows import Calibrator, Rows
+from calsweep.stats.summary.rows import Calibrator, Rows, SumsKey
 from calsweep.stats.summary.sums import Sums
-
-
-class Need(enum.IntEnum):
-    """The least that a metric, calibrator or study can be computed from."""
-
-    SUMS = 0
-    LEVELS = 1
-    ROWS = 2
 
 
 @np.errstate(over="ignore")  # see Sample.heavy_weight
@@ -70,7 +63,7 @@ class Sizes:
 @dataclass
 class SlicingSummary:
     sizes: Sizes
-    sums: dict[tuple[str, Calibrator | None], Sums] = field(default_factory=dict)
+    sums: dict[SumsKey, Sums] = field(default_factory=dict)
     worst_nll: dict[Calibrator, Largest] = field(default_factory=dict)
     levels: dict[Calibrator, MergedLevels] = field(default_factory=dict)
 
@@ -83,3 +76,7 @@ class Summary:
     dropped_unlabelled: int = 0
     infinite_nll: dict[Calibrator, int] = field(default_factory=dict)  # rows of probability 0
     far: FarLabels | None = None
+
+    @classmethod
+    def empty(cls, slicings: Sequence[Slicing]) -> "Summary":
+        return cls({one.number: SlicingSummary(Sizes.empty(len(one))) for one in slicings})

@@ -1,7 +1,7 @@
 """Scored rows, for the jobs that need them one by one."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from calsweep.core.arrays import Floats, Indices, Mask, concatenate, take
 from calsweep.core.fold import fold
-from calsweep.core.lazy import torch
+from calsweep.core.lazy import Tensor, torch
 from calsweep.data.keys import Keys, Role
 
 Array = npt.NDArray[Any]
@@ -32,11 +32,17 @@ class Calibrator(NamedTuple):
         return self.name not in ("none", "fixed")
 
     @property
+    def is_scaling(self) -> bool:
+        """Whether it divides the logits by one temperature."""
+        return self.name in ("temperature", "fixed")
+
+    @property
     def scored_as(self) -> "Calibrator":
         return NONE if self.is_identity else self
 
 
 NONE = Calibrator("none")
+SumsKey = tuple[str, Calibrator | None]  # None for sums that all calibrators share
 
 
 @dataclass(frozen=True)
@@ -49,10 +55,11 @@ class Scored:
     nll: Any
     brier: Any
     level: Any = None  # see `levels.level_of`; always on the host
-    of_studies: dict[str, Any] = dataclasses.field(default_factory=dict)  # see Study.per_row
+    # By name: the columns that the input offers, and those that statistics and studies work out.
+    more: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def column(self, name: str) -> Any:
-        return self.of_studies[name] if name in self.of_studies else getattr(self, name)
+        return self.more[name] if name in self.more else getattr(self, name)
 
     @property
     def residual(self) -> Array:
@@ -62,6 +69,15 @@ class Scored:
     def confidence_if_so(self) -> Any:
         """c·y."""
         return self.confidence * self.outcome
+
+
+class ScoredBatch(NamedTuple):
+    """A batch under every calibrator."""
+
+    scores: dict[Calibrator, Scored]  # always with the uncalibrated ones
+    invalid: Tensor
+    probabilities: Callable[[Calibrator], Tensor]  # of every class, [n, K]
+    log_odds: Callable[[Calibrator, Indices], Floats]  # of some rows' confidence
 
 
 @dataclass(frozen=True)

@@ -27,11 +27,12 @@ _SLOTS_AN_ENTRY = 2  # a table with no more than this takes about as much as the
 class Summed(NamedTuple):
     """A declaration of sums. Rows fall into cells by `cuts` on the first column, or by `codes`."""
 
-    columns: tuple[str, ...]  # fields of the rows' scores, or "weight" if they have one
+    columns: tuple[str, ...]  # of `Scored`, or "weight" if they have one
     cuts: Floats | None = None
     codes: Callable[[Keys | BatchKeys], Any] | None = None
     code_count: int | None = None  # that they are below, where that is known beforehand
-    only_wholes: bool = False
+    is_shared: bool = False  # by all calibrators, as it depends on no score
+    only_wholes: bool = False  # whether no slice needs it, but each model's whole
 
     @property
     def cells(self) -> int | None:

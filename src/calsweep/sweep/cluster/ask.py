@@ -43,7 +43,7 @@ def arrays_under(logs: Path, cluster: Cluster) -> str:
 
 def resources(configs: Sequence[Config]) -> tuple[Cluster, str]:
     """The resources to request, and their description. Defaults shrink to fit the nodes."""
-    cluster, given = configs[0].cluster, configs[0].given
+    cluster, given = configs[0].cluster, configs[0].origins.given
     nodes = _nodes(cluster.partition, *on_clusters(cluster))
     cores, memory, gpus = cluster.cpus_per_task or 1, cluster.mem_gb, cluster.gpus_per_node
     if nodes and "cluster.cpus_per_task" not in given:

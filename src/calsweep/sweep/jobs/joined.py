@@ -27,15 +27,16 @@ def joined(pattern: str, matches: Sequence[Match], config: Config, parsed: Parse
 def _named_columns(config: Config) -> set[str]:
     """The columns that a job requires."""
     split = config.split
-    of_studies = (key for key in keys.STUDY_COLUMNS if f"data.{key}" in config.changed)
+    of_studies = (key for key in keys.STUDY_COLUMNS if f"data.{key}" in config.origins.changed)
     chosen = (getattr(config.data, key) for key in of_studies)
     return {
         *config.data.by,
         *(config.data.id or []),
         *(column for crossed in config.slices for column in crossed),
-        *config.study_columns.values(),
-        *(name for name in chosen if isinstance(name, str) and name in config.study_uses),
+        *(getattr(config.data, key) for key in config.needs.required),
+        *(name for name in chosen if isinstance(name, str) and name in config.needs.uses),
         *filter(
-            None, [split.fold_column, split.column if "split.column" in config.typed else None]
+            None,
+            [split.fold_column, split.column if "split.column" in config.origins.typed else None],
         ),
     }

@@ -13,7 +13,7 @@ from calsweep.config.compose import Variant
 from calsweep.core import limits
 from calsweep.core.errors import InputError
 from calsweep.core.settings import Config
-from calsweep.gate.compare.find import Sources
+from calsweep.engine.compare.find import Sources
 from calsweep.gate.rules import WORSE_BY, has_margins, rules_of
 from calsweep.io import storage
 from calsweep.io.read import paths

@@ -31,7 +31,7 @@ def _together(jobs: list[Job]) -> list[Job]:
         return []
     paths = [job.path for job in jobs] + [job.baseline.path for job in jobs if job.baseline]
     sources = _readable(paths, config)
-    if config.finds_id:
+    if config.origins.finds_id:
         with contextlib.suppress(InputError, OSError):  # then each job looks for its own
             data = dataclasses.replace(config.data, id=common_id(config, list(sources.values())))
             config = dataclasses.replace(config, data=data)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.core.errors import FIX_OR_DROP
-from calsweep.core.settings import Use
+from calsweep.core.needs import Use
 from calsweep.io.read.formats.format import ColumnType
 from calsweep.io.read.uses import ColumnUses
 

@@ -12,10 +12,10 @@ from calsweep.data.keys.pairs import run_starts
 from calsweep.data.kinds import InputKind
 from calsweep.stats.binning import Ascending
 from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.levels import Levels, Points
+from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.levels import EXTREME, Level, confidence_of, level_of
 from calsweep.stats.summary.rows import NONE, Calibrator
-from calsweep.stats.tally.levels import Levels, Points
-from calsweep.stats.tally.view import SliceView
 
 _DECIMALS, _FLOAT32_ROUNDING = 4, 6e-8
 _ROWS_FOR_THREADS = 1 << 18
@@ -51,10 +51,8 @@ class Selection(Ranking):
 
 def ranked_as(plan: Plan, calibrator: Calibrator) -> Calibrator:
     """`none` for a single temperature. It keeps the order, but its rounding would break ties."""
-    is_single = calibrator.name == "fixed" or (
-        calibrator.name == "temperature" and not plan.fold_names
-    )
-    return NONE if is_single and plan.config.data.clip is None else calibrator
+    is_single = calibrator.is_scaling and not (calibrator.is_fitted and plan.fold_names)
+    return NONE if is_single and plan.kind.data.clip is None else calibrator
 
 
 def answer_levels(part: SliceView, calibrator: Calibrator) -> Levels:

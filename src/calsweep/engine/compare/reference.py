@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.core.monitor import Monitor
 from calsweep.data.keys.slices import Slice, Slicing
-from calsweep.gate.compare.baseline import Baseline, Values
+from calsweep.engine.compare.baseline import Baseline, Values
 from calsweep.io.read.columns import text_of
 from calsweep.io.read.spellings import spelling
 from calsweep.stats.metrics.estimate import MetricValues
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.tally.view import SliceView, SummaryView
 
 
 class References:
@@ -19,7 +19,7 @@ class References:
     def __init__(self, summary: SummaryView, values: Values, monitor: Monitor) -> None:
         self._summary, self._kept = summary, Baseline(summary, values)
         self._partners: dict[Slice, list[Slice]] = {}
-        for column, wanted in summary.plan.config.compare.reference.items():
+        for column, wanted in summary.plan.compare.reference.items():
             for slicing in (one for one in summary.plan.slicings if column in one.columns):
                 if alone := self._pair(slicing, column, wanted):
                     monitor.warn(

@@ -5,13 +5,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from calsweep.core.arrays import Floats
+from calsweep.core.arrays import Floats, Indices
+from calsweep.data.keys import Keys
+from calsweep.data.keys.batch import BatchKeys
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary import Need
+from calsweep.stats.statistics.means import Means
+from calsweep.stats.statistics.statistic import Statistic
+from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
 from calsweep.stats.summary.sums import Summed
-from calsweep.stats.tally.means import Means
-from calsweep.stats.tally.view import SliceView
 
 _MOST_RESAMPLED = 256  # the commonest classes; rarer ones move no metric here
 
@@ -35,10 +37,9 @@ class Shares:
         return np.asarray(weights[:, :kept] / weights.sum(axis=-1, keepdims=True))
 
 
-class Labels:
+class Labels(Statistic):
     """Of the classes that the Brier score counts: for a confidence, being right and wrong."""
 
-    need: ClassVar = Need.SUMS
     name: ClassVar = "labels"
 
     def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
@@ -47,9 +48,10 @@ class Labels:
             part.cache[self.name] = Shares(part, self.name)
         self.shares: Shares = part.cache[self.name]
 
-    @staticmethod
-    def summed(plan: Plan) -> Summed:
-        return Summed((), codes=lambda keys: keys.label, code_count=plan.kind.classes)
+    @classmethod
+    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
+        by_label = Summed((), codes=lambda keys: keys.label, code_count=plan.kind.classes)
+        return {cls.name: by_label._replace(is_shared=True)}
 
 
 class TrueLabels(Labels):
@@ -57,9 +59,13 @@ class TrueLabels(Labels):
 
     name: ClassVar = "true labels"
 
-    @staticmethod
-    def summed(plan: Plan) -> Summed:
+    @classmethod
+    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
         if (truths := plan.evaluated.census.truths) is None:
-            return Labels.summed(plan)
+            return super().sums(plan, calibrator)
         known = truths.frame()["truth"].sort().to_numpy()
-        return Summed((), None, lambda keys: known.searchsorted(np.asarray(keys.truth)), len(known))
+
+        def codes(keys: Keys | BatchKeys) -> Indices:
+            return known.searchsorted(np.asarray(keys.truth))
+
+        return {cls.name: Summed((), codes=codes, code_count=len(known), is_shared=True)}

@@ -1,66 +1,55 @@
 """What rules with `worse_by` judge: how much worse each slice is than the baseline's."""
 
 import functools
-from collections.abc import Mapping
 
 import numpy as np
 
 from calsweep.core.errors import InputError
 from calsweep.data.keys.slices import Slice
-from calsweep.engine.findings import Findings
+from calsweep.engine.compare.baseline import Comparer, Paired
 from calsweep.gate.check import absolute
-from calsweep.gate.compare.baseline import Comparer, Paired
+from calsweep.gate.checks import Checks
 from calsweep.gate.rules import WORSE_BY
 from calsweep.stats.bootstrap import Bootstrap
-from calsweep.stats.metrics.estimate import CLEAR, Better, Draws, MetricValue, MetricValues
+from calsweep.stats.figures import Figures
+from calsweep.stats.metrics.estimate import CLEAR, Draws, MetricValue, MetricValues
 from calsweep.stats.metrics.ratios import UNDEFINED
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.tally.view import SliceView, SummaryView
 
 
 class Margins:
-    def __init__(
-        self,
-        summary: SummaryView,
-        comparer: Comparer | None,
-        findings: Findings,
-        better: Mapping[str, Better],
-    ) -> None:
+    def __init__(self, summary: SummaryView, comparer: Comparer | None, checks: Checks) -> None:
         """With no comparer, the job's own source is the baseline."""
-        self._summary, self._comparer, self._findings = summary, comparer, findings
-        self._better, self._gate = better, findings.gate
+        self._summary, self._comparer, self._checks = summary, comparer, checks
         if comparer and {where.model for where in summary.slices()} <= comparer.baseline_models:
             raise InputError(
                 f"{summary.plan.source.name}: a rule has {WORSE_BY}, but there is no model besides "
                 "compare.baseline to be judged."
             )
-        for where in comparer.absent_slices(summary.slices()) if comparer else ():
-            self._gate.note_missing_slice(where)
+        if comparer:
+            for where in comparer.absent_slices(summary.slices()):
+                checks.add_missing_slice(where)
 
-    def check(
-        self,
-        part: SliceView,
-        calibrator: Calibrator,
-        rank: int,
-        values: MetricValues,
-        paired: Paired | None,
-    ) -> None:
-        where, keys = part.slice, [key for key in values if self._gate.covers(key, WORSE_BY)]
-        if self._comparer is None or where.model in self._comparer.baseline_models:
-            level = MetricValue(0.0, Draws(*np.zeros((3, part.bootstrap.resamples))))
-            worse = {key: level._replace(rows=values[key].rows) for key in keys}
+    def of(self, part: SliceView, figures: Figures, paired: Paired | None) -> Figures:
+        """How much worse a slice's figures are than the baseline's. The baseline's own are not."""
+        values = figures.values
+        keys = [key for key in values if self._checks.covers(key, WORSE_BY)]
+        if self._comparer is None or part.slice.model in self._comparer.baseline_models:
+            zero = MetricValue(0.0, Draws(*np.zeros((3, part.bootstrap.resamples))))
+            worse = {key: zero._replace(rows=values[key].rows) for key in keys}
         else:
             worse = dict.fromkeys(keys, UNDEFINED)
             worse |= self._worsening(paired.ours, paired.theirs) if paired else {}
+        names = {key.metric for key in worse}
+        return figures._replace(
+            values=worse,
+            sample=paired.sample if paired else part.sample,
+            again=functools.partial(self._again, figures.calibrator),
+            unpaired={name: min(1, sum(paired.lacking(name))) if paired else 0 for name in names},
+        )
 
-        def unpaired(metric: str) -> float:
-            return min(1, sum(paired.lacking(metric))) if paired else 0
-
-        sample = paired.sample if paired else part.sample
-        again = functools.partial(self._recompute, calibrator)
-        self._findings.add_worsening(where, calibrator, rank, worse, sample, again, unpaired)
-
-    def _recompute(
+    def _again(
         self, calibrator: Calibrator, where: Slice, metric: str, bootstrap: Bootstrap
     ) -> MetricValues:
         assert self._comparer
@@ -68,16 +57,16 @@ class Margins:
         return self._worsening(*self._comparer.pair_again(part, calibrator, metric))
 
     def _worsening(self, ours: MetricValues, theirs: MetricValues) -> MetricValues:
-        keys = (key for key in ours if key in theirs and self._gate.covers(key, WORSE_BY))
+        keys = (key for key in ours if key in theirs and self._checks.covers(key, WORSE_BY))
         return {key: self._worse(ours[key], theirs[key], key.metric) for key in keys}
 
     def _worse(self, ours: MetricValue, theirs: MetricValue, metric: str) -> MetricValue:
-        """A metric with no better direction has a sign, and is better the nearer it is to 0."""
-        if (better := self._better[metric]) is None:
+        traits = self._summary.plan.traits_of(metric)
+        if traits.better == "zero":
             difference = _further_from_zero(ours, theirs)
         else:
-            first, second = (theirs, ours) if better == "higher" else (ours, theirs)
-            difference = first.paired_with(second, metric)
+            first, second = (theirs, ours) if traits.better == "higher" else (ours, theirs)
+            difference = first.paired_with(second, traits)
         return difference._replace(rows=ours.rows)
 
 

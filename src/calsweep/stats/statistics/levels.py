@@ -4,25 +4,33 @@ Estimates come from its levels. Replicates come from fine cells, which are runs 
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
 from calsweep.core.arrays import Floats, Indices, take
 from calsweep.core.lazy import cpu
+from calsweep.core.needs import Keep
 from calsweep.data.keys.pairs import run_starts
 from calsweep.io.read.columns import count_codes
 from calsweep.stats.binning import Ascending, Binning, first_to_reach
-from calsweep.stats.summary import Need
+from calsweep.stats.statistics.bins import Bins, BinTotals, tally_bins
+from calsweep.stats.statistics.guard import is_mixed
+from calsweep.stats.statistics.merging import merged_levels
+from calsweep.stats.statistics.sample import (
+    RowSample,
+    Sample,
+    Tally,
+    replicates_first,
+    weight_of_a_unit,
+)
+from calsweep.stats.statistics.statistic import Statistic
+from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.levels import Level, confidence_of, level_of
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.tally.bins import Bins, BinTotals, tally_bins
-from calsweep.stats.tally.guard import is_mixed
-from calsweep.stats.tally.sample import RowSample, Sample, Tally, replicates_first, weight_of_a_unit
-from calsweep.stats.tally.view import SliceView
 
 _FEWEST_CUTS, _MOST_CUTS = 32, 512  # of equal width, and as many of equal mass
 _CLEARLY_POSITIVE = 20  # standard errors
@@ -44,8 +52,11 @@ class Points:
     bucket: Any = None
 
 
-class Levels:
-    need: ClassVar = Need.LEVELS
+class Levels(Statistic):
+    """A slice's distinct confidences in order, with their sums."""
+
+    keep = Keep.LEVELS
+    of_batch = merged_levels
 
     def __init__(self, sample: Sample, points: Points, by_bucket: Points | None = None) -> None:
         """Merged rows come twice: as fine levels, and in coarser ones `by_bucket`."""
@@ -62,6 +73,10 @@ class Levels:
                 columns = scored.level, scored.confidence, scored.outcome, scored.correct
                 part.cache[key] = Levels(part.row_sample, Points(*columns, keys.weight, keys.fold))
         return part.cache[key]  # type: ignore[no-any-return]
+
+    @classmethod
+    def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable["Levels"]:
+        return [cls.of(part, calibrator)]
 
     @classmethod
     def of_values(cls, sample: RowSample, values: Floats) -> "Levels":

@@ -21,9 +21,9 @@ from calsweep.stats.metrics.estimate import (
     weighted_sum,
     with_phantom,
 )
+from calsweep.stats.statistics.bins import Bins, BinTotals, equal_width_bins
+from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import NONE, Calibrator
-from calsweep.stats.tally.bins import Bins, BinTotals, equal_width_bins
-from calsweep.stats.tally.view import SliceView
 
 _FOLDS, _STEPS, _SUREST = 5, 8, 1e-4
 
@@ -41,7 +41,7 @@ class UncalibratedSide:
         """`curves` keeps each model's Platt curves, for all of its slices."""
         self._part, self._curves, self._lows = part, curves, dict[MetricKey, Floats]()
         self._fits = fits
-        is_wanted = part.bootstrap.resamples and "ece" in part.plan.config.metrics
+        is_wanted = part.bootstrap.resamples and "ece" in part.plan.metrics
         self._is_wanted = is_wanted and not all(one.is_identity for one in calibrators)
 
     def see(self, calibrator: Calibrator, bins: Bins) -> None:

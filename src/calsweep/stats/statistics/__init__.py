@@ -1,4 +1,4 @@
-"""From a summary to what metrics are functions of: one slice's sums, and their replicates.
+"""The statistics that metrics are functions of. `statistic.py` has their one protocol.
 
 Arrays have replicates on their first axis and cells on their last. Where several slices are
 measured at once, an axis of slices lies between.

@@ -13,9 +13,9 @@ from calsweep.core.arrays import Codes, Floats, Indices, Units
 from calsweep.core.lazy import cpu, torch
 from calsweep.kernels.interface import Summands
 from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.statistics.guard import Guard
 from calsweep.stats.summary import Sizes, powers
 from calsweep.stats.summary.sums import Entries, Sums
-from calsweep.stats.tally.guard import Guard
 
 # Which slices of a slicing: one, or several that are measured at once.
 Which = int | slice

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from calsweep.core.arrays import Floats
-from calsweep.stats.tally.guard import Guard, is_mixed
-from calsweep.stats.tally.sample import RowSample, Sample, Tally, weight_of_a_unit
+from calsweep.stats.statistics.guard import Guard, is_mixed
+from calsweep.stats.statistics.sample import RowSample, Sample, Tally, weight_of_a_unit
 
 
 class CellMeans:

@@ -8,10 +8,11 @@ from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.core.settings import Config
 from calsweep.io import storage
 from calsweep.io.read import paths
-from calsweep.io.read.columns import Groups, text_of
+from calsweep.io.read.columns import text_of
 from calsweep.io.read.formats import FORMATS, suffix_of
 from calsweep.io.read.paths import Match
 from calsweep.io.read.spellings import is_same_number, spelling
+from calsweep.stats.plan import Plan
 
 _BY_PATH = " To choose, give the baseline's path, with the other captures in braces."
 
@@ -48,7 +49,9 @@ class Sources:
         except InputError as error:
             if pairs:
                 raise InputError(f"{_ambiguity(text, self._alike(text))}.{_BY_PATH}") from None
-            raise InputError(f"{error}{'' if is_source else _other_ways(text, config)}") from None
+            raise InputError(
+                f"{error}{'' if is_source else _other_ways(text, config.slices)}"
+            ) from None
         return self._by_place.get(storage.locate(path).absolute, Match(path, {}, is_outside=True))
 
     def _named(self, text: str) -> list[tuple[str, str]]:
@@ -64,18 +67,18 @@ def _ambiguity(value: str, pairs: list[tuple[str, str]]) -> str:
     return f"compare.baseline={value} fits {' and '.join(map('='.join, pairs))}"
 
 
-def _other_ways(value: str, config: Config) -> str:
-    if not config.slices:
+def _other_ways(value: str, slices: Sequence[Sequence[str]]) -> str:
+    if not slices:
         return " If it is a model among the rows, name their column with data.by."
     return (
         " To compare the other slices of a column with one, use "
-        f"'compare.reference={{{config.slices[0][0]}:{value}}}'."
+        f"'compare.reference={{{slices[0][0]}:{value}}}'."
     )
 
 
-def partners_within(models: Groups, config: Config, source: str) -> list[int | None]:
+def partners_within(plan: Plan) -> list[int | None]:
     """Each model's baseline. A value of one column leaves the others as the model has them."""
-    names, wanted, by = models.names(), config.compare.baseline, config.data.by
+    names, wanted, by = plan.models.names(), plan.compare.baseline, plan.by
     given = wanted if isinstance(wanted, list) else [wanted]
     values, changes = list(map(text_of, given)), {}
     for column, value in enumerate(given * len(by) if len(given) == 1 else given[: len(by)]):
@@ -84,11 +87,12 @@ def partners_within(models: Groups, config: Config, source: str) -> list[int | N
             changes[column] = text
     if len(changes) != len(values) or len(values) not in (1, len(by)):
         present = sorted({text for name in names for text in name if text is not None})
+        slices = [slicing.columns for slicing in plan.slicings[1:]]
+        hint = "" if changes else suggestion(values[0], present)
         raise InputError(
-            f"{source}: compare.baseline={wanted} must be a source, or a value of one column of "
-            f"data.by={list(by)}, or of each.{suggestion(values[0], present) * (not changes)} "
-            f"The values here are {listing(present)}."
-            f"{_other_ways(values[0], config) * bool(config.slices)}"
+            f"{plan.source.name}: compare.baseline={wanted} must be a source, or a value of one "
+            f"column of data.by={list(by)}, or of each.{hint} The values here are "
+            f"{listing(present)}.{_other_ways(values[0], slices) if slices else ''}"
         )
     numbers = {name: number for number, name in enumerate(names)}
     return [

@@ -6,7 +6,7 @@ from different files, are already paired.
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +16,12 @@ from calsweep.core.errors import InputError, counted
 from calsweep.core.monitor import Monitor
 from calsweep.data.keys.slices import Slice, SliceName, joined
 from calsweep.data.kinds import InputKind
-from calsweep.gate.compare import pairs
-from calsweep.gate.compare.find import partners_within
-from calsweep.stats.account import Fate
+from calsweep.engine.compare import pairs
+from calsweep.engine.compare.find import partners_within
 from calsweep.stats.metrics.estimate import MetricValues
+from calsweep.stats.statistics.sample import Sample
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.tally.sample import Sample
-from calsweep.stats.tally.view import SliceView, SummaryView
 
 # All the values of a slice, or those of one metric.
 Values = Callable[[SliceView, Calibrator, str | None], MetricValues]
@@ -73,17 +72,15 @@ class Comparer:
         summary: SummaryView,
         values: Values,
         other: Baseline | None,
-        fates_counted: Callable[[str], Collection[Fate]],
         monitor: Monitor,
     ) -> None:
         """Without `other`, the baseline is among the summary's own models."""
         self._compute, self._baseline = values, other or Baseline(summary, values)
-        self._fates_counted = fates_counted
         self._monitor, self._unlike_slicings = monitor, set[str]()
-        ours, theirs, config = summary.plan, self._baseline.summary.plan, summary.plan.config
-        by_id, names = bool(config.data.id), theirs.models.names()
+        ours, theirs = summary.plan, self._baseline.summary.plan
+        by_id, names = bool(ours.ids), theirs.models.names()
         if other is None:
-            partners = partners_within(ours.models, config, ours.source.name)
+            partners = partners_within(ours)
         else:
             _check_alike(ours.kind, theirs.kind)
             numbers = {name: number for number, name in enumerate(names)}
@@ -122,7 +119,7 @@ class Comparer:
         by_fates = functools.cache(functools.partial(pairs.lacking, *whole))
 
         def lacking(metric: str) -> pairs.Lacking:
-            return by_fates(frozenset(self._fates_counted(metric)))
+            return by_fates(baseline.summary.plan.traits_of(metric).counts)
 
         ours, theirs = sides
         values = self._compute(ours, calibrator, None) if ours.has_other_rows else values

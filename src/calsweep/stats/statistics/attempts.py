@@ -1,26 +1,28 @@
 """A slice's scored rows, and then those that abstained or went unanswered, with their successes."""
 
 import functools
-from typing import ClassVar
 
 import numpy as np
 
 from calsweep.core.arrays import Indices
-from calsweep.stats.summary import Need
+from calsweep.stats.statistics.sample import RowSample
+from calsweep.stats.statistics.statistic import Statistic
+from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.tally.sample import RowSample
-from calsweep.stats.tally.view import SliceView
 
 
-class Attempts:
-    """An abstention is no success, unless it is a credited hand-off."""
+class Attempts(Statistic):
+    """Each attempt's success. An abstention is none, unless it is a credited hand-off.
 
-    need: ClassVar = Need.SUMS  # the plan keeps rows wherever there are such rows
+    The plan keeps the rows wherever there are such attempts.
+    """
+
+    sample: RowSample
 
     def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
         self._part = part = part.attempted
         plan, scored, blank = part.plan, part.rows.keys, part.blanks.keys
-        credits = plan.config.credits_handoffs
+        credits = plan.credits_handoffs
         correct = part.scored(calibrator).correct * (scored.answered | credits)
         self.success = np.append(
             correct, blank.successes_without_scores(plan.kind.has_classes, credits)

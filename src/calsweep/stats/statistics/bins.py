@@ -1,19 +1,19 @@
 """Sums in the bins of one or many binnings."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from calsweep.core.arrays import Floats, Indices
 from calsweep.stats.binning import Binning, Cuts, all_cuts, shared_cuts
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary import Need
+from calsweep.stats.statistics.sample import Sample, Tally, replicates_first
+from calsweep.stats.statistics.statistic import Statistic
+from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
 from calsweep.stats.summary.sums import Summed
-from calsweep.stats.tally.sample import Sample, Tally, replicates_first
-from calsweep.stats.tally.view import SliceView
 
 
 class BinTotals(NamedTuple):
@@ -32,10 +32,10 @@ class BinTotals(NamedTuple):
         return total / np.where(self.weight > 0, self.weight, np.inf)
 
 
-class Bins:
+class Bins(Statistic):
     """What the metrics of one binning are computed from. Bins that no slice fills are left out."""
 
-    need: ClassVar = Need.SUMS
+    binning: Binning
 
     def __init__(self, sample: Sample, binning: Binning, cells: "_Cells") -> None:
         self.sample, self.binning, self._cells = sample, binning, cells
@@ -50,10 +50,28 @@ class Bins:
         self._totals = self._added(cells.tally.totals)
         self.observed: BinTotals = BinTotals(*self._totals[:3])
 
-    @staticmethod
-    def summed(plan: Plan, calibrator: Calibrator) -> Summed:
+    @classmethod
+    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
         """Equal-width binnings are summed once, on the union of their cuts."""
-        return Summed(("confidence", "outcome", "weight"), all_cuts(plan.widths(calibrator)))
+        if not (widths := plan.widths(calibrator)):
+            return {}
+        return {"bins": Summed(("confidence", "outcome", "weight"), all_cuts(widths))}
+
+    @classmethod
+    def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable["Bins"]:
+        """The equal-mass binnings, whose edges differ from slice to slice."""
+        from calsweep.stats.statistics.levels import Levels  # which gives bins in its turn
+
+        masses = part.plan.mass_counts
+        return Levels.of(part, calibrator).bins([], masses) if masses else []
+
+    @classmethod
+    def joint_views(cls, part: SliceView, calibrator: Calibrator) -> Iterable["Bins"]:
+        return equal_width_bins(part, calibrator)
+
+    @classmethod
+    def is_joint(cls, plan: Plan) -> bool:
+        return not plan.mass_counts
 
     def _added(self, by_cell: np.ndarray) -> np.ndarray:
         """Sums each bin's cells. Subtracting running sums would lose a light bin's digits."""

@@ -12,11 +12,11 @@ from calsweep.io.read.columns import order_by_code
 from calsweep.stats.account import Account
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.guard import is_mixed
+from calsweep.stats.statistics.sample import RowSample, Sample, SlicingSizes, Tally, Which
 from calsweep.stats.summary import Summary
 from calsweep.stats.summary.rows import Calibrator, Rows, Scored
 from calsweep.stats.summary.sums import Sums
-from calsweep.stats.tally.guard import is_mixed
-from calsweep.stats.tally.sample import RowSample, Sample, SlicingSizes, Tally, Which
 
 
 class SummaryView:
@@ -27,14 +27,15 @@ class SummaryView:
         account: Account,
         fitted: Mask,
         fit_rows: Rows | None,
-        learned: Mapping[type, Any] | None = None,
+        learned: Mapping[str, Any] | None = None,
     ) -> None:
         """`fitted` says which models have calibrators. One with too few units has none."""
         self.account = account
         self.learned = learned or {}  # by study: see Study.learn
         self.plan, self.summary, self.fitted, self.fit_rows = plan, summary, fitted, fit_rows
-        is_weighted = plan.config.data.weight is not None
-        self.sizes = [SlicingSizes(part.sizes, is_weighted) for part in summary.slicings.values()]
+        self.sizes = [
+            SlicingSizes(part.sizes, plan.is_weighted) for part in summary.slicings.values()
+        ]
         self._orders: dict[int, tuple[Indices, Indices]] = {}
 
     def calibrators_of(self, model: int) -> list[Calibrator]:

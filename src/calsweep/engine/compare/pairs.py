@@ -9,8 +9,8 @@ import polars as pl
 from calsweep.core.arrays import Floats, Units, concatenate, take
 from calsweep.core.errors import InputError, counted
 from calsweep.core.lazy import cpu
-from calsweep.stats.account import Fate
-from calsweep.stats.tally.view import SliceView
+from calsweep.core.needs import Fate
+from calsweep.stats.statistics.view import SliceView
 
 
 class Lacking(NamedTuple):
@@ -98,7 +98,7 @@ def lacking(ours: SliceView, theirs: SliceView, counted: Collection[Fate]) -> La
     shares = [_absent(*sides), _absent(*sides[::-1])]
     if ours.bootstrap.clustered:
         shares[0] += (1 - shares[0]) * _shortfall(*sides)
-    if ours.plan.config.data.due == "own":
+    if not ours.plan.owes_all:
         shares[1] = 0
     own = (side.summary.account.missing_of_its_own(side.slice, counted) for side in (ours, theirs))
     return Lacking(*map(max, shares, own))

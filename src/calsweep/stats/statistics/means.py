@@ -1,16 +1,18 @@
 """Sums over whole slices."""
 
 import functools
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from calsweep.core.arrays import Floats
-from calsweep.stats.summary import Need
+from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.sample import replicates_first
+from calsweep.stats.statistics.statistic import Statistic
+from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
 from calsweep.stats.summary.sums import Summed
-from calsweep.stats.tally.sample import replicates_first
-from calsweep.stats.tally.view import SliceView
 
 
 class Totals(NamedTuple):
@@ -24,17 +26,30 @@ class Totals(NamedTuple):
     brier: Floats
 
 
-class Means:
+class Means(Statistic):
     """What the metrics without bins are computed from."""
-
-    need: ClassVar = Need.SUMS
-    SUMMED: ClassVar = Summed(Totals._fields[1:])
 
     def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
         self.sample, self.worst_brier = part.sample, part.plan.kind.worst_brier
         self._part, self._calibrator = part, calibrator
         self._tally = part.tally("means", calibrator)
         self.observed = Totals(*self._tally.totals[..., 0])
+
+    @classmethod
+    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
+        return {"means": Summed(Totals._fields[1:])}
+
+    @classmethod
+    def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
+        return []
+
+    @classmethod
+    def joint_views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
+        return [cls(part, calibrator)]
+
+    @classmethod
+    def is_joint(cls, plan: Plan) -> bool:
+        return True
 
     @functools.cached_property
     def replicates(self) -> Totals:

@@ -1,0 +1,212 @@
+"""Open a job's sources for planning: choose their kind, take their census, and check their keys."""
+
+from __future__ import annotations
+
+from calsweep.core.arrays import Units
+from calsweep.core.errors import InputError, counted
+from calsweep.core.lazy import torch
+from calsweep.core.monitor import Monitor
+from calsweep.core.settings import Config
+from calsweep.data.keys import Role, misuse
+from calsweep.data.keys.census import find_straddlers, take_census
+from calsweep.data.keys.reader import KeyReader
+from calsweep.data.keys.roles import only_abstains
+from calsweep.data.keys.slices import Slicing
+from calsweep.data.keys.splits import Sides, choose_sides, require_sides, sides_of_fit_source
+from calsweep.data.kinds import InputKind, choose_kind
+from calsweep.data.kinds.class_columns import class_names
+from calsweep.data.kinds.confidence import Runs
+from calsweep.data.passes import buffers_for
+from calsweep.data.plan import Dataset
+from calsweep.engine.match import match
+from calsweep.engine.partial import Partial
+from calsweep.io.read.source import Buffers, Source
+
+_LEAST_FIT_SHARE = 0.1  # of the fit rows, once the units that are evaluated too have left them
+
+
+def open_evaluated(
+    source: Source,
+    kind: InputKind,
+    config: Config,
+    device: torch.device,
+    monitor: Monitor,
+    earlier: Partial | None,
+) -> Dataset:
+    """Take the census of the evaluated source, or use that of the rows summarised `earlier`."""
+    misuse.refuse_models_by_truth(kind, config)
+    sides = choose_sides(source, config)
+    if earlier:
+        reader = KeyReader(source, kind, config, sides, Buffers(), counted=earlier.models())
+        evaluated = Dataset(reader, earlier.census(reader.models))
+    else:
+        evaluated = _open(source, kind, config, sides, device)
+    if source.earlier_rows is None:
+        _check_sides(evaluated, config)
+        evaluated = _with_units_whole(evaluated, config, device, monitor)
+    if source.earlier_rows is None or earlier:
+        _check_keys(evaluated, config, monitor)
+    return evaluated
+
+
+def open_to_fit(
+    source: Source, kind: InputKind, config: Config, device: torch.device, evaluated: Dataset
+) -> Dataset:
+    """Take the census of the source that split.fit_path names."""
+    fitted = _open(source, kind, config, sides_of_fit_source(source, config), device, evaluated)
+    _check_sides(fitted, config)
+    _check_remarks(fitted, config, Monitor())
+    return fitted
+
+
+def kind_of(source: Source, config: Config) -> InputKind:
+    kind = choose_kind(source, config)
+    if source.earlier_rows is None and only_abstains(source, kind, config):
+        return Runs(source, [], config.data)
+    if config.needs.credits_handoffs and kind.has_classes:
+        raise InputError(
+            f"{source.name}: abstention.credit_handoffs needs an outcome that says whether handing "
+            "off was right, as `correct` can. A label says only what the answer was."
+        )
+    return kind
+
+
+def slicings_of(evaluated: Dataset, config: Config) -> list[Slicing]:
+    reader, census = evaluated
+    models, source = reader.models.size, reader.source
+    return [Slicing(0, [], models, source)] + [
+        Slicing(number, columns, models, source, census.slices[number].groups, reader.cuts)
+        for number, columns in enumerate(config.slices, 1)
+    ]
+
+
+def open_keys(source: Source, config: Config) -> tuple[Dataset, list[Slicing]]:
+    """A source's evaluated rows and slices as its job would have them, with no device needed."""
+    kind = kind_of(source, config)
+    config = match(config, kind, None, Monitor())
+    evaluated = _open(source, kind, config, choose_sides(source, config), torch.device("cpu"))
+    return evaluated, slicings_of(evaluated, config)
+
+
+def _open(
+    source: Source,
+    kind: InputKind,
+    config: Config,
+    sides: Sides,
+    device: torch.device,
+    evaluated: Dataset | None = None,
+    held_out: Units | None = None,
+) -> Dataset:
+    """Take a source's census. `evaluated` is the other source, if this one is only fitted on."""
+    models = evaluated and evaluated.reader.models
+    buffers = buffers_for(device, source.resident, config)
+    reader = KeyReader(source, kind, config, sides, buffers, models, held_out)
+    size = (models or reader.models).size
+    return Dataset(reader, take_census(reader, config, size))
+
+
+def is_the_same(source: Source, fit_source: Source) -> bool:
+    """Whether split.fit_path has the very files of the source. It must not have only some."""
+    ours, theirs = set(source.contents), set(fit_source.contents)
+    if ours != theirs and ours & theirs:
+        raise InputError(
+            f"{source.name} and split.fit_path={fit_source.name} share a file, whose rows would be "
+            "scored by a calibrator that has seen them. Keep them in folders of their own."
+        )
+    return ours == theirs
+
+
+def _check_sides(dataset: Dataset, config: Config) -> None:
+    (reader, census), sides = dataset, dataset.reader.sides
+    lacks_fit = sides.fit and not census.rows[Role.FIT]
+    if lacks_fit or (sides.evaluated and not census.rows[Role.EVALUATED]):
+        require_sides(reader.source, sides, config)
+
+
+def _with_units_whole(
+    evaluated: Dataset, config: Config, device: torch.device, monitor: Monitor
+) -> Dataset:
+    """Leave out of the fit the units that are evaluated too. If few rows stay, cross-fit."""
+    reader, census = evaluated
+    if not len(straddlers := find_straddlers(reader, census, config)):
+        return evaluated
+    source, kind, sides = reader.source, reader.kind, reader.sides
+    ids = ",".join(config.data.id or [])
+    parts = f"parts the rows of {counted(len(straddlers), 'unit')} of data.id={ids}"
+    if reader.fold_column:
+        raise InputError(
+            f"{source.name}: the column {reader.fold_column!r} {parts}, so calibrators would be "
+            "scored on units that they have seen. Leave split.fold_column out, for random folds of "
+            "whole units."
+        )
+    rest = _open(source, kind, config, sides, device, held_out=straddlers)
+    left, before = (each.by_model[Role.FIT] for each in (rest.census, census))
+    if (left >= _LEAST_FIT_SHARE * before).all():
+        monitor.warn(f"The column {sides.column!r} {parts}. They are left out of the fit.")
+        return rest
+    if config.origins.finds_id:
+        raise InputError(
+            f"{source.name}: the column {sides.column!r} {parts}, which leaves too little to fit "
+            f"on. To cross-fit the evaluated rows, set data.id={ids}. Or if each split numbers its "
+            f"own units, set 'data.id=[{sides.column},{ids}]'."
+        )
+    monitor.warn(f"The column {sides.column!r} {parts}, so the evaluated rows are cross-fitted.")
+    return _open(source, kind, config, sides._replace(method="folds", fit=()), device)
+
+
+def _check_remarks(dataset: Dataset, config: Config, monitor: Monitor) -> None:
+    if remarks := dataset.census.remarks:
+        monitor.warn(*dataset.reader.kind.remarks(remarks, "nll" in config.metrics))
+
+
+def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
+    """Refuse, or warn of, what only a whole column can show."""
+    (reader, census), data = evaluated, config.data
+    name = reader.source.name
+    if not (rows := census.rows[Role.EVALUATED]):
+        raise InputError(
+            f"{name}: no rows are left to evaluate: {census.rejected:,} were dropped as invalid, "
+            "and the others have data.ignore_label, no answer or outcome, a weight of 0, or "
+            "another split."
+        )
+    if census.fold_values and census.fold_values.groups.size == 1:
+        raise InputError(
+            f"{name}, column {reader.fold_column!r}: cross-fitting needs two folds or more, and "
+            "all rows share one."
+        )
+    if census.restarts and census.restarts.are_seen():
+        (column,) = data.id or []
+        fault = (
+            f"{name}: the values of data.id={column} start again, and then have other labels. If "
+            "each subject or file numbers its own, name that column too, as in "
+            f"'data.id=[subject,{column}]'."
+        )
+        if config.needs.unit:
+            raise InputError(fault)
+        said = f"{fault} As it is, intervals are wider than they need be."
+        if config.origins.finds_id:  # which has a warning of its own
+            monitor.notes.append(said)
+        else:
+            monitor.warn(said)
+    _check_remarks(evaluated, config, monitor)
+    if data.prediction and census.zeros[Role.EVALUATED].sum() == rows:
+        monitor.warn(
+            f"Column {data.prediction!r} never equals {data.label!r}, so every row counts as wrong."
+        )
+
+
+def kind_like(kind: InputKind, fit_source: Source, config: Config) -> InputKind:
+    """Choose the fit source's kind, and refuse it unless it is that of the evaluated rows."""
+    theirs = choose_kind(fit_source, config)
+    ours, others = (
+        (one.name, one.class_names if one.data.classes else class_names(one.columns))
+        for one in (kind, theirs)
+    )
+    if ours != others:
+        column = f"column {theirs.columns[0]!r}" if theirs.columns else "its content"
+        raise InputError(
+            f"{fit_source.name}: {column} ({theirs.name}) differs from the predictions of "
+            f"{kind.source_name} ({kind.name}) in kind or in the order of its classes. Store the "
+            "fit rows and the evaluated rows alike."
+        )
+    return theirs

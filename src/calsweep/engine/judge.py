@@ -1,0 +1,52 @@
+"""The stage after measuring, in which the gate gives its verdicts."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from calsweep.engine.measurements import Measurements
+from calsweep.gate.checks import Checks
+from calsweep.gate.rules import rules_of
+from calsweep.gate.verdicts import Verdicts
+from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.statistics.view import SummaryView
+from calsweep.studies import STUDIES
+from calsweep.studies.study import Study
+
+
+def checks_for(summary: SummaryView) -> Checks:
+    """Make the job's empty checks, with the rules as its studies would have them."""
+    plan = summary.plan
+    rules, alarms = rules_of(plan.gate), []
+    for name in plan.studies:
+        rules = list(dict.fromkeys(STUDIES[name].judged_by(plan, rules)))
+        alarms += STUDIES[name].alarms(plan)
+    return Checks(plan, summary.account, rules, alarms)
+
+
+def judge(measured: Measurements, studies: Sequence[Study]) -> Verdicts:
+    """Give the verdicts. If those on the models only screen them, a second round follows."""
+    verdicts = Verdicts(measured.checks)
+    _settle(verdicts, measured.plan.bootstrap)
+    if measured.plan.needs.screens:
+        left_out = verdicts.make_advisory()
+        for study in studies:
+            for result in study.after_screening(left_out):
+                measured.add(result)
+        _settle(verdicts, measured.plan.bootstrap)
+    measured.checks.require_a_result_for_each_rule()
+    return verdicts
+
+
+def _settle(verdicts: Verdicts, usual: Bootstrap) -> None:
+    """Measure again, with stricter draws, the few figures that the gate has doubts about."""
+    # The checks of a family share their draws, and those of a slice their values.
+    stricter = functools.lru_cache(1)(usual.stricter)
+    measured = functools.lru_cache(1)(operator.call)
+    for doubt in verdicts.doubts():
+        subject, key = doubt.pending[:2]
+        assert subject.again
+        strict = stricter(1 - 2 * doubt.chance, doubt.resamples)
+        values = measured(subject.again, subject.slice, key.metric, strict)
+        verdicts.resolve(doubt, values[key], strict)
+    verdicts.settle()

@@ -1,0 +1,168 @@
+"""A job's figures, each reduced against the rules that cover it. `verdicts.py` judges them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from calsweep.core.errors import InputError
+from calsweep.data.keys.slices import Slice
+from calsweep.gate.check import Check
+from calsweep.gate.missing import pull_of, worst_difference
+from calsweep.gate.pooled import Pools
+from calsweep.gate.rules import WORSE_BY, Rule, Ruling
+from calsweep.stats.account import Account
+from calsweep.stats.figures import Figures, Remeasure, key_columns
+from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.stats.plan import Plan
+from calsweep.stats.summary.rows import Calibrator
+
+
+class Subject(NamedTuple):
+    """The slice and the calibrator that some checks are on."""
+
+    slice: Slice
+    calibrator: Calibrator
+    always_binds: bool = False
+    order: float = math.inf  # in the tables
+    rows: int = 0  # like the next two, 0 if the figures come without their sample
+    units: int = 0
+    effective_units: float = 0
+    again: Remeasure | None = None  # for the engine, if the gate asks for stricter draws
+
+
+class PendingCheck(NamedTuple):
+    """A check that has no verdict yet."""
+
+    subject: Subject
+    key: MetricKey
+    check: Check
+    only_fails: bool  # as where its slice is small
+    cells: int  # the size of one replicate, if it is measured again
+
+    @property
+    def family(self) -> tuple[object, ...]:
+        """Checks under one Bonferroni correction: a rule's on the whole, or on the slices."""
+        where = self.subject.slice
+        return where.model, where.is_whole, self.subject.calibrator, self.check.rule
+
+
+class Checks:
+    """All that the gate needs of a job's figures. Their draws would be too many to keep."""
+
+    def __init__(
+        self, plan: Plan, account: Account, rules: Sequence[Rule], alarms: Sequence[Rule]
+    ) -> None:
+        """An alarm fails or passes, and needs no more rows. It binds only beside rules, and a rule
+        on its metric takes its place."""
+        self.plan, self.account = plan, account
+        self.rules = [rule for rule in rules if not rule.only_fails]
+        self.alarms = {rule.metric for rule in alarms}
+        ruled = {rule.metric for rule in rules}
+        self._checked = [*rules, *(rule for rule in alarms if rule.metric not in ruled)]
+        self._unmet = {(rule, name) for rule in self.rules for name in rule.slices or [None]}
+        self.pending: list[PendingCheck] = []
+        self.outright: list[Ruling] = []
+        self.pools = Pools(self.rules if plan.gate.slices == "pooled" else [])
+        # The models whose confidence is not shown to tell one outcome from the other.
+        self.uninformative: list[int] = []
+        for rule, name in self._unmet:
+            if name and not self.applies(rule, Slice(0, name.partition("=")[0])):
+                raise InputError(
+                    f"gate.rules: {rule} is on rows that are picked by the truth, where even a "
+                    "calibrated model has a gap. Gate their accuracy instead."
+                )
+
+    def covers(self, key: MetricKey, side: str | None = None) -> bool:
+        return any(rule.covers(key) and side in (None, rule.side) for rule in self._checked)
+
+    def applies(self, rule: Rule, where: Slice) -> bool:
+        """No rule on calibration applies to rows that are picked by the truth."""
+        is_by_truth = where.by in self.plan.slicings_by_truth
+        return not (is_by_truth and self.plan.traits_of(rule.metric).of_calibration)
+
+    def is_due(self, rule: Rule, where: Slice) -> bool:
+        """Whether a rule asks for a verdict on each slice of this one's slicing."""
+        return bool(rule.names_for(where) & {None, where.by}) and self.applies(rule, where)
+
+    def is_small(self, subject: Subject) -> bool:
+        return 0 < subject.units < self.plan.gate.min_units and not subject.slice.is_whole
+
+    def add(self, figures: Figures) -> None:
+        """Check the figures against every rule that covers them."""
+        where, calibrator, values, sample = figures[:4]
+        self._note_separation(figures)
+        if not (gated := {key: value for key, value in values.items() if self.covers(key)}):
+            return
+        sizes = (sample.rows, sample.units, sample.effective_units) if sample else (0, 0, 0)
+        numbers = key_columns(where, calibrator, figures.place)["order"], *sizes
+
+        def check(one: Slice, of_one: MetricValues, *own: Any) -> None:
+            subject = Subject(one, calibrator, figures.always_binds, *own)
+            self._add_slice(subject._replace(again=figures.again), of_one, figures)
+
+        if isinstance(where, Slice):
+            check(where, gated, *numbers)
+        else:
+            for at, (one, *own) in enumerate(zip(where, *numbers, strict=True)):
+                check(one, {key: value.at(at) for key, value in gated.items()}, *own)
+
+    def add_missing_slice(self, where: Slice) -> None:
+        """Leave the margins inconclusive on a slice that only the baseline has."""
+        if where.name in self.account.absences:  # then it is an empty slice, for every rule
+            return
+        for rule in self.rules:
+            if rule.side == WORSE_BY and self.is_due(rule, where):
+                self.outright.append(Ruling(where, rule, "inconclusive"))
+
+    def require_a_result_for_each_rule(self) -> None:
+        if self._unmet:
+            rule, name = min(self._unmet, key=str)
+            place = f" on {name}" if name else ""
+            raise InputError(
+                f"{self.plan.source.name}: the rule {rule} matches no result{place}. Check its "
+                "param and slices against the table `metrics` of a run without it."
+            )
+
+    def _note_separation(self, figures: Figures) -> None:
+        where, separation = figures.where, figures.values.get(MetricKey("separation"))
+        if not (separation and isinstance(where, Slice) and figures.unpaired is None):
+            return
+        is_judged = where.is_whole and figures.calibrator.name == self.plan.gate.calibrator
+        if is_judged and separation.estimate(self.plan.bootstrap.level).ci_low <= 0:
+            self.uninformative.append(where.model)
+
+    def _add_slice(self, subject: Subject, values: MetricValues, figures: Figures) -> None:
+        cells = max(len(figures.values), *self.plan.binning.bins)
+        for rule in self._checked:
+            names = rule.names_for(subject.slice) if self.applies(rule, subject.slice) else None
+            if not names or (rule.side == WORSE_BY) != (figures.unpaired is not None):
+                continue
+            for key, value in values.items():
+                if not rule.covers(key) or value.is_trivial:
+                    continue
+                self._unmet -= {(rule, name) for name in names}
+                cannot_fire = rule not in self.rules and value.bounds[1] <= rule.bound
+                only_fails = self.is_small(subject) or rule.only_fails or cannot_fire
+                check = self._check(rule, subject, value, figures.unpaired)
+                self.pending.append(PendingCheck(subject, key, check, only_fails, cells))
+
+    def _check(
+        self, rule: Rule, subject: Subject, value: MetricValue, unpaired: Mapping[str, float] | None
+    ) -> Check:
+        """Check one value, with the rows that are missing at their worst."""
+        rows = subject.rows if value.rows is None else value.rows
+        traits = self.plan.traits_of(rule.metric)
+        check = Check.of(rule, value, traits, rows, self.plan.bootstrap)
+        if check.is_signed and rule.bound <= 0:
+            raise InputError(
+                f"gate.rules: {rule} makes no sense, as a metric with a sign is gated on its "
+                "absolute value. Give it a max above 0."
+            )
+        if unpaired is not None:
+            missing, worst = unpaired[rule.metric], worst_difference(traits, value)
+        else:
+            missing = self.account.missing(subject.slice, traits.counts)
+            least = 0 if check.is_signed else value.bounds[0]
+            worst = least if rule.side == "min" else value.bounds[1]
+        pull = pull_of(missing, value, self.account.scored(subject.slice))
+        return check.allowing_for(pull, worst) if pull else check
