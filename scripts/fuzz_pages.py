@@ -19,15 +19,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calsweep.io.read.pages import UnsupportedError, column, extents, header, page, runs
+from calsweep.io.read.pages import UnsupportedError, column, extents, header, page
 from calsweep.io.read.source import Buffers
+from calsweep.kernels.cpu import runs
 
 ROWS, _STEP = 12, 5
 _KERNELS = "check_repetitions", "check_definitions", "look_up", "join_streams"
 
 
 @functools.cache
-def files() -> list[tuple[bytes, page.Chunk]]:
+def files() -> list[tuple[bytes, page.ColumnChunk]]:
     made = []
     layouts = ("f2", 3, "none"), ("f4", 20, "none"), ("f8", 2, "snappy"), ("f4", 9, "zstd")
     for (dtype, length, codec), version, encoding in itertools.product(
@@ -76,7 +77,7 @@ def check(data: bytes) -> bool:
     return True
 
 
-def _read(stored: bytes, chunk: page.Chunk) -> bytes | None:
+def _read(stored: bytes, chunk: page.ColumnChunk) -> bytes | None:
     held = extents.InMemory(np.frombuffer(bytearray(stored), np.uint8))
     reader = column.PageReader([chunk], lambda *_: held, Buffers(0).allocate)
     try:

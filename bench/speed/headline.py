@@ -21,7 +21,7 @@ import torch
 
 import calsweep
 from calsweep import kernels
-from calsweep.core.transfer import send
+from calsweep.core.arrays import send
 from calsweep.kernels import cpu, cuda
 from calsweep.kernels.cpu.launch import in_parallel
 from calsweep.kernels.rows import Predictions, RowKeys

@@ -4,7 +4,7 @@ import pytest
 
 from calsweep import InputError
 from calsweep.report.formats import as_markdown
-from calsweep.stats.metrics.dependence import independence_p
+from calsweep.studies.verification import independence_p
 from helpers import covers, evaluate, row, rule, value, warnings_of
 
 VERIFICATION = "studies=verification"

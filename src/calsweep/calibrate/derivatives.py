@@ -9,11 +9,10 @@ import numpy as np
 import numpy.typing as npt
 
 from calsweep.calibrate.fractional import mixed_derivatives
-from calsweep.core.arrays import Floats, Mask, take
+from calsweep.core.arrays import Floats, Mask, fetch, send, take
 from calsweep.core.errors import InvalidRowError
 from calsweep.core.fold import added
 from calsweep.core.lazy import Tensor
-from calsweep.core.transfer import fetch, send
 from calsweep.data.batch import Batch
 from calsweep.data.keys import Keys, Role
 from calsweep.data.keys.counts import Largest
@@ -21,7 +20,7 @@ from calsweep.data.passes import Passes
 from calsweep.kernels.rows import ORDERS, Derivatives
 from calsweep.kernels.tables import DerivativeTables, Faults
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary.far import FarLabels
+from calsweep.stats.summary import FarLabels
 from calsweep.stats.summary.sums import Sums
 from calsweep.stats.summing import Summing, layout_of
 

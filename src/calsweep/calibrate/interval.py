@@ -10,13 +10,13 @@ from calsweep.core.arrays import Floats, concatenate
 from calsweep.io.read.columns import rows_by_code
 from calsweep.stats.metrics.estimate import BEYOND_SEEN, Draws, MetricValue, phantom_weight
 from calsweep.stats.plan import Plan
-from calsweep.stats.statistics.guard import is_mixed
 from calsweep.stats.statistics.sample import (
     RowSample,
     Sample,
     SlicingSizes,
     Tally,
     Which,
+    is_mixed,
     replicates_first,
 )
 

@@ -14,10 +14,9 @@ import numpy as np
 
 from calsweep.calibrate.curves import CURVES, Parameters, Stated
 from calsweep.calibrate.prediction_sets import THRESHOLDS
-from calsweep.core.arrays import Codes
+from calsweep.core.arrays import Codes, send
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import Tensor, torch
-from calsweep.core.transfer import send
 from calsweep.data.kinds import InputKind
 from calsweep.io.read.columns import rows_by_code
 from calsweep.kernels.interface import expit

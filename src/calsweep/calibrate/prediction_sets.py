@@ -11,10 +11,9 @@ import math
 
 import numpy as np
 
-from calsweep.core.arrays import Floats, Units
+from calsweep.core.arrays import Floats, Units, send
 from calsweep.core.lazy import Tensor, cpu, torch
 from calsweep.core.seeds import Purpose, seed_for
-from calsweep.core.transfer import send
 
 METHODS = "lac", "aps"
 THRESHOLDS = "thresholds"  # among a calibrator's stored parameters: by method, and then by α

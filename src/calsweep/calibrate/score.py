@@ -10,9 +10,8 @@ import numpy as np
 from calsweep.calibrate import fractional
 from calsweep.calibrate.calibrators import Calibrators
 from calsweep.calibrate.maps import Calibrated, Uncalibrated, calibrate
-from calsweep.core.arrays import Floats, Indices
+from calsweep.core.arrays import Floats, Indices, send
 from calsweep.core.lazy import Tensor
-from calsweep.core.transfer import send
 from calsweep.data.batch import Batch
 from calsweep.data.kinds.kind import top_log_odds
 from calsweep.kernels.rows import RowKeys, Scores

@@ -13,11 +13,10 @@ from calsweep import kernels
 from calsweep.calibrate.curves import Fit
 from calsweep.calibrate.temperature import TemperatureFits
 from calsweep.core import limits
-from calsweep.core.arrays import Floats
+from calsweep.core.arrays import Floats, fetch, send
 from calsweep.core.errors import counted
 from calsweep.core.lazy import scipy
 from calsweep.core.monitor import Monitor
-from calsweep.core.transfer import fetch, send
 from calsweep.data.batch import Batch
 from calsweep.data.passes import Passes
 from calsweep.io.read.columns import count_codes

@@ -9,8 +9,7 @@ import re
 from calsweep.core import messages
 from calsweep.core.errors import InputError, counted, listing
 from calsweep.io import storage
-from calsweep.io.storage.seals import sealed_text
-from calsweep.io.storage.table_file import Output, atomic_write
+from calsweep.io.storage.table_file import Output, atomic_write, sealed_text
 
 _DEMO_OVERRIDES = ["data.by=model", "data.id=image", "slices=noise"]
 

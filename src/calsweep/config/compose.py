@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from calsweep.config import keys, literal
 from calsweep.config.keys import ROLES
-from calsweep.config.names import as_typed, written
+from calsweep.config.literal import as_typed, written
 from calsweep.config.overrides import expand
 from calsweep.config.validate import validate
 from calsweep.core.errors import InputError, listing

@@ -1,10 +1,21 @@
-"""Names that OmegaConf would take for its own syntax: `${...}` and `???`."""
+"""Names that must stay as they were typed: the model 1.10, or a column with `${` in its name."""
 
+import contextlib
 import re
+import typing
 from collections.abc import Callable
 from typing import Any
 
+import yaml
+
+from calsweep.config import keys
+
 _MISSING, _HIDDEN = "???", "\0???"  # OmegaConf has no escape for it
+# Besides the settings of text, these take a value of any type.
+_OF_ANY_TYPE = (
+    *("compare.baseline", "compare.reference", "robustness.baseline", "robustness.order"),
+    *("data.classes", "data.success"),
+)
 
 
 def map_texts(function: Callable[[str], str], value: Any) -> Any:
@@ -29,3 +40,35 @@ def hidden(text: str) -> str:
 
 def shown(text: str) -> str:
     return _MISSING if text == _HIDDEN else text
+
+
+def written(text: str | bytes) -> Any:
+    """YAML, with every scalar as text. None if it is not YAML."""
+    with contextlib.suppress(yaml.YAMLError):
+        return yaml.load(text, yaml.BaseLoader)
+    return None
+
+
+def as_typed(value: Any, text: Any, key: str = "") -> Any:
+    """The value of a key or a section, with each name as it stands in `text`, from `written`."""
+    if isinstance(value, dict) and isinstance(text, dict):
+        return {
+            name: as_typed(inner, text.get(str(name)), f"{key}.{name}".lstrip("."))
+            for name, inner in value.items()
+        }
+    if isinstance(value, list) and isinstance(text, list) and len(value) == len(text):
+        return [as_typed(*pair, key) for pair in zip(value, text, strict=True)]
+    is_changed = type(value) in (int, float) and isinstance(text, str) and text != str(value)
+    return text if is_changed and _is_name(key) else value
+
+
+def _is_name(key: str) -> bool:
+    return _holds_text(keys.TYPES.get(key)) or any(
+        f"{key}.".startswith(f"{named}.") for named in _OF_ANY_TYPE
+    )
+
+
+def _holds_text(annotation: Any) -> bool:
+    is_mapping = typing.get_origin(annotation) is dict
+    inner = () if is_mapping else typing.get_args(annotation)
+    return annotation is str or any(map(_holds_text, inner))

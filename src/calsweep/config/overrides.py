@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from calsweep.config import keys, literal
-from calsweep.config.names import as_typed, written
+from calsweep.config.literal import as_typed, written
 from calsweep.core import limits
 from calsweep.core.errors import InputError, without_secrets
 

@@ -1,4 +1,9 @@
-"""The types of per-row arrays, and operations on dataclasses, tuples and dicts of them."""
+"""Per-row arrays: their types, and operations on dataclasses, tuples and dicts of them.
+
+They are numpy arrays on the host, or tensors on the job's device. On a GPU, only `fetch` waits.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -6,6 +11,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
+
+from calsweep.core.lazy import Tensor, driver, torch
 
 Floats = npt.NDArray[np.float64]
 Codes = npt.NDArray[np.int32]
@@ -55,3 +62,24 @@ def map_arrays(function: Callable[..., Any], *nests: Any) -> Any:
     if dataclasses.is_dataclass(first):
         return cast(Any, type(first))(**map_arrays(function, *map(vars, nests)))
     return function(*nests)
+
+
+def send(array: npt.NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+    tensor = array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
+    is_upload = tensor.device.type == "cpu" and device.type == "cuda"
+    return driver.upload(tensor, device) if is_upload else tensor.to(device)
+
+
+def fetch(nest: Arrays) -> Arrays:
+    """The same dataclass, tuple or dict, with each of its tensors on the host."""
+    on_card: dict[int, Tensor] = {}
+
+    def note(leaf: object) -> None:
+        if isinstance(leaf, torch.Tensor) and leaf.device.type == "cuda":
+            on_card[id(leaf)] = leaf
+
+    map_arrays(note, nest)
+    if not on_card:
+        return nest
+    fetched = dict(zip(on_card, driver.download(list(on_card.values())), strict=True))
+    return map_arrays(lambda leaf: fetched.get(id(leaf), leaf), nest)  # type: ignore[no-any-return]

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from calsweep.core.arrays import Indices, Mask
+from calsweep.core.arrays import Indices, Mask, send
 from calsweep.core.errors import FIX_OR_DROP, InputError
 from calsweep.core.lazy import Tensor, cached, torch
-from calsweep.core.transfer import send
-from calsweep.data.keys import Keys, Role
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys, Keys, Role
 from calsweep.data.plan import DataPlan, Dataset
 from calsweep.io.read.tensors import Block
 from calsweep.kernels.rows import Predictions, RowKeys, Scores

@@ -13,16 +13,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from calsweep.core import limits, machine
-from calsweep.core.arrays import Floats, Mask, as_index
+from calsweep.core.arrays import Floats, Mask, as_index, fetch, send
 from calsweep.core.errors import InputError, InvalidRowError
 from calsweep.core.fold import added
 from calsweep.core.lazy import Tensor, driver, torch
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
-from calsweep.core.transfer import fetch, send
 from calsweep.data.batch import Batch, Decoded
-from calsweep.data.keys import Role
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.counts import Largest
 from calsweep.data.plan import DataPlan, Dataset
 from calsweep.io.read.columns import rows_by_code

@@ -16,10 +16,8 @@ from calsweep.core.lazy import torch
 from calsweep.core.needs import Needs
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import Split
-from calsweep.data.keys import Keys, Role
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys, Keys, Role
 from calsweep.data.keys.census import Census
-from calsweep.data.keys.misuse import truth_columns
 from calsweep.data.keys.reader import KeyReader
 from calsweep.data.keys.slices import Slicing
 from calsweep.data.keys.splits import Method
@@ -125,7 +123,7 @@ class DataPlan:
     @functools.cached_property
     def slicings_by_truth(self) -> set[str | None]:
         """The slicings in whose slices even a calibrated model has a gap."""
-        truth = truth_columns(self.kind)
+        truth = self.kind.truth_columns
         return {slicing.by for slicing in self.slicings if truth.intersection(slicing.columns)}
 
     @functools.cached_property

@@ -14,9 +14,8 @@ import polars as pl
 from calsweep.core.arrays import take
 from calsweep.core.lazy import cpu, scipy
 from calsweep.core.settings import Config
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys
 from calsweep.data.keys.counts import Grouped
-from calsweep.data.keys.misuse import truth_columns
 from calsweep.data.keys.slices import Slicing
 from calsweep.data.keys.units import has_no_id, identify
 from calsweep.engine.datasets import open_keys
@@ -42,7 +41,7 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
     """
     (reader, census), slicings = open_keys(source, config)
     # A model's own answers decide the slices of these, and its own rows the quantiles.
-    own = {*truth_columns(reader.kind), reader.abstained, reader.unanswered}
+    own = {*reader.kind.truth_columns, reader.abstained, reader.unanswered}
     own |= {config.data.prediction, *reader.kind.columns}
     own |= {
         name for name, bins in config.slice_bins.items() if isinstance(bins, int) and not is_alone

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import pyarrow as pa
+
 from calsweep.core.arrays import Units
 from calsweep.core.errors import InputError, counted
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
-from calsweep.data.keys import Role, misuse
+from calsweep.data.keys import Role
 from calsweep.data.keys.census import find_straddlers, take_census
 from calsweep.data.keys.reader import KeyReader
 from calsweep.data.keys.roles import only_abstains
@@ -20,9 +22,11 @@ from calsweep.data.passes import buffers_for
 from calsweep.data.plan import Dataset
 from calsweep.engine.match import match
 from calsweep.engine.partial import Partial
+from calsweep.io.read.columns import encode
 from calsweep.io.read.source import Buffers, Source
 
 _LEAST_FIT_SHARE = 0.1  # of the fit rows, once the units that are evaluated too have left them
+_MANY_VALUES = 50  # of a slice column of floats, which is then rather a measurement
 
 
 def open_evaluated(
@@ -34,7 +38,7 @@ def open_evaluated(
     earlier: Partial | None,
 ) -> Dataset:
     """Take the census of the evaluated source, or use that of the rows summarised `earlier`."""
-    misuse.refuse_models_by_truth(kind, config)
+    refuse_models_by_truth(kind, config)
     sides = choose_sides(source, config)
     if earlier:
         reader = KeyReader(source, kind, config, sides, Buffers(), counted=earlier.models())
@@ -210,3 +214,21 @@ def kind_like(kind: InputKind, fit_source: Source, config: Config) -> InputKind:
             "fit rows and the evaluated rows alike."
         )
     return theirs
+
+
+def warn_of_measurements(slicings: list[Slicing], monitor: Monitor) -> None:
+    for column, values in (pair for slicing in slicings for pair in slicing.values.items()):
+        has_fractions = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
+        if has_fractions and (count := len(encode(values).values)) > _MANY_VALUES:
+            monitor.warn(
+                f"Column {column!r} has {count:,} numbers, and each is a slice of its own. For a "
+                f"few ranges, set 'slice_bins={{{column}:4}}'."
+            )
+
+
+def refuse_models_by_truth(kind: InputKind, config: Config) -> None:
+    for column in kind.truth_columns & set(config.data.by):
+        raise InputError(
+            f"{kind.source_name}: data.by has {column!r}, which holds the truth, so a calibrator "
+            f"for each value would be told the answer. Use slices={column}."
+        )

@@ -11,22 +11,19 @@ from calsweep.core.fold import fold
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
 from calsweep.data.keys.slices import Slice
-from calsweep.engine.account_table import add_account
-from calsweep.engine.calibrator_table import add_calibrators
-from calsweep.engine.compare.baseline import Baseline, Comparer
+from calsweep.engine.compare.baseline import Baseline, Comparer, References
 from calsweep.engine.compare.margins import Margins
-from calsweep.engine.compare.reference import References
 from calsweep.engine.compare.uncalibrated import UncalibratedSide
+from calsweep.engine.job_tables import add_account, add_calibrators
 from calsweep.engine.judge import checks_for
 from calsweep.engine.measurements import Measurements
 from calsweep.gate.rules import has_margins
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.figures import Figures
 from calsweep.stats.metrics import compute
-from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS
+from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS, Attempts
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.stats.plan import Plan
-from calsweep.stats.statistics.attempts import Attempts
 from calsweep.stats.statistics.bins import Bins
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator

@@ -8,8 +8,8 @@ import numpy as np
 from calsweep.core.needs import Better, Traits
 from calsweep.data.keys.slices import Slice
 from calsweep.engine.compare.pairs import Lacking
+from calsweep.gate.check import pull_of, pulled, worst_difference
 from calsweep.gate.checks import Checks
-from calsweep.gate.missing import pull_of, pulled, worst_difference
 from calsweep.gate.rules import Ruling
 from calsweep.io.results.tables import JobTables
 from calsweep.stats.figures import Figures, OwnRows, key_columns

@@ -15,7 +15,7 @@ from calsweep.data.inputs import Inputs, Reuse
 from calsweep.data.keys.units import have_unlike_ids
 from calsweep.data.misreading import check_reading
 from calsweep.data.passes import Passes
-from calsweep.engine import job_row
+from calsweep.engine import job_tables
 from calsweep.engine.absences import absent_from, holdings, may_lack
 from calsweep.engine.compare.baseline import Baseline
 from calsweep.engine.judge import judge
@@ -60,7 +60,7 @@ def run_job(
 
     `earlier` is the summary of the source's rows, if they were summarised as they came.
     """
-    started = job_row.now()
+    started = job_tables.now()
     _check_fit_of_baseline(inputs, config)
     summary, fits, passes = _summarise(inputs, config, monitor, _absences(inputs, config), earlier)
     with monitor.stage("measure"):
@@ -76,7 +76,7 @@ def run_job(
     tables = measured.tables
     for row in verdicts.rows:
         tables.gates.add(**row)
-    row = job_row.done_job(config, summary, fits, passes, monitor)
+    row = job_tables.done_job(config, summary, fits, passes, monitor)
     tables.jobs.add(started=started, fingerprint=inputs.fingerprint, **row)
     return tables
 

@@ -15,7 +15,6 @@ from calsweep.core.needs import Keep
 from calsweep.core.settings import Config, named_by
 from calsweep.data import devices
 from calsweep.data.inputs import Inputs
-from calsweep.data.keys import misuse
 from calsweep.data.keys.census import Census
 from calsweep.data.keys.find_id import candidates
 from calsweep.data.kinds import InputKind
@@ -28,6 +27,7 @@ from calsweep.engine.datasets import (
     open_evaluated,
     open_to_fit,
     slicings_of,
+    warn_of_measurements,
 )
 from calsweep.engine.match import match, without_true_class
 from calsweep.engine.partial import Partial
@@ -39,11 +39,11 @@ from calsweep.stats.metrics import METRICS
 from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS
 from calsweep.stats.metrics.compute import statistics_of
 from calsweep.stats.metrics.estimate import Metric
+from calsweep.stats.metrics.means import Means
+from calsweep.stats.metrics.ranking import Ranking
 from calsweep.stats.plan import Keeps, Plan, RankSite
 from calsweep.stats.statistics.bins import Bins
 from calsweep.stats.statistics.levels import Levels
-from calsweep.stats.statistics.means import Means
-from calsweep.stats.statistics.ranks import Ranking
 from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.summary.rows import Calibrator, SumsKey
 from calsweep.stats.summary.sums import Summed
@@ -88,7 +88,7 @@ def make_plan(
         config = without_true_class(config, kind, monitor)
 
     slicings = slicings_of(evaluated, config)
-    misuse.warn_of_measurements(slicings, monitor)
+    warn_of_measurements(slicings, monitor)
     has_truth = knows_truth and not config.data.fractional
     is_compared = config.compare.baseline is not None
     plan = Plan(

@@ -21,8 +21,7 @@ from calsweep.io.read.source import pooled_bytes
 from calsweep.kernels.rows import SCORES
 from calsweep.kernels.tables import MEANS, ColumnTables, Faults, Layout, ScoreTables, Table
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary import Sizes, SlicingSummary, Summary
-from calsweep.stats.summary.far import FarLabels
+from calsweep.stats.summary import FarLabels, Sizes, SlicingSummary, Summary
 from calsweep.stats.summary.rows import NONE, ScoredBatch, SumsKey
 from calsweep.stats.summary.sums import Summed, Sums
 from calsweep.stats.summing import Summing, layout_of

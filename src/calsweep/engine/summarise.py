@@ -8,11 +8,10 @@ import numpy as np
 
 from calsweep.calibrate.calibrators import Calibrators
 from calsweep.calibrate.score import Scorer
-from calsweep.core.arrays import Indices, Mask, map_arrays
+from calsweep.core.arrays import Indices, Mask, fetch, map_arrays
 from calsweep.core.errors import InputError, counted
 from calsweep.core.fold import added
 from calsweep.core.monitor import Monitor
-from calsweep.core.transfer import fetch
 from calsweep.data.batch import Batch
 from calsweep.data.keys import Role
 from calsweep.data.passes import Passes

@@ -13,8 +13,7 @@ from calsweep.calibrate.score import Scorer
 from calsweep.core.arrays import Floats, Mask
 from calsweep.core.fold import added
 from calsweep.data.batch import Batch
-from calsweep.data.keys import Role
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.pairs import Paired, Pairs, sum_over_units
 from calsweep.data.passes import Passes
 from calsweep.stats.account import DUE, due_weights

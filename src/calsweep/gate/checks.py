@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from calsweep.core.errors import InputError
 from calsweep.data.keys.slices import Slice
-from calsweep.gate.check import Check
-from calsweep.gate.missing import pull_of, worst_difference
+from calsweep.gate.check import Check, pull_of, worst_difference
 from calsweep.gate.pooled import Pools
 from calsweep.gate.rules import WORSE_BY, Rule, Ruling
 from calsweep.stats.account import Account

@@ -11,9 +11,8 @@ import pyarrow as pa
 from calsweep.core import limits
 from calsweep.data.keys.slices import Slice
 from calsweep.gate.advice import Advice
-from calsweep.gate.check import RESOLVING, Check
+from calsweep.gate.check import RESOLVING, Check, pulled
 from calsweep.gate.checks import Checks, PendingCheck, Subject
-from calsweep.gate.missing import pulled
 from calsweep.gate.pooled import Pooled
 from calsweep.gate.rules import WORSE_BY, Rule, Ruling
 from calsweep.io.results.schema import WHOLE

@@ -12,8 +12,7 @@ import numpy as np
 
 from calsweep.core.arrays import Floats
 from calsweep.core.needs import Fate
-from calsweep.data.keys import Keys, Role
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys, Keys, Role
 from calsweep.data.keys.slices import Slice, SliceName
 from calsweep.data.passes import Passes
 from calsweep.stats.plan import Plan

@@ -14,11 +14,10 @@ import numpy as np
 import numpy.typing as npt
 
 from calsweep import kernels
-from calsweep.core.arrays import Codes, Floats, Indices, Units
+from calsweep.core.arrays import Codes, Floats, Indices, Units, send
 from calsweep.core.lazy import cpu, scipy, torch
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import BootstrapSettings
-from calsweep.core.transfer import send
 from calsweep.kernels.interface import Summands
 
 # The exact form still takes the variance within a bin from buckets.

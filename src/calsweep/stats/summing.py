@@ -10,8 +10,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+from calsweep.core.arrays import fetch, send
 from calsweep.core.lazy import cpu, cuda, driver, torch
-from calsweep.core.transfer import fetch, send
 from calsweep.data.keys.slices import Slicing
 from calsweep.data.plan import Dataset
 from calsweep.kernels.interface import Kernels

@@ -11,8 +11,7 @@ import polars as pl
 
 from calsweep.core.arrays import Codes, Floats, Mask, take
 from calsweep.data.batch import Batch
-from calsweep.data.keys import Role
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.data.passes import Passes
 from calsweep.io.read.columns import count_codes

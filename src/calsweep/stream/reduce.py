@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from calsweep import kernels
 from calsweep.core import limits
+from calsweep.core.arrays import send
 from calsweep.core.errors import InputError, ResultWarning
 from calsweep.core.lazy import Tensor, torch
 from calsweep.core.needs import EVERY_CLASS, STORED_PREDICTIONS, Keep
 from calsweep.core.settings import Config
-from calsweep.core.transfer import send
 from calsweep.data import devices
 from calsweep.data.kinds import choose_kind
 from calsweep.data.kinds.labels import as_numbers

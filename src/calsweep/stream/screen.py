@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from calsweep.core.arrays import fetch
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import Tensor, torch
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config, Data
-from calsweep.core.transfer import fetch
 from calsweep.data.batch import Batch
 from calsweep.data.keys import Role
 from calsweep.data.kinds import choose_kind

@@ -17,8 +17,7 @@ from calsweep.engine.partial import Partial
 from calsweep.io.read.chunks import Chunk
 from calsweep.io.read.memory import Offset
 from calsweep.io.read.source import Reduction
-from calsweep.stats.summary import Summary
-from calsweep.stats.summary.far import FarLabels
+from calsweep.stats.summary import FarLabels, Summary
 from calsweep.stats.summary.frames import from_frames, to_frames
 from calsweep.stats.summary.rows import Calibrator
 

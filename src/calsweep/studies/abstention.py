@@ -19,8 +19,8 @@ from calsweep.data.keys import Role
 from calsweep.data.keys.slices import Slice
 from calsweep.stats.figures import Figures
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.ranking import answer_confidence
 from calsweep.stats.metrics.ratios import mean_of
-from calsweep.stats.statistics.ranks import answer_confidence
 from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator, Rows

@@ -14,7 +14,7 @@ from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.core.needs import Fate, Traits
 from calsweep.io.read import types
 from calsweep.io.read.columns import encode, text_of, texts
-from calsweep.io.read.spellings import spelling
+from calsweep.io.read.names import spelling
 from calsweep.stats.metrics.estimate import Draws, MetricValue
 from calsweep.stats.plan import Plan
 from calsweep.studies.study import Column, as_numbers

@@ -14,13 +14,12 @@ from calsweep.calibrate.calibrators import fit_calibrators
 from calsweep.calibrate.prediction_sets import METHODS, THRESHOLDS, Sets, threshold
 from calsweep.calibrate.score import Scorer
 from calsweep.core import machine
-from calsweep.core.arrays import Codes, Floats, concatenate, take
+from calsweep.core.arrays import Codes, Floats, concatenate, send, take
 from calsweep.core.errors import InputError, require
 from calsweep.core.lazy import Tensor
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, PLAIN_ANSWER, Needs, Traits
 from calsweep.core.settings import Config
-from calsweep.core.transfer import send
 from calsweep.data.batch import Batch
 from calsweep.data.keys.units import RandomFolds
 from calsweep.data.passes import Passes

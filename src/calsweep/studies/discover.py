@@ -13,13 +13,12 @@ import pyarrow as pa
 
 from calsweep.calibrate.score import Scorer
 from calsweep.core import limits
-from calsweep.core.arrays import map_arrays
+from calsweep.core.arrays import fetch, map_arrays
 from calsweep.core.errors import InputError, counted, listing, require
 from calsweep.core.lazy import cpu
 from calsweep.core.needs import CONFIDENCE, Needs, Traits, Use
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import Config
-from calsweep.core.transfer import fetch
 from calsweep.data.batch import Batch
 from calsweep.data.keys import Role
 from calsweep.data.keys.slices import Slice
@@ -36,7 +35,7 @@ from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.summary.rows import Calibrator, Rows, decoded
 from calsweep.stats.summary.sums import on_host
 from calsweep.studies.study import Fitting, Measured, Study, setting
-from calsweep.studies.subgroups import FEWEST_ROWS, Feature, Search
+from calsweep.studies.subgroups import FEWEST_ROWS, BeamSearch, Feature
 
 DISCOVERED = "discovered"  # what its slices are by
 
@@ -165,7 +164,7 @@ class Discover(Study):
                 f"Not searched, as no value is in {FEWEST_ROWS} rows of a half: {listing(idle)}."
             )
         searched = rows[seen]
-        search = Search(
+        search = BeamSearch(
             features, searched.scores[calibrator.scored_as].residual, searched.keys.weight
         )
         for _, conditions in search.subgroups(_MOST_SLICES):

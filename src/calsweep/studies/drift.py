@@ -21,10 +21,10 @@ from calsweep.io.read import types
 from calsweep.io.read.columns import encode
 from calsweep.stats.figures import OwnRows
 from calsweep.stats.metrics import by_cell
+from calsweep.stats.metrics.by_cell import CellMeans
 from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
 from calsweep.stats.plan import Plan
-from calsweep.stats.statistics.cell_means import CellMeans
-from calsweep.stats.statistics.guard import Guard
+from calsweep.stats.statistics.sample import Guard
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
 from calsweep.studies.study import Column, Measured, Study, as_numbers, in_order, setting

@@ -12,7 +12,7 @@ from calsweep.core.monitor import Monitor
 from calsweep.core.needs import PLAIN_ANSWER, Keep, Needs, Traits
 from calsweep.core.settings import Config, named_by
 from calsweep.data.kinds.labels import RowFilter, read_flags
-from calsweep.gate.missing import pull_of
+from calsweep.gate.check import pull_of
 from calsweep.io.read.columns import encode, texts
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.metrics.estimate import (

@@ -26,9 +26,8 @@ from calsweep.stats.statistics.bins import tally_bins
 from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.statistics.view import SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator
-from calsweep.studies.ballots import answers_of, read_ballots
 from calsweep.studies.study import AGENT, Measured, Study, agent_column, setting
-from calsweep.studies.vote import vote
+from calsweep.studies.vote import answers_of, read_ballots, vote
 
 
 class Judges(Study):

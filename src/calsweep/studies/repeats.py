@@ -18,13 +18,12 @@ from calsweep.core.settings import BinningSettings, Config
 from calsweep.stats.binning import Binning, equal_width
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.metrics import by_cell
+from calsweep.stats.metrics.attempts import Attempts
 from calsweep.stats.metrics.binned import ECE
+from calsweep.stats.metrics.by_cell import CellMeans
 from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
-from calsweep.stats.metrics.ranking import AUROC
+from calsweep.stats.metrics.ranking import AUROC, Selection, answer_levels
 from calsweep.stats.metrics.ratios import UNDEFINED, average, complement, mean_of
-from calsweep.stats.statistics.attempts import Attempts
-from calsweep.stats.statistics.cell_means import CellMeans
-from calsweep.stats.statistics.ranks import Selection, answer_levels
 from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator, Rows

@@ -17,13 +17,11 @@ from calsweep.core.settings import Config, named_by
 from calsweep.data.keys.slices import Slice
 from calsweep.io.read.columns import text_of, texts
 from calsweep.stats.metrics import by_cell
-from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS
+from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS, Attempts
+from calsweep.stats.metrics.by_cell import CellMeans
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.stats.metrics.means import ACCURACY
+from calsweep.stats.metrics.means import ACCURACY, Means
 from calsweep.stats.plan import Plan
-from calsweep.stats.statistics.attempts import Attempts
-from calsweep.stats.statistics.cell_means import CellMeans
-from calsweep.stats.statistics.means import Means
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
 from calsweep.stats.summary.sums import Summed

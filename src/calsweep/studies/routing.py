@@ -21,10 +21,10 @@ from calsweep.io.read.columns import Groups, rows_by_code
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.figures import Figures
 from calsweep.stats.metrics import by_cell
+from calsweep.stats.metrics.by_cell import CellMeans
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.ranking import answer_confidence
 from calsweep.stats.metrics.ratios import mean_of
-from calsweep.stats.statistics.cell_means import CellMeans
-from calsweep.stats.statistics.ranks import answer_confidence
 from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.statistics.view import SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator

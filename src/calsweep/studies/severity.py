@@ -25,9 +25,9 @@ from calsweep.stats.metrics.estimate import (
     MetricValues,
     phantom_weight,
 )
+from calsweep.stats.metrics.ranking import answer_confidence
 from calsweep.stats.metrics.ratios import UNDEFINED, complement, mean_of
 from calsweep.stats.statistics.levels import Levels
-from calsweep.stats.statistics.ranks import answer_confidence
 from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator, Rows

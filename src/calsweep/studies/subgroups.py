@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.core.arrays import Floats, Indices, Mask
-from calsweep.data.keys.cuts import as_text, shortest
+from calsweep.data.keys.slices import as_text, shortest
 from calsweep.io.read import types
 from calsweep.io.read.columns import encode, floats
 from calsweep.io.read.names import readable
@@ -130,7 +130,7 @@ class Subgroup(NamedTuple):
     conditions: tuple[tuple[int, int], ...]  # each a feature and one of its options, in their order
 
 
-class Search:
+class BeamSearch:
     def __init__(
         self, features: Sequence[Feature], residuals: Floats, weights: Floats | None
     ) -> None:

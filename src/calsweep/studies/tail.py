@@ -19,6 +19,7 @@ from calsweep.stats.binning import first_to_reach
 from calsweep.stats.figures import Figures
 from calsweep.stats.metrics import by_cell
 from calsweep.stats.metrics.binned import ECE
+from calsweep.stats.metrics.by_cell import CellMeans
 from calsweep.stats.metrics.estimate import (
     Draws,
     MetricKey,
@@ -26,11 +27,10 @@ from calsweep.stats.metrics.estimate import (
     MetricValues,
     draws_of_mean,
 )
+from calsweep.stats.metrics.ranking import Selection, answer_levels, ranked_as
 from calsweep.stats.metrics.ratios import UNDEFINED
 from calsweep.stats.plan import Plan
-from calsweep.stats.statistics.cell_means import CellMeans
 from calsweep.stats.statistics.levels import Levels
-from calsweep.stats.statistics.ranks import Selection, answer_levels, ranked_as
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.levels import level_of
 from calsweep.stats.summary.rows import NONE, Calibrator

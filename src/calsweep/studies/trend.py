@@ -13,8 +13,7 @@ import pyarrow as pa
 from calsweep.core.arrays import Floats, Mask
 from calsweep.core.lazy import scipy
 from calsweep.stats.metrics.estimate import Draws, MetricValue, quantile
-from calsweep.stats.statistics.guard import FEWEST_UNITS
-from calsweep.stats.statistics.sample import RowSample
+from calsweep.stats.statistics.sample import FEWEST_UNITS, RowSample
 
 _ROUNDING = 1e-9
 

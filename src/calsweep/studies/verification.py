@@ -1,25 +1,26 @@
 """Whether checking depends on confidence, and the metrics corrected for who was checked."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from calsweep.core.arrays import Floats
+from calsweep.core.arrays import Floats, Mask, Units
 from calsweep.core.errors import InputError, require
+from calsweep.core.lazy import cpu, scipy
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import CONFIDENCE, PLAIN_ANSWER, Fate, Keep, Needs, Traits
 from calsweep.core.settings import Config
 from calsweep.data.keys.slices import slices_of
 from calsweep.gate.rules import WORSE_BY, Rule, has_margins, rules_of
 from calsweep.stats.metrics import METRICS, by_cell, compute
-from calsweep.stats.metrics.dependence import independence_p
+from calsweep.stats.metrics.by_cell import CellMeans
 from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue, MetricValues
 from calsweep.stats.metrics.ratios import UNDEFINED, mean_of
 from calsweep.stats.plan import Plan
-from calsweep.stats.statistics.cell_means import CellMeans
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator
 from calsweep.studies.propensities import Propensities
@@ -34,6 +35,7 @@ _UNSEEN = {
     "ece": (-1, 1),
 }
 _MOST_BINS = 100
+_MOST_GROUPS, _FEWEST_EXPECTED, _BUCKETS = 10, 10, 1 << 16
 
 
 def _weighted(name: str) -> Traits:
@@ -180,3 +182,42 @@ def _allowing_for(unseen: float, metric: str, value: MetricValue) -> MetricValue
     (plain, low, high), (least, most) = value.draws, _UNSEEN[metric]
     ends = ((1 - unseen) * draws + unseen * end for draws, end in ((low, least), (high, most)))
     return value._replace(draws=Draws(plain, *ends))
+
+
+def independence_p(
+    happens: Mask, confidence: Floats, units: Units, weights: Floats | None
+) -> float:
+    """Pearson's χ² over groups of equal size, scaled to the variance that units and weights give it
+    (Rao and Scott 1981). NaN if it always or never happens, or if confidence hardly varies."""
+    rarer = len(np.unique(units[happens])), len(np.unique(units[~happens]))
+    groups = _groups(confidence, min(_MOST_GROUPS, max(2, min(rarer) // _FEWEST_EXPECTED)))
+    if not min(rarer) or (count := int(groups.max()) + 1) < 2:
+        return math.nan
+    weights = np.ones(len(units)) if weights is None else weights / weights.mean()
+    rate, sizes = np.average(happens, weights=weights), np.bincount(groups, weights)
+    terms = weights * (happens - rate)
+    cells = cpu.hash_into(units, 0, _BUCKETS) * count + groups
+    sums = np.bincount(cells, terms, _BUCKETS * count).reshape(_BUCKETS, count)
+    shares = sizes / sizes.sum()
+    centred = (sums - sums.sum(axis=1, keepdims=True) * shares) / np.sqrt(sizes)
+    covariance = centred.T @ centred
+    # A group in which it never happened shows no variance, so that of independent rows is a floor.
+    squares = np.bincount(groups, weights**2) * rate * (1 - rate)
+    floor = (squares * (1 - 2 * shares) + squares.sum() * shares**2) / sizes
+    np.fill_diagonal(covariance, np.maximum(covariance.diagonal(), floor))
+    mean, half_variance = covariance.trace(), np.square(covariance).sum()
+    statistic = np.square(centred.sum(axis=0)).sum()
+    return float(scipy.special.chdtrc(mean**2 / half_variance, statistic * mean / half_variance))
+
+
+def _groups(confidence: Floats, most: int) -> np.ndarray:
+    """Ties stay together, and a group that they leave small joins its neighbour."""
+    levels, counts = np.unique(confidence, return_counts=True)
+    reached, fewest = counts.cumsum(), len(confidence) / most / 4
+    crossing = reached.searchsorted(np.arange(1, most) * len(confidence) / most)
+    cuts, taken = [], 0
+    for last in np.unique(np.append(crossing, crossing[counts[crossing] > fewest] - 1).clip(min=0)):
+        if min(reached[last] - taken, reached[-1] - reached[last]) >= fewest:
+            cuts.append(levels[last])
+            taken = reached[last]
+    return np.searchsorted(cuts, confidence)

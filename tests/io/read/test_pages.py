@@ -20,9 +20,10 @@ import fuzz_pages
 from calsweep import InputError
 from calsweep.config.compose import compose
 from calsweep.io.read.files import FileSource
-from calsweep.io.read.pages import PageReader, UnsupportedError, header, page, runs
+from calsweep.io.read.pages import PageReader, UnsupportedError, header, page
 from calsweep.io.read.pages.extents import InMemory
 from calsweep.io.read.source import Buffers
+from calsweep.kernels.cpu import runs
 from helpers import assert_same, overconfident, vectors
 
 FILES = Path(__file__).parent / "parquet"
@@ -155,7 +156,7 @@ def cut_into_pages(lengths, page_values):
         )
         content += outer + b"\x2c" + inner + b"\0\0" + body
     count, stored = len(repetitions), InMemory(np.frombuffer(bytearray(content), np.uint8))
-    chunk = page.Chunk(0, len(content), None, count, count // len(lengths), 1, np.dtype("u4"))
+    chunk = page.ColumnChunk(0, len(content), None, count, count // len(lengths), 1, np.dtype("u4"))
     return PageReader([chunk], lambda *_: stored, Buffers(0).allocate)
 
 

@@ -21,14 +21,12 @@ from calsweep.core.arrays import Mask, Units, take
 from calsweep.core.fold import added
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import Config
-from calsweep.data.keys import Role
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.counts import Distinct, Grouped, Largest
 from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.data.keys.reader import Columns, KeyReader, Told
-from calsweep.data.keys.restarts import Restarts
 from calsweep.data.keys.slices import crossed
-from calsweep.data.keys.units import RandomFolds, identify, with_models
+from calsweep.data.keys.units import RandomFolds, Restarts, identify, with_models
 from calsweep.io.read.columns import equals, missing
 from calsweep.io.read.source import Partition, RawBatch
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys
 from calsweep.io.read.source import Partition, RawBatch
 
 Batches = Iterator[tuple[RawBatch, BatchKeys]]

@@ -13,16 +13,16 @@ from calsweep.core.arrays import Codes, Floats, Mask, Units
 from calsweep.core.lazy import cpu, torch
 from calsweep.core.needs import TRUE_CLASS
 from calsweep.core.settings import Config
-from calsweep.data.keys import Role, roles, units
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys, Role, roles, units
 from calsweep.data.keys.counts import Distinct
-from calsweep.data.keys.cuts import SAMPLE_ROWS, Cuts
 from calsweep.data.keys.kept import KeptKeys
+from calsweep.data.keys.slices import Ranges
 from calsweep.data.keys.splits import Sides
 from calsweep.data.kinds import InputKind
 from calsweep.data.kinds.labels import RowFilter, as_numbers, read_flags
 from calsweep.data.kinds.multilabel import CLASS
 from calsweep.io.read import types
+from calsweep.io.read.cells import SAMPLE_ROWS
 from calsweep.io.read.columns import Groups, floats, missing, nulls
 from calsweep.io.read.source import Buffers, Partition, RawBatch, Source
 from calsweep.io.read.types import is_numeric
@@ -158,11 +158,11 @@ class KeyReader:
 
         return self._fold_column(f"the values of {column}", column, summarise)
 
-    def _cut(self, column: str, bins: int | list[float]) -> Cuts:
+    def _cut(self, column: str, bins: int | list[float]) -> Ranges:
         if not (types.is_number(kind := self.source.type_of(column)) or kind == pa.null()):
             raise self.source.wrong_type(column, "slice_bins", "a number")
         if isinstance(bins, list):
-            return Cuts(bins)
+            return Ranges(bins)
         one_in = -(-self.source.rows // SAMPLE_ROWS)
 
         def sample(batch: RawBatch) -> list[Floats]:
@@ -172,7 +172,7 @@ class KeyReader:
             return [floats(batch.keys[column])[is_drawn & self._split(batch.keys, batch.rows)[1]]]
 
         drawn = self._fold_column(f"the quantiles of {column}", column, sample)
-        return Cuts.at_quantiles(np.concatenate(drawn), bins)
+        return Ranges.at_quantiles(np.concatenate(drawn), bins)
 
     def _count_models(self) -> tuple[Groups, Units]:
         """Find the models and count their rows. Note each partition's, with their earlier rows."""
@@ -333,11 +333,14 @@ class KeyReader:
             models = models.clip(0)
         if self._held_out is not None and unit is not None:
             rows.ignore(to_fit & np.isin(units.with_models(unit, models), self._held_out))
-        truth = self._truths(columns) if self._truths else None
-        role = roles.roles_of(rows, to_evaluate, unscored)
-        keys = batch.numbers, role, labels, models, unit, weights, truth, abstained, unanswered
         return BatchKeys(
-            *keys, nll_among_others=self.kind.nll_among_others(columns), observed=observed
+            *(batch.numbers, roles.roles_of(rows, to_evaluate, unscored), labels, models, unit),
+            weight=weights,
+            truth=self._truths(columns) if self._truths else None,
+            abstained=abstained,
+            unanswered=unanswered,
+            nll_among_others=self.kind.nll_among_others(columns),
+            observed=observed,
         )
 
     def _models_and_units(self, batch: RawBatch, seen: Units) -> tuple[Codes | None, Units | None]:

@@ -1,22 +1,59 @@
 """The sets of rows that are reported separately: each whole model, and its slices."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
-from calsweep.core.arrays import Codes, Indices
+from calsweep.core.arrays import Codes, Floats, Indices
 from calsweep.core.errors import InputError
-from calsweep.data.keys import Keys
-from calsweep.data.keys.batch import BatchKeys
-from calsweep.data.keys.cuts import Cuts
-from calsweep.io.read.columns import Coded, Groups, rows_by_code
+from calsweep.data.keys import BatchKeys, Keys
+from calsweep.io.read.columns import Coded, Groups, floats, rows_by_code
 from calsweep.io.read.names import readable
 from calsweep.io.read.source import Source
 from calsweep.io.results.schema import WHOLE
 
+SAMPLE_ROWS = 1_000_000  # beyond which quantiles are those of a sample
 SliceName = tuple[int, str, str | None]
+
+
+class Ranges:
+    def __init__(self, edges: Any) -> None:
+        self.edges = np.asarray(edges, float)
+        shown = list(map(as_text, self.edges))
+        between = [f"[{low}, {high})" for low, high in itertools.pairwise(shown)]
+        self.names = pa.array([f"<{shown[0]}", *between, f">={shown[-1]}"] if shown else ["any"])
+
+    @classmethod
+    def at_quantiles(cls, values: Floats, count: int) -> Self:
+        """Equal values stay together, so there may be fewer ranges."""
+        values = np.sort(values[np.isfinite(values)])
+        if len(distinct := np.unique(values)) < 2:
+            return cls([])
+        places = distinct.searchsorted(values[np.arange(1, count) * len(values) // count])
+        return cls([shortest(*distinct[at - 1 : at + 1]) for at in np.unique(places.clip(1))])
+
+    def coded(self, column: pa.Array) -> Coded:
+        """NaN and null are one more range."""
+        values, edges = floats(column), self.edges
+        if pa.types.is_floating(column.type):  # float32's 0.7 lies on an edge of 0.7
+            with np.errstate(over="ignore"):
+                edges = edges.astype(column.type.to_pandas_dtype())
+        codes = np.where(np.isnan(values), len(self.names), edges.searchsorted(values, "right"))
+        return Coded(codes.astype(np.int32), pa.array([*range(len(self.names)), None], pa.int32()))
+
+
+def shortest(below: float, first: float) -> float:
+    """The number with the fewest digits that is above `below`, and up to `first`."""
+    middle = below / 2 + first / 2
+    rounded = (float(f"{near:.{digits}g}") for digits in range(1, 18) for near in (first, middle))
+    return next(edge for edge in rounded if below < edge <= first)
+
+
+def as_text(edge: float) -> str:
+    return repr(float(edge)).removesuffix(".0")
 
 
 class Slice(NamedTuple):
@@ -45,7 +82,7 @@ class Slicing:
         models: int,
         source: Source,
         groups: Groups | None = None,
-        cuts: Mapping[str, Cuts] | None = None,
+        cuts: Mapping[str, Ranges] | None = None,
     ) -> None:
         """`groups` must come from the columns that `crossed` returns."""
         self.number, self.columns, self._models, self._groups = number, columns, models, groups
@@ -85,7 +122,7 @@ def crossed(
     columns: Mapping[str, pa.Array],
     names: Sequence[str],
     models: int,
-    cuts: Mapping[str, Cuts],
+    cuts: Mapping[str, Ranges],
 ) -> list[pa.Array | Coded]:
     """The columns that tell the slices of a slicing apart."""
     of_model = [Coded(keys.models, pa.array(np.arange(models)))] if models > 1 else []

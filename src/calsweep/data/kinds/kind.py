@@ -164,8 +164,13 @@ class InputKind(ABC):
 
     @property
     def truth_column(self) -> str | None:
-        """Rows that are picked by it have a gap under any model."""
+        """The column of the labels or outcomes."""
         return next(iter(self.label_columns.values()), None)
+
+    @property
+    def truth_columns(self) -> set[str]:
+        """The columns by which rows can be picked so that even a calibrated model has a gap."""
+        return {self.truth_column or "", self.data.label} if self.has_confidence else set()
 
     @property
     def answer_columns(self) -> list[str]:

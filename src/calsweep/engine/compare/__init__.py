@@ -1,1 +1,1 @@
-"""Paired differences between each model and a baseline model, in the same source or another."""
+"""Comparison differences between each model and a baseline model, in the same source or another."""

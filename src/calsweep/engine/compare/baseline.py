@@ -12,12 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from calsweep.core.arrays import Units
-from calsweep.core.errors import InputError, counted
+from calsweep.core.errors import InputError, counted, listing, suggestion
 from calsweep.core.monitor import Monitor
-from calsweep.data.keys.slices import Slice, SliceName, joined
+from calsweep.data.keys.slices import Slice, SliceName, Slicing, joined
 from calsweep.data.kinds import InputKind
 from calsweep.engine.compare import pairs
 from calsweep.engine.compare.find import partners_within
+from calsweep.io.read.columns import text_of
+from calsweep.io.read.names import spelling
 from calsweep.stats.metrics.estimate import MetricValues
 from calsweep.stats.statistics.sample import Sample
 from calsweep.stats.statistics.view import SliceView, SummaryView
@@ -52,7 +54,7 @@ class Baseline:
             self._kept[name, calibrator] = values
 
 
-class Paired(NamedTuple):
+class Comparison(NamedTuple):
     baseline: str
     sample: Sample  # of our rows that are compared
     ours: MetricValues
@@ -108,7 +110,9 @@ class Comparer:
                         f"{counted(len(shared), 'unit')} that both have."
                     )
 
-    def pair(self, ours: SliceView, calibrator: Calibrator, values: MetricValues) -> Paired | None:
+    def pair(
+        self, ours: SliceView, calibrator: Calibrator, values: MetricValues
+    ) -> Comparison | None:
         """The values of a slice and of the baseline's, on the units that the models share."""
         where, baseline = ours.slice, self._baseline
         if where.model in self.baseline_models:
@@ -124,7 +128,7 @@ class Comparer:
         ours, theirs = sides
         values = self._compute(ours, calibrator, None) if ours.has_other_rows else values
         name = self._partners[where.model].name
-        return Paired(name, ours.sample, values, baseline.values(theirs, calibrator), lacking)
+        return Comparison(name, ours.sample, values, baseline.values(theirs, calibrator), lacking)
 
     def pair_again(
         self, ours: SliceView, calibrator: Calibrator, metric: str
@@ -187,3 +191,46 @@ def _check_alike(ours: InputKind, theirs: InputKind) -> None:
             f"{ours.source_name}: its predictions ({ours.name}) and those of the baseline "
             f"{theirs.source_name} ({theirs.name}) are scored differently. Store them alike."
         )
+
+
+class References:
+    """A unit has one bootstrap weight in all slices, so one that is in both stays paired."""
+
+    def __init__(self, summary: SummaryView, values: Values, monitor: Monitor) -> None:
+        self._summary, self._kept = summary, Baseline(summary, values)
+        self._partners: dict[Slice, list[Slice]] = {}
+        for column, wanted in summary.plan.compare.reference.items():
+            for slicing in (one for one in summary.plan.slicings if column in one.columns):
+                if alone := self._pair(slicing, column, wanted):
+                    monitor.warn(
+                        f"Slices of {slicing.by} with no rows of {column}={wanted} to be compared "
+                        f"with: {listing((where.value for where in alone), 5)}."
+                    )
+
+    def _pair(self, slicing: Slicing, column: str, given: object) -> list[Slice]:
+        """Pair each slice with its reference. Returns those that have none."""
+        place = list(slicing.columns).index(column)
+        present = dict.fromkeys(name[place] for name in slicing.names)
+        wanted = text_of(given)
+        if (value := spelling(wanted, present)) is None:
+            raise InputError(
+                f"{self._summary.plan.source.name}: compare.reference has {wanted!r}, which is no "
+                f"slice of {column!r}.{suggestion(wanted, filter(None, present))} The slices are "
+                f"{listing(present)}."
+            )
+        filled = {
+            (where.model, name): where
+            for where, name in zip(slicing.slices, slicing.names, strict=True)
+            if self._summary.rows_in(where)
+        }
+        alone = []
+        for (model, name), where in filled.items():
+            if (partner := filled.get((model, (*name[:place], value, *name[place + 1 :])))) is None:
+                alone.append(where)
+            elif partner != where:
+                self._partners.setdefault(where, []).append(partner)
+        return alone
+
+    def of(self, ours: SliceView, calibrator: Calibrator) -> Iterator[tuple[Slice, MetricValues]]:
+        for partner in self._partners.get(ours.slice, []):
+            yield partner, self._kept.values(self._summary.of(partner), calibrator)

@@ -10,8 +10,8 @@ from calsweep.io import storage
 from calsweep.io.read import paths
 from calsweep.io.read.columns import text_of
 from calsweep.io.read.formats import FORMATS, suffix_of
+from calsweep.io.read.names import is_same_number, spelling
 from calsweep.io.read.paths import Match
-from calsweep.io.read.spellings import is_same_number, spelling
 from calsweep.stats.plan import Plan
 
 _BY_PATH = " To choose, give the baseline's path, with the other captures in braces."

@@ -6,7 +6,7 @@ import numpy as np
 
 from calsweep.core.errors import InputError
 from calsweep.data.keys.slices import Slice
-from calsweep.engine.compare.baseline import Comparer, Paired
+from calsweep.engine.compare.baseline import Comparer, Comparison
 from calsweep.gate.check import absolute
 from calsweep.gate.checks import Checks
 from calsweep.gate.rules import WORSE_BY
@@ -31,7 +31,7 @@ class Margins:
             for where in comparer.absent_slices(summary.slices()):
                 checks.add_missing_slice(where)
 
-    def of(self, part: SliceView, figures: Figures, paired: Paired | None) -> Figures:
+    def of(self, part: SliceView, figures: Figures, paired: Comparison | None) -> Figures:
         """How much worse a slice's figures are than the baseline's. The baseline's own are not."""
         values = figures.values
         keys = [key for key in values if self._checks.covers(key, WORSE_BY)]

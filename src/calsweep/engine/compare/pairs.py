@@ -20,12 +20,12 @@ class Lacking(NamedTuple):
     theirs: float
 
 
-class Pairing(NamedTuple):
+class SharedUnits(NamedTuple):
     shared: Units | None  # None if they share all
     uneven: int  # shared units whose rows or weights differ between the sides
 
 
-def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -> Pairing:
+def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -> SharedUnits:
     units, other = _units(ours), _units(theirs)
     both = units.join(other, on="unit", suffix="_other")
     is_whole = len(both) == len(units) == len(other)
@@ -60,7 +60,7 @@ def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -
     is_even = (pl.col("rows") == pl.col("rows_other")) & pl.col("weight").is_close(
         pl.col("weight_other"), rel_tol=1e-6
     )
-    return Pairing(None if is_whole else both["unit"].to_numpy(), len(both.filter(~is_even)))
+    return SharedUnits(None if is_whole else both["unit"].to_numpy(), len(both.filter(~is_even)))
 
 
 def _units(whole: SliceView) -> pl.DataFrame:

@@ -15,11 +15,10 @@ import torch
 from calsweep.config import record
 from calsweep.config.compose import compose
 from calsweep.config.keys import ROLES
-from calsweep.core.arrays import Codes, Indices
+from calsweep.core.arrays import Codes, Indices, fetch, send
 from calsweep.core.errors import InputError, counted, listing
 from calsweep.core.fold import fold
 from calsweep.core.settings import Config
-from calsweep.core.transfer import fetch, send
 from calsweep.data import devices
 from calsweep.data.batch import Batch
 from calsweep.data.kinds import choose_columns, choose_kind

@@ -8,8 +8,7 @@ import torch
 
 from calsweep.calibrate.prediction_sets import THRESHOLDS, Sets
 from calsweep.config import record
-from calsweep.core.arrays import Codes
-from calsweep.core.transfer import send
+from calsweep.core.arrays import Codes, send
 from calsweep.engine.serving.module import Served
 from calsweep.engine.serving.stored_fit import StoredFit
 from calsweep.io.read.tensors import Block

@@ -21,11 +21,11 @@ from calsweep.core.ranks import ALONE, Piece, Ranks, deal
 from calsweep.core.settings import Config
 from calsweep.io import storage
 from calsweep.io.read import paths, types
-from calsweep.io.read.folders import NOTES, is_parquet, refuse_copies, refuse_other_shards
 from calsweep.io.read.formats import FORMATS, reading, suffix_of
 from calsweep.io.read.formats.parsed_file import ParsedFile, type_alike
 from calsweep.io.read.names import frequency_of
 from calsweep.io.read.nested import extractions
+from calsweep.io.read.paths import NOTES, is_parquet, refuse_copies, refuse_other_shards
 from calsweep.io.read.shards import ParquetShard, ParsedShard, Shard
 from calsweep.io.read.source import Buffers, Partition, Reduction, Source, rows_per_batch
 from calsweep.io.read.spans import SpanReader

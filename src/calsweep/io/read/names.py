@@ -1,6 +1,8 @@
-"""Readable names for slice values, including durations and pandas periods."""
+"""A column's values as text: readable names for slices, and the value that a setting spells."""
 
+import contextlib
 import json
+from collections.abc import Collection
 
 import numpy as np
 import polars as pl
@@ -44,3 +46,16 @@ def _period(ordinal: int, frequency: str) -> str:
     if unit == "B":
         return str(np.busday_offset(np.datetime64(0, "D"), ordinal))
     return str(np.datetime64(ordinal, _UNITS.get(unit, unit)))  # type: ignore[call-overload]
+
+
+def spelling(value: str, present: Collection[str | None]) -> str | None:
+    """Find `value` among the values present, as it is or as another spelling of its number."""
+    if value in present:
+        return value
+    return min((text for text in present if text and is_same_number(text, value)), default=None)
+
+
+def is_same_number(first: str, second: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return float(first) == float(second)
+    return False

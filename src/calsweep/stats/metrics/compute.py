@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from calsweep.stats.metrics.baselines import Labels, TrueLabels
+from calsweep.stats.metrics.classwise import ClassBins
 from calsweep.stats.metrics.estimate import Metric, MetricKey, MetricValues
 from calsweep.stats.metrics.floor import BinnedRows
+from calsweep.stats.metrics.means import Means
+from calsweep.stats.metrics.ranking import Ranking, Selection
 from calsweep.stats.metrics.separation import ByOutcome
 from calsweep.stats.statistics.bins import Bins
-from calsweep.stats.statistics.classes import ClassBins
-from calsweep.stats.statistics.labels import Labels, TrueLabels
 from calsweep.stats.statistics.levels import Levels
-from calsweep.stats.statistics.means import Means
-from calsweep.stats.statistics.ranks import Ranking, Selection
 from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator

@@ -12,9 +12,9 @@ import numpy as np
 from calsweep.core.arrays import Floats
 from calsweep.core.lazy import scipy
 from calsweep.stats.metrics.estimate import COUNTED_OUTCOMES, Draws, Metric, stretch, with_phantom
+from calsweep.stats.metrics.means import Means
 from calsweep.stats.statistics.bins import BinTotals
 from calsweep.stats.statistics.levels import Levels
-from calsweep.stats.statistics.means import Means
 
 # Replicates show only part of what an isotonic fit gains from noise alone.
 _OVERFIT = 2

@@ -1,16 +1,141 @@
-"""How well confidence sorts right rows from wrong ones. Totals ascend in confidence."""
+"""Rank metrics: how well confidence sorts right rows from wrong ones.
 
+Their levels must keep ties, and put all folds on one scale. Totals ascend in confidence.
+"""
+
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
-from calsweep.core.arrays import Floats
-from calsweep.core.lazy import cpu
+from calsweep.core.arrays import Floats, Indices
+from calsweep.core.fold import fold
+from calsweep.core.lazy import cpu, torch
+from calsweep.data.keys.pairs import run_starts
+from calsweep.data.kinds import InputKind
+from calsweep.stats.binning import Ascending
 from calsweep.stats.metrics.estimate import Draws, Exposure, Metric, draws_of_mean, phantom_weight
+from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.bins import BinTotals
-from calsweep.stats.statistics.ranks import Ranking, Selection
+from calsweep.stats.statistics.levels import Levels, Points
+from calsweep.stats.statistics.view import SliceView
+from calsweep.stats.summary.levels import EXTREME, Level, confidence_of, level_of
+from calsweep.stats.summary.rows import NONE, Calibrator
+
+_DECIMALS, _FLOAT32_ROUNDING = 4, 6e-8
+_ROWS_FOR_THREADS = 1 << 18
+
+
+class Ranking(Levels):
+    """The levels of c, against y."""
+
+    of_top_class = False
+
+    @classmethod
+    def of(cls, part: SliceView, calibrator: Calibrator) -> "Ranking":
+        kind = part.plan.kind
+        is_mirrored = kind.ties_complements and (cls.of_top_class or not kind.positive)
+
+        def levels(under: Calibrator) -> Levels:
+            return answer_levels(part, under) if cls.of_top_class else Levels.of(part, under)
+
+        ours = levels(calibrator := ranked_as(part.plan, calibrator) if is_mirrored else calibrator)
+        if part.plan.fold_names and calibrator.is_fitted:
+            scale = (
+                Levels.like(levels(NONE), _with_complements_tied) if is_mirrored else levels(NONE)
+            )
+            return cls.like(ours, functools.partial(_on_one_scale, ours.points, scale.points))
+        return cls.like(ours, _with_complements_tied if is_mirrored else None)
+
+
+class Selection(Ranking):
+    """The levels of the top class's probability, against being right, whatever the target is."""
+
+    of_top_class = True
+
+
+def ranked_as(plan: Plan, calibrator: Calibrator) -> Calibrator:
+    """`none` for a single temperature. It keeps the order, but its rounding would break ties."""
+    is_single = calibrator.is_scaling and not (calibrator.is_fitted and plan.fold_names)
+    return NONE if is_single and plan.kind.data.clip is None else calibrator
+
+
+def answer_levels(part: SliceView, calibrator: Calibrator) -> Levels:
+    """The top class's probability, against being right."""
+    kind, levels = part.plan.kind, Levels.of(part, calibrator)
+    if kind.target != "positive":
+        return levels
+
+    def of_top_class(points: Points) -> Points:
+        top = answer_confidence(confidence_of(points.level), kind, calibrator)
+        level = np.where(np.abs(points.level) >= EXTREME, np.abs(points.level), level_of(top))
+        confidence = answer_confidence(points.confidence, kind, calibrator)
+        return dataclasses.replace(
+            points, level=level, confidence=confidence, outcome=points.correct
+        )
+
+    return Levels.like(levels, of_top_class)
+
+
+def answer_confidence(confidence: Floats, kind: InputKind, calibrator: Calibrator) -> Floats:
+    """The top class's probability, whatever the target is."""
+    if kind.target != "positive":
+        return confidence
+    top = np.maximum(confidence, 1 - confidence)
+    return _as_printed(top) if kind.ties_complements and calibrator.is_identity else top
+
+
+def _as_printed(confidence: Floats) -> Floats:
+    """Rounded to four decimals where only float error is lost, so 1 − 0.07 ties with 0.93."""
+    printed = confidence.round(_DECIMALS)
+    is_printed = (np.abs(confidence - printed) <= _FLOAT32_ROUNDING) & (printed > 0) & (printed < 1)
+    return np.where(is_printed, printed, confidence)
+
+
+def _with_complements_tied(points: Points) -> Points:
+    tied = level_of(_as_printed(confidence_of(points.level)))
+    return dataclasses.replace(
+        points, level=np.where(np.abs(points.level) >= EXTREME, points.level, tied)
+    )
+
+
+def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> Points:
+    """Quantile-map each fold's calibrated scores onto its uncalibrated ones.
+
+    A fold with many right rows is scored by a fit on the others, which is lower. Pooled as they
+    are, the folds would be ranked against their outcomes.
+    """
+
+    placed = np.empty_like(points.level)
+    folds = 1 + int(calibrated.fold.max())
+
+    def in_order(side: Points, rows: Indices) -> tuple[Level, Floats | None, Indices]:
+        order = np.argsort(level := side.level[rows])
+        rows = rows[order]
+        return level[order], None if side.weight is None else side.weight[rows], rows
+
+    def place(number: int) -> None:
+        ours, theirs = (np.flatnonzero(side.fold == number) for side in (calibrated, uncalibrated))
+        if not len(ours):
+            return
+        if uncalibrated.weight is None:  # sorting values is several times as fast as sorting rows
+            scale = Ascending(np.sort(uncalibrated.level[theirs]), None)
+        else:
+            scale = Ascending(*in_order(uncalibrated, theirs)[:2])
+        level, weight, rows = in_order(calibrated, ours)
+        stops = np.append(run_starts(level)[1:], len(rows))
+        moved = scale.level_at(Ascending(level, weight).middles(stops))
+        if points is calibrated:
+            placed[rows] = moved.repeat(np.diff(stops, prepend=0))
+        else:
+            rows = np.flatnonzero(points.fold == number)
+            placed[rows] = moved[level[stops[:-1] - 1].searchsorted(points.level[rows])]
+
+    is_large = len(points.level) > _ROWS_FOR_THREADS
+    fold([iter(range(folds))], place, min(folds, torch.get_num_threads()) if is_large else 1)
+    return dataclasses.replace(points, level=placed, confidence=confidence_of(placed))
 
 
 def _zeros(totals: BinTotals) -> Floats:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from calsweep.stats.metrics.estimate import Draws, Interval, MetricValue
-from calsweep.stats.statistics.guard import is_mixed
-from calsweep.stats.statistics.sample import RowSample, weight_of_a_unit
+from calsweep.stats.statistics.sample import RowSample, is_mixed, weight_of_a_unit
 
 UNDEFINED = MetricValue(math.nan, rows=0)
 

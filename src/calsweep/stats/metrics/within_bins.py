@@ -8,7 +8,7 @@ import numpy.typing as npt
 from calsweep.core.arrays import Floats
 from calsweep.core.lazy import scipy
 from calsweep.stats.statistics.bins import Bins, BinTotals
-from calsweep.stats.statistics.guard import FEWEST_UNITS
+from calsweep.stats.statistics.sample import FEWEST_UNITS
 
 _FEWEST_CLUSTERS = 20  # with the rarer outcome, for a cluster to count as more than a row
 _SURELY_SPREAD = 64

@@ -18,12 +18,12 @@ from calsweep.data.keys.pairs import run_starts
 from calsweep.io.read.columns import count_codes
 from calsweep.stats.binning import Ascending, Binning, first_to_reach
 from calsweep.stats.statistics.bins import Bins, BinTotals, tally_bins
-from calsweep.stats.statistics.guard import is_mixed
 from calsweep.stats.statistics.merging import merged_levels
 from calsweep.stats.statistics.sample import (
     RowSample,
     Sample,
     Tally,
+    is_mixed,
     replicates_first,
     weight_of_a_unit,
 )

@@ -12,8 +12,7 @@ from calsweep.io.read.columns import order_by_code
 from calsweep.stats.account import Account
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.plan import Plan
-from calsweep.stats.statistics.guard import is_mixed
-from calsweep.stats.statistics.sample import RowSample, Sample, SlicingSizes, Tally, Which
+from calsweep.stats.statistics.sample import RowSample, Sample, SlicingSizes, Tally, Which, is_mixed
 from calsweep.stats.summary import Summary
 from calsweep.stats.summary.rows import Calibrator, Rows, Scored
 from calsweep.stats.summary.sums import Sums

@@ -3,20 +3,45 @@
 `sums.py`, `levels.py` and `rows.py` have the three kinds of part, from the smallest to the largest.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import polars as pl
 
 from calsweep.core.arrays import Floats
+from calsweep.core.errors import counted
 from calsweep.data.keys.counts import Grouped, Largest
 from calsweep.data.keys.slices import Slicing
-from calsweep.stats.summary.far import FarLabels
+from calsweep.io.read.source import Source
+from calsweep.kernels.tables import FAR, Faults
 from calsweep.stats.summary.levels import MergedLevels
 from calsweep.stats.summary.rows import Calibrator, Rows, SumsKey
 from calsweep.stats.summary.sums import Sums
+
+
+class FarLabels(NamedTuple):
+    rows: int
+    first: int  # its number in the source
+
+    @classmethod
+    def of(cls, faults: Faults) -> FarLabels | None:
+        return cls(faults.far, faults.first_far) if faults.far else None
+
+    def __iadd__(self, other: FarLabels) -> FarLabels:  # type: ignore[misc,override]
+        return FarLabels(self.rows + other.rows, min(self.first, other.first))
+
+    def warning(self, source: Source) -> str:
+        file, row = source.locate(self.first)
+        return (
+            f"{file}, row {row} (counting from 0): the label's log-probability is below -{FAR}. "
+            f"That holds for {counted(self.rows, 'row')}, which can swamp the NLL and a fit. "
+            "Set data.clip, as in data.clip=1e-6, to limit what one row can weigh."
+        )
 
 
 @np.errstate(over="ignore")  # see Sample.heavy_weight
@@ -37,7 +62,7 @@ class Sizes:
     closed: Floats | None = None
 
     @classmethod
-    def empty(cls, slices: int) -> "Sizes":
+    def empty(cls, slices: int) -> Sizes:
         return cls(np.zeros(slices, np.int64), np.zeros(slices), np.zeros(slices), None)
 
     @staticmethod
@@ -78,5 +103,5 @@ class Summary:
     far: FarLabels | None = None
 
     @classmethod
-    def empty(cls, slicings: Sequence[Slicing]) -> "Summary":
+    def empty(cls, slicings: Sequence[Slicing]) -> Summary:
         return cls({one.number: SlicingSummary(Sizes.empty(len(one))) for one in slicings})

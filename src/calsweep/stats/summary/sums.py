@@ -12,8 +12,7 @@ import numpy.typing as npt
 
 from calsweep.core.arrays import Floats, Indices
 from calsweep.core.lazy import Tensor, cpu, torch
-from calsweep.data.keys import Keys
-from calsweep.data.keys.batch import BatchKeys
+from calsweep.data.keys import BatchKeys, Keys
 from calsweep.io.read.columns import order_by_code
 from calsweep.kernels.tables import Layout, Table
 

@@ -19,7 +19,7 @@ from calsweep.core.settings import Config
 from calsweep.data.inputs import Inputs, Reuse, open_inputs
 from calsweep.data.keys.find_id import with_found_id
 from calsweep.data.kinds import choose_kind
-from calsweep.engine.job_row import failed_job
+from calsweep.engine.job_tables import failed_job
 from calsweep.engine.pipeline import run_job
 from calsweep.io.results.folder import Folder
 from calsweep.io.results.schema import WHOLE

@@ -1,5 +1,6 @@
 """A run's jobs: one for each source and -m point."""
 
+import contextlib
 import dataclasses
 import datetime
 import os
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from calsweep.config import keys
 from calsweep.config.compose import Variant
 from calsweep.core import limits
 from calsweep.core.errors import InputError
@@ -17,11 +19,11 @@ from calsweep.engine.compare.find import Sources
 from calsweep.gate.rules import WORSE_BY, has_margins, rules_of
 from calsweep.io import storage
 from calsweep.io.read import paths
-from calsweep.io.read.files import Parsed
+from calsweep.io.read.files import FileSource, Parsed
+from calsweep.io.read.paths import Match, filled_in
 from calsweep.io.results.folder import Folder
 from calsweep.io.results.tables import Identity, as_key, job_id
 from calsweep.stats.account import Absences
-from calsweep.sweep.jobs.joined import joined
 from calsweep.sweep.jobs.key_columns import Draft, plan_keys
 
 
@@ -145,3 +147,35 @@ def _canonical_path(source: str) -> str:
     location = storage.locate(source)
     folder, name = os.path.split(location.absolute)
     return location.path if location.is_remote else os.path.join(os.path.realpath(folder), name)
+
+
+def joined(pattern: str, matches: Sequence[Match], config: Config, parsed: Parsed) -> list[Match]:
+    """A joined source's path is the pattern, with only the other captures filled in."""
+    names = _named_columns(config) & matches[0].captures.keys()
+    for match in matches if names else ():
+        with contextlib.suppress(InputError, OSError):  # its job will report that
+            names -= FileSource(match.path, config, parsed).own_names
+            break
+    if not names:
+        return list(matches)
+    others = ({k: v for k, v in match.captures.items() if k not in names} for match in matches)
+    by_path = {filled_in(pattern, captures): captures for captures in others}
+    return [Match(path, captures) for path, captures in by_path.items()]
+
+
+def _named_columns(config: Config) -> set[str]:
+    """The columns that a job requires."""
+    split = config.split
+    of_studies = (key for key in keys.STUDY_COLUMNS if f"data.{key}" in config.origins.changed)
+    chosen = (getattr(config.data, key) for key in of_studies)
+    return {
+        *config.data.by,
+        *(config.data.id or []),
+        *(column for crossed in config.slices for column in crossed),
+        *(getattr(config.data, key) for key in config.needs.required),
+        *(name for name in chosen if isinstance(name, str) and name in config.needs.uses),
+        *filter(
+            None,
+            [split.fold_column, split.column if "split.column" in config.origins.typed else None],
+        ),
+    }

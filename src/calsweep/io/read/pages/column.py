@@ -14,7 +14,7 @@ from calsweep.core.lazy import Tensor
 from calsweep.io.read import types
 from calsweep.io.read.pages.extents import ChunkBytes, open_file
 from calsweep.io.read.pages.header import UnsupportedError
-from calsweep.io.read.pages.page import Chunk, Page, pages_of
+from calsweep.io.read.pages.page import ColumnChunk, Page, pages_of
 from calsweep.io.storage.location import Location
 
 Allocate = Callable[[int], Tensor]  # gives that many bytes
@@ -30,7 +30,7 @@ _STORED_AS = {
 class PageReader:
     def __init__(
         self,
-        chunks: Sequence[Chunk],
+        chunks: Sequence[ColumnChunk],
         stored: Callable[[int, int], ChunkBytes],
         allocate: Allocate,
         pool: ThreadPoolExecutor | None = None,
@@ -68,7 +68,9 @@ class PageReader:
         collections.deque(self._map(work, pages()), maxlen=0)
 
 
-def _pages(chunks: Sequence[Chunk], stored: Callable[[int, int], ChunkBytes]) -> Iterator[Page]:
+def _pages(
+    chunks: Sequence[ColumnChunk], stored: Callable[[int, int], ChunkBytes]
+) -> Iterator[Page]:
     first = 0
     for chunk in chunks:
         yield from pages_of(chunk, stored(chunk.offset, chunk.size), first)
@@ -93,7 +95,9 @@ def open_column(
         yield PageReader(chunks, stored, allocate, pool if threads > 1 else None)
 
 
-def chunk_of(metadata: pq.FileMetaData, row_group: int, leaf: int, kind: pa.DataType) -> Chunk:
+def chunk_of(
+    metadata: pq.FileMetaData, row_group: int, leaf: int, kind: pa.DataType
+) -> ColumnChunk:
     """Describe a column in one row group, or raise UnsupportedError if pyarrow must read it."""
     group, schema = metadata.row_group(row_group), metadata.schema.column(leaf)
     column, defined = group.column(leaf), schema.max_definition_level
@@ -113,4 +117,4 @@ def chunk_of(metadata: pq.FileMetaData, row_group: int, leaf: int, kind: pa.Data
     if min(offset, size) < 0 or offset + size >= 2**62:
         raise OSError("its footer places a column outside the file")
     word, codec = np.dtype(f"u{kind.value_type.byte_width}"), _CODECS[column.compression]
-    return Chunk(offset, size, codec, column.num_values, length, defined, word)
+    return ColumnChunk(offset, size, codec, column.num_values, length, defined, word)

@@ -21,9 +21,9 @@ from calsweep.io.read.pages.header import (
 )
 
 if TYPE_CHECKING:
-    from calsweep.io.read.pages import runs
+    from calsweep.kernels.cpu import runs
 else:
-    runs = lazy.Module("calsweep.io.read.pages.runs")
+    runs = lazy.Module("calsweep.kernels.cpu.runs")
 
 Array = npt.NDArray[Any]
 
@@ -32,7 +32,7 @@ _MOST_OVERHEAD, _MOST_PADDING = 8, 4096
 _WRONG_SIZE = "a page does not have the size that its header gives"
 
 
-class Chunk(NamedTuple):
+class ColumnChunk(NamedTuple):
     """What the footer says of a column in one row group."""
 
     offset: int
@@ -44,7 +44,7 @@ class Chunk(NamedTuple):
     word: np.dtype[Any]  # the unsigned integer that is as wide as a value
 
 
-def pages_of(chunk: Chunk, stored: ChunkBytes, first: int) -> Iterator["Page"]:
+def pages_of(chunk: ColumnChunk, stored: ChunkBytes, first: int) -> Iterator["Page"]:
     """A chunk's data pages, with only their headers read. Values are numbered from `first`."""
     at, stop, dictionary = 0, first + chunk.values, None
     while first < stop:
@@ -67,7 +67,7 @@ def pages_of(chunk: Chunk, stored: ChunkBytes, first: int) -> Iterator["Page"]:
             first += header.values
 
 
-def _check_sizes(header: Header, chunk: Chunk) -> None:
+def _check_sizes(header: Header, chunk: ColumnChunk) -> None:
     """Check a header's sizes before they are used to allocate memory."""
     levels = header.repetition_bytes, header.definition_bytes
     most = header.values * (chunk.word.itemsize + _MOST_OVERHEAD) + _MOST_PADDING
@@ -79,7 +79,7 @@ def _check_sizes(header: Header, chunk: Chunk) -> None:
         raise OSError(_WRONG_SIZE)
 
 
-def _dictionary(header: Header, body: Extent, chunk: Chunk) -> Array:
+def _dictionary(header: Header, body: Extent, chunk: ColumnChunk) -> Array:
     if header.size != header.values * chunk.word.itemsize:
         raise OSError(_WRONG_SIZE)
     if header.encoding > Encoding.PLAIN_DICTIONARY or header.values > chunk.values:
@@ -94,7 +94,7 @@ class Page:
     """Values `start` to `stop` of a column. One thread at a time may use it."""
 
     def __init__(
-        self, header: Header, body: Extent, chunk: Chunk, dictionary: Array | None, start: int
+        self, header: Header, body: Extent, chunk: ColumnChunk, dictionary: Array | None, start: int
     ) -> None:
         self._header, self._body, self._chunk, self._dictionary = header, body, chunk, dictionary
         self.start, self.stop = start, start + header.values
