@@ -36,10 +36,11 @@ class Batch:
         chosen: Mask,
         in_place: bool = False,
     ) -> None:
-        """It has the `chosen` rows. `in_place` keeps any between them too, for kernels to skip."""
+        """Take the `chosen` rows. `in_place` keeps any between them too, for kernels to skip."""
         self._plan, self._dataset, self._decoded = plan, dataset, decoded
         self._selection = chosen, in_place
-        self.kind, (_, values, lengths) = dataset.reader.kind, decoded.block
+        self.kind = dataset.reader.kind
+        _, values, lengths = decoded.block
         self.size, first = int(np.count_nonzero(chosen)), int(chosen.argmax())
         rows: slice | Indices = slice(first, first + self.size)
         self.chosen: Mask | None = None  # of its own rows, unless they all are
@@ -56,11 +57,11 @@ class Batch:
         self.classes = np.array([width], np.int32) if self._lengths is None else self._lengths
 
     def send(self, array: Any) -> Any:
-        """To the batch's device. None stays None."""
+        """Move an array to the batch's device. None stays None."""
         return None if array is None else send(array, self._stored.device)
 
     def within(self, plan: DataPlan) -> Batch:
-        """The same fit rows, with the folds that another plan gives them."""
+        """Give the same fit rows, with the folds that another plan gives them."""
         assert plan.fitted
         return Batch(plan, plan.fitted, self._decoded, *self._selection)
 
@@ -72,7 +73,7 @@ class Batch:
 
     @cached
     def row_keys(self) -> RowKeys:
-        """Without the slices, which only the last pass needs."""
+        """The keys as kernels take them, but for the slices, which only the last pass needs."""
         keys, labels = self.compact, self.compact.label
         may_differ = self.lengths is not None or self.kind.classes is None
         if may_differ and self._unfit is not None:  # kernels know only the longest row's classes
@@ -87,7 +88,7 @@ class Batch:
             units=self.send(keys.unit),
             models=self.send(keys.model),
             folds=self.send(keys.fold),
-            fold_count=max(1, len(self._plan.fold_names)),
+            fold_count=self._plan.fold_count,
             fold_seed=self._plan.fold_seed,
         )
 
@@ -97,7 +98,7 @@ class Batch:
         return self.row_keys._replace(slices=self.send(np.stack(slices)) if slices else None)
 
     def stated_scores(self) -> Scores:
-        """The uncalibrated ones, at the only β."""
+        """Score the rows uncalibrated, at the single β of 1."""
         keys = RowKeys(self.row_keys.labels)
         return self.kind.score(self.predictions, keys, self.send(np.ones((1, 1))))
 
@@ -113,7 +114,7 @@ class Batch:
 
     @cached
     def labels(self) -> Tensor:
-        """With 0 for any that is no class."""
+        """The labels [n] on the device, with 0 for any that is no class."""
         labels = self.row_keys.labels
         return labels if self._unfit is None else labels.masked_fill(self.send(self._unfit), 0)
 
@@ -125,7 +126,7 @@ class Batch:
 
     @cached
     def prepared(self) -> Tensor:
-        """See `InputKind.prepare`. A row whose label is no class is NaN too."""
+        """The values after `InputKind.prepare`. A row whose label is no class is NaN too."""
         values = self._stored
         if self._unfit is not None:
             by_row = (-1, 1)[: values.ndim]
@@ -146,7 +147,8 @@ class Batch:
     @cached
     def _unfit(self) -> Mask | None:
         """The rows whose label is no class, or None if there are none."""
-        if not isinstance(labels := self.compact.label, np.ndarray):
+        labels = self.compact.label
+        if not isinstance(labels, np.ndarray):
             return None
         unfit: Mask = (labels < 0) | (labels >= self.classes)
         if self.kind.positive and self.kind.classes is None:
@@ -156,7 +158,7 @@ class Batch:
     # Bad rows.
 
     def valid_rows(self, invalid: Tensor, among: Mask | None = None) -> Mask:
-        """Given the rows that a kernel flagged. Raises for the first, unless they are dropped."""
+        """Mark the rows that no kernel flagged. Raise for the first other, unless it is dropped."""
         flagged = invalid.cpu().numpy()
         refused = flagged if among is None else flagged & among
         if self.kind.data.invalid != "drop" and refused.any():
@@ -169,10 +171,9 @@ class Batch:
         return self._other_numbering(np.array([row])) or self._describe(row)
 
     def refuse_other_numberings(self) -> None:
-        """For labels of 1..K, or of ±1. Dropping such rows would lose a class, so this is refused
-        under `drop` too."""
-        if not self._has_zero.all() and (unfit := self._unfit) is not None:
-            rows = np.flatnonzero(unfit if self.chosen is None else unfit & self.chosen)
+        """Refuse labels of 1..K, or of ±1, even under `drop`, which would lose a whole class."""
+        if not self._has_zero.all() and self._unfit is not None:
+            rows = np.flatnonzero(self._unfit if self.chosen is None else self._unfit & self.chosen)
             if error := self._other_numbering(rows):
                 raise error
 
@@ -185,17 +186,19 @@ class Batch:
     def _other_numbering(self, rows: Indices) -> InputError | None:
         labels, lacks_zero = self.compact.labels[rows], ~self._has_zero[self.compact.models[rows]]
         classes = np.broadcast_to(self.classes, len(self.compact))[rows]
-        if len(found := rows[(labels == -1) & (classes == 2) & lacks_zero]):
+        minus_ones = rows[(labels == -1) & (classes == 2) & lacks_zero]
+        if len(minus_ones):
             return self._bad_label(
-                found[0],
+                minus_ones[0],
                 "the labels have -1 and no 0, but classes are numbered 0..1. If -1 is a class, set "
                 "'data.classes=[-1,1]'. Only if it marks rows to skip, set data.ignore_label.",
             )
-        if len(found := rows[(labels == classes) & (classes > 0) & lacks_zero]):
-            last = int(self.compact.labels[found[0]])
+        past_the_end = rows[(labels == classes) & (classes > 0) & lacks_zero]
+        if len(past_the_end):
+            last = int(self.compact.labels[past_the_end[0]])
             listed = ",".join(map(str, range(1, last + 1))) if last <= 12 else f"1,2,...,{last}"
             return self._bad_label(
-                found[0],
+                past_the_end[0],
                 f"the labels run 1..{last}, but classes are numbered 0..{last - 1}. Subtract 1 "
                 f"from them, or set 'data.classes=[{listed}]'.",
             )
@@ -219,9 +222,8 @@ class Batch:
         else:
             complaint = kind.explain(values)
         at_fault = (values.isnan() | values.isposinf()).int().argmax() if kind.columns[1:] else 0
-        return self._dataset.reader.source.bad_row(
-            kind.columns[at_fault], self.compact.rows[row], complaint
-        )
+        source = self._dataset.reader.source
+        return source.bad_row(kind.columns[at_fault], self.compact.rows[row], complaint)
 
     def _bad_label(self, row: int, complaint: str) -> InputError:
         column = next(iter(self.kind.label_columns.values()))

@@ -22,17 +22,18 @@ _NO_MEMORY = re.compile(r"(can't|cannot) allocate memory|start new thread|bad_al
 def choose_device(
     name: str, resident: torch.device | None = None, local_rank: int | None = None
 ) -> torch.device:
-    """Unless `name` says otherwise, predictions that are `resident` on a card stay there, and a
-    machine's ranks take its cards in turn."""
+    """Choose the job's device. Unless `name` says otherwise, predictions that are `resident` on a
+    card stay there, and a machine's ranks take its cards in turn."""
     if name == "cpu":
         return torch.device("cpu")
     card = _card(name, resident, local_rank)
-    if card and not (why := obstacle(card)):
+    if card and not obstacle(card):
         return card
     if name == "auto":
         return torch.device("cpu")
-    fault = f"{card} cannot be used: {why}" if card else f"there is no GPU to use: {why_no_gpu()}"
-    raise InputError(f"device={name}, but {fault}. Or set device=cpu.")
+    fault = f"{card} cannot be used" if card else "there is no GPU to use"
+    why = obstacle(card) if card else why_no_gpu()
+    raise InputError(f"device={name}, but {fault}: {why}. Or set device=cpu.")
 
 
 def _card(name: str, resident: torch.device | None, local_rank: int | None) -> torch.device | None:
@@ -43,14 +44,15 @@ def _card(name: str, resident: torch.device | None, local_rank: int | None) -> t
     if ":" not in name:
         on_gpu = resident is not None and resident.type == "cuda"
         return resident if resident and on_gpu else torch.device("cuda", driver.current_gpu())
-    if (index := int(name.partition(":")[2])) >= count:
+    index = int(name.partition(":")[2])
+    if index >= count:
         raise InputError(f"device={name}, but torch sees {counted(count, 'GPU')}, numbered from 0.")
     return torch.device("cuda", index)
 
 
 @functools.cache
 def obstacle(card: torch.device) -> str | None:
-    """Why the installed libraries cannot run kernels on this card, with the way out."""
+    """Say why the installed libraries cannot run kernels on this card, with the way out."""
     from calsweep.kernels.cuda import program
 
     try:
@@ -66,25 +68,24 @@ def obstacle(card: torch.device) -> str | None:
 
 
 def on_its_machine(device: torch.device) -> str:
-    """Its name, with a card numbered as it is before CUDA_VISIBLE_DEVICES hides any."""
+    """Name the device, with a card numbered as it is before CUDA_VISIBLE_DEVICES hides any."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    is_renumbered = visible and device.type == "cuda"
-    return f"cuda:{str(visible).split(',')[device.index]}" if is_renumbered else str(device)
+    if visible and device.type == "cuda":
+        return f"cuda:{visible.split(',')[device.index]}"
+    return str(device)
 
 
 def why_no_gpu() -> str:
-    if not torch.version.cuda:
+    cuda = torch.version.cuda
+    if not cuda:
         return f"torch {torch.__version__} is built without CUDA. Install a CUDA build of torch"
     if _is_hidden():
         return "CUDA_VISIBLE_DEVICES hides every card. Unset it, or ask the scheduler for a GPU"
-    return (
-        f"torch finds no NVIDIA card with a driver for CUDA {torch.version.cuda}. See what "
-        "nvidia-smi says"
-    )
+    return f"torch finds no NVIDIA card with a driver for CUDA {cuda}. See what nvidia-smi says"
 
 
 def overlooked_gpu(resident: torch.device | None, local_rank: int | None) -> str | None:
-    """Why device=auto has passed over a GPU, if there is one, and that was not by choice."""
+    """Say why device=auto has passed over a GPU, if there is one, and that was not by choice."""
     if card := _card("auto", resident, local_rank):
         return obstacle(card)
     is_there = _DRIVER_NODE.exists() or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
@@ -97,7 +98,7 @@ def _is_hidden() -> bool:
 
 @contextlib.contextmanager
 def explaining_lack_of_memory() -> Iterator[None]:
-    """Each library has its own error for it, and some have no message."""
+    """Turn each library's error for a lack of memory, which may have no message, into ours."""
     free = machine.available_memory()
     try:
         yield
@@ -114,7 +115,7 @@ def explaining_lack_of_memory() -> Iterator[None]:
 
 @contextlib.contextmanager
 def torch_as_it_starts() -> Iterator[None]:
-    """A caller's modes belong to its own thread, and worker threads would not share them."""
+    """Set aside the caller's torch modes, which worker threads would not share."""
     on_host = torch.get_default_device().type == "cpu"
     with torch.inference_mode(False), contextlib.nullcontext() if on_host else torch.device("cpu"):
         yield
@@ -122,11 +123,11 @@ def torch_as_it_starts() -> Iterator[None]:
 
 @contextlib.contextmanager
 def within_the_given_cores() -> Iterator[None]:
-    """torch and Arrow count the node's cores, whatever Slurm or a container allows."""
+    """Hold torch and Arrow to the cores that Slurm or a container allows, not the node's."""
     pools = (torch.get_num_threads(), torch.set_num_threads), (pa.cpu_count(), pa.set_cpu_count)
     with contextlib.ExitStack() as afterwards:
         for threads, set_threads in pools:
-            if threads > (cores := machine.cores()):
-                set_threads(cores)
+            if threads > machine.cores():
+                set_threads(machine.cores())
                 afterwards.callback(set_threads, threads)
         yield

@@ -27,6 +27,8 @@ class Reuse:
 
 
 class Inputs(NamedTuple):
+    """The sources of one job: the evaluated one, the one to fit on, and its baseline's."""
+
     source: Source
     fit_source: Source | None
     baseline: "Inputs | None" = None
@@ -54,14 +56,13 @@ class Inputs(NamedTuple):
 def open_inputs(
     source: Source, captures: dict[str, str], baseline: Match | None, config: Config, reuse: Reuse
 ) -> Inputs:
-    """A baseline in another source is fitted as its own job would be, under its own captures."""
+    """Open a job's other sources. A baseline is fitted as its own job is, with its captures."""
 
     def with_fit_source(source: Source, match: Match) -> Inputs:
         source, fit_source = by_class(source, config), None
         if config.split.fit_path and config.fits_any():
-            path = find_one(
-                "split.fit_path", config.split.fit_path, match._replace(path=source.name)
-            )
+            match = match._replace(path=source.name)
+            path = find_one("split.fit_path", config.split.fit_path, match)
             fit_source = by_class(reuse.open(path, config), config)
         return Inputs(source, fit_source, is_outside=match.is_outside)
 

@@ -25,6 +25,5 @@ def check_reading(plan: DataPlan, passes: Passes, monitor: Monitor) -> None:
             if plan.trusts_role:
                 monitor.warn(said)
             else:
-                named = getattr(kind.data, str(kind.role))
-                setting = f"data.{kind.role}={named[0]}"
+                setting = f"data.{kind.role}={getattr(kind.data, str(kind.role))[0]}"
                 raise InputError(f"{said} If it is read rightly, set {setting}.")

@@ -43,7 +43,7 @@ _KEY_BYTES = 32  # of a cached row, at most about
 
 
 def buffers_for(device: torch.device, resident: torch.device | None, config: Config) -> Buffers:
-    """A batch's tables cost the same for any number of rows, so it has as many as memory allows."""
+    """Size batches as large as memory allows, as their tables cost the same for any row count."""
     tables = (len(config.calibrators) + len(config.temperatures)) * max(1, len(config.slices))
     larger = 1
     if device.type == "cuda":
@@ -78,16 +78,18 @@ class Passes:
             self._check_mean_length()
 
     def _size_the_cache(self) -> None:
-        """By default it is all or nothing, so a source that is too large takes no memory."""
+        """Set the cache's room. By default it is all or none, so a huge source takes no memory."""
         needed = [partition for partition, _ in self._holding([self._plan.fit_role])]
         memory_gb, size = self._plan.memory_gb, sum(map(self._cost, needed))
         self._room = on_host = machine.cache_bytes(memory_gb)
         if self._uploader:  # a card cannot swap, so there the setting can only lower the budget
             has_room_for_keys = sum(p.stop - p.start for p in needed) * _KEY_BYTES <= on_host
             half = driver.free_memory(self._plan.device) // 2
-            self._room = half * has_room_for_keys if memory_gb == "auto" else min(half, on_host)
+            by_default = half if has_room_for_keys else 0
+            self._room = by_default if memory_gb == "auto" else min(half, on_host)
         self.is_cached = self.source.ranks.least(size <= self._room, "the cache")
-        self._room *= size <= self._room or memory_gb != "auto"
+        if size > self._room and memory_gb == "auto":
+            self._room = 0
 
     def _cost(self, partition: Partition) -> int:
         keys = (partition.stop - partition.start) * _KEY_BYTES
@@ -95,7 +97,7 @@ class Passes:
 
     @property
     def classes(self) -> int:
-        """Of the longest row so far."""
+        """The number of classes in the longest row so far."""
         return max((int(seen.values[0]) for seen in self._lengths.values()), default=0)
 
     @property
@@ -122,7 +124,8 @@ class Passes:
         advance = self._monitor.task(task, int(self.census.rows[list(roles)].sum()))
 
         def visit(decoded: Decoded) -> dict[str, Any] | None:
-            if not (chosen := decoded.keys.has_role(*roles)).any():
+            chosen = decoded.keys.has_role(*roles)
+            if not chosen.any():
                 return None
             batch = Batch(self._plan, self._dataset, decoded, chosen, in_place)
             if self.kind.data.invalid == "drop":
@@ -161,7 +164,7 @@ class Passes:
         summarise: Callable[[Batch], Part],
         rest: Callable[[], Part | None],
     ) -> Part | None:
-        """As `fold` in place, over about this many rows from the starts of some partitions."""
+        """Add up as `fold` does in place, over about `rows` rows from some partitions' starts."""
         holding, models = self._holding([role]), self._plan.models.size
         rows = math.ceil(rows / self.source.ranks.size)
         row_bytes = max((p.size / (p.stop - p.start) for p, _ in holding), default=0)
@@ -176,8 +179,10 @@ class Passes:
                 chosen = decoded.keys.has_role(role)
                 chosen[np.flatnonzero(chosen)[wanted:]] = False
                 if chosen.any():
-                    yield (batch := Batch(self._plan, self._dataset, decoded, chosen, True))
-                    if not (wanted := wanted - batch.size):
+                    batch = Batch(self._plan, self._dataset, decoded, chosen, in_place=True)
+                    yield batch
+                    wanted -= batch.size
+                    if not wanted:
                         return
 
         partitions = [first_rows(partition) for partition, _ in places]
@@ -185,7 +190,7 @@ class Passes:
         return self._fold("a sample", partitions, summarise, workers, rest, True)  # type: ignore[no-any-return]
 
     def first_rows(self, count: int) -> dict[int, Tensor]:
-        """Each model's first predictions as they are stored, on the host, and on every rank."""
+        """Fetch each model's first predictions as they are stored, to every rank's host."""
         reader, roles = self._dataset.reader, (Role.EVALUATED, Role.FIT)
         wanted = np.add(*(self.census.by_model[role] for role in roles)).clip(max=count)
         parts: list[tuple[int, Tensor]] = []
@@ -194,13 +199,17 @@ class Passes:
             keys, values = decoded.keys, decoded.block.values
             used = np.flatnonzero(keys.has_role(*roles) & (wanted > 0)[keys.models])
             for model, members in enumerate(rows_by_code(keys.models[used], len(wanted))):
-                if len(rows := used[members[: wanted[model]]]):
+                rows = used[members[: wanted[model]]]
+                if len(rows):
                     parts.append((model, fetch(values[send(rows, values.device)])))
                     wanted[model] -= len(rows)
 
         for partition, _ in self._holding(roles):
-            present, batches = reader.models_in(partition), self._decode(partition)
-            for number, decoded in enumerate(batches if wanted[present].any() else ()):
+            present = reader.models_in(partition)
+            if not wanted[present].any():
+                continue
+            batches = self._decode(partition)
+            for number, decoded in enumerate(batches):
                 take_from(decoded)
                 if not wanted[present].any():
                     if number == 0 and not self._begun:
@@ -244,7 +253,10 @@ class Passes:
         return ranks.fold(step, partitions, paced, workers, enter, everywhere=everywhere, rest=rest)
 
     def _workers(self, holding: list[tuple[Partition, int]]) -> int:
-        to_decode = sum(p.size for p, _ in holding if not (self._uploader and self._is_on_card(p)))
+        def is_on_card(partition: Partition) -> bool:
+            return bool(self._uploader) and (self._is_in_place or partition.start in self._cached)
+
+        to_decode = sum(p.size for p, _ in holding if not is_on_card(p))
         rows = 0 if self._uploader else sum(p.stop - p.start for p, _ in holding)
         further = max(to_decode // self._buffers.size, rows // (2 * BATCH_ROWS))
         return min(torch.get_num_threads(), 1 + further)
@@ -280,30 +292,27 @@ class Passes:
         if self is not unless:
             self._cached.clear()
 
-    def _is_on_card(self, partition: Partition) -> bool:
-        return self._is_in_place or partition.start in self._cached
-
     def _holding(self, roles: Sequence[Role]) -> list[tuple[Partition, int]]:
-        """The partitions that hold rows with these roles, each with its last."""
-        reader, census = self._dataset
-        lasts = (
-            int(census.last_rows[p.start].values[list(roles)].max()) for p in reader.partitions
-        )
-        return [pair for pair in zip(reader.partitions, lasts, strict=True) if pair[1] >= 0]
+        """Find the partitions that hold rows with these roles, each with the last such row."""
+        partitions, last_rows = self._dataset.reader.partitions, self.census.last_rows
+        lasts = ((p, int(last_rows[p.start].values[list(roles)].max())) for p in partitions)
+        return [(partition, last) for partition, last in lasts if last >= 0]
 
     def _batches(self, partition: Partition, last_row: int, keep: bool) -> Iterator[Decoded]:
         if partition.start in self._cached:
             yield from self._cached[partition.start] if keep else self._cached.pop(partition.start)
             return
         batches = self._begun.pop(partition.start, None) or self._decode(partition)
-        if keep and self._reserve(reserved := self._cost(partition)):
+        reserved = self._cost(partition)
+        if keep and self._reserve(reserved):
             kept, kept_all, size = [], True, 0
             for decoded in batches:
                 size += 0 if self._is_in_place else decoded.block.values.nbytes
                 if kept_all and reserved < size and self._reserve(size - reserved):  # for padding
                     reserved = size
                 kept.append(decoded)
-                if not (kept_all := size <= reserved):
+                kept_all = size <= reserved
+                if not kept_all:
                     kept.clear()
                 yield decoded
             if kept:
@@ -327,10 +336,9 @@ class Passes:
         kept = plan.kept_columns if reader.is_evaluated else ()
         for raw, keys in reader.read(partition, True, kept):
             keys = self._with_groups(raw, keys)
-            # A log with no predictions is scored as a confidence that never varies.
-            stored = self.kind.as_numbers(raw.predictions) or [
-                torch.full((raw.rows,), 0.5, dtype=torch.float64)
-            ]
+            stored = self.kind.as_numbers(raw.predictions)
+            if not stored:  # a log with no predictions is scored as a confidence that never varies
+                stored = [torch.full((raw.rows,), 0.5, dtype=torch.float64)]
             for block in to_blocks(raw.start, stored):
                 rows = slice(block.start - raw.start, block.start - raw.start + len(block.values))
                 if self._uploader and block.values.device.type == "cpu":
@@ -338,14 +346,13 @@ class Passes:
                 else:
                     values = block.values.to(plan.device)
                 columns = {name: raw.keys[name][rows] for name in kept}
-                block = block._replace(values=values)
-                yield Decoded(block, keys[rows], columns, raw.decoder)
+                yield Decoded(block._replace(values=values), keys[rows], columns, raw.decoder)
 
     def _with_groups(self, raw: RawBatch, keys: BatchKeys) -> BatchKeys:
         return self._plan.with_groups(keys, raw.keys) if self._dataset.reader.is_evaluated else keys
 
     def _check_mean_length(self) -> None:
-        """So that far too many classes are refused at once, and too few not as a bad label."""
+        """Refuse far too many classes at once, and too few before they look like a bad label."""
         ours = sum(partition.size for partition in self._dataset.reader.partitions)
         size = self.source.ranks.total(ours, "the mean length")
         mean = size / self.kind.dtype.itemsize / self.source.rows
@@ -353,7 +360,7 @@ class Passes:
             self.kind.check_classes(math.ceil(mean))
 
     def _check_shards(self) -> None:
-        """Plain lists do not state their length, so shards are compared once they have been read.
+        """Refuse shards whose plain lists differ in length, which is known once they are read.
 
         Hive partitions may differ, as tasks with their own numbers of choices do.
         """
@@ -372,13 +379,13 @@ class Passes:
 
 
 def _after(first: list[Decoded], rest: Iterator[Decoded]) -> Iterator[Decoded]:
-    """As itertools.chain, which would hold the first batch until the end."""
+    """Yield the first batch and then the rest. itertools.chain would hold it until the end."""
     yield first.pop()
     yield from rest
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
-    """Rows that differ in length are padded with −inf."""
+    """Concatenate rows, padding the shorter ones with −inf."""
     if parts[0].ndim > 1:
         width = max(part.shape[1] for part in parts)
         pad = functools.partial(torch.nn.functional.pad, value=-math.inf)

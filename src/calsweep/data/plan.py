@@ -142,12 +142,17 @@ class DataPlan:
         return Role.EVALUATED if self.method == "folds" else Role.FIT
 
     @property
+    def fold_count(self) -> int:
+        return max(1, len(self.fold_names))  # without cross-fitting, all rows are one fold
+
+    @property
     def fold_seed(self) -> int:
         return seed_for(Purpose.FOLDS, self.split.seed)
 
     def with_groups(self, keys: BatchKeys, columns: Mapping[str, pa.Array]) -> BatchKeys:
-        """The keys of a batch of the evaluated source, with their folds and slices."""
-        (reader, census), fold = self.evaluated, None
+        """Add the folds and slices to the keys of a batch of the evaluated source."""
+        reader, census = self.evaluated
+        fold = None
         if random := census.random_folds:
             # The fused kernels hash folds themselves, where a hash is all that it takes.
             are_hashed = random.is_hash and all(kind.hashes_folds for kind in self.kinds)

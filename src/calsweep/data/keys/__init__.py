@@ -72,7 +72,7 @@ class Keys(_OptionalKeys):
         return self.has_role(Role.UNSCORED) & ~self.has_answer
 
     def successes_without_scores(self, has_classes: bool, credits_handoffs: bool) -> Mask:
-        """The blank rows whose outcome makes them right. Beside classes, a label is no outcome."""
+        """Mark the blank rows whose outcome is a success. Beside classes, a label is no outcome."""
         is_credited = self.answered | credits_handoffs
         return np.asarray(self.is_blank & (self.label == 1) & is_credited & (not has_classes))
 
@@ -119,7 +119,7 @@ class BatchKeys(_OptionalKeys):
 
     @property
     def labels(self) -> Codes:
-        """On the host."""
+        """The labels [n], on the host."""
         return self.label if isinstance(self.label, np.ndarray) else self.label.cpu().numpy()
 
     @property
@@ -139,7 +139,7 @@ class BatchKeys(_OptionalKeys):
         return self.slices[slicing - 1] if slicing else self.models
 
     def expanded(self) -> Keys:
-        """With an array for every key but a hashed fold, for work on single rows."""
+        """Make an array for every key but a hashed fold, for work on single rows."""
         numbers = self.numbers
         role = np.full(len(self), self.role, np.int8) if isinstance(self.role, Role) else self.role
         unit = numbers if self.unit is None else self.unit

@@ -24,9 +24,10 @@ from calsweep.core.settings import Config
 from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.counts import Distinct, Grouped, Largest
 from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
-from calsweep.data.keys.reader import Columns, KeyReader, Told
+from calsweep.data.keys.reader import KeyReader, Told
 from calsweep.data.keys.slices import crossed
 from calsweep.data.keys.units import RandomFolds, Restarts, identify, with_models
+from calsweep.data.kinds.labels import Columns
 from calsweep.io.read.columns import equals, missing
 from calsweep.io.read.source import Partition, RawBatch
 
@@ -37,6 +38,8 @@ _FOLD_ROWS = 1 << 13  # so many rows leave one of 100 folds empty with a chance 
 
 @dataclass
 class Census:
+    """What a source's key columns show. Those of batches add up."""
+
     rows: Counts  # [roles]
     last_rows: dict[int, Largest]  # by this rank's partitions' starts: [roles], or −1 for none
     by_model: dict[Role, Counts]  # of the evaluated rows, and of the fit rows
@@ -77,20 +80,20 @@ def take_census(reader: KeyReader, config: Config, models: int) -> Census:
     is_evaluated, ids = reader.is_evaluated, config.data.id or []
     may_restart = len(ids) == 1 and config.data.label in reader.columns
     may_restart &= not config.needs.ids_may_restart
-
-    what = f"{reader.source.name}: slices by {[list(columns) for columns in config.slices]}"
-    check_slices = functools.partial(_check_slices, what, models)
-    check_folds = functools.partial(
-        limits.enforce,
-        limit=limits.FOLDS,
-        what=f"{reader.source.name}, column {reader.fold_column!r}: folds",
-        way_out="Use data.id to keep units whole.",
-    )
     last_rows: dict[int, Largest] = {}  # no other rank needs these
     lock = threading.Lock()
 
+    def check_slices(count: int) -> None:
+        what = f"{reader.source.name}: slices by {[list(columns) for columns in config.slices]}"
+        way_out = "Slice by columns with fewer values, or cut numbers into ranges with slice_bins."
+        limits.enforce(models + count, limits.SLICES, what, way_out)
+
+    def check_folds(count: int) -> None:
+        what = f"{reader.source.name}, column {reader.fold_column!r}: folds"
+        limits.enforce(count, limits.FOLDS, what, "Use data.id to keep units whole.")
+
     def random_folds(keys: BatchKeys, evaluated: Mask) -> RandomFolds:
-        """From a single model's first rows alone, if those fill every fold."""
+        """Deal units into folds: only a single model's first rows, if those fill every fold."""
         shape, seed = (models, config.split.folds), seed_for(Purpose.FOLDS, config.split.seed)
         for rows in (slice(_FOLD_ROWS if models == 1 else None), slice(None)):
             some = keys[rows]
@@ -113,10 +116,11 @@ def take_census(reader: KeyReader, config: Config, models: int) -> Census:
         return census
 
     def of_batch(start: int, columns: Columns, keys: BatchKeys) -> Census:
-        (census, last), evaluated = _count(keys, models), keys.has_role(Role.EVALUATED)
+        census, last = _count(keys, models)
+        evaluated = keys.has_role(Role.EVALUATED)
         with lock:
             added(last_rows, {start: last})
-        for number, names in enumerate(config.slices if is_evaluated else [], 1):
+        for number, names in enumerate(reader.slicings, 1):
             counts = keys.has_role(Role.EVALUATED, Role.REJECTED)
             chosen = counts | keys.has_role(Role.UNSCORED)
             by = crossed(keys, columns, names, models, reader.cuts)
@@ -125,9 +129,10 @@ def take_census(reader: KeyReader, config: Config, models: int) -> Census:
             census.fold_values = Distinct([columns[name]], evaluated, check=check_folds)
         elif method == "folds":
             census.random_folds = random_folds(keys, evaluated)
-        if keys.weight is not None and (used := keys.has_role(Role.EVALUATED, Role.FIT)).any():
-            weights = take(keys.weight, used)
-            census.weights = Largest(np.array([-weights.min(), weights.max()]))
+        if keys.weight is not None:
+            weights = take(keys.weight, keys.has_role(Role.EVALUATED, Role.FIT))
+            if len(weights):
+                census.weights = Largest(np.array([-weights.min(), weights.max()]))
         if ids:
             units = keys.units
             rises = (units[1:] > units[:-1]).all()
@@ -162,7 +167,7 @@ def take_census(reader: KeyReader, config: Config, models: int) -> Census:
 
 
 def find_straddlers(reader: KeyReader, census: Census, config: Config) -> Units:
-    """The units of data.id that are in several splits or folds of a model, as `with_models`."""
+    """Find the units of data.id in several splits or folds of a model, hashed by `with_models`."""
     has_sides = reader.fold_column or reader.sides.fit
     if not (config.data.id and has_sides) or census.has_distinct_units:
         return np.empty(0, np.int64)
@@ -170,7 +175,8 @@ def find_straddlers(reader: KeyReader, census: Census, config: Config) -> Units:
 
     def collect(parts: range) -> dict[int, Pairs] | None:
         def of_batch(batch: tuple[RawBatch, BatchKeys]) -> dict[int, Pairs]:
-            (raw, keys), name = batch, reader.fold_column
+            raw, keys = batch
+            name = reader.fold_column
             side = identify(raw.keys[name]) if name else keys.has_role(Role.FIT)
             is_used = keys.has_role(Role.EVALUATED, Role.FIT)
             rows = take(Paired(keys.units, keys.model, side), is_used)
@@ -188,13 +194,8 @@ def find_straddlers(reader: KeyReader, census: Census, config: Config) -> Units:
     return np.concatenate([np.empty(0, np.int64), *found])
 
 
-def _check_slices(what: str, models: int, count: int) -> None:
-    way_out = "Slice by columns with fewer values, or cut numbers into ranges with slice_bins."
-    limits.enforce(models + count, limits.SLICES, what, way_out)
-
-
 def _count(keys: BatchKeys, models: int) -> tuple[Census, Largest]:
-    """A batch's counts, and the last row of each role."""
+    """Count a batch's rows by role and model, and find the last row of each role."""
     rows, last = np.zeros(len(Role), np.int64), np.full(len(Role), -1)
     census = Census(rows, {}, {}, {})
 

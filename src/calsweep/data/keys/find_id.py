@@ -30,7 +30,7 @@ _PLACE = "lot", "model", "split"
 
 
 def with_found_id(config: Config, sources: Sequence[Source]) -> Config:
-    """The config with data.id settled, for sources that are compared or judged together."""
+    """Settle the config's data.id, for sources that are compared or judged together."""
     if not config.origins.finds_id:
         return config
     ids = config.data.id or common_id(config, sources)
@@ -45,11 +45,9 @@ def with_found_id(config: Config, sources: Sequence[Source]) -> Config:
 
 
 def common_id(config: Config, sources: Sequence[Source]) -> list[str] | None:
-    """The columns that name the units in all the sources, or else in as many as possible."""
+    """Find the columns that name the units in all the sources, or else in as many as possible."""
     of_each = [candidates(source, config) for source in sources]
-    holders = {
-        name: tuple(at for at, own in enumerate(of_each) if name in own) for name in USUAL_IDS
-    }
+    holders = {name: tuple(i for i, own in enumerate(of_each) if name in own) for name in USUAL_IDS}
     for group in sorted(filter(None, dict.fromkeys(holders.values())), key=len, reverse=True):
         names = [name for name in USUAL_IDS if set(group) <= set(holders[name])]
         may_pair = len(group) > 1 or len(sources) == 1
@@ -59,14 +57,11 @@ def common_id(config: Config, sources: Sequence[Source]) -> list[str] | None:
 
 
 def candidates(source: Source, config: Config) -> list[str]:
-    """The columns with a usual name that have no other use."""
+    """List the columns with a usual name that have no other use."""
     data, split = config.data, config.split
-    used = {
-        *(data.label, data.correct, data.prediction, data.weight, data.confidence, data.logprob),
-        *(split.column, split.fold_column, *(data.logits or []), *(data.probs or []), *data.by),
-        *(column for crossed in config.slices for column in crossed),
-        *config.needs.uses,
-    }
+    used = {data.label, data.correct, data.prediction, data.weight, data.confidence, data.logprob}
+    used.update([split.column, split.fold_column], data.logits or [], data.probs or [], data.by)
+    used.update(config.needs.uses, *config.slices)
     return [name for name in USUAL_IDS if name not in used and _is_plain(source, name)]
 
 
@@ -75,9 +70,8 @@ def _is_plain(source: Source, column: str | None) -> bool:
         kind = source.type_of(column) if column in source.names else pa.null()
     except InputError:  # shards need not agree on a column that no setting names
         return False
-    return (
-        types.is_number(kind) or kind == pa.string() or "binary" in str(kind) or "uuid" in str(kind)
-    )
+    is_text = kind == pa.string() or "binary" in str(kind) or "uuid" in str(kind)
+    return types.is_number(kind) or is_text
 
 
 def _choose(
@@ -134,10 +128,10 @@ class _Sample:
 
     @property
     def repeats(self) -> bool:
-        """Within a model."""
-        return self._repeats_in_a_split or bool(
-            len(self._in_splits) and not self.restarts_in_splits
-        )
+        """Whether rows of one model share a value."""
+        if self._repeats_in_a_split:
+            return True
+        return not (self._in_splits.is_empty() or self.restarts_in_splits)
 
     @property
     def restarts_in_splits(self) -> bool:
@@ -180,23 +174,19 @@ class _Sample:
 
 
 def _sample(source: Source, number: int, names: list[str], config: Config) -> dict[str, _Sample]:
-    """`number` tells this source's models from those of the others."""
+    """Sample each named column. `number` tells this source's models from those of the others."""
     partitions, data = source.key_partitions(), config.data
-    label, split = (
-        [name] if name and _is_plain(source, name) else []
-        for name in (data.label, config.split.column)
-    )
+    split_column = config.split.column
+    label = [data.label] if data.label and _is_plain(source, data.label) else []
+    split = [split_column] if split_column and _is_plain(source, split_column) else []
     by = [name for name in data.by if name in source.names and not source.type_of(name).num_fields]
     identifiers = {name: Identifier(source, partitions, [name]) for name in names}
-    # Several labels of one example are no repeats.
-    step = source.rows_an_example
+    step = source.rows_an_example  # several labels of one example are no repeats
 
     def of_batch(batch: RawBatch) -> dict[str, _Sample]:
         def hashed(columns: list[str], start: int) -> Units:
-            parts = (identify(batch.keys[name])[::step] for name in columns)
-            return functools.reduce(
-                cpu.hash_pairs, map(np.ascontiguousarray, parts), np.full(batch.rows // step, start)
-            )
+            parts = (np.ascontiguousarray(identify(batch.keys[name])[::step]) for name in columns)
+            return functools.reduce(cpu.hash_pairs, parts, np.full(batch.rows // step, start))
 
         values = {name: identifiers[name](batch.keys)[::step].copy() for name in names}
         model, side = hashed(by, number), hashed(split, 0)

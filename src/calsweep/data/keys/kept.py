@@ -14,7 +14,7 @@ _SHARE_OF_THE_CACHE = 8  # they may take one in this many of its bytes
 
 class KeptKeys:
     def __init__(self, partitions: Sequence[Partition], columns: list[str], cache: int) -> None:
-        """`columns` are kept beside the keys, as slices and folds are only numbered later.
+        """Keep `columns` beside the keys, as slices and folds are only numbered later.
 
         A partition is kept if all of them would fit at its size for a row. So a source that is far
         too large takes no memory.
@@ -44,7 +44,7 @@ class KeptKeys:
             self._by_start[partition.start] = kept
 
     def read(self, partition: Partition, with_predictions: bool, more: Sequence[str]) -> Batches:
-        """As `KeyReader.read`. Only the predictions and `more` columns are decoded."""
+        """Read as `KeyReader.read` does, decoding only the predictions and `more` columns."""
         kept = iter(self._by_start[partition.start])
         if not (with_predictions or more):
             for keys, columns in kept:
@@ -54,6 +54,7 @@ class KeptKeys:
         for batch in partition.read(more, with_predictions):
             if batch.start > keys.rows[-1]:
                 keys, columns = next(kept)
-            rows = slice(first := batch.start - keys.rows[0], first + batch.rows)
+            first = batch.start - keys.rows[0]
+            rows = slice(first, first + batch.rows)
             ours = {name: column[rows] for name, column in columns.items()}
             yield batch._replace(keys=ours | batch.keys), keys[rows]

@@ -29,7 +29,7 @@ class Paired(NamedTuple):
     value: Any  # an array, or None for ones
 
     def firsts(self) -> Indices:
-        """For each row, the first that has its unit and code."""
+        """Find for each row the first that has its unit and code."""
         return cpu.first_alike(self.unit, self.code)
 
 
@@ -51,7 +51,7 @@ class Pairs:
 
     @property
     def parts_that_fit(self) -> int:
-        """How many like these would, with a margin."""
+        """How many parts like these would fit the room, with a margin."""
         return max(1, int(0.9 * self._room * len(self.parts) / max(1, self.nbytes)))
 
     def __iadd__(self, other: Self) -> Self:
@@ -74,7 +74,7 @@ class Pairs:
                 self._pieces[number] = kept, bounds[: count + 1]
 
     def summed(self, of_part: Callable[[Paired], Result], earlier: Result | None) -> Result | None:
-        """`earlier` plus `of_part` of each part, in order."""
+        """Add `of_part` of each part to `earlier`, in order."""
 
         def work(at: int) -> list[Result]:
             pieces = [take(rows, slice(*bounds[at : at + 2])) for rows, bounds in self._pieces]
@@ -99,7 +99,7 @@ def sum_over_units(
     of_part: Callable[[int, Paired], Result],
     ranks: Ranks,
 ) -> dict[int, Result]:
-    """For each name that `collect` gives pairs under, the sum of `of_part` over all parts.
+    """Add up `of_part` over all parts, for each name that `collect` gives pairs under.
 
     `collect` makes one pass for the given parts. Only the first rank needs its pairs, and gets the
     sums.
@@ -107,7 +107,7 @@ def sum_over_units(
     totals: dict[int, Any] = {}
 
     def one_pass(parts: range) -> tuple[int, int]:
-        """Where the next pass begins, and how many parts it should try."""
+        """Add these parts. Say where the next pass begins, and how many parts it should try."""
         every = collect(parts) or {}
         done = min((len(pairs.parts) for pairs in every.values()), default=len(parts))
         for name, pairs in every.items():
@@ -123,7 +123,7 @@ def sum_over_units(
 
 
 def run_starts(*columns: Any) -> Indices:
-    """The rows that differ from the one before in any of the columns that are not None."""
+    """Find the rows that differ from the one before in any of the columns that are not None."""
     differs = np.zeros(len(columns[0]), np.bool_)
     differs[:1] = True
     for column in columns:

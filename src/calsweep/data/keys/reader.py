@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -15,21 +15,19 @@ from calsweep.core.needs import TRUE_CLASS
 from calsweep.core.settings import Config
 from calsweep.data.keys import BatchKeys, Role, roles, units
 from calsweep.data.keys.counts import Distinct
-from calsweep.data.keys.kept import KeptKeys
+from calsweep.data.keys.kept import Batches, KeptKeys
 from calsweep.data.keys.slices import Ranges
 from calsweep.data.keys.splits import Sides
 from calsweep.data.kinds import InputKind
-from calsweep.data.kinds.labels import RowFilter, as_numbers, read_flags
+from calsweep.data.kinds.labels import Columns, RowFilter, as_numbers, read_flags
 from calsweep.data.kinds.multilabel import CLASS
-from calsweep.io.read import types
 from calsweep.io.read.cells import SAMPLE_ROWS
 from calsweep.io.read.columns import Groups, floats, missing, nulls
 from calsweep.io.read.source import Buffers, Partition, RawBatch, Source
-from calsweep.io.read.types import is_numeric
+from calsweep.io.read.types import is_number, is_numeric
 
 Item = TypeVar("Item")
 Part = TypeVar("Part")
-Columns = Mapping[str, pa.Array]
 
 _ROWS_FOR_A_THREAD = 1 << 18
 
@@ -70,26 +68,25 @@ class KeyReader:
         self.abstained = roles.abstained_column(source, config)
         self.unanswered = source.optional(config, "unanswered")
         self._id = data.id or []
-        if config.origins.finds_id and not self.is_evaluated:
+        if self._finds_id and not self.is_evaluated:
             self._id = [name for name in self._id if name in source.names]
         self._required = required_columns(source, config) if self.is_evaluated else {}
         has_truth_apart = TRUE_CLASS in kind.offers and not kind.has_classes
         wants_truth = self.is_evaluated and has_truth_apart and config.wants_truth()
         self.truth_column = data.label if wants_truth and data.label in source.names else None
-        self._named = self._check_columns(config.slices if self.is_evaluated else [])
+        self.slicings = config.slices if self.is_evaluated else []
+        self._named = self._check_columns()
         self.columns = list(dict.fromkeys(column for _, column in self._named))
         self.buffers = buffers
         self.partitions = source.partitions(kind.columns, buffers, self.split_column)
-        sliced_by = itertools.chain(*config.slices) if self.is_evaluated else ()
-        grouping = [name for name in (*sliced_by, self.fold_column) if name]
+        grouping = [name for name in itertools.chain(*self.slicings, [self.fold_column]) if name]
         # Several labels a row are cut into other batches with their scores than without them.
         room = machine.cache_bytes(config.memory_gb) if source.rows_an_example == 1 else 0
         self.kept = KeptKeys(self.partitions, grouping, room)
 
-        self._ids, self._truths = (
-            units.Identifier(source, self.partitions, names) if names else None
-            for names in (self._id, [self.truth_column] if self.truth_column else None)
-        )
+        identifier = functools.partial(units.Identifier, source, self.partitions)
+        self._ids = identifier(self._id) if self._id else None
+        self._truths = identifier([self.truth_column]) if self.truth_column else None
         if kind.has_unclear_labels(source):
             labels = self.distinct(data.label, in_use=True)
             kind.settle_labels(labels.groups.values[0], labels.counts)
@@ -97,18 +94,16 @@ class KeyReader:
         self.models, self.rows_by_model = counted or self._count_models()
         sliced = config.slice_bins if self.is_evaluated else {}
         self.cuts = {column: self._cut(column, bins) for column, bins in sliced.items()}
-        self._renumbered = (
-            None if evaluated is None else self.models.positions_in(evaluated.names())
-        )
+        self._renumbered = self.models.positions_in(evaluated.names()) if evaluated else None
 
-    def _check_columns(self, slicings: list[list[str]]) -> list[tuple[str, str]]:
-        """The columns to read, each after the setting that names it."""
+    def _check_columns(self) -> list[tuple[str, str]]:
+        """Check the columns to read, and list each after the setting that names it."""
         source, data = self.source, self._data
         named = [
             *((f"data.{key}", column) for key, column in self._required.items()),
             ("data.abstained", self.abstained),
             ("data.unanswered", self.unanswered),
-            *(("slices", column) for columns in slicings for column in columns),
+            *(("slices", column) for columns in self.slicings for column in columns),
             ("split.column", self.split_column),
             ("split.fold_column", self.fold_column),
             ("data.label", self.truth_column),
@@ -140,17 +135,17 @@ class KeyReader:
         *,
         everywhere: bool = True,
     ) -> Part:
-        """A fold that reads no predictions."""
+        """Add up `summarise` over batches that have no predictions."""
         workers = min(torch.get_num_threads(), 1 + self.source.rows // _ROWS_FOR_A_THREAD)
         return self.source.ranks.fold(step, partitions, summarise, workers, everywhere=everywhere)
 
     def _fold_column(self, step: str, column: str, summarise: Callable[[RawBatch], Part]) -> Part:
-        """A fold that reads one column, and the split's."""
+        """Add up `summarise` over batches of one column, and the split's."""
         columns = list(dict.fromkeys([column, self.split_column or column]))
         return self.fold_keys(step, [p.read(columns, False) for p in self.partitions], summarise)
 
     def distinct(self, column: str, in_use: bool = False) -> Distinct:
-        """A column's values: in all rows, or in those of the splits that are in use."""
+        """Count a column's values: in all rows, or in those of the splits that are in use."""
 
         def summarise(batch: RawBatch) -> Distinct:
             chosen = np.logical_or(*self._split(batch.keys, batch.rows)[:2]) if in_use else None
@@ -159,16 +154,15 @@ class KeyReader:
         return self._fold_column(f"the values of {column}", column, summarise)
 
     def _cut(self, column: str, bins: int | list[float]) -> Ranges:
-        if not (types.is_number(kind := self.source.type_of(column)) or kind == pa.null()):
+        stored = self.source.type_of(column)
+        if not (is_number(stored) or stored == pa.null()):
             raise self.source.wrong_type(column, "slice_bins", "a number")
         if isinstance(bins, list):
             return Ranges(bins)
         one_in = -(-self.source.rows // SAMPLE_ROWS)
 
         def sample(batch: RawBatch) -> list[Floats]:
-            is_drawn = (
-                cpu.hash_into(np.arange(batch.start, batch.start + batch.rows), 0, one_in) == 0
-            )
+            is_drawn = cpu.hash_into(_numbers(batch), 0, one_in) == 0
             return [floats(batch.keys[column])[is_drawn & self._split(batch.keys, batch.rows)[1]]]
 
         drawn = self._fold_column(f"the quantiles of {column}", column, sample)
@@ -179,12 +173,9 @@ class KeyReader:
         if not (by := self._data.by):
             return Groups([]), np.array([self.source.rows])
 
-        check = functools.partial(
-            limits.enforce,
-            limit=limits.MODELS,
-            what=f"{self.source.name}: models under data.by={by}",
-            way_out="Name columns with fewer values.",
-        )
+        def check(count: int) -> None:
+            what = f"{self.source.name}: models under data.by={by}"
+            limits.enforce(count, limits.MODELS, what, "Name columns with fewer values.")
 
         def numbered(partition: Partition) -> Iterator[tuple[int, RawBatch]]:
             return ((partition.start, batch) for batch in partition.read(by, False))
@@ -205,14 +196,13 @@ class KeyReader:
         return models, seen
 
     def models_in(self, partition: Partition) -> Codes:
-        """The models that have rows in a partition, by their numbers in the evaluated source."""
-        present = (
-            self._rows_before[partition.start][0] if self._rows_before else np.zeros(1, np.int32)
-        )
+        """List the models with rows in a partition, by their numbers in the evaluated source."""
+        before = self._rows_before
+        present = before[partition.start][0] if before else np.zeros(1, np.int32)
         return present if self._renumbered is None else self._renumbered[present].clip(0)
 
     def told_by_bounds(self, partition: Partition) -> Told | None:
-        """What the source's bounds say of a partition, if labels and a split are all its keys."""
+        """Judge a partition by the source's bounds, if labels and a split are all its keys."""
         others = [(key, column) for key, column in self._named if key != "split.column"]
         data, sides = self._data, self._constant_sides(partition)
         if len(others) != 1 or others[0] not in self.kind.label_columns.items() or not sides:
@@ -224,21 +214,21 @@ class KeyReader:
         return Told(role, not labels[0].as_py())
 
     def _constant_sides(self, partition: Partition) -> tuple[bool, bool] | None:
-        """As `_split`, if the bounds show that a partition's rows are all on one side."""
+        """Say whether a partition is fitted on and evaluated, if its bounds show a single side."""
         values = None
         if name := self.split_column or "":
             values = self.source.bounds(name, range(partition.start, partition.stop))
             if values is None or values[0] != values[1]:
                 return None
         to_fit, to_evaluate, is_null = self._split({name: values}, 1)
-        return (
-            None if is_null is not None and is_null[0] else (bool(to_fit[0]), bool(to_evaluate[0]))
-        )
+        if is_null is not None and is_null[0]:
+            return None
+        return bool(to_fit[0]), bool(to_evaluate[0])
 
     def read(
         self, partition: Partition, with_predictions: bool, more_columns: Sequence[str] = ()
-    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
-        """A partition's batches, with all keys except folds and slices. A bad key raises."""
+    ) -> Batches:
+        """Read a partition's batches, with all keys except folds and slices. A bad key raises."""
         if partition in self.kept:
             has_predictions = with_predictions and bool(self.kind.columns)
             return self.kept.read(partition, has_predictions, more_columns)
@@ -246,84 +236,80 @@ class KeyReader:
             return self._read_told(partition, told, with_predictions, more_columns)
         return self._decode(partition, with_predictions, more_columns)
 
-    def read_and_keep(self, partition: Partition) -> Iterator[tuple[RawBatch, BatchKeys]]:
+    def read_and_keep(self, partition: Partition) -> Batches:
         """Decode the keys alone, and keep them for later passes if they fit."""
         return self.kept.keeping(partition, self._decode(partition, False, ()))
 
     def _read_told(
         self, partition: Partition, told: Told, with_predictions: bool, more_columns: Sequence[str]
-    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
-        (name,), source = self.kind.label_columns.values(), self.source
+    ) -> Batches:
+        source = self.source
+        (name,) = self.kind.label_columns.values()
         first = source.on_card(name, range(partition.start, partition.start + 1))
         stays = first is not None and first.device == source.resident
         columns = list(dict.fromkeys(more_columns if stays else [name, *more_columns]))
         for batch in partition.read(columns, with_predictions):
-            if (labels := source.on_card(name, batch.numbers) if stays else None) is not None:
+            labels = source.on_card(name, batch.numbers) if stays else None
+            if labels is not None:
                 yield batch, BatchKeys(batch.numbers, told.role, labels.int())
                 continue
-            if (column := batch.keys[name]).null_count:
+            column = batch.keys[name]
+            if column.null_count:
                 complaint = "the label is null, against the file's statistics. Write it again."
                 raise source.bad_row(name, batch.start + int(nulls(column).argmax()), complaint)
             yield batch, BatchKeys(batch.numbers, told.role, as_numbers(column).astype(np.int32))
 
-    def _decode(
-        self, partition: Partition, with_predictions: bool, more_columns: Sequence[str]
-    ) -> Iterator[tuple[RawBatch, BatchKeys]]:
+    def _decode(self, partition: Partition, with_predictions: bool, more: Sequence[str]) -> Batches:
         seen = np.zeros(self.models.size, np.int64)
         if self._rows_before:
             present, rows = self._rows_before[partition.start]
             seen[present] = rows
         sides = self._constant_sides(partition)
         needed = [name for key, name in self._named if not (sides and key == "split.column")]
-        columns = list(dict.fromkeys([*needed, *more_columns]))
+        columns = list(dict.fromkeys([*needed, *more]))
         for batch in partition.read(columns, with_predictions):
-            if sides:
-                to_fit, to_evaluate = (np.full(batch.rows, side) for side in sides)
-                yield batch, self._keys(batch, to_fit, to_evaluate, None, seen)
-            else:
-                yield batch, self._keys(batch, *self._split(batch.keys, batch.rows), seen)
+            yield batch, self._keys(batch, sides, seen)
 
-    def _keys(
-        self,
-        batch: RawBatch,
-        to_fit: Mask,
-        to_evaluate: Mask,
-        has_no_split: Mask | None,
-        seen: Units,
-    ) -> BatchKeys:
+    def _keys(self, batch: RawBatch, sides: tuple[bool, bool] | None, seen: Units) -> BatchKeys:
+        """Check and convert a batch's key columns. `sides` is as `_constant_sides` gives it."""
         columns, data = batch.keys, self._data
+        if sides:
+            to_fit, to_evaluate = (np.full(batch.rows, side) for side in sides)
+            has_no_split = None
+        else:
+            to_fit, to_evaluate, has_no_split = self._split(columns, batch.rows)
         rows = RowFilter(self.source, batch.numbers, data.invalid == "drop")
-        lacks_label = roles.without_label(columns, self.kind) if self._needs.unlabelled else None
-        rows.kept = (
-            to_fit | to_evaluate if lacks_label is None else to_fit | to_evaluate | lacks_label
-        )
+        rows.kept = to_fit | to_evaluate
+        lacks_label = None
+        if self._needs.unlabelled and self.kind.truth_column:
+            lacks_label = missing(columns[self.kind.truth_column])
+            rows.kept |= lacks_label
         if has_no_split is not None and self.split_column:
             is_due = has_no_split if lacks_label is None else has_no_split & ~lacks_label
             rows.kept |= is_due
-            rows.reject(is_due, self.split_column, lambda _: "the split is null or empty.")
+            rows.reject(is_due, self.split_column, "the split is null or empty.")
             to_evaluate = to_evaluate | (is_due & self.is_evaluated)
-        abstained, unanswered = (
-            read_flags(columns[name], name, rows, key) if name else None
-            for key, name in {
-                "data.abstained": self.abstained,
-                "data.unanswered": self.unanswered,
-            }.items()
-        )
-        blank = self._blank(columns, abstained, unanswered)
+        abstained = unanswered = None
+        if name := self.abstained:
+            abstained = read_flags(columns[name], name, rows, "data.abstained")
+        if name := self.unanswered:
+            unanswered = read_flags(columns[name], name, rows, "data.unanswered")
+        blank = _either(self._blank_abstentions(columns, abstained), unanswered)
         unscored = _either(lacks_label, blank)
         for name in self._required.values():
             if unanswered is not None:  # after an error, a log may not know even its turn
                 rows.set_aside(missing(columns[name]) & unanswered)
-            rows.reject(missing(columns[name]), name, lambda _: "the value is null or NaN.")
+            rows.reject(missing(columns[name]), name, "the value is null or NaN.")
         labels, observed = self._labels(columns, rows, unscored, blank)
-        weights = (
-            roles.read_weights(columns[data.weight], data.weight, rows) if data.weight else None
-        )
-        for name in () if self._finds_id else self._id:
-            rows.reject(missing(columns[name]), name, lambda _: "the id is null or NaN.")
-        if name := self.fold_column or "":
+        weights = None
+        if name := data.weight:
+            weights = roles.read_weights(columns[name], name, rows)
+        if not self._finds_id:
+            for name in self._id:
+                rows.reject(missing(columns[name]), name, "the id is null or NaN.")
+        if name := self.fold_column:
             is_due = missing(columns[name]) & (True if unscored is None else ~unscored)
-            rows.reject(is_due, name, lambda _: "the fold is null or NaN.")
+            rows.reject(is_due, name, "the fold is null or NaN.")
         rows.raise_first()
 
         models, unit = self._models_and_units(batch, seen)
@@ -334,7 +320,11 @@ class KeyReader:
         if self._held_out is not None and unit is not None:
             rows.ignore(to_fit & np.isin(units.with_models(unit, models), self._held_out))
         return BatchKeys(
-            *(batch.numbers, roles.roles_of(rows, to_evaluate, unscored), labels, models, unit),
+            rows=batch.numbers,
+            role=roles.roles_of(rows, to_evaluate, unscored),
+            label=labels,
+            model=models,
+            unit=unit,
             weight=weights,
             truth=self._truths(columns) if self._truths else None,
             abstained=abstained,
@@ -349,32 +339,28 @@ class KeyReader:
             models = self.models.find([batch.keys[name] for name in by])
         if self._ids:
             unit = self._ids(batch.keys)
-            if self._finds_id and (is_alone := units.has_no_id(batch.keys[self._id[0]])).any():
-                unit = np.where(is_alone, ~np.arange(batch.start, batch.start + batch.rows), unit)
+            if self._finds_id:
+                is_alone = units.has_no_id(batch.keys[self._id[0]])
+                unit = np.where(is_alone, ~_numbers(batch), unit) if is_alone.any() else unit
             return models, unit
         if models is not None or (by and source.earlier_rows):
             of_row = np.zeros(batch.rows, np.int32) if models is None else models
             unit = units.units_by_position(of_row, seen)
         if source.rows_an_example > 1 and CLASS not in by:
-            numbers = np.arange(batch.start, batch.start + batch.rows)
-            unit = (numbers if unit is None else unit) // source.rows_an_example
+            unit = (_numbers(batch) if unit is None else unit) // source.rows_an_example
         return models, unit
 
     def _split(self, columns: Columns, rows: int) -> tuple[Mask, Mask, Mask | None]:
-        """As `Sides.of`."""
+        """Mark the rows to fit on, those to evaluate, and those that have no split."""
         if not self.split_column:
             return np.full(rows, not self.is_evaluated), np.full(rows, self.is_evaluated), None
         return self.sides.of(columns[self.split_column], self._split_settings)
 
-    def _blank(
-        self, columns: Columns, abstained: Mask | None, unanswered: Mask | None
-    ) -> Mask | None:
-        """The rows with no answer to score. A hand-off's outcome is not that of its confidence."""
-        if abstained is None:
-            return unanswered
-        are_handoffs = self._needs.credits_handoffs and self.kind.has_confidence
-        blank = abstained if are_handoffs else abstained & roles.without_answer(columns, self.kind)
-        return _either(blank, unanswered)
+    def _blank_abstentions(self, columns: Columns, abstained: Mask | None) -> Mask | None:
+        """Mark those with no answer to score. A hand-off's outcome is not its confidence's."""
+        if abstained is None or (self._needs.credits_handoffs and self.kind.has_confidence):
+            return abstained
+        return abstained & roles.without_answer(columns, self.kind)
 
     def _labels(
         self, columns: Columns, rows: RowFilter, unscored: Mask | None, blank: Mask | None
@@ -391,8 +377,12 @@ class KeyReader:
         rows.kept |= lenient.kept | lenient.rejected  # but not those with data.ignore_label
         if name := self._data.prediction:
             lacks_answer = missing(columns[name]) & (True if blank is None else ~blank)
-            rows.reject(lacks_answer, name, lambda _: "the value is null or NaN.")
+            rows.reject(lacks_answer, name, "the value is null or NaN.")
         return np.where(unscored & ~lenient.kept, np.int32(0), labels), observed
+
+
+def _numbers(batch: RawBatch) -> Units:
+    return np.arange(batch.start, batch.start + batch.rows)
 
 
 def _either(first: Mask | None, second: Mask | None) -> Mask | None:
@@ -400,7 +390,7 @@ def _either(first: Mask | None, second: Mask | None) -> Mask | None:
 
 
 def required_columns(source: Source, config: Config) -> dict[str, str]:
-    """The columns in which the studies need a value in every row, by their keys under `data`."""
+    """Name the columns in which studies need a value in every row, by their keys under `data`."""
     columns = {key: getattr(config.data, key) for key in config.needs.required}
     for key in config.needs.optional:
         if column := source.optional(config, key):

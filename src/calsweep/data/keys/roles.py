@@ -1,7 +1,5 @@
 """Which rows count, and how: those with no label or answer, their weights, and their roles."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pyarrow as pa
 
@@ -9,11 +7,9 @@ from calsweep.core.arrays import Floats, Mask
 from calsweep.core.settings import Config
 from calsweep.data.keys import Role
 from calsweep.data.kinds import InputKind
-from calsweep.data.kinds.labels import RowFilter, read_flags
+from calsweep.data.kinds.labels import Columns, RowFilter, read_flags
 from calsweep.io.read.columns import floats, missing
 from calsweep.io.read.source import RawBatch, Source
-
-Columns = Mapping[str, pa.Array]
 
 # Beyond these, the squared weights that intervals need would overflow or underflow.
 _LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-100, 1e100
@@ -21,7 +17,8 @@ _LEAST_WEIGHT, _GREATEST_WEIGHT = 1e-100, 1e100
 
 def only_abstains(source: Source, kind: InputKind, config: Config) -> bool:
     """Whether every row is a blank abstention, which gives no confidence and no outcome."""
-    if not config.needs.all_may_abstain or not (name := abstained_column(source, config)):
+    name = abstained_column(source, config) if config.needs.all_may_abstain else None
+    if not name:
         return False
     for key, column in {**kind.label_columns, "data.abstained": name}.items():
         if column not in kind.columns:
@@ -41,12 +38,6 @@ def abstained_column(source: Source, config: Config) -> str | None:
     return None if config.needs.own_abstentions else source.optional(config, "abstained")
 
 
-def without_label(columns: Columns, kind: InputKind) -> Mask | None:
-    """The rows with no label, or None if this kind of input has no labels."""
-    name = next(iter(kind.label_columns.values()), None)
-    return missing(columns[name]) if name else None
-
-
 def without_answer(columns: Columns, kind: InputKind) -> Mask:
     return np.asarray(np.any([missing(columns[name]) for name in kind.answer_columns], axis=0))
 
@@ -64,13 +55,12 @@ def read_weights(column: pa.Array, name: str, rows: RowFilter) -> Floats:
 
 
 def roles_of(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> Role | np.ndarray:
-    """Each row's `Role`, or the one that all have. A row outside the evaluated split adds 1."""
+    """Give each row's `Role`, or the one that all have. Outside the evaluated split, add 1."""
     roles = (~to_evaluate).view(np.int8)
     if unlabelled is not None:
         roles = roles + np.int8(Role.UNSCORED) * unlabelled
     if not rows.kept.all():
-        set_aside = np.where(
-            rows.rejected, np.int8(Role.REJECTED) + roles % 2, np.int8(Role.IGNORED)
-        )
+        rejected = np.int8(Role.REJECTED) + roles % 2
+        set_aside = np.where(rows.rejected, rejected, np.int8(Role.IGNORED))
         roles = np.where(rows.kept, roles, set_aside)
     return Role(roles[0]) if roles.min() == roles.max() else roles

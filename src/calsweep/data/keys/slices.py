@@ -10,6 +10,7 @@ import pyarrow as pa
 from calsweep.core.arrays import Codes, Floats, Indices
 from calsweep.core.errors import InputError
 from calsweep.data.keys import BatchKeys, Keys
+from calsweep.data.kinds.labels import Columns
 from calsweep.io.read.columns import Coded, Groups, floats, rows_by_code
 from calsweep.io.read.names import readable
 from calsweep.io.read.source import Source
@@ -28,15 +29,16 @@ class Ranges:
 
     @classmethod
     def at_quantiles(cls, values: Floats, count: int) -> Self:
-        """Equal values stay together, so there may be fewer ranges."""
+        """Cut into `count` ranges at quantiles, or fewer, as equal values stay together."""
         values = np.sort(values[np.isfinite(values)])
-        if len(distinct := np.unique(values)) < 2:
+        distinct = np.unique(values)
+        if len(distinct) < 2:
             return cls([])
         places = distinct.searchsorted(values[np.arange(1, count) * len(values) // count])
         return cls([shortest(*distinct[at - 1 : at + 1]) for at in np.unique(places.clip(1))])
 
     def coded(self, column: pa.Array) -> Coded:
-        """NaN and null are one more range."""
+        """Number each row by its range. NaN and null are one more range."""
         values, edges = floats(column), self.edges
         if pa.types.is_floating(column.type):  # float32's 0.7 lies on an edge of 0.7
             with np.errstate(over="ignore"):
@@ -46,7 +48,7 @@ class Ranges:
 
 
 def shortest(below: float, first: float) -> float:
-    """The number with the fewest digits that is above `below`, and up to `first`."""
+    """Find the number with the fewest digits that is above `below`, and up to `first`."""
     middle = below / 2 + first / 2
     rounded = (float(f"{near:.{digits}g}") for digits in range(1, 18) for near in (first, middle))
     return next(edge for edge in rounded if below < edge <= first)
@@ -95,49 +97,40 @@ class Slicing:
         for name in self.values.keys() & self._cuts.keys():
             self.values[name] = self._cuts[name].names.take(self.values[name])
         of_model = groups.values[0].to_pylist() if models > 1 else [0] * groups.size
-        named = (
-            readable(values, source.frequency_of(name)) for name, values in self.values.items()
-        )
+        named = (readable(each, source.frequency_of(name)) for name, each in self.values.items())
         self.names = list(zip(*named, strict=True))  # by slice, with a part for each column
-        self.slices = [
-            Slice(model, self.by, joined(name), number, code)
-            for code, (model, name) in enumerate(zip(of_model, self.names, strict=True))
-        ]
+        self.slices = []
+        for code, (model, parts) in enumerate(zip(of_model, self.names, strict=True)):
+            self.slices.append(Slice(model, self.by, joined(parts), number, code))
         if self.by == WHOLE and (WHOLE,) in self.names:
-            raise InputError(
-                f"{source.name}: the slice {WHOLE}={WHOLE} would have the name of the overall "
-                "results. Rename that column."
-            )
+            fault = f"the slice {WHOLE}={WHOLE} would have the name of the overall results"
+            raise InputError(f"{source.name}: {fault}. Rename that column.")
 
     def __len__(self) -> int:
         return len(self.slices)
 
-    def find(self, keys: BatchKeys, columns: Mapping[str, pa.Array]) -> Codes:
+    def find(self, keys: BatchKeys, columns: Columns) -> Codes:
         assert self._groups is not None
         return self._groups.find(crossed(keys, columns, self.columns, self._models, self._cuts))
 
 
 def crossed(
-    keys: BatchKeys,
-    columns: Mapping[str, pa.Array],
-    names: Sequence[str],
-    models: int,
-    cuts: Mapping[str, Ranges],
+    keys: BatchKeys, columns: Columns, names: Sequence[str], models: int, cuts: Mapping[str, Ranges]
 ) -> list[pa.Array | Coded]:
-    """The columns that tell the slices of a slicing apart."""
+    """Give the columns that tell the slices of a slicing apart."""
     of_model = [Coded(keys.models, pa.array(np.arange(models)))] if models > 1 else []
     return [*of_model, *(cuts[n].coded(columns[n]) if n in cuts else columns[n] for n in names)]
 
 
 def slices_of(keys: Keys, slicings: Sequence[Slicing]) -> Iterator[tuple[Slice, Indices]]:
-    """Each slice that has any of these rows, with their indices."""
+    """Yield each slice that has any of these rows, with their indices."""
     for slicing in slicings:
         members = rows_by_code(keys.slice_codes(slicing.number), len(slicing))
         yield from (pair for pair in zip(slicing.slices, members, strict=True) if len(pair[1]))
 
 
 def joined(parts: Sequence[str | None]) -> str | None:
-    """One part as it is; several as a line of CSV, in which null is empty and no two look alike."""
+    """Join several parts as a line of CSV, in which null is empty and no two look alike."""
     if len(parts) == 1:
         return parts[0]
 

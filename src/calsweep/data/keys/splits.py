@@ -27,18 +27,17 @@ class Sides(NamedTuple):
     evaluated: tuple[str, ...] = ()
 
     def of(self, column: pa.Array, split: Split) -> tuple[Mask, Mask, Mask]:
-        """The rows to fit on, those to evaluate, and those that have no split."""
+        """Mark the rows to fit on, those to evaluate, and those that have no split."""
         codes, values = encode(column)
         sides = [_side_of(word, (split.fit, split.eval)) for word in texts(values).to_pylist()]
-        to_fit, to_evaluate, is_null = (
-            np.array([side in wanted for side in sides]).take(codes)
-            for wanted in (self.fit, self.evaluated, (None,))
-        )
-        return to_fit, to_evaluate, is_null
+        to_fit = np.array([side in self.fit for side in sides])
+        to_evaluate = np.array([side in self.evaluated for side in sides])
+        is_null = np.array([side is None for side in sides])
+        return to_fit.take(codes), to_evaluate.take(codes), is_null.take(codes)
 
 
 def _side_of(value: str | None, sides: Sequence[str]) -> str | None:
-    """The side that a value spells, whatever its spaces and letter case, or else the value."""
+    """Find the side that a value spells, whatever its spaces and letter case, or else the value."""
     if value is None or value in sides:
         return value
     for side in sides:
@@ -52,17 +51,16 @@ def _plain(word: str) -> str:
 
 
 def choose_sides(source: Source, config: Config) -> Sides:
-    """The first way that applies to the evaluated source. What the user has set comes first."""
+    """Choose how the evaluated source's rows are used. What the user has set comes first."""
     split, fits = config.split, config.fits_any()
     if split.column and "split.column" in config.origins.changed and not split.fit_path:
         source.require(split.column, "split.column")
     if split.column not in source.names:
-        for key in (
-            () if split.fit_path else sorted({"split.fit", "split.eval"} & config.origins.changed)
-        ):
+        changed = {"split.fit", "split.eval"} & config.origins.changed
+        if changed and not split.fit_path:
             raise InputError(
-                f"{source.name}: {key} is set, but there is no column {split.column!r}. The "
-                f"columns are {listing(source.names)}. Set split.column to one of them."
+                f"{source.name}: {min(changed)} is set, but there is no column {split.column!r}. "
+                f"The columns are {listing(source.names)}. Set split.column to one of them."
             )
         return Sides("path" if split.fit_path else "folds" if fits else "whole")
     if split.fit_path:
@@ -70,7 +68,7 @@ def choose_sides(source: Source, config: Config) -> Sides:
         return Sides("path") if is_whole else Sides("path", split.column, (), (split.eval,))
     if fits and {"split.fold_column", "split.folds"} & config.origins.changed:
         return Sides("folds", split.column, (), (split.fit, split.eval))
-    return Sides("column", split.column, (split.fit,) * fits, (split.eval,))
+    return Sides("column", split.column, (split.fit,) if fits else (), (split.eval,))
 
 
 def sides_of_fit_source(source: Source, config: Config) -> Sides:
@@ -83,9 +81,7 @@ def sides_of_fit_source(source: Source, config: Config) -> Sides:
 def values_of(source: Source, column: str) -> list[str | None]:
     source.require_plain(column, "split.column")
     partitions = [partition.read([column], False) for partition in source.key_partitions()]
-    distinct = source.ranks.fold(
-        "the splits", partitions, lambda batch: Distinct([batch.keys[column]]), 1
-    )
+    distinct = source.ranks.fold("the splits", partitions, lambda b: Distinct([b.keys[column]]), 1)
     return list(texts(distinct.groups.values[0]).to_pylist())
 
 
@@ -97,8 +93,9 @@ def require_sides(source: Source, sides: Sides, config: Config) -> None:
     spelled = {_side_of(value, (split.fit, split.eval)) for value in present}
     for key, wanted in ("split.fit", sides.fit), ("split.eval", sides.evaluated):
         if wanted and spelled.isdisjoint(wanted):
-            ways = [f"{key} to one of them"] * (len(present) > 1 or key == "split.eval")
-            ways += ["calibrators=none to fit nothing"] * (key == "split.fit")
+            ways = [f"{key} to one of them"] if len(present) > 1 or key == "split.eval" else []
+            if key == "split.fit":
+                ways.append("calibrators=none to fit nothing")
             raise InputError(
                 f"{source.name}, column {split.column!r}: no row has the value {wanted[-1]!r}. Its "
                 f"values are {listing(present)}. Set {', '.join(ways)}, or split.column=null to "

@@ -1,8 +1,7 @@
 """Each row's resampling unit and cross-fitting fold, and a check on the ids that name units."""
 
-import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 from calsweep.core.arrays import Codes, Indices, Mask, Units
 from calsweep.core.lazy import cpu
 from calsweep.data.keys import BatchKeys
+from calsweep.data.kinds.labels import Columns
 from calsweep.io.read import types
 from calsweep.io.read.columns import as_mask, encode, integers, missing, order_by_code, texts
 from calsweep.io.read.source import Partition, Source
@@ -25,31 +25,27 @@ _MOSTLY = 0.75  # the share of steps that must increase; for shuffled ids it is 
 class Identifier:
     """Unit ids from the values of some columns. Integers are kept, and others are hashed."""
 
-    def __init__(
-        self, source: Source, partitions: Sequence[Partition], names: Sequence[str]
-    ) -> None:
+    def __init__(self, source: Source, partitions: list[Partition], names: Sequence[str]) -> None:
         def holds_integers(name: str) -> bool:
             batches = (batch for partition in partitions for batch in partition.read([name], False))
             ours = all(_as_integers(batch.keys[name]) is not None for batch in batches)
             return source.ranks.least(ours, f"the type of {name}")
 
-        self._is_whole = {
-            name: pa.types.is_floating(source.type_of(name)) and holds_integers(name)
-            for name in names
-        }
+        self._names = list(dict.fromkeys(names))
+        of_floats = [name for name in names if pa.types.is_floating(source.type_of(name))]
+        self._whole = {name for name in of_floats if holds_integers(name)}
 
-    def __call__(self, columns: Mapping[str, pa.Array]) -> Units:
-        typed = (
-            _as_integers(columns[n]) if whole else columns[n] for n, whole in self._is_whole.items()
-        )
+    def __call__(self, columns: Columns) -> Units:
+        typed = (_as_integers(columns[n]) if n in self._whole else columns[n] for n in self._names)
         return functools.reduce(cpu.hash_pairs, map(identify, typed))
 
 
 def _as_integers(column: pa.Array) -> pa.Array | None:
-    """Floats as integers, if they all are. pandas stores ids so, once one has been missing."""
-    with contextlib.suppress(pa.ArrowException):
+    """Cast floats to integers, if they all are. pandas stores ids so, once one has been missing."""
+    try:
         return pc.if_else(pc.is_nan(column), None, column).cast(pa.int64())
-    return None
+    except pa.ArrowException:
+        return None
 
 
 def have_unlike_ids(sources: Sequence[Source], names: Sequence[str] | None) -> bool:
@@ -61,7 +57,7 @@ def have_unlike_ids(sources: Sequence[Source], names: Sequence[str] | None) -> b
 
 
 def has_no_id(column: pa.Array) -> Mask:
-    """Null, NaN or empty text."""
+    """Mark the rows [n] that hold null, NaN or empty text."""
     if types.plain(column.type) != pa.string():
         return missing(column)
     codes, values = encode(column)
@@ -69,6 +65,7 @@ def has_no_id(column: pa.Array) -> Mask:
 
 
 def identify(column: pa.Array) -> Units:
+    """Number each row [n] by its value: an integer as it is, and any other by its text's hash."""
     if pa.types.is_integer(column.type):
         return integers(column).astype(np.int64)
     codes, values = encode(column)
@@ -79,12 +76,12 @@ def identify(column: pa.Array) -> Units:
 
 
 def with_models(units: Units, models: Codes | None) -> Units:
-    """One number for each pair of a unit and a model."""
+    """Hash each pair of a unit and a model into one number."""
     return units if models is None else cpu.hash_pairs(units, models.astype(np.int64))
 
 
 def units_by_position(models: Codes, seen: npt.NDArray[np.int64]) -> Units:
-    """Each row's position within its model. `seen` counts each model's rows, and is updated."""
+    """Number the rows within each model. `seen` counts each model's rows, and is updated."""
     order, bounds = order_by_code(models, len(seen))
     positions = np.empty(len(models), np.int64)
     positions[order] = np.arange(len(models)) + (seen - bounds[:-1]).repeat(np.diff(bounds))
@@ -102,14 +99,14 @@ class RandomFolds:
     _few: pl.DataFrame
 
     def __init__(self, models: Codes, units: Units, shape: tuple[int, int], seed: int) -> None:
-        """From one batch of rows. `shape` is (models, folds)."""
+        """Start from one batch of rows. `shape` is (models, folds)."""
         self._seed, self._folds, self._is_filled = seed, shape[1], np.zeros(shape, np.bool_)
         self._is_filled[models, cpu.hash_into(units, seed, self._folds)] = True
         self._keep(models, units)
 
     @classmethod
     def by_hash_alone(cls, shape: tuple[int, int], seed: int) -> Self:
-        """Even if that leaves a fold empty."""
+        """Assign every unit by its hash, even if that leaves a fold empty."""
         return cls(np.empty(0, np.int32), np.empty(0, np.int64), shape, seed)
 
     @property
@@ -138,7 +135,8 @@ class RandomFolds:
 
     def assign(self, models: Codes, units: Units) -> npt.NDArray[np.int8]:
         folds = cpu.hash_into(units, self._seed, self._folds).astype(np.int8)
-        if len(self._few) and (few := self._has_gap[models]).any():
+        if len(self._few) and self._has_gap[models].any():
+            few = self._has_gap[models]
             rows = pl.DataFrame({"model": models[few].astype(int), "unit": units[few]})
             dealt = rows.join(self._dealt, ["model", "unit"], "left", maintain_order="left")
             folds[few] = dealt["fold"].fill_null(0)
@@ -174,7 +172,7 @@ class Restarts:
 
 
 def _smallest(units: Units) -> Indices:
-    """Where the least _SAMPLE are. A bound from a few rows rules out most of the others."""
+    """Find the least _SAMPLE units. A bound from a few rows rules out most of the others."""
     few = units[:: max(1, len(units) // (16 * _SAMPLE))]
     rows = np.flatnonzero(units <= np.partition(few, _SAMPLE)[_SAMPLE])
     return rows[np.argpartition(units[rows], _SAMPLE)[:_SAMPLE]]

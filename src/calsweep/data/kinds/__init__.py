@@ -61,7 +61,7 @@ def choose_kind(source: Source, config: Config) -> InputKind:
 
 
 def choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | None:
-    """The role of the predictions, and their columns."""
+    """Choose the predictions' role and columns; None if there are none, and none are needed."""
     if source.prediction:
         return source.prediction[0], [source.prediction[1]]
     data, named = config.data, {}
@@ -79,21 +79,18 @@ def choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | No
         return roles[0], columns[roles[0]]
     if roles:
         choices = " or ".join(f"data.{role}={named[role][0]}" for role in roles)
-        raise InputError(
-            f"{source.name}: there is more than one prediction column. Choose with only one of "
-            f"{choices}."
-        )
+        fault = "there is more than one prediction column"
+        raise InputError(f"{source.name}: {fault}. Choose with only one of {choices}.")
     if CONFIDENCE not in config.needs.offers and not (data.scale or data.normalize or data.classes):
         return None
     if SKETCH_COLUMN in source.names:
         raise _lost_metadata(source)
-    numbered = [match[1] for name in source.names if (match := re.fullmatch(r"(.*\D)\d+", name))]
+    matches = (re.fullmatch(r"(.*\D)\d+", name) for name in source.names)
+    numbered = [f"{match[1]}*" for match in matches if match]
     example = ""
     if len(numbered) > 1:
-        example = (
-            f", as in 'data.logits={numbered[0]}*' for logits or 'data.probs={numbered[0]}*' for "
-            "probabilities"
-        )
+        example = f", as in 'data.logits={numbered[0]}' for logits"
+        example += f" or 'data.probs={numbered[0]}' for probabilities"
     raise InputError(
         f"{source.name}: there is no column 'logits', 'probs' or 'confidence'. The columns are "
         f"{listing(source.names)}. Name the predictions with data.logits, data.probs or "
@@ -128,9 +125,9 @@ def _check_settings(kind: InputKind) -> None:
         applies = applies - {"pass_mark"} | {"classes"}
     if data.classes:
         applies.discard("fractional")
-    for key in (key for key in is_set if is_set[key] and key not in applies):
+    if strays := [key for key in is_set if is_set[key] and key not in applies]:
+        setting = "target=positive" if strays[0] == "target" else strays[0]
         raise InputError(
-            f"{kind.source_name}: data.{key}{'=positive' * (key == 'target')} does not apply to "
-            f"column {kind.columns[0]!r}, which is read as {kind.name.replace('_', ' ')}. Leave "
-            "the setting out."
+            f"{kind.source_name}: data.{setting} does not apply to column {kind.columns[0]!r}, "
+            f"which is read as {kind.name.replace('_', ' ')}. Leave the setting out."
         )

@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
 def expand(names: list[str], source: Source, key: str) -> list[str]:
-    """The columns that a setting names: its own list, or what its pattern matches."""
+    """List the columns that a setting names: its own list, or what its pattern matches."""
     if len(set(names)) < len(names):
         raise InputError(f"{key} names a column twice. List each class once.")
     if len(names) > 1 or names[0] in source.names or not re.search(r"[*?[]", names[0]):
@@ -24,28 +24,21 @@ def expand(names: list[str], source: Source, key: str) -> list[str]:
     matched = [name for name in source.names if fnmatch.fnmatchcase(name, names[0])]
     matches = f"{source.name}: {key}={names[0]} matches"
     if len(matched) == 1:
-        raise InputError(
-            f"{matches} only {matched[0]!r}. A pattern needs a column for each class; give a "
-            "single column by its name."
-        )
+        way_out = "A pattern needs a column for each class; give a single column by its name."
+        raise InputError(f"{matches} only {matched[0]!r}. {way_out}")
     numbers = _numbers(matched)
     if len(numbers) < 2:
         return matched or names
+    way_out = "Narrow the pattern, or list the columns."
     if strays := [name for name in matched if name not in numbers]:
-        raise InputError(
-            f"{matches} numbered columns and also {listing(strays)}. Narrow the pattern, or list "
-            "the columns."
-        )
+        raise InputError(f"{matches} numbered columns and also {listing(strays)}. {way_out}")
     if len(set(map(float, numbers.values()))) < len(numbers):
-        raise InputError(
-            f"{matches} columns that share a number: {listing(matched)}. Narrow the pattern, or "
-            "list the columns."
-        )
+        raise InputError(f"{matches} columns that share a number: {listing(matched)}. {way_out}")
     return sorted(matched, key=lambda name: float(numbers[name]))
 
 
 def class_names(columns: list[str]) -> list[str] | None:
-    """cat and dog for logit_cat and logit_dog. Nothing for one column, or for numbers from 0."""
+    """Name each column's class: cat for logit_cat. None for one column, or for numbers from 0."""
     numbers = list(_numbers(columns).values())
     if len(columns) == 1 or sorted(map(float, numbers)) == list(range(len(columns))):
         return None
@@ -56,30 +49,29 @@ def class_names(columns: list[str]) -> list[str] | None:
 
 
 def names_among(labels: Sequence[str], columns: list[str]) -> list[str] | None:
-    """Each column's class, where the names hold labels in words: Iris-setosa for p_Iris-setosa.
+    """Find each column's class among labels in words: Iris-setosa for p_Iris-setosa.
 
     All names lose the same start and end. Letter case and punctuation may differ from the label's.
     """
     words = [label for label in labels if not _NUMBER.fullmatch(label.strip())]
     by_key = {_key(word): word for word in words}
-    reversed_names = [column[::-1] for column in columns]
-    starts, ends = (
-        range(len(os.path.commonprefix(side)) + 1) for side in (columns, reversed_names)
-    )
+    starts = range(len(os.path.commonprefix(columns)) + 1)
+    ends = range(len(os.path.commonprefix([column[::-1] for column in columns])) + 1)
     cuts = ([name[start : len(name) - end] for name in columns] for start in starts for end in ends)
 
     def merit(parts: list[str]) -> tuple[int, int]:
-        return len({*parts} & {*words}), len({*map(_key, parts)} & by_key.keys())
+        """Count the parts that are labels: spelled loosely, and spelled exactly."""
+        return len({*map(_key, parts)} & by_key.keys()), len({*parts} & {*words})
 
-    best = max(cuts, key=lambda parts: merit(parts)[::-1]) if words else []
-    if not merit(best)[1]:
+    best = max(cuts, key=merit) if words else []
+    if not merit(best)[0]:
         return None
     names = [part if part in words else by_key.get(_key(part), part) for part in best]
     return names if len(set(names)) == len(names) else best
 
 
 def in_the_order_of(classes: list[str], columns: list[str], source: str) -> list[str]:
-    """The columns, paired by name with data.classes if they are named after those."""
+    """Put the columns in the order of data.classes, if they are named after those."""
     plain, found = class_names(columns) or [], names_among(classes, columns) or []
     for names in plain, found:
         if sorted(names) == sorted(classes):
@@ -109,13 +101,13 @@ def follow_the_file(names: list[str], columns: list[str]) -> bool:
 
 
 def indices(columns: list[str]) -> list[str] | None:
-    """1 and 0 for p_1 and p_0: the numbers of columns that are numbered from 0, in any order."""
+    """Give the numbers of columns that are numbered from 0, in any order: 1, 0 for p_1, p_0."""
     if len(columns) == 1 or class_names(columns):
         return None
     return [str(int(float(number))) for number in _numbers(columns).values()]
 
 
 def _numbers(columns: list[str]) -> dict[str, str]:
-    """The number that stands where the names first differ, for those that have one."""
+    """Find the number that stands where the names first differ, for those that have one."""
     start = len(re.sub(r"[0-9]+\.?[0-9]*$", "", os.path.commonprefix(columns)))
     return {name: match[0] for name in columns if (match := _NUMBER.match(name, start))}

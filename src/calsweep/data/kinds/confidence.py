@@ -13,13 +13,12 @@ from calsweep.core import limits
 from calsweep.core.arrays import Codes, Mask
 from calsweep.core.errors import InputError, counted, listing
 from calsweep.core.settings import Data
-from calsweep.data.kinds.labels import RowFilter, as_numbers, folded, mind_their_spelling
+from calsweep.data.kinds.labels import Columns, RowFilter, as_numbers, folded, mind_their_spelling
 from calsweep.data.kinds.probabilities import BinaryProbability
-from calsweep.io.read import types
 from calsweep.io.read.columns import as_mask, encode, missing, spelled, text_of
 from calsweep.io.read.formats import TRUTH_WORDS
 from calsweep.io.read.source import Source
-from calsweep.io.read.types import is_numeric
+from calsweep.io.read.types import is_numeric, plain
 
 OF_OUTCOMES = "prediction", "pass_mark", "success", "fractional"  # keys under `data`
 _LIST_THE_CLASSES = (
@@ -40,7 +39,7 @@ class Confidence(BinaryProbability):
         self._folds = False  # whether spaces and letter case are then ignored
 
     def check_classes(self, classes: int) -> None:
-        """Its two are right and wrong, whatever data.classes lists."""
+        """Check nothing: its two classes are right and wrong, whatever data.classes lists."""
 
     def has_unclear_labels(self, source: Source) -> bool:
         is_compared = "data.label" in self.label_columns and not self.data.classes
@@ -71,71 +70,59 @@ class Confidence(BinaryProbability):
         is_converted = self.data.success or self.data.pass_mark is not None
         return not is_converted and super().are_class_numbers(bounds)
 
-    def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
+    def read_labels(self, columns: Columns, rows: RowFilter) -> Codes:
         name = self.data.label if self.data.prediction else self.data.correct
         self._filter_labels(columns[name], name, rows)
         if self.data.prediction:
             return self._agreement(columns, [self.data.prediction, name], rows).astype(np.int32)
         if self.data.success:
             codes, words = _words(columns[name])
-            rows.reject(np.isin(words, ["", "nan"]).take(codes), name, lambda _: "it is empty.")
+            rows.reject(np.isin(words, ["", "nan"]).take(codes), name, "it is empty.")
             return np.isin(words, self._success).astype(np.int32).take(codes)
         return _successes(columns[name], name, self.data.pass_mark, rows).astype(np.int32)
 
-    def _agreement(
-        self, columns: Mapping[str, pa.Array], names: list[str], rows: RowFilter
-    ) -> Mask:
+    def _agreement(self, columns: Columns, names: list[str], rows: RowFilter) -> Mask:
         """Whether the answers, in the first of these columns, are the labels in the second."""
         sides = [columns[name] for name in names]
         for name, side in zip(names, sides, strict=True):
-            rows.reject(missing(side), name, lambda _: "the value is null or NaN.")
+            rows.reject(missing(side), name, "the value is null or NaN.")
         is_mixed = is_numeric(sides[0].type) != is_numeric(sides[1].type)
         if is_mixed and not self.class_names and pa.null() not in [side.type for side in sides]:
-            kinds = " and ".join(str(types.plain(side.type)) for side in sides)
-            raise InputError(
-                f"{self.source_name}: columns {names[0]!r} and {names[1]!r} are {kinds}, and "
-                f"cannot be compared. {_LIST_THE_CLASSES}"
-            )
-        coded = [
-            encode(side.cast(pa.int8()) if side.type == pa.bool_() else side) for side in sides
-        ]
-        words = [self._as_classes(self._compared(spelled(side.values))) for side in coded]
+            kinds = " and ".join(str(plain(side.type)) for side in sides)
+            fault = f"columns {names[0]!r} and {names[1]!r} are {kinds}, and cannot be compared"
+            raise InputError(f"{self.source_name}: {fault}. {_LIST_THE_CLASSES}")
+        said, true = (encode(s.cast(pa.int8()) if s.type == pa.bool_() else s) for s in sides)
+        words = [self._as_classes(self._compared(spelled(side.values))) for side in (said, true)]
         shared = pc.unique(pa.concat_arrays(words))
-        said, true = (
-            pc.index_in(own, shared).to_numpy().take(side.codes)
-            for own, side in zip(words, coded, strict=True)
-        )
-        return np.asarray(said == true)
+        of_said, of_true = (pc.index_in(own, shared).to_numpy() for own in words)
+        return np.asarray(of_said.take(said.codes) == of_true.take(true.codes))
 
     def _as_classes(self, words: pa.Array) -> pa.Array:
-        """Under data.classes, a class's name becomes its number. Other words stay."""
+        """Replace the names that data.classes lists by their numbers. Other words stay."""
         if not self.class_names:
             return words
         places, names = _words(pa.array(self.class_names))
         numbers = {names[place]: str(number) for number, place in enumerate(places)}
         codes, distinct = _words(words)
-        return pa.array([numbers.get(word, word) for word in distinct], pa.large_string()).take(
-            codes
-        )
+        replaced = [numbers.get(word, word) for word in distinct]
+        return pa.array(replaced, pa.large_string()).take(codes)
 
     @property
     def _success(self) -> list[str]:
         return _words(pa.array(list(map(text_of, self.data.success or [])), pa.string()))[1]
 
-    def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
+    def count_remarks(self, columns: Columns, chosen: Mask) -> dict[str, int]:
         if self.data.prediction and self._labels is not None:
             codes, answers = encode(columns[self.data.prediction])
-            is_label = as_mask(
-                pc.is_in(self._compared(spelled(answers)), self._compared(self._labels))
-            )
+            said = self._compared(spelled(answers))
+            is_label = as_mask(pc.is_in(said, self._compared(self._labels)))
             return {"all": int(chosen.sum()), "labels": int((is_label[codes] & chosen).sum())}
         if not self.data.success:
             return {}
         codes, words = _words(columns[self.data.correct])
         counts: collections.Counter[str] = collections.Counter()
-        for word, count in zip(
-            words, np.bincount(codes[chosen], minlength=len(words)), strict=True
-        ):
+        of_words = np.bincount(codes[chosen], minlength=len(words))
+        for word, count in zip(words, of_words, strict=True):
             counts[word] += int(count)
         what = f"{self.source_name}, column {self.data.correct!r}: distinct outcomes"
         limits.enforce(len(+counts), limits.OUTCOMES, what, "Check data.correct.")
@@ -144,25 +131,20 @@ class Confidence(BinaryProbability):
     def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
         if self._labels is not None:
             if not counts["labels"] and 2 * len(self._labels) <= counts["all"]:
-                raise InputError(
-                    f"{self.source_name}: no answer in {self.data.prediction!r} is one of the "
-                    f"labels, {listing(self._labels.to_pylist(), 5)}. {_LIST_THE_CLASSES}"
-                )
+                some = listing(self._labels.to_pylist(), 5)
+                fault = f"no answer in {self.data.prediction!r} is one of the labels, {some}"
+                raise InputError(f"{self.source_name}: {fault}. {_LIST_THE_CLASSES}")
             return
         others = {word: count for word, count in counts.items() if word not in self._success}
         shown, where = listing(sorted(others)), f"column {self.data.correct!r}"
         if len(others) == len(counts) > 1:
-            raise InputError(
-                f"{self.source_name}: {where} never has data.success={self.data.success}. Choose "
-                f"among {shown}."
-            )
+            fault = f"{where} never has data.success={self.data.success}"
+            raise InputError(f"{self.source_name}: {fault}. Choose among {shown}.")
         if len(others) == len(counts):
             yield f"The {where} has only {shown}, so every row counts as a failure."
         elif len(others) > 1:
-            each = ", ".join(
-                f"{w!r} in {counted(n, 'row')}" for w, n in sorted(others.items())[:20]
-            )
-            yield f"In {where}, these count as failures: {each}."
+            each = [f"{word!r} in {counted(n, 'row')}" for word, n in sorted(others.items())[:20]]
+            yield f"In {where}, these count as failures: {', '.join(each)}."
 
 
 class Outcomes(Confidence):
@@ -182,12 +164,12 @@ class Runs(Outcomes):
     def label_columns(self) -> dict[str, str]:
         return {}
 
-    def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
+    def read_labels(self, columns: Columns, rows: RowFilter) -> Codes:
         return np.zeros(len(rows.kept), np.int32)
 
 
 def _words(column: pa.Array) -> tuple[Codes, list[str]]:
-    """Codes and case-folded words. yes and no become true and false, as they do in YAML."""
+    """Encode a column as case-folded words. yes and no become true and false, as in YAML."""
     codes, values = encode(column)
     words = ((word or "").strip().casefold() for word in spelled(values).to_pylist())
     truths = {word: str(bool(TRUTH_WORDS[word])).lower() for word in ("yes", "no")}

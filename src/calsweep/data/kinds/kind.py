@@ -13,23 +13,14 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from calsweep import kernels
-from calsweep.core import limits
+from calsweep.core import limits, needs
 from calsweep.core.arrays import Codes, Floats, Mask
 from calsweep.core.errors import FIX_OR_DROP, InputError, listing
 from calsweep.core.lazy import Tensor, torch
-from calsweep.core.needs import (
-    CONFIDENCE,
-    EVERY_CLASS,
-    ONE_LABEL,
-    OUTCOME,
-    STORED_PREDICTIONS,
-    TRUE_CLASS,
-    WHOLE_OUTCOMES,
-    Offer,
-)
+from calsweep.core.needs import Offer
 from calsweep.core.settings import Data
 from calsweep.data.kinds import class_columns, labels
-from calsweep.data.kinds.labels import RowFilter
+from calsweep.data.kinds.labels import Columns, RowFilter
 from calsweep.data.kinds.misread import FEWEST_ROWS, Misreading, Suspicion
 from calsweep.io.read import types
 from calsweep.io.read.columns import equals, nulls, spelled, text_of
@@ -58,11 +49,7 @@ class InputKind(ABC):
     # Whether p and 1 − p are the same confidence, but for rounding.
     ties_complements: ClassVar[bool] = False
     # The range of temperatures that it can be scored at.
-    temperatures: ClassVar[tuple[float, float]] = (
-        limits.LOWEST_TEMPERATURE,
-        limits.HIGHEST_TEMPERATURE,
-    )
-
+    temperatures: ClassVar = limits.LOWEST_TEMPERATURE, limits.HIGHEST_TEMPERATURE
     beyond_temperatures: ClassVar[str | None] = None  # why that is narrower than the limits
     hashes_folds: ClassVar[bool] = True  # whether its scoring can find a row's fold by itself
     versions: ClassVar[Mapping[str, str]] = {}  # of its format, for the table `jobs`
@@ -97,23 +84,23 @@ class InputKind(ABC):
     def offers(self) -> set[Offer]:
         """What its rows hold for metrics, calibrators and studies."""
         holds = {
-            OUTCOME: self.has_outcome,
-            CONFIDENCE: self.has_confidence,
-            EVERY_CLASS: self.has_classes,
-            STORED_PREDICTIONS: True,
-            TRUE_CLASS: True,  # unless the census finds rows without one
-            WHOLE_OUTCOMES: not self.data.fractional,
-            ONE_LABEL: not self.data.multilabel,
+            needs.OUTCOME: self.has_outcome,
+            needs.CONFIDENCE: self.has_confidence,
+            needs.EVERY_CLASS: self.has_classes,
+            needs.STORED_PREDICTIONS: True,
+            needs.TRUE_CLASS: True,  # unless the census finds rows without one
+            needs.WHOLE_OUTCOMES: not self.data.fractional,
+            needs.ONE_LABEL: not self.data.multilabel,
         }
         return {offer for offer in holds if holds[offer]}
 
     def why_not(self, offer: Offer) -> str:
-        """Why it lacks an offer, as the end of the sentence "x needs <offer>, and ..."."""
+        """Say why it lacks an offer, as the end of the sentence "x needs <offer>, and ..."."""
         if not self.columns:
             return "there is none. Name the column with data.confidence, data.probs or data.logits."
-        if offer == WHOLE_OUTCOMES:
+        if offer == needs.WHOLE_OUTCOMES:
             return "data.fractional is set."
-        if offer == EVERY_CLASS and self.has_confidence:
+        if offer == needs.EVERY_CLASS and self.has_confidence:
             return f"column {self.columns[0]!r} is only a confidence."
         return f"column {self.columns[0]!r} is read as {self.name.replace('_', ' ')}."
 
@@ -139,21 +126,17 @@ class InputKind(ABC):
     def check_classes(self, classes: int) -> None:
         """Check the number of classes, which for a plain list is known only once it is read."""
         where = f"{self.source_name}, column {self.columns[0]!r}"
-        limits.enforce(
-            classes, limits.CLASSES, f"{where}: classes", "Give each row's confidence instead."
-        )
+        way_out = "Give each row's confidence instead."
+        limits.enforce(classes, limits.CLASSES, f"{where}: classes", way_out)
         if classes < 2:
             raise InputError(f"{where}: rows need two classes or more, or one binary score.")
         if self.positive and classes != 2:
-            raise InputError(
-                f"{where}: data.target=positive needs 2 classes, not {classes:,}. Use "
-                "data.target=top."
-            )
-        if (listed := self.data.classes) and len(listed) != classes:
-            raise InputError(
-                f"{where}: there are {classes:,} classes, but data.classes lists {len(listed):,}. "
-                "List one label a class, in order."
-            )
+            fault = f"data.target=positive needs 2 classes, not {classes:,}"
+            raise InputError(f"{where}: {fault}. Use data.target=top.")
+        listed = self.data.classes
+        if listed and len(listed) != classes:
+            fault = f"there are {classes:,} classes, but data.classes lists {len(listed):,}"
+            raise InputError(f"{where}: {fault}. List one label a class, in order.")
 
     # Labels.
 
@@ -187,10 +170,8 @@ class InputKind(ABC):
         """Decide from the distinct labels and their counts whether they are names or numbers."""
         counts = counts * ~(nulls(values) | self._is_ignored(values))
         if len(self.columns) > 1:
-            present, where = (
-                values.filter(counts > 0),
-                f"{self.source_name}, column {self.data.label!r}",
-            )
+            present = values.filter(counts > 0)
+            where = f"{self.source_name}, column {self.data.label!r}"
             words = [] if types.is_numeric(values.type) else spelled(present).to_pylist()
             self.class_names = class_columns.names_among(words, self.columns) or self.class_names
             if self.class_names:
@@ -201,7 +182,7 @@ class InputKind(ABC):
             self._mostly_words = 2 * counts[is_word].sum() > counts.sum()
 
     def _refuse_an_arbitrary_order(self) -> None:
-        """Labels cannot index the fields of an object, unless those are in their natural order."""
+        """Refuse labels that index an object's fields, unless those are in their natural order."""
         named, names = getattr(self.data, str(self.role), None), self.class_names or []
         is_of_fields = isinstance(named, list) and len(named) == 1 and "." in named[0].lstrip(".")
         if is_of_fields and not self._by_name and names != sorted(names):
@@ -215,21 +196,20 @@ class InputKind(ABC):
         """Whether labels from the first of these values to the second all count as they stand."""
         if not (pa.types.is_integer(bounds.type) or bounds.type == pa.bool_()) or self._by_name:
             return False
-        (least, greatest), ignored = bounds.to_pylist(), self.data.ignore_label
+        least, greatest = bounds.to_pylist()
+        ignored = self.data.ignore_label
         is_beyond = ignored is None or (type(ignored) is int and not least <= ignored <= greatest)
         return is_beyond and 0 <= least <= greatest < (self.classes or limits.CLASSES)
 
-    def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
-        """One label a row. Whether it is below the number of classes is checked later."""
+    def read_labels(self, columns: Columns, rows: RowFilter) -> Codes:
+        """Read the labels [n]. Whether each is below the number of classes is checked later."""
         name = self.data.label
         self._filter_labels(columns[name], name, rows)
         if self._by_name:
             return labels.by_name(columns[name], name, rows, self.class_names or [])
         return labels.by_number(columns[name], name, rows, not self.is_vector, self._mostly_words)
 
-    def read_outcomes(
-        self, columns: Mapping[str, pa.Array], rows: RowFilter
-    ) -> tuple[Codes, Floats | None]:
+    def read_outcomes(self, columns: Columns, rows: RowFilter) -> tuple[Codes, Floats | None]:
         """Read each row's class, and its outcome as a number where a class does not say all."""
         if not self.data.fractional:
             return self.read_labels(columns, rows), None
@@ -240,19 +220,19 @@ class InputKind(ABC):
 
     def _filter_labels(self, column: pa.Array, name: str, rows: RowFilter) -> None:
         if column.null_count:
-            rows.reject(nulls(column), name, lambda _: "the label is null.")
+            rows.reject(nulls(column), name, "the label is null.")
         rows.ignore(self._is_ignored(column))
 
-    def _is_ignored(self, column: pa.Array) -> npt.NDArray[np.bool_]:
+    def _is_ignored(self, column: pa.Array) -> Mask:
         is_a_class = text_of(self.data.ignore_label) in (self.class_names or [])
         return equals(column, None if is_a_class else self.data.ignore_label)
 
-    def nll_among_others(self, columns: Mapping[str, pa.Array]) -> npt.NDArray[np.float64] | None:
-        """Each row's full NLL minus the binary NLL of its confidence, or NaN if unknown."""
+    def nll_among_others(self, columns: Columns) -> Floats | None:
+        """Give each row's full NLL minus the binary NLL of its confidence, or NaN if unknown."""
         return None
 
-    def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
-        """Counts over the chosen rows, which are summed across batches for `remarks`."""
+    def count_remarks(self, columns: Columns, chosen: Mask) -> dict[str, int]:
+        """Count what `remarks` needs in the chosen rows. The counts of batches are summed."""
         return {}
 
     def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
@@ -265,11 +245,11 @@ class InputKind(ABC):
         return stored
 
     def answers(self, stored: list[pa.Array]) -> pa.Array | None:
-        """Each row's answer, if the stored predictions hold it beside the numbers."""
+        """Give each row's answer, if the stored predictions hold it beside the numbers."""
         return None
 
     def misreading(self, rows: Tensor) -> Misreading | None:
-        """What some stored rows of one model look like, if that is another kind."""
+        """Say what some stored rows of one model look like, if that is another kind."""
         values = rows.double().numpy()
         values = values[np.isfinite(values.reshape(len(values), -1)).any(axis=1)]
         if len(values) < FEWEST_ROWS:
@@ -281,23 +261,23 @@ class InputKind(ABC):
 
     @abstractmethod
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The values as the other methods take them, with NaN in any row that is out of range."""
+        """Convert values to what the other methods take, with NaN in any row out of range."""
 
     @abstractmethod
     def logits(self, prepared: Tensor) -> Tensor:
-        """The logits that a calibrator takes, [n, K]."""
+        """Give the logits [n, K] that a calibrator takes."""
 
     @abstractmethod
     def probabilities(self, prepared: Tensor) -> Tensor:
-        """Every class's uncalibrated probability, [n, K]."""
+        """Give every class's uncalibrated probability [n, K]."""
 
     def stated_confidence(self, prepared: Tensor) -> Tensor | None:
-        """The uncalibrated confidence in float64, if it is stored as such."""
+        """Give the uncalibrated confidence [n] in float64, if it is stored as such."""
         return None
 
     @abstractmethod
     def predictions(self, values: Tensor, lengths: Tensor | None = None) -> Predictions:
-        """The stored values as `score` and `differentiate` take them."""
+        """Convert stored values to what `score` and `differentiate` take."""
 
     @property
     def is_fused(self) -> bool:
@@ -312,7 +292,7 @@ class InputKind(ABC):
         return kernels.for_device(betas.device).differentiate(predictions, keys, betas)
 
     def row_columns(self, predictions: Predictions, observed: Tensor | None) -> dict[str, Tensor]:
-        """Further columns [n] that it offers, by name, given the outcomes that are numbers."""
+        """Give any further columns [n] that it offers, from the outcomes that are numbers."""
         return {}
 
     def score_logits(self, logits: Tensor, keys: RowKeys, betas: Tensor) -> Scores:
@@ -324,25 +304,25 @@ class InputKind(ABC):
         return Predictions(logits, positive=self.positive, has_classes=self.has_classes)
 
     def _with_scaled(self, stated: Scores, logits: Tensor, keys: RowKeys, betas: Tensor) -> Scores:
-        """Uncalibrated scores, and after them those of other logits at the later betas."""
+        """Follow the uncalibrated scores with those of other logits at the later betas."""
         scaled = self.score_logits(logits, keys, betas[:, 1:])
-        return stated._replace(
-            confidence=torch.cat([stated.confidence, scaled.confidence]),
-            nll=torch.cat([stated.nll, scaled.nll]),
-            brier=torch.cat([stated.brier, scaled.brier]),
-        )
+        confidence = torch.cat([stated.confidence, scaled.confidence])
+        nll = torch.cat([stated.nll, scaled.nll])
+        brier = torch.cat([stated.brier, scaled.brier])
+        return stated._replace(confidence=confidence, nll=nll, brier=brier)
 
     def scaled_logits(self, prepared: Tensor, betas: Tensor) -> Tensor:
-        """The logits times each row's β."""
+        """Multiply the logits [n, K] by each row's β [n]."""
         logits = self.logits(prepared)
-        return logits.to(dtype := working_dtype(logits.dtype)) * betas[:, None].to(dtype)
+        dtype = working_dtype(logits.dtype)
+        return logits.to(dtype) * betas[:, None].to(dtype)
 
     def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
-        """The top class's log-odds at betas[:, which]. Column 0 means uncalibrated."""
+        """Give the top class's log-odds [n] at betas[:, which]. Column 0 means uncalibrated."""
         return top_log_odds(self.scaled_logits(prepared, betas[:, which]) if which else prepared)
 
     def split(self, prepared: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """For a curve: the target class [n, 1], its log-odds, and the log-softmax of the rest."""
+        """Split for a curve: the target class [n, 1], its log-odds, and the rest's log-softmax."""
         logits = self.logits(prepared)
         logits = logits.to(working_dtype(logits.dtype))
         top = prepared.argmax(1) if prepared.ndim == 2 else (prepared > 0.5).long()
@@ -361,12 +341,12 @@ class InputKind(ABC):
         return chosen, log_odds, others
 
     def join(self, chosen: Tensor, log_odds: Tensor, others: Tensor) -> Tensor:
-        """The inverse of `split`, as log-probabilities."""
+        """Undo `split`, into log-probabilities [n, K]."""
         for_it, against = (log_expit(side * log_odds[:, None]).to(others.dtype) for side in (1, -1))
         return (others + against).scatter_(1, chosen, for_it)
 
     def rounded_edges(self, bins: int) -> Tensor:
-        """The bin edges k/bins in the input's precision, [ways of rounding, bins − 1]."""
+        """Round the bin edges k/bins to the input's precision: [ways of rounding, bins − 1]."""
         return exact_edges(bins)
 
     def explain(self, row: Tensor) -> str:
@@ -392,7 +372,7 @@ class InputKind(ABC):
 
 
 def top_log_odds(logits: Tensor) -> Tensor:
-    """The top class's log-odds, which keep precision where its probability rounds to 1."""
+    """Give the top class's log-odds [n], which keep precision where its probability rounds to 1."""
     logits = logits.double()
     largest, top = logits.max(1)
     return largest - logits.scatter(1, top[:, None], -math.inf).logsumexp(1)

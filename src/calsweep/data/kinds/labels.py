@@ -8,12 +8,14 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.core.arrays import Codes, Indices, Mask
+from calsweep.core.arrays import Codes, Floats, Indices, Mask
 from calsweep.core.errors import FIX_OR_DROP, InputError, listing
 from calsweep.io.read import types
 from calsweep.io.read.columns import encode, floats, integers, missing, spelled, texts
 from calsweep.io.read.formats import TRUTH_WORDS
 from calsweep.io.read.source import Source
+
+Columns = Mapping[str, pa.Array]  # of one batch, by name
 
 _TRUTHS = {"false": 0.0, "true": 1.0}
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?([eE][+-][0-9]+)?\s*")
@@ -40,14 +42,16 @@ class RowFilter:
         self.ignore(rows)
 
     def reject(
-        self, rows: Mask, column: str, complaint: Callable[[int], str], may_drop: bool = True
+        self, rows: Mask, column: str, complaint: str | Callable[[int], str], may_drop: bool = True
     ) -> None:
-        """`complaint` is given the first bad row's index in the batch."""
-        if not (bad := rows & self.kept).any():
+        """Count rows as invalid. A `complaint` that is a function takes the first one's index."""
+        bad = rows & self.kept
+        if not bad.any():
             return
         if not (self._drops and may_drop):
             first = int(bad.argmax())
-            message = f"{complaint(first)} {FIX_OR_DROP}" if may_drop else complaint(first)
+            fault = complaint if isinstance(complaint, str) else complaint(first)
+            message = f"{fault} {FIX_OR_DROP}" if may_drop else fault
             self._faults[first] = self.source.bad_row(column, self._rows[first], message)
         self.rejected |= bad
         self.ignore(bad)
@@ -61,7 +65,7 @@ class RowFilter:
 def as_numbers(
     column: pa.Array, is_binary: bool = True, one_hot: bool = False
 ) -> npt.NDArray[np.integer | np.floating]:
-    """Labels as numbers, with NaN for other words. yes and no count only if `is_binary`."""
+    """Read labels as numbers, with NaN for other words. yes and no count only if `is_binary`."""
     if pa.types.is_integer(column.type):
         return integers(column)
     if pa.types.is_boolean(column.type) and not column.null_count:
@@ -73,53 +77,51 @@ def as_numbers(
     truths = TRUTH_WORDS if is_binary else _TRUTHS
     cells = [_numbers_in(word, truths) for word in words]
     # If any cell is a list of one item, [0, 1] is a list of classes, and not one-hot.
-    one_hot = one_hot and not any(
-        word[:1] == "[" and len(cell) == 1 for word, cell in zip(words, cells, strict=True)
-    )
-    read = [
-        cell[0] if len(cell) == 1 else _hot_place(cell) if one_hot else np.nan for cell in cells
-    ]
+    pairs = zip(words, cells, strict=True)
+    if one_hot and any(word[:1] == "[" and len(cell) == 1 for word, cell in pairs):
+        one_hot = False
+    read = [_only_number(cell, one_hot) for cell in cells]
     return np.asarray(np.array(read, float).take(codes))
 
 
 def _numbers_in(word: str, truths: Mapping[str, float]) -> list[float]:
-    """The numbers in a cell, which may be a printed list or tensor."""
-    word = match[1] if (match := _WRAPPED.fullmatch(word)) else word
+    """Read the numbers in a cell, which may be a printed list or tensor."""
+    if match := _WRAPPED.fullmatch(word):
+        word = match[1]
     is_list = word.startswith("[") and word.endswith("]")
     items = word.strip("[]").replace(",", " ").split() if is_list else [word]
     return [float(n) if _NUMBER.fullmatch(n) else truths.get(n.lower(), np.nan) for n in items]
 
 
-def _hot_place(cell: list[float]) -> float:
-    return cell.index(1) if cell.count(1) == 1 and cell.count(0) == len(cell) - 1 else np.nan
+def _only_number(cell: list[float], one_hot: bool) -> float:
+    if len(cell) == 1:
+        return cell[0]
+    is_hot = one_hot and cell.count(1) == 1 and cell.count(0) == len(cell) - 1
+    return cell.index(1) if is_hot else np.nan
 
 
 def read_flags(column: pa.Array, name: str, rows: RowFilter, key: str = "") -> Mask:
-    """A flag is often written only where it holds, so null is false. `key` can turn it off."""
+    """Read flags [n]. Null is false, as many logs write only true. `key` can turn them off."""
     numbers = as_numbers(column)
-    way_out = f" If the column means something else, set {key}=null." * bool(key)
-    rows.reject(
-        (numbers != 0) & (numbers != 1) & ~missing(column),
-        name,
-        lambda row: f"{column[row].as_py()!r} is not true, false, 0 or 1.{way_out}",
-    )
+    way_out = f" If the column means something else, set {key}=null." if key else ""
+    bad = (numbers != 0) & (numbers != 1) & ~missing(column)
+    fault = f"is not true, false, 0 or 1.{way_out}"
+    rows.reject(bad, name, lambda row: f"{column[row].as_py()!r} {fault}")
     return np.asarray(numbers == 1)
 
 
-def read_shares(column: pa.Array, name: str, rows: RowFilter) -> npt.NDArray[np.float64]:
+def read_shares(column: pa.Array, name: str, rows: RowFilter) -> Floats:
     shares = floats(column) if types.is_numeric(column.type) else as_numbers(column).astype(float)
-    rows.reject(
-        ~(is_share := (shares >= 0) & (shares <= 1)),
-        name,
-        lambda row: f"the outcome {column[row].as_py()!r} is not a number from 0 to 1.",
-    )
+    is_share = (shares >= 0) & (shares <= 1)
+    fault = "is not a number from 0 to 1."
+    rows.reject(~is_share, name, lambda row: f"the outcome {column[row].as_py()!r} {fault}")
     return np.where(is_share, shares, 0)
 
 
 def by_number(
     column: pa.Array, name: str, rows: RowFilter, is_binary: bool, mostly_words: bool
 ) -> Codes:
-    """A few stray words are bad rows. Labels that are mostly words need data.classes."""
+    """Read labels [n] as numbers. Stray words are bad rows, but mostly words need data.classes."""
     numbers = as_numbers(column, is_binary, one_hot=True)
     if mostly_words:
         way_out = (
@@ -144,11 +146,10 @@ def by_number(
         bad |= numbers != np.floor(numbers)
 
     def complaint(row: int) -> str:
-        way_out = " For a tie or a share of votes, set data.fractional=true."
-        is_share = is_binary and 0 < numbers[row] < 1
-        return (
-            f"the label {column[row].as_py()!r} is not a class's number.{way_out * bool(is_share)}"
-        )
+        fault = f"the label {column[row].as_py()!r} is not a class's number."
+        if is_binary and 0 < numbers[row] < 1:
+            return f"{fault} For a tie or a share of votes, set data.fractional=true."
+        return fault
 
     rows.reject(bad, name, complaint)
     return (np.where(bad, 0, numbers) if bad.any() else numbers).astype(np.int32)
@@ -163,14 +164,9 @@ def by_name(column: pa.Array, name: str, rows: RowFilter, classes: list[str]) ->
         for word, truth in ("^yes$", "true"), ("^no$", "false"):
             words = pc.replace_substring_regex(words, word, truth)
     labels: Codes = pc.index_in(words, known).fill_null(-1).to_numpy().take(codes)
-    rows.reject(
-        labels < 0,
-        name,
-        lambda row: (
-            f"the label {column[row].as_py()!r} is not among the classes, {listing(classes)}. "
-            "Check data.classes."
-        ),
-    )
+    if (labels < 0).any():
+        unknown = f"is not among the classes, {listing(classes)}. Check data.classes."
+        rows.reject(labels < 0, name, lambda row: f"the label {column[row].as_py()!r} {unknown}")
     return labels
 
 
@@ -195,7 +191,7 @@ def _are_truths(classes: list[str]) -> bool:
 
 
 def folded(words: pa.Array) -> pa.Array:
-    """In lower case, and without spaces around them, as they are or as a tokenizer marks them."""
+    """Put words in lower case, and strip their spaces, whether plain or a tokenizer's marks."""
     return pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_ltrim(words, "Ġ▁")))
 
 

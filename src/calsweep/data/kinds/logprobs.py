@@ -14,7 +14,7 @@ from calsweep.core.lazy import Tensor, torch
 from calsweep.core.settings import Data
 from calsweep.data.kinds.confidence import OF_OUTCOMES, Confidence
 from calsweep.data.kinds.kind import exact_edges
-from calsweep.data.kinds.labels import RowFilter, folded
+from calsweep.data.kinds.labels import Columns, RowFilter, folded
 from calsweep.data.kinds.logits import Logits
 from calsweep.data.kinds.misread import FEWEST_ROWS
 from calsweep.io.read.columns import as_mask, floats, texts_by_row
@@ -100,7 +100,7 @@ class _Listed:
         return largest
 
     def top(self) -> tuple[pa.Array, Floats]:
-        """Each row's likeliest token, the first of any that tie, and its logprob, or NaN."""
+        """Find each row's likeliest token, the first of any that tie, and its logprob, or NaN."""
         logprob, place = self._largest(slice(None)), np.full(self.size, -1)
         ties = np.flatnonzero(self.logprob == logprob[self.row])
         rows, firsts = np.unique(self.row[ties], return_index=True)
@@ -112,12 +112,12 @@ class _Listed:
         return self.token.take(pa.array(place, mask=place < 0)), logprob
 
     def logprob_of(self, tokens: pa.Array) -> Floats:
-        """The logprob of a given token in each row, or NaN where it is not listed."""
+        """Find the logprob of a given token in each row, or NaN where it is not listed."""
         return self._largest(as_mask(pc.equal(self.token, tokens.take(self.row))))
 
 
 class TopLogprobs(Logprob):
-    """The confidence is the top token's own probability, as the unlisted rest is unknown."""
+    """Listed tokens. The confidence is the top one's own probability, as the rest is unknown."""
 
     name = role = "top_logprobs"
     settings, answer_name = ("absent",), "top_token"
@@ -137,24 +137,24 @@ class TopLogprobs(Logprob):
     def answers(self, stored: list[pa.Array]) -> pa.Array:
         return _Listed(stored[0]).top()[0]
 
-    def read_labels(self, columns: Mapping[str, pa.Array], rows: RowFilter) -> Codes:
+    def read_labels(self, columns: Columns, rows: RowFilter) -> Codes:
         label, name = self.label_columns.values()
         self._filter_labels(columns[label], label, rows)
         listed, labels = self._listed_and_labels(columns)
         token, logprob = listed.top()
-        rows.reject(listed.has_too_much, name, lambda _: _TOO_MUCH, may_drop=False)
-        rows.reject(np.isnan(logprob), name, lambda _: "no token is listed.")
+        rows.reject(listed.has_too_much, name, _TOO_MUCH, may_drop=False)
+        rows.reject(np.isnan(logprob), name, "no token is listed.")
         return as_mask(pc.equal(token, labels)).astype(np.int32)
 
-    def nll_among_others(self, columns: Mapping[str, pa.Array]) -> Floats:
+    def nll_among_others(self, columns: Columns) -> Floats:
         listed, labels = self._listed_and_labels(columns)
         token, logprob = listed.top()
         with np.errstate(divide="ignore"):
             share = listed.logprob_of(labels) - np.log(-np.expm1(logprob))
         return np.where(as_mask(pc.equal(token, labels)), 0, -share)
 
-    def _listed_and_labels(self, columns: Mapping[str, pa.Array]) -> tuple[_Listed, pa.Array]:
-        """Both spelled as they are compared."""
+    def _listed_and_labels(self, columns: Columns) -> tuple[_Listed, pa.Array]:
+        """Give the listed tokens and the labels, both spelled as they are compared."""
         listed = _Listed(columns[self.columns[0]])
         listed.token = self._compared(listed.token)
         return listed, self._compared(texts_by_row(columns[self.data.label]))
@@ -162,7 +162,7 @@ class TopLogprobs(Logprob):
     def has_unclear_labels(self, source: Source) -> bool:
         return True
 
-    def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
+    def count_remarks(self, columns: Columns, chosen: Mask) -> dict[str, int]:
         listed, labels = self._listed_and_labels(columns)
         is_unlisted = np.isnan(listed.logprob_of(labels))
         return {"unlisted": int((is_unlisted & chosen).sum()), "all": int(chosen.sum())}
@@ -209,14 +209,13 @@ class Options(Logits):
         logits = self._logits(stored[0])
         return [pa.FixedSizeListArray.from_arrays(logits.ravel(), logits.shape[1])]
 
-    def count_remarks(self, columns: Mapping[str, pa.Array], chosen: Mask) -> dict[str, int]:
+    def count_remarks(self, columns: Columns, chosen: Mask) -> dict[str, int]:
         chances = np.exp(self._logits(columns[self.columns[0]])[chosen])
-        counts = {f"={name}": c for name, c in zip(self.class_names or [], chances.T, strict=True)}
-        counts |= {"little": chances.sum(axis=1) < 0.5, "sole": (chances > 0).sum(axis=1) == 1}
+        counts = {"little": chances.sum(axis=1) < 0.5, "sole": (chances > 0).sum(axis=1) == 1}
         said = self.read_labels(columns, RowFilter(self._source, range(len(chosen)), drops=True))
-        counts |= {
-            f"label {name}": said[chosen] == at for at, name in enumerate(self.class_names or [])
-        }
+        for at, name in enumerate(self.class_names or []):
+            counts[f"={name}"] = chances[:, at]
+            counts[f"label {name}"] = said[chosen] == at
         return {name: int(np.count_nonzero(rows)) for name, rows in counts.items()}
 
     def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:

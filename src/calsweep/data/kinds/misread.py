@@ -13,8 +13,6 @@ from calsweep.core.arrays import Floats
 from calsweep.kernels.rows import MOST_ROUNDING
 
 FEWEST_ROWS = 30  # below which chance could make them look misread
-
-
 _AS_PROBABILITIES = "Name those with data.probs, or pass them as `probs`"
 
 
@@ -34,7 +32,7 @@ def of_probabilities(rows: Floats) -> Misreading | None:
 
 
 def of_the_likeliest(rows: Floats) -> Misreading | None:
-    """Sorted rows, unless each class simply keeps to a range of its own."""
+    """Suspect sorted rows, unless each class simply keeps to a range of its own."""
     before, after = rows[:, :-1], rows[:, 1:]
     if rows.shape[1] < 3 or (after > before).any() or (rows == rows[0]).all():
         return None
@@ -52,17 +50,15 @@ def of_the_likeliest(rows: Floats) -> Misreading | None:
 
 
 def of_a_logprob(values: Floats) -> Misreading | None:
-    """A rare event's log-odds are negative too, but seldom come near 0."""
+    """Suspect values up to 0. A rare event's log-odds are negative too, but seldom near 0."""
     if not (-0.05 < values.max() <= 0 and np.median(values) > -1.5 and values.min() < -0.3):
         return None
-    return Misreading(
-        "has values up to 0 and none above, as log-probabilities do",
-        "For the logarithm of a confidence, use data.logprob and data.correct",
-    )
+    way_out = "For the logarithm of a confidence, use data.logprob and data.correct"
+    return Misreading("has values up to 0 and none above, as log-probabilities do", way_out)
 
 
 def of_a_probability(values: Floats) -> Misreading | None:
-    """Within [0, 1], and over much of it, or crowded against one of its ends."""
+    """Suspect values within [0, 1] that cover much of it, or crowd against one of its ends."""
     low, high = values.min(), values.max()
     is_crowded = min(low, 1 - high) < (high - low) / 20
     if low < 0 or high > 1 or not (is_crowded or high - low > 0.35):

@@ -34,25 +34,21 @@ class ByClass(Source):
     def __init__(self, stored: Source, config: Config) -> None:
         role, self.scores = choose_columns(stored, config) or ("", [])
         if role not in ("logits", "probs") or stored.reduction:
-            raise InputError(
-                f"{stored.name}: data.multilabel needs a logit or a probability for each class. "
-                "Name them with data.logits or data.probs."
-            )
+            fault = "data.multilabel needs a logit or a probability for each class"
+            raise InputError(f"{stored.name}: {fault}. Name them with data.logits or data.probs.")
         self._stored, self._label = stored, config.data.label
         self.name, self.warnings, self.ranks = stored.name, [*stored.warnings], stored.ranks
         if CLASS in stored.names and self._label != CLASS:
-            self.warnings.append(
-                f"Under data.multilabel, {CLASS!r} is each label's class. To use your own column "
-                "of that name, rename it."
-            )
+            said = f"Under data.multilabel, {CLASS!r} is each label's class."
+            self.warnings.append(f"{said} To use your own column of that name, rename it.")
         self.size, self.fingerprint = stored.size, stored.fingerprint
         self.resident, self.contents = stored.resident, stored.contents
-        labels = class_columns.expand([self._label], stored, "data.label")
         listed = list(map(text_of, config.data.classes or []))
-        self.scores, self._labels = (
-            class_columns.in_the_order_of(listed, side, self.name) if listed and side[1:] else side
-            for side in (self.scores, labels)
-        )
+        self._labels = class_columns.expand([self._label], stored, "data.label")
+        if listed and len(self.scores) > 1:
+            self.scores = class_columns.in_the_order_of(listed, self.scores, self.name)
+        if listed and len(self._labels) > 1:
+            self._labels = class_columns.in_the_order_of(listed, self._labels, self.name)
         self.earlier_rows, self.prediction = stored.earlier_rows, (role, self.scores[0])
         self._types = {self.scores[0]: self._item_type(self.scores, f"data.{role}")}
         self.rows_an_example = classes = self._count_classes()
@@ -76,7 +72,7 @@ class ByClass(Source):
         return item if len(set(kinds)) == 1 else pa.float64()
 
     def _count_classes(self) -> int:
-        """For lists of no fixed width, the first row decides."""
+        """Count the classes. For lists of no fixed width, the first row decides."""
         if len(self.scores) > 1:
             return len(self.scores)
         if width := types.width(self._stored.type_of(self.scores[0])):
@@ -85,27 +81,27 @@ class ByClass(Source):
         firsts = (batch.predictions[0][:1] for part in partitions for batch in part.read([], True))
         first = next(firsts, None)
         ours = [] if first is None else [len(as_arrow(first)[0].as_py() or [])]
-        if not (classes := self.ranks.total(ours, "the number of classes")[0]):
+        classes = self.ranks.total(ours, "the number of classes")[0]
+        if not classes:
             raise self._stored.bad_row(self.scores[0], 0, "the list is null or empty. Fix the row.")
         return classes
 
     def _class_names(self, listed: list[str]) -> pa.Array:
         named, indices = class_columns.class_names(self.scores), class_columns.indices(self.scores)
         names = listed or named
-        if names and len(names) != self.rows_an_example:
-            raise InputError(
-                f"{self.name}: there are {self.rows_an_example:,} classes, but data.classes lists "
-                f"{len(names):,}. List one name a class, in order."
-            )
+        classes = self.rows_an_example
+        if names and len(names) != classes:
+            fault = f"there are {classes:,} classes, but data.classes lists {len(names):,}"
+            raise InputError(f"{self.name}: {fault}. List one name a class, in order.")
         if names:
             return pa.array(names, pa.large_string())
-        return pa.array(map(int, indices) if indices else range(self.rows_an_example))
+        return pa.array(map(int, indices) if indices else range(classes))
 
     def _match_labels(self) -> None:
-        """Columns that are named or numbered after their classes are paired by that."""
-        ours, theirs = map(class_columns.indices, sides := (self.scores, self._labels))
+        """Pair the columns of labels and scores by their classes' names or numbers, if any."""
+        ours, theirs = class_columns.indices(self.scores), class_columns.indices(self._labels)
         if not (ours and theirs):
-            ours, theirs = map(class_columns.class_names, sides)
+            ours, theirs = map(class_columns.class_names, (self.scores, self._labels))
         if ours and theirs and sorted(ours) == sorted(theirs):
             self._labels = [self._labels[theirs.index(name)] for name in ours]
         elif (ours and theirs) or len(self._labels) not in (1, self.rows_an_example):
@@ -148,8 +144,9 @@ class ByClass(Source):
         classes = self.rows_an_example
         lists = {self.scores[0]: self.scores, self._label: self._labels}
         stored = [name for key in keys if key != CLASS for name in lists.get(key, [key])]
+        step = max(1, BATCH_ROWS // classes)
         for batch in part.read(list(dict.fromkeys(stored)), with_scores):
-            for first in range(0, batch.rows, step := max(1, BATCH_ROWS // classes)):
+            for first in range(0, batch.rows, step):
                 rows, start = slice(first, min(first + step, batch.rows)), batch.start + first
                 columns = {}
                 for key in keys:
@@ -164,7 +161,7 @@ class ByClass(Source):
                 yield RawBatch(start * classes, count, columns, scores, batch.decoder)
 
     def spread(self, key: str, stored: Mapping[str, pa.Array], examples: slice) -> pa.Array:
-        """A column of some examples, with a row for each of their classes."""
+        """Give a column of some examples, with a row for each of their classes."""
         numbers, classes = np.arange(examples.start, examples.stop), self.rows_an_example
         if key == CLASS:
             return self._classes.take(np.tile(np.arange(classes), len(numbers)))
@@ -183,7 +180,8 @@ class ByClass(Source):
         else:
             first = getattr(first, "storage", first)
             lengths = pc.list_value_length(first).fill_null(classes).to_numpy()
-        for row in np.flatnonzero(lengths != classes)[:1].tolist():
+        if (lengths != classes).any():
+            row = int((lengths != classes).argmax())
             complaint = (
                 f"the list has {lengths[row]:,} values, and there are {classes:,} classes. Give "
                 "each class one: as a label, 0 or 1, and not the numbers of those that apply."

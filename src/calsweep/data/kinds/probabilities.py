@@ -130,10 +130,8 @@ class BinaryProbability(InputKind):
                 "only if the whole column has another scale, such as [0,100]."
             )
         if value < 0:
-            outcome = " and data.correct" * self.has_classes
-            way_out = (
-                f"For the logarithm of a confidence, use data.logprob={self.columns[0]}{outcome}."
-            )
+            way_out = f"For the logarithm of a confidence, use data.logprob={self.columns[0]}"
+            way_out += " and data.correct." if self.has_classes else "."
         if self.has_classes:
             way_out += f" For the log-odds of class 1, use data.logits={self.columns[0]}."
         return f"{value:.6g} is outside [0, 1]. {way_out}"
@@ -141,21 +139,21 @@ class BinaryProbability(InputKind):
     def rounded_edges(self, bins: int) -> Tensor:
         low, high = self.data.scale or (0, 1)
         steps = torch.arange(1, bins, dtype=torch.float64)
-        images = self.prepare(
-            ((low * (bins - steps) + high * steps) / bins).to(self.dtype)
-        ).double()
+        stored = ((low * (bins - steps) + high * steps) / bins).to(self.dtype)
+        images = self.prepare(stored).double()
         return images[None] if self.positive else torch.stack([images, 1 - images.flip(0)])
 
 
 def _known_to_hold(tests: Tensor) -> bool:
-    """For a shortcut, which a GPU would synchronise for, and a traced graph would always take."""
+    """Whether all hold. False on a GPU, which would wait, and in a trace, which cannot branch."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return tests.device.type == "cpu" and not is_traced and bool(tests.all())
 
 
 def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:
     """Whether rounding explains how far each row's sum is off."""
-    explained = off <= sum_slack(values.dtype, classes := values.shape[1])
+    classes = values.shape[1]
+    explained = off <= sum_slack(values.dtype, classes)
     if _known_to_hold(explained):
         return explained
     # Rows may have been rounded more coarsely before they were stored: to bfloat16, or in print.

@@ -18,6 +18,7 @@ KEEP_THE_LOGITS = "sketch=False keeps the logits."
 
 
 class Reduced(Logits):
+    classes: int
     suspicions = ()
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
@@ -26,7 +27,6 @@ class Reduced(Logits):
         self.classes = source.reduction.classes
 
     def classes_in(self, values: Tensor) -> int:
-        assert self.classes
         return self.classes
 
     @property
@@ -41,7 +41,6 @@ class Reduced(Logits):
         return False
 
     def _is_no_class(self, labels: Tensor) -> Tensor:
-        assert self.classes
         return (labels < 0) | (labels >= self.classes)
 
     def explain(self, row: Tensor) -> str:
@@ -51,10 +50,8 @@ class Reduced(Logits):
 class Sketches(Reduced):
     # The Brier score at β also needs 2β, so β can reach only half of the largest node.
     temperatures = 2 / SKETCH_BETAS[-1], 1 / SKETCH_BETAS[0]
-    beyond_temperatures = (
-        f"the range that sketches hold, {temperatures[0]:g} to {temperatures[1]:g}. "
-        f"{KEEP_THE_LOGITS}"
-    )
+    _range = f"{temperatures[0]:g} to {temperatures[1]:g}"
+    beyond_temperatures = f"the range that sketches hold, {_range}. {KEEP_THE_LOGITS}"
     hashes_folds = False
     versions: ClassVar = {"sketch": str(SKETCH_VERSION)}
 
@@ -68,10 +65,9 @@ class Sketches(Reduced):
             "target=positive": self.positive,
             "label": data.label != source.reduction.label,
         }
-        for key in filter(is_set.get, is_set):
-            raise InputError(
-                f"{source.name}: data.{key} does not apply to sketches. {KEEP_THE_LOGITS}"
-            )
+        if key := next(filter(is_set.get, is_set), None):
+            fault = f"data.{key} does not apply to sketches"
+            raise InputError(f"{source.name}: {fault}. {KEEP_THE_LOGITS}")
 
     def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
         return self.score_logits(predictions.values, keys, betas)
