@@ -1,4 +1,8 @@
-"""Calibrators of the confidence alone. Each is a curve from c to the rate of y, as plain data."""
+"""Calibrators of the confidence alone. Each is a curve from c to the rate of y, as plain data.
+
+They are Platt scaling (Platt 1999), beta calibration (Kull, Silva Filho and Flach 2017), histogram
+binning (Zadrozny and Elkan 2001) and isotonic regression (Zadrozny and Elkan 2002).
+"""
 
 import functools
 import math
@@ -21,14 +25,10 @@ _NO_LOSS = 1e-6
 
 
 class Stated(NamedTuple):
-    """Log-odds keep the digits that a confidence near 1 has lost."""
+    """Confidences [n] with their log-odds, which keep the digits that are lost near 1."""
 
     confidence: Tensor
     log_odds: Tensor
-
-    @classmethod
-    def from_log_odds(cls, log_odds: Tensor) -> "Stated":
-        return cls(expit(log_odds), log_odds)
 
     @classmethod
     def from_confidence(cls, confidence: Tensor) -> "Stated":
@@ -42,17 +42,18 @@ class Fit(NamedTuple):
     at_bound: bool = False
 
 
-class Curve(NamedTuple):
-    """It is fitted on levels: rows, or the weighted means of rows that have been merged."""
+Fits = dict[tuple[int, int], Fit]  # by model, and by 0 for all rows or 1 + the fold left out
 
-    fit: Callable[
-        [Floats, Floats, Floats, Floats, HistogramSettings], Fit
-    ]  # c, log-odds, y and weight
+
+class Curve(NamedTuple):
+    """How to fit a curve to rows, or to the weighted means of merged ones, and how to apply it."""
+
+    fit: Callable[[Floats, Floats, Floats, Floats, HistogramSettings], Fit]  # c, log-odds, y, w
     apply: Callable[[Parameters, Stated], Stated]  # with lists as tensors
 
 
 def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], least: float) -> Curve:
-    """Logistic regression on features of the log-odds, with slopes of at least `least`."""
+    """Make a logistic regression on features of the log-odds, with slopes of at least `least`."""
 
     def design(log_odds: Tensor, certain: Tensor | float) -> list[Tensor]:
         finite = torch.where(log_odds.isinf(), log_odds.sign() * certain, log_odds)
@@ -71,41 +72,37 @@ def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], leas
 
         def loss(coefficients: Floats) -> tuple[float, Floats]:
             against = coefficients @ columns
-            return -scipy.special.log_expit(-against) @ share, columns @ (
-                share * scipy.special.expit(against)
-            )
+            gradient = columns @ (share * scipy.special.expit(against))
+            return -scipy.special.log_expit(-against) @ share, gradient
 
         bounds = [(least, None)] * (len(names) - 1) + [(None, None)]
         options = {"ftol": 0, "gtol": 1e-9, "maxiter": 500}
         optimum = scipy.optimize.minimize(
             loss, np.zeros(len(names)), jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
-        pull = (
-            np.where((optimum.x <= least) & (optimum.jac > 0), 0, optimum.jac)[:-1],
-            optimum.jac[-1],
-        )
-        converged = bool(np.abs(np.hstack(pull)).max() < 1e-6)
+        is_held = (optimum.x <= least) & (optimum.jac > 0)
+        is_held[-1] = False  # the intercept has no bound
+        converged = bool(np.abs(np.where(is_held, 0, optimum.jac)).max() < 1e-6)
         parameters = dict(zip(names, (optimum.x / scales).tolist(), strict=True))
-        return Fit(
-            parameters | {"certain": certain}, len(weight), converged, bool(optimum.fun < _NO_LOSS)
-        )
+        parameters["certain"] = certain
+        return Fit(parameters, len(weight), converged, bool(optimum.fun < _NO_LOSS))
 
     def apply(parameters: Parameters, stated: Stated) -> Stated:
         columns = design(stated.log_odds, parameters["certain"])
         terms = (parameters[name] * column for name, column in zip(names, columns, strict=True))
-        return Stated.from_log_odds(functools.reduce(torch.add, terms))
+        log_odds = functools.reduce(torch.add, terms)
+        return Stated(expit(log_odds), log_odds)
 
     return Curve(fit, apply)
 
 
 def _tidied(rates: Floats) -> list[float]:
-    """Snaps rates to simple fractions, so that rounding breaks no tie and crosses no bin edge."""
-    exact = rates.clip(0, 1).tolist()
-    simple = (float(Fraction(rate).limit_denominator(10_000)) for rate in exact)
-    return [
-        near if math.isclose(near, rate, rel_tol=1e-13) else rate
-        for near, rate in zip(simple, exact, strict=True)
-    ]
+    """Snap rates to simple fractions, so that rounding breaks no tie and crosses no bin edge."""
+    tidied = []
+    for rate in rates.clip(0, 1).tolist():
+        near = float(Fraction(rate).limit_denominator(10_000))
+        tidied.append(near if math.isclose(near, rate, rel_tol=1e-13) else rate)
+    return tidied
 
 
 def _fit_isotonic(
@@ -113,9 +110,8 @@ def _fit_isotonic(
 ) -> Fit:
     levels, of_row = np.unique(confidence, return_inverse=True)
     weights = np.bincount(of_row, weight)
-    rates = scipy.optimize.isotonic_regression(
-        np.bincount(of_row, weight * outcome) / weights, weights=weights
-    )
+    means = np.bincount(of_row, weight * outcome) / weights
+    rates = scipy.optimize.isotonic_regression(means, weights=weights)
     ends = np.union1d(rates.blocks[:-1], rates.blocks[1:] - 1)
     return Fit({"from": levels[ends].tolist(), "to": _tidied(rates.x[ends])}, len(weight))
 
@@ -143,9 +139,8 @@ def _fit_histogram(
     else:
         edges *= 1 + _EDGE_SLACK
     of_row = edges.searchsorted(confidence)
-    weights, right = (
-        np.bincount(of_row, terms, len(edges) + 1) for terms in (weight, weight * outcome)
-    )
+    weights = np.bincount(of_row, weight, len(edges) + 1)
+    right = np.bincount(of_row, weight * outcome, len(edges) + 1)
     middles = (np.append(0, edges) + np.append(edges, 1)) / 2  # for bins with no fit row
     rates = np.divide(right, weights, out=middles, where=weights > 0)
     return Fit({"edges": edges.tolist(), "to": _tidied(rates)}, len(weight))

@@ -6,7 +6,6 @@ import functools
 from dataclasses import dataclass, field
 
 import numpy as np
-import numpy.typing as npt
 
 from calsweep.calibrate.fractional import mixed_derivatives
 from calsweep.core.arrays import Floats, Mask, fetch, send, take
@@ -15,6 +14,7 @@ from calsweep.core.fold import added
 from calsweep.core.lazy import Tensor
 from calsweep.data.batch import Batch
 from calsweep.data.keys import Keys, Role
+from calsweep.data.keys.census import Counts
 from calsweep.data.keys.counts import Largest
 from calsweep.data.passes import Passes
 from calsweep.kernels.rows import ORDERS, Derivatives
@@ -24,13 +24,12 @@ from calsweep.stats.summary import FarLabels
 from calsweep.stats.summary.sums import Sums
 from calsweep.stats.summing import Summing, layout_of
 
-Counts = npt.NDArray[np.int64]
 RowSlopes = tuple[Keys, Floats, Floats]
 
 
 @dataclass
 class DerivativeSums:
-    """Of the valid rows whose label is not impossible. A group is a model's fold."""
+    """Sums over the valid rows whose label is not impossible. A group is a model's fold."""
 
     by_beta: dict[int, Sums] = field(default_factory=dict)  # see DerivativeTables.groups
     impossible: Counts | None = None  # [groups]
@@ -41,12 +40,12 @@ class DerivativeSums:
 
     @functools.cached_property
     def totals(self) -> Floats:
-        """[groups, M, terms]. Nothing can be added once this has been asked for."""
+        """All sums [groups, M, terms]. Nothing can be added once this has been asked for."""
         return np.stack([sums.totals() for sums in self.by_beta.values()], axis=1)
 
     @property
     def orders(self) -> Floats:
-        """[groups, M, ORDERS]."""
+        """The NLL and its derivatives [groups, M, ORDERS]."""
         return self.totals[..., 1 : 1 + ORDERS]
 
     @property
@@ -55,7 +54,7 @@ class DerivativeSums:
 
     @property
     def squares(self) -> Floats:
-        """Of the weights."""
+        """The sums of the squared weights [groups]."""
         return self.totals[:, 0, -2]
 
     @property
@@ -64,13 +63,13 @@ class DerivativeSums:
 
 
 class Differentiator:
-    """For one pass at betas [models, M]."""
+    """Sums the derivatives in one pass, at betas [models, M]."""
 
     def __init__(self, plan: Plan, passes: Passes, betas: Floats, has_interval: bool) -> None:
         assert plan.fitted
         self._plan, self._passes = plan, passes
         self._keeps_rows = has_interval and plan.bootstrap.is_exact
-        self._betas = send(betas.repeat(max(1, len(plan.fold_names)), axis=0), plan.device)
+        self._betas = send(betas.repeat(plan.fold_count, axis=0), plan.device)
         layout = layout_of(plan, plan.fitted, plan.slicings[:1])
         self._layout = layout if has_interval else layout._replace(buckets=1)
         groups, count = self._betas.shape
@@ -82,14 +81,14 @@ class Differentiator:
         self._refuses = not plan.drops_invalid
 
     def over_all(self, task: str, again: bool | Role) -> DerivativeSums:
-        """`again` is as for `Passes.fold`."""
+        """Sum over all fit rows. `again` is as for `Passes.fold`."""
         roles, rest = [self._plan.fit_role], self._rest
         total = self._passes.fold(roles, self._add, task, again=again, in_place=True, rest=rest)
         assert total
         return total
 
     def over_a_sample(self, rows: int) -> DerivativeSums | None:
-        """It skips invalid rows, so that a whole pass names the first of them."""
+        """Sum over about `rows` rows. Invalid ones are skipped, for a whole pass to name."""
         self._refuses = False
         return self._passes.fold_sample(self._plan.fit_role, rows, self._add, self._rest)
 
@@ -119,18 +118,15 @@ class Differentiator:
             raise InvalidRowError(faults.first_invalid)
         by_group = layout._replace(buckets=1)
         by_beta = (Sums.of(table, len(self._betas), by_group) for table in tables.groups.read())
-        return DerivativeSums(
-            dict(enumerate(by_beta)),
-            tables.impossible.numpy(),
-            FarLabels.of(faults),
-            Sums.of(tables.slopes.read()[0], layout.slices[0], layout),
-            Largest(tables.steepest.numpy()),
-        )
+        impossible, far = tables.impossible.numpy(), FarLabels.of(faults)
+        slopes = Sums.of(tables.slopes.read()[0], layout.slices[0], layout)
+        steepest = Largest(tables.steepest.numpy())
+        return DerivativeSums(dict(enumerate(by_beta)), impossible, far, slopes, steepest)
 
 
 def used_rows(plan: Plan, batch: Batch) -> Mask:
-    """The rows that a fit learns from."""
-    groups = plan.models.size * max(1, len(plan.fold_names))
+    """Mark the rows [n] that a fit learns from."""
+    groups = plan.models.size * plan.fold_count
     return _differentiate(batch, batch.send(np.ones((groups, 1)))).used.cpu().numpy()
 
 

@@ -9,30 +9,27 @@ from calsweep.stats.summary.rows import Scored
 
 
 def both_labels(keys: RowKeys) -> tuple[RowKeys, RowKeys]:
-    """The keys with every row a failure, and with every row a success."""
+    """Give the keys with every row a failure, and with every row a success."""
     failures = torch.zeros_like(keys.labels)
     return keys._replace(labels=failures), keys._replace(labels=failures + 1)
 
 
 def mixed_scores(share: Tensor, failure: Scored, success: Scored) -> Scored:
-    outcome, correct, nll = (
-        _mixed(share, getattr(failure, name), getattr(success, name))
-        for name in ("outcome", "correct", "nll")
-    )
+    outcome = _mixed(share, failure.outcome, success.outcome)
+    correct = _mixed(share, failure.correct, success.correct)
+    nll = _mixed(share, failure.nll, success.nll)
     return Scored(success.confidence, outcome, correct, nll, (success.confidence - outcome) ** 2)
 
 
 def mixed_derivatives(batch: Batch, betas: Tensor) -> Derivatives:
     share = batch.send(batch.compact.observed)
-    failure, success = (
-        batch.kind.differentiate(batch.predictions, keys, betas)
-        for keys in both_labels(batch.row_keys)
-    )
+    sides = both_labels(batch.row_keys)
+    failure, success = (batch.kind.differentiate(batch.predictions, keys, betas) for keys in sides)
     used = (failure.used | (share == 1)) & (success.used | (share == 0))
     return Derivatives(_mixed(share, failure.terms, success.terms) * used, used, success.invalid)
 
 
 def _mixed(share: Tensor, failure: Tensor, success: Tensor) -> Tensor:
-    """A side with no share adds nothing, even if it is infinite."""
+    """Weigh the two sides by their shares. One with no share adds nothing, even if infinite."""
     of_failure = torch.where(share < 1, (1 - share) * failure, 0)
     return of_failure + torch.where(share > 0, share * success, 0)

@@ -24,19 +24,19 @@ _MODELS_AT_ONCE = 64
 
 
 def temperatures(fits: TemperatureFits, plan: Plan) -> Iterator[tuple[int, MetricValue]]:
-    """For each model that has one."""
+    """Yield each model that has a temperature, with its value and draws."""
     for first, count, draws in _draws_by_model(fits, plan):
-        for model in (model for model in range(first, first + count) if fits.fitted[model]):
-            at = (slice(None), model - first)
-            ours = (
-                Draws(*(side[at] for side in draws)) if draws and fits.determined[model] else None
-            )
-            rows = int(fits.rows[model, 0])
-            yield model, MetricValue(1 / fits.betas[model, 0], ours, (0, np.inf), rows)
+        for model in range(first, first + count):
+            ours = None
+            if draws and fits.determined[model]:
+                ours = Draws(*(side[:, model - first] for side in draws))
+            if fits.fitted[model]:
+                rows = int(fits.rows[model, 0])
+                yield model, MetricValue(1 / fits.betas[model, 0], ours, (0, np.inf), rows)
 
 
 def _draws_by_model(fits: TemperatureFits, plan: Plan) -> Iterator[tuple[int, int, Draws | None]]:
-    """Runs of models: the first, how many, and their draws [R, models]."""
+    """Yield runs of models: the first, how many, and their draws [R, models]."""
     slopes, bootstrap, models = fits.slopes, plan.bootstrap, plan.models.size
     if slopes is None:
         yield 0, models, None
@@ -62,7 +62,7 @@ def _draws_by_model(fits: TemperatureFits, plan: Plan) -> Iterator[tuple[int, in
 def _draws(
     fits: TemperatureFits, rows: Slopes, models: Which, sample: Sample, tally: Tally
 ) -> Draws:
-    """Each replicate's T is one step from the fit towards the root of its own slope.
+    """Draw each replicate's T, as one step from the fit towards the root of its own slope.
 
     The slope is taken to be a power of β with the observed second and third derivatives, which
     is exact both for small logits, where it is linear, and for large ones. The phantom is one more
@@ -70,7 +70,8 @@ def _draws(
     """
     weight, total_slope, total_curvature = tally.totals[..., 0]
     weights, slopes, curvatures = replicates_first(tally.resample()[..., 0, :])
-    if (step := rows.long_step[models]).any():  # move the derivatives to the minimum
+    step = rows.long_step[models]
+    if step.any():  # move the derivatives to the minimum
         slopes, total_slope = slopes + step * curvatures, total_slope + step * total_curvature
         total_curvature = total_curvature * (1 + step) * (1 + step * fits.skew[models])
     # The derivatives were taken near the minimum and not at it, so the slopes are centred.

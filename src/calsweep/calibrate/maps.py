@@ -43,7 +43,7 @@ class Uncalibrated:
         self._parts: tuple[Tensor, Stated, Tensor] | None = None
 
     def split(self) -> tuple[Tensor, Stated, Tensor]:
-        """As `InputKind.split`, with the chosen class's confidence beside its log-odds."""
+        """Split as `InputKind.split` does, with the confidence beside its log-odds."""
         if self._parts is None:
             chosen, log_odds, others = self.kind.split(self.prepared, self._lengths)
             confidence = expit(log_odds) if self._confidence is None else self._confidence
@@ -52,7 +52,7 @@ class Uncalibrated:
 
 
 def on_device(parameters: Parameters, device: torch.device) -> Parameters:
-    """With its lists of numbers as float64 tensors, which is how `calibrate` takes them."""
+    """Make the parameters' lists of numbers float64 tensors, as `calibrate` takes them."""
     return {
         name: send(np.array(value, float), device) if isinstance(value, list) else value
         for name, value in parameters.items()
@@ -63,8 +63,8 @@ def on_device(parameters: Parameters, device: torch.device) -> Parameters:
 def calibrate(
     name: str, fits: Sequence[Parameters | None], groups: Codes | None, batch: Uncalibrated
 ) -> Calibrated:
-    """Row i under fits[groups[i]], or every row under the only fit. Rows with no fit stay as they
-    are. With no groups it is all torch, with no branch on values, and so can be exported."""
+    """Calibrate row i with fits[groups[i]], or every row with the only fit. Rows with no fit stay
+    as they are. With no groups it is all torch, with no branch on values, so it can be exported."""
     if name not in CURVES:
         logits = batch.kind.logits(batch.prepared)
         return Calibrated(_by_group(_affine, fits, groups, logits.to(working_dtype(logits.dtype))))
@@ -89,7 +89,8 @@ def _by_group(
 
     if groups is None or groups.min() == groups.max():
         return under(fits[0 if groups is None else groups[0]], values)
-    (present, codes), mapped = np.unique(groups, return_inverse=True), torch.empty_like(values)
+    present, codes = np.unique(groups, return_inverse=True)
+    mapped = torch.empty_like(values)
     for group, members in zip(present, rows_by_code(codes, len(present)), strict=True):
         rows = send(members, values.device)
         mapped.index_copy_(0, rows, under(fits[group], values.index_select(0, rows)))
@@ -99,7 +100,8 @@ def _by_group(
 def _affine(parameters: Parameters, logits: Tensor) -> Tensor:
     if "temperature" in parameters:
         return logits * (1 / parameters["temperature"])  # type: ignore[no-any-return]
-    if (classes := logits.shape[1]) > len(parameters["scale"]):
+    classes = logits.shape[1]
+    if classes > len(parameters["scale"]):
         raise InputError(
             f"Vector scaling was fitted on {len(parameters['scale']):,} classes, and cannot take a "
             f"row of {classes:,}. Fit it on rows like these, or use another calibrator."

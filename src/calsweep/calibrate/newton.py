@@ -9,9 +9,8 @@ that uses the fourth derivative too (Householder's) meets the tolerance, and no 
 """
 
 import numpy as np
-import numpy.typing as npt
 
-from calsweep.core.arrays import Floats
+from calsweep.core.arrays import Floats, Indices, Mask
 
 FIRST_BETAS = np.array([1.0, 0.5, 0.25, 2.0])  # T = 1 comes first, and so wins a tie
 # Where every pass decodes again, the first reaches from T = 1/16 to 32.
@@ -20,10 +19,9 @@ _TOLERANCE = 1e-7  # of β, relative
 
 
 class Search:
-    """`probes` is where to evaluate next, and `betas` the best guess at each minimum.
+    """A search for many minima: `probes` is where to evaluate next, and `betas` the best guesses.
 
     A fit that has converged keeps its last probe, so what it gives owes nothing to slower ones.
-
     Sums are those of the temperature kernel: the loss and four derivatives on the last axis.
     """
 
@@ -38,7 +36,7 @@ class Search:
         self.betas: Floats = _at(betas, best)
         self.probes = self.betas
         # Where the loss does not depend on β at all.
-        self.flat: npt.NDArray[np.bool_] = np.asarray(~first_sums[..., 1:3].any(axis=(-2, -1)))
+        self.flat: Mask = np.asarray(~first_sums[..., 1:3].any(axis=(-2, -1)))
         self.converged = self.flat.copy()
         self.at_bound = np.zeros_like(self.flat)
         self._last_steps = np.full((2, *best.shape), np.inf)
@@ -52,13 +50,12 @@ class Search:
         self.betas = np.where(is_better, between, self.betas)
 
     def _take_long_steps(self, sums: Floats) -> None:
-        (change, error), (least, greatest) = long_step(sums), self._bounds
+        change, error = long_step(sums)
+        least, greatest = self._bounds
         moved = self.betas * (1 + change)
         arrived = (error < _TOLERANCE) & (least < moved) & (moved < greatest) & ~self.converged
-        self.betas, self.long_steps = (
-            np.where(arrived, moved, self.betas),
-            np.where(arrived, change, 0),
-        )
+        self.betas = np.where(arrived, moved, self.betas)
+        self.long_steps = np.where(arrived, change, 0)
         self.converged |= arrived
 
     def step(self, sums: Floats) -> None:
@@ -86,7 +83,7 @@ class Search:
 
 @np.errstate(all="ignore")
 def long_step(sums: Floats) -> tuple[Floats, Floats]:
-    """Householder's step of order three as a share of β, and a bound on its error. Or NaN.
+    """Give Householder's step of order three as a share of β, and a bound on its error, or NaN.
 
     The error is of the fourth order in the step. The fifth derivative, which it also depends on, is
     taken to grow as the third and fourth do, and no slower than those of log β. The factor has
@@ -100,13 +97,13 @@ def long_step(sums: Floats) -> tuple[Floats, Floats]:
     return change, np.abs(newton) * rate**3 / 8
 
 
-def _at(values: Floats, places: npt.NDArray[np.intp]) -> Floats:
-    """One entry of the last axis for each of the others."""
+def _at(values: Floats, places: Indices) -> Floats:
+    """Take one entry of the last axis for each of the others."""
     return np.take_along_axis(values, places[..., None], -1)[..., 0]
 
 
 def _halley(sums: Floats) -> tuple[Floats, Floats]:
-    """The step as a share of β, and how much the third derivative bends it."""
+    """Give Halley's step as a share of β, and how much the third derivative bends it."""
     _, slope, curvature, skew, _ = np.moveaxis(sums, -1, 0)
     newton = -slope / curvature
     bend = newton * skew / curvature
@@ -114,7 +111,7 @@ def _halley(sums: Floats) -> tuple[Floats, Floats]:
 
 
 def _from_both_sides(sums: Floats, betas: Floats) -> Floats:
-    """The steps from the bracket's two ends, blended. Each errs by the cube of its length, and
+    """Blend the steps from the bracket's two ends. Each errs by the cube of its length, and
     so they err to opposite sides. NaN without a bracket."""
     slopes = sums[..., 1]
     ends = np.where(slopes < 0, betas, 0).argmax(-1), np.where(slopes > 0, betas, np.inf).argmin(-1)

@@ -23,7 +23,7 @@ _SLACK = 2e-7  # so that rows that tie with a threshold stay in, however float32
 
 
 class Sets:
-    """Of some rows' probabilities [n, K]."""
+    """The conformal scores and prediction sets of some rows' probabilities [n, K]."""
 
     def __init__(self, probabilities: Tensor, rows: Units, seed: int, is_fit: bool = False) -> None:
         """A row's random share follows from its number. Another source's fit rows get others."""
@@ -46,20 +46,21 @@ class Sets:
     @functools.cached_property
     def _ranked(self) -> tuple[Tensor, Tensor]:
         """The probabilities from the likeliest down, and their APS scores if none tied."""
-        if (every := self._probabilities).device.type == "cpu":  # numpy is many times as fast
+        every = self._probabilities
+        if every.device.type == "cpu":  # numpy is many times as fast
             falling = torch.from_numpy(np.sort(every.neg().numpy(), axis=1)).neg_()
         else:
             falling = every.sort(1, descending=True).values
         return falling, falling.cumsum(1).addcmul_(falling, self._shares - 1)
 
     def members(self, method: str, thresholds: Tensor) -> Tensor:
-        """[n, K], given a threshold for each row."""
+        """Mark the classes in each row's set [n, K], given a threshold for each row."""
         return self._probabilities >= self._least(method, thresholds)
 
     def coverage_and_sizes(
         self, method: str, thresholds: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Whether each row's set has its label, and how many classes it has."""
+        """Say whether each row's set has its label, and how many classes it has."""
         every, least = self._probabilities, self._least(method, thresholds)
         covers = (every.gather(1, labels.long()[:, None]) >= least)[:, 0]
         if every.device.type == "cpu":  # torch would first widen a mask of every class
@@ -67,7 +68,7 @@ class Sets:
         return covers, (every >= least).sum(1, dtype=torch.int32)
 
     def _least(self, method: str, thresholds: Tensor) -> Tensor:
-        """[n, 1]: the least probability that is in each row's set."""
+        """Find the least probability that is in each row's set [n, 1]."""
         every = self._probabilities
         limit = thresholds[:, None] + _SLACK
         if method == "lac":
@@ -80,15 +81,16 @@ class Sets:
 
 
 def threshold(scores: Floats, weights: Floats | None, alpha: float) -> float:
-    """The ⌈(n + 1)(1 − α)⌉-th smallest score, or infinity if there are too few.
+    """Find the ⌈(n + 1)(1 − α)⌉-th smallest score, or infinity if there are too few.
 
     With weights, the row to come is taken to have their mean.
     """
-    rank = round((len(scores) + 1) * (1 - alpha), 9)
-    if rank > len(scores):
+    needed = round((len(scores) + 1) * (1 - alpha), 9)
+    if needed > len(scores):
         return math.inf
     if weights is None:
-        return float(np.partition(scores, place := math.ceil(rank) - 1)[place])
+        place = math.ceil(needed) - 1
+        return float(np.partition(scores, place)[place])
     order = np.argsort(scores)
     reached = weights[order].cumsum() / weights.mean()
-    return float(scores[order[reached[:-1].searchsorted(rank * (1 - 1e-12))]])
+    return float(scores[order[reached[:-1].searchsorted(needed * (1 - 1e-12))]])

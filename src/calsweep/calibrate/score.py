@@ -23,21 +23,19 @@ from calsweep.stats.summary.sums import on_host
 
 
 class Scorer:
+    """Scores batches under each calibrator, and adds the columns of `per_row`."""
+
     def __init__(
         self, plan: Plan, fits: Calibrators | None, per_row: Sequence[PerRow] = ()
     ) -> None:
-        """Score batches, and add the columns of `per_row`.
-
-        Without fits, it leaves out the calibrators that need one.
-        """
+        """Without fits, it leaves out the calibrators that need one."""
         self.plan, self._per_row = plan, per_row
         others = [c for c in plan.calibrators if not c.is_identity and (fits or not c.is_fitted)]
         # Temperatures share one kernel with the uncalibrated scores.
         self._scaled = [c for c in others if c.is_scaling]
-        self._mapped = {
-            c: fits.by_group(c.name, plan.device) for c in others if fits and c not in self._scaled
-        }
-        groups = plan.models.size * max(1, len(plan.fold_names))
+        mapped = [c for c in others if not c.is_scaling]
+        self._mapped = {c: fits.by_group(c.name, plan.device) for c in mapped if fits}
+        groups = plan.models.size * plan.fold_count
         fitted = fits.temperature.betas_by_group() if fits else np.ones(groups)
         betas = [np.full(groups, 1 / c.fixed_t) if c.fixed_t else fitted for c in self._scaled]
         self.betas = send(np.stack([np.ones(groups), *betas], axis=1), plan.device)
@@ -46,18 +44,16 @@ class Scorer:
         self.is_fused = plan.kind.is_fused and not (self._mapped or plan.is_fractional)
 
     def score(self, batch: Batch) -> ScoredBatch:
+        observed = batch.send(batch.compact.observed)
         if not self.plan.is_fractional:
             scored = self._score(batch, batch.row_keys)
         else:
-            share, sides = (
-                batch.send(batch.compact.observed),
-                fractional.both_labels(batch.row_keys),
-            )
+            sides = fractional.both_labels(batch.row_keys)
             failure, scored = (self._score(batch, keys) for keys in sides)
             for calibrator, success in scored.scores.items():
-                mixed = fractional.mixed_scores(share, failure.scores[calibrator], success)
+                mixed = fractional.mixed_scores(observed, failure.scores[calibrator], success)
                 scored.scores[calibrator] = mixed
-        offered = batch.kind.row_columns(batch.predictions, batch.send(batch.compact.observed))
+        offered = batch.kind.row_columns(batch.predictions, observed)
         for calibrator in self.plan.scored_calibrators:
             if calibrator in scored.scores:
                 more = scored.scores[calibrator].more
@@ -70,13 +66,11 @@ class Scorer:
         kind, plain = batch.kind, batch.kind.score(batch.predictions, keys, self.betas)
         which = {calibrator: at for at, calibrator in enumerate([NONE, *self._scaled])}
         groups = functools.cache(lambda: self.plan.fit_groups(batch.keys))
-        seen = functools.cache(
-            lambda: Uncalibrated(kind, batch.prepared, batch.lengths, plain.confidence[0])
-        )
-        mapped = {
-            calibrator: calibrate(calibrator.name, fits, groups(), seen())
-            for calibrator, fits in self._mapped.items()
-        }
+        mapped = {}
+        if self._mapped:
+            seen = Uncalibrated(kind, batch.prepared, batch.lengths, plain.confidence[0])
+            for calibrator, fits in self._mapped.items():
+                mapped[calibrator] = calibrate(calibrator.name, fits, groups(), seen)
 
         def log_odds(calibrator: Calibrator, rows: Indices) -> Floats:
             if calibrator in which:
@@ -98,15 +92,16 @@ class Scorer:
             scores = kind.score_logits(logits, RowKeys(keys.labels), self.betas[:1, :1])
             if confidence is not None:  # a curve calibrates the class that was on top before
                 top = scores if kind.positive else plain
-                scores = scores._replace(
-                    confidence=confidence[None], outcome=top.outcome, correct=top.correct
-                )
+                scores = scores._replace(confidence=confidence[None])
+                scores = scores._replace(outcome=top.outcome, correct=top.correct)
             scored[calibrator] = self._scored(batch, scores, 0)
         return ScoredBatch(scored, plain.invalid, probabilities, log_odds)
 
     def with_levels(self, scored: ScoredBatch) -> ScoredBatch:
-        """If the plan keeps them. The scores must be on the host."""
-        for calibrator, scores in scored.scores.items() if self.plan.keeps.levels else ():
+        """Add each row's sort key, which rank metrics need. The scores must be on the host."""
+        if not self.plan.keeps.levels:
+            return scored
+        for calibrator, scores in scored.scores.items():
             knows_more = calibrator != NONE or self.plan.kind.stores_logits
             exact = functools.partial(scored.log_odds, calibrator) if knows_more else None
             level = level_of(on_host(scores.confidence), exact)

@@ -22,14 +22,15 @@ _LONGEST_STEP = 0.5  # of β: after a longer one, the sample's β is no good sta
 
 
 def betas_of_a_sample(plan: Plan, passes: Passes, tried: Floats) -> Floats | None:
-    """Each model's β [models, 1], or None if a sample gives no good start for all of them."""
+    """Estimate each model's β [models, 1]; None if a sample gives no good start for them all."""
     fit_rows, models = passes.census.by_model[plan.fit_role], plan.models.size
-    present, (lowest, highest), total = fit_rows > 0, plan.temperatures, int(fit_rows.sum())
+    present, total = fit_rows > 0, int(fit_rows.sum())
+    lowest, highest = plan.temperatures
     if fit_rows[present].min() < _FEWEST_ROWS:
         return None
 
     def sample(betas: Floats, rows: float) -> tuple[Floats, Floats]:
-        """Its sums [models, M, ORDERS] at betas [models, M], and its rows' typical weight."""
+        """Give a sample's sums [models, M, ORDERS] at betas [models, M], and typical weights."""
         sums = Differentiator(plan, passes, betas, False).over_a_sample(int(rows))
         if sums is None:
             return np.zeros((*betas.shape, ORDERS)), np.ones(models)
@@ -38,7 +39,7 @@ def betas_of_a_sample(plan: Plan, passes: Passes, tried: Floats) -> Floats | Non
         return by_model, squares / np.where(weight > 0, weight, 1)
 
     def refined(betas: Floats, rows: float) -> tuple[Floats | None, float]:
-        """After one step on a sample, with the largest of their standard errors."""
+        """Take one step on a sample. Give the betas, and the largest of their standard errors."""
         sums, typical_weight = sample(betas, rows)
         change, _ = long_step(sums[:, 0])
         if not (np.abs(change[present]) < _LONGEST_STEP).all():

@@ -4,13 +4,14 @@ All models and folds are one problem for L-BFGS, so they share each pass. It sta
 temperature, in coordinates that make each class's curvature 1 there, which saves most passes.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from calsweep import kernels
-from calsweep.calibrate.curves import Fit
+from calsweep.calibrate.curves import Fit, Fits, Parameters
 from calsweep.calibrate.temperature import TemperatureFits
 from calsweep.core import limits
 from calsweep.core.arrays import Floats, fetch, send
@@ -44,17 +45,14 @@ class _Loss:
         self._betas, self._totals = betas[..., None], np.maximum(start.weight, np.finfo(float).tiny)
 
     def at(self, pairs: Floats, curvature: bool = False) -> tuple[float, Floats]:
-        """For pairs [2, models, fits, K]: the loss and its gradient. With `curvature`, each
+        """Give the loss and its gradient at pairs [2, models, fits, K]. With `curvature`, each
         class's three second derivatives and the share of its label take the gradient's place."""
         self._count += 1
         (_, models, fits, classes), beta = pairs.shape, self._betas
         of_logits = np.stack([pairs[0] * beta, pairs[1]], axis=2)
-        total = self._passes.fold(
-            [self._plan.fit_role],
-            lambda batch: self._summarise(batch, of_logits, curvature),
-            f"fit vector, pass {self._count}",
-            again=True,
-        )
+        summarise = functools.partial(self._summarise, pairs=of_logits, curvature=curvature)
+        task = f"fit vector, pass {self._count}"
+        total = self._passes.fold([self._plan.fit_role], summarise, task, again=True)
         sums = np.moveaxis(total.by_model.totals().reshape(models, fits, -1, classes), 2, 0)
         for term, power in enumerate([2, 1] if curvature else [1]):
             sums[term] *= beta**power
@@ -73,22 +71,18 @@ class _Loss:
         return _Pass(float(loss), Sums(models, 1, present, on_host(sums.flatten(1)).T))
 
 
-def fit_vectors(
-    plan: Plan, passes: Passes, start: TemperatureFits, monitor: Monitor
-) -> dict[tuple[int, int], Fit]:
+def fit_vectors(plan: Plan, passes: Passes, start: TemperatureFits, monitor: Monitor) -> Fits:
     shape = 2, *start.betas.shape, passes.classes
-    limits.enforce(
-        math.prod(shape), limits.PARAMETERS, "Parameters of `vector`", "Use fewer models or folds."
-    )
+    way_out = "Use fewer models or folds."
+    limits.enforce(math.prod(shape), limits.PARAMETERS, "Parameters of `vector`", way_out)
     # Where the temperature ran into a bound, the loss is too flat to start from.
     betas, origin = np.where(start.at_bound, 1, start.betas), np.zeros(shape)
     origin[0], ridge = 1, _RIDGE / passes.classes
 
     nll = _Loss(plan, passes, start, betas)
     scale_scale, scale_bias, bias_bias, label_shares = nll.at(origin, curvature=True)[1]
-    blocks = np.moveaxis(
-        np.array([[scale_scale, scale_bias], [scale_bias, bias_bias]]), (0, 1), (-2, -1)
-    )
+    hessian = np.array([[scale_scale, scale_bias], [scale_bias, bias_bias]])
+    blocks = np.moveaxis(hessian, (0, 1), (-2, -1))
     whiten = np.linalg.inv(np.linalg.cholesky(blocks + (ridge + 1e-3 / passes.classes) * np.eye(2)))
 
     def offsets(point: Floats) -> Floats:
@@ -100,36 +94,23 @@ def fit_vectors(
         gradient = np.einsum("...ij,j...->i...", whiten, gradient + ridge * offset)
         return value + ridge * float(np.square(offset).sum()) / 2, gradient.ravel()
 
-    options = {
-        "ftol": 0,
-        "gtol": _GOAL,
-        "maxfun": _MOST_PASSES,
-        "maxiter": _MOST_PASSES,
-        "maxcor": 20,
-    }
-    optimum = scipy.optimize.minimize(
-        loss, np.zeros(origin.size), jac=True, method="L-BFGS-B", options=options
-    )
+    options = {"ftol": 0, "gtol": _GOAL, "maxcor": 20}
+    options |= {"maxfun": _MOST_PASSES, "maxiter": _MOST_PASSES}
+    zeros = np.zeros(origin.size)
+    optimum = scipy.optimize.minimize(loss, zeros, jac=True, method="L-BFGS-B", options=options)
     scales, biases = origin + offsets(optimum.x)
     converged = np.abs(optimum.jac.reshape(shape)).max(axis=(0, -1)) < _GOOD_ENOUGH
     unseen = (label_shares[:, 0] == 0).sum(axis=-1)
     for model in np.flatnonzero(start.fitted & (unseen > 0)).tolist():
-        monitor.warn(
-            f"Vector scaling{plan.models.describe(model)} all but rules out "
-            f"{counted(unseen[model], 'label')} that no fit row has."
-        )
+        whose, labels = plan.models.describe(model), counted(unseen[model], "label")
+        monitor.warn(f"Vector scaling{whose} all but rules out {labels} that no fit row has.")
 
-    columns = plan.kind.columns
-    return {
-        (model, fit): Fit(
-            {
-                "scale": (scales[model, fit] * betas[model, fit]).tolist(),
-                "bias": biases[model, fit].tolist(),
-            }
-            | ({"columns": columns} if len(columns) > 1 else {}),
-            int(start.rows[model, fit]),
-            bool(converged[model, fit]),
-            bool(start.at_bound[model, fit] and start.betas[model, fit] > 1),
-        )
-        for model, fit in np.argwhere(start.in_use).tolist()
-    }
+    def fit(*at: int) -> Fit:
+        scale = scales[at] * betas[at]
+        parameters: Parameters = {"scale": scale.tolist(), "bias": biases[at].tolist()}
+        if len(plan.kind.columns) > 1:
+            parameters["columns"] = plan.kind.columns
+        at_bound = bool(start.at_bound[at] and start.betas[at] > 1)
+        return Fit(parameters, int(start.rows[at]), bool(converged[at]), at_bound)
+
+    return {(model, i): fit(model, i) for model, i in np.argwhere(start.in_use).tolist()}
