@@ -11,7 +11,7 @@ from calsweep.data.keys import Role, pairs
 from calsweep.data.keys.reader import KeyReader
 from calsweep.engine import pipeline
 from calsweep.io.read.shards import ParquetShard
-from helpers import assert_same, evaluate, overconfident, warnings_of
+from helpers import assert_same, evaluate, overconfident, stated, warnings_of
 
 ROWS = 1200
 LOGITS, LABELS = overconfident(ROWS)
@@ -153,3 +153,9 @@ def test_units_on_both_sides_are_counted_in_little_room(monkeypatch, block_bytes
         "data.id=id", "memory_gb=0", logits=LOGITS, label=LABELS, split=SORTED, id=ids
     )
     assert f"rows of {len(np.intersect1d(ids[:400], ids[400:]))} units" in warnings_of(results)
+
+
+def test_quantiles_of_thousands_of_rows_are_exact():
+    settings = "slice_bins.age=4", "calibrators=none"
+    results = evaluate(*settings, **stated(8000), age=np.arange(8000))
+    assert results.metrics.filter(metric="ece", slice_by="age")["n"].to_list() == [2000] * 4

@@ -16,12 +16,11 @@ from calsweep.core.settings import Config
 from calsweep.data.keys import BatchKeys, Role, roles, units
 from calsweep.data.keys.counts import Distinct
 from calsweep.data.keys.kept import Batches, KeptKeys
-from calsweep.data.keys.slices import Ranges
+from calsweep.data.keys.slices import SAMPLE_ROWS, Ranges
 from calsweep.data.keys.splits import Sides
 from calsweep.data.kinds import InputKind
 from calsweep.data.kinds.labels import Columns, RowFilter, as_numbers, read_flags
 from calsweep.data.kinds.multilabel import CLASS
-from calsweep.io.read.cells import SAMPLE_ROWS
 from calsweep.io.read.columns import Groups, floats, missing, nulls
 from calsweep.io.read.source import Buffers, Partition, RawBatch, Source
 from calsweep.io.read.types import is_number, is_numeric
