@@ -19,8 +19,6 @@ from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Summary
 
 DUE = Role.EVALUATED, Role.UNSCORED, Role.REJECTED
-
-
 # Among the sums, after the fates: the abstentions that have an answer, which is scored too.
 _WITHHELD = len(Fate)
 
@@ -37,7 +35,7 @@ Absences = Mapping[SliceName, Absent]
 
 
 def due_weights(plan: Plan, keys: BatchKeys | Keys) -> Floats:
-    """The rows' weights. One that is invalid counts as the greatest."""
+    """Return the rows' weights [n]. One that is invalid counts as the greatest."""
     if keys.weight is None:
         return np.ones(len(keys))
     greatest = plan.evaluated.census.weight_range[1]
@@ -52,14 +50,13 @@ def takes_parts(plan: Plan) -> bool:
 
 
 def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int, Floats] | None:
-    """By slicing, the rows and weights [2, slices, fates] as the keys have them.
+    """Sum the rows and weights [2, slices, fates] of each slicing, as the keys have them.
 
     All ranks must call it. It gives None if every row was scored, and on ranks but the first.
     """
     census = plan.evaluated.census
-    is_short = (
-        census.rows[list(DUE[1:])].any() or census.without_answer or (summary and summary.dropped)
-    )
+    has_dropped = summary and summary.dropped
+    is_short = census.rows[list(DUE[1:])].any() or census.without_answer or has_dropped
     if plan.source.ranks.least(not is_short, "whether all rows were scored"):
         return None
 
@@ -76,8 +73,8 @@ def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int
 
 
 def _fates(keys: BatchKeys) -> np.ndarray:
-    nowhere = np.zeros(len(keys), np.bool_)
-    abstained, unanswered = (nowhere if f is None else f for f in (keys.abstained, keys.unanswered))
+    abstained = False if keys.abstained is None else keys.abstained
+    unanswered = False if keys.unanswered is None else keys.unanswered
     is_unscored = keys.has_role(Role.UNSCORED)
     cases = {
         Fate.INVALID: keys.has_role(Role.REJECTED),
@@ -98,11 +95,13 @@ class Account:
         absences: Absences,
         by_unit: Floats | None = None,
     ) -> None:
-        """`by_keys` is from `count_fates`. It knows nothing of invalid predictions.
+        """Join the summary's counts with those of `count_fates` and `accuracy_by_unit`.
 
-        `by_unit` is from `accuracy_by_unit`.
+        `by_keys`, from the former, knows nothing of invalid predictions.
         """
         self._plan, self.absences, self.by_unit = plan, absences, by_unit
+        # Judges vote on items with no label, which are not due to be scored.
+        self._unlabelled = [] if plan.needs.unlabelled_elsewhere else [Fate.UNLABELLED]
         self._sums: list[Floats] = []
         for number, part in summary.slicings.items():
             scored = np.array([part.sizes.rows, part.sizes.weight], float)
@@ -114,7 +113,7 @@ class Account:
         self.is_whole = not by_keys and not absences
 
     def missing(self, where: Slice, counted: Collection[Fate] = ()) -> float:
-        """The share of the weight that was due, of which a figure knows nothing.
+        """Return the share of the weight that was due, of which a figure knows nothing.
 
         `counted` are the fates that it counts beside the scored rows. No abstention is missing.
         """
@@ -126,24 +125,21 @@ class Account:
         return 1 - (1 - self.missing_of_its_own(where, counted)) * (1 - absent)
 
     def missing_of_its_own(self, where: Slice, counted: Collection[Fate] = ()) -> float:
-        """As `missing`, without what only other models have."""
+        """Return the share that is `missing`, without what only other models have."""
         weights = self._of(where)[1]
-        known = {Fate.SCORED, *counted, *([Fate.ABSTAINED] if Fate.UNANSWERED in counted else [])}
+        known = {Fate.SCORED, *counted}
+        if Fate.UNANSWERED in counted:
+            known.add(Fate.ABSTAINED)
         unknown = {Fate.UNANSWERED, Fate.INVALID, *self._unlabelled} - known
         lacking = weights[list(unknown)].sum()
         return float(lacking and lacking / (lacking + weights[list(known)].sum()))
-
-    @property
-    def _unlabelled(self) -> list[Fate]:
-        """Judges vote on items with no label, which are not due to be scored."""
-        return [] if self._plan.needs.unlabelled_elsewhere else [Fate.UNLABELLED]
 
     def scored(self, where: Slice) -> int:
         is_own = where.model < self._plan.models.size
         return int(self._of(where)[0, Fate.SCORED]) if is_own else 0
 
     def empty_slices(self) -> Iterator[Slice]:
-        """Those that were due, and have no scored row."""
+        """Yield the slices that were due, and have no scored row."""
         for slicing in self._plan.slicings[1:]:
             due = [Fate.UNANSWERED, Fate.INVALID, *self._unlabelled]
             if self._plan.evaluated.reader.abstained not in slicing.columns:
@@ -158,7 +154,7 @@ class Account:
         return (Slice(*name) for name in self.absences if name not in own)
 
     def counts(self, where: Slice) -> dict[str, Any]:
-        """A slice's rows, by the columns of the table `account`."""
+        """Count a slice's rows, by the columns of the table `account`."""
         rows = self._of(where)[0].astype(np.int64)
         withheld = min(rows[_WITHHELD], rows[Fate.SCORED])
         rows[[Fate.SCORED, Fate.ABSTAINED]] += -withheld, withheld
@@ -167,7 +163,7 @@ class Account:
         return {"due": sum(counts.values()), **counts}
 
     def _of(self, where: Slice) -> Floats:
-        """A slice that no slicing has, such as one that was discovered, gets the whole's."""
+        """Return a slice's sums [2, fates], or the whole's if no slicing has it (if discovered)."""
         if not where.slicing and where.name in self.absences and not where.is_whole:
             return np.zeros((2, _WITHHELD + 1))
         return self._sums[where.slicing][:, where.code if where.slicing else where.model]

@@ -24,9 +24,11 @@ class Binning(NamedTuple):
 
 
 def equal_width(settings: BinningSettings, rounded_edges: Callable[[int], Tensor]) -> list[Binning]:
-    """`rounded_edges` gives the confidences that count as lying on each inner edge."""
+    """Make the equal-width binnings. `rounded_edges` gives what counts as on each inner edge."""
+    if "width" not in settings.scheme:
+        return []
     binnings = []
-    for bins in settings.bins if "width" in settings.scheme else []:
+    for bins in settings.bins:
         images = rounded_edges(bins).numpy()
         right = settings.closed == "right"
         cuts = images.max(axis=0) if right else np.nextafter(images.min(axis=0), -np.inf)
@@ -35,12 +37,12 @@ def equal_width(settings: BinningSettings, rounded_edges: Callable[[int], Tensor
 
 
 def mass_stops(reached: npt.NDArray[np.longdouble], bins: int) -> npt.NDArray[np.intp]:
-    """Given running sums of weight, where each equal-mass bin but the last ends."""
+    """Find where each equal-mass bin but the last ends, in running sums of weight."""
     return first_to_reach(reached, np.arange(1, bins) * (reached[-1] / bins))
 
 
 def first_to_reach(reached: npt.NDArray[np.longdouble], masses: Any) -> npt.NDArray[np.intp]:
-    """Where running sums of weight first amount to each of these masses."""
+    """Find where running sums of weight first amount to each of these masses."""
     return np.asarray(reached.searchsorted(masses * (1 - _MASS_SLACK)))
 
 
@@ -51,7 +53,7 @@ def all_cuts(binnings: Sequence[Binning]) -> Cuts:
 def shared_cuts(
     binnings: Sequence[Binning], most_cells: int
 ) -> Iterator[tuple[Cuts, list[Binning]]]:
-    """Runs of binnings that one tally can serve, each with the union of their cuts."""
+    """Yield runs of binnings that one tally can serve, each with the union of their cuts."""
     run, union = [binnings[0]], np.unique(binnings[0].cuts)
     for binning in binnings[1:]:
         wider = np.union1d(union, binning.cuts)
@@ -66,7 +68,7 @@ class Ascending:
     """Levels in ascending order, one for each row, with the rows' weights if they differ."""
 
     def __init__(self, keys: Cuts, weight: Floats | None, low_bits: int = 0) -> None:
-        """Each key is a level, with that many more bits below it."""
+        """Take sorted keys [n], each of which is a level with `low_bits` more bits below it."""
         self._keys, self._low_bits = keys, low_bits
         self._reached = None if weight is None else weight.cumsum(dtype=np.longdouble)
         self.total = len(keys) if self._reached is None else self._reached[-1]
@@ -78,13 +80,13 @@ class Ascending:
         return self._keys[rows] >> self._low_bits  # type: ignore[no-any-return]
 
     def level_at(self, masses: Any, slack: float = _MASS_SLACK) -> Cuts:
-        """The least levels that have each of these masses at or below them."""
+        """Find the least levels that have each of these masses at or below them."""
         masses = masses * (1 - slack)
         if self._reached is not None:
             return self.levels(self._reached[:-1].searchsorted(masses))
         return self.levels(np.ceil(masses).astype(np.intp).clip(1, len(self)) - 1)
 
     def middles(self, stops: npt.NDArray[np.intp]) -> Any:
-        """For runs of rows that end before these, the mass below the middle of each."""
+        """Return the mass below the middle of each run of rows, given where the runs stop."""
         ends = stops if self._reached is None else self._reached[stops - 1]
         return (ends + np.append(0, ends[:-1])) / 2

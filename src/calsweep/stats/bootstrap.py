@@ -1,4 +1,4 @@
-"""The Bayesian bootstrap over buckets of units, or in its exact form over the units themselves.
+"""The Bayesian bootstrap (Rubin 1981) over buckets of units, or in its exact form over the units.
 
 Each unit is hashed into a bucket, and each replicate gives every bucket an Exp(1) weight. The
 cost of replicates then does not grow with the rows; a unit's rows stay together; and a unit has
@@ -42,17 +42,17 @@ class Bootstrap:
 
     def __init__(self, settings: BootstrapSettings, clustered: bool, device: torch.device) -> None:
         self.resamples, self.level, self.seed = settings.resamples, settings.level, settings.seed
-        self._settings, self.is_exact = settings, settings.buckets is None and self.resamples > 0
+        self.is_exact = settings.buckets is None and self.resamples > 0
         self.buckets = (settings.buckets or _BUCKETS_BESIDE_EXACT) if self.resamples else 1
         self.most_cells = _CELL_DRAWS // max(self.buckets, self.resamples)
-        self.clustered, self._device = clustered, device
+        self._settings, self.clustered, self._device = settings, clustered, device
         self.guards_rows = clustered and settings.guard == "row"
         self.buckets_seed = seed_for(Purpose.BUCKETS, self.seed)
         self._weights_seed = seed_for(Purpose.WEIGHTS, self.seed)
         self._normals: Floats = np.empty((0, self.resamples))
 
     def stricter(self, level: float, resamples: int) -> Bootstrap:
-        """With the same buckets, so that it serves the same summary."""
+        """Copy it at another level, with the same buckets so that it serves the same summary."""
         settings = dataclasses.replace(self._settings, level=level, resamples=resamples)
         return Bootstrap(settings, self.clustered, self._device)
 
@@ -62,14 +62,13 @@ class Bootstrap:
         return (1 - self.level) / 2
 
     def t_over_z(self, units: npt.ArrayLike) -> Floats:
-        """Student's t over the normal quantile: a variance from few units is itself uncertain."""
-        freedom = np.maximum(np.asarray(units) - 1, 1)
-        t, z = scipy.special.stdtrit(freedom, self.tail), scipy.special.ndtri(self.tail)
-        return np.asarray(t / z)
+        """Divide Student's t by the normal quantile, as a variance from few units is uncertain."""
+        t = scipy.special.stdtrit(np.maximum(np.asarray(units) - 1, 1), self.tail)
+        return np.asarray(t / scipy.special.ndtri(self.tail))
 
     def stretch(self, units: npt.ArrayLike) -> Floats:
-        """The small-sample factor for errors: replicates of m units show only (m − 1)/(m + 1) of
-        the variance, and Student's t replaces the normal quantile."""
+        """Return the small-sample factor for errors. Student's t replaces the normal quantile, and
+        replicates of m units show only (m − 1)/(m + 1) of the variance."""
         units = np.maximum(2, units)
         return np.asarray(self.t_over_z(units) * np.sqrt((units + 1) / (units - 1)))
 
@@ -77,7 +76,7 @@ class Bootstrap:
         return cpu.hash_into(units, self.buckets_seed, self.buckets)
 
     def resample(self, sums: Floats, buckets: Indices | None = None) -> Floats:
-        """Replicates [..., C, R] of sums [..., C, G].
+        """Draw replicates [..., C, R] of sums [..., C, G].
 
         G is every bucket, or those that are listed: [G], or [S, G] for sums [..., S, C, G].
         """
@@ -98,23 +97,23 @@ class Bootstrap:
         return back_end.resample(there, keys, self._weights_seed, self.resamples).cpu().numpy()
 
     def resample_rows(self, summands: Summands, units: Units) -> Floats:
-        """The exact form: replicates [1 + V, C, R] of rows on the host."""
-        (columns, weights, cuts), there = summands, functools.partial(send, device=self._device)
-        weights = None if weights is None else there(weights)
-        summands = Summands(list(map(there, columns)), weights, there(cuts))
+        """Draw the exact form's replicates [1 + V, C, R] of rows on the host."""
+        there = functools.partial(send, device=self._device)
+        weights = None if summands.weights is None else there(summands.weights)
+        summands = Summands(list(map(there, summands.columns)), weights, there(summands.cuts))
         resample = kernels.for_device(self._device).resample_rows
         return resample(summands, there(units), self._weights_seed, self.resamples).cpu().numpy()
 
     @functools.cached_property
     def phantom(self) -> Floats:
         """The weights [R] of one more unit, which intervals give the worst outcome."""
-        return np.asarray(
-            cpu.draws(np.arange(1), seed_for(Purpose.PHANTOM, self.seed), self.resamples)[0]
-        )
+        seed = seed_for(Purpose.PHANTOM, self.seed)
+        return np.asarray(cpu.draws(np.arange(1), seed, self.resamples)[0])
 
     def normals(self, count: int) -> Floats:
-        """Standard normal draws [count, R], the same for every sample."""
-        if len(known := self._normals) < count:
+        """Return standard normal draws [count, R], the same for every sample."""
+        known = self._normals  # read once, as another thread may replace it
+        if len(known) < count:
             keys, seed = np.arange(len(known), count), seed_for(Purpose.NOISE, self.seed)
             more = scipy.special.ndtri(np.exp(-cpu.draws(keys, seed, self.resamples)))
             self._normals = known = np.vstack([known, more])

@@ -42,15 +42,14 @@ class OwnRows(NamedTuple):
 def key_columns(
     where: Slice | Sequence[Slice], calibrator: Calibrator, place: int | None = None
 ) -> dict[str, Any]:
-    """The columns that every row on these slices starts with, and its `order` in the table."""
+    """Return the columns that every row on these slices starts with, and its `order`."""
+    first = where if isinstance(where, Slice) else where[0]
     if isinstance(where, Slice):
-        first = where
         columns: dict[str, Any] = {"model": where.model, "slice": where.value}
         code: Any = where.code
     else:
-        first = where[0]
-        models, values = [one.model for one in where], [one.value for one in where]
-        columns = {"model": np.array(models), "slice": np.array(values, object)}
+        values = np.array([one.value for one in where], object)
+        columns = {"model": np.array([one.model for one in where]), "slice": values}
         code = np.array([one.code for one in where])
     start = (first.slicing * _MOST_CODES + code) * _MOST_CALIBRATORS
     return columns | {

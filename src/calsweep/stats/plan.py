@@ -77,12 +77,12 @@ class Plan(DataPlan):
         return self.whole_metrics if where.is_whole else self.metrics
 
     def traits_of(self, metric: str) -> Traits:
-        """A figure that declares none, such as a count, is neither compared nor signed."""
+        """Look up a figure's traits. One with none, such as a count, is not compared or signed."""
         return self.traits.get(metric) or Traits()
 
     @property
     def temperatures(self) -> tuple[float, float]:
-        """The least and the greatest that a fit may give."""
+        """The least and the greatest temperature that a fit may give."""
         lowest, highest = zip(*(kind.temperatures for kind in self.kinds), strict=True)
         return max(lowest), min(highest)
 
@@ -104,7 +104,7 @@ class Plan(DataPlan):
         return self.binning.bins if "mass" in self.binning.scheme else []
 
     def widths(self, calibrator: Calibrator) -> list[Binning]:
-        """The equal-width binnings. Stored values count as on an edge if they were meant to be."""
+        """Return the equal-width binnings. Stored values are on an edge if meant to be."""
         return self._widths[calibrator.is_identity]
 
     @functools.cached_property
@@ -114,11 +114,11 @@ class Plan(DataPlan):
 
     @property
     def class_edge_slack(self) -> float:
-        """A binary score's other class has 1 − p, which rounding moves off p's edge."""
+        """How far to move cuts for a binary score's 1 − p, which rounding moves off p's edge."""
         return 0 if self.kind.is_vector else 1e-7 if self.binning.closed == "right" else -1e-7
 
     def least_that_meets(self, threshold: float, calibrator: Calibrator) -> float:
-        """The least confidence that meets a threshold, allowing for how 0.9, say, was stored."""
+        """Find the least confidence that meets a threshold, given how 0.9, say, was stored."""
         step = round(threshold * _STEPS)
         if not (calibrator.is_identity and step / _STEPS == threshold and 0 < step < _STEPS):
             return threshold

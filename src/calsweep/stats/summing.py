@@ -34,8 +34,8 @@ class Summing(Generic[Tables]):
     def __init__(
         self, device: torch.device, rows: int, empty: Callable[[Allocate, Any], Tables]
     ) -> None:
-        """For a pass over this many rows. `empty` makes tables, given how to allocate them and how
-        to send them an array."""
+        """Prepare a pass over this many rows. `empty` makes tables, given how to allocate them and
+        how to send them an array."""
         self._empty, self._device = empty, device
         self._on_card: Tables | None = None
         if device.type == "cuda" and self._suits_the_card(rows):
@@ -70,5 +70,5 @@ class Summing(Generic[Tables]):
         return tables
 
     def rest(self) -> Tables | None:
-        """The tables that have stayed on the card."""
+        """Fetch the tables that have stayed on the card."""
         return fetch(self._on_card)

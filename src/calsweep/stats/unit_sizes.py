@@ -32,9 +32,8 @@ def count_units(
     """
     slicings = range(len(sizes))
     is_part, has_ids = plan.source.earlier_rows is not None, bool(plan.ids)
-    are_rows = not plan.bootstrap.clustered or (
-        has_ids and not is_part and passes.census.has_distinct_units
-    )
+    has_distinct_ids = has_ids and not is_part and passes.census.has_distinct_units
+    are_rows = not plan.bootstrap.clustered or has_distinct_ids
     if plan.bootstrap.is_exact or (are_rows and not plan.is_weighted):
         return
 
@@ -44,16 +43,17 @@ def count_units(
 
         if counts is None:
             return passes.fold_keys([role], of_keys, "the units")
-        return passes.fold(
-            [role],
-            lambda batch: of_keys(batch.compact[np.flatnonzero(counts(batch))]),
-            "units",
-            again=True,
-            everywhere=False,
-        )
+
+        def of_batch(batch: Batch) -> dict[int, Any] | None:
+            return of_keys(batch.compact[np.flatnonzero(counts(batch))])
+
+        return passes.fold([role], of_batch, "units", again=True, everywhere=False)
 
     def closed(slicing: int, rows: Paired) -> Floats:
-        return _unit_sizes(rows, len(plan.slicings[slicing]), are_rows)
+        """Sum the sizes [3, slices] of whole units, as `Sizes.unit_sizes` does."""
+        totals = rows.value if are_rows else np.bincount(rows.firsts(), rows.value, len(rows.unit))
+        slices, terms = len(plan.slicings[slicing]), powers(totals.astype(float))
+        return np.array([count_codes(_codes(rows), slices, term) for term in terms], np.float64)
 
     if has_ids and is_part:  # later parts may have more rows of these units
         for slicing, units in (fold(lambda _, rows: Sizes.by_unit(_frame(rows))) or {}).items():
@@ -76,20 +76,13 @@ def count_units(
 
 
 def _runs(keys: BatchKeys, slicing: int) -> Paired:
-    """The rows' units, slices and weights. Where most rows repeat the last pair, runs of them."""
+    """Pair the rows' units and slices, with weights. Where most repeat the last, sum each run."""
     rows = Paired(keys.units, keys.slices[slicing - 1] if slicing else keys.model, keys.weight)
     if 2 * np.count_nonzero(rows.unit[1:] != rows.unit[:-1]) > len(keys):
         return rows
     starts = run_starts(rows.unit, rows.code)
     weights = np.add.reduceat(np.ones(len(keys)) if rows.value is None else rows.value, starts)
     return take(rows._replace(value=None), starts)._replace(value=weights)
-
-
-def _unit_sizes(rows: Paired, slices: int, are_rows: bool) -> Floats:
-    """As `Sizes.unit_sizes`."""
-    totals = rows.value if are_rows else np.bincount(rows.firsts(), rows.value, len(rows.unit))
-    sizes = [count_codes(_codes(rows), slices, terms) for terms in powers(totals.astype(float))]
-    return np.array(sizes, np.float64)
 
 
 def _codes(rows: Paired) -> Codes:

@@ -1,4 +1,4 @@
-"""Each metric, from its statistic to a value and its interval."""
+"""Each metric, from its statistic to its value (docs/metrics.md) and draws (docs/methods.md)."""
 
 from typing import Any
 
@@ -52,5 +52,5 @@ METRICS: dict[str, Metric[Any]] = {
 
 
 def needs_of_metric(name: str) -> tuple[Offer, ...]:
-    """What an entry of `metrics` needs of the input. It may also name the fitted temperature."""
+    """Return what an entry of `metrics` needs of the input. It may be the fitted temperature."""
     return METRICS[name].needs if name in METRICS else (CONFIDENCE,)

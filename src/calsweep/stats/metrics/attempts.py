@@ -26,9 +26,8 @@ class Attempts(Statistic):
         plan, scored, blank = part.plan, part.rows.keys, part.blanks.keys
         credits = plan.credits_handoffs
         correct = part.scored(calibrator).correct * (scored.answered | credits)
-        self.success = np.append(
-            correct, blank.successes_without_scores(plan.kind.has_classes, credits)
-        )
+        of_blanks = blank.successes_without_scores(plan.kind.has_classes, credits)
+        self.success = np.append(correct, of_blanks)
         self.sample = part.row_sample
         if len(blank):
             weights = None if scored.weight is None else np.append(scored.weight, blank.weights)
@@ -36,7 +35,7 @@ class Attempts(Statistic):
 
     @functools.cached_property
     def places(self) -> Indices:
-        """Where they are among the summary's `all_rows`."""
+        """Where the attempts are among the summary's `all_rows`."""
         part = self._part
         return np.append(part.summary.places[part.rows.index], part.blanks.index)
 

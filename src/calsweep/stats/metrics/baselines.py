@@ -36,7 +36,7 @@ class Shares:
 
     @functools.cached_property
     def replicates(self) -> Floats:
-        """[R, the first few classes]."""
+        """Replicates [R, classes] of the commonest classes' shares."""
         kept = min(len(self._order), _MOST_RESAMPLED, self._part.bootstrap.most_cells - 1)
         places = np.minimum(np.argsort(self._order), kept)
         tally = self._part.tally(
@@ -47,7 +47,7 @@ class Shares:
 
 
 class Labels(Statistic):
-    """Of the classes that the Brier score counts: for a confidence, being right and wrong."""
+    """The shares of the classes that the Brier score counts: for a confidence, right and wrong."""
 
     name: ClassVar = "labels"
 
@@ -64,7 +64,7 @@ class Labels(Statistic):
 
 
 class TrueLabels(Labels):
-    """Of the true classes, which a confidence has in a column of their own."""
+    """The shares of the true classes, which a confidence has in a column of their own."""
 
     name: ClassVar = "true labels"
 
@@ -88,39 +88,34 @@ def _majority_draws(labels: Labels, value: float) -> Draws:
     shares, sample, weight = labels.shares, labels.sample, labels.means.replicates.weight
     observed, plain = shares.observed[: shares.replicates.shape[1]], shares.replicates.max(axis=-1)
     # Rare classes' errors lean upwards, so they count whichever way they go.
-    low = value - excess_of_largest(
-        observed, -stretch(sample) * np.abs(shares.replicates - observed)
-    )
-    return Draws(
-        plain, with_phantom(low, weight, 0, sample), with_phantom(plain, weight, 1, sample)
-    )
+    errors = -stretch(sample) * np.abs(shares.replicates - observed)
+    low = with_phantom(value - excess_of_largest(observed, errors), weight, 0, sample)
+    return Draws(plain, low, with_phantom(plain, weight, 1, sample))
 
 
 def _reference(labels: Labels) -> float:
-    """The Brier score of predicting the class frequencies. Halved for a scalar score."""
+    """Return the Brier score of predicting the class frequencies, halved for a scalar score."""
     shares = labels.shares.observed
     return float((shares * (1 - shares)).sum()) * labels.means.worst_brier / 2
 
 
 def _skill(labels: Labels) -> float:
-    """1 − Brier / the Brier score of the class frequencies."""
+    """Brier skill score: 1 − Brier / the Brier score of the class frequencies."""
     reference, totals = _reference(labels), labels.means.observed
     return 1 - float(totals.brier / totals.weight) / reference if reference > 0 else math.nan
 
 
 def _skill_draws(labels: Labels, _: float) -> Draws:
     shares, sample, worst = labels.shares, labels.sample, labels.means.worst_brier
-    weight, starred = labels.means.replicates.weight, shares.replicates
-    brier, observed = labels.means.replicates.brier / weight, shares.observed[: starred.shape[1]]
-    change = (observed**2 - starred**2).sum(axis=-1) * worst / 2
+    weight, replicates = labels.means.replicates.weight, shares.replicates
+    brier = labels.means.replicates.brier / weight
+    observed = shares.observed[: replicates.shape[1]]
+    change = (observed**2 - replicates**2).sum(axis=-1) * worst / 2
     reference = np.maximum(_reference(labels) + change, np.finfo(float).eps)
     # The phantom is wrong where the frequencies are right, or the other way about.
-    low, high = (
-        1
-        - with_phantom(brier, weight, end, sample)
-        / with_phantom(reference, weight, worst - end, sample)
-        for end in (worst, 0)
-    )
+    joined = functools.partial(with_phantom, weight=weight, sample=sample)
+    low = 1 - joined(brier, worst=worst) / joined(reference, worst=0)
+    high = 1 - joined(brier, worst=0) / joined(reference, worst=worst)
     return Draws(1 - brier / reference, low, high)
 
 

@@ -38,24 +38,25 @@ def _gaps(totals: BinTotals) -> Floats:
 
 
 def ece(totals: BinTotals) -> Floats:
-    """Σ share_b·|gap_b| (Naeini, Cooper and Hauskrecht 2015)."""
+    """Expected calibration error: Σ share_b·|gap_b| (Naeini, Cooper and Hauskrecht 2015)."""
     return np.asarray(np.abs(totals.residual).sum(axis=-1) / totals.weight.sum(axis=-1))
 
 
 def rmsce(totals: BinTotals) -> Floats:
-    """√(Σ share_b·gap_b²)."""
+    """Root mean square calibration error: √(Σ share_b·gap_b²)."""
     return np.asarray(np.sqrt((deltas(totals) * _gaps(totals)).sum(axis=-1)))
 
 
 def mce(totals: BinTotals) -> Floats:
-    """max |gap_b| over the bins that have rows."""
+    """Maximum calibration error: max |gap_b| (Naeini, Cooper and Hauskrecht 2015)."""
     return np.asarray(np.abs(_gaps(totals)).max(axis=-1))
 
 
 def _noise_floor(bins: Bins, per: Floats, only_thin: bool) -> Floats:
-    """Normal noise for each S_b/per, which tops its variance up to a calibrated model's."""
+    """Draw normal noise [R, ..., B] that tops each S_b/per up to a calibrated model's variance."""
     scale = np.zeros(bins.counts.shape)
-    if len(chosen := may_be_thin(bins) if only_thin else np.arange(len(bins.numbers))):
+    chosen = may_be_thin(bins) if only_thin else np.arange(len(bins.numbers))
+    if len(chosen):
         spread = spread_of(bins, chosen)
         confidence = bins.observed.mean(bins.observed.confidence)[..., chosen]
         variance = np.maximum(0, spread.weight * confidence * (1 - confidence) - spread.residual)
@@ -67,12 +68,18 @@ def _noise_floor(bins: Bins, per: Floats, only_thin: bool) -> Floats:
 
 
 def _ece_draws(bins: Bins, value: Floats) -> Draws:
-    """The upper draws hold each bin's sign fixed. The lower ones take off what noise has added."""
+    """Make the draws [R, ...] of ECE's interval (docs/methods.md, "The interval of each metric").
+
+    Noise pushes every |δ_b| up, so plain percentiles would miss an ECE near 0. The upper draws are
+    Σ sign(δ_b)·δ′_b, with the signs as observed and a phantom whose error is 1. The lower ones are
+    ECE minus what the errors δ′_b − δ_b may have added to it, with normal noise in sparse bins.
+    """
     sample, delta = bins.sample, deltas(bins.observed)
-    starred, weight = bins.residual_replicates
-    starred /= weight[..., None]
-    high = with_phantom(weighted_sum(starred, signs(delta)), weight, 1, sample)
-    plain, errors = np.abs(starred).sum(axis=-1), np.subtract(starred, delta, out=starred)
+    replicates, weight = bins.residual_replicates
+    replicates /= weight[..., None]
+    high = with_phantom(weighted_sum(replicates, signs(delta)), weight, 1, sample)
+    plain = np.abs(replicates).sum(axis=-1)
+    errors = np.subtract(replicates, delta, out=replicates)
     if not sample.is_plain:
         errors *= stretch(sample)
     errors += _noise_floor(bins, sample.weight[..., None], only_thin=True)
@@ -85,17 +92,17 @@ def _ece_draws(bins: Bins, value: Floats) -> Draws:
 
 
 def _rmsce_draws(bins: Bins, _: Floats) -> Draws:
+    """Make the draws of RMSCE's interval (docs/methods.md, "The interval of each metric")."""
     sample, observed, replicates = bins.sample, bins.observed, bins.replicates
     plain, weight = rmsce(replicates), replicates.weight.sum(axis=-1)
     # RMSCE is the norm of these terms. The noise is divided by the observed weights, as a
     # replicate's can be nearly zero.
     noise = _noise_floor(bins, np.where(bins.is_filled, observed.weight, 1), only_thin=False)
     terms = np.sqrt(observed.weight / sample.weight[..., None]) * _gaps(observed)
-    starred = np.sqrt(replicates.weight.clip(min=0) / weight[..., None]) * (
-        _gaps(replicates) + noise
-    )
+    roots = np.sqrt(replicates.weight.clip(min=0) / weight[..., None])
+    resampled = roots * (_gaps(replicates) + noise)
     square = np.square(terms).sum(axis=-1)
-    excess = stretch(sample)[..., 0] * (np.square(2 * terms - starred).sum(axis=-1) - square)
+    excess = stretch(sample)[..., 0] * (np.square(2 * terms - resampled).sum(axis=-1) - square)
     high = with_phantom(plain**2, weight, 1, sample)
     return Draws(plain, np.sqrt(np.maximum(0, square - excess)), np.sqrt(high))
 
@@ -110,7 +117,7 @@ def debiased_rmsce(totals: BinTotals, rows: Floats) -> Floats:
 
 
 def _debiased_by_unit(bins: Bins) -> Floats:
-    """From products of different buckets' residuals, as the rows of a unit share their noise."""
+    """Debias RMSCE by products of different buckets' residuals, as a unit's rows share noise."""
     cells, totals = bins.by_bucket(np.arange(len(bins.numbers))), bins.observed
     pairs = totals.weight**2 - np.square(cells.weight).sum(axis=0)
     has_pair = pairs > 1e-9 * totals.weight**2
@@ -128,13 +135,13 @@ def _debiased(bins: Bins) -> Floats:
 
 
 def _debiased_draws(bins: Bins, value: Floats) -> Draws:
-    """It estimates what RMSCE does, so it has that interval."""
+    """Make its draws with RMSCE's interval, as it estimates the same thing."""
     plain = debiased_rmsce(bins.replicates, bins.effective_counts)
     return _rmsce_draws(bins, value)._replace(plain=plain)
 
 
 def _mce_draws(bins: Bins, _: Floats) -> Draws:
-    """Its limits are not resampled, so nothing of them cancels in a difference."""
+    """Bound MCE by each bin's Clopper–Pearson limits, of which nothing cancels in a difference."""
     totals, spread, chance = bins.observed, spread_of(bins), bins.sample.bootstrap.tail
     confidence, accuracy = totals.mean(totals.confidence), totals.mean(totals.outcome)
     rows, filled = effective_rows(bins, spread, spread.residual), bins.is_filled

@@ -21,7 +21,7 @@ from calsweep.stats.statistics.sample import (
 
 
 class CellMeans:
-    """Of one slice. Its arrays have only the cells that hold rows."""
+    """A value's mean in each cell of one slice. Its arrays have only the cells that hold rows."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class CellMeans:
         tally: Tally,
         value: Callable[[Floats], Floats] = operator.itemgetter(1),
     ) -> None:
-        """`value` picks its sums from the tally's, or combines them."""
+        """Take the means from a tally, of whose sums `value` picks one or combines several."""
         self.sample, self._tally, self._value = sample, tally, value
         self.filled = np.flatnonzero(tally.counts)
         self.rows, totals = tally.counts[self.filled], tally.totals[:, self.filled]
@@ -47,7 +47,7 @@ class CellMeans:
         return weight_of_a_unit(self._tally.by_bucket[0, self.filled], self.rows, self.sample)
 
     def guard(self, least: float, most: float) -> Guard:
-        """For means with these bounds."""
+        """Make each cell's guard, for means with these bounds."""
         sums = self._tally.by_bucket[:, self.filled]
         mixed = self.sample.is_mixed and is_mixed(sums[0], self._value(sums), least, most)
         return self.sample.guard_of(self.weight, self.unit_weight, mixed)
@@ -60,29 +60,26 @@ class CellMeans:
 
 
 def mean_draws(cells: CellMeans, ends: Interval | tuple[Floats, Floats], guard: Guard) -> Draws:
-    """[R, cells], with a phantom in each cell, at one end or the other."""
+    """Make the means' draws [R, cells], with a phantom in each cell at one end or the other."""
     weight, plain = cells.replicates
     phantom = cells.sample.bootstrap.phantom[:, None] * guard.weight
     return Draws(plain, *(guard.with_phantom(plain, weight, end, phantom) for end in ends))
 
 
 def means(cells: CellMeans, bounds: Interval) -> dict[int, MetricValue]:
-    """By the codes of the cells that hold rows."""
+    """Return each cell's mean with its draws, by the codes of the cells that hold rows."""
     is_resampled = cells.sample.bootstrap.resamples
     draws = mean_draws(cells, bounds, cells.guard(*bounds)) if is_resampled else None
-    return {
-        code: MetricValue(
-            min(max(float(cells.mean[at]), bounds[0]), bounds[1]),
-            draws and Draws(*(side[:, at] for side in draws)),
-            bounds,
-            int(cells.rows[at]),
-        )
-        for at, code in enumerate(cells.filled.tolist())
-    }
+    values = {}
+    for at, code in enumerate(cells.filled.tolist()):
+        mean = min(max(float(cells.mean[at]), bounds[0]), bounds[1])
+        own = draws and Draws(*(side[:, at] for side in draws))
+        values[code] = MetricValue(mean, own, bounds, int(cells.rows[at]))
+    return values
 
 
 def trend(cells: CellMeans, levels: Floats, order: int) -> MetricValue:
-    """The order-th derivative of the polynomial of that order that fits the rows best.
+    """Estimate the order-th derivative of the polynomial of that order that fits the rows best.
 
     `levels` has the level of each code. The phantom is spread over the cells as the rows are, and
     has in each the outcome that pulls the trend furthest.
@@ -101,11 +98,10 @@ def trend(cells: CellMeans, levels: Floats, order: int) -> MetricValue:
     if not sample.bootstrap.resamples:
         return MetricValue(value)
     # One step from the fit towards each replicate's own.
-    (weight, mean), phantom = cells.replicates, phantom_weight(sample)
+    weight, mean = cells.replicates
     errors = (mean - powers @ solve @ cells.mean) * weight / cells.weight
     plain = value + errors @ pull * cells.weight.sum() / weight.sum(axis=-1)
-    share = phantom / (phantom + weight.sum(axis=-1))
-    furthest = np.abs(pull).sum() / 2
-    starred = value + stretch(sample) * (plain - value)
-    low, high = (starred + share * shift for shift in (-furthest, furthest))
-    return MetricValue(value, Draws(plain, low, high))
+    phantom = phantom_weight(sample)
+    furthest = phantom / (phantom + weight.sum(axis=-1)) * (np.abs(pull).sum() / 2)
+    stretched = value + stretch(sample) * (plain - value)
+    return MetricValue(value, Draws(plain, stretched - furthest, stretched + furthest))

@@ -22,7 +22,7 @@ _ROWS_A_UNIT = 1.5  # below which a phantom of one row is hardly lighter
 
 
 class Cautions:
-    """Thread-safe: its warnings do not depend on the order in which slices come."""
+    """Watches a job's intervals. Its warnings do not depend on the order of slices or threads."""
 
     def __init__(self, plan: Plan) -> None:
         self._bootstrap = plan.bootstrap
@@ -32,9 +32,8 @@ class Cautions:
     def see(self, part: SliceView, values: MetricValues) -> None:
         if not self._bootstrap.resamples:
             return
-        sample = part.sample
         for key in values.keys() & _MEANS:
-            self._see_width(sample, values[key])
+            self._see_width(part.sample, values[key])
 
     def see_difference(self, sample: Sample, ours: MetricValues, theirs: MetricValues) -> None:
         for key in ours.keys() & theirs.keys() & _MEANS:
@@ -43,7 +42,8 @@ class Cautions:
     def _see_width(self, sample: Sample, value: MetricValue) -> None:
         if not self._may_guard_rows or self._is_mostly_phantom:
             return
-        if np.any(has_rows := sample.unit_weight > _ROWS_A_UNIT * sample.row_weight):
+        has_rows = sample.unit_weight > _ROWS_A_UNIT * sample.row_weight
+        if np.any(has_rows):
             _, low, high, stderr = value.estimate(self._bootstrap.level)
             usual = -2 * scipy.special.ndtri(self._bootstrap.tail) * stderr
             if np.any(has_rows & (high - low > 2 * usual)):
@@ -58,4 +58,4 @@ class Cautions:
             )
 
     def notes(self) -> list[str]:
-        return [MOSTLY_PHANTOM] * self._is_mostly_phantom
+        return [MOSTLY_PHANTOM] if self._is_mostly_phantom else []

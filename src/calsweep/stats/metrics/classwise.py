@@ -5,7 +5,7 @@ bin and bucket. The others are in the first bin whatever the binning, and are po
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from calsweep.core.arrays import Codes, Floats, Mask, as_index, send, take
 from calsweep.core.lazy import Tensor, torch
 from calsweep.core.needs import EVERY_CLASS
 from calsweep.data.keys import Keys
-from calsweep.stats.binning import Binning, Cuts, all_cuts
+from calsweep.stats.binning import Binning, all_cuts
 from calsweep.stats.metrics.estimate import (
     COUNTED_OUTCOMES,
     Draws,
@@ -45,12 +45,13 @@ class _ClassTerms:
     def __init__(
         self, keys: Keys, probabilities: Tensor, binnings: Sequence[Binning], slack: float
     ) -> None:
-        """`slack` moves the cuts, for probabilities that rounding has moved off their edge."""
-        cuts: Cuts = all_cuts(binnings)
+        """Part probabilities [n, K] into large and pooled. `slack` moves the cuts for rounding."""
+        cuts = all_cuts(binnings)
         least = 0.99 * min(_MOST_POOLED, 1 / max(binning.bins for binning in binnings))
         labels = send(keys.label, probabilities.device).long()
         places = (probabilities > least).scatter_(1, labels[:, None], True).nonzero().unbind(1)
-        (self._rows, classes), large = map(on_host, places), on_host(probabilities[places].double())
+        self._rows, classes = map(on_host, places)
+        large = on_host(probabilities[places].double())
         self._cells = classes * (len(cuts) + 1) + (cuts + slack).searchsorted(large)
         weights = keys.weights
         residual, variance = large - (classes == keys.label[self._rows]), large * (1 - large)
@@ -63,21 +64,18 @@ class _ClassTerms:
         self._rest = np.array([weights, on_host(self._small.sum(1))])
 
     def by(self, codes: Codes, places: Codes, groups: int, buckets: int) -> dict[str, Sums]:
-        """`codes` is each row's group, and `places` its group·buckets + bucket."""
+        """Sum the terms by slice. `codes` is each row's group, `places` group·buckets + bucket."""
         classes, what = self._small.shape[1], "classwise_ece: slices × classes"
         limits.enforce(groups * classes, limits.CLASS_SUMS, what, "Use fewer slices.")
         present, numbers = np.unique(codes, return_inverse=True)
-        places_there = send(numbers.astype(np.int32), device := self._small.device)
+        device = self._small.device
+        places_there = send(numbers.astype(np.int32), device)
         pooled = kernels.for_device(device).sum_rows(self._small, places_there, len(present))
+        pooled_slots = (present[:, None] + np.arange(classes) * groups).ravel()
         large = self._cells * (groups * buckets) + places[self._rows]
         return {
             "large": Sums(groups, buckets, large, self._terms),  # residual, variance
-            "pooled": Sums(
-                groups,
-                1,
-                (present[:, None] + np.arange(classes) * groups).ravel(),
-                on_host(pooled).reshape(1, -1),
-            ),
+            "pooled": Sums(groups, 1, pooled_slots, on_host(pooled).reshape(1, -1)),
             "rest": Sums(groups, buckets, places.astype(np.int64), self._rest),  # weight, pooled
         }
 
@@ -97,31 +95,22 @@ def _class_sums(plan: Plan, keys: Keys, scored: ScoredBatch, chosen: Mask) -> Su
     return summary
 
 
-class SomeCells(NamedTuple):
-    """Means over rows: sums over the sample's weight."""
-
-    residual: Floats  # [C]
-    variance: Floats  # [C] of p(1 − p), which a calibrated model's outcomes would have
-    replicates: Floats  # [R, C] of the residual
-
-
 class ClassBins(Statistic):
-    """Cell k is the first bin of class k, which has all its pooled probabilities. Others follow."""
+    """Sums by class and bin. Cell k is class k's first bin, with all its pooled probabilities."""
 
     of_batch = _class_sums
 
     @classmethod
     def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
-        """None for other rows than the slice's own, as no probabilities are kept."""
+        """Give a view for each binning; none of other rows, as no probabilities are kept."""
         widths = [] if part.has_other_rows else part.plan.widths(calibrator)
         return (cls(part, calibrator, binning) for binning in widths)
 
     def __init__(self, part: SliceView, calibrator: Calibrator, binning: Binning) -> None:
         self.sample, self.binning = part.sample, binning
         group = range(part.slice.code, part.slice.code + 1)
-        large, pooled, self._rest = (
-            part.sums(name, calibrator) for name in ("large", "pooled", "rest")
-        )
+        large, pooled = part.sums("large", calibrator), part.sums("pooled", calibrator)
+        self._rest = part.sums("rest", calibrator)
         self.classes, self._group, weight = pooled.cells, group, self.sample.weight
         _, of_class, _, (sums,) = pooled.entries(group)
         self._pooled = np.bincount(of_class, sums, self.classes) / weight
@@ -129,10 +118,8 @@ class ClassBins(Statistic):
         stored = all_cuts(part.plan.widths(calibrator))
         _, cells, self._buckets, terms = large.entries(group)
         of_class, between = np.divmod(cells, len(stored) + 1)
-        cells = (
-            np.append(0, binning.cuts.searchsorted(stored, "right"))[between] * self.classes
-            + of_class
-        )
+        merged = np.append(0, binning.cuts.searchsorted(stored, "right"))
+        cells = merged[between] * self.classes + of_class
         occurs = np.bincount(cells, minlength=self.classes) > 0
         occurs[: self.classes] = True
         self._cells, self._count = (occurs.cumsum() - 1)[cells], int(occurs.sum())
@@ -144,20 +131,19 @@ class ClassBins(Statistic):
         sums[: self.classes] += self._pooled
         return sums
 
-    def resampled(self) -> tuple[Floats, Iterator[SomeCells]]:
-        """Each replicate's weight, and the cells in runs, as all of them may not fit in memory.
+    def resampled(self) -> tuple[Floats, Iterator[tuple[Floats, Floats, Floats]]]:
+        """Return each replicate's weight [R], and the cells in runs, as all may not fit in memory.
 
+        A run has means over rows: of the residual [C], of the p(1 − p) that a calibrated model's
+        outcomes would have as their variance [C], and the residual's replicates [R, C].
         A replicate's pooled probability is split among the classes as the observed one is.
         """
-        bootstrap, (_, _, of_row, terms) = self.sample.bootstrap, self._rest.entries(self._group)
+        bootstrap = self.sample.bootstrap
+        _, _, of_row, terms = self._rest.entries(self._group)
         filled, step = np.unique(of_row), bootstrap.most_cells
-        listed = filled if len(filled) < bootstrap.buckets // 2 else None
-        places = (
-            np.arange(bootstrap.buckets)
-            if listed is None
-            else filled.searchsorted(np.arange(bootstrap.buckets))
-        )
-        count = bootstrap.buckets if listed is None else len(filled)
+        listed, places, count = None, np.arange(bootstrap.buckets), bootstrap.buckets
+        if len(filled) < bootstrap.buckets // 2:
+            listed, places, count = filled, filled.searchsorted(places), len(filled)
 
         by_bucket = np.array([np.bincount(places[of_row], term, count) for term in terms], float)
         weight, rest = bootstrap.resample(by_bucket, listed) / self.sample.weight
@@ -165,35 +151,35 @@ class ClassBins(Statistic):
         pooled[: self.classes] = self._pooled / (self._pooled.sum() or 1)
         variances = self._total(self._variance)
 
-        def runs() -> Iterator[SomeCells]:
+        def runs() -> Iterator[tuple[Floats, Floats, Floats]]:
             for first in range(0, self._count, step):
                 run, size = slice(first, first + step), min(step, self._count - first)
                 chosen = self._cells // step == first // step
                 slots = (self._cells[chosen] - first) * count + places[self._buckets[chosen]]
                 sums = np.bincount(slots, self._residual[chosen], size * count).astype(float)
-                replicates = (
-                    bootstrap.resample(sums.reshape(size, count), listed) + pooled[run, None] * rest
-                )
-                yield SomeCells(self.residuals[run], variances[run], (replicates / weight).T)
+                of_large = bootstrap.resample(sums.reshape(size, count), listed)
+                replicates = of_large + pooled[run, None] * rest
+                yield self.residuals[run], variances[run], (replicates / weight).T
 
         return weight * self.sample.weight, runs()
 
 
 def _draws(bins: ClassBins, value: float) -> Draws:
-    """As for ECE, over the bins of all classes. Sparse bins get normal noise as replicates."""
+    """Make draws as for ECE, over the bins of all classes. Sparse bins get normal noise."""
     sample = bins.sample
-    unit, (weight, runs) = sample.unit_weight / sample.weight, bins.resampled()
+    unit = sample.unit_weight / sample.weight
+    weight, runs = bins.resampled()
     plain, excess, high = np.zeros((3, len(weight)))
-    for residual, variance, starred in runs:
-        errors = stretch(sample) * (starred - residual)
+    for residual, variance, replicates in runs:
+        errors = stretch(sample) * (replicates - residual)
         seen = errors.var(axis=0)
         thin = np.flatnonzero(seen < _FEWEST_UNITS * unit**2)
         scale = _LUMPINESS * np.sqrt(np.maximum(seen, unit * variance)[thin])
         normals = sample.bootstrap.normals(min(len(residual), _NORMALS)).T
         errors[:, thin] = scale * normals[:, thin % _NORMALS]
         excess += excess_of_sum(residual, errors) / bins.classes
-        plain += np.abs(starred).sum(axis=-1) / bins.classes
-        high += starred @ signs(residual) / bins.classes
+        plain += np.abs(replicates).sum(axis=-1) / bins.classes
+        high += replicates @ signs(residual) / bins.classes
     return Draws(plain, value - excess, with_phantom(high, weight, 2 / bins.classes, sample))
 
 

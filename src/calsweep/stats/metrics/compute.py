@@ -34,7 +34,7 @@ _ORDER = (
 
 
 def statistics_of(metrics: Metrics, with_bins: bool = False) -> list[type[Statistic]]:
-    """The statistics that the metrics need. The table `bins` may need one more."""
+    """List the statistics that the metrics need. The table `bins` may need one more."""
     needed = [metric.statistic for metric in metrics.values()]
     if with_bins:
         needed.append(Bins)

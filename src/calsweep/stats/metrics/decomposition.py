@@ -21,7 +21,7 @@ _OVERFIT = 2
 
 
 def _isotonic(totals: BinTotals) -> Floats:
-    """Fits all replicates in one call, by offsetting each so that none pools with the next."""
+    """Fit isotonic regression to all replicates at once, offset so that no two of them pool."""
     rates = np.atleast_2d(totals.outcome / totals.weight)
     lifts = 2.0 * np.arange(len(rates))[:, None]
     fit = scipy.optimize.isotonic_regression((rates + lifts).ravel(), weights=totals.weight.ravel())
@@ -29,7 +29,7 @@ def _isotonic(totals: BinTotals) -> Floats:
 
 
 def _gain(totals: BinTotals, worse: Floats, better: Floats) -> Floats:
-    """The fall in the mean of (forecast − y)²."""
+    """Return the fall in the mean of (forecast − y)², from the worse forecast to the better."""
     gains = (worse - better) * (totals.weight * (worse + better) - 2 * totals.outcome)
     return np.asarray(gains.sum(axis=-1) / totals.weight.sum(axis=-1))
 
@@ -49,12 +49,13 @@ def _isotonic_gain(forecast: Callable[[BinTotals], Floats], **traits: Any) -> Me
         return max(0, float(_gain(levels.exact, forecast(levels.exact), _isotonic(levels.exact))))
 
     def draws(levels: Levels, exact: float) -> Draws:
-        cells, starred, sample = levels.cells, levels.replicates, levels.sample
-        fit, stated = _isotonic(cells), forecast(starred)
+        cells, replicates, sample = levels.cells, levels.replicates, levels.sample
+        fit, stated = _isotonic(cells), forecast(replicates)
         coarse = _gain(cells, forecast(cells), fit)
-        held, refitted = (_gain(starred, stated, rates) for rates in (fit, _isotonic(starred)))
+        held = _gain(replicates, stated, fit)
+        refitted = _gain(replicates, stated, _isotonic(replicates))
         low = coarse + stretch(sample) * (held - coarse - _OVERFIT * (refitted - held))
-        weight, shift = starred.weight.sum(axis=-1), exact - coarse
+        weight, shift = replicates.weight.sum(axis=-1), exact - coarse
         ends = with_phantom(low, weight, -1, sample), with_phantom(held + shift, weight, 1, sample)
         return Draws(refitted + shift, *ends)
 
@@ -65,8 +66,12 @@ def _variance(rate: Floats) -> Floats:
     return np.maximum(0, rate * (1 - rate))
 
 
+def _uncertainty(means: Means) -> Floats:
+    return _variance(means.observed.outcome / means.observed.weight)
+
+
 def _uncertainty_draws(means: Means, value: float) -> Draws:
-    """From the base rate's draws. The upper end follows the tangent, so it can reach the peak."""
+    """Transform the base rate's draws. The upper end follows the tangent, to reach the peak."""
     rate, weight = means.observed.outcome / means.observed.weight, means.replicates.weight
     plain = means.replicates.outcome / weight
     ends = np.array([with_phantom(plain, weight, end, means.sample) for end in (0, 1)])
@@ -76,10 +81,4 @@ def _uncertainty_draws(means: Means, value: float) -> Draws:
 
 MISCALIBRATION = _isotonic_gain(_stated, better="lower", of_calibration=True)
 DISCRIMINATION = _isotonic_gain(_base_rate, better="higher")
-UNCERTAINTY = Metric(
-    Means,
-    lambda means: _variance(means.observed.outcome / means.observed.weight),
-    _uncertainty_draws,
-    bounds=(0, 0.25),
-    needs=COUNTED_OUTCOMES,
-)
+UNCERTAINTY = Metric(Means, _uncertainty, _uncertainty_draws, (0, 0.25), needs=COUNTED_OUTCOMES)

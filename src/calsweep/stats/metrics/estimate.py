@@ -25,7 +25,7 @@ CLEAR = 2.5  # standard errors, beyond which a sign or a rank is taken as known
 
 
 class Estimate(NamedTuple):
-    """NaN stands for null. For several slices at once, each member is an array."""
+    """A value with its interval. NaN is null. For several slices, each member is an array."""
 
     value: Any
     ci_low: Any = math.nan
@@ -55,21 +55,19 @@ class MetricValue(NamedTuple):
 
     @np.errstate(invalid="ignore")
     def minus(self, other: "MetricValue") -> "MetricValue":
-        """The paired difference: its low end is this one's low minus the other's high."""
-        ours, theirs, (least, most) = self.draws, other.draws, self.bounds
-        paired = None
+        """Take the paired difference: its low end is this one's low minus the other's high."""
+        ours, theirs, paired = self.draws, other.draws, None
         if ours is not None and theirs is not None:
-            paired = Draws(
-                ours.plain - theirs.plain, ours.low - theirs.high, ours.high - theirs.low
-            )
+            low, high = ours.low - theirs.high, ours.high - theirs.low
+            paired = Draws(ours.plain - theirs.plain, low, high)
+        least, most = self.bounds
         bounds = least - most, most - least
         return MetricValue(self.value - other.value, paired, bounds, exposure=self.exposure)
 
     def exposed(self, times: float = 1, beside: float = 0) -> "MetricValue":
-        """For a figure that missing rows move `times` as far, or that lacks a share more."""
-        return self._replace(
-            exposure=lambda share: self.exposure(times * (share + beside - share * beside))
-        )
+        """Make missing rows move it `times` as far, and have it lack the share `beside` too."""
+        own = self.exposure
+        return self._replace(exposure=lambda share: own(times * (share + beside - share * beside)))
 
     def paired_with(self, other: "MetricValue", traits: Traits) -> "MetricValue":
         """Take the paired difference, as `minus` does, allowing for signs that may be wrong.
@@ -77,6 +75,7 @@ class MetricValue(NamedTuple):
         ECE's upper draws fix each bin's sign. If a heavy bin's sign is wrong, its error seems to
         cancel against the other side's, where in truth the two add up. The plain replicates show
         that, so each end reaches at least as far as they do, once they are centred on the estimate.
+        See "Differences" in docs/methods.md.
         """
         difference = self.minus(other)
         if difference.draws is None or not traits.fixes_signs:
@@ -88,18 +87,18 @@ class MetricValue(NamedTuple):
         return difference._replace(draws=Draws(plain, low, high))
 
     def at(self, index: int) -> "MetricValue":
-        """The value of one slice among several."""
-        value, draws = float(self.value[index]), self.draws
-        draws = (
-            Draws(*(side[:, index] for side in draws)) if draws and math.isfinite(value) else None
-        )
+        """Pick the value of one slice among several."""
+        value, draws = float(self.value[index]), None
+        if self.draws and math.isfinite(value):
+            draws = Draws(*(side[:, index] for side in self.draws))
         return MetricValue(value, draws, self.bounds, exposure=self.exposure)
 
     @np.errstate(invalid="ignore")
     def estimate(self, level: float) -> Estimate:
-        value, (least, most) = self.value, self.bounds
+        """Take the percentile interval of the draws, within the bounds and around the value."""
         if self.draws is None:
-            return Estimate(value)
+            return Estimate(self.value)
+        value, (least, most) = self.value, self.bounds
         low = quantile(self.draws.low, (1 - level) / 2)
         high = quantile(self.draws.high, (1 + level) / 2)
         # Replicates that never vary, as with a single unit, say nothing of the error.
@@ -152,7 +151,7 @@ def quantile(replicates: Floats, share: float) -> Any:
 
 
 def stretch(sample: Sample) -> Floats:
-    """The small-sample factor for the errors [R, ..., cells] behind a lower end.
+    """Return the small-sample factor for the errors [R, ..., cells] behind a lower end.
 
     It is 1 for independent, unweighted rows, which get noise or a phantom instead.
     """
@@ -162,15 +161,17 @@ def stretch(sample: Sample) -> Floats:
 
 
 def phantom_weight(sample: Sample) -> Floats:
+    """Return the weight [R, ...] of the worst-case unit that joins each replicate."""
     return np.asarray(np.multiply.outer(sample.guard.weight, sample.bootstrap.phantom).T)
 
 
 def with_phantom(mean: Floats, weight: Floats, worst: Any, sample: Sample) -> Floats:
+    """Add the phantom, with the value `worst`, to replicates [R, ...] of a mean and its weight."""
     return sample.guard.with_phantom(mean, weight, worst, phantom_weight(sample))
 
 
 def draws_of_mean(mean: Floats, weight: Floats, ends: tuple[Any, Any], sample: Sample) -> Draws:
-    """From a mean's replicates, with the phantom at the lower and at the upper of `ends`."""
+    """Make a mean's draws from its replicates, with the phantom at each of `ends` in turn."""
     return Draws(mean, *(with_phantom(mean, weight, end, sample) for end in ends))
 
 
@@ -179,21 +180,20 @@ def signs(terms: Floats) -> Floats:
 
 
 def excess_of_sum(terms: Floats, errors: Floats) -> Floats:
-    """The upward bias that errors [R, ..., B] may give Σ|terms|. If a term's sign is unclear, its
-    error counts in either direction."""
+    """Return the upward bias that errors [R, ..., B] may give Σ|terms|. If a term's sign is
+    unclear, its error counts in either direction."""
     is_clear = np.abs(terms) > CLEAR * errors.std(axis=0)
-    return np.asarray(
-        weighted_sum(errors, -signs(terms) * is_clear) + weighted_sum(np.abs(errors), ~is_clear)
-    )
+    of_clear = weighted_sum(errors, -signs(terms) * is_clear)
+    return of_clear + weighted_sum(np.abs(errors), ~is_clear)
 
 
 def weighted_sum(replicates: Floats, weights: Any) -> Floats:
-    """Of [R, ..., B] over its last axis, with weights [..., B]."""
+    """Sum replicates [R, ..., B] over their last axis, with weights [..., B]."""
     by_bin = np.moveaxis(replicates, 0, -1)
     return np.asarray((np.asarray(weights, float)[..., None, :] @ by_bin)[..., 0, :].T)
 
 
 def excess_of_largest(terms: Floats, errors: Floats) -> Floats:
-    """How much errors [R, B] may have added to max(terms). Any term near it may be the largest."""
+    """Return what errors [R, B] may have added to max(terms). Any term near it may be the top."""
     behind = np.maximum(0, terms.max() - terms - CLEAR * errors.std(axis=0).max())
     return np.asarray((-errors - behind).max(axis=-1))

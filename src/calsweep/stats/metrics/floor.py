@@ -41,6 +41,7 @@ class BinnedRows(Statistic):
 
     def __init__(self, levels: Levels, binning: Binning) -> None:
         self.sample, self.binning, rows = levels.sample, binning, levels.ranked
+        self.has_repeats = bool(self.sample.units < self.sample.rows)  # units of several rows
         bounds = np.unique(rows.level.searchsorted(binning.cuts, "right"))
         columns = rows.confidence, rows.outcome, rows.weight / self.sample.weight
         by_bin = zip(*(np.split(column, bounds) for column in columns), strict=True)
@@ -53,15 +54,8 @@ class BinnedRows(Statistic):
         return (cls(levels, binning) for binning in binnings)
 
     @property
-    def has_repeats(self) -> bool:
-        """Whether any unit has more than one row."""
-        return bool(self.sample.units < self.sample.rows)
-
-    @property
     def ece(self) -> float:
-        return float(
-            sum(abs(share @ (confidence - outcome)) for confidence, outcome, share in self._bins)
-        )
+        return float(sum(abs(share @ (c - y)) for c, y, share in self._bins))
 
     @functools.cached_property
     def under_calibration(self) -> _NullDistribution:
@@ -71,6 +65,7 @@ class BinnedRows(Statistic):
 
 
 def _residual(confidence: Floats, weight: Floats, rng: np.random.Generator) -> _NullDistribution:
+    """Find the null distribution of one bin's |Σ w(c − y)|: normal, exact or simulated."""
     variance = float(weight**2 @ (confidence * (1 - confidence)))
     if variance > _NORMAL_FROM * weight.max() ** 2:
         draws = np.abs(rng.normal(0, math.sqrt(variance), _DRAWS))
@@ -85,7 +80,7 @@ def _residual(confidence: Floats, weight: Floats, rng: np.random.Generator) -> _
 
 
 def _poisson_binomial(confidence: Floats) -> tuple[Floats, Floats]:
-    """The likely values of Σ(y − c) and their exact chances, from the generating function."""
+    """Find the likely values of Σ(y − c) and their exact chances, from the generating function."""
     surprise, is_likely = np.minimum(confidence, 1 - confidence), confidence > 0.5
     size = 16 + int(14 * math.sqrt(surprise @ (1 - surprise)))
     mean = float(surprise @ np.where(is_likely, -1, 1))
@@ -100,7 +95,7 @@ def _poisson_binomial(confidence: Floats) -> tuple[Floats, Floats]:
 
 
 def _simulated(confidence: Floats, weight: Floats, rng: np.random.Generator) -> Floats:
-    """The rows that vary most are drawn one by one. The rest are Poisson or normal noise."""
+    """Simulate Σ w(y − c): the rows that vary most one by one, the rest as Poisson or normal."""
     variance = weight**2 * confidence * (1 - confidence)
     order = np.lexsort((confidence, weight, -variance))
     first, rest = order[:_SIMULATED_ROWS], order[_SIMULATED_ROWS:]

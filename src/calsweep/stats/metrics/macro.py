@@ -16,7 +16,7 @@ from calsweep.stats.summary.rows import Calibrator
 
 
 class ClassEces(Statistic):
-    """Of a whole model, under one binning."""
+    """The ECEs of a whole model's classes, under one binning."""
 
     def __init__(self, sample: Sample, binning: Binning, eces: list[MetricValue]) -> None:
         self.sample, self.binning, self.mean = sample, binning, average(eces)
@@ -37,16 +37,13 @@ class ClassEces(Statistic):
         yield from (cls(part.sample, binnings[key], eces[key]) for key in binnings)
 
 
+def _mean(eces: ClassEces) -> float:
+    return float(eces.mean.value)
+
+
 def _draws(eces: ClassEces, _: float) -> Draws:
     assert eces.mean.draws
     return eces.mean.draws
 
 
-MACRO_ECE = Metric(
-    ClassEces,
-    lambda eces: eces.mean.value,
-    _draws,
-    better="lower",
-    of_calibration=True,
-    fixes_signs=True,
-)
+MACRO_ECE = Metric(ClassEces, _mean, _draws, better="lower", of_calibration=True, fixes_signs=True)

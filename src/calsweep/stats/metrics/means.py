@@ -20,7 +20,7 @@ from calsweep.stats.summary.sums import Summed
 
 
 class Totals(NamedTuple):
-    """Weighted sums."""
+    """The weighted sums of a slice's rows."""
 
     weight: Floats
     confidence: Floats
@@ -104,17 +104,10 @@ GAP = _mean_of(
     is_signed=True,
     of_calibration=True,
 )
-NLL = _mean_of(
-    attrgetter("nll"),
-    bounds=(0, math.inf),
-    worst=lambda means: BEYOND_SEEN * means.worst_nll,
-    better="lower",
-    is_mean=True,
+
+# The proper scores: the negative log-likelihood, and the Brier score (Brier 1950).
+_loss = functools.partial(_mean_of, better="lower", is_mean=True)
+NLL = _loss(
+    attrgetter("nll"), bounds=(0, math.inf), worst=lambda means: BEYOND_SEEN * means.worst_nll
 )
-BRIER = _mean_of(
-    attrgetter("brier"),
-    bounds=(0, 2),
-    worst=attrgetter("worst_brier"),
-    better="lower",
-    is_mean=True,
-)
+BRIER = _loss(attrgetter("brier"), bounds=(0, 2), worst=attrgetter("worst_brier"))

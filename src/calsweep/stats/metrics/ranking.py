@@ -3,10 +3,10 @@
 Their levels must keep ties, and put all folds on one scale. Totals ascend in confidence.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,11 +41,12 @@ class Ranking(Levels):
         def levels(under: Calibrator) -> Levels:
             return answer_levels(part, under) if cls.of_top_class else Levels.of(part, under)
 
-        ours = levels(calibrator := ranked_as(part.plan, calibrator) if is_mirrored else calibrator)
+        if is_mirrored:
+            calibrator = ranked_as(part.plan, calibrator)
+        ours = levels(calibrator)
         if part.plan.fold_names and calibrator.is_fitted:
-            scale = (
-                Levels.like(levels(NONE), _with_complements_tied) if is_mirrored else levels(NONE)
-            )
+            scale = levels(NONE)
+            scale = Levels.like(scale, _with_complements_tied) if is_mirrored else scale
             return cls.like(ours, functools.partial(_on_one_scale, ours.points, scale.points))
         return cls.like(ours, _with_complements_tied if is_mirrored else None)
 
@@ -57,13 +58,13 @@ class Selection(Ranking):
 
 
 def ranked_as(plan: Plan, calibrator: Calibrator) -> Calibrator:
-    """`none` for a single temperature. It keeps the order, but its rounding would break ties."""
+    """Return `none` for a single temperature, which keeps the order but would round ties apart."""
     is_single = calibrator.is_scaling and not (calibrator.is_fitted and plan.fold_names)
     return NONE if is_single and plan.kind.data.clip is None else calibrator
 
 
 def answer_levels(part: SliceView, calibrator: Calibrator) -> Levels:
-    """The top class's probability, against being right."""
+    """Return the levels of the top class's probability, against being right."""
     kind, levels = part.plan.kind, Levels.of(part, calibrator)
     if kind.target != "positive":
         return levels
@@ -72,15 +73,13 @@ def answer_levels(part: SliceView, calibrator: Calibrator) -> Levels:
         top = answer_confidence(confidence_of(points.level), kind, calibrator)
         level = np.where(np.abs(points.level) >= EXTREME, np.abs(points.level), level_of(top))
         confidence = answer_confidence(points.confidence, kind, calibrator)
-        return dataclasses.replace(
-            points, level=level, confidence=confidence, outcome=points.correct
-        )
+        return replace(points, level=level, confidence=confidence, outcome=points.correct)
 
     return Levels.like(levels, of_top_class)
 
 
 def answer_confidence(confidence: Floats, kind: InputKind, calibrator: Calibrator) -> Floats:
-    """The top class's probability, whatever the target is."""
+    """Return the top class's probability, whatever the target is."""
     if kind.target != "positive":
         return confidence
     top = np.maximum(confidence, 1 - confidence)
@@ -88,7 +87,7 @@ def answer_confidence(confidence: Floats, kind: InputKind, calibrator: Calibrato
 
 
 def _as_printed(confidence: Floats) -> Floats:
-    """Rounded to four decimals where only float error is lost, so 1 − 0.07 ties with 0.93."""
+    """Round to four decimals where only float error is lost, so 1 − 0.07 ties with 0.93."""
     printed = confidence.round(_DECIMALS)
     is_printed = (np.abs(confidence - printed) <= _FLOAT32_ROUNDING) & (printed > 0) & (printed < 1)
     return np.where(is_printed, printed, confidence)
@@ -96,9 +95,7 @@ def _as_printed(confidence: Floats) -> Floats:
 
 def _with_complements_tied(points: Points) -> Points:
     tied = level_of(_as_printed(confidence_of(points.level)))
-    return dataclasses.replace(
-        points, level=np.where(np.abs(points.level) >= EXTREME, points.level, tied)
-    )
+    return replace(points, level=np.where(np.abs(points.level) >= EXTREME, points.level, tied))
 
 
 def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> Points:
@@ -107,12 +104,12 @@ def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> P
     A fold with many right rows is scored by a fit on the others, which is lower. Pooled as they
     are, the folds would be ranked against their outcomes.
     """
-
     placed = np.empty_like(points.level)
     folds = 1 + int(calibrated.fold.max())
 
     def in_order(side: Points, rows: Indices) -> tuple[Level, Floats | None, Indices]:
-        order = np.argsort(level := side.level[rows])
+        level = side.level[rows]
+        order = np.argsort(level)
         rows = rows[order]
         return level[order], None if side.weight is None else side.weight[rows], rows
 
@@ -135,7 +132,7 @@ def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> P
 
     is_large = len(points.level) > _ROWS_FOR_THREADS
     fold([iter(range(folds))], place, min(folds, torch.get_num_threads()) if is_large else 1)
-    return dataclasses.replace(points, level=placed, confidence=confidence_of(placed))
+    return replace(points, level=placed, confidence=confidence_of(placed))
 
 
 def _zeros(totals: BinTotals) -> Floats:
@@ -144,7 +141,7 @@ def _zeros(totals: BinTotals) -> Floats:
 
 
 def auroc(totals: BinTotals) -> Floats:
-    """P(c of a row with y = 1 > c of one with y = 0), ties counting half."""
+    """Area under the ROC curve: P(c where y = 1 > c where y = 0), ties counting half."""
     ones, zeros = totals.outcome, _zeros(totals)
     dot = functools.partial(np.einsum, "...i,...i->...")
     pairs = dot(ones, zeros.cumsum(axis=-1)) - dot(ones, zeros) / 2
@@ -153,7 +150,7 @@ def auroc(totals: BinTotals) -> Floats:
 
 
 def _auroc_of_rows(levels: Ranking) -> float:
-    """Plain rows are counted in their order, which saves making the sums at every level."""
+    """Compute AUROC. Plain rows are counted in their order, which saves summing each level."""
     if not levels.is_plain:
         return float(auroc(levels.exact))
     ordered, ones = cpu.count_ordered_pairs(levels.packed)
@@ -162,15 +159,15 @@ def _auroc_of_rows(levels: Ranking) -> float:
 
 
 def _auroc_draws(levels: Ranking, value: float) -> Draws:
-    """The phantom has the rarer outcome, and lies beyond every row."""
-    starred = levels.outcome_replicates
-    plain = np.nan_to_num(auroc(starred) - auroc(levels.cells)) + value
-    rarer = np.minimum(starred.outcome.sum(axis=-1), _zeros(starred).sum(axis=-1))
+    """Make AUROC's draws. The phantom has the rarer outcome, and lies beyond every row."""
+    replicates = levels.outcome_replicates
+    plain = np.nan_to_num(auroc(replicates) - auroc(levels.cells)) + value
+    rarer = np.minimum(replicates.outcome.sum(axis=-1), _zeros(replicates).sum(axis=-1))
     return draws_of_mean(plain, rarer, (0, 1), levels.sample)
 
 
-def _pairs_with_a_missing_row(levels: Ranking) -> Exposure:
-    """Their share of all pairs, which is greatest if the missing rows have the rarer outcome."""
+def _missing_pairs(levels: Ranking) -> Exposure:
+    """Bound the share of pairs with a missing row, by giving those rows the rarer outcome."""
 
     def exposure(share: float) -> float:
         ones = float(levels.cells.outcome.sum() / levels.cells.weight.sum())
@@ -198,14 +195,12 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
         return totals.weight[..., ::-1], _zeros(totals)[..., ::-1]
 
     def draws(selection: Selection, value: float) -> Draws:
-        """The phantom is the most confident of all, and right or wrong."""
+        """Make the area's draws. The phantom is the most confident of all, and right or wrong."""
         weight, wrong = descending(selection.outcome_replicates)
         shift = value - under(*descending(selection.cells))
         phantom = phantom_weight(selection.sample)[:, None]
-        low, high = (
-            under(np.hstack([phantom, weight]), np.hstack([phantom * is_wrong, wrong]))
-            for is_wrong in (0, 1)
-        )
+        joined = np.hstack([phantom, weight])
+        low, high = (under(joined, np.hstack([phantom * is_wrong, wrong])) for is_wrong in (0, 1))
         plain = under(weight, wrong) + shift
         shift = shift + selection.sample.guard.widened(plain) - plain
         return Draws(plain, low + shift, high + shift)
@@ -217,11 +212,9 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
 
 
 def _at_the_top(share: float) -> float:
-    """What wrong rows add to AURC if they are the most confident, which is more than to AUGRC."""
+    """Return what wrong rows add to AURC as the most confident, which is more than to AUGRC."""
     return share and share * (1 - math.log(share))
 
 
-AUROC = Metric(
-    Ranking, _auroc_of_rows, _auroc_draws, better="higher", exposure=_pairs_with_a_missing_row
-)
+AUROC = Metric(Ranking, _auroc_of_rows, _auroc_draws, better="higher", exposure=_missing_pairs)
 AURC, AUGRC = _area(aurc), _area(augrc)

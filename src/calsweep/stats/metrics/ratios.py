@@ -15,7 +15,7 @@ UNDEFINED = MetricValue(math.nan, rows=0)
 def mean_of(
     sample: RowSample, values: Any, bounds: Interval = (0, 1), among: Any = None
 ) -> MetricValue:
-    """The weighted mean. `among` picks its rows, or weighs them further.
+    """Take the weighted mean of values [n]. `among` picks its rows, or weighs them further.
 
     Each end of the interval has a phantom at a bound, as heavy as a unit is among those rows.
     """
@@ -42,7 +42,7 @@ def mean_of(
 
 
 def average(parts: Sequence[MetricValue]) -> MetricValue:
-    """The mean of the defined parts, which must share their bounds and their bootstrap."""
+    """Average the defined parts, which must share their bounds and their bootstrap."""
     if not (known := [part for part in parts if not math.isnan(part.value)]):
         return UNDEFINED
     draws_of = [part.draws for part in known if part.draws is not None]
@@ -52,7 +52,7 @@ def average(parts: Sequence[MetricValue]) -> MetricValue:
 
 
 def complement(value: MetricValue) -> MetricValue:
-    """1 minus a value that lies between 0 and 1."""
+    """Take 1 minus a value that lies between 0 and 1."""
     draws = value.draws
     mirrored = draws and Draws(1 - draws.plain, 1 - draws.high, 1 - draws.low)
     return value._replace(value=1 - value.value, draws=mirrored)

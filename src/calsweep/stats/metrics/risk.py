@@ -1,4 +1,4 @@
-"""The usual checks of a risk model: Cox's regression on the log-odds, and Spiegelhalter's test."""
+"""The usual checks of a risk model: regression on the log-odds (Cox 1958), and a z-test."""
 
 import functools
 import math
@@ -42,10 +42,9 @@ class LogOdds(Statistic):
         self.zeros = np.where(weight - self.ones > _ROUNDING * weight, weight - self.ones, 0)
         # A row that is certain and right adds nothing. One that is wrong leaves no likelihood.
         self.is_finite = np.isfinite(odds)
-        self.is_possible = not (
-            self.ones[odds == -np.inf].any() or self.zeros[odds == np.inf].any()
-        )
-        self.odds, self.weight = (np.where(self.is_finite, x, 0) for x in (odds, weight))
+        self.is_impossible = self.ones[odds == -np.inf].any() or self.zeros[odds == np.inf].any()
+        self.odds = np.where(self.is_finite, odds, 0)
+        self.weight = np.where(self.is_finite, weight, 0)
         self.ones, self.zeros = self.ones * self.is_finite, self.zeros * self.is_finite
         # Cross-fitting turns one score into one for each fold, whose slope would mean nothing.
         is_cross_fitted = part.plan.fold_names and calibrator.is_fitted
@@ -57,19 +56,16 @@ class LogOdds(Statistic):
         reached, count = self.weight.cumsum(), min(_CUTS, self.sample.bootstrap.most_cells // 2)
         finite, shares = np.flatnonzero(self.is_finite), np.arange(1, count) / count
         odds = self.odds[finite]
-        by_width = finite[
-            odds.searchsorted(odds[0] + shares * np.ptp(odds)).clip(max=len(odds) - 1)
-        ]
+        by_width = odds.searchsorted(odds[0] + shares * np.ptp(odds)).clip(max=len(odds) - 1)
         ends = 0, finite[0], finite[-1] + 1
-        starts = np.unique([*ends, *by_width, *reached.searchsorted(shares * reached[-1])])
+        starts = np.unique([*ends, *finite[by_width], *reached.searchsorted(shares * reached[-1])])
         starts = starts[starts < len(reached)]
         return starts, self.levels.tally(self.levels.distinct[starts[1:] - 1])
 
     def by_cell(self, values: Floats) -> Floats:
-        """Means of values [..., levels]. A cell of certain rows has 0."""
-        totals, weight = (
-            np.add.reduceat(terms * self.weight, self.cells[0], axis=-1) for terms in (values, 1)
-        )
+        """Average values [..., levels] in each cell. A cell of certain rows has 0."""
+        totals = np.add.reduceat(values * self.weight, self.cells[0], axis=-1)
+        weight = np.add.reduceat(self.weight, self.cells[0])
         return np.asarray(totals / np.where(weight > 0, weight, np.inf))
 
     @functools.cached_property
@@ -82,21 +78,21 @@ class LogOdds(Statistic):
 
 
 class _Regression:
-    """Logistic, of y on the log-odds. Its coefficients are the intercept and any slope."""
+    """Logistic regression of y on the log-odds, for an intercept and perhaps a slope."""
 
     def __init__(self, rows: LogOdds, has_slope: bool) -> None:
         self._rows, self._offset = rows, 0 if has_slope else rows.odds
         self._features = np.array([np.ones(len(rows.odds)), rows.odds][: 1 + has_slope])
         self.coefficients = np.full(len(self._features), np.nan)
         ones, zeros = rows.odds[rows.ones > 0], rows.odds[rows.zeros > 0]
-        if not (rows.is_possible and len(ones) and len(zeros)):
+        if rows.is_impossible or not (len(ones) and len(zeros)):
             return
         overlap = ones[0] < zeros[-1] and zeros[0] < ones[-1]  # or they are separable
         if not has_slope or (overlap and rows.varies):
             self.coefficients = self._fitted()
 
     def _at(self, coefficients: Floats) -> tuple[Floats, Floats, Floats]:
-        """Each level's rate, and the loss's gradient and Hessian."""
+        """Return each level's rate, and the loss's gradient and Hessian."""
         rows, features = self._rows, self._features
         rate = scipy.special.expit(coefficients @ features + self._offset)
         curvature = (features * (rows.weight * rate * (1 - rate))) @ features.T
@@ -116,14 +112,16 @@ class _Regression:
                 return np.asarray(found - step)
             promised = gradient @ step
             # The loss is convex, so its slope along the step shows whether that went too far.
-            while (tried := self._at(found - step))[1] @ step < -promised / 2:
+            _, gradient, curvature = self._at(found - step)
+            while gradient @ step < -promised / 2:
                 step, promised = step / 2, promised / 2
-            found, (_, gradient, curvature) = found - step, tried
+                _, gradient, curvature = self._at(found - step)
+            found = found - step
         return np.full(2, np.nan)
 
     def draws(self, which: int) -> Draws:
-        """One Newton step from the fit for each replicate. The phantom is the row that would move
-        it most, or a unit that goes half as far again as any that was seen."""
+        """Take one Newton step from the fit for each replicate. The phantom is the row that would
+        move it most, or a unit that goes half as far again as any that was seen."""
         rows, sample = self._rows, self._rows.sample
         rate, _, curvature = self._at(self.coefficients)
         influence = rows.by_cell(np.linalg.pinv(curvature)[which] @ self._features)
@@ -135,9 +133,8 @@ class _Regression:
         if sample.bootstrap.clustered:  # a unit's rows are spread, and cannot all be that one
             weight, _, ones = tally.by_bucket[:3]
             seen = np.abs(influence @ (ones - rate[:, None] * weight)).max()
-            reach = (
-                max(BEYOND_SEEN * seen, sample.row_weight * max(-least, most)) / sample.unit_weight
-            )
+            of_row = sample.row_weight * max(-least, most)
+            reach = max(BEYOND_SEEN * seen, of_row) / sample.unit_weight
             least, most = max(least, -reach), min(most, reach)
         phantom = phantom_weight(sample)
         centre = value + errors * sample.bootstrap.stretch(sample.effective_units)
@@ -145,12 +142,13 @@ class _Regression:
 
 
 def spiegelhalter_p(rows: LogOdds) -> float:
-    """Two-sided, of z = Σ(y − c)(1 − 2c)/√Σ(1 − 2c)²·c(1 − c) (Spiegelhalter 1986)."""
+    """The two-sided p-value of z = Σ(y − c)(1 − 2c)/√Σ(1 − 2c)²·c(1 − c) (Spiegelhalter 1986)."""
     points, sample = rows.levels.points, rows.sample
     stated, weight = points.confidence, 1 if points.weight is None else points.weight
     total = np.sum(weight * (points.outcome - stated) * (1 - 2 * stated))
     squares = np.square(weight) if points.squares is None else points.squares
-    if not (variance := np.sum(squares * (1 - 2 * stated) ** 2 * stated * (1 - stated))):
+    variance = np.sum(squares * (1 - 2 * stated) ** 2 * stated * (1 - stated))
+    if not variance:
         return 0 if total else math.nan
     if sample.units == sample.rows:
         return float(2 * scipy.special.ndtr(-abs(total) / math.sqrt(variance)))

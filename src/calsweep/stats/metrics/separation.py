@@ -28,7 +28,7 @@ class ByOutcome(Statistic):
 
 
 def _difference(sums: Floats, phantom: Floats | float = 0, favours: int = 0) -> Floats:
-    """Each side gets a phantom: at the ends that favour the model (1), or at the others (0)."""
+    """Subtract the two means, with phantoms at the ends that favour the model (1) or not (0)."""
     weight, confidence, ones, of_ones = sums
     first = (of_ones + favours * phantom) / (ones + phantom)
     second = (confidence - of_ones + (1 - favours) * phantom) / (weight - ones + phantom)

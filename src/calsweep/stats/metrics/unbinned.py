@@ -28,24 +28,22 @@ _ROUNDING = 1e-10
 
 def _phantom_ends(levels: Levels, plain: Floats, low: Floats, high: Floats) -> Draws:
     weight, sample = levels.replicates.weight.sum(axis=-1), levels.sample
-    return Draws(
-        plain, with_phantom(low, weight, -1, sample), with_phantom(high, weight, 1, sample)
-    )
+    low, high = with_phantom(low, weight, -1, sample), with_phantom(high, weight, 1, sample)
+    return Draws(plain, low, high)
 
 
 def ks(totals: BinTotals) -> Floats:
-    """The largest |running sum of (c − y)/N|, in order of c (Gupta and others 2021)."""
+    """Kolmogorov–Smirnov error: max |running sum of (c − y)/N| by c (Gupta and others 2021)."""
     return np.asarray(np.abs(deltas(totals).cumsum(axis=-1)).max(axis=-1))
 
 
 def _ks_draws(levels: Levels, value: float) -> Draws:
-    running, starred = (
-        deltas(totals).cumsum(axis=-1) for totals in (levels.cells, levels.replicates)
-    )
-    errors = stretch(levels.sample) * (starred - running)
+    running = deltas(levels.cells).cumsum(axis=-1)
+    replicates = deltas(levels.replicates).cumsum(axis=-1)
+    errors = stretch(levels.sample) * (replicates - running)
     excess = excess_of_largest(np.hstack([running, -running]), np.hstack([errors, -errors]))
     coarse = np.abs(running).max()
-    plain = np.abs(starred).max(axis=-1) + value - coarse
+    plain = np.abs(replicates).max(axis=-1) + value - coarse
     return _phantom_ends(levels, plain, coarse - excess, plain)
 
 
@@ -65,31 +63,28 @@ def smooth_ece(levels: Levels) -> float:
 
     if (finest := error(_LEAST_BANDWIDTH)) <= _LEAST_BANDWIDTH:
         return finest
-    return min(
-        1, float(scipy.optimize.brentq(lambda s: error(s) - s, _LEAST_BANDWIDTH, 2, xtol=1e-12))
-    )
+    fixed_point = scipy.optimize.brentq(lambda s: error(s) - s, _LEAST_BANDWIDTH, 2, xtol=1e-12)
+    return min(1, float(fixed_point))
 
 
 def _smooth_draws(levels: Levels, value: float) -> Draws:
-    """As for ECE, at the bandwidth that was found. The error falls as the bandwidth grows, so an
-    interval that holds there also holds the fixed point."""
+    """Make draws as for ECE, at the bandwidth that was found. The error falls as the bandwidth
+    grows, so an interval that holds there also holds the fixed point."""
     bandwidth, cells = max(value, _LEAST_BANDWIDTH), levels.cells
     edges = np.linspace(0, 1, int(np.clip(3 / bandwidth, 16, 1024)) + 1)
     centres = (cells.confidence / cells.weight)[:, None]
     reach = int(2.5 * bandwidth) + 1
     images = (2 * turn + side * centres for turn in range(-reach, reach + 1) for side in (1, -1))
     spread = np.diff(sum(scipy.special.ndtr((edges - image) / bandwidth) for image in images))
-    terms, starred = deltas(cells) @ spread, deltas(levels.replicates) @ spread
+    terms, replicates = deltas(cells) @ spread, deltas(levels.replicates) @ spread
     shift = value - np.abs(terms).sum()
-    low = value - excess_of_sum(terms, stretch(levels.sample) * (starred - terms))
-    return _phantom_ends(
-        levels, np.abs(starred).sum(axis=-1) + shift, low, starred @ signs(terms) + shift
-    )
+    low = value - excess_of_sum(terms, stretch(levels.sample) * (replicates - terms))
+    plain = np.abs(replicates).sum(axis=-1) + shift
+    return _phantom_ends(levels, plain, low, replicates @ signs(terms) + shift)
 
 
 def sweep_ece(levels: Levels) -> Floats:
-    """Equal-mass ECE at the last bin count before accuracies stop rising (Roelofs and others
-    2022)."""
+    """Equal-mass ECE with the most bins at which accuracy rises (Roelofs and others 2022)."""
 
     def rises(totals: BinTotals) -> bool:
         return bool((np.diff(totals.outcome / totals.weight) > -_ROUNDING).all())

@@ -16,7 +16,7 @@ _ROUNDING, _TINY = 1e-9, np.finfo(float).tiny
 
 
 class Spread(NamedTuple):
-    """For each bin, from the differences between buckets."""
+    """How much each bin's sums vary [..., B], from the differences between buckets."""
 
     weight: Floats  # Q, which estimates the sum of its units' squared weights
     residual: Floats  # V, the variance of its sum of c − y, at a fixed weight
@@ -30,7 +30,7 @@ class Spread(NamedTuple):
 
 
 def may_be_thin(bins: Bins) -> npt.NDArray[np.intp]:
-    """The bins that may be sparse. Enough plain rows of each outcome rule that out."""
+    """Find the bins that may be sparse. Enough plain rows of each outcome rule that out."""
     totals = bins.observed
     rarer = np.minimum(totals.outcome, totals.weight - totals.outcome)
     is_few = bins.is_filled & ((rarer < _SURELY_SPREAD) | (not bins.sample.is_plain))
@@ -53,13 +53,9 @@ def spread_of(bins: Bins, chosen: npt.NDArray[np.intp] | None = None) -> Spread:
     if not bins.sample.is_plain:  # cap the count by the effective sample size
         lesser = np.minimum(totals.outcome, totals.weight - totals.outcome)
         rarer = np.minimum(rarer, lesser * totals.weight / np.maximum(squares, _TINY))
-    return Spread(
-        weight=squares,
-        residual=variance(cells.residual, totals.residual),
-        outcome=variance(cells.outcome, totals.outcome),
-        buckets=(cells.weight > 0).sum(axis=0),
-        rarer=rarer,
-    )
+    residual = variance(cells.residual, totals.residual)
+    outcome = variance(cells.outcome, totals.outcome)
+    return Spread(squares, residual, outcome, (cells.weight > 0).sum(axis=0), rarer)
 
 
 def _sum_of_squares(by_bucket: Floats) -> Floats:
@@ -68,7 +64,7 @@ def _sum_of_squares(by_bucket: Floats) -> Floats:
 
 @np.errstate(invalid="ignore")  # in empty bins
 def effective_rows(bins: Bins, spread: Spread, variance: Floats) -> Floats:
-    """The effective sample size of each bin's accuracy (Korn and Graubard 1998)."""
+    """Estimate the effective sample size of each bin's accuracy (Korn and Graubard 1998)."""
     weight, accuracy = bins.observed.weight, bins.observed.mean(bins.observed.outcome)
     tiny = (_ROUNDING * weight) ** 2
     by_variance = accuracy * (1 - accuracy) * weight**2 / np.maximum(variance, tiny)
@@ -85,7 +81,7 @@ def effective_rows(bins: Bins, spread: Spread, variance: Floats) -> Floats:
 
 
 def clopper_pearson(accuracy: Floats, rows: Floats, chance: Any) -> tuple[Floats, Floats]:
-    """One-sided limits, each with the error rate `chance`."""
+    """Bound a proportion from each side, at the error rate `chance` (Clopper and Pearson 1934)."""
     right = np.clip(accuracy, 0, 1) * rows
     wrong = rows - right
     low = np.where(right > 0, scipy.special.betaincinv(right, wrong + 1, chance), 0)

@@ -28,7 +28,7 @@ class BinTotals(NamedTuple):
         return self.confidence - self.outcome
 
     def mean(self, total: Floats) -> Floats:
-        """0 in a bin with no weight: an empty one, or one that rounds to none beside others."""
+        """Divide by each bin's weight. A bin that is empty, or rounds to no weight, gets 0."""
         return total / np.where(self.weight > 0, self.weight, np.inf)
 
 
@@ -39,9 +39,8 @@ class Bins(Statistic):
 
     def __init__(self, sample: Sample, binning: Binning, cells: "_Cells") -> None:
         self.sample, self.binning, self._cells = sample, binning, cells
-        bounds = np.concatenate(
-            [[0], cells.cuts.searchsorted(binning.cuts) + 1, [len(cells.cuts) + 1]]
-        )
+        inner = cells.cuts.searchsorted(binning.cuts) + 1
+        bounds = np.concatenate([[0], inner, [len(cells.cuts) + 1]])
         self.numbers = np.flatnonzero(np.diff(cells.rows_before[bounds]))
         self._first, self._stop = bounds[self.numbers], bounds[self.numbers + 1]
         self._is_one_cell = bool((self._stop - self._first == 1).all())
@@ -52,14 +51,14 @@ class Bins(Statistic):
 
     @classmethod
     def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        """Equal-width binnings are summed once, on the union of their cuts."""
+        """Declare one sum for all equal-width binnings, on the union of their cuts."""
         if not (widths := plan.widths(calibrator)):
             return {}
         return {"bins": Summed(("confidence", "outcome", "weight"), all_cuts(widths))}
 
     @classmethod
     def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable["Bins"]:
-        """The equal-mass binnings, whose edges differ from slice to slice."""
+        """Give the equal-mass binnings, whose edges differ from slice to slice."""
         from calsweep.stats.statistics.levels import Levels  # which gives bins in its turn
 
         masses = part.plan.mass_counts
@@ -74,11 +73,11 @@ class Bins(Statistic):
         return not plan.mass_counts
 
     def _added(self, by_cell: np.ndarray) -> np.ndarray:
-        """Sums each bin's cells. Subtracting running sums would lose a light bin's digits."""
+        """Sum each bin's cells. Subtracting running sums would lose a light bin's digits."""
         return np.add.reduceat(by_cell[..., : self._stop[-1]], self._first, axis=-1)
 
     def _by_bin(self, name: str) -> Floats:
-        """The cells' replicates of that name, summed by bin: [..., B, R]."""
+        """Sum the cells' replicates of that name by bin: [..., B, R]."""
         if self._is_one_cell:
             cells: Floats = getattr(self._cells, name)
             return cells[..., self._first, :]
@@ -90,18 +89,17 @@ class Bins(Statistic):
         """Each bin's effective sample size, (Σw)²/Σw²."""
         if not self.sample.is_weighted:
             return self.counts
-        return self.observed.weight / np.where(
-            self.is_filled, self.observed.mean(self._totals[3]), 1
-        )
+        row_weight = self.observed.mean(self._totals[3])
+        return self.observed.weight / np.where(self.is_filled, row_weight, 1)
 
     @property
     def buckets(self) -> Indices:
-        """[..., G]: those of `by_bucket`."""
+        """The buckets [..., G] that `by_bucket` has."""
         listed = self._cells.tally.buckets
         return np.arange(self.sample.bootstrap.buckets) if listed is None else listed
 
     def by_bucket(self, chosen: Indices) -> BinTotals:
-        """Sums [G, ..., B] of the chosen bins. Not cached, as few are asked for."""
+        """Return the sums [G, ..., B] of the chosen bins. Not cached, as few are asked for."""
         cells = self._cells.tally.by_bucket[:3]
         if self._is_one_cell:
             return BinTotals(*replicates_first(cells[..., self._first[chosen], :]))
@@ -109,11 +107,10 @@ class Bins(Statistic):
         return BinTotals(*replicates_first(np.stack(parts, axis=-2)))
 
     def resample(self, by_bucket: Floats) -> Floats:
-        """Replicates [R, ...] of the sum of some other terms [G, ...] of its buckets."""
+        """Draw replicates [R, ...] of the sum of some other terms [G, ...] of its buckets."""
         tally, sums = self._cells.tally, np.moveaxis(by_bucket, 0, -1)[..., None, :]
-        return np.moveaxis(
-            tally.bootstrap.resample(np.ascontiguousarray(sums), tally.buckets)[..., 0, :], -1, 0
-        )
+        replicates = tally.bootstrap.resample(np.ascontiguousarray(sums), tally.buckets)
+        return np.moveaxis(replicates[..., 0, :], -1, 0)
 
     @functools.cached_property
     def replicates(self) -> BinTotals:
@@ -121,25 +118,27 @@ class Bins(Statistic):
 
     @property
     def residual_replicates(self) -> tuple[Floats, Floats]:
-        """Of each bin's sum of c − y, and of the whole weight: a third of the work."""
-        return np.moveaxis(self._by_bin("residuals"), -1, 0), self._cells.weight
+        """Replicates of each bin's Σ(c − y) [R, ..., B] and of all weight: a third of the work."""
+        residuals, weight = self._by_bin("residuals"), self._cells.residuals_and_weight[..., -1, :]
+        return np.moveaxis(residuals, -1, 0), np.moveaxis(weight, -1, 0)
 
 
 class _Cells:
     """The cells between all cuts of some binnings, which are resampled once for them all."""
 
     def __init__(self, tally: Tally, cuts: Cuts) -> None:
-        self.tally, self.cuts, self._running = tally, cuts, dict[str, Floats]()
-        self.rows_before = np.append(
-            0, tally.counts.reshape(-1, len(cuts) + 1).sum(axis=0).cumsum()
-        )
+        self.tally, self.cuts = tally, cuts
+        self._running: dict[str, Floats] = {}
+        counts = tally.counts.reshape(-1, len(cuts) + 1).sum(axis=0)
+        self.rows_before = np.append(0, counts.cumsum())
 
     @functools.cached_property
     def replicates(self) -> Floats:
         return self.tally.resample(slice(3))
 
     @functools.cached_property
-    def _residuals_and_weight(self) -> Floats:
+    def residuals_and_weight(self) -> Floats:
+        """Replicates [..., C + 1, R] of each cell's Σ(c − y), and last of the whole weight."""
         tally = self.tally
         weight, confidence, outcome = self.replicates if tally.by_unit else tally.by_bucket[:3]
         sums = np.empty((*weight.shape[:-2], weight.shape[-2] + 1, weight.shape[-1]))
@@ -149,14 +148,10 @@ class _Cells:
 
     @property
     def residuals(self) -> Floats:
-        return self._residuals_and_weight[..., :-1, :]
-
-    @property
-    def weight(self) -> Floats:
-        return np.moveaxis(self._residuals_and_weight[..., -1, :], -1, 0)
+        return self.residuals_and_weight[..., :-1, :]
 
     def running(self, name: str) -> Floats:
-        """Running sums over the cells, so that any bin is one subtraction."""
+        """Return running sums over the cells, so that any bin is one subtraction."""
         if name not in self._running:
             cells = getattr(self, name)
             sums = np.zeros((*cells.shape[:-2], cells.shape[-2] + 1, cells.shape[-1]))
@@ -170,7 +165,9 @@ def tally_bins(
     sample: Sample, binnings: Sequence[Binning], tally: Callable[[Cuts], Tally]
 ) -> Iterator[Bins]:
     """Tally and resample once on the union of the cuts, as far as memory allows."""
-    for cuts, run in shared_cuts(binnings, sample.bootstrap.most_cells) if binnings else ():
+    if not binnings:
+        return
+    for cuts, run in shared_cuts(binnings, sample.bootstrap.most_cells):
         cells = _Cells(tally(cuts), cuts)
         yield from (Bins(sample, binning, cells) for binning in run)
 
@@ -180,8 +177,7 @@ def equal_width_bins(part: SliceView, calibrator: Calibrator) -> Iterator[Bins]:
         stored = part.plan.keeps.sums["bins", calibrator.scored_as].cuts
         assert stored is not None
         merged = np.append(0, cuts.searchsorted(stored, "right"))
-        return part.tally(
-            "bins", calibrator, len(cuts) + 1, merged.take if len(cuts) < len(stored) else None
-        )
+        merge = merged.take if len(cuts) < len(stored) else None
+        return part.tally("bins", calibrator, len(cuts) + 1, merge)
 
     return tally_bins(part.sample, part.plan.widths(calibrator), tally)

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from calsweep.core.arrays import Floats, Indices, take
+from calsweep.core.arrays import Floats, Indices, Mask, take
 from calsweep.core.lazy import cpu
 from calsweep.core.needs import Keep
 from calsweep.data.keys.pairs import run_starts
@@ -59,13 +59,14 @@ class Levels(Statistic):
     of_batch = merged_levels
 
     def __init__(self, sample: Sample, points: Points, by_bucket: Points | None = None) -> None:
-        """Merged rows come twice: as fine levels, and in coarser ones `by_bucket`."""
+        """Take the points. Merged rows come twice: as fine levels, and coarser `by_bucket`."""
         self.sample, self.points, self._by_bucket = sample, points, by_bucket
 
     @classmethod
     def of(cls, part: SliceView, calibrator: Calibrator) -> "Levels":
-        """Of the confidence c, against the outcome y. Cached, so rows are sorted once."""
-        if (key := ("levels", calibrator.scored_as)) not in part.cache:
+        """Return the levels of c, against the outcome y. Cached, so rows are sorted once."""
+        key = "levels", calibrator.scored_as
+        if key not in part.cache:
             if part.plan.keeps.merged:
                 part.cache[key] = Levels(part.sample, *_merged_points(part, calibrator))
             else:
@@ -80,13 +81,13 @@ class Levels(Statistic):
 
     @classmethod
     def of_values(cls, sample: RowSample, values: Floats) -> "Levels":
-        """Of any values from 0 to 1, with no outcome."""
+        """Make the levels of any values [n] from 0 to 1, with no outcome."""
         never = np.zeros(len(values), np.bool_)
         return Levels(sample, Points(level_of(values), values, never, never, sample.weights))
 
     @classmethod
     def like(cls, other: "Levels", change: Callable[[Points], Points] | None = None) -> Self:
-        """The same rows, with their points changed."""
+        """Make levels of the same rows, with their points changed."""
         points, by_bucket = other.points, other._by_bucket
         if change:
             return cls(other.sample, change(points), by_bucket and change(by_bucket))
@@ -95,7 +96,7 @@ class Levels(Statistic):
         return same
 
     def from_level(self, least: Any) -> "Levels":
-        """The rows whose level is at least `least`."""
+        """Keep the rows whose level is at least `least`."""
         part = self._from_level(least)
         if self.sample.bootstrap.guards_rows:
             weights, _, outcomes = part.tally(np.empty(0, np.int64)).by_bucket[:3, 0]
@@ -114,11 +115,8 @@ class Levels(Statistic):
             spread = count_codes(coarse.bucket, sample.bootstrap.buckets, coarse.weight)
             by_bucket = spread + (weight - spread.sum()) / len(spread)
             squares = weight * weight_of_a_unit(by_bucket, rows, sample)
-        units = (
-            weight**2 / squares,
-            squares,
-            squares**2 / weight * (sample.heavy_weight / sample.unit_weight),
-        )
+        cubes = squares**2 / weight * (sample.heavy_weight / sample.unit_weight)
+        units = weight**2 / squares, squares, cubes
         part = Sample(sample.bootstrap, rows, weights, units, sample.is_weighted)
         return Levels(part, points, coarse)
 
@@ -171,22 +169,26 @@ class Levels(Statistic):
         return confidence_of(self.distinct)
 
     def tally(self, cuts: Level) -> Tally:
-        """In the cells (cut, next cut]: of c, y and, for weighted rows, the weight again."""
+        """Sum c, y and, for weighted rows, the weight again, in the cells (cut, next cut]."""
         points, cells, sample = self.points, len(cuts) + 1, self.sample
         codes = cpu.count_below(cuts, points.level)
         if isinstance(sample, RowSample):
-            columns = points.confidence, points.outcome, *[sample.weights] * sample.is_weighted
+            columns = [points.confidence, points.outcome]
+            if sample.is_weighted:
+                columns.append(sample.weights)
             return sample.sum(columns, codes, cells)
         coarse = self._by_bucket
         assert coarse
         # The coarse levels give the spread between buckets, and the fine ones the totals.
         buckets, totals = sample.bootstrap.buckets, _sums(points, codes, cells)[..., None]
         slots = cpu.count_below(cuts, coarse.level) * buckets + coarse.bucket
-        given, means = (
-            _sums(take(coarse, side), slots[side], cells * buckets).reshape(-1, cells, buckets)
-            for side in (coarse.weight > 0, coarse.weight < 0)
-        )
-        centred = given + means
+
+        def by_slot(side: Mask) -> Floats:
+            sums = _sums(take(coarse, side), slots[side], cells * buckets)
+            return sums.reshape(-1, cells, buckets)
+
+        given = by_slot(coarse.weight > 0)
+        centred = given + by_slot(coarse.weight < 0)  # the means that `_merged_points` adds
         # Only where no replicate could then give the cell a negative weight.
         is_large = totals[0] > _CLEARLY_POSITIVE * np.linalg.norm(centred[0], axis=1, keepdims=True)
         spread = np.where(is_large, centred, given)
@@ -197,7 +199,7 @@ class Levels(Statistic):
         return Tally(by_bucket * (counts > 0)[:, None], counts, sample.bootstrap, None)
 
     def _equal_mass(self, bins: int) -> Binning:
-        """Bin k ends at the least confidence with k/bins of the weight at or below it."""
+        """Cut so that bin k ends at the least confidence with k/bins of the weight up to it."""
         rows = self._ascending
         edges = confidence_of(rows.level_at(np.arange(1, bins) * (rows.total / bins)))
         # Its edges are confidences, so levels that round to the same one stay together.
@@ -205,7 +207,7 @@ class Levels(Statistic):
         return Binning("mass", bins, np.concatenate([[0], edges, [1]]), cuts)
 
     def _count_up_to(self, bounds: Floats) -> Indices:
-        """How many points have a confidence that is not above each bound, by bisection."""
+        """Count the points whose confidence is not above each bound, by bisection."""
         rows, counts = self._ascending, np.zeros(len(bounds), np.intp)
         for bit in reversed(range(len(rows).bit_length())):
             more = np.minimum(counts + (1 << bit), len(rows))
@@ -219,7 +221,7 @@ class Levels(Statistic):
         return Ascending(self.ranked.level, self.ranked.weight)
 
     def binnings(self, widths: list[Binning], masses: list[int]) -> list[Binning]:
-        """These binnings, with their cuts as levels."""
+        """Return these binnings, with their cuts as levels."""
         as_levels = [width._replace(cuts=level_of(width.cuts)) for width in widths]
         return as_levels + list(map(self._equal_mass, masses))
 
@@ -228,7 +230,7 @@ class Levels(Statistic):
 
     @functools.cached_property
     def _cells(self) -> Tally:
-        """They are finer than smooth ECE's bandwidth and isotonic steps, which go as n^(−1/3)."""
+        """Sums in cells finer than smooth ECE's bandwidth and isotonic steps, both ~n^(−1/3)."""
         rows, sample = self._ascending, self.sample
         count = np.clip(round(4 * sample.rows ** (1 / 3)), _FEWEST_CUTS, _MOST_CUTS)
         count = max(2, min(count, sample.bootstrap.most_cells // 2))
@@ -265,7 +267,7 @@ def _sums(points: Points, codes: Any, size: int) -> Floats:
 
 
 def _merged_points(part: SliceView, calibrator: Calibrator) -> tuple[Points, Points]:
-    """The fine and the coarse levels. A cut through a coarse level does not split its buckets.
+    """Return the fine and coarse levels. A cut through a coarse level does not split its buckets.
 
     That divides the noise as the rows would be divided. But it also divides the buckets' mean, an
     error that does not shrink with more rows. To cancel it, a level that fills every bucket is

@@ -23,7 +23,7 @@ Which = int | slice
 
 
 class Guard(NamedTuple):
-    """For several slices or cells at once, each member is an array."""
+    """What keeps an interval wide enough. For several slices or cells, each member is an array."""
 
     weight: Any  # of the phantom
     stretch: Any = None  # of the replicates' spread, which makes up for a phantom of one row
@@ -35,7 +35,7 @@ class Guard(NamedTuple):
         return np.asarray(centre + self.stretch * (replicates - centre))
 
     def with_phantom(self, mean: Floats, weight: Floats, worst: Any, phantom: Floats) -> Floats:
-        """Replicates of a mean, once a unit of the weight `phantom` and the value `worst` joins.
+        """Add a unit of the weight `phantom` and the value `worst` to replicates of a mean.
 
         Resampling sees no variance where no error was observed. The phantom stands for what the
         sample may have missed. For a proportion of plain rows it gives the Clopper–Pearson limits.
@@ -65,23 +65,24 @@ class Tally:
         return np.asarray(self.by_bucket.sum(axis=-1))
 
     def resample(self, terms: slice = slice(None)) -> Floats:
-        """Replicates [terms, ..., C, R]."""
+        """Draw replicates [terms, ..., C, R]."""
         if self.by_unit:
             return self.by_unit()[terms]
         return self.bootstrap.resample(self.by_bucket[terms], self.buckets)
 
 
 class Sample:
-    """One slice, or several: then each of its sizes is an array."""
+    """The sizes of one slice, or of several: then each of them is an array."""
 
     is_mixed: Any = False  # whether enough units are known to have each outcome
 
     def __init__(
         self, bootstrap: Bootstrap, rows: Any, weights: Any, units: Any, weighted: bool
     ) -> None:
-        """`weights` has their sum and that of their squares. See `Sizes` for `units`."""
+        """Take the weights' sum and sum of squares, and `units` as in `Sizes.unit_sizes`."""
         self.bootstrap, self.rows, self.is_weighted = bootstrap, rows, weighted
-        (self.weight, self._squares), self._unit_sizes = weights, units
+        self.weight, self._squares = weights
+        self._unit_sizes = units
 
     @property
     def is_plain(self) -> bool:
@@ -117,10 +118,9 @@ class Sample:
         return self.guard_of(self.weight, self.unit_weight, self.is_mixed)
 
     def guard_of(self, weight: Any, unit_weight: Any, is_mixed: Any) -> Guard:
-        """The guard for a subset of its rows, given that subset's total and unit weights."""
-        heavy = np.minimum(
-            unit_weight * (self.heavy_weight / self.unit_weight), np.maximum(weight, unit_weight)
-        )
+        """Make the guard for a subset of its rows, given that subset's total and unit weights."""
+        heavy = unit_weight * (self.heavy_weight / self.unit_weight)
+        heavy = np.minimum(heavy, np.maximum(weight, unit_weight))
         if not self.bootstrap.guards_rows:
             return Guard(heavy)
         phantom = np.where(is_mixed, np.minimum(self.row_weight, unit_weight), heavy)
@@ -129,10 +129,9 @@ class Sample:
     def tally_of(
         self, sums: Sums, which: Which, merge: Callable[[Any], Any] | None, cells: int
     ) -> Tally:
-        """Its part of a summary's sums, in this many cells. `merge` renumbers the stored ones."""
-        groups = (
-            range(which, which + 1) if isinstance(which, int) else range(which.start, which.stop)
-        )
+        """Tally its part of a summary's sums in this many cells. `merge` renumbers those stored."""
+        first, stop = (which, which + 1) if isinstance(which, int) else (which.start, which.stop)
+        groups = range(first, stop)
         table, buckets = None if merge else sums.table(groups), None
         if table is None or table.shape[2] != cells:
             entries = sums.entries(groups)
@@ -148,11 +147,12 @@ class Sample:
 def _tabulate(
     entries: Entries, groups: int, cells: int, count: int
 ) -> tuple[Floats, Indices | None]:
-    """The table [V, groups, cells, G] and its buckets [groups, G], less the empty ones if many."""
+    """Make the table [V, groups, cells, G] and its buckets [groups, G], less the empty if many."""
     group, cell, bucket, terms = entries
     is_filled, buckets = np.zeros((groups, count), np.bool_), None
     is_filled[group, bucket] = True
-    if (width := max(1, int(is_filled.sum(axis=1).max()))) < count // 2:
+    width = max(1, int(is_filled.sum(axis=1).max()))
+    if width < count // 2:
         places = is_filled.cumsum(axis=1)[group, bucket] - 1
         buckets = np.zeros((groups, width), np.intp)
         buckets[group, places] = bucket
@@ -172,9 +172,9 @@ class SlicingSizes:
 
     def sample(self, which: Which, bootstrap: Bootstrap) -> Sample:
         sizes = self._sizes
-        weights, units = (sizes.weight, sizes.squares), (self._units, self._squares, self._cubes)
-        own = ([size[which] for size in pair] for pair in (weights, units))
-        return Sample(bootstrap, sizes.rows[which], next(own), next(own), self._is_weighted)
+        weights = sizes.weight[which], sizes.squares[which]
+        units = self._units[which], self._squares[which], self._cubes[which]
+        return Sample(bootstrap, sizes.rows[which], weights, units, self._is_weighted)
 
 
 class RowSample(Sample):
@@ -187,7 +187,7 @@ class RowSample(Sample):
 
     @classmethod
     def of(cls, frame: pl.DataFrame, bootstrap: Bootstrap) -> "RowSample":
-        """From the columns unit and weight."""
+        """Make it from a frame's columns unit and weight."""
         return cls(bootstrap, *(frame[name].to_numpy(writable=True) for name in ("unit", "weight")))
 
     def part(self, chosen: Any) -> "RowSample":
@@ -246,23 +246,21 @@ class RowSample(Sample):
         sums = cpu.sum_by_slot(list(columns), self.weights, slots, cells * count)
         if self.is_weighted and codes is not None:
             counts = np.bincount(codes, minlength=cells)
+        elif cells > 1:
+            counts = sums[0].reshape(cells, count).sum(axis=1).astype(np.int64)
         else:
-            counts = (
-                sums[0].reshape(cells, count).sum(axis=1) if cells > 1 else np.array([self.rows])
-            )
+            counts = np.array([self.rows])
         exact = by_unit if bootstrap.is_exact else None
-        return Tally(
-            sums.reshape(-1, cells, count), counts.astype(np.int64), bootstrap, buckets, exact
-        )
+        return Tally(sums.reshape(-1, cells, count), counts, bootstrap, buckets, exact)
 
 
 def replicates_first(replicates: Floats) -> Floats:
-    """[V, ..., R] as [V, R, ...]. Replicates stay next to each other in memory."""
+    """View [V, ..., R] as [V, R, ...]. Replicates stay next to each other in memory."""
     return np.moveaxis(replicates, -1, 1)
 
 
 def weight_of_a_unit(by_bucket: Floats, rows: npt.ArrayLike, sample: Sample) -> Floats:
-    """`Sample.unit_weight` for a subset of the rows, estimated from its weights by bucket."""
+    """Estimate `Sample.unit_weight` for a subset of the rows, from its weights by bucket."""
     weight = by_bucket.sum(axis=-1)
     squares = np.square(by_bucket).sum(axis=-1) / weight
     by_chance = weight / sample.bootstrap.buckets

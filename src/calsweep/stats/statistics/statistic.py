@@ -38,17 +38,17 @@ class Statistic:
 
     @classmethod
     def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        """The columns that the kernels must sum by slice and bucket, under names of its choice."""
+        """Declare the columns that the kernels must sum by slice and bucket, under any names."""
         return {}
 
     @classmethod
     def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
-        """Its views of one slice: as a rule one, or else one for each binning."""
+        """Give its views of one slice: as a rule one, or else one for each binning."""
         return [cls(part, calibrator)]  # type: ignore[call-arg]
 
     @classmethod
     def joint_views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
-        """The views that can hold many slices at once, which `views` then leaves out."""
+        """Give the views that can hold many slices at once, which `views` then leaves out."""
         return []
 
     @classmethod

@@ -28,13 +28,11 @@ class SummaryView:
         fit_rows: Rows | None,
         learned: Mapping[str, Any] | None = None,
     ) -> None:
-        """`fitted` says which models have calibrators. One with too few units has none."""
+        """View a summary. `fitted` marks the models with calibrators, which need enough units."""
         self.account = account
         self.learned = learned or {}  # by study: see Study.learn
         self.plan, self.summary, self.fitted, self.fit_rows = plan, summary, fitted, fit_rows
-        self.sizes = [
-            SlicingSizes(part.sizes, plan.is_weighted) for part in summary.slicings.values()
-        ]
+        self.sizes = [SlicingSizes(s.sizes, plan.is_weighted) for s in summary.slicings.values()]
         self._orders: dict[int, tuple[Indices, Indices]] = {}
 
     def calibrators_of(self, model: int) -> list[Calibrator]:
@@ -44,19 +42,19 @@ class SummaryView:
         return int(self.summary.slicings[where.slicing].sizes.rows[where.code])
 
     def slices(self) -> Iterator[Slice]:
-        """Those with rows, in the order of the tables."""
+        """Yield the slices that have rows, in the order of the tables."""
         every = (where for slicing in self.plan.slicings for where in slicing.slices)
         return filter(self.rows_in, every)
 
     @functools.cached_property
     def all_rows(self) -> Rows:
-        """If the plan keeps rows: those with no outcome or a bad prediction too."""
+        """Every row, also those with no outcome or a bad prediction. The plan must keep rows."""
         self.summary.rows[:] = [Rows.joined(self.summary.rows)]
         return self.summary.rows[0]
 
     @functools.cached_property
     def rows(self) -> Rows:
-        """The evaluated ones."""
+        """The evaluated rows."""
         every, is_scored = self.all_rows, self.all_rows.is_scored
         return every if is_scored.all() else every.renumbered(is_scored)
 
@@ -72,12 +70,12 @@ class SummaryView:
         return {where: rows[members] for where, members in slices_of(rows.keys, self.plan.slicings)}
 
     def rows_of(self, where: Slice) -> Rows:
-        if (size := len(self.plan.slicings[where.slicing])) == 1:
+        size = len(self.plan.slicings[where.slicing])
+        if size == 1:
             return self.rows
         if where.slicing not in self._orders:
-            self._orders[where.slicing] = order_by_code(
-                self.rows.keys.slice_codes(where.slicing), size
-            )
+            codes = self.rows.keys.slice_codes(where.slicing)
+            self._orders[where.slicing] = order_by_code(codes, size)
         order, bounds = self._orders[where.slicing]
         return self.rows[order[bounds[where.code] : bounds[where.code + 1]]]
 
@@ -95,7 +93,7 @@ class SliceView:
         bootstrap: Bootstrap,
         rows: Rows | None = None,
     ) -> None:
-        """`rows`, if given, replace the slice's own."""
+        """View these slices. `rows`, if given, replace the slice's own."""
         self.summary, self.plan, self.bootstrap, self._rows = summary, summary.plan, bootstrap, rows
         self.where, self.slice = where, where if isinstance(where, Slice) else where[0]
         first = self.slice.code
@@ -120,7 +118,7 @@ class SliceView:
         return self if chosen.all() else self.with_rows(self.rows[chosen])
 
     def compared_on(self, chosen: Mask, attempted: Units) -> "SliceView":
-        """With only the chosen rows scored, and with these units' rows and blanks as attempts."""
+        """View only the chosen rows as scored, and these units' rows and blanks as attempts."""
         part = self.with_rows(self.rows[chosen])
         part._attempted = self.with_rows(self.rows[np.isin(self.rows.keys.unit, attempted)])
         part._attempted.blanks = self.blanks[np.isin(self.blanks.keys.unit, attempted)]
@@ -132,7 +130,7 @@ class SliceView:
 
     @functools.cached_property
     def blanks(self) -> Rows:
-        """Their `index` is among the summary's `all_rows`."""
+        """Its rows with no score. Their `index` is among the summary's `all_rows`."""
         blanks = self.summary.blanks.get(self.slice)
         return self.summary.all_rows[:0] if blanks is None else blanks
 
@@ -171,18 +169,17 @@ class SliceView:
         cells: int = 1,
         merge: Callable[[Any], Any] | None = None,
     ) -> Tally:
-        """Sums that the plan declares, in this many cells. `merge` renumbers the declared ones."""
+        """Tally sums that the plan declares, in this many cells. `merge` renumbers its cells."""
         if self._is_summed:
             return self.sample.tally_of(self.sums(name, calibrator), self._which, merge, cells)
         columns, codes = self._declared(name, calibrator)
         return self.row_sample.sum(columns, merge(codes) if merge else codes, cells)
 
     def weights_by_cell(self, name: str) -> tuple[Indices, Floats]:
-        """The cells of some declared sums that hold rows, and their weights."""
+        """Return the cells of some declared sums that hold rows, and their weights."""
         if self._is_summed:
-            _, codes, _, terms = self.sums(name, None).entries(
-                range(self.slice.code, self.slice.code + 1)
-            )
+            group = range(self.slice.code, self.slice.code + 1)
+            _, codes, _, terms = self.sums(name, None).entries(group)
             weights: Floats | None = terms[0]
         else:
             codes, weights = self._declared(name, None)[1], self.rows.keys.weight

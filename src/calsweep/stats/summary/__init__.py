@@ -46,13 +46,13 @@ class FarLabels(NamedTuple):
 
 @np.errstate(over="ignore")  # see Sample.heavy_weight
 def powers(weights: Floats) -> tuple[Floats, Floats, Floats]:
-    """What `Sizes.unit_sizes` sums of the units' weights."""
+    """Return what `Sizes.unit_sizes` sums of the units' weights: 1, W² and W³."""
     return (weights > 0).astype(float), weights**2, weights**3
 
 
 @dataclass
 class Sizes:
-    """Of each slice of one slicing."""
+    """The rows, weight and units of each slice of one slicing."""
 
     rows: npt.NDArray[np.int64]
     weight: Floats
@@ -70,13 +70,10 @@ class Sizes:
         return Grouped(rows, ["group", "unit"], pl.sum("weight"))
 
     def unit_sizes(self) -> Floats:
-        """[3, slices]: each one's units, and the sums of their weights' squares and cubes."""
+        """Count each slice's units, and sum their weights' squares and cubes: [3, slices]."""
         if not self.units:
-            return (
-                np.array([self.rows, self.squares, self.squares])
-                if self.closed is None
-                else self.closed
-            )
+            plain = [self.rows, self.squares, self.squares]
+            return np.array(plain) if self.closed is None else self.closed
         codes, weights = (self.units.frame()[name].to_numpy() for name in ("group", "weight"))
         return np.array([np.bincount(codes, terms, len(self.rows)) for terms in powers(weights)])
 

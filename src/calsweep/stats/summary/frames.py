@@ -37,26 +37,25 @@ def to_frames(part: SlicingSummary) -> Frames:
         frames["worst_nll", calibrator] = pl.DataFrame({"group": group, "nll": worst.values})
     for calibrator, levels in part.levels.items():
         for name, histogram in vars(levels).items():
-            frames["levels", calibrator, name, tuple(histogram.keys), histogram.most] = (
-                histogram.stored()
-            )
+            key = "levels", calibrator, name, tuple(histogram.keys), histogram.most
+            frames[key] = histogram.stored()
     return {json.dumps(name): frame for name, frame in frames.items()}
 
 
 def from_frames(frames: Mapping[str, pl.DataFrame], groups: int) -> SlicingSummary:
-    """The inverse of `to_frames`. Adding to the result leaves the frames unchanged."""
+    """Undo `to_frames`. Adding to the result leaves the frames unchanged."""
 
     def by_group(frame: pl.DataFrame, name: str, absent: float = 0) -> np.ndarray:
-        values = np.full(groups, absent, (present := frame[name].to_numpy()).dtype)
+        present = frame[name].to_numpy()
+        values = np.full(groups, absent, present.dtype)
         values[frame["group"].to_numpy()] = present
         return values
 
     sizes, units = frames['["sizes"]'], frames.get('["units"]')
     rows, weight, squares, *closed = (by_group(sizes, name) for name in sizes.columns[1:])
     by_unit = None if units is None else Sizes.by_unit(units)
-    part = SlicingSummary(
-        Sizes(rows, weight, squares, by_unit, np.array(closed) if closed else None)
-    )
+    unit_sizes = np.array(closed) if closed else None
+    part = SlicingSummary(Sizes(rows, weight, squares, by_unit, unit_sizes))
     histograms: dict[Calibrator, dict[str, Histogram]] = {}
     for name, frame in frames.items():
         match json.loads(name):
@@ -75,7 +74,7 @@ def from_frames(frames: Mapping[str, pl.DataFrame], groups: int) -> SlicingSumma
 
 
 def renumbered(part: SlicingSummary, codes: Codes, groups: int, turn: int = 0) -> SlicingSummary:
-    """With slice i as slice codes[i] of `groups`, and the buckets rotated by `turn`."""
+    """Copy it with slice i as slice codes[i] of `groups`, and the buckets rotated by `turn`."""
     frames = to_frames(part)
     buckets = max((sums.buckets for sums in part.sums.values()), default=1)
     for name, frame in frames.items():

@@ -38,7 +38,7 @@ EXTREME = _HALF - int(_bits(_TINY)) + 1  # the least level that comes from log-o
 
 
 def level_of(confidence: Floats, log_odds: Callable[[Indices], Floats] | None = None) -> Level:
-    """`log_odds` gives those of some rows, with either sign, if it knows more than c does."""
+    """Turn confidences into levels. `log_odds` gives some rows', of either sign, if more exact."""
     level, has_extremes = cpu.to_levels(confidence, _HALF, _TINY)
     if has_extremes:
         rows = np.flatnonzero(np.minimum(confidence, 1 - confidence) < _TINY)
@@ -68,7 +68,7 @@ def log_odds_of(level: Level) -> Floats:
 
 
 def rounded(level: Level, bits: Any) -> Level:
-    """Drops low bits, away from 0. So c and 1 − c stay symmetric, and rounding is idempotent."""
+    """Drop low bits, away from 0. So c and 1 − c stay symmetric, and rounding is idempotent."""
     size = (np.abs(level) + ((1 << bits) - 1)) >> bits << bits
     return np.asarray(np.where(level < 0, -size, size))
 
@@ -82,7 +82,7 @@ class Histogram(Grouped):
     _fewest_pending = FEWEST_LEVELS  # its rows are wide, and a job has several
 
     def __init__(self, rows: pl.DataFrame, keys: Sequence[str], groups: int, most: int) -> None:
-        """`rows` has the columns group and level. All but those and the keys are summed."""
+        """Take rows with the columns group and level. All but those and the keys are summed."""
         self.keys, self.most, self._bits = keys, most, np.zeros(groups, np.int64)
         keys, ends = ["group", "level", *keys], ("lowest", "highest")
         sums = pl.col(name for name in rows.columns if name not in (*keys, *ends)).sum()
@@ -96,7 +96,7 @@ class Histogram(Grouped):
         return super().__iadd__(other)
 
     def stored(self) -> pl.DataFrame:
-        """With the bits that each group has dropped."""
+        """Return its rows, with the bits that each group has dropped."""
         rows = self.frame()
         return rows.with_columns(bits=self._bits.take(rows["group"].to_numpy()))
 
@@ -112,16 +112,13 @@ class Histogram(Grouped):
         return groups
 
     def of_group(self, group: int) -> pl.DataFrame:
-        """The first call consumes the histogram: only `of_group` works afterwards."""
+        """Return one group's rows. This consumes the histogram, so only this works afterwards."""
         return self._by_group[group,]
 
     def largest_merged_share(self) -> float:
-        """The largest share of a group's weight in one merged level, or 0 if none was merged."""
-        levels = (
-            self.frame()
-            .group_by("group", "level")
-            .agg(pl.sum("weight"), is_merged=pl.min("lowest") != pl.max("highest"))
-        )
+        """Find the largest share of a group's weight in one merged level; 0 if none was merged."""
+        is_merged = pl.min("lowest") != pl.max("highest")
+        levels = self.frame().group_by("group", "level").agg(pl.sum("weight"), is_merged=is_merged)
         shares = pl.col("weight") * pl.col("is_merged") / pl.sum("weight").over("group")
         return float(levels.select(shares.max()).item() or 0)
 
@@ -139,10 +136,9 @@ class Histogram(Grouped):
 
 
 def merged_warning(figures: str, share: float) -> str:
-    """No row has moved further, in the order of all rows, than the share of a merged level."""
-    error = (
-        f"are within {_PROMISED:g}" if share <= _PROMISED else f"may be off by about {share:.1g}"
-    )
+    """Word the error of merging: no row has moved further in order than a merged level's share."""
+    is_within = share <= _PROMISED
+    error = f"are within {_PROMISED:g}" if is_within else f"may be off by about {share:.1g}"
     return (
         f"{figures} {error}, and not exact: close confidences were merged to fit the memory "
         "budget. For exact values, run again with a larger memory_gb and resume=false."
@@ -158,7 +154,7 @@ def _fewest_bits(ascending: Level, most: int) -> int:
 
 @dataclass
 class MergedLevels:
-    """Kept instead of the rows when those exceed the memory budget."""
+    """The levels that are kept instead of the rows, when those exceed the memory budget."""
 
     fine: Histogram  # by fold, outcome and being right: for the estimates
     coarse: Histogram  # by fold and bucket: for the replicates

@@ -108,18 +108,17 @@ class Rows:
         return self.columns[name].take(self.index)
 
     def renumbered(self, chosen: Mask) -> "Rows":
-        """The chosen rows with their own `columns`, and `index` starting again from 0."""
+        """Take the chosen rows with their own `columns`, and `index` starting again from 0."""
         rows = self[chosen]
         columns = {name: rows.column(name) for name in rows.columns}
         return dataclasses.replace(rows, index=np.arange(len(rows)), columns=columns)
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
-        """In the order of the source, whichever rank had each part."""
+        """Join the parts in the order of the source, whichever rank had each."""
         parts = sorted(parts, key=lambda part: part.keys.row[:1].tolist())
-        nests = zip(
-            *((p.keys, p.is_valid, p.notes, *p.scores.values()) for p in parts), strict=True
-        )
+        by_part = ((p.keys, p.is_valid, p.notes, *p.scores.values()) for p in parts)
+        nests = zip(*by_part, strict=True)
         workers = torch.get_num_threads() if sum(map(len, parts)) > _ROWS_FOR_THREADS else 1
         joined = fold([nests], lambda nest: [concatenate(nest)], workers)
         assert joined
@@ -133,5 +132,5 @@ class Rows:
 
 
 def decoded(column: pa.Array) -> pa.Array:
-    """Text may be dictionary-encoded in one batch and not in the next."""
+    """Undo dictionary encoding, which text may have in one batch and not in the next."""
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column

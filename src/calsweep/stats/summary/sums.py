@@ -35,13 +35,11 @@ class Summed(NamedTuple):
 
     @property
     def cells(self) -> int | None:
-        """How many there are, where that is known beforehand."""
+        """The number of cells, where that is known beforehand."""
         return None if self.codes else 1 if self.cuts is None else len(self.cuts) + 1
 
     def columns_of(self, keys: Keys, scored: Any) -> list[Column]:
-        columns = (
-            keys.weight if name == "weight" else scored.column(name) for name in self.columns
-        )
+        columns = (keys.weight if n == "weight" else scored.column(n) for n in self.columns)
         return [column for column in columns if column is not None]
 
     def cells_of(self, keys: Keys, columns: Sequence[Column]) -> npt.NDArray[np.integer] | None:
@@ -58,15 +56,16 @@ class Entries(NamedTuple):
 
 
 class Sums:
-    """Each slot has V terms. Its number is (cell·groups + group)·buckets + bucket."""
+    """Sums that merge: V terms in each slot, numbered (cell·groups + group)·buckets + bucket."""
 
     def __init__(self, groups: int, buckets: int, slots: Slots | None, terms: Floats) -> None:
-        """From terms [V, n] and their slots, or with no slots from a whole table [slots, V]."""
+        """Take terms [V, n] and their slots, or with no slots a whole table [slots, V]."""
         self.groups, self.buckets = groups, buckets
         self._table = terms if slots is None else None
         self._lists = [] if slots is None else [(slots, terms)]
         self._merged, self._pending = 0, 0 if slots is None else len(slots)
-        self._size = len(terms) if slots is None else self._whole_cells(slots.max(initial=0) + 1)
+        cell = groups * buckets  # the slots of one, as the size is always of whole cells
+        self._size = len(terms) if slots is None else (int(slots.max(initial=0)) // cell + 1) * cell
 
     @classmethod
     def of(cls, table: Table, groups: int, layout: Layout) -> Self:
@@ -77,9 +76,6 @@ class Sums:
     def cells(self) -> int:
         """The number of cells, up to the last one seen."""
         return self._size // (self.groups * self.buckets)
-
-    def _whole_cells(self, slots: int) -> int:
-        return -(-int(slots) // (cell := self.groups * self.buckets)) * cell
 
     def __iadd__(self, other: Self) -> Self:
         self._size = max(self._size, other._size)
@@ -125,19 +121,19 @@ class Sums:
 
     @functools.cached_property
     def _by_group(self) -> tuple[Slots, Floats, Indices, Indices]:
-        """Nothing can be added once this has been asked for."""
+        """The entries, with their order by group. Nothing can be added once this is asked for."""
         slots, terms = self._joined()
         return slots, terms, *order_by_code(slots // self.buckets % self.groups, self.groups)
 
     def table(self, groups: range) -> Floats | None:
-        """[V, groups, cells, buckets], if the sums are a table."""
+        """Return some groups' table [V, groups, cells, buckets], or None if the sums are a list."""
         if self._table is None:
             return None
         whole = self._table.T.reshape(self._table.shape[1], -1, self.groups, self.buckets)
         return whole[:, :, groups.start : groups.stop].swapaxes(1, 2)
 
     def entries(self, groups: range) -> Entries:
-        """Those of some groups, which are numbered from the first. Slots may occur twice."""
+        """List some groups' entries, with groups counted from the first. Slots may occur twice."""
         if (table := self.table(groups)) is not None:
             group, cell, bucket = np.nonzero(table.any(axis=0))
             return Entries(group, cell, bucket, table[:, group, cell, bucket])
@@ -147,7 +143,7 @@ class Sums:
         return entries._replace(group=entries.group - groups.start)
 
     def all_entries(self) -> Entries:
-        """Each slot once. More can still be added."""
+        """List the entries, with each slot once. More can still be added."""
         if self._table is not None:
             return self.entries(range(self.groups))
         if self._pending:
@@ -160,7 +156,7 @@ class Sums:
         return Entries(group, cell, bucket, terms)
 
     def totals(self) -> Floats:
-        """[groups, V], over all cells and buckets."""
+        """Sum over all cells and buckets: [groups, V]."""
         group, _, _, terms = self.entries(range(self.groups))
         totals = np.zeros((self.groups, len(terms)))
         cpu.add_at(totals, group, terms)
