@@ -14,8 +14,7 @@ from calsweep.stats.plan import Plan
 
 class Advice:
     def __init__(self, plan: Plan, account: Account) -> None:
-        self._account = account
-        self._plan, self._settings = plan, plan.gate
+        self._plan, self._settings, self._account = plan, plan.gate, account
         self._unsettled: dict[tuple[int, Rule, bool], None] = {}  # on slices; whether it can pool
         self._skipped: dict[Slice, list[Check]] = collections.defaultdict(list)
         self._short: dict[int, None] = {}  # the models that missing rows may have kept from a pass
@@ -23,13 +22,11 @@ class Advice:
     def see(self, where: Slice, check: Check, verdict: str, is_small: bool) -> None:
         if is_small and verdict == "skipped":
             self._skipped[where].append(check)
-        if verdict == "inconclusive" and check.pull:
+        if verdict != "inconclusive":
+            return
+        if check.pull:
             self._short[where.model] = None
-        elif (
-            verdict == "inconclusive"
-            and not where.is_whole
-            and not math.isnan(check.estimate.value)
-        ):
+        elif not (where.is_whole or math.isnan(check.estimate.value)):
             can_pool = check.rule.can_pool(where, self._plan.traits_of(check.rule.metric))
             self._unsettled[where.model, check.rule, can_pool] = None
 
@@ -43,9 +40,8 @@ class Advice:
         yield from map(self._of_missing, dict.fromkeys([*self._short, *absent]))
         if passed := [model for model in uninformative if verdicts.get(model) == {"pass"}]:
             names = [joined(name) for name in self._plan.models.names()]
-            whose = f" of {listing((names[m] for m in dict.fromkeys(passed)), 5)}" * (
-                len(names) > 1
-            )
+            listed = listing((names[model] for model in dict.fromkeys(passed)), 5)
+            whose = f" of {listed}" if len(names) > 1 else ""
             yield (
                 f"The confidence{whose} passes, but is not shown to tell one outcome from the "
                 "other: the interval of `separation` reaches down to 0. A constant can be "
@@ -58,19 +54,18 @@ class Advice:
         fates = "unanswered", "unlabelled", "invalid", "absent"
         said = ", ".join(f"{counts[fate]:,} {fate}" for fate in fates if counts.get(fate))
         whose = self._plan.models.describe(model) if is_own else ""
-        lacks_others = any(name[0] == model for name in self._account.absences)
-        return (
-            f"The gate takes missing rows{whose} at their worst"
-            + (f": {said}, of {counts['due']:,}" if said else "")
-            + ". Score every row that was due."
-            + " If the models are on different test sets, set data.due=own." * lacks_others
-        )
+        detail = f": {said}, of {counts['due']:,}" if said else ""
+        advice = "Score every row that was due."
+        if any(name[0] == model for name in self._account.absences):
+            advice += " If the models are on different test sets, set data.due=own."
+        return f"The gate takes missing rows{whose} at their worst{detail}. {advice}"
 
     def _of_pooling(self, failed: set[int]) -> Iterator[str]:
         unsettled = [(rule, pools) for model, rule, pools in self._unsettled if model not in failed]
         poolable = [rule for rule, can_pool in unsettled if can_pool]
         if self._settings.slices == "each" and poolable:
-            mean = ", that the slices' mean ECE does" * any(r.is_ece_ceiling for r in poolable)
+            has_ece = any(rule.is_ece_ceiling for rule in poolable)
+            mean = ", that the slices' mean ECE does" if has_ece else ""
             yield (
                 "Some slices are inconclusive, as small ones mostly are. gate.slices=pooled asks "
                 f"less: that the overall result passes{mean} and that no slice is shown to fail. "

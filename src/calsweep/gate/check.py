@@ -11,8 +11,6 @@ from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.metrics.estimate import Draws, Estimate, MetricValue, quantile
 
 RESOLVING = 10  # replicates that must lie beyond a quantile for it to be estimated
-
-
 # With the rows at which the interval's end just meets the bound, half of all samples would settle
 # it if the guess were right, and a third do. This factor allows for both: see
 # bench/simulations/settling.py.
@@ -20,7 +18,7 @@ _SAFETY = 3
 
 
 class Check(NamedTuple):
-    """An excess is the distance beyond the bound, so floors and ceilings share one code path."""
+    """A figure against a rule. Its excess is how far it is beyond the bound, floor or ceiling."""
 
     rule: Rule
     rows: int
@@ -53,12 +51,11 @@ class Check(NamedTuple):
         return cls(rule, rows, is_signed, estimate, median, far, chance)
 
     def allowing_for(self, pull: float, worst: float) -> "Check":
-        """With the end that decides a pass moved this share of the way to the worst value."""
+        """Move the end that decides a pass this share of the way to the worst value."""
         name = "ci_low" if self.rule.side == "min" else "ci_high"
         end = {name: pulled(getattr(self.estimate, name), pull, worst)}
-        return self._replace(
-            estimate=self.estimate._replace(**end), pull=pull, worst=self.excess(worst)
-        )
+        estimate = self.estimate._replace(**end)
+        return self._replace(estimate=estimate, pull=pull, worst=self.excess(worst))
 
     @property
     def fails_at_worst(self) -> bool:
@@ -82,11 +79,11 @@ class Check(NamedTuple):
 
     @property
     def is_resampled(self) -> bool:
-        """False where the limits are computed for the level directly, as MCE's are."""
+        """Whether its limits come from replicates. MCE's are computed for the level directly."""
         return self.median > self.far
 
     def least_excess(self, chance: float) -> float:
-        """A lower limit with the error rate `chance`, extrapolated beyond the replicates' reach.
+        """Extrapolate a lower limit with the error rate `chance`, beyond the replicates' reach.
 
         Sums of exponential draws are log-concave, so their tails are exponential at the heaviest.
         """
@@ -94,7 +91,7 @@ class Check(NamedTuple):
         return min(self.limits[0], self.median - reach * (self.median - self.far))
 
     def rows_to_settle(self, least_excess: float) -> int | None:
-        """The rows that would give a verdict in 80% or more of such cases.
+        """Estimate the rows that would give a verdict in 80% or more of such cases.
 
         The interval narrows as 1/√n around a guess of the excess, which lies below an estimate
         that is biased upwards. More rows make up for none that are missing.
@@ -117,13 +114,12 @@ def absolute(signed: MetricValue) -> MetricValue:
     if (draws := signed.draws) is not None:
         nearest = (draws.low if signed.value >= 0 else -draws.high).clip(min=0)
         draws = Draws(np.abs(draws.plain), nearest, np.maximum(draws.high, -draws.low))
-    return MetricValue(
-        abs(signed.value), draws, (0, signed.bounds[1]), signed.rows, exposure=signed.exposure
-    )
+    bounds = 0, signed.bounds[1]
+    return MetricValue(abs(signed.value), draws, bounds, signed.rows, exposure=signed.exposure)
 
 
 def pull_of(missing: float, value: MetricValue, scored: int) -> float:
-    """The share of the way to a bound that they could move a figure, given their share of the rows.
+    """Return the share of the way to a bound that a `missing` share of rows could move a figure.
 
     If it is of only some of the `scored` rows, all the missing ones may belong among those.
     """
@@ -133,7 +129,7 @@ def pull_of(missing: float, value: MetricValue, scored: int) -> float:
 
 
 def worst_difference(traits: Traits, difference: MetricValue) -> float:
-    """The furthest that missing rows could take a difference.
+    """Return the furthest that missing rows could take a difference.
 
     Except in a mean, a row can also cancel the other rows' error on the other side.
     """

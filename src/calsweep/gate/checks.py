@@ -22,11 +22,11 @@ class Subject(NamedTuple):
     slice: Slice
     calibrator: Calibrator
     always_binds: bool = False
+    again: Remeasure | None = None  # for the engine, if the gate asks for stricter draws
     order: float = math.inf  # in the tables
     rows: int = 0  # like the next two, 0 if the figures come without their sample
     units: int = 0
     effective_units: float = 0
-    again: Remeasure | None = None  # for the engine, if the gate asks for stricter draws
 
 
 class PendingCheck(NamedTuple):
@@ -51,8 +51,8 @@ class Checks:
     def __init__(
         self, plan: Plan, account: Account, rules: Sequence[Rule], alarms: Sequence[Rule]
     ) -> None:
-        """An alarm fails or passes, and needs no more rows. It binds only beside rules, and a rule
-        on its metric takes its place."""
+        """Start with no checks. An alarm fails or passes, and needs no more rows. It binds only
+        beside rules, and a rule on its metric takes its place."""
         self.plan, self.account = plan, account
         self.rules = [rule for rule in rules if not rule.only_fails]
         self.alarms = {rule.metric for rule in alarms}
@@ -75,7 +75,7 @@ class Checks:
         return any(rule.covers(key) and side in (None, rule.side) for rule in self._checked)
 
     def applies(self, rule: Rule, where: Slice) -> bool:
-        """No rule on calibration applies to rows that are picked by the truth."""
+        """Whether a rule applies. None on calibration does to rows that are picked by the truth."""
         is_by_truth = where.by in self.plan.slicings_by_truth
         return not (is_by_truth and self.plan.traits_of(rule.metric).of_calibration)
 
@@ -90,20 +90,17 @@ class Checks:
         """Check the figures against every rule that covers them."""
         where, calibrator, values, sample = figures[:4]
         self._note_separation(figures)
-        if not (gated := {key: value for key, value in values.items() if self.covers(key)}):
+        gated = {key: value for key, value in values.items() if self.covers(key)}
+        if not gated:
             return
         sizes = (sample.rows, sample.units, sample.effective_units) if sample else (0, 0, 0)
         numbers = key_columns(where, calibrator, figures.place)["order"], *sizes
-
-        def check(one: Slice, of_one: MetricValues, *own: Any) -> None:
-            subject = Subject(one, calibrator, figures.always_binds, *own)
-            self._add_slice(subject._replace(again=figures.again), of_one, figures)
-
         if isinstance(where, Slice):
-            check(where, gated, *numbers)
+            self._add_slice(figures, where, gated, numbers)
         else:
             for at, (one, *own) in enumerate(zip(where, *numbers, strict=True)):
-                check(one, {key: value.at(at) for key, value in gated.items()}, *own)
+                of_one = {key: value.at(at) for key, value in gated.items()}
+                self._add_slice(figures, one, of_one, own)
 
     def add_missing_slice(self, where: Slice) -> None:
         """Leave the margins inconclusive on a slice that only the baseline has."""
@@ -130,10 +127,11 @@ class Checks:
         if is_judged and separation.estimate(self.plan.bootstrap.level).ci_low <= 0:
             self.uninformative.append(where.model)
 
-    def _add_slice(self, subject: Subject, values: MetricValues, figures: Figures) -> None:
+    def _add_slice(self, figures: Figures, where: Slice, values: MetricValues, sizes: Any) -> None:
+        subject = Subject(where, figures.calibrator, figures.always_binds, figures.again, *sizes)
         cells = max(len(figures.values), *self.plan.binning.bins)
         for rule in self._checked:
-            names = rule.names_for(subject.slice) if self.applies(rule, subject.slice) else None
+            names = rule.names_for(where) if self.applies(rule, where) else None
             if not names or (rule.side == WORSE_BY) != (figures.unpaired is not None):
                 continue
             for key, value in values.items():

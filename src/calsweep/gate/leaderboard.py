@@ -21,9 +21,18 @@ _FIGURES = "accuracy", "ci_low", "ci_high", "majority_accuracy", "ece", "n", "wo
 _CAVEATS = "rows_omitted", "ranked_accuracy", "best_rank", "worst_rank", "slices_skipped"
 _COLUMNS = *_FIGURES, "epsilon", "gate", *_CAVEATS, "is_informative"
 _OWN = {"rank", *_COLUMNS} - {"accuracy"}
+_SETTINGS: dict[str, Any] = {  # what `_gate` takes from a job's config
+    "gate": pl.String,
+    "epsilon": pl.Float64,
+    "judged": pl.String,
+    "is_weighted": pl.Boolean,
+    "owes_all": pl.Boolean,
+    "own_slicings": pl.List(pl.String),
+}
 
 
 def rank_models(results: Results) -> pl.DataFrame:
+    """Make the leaderboard: a row for each model of each job, with a rank if it passes."""
     done = results.jobs.filter(status="done")
     model = results.metrics.columns[: results.metrics.columns.index("calibrator")]
     gates = [_gate(json.loads(config)) for config in done["config"]]
@@ -34,23 +43,13 @@ def rank_models(results: Results) -> pl.DataFrame:
         )
     # Key columns are set aside under plain names, so that none can meet a column made here.
     aside = {name: f"_{place}" for place, name in enumerate(model)}
-    kinds: dict[str, Any] = {
-        "gate": pl.String,
-        "epsilon": pl.Float64,
-        "judged": pl.String,
-        "is_weighted": pl.Boolean,
-        "owes_all": pl.Boolean,
-        "own_slicings": pl.List(pl.String),
-    }
-    settings = pl.DataFrame(gates, kinds).with_columns(_0=done["job"])
+    settings = pl.DataFrame(gates, _SETTINGS).with_columns(_0=done["job"])
     keys, is_judged = list(aside.values()), pl.col("calibrator") == pl.col("judged")
-    metrics, checks = (
-        table.rename(aside).join(settings, "_0", maintain_order="left")
-        for table in (results.metrics, results.gates)
-    )
+    metrics = results.metrics.rename(aside).join(settings, "_0", maintain_order="left")
+    checks = results.gates.rename(aside).join(settings, "_0", maintain_order="left")
 
     def figure(metric: str, column: str = "value") -> pl.Expr:
-        """Where only some rows were verified, the weighted figure stands for them all."""
+        """Pick a metric. Where only some rows were verified, the weighted one stands for all."""
         plain, weighted = (pl.col("metric") == name for name in (metric, f"weighted_{metric}"))
         return pl.col(column).filter(weighted | (plain & ~weighted.any()))
 
@@ -68,34 +67,21 @@ def rank_models(results: Results) -> pl.DataFrame:
             is_informative=figure("separation", "ci_low").first() > 0,
         )
     )
-    weights = (
-        results.bins.rename(aside)
-        .filter(slice_by=WHOLE, slice=WHOLE)
-        .group_by(*keys, "calibrator", "fixed_t", "scheme", "bins")
-        .agg(pl.sum("weight"))
-        .group_by(keys)
-        .agg(pl.max("weight"))
-    )
+    bins = results.bins.rename(aside).filter(slice_by=WHOLE, slice=WHOLE)
+    binnings = bins.group_by(*keys, "calibrator", "fixed_t", "scheme", "bins").agg(pl.sum("weight"))
+    weights = binnings.group_by(keys).agg(pl.max("weight"))
     checks = checks.filter(is_judged | pl.col("binding"), pl.col("gate").is_not_null())
-    skipped = checks.group_by(keys).agg(
-        slices_skipped=pl.struct("slice_by", "slice")
-        .filter(IS_SMALL_SLICE)
-        .n_unique()
-        .cast(pl.Int64)
-    )
-    verdicts = (
-        worst_first(checks)
-        .group_by(keys, maintain_order=True)
-        .agg(pl.first("verdict"), worst=_in_words().first())
-    )
-    account = (
-        results.account.rename(aside).filter(slice_by=WHOLE, slice=WHOLE).drop("slice_by", "slice")
-    )
-    whole = account.join(settings, "_0").filter(
-        pl.col("units_due") == pl.col("units_due").max().over("gate"), rows_absent=0
-    )
-    verdicts = _with_doubts(verdicts, checks, keys, results.jobs, whole)
+    small = pl.struct("slice_by", "slice").filter(IS_SMALL_SLICE)
+    skipped = checks.group_by(keys).agg(slices_skipped=small.n_unique().cast(pl.Int64))
+    account = results.account.rename(aside).filter(slice_by=WHOLE, slice=WHOLE)
+    account = account.drop("slice_by", "slice")
+    has_most = pl.col("units_due") == pl.col("units_due").max().over("gate")
+    whole = account.join(settings, "_0").filter(has_most, rows_absent=0)
+    verdicts = _verdicts(checks, keys, results.jobs, whole)
+
     passes = (pl.col("verdict") == "pass").fill_null(False)
+    rank = pl.when(passes).then("ranked_accuracy").rank("min", descending=True).over("gate")
+    order = "gate", severity(), -pl.col("ranked_accuracy"), -pl.col("accuracy")
     board = (
         figures.join(
             verdicts, keys, "full", nulls_equal=True, coalesce=True, maintain_order="left_right"
@@ -106,53 +92,34 @@ def rank_models(results: Results) -> pl.DataFrame:
         .join(skipped, keys, "left", nulls_equal=True, maintain_order="left")
         .join(account, keys, "left", nulls_equal=True, maintain_order="left")
         .with_columns(**_coverage())
-        .with_columns(
-            rank=pl.when(passes)
-            .then("ranked_accuracy")
-            .rank("min", descending=True)
-            .over("gate")
-            .cast(pl.Int64),
-            worst=pl.when(~passes).then("worst"),
-        )
-        .sort(
-            *("gate", severity(), -pl.col("ranked_accuracy"), -pl.col("accuracy")),
-            nulls_last=True,
-            maintain_order=True,
-        )
+        .with_columns(rank=rank.cast(pl.Int64), worst=pl.when(~passes).then("worst"))
+        .sort(order, nulls_last=True, maintain_order=True)
     )
     board = pl.concat(map(_with_rank_limits, board.partition_by("gate") or [board]))
-    return board.select("rank", *keys, "verdict", *_COLUMNS).rename(
-        {plain: f"key_{name}" if name in _OWN else name for name, plain in aside.items()}
-    )
+    names = {plain: f"key_{name}" if name in _OWN else name for name, plain in aside.items()}
+    return board.select("rank", *keys, "verdict", *_COLUMNS).rename(names)
 
 
-def _with_doubts(
-    verdicts: pl.DataFrame,
-    checks: pl.DataFrame,
-    keys: list[str],
-    jobs: pl.DataFrame,
-    whole: pl.DataFrame,
+def _verdicts(
+    checks: pl.DataFrame, keys: list[str], jobs: pl.DataFrame, whole: pl.DataFrame
 ) -> pl.DataFrame:
-    """A pass does not stand if its job has failed since, or if it lacks another job's checks.
+    """Give each model its worst verdict, and word the check behind it.
 
-    The models in `whole` have as many units as any, and so lack none.
+    A pass does not stand if its job has failed since, or if it lacks another job's checks. The
+    models in `whole` have as many units as any, and so lack none.
     """
+    by_model = worst_first(checks).group_by(keys, maintain_order=True)
+    verdicts = by_model.agg(pl.first("verdict"), worst=_in_words().first())
     name = ["metric", "param", "slice_by", "slice"]
     is_shared = pl.col("owes_all") & ~pl.col("own_slicings").list.contains(pl.col("slice_by"))
-    made = (
-        checks.filter(is_shared, pl.col("metric") != DISCOVERED_GAP)
-        .select(*keys, "gate", *name)
-        .unique()
-    )
+    shared = checks.filter(is_shared, pl.col("metric") != DISCOVERED_GAP)
+    made = shared.select(*keys, "gate", *name).unique()
     # As in absences.py, only models that share a slice of the column are on the same test set.
     rivals = made.filter(pl.struct(keys).n_unique().over("gate", "metric", "slice_by", "slice") > 1)
-    due = (
-        rivals.select(*keys, "gate", "metric", "slice_by")
-        .unique()
-        .join(made, [*keys, "gate", "metric", "slice_by"], nulls_equal=True)
-    )
+    slicing = [*keys, "gate", "metric", "slice_by"]
+    due = rivals.select(slicing).unique().join(made, slicing, nulls_equal=True)
     lacking = (
-        due.select(*keys, "gate", "metric", "slice_by")
+        due.select(slicing)
         .unique()
         .join(due.select("gate", *name).unique(), ["gate", "metric", "slice_by"])
         .join(made, [*keys, *name], "anti", nulls_equal=True)
@@ -173,7 +140,7 @@ def _with_doubts(
 
 
 def _coverage() -> dict[str, pl.Expr]:
-    """What each model lacks, by its job's account and beside the largest under its gate.
+    """Work out what each model lacks, by its job's account and beside the largest under its gate.
 
     Sizes are in units, so that repeats change nothing. What is lacking counts as wrong.
     """
@@ -186,24 +153,19 @@ def _coverage() -> dict[str, pl.Expr]:
     held = pl.min_horizontal(size / most, pl.when(is_weighed).then(by_weight))
     share = held * (1 - pl.col("missing_share").fill_null(0))
     unscored = pl.sum_horizontal("rows_invalid", "rows_absent")
+    ranked = pl.coalesce(held * pl.col("accuracy_by_unit"), share * pl.col("accuracy"))
     return {
         "rows_omitted": (unscored + (most - size) * rows / size).round().cast(pl.Int64),
         "share": share,
-        # Equal counts must tie, in whatever order they were summed.
-        "ranked_accuracy": pl.coalesce(
-            held * pl.col("accuracy_by_unit"), share * pl.col("accuracy")
-        ).round(12),
+        "ranked_accuracy": ranked.round(12),  # equal counts must tie, in any order of summing
     }
 
 
 def _with_rank_limits(models: pl.DataFrame) -> pl.DataFrame:
-    """Two models are told apart if their difference is beyond Newcombe's unpaired limits."""
+    """Add each model's best and worst rank, by limits for unpaired differences (Newcombe 1998)."""
     ranked = models.drop_nulls("rank")  # they come first
-    limits = pl.col("ci_low").fill_null(0), pl.col("ci_high").fill_null(1)
-    reaches = (
-        ((end - pl.col("accuracy")).abs() * pl.col("share")).alias(str(at))
-        for at, end in enumerate(limits)
-    )
+    ends = pl.col("ci_low").fill_null(0), pl.col("ci_high").fill_null(1)
+    reaches = ((end - pl.col("accuracy")).abs() * pl.col("share") for end in ends)
     values, below, above = ranked.select("ranked_accuracy", *reaches).to_numpy().T
     best, worst = [], []
     for value, down, up in zip(values, below, above, strict=True):
@@ -217,14 +179,14 @@ def _with_rank_limits(models: pl.DataFrame) -> pl.DataFrame:
 
 
 def worst_first(checks: pl.DataFrame) -> pl.DataFrame:
-    """The checks with a pass, fail or inconclusive verdict, from the worst."""
+    """Sort the checks with a pass, fail or inconclusive verdict, from the worst."""
     beyond = (pl.col("value") - pl.col("bound")) * pl.when(rule="min").then(-1).otherwise(1)
     judged = checks.filter(pl.col("verdict").is_in(VERDICTS))
     return judged.sort(severity(), beyond, descending=True, nulls_last=True, maintain_order=True)
 
 
 def severity() -> pl.Expr:
-    """Of the column `verdict`: the worse, the higher."""
+    """Number the column `verdict`: the worse, the higher."""
     return pl.col("verdict").replace_strict(VERDICTS, range(len(VERDICTS)), default=None)
 
 
@@ -242,6 +204,7 @@ def _in_words() -> pl.Expr:
 
 
 def _gate(config: dict[str, Any]) -> dict[str, Any]:
+    """Read a job's `_SETTINGS` from its config. Jobs whose gates read alike are ranked together."""
     gate = GateSettings(**config["gate"])
     rules, binning, bootstrap = rules_of(gate), config["binning"], config["bootstrap"]
     data = config["data"]
@@ -249,27 +212,25 @@ def _gate(config: dict[str, Any]) -> dict[str, Any]:
     own = {data[key] for key in ("label", "correct", "prediction")} | {"abstained", "unanswered"}
     own |= {name for name, bins in config.get("slice_bins", {}).items() if isinstance(bins, int)}
     each = "pooled over the slices" if gate.slices == "pooled" else "in each slice"
-    parts = [
-        " and ".join([*map(str, rules), *["no drift flag"] * ("drift" in config["studies"])]),
-        *[f"against {_baseline(config['compare']['baseline'])}"] * has_margins(rules),
-        *(f"{each} by {joined(columns)}" for columns in config["slices"]),
-        *[f"from {gate.min_units:,} units"] * (gate.min_units > 1),
-        f"under the calibrator {gate.calibrator}",
-        f"in {'/'.join(map(str, binning['bins']))} {'/'.join(binning['scheme'])} bins",
-        f"at the level {bootstrap['level']:g}",
-        *["with bootstrap.guard=row"] * (bootstrap.get("guard") == "row"),
-    ]
+    drift = ["no drift flag"] if "drift" in config["studies"] else []
+    parts = [" and ".join([*map(str, rules), *drift])]
+    if has_margins(rules):
+        baseline = config["compare"]["baseline"]
+        names = baseline if isinstance(baseline, list) else [baseline]
+        parts.append(f"against {'/'.join(map(str, names))}")
+    parts += [f"{each} by {joined(columns)}" for columns in config["slices"]]
+    if gate.min_units > 1:
+        parts.append(f"from {gate.min_units:,} units")
+    parts.append(f"under the calibrator {gate.calibrator}")
+    parts.append(f"in {'/'.join(map(str, binning['bins']))} {'/'.join(binning['scheme'])} bins")
+    parts.append(f"at the level {bootstrap['level']:g}")
+    if bootstrap.get("guard") == "row":
+        parts.append("with bootstrap.guard=row")
     return {
         "gate": ", ".join(parts) if rules else None,
         "epsilon": gate.epsilon,
         "judged": gate.calibrator,
         "is_weighted": data["weight"] is not None,
         "owes_all": data.get("due", "all") == "all",
-        "own_slicings": [
-            joined(columns) for columns in config["slices"] if own.intersection(columns)
-        ],
+        "own_slicings": [joined(by) for by in config["slices"] if own.intersection(by)],
     }
-
-
-def _baseline(value: Any) -> str:
-    return "/".join(map(str, value)) if isinstance(value, list) else str(value)

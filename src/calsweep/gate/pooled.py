@@ -2,7 +2,7 @@
 
 A cell is a bin of a slice. Its gap is too noisy to bound, but products of residuals from different
 units estimate its square without bias, and their sum over many cells is close to a noncentral χ².
-docs/methods.md has the formulas.
+"The pooled gate" in docs/methods.md has the formulas.
 """
 
 import math
@@ -26,7 +26,7 @@ _HALVINGS, _ROUNDING = 30, 1e-9
 
 
 class Cells(NamedTuple):
-    """With sums over buckets, which stand for units."""
+    """The sums of each cell [C]. Squares are summed over buckets, which stand for units."""
 
     weight: Floats
     confidence: Floats  # the mean
@@ -85,13 +85,12 @@ class Pool:
         self._total, self._highs = 0.0, np.zeros(bootstrap.resamples)
 
     def add(self, bins: Bins, ece: MetricValue, which: Any) -> None:
-        """`which` picks its slices from those that were measured at once."""
+        """Add the slices that `which` picks from those that were measured at once."""
         sample, filled = bins.sample, np.atleast_2d(bins.is_filled)[which]
         cells = bins.by_bucket(np.arange(len(bins.numbers)))
-        weight, confidence, residual = (
-            sums.reshape(len(sums), -1, len(bins.numbers))[:, which]
-            for sums in (cells.weight, cells.confidence, cells.residual)
-        )
+        shape = len(cells.weight), -1, len(bins.numbers)
+        columns = cells.weight, cells.confidence, cells.residual
+        weight, confidence, residual = (sums.reshape(shape)[:, which] for sums in columns)
         terms = weight, confidence, residual, weight**2, residual**2
         totals = Cells(*(term.sum(axis=0)[filled] for term in terms))
         self._cells.append(totals._replace(confidence=totals.confidence / totals.weight))
@@ -106,7 +105,7 @@ class Pool:
         self._highs += ece.draws.high.reshape(len(self._highs), -1)[:, which] @ weights
 
     def estimate(self, bound: float) -> Estimate:
-        """The lower of two upper limits: from the slices' own replicates, and from the χ² test.
+        """Take the lower of two upper limits: from the slices' replicates, and from the χ² test.
 
         The bisection tests `bound` first, so the limit always agrees with the test at `bound`.
         """
@@ -121,7 +120,7 @@ class Pool:
         return Estimate(value, 0, high)
 
     def _design_effect(self, cells: Cells) -> float:
-        """How much units that reach into several cells add to the variance of their sum."""
+        """Return how much units that reach into several cells add to the variance of their sum."""
         weights, residuals = self._by_bucket
         if not (self._bootstrap.clustered and cells.residual_squares.any()):
             return 1
@@ -130,6 +129,8 @@ class Pool:
 
 
 class _Test:
+    """The noncentral χ² test on the cells' debiased squared gaps."""
+
     def __init__(self, cells: Cells, design_effect: float) -> None:
         pairs = cells.weight**2 - cells.weight_squares
         has_pair = pairs > _ROUNDING * cells.weight**2
@@ -142,16 +143,15 @@ class _Test:
     def shows(self, bound: float, chance: float) -> bool:
         """Whether the test shows the mean ECE to be at most `bound`, at the error rate `chance`."""
         cells, count = self._cells, len(self._terms)
-        if not count or (room := bound * self._weight - self._lone) <= 0:
+        room = bound * self._weight - self._lone
+        if not count or room <= 0:
             return False
         rarer = np.minimum(np.minimum(cells.confidence, 1 - cells.confidence) + bound, 0.5)
         variance = rarer * (1 - rarer)
         shift = room**2 / (cells.weight_squares @ variance)
         short = (shift - (self._terms / variance).sum()) / math.sqrt(self._design_effect)
-        return bool(
-            short > -2 * scipy.special.ndtri(chance) * math.sqrt(shift)
-            and _chi_squared_cdf(count + shift - short, count, shift) <= chance
-        )
+        is_clear = short > -2 * scipy.special.ndtri(chance) * math.sqrt(shift)
+        return bool(is_clear and _chi_squared_cdf(count + shift - short, count, shift) <= chance)
 
     def least_bound(self, chance: float, first: float) -> float:
         low, high, tried = 0.0, 1.0, first

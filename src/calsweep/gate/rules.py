@@ -30,7 +30,7 @@ class Rule(NamedTuple):
         return key.metric == self.metric and self.param in (None, key.param)
 
     def names_for(self, where: Slice) -> set[str | None]:
-        """The entries of `slices` that take in this one."""
+        """Return the entries of `slices` that take in this slice."""
         names = {where.by, f"{where.by}={'null' if where.value is None else where.value}"}
         return {None} if self.slices is None else set(names.intersection(self.slices))
 
@@ -101,6 +101,5 @@ def _read(entry: Any) -> list[Rule]:
     names = None if slices is None else tuple(slices) if isinstance(slices, list) else (slices,)
     if names is not None and not (names and all(isinstance(name, str) for name in names)):
         raise refuse("needs slices such as all, subject or subject=law.")
-    return [
-        Rule(entry["metric"], side, numbers[side], numbers.get("param"), names) for side in sides
-    ]
+    param = numbers.get("param")
+    return [Rule(entry["metric"], side, numbers[side], param, names) for side in sides]

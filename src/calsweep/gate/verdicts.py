@@ -1,4 +1,7 @@
-"""From a job's checks to its verdicts. Nothing here measures: see `Verdicts.doubts`."""
+"""From a job's checks to its verdicts. Nothing here measures: see `Verdicts.doubts`.
+
+"The gate on many slices" in docs/methods.md describes the correction for many checks.
+"""
 
 import collections
 import itertools
@@ -106,15 +109,13 @@ class Verdicts:
         Returns whether any of them binds.
         """
         theirs = {tuple(map(row.get, _CHECK)): row["verdict"] for row in other.rows}
-        unlike = [
-            row
-            for row in self.rows
-            if row["verdict"] in ("pass", "fail")
-            and theirs.get(tuple(map(row.get, _CHECK)), row["verdict"]) != row["verdict"]
-        ]
-        for row in unlike:
-            row |= {"verdict": "inconclusive", "rows_needed": None}
-        return any(row["binding"] for row in unlike)
+        binds = False
+        for row in self.rows:
+            their_verdict = theirs.get(tuple(map(row.get, _CHECK)), row["verdict"])
+            if row["verdict"] in ("pass", "fail") and their_verdict != row["verdict"]:
+                row |= {"verdict": "inconclusive", "rows_needed": None}
+                binds = binds or row["binding"]
+        return binds
 
     def warnings(self) -> Iterator[str]:
         """Word what the binding verdicts do not show."""
@@ -156,7 +157,7 @@ class Verdicts:
         return is_chosen and bool(self._checks.rules)
 
     def _undecided(self, pending: PendingCheck) -> str:
-        """What a check is called that is neither shown to pass nor to fail."""
+        """Name the verdict of a check that is neither shown to pass nor to fail."""
         rule, estimate = pending.check.rule, pending.check.estimate
         if pending.only_fails:
             return "skipped"
@@ -168,7 +169,7 @@ class Verdicts:
         return "inconclusive"
 
     def _row(self, pending: PendingCheck, corrected: float) -> dict[str, Any]:
-        """`corrected` is the lower limit of the excess in its family, if that matters."""
+        """Judge a check. `corrected` is the lower limit of its excess in its family, or inf."""
         subject, key, check, only_fails, _ = pending
         least, greatest = check.limits
         least, undecided = min(least, corrected), self._undecided(pending)
@@ -190,7 +191,7 @@ class Verdicts:
         }
 
     def _pooled_row(self, pooled: Pooled) -> dict[str, Any]:
-        """A pool has no lower limit, so it cannot fail."""
+        """Judge a pool. It has no lower limit, so it cannot fail."""
         where, calibrator, key, rule, rows, estimate = pooled
         subject = Subject(where, calibrator)
         missing = self._checks.account.missing(Slice(where.model))
@@ -204,9 +205,8 @@ class Verdicts:
     def _outright_row(self, outright: Ruling) -> dict[str, Any]:
         where, rule, verdict, value = outright
         subject = Subject(where, Calibrator(self._plan.gate.calibrator))
-        row = _start_of_row(
-            subject, MetricKey(rule.metric, param=rule.param), rule, 0, Estimate(value)
-        )
+        key = MetricKey(rule.metric, param=rule.param)
+        row = _start_of_row(subject, key, rule, 0, Estimate(value))
         return row | {"verdict": verdict, "binding": True}
 
 
