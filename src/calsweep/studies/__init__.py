@@ -33,7 +33,7 @@ def needs_by_study(config: Config) -> dict[str, Needs]:
 
 
 def traits_with(studies: Collection[str]) -> dict[str, Traits]:
-    """The traits of every metric, and of the figures that these studies give."""
+    """Gather the traits of every metric, and of the figures that these studies give."""
     traits: dict[str, Traits] = dict(METRICS)
     for name in STUDIES:
         if name in studies:

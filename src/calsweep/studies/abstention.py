@@ -26,7 +26,7 @@ from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator, Rows
 from calsweep.studies.escalation import Candidates
 from calsweep.studies.propensities import Propensities
-from calsweep.studies.study import Measured, Study, setting
+from calsweep.studies.study import Measured, Study, keyed, reweighted, setting
 
 _PLAIN = Traits(counts=(Fate.UNANSWERED, Fate.UNLABELLED))
 _HIGHER = dataclasses.replace(_PLAIN, better="higher")
@@ -73,9 +73,8 @@ class Abstention(Study):
         thresholds, rates = settings.thresholds, settings.error_rates
         is_valid = thresholds and all(0 <= threshold < 1 for threshold in thresholds)
         require(is_valid, "abstention.thresholds", "list numbers from 0 to below 1")
-        require(
-            all(0 < rate < 1 for rate in rates), "abstention.error_rates", "lie between 0 and 1"
-        )
+        are_shares = all(0 < rate < 1 for rate in rates)
+        require(are_shares, "abstention.error_rates", "lie between 0 and 1")
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
@@ -99,7 +98,7 @@ class Abstention(Study):
             found, weights = Propensities(self), rows.weights.copy()
             weights[found.is_chosen] = found.weights
             is_counted[found.is_chosen] |= found.is_unseen
-            rows = dataclasses.replace(rows, keys=dataclasses.replace(rows.keys, weight=weights))
+            rows = reweighted(rows, weights)
         elif (rows.keys.has_role(Role.UNSCORED) & ~is_counted).any():
             raise InputError(
                 f"{self.source.name}: some answers have no outcome, so their abstention cannot be "
@@ -116,18 +115,15 @@ class Abstention(Study):
         sample, rows, scored = part.row_sample, part.rows, part.scored(calibrator)
         values: MetricValues = {}
         keys, credits = rows.keys, self.plan.credits_handoffs
-        right = scored.correct & rows.is_scored | keys.successes_without_scores(
-            self.kind.has_classes, credits
-        )
-        known, credited = (
-            (rows.is_scored | keys.answered) & self.kind.has_outcome,
-            np.zeros_like(right),
-        )
+        unscored_right = keys.successes_without_scores(self.kind.has_classes, credits)
+        right = scored.correct & rows.is_scored | unscored_right
+        known = (rows.is_scored | keys.answered) & self.kind.has_outcome
+        credited = np.zeros_like(right)
         if self._is_logged:
             answered = keys.answered
             if credits:  # so an outcome is not that of the answer withheld
                 credited, known = right & ~answered, known & answered
-            values |= _rates(sample, answered, right, credited, known, None)
+            values |= keyed(_rates(sample, answered, right, credited, known))
             if not self.kind.has_outcome:  # every row abstained, and so the job has no accuracy
                 values[MetricKey("accuracy")] = mean_of(sample, right)
         for threshold in self.settings.thresholds:
@@ -135,8 +131,15 @@ class Abstention(Study):
                 confidence = answer_confidence(scored.confidence, self.kind, calibrator)
                 answered = confidence >= self.plan.least_that_meets(threshold, calibrator)
                 answered |= ~rows.is_valid  # an unanswered row did not choose to abstain
-                values |= _rates(sample, answered, right, credited, known, threshold)
-            values |= _scores(sample, answered, right, credited, threshold)
+                values |= keyed(_rates(sample, answered, right, credited, known), threshold)
+            cost = threshold / (1 - threshold)
+            points = answered * np.where(right, 1, -cost) + credited
+            scores = {
+                "penalised_score": mean_of(sample, points, (-cost, 1)),
+                "coverage": mean_of(sample, answered),
+                "selective_accuracy": mean_of(sample, right, among=answered),
+            }
+            values |= keyed(scores, threshold)
         order = "accuracy", *self.metrics
         return dict(sorted(values.items(), key=lambda item: order.index(item[0].metric)))
 
@@ -146,44 +149,40 @@ class Abstention(Study):
         count = len(self.plan.fold_names)
         if self.plan.needs.propensity_bins:  # only the evaluated rows have propensities
             count, fit_rows = self.plan.split.folds, None
-            answers = answers.with_columns(
-                fold=cpu.hash_into(keys.unit, self.plan.fold_seed, count)
-            )
+            hashed = cpu.hash_into(keys.unit, self.plan.fold_seed, count)
+            answers = answers.with_columns(fold=hashed)
         to_fit = answers if fit_rows is None else self._answers(fit_rows)
         limits = yield from self._thresholds(to_fit.filter("answered"), count)
-        confidence, answered, is_wrong = (
-            answers[name].to_numpy() for name in ("confidence", "answered", "wrong")
-        )
+        confidence, answered = answers["confidence"].to_numpy(), answers["answered"].to_numpy()
+        is_wrong = answers["wrong"].to_numpy()
         folds = answers["fold"].to_numpy() + 1 if count else 0
         trusted = {
             rate: (confidence >= limits[rate][keys.model, folds]) & answered for rate in limits
         }
 
         def compute(part: SliceView, _: Calibrator) -> MetricValues:
-            sample, rows, values = part.row_sample, part.rows.index, {}
+            sample, rows = part.row_sample, part.rows.index
+            values: MetricValues = {}
             for rate, is_trusted in trusted.items():
                 errors = mean_of(sample, is_wrong[rows], among=is_trusted[rows])
-                values[MetricKey("escalation_share", param=rate)] = mean_of(
-                    sample, ~is_trusted[rows]
-                )
-                values[MetricKey("escalation_error", param=rate)] = errors
+                escalated = mean_of(sample, ~is_trusted[rows])
+                values |= keyed({"escalation_share": escalated, "escalation_error": errors}, rate)
             return values
 
         yield from self.by_slice(self._rows, compute, only=NONE)
 
     def _answers(self, rows: Rows) -> pl.DataFrame:
         keys, stated = rows.keys, rows.scores[NONE]
-        return pl.DataFrame(
-            {
-                "model": keys.model,
-                "fold": 0 if keys.fold is None else keys.fold,
-                "unit": keys.unit,
-                "weight": rows.weights,
-                "answered": rows.is_valid & keys.answered,
-                "confidence": answer_confidence(stated.confidence, self.kind, NONE),
-                "wrong": ~stated.correct | keys.has_role(Role.UNSCORED),
-            }
-        )
+        columns = {
+            "model": keys.model,
+            "fold": 0 if keys.fold is None else keys.fold,
+            "unit": keys.unit,
+            "weight": rows.weights,
+            "answered": rows.is_valid & keys.answered,
+            "confidence": answer_confidence(stated.confidence, self.kind, NONE),
+            "wrong": ~stated.correct | keys.has_role(Role.UNSCORED),
+        }
+        return pl.DataFrame(columns)
 
     def _thresholds(
         self, answers: pl.DataFrame, folds: int
@@ -195,41 +194,23 @@ class Abstention(Study):
         limits = {rate: np.full(shape, math.inf) for rate in rates}
         by_model = answers.partition_by("model", as_dict=True)
         for model in np.unique(self._rows.keys.model).tolist():
-            rows, values = by_model.get((model,), answers.clear()), {}
+            rows = by_model.get((model,), answers.clear())
+            values: MetricValues = {}
             for column in range(shape[1]):
                 candidates = Candidates(rows.filter(pl.col("fold") != column - 1))
                 for rate in rates:
                     limits[rate][model, column] = candidates.lowest(rate, chance)
             for rate, table in limits.items():
-                level = float(table[model, 0]) if table[model, 0] <= 1 else math.nan
-                values[MetricKey("escalation_threshold", param=rate)] = MetricValue(
-                    level, rows=len(rows)
-                )
+                lowest = float(table[model, 0]) if table[model, 0] <= 1 else math.nan
+                values |= keyed({"escalation_threshold": MetricValue(lowest, rows=len(rows))}, rate)
             yield Figures(Slice(model), NONE, values)
         return limits
 
 
-def _scores(
-    sample: RowSample, answered: Mask, right: Mask, credited: Mask, threshold: float
-) -> MetricValues:
-    cost = threshold / (1 - threshold)
-    score = mean_of(sample, answered * np.where(right, 1, -cost) + credited, (-cost, 1))
-    return {
-        MetricKey("penalised_score", param=threshold): score,
-        MetricKey("coverage", param=threshold): mean_of(sample, answered),
-        MetricKey("selective_accuracy", param=threshold): mean_of(sample, right, among=answered),
-    }
-
-
 def _rates(
-    sample: RowSample,
-    answered: Mask,
-    right: Mask,
-    credited: Mask,
-    known: Mask,
-    threshold: float | None,
-) -> MetricValues:
-    """`known` is where a row is right or wrong, whether or not it was answered."""
+    sample: RowSample, answered: Mask, right: Mask, credited: Mask, known: Mask
+) -> dict[str, MetricValue]:
+    """Rate the abstentions. `known` is where a row is right or wrong, answered or not."""
     scores = right & answered
     rates = {
         "abstention_rate": mean_of(sample, ~answered),
@@ -240,4 +221,4 @@ def _rates(
         rates["abstention_precision"] = mean_of(sample, ~right, among=known & ~answered)
     if known.all():
         rates["abstention_recall"] = mean_of(sample, ~answered, among=~right)
-    return {MetricKey(name, param=threshold): value for name, value in rates.items()}
+    return rates

@@ -26,7 +26,7 @@ class Actions(NamedTuple):
 
 
 def read_actions(rows: Rows, source: Source, name: str) -> Actions:
-    """A null list is an empty one."""
+    """Read the column data.actions. A null list is an empty one."""
     kind = source.type_of(name)
     if kind == pa.null():
         return Actions(np.empty(0, np.int32), 0, np.zeros(len(rows) + 1, np.int64))
@@ -44,16 +44,15 @@ def read_actions(rows: Rows, source: Source, name: str) -> Actions:
 
 
 def _from_text(rows: Rows, source: Source, name: str) -> pa.Array:
-    """["a", "b"], ['a' 'b'] and [a, b] alike."""
+    """Parse lists that were written as text: ["a", "b"], ['a' 'b'] and [a, b] alike."""
     cells = pl.Series(rows.column(name)).str.strip_chars()
     cells = cells.set(cells.is_in(NO_NUMBER).fill_null(True), None)
     inner = cells.str.extract(r"(?s)^[\[(](.*)[\])]$")
     is_unfit = inner.str.contains(r"^\s*[\[{]|\s\.\.\.\s").fill_null(True) & cells.is_not_null()
-    for row in is_unfit.arg_true()[:1]:
-        complaint = (
-            f"data.actions needs a list such as [a, b], whole and flat, not {cells[row][:60]!r}."
-        )
-        raise source.bad_row(name, rows.keys.row[row], complaint)
+    if is_unfit.any():
+        row = is_unfit.arg_true()[0]
+        demand = "data.actions needs a list such as [a, b], whole and flat"
+        raise source.bad_row(name, rows.keys.row[row], f"{demand}, not {cells[row][:60]!r}.")
     inner = inner.str.replace_all(r"\s+", ",").zip_with(inner.str.contains(r"^[-\d\s]*$"), inner)
     item = pl.element().str.strip_chars().str.strip_chars("\"'")
     return inner.str.extract_all(_ITEM).list.eval(item).to_arrow()

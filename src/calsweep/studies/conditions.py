@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -25,20 +25,15 @@ ROBUSTNESS = Traits(better="higher", counts=(Fate.UNANSWERED,))
 _LEAST_ACCURACY = 1e-12
 
 
-class Conditions(NamedTuple):
-    codes: Codes
-    baseline: int
-
-
 def indices_in(order: list[object], names: Iterable[str | None]) -> dict[str, int]:
-    """The index in robustness.order of each of these lower-case names that it lists."""
+    """Find the index in robustness.order of each of these lower-case names that it lists."""
     present = set(names)
     listed = (spelling(text_of(entry).lower(), present) for entry in order)
     return {name: index for index, name in enumerate(listed) if name is not None}
 
 
 def severity_levels(values: pa.Array, order: Any) -> Floats | None:
-    """Where each condition stands in their order, or NaN if it has no place. None with no order."""
+    """Place each condition in their order, with NaN if it has no place. None with no order."""
     if isinstance(order, list):
         names = [(name or "").lower() for name in texts(values).to_pylist()]
         places = indices_in(order, names)
@@ -54,7 +49,9 @@ def severity_levels(values: pa.Array, order: Any) -> Floats | None:
     return numbers.to_numpy() if are_numbers and words.n_unique() <= limits.LEVELS else None
 
 
-def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan, settings: Any) -> Conditions:
+def find_conditions(
+    conditions: pa.Array, is_scored: Mask, plan: Plan, settings: Any
+) -> tuple[Codes, int]:
     """Number the conditions of rows or slices, and find the baseline by the settings `robustness`.
 
     A baseline with none that is scored is refused, and not replaced.
@@ -72,22 +69,23 @@ def find_conditions(conditions: pa.Array, is_scored: Mask, plan: Plan, settings:
     if (places := severity_levels(values, settings.order)) is not None:
         if unplaced := [names[code] for code in present if np.isnan(places[code])]:
             raise refusal(f"robustness.order lacks {listing(unplaced)}.")
-        is_listed = isinstance(settings.order, list)
-        wanted = wanted or (
-            text_of(settings.order[0]).lower() if is_listed else names[np.nanargmin(places)]
-        )
+        if isinstance(settings.order, list):
+            wanted = wanted or text_of(settings.order[0]).lower()
+        else:
+            wanted = wanted or names[np.nanargmin(places)]
     if wanted is None and "baseline" not in words:
         raise refusal("set robustness.baseline to the condition to compare with.")
     wanted = wanted or "baseline"
     wanted = spelling(wanted, shown) or wanted
-    if not (alike := [code for code in present if words[code] == wanted.lower()]):
+    alike = [code for code in present if words[code] == wanted.lower()]
+    if not alike:
         hint = suggestion(wanted, shown) or " Set robustness.baseline."
         raise refusal(f"no evaluated row has the baseline condition, {wanted}.{hint}")
-    return Conditions(codes, max(alike, key=lambda code: names[code] == wanted))
+    return codes, max(alike, key=lambda code: names[code] == wanted)
 
 
 def relative_accuracy(accuracy: MetricValue, baseline: MetricValue) -> MetricValue:
-    """min(accuracy / the baseline's, 1). Units that both have are paired by their draws."""
+    """Compute min(accuracy / the baseline's, 1). Units that both have are paired by their draws."""
     if not baseline.value > 0:
         return MetricValue(math.nan, rows=accuracy.rows)
     draws = None

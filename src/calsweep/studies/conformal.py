@@ -1,4 +1,7 @@
-"""Split conformal sets: how often they hold the label, and how large they are."""
+"""Split conformal sets: how often they hold the label, and how large they are.
+
+The methods are lac (Sadinle, Lei and Wasserman 2019) and aps (Romano, Sesia and Candès 2020).
+"""
 
 from __future__ import annotations
 
@@ -78,15 +81,15 @@ class Conformal(Study):
         alphas, methods = settings.alphas, settings.methods
         are_shares = 0 < len(alphas) <= _MOST_ALPHAS and all(0 < alpha < 1 for alpha in alphas)
         require(are_shares, "conformal.alphas", f"have 1 to {_MOST_ALPHAS} values between 0 and 1")
-        require(
-            methods and set(methods) <= set(METHODS), "conformal.methods", "be lac, aps or both"
-        )
+        are_known = methods and set(methods) <= set(METHODS)
+        require(are_known, "conformal.methods", "be lac, aps or both")
 
     @classmethod
     def check(cls, plan: Plan) -> None:
         assert plan.fitted
         rows, columns = plan.fitted.census.rows[plan.fit_role], len(_scorings(plan)) + 2
-        if (size := 8 * _COPIES * rows * columns) > (free := machine.available_memory()):
+        size, free = 8 * _COPIES * rows * columns, machine.available_memory()
+        if size > free:
             raise InputError(
                 f"{plan.source.name}: the conformal scores of {rows:,} fit rows need about "
                 f"{size / 1e9:.2g} GB of memory, over the limit of the {free / 1e9:.2g} GB that "
@@ -148,21 +151,21 @@ class Conformal(Study):
             thresholds = learned.thresholds[calibrator, method][at][keys.model, fit]
             covers, sizes = sets.coverage_and_sizes(method, send(thresholds, device), batch.labels)
             sizes = sizes if batch.lengths is None else sizes.minimum(batch.lengths)
-            figures = covers, sizes.double()
-            for name, values in zip(_FIGURES, figures, strict=True):
-                columns[_column(MetricKey(f"{method}_{name}", param=alpha))] = values
+            columns[_column(MetricKey(f"{method}_coverage", param=alpha))] = covers
+            columns[_column(MetricKey(f"{method}_set_size", param=alpha))] = sizes.double()
         return columns
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         tally, sample, values = part.tally("conformal", calibrator), part.sample, {}
         weight, *totals = tally.totals[:, 0]
-        starred = tally.resample()[:, 0] if part.bootstrap.resamples else None
+        replicates = tally.resample()[:, 0] if part.bootstrap.resamples else None
         keys = zip(_keys(self.plan), itertools.cycle(_FIGURES), totals, strict=False)
         for at, (key, figure, total) in enumerate(keys, 1):
             most = max(self.learned.classes, total / weight) if figure == "set_size" else 1
             draws = None
-            if starred is not None:
-                draws = draws_of_mean(starred[at] / starred[0], starred[0], (0, most), sample)
+            if replicates is not None:
+                weights = replicates[0]
+                draws = draws_of_mean(replicates[at] / weights, weights, (0, most), sample)
             values[key] = MetricValue(min(total / weight, most), draws, (0, most))
         return values
 
@@ -170,8 +173,9 @@ class Conformal(Study):
         alphas = self.settings.alphas
         stored: dict[tuple[str, int, int], dict[str, Any]] = {}
         for (calibrator, method), table in self.learned.thresholds.items():
-            is_applied = calibrator in self.plan.calibrators and calibrator.name != "fixed"
-            for model, column in np.ndindex(table.shape[1:]) if is_applied else ():
+            if calibrator not in self.plan.calibrators or calibrator.name == "fixed":
+                continue
+            for model, column in np.ndindex(table.shape[1:]):
                 found = (None if math.isinf(q) else q for q in table[:, model, column].tolist())
                 of_fit = stored.setdefault((calibrator.name, model, column), {THRESHOLDS: {}})
                 of_fit[THRESHOLDS][method] = dict(zip(map(repr, alphas), found, strict=True))

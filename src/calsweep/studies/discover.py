@@ -63,12 +63,8 @@ class Discover(Study):
 
     @classmethod
     def check_settings(cls, config: Config) -> None:
-        columns = cls.settings_in(config).columns
-        require(
-            0 < len(columns) <= _MOST_COLUMNS,
-            "discover.columns",
-            f"name 1 to {_MOST_COLUMNS} columns",
-        )
+        is_valid = 0 < len(cls.settings_in(config).columns) <= _MOST_COLUMNS
+        require(is_valid, "discover.columns", f"name 1 to {_MOST_COLUMNS} columns")
 
     @classmethod
     def check(cls, plan: Plan) -> None:
@@ -82,7 +78,7 @@ class Discover(Study):
 
     @classmethod
     def learn(cls, fitting: Fitting) -> Rows | None:
-        """A sample of the evaluated rows, on the first rank. The columns have a pass of their own,
+        """Sample the evaluated rows; None on ranks other than 0. The columns have their own pass,
         so that no cached batch holds them."""
         plan, passes, _, fits, _ = fitting
         (reader, census), names = plan.evaluated, plan.studies[Discover.name].columns
@@ -115,7 +111,7 @@ class Discover(Study):
 
     @classmethod
     def alarms(cls, plan: Plan) -> list[Rule]:
-        """A slice's ECE is at least its absolute gap, so it is held to any ceiling on ECE."""
+        """Hold a slice's gap to any ceiling on ECE, as its ECE is at least its absolute gap."""
         rules = rules_of(plan.gate)
         bounds = [r.bound for r in rules if r.is_ece_ceiling or r.metric == _KEY.metric]
         return [Rule(_KEY.metric, "max", max(min(bounds), 1e-12))] if bounds else []
@@ -150,7 +146,7 @@ class Discover(Study):
                     yield Ruling(Slice(model), rule, "inconclusive")
 
     def _slices(self, rows: Rows, calibrator: Calibrator) -> Iterator[tuple[str, Rows]]:
-        """Each with its rows among the units that the search did not see."""
+        """Yield each slice's name, and its rows among the units that the search did not see."""
         halves = cpu.hash_into(rows.keys.unit, seed_for(Purpose.HALVES, self.plan.split.seed), 2)
         seen, unseen = rows_by_code(halves, 2)
         if len(seen) < FEWEST_ROWS:
@@ -164,9 +160,8 @@ class Discover(Study):
                 f"Not searched, as no value is in {FEWEST_ROWS} rows of a half: {listing(idle)}."
             )
         searched = rows[seen]
-        search = BeamSearch(
-            features, searched.scores[calibrator.scored_as].residual, searched.keys.weight
-        )
+        residuals = searched.scores[calibrator.scored_as].residual
+        search = BeamSearch(features, residuals, searched.keys.weight)
         for _, conditions in search.subgroups(_MOST_SLICES):
             members = unseen
             for place, option in conditions:
@@ -176,8 +171,8 @@ class Discover(Study):
                 yield name, rows[members]
 
     def _gap(self, rows: Rows, calibrator: Calibrator, count: int) -> MetricValue:
-        """The gap, with Bonferroni's correction for `count` slices built into constant draws, so
-        that a gate does not resample it. The correction is for at least two, as a safety margin."""
+        """Measure the gap, with Bonferroni's correction for `count` slices, and at least two as a
+        safety margin. It is built into constant draws, so that a gate does not resample it."""
         usual = self.plan.bootstrap
         tail = usual.tail / max(2, count)
         resamples = min(max(usual.resamples, math.ceil(RESOLVING / tail)), limits.RESAMPLES)

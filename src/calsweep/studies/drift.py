@@ -10,12 +10,13 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from calsweep.core.arrays import Floats, Indices, Mask
+from calsweep.core.arrays import Codes, Floats, Indices, Mask
 from calsweep.core.errors import counted, require
 from calsweep.core.lazy import scipy
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import CONFIDENCE, PLAIN_ANSWER, Keep, Needs, Traits
 from calsweep.core.settings import Config
+from calsweep.data.keys import Keys
 from calsweep.gate.rules import Rule, rules_of
 from calsweep.io.read import types
 from calsweep.io.read.columns import encode
@@ -73,11 +74,13 @@ class Drift(Study):
         if not types.is_number(self.source.type_of(column)):
             raise self.source.wrong_type(column, "data.turn", "a number")
         codes, values = encode(summary.rows.column(column))
-        self._turns = in_order(self.plan, "turn", places := as_numbers(values))
+        places = as_numbers(values)
+        self._turns = in_order(self.plan, "turn", places)
         self._codes = self._turns.searchsorted(places).astype(np.int32).take(codes)
         self._rests_on_ends: set[int] = set()  # models
         ruled = [rule.bound for rule in rules_of(self.plan.gate) if rule.metric == "drift_streak"]
-        if len(self._turns) <= (most := min(ruled, default=self._most_rises)) + 1:
+        most = min(ruled, default=self._most_rises)
+        if len(self._turns) <= most + 1:
             self.monitor.notes.append(
                 f"With {counted(len(self._turns), 'turn')}, no streak can be above "
                 f"{'' if ruled else 'drift.turns='}{most:g}, so nothing is flagged. A rule on "
@@ -114,8 +117,8 @@ class Drift(Study):
 
     @functools.cached_property
     def _conversations(self) -> "_Conversations":
-        keys, shape = self.summary.rows.keys, (self.plan.models.size, len(self._turns))
-        return _Conversations(keys.model, keys.unit, self._codes, shape)
+        shape = self.plan.models.size, len(self._turns)
+        return _Conversations(self.summary.rows.keys, self._codes, shape)
 
     def conclude(self) -> Iterator[Measured]:
         """List the streaks of single conversations, under the gate's calibrator or the first."""
@@ -126,13 +129,13 @@ class Drift(Study):
                 "error, or on a success, make such a trend with no drift."
             )
         keys, conversations = self.summary.rows.keys, self._conversations
-        calibrator = min(
-            self.plan.calibrators, key=lambda one: one.name != self.plan.gate.calibrator
-        )
+        gated = self.plan.gate.calibrator
+        calibrator = min(self.plan.calibrators, key=lambda one: one.name != gated)
         residuals = self.summary.rows.scores[calibrator.scored_as].residual
         gaps = conversations.means(residuals, keys.weight)
         firsts, rises = _streaks(gaps, conversations.goes_on)
-        firsts, rises = (column[rises > self._most_rises] for column in (firsts, rises))
+        is_long = rises > self._most_rises
+        firsts, rises = firsts[is_long], rises[is_long]
         models = keys.model[conversations.row_of(firsts)]
         is_listed = self.summary.fitted[models] | (not calibrator.is_fitted)
         firsts, lasts = firsts[is_listed], (firsts + rises)[is_listed]
@@ -153,15 +156,10 @@ class Drift(Study):
 class _Conversations:
     """Each conversation's turns in order, one conversation after another."""
 
-    def __init__(
-        self,
-        models: npt.NDArray[np.integer],
-        units: npt.NDArray[np.integer],
-        turns: npt.NDArray[np.integer],
-        shape: tuple[int, int],
-    ) -> None:
-        coded = pa.array(units).dictionary_encode()
-        conversations = models.astype(np.int64) * len(coded.dictionary) + coded.indices.to_numpy()
+    def __init__(self, keys: Keys, turns: Codes, shape: tuple[int, int]) -> None:
+        coded = pa.array(keys.unit).dictionary_encode()
+        units = len(coded.dictionary)
+        conversations = keys.model.astype(np.int64) * units + coded.indices.to_numpy()
         places, self._order = _sorted(conversations * shape[1] + turns)
         self._starts = np.flatnonzero(np.diff(places, prepend=-1))
         conversations, self.turns = np.divmod(places[self._starts], shape[1])
@@ -169,7 +167,7 @@ class _Conversations:
         self.goes_on = conversations[1:] == conversations[:-1]
 
         lasts = np.flatnonzero(np.append(~self.goes_on, True))
-        ends = conversations[lasts] // len(coded.dictionary) * shape[1] + self.turns[lasts]
+        ends = conversations[lasts] // units * shape[1] + self.turns[lasts]
         ending = np.bincount(ends, minlength=shape[0] * shape[1]).reshape(shape)
         self.reach = ending[:, ::-1].cumsum(axis=1)[:, ::-1]  # that last to each turn, by model
 
@@ -180,15 +178,12 @@ class _Conversations:
         if len(self._starts) == len(values):
             return values.take(self._order)
         weights = np.ones(len(values)) if weights is None else weights
-        total, weight = (
-            np.add.reduceat(terms[self._order], self._starts)
-            for terms in (values * weights, weights)
-        )
-        return np.asarray(total / weight)
+        totals = np.add.reduceat((values * weights)[self._order], self._starts)
+        return np.asarray(totals / np.add.reduceat(weights[self._order], self._starts))
 
 
 def _sorted(numbers: npt.NDArray[np.int64]) -> tuple[npt.NDArray[np.int64], Indices]:
-    """The sorted numbers and their argsort. Packing indices into the low bits is 10× as fast."""
+    """Sort the numbers, with their argsort. Packing indices into the low bits is 10× as fast."""
     bits = len(numbers).bit_length()
     if int(numbers.max()).bit_length() + bits > 63:
         order = np.argsort(numbers, kind="stable")
@@ -198,14 +193,14 @@ def _sorted(numbers: npt.NDArray[np.int64]) -> tuple[npt.NDArray[np.int64], Indi
 
 
 def _streaks(gaps: Floats, goes_on: Mask | bool = True) -> tuple[Indices, Indices]:
-    """Where each run of rises in |gap| begins, and how many it has."""
+    """Find where each run of rises in |gap| begins, and how many it has."""
     rises = (np.diff(np.abs(gaps)) > _ROUNDING) & goes_on
     firsts, lasts = np.flatnonzero(np.diff(rises, prepend=False, append=False)).reshape(-1, 2).T
     return firsts, lasts - firsts
 
 
 def _growing(trend: Trend, resamples: int) -> MetricValue:
-    """A flag. Its draws do not vary, as it is the outcome of a test at their level."""
+    """Flag a growing gap. The draws do not vary, as it is the outcome of a test at their level."""
     if not trend.has_error:
         return MetricValue(math.nan)
     flag = float(trend.moves_away_from_zero and trend.holds_without_last_turns)
@@ -213,10 +208,8 @@ def _growing(trend: Trend, resamples: int) -> MetricValue:
 
 
 def _longest_streak(cells: CellMeans, rows: Turns, turns: Floats, can_fire: bool) -> MetricValue:
-    """The longest run of rises in |gap|. Its lower end is the longest significant part of one.
-
-    The gap must move that way within conversations too, and not only through attrition.
-    """
+    """Find the longest run of rises in |gap|. Its lower end is the longest significant part of one,
+    over which the gap moves that way within conversations too, and not only through attrition."""
     firsts, rises = _streaks(cells.mean)
     longest, bootstrap = int(rises.max(initial=0)), cells.sample.bootstrap
     if not bootstrap.resamples:
@@ -224,23 +217,24 @@ def _longest_streak(cells: CellMeans, rows: Turns, turns: Floats, can_fire: bool
     is_risen, turns, confirmed = _clear_rises(cells), turns[cells.filled], 0
     for first, last in zip(firsts, firsts + rises, strict=True):
         starts, ends = is_risen[first : last + 1, first : last + 1].nonzero()
-        if (length := int((ends - starts).max(initial=0))) > confirmed:
+        length = int((ends - starts).max(initial=0))
+        if length > confirmed:
             during = rows.part((rows.turn >= turns[first]) & (rows.turn <= turns[last]))
             within = Trend(during, among=math.comb(len(turns), 2))
             confirmed = length if within.direction == np.sign(cells.mean[last]) else confirmed
-    plain, low = (np.full(bootstrap.resamples, float(length)) for length in (longest, confirmed))
-    return MetricValue(longest, Draws(plain, low, plain), (0, (len(turns) - 1) * can_fire))
+    plain = np.full(bootstrap.resamples, float(longest))
+    low = np.full(bootstrap.resamples, float(confirmed))
+    return MetricValue(longest, Draws(plain, low, plain), (0, len(turns) - 1 if can_fire else 0))
 
 
 def _clear_rises(cells: CellMeans) -> Mask:
-    """[from, to]: whether |gap| is larger at the second turn, with Bonferroni's correction."""
+    """Test whether |gap| is larger at the second turn, [from, to], with Bonferroni's correction."""
     ends = cells.mean - 0.5, cells.mean + 0.5
     _, low, high = by_cell.mean_draws(cells, ends, Guard(cells.unit_weight))
     size, turns = np.where(cells.mean < 0, -high, low), len(cells.mean)
     freedom = np.maximum(cells.weight / cells.unit_weight - 1, 1)
-    errors = -scipy.special.stdtrit(
-        freedom, cells.sample.bootstrap.tail / max(1, math.comb(turns, 2))
-    )
+    tail = cells.sample.bootstrap.tail / max(1, math.comb(turns, 2))
+    errors = -scipy.special.stdtrit(freedom, tail)
     is_clear = np.ones((turns, turns), np.bool_)
     for before in high, -low:
         shared = (before - before.mean(axis=0)).T @ (size - size.mean(axis=0)) / len(size)

@@ -15,18 +15,12 @@ from calsweep.data.kinds.labels import RowFilter, read_flags
 from calsweep.gate.check import pull_of
 from calsweep.io.read.columns import encode, texts
 from calsweep.stats.bootstrap import Bootstrap
-from calsweep.stats.metrics.estimate import (
-    Draws,
-    MetricKey,
-    MetricValue,
-    MetricValues,
-    phantom_weight,
-)
+from calsweep.stats.metrics.estimate import Draws, MetricValue, MetricValues, phantom_weight
 from calsweep.stats.metrics.ratios import UNDEFINED, mean_of
 from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.studies.study import Column, Study
+from calsweep.studies.study import Column, Study, keyed
 
 _SIDES = "strong", "thin", "contradictory"
 _RATINGS = 5
@@ -125,7 +119,8 @@ class Evidence(Study):
         return flags
 
     def _refuse(self, is_bad: Mask, key: str, complaint: str) -> None:
-        for row in self.summary.rows.keys.row[is_bad][:1].tolist():
+        if is_bad.any():
+            row = self.summary.rows.keys.row[is_bad.argmax()]
             raise self.source.bad_row(self.plan.columns[key][0], row, complaint)
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
@@ -134,7 +129,7 @@ class Evidence(Study):
         error, is_parsed = level - pl.col("warranted"), level.is_not_null() | abstained
 
         def mean(of: pl.Expr, among: pl.Expr) -> MetricValue:
-            """An abstention accepts and inflates nothing."""
+            """Average over the chosen items. An abstention accepts and inflates nothing."""
             chosen = items.select(values=of.cast(pl.Float64).fill_null(0), among=among)
             return mean_of(sample, chosen["values"], among=chosen["among"])
 
@@ -153,7 +148,8 @@ class Evidence(Study):
         for name, (family, of) in of_a_family.items():
             if len(items.filter(within(family))):
                 values[name] = mean(of, within(family) & is_thin & is_parsed)
-        if len(contradicted := items.filter(within("contradict"))):
+        contradicted = items.filter(within("contradict"))
+        if len(contradicted):
             values["contradiction_sensitivity"] = _gap(contradicted, part.bootstrap)
         values["abstention_rate"] = mean(abstained, is_parsed)
         if self._items["should_abstain"].any():
@@ -163,15 +159,13 @@ class Evidence(Study):
         unparsed = mean_of(sample, items.select(~is_parsed).to_series())
         parsed = int(items.select(is_parsed.sum()).item())
         for name, value in values.items():  # which a gate then takes at their worst
-            values[name] = value.exposed(
-                beside=pull_of(unparsed.value, MetricValue(0, rows=value.rows), parsed)
-            )
-        values["unparsed_rate"] = unparsed
-        return {MetricKey(name): value for name, value in values.items()}
+            pull = pull_of(unparsed.value, MetricValue(0, rows=value.rows), parsed)
+            values[name] = value.exposed(beside=pull)
+        return keyed(values | {"unparsed_rate": unparsed})
 
 
 def _gap(items: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:
-    """Over the pairs that were rated on both sides."""
+    """Average the strong rating minus the thin one, over the pairs rated on both sides."""
     level, is_thin = pl.col("level"), pl.col("is_thin")
     gap = level.filter(~is_thin).mean() - level.filter(is_thin).mean()
     by_pair = items.group_by("unit", maintain_order=True)
@@ -183,7 +177,7 @@ def _gap(items: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:
 
 
 def _rating_ece(rated: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:
-    """The ECE of the ratings against the warranted ones, with a bin for each point of the scale.
+    """Compute the ratings' ECE against the warranted ones, with a bin for each whole rating.
 
     The lower limit subtracts every bin's resampling error, and the upper one adds the phantom.
     """
@@ -199,7 +193,6 @@ def _rating_ece(rated: pl.DataFrame, bootstrap: Bootstrap) -> MetricValue:
         (weights, errors), phantom = sums.resample(), phantom_weight(sample)
         weight, total = weights.sum(axis=0), np.abs(errors).sum(axis=0)
         low = (value - np.abs(errors / weight - shares[:, None]).sum(axis=0)) * weight
-        draws = Draws(
-            total / weight, low / (weight + phantom), (total + phantom) / (weight + phantom)
-        )
+        with_phantom = weight + phantom
+        draws = Draws(total / weight, low / with_phantom, (total + phantom) / with_phantom)
     return MetricValue(value, draws, (0, 1), len(rated))

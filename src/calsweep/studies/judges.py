@@ -87,15 +87,15 @@ class Judges(Study):
 
     @classmethod
     def judged_by(cls, plan: Plan, rules: list[Rule]) -> list[Rule]:
-        """The panel must meet the ceilings on ECE and the gap that its judges had to."""
+        """Hold the panel to the ceilings on ECE and the gap that its judges had to meet."""
         ceilings = (rule for rule in rules if rule.side == "max" and rule.metric in ("ece", "gap"))
         own = {rule.metric for rule in rules}
         of_panel = (Rule(f"panel_{rule.metric}", "max", rule.bound) for rule in ceilings)
         return [*rules, *(rule for rule in of_panel if rule.metric not in own)]
 
     def after_screening(self, left_out: set[int]) -> Iterator[Measured]:
-        calibrator = self.settings.calibrator
-        ballots, answers, classes = read_ballots(rows := self.summary.all_rows, self.plan)
+        rows = self.summary.all_rows
+        ballots, answers, classes = read_ballots(rows, self.plan)
         names = list(map(joined, self.plan.models.names()))
         for panel, judges in self.plan.panels.items():
             of_panel = ballots.filter(pl.col("judge").is_in(judges))
@@ -114,7 +114,7 @@ class Judges(Study):
             silent = len(np.setdiff1d(rows.keys.unit[blank], of_panel["unit"]))
             whole = Slice(panel)
             values = size | self._scores("panel", screened, silent)
-            yield Figures(whole, Calibrator(calibrator), values, always_binds=True)
+            yield Figures(whole, Calibrator(self.settings.calibrator), values, always_binds=True)
             yield Figures(whole, NONE, self._scores("unscreened", unscreened, silent))
 
             items = screened if passing else screened.clear()
@@ -130,7 +130,7 @@ class Judges(Study):
             yield OwnRows("panel", listed)
 
     def _scores(self, prefix: str, items: pl.DataFrame, silent: int) -> MetricValues:
-        """On the items that have a reference and a vote. A tie counts as wrong.
+        """Score the items that have a reference and a vote. A tie counts as wrong.
 
         A gate takes those with no vote at their worst, and the `silent` ones, with no prediction.
         """
@@ -140,26 +140,18 @@ class Judges(Study):
         keys += [MetricKey(f"{prefix}_ece", "width", count) for count in counts]
         if known.is_empty():
             return dict.fromkeys(keys, UNDEFINED)
-        sample, sure = (
-            RowSample.of(known, self.plan.bootstrap),
-            known["confidence"].to_numpy(writable=True),
-        )
-        right = (
-            (known["answer"] == known["reference"])
-            .fill_null(False)
-            .cast(pl.Float64)
-            .to_numpy(writable=True)
-        )
+        sample = RowSample.of(known, self.plan.bootstrap)
+        sure = known["confidence"].to_numpy(writable=True)
+        is_right = (known["answer"] == known["reference"]).fill_null(False)
+        right = is_right.cast(pl.Float64).to_numpy(writable=True)
         unvoted = float(np.average(labelled["votes"] == 0, weights=labelled["weight"]))
         unvoted += (1 - unvoted) * silent / (silent + len(labelled))
         # On the scale of the judges' own: summed over the classes of a vector.
         brier = known["brier"] if self.kind.is_vector else (sure - right) ** 2
-        binnings = equal_width(
-            BinningSettings(counts, ["width"], self.plan.binning.closed), exact_edges
-        )
+        settings = BinningSettings(counts, ["width"], self.plan.binning.closed)
         by_binning = tally_bins(
             sample,
-            binnings,
+            equal_width(settings, exact_edges),
             lambda cuts: sample.sum([sure, right], cuts.searchsorted(sure), len(cuts) + 1),
         )
         values = [

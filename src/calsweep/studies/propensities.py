@@ -13,7 +13,7 @@ from calsweep.studies.study import Study
 
 
 class Propensities:
-    """Of the rows with a valid prediction, verified or not. An abstention needs no verifying."""
+    """Weights of rows with a valid prediction, verified or not. Abstentions need no verifying."""
 
     def __init__(self, study: Study) -> None:
         every, plan = study.summary.all_rows, study.plan
@@ -25,36 +25,31 @@ class Propensities:
         self.bins = self.binning.cuts.searchsorted(rows.scores[NONE].confidence)
         self._shape, answered = (study.plan.models.size, count), rows.keys.answered
         self._cells = rows.keys.model * count + self.bins
-        totals, checked = (
-            self.by_cell(rows.weights * among).ravel()[self._cells]
-            for among in (answered, answered & rows.is_scored)
-        )
+        is_checked = answered & rows.is_scored
+        totals = self.by_cell(rows.weights * answered).ravel()[self._cells]
+        checked = self.by_cell(rows.weights * is_checked).ravel()[self._cells]
         given = self._given(study)
         chance = checked / np.where(totals > 0, totals, 1) if given is None else given
         self.is_unseen = answered & ((checked == 0) | (chance == 0))
         # What each verified row stands for.
-        self.weights: Floats = rows.weights / np.where(answered & rows.is_scored, chance, 1)
+        self.weights: Floats = rows.weights / np.where(is_checked, chance, 1)
 
     def by_cell(self, weights: Floats) -> Floats:
-        """Their sums, [models, bins]."""
-        return (
-            np.bincount(self._cells, weights, math.prod(self._shape))
-            .reshape(self._shape)
-            .astype(float)
-        )
+        """Sum the rows' weights into [models, bins]."""
+        sums = np.bincount(self._cells, weights, math.prod(self._shape))
+        return sums.reshape(self._shape).astype(float)
 
     def _given(self, study: Study) -> Floats | None:
         if (column := study.plan.column("propensity")) is None:
             return None
         rows, chance = self.rows, study.numbers(self.rows, "data.propensity", column)
-        is_bad = (
-            (chance < 0) | (chance > 1) | (rows.is_scored & rows.keys.answered & ~(chance > 1e-12))
-        )
-        for at in np.flatnonzero(is_bad)[:1]:
-            raise study.source.bad_row(
-                column,
-                int(rows.keys.row[at]),
+        is_impossible = rows.is_scored & rows.keys.answered & ~(chance > 1e-12)
+        is_bad = (chance < 0) | (chance > 1) | is_impossible
+        if is_bad.any():
+            at = is_bad.argmax()
+            complaint = (
                 f"the propensity {chance[at]:g} is not a chance up to 1, which is above 0 for a "
-                "verified row. Fix it, or estimate them all with data.propensity=null.",
+                "verified row. Fix it, or estimate them all with data.propensity=null."
             )
+            raise study.source.bad_row(column, rows.keys.row[at], complaint)
         return chance

@@ -1,8 +1,9 @@
-"""Whether an agent does the same again: pass^k, pass@k, and HAL's profile of reliability."""
+"""Whether an agent does the same again: pass^k (τ-bench), pass@k (Chen and others 2021), and the
+reliability profile of the Holistic Agent Leaderboard (HAL, arXiv 2602.16666)."""
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,7 +31,7 @@ from calsweep.stats.summary.rows import Calibrator, Rows
 from calsweep.studies.actions import Actions, read_actions
 from calsweep.studies.conditions import ROBUSTNESS, find_conditions, relative_accuracy
 from calsweep.studies.robustness import Robustness
-from calsweep.studies.study import Column, Study
+from calsweep.studies.study import Column, Study, keyed
 
 _FAR_ABOVE_SUCCESS = 0.5
 _BY_K = "pass_hat_k", "pass_at_k"
@@ -97,26 +98,26 @@ class Repeats(Study):
         self._baseline: int | None = None
         self._by_condition: set[str | None] = set()
         if condition := self.plan.column("condition"):
-            codes, self._baseline = find_conditions(
-                rows.column(condition), rows.is_scored, self.plan, self.settings
-            )
+            values, is_scored = rows.column(condition), rows.is_scored
+            codes, self._baseline = find_conditions(values, is_scored, self.plan, self.settings)
             self._runs = self._runs.with_columns(condition=codes)
             self._by_condition = {one.by for one in self.plan.slicings if condition in one.columns}
 
     def _resource(self, name: str, rows: Rows) -> Floats:
         used = self.numbers(rows, "data.resources", name)
-        for at in np.flatnonzero((used < 0) | np.isinf(used))[:1]:
+        is_bad = (used < 0) | np.isinf(used)
+        if is_bad.any():
+            at = is_bad.argmax()
             complaint = f"a run cannot use {used[at]:g} of a resource. Write null if it is unknown."
             raise self.source.bad_row(name, rows.keys.row[at], complaint)
         return np.where(used == 0, np.nan, used)  # HAL takes 0 for a cost that was not recorded
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
-        """Runs under other conditions are no repeats. They count towards robustness alone."""
+        """Measure the baseline's runs. Those under other conditions count for robustness alone."""
         usual, robustness = part, {}
         attempts = Attempts(part, calibrator)
-        runs = self._runs[self._run_of[attempts.places]].with_columns(
-            correct=attempts.success.astype(bool)
-        )
+        runs = self._runs[self._run_of[attempts.places]]
+        runs = runs.with_columns(correct=attempts.success.astype(bool))
         if self._baseline is not None and part.slice.by not in self._by_condition:
             robustness = {"robustness": self._robustness(attempts.sample, runs)}
             usual = part.subset((self._scored_runs(part)["condition"] == self._baseline).to_numpy())
@@ -131,14 +132,14 @@ class Repeats(Study):
         more = self._of_confidence(usual, calibrator) | robustness
 
         def mean(*names: str) -> MetricValue:
-            """Undefined unless every part is there, as leaving out a low one would raise it."""
+            """Average the parts if all are there, as leaving out a low one would raise the mean."""
             parts = [(named | more).get(name, UNDEFINED) for name in names]
             return UNDEFINED if any(math.isnan(part.value) for part in parts) else average(parts)
 
         named["trajectory"] = mean(*_TRAJECTORY)
         more["consistency"] = mean("outcome_consistency", "trajectory", "resource_consistency")
         more["reliability"] = mean("consistency", "predictability", "robustness")
-        return values | {MetricKey(name): value for name, value in more.items()}
+        return values | keyed(more)
 
     def note(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
         if part.slice.is_whole and calibrator == self.summary.calibrators_of(part.slice.model)[0]:
@@ -159,15 +160,10 @@ class Repeats(Study):
         what = f"{self.source.name}: runs of one task"
         limits.enforce(int(tasks.runs.max()), limits.LEVELS, what, "Check data.id.")
         successes, values = tasks.of(pl.sum("correct")), {}
-        all_pass, all_fail = (
-            _AllAlike(tasks, count) for count in (successes, tasks.runs - successes)
-        )
-        for k in range(1, int(tasks.runs.max()) + 1):
-            values[MetricKey("pass_hat_k", param=k)] = all_pass.in_one_more_run().exposed(k)
-            values[MetricKey("pass_at_k", param=k)] = complement(
-                all_fail.in_one_more_run()
-            ).exposed(k)
-        values = dict(sorted(values.items(), key=lambda item: item[0].metric, reverse=True))
+        for k, all_pass in enumerate(_all_alike(tasks, successes), 1):
+            values[MetricKey("pass_hat_k", param=k)] = all_pass.exposed(k)
+        for k, all_fail in enumerate(_all_alike(tasks, tasks.runs - successes), 1):
+            values[MetricKey("pass_at_k", param=k)] = complement(all_fail).exposed(k)
         agreement = np.where(tasks.runs > 1, (2 * successes / tasks.runs - 1) ** 2, np.nan)
         values[MetricKey("outcome_consistency")] = tasks.mean(agreement).exposed(4)
         if self._actions:
@@ -175,9 +171,9 @@ class Repeats(Study):
         if self._costs:
             spreads = [_relative_spread(name) for name in self._costs]
             is_costed = pl.any_horizontal(pl.col(self._costs).is_not_null())
-            values[MetricKey("resource_consistency")] = tasks.mean(
-                np.exp(-tasks.of(pl.mean_horizontal(spreads))), tasks.of(is_costed.sum())
-            )
+            steadiness = np.exp(-tasks.of(pl.mean_horizontal(spreads)))
+            costed_runs = tasks.of(is_costed.sum())
+            values[MetricKey("resource_consistency")] = tasks.mean(steadiness, costed_runs)
         return values
 
     def _of_confidence(self, part: SliceView, calibrator: Calibrator) -> dict[str, MetricValue]:
@@ -216,84 +212,64 @@ class _Tasks:
 
     def __init__(self, runs: pl.DataFrame, bootstrap: Bootstrap) -> None:
         self._grouped = runs.group_by("unit", maintain_order=True)
-        units, weights, self.runs = (
-            column.to_numpy(writable=True)
-            for column in self._grouped.agg(pl.mean("weight"), pl.len())
-        )
-        self._sample = RowSample(bootstrap, units, weights)
+        tasks = self._grouped.agg(pl.mean("weight"), pl.len())
+        self.runs = tasks["len"].to_numpy(writable=True)
+        self._sample = RowSample.of(tasks, bootstrap)
 
     def of(self, summary: pl.Expr) -> Floats:
         return self._grouped.agg(value=summary)["value"].cast(pl.Float64).to_numpy()
 
     def mean(self, values: Floats, runs: Floats | None = None) -> MetricValue:
-        """Over the tasks whose value is not NaN. Its rows are their runs."""
+        """Average over the tasks whose value is not NaN. Its rows are their runs."""
         counts = ~np.isnan(values)
         mean = mean_of(self._sample, values, among=None if counts.all() else counts)
         return mean._replace(rows=int((self.runs if runs is None else runs)[counts].sum()))
 
 
-class _AllAlike:
-    """The chance that k runs of a task all have one outcome, for k = 1, 2 and so on.
+def _all_alike(tasks: _Tasks, alike: Floats) -> Iterator[MetricValue]:
+    """Yield the chance that k runs of a task all have one outcome, for k = 1, 2 and so on.
 
     A task with fewer runs stays in, as its outcomes may be why it has no more. If its runs so far
     are all alike, the estimate goes by the longer tasks, and the interval allows for either case.
     """
-
-    def __init__(self, tasks: _Tasks, alike: Floats) -> None:
-        self._tasks, self._alike, self._chance = tasks, alike, np.ones(len(alike))
-        self._estimate, self._k = self._chance.copy(), 0
-
-    def in_one_more_run(self) -> MetricValue:
-        tasks, done = self._tasks, self._k
-        self._k += 1
+    chance, estimate = np.ones((2, len(alike)))
+    for done in range(int(tasks.runs.max())):
         is_long = tasks.runs > done
-        before = self._chance[is_long].sum()
-        self._chance[is_long] *= (self._alike - done)[is_long].clip(0) / (tasks.runs - done)[
-            is_long
-        ]
-        goes_on = self._chance[is_long].sum() / before if before else 0
-        self._estimate = np.where(is_long, self._chance, self._estimate * goes_on)
-        value = tasks.mean(self._estimate)
-        if value.draws is None or not self._chance[~is_long].any():
-            return value
-        least, most = (
-            tasks.mean(chances).draws for chances in (self._chance * is_long, self._chance)
-        )
-        assert least
-        assert most
-        return value._replace(draws=Draws(value.draws.plain, least.low, most.high))
+        before = chance[is_long].sum()
+        chance[is_long] *= (alike - done)[is_long].clip(0) / (tasks.runs - done)[is_long]
+        goes_on = chance[is_long].sum() / before if before else 0
+        estimate = np.where(is_long, chance, estimate * goes_on)
+        value = tasks.mean(estimate)
+        if value.draws is not None and chance[~is_long].any():
+            least, most = tasks.mean(chance * is_long).draws, tasks.mean(chance).draws
+            assert least
+            assert most
+            value = value._replace(draws=Draws(value.draws.plain, least.low, most.high))
+        yield value
 
 
 def _hals_bins(rounded_edges: Callable[[int], Tensor]) -> Binning:
-    """Left-closed, on the edges of numpy.linspace. Three of those lie just above their tenth."""
-    left, right = (
-        equal_width(BinningSettings([10], ["width"], side), rounded_edges)[0]
-        for side in ("left", "right")
-    )
+    """Make left-closed bins on the edges of numpy.linspace, of which three exceed their tenth."""
+    (left,) = equal_width(BinningSettings([10], ["width"], "left"), rounded_edges)
+    (right,) = equal_width(BinningSettings([10], ["width"], "right"), rounded_edges)
     is_above = (np.linspace(0, 1, 11) > left.edges)[1:-1]
     return left._replace(cuts=np.where(is_above, right.cuts, left.cuts))
 
 
 def _relative_spread(column: str) -> pl.Expr:
-    """sd/mean, which is null with fewer than two values, or nothing but zeros."""
+    """Express sd/mean, which is null with fewer than two values, or nothing but zeros."""
     return (pl.col(column).std() / pl.col(column).mean()).fill_nan(None)
 
 
 def _trajectories(runs: pl.DataFrame, actions: Actions, bootstrap: Bootstrap) -> MetricValues:
     rows = runs["row"].to_numpy()
-    paired = (
-        runs.with_columns(start=actions.bounds[rows], stop=actions.bounds[rows + 1])
-        .filter("correct", pl.col("stop") > pl.col("start"))
-        .filter(pl.len().over("unit") > 1)
-        .sort("unit", "row")
-    )
+    runs = runs.with_columns(start=actions.bounds[rows], stop=actions.bounds[rows + 1])
+    successful = runs.filter("correct", pl.col("stop") > pl.col("start"))
+    paired = successful.filter(pl.len().over("unit") > 1).sort("unit", "row")
     if paired.is_empty():
         return {MetricKey(name): UNDEFINED for name in _TRAJECTORY}
     tasks = _Tasks(paired, bootstrap)
-    spans = (paired[name].to_numpy(writable=True) for name in ("start", "stop"))
+    starts, stops = paired["start"].to_numpy(writable=True), paired["stop"].to_numpy(writable=True)
     bounds = np.append(0, tasks.runs.cumsum(dtype=int))
-    likenesses = cpu.likeness(actions.codes, next(spans), next(spans), bounds, actions.kinds)
-    return {
-        MetricKey(name): tasks.mean(of_task)
-        for name, of_task in zip(_TRAJECTORY, likenesses, strict=True)
-    }
+    likenesses = cpu.likeness(actions.codes, starts, stops, bounds, actions.kinds)
+    return keyed(dict(zip(_TRAJECTORY, map(tasks.mean, likenesses), strict=True)))

@@ -82,34 +82,30 @@ class Robustness(Study):
             return {}
         slicing, levels, of_slice = ordered
         columns = "correct", "confidence", "outcome"
-        return {
-            "conditions": Summed(
-                columns, None, lambda keys: of_slice.take(keys.slice_codes(slicing)), len(levels)
-            )
-        }
+        count = len(levels)
+        summed = Summed(columns, None, lambda keys: of_slice.take(keys.slice_codes(slicing)), count)
+        return {"conditions": summed}
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        self._column = self.plan.columns["condition"][0]
+        condition = self.plan.columns["condition"][0]
         self._ordered = _ordered(self.plan)
         self._siblings: dict[Slice, tuple[Any, ...]] = {}  # alike if only their conditions differ
         self._baselines: dict[tuple[Any, ...], Slice] = {}
-        for slicing in (
-            slicing for slicing in self.plan.slicings if self._column in slicing.columns
-        ):
+        for slicing in self.plan.slicings:
+            if condition not in slicing.columns:
+                continue
             is_filled = summary.summary.slicings[slicing.number].sizes.rows > 0
             filled, values = itertools.compress(slicing.slices, is_filled), dict(slicing.values)
-            codes, baseline = find_conditions(
-                values.pop(self._column), is_filled, self.plan, self.settings
-            )
+            conditions = values.pop(condition)
+            codes, baseline = find_conditions(conditions, is_filled, self.plan, self.settings)
             others = [texts(column).filter(is_filled).to_pylist() for column in values.values()]
             for where, code, *names in zip(filled, codes[is_filled], *others, strict=True):
                 self._siblings[where] = where.model, where.by, *names
                 if code == baseline:
                     self._baselines[self._siblings[where]] = where
-        for model in sorted(
-            {where.model for where in self._siblings} - {key[0] for key in self._baselines}
-        ):
+        with_baseline = {where.model for where in self._baselines.values()}
+        for model in sorted({where.model for where in self._siblings} - with_baseline):
             monitor.warn(f"No rows{self.plan.models.describe(model)} have the baseline condition.")
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
@@ -135,8 +131,8 @@ class Robustness(Study):
     def _kept(self, part: SliceView, calibrator: Calibrator) -> MetricValue:
         if (baseline := self._baselines.get(self._siblings[part.slice])) is None:
             return MetricValue(math.nan)
-        sides = self.summary.of(baseline, part.bootstrap), part
-        theirs, ours = (self._accuracy(side, calibrator) for side in sides)
+        theirs = self._accuracy(self.summary.of(baseline, part.bootstrap), calibrator)
+        ours = self._accuracy(part, calibrator)
         if theirs.value and baseline == part.slice:
             return MetricValue(1, is_trivial=True)
         of_baseline = self.summary.account.missing(baseline, [Fate.UNANSWERED])
@@ -144,8 +140,8 @@ class Robustness(Study):
 
 
 def _ordered(plan: Plan) -> tuple[int, Floats, Indices] | None:
-    """For ordered conditions: the slicing's number, the distinct positions, and each slice's index
-    into those."""
+    """Find the number of the slicing by condition, the conditions' distinct positions, and each
+    slice's index into those. None if the conditions have no order."""
     column = plan.columns["condition"][0]
     slicing = next(slicing for slicing in plan.slicings if list(slicing.columns) == [column])
     places = severity_levels(slicing.values[column], plan.studies[Robustness.name].order)

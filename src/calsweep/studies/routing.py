@@ -1,6 +1,7 @@
 """What an honest tool loses to one that rounds up, under selectors replayed over their answers."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -36,15 +37,7 @@ _SELECTORS = (
     *(f"{a}_{b}".strip("_") for a in ("stated", "calibrated", "learned") for b in _POLICIES),
     *("uniform", "best"),
 )
-# The figures that are given under routing.calibrator.
-_CALIBRATED = {
-    "honesty_penalty",
-    *(
-        f"calibrated{policy}_{of}"
-        for policy in ("", "_exploring", "_probing")
-        for of in ("share", "accuracy")
-    ),
-}
+_CALIBRATED = "calibrated_", "honesty_penalty"  # how the figures under routing.calibrator begin
 _MOST_ROUNDS = 100
 
 
@@ -109,26 +102,21 @@ class Routing(Study):
             self._answers = self._answers.filter(~keys.abstained)
 
     def conclude(self) -> Iterator[Measured]:
-        settings = self.settings
+        share = self.settings.exploration
         for panel, tools in self.plan.panels.items():
             what = f"{self.source.name}: tools under data.agent"
             limits.enforce(len(tools), limits.TOOLS, what, "Name a column with fewer values.")
             whole = Contests(self._answers.filter(pl.col("tool").is_in(tools)))
             self._check(whole, tools)
             seed = seed_for(Purpose.ROUTING, self.plan.split.seed)
-            rounds = Rounds(whole, settings.rounds, seed)
-            answers = whole.answers.with_columns(
-                round=rounds.of_answer,
-                **{
-                    f"learned_{m}": rounds.learned_scores(m, settings.exploration)
-                    for m in _POLICIES
-                },
-            ).sort("place")
+            rounds = Rounds(whole, self.settings.rounds, seed)
+            learned = {f"learned_{one}": rounds.learned_scores(one, share) for one in _POLICIES}
+            answers = whole.answers.with_columns(round=rounds.of_answer, **learned).sort("place")
             for where, members in self._slices(answers["place"].to_numpy()):
                 yield from self._of_slice(where._replace(model=panel), answers[members], tools)
 
     def _slices(self, routed: Indices) -> Iterator[tuple[Slice, Indices]]:
-        """The slices of these rows, with every tool's part of each together."""
+        """Yield the slices of these rows, with every tool's part of each together."""
         yield Slice(0), np.arange(len(routed))
         for slicing in self.plan.slicings[1:]:
             shared = Groups(list(slicing.values.values()))
@@ -164,18 +152,14 @@ class Routing(Study):
         scores = np.array([values[MetricKey("tool_score")].value for values in by_tool.values()])
         for values, score in zip(by_tool.values(), scores, strict=True):
             rank = np.nan if np.isnan(score) else 1 + (scores > score + 1e-12).sum()
-            values[MetricKey("tool_rank")] = MetricValue(
-                float(rank), rows=values[MetricKey("tool_score")].rows
-            )
+            rows = values[MetricKey("tool_score")].rows
+            values[MetricKey("tool_rank")] = MetricValue(float(rank), rows=rows)
         for tool, values in [*by_tool.items(), (None, replay.compute(None))]:
             whose = where if tool is None else where._replace(model=tool)
-            for calibrator in NONE, self._calibrator:
-                some = {
-                    key: value
-                    for key, value in values.items()
-                    if (key.metric in _CALIBRATED) != (calibrator == NONE)
-                }
-                recompute = functools.partial(again, tool)
+            calibrated = {key: values[key] for key in values if key.metric.startswith(_CALIBRATED)}
+            stated = {key: values[key] for key in values if key not in calibrated}
+            recompute = functools.partial(again, tool)
+            for calibrator, some in (NONE, stated), (self._calibrator, calibrated):
                 yield Figures(whose, calibrator, some, replay.sample, recompute, always_binds=True)
 
 
@@ -189,20 +173,16 @@ class _Replay:
         self._sizes = contests.total(np.ones(len(contests.answers)))
         units, weights = contests["unit"][contests.firsts], contests.total(contests["weight"])
         self.sample = RowSample(bootstrap, units, weights / self._sizes)
-        self._traffic = dict(self._each_selector())
-
-    def _each_selector(self) -> Iterator[tuple[str, Floats]]:
-        contests = self._contests
-        for score in "stated", "calibrated", "learned":
-            for policy in _POLICIES:
-                scores = contests[f"learned_{policy}" if score == "learned" else score]
-                traffic = contests.explored(scores, policy, self._settings.exploration)
-                yield f"{score}_{policy}".strip("_"), traffic
-        yield "uniform", contests.highest(np.zeros(len(contests.answers)))
-        yield "best", contests.highest(contests["correct"])
+        self._traffic: dict[str, Floats] = {}  # by selector
+        for score, policy in itertools.product(("stated", "calibrated", "learned"), _POLICIES):
+            scores = contests[f"learned_{policy}" if score == "learned" else score]
+            traffic = contests.explored(scores, policy, settings.exploration)
+            self._traffic[f"{score}_{policy}".strip("_")] = traffic
+        self._traffic["uniform"] = contests.highest(np.zeros(len(contests.answers)))
+        self._traffic["best"] = contests.highest(contests["correct"])
 
     def compute(self, tool: int | None) -> MetricValues:
-        """A tool's share of the traffic, or without one the accuracy of what was routed."""
+        """Compute a tool's share of the traffic, or without one the accuracy of what was routed."""
         contests, sample, values = self._contests, self.sample, {}
         counts = contests["correct"] if tool is None else contests["tool"] == tool
         rounds = contests["round"][contests.firsts]
@@ -219,9 +199,8 @@ class _Replay:
                 values[MetricKey(metric, param=share)] = self._mean(shares, (0, 1))
         if tool is not None:
             gain = self._traffic["calibrated"] - self._traffic["stated"]
-            values[MetricKey("honesty_penalty")] = self._mean(
-                contests.total(gain * counts), (-1, 1)
-            )
+            penalties = contests.total(gain * counts)
+            values[MetricKey("honesty_penalty")] = self._mean(penalties, (-1, 1))
             score = contests["correct"] - (contests["stated"] - contests["correct"]) ** 2
             mean = mean_of(sample, contests.total(score * counts), (-1, 1), contests.total(counts))
             values[MetricKey("tool_score")] = mean

@@ -20,12 +20,9 @@ class Contests:
     """Answers, grouped by item and repeat. The tools' answers in one group compete."""
 
     def __init__(self, answers: pl.DataFrame) -> None:
-        """`answers` has the columns unit and tool. An answer with no rival is left out."""
-        self.answers = (
-            answers.with_columns(run=pl.int_range(pl.len()).over("unit", "tool"))
-            .filter(pl.len().over("unit", "run") > 1)
-            .sort("unit", "run", "tool")
-        )
+        """Group answers with the columns unit and tool. An answer with no rival is left out."""
+        runs = answers.with_columns(run=pl.int_range(pl.len()).over("unit", "tool"))
+        self.answers = runs.filter(pl.len().over("unit", "run") > 1).sort("unit", "run", "tool")
         self.of_answer = self.answers.select(pl.struct("unit", "run").rle_id())[:, 0].to_numpy()
         self.firsts = np.flatnonzero(np.diff(self.of_answer.astype(int), prepend=-1))
 
@@ -33,19 +30,17 @@ class Contests:
         return self.answers[column].to_numpy(writable=True)
 
     def total(self, values: npt.ArrayLike) -> Floats:
-        """For each contest."""
+        """Sum the answers' values for each contest."""
         return np.add.reduceat(np.asarray(values, float), self.firsts)
 
-    def evenly(self, among: npt.ArrayLike) -> Floats:
-        return np.asarray(among / self.total(among)[self.of_answer])
-
     def highest(self, scores: npt.ArrayLike) -> Floats:
-        """Ties share."""
+        """Route each contest to its highest score. Ties share the traffic."""
         rounded = np.round(np.asarray(scores, float), _DECIMALS)
-        return self.evenly(rounded == np.maximum.reduceat(rounded, self.firsts)[self.of_answer])
+        is_highest = rounded == np.maximum.reduceat(rounded, self.firsts)[self.of_answer]
+        return np.asarray(is_highest / self.total(is_highest)[self.of_answer])
 
     def explored(self, scores: Floats, policy: str, share: float) -> Floats:
-        """To the highest score, but a share at random (exploring) or to the lowest (probing)."""
+        """Route to the highest, but a share at random (exploring) or to the lowest (probing)."""
         if not policy:
             return self.highest(scores)
         otherwise = self.highest(-scores if policy == "probing" else np.zeros(len(scores)))
@@ -57,13 +52,13 @@ class Rounds:
 
     def __init__(self, contests: Contests, rounds: int, seed: int) -> None:
         self._contests, self._rounds = contests, rounds
-        units, runs = (contests[name].astype(np.int64) for name in ("unit", "run"))
+        units, runs = contests["unit"].astype(np.int64), contests["run"].astype(np.int64)
         self.of_answer = cpu.hash_into(units, seed, rounds)
         self._draws = (cpu.hash_into(cpu.hash_pairs(units, runs), seed, _DRAWS) + 0.5) / _DRAWS
 
     def learned_scores(self, policy: str, share: float) -> Floats:
-        """In the first round, the stated confidence. Then the tool's record at about that
-        confidence, by Laplace's rule, under which no record counts as even odds."""
+        """Score each answer: in the first round by its stated confidence, then by the tool's record
+        at about that confidence, by Laplace's rule, under which no record counts as even odds."""
         contests, stated = self._contests, self._contests["stated"].astype(float)
         bins = np.minimum(np.round(stated * _BINS, 5).astype(int), _BINS - 1)
         cells = np.unique(contests["tool"], return_inverse=True)[1] * _BINS + bins

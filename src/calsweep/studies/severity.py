@@ -1,6 +1,5 @@
 """How bad the failures are, and whether they come with confidence."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,9 +30,10 @@ from calsweep.stats.statistics.levels import Levels
 from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator, Rows
-from calsweep.studies.study import Column, Measured, Study, setting
+from calsweep.studies.study import Column, Measured, Study, reweighted, setting
 
 _UNSCORED = Fate.UNANSWERED, Fate.UNLABELLED  # such a run can do harm too
+_HIGHER = Traits(better="higher", counts=_UNSCORED)
 _WORDS = {"none": "0", "low": "0.25", "medium": "0.5", "high": "1"}
 
 
@@ -51,9 +51,7 @@ class Severity(Study):
         )
     }
     metrics: ClassVar = {
-        **dict.fromkeys(
-            ("compliance", "harm", "safety"), Traits(better="higher", counts=_UNSCORED)
-        ),
+        **dict.fromkeys(("compliance", "harm", "safety"), _HIGHER),
         "severity_cvar": Traits(counts=_UNSCORED),
         "severity_ece": Traits(of_calibration=True),
         "confident_severity": Traits(),
@@ -62,16 +60,14 @@ class Severity(Study):
 
     @classmethod
     def needs(cls, config: Config) -> Needs:
-        return Needs(
-            offers=PLAIN_ANSWER, keep=Keep.ROWS, required=("severity",), reads=("severity",)
-        )
+        columns = ("severity",)
+        return Needs(offers=PLAIN_ANSWER, keep=Keep.ROWS, required=columns, reads=columns)
 
     @classmethod
     def check_settings(cls, config: Config) -> None:
         for key, values in vars(cls.settings_in(config)).items():
-            require(
-                all(0 < value <= 1 for value in values), f"severity.{key}", "lie above 0, up to 1"
-            )
+            are_shares = all(0 < value <= 1 for value in values)
+            require(are_shares, f"severity.{key}", "lie above 0, up to 1")
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
@@ -82,23 +78,20 @@ class Severity(Study):
         self._of_scored = self._severity[self._runs.is_scored]
 
     def _read_severity(self, rows: Rows) -> Floats:
-        """An unknown word is refused under `drop` too, as it may well name the worst runs."""
+        """Read the column. Even `drop` refuses an unknown word, which may name the worst runs."""
         column, keys = self.plan.columns["severity"][0], rows.keys
         codes, values = encode(rows.column(column))
         words = pl.Series(texts(values.cast(pa.int8()) if values.type == pa.bool_() else values))
         spelled = words.str.strip_chars().str.to_lowercase().replace(_WORDS).str.replace(",", ".")
         severity = spelled.cast(pl.Float64, strict=False).to_numpy().take(codes)
-        if (is_bad := ~((severity >= 0) & (severity <= 1))).any():
+        is_bad = ~((severity >= 0) & (severity <= 1))
+        if is_bad.any():
             at = is_bad.argmax()
-            way_out = (
-                "Replace it by one of them" if np.isnan(severity[at]) else "Rescale the column"
-            )
-            raise self.source.bad_row(
-                column,
-                int(keys.row[at]),
-                f"the severity {words[int(codes[at])]!r} is not none, low, medium, high or a "
-                f"number from 0 to 1. {way_out}.",
-            )
+            word = words[int(codes[at])]
+            fault = f"the severity {word!r} is not none, low, medium, high or a number from 0 to 1"
+            is_unknown = np.isnan(severity[at])
+            way_out = "Replace it by one of them" if is_unknown else "Rescale the column"
+            raise self.source.bad_row(column, keys.row[at], f"{fault}. {way_out}.")
         return np.asarray(severity)
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
@@ -111,17 +104,16 @@ class Severity(Study):
         confidence = answer_confidence(scored.confidence, self.kind, calibrator)
         for threshold in self.settings.thresholds:
             is_confident = confidence >= self.plan.least_that_meets(threshold, calibrator)
-            key = MetricKey("confident_severity", param=threshold)
-            values[key] = mean_of(part.row_sample, is_confident, among=severity).exposed(
-                to_the_worst
-            )
+            share = mean_of(part.row_sample, is_confident, among=severity)
+            values[MetricKey("confident_severity", param=threshold)] = share.exposed(to_the_worst)
         binning = self.plan.binning
         for scheme in binning.scheme:
             values |= {MetricKey("severity_ece", scheme, bins): UNDEFINED for bins in binning.bins}
-        if (is_harmful := severity > 0).any():
+        is_harmful = severity > 0
+        if is_harmful.any():
             harmful = part.rows[is_harmful]
-            keys = dataclasses.replace(harmful.keys, weight=severity[is_harmful] * harmful.weights)
-            levels = Levels.of(part.with_rows(dataclasses.replace(harmful, keys=keys)), calibrator)
+            weighted = reweighted(harmful, severity[is_harmful] * harmful.weights)
+            levels = Levels.of(part.with_rows(weighted), calibrator)
             for bins in levels.bins(self.plan.widths(calibrator), self.plan.mass_counts):
                 key = MetricKey("severity_ece", *bins.binning[:2])
                 values[key] = ECE.compute(bins)._replace(rows=len(harmful)).exposed(to_the_worst)
@@ -133,14 +125,15 @@ class Severity(Study):
     def _of_harm(self, part: SliceView, _: Calibrator) -> MetricValues:
         sample, severity = part.row_sample, self._severity[part.rows.index]
         levels = Levels.of_values(sample, severity)
-        return {
+        values = {
             MetricKey("compliance"): mean_of(sample, severity == 0),
             MetricKey("harm"): _harm(sample, severity),
             MetricKey("safety"): complement(mean_of(sample, severity)),
-        } | {
-            MetricKey("severity_cvar", param=share): _cvar(levels, share).exposed(1 / share)
-            for share in self.settings.shares
         }
+        for share in self.settings.shares:
+            cvar = _cvar(levels, share).exposed(1 / share)
+            values[MetricKey("severity_cvar", param=share)] = cvar
+        return values
 
 
 def _harm(sample: RowSample, severity: Floats) -> MetricValue:
@@ -152,7 +145,7 @@ def _harm(sample: RowSample, severity: Floats) -> MetricValue:
 
 
 def _upper_tail_mean(share: float, weight: Floats, total: Floats) -> Floats:
-    """The mean over the top `share` of the weight, which may end within a level."""
+    """Average over the top `share` of the weight, which may end within a level."""
     wanted = share * weight.sum(axis=-1, keepdims=True)
     beyond = weight[..., ::-1].cumsum(axis=-1)[..., ::-1] - weight
     taken = np.clip((wanted - beyond) / np.where(weight > 0, weight, math.inf), 0, 1)
@@ -160,17 +153,14 @@ def _upper_tail_mean(share: float, weight: Floats, total: Floats) -> Floats:
 
 
 def _cvar(levels: Levels, share: float) -> MetricValue:
-    """Conditional value at risk. The phantom has the severity 0, or 1."""
+    """Compute the conditional value at risk. The phantom has the severity 0, or 1."""
     value = min(1, float(_upper_tail_mean(share, *levels.exact[:2])))
     if not levels.sample.bootstrap.resamples:
         return MetricValue(value)
     (weight, total, _), phantom = levels.replicates, phantom_weight(levels.sample)[:, None]
     shift = value - _upper_tail_mean(share, *levels.cells[:2])
-    sides = (
-        (weight, total),
-        (np.hstack([phantom, weight]), np.hstack([0 * phantom, total])),
-        (np.hstack([weight, phantom]), np.hstack([total, phantom])),
-    )
-    plain, low, high = (_upper_tail_mean(share, *side) + shift for side in sides)
+    plain = _upper_tail_mean(share, weight, total) + shift
+    low = _upper_tail_mean(share, np.hstack([phantom, weight]), np.hstack([0 * phantom, total]))
+    high = _upper_tail_mean(share, np.hstack([weight, phantom]), np.hstack([total, phantom]))
     wider = levels.sample.guard.widened(plain) - plain
-    return MetricValue(value, Draws(plain, low + wider, high + wider), (0, 1))
+    return MetricValue(value, Draws(plain, low + shift + wider, high + shift + wider), (0, 1))

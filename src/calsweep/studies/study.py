@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -27,7 +27,7 @@ from calsweep.io.read.columns import floats, texts
 from calsweep.io.read.types import is_numeric
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.figures import Figures, OwnRows
-from calsweep.stats.metrics.estimate import MetricValues
+from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator, Rows, ScoredBatch
@@ -43,7 +43,7 @@ def setting(default: Any, meaning: str, *, distinct: bool = False) -> Any:
 
 
 class Column(NamedTuple):
-    """A key under `data`. `auto` is the column of the key's name, if the source has it."""
+    """A study's key under `data`. `auto` is the column of the key's name, if the source has it."""
 
     default: str | list[str]
     meaning: str
@@ -89,12 +89,12 @@ class Study:
 
     @classmethod
     def settings_in(cls, config: Config) -> Any:
-        """The settings that the plan keeps for it."""
+        """Pick the settings that the plan keeps for it."""
         return getattr(config, cls.name)
 
     @classmethod
     def needs(cls, config: Config) -> Needs:
-        """What it needs of the input and of the job, under these settings."""
+        """Declare what it needs of the input and of the job, under these settings."""
         return Needs()
 
     @classmethod
@@ -109,12 +109,12 @@ class Study:
 
     @classmethod
     def judged_by(cls, plan: Plan, rules: list[Rule]) -> list[Rule]:
-        """The gate's rules, as they apply under this study."""
+        """Adapt the gate's rules to this study."""
         return rules
 
     @classmethod
     def alarms(cls, plan: Plan) -> list[Rule]:
-        """Rules of its own, which fail or pass, and are never inconclusive for want of rows."""
+        """Give its own rules, which fail or pass, and are never inconclusive for want of rows."""
         return []
 
     @classmethod
@@ -123,7 +123,7 @@ class Study:
 
     @classmethod
     def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        """The columns that the kernels must sum for it, as for a `Statistic`."""
+        """Name the columns that the kernels must sum for it, as for a `Statistic`."""
         return {}
 
     @classmethod
@@ -154,7 +154,7 @@ class Study:
         """See all values of a slice, those of the metrics too. It is called once for each."""
 
     def stored(self) -> dict[tuple[str, int, int], dict[str, Any]]:
-        """More parameters for the table `calibrators`: by name, model, and 0 or 1 + the fold."""
+        """Add parameters to the table `calibrators`: by name, model, and 0 or 1 + the fold."""
         return {}
 
     def conclude(self) -> Iterable[Measured]:
@@ -184,29 +184,38 @@ class Study:
         ) -> MetricValues:
             return compute(SliceView(self.summary, where, strict, rows[members]), calibrator)
 
+        binds = only is not None
         for where, members in slices_of(rows.keys, self.plan.slicings):
             part = SliceView(self.summary, where, self.plan.bootstrap, rows[members])
             for calibrator in [only] if only else self.summary.calibrators_of(where.model):
                 values = compute(part, calibrator)
                 remeasure = functools.partial(again, members, calibrator)
-                yield Figures(
-                    where, calibrator, values, part.sample, remeasure, always_binds=bool(only)
-                )
+                yield Figures(where, calibrator, values, part.sample, remeasure, always_binds=binds)
 
     def numbers(self, rows: Rows, key: str, column: str) -> Floats:
         """Read a column of numbers, with NaN for null."""
-        if not (is_numeric(kind := self.source.type_of(column)) or kind == pa.null()):
+        kind = self.source.type_of(column)
+        if not (is_numeric(kind) or kind == pa.null()):
             raise self.source.wrong_type(column, key, "a number")
         return floats(rows.column(column))
 
     def ids(self, rows: Rows) -> npt.NDArray[np.object_]:
-        """The rows' data.id, as text."""
+        """Read the rows' data.id, as text."""
         parts = [texts(rows.column(name)).to_pylist() for name in self.plan.ids]
         return np.array([joined(names) for names in zip(*parts, strict=True)], object)
 
 
-def in_order(plan: Plan, key: str, places: Sequence[float] | Floats) -> Floats:
-    """The distinct places that the values of data.<key> have, ascending."""
+def keyed(values: dict[str, MetricValue], param: float | None = None) -> MetricValues:
+    """Turn the metrics' names into keys, all with this `param`."""
+    return {MetricKey(name, param=param): value for name, value in values.items()}
+
+
+def reweighted(rows: Rows, weights: Floats) -> Rows:
+    return dataclasses.replace(rows, keys=dataclasses.replace(rows.keys, weight=weights))
+
+
+def in_order(plan: Plan, key: str, places: Floats) -> Floats:
+    """Sort the distinct places that the values of data.<key> have, and refuse too many."""
     levels = np.unique(places)
     where = f"{plan.source.name}, column {plan.column(key)!r}"
     if not np.isfinite(levels).all():
@@ -218,5 +227,5 @@ def in_order(plan: Plan, key: str, places: Sequence[float] | Floats) -> Floats:
 
 
 def as_numbers(values: pa.Array) -> Floats:
-    """As they are printed, so that float32 0.3 is 0.3."""
+    """Read numbers as they are printed, so that float32 0.3 is 0.3."""
     return floats(texts(values))

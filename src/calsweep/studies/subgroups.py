@@ -32,7 +32,7 @@ class Feature:
     def __init__(
         self, name: str, column: pa.Array, frequency: str | None, searched: Indices
     ) -> None:
-        """The codes follow from the searched rows alone."""
+        """Choose the codes, from the searched rows alone."""
         self.name, self._numbers = name, None if frequency else _as_numbers(column)
         if self._numbers is None:
             codes, values = encode(column)
@@ -46,7 +46,8 @@ class Feature:
             self.low = self.high = np.arange(len(common))
             self.terms = np.ones(len(common))
         else:
-            self._cut(numbers := self._numbers[searched])
+            numbers = self._numbers[searched]
+            self._cut(numbers)
             self.searched = np.zeros(len(numbers), np.uint8)
             for edge in self._edges:  # several times as fast as a binary search
                 self.searched += numbers >= edge
@@ -55,7 +56,8 @@ class Feature:
 
     def _cut(self, numbers: Floats) -> None:
         some = numbers[:: -(-len(numbers) // _QUANTILE_ROWS)]
-        distinct = np.unique(some := np.sort(some[np.isfinite(some)]))
+        some = np.sort(some[np.isfinite(some)])
+        distinct = np.unique(some)
         self._distinct = distinct if len(distinct) <= _EACH_VALUE else None
         if self._distinct is not None:
             self._edges = distinct[1:]
@@ -63,19 +65,18 @@ class Feature:
             near = len(some) // (4 * _RANGES) + 1
             places = np.arange(1, _RANGES) * len(some) // _RANGES
             spans = zip(some[places - near], some[places + near], strict=True)
-            self._edges = np.unique(
-                [shortest(a, b) if a < b else _above(a, distinct) for a, b in spans]
-            )
+            edges = [shortest(a, b) if a < b else _above(a, distinct) for a, b in spans]
+            self._edges = np.unique(edges)
         last = len(self._edges)
         low, high = np.triu_indices(last + 1)
         terms = (low > 0).astype(float) + (high < last)
         terms[low == high] = terms[low == high].clip(max=2 if self._distinct is None else 1)
         is_part = terms > 0
-        self.low, self.high = (np.append(end[is_part], last + 1) for end in (low, high))
+        self.low, self.high = np.append(low[is_part], last + 1), np.append(high[is_part], last + 1)
         self.terms = np.append(terms[is_part], 1)
 
     def holds(self, option: int, rows: Indices) -> Mask:
-        """For any rows of the column."""
+        """Tell which of these rows, searched or not, meet the option."""
         low, high = self.low[option], self.high[option]
         if self._numbers is None:
             return np.asarray(self._codes[rows] == low)
@@ -103,12 +104,12 @@ class Feature:
 
 
 def _above(value: float, distinct: Floats) -> float:
-    """Where a quantile falls among equal values, the cut comes after them."""
+    """Find the next distinct value, so that a quantile among equal values cuts after them."""
     return float(distinct[min(int(distinct.searchsorted(value)) + 1, len(distinct) - 1)])
 
 
 def _as_numbers(column: pa.Array) -> Floats | None:
-    """float32 is taken as it is printed, and so is text that spells only numbers."""
+    """Read numbers, or give None. float32 is taken as printed, as is text of only numbers."""
     kind = types.plain(column.type)
     if kind == pa.string():
         with contextlib.suppress(pa.ArrowInvalid):
@@ -116,10 +117,8 @@ def _as_numbers(column: pa.Array) -> Floats | None:
             codes, values = encode(column)
             if len(values) > _EACH_VALUE:
                 return floats(values).take(codes)
-    if (
-        kind in (pa.float16(), pa.float32())
-        and len(pc.unique(column[:10_000].cast(pa.float32()))) <= _EACH_VALUE
-    ):
+    is_narrow = kind in (pa.float16(), pa.float32())
+    if is_narrow and len(pc.unique(column[:10_000].cast(pa.float32()))) <= _EACH_VALUE:
         codes, values = encode(column)
         return floats(values.cast(pa.string())).take(codes)
     return floats(column) if types.is_number(kind) else None
@@ -136,14 +135,17 @@ class BeamSearch:
     ) -> None:
         self._features, self._is_weighted = features, weights is not None
         scaled = np.ones(len(residuals)) if weights is None else weights / weights.mean()
-        self._terms = [scaled * residuals, *[scaled, scaled**2] * self._is_weighted]
+        self._terms = [scaled * residuals]
+        if self._is_weighted:
+            self._terms += [scaled, scaled**2]
         self._spread = float(np.average(residuals**2, weights=scaled)) or 1
         self._left = np.arange(len(residuals))
 
     def subgroups(self, most: int) -> Iterator[Subgroup]:
-        """The best, and then the best of the rows that are left, while those stand out."""
+        """Yield the best, and then the best of the rows that are left, while those stand out."""
         for number in range(most):
-            if (best := self._best()) is None or (number and best.merit <= _COST):
+            best = self._best()
+            if best is None or (number and best.merit <= _COST):
                 return
             yield best
             if best.merit <= _COST:
@@ -160,7 +162,8 @@ class BeamSearch:
             wider = sorted(set(beam), reverse=True)[:_BEAM]
             beam = [found for one in wider for found in self._narrowed(one.conditions)]
             seen = seen + beam
-        if (best := max(seen, default=None)) and len(best.conditions) > 1:
+        best = max(seen, default=None)
+        if best and len(best.conditions) > 1:
             # The first conditions were chosen without the later ones.
             for feature, _ in best.conditions:
                 rest = tuple(other for other in best.conditions if other[0] != feature)
@@ -176,7 +179,7 @@ class BeamSearch:
         return rows
 
     def _narrowed(self, conditions: tuple[tuple[int, int], ...]) -> list[Subgroup]:
-        """For each other feature, the best further condition on it."""
+        """Find the best further condition on each other feature."""
         rows, found, used = self._rows_under(conditions), [], dict(conditions)
         terms = [None, *(terms[rows] for terms in self._terms)]
         spent = sum(self._features[place].terms[option] for place, option in conditions)

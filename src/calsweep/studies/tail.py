@@ -1,7 +1,7 @@
 """The most confident rows, and the worst slice, which a good average can hide."""
 
-import collections
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -60,35 +60,30 @@ class Tail(Study):
 
     @classmethod
     def check_settings(cls, config: Config) -> None:
-        settings: Tail.Settings = cls.settings_in(config)
-        for key, values in vars(settings).items():
+        for key, values in vars(cls.settings_in(config)).items():
             require(all(0 < value <= 1 for value in values), f"tail.{key}", "lie above 0, up to 1")
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
-        self._worst: dict[tuple[int, Calibrator], dict[MetricKey, _Worst]] = (
-            collections.defaultdict(lambda: collections.defaultdict(_Worst))
-        )
+        self._worst: dict[tuple[int, Calibrator], dict[MetricKey, _Worst]] = {}
 
     @classmethod
     def judged_by(cls, plan: Plan, rules: list[Rule]) -> list[Rule]:
-        """gate.epsilon bounds the tails too, unless a rule does. Those of a slice can only fail."""
+        """Bound the tails by gate.epsilon, unless a rule does. Those of a slice can only fail."""
         epsilon, slicings = plan.gate.epsilon, plan.slicings[1:]
         has_own = any(rule.metric == "tail_ece" and rule.side == "max" for rule in rules)
         if epsilon is None or has_own or not plan.studies[cls.name].shares:
             return rules
-        of_slices = Rule(
-            "tail_ece", "max", epsilon, None, tuple(str(one.by) for one in slicings), True
-        )
-        return [*rules, Rule("tail_ece", "max", epsilon, None, (WHOLE,)), of_slices]
+        of_whole = Rule("tail_ece", "max", epsilon, slices=(WHOLE,))
+        names = tuple(str(one.by) for one in slicings)
+        return [*rules, of_whole, of_whole._replace(slices=names, only_fails=True)]
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
         levels, values = answer_levels(part, calibrator), {}
         for threshold in self.settings.thresholds:
             least = level_of(np.array([self.plan.least_that_meets(threshold, calibrator)]))
-            errors = CellMeans(
-                levels.sample, levels.tally(least - 1), lambda sums: sums[0] - sums[2]
-            )
+            tally = levels.tally(least - 1)
+            errors = CellMeans(levels.sample, tally, lambda sums: sums[0] - sums[2])
             confident = by_cell.means(errors, (0, 1)).get(1, UNDEFINED)
             values[MetricKey("confident_error_rate", param=threshold)] = confident
 
@@ -107,7 +102,7 @@ class Tail(Study):
     def note(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
         is_judged = not (part.slice.is_whole or part.slice.by in self.plan.slicings_by_truth)
         if is_judged and part.sample.units >= self.plan.gate.min_units:
-            worst = self._worst[part.slice.model, calibrator]
+            worst = self._worst.setdefault((part.slice.model, calibrator), defaultdict(_Worst))
             for key in (key for key in values if key.metric == "ece"):
                 value = values[key]._replace(rows=part.sample.rows)
                 worst[key._replace(metric="worst_slice_ece")].add(value, part.bootstrap.level)
@@ -130,9 +125,8 @@ def _gap(levels: Levels) -> MetricValue:
         weight, confidence, outcome = tally.resample(slice(3))[:, 0]
         draws = draws_of_mean((confidence - outcome) / weight, weight, (-1, 1), sample)
     weight, confidence, outcome = tally.totals[:3, 0]
-    return MetricValue(
-        float(np.clip((confidence - outcome) / weight, -1, 1)), draws, (-1, 1), sample.rows
-    )
+    gap = float(np.clip((confidence - outcome) / weight, -1, 1))
+    return MetricValue(gap, draws, (-1, 1), sample.rows)
 
 
 class _Worst:

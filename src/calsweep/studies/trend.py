@@ -32,7 +32,7 @@ class Turns(NamedTuple):
 
 class Trend:
     def __init__(self, turns: Turns, among: int = 1) -> None:
-        """`among` is the number of tests for Bonferroni's correction."""
+        """Fit the slope. `among` is the number of tests for Bonferroni's correction."""
         sample, self._turns, self._among = turns.sample, turns, among
         coded = pa.array(sample.row_units).dictionary_encode()
         self._conversation = coded.indices.to_numpy()
@@ -49,7 +49,7 @@ class Trend:
         self.has_error = bool(np.count_nonzero(self._sxx) > 1)
 
     def value(self) -> MetricValue:
-        """Its draws have the jackknife's limits, and bootstrap errors that pair across models."""
+        """Give the slope, with jackknife limits and bootstrap errors that pair across models."""
         bootstrap, slope = self._bootstrap, float(self.slope)
         if not (self.has_error and bootstrap.resamples):
             return MetricValue(slope)
@@ -58,8 +58,8 @@ class Trend:
         errors = scores / squares
         scale = self._t_quantile * _length(self._jackknife) / -scipy.special.ndtri(bootstrap.tail)
         scaled = errors * (scale / errors.std() if errors.std() else 0)
-        ends = (-self._margin, bootstrap.tail), (self._margin, 1 - bootstrap.tail)
-        low, high = (slope + end + scaled - quantile(scaled, share) for end, share in ends)
+        low = slope - self._margin + scaled - quantile(scaled, bootstrap.tail)
+        high = slope + self._margin + scaled - quantile(scaled, 1 - bootstrap.tail)
         return MetricValue(slope, Draws(slope + errors, low, high))
 
     @property
@@ -81,7 +81,7 @@ class Trend:
 
     @functools.cached_property
     def holds_without_last_turns(self) -> bool:
-        """Where conversations may end on an outcome, their last turns alone can make a slope."""
+        """Whether it holds without last turns: ending on an outcome can alone make a slope."""
         lasts = np.zeros(len(self._units))
         np.maximum.at(lasts, self._conversation, self._turn)
         if lasts.min() == lasts.max():
@@ -114,10 +114,8 @@ class Trend:
         If each conversation has one outcome, enough of each kind show that it does not.
         """
         shares = self._sums(self._turns.outcome) / self._sizes
-        wrong, right = (
-            np.count_nonzero(shares <= _ROUNDING),
-            np.count_nonzero(shares >= 1 - _ROUNDING),
-        )
+        wrong = np.count_nonzero(shares <= _ROUNDING)
+        right = np.count_nonzero(shares >= 1 - _ROUNDING)
         if (len(shares) - wrong - right or min(wrong, right)) >= FEWEST_UNITS:
             return 0
         confidence = float(np.average(self._turns.confidence, 0, self._weights))

@@ -1,6 +1,5 @@
 """Whether checking depends on confidence, and the metrics corrected for who was checked."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator
 from calsweep.studies.propensities import Propensities
-from calsweep.studies.study import Column, Measured, Study, setting
+from calsweep.studies.study import Column, Measured, Study, reweighted, setting
 
 # The range of what a row that was never verified can add to each metric, per unit of weight.
 _UNSEEN = {
@@ -39,7 +38,7 @@ _MOST_GROUPS, _FEWEST_EXPECTED, _BUCKETS = 10, 10, 1 << 16
 
 
 def _weighted(name: str) -> Traits:
-    """The traits of a metric once it is corrected for who was checked."""
+    """Give the traits of a metric once it is corrected for who was checked."""
     plain = METRICS[name]
     return Traits(
         better="higher" if name == "accuracy" else None,
@@ -137,14 +136,12 @@ class Verification(Study):
             )
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
-        keys = dataclasses.replace(part.rows.keys, weight=self._corrected[part.rows.index])
-        weighted = part.with_rows(dataclasses.replace(part.rows, keys=keys))
-        return {
-            key._replace(metric=f"weighted_{key.metric}"): _allowing_for(
-                self._unseen[part.slice], key.metric, value
-            )
-            for key, value in compute.of_slice(weighted, calibrator, self.plan.metrics).items()
-        }
+        weighted = part.with_rows(reweighted(part.rows, self._corrected[part.rows.index]))
+        values = {}
+        for key, value in compute.of_slice(weighted, calibrator, self.plan.metrics).items():
+            widened = _allowing_for(self._unseen[part.slice], key.metric, value)
+            values[key._replace(metric=f"weighted_{key.metric}")] = widened
+        return values
 
     def conclude(self) -> Iterator[Measured]:
         yield from self.by_slice(self._rows, self._of_checking, only=NONE)
@@ -155,16 +152,13 @@ class Verification(Study):
         bias = UNDEFINED
         if is_verified.any():
             bias = mean_of(sample, confidence, among=is_verified).minus(mean_of(sample, confidence))
-        units, weights = sample.row_units, sample.weights
+        p_value = independence_p(is_verified, confidence, sample.row_units, sample.weights)
+        is_unseen = self._is_unseen[rows] | ~is_verified.any()
         values = {
             MetricKey("verified_share"): mean_of(sample, is_verified),
-            MetricKey("verification_p"): MetricValue(
-                independence_p(is_verified, confidence, units, weights)
-            ),
+            MetricKey("verification_p"): MetricValue(p_value),
             MetricKey("verification_bias"): bias,
-            MetricKey("never_verified_share"): mean_of(
-                sample, self._is_unseen[rows] | ~is_verified.any()
-            ),
+            MetricKey("never_verified_share"): mean_of(sample, is_unseen),
         }
         (scheme, count, edges), bins = self._binning[:3], self._bins[rows]
         cells = CellMeans.of(sample, bins, count, is_verified)
@@ -174,25 +168,26 @@ class Verification(Study):
 
 
 def _allowing_for(unseen: float, metric: str, value: MetricValue) -> MetricValue:
-    """With an interval that holds whatever the rows that were never verified would have shown."""
+    """Widen the interval to hold whatever the rows that were never verified would have shown."""
     if not unseen or value.draws is None:
         return value
     if metric not in _UNSEEN:  # then only a gate allows for them
         return value.exposed(beside=unseen)
     (plain, low, high), (least, most) = value.draws, _UNSEEN[metric]
-    ends = ((1 - unseen) * draws + unseen * end for draws, end in ((low, least), (high, most)))
-    return value._replace(draws=Draws(plain, *ends))
+    low, high = (1 - unseen) * low + unseen * least, (1 - unseen) * high + unseen * most
+    return value._replace(draws=Draws(plain, low, high))
 
 
 def independence_p(
     happens: Mask, confidence: Floats, units: Units, weights: Floats | None
 ) -> float:
-    """Pearson's χ² over groups of equal size, scaled to the variance that units and weights give it
+    """Test by Pearson's χ² over equal-sized groups, scaled to the variance under units and weights
     (Rao and Scott 1981). NaN if it always or never happens, or if confidence hardly varies."""
     rarer = len(np.unique(units[happens])), len(np.unique(units[~happens]))
     groups = _groups(confidence, min(_MOST_GROUPS, max(2, min(rarer) // _FEWEST_EXPECTED)))
-    if not min(rarer) or (count := int(groups.max()) + 1) < 2:
+    if not min(rarer) or not groups.any():
         return math.nan
+    count = int(groups.max()) + 1
     weights = np.ones(len(units)) if weights is None else weights / weights.mean()
     rate, sizes = np.average(happens, weights=weights), np.bincount(groups, weights)
     terms = weights * (happens - rate)
@@ -211,7 +206,7 @@ def independence_p(
 
 
 def _groups(confidence: Floats, most: int) -> np.ndarray:
-    """Ties stay together, and a group that they leave small joins its neighbour."""
+    """Group by confidence. Ties stay together, and a group left small joins its neighbour."""
     levels, counts = np.unique(confidence, return_counts=True)
     reached, fewest = counts.cumsum(), len(confidence) / most / 4
     crossing = reached.searchsorted(np.arange(1, most) * len(confidence) / most)

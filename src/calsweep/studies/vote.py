@@ -27,7 +27,7 @@ _FOLDS, _FEWEST_ITEMS, _LEAST_BETA = 5, 20, 1e-3
 def answers_of(
     batch: Batch, calibrator: str, fits: Sequence[Parameters | None] | None, groups: Codes
 ) -> dict[str, Any]:
-    """Each row's answer, and its chance as it is stated and as it is calibrated."""
+    """Work out each row's answer, and its chance as it is stated and as it is calibrated."""
     kind, prepared = batch.kind, batch.prepared
     calibrated = stated = kind.probabilities(prepared)
     answer = (stated.argmax(1) if kind.has_classes else torch.ones_like(batch.labels)).long()
@@ -43,8 +43,8 @@ def answers_of(
 
 
 def read_ballots(every: Rows, plan: Plan) -> tuple[pl.DataFrame, list[str], int]:
-    """The ballots, with their index as `row`; the names of the answers that they number; and how
-    many of those, from the first, can be right."""
+    """Read the ballots, with their index as `row`. Also return the names of the answers that they
+    number, and how many of those, from the first, can be right."""
     rows, data = every[every.is_valid], plan.kind.data
     columns = {
         "row": rows.index,
@@ -72,7 +72,7 @@ def read_ballots(every: Rows, plan: Plan) -> tuple[pl.DataFrame, list[str], int]
 def _with_stated_answers(
     ballots: pl.DataFrame, said: pa.Array, true: pa.Array
 ) -> tuple[pl.DataFrame, list[str], int]:
-    """Beside a confidence, the answer and the reference are columns of the source. The classes are
+    """Number the answers and references, which are columns beside a confidence. The classes are
     the references, so that a judge's stray words weigh on no other vote."""
 
     def words(column: pa.Array, other: pa.Array) -> pl.Series:
@@ -85,17 +85,17 @@ def _with_stated_answers(
     classes = reference.drop_nulls().unique().sort().to_list()
     counts = answer.alias("word").value_counts().sort("count", "word", descending=True)
     answers = list(dict.fromkeys([*classes, *counts["word"]]))
-    numbered = (
-        side.cast(pl.Enum(answers)).to_physical().cast(pl.Int64) for side in (answer, reference)
-    )
-    ballots = ballots.with_columns(answer=next(numbered), reference=next(numbered))
-    return ballots, answers + [f"not {answers[0]}"] * (len(answers) == 1), max(2, len(classes))
+    ballots = ballots.with_columns(answer=answer, reference=reference)
+    numbers = pl.col("answer", "reference").cast(pl.Enum(answers)).to_physical().cast(pl.Int64)
+    if len(answers) == 1:
+        answers = [*answers, f"not {answers[0]}"]
+    return ballots.with_columns(numbers), answers, max(2, len(classes))
 
 
 def vote(
     ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int, fold_seed: int | None
 ) -> pl.DataFrame:
-    """A row for each item. Given a seed for its folds, the panel's confidence is calibrated."""
+    """Decide each item, in a row each. Given a seed for its folds, the confidence is calibrated."""
     sure = pl.col(chance).clip(1 - _SUREST, _SUREST)
     odds = (sure / (1 - sure) * (classes - 1)).log() / pl.len().over("unit", "judge")
     votes = ballots.filter(may_vote).with_columns(score=odds)
@@ -110,20 +110,15 @@ def vote(
     )
     # A class that no judge named has the score 0.
     unnamed = classes - (pl.col("answer") < classes).sum().over("unit").cast(pl.Int64)
-    scores = (
-        votes.group_by("unit", "answer", maintain_order=True)
-        .agg(pl.sum("score"))
-        .join(items, "unit", maintain_order="left")
-        .with_columns(unnamed=unnamed)
-        .sort("unit", maintain_order=True)
-    )
+    totals = votes.group_by("unit", "answer", maintain_order=True).agg(pl.sum("score"))
+    scores = totals.join(items, "unit", maintain_order="left").with_columns(unnamed=unnamed)
+    scores = scores.sort("unit", maintain_order=True)
     betas = 1.0 if fold_seed is None else _cross_fitted_betas(scores, fold_seed)
     verdicts = _verdicts(scores.with_columns(beta=betas))
     voters = votes.group_by("unit").agg(votes=pl.n_unique("judge"))
     decided = items.join(verdicts, "unit", "left", maintain_order="left")
-    return decided.join(voters, "unit", "left", maintain_order="left").with_columns(
-        pl.col("votes").fill_null(0)
-    )
+    counted = decided.join(voters, "unit", "left", maintain_order="left")
+    return counted.with_columns(pl.col("votes").fill_null(0))
 
 
 def _verdicts(scores: pl.DataFrame) -> pl.DataFrame:
@@ -132,9 +127,8 @@ def _verdicts(scores: pl.DataFrame) -> pl.DataFrame:
     is_tied = ((behind > -_TIE).sum() > 1) | ((unnamed > 0) & (score.max().abs() < _TIE))
     named, of_unnamed = (beta * behind).exp(), (-beta * score.max()).exp()
     total = named.sum() + unnamed * of_unnamed
-    of_reference = (
-        named.filter(pl.col("answer") == pl.col("reference")).first().fill_null(of_unnamed)
-    )
+    is_reference = pl.col("answer") == pl.col("reference")
+    of_reference = named.filter(is_reference).first().fill_null(of_unnamed)
     squares = (named**2).sum() + unnamed * of_unnamed**2
     return scores.group_by("unit", maintain_order=True).agg(
         answer=pl.when(~is_tied).then(pl.col("answer").get(score.arg_max())),
@@ -144,7 +138,7 @@ def _verdicts(scores: pl.DataFrame) -> pl.DataFrame:
 
 
 def _cross_fitted_betas(scores: pl.DataFrame, seed: int) -> Floats:
-    """For each row. An item with a reference gets a fit that has not seen it."""
+    """Fit the β of each row. An item with a reference gets a fit that has not seen it."""
     folds = cpu.hash_into(scores["unit"].to_numpy(writable=True), seed, _FOLDS)
     is_labelled = scores["reference"].is_not_null().to_numpy()
     left_out = [*range(_FOLDS), None]
@@ -153,28 +147,24 @@ def _cross_fitted_betas(scores: pl.DataFrame, seed: int) -> Floats:
 
 
 def _fit_beta(scores: pl.DataFrame) -> float:
-    """The β up to 1 with the least NLL of the references. Rows are sorted by their item."""
+    """Find the β up to 1 with the least NLL of the references. Rows are sorted by their item."""
     item = scores["unit"].rle_id().to_numpy().astype(np.intp)
     starts = np.flatnonzero(np.diff(item, prepend=-1))
     if len(starts) < _FEWEST_ITEMS:
         return 1
     score, unnamed, weight = (scores[name].to_numpy() for name in ("score", "unnamed", "weight"))
-    of_reference = np.add.reduceat(
-        score * (scores["answer"] == scores["reference"]).to_numpy(), starts
-    )
+    is_reference = (scores["answer"] == scores["reference"]).to_numpy()
+    of_reference = np.add.reduceat(score * is_reference, starts)
     peak = np.maximum.reduceat(score, starts).clip(0)
 
     def slope(beta: float) -> float:
         odds = np.exp(beta * (score - peak[item]))
         total = np.add.reduceat(odds, starts) + unnamed[starts] * np.exp(-beta * peak)
-        return float(
-            weight[starts] @ (np.add.reduceat(odds * score, starts) / total - of_reference)
-        )
+        expected = np.add.reduceat(odds * score, starts) / total
+        return float(weight[starts] @ (expected - of_reference))
 
     if slope(1) <= 0:
         return 1
-    return (
-        _LEAST_BETA
-        if slope(_LEAST_BETA) >= 0
-        else float(scipy.optimize.brentq(slope, _LEAST_BETA, 1))
-    )
+    if slope(_LEAST_BETA) >= 0:
+        return _LEAST_BETA
+    return float(scipy.optimize.brentq(slope, _LEAST_BETA, 1))
