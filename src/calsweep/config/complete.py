@@ -45,9 +45,8 @@ def complete(config: Config) -> None:
 def require_units(config: Config) -> None:
     for name, needs in needs_by_study(config).items():
         if needs.unit and not config.data.id:
-            raise InputError(
-                f"The study {name} needs a column that names each row's {needs.unit}. Set data.id."
-            )
+            fault = f"The study {name} needs a column that names each row's {needs.unit}."
+            raise InputError(f"{fault} Set data.id.")
 
 
 def _add_study(config: Config, study: type[Study]) -> None:
@@ -74,7 +73,7 @@ def _add_study(config: Config, study: type[Study]) -> None:
 
 
 def _needs_of_the_rest(config: Config) -> Needs:
-    """Without a study, the metrics and calibrators say what the rows must hold at least."""
+    """Gather what no study asks. Without one, metrics and calibrators say what rows must hold."""
     offers: list[Offer] = []
     if not config.studies:
         offers += (offer for name in config.metrics for offer in needs_of_metric(name))
@@ -113,7 +112,8 @@ def _check_outcomes(config: Config) -> None:
 
 def _check_gate(config: Config) -> None:
     level = config.bootstrap.level
-    if 0 < level < 1 and config.bootstrap.resamples < (fewest := round(2 / (1 - level))):
+    fewest = round(2 / (1 - level)) if 0 < level < 1 else 0
+    if config.bootstrap.resamples < fewest:
         raise InputError(f"A gate needs intervals. Set bootstrap.resamples to {fewest:,} or more.")
     scored = [*config.calibrators, "fixed"] if config.temperatures else config.calibrators
     if config.gate.calibrator not in scored:

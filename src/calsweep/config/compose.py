@@ -50,11 +50,12 @@ def compose(
     carried: Carried = lambda _paths, _chosen: {},
     columns: Columns = lambda _paths: (),
 ) -> list[Variant]:
-    """One checked config for each point of the multirun, or just one."""
+    """Compose a checked config for each point of the multirun, or just one."""
     from_file: dict[str, Any] = {}
     for file in files:
         settings = _read_file(Path(file), from_file)
-        if (earlier := from_file.get(keys.SWEEP)) and settings.get(keys.SWEEP, earlier) != earlier:
+        earlier = from_file.get(keys.SWEEP)
+        if earlier and settings.get(keys.SWEEP, earlier) != earlier:
             raise InputError(
                 f"{file}: its preset would drop that of an earlier file, sweep={earlier}. Keep "
                 "one, and write out the other's settings."
@@ -63,13 +64,11 @@ def compose(
     with _LOCK:
         _register_missing_resolvers()
         points = expand(overrides, multirun, from_file)
-    return [
-        Variant(
-            _resolve(_with_names_kept(_laid_over(from_file, point.settings), columns), carried),
-            point.swept,
-        )
-        for point in points
-    ]
+    variants = []
+    for point in points:
+        settings = _with_names_kept(_laid_over(from_file, point.settings), columns)
+        variants.append(Variant(_resolve(settings, carried), point.swept))
+    return variants
 
 
 def _register_missing_resolvers() -> None:
@@ -79,19 +78,16 @@ def _register_missing_resolvers() -> None:
             "now", lambda pattern: datetime.datetime.now().strftime(pattern), use_cache=True
         )
     if not OmegaConf.has_resolver("python_version"):
-        versions = {
-            level: ".".join(map(str, sys.version_info[:length]))
-            for length, level in enumerate(("major", "minor", "micro"), 1)
-        }
+        levels = enumerate(("major", "minor", "micro"), 1)
+        versions = {level: ".".join(map(str, sys.version_info[:parts])) for parts, level in levels}
         OmegaConf.register_new_resolver("python_version", lambda level="minor": versions.get(level))
 
 
 def _laid_over(from_file: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """A later choice of a prediction column sets aside an earlier one."""
+    """Merge two layers of settings. A later choice of a prediction column sets aside an earlier."""
     chooses = any(overrides.get(key) for key in ROLES)
-    return {
-        key: value for key, value in from_file.items() if not (chooses and key in ROLES)
-    } | overrides
+    kept = {key: value for key, value in from_file.items() if not (chooses and key in ROLES)}
+    return kept | overrides
 
 
 def _with_names_kept(settings: dict[str, Any], columns: Columns) -> dict[str, Any]:
@@ -117,9 +113,8 @@ def _read_file(path: Path, earlier: dict[str, Any]) -> dict[str, Any]:
         loaded = OmegaConf.load(io.BytesIO(content))
         if not isinstance(loaded, DictConfig):
             raise InputError("It must hold keys and values, such as `metrics: [ece]`.")
-        settings = keys.flatten(
-            as_typed(OmegaConf.to_container(loaded), written(content)), "", earlier
-        )
+        nested = as_typed(OmegaConf.to_container(loaded), written(content))
+        settings = keys.flatten(nested, earlier=earlier)
         for key in keys.MAPPINGS.keys() & settings.keys() & earlier.keys():
             if isinstance(settings[key], dict) and isinstance(earlier[key], dict):
                 settings[key] = earlier[key] | settings[key]
@@ -133,7 +128,7 @@ def _read_file(path: Path, earlier: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _packaged(sweep: str | None, cluster: str) -> tuple[bytes, Config]:
-    """The defaults under a preset and a cluster: for OmegaConf, and as a dataclass.
+    """Load the defaults under a preset and a cluster: for OmegaConf, and as a dataclass.
 
     The first is pickled, as loading it is five times as fast as a deep copy.
     """
@@ -175,7 +170,7 @@ def _resolve(settings: dict[str, Any], carried: Carried) -> Config:
 
 
 def _updated(sweep: str | None, cluster: str, settings: dict[str, Any]) -> tuple[Config, set[str]]:
-    """The config with these settings, and the keys in which it differs from the defaults."""
+    """Build the config with these settings, and name its keys that differ from the defaults."""
     with _LOCK:
         composed, key = pickle.loads(_packaged(sweep, cluster)[0]), ""
         defaults = _packaged(None, cluster)[1]
@@ -190,6 +185,5 @@ def _updated(sweep: str | None, cluster: str, settings: dict[str, Any]) -> tuple
         section, _, name = key.rpartition(".")
         owner = getattr(config, section) if section else config
         setattr(owner, name, literal.map_texts(literal.shown, getattr(owner, name)))
-    return config, {
-        key for key in keys.TYPES if keys.value_of(config, key) != keys.value_of(defaults, key)
-    }
+    changed = {k for k in keys.TYPES if keys.value_of(config, k) != keys.value_of(defaults, k)}
+    return config, changed

@@ -13,17 +13,16 @@ def described() -> str:
     text = (conf / "config.yaml").read_text("utf-8")
     data, _, rest = text[text.index("\ndata:") + 1 :].partition("\n\n# Where calibrators")
     lines = [data, "", "  # Read only by the studies that need them."]
-    lines += [
-        _line(key, str(column.default), column.meaning) for key, column in STUDY_COLUMNS.items()
-    ]
+    for key, column in STUDY_COLUMNS.items():
+        lines.append(_line(key, str(column.default), column.meaning))
     lines += ["", f"# Where calibrators{rest}"]
     for name, study in STUDIES.items():
         defaults = study.Settings()
-        for place, field in enumerate(dataclasses.fields(defaults)):
+        if fields := dataclasses.fields(defaults):
+            lines.append(f"{name}:")
+        for field in fields:
             value = json.dumps(getattr(defaults, field.name))
-            lines += [f"{name}:"] * (place == 0) + [
-                _line(field.name, value, field.metadata["meaning"])
-            ]
+            lines.append(_line(field.name, value, field.metadata["meaning"]))
     lines += ["", "cluster: none             # or one of these, whose keys go under `cluster`:"]
     for name in "local", "slurm", "torchrun":
         of_launcher = (conf / "cluster" / f"{name}.yaml").read_text("utf-8").splitlines()

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import typing
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import field
 from typing import Any
 
 from calsweep.core.errors import InputError, listing, require, suggestion
@@ -31,38 +32,31 @@ ROLES = frozenset(f"data.{role}" for role in ROLE_NAMES)
 ADDED_ROLES = [role for role in ROLE_NAMES if role not in Data.__dataclass_fields__]
 # Studies declare their own columns and settings.
 STUDY_COLUMNS = {key: column for study in STUDIES.values() for key, column in study.columns.items()}
-DataWithStudies = _extended(
-    "DataWithStudies",
-    Data,
-    [
-        (key, list[str], dataclasses.field(default_factory=list))
-        if isinstance(column.default, list)
-        else (key, str | None, column.default)
-        for key, column in STUDY_COLUMNS.items()
-    ]
-    + [(role, list[str] | None, None) for role in ADDED_ROLES],
-)
-ConfigWithStudies = _extended(
-    "ConfigWithStudies",
-    Config,
-    [("data", DataWithStudies, dataclasses.field())]
-    + [
-        (name, study.Settings, dataclasses.field(default_factory=study.Settings))
-        for name, study in STUDIES.items()
-    ],
-)
+_COLUMN_FIELDS = [
+    (key, list[str], field(default_factory=list))
+    if isinstance(column.default, list)
+    else (key, str | None, column.default)
+    for key, column in STUDY_COLUMNS.items()
+]
+_ROLE_FIELDS = [(role, list[str] | None, None) for role in ADDED_ROLES]
+DataWithStudies = _extended("DataWithStudies", Data, [*_COLUMN_FIELDS, *_ROLE_FIELDS])
+_STUDY_FIELDS = [
+    (name, study.Settings, field(default_factory=study.Settings)) for name, study in STUDIES.items()
+]
+_DATA_FIELD = "data", DataWithStudies, field()
+ConfigWithStudies = _extended("ConfigWithStudies", Config, [_DATA_FIELD, *_STUDY_FIELDS])
 
 
 def _leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
     hints = typing.get_type_hints(section)
-    for field in dataclasses.fields(section):
-        if "omegaconf_ignore" in field.metadata:
+    for member in dataclasses.fields(section):
+        if "omegaconf_ignore" in member.metadata:
             continue
-        kind = hints[field.name]
+        kind = hints[member.name]
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-            yield from _leaves(kind, f"{prefix}{field.name}.")
+            yield from _leaves(kind, f"{prefix}{member.name}.")
         else:
-            yield prefix + field.name, kind
+            yield prefix + member.name, kind
 
 
 TYPES: dict[str, Any] = dict(_leaves(ConfigWithStudies))
@@ -70,7 +64,7 @@ SECTIONS = {key.partition(".")[0] for key in TYPES if "." in key}
 
 
 def known(key: str) -> str:
-    """The canonical key, with `hydra.launcher` mapped to `cluster`. An unknown one raises."""
+    """Give the canonical key, with `hydra.launcher` mapped to `cluster`. An unknown one raises."""
     if f"{key}.".startswith(f"{_HYDRAS_LAUNCHER}."):
         key = key.replace(_HYDRAS_LAUNCHER, CLUSTER, 1)
     if key in TYPES or key in SECTIONS or key == SWEEP or _mapping_of(key):
@@ -79,8 +73,8 @@ def known(key: str) -> str:
     hint = f" Did you mean {' or '.join(map(repr, sorted(by_last_word)))}?" if by_last_word else ""
     section, _, name = key.rpartition(".")
     siblings = [known.removeprefix(f"{section}.") for known in TYPES if known.startswith(section)]
-    if not hint and section in SECTIONS and (near := suggestion(name, siblings)):
-        hint = near.replace("'", f"'{section}.", 1)
+    if not hint and section in SECTIONS:
+        hint = suggestion(name, siblings).replace("'", f"'{section}.", 1)
     hint = hint or suggestion(key, [*TYPES, *SECTIONS, SWEEP])
     raise InputError(f"Unknown key {key!r}.{hint or f' The keys are {listing(TYPES, 100)}.'}")
 
@@ -92,7 +86,7 @@ def _mapping_of(key: str) -> str | None:
 def flatten(
     settings: Mapping[Any, Any], prefix: str = "", earlier: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Nested settings under their dotted keys, with single values made lists where due.
+    """Put nested settings under their dotted keys, with single values made lists where due.
 
     One entry of a mapping, such as slice_bins.age, is added to those that `earlier` has.
     """
@@ -136,7 +130,7 @@ def value_of(config: Config, key: str) -> Any:
 
 
 def as_dict(config: Config) -> dict[str, Any]:
-    """The settings as they would stand in a YAML file."""
+    """Nest the settings as they would stand in a YAML file."""
     settings: dict[str, Any] = {}
     for key in TYPES:
         section, _, name = key.rpartition(".")

@@ -43,14 +43,14 @@ def shown(text: str) -> str:
 
 
 def written(text: str | bytes) -> Any:
-    """YAML, with every scalar as text. None if it is not YAML."""
+    """Read YAML, with every scalar as text. None if it is not YAML."""
     with contextlib.suppress(yaml.YAMLError):
         return yaml.load(text, yaml.BaseLoader)
     return None
 
 
 def as_typed(value: Any, text: Any, key: str = "") -> Any:
-    """The value of a key or a section, with each name as it stands in `text`, from `written`."""
+    """Restore each name in a key or a section to how it stands in `text`, from `written`."""
     if isinstance(value, dict) and isinstance(text, dict):
         return {
             name: as_typed(inner, text.get(str(name)), f"{key}.{name}".lstrip("."))
@@ -63,9 +63,8 @@ def as_typed(value: Any, text: Any, key: str = "") -> Any:
 
 
 def _is_name(key: str) -> bool:
-    return _holds_text(keys.TYPES.get(key)) or any(
-        f"{key}.".startswith(f"{named}.") for named in _OF_ANY_TYPE
-    )
+    is_of_any_type = any(f"{key}.".startswith(f"{named}.") for named in _OF_ANY_TYPE)
+    return is_of_any_type or _holds_text(keys.TYPES.get(key))
 
 
 def _holds_text(annotation: Any) -> bool:

@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
 
 def expand(overrides: Sequence[str], multirun: bool, from_file: dict[str, Any]) -> list[Point]:
-    """One point for each combination of swept values. A later override replaces an earlier one."""
+    """Make a point of each combination of swept values. A later override replaces an earlier."""
     values: dict[str, list[Any]] = {}
     swept: dict[str, bool] = {}
     for text in overrides:
@@ -35,16 +35,12 @@ def expand(overrides: Sequence[str], multirun: bool, from_file: dict[str, Any]) 
         values[key], swept[key] = choices, sweeps
     count = math.prod(map(len, values.values()))
     limits.enforce(count, limits.JOBS, "Points in the multirun", "Lists share a job: key=[a,b].")
-    combinations = (
-        dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())
-    )
-    return [
-        Point(
-            keys.flatten(chosen, earlier=from_file),
-            literal.map_texts(without_secrets, {key: chosen[key] for key in chosen if swept[key]}),
-        )
-        for chosen in combinations
-    ]
+    points = []
+    for row in itertools.product(*values.values()):
+        chosen = dict(zip(values, row, strict=True))
+        varied = literal.map_texts(without_secrets, {k: chosen[k] for k in chosen if swept[k]})
+        points.append(Point(keys.flatten(chosen, earlier=from_file), varied))
+    return points
 
 
 @functools.cache
@@ -57,6 +53,7 @@ def _parse(text: str) -> Override:
 
 
 def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
+    """Read an override into its key, its values, and whether it sweeps over them."""
     key, equals, value = text.partition("=")
     if not equals or key.startswith("~"):
         raise InputError(f"Cannot read the override {text!r}. Write key=value, or key=null.")
@@ -68,12 +65,9 @@ def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
     except HydraException:
         return key, *_read_unquoted(text, value, multirun and key not in _PATH_KEYS)
     if not override.is_sweep_override():
-        is_bare_path = key in _PATH_KEYS and isinstance(override.value(), int | float | dict)
-        return (
-            key,
-            [value if is_bare_path else as_typed(override.value(), _written(value), key)],
-            False,
-        )
+        if key in _PATH_KEYS and isinstance(override.value(), int | float | dict):
+            return key, [value], False
+        return key, [as_typed(override.value(), _written(value), key)], False
     if not multirun:
         if key in _PATH_KEYS:
             return key, [value], False
@@ -93,7 +87,7 @@ def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
 
 
 def _written(value: str) -> Any:
-    """Hydra's {a:1} is YAML once its colons are followed by a space."""
+    """Read a value as `written` does. Hydra's {a:1} is YAML once a space follows each colon."""
     return written(value.replace(":", ": ") if "{" in value else value)
 
 

@@ -20,7 +20,7 @@ _PAIR = re.compile(r"(\\\\)|\\ud[89ab]..\\ud[c-f]..")
 
 
 def recorded_config(config: Config, role: str | None = None) -> str:
-    """The config as JSON, with the prediction column made explicit so that it can be rerun.
+    """Write the config as JSON, with the prediction column made explicit for a rerun.
 
     `cluster` is left out: it is specific to a site, and its commands may hold secrets.
     """
@@ -29,8 +29,8 @@ def recorded_config(config: Config, role: str | None = None) -> str:
     data, split = settings["data"], settings["split"]
     data["path"] = data["path"] and list(map(without_secrets, data["path"]))
     split["fit_path"] = split["fit_path"] and without_secrets(split["fit_path"])
-    if isinstance(baseline := config.compare.baseline, str):
-        settings["compare"]["baseline"] = without_secrets(baseline)
+    if isinstance(config.compare.baseline, str):
+        settings["compare"]["baseline"] = without_secrets(config.compare.baseline)
     if role:
         data |= dict.fromkeys(set(ROLE_NAMES) - {role})
     # It is read again as YAML, which takes an escaped pair of surrogates for two characters.
@@ -44,17 +44,16 @@ def settings_in(recorded: str) -> dict[str, Any]:
 
 def gives_the_same(recorded: str, config: Config, role: str | None) -> bool:
     """Whether a recorded config gives the same results. Newer keys must have their defaults."""
-    if (current := recorded_config(config, role)) == recorded:
+    current = recorded_config(config, role)
+    if current == recorded:
         return True
     then, now = _decisive(recorded), _decisive(current)
-    return all(
-        then[key] == value if key in then else key not in config.origins.changed
-        for key, value in now.items()
-    )
+    is_same = all(then[key] == now[key] for key in now.keys() & then.keys())
+    return is_same and config.origins.changed.isdisjoint(now.keys() - then.keys())
 
 
 def differences(first: str, second: str) -> list[str]:
-    """The settings in which two recorded configs would give other figures for the same rows."""
+    """List the settings in which two recorded configs give other figures for the same rows."""
     ours, theirs = _decisive(first), _decisive(second)
     of_figures = (key for key in ours.keys() & theirs.keys() if not key.startswith(_OF_NO_VALUE))
     return sorted(key for key in of_figures if ours[key] != theirs[key])

@@ -78,12 +78,8 @@ def validate(config: Config) -> None:
     _check_sweep(config)
     _check_slice_bins(config)
     _check_cluster(config)
-    _require(
-        bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device)),
-        config,
-        "device",
-        "be auto, cpu, cuda or cuda:N",
-    )
+    is_device = re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device)
+    _require(is_device, config, "device", "be auto, cpu, cuda or cuda:N")
     memory = config.memory_gb
     is_size = type(memory) in (int, float) and 0 <= memory < math.inf
     _require(is_size or memory == "auto", config, "memory_gb", "be auto, or a number from 0 up")
@@ -107,16 +103,14 @@ def _check_entries(key: str, entries: Iterable[Any]) -> None:
         if entry == "" and key not in ("data.classes", "data.ignore_label"):
             raise InputError(f"{key} is empty. Give it a value, or write null for none.")
         if key in _CHOICES and entry not in _CHOICES[key]:
-            raise InputError(
-                f"{key}: {entry!r} is not one of {listing(_CHOICES[key])}."
-                f"{suggestion(entry, _CHOICES[key])}"
-            )
+            hint = suggestion(entry, _CHOICES[key])
+            raise InputError(f"{key}: {entry!r} is not one of {listing(_CHOICES[key])}.{hint}")
         if key in _RANGES and not _RANGES[key][0] <= entry <= _RANGES[key][1]:
             low, high = _RANGES[key]
             raise InputError(f"{key}: {entry} is outside the limits, {low:,} to {high:,}.")
 
 
-def _require(holds: bool, config: Config, key: str, demand: str) -> None:
+def _require(holds: object, config: Config, key: str, demand: str) -> None:
     require(holds, key, f"{demand}, but is {keys.value_of(config, key)!r}")
 
 
@@ -131,7 +125,7 @@ def _check_data(config: Config) -> None:
     _require(data.clip is None or 0 < data.clip < 0.5, config, "data.clip", "lie between 0 and 0.5")
     _require(math.isfinite(data.pass_mark or 0), config, "data.pass_mark", "be a finite number")
     if data.success is not None:
-        _require(bool(data.success), config, "data.success", "have at least one entry")
+        _require(data.success, config, "data.success", "have at least one entry")
         is_alone = data.pass_mark is None and not data.prediction
         _require(is_alone, config, "data.success", "not go with data.pass_mark or data.prediction")
     _require(not isinstance(data.ignore_label, list), config, "data.ignore_label", "be one value")
@@ -143,11 +137,9 @@ def _check_slice_bins(config: Config) -> None:
         edges = bins if isinstance(bins, list) else []
         are_numbers = all(type(edge) in (int, float) and math.isfinite(edge) for edge in edges)
         are_edges = are_numbers and 0 < len(edges) < limits.SLICE_BINS and edges == sorted({*edges})
-        require(
-            are_edges or (type(bins) is int and 2 <= bins <= limits.SLICE_BINS),
-            f"slice_bins.{column}",
-            f"be a count from 2 to {limits.SLICE_BINS:,}, or rising edges, but is {bins!r}",
-        )
+        is_count = type(bins) is int and 2 <= bins <= limits.SLICE_BINS
+        demand = f"be a count from 2 to {limits.SLICE_BINS:,}, or rising edges, but is {bins!r}"
+        require(are_edges or is_count, f"slice_bins.{column}", demand)
 
 
 def _check_cluster(config: Config) -> None:
@@ -171,24 +163,22 @@ def _check_cluster(config: Config) -> None:
 
 def _check_sweep(config: Config) -> None:
     for key in ("metrics", "binning.bins", "binning.scheme"):
-        _require(bool(keys.value_of(config, key)), config, key, "have at least one entry")
+        _require(keys.value_of(config, key), config, key, "have at least one entry")
     _require(all(config.slices), config, "slices", "name a column in every entry")
-    has_calibrator = bool(config.calibrators or config.temperatures)
+    has_calibrator = config.calibrators or config.temperatures
     _require(has_calibrator, config, "calibrators", "have at least one entry")
     if "fixed" in config.calibrators:
-        _require(bool(config.temperatures), config, "temperatures", "list the values of `fixed`")
+        _require(config.temperatures, config, "temperatures", "list the values of `fixed`")
     if "temperature" in config.metrics:
         fitted = "temperature" in config.calibrators
         _require(fitted, config, "calibrators", "include temperature for the metric of that name")
 
     binning, bootstrap = config.binning, config.bootstrap
+    most_bins = max(binning.bins)
     if "classwise_ece" in config.metrics:
-        _require(
-            "width" in binning.scheme, config, "binning.scheme", "include width for classwise_ece"
-        )
-        limits.enforce(
-            max(binning.bins), limits.CLASSWISE_BINS, "Bins of classwise_ece", "Use fewer."
-        )
+        has_width = "width" in binning.scheme
+        _require(has_width, config, "binning.scheme", "include width for classwise_ece")
+        limits.enforce(most_bins, limits.CLASSWISE_BINS, "Bins of classwise_ece", "Use fewer.")
     if isinstance(config.compare.baseline, list):
         is_whole = len(config.compare.baseline) == len(config.data.by) > 0
         _require(is_whole, config, "compare.baseline", "have one value for each column of data.by")
@@ -197,9 +187,6 @@ def _check_sweep(config: Config) -> None:
     fewer = "Split the list over several runs."
     limits.enforce(len(config.temperatures), limits.TEMPERATURES, "Fixed temperatures", fewer)
     limits.enforce(len(binning.bins) * len(binning.scheme), limits.BINNINGS, "Binnings", fewer)
-    limits.enforce(
-        max(binning.bins) * max(bootstrap.resamples, bootstrap.buckets or 0),
-        limits.BIN_REPLICATES,
-        "binning.bins times the larger of bootstrap.resamples and bootstrap.buckets",
-        "Lower one of them.",
-    )
+    size = most_bins * max(bootstrap.resamples, bootstrap.buckets or 0)
+    what = "binning.bins times the larger of bootstrap.resamples and bootstrap.buckets"
+    limits.enforce(size, limits.BIN_REPLICATES, what, "Lower one of them.")
