@@ -101,10 +101,8 @@ def test_a_file_each_is_as_one_file(baseline, write, run, monkeypatch):
         *(each.format(model="all") for each in fit_path),
         **together(**models),
     )
-    scored, score = [], pipeline._summarise
-    monkeypatch.setattr(
-        pipeline, "_summarise", lambda *given: scored.append(given) or score(*given)
-    )
+    scored, score = [], pipeline.summarise
+    monkeypatch.setattr(pipeline, "summarise", lambda *given: scored.append(given) or score(*given))
     apart = run("m/{model}.parquet", *words, *fit_path, f"compare.baseline={baseline}")
     assert len(scored) == 4
     frames = (

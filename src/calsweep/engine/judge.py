@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
+from calsweep.core.monitor import Monitor
 from calsweep.engine.measurements import Measurements
 from calsweep.gate.checks import Checks
 from calsweep.gate.rules import rules_of
@@ -17,10 +18,10 @@ from calsweep.studies.study import Study
 def checks_for(summary: SummaryView) -> Checks:
     """Make the job's empty checks, with the rules as its studies would have them."""
     plan = summary.plan
-    rules, alarms = rules_of(plan.gate), []
+    rules = rules_of(plan.gate)
     for name in plan.studies:
         rules = list(dict.fromkeys(STUDIES[name].judged_by(plan, rules)))
-        alarms += STUDIES[name].alarms(plan)
+    alarms = [alarm for name in plan.studies for alarm in STUDIES[name].alarms(plan)]
     return Checks(plan, summary.account, rules, alarms)
 
 
@@ -36,6 +37,22 @@ def judge(measured: Measurements, studies: Sequence[Study]) -> Verdicts:
         _settle(verdicts, measured.plan.bootstrap)
     measured.checks.require_a_result_for_each_rule()
     return verdicts
+
+
+def record_verdicts(
+    measured: Measurements, verdicts: Verdicts, if_credited: Verdicts | None, monitor: Monitor
+) -> None:
+    """Fill the table `gates`, and warn of doubts. `if_credited` has hand-offs counted as right."""
+    if if_credited and verdicts.doubt_where_unlike(if_credited):
+        monitor.warn(
+            "Some abstentions have a successful outcome, and the gate depends on what that means. "
+            "If handing off was the right action, set abstention.credit_handoffs=true. If only the "
+            "answer withheld was right, set it to false."
+        )
+    monitor.warn(*measured.cautions.warnings(), *verdicts.warnings())
+    monitor.notes += measured.cautions.notes()
+    for row in verdicts.rows:
+        measured.tables.gates.add(**row)
 
 
 def _settle(verdicts: Verdicts, usual: Bootstrap) -> None:

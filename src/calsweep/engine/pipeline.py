@@ -1,7 +1,7 @@
 """One job, from its source to its tables. `run`, `evaluate` and `Accumulator` all come here."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,8 @@ from calsweep.data.passes import Passes
 from calsweep.engine import job_tables
 from calsweep.engine.absences import absent_from, holdings, may_lack
 from calsweep.engine.compare.baseline import Baseline
-from calsweep.engine.judge import judge
+from calsweep.engine.judge import judge, record_verdicts
 from calsweep.engine.measure import Measurer, measure
-from calsweep.engine.measurements import Measurements
 from calsweep.engine.partial import Partial
 from calsweep.engine.planner import make_plan
 from calsweep.engine.summarise import check_summary, stated_fit_rows, summarise
@@ -31,23 +30,18 @@ from calsweep.io.results.tables import JobTables
 from calsweep.stats.account import Absences, Account, count_fates
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.view import SummaryView
-from calsweep.stats.summary.rows import Calibrator
+from calsweep.stats.summary.rows import Calibrator, Rows
 from calsweep.studies import STUDIES
 from calsweep.studies.study import Fitting
 
-_HANDOFFS = (
-    "Some abstentions have a successful outcome, and the gate depends on what that means. If "
-    "handing off was the right action, set abstention.credit_handoffs=true. If only the answer "
-    "withheld was right, set it to false."
-)
 
+class _Fitted(NamedTuple):
+    """What the fit leaves for the later stages."""
 
-class Summarised(NamedTuple):
-    """What the stages that read a source leave."""
-
-    summary: SummaryView | None  # None on ranks but the first
-    fits: Calibrators | None
-    passes: Passes
+    calibrators: Calibrators | None
+    passes: Passes  # over the fit rows, or over the evaluated ones if nothing is fitted
+    rows: Rows | None
+    learned: dict[str, Any]  # by study
 
 
 @devices.explaining_lack_of_memory()
@@ -62,79 +56,91 @@ def run_job(
     """
     started = job_tables.now()
     _check_fit_of_baseline(inputs, config)
-    summary, fits, passes = _summarise(inputs, config, monitor, _absences(inputs, config), earlier)
+    absences = _absences(inputs, config)
+    with monitor.stage("read"):
+        plan, passes = _plan(inputs, config, monitor, earlier)
+    with monitor.stage("fit"):
+        fitted = _fit(plan, passes, monitor)
+    with monitor.stage("score"):
+        summary = _score(plan, passes, fitted, absences, monitor, earlier)
     with monitor.stage("measure"):
         baseline = _baseline(inputs.baseline, config, reuse)
         if_credited = _verdicts_if_credited(inputs, config, reuse, summary, baseline)
         if summary is None:
             return None
-        measured, verdicts = _measure_and_judge(summary, fits, baseline, monitor)
-        if if_credited and verdicts.doubt_where_unlike(if_credited):
-            monitor.warn(_HANDOFFS)
-        monitor.warn(*measured.cautions.warnings(), *verdicts.warnings())
-        monitor.notes += measured.cautions.notes()
-    tables = measured.tables
-    for row in verdicts.rows:
-        tables.gates.add(**row)
-    row = job_tables.done_job(config, summary, fits, passes, monitor)
-    tables.jobs.add(started=started, fingerprint=inputs.fingerprint, **row)
-    return tables
+        measurer = Measurer(summary, monitor)
+        measured = measure(measurer, fitted.calibrators, baseline, monitor)
+        verdicts = judge(measured, measurer.studies)
+        record_verdicts(measured, verdicts, if_credited, monitor)
+    row = job_tables.done_job(config, summary, fitted.calibrators, passes, monitor)
+    measured.tables.jobs.add(started=started, fingerprint=inputs.fingerprint, **row)
+    return measured.tables
 
 
-def _summarise(
-    inputs: Inputs,
-    config: Config,
-    monitor: Monitor,
+def _plan(
+    inputs: Inputs, config: Config, monitor: Monitor, earlier: Partial | None = None
+) -> tuple[Plan, Passes]:
+    """Make the plan, and see that the first rows look like what they are read as."""
+    plan = make_plan(inputs, config, monitor, earlier)
+    passes = Passes(plan, plan.evaluated, monitor)
+    check_reading(plan, passes, monitor)
+    return plan, passes
+
+
+def _fit(plan: Plan, passes: Passes, monitor: Monitor) -> _Fitted:
+    """Fit the calibrators, and let each study learn what it needs before rows are scored."""
+    to_fit = fits = rows = None
+    if plan.fitted:
+        to_fit = passes
+        if plan.fitted is not plan.evaluated:
+            to_fit = Passes(plan, plan.fitted, monitor)
+            check_reading(plan, to_fit, monitor)
+        fits = fit_calibrators(plan, to_fit, monitor)
+        rows = stated_fit_rows(plan, to_fit) if plan.keeps.fit_rows else None
+    fitting = Fitting(plan, passes, to_fit, fits, monitor)
+    learned = {name: STUDIES[name].learn(fitting) for name in plan.studies}
+    if to_fit:
+        to_fit.release(unless=passes)
+    return _Fitted(fits, to_fit or passes, rows, learned)
+
+
+def _score(
+    plan: Plan,
+    passes: Passes,
+    fitted: _Fitted,
     absences: Absences,
+    monitor: Monitor,
     earlier: Partial | None = None,
-) -> Summarised:
-    """Plan, fit and summarise: the stages that read a source, which may be the baseline."""
-    with monitor.stage("read"):
-        plan = make_plan(inputs, config, monitor, earlier)
-        passes = Passes(plan, plan.evaluated, monitor)
-        check_reading(plan, passes, monitor)
-    with monitor.stage("fit"):
-        _, _, to_fit, fits, _ = fitting = _fit(plan, passes, monitor)
-        fit_rows = stated_fit_rows(plan, to_fit) if to_fit and plan.keeps.fit_rows else None
-        learned = {name: STUDIES[name].learn(fitting) for name in plan.studies}
-        if to_fit:
-            to_fit.release(unless=passes)
-    with monitor.stage("score"):
-        summary = earlier.summary if earlier else summarise(plan, passes, fits, learned)
-        own = None if plan.source.ranks.rank else summary
-        if own:
-            passes.check_classes()
-            check_summary(own, plan, monitor)
-        fates = earlier.fates(plan) if earlier else count_fates(plan, passes, own)
-        by_unit = accuracy_by_unit(plan, passes, fits, own)
-        for reader, _ in filter(None, (plan.evaluated, plan.fitted)):
-            reader.source.require_unchanged()
-            reader.kept.clear()
-        if own is None:
-            return Summarised(None, fits, passes)
-        passes.require_classes_of(to_fit or passes)
-        passes.decoders |= (to_fit or passes).decoders
-    fitted = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
-    account = Account(plan, own, fates, absences, by_unit)
-    return Summarised(SummaryView(plan, own, account, fitted, fit_rows, learned), fits, passes)
+) -> SummaryView | None:
+    """Summarise the evaluated rows, and account for the missing; None on ranks other than 0."""
+    fits = fitted.calibrators
+    summary = earlier.summary if earlier else summarise(plan, passes, fits, fitted.learned)
+    whole = None if plan.source.ranks.rank else summary
+    if whole:
+        passes.check_classes()
+        check_summary(whole, plan, monitor)
+    fates = earlier.fates(plan) if earlier else count_fates(plan, passes, whole)
+    by_unit = accuracy_by_unit(plan, passes, fits, whole)
+    for reader, _ in filter(None, (plan.evaluated, plan.fitted)):
+        reader.source.require_unchanged()
+        reader.kept.clear()
+    if whole is None:
+        return None
+    passes.require_classes_of(fitted.passes)
+    passes.decoders |= fitted.passes.decoders
+    has_fit = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
+    account = Account(plan, whole, fates, absences, by_unit)
+    return SummaryView(plan, whole, account, has_fit, fitted.rows, fitted.learned)
 
 
-def _fit(plan: Plan, passes: Passes, monitor: Monitor) -> Fitting:
-    if plan.fitted is None:
-        return Fitting(plan, passes, None, None, monitor)
-    to_fit = passes
-    if plan.fitted is not plan.evaluated:
-        to_fit = Passes(plan, plan.fitted, monitor)
-        check_reading(plan, to_fit, monitor)
-    return Fitting(plan, passes, to_fit, fit_calibrators(plan, to_fit, monitor), monitor)
-
-
-def _measure_and_judge(
-    summary: SummaryView, fits: Calibrators | None, baseline: Baseline | None, monitor: Monitor
-) -> tuple[Measurements, Verdicts]:
-    measurer = Measurer(summary, monitor)
-    measured = measure(measurer, fits, baseline, monitor)
-    return measured, judge(measured, measurer.studies)
+def _summarise_quietly(
+    inputs: Inputs, config: Config, absences: Absences
+) -> tuple[SummaryView | None, Calibrators | None]:
+    """Plan, fit and score for a comparison, with no progress and no warnings."""
+    monitor = Monitor()
+    plan, passes = _plan(inputs, config, monitor)
+    fitted = _fit(plan, passes, monitor)
+    return _score(plan, passes, fitted, absences, monitor), fitted.calibrators
 
 
 def _verdicts_if_credited(
@@ -153,13 +159,16 @@ def _verdicts_if_credited(
         return None
     credited = dataclasses.replace(config, needs=config.needs + Needs(credits_handoffs=True))
     absences = summary.account.absences if summary else {}
-    summary, fits, _ = _summarise(inputs, credited, Monitor(), absences)
+    summary, fits = _summarise_quietly(inputs, credited, absences)
     baseline = _baseline(inputs.baseline, credited, reuse)
-    return _measure_and_judge(summary, fits, baseline, Monitor())[1] if summary else None
+    if summary is None:
+        return None
+    measurer = Measurer(summary, Monitor())
+    return judge(measure(measurer, fits, baseline, Monitor()), measurer.studies)
 
 
 def _absences(inputs: Inputs, config: Config) -> Absences:
-    """What the source's models lack of each other's rows, and of a baseline's."""
+    """Find what the source's models lack of each other's rows, and of a baseline's."""
     if inputs.absences is not None:
         return inputs.absences
     if not (may_lack(config) and (config.data.by or inputs.baseline)):
@@ -195,6 +204,6 @@ def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline |
     key = inputs.source.name, inputs.fingerprint, repr(settings)
     if not reuse.ranks.least(key in reuse.baselines, "whether the baseline is known"):
         reuse.baselines.clear()
-        summary, _, _ = _summarise(inputs, config, Monitor(), {})
+        summary, _ = _summarise_quietly(inputs, config, {})
         reuse.baselines[key] = summary and Baseline(summary, Measurer(summary, Monitor()).values)
     return reuse.baselines[key]  # type: ignore[no-any-return]
