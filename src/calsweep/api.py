@@ -64,9 +64,8 @@ def run(
     forks.make_safe()
     typed = [paths] if isinstance(paths, str | os.PathLike) else paths
     files = [config] if isinstance(config, str | os.PathLike) else config or []
-    sweep = Sweep(
-        [os.fspath(path) for path in typed], out, in_memory.listed(overrides), files, multirun
-    )
+    sources = [os.fspath(path) for path in typed]
+    sweep = Sweep(sources, out, in_memory.listed(overrides), files, multirun)
     outcomes: list[Outcome] = []
     sweep.run(Watcher(lambda outcome: outcomes.append(outcome._replace(shown={}))))
     warn(warnings_of(outcomes, named=True))
@@ -106,12 +105,8 @@ def evaluate(
     """
     forks.make_safe()
     arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
-    config = in_memory.config_for(
-        in_memory.listed(overrides),
-        arguments.role,
-        arguments.has_sequences,
-        lambda: arguments.names,
-    )
+    settings, role = in_memory.listed(overrides), arguments.role
+    config = in_memory.config_for(settings, role, arguments.has_sequences, lambda: arguments.names)
     chunk = arguments.chunk(config)
     source = MemorySource(chunk, [chunk])
     tables = in_memory.run_on(source, config)
@@ -142,7 +137,8 @@ def load(out: StrPath) -> Results:
     forks.make_safe()
     location = storage.locate(out)
     path = str(location) if location.is_remote else Path(location.path)
-    results = as_results((folder := Folder(location)).read(), path)
+    folder = Folder(location)
+    results = as_results(folder.read(), path)
     warn(folder.stray_warnings())
     return results
 
@@ -212,9 +208,8 @@ def table(
     from calsweep.report.table import tabulate
 
     loaded = _loaded(results)
-    return tabulate(
-        loaded.metrics, loaded.jobs, rows, columns, over, digits, where | {"metric": metric}
-    )
+    chosen = where | {"metric": metric}
+    return tabulate(loaded.metrics, loaded.jobs, rows, columns, over, digits, chosen)
 
 
 def _loaded(results: Results | StrPath) -> Results:

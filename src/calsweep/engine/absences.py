@@ -35,7 +35,7 @@ def may_lack(config: Config) -> bool:
 
 
 def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> pl.DataFrame:
-    """Each model's rows and weight in each slice and unit. The unit is null without an id.
+    """Sum each model's rows and weight by slice and unit. The unit is null without an id.
 
     `as_text` tells units apart by how their ids are spelled.
     """
@@ -43,38 +43,31 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
     # A model's own answers decide the slices of these, and its own rows the quantiles.
     own = {*reader.kind.truth_columns, reader.abstained, reader.unanswered}
     own |= {config.data.prediction, *reader.kind.columns}
-    own |= {
-        name for name, bins in config.slice_bins.items() if isinstance(bins, int) and not is_alone
-    }
+    if not is_alone:
+        own |= {name for name, bins in config.slice_bins.items() if isinstance(bins, int)}
     slicings = [slicing for slicing in slicings if own.isdisjoint(slicing.columns)]
     greatest = census.weight_range[1]
+    id_names = config.data.id or []
 
     def of_batch(batch: tuple[RawBatch, BatchKeys]) -> dict[int, Grouped]:
         raw, keys = batch
         weight = np.ones(len(keys)) if keys.weight is None else keys.weight
         weight = np.where((weight > 0) & (weight <= greatest), weight, greatest)
-        units, ids = keys.units, [raw.keys[name] for name in config.data.id or []]
+        units, ids = keys.units, [raw.keys[name] for name in id_names]
         if as_text:
             units = functools.reduce(cpu.hash_pairs, (identify(texts_by_row(one)) for one in ids))
         has_id = ~has_no_id(ids[0]) if ids else np.zeros(len(keys), np.bool_)
+        ones = np.ones(len(keys), int)
+        columns = {"unit": units, "has_id": has_id, "rows": ones, "weight": weight}
         held = {}
         for slicing in slicings:
             codes = slicing.find(keys, raw.keys) if slicing.number else keys.models
-            columns = {
-                "code": codes,
-                "unit": units,
-                "has_id": has_id,
-                "rows": np.ones(len(keys), int),
-                "weight": weight,
-            }
-            rows = pl.DataFrame(take(columns, keys.has_role(*DUE)))
+            rows = pl.DataFrame(take({"code": codes} | columns, keys.has_role(*DUE)))
             rows = rows.with_columns(unit=pl.when("has_id").then("unit")).drop("has_id")
             held[slicing.number] = Grouped(rows, ["code", "unit"], pl.sum(*_SIZES))
         return held
 
-    partitions = [
-        reader.read(partition, False, config.data.id or ()) for partition in reader.partitions
-    ]
+    partitions = [reader.read(partition, False, id_names) for partition in reader.partitions]
     held = reader.fold_keys("what each model has", partitions, of_batch)
     return pl.concat(_named(held[slicing.number].frame(), slicing) for slicing in slicings)
 
@@ -86,7 +79,7 @@ def _named(held: pl.DataFrame, slicing: Slicing) -> pl.DataFrame:
 
 
 def absent_from(held: Sequence[pl.DataFrame], has_ids: bool) -> list[Absences]:
-    """For each source, given the `holdings` of them all."""
+    """Find what the models of each source lack, given the `holdings` of them all."""
     every = pl.concat(one.with_columns(source=number) for number, one in enumerate(held))
     every = every.with_columns(who=pl.struct("source", "model").rank("dense").cast(pl.Int64) - 1)
     named = every.drop_nulls("unit")
@@ -95,15 +88,15 @@ def absent_from(held: Sequence[pl.DataFrame], has_ids: bool) -> list[Absences]:
     models = dict(every.select("who", pl.struct("source", "model")).unique().rows())
     absences: list[dict[tuple[int, str, str | None], Absent]] = [{} for _ in held]
     for who, by, value, *sizes in (row for frame in found for row in frame.rows()):
-        of_source, name = absences[models[who]["source"]], (models[who]["model"], by, value)
-        of_source[name] = max(
-            of_source.get(name, Absent()), Absent(*sizes), key=lambda one: one.share
-        )
+        of_source = absences[models[who]["source"]]
+        name = models[who]["model"], by, value
+        earlier = of_source.get(name, Absent())
+        of_source[name] = max(earlier, Absent(*sizes), key=lambda one: one.share)
     return [dict(sorted(one.items(), key=str)) for one in absences]
 
 
 def _groups(held: pl.DataFrame, item: str) -> pl.DataFrame:
-    """With the column `group`, which models share if a chain of common items links them."""
+    """Add the column `group`, which models share if a chain of common items links them."""
     links = held.select("who", first=pl.min("who").over(item)).unique()
     size = int(held["who"].max()) + 1  # type: ignore[arg-type]
     graph = scipy.sparse.coo_array((np.ones(len(links)), links.to_numpy().T), (size, size))
@@ -112,41 +105,35 @@ def _groups(held: pl.DataFrame, item: str) -> pl.DataFrame:
 
 
 def _lacking(held: pl.DataFrame, item: str) -> pl.DataFrame:
-    """Each model, with the items that only others of its group have."""
+    """List each model with the items that only others of its group have."""
     due = held.select("group", item).unique()
     counts = held.group_by("group", "who").agg(own=pl.n_unique(item))
     short = counts.join(due.group_by("group").len(), "group").filter(pl.col("own") < pl.col("len"))
-    return (
-        short.select("group", "who")
-        .join(due, "group")
-        .join(held, ["who", item], "anti", nulls_equal=True)
-    )
+    owed = short.select("group", "who").join(due, "group")
+    return owed.join(held, ["who", item], "anti", nulls_equal=True)
 
 
 def _absent_units(every: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    """A share is the greater of that by units and that by weight, so repeats cannot dilute it."""
+    """Yield the rows, units and share that each model lacks in each slice. The share is the
+    greater of that by units and that by weight, so repeats cannot dilute it."""
     wholes = _groups(every.filter(by=WHOLE, slice=WHOLE), "unit")
-    if (lacking := _lacking(wholes, "unit")).is_empty():
+    lacking = _lacking(wholes, "unit")
+    if lacking.is_empty():
         return
-    due = (
-        every.join(wholes.select("who", "group").unique(), "who")
-        .group_by("group", *_PLACE, "unit")
-        .agg(pl.min("rows"), pl.max("weight"), mean=(pl.col("weight") / pl.col("rows")).max())
-    )
+    grouped = every.join(wholes.select("who", "group").unique(), "who")
+    mean = (pl.col("weight") / pl.col("rows")).max().alias("mean")
+    due = grouped.group_by("group", *_PLACE, "unit").agg(pl.min("rows"), pl.max("weight"), mean)
     totals = due.group_by("group", *_PLACE).agg(pl.sum("weight", "mean").name.prefix("all_"))
-    shares = (pl.col(name) / pl.col(f"all_{name}") for name in ("weight", "mean"))
-    yield (
-        lacking.join(due, ["group", "unit"])
-        .group_by("who", "group", *_PLACE)
-        .agg(pl.sum("rows", "weight", "mean"), units=pl.len())
-        .join(totals, ["group", *_PLACE], nulls_equal=True)
-        # Sums in another order must not change a job's fingerprint.
-        .select("who", *_PLACE, "rows", "units", pl.max_horizontal(shares).round_sig_figs(9))
-    )
+    by_slice = lacking.join(due, ["group", "unit"]).group_by("who", "group", *_PLACE)
+    absent = by_slice.agg(pl.sum("rows", "weight", "mean"), units=pl.len())
+    absent = absent.join(totals, ["group", *_PLACE], nulls_equal=True)
+    share = pl.max_horizontal(pl.col(name) / pl.col(f"all_{name}") for name in ("weight", "mean"))
+    # Sums in another order must not change a job's fingerprint.
+    yield absent.select("who", *_PLACE, "rows", "units", share.round_sig_figs(9))
 
 
 def _absent_slices(every: pl.DataFrame, has_ids: bool) -> Iterator[pl.DataFrame]:
-    """Without ids, a model's whole also lacks the rows of those slices.
+    """Yield the slices that each model lacks. Without ids, its whole also lacks their rows.
 
     A slice whose units a model has under another name, such as its own reason to stop, is left to
     `_absent_units`.
@@ -164,17 +151,7 @@ def _absent_slices(every: pl.DataFrame, has_ids: bool) -> Iterator[pl.DataFrame]
         yield absent.select("who", *_PLACE, "rows", units=0, share=1.0)
         if not has_ids:
             own = held.group_by("who").agg(own=pl.sum("weight"))
-            share = pl.col("weight") / (pl.col("weight") + pl.col("own"))
-            yield (
-                absent.group_by("who")
-                .agg(pl.sum(*_SIZES))
-                .join(own, "who")
-                .select(
-                    "who",
-                    by=pl.lit(WHOLE),
-                    slice=pl.lit(WHOLE),
-                    rows="rows",
-                    units=0,
-                    share=share.round_sig_figs(9),
-                )
-            )
+            share = (pl.col("weight") / (pl.col("weight") + pl.col("own"))).round_sig_figs(9)
+            totals = absent.group_by("who").agg(pl.sum(*_SIZES)).join(own, "who")
+            whole = pl.lit(WHOLE)
+            yield totals.select("who", by=whole, slice=whole, rows="rows", units=0, share=share)

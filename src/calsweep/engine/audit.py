@@ -40,7 +40,7 @@ def audit(
     seed: int,
     overrides: Sequence[str],
 ) -> Audit:
-    """A simple random sample of rows, or of the units of data.id."""
+    """Write a simple random sample of the rows, or of the units of data.id."""
     ((config, _),) = compose(overrides)
     if others := sorted(config.origins.given - {"data.id"}):
         raise InputError(f"audit takes only the setting data.id, not {listing(others)}.")
@@ -48,9 +48,8 @@ def audit(
         raise InputError(
             "--size must be above 0, --share above 0 and up to 1, and --seed from 0 to 2**59."
         )
-    source = FileSource(
-        paths.find_one("PATH", path, paths.Match(path, {})), config, all_columns=True
-    )
+    found = paths.find_one("PATH", path, paths.Match(path, {}))
+    source = FileSource(found, config, all_columns=True)
     target = out.parquet_file(source.files)
     of_row = _units(source, config.data.id) if config.data.id else np.arange(source.rows)
     lots = cpu.hash_pairs(np.full(source.rows, seed_for(Purpose.AUDIT, seed)), of_row)
@@ -60,11 +59,10 @@ def audit(
         size = max(1, size if share else min(size, DEFAULT_MOST))
     size = min(size, len(distinct))
     is_drawn, propensity = lots <= distinct[size - 1], size / len(distinct)
-    carried, drawn = carried_settings([path], ()), _drawn(source, is_drawn, propensity)
-    metadata = settings_metadata(carried) | sketch_metadata(source.reduction)
-    write_tables(
-        target, out.command, (table.replace_schema_metadata(metadata or None) for table in drawn)
-    )
+    metadata = settings_metadata(carried_settings([path], ())) | sketch_metadata(source.reduction)
+    drawn = _drawn(source, is_drawn, propensity)
+    tables = (table.replace_schema_metadata(metadata or None) for table in drawn)
+    write_tables(target, out.command, tables)
     return Audit(target, int(is_drawn.sum()), source.rows, propensity, source.warnings)
 
 
@@ -75,8 +73,10 @@ def _units(source: FileSource, names: Sequence[str]) -> Units:
     identify = units.Identifier(source, partitions, names)
     for batch in (batch for partition in partitions for batch in partition.read(names, False)):
         for name in names:
-            for row in np.flatnonzero(missing(batch.keys[name]))[:1].tolist():
-                raise source.bad_row(name, batch.start + row, "the id is null or NaN. Fix the row.")
+            is_missing = missing(batch.keys[name])
+            if is_missing.any():
+                row = batch.start + int(is_missing.argmax())
+                raise source.bad_row(name, row, "the id is null or NaN. Fix the row.")
         parts.append(identify(batch.keys))
     return np.concatenate(parts)
 
@@ -89,7 +89,6 @@ def _drawn(source: FileSource, is_drawn: Mask, propensity: float) -> Iterator[pa
                 names[place] = f"earlier_{names[place]}"
     for table in source.tables(source.stored_names, [], GROUP_BYTES):
         rows = np.flatnonzero(is_drawn[start : start + len(table)])
-        added_columns = pa.array(rows + start), pa.array(np.full(len(rows), propensity))
-        columns = [*table.take(rows).columns, *added_columns]
+        columns = [*table.take(rows).columns, rows + start, np.full(len(rows), propensity)]
         yield pa.table(columns, names=[*names, "source_row", "propensity"])
         start += len(table)

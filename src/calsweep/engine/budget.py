@@ -21,20 +21,17 @@ _FEWEST_COARSE, _MOST_COARSE = 128, 512
 
 def _row_bytes(config: Config) -> int:
     calibrators = len({"none", *config.calibrators} - {"fixed"}) + len(config.temperatures)
-    return (
-        _KEY_BYTES
-        + len(config.slices) * _SLICING_BYTES
-        + calibrators * _SCORE_BYTES
-        + config.needs.row_bytes
-    )
+    key_bytes = _KEY_BYTES + len(config.slices) * _SLICING_BYTES
+    return key_bytes + calibrators * _SCORE_BYTES + config.needs.row_bytes
 
 
 def require_room_for_rows(source: Source, config: Config, keeps: Mapping[str, Keep]) -> None:
     """Refuse a job that must keep more rows than fit. `keeps` is by words that name who asks."""
-    askers = [who for who in keeps if keeps[who] == Keep.ROWS]
-    size = _row_bytes(config)
-    if askers and source.rows * size > (free := machine.available_memory()):
-        who = " and ".join(askers)
+    who = " and ".join(asker for asker in keeps if keeps[asker] == Keep.ROWS)
+    if not who:
+        return
+    size, free = _row_bytes(config), machine.available_memory()
+    if source.rows * size > free:
         raise InputError(
             f"{source.name}: for {who}, its {source.rows:,} rows must be kept, in about "
             f"{source.rows * size / 1e9:.2g} GB of memory. That is over the limit of the "
@@ -63,13 +60,15 @@ def level_limits(plan: Plan, config: Config, by_fold: bool) -> LevelLimits | Non
 
 
 def require_room_for_sums(plan: Plan) -> None:
-    """Sums take an entry for each row until a table is smaller, and then grow no more."""
+    """Refuse sums that would not fit. They take an entry a row, until a full table is smaller."""
     rows, size = int(plan.evaluated.census.rows[Role.EVALUATED]), 0
-    for summed in [] if plan.bootstrap.is_exact else plan.keeps.sums.values():
+    declared = {} if plan.bootstrap.is_exact else plan.keeps.sums
+    for summed in declared.values():
         for slicing in plan.slicings[: 1 if summed.only_wholes else None]:
             slots = (summed.cells or 1) * len(slicing) * plan.bootstrap.buckets
             size += min(slots, 2 * rows) * 8 * (len(summed.columns) + 2)
-    if size > (free := machine.available_memory()):
+    free = machine.available_memory()
+    if size > free:
         raise InputError(
             f"{plan.source.name}: the sums of {sum(map(len, plan.slicings)):,} slices need about "
             f"{size / 1e9:.2g} GB of memory, over the limit of the {free / 1e9:.2g} GB that are "

@@ -38,7 +38,11 @@ def open_evaluated(
     earlier: Partial | None,
 ) -> Dataset:
     """Take the census of the evaluated source, or use that of the rows summarised `earlier`."""
-    refuse_models_by_truth(kind, config)
+    if columns := kind.truth_columns & set(config.data.by):
+        raise InputError(
+            f"{kind.source_name}: data.by has {min(columns)!r}, which holds the truth, so a "
+            f"calibrator for each value would be told the answer. Use slices={min(columns)}."
+        )
     sides = choose_sides(source, config)
     if earlier:
         reader = KeyReader(source, kind, config, sides, Buffers(), counted=earlier.models())
@@ -64,6 +68,7 @@ def open_to_fit(
 
 
 def kind_of(source: Source, config: Config) -> InputKind:
+    """Choose the kind of input. A log whose rows all abstain is read as runs with no confidence."""
     kind = choose_kind(source, config)
     if source.earlier_rows is None and only_abstains(source, kind, config):
         return Runs(source, [], config.data)
@@ -85,7 +90,7 @@ def slicings_of(evaluated: Dataset, config: Config) -> list[Slicing]:
 
 
 def open_keys(source: Source, config: Config) -> tuple[Dataset, list[Slicing]]:
-    """A source's evaluated rows and slices as its job would have them, with no device needed."""
+    """Find a source's evaluated rows and slices as its job would, with no device needed."""
     kind = kind_of(source, config)
     config = match(config, kind, None, Monitor())
     evaluated = _open(source, kind, config, choose_sides(source, config), torch.device("cpu"))
@@ -132,7 +137,8 @@ def _with_units_whole(
 ) -> Dataset:
     """Leave out of the fit the units that are evaluated too. If few rows stay, cross-fit."""
     reader, census = evaluated
-    if not len(straddlers := find_straddlers(reader, census, config)):
+    straddlers = find_straddlers(reader, census, config)
+    if not len(straddlers):
         return evaluated
     source, kind, sides = reader.source, reader.kind, reader.sides
     ids = ",".join(config.data.id or [])
@@ -144,8 +150,7 @@ def _with_units_whole(
             "whole units."
         )
     rest = _open(source, kind, config, sides, device, held_out=straddlers)
-    left, before = (each.by_model[Role.FIT] for each in (rest.census, census))
-    if (left >= _LEAST_FIT_SHARE * before).all():
+    if (rest.census.by_model[Role.FIT] >= _LEAST_FIT_SHARE * census.by_model[Role.FIT]).all():
         monitor.warn(f"The column {sides.column!r} {parts}. They are left out of the fit.")
         return rest
     if config.origins.finds_id:
@@ -202,11 +207,9 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
 def kind_like(kind: InputKind, fit_source: Source, config: Config) -> InputKind:
     """Choose the fit source's kind, and refuse it unless it is that of the evaluated rows."""
     theirs = choose_kind(fit_source, config)
-    ours, others = (
-        (one.name, one.class_names if one.data.classes else class_names(one.columns))
-        for one in (kind, theirs)
-    )
-    if ours != others:
+    ours = kind.class_names if kind.data.classes else class_names(kind.columns)
+    others = theirs.class_names if theirs.data.classes else class_names(theirs.columns)
+    if kind.name != theirs.name or ours != others:
         column = f"column {theirs.columns[0]!r}" if theirs.columns else "its content"
         raise InputError(
             f"{fit_source.name}: {column} ({theirs.name}) differs from the predictions of "
@@ -219,16 +222,9 @@ def kind_like(kind: InputKind, fit_source: Source, config: Config) -> InputKind:
 def warn_of_measurements(slicings: list[Slicing], monitor: Monitor) -> None:
     for column, values in (pair for slicing in slicings for pair in slicing.values.items()):
         has_fractions = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
-        if has_fractions and (count := len(encode(values).values)) > _MANY_VALUES:
+        count = len(encode(values).values) if has_fractions else 0
+        if count > _MANY_VALUES:
             monitor.warn(
                 f"Column {column!r} has {count:,} numbers, and each is a slice of its own. For a "
                 f"few ranges, set 'slice_bins={{{column}:4}}'."
             )
-
-
-def refuse_models_by_truth(kind: InputKind, config: Config) -> None:
-    for column in kind.truth_columns & set(config.data.by):
-        raise InputError(
-            f"{kind.source_name}: data.by has {column!r}, which holds the truth, so a calibrator "
-            f"for each value would be told the answer. Use slices={column}."
-        )

@@ -42,9 +42,10 @@ def config_for(
     has_sequences: bool,
     columns: Callable[[], Collection[str]] = tuple,
 ) -> Config:
+    """Compose the config. `role` names the argument that has the predictions, such as `logits`."""
     unit = {"data.id": SEQUENCE} if has_sequences else {}
     ((config, _),) = compose(
-        [*overrides, *[f"data.{role}={role}"] * bool(role)],
+        [*overrides, f"data.{role}={role}"] if role else overrides,
         carried=lambda _, chosen: {} if "data.id" in chosen else unit,
         columns=lambda _: columns(),
     )

@@ -33,15 +33,12 @@ def now() -> datetime.datetime:
 
 
 def done_job(
-    config: Config,
-    summary: SummaryView,
-    fits: Calibrators | None,
-    passes: Passes,
-    monitor: Monitor,
+    config: Config, summary: SummaryView, fits: Calibrators | None, passes: Passes, monitor: Monitor
 ) -> dict[str, Any]:
     """Make the row of a finished job. `config` is recorded as it was given, before any match."""
     plan, kind = summary.plan, summary.plan.kind
     has_hosts = len({site.host for site in plan.sites}) > 1
+    devices = (f"{site.host}/{site.device}" if has_hosts else site.device for site in plan.sites)
     if config.origins.finds_id and plan.ids:
         _say_which_id(summary, monitor)
     decoder = {"decoder": ", ".join(sorted(passes.decoders))} if passes.decoders else {}
@@ -54,7 +51,7 @@ def done_job(
         "input_kind": kind.name,
         "target": kind.target,
         "classes": (passes.classes or kind.classes) if kind.has_classes else None,
-        "device": ",".join(f"{site.host}/" * has_hosts + site.device for site in plan.sites),
+        "device": ",".join(devices),
         "threads": sum(site.threads for site in plan.sites),
         **{f"seconds_{stage}": seconds for stage, seconds in monitor.seconds.items()},
     }
@@ -80,10 +77,8 @@ def _say_which_id(summary: SummaryView, monitor: Monitor) -> None:
 
 
 def _settings(config: Config, role: str | None = None, **software: str) -> dict[str, Any]:
-    return {
-        "config": record.recorded_config(config, role),
-        "versions": json.dumps(machine.versions() | software),
-    }
+    versions = json.dumps(machine.versions() | software)
+    return {"config": record.recorded_config(config, role), "versions": versions}
 
 
 def _counts(summary: SummaryView, fits: Calibrators | None, monitor: Monitor) -> dict[str, int]:
@@ -109,21 +104,21 @@ def _counts(summary: SummaryView, fits: Calibrators | None, monitor: Monitor) ->
 
 
 def add_account(summary: SummaryView, studies: Sequence[Study], tables: JobTables) -> None:
-    """Add the table, if the job has a gate or any row was not scored."""
+    """Add the table `account`, if the job has a gate or any row was not scored."""
     plan, account = summary.plan, summary.account
     if account.is_whole and not plan.gate.is_set:
         return
-    counted = [Fate.UNANSWERED, Fate.UNLABELLED] if plan.needs.unlabelled else [Fate.UNANSWERED]
+    fates = [Fate.UNANSWERED, Fate.UNLABELLED] if plan.needs.unlabelled else [Fate.UNANSWERED]
     by_unit, is_by_unit = account.by_unit, plan.ids and plan.gate.is_set
     if is_by_unit and plan.needs.unlabelled and not plan.is_fractional:
         stands_for = next((s.stands_for for s in studies if s.stands_for is not None), None)
         by_unit = accuracy_of_labelled(plan, summary.all_rows, stands_for)
         for whole in plan.slicings[0].slices:
-            by_unit[0, whole.model] *= 1 - account.missing_of_its_own(whole, counted)
+            by_unit[0, whole.model] *= 1 - account.missing_of_its_own(whole, fates)
     own = (where for slicing in plan.slicings for where in slicing.slices)
     for where in [*own, *account.absent_slices()]:
         row = {f"rows_{fate}": rows for fate, rows in account.counts(where).items()}
-        row["missing_share"] = account.missing(where, counted)
+        row["missing_share"] = account.missing(where, fates)
         if where.is_whole and is_by_unit:
             row |= _by_unit(summary, by_unit, where, row)
         tables.own("account").add(model=where.model, slice_by=where.by, slice=where.value, **row)
@@ -132,23 +127,19 @@ def add_account(summary: SummaryView, studies: Sequence[Study], tables: JobTable
 def _by_unit(
     summary: SummaryView, by_unit: Floats | None, whole: Slice, row: dict[str, Any]
 ) -> dict[str, Any]:
-    """A model's units that were due, and its accuracy over them if that is not the plain one."""
+    """Count a model's units that were due, with its accuracy over them if not the plain one."""
     absent = summary.account.absences.get(whole.name, Absent())
     if by_unit is not None:
         accuracy, units = by_unit[:, whole.model]
-        return {
-            "units_due": units + absent.units,
-            "accuracy_by_unit": accuracy * (1 - absent.share),
-        }
+        accuracy *= 1 - absent.share
+        return {"units_due": units + absent.units, "accuracy_by_unit": accuracy}
     if summary.plan.evaluated.census.has_distinct_units:
         return {"units_due": row["rows_due"] - absent.rows + absent.units}
     rows = summary.all_rows.keys if summary.plan.keeps.rows else None
-    own = (
-        len(np.unique(rows.unit[(rows.model == whole.model) & rows.has_role(*DUE)]))
-        if rows
-        else summary.of(whole).sample.units
-    )
-    return {"units_due": own + absent.units}
+    if not rows:
+        return {"units_due": summary.of(whole).sample.units + absent.units}
+    is_due = (rows.model == whole.model) & rows.has_role(*DUE)
+    return {"units_due": len(np.unique(rows.unit[is_due])) + absent.units}
 
 
 def add_calibrators(

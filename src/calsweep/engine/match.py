@@ -33,11 +33,10 @@ def match(config: Config, kind: InputKind, fit_kind: InputKind | None, monitor: 
     _require_studies(config, kind)
     _require_temperatures(config, kind)
     metrics = _met(config, "metrics", kind, lacks, monitor)
-    config = dataclasses.replace(
-        config,
-        metrics=metrics or _met_by_default(kind),
-        calibrators=_met(config, "calibrators", kind, lacks, monitor),
-    )
+    if not metrics and OUTCOME in kind.offers:
+        metrics = ["accuracy"]
+    calibrators = _met(config, "calibrators", kind, lacks, monitor)
+    config = dataclasses.replace(config, metrics=metrics, calibrators=calibrators)
     if fit_kind:
         config.calibrators = _met(config, "calibrators", fit_kind, _lacks_of(fit_kind), monitor)
     if CONFIDENCE not in kind.offers:
@@ -54,12 +53,7 @@ def without_true_class(config: Config, kind: InputKind, monitor: Monitor) -> Con
 
 
 def _lacks_of(kind: InputKind) -> Lacks:
-    offers = kind.offers
-    return lambda offer: None if offer in offers else kind.why_not(offer)
-
-
-def _met_by_default(kind: InputKind) -> list[str]:
-    return ["accuracy"] if OUTCOME in kind.offers else []
+    return lambda offer: None if offer in kind.offers else kind.why_not(offer)
 
 
 def _met(config: Config, key: str, kind: InputKind, lacks: Lacks, monitor: Monitor) -> list[str]:

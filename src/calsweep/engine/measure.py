@@ -60,7 +60,8 @@ def measure(
     measurer: Measurer, fits: Calibrators | None, baseline: Baseline | None, monitor: Monitor
 ) -> Measurements:
     """Measure all slices and studies. `baseline` is the one in another source."""
-    summary, studies, plan = measurer.summary, measurer.studies, measurer.summary.plan
+    summary, studies = measurer.summary, measurer.studies
+    plan = summary.plan
     measured = Measurements(plan, checks_for(summary))
     slices = _Slices(measurer, measured, fits, baseline, monitor)
     advance = monitor.task("measure", sum(map(len, plan.slicings)))
@@ -104,8 +105,10 @@ def _runs(summary: SummaryView) -> Iterator[list[Slice]]:
         return where.slicing, where.code - number, where.code // most, summary.fitted[where.model]
 
     for _, run in itertools.groupby(enumerate(summary.slices()), alike):
-        slices = [where for _, where in run]
-        yield from ([one] for one in slices) if bootstrap.is_exact else [slices]
+        if bootstrap.is_exact:
+            yield from ([where] for _, where in run)
+        else:
+            yield [where for _, where in run]
 
 
 class _Slices:
@@ -139,10 +142,8 @@ class _Slices:
         for values in joint.values():
             self._measured.cautions.see(together, values)
         self._add_units(together, calibrators)
-        is_compared = self._comparer or self._references or self._margins
-        if not (studies or is_compared) and _are_joint(
-            summary.plan.metrics_of(run[0]), summary.plan
-        ):
+        is_joint = _are_joint(summary.plan.metrics_of(run[0]), summary.plan)
+        if is_joint and not (studies or self._comparer or self._references or self._margins):
             return
         for at, where in enumerate(run):
             part = summary.of(where) if len(run) > 1 else together
@@ -162,7 +163,8 @@ class _Slices:
         """Add the values and bins under each calibrator, and their differences from `none`."""
         measured, metrics = self._measured, part.plan.metrics_of(part.slice)
         uncalibrated = UncalibratedSide(part, calibrators, self._fits, self._curves)
-        has_bins, by_calibrator = part.plan.kind.has_confidence, dict[Calibrator, MetricValues]()
+        has_bins = part.plan.kind.has_confidence
+        by_calibrator: dict[Calibrator, MetricValues] = {}
         for place, calibrator in enumerate(calibrators):
             values = by_calibrator[calibrator] = {}
             views = compute.by_view(part, calibrator, metrics, joint=joint, with_bins=has_bins)
@@ -189,10 +191,8 @@ class _Slices:
         """Add the counts of units, so that the gate's `rows_needed` can be stated in units."""
         if part.bootstrap.clustered and part.plan.gate.is_set and calibrators:
             units = {MetricKey("units"): MetricValue(part.sample.units)}
-            figures = Figures(
-                part.where, calibrators[0], units, part.sample, place=len(calibrators)
-            )
-            self._measured.add(figures)
+            last = len(calibrators)
+            self._measured.add(Figures(part.where, calibrators[0], units, part.sample, place=last))
 
     def _compare(self, part: SliceView, figures: Figures) -> None:
         measured, calibrator = self._measured, figures.calibrator

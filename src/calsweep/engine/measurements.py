@@ -89,9 +89,8 @@ class Measurements:
             judged = estimate = difference.estimate(self.plan.bootstrap.level)
             has_verdict = traits.better in ("lower", "higher")
             if lacking and has_verdict:
-                judged = _at_worst(
-                    traits, difference, estimate, lacking(key.metric), ours.sample.rows
-                )
+                shares = lacking(key.metric)
+                judged = _at_worst(traits, difference, estimate, shares, ours.sample.rows)
             self.tables.comparisons.add(
                 **columns,
                 **key._asdict(),
@@ -109,14 +108,13 @@ def _at_worst(
     """Widen a difference's interval, so that neither side looks better for the rows it lacks."""
     down, up = lacking if traits.better == "higher" else lacking[::-1]
     worst = worst_difference(traits, difference)
-    return estimate._replace(
-        ci_low=pulled(estimate.ci_low, pull_of(down, difference, rows), -worst),
-        ci_high=pulled(estimate.ci_high, pull_of(up, difference, rows), worst),
-    )
+    low = pulled(estimate.ci_low, pull_of(down, difference, rows), -worst)
+    high = pulled(estimate.ci_high, pull_of(up, difference, rows), worst)
+    return estimate._replace(ci_low=low, ci_high=high)
 
 
 def _verdict(difference: Estimate, better: Better) -> Any:
-    gain, loss = difference.ci_low > 0, difference.ci_high < 0
-    gain, loss = (gain, loss) if better == "higher" else (loss, gain)
+    is_above, is_below = difference.ci_low > 0, difference.ci_high < 0
+    gain, loss = (is_above, is_below) if better == "higher" else (is_below, is_above)
     words = np.array(["inconclusive", "better", "worse", None], object)
     return words[1 * gain + 2 * loss + 3 * np.isnan(difference.ci_low)]

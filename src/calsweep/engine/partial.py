@@ -32,11 +32,7 @@ class Partial:
     """The summary of some of a job's rows. Two of them add up, whatever slices each has."""
 
     def __init__(
-        self,
-        counts: Counts,
-        slices: list[pa.Table],
-        summary: Summary,
-        has_ids: bool,
+        self, counts: Counts, slices: list[pa.Table], summary: Summary, has_ids: bool
     ) -> None:
         """`counts` has the rows of each role, and last the evaluated ones with the label 0.
 
@@ -49,7 +45,7 @@ class Partial:
     @classmethod
     def of(cls, plan: Plan, counts: Counts, summary: Summary, layout: Chunk) -> Self:
         """Label a part's summary with the values of its models and slices."""
-        (reader, census), by = plan.evaluated, plan.by
+        reader, census = plan.evaluated
         has_ids = bool(plan.ids) and not (SEQUENCE in plan.ids and SEQUENCE in layout.generated)
         if not has_ids:
             for part in summary.slicings.values():
@@ -57,12 +53,10 @@ class Partial:
         slices = []
         for slicing in plan.slicings:
             models = pa.array([where.model for where in slicing.slices], pa.int64())
-            values = [
-                *(column.take(models) for column in plan.models.values),
-                *slicing.values.values(),
-            ]
+            values = [column.take(models) for column in plan.models.values]
+            values += slicing.values.values()
             count = census.slices[slicing.number].counts if slicing.number else reader.rows_by_model
-            slices.append(pa.table([*values, count], [*by, *slicing.values, _COUNT]))
+            slices.append(pa.table([*values, count], [*plan.by, *slicing.values, _COUNT]))
         return cls(counts, slices, summary, has_ids).in_types(layout)
 
     def models(self) -> tuple[Groups, Counts]:
@@ -75,7 +69,7 @@ class Partial:
         return dict(zip(models.names(), counts.tolist(), strict=True))
 
     def in_types(self, layout: Chunk) -> Self:
-        """A column's type may have widened since, as one of nulls does."""
+        """Cast the slices' values to the layout's types, which may have widened, as nulls do."""
         for number, table in enumerate(self.slices):
             for at, name in enumerate(table.column_names[:-1]):
                 kind = layout.type_of(name)
@@ -85,7 +79,7 @@ class Partial:
         return self
 
     def copy(self, turn: int = 0) -> Partial:
-        """`turn` rotates the buckets, so that generated unit numbers do not collide with ours."""
+        """Copy it, with buckets rotated by `turn` so that generated unit numbers do not collide."""
         slicings, turn = {}, 0 if self.has_ids else turn
         for number, part in self.summary.slicings.items():
             codes = np.arange(len(self.slices[number]), dtype=np.int32)
@@ -95,7 +89,7 @@ class Partial:
         return Partial(self.counts, list(self.slices), summary, self.has_ids)
 
     def __iadd__(self, other: Self) -> Self:
-        """Consumes `other`. If it raises, nothing has changed."""
+        """Add `other`, which is consumed. If it raises, nothing has changed."""
         united = [_united(*pair) for pair in zip(self.slices, other.slices, strict=True)]
         sizes = [len(table) for table, _ in united]
         limits.enforce(sizes[0], limits.MODELS, "Models", "Name columns with fewer values.")
@@ -103,7 +97,8 @@ class Partial:
         for number, (table, codes) in enumerate(united):
             ours, theirs = np.split(codes, [len(self.slices[number])])
             for side, own in (self, ours), (other, theirs):
-                if len(own) < len(table) and (parts := side.summary.slicings):
+                parts = side.summary.slicings
+                if parts and len(own) < len(table):
                     parts[number] = renumbered(parts[number], own, len(table))
         self.counts, self.slices = self.counts + other.counts, [table for table, _ in united]
         self.summary = added(self.summary, other.summary)
@@ -118,9 +113,8 @@ class Partial:
             rows, weight = part.sizes.rows, part.sizes.weight
             lost = plan.evaluated.census.slices[number].counts - rows if number else invalid
             fates[number] = np.zeros((2, len(rows), len(Fate) + 1))
-            fates[number][..., Fate.INVALID] = lost * np.array(
-                [np.ones(len(rows)), np.where(rows, weight, 1) / rows.clip(1)]
-            )
+            mean_weight = np.where(rows, weight, 1) / rows.clip(1)
+            fates[number][..., Fate.INVALID] = lost * np.array([np.ones(len(rows)), mean_weight])
         return fates
 
     def census(self, models: Groups) -> Census:

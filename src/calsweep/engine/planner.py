@@ -19,16 +19,7 @@ from calsweep.data.keys.census import Census
 from calsweep.data.keys.find_id import candidates
 from calsweep.data.kinds import InputKind
 from calsweep.data.plan import Dataset
-from calsweep.engine import budget
-from calsweep.engine.datasets import (
-    is_the_same,
-    kind_like,
-    kind_of,
-    open_evaluated,
-    open_to_fit,
-    slicings_of,
-    warn_of_measurements,
-)
+from calsweep.engine import budget, datasets
 from calsweep.engine.match import match, without_true_class
 from calsweep.engine.partial import Partial
 from calsweep.io.read.columns import texts
@@ -61,34 +52,38 @@ def make_plan(
     source, fit_source, ranks = inputs.source, inputs.fit_source, inputs.source.ranks
     is_whole = source.earlier_rows is None
     device = devices.choose_device(config.device, source.resident, ranks.local_rank)
-    if fit_source and is_the_same(source, fit_source):
+    if fit_source and datasets.is_the_same(source, fit_source):
         fit_source = None
         config = dataclasses.replace(config, split=dataclasses.replace(config.split, fit_path=None))
     if is_whole:
         require_units(config)
 
-    kind = kind_of(source, config)
-    fit_kind = kind_like(kind, fit_source, config) if fit_source and kind.has_confidence else None
+    kind = datasets.kind_of(source, config)
+    fit_kind = None
+    if fit_source and kind.has_confidence:
+        fit_kind = datasets.kind_like(kind, fit_source, config)
     config = match(config, kind, fit_kind, monitor)
     keeps = _keeps_by_asker(config, inputs.is_baseline)
     budget.require_room_for_rows(source, config, keeps)
 
-    evaluated = open_evaluated(source, kind, config, device, monitor, earlier)
-    census, fitted = evaluated.census, evaluated if config.fits_any() else None
+    evaluated = datasets.open_evaluated(source, kind, config, device, monitor, earlier)
+    census = evaluated.census
     if census.without_answer:
         keeps["data.abstained and data.unanswered"] = Keep.ROWS
         budget.require_room_for_rows(source, config, keeps)
     monitor.warnings += source.warnings
+    fitted = evaluated if config.fits_any() else None
     if fitted and fit_source and fit_kind:
-        fitted = open_to_fit(fit_source, fit_kind, config, device, evaluated)
+        fitted = datasets.open_to_fit(fit_source, fit_kind, config, device, evaluated)
         monitor.warnings += fit_source.warnings
     _vet_device(device, config, [evaluated, fitted], monitor)
     knows_truth = kind.has_classes or bool(census.truths and not census.unknown_truths)
     if not knows_truth:
         config = without_true_class(config, kind, monitor)
 
-    slicings = slicings_of(evaluated, config)
-    warn_of_measurements(slicings, monitor)
+    slicings = datasets.slicings_of(evaluated, config)
+    datasets.warn_of_measurements(slicings, monitor)
+    is_clustered = bool(config.data.id or config.data.multilabel)
     has_truth = knows_truth and not config.data.fractional
     is_compared = config.compare.baseline is not None
     plan = Plan(
@@ -104,9 +99,7 @@ def make_plan(
         memory_gb=config.memory_gb,
         sites=ranks.total([_site(device, ranks.size > 1)], "where the ranks run"),
         budget_bytes=ranks.least(machine.budget_bytes(config.memory_gb), "the memory budget"),
-        bootstrap=Bootstrap(
-            config.bootstrap, bool(config.data.id or config.data.multilabel), device
-        ),
+        bootstrap=Bootstrap(config.bootstrap, is_clustered, device),
         binning=config.binning,
         calibrators=_calibrators(config),
         histogram=config.histogram,
@@ -121,9 +114,8 @@ def make_plan(
         has_truth=has_truth,
     )
     budget.require_room_for_bins(plan)
-    plan = dataclasses.replace(
-        plan, keeps=_keeps(plan, config, max(keeps.values(), default=Keep.SUMS))
-    )
+    keep = max(keeps.values(), default=Keep.SUMS)
+    plan = dataclasses.replace(plan, keeps=_keeps(plan, config, keep))
     budget.require_room_for_sums(plan)
     if is_whole:
         for name in plan.studies:
@@ -160,6 +152,7 @@ def _keeps_by_asker(config: Config, is_baseline: bool) -> dict[str, Keep]:
 
 
 def _keeps(plan: Plan, config: Config, keep: Keep) -> Keeps:
+    """Gather the sums and statistics that the metrics and studies ask for."""
     of_slices: list[type[Statistic]] = [Means, Bins, *statistics_of(plan.metrics)]
     statistics = list(dict.fromkeys([*of_slices, *statistics_of(plan.whole_metrics)]))
     askers: list[type[Statistic | Study]] = [*statistics, *(STUDIES[n] for n in plan.studies)]
@@ -223,10 +216,10 @@ def _fold_names(evaluated: Dataset, config: Config) -> list[str]:
 
 
 def _vet_device(
-    device: torch.device, config: Config, datasets: list[Dataset | None], monitor: Monitor
+    device: torch.device, config: Config, opened: list[Dataset | None], monitor: Monitor
 ) -> None:
     """Check the kernels on a card before they are trusted, or say why a card went unused."""
-    readers = [dataset.reader for dataset in datasets if dataset]
+    readers = [dataset.reader for dataset in opened if dataset]
     if device.type == "cuda":
         from calsweep.kernels.check import require_sound
 

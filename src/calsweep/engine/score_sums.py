@@ -37,12 +37,11 @@ class ScoreSums:
         self._plan, self._scorer = plan, scorer
         self._layout = layout_of(plan, plan.evaluated, plan.slicings)
         self._declared = {} if plan.bootstrap.is_exact else plan.keeps.sums
-        rows, clip = int(plan.evaluated.census.rows[Role.EVALUATED]), plan.kind.data.clip
+        rows = int(plan.evaluated.census.rows[Role.EVALUATED])
         bins = (self._declared.get(("bins", calibrator)) for calibrator in scorer.calibrators)
         cuts = [np.empty(0) if summed is None else np.asarray(summed.cuts) for summed in bins]
-        empty = functools.partial(
-            ScoreTables.empty, self._layout, cuts=cuts, most_nll=-math.log(clip) if clip else np.inf
-        )
+        most_nll = -math.log(plan.kind.data.clip) if plan.kind.data.clip else np.inf
+        empty = functools.partial(ScoreTables.empty, self._layout, cuts=cuts, most_nll=most_nll)
         self._scores = Summing(plan.device, rows, empty)
         self._others = {
             key: _ColumnSums(plan, self._layout, key, summed)
@@ -117,9 +116,8 @@ class _ColumnSums:
         self.summed, self._key = summed, key
         self._layout = layout._replace(slices=layout.slices[: 1 if summed.only_wholes else None])
         cells = (summed.code_count or limits.CLASSES) if summed.codes else 1
-        empty = functools.partial(
-            ColumnTables.empty, self._layout, cells=cells, columns=len(summed.columns)
-        )
+        columns = len(summed.columns)
+        empty = functools.partial(ColumnTables.empty, self._layout, cells=cells, columns=columns)
         rows = int(plan.evaluated.census.rows[Role.EVALUATED])
         self._summing = Summing(plan.device, rows, empty)
 
@@ -140,13 +138,14 @@ class _ColumnSums:
             return None
         summary = Summary()
         for number, table in enumerate(tables.sums.read()):
-            sums = Sums.of(table, slices := self._layout.slices[number], self._layout)
+            slices = self._layout.slices[number]
+            sums = Sums.of(table, slices, self._layout)
             summary.slicings[number] = SlicingSummary(Sizes.empty(slices), {self._key: sums})
         return summary
 
 
 def _stacked(columns: Sequence[Tensor], batch: Batch) -> Tensor:
-    """As float64 [V, n]."""
+    """Stack the columns as float64, [columns, rows]."""
     shape, device = (len(columns), len(batch.compact)), batch.row_keys.labels.device
     if device.type == "cpu" and columns:
         stacked = pooled_bytes(8 * math.prod(shape)).view(torch.float64).view(shape)
@@ -171,5 +170,6 @@ def _sizes(means: Table, bins: Table, slices: int, layout: Layout) -> Sizes:
     rows = means.totals(MEANS.index("rows"), slices, layout.buckets)
     if not layout.weights:
         return Sizes(rows.astype(np.int64), rows, rows.copy(), None)
-    weight, squares = (bins.totals(term, slices, layout.buckets) for term in (0, _SQUARES))
+    weight = bins.totals(0, slices, layout.buckets)
+    squares = bins.totals(_SQUARES, slices, layout.buckets)
     return Sizes(rows.astype(np.int64), weight, squares, None)

@@ -36,17 +36,13 @@ def summarise(
     `learned` has what each study has learned after the fit.
     """
     per_row: list[PerRow] = [one.per_row for one in plan.keeps.statistics if one.per_row]
-    per_row += [
-        functools.partial(STUDIES[name].per_row, learned.get(name)) for name in plan.studies
-    ]
+    for name in plan.studies:
+        per_row.append(functools.partial(STUDIES[name].per_row, learned.get(name)))
     summariser = Summariser(plan, fits, per_row)
+    roles = [Role.EVALUATED, *_UNLABELLED] if plan.keeps.rows else [Role.EVALUATED]
+    in_place, rest = summariser.is_fused, summariser.sums.rest
     summary = passes.fold(
-        [Role.EVALUATED, *_UNLABELLED] if plan.keeps.rows else [Role.EVALUATED],
-        summariser.of_batch,
-        "score",
-        everywhere=False,
-        in_place=summariser.is_fused,
-        rest=summariser.sums.rest,
+        roles, summariser.of_batch, "score", everywhere=False, in_place=in_place, rest=rest
     )
     summary = summary or Summary()
     if plan.bootstrap.clustered or plan.is_weighted:
@@ -63,7 +59,7 @@ def _valid_rows(batch: Batch) -> Mask:
 
 
 def stated_fit_rows(plan: Plan, passes: Passes) -> Rows | None:
-    """The valid fit rows, with their uncalibrated scores, on the first rank."""
+    """Collect the valid fit rows with their uncalibrated scores; None on ranks other than 0."""
     scorer = Scorer(plan, None)
 
     def of_batch(batch: Batch) -> list[Rows]:
@@ -90,13 +86,15 @@ class Summariser:
         """Summarise a batch. It gives None if all of the sums stay on the card."""
         if self.is_fused:
             return self.sums.of_predictions(batch)
-        scored, is_evaluated = self._scorer.score(batch), batch.compact.has_role(Role.EVALUATED)
+        scored = self._scorer.score(batch)
+        is_evaluated = batch.compact.has_role(Role.EVALUATED)
         rest = self._of_rows(batch, scored, is_evaluated) if self._needs_rows else None
         return added(self.sums.of_scores(batch, scored, is_evaluated), rest)
 
     def _of_rows(self, batch: Batch, scored: ScoredBatch, is_evaluated: Mask) -> Summary:
         """Fetch the scores, for the rows that are kept and for what is no sum of columns."""
-        plan, keys, scored = self._plan, batch.keys, self._scorer.with_levels(fetch(scored))
+        plan, keys = self._plan, batch.keys
+        scored = self._scorer.with_levels(fetch(scored))
         is_due = is_evaluated
         if plan.unlabelled_roles:  # an abstention may have no prediction either
             is_due = is_evaluated | (keys.has_role(*plan.unlabelled_roles) & keys.has_answer)
@@ -106,11 +104,11 @@ class Summariser:
             notes: dict[str, Any] = {}
             for name in plan.studies:
                 notes |= STUDIES[name].annotate(plan, self._fits, batch)
-            scores, places = _on_host(scored.scores), _places(len(keys))
-            summary.rows = [
-                Rows(keys, scores, valid & is_due, _on_host(notes), places, batch.columns())
-            ]
-        if self._others and (chosen := valid & is_evaluated).any():
+            scores, notes = _on_host(scored.scores), _on_host(notes)
+            places = _places(len(keys))
+            summary.rows = [Rows(keys, scores, valid & is_due, notes, places, batch.columns())]
+        chosen = valid & is_evaluated
+        if chosen.any():
             for of_batch in self._others:
                 summary = added(summary, of_batch(plan, keys, scored, chosen))
         return summary
@@ -118,7 +116,7 @@ class Summariser:
 
 @functools.lru_cache(2)
 def _places(rows: int) -> Indices:
-    """Shared between batches, as fresh memory costs more than the scores that fill it."""
+    """Number the rows. Batches share this, as fresh memory costs more than the scores in it."""
     return np.arange(rows)
 
 
@@ -128,25 +126,23 @@ def _on_host(columns: Any) -> Any:
 
 def check_summary(summary: Summary, plan: Plan, monitor: Monitor) -> None:
     """Refuse a summary with no rows, and warn of what makes its figures doubtful."""
-    source, is_vector = plan.source, plan.kind.is_vector
     if not (summary.slicings and summary.slicings[0].sizes.rows.any()):
         raise InputError(
-            f"{source.name}: no rows are left to evaluate, as all {summary.dropped:,} are "
+            f"{plan.source.name}: no rows are left to evaluate, as all {summary.dropped:,} are "
             "invalid. Run with data.invalid=error to see why."
         )
     # A stated confidence of 100% that is wrong is ordinary. A label that a vector rules out is not.
-    if is_vector and (rows := summary.infinite_nll.get(NONE)):
+    rows = summary.infinite_nll.get(NONE)
+    if rows and plan.kind.is_vector:
         monitor.warn(
             f"In {counted(rows, 'row')} the label has probability 0, so NLL is infinite, and the "
             "temperature is fitted without such rows. Set data.clip, as in data.clip=1e-12, for a "
             "finite value, which then depends on that choice."
         )
     if summary.far:
-        monitor.warn(summary.far.warning(source))
-    if summary.dropped_unlabelled:
-        monitor.warn(
-            f"Dropped {counted(summary.dropped_unlabelled, 'invalid row')} without a label."
-        )
+        monitor.warn(summary.far.warning(plan.source))
+    if dropped := summary.dropped_unlabelled:
+        monitor.warn(f"Dropped {counted(dropped, 'invalid row')} without a label.")
     merged = [levels for part in summary.slicings.values() for levels in part.levels.values()]
     if share := max((levels.fine.largest_merged_share() for levels in merged), default=0):
         monitor.warn(merged_warning("Rank metrics, tails and equal-mass bins", share))

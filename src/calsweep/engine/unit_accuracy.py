@@ -26,7 +26,7 @@ from calsweep.stats.summary.sums import on_host
 def accuracy_by_unit(
     plan: Plan, passes: Passes, fits: Calibrators | None, summary: Summary | None
 ) -> Floats | None:
-    """For each model, [2, models]: that accuracy, and its units. All ranks must call it.
+    """Compute each model's accuracy by unit and its units, [2, models]. All ranks must call it.
 
     None where the plain accuracy is the same, and on ranks but the first.
     """
@@ -48,27 +48,20 @@ def accuracy_by_unit(
 
         def of_scored(batch: Batch) -> dict[int, Pairs] | None:
             scored = scorer.score(batch)
-            is_right = on_host(scored.scores[judged.scored_as].correct) & batch.valid_rows(
-                scored.invalid
-            )
+            correct = on_host(scored.scores[judged.scored_as].correct)
+            is_right = correct & batch.valid_rows(scored.invalid)
             return signed(batch.compact, is_right & (batch.keys.answered | plan.credits_handoffs))
 
         def of_the_rest(keys: BatchKeys) -> dict[int, Pairs] | None:
-            return signed(
-                keys,
-                keys.expanded().successes_without_scores(
-                    plan.kind.has_classes, plan.credits_handoffs
-                ),
-            )
+            has_classes, credits = plan.kind.has_classes, plan.credits_handoffs
+            return signed(keys, keys.expanded().successes_without_scores(has_classes, credits))
 
         scored = passes.fold([Role.EVALUATED], of_scored, "accuracy by unit", everywhere=False)
         return added(scored, passes.fold_keys(DUE[1:], of_the_rest, "the rows with no score"))
 
     def of_units(_: int, rows: Paired) -> Floats:
-        firsts, models = (
-            rows.firsts(),
-            np.zeros(len(rows.unit), int) if rows.code is None else rows.code,
-        )
+        firsts = rows.firsts()
+        models = np.zeros(len(rows.unit), int) if rows.code is None else rows.code
         share = 1 / np.bincount(firsts)[firsts]
         terms = share * rows.value.clip(min=0), share * np.abs(rows.value), share
         return np.array([np.bincount(models, term, plan.models.size) for term in terms])
@@ -88,14 +81,12 @@ def accuracy_of_labelled(plan: Plan, rows: Rows, stands_for: Floats | None) -> F
     counts = rows.is_scored | keys.is_blank
     is_right = rows.is_scored & keys.answered & rows.scores[judged].correct.astype(bool)
     weights = due_weights(plan, keys) * counts * (1 if stands_for is None else stands_for)
-    due = pl.DataFrame(
-        {"model": keys.model, "unit": keys.unit, "weight": weights, "right": weights * is_right}
-    )
-    units = due.filter(keys.has_role(*DUE)).group_by("model", "unit").mean().sort("model", "unit")
-    right, weight, count = (
-        np.bincount(units["model"], terms, plan.models.size)
-        for terms in (units["right"], units["weight"], None)
-    )
+    due = pl.DataFrame({"model": keys.model, "unit": keys.unit, "weight": weights})
+    due = due.with_columns(right=weights * is_right).filter(keys.has_role(*DUE))
+    units = due.group_by("model", "unit").mean().sort("model", "unit")
+    right = np.bincount(units["model"], units["right"], plan.models.size)
+    weight = np.bincount(units["model"], units["weight"], plan.models.size)
+    count = np.bincount(units["model"], minlength=plan.models.size)
     return np.array([right / np.where(weight > 0, weight, np.nan), count])
 
 

@@ -76,7 +76,8 @@ class Accumulator:
         """
         arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
         forks.make_safe()
-        if not (chunk := arguments.chunk(self._config_for(arguments.role, True))).rows:
+        chunk = arguments.chunk(self._config_for(arguments.role, True))
+        if not chunk.rows:
             return
         reducer = self._reducer or reducer_for(chunk, self._config(chunk), self._sketch)
         self._first_rows.check(chunk, self._config)
@@ -160,13 +161,14 @@ class Accumulator:
 
     def _settled(self) -> State:
         """The state, with the pending batches in it."""
-        if (layout := self._pending.layout) and self._pending.chunks:
+        if self._pending.chunks:
             chunks = *self._state.chunks, join(self._pending.chunks)
-            return replace(self._state, layout=layout, chunks=chunks)
+            return replace(self._state, layout=self._pending.layout, chunks=chunks)
         return self._state
 
     def _config_for(self, role: str | None, has_sequences: bool) -> Config:
-        if (key := (role, has_sequences)) not in self._configs:
+        key = role, has_sequences
+        if key not in self._configs:
             self._configs[key] = in_memory.config_for(self._overrides, *key)
         return self._configs[key]
 
@@ -174,10 +176,8 @@ class Accumulator:
         return self._config_for(layout.role, layout.has_sequences)
 
     def _settings(self) -> dict[str, Any]:
-        return {
-            "config": record.recorded_config(self._config_for(None, True)),
-            "sketch": self._sketch,
-        }
+        config = record.recorded_config(self._config_for(None, True))
+        return {"config": config, "sketch": self._sketch}
 
     def _require_settings(self, theirs: Mapping[str, Any]) -> None:
         is_same = record.gives_the_same(theirs["config"], self._config_for(None, True), None)
@@ -185,7 +185,7 @@ class Accumulator:
             raise InputError("The accumulators have different settings. Make them with the same.")
 
     def _check(self, chunk: Chunk, layout: Chunk) -> None:
-        """All that a job would check of this batch alone. It waits for the device."""
+        """Check all that a job would of this batch alone. It waits for the device."""
         start = functools.reduce(Offset.after, self._pending.chunks, self._state.end)
         with devices.torch_as_it_starts():
             plan = in_memory.plan_part(MemorySource(layout, [chunk], start), self._config(layout))
@@ -193,7 +193,7 @@ class Accumulator:
         self._takes_parts = takes_parts(plan, self._config(layout))
 
     def _is_time_to_summarise(self, last: Chunk) -> bool:
-        """Levels are exact, and rows are kept for them, as long as the memory budget allows."""
+        """Whether to drop rows now. They are kept for exact levels while the budget allows."""
         config = self._config(last)
         if not self._takes_parts or self._state.partial or keep_of(config) == Keep.SUMS:
             return self._takes_parts
@@ -202,7 +202,7 @@ class Accumulator:
         return room < 0 or not budget.rows_fit(sum(chunk.rows for chunk in chunks), config, room)
 
     def _summarised(self, state: State) -> State:
-        """With its chunks added to its summary, which is changed in place if all goes well."""
+        """Add a state's chunks to its summary, which is changed in place if all goes well."""
         assert state.layout
         layout, config, partial = state.layout, self._config(state.layout), state.partial
         partial = partial and partial.in_types(layout)
@@ -213,21 +213,22 @@ class Accumulator:
 
     def _compute(self, ranks: Ranks) -> Results:
         state = self._settled()
-        shares = ranks.total(
-            [_Share(self._settings(), state.layout, state.end, bool(state.partial))],
-            "the ranks' rows",
-        )
+        ours = _Share(self._settings(), state.layout, state.end, bool(state.partial))
+        shares = ranks.total([ours], "the ranks' rows")
         for share in shares:
             self._require_settings(share.settings)
-        if not (layouts := [share.layout for share in shares if share.layout]):
+        layouts = [share.layout for share in shares if share.layout]
+        if not layouts:
             raise InputError("There are no rows. Call update first.")
         layout, tables = join(layouts), None
-        config, sizes = self._config(layout), (share.size for share in shares)
+        config = self._config(layout)
+        sizes = [share.size for share in shares]
         starts = list(itertools.accumulate(sizes, Offset.plus, initial=Offset()))
         start = starts[ranks.rank]._replace(batches=0)
         if any(share.has_summary for share in shares):
             partial = self._summarised(_with_own_summary(replace(state, layout=layout))).partial
-            partial = partial and (partial.copy(turn=start.rows) if start.rows else partial)
+            if partial and start.rows:
+                partial = partial.copy(turn=start.rows)
             if partial := ranks.total(partial, "the summaries", everywhere=False):
                 source = MemorySource(layout, [], rows=sum(partial.rows_by_model().values()))
                 source.earlier_rows = partial.rows_by_model()

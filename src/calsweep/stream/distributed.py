@@ -19,19 +19,20 @@ def world() -> Any:
 
 
 def ranks() -> Ranks:
-    """The first call is collective: every rank must make it."""
-    return _tree(group) if (group := world()) is not None else ALONE
+    """Join the caller's ranks. The first call is collective: every rank must make it."""
+    return ALONE if world() is None else _tree(world())
 
 
 @functools.lru_cache(maxsize=1)
 def _tree(_world: Any) -> Tree:
-    """On a group of its own, as summaries are on the host, where NCCL cannot send them."""
+    """Make a group of our own, as summaries are on the host, where NCCL cannot send them."""
     return Tree(dist.new_group(backend="gloo"))
 
 
 def name_of_run(path: str) -> str:
     """A random name, the same on every rank that opens this path as often. No rank waits."""
-    opened = _opened(group := world())
+    group = world()
+    opened = _opened(group)
     opened[path] += 1
     key = f"calsweep/{opened[path]}/{path!a}"
     return bytes(group.get_group_store().compare_set(key, "", uuid.uuid4().hex)).decode()

@@ -14,7 +14,7 @@ class Pending:
         self._size, self._most_bytes = 0, most_bytes
 
     def layout_with(self, chunk: Chunk) -> Chunk:
-        """It refuses a chunk that does not go with the earlier ones."""
+        """Give the layout that holds this chunk too, or refuse one that does not go with it."""
         if self.layout and chunk.signature() == self._signature:
             return self.layout
         return join([self.layout, chunk.layout()]) if self.layout else chunk.layout()

@@ -33,16 +33,15 @@ Reducer = Callable[[Chunk], Chunk]
 
 
 def reducer_for(first: Chunk, config: Config, sketch: bool) -> Reducer:
-    """For a loop that begins with this batch. Logits are kept where they take less room."""
+    """Choose what a loop keeps, by its first batch. Logits are kept where they take less room."""
     label, classes = config.data.label, first.classes
     by_study = {offer for needs in needs_by_study(config).values() for offer in needs.offers}
     needs_all = EVERY_CLASS in by_study or config.data.absent == "mask" or config.data.multilabel
     if first.role != "logits" or label not in first.columns or needs_all:
         return _kept
     if config.fits_any():
-        return (
-            functools.partial(sketched, label=label) if sketch and classes > SKETCH_WIDTH else _kept
-        )
+        is_sketched = sketch and classes > SKETCH_WIDTH
+        return functools.partial(sketched, label=label) if is_sketched else _kept
     betas = np.array([[1.0, *(1 / fixed for fixed in config.temperatures if fixed != 1)]])
     by_metric = {offer for name in config.metrics for offer in needs_of_metric(name)}
     needs_classes = (by_study | by_metric) & {EVERY_CLASS, STORED_PREDICTIONS}
@@ -81,7 +80,8 @@ def _reduced(
             "tensor or a numpy array."
         )
     limits.enforce(classes, limits.CLASSES, "logits: classes", "Check class_dim.")
-    if logits.device.type == "cuda" and (why := devices.obstacle(logits.device)):
+    why = logits.device.type == "cuda" and devices.obstacle(logits.device)
+    if why:
         warnings.warn(f"Logits are copied to the CPU: {why}.", ResultWarning, stacklevel=2)
         logits = logits.cpu()
     if logits.device.type == "cuda":
@@ -94,7 +94,7 @@ def _reduced(
 
 
 def _as_codes(labels: Tensor | pa.Array, name: str, device: torch.device) -> Tensor:
-    """A missing label is 0, as it is to the studies that take rows without one."""
+    """Send labels as int32. A missing one is 0, as it is to the studies that take such rows."""
     if isinstance(labels, pa.Array):
         if not (is_numeric(labels.type) or labels.type == pa.null()):
             raise InputError(

@@ -23,7 +23,7 @@ _MOST_VALUES = 1 << 12  # that are looked at, beyond the fewest rows
 
 
 def looks_bad(chunk: Chunk, data: Data) -> bool:
-    """A quick look for NaN and for labels out of range. On a GPU it would have to wait."""
+    """Look quickly for NaN and for labels out of range; not on a GPU, where it would wait."""
     values, labels = chunk.predictions, chunk.columns.get(data.label)
     if data.invalid == "drop" or values is None or values.device.type != "cpu":
         return False
@@ -44,8 +44,8 @@ def looks_bad(chunk: Chunk, data: Data) -> bool:
 
 
 def _are_below(numbers: np.ndarray, classes: int) -> bool:
-    """And not negative. Seen as unsigned, one look at the greatest tells both."""
-    if numbers.dtype == np.int64:
+    """Whether all are below `classes`, and none is negative."""
+    if numbers.dtype == np.int64:  # seen as unsigned, one look at the greatest tells both
         return bool(numbers.view(np.uint64).max() < classes)
     return bool(0 <= numbers.min() <= numbers.max() < classes)
 
@@ -69,7 +69,7 @@ class FirstRows:
         self._has_enough = False
 
     def check(self, chunk: Chunk, config_for: Callable[[Chunk], Config]) -> None:
-        """Once there are enough rows, nothing more is looked at, and a GPU is not waited for."""
+        """Look at a batch's first rows. Once there have been enough, a GPU is not waited for."""
         earlier, values = self._rows, chunk.predictions
         if values is None or self._has_enough:
             return

@@ -60,7 +60,7 @@ class State:
 
 
 def settings_of(plain: Mapping[str, Any]) -> dict[str, Any]:
-    """A state's settings. Version 1 wrote false where abstention.credit_handoffs was not given."""
+    """Read a state's settings. Version 1 has false for an abstention.credit_handoffs not given."""
     settings = dict(plain["settings"])
     if plain["version"] == 1:
         unsaid = '"credit_handoffs": false', '"credit_handoffs": null'
@@ -69,25 +69,19 @@ def settings_of(plain: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain_chunk(chunk: Chunk) -> dict[str, Any]:
-    columns = {
-        name: {"arrow": _packed(pa.table([column], [name]))}
-        if isinstance(column, pa.Array)
-        else column
-        for name, column in chunk.columns.items()
-    }
-    return vars(chunk) | {
-        "columns": columns,
-        "reduction": chunk.reduction and list(chunk.reduction),
-    }
+    columns: dict[str, Any] = dict(chunk.columns)
+    for name, column in chunk.columns.items():
+        if isinstance(column, pa.Array):
+            columns[name] = {"arrow": _packed(pa.table([column], [name]))}
+    reduction = chunk.reduction and list(chunk.reduction)
+    return vars(chunk) | {"columns": columns, "reduction": reduction}
 
 
 def _chunk(plain: Mapping[str, Any]) -> Chunk:
-    columns = {
-        name: column
-        if isinstance(column, torch.Tensor)
-        else _unpacked(column["arrow"])[0].combine_chunks()
-        for name, column in plain["columns"].items()
-    }
+    columns = dict(plain["columns"])
+    for name, column in plain["columns"].items():
+        if not isinstance(column, torch.Tensor):
+            columns[name] = _unpacked(column["arrow"])[0].combine_chunks()
     reduction = plain["reduction"] and Reduction(*plain["reduction"])
     shapes = list(map(tuple, plain["shapes"]))
     return Chunk(columns, shapes, plain["role"], plain["has_sequences"], reduction)
@@ -123,20 +117,20 @@ def _partial(plain: Mapping[str, Any], version: int) -> Partial:
 
 
 def _with_cubes(sizes: pl.DataFrame) -> pl.DataFrame:
-    """Version 1 has no cubes of the units' weights. They get the least that its squares allow."""
+    """Add the cubes of the units' weights, which version 1 lacks: the least its squares allow."""
     if "units" not in sizes.columns:
-        if sizes["rows"].cast(pl.Float64).equals(sizes["weight"]) and sizes["weight"].equals(
-            sizes["squares"]
-        ):
+        rows = sizes["rows"].cast(pl.Float64)
+        if rows.equals(sizes["weight"]) and rows.equals(sizes["squares"]):
             return sizes
-        sizes = sizes.with_columns(units=pl.col("rows").cast(pl.Float64), unit_squares="squares")
+        sizes = sizes.with_columns(units=rows, unit_squares="squares")
     cubes = pl.col("unit_squares") * (pl.col("unit_squares") / pl.col("weight"))
     return sizes.with_columns(unit_cubes=cubes.fill_nan(0))
 
 
 def _packed(table: pa.Table) -> Tensor:
-    """Arrow's IPC stream, as bytes."""
-    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+    """Write a table as Arrow's IPC stream, in a tensor of bytes."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return torch.frombuffer(bytearray(sink.getvalue()), dtype=torch.uint8)
 

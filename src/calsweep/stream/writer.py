@@ -46,23 +46,24 @@ class Writer:
     def __init__(
         self, path: str | os.PathLike[str], sketch: bool = False, *, per_rank: bool = True
     ) -> None:
-        self._sketch, self._pending, self._written = sketch, Pending(GROUP_BYTES), Written()
+        self._sketch, self._is_closed = sketch, False
+        self._pending, self._written = Pending(GROUP_BYTES), Written()
         self._config = in_memory.config_for([], None, False)
         self._path = self._target = storage.locate(path)
         if self._path.path.lower().endswith(OTHER_FORMATS):
             raise InputError(f"{self._path}: the file is written as Parquet. Name it .parquet.")
-        if per_rank and (world := distributed.world()) is not None:
+        world = distributed.world() if per_rank else None
+        if world is not None:
             run = distributed.name_of_run(self._path.identity)
             self._written = Written(run=run, rank=world.rank(), ranks=world.size())
             self._target /= f"rank-{world.rank():05}.parquet"
-        if (info := self._path.info()) and info.is_folder != (self._written.ranks > 1):
+        info = self._path.info()
+        if info and info.is_folder != (self._written.ranks > 1):
             there, wanted = ("folder", "file") if info.is_folder else ("file", "folder of ranks")
             raise InputError(f"{self._path} is a {there}. Remove it, or name another {wanted}.")
         self._file: pq.ParquetWriter | None = None
-        self._first_rows = FirstRows(
-            "write it with sketch=False, and run it with data.logits=logits"
-        )
-        self._is_closed = False
+        way_out = "write it with sketch=False, and run it with data.logits=logits"
+        self._first_rows = FirstRows(way_out)
         with contextlib.ExitStack() as stack:  # so that a path that cannot be written fails now
             aside = stack.enter_context(atomic_write(self._target))
             self._stream = stack.enter_context(aside.create())
@@ -119,8 +120,8 @@ class Writer:
         if self._is_closed:
             return
         with self._abandoned_on_error():
-            if (layout := self._pending.layout) and self._pending.chunks:
-                self._write_group(join(self._pending.chunks), layout)
+            if self._pending.layout and self._pending.chunks:
+                self._write_group(join(self._pending.chunks), self._pending.layout)
             if self._file is None and self._written.ranks == 1:
                 raise InputError(f"{self._path}: no rows were written, so there is no file.")
             # A rank with no rows leaves a file too, or it would be taken to have failed.
@@ -129,7 +130,8 @@ class Writer:
         self._is_closed = True
         if self._written.ranks > 1 and not self._written.rank:
             for name in self._path.entries():  # of an earlier run that had more ranks
-                if (match := _RANK_FILE.fullmatch(name)) and int(match[1]) >= self._written.ranks:
+                match = _RANK_FILE.fullmatch(name)
+                if match and int(match[1]) >= self._written.ranks:
                     (self._path / name).remove()
 
     def __enter__(self) -> Self:
@@ -169,9 +171,8 @@ class Writer:
             # Plain, uncompressed floats are read at the speed of the bytes.
             keys = [field.name for field in schema if not field.type.num_fields]
             options = {"compression": "none", "use_dictionary": keys, "write_statistics": keys}
-            self._file = self._stack.enter_context(
-                pq.ParquetWriter(self._stream, schema, write_page_checksum=True, **options)
-            )
+            writer = pq.ParquetWriter(self._stream, schema, write_page_checksum=True, **options)
+            self._file = self._stack.enter_context(writer)
         return self._file
 
 

@@ -1,1 +1,1 @@
-"""Comparison differences between each model and a baseline model, in the same source or another."""
+"""Paired differences between each model and a baseline model, in the same source or another."""

@@ -69,16 +69,13 @@ class _Partner(NamedTuple):
 
 
 class Comparer:
+    """Pairs each model with its baseline: `other`, or else one of the summary's own models."""
+
     def __init__(
-        self,
-        summary: SummaryView,
-        values: Values,
-        other: Baseline | None,
-        monitor: Monitor,
+        self, summary: SummaryView, values: Values, other: Baseline | None, monitor: Monitor
     ) -> None:
-        """Without `other`, the baseline is among the summary's own models."""
-        self._compute, self._baseline = values, other or Baseline(summary, values)
-        self._monitor, self._unlike_slicings = monitor, set[str]()
+        self._compute, self._monitor = values, monitor
+        self._baseline = other or Baseline(summary, values)
         ours, theirs = summary.plan, self._baseline.summary.plan
         by_id, names = bool(ours.ids), theirs.models.names()
         if other is None:
@@ -92,19 +89,21 @@ class Comparer:
         self._partners: dict[int, _Partner] = {}
         for whole in filter(summary.rows_in, ours.slicings[0].slices):
             partner, whose = partners[whole.model], ours.models.describe(whole.model)
-            if partner is None or not (opposite := self._baseline.slices.get(Slice(partner).name)):
+            opposite = None if partner is None else self._baseline.slices.get(Slice(partner).name)
+            if partner is None or not opposite:
                 monitor.warn(f"The rows{whose} have no baseline to be compared with.")
             elif other or partner != whole.model:
                 name = theirs.source.name if other else str(joined(names[partner]))
                 sides = summary.of(whole), self._baseline.summary.of(opposite)
                 shared, uneven = pairs.pair_units(*sides, by_id, repr(name))
                 self._partners[whole.model] = _Partner(partner, name, shared)
-                if uneven and not any(len(side.blanks) for side in sides):
+                has_blanks = any(len(side.blanks) for side in sides)
+                if uneven and not has_blanks:
                     monitor.warn(
                         f"In the comparison{whose} with {name}, the sides have other rows or "
                         f"weights in {counted(uneven, 'unit')}. That alone can make a difference."
                     )
-                if shared is not None and not any(len(side.blanks) for side in sides):
+                if shared is not None and not has_blanks:
                     monitor.warn(
                         f"The comparison{whose} with {name} is on the "
                         f"{counted(len(shared), 'unit')} that both have."
@@ -113,7 +112,7 @@ class Comparer:
     def pair(
         self, ours: SliceView, calibrator: Calibrator, values: MetricValues
     ) -> Comparison | None:
-        """The values of a slice and of the baseline's, on the units that the models share."""
+        """Give the values of a slice and of the baseline's, on the units that the models share."""
         where, baseline = ours.slice, self._baseline
         if where.model in self.baseline_models:
             baseline.keep(where.name, calibrator, values)
@@ -133,20 +132,21 @@ class Comparer:
     def pair_again(
         self, ours: SliceView, calibrator: Calibrator, metric: str
     ) -> tuple[MetricValues, MetricValues]:
-        """One metric of a pair, under the bootstrap of `ours`."""
+        """Compute one metric of a pair, under the bootstrap of `ours`."""
         sides = self._sides(ours, calibrator)
         assert sides
         theirs = self._baseline.compute(sides[1], calibrator, metric)
         return self._compute(sides[0], calibrator, metric), theirs
 
     def absent_slices(self, present: Iterable[Slice]) -> Iterator[Slice]:
-        """The slices that only a model's baseline has."""
+        """Yield the slices that only a model's baseline has."""
         names, models = {where.name for where in present}, collections.defaultdict(list)
         for model, partner in self._partners.items():
             models[partner.model].append(model)
         for theirs in self._baseline.slices.values():
             for model in models[theirs.model]:
-                if (where := Slice(model, theirs.by, theirs.value)).name not in names:
+                where = Slice(model, theirs.by, theirs.value)
+                if where.name not in names:
                     yield where
 
     def _sides(self, ours: SliceView, calibrator: Calibrator) -> tuple[SliceView, SliceView] | None:
@@ -164,28 +164,23 @@ class Comparer:
             return ours, theirs
         shared = np.isin(here, there), np.isin(there, here)
         alone = np.concatenate([here[~shared[0]], there[~shared[1]]])
-        if len(alone) if partner.shared is None else np.isin(alone, partner.shared).any():
-            self._warn_of_unlike_slices(where.by)
+        is_unlike = len(alone) if partner.shared is None else np.isin(alone, partner.shared).any()
+        if is_unlike:
+            self._monitor.warn(
+                f"Models put the same unit in different slices of {where.by}. Each slice is "
+                "compared on the units that both put in it."
+            )
         if not shared[0].any():
             return None
         if not has_blanks:
             return ours.subset(shared[0]), theirs.subset(shared[1])
-        attempted = np.intersect1d(
-            np.append(here, ours.blanks.keys.unit), np.append(there, theirs.blanks.keys.unit)
-        )
+        our_attempts = np.append(here, ours.blanks.keys.unit)
+        attempted = np.intersect1d(our_attempts, np.append(there, theirs.blanks.keys.unit))
         return ours.compared_on(shared[0], attempted), theirs.compared_on(shared[1], attempted)
-
-    def _warn_of_unlike_slices(self, by: str) -> None:
-        if by not in self._unlike_slicings:
-            self._unlike_slicings.add(by)
-            self._monitor.warn(
-                f"Models put the same unit in different slices of {by}. Each slice is compared on "
-                "the units that both put in it."
-            )
 
 
 def _check_alike(ours: InputKind, theirs: InputKind) -> None:
-    """Logits and probabilities may be compared. Other kinds give the metrics other meanings."""
+    """Refuse kinds that give the metrics other meanings. Logits and probabilities are alike."""
     if len({(kind.worst_brier, kind.target, kind.has_classes) for kind in (ours, theirs)}) > 1:
         raise InputError(
             f"{ours.source_name}: its predictions ({ours.name}) and those of the baseline "
@@ -194,7 +189,7 @@ def _check_alike(ours: InputKind, theirs: InputKind) -> None:
 
 
 class References:
-    """A unit has one bootstrap weight in all slices, so one that is in both stays paired."""
+    """Pairs each slice with its reference. A unit in both has one bootstrap weight in both."""
 
     def __init__(self, summary: SummaryView, values: Values, monitor: Monitor) -> None:
         self._summary, self._kept = summary, Baseline(summary, values)
@@ -225,7 +220,8 @@ class References:
         }
         alone = []
         for (model, name), where in filled.items():
-            if (partner := filled.get((model, (*name[:place], value, *name[place + 1 :])))) is None:
+            partner = filled.get((model, (*name[:place], value, *name[place + 1 :])))
+            if partner is None:
                 alone.append(where)
             elif partner != where:
                 self._partners.setdefault(where, []).append(partner)

@@ -27,11 +27,14 @@ class Sources:
         self._alike = functools.cache(self._find_alike)
 
     def baseline_of(self, source: Match, config: Config) -> Match | None:
-        """None if there is no baseline, or if it is a model of the job's own source."""
-        if (wanted := config.compare.baseline) is None or isinstance(wanted, list):
+        """Find a source's baseline; None if it has none, or if that is a model of its own."""
+        wanted = config.compare.baseline
+        if wanted is None or isinstance(wanted, list):
             return None
         text = text_of(wanted)
-        if len(pairs := self._named(text)) == 1 == len(dict(self._alike(text))):
+        alike = self._alike(text)
+        pairs = [pair for pair in alike if pair[1] == text] or alike
+        if len(pairs) == 1 and len(dict(alike)) == 1:
             captures = source.captures | dict(pairs)
             if (partner := self._by_captures.get(frozenset(captures.items()))) is None:
                 raise InputError(
@@ -48,23 +51,16 @@ class Sources:
             path = paths.find_one("compare.baseline", text, source)
         except InputError as error:
             if pairs:
-                raise InputError(f"{_ambiguity(text, self._alike(text))}.{_BY_PATH}") from None
-            raise InputError(
-                f"{error}{'' if is_source else _other_ways(text, config.slices)}"
-            ) from None
+                fits = " and ".join(map("=".join, alike))
+                raise InputError(f"compare.baseline={text} fits {fits}.{_BY_PATH}") from None
+            hint = "" if is_source else _other_ways(text, config.slices)
+            raise InputError(f"{error}{hint}") from None
         return self._by_place.get(storage.locate(path).absolute, Match(path, {}, is_outside=True))
 
-    def _named(self, text: str) -> list[tuple[str, str]]:
-        return [pair for pair in self._alike(text) if pair[1] == text] or self._alike(text)
-
     def _find_alike(self, text: str) -> list[tuple[str, str]]:
-        return sorted(
-            pair for pair in self._captured if pair[1] == text or is_same_number(pair[1], text)
-        )
-
-
-def _ambiguity(value: str, pairs: list[tuple[str, str]]) -> str:
-    return f"compare.baseline={value} fits {' and '.join(map('='.join, pairs))}"
+        """List the captures whose value is this text, or the same number."""
+        captured = sorted(self._captured)
+        return [pair for pair in captured if pair[1] == text or is_same_number(pair[1], text)]
 
 
 def _other_ways(value: str, slices: Sequence[Sequence[str]]) -> str:
@@ -77,7 +73,7 @@ def _other_ways(value: str, slices: Sequence[Sequence[str]]) -> str:
 
 
 def partners_within(plan: Plan) -> list[int | None]:
-    """Each model's baseline. A value of one column leaves the others as the model has them."""
+    """Find each model's baseline. A value of one column leaves the others as the model has them."""
     names, wanted, by = plan.models.names(), plan.compare.baseline, plan.by
     given = wanted if isinstance(wanted, list) else [wanted]
     values, changes = list(map(text_of, given)), {}
@@ -95,7 +91,5 @@ def partners_within(plan: Plan) -> list[int | None]:
             f"{listing(present)}.{_other_ways(values[0], slices) if slices else ''}"
         )
     numbers = {name: number for number, name in enumerate(names)}
-    return [
-        numbers.get(tuple(changes.get(column, text) for column, text in enumerate(name)))
-        for name in names
-    ]
+    partners = (tuple(changes.get(at, text) for at, text in enumerate(name)) for name in names)
+    return [numbers.get(partner) for partner in partners]

@@ -19,8 +19,9 @@ from calsweep.stats.summary.rows import Calibrator
 
 
 class Margins:
+    """Gives the figures for `worse_by`. With no comparer, the job's own source is the baseline."""
+
     def __init__(self, summary: SummaryView, comparer: Comparer | None, checks: Checks) -> None:
-        """With no comparer, the job's own source is the baseline."""
         self._summary, self._comparer, self._checks = summary, comparer, checks
         if comparer and {where.model for where in summary.slices()} <= comparer.baseline_models:
             raise InputError(
@@ -32,7 +33,7 @@ class Margins:
                 checks.add_missing_slice(where)
 
     def of(self, part: SliceView, figures: Figures, paired: Comparison | None) -> Figures:
-        """How much worse a slice's figures are than the baseline's. The baseline's own are not."""
+        """Say how much worse a slice's figures are than the baseline's, whose own get 0."""
         values = figures.values
         keys = [key for key in values if self._checks.covers(key, WORSE_BY)]
         if self._comparer is None or part.slice.model in self._comparer.baseline_models:

@@ -20,33 +20,25 @@ class Lacking(NamedTuple):
     theirs: float
 
 
-class SharedUnits(NamedTuple):
-    shared: Units | None  # None if they share all
-    uneven: int  # shared units whose rows or weights differ between the sides
-
-
-def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -> SharedUnits:
+def pair_units(
+    ours: SliceView, theirs: SliceView, by_id: bool, baseline: str
+) -> tuple[Units | None, int]:
+    """Return the shared units, or None if all are, and how many differ in rows or weight."""
     units, other = _units(ours), _units(theirs)
     both = units.join(other, on="unit", suffix="_other")
     is_whole = len(both) == len(units) == len(other)
     paired = "by data.id" if by_id else "by position"
     cannot = f"{ours.plan.source.name}: cannot pair rows {paired} with those of {baseline}:"
-    way_out = (
-        "Check data.id, and its type."
-        if by_id
-        else "Sort them alike, or name their key with data.id."
-    )
+    to_sort = "Sort them alike, or name their key with data.id."
+    way_out = "Check data.id, and its type." if by_id else to_sort
+    same_rows = pl.col("rows") == pl.col("rows_other")
     if both.is_empty():
         raise InputError(f"{cannot} they have none in common. {way_out}")
     if ours.plan.has_truth and theirs.plan.has_truth:
         # A unit may have more rows on one side, as with repeats. Its labels must then overlap.
-        differ = both.filter(
-            pl.when(pl.col("rows") == pl.col("rows_other"))
-            .then(pl.col("labels") != pl.col("labels_other"))
-            .otherwise(
-                (pl.col("least") > pl.col("most_other")) | (pl.col("most") < pl.col("least_other"))
-            )
-        )
+        unequal = pl.col("labels") != pl.col("labels_other")
+        apart = (pl.col("least") > pl.col("most_other")) | (pl.col("most") < pl.col("least_other"))
+        differ = both.filter(pl.when(same_rows).then(unequal).otherwise(apart))
         if len(differ):
             row, other_row = differ.sort("row").select("row", "row_other").row(0)
             raise InputError(
@@ -57,35 +49,19 @@ def pair_units(ours: SliceView, theirs: SliceView, by_id: bool, baseline: str) -
         raise InputError(
             f"{cannot} they differ in number, and there are no labels to check. {way_out}"
         )
-    is_even = (pl.col("rows") == pl.col("rows_other")) & pl.col("weight").is_close(
-        pl.col("weight_other"), rel_tol=1e-6
-    )
-    return SharedUnits(None if is_whole else both["unit"].to_numpy(), len(both.filter(~is_even)))
+    is_even = same_rows & pl.col("weight").is_close(pl.col("weight_other"), rel_tol=1e-6)
+    return None if is_whole else both["unit"].to_numpy(), len(both.filter(~is_even))
 
 
 def _units(whole: SliceView) -> pl.DataFrame:
     keys = whole.rows.keys
     truth = keys.truth if whole.plan.has_truth else None
     label = keys.label.astype(np.int64) if truth is None else truth
-    columns = {
-        "unit": keys.unit,
-        "row": keys.row,
-        "label": label,
-        "weight": whole.rows.weights,
-        "hash": cpu.hash_pairs(label, label) >> 32,  # its sum does not depend on the order of rows
-    }
-    return (
-        pl.DataFrame(columns)
-        .group_by("unit")
-        .agg(
-            pl.min("row"),
-            pl.sum("weight"),
-            rows=pl.len(),
-            labels=pl.sum("hash"),
-            least=pl.min("label"),
-            most=pl.max("label"),
-        )
-    )
+    hashes = cpu.hash_pairs(label, label) >> 32  # their sum does not depend on the order of rows
+    rows = pl.DataFrame({"unit": keys.unit, "row": keys.row, "label": label, "hash": hashes})
+    by_unit = rows.with_columns(weight=whole.rows.weights).group_by("unit")
+    labels = {"labels": pl.sum("hash"), "least": pl.min("label"), "most": pl.max("label")}
+    return by_unit.agg(pl.min("row"), pl.sum("weight"), rows=pl.len(), **labels)
 
 
 def _rows_by_position(whole: SliceView) -> int:
@@ -93,7 +69,7 @@ def _rows_by_position(whole: SliceView) -> int:
 
 
 def lacking(ours: SliceView, theirs: SliceView, counted: Collection[Fate]) -> Lacking:
-    """For a figure that counts rows with these fates, beside the scored ones."""
+    """Find what each side lacks, for a figure that counts these fates beside the scored rows."""
     sides = [_accounted(side, Fate.UNANSWERED in counted) for side in (ours, theirs)]
     shares = [_absent(*sides), _absent(*sides[::-1])]
     if ours.bootstrap.clustered:
@@ -124,16 +100,14 @@ def _absent(ours: _Side, theirs: _Side) -> float:
 
 
 def _shortfall(ours: _Side, theirs: _Side) -> float:
-    """In the units that both have: the share of their weight that we have too few rows for.
+    """The share of their weight that we have too few rows for, in the units that both have.
 
     Units in which we have more rows offset it, as conversations differ in length by chance.
     """
     if np.array_equal(ours.unit, theirs.unit):
         return 0
-    ours, theirs = (
-        take(ours, np.isin(ours.unit, theirs.unit)),
-        take(theirs, np.isin(theirs.unit, ours.unit)),
-    )
+    ours = take(ours, np.isin(ours.unit, theirs.unit))
+    theirs = take(theirs, np.isin(theirs.unit, ours.unit))
     _, units, their_rows = np.unique(theirs.unit, return_inverse=True, return_counts=True)
     short = 1 - np.unique(ours.unit, return_counts=True)[1] / their_rows
     return max(0, round(float(np.average(short[units], weights=theirs.weight)), 12))

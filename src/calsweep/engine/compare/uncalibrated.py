@@ -38,13 +38,14 @@ class UncalibratedSide:
         fits: Calibrators | None,
         curves: dict[int, Floats],
     ) -> None:
-        """`curves` keeps each model's Platt curves, for all of its slices."""
-        self._part, self._curves, self._lows = part, curves, dict[MetricKey, Floats]()
-        self._fits = fits
+        self._part, self._fits = part, fits
+        self._curves = curves  # each model's Platt curves, kept for all of its slices
+        self._lows: dict[MetricKey, Floats] = {}
         is_wanted = part.bootstrap.resamples and "ece" in part.plan.metrics
         self._is_wanted = is_wanted and not all(one.is_identity for one in calibrators)
 
     def see(self, calibrator: Calibrator, bins: Bins) -> None:
+        """Work out the sharper low draws of ECE from the bins of `none`."""
         if calibrator != NONE or not self._is_wanted:
             return
         confidence = bins.observed.mean(bins.observed.confidence)
@@ -61,11 +62,14 @@ class UncalibratedSide:
         self._lows[key] = with_phantom(signed, weight, -1, bins.sample)
 
     def against(self, ours: MetricValues, plain: MetricValues) -> MetricValues:
-        """The values of `none`. ECE has whichever low draws bound the difference more closely."""
+        """Give the values of `none`, with the low draws of ECE that bound the difference best."""
         values = {key: value for key, value in plain.items() if key.metric in METRICS}
         share = 1 - self._part.bootstrap.tail
         for key, low in self._lows.items():
-            if key in values and (draws := values[key].draws) and (new := ours[key].draws):
+            if key not in values:
+                continue
+            draws, new = values[key].draws, ours[key].draws
+            if draws and new:
                 is_closer = quantile(new.high - low, share) < quantile(new.high - draws.low, share)
                 closer = draws._replace(low=np.where(is_closer, low, draws.low))
                 values[key] = values[key]._replace(draws=closer)
@@ -76,12 +80,11 @@ class UncalibratedSide:
         kind, fits = self._part.plan.kind, self._fits
         flattened = 1 - fits.temperature.betas[self._part.models, :1] if fits else 0
         is_top = kind.has_classes and kind.target == "top"
-        return np.asarray(
-            np.sign(flattened * (np.ones_like(confidence) if is_top else confidence - 0.5))
-        )
+        side = np.ones_like(confidence) if is_top else confidence - 0.5
+        return np.asarray(np.sign(flattened * side))
 
     def _curves_for(self, bins: Bins, by_bucket: BinTotals) -> Floats:
-        """[folds, ..., 2]. A slice has those of its whole model, which rest on more rows."""
+        """Fit the curves, [folds, ..., 2]. A slice has its whole model's, from more rows."""
         part = self._part
         if part.slice.is_whole or not part.plan.widths(NONE):
             return _fit_platt(bins, by_bucket)
@@ -98,9 +101,8 @@ def _by_bucket(bins: Bins) -> BinTotals:
 
 def _folds(bins: Bins) -> np.ndarray:
     """The fold of each bucket, [G, ...]."""
-    return (
-        np.broadcast_to(bins.buckets, (*bins.counts.shape[:-1], bins.buckets.shape[-1])).T % _FOLDS
-    )
+    shape = *bins.counts.shape[:-1], bins.buckets.shape[-1]
+    return np.broadcast_to(bins.buckets, shape).T % _FOLDS
 
 
 def _log_odds(confidence: Floats) -> Floats:
@@ -115,13 +117,11 @@ def _chance(curves: Floats, confidence: Floats) -> Floats:
 def _fit_platt(bins: Bins, by_bucket: BinTotals) -> Floats:
     """The intercept and the slope [folds, ..., 2], each fitted to the bins without one fold."""
     is_other = (_folds(bins)[..., None] != np.arange(_FOLDS)).astype(float)
-    others = BinTotals(
-        *(np.einsum("g...f,g...b->f...b", is_other, sums, optimize=True) for sums in by_bucket)
-    )
+    sums = (np.einsum("g...f,g...b->f...b", is_other, one, optimize=True) for one in by_bucket)
+    others = BinTotals(*sums)
     confidence, outcome = others.mean(others.confidence), others.mean(others.outcome)
-    shares = others.weight / np.maximum(
-        others.weight.sum(axis=-1, keepdims=True), np.finfo(float).tiny
-    )
+    total = others.weight.sum(axis=-1, keepdims=True)
+    shares = others.weight / np.maximum(total, np.finfo(float).tiny)
     features = np.stack([np.ones_like(confidence), _log_odds(confidence)], axis=-1)
     curves = np.zeros((*confidence.shape[:-1], 2))
     for _ in range(_STEPS):

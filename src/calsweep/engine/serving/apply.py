@@ -40,8 +40,6 @@ from calsweep.io.storage.location import Location
 from calsweep.io.storage.stored_settings import with_settings
 from calsweep.io.storage.table_file import Output, table_writer
 
-Keys = dict[str, pa.Array]  # the columns of data.by
-
 
 class Applied(NamedTuple):
     fit: StoredFit
@@ -49,11 +47,6 @@ class Applied(NamedTuple):
     rows: int
     warnings: list[str]
     columns: list[str]  # the new ones
-
-
-class _Rows(NamedTuple):
-    start: int  # the first one's number in the source
-    table: pa.Table
 
 
 class _Rewritten:
@@ -94,8 +87,8 @@ def apply(
         carried["data.prediction"] = rewriter.added[-1]
     with table_writer(target, out.command, use_dictionary=rewriter.kept) as write:
 
-        def rewrite(batch: _Rows) -> _Rewritten:
-            table, invalid, widest = rewriter.rewrite(batch)
+        def rewrite(batch: tuple[int, pa.Table]) -> _Rewritten:
+            table, invalid, widest = rewriter.rewrite(*batch)
             return _Rewritten(write, with_settings(table, carried), invalid, widest)
 
         total = fold([rewriter.batches()], rewrite, torch.get_num_threads())
@@ -106,20 +99,16 @@ def apply(
 
 
 def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
-    """The fit's `data` settings, with the overrides applied."""
+    """Compose the fit's `data` settings, with the overrides applied."""
     ((config, _),) = compose(overrides)
-    if others := sorted(
-        key for key in config.origins.given - {"device"} if not key.startswith("data.")
-    ):
+    given = config.origins.given
+    if others := sorted(key for key in given - {"device"} if not key.startswith("data.")):
         raise InputError(
             f"apply takes only settings under `data`, and `device`, not {listing(others)}."
         )
-    chosen = config.origins.given | (ROLES if config.origins.given & ROLES else set())
-    stored = {
-        key: value
-        for key, value in record.settings_in(fit.config)["data"].items()
-        if f"data.{key}" not in chosen
-    }
+    chosen = given | ROLES if given & ROLES else given
+    of_fit = record.settings_in(fit.config)["data"]
+    stored = {key: value for key, value in of_fit.items() if f"data.{key}" not in chosen}
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **stored))
 
 
@@ -171,11 +160,9 @@ class _Rewriter:
             while name in self.kept:
                 name = f"calibrated_{name}"
             self.added.append(name)
-        self._by = (
-            config.data.by
-            if len(fit.models) > 1 or set(config.data.by) <= set(self._scored.names)
-            else []
-        )
+        has_columns = set(config.data.by) <= set(self._scored.names)
+        self._by = config.data.by if has_columns or len(fit.models) > 1 else []
+        self._stored_by = [name for name in self._by if not (self._by_class and name == CLASS)]
         if len(fit.models) > 1 and len(self._by) != len(next(iter(fit.models))):
             raise InputError(
                 f"data.by={self._by} cannot tell the {len(fit.models)} fitted models apart. Name "
@@ -199,16 +186,16 @@ class _Rewriter:
             )
         return notes
 
-    def batches(self) -> Iterator[_Rows]:
+    def batches(self) -> Iterator[tuple[int, pa.Table]]:
+        """Yield the source's tables, each after the number of its first row."""
         read = [*self._columns, *(name for name in self._stored_by if name not in self.kept)]
         start = 0
         for table in self.source.tables(self.kept, read, BATCH_BYTES):
-            yield _Rows(start, table)
+            yield start, table
             start += len(table)
 
-    def rewrite(self, rows: _Rows) -> tuple[pa.Table, int, int]:
+    def rewrite(self, start: int, table: pa.Table) -> tuple[pa.Table, int, int]:
         """Return the new rows, the number of invalid ones, and the most classes in any."""
-        start, table = rows
         predictions = [table[name].combine_chunks() for name in self._columns]
         keys = {name: table[name].combine_chunks() for name in self._stored_by}
         flags = [as_numbers(table[name].combine_chunks()) == 1 for name in self._flags]
@@ -238,23 +225,17 @@ class _Rewriter:
         columns = [*(table[name] for name in self.kept), *columns]
         return pa.table(columns, names=self.kept + self.added), invalid, widest
 
-    @property
-    def _stored_by(self) -> list[str]:
-        return [name for name in self._by if not (self._by_class and name == CLASS)]
-
-    def _models(self, keys: Keys, start: int, rows: int) -> Codes:
+    def _models(self, keys: dict[str, pa.Array], start: int, rows: int) -> Codes:
+        """Number each row's fit, by its values in the columns of data.by."""
         if not self._by:
             return np.zeros(rows, np.int32)
         models = Groups([keys[name] for name in self._by])
         codes = models.positions_in(self._fit.models).take(models.codes)
         if codes.min() < 0:
             row = int(codes.argmin())
-            complaint = (
-                f"no calibrator was fitted for the rows{models.describe(models.codes[row])}."
-            )
-            raise self._scored.bad_row(
-                self._by[0], start + row, f"{complaint} Leave them out, or fit one."
-            )
+            whose = models.describe(models.codes[row])
+            complaint = f"no calibrator was fitted for the rows{whose}. Leave them out, or fit one."
+            raise self._scored.bad_row(self._by[0], start + row, complaint)
         return codes
 
     def _serve(self, block: Block, models: Codes) -> tuple[Served, list[pa.Array]]:
@@ -269,12 +250,11 @@ class _Rewriter:
         bad = np.flatnonzero(served.invalid.numpy())
         bad = bad[~np.isin((block.start + bad) // self._scored.rows_an_example, blank)]
         if len(bad) and self._data.invalid == "error":
-            row, (start, values, lengths) = int(bad[0]), block
+            start, values, lengths = block
+            row = int(bad[0])
             stored = values[row] if lengths is None else values[row, : lengths[row]]
-            is_empty = not stored.numel()
-            complaint = (
-                "the prediction is null or empty." if is_empty else self.kind.explain(stored)
-            )
+            if_empty = "the prediction is null or empty."
+            complaint = self.kind.explain(stored) if stored.numel() else if_empty
             raise self._scored.bad_row(self._columns[0], start + row, complaint)
         return len(bad)
 
@@ -284,16 +264,11 @@ class _Rewriter:
             return [pa.array(flat, mask=invalid)]
         rows, classes = flat.shape
         counts = np.where(invalid, 0, classes if lengths is None else lengths)
-        flat = (
-            flat.ravel()
-            if counts.sum() == rows * classes
-            else flat[np.arange(classes) < counts[:, None]]
-        )
+        is_full = counts.sum() == rows * classes
+        flat = flat.ravel() if is_full else flat[np.arange(classes) < counts[:, None]]
         offsets = np.append(0, counts.cumsum()).astype(np.int32)
-        return [
-            pa.ListArray.from_arrays(offsets, flat, mask=pa.array(invalid)),
-            *(pa.array(column, mask=invalid) for column in (chosen, confidence)),
-        ]
+        lists = pa.ListArray.from_arrays(offsets, flat, mask=pa.array(invalid))
+        return [lists, pa.array(chosen, mask=invalid), pa.array(confidence, mask=invalid)]
 
 
 def _with_two_classes(block: Block) -> Block:

@@ -21,7 +21,7 @@ _EDGE_SLACK = 1e-5
 
 
 class Served(NamedTuple):
-    """Nothing is defined for an invalid row."""
+    """Calibrated predictions. Nothing is defined for an invalid row."""
 
     probabilities: Tensor  # [n, K] in the working precision, or P(class 1) [n] in float64
     top_class: Tensor
@@ -30,9 +30,10 @@ class Served(NamedTuple):
 
 
 def as_tensors(parameters: Parameters, kind: InputKind, device: torch.device) -> Parameters:
-    """A stored fit's parameters, as `serve` takes them."""
+    """Convert a stored fit's parameters to what `serve` takes."""
     tensors = on_device(parameters, device)
-    if kind.stores_logits and (edges := tensors.get("edges")) is not None:
+    if kind.stores_logits and "edges" in tensors:
+        edges = tensors["edges"]
         tensors["edges"] = edges + _EDGE_SLACK * edges * (1 - edges)  # rows on one stay below it
     return tensors
 
@@ -45,7 +46,7 @@ def serve(
     values: Tensor,
     lengths: Tensor | None = None,
 ) -> Served:
-    """As `maps.calibrate`, from predictions as they are stored. It uses no kernel of calsweep's."""
+    """Calibrate predictions as they are stored, by `maps.calibrate` and with no kernel of ours."""
     prepared = kind.prepare(values, lengths)
     largest = prepared.amax(1) if prepared.ndim == 2 else prepared
     invalid = ~largest.isfinite() if kind.stores_logits else largest.isnan()
@@ -74,29 +75,19 @@ class CalibratorModule(torch.nn.Module):
         super().__init__()
         (parameters,) = fit.models.values()
         self._name, self._kind = fit.calibrator, fit.input_kind()
-        data, tensors = self._kind.data, as_tensors(parameters, self._kind, torch.device("cpu"))
+        tensors = as_tensors(parameters, self._kind, torch.device("cpu"))
         self._fitted = list(tensors)
         # Some, such as `to`, are also the names of a module's methods.
         for name, value in tensors.items():
-            self.register_buffer(
-                f"fitted_{name}", torch.as_tensor(value, dtype=torch.float64, device="cpu")
-            )
-        settings = [
-            fit.calibrator,
-            fit.kind,
-            fit.target,
-            fit.classes,
-            data.scale,
-            data.normalize,
-            data.clip,
-        ]
-        self.register_buffer(
-            "settings",
-            torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8, device="cpu"),
-        )
+            buffer = torch.as_tensor(value, dtype=torch.float64, device="cpu")
+            self.register_buffer(f"fitted_{name}", buffer)
+        data = self._kind.data
+        of_fit = [fit.calibrator, fit.kind, fit.target, fit.classes]
+        text = json.dumps([*of_fit, data.scale, data.normalize, data.clip]).encode()
+        self.register_buffer("settings", torch.tensor(list(text), dtype=torch.uint8, device="cpu"))
 
     def forward(self, predictions: Tensor, class_dim: int = -1) -> Tensor:
-        """In the shape of `predictions`, and in float32 unless those are float64.
+        """Return probabilities in the shape of `predictions`, in float32 unless those are float64.
 
         Binary scores and confidences have no dimension of classes. An invalid prediction gives NaN.
         """
@@ -112,9 +103,8 @@ class CalibratorModule(torch.nn.Module):
         rows = values.reshape(-1, values.shape[-1]) if kind.is_vector else values.reshape(-1)
         fit = {name: getattr(self, f"fitted_{name}").to(rows.device) for name in self._fitted}
         probabilities, _, _, invalid = serve(self._name, [fit], None, kind, rows)
-        probabilities = probabilities.masked_fill(
-            invalid[:, None] if kind.is_vector else invalid, math.nan
-        )
+        invalid = invalid[:, None] if kind.is_vector else invalid
+        probabilities = probabilities.masked_fill(invalid, math.nan)
         probabilities = probabilities.to(working_dtype(values.dtype)).reshape(values.shape)
         return probabilities.movedim(-1, class_dim) if kind.is_vector else probabilities
 
@@ -122,7 +112,7 @@ class CalibratorModule(torch.nn.Module):
         return f"{self._name}, on {self._kind.name}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A model's `half()` must not round the fit."""
+        """Move the buffers but keep their types, as a model's `half()` must not round the fit."""
 
         def moved(buffer: Tensor) -> Tensor:
             converted = fn(buffer)
@@ -131,7 +121,7 @@ class CalibratorModule(torch.nn.Module):
         return super()._apply(moved, recurse)  # type: ignore[no-any-return,no-untyped-call]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
-        """Another fit of a curve may have another number of points."""
+        """Load a fit with the same settings. Its curve may have another number of points."""
         theirs = state.get(f"{prefix}settings")
         if theirs is not None and theirs.tolist() != self.settings.tolist():
             here, there = (bytes(side.tolist()).decode() for side in (self.settings, theirs))

@@ -8,7 +8,7 @@ import torch
 
 from calsweep.calibrate.prediction_sets import THRESHOLDS, Sets
 from calsweep.config import record
-from calsweep.core.arrays import Codes, send
+from calsweep.core.arrays import Codes, Floats, send
 from calsweep.engine.serving.module import Served
 from calsweep.engine.serving.stored_fit import StoredFit
 from calsweep.io.read.tensors import Block
@@ -21,17 +21,15 @@ class SetColumns:
     def __init__(self, fit: StoredFit) -> None:
         self._seed = record.settings_in(fit.config)["split"]["seed"]
         models = [parameters.get(THRESHOLDS, {}) for parameters in fit.models.values()]
-        self._thresholds = {  # by model; infinity is stored as null
-            (method, alpha): np.nan_to_num(
-                np.array([model[method][alpha] for model in models], float), nan=np.inf
-            )
-            for method, alphas in models[0].items()
-            for alpha in alphas
-        }
+        self._thresholds: dict[tuple[str, str], Floats] = {}
+        for method, alphas in models[0].items():
+            for alpha in alphas:
+                by_model = np.array([model[method][alpha] for model in models], float)
+                self._thresholds[method, alpha] = np.nan_to_num(by_model, nan=np.inf)  # from null
         self.names = [f"{method}_set_{alpha}" for method, alpha in self._thresholds]
 
     def of(self, served: Served, block: Block, models: Codes) -> Iterator[pa.Array]:
-        """Each row's set, as class indices in ascending order."""
+        """Yield each column: the rows' sets, as class indices in ascending order."""
         every, invalid = served.probabilities, on_host(served.invalid)
         if self._thresholds and every.ndim == 1:
             every = torch.stack([1 - every, every], 1)

@@ -23,6 +23,8 @@ from calsweep.io.results import schema
 from calsweep.io.results.folder import Folder
 from calsweep.io.results.frames import Results
 
+_READING = "scale", "normalize", "clip", "absent"  # the settings that say how a tensor is read
+
 
 class StoredFit(NamedTuple):
     calibrator: str
@@ -34,12 +36,11 @@ class StoredFit(NamedTuple):
     models: dict[tuple[str | None, ...], dict[str, Any]]  # parameters, by the values of data.by
 
     def input_kind(self) -> InputKind:
-        """For tensors like the predictions that it was fitted on."""
+        """Make the kind that reads tensors like the predictions that it was fitted on."""
         (kind,) = (kind for kind in KINDS if kind.name == self.kind)
-        stored, ((config, _),) = record.settings_in(self.config)["data"], compose([])
-        settings = {
-            key: stored[key] for key in ("scale", "normalize", "clip", "absent") if key in stored
-        }
+        ((config, _),) = compose([])
+        stored = record.settings_in(self.config)["data"]
+        settings = {key: stored[key] for key in stored.keys() & _READING}
         data = dataclasses.replace(config.data, target=self.target, **settings)
         values = torch.empty((0, self.classes or 0) if kind.is_vector else 0, device="cpu")
         layout = Chunk({"predictions": values}, [], "predictions", False)
@@ -47,7 +48,7 @@ class StoredFit(NamedTuple):
 
     @property
     def columns(self) -> list[str] | None:
-        """Those of its classes, in order, if a pattern or the parameters depend on that."""
+        """The columns of its classes, in order, if a pattern or the parameters depend on that."""
         return next(iter(self.models.values())).get("columns")
 
     def check(self, kind: InputKind, name: str) -> None:
@@ -73,7 +74,7 @@ class StoredFit(NamedTuple):
             self.check_classes(kind.classes, True, name)
 
     def check_classes(self, classes: int, is_fixed: bool, name: str) -> None:
-        """Rows of a plain list may be shorter than the longest that was fitted on."""
+        """Refuse another number of classes. Rows of a plain list may be shorter than the fit's."""
         if self.classes and (classes > self.classes or (is_fixed and classes < self.classes)):
             raise InputError(
                 f"{name}: there are {classes:,} classes, but the calibrator was fitted on "
@@ -82,25 +83,17 @@ class StoredFit(NamedTuple):
 
 
 def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> StoredFit:
-    """The fit on all of a job's fit rows. Each choice may be left out where there is only one."""
+    """Find the fit on all of a job's fit rows. A choice may be None where there is only one."""
     tables = folder.read()
     fits = tables["calibrators"].filter(pc.field("held_out_fold").is_null())
     with_fits = set(fits["job"].to_pylist())
-    jobs = [
-        job
-        for job in tables["jobs"].to_pylist()
-        if job["status"] == "done" and job["job"] in with_fits
-    ]
+    done = tables["jobs"].filter(pc.field("status") == "done").to_pylist()
+    jobs = [job for job in done if job["job"] in with_fits]
     if not jobs:
         raise InputError(
             f"{folder.location}: no calibrator was fitted here. Run with calibrators=temperature."
         )
-    place = source and storage.locate(source).absolute
-    named = [
-        job
-        for job in jobs
-        if source in (None, job["job"]) or place == storage.locate(job["source"]).absolute
-    ]
+    named = [job for job in jobs if source in (None, job["job"]) or _is_at(job["source"], source)]
     if len(named) != 1:
         sources = [job["source"] for job in named or jobs]
         ids = [job["job"] for job in named or jobs]
@@ -121,8 +114,12 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
     return _stored(job, fits.filter(pc.field("calibrator") == (calibrator or fitted[0])))
 
 
+def _is_at(stored: str, given: str | None) -> bool:
+    return bool(given and storage.locate(given).absolute == storage.locate(stored).absolute)
+
+
 def pick_fit(results: Results, name: str, where: Mapping[str, Any]) -> StoredFit:
-    """The one fit on all of a job's fit rows that has these values in the table `calibrators`."""
+    """Pick the one fit on all of a job's fit rows with these values in the table `calibrators`."""
     fits = results.calibrators.filter(pl.col("held_out_fold").is_null())
     keys = fits.columns[: fits.columns.index("calibrator")]
     for column, value in {"calibrator": name, **where}.items():
@@ -158,7 +155,5 @@ def _stored(job: Mapping[str, Any], fits: pa.Table) -> StoredFit:
     columns = (texts(fits[name].combine_chunks()).to_pylist() for name in by)
     values = list(zip(*columns, strict=True)) or [()]
     models = dict(zip(values, map(json.loads, fits["parameters"].to_pylist()), strict=True))
-    name, kind = fits["calibrator"][0].as_py(), job["input_kind"]
-    return StoredFit(
-        name, job["source"], job["config"], kind, job["target"], job["classes"], models
-    )
+    name, kind, classes = fits["calibrator"][0].as_py(), job["input_kind"], job["classes"]
+    return StoredFit(name, job["source"], job["config"], kind, job["target"], classes, models)
