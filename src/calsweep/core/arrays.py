@@ -23,27 +23,28 @@ Arrays = TypeVar("Arrays")
 
 
 def as_index(chosen: Mask) -> slice | Indices:
-    """A slice if the chosen rows are consecutive, which then need no copy."""
-    count, first = np.count_nonzero(chosen), int(chosen.argmax()) if len(chosen) else 0
-    is_run = chosen[first : first + count].all()
-    return slice(first, first + count) if is_run else np.flatnonzero(chosen)
+    """Turn a mask [n] into an index: a slice, which needs no copy, if its rows are consecutive."""
+    first = int(chosen.argmax()) if len(chosen) else 0
+    run = slice(first, first + np.count_nonzero(chosen))
+    return run if chosen[run].all() else np.flatnonzero(chosen)
 
 
 def take(arrays: Arrays, rows: slice | Indices | Mask) -> Arrays:
-    """The same rows of every array in a dataclass, tuple or dict."""
+    """Take the same rows of every array in a dataclass, tuple or dict."""
     is_mask = isinstance(rows, np.ndarray) and rows.dtype == np.bool_
     index = as_index(cast(Mask, rows)) if is_mask else rows
     return cast(Arrays, map_arrays(lambda array: array[index], arrays))
 
 
 def concatenate(parts: Sequence[Arrays]) -> Arrays:
-    """The rows of several dataclasses, tuples or dicts of arrays, end to end."""
+    """Join the rows of several dataclasses, tuples or dicts of arrays, end to end."""
     if len(parts) == 1:
         return parts[0]
     joined: dict[tuple[int, ...], Any] = {}  # what is one array in every part stays one
 
     def join(*arrays: Any) -> Any:
-        if (key := tuple(map(id, arrays))) not in joined:
+        key = tuple(map(id, arrays))
+        if key not in joined:
             joined[key] = np.concatenate(arrays)
         return joined[key]
 
@@ -51,6 +52,7 @@ def concatenate(parts: Sequence[Arrays]) -> Arrays:
 
 
 def map_arrays(function: Callable[..., Any], *nests: Any) -> Any:
+    """Apply `function` to the corresponding arrays of dataclasses, tuples or dicts of one form."""
     first = nests[0]
     if first is None:
         return None
@@ -71,7 +73,7 @@ def send(array: npt.NDArray[Any] | Tensor, device: torch.device) -> Tensor:
 
 
 def fetch(nest: Arrays) -> Arrays:
-    """The same dataclass, tuple or dict, with each of its tensors on the host."""
+    """Return the same dataclass, tuple or dict, with each of its tensors on the host."""
     on_card: dict[int, Tensor] = {}
 
     def note(leaf: object) -> None:

@@ -3,7 +3,6 @@
 The planner matches the two once, so that no later stage has to ask which of them a job has.
 """
 
-import dataclasses
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -79,12 +78,10 @@ class Needs:
         for name, ours in vars(self).items():
             theirs = getattr(other, name)
             total[name] = ours + theirs if isinstance(ours, tuple) else ours or theirs
-        return dataclasses.replace(
-            Needs(**total),
-            keep=max(self.keep, other.keep),
-            row_bytes=self.row_bytes + other.row_bytes,
-            uses={**self.uses, **other.uses},
-        )
+        total["keep"] = max(self.keep, other.keep)
+        total["row_bytes"] = self.row_bytes + other.row_bytes
+        total["uses"] = {**self.uses, **other.uses}
+        return Needs(**total)
 
 
 class Fate(enum.IntEnum):

@@ -183,6 +183,6 @@ class Config:
 
 
 def named_by(config: Config, key: str) -> list[str]:
-    """The columns that data.<key> names: several, one or none."""
+    """List the columns that data.<key> names: several, one or none."""
     named = getattr(config.data, key)
     return [named] if isinstance(named, str) else named or []

@@ -74,10 +74,9 @@ class Tree(Ranks):
             return min(failed, key=lambda message: message.order)
         try:
             if ours.step != theirs.step:
-                raise JobError(
-                    f"The ranks are at different steps: {ours.step}, and {theirs.step}. They need "
-                    "the same files, versions and kind of processor."
-                )
+                complaint = f"The ranks are at different steps: {ours.step}, and {theirs.step}."
+                way_out = "They need the same files, versions and kind of processor."
+                raise JobError(f"{complaint} {way_out}")
             return _Message(ours.step, added(ours.part, theirs.part))
         except Exception as error:
             return self._failure(ours.step, error)
