@@ -54,9 +54,8 @@ class Folder:
         path = Path(self.location.path)
         nearest = next(filter(os.path.lexists, (path, *path.absolute().parents)))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-            raise InputError(
-                f"{nearest} is not a folder that can be written to. Choose another with -o."
-            )
+            way_out = "Choose another with -o."
+            raise InputError(f"{nearest} is not a folder that can be written to. {way_out}")
 
     def clear_abandoned(self) -> None:
         """Remove the temporary folders of writers that were killed."""
@@ -102,24 +101,18 @@ class Folder:
         names, is_remote = self._names(), self.location.is_remote
         jobs = list(filter(None, storage.parallel_map(self._read_with_retries, names, is_remote)))
         if not jobs:
-            raise InputError(
-                f"{self.location}: there are no results here. Give the folder that -o named."
-            )
+            way_out = "Give the folder that -o named."
+            raise InputError(f"{self.location}: there are no results here. {way_out}")
         jobs.sort(key=lambda tables: tables["jobs"]["started"][0].value)
         keys = schema.keys_of(jobs[0]["jobs"].schema)
+        parts = {table: [job[table] for job in jobs if table in job] for table in schema.ALL_TABLES}
+        empty = {table: schema.table_schema(table, keys).empty_table() for table in parts}
         try:
-            return {
-                table: pa.concat_tables(
-                    [schema.table_schema(table, keys).empty_table()]
-                    + [tables[table] for tables in jobs if table in tables]
-                )
-                for table in schema.ALL_TABLES
-            }
+            return {table: pa.concat_tables([empty[table], *parts[table]]) for table in parts}
         except pa.ArrowInvalid:
-            raise InputError(
-                f"{self.location}: its parts differ in their columns. Keep runs with other key "
-                "columns in folders of their own."
-            ) from None
+            complaint = "its parts differ in their columns."
+            way_out = "Keep runs with other key columns in folders of their own."
+            raise InputError(f"{self.location}: {complaint} {way_out}") from None
 
     def write(self, job: str, tables: Mapping[str, pa.Table]) -> None:
         """Write a job's tables, replacing any that it had."""
@@ -169,10 +162,7 @@ class Folder:
     def _under_one_set_of_keys(self, name: str, row: pa.Table) -> Iterator[None]:
         """Keep the folder to one set of key columns, even if another sweep writes to it too."""
         keys = schema.keys_of(row.schema)
-        if keys == self._agreed_keys:
-            yield
-            return
-        existing = self.key_columns()
+        existing = keys if keys == self._agreed_keys else self.key_columns()
         if existing is not None:
             self._require_keys(keys, existing)
             self._agreed_keys = keys

@@ -44,10 +44,9 @@ class Results:
     path: Path | str | None
 
     def __repr__(self) -> str:
-        sizes = (
-            f"{name}: {len(frame):,} rows" for name, frame in vars(self).items() if name != "path"
-        )
-        return f"<Results{f' in {self.path}' if self.path else ''} ({', '.join(sizes)})>"
+        frames = {name: frame for name, frame in vars(self).items() if name != "path"}
+        sizes = ", ".join(f"{name}: {len(frame):,} rows" for name, frame in frames.items())
+        return f"<Results{f' in {self.path}' if self.path else ''} ({sizes})>"
 
     def __str__(self) -> str:
         if self.metrics.is_empty():
@@ -64,11 +63,10 @@ class Results:
         A name is `[KEY/VALUE/]...[SLICE_BY/SLICE/][CALIBRATOR/]METRIC`, as in `ece`, `temperature`,
         `temperature/ece` and `language/de/temperature/ece`.
         """
-        metrics = self.metrics
         values = {}
-        keys = text.identifying_keys(metrics, schema.model_keys(metrics.columns))
+        keys = text.identifying_keys(self.metrics, schema.model_keys(self.metrics.columns))
         first_binning: dict[str, tuple[str, int]] = {}
-        for row in metrics.iter_rows(named=True):
+        for row in self.metrics.iter_rows(named=True):
             parts = [text.key_text(part) for key in keys for part in (key, row[key])]
             if not row["slice_by"] == row["slice"] == schema.WHOLE:
                 parts += row["slice_by"], text.key_text(row["slice"])

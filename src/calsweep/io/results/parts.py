@@ -26,14 +26,9 @@ def encode(rows: pa.Table, edition: str, study_tables: Sequence[str]) -> bytes:
     buffer = pa.BufferOutputStream()
     marks = {_EDITION_KEY: edition, _STUDY_TABLES_KEY: " ".join(study_tables)}
     marked = rows.replace_schema_metadata(rows.schema.metadata | marks)
-    pq.write_table(
-        marked,
-        buffer,
-        compression="zstd",
-        use_dictionary=len(rows) > _FEW_ROWS,
-        write_statistics=len(rows) > _FEW_ROWS,
-        write_page_checksum=True,
-    )
+    is_long = len(rows) > _FEW_ROWS
+    extras = {"use_dictionary": is_long, "write_statistics": is_long}
+    pq.write_table(marked, buffer, compression="zstd", write_page_checksum=True, **extras)
     return bytes(buffer.getvalue())
 
 
@@ -56,14 +51,12 @@ class Part:
         self.study_tables = [name for name in schema.STUDY_TABLES if name.encode() in named]
         version = metadata.get(schema.VERSION_KEY, b"")
         if not version.isdigit():
-            raise InputError(
-                f"{location}: calsweep did not write this file. Move it, or use another folder."
-            )
+            way_out = "Move it, or use another folder."
+            raise InputError(f"{location}: calsweep did not write this file. {way_out}")
         if int(version) > schema.FORMAT_VERSION:
-            raise InputError(
-                f"{location}: these results have format version {int(version)}, and this calsweep "
-                f"reads up to {schema.FORMAT_VERSION}. Upgrade it."
-            )
+            theirs = f"these results have format version {int(version)}"
+            ours = f"this calsweep reads up to {schema.FORMAT_VERSION}"
+            raise InputError(f"{location}: {theirs}, and {ours}. Upgrade it.")
 
     @property
     def keys(self) -> pa.Schema:

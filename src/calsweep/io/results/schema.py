@@ -13,15 +13,8 @@ _TEXT, _FLOAT, _INT = pa.string(), pa.float64(), pa.int64()
 _SAMPLE = {"calibrator": _TEXT, "fixed_t": _FLOAT, "slice_by": _TEXT, "slice": _TEXT}
 _BINNING = {"scheme": _TEXT, "bins": _INT}
 _INTERVAL = {"ci_low": _FLOAT, "ci_high": _FLOAT}
-_FIGURE = {
-    "metric": _TEXT,
-    **_BINNING,
-    "param": _FLOAT,
-    "n": _INT,
-    "value": _FLOAT,
-    **_INTERVAL,
-    "stderr": _FLOAT,
-}
+_ESTIMATE = {"n": _INT, "value": _FLOAT, **_INTERVAL, "stderr": _FLOAT}
+_FIGURE = {"metric": _TEXT, **_BINNING, "param": _FLOAT, **_ESTIMATE}
 
 FATES = "due", "scored", "abstained", "unanswered", "unlabelled", "invalid", "absent"
 STAGES = ("read", "fit", "score", "measure")

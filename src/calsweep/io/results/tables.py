@@ -31,7 +31,7 @@ class TableRows:
         self._runs: list[dict[str, Any]] = []
 
     def add(self, **columns: Any) -> None:
-        """One row, or many if some values are arrays, which are broadcast against each other.
+        """Add one row, or many if some values are arrays, which are broadcast against each other.
 
         `model` picks the data.by values. Rows are sorted by `order`, and those without one come
         last. A column that is left out is null, and so is NaN.
@@ -42,10 +42,8 @@ class TableRows:
         table_schema = schema.table_schema(self.name, identity.keys)
         if not self._runs:
             return pa.Table.from_batches([], table_schema)
-        shapes = [
-            np.broadcast_shapes(*(v.shape for v in run.values() if isinstance(v, np.ndarray)))
-            for run in self._runs
-        ]
+        arrays = ([v for v in run.values() if isinstance(v, np.ndarray)] for run in self._runs)
+        shapes = [np.broadcast_shapes(*(array.shape for array in of_run)) for of_run in arrays]
         sizes = np.array(list(map(math.prod, shapes)), np.int64)
         starts = sizes.cumsum() - sizes
 
@@ -77,22 +75,20 @@ class TableRows:
 
         leading = [pa.repeat(text, len(order)) for text in (identity.job, identity.source)]
         rest = [column(name, kind) for name, kind in schema.ALL_TABLES[self.name].items()]
-        return pa.Table.from_arrays(
-            [*leading, *map(key, identity.keys), *rest], schema=table_schema
-        )
+        keys = [key(field) for field in identity.keys]
+        return pa.Table.from_arrays([*leading, *keys, *rest], schema=table_schema)
 
 
 class JobTables:
     def __init__(self, models: Mapping[str, pa.Array]) -> None:
-        """`models` has each data.by column's value for each model."""
+        """Begin a job's tables. `models` has each data.by column's value for each model."""
         self._models = dict(models)
-        self._tables = {name: TableRows(name) for name in schema.TABLES}
-        self.metrics, self.bins, self.calibrators, self.comparisons, self.gates, self.jobs = (
-            self._tables.values()
-        )
+        tables = [TableRows(name) for name in schema.TABLES]
+        self.metrics, self.bins, self.calibrators, self.comparisons, self.gates, self.jobs = tables
+        self._tables = {rows.name: rows for rows in tables}
 
     def own(self, name: str) -> TableRows:
-        """A study's table, which the job then has."""
+        """Return a study's table, and add it to the job's if it is new."""
         return self._tables.setdefault(name, TableRows(name))
 
     def add_model(self, like: int, without: str) -> int:
@@ -107,7 +103,7 @@ class JobTables:
 
 
 def as_key(values: pa.Array, field: pa.Field) -> pa.Array:
-    """Values in the type that their key column has, which must hold them exactly."""
+    """Cast values to the type of their key column, which must hold them exactly."""
     if values.type == field.type:
         return values
     try:
@@ -127,4 +123,5 @@ def job_id(source: str, swept: dict[str, Any]) -> str:
 
 
 def key_type(kind: pa.DataType) -> pa.DataType:
+    """Give the type in which results store a key column of this type."""
     return {pa.null(): pa.string(), pa.float16(): pa.float32()}.get(kind, kind)

@@ -41,7 +41,7 @@ def _tables(
     if not has_all or len(whole) < len(metrics):
         yield _headline(metrics, keys, side_by_side, digits)
     if highlights and not has_all:
-        yield _highlights(whole, identifying_keys(whole, keys), highlights, digits)
+        yield _highlights(whole, highlights, digits)
     if len(found):
         yield _discovered(found, identifying_keys(found, keys), digits)
 
@@ -63,10 +63,9 @@ def _discovered(found: pl.DataFrame, keys: list[str], digits: int) -> TextTable:
     return pivot("Gaps of discovered slices, on held-out rows", [*keys, "slice", "rows"], entries)
 
 
-def _highlights(
-    whole: pl.DataFrame, keys: list[str], names: Sequence[str], digits: int
-) -> TextTable:
+def _highlights(whole: pl.DataFrame, names: Sequence[str], digits: int) -> TextTable:
     """Tabulate what the studies found, under each figure's first calibrator."""
+    keys = identifying_keys(whole, model_keys(whole.columns))
     place = pl.col("metric").replace_strict(names, range(len(names)), default=None)
     shown = whole.filter(place.is_not_null()).sort(place, "param", maintain_order=True)
     entries: Entries = {}
@@ -80,11 +79,9 @@ def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits
     """Tabulate each job's best-known metric, under its first binning."""
     last = len(_HEADLINES)
     place = pl.col("metric").replace_strict(_HEADLINES, range(last), default=last)
-    is_headline = pl.all_horizontal(
-        pl.col(name).eq_missing(pl.col(name).get(place.arg_min()).over("job"))
-        for name in ("metric", "scheme", "bins")
-    )
-    shown = metrics.with_columns(is_headline.alias(""))  # no key column has this name
+    columns = map(pl.col, ("metric", "scheme", "bins"))
+    as_best = [column.eq_missing(column.get(place.arg_min()).over("job")) for column in columns]
+    shown = metrics.with_columns(pl.all_horizontal(as_best).alias(""))  # no key has this name
     shown = shown.filter(pl.col("") | pl.col("metric").is_in(_BESIDE))
     if metrics.n_unique(["job", *keys]) > MOST_ROWS // 2:
         shown = shown.filter(slice_by=WHOLE)
@@ -152,7 +149,6 @@ def figure(row: Row, digits: int = 4, sign: str = "") -> Cell:
     """Write a row's value with its interval, as in "0.0420 [0.0391, 0.0466]"."""
     if row["value"] is None:
         return Cell("undefined", "faint")
-    value, low, high = (
-        f"{row[name] or 0:{sign}.{digits}f}" for name in ("value", "ci_low", "ci_high")
-    )
+    form = f"{sign}.{digits}f"
+    value, low, high = (format(row[name] or 0, form) for name in ("value", "ci_low", "ci_high"))
     return Cell(value, interval="" if row["ci_low"] is None else f" [{low}, {high}]")

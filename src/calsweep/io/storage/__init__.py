@@ -46,15 +46,12 @@ def _parse_uri(uri: str) -> Location:
     scheme = uri.partition("://")[0]
     options = _OPTIONS.get("gs" if scheme == "gcs" else scheme)
     if options is None:
-        raise InputError(
-            f"{scheme}:// is not supported. Give a local path, or an s3:// or gs:// URI."
-        )
+        way_out = "Give a local path, or an s3:// or gs:// URI."
+        raise InputError(f"{scheme}:// is not supported. {way_out}")
     match = _URI.fullmatch(uri)
     if not match or {"/", "@"} <= set(match["secret"] or ""):
-        raise InputError(
-            f"Cannot read this {scheme}:// URI. Write {scheme}://bucket/key, and set "
-            "credentials in the environment."
-        )
+        way_out = f"Write {scheme}://bucket/key, and set credentials in the environment."
+        raise InputError(f"Cannot read this {scheme}:// URI. {way_out}")
     query = match["query"] or ""
     for name, value in parse_qsl(query[1:], keep_blank_values=True):
         if name not in options or "@" in value:

@@ -44,6 +44,5 @@ def _vetted(settings: Any, whose: object) -> dict[str, Any]:
     is_known = isinstance(settings, dict) and all(key in _ALLOWED for key in settings)
     if is_known and all(map(is_plain, settings.values())):
         return dict(settings)
-    raise InputError(
-        f"{whose} carries settings that this calsweep does not take. Upgrade it, or import again."
-    )
+    way_out = "Upgrade it, or import again."
+    raise InputError(f"{whose} carries settings that this calsweep does not take. {way_out}")

@@ -40,12 +40,12 @@ class SealingStream(io.RawIOBase):
         return int(self._stream.write(content))
 
     def seal(self) -> str:
-        """The seal of what has been written so far."""
+        """Make the seal of what has been written so far."""
         return _seal(self._command, self._size, self._hash.hexdigest())
 
 
 def sealed_text(text: str, command: str, is_json: bool) -> bytes:
-    """A JSON object, or HTML, XML or Markdown, with its seal."""
+    """Encode a JSON object, or HTML, XML or Markdown, and append its seal."""
     content = (text.removesuffix("\n}\n") if is_json else text).encode()
     seal = _seal(command, len(content), hashlib.sha256(content).hexdigest())
     return content + (f',\n "seal": "{seal}"\n}}\n' if is_json else f"<!-- {seal} -->\n").encode()
@@ -56,13 +56,12 @@ def is_sealed_by(file: Location, command: str) -> bool:
     with file.open() as stream:
         size = min(stream.size(), _TAIL_BYTES)
         tail = stream.read_at(size, stream.size() - size)
-        seals = list(_SEAL.finditer(tail))
-        if not seals or seals[-1][1].decode() != command:
-            return False
-        seal = seals[-1]
-        if not (tail.endswith(b"PAR1") or tail[seal.end() :] in _TEXT_ENDINGS):
-            return False
-    return file.digest(int(seal[2])) == seal[3].decode()
+    seals = list(_SEAL.finditer(tail))
+    if not seals or seals[-1][1].decode() != command:
+        return False
+    seal = seals[-1]
+    is_at_end = tail.endswith(b"PAR1") or tail[seal.end() :] in _TEXT_ENDINGS
+    return is_at_end and file.digest(int(seal[2])) == seal[3].decode()
 
 
 def _seal(command: str, size: int, digest: str) -> str:
@@ -70,27 +69,27 @@ def _seal(command: str, size: int, digest: str) -> str:
 
 
 class Output(NamedTuple):
-    """A command's -o."""
+    """The file that a command is told to write with -o."""
 
     typed: str
     command: str
     force: bool = False
 
     def file(self, inputs: Collection[str] = ()) -> Location:
-        """Where to write. Without --force, only the command's own unchanged output is replaced."""
+        """Locate the file. Without --force, only the command's unchanged output may be there."""
         target = storage.locate(self.typed)
-        if (info := target.info()) is None:
+        info = target.info()
+        if info is None:
             return target
         if info.is_folder or (target.resolved in inputs and not self.force):
             raise InputError(f"{target} is an input, or a folder. Name a new file with -o.")
         if info.size and not (self.force or is_sealed_by(target, self.command)):
-            raise InputError(
-                f"{target} exists, and is not as `calsweep {self.command}` wrote it. Name a new "
-                "file with -o, or replace it with --force."
-            )
+            complaint = f"{target} exists, and is not as `calsweep {self.command}` wrote it."
+            raise InputError(f"{complaint} Name a new file with -o, or replace it with --force.")
         return target
 
     def parquet_file(self, inputs: Collection[str]) -> Location:
+        """Locate the file as `file` does, and refuse a name that promises another format."""
         target = storage.locate(self.typed)
         if target.path.lower().endswith(OTHER_FORMATS):
             raise InputError(f"{target}: the file is written as Parquet. Name it .parquet.")
@@ -131,9 +130,9 @@ def table_writer(
 
         def write(table: pa.Table) -> None:
             nonlocal writer
-            writer = writer or stack.enter_context(
-                pq.ParquetWriter(stream, table.schema, write_page_checksum=True, **options)
-            )
+            if writer is None:
+                writer = pq.ParquetWriter(stream, table.schema, write_page_checksum=True, **options)
+                stack.enter_context(writer)
             writer.write_table(table)
 
         yield write
