@@ -43,17 +43,16 @@ class Arguments(NamedTuple):
         """Join each list of tensors, whether it holds batches or rows."""
         predictions = getattr(self, self.role or "logits")
         outcomes = self.labels if self.correct is None else self.correct
-        if not (lists.is_list_of_arrays(predictions) or lists.is_list_of_arrays(outcomes)):
+        is_list = lists.is_list_of_arrays(predictions)
+        if not (is_list or lists.is_list_of_arrays(outcomes)):
             return self
-        are_batches = not lists.is_list_of_arrays(predictions) or lists.holds_batches(
-            predictions, outcomes, self.role == "confidence" or self.class_dim is None
-        )
+        are_binary = self.role == "confidence" or self.class_dim is None
+        are_batches = not is_list or lists.holds_batches(predictions, outcomes, are_binary)
         names = *_ROLES, "labels", "correct"
         changed = {name: lists.joined(name, getattr(self, name), are_batches) for name in names}
         if isinstance(self.data, Mapping) and are_batches:
-            changed["data"] = {
-                name: lists.joined(name, values, True) for name, values in self.data.items()
-            }
+            columns = self.data.items()
+            changed["data"] = {name: lists.joined(name, values, True) for name, values in columns}
         return self._replace(**changed)
 
     @property
@@ -63,7 +62,7 @@ class Arguments(NamedTuple):
         roles = [role for role, values in zip(_ROLES, self, strict=False) if values is not None]
         if len(roles) > 1:
             raise InputError(f"Pass only one of {' and '.join(f'{role}=' for role in roles)}.")
-        return next(iter(roles), None)
+        return roles[0]
 
     @property
     def has_sequences(self) -> bool:
@@ -111,11 +110,8 @@ class Arguments(NamedTuple):
             columns[role], shape = _predictions(role, getattr(self, role), self.class_dim)
         is_nested = shape is not None and len(shape) > 1
         given = {name: values for name, values in outcomes.items() if values is not None}
-        others = {
-            name: _as_array(name, values, is_nested)
-            for name, values in (_columns_of(self.data) | given).items()
-            if name != role
-        }
+        passed = _columns_of(self.data) | given
+        others = {name: _as_array(name, passed[name], is_nested) for name in passed if name != role}
         if settings.multilabel and len(_shape(others.get(settings.label, pa.scalar(0)))) > 1:
             given.pop(settings.label, None)
             class_dim = -1 if self.class_dim is None else self.class_dim
@@ -152,10 +148,9 @@ class Arguments(NamedTuple):
         hot = numbers.movedim(self.class_dim, -1)
         is_bad = (((hot == 1).sum(-1) != 1) | ((hot != 0).sum(-1) != 1)).cpu()
         if is_bad.any():
-            raise InputError(
-                f"{name}, at {is_bad.nonzero()[0].tolist()}: {NOT_ONE_HOT} If each value is a "
-                "binary score with a label of its own, pass class_dim=None."
-            )
+            place = is_bad.nonzero()[0].tolist()
+            hint = "If each value is a binary score with a label of its own, pass class_dim=None."
+            raise InputError(f"{name}, at {place}: {NOT_ONE_HOT} {hint}")
         return (hot == 1).byte().argmax(-1)
 
     def _misshapen(self, role: str | None, name: str, own: Shape, due: Shape) -> InputError:
@@ -163,13 +158,10 @@ class Arguments(NamedTuple):
         fitting = [dim for dim in range(len(whole)) if (*whole[:dim], *whole[dim + 1 :]) == own]
         way_out = "Give one for each prediction."
         if role in ("logits", "probs") and fitting:
-            way_out = (
-                f"If the classes are along dimension {fitting[0]}, pass class_dim={fitting[0]}."
-            )
-        return InputError(
-            f"{name} has the shape {list(own)}, but {role or 'data'} of the shape {list(whole)} "
-            f"need {list(due)}. {way_out}"
-        )
+            dim = fitting[0]
+            way_out = f"If the classes are along dimension {dim}, pass class_dim={dim}."
+        demand = f"{role or 'data'} of the shape {list(whole)} need {list(due)}"
+        return InputError(f"{name} has the shape {list(own)}, but {demand}. {way_out}")
 
 
 @contextlib.contextmanager
@@ -184,16 +176,13 @@ def _reading() -> Iterator[None]:
 
 
 def _with_extracted(chunk: Chunk, config: Config) -> Chunk:
-    nested = {
-        name: column
-        for name, column in chunk.columns.items()
-        if isinstance(column, pa.Array)
-        and (
-            types.plain(column.type).num_fields
-            or name == config.data.top_logprobs
-            or (chunk.type_of(name) == pa.string() and ColumnUses.by(config).has_paths_into(name))
-        )
-    }
+    nested = {}
+    for name, column in chunk.columns.items():
+        if isinstance(column, pa.Array):
+            kind = types.plain(column.type)
+            holds_json = kind == pa.string() and ColumnUses.by(config).has_paths_into(name)
+            if kind.num_fields or holds_json or name == config.data.top_logprobs:
+                nested[name] = column
     if not nested:
         return chunk
     vectors = [name for name in nested if types.is_vector(chunk.type_of(name))]

@@ -34,10 +34,9 @@ def carried_settings(typed_paths: Sequence[str], chosen: Collection[str]) -> dic
             if key in _ADDED_UP and isinstance(value, list):
                 value = list(dict.fromkeys([*value, *theirs.get(key, [])]))
             elif theirs.get(key, value if theirs and key in _KEPT_IF_ANY else None) != value:
-                raise InputError(
-                    f"{storage.locate(first)} carries the setting {key}={value}, and "
-                    f"{storage.locate(source)} does not. Run them apart, or set it yourself."
-                )
+                one, other = storage.locate(first), storage.locate(source)
+                complaint = f"{one} carries the setting {key}={value}, and {other} does not."
+                raise InputError(f"{complaint} Run them apart, or set it yourself.")
         settings[key] = value
     return settings
 

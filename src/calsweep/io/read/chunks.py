@@ -94,14 +94,11 @@ class Chunk:
 
     def with_keys_on_host(self) -> Chunk:
         """Convert all to Arrow but float predictions and `keys_on_card`. It waits for the card."""
-        stay = dict(self.keys_on_card())
-        columns = {
-            name: column
-            if name in stay or (name == self.role and _is_float(column))
-            else as_arrow(column)
-            for name, column in self.columns.items()
-        }
-        return replace(self, columns=columns)
+        stay = [name for name, _ in self.keys_on_card()]
+        if self.role in self.columns and _is_float(self.columns[self.role]):
+            stay.append(self.role)
+        moved = {name: as_arrow(self.columns[name]) for name in self.columns if name not in stay}
+        return replace(self, columns=self.columns | moved)
 
     def keys_on_card(self) -> Iterator[tuple[str, Tensor]]:
         """The columns on a GPU that could be labels as they are, and so need never leave it."""

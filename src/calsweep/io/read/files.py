@@ -155,15 +155,13 @@ class FileSource(Source):
         ]
         others = {n: FORMATS[s] for n, s in suffixes.items() if s in FORMATS and s not in NOTES}
         if not parquet and len(set(others.values())) != 1:
-            raise InputError(
-                f"{folder}: this folder holds no Parquet file, and is not of one other format. "
-                "Check the path, or name its files with a glob."
-            )
+            complaint = "this folder holds no Parquet file, and is not of one other format."
+            way_out = "Check the path, or name its files with a glob."
+            raise InputError(f"{folder}: {complaint} {way_out}")
         left_out = [folder / name for name in sorted(files.keys() - (parquet or others.keys()))]
         if unread := [file.name for file in left_out if suffix_of(file.name) in _REFUSED]:
-            self.warnings.append(
-                f"Left out of {folder}, as they cannot be read: {listing(unread, 5)}."
-            )
+            names = listing(unread, 5)
+            self.warnings.append(f"Left out of {folder}, as they cannot be read: {names}.")
         if parquet:
             opened = self._open_all(
                 {name: files[name] for name in parquet},
@@ -235,10 +233,9 @@ class FileSource(Source):
         first = self._shards[0]
         for shard in self._shards:
             if shard.written.classes != first.written.classes:
-                raise InputError(
-                    f"{shard.path}: the shards disagree: it has {held(shard)}, and {first.path} "
-                    f"has {held(first)}. Run each as a source of its own with a glob."
-                )
+                complaint = f"it has {held(shard)}, and {first.path} has {held(first)}."
+                way_out = "Run each as a source of its own with a glob."
+                raise InputError(f"{shard.path}: the shards disagree: {complaint} {way_out}")
         return first.written.reduction
 
     def type_of(self, column: str) -> pa.DataType:
@@ -249,10 +246,9 @@ class FileSource(Source):
                 merged = None if kind is None else types.common(agreed, kind)
                 if merged is None:
                     fault = "is missing" if kind is None else f"is {kind}, but {agreed} before it"
-                    raise InputError(
-                        f"{shard.path}: the shards disagree: column {column!r} {fault} here. Write "
-                        f"them alike, or run each as a source of its own with a glob."
-                    )
+                    complaint = f"the shards disagree: column {column!r} {fault} here."
+                    way_out = "Write them alike, or run each as a source of its own with a glob."
+                    raise InputError(f"{shard.path}: {complaint} {way_out}")
                 agreed = merged
             self._types[column] = agreed
         return self._types[column]
@@ -265,9 +261,8 @@ class FileSource(Source):
     ) -> list[Partition]:
         for shard in self._shards:
             if missing := set(predictions) - {*shard.names, *shard.extracted}:
-                raise InputError(
-                    f"{shard.path}: predictions cannot be a partition: {listing(missing)}."
-                )
+                complaint = f"predictions cannot be a partition: {listing(missing)}."
+                raise InputError(f"{shard.path}: {complaint}")
         partitions, item_bytes = [], self.dtype_of(predictions).itemsize
         fewest = 2 * buffers.size // item_bytes
         spans = [
@@ -313,9 +308,8 @@ class FileSource(Source):
 
     def require_unchanged(self) -> None:
         shards = [self._shards[number] for number in {piece.shard for piece in self._share}]
-        storage.parallel_map(
-            lambda shard: shard.require_unchanged(), shards, storage.is_uri(self.name)
-        )
+        is_remote = storage.is_uri(self.name)
+        storage.parallel_map(lambda shard: shard.require_unchanged(), shards, is_remote)
 
     def bounds(self, column: str, rows: range) -> pa.Array | None:
         index = bisect.bisect_right(self._starts, rows.start) - 1

@@ -21,10 +21,8 @@ def holds_batches(predictions: Sequence[Any], outcomes: Any, are_binary: bool) -
     shapes = [part.shape for part in predictions]
     is_aligned = is_list_of_arrays(outcomes) and shapes == [part.shape for part in outcomes]
     if is_aligned and max(shapes) > (1,) and all(part.sum() == 1 for part in outcomes):
-        raise InputError(
-            "These lists may hold rows with one-hot labels, or batches of binary scores. Join rows "
-            "with torch.stack, or batches with torch.cat."
-        )
+        complaint = "These lists may hold rows with one-hot labels, or batches of binary scores."
+        raise InputError(f"{complaint} Join rows with torch.stack, or batches with torch.cat.")
     return is_aligned
 
 
@@ -39,7 +37,5 @@ def joined(name: str, parts: Any, are_batches: bool) -> Any:
     try:
         return (library.concatenate if are_batches else library.stack)(list(parts))
     except (RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{name}: its batches cannot be joined ({error}). Pad them, with -100 as the label, "
-            "or give each to a calsweep.Accumulator."
-        ) from None
+        way_out = "Pad them, with -100 as the label, or give each to a calsweep.Accumulator."
+        raise InputError(f"{name}: its batches cannot be joined ({error}). {way_out}") from None

@@ -17,16 +17,9 @@ from calsweep.core.ranks import ALONE, Ranks
 from calsweep.io.read import types
 from calsweep.io.read.chunks import Chunk, as_arrow
 from calsweep.io.read.names import frequency_of
-from calsweep.io.read.source import (
-    Buffers,
-    Partition,
-    RawBatch,
-    Source,
-    rows_of_keys,
-    rows_per_batch,
-)
+from calsweep.io.read.source import Buffers, Partition, RawBatch, Source, key_step, rows_per_batch
 
-_BATCHES_IN_A_PARTITION = 8
+_PARTITION_BATCHES = 8
 
 
 class Offset(NamedTuple):
@@ -54,8 +47,8 @@ class MemorySource(Source):
         rows: int | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
-        """`layout` has the types of the columns. A loop's chunks have a `start`, and if other ranks
-        have more of them, `rows` counts all."""
+        """Hold chunks whose columns have the types of `layout`. A loop's chunks have a `start`,
+        and if other ranks have more of them, `rows` counts all."""
         self.warnings, self.ranks, self.reduction = [], ranks, layout.reduction
         self._layout, self._is_of_a_loop = layout, start is not None
         self._chunks = [chunk.with_keys_on_host() for chunk in chunks]
@@ -95,41 +88,38 @@ class MemorySource(Source):
     def partitions(
         self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
     ) -> list[Partition]:
-        kinds, partitions = [self.type_of(column) for column in predictions], []
-        for number, chunk in enumerate(self._chunks):
+        kinds = [self.type_of(column) for column in predictions]
+        partitions = []
+        for chunk, before in zip(self._chunks, self._starts, strict=False):
             classes = (kinds and types.width(kinds[0])) or len(predictions)
             if kinds and isinstance(kinds[0], pa.ListType):
                 lists = types.cast(chunk.columns[predictions[0]], kinds[0])
                 classes = pc.mean(pc.list_value_length(lists)).as_py() or 1
             row_bytes = classes * self.dtype_of(predictions).itemsize if predictions else 0
-            step, first = rows_per_batch(len(kinds), row_bytes, buffers), self._starts[number]
-            for start in range(0, chunk.rows, _BATCHES_IN_A_PARTITION * step):
-                rows = range(start, min(start + _BATCHES_IN_A_PARTITION * step, chunk.rows), step)
-                read = functools.partial(self._read, number, rows, predictions)
-                size = int((rows.stop - start) * row_bytes)
-                partitions.append(Partition(first.rows + start, first.rows + rows.stop, size, read))
+            step = rows_per_batch(len(kinds), row_bytes, buffers)
+            for start in range(before.rows, before.rows + chunk.rows, _PARTITION_BATCHES * step):
+                stop = min(start + _PARTITION_BATCHES * step, before.rows + chunk.rows)
+                read = functools.partial(self._read, range(start, stop, step), predictions)
+                partitions.append(Partition(start, stop, int((stop - start) * row_bytes), read))
         return partitions
 
     def _read(
-        self,
-        number: int,
-        rows: range,
-        predictions: Sequence[str],
-        keys: Sequence[str],
-        with_predictions: bool,
+        self, rows: range, predictions: Sequence[str], keys: Sequence[str], with_predictions: bool
     ) -> Iterator[RawBatch]:
+        """Yield a batch for each step of `rows`, which lie within one chunk."""
+        number = self._chunk_of(rows.start)
+        chunk, before = self._chunks[number], self._starts[number]
         if not with_predictions:
-            predictions, rows = [], range(rows.start, rows.stop, rows_of_keys(rows.step))
+            predictions, rows = [], range(rows.start, rows.stop, key_step(rows.step))
         for start in rows:
-            some = range(start, min(start + rows.step, rows.stop))
-            typed = {name: self._key(number, name, some) for name in keys}
-            values = [self._chunks[number].columns[name][start : some.stop] for name in predictions]
-            yield RawBatch(self._starts[number].rows + start, len(some), typed, values)
+            some = range(start - before.rows, min(start + rows.step, rows.stop) - before.rows)
+            typed = {name: self._key(chunk, name, some, before) for name in keys}
+            values = [chunk.columns[name][some.start : some.stop] for name in predictions]
+            yield RawBatch(start, len(some), typed, values)
 
-    def _key(self, number: int, name: str, rows: range) -> pa.Array:
-        chunk = self._chunks[number]
+    def _key(self, chunk: Chunk, name: str, rows: range, before: Offset) -> pa.Array:
         if name not in chunk.columns:
-            return chunk.generate(name, rows, self._starts[number].sequences)
+            return chunk.generate(name, rows, before.sequences)
         return types.cast(as_arrow(chunk.columns[name][rows.start : rows.stop]), self.type_of(name))
 
     def bounds(self, column: str, rows: range) -> pa.Array | None:
@@ -137,7 +127,8 @@ class MemorySource(Source):
         return None if bounds is None else types.cast(as_arrow(bounds), self.type_of(column))
 
     def on_card(self, column: str, rows: range) -> Tensor | None:
-        if column not in self._bounds[number := self._chunk_of(rows.start)]:
+        number = self._chunk_of(rows.start)
+        if column not in self._bounds[number]:
             return None
         first = rows.start - self._starts[number].rows
         return self._chunks[number].columns[column][first : first + len(rows)]
@@ -149,7 +140,7 @@ class MemorySource(Source):
         return self.name, row
 
     def bad_row(self, column: str, row: int, complaint: str) -> InputError:
-        """The error also gives the row's index in the caller's arrays."""
+        """Make the error for a row, which also gives its index in the caller's arrays."""
         number = self._chunk_of(row)
         chunk, start = self._chunks[number], self._starts[number]
         batch, place = chunk.place_of(int(row) - start.rows)

@@ -14,13 +14,13 @@ from calsweep.io.read.cells import ShapeError
 from calsweep.io.read.uses import NUMERIC, ColumnUses
 
 Step = Callable[[pa.Array], pa.Array]
+Sample = Callable[[str], pa.Array]  # gives a column's first rows
 
 SEVERAL_LABELS = "set data.multilabel=true."
 NOT_ONE_HOT = (
     "the label is a vector, but not one-hot. Give each row one class, or where several may apply, "
     + SEVERAL_LABELS
 )
-_SPARK_VECTOR = {"type", "size", "indices", "values"}
 
 
 class Extracted(NamedTuple):
@@ -38,15 +38,9 @@ class Extracted(NamedTuple):
 
 
 def extractions(
-    stored: Mapping[str, pa.DataType],
-    uses: ColumnUses,
-    singles: Collection[str],
-    sample: Callable[[str], pa.Array],
+    stored: Mapping[str, pa.DataType], uses: ColumnUses, singles: Collection[str], sample: Sample
 ) -> dict[str, Extracted]:
-    """How to extract each nested column that a job uses.
-
-    `singles` are the lists that have one item in every row. `sample` gives a column's first rows.
-    """
+    """Plan how to extract each nested column in use. `singles` are lists of one item a row."""
     found = {}
     for root, root_type in stored.items():
         whole = Extracted(root, types.plain(root_type), [])
@@ -54,12 +48,15 @@ def extractions(
             use = uses.use_of(name)
             if use is None or (steps and name in stored):
                 continue
+            is_list = use != "other" and types.is_vector(kind)
+            is_single = name in singles or types.width(kind) == 1
             if use == "tokens" and tokens.may_hold_tokens(kind):
                 to_lists = functools.partial(tokens.as_token_lists, drops=uses.drops)
                 kind, steps = tokens.TOKEN_LISTS, [*steps, to_lists]
-            elif use != "other":
-                kind, more = _unnested(kind, use == "prediction", name in singles)
-                steps = steps + more
+            elif use == "prediction" and _is_spark_vector(kind):
+                kind, steps = types.plain(kind["values"].type), [*steps, _dense_values]
+            elif is_list and (is_single or types.is_vector(kind.value_type)):
+                kind, steps = kind.value_type, [*steps, _only_item]
             if name == uses.one_hot and types.is_vector(kind) and types.is_numeric(kind.value_type):
                 kind, steps = pa.int64(), [*steps, _hot_place]
             if steps:
@@ -68,7 +65,7 @@ def extractions(
 
 
 def _paths(
-    name: str, outer: Extracted, uses: ColumnUses, sample: Callable[[str], pa.Array]
+    name: str, outer: Extracted, uses: ColumnUses, sample: Sample
 ) -> Iterator[tuple[str, Extracted]]:
     yield name, outer
     root, kind, steps, _ = outer
@@ -107,16 +104,8 @@ def _paths(
                 yield dotted, Extracted(root, own, [*steps, *checks(path, siblings), last], width)
 
 
-def _unnested(
-    kind: pa.DataType, is_prediction: bool, is_single: bool
-) -> tuple[pa.DataType, list[Step]]:
-    if is_prediction and pa.types.is_struct(kind) and set(kind.names) == _SPARK_VECTOR:
-        return types.plain(kind["values"].type), [_dense_values]
-    if types.is_vector(kind) and (
-        is_single or types.width(kind) == 1 or types.is_vector(kind.value_type)
-    ):
-        return kind.value_type, [_only_item]
-    return kind, []
+def _is_spark_vector(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and set(kind.names) == {"type", "size", "indices", "values"}
 
 
 def _only_item(lists: pa.Array) -> pa.Array:

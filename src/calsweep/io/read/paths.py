@@ -44,9 +44,8 @@ def find_sources(typed: str) -> list[Match]:
         return matches
     location = storage.locate(typed)
     if _WILDCARD.search(location.path):
-        raise InputError(
-            f"{location}: no file or folder matches. Check the pattern and the folder."
-        )
+        way_out = "Check the pattern and the folder."
+        raise InputError(f"{location}: no file or folder matches. {way_out}")
     raise InputError(f"{location}: no such file or folder. Check the path.")
 
 
@@ -56,9 +55,8 @@ def matching(typed: str) -> list[Match]:
     try:
         matches = [Match(location.typed, {})] if location.exists() else list(_expand(location))
     except OSError as error:
-        raise InputError(
-            f"{location} cannot be listed ({error}). Check the credentials, region and endpoint."
-        ) from None
+        way_out = "Check the credentials, region and endpoint."
+        raise InputError(f"{location} cannot be listed ({error}). {way_out}") from None
     return sorted(matches, key=lambda match: natural_order(match.path))
 
 
@@ -238,7 +236,5 @@ def refuse_copies(shards: Sequence[Shard]) -> None:
         for shard in suspects:
             first = first_with.setdefault(shard.path.digest(), shard)
             if first is not shard:
-                raise InputError(
-                    f"{shard.path} is a copy of {first.relative}, and its rows "
-                    "would count twice. Remove one of them."
-                )
+                complaint = f"is a copy of {first.relative}, and its rows would count twice"
+                raise InputError(f"{shard.path} {complaint}. Remove one of them.")

@@ -20,7 +20,7 @@ from calsweep.io.read.chunks import SEQUENCE
 from calsweep.io.read.formats import reading
 from calsweep.io.read.formats.parsed_file import ParsedFile
 from calsweep.io.read.nested import Extracted
-from calsweep.io.read.pages import Allocate, PageReader, open_column
+from calsweep.io.read.pages import Allocate, PageReader, chunk_of, open_column
 from calsweep.io.read.written import Written, written_in
 from calsweep.io.results.schema import VERSION_KEY
 from calsweep.io.storage.location import Info, Location, Marks
@@ -275,9 +275,8 @@ class ParquetShard(Shard):
     ) -> contextlib.AbstractContextManager[PageReader]:
         """Open a column of lists in the span's whole row groups. Use it within `reading`."""
         leaf, kind = self._leaf(column), types.plain(self.stored_type(column))
-        return open_column(
-            self.path, self._metadata, span.row_groups, leaf, kind, allocate, threads
-        )
+        chunks = [chunk_of(self._metadata, index, leaf, kind) for index in span.row_groups]
+        return open_column(self.path, chunks, allocate, threads)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

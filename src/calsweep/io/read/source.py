@@ -90,46 +90,46 @@ class Source(ABC):
 
     @abstractmethod
     def type_of(self, column: str) -> pa.DataType:
-        """The column's type as `types.plain` gives it."""
+        """Return the column's type as `types.plain` gives it."""
 
     @abstractmethod
     def dtype_of(self, columns: Sequence[str]) -> torch.dtype:
-        """The type of the tensors that these prediction columns give."""
+        """Return the type of the tensors that these prediction columns give."""
 
     @abstractmethod
     def partitions(
         self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
     ) -> list[Partition]:
-        """This rank's rows in order, to be read with these columns.
+        """Split this rank's rows, in order, into partitions that read these prediction columns.
 
         If it is cheap, rows with different values of the column `apart` are put in different ones.
         """
 
     def frequency_of(self, column: str) -> str | None:
-        """The frequency of a column of pandas periods, and otherwise None."""
+        """Return the frequency of a column of pandas periods, and otherwise None."""
         return None
 
     def require_unchanged(self) -> None:  # noqa: B027
         """Raise if a file has changed. The last pass may have stopped before its own check."""
 
     def bounds(self, column: str, rows: range) -> pa.Array | None:
-        """A least and a greatest value for some rows of a partition, if that takes no decoding.
+        """Give a least and a greatest value for rows of a partition, if that takes no decoding.
 
         Both occur in or beside those rows, and none of them is null.
         """
         return None
 
     def on_card(self, column: str, rows: range) -> Tensor | None:
-        """Some rows of a partition's key column, if it is a tensor on a GPU."""
+        """Return some rows of a partition's key column, if it is a tensor on a GPU."""
         return None
 
     def key_partitions(self) -> list[Partition]:
-        """Partitions for a pass that reads no predictions."""
+        """Split this rank's rows for a pass that reads no predictions."""
         return self.partitions([], Buffers())
 
     @abstractmethod
     def locate(self, row: int) -> tuple[str, int]:
-        """The file that holds a row, and the row's number there."""
+        """Find the file that holds a row, and the row's number there."""
 
     def bad_row(self, column: str, row: int, complaint: str) -> InputError:
         file, number = self.locate(int(row))
@@ -138,12 +138,11 @@ class Source(ABC):
         return error
 
     def require(self, column: str, key: str) -> pa.DataType:
-        """The type of the column that the setting `key` names."""
+        """Return the type of the column that the setting `key` names, or raise if it is missing."""
         if column not in self.names:
-            raise InputError(
-                f"{self.name}: there is no column {column!r}.{suggestion(column, self.names)} "
-                f"The columns are {listing(self.names)}. Set {key} to one of them."
-            )
+            complaint = f"there is no column {column!r}.{suggestion(column, self.names)}"
+            way_out = f"The columns are {listing(self.names)}. Set {key} to one of them."
+            raise InputError(f"{self.name}: {complaint} {way_out}")
         return self.type_of(column)
 
     def require_plain(self, column: str, key: str) -> None:
@@ -154,30 +153,31 @@ class Source(ABC):
 
     def wrong_type(self, column: str, key: str, demand: str) -> InputError:
         way_out = "Convert it, or name another column"
-        if pa.types.is_struct(kind := self.type_of(column)) and kind.num_fields:
+        kind = self.type_of(column)
+        if pa.types.is_struct(kind) and kind.num_fields:
             way_out = f"Name a field, as in {key}={column}.{kind[0].name}"
-            way_out += f", or one for each class, as in '{key}={column}.*'" * ("list" in demand)
-        return InputError(
-            f"{self.name}: column {column!r} is {kind}, but {key} needs {demand} in each row. "
-            f"{way_out}."
-        )
+            if "list" in demand:
+                way_out += f", or one for each class, as in '{key}={column}.*'"
+        complaint = f"column {column!r} is {kind}, but {key} needs {demand} in each row"
+        return InputError(f"{self.name}: {complaint}. {way_out}.")
 
     def optional(self, config: Config, key: str) -> str | None:
-        """The column that data.<key> names. By default it has the key's name, and may be absent."""
+        """Find the column that data.<key> names. Its default, the key's name, may be absent."""
         if f"data.{key}" not in config.origins.changed:
             return key if key in self.names else None
-        if (column := getattr(config.data, key)) is not None:
+        column = getattr(config.data, key)
+        if column is not None:
             self.require(column, f"data.{key}")
         return None if column is None else str(column)
 
 
-def rows_of_keys(step: int) -> int:
-    """The size of a batch of keys alone, given that of a batch with predictions."""
+def key_step(step: int) -> int:
+    """Give the rows of a batch of keys alone, from the `step` of batches with predictions."""
     return max(1, BATCH_ROWS // step) * step
 
 
 def rows_per_batch(columns: int, row_bytes: float, buffers: Buffers) -> int:
-    """The batch size for this many prediction columns, which may be 0."""
+    """Choose the batch size for this many prediction columns, which may be 0."""
     if not columns:
         return BATCH_ROWS
     fewest = _FEWEST_ROWS_OF_COLUMNS if columns > 1 else 1

@@ -10,7 +10,7 @@ from calsweep.io.read import types
 from calsweep.io.read.formats import reading
 from calsweep.io.read.pages import UnsupportedError
 from calsweep.io.read.shards import ParquetShard, Shard, Span
-from calsweep.io.read.source import Buffers, RawBatch, Source, rows_of_keys
+from calsweep.io.read.source import Buffers, RawBatch, Source, key_step
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class SpanReader:
         """Yield the span's batches. pyarrow takes over where the page reader cannot go on."""
         shard, span, decoder = self.shard, self.span, "pyarrow"
         if not with_predictions:
-            yield from self._through_arrow(span, keys, [], rows_of_keys(self.step))
+            yield from self._through_arrow(span, keys, [], key_step(self.step))
             return
         kinds = [self.source.type_of(name) for name in self.predictions]
         is_list = len(kinds) == 1 and types.is_vector(kinds[0])
@@ -61,19 +61,16 @@ class SpanReader:
     def _through_arrow(
         self, span: Span, keys: Sequence[str], predictions: Sequence[str], step: int
     ) -> Iterator[RawBatch]:
-        shard, start = self.shard, self.first + span.rows.start
-        stored = shard.stored_for([*keys, *predictions])
+        source, shard, start = self.source, self.shard, span.rows.start
+        names = [*keys, *predictions]
+        stored = shard.stored_for(names)
         batches = self._own_rows(span, stored, step) if stored else _blank(span.rows, step)
         for batch in _even(batches, step):
-            self.source.ranks.advance()
+            source.ranks.advance()
             with reading(shard.path, "part of one source"):
-                columns = {
-                    n: shard.column(batch, n, start - self.first) for n in (*keys, *predictions)
-                }
-                typed = {
-                    name: types.cast(columns[name], self.source.type_of(name)) for name in keys
-                }
-            yield RawBatch(start, len(batch), typed, [columns[name] for name in predictions])
+                columns = {name: shard.column(batch, name, start) for name in names}
+                typed = {name: types.cast(columns[name], source.type_of(name)) for name in keys}
+            yield RawBatch(self.first + start, len(batch), typed, [columns[n] for n in predictions])
             start += len(batch)
 
     def _own_rows(self, span: Span, columns: Sequence[str], step: int) -> Iterator[pa.RecordBatch]:
@@ -93,7 +90,6 @@ class SpanReader:
 
 def _even(batches: Iterator[pa.RecordBatch], step: int) -> Iterator[pa.RecordBatch]:
     """Recut batches to `step` rows, as where a reader ends one depends on the columns it reads."""
-
     pending: list[pa.RecordBatch] = []
     for batch in batches:
         room = step - sum(map(len, pending))

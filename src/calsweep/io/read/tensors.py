@@ -61,9 +61,8 @@ def _floats(array: pa.Array) -> Tensor:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if pa.types.is_decimal(array.type):
-        array = array.cast(
-            pa.string()
-        )  # a direct cast can miss the nearest float, and a bin's edge
+        # A direct cast can miss the nearest float, and a bin's edge.
+        array = array.cast(pa.string())
     if not pa.types.is_floating(array.type):
         array = array.cast(pa.float64(), safe=False)
     if array.null_count or not len(array):

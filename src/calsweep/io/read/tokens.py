@@ -69,11 +69,8 @@ def _from_objects(cells: Any) -> pa.Array:
         try:
             pairs = [(str(t), float(value)) for t, value in _pairs(cell, row) if value is not None]
         except (TypeError, ValueError, OverflowError):
-            complaint = (
-                f"{cell!r:.60} is neither a list of {{token, logprob}} nor a mapping from tokens "
-                "to logprobs. Write it as one of those."
-            )
-            raise ShapeError(row, complaint) from None
+            forms = "neither a list of {token, logprob} nor a mapping from tokens to logprobs"
+            raise ShapeError(row, f"{cell!r:.60} is {forms}. Write it as one of those.") from None
         lengths.append(len(pairs))
         tokens += [token for token, _ in pairs]
         logprobs += [logprob for _, logprob in pairs]
@@ -97,11 +94,8 @@ def _pairs(cell: Any, row: int) -> list[Any]:
         return _pairs(cell[0], row)
     if not all(isinstance(item, list | dict) for item in cell):
         raise TypeError
-    raise ShapeError(
-        row,
-        f"the cell holds {len(cell):,} positions of a reply. Keep the one of the answer, as "
-        "`calsweep import openai` does.",
-    )
+    way_out = "Keep the one of the answer, as `calsweep import openai` does."
+    raise ShapeError(row, f"the cell holds {len(cell):,} positions of a reply. {way_out}")
 
 
 def _pair(item: Any) -> tuple[Any, Any] | None:

@@ -53,9 +53,8 @@ def is_vector(kind: pa.DataType) -> bool:
 
 
 def is_number(kind: pa.DataType) -> bool:
-    return bool(
-        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-    )
+    has_fraction = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    return bool(has_fraction or pa.types.is_integer(kind))
 
 
 def width(kind: pa.DataType) -> int | None:

@@ -26,6 +26,7 @@ class ColumnUses:
 
     @classmethod
     def by(cls, config: Config, *, and_the_rest: bool = False) -> Self:
+        """Collect the columns that the settings name. `and_the_rest` passes all others on."""
         data, split = config.data, config.split
         roles = {
             "logits": data.logits,
@@ -36,15 +37,12 @@ class ColumnUses:
         chosen = [role for role in roles if f"data.{role}" in config.origins.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
         names = data.label, data.correct, split.column, split.fold_column
-        flags = [
-            key if named == "auto" else named
-            for key, named in (("abstained", data.abstained), ("unanswered", data.unanswered))
-            if not and_the_rest
-        ]
-        # Columns that are only passed on must keep their names and their text.
-        ids: dict[str, Use] = dict.fromkeys(
-            USUAL_IDS if config.origins.finds_id and not and_the_rest else (), "id"
-        )
+        flags: list[str | None] = []
+        ids: dict[str, Use] = {}
+        if not and_the_rest:  # columns that are only passed on must keep their names and their text
+            named = {"abstained": data.abstained, "unanswered": data.unanswered}
+            flags = [key if column == "auto" else column for key, column in named.items()]
+            ids = dict.fromkeys(USUAL_IDS if config.origins.finds_id else (), "id")
         by_use: dict[Use, Sequence[str | None]] = {
             "group": [*sliced, *data.by],
             "name": [*names, *(data.id or []), *flags],
@@ -59,16 +57,11 @@ class ColumnUses:
         if data.top_logprobs:
             del by_use["prediction"]
         uses = {name: use for use, names in by_use.items() for name in names if name}
+        uses = {**ids, **config.needs.uses, **uses}
         drops = data.invalid == "drop"
-        return cls(
-            {**ids, **config.needs.uses, **uses},
-            data.scale,
-            drops,
-            and_the_rest,
-            None if data.classes or data.multilabel else data.label,
-            data.correct,
-            data.label if data.multilabel else None,
-        )
+        one_hot = None if data.classes or data.multilabel else data.label
+        labels = data.label if data.multilabel else None
+        return cls(uses, data.scale, drops, and_the_rest, one_hot, data.correct, labels)
 
     def use_of(self, column: str) -> Use | None:
         if column in self.uses:
@@ -78,14 +71,13 @@ class ColumnUses:
         return "other" if self.keeps_the_rest else None
 
     def scored_among(self, columns: Collection[str]) -> list[str]:
-        """Those of these columns that hold predictions, or else the one of outcomes."""
+        """Pick the columns that hold predictions, or else the one of outcomes."""
         predictions = [name for name in columns if self.use_of(name) in ("prediction", "tokens")]
         return predictions or [name for name in (self.outcome,) if name in columns]
 
     def has_flags(self, column: str) -> bool:
-        return bool(
-            self.flags and (column == self.flags or fnmatch.fnmatchcase(column, self.flags))
-        )
+        pattern = self.flags
+        return bool(pattern and (column == pattern or fnmatch.fnmatchcase(column, pattern)))
 
     def has_paths_into(self, column: str) -> bool:
         return any(name.startswith(f"{column}.") for name in self.uses)
@@ -95,7 +87,7 @@ class ColumnUses:
         return any("." in pattern for pattern in self._patterns)
 
     def names_for(self, headers: Sequence[str], where: object) -> list[str]:
-        """Headers under the names that the settings use, whatever their spaces and letter case."""
+        """Give headers the names that the settings use, whatever their spaces and letter case."""
         names = [header.strip() or f"column_{index}" for index, header in enumerate(headers, 1)]
         for used in [name for name in self.uses if name not in names]:
             alike = [index for index, name in enumerate(names) if self._is_alike(name, used)]
@@ -110,7 +102,7 @@ class ColumnUses:
         return names
 
     def matches(self, headers: Sequence[str]) -> int:
-        """How many of the used columns these headers match."""
+        """Count the used columns that these headers match."""
         spelled = set(map(_folded, headers))
         return sum(
             _folded(used) in spelled

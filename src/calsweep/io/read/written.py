@@ -43,10 +43,9 @@ def written_in(metadata: Mapping[bytes, bytes] | None, schema: pa.Schema, file: 
         sketch = json.loads((metadata or {}).get(_SKETCH_KEY, "{}"))
         shard = json.loads((metadata or {}).get(_SHARD_KEY, "{}"))
         if sketch and sketch["version"] != SKETCH_VERSION:
-            raise InputError(
-                f"{file}: its sketches have the format version {sketch['version']}, and this "
-                f"calsweep reads {SKETCH_VERSION}. Upgrade it."
-            )
+            theirs = f"its sketches have the format version {sketch['version']}"
+            ours = f"this calsweep reads {SKETCH_VERSION}"
+            raise InputError(f"{file}: {theirs}, and {ours}. Upgrade it.")
         classes = int(sketch["classes"]) if sketch and SKETCH_COLUMN in schema.names else None
         if not shard:
             return Written(classes)
@@ -67,10 +66,9 @@ def require_whole_runs(files: Mapping[str, Written], root: object) -> None:
     for of_folder in by_folder.values():
         runs = {written.run: name for name, written in of_folder.items()}
         if len(runs) > 1:
-            raise InputError(
-                f"{root}: {listing(runs.values())} were written by different runs. Write them "
-                "again, or keep each run in a folder of its own."
-            )
+            complaint = f"{listing(runs.values())} were written by different runs."
+            way_out = "Write them again, or keep each run in a folder of its own."
+            raise InputError(f"{root}: {complaint} {way_out}")
         (first,) = runs.values()
         ranks = of_folder[first].ranks
         present = {written.rank for written in of_folder.values()}

@@ -12,14 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep.core.errors import InputError, listing
-from calsweep.io.read.formats.format import (
-    BATCH_BYTES,
-    Batches,
-    Format,
-    open_member,
-    open_zip,
-    unpacked,
-)
+from calsweep.io.read.formats.format import BATCH_BYTES, Archive, Batches, Format, unpacked
 from calsweep.io.read.uses import ColumnUses
 from calsweep.io.storage.location import Location
 
@@ -86,11 +79,11 @@ class Npz(Format):
             if uses.keeps_the_rest:
                 self._keep_only_columns(archive)
 
-    def _keep_only_columns(self, archive: zipfile.ZipFile) -> None:
+    def _keep_only_columns(self, archive: Archive) -> None:
         """Drop arrays that lack a value for each row, such as the names of the classes."""
         rows = {}
         for name in self.names:
-            with open_member(archive, f"{name}.npy") as stream, contextlib.suppress(InputError):
+            with archive.member(f"{name}.npy") as stream, contextlib.suppress(InputError):
                 rows[name] = self._header(name, stream).shape[0]
         named = [name for name in self.names if self.uses.use_of(name) != "other"]
         usual = max((rows.get(name) or 0 for name in named or rows), default=0)
@@ -99,24 +92,23 @@ class Npz(Format):
             self.names = [name for name in self.names if name not in others]
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[zipfile.ZipFile]:
+    def _open(self) -> Iterator[Archive]:
         with self.location.open() as stream:
             if not self.location.name.lower().endswith(".npz"):  # compressed again, so held whole
                 with unpacked(self.location) as packed:
                     stream = io.BytesIO(packed.read())
-            with open_zip(stream) as archive:
+            with Archive(stream) as archive:
                 yield archive
 
     def batches(self, columns: Sequence[str]) -> Batches:
         with contextlib.ExitStack() as stack:
             archive = stack.enter_context(self._open())
-            streams = {n: stack.enter_context(open_member(archive, f"{n}.npy")) for n in columns}
+            streams = {n: stack.enter_context(archive.member(f"{n}.npy")) for n in columns}
             arrays = {name: self._header(name, stream) for name, stream in streams.items()}
             if len({stored.shape[0] for stored in arrays.values()}) > 1:
                 sizes = listing(f"{name}: {array.shape[0]}" for name, array in arrays.items())
-                raise InputError(
-                    f"{self.location}: its arrays differ in length ({sizes}). Align them."
-                )
+                complaint = f"its arrays differ in length ({sizes})."
+                raise InputError(f"{self.location}: {complaint} Align them.")
             step = max(1, BATCH_BYTES // sum(stored.row_bytes for stored in arrays.values()))
             parts = (_parts(streams[name], stored, step) for name, stored in arrays.items())
             for batch in zip(*parts, strict=True):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from calsweep.core import limits
 from calsweep.core.errors import InputError, counted
@@ -56,9 +56,8 @@ class Delimited(text.Text):
         is_wider = set(map(len, below)) == {len(header.cells) + 1}
         # R writes the names of the rows under no header.
         has_row_names = self._separator in "\t " and is_wider and any(row[-1] for row in below)
-        self.names = uses.names_for(
-            ["", *header.cells] if has_row_names else header.cells, location
-        )
+        titles = ["", *header.cells] if has_row_names else header.cells
+        self.names = uses.names_for(titles, location)
         self._header_bytes = len("".join(lines[:end]).encode())
         if skipped := sum(bool(line.strip(_BLANKS + _SEPARATORS)) for line in lines[:above]):
             self.warn(f"skipped {counted(skipped, 'line')} above the header, line {above + 1}.")
@@ -113,21 +112,12 @@ class Delimited(text.Text):
 
         # pyarrow would drop a byte-order mark from a row that happens to start a block.
         content = b"\n" + block if block.startswith(codecs.BOM_UTF8) else block
+        reading = ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names)
+        parsing = ParseOptions(delimiter=self._separator, newlines_in_values=True)
+        parsing.invalid_row_handler = on_uneven_row
+        as_text = ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string()))
         try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(content),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(content) + 1, column_names=names
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self._separator,
-                    newlines_in_values=True,
-                    invalid_row_handler=on_uneven_row,
-                ),
-                pyarrow.csv.ConvertOptions(
-                    check_utf8=False, column_types=dict.fromkeys(names, pa.string())
-                ),
-            )
+            table = read_csv(pa.BufferReader(content), reading, parsing, as_text)
         except pa.ArrowInvalid:
             if not uneven:
                 raise
@@ -141,12 +131,10 @@ class Delimited(text.Text):
         cause = "It may be cut off, or be a note that has to go"
         if row.actual_columns > row.expected_columns:
             cause = f"A cell that holds {self._separator!r} needs quotes, and each column a name"
-        complaint = (
-            f"{row.text[:60]!r} has {counted(row.actual_columns, 'cell')}, and the header has "
-            f"{row.expected_columns:,}. {cause}."
-        )
+        cells = counted(row.actual_columns, "cell")
+        complaint = f"{row.text[:60]!r} has {cells}, and the header has {row.expected_columns:,}."
         match = re.search(rb"(?<![^\r\n])%s[\r\n]" % re.escape(row.text.encode()), block)
-        return self.in_line(line, block[: match.start()] if match else b"", complaint)
+        return self.in_line(line, block[: match.start()] if match else b"", f"{complaint} {cause}.")
 
 
 def _single_spaces(block: bytes) -> bytes:

@@ -77,9 +77,8 @@ class Format(ABC):
     def used_columns(self) -> list[str]:
         """The columns that the job uses, or else the first, so that rows can be counted."""
         if not self.names:
-            raise InputError(
-                f"{self.location}: there are no columns. Check the step that wrote it."
-            )
+            way_out = "Check the step that wrote it."
+            raise InputError(f"{self.location}: there are no columns. {way_out}")
         used = [name for name in self.names if self._is_used(name)] or self.names[:1]
         if len(set(used)) < len(used):
             twice = next(name for name in used if used.count(name) > 1)
@@ -130,26 +129,26 @@ def unpacked(location: Location) -> Iterator[IO[bytes]]:
         elif start.startswith(_XZ):
             stream = stack.enter_context(lzma.open(stream))
         elif start.startswith(_ZIP):
-            archive = stack.enter_context(open_zip(stream))
+            archive = stack.enter_context(Archive(stream))
             files = [name for name in archive.namelist() if not re.search("/$|^__MACOSX/", name)]
             if len(files) != 1:
-                raise InputError(
-                    f"{location}: this is a zip of {len(files)} files, such as a workbook. Save "
-                    "the table as a file of its own."
-                )
-            stream = stack.enter_context(open_member(archive, files[0]))
+                complaint = f"this is a zip of {len(files)} files, such as a workbook."
+                raise InputError(f"{location}: {complaint} Save the table as a file of its own.")
+            stream = stack.enter_context(archive.member(files[0]))
         yield stream
 
 
-def open_zip(stream: IO[bytes]) -> zipfile.ZipFile:
-    try:
-        return zipfile.ZipFile(stream)
-    except (NotImplementedError, ValueError) as error:
-        raise zipfile.BadZipFile(error) from None
+class Archive(zipfile.ZipFile):
+    """A zip file that raises BadZipFile for whatever it cannot open."""
 
+    def __init__(self, stream: IO[bytes]) -> None:
+        try:
+            super().__init__(stream)
+        except (NotImplementedError, ValueError) as error:
+            raise zipfile.BadZipFile(error) from None
 
-def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    try:
-        return archive.open(name)
-    except (RuntimeError, ValueError) as error:  # encrypted, or in an unknown compression
-        raise zipfile.BadZipFile(error) from None
+    def member(self, name: str) -> IO[bytes]:
+        try:
+            return self.open(name)
+        except (RuntimeError, ValueError) as error:  # encrypted, or in an unknown compression
+            raise zipfile.BadZipFile(error) from None

@@ -42,15 +42,12 @@ class JsonLines(Text):
                 paths |= dict.fromkeys(self._paths_in({**json.loads(line)}, ()))
         keys = [path[0] for path in paths if len(path) == 1]
         named = dataclasses.replace(uses, keeps_the_rest=False)
-        inner = {".".join(path): path for path in paths if len(path) > 1}
-        self._paths: dict[str, Path] = {
-            name: (key,) for name, key in zip(uses.names_for(keys, location), keys, strict=True)
-        }
-        self._paths |= {
-            name: path
-            for name, path in inner.items()
-            if (named.use_of(name) or name in self._holders) and name not in keys
-        }
+        names = uses.names_for(keys, location)
+        self._paths: dict[str, Path] = {name: (key,) for name, key in zip(names, keys, strict=True)}
+        for path in paths:
+            name = ".".join(path)
+            if (named.use_of(name) or name in self._holders) and name not in keys:
+                self._paths[name] = path
         # A key may be written only where it has a value, and so be absent from the first rows.
         unseen = [name for name in uses.uses if name not in self._paths and name not in keys]
         within = tuple(f"{holder}." for holder in self._holders)

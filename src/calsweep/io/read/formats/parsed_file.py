@@ -78,10 +78,9 @@ class ParsedFile:
         for name, column in self._columns.items():
             values = table[name].chunk(0)
             if not column.observe(values):
-                raise InputError(
-                    f"{self._location}: column {name!r} changes between numbers and lists, near "
-                    f"row {self.rows}. Write every row alike."
-                )
+                complaint = f"changes between numbers and lists, near row {self.rows}."
+                way_out = "Write every row alike."
+                raise InputError(f"{self._location}: column {name!r} {complaint} {way_out}")
             self._value_counts[name] += _count_values(values)
         self.rows += len(table)
         return table

@@ -152,11 +152,9 @@ class Text(Format):
                 start = start or block
                 block = stream.read(BLOCK_BYTES)
             block += stream.read(BLOCK_BYTES)  # which completes the first block's last character
+            most = len(start) + 2 * BLOCK_BYTES - 1  # a longer sample is known to be cut
             detected = chardet.detect(
-                start + block,
-                max_bytes=len(start) + 2 * BLOCK_BYTES - 1,  # a longer sample is known to be cut
-                include_encodings=_ENCODINGS,
-                compat_names=False,
+                start + block, max_bytes=most, include_encodings=_ENCODINGS, compat_names=False
             )
             encoding = detected["encoding"] or "utf-8"  # if it is no text, decoding finds the line
             if encoding == "cp1252":

@@ -125,15 +125,11 @@ class Spelling(NamedTuple):
             return f"{shown} is a percentage, which needs no data.scale. Leave that out."
         bare = word.rstrip("% ")
         if {".", ","} & set(bare) and re.match(_WITH_COMMA, bare) and re.match(_WITH_POINT, bare):
-            return (
-                f"the mark in {shown} may be a decimal one, or part thousands. Save the file with "
-                "decimal points, and no marks for thousands."
-            )
+            way_out = "Save the file with decimal points, and no marks for thousands."
+            return f"the mark in {shown} may be a decimal one, or part thousands. {way_out}"
         if word.startswith('{"'):
-            return (
-                f"{shown} is an object. Name a field in it after a dot, or write one row a line, "
-                "as pandas does with lines=True."
-            )
+            by_line = "write one row a line, as pandas does with lines=True"
+            return f"{shown} is an object. Name a field in it after a dot, or {by_line}."
         if not is_prediction:
             return f"{shown} is not a number. Fix the row."
         return f"{shown} is not a number, or a flat list of numbers as in every row. {FIX_OR_DROP}"

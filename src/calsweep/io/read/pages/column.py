@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from calsweep.core import limits
 from calsweep.core.lazy import Tensor
 from calsweep.io.read import types
-from calsweep.io.read.pages.extents import ChunkBytes, open_file
+from calsweep.io.read.pages.extents import FileBytes, open_file
 from calsweep.io.read.pages.header import UnsupportedError
 from calsweep.io.read.pages.page import ColumnChunk, Page, pages_of
 from calsweep.io.storage.location import Location
@@ -31,7 +31,7 @@ class PageReader:
     def __init__(
         self,
         chunks: Sequence[ColumnChunk],
-        stored: Callable[[int, int], ChunkBytes],
+        stored: FileBytes,
         allocate: Allocate,
         pool: ThreadPoolExecutor | None = None,
     ) -> None:
@@ -68,9 +68,7 @@ class PageReader:
         collections.deque(self._map(work, pages()), maxlen=0)
 
 
-def _pages(
-    chunks: Sequence[ColumnChunk], stored: Callable[[int, int], ChunkBytes]
-) -> Iterator[Page]:
+def _pages(chunks: Sequence[ColumnChunk], stored: FileBytes) -> Iterator[Page]:
     first = 0
     for chunk in chunks:
         yield from pages_of(chunk, stored(chunk.offset, chunk.size), first)
@@ -79,16 +77,9 @@ def _pages(
 
 @contextlib.contextmanager
 def open_column(
-    path: Location,
-    metadata: pq.FileMetaData,
-    row_groups: Sequence[int],
-    leaf: int,
-    kind: pa.DataType,
-    allocate: Allocate,
-    threads: int,
+    path: Location, chunks: Sequence[ColumnChunk], allocate: Allocate, threads: int
 ) -> Iterator[PageReader]:
-    """Open the lists of the plain type `kind`, whose values are Parquet's column `leaf`."""
-    chunks = [chunk_of(metadata, row_group, leaf, kind) for row_group in row_groups]
+    """Open a column of lists, from what `chunk_of` says of it in each row group."""
     if len({chunk.length for chunk in chunks}) > 1:
         raise UnsupportedError("rows of different lengths")
     with open_file(path) as stored, ThreadPoolExecutor(threads) as pool:
@@ -98,7 +89,8 @@ def open_column(
 def chunk_of(
     metadata: pq.FileMetaData, row_group: int, leaf: int, kind: pa.DataType
 ) -> ColumnChunk:
-    """Describe a column in one row group, or raise UnsupportedError if pyarrow must read it."""
+    """Describe lists of the plain type `kind`, whose values are Parquet's column `leaf`, in one
+    row group. Raise UnsupportedError if pyarrow must read them."""
     group, schema = metadata.row_group(row_group), metadata.schema.column(leaf)
     column, defined = group.column(leaf), schema.max_definition_level
     fixed_bytes = max(0, schema.length) if kind.value_type == pa.float16() else 0

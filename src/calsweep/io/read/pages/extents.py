@@ -80,10 +80,11 @@ class InStore:
 
 Extent = OnDisk | InMemory
 ChunkBytes = Extent | InStore
+FileBytes = Callable[[int, int], ChunkBytes]  # by offset and size
 
 
 @contextlib.contextmanager
-def open_file(path: Location) -> Iterator[Callable[[int, int], ChunkBytes]]:
+def open_file(path: Location) -> Iterator[FileBytes]:
     """Yield a function that maps an offset and a size to those bytes."""
     if path.is_remote:
         with path.open() as stream:
