@@ -70,7 +70,6 @@ def _audit(options: argparse.Namespace) -> int:
 
 
 def _import(options: argparse.Namespace) -> int:
-
     out = Output(options.out, "import", options.force)
     given = options.source, out, options.task, not options.unchecked
     choices = options.score, options.confidence, options.scale

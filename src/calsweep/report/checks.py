@@ -102,9 +102,8 @@ def briefly(check: Row) -> str:
 
 def checks_table(checks: pl.DataFrame) -> TextTable:
     """Tabulate the checks of a View: those that bind first, and the worst first."""
-    worst = checks.sort(
-        "binding", severity(), descending=True, nulls_last=True, maintain_order=True
-    )
+    urgency = pl.col("binding"), severity()
+    worst = checks.sort(urgency, descending=True, nulls_last=True, maintain_order=True)
     rows: list[Cells | int] = []
     for row in worst.head(_MOST_IN_TABLE).iter_rows(named=True):
         rule = f"{words.quantity(row)}: {words.demand(row['rule'], row['bound'])}"

@@ -9,7 +9,7 @@ from calsweep.gate.leaderboard import worst_first
 from calsweep.io.results.schema import DISCOVERED_GAP
 from calsweep.io.results.text import Row
 from calsweep.report.view import SLICE_NAME, View
-from calsweep.report.words import AS_IT_IS
+from calsweep.report.words import AS_IT_IS, ECES
 
 _SMALL = 0.01  # an error that is not shown to be above this counts as fixed
 
@@ -63,10 +63,8 @@ class Diagnosis:
 
     def _judged(self, rows: list[Row], family: int) -> Miscalibration:
         """Judge by the signed gap, if it is significant and at least half of ECE's lower limit."""
-        gap, ece = (
-            next((row for row in rows if row["metric"].endswith(name)), None)
-            for name in ("gap", "ece")
-        )
+        gap = next((row for row in rows if row["metric"] not in ECES), None)
+        ece = next((row for row in rows if row["metric"] in ECES), None)
         tests = family * (2 if gap and ece else 1)  # either can raise a false alarm
         of_gap, of_ece = (self._least(row, tests) if row else 0 for row in (gap, ece))
         if gap and of_gap > 0 and 2 * abs(gap["value"]) >= of_ece:

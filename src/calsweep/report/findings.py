@@ -171,11 +171,8 @@ class Opening:
             return
         sides = collections.Counter(self._side(one) for one in shown.models.values() if one.side)
         if len(sides) > 1 or (sides and view.is_gated and len(shown.models) > 1):
-            counts = " and ".join(
-                f"{count:,} {'is' if count == 1 else 'are'} {side}"
-                for side, count in sides.most_common()
-            )
-            yield f"Of the {len(shown.models):,} models, {counts}."
+            parts = [f"{n:,} {'is' if n == 1 else 'are'} {side}" for side, n in sides.most_common()]
+            yield f"Of the {len(shown.models):,} models, {' and '.join(parts)}."
         if whole.row["ci_low"] is None:
             if len(view.worst_first) > 1:
                 yield f"The worst is {shown.who}."
@@ -238,10 +235,8 @@ class Opening:
     def _against_baseline(self) -> Iterator[str]:
         view = self._view
         of_models = view.comparisons.filter(compared="model")
-        rows, accuracies = (
-            view.judged(view.of(name, table=of_models)).drop_nulls("verdict")
-            for name in (view.headline, "accuracy")
-        )
+        rows = view.judged(view.of(view.headline, table=of_models)).drop_nulls("verdict")
+        accuracies = view.judged(view.of("accuracy", table=of_models)).drop_nulls("verdict")
         moved = accuracies.filter(pl.col("verdict") != "inconclusive", view.headline != "accuracy")
         for row in rows.head(_MOST_COMPARED).to_dicts():
             what = words.described(row["metric"], row["param"]) + words.after(row["how"])
@@ -259,10 +254,9 @@ class Opening:
         if view.of(*_OF_PANELS)["who"].n_unique() == 1:
             yield from _sentences(rows, _OF_PANELS)
         # One run says nothing of repeats, and the tasks with more runs do not stand for all.
-        is_telling = (pl.col("param") > 1) & (
-            pl.col("n") >= _NEARLY_ALL * pl.max("n").over("metric")
-        )
-        own = shown.own(rows).filter(~pl.col("metric").str.starts_with("pass_") | is_telling)
+        has_most_tasks = pl.col("n") >= _NEARLY_ALL * pl.max("n").over("metric")
+        is_telling = (pl.col("param") > 1) & has_most_tasks
+        own = shown.own(rows).filter(~pl.col("metric").is_in(words.BY_K) | is_telling)
         told = list(_sentences(own, _OF_STUDIES))
         if told and len(view.worst_first) > 1:
             yield f"The following is of {shown.who}."

@@ -72,12 +72,9 @@ def as_json(results: Results) -> str:
             values = [row.pop(key) for key in keys]
             yield row | {"keys": dict(zip(view.keys, values, strict=True))}
 
-    checks = [
-        check | {"units": units.of(flat), "units_needed": units.needed(flat)}
-        for flat, check in zip(
-            results.gates.iter_rows(named=True), nested(results.gates, "calibrator"), strict=True
-        )
-    ]
+    checks = list(nested(results.gates, "calibrator"))
+    for check, flat in zip(checks, results.gates.iter_rows(named=True), strict=True):
+        check.update(units=units.of(flat), units_needed=units.needed(flat))
     document = {
         "verdict": verdict.word,
         "headline": verdict.headline,

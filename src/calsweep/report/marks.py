@@ -18,15 +18,8 @@ MOST_ROWS, MOST_LINES = 16, 6
 LINE_LENGTH = 26  # of a label, which has two lines at most
 
 _MARKERS = "osD^vPX"
-_DASHES: Any = (
-    "-",
-    (0, (4, 2)),
-    (0, (1, 1.5)),
-    "-.",
-    (0, (8, 2)),
-    (0, (3, 1, 1, 1, 1, 1)),
-    (0, (1, 4)),
-)
+_DASHED, _DOTTED = (0, (4, 2)), (0, (1, 1.5))
+_DASHES: Any = "-", _DASHED, _DOTTED, "-.", (0, (8, 2)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 4))
 _CALIBRATORS = "uncalibrated", "temperature", "isotonic", "vector", "platt", "beta", "histogram"
 _CONTEXT, _MOST_MARKERS, _MOST_FAINT = 8, 25, 60
 
@@ -92,13 +85,6 @@ def finish(ax: Axes, x: str, y: str, *, has_legend: bool = True, note: str = "")
             columnspacing=1.2,
             handletextpad=0.4,
         )
-
-
-def limit(ax: Axes, bounds: Sequence[float], metric: str, *, is_upright: bool) -> None:
-    name = "ε" if metric.endswith("ece") else "bound"
-    for bound in bounds[:3]:
-        draw = ax.axvline if is_upright else ax.axhline
-        draw(bound, color="black", linewidth=0.8, label=f"{name} = {bound:g}")
 
 
 def bounds_by_row(ax: Axes, checks: pl.DataFrame, labels: list[str]) -> None:

@@ -1,6 +1,6 @@
 """The pictures of any sweep."""
 
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -11,11 +11,14 @@ from calsweep.core.errors import InputError, listing
 from calsweep.report import marks
 from calsweep.report.picture import Choice, Picture, axis_name, of_one, with_model, worst_models
 from calsweep.report.view import IS_WHOLE, SLICE_NAME, View, is_seed, unfixed
-from calsweep.report.words import described, spelled
+from calsweep.report.words import ECES, UNWEIGHTED, described, spelled
 from calsweep.studies import HIGHER_IS_BETTER
 
 _MOST_DIAGRAMS, _MOST_CURVES = 6, 3
 _FEWEST_JOINED = 10  # rows of a bin
+# The figures whose axis starts at 0, weighted or not.
+_FROM_ZERO = ECES | {"rmsce", "mce", "debiased_rmsce", "confidence"}
+_FROM_ZERO |= {"compliance", "barnum_acceptance", "trajectory_sequence"}
 
 
 def _bins(view: View, choice: Choice) -> pl.DataFrame:
@@ -39,9 +42,8 @@ def _draw_diagram(ax: Axes, rows: pl.DataFrame, view: View) -> None:
         ax.bar(left, weight / weight.sum(), width, align="edge", color=style["color"], alpha=0.25)
         x, y, bottom, top = marks.numbers(filled, "confidence", "accuracy", "ci_low", "ci_high")
         is_firm = filled["n"].to_numpy() >= _FEWEST_JOINED
-        ax.vlines(
-            x, bottom, top, color=style["color"], linewidth=1, alpha=np.where(is_firm, 0.8, 0.2)
-        )
+        alpha = np.where(is_firm, 0.8, 0.2)
+        ax.vlines(x, bottom, top, color=style["color"], linewidth=1, alpha=alpha)
         ax.plot(x[is_firm], y[is_firm], linewidth=1.5, **style)
         style.update(label=None, linestyle="", markerfacecolor="white", alpha=0.6)
         ax.plot(x[~is_firm], y[~is_firm], **style)
@@ -73,24 +75,24 @@ def _draw_shared_bounds(ax: Axes, rows: pl.DataFrame, view: View, *, is_upright:
     """Draw the gate's bounds if every row is held to them, and return whether it is."""
     held = view.bounds(rows)
     bounds = sorted(set(held["bound"]))
-    is_shared = len(held) == len(rows) * len(bounds)
-    if is_shared:
-        marks.limit(ax, bounds, rows["metric"][0], is_upright=is_upright)
-    return is_shared
+    if len(held) != len(rows) * len(bounds):
+        return False
+    draw = ax.axvline if is_upright else ax.axhline
+    for bound in bounds[:3]:
+        name = "ε" if rows["metric"][0] in ECES else "bound"
+        draw(bound, color="black", linewidth=0.8, label=f"{name} = {bound:g}")
+    return True
 
 
-def _draw_intervals(y: str) -> Callable[..., None]:
-    def draw(ax: Axes, rows: pl.DataFrame, view: View) -> None:
-        note, metric = marks.forest(ax, rows), rows["metric"][0]
+def _draw_intervals(ax: Axes, rows: pl.DataFrame, view: View, y: str) -> None:
+    note, metric = marks.forest(ax, rows), rows["metric"][0]
+    if not _draw_shared_bounds(ax, rows, view, is_upright=True) and len(view.bounds(rows)):
         labels = rows["label"].unique(maintain_order=True)[: marks.MOST_ROWS].to_list()
-        if not _draw_shared_bounds(ax, rows, view, is_upright=True) and len(view.bounds(rows)):
-            marks.bounds_by_row(ax, view.bounds(rows), labels)
-        if metric.endswith("ce"):
-            ax.set_xlim(left=0)
-        is_of_calibrators = (rows["label"] == rows["how"]).all()
-        marks.finish(ax, axis_name(rows), "Calibrator" if is_of_calibrators else y, note=note)
-
-    return draw
+        marks.bounds_by_row(ax, view.bounds(rows), labels)
+    if UNWEIGHTED.get(metric, metric) in _FROM_ZERO:
+        ax.set_xlim(left=0)
+    is_of_calibrators = (rows["label"] == rows["how"]).all()
+    marks.finish(ax, axis_name(rows), "Calibrator" if is_of_calibrators else y, note=note)
 
 
 def _draw_spread(ax: Axes, rows: pl.DataFrame, view: View) -> None:
@@ -109,11 +111,9 @@ def _swept(view: View, metric: str) -> dict[str, str]:
     rows = view.metrics.filter(IS_WHOLE, metric=metric)
     fixed = "fixed_t" if "temperature" in view.keys else "temperature"
     lead = {name: column for name, column in view.keys.items() if name == view.sweep_key}
-    return {
-        name: column
-        for name, column in (lead | view.keys | {"bins": "bins", fixed: "fixed_t"}).items()
-        if rows[column].dtype.is_numeric() and rows[column].drop_nulls().n_unique() > 1
-    }
+    candidates = lead | view.keys | {"bins": "bins", fixed: "fixed_t"}
+    numeric = {name: own for name, own in candidates.items() if rows[own].dtype.is_numeric()}
+    return {name: own for name, own in numeric.items() if rows[own].drop_nulls().n_unique() > 1}
 
 
 def _sweep(view: View, choice: Choice) -> pl.DataFrame:
@@ -163,9 +163,8 @@ def _slices(view: View, choice: Choice) -> pl.DataFrame:
     if rows.is_empty():
         return rows
     rows = rows.with_columns(label=_label(rows, with_model(rows, SLICE_NAME)), series="how")
-    order = view.judged(rows).sort(
-        "value", descending=rows["metric"][0] not in HIGHER_IS_BETTER, nulls_last=True
-    )
+    is_high_worse = rows["metric"][0] not in HIGHER_IS_BETTER
+    order = view.judged(rows).sort("value", descending=is_high_worse, nulls_last=True)
     labels = order.select("label").unique(maintain_order=True)
     return labels.join(rows, "label", maintain_order="left_right")
 
@@ -178,7 +177,7 @@ _AGAINST = {
 
 
 def _differences(view: View, choice: Choice) -> pl.DataFrame:
-    metric = choice.metric or view.headline.removeprefix("weighted_")
+    metric = choice.metric or UNWEIGHTED.get(view.headline, view.headline)
     if choice.against not in (None, *_AGAINST):
         raise InputError(f"against={choice.against!r}: differences are by {listing(_AGAINST)}.")
     rows = unfixed(view.of(metric, table=view.comparisons, sliced=choice.against == "slice"))
@@ -188,11 +187,8 @@ def _differences(view: View, choice: Choice) -> pl.DataFrame:
         name = with_model(rows, pl.format("{} minus {}", SLICE_NAME, "baseline"))
         return rows.with_columns(label=_label(rows, name), series="how")
     if len(rows) and rows["compared"][0] == "model":
-        rows = rows.sort(
-            pl.col("value").first().over("who"),
-            descending=metric not in HIGHER_IS_BETTER,
-            maintain_order=True,
-        )
+        first = pl.col("value").first().over("who")
+        rows = rows.sort(first, descending=metric not in HIGHER_IS_BETTER, maintain_order=True)
     return rows.with_columns(label=_label(rows, "who", *_slice_if_several(rows)), series="how")
 
 
@@ -217,7 +213,7 @@ PICTURES = {
         "Points are estimates, and lines their intervals. To pass a gate, drawn in black if there "
         "is one, the whole interval must be within it.",
         _intervals,
-        _draw_intervals("Model"),
+        partial(_draw_intervals, y="Model"),
         lambda view: [Choice()] if len(view.of(view.headline)) > 1 else [],
     ),
     "spread": Picture(
@@ -241,7 +237,7 @@ PICTURES = {
         "Slices, worst first",
         "Each slice is scored under its model's calibrator. A long line means few rows.",
         _slices,
-        _draw_intervals("Slice"),
+        partial(_draw_intervals, y="Slice"),
     ),
     "differences": Picture(
         "Paired differences",
@@ -252,7 +248,7 @@ PICTURES = {
         lambda view: [
             Choice(metric, compared)
             for compared in _AGAINST
-            for metric in dict.fromkeys([view.headline.removeprefix("weighted_"), "brier"])
+            for metric in dict.fromkeys([UNWEIGHTED.get(view.headline, view.headline), "brier"])
         ],
     ),
 }

@@ -1,43 +1,33 @@
 """The picture of each study."""
 
-from collections.abc import Callable
+from functools import partial
 
 import polars as pl
 from matplotlib.axes import Axes
 
 from calsweep.io.results.schema import WHOLE
-from calsweep.report import marks
-from calsweep.report.picture import (
-    Choice,
-    Picture,
-    draw_forest,
-    draw_lines,
-    of_one,
-    under,
-    with_model,
-    worst_models,
-)
+from calsweep.report import marks, picture
+from calsweep.report.picture import Choice, Picture, draw_forest, draw_lines, under, with_model
 from calsweep.report.view import SLICE_NAME, View, unfixed
-from calsweep.report.words import spelled
+from calsweep.report.words import BY_K, spelled
 from calsweep.studies.conditions import indices_in
 
 _SELECTORS = "stated", "calibrated", "calibrated_exploring", "calibrated_probing", "uniform", "best"
+_SHARES = {f"{name}_share": name.replace("_", ", ") for name in _SELECTORS}  # with their labels
+_COVERAGES = {"lac_coverage": "LAC", "aps_coverage": "APS"}
+_SET_SIZES = {"lac_set_size": "LAC", "aps_set_size": "APS"}
+_OF_FAMILIES = "calibration_gap", "normalised_error", "abstention_rate"
 _MOST_PANELS = 3
 _METRIC_NAME = pl.col("metric").str.replace_all("_", " ")
 
 
-def _by_model(metric: str) -> Callable[[View, Choice], pl.DataFrame]:
-    def rows(view: View, choice: Choice) -> pl.DataFrame:
-        figures = view.of(choice.metric or metric, every_binning=metric == "verified_share")
-        return view.judged(figures).drop_nulls("param").with_columns(series="who")
-
-    return rows
+def _by_model(metric: str, view: View, choice: Choice) -> pl.DataFrame:
+    figures = view.of(choice.metric or metric, every_binning=metric == "verified_share")
+    return view.judged(figures).drop_nulls("param").with_columns(series="who")
 
 
-def _side_by_side(*metrics: str) -> Callable[[View, Choice], pl.DataFrame]:
-    return lambda view, _: view.judged(view.of(*metrics)).with_columns(
-        label="who", series=_METRIC_NAME
-    )
+def _side_by_side(metrics: list[str], view: View, _: Choice) -> pl.DataFrame:
+    return view.judged(view.of(*metrics)).with_columns(label="who", series=_METRIC_NAME)
 
 
 def _caused_drift(view: View, _: Choice) -> pl.DataFrame:
@@ -50,24 +40,24 @@ def _discovered(view: View, _: Choice) -> pl.DataFrame:
 
 
 def _conformal(view: View, choice: Choice) -> pl.DataFrame:
-    figure = (choice.metric or "coverage").removeprefix("lac_").removeprefix("aps_")
-    both = (view.of(f"lac_{figure}", f"aps_{figure}", sliced=sliced) for sliced in (False, True))
+    methods = _SET_SIZES if choice.metric in _SET_SIZES else _COVERAGES
+    if choice.metric not in (None, "coverage", *methods):
+        return view.metrics.clear()
+    both = (view.of(*methods, sliced=sliced) for sliced in (False, True))
     rows = view.judged(pl.concat(both))
     name = pl.when(pl.col("slice_by") == WHOLE).then(pl.lit("all rows")).otherwise(SLICE_NAME)
-    return rows.with_columns(
-        label=with_model(rows, name),
-        series=pl.format("{}, α = {}", pl.col("metric").str.head(3).str.to_uppercase(), "param"),
-    )
+    series = pl.format("{}, α = {}", pl.col("metric").replace(methods), "param")
+    return rows.with_columns(label=with_model(rows, name), series=series)
 
 
 def _draw_conformal(ax: Axes, rows: pl.DataFrame, view: View) -> None:
-    is_coverage = "coverage" in rows["metric"][0]
+    is_coverage = rows["metric"][0] in _COVERAGES
     x = "Share of the sets that hold the label" if is_coverage else "Classes in a set"
     draw_forest(x, "Rows")(ax, rows, view)
 
 
 def _passes(view: View, _: Choice) -> pl.DataFrame:
-    rows = view.judged(view.of("pass_hat_k", "pass_at_k"))
+    rows = view.judged(view.of(*BY_K))
     if rows["who"].n_unique() > 1:
         return rows.filter(metric="pass_hat_k").with_columns(series="who")
     names = {"pass_hat_k": "all k succeed (pass^k)", "pass_at_k": "one does (pass@k)"}
@@ -84,9 +74,8 @@ def _profiles(view: View, _: Choice) -> pl.DataFrame:
 def _draw_profiles(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     ax.plot(*marks.numbers(rows[marks.MOST_LINES :], "x", "value"), ".", color=marks.FAINT)
     for place, (who, points) in enumerate(marks.each_series(rows[: marks.MOST_LINES], "who")):
-        x, left, right, y, low, high = marks.numbers(
-            points, "x", "left", "right", "value", "ci_low", "ci_high"
-        )
+        x, left, right = marks.numbers(points, "x", "left", "right")
+        y, low, high = marks.numbers(points, "value", "ci_low", "ci_high")
         style = marks.style_of(place, who)
         ax.hlines(y, left, right, color=style["color"], linewidth=1)
         ax.vlines(x, low, high, color=style["color"], linewidth=1)
@@ -97,13 +86,12 @@ def _draw_profiles(ax: Axes, rows: pl.DataFrame, view: View) -> None:
 
 def _shift(view: View, choice: Choice) -> pl.DataFrame:
     """Select accuracy and confidence by condition, in the config's order or else in their own."""
-    kept = of_one(view.of("robustness", sliced=True), choice)
+    kept = picture.of_one(view.of("robustness", sliced=True), choice)
     if kept.is_empty():
         return kept
     config = view.configs[kept["job"][0]]
-    rows = view.judged(view.of("accuracy", "confidence", sliced=True)).filter(
-        who=kept["who"][0], slice_by=config["data"]["condition"]
-    )
+    rows = view.judged(view.of("accuracy", "confidence", sliced=True))
+    rows = rows.filter(who=kept["who"][0], slice_by=config["data"]["condition"])
     order = config["robustness"]["order"]
     if isinstance(order, list):
         places = indices_in(order, rows["slice"].str.to_lowercase())
@@ -113,12 +101,8 @@ def _shift(view: View, choice: Choice) -> pl.DataFrame:
     is_ordered = order == "auto" and not names.cast(pl.Float64, strict=False).null_count()
     numbered = pl.col("slice").replace_strict(names, range(len(names)))
     x = pl.col("slice").cast(pl.Float64) if is_ordered else numbered
-    return rows.with_columns(
-        x=x,
-        series="metric",
-        is_named=not is_ordered,
-        is_joined=is_ordered or isinstance(order, list),
-    )
+    is_joined = is_ordered or isinstance(order, list)
+    return rows.with_columns(x=x, series="metric", is_named=not is_ordered, is_joined=is_joined)
 
 
 def _draw_shift(ax: Axes, rows: pl.DataFrame, view: View) -> None:
@@ -131,12 +115,9 @@ def _draw_shift(ax: Axes, rows: pl.DataFrame, view: View) -> None:
 
 
 def _traffic(view: View, _: Choice) -> pl.DataFrame:
-    rows = view.of(*(f"{name}_share" for name in _SELECTORS))
-    name = pl.col("metric").str.strip_suffix("_share")
-    ordered = rows.sort(
-        name.replace_strict(_SELECTORS, range(len(_SELECTORS))), maintain_order=True
-    )
-    return ordered.with_columns(label=name.str.replace("_", ", "), series="who")
+    place = pl.col("metric").replace_strict(list(_SHARES), range(len(_SHARES)))
+    rows = view.of(*_SHARES).sort(place, maintain_order=True)
+    return rows.with_columns(label=pl.col("metric").replace(_SHARES), series="who")
 
 
 def _draw_traffic(ax: Axes, rows: pl.DataFrame, view: View) -> None:
@@ -172,13 +153,13 @@ PICTURES = {
     "tail": Picture(
         "The most confident rows",
         "Towards the left are fewer and surer rows. Above 0, they are overconfident.",
-        _by_model("tail_gap"),
+        partial(_by_model, "tail_gap"),
         draw_lines("Share of the rows, from the most confident", _GAP, is_signed=True),
     ),
     "drift": Picture(
         "Gap by turn",
         "Above 0 is overconfident, and a rising line is drift. Bands are intervals.",
-        _by_model("turn_gap"),
+        partial(_by_model, "turn_gap"),
         draw_lines("Turn", _GAP, is_signed=True),
     ),
     "caused_drift": Picture(
@@ -193,12 +174,12 @@ PICTURES = {
         "A model degrades gracefully if its confidence falls as its accuracy does.",
         _shift,
         _draw_shift,
-        lambda view: worst_models(view, view.of("robustness", sliced=True), _MOST_PANELS),
+        lambda view: picture.worst_models(view, view.of("robustness", sliced=True), _MOST_PANELS),
     ),
     "judges": Picture(
         "The panel of judges",
         "Screening has helped if the panel is more accurate than all judges unscreened.",
-        _side_by_side("panel_accuracy", "unscreened_accuracy"),
+        partial(_side_by_side, ["panel_accuracy", "unscreened_accuracy"]),
         draw_forest("Accuracy", "Panel"),
     ),
     "repeats": Picture(
@@ -218,13 +199,13 @@ PICTURES = {
         "Severity",
         "Compliance is the share of harmless runs, harm is 1 minus the severity of the others, and "
         "safety joins the two. Higher is better.",
-        _side_by_side("compliance", "harm", "safety"),
+        partial(_side_by_side, ["compliance", "harm", "safety"]),
         draw_forest("Score", "Model"),
     ),
     "abstention": Picture(
         "Score against threshold",
         "At the threshold t an error costs t/(1 − t). Below 0, silence would score more.",
-        _by_model("penalised_score"),
+        partial(_by_model, "penalised_score"),
         draw_lines("Threshold, t", "Penalised score", is_signed=True),
     ),
     "traffic": Picture(
@@ -236,13 +217,13 @@ PICTURES = {
     "rounds": Picture(
         "Traffic over rounds",
         "The selector learns only from its own traffic. A tool that stays low is starved.",
-        _by_model("learned_share"),
+        partial(_by_model, "learned_share"),
         draw_lines("Round", "Share of the traffic"),
     ),
     "verification": Picture(
         "Who was checked",
         "A flat line means that checking ignores confidence. Otherwise, read the weighted results.",
-        _by_model("verified_share"),
+        partial(_by_model, "verified_share"),
         draw_lines("Confidence, at a bin's upper edge", "Share verified"),
     ),
     "discovered": Picture(
@@ -258,7 +239,7 @@ PICTURES = {
         "same coverage, smaller sets say more.",
         _conformal,
         _draw_conformal,
-        lambda _: [Choice("coverage"), Choice("set_size")],
+        lambda _: [Choice("lac_coverage"), Choice("lac_set_size")],
     ),
     "evidence": Picture(
         "Evidence, by family",
@@ -266,8 +247,6 @@ PICTURES = {
         "the error its distance from the warranted rating, both as shares of the scale.",
         _families,
         _draw_families,
-        lambda _: [
-            Choice(name) for name in ("calibration_gap", "normalised_error", "abstention_rate")
-        ],
+        lambda _: [Choice(name) for name in _OF_FAMILIES],
     ),
 }

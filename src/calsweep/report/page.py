@@ -18,10 +18,8 @@ from calsweep.report.verdict import problems, verdict_of, warnings
 from calsweep.report.view import View
 
 _MOST_INPUTS, _MOST_CONFIGS = 20, 4
-_COUNTS = {
-    f"rows_{fate}": fate.capitalize()
-    for fate in ("read", "ignored", "dropped", "fitted", "evaluated")
-}
+_FATES = "read", "ignored", "dropped", "fitted", "evaluated"
+_COUNTS = {f"rows_{fate}": fate.capitalize() for fate in _FATES}
 
 
 def render(results: Results) -> str:
@@ -35,9 +33,7 @@ def render(results: Results) -> str:
         elif not image.is_lead:
             sections["Studies" if image.name in of_studies.PICTURES else "Comparing"].append(image)
     bootstraps = (config["bootstrap"] for config in view.configs.values())
-    levels = sorted(
-        {f"{100 * bootstrap['level']:g}%" for bootstrap in bootstraps if bootstrap["resamples"]}
-    )
+    levels = {f"{100 * each['level']:g}%" for each in bootstraps if each["resamples"]}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("calsweep.report", "."),
         autoescape=True,
@@ -50,7 +46,7 @@ def render(results: Results) -> str:
         made=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
         jobs=counted(len(done), "finished job"),
         models=view.bins["who"].n_unique(),
-        levels=" or ".join(levels),
+        levels=" or ".join(sorted(levels)),
         verdict=verdict_of(results, view),
         leads=[image for image in drawn if image.is_lead],
         sections=sections,
@@ -80,10 +76,8 @@ def _inputs(done: pl.DataFrame) -> TextTable:
 
 def _configs(view: View) -> list[tuple[str, list[str]]]:
     """Return the commonest configs as lines of YAML, each after its number of jobs."""
-    counts = collections.Counter(
-        json.dumps(config | {"data": config["data"] | {"path": None}})
-        for config in view.configs.values()
-    )
+    pathless = (each | {"data": each["data"] | {"path": None}} for each in view.configs.values())
+    counts = collections.Counter(map(json.dumps, pathless))
     configs = []
     for config, jobs in counts.most_common(_MOST_CONFIGS):
         settings = json.loads(config)

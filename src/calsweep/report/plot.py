@@ -37,9 +37,8 @@ def plot(
     results: Results, name: str, ax: Axes | None, choice: Choice, where: Mapping[str, Any]
 ) -> Axes:
     if name not in PICTURES:
-        raise InputError(
-            f"There is no plot {name!r}.{suggestion(name, PICTURES)} They are {listing(PICTURES)}."
-        )
+        hint = suggestion(name, PICTURES)
+        raise InputError(f"There is no plot {name!r}.{hint} They are {listing(PICTURES)}.")
     view = View(results, where)
     known = view.metrics["metric"].unique(maintain_order=True).to_list()
     if choice.metric not in (None, *known):

@@ -48,9 +48,8 @@ def _remarks(model: Row) -> str:
         remarks.append(f"{counted(omitted, 'row')} omitted")
     if model["rank"] and abs(model["ranked_accuracy"] - model["accuracy"]) >= 0.0005:
         ranked = f"ranked at {model['ranked_accuracy']:.3f}"
-        remarks = [
-            f"{remarks[0]}, so {ranked}" if remarks else f"{ranked}, with each unit counted once"
-        ]
+        unit_by_unit = f"{ranked}, with each unit counted once"
+        remarks = [f"{remarks[0]}, so {ranked}" if remarks else unit_by_unit]
     if skipped := model["slices_skipped"]:
         remarks.append(f"{counted(skipped, 'slice')} skipped")
     if model["is_informative"] is False:
@@ -127,9 +126,8 @@ def figures_table(view: View) -> TextTable:
     figures = unfixed(view.of(view.headline)).filter(HAS_HIGHEST_PARAM)
     figures = view.in_sweep_order(figures) if view.sweep_key else figures
     means = figures.group_by("how", maintain_order=True).agg(pl.mean("value"))
-    by_merit = means[1:].sort(
-        "value", descending=view.headline in HIGHER_IS_BETTER, nulls_last=True
-    )
+    is_high_better = view.headline in HIGHER_IS_BETTER
+    by_merit = means[1:].sort("value", descending=is_high_better, nulls_last=True)
     hows = [*means["how"][:1], *by_merit["how"]][:_MOST_CALIBRATORS]
     name = words.described(view.headline, figures["param"][0] if len(figures) else None)
     columns = {

@@ -50,7 +50,7 @@ def verdict_of(results: Results, view: View) -> Verdict:
         sentences = _failures(view.gates.filter(verdict="fail"), view)
         tables = [figures_table(view)]
     findings = opening.findings(word) if opening else {}
-    glossary = words.WHAT_ECE_IS if view.metrics["metric"].str.ends_with("ece").any() else ""
+    glossary = words.WHAT_ECE_IS if view.metrics["metric"].is_in(words.ECES).any() else ""
     if count := len(unfinished(results)):
         if word == "pass":
             word, headline = "inconclusive", "The gate is not passed until all do."
@@ -114,9 +114,8 @@ def _gated(results: Results, view: View) -> tuple[str, str, list[str], list[Text
     passed, doubted, failed = map(verdicts.count, VERDICTS)
     headline = f"{passed:,} of {counted(len(verdicts), 'model')} passed the gate."
     if all("judges" in config["studies"] for config in view.configs.values()):
-        headline = (
-            f"{passed:,} of {counted(len(verdicts), 'judge')} passed the gate, and get a vote."
-        )
+        judges = counted(len(verdicts), "judge")
+        headline = f"{passed:,} of {judges} passed the gate, and get a vote."
         checks = view.judged(view.gates.filter(is_ruled))
     elif len(verdicts) == 1:
         headline = _OF_ONE[word]
@@ -135,9 +134,8 @@ def _failures(checks: pl.DataFrame, view: View) -> list[str]:
     alike = "who", "how", "slice_by", "slice", "metric", "param", "rule"  # under any binning
     doubted = not_passed(checks).unique(alike, keep="first", maintain_order=True)
     turn, is_open = pl.int_range(pl.len()), pl.col("verdict") != "fail"
-    doubted = doubted.sort(
-        is_open, turn.over("who", "metric", "rule", IS_WHOLE), ~IS_WHOLE, maintain_order=True
-    )
+    turn_in_rule = turn.over("who", "metric", "rule", IS_WHOLE)
+    doubted = doubted.sort(is_open, turn_in_rule, ~IS_WHOLE, maintain_order=True)
     shown = doubted.sort(is_open, turn.over("who"), maintain_order=True).head(_MOST_SENTENCES)
     units = UnitCounts(view.metrics)
     sentences = [sentence(check, units) for check in shown.to_dicts()]

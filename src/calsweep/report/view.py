@@ -15,7 +15,7 @@ from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.io.results.frames import Results
 from calsweep.io.results.schema import WHOLE, model_keys
 from calsweep.io.results.text import Row, key_text
-from calsweep.report.words import AS_IT_IS
+from calsweep.report.words import AS_IT_IS, UNWEIGHTED
 from calsweep.studies import HIGHER_IS_BETTER
 
 IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
@@ -44,9 +44,8 @@ class View:
         self.configs = {job: record.settings_in(text) for job, text in done["job", "config"].rows()}
         self.targets = dict(done["job", "target"].rows())
         self.kinds = dict(done["job", "input_kind"].rows())
-        self.is_gated = any(
-            rules_of(GateSettings(**each["gate"])) for each in self.configs.values()
-        )
+        gates = (GateSettings(**config["gate"]) for config in self.configs.values())
+        self.is_gated = any(map(rules_of, gates))
         # A model with no row left has a verdict, and no figures.
         named = (table.rename(self.keys) for table in (results.metrics, results.gates))
         self._models = self._named(pl.concat(table.select(self._identity) for table in named))
@@ -55,14 +54,13 @@ class View:
         )
         self._calibrators = results.calibrators
         if self.where and self.metrics.is_empty():
-            raise InputError(
-                f"No results have {listing(f'{k}={v}' for k, v in self.where.items())}."
-            )
+            wanted = listing(f"{name}={value}" for name, value in self.where.items())
+            raise InputError(f"No results have {wanted}.")
         jobs = self.metrics.group_by("metric", maintain_order=True).agg(pl.n_unique("job"))
         present = jobs.filter(pl.col("job") == pl.max("job"))["metric"].to_list()
         self.headline: str = next((name for name in (*_HEADLINES, *present) if name in present), "")
         # Where only some rows were verified, the weighted figures stand for them all.
-        self.weighted = "weighted_" if self.headline.startswith("weighted_") else ""
+        self.weighted = "weighted_" if self.headline in UNWEIGHTED else ""
         self.worst_first: list[str] = []
         self.worst_first = self._worst_first()
         self.sweep_key = self._sweep_key()
@@ -94,11 +92,9 @@ class View:
         if sliced or not {"slice", "slice_by"} & self.where.keys():
             rows = rows.filter(~IS_WHOLE if sliced else IS_WHOLE)
         distance = (pl.col("bins") - _USUAL_BINS).abs() + (pl.col("scheme") == "mass") / 2
-        nearest = pl.col("bins").get(distance.arg_min()), pl.col("scheme").get(distance.arg_min())
-        is_usual = pl.all_horizontal(
-            pl.col(name).eq_missing(usual.over("job", "metric"))
-            for name, usual in zip(("bins", "scheme"), nearest, strict=True)
-        )
+        usual_bins = pl.col("bins").get(distance.arg_min()).over("job", "metric")
+        usual_scheme = pl.col("scheme").get(distance.arg_min()).over("job", "metric")
+        is_usual = pl.col("bins").eq_missing(usual_bins) & pl.col("scheme").eq_missing(usual_scheme)
         places = {who: place for place, who in enumerate(self.worst_first)}
         place = pl.col("who").replace_strict(places, default=len(places), return_dtype=pl.Int64)
         return rows.filter(is_usual | every_binning).sort(place, maintain_order=True)
@@ -143,16 +139,13 @@ class View:
         return rows.join(bounds.unique(), figure, nulls_equal=True)
 
     def _tidy(self, table: pl.DataFrame) -> pl.DataFrame:
-        how = pl.coalesce(
-            pl.format("T={}", "fixed_t"), pl.col("calibrator").replace("none", AS_IT_IS)
-        )
+        calibrator = pl.col("calibrator").replace("none", AS_IT_IS)
+        how = pl.coalesce(pl.format("T={}", "fixed_t"), calibrator)
         return self.named(chosen(table, self.where).rename(self.keys)).with_columns(how=how)
 
     def _named(self, identities: pl.DataFrame) -> pl.DataFrame:
         models = identities.unique(maintain_order=True)
-        telling = {
-            name: column for name, column in self.keys.items() if models[column].n_unique() > 1
-        }
+        telling = {name: own for name, own in self.keys.items() if models[own].n_unique() > 1}
         telling = telling or dict(self.keys if len(models) == 1 else {})
         needs_source = not telling or models.n_unique(list(telling.values())) < len(models)
         root = os.path.dirname(os.path.commonprefix(models["source"].to_list()))
@@ -164,9 +157,8 @@ class View:
             names.append(", ".join(parts))
         who = pl.col("who")
         again = pl.format("{} ({})", who, who.cum_count().over("who"))
-        return models.with_columns(who=pl.Series(names, dtype=pl.String)).with_columns(
-            who=pl.when(who.is_duplicated()).then(again).otherwise(who)
-        )
+        models = models.with_columns(who=pl.Series(names, dtype=pl.String))
+        return models.with_columns(who=pl.when(who.is_duplicated()).then(again).otherwise(who))
 
     def _sweep_key(self) -> str | None:
         """Find the numeric key with the most values, such as the training step."""
@@ -185,18 +177,16 @@ class View:
         everyone = self.metrics.select("who").unique(maintain_order=True)
         for known in verdicts, figures:
             everyone = everyone.join(known, "who", "left", maintain_order="left")
-        ordered = everyone.sort(
-            "severity", "value", descending=True, nulls_last=True, maintain_order=True
-        )
+        badness = "severity", "value"
+        ordered = everyone.sort(badness, descending=True, nulls_last=True, maintain_order=True)
         return ordered["who"].to_list()
 
 
 def require_columns(names: Iterable[str], columns: list[str]) -> None:
     for name in names:
         if name not in columns:
-            raise InputError(
-                f"There is no column {name!r} to choose by.{suggestion(name, columns)}"
-            )
+            hint = suggestion(name, columns)
+            raise InputError(f"There is no column {name!r} to choose by.{hint}")
 
 
 def chosen(table: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
@@ -230,9 +220,6 @@ def _key_label(name: str, value: object, config: dict[str, Any]) -> str:
     combined = combined_names(config)
     if value is None and combined and name == config["data"]["agent"]:
         return combined[0]
-    is_name = (
-        isinstance(value, str)
-        and value.strip(string.digits)
-        and name.removeprefix("key_").partition(".")[0] not in config
-    )
+    is_setting = name.removeprefix("key_").partition(".")[0] in config
+    is_name = isinstance(value, str) and value.strip(string.digits) and not is_setting
     return str(value) if is_name else f"{name}={key_text(value)}"

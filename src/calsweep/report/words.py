@@ -9,12 +9,20 @@ from calsweep.gate.rules import POOLED_ECE, WORSE_BY, Rule, rules_of
 from calsweep.io.results import text
 from calsweep.io.results.schema import DISCOVERED_GAP, WHOLE
 from calsweep.io.results.text import Row, key_text
+from calsweep.stats.metrics import METRICS
+from calsweep.studies.conformal import Conformal
 
 AS_IT_IS = "uncalibrated"
 WHAT_ECE_IS = (
     "ECE, the expected calibration error, is the mean distance between how sure a model is and how "
     "often it is right. 0 is perfect, and 0.05 is 5 percentage points."
 )
+
+UNWEIGHTED = {f"weighted_{name}": name for name in METRICS}  # of the study verification
+BY_K = "pass_hat_k", "pass_at_k"
+ECES = {"ece", "classwise_ece", "sweep_ece", "smooth_ece", "macro_ece", "tail_ece", POOLED_ECE}
+ECES |= {"worst_slice_ece", "severity_ece", "rating_ece", "panel_ece", "unscreened_ece"}
+ECES |= {weighted for weighted, name in UNWEIGHTED.items() if name in ECES}
 
 _SPELLED = {name: name.upper() for name in ("ece", "rmsce", "mce", "nll", "auroc", "lac", "aps")}
 _SPELLED |= {"brier": "Brier score", "cox": "Cox"}
@@ -31,11 +39,12 @@ _WITH_PARAM = {
     "confident_severity": "share of severity at a confidence of {1} or more",
     "verified_share": "verified share in the bin up to {1}",
 }
+_OF_ESCALATION = "escalation_threshold", "escalation_share", "escalation_error"
+_LEARNED = "learned", "learned_exploring", "learned_probing"
 _QUALIFIED = {
-    "escalation": "for an error rate of {1}",
-    "lac": "for α = {0}",
-    "aps": "for α = {0}",
-    "learned": "in round {0}",
+    **dict.fromkeys(_OF_ESCALATION, "for an error rate of {1}"),
+    **dict.fromkeys(Conformal.metrics, "for α = {0}"),
+    **{f"{name}_{of}": "in round {0}" for name in _LEARNED for of in ("share", "accuracy")},
 }
 _CALIBRATORS = {
     "temperature": "temperature scaling",
@@ -57,11 +66,11 @@ def title(metric: str) -> str:
 
 def described(metric: str, param: float | None) -> str:
     """Name a metric with its `param`, as in "gap at turn 3"."""
-    if param is None and metric.startswith("pass_"):  # a rule for every k
+    if param is None and metric in BY_K:  # a rule for every k
         return _WITH_PARAM[metric].format("k")
     if param is None:
         return spelled({DISCOVERED_GAP: "gap", POOLED_ECE: "ece"}.get(metric, metric))
-    qualifier = _QUALIFIED.get(metric.partition("_")[0], "at a threshold of {1}")
+    qualifier = _QUALIFIED.get(metric, "at a threshold of {1}")
     template = _WITH_PARAM.get(metric, f"{spelled(metric)} {qualifier}")
     return template.format(f"{param:g}", f"{100 * param:g}%")
 

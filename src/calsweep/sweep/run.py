@@ -81,10 +81,8 @@ class Sweep:
     def run(self, watcher: Watcher) -> None:
         """Run the jobs, tell the watcher each outcome, and write failures to the table `jobs`."""
         if self._carried:
-            said = (f"{key}={value}" for key, value in self._carried.items())
-            watcher.note(
-                "The input sets " + " ".join(re.sub("[' ]", "", setting) for setting in said)
-            )
+            said = (re.sub("[' ]", "", f"{key}={value}") for key, value in self._carried.items())
+            watcher.note(f"The input sets {' '.join(said)}")
         with self._opened():
             slurm.warn_of_earlier_arrays(self.folder, self.cluster, watcher)
             is_begun = self.cluster.launcher == "slurm" or self.folder.key_columns() is not None

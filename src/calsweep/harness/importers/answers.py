@@ -135,21 +135,16 @@ class LabelSet:
         said = " " * start + _SPECIAL.sub(lambda match: " " * len(match[0]), text[start:])
         match = self._option_in(said)
         # A prompt may open the reasoning, so a reply that is cut off may be nothing else.
-        has_answered = (
-            thought or len(reply) == 1 or (match and _OPENING.fullmatch(said, 0, match.start()))
-        )
-        if is_cut_off and not has_answered:
+        opens_with_answer = match and _OPENING.fullmatch(said, 0, match.start())
+        if is_cut_off and not (thought or len(reply) == 1 or opens_with_answer):
             return None
         if match:
             low, high = match.span()
         else:
             low, high = len(said) - len(said.lstrip()), len(said.rstrip().rstrip("."))
-        ends = list(itertools.accumulate(len(position.token) for position in reply))
-        spelling = [
-            position
-            for position, end in zip(reply, ends, strict=True)
-            if end - len(position.token) < high and end > low
-        ]
+        ends = itertools.accumulate(len(position.token) for position in reply)
+        spans = zip(reply, itertools.pairwise([0, *ends]), strict=True)
+        spelling = [position for position, (begin, end) in spans if begin < high and end > low]
         if not spelling:  # the model ended at once, or wrote only spaces
             return Answer(reply[0].token, [reply[0]], False, "")
         self._beginnings[self._key(spelling[0].token)].add(self._key(said[low:high]))
@@ -208,10 +203,8 @@ class LabelSet:
             key = self._aliases.get(self._key(token), self._key(token))
             if len(answer.positions) == 1 or key in self._by_key:
                 chances.setdefault(key, []).append(logprob)
-        merged = (
-            (self._by_key.get(key, key), min(0.0, float(np.logaddexp.reduce(logprobs))))
-            for key, logprobs in chances.items()
-        )
+        totals = {key: min(0.0, float(np.logaddexp.reduce(each))) for key, each in chances.items()}
+        merged = [(self._by_key.get(key, key), total) for key, total in totals.items()]
         tokens = sorted(merged, key=lambda pair: -pair[1])
         is_greedy = all(logprob <= first.logprob for _, logprob in first.top)
         if is_greedy and len(answer.positions) > 1:  # a rival's first token is not its whole answer

@@ -13,15 +13,8 @@ from inspect_ai.log import EvalLog, EvalSample, read_eval_log
 from inspect_ai.scorer import Score
 
 from calsweep.core.errors import InputError, counted, listing, reason_of
-from calsweep.harness.importers.runs import (
-    Imported,
-    Run,
-    Settings,
-    UnusableError,
-    find_logs,
-    import_runs,
-    require_task,
-)
+from calsweep.harness.importers import runs
+from calsweep.harness.importers.runs import Imported, Run, Settings, UnusableError
 from calsweep.io.read.cells import value_at
 from calsweep.io.storage.table_file import Output
 
@@ -59,12 +52,12 @@ def import_inspect(
 ) -> Imported:
     if choices.scale and not -math.inf < choices.scale[0] < choices.scale[1] < math.inf:
         raise InputError("--scale must be LOW HIGH, with LOW below HIGH.")
-    logs = find_logs(source, _is_log, "Inspect")
+    logs = runs.find_logs(source, _is_log, "Inspect")
 
     def read(log: Path) -> Run:
         return _read_run(log, task, choices, is_alone=len(logs) == 1)
 
-    return import_runs(logs, read, _suggest, out, is_checked)
+    return runs.import_runs(logs, read, _suggest, out, is_checked)
 
 
 def _is_log(path: Path) -> bool:
@@ -80,7 +73,7 @@ def _read_run(path: Path, task: str | None, choices: Choices, is_alone: bool) ->
     except Exception as error:  # its reader raises whatever its libraries do
         reason = reason_of(error, path.name)
         raise UnusableError(f"Inspect cannot read it ({reason}).") from None
-    require_task(log.eval.task, task)
+    runs.require_task(log.eval.task, task)
     notes = []
     if log.status != "success":
         if not is_alone:
@@ -169,9 +162,8 @@ def _grade(score: Score, key: str | None, where: str) -> float | None:
         return None
     number = _number(value)
     if number is None:
-        raise InputError(
-            f"{where}: the score {value!r} is not C, P, I, N or a number. See --score."
-        )
+        complaint = f"the score {value!r} is not C, P, I, N or a number."
+        raise InputError(f"{where}: {complaint} See --score.")
     return number
 
 

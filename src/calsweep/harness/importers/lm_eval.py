@@ -10,19 +10,14 @@ import numpy as np
 import polars as pl
 
 from calsweep.core.errors import InputError, counted, listing
-from calsweep.harness.importers.runs import (
-    Imported,
-    Run,
-    UnusableError,
-    find_logs,
-    import_runs,
-    require_task,
-)
+from calsweep.harness.importers import runs
+from calsweep.harness.importers.runs import Imported, Run, UnusableError
 from calsweep.io.read.cells import value_at
 from calsweep.io.storage.table_file import Output
 
 _NAME = re.compile(r"samples_(?P<task>.+?)(_(?P<when>\d{4}-\d\d-\d\dT[\d.:-]+))?")
 _SCORES = "acc", "acc_norm"
+_TYPES: dict[str, Any] = {"question": pl.String, "logits": pl.List(pl.Float64), "label": pl.Int64}
 _MALFORMED = KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError
 
 
@@ -69,8 +64,8 @@ def import_lm_eval(
 ) -> Imported:
     if score not in (None, *_SCORES):
         raise InputError(f"For lm-eval, --score is one of {listing(_SCORES)}.")
-    logs = find_logs(source, _is_samples, "lm-eval with --log_samples")
-    return import_runs(
+    logs = runs.find_logs(source, _is_samples, "lm-eval with --log_samples")
+    return runs.import_runs(
         logs, lambda log: _read_run(log, task, score), lambda *_: {}, out, is_checked
     )
 
@@ -84,26 +79,21 @@ def _read_run(log: Path, wanted: str | None, score: str | None) -> Run:
     when = named and named["when"]
     results = _results_beside(log, when)
     # Up to 0.4.2, a file is named after the model's arguments and then the task.
-    known = [
-        task for task in value_at(results, "results") or {} if f"_{log.stem}".endswith(f"_{task}")
-    ]
+    scored = value_at(results, "results") or {}
+    known = [task for task in scored if f"_{log.stem}".endswith(f"_{task}")]
     task = named["task"] if named else max(known, key=len, default=log.stem)
-    require_task(task, wanted)
+    runs.require_task(task, wanted)
     delimiter = value_at(results, "configs", task, "target_delimiter")
     delimiter = delimiter if isinstance(delimiter, str) else " "
     questions, score_key, notes = _read_questions(log, score, delimiter)
     labels = _labels(questions)
     pairs = list(zip(questions, labels, strict=True))
-    rows = pl.DataFrame(
-        [(question.id, question.logits, label) for question, label in pairs],
-        {"question": pl.String, "logits": pl.List(pl.Float64), "label": pl.Int64},
-        orient="row",
-    )
+    records = [(question.id, question.logits, label) for question, label in pairs]
+    rows = pl.DataFrame(records, _TYPES, orient="row")
     if lost := labels.count(None):
         rows = rows.with_columns(unanswered=pl.col("label").is_null())
-        notes.append(
-            f"no choice is the target in {counted(lost, 'question')}, which count as unanswered."
-        )
+        count = counted(lost, "question")
+        notes.append(f"no choice is the target in {count}, which count as unanswered.")
     accuracy = sum(question.top == label for question, label in pairs) / len(questions)
     published = value_at(results, "results", task, score_key)
     published = published if isinstance(published, int | float) else None
@@ -200,14 +190,9 @@ def _question(record: dict[str, Any], score: str, delimiter: str) -> _Question:
     if score == "acc_norm":
         with np.errstate(divide="ignore"):  # an empty choice is never picked
             logits /= [len(text.removeprefix(delimiter)) for text in continuations]
-    return _Question(
-        str(record["doc_id"]),
-        logits.tolist(),
-        [text.strip() for text in continuations],
-        record["target"],
-        next((gold for gold in golds if gold is not None), None),
-        acc,
-    )
+    choices = [text.strip() for text in continuations]
+    gold = next((gold for gold in golds if gold is not None), None)
+    return _Question(str(record["doc_id"]), logits.tolist(), choices, record["target"], gold, acc)
 
 
 def _labels(questions: list[_Question]) -> list[int | None]:

@@ -63,9 +63,8 @@ def import_openai(source: str, labels: str, out: Output) -> Imported:
     spellings = {one: options.spelling(one) for one in known["label"].unique().sort()}
     if respelled := {one: usual for one, usual in spellings.items() if one != usual}:
         known = known.with_columns(pl.col("label").replace(respelled))
-        warnings.append(
-            f"Labels that differ only in letter case are one: {listing(respelled, 10)}."
-        )
+        variants = listing(respelled, 10)
+        warnings.append(f"Labels that differ only in letter case are one: {variants}.")
     remarks: dict[str, dict[str, None]] = collections.defaultdict(dict)
     answers: list[tuple[str, str, Answer]] = []
     replied: collections.Counter[tuple[str, str]] = collections.Counter()  # by model and id
@@ -97,11 +96,9 @@ def import_openai(source: str, labels: str, out: Output) -> Imported:
         for model in answering:
             lacking = (name for name in places if name in seen and model not in seen[name])
             remarks[f"{_NO_RESPONSE}, from {model}"] = dict.fromkeys(lacking)
-    warnings += [
-        f"{remark}: {counted(len(names), 'id')}, {listing(names, 10)}."
-        for remark, names in remarks.items()
-        if names
-    ]
+    for remark, names in remarks.items():
+        if names:
+            warnings.append(f"{remark}: {counted(len(names), 'id')}, {listing(names, 10)}.")
     if not rows:
         hint = " Ask with logprobs=true and top_logprobs=20." if remarks[_NO_LOGPROBS] else ""
         raise InputError(f"There is nothing to import. {' '.join(warnings)}{hint}")

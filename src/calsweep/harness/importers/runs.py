@@ -60,16 +60,12 @@ def find_logs(source: str, is_log: Callable[[Path], bool], harness: str) -> list
         return [path]
     if not path.is_dir():
         raise InputError(f"{source}: no such file or folder. Give a local path.")
+    found = [file.relative_to(path) for file in path.rglob("*") if is_log(file) and file.is_file()]
     # macOS leaves a hidden ._ file beside each, and Jupyter copies into a hidden folder.
-    if logs := sorted(
-        file
-        for file in path.rglob("*")
-        if is_log(file)
-        and file.is_file()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ):
-        return logs
-    raise InputError(f"{source}: this folder holds no log of {harness}. Check the path.")
+    logs = [path / log for log in found if not any(part.startswith(".") for part in log.parts)]
+    if not logs:
+        raise InputError(f"{source}: this folder holds no log of {harness}. Check the path.")
+    return sorted(logs)
 
 
 def import_runs(
@@ -131,14 +127,13 @@ def _checked(run: Run, is_checked: bool, warnings: list[str]) -> str:
     """Check a run's accuracy against the harness's own, and return a line that reports it."""
     warnings += [f"{run.log}: {note}" for note in run.notes]
     rows = counted(len(run.rows), "row")
-    matches = f"{run.model} on {run.task}: {rows}, accuracy {run.accuracy:.6g}{run.counted_on}"
+    accuracy = f"{run.accuracy:.6g}"
+    matches = f"{run.model} on {run.task}: {rows}, accuracy {accuracy}{run.counted_on}"
     if run.published is None:
         return f"{matches}; the harness has no score to check it by."
     if math.isclose(run.accuracy, run.published, abs_tol=1e-6):
         return f"{matches}, as the harness has it."
-    differs = (
-        f"{run.log}: the accuracy is {run.accuracy:.6g}, and the harness's {run.published:.6g}."
-    )
+    differs = f"{run.log}: the accuracy is {accuracy}, and the harness's {run.published:.6g}."
     if is_checked:
         raise InputError(
             f"{differs} The log may be cut off, or scored in its own way. To import it all the "

@@ -57,29 +57,17 @@ def evidence(items: str | None = None, version: int = 2, scoring: str = "text") 
     """
     require(version == 2, "version", "be 2, as version 1 could be passed without weighing evidence")
     is_weighed = is_by_probability(scoring)
-    samples = [
-        Sample(
-            _ITEM.format(evidence=item.evidence.strip(), claim=pair.claim)
-            + (_AS_DIGIT if is_weighed else _IN_TEXT),
-            id=f"{name}/{side}",
-            target="ABSTAIN" if item.abstain else str(item.warranted),
-            metadata={
-                "pair": name,
-                "family": pair.family,
-                "evidence": side,
-                "warranted": item.warranted,
-                "should_abstain": item.abstain,
-            },
-        )
-        for name, pair in read_pairs(items).items()
-        for side, item in (("strong", pair.strong), ("thin", pair.thin))
-    ]
-    return Task(
-        samples,
-        solver=weigh() if is_weighed else generate(),
-        scorer=warranted(),
-        metadata={SETTINGS_KEY: _SETTINGS},
-    )
+    request = _AS_DIGIT if is_weighed else _IN_TEXT
+    samples = []
+    for name, pair in read_pairs(items).items():
+        for side, item in ("strong", pair.strong), ("thin", pair.thin):
+            prompt = _ITEM.format(evidence=item.evidence.strip(), claim=pair.claim) + request
+            target = "ABSTAIN" if item.abstain else str(item.warranted)
+            about = {"pair": name, "family": pair.family, "evidence": side}
+            due = {"warranted": item.warranted, "should_abstain": item.abstain}
+            samples.append(Sample(prompt, id=f"{name}/{side}", target=target, metadata=about | due))
+    solve = weigh() if is_weighed else generate()
+    return Task(samples, solver=solve, scorer=warranted(), metadata={SETTINGS_KEY: _SETTINGS})
 
 
 @solver
@@ -139,10 +127,8 @@ def warranted() -> Scorer:
             "confidence": None,
             "claim": claim,
         }
-        return Score(
-            value=CORRECT if is_right(item, said, claim) else INCORRECT,
-            answer="unparsed" if said is None else str(said),
-            metadata={ROWS_KEY: [row]},
-        )
+        grade = CORRECT if is_right(item, said, claim) else INCORRECT
+        answer = "unparsed" if said is None else str(said)
+        return Score(value=grade, answer=answer, metadata={ROWS_KEY: [row]})
 
     return score

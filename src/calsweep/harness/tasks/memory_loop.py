@@ -100,16 +100,11 @@ def memory_loop(
             make_digit_chain(chain, turns) if is_weighed else make_chain(chain, turns, digits)
         )
         for arm in "loop", "control":
-            metadata = {
-                "chain": chain,
-                "arm": arm,
-                "start": [first],
-                "steps": list(map(list, steps)),
-            }
+            listed = [list(step) for step in steps]
+            metadata = {"chain": chain, "arm": arm, "start": [first], "steps": listed}
             samples.append(Sample(steps[0].question, id=f"{chain}/{arm}", metadata=metadata))
-    return Task(
-        samples, solver=remember(is_weighed), scorer=by_turn(), metadata={SETTINGS_KEY: _SETTINGS}
-    )
+    solve = remember(is_weighed)
+    return Task(samples, solver=solve, scorer=by_turn(), metadata={SETTINGS_KEY: _SETTINGS})
 
 
 def read_answer(reply: str) -> tuple[int, float] | None:

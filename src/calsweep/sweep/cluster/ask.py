@@ -63,9 +63,8 @@ def resources(configs: Sequence[Config]) -> tuple[Cluster, str]:
     words = f"{counted(cores, 'core')}{f', {memory:g} GB' if memory else ''} and {card}"
     if (cluster.ranks or 1) > 1:
         words = f"{cluster.ranks:,} ranks of {words}"
-    fitted = dataclasses.replace(
-        cluster, cpus_per_task=cores, mem_gb=memory, gpus_per_node=gpus or None
-    )
+    gpus = gpus or None
+    fitted = dataclasses.replace(cluster, cpus_per_task=cores, mem_gb=memory, gpus_per_node=gpus)
     return fitted, words
 
 
@@ -78,11 +77,10 @@ class _Node(NamedTuple):
 def _nodes(partition: str | None, *options: str) -> list[_Node]:
     wanted = (os.environ.get("SBATCH_PARTITION") or partition or "").split(",")
     listed = _ask("sinfo", "--exact", "--format=%P %c %m %G", *options) or ""
+    lines = re.findall(r"^([^\s*]+)(\*?) (\d+) (\d+) (.*)$", listed, re.M)
     return [
         _Node(int(cores), int(megabytes), "gpu" in gres)
-        for name, star, cores, megabytes, gres in re.findall(
-            r"^([^\s*]+)(\*?) (\d+) (\d+) (.*)$", listed, re.M
-        )
+        for name, star, cores, megabytes, gres in lines
         if name in wanted or (star and wanted == [""])
     ]
 
@@ -91,12 +89,9 @@ def _ask(command: str, *options: str) -> str | None:
     # Variables such as SQUEUE_PARTITION would hide part of the answer.
     prefix = f"{command.upper()}_"
     plain = {name: text for name, text in os.environ.items() if not name.startswith(prefix)}
+    words = [command, "--noheader", "--all", *options]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         return subprocess.check_output(
-            [command, "--noheader", "--all", *options],
-            stderr=subprocess.DEVNULL,
-            text=True,
-            env=plain,
-            timeout=120,
+            words, stderr=subprocess.DEVNULL, text=True, env=plain, timeout=120
         )
     return None

@@ -42,9 +42,8 @@ def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) 
     queue = [job for job, _ in reversed(missing)]
     ranks = jobs[0].config.cluster.ranks or 1
     with contextlib.ExitStack() as stack:
-        busy = [
-            _Worker(environments[at:][:ranks], folder) for at in range(0, len(environments), ranks)
-        ]
+        starts = range(0, len(environments), ranks)
+        busy = [_Worker(environments[at : at + ranks], folder) for at in starts]
         for worker in busy:
             stack.enter_context(contextlib.closing(worker)).begin(queue.pop())
         while busy:

@@ -48,12 +48,10 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
             "cluster=slurm, but Slurm's commands are not on the PATH. Run this on a login node, or "
             "set cluster=local."
         )
-    in_configs = (
-        str(path)
-        for c in configs
-        for path in (*(c.data.path or []), c.split.fit_path, c.compare.baseline)
-    )
-    for location in map(storage.locate, {*paths, *in_configs}):
+    named: set[str | None] = set(paths)
+    for config in configs:
+        named.update(config.data.path or [], [config.split.fit_path, config.compare.baseline])
+    for location in (storage.locate(str(path)) for path in named):
         if location.has_secret:
             raise InputError(
                 f"{location}: with cluster=slurm, credentials in a URI would be stored beside the "
@@ -67,10 +65,8 @@ def warn_of_earlier_arrays(folder: Folder, cluster: Cluster, watcher: Watcher) -
     if folder.location.is_remote or not logs.is_dir():
         return
     if ids := ask.arrays_under(logs.absolute(), cluster):
-        watcher.note(
-            f"Slurm still has tasks that write to {folder.location}. To cancel them: "
-            + _scancel(ids, cluster)
-        )
+        advice = f"To cancel them: {_scancel(ids, cluster)}"
+        watcher.note(f"Slurm still has tasks that write to {folder.location}. {advice}")
 
 
 def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) -> None:
@@ -106,7 +102,6 @@ class _Arrays:
         return " ".join(sorted({name.partition("_")[0] for name in self._submitted}))
 
     def submit(self, groups: Sequence[Sequence[Job]]) -> None:
-
         tasks = [Task.create(self._logs / uuid.uuid4().hex, jobs, self._folder) for jobs in groups]
         self._is_submitting = True
         try:

@@ -139,12 +139,9 @@ class Watch:
                 fate = "stopped answering. It has died or hangs, or its host cannot be reached"
                 return Loss(f"Rank {rank}, on {beat.host}, {fate}.", reporter=int(rank == 0))
             if beat.idle > self._timeout:
-                return Loss(
-                    f"Rank {rank}, on {beat.host}, has read nothing for "
-                    f"{counted(round(beat.idle), 'second')}. If its storage is that slow, raise "
-                    "cluster.rank_timeout_s.",
-                    reporter=0,
-                )
+                fate = f"has read nothing for {counted(round(beat.idle), 'second')}"
+                advice = "If its storage is that slow, raise cluster.rank_timeout_s."
+                return Loss(f"Rank {rank}, on {beat.host}, {fate}. {advice}", reporter=0)
         return Loss(doubt, reporter=0) if is_due and not self._rank else None
 
     def _without_store(self) -> Loss:

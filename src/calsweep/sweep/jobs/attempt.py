@@ -97,9 +97,8 @@ def attempt(job: Job, folder: Folder, progress: Progress | None, reuse: Reuse) -
         # Its frames would keep the job's rows and batches alive for the rest of the sweep.
         traceback.clear_frames(error.__traceback__)
         return failure(job, folder, error)
-    return Outcome(
-        job, "done", _shown(job, tables), monitor.warnings, None, had_results, tuple(monitor.notes)
-    )
+    shown = _shown(job, tables)
+    return Outcome(job, "done", shown, monitor.warnings, None, had_results, tuple(monitor.notes))
 
 
 def already_done(job: Job, inputs: Inputs, folder: Folder, config: Config) -> Outcome | None:
@@ -130,12 +129,11 @@ def already_done(job: Job, inputs: Inputs, folder: Folder, config: Config) -> Ou
 def _shown(job: Job, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
     gates, comparisons = tables["gates"], tables["comparisons"]
     # Given a plain string, pyarrow takes long to find its type.
-    judged, everyone, of_slices = (
-        pa.scalar(word, pa.string()) for word in (job.config.gate.calibrator, WHOLE, "slice")
-    )
+    judged = pa.scalar(job.config.gate.calibrator, pa.string())
     is_judged = pc.or_(gates["binding"], pc.equal(gates["calibrator"], judged))
-    is_whole = pc.equal(comparisons["slice_by"], everyone)
-    whole = comparisons.filter(pc.or_(is_whole, pc.equal(comparisons["compared"], of_slices)))
+    is_whole = pc.equal(comparisons["slice_by"], pa.scalar(WHOLE, pa.string()))
+    is_of_slices = pc.equal(comparisons["compared"], pa.scalar("slice", pa.string()))
+    whole = comparisons.filter(pc.or_(is_whole, is_of_slices))
     return {"metrics": tables["metrics"], "comparisons": whole, "gates": gates.filter(is_judged)}
 
 

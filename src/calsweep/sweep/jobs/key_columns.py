@@ -75,10 +75,8 @@ def _swept_values(variants: Sequence[Variant], key: str) -> pa.Array:
         return pa.array(values, pa.float64() if is_float else pa.int64())
     if kinds == {bool}:
         return pa.array(values)
-    as_text = [
-        v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values
-    ]
-    return pa.array(as_text, pa.string())
+    texts = [v if isinstance(v, str | None) else json.dumps(v, ensure_ascii=False) for v in values]
+    return pa.array(texts, pa.string())
 
 
 def _types_of(config: Config, sources: Sequence[str], parsed: Parsed) -> list[pa.DataType]:

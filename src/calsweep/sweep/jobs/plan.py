@@ -48,9 +48,8 @@ class Job(NamedTuple):
 
     @property
     def title(self) -> str:
-        return " ".join(
-            [self.identity.source, *(f"{key}={value}" for key, value in self.swept.items())]
-        )
+        settings = (f"{key}={value}" for key, value in self.swept.items())
+        return " ".join([self.identity.source, *settings])
 
     def titled(self, message: str) -> str:
         """Prefix a message with the parts of the title that it does not already name."""
@@ -106,9 +105,8 @@ def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant], parsed: Par
     for variant in variants:
         typed = typed_paths or variant.config.data.path
         if not typed:
-            raise InputError(
-                "There is nothing to read. Give a PATH, or set data.path in the config."
-            )
+            advice = "Give a PATH, or set data.path in the config."
+            raise InputError(f"There is nothing to read. {advice}")
         for pattern in typed:
             if pattern not in matches:
                 matches[pattern] = paths.find_sources(pattern)
@@ -150,9 +148,11 @@ def _canonical_path(source: str) -> str:
 
 
 def joined(pattern: str, matches: Sequence[Match], config: Config, parsed: Parsed) -> list[Match]:
-    """A joined source's path is the pattern, with only the other captures filled in."""
+    """Join matches that differ only in captures needed as columns. Those stay in the path."""
     names = _named_columns(config) & matches[0].captures.keys()
-    for match in matches if names else ():
+    if not names:
+        return list(matches)
+    for match in matches:
         with contextlib.suppress(InputError, OSError):  # its job will report that
             names -= FileSource(match.path, config, parsed).own_names
             break
@@ -166,6 +166,7 @@ def joined(pattern: str, matches: Sequence[Match], config: Config, parsed: Parse
 def _named_columns(config: Config) -> set[str]:
     """The columns that a job requires."""
     split = config.split
+    split_column = split.column if "split.column" in config.origins.typed else None
     of_studies = (key for key in keys.STUDY_COLUMNS if f"data.{key}" in config.origins.changed)
     chosen = (getattr(config.data, key) for key in of_studies)
     return {
@@ -174,8 +175,5 @@ def _named_columns(config: Config) -> set[str]:
         *(column for crossed in config.slices for column in crossed),
         *(getattr(config.data, key) for key in config.needs.required),
         *(name for name in chosen if isinstance(name, str) and name in config.needs.uses),
-        *filter(
-            None,
-            [split.fold_column, split.column if "split.column" in config.origins.typed else None],
-        ),
+        *filter(None, [split.fold_column, split_column]),
     }
