@@ -100,6 +100,13 @@ def test_the_verdict_comes_first_and_names_what_failed(write, page):
     assert not re.search(r'(src|href)="(?!data:|#)', text)
 
 
+def test_the_worst_check_may_wrap(write, page):
+    calsweep.run(write(**stated(500, gap=0.3)), "out", [FAST, "gate.epsilon=0.01"])
+    text = page()
+    assert "<th>Worst check</th>" in text
+    assert re.search(r'<td class="words">ECE: [\d.]+ overall</td>', text)
+
+
 def test_names_stay_text(write, page, command):
     columns = stated(600) | {"model": NAMES * 100, "$who": np.repeat(NAMES, 100).tolist()}
     words = (

@@ -118,7 +118,8 @@ def leaderboard_table(board: pl.DataFrame, view: View) -> TextTable:
     header += ["Worst check", "Remarks"]
     used = [at for at in range(len(header)) if any(str(row[at]) for row in rows)]
     shown = _cut([[row[at] for at in used] for row in rows], view, _MOST_BEST, _MOST_WORST)
-    return TextTable(caption, [header[at] for at in used], shown, ("Model", "Remarks"))
+    wrapping = "Model", "Worst check", "Remarks"
+    return TextTable(caption, [header[at] for at in used], shown, wrapping)
 
 
 def figures_table(view: View) -> TextTable:
