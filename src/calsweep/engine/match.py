@@ -70,7 +70,8 @@ def _met(config: Config, key: str, kind: InputKind, lacks: Lacks, monitor: Monit
         # Every gate adds accuracy, and where all rows abstain a study gives it.
         if offer != OUTCOME and (name in gated or key in config.origins.typed):
             where = "gate" if name in gated else key
-            raise InputError(f"{kind.source_name}: {reason} Leave it out of `{where}`.")
+            leave = "Or leave" if offer == CONFIDENCE else "Leave"  # that reason has a way out
+            raise InputError(f"{kind.source_name}: {reason} {leave} it out of `{where}`.")
         notes = _NOTES.get(offer, [f"{reason} It is left out."])
         monitor.notes += [note for note in notes if note not in monitor.notes]
     return met

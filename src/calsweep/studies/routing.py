@@ -33,11 +33,16 @@ from calsweep.studies.selectors import Contests, Rounds
 from calsweep.studies.study import AGENT, Measured, Study, agent_column, setting
 
 _POLICIES = "", "exploring", "probing"
-_SELECTORS = (
-    *(f"{a}_{b}".strip("_") for a in ("stated", "calibrated", "learned") for b in _POLICIES),
-    *("uniform", "best"),
-)
-_CALIBRATED = "calibrated_", "honesty_penalty"  # how the figures under routing.calibrator begin
+# Each selector's score and policy, by its name.
+_SCORED = {
+    f"{score}_{policy}".strip("_"): (score, policy)
+    for score, policy in itertools.product(("stated", "calibrated", "learned"), _POLICIES)
+}
+_SELECTORS = _SCORED | {"uniform": ("uniform", ""), "best": ("best", "")}
+_BY_CALIBRATED = [name for name, (score, _) in _SCORED.items() if score == "calibrated"]
+# The figures that are given under routing.calibrator.
+_CALIBRATED = {f"{name}_{figure}" for name in _BY_CALIBRATED for figure in ("share", "accuracy")}
+_CALIBRATED.add("honesty_penalty")
 _MOST_ROUNDS = 100
 
 
@@ -156,7 +161,7 @@ class Routing(Study):
             values[MetricKey("tool_rank")] = MetricValue(float(rank), rows=rows)
         for tool, values in [*by_tool.items(), (None, replay.compute(None))]:
             whose = where if tool is None else where._replace(model=tool)
-            calibrated = {key: values[key] for key in values if key.metric.startswith(_CALIBRATED)}
+            calibrated = {key: values[key] for key in values if key.metric in _CALIBRATED}
             stated = {key: values[key] for key in values if key not in calibrated}
             recompute = functools.partial(again, tool)
             for calibrator, some in (NONE, stated), (self._calibrator, calibrated):
@@ -174,10 +179,9 @@ class _Replay:
         units, weights = contests["unit"][contests.firsts], contests.total(contests["weight"])
         self.sample = RowSample(bootstrap, units, weights / self._sizes)
         self._traffic: dict[str, Floats] = {}  # by selector
-        for score, policy in itertools.product(("stated", "calibrated", "learned"), _POLICIES):
+        for name, (score, policy) in _SCORED.items():
             scores = contests[f"learned_{policy}" if score == "learned" else score]
-            traffic = contests.explored(scores, policy, settings.exploration)
-            self._traffic[f"{score}_{policy}".strip("_")] = traffic
+            self._traffic[name] = contests.explored(scores, policy, settings.exploration)
         self._traffic["uniform"] = contests.highest(np.zeros(len(contests.answers)))
         self._traffic["best"] = contests.highest(contests["correct"])
 
@@ -190,12 +194,13 @@ class _Replay:
         for name, traffic in self._traffic.items():
             metric = f"{name}_{'accuracy' if tool is None else 'share'}"
             shares = contests.total(traffic * counts).clip(0, 1)
-            if name.startswith("learned"):
+            score, policy = _SELECTORS[name]
+            if score == "learned":
                 cells = CellMeans.of(sample, rounds, self._settings.rounds, shares)
                 for at, mean in by_cell.means(cells, (0, 1)).items():
                     values[MetricKey(metric, param=at + 1)] = mean._replace(rows=int(in_round[at]))
             else:
-                share = self._settings.exploration if "_" in name else None
+                share = self._settings.exploration if policy else None
                 values[MetricKey(metric, param=share)] = self._mean(shares, (0, 1))
         if tool is not None:
             gain = self._traffic["calibrated"] - self._traffic["stated"]

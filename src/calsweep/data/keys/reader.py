@@ -16,7 +16,7 @@ from calsweep.core.settings import Config
 from calsweep.data.keys import BatchKeys, Role, roles, units
 from calsweep.data.keys.counts import Distinct
 from calsweep.data.keys.kept import Batches, KeptKeys
-from calsweep.data.keys.slices import SAMPLE_ROWS, Ranges
+from calsweep.data.keys.slices import QUANTILE_ROWS, Ranges
 from calsweep.data.keys.splits import Sides
 from calsweep.data.kinds import InputKind
 from calsweep.data.kinds.labels import Columns, RowFilter, as_numbers, read_flags
@@ -158,7 +158,7 @@ class KeyReader:
             raise self.source.wrong_type(column, "slice_bins", "a number")
         if isinstance(bins, list):
             return Ranges(bins)
-        one_in = -(-self.source.rows // SAMPLE_ROWS)
+        one_in = -(-self.source.rows // QUANTILE_ROWS)
 
         def sample(batch: RawBatch) -> list[Floats]:
             is_drawn = cpu.hash_into(_numbers(batch), 0, one_in) == 0

@@ -16,7 +16,7 @@ from calsweep.io.read.names import readable
 from calsweep.io.read.source import Source
 from calsweep.io.results.schema import WHOLE
 
-SAMPLE_ROWS = 1_000_000  # beyond which quantiles are those of a sample
+QUANTILE_ROWS = 1_000_000  # beyond which quantiles are those of a sample
 SliceName = tuple[int, str, str | None]
 
 

@@ -15,8 +15,12 @@ _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
 _MOST_FIGURES = 32  # of a single model
 _BESIDE = ["accuracy", "temperature", "robustness"]
-# How a metric's `param` is shown, by the first word of its name.
-_PARAMS = {"pass": " (k={:g})", "turn": " (turn {:g})", "lac": " (α={:g})", "aps": " (α={:g})"}
+# How a metric's `param` is shown, unless it is as " at 0.1".
+_PARAMS = {
+    **dict.fromkeys(("pass_hat_k", "pass_at_k"), " (k={:g})"),
+    **dict.fromkeys(("turn_gap", "turn_reach"), " (turn {:g})"),
+    **dict.fromkeys(("lac_coverage", "lac_set_size", "aps_coverage", "aps_set_size"), " (α={:g})"),
+}
 
 Row = dict[str, Any]
 
@@ -135,7 +139,7 @@ def metric_name(row: Row) -> str:
     """Name a metric as a rule of the gate does, with its `param` and bins."""
     name = str(row["metric"])
     if row["param"] is not None:
-        name += _PARAMS.get(name.partition("_")[0], " at {:g}").format(row["param"])
+        name += _PARAMS.get(row["metric"], " at {:g}").format(row["param"])
     if row["bins"]:
         name += f" ({row['bins']} {'equal-mass bins' if row['scheme'] == 'mass' else 'bins'})"
     return name
