@@ -20,6 +20,7 @@ from calsweep.data.batch import Batch
 from calsweep.data.passes import Passes
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import levels
+from calsweep.stats.summary.levels import FEWEST_LEVELS
 from calsweep.stats.summary.sums import on_host
 
 # What each calibrator needs of the input.
@@ -74,8 +75,8 @@ def _stated_levels(plan: Plan, passes: Passes, monitor: Monitor) -> pl.DataFrame
     """Collect the fit rows as curves see them. Like ones are merged if all exceed the budget."""
     assert plan.fitted
     room = plan.budget_bytes // _CURVE_ROW_BYTES
-    merges = plan.fitted.census.rows[plan.fit_role] > max(room, levels.FEWEST_LEVELS)
-    most = max(levels.FEWEST_LEVELS, room // (8 * plan.models.size * plan.fold_count))
+    merges = plan.fitted.census.rows[plan.fit_role] > max(room, FEWEST_LEVELS)
+    most = max(FEWEST_LEVELS, room // (8 * plan.models.size * plan.fold_count))
 
     def summarise(batch: Batch) -> list[pl.DataFrame] | levels.Histogram:
         scores, keys = batch.stated_scores(), batch.keys

@@ -83,14 +83,9 @@ def take_census(reader: KeyReader, config: Config, models: int) -> Census:
     last_rows: dict[int, Largest] = {}  # no other rank needs these
     lock = threading.Lock()
 
-    def check_slices(count: int) -> None:
-        what = f"{reader.source.name}: slices by {[list(columns) for columns in config.slices]}"
-        way_out = "Slice by columns with fewer values, or cut numbers into ranges with slice_bins."
-        limits.enforce(models + count, limits.SLICES, what, way_out)
-
-    def check_folds(count: int) -> None:
-        what = f"{reader.source.name}, column {reader.fold_column!r}: folds"
-        limits.enforce(count, limits.FOLDS, what, "Use data.id to keep units whole.")
+    # Not closures, as a census goes from rank to rank with them.
+    check_slices = functools.partial(_check_slices, reader.source.name, config.slices, models)
+    check_folds = functools.partial(_check_folds, reader.source.name, reader.fold_column)
 
     def random_folds(keys: BatchKeys, evaluated: Mask) -> RandomFolds:
         """Deal units into folds: only a single model's first rows, if those fill every fold."""
@@ -192,6 +187,16 @@ def find_straddlers(reader: KeyReader, census: Census, config: Config) -> Units:
     ranks = reader.source.ranks
     found = ranks.total(sum_over_units(collect, of_part, ranks).get(0) or [], "the straddlers")
     return np.concatenate([np.empty(0, np.int64), *found])
+
+
+def _check_slices(source: str, slices: list[list[str]], models: int, count: int) -> None:
+    way_out = "Slice by columns with fewer values, or cut numbers into ranges with slice_bins."
+    limits.enforce(models + count, limits.SLICES, f"{source}: slices by {slices}", way_out)
+
+
+def _check_folds(source: str, column: str | None, count: int) -> None:
+    what = f"{source}, column {column!r}: folds"
+    limits.enforce(count, limits.FOLDS, what, "Use data.id to keep units whole.")
 
 
 def _count(keys: BatchKeys, models: int) -> tuple[Census, Largest]:

@@ -172,9 +172,8 @@ class KeyReader:
         if not (by := self._data.by):
             return Groups([]), np.array([self.source.rows])
 
-        def check(count: int) -> None:
-            what = f"{self.source.name}: models under data.by={by}"
-            limits.enforce(count, limits.MODELS, what, "Name columns with fewer values.")
+        # Not a closure, as the counts go from rank to rank with it.
+        check = functools.partial(_check_models, f"{self.source.name}: models under data.by={by}")
 
         def numbered(partition: Partition) -> Iterator[tuple[int, RawBatch]]:
             return ((partition.start, batch) for batch in partition.read(by, False))
@@ -395,3 +394,7 @@ def required_columns(source: Source, config: Config) -> dict[str, str]:
         if column := source.optional(config, key):
             columns[key] = column
     return columns
+
+
+def _check_models(what: str, count: int) -> None:
+    limits.enforce(count, limits.MODELS, what, "Name columns with fewer values.")
