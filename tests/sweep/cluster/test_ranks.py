@@ -72,6 +72,7 @@ JOBS = {
     "a model as baseline": ["data={by:turn,id:item,label:shared}", "compare.baseline=1"],
     "another source as baseline": ["compare.baseline=other.parquet"],
     "a fit source": ["split.fit_path=other.parquet"],
+    "folds from a column": ["split.fold_column=turn", "data.id=null"],
     "the exact bootstrap": ["bootstrap.buckets=null", "data.by=model"],
     "merged levels": ["metrics=[ece,auroc]", "binning.scheme=mass", "memory_gb=0"],
 }
