@@ -132,7 +132,7 @@ def test_any_cut_merged_in_any_grouping_gives_the_whole(name, cuts, random):
                 rows.start,
                 rows.stop,
                 32 * (rows.stop - rows.start),
-                functools.partial(source._read, 0, rows, predictions),
+                functools.partial(source._read, rows, predictions),
             )
             for rows in spans
         ]

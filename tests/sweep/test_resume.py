@@ -182,7 +182,7 @@ def test_a_full_disk_costs_the_jobs_that_meet_it(sources, command, monkeypatch, 
 # forked from one process, as importing torch each time would take minutes.
 KILLED_AT_EVERY_STEP = """
 import itertools, os, shutil, signal, sys
-import calsweep.api, calsweep.read.pages.runs, scipy.special, torch.utils.dlpack
+import calsweep.api, calsweep.kernels.cpu.runs, scipy.special, torch.utils.dlpack
 from calsweep.kernels import check
 import torch
 list(check.check(torch.device("cpu"), [torch.float32], [5]))
@@ -193,7 +193,7 @@ compose([])
 hash_into(torch.arange(2, dtype=torch.int32).numpy(), 0, 2)
 
 # pyarrow changes files without the audit events that `os` and `open` raise.
-from calsweep.storage.location import Location
+from calsweep.io.storage.location import Location
 def audited(method):
     return lambda location: sys.audit("storage", location.path) or method(location)
 for name in "create", "remove", "remove_tree":
