@@ -96,8 +96,10 @@ def _check_outcomes(config: Config) -> None:
     if "macro_ece" in config.metrics and CLASS in data.by:
         raise InputError("macro_ece is a mean over classes, which data.by=class keeps apart.")
     for key, ruled_out in ("multilabel", ONE_LABEL), ("fractional", WHOLE_OUTCOMES):
+        if not getattr(data, key):
+            continue
         for name, needs in needs_by_study(config).items():
-            if getattr(data, key) and ruled_out in needs.offers:
+            if ruled_out in needs.offers:
                 raise InputError(
                     f"The study {name} does not go with data.{key}, as it needs one plain answer "
                     "a row, which is right or wrong."

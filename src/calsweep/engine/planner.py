@@ -130,10 +130,11 @@ def keep_of(config: Config) -> Keep:
 
 def takes_parts(plan: Plan, config: Config) -> bool:
     """Whether the job can summarise some rows and drop them, before it has seen the others."""
-    may_find_id = config.origins.finds_id and candidates(plan.source, config)
-    needs_all = plan.fitted or plan.needs.whole_source or keep_of(config) == Keep.ROWS
-    parts = plan.kind.takes_parts, plan.evaluated.reader.takes_parts, account.takes_parts(plan)
-    return all(parts) and not (needs_all or may_find_id)
+    if plan.fitted or plan.needs.whole_source or keep_of(config) == Keep.ROWS:
+        return False
+    if config.origins.finds_id and candidates(plan.source, config):
+        return False
+    return plan.kind.takes_parts and plan.evaluated.reader.takes_parts and account.takes_parts(plan)
 
 
 def _keeps_by_asker(config: Config, is_baseline: bool) -> dict[str, Keep]:

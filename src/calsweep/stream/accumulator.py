@@ -230,8 +230,9 @@ class Accumulator:
             if partial and start.rows:
                 partial = partial.copy(turn=start.rows)
             if partial := ranks.total(partial, "the summaries", everywhere=False):
-                source = MemorySource(layout, [], rows=sum(partial.rows_by_model().values()))
-                source.earlier_rows = partial.rows_by_model()
+                by_model = partial.rows_by_model()
+                source = MemorySource(layout, [], rows=sum(by_model.values()))
+                source.earlier_rows = by_model
                 if layout.predictions is not None:
                     source.resident = layout.predictions.device
                 tables = in_memory.run_on(source, config, partial)
