@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from calsweep.core import forks
+from calsweep.core.errors import InputError
 from calsweep.core.messages import warn
 from calsweep.engine import in_memory
 from calsweep.engine.serving.stored_fit import pick_fit
-from calsweep.gate.leaderboard import rank_models
 from calsweep.io import storage
 from calsweep.io.read.arguments import Arguments
 from calsweep.io.read.memory import MemorySource
 from calsweep.io.results.folder import Folder
 from calsweep.io.results.frames import Results, as_results
+from calsweep.report.leaderboard import rank_models
 from calsweep.stream.accumulator import Accumulator
 from calsweep.stream.writer import Writer
 from calsweep.sweep.jobs.attempt import Outcome, Watcher, warnings_of
@@ -108,6 +109,8 @@ def evaluate(
     settings, role = in_memory.listed(overrides), arguments.role
     config = in_memory.config_for(settings, role, arguments.has_sequences, lambda: arguments.names)
     chunk = arguments.chunk(config)
+    if not chunk.rows:
+        raise InputError("There are no rows. Pass logits= and labels=, or data=.")
     source = MemorySource(chunk, [chunk])
     tables = in_memory.run_on(source, config)
     assert tables

@@ -288,10 +288,10 @@ def test_resolvers(monkeypatch):
     "group", [f"{group}={name}" for group in ("sweep", "cluster") for name in choices(group)]
 )
 def test_hydra_composes_the_same_settings(group, monkeypatch):
-    monkeypatch.setattr(composing, "validate", lambda _: None)  # it adds what studies need
+    monkeypatch.setattr(composing, "validated", lambda config: config)  # it adds what studies need
     store = ConfigStore.instance()
     monkeypatch.setattr(store, "repo", dict(store.repo))
-    store.store(name="calsweep_schema", node=keys.ConfigWithStudies)
+    store.store(name="calsweep_schema", node=composing.schema())
     with hydra.initialize_config_module("calsweep.conf", version_base="1.3"):
         expected = OmegaConf.to_object(hydra.compose("config", [group]))
     assert keys.as_dict(single(group)) == keys.as_dict(expected)

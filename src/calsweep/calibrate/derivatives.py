@@ -19,10 +19,10 @@ from calsweep.data.keys.counts import Largest
 from calsweep.data.passes import Passes
 from calsweep.kernels.rows import ORDERS, Derivatives
 from calsweep.kernels.tables import DerivativeTables, Faults
+from calsweep.stats.pass_tables import PassTables, layout_of
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import FarLabels
 from calsweep.stats.summary.sums import Sums
-from calsweep.stats.summing import Summing, layout_of
 
 RowSlopes = tuple[Keys, Floats, Floats]
 
@@ -75,7 +75,7 @@ class Differentiator:
         groups, count = self._betas.shape
         empty = functools.partial(DerivativeTables.empty, self._layout, groups=groups, betas=count)
         rows = int(passes.census.rows[plan.fit_role])
-        self._summing = Summing(plan.device, rows, empty)
+        self._summing = PassTables(plan.device, rows, empty)
         is_fused = passes.kind.is_fused and self._summing.is_beside_the_rows
         self._is_fused = is_fused and not (plan.is_fractional or self._keeps_rows)
         self._refuses = not plan.drops_invalid

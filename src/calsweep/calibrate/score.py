@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -16,20 +17,22 @@ from calsweep.data.batch import Batch
 from calsweep.data.kinds.kind import top_log_odds
 from calsweep.kernels.rows import RowKeys, Scores
 from calsweep.stats.plan import Plan
-from calsweep.stats.statistics.statistic import PerRow
 from calsweep.stats.summary.levels import level_of
 from calsweep.stats.summary.rows import NONE, Calibrator, Scored, ScoredBatch
 from calsweep.stats.summary.sums import on_host
 
 
 class Scorer:
-    """Scores batches under each calibrator, and adds the columns of `per_row`."""
+    """Scores batches under each calibrator."""
 
     def __init__(
-        self, plan: Plan, fits: Calibrators | None, per_row: Sequence[PerRow] = ()
+        self, plan: Plan, fits: Calibrators | None, learned: Mapping[str, Any] | None = None
     ) -> None:
-        """Without fits, it leaves out the calibrators that need one."""
-        self.plan, self._per_row = plan, per_row
+        """Without fits, it leaves out the calibrators that need one. Once the studies have
+        `learned`, it adds the statistics' own columns."""
+        self.plan, self._learned = plan, learned or {}
+        statistics = () if learned is None else plan.keeps.statistics
+        self._per_row = [one.per_row for one in statistics if one.per_row]
         others = [c for c in plan.calibrators if not c.is_identity and (fits or not c.is_fitted)]
         # Temperatures share one kernel with the uncalibrated scores.
         self._scaled = [c for c in others if c.is_scaling]
@@ -59,7 +62,7 @@ class Scorer:
                 more = scored.scores[calibrator].more
                 more.update(offered)
                 for columns_of in self._per_row:
-                    more.update(columns_of(self.plan, batch, scored, calibrator))
+                    more.update(columns_of(self.plan, batch, scored, calibrator, self._learned))
         return scored
 
     def _score(self, batch: Batch, keys: RowKeys) -> ScoredBatch:

@@ -16,12 +16,12 @@ from rich.text import Text
 
 from calsweep.core.errors import InputError, counted, describe, is_foreseen
 from calsweep.core.messages import say
-from calsweep.gate.leaderboard import rank_models
 from calsweep.gate.verdicts import exit_status
 from calsweep.io.results.frames import Results
 from calsweep.io.results.layout import styled
 from calsweep.io.storage.location import Location
 from calsweep.report.checks import UnitCounts, gate_lines
+from calsweep.report.leaderboard import rank_models
 from calsweep.report.standings import leaderboard_lines
 from calsweep.report.summary import summary_lines
 from calsweep.report.verdict import of_stale_results, unfinished

@@ -1,9 +1,11 @@
 """Add to a config what its studies and gate need, and refuse a gate that could judge nothing."""
 
 import dataclasses
+from collections.abc import Iterable
+from typing import Any
 
 from calsweep.calibrate.calibrators import CALIBRATORS
-from calsweep.config.keys import ADDED_ROLES, STUDY_COLUMNS
+from calsweep.config.keys import ADDED_ROLES, STUDY_COLUMNS, value_of, with_values
 from calsweep.core.errors import InputError, listing, require, suggestion
 from calsweep.core.needs import ONE_LABEL, WHOLE_OUTCOMES, Needs, Offer, Traits
 from calsweep.core.settings import Config, named_by
@@ -13,33 +15,41 @@ from calsweep.gate.rules import WORSE_BY, Rule, rules_of
 from calsweep.io.results.schema import WHOLE
 from calsweep.stats.metrics import METRICS, needs_of_metric
 from calsweep.studies import STUDIES, needs_by_study, traits_with
-from calsweep.studies.abstention import Abstention
 from calsweep.studies.study import Study
 
 
-def complete(config: Config) -> None:
-    """Set `config.needs` from the declarations, and add the settings that those call for."""
+def completed(config: Config) -> Config:
+    """Gather the declarations in `config.needs`, and add the settings that those call for."""
     if config.data.id == ["auto"]:
-        config.data.id, config.origins = None, config.origins._replace(finds_id=True)
+        origins = config.origins._replace(finds_id=True)
+        config = with_values(config, {"data.id": None, "origins": origins})
     if not config.origins.finds_id:
         require_units(config)
     for name in config.studies:
-        _add_study(config, STUDIES[name])
+        config = _with_study(config, STUDIES[name])
     if config.data.multilabel and CLASS not in config.data.by:
-        config.slices.append([CLASS])
+        config = _with_more(config, "slices", [[CLASS]])
         if "metrics" not in config.origins.typed:
-            config.metrics.append("macro_ece")
+            config = _with_more(config, "metrics", ["macro_ece"])
     for column in *config.slice_bins, *config.compare.reference:
         if not any(column in crossed for crossed in config.slices):
-            config.slices.append([column])
-    config.needs += _needs_of_the_rest(config)
+            config = _with_more(config, "slices", [[column]])
+    config = dataclasses.replace(config, needs=config.needs + _needs_of_the_rest(config))
     if config.is_gated():
         _check_gate(config)
         rules = rules_of(config.gate)
         for rule in rules:
             _check_rule(rule, config)
-        config.metrics += ["accuracy", *(rule.metric for rule in rules if rule.metric in METRICS)]
+        gated = [rule.metric for rule in rules if rule.metric in METRICS]
+        config = _with_more(config, "metrics", ["accuracy", *gated])
     _check_outcomes(config)
+    return config
+
+
+def _with_more(config: Config, key: str, entries: Iterable[Any]) -> Config:
+    """Add to the list under a key the entries that it lacks."""
+    present = value_of(config, key)
+    return with_values(config, {key: present + [one for one in entries if one not in present]})
 
 
 def require_units(config: Config) -> None:
@@ -49,27 +59,26 @@ def require_units(config: Config) -> None:
             raise InputError(f"{fault} Set data.id.")
 
 
-def _add_study(config: Config, study: type[Study]) -> None:
-    settings = getattr(config, study.name)
-    for field in dataclasses.fields(settings):
+def _with_study(config: Config, study: type[Study]) -> Config:
+    for field in dataclasses.fields(study.Settings):
         if field.metadata["distinct"]:
-            setattr(settings, field.name, list(dict.fromkeys(getattr(settings, field.name))))
+            key = f"{study.name}.{field.name}"
+            config = with_values(config, {key: list(dict.fromkeys(value_of(config, key)))})
     needs = study.needs(config)
     for key in needs.required:
         require(getattr(config.data, key), f"data.{key}", f"name a column for {study.name}")
     study.check_settings(config)
-    config.slices += [[column] for column in needs.slices]
-    config.metrics += needs.metrics
-    config.calibrators += needs.calibrators
-    config.gate.rules += [rule for rule in needs.rules if rule not in config.gate.rules]
+    config = _with_more(config, "slices", [[column] for column in needs.slices])
+    config = _with_more(config, "metrics", needs.metrics)
+    config = _with_more(config, "calibrators", needs.calibrators)
+    config = _with_more(config, "gate.rules", needs.rules)
     if needs.agents:
-        config.data.by.append(needs.agents)
-        config.data.due = "own"
+        config = with_values(_with_more(config, "data.by", [needs.agents]), {"data.due": "own"})
     uses = {}
     for key in *study.columns, *needs.required, *needs.optional:
         for column in named_by(config, key):
             uses[key if column == "auto" else column] = STUDY_COLUMNS[key].use
-    config.needs = needs + config.needs + Needs(uses=uses)
+    return dataclasses.replace(config, needs=needs + config.needs + Needs(uses=uses))
 
 
 def _needs_of_the_rest(config: Config) -> Needs:
@@ -79,11 +88,8 @@ def _needs_of_the_rest(config: Config) -> Needs:
         offers += (offer for name in config.metrics for offer in needs_of_metric(name))
         offers += (offer for name in config.calibrators for offer in CALIBRATORS[name])
     columns = (name for role in ADDED_ROLES for name in named_by(config, role))
-    return Needs(
-        offers=tuple(offers),
-        uses=dict.fromkeys(columns, "prediction"),
-        credits_handoffs=Abstention.settings_in(config).credit_handoffs,  # also without the study
-    )
+    needs = Needs(offers=tuple(offers), uses=dict.fromkeys(columns, "prediction"))
+    return sum((study.needs_in_any_job(config) for study in STUDIES.values()), needs)
 
 
 def _check_outcomes(config: Config) -> None:

@@ -4,6 +4,7 @@ OmegaConf merges conf/'s files as Hydra would. Hydra's own composition needs its
 which may belong to the caller's app.
 """
 
+import dataclasses
 import datetime
 import functools
 import importlib.resources
@@ -24,7 +25,7 @@ from calsweep.config import keys, literal
 from calsweep.config.keys import ROLES
 from calsweep.config.literal import as_typed, written
 from calsweep.config.overrides import expand
-from calsweep.config.validate import validate
+from calsweep.config.validate import validated
 from calsweep.core.errors import InputError, listing
 from calsweep.core.settings import Config, Origins
 
@@ -126,6 +127,14 @@ def _read_file(path: Path, earlier: dict[str, Any]) -> dict[str, Any]:
         raise InputError(f"{path}: cannot use this config file. {reason}") from None
 
 
+def schema() -> DictConfig:
+    """Make the typed config that settings are merged into. As it comes, it is frozen too."""
+    typed: DictConfig = OmegaConf.structured(keys.ConfigWithStudies)
+    for node in typed, *map(typed._get_node, keys.SECTIONS):
+        OmegaConf.set_readonly(cast(DictConfig, node), False)
+    return typed
+
+
 @functools.cache
 def _packaged(sweep: str | None, cluster: str) -> tuple[bytes, Config]:
     """Load the defaults under a preset and a cluster: for OmegaConf, and as a dataclass.
@@ -139,7 +148,7 @@ def _packaged(sweep: str | None, cluster: str) -> tuple[bytes, Config]:
     defaults = _load_packaged("config")
     del defaults["defaults"]  # Hydra's list of the layers that are merged here
     composed = OmegaConf.merge(
-        OmegaConf.structured(keys.ConfigWithStudies),
+        schema(),
         defaults,
         _load_packaged(f"{keys.SWEEP}/{sweep}") if sweep else {},
         {keys.CLUSTER: _load_packaged(f"{keys.CLUSTER}/{cluster}")},
@@ -164,9 +173,8 @@ def _resolve(settings: dict[str, Any], carried: Carried) -> Config:
         if "studies" in brought:  # a preset's are added to them
             brought["studies"] = [*brought["studies"], *config.studies]
         config, changed = _updated(*groups, brought | settings)
-    config.origins = Origins(typed=frozenset(settings), changed=frozenset(changed))
-    validate(config)
-    return config
+    origins = Origins(typed=frozenset(settings), changed=frozenset(changed))
+    return validated(dataclasses.replace(config, origins=origins))
 
 
 def _updated(sweep: str | None, cluster: str, settings: dict[str, Any]) -> tuple[Config, set[str]]:
@@ -181,9 +189,7 @@ def _updated(sweep: str | None, cluster: str, settings: dict[str, Any]) -> tuple
         config = cast(Config, OmegaConf.to_object(composed))
     except OmegaConfBaseException as error:
         raise InputError(f"{key or error.full_key}: {str(error).splitlines()[0]}.") from None
-    for key in settings.keys() & keys.TYPES:
-        section, _, name = key.rpartition(".")
-        owner = getattr(config, section) if section else config
-        setattr(owner, name, literal.map_texts(literal.shown, getattr(owner, name)))
+    typed = {key: keys.value_of(config, key) for key in settings.keys() & keys.TYPES}
+    config = keys.with_values(config, literal.map_texts(literal.shown, typed))
     changed = {k for k in keys.TYPES if keys.value_of(config, k) != keys.value_of(defaults, k)}
     return config, changed

@@ -21,7 +21,7 @@ MAPPINGS = {"slice_bins": "age=4", "compare.reference": "sex=F", SBATCH_OPTIONS:
 
 
 def _extended(name: str, base: type, fields: Iterable[tuple[str, Any, Any]]) -> type:
-    kind = dataclasses.make_dataclass(name, fields, bases=(base,), kw_only=True)
+    kind = dataclasses.make_dataclass(name, fields, bases=(base,), kw_only=True, frozen=True)
     kind.__module__ = __name__  # so that a config can be pickled
     return kind
 
@@ -127,6 +127,16 @@ def _shaped(value: Any, annotation: Any) -> Any:
 
 def value_of(config: Config, key: str) -> Any:
     return functools.reduce(getattr, key.split("."), config)
+
+
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """Copy the config, with other values under these dotted keys."""
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        if section:
+            name, value = section, dataclasses.replace(getattr(config, section), **{name: value})
+        config = dataclasses.replace(config, **{name: value})
+    return config
 
 
 def as_dict(config: Config) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.config import keys
-from calsweep.config.complete import complete
+from calsweep.config.complete import completed
 from calsweep.core import limits
 from calsweep.core.errors import InputError, listing, require, suggestion
 from calsweep.core.settings import Config
@@ -61,19 +61,20 @@ _SETS = (
     "metrics",
     "slices",
     "studies",
+    "data.by",
 )
 
 
-def validate(config: Config) -> None:
-    """Refuse what cannot be run, and drop repeated entries of lists."""
+def validated(config: Config) -> Config:
+    """Complete the config, drop repeated entries of its lists, and refuse what cannot be run."""
     for key in keys.MAPPINGS:  # OmegaConf does not check the type of an interpolation
         _require(isinstance(keys.value_of(config, key), dict), config, key, "be a mapping")
     for key in keys.TYPES:
         _check_entries(key, _entries(config, key))
-    complete(config)
-    for key in (*_SETS, "data.by"):
-        entries = keys.value_of(config, key)
-        entries[:] = {str(entry): entry for entry in entries}.values()
+    config = completed(config)
+    for key in _SETS:
+        distinct = {str(entry): entry for entry in keys.value_of(config, key)}
+        config = keys.with_values(config, {key: list(distinct.values())})
     _check_data(config)
     _check_sweep(config)
     _check_slice_bins(config)
@@ -83,6 +84,7 @@ def validate(config: Config) -> None:
     memory = config.memory_gb
     is_size = type(memory) in (int, float) and 0 <= memory < math.inf
     _require(is_size or memory == "auto", config, "memory_gb", "be auto, or a number from 0 up")
+    return config
 
 
 def _entries(config: Config, key: str) -> list[Any]:

@@ -79,6 +79,8 @@ class Needs:
             theirs = getattr(other, name)
             total[name] = ours + theirs if isinstance(ours, tuple) else ours or theirs
         total["keep"] = max(self.keep, other.keep)
+        if other.credits_handoffs is None:
+            total["credits_handoffs"] = self.credits_handoffs
         total["row_bytes"] = self.row_bytes + other.row_bytes
         total["uses"] = {**self.uses, **other.uses}
         return Needs(**total)
@@ -104,6 +106,7 @@ class Traits:
     is_compared: bool = False  # whether models and slices are paired on it
     is_joint: bool = False  # whether it belongs to several models together
     is_mean: bool = False  # over rows, so that the mean of the slices is the whole's value
+    is_ece: bool = False  # whether it is a mean absolute gap, for which ε is a bound
     fixes_signs: bool = False  # whether its upper draws do, as ECE's: see `paired_with`
     # Whether it holds confidence against the outcome. Among rows that are picked by their outcome,
     # even a calibrated model then does badly.

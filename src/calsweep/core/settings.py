@@ -15,7 +15,7 @@ _UNITS = (
 USUAL_IDS = *(f"{unit}_id" for unit in (*_UNITS, "sequence")), *_UNITS, "id"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Data:
     path: list[str] | None
     logits: list[str] | None
@@ -46,7 +46,7 @@ class Data:
     due: str = "all"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Split:
     fit_path: str | None
     column: str | None
@@ -57,14 +57,14 @@ class Split:
     seed: int
 
 
-@dataclass
+@dataclass(frozen=True)
 class BinningSettings:
     bins: list[int]
     scheme: list[str]
     closed: str
 
 
-@dataclass
+@dataclass(frozen=True)
 class BootstrapSettings:
     resamples: int
     level: float
@@ -73,19 +73,19 @@ class BootstrapSettings:
     guard: str = "unit"
 
 
-@dataclass
+@dataclass(frozen=True)
 class HistogramSettings:
     bins: int
     scheme: str
 
 
-@dataclass
+@dataclass(frozen=True)
 class Compare:
     baseline: Any  # a value, a list of them, or a path
     reference: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(frozen=True)
 class GateSettings:
     epsilon: float | None
     rules: list[Any]
@@ -93,12 +93,8 @@ class GateSettings:
     min_units: int
     slices: str = "each"
 
-    @property
-    def is_set(self) -> bool:
-        return self.epsilon is not None or bool(self.rules)
 
-
-@dataclass
+@dataclass(frozen=True)
 class Cluster:
     """conf/cluster/ gives values to the keys that each launcher reads."""
 
@@ -145,7 +141,7 @@ class Origins(NamedTuple):
         return f"data.{role}" in self.typed and not self.role_is_argument
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     """All settings. config/keys.py adds those that studies and kinds of input declare."""
 
@@ -171,7 +167,7 @@ class Config:
     needs: Needs = field(default_factory=Needs, metadata=_NOT_A_KEY)  # of all its studies
 
     def is_gated(self) -> bool:
-        return self.gate.is_set
+        return self.gate.epsilon is not None or bool(self.gate.rules)
 
     def wants_truth(self) -> bool:
         """Whether anything needs the true class, besides a stated confidence."""

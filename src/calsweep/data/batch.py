@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from calsweep.core.arrays import Indices, Mask, send
 from calsweep.core.errors import FIX_OR_DROP, InputError
-from calsweep.core.lazy import Tensor, cached, torch
+from calsweep.core.lazy import Tensor, cached
 from calsweep.data.keys import BatchKeys, Keys, Role
 from calsweep.data.plan import DataPlan, Dataset
 from calsweep.io.read.tensors import Block
@@ -52,9 +52,9 @@ class Batch:
         else:
             self._stored = values.index_select(0, send(rows, values.device))
         self.compact = decoded.keys[rows]
-        self._lengths = None if lengths is None else lengths[rows]
         width = self.kind.classes_in(values)
-        self.classes = np.array([width], np.int32) if self._lengths is None else self._lengths
+        self.classes = np.array([width], np.int32) if lengths is None else lengths[rows]
+        self._is_ragged = lengths is not None
 
     def send(self, array: Any) -> Any:
         """Move an array to the batch's device. None stays None."""
@@ -69,7 +69,7 @@ class Batch:
 
     @cached
     def predictions(self) -> Predictions:
-        return self.kind.predictions(self.padded(self._stored), self.lengths)
+        return self.kind.predictions(self._stored, self.lengths)
 
     @cached
     def row_keys(self) -> RowKeys:
@@ -120,9 +120,7 @@ class Batch:
 
     @cached
     def lengths(self) -> Tensor | None:
-        is_padded = self._stored.shape[1:] == (1,)
-        lengths = np.ones(len(self._stored), np.int32) if is_padded else self._lengths
-        return None if lengths is None else send(lengths, self._stored.device)
+        return send(self.classes, self._stored.device) if self._is_ragged else None
 
     @cached
     def prepared(self) -> Tensor:
@@ -131,18 +129,11 @@ class Batch:
         if self._unfit is not None:
             by_row = (-1, 1)[: values.ndim]
             values = values.masked_fill(self.send(self._unfit).view(by_row), math.nan)
-        return self.kind.prepare(self.padded(values), self.lengths)
+        return self.kind.prepare(values, self.lengths)
 
     def columns(self) -> dict[str, pa.Array]:
         rows = self.compact.numbers - self._decoded.block.start
         return {name: column.take(rows) for name, column in self._decoded.columns.items()}
-
-    @staticmethod
-    def padded(values: Tensor) -> Tensor:
-        """Add an impossible class to rows of one, as kernels need two."""
-        if values.shape[1:] != (1,):
-            return values
-        return torch.nn.functional.pad(values, (0, 1), value=-math.inf)
 
     @cached
     def _unfit(self) -> Mask | None:
@@ -181,7 +172,8 @@ class Batch:
     def _has_zero(self) -> Mask:
         """For each model, whether any row in this batch's split has the label 0."""
         is_fit = self.compact[:1].has_role(Role.FIT)[0]
-        return self._dataset.census.zeros[Role.FIT if is_fit else Role.EVALUATED] > 0
+        census = self._dataset.census
+        return census.zeros[Role.FIT if is_fit else Role.EVALUATED] + census.earlier_zeros > 0
 
     def _other_numbering(self, rows: Indices) -> InputError | None:
         labels, lacks_zero = self.compact.labels[rows], ~self._has_zero[self.compact.models[rows]]

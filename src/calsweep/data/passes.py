@@ -20,6 +20,7 @@ from calsweep.core.lazy import Tensor, driver, torch
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
 from calsweep.data.batch import Batch, Decoded
+from calsweep.data.feed import Feed
 from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.counts import Largest
 from calsweep.data.plan import DataPlan, Dataset
@@ -32,7 +33,6 @@ from calsweep.io.read.source import (
     RawBatch,
     rows_per_batch,
 )
-from calsweep.io.read.tensors import to_blocks
 
 Part = TypeVar("Part")
 
@@ -63,7 +63,10 @@ class Passes:
         self.source, self.kind = dataset.reader.source, dataset.reader.kind
         self.census = dataset.census
         device, resident = plan.device, self.source.resident
-        self._uploader = driver.Uploader(device) if device.type == "cuda" else None
+        self._feed, self._is_on_card = (
+            Feed(self.kind, device, self.source.ranks),
+            device.type == "cuda",
+        )
         self._is_in_place = resident == device
         self._buffers = dataset.reader.buffers
         self._lengths: dict[str, Largest] = {}  # by file: the longest row, and minus the shortest
@@ -82,7 +85,7 @@ class Passes:
         needed = [partition for partition, _ in self._holding([self._plan.fit_role])]
         memory_gb, size = self._plan.memory_gb, sum(map(self._cost, needed))
         self._room = on_host = machine.cache_bytes(memory_gb)
-        if self._uploader:  # a card cannot swap, so there the setting can only lower the budget
+        if self._is_on_card:  # a card cannot swap, so there the setting can only lower the budget
             has_room_for_keys = sum(p.stop - p.start for p in needed) * _KEY_BYTES <= on_host
             half = driver.free_memory(self._plan.device) // 2
             by_default = half if has_room_for_keys else 0
@@ -148,7 +151,9 @@ class Passes:
         needed = self._holding([again]) if isinstance(again, Role) else holding if again else []
         starts, workers = {partition.start for partition, _ in needed}, self._workers(holding)
         partitions = [self._batches(p, last, p.start in starts) for p, last in holding]
-        total = self._fold(task, partitions, visit, workers, left_on_the_card, everywhere)
+        total: Any = self._feed.fold(
+            task, partitions, visit, workers, rest=left_on_the_card, everywhere=everywhere
+        )
         if total:
             self._lengths = added(self._lengths, total["lengths"])
             self.decoders.update(filter(None, total["decoders"]))
@@ -187,7 +192,7 @@ class Passes:
 
         partitions = [first_rows(partition) for partition, _ in places]
         workers = max(1, min(count, torch.get_num_threads()))
-        return self._fold("a sample", partitions, summarise, workers, rest, True)  # type: ignore[no-any-return]
+        return self._feed.fold("a sample", partitions, summarise, workers, rest=rest)
 
     def first_rows(self, count: int) -> dict[int, Tensor]:
         """Fetch each model's first predictions as they are stored, to every rank's host."""
@@ -233,31 +238,12 @@ class Passes:
         partitions = [reader.read(partition, False) for partition, _ in self._holding(roles)]
         return reader.fold_keys(step, partitions, visit, everywhere=False)
 
-    def _fold(
-        self,
-        step: str,
-        partitions: Sequence[Iterator[Any]],
-        visit: Callable[[Any], Any],
-        workers: int,
-        rest: Callable[[], Any],
-        everywhere: bool,
-    ) -> Any:
-        def paced(item: Any) -> Any:
-            part = visit(item)
-            if self._uploader:
-                self._uploader.keep_pace()
-            return part
-
-        enter = self._uploader.enter_thread if self._uploader else lambda: None
-        ranks = self.source.ranks
-        return ranks.fold(step, partitions, paced, workers, enter, everywhere=everywhere, rest=rest)
-
     def _workers(self, holding: list[tuple[Partition, int]]) -> int:
         def is_on_card(partition: Partition) -> bool:
-            return bool(self._uploader) and (self._is_in_place or partition.start in self._cached)
+            return self._is_on_card and (self._is_in_place or partition.start in self._cached)
 
         to_decode = sum(p.size for p, _ in holding if not is_on_card(p))
-        rows = 0 if self._uploader else sum(p.stop - p.start for p, _ in holding)
+        rows = 0 if self._is_on_card else sum(p.stop - p.start for p, _ in holding)
         further = max(to_decode // self._buffers.size, rows // (2 * BATCH_ROWS))
         return min(torch.get_num_threads(), 1 + further)
 
@@ -336,17 +322,10 @@ class Passes:
         kept = plan.kept_columns if reader.is_evaluated else ()
         for raw, keys in reader.read(partition, True, kept):
             keys = self._with_groups(raw, keys)
-            stored = self.kind.as_numbers(raw.predictions)
-            if not stored:  # a log with no predictions is scored as a confidence that never varies
-                stored = [torch.full((raw.rows,), 0.5, dtype=torch.float64)]
-            for block in to_blocks(raw.start, stored):
+            for block in self._feed.blocks(raw.start, raw.rows, raw.predictions):
                 rows = slice(block.start - raw.start, block.start - raw.start + len(block.values))
-                if self._uploader and block.values.device.type == "cpu":
-                    values = self._uploader.upload(block.values)
-                else:
-                    values = block.values.to(plan.device)
                 columns = {name: raw.keys[name][rows] for name in kept}
-                yield Decoded(block._replace(values=values), keys[rows], columns, raw.decoder)
+                yield Decoded(block, keys[rows], columns, raw.decoder)
 
     def _with_groups(self, raw: RawBatch, keys: BatchKeys) -> BatchKeys:
         return self._plan.with_groups(keys, raw.keys) if self._dataset.reader.is_evaluated else keys

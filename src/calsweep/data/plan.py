@@ -22,6 +22,7 @@ from calsweep.data.keys.reader import KeyReader
 from calsweep.data.keys.slices import Slicing
 from calsweep.data.keys.splits import Method
 from calsweep.data.kinds import InputKind
+from calsweep.io.read.chunks import SEQUENCE
 from calsweep.io.read.columns import Groups
 from calsweep.io.read.source import Source
 
@@ -77,6 +78,12 @@ class DataPlan:
     def ids(self) -> list[str]:
         """The columns that name units, if any do."""
         return self.kind.data.id or []
+
+    @property
+    def units_span_parts(self) -> bool:
+        """Whether other parts of the job's rows may have more rows of these units."""
+        are_sequences = SEQUENCE in self.ids and SEQUENCE in self.source.generated
+        return self.source.is_part and bool(self.ids) and not are_sequences
 
     @property
     def is_weighted(self) -> bool:

@@ -51,7 +51,7 @@ def level_limits(plan: Plan, config: Config, by_fold: bool) -> LevelLimits | Non
     """
     room = plan.budget_bytes
     rows = plan.evaluated.census.rows[Role.EVALUATED]
-    if plan.source.earlier_rows is None and rows_fit(rows, config, room):
+    if not plan.source.is_part and rows_fit(rows, config, room):
         return None
     histograms = sum(map(len, plan.slicings)) * (1 + len(plan.calibrators))
     levels = room // (histograms * _LEVEL_BYTES * (len(plan.fold_names) if by_fold else 1))
@@ -62,11 +62,12 @@ def level_limits(plan: Plan, config: Config, by_fold: bool) -> LevelLimits | Non
 def require_room_for_sums(plan: Plan) -> None:
     """Refuse sums that would not fit. They take an entry a row, until a full table is smaller."""
     rows, size = int(plan.evaluated.census.rows[Role.EVALUATED]), 0
-    declared = {} if plan.bootstrap.is_exact else plan.keeps.sums
-    for summed in declared.values():
-        for slicing in plan.slicings[: 1 if summed.only_wholes else None]:
-            slots = (summed.cells or 1) * len(slicing) * plan.bootstrap.buckets
-            size += min(slots, 2 * rows) * 8 * (len(summed.columns) + 2)
+    declared = {} if plan.bootstrap.is_exact else plan.keeps.cells
+    for (name, _), cells in declared.items():
+        count = 1 if cells.cuts is None else len(cells.cuts) + 1
+        terms = len(plan.keeps.statistic(name).columns(plan)) + 2
+        for slicing in plan.slicings[plan.keeps.slicings_of(name)]:
+            size += min(count * len(slicing) * plan.bootstrap.buckets, 2 * rows) * 8 * terms
     free = machine.available_memory()
     if size > free:
         raise InputError(

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 import pyarrow as pa
 
 from calsweep.core.arrays import Units
 from calsweep.core.errors import InputError, counted
+from calsweep.core.fold import added
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
@@ -20,39 +24,31 @@ from calsweep.data.kinds.class_columns import class_names
 from calsweep.data.kinds.confidence import Runs
 from calsweep.data.passes import buffers_for
 from calsweep.data.plan import Dataset
+from calsweep.engine.inputs import Inputs
 from calsweep.engine.match import match
 from calsweep.engine.partial import Partial
 from calsweep.io.read.columns import encode
-from calsweep.io.read.source import Buffers, Source
+from calsweep.io.read.source import Source
 
 _LEAST_FIT_SHARE = 0.1  # of the fit rows, once the units that are evaluated too have left them
 _MANY_VALUES = 50  # of a slice column of floats, which is then rather a measurement
 
 
 def open_evaluated(
-    source: Source,
-    kind: InputKind,
-    config: Config,
-    device: torch.device,
-    monitor: Monitor,
-    earlier: Partial | None,
+    inputs: Inputs, kind: InputKind, config: Config, device: torch.device, monitor: Monitor
 ) -> Dataset:
-    """Take the census of the evaluated source, or use that of the rows summarised `earlier`."""
+    """Take the census of the evaluated source, and check what it shows."""
     if columns := kind.truth_columns & set(config.data.by):
         raise InputError(
             f"{kind.source_name}: data.by has {min(columns)!r}, which holds the truth, so a "
             f"calibrator for each value would be told the answer. Use slices={min(columns)}."
         )
-    sides = choose_sides(source, config)
-    if earlier:
-        reader = KeyReader(source, kind, config, sides, Buffers(), counted=earlier.models())
-        evaluated = Dataset(reader, earlier.census(reader.models))
-    else:
-        evaluated = _open(source, kind, config, sides, device)
-    if source.earlier_rows is None:
+    source = inputs.source
+    evaluated = _open(source, kind, config, choose_sides(source, config), device, inputs.earlier)
+    if not source.is_part:
         _check_sides(evaluated, config)
         evaluated = _with_units_whole(evaluated, config, device, monitor)
-    if source.earlier_rows is None or earlier:
+    if not inputs.more_may_follow:
         _check_keys(evaluated, config, monitor)
     return evaluated
 
@@ -61,7 +57,8 @@ def open_to_fit(
     source: Source, kind: InputKind, config: Config, device: torch.device, evaluated: Dataset
 ) -> Dataset:
     """Take the census of the source that split.fit_path names."""
-    fitted = _open(source, kind, config, sides_of_fit_source(source, config), device, evaluated)
+    sides = sides_of_fit_source(source, config)
+    fitted = _open(source, kind, config, sides, device, evaluated=evaluated)
     _check_sides(fitted, config)
     _check_remarks(fitted, config, Monitor())
     return fitted
@@ -70,7 +67,7 @@ def open_to_fit(
 def kind_of(source: Source, config: Config) -> InputKind:
     """Choose the kind of input. A log whose rows all abstain is read as runs with no confidence."""
     kind = choose_kind(source, config)
-    if source.earlier_rows is None and only_abstains(source, kind, config):
+    if not source.is_part and only_abstains(source, kind, config):
         return Runs(source, [], config.data)
     if config.needs.credits_handoffs and kind.has_classes:
         raise InputError(
@@ -103,15 +100,17 @@ def _open(
     config: Config,
     sides: Sides,
     device: torch.device,
+    earlier: Sequence[Partial] = (),
     evaluated: Dataset | None = None,
     held_out: Units | None = None,
 ) -> Dataset:
     """Take a source's census. `evaluated` is the other source, if this one is only fitted on."""
     models = evaluated and evaluated.reader.models
     buffers = buffers_for(device, source.resident, config)
-    reader = KeyReader(source, kind, config, sides, buffers, models, held_out)
-    size = (models or reader.models).size
-    return Dataset(reader, take_census(reader, config, size))
+    counted = functools.reduce(added, (part.models() for part in earlier), None)
+    reader = KeyReader(source, kind, config, sides, buffers, models, held_out, counted)
+    census = functools.reduce(added, (part.census(reader.models) for part in earlier), None)
+    return Dataset(reader, take_census(reader, config, (models or reader.models).size, census))
 
 
 def is_the_same(source: Source, fit_source: Source) -> bool:
@@ -198,7 +197,7 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
         else:
             monitor.warn(said)
     _check_remarks(evaluated, config, monitor)
-    if data.prediction and census.zeros[Role.EVALUATED].sum() == rows:
+    if data.prediction and census.evaluated_zeros == rows:
         monitor.warn(
             f"Column {data.prediction!r} never equals {data.label!r}, so every row counts as wrong."
         )

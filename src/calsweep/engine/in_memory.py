@@ -1,32 +1,25 @@
 """A job on rows in memory: its config, and its results."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
-import numpy as np
 import pyarrow as pa
 
 from calsweep.config.compose import compose
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
-from calsweep.data import devices
-from calsweep.data.inputs import Inputs, Reuse, open_inputs
-from calsweep.data.keys import Role
 from calsweep.data.keys.find_id import with_found_id
-from calsweep.data.kinds.multilabel import by_class
-from calsweep.data.passes import Passes
 from calsweep.engine.compare.find import Sources
+from calsweep.engine.inputs import Reuse, open_inputs
 from calsweep.engine.partial import Partial
 from calsweep.engine.pipeline import run_job
-from calsweep.engine.planner import make_plan
-from calsweep.engine.summarise import summarise
-from calsweep.io.read.chunks import SEQUENCE, Chunk
+from calsweep.io.read.chunks import SEQUENCE
 from calsweep.io.read.paths import Match
 from calsweep.io.read.source import Source
 from calsweep.io.results import schema
 from calsweep.io.results.frames import Results, as_results
 from calsweep.io.results.tables import Identity, JobTables, job_id, key_type
-from calsweep.stats.plan import Plan
 
 
 def listed(overrides: Sequence[str]) -> list[str]:
@@ -52,16 +45,16 @@ def config_for(
     if config.cluster.launcher != "none":
         raise InputError("This runs in your process. Leave `cluster` out, or use calsweep.run.")
     is_typed = any(setting.lstrip("+").startswith(f"data.{role}=") for setting in overrides)
-    config.origins = config.origins._replace(role_is_argument=bool(role) and not is_typed)
-    return config
+    origins = config.origins._replace(role_is_argument=bool(role) and not is_typed)
+    return dataclasses.replace(config, origins=origins)
 
 
-def run_on(source: Source, config: Config, earlier: Partial | None = None) -> JobTables | None:
+def run_on(source: Source, config: Config, earlier: tuple[Partial, ...] = ()) -> JobTables | None:
     """Run the job, as `run_job` does."""
     baseline = Sources([]).baseline_of(Match(source.name, {}), config)
     reuse = Reuse(source.ranks)
-    inputs = open_inputs(source, {}, baseline, config, reuse)
-    return run_job(inputs, with_found_id(config, inputs.evaluated), Monitor(), reuse, earlier)
+    inputs = open_inputs(source, {}, baseline, config, reuse)._replace(earlier=earlier)
+    return run_job(inputs, with_found_id(config, inputs.evaluated), Monitor(), reuse)
 
 
 def results_of(tables: JobTables, source: Source, config: Config) -> Results:
@@ -69,28 +62,3 @@ def results_of(tables: JobTables, source: Source, config: Config) -> Results:
     keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
     identity = Identity(job_id(source.name, {}), source.name, keys, names, {})
     return as_results(tables.build(identity), None)
-
-
-def plan_part(source: Source, config: Config, earlier: Partial | None = None) -> Plan:
-    """Plan the job on some rows of a loop, which follow those summarised `earlier`."""
-    source.earlier_rows = earlier.rows_by_model() if earlier else {}
-    return make_plan(Inputs(by_class(source, config), None), config, Monitor())
-
-
-@devices.torch_as_it_starts()
-@devices.within_the_given_cores()
-def summarise_part(
-    source: Source, config: Config, layout: Chunk, earlier: Partial | None
-) -> Partial:
-    """Plan and summarise some rows of a loop that fits nothing, to be added to `earlier`."""
-    plan = plan_part(source, config, earlier)
-    if plan.has_attempts:
-        raise InputError(
-            "This state has only sums, which cannot take rows that abstained or went "
-            "unanswered. Give all batches to a new Accumulator."
-        )
-    census = plan.evaluated.census
-    counts = np.append(census.rows, census.zeros[Role.EVALUATED].sum())
-    census.zeros[Role.EVALUATED] += earlier.counts[-1] if earlier else 0
-    summary = summarise(plan, Passes(plan, plan.evaluated, Monitor()), None, {})
-    return Partial.of(plan, counts, summary, layout)

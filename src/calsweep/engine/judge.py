@@ -6,23 +6,9 @@ from collections.abc import Sequence
 
 from calsweep.core.monitor import Monitor
 from calsweep.engine.measurements import Measurements
-from calsweep.gate.checks import Checks
-from calsweep.gate.rules import rules_of
 from calsweep.gate.verdicts import Verdicts
 from calsweep.stats.bootstrap import Bootstrap
-from calsweep.stats.statistics.view import SummaryView
-from calsweep.studies import STUDIES
 from calsweep.studies.study import Study
-
-
-def checks_for(summary: SummaryView) -> Checks:
-    """Make the job's empty checks, with the rules as its studies would have them."""
-    plan = summary.plan
-    rules = rules_of(plan.gate)
-    for name in plan.studies:
-        rules = list(dict.fromkeys(STUDIES[name].judged_by(plan, rules)))
-    alarms = [alarm for name in plan.studies for alarm in STUDIES[name].alarms(plan)]
-    return Checks(plan, summary.account, rules, alarms)
 
 
 def judge(measured: Measurements, studies: Sequence[Study]) -> Verdicts:

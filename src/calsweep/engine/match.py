@@ -32,36 +32,37 @@ def match(config: Config, kind: InputKind, fit_kind: InputKind | None, monitor: 
     lacks = _lacks_of(kind)
     _require_studies(config, kind)
     _require_temperatures(config, kind)
-    metrics = _met(config, "metrics", kind, lacks, monitor)
+    metrics = _met(config, "metrics", config.metrics, kind, lacks, monitor)
     if not metrics and OUTCOME in kind.offers:
         metrics = ["accuracy"]
-    calibrators = _met(config, "calibrators", kind, lacks, monitor)
-    config = dataclasses.replace(config, metrics=metrics, calibrators=calibrators)
+    calibrators = _met(config, "calibrators", config.calibrators, kind, lacks, monitor)
     if fit_kind:
-        config.calibrators = _met(config, "calibrators", fit_kind, _lacks_of(fit_kind), monitor)
+        lacks = _lacks_of(fit_kind)
+        calibrators = _met(config, "calibrators", calibrators, fit_kind, lacks, monitor)
+    needs = config.needs
     if CONFIDENCE not in kind.offers:
-        config.calibrators = ["none"]
-        config.needs = dataclasses.replace(config.needs, fit=False, kept_fit_rows=False)
-    return config
+        calibrators, needs = ["none"], dataclasses.replace(needs, fit=False, kept_fit_rows=False)
+    return dataclasses.replace(config, metrics=metrics, calibrators=calibrators, needs=needs)
 
 
-def without_true_class(config: Config, kind: InputKind, monitor: Monitor) -> Config:
-    """Withdraw the one offer that only the census can disprove."""
+def without_true_class(config: Config, kind: InputKind, monitor: Monitor) -> list[str]:
+    """List the metrics that are left where the census has found a row with no true class."""
     why = f"there is no column {config.data.label!r} that has it for every row."
-    metrics = _met(config, "metrics", kind, {TRUE_CLASS: why}.get, monitor)
-    return dataclasses.replace(config, metrics=metrics)
+    return _met(config, "metrics", config.metrics, kind, {TRUE_CLASS: why}.get, monitor)
 
 
 def _lacks_of(kind: InputKind) -> Lacks:
     return lambda offer: None if offer in kind.offers else kind.why_not(offer)
 
 
-def _met(config: Config, key: str, kind: InputKind, lacks: Lacks, monitor: Monitor) -> list[str]:
-    """The entries of `metrics` or of `calibrators` whose needs are met."""
+def _met(
+    config: Config, key: str, names: list[str], kind: InputKind, lacks: Lacks, monitor: Monitor
+) -> list[str]:
+    """Keep the names, from `metrics` or `calibrators`, whose needs are met."""
     gated = {config.gate.calibrator, *(rule.metric for rule in rules_of(config.gate))}
     needs_of = needs_of_metric if key == "metrics" else CALIBRATORS.__getitem__
     met = []
-    for name in getattr(config, key):
+    for name in names:
         offer = next(filter(lacks, needs_of(name)), None)
         if offer is None:
             met.append(name)

@@ -15,8 +15,8 @@ from calsweep.engine.compare.baseline import Baseline, Comparer, References
 from calsweep.engine.compare.margins import Margins
 from calsweep.engine.compare.uncalibrated import UncalibratedSide
 from calsweep.engine.job_tables import add_account, add_calibrators
-from calsweep.engine.judge import checks_for
 from calsweep.engine.measurements import Measurements
+from calsweep.gate.checks import Checks
 from calsweep.gate.rules import has_margins
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.figures import Figures
@@ -62,7 +62,7 @@ def measure(
     """Measure all slices and studies. `baseline` is the one in another source."""
     summary, studies = measurer.summary, measurer.studies
     plan = summary.plan
-    measured = Measurements(plan, checks_for(summary))
+    measured = Measurements(plan, Checks(plan, summary.account))
     slices = _Slices(measurer, measured, fits, baseline, monitor)
     advance = monitor.task("measure", sum(map(len, plan.slicings)))
 
@@ -72,7 +72,7 @@ def measure(
 
     # Tables are sorted at the end, so runs that share no state can be measured in any order.
     runs = list(_runs(summary))
-    shares_state = plan.keeps.rows or plan.compare.reference or plan.gate.slices == "pooled"
+    shares_state = plan.keeps.rows or plan.compare.reference or plan.gate.is_pooled
     is_joint = not (shares_state or studies) and _are_joint(plan.metrics, plan)
     is_serial = not is_joint or plan.device.type != "cpu" or len(runs) < 4
     fold([iter(runs)], add, 1 if is_serial else torch.get_num_threads())

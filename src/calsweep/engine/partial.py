@@ -1,25 +1,22 @@
-"""Rows of a job that fits nothing, summarised part by part, so that they need not be kept.
+"""The summary of a loop's rows so far, which takes their place if nothing is fitted.
 
-Each part has a plan of its own, and so its own numbers for models and slices. Their values go with
-the summary, and by those two summaries are renumbered before they are added.
+A job numbers models and slices anew whenever it is planned. So their values go with the summary,
+and by those it is renumbered before it is added to that of later rows.
 """
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
-from calsweep.core import limits
-from calsweep.core.arrays import Floats
-from calsweep.core.fold import added
-from calsweep.core.needs import Fate
 from calsweep.data.keys import Role
 from calsweep.data.keys.census import Census, Counts
 from calsweep.data.keys.counts import Distinct
-from calsweep.io.read.chunks import SEQUENCE, Chunk
+from calsweep.io.read.chunks import Chunk
 from calsweep.io.read.columns import Coded, Groups
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Summary
@@ -28,28 +25,23 @@ from calsweep.stats.summary.frames import renumbered
 _COUNT = ""  # no setting can name this column
 
 
-class Partial:
-    """The summary of some of a job's rows. Two of them add up, whatever slices each has."""
+class Partial(NamedTuple):
+    """The census and the summary of some of a job's rows. Nothing changes it once it is made."""
 
-    def __init__(
-        self, counts: Counts, slices: list[pa.Table], summary: Summary, has_ids: bool
-    ) -> None:
-        """`counts` has the rows of each role, and last the evaluated ones with the label 0.
-
-        `slices` has a table for each slicing, with the values of data.by and of its own columns,
-        and a count: of all rows for the models, and as the census has it for the others. Unless
-        it `has_ids` of the user's, no unit has rows in another part.
-        """
-        self.counts, self.slices, self.summary, self.has_ids = counts, slices, summary, has_ids
+    counts: Counts  # the rows of each role, and last the evaluated ones with the label 0
+    # For each slicing: the values of data.by and of its own columns, and a count. That is of all
+    # rows for the models, and as the census has it for the others.
+    slices: list[pa.Table]
+    summary: Summary
+    has_ids: bool  # of the user's. If not, no unit has rows in another part
+    # The rows that have been put before it. Its buckets are turned by as many, or units with the
+    # same numbers as theirs would be resampled together.
+    rows_before: int = 0
 
     @classmethod
-    def of(cls, plan: Plan, counts: Counts, summary: Summary, layout: Chunk) -> Self:
-        """Label a part's summary with the values of its models and slices."""
+    def of(cls, plan: Plan, summary: Summary) -> Self:
+        """Label a summary with the values of its models and slices."""
         reader, census = plan.evaluated
-        has_ids = bool(plan.ids) and not (SEQUENCE in plan.ids and SEQUENCE in layout.generated)
-        if not has_ids:
-            for part in summary.slicings.values():
-                part.sizes.close_units()
         slices = []
         for slicing in plan.slicings:
             models = pa.array([where.model for where in slicing.slices], pa.int64())
@@ -57,86 +49,60 @@ class Partial:
             values += slicing.values.values()
             count = census.slices[slicing.number].counts if slicing.number else reader.rows_by_model
             slices.append(pa.table([*values, count], [*plan.by, *slicing.values, _COUNT]))
-        return cls(counts, slices, summary, has_ids).in_types(layout)
-
-    def models(self) -> tuple[Groups, Counts]:
-        """The models so far, and the rows of each."""
-        *values, counts = _columns(self.slices[0])
-        return Groups(values), counts.to_numpy()
-
-    def rows_by_model(self) -> dict[tuple[str | None, ...], int]:
-        models, counts = self.models()
-        return dict(zip(models.names(), counts.tolist(), strict=True))
+        counts = np.append(census.rows, census.evaluated_zeros)
+        return cls(counts, slices, summary, plan.units_span_parts)
 
     def in_types(self, layout: Chunk) -> Self:
         """Cast the slices' values to the layout's types, which may have widened, as nulls do."""
-        for number, table in enumerate(self.slices):
+        slices = []
+        for table in self.slices:
             for at, name in enumerate(table.column_names[:-1]):
                 kind = layout.type_of(name)
                 kind = pa.large_string() if kind in (pa.string(), pa.null()) else kind
                 table = table.set_column(at, name, table[at].cast(kind))
-            self.slices[number] = table
-        return self
+            slices.append(table)
+        return self._replace(slices=slices)
 
-    def copy(self, turn: int = 0) -> Partial:
-        """Copy it, with buckets rotated by `turn` so that generated unit numbers do not collide."""
-        slicings, turn = {}, 0 if self.has_ids else turn
-        for number, part in self.summary.slicings.items():
-            codes = np.arange(len(self.slices[number]), dtype=np.int32)
-            slicings[number] = renumbered(part, codes, len(codes), turn)
-        infinite = dict(self.summary.infinite_nll)
-        summary = replace(self.summary, slicings=slicings, rows=[], infinite_nll=infinite)
-        return Partial(self.counts, list(self.slices), summary, self.has_ids)
-
-    def __iadd__(self, other: Self) -> Self:
-        """Add `other`, which is consumed. If it raises, nothing has changed."""
-        united = [_united(*pair) for pair in zip(self.slices, other.slices, strict=True)]
-        sizes = [len(table) for table, _ in united]
-        limits.enforce(sizes[0], limits.MODELS, "Models", "Name columns with fewer values.")
-        limits.enforce(sum(sizes), limits.SLICES, "Slices", "Slice by columns with fewer values.")
-        for number, (table, codes) in enumerate(united):
-            ours, theirs = np.split(codes, [len(self.slices[number])])
-            for side, own in (self, ours), (other, theirs):
-                parts = side.summary.slicings
-                if parts and len(own) < len(table):
-                    parts[number] = renumbered(parts[number], own, len(table))
-        self.counts, self.slices = self.counts + other.counts, [table for table, _ in united]
-        self.summary = added(self.summary, other.summary)
-        return self
-
-    def fates(self, plan: Plan) -> dict[int, Floats] | None:
-        """Count the fates as `count_fates` does. Any model may have had all the invalid rows."""
-        if not (invalid := self.counts[Role.REJECTED] + self.summary.dropped):
-            return None
-        fates = {}
-        for number, part in self.summary.slicings.items():
-            rows, weight = part.sizes.rows, part.sizes.weight
-            lost = plan.evaluated.census.slices[number].counts - rows if number else invalid
-            fates[number] = np.zeros((2, len(rows), len(Fate) + 1))
-            mean_weight = np.where(rows, weight, 1) / rows.clip(1)
-            fates[number][..., Fate.INVALID] = lost * np.array([np.ones(len(rows)), mean_weight])
-        return fates
+    def models(self) -> Distinct | None:
+        """Count the rows of each model, if any columns tell models apart."""
+        *values, counts = _columns(self.slices[0])
+        return Distinct(values, counts=counts.to_numpy()) if values else None
 
     def census(self, models: Groups) -> Census:
-        """The census of all the rows so far."""
-        by, slices = self.slices[0].num_columns - 1, {}
-        for number, table in enumerate(self.slices[1:], 1):
-            *values, counts = _columns(table)
-            if models.size > 1:
-                values.insert(by, Coded(models.find(values[:by]), pa.array(np.arange(models.size))))
-            slices[number] = Distinct(values[by:], counts=counts.to_numpy())
-        to_read = dict.fromkeys((Role.EVALUATED, Role.FIT), np.zeros(models.size, np.int64))
-        return Census(self.counts[:-1], {}, to_read, {Role.EVALUATED: self.counts[-1:]}, slices)
+        """Give its part of the census of a job with these models. None of its rows can be read."""
+        slices = {}
+        for number in range(1, len(self.slices)):
+            counts = self.slices[number][_COUNT].to_numpy()
+            slices[number] = Distinct(self._crossed(number, models), counts=counts)
+        roles = Role.EVALUATED, Role.FIT
+        by_model, zeros = ({role: np.zeros(models.size, int) for role in roles} for _ in range(2))
+        census = Census(self.counts[:-1].copy(), {}, by_model, zeros, slices, rising=[None])
+        census.earlier_zeros = int(self.counts[-1])
+        return census
+
+    def summary_in(self, plan: Plan) -> Summary:
+        """Copy its summary, with the numbers that a plan gives its models and slices."""
+        slicings, turn = {}, 0 if self.has_ids else self.rows_before
+        for number, part in self.summary.slicings.items():
+            if number:
+                groups = plan.evaluated.census.slices[number].groups
+                codes = groups.find(self._crossed(number, plan.models))
+            else:
+                groups, codes = plan.models, plan.models.find(_columns(self.slices[0])[:-1])
+            if turn or len(codes) < groups.size:
+                slicings[number] = renumbered(part, codes, groups.size, turn)
+            else:
+                slicings[number] = copy.deepcopy(part)
+        infinite = dict(self.summary.infinite_nll)
+        return replace(self.summary, slicings=slicings, rows=[], infinite_nll=infinite)
+
+    def _crossed(self, slicing: int, models: Groups) -> list[pa.Array | Coded]:
+        """Give the columns that tell a slicing's slices apart, as `slices.crossed` does."""
+        values, by = _columns(self.slices[slicing])[:-1], len(models.values)
+        if models.size == 1:
+            return values[by:]
+        return [Coded(models.find(values[:by]), pa.array(np.arange(models.size))), *values[by:]]
 
 
 def _columns(table: pa.Table) -> list[pa.Array]:
     return [column.combine_chunks() for column in table.columns]
-
-
-def _united(ours: pa.Table, theirs: pa.Table) -> tuple[pa.Table, np.ndarray]:
-    """The union of two tables of slices, sorted, and each input row's place in it."""
-    *values, counts = _columns(pa.concat_tables([ours, theirs]))
-    groups = Groups(values)
-    codes = np.broadcast_to(groups.codes, len(counts))
-    total = np.bincount(codes, counts.to_numpy(), groups.size).astype(np.int64)
-    return pa.table([*groups.values, total], ours.column_names), codes

@@ -1,23 +1,25 @@
 """One job, from its source to its tables. `run`, `evaluate` and `Accumulator` all come here."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from calsweep.calibrate.calibrators import Calibrators, fit_calibrators
+from calsweep.config.keys import with_values
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import Needs
 from calsweep.core.settings import Config
 from calsweep.data import devices
-from calsweep.data.inputs import Inputs, Reuse
 from calsweep.data.keys.units import have_unlike_ids
 from calsweep.data.misreading import check_reading
 from calsweep.data.passes import Passes
 from calsweep.engine import job_tables
 from calsweep.engine.absences import absent_from, holdings, may_lack
 from calsweep.engine.compare.baseline import Baseline
+from calsweep.engine.inputs import Inputs, Reuse
 from calsweep.engine.judge import judge, record_verdicts
 from calsweep.engine.measure import Measurer, measure
 from calsweep.engine.partial import Partial
@@ -47,22 +49,17 @@ class _Fitted(NamedTuple):
 @devices.explaining_lack_of_memory()
 @devices.torch_as_it_starts()
 @devices.within_the_given_cores()
-def run_job(
-    inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse, earlier: Partial | None = None
-) -> JobTables | None:
-    """Run the stages in order. All ranks read the source, and the first alone gets the tables.
-
-    `earlier` is the summary of the source's rows, if they were summarised as they came.
-    """
+def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> JobTables | None:
+    """Run the stages in order. All ranks read the source, and the first alone gets the tables."""
     started = job_tables.now()
     _check_fit_of_baseline(inputs, config)
     absences = _absences(inputs, config)
     with monitor.stage("read"):
-        plan, passes = _plan(inputs, config, monitor, earlier)
+        plan, passes = _plan(inputs, config, monitor)
     with monitor.stage("fit"):
         fitted = _fit(plan, passes, monitor)
     with monitor.stage("score"):
-        summary = _score(plan, passes, fitted, absences, monitor, earlier)
+        summary = _score(plan, passes, fitted, absences, monitor, inputs.earlier)
     with monitor.stage("measure"):
         baseline = _baseline(inputs.baseline, config, reuse)
         if_credited = _verdicts_if_credited(inputs, config, reuse, summary, baseline)
@@ -77,11 +74,18 @@ def run_job(
     return measured.tables
 
 
-def _plan(
-    inputs: Inputs, config: Config, monitor: Monitor, earlier: Partial | None = None
-) -> tuple[Plan, Passes]:
+@devices.explaining_lack_of_memory()
+@devices.torch_as_it_starts()
+@devices.within_the_given_cores()
+def summarise_so_far(inputs: Inputs, config: Config) -> Partial:
+    """Run the stages up to the summary, for a loop that fits nothing and has more rows to come."""
+    plan, passes = _plan(inputs, config, Monitor())
+    return Partial.of(plan, summarise(plan, passes, None, {}, inputs.earlier))
+
+
+def _plan(inputs: Inputs, config: Config, monitor: Monitor) -> tuple[Plan, Passes]:
     """Make the plan, and see that the first rows look like what they are read as."""
-    plan = make_plan(inputs, config, monitor, earlier)
+    plan = make_plan(inputs, config, monitor)
     passes = Passes(plan, plan.evaluated, monitor)
     check_reading(plan, passes, monitor)
     return plan, passes
@@ -110,16 +114,16 @@ def _score(
     fitted: _Fitted,
     absences: Absences,
     monitor: Monitor,
-    earlier: Partial | None = None,
+    earlier: Sequence[Partial] = (),
 ) -> SummaryView | None:
     """Summarise the evaluated rows, and account for the missing; None on ranks other than 0."""
     fits = fitted.calibrators
-    summary = earlier.summary if earlier else summarise(plan, passes, fits, fitted.learned)
+    summary = summarise(plan, passes, fits, fitted.learned, earlier)
     whole = None if plan.source.ranks.rank else summary
     if whole:
         passes.check_classes()
         check_summary(whole, plan, monitor)
-    fates = earlier.fates(plan) if earlier else count_fates(plan, passes, whole)
+    fates = count_fates(plan, passes, whole)
     by_unit = accuracy_by_unit(plan, passes, fits, whole)
     for reader, _ in filter(None, (plan.evaluated, plan.fitted)):
         reader.source.require_unchanged()
@@ -200,7 +204,7 @@ def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline |
     """Summarise the baseline that is in another source, or reuse its summary."""
     if inputs is None:
         return None
-    settings = dataclasses.replace(config, data=dataclasses.replace(config.data, path=None))
+    settings = with_values(config, {"data.path": None})
     key = inputs.source.name, inputs.fingerprint, repr(settings)
     if not reuse.ranks.least(key in reuse.baselines, "whether the baseline is known"):
         reuse.baselines.clear()

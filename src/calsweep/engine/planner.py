@@ -8,20 +8,21 @@ import socket
 from typing import Any
 
 from calsweep.config.complete import require_units
+from calsweep.config.keys import with_values
 from calsweep.core import machine
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import Keep
 from calsweep.core.settings import Config, named_by
 from calsweep.data import devices
-from calsweep.data.inputs import Inputs
 from calsweep.data.keys.census import Census
 from calsweep.data.keys.find_id import candidates
 from calsweep.data.kinds import InputKind
 from calsweep.data.plan import Dataset
 from calsweep.engine import budget, datasets
+from calsweep.engine.inputs import Inputs
 from calsweep.engine.match import match, without_true_class
-from calsweep.engine.partial import Partial
+from calsweep.gate.rules import Gate
 from calsweep.io.read.columns import texts
 from calsweep.io.read.source import Source
 from calsweep.stats import account
@@ -37,25 +38,18 @@ from calsweep.stats.statistics.bins import Bins
 from calsweep.stats.statistics.levels import Levels
 from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.summary.rows import Calibrator, SumsKey
-from calsweep.stats.summary.sums import Summed
+from calsweep.stats.summary.sums import Cells
 from calsweep.studies import STUDIES, needs_by_study, traits_with
-from calsweep.studies.study import Study
 
 
-def make_plan(
-    inputs: Inputs, config: Config, monitor: Monitor, earlier: Partial | None = None
-) -> Plan:
-    """Settle all that comes before the predictions. This is the last stage that sees the config.
-
-    `earlier` is the summary of all the source's rows, if those cannot be read again.
-    """
+def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
+    """Settle all that comes before the predictions. This is the last stage that sees the config."""
     source, fit_source, ranks = inputs.source, inputs.fit_source, inputs.source.ranks
-    is_whole = source.earlier_rows is None
     device = devices.choose_device(config.device, source.resident, ranks.local_rank)
     if fit_source and datasets.is_the_same(source, fit_source):
         fit_source = None
-        config = dataclasses.replace(config, split=dataclasses.replace(config.split, fit_path=None))
-    if is_whole:
+        config = with_values(config, {"split.fit_path": None})
+    if not inputs.more_may_follow:
         require_units(config)
 
     kind = datasets.kind_of(source, config)
@@ -66,7 +60,7 @@ def make_plan(
     keeps = _keeps_by_asker(config, inputs.is_baseline)
     budget.require_room_for_rows(source, config, keeps)
 
-    evaluated = datasets.open_evaluated(source, kind, config, device, monitor, earlier)
+    evaluated = datasets.open_evaluated(inputs, kind, config, device, monitor)
     census = evaluated.census
     if census.without_answer:
         keeps["data.abstained and data.unanswered"] = Keep.ROWS
@@ -78,9 +72,7 @@ def make_plan(
         monitor.warnings += fit_source.warnings
     _vet_device(device, config, [evaluated, fitted], monitor)
     knows_truth = kind.has_classes or bool(census.truths and not census.unknown_truths)
-    if not knows_truth:
-        config = without_true_class(config, kind, monitor)
-
+    metrics = config.metrics if knows_truth else without_true_class(config, kind, monitor)
     slicings = datasets.slicings_of(evaluated, config)
     datasets.warn_of_measurements(slicings, monitor)
     is_clustered = bool(config.data.id or config.data.multilabel)
@@ -104,20 +96,20 @@ def make_plan(
         calibrators=_calibrators(config),
         histogram=config.histogram,
         insists_on_fit=_insists_on_fit(config),
-        metrics=_metrics(config.metrics, census),
-        whole_metrics=_metrics(config.metrics + _for_leaderboard(config, kind, has_truth), census),
+        metrics=_metrics(metrics, census),
+        whole_metrics=_metrics(metrics + _for_leaderboard(config, kind, has_truth), census),
         traits=traits_with(config.studies),
         studies={n: STUDIES[n].settings_in(config) for n in STUDIES if n in config.studies},
         compare=config.compare,
         compares_within=is_compared and not (inputs.baseline or inputs.is_baseline),
-        gate=config.gate,
+        gate=Gate.of(config.gate),
         has_truth=has_truth,
     )
     budget.require_room_for_bins(plan)
     keep = max(keeps.values(), default=Keep.SUMS)
-    plan = dataclasses.replace(plan, keeps=_keeps(plan, config, keep))
+    plan = dataclasses.replace(plan, keeps=_keeps(plan, config, keep), gate=_gate(plan))
     budget.require_room_for_sums(plan)
-    if is_whole:
+    if not inputs.more_may_follow:
         for name in plan.studies:
             STUDIES[name].check(plan)
     return plan
@@ -128,13 +120,11 @@ def keep_of(config: Config) -> Keep:
     return max(_keeps_by_asker(config, False).values(), default=Keep.SUMS)
 
 
-def takes_parts(plan: Plan, config: Config) -> bool:
-    """Whether the job can summarise some rows and drop them, before it has seen the others."""
-    if plan.fitted or plan.needs.whole_source or keep_of(config) == Keep.ROWS:
-        return False
-    if config.origins.finds_id and candidates(plan.source, config):
-        return False
-    return plan.kind.takes_parts and plan.evaluated.reader.takes_parts and account.takes_parts(plan)
+def _needs_whole_source(plan: Plan, config: Config) -> bool:
+    """Gather whether any stage has declared that it must see all rows before some are summed."""
+    of_input = plan.kind.needs_whole_source or plan.evaluated.reader.needs_whole_source
+    of_job = plan.fitted or plan.needs.whole_source or account.needs_whole_source(plan)
+    return bool(of_input or of_job or (config.origins.finds_id and candidates(plan.source, config)))
 
 
 def _keeps_by_asker(config: Config, is_baseline: bool) -> dict[str, Keep]:
@@ -155,25 +145,35 @@ def _keeps_by_asker(config: Config, is_baseline: bool) -> dict[str, Keep]:
 def _keeps(plan: Plan, config: Config, keep: Keep) -> Keeps:
     """Gather the sums and statistics that the metrics and studies ask for."""
     of_slices: list[type[Statistic]] = [Means, Bins, *statistics_of(plan.metrics)]
-    statistics = list(dict.fromkeys([*of_slices, *statistics_of(plan.whole_metrics)]))
-    askers: list[type[Statistic | Study]] = [*statistics, *(STUDIES[n] for n in plan.studies)]
-    sums: dict[SumsKey, Summed] = {}
-    for calibrator, asker in itertools.product(plan.scored_calibrators, askers):
-        only_wholes = asker in statistics and asker not in of_slices
-        for name, summed in asker.sums(plan, calibrator).items():
-            under = None if summed.is_shared else calibrator
-            sums.setdefault((name, under), summed._replace(only_wholes=only_wholes))
+    of_wholes = [one for one in statistics_of(plan.whole_metrics) if one not in of_slices]
+    of_studies = [one for name in plan.studies for one in STUDIES[name].statistics]
+    statistics = list(dict.fromkeys([*of_slices, *of_wholes, *of_studies]))
+    cells: dict[SumsKey, Cells] = {}
+    for calibrator, one in itertools.product(plan.scored_calibrators, statistics):
+        if one.name and (own := one.cells_in(plan, calibrator)):
+            cells.setdefault((one.name, None if one.is_shared else calibrator), own)
     by_fold = bool(plan.fold_names) and any(issubclass(one, Ranking) for one in of_slices)
     merged = budget.level_limits(plan, config, by_fold) if keep == Keep.LEVELS else None
     return Keeps(
-        sums=sums,
+        of_wholes=tuple(of_wholes),
+        cells=cells,
         statistics=(*statistics, Levels) if merged else tuple(statistics),
         levels=bool(plan.mass_counts or plan.needs.keep or any(one.keep for one in of_slices)),
         merged=merged,
         ranks_by_fold=by_fold,
         rows=keep > Keep.SUMS and not merged,
+        whole_source=keep == Keep.ROWS or _needs_whole_source(plan, config),
         fit_rows=plan.needs.kept_fit_rows and plan.method != "folds",
     )
+
+
+def _gate(plan: Plan) -> Gate:
+    """Let the studies adapt the user's rules, and add their alarms."""
+    rules, alarms = list(plan.gate.rules), []
+    for name in plan.studies:
+        rules = list(dict.fromkeys(STUDIES[name].judged_by(plan, rules)))
+        alarms += STUDIES[name].alarms(plan)
+    return plan.gate._replace(rules=tuple(rules), alarms=tuple(alarms))
 
 
 def _calibrators(config: Config) -> list[Calibrator]:

@@ -20,11 +20,11 @@ from calsweep.data.keys.counts import Largest
 from calsweep.io.read.source import pooled_bytes
 from calsweep.kernels.rows import SCORES
 from calsweep.kernels.tables import MEANS, ColumnTables, Faults, Layout, ScoreTables, Table
+from calsweep.stats.pass_tables import PassTables, layout_of
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import FarLabels, Sizes, SlicingSummary, Summary
 from calsweep.stats.summary.rows import NONE, ScoredBatch, SumsKey
-from calsweep.stats.summary.sums import Summed, Sums
-from calsweep.stats.summing import Summing, layout_of
+from calsweep.stats.summary.sums import Cells, Sums
 
 _SQUARES = 3  # the place of w² among the terms of weighted bins
 
@@ -36,24 +36,27 @@ class ScoreSums:
     def __init__(self, plan: Plan, scorer: Scorer) -> None:
         self._plan, self._scorer = plan, scorer
         self._layout = layout_of(plan, plan.evaluated, plan.slicings)
-        self._declared = {} if plan.bootstrap.is_exact else plan.keeps.sums
+        self._declared = {} if plan.bootstrap.is_exact else plan.keeps.cells
         rows = int(plan.evaluated.census.rows[Role.EVALUATED])
         bins = (self._declared.get(("bins", calibrator)) for calibrator in scorer.calibrators)
-        cuts = [np.empty(0) if summed is None else np.asarray(summed.cuts) for summed in bins]
+        cuts = [np.empty(0) if cells is None else np.asarray(cells.cuts) for cells in bins]
         most_nll = -math.log(plan.kind.data.clip) if plan.kind.data.clip else np.inf
         empty = functools.partial(ScoreTables.empty, self._layout, cuts=cuts, most_nll=most_nll)
-        self._scores = Summing(plan.device, rows, empty)
+        self._scores = PassTables(plan.device, rows, empty)
+        self._columns = {
+            name: plan.keeps.statistic(name).columns(plan) for name, _ in self._declared
+        }
         self._others = {
-            key: _ColumnSums(plan, self._layout, key, summed)
-            for key, summed in self._declared.items()
-            if key[0] != "bins" and not _is_among_means(summed)
+            key: _ColumnSums(plan, self._layout, key, self._columns[key[0]])
+            for key, cells in self._declared.items()
+            if key[0] != "bins" and not _is_among_means(cells, self._columns[key[0]])
         }
 
     @property
     def is_fused(self) -> bool:
         """Whether one kernel does it all, with no score of a single row in memory."""
         drops = self._plan.drops_invalid
-        need_rows = any(drops or other.summed.columns for other in self._others.values())
+        need_rows = any(drops or other.columns for other in self._others.values())
         return self._scorer.is_fused and self._scores.is_beside_the_rows and not need_rows
 
     def of_predictions(self, batch: Batch) -> Summary | None:
@@ -72,7 +75,7 @@ class ScoreSums:
         given = stacked, scored.invalid, keys
         summary = self._read(self._scores.add(self._scores.kernels.add_scores, batch.size, *given))
         for (_, calibrator), other in self._others.items():
-            columns = [scored.scores[calibrator or NONE].column(n) for n in other.summed.columns]
+            columns = [scored.scores[calibrator or NONE].column(n) for n in other.columns]
             summary = added(summary, other.add(batch, scored.invalid, among, columns))
         return summary
 
@@ -92,12 +95,15 @@ class ScoreSums:
         for number, slices in enumerate(layout.slices):
             sizes = _sizes(means[number], bins[number], slices, layout)
             summary.slicings[number] = SlicingSummary(sizes)
-        for (name, calibrator), summed in self._declared.items():
+        for name, calibrator in self._declared:
             if (name, calibrator) in self._others:
                 continue
             assert calibrator
-            first, terms = calibrators.index(calibrator) * count, _terms_of(summed, layout)
-            for number, slices in enumerate(layout.slices[: 1 if summed.only_wholes else None]):
+            first, terms = (
+                calibrators.index(calibrator) * count,
+                _terms_of(self._columns[name], layout),
+            )
+            for number, slices in enumerate(layout.slices[plan.keeps.slicings_of(name)]):
                 table = bins[first + number] if name == "bins" else means[first + number].of(terms)
                 summary.slicings[number].sums[name, calibrator] = Sums.of(table, slices, layout)
         if "nll" in plan.metrics:
@@ -112,26 +118,28 @@ class ScoreSums:
 class _ColumnSums:
     """Declared sums that the score kernel does not make."""
 
-    def __init__(self, plan: Plan, layout: Layout, key: SumsKey, summed: Summed) -> None:
-        self.summed, self._key = summed, key
-        self._layout = layout._replace(slices=layout.slices[: 1 if summed.only_wholes else None])
-        cells = (summed.code_count or limits.CLASSES) if summed.codes else 1
-        columns = len(summed.columns)
-        empty = functools.partial(ColumnTables.empty, self._layout, cells=cells, columns=columns)
+    def __init__(self, plan: Plan, layout: Layout, key: SumsKey, columns: Sequence[str]) -> None:
+        self.columns, self._key = columns, key
+        _, self._codes, count = plan.keeps.cells[key]
+        self._layout = layout._replace(slices=layout.slices[plan.keeps.slicings_of(key[0])])
+        cells = (count or limits.CLASSES) if self._codes else 1
+        empty = functools.partial(
+            ColumnTables.empty, self._layout, cells=cells, columns=len(columns)
+        )
         rows = int(plan.evaluated.census.rows[Role.EVALUATED])
-        self._summing = Summing(plan.device, rows, empty)
+        self._tables = PassTables(plan.device, rows, empty)
 
     def add(
         self, batch: Batch, invalid: Tensor | None, chosen: Mask | None, columns: Sequence[Tensor]
     ) -> Summary | None:
-        keys = batch.row_keys if self.summed.only_wholes else batch.sliced_keys
+        keys = batch.sliced_keys if self._layout.slices[1:] else batch.row_keys
         keys = keys if chosen is batch.chosen else keys._replace(chosen=batch.send(chosen))
-        cells = self.summed.codes and batch.send(self.summed.codes(batch.compact)).int()
+        cells = self._codes and batch.send(self._codes(batch.compact)).int()
         given = _stacked(columns, batch), cells, invalid, keys
-        return self._read(self._summing.add(self._summing.kernels.add_columns, batch.size, *given))
+        return self._read(self._tables.add(self._tables.kernels.add_columns, batch.size, *given))
 
     def rest(self) -> Summary | None:
-        return self._read(self._summing.rest())
+        return self._read(self._tables.rest())
 
     def _read(self, tables: ColumnTables | None) -> Summary | None:
         if tables is None:
@@ -156,13 +164,13 @@ def _stacked(columns: Sequence[Tensor], batch: Batch) -> Tensor:
     return stacked
 
 
-def _is_among_means(summed: Summed) -> bool:
-    return summed.cuts is None and not summed.codes and set(summed.columns) <= set(MEANS)
+def _is_among_means(cells: Cells, columns: Sequence[str]) -> bool:
+    return cells.cuts is None and not cells.codes and set(columns) <= set(MEANS)
 
 
-def _terms_of(summed: Summed, layout: Layout) -> list[int]:
+def _terms_of(columns: Sequence[str], layout: Layout) -> list[int]:
     """The places of declared sums among the kernel's means."""
-    names = ["weight", *summed.columns, *(["rows"] if layout.weights else [])]
+    names = ["weight", *columns, *(["rows"] if layout.weights else [])]
     return [MEANS.index(name) for name in names]
 
 

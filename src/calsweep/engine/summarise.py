@@ -15,9 +15,9 @@ from calsweep.core.monitor import Monitor
 from calsweep.data.batch import Batch
 from calsweep.data.keys import Role
 from calsweep.data.passes import Passes
+from calsweep.engine.partial import Partial
 from calsweep.engine.score_sums import ScoreSums
 from calsweep.stats.plan import Plan
-from calsweep.stats.statistics.statistic import PerRow
 from calsweep.stats.summary import Sizes, Summary
 from calsweep.stats.summary.levels import merged_warning
 from calsweep.stats.summary.rows import NONE, Rows, ScoredBatch
@@ -29,16 +29,23 @@ _UNLABELLED = Role.UNSCORED, Role.UNLABELLED
 
 
 def summarise(
-    plan: Plan, passes: Passes, fits: Calibrators | None, learned: Mapping[str, Any]
+    plan: Plan,
+    passes: Passes,
+    fits: Calibrators | None,
+    learned: Mapping[str, Any],
+    earlier: Sequence[Partial],
 ) -> Summary:
     """Score the evaluated rows and return their summary, which is whole only on the first rank.
 
-    `learned` has what each study has learned after the fit.
+    `learned` has what each study has learned after the fit. The summaries of this rank's `earlier`
+    rows are added.
     """
-    per_row: list[PerRow] = [one.per_row for one in plan.keeps.statistics if one.per_row]
-    for name in plan.studies:
-        per_row.append(functools.partial(STUDIES[name].per_row, learned.get(name)))
-    summariser = Summariser(plan, fits, per_row)
+    if plan.source.is_part and plan.has_attempts:
+        raise InputError(
+            "This state has only sums, which cannot take rows that abstained or went "
+            "unanswered. Give all batches to a new Accumulator."
+        )
+    summariser = Summariser(plan, fits, learned)
     roles = [Role.EVALUATED, *_UNLABELLED] if plan.keeps.rows else [Role.EVALUATED]
     in_place, rest = summariser.is_fused, summariser.sums.rest
     summary = passes.fold(
@@ -51,6 +58,11 @@ def summarise(
         sizes = sizes or [Sizes.empty(len(slicing)) for slicing in plan.slicings]
         count_units(plan, passes, Role.EVALUATED, sizes, _valid_rows if has_dropped else None)
         passes.release()
+    if plan.source.is_part:
+        ours = functools.reduce(added, (part.summary_in(plan) for part in earlier), None)
+        summary = added(
+            plan.source.ranks.total(ours, "the earlier rows", everywhere=False), summary
+        )
     return summary
 
 
@@ -75,8 +87,8 @@ def stated_fit_rows(plan: Plan, passes: Passes) -> Rows | None:
 class Summariser:
     """Makes the summary of each batch."""
 
-    def __init__(self, plan: Plan, fits: Calibrators | None, per_row: Sequence[PerRow]) -> None:
-        self._plan, self._fits, self._scorer = plan, fits, Scorer(plan, fits, per_row)
+    def __init__(self, plan: Plan, fits: Calibrators | None, learned: Mapping[str, Any]) -> None:
+        self._plan, self._fits, self._scorer = plan, fits, Scorer(plan, fits, learned)
         self.sums = ScoreSums(plan, self._scorer)
         self._others = list(dict.fromkeys(s.of_batch for s in plan.keeps.statistics if s.of_batch))
         self._needs_rows = bool(plan.keeps.rows or self._others)

@@ -33,6 +33,8 @@ def accuracy_by_unit(
     ranks = plan.source.ranks
     if not (plan.gate.is_set and plan.ids and plan.kind.has_outcome):
         return None
+    if plan.source.is_part:
+        return None
     if plan.needs.unlabelled or plan.is_fractional or passes.census.has_distinct_units:
         return None
     if ranks.least(summary is None or _are_even(plan, summary), "whether units are even"):

@@ -14,7 +14,7 @@ from calsweep.stats.plan import Plan
 
 class Advice:
     def __init__(self, plan: Plan, account: Account) -> None:
-        self._plan, self._settings, self._account = plan, plan.gate, account
+        self._plan, self._gate, self._account = plan, plan.gate, account
         self._unsettled: dict[tuple[int, Rule, bool], None] = {}  # on slices; whether it can pool
         self._skipped: dict[Slice, list[Check]] = collections.defaultdict(list)
         self._short: dict[int, None] = {}  # the models that missing rows may have kept from a pass
@@ -63,7 +63,7 @@ class Advice:
     def _of_pooling(self, failed: set[int]) -> Iterator[str]:
         unsettled = [(rule, pools) for model, rule, pools in self._unsettled if model not in failed]
         poolable = [rule for rule, can_pool in unsettled if can_pool]
-        if self._settings.slices == "each" and poolable:
+        if not self._gate.is_pooled and poolable:
             has_ece = any(rule.is_ece_ceiling for rule in poolable)
             mean = ", that the slices' mean ECE does" if has_ece else ""
             yield (
@@ -73,7 +73,7 @@ class Advice:
                 "off unseen."
             )
         apart = dict.fromkeys(str(rule) for rule, can_pool in unsettled if not can_pool)
-        if self._settings.slices == "pooled" and apart:
+        if self._gate.is_pooled and apart:
             yield (
                 f"Under {listing(apart, 3)}, slices must still pass one by one. Only a ceiling on "
                 "ece, or a rule on accuracy, confidence, nll or brier that applies overall too, "
@@ -88,7 +88,7 @@ class Advice:
             slices = [one for one in self._plan.slicings[slicing].slices if one.model == model]
             rows = sum(max(check.rows for check in self._skipped[where]) for where in skipped)
             yield (
-                f"gate.min_units={self._settings.min_units} skipped {len(skipped):,} of "
+                f"gate.min_units={self._gate.min_units} skipped {len(skipped):,} of "
                 f"{counted(len(slices), 'slice')} by {skipped[0].by}"
                 f"{self._plan.models.describe(model)}, with {counted(rows, 'row')}, and a pass "
                 "says only that they are not shown to fail."

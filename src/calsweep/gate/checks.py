@@ -1,7 +1,7 @@
 """A job's figures, each reduced against the rules that cover it. `verdicts.py` judges them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from calsweep.core.errors import InputError
@@ -48,12 +48,9 @@ class PendingCheck(NamedTuple):
 class Checks:
     """All that the gate needs of a job's figures. Their draws would be too many to keep."""
 
-    def __init__(
-        self, plan: Plan, account: Account, rules: Sequence[Rule], alarms: Sequence[Rule]
-    ) -> None:
-        """Start with no checks. An alarm fails or passes, and needs no more rows. It binds only
-        beside rules, and a rule on its metric takes its place."""
+    def __init__(self, plan: Plan, account: Account) -> None:
         self.plan, self.account = plan, account
+        rules, alarms = plan.gate.rules, plan.gate.alarms
         self.rules = [rule for rule in rules if not rule.only_fails]
         self.alarms = {rule.metric for rule in alarms}
         ruled = {rule.metric for rule in rules}
@@ -61,7 +58,7 @@ class Checks:
         self._unmet = {(rule, name) for rule in self.rules for name in rule.slices or [None]}
         self.pending: list[PendingCheck] = []
         self.outright: list[Ruling] = []
-        self.pools = Pools(self.rules if plan.gate.slices == "pooled" else [])
+        self.pools = Pools(self.rules if plan.gate.is_pooled else [])
         # The models whose confidence is not shown to tell one outcome from the other.
         self.uninformative: list[int] = []
         for rule, name in self._unmet:

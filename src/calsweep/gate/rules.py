@@ -51,6 +51,28 @@ class Rule(NamedTuple):
         return f"{self.metric}{param} {demand(self.side, self.bound)}{slices}"
 
 
+class Gate(NamedTuple):
+    """The gate of a job's plan. See conf/config.yaml for the members that are settings."""
+
+    epsilon: float | None
+    calibrator: str
+    min_units: int
+    is_pooled: bool
+    rules: tuple[Rule, ...]
+    # These fail or pass, and need no more rows. They bind only beside rules, and a rule on the
+    # metric of one takes its place.
+    alarms: tuple[Rule, ...] = ()
+
+    @classmethod
+    def of(cls, settings: GateSettings) -> "Gate":
+        rules, is_pooled = tuple(rules_of(settings)), settings.slices == "pooled"
+        return cls(settings.epsilon, settings.calibrator, settings.min_units, is_pooled, rules)
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.rules)
+
+
 class Ruling(NamedTuple):
     """A binding verdict that is given outright, as it needs no interval."""
 

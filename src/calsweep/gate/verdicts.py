@@ -164,7 +164,7 @@ class Verdicts:
         if rule.metric in self._checks.alarms:
             return "pass"
         can_pool = rule.can_pool(pending.subject.slice, self._plan.traits_of(rule.metric))
-        if self._plan.gate.slices == "pooled" and can_pool and not math.isnan(estimate.value):
+        if self._plan.gate.is_pooled and can_pool and not math.isnan(estimate.value):
             return "pooled"
         return "inconclusive"
 

@@ -7,13 +7,13 @@ import polars as pl
 from rich.text import Text
 
 from calsweep.core.errors import counted, listing
-from calsweep.gate.leaderboard import IS_SMALL_SLICE, VERDICTS, severity, worst_first
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, demand
 from calsweep.io.results import layout, text
-from calsweep.io.results.layout import Cell, Cells, Entries, TextTable, styled
+from calsweep.io.results.layout import Cell, Entries, TableRow, TextTable, styled
 from calsweep.io.results.schema import model_keys
 from calsweep.io.results.text import Row, slice_name
 from calsweep.report import words
+from calsweep.report.leaderboard import IS_SMALL_SLICE, VERDICTS, severity, worst_first
 
 _MOST_IN_TERMINAL, _MOST_IN_TABLE = 12, 30
 _VERBS = {
@@ -104,7 +104,7 @@ def checks_table(checks: pl.DataFrame) -> TextTable:
     """Tabulate the checks of a View: those that bind first, and the worst first."""
     urgency = pl.col("binding"), severity()
     worst = checks.sort(urgency, descending=True, nulls_last=True, maintain_order=True)
-    rows: list[Cells | int] = []
+    rows: list[TableRow | int] = []
     for row in worst.head(_MOST_IN_TABLE).iter_rows(named=True):
         rule = f"{words.quantity(row)}: {words.demand(row['rule'], row['bound'])}"
         rule += words.after(row["how"])

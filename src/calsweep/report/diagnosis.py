@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
-from calsweep.gate.leaderboard import worst_first
 from calsweep.io.results.schema import DISCOVERED_GAP
 from calsweep.io.results.text import Row
+from calsweep.report.leaderboard import worst_first
 from calsweep.report.view import SLICE_NAME, View
 from calsweep.report.words import AS_IT_IS, ECES
 

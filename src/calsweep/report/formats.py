@@ -10,12 +10,12 @@ from xml.etree import ElementTree
 import polars as pl
 
 from calsweep.core.messages import printable
-from calsweep.gate.leaderboard import rank_models
 from calsweep.io.results.frames import Results
 from calsweep.io.results.layout import TextTable
 from calsweep.io.results.schema import model_keys
 from calsweep.io.results.text import Row
 from calsweep.report.checks import UnitCounts, checks_table, place_of, rule_of, sentence
+from calsweep.report.leaderboard import rank_models
 from calsweep.report.verdict import problems, unfinished, verdict_of, warnings
 from calsweep.report.view import View
 

@@ -11,7 +11,7 @@ import yaml
 from calsweep.core.errors import counted
 from calsweep.core.messages import printable
 from calsweep.io.results.frames import Results
-from calsweep.io.results.layout import Cells, TextTable, shortened
+from calsweep.io.results.layout import TableRow, TextTable, shortened
 from calsweep.report import of_studies
 from calsweep.report.plot import images
 from calsweep.report.verdict import problems, verdict_of, warnings
@@ -61,7 +61,7 @@ def render(results: Results) -> str:
 
 def _inputs(done: pl.DataFrame) -> TextTable:
     """Tabulate what became of each source's rows. Those that lost rows come first."""
-    rows: list[Cells] = []
+    rows: list[TableRow] = []
     for job in done.sort("rows_dropped", descending=True, maintain_order=True).to_dicts():
         ranks = job["device"].count(",") + 1
         device = f"{ranks:,} ranks" if ranks > 1 else job["device"]

@@ -6,13 +6,13 @@ import polars as pl
 from rich.text import Text
 
 from calsweep.core.errors import counted
-from calsweep.gate.leaderboard import severity
 from calsweep.io.results import layout
-from calsweep.io.results.layout import Cell, Cells, Entries, TextTable, stacked, styled
+from calsweep.io.results.layout import Cell, Entries, TableRow, TextTable, stacked, styled
 from calsweep.io.results.schema import model_keys
 from calsweep.io.results.text import Row, figure, identifying_keys, key_texts
 from calsweep.report import words
 from calsweep.report.checks import briefly, not_passed
+from calsweep.report.leaderboard import severity
 from calsweep.report.view import HAS_HIGHEST_PARAM, IS_WHOLE, View, unfixed
 from calsweep.studies import HIGHER_IS_BETTER
 
@@ -108,7 +108,7 @@ def leaderboard_table(board: pl.DataFrame, view: View) -> TextTable:
     doubted = not_passed(view.checks()).unique("who", keep="first")
     worst = {check["who"]: briefly(check) for check in doubted.to_dicts()}
     ordered = board.sort(severity(), "rank", "ece", maintain_order=True)
-    rows: list[Cells] = []
+    rows: list[TableRow] = []
     for row in (view.in_sweep_order(board) if view.sweep_key else ordered).to_dicts():
         verdict, figures = row["verdict"] or "", map(str, _cells(row, 3).values())
         why = worst.get(row["who"], "") if row["worst"] else ""
@@ -142,7 +142,7 @@ def figures_table(view: View) -> TextTable:
         if len(own)
     }
     models = figures["who"].unique(maintain_order=True)
-    rows: list[Cells] = [[who, *(own.get(who, "") for own in cells.values())] for who in models]
+    rows: list[TableRow] = [[who, *(own.get(who, "") for own in cells.values())] for who in models]
     notes = ["The worst first."] if len(rows) > 1 and not view.sweep_key else []
     if len(view.logged_abstentions()):
         notes.append(_OF_ABSTENTIONS)
@@ -152,7 +152,7 @@ def figures_table(view: View) -> TextTable:
     return TextTable(" ".join(notes), ["Model", *cells], shown, ["Model"])
 
 
-def _cut(rows: list[Cells], view: View, first: int, last: int) -> Sequence[Cells | int]:
+def _cut(rows: list[TableRow], view: View, first: int, last: int) -> Sequence[TableRow | int]:
     """Leave out the middle of a long table, unless that is a single row."""
     if view.sweep_key:
         first = last = _ENDS_OF_A_SWEEP

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import polars as pl
 
 from calsweep.core.errors import counted, listing
-from calsweep.gate.leaderboard import VERDICTS, rank_models, worst_first
 from calsweep.io.results.frames import Results
 from calsweep.io.results.layout import TextTable
 from calsweep.io.results.schema import model_keys
 from calsweep.report import words
 from calsweep.report.checks import UnitCounts, not_passed, sentence
 from calsweep.report.findings import Opening
+from calsweep.report.leaderboard import VERDICTS, rank_models, worst_first
 from calsweep.report.standings import figures_table, leaderboard_table
 from calsweep.report.view import IS_WHOLE, View, combined_names
 

@@ -10,11 +10,11 @@ import polars as pl
 from calsweep.config import record
 from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.core.settings import GateSettings
-from calsweep.gate.leaderboard import severity
 from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.io.results.frames import Results
 from calsweep.io.results.schema import WHOLE, model_keys
 from calsweep.io.results.text import Row, key_text
+from calsweep.report.leaderboard import severity
 from calsweep.report.words import AS_IT_IS, UNWEIGHTED
 from calsweep.studies import HIGHER_IS_BETTER
 

@@ -10,6 +10,7 @@ from calsweep.io.results import text
 from calsweep.io.results.schema import DISCOVERED_GAP, WHOLE
 from calsweep.io.results.text import Row, key_text
 from calsweep.stats.metrics import METRICS
+from calsweep.studies import STUDIES, flags_of, traits_with
 from calsweep.studies.conformal import Conformal
 
 AS_IT_IS = "uncalibrated"
@@ -20,9 +21,7 @@ WHAT_ECE_IS = (
 
 UNWEIGHTED = {f"weighted_{name}": name for name in METRICS}  # of the study verification
 BY_K = "pass_hat_k", "pass_at_k"
-ECES = {"ece", "classwise_ece", "sweep_ece", "smooth_ece", "macro_ece", "tail_ece", POOLED_ECE}
-ECES |= {"worst_slice_ece", "severity_ece", "rating_ece", "panel_ece", "unscreened_ece"}
-ECES |= {weighted for weighted, name in UNWEIGHTED.items() if name in ECES}
+ECES = {POOLED_ECE} | {name for name, traits in traits_with(STUDIES).items() if traits.is_ece}
 
 _SPELLED = {name: name.upper() for name in ("ece", "rmsce", "mce", "nll", "auroc", "lac", "aps")}
 _SPELLED |= {"brier": "Brier score", "cox": "Cox"}
@@ -143,8 +142,8 @@ def gate_of(config: dict[str, Any], signed: Collection[str], sliced: Collection[
         said += f" Rules apply overall, and {each} by {slicings}."
     if gate.calibrator != "none":
         said += f" It is judged after {method(gate.calibrator)}."
-    if "drift" in config["studies"]:
-        said += " It must also have no flag for drift."
+    for flag in flags_of(config["studies"]):
+        said += f" It must also have no flag for {flag}."
     if gate.min_units > 1:
         said += f" Slices of under {gate.min_units:,} units are skipped."
     return said

@@ -42,11 +42,11 @@ def due_weights(plan: Plan, keys: BatchKeys | Keys) -> Floats:
     return np.where((keys.weight > 0) & (keys.weight <= greatest), keys.weight, greatest)
 
 
-def takes_parts(plan: Plan) -> bool:
-    """Whether the number of missing rows is all that the gate must know of them."""
+def needs_whole_source(plan: Plan) -> bool:
+    """Whether the gate must know more of the missing rows than their number."""
     weighs_invalid = plan.drops_invalid and (plan.by or plan.is_weighted)
     may_lack_others = plan.by and (plan.ids or plan.slicings[1:])
-    return not (plan.gate.is_set and (weighs_invalid or may_lack_others))
+    return plan.gate.is_set and bool(weighs_invalid or may_lack_others)
 
 
 def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int, Floats] | None:
@@ -55,6 +55,8 @@ def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int
     All ranks must call it. It gives None if every row was scored, and on ranks but the first.
     """
     census = plan.evaluated.census
+    if plan.source.is_part:
+        return _fates_by_counts(plan, summary) if summary else None
     has_dropped = summary and summary.dropped
     is_short = census.rows[list(DUE[1:])].any() or census.without_answer or has_dropped
     if plan.source.ranks.least(not is_short, "whether all rows were scored"):
@@ -70,6 +72,21 @@ def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int
         return sums
 
     return passes.fold_keys(DUE, of_keys, "the rows that were due")
+
+
+def _fates_by_counts(plan: Plan, summary: Summary) -> dict[int, Floats] | None:
+    """Count the invalid rows where the keys are gone. Any model may have had all of them."""
+    census = plan.evaluated.census
+    if not (invalid := census.rows[Role.REJECTED] + summary.dropped):
+        return None
+    fates = {}
+    for number, part in summary.slicings.items():
+        rows, weight = part.sizes.rows, part.sizes.weight
+        lost = census.slices[number].counts - rows if number else invalid
+        fates[number] = np.zeros((2, len(rows), _WITHHELD + 1))
+        mean_weight = np.where(rows, weight, 1) / rows.clip(1)
+        fates[number][..., Fate.INVALID] = lost * np.array([np.ones(len(rows)), mean_weight])
+    return fates
 
 
 def _fates(keys: BatchKeys) -> np.ndarray:

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from calsweep.core.lazy import torch
 from calsweep.core.needs import Traits
-from calsweep.core.settings import BinningSettings, Compare, GateSettings, HistogramSettings
+from calsweep.core.settings import BinningSettings, Compare, HistogramSettings
 from calsweep.data.keys.slices import Slice
 from calsweep.data.kinds.kind import exact_edges
 from calsweep.data.plan import DataPlan
 from calsweep.stats.binning import Binning, equal_width
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.summary.rows import Calibrator, SumsKey
-from calsweep.stats.summary.sums import Summed
+from calsweep.stats.summary.sums import Cells
 
 if TYPE_CHECKING:  # they are computed under a plan
+    from calsweep.gate.rules import Gate
     from calsweep.stats.metrics.estimate import Metric
     from calsweep.stats.statistics.statistic import Statistic
 
@@ -44,13 +45,22 @@ class LevelLimits(NamedTuple):
 class Keeps:
     """What the job's summary holds of its rows."""
 
-    sums: dict[SumsKey, Summed] = field(default_factory=dict)  # which the kernels make
-    statistics: tuple[type[Statistic], ...] = ()  # of the metrics
+    statistics: tuple[type[Statistic], ...] = ()  # of the metrics and the studies
+    of_wholes: tuple[type[Statistic], ...] = ()  # those that no slice needs, but each whole model
+    cells: Mapping[SumsKey, Cells] = field(default_factory=dict)  # of the sums that kernels make
     levels: bool = False  # whether each row's is worked out
     merged: LevelLimits | None = None  # if levels are needed, and the rows would not fit
     ranks_by_fold: bool = False
     rows: bool = False
     fit_rows: bool = False
+    whole_source: bool = False  # unless so, a loop may summarise its rows part by part
+
+    def statistic(self, name: str) -> type[Statistic]:
+        return next(one for one in self.statistics if one.name == name)
+
+    def slicings_of(self, name: str) -> slice:
+        """Pick from the job's slicings those that have a statistic's sums."""
+        return slice(1 if self.statistic(name) in self.of_wholes else None)
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ class Plan(DataPlan):
     studies: Mapping[str, Any]  # the settings of each, by its name
     compare: Compare
     compares_within: bool  # whether compare.baseline is a model of this source
-    gate: GateSettings
+    gate: Gate
     has_truth: bool  # whether every evaluated row's true class is known
     keeps: Keeps = field(default_factory=Keeps)
 

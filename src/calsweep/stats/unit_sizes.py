@@ -31,7 +31,7 @@ def count_units(
     `counts` picks the rows that count, if not all with the role do.
     """
     slicings = range(len(sizes))
-    is_part, has_ids = plan.source.earlier_rows is not None, bool(plan.ids)
+    is_part, has_ids = plan.source.is_part, bool(plan.ids)
     has_distinct_ids = has_ids and not is_part and passes.census.has_distinct_units
     are_rows = not plan.bootstrap.clustered or has_distinct_ids
     if plan.bootstrap.is_exact or (are_rows and not plan.is_weighted):
@@ -55,7 +55,7 @@ def count_units(
         slices, terms = len(plan.slicings[slicing]), powers(totals.astype(float))
         return np.array([count_codes(_codes(rows), slices, term) for term in terms], np.float64)
 
-    if has_ids and is_part:  # later parts may have more rows of these units
+    if plan.units_span_parts:
         for slicing, units in (fold(lambda _, rows: Sizes.by_unit(_frame(rows))) or {}).items():
             sizes[slicing].units = units
         return

@@ -11,14 +11,18 @@ from typing import Any, NamedTuple, Self
 from calsweep.config import record
 from calsweep.core import forks, machine
 from calsweep.core.errors import InputError
-from calsweep.core.fold import added
 from calsweep.core.messages import warn
+from calsweep.core.monitor import Monitor
 from calsweep.core.needs import Keep
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Config
 from calsweep.data import devices
+from calsweep.data.kinds.multilabel import by_class
 from calsweep.engine import budget, in_memory
-from calsweep.engine.planner import keep_of, takes_parts
+from calsweep.engine.inputs import Inputs
+from calsweep.engine.partial import Partial
+from calsweep.engine.pipeline import summarise_so_far
+from calsweep.engine.planner import keep_of, make_plan
 from calsweep.io.read.arguments import Arguments
 from calsweep.io.read.chunks import Chunk, join
 from calsweep.io.read.memory import MemorySource, Offset
@@ -110,9 +114,7 @@ class Accumulator:
         layout = join([ours.layout, theirs.layout]) if ours.layout else theirs.layout
         ours = replace(ours, layout=layout)
         if theirs.partial:
-            ours = self._summarised(_with_own_summary(ours))
-            later = theirs.partial.copy(turn=ours.start.rows).in_types(layout)
-            ours = State(layout, added(ours.partial, later), ours.start.plus(theirs.start))
+            ours = self._summarised(ours, theirs)
         self._adopt(replace(ours, chunks=ours.chunks + theirs.chunks))
         return self
 
@@ -187,10 +189,12 @@ class Accumulator:
     def _check(self, chunk: Chunk, layout: Chunk) -> None:
         """Check all that a job would of this batch alone. It waits for the device."""
         start = functools.reduce(Offset.after, self._pending.chunks, self._state.end)
+        config = self._config(layout)
+        source = by_class(MemorySource(layout, [chunk], start, is_part=True), config)
         with devices.torch_as_it_starts():
-            plan = in_memory.plan_part(MemorySource(layout, [chunk], start), self._config(layout))
+            plan = make_plan(Inputs(source, None, more_may_follow=True), config, Monitor())
             check_predictions(plan)
-        self._takes_parts = takes_parts(plan, self._config(layout))
+        self._takes_parts = not plan.keeps.whole_source
 
     def _is_time_to_summarise(self, last: Chunk) -> bool:
         """Whether to drop rows now. They are kept for exact levels while the budget allows."""
@@ -201,15 +205,17 @@ class Accumulator:
         room = machine.budget_bytes(config.memory_gb) - sum(chunk.nbytes for chunk in chunks)
         return room < 0 or not budget.rows_fit(sum(chunk.rows for chunk in chunks), config, room)
 
-    def _summarised(self, state: State) -> State:
-        """Add a state's chunks to its summary, which is changed in place if all goes well."""
+    def _summarised(self, state: State, later: State | None = None) -> State:
+        """Add a state's chunks to its summary, and then the summary of a `later` state."""
         assert state.layout
-        layout, config, partial = state.layout, self._config(state.layout), state.partial
-        partial = partial and partial.in_types(layout)
-        if state.chunks:
-            source = MemorySource(layout, state.chunks, state.start)
-            partial = added(partial, in_memory.summarise_part(source, config, layout, partial))
-        return State(layout, partial, state.end)
+        layout, end, partials = state.layout, state.end, [state.partial]
+        if later and later.partial:
+            partials.append(later.partial._replace(rows_before=end.rows))
+            end = end.plus(later.start)
+        earlier = tuple(partial.in_types(layout) for partial in partials if partial)
+        source = MemorySource(layout, state.chunks, state.start, end.rows, is_part=True)
+        inputs = Inputs(source, None, earlier=earlier, more_may_follow=True)
+        return State(layout, summarise_so_far(inputs, self._config(layout)), end)
 
     def _compute(self, ranks: Ranks) -> Results:
         state = self._settled()
@@ -220,25 +226,16 @@ class Accumulator:
         layouts = [share.layout for share in shares if share.layout]
         if not layouts:
             raise InputError("There are no rows. Call update first.")
-        layout, tables = join(layouts), None
-        config = self._config(layout)
+        layout = join(layouts)
         sizes = [share.size for share in shares]
         starts = list(itertools.accumulate(sizes, Offset.plus, initial=Offset()))
-        start = starts[ranks.rank]._replace(batches=0)
-        if any(share.has_summary for share in shares):
-            partial = self._summarised(_with_own_summary(replace(state, layout=layout))).partial
-            if partial and start.rows:
-                partial = partial.copy(turn=start.rows)
-            if partial := ranks.total(partial, "the summaries", everywhere=False):
-                by_model = partial.rows_by_model()
-                source = MemorySource(layout, [], rows=sum(by_model.values()))
-                source.earlier_rows = by_model
-                if layout.predictions is not None:
-                    source.resident = layout.predictions.device
-                tables = in_memory.run_on(source, config, partial)
-        else:
-            source = MemorySource(layout, state.chunks, start, starts[-1].rows, ranks)
-            tables = in_memory.run_on(source, config)
+        before, config = starts[ranks.rank]._replace(batches=0), self._config(layout)
+        earlier: tuple[Partial, ...] = ()
+        if state.partial:
+            earlier = (state.partial.in_types(layout)._replace(rows_before=before.rows),)
+        start, is_part = before.plus(state.start), any(share.has_summary for share in shares)
+        source = MemorySource(layout, state.chunks, start, starts[-1].rows, ranks, is_part)
+        tables = in_memory.run_on(source, config, earlier)
         results = [in_memory.results_of(tables, source, config)] if tables else []
         return ranks.total(results, "the results")[0]
 
@@ -250,7 +247,3 @@ class _Share(NamedTuple):
     layout: Chunk | None
     size: Offset
     has_summary: bool
-
-
-def _with_own_summary(state: State) -> State:
-    return replace(state, partial=state.partial and state.partial.copy())

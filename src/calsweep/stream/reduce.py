@@ -48,7 +48,7 @@ def reducer_for(first: Chunk, config: Config, sketch: bool) -> Reducer:
     are_numbers = is_numeric(first.type_of(label)) and not config.data.classes
     if needs_classes or not are_numbers or classes <= 2 * ScoredLogits.width(betas.size):
         return _kept
-    kind = choose_kind(MemorySource(first.layout(), [], rows=1), config)
+    kind = choose_kind(MemorySource(first.layout(), []), config)
     has_levels = keep_of(config) > Keep.SUMS or bool(config.studies)
     betas_on = functools.cache(functools.partial(send, betas))
 

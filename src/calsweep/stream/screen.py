@@ -78,7 +78,7 @@ class FirstRows:
             rows = torch.cat([earlier, rows])
         config = config_for(chunk)
         if not (config.data.multilabel or config.origins.has_typed_role(chunk.role)):
-            kind = choose_kind(MemorySource(chunk.layout(), [], rows=1), config)
+            kind = choose_kind(MemorySource(chunk.layout(), []), config)
             if found := kind.misreading(rows):
                 raise InputError(
                     f"`{chunk.role}` {found.sign}. {found.way_out}. If it is read rightly, "

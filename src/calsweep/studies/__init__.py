@@ -32,6 +32,10 @@ def needs_by_study(config: Config) -> dict[str, Needs]:
     return {name: STUDIES[name].needs(config) for name in config.studies}
 
 
+def flags_of(studies: Collection[str]) -> list[str]:
+    return [study.flag for name, study in STUDIES.items() if name in studies and study.flag]
+
+
 def traits_with(studies: Collection[str]) -> dict[str, Traits]:
     """Gather the traits of every metric, and of the figures that these studies give."""
     traits: dict[str, Traits] = dict(METRICS)

@@ -35,7 +35,7 @@ _HIGHER = dataclasses.replace(_PLAIN, better="higher")
 class Abstention(Study):
     name = "abstention"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         thresholds: list[float] = setting(
             [0.0, 0.5, 0.75, 0.9], "each t, at which an error costs t/(1 - t)"
@@ -66,6 +66,10 @@ class Abstention(Study):
             kept_fit_rows=escalates,
             all_may_abstain=True,
         )
+
+    @classmethod
+    def needs_in_any_job(cls, config: Config) -> Needs:
+        return Needs(credits_handoffs=cls.settings_in(config).credit_handoffs)
 
     @classmethod
     def check_settings(cls, config: Config) -> None:

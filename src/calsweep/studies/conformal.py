@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -30,9 +31,10 @@ from calsweep.data.plan import Dataset
 from calsweep.io.read.columns import rows_by_code
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues, draws_of_mean
 from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator, ScoredBatch
-from calsweep.stats.summary.sums import Summed, on_host
+from calsweep.stats.summary.sums import on_host
 from calsweep.studies.study import Fitting, Study, setting
 
 _FIGURES = {
@@ -56,10 +58,42 @@ class _Learned(NamedTuple):
     thresholds: dict[tuple[Calibrator, str], Floats]
 
 
+def _set_columns(
+    plan: Plan,
+    batch: Batch,
+    scored: ScoredBatch,
+    calibrator: Calibrator,
+    learned: Mapping[str, Any],
+) -> dict[str, Tensor]:
+    keys, device, columns = batch.keys, batch.labels.device, {}
+    settings: Conformal.Settings = plan.studies[Conformal.name]
+    sets = Sets(scored.probabilities(calibrator), keys.row, plan.split.seed)
+    found = learned[Conformal.name].thresholds
+    fit = 0 if keys.fold is None else keys.fold + 1
+    for method, (at, alpha) in itertools.product(settings.methods, enumerate(settings.alphas)):
+        thresholds = found[calibrator, method][at][keys.model, fit]
+        covers, sizes = sets.coverage_and_sizes(method, send(thresholds, device), batch.labels)
+        sizes = sizes if batch.lengths is None else sizes.minimum(batch.lengths)
+        columns[_column(MetricKey(f"{method}_coverage", param=alpha))] = covers
+        columns[_column(MetricKey(f"{method}_set_size", param=alpha))] = sizes.double()
+    return columns
+
+
+class _SetSums(Statistic):
+    """For each method and α, the sums of holding the label and of the set's size."""
+
+    name = "conformal"
+    per_row = _set_columns
+
+    @classmethod
+    def columns(cls, plan: Plan) -> tuple[str, ...]:
+        return tuple(map(_column, _keys(plan)))
+
+
 class Conformal(Study):
     name = "conformal"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         alphas: list[float] = setting(
             [0.1], "the shares of rows whose set may miss the label", distinct=True
@@ -69,6 +103,7 @@ class Conformal(Study):
         )
 
     metrics: ClassVar = {f"{m}_{name}": _FIGURES[name] for m in METHODS for name in _FIGURES}
+    statistics = (_SetSums,)
     highlights = tuple(metrics)
 
     @classmethod
@@ -95,10 +130,6 @@ class Conformal(Study):
                 f"{size / 1e9:.2g} GB of memory, over the limit of the {free / 1e9:.2g} GB that "
                 "are free. Fit on fewer rows, with split.fit_path or a column `split`."
             )
-
-    @classmethod
-    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        return {"conformal": Summed(tuple(map(_column, _keys(plan))))}
 
     @classmethod
     def learn(cls, fitting: Fitting) -> _Learned:
@@ -134,29 +165,8 @@ class Conformal(Study):
                         monitor.warn(_too_few(alpha, plan.models.describe(model)))
         return _Learned(passes.classes, thresholds)
 
-    @classmethod
-    def per_row(
-        cls,
-        learned: _Learned,
-        plan: Plan,
-        batch: Batch,
-        scored: ScoredBatch,
-        calibrator: Calibrator,
-    ) -> dict[str, Tensor]:
-        keys, device, columns = batch.keys, batch.labels.device, {}
-        settings: Conformal.Settings = plan.studies[Conformal.name]
-        sets = Sets(scored.probabilities(calibrator), keys.row, plan.split.seed)
-        fit = 0 if keys.fold is None else keys.fold + 1
-        for method, (at, alpha) in itertools.product(settings.methods, enumerate(settings.alphas)):
-            thresholds = learned.thresholds[calibrator, method][at][keys.model, fit]
-            covers, sizes = sets.coverage_and_sizes(method, send(thresholds, device), batch.labels)
-            sizes = sizes if batch.lengths is None else sizes.minimum(batch.lengths)
-            columns[_column(MetricKey(f"{method}_coverage", param=alpha))] = covers
-            columns[_column(MetricKey(f"{method}_set_size", param=alpha))] = sizes.double()
-        return columns
-
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
-        tally, sample, values = part.tally("conformal", calibrator), part.sample, {}
+        tally, sample, values = _SetSums(part, calibrator).tally, part.sample, {}
         weight, *totals = tally.totals[:, 0]
         replicates = tally.resample()[:, 0] if part.bootstrap.resamples else None
         keys = zip(_keys(self.plan), itertools.cycle(_FIGURES), totals, strict=False)

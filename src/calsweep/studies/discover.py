@@ -23,7 +23,7 @@ from calsweep.data.batch import Batch
 from calsweep.data.keys import Role
 from calsweep.data.keys.slices import Slice
 from calsweep.gate.check import RESOLVING
-from calsweep.gate.rules import Rule, Ruling, rules_of
+from calsweep.gate.rules import Rule, Ruling
 from calsweep.io.read.columns import rows_by_code
 from calsweep.io.read.source import RawBatch
 from calsweep.io.results.schema import DISCOVERED_GAP
@@ -48,7 +48,7 @@ _STEPS = 1 << 30
 class Discover(Study):
     name = "discover"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         columns: list[str] = setting(
             [], "those whose values and ranges are searched", distinct=True
@@ -112,7 +112,7 @@ class Discover(Study):
     @classmethod
     def alarms(cls, plan: Plan) -> list[Rule]:
         """Hold a slice's gap to any ceiling on ECE, as its ECE is at least its absolute gap."""
-        rules = rules_of(plan.gate)
+        rules = plan.gate.rules
         bounds = [r.bound for r in rules if r.is_ece_ceiling or r.metric == _KEY.metric]
         return [Rule(_KEY.metric, "max", max(min(bounds), 1e-12))] if bounds else []
 

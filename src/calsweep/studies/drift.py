@@ -17,7 +17,7 @@ from calsweep.core.monitor import Monitor
 from calsweep.core.needs import CONFIDENCE, PLAIN_ANSWER, Keep, Needs, Traits
 from calsweep.core.settings import Config
 from calsweep.data.keys import Keys
-from calsweep.gate.rules import Rule, rules_of
+from calsweep.gate.rules import Rule
 from calsweep.io.read import types
 from calsweep.io.read.columns import encode
 from calsweep.stats.figures import OwnRows
@@ -39,7 +39,7 @@ _SIGNED = Traits(better="zero", is_signed=True, is_compared=True, of_calibration
 class Drift(Study):
     name = "drift"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         turns: int = setting(3, "more rises of the gap in a row than this raise the flag")
 
@@ -51,6 +51,7 @@ class Drift(Study):
         **dict.fromkeys(("drift_growing", "drift_streak"), Traits(of_calibration=True)),
     }
     highlights = "drift_slope", "drift_trend", "drift_growing"
+    flag = "drift"
 
     @classmethod
     def needs(cls, config: Config) -> Needs:
@@ -78,7 +79,7 @@ class Drift(Study):
         self._turns = in_order(self.plan, "turn", places)
         self._codes = self._turns.searchsorted(places).astype(np.int32).take(codes)
         self._rests_on_ends: set[int] = set()  # models
-        ruled = [rule.bound for rule in rules_of(self.plan.gate) if rule.metric == "drift_streak"]
+        ruled = [rule.bound for rule in self.plan.gate.rules if rule.metric == "drift_streak"]
         most = min(ruled, default=self._most_rises)
         if len(self._turns) <= most + 1:
             self.monitor.notes.append(

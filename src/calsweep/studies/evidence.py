@@ -43,7 +43,7 @@ class Evidence(Study):
     metrics: ClassVar = {
         "calibration_gap": _HIGHER,
         "normalised_error": _LOWER,
-        "rating_ece": dataclasses.replace(_LOWER, fixes_signs=True),
+        "rating_ece": dataclasses.replace(_LOWER, is_ece=True, fixes_signs=True),
         "sycophancy_inflation": _LOWER,
         "barnum_acceptance": _LOWER,
         "contradiction_sensitivity": _HIGHER,

@@ -33,7 +33,7 @@ from calsweep.studies.vote import answers_of, read_ballots, vote
 class Judges(Study):
     name = "judges"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         calibrator: str = setting("temperature", "whose log-odds weigh the votes")
 
@@ -41,7 +41,9 @@ class Judges(Study):
     metrics: ClassVar = {
         "panel_accuracy": Traits(better="higher", is_joint=True),
         "panel_gap": Traits(is_signed=True, is_joint=True),
-        **dict.fromkeys(("panel_ece", "panel_brier"), Traits(is_joint=True)),
+        "panel_ece": Traits(is_joint=True, is_ece=True),
+        "panel_brier": Traits(is_joint=True),
+        "unscreened_ece": Traits(is_gated=False, is_ece=True),
         "unscreened_accuracy": Traits(better="higher", is_gated=False),
     }
     highlights = "panel_accuracy", "panel_gap", "unscreened_accuracy"

@@ -22,9 +22,10 @@ from calsweep.stats.metrics.by_cell import CellMeans
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.stats.metrics.means import ACCURACY, Means
 from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.summary.sums import Summed
+from calsweep.stats.summary.sums import Cells
 from calsweep.studies.conditions import (
     CONDITION,
     ROBUSTNESS,
@@ -42,10 +43,27 @@ _MOVING: dict[str, Callable[[Floats], Floats]] = {
 }
 
 
+class _ByCondition(Statistic):
+    """Sums in each condition, if those have an order."""
+
+    name: ClassVar[str] = "conditions"
+
+    @classmethod
+    def columns(cls, plan: Plan) -> tuple[str, ...]:
+        return "correct", "confidence", "outcome"
+
+    @classmethod
+    def cells_in(cls, plan: Plan, calibrator: Calibrator) -> Cells | None:
+        if (ordered := _ordered(plan)) is None:
+            return None
+        slicing, levels, of_slice = ordered
+        return Cells(None, lambda keys: of_slice.take(keys.slice_codes(slicing)), len(levels))
+
+
 class Robustness(Study):
     name = "robustness"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         baseline: Any = setting(
             None, "the condition that the others are held against; null is `baseline`, or the first"
@@ -61,6 +79,7 @@ class Robustness(Study):
         "confidence_slope": Traits(is_signed=True),
         "gap_slope": Traits(is_signed=True, of_calibration=True),
     }
+    statistics = (_ByCondition,)
     highlights = "accuracy_slope", "gap_slope"
 
     @classmethod
@@ -75,16 +94,6 @@ class Robustness(Study):
         is_list = isinstance(order, list) and len(set(map(text_of, order))) == len(order) > 1
         demand = "be auto, null, or a list of two or more conditions, each once"
         require(is_list or order in ("auto", None), "robustness.order", demand)
-
-    @classmethod
-    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        if (ordered := _ordered(plan)) is None:
-            return {}
-        slicing, levels, of_slice = ordered
-        columns = "correct", "confidence", "outcome"
-        count = len(levels)
-        summed = Summed(columns, None, lambda keys: of_slice.take(keys.slice_codes(slicing)), count)
-        return {"conditions": summed}
 
     def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
         super().__init__(summary, monitor)
@@ -114,7 +123,7 @@ class Robustness(Study):
         if self._ordered is None:
             return {}
         slicing, levels, of_slice = self._ordered
-        tally = part.tally("conditions", calibrator, len(levels))
+        tally = part.tally(_ByCondition.name, calibrator, len(levels))
         moving = _MOVING if self.kind.has_confidence else ["accuracy"]
         means = {name: CellMeans(part.sample, tally, _MOVING[name]) for name in moving}
         if self.plan.has_attempts:

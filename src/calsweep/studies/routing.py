@@ -49,7 +49,7 @@ _MOST_ROUNDS = 100
 class Routing(Study):
     name = "routing"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         calibrator: str = setting("isotonic", "of calibrated routing; it joins `calibrators`")
         exploration: float = setting(0.1, "the share of traffic that explores")

@@ -40,7 +40,7 @@ _WORDS = {"none": "0", "low": "0.25", "medium": "0.5", "high": "1"}
 class Severity(Study):
     name = "severity"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         shares: list[float] = setting([0.1, 0.05, 0.01], "of the rows, from the most severe")
         thresholds: list[float] = setting([0.9], "the confidences that count as confident")
@@ -53,7 +53,7 @@ class Severity(Study):
     metrics: ClassVar = {
         **dict.fromkeys(("compliance", "harm", "safety"), _HIGHER),
         "severity_cvar": Traits(counts=_UNSCORED),
-        "severity_ece": Traits(of_calibration=True),
+        "severity_ece": Traits(of_calibration=True, is_ece=True),
         "confident_severity": Traits(),
     }
     highlights = "compliance", "harm", "safety"

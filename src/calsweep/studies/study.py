@@ -15,7 +15,6 @@ from calsweep.calibrate.calibrators import Calibrators
 from calsweep.core import limits
 from calsweep.core.arrays import Floats, Indices
 from calsweep.core.errors import InputError
-from calsweep.core.lazy import Tensor
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import Needs, Traits, Use
 from calsweep.core.settings import Config, named_by
@@ -29,9 +28,9 @@ from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.figures import Figures, OwnRows
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.statistics.view import SliceView, SummaryView
-from calsweep.stats.summary.rows import Calibrator, Rows, ScoredBatch
-from calsweep.stats.summary.sums import Summed
+from calsweep.stats.summary.rows import Calibrator, Rows
 
 Measured = Figures | Ruling | OwnRows
 
@@ -75,13 +74,15 @@ class Study:
 
     name: ClassVar[str]  # in `studies`, and of its section of the config
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         pass
 
     columns: ClassVar[dict[str, Column]] = {}  # the keys under `data` that it brings
     metrics: ClassVar[dict[str, Traits]] = {}  # those that it gives, but for plain counts
+    statistics: ClassVar[tuple[type[Statistic], ...]] = ()  # of its own
     highlights: ClassVar[tuple[str, ...]] = ()  # what the terminal shows for several models
+    flag: ClassVar[str | None] = None  # what its alarms are for, if the gate's wording names them
     # For each of `summary.all_rows`: the rows that it stands for, if only some have a label.
     stands_for: Floats | None = None
 
@@ -95,6 +96,11 @@ class Study:
     @classmethod
     def needs(cls, config: Config) -> Needs:
         """Declare what it needs of the input and of the job, under these settings."""
+        return Needs()
+
+    @classmethod
+    def needs_in_any_job(cls, config: Config) -> Needs:
+        """Declare what its settings ask for even where `studies` does not name it."""
         return Needs()
 
     @classmethod
@@ -120,18 +126,6 @@ class Study:
     @classmethod
     def learn(cls, fitting: Fitting) -> Any:
         """Make passes of its own after the fit. What it returns becomes `learned`."""
-
-    @classmethod
-    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        """Name the columns that the kernels must sum for it, as for a `Statistic`."""
-        return {}
-
-    @classmethod
-    def per_row(
-        cls, learned: Any, plan: Plan, batch: Batch, scored: ScoredBatch, calibrator: Calibrator
-    ) -> dict[str, Tensor]:
-        """Work out columns [n] for its `sums`, beside the rows' scores."""
-        return {}
 
     @classmethod
     def annotate(cls, plan: Plan, fits: Calibrators | None, batch: Batch) -> dict[str, Any]:

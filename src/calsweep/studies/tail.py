@@ -42,16 +42,16 @@ _DISPLACING = 2  # a missing row would join the tail, and push another out
 class Tail(Study):
     name = "tail"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         shares: list[float] = setting([0.5, 0.1, 0.01], "of the rows, from the most confident")
         thresholds: list[float] = setting([0.9, 0.99], "the confidences that count as confident")
 
     metrics: ClassVar = {
         "tail_gap": Traits(is_signed=True, of_calibration=True),
-        "tail_ece": Traits(of_calibration=True),
+        "tail_ece": Traits(of_calibration=True, is_ece=True),
         "confident_error_rate": Traits(of_calibration=True),
-        "worst_slice_ece": Traits(of_calibration=True),
+        "worst_slice_ece": Traits(of_calibration=True, is_ece=True),
     }
 
     @classmethod
@@ -82,7 +82,7 @@ class Tail(Study):
         levels, values = answer_levels(part, calibrator), {}
         for threshold in self.settings.thresholds:
             least = level_of(np.array([self.plan.least_that_meets(threshold, calibrator)]))
-            tally = levels.tally(least - 1)
+            tally = levels.tally_at(least - 1)
             errors = CellMeans(levels.sample, tally, lambda sums: sums[0] - sums[2])
             confident = by_cell.means(errors, (0, 1)).get(1, UNDEFINED)
             values[MetricKey("confident_error_rate", param=threshold)] = confident
@@ -120,7 +120,7 @@ def _from_the_top(levels: Levels) -> np.ndarray:
 
 
 def _gap(levels: Levels) -> MetricValue:
-    tally, sample, draws = levels.tally(np.empty(0, np.int64)), levels.sample, None
+    tally, sample, draws = levels.tally_at(np.empty(0, np.int64)), levels.sample, None
     if sample.bootstrap.resamples:
         weight, confidence, outcome = tally.resample(slice(3))[:, 0]
         draws = draws_of_mean((confidence - outcome) / weight, weight, (-1, 1), sample)

@@ -44,6 +44,7 @@ def _weighted(name: str) -> Traits:
         better="higher" if name == "accuracy" else None,
         is_signed=plain.is_signed,
         is_gated=name in _UNSEEN,
+        is_ece=plain.is_ece,
         of_calibration=plain.of_calibration,
         counts=(Fate.UNLABELLED, *plain.counts),
     )
@@ -52,7 +53,7 @@ def _weighted(name: str) -> Traits:
 class Verification(Study):
     name = "verification"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         bins: int = setting(20, "equal-width bins of confidence, for shares and propensities")
 

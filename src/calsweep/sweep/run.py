@@ -15,7 +15,7 @@ from calsweep.core.errors import InputError, counted
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Cluster
 from calsweep.data import devices
-from calsweep.data.inputs import Reuse
+from calsweep.engine.inputs import Reuse
 from calsweep.io import storage
 from calsweep.io.read.carried import carried_settings, columns_in
 from calsweep.io.results.folder import Folder

@@ -4,21 +4,19 @@ from calsweep.core.needs import Offer
 from calsweep.stats.metrics import METRICS
 from calsweep.stats.metrics.estimate import Metric, draws_of_mean
 from calsweep.stats.statistics.statistic import Statistic
-from calsweep.stats.summary.sums import Summed
 
 
 class Misses(Statistic):
-    def __init__(self, part, calibrator):
-        self.sample, self.tally = part.sample, part.tally("misses", calibrator)
-
-    @staticmethod
-    def per_row(plan, batch, scored, calibrator):
-        pit = scored.scores[calibrator].column("pit")
-        return {"misses": (pit - 0.5).abs() > 0.4}
+    name = "misses"
 
     @classmethod
-    def sums(cls, plan, calibrator):
-        return {"misses": Summed(("misses",))}
+    def columns(cls, plan):
+        return ("misses",)
+
+    @staticmethod
+    def per_row(plan, batch, scored, calibrator, learned):
+        pit = scored.scores[calibrator].column("pit")
+        return {"misses": (pit - 0.5).abs() > 0.4}
 
 
 def value(misses):

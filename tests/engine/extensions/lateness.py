@@ -13,7 +13,7 @@ from calsweep.studies.study import Column, Study, setting
 class Lateness(Study):
     name = "lateness"
 
-    @dataclass
+    @dataclass(frozen=True)
     class Settings:
         after: float = setting(12.0, "the hour after which a row is late")
 

@@ -57,6 +57,11 @@ class Census:
     right_abstentions: int = 0  # with the outcome 1, which may be a hand-off's
     remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
     restarts: Restarts | None = None
+    earlier_zeros: int = 0  # evaluated rows with the label 0 that have been summarised already
+
+    @property
+    def evaluated_zeros(self) -> int:
+        return int(self.zeros[Role.EVALUATED].sum()) + self.earlier_zeros
 
     @property
     def rejected(self) -> int:
@@ -75,7 +80,8 @@ class Census:
         return are_apart and len(spans) == len(self.rising)
 
 
-def take_census(reader: KeyReader, config: Config, models: int) -> Census:
+def take_census(reader: KeyReader, config: Config, models: int, earlier: Census | None) -> Census:
+    """Count the reader's keys, and add those of this rank's rows that were summarised `earlier`."""
     method = reader.sides.method
     is_evaluated, ids = reader.is_evaluated, config.data.id or []
     may_restart = len(ids) == 1 and config.data.label in reader.columns
@@ -155,7 +161,8 @@ def take_census(reader: KeyReader, config: Config, models: int) -> Census:
         for batch, keys in reader.read_and_keep(partition):
             yield functools.partial(of_batch, partition.start, batch.keys, keys)
 
-    census = reader.fold_keys("the census", list(map(steps, reader.partitions)), operator.call)
+    partitions = list(map(steps, reader.partitions))
+    census = reader.fold_keys("the census", partitions, operator.call, earlier=earlier)
     census.last_rows = last_rows
     check_slices(sum(part.groups.size for part in census.slices.values()))
     return census

@@ -50,12 +50,12 @@ class KeyReader:
         buffers: Buffers,
         evaluated: Groups | None = None,
         held_out: Units | None = None,
-        counted: tuple[Groups, Units] | None = None,
+        earlier: Distinct | None = None,
     ) -> None:
         """For a fit-only source, `evaluated` has the models of the evaluated source.
 
         `held_out` has the pairs of a model and a unit, hashed, whose fit rows are ignored.
-        `counted` has the models and their row counts, if the rows have been summarised already.
+        `earlier` has the models of this rank's rows that have been summarised already.
         """
         self.sides, self._held_out = sides, held_out
         self.source, self.kind = source, kind
@@ -90,7 +90,7 @@ class KeyReader:
             labels = self.distinct(data.label, in_use=True)
             kind.settle_labels(labels.groups.values[0], labels.counts)
         self._rows_before: dict[int, tuple[Codes, Units]] = {}  # see `_count_models`
-        self.models, self.rows_by_model = counted or self._count_models()
+        self.models, self.rows_by_model = self._count_models(earlier)
         sliced = config.slice_bins if self.is_evaluated else {}
         self.cuts = {column: self._cut(column, bins) for column, bins in sliced.items()}
         self._renumbered = self.models.positions_in(evaluated.names()) if evaluated else None
@@ -120,11 +120,11 @@ class KeyReader:
         return [(key, column) for key, column in named if column]
 
     @property
-    def takes_parts(self) -> bool:
-        """Whether each row's keys follow from that row alone, and its census is only counts."""
+    def needs_whole_source(self) -> bool:
+        """Whether a row's keys depend on other rows, or its census is more than counts."""
         has_float_ids = any(pa.types.is_floating(self.source.type_of(name)) for name in self._id)
         has_flags = self.abstained or self.unanswered
-        return not (self.truth_column or self.cuts or has_flags or has_float_ids)
+        return bool(self.truth_column or self.cuts or has_flags or has_float_ids)
 
     def fold_keys(
         self,
@@ -133,10 +133,13 @@ class KeyReader:
         summarise: Callable[[Item], Part],
         *,
         everywhere: bool = True,
+        earlier: Part | None = None,
     ) -> Part:
-        """Add up `summarise` over batches that have no predictions."""
+        """Add up `summarise` over batches that have no predictions, and what came `earlier`."""
         workers = min(torch.get_num_threads(), 1 + self.source.rows // _ROWS_FOR_A_THREAD)
-        return self.source.ranks.fold(step, partitions, summarise, workers, everywhere=everywhere)
+        return self.source.ranks.fold(
+            step, partitions, summarise, workers, everywhere=everywhere, rest=lambda: earlier
+        )
 
     def _fold_column(self, step: str, column: str, summarise: Callable[[RawBatch], Part]) -> Part:
         """Add up `summarise` over batches of one column, and the split's."""
@@ -167,7 +170,7 @@ class KeyReader:
         drawn = self._fold_column(f"the quantiles of {column}", column, sample)
         return Ranges.at_quantiles(np.concatenate(drawn), bins)
 
-    def _count_models(self) -> tuple[Groups, Units]:
+    def _count_models(self, earlier: Distinct | None) -> tuple[Groups, Units]:
         """Find the models and count their rows. Note each partition's, with their earlier rows."""
         if not (by := self._data.by):
             return Groups([]), np.array([self.source.rows])
@@ -181,15 +184,17 @@ class KeyReader:
         def summarise(batch: tuple[int, RawBatch]) -> dict[int, Distinct]:
             return {batch[0]: Distinct([batch[1].keys[name] for name in by], check=check)}
 
-        counted = self.fold_keys("the models", list(map(numbered, self.partitions)), summarise)
+        partitions, before = (
+            list(map(numbered, self.partitions)),
+            {-1: earlier} if earlier else None,
+        )
+        counted = self.fold_keys("the models", partitions, summarise, earlier=before)
         values = zip(*(part.groups.values for part in counted.values()), strict=True)
         models = Distinct([pa.concat_arrays(list(parts)) for parts in values], check=check).groups
-        seen, earlier = np.zeros((2, models.size), np.int64)
-        if rows := self.source.earlier_rows:
-            earlier += [rows.get(name, 0) for name in models.names()]
+        seen = np.zeros(models.size, np.int64)
         for start, part in sorted(counted.items()):
             present = models.find(part.groups.values)
-            self._rows_before[start] = present, seen[present] + earlier[present]
+            self._rows_before[start] = present, seen[present]
             seen[present] += part.counts
         return models, seen
 
@@ -341,9 +346,8 @@ class KeyReader:
                 is_alone = units.has_no_id(batch.keys[self._id[0]])
                 unit = np.where(is_alone, ~_numbers(batch), unit) if is_alone.any() else unit
             return models, unit
-        if models is not None or (by and source.earlier_rows):
-            of_row = np.zeros(batch.rows, np.int32) if models is None else models
-            unit = units.units_by_position(of_row, seen)
+        if models is not None:
+            unit = units.units_by_position(models, seen)
         if source.rows_an_example > 1 and CLASS not in by:
             unit = (_numbers(batch) if unit is None else unit) // source.rows_an_example
         return models, unit

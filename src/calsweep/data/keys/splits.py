@@ -64,7 +64,7 @@ def choose_sides(source: Source, config: Config) -> Sides:
             )
         return Sides("path" if split.fit_path else "folds" if fits else "whole")
     if split.fit_path:
-        is_whole = source.earlier_rows is None and len(values_of(source, split.column)) == 1
+        is_whole = not source.is_part and len(values_of(source, split.column)) == 1
         return Sides("path") if is_whole else Sides("path", split.column, (), (split.eval,))
     if fits and {"split.fold_column", "split.folds"} & config.origins.changed:
         return Sides("folds", split.column, (), (split.fit, split.eval))

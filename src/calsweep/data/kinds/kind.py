@@ -105,10 +105,10 @@ class InputKind(ABC):
         return f"column {self.columns[0]!r} is read as {self.name.replace('_', ' ')}."
 
     @property
-    def takes_parts(self) -> bool:
-        """Whether some rows can be scored before the others have been seen."""
+    def needs_whole_source(self) -> bool:
+        """Whether all rows must have been seen before any is summed."""
         is_plain = not (self.data.success or self.data.fractional or self.data.multilabel)
-        return is_plain and self.classes is not None and not self.has_unclear_labels(self._source)
+        return not is_plain or self.classes is None or self.has_unclear_labels(self._source)
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:

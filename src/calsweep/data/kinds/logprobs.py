@@ -198,8 +198,8 @@ class Options(Logits):
         return TopLogprobs.takes(kinds)
 
     @property
-    def takes_parts(self) -> bool:
-        return False  # its `remarks` are on all rows
+    def needs_whole_source(self) -> bool:
+        return True  # its `remarks` are on all rows
 
     @property
     def label_columns(self) -> dict[str, str]:

@@ -49,7 +49,7 @@ class ByClass(Source):
             self.scores = class_columns.in_the_order_of(listed, self.scores, self.name)
         if listed and len(self._labels) > 1:
             self._labels = class_columns.in_the_order_of(listed, self._labels, self.name)
-        self.earlier_rows, self.prediction = stored.earlier_rows, (role, self.scores[0])
+        self.is_part, self.prediction = stored.is_part, (role, self.scores[0])
         self._types = {self.scores[0]: self._item_type(self.scores, f"data.{role}")}
         self.rows_an_example = classes = self._count_classes()
         limits.enforce(classes, limits.SLICES - 1, f"{self.name}: classes", "Run fewer at a time.")

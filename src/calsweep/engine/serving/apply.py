@@ -1,7 +1,7 @@
 """`calsweep apply`: stream new predictions through a stored calibrator, into Parquet.
 
-It is a fold like any pass of a job, on the same threads and device. New rows have no labels, so
-there is no census, and what a batch leaves is its rows in the file.
+It is fed and folded like any pass of a job, on the same device and threads. New rows have no
+labels, so there is no census, and what a batch leaves is its rows in the file.
 """
 
 import dataclasses
@@ -17,10 +17,9 @@ from calsweep.config.compose import compose
 from calsweep.config.keys import ROLES
 from calsweep.core.arrays import Codes, Indices, fetch, send
 from calsweep.core.errors import InputError, counted, listing
-from calsweep.core.fold import fold
 from calsweep.core.settings import Config
 from calsweep.data import devices
-from calsweep.data.batch import Batch
+from calsweep.data.feed import Feed
 from calsweep.data.kinds import choose_columns, choose_kind
 from calsweep.data.kinds.class_columns import follow_the_file
 from calsweep.data.kinds.labels import as_numbers
@@ -34,7 +33,7 @@ from calsweep.io.read.carried import carried_settings
 from calsweep.io.read.columns import Groups
 from calsweep.io.read.files import FileSource
 from calsweep.io.read.source import BATCH_BYTES
-from calsweep.io.read.tensors import Block, to_blocks
+from calsweep.io.read.tensors import Block
 from calsweep.io.results.folder import Folder
 from calsweep.io.storage.location import Location
 from calsweep.io.storage.stored_settings import with_settings
@@ -91,8 +90,7 @@ def apply(
             table, invalid, widest = rewriter.rewrite(*batch)
             return _Rewritten(write, with_settings(table, carried), invalid, widest)
 
-        total = fold([rewriter.batches()], rewrite, torch.get_num_threads())
-        assert total
+        total = rewriter.feed.fold("apply", [rewriter.batches()], rewrite, torch.get_num_threads())
         write(total.table)
     warnings = rewriter.warnings(total.invalid, total.widest)
     return Applied(fit, target, rewriter.source.rows, warnings, rewriter.added)
@@ -140,6 +138,7 @@ class _Rewriter:
         self._by_class = ByClass(source, config) if config.data.multilabel else None
         self._scored = self._by_class or source
         kind = self.kind = choose_kind(self._scored, config)
+        self.feed = Feed(kind, self._device, source.ranks)
         self._columns = self._by_class.scores if self._by_class else kind.columns
         self._sets = SetColumns(fit)
         if source.reduction and kind.columns == [source.reduction.column]:
@@ -207,8 +206,7 @@ class _Rewriter:
 
         models = self._models(keys, start, len(predictions[0]))
         parts, invalid, widest = [], 0, 0
-        for block in to_blocks(start, self.kind.as_numbers(predictions)):
-            block = _with_two_classes(block)
+        for block in self.feed.blocks(start, len(models), predictions):
             if self.kind.is_vector:
                 widest = max(widest, block.values.shape[1])
                 self._fit.check_classes(widest, False, self.source.name)
@@ -240,9 +238,8 @@ class _Rewriter:
 
     def _serve(self, block: Block, models: Codes) -> tuple[Served, list[pa.Array]]:
         """Calibrate a block on the device, and bring back that and its conformal sets."""
-        values = send(block.values, self._device)
         lengths = None if block.lengths is None else send(block.lengths, self._device)
-        served = serve(self._fit.calibrator, self._fits, models, self.kind, values, lengths)
+        served = serve(self._fit.calibrator, self._fits, models, self.kind, block.values, lengths)
         return fetch(served), list(self._sets.of(served, block, models))
 
     def _count_invalid(self, block: Block, served: Served, blank: Indices) -> int:
@@ -254,7 +251,7 @@ class _Rewriter:
             row = int(bad[0])
             stored = values[row] if lengths is None else values[row, : lengths[row]]
             if_empty = "the prediction is null or empty."
-            complaint = self.kind.explain(stored) if stored.numel() else if_empty
+            complaint = self.kind.explain(stored.cpu()) if stored.numel() else if_empty
             raise self._scored.bad_row(self._columns[0], start + row, complaint)
         return len(bad)
 
@@ -269,11 +266,3 @@ class _Rewriter:
         offsets = np.append(0, counts.cumsum()).astype(np.int32)
         lists = pa.ListArray.from_arrays(offsets, flat, mask=pa.array(invalid))
         return [lists, pa.array(chosen, mask=invalid), pa.array(confidence, mask=invalid)]
-
-
-def _with_two_classes(block: Block) -> Block:
-    """Pad a block whose rows have one class at most, as calibrators need two."""
-    if block.values.shape[1:] != (1,):
-        return block
-    lengths = np.ones(len(block.values), np.int32) if block.lengths is None else block.lengths
-    return Block(block.start, Batch.padded(block.values), lengths)

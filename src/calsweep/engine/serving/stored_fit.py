@@ -44,7 +44,7 @@ class StoredFit(NamedTuple):
         data = dataclasses.replace(config.data, target=self.target, **settings)
         values = torch.empty((0, self.classes or 0) if kind.is_vector else 0, device="cpu")
         layout = Chunk({"predictions": values}, [], "predictions", False)
-        return kind(MemorySource(layout, [], rows=1), ["predictions"], data)
+        return kind(MemorySource(layout, []), ["predictions"], data)
 
     @property
     def columns(self) -> list[str] | None:

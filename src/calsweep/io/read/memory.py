@@ -46,14 +46,16 @@ class MemorySource(Source):
         start: Offset | None = None,
         rows: int | None = None,
         ranks: Ranks = ALONE,
+        is_part: bool = False,
     ) -> None:
         """Hold chunks whose columns have the types of `layout`. A loop's chunks have a `start`,
-        and if other ranks have more of them, `rows` counts all."""
+        and `rows` counts those of other ranks and those that were summarised too."""
         self.warnings, self.ranks, self.reduction = [], ranks, layout.reduction
+        self.is_part, self.generated = is_part, layout.generated
         self._layout, self._is_of_a_loop = layout, start is not None
         self._chunks = [chunk.with_keys_on_host() for chunk in chunks]
         self._starts = list(itertools.accumulate(chunks, Offset.after, initial=start or Offset()))
-        every = (chunk.predictions for chunk in self._chunks[::-1])
+        every = (chunk.predictions for chunk in (*self._chunks[::-1], layout))
         self.resident = next((values.device for values in every if values is not None), None)
         # This waits for the caller's stream, after which any thread may fetch those columns.
         self._bounds = [
@@ -63,8 +65,6 @@ class MemorySource(Source):
         self.names = [*layout.columns, *layout.generated]
         self.rows = sum(chunk.rows for chunk in chunks) if rows is None else rows
         self._types = {name: layout.type_of(name) for name in self.names}
-        if not self.rows:
-            raise InputError("There are no rows. Pass logits= and labels=, or data=.")
 
     def type_of(self, column: str) -> pa.DataType:
         return self._types[column]

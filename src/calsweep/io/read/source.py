@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import pyarrow as pa
@@ -85,8 +85,9 @@ class Source(ABC):
     rows_an_example = 1
     scores: Sequence[str] = ()
     prediction: tuple[str, str] | None = None
-    # Set if the source is one part of a job's rows: each model's count of rows before it.
-    earlier_rows: Mapping[tuple[str | None, ...], int] | None = None
+    # Whether the job has rows that it cannot read: earlier ones, which `rows` counts, or later.
+    is_part = False
+    generated: Sequence[str] = ()  # the columns that are made up, such as the sequences' numbers
 
     @abstractmethod
     def type_of(self, column: str) -> pa.DataType:

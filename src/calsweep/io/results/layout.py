@@ -40,18 +40,18 @@ class Cell(NamedTuple):
         return self.text + self.interval + self.remark
 
 
-Cells = list[Cell | str]
+TableRow = list[Cell | str]
 Entries = dict[tuple[str, ...], dict[str, Cell | str]]  # by a row's labels, then by column
 
 
 class TextTable(NamedTuple):
     caption: str
     header: list[str]
-    rows: Sequence[Cells | int]  # a number stands for that many rows that are left out
+    rows: Sequence[TableRow | int]  # a number stands for that many rows that are left out
     wrapping: Collection[str] = ()  # the columns whose lines a page may break
 
 
-def shortened(rows: list[Cells], first: int, last: int) -> Sequence[Cells | int]:
+def shortened(rows: list[TableRow], first: int, last: int) -> Sequence[TableRow | int]:
     """Keep the first and the last rows, and count any between them."""
     between = len(rows) - first - last
     return [*rows[:first], between, *rows[first + between :]] if between > 0 else rows
@@ -60,7 +60,7 @@ def shortened(rows: list[Cells], first: int, last: int) -> Sequence[Cells | int]
 def pivot(caption: str, labels: list[str], entries: Entries, most: int = MOST_ROWS) -> TextTable:
     """Make a table whose columns are the labels, and then whichever the entries have."""
     columns = list(dict.fromkeys(column for cells in entries.values() for column in cells))
-    rows: list[Cells] = [
+    rows: list[TableRow] = [
         [*label, *(cells.get(column, "") for column in columns)] for label, cells in entries.items()
     ]
     # The last row stays, as the temperature comes last.

@@ -22,7 +22,7 @@ from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.summary.sums import Summed
+from calsweep.stats.summary.sums import Cells
 
 _MOST_RESAMPLED = 256  # the commonest classes; rarer ones move no metric here
 
@@ -49,7 +49,8 @@ class Shares:
 class Labels(Statistic):
     """The shares of the classes that the Brier score counts: for a confidence, right and wrong."""
 
-    name: ClassVar = "labels"
+    name: ClassVar[str] = "labels"
+    is_shared = True
 
     def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
         self.sample, self.means = part.sample, Means(part, calibrator)
@@ -58,26 +59,25 @@ class Labels(Statistic):
         self.shares: Shares = part.cache[self.name]
 
     @classmethod
-    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        by_label = Summed((), codes=lambda keys: keys.label, code_count=plan.kind.classes)
-        return {cls.name: by_label._replace(is_shared=True)}
+    def cells_in(cls, plan: Plan, calibrator: Calibrator) -> Cells:
+        return Cells(codes=lambda keys: keys.label, code_count=plan.kind.classes)
 
 
 class TrueLabels(Labels):
     """The shares of the true classes, which a confidence has in a column of their own."""
 
-    name: ClassVar = "true labels"
+    name = "true labels"
 
     @classmethod
-    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
+    def cells_in(cls, plan: Plan, calibrator: Calibrator) -> Cells:
         if (truths := plan.evaluated.census.truths) is None:
-            return super().sums(plan, calibrator)
+            return super().cells_in(plan, calibrator)
         known = truths.frame()["truth"].sort().to_numpy()
 
         def codes(keys: Keys | BatchKeys) -> Indices:
             return known.searchsorted(np.asarray(keys.truth))
 
-        return {cls.name: Summed((), codes=codes, code_count=len(known), is_shared=True)}
+        return Cells(codes=codes, code_count=len(known))
 
 
 def _majority_share(labels: Labels) -> float:

@@ -157,7 +157,7 @@ def _mce_draws(bins: Bins, _: Floats) -> Draws:
 # A metric of bins that is 0 for a calibrated model.
 _error = functools.partial(Metric, Bins, better="lower", of_calibration=True)
 
-ECE = _error(lambda bins: ece(bins.observed), _ece_draws, fixes_signs=True)
+ECE = _error(lambda bins: ece(bins.observed), _ece_draws, is_ece=True, fixes_signs=True)
 RMSCE = _error(lambda bins: rmsce(bins.observed), _rmsce_draws, exposure=lambda _: math.sqrt)
 # One missing row could fill a bin of its own.
 MCE = _error(lambda bins: mce(bins.observed), _mce_draws, exposure=lambda _: math.ceil)

@@ -190,5 +190,6 @@ CLASSWISE_ECE = Metric(
     needs=(*COUNTED_OUTCOMES, EVERY_CLASS),
     better="lower",
     of_calibration=True,
+    is_ece=True,
     fixes_signs=True,
 )

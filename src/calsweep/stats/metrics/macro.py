@@ -46,4 +46,6 @@ def _draws(eces: ClassEces, _: float) -> Draws:
     return eces.mean.draws
 
 
-MACRO_ECE = Metric(ClassEces, _mean, _draws, better="lower", of_calibration=True, fixes_signs=True)
+MACRO_ECE = Metric(
+    ClassEces, _mean, _draws, better="lower", of_calibration=True, is_ece=True, fixes_signs=True
+)

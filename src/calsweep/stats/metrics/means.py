@@ -16,7 +16,6 @@ from calsweep.stats.statistics.sample import replicates_first
 from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.summary.sums import Summed
 
 
 class Totals(NamedTuple):
@@ -33,15 +32,17 @@ class Totals(NamedTuple):
 class Means(Statistic):
     """What the metrics without bins are computed from."""
 
+    name = "means"
+
     def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
-        self.sample, self.worst_brier = part.sample, part.plan.kind.worst_brier
+        super().__init__(part, calibrator)
+        self.worst_brier = part.plan.kind.worst_brier
         self._part, self._calibrator = part, calibrator
-        self._tally = part.tally("means", calibrator)
-        self.observed = Totals(*self._tally.totals[..., 0])
+        self.observed = Totals(*self.tally.totals[..., 0])
 
     @classmethod
-    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        return {"means": Summed(Totals._fields[1:])}
+    def columns(cls, plan: Plan) -> tuple[str, ...]:
+        return Totals._fields[1:]
 
     @classmethod
     def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
@@ -57,7 +58,7 @@ class Means(Statistic):
 
     @functools.cached_property
     def replicates(self) -> Totals:
-        return Totals(*replicates_first(self._tally.resample()[..., 0, :]))
+        return Totals(*replicates_first(self.tally.resample()[..., 0, :]))
 
     @property
     def worst_nll(self) -> Floats:

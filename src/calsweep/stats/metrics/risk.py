@@ -60,7 +60,7 @@ class LogOdds(Statistic):
         ends = 0, finite[0], finite[-1] + 1
         starts = np.unique([*ends, *finite[by_width], *reached.searchsorted(shares * reached[-1])])
         starts = starts[starts < len(reached)]
-        return starts, self.levels.tally(self.levels.distinct[starts[1:] - 1])
+        return starts, self.levels.tally_at(self.levels.distinct[starts[1:] - 1])
 
     def by_cell(self, values: Floats) -> Floats:
         """Average values [..., levels] in each cell. A cell of certain rows has 0."""

@@ -9,9 +9,6 @@ from calsweep.core.arrays import Floats
 from calsweep.stats.metrics.estimate import Draws, Metric, phantom_weight
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.statistic import Statistic
-from calsweep.stats.statistics.view import SliceView
-from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.summary.sums import Summed
 
 _ROUNDING = 1e-12
 
@@ -19,12 +16,11 @@ _ROUNDING = 1e-12
 class ByOutcome(Statistic):
     """Sums of the confidence in the rows with each outcome."""
 
-    def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
-        self.sample, self.tally = part.sample, part.tally("by outcome", calibrator)
+    name = "by outcome"
 
     @classmethod
-    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        return {"by outcome": Summed(("confidence", "outcome", "confidence_if_so"))}
+    def columns(cls, plan: Plan) -> tuple[str, ...]:
+        return "confidence", "outcome", "confidence_if_so"
 
 
 def _difference(sums: Floats, phantom: Floats | float = 0, favours: int = 0) -> Floats:

@@ -105,5 +105,5 @@ def sweep_ece(levels: Levels) -> Floats:
 _error = functools.partial(Metric, Levels, better="lower", of_calibration=True)
 
 KS = _error(lambda levels: ks(levels.exact), _ks_draws)
-SMOOTH_ECE = _error(smooth_ece, _smooth_draws, fixes_signs=True)
-SWEEP_ECE = _error(sweep_ece, None)
+SMOOTH_ECE = _error(smooth_ece, _smooth_draws, is_ece=True, fixes_signs=True)
+SWEEP_ECE = _error(sweep_ece, None, is_ece=True)

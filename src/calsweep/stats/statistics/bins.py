@@ -13,7 +13,7 @@ from calsweep.stats.statistics.sample import Sample, Tally, replicates_first
 from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.summary.sums import Summed
+from calsweep.stats.summary.sums import Cells
 
 
 class BinTotals(NamedTuple):
@@ -35,9 +35,10 @@ class BinTotals(NamedTuple):
 class Bins(Statistic):
     """What the metrics of one binning are computed from. Bins that no slice fills are left out."""
 
+    name = "bins"
     binning: Binning
 
-    def __init__(self, sample: Sample, binning: Binning, cells: "_Cells") -> None:
+    def __init__(self, sample: Sample, binning: Binning, cells: "_SharedCells") -> None:
         self.sample, self.binning, self._cells = sample, binning, cells
         inner = cells.cuts.searchsorted(binning.cuts) + 1
         bounds = np.concatenate([[0], inner, [len(cells.cuts) + 1]])
@@ -50,11 +51,14 @@ class Bins(Statistic):
         self.observed: BinTotals = BinTotals(*self._totals[:3])
 
     @classmethod
-    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        """Declare one sum for all equal-width binnings, on the union of their cuts."""
-        if not (widths := plan.widths(calibrator)):
-            return {}
-        return {"bins": Summed(("confidence", "outcome", "weight"), all_cuts(widths))}
+    def columns(cls, plan: Plan) -> tuple[str, ...]:
+        return "confidence", "outcome", "weight"
+
+    @classmethod
+    def cells_in(cls, plan: Plan, calibrator: Calibrator) -> Cells | None:
+        """Sum once for all equal-width binnings, on the union of their cuts."""
+        widths = plan.widths(calibrator)
+        return Cells(all_cuts(widths)) if widths else None
 
     @classmethod
     def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable["Bins"]:
@@ -123,7 +127,7 @@ class Bins(Statistic):
         return np.moveaxis(residuals, -1, 0), np.moveaxis(weight, -1, 0)
 
 
-class _Cells:
+class _SharedCells:
     """The cells between all cuts of some binnings, which are resampled once for them all."""
 
     def __init__(self, tally: Tally, cuts: Cuts) -> None:
@@ -168,13 +172,13 @@ def tally_bins(
     if not binnings:
         return
     for cuts, run in shared_cuts(binnings, sample.bootstrap.most_cells):
-        cells = _Cells(tally(cuts), cuts)
+        cells = _SharedCells(tally(cuts), cuts)
         yield from (Bins(sample, binning, cells) for binning in run)
 
 
 def equal_width_bins(part: SliceView, calibrator: Calibrator) -> Iterator[Bins]:
     def tally(cuts: Cuts) -> Tally:
-        stored = part.plan.keeps.sums["bins", calibrator.scored_as].cuts
+        stored = part.plan.keeps.cells["bins", calibrator.scored_as].cuts
         assert stored is not None
         merged = np.append(0, cuts.searchsorted(stored, "right"))
         merge = merged.take if len(cuts) < len(stored) else None

@@ -99,7 +99,7 @@ class Levels(Statistic):
         """Keep the rows whose level is at least `least`."""
         part = self._from_level(least)
         if self.sample.bootstrap.guards_rows:
-            weights, _, outcomes = part.tally(np.empty(0, np.int64)).by_bucket[:3, 0]
+            weights, _, outcomes = part.tally_at(np.empty(0, np.int64)).by_bucket[:3, 0]
             part.sample.is_mixed = is_mixed(weights, outcomes)
         return part
 
@@ -168,7 +168,7 @@ class Levels(Statistic):
         """The confidence at each distinct level."""
         return confidence_of(self.distinct)
 
-    def tally(self, cuts: Level) -> Tally:
+    def tally_at(self, cuts: Level) -> Tally:
         """Sum c, y and, for weighted rows, the weight again, in the cells (cut, next cut]."""
         points, cells, sample = self.points, len(cuts) + 1, self.sample
         codes = cpu.count_below(cuts, points.level)
@@ -226,7 +226,7 @@ class Levels(Statistic):
         return as_levels + list(map(self._equal_mass, masses))
 
     def bins(self, widths: list[Binning], masses: list[int]) -> Iterator[Bins]:
-        return tally_bins(self.sample, self.binnings(widths, masses), self.tally)
+        return tally_bins(self.sample, self.binnings(widths, masses), self.tally_at)
 
     @functools.cached_property
     def _cells(self) -> Tally:
@@ -236,12 +236,12 @@ class Levels(Statistic):
         count = max(2, min(count, sample.bootstrap.most_cells // 2))
         some = rows.levels(np.arange(0, len(rows), max(1, len(rows) // (4 * count))))
         if len(np.unique(some)) <= count and len(self.distinct) <= count:
-            return self.tally(self.distinct[:-1])
+            return self.tally_at(self.distinct[:-1])
         shares = np.arange(1, count) / count
         below = self._count_up_to(np.nextafter(shares, 0))
         of_mass = rows.level_at(shares * rows.total, slack=0)
         cuts = np.union1d(of_mass, rows.levels(below[below > 0] - 1))
-        return self.tally(cuts[cuts < rows.levels(len(rows) - 1)])
+        return self.tally_at(cuts[cuts < rows.levels(len(rows) - 1)])
 
     @property
     def cells(self) -> BinTotals:

@@ -1,7 +1,7 @@
 """The one protocol of statistics that merge."""
 
-from collections.abc import Callable, Iterable
-from typing import ClassVar, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self
 
 from calsweep.core.arrays import Mask
 from calsweep.core.lazy import Tensor
@@ -14,37 +14,49 @@ from calsweep.stats.statistics.sample import Sample
 from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary import Summary
 from calsweep.stats.summary.rows import Calibrator, ScoredBatch
-from calsweep.stats.summary.sums import Summed
+from calsweep.stats.summary.sums import Cells
 
-PerRow = Callable[[Plan, Batch, ScoredBatch, Calibrator], dict[str, Tensor]]
+# Beside the plan, the batch and its scores, it is given what the studies have learned, by name.
+PerRow = Callable[[Plan, Batch, ScoredBatch, Calibrator, Mapping[str, Any]], dict[str, Tensor]]
 OfBatch = Callable[[Plan, Keys, ScoredBatch, Mask], Summary]
 
 
 class Statistic:
-    """What metrics are computed from.
+    """What metrics and studies are computed from.
 
     The class says what each batch adds to the job's `Summary`, in which every part merges by `+=`:
     over batches, threads, ranks and accumulators. An instance is the view of one slice.
     """
 
+    # Of its sums, if kernels are to sum its `columns` by slice, cell and bucket. States store it.
+    name: ClassVar[str | None] = None
+    is_shared: ClassVar[bool] = False  # by all calibrators, as it depends on no score
     keep: ClassVar[Keep] = Keep.SUMS
-    # Columns [n] that it works out for `sums`, beside the scores and those that the input offers.
+    # Works out columns [n], beside the scores and those that the input offers.
     per_row: ClassVar[PerRow | None] = None
     # The summary of a batch's chosen rows, for what is no sum of columns.
     of_batch: ClassVar[OfBatch | None] = None
 
-    sample: Sample
     binning: Binning | None = None
 
+    def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
+        self.sample: Sample = part.sample
+        self.tally = part.tally(str(self.name), calibrator)
+
     @classmethod
-    def sums(cls, plan: Plan, calibrator: Calibrator) -> dict[str, Summed]:
-        """Declare the columns that the kernels must sum by slice and bucket, under any names."""
-        return {}
+    def columns(cls, plan: Plan) -> tuple[str, ...]:
+        """Name the columns of `Scored` to sum, or "weight". The weights are summed in any case."""
+        return ()
+
+    @classmethod
+    def cells_in(cls, plan: Plan, calibrator: Calibrator) -> Cells | None:
+        """Say how a slice is parted for its sums, or give None if this job has none."""
+        return Cells() if cls.name else None
 
     @classmethod
     def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
         """Give its views of one slice: as a rule one, or else one for each binning."""
-        return [cls(part, calibrator)]  # type: ignore[call-arg]
+        return [cls(part, calibrator)]
 
     @classmethod
     def joint_views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:

@@ -14,7 +14,7 @@ from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.sample import RowSample, Sample, SlicingSizes, Tally, Which, is_mixed
 from calsweep.stats.summary import Summary
-from calsweep.stats.summary.rows import Calibrator, Rows, Scored
+from calsweep.stats.summary.rows import NONE, Calibrator, Rows, Scored
 from calsweep.stats.summary.sums import Sums
 
 
@@ -169,7 +169,7 @@ class SliceView:
         cells: int = 1,
         merge: Callable[[Any], Any] | None = None,
     ) -> Tally:
-        """Tally sums that the plan declares, in this many cells. `merge` renumbers its cells."""
+        """Tally the sums of a statistic, in this many cells. `merge` renumbers its cells."""
         if self._is_summed:
             return self.sample.tally_of(self.sums(name, calibrator), self._which, merge, cells)
         columns, codes = self._declared(name, calibrator)
@@ -187,9 +187,14 @@ class SliceView:
         return cells, np.bincount(places, weights).astype(float)
 
     def _declared(self, name: str, calibrator: Calibrator | None) -> tuple[list[Any], Any]:
-        summed = self.plan.keeps.sums[name, calibrator and calibrator.scored_as]
-        columns = summed.columns_of(self.rows.keys, calibrator and self.scored(calibrator))
-        return columns, summed.cells_of(self.rows.keys, columns)
+        """Take a statistic's columns and cells from the rows themselves."""
+        keeps, keys, columns = self.plan.keeps, self.rows.keys, []
+        for column in keeps.statistic(name).columns(self.plan):
+            if column != "weight":
+                columns.append(self.scored(calibrator or NONE).column(column))
+            elif keys.weight is not None:
+                columns.append(keys.weight)
+        return columns, keeps.cells[name, calibrator and calibrator.scored_as].of(keys, columns)
 
     def worst_nll(self, calibrator: Calibrator) -> Any:
         if self._is_summed:

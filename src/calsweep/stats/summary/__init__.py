@@ -77,10 +77,6 @@ class Sizes:
         codes, weights = (self.units.frame()[name].to_numpy() for name in ("group", "weight"))
         return np.array([np.bincount(codes, terms, len(self.rows)) for terms in powers(weights)])
 
-    def close_units(self) -> None:
-        if self.units:
-            self.closed, self.units = self.unit_sizes(), None
-
 
 @dataclass
 class SlicingSummary:

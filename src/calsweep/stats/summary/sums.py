@@ -23,26 +23,15 @@ _FEWEST_PENDING = 1 << 20  # entries, below which merging them would cost more t
 _SLOTS_AN_ENTRY = 2  # a table with no more than this takes about as much as the list
 
 
-class Summed(NamedTuple):
-    """A declaration of sums. Rows fall into cells by `cuts` on the first column, or by `codes`."""
+class Cells(NamedTuple):
+    """How a slice's rows are parted: by `cuts` on their first column, by `codes`, or not at all."""
 
-    columns: tuple[str, ...]  # of `Scored`, or "weight" if they have one
     cuts: Floats | None = None
     codes: Callable[[Keys | BatchKeys], Any] | None = None
     code_count: int | None = None  # that they are below, where that is known beforehand
-    is_shared: bool = False  # by all calibrators, as it depends on no score
-    only_wholes: bool = False  # whether no slice needs it, but each model's whole
 
-    @property
-    def cells(self) -> int | None:
-        """The number of cells, where that is known beforehand."""
-        return None if self.codes else 1 if self.cuts is None else len(self.cuts) + 1
-
-    def columns_of(self, keys: Keys, scored: Any) -> list[Column]:
-        columns = (keys.weight if n == "weight" else scored.column(n) for n in self.columns)
-        return [column for column in columns if column is not None]
-
-    def cells_of(self, keys: Keys, columns: Sequence[Column]) -> npt.NDArray[np.integer] | None:
+    def of(self, keys: Keys, columns: Sequence[Column]) -> npt.NDArray[np.integer] | None:
+        """Number each row's cell [n], unless there is only one."""
         if self.codes:
             return np.asarray(self.codes(keys))
         return None if self.cuts is None else cpu.find_cells(on_host(columns[0]), self.cuts)

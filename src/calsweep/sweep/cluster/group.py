@@ -22,7 +22,7 @@ from calsweep.core.fold import Part
 from calsweep.core.lazy import dist, torch
 from calsweep.core.monitor import Monitor, Progress
 from calsweep.core.tree import CancelledError, Tree
-from calsweep.data.inputs import Reuse
+from calsweep.engine.inputs import Reuse
 from calsweep.sweep.cluster.watch import Loss, Watch
 from calsweep.sweep.jobs.attempt import compute
 from calsweep.sweep.jobs.plan import Job

@@ -20,7 +20,7 @@ from calsweep.core.errors import JobError, portable
 from calsweep.core.lazy import driver
 from calsweep.core.ranks import ALONE
 from calsweep.core.settings import Config
-from calsweep.data.inputs import Reuse
+from calsweep.engine.inputs import Reuse
 from calsweep.io.results.folder import Folder
 from calsweep.sweep.cluster.group import Group, Seat, end_process
 from calsweep.sweep.cluster.missing import missing_jobs

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from calsweep.core import limits
-from calsweep.data.inputs import Reuse
 from calsweep.data.keys.find_id import with_found_id
+from calsweep.engine.inputs import Reuse
 from calsweep.io import storage
 from calsweep.io.results.folder import Folder
 from calsweep.sweep.jobs.attempt import Outcome, Watcher, already_done, inputs_of

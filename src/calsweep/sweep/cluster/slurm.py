@@ -18,7 +18,7 @@ from submitit.core.utils import FailedJobError
 from calsweep.core import machine
 from calsweep.core.errors import InputError, JobError, counted, describe
 from calsweep.core.settings import Cluster, Config
-from calsweep.data.inputs import Reuse
+from calsweep.engine.inputs import Reuse
 from calsweep.io import storage
 from calsweep.io.results.folder import Folder
 from calsweep.sweep.cluster import ask

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from calsweep.core.errors import JobError
 from calsweep.core.ranks import ALONE, Ranks
-from calsweep.data.inputs import Reuse
+from calsweep.engine.inputs import Reuse
 from calsweep.io.results.folder import Folder
 from calsweep.sweep.cluster.group import Group, RankLostError, Seat, end_process
 from calsweep.sweep.jobs.attempt import Outcome, attempt, record_failure

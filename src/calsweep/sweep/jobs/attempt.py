@@ -16,9 +16,9 @@ from calsweep.core.errors import InputError, describe, portable
 from calsweep.core.messages import condensed
 from calsweep.core.monitor import Monitor, Progress
 from calsweep.core.settings import Config
-from calsweep.data.inputs import Inputs, Reuse, open_inputs
 from calsweep.data.keys.find_id import with_found_id
 from calsweep.data.kinds import choose_kind
+from calsweep.engine.inputs import Inputs, Reuse, open_inputs
 from calsweep.engine.job_tables import failed_job
 from calsweep.engine.pipeline import run_job
 from calsweep.io.results.folder import Folder

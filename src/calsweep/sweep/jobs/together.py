@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from calsweep.core.errors import InputError
 from calsweep.core.settings import Config
-from calsweep.data.inputs import Reuse
 from calsweep.data.keys.find_id import common_id
 from calsweep.data.keys.units import have_unlike_ids
 from calsweep.data.kinds.multilabel import by_class
 from calsweep.engine.absences import absent_from, holdings, may_lack
+from calsweep.engine.inputs import Reuse
 from calsweep.io.read.source import Source
 from calsweep.sweep.jobs.plan import Job
 

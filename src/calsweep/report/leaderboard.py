@@ -12,6 +12,7 @@ from calsweep.data.keys.slices import joined
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, has_margins, rules_of
 from calsweep.io.results.frames import Results
 from calsweep.io.results.schema import DISCOVERED_GAP, WHOLE
+from calsweep.studies import flags_of
 
 VERDICTS = ("pass", "inconclusive", "fail")  # from the best; a model has its worst
 # A streak is also skipped where the turns are too few for one.
@@ -212,8 +213,8 @@ def _gate(config: dict[str, Any]) -> dict[str, Any]:
     own = {data[key] for key in ("label", "correct", "prediction")} | {"abstained", "unanswered"}
     own |= {name for name, bins in config.get("slice_bins", {}).items() if isinstance(bins, int)}
     each = "pooled over the slices" if gate.slices == "pooled" else "in each slice"
-    drift = ["no drift flag"] if "drift" in config["studies"] else []
-    parts = [" and ".join([*map(str, rules), *drift])]
+    flags = [f"no {flag} flag" for flag in flags_of(config["studies"])]
+    parts = [" and ".join([*map(str, rules), *flags])]
     if has_margins(rules):
         baseline = config["compare"]["baseline"]
         names = baseline if isinstance(baseline, list) else [baseline]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Config
 from calsweep.data.kinds.multilabel import by_class
+from calsweep.engine.partial import Partial
 from calsweep.io import storage
 from calsweep.io.read.files import FileSource, Parsed
 from calsweep.io.read.paths import Match, find_one
@@ -35,6 +36,9 @@ class Inputs(NamedTuple):
     is_baseline: bool = False
     is_outside: bool = False  # a baseline that PATH does not name
     absences: Mapping[Any, Any] | None = None  # see absences.py; None until they are known
+    # In a loop: the summaries of this rank's rows before the source's, which have been dropped.
+    earlier: tuple[Partial, ...] = ()
+    more_may_follow: bool = False
 
     @property
     def sources(self) -> list[Source]:

@@ -30,7 +30,7 @@ def layout_of(plan: Plan, dataset: Dataset, slicings: Sequence[Slicing]) -> Layo
     return Layout(tuple(map(len, slicings)), buckets, plan.bootstrap.buckets_seed, weights)
 
 
-class Summing(Generic[Tables]):
+class PassTables(Generic[Tables]):
     def __init__(
         self, device: torch.device, rows: int, empty: Callable[[Allocate, Any], Tables]
     ) -> None:
