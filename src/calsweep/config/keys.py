@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import field
 from typing import Any
 
+from calsweep.core import wire
 from calsweep.core.errors import InputError, listing, require, suggestion
 from calsweep.core.settings import Config, Data
 from calsweep.data.kinds import KINDS
@@ -43,6 +44,7 @@ DataWithStudies = _extended("DataWithStudies", Data, [*_COLUMN_FIELDS, *_ROLE_FI
 _STUDY_FIELDS = [
     (name, study.Settings, field(default_factory=study.Settings)) for name, study in STUDIES.items()
 ]
+wire.ALSO_SENT.update(study.Settings for study in STUDIES.values())
 _DATA_FIELD = "data", DataWithStudies, field()
 ConfigWithStudies = _extended("ConfigWithStudies", Config, [_DATA_FIELD, *_STUDY_FIELDS])
 

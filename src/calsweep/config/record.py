@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from calsweep.config import keys, literal
 from calsweep.config.keys import ROLE_NAMES
 from calsweep.core.errors import without_secrets
 from calsweep.core.settings import Config
+from calsweep.io import storage
 
 # These change no result. What the path leads to is in the job's id and fingerprint.
 _INCIDENTAL = ("data.path", "device", "memory_gb", "resume")
@@ -36,6 +38,14 @@ def recorded_config(config: Config, role: str | None = None) -> str:
     # It is read again as YAML, which takes an escaped pair of surrogates for two characters.
     text = json.dumps(literal.map_texts(literal.escaped, settings))
     return _PAIR.sub(lambda match: match[1] or json.loads(f'"{match[0]}"'), text)
+
+
+def logins_in(configs: Iterable[Config], paths: Iterable[str] = ()) -> list[str]:
+    """List the credentials in all URIs, each as it was typed and as a `Location` spells it."""
+    uris = list(paths)
+    for config in configs:
+        uris += *(config.data.path or ()), str(config.split.fit_path), str(config.compare.baseline)
+    return [login for both in dict.fromkeys(map(storage.logins_of, uris)) for login in both]
 
 
 def settings_in(recorded: str) -> dict[str, Any]:

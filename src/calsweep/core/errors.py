@@ -98,7 +98,7 @@ def is_foreseen(error: Exception) -> bool:
 
 
 def portable(error: Exception, addition: str = "") -> Exception:
-    """A picklable copy of an error. A traceback cannot be pickled, so it is printed here."""
+    """Copy an error for another process. A traceback cannot go with it, so it is printed here."""
     if not is_foreseen(error):
         traceback.print_exception(error)
     return (InputError if isinstance(error, InputError) else JobError)(describe(error) + addition)

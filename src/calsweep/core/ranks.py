@@ -19,6 +19,7 @@ _MOST_UNEVEN = 1.05
 class Ranks:
     rank, size = 0, 1
     local_rank: int | None = None  # among those on its machine
+    logins: Sequence[str] = ()  # credentials that no other rank is sent
     is_broken = False  # a rank was lost, so this process can only report that and end
 
     def total(self, part: Part | None, step: str, *, everywhere: bool = True) -> Part:

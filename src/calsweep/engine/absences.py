@@ -64,7 +64,7 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
             codes = slicing.find(keys, raw.keys) if slicing.number else keys.models
             rows = pl.DataFrame(take({"code": codes} | columns, keys.has_role(*DUE)))
             rows = rows.with_columns(unit=pl.when("has_id").then("unit")).drop("has_id")
-            held[slicing.number] = Grouped(rows, ["code", "unit"], pl.sum(*_SIZES))
+            held[slicing.number] = Grouped(rows, ["code", "unit"])
         return held
 
     partitions = [reader.read(partition, False, id_names) for partition in reader.partitions]

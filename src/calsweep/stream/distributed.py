@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import datetime
 import functools
 import uuid
 from typing import Any
@@ -25,8 +26,7 @@ def ranks() -> Ranks:
 
 @functools.lru_cache(maxsize=1)
 def _tree(_world: Any) -> Tree:
-    """Make a group of our own, as summaries are on the host, where NCCL cannot send them."""
-    return Tree(dist.new_group(backend="gloo"))
+    return Tree(dist.new_group(backend="gloo"), datetime.timedelta(minutes=30))
 
 
 def name_of_run(path: str) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from calsweep.core import wire
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import Tensor, torch
 from calsweep.engine.partial import Partial
@@ -128,11 +129,7 @@ def _with_cubes(sizes: pl.DataFrame) -> pl.DataFrame:
 
 
 def _packed(table: pa.Table) -> Tensor:
-    """Write a table as Arrow's IPC stream, in a tensor of bytes."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return torch.frombuffer(bytearray(sink.getvalue()), dtype=torch.uint8)
+    return torch.frombuffer(bytearray(wire.as_stream(table)), dtype=torch.uint8)
 
 
 def _unpacked(content: Tensor) -> pa.Table:

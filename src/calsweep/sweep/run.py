@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from calsweep.config.compose import compose
+from calsweep.config.record import logins_in
 from calsweep.core.errors import InputError, counted
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Cluster
@@ -37,7 +38,7 @@ class Sweep:
         overrides: Sequence[str],
         config: Sequence[StrPath],
         multirun: bool,
-        join: Callable[[Cluster], Ranks] | None = None,
+        join: Callable[[Cluster, Sequence[str]], Ranks] | None = None,
     ) -> None:
         """Plan the jobs, and refuse whatever can be refused before any of them starts.
 
@@ -65,7 +66,7 @@ class Sweep:
                     "cluster=torchrun is for `torchrun ... -m calsweep run`. From Python, use "
                     "cluster=local or cluster=slurm, with cluster.ranks."
                 )
-            ranks = join(self.cluster)
+            ranks = join(self.cluster, logins_in([variant.config for variant in variants], paths))
         if self.cluster.launcher == "slurm":
             slurm.check([*paths, os.fspath(out or "")], [variant.config for variant in variants])
         else:

@@ -98,7 +98,7 @@ def on_ranks(size, path, *overrides, timeout=120, progress=lambda *_: None):
         followers = [pool.submit(lambda r=rank: join(r).follow()) for rank in range(1, size)]
         try:
             sweep = Sweep(
-                [path], out, [*overrides, "cluster=torchrun"], [], False, lambda _: join(0)
+                [path], out, [*overrides, "cluster=torchrun"], [], False, lambda *_: join(0)
             )
             sweep.run(Watcher(outcomes.append, progress))
         finally:

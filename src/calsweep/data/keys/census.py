@@ -89,7 +89,6 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
     last_rows: dict[int, Largest] = {}  # no other rank needs these
     lock = threading.Lock()
 
-    # Not closures, as a census goes from rank to rank with them.
     check_slices = functools.partial(_check_slices, reader.source.name, config.slices, models)
     check_folds = functools.partial(_check_folds, reader.source.name, reader.fold_column)
 
@@ -164,6 +163,7 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
     partitions = list(map(steps, reader.partitions))
     census = reader.fold_keys("the census", partitions, operator.call, earlier=earlier)
     census.last_rows = last_rows
+    check_folds(census.fold_values.groups.size if census.fold_values else 0)
     check_slices(sum(part.groups.size for part in census.slices.values()))
     return census
 

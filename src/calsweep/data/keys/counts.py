@@ -12,6 +12,7 @@ from calsweep.core.arrays import Mask
 from calsweep.io.read.columns import Coded, Groups, encode
 
 _MANY_ROWS = 1 << 18  # from which it is worth asking how much memory is free
+_MERGES = {"sum": pl.sum, "min": pl.min, "max": pl.max}
 _COPIES = 8  # of the rows, in the address space that a merge takes
 
 
@@ -60,14 +61,18 @@ class Distinct:
             self._set(joined, np.append(self.counts, other.counts))
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the check, as ranks exchange no code. Their sum must be checked again."""
+        return vars(self) | {"_check": None}
+
 
 class Grouped:
     """A running group-by. Frames are buffered, and aggregated once enough rows are pending."""
 
     _fewest_pending = 1 << 20  # rows, below which merging them would cost more than it frees
 
-    def __init__(self, rows: pl.DataFrame, keys: Sequence[str], *merges: pl.Expr) -> None:
-        """Each of `merges` aggregates a column under its own name, such as a sum or a maximum."""
+    def __init__(self, rows: pl.DataFrame, keys: Sequence[str], **merges: str) -> None:
+        """The other columns are summed, unless `merges` gives one "min" or "max"."""
         self._frames, self._keys, self._merges = [rows], keys, merges
         self._merged, self._pending = 0, len(rows)
 
@@ -93,5 +98,7 @@ class Grouped:
         return self._frames[0]
 
     def _merge(self, rows: pl.DataFrame) -> pl.DataFrame:
-        merged = rows.group_by(self._keys, maintain_order=True).agg(self._merges)
+        others = (name for name in rows.columns if name not in self._keys)
+        merges = [_MERGES[self._merges.get(name, "sum")](name) for name in others]
+        merged = rows.group_by(self._keys, maintain_order=True).agg(merges)
         return merged.select(rows.columns)

@@ -175,7 +175,6 @@ class KeyReader:
         if not (by := self._data.by):
             return Groups([]), np.array([self.source.rows])
 
-        # Not a closure, as the counts go from rank to rank with it.
         check = functools.partial(_check_models, f"{self.source.name}: models under data.by={by}")
 
         def numbered(partition: Partition) -> Iterator[tuple[int, RawBatch]]:

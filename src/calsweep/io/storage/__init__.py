@@ -41,6 +41,20 @@ def locate(typed: str | os.PathLike[str]) -> Location:
     return Location(text if os.path.exists(text) else os.path.expanduser(text))
 
 
+def logins_of(text: str) -> tuple[str, ...]:
+    """Give a URI's credentials, up to the @: as typed, and as quoted. Other text has none."""
+    match = _URI.fullmatch(text)
+    if not match or match["secret"] is None:
+        return ()
+    return f"{match['user']}:{match['secret']}@", _quoted_login(match)
+
+
+def _quoted_login(match: re.Match[str]) -> str:
+    parts = (part for part in match.group("user", "secret") if part is not None)
+    login = ":".join(quote(unquote(part), safe="") for part in parts)
+    return login and f"{login}@"
+
+
 def _parse_uri(uri: str) -> Location:
     """Parse a store's URI. Errors never quote it, as a malformed one cannot be redacted."""
     scheme = uri.partition("://")[0]
@@ -59,9 +73,7 @@ def _parse_uri(uri: str) -> Location:
                 f"{scheme}://{match['path']}: a URI takes only the options {listing(options)}, "
                 "and no secret in them. Set credentials in the environment."
             )
-    parts = (part for part in match.group("user", "secret") if part is not None)
-    login = ":".join(quote(unquote(part), safe="") for part in parts)
-    return Location(match["path"].rstrip("/"), scheme, query, login and f"{login}@")
+    return Location(match["path"].rstrip("/"), scheme, query, _quoted_login(match))
 
 
 def parallel_map(

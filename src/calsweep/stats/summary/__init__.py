@@ -67,7 +67,7 @@ class Sizes:
 
     @staticmethod
     def by_unit(rows: pl.DataFrame) -> Grouped:
-        return Grouped(rows, ["group", "unit"], pl.sum("weight"))
+        return Grouped(rows, ["group", "unit"])
 
     def unit_sizes(self) -> Floats:
         """Count each slice's units, and sum their weights' squares and cubes: [3, slices]."""

@@ -84,11 +84,9 @@ class Histogram(Grouped):
     def __init__(self, rows: pl.DataFrame, keys: Sequence[str], groups: int, most: int) -> None:
         """Take rows with the columns group and level. All but those and the keys are summed."""
         self.keys, self.most, self._bits = keys, most, np.zeros(groups, np.int64)
-        keys, ends = ["group", "level", *keys], ("lowest", "highest")
-        sums = pl.col(name for name in rows.columns if name not in (*keys, *ends)).sum()
         if "lowest" not in rows.columns:
             rows = rows.with_columns(lowest="level", highest="level")
-        super().__init__(rows, keys, sums, pl.min("lowest"), pl.max("highest"))
+        super().__init__(rows, ["group", "level", *keys], lowest="min", highest="max")
 
     def __iadd__(self, other: Self) -> Self:
         np.maximum(self._bits, other._bits, out=self._bits)

@@ -11,17 +11,17 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import NamedTuple, NoReturn, cast
 
 from calsweep.core import machine
 from calsweep.core.errors import JobError
 from calsweep.core.fold import Part
-from calsweep.core.lazy import dist, torch
+from calsweep.core.lazy import dist
 from calsweep.core.monitor import Monitor, Progress
-from calsweep.core.tree import CancelledError, Tree
+from calsweep.core.tree import CancelledError, Tree, meet
 from calsweep.engine.inputs import Reuse
 from calsweep.sweep.cluster.watch import Loss, Watch
 from calsweep.sweep.jobs.attempt import compute
@@ -48,7 +48,9 @@ class RankLostError(JobError):
 
 
 class Group(Tree):
-    def __init__(self, store: dist.Store, seat: Seat, timeout: float) -> None:
+    def __init__(
+        self, store: dist.Store, seat: Seat, timeout: float, logins: Sequence[str] = ()
+    ) -> None:
         """Wait until all ranks have joined. torch.distributed's default group is not touched."""
         self.rank, self.size, self.local_rank, local_size = seat
         self._jobs = 0
@@ -58,9 +60,10 @@ class Group(Tree):
         patience = datetime.timedelta(seconds=max(timeout, 60))  # start-up takes its time
         try:
             store.set_timeout(patience)
+            store = meet(store, self.rank, self.size, patience)
             self.watch = Watch(dist.PrefixStore("watch", store), self.rank, self.size, timeout)
-            meeting = dist.PrefixStore("gloo", store)
-            super().__init__(dist.ProcessGroupGloo(meeting, self.rank, self.size, patience))
+            gloo = dist.ProcessGroupGloo(store, self.rank, self.size, patience)
+            super().__init__(gloo, _FOR_EVER, logins)
             self._gloo.barrier().wait()
         except RuntimeError as error:
             raise JobError(
@@ -71,9 +74,11 @@ class Group(Tree):
         self.watch.start()
 
     @classmethod
-    def through_file(cls, path: Path, seat: Seat, timeout: float) -> Group:
+    def through_file(
+        cls, path: Path, seat: Seat, timeout: float, logins: Sequence[str] = ()
+    ) -> Group:
         """Join through a shared file. torch's other store would listen on every interface."""
-        return cls(dist.FileStore(str(path), -1), seat, timeout)
+        return cls(dist.FileStore(str(path), -1), seat, timeout, logins)
 
     def advancing(self) -> contextlib.AbstractContextManager[None]:
         return self.watch.advancing()
@@ -140,12 +145,9 @@ class Group(Tree):
             raise
         return done.result()
 
-    def _transfer(self, operation: Callable[..., Any], tensor: torch.Tensor, peer: int) -> None:
-        try:
-            operation([tensor], peer, 0).wait(_FOR_EVER)
-        except RuntimeError:
-            self.watch.doubt(f"Rank {self.rank} lost its connection to rank {peer}.")
-            threading.Event().wait()  # the watch will name the cause, and end the process
+    def _lose(self, reason: str) -> None:
+        self.watch.doubt(f"Rank {self.rank} lost its connection to another.")
+        threading.Event().wait()  # the watch will name the cause, and end the process
 
 
 def end_process(status: int) -> NoReturn:

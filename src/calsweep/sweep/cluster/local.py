@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
+from calsweep.config.record import logins_in
 from calsweep.core import machine
 from calsweep.core.errors import JobError, portable
 from calsweep.core.lazy import driver
@@ -43,7 +44,8 @@ def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) 
     ranks = jobs[0].config.cluster.ranks or 1
     with contextlib.ExitStack() as stack:
         starts = range(0, len(environments), ranks)
-        busy = [_Worker(environments[at : at + ranks], folder) for at in starts]
+        logins = logins_in([job.config for job in jobs])
+        busy = [_Worker(environments[at : at + ranks], folder, logins) for at in starts]
         for worker in busy:
             stack.enter_context(contextlib.closing(worker)).begin(queue.pop())
         while busy:
@@ -83,8 +85,10 @@ def shares(configs: Sequence[Config], jobs: int) -> list[dict[str, str]]:
 class _Worker:
     """A process for each rank. They are given one job at a time, and replaced if one dies."""
 
-    def __init__(self, environments: list[dict[str, str]], folder: Folder) -> None:
-        self._environments, self._folder = environments, folder
+    def __init__(
+        self, environments: list[dict[str, str]], folder: Folder, logins: list[str]
+    ) -> None:
+        self._environments, self._folder, self._logins = environments, folder, logins
         self._processes: list[subprocess.Popen[bytes]] = []
         self._resources = contextlib.ExitStack()
         self.pipes: list[Connection] = []
@@ -116,7 +120,7 @@ class _Worker:
                 )
                 self._processes.append(self._resources.enter_context(process))
                 self.pipes.append(self._resources.enter_context(ours))
-                ours.send(store and (store, Seat(rank, size, rank, size), timeout))
+                ours.send(store and (store, Seat(rank, size, rank, size), timeout, self._logins))
 
     def outcome(self) -> Outcome | None:
         """The current job's outcome, or None while it runs."""

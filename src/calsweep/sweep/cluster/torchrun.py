@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from calsweep.core import messages
 from calsweep.core.errors import InputError, JobError
@@ -15,7 +15,9 @@ from calsweep.sweep.cluster.group import Group, RankLostError, Seat, end_process
 _SEAT = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 
 
-def join(at_end: Callable[[Callable[[int], None]], None], cluster: Cluster) -> Ranks:
+def join(
+    at_end: Callable[[Callable[[int], None]], None], cluster: Cluster, logins: Sequence[str]
+) -> Ranks:
     """Join the group. Only rank 0 returns, to plan the jobs; the others run them and exit."""
     if missing := [name for name in (*_SEAT, "MASTER_ADDR") if not os.environ.get(name)]:
         raise InputError(
@@ -31,8 +33,7 @@ def join(at_end: Callable[[Callable[[int], None]], None], cluster: Cluster) -> R
         store, _, _ = next(dist.rendezvous("env://"))
     except RuntimeError as error:
         raise JobError(f"Rank {seat.rank} cannot reach torchrun's store: {error}") from None
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    group = Group(dist.PrefixStore(f"calsweep/{attempt}", store), seat, cluster.rank_timeout_s)
+    group = Group(dist.PrefixStore("calsweep", store), seat, cluster.rank_timeout_s, logins)
     # When a rank dies, torchrun terminates the rest. They first find out which one died.
     stopped = f"Rank {seat.rank} was told to stop (SIGTERM), as by torchrun or a preemption."
     signal.signal(signal.SIGTERM, lambda *_: group.watch.doubt(stopped))

@@ -1,6 +1,7 @@
 """Run one job into a results folder, or skip it if done. A failure stops no other job."""
 
 import contextlib
+import dataclasses
 import json
 import traceback
 from collections.abc import Callable, Iterable
@@ -15,7 +16,7 @@ from calsweep.core import machine
 from calsweep.core.errors import InputError, describe, portable
 from calsweep.core.messages import condensed
 from calsweep.core.monitor import Monitor, Progress
-from calsweep.core.settings import Config
+from calsweep.core.settings import Cluster, Config
 from calsweep.data.keys.find_id import with_found_id
 from calsweep.data.kinds import choose_kind
 from calsweep.engine.inputs import Inputs, Reuse, open_inputs
@@ -85,7 +86,9 @@ def attempt(job: Job, folder: Folder, progress: Progress | None, reuse: Reuse) -
     """Compute a job and write its tables. An error is returned in the outcome, not raised."""
     monitor = Monitor(reuse.ranks.progress(progress))
     try:
-        reuse.ranks.begin(job)
+        # The other ranks need nothing of a launcher's commands, which may hold secrets.
+        launcher = Cluster(job.config.cluster.launcher)
+        reuse.ranks.begin(job._replace(config=dataclasses.replace(job.config, cluster=launcher)))
         computed = compute(job, folder, monitor, reuse)
         if isinstance(computed, Outcome):
             return computed
