@@ -1,10 +1,11 @@
 """All the code that only a GPU can run: the calls into NVIDIA's driver and torch.cuda."""
 
 import collections
+import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -129,6 +130,24 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     staged = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     torch.cuda.current_stream(tensors[0].device).record_event().synchronize()
     return [tensor.clone() for tensor in staged]  # some are kept, and pinned memory is scarce
+
+
+@contextlib.contextmanager
+def on_stream(stream: Any, tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Queue a block's work on this stream, in order with the caller's own. The host never waits."""
+    callers = torch.cuda.current_stream(stream.device)
+    if callers == stream:
+        yield
+        return
+    stream.wait_event(callers.record_event())
+    for tensor in tensors:
+        if tensor.device == stream.device:
+            tensor.record_stream(stream)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        callers.wait_event(stream.record_event())
 
 
 class Uploader:

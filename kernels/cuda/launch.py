@@ -32,7 +32,10 @@ def _as_value(argument: Argument) -> ctypes.c_int64 | ctypes.c_void_p:
         return ctypes.c_int64.from_buffer_copy(ctypes.c_double(argument))
     if isinstance(argument, int):
         return ctypes.c_int64(argument)
-    return ctypes.c_void_p(None if argument is None else argument.data_ptr())
+    address = None if argument is None else argument.data_ptr()
+    if argument is not None and argument.numel() and not address:
+        raise ValueError(f"a {type(argument).__name__} has no memory that a kernel could read")
+    return ctypes.c_void_p(address)
 
 
 def same_gpu(*tensors: Tensor | None) -> torch.device:

@@ -10,6 +10,7 @@ import polars as pl
 from calsweep.core import forks
 from calsweep.core.errors import InputError
 from calsweep.core.messages import warn
+from calsweep.data import devices
 from calsweep.engine import in_memory
 from calsweep.engine.serving.stored_fit import pick_fit
 from calsweep.io import storage
@@ -105,10 +106,12 @@ def evaluate(
         InputError: For bad input or config.
     """
     forks.make_safe()
-    arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
-    settings, role = in_memory.listed(overrides), arguments.role
-    config = in_memory.config_for(settings, role, arguments.has_sequences, lambda: arguments.names)
-    chunk = arguments.chunk(config)
+    with devices.torch_as_it_starts():
+        arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
+        settings, role = in_memory.listed(overrides), arguments.role
+        has_sequences = arguments.has_sequences
+        config = in_memory.config_for(settings, role, has_sequences, lambda: arguments.names)
+        chunk = arguments.chunk(config).flattened()
     if not chunk.rows:
         raise InputError("There are no rows. Pass logits= and labels=, or data=.")
     source = MemorySource(chunk, [chunk])

@@ -1,9 +1,9 @@
 import pytest
 
-from calsweep.stream import accumulator
+from calsweep.stream import held
 
 
 @pytest.fixture
 def small_parts(monkeypatch):
     """So that a few batches fill a part."""
-    monkeypatch.setattr(accumulator, "_PART_BYTES", 8000)
+    monkeypatch.setattr(held, "PART_BYTES", 8000)

@@ -8,10 +8,12 @@ import pickle
 import warnings
 import weakref
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
+from polars.testing import assert_frame_equal
 
 import calsweep
 from calsweep import Accumulator, InputError
@@ -385,7 +387,7 @@ def test_a_missing_column_can_be_passed():
 
 @pytest.mark.parametrize("ids", [[], ["data.id=id"]])
 def test_a_part_with_no_valid_row_leaves_no_trace_but_its_count(ids, monkeypatch):
-    monkeypatch.setattr("calsweep.stream.accumulator._PART_BYTES", 1)
+    monkeypatch.setattr("calsweep.stream.held.PART_BYTES", 1)
     settings = ["calibrators=none", "data.invalid=drop", *ids]
     logits, data = torch.randn(80, 3), {"id": np.arange(80) // 2}
     logits[:40], labels = math.nan, torch.arange(80) % 3
@@ -398,7 +400,7 @@ def test_a_part_with_no_valid_row_leaves_no_trace_but_its_count(ids, monkeypatch
 
 
 def test_a_part_is_freed_once_it_is_summed_with_no_collection_of_garbage(monkeypatch):
-    monkeypatch.setattr("calsweep.stream.accumulator._PART_BYTES", 1)
+    monkeypatch.setattr("calsweep.stream.held.PART_BYTES", 1)
     meter = Accumulator(["calibrators=none", "gate.epsilon=0.1"])
     meter.update(*overconfident(100))
     gc.collect()
@@ -408,3 +410,80 @@ def test_a_part_is_freed_once_it_is_summed_with_no_collection_of_garbage(monkeyp
         assert not [each for each in gc.get_objects() if type(each).__name__ == "MemorySource"]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("overrides", [[], [NO_FIT]])
+def test_the_rows_to_fit_on_may_come_first(overrides):
+    arguments = logits_of(5)
+    arguments["data"]["split"] = ["val"] * 300 + ["test"] * 300
+    settings = [FEW, *overrides, "data.by=model", "slices=topic"]
+    found = fed(settings, **arguments).compute()
+    assert_same(found, calsweep.evaluate(overrides=settings, **arguments), 1e-9)
+
+
+def test_merged_accumulators_are_summed_too():
+    total, sizes = Accumulator([NO_FIT, "bootstrap.buckets=16"]), []
+    small = fed(
+        [NO_FIT, "bootstrap.buckets=16"], logits=predictions(50)[0], labels=predictions(50)[1]
+    )
+    assert not small.state_dict()["folded"]
+    for _ in range(200):
+        sizes.append(held_bytes(total.merge(small).state_dict()))
+    assert max(sizes[100:]) <= 1.1 * max(sizes[:20])
+    assert row(total.compute())["n"] == 10_000
+
+
+RESTARTING = {"id": np.arange(600) % 100, "model": ["z"] * 300 + ["a"] * 300}
+PADDED = SEQUENCES["labels"].masked_fill(torch.arange(2400).view(600, 4) % 7 == 0, -100)
+CHECKS = {
+    "start again": (logits_of(5) | {"data": RESTARTING}, ["data={id:id,by:model}"]),
+    "sums to 1": (
+        {"logits": predictions()[0].softmax(1), "labels": predictions()[1]},
+        ["data.logits=logits"],
+    ),
+    "by id": (logits_of(5, True), ["data={id:unit,invalid:drop}", "gate.epsilon=0.5"]),
+    "by sequence": (SEQUENCES | {"labels": PADDED}, ["gate.epsilon=0.5"]),
+}
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_summed_rows_get_the_warnings_and_the_account_of_evaluate(name):
+    arguments, overrides = CHECKS[name]
+    settings = [FEW, NO_FIT, *overrides]
+    meter = pickle.loads(pickle.dumps(fed(settings, **arguments)))
+    assert meter.state_dict()["folded"]
+    found, expected = meter.compute(), calsweep.evaluate(overrides=settings, **arguments)
+    assert name in warnings_of(expected) or expected.account["accuracy_by_unit"].item()
+    assert_same_account(found, expected)
+    assert_frame_equal(found.account, expected.account, rel_tol=1e-12)
+
+
+@pytest.mark.parametrize("classes", [5, 50])
+def test_each_models_first_rows_are_looked_at(classes):
+    (logits, labels), meter = predictions(100, classes), Accumulator([NO_FIT, "data.by=model"])
+    meter.update(logits, labels, data={"model": "a"})
+    with pytest.raises(InputError, match="pass them as `probs`"):
+        meter.update(logits.softmax(1), labels, data={"model": "b"})
+
+
+def test_a_group_needs_ranks():
+    meter = fed(**logits_of(5))
+    with pytest.raises(InputError, match="a process group that this rank is in"):
+        meter.compute(group=-100)
+    with pytest.raises(InputError, match="not both"):
+        meter.compute(group=object(), sync=False)
+
+
+def test_results_with_intervals_and_in_a_notebook():
+    arguments = logits_of(5) | {"data": {"topic": ["<b>$x$</b>", "y"] * 300}}
+    settings = ["slices=topic", "metrics=[ece,calibration_p]"]
+    results = calsweep.evaluate(overrides=settings, **arguments)
+    figures, ece = results.to_dict(intervals=True), row(results)
+    assert results.to_dict().items() <= figures.items()
+    assert (figures["ece/low"], figures["ece/high"]) == (ece["ci_low"], ece["ci_high"])
+    assert figures["topic/y/temperature/ece/low"] < figures["topic/y/temperature/ece/high"]
+    assert "calibration_p/low" not in figures
+    page = ElementTree.fromstring(f"<div>{results._repr_html_()}</div>")
+    cells = ["".join(cell.itertext()) for cell in page.iter("td")]
+    assert f"{ece['value']:.4f} [{ece['ci_low']:.4f}, {ece['ci_high']:.4f}]" in cells
+    assert "topic=<b>$x$</b>" in cells

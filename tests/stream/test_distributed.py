@@ -7,12 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import polars as pl
 import pytest
 import torch.distributed as dist
 
 import calsweep
 from calsweep import InputError
-from calsweep.stream import accumulator
+from calsweep.stream import held
 from helpers import assert_same
 from loops import NO_FIT, assert_near, assert_same_account, batches, keys, predictions
 
@@ -33,7 +34,7 @@ def as_a_rank(rank):
     dist.init_process_group(
         "gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=RANKS
     )
-    accumulator._PART_BYTES, found = 8000, {}
+    held.PART_BYTES, found = 8000, {}
     ours = list(batches(**EVERYTHING))[[slice(0), slice(4), slice(4, None)][rank]]
 
     def attempt(name, overrides, own=ours, **options):
@@ -114,7 +115,9 @@ def test_a_rank_on_its_own(found):
 
 def test_a_file_for_each_rank(folder, run):
     expected = calsweep.evaluate(**EVERYTHING)
-    assert sorted(os.listdir(folder / "logits")) == [f"rank-0000{n}.parquet" for n in range(RANKS)]
+    empty, *files = sorted(os.listdir(folder / "logits"))
+    assert (empty[:12], files) == ("_rank-00000-", ["rank-00001.parquet", "rank-00002.parquet"])
+    assert len(pl.read_parquet(folder / "logits")) == 2400
     assert_same(run(folder / "logits"), expected, 1e-6)
     assert_same(run(folder / "one.parquet"), expected, 1e-6)
     assert_near(run(folder / "sketches"), expected)

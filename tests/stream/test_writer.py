@@ -1,17 +1,22 @@
 """Files from a loop, as `calsweep run` reads them."""
 
+import errno
 import json
 import math
 import os
+import re
 from pathlib import Path
 
+import numpy as np
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 import calsweep
 from calsweep import InputError, Writer
+from calsweep.io.storage.location import Location
 from calsweep.stream import writer as writer_module
 from helpers import assert_same, stated, value, warnings_of
 from loops import assert_near, batches, keys, predictions
@@ -198,3 +203,85 @@ def test_the_advice_on_several_labels_works():
         writer.write(logits, data={"labels": labels})
     settings = ["data.multilabel=true", "data.label=labels", "calibrators=none"]
     assert calsweep.run("several.parquet", "out", settings).to_dict()["accuracy"] == 1
+
+
+def test_what_would_fail_at_close_is_refused_or_stored(run):
+    hashes = np.arange(600, dtype=np.uint64) // 2 + 2**63
+    with Writer("preds.parquet") as writer:
+        for column in pa.array([(1, 2, 3)] * 600, pa.month_day_nano_interval()), [{}] * 600:
+            with pytest.raises(InputError, match="'h' cannot be stored in Parquet"):
+                writer.write(LOGITS, LABELS, data={"h": column})
+        writer.write(LOGITS, LABELS, data={"h": hashes})
+        os.mkdir("elsewhere")
+        os.chdir("elsewhere")
+    os.chdir("..")
+    assert pl.read_parquet("preds.parquet")["h"].to_list() == hashes.tolist()
+    expected = calsweep.evaluate(LOGITS, LABELS, ["data.id=h"], data={"h": hashes})
+    assert_same(run("preds.parquet", "data.id=h"), expected, 1e-9)
+
+
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_it_has_nothing_in_the_folder_until_it_is_closed(has_unnamed_files, monkeypatch):
+    """So a killed process leaves nothing, and no run takes its file for an abandoned one."""
+    if not has_unnamed_files:
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY, raising=False)  # as old kernels see it
+    written("folder/a.parquet")
+    with Writer("folder/b.parquet") as writer:
+        for _ in range(3):
+            writer.write(LOGITS, LABELS)
+        assert os.listdir("folder") == ["a.parquet"]
+    assert len(pl.read_parquet("folder")) == 2400
+    assert os.stat("folder/b.parquet").st_mode == os.stat(Path("new").touch() or "new").st_mode
+
+
+def kept_rows(error):
+    rows, path = re.search(r"The ([\d,]+) rows so far are in (\S+)\.$", str(error.value)).groups()
+    assert len(pl.read_parquet(path)) == int(rows.replace(",", ""))
+    return path
+
+
+def test_rows_are_kept_if_the_file_cannot_appear(run):
+    writer = Writer("preds.parquet")
+    writer.write(LOGITS, LABELS)
+    os.mkdir("preds.parquet")
+    with pytest.raises(OSError, match=r"preds\.parquet cannot be finished") as error:
+        writer.close()
+    assert_same(run(kept_rows(error)), calsweep.evaluate(LOGITS, LABELS), 1e-9)
+    with pytest.raises(OSError, match="so far are in"):
+        writer.close()
+
+
+@pytest.fixture
+def full_disk(monkeypatch):
+    """Gives a list. While that is not empty, a spool can write nothing."""
+    is_full, pwrite = [], os.pwrite
+
+    def refusing(*arguments):
+        if is_full:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return pwrite(*arguments)
+
+    monkeypatch.setattr(os, "pwrite", refusing)
+    return is_full
+
+
+def test_rows_are_kept_if_the_disk_fills(full_disk):
+    writer = Writer("preds.parquet")
+    writer.write(LOGITS, LABELS)
+    full_disk.append(True)
+    with pytest.raises(OSError, match="No space left") as error, writer:
+        writer.write(LOGITS, LABELS)
+    assert len(pl.read_parquet(kept_rows(error))) == 1200
+    assert not Path("preds.parquet").exists()
+
+
+def test_it_holds_rows_that_can_be_saved_nowhere(full_disk, monkeypatch):
+    full_disk.append(True)
+    with monkeypatch.context() as patch:
+        patch.setattr(Location, "create", lambda _: os.pwrite())
+        words = r"holds the 600 rows so far.*call close\(\) again"
+        with pytest.raises(OSError, match=words), Writer("preds.parquet") as writer:
+            writer.write(LOGITS, LABELS)
+    full_disk.clear()
+    writer.close()
+    assert (os.listdir(), len(pl.read_parquet("preds.parquet"))) == (["preds.parquet"], 600)

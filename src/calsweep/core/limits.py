@@ -31,6 +31,10 @@ LOWEST_TEMPERATURE = 0.001
 HIGHEST_TEMPERATURE = 1000.0
 
 
+# With fewer rows, or with only a confidence, two ranks could hold the very same by chance.
+ROWS_BEYOND_CHANCE = 100
+
+
 def enforce(count: int, limit: int, what: str, way_out: str) -> None:
     if count > limit:
         raise InputError(f"{what}: {count:,} is over the limit of {limit:,}. {way_out}")

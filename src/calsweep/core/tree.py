@@ -61,6 +61,9 @@ class Tree(Ranks):
             if error is not self._agreed and not self.is_broken:
                 self._fail(error)
             raise
+        except BaseException:  # after an interrupt, the ranks are no longer at the same step
+            self.is_broken = True
+            raise
         self.total(None, "the end of a job")
         return result
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 from calsweep.core import machine
 from calsweep.core.errors import DeviceError, InputError, OutOfMemoryError, counted
 from calsweep.core.lazy import driver, torch
+from calsweep.io.read.given import KERNEL_DEVICES
 
 _DRIVER_NODE = Path("/dev/nvidiactl")
 _NO_MEMORY = re.compile(r"(can't|cannot) allocate memory|start new thread|bad_alloc", re.IGNORECASE)
@@ -116,9 +117,19 @@ def explaining_lack_of_memory() -> Iterator[None]:
 @contextlib.contextmanager
 def torch_as_it_starts() -> Iterator[None]:
     """Set aside the caller's torch modes, which worker threads would not share."""
-    on_host = torch.get_default_device().type == "cpu"
-    with torch.inference_mode(False), contextlib.nullcontext() if on_host else torch.device("cpu"):
+    with contextlib.ExitStack() as modes:
+        modes.enter_context(torch.inference_mode(False))
+        if torch.get_default_device().type != "cpu":
+            modes.enter_context(torch.device("cpu"))
+        for kind in filter(torch.is_autocast_enabled, KERNEL_DEVICES):
+            modes.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+def may_have_torch_modes() -> bool:
+    """Tell quickly whether there may be a default device, or autocast."""
+    has_mode = torch.overrides.has_torch_function_unary(None)
+    return bool(has_mode or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ _ROWS, _VALUES = 512, 1 << 18  # of each model, at most; but never under FEWEST_
 def check_reading(plan: DataPlan, passes: Passes, monitor: Monitor) -> None:
     """Judge each model's first rows. A role that the user has typed only gets a warning."""
     kind = passes.kind
-    if not kind.suspicions or passes.source.is_part:  # a loop has judged its first batches
+    if not kind.suspicions:
         return
     classes = kind.classes or 1
     rows = passes.first_rows(max(FEWEST_ROWS, min(_ROWS, _VALUES // classes)))

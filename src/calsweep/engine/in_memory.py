@@ -9,6 +9,7 @@ from calsweep.config.compose import compose
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
+from calsweep.data import devices
 from calsweep.data.keys.find_id import with_found_id
 from calsweep.engine.compare.find import Sources
 from calsweep.engine.inputs import Reuse, open_inputs
@@ -49,6 +50,7 @@ def config_for(
     return dataclasses.replace(config, origins=origins)
 
 
+@devices.torch_as_it_starts()
 def run_on(source: Source, config: Config, earlier: tuple[Partial, ...] = ()) -> JobTables | None:
     """Run the job, as `run_job` does."""
     baseline = Sources([]).baseline_of(Match(source.name, {}), config)

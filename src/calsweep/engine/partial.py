@@ -13,9 +13,11 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from calsweep.core.arrays import Codes
 from calsweep.data.keys import Role
 from calsweep.data.keys.census import Census, Counts
 from calsweep.data.keys.counts import Distinct
+from calsweep.data.keys.units import Restarts
 from calsweep.io.read.chunks import Chunk
 from calsweep.io.read.columns import Coded, Groups
 from calsweep.stats.plan import Plan
@@ -34,6 +36,7 @@ class Partial(NamedTuple):
     slices: list[pa.Table]
     summary: Summary
     has_ids: bool  # of the user's. If not, no unit has rows in another part
+    restarts: Restarts | None = None  # of those ids
     # The rows that have been put before it. Its buckets are turned by as many, or units with the
     # same numbers as theirs would be resampled together.
     rows_before: int = 0
@@ -50,7 +53,8 @@ class Partial(NamedTuple):
             count = census.slices[slicing.number].counts if slicing.number else reader.rows_by_model
             slices.append(pa.table([*values, count], [*plan.by, *slicing.values, _COUNT]))
         counts = np.append(census.rows, census.evaluated_zeros)
-        return cls(counts, slices, summary, plan.units_span_parts)
+        has_ids = plan.units_span_parts
+        return cls(counts, slices, summary, has_ids, census.restarts if has_ids else None)
 
     def in_types(self, layout: Chunk) -> Self:
         """Cast the slices' values to the layout's types, which may have widened, as nulls do."""
@@ -78,6 +82,7 @@ class Partial(NamedTuple):
         by_model, zeros = ({role: np.zeros(models.size, int) for role in roles} for _ in range(2))
         census = Census(self.counts[:-1].copy(), {}, by_model, zeros, slices, rising=[None])
         census.earlier_zeros = int(self.counts[-1])
+        census.restarts = self.restarts and self.restarts.renumbered(self._models_in(models))
         return census
 
     def summary_in(self, plan: Plan) -> Summary:
@@ -88,13 +93,15 @@ class Partial(NamedTuple):
                 groups = plan.evaluated.census.slices[number].groups
                 codes = groups.find(self._crossed(number, plan.models))
             else:
-                groups, codes = plan.models, plan.models.find(_columns(self.slices[0])[:-1])
+                groups, codes = plan.models, self._models_in(plan.models)
             if turn or len(codes) < groups.size:
                 slicings[number] = renumbered(part, codes, groups.size, turn)
             else:
                 slicings[number] = copy.deepcopy(part)
-        infinite = dict(self.summary.infinite_nll)
-        return replace(self.summary, slicings=slicings, rows=[], infinite_nll=infinite)
+        return replace(copy.deepcopy(replace(self.summary, slicings={})), slicings=slicings)
+
+    def _models_in(self, models: Groups) -> Codes:
+        return models.find(_columns(self.slices[0])[:-1])
 
     def _crossed(self, slicing: int, models: Groups) -> list[pa.Array | Coded]:
         """Give the columns that tell a slicing's slices apart, as `slices.crossed` does."""

@@ -79,15 +79,21 @@ def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> J
 @devices.within_the_given_cores()
 def summarise_so_far(inputs: Inputs, config: Config) -> Partial:
     """Run the stages up to the summary, for a loop that fits nothing and has more rows to come."""
-    plan, passes = _plan(inputs, config, Monitor())
-    return Partial.of(plan, summarise(plan, passes, None, {}, inputs.earlier))
+    monitor = Monitor()
+    plan, passes = _plan(inputs, config, monitor)
+    summary = summarise(plan, passes, None, {}, inputs.earlier)
+    if not inputs.earlier:  # later plans repeat their own
+        summary.warnings += monitor.warnings
+    return Partial.of(plan, summary)
 
 
 def _plan(inputs: Inputs, config: Config, monitor: Monitor) -> tuple[Plan, Passes]:
     """Make the plan, and see that the first rows look like what they are read as."""
     plan = make_plan(inputs, config, monitor)
     passes = Passes(plan, plan.evaluated, monitor)
-    check_reading(plan, passes, monitor)
+    has_first_rows = not inputs.source.is_part or (inputs.more_may_follow and not inputs.earlier)
+    if has_first_rows:
+        check_reading(plan, passes, monitor)
     return plan, passes
 
 

@@ -74,7 +74,8 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     knows_truth = kind.has_classes or bool(census.truths and not census.unknown_truths)
     metrics = config.metrics if knows_truth else without_true_class(config, kind, monitor)
     slicings = datasets.slicings_of(evaluated, config)
-    datasets.warn_of_measurements(slicings, monitor)
+    if not inputs.more_may_follow:
+        datasets.warn_of_measurements(slicings, monitor)
     is_clustered = bool(config.data.id or config.data.multilabel)
     has_truth = knows_truth and not config.data.fractional
     is_compared = config.compare.baseline is not None

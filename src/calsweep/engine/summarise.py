@@ -17,6 +17,7 @@ from calsweep.data.keys import Role
 from calsweep.data.passes import Passes
 from calsweep.engine.partial import Partial
 from calsweep.engine.score_sums import ScoreSums
+from calsweep.engine.unit_accuracy import scores_by_unit
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Sizes, Summary
 from calsweep.stats.summary.levels import merged_warning
@@ -59,6 +60,7 @@ def summarise(
         count_units(plan, passes, Role.EVALUATED, sizes, _valid_rows if has_dropped else None)
         passes.release()
     if plan.source.is_part:
+        summary = added(scores_by_unit(plan, passes), summary)
         ours = functools.reduce(added, (part.summary_in(plan) for part in earlier), None)
         summary = added(
             plan.source.ranks.total(ours, "the earlier rows", everywhere=False), summary
@@ -143,6 +145,7 @@ def check_summary(summary: Summary, plan: Plan, monitor: Monitor) -> None:
             f"{plan.source.name}: no rows are left to evaluate, as all {summary.dropped:,} are "
             "invalid. Run with data.invalid=error to see why."
         )
+    monitor.warn(*summary.warnings)
     # A stated confidence of 100% that is wrong is ordinary. A label that a vector rules out is not.
     rows = summary.infinite_nll.get(NONE)
     if rows and plan.kind.is_vector:

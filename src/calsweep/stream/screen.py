@@ -1,11 +1,15 @@
 """Finding a bad batch while it can still be refused."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from calsweep.core.arrays import fetch
+from calsweep.core.arrays import Indices, fetch, send
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import Tensor, torch
 from calsweep.core.monitor import Monitor
@@ -15,9 +19,12 @@ from calsweep.data.keys import Role
 from calsweep.data.kinds import choose_kind
 from calsweep.data.kinds.misread import FEWEST_ROWS
 from calsweep.data.passes import Passes
-from calsweep.io.read.chunks import Chunk
+from calsweep.io.read import types
+from calsweep.io.read.chunks import Chunk, as_arrow
+from calsweep.io.read.columns import Groups, rows_by_code
 from calsweep.io.read.memory import MemorySource
 from calsweep.stats.plan import Plan
+from calsweep.stream.sharded import ClassShards
 
 _MOST_VALUES = 1 << 12  # that are looked at, beyond the fewest rows
 
@@ -60,29 +67,47 @@ def check_predictions(plan: Plan) -> None:
         Passes(plan, plan.evaluated, Monitor()).fold([Role.EVALUATED, Role.FIT], check, "check")
 
 
-class FirstRows:
+class FirstRows(NamedTuple):
     """Refuses predictions that look like another kind. A loop's job may never see them."""
 
-    def __init__(self, way_out: str) -> None:
-        self._way_out = way_out
-        self._rows: Tensor | None = None  # those so far, while they are too few
-        self._has_enough = False
+    way_out: str
+    # By model: its rows so far, or None once there have been enough.
+    seen: Mapping[tuple[str | None, ...], Tensor | None] = {}
 
-    def check(self, chunk: Chunk, config_for: Callable[[Chunk], Config]) -> None:
-        """Look at a batch's first rows. Once there have been enough, a GPU is not waited for."""
-        earlier, values = self._rows, chunk.predictions
-        if values is None or self._has_enough:
-            return
-        rows = fetch(values[: _MOST_VALUES // values[0].numel() + FEWEST_ROWS]).clone()
-        if earlier is not None and earlier.shape[1:] == rows.shape[1:]:
-            rows = torch.cat([earlier, rows])
-        config = config_for(chunk)
-        if not (config.data.multilabel or config.origins.has_typed_role(chunk.role)):
-            kind = choose_kind(MemorySource(chunk.layout(), []), config)
-            if found := kind.misreading(rows):
+    def checked(self, chunk: Chunk, config: Config, shards: ClassShards | None) -> FirstRows:
+        """Look at each model's first rows. Once there have been enough, a GPU is not waited for."""
+        values, by = chunk.predictions, config.data.by
+        if values is None or (not by and self.seen.get((), values) is None):
+            return self
+        if config.data.multilabel or config.origins.has_typed_role(chunk.role):
+            return self
+        seen, most = dict(self.seen), _MOST_VALUES // chunk.classes + FEWEST_ROWS
+        if shards:
+            most = FEWEST_ROWS  # alike on all ranks
+        for model, places in _rows_by_model(chunk, by).items():
+            if (earlier := seen.get(model, values)) is None:
+                continue
+            rows = values[send(places[:most], values.device)]
+            rows = fetch(shards.outline(rows) if shards else rows)
+            if model in seen and earlier.shape[1:] == rows.shape[1:]:
+                rows = torch.cat([earlier, rows])
+            if found := choose_kind(MemorySource(chunk.layout(), []), config).misreading(rows):
                 raise InputError(
                     f"`{chunk.role}` {found.sign}. {found.way_out}. If it is read rightly, "
-                    f"{self._way_out.format(role=chunk.role)}."
+                    f"{self.way_out.format(role=chunk.role)}."
                 )
-        self._has_enough = len(rows) >= FEWEST_ROWS
-        self._rows = None if self._has_enough else rows
+            seen[model] = None if len(rows) >= FEWEST_ROWS else rows
+        return self._replace(seen=seen)
+
+
+def _rows_by_model(chunk: Chunk, by: Sequence[str]) -> dict[tuple[str | None, ...], Indices]:
+    """Find each model's rows, by those of its columns that can be read with no wait."""
+    columns = []
+    for column in (chunk.columns[name] for name in by if name in chunk.columns):
+        if isinstance(column, pa.Array) or column.device.type == "cpu":
+            array = as_arrow(column)
+            columns += [] if array.type.num_fields else [types.cast(array, types.plain(array.type))]
+    if not columns:
+        return {(): np.arange(min(chunk.rows, _MOST_VALUES))}
+    models = Groups(columns)
+    return dict(zip(models.names(), rows_by_code(models.codes, models.size), strict=True))

@@ -14,8 +14,10 @@ import pyarrow as pa
 from calsweep.core import wire
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import Tensor, torch
+from calsweep.data.keys.units import Restarts
 from calsweep.engine.partial import Partial
 from calsweep.io.read.chunks import Chunk
+from calsweep.io.read.given import addressable
 from calsweep.io.read.memory import Offset
 from calsweep.io.read.source import Reduction
 from calsweep.stats.summary import FarLabels, Summary
@@ -69,7 +71,8 @@ def settings_of(plain: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _plain_chunk(chunk: Chunk) -> dict[str, Any]:
+def _plain_chunk(held: Chunk) -> dict[str, Any]:
+    chunk = held.copied()
     columns: dict[str, Any] = dict(chunk.columns)
     for name, column in chunk.columns.items():
         if isinstance(column, pa.Array):
@@ -81,7 +84,9 @@ def _plain_chunk(chunk: Chunk) -> dict[str, Any]:
 def _chunk(plain: Mapping[str, Any]) -> Chunk:
     columns = dict(plain["columns"])
     for name, column in plain["columns"].items():
-        if not isinstance(column, torch.Tensor):
+        if isinstance(column, torch.Tensor):
+            columns[name] = addressable(name, column).clone(memory_format=torch.contiguous_format)
+        else:
             columns[name] = _unpacked(column["arrow"])[0].combine_chunks()
     reduction = plain["reduction"] and Reduction(*plain["reduction"])
     shapes = list(map(tuple, plain["shapes"]))
@@ -89,7 +94,7 @@ def _chunk(plain: Mapping[str, Any]) -> Chunk:
 
 
 def _plain_partial(partial: Partial) -> dict[str, Any]:
-    summary = partial.summary
+    summary, restarts = partial.summary, partial.restarts
     return {
         "counts": partial.counts.tolist(),
         "has_ids": partial.has_ids,
@@ -101,6 +106,8 @@ def _plain_partial(partial: Partial) -> dict[str, Any]:
         "dropped": summary.dropped,
         "infinite_nll": [[*calibrator, rows] for calibrator, rows in summary.infinite_nll.items()],
         "far": summary.far and list(summary.far),
+        "warnings": list(summary.warnings),
+        "restarts": restarts and [restarts.steps, restarts.rises, restarts.seen.tolist()],
     }
 
 
@@ -113,8 +120,14 @@ def _partial(plain: Mapping[str, Any], version: int) -> Partial:
         slicings[number] = from_frames(frames, len(slices[number]))
     infinite = {Calibrator(name, fixed): rows for name, fixed, rows in plain["infinite_nll"]}
     far = FarLabels(*plain["far"]) if plain.get("far") else None
-    summary = Summary(slicings, [], plain["dropped"], 0, infinite, far)
-    return Partial(np.array(plain["counts"]), slices, summary, plain["has_ids"])
+    summary = Summary(
+        slicings, [], plain["dropped"], 0, infinite, far, list(plain.get("warnings", ()))
+    )
+    restarts = None
+    if plain.get("restarts"):
+        steps, rises, seen = plain["restarts"]
+        restarts = Restarts(steps, rises, np.array(seen, np.int64).reshape(-1, 3))
+    return Partial(np.array(plain["counts"]), slices, summary, plain["has_ids"], restarts)
 
 
 def _with_cubes(sizes: pl.DataFrame) -> pl.DataFrame:

@@ -1,42 +1,43 @@
 """`calsweep.Writer`."""
 
-import contextlib
+import functools
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from calsweep.core import forks
 from calsweep.core.errors import InputError
 from calsweep.engine import in_memory
 from calsweep.io import storage
 from calsweep.io.read.arguments import Arguments
-from calsweep.io.read.chunks import SEQUENCE, Chunk, as_arrow, join
+from calsweep.io.read.chunks import SEQUENCE, Chunk, in_type
 from calsweep.io.read.nested import SEVERAL_LABELS
 from calsweep.io.read.source import SKETCH_COLUMN
+from calsweep.io.read.types import may_change
 from calsweep.io.read.written import Written, sketch_metadata
 from calsweep.io.storage.stored_settings import settings_metadata
-from calsweep.io.storage.table_file import GROUP_BYTES, OTHER_FORMATS, atomic_write
+from calsweep.io.storage.table_file import GROUP_BYTES, OTHER_FORMATS
 from calsweep.stream import distributed
+from calsweep.stream.locking import StateLock, uninterrupted, without_modes
+from calsweep.stream.parts import Parts, parquet_writer
 from calsweep.stream.pending import Pending
 from calsweep.stream.reduce import sketched
 from calsweep.stream.screen import FirstRows
+from calsweep.stream.sharded import ClassShards, on_this_rank
 
 _SEVERAL_LABELS = (  # a Writer has no settings
     "write them as data={'labels': ...}, and run with data.multilabel=true data.label=labels."
 )
-_RANK_FILE = re.compile(r"rank-(\d+)\.parquet")
 
 
 class Writer:
     """Write a loop's predictions to Parquet, which `calsweep run` takes with no settings.
 
     The file appears when the `with` block ends or `close` is called, and not after an exception.
-
+    Any thread may call it. A batch that is interrupted is added whole, or not at all.
     Args:
         path: A local path, or an s3:// or gs:// URI. What is there is replaced.
         sketch: Store 112 bytes for each row of logits, however many classes it has.
@@ -46,28 +47,21 @@ class Writer:
     def __init__(
         self, path: str | os.PathLike[str], sketch: bool = False, *, per_rank: bool = True
     ) -> None:
-        self._sketch, self._is_closed = sketch, False
-        self._pending, self._written = Pending(GROUP_BYTES), Written()
-        self._config = in_memory.config_for([], None, False)
-        self._path = self._target = storage.locate(path)
+        self._sketch, self._path = sketch, storage.locate(path)
         if self._path.path.lower().endswith(OTHER_FORMATS):
             raise InputError(f"{self._path}: the file is written as Parquet. Name it .parquet.")
-        world = distributed.world() if per_rank else None
+        self._config = in_memory.config_for([], None, False)
+        written, world = Written(), distributed.world() if per_rank else None
         if world is not None:
             run = distributed.name_of_run(self._path.identity)
-            self._written = Written(run=run, rank=world.rank(), ranks=world.size())
-            self._target /= f"rank-{world.rank():05}.parquet"
-        info = self._path.info()
-        if info and info.is_folder != (self._written.ranks > 1):
-            there, wanted = ("folder", "file") if info.is_folder else ("file", "folder of ranks")
-            raise InputError(f"{self._path} is a {there}. Remove it, or name another {wanted}.")
-        self._file: pq.ParquetWriter | None = None
-        way_out = "write it with sketch=False, and run it with data.logits=logits"
-        self._first_rows = FirstRows(way_out)
-        with contextlib.ExitStack() as stack:  # so that a path that cannot be written fails now
-            aside = stack.enter_context(atomic_write(self._target))
-            self._stream = stack.enter_context(aside.create())
-            self._stack = stack.pop_all()
+            written = Written(run=run, rank=world.rank(), ranks=world.size())
+        self._parts, self._is_alone = Parts(self._path, written), world is None
+        self._lock, self._pending = StateLock(), Pending()
+        self._first_rows = FirstRows(
+            "write it with sketch=False, and run it with data.logits=logits"
+        )
+        self._is_closed = False
+        self._failure: OSError | None = None  # after which only `close` may be tried again
 
     def write(
         self,
@@ -83,56 +77,36 @@ class Writer:
         """Add a batch, given as to `calsweep.evaluate`. Its values are checked when it is run.
 
         Raises:
-            InputError: If its shapes or columns do not fit. The file is then as it was.
+            InputError: If its shapes or columns do not fit, or cannot be stored. The file is then
+                as it was.
+            OSError: If the file cannot go on. The message says where the rows so far are.
         """
         forks.make_safe(needs_polars=False)
-        if self._is_closed:
-            raise InputError(f"{self._path} is closed. Write within the `with` block.")
-        arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
-        try:
-            chunk = arguments.chunk(self._config)
-        except InputError as error:
-            raise InputError(str(error).replace(SEVERAL_LABELS, _SEVERAL_LABELS)) from None
-        if not chunk.rows:
-            return
-        if self._sketch and SKETCH_COLUMN in chunk.columns:
-            raise InputError(f"The column {SKETCH_COLUMN!r} is for the sketches. Rename yours.")
-        if self._sketch:
-            given, chunk = chunk, sketched(chunk, "label")
-            self._first_rows.check(given, lambda _: self._config)
-        layout = self._pending.layout_with(chunk)
-        if self._file and layout is not self._pending.layout:
-            for ours, stored in zip(_schema(layout), self._file.schema, strict=True):
-                if ours.type != stored.type:
-                    raise InputError(
-                        f"This batch has the column {ours.name!r} as {ours.type}, but the file "
-                        f"has it as {stored.type}. Give it that type from the first batch on."
-                    )
-        if self._pending.is_full_with(chunk):
-            with self._abandoned_on_error():
-                self._write_group(join([*self._pending.chunks, chunk]), layout)
-            self._pending.clear(layout)
-        else:
-            self._pending.add(chunk, layout)
+        with self._lock.of_threads, without_modes():
+            if self._failure:
+                raise self._failure
+            if self._is_closed:
+                raise InputError(f"{self._path} is closed. Write within the `with` block.")
+            arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim)
+            arguments, shards = on_this_rank(arguments.joined(), self._sketch)
+            try:
+                chunk = arguments.chunk(self._config)
+            except InputError as error:
+                raise InputError(str(error).replace(SEVERAL_LABELS, _SEVERAL_LABELS)) from None
+            if not chunk.rows:
+                return
+            with self._lock.on_stream(chunk):
+                is_full = self._add(chunk, shards)
+        if is_full:
+            uninterrupted(functools.partial(self._flush, is_last=False))
 
     def close(self) -> None:
-        """Finish the file, and make it appear."""
-        if self._is_closed:
-            return
-        with self._abandoned_on_error():
-            if self._pending.layout and self._pending.chunks:
-                self._write_group(join(self._pending.chunks), self._pending.layout)
-            if self._file is None and self._written.ranks == 1:
-                raise InputError(f"{self._path}: no rows were written, so there is no file.")
-            # A rank with no rows leaves a file too, or it would be taken to have failed.
-            self._open(pa.schema([])).add_key_value_metadata(self._written.shard_metadata())
-            self._stack.close()
-        self._is_closed = True
-        if self._written.ranks > 1 and not self._written.rank:
-            for name in self._path.entries():  # of an earlier run that had more ranks
-                match = _RANK_FILE.fullmatch(name)
-                if match and int(match[1]) >= self._written.ranks:
-                    (self._path / name).remove()
+        """Finish the file, and make it appear.
+
+        Raises:
+            OSError: If that fails. The message says where the rows are.
+        """
+        uninterrupted(functools.partial(self._flush, is_last=True))
 
     def __enter__(self) -> Self:
         return self
@@ -145,44 +119,110 @@ class Writer:
     ) -> None:
         if error is None:
             self.close()
-        else:
-            self._is_closed = True
-            self._stack.__exit__(kind, error, trace)
+            return
+        with self._lock.of_threads:
+            if not (self._is_closed or self._failure):
+                self._is_closed, self._pending = True, Pending()
+                self._parts.discard()
 
-    @contextlib.contextmanager
-    def _abandoned_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.__exit__(type(error), error, error.__traceback__)
-            raise
+    def _add(self, given: Chunk, shards: ClassShards | None) -> bool:
+        """Check a batch and keep a copy. Say whether the batches now fill a row group."""
+        first_rows, chunk = self._first_rows, given
+        if self._sketch and SKETCH_COLUMN in chunk.columns:
+            raise InputError(f"The column {SKETCH_COLUMN!r} is for the sketches. Rename yours.")
+        if self._sketch:
+            chunk = sketched(given, shards, "label")
+            first_rows = first_rows.checked(given, self._config, shards)
+        chunk = chunk.flattened()
+        layout = self._pending.layout_with(chunk)
+        if layout is not self._pending.layout:
+            self._require_layout(layout)
+        _require_storable(chunk, layout)
+        is_full = self._pending.is_full_with(chunk, GROUP_BYTES)
+        chunk = chunk.copied(with_predictions=chunk is given)
+        self._first_rows, self._pending = first_rows, self._pending.plus(chunk, layout)
+        return is_full
 
-    def _write_group(self, chunk: Chunk, layout: Chunk) -> None:
-        columns = [as_arrow(chunk.columns[name]) for name in layout.columns]
-        rows, written = range(chunk.rows), self._written
-        columns += (chunk.generate(name, rows, written.sequences) for name in layout.generated)
-        schema = _schema(layout)
-        self._open(schema).write_table(pa.table(columns, schema.names).cast(schema), chunk.rows)
-        if SEQUENCE in layout.generated:
-            self._written = written._replace(sequences=written.sequences + chunk.sequences)
+    def _require_layout(self, layout: Chunk) -> None:
+        """Refuse types that the file cannot have, or that would not hold the earlier batches."""
+        schema, before = _schema(layout), self._pending.layout
+        for ours, stored in zip(schema, self._parts.schema or schema, strict=True):
+            if ours.type != stored.type:
+                raise InputError(
+                    f"This batch has the column {ours.name!r} as {ours.type}, but the file "
+                    f"has it as {stored.type}. Give it that type from the first batch on."
+                )
+        if before and _schema(before) != schema:
+            for earlier in self._pending.chunks:
+                _require_storable(earlier, layout)
 
-    def _open(self, schema: pa.Schema) -> pq.ParquetWriter:
-        if self._file is None:
-            # Plain, uncompressed floats are read at the speed of the bytes.
-            keys = [field.name for field in schema if not field.type.num_fields]
-            options = {"compression": "none", "use_dictionary": keys, "write_statistics": keys}
-            writer = pq.ParquetWriter(self._stream, schema, write_page_checksum=True, **options)
-            self._file = self._stack.enter_context(writer)
-        return self._file
+    def _flush(self, is_last: bool) -> None:
+        """Write the pending batches as a row group, and perhaps finish."""
+        with self._lock.of_threads, without_modes(), self._lock.on_stream():
+            layout, chunks = self._pending[:2]
+            if self._failure and not (is_last and self._parts.holds_rows):
+                raise self._failure
+            if self._is_closed:
+                return
+            if is_last and layout is None and self._is_alone:
+                self._is_closed = True
+                self._parts.discard()
+                raise InputError(f"{self._path}: no rows were written, so there is no file.")
+            try:
+                if layout and chunks:
+                    self._pending = Pending(layout)
+                    self._parts.add(*_row_group(chunks, layout))
+                if is_last:
+                    self._parts.finish()
+                else:
+                    self._parts.store()
+            except Exception as error:
+                self._failure = self._failure or self._parts.rescue(error)
+                raise self._failure from error
+            self._is_closed, self._failure = is_last, None
+
+
+def _row_group(chunks: Sequence[Chunk], layout: Chunk) -> tuple[pa.Table, int]:
+    """Join batches into a table, and count its sequences if they are numbered here."""
+    schema, tables, sequences = _schema(layout), [], 0
+    for chunk in chunks:
+        columns = [_stored(name, chunk, layout) for name in layout.columns]
+        columns += (chunk.generate(name, range(chunk.rows), sequences) for name in layout.generated)
+        tables.append(pa.table(columns, schema=schema))
+        sequences += chunk.sequences if SEQUENCE in layout.generated else 0
+    return pa.concat_tables(tables), sequences
+
+
+def _require_storable(chunk: Chunk, layout: Chunk) -> None:
+    """Write on trial each column that could fail. A tensor in the file's own type cannot."""
+    for name, column in chunk.columns.items():
+        if isinstance(column, pa.Array) or may_change(chunk.type_of(name), layout.type_of(name)):
+            try:
+                table = pa.table([_stored(name, chunk, layout)], [name])
+                with parquet_writer(pa.MockOutputStream(), table.schema) as trial:
+                    trial.write_table(table)
+            except (pa.ArrowException, UnicodeError) as error:
+                fault = f"The column {name!r} cannot be stored in Parquet: {error}"
+                raise InputError(f"{fault}. Convert it, or leave it out.") from None
+
+
+def _stored(name: str, chunk: Chunk, layout: Chunk) -> pa.Array:
+    return in_type(name, chunk.columns[name], _stored_type(layout.type_of(name)))
+
+
+def _stored_type(kind: pa.DataType) -> pa.DataType:
+    """Widen integers, so that later batches may have wider ones."""
+    return pa.int64() if pa.types.is_integer(kind) and kind != pa.uint64() else kind
 
 
 def _schema(layout: Chunk) -> pa.Schema:
     def field(name: str) -> tuple[str, pa.DataType]:
-        kind = layout.type_of(name)
         is_sketch = layout.reduction and name == layout.reduction.column
-        stored = pa.int64() if pa.types.is_integer(kind) else kind
-        return SKETCH_COLUMN if is_sketch else name, stored
+        return SKETCH_COLUMN if is_sketch else name, _stored_type(layout.type_of(name))
 
-    schema = pa.schema(map(field, [*layout.columns, *layout.generated]))
+    try:
+        schema = pa.schema(map(field, [*layout.columns, *layout.generated]))
+    except UnicodeError as error:
+        raise InputError(f"A column's name cannot be stored: {error}. Rename it.") from None
     settings = {"data.id": SEQUENCE} if layout.has_sequences else {}
     return schema.with_metadata(settings_metadata(settings) | sketch_metadata(layout.reduction))

@@ -19,10 +19,13 @@ from werkzeug.serving import make_server
 
 import calsweep
 from calsweep import InputError
+from calsweep.core import wire
 from calsweep.engine import pipeline
 from calsweep.io import storage
 from calsweep.io.read.paths import matching
+from calsweep.io.storage import location
 from helpers import assert_same, overconfident, statuses, wait_for
+from ranks import on_ranks
 
 SECRET = "hush/hush+1"
 LOGITS, LABELS = overconfident(120)
@@ -138,6 +141,71 @@ def test_a_writer(s3, run):
         writer.write(LOGITS, LABELS)
     assert list(storage.locate("s3://bucket").entries()) == ["a.parquet"]
     assert_same(run("s3://bucket/a.parquet"), calsweep.evaluate(LOGITS, LABELS))
+
+
+def written_in_parts(batches, stop=None):
+    with calsweep.Writer("s3://bucket/a.parquet") as writer:
+        for _ in range(batches):
+            writer.write(LOGITS.reshape(30, 4, -1), LABELS.reshape(30, 4))
+        if stop:
+            raise stop
+
+
+def test_a_writer_parts_what_one_object_could_not_hold(s3, run, monkeypatch):
+    def keys():
+        files = s3.store.get_file_info(fs.FileSelector("bucket", recursive=True))
+        return sorted(file.path for file in files if file.is_file)
+
+    monkeypatch.setattr("calsweep.stream.writer.GROUP_BYTES", 1)
+    monkeypatch.setattr("calsweep.stream.parts.PART_BYTES", 3 * LOGITS.nbytes)
+    written_in_parts(1)
+    with pytest.raises(KeyboardInterrupt):
+        written_in_parts(5, KeyboardInterrupt)
+    assert keys() == ["bucket/a.parquet"]
+    for batches in 7, 4:
+        written_in_parts(batches)
+        assert len(keys()) == batches // 3 + 1
+        logits = np.tile(LOGITS.reshape(30, 4, -1), (batches, 1, 1))
+        expected = calsweep.evaluate(logits, np.tile(LABELS.reshape(30, 4), (batches, 1)))
+        assert_same(run("s3://bucket/a.parquet"), expected, 1e-9)
+    download(s3.store, "a.parquet")
+    assert len(pl.read_parquet("a.parquet/")) == 480
+    for lost in keys()[0], keys()[-1]:
+        os.rename(lost.removeprefix("bucket/"), "aside")
+        with pytest.raises(InputError, match="another is missing"):
+            run("a.parquet")
+        os.rename("aside", lost.removeprefix("bucket/"))
+    written_in_parts(1)
+    assert keys() == ["bucket/a.parquet"]
+
+
+def test_a_writer_keeps_the_rows_that_the_store_refuses(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    writer = calsweep.Writer("s3://bucket/a.parquet")
+    writer.write(LOGITS, LABELS)
+    s3.refuses = lambda request: request.startswith(("PUT", "POST"))
+    with pytest.raises(OSError, match=r"Over the quota.* The 120 rows so far are in ") as error:
+        writer.close()
+    assert len(pl.read_parquet(str(error.value).rpartition(" ")[2].rstrip("."))) == 120
+    with pytest.raises(OSError, match="Over the quota"):
+        calsweep.Writer("s3://bucket/b.parquet")
+
+
+def test_ranks_send_each_other_no_credentials(s3, sources, run, monkeypatch):
+    sources(2)
+    sent, encode = [], wire.encode
+    upload(s3.store)
+    query = f"?region=us-east-1&endpoint_override={os.environ['AWS_ENDPOINT_URL']}"
+    path, fit = (f"s3://AKIAhush:{SECRET}@bucket/runs/{n}.parquet{query}" for n in (0, 1))
+    monkeypatch.setattr(wire, "encode", lambda *given: sent.append(encode(*given)) or sent[-1])
+    logins = set()
+    connect = location._connect
+    monkeypatch.setattr(location, "_connect", lambda uri, _: logins.add(uri) or connect(uri, _))
+    (outcome,), results, _ = on_ranks(2, path, f"split.fit_path='{fit}'")
+    assert outcome.status == "done"
+    assert all("AKIAhush" in uri for uri in logins)
+    assert not any(b"hush" in bytes(buffer) for message in sent for buffer in message)
+    assert_same(results, run("runs/0.parquet", "split.fit_path=runs/1.parquet"), 1e-9)
 
 
 def test_input_and_output(s3, sources, write, command):

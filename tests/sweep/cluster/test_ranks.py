@@ -1,6 +1,8 @@
 """Ranks as threads of this process, which still meet through a store and talk through gloo."""
 
 import collections
+import datetime
+import functools
 import itertools
 import math
 import os
@@ -19,19 +21,17 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-import calsweep
 from calsweep import InputError
 from calsweep.core import machine
 from calsweep.core.ranks import Piece, deal
+from calsweep.core.tree import meet
 from calsweep.engine import budget, summarise
 from calsweep.io.read import paths
 from calsweep.io.read.shards import ParquetShard
 from calsweep.io.read.spans import SpanReader
 from calsweep.sweep.cluster import group as group_module
-from calsweep.sweep.cluster.group import Group, Seat
-from calsweep.sweep.jobs.attempt import Watcher
-from calsweep.sweep.run import Sweep
 from helpers import METRICS, assert_same, overconfident, stated
+from ranks import on_ranks
 
 ROWS = 600
 LOGITS, LABELS = overconfident(ROWS, 4, dtype=np.float64)
@@ -83,29 +83,6 @@ def _environment(monkeypatch):
     monkeypatch.setattr(budget, "FEWEST_LEVELS", 100)
     with mock.patch.dict(os.environ):  # a rank sets some variables of its process
         yield
-
-
-def on_ranks(size, path, *overrides, timeout=120, progress=lambda *_: None):
-    """Gives the outcomes, the results, and every rank's group."""
-    store, out = dist.HashStore(), f"out{len(list(Path().glob('out*')))}"
-    groups, outcomes = [None] * size, []
-
-    def join(rank):
-        groups[rank] = Group(store, Seat(rank, size, rank, size), timeout)
-        return groups[rank]
-
-    with ThreadPoolExecutor(size) as pool:
-        followers = [pool.submit(lambda r=rank: join(r).follow()) for rank in range(1, size)]
-        try:
-            sweep = Sweep(
-                [path], out, [*overrides, "cluster=torchrun"], [], False, lambda *_: join(0)
-            )
-            sweep.run(Watcher(outcomes.append, progress))
-        finally:
-            groups[0].close(7)
-        assert groups[0].is_broken or [rank.result() for rank in followers] == [7] * (size - 1)
-    is_done = any(outcome.status == "done" for outcome in outcomes)
-    return outcomes, calsweep.load(out) if is_done else None, groups
 
 
 def assert_same_job(shared, alone, tolerance):
@@ -301,3 +278,33 @@ def test_ranks_count_units_and_sample_their_fit_together(write, run, monkeypatch
     path = write(options={"row_group_size": 20_000}, logits=logits, label=labels, id=ids)
     settings = "data.id=id", "memory_gb=0", "gate.epsilon=0.5"
     assert_same(on_ranks(3, path, *settings)[1], run(path, *settings), 3e-5)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "json", "arrow", "npz"])
+def test_ranks_share_the_files_of_every_format(suffix, run):
+    os.mkdir("files")
+    for number in range(2):
+        columns = {name: np.roll(column, number) for name, column in stated(200).items()}
+        frame, path = pl.DataFrame(columns), f"files/{number}.{suffix}"
+        savers = {"csv": frame.write_csv, "jsonl": frame.write_ndjson, "json": frame.write_json}
+        savers |= {"arrow": frame.write_ipc, "npz": functools.partial(np.savez, **columns)}
+        savers[suffix](path)
+    path = "files/0.json" if suffix == "json" else "files"
+    (outcome,), shared, _ = on_ranks(2, path)
+    assert outcome.error is None
+    assert_same_job(shared, run(path), 1e-9)
+
+
+def test_ranks_meet_in_a_store_that_earlier_ones_have_left_at_any_point():
+    store, patience = dist.HashStore(), datetime.timedelta(seconds=20)
+    with pytest.raises(RuntimeError):  # one that waited in vain
+        meet(store, 0, 3, datetime.timedelta(seconds=0.05))
+
+    def rank(number, attempt):
+        time.sleep(0.1 * (number == attempt))
+        part = meet(store, number, 3, patience)
+        return part.add("arrived", 1)
+
+    for attempt in range(3):
+        with ThreadPoolExecutor(3) as pool:
+            assert sorted(pool.map(rank, range(3), [attempt] * 3)) == [1, 2, 3]

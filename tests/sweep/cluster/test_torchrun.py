@@ -44,13 +44,14 @@ def hosts():
 
 
 @contextlib.contextmanager
-def torchrun(hosts, *words):
+def torchrun(hosts, *words, restarts=(0, 0)):
     """Two ranks on the first host, and one on the second."""
     options = "--nnodes=2", "--master-addr=192.0.2.1", "--master-port=29500"
     with contextlib.ExitStack() as stack:
         agents = []
         for number, enter in enumerate(hosts):
             place = f"--node-rank={number}", f"--nproc-per-node={2 - number}"
+            place += (f"--max-restarts={restarts[number]}",)
             command = *enter, sys.executable, "-m", "torch.distributed.run", *options, *place
             agent = subprocess.Popen(
                 [*command, "-m", "calsweep", "run", *words, "cluster=torchrun", "device=cpu"],
@@ -92,6 +93,25 @@ def test_a_killed_rank_ends_both_hosts_and_the_same_command_finishes(
         results = calsweep.load("out")
         assert results.jobs["device"].to_list() == ["host0/cpu,host0/cpu,host1/cpu"]
         assert_same(results, run(folder_of_shards))
+
+
+# The second host's ranks fail once before they meet any, so its agent counts one restart more.
+_FAIL_ONCE = """
+if os.environ.get("GROUP_RANK") == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    os._exit(1)
+"""
+
+
+def test_ranks_that_torchrun_restarts_finish_the_job(hosts, folder_of_shards, monkeypatch, run):
+    reached, hook = stall_rank(monkeypatch, 2), Path("hook/sitecustomize.py")
+    hook.write_text("import os\n" + _FAIL_ONCE + hook.read_text())
+    words = folder_of_shards, "-o", "out", "cluster.rank_timeout_s=20"
+    with torchrun(hosts, *words, restarts=(1, 2)) as statuses:
+        pids, _ = reached(3)
+        os.kill(pids[2], signal.SIGKILL)
+        assert statuses() == [0, 0], said()
+    assert (len(errors()), said().count("1 job done")) == (1, 1)
+    assert_same(calsweep.load("out"), run(folder_of_shards))
 
 
 def test_a_bad_row_is_named_once_and_a_rank_ends_with_the_usual_status(

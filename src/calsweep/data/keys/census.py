@@ -145,7 +145,9 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
         if keys.abstained is not None and not reader.kind.has_classes:
             census.right_abstentions = int(keys.labels[keys.abstained & is_due].sum())
         if may_restart:
-            census.restarts = Restarts(keys, columns[ids[0]], columns[config.data.label], evaluated)
+            census.restarts = Restarts.of(
+                keys, columns[ids[0]], columns[config.data.label], evaluated
+            )
         if keys.truth is not None:
             truth = columns[config.data.label]
             unknown = missing(truth) | equals(truth, config.data.ignore_label)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -143,32 +143,41 @@ class RandomFolds:
         return folds
 
 
-class Restarts:
+class Restarts(NamedTuple):
     """Looks for ids that mostly increase, of which one recurs with a different label.
 
     That excludes the tokens of a document, repeats of a question, and shuffled rows.
     """
 
-    def __init__(self, keys: BatchKeys, ids: pa.Array, labels: pa.Array, chosen: Mask) -> None:
+    steps: int  # from one id to another
+    rises: int
+    seen: Units  # [n, 3]: a sample of units, each with its model and its label
+
+    @classmethod
+    def of(cls, keys: BatchKeys, ids: pa.Array, labels: pa.Array, chosen: Mask) -> Self:
         units = keys.units
         starts = 1 + np.flatnonzero((units[1:] != units[:-1]) & chosen[1:])
         some = starts[:_SAMPLE]
         after, before = (_decoded(ids.take(rows)) for rows in (some, some - 1))
-        self._steps = len(some)
-        self._rises = int(pc.sum(pc.greater(after, before)).as_py() or 0) if len(some) else 0
+        rises = int(pc.sum(pc.greater(after, before)).as_py() or 0) if len(some) else 0
         if len(starts) > _SAMPLE:  # keep the smallest ids, so batches' samples overlap
             starts = starts[_smallest(units[starts])]
         label = identify(labels.take(starts))
-        self._seen = np.unique(np.c_[units[starts], keys.models[starts], label], axis=0)
+        seen = np.unique(np.c_[units[starts], keys.models[starts], label], axis=0)
+        return cls(len(some), rises, seen)
 
-    def __iadd__(self, other: Self) -> Self:
-        self._steps, self._rises = self._steps + other._steps, self._rises + other._rises
-        self._seen = np.unique(np.concatenate([self._seen, other._seen]), axis=0)[:_SAMPLE]
-        return self
+    def __iadd__(self, other: Self) -> Self:  # type: ignore[misc,override]
+        seen = np.unique(np.concatenate([self.seen, other.seen]), axis=0)[:_SAMPLE]
+        return type(self)(self.steps + other.steps, self.rises + other.rises, seen)
+
+    def renumbered(self, models: Codes) -> Self:
+        """Give model i the number models[i]."""
+        units, codes, labels = self.seen.T
+        return self._replace(seen=np.c_[units, models[codes], labels])
 
     def are_seen(self) -> bool:
-        has_two_labels = len(np.unique(self._seen[:, :2], axis=0)) < len(self._seen)
-        return has_two_labels and self._rises > _MOSTLY * self._steps
+        has_two_labels = len(np.unique(self.seen[:, :2], axis=0)) < len(self.seen)
+        return has_two_labels and self.rises > _MOSTLY * self.steps
 
 
 def _smallest(units: Units) -> Indices:

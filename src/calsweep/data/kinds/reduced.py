@@ -1,6 +1,7 @@
 """Logits that were reduced to a few numbers a row: sketches, or scores."""
 
 import math
+from collections.abc import Sequence
 from typing import ClassVar
 
 from calsweep.core.errors import FIX_OR_DROP, InputError
@@ -118,6 +119,20 @@ class ScoredLogits(Reduced):
         for which, confidence in enumerate(scores.confidence):
             log_odds = kind.log_odds(logits, betas, which) if has_levels else confidence
             columns += confidence, scores.nll[which], scores.brier[which], log_odds
+        return torch.stack(columns, 1)
+
+    @classmethod
+    def rows_of_sketches(cls, by_beta: Sequence[Tensor], labels: Tensor) -> Tensor:
+        """Make the same from a sketch of the logits times each β, which is exact at its own 1."""
+        one = torch.ones((1, 1), dtype=torch.float64, device=labels.device)
+        is_ruled_out = by_beta[0][:, 2].isneginf()
+        columns: list[Tensor] = []
+        for sketches in by_beta:
+            scores = interpolate.score(sketches, RowKeys(labels), one, labels < 0)
+            if not columns:
+                columns.append(scores.correct.double().masked_fill_(scores.invalid, math.nan))
+            nll = scores.nll[0].masked_fill(is_ruled_out, math.inf)
+            columns += scores.confidence[0], nll, scores.brier[0], interpolate.log_odds(sketches)
         return torch.stack(columns, 1)
 
     def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:

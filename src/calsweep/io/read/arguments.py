@@ -21,6 +21,7 @@ from calsweep.core.settings import Config, Data
 from calsweep.io.read import lists, types
 from calsweep.io.read.cells import SAMPLE_ROWS, ShapeError
 from calsweep.io.read.chunks import Chunk, Shape, as_arrow
+from calsweep.io.read.given import addressable, as_rows, is_addressable
 from calsweep.io.read.nested import NOT_ONE_HOT, extractions
 from calsweep.io.read.uses import ColumnUses
 
@@ -77,7 +78,7 @@ class Arguments(NamedTuple):
             return list(_columns_of(self.data))
 
     def chunk(self, config: Config) -> Chunk:
-        """The arguments as a chunk, which may share the caller's memory."""
+        """The arguments as a chunk, which may share the caller's memory, and be `Unflattened`."""
         if self._are_plain and not config.data.multilabel and config.data.label != "logits":
             logits = self.logits.detach() if self.logits.requires_grad else self.logits
             columns = {"logits": logits, config.data.label: self.labels}
@@ -101,6 +102,8 @@ class Arguments(NamedTuple):
             and logits.is_floating_point()
             and logits.itemsize > 1
             and labels.dtype == torch.int64
+            and is_addressable(logits)
+            and is_addressable(labels)
         )
 
     def _chunk(self, role: str | None, settings: Data) -> Chunk:
@@ -238,18 +241,14 @@ def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor 
         raise InputError(f"class_dim={class_dim!r} is no dimension of the shape {list(shape)}.")
     if class_dim != -1:
         values = values.movedim(class_dim, -1)
-    rows = values.flatten(end_dim=-2)
-    return rows[:, 0] if rows.shape[1] == 1 else rows, tuple(values.shape[:-1])
+    rows = values.reshape(-1) if values.shape[-1] == 1 else as_rows(values)
+    return rows, tuple(values.shape[:-1])
 
 
 def _as_array(name: str, values: Any, is_nested: bool) -> Any:
     """Convert to a tensor, an Arrow array or scalar, or a numpy array of several dimensions."""
     if isinstance(values, torch.Tensor):
-        if values.layout != torch.strided or values.is_nested:
-            raise InputError(f"{name} is a sparse or nested tensor. Make it dense.")
-        if values.is_complex() or (values.is_floating_point() and values.itemsize == 1):
-            raise InputError(f"{name} is {values.dtype}. Convert it to float16, 32 or 64.")
-        return values.detach() if values.requires_grad else values
+        return addressable(name, values)
     if isinstance(values, _SCALARS):
         return values if isinstance(values, pa.Scalar) else pa.scalar(values)
     if is_nested and isinstance(values, list) and values and isinstance(values[0], list):

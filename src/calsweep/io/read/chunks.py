@@ -14,6 +14,7 @@ import pyarrow as pa
 from calsweep.core.errors import InputError, listing
 from calsweep.core.lazy import Tensor, torch
 from calsweep.io.read import types
+from calsweep.io.read.given import Unflattened
 from calsweep.io.read.source import Reduction
 
 SEQUENCE, POSITION = "sequence_id", "position"  # columns that rows of sequences or images get
@@ -86,11 +87,23 @@ class Chunk:
         }
         return replace(self, columns=columns, shapes=[])
 
-    def copied(self) -> Chunk:
-        """A deep copy, as the caller may reuse its arrays. Reduced logits need no copy."""
-        ours = self.reduction and self.reduction.column
+    def flattened(self) -> Chunk:
+        """Make its predictions a tensor, if they are `Unflattened`."""
+        values: object = self.predictions
+        if not isinstance(values, Unflattened):
+            return self
+        return replace(self, columns=self.columns | {str(self.role): values.flattened()})
+
+    def tensors(self) -> Iterator[Tensor]:
+        for column in self.columns.values():
+            if not isinstance(column, pa.Array):
+                yield column.values if isinstance(column, Unflattened) else column
+
+    def copied(self, with_predictions: bool = True) -> Chunk:
+        """Make a deep copy, as the caller may reuse its arrays. The predictions may be ours."""
+        ours = None if with_predictions else self.role
         columns = {n: c if n == ours else _copy(c) for n, c in self.columns.items()}
-        return Chunk(columns, self.shapes, self.role, self.has_sequences, self.reduction)
+        return Chunk(columns, list(self.shapes), self.role, self.has_sequences, self.reduction)
 
     def with_keys_on_host(self) -> Chunk:
         """Convert all to Arrow but float predictions and `keys_on_card`. It waits for the card."""
@@ -157,7 +170,8 @@ def _join_column(name: str, chunks: Sequence[Chunk]) -> Tensor | pa.Array:
     may_widen = name == first.role == "logits" and all(map(_is_float, parts))
     if None not in forms and len({form[may_widen:] for form in filter(None, forms)}) == 1:
         return torch.cat([part.to(parts[-1].device) for part in parts])
-    if forms == {None} and all(part.type == parts[0].type for part in parts):
+    is_alike = forms == {None} and all(part.type == parts[0].type for part in parts)
+    if is_alike and not pa.types.is_dictionary(parts[0].type):  # their union may outgrow the codes
         return pa.concat_arrays(parts)
     kind = first.type_of(name)
     for chunk in chunks:
@@ -169,7 +183,16 @@ def _join_column(name: str, chunks: Sequence[Chunk]) -> Tensor | pa.Array:
             raise _unlike(f"the column {name!r} as {chunk.type_of(name)}", f"it as {kind}")
         kind = common
     kind = pa.large_string() if kind == pa.string() else kind
-    return pa.concat_arrays([types.cast(as_arrow(part), kind).cast(kind) for part in parts])
+    return pa.concat_arrays([in_type(name, part, kind) for part in parts])
+
+
+def in_type(name: str, column: Tensor | pa.Array, kind: pa.DataType) -> pa.Array:
+    """Convert a column to the Arrow type that all batches have, and refuse to change a value."""
+    try:
+        return types.cast(as_arrow(column), kind).cast(kind)
+    except pa.ArrowInvalid as error:
+        fault = f"The column {name!r} must be {kind} to hold all batches, but: {error}"
+        raise InputError(f"{fault}. Give it one type from the first batch on.") from None
 
 
 def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
@@ -200,7 +223,11 @@ def _form(column: Tensor | pa.Array) -> object:
 
 def _copy(column: Tensor | pa.Array) -> Tensor | pa.Array:
     if isinstance(column, pa.Array):
-        return pa.concat_arrays([column])
+        if pa.types.is_dictionary(column.type) and len(column.dictionary) > len(column):
+            column = column.dictionary_decode()
+        copy = pa.concat_arrays([column])  # which shares any dictionary
+        is_shared = "dictionary" in str(copy.type)
+        return copy.copy_to(pa.default_cpu_memory_manager()) if is_shared else copy
     return column.clone(memory_format=torch.contiguous_format)
 
 

@@ -26,11 +26,11 @@ from calsweep.io.read.formats.parsed_file import ParsedFile, type_alike
 from calsweep.io.read.names import frequency_of
 from calsweep.io.read.nested import extractions
 from calsweep.io.read.paths import NOTES, is_parquet, refuse_copies, refuse_other_shards
+from calsweep.io.read.runs import of_whole_runs
 from calsweep.io.read.shards import ParquetShard, ParsedShard, Shard
 from calsweep.io.read.source import Buffers, Partition, Reduction, Source, rows_per_batch
 from calsweep.io.read.spans import SpanReader
 from calsweep.io.read.uses import ColumnUses
-from calsweep.io.read.written import require_whole_runs
 from calsweep.io.storage.location import Info, Location
 
 AShard = TypeVar("AShard", bound=Shard)
@@ -168,7 +168,7 @@ class FileSource(Source):
                 lambda name: ParquetShard(folder / name, name, files[name]),
                 folder.is_remote,
             )
-            require_whole_runs({shard.relative: shard.written for shard in opened}, folder)
+            opened = of_whole_runs(opened, folder, self.warnings)
             opened = [shard for shard in opened if not shard.is_result]  # they may be in the folder
             refuse_other_shards(left_out if opened else [], opened, self._uses)
             return opened

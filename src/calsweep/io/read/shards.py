@@ -182,6 +182,11 @@ class ParquetShard(Shard):
             self.singles = {field.name for field in self.schema if self._is_single(field)}
         self.is_result = VERSION_KEY in (self.schema.metadata or {})  # of calsweep's own
         self.written = written_in(self._metadata.metadata, self.schema, path)
+        self.data_bytes = info.size - self._metadata.serialized_size - 8  # before the footer
+        self.first_bytes = None  # their hash, by which a rank's file is told from a copy of another
+        if self.written.ranks > 1:
+            with reading(path, "Parquet"):
+                self.first_bytes = path.digest(min(self.data_bytes, _BUFFER_BYTES))
 
     def _read_footer(self) -> tuple[pq.FileMetaData, pa.Schema, Marks]:
         with reading(self.path, "Parquet"):

@@ -43,6 +43,11 @@ def common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     return None
 
 
+def may_change(kind: pa.DataType, common_kind: pa.DataType) -> bool:
+    """Whether some value of this type has no equal in the type that it shares with others."""
+    return kind != common_kind and kind in (pa.int64(), pa.uint64())
+
+
 def is_numeric(kind: pa.DataType) -> bool:
     """Whether it is a number or a boolean."""
     return is_number(kind) or bool(pa.types.is_boolean(kind))

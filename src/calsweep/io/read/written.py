@@ -1,14 +1,12 @@
 """The Parquet metadata of a file from `calsweep.Writer`. docs/accumulator.md has the format."""
 
 import json
-import os
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from calsweep.core.errors import InputError, listing
+from calsweep.core.errors import InputError
 from calsweep.io.read.source import SKETCH_COLUMN, Reduction
 
 SKETCH_VERSION = 1
@@ -23,6 +21,13 @@ class Written(NamedTuple):
     run: str = ""  # what the files of one run's ranks share
     rank: int = 0
     ranks: int = 1
+    part: int = 0  # of its rank's rows
+    is_last: bool = True
+
+    @property
+    def name_if_empty(self) -> str:
+        """The name of the empty file that its rank leaves if it has no rows."""
+        return f"_rank-{self.rank:05}-{self.run}.empty"
 
     @property
     def reduction(self) -> Reduction | None:
@@ -50,31 +55,9 @@ def written_in(metadata: Mapping[bytes, bytes] | None, schema: pa.Schema, file: 
         if not shard:
             return Written(classes)
         sequences, rank, ranks = (int(shard[name]) for name in ("sequences", "rank", "ranks"))
-        return Written(classes, sequences, str(shard["run"]), rank, ranks)
+        part, is_last = int(shard.get("part", 0)), bool(shard.get("is_last", True))
+        return Written(classes, sequences, str(shard["run"]), rank, ranks, part, is_last)
     except InputError:
         raise
     except (ValueError, TypeError, KeyError, RecursionError):
         raise InputError(f"{file}: its calsweep metadata is damaged. Write it again.") from None
-
-
-def require_whole_runs(files: Mapping[str, Written], root: object) -> None:
-    """Refuse a folder that lacks a rank's file, as after a failure, or that mixes runs."""
-    by_folder: dict[str, dict[str, Written]] = defaultdict(dict)
-    for name, written in files.items():
-        if written.ranks > 1:
-            by_folder[os.path.dirname(name)][name] = written
-    for of_folder in by_folder.values():
-        runs = {written.run: name for name, written in of_folder.items()}
-        if len(runs) > 1:
-            complaint = f"{listing(runs.values())} were written by different runs."
-            way_out = "Write them again, or keep each run in a folder of its own."
-            raise InputError(f"{root}: {complaint} {way_out}")
-        (first,) = runs.values()
-        ranks = of_folder[first].ranks
-        present = {written.rank for written in of_folder.values()}
-        if len(present) < ranks:
-            lacking = next(rank for rank in range(ranks) if rank not in present)
-            raise InputError(
-                f"{root}: {first} is from one of {ranks:,} ranks, and the file of rank {lacking} "
-                "is missing. Write them again. If only one rank writes, pass per_rank=False."
-            )

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from calsweep.core.errors import InputError
 from calsweep.io.results import schema, text
+from calsweep.io.results.layout import as_html
 
 _WIDTH = 100
 
@@ -54,14 +55,21 @@ class Results:
         return "\n".join(line.plain for line in text.summarise(self.metrics, _WIDTH)).rstrip()
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
-        """Show the main metrics in a notebook."""
+        """Show the main metrics in IPython."""
         printer.text(str(self))
 
-    def to_dict(self) -> dict[str, float]:
+    def _repr_html_(self) -> str | None:
+        """Show the main metrics as tables in a notebook."""
+        return "".join(map(as_html, text.main_tables(self.metrics))) if len(self.metrics) else None
+
+    def to_dict(self, *, intervals: bool = False) -> dict[str, float]:
         """Every value of `metrics`, for a tracker. One that is undefined is NaN.
 
         A name is `[KEY/VALUE/]...[SLICE_BY/SLICE/][CALIBRATOR/]METRIC`, as in `ece`, `temperature`,
         `temperature/ece` and `language/de/temperature/ece`.
+
+        Args:
+            intervals: Add the ends of each interval, as `ece/low` and `ece/high`.
         """
         values = {}
         keys = text.identifying_keys(self.metrics, schema.model_keys(self.metrics.columns))
@@ -77,9 +85,16 @@ class Results:
             binning = row["scheme"], row["bins"]
             if row["bins"] and first_binning.setdefault(row["job"], binning) != binning:
                 name += "_{}_{}".format(*binning)
-            if name in values:
-                raise InputError(f"Two values have the name {name!r}. Read them from `metrics`.")
-            values[name] = math.nan if row["value"] is None else row["value"]
+            columns = {name: "value"}
+            # An undefined value has no interval, but a tracker's names should not come and go.
+            if intervals and (row["ci_low"] is not None or row["value"] is None):
+                columns |= {f"{name}/low": "ci_low", f"{name}/high": "ci_high"}
+            for name, column in columns.items():
+                if name in values:
+                    raise InputError(
+                        f"Two values have the name {name!r}. Read them from `metrics`."
+                    )
+                values[name] = math.nan if row[column] is None else row[column]
         return values
 
 

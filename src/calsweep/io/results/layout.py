@@ -1,9 +1,10 @@
-"""The one model of a table of text, and how a terminal draws it.
+"""The one model of a table of text, and how a terminal and a notebook draw it.
 
 Cells hold users' text as it came, and each renderer escapes it. Markdown is drawn by
-report/formats.py, and HTML by report/page.html.jinja.
+report/formats.py, and the page by report/page.html.jinja.
 """
 
+import html
 import statistics
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -117,3 +118,19 @@ def first_that_fits(layouts: Iterable[Iterable[TextTable]], width: int) -> list[
         if all(line.cell_len <= width for line in lines):
             break
     return lines
+
+
+def as_html(table: TextTable) -> str:
+    """Draw a table for a notebook."""
+
+    def tagged(tag: str, cell: Cell | str) -> str:
+        # A notebook would take what lies between two dollar signs for a formula.
+        text = html.escape(printable(str(cell))).replace("$", "<span>$</span>")
+        return f"<{tag}>{text}</{tag}>"
+
+    header, lines = "".join(tagged("th", name) for name in table.header), []
+    for row in table.rows:
+        cells: TableRow = [f"({row:,} more)"] if isinstance(row, int) else row
+        lines.append(f"<tr>{''.join(tagged('td', cell) for cell in cells)}</tr>")
+    head = f"{tagged('caption', table.caption)}<thead><tr>{header}</tr></thead>"
+    return f"<table>{head}<tbody>{''.join(lines)}</tbody></table>"

@@ -27,9 +27,18 @@ Row = dict[str, Any]
 
 def summarise(metrics: pl.DataFrame, width: int, highlights: Sequence[str] = ()) -> list[Text]:
     """Draw the main metrics in the first layout that fits the width, or else in the narrowest."""
-    are_few = metrics.n_unique(["calibrator", "fixed_t"]) <= _MOST_COLUMNS
-    styles = itertools.product([True, False] if are_few else [False], [4, 3])
+    styles = itertools.product([True, False] if _has_few_calibrators(metrics) else [False], [4, 3])
     return first_that_fits((_tables(metrics, highlights, *style) for style in styles), width)
+
+
+def main_tables(metrics: pl.DataFrame) -> list[TextTable]:
+    """Tabulate the main metrics, where there is no width to fit."""
+    tables = _tables(metrics, (), _has_few_calibrators(metrics), 4)
+    return [table for table in tables if table.rows]
+
+
+def _has_few_calibrators(metrics: pl.DataFrame) -> bool:
+    return metrics.n_unique(["calibrator", "fixed_t"]) <= _MOST_COLUMNS
 
 
 def _tables(

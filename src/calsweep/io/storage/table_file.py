@@ -106,13 +106,19 @@ def temporary_folder(parent: Location) -> Iterator[Location]:
             folder.remove_tree()
 
 
+def file_behind(target: Location) -> Location:
+    """Follow a link to the file that would be replaced, and refuse what is no ordinary file."""
+    if target.is_remote:
+        return target
+    if os.path.exists(target.path) and not os.path.isfile(target.path):
+        raise InputError(f"{target} is no ordinary file, and would be replaced. Name a file.")
+    return target.with_path(target.resolved) if os.path.islink(target.path) else target
+
+
 @contextlib.contextmanager
 def atomic_write(target: Location) -> Iterator[Location]:
     """Yield a temporary file to write, which then replaces the target, or what that links to."""
-    if not target.is_remote:
-        if os.path.exists(target.path) and not os.path.isfile(target.path):
-            raise InputError(f"{target} is no ordinary file, and would be replaced. Name a file.")
-        target = target.with_path(target.resolved) if os.path.islink(target.path) else target
+    target = file_behind(target)
     with temporary_folder(target.with_path(os.path.dirname(target.path))) as folder:
         yield folder / "part"
         (folder / "part").publish(target)

@@ -84,6 +84,7 @@ class SlicingSummary:
     sums: dict[SumsKey, Sums] = field(default_factory=dict)
     worst_nll: dict[Calibrator, Largest] = field(default_factory=dict)
     levels: dict[Calibrator, MergedLevels] = field(default_factory=dict)
+    by_unit: Grouped | None = None  # of the models in a gated loop: see engine/unit_accuracy.py
 
 
 @dataclass
@@ -94,6 +95,7 @@ class Summary:
     dropped_unlabelled: int = 0
     infinite_nll: dict[Calibrator, int] = field(default_factory=dict)  # rows of probability 0
     far: FarLabels | None = None
+    warnings: list[str] = field(default_factory=list)  # of a loop's first rows, which are gone
 
     @classmethod
     def empty(cls, slicings: Sequence[Slicing]) -> Summary:

@@ -28,6 +28,8 @@ def to_frames(part: SlicingSummary) -> Frames:
     frames: dict[tuple[object, ...], pl.DataFrame] = {("sizes",): pl.DataFrame(columns)}
     if sizes.units:
         frames["units",] = sizes.units.frame()
+    if part.by_unit:
+        frames["by_unit",] = part.by_unit.frame()
     for (name, calibrator), sums in part.sums.items():
         *places, terms = sums.all_entries()
         columns = dict(zip(("group", "cell", "bucket"), places, strict=True))
@@ -64,6 +66,8 @@ def from_frames(frames: Mapping[str, pl.DataFrame], groups: int) -> SlicingSumma
                 terms = np.array([term.to_numpy() for term in frame[:, 3:]])
                 slots = (cell * groups + group) * buckets + bucket
                 part.sums[name, of and Calibrator(*of)] = Sums(groups, buckets, slots, terms)
+            case ["by_unit"]:
+                part.by_unit = Sizes.by_unit(frame)
             case "worst_nll", of:
                 part.worst_nll[Calibrator(*of)] = Largest(by_group(frame, "nll", -np.inf))
             case "levels", of, name, keys, most:

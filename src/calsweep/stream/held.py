@@ -1,0 +1,120 @@
+"""All that an Accumulator holds. Each step makes a new one, so no step is ever half done."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+from calsweep.core import machine, wire
+from calsweep.core.monitor import Monitor
+from calsweep.core.needs import Keep
+from calsweep.core.settings import Config
+from calsweep.data import devices
+from calsweep.data.kinds.multilabel import by_class
+from calsweep.engine import budget
+from calsweep.engine.inputs import Inputs
+from calsweep.engine.pipeline import summarise_so_far
+from calsweep.engine.planner import keep_of, make_plan
+from calsweep.io.read.chunks import Chunk, in_type, join
+from calsweep.io.read.memory import MemorySource, Offset
+from calsweep.io.read.types import may_change
+from calsweep.stream.pending import Pending
+from calsweep.stream.reduce import Reducer
+from calsweep.stream.screen import FirstRows, check_predictions, looks_bad
+from calsweep.stream.state import State
+
+PART_BYTES = 8 << 20
+# Each part copies the summary, so for a larger one than this, parts are larger in proportion.
+_SMALL_SUMMARY = 4 << 20
+
+
+class Held(NamedTuple):
+    state: State
+    pending: Pending  # the batches after those
+    first_rows: FirstRows = FirstRows("add the setting data.{role}={role}")
+    reducer: Reducer | None = None
+    takes_parts: bool | None = None  # None until a batch has passed the whole check
+    larger_parts: int = 1
+
+    @classmethod
+    def of(cls, state: State) -> Held:
+        return cls(state, Pending(state.layout))
+
+    def settled(self) -> State:
+        """Give the state, with the pending batches in it."""
+        if not self.pending.chunks:
+            return self.state
+        chunks = *self.state.chunks, join(self.pending.chunks)
+        return replace(self.state, layout=self.pending.layout, chunks=chunks)
+
+    def plus(self, given: Chunk, config: Config, is_ours: bool = False) -> Held:
+        """Check a chunk and add it. What is kept of it is copied, unless it `is_ours` already."""
+        layout, chunk, held = self.pending.layout_with(given), given.flattened(), self
+        if self.takes_parts is None:
+            held = self._replace(takes_parts=self._check(chunk, layout, config))
+        is_full = self.pending.is_full_with(chunk, PART_BYTES * self.larger_parts)
+        summarises = is_full and held._is_time_to_summarise(chunk, config)
+        if not summarises and looks_bad(chunk, config.data):  # a summary checks every row too
+            self._check(chunk, layout, config)
+        if layout is not self.pending.layout or not self.pending.has_own_types:
+            self._require_types(chunk, layout)
+        if not (is_ours or summarises):
+            chunk = chunk.copied(with_predictions=chunk is given and not chunk.reduction)
+        if not is_full:
+            return held._replace(pending=self.pending.plus(chunk, layout))
+        if chunk.nbytes > PART_BYTES:  # joining it to the others would copy it again
+            chunks = *self.settled().chunks, chunk
+        else:
+            chunks = *self.state.chunks, join([*self.pending.chunks, chunk])
+        state = replace(self.state, layout=layout, chunks=chunks)
+        held = held._replace(state=state, pending=Pending(layout))
+        return held.summarised(config) if summarises else held
+
+    def summarised(self, config: Config, later: State | None = None) -> Held:
+        """Add all chunks to the summary, and then the summary of a `later` state."""
+        state = self.settled()
+        layout = join([one.layout for one in (state, later) if one and one.layout])
+        end, partials = state.end, [state.partial]
+        if later and later.partial:
+            partials.append(later.partial._replace(rows_before=end.rows))
+            end = end.plus(later.start)
+        earlier = tuple(partial.in_types(layout) for partial in partials if partial)
+        source = MemorySource(layout, state.chunks, state.start, end.rows, is_part=True)
+        partial = summarise_so_far(
+            Inputs(source, None, earlier=earlier, more_may_follow=True), config
+        )
+        larger = 1 + sum(map(len, wire.encode(partial))) // _SMALL_SUMMARY
+        state = State(layout, partial, end)
+        return self._replace(state=state, pending=Pending(layout), larger_parts=larger)
+
+    def _check(self, chunk: Chunk, layout: Chunk, config: Config) -> bool:
+        """Check all that a job would of this batch alone, and say whether that job takes parts.
+
+        It waits for the device.
+        """
+        start = functools.reduce(Offset.after, self.pending.chunks, self.state.end)
+        source = by_class(MemorySource(layout, [chunk], start, is_part=True), config)
+        with devices.torch_as_it_starts():
+            plan = make_plan(Inputs(source, None, more_may_follow=True), config, Monitor())
+            check_predictions(plan)
+        return not plan.keeps.whole_source
+
+    def _require_types(self, chunk: Chunk, layout: Chunk) -> None:
+        """Refuse now a column that the layout's type would change, as float64 does a long id."""
+        before = self.pending.layout
+        for name in layout.columns.keys() - {layout.role}:
+            kind = layout.type_of(name)
+            has_widened = before is not None and before.type_of(name) != kind
+            earlier = (*self.state.chunks, *self.pending.chunks) if has_widened else ()
+            for one in *earlier, chunk:
+                if may_change(one.type_of(name), kind):
+                    in_type(name, one.columns[name], kind)
+
+    def _is_time_to_summarise(self, last: Chunk, config: Config) -> bool:
+        """Whether to drop rows now. They are kept for exact levels while the budget allows."""
+        if not self.takes_parts or self.state.partial or keep_of(config) == Keep.SUMS:
+            return bool(self.takes_parts)
+        chunks = *self.state.chunks, *self.pending.chunks, last
+        room = machine.budget_bytes(config.memory_gb) - sum(chunk.nbytes for chunk in chunks)
+        return room < 0 or not budget.rows_fit(sum(chunk.rows for chunk in chunks), config, room)
