@@ -102,8 +102,9 @@ def test_every_rank_gets_the_results_of_all_rows(found, name):
 
 
 def test_every_rank_gets_the_error(found):
+    """The first two ranks hold the same 20 rows, which count once before the bad one."""
     for of_rank in found:
-        assert "row 48 (counting from 0): at [0, 0] of batch 1, " in of_rank["a bad row"]
+        assert "row 28 (counting from 0): at [0, 0] of batch 1, " in of_rank["a bad row"]
         assert "Seen by rank 2" in of_rank["a bad row"]
         assert "different settings" in of_rank["other settings"]
         assert "no rows" in of_rank["no rows"]

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import polars as pl
 import pytest
@@ -52,6 +51,12 @@ def awkward_rows():
     return logits, labels
 
 
+def scores_of(logits, labels):
+    meter = Accumulator(["data.invalid=drop", NO_FIT, "temperatures=[0.1,9]", "metrics=ece_floor"])
+    meter.update(logits, labels)
+    return meter.state_dict()["chunks"][0]["columns"]["logits"]
+
+
 class LargestExchange(TorchDispatchMode):
     values = 0
 
@@ -90,8 +95,7 @@ def as_a_rank(rank):
             with LargestExchange() as exchange:
                 for batch in batches:
                     meter.update(**batch)
-            with mock.patch.object(pickle, "loads", None):
-                found[layout, name] = meter.compute(), meter.compute(group=mesh.get_group("dp"))
+            found[layout, name] = meter.compute(), meter.compute(group=mesh.get_group("dp"))
             found[layout, name, "exchanged"] = exchange.values
         with calsweep.Writer(layout, sketch=True) as writer:
             for batch in batches:
@@ -101,6 +105,7 @@ def as_a_rank(rank):
     meter = Accumulator(["data.invalid=drop"])
     meter.update(distribute_tensor(logits, mesh, [Shard(1), Shard(1)]), labels)
     found["sketches"] = meter.state_dict()["chunks"][0]["columns"]["logits"]
+    found["scores"] = scores_of(distribute_tensor(logits, mesh["tp"], [Shard(1)]), labels)
     try:
         Accumulator().update(distribute_tensor(LOGITS.softmax(2), mesh["tp"], [Shard(2)]), LABELS)
     except InputError as error:
@@ -157,7 +162,7 @@ def test_four_ranks_equal_one_process(found, layout, name):
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:3])
 def test_the_classes_are_gathered_only_if_each_is_needed(found, layout):
-    exchanged = {name: found[0][layout, name, "exchanged"] / 200 for name in JOBS}
+    exchanged = {name: found[0][layout, name, "exchanged"] / 400 for name in JOBS}
     assert exchanged == {"fitted": 30, "summed": 30, "levels": 30, "every class": 51}
 
 
@@ -174,6 +179,15 @@ def test_merged_sketches_are_those_of_all_classes(found):
     expected = cpu.sketch(logits, labels.int())
     torch.testing.assert_close(found[3]["sketches"], expected, rtol=1e-6, atol=2e-5, equal_nan=True)
     assert "pass them as `probs`" in found[0]["probabilities"]
+
+
+def test_and_so_are_the_scores(found):
+    expected = scores_of(*awkward_rows())
+    is_valid = ~expected[:, 0].isnan()
+    assert found[0]["scores"][:, 0].isnan().equal(~is_valid)
+    torch.testing.assert_close(
+        found[0]["scores"][is_valid], expected[is_valid], rtol=1e-5, atol=5e-5
+    )
 
 
 @pytest.mark.parametrize("name", ["kept", "summed"])

@@ -26,7 +26,6 @@ from calsweep.io.read.memory import MemorySource
 from calsweep.io.read.source import Form, Reduction
 from calsweep.io.read.types import is_numeric
 from calsweep.kernels.interface import SKETCH_WIDTH
-from calsweep.kernels.rows import working_dtype
 from calsweep.stats.metrics import needs_of_metric
 from calsweep.stream.sharded import ClassShards
 from calsweep.studies import needs_by_study
@@ -109,12 +108,8 @@ def _merged_sketches(
     logits: Tensor, labels: Tensor, shards: ClassShards, beta: float = 1
 ) -> Tensor:
     """Sketch all ranks' logits, times β."""
-
-    def of_this_rank(some: Tensor, their_labels: Tensor) -> Tensor:
-        scaled = some if beta == 1 else some.to(working_dtype(some.dtype)) * beta
-        return shards.of_this_rank(scaled, their_labels)
-
-    return shards.merged(_by_blocks(of_this_rank, logits, labels), labels)
+    ours = _by_blocks(functools.partial(shards.of_this_rank, beta=beta), logits, labels)
+    return shards.merged(ours, labels, beta)
 
 
 def _by_blocks(reduce: _OfRows, logits: Tensor, labels: Tensor) -> Tensor:

@@ -25,22 +25,24 @@ class ClassShards:
         self._mesh, self._placements, self.classes = mesh, placements, classes
         self._first = _first_of_this_rank(classes, mesh, placements)
 
-    def of_this_rank(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Reduce this rank's logits [n, k] to their peak, the label's logit, and their sketch."""
-        places = labels - self._first
-        own = places.clamp(0, logits.shape[1] - 1)
-        sketches = kernels.for_device(logits.device).sketch(logits, own)
+    def of_this_rank(self, logits: Tensor, labels: Tensor, beta: float) -> Tensor:
+        """Reduce this rank's logits [n, k] to their peak, the label's, and a sketch of β·logits."""
+        dtype, places = working_dtype(logits.dtype), labels - self._first
+        peak, own = logits.amax(1, keepdim=True).to(dtype), places.clamp(0, logits.shape[1] - 1)
+        scaled = logits if beta == 1 else (logits - peak).mul_(beta)
+        sketches = kernels.for_device(logits.device).sketch(scaled, own)
         sketches[:, 0] += self._first
-        of_label = logits.gather(1, own.long()[:, None]).masked_fill(
-            (places != own)[:, None], -math.inf
-        )
-        parts = logits.amax(1, keepdim=True), of_label, sketches
-        return torch.cat([part.to(working_dtype(logits.dtype)) for part in parts], 1)
+        of_label = logits.gather(1, own.long()[:, None]).to(dtype)
+        of_label.masked_fill_((places != own)[:, None], -math.inf)
+        return torch.cat([peak, of_label, sketches.to(dtype)], 1)
 
-    def merged(self, ours: Tensor, labels: Tensor) -> Tensor:
+    def merged(self, ours: Tensor, labels: Tensor, beta: float) -> Tensor:
         """Merge every rank's `of_this_rank` into sketches, as `Kernels.sketch` defines them."""
         every = self._gathered(ours).double()  # [ranks, n, 30]
         peaks, of_label, tops, leads = every[..., :4].unbind(2)
+        of_label = of_label.amax(0)
+        is_ruled_out = is_unlisted(of_label, peaks.amax(0))
+        peaks, of_label = beta * peaks, beta * of_label
         peak, winner = peaks.max(0, keepdim=True)
         is_masked = peaks.isneginf()
         seconds = (peaks - leads).masked_fill(is_masked, -math.inf)
@@ -48,14 +50,11 @@ class ClassShards:
         second = torch.maximum(seconds, other_peaks).amax(0)
         # Each rank's sum is moved to the common z₂, and the peaks but the top one join it.
         nodes = []
-        for at, beta in enumerate(SKETCH_BETAS):
-            sums = every[..., 5 + at].masked_fill(is_masked, 0) + beta * (seconds - second)
-            nodes.append(torch.cat([sums, beta * (other_peaks - second)]).logsumexp(0))
-        peak, top, of_label = peak[0], tops.gather(0, winner)[0], of_label.amax(0)
-        is_alone = second.isneginf()
-        margin = (
-            (of_label - second).clamp(max=0).masked_fill(is_unlisted(of_label, peak), -math.inf)
-        )
+        for at, node in enumerate(SKETCH_BETAS):
+            sums = every[..., 5 + at].masked_fill(is_masked, 0) + node * (seconds - second)
+            nodes.append(torch.cat([sums, node * (other_peaks - second)]).logsumexp(0))
+        peak, top, is_alone = peak[0], tops.gather(0, winner)[0], second.isneginf()
+        margin = (of_label - second).clamp(max=0).masked_fill(is_ruled_out, -math.inf)
         margin = torch.where(top == labels, peak - second, margin.masked_fill(is_alone, 0))
         tails = torch.stack(nodes, 1).masked_fill(is_alone[:, None], math.log(self.classes - 1))
         sketches = torch.cat([torch.stack([top, peak - second, margin], 1), tails], 1).float()

@@ -191,7 +191,7 @@ def test_a_writer_keeps_the_rows_that_the_store_refuses(s3, tmp_path, monkeypatc
         calsweep.Writer("s3://bucket/b.parquet")
 
 
-def test_ranks_send_each_other_no_credentials(s3, sources, run, monkeypatch):
+def test_ranks_send_each_other_no_credentials(s3, sources, monkeypatch):
     sources(2)
     sent, encode = [], wire.encode
     upload(s3.store)
@@ -205,7 +205,8 @@ def test_ranks_send_each_other_no_credentials(s3, sources, run, monkeypatch):
     assert outcome.status == "done"
     assert all("AKIAhush" in uri for uri in logins)
     assert not any(b"hush" in bytes(buffer) for message in sent for buffer in message)
-    assert_same(results, run("runs/0.parquet", "split.fit_path=runs/1.parquet"), 1e-9)
+    expected = calsweep.run("runs/0.parquet", "alone", ["split.fit_path=runs/1.parquet"])
+    assert_same(results, expected, 1e-9)
 
 
 def test_input_and_output(s3, sources, write, command):

@@ -125,14 +125,13 @@ class ScoredLogits(Reduced):
     def rows_of_sketches(cls, by_beta: Sequence[Tensor], labels: Tensor) -> Tensor:
         """Make the same from a sketch of the logits times each β, which is exact at its own 1."""
         one = torch.ones((1, 1), dtype=torch.float64, device=labels.device)
-        is_ruled_out = by_beta[0][:, 2].isneginf()
         columns: list[Tensor] = []
         for sketches in by_beta:
             scores = interpolate.score(sketches, RowKeys(labels), one, labels < 0)
             if not columns:
                 columns.append(scores.correct.double().masked_fill_(scores.invalid, math.nan))
-            nll = scores.nll[0].masked_fill(is_ruled_out, math.inf)
-            columns += scores.confidence[0], nll, scores.brier[0], interpolate.log_odds(sketches)
+            log_odds = interpolate.log_odds(sketches)
+            columns += scores.confidence[0], scores.nll[0], scores.brier[0], log_odds
         return torch.stack(columns, 1)
 
     def score(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Scores:
