@@ -19,7 +19,7 @@ from torchmetrics.classification import MulticlassCalibrationError
 import calsweep
 from common.report import Aims, hardware, in_new_process, markdown, medians, read_sizes, with_peak
 
-SMALL = 256
+SMALL, MERGED = 256, 50_000
 # Classes, the rows of a large batch, and the rows of an epoch.
 SHAPES = (10, 262_144, 4_194_304), (1000, 16_384, 131_072), (50_000, 2048, 4096)
 SETTINGS = {"a fit": [], "no fit": ["calibrators=none"]}
@@ -83,6 +83,23 @@ def memory(name: str, shape: tuple[int, ...], rows: int) -> dict[str, Any]:
     return {"work": name, "batch": str([*shape, 10]), "seconds": seconds, "MB added": added}
 
 
+def memory_of_merges(rows: int) -> dict[str, Any]:
+    """The same, where each batch comes in an accumulator of its own."""
+    total, small = (calsweep.Accumulator(SETTINGS["no fit"]) for _ in range(2))
+    batch = torch.randn(MERGED, 10), torch.randint(10, (MERGED,))
+
+    def work(count: int) -> None:
+        total.reset()
+        for _ in range(count):
+            epoch(small, [batch])
+            total.merge(small)
+        assert total.compute().jobs["rows_evaluated"].item() == count * MERGED
+
+    work(2)
+    _, seconds, added = with_peak(partial(work, rows // MERGED))
+    return {"work": "merges", "batch": str([MERGED, 10]), "seconds": seconds, "MB added": added}
+
+
 def main() -> int:
     percent, aims, table = read_sizes(__doc__, percent=100).percent, Aims(), []
     warnings.simplefilter("ignore")
@@ -100,8 +117,9 @@ def main() -> int:
 
     runs = ("calsweep", (4096,)), ("calsweep", (256, 16)), ("torchmetrics", (4096,))
     table = [in_new_process(memory, *run, 1_000_000 * percent) for run in runs]
+    table.insert(2, in_new_process(memory_of_merges, 1_000_000 * percent))
     print(f"{1_000_000 * percent:,} rows", markdown(pl.DataFrame(table), 1), sep="\n")
-    aims.at_most("MB added with nothing to fit", max(row["MB added"] for row in table[:2]), 100)
+    aims.at_most("MB added with nothing to fit", max(row["MB added"] for row in table[:3]), 100)
     return aims.status
 
 

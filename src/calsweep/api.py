@@ -115,7 +115,8 @@ def evaluate(
     if not chunk.rows:
         raise InputError("There are no rows. Pass logits= and labels=, or data=.")
     source = MemorySource(chunk, [chunk])
-    tables = in_memory.run_on(source, config)
+    with devices.explaining_lack_of_memory():
+        tables = in_memory.run_on(source, config)
     assert tables
     results = in_memory.results_of(tables, source, config)
     warn(results.jobs["warnings"][0])

@@ -8,6 +8,7 @@ import pickle
 import warnings
 import weakref
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -417,7 +418,7 @@ def test_the_rows_to_fit_on_may_come_first(overrides):
     arguments = logits_of(5)
     arguments["data"]["split"] = ["val"] * 300 + ["test"] * 300
     settings = [FEW, *overrides, "data.by=model", "slices=topic"]
-    found = fed(settings, **arguments).compute()
+    found = fed(settings, cuts=[300], **arguments).compute()
     assert_same(found, calsweep.evaluate(overrides=settings, **arguments), 1e-9)
 
 
@@ -487,3 +488,14 @@ def test_results_with_intervals_and_in_a_notebook():
     cells = ["".join(cell.itertext()) for cell in page.iter("td")]
     assert f"{ece['value']:.4f} [{ece['ci_low']:.4f}, {ece['ci_high']:.4f}]" in cells
     assert "topic=<b>$x$</b>" in cells
+
+
+def test_a_lack_of_memory_gets_advice_that_holds_for_a_loop(monkeypatch):
+    meter = fed([NO_FIT, "data.id=unit"], **logits_of(5))
+    expected = meter.compute()
+    with monkeypatch.context() as patch:
+        patch.setattr("calsweep.engine.summarise.count_units", mock.Mock(side_effect=MemoryError))
+        for call in meter.compute, functools.partial(meter.update, **logits_of(5)):
+            with pytest.raises(MemoryError, match=r"save the rows with calsweep\.Writer"):
+                call()
+    assert_same(meter.compute(), expected, 0)

@@ -200,3 +200,21 @@ def test_update_needs_less_than_its_batch_again():
     shares = list(map(float, subprocess.check_output([sys.executable, "-c", PEAK]).split()))
     assert len(shares) == 2
     assert max(shares) < 1
+
+
+def test_batches_like_the_last_are_checked_and_copied_as_any_other():
+    logits, labels = predictions(600)
+    meter, buffers = Accumulator([FEW]), (torch.empty(50, 5), torch.empty(50, dtype=torch.int64))
+    for number, batch in enumerate(zip(logits.split(50), labels.split(50), strict=True)):
+        if number > 1:
+            assert meter._held.plus_usual(*batch)
+            for bad in (
+                (batch[0] / 0, batch[1]),
+                (batch[0], batch[1] - 1),
+                (batch[0].to_sparse(), batch[1]),
+            ):
+                with pytest.raises(InputError):
+                    meter.update(*bad)
+        meter.update(*map(torch.Tensor.copy_, buffers, batch))
+    buffers[0].zero_()
+    assert_same(meter.compute(), calsweep.evaluate(logits, labels, [FEW]), 1e-6)

@@ -35,7 +35,10 @@ class Module:
     def __getattr__(self, member: str) -> Any:
         if self._module is None:  # not by functools.cache, which torch.compile would look through
             self._module = importlib.import_module(self._name)
-        return getattr(self._module, member)
+        found = getattr(self._module, member)
+        if self._name == "torch" and (isinstance(found, type) or not callable(found)):
+            setattr(self, member, found)  # a loop looks up a dozen of these for each batch
+        return found
 
 
 if TYPE_CHECKING:

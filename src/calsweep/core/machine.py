@@ -8,7 +8,8 @@ import os
 import platform
 import re
 import resource
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 SHARE_VARIABLE = "CALSWEEP_WORKERS"  # how many processes of one sweep share the machine
@@ -37,8 +38,7 @@ def cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     bounds = [len(affinity(0)) if affinity else os.cpu_count() or 1]
     bounds += _numbers_in("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
-    with contextlib.suppress(OSError):
-        bounds += cgroup_cores(_MEMBERSHIP.read_text(), _GROUPS)
+    bounds += _own_limits(cgroup_cores, int(time.monotonic()))
     return min(bounds)
 
 
@@ -54,8 +54,7 @@ def available_memory() -> int:
     for cores in _numbers_in("SLURM_CPUS_ON_NODE"):
         bounds += [cores * megabytes << 20 for megabytes in _numbers_in("SLURM_MEM_PER_CPU")]
     bounds.append(_reported("/proc/meminfo", "MemAvailable", bounds[0]))
-    with contextlib.suppress(OSError):
-        bounds += cgroup_limits(_MEMBERSHIP.read_text(), _GROUPS)
+    bounds += _own_limits(cgroup_limits, int(time.monotonic()))
     return min([*bounds, *_room_under_ulimits()])
 
 
@@ -87,6 +86,15 @@ def _reported(file: str, field: str, default: int) -> int:
         if line := re.search(rf"{field}:\s*(\d+) kB", Path(file).read_text()):
             return int(line[1]) * 1024
     return default
+
+
+@functools.lru_cache(2)
+def _own_limits(read: Callable[[str, Path], list[int]], _second: int) -> list[int]:
+    """Read this process's limits once a second at most, as a loop asks for each of its parts."""
+    try:
+        return read(_MEMBERSHIP.read_text(), _GROUPS)
+    except OSError:
+        return []
 
 
 def cgroup_limits(membership: str, root: Path) -> list[int]:

@@ -18,6 +18,10 @@ from calsweep.io.read.given import KERNEL_DEVICES
 
 _DRIVER_NODE = Path("/dev/nvidiactl")
 _NO_MEMORY = re.compile(r"(can't|cannot) allocate memory|start new thread|bad_alloc", re.IGNORECASE)
+_FOR_A_LOOP = (
+    "memory_gb does not bound the rows and the units of data.id that an Accumulator keeps. Make "
+    "more memory free, or save the rows with calsweep.Writer and run that file"
+)
 
 
 def choose_device(
@@ -98,11 +102,13 @@ def _is_hidden() -> bool:
 
 
 @contextlib.contextmanager
-def explaining_lack_of_memory() -> Iterator[None]:
+def explaining_lack_of_memory(is_of_a_loop: bool = False) -> Iterator[None]:
     """Turn each library's error for a lack of memory, which may have no message, into ours."""
     free = machine.available_memory()
     try:
         yield
+    except OutOfMemoryError:
+        raise
     except (MemoryError, RuntimeError, OSError, pa.ArrowException) as error:
         if isinstance(error, torch.OutOfMemoryError):
             where, way_out = "the GPU", "Lower memory_gb, free the card, or set device=cpu"
@@ -111,6 +117,7 @@ def explaining_lack_of_memory() -> Iterator[None]:
             way_out = "Raise the limit (ulimit, the container's or Slurm's), or lower memory_gb"
         else:
             raise
+        way_out = _FOR_A_LOOP if is_of_a_loop else way_out
         raise OutOfMemoryError(f"The job ran out of memory on {where}. {way_out}.") from error
 
 

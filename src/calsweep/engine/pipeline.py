@@ -46,7 +46,6 @@ class _Fitted(NamedTuple):
     learned: dict[str, Any]  # by study
 
 
-@devices.explaining_lack_of_memory()
 @devices.torch_as_it_starts()
 @devices.within_the_given_cores()
 def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> JobTables | None:
@@ -74,7 +73,7 @@ def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> J
     return measured.tables
 
 
-@devices.explaining_lack_of_memory()
+@devices.explaining_lack_of_memory(is_of_a_loop=True)
 @devices.torch_as_it_starts()
 @devices.within_the_given_cores()
 def summarise_so_far(inputs: Inputs, config: Config) -> Partial:

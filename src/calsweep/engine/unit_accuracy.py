@@ -16,7 +16,7 @@ from calsweep.core.arrays import Codes, Floats, Mask
 from calsweep.core.fold import Part, added
 from calsweep.data.batch import Batch
 from calsweep.data.keys import BatchKeys, Role
-from calsweep.data.keys.counts import Grouped
+from calsweep.data.keys.counts import ByUnit
 from calsweep.data.keys.pairs import Paired, Pairs, sum_over_units
 from calsweep.data.passes import Passes
 from calsweep.stats.account import DUE, due_weights
@@ -59,10 +59,10 @@ def scores_by_unit(plan: Plan, passes: Passes) -> Summary | None:
     if not _is_ranked_by_unit(plan):
         return None
 
-    def of_rows(rows: Paired) -> Grouped:
+    def of_rows(rows: Paired) -> ByUnit:
         columns = {"right": rows.value.clip(min=0), "weight": np.abs(rows.value), "units": 0.0}
         frame = pl.DataFrame({"group": _models(rows), "unit": rows.unit, **columns, "rows": 1.0})
-        return Sizes.by_unit(frame)
+        return ByUnit(frame)
 
     by_unit = None
     if plan.units_span_parts:
@@ -70,7 +70,7 @@ def scores_by_unit(plan: Plan, passes: Passes) -> Summary | None:
     elif (totals := _totals(plan, passes, None)) is not None:
         models = np.arange(plan.models.size, dtype=np.int32)
         columns = {"group": models, "unit": np.zeros(len(models), np.int64)}
-        by_unit = Sizes.by_unit(pl.DataFrame(columns | dict(zip(_TOTALS, totals, strict=True))))
+        by_unit = ByUnit(pl.DataFrame(columns | dict(zip(_TOTALS, totals, strict=True))))
     if by_unit is None:
         return None
     return Summary({0: SlicingSummary(Sizes.empty(plan.models.size), by_unit=by_unit)})
@@ -124,16 +124,13 @@ def _totals(plan: Plan, passes: Passes, fits: Calibrators | None) -> Floats | No
 
 def _totals_of_parts(plan: Plan, summary: Summary) -> Floats | None:
     """Give the same from `scores_by_unit`, unless some rows came in a state that lacks those."""
-    by_unit = summary.slicings[0].by_unit
-    if (
-        by_unit is None
-        or by_unit.frame()["rows"].sum() != plan.evaluated.census.rows[list(DUE)].sum()
-    ):
-        return None
-    sums = by_unit.frame()
-    if plan.units_span_parts:
-        sums = sums.with_columns(pl.col("right", "weight") / pl.col("rows"), units=1.0)
-    return np.array([np.bincount(sums["group"], sums[name], plan.models.size) for name in _TOTALS])
+    by_unit, totals = summary.slicings[0].by_unit, np.zeros((len(_TOTALS), plan.models.size))
+    for sums in by_unit.frames() if by_unit else ():
+        if plan.units_span_parts:
+            sums = sums.with_columns(pl.col("right", "weight") / pl.col("rows"), units=1.0)
+        models = sums["group"].to_numpy()
+        totals += [np.bincount(models, sums[name].to_numpy(), plan.models.size) for name in _TOTALS]
+    return totals if totals[-1].sum() == plan.evaluated.census.rows[list(DUE)].sum() else None
 
 
 def _models(rows: Paired) -> Codes:

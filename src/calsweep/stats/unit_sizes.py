@@ -12,6 +12,7 @@ import polars as pl
 from calsweep.core.arrays import Codes, Floats, Mask, take
 from calsweep.data.batch import Batch
 from calsweep.data.keys import BatchKeys, Role
+from calsweep.data.keys.counts import ByUnit
 from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.data.passes import Passes
 from calsweep.io.read.columns import count_codes
@@ -56,7 +57,7 @@ def count_units(
         return np.array([count_codes(_codes(rows), slices, term) for term in terms], np.float64)
 
     if plan.units_span_parts:
-        for slicing, units in (fold(lambda _, rows: Sizes.by_unit(_frame(rows))) or {}).items():
+        for slicing, units in (fold(lambda _, rows: ByUnit(_frame(rows))) or {}).items():
             sizes[slicing].units = units
         return
     if counts is None and role in passes.whole_units:  # the fit has counted the same rows

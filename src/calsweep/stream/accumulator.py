@@ -72,6 +72,11 @@ class Accumulator:
                 finds is raised by a later `update`, or by `compute`.
         """
         forks.make_safe()
+        if probs is confidence is correct is data is None and class_dim == -1:
+            with self._lock.of_threads:
+                if usual := self._held.plus_usual(logits, labels):
+                    self._held = usual
+                    return
         with self._lock.of_threads, without_modes():
             arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim)
             arguments, shards = on_this_rank(arguments.joined(), self._may_shard)
@@ -84,7 +89,9 @@ class Accumulator:
                 first_rows = held.first_rows.checked(chunk, config, shards)
                 if first_rows is not held.first_rows or not held.reducer:
                     held = held._replace(reducer=reducer, first_rows=first_rows)
-                self._held = held.plus(reducer(chunk, shards), config)
+                chunk = reducer(chunk, shards)
+                held = held.plus(chunk, config)
+            self._held = held.expecting_more_like(chunk, config) if arguments.are_plain else held
 
     def compute(self, *, sync: bool = True, group: Any = None) -> Results:
         """The results of every batch so far. More may follow.
@@ -171,6 +178,7 @@ class Accumulator:
         if not is_same or theirs["sketch"] != self._sketch:
             raise InputError("The accumulators have different settings. Make them with the same.")
 
+    @devices.explaining_lack_of_memory(is_of_a_loop=True)
     def _compute(self, held: Held, ranks: Ranks, may_repeat: bool) -> Results:
         """Run the job on every rank's rows. If they `may_repeat`, copies count once."""
         state = held.settled()

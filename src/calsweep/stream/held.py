@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from calsweep.core import machine, wire
+from calsweep.core import machine
+from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import Keep
 from calsweep.core.settings import Config
@@ -19,9 +21,9 @@ from calsweep.engine.planner import keep_of, make_plan
 from calsweep.io.read.chunks import Chunk, in_type, join
 from calsweep.io.read.memory import MemorySource, Offset
 from calsweep.io.read.types import may_change
-from calsweep.stream.pending import Pending
+from calsweep.stream.pending import BYTES_A_BATCH, Pending
 from calsweep.stream.reduce import Reducer
-from calsweep.stream.screen import FirstRows, check_predictions, looks_bad
+from calsweep.stream.screen import FirstRows, are_below, check_predictions, looks_bad
 from calsweep.stream.state import State
 
 PART_BYTES = 8 << 20
@@ -36,6 +38,8 @@ class Held(NamedTuple):
     reducer: Reducer | None = None
     takes_parts: bool | None = None  # None until a batch has passed the whole check
     larger_parts: int = 1
+    # The shapes and types of the last logits and labels, if more like them need no other check.
+    usual: object = None
 
     @classmethod
     def of(cls, state: State) -> Held:
@@ -50,9 +54,10 @@ class Held(NamedTuple):
 
     def plus(self, given: Chunk, config: Config, is_ours: bool = False) -> Held:
         """Check a chunk and add it. What is kept of it is copied, unless it `is_ours` already."""
-        layout, chunk, held = self.pending.layout_with(given), given.flattened(), self
+        layout, chunk = self.pending.layout_with(given), given.flattened()
+        held = self._replace(usual=None) if self.usual else self
         if self.takes_parts is None:
-            held = self._replace(takes_parts=self._check(chunk, layout, config))
+            held = held._replace(takes_parts=self._check(chunk, layout, config))
         is_full = self.pending.is_full_with(chunk, PART_BYTES * self.larger_parts)
         summarises = is_full and held._is_time_to_summarise(chunk, config)
         if not summarises and looks_bad(chunk, config.data):  # a summary checks every row too
@@ -71,6 +76,42 @@ class Held(NamedTuple):
         held = held._replace(state=state, pending=Pending(layout))
         return held.summarised(config) if summarises else held
 
+    def expecting_more_like(self, chunk: Chunk, config: Config) -> Held:
+        """Let `plus_usual` take plain tensors like those of this chunk, which was the last."""
+        if len(chunk.columns) != 2 or chunk.reduction or not self.first_rows.has_seen_all(config):
+            return self
+        logits, labels = chunk.columns.values()
+        return self._replace(usual=(logits.shape, logits.dtype, labels.shape, labels.dtype))
+
+    def plus_usual(self, logits: Any, labels: Any) -> Held | None:
+        """Add a sound batch on the CPU that is like the last, or give None for any other.
+
+        With few classes, `plus` and the steps before it would take most of a small batch's time.
+        """
+        pending = self.pending
+        if not (type(logits) is type(labels) is torch.Tensor and pending.chunks):
+            return None
+        try:
+            if (logits.shape, logits.dtype, labels.shape, labels.dtype) != self.usual:
+                return None
+            values = (logits.detach() if logits.requires_grad else logits).numpy()
+            numbers = labels.numpy()
+        except (TypeError, RuntimeError):  # whatever numpy cannot view
+            return None
+        size = pending.size + values.nbytes + numbers.nbytes + BYTES_A_BATCH
+        if size > PART_BYTES or not (
+            values.max() < math.inf and are_below(numbers, values.shape[1])
+        ):
+            return None
+        last = pending.chunks[-1]
+        copies = torch.from_numpy(values.copy()), torch.from_numpy(numbers.copy())
+        chunk = Chunk(dict(zip(last.columns, copies, strict=True)), last.shapes, last.role, False)
+        return Held(
+            self.state,
+            Pending(pending.layout, (*pending.chunks, chunk), size, *pending[3:]),
+            *self[2:],
+        )
+
     def summarised(self, config: Config, later: State | None = None) -> Held:
         """Add all chunks to the summary, and then the summary of a `later` state."""
         state = self.settled()
@@ -84,7 +125,8 @@ class Held(NamedTuple):
         partial = summarise_so_far(
             Inputs(source, None, earlier=earlier, more_may_follow=True), config
         )
-        larger = 1 + sum(map(len, wire.encode(partial))) // _SMALL_SUMMARY
+        every = (sums for part in partial.summary.slicings.values() for sums in part.sums.values())
+        larger = 1 + sum(sums.nbytes for sums in every) // _SMALL_SUMMARY
         state = State(layout, partial, end)
         return self._replace(state=state, pending=Pending(layout), larger_parts=larger)
 

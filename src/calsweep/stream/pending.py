@@ -7,7 +7,7 @@ from typing import NamedTuple
 from calsweep.io.read.chunks import Chunk, join
 
 _LARGER_ON_GPU = 8
-_BYTES_A_BATCH = 2048  # of Python's and torch's own
+BYTES_A_BATCH = 2048  # of Python's and torch's own
 
 
 class Pending(NamedTuple):
@@ -36,5 +36,5 @@ class Pending(NamedTuple):
             has_own_types = all(
                 chunk.type_of(name) == layout.type_of(name) for name in chunk.columns
             )
-        size = self.size + chunk.nbytes + _BYTES_A_BATCH
+        size = self.size + chunk.nbytes + BYTES_A_BATCH
         return Pending(layout, (*self.chunks, chunk), size, signature, has_own_types)

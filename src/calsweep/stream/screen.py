@@ -17,7 +17,7 @@ from calsweep.core.settings import Config, Data
 from calsweep.data.batch import Batch
 from calsweep.data.keys import Role
 from calsweep.data.kinds import choose_kind
-from calsweep.data.kinds.misread import FEWEST_ROWS
+from calsweep.data.kinds.misread import FEWEST_ROWS, are_plainly_logits
 from calsweep.data.passes import Passes
 from calsweep.io.read import types
 from calsweep.io.read.chunks import Chunk, as_arrow
@@ -27,6 +27,7 @@ from calsweep.stats.plan import Plan
 from calsweep.stream.sharded import ClassShards
 
 _MOST_VALUES = 1 << 12  # that are looked at, beyond the fewest rows
+_FEW_CLASSES = 256
 
 
 def looks_bad(chunk: Chunk, data: Data) -> bool:
@@ -38,7 +39,7 @@ def looks_bad(chunk: Chunk, data: Data) -> bool:
     if isinstance(labels, torch.Tensor) and labels.device.type == "cpu" and not data.classes:
         numbers = (labels.double() if labels.is_floating_point() else labels).numpy()
         are_classes = chunk.role != "confidence" and numbers.ndim == 1
-        if are_classes and not _are_below(numbers, classes):
+        if are_classes and not are_below(numbers, classes):
             counts = numbers != data.ignore_label
             if (counts & ~((numbers >= 0) & (numbers < classes))).any():
                 return True
@@ -50,7 +51,7 @@ def looks_bad(chunk: Chunk, data: Data) -> bool:
     return bool((~(values.reshape(len(values), -1).amax(1) < math.inf).numpy() & counts).any())
 
 
-def _are_below(numbers: np.ndarray, classes: int) -> bool:
+def are_below(numbers: np.ndarray, classes: int) -> bool:
     """Whether all are below `classes`, and none is negative."""
     if numbers.dtype == np.int64:  # seen as unsigned, one look at the greatest tells both
         return bool(numbers.view(np.uint64).max() < classes)
@@ -74,19 +75,27 @@ class FirstRows(NamedTuple):
     # By model: its rows so far, or None once there have been enough.
     seen: Mapping[tuple[str | None, ...], Tensor | None] = {}
 
+    def has_seen_all(self, config: Config) -> bool:
+        return not config.data.by and () in self.seen and self.seen[()] is None
+
     def checked(self, chunk: Chunk, config: Config, shards: ClassShards | None) -> FirstRows:
         """Look at each model's first rows. Once there have been enough, a GPU is not waited for."""
         values, by = chunk.predictions, config.data.by
-        if values is None or (not by and self.seen.get((), values) is None):
+        if values is None or self.has_seen_all(config):
             return self
         if config.data.multilabel or config.origins.has_typed_role(chunk.role):
-            return self
+            return self._replace(seen={(): None})
         seen, most = dict(self.seen), _MOST_VALUES // chunk.classes + FEWEST_ROWS
         if shards:
             most = FEWEST_ROWS  # alike on all ranks
         for model, places in _rows_by_model(chunk, by).items():
             if (earlier := seen.get(model, values)) is None:
                 continue
+            if chunk.role == "logits" and values.ndim == 2 and not shards:
+                some = values[places[0] : places[0] + 1][0, :_FEW_CLASSES]
+                if are_plainly_logits(fetch(some).double().numpy()):
+                    seen[model] = None
+                    continue
             rows = values[send(places[:most], values.device)]
             rows = fetch(shards.outline(rows) if shards else rows)
             if model in seen and earlier.shape[1:] == rows.shape[1:]:

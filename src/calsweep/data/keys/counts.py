@@ -1,6 +1,8 @@
 """Mergeable summaries other than sums: maxima, distinct values, and rows grouped by key."""
 
-from collections.abc import Callable, Sequence
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,10 +11,12 @@ import pyarrow as pa
 
 from calsweep.core import machine
 from calsweep.core.arrays import Mask
-from calsweep.io.read.columns import Coded, Groups, encode
+from calsweep.core.lazy import cpu
+from calsweep.io.read.columns import Coded, Groups, encode, order_by_code
 
 _MANY_ROWS = 1 << 18  # from which it is worth asking how much memory is free
 _MERGES = {"sum": pl.sum, "min": pl.min, "max": pl.max}
+_UNIT_PARTS = 32
 _COPIES = 8  # of the rows, in the address space that a merge takes
 
 
@@ -69,7 +73,7 @@ class Distinct:
 class Grouped:
     """A running group-by. Frames are buffered, and aggregated once enough rows are pending."""
 
-    _fewest_pending = 1 << 20  # rows, below which merging them would cost more than it frees
+    fewest_pending = 1 << 20  # rows, below which merging them would cost more than it frees
 
     def __init__(self, rows: pl.DataFrame, keys: Sequence[str], **merges: str) -> None:
         """The other columns are summed, unless `merges` gives one "min" or "max"."""
@@ -79,13 +83,19 @@ class Grouped:
     def __iadd__(self, other: Self) -> Self:
         self._frames += other._frames
         self._pending += other._merged + other._pending
-        if self._pending > max(self._merged, self._fewest_pending):
+        if self._pending > max(self._merged, self.fewest_pending):
             self.frame()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         self.frame()  # so that less is sent
         return vars(self)
+
+    def __deepcopy__(self, _: object) -> Self:
+        """Share the frames, which nothing changes, and merge none of them."""
+        twin = object.__new__(type(self))
+        vars(twin).update({name: copy.copy(value) for name, value in dict(vars(self)).items()})
+        return twin
 
     def frame(self) -> pl.DataFrame:
         if self._pending:
@@ -102,3 +112,31 @@ class Grouped:
         merges = [_MERGES[self._merges.get(name, "sum")](name) for name in others]
         merged = rows.group_by(self._keys, maintain_order=True).agg(merges)
         return merged.select(rows.columns)
+
+
+class ByUnit:
+    """Sums for each `group` and `unit`, in parts by the unit's hash.
+
+    Merging takes ten times the room of its rows, so it is done for one part at a time.
+    """
+
+    def __init__(self, rows: pl.DataFrame) -> None:
+        parts = cpu.hash_into(rows["unit"].to_numpy(writable=True), 0, _UNIT_PARTS)
+        order, bounds = order_by_code(parts, _UNIT_PARTS)
+        rows, self._parts = rows[order], []
+        for number, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
+            self._parts.append(Grouped(rows[start:stop], ["group", "unit"]))
+            # Parts that came due together would all be held twice, by a loop's last two states.
+            self._parts[-1].fewest_pending = (_UNIT_PARTS + number) << 10
+
+    def __iadd__(self, other: Self) -> Self:
+        for ours, theirs in zip(self._parts, other._parts, strict=True):
+            ours += theirs
+        return self
+
+    def frames(self) -> Iterator[pl.DataFrame]:
+        """Yield each part's sums."""
+        return (part.frame() for part in self._parts)
+
+    def frame(self) -> pl.DataFrame:
+        return pl.concat(self.frames())

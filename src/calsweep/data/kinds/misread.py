@@ -49,6 +49,11 @@ def of_the_likeliest(rows: Floats) -> Misreading | None:
     )
 
 
+def are_plainly_logits(some: Floats) -> bool:
+    """Whether a few classes of a single row clear all rows of both of those suspicions."""
+    return bool((np.isfinite(some) & (some < 0)).any() and (some[1:] > some[:-1]).any())
+
+
 def of_a_logprob(values: Floats) -> Misreading | None:
     """Suspect values up to 0. A rare event's log-odds are negative too, but seldom near 0."""
     if not (-0.05 < values.max() <= 0 and np.median(values) > -1.5 and values.min() < -0.3):

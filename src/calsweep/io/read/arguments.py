@@ -79,7 +79,7 @@ class Arguments(NamedTuple):
 
     def chunk(self, config: Config) -> Chunk:
         """The arguments as a chunk, which may share the caller's memory, and be `Unflattened`."""
-        if self._are_plain and not config.data.multilabel and config.data.label != "logits":
+        if self.are_plain and not config.data.multilabel and config.data.label != "logits":
             logits = self.logits.detach() if self.logits.requires_grad else self.logits
             columns = {"logits": logits, config.data.label: self.labels}
             return Chunk(columns, [tuple(self.labels.shape)], "logits", False)
@@ -87,7 +87,7 @@ class Arguments(NamedTuple):
             return _with_extracted(self._chunk(self.role, config.data), config)
 
     @property
-    def _are_plain(self) -> bool:
+    def are_plain(self) -> bool:
         """Whether they are two tensors that need no change, as in most calls from a loop."""
         logits, probs, confidence, labels, correct, data, class_dim = self
         return (

@@ -73,6 +73,8 @@ class Groups:
         codes = np.zeros(1, np.int32)
         for column, step in zip(columns, self._steps, strict=True):
             of_row, distinct = encode(column)
+            if not self.size:
+                return np.zeros(len(of_row), np.int32)
             places = pc.index_in(distinct, step.distinct).fill_null(_ZERO).to_numpy()
             is_first = len(codes) == 1 and not codes[0]
             if is_first:  # map the few distinct values, and not every row

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -62,6 +63,7 @@ class MemorySource(Source):
             {name: torch.stack(column.aminmax()).cpu() for name, column in chunk.keys_on_card()}
             for chunk in self._chunks
         ]
+        self._host_bounds: dict[tuple[str, range], pa.Array] = {}
         self.names = [*layout.columns, *layout.generated]
         self.rows = sum(chunk.rows for chunk in chunks) if rows is None else rows
         self._types = {name: layout.type_of(name) for name in self.names}
@@ -123,8 +125,17 @@ class MemorySource(Source):
         return types.cast(as_arrow(chunk.columns[name][rows.start : rows.stop]), self.type_of(name))
 
     def bounds(self, column: str, rows: range) -> pa.Array | None:
-        bounds = self._bounds[self._chunk_of(rows.start)].get(column)
-        return None if bounds is None else types.cast(as_arrow(bounds), self.type_of(column))
+        number = self._chunk_of(rows.start)
+        if (on_card := self._bounds[number].get(column)) is not None:
+            return types.cast(as_arrow(on_card), self.type_of(column))
+        values = self._chunks[number].columns.get(column)
+        if not isinstance(values, pa.Int64Array | pa.Int32Array) or values.null_count:
+            return None
+        if (column, rows) not in self._host_bounds:
+            first = rows.start - self._starts[number].rows
+            numbers = values.to_numpy()[first : first + len(rows)]
+            self._host_bounds[column, rows] = pa.array(np.array([numbers.min(), numbers.max()]))
+        return types.cast(self._host_bounds[column, rows], self.type_of(column))
 
     def on_card(self, column: str, rows: range) -> Tensor | None:
         number = self._chunk_of(rows.start)

@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-import polars as pl
 
 from calsweep.core.arrays import Floats
 from calsweep.core.errors import counted
-from calsweep.data.keys.counts import Grouped, Largest
+from calsweep.data.keys.counts import ByUnit, Largest
 from calsweep.data.keys.slices import Slicing
 from calsweep.io.read.source import Source
 from calsweep.kernels.tables import FAR, Faults
@@ -57,7 +56,7 @@ class Sizes:
     rows: npt.NDArray[np.int64]
     weight: Floats
     squares: Floats  # of its rows' weights
-    units: Grouped | None  # with data.id: the weight of each unit in each slice
+    units: ByUnit | None  # with data.id: the weight of each unit in each slice
     # `unit_sizes`, in place of `units` once no unit can grow. Neither is there for plain rows.
     closed: Floats | None = None
 
@@ -65,17 +64,16 @@ class Sizes:
     def empty(cls, slices: int) -> Sizes:
         return cls(np.zeros(slices, np.int64), np.zeros(slices), np.zeros(slices), None)
 
-    @staticmethod
-    def by_unit(rows: pl.DataFrame) -> Grouped:
-        return Grouped(rows, ["group", "unit"])
-
     def unit_sizes(self) -> Floats:
         """Count each slice's units, and sum their weights' squares and cubes: [3, slices]."""
         if not self.units:
             plain = [self.rows, self.squares, self.squares]
             return np.array(plain) if self.closed is None else self.closed
-        codes, weights = (self.units.frame()[name].to_numpy() for name in ("group", "weight"))
-        return np.array([np.bincount(codes, terms, len(self.rows)) for terms in powers(weights)])
+        totals = np.zeros((3, len(self.rows)))
+        for frame in self.units.frames():
+            codes, weights = frame["group"].to_numpy(), frame["weight"].to_numpy()
+            totals += [np.bincount(codes, terms, len(self.rows)) for terms in powers(weights)]
+        return totals
 
 
 @dataclass
@@ -84,7 +82,7 @@ class SlicingSummary:
     sums: dict[SumsKey, Sums] = field(default_factory=dict)
     worst_nll: dict[Calibrator, Largest] = field(default_factory=dict)
     levels: dict[Calibrator, MergedLevels] = field(default_factory=dict)
-    by_unit: Grouped | None = None  # of the models in a gated loop: see engine/unit_accuracy.py
+    by_unit: ByUnit | None = None  # of the models in a gated loop: see engine/unit_accuracy.py
 
 
 @dataclass

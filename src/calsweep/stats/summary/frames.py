@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from calsweep.core.arrays import Codes
-from calsweep.data.keys.counts import Largest
+from calsweep.data.keys.counts import ByUnit, Largest
 from calsweep.stats.summary import Sizes, SlicingSummary
 from calsweep.stats.summary.levels import Histogram, MergedLevels
 from calsweep.stats.summary.rows import Calibrator
@@ -55,7 +55,7 @@ def from_frames(frames: Mapping[str, pl.DataFrame], groups: int) -> SlicingSumma
 
     sizes, units = frames['["sizes"]'], frames.get('["units"]')
     rows, weight, squares, *closed = (by_group(sizes, name) for name in sizes.columns[1:])
-    by_unit = None if units is None else Sizes.by_unit(units)
+    by_unit = None if units is None else ByUnit(units)
     unit_sizes = np.array(closed) if closed else None
     part = SlicingSummary(Sizes(rows, weight, squares, by_unit, unit_sizes))
     histograms: dict[Calibrator, dict[str, Histogram]] = {}
@@ -67,7 +67,7 @@ def from_frames(frames: Mapping[str, pl.DataFrame], groups: int) -> SlicingSumma
                 slots = (cell * groups + group) * buckets + bucket
                 part.sums[name, of and Calibrator(*of)] = Sums(groups, buckets, slots, terms)
             case ["by_unit"]:
-                part.by_unit = Sizes.by_unit(frame)
+                part.by_unit = ByUnit(frame)
             case "worst_nll", of:
                 part.worst_nll[Calibrator(*of)] = Largest(by_group(frame, "nll", -np.inf))
             case "levels", of, name, keys, most:

@@ -79,7 +79,7 @@ class Histogram(Grouped):
     A group drops as few bits as it must. That depends on its rows, and not on their order.
     """
 
-    _fewest_pending = FEWEST_LEVELS  # its rows are wide, and a job has several
+    fewest_pending = FEWEST_LEVELS  # its rows are wide, and a job has several
 
     def __init__(self, rows: pl.DataFrame, keys: Sequence[str], groups: int, most: int) -> None:
         """Take rows with the columns group and level. All but those and the keys are summed."""

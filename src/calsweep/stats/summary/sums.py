@@ -66,6 +66,11 @@ class Sums:
         """The number of cells, up to the last one seen."""
         return self._size // (self.groups * self.buckets)
 
+    @property
+    def nbytes(self) -> int:
+        listed = sum(slots.nbytes + terms.nbytes for slots, terms in self._lists)
+        return listed + (0 if self._table is None else self._table.nbytes)
+
     def __iadd__(self, other: Self) -> Self:
         self._size = max(self._size, other._size)
         self._lists += other._lists

@@ -17,6 +17,7 @@ from calsweep.core.errors import InputError, describe, portable
 from calsweep.core.messages import condensed
 from calsweep.core.monitor import Monitor, Progress
 from calsweep.core.settings import Cluster, Config
+from calsweep.data import devices
 from calsweep.data.keys.find_id import with_found_id
 from calsweep.data.kinds import choose_kind
 from calsweep.engine.inputs import Inputs, Reuse, open_inputs
@@ -71,6 +72,7 @@ def compute(
 ) -> JobTables | Outcome | None:
     """Compute a job's tables, or skip it. Ranks other than 0 have no folder, and get None."""
 
+    @devices.explaining_lack_of_memory()
     def work() -> JobTables | Outcome | None:
         inputs = inputs_of(job, reuse)
         config = with_found_id(job.config, inputs.evaluated)
