@@ -42,7 +42,8 @@ def sketch(logits: Tensor, labels: Tensor) -> Tensor:
     sketches = np.empty((len(logits), SKETCH_WIDTH), np.float32)
 
     def work(start: int, stop: int) -> None:
-        _sketch(*inputs, rates, np.empty(2 * WIDTH), sketches, start, stop)
+        terms, sums = np.empty(SPAN, inputs[0].dtype), np.empty(2 * WIDTH)
+        _sketch(*inputs, rates, terms, sums, sketches, start, stop)
 
     in_parallel(work, len(logits), logits.shape[1] * NODES_AN_OCTAVE * 2)
     return torch.from_numpy(sketches)
@@ -50,7 +51,14 @@ def sketch(logits: Tensor, labels: Tensor) -> Tensor:
 
 @kernel
 def _sketch(
-    logits: Array, labels: Array, rates: Array, sums: Array, sketches: Array, start: int, stop: int
+    logits: Array,
+    labels: Array,
+    rates: Array,
+    terms: Array,
+    sums: Array,
+    sketches: Array,
+    start: int,
+    stop: int,
 ) -> None:
     classes = logits.shape[1]
     for row in range(start, stop):
@@ -71,7 +79,8 @@ def _sketch(
             sums[:] = 0
             for span in range(0, classes, SPAN):
                 for node in range(NODES_AN_OCTAVE):
-                    _add_octaves(logits, row, span, top, second, rates[node], sums[node:])
+                    _store_terms(logits, row, span, top, second, rates[node], terms)
+                    _add_octaves(terms, min(SPAN, classes - span), sums[node:])
         for node in range(0, _NODES, WIDTH):
             logs = convert(log(load(sums, node)), sketches)
             store(sketches, (row + 1) * SKETCH_WIDTH - _NODES + node, logs, _NODES - node)
@@ -97,16 +106,24 @@ def _two_largest(logits: Array, row: int) -> tuple[float, int, float]:
 
 
 @inlined
-def _add_octaves(
-    logits: Array, row: int, span: int, top: int, second: float, rate: float, sums: Array
+def _store_terms(
+    logits: Array, row: int, span: int, top: int, second: float, rate: float, terms: Array
 ) -> None:
-    """One span's terms at a rate and at its six doublings. Seven sums fit in registers."""
+    """Store one span's terms at a rate. In one loop with the sums, registers would run out."""
     classes, top_less_lane = logits.shape[1], top - lane_numbers()
-    s0 = s1 = s2 = s3 = s4 = s5 = s6 = full(logits, 0.0)
     for first in range(span, min(span + SPAN, classes), WIDTH):
         prefetch(logits, (row + 1) * classes + first)
         x = (load_classes(logits, row, first) - second) * rate
-        e0 = exp2(clamp_exponent(where(top_less_lane != first, x, -np.inf)))
+        term = exp2(clamp_exponent(where(top_less_lane != first, x, -np.inf)))
+        store(terms, first - span, term, WIDTH)
+
+
+@inlined
+def _add_octaves(terms: Array, count: int, sums: Array) -> None:
+    """Sum the terms, and those at six doublings of their rate."""
+    s0 = s1 = s2 = s3 = s4 = s5 = s6 = full(terms, 0.0)
+    for first in range(0, count, WIDTH):
+        e0 = load(terms, first)
         e1 = multiply_add(e0, e0, _TINY)
         e2 = multiply_add(e1, e1, _TINY)
         e3 = multiply_add(e2, e2, _TINY)

@@ -18,6 +18,7 @@ from calsweep.core.errors import InputError, InvalidRowError
 from calsweep.core.fold import added
 from calsweep.core.lazy import Tensor, driver, torch
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import EVERY_CLASS
 from calsweep.core.settings import Config
 from calsweep.data.batch import Batch, Decoded
 from calsweep.data.feed import Feed
@@ -31,6 +32,7 @@ from calsweep.io.read.source import (
     Buffers,
     Partition,
     RawBatch,
+    Source,
     rows_per_batch,
 )
 
@@ -39,20 +41,25 @@ Part = TypeVar("Part")
 # On a GPU a batch costs a few launches whatever its size, so batches are larger.
 _LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
 _MORE_ROWS, _TABLE_ROWS = 4, 1 << 20  # the second bounds rows × calibrators × slicings
+# Every class's probability takes many times a batch's size, and a loop has little to spare.
+_BATCHES_A_PART, _SMALL_PART = 48, 32 << 20
 _KEY_BYTES = 32  # of a cached row, at most about
 
 
-def buffers_for(device: torch.device, resident: torch.device | None, config: Config) -> Buffers:
+def buffers_for(device: torch.device, source: Source, config: Config) -> Buffers:
     """Size batches as large as memory allows, as their tables cost the same for any row count."""
     tables = (len(config.calibrators) + len(config.temperatures)) * max(1, len(config.slices))
     larger = 1
     if device.type == "cuda":
-        larger = _LARGER_IN_PLACE if resident == device else _LARGER_ON_GPU
+        larger = _LARGER_IN_PLACE if source.resident == device else _LARGER_ON_GPU
     most = BATCH_ROWS * (1 if config.studies else _MORE_ROWS * larger)
     rows = int(np.clip(_TABLE_ROWS * larger // tables, BATCH_ROWS // 4, most))
+    size = BATCH_BYTES * larger
+    if source.is_part and EVERY_CLASS in config.needs.offers:
+        size = min(size, max(source.size, _SMALL_PART) // _BATCHES_A_PART)
     if device.type != "cuda":
-        return Buffers(BATCH_BYTES, rows=rows)
-    return Buffers(BATCH_BYTES * larger, functools.partial(driver.pinned, device), rows)
+        return Buffers(size, rows=rows)
+    return Buffers(size, functools.partial(driver.pinned, device), rows)
 
 
 class Passes:

@@ -106,7 +106,7 @@ def _open(
 ) -> Dataset:
     """Take a source's census. `evaluated` is the other source, if this one is only fitted on."""
     models = evaluated and evaluated.reader.models
-    buffers = buffers_for(device, source.resident, config)
+    buffers = buffers_for(device, source, config)
     counted = functools.reduce(added, (part.models() for part in earlier), None)
     reader = KeyReader(source, kind, config, sides, buffers, models, held_out, counted)
     census = functools.reduce(added, (part.census(reader.models) for part in earlier), None)

@@ -26,6 +26,7 @@ from calsweep.io.read.memory import MemorySource
 from calsweep.io.read.source import Form, Reduction
 from calsweep.io.read.types import is_numeric
 from calsweep.kernels.interface import SKETCH_WIDTH
+from calsweep.kernels.rows import working_dtype
 from calsweep.stats.metrics import needs_of_metric
 from calsweep.stream.sharded import ClassShards
 from calsweep.studies import needs_by_study
@@ -34,7 +35,7 @@ from calsweep.studies import needs_by_study
 Reducer = Callable[[Chunk, ClassShards | None], Chunk]
 _OfRows = Callable[[Tensor, Tensor], Tensor]  # from logits [n, K] and labels [n], a few columns
 
-# Reducing may take 14 times the logits' size, so it goes block by block.
+# Reducing may take 14 times the logits' size, and then goes block by block.
 _MOST_BLOCKS, _FEWEST_VALUES = 24, 1 << 18
 
 
@@ -82,7 +83,7 @@ def reducer_for(first: Chunk, config: Config, sketch: bool, shards: ClassShards 
             by_beta = [_merged_sketches(logits, labels, shards, beta) for beta in betas[0].tolist()]
             rows = ScoredLogits.rows_of_sketches(by_beta, labels)
         else:
-            rows = _by_blocks(score, logits, labels)
+            rows = _by_blocks(score, logits, labels, kind.is_fused and not has_levels)
         return _with_rows(chunk, rows, Reduction("scores", "logits", classes, label))
 
     return scored
@@ -93,7 +94,7 @@ def sketched(chunk: Chunk, shards: ClassShards | None, label: str) -> Chunk:
     if shards:
         rows = _merged_sketches(logits, labels, shards)
     else:
-        rows = _by_blocks(kernels.for_device(logits.device).sketch, logits, labels)
+        rows = _by_blocks(kernels.for_device(logits.device).sketch, logits, labels, is_fused=True)
     classes = shards.classes if shards else chunk.classes
     return _with_rows(chunk, rows, Reduction("sketches", "logits", classes, label))
 
@@ -108,13 +109,21 @@ def _merged_sketches(
     logits: Tensor, labels: Tensor, shards: ClassShards, beta: float = 1
 ) -> Tensor:
     """Sketch all ranks' logits, times β."""
-    ours = _by_blocks(functools.partial(shards.of_this_rank, beta=beta), logits, labels)
+    ours = _by_blocks(functools.partial(shards.of_this_rank, beta=beta), logits, labels, beta == 1)
     return shards.merged(ours, labels, beta)
 
 
-def _by_blocks(reduce: _OfRows, logits: Tensor, labels: Tensor) -> Tensor:
-    """Reduce logits that may be `Unflattened`."""
+def _by_blocks(reduce: _OfRows, logits: Tensor, labels: Tensor, is_fused: bool) -> Tensor:
+    """Reduce logits that may be `Unflattened`. A fused reduction copies none that it can read."""
     rows, classes = logits.shape
+    is_read_in_place = logits.device.type == "cuda" or logits.dtype == working_dtype(logits.dtype)
+    if (
+        is_fused
+        and is_read_in_place
+        and isinstance(logits, torch.Tensor)
+        and logits.is_contiguous()
+    ):
+        return reduce(logits, labels)
     step = max(-(-rows // _MOST_BLOCKS), _FEWEST_VALUES // classes)
     first = reduce(logits[:step], labels[:step])
     if step >= rows:

@@ -136,7 +136,8 @@ class KeyReader:
         earlier: Part | None = None,
     ) -> Part:
         """Add up `summarise` over batches that have no predictions, and what came `earlier`."""
-        workers = min(torch.get_num_threads(), 1 + self.source.rows // _ROWS_FOR_A_THREAD)
+        rows = sum(partition.stop - partition.start for partition in self.partitions)
+        workers = min(torch.get_num_threads(), max(1, -(-rows // _ROWS_FOR_A_THREAD)))
         return self.source.ranks.fold(
             step, partitions, summarise, workers, everywhere=everywhere, rest=lambda: earlier
         )

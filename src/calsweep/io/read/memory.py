@@ -64,6 +64,7 @@ class MemorySource(Source):
             for chunk in self._chunks
         ]
         self._host_bounds: dict[tuple[str, range], pa.Array] = {}
+        self.size = sum(chunk.nbytes for chunk in chunks)
         self.names = [*layout.columns, *layout.generated]
         self.rows = sum(chunk.rows for chunk in chunks) if rows is None else rows
         self._types = {name: layout.type_of(name) for name in self.names}
