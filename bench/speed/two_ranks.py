@@ -11,7 +11,6 @@ import copy
 import math
 import multiprocessing
 import os
-import pickle
 import sys
 import tempfile
 import time
@@ -25,7 +24,7 @@ import pyarrow.parquet as pq
 from polars.testing import assert_frame_equal
 
 import calsweep
-from calsweep.core import machine
+from calsweep.core import machine, wire
 from calsweep.core.fold import added
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.sweep.cluster.group import Group, Seat
@@ -51,7 +50,7 @@ def write_shards(folder: Path, rows: int) -> Path:
 
 def job(source: Path, ranks: Ranks) -> None:
     out, outcomes = source.with_suffix(f".out{ranks.size}"), []
-    Sweep([str(source)], out, SETTINGS, [], False, lambda _: ranks).run(Watcher(outcomes.append))
+    Sweep([str(source)], out, SETTINGS, [], False, lambda *_: ranks).run(Watcher(outcomes.append))
     assert [outcome.status for outcome in outcomes] == ["done"], outcomes
 
 
@@ -86,8 +85,8 @@ def exchanges(source: Path) -> pl.DataFrame:
     class Weighing(Ranks):
         def total(self, part, step, *, everywhere=True):
             twin, start = copy.deepcopy(part), time.perf_counter()
-            packed = pickle.dumps(part, pickle.HIGHEST_PROTOCOL)
-            added(twin, pickle.loads(packed))
+            packed = bytearray().join(wire.encode(part))
+            added(twin, wire.decode(packed))
             name = step if step.startswith(("fit", "score")) else "all other steps"
             steps[name][0] += len(packed)
             steps[name][1] += time.perf_counter() - start

@@ -67,7 +67,8 @@ def test_running_out_of_memory_is_explained(exhaust, words, preds, command, monk
 def test_a_merge_that_would_abort_the_process_is_not_begun(monkeypatch):
     meter, data = calsweep.Accumulator(["data.id=id", "calibrators=none"]), {"id": np.arange(10**6)}
     meter.update(confidence=np.full(10**6, 0.5), correct=np.ones(10**6, bool), data=data)
-    monkeypatch.setattr(machine, "available_memory", lambda: 10**7)
+    monkeypatch.setattr("calsweep.data.keys.counts._MANY_ROWS", 10**4)
+    monkeypatch.setattr(machine, "available_memory", lambda: 3 * 10**6)
     with pytest.raises(MemoryError):
         meter.compute()
 

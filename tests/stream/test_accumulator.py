@@ -304,6 +304,8 @@ def test_other_refusals():
         meter.merge(Accumulator([NO_FIT]))
     with pytest.raises(InputError, match="different settings"):
         Accumulator([NO_FIT]).load_state_dict(meter.state_dict())
+    with pytest.raises(InputError, match="merge takes an Accumulator"):
+        meter.merge(meter.state_dict())
     with pytest.raises(InputError, match="version 3"):
         meter.load_state_dict(meter.state_dict() | {"version": 3})
     with pytest.raises(InputError, match="not an Accumulator's state"):
@@ -443,6 +445,11 @@ CHECKS = {
         ["data.logits=logits"],
     ),
     "by id": (logits_of(5, True), ["data={id:unit,invalid:drop}", "gate.epsilon=0.5"]),
+    "distinct": (
+        logits_of(5, True) | {"data": {"id": np.arange(600)}},
+        ["data={id:id,invalid:drop}", "gate.epsilon=0.5"],
+    ),
+    "by model": (logits_of(5, True), ["data.invalid=drop", *KEYED]),
     "by sequence": (SEQUENCES | {"labels": PADDED}, ["gate.epsilon=0.5"]),
 }
 
@@ -454,7 +461,7 @@ def test_summed_rows_get_the_warnings_and_the_account_of_evaluate(name):
     meter = pickle.loads(pickle.dumps(fed(settings, **arguments)))
     assert meter.state_dict()["folded"]
     found, expected = meter.compute(), calsweep.evaluate(overrides=settings, **arguments)
-    assert name in warnings_of(expected) or expected.account["accuracy_by_unit"].item()
+    assert name in warnings_of(expected) or len(expected.account)
     assert_same_account(found, expected)
     assert_frame_equal(found.account, expected.account, rel_tol=1e-12)
 
@@ -499,3 +506,51 @@ def test_a_lack_of_memory_gets_advice_that_holds_for_a_loop(monkeypatch):
             with pytest.raises(MemoryError, match=r"save the rows with calsweep\.Writer"):
                 call()
     assert_same(meter.compute(), expected, 0)
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.tolist])
+def test_labels_that_are_no_tensor_are_checked_at_once(convert):
+    (logits, labels), meter = predictions(50), Accumulator()
+    meter.update(logits, convert(labels))
+    with pytest.raises(InputError, match="the label 5 is outside"):
+        meter.update(logits, convert(spoilt(labels, 3, 5)))
+    assert row(meter.compute())["n"] == 50
+
+
+def test_types_that_change_after_rows_were_summed():
+    logits, labels = predictions()
+    for setting, first, words in (
+        ("slices=x", 2**53 + 1, "must be double"),
+        ("data.id=x", 1, "kept"),
+    ):
+        meter = Accumulator([NO_FIT, setting])
+        meter.update(logits, labels, data={"x": first})
+        with pytest.raises(InputError, match=words):
+            meter.update(logits, labels, data={"x": 1.5})
+        assert row(meter.compute())["n"] == 600
+    ids = {"id": [None] * 340 + list(range(130)) * 2}
+    found = fed([NO_FIT], logits=logits, labels=labels, data=ids).compute()
+    assert_same(found, calsweep.evaluate(logits, labels, [NO_FIT], data=ids), 1e-9)
+
+
+@pytest.mark.parametrize("name", ["an id", "absent slices"])
+def test_sums_that_only_the_first_release_would_have_made(name, monkeypatch):
+    arguments, settings = logits_of(5), [NO_FIT, FEW]
+    if name == "an id":
+        arguments["data"]["question"] = np.arange(600) // 2
+    else:
+        settings += "data.by=model", "slices=topic", "gate.epsilon=0.9"
+    with monkeypatch.context() as patch:
+        patch.setattr("calsweep.engine.planner._needs_whole_source", lambda *_: False)
+        state = fed(settings, **arguments).state_dict()
+    meter = Accumulator(settings)
+    meter.load_state_dict(state)
+    found = meter.compute()
+    assert state["folded"]
+    if name == "an id":
+        assert "share values of 'question'" in warnings_of(found)
+    else:
+        expected = calsweep.evaluate(overrides=settings, **arguments)
+        assert expected.account["rows_absent"].sum()
+        assert_frame_equal(found.account, expected.account)
+        assert_same(found, expected, 1e-9)

@@ -92,7 +92,7 @@ def as_a_rank(rank):
     for layout in LAYOUTS:
         for name, overrides in JOBS.items():
             meter, batches = Accumulator(overrides), list(batches_as(layout, mesh))
-            with LargestExchange() as exchange:
+            with LargestExchange() as exchange, torch.inference_mode():
                 for batch in batches:
                     meter.update(**batch)
             found[layout, name] = meter.compute(), meter.compute(group=mesh.get_group("dp"))
@@ -100,6 +100,10 @@ def as_a_rank(rank):
         with calsweep.Writer(layout, sketch=True) as writer:
             for batch in batches:
                 writer.write(**batch)
+
+    meter, one_hot = Accumulator(JOBS["fitted"]), torch.nn.functional.one_hot(LABELS, CLASSES)
+    meter.update(distribute_tensor(LOGITS, mesh["tp"], [Shard(2)]), one_hot, data={"id": IDS})
+    found["one-hot"] = meter.compute()
 
     logits, labels = awkward_rows()
     meter = Accumulator(["data.invalid=drop"])
@@ -115,7 +119,7 @@ def as_a_rank(rank):
         meter, labels = Accumulator(overrides), LABELS.clone()
         labels[-1, -1] = LOGITS[-1, -1].argsort()[rank % 3]  # so rank 3 is a copy of rank 0
         for rows in torch.arange(400).split(400 if rank else 30):
-            meter.update(LOGITS[rows], labels[rows])
+            meter.update(LOGITS[rows].flatten(0, 1), labels[rows].flatten())
         found["nearly alike", name] = meter.compute()
     meter = Accumulator([NO_FIT])
     meter.update(confidence=[0.9] * 8, correct=[True] * 8)
@@ -158,6 +162,10 @@ def test_four_ranks_equal_one_process(found, layout, name):
     for results in (results for of_rank in found for results in of_rank[layout, name]):
         assert_same(results, expected, 2e-5)
         assert_same_account(results, expected)
+
+
+def test_one_hot_labels(found):
+    assert_same(found[0]["one-hot"], in_one_process("fitted"), 2e-5)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:3])

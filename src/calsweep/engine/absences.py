@@ -13,9 +13,11 @@ import polars as pl
 
 from calsweep.core.arrays import take
 from calsweep.core.lazy import cpu, scipy
+from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
 from calsweep.data.keys import BatchKeys
 from calsweep.data.keys.counts import Grouped
+from calsweep.data.keys.reader import KeyReader
 from calsweep.data.keys.slices import Slicing
 from calsweep.data.keys.units import has_no_id, identify
 from calsweep.engine.datasets import open_keys
@@ -23,6 +25,7 @@ from calsweep.io.read.columns import texts_by_row
 from calsweep.io.read.source import RawBatch, Source
 from calsweep.io.results.schema import WHOLE
 from calsweep.stats.account import DUE, Absences, Absent
+from calsweep.stats.plan import Plan
 
 _PLACE = "by", "slice"
 _SIZES = "rows", "weight"
@@ -40,10 +43,8 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
     `as_text` tells units apart by how their ids are spelled.
     """
     (reader, census), slicings = open_keys(source, config)
-    # A model's own answers decide the slices of these, and its own rows the quantiles.
-    own = {*reader.kind.truth_columns, reader.abstained, reader.unanswered}
-    own |= {config.data.prediction, *reader.kind.columns}
-    if not is_alone:
+    own = _own_columns(reader)
+    if not is_alone:  # a source's own rows decide its quantiles
         own |= {name for name, bins in config.slice_bins.items() if isinstance(bins, int)}
     slicings = [slicing for slicing in slicings if own.isdisjoint(slicing.columns)]
     greatest = census.weight_range[1]
@@ -70,6 +71,30 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
     partitions = [reader.read(partition, False, id_names) for partition in reader.partitions]
     held = reader.fold_keys("what each model has", partitions, of_batch)
     return pl.concat(_named(held[slicing.number].frame(), slicing) for slicing in slicings)
+
+
+def absent_from_sums(plan: Plan, monitor: Monitor) -> Absences:
+    """Find the slices that each model lacks, where a state of version 1 has only sums."""
+    reader, census = plan.evaluated
+    if plan.ids and plan.models.size > 1:
+        monitor.warn(
+            "This state has only sums, so the gate cannot see whether a model lacks units that "
+            "others have. Give all batches to a new Accumulator."
+        )
+    held = []
+    for slicing in plan.slicings[1:]:
+        if _own_columns(reader).isdisjoint(slicing.columns):
+            rows = census.slices[slicing.number].counts
+            columns = {"code": np.arange(len(rows)), "rows": rows, "weight": rows.astype(float)}
+            held.append(_named(pl.DataFrame(columns).with_columns(unit=None), slicing))
+    return absent_from([pl.concat(held)], False)[0] if held else {}
+
+
+def _own_columns(reader: KeyReader) -> set[str | None]:
+    """Name the columns whose slices a model's own answers decide."""
+    kind = reader.kind
+    answers = reader.abstained, reader.unanswered, kind.data.prediction
+    return {*kind.truth_columns, *kind.columns, *answers}
 
 
 def _named(held: pl.DataFrame, slicing: Slicing) -> pl.DataFrame:

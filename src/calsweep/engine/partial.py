@@ -18,7 +18,7 @@ from calsweep.data.keys import Role
 from calsweep.data.keys.census import Census, Counts
 from calsweep.data.keys.counts import Distinct
 from calsweep.data.keys.units import Restarts
-from calsweep.io.read.chunks import Chunk
+from calsweep.io.read.chunks import Chunk, in_type
 from calsweep.io.read.columns import Coded, Groups
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Summary
@@ -37,6 +37,7 @@ class Partial(NamedTuple):
     summary: Summary
     has_ids: bool  # of the user's. If not, no unit has rows in another part
     restarts: Restarts | None = None  # of those ids
+    span: tuple[int, int] | None = None  # the first and the last unit, if they rise from row to row
     # The rows that have been put before it. Its buckets are turned by as many, or units with the
     # same numbers as theirs would be resampled together.
     rows_before: int = 0
@@ -54,7 +55,11 @@ class Partial(NamedTuple):
             slices.append(pa.table([*values, count], [*plan.by, *slicing.values, _COUNT]))
         counts = np.append(census.rows, census.evaluated_zeros)
         has_ids = plan.units_span_parts
-        return cls(counts, slices, summary, has_ids, census.restarts if has_ids else None)
+        restarts, span = census.restarts if has_ids else None, None
+        if census.rising and census.has_distinct_units:
+            spans = sorted(filter(None, census.rising))
+            span = spans[0][0], spans[-1][1]
+        return cls(counts, slices, summary, has_ids, restarts, span)
 
     def in_types(self, layout: Chunk) -> Self:
         """Cast the slices' values to the layout's types, which may have widened, as nulls do."""
@@ -63,7 +68,7 @@ class Partial(NamedTuple):
             for at, name in enumerate(table.column_names[:-1]):
                 kind = layout.type_of(name)
                 kind = pa.large_string() if kind in (pa.string(), pa.null()) else kind
-                table = table.set_column(at, name, table[at].cast(kind))
+                table = table.set_column(at, name, in_type(name, table[at].combine_chunks(), kind))
             slices.append(table)
         return self._replace(slices=slices)
 
@@ -80,7 +85,7 @@ class Partial(NamedTuple):
             slices[number] = Distinct(self._crossed(number, models), counts=counts)
         roles = Role.EVALUATED, Role.FIT
         by_model, zeros = ({role: np.zeros(models.size, int) for role in roles} for _ in range(2))
-        census = Census(self.counts[:-1].copy(), {}, by_model, zeros, slices, rising=[None])
+        census = Census(self.counts[:-1].copy(), {}, by_model, zeros, slices, rising=[self.span])
         census.earlier_zeros = int(self.counts[-1])
         census.restarts = self.restarts and self.restarts.renumbered(self._models_in(models))
         return census

@@ -17,7 +17,7 @@ from calsweep.data.keys.units import have_unlike_ids
 from calsweep.data.misreading import check_reading
 from calsweep.data.passes import Passes
 from calsweep.engine import job_tables
-from calsweep.engine.absences import absent_from, holdings, may_lack
+from calsweep.engine.absences import absent_from, absent_from_sums, holdings, may_lack
 from calsweep.engine.compare.baseline import Baseline
 from calsweep.engine.inputs import Inputs, Reuse
 from calsweep.engine.judge import judge, record_verdicts
@@ -52,9 +52,9 @@ def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> J
     """Run the stages in order. All ranks read the source, and the first alone gets the tables."""
     started = job_tables.now()
     _check_fit_of_baseline(inputs, config)
-    absences = _absences(inputs, config)
     with monitor.stage("read"):
         plan, passes = _plan(inputs, config, monitor)
+    absences = _absences(inputs, config, plan, monitor)
     with monitor.stage("fit"):
         fitted = _fit(plan, passes, monitor)
     with monitor.stage("score"):
@@ -176,12 +176,14 @@ def _verdicts_if_credited(
     return judge(measure(measurer, fits, baseline, Monitor()), measurer.studies)
 
 
-def _absences(inputs: Inputs, config: Config) -> Absences:
+def _absences(inputs: Inputs, config: Config, plan: Plan, monitor: Monitor) -> Absences:
     """Find what the source's models lack of each other's rows, and of a baseline's."""
     if inputs.absences is not None:
         return inputs.absences
     if not (may_lack(config) and (config.data.by or inputs.baseline)):
         return {}
+    if inputs.source.is_part:
+        return absent_from_sums(plan, monitor)
     as_text = have_unlike_ids(inputs.evaluated, config.data.id)
     held = [holdings(source, config, not inputs.baseline, as_text) for source in inputs.evaluated]
     return absent_from(held, bool(config.data.id))[0]

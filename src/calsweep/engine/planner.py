@@ -125,7 +125,8 @@ def _needs_whole_source(plan: Plan, config: Config) -> bool:
     """Gather whether any stage has declared that it must see all rows before some are summed."""
     of_input = plan.kind.needs_whole_source or plan.evaluated.reader.needs_whole_source
     of_job = plan.fitted or plan.needs.whole_source or account.needs_whole_source(plan)
-    return bool(of_input or of_job or (config.origins.finds_id and candidates(plan.source, config)))
+    may_find_id = config.origins.finds_id and candidates(plan.source, config, or_null=True)
+    return bool(of_input or of_job or may_find_id)
 
 
 def _keeps_by_asker(config: Config, is_baseline: bool) -> dict[str, Keep]:

@@ -18,6 +18,7 @@ from calsweep.data.passes import Passes
 from calsweep.engine.partial import Partial
 from calsweep.engine.score_sums import ScoreSums
 from calsweep.engine.unit_accuracy import scores_by_unit
+from calsweep.stats.account import fates_of_part
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Sizes, Summary
 from calsweep.stats.summary.levels import merged_warning
@@ -60,7 +61,7 @@ def summarise(
         count_units(plan, passes, Role.EVALUATED, sizes, _valid_rows if has_dropped else None)
         passes.release()
     if plan.source.is_part:
-        summary = added(scores_by_unit(plan, passes), summary)
+        summary = added(fates_of_part(plan, passes), added(scores_by_unit(plan, passes), summary))
         ours = functools.reduce(added, (part.summary_in(plan) for part in earlier), None)
         summary = added(
             plan.source.ranks.total(ours, "the earlier rows", everywhere=False), summary

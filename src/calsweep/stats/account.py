@@ -17,10 +17,12 @@ from calsweep.data.keys.slices import Slice, SliceName
 from calsweep.data.passes import Passes
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Summary
+from calsweep.stats.summary.sums import Sums
 
 DUE = Role.EVALUATED, Role.UNSCORED, Role.REJECTED
 # Among the sums, after the fates: the abstentions that have an answer, which is scored too.
 _WITHHELD = len(Fate)
+_FATES = "fates", None  # among the sums of a loop
 
 
 class Absent(NamedTuple):
@@ -56,12 +58,27 @@ def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int
     """
     census = plan.evaluated.census
     if plan.source.is_part:
-        return _fates_by_counts(plan, summary) if summary else None
+        return _fates_of_parts(plan, summary) if summary else None
     has_dropped = summary and summary.dropped
     is_short = census.rows[list(DUE[1:])].any() or census.without_answer or has_dropped
     if plan.source.ranks.least(not is_short, "whether all rows were scored"):
         return None
+    return _fates_by_keys(plan, passes)
 
+
+def fates_of_part(plan: Plan, passes: Passes) -> Summary | None:
+    """Keep the fates of a loop's part, if rows may be dropped. All ranks must call it."""
+    by_keys = _fates_by_keys(plan, passes) if plan.drops_invalid else None
+    if not by_keys:
+        return None
+    summary = Summary.empty(plan.slicings)
+    for number, fates in by_keys.items():
+        table = np.ascontiguousarray(fates.T).reshape(-1, 2)  # with a cell for each fate
+        summary.slicings[number].sums[_FATES] = Sums(len(plan.slicings[number]), 1, None, table)
+    return summary
+
+
+def _fates_by_keys(plan: Plan, passes: Passes) -> dict[int, Floats] | None:
     def of_keys(keys: BatchKeys) -> dict[int, Floats]:
         fates, sums = _fates(keys), {}
         for slicing in plan.slicings:
@@ -74,18 +91,23 @@ def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int
     return passes.fold_keys(DUE, of_keys, "the rows that were due")
 
 
-def _fates_by_counts(plan: Plan, summary: Summary) -> dict[int, Floats] | None:
-    """Count the invalid rows where the keys are gone. Any model may have had all of them."""
+def _fates_of_parts(plan: Plan, summary: Summary) -> dict[int, Floats] | None:
+    """Read the fates that the parts have kept. A state of version 1 has only their counts, and any
+    model may then have had all of the invalid rows."""
     census = plan.evaluated.census
     if not (invalid := census.rows[Role.REJECTED] + summary.dropped):
         return None
     fates = {}
     for number, part in summary.slicings.items():
         rows, weight = part.sizes.rows, part.sizes.weight
-        lost = census.slices[number].counts - rows if number else invalid
         fates[number] = np.zeros((2, len(rows), _WITHHELD + 1))
-        mean_weight = np.where(rows, weight, 1) / rows.clip(1)
-        fates[number][..., Fate.INVALID] = lost * np.array([np.ones(len(rows)), mean_weight])
+        kept = part.sums[_FATES].all_entries() if _FATES in part.sums else None
+        if kept and kept.terms[0].sum() == census.rows[list(DUE)].sum():
+            fates[number][:, kept.group, kept.cell] = kept.terms
+        else:
+            lost = census.slices[number].counts - rows if number else invalid
+            mean_weight = np.where(rows, weight, 1) / rows.clip(1)
+            fates[number][..., Fate.INVALID] = lost * np.array([np.ones(len(rows)), mean_weight])
     return fates
 
 

@@ -122,6 +122,8 @@ class Accumulator:
 
     def merge(self, other: Accumulator) -> Self:
         """Add the batches of another with the same settings, after these. It stays as it is."""
+        if not isinstance(other, Accumulator):
+            raise InputError("merge takes an Accumulator. For a saved state, use load_state_dict.")
         self._require_settings(other._settings())
         with without_modes(), other._lock.on_stream():
             theirs = other._held.settled()
@@ -146,7 +148,7 @@ class Accumulator:
         with self._lock.of_threads, devices.torch_as_it_starts():
             try:
                 loaded, settings = State.from_plain(state), settings_of(state)
-            except (KeyError, TypeError) as error:
+            except (LookupError, TypeError) as error:
                 raise InputError(f"This is not an Accumulator's state: {error!r}.") from None
             self._require_settings(settings)
             with self._lock.on_stream(*loaded.chunks):

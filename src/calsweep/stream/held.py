@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from calsweep.core import machine
+from calsweep.core.errors import InputError, listing
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import Keep
@@ -56,14 +57,20 @@ class Held(NamedTuple):
         """Check a chunk and add it. What is kept of it is copied, unless it `is_ours` already."""
         layout, chunk = self.pending.layout_with(given), given.flattened()
         held = self._replace(usual=None) if self.usual else self
-        if self.takes_parts is None:
+        widened = self._widened(layout) if layout is not self.pending.layout else []
+        if layout is not self.pending.layout or not self.pending.has_own_types:
+            self._require_types(chunk, layout, widened)
+        if self.takes_parts is None or widened:
             held = held._replace(takes_parts=self._check(chunk, layout, config))
+            if self.takes_parts and not held.takes_parts and self.state.partial:
+                raise InputError(
+                    f"With {listing(widened)} in this batch's type, all rows must be kept, and the "
+                    "earlier ones have been summed. Give it that type from the first batch on."
+                )
         is_full = self.pending.is_full_with(chunk, PART_BYTES * self.larger_parts)
         summarises = is_full and held._is_time_to_summarise(chunk, config)
         if not summarises and looks_bad(chunk, config.data):  # a summary checks every row too
             self._check(chunk, layout, config)
-        if layout is not self.pending.layout or not self.pending.has_own_types:
-            self._require_types(chunk, layout)
         if not (is_ours or summarises):
             chunk = chunk.copied(with_predictions=chunk is given and not chunk.reduction)
         if not is_full:
@@ -142,16 +149,21 @@ class Held(NamedTuple):
             check_predictions(plan)
         return not plan.keeps.whole_source
 
-    def _require_types(self, chunk: Chunk, layout: Chunk) -> None:
+    def _widened(self, layout: Chunk) -> list[str]:
+        """List the columns beside the predictions to which a new layout gives other types."""
+        before = self.pending.layout or layout
+        keys = (name for name in layout.columns if name != layout.role)
+        return [name for name in keys if before.type_of(name) != layout.type_of(name)]
+
+    def _require_types(self, chunk: Chunk, layout: Chunk, widened: list[str]) -> None:
         """Refuse now a column that the layout's type would change, as float64 does a long id."""
-        before = self.pending.layout
         for name in layout.columns.keys() - {layout.role}:
-            kind = layout.type_of(name)
-            has_widened = before is not None and before.type_of(name) != kind
-            earlier = (*self.state.chunks, *self.pending.chunks) if has_widened else ()
+            earlier = (*self.state.chunks, *self.pending.chunks) if name in widened else ()
             for one in *earlier, chunk:
-                if may_change(one.type_of(name), kind):
-                    in_type(name, one.columns[name], kind)
+                if may_change(one.type_of(name), layout.type_of(name)):
+                    in_type(name, one.columns[name], layout.type_of(name))
+        if widened and self.state.partial:
+            self.state.partial.in_types(layout)
 
     def _is_time_to_summarise(self, last: Chunk, config: Config) -> bool:
         """Whether to drop rows now. They are kept for exact levels while the budget allows."""

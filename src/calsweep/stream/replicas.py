@@ -82,7 +82,8 @@ def _of_rows(state: State, most: int) -> _Mark:
 def _of_summary(partial: Partial) -> _Mark:
     """Hash the slices and counts, and weigh each sum by its place, so that order matters."""
     slices = [pl.DataFrame(table).hash_rows().to_numpy() for table in partial.slices]
-    digest = hashlib.sha256(b"".join(array.tobytes() for array in (partial.counts, *slices)))
+    by_role = partial.counts[:-1]  # the last depends on where the parts were cut
+    digest = hashlib.sha256(b"".join(array.tobytes() for array in (by_role, *slices)))
     totals = []
     for part in partial.summary.slicings.values():
         for _, sums in sorted(part.sums.items(), key=lambda item: repr(item[0])):

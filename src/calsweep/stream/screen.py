@@ -36,8 +36,8 @@ def looks_bad(chunk: Chunk, data: Data) -> bool:
     if data.invalid == "drop" or values is None or values.device.type != "cpu":
         return False
     counts, classes = np.True_, chunk.classes
-    if isinstance(labels, torch.Tensor) and labels.device.type == "cpu" and not data.classes:
-        numbers = (labels.double() if labels.is_floating_point() else labels).numpy()
+    numbers = None if data.classes else _on_host(labels)
+    if numbers is not None:
         are_classes = chunk.role != "confidence" and numbers.ndim == 1
         if are_classes and not are_below(numbers, classes):
             counts = numbers != data.ignore_label
@@ -49,6 +49,16 @@ def looks_bad(chunk: Chunk, data: Data) -> bool:
     if (values if values.itemsize < 4 else values.numpy()).max() < math.inf:
         return False
     return bool((~(values.reshape(len(values), -1).amax(1) < math.inf).numpy() & counts).any())
+
+
+def _on_host(labels: Tensor | pa.Array | None) -> np.ndarray | None:
+    """View labels that are numbers, unless they are on a GPU."""
+    if isinstance(labels, pa.Array):
+        is_plain = pa.types.is_integer(labels.type) or pa.types.is_floating(labels.type)
+        return np.asarray(labels) if is_plain and not labels.null_count else None
+    if labels is None or labels.device.type != "cpu":
+        return None
+    return (labels.double() if labels.is_floating_point() else labels).numpy()
 
 
 def are_below(numbers: np.ndarray, classes: int) -> bool:

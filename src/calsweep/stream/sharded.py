@@ -81,10 +81,18 @@ def on_this_rank(arguments: Arguments, may_shard: bool) -> tuple[Arguments, Clas
     Classes are gathered unless it `may_shard`, and so is a sequence, which must stay one unit.
     """
     role = arguments.role or "logits"
-    values = getattr(arguments, role)
-    if not is_distributed(values):
+    if not is_distributed(getattr(arguments, role)):
         return arguments, None
+    with torch.inference_mode(False):  # within it, a DTensor from outside cannot be detached
+        return _localised(arguments, role, may_shard)
+
+
+def _localised(
+    arguments: Arguments, role: str, may_shard: bool
+) -> tuple[Arguments, ClassShards | None]:
     from torch.distributed.tensor import Replicate, Shard
+
+    values = getattr(arguments, role)
 
     def only_along(dim: int | None, renamed: int) -> list[Any]:
         is_along = (
@@ -96,7 +104,8 @@ def on_this_rank(arguments: Arguments, may_shard: bool) -> tuple[Arguments, Clas
     has_classes = role != "confidence" and isinstance(class_dim, int) and values.ndim > 1
     class_dim = class_dim % values.ndim if has_classes and class_dim is not None else None
     kept = by_row = only_along(0 if class_dim != 0 else None, 0)
-    if may_shard and role == "logits" and class_dim is not None:
+    is_one_hot = getattr(arguments.labels, "shape", None) == values.shape
+    if may_shard and role == "logits" and not is_one_hot and class_dim is not None:
         by_class, classes = only_along(class_dim, 0), values.shape[class_dim]
         count = math.prod(mesh.size(at) for at, one in enumerate(by_class) if one.is_shard())
         if count > 1 and classes > max(SKETCH_WIDTH, 2 * count**2):  # so each has two or more

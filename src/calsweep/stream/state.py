@@ -107,6 +107,7 @@ def _plain_partial(partial: Partial) -> dict[str, Any]:
         "infinite_nll": [[*calibrator, rows] for calibrator, rows in summary.infinite_nll.items()],
         "far": summary.far and list(summary.far),
         "warnings": list(summary.warnings),
+        "span": partial.span,
         "restarts": restarts and [restarts.steps, restarts.rises, restarts.seen.tolist()],
     }
 
@@ -127,7 +128,8 @@ def _partial(plain: Mapping[str, Any], version: int) -> Partial:
     if plain.get("restarts"):
         steps, rises, seen = plain["restarts"]
         restarts = Restarts(steps, rises, np.array(seen, np.int64).reshape(-1, 3))
-    return Partial(np.array(plain["counts"]), slices, summary, plain["has_ids"], restarts)
+    counts, span = np.array(plain["counts"]), plain.get("span")
+    return Partial(counts, slices, summary, plain["has_ids"], restarts, span and tuple(span))
 
 
 def _with_cubes(sizes: pl.DataFrame) -> pl.DataFrame:

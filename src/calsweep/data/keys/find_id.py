@@ -33,6 +33,13 @@ def with_found_id(config: Config, sources: Sequence[Source]) -> Config:
     """Settle the config's data.id, for sources that are compared or judged together."""
     if not config.origins.finds_id:
         return config
+    if sources[0].is_part:  # only the state of a release that took no such column for units
+        for name in candidates(sources[0], config):
+            sources[0].warnings.append(
+                f"This state has only sums, in which each row is a unit. If rows share values of "
+                f"{name!r}, the intervals are too narrow. Give all batches to a new Accumulator."
+            )
+        return config
     ids = config.data.id or common_id(config, sources)
     for source in sources:
         if lacking := [name for name in ids or [] if name not in source.names]:
@@ -56,22 +63,23 @@ def common_id(config: Config, sources: Sequence[Source]) -> list[str] | None:
     return None
 
 
-def candidates(source: Source, config: Config) -> list[str]:
-    """List the columns with a usual name that have no other use."""
+def candidates(source: Source, config: Config, or_null: bool = False) -> list[str]:
+    """List the columns with a usual name and no other use; with `or_null`, empty ones too."""
     data, split = config.data, config.split
     used = {data.label, data.correct, data.prediction, data.weight, data.confidence, data.logprob}
     used.update([split.column, split.fold_column], data.logits or [], data.probs or [], data.by)
     used.update(config.needs.uses, *config.slices)
-    return [name for name in USUAL_IDS if name not in used and _is_plain(source, name)]
+    unused = [name for name in USUAL_IDS if name not in used and name in source.names]
+    return [name for name in unused if _is_plain(source, name, or_null)]
 
 
-def _is_plain(source: Source, column: str | None) -> bool:
+def _is_plain(source: Source, column: str | None, or_null: bool = False) -> bool:
     try:
         kind = source.type_of(column) if column in source.names else pa.null()
     except InputError:  # shards need not agree on a column that no setting names
         return False
     is_text = kind == pa.string() or "binary" in str(kind) or "uuid" in str(kind)
-    return types.is_number(kind) or is_text
+    return types.is_number(kind) or is_text or (or_null and kind == pa.null())
 
 
 def _choose(

@@ -95,7 +95,7 @@ class Arguments(NamedTuple):
             and probs is confidence is correct is data is None
             and class_dim == -1
             and logits.layout == labels.layout == torch.strided
-            and not logits.is_nested
+            and not (logits.is_nested or labels.is_nested)
             and logits.ndim == 2
             and logits.shape[1] > 1
             and labels.shape == logits.shape[:1]

@@ -19,9 +19,10 @@ def addressable(name: str, values: Tensor) -> Tensor:
     is_float8 = values.is_floating_point() and values.itemsize == 1
     if values.is_complex() or values.is_quantized or is_float8:
         raise InputError(f"{name} is {values.dtype}. Convert it to float16, 32 or 64.")
-    values = values.detach() if values.requires_grad else values
     if is_distributed(values):
-        values = values.full_tensor()  # type: ignore[attr-defined]
+        with torch.inference_mode(False):  # within it, one from outside cannot be detached
+            values = values.detach().full_tensor()  # type: ignore[attr-defined]
+    values = values.detach() if values.requires_grad else values
     if is_addressable(values):
         return values
     try:
