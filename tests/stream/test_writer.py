@@ -1,11 +1,16 @@
 """Files from a loop, as `calsweep run` reads them."""
 
+import contextlib
 import errno
 import json
 import math
 import os
 import re
+import signal
+import threading
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -13,10 +18,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import torch.distributed as dist
 
 import calsweep
 from calsweep import InputError, Writer
 from calsweep.io.storage.location import Location
+from calsweep.io.storage.spool import Spool
+from calsweep.stream import distributed
 from calsweep.stream import writer as writer_module
 from helpers import assert_same, stated, value, warnings_of
 from loops import assert_near, batches, keys, predictions
@@ -179,7 +187,11 @@ def test_a_refused_batch_is_left_out(run):
 
 def test_other_refusals():
     os.mkdir("folder")
-    for path, words in ("folder", "is a folder"), ("preds.csv", "Name it .parquet"):
+    for path, words in (
+        ("folder", "is a folder"),
+        ("new/", "a folder"),
+        ("preds.csv", "Name it .parquet"),
+    ):
         with pytest.raises(InputError, match=words):
             Writer(path)
     for arguments in {"probs": LOGITS.softmax(1), "labels": LABELS}, {"logits": LOGITS}:
@@ -285,3 +297,72 @@ def test_it_holds_rows_that_can_be_saved_nowhere(full_disk, monkeypatch):
     full_disk.clear()
     writer.close()
     assert (os.listdir(), len(pl.read_parquet("preds.parquet"))) == (["preds.parquet"], 600)
+
+
+@contextlib.contextmanager
+def signal_within(monkeypatch, owner, name, handler):
+    """Send the main thread a signal, once, as that function is called."""
+    function = getattr(owner, name)
+
+    def signalling(*arguments):
+        monkeypatch.setattr(owner, name, function)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        time.sleep(0.05)
+        return function(*arguments)
+
+    monkeypatch.setattr(owner, name, signalling)
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize(("within", "rows"), [("_require_storable", 600), ("_row_group", 1200)])
+def test_a_signals_handler_may_close_it(within, rows, monkeypatch):
+    writer = Writer("preds.parquet")
+    writer.write(LOGITS, LABELS)
+    refused = (
+        pytest.raises(InputError, match="is closed") if rows == 600 else contextlib.nullcontext()
+    )
+    with signal_within(monkeypatch, writer_module, within, lambda *_: writer.close()), refused:
+        writer.write(LOGITS, LABELS)
+    assert len(pl.read_parquet("preds.parquet")) == rows
+
+
+def test_an_interrupt_waits_for_close(monkeypatch):
+    writer = Writer("preds.parquet")
+    writer.write(LOGITS, LABELS)
+    interrupt = signal_within(monkeypatch, Spool, "save", signal.default_int_handler)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        writer.close()
+    assert len(pl.read_parquet("preds.parquet")) == 600
+
+
+def test_a_forked_child_leaves_the_file_alone(monkeypatch):
+    writer = Writer("preds.parquet")
+    writer.write(LOGITS, LABELS)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(InputError, match="before a fork"), writer:
+            writer.write(LOGITS, LABELS)
+        writer._parts._spool.write(b"a footer")
+    writer.write(LOGITS, LABELS)
+    writer.close()
+    assert pl.read_parquet("preds.parquet")["label"].to_list() == 2 * LABELS.tolist()
+
+
+def test_one_that_is_never_closed_warns():
+    writer = Writer("preds.parquet")
+    writer.write(LOGITS, LABELS)
+    with pytest.warns(RuntimeWarning, match="never closed"):
+        del writer
+
+
+def test_ranks_that_are_restarted_name_another_run(monkeypatch):
+    store, names = dist.HashStore(), []
+    for rank in 0, 1, 1, 0:  # each a new process
+        group = mock.Mock(rank=lambda rank=rank: rank, get_group_store=lambda: store)
+        monkeypatch.setattr(distributed, "world", lambda group=group: group)
+        names.append(distributed.name_of_run("preds"))
+    assert names[0] == names[1] != names[2] == names[3]

@@ -63,10 +63,24 @@ def name_of_run(path: str) -> str:
     group = world()
     opened = _opened(group)
     opened[path] += 1
-    key = f"calsweep/{opened[path]}/{path!a}"
+    key = f"calsweep/{_attempt(group)}/{opened[path]}/{path!a}"
     return bytes(group.get_group_store().compare_set(key, "", uuid.uuid4().hex)).decode()
 
 
 @functools.lru_cache(maxsize=1)
 def _opened(_world: Any) -> collections.Counter[str]:
     return collections.Counter()
+
+
+@functools.lru_cache(maxsize=1)
+def _attempt(group: Any) -> str:
+    """Name this start of the ranks. The store may have outlived earlier ones, under torchrun.
+
+    A rank that finds that it has taken part in the present attempt before begins the next.
+    """
+    store, ours = group.get_group_store(), f"calsweep/attempt of {group.rank()}"
+    attempt = store.compare_set("calsweep/attempt", "", uuid.uuid4().hex)
+    if store.check([ours]) and store.get(ours) == attempt:
+        attempt = store.compare_set("calsweep/attempt", attempt.decode(), uuid.uuid4().hex)
+    store.set(ours, attempt)
+    return str(attempt.decode())

@@ -37,23 +37,33 @@ def without_modes() -> contextlib.AbstractContextManager[None]:
 
 
 def uninterrupted(work: Callable[[], None]) -> None:
-    """Do work that an interrupt must not cut short. The caller gets the interrupt at once.
+    """Do work that an interrupt must not cut short. That is raised once the work is done.
 
     Python runs signal handlers on the main thread alone, so another thread does the work.
     """
+    # Plain locks, as an interrupt can leave an Event or a thread's `join` in a wrong state.
+    claim, running = threading.Lock(), threading.Lock()
+    running.acquire()
     errors: list[BaseException] = []
 
     def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            errors.append(error)
+        if claim.acquire(blocking=False):
+            try:
+                work()
+            except BaseException as error:
+                errors.insert(0, error)
+            running.release()
 
-    if threading.main_thread().is_alive():
-        worker = threading.Thread(target=run, daemon=False)
-        worker.start()
-        worker.join()
-    else:  # at exit, when no thread can start
-        run()
+    is_done = False
+    while not is_done:
+        try:
+            try:  # again after an interrupt, which may have come before the start
+                threading.Thread(target=run, daemon=True).start()
+            except RuntimeError:  # at exit, no thread can start
+                run()
+            with running:
+                is_done = True
+        except BaseException as interrupt:
+            errors.append(interrupt)
     if errors:
-        raise errors.pop()
+        raise errors.pop(0)

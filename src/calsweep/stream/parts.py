@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from calsweep.core.errors import InputError, counted, reason_of
 from calsweep.io.read.chunks import SEQUENCE
-from calsweep.io.read.written import Written
+from calsweep.io.read.written import UNFINISHED, Written
 from calsweep.io.storage.location import Location
 from calsweep.io.storage.spool import Spool
 from calsweep.io.storage.table_file import file_behind, temporary_folder
@@ -33,17 +33,21 @@ class Parts:
 
     def __init__(self, path: Location, written: Written) -> None:
         """Prepare to write at `path`, and refuse now one that could not be written."""
-        self._path = path if path.is_remote else path.with_path(path.absolute)
+        self._path = (
+            path if path.is_remote else path.with_path(os.path.join(os.getcwd(), path.path))
+        )
         self._written = written._replace(run=written.run or uuid.uuid4().hex)
-        self._was_folder = self._check_path()
+        self._check_path()
         self._saved: list[Location] = []
         self.schema: pa.Schema | None = None  # once there is a row group
         self._rows = 0
         self._begin_part()
 
-    def _check_path(self) -> bool:
+    def _check_path(self) -> None:
         path, info = self._path, self._path.info()
         is_folder = bool(info and info.is_folder)
+        if not info and self._written.ranks == 1 and path.path.endswith(os.sep):
+            raise InputError(f"{path} names a folder. Name a file in it.")
         is_parted = path.is_remote and is_folder and all(map(_OF_A_RANK.fullmatch, path.entries()))
         if info and is_folder != (self._written.ranks > 1) and not is_parted:
             there, wanted = ("folder", "file") if is_folder else ("file", "folder of ranks")
@@ -51,7 +55,6 @@ class Parts:
         if path.is_remote:
             with temporary_folder(path.with_path(os.path.dirname(self._target().path))) as aside:
                 (aside / "probe").write(b"")
-        return is_folder
 
     def _target(self) -> Location:
         """Name the present part."""
@@ -83,7 +86,7 @@ class Parts:
             self._save_part(is_last=False)
 
     def finish(self) -> None:
-        """Save the last part, and remove what an earlier run has left in its place."""
+        """Save the last part."""
         if self._file is None:
             # A rank with no rows must leave a sign. A file with no columns would stop polars.
             self._saved.append(self._path / self._written.name_if_empty)
@@ -91,7 +94,6 @@ class Parts:
         while self._file is not None and not self._save_part(is_last=True):
             pass
         self._spool.close()
-        self._remove_earlier_files()
 
     def _save_part(self, is_last: bool) -> bool:
         """Save the present part. Say whether it was the last, which an earlier try has settled."""
@@ -111,18 +113,24 @@ class Parts:
             self._file.add_key_value_metadata(self._written.shard_metadata())
             self._file.close()
 
-    def _remove_earlier_files(self) -> None:
+    def remove_earlier_files(self) -> None:
+        """Remove what earlier runs have left in the place of the finished parts."""
         _, _, _, rank, ranks, part, _ = self._written
-        if part and ranks == 1 and (info := self._path.info()) and not info.is_folder:
-            self._path.remove()
-        if not (part or ranks > 1 or self._was_folder):
-            return
-        ours = {file.name for file in self._saved}
-        for name in self._path.entries().keys() - ours:
-            if match := _OF_A_RANK.fullmatch(name):
+        is_in_folder, ours = part or ranks > 1, {file.name for file in self._saved}
+        try:
+            if part and ranks == 1 and (info := self._path.info()) and not info.is_folder:
+                self._path.remove()
+            names = self._path.entries() if is_in_folder or self._path.is_remote else {}
+            for match in filter(None, map(_OF_A_RANK.fullmatch, names.keys() - ours)):
                 whose = int(match[1] or match[3])
                 if whose == rank or (not rank and whose >= ranks):
-                    (self._path / name).remove()
+                    (self._path / match[0]).remove()
+        except OSError as error:
+            if is_in_folder:  # a single file is read in place of any parts under its name
+                raise OSError(
+                    f"{self._path}: all rows are written, but what an earlier run left there "
+                    f"cannot be removed, and may be read instead: {error}"
+                ) from error
 
     def rescue(self, error: Exception) -> OSError:
         """Save the rows so far wherever that can be done, and make the error that says where."""
@@ -130,8 +138,11 @@ class Parts:
         said = f"{target} cannot be finished: {reason_of(error, target.path)}."
         if self._file is None or self._spool.closed:
             return OSError(said)
-        self._end_file(is_last=True)
-        name = f"{target.name.removesuffix('.parquet')}-{self._written.run[:8]}-unfinished.parquet"
+        try:
+            self._end_file(is_last=True)
+        except (pa.ArrowException, OSError):
+            return OSError(f"{said} Its last rows cannot be saved.")
+        name = f"{target.name.removesuffix('.parquet')}-{self._written.run[:8]}{UNFINISHED}"
         beside = [] if target.is_remote else [os.path.dirname(self._path.path)]
         for folder in *beside, tempfile.gettempdir():
             with contextlib.suppress(OSError):
@@ -149,8 +160,13 @@ class Parts:
         """Whether `finish` can still be tried. After a rescue it would save the rows twice."""
         return not self._spool.closed
 
+    @property
+    def is_of_this_process(self) -> bool:
+        return self._spool.is_of_this_process
+
     def discard(self) -> None:
-        self._end_file(is_last=True)
+        with contextlib.suppress(pa.ArrowException, OSError):
+            self._end_file(is_last=True)
         self._spool.close()
         for file in self._saved:
             with contextlib.suppress(OSError):

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import threading
+import warnings
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Self
@@ -60,6 +62,7 @@ class Writer:
         self._first_rows = FirstRows(
             "write it with sketch=False, and run it with data.logits=logits"
         )
+        self._flushing = threading.Lock()  # as a signal's handler may close it meanwhile
         self._is_closed = False
         self._failure: OSError | None = None  # after which only `close` may be tried again
 
@@ -85,8 +88,8 @@ class Writer:
         with self._lock.of_threads, without_modes():
             if self._failure:
                 raise self._failure
-            if self._is_closed:
-                raise InputError(f"{self._path} is closed. Write within the `with` block.")
+            if self._is_closed or not self._parts.is_of_this_process:
+                raise self._closed()
             arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim)
             arguments, shards = on_this_rank(arguments.joined(), self._sketch)
             try:
@@ -97,8 +100,8 @@ class Writer:
                 return
             with self._lock.on_stream(chunk):
                 is_full = self._add(chunk, shards)
-        if is_full:
-            uninterrupted(functools.partial(self._flush, is_last=False))
+            if is_full:
+                uninterrupted(functools.partial(self._flush, is_last=False))
 
     def close(self) -> None:
         """Finish the file, and make it appear.
@@ -106,7 +109,9 @@ class Writer:
         Raises:
             OSError: If that fails. The message says where the rows are.
         """
-        uninterrupted(functools.partial(self._flush, is_last=True))
+        if self._parts.is_of_this_process:
+            with self._lock.of_threads:
+                uninterrupted(functools.partial(self._flush, is_last=True))
 
     def __enter__(self) -> Self:
         return self
@@ -120,10 +125,23 @@ class Writer:
         if error is None:
             self.close()
             return
-        with self._lock.of_threads:
+        if not self._parts.is_of_this_process:
+            return
+        with self._lock.of_threads, self._flushing:
             if not (self._is_closed or self._failure):
                 self._is_closed, self._pending = True, Pending()
                 self._parts.discard()
+
+    def __del__(self) -> None:
+        is_open = not getattr(self, "_is_closed", True) and not self._failure
+        if is_open and self._pending.layout and self._parts.is_of_this_process:
+            said = f"{self._path} was never closed, so it is not written. Use a `with` block."
+            warnings.warn(said, RuntimeWarning, stacklevel=1)
+
+    def _closed(self) -> InputError:
+        if self._is_closed:
+            return InputError(f"{self._path} is closed. Write within the `with` block.")
+        return InputError(f"{self._path} was opened before a fork. Give each process its own.")
 
     def _add(self, given: Chunk, shards: ClassShards | None) -> bool:
         """Check a batch and keep a copy. Say whether the batches now fill a row group."""
@@ -140,7 +158,10 @@ class Writer:
         _require_storable(chunk, layout)
         is_full = self._pending.is_full_with(chunk, GROUP_BYTES)
         chunk = chunk.copied(with_predictions=chunk is given)
-        self._first_rows, self._pending = first_rows, self._pending.plus(chunk, layout)
+        pending = self._pending.plus(chunk, layout)
+        if self._is_closed:  # by a signal's handler, within this call
+            raise self._closed()
+        self._first_rows, self._pending = first_rows, pending
         return is_full
 
     def _require_layout(self, layout: Chunk) -> None:
@@ -157,8 +178,8 @@ class Writer:
                 _require_storable(earlier, layout)
 
     def _flush(self, is_last: bool) -> None:
-        """Write the pending batches as a row group, and perhaps finish."""
-        with self._lock.of_threads, without_modes(), self._lock.on_stream():
+        """Write the pending batches as a row group, and perhaps finish. The caller has the lock."""
+        with self._flushing, without_modes(), self._lock.on_stream():
             layout, chunks = self._pending[:2]
             if self._failure and not (is_last and self._parts.holds_rows):
                 raise self._failure
@@ -180,6 +201,8 @@ class Writer:
                 self._failure = self._failure or self._parts.rescue(error)
                 raise self._failure from error
             self._is_closed, self._failure = is_last, None
+            if is_last:
+                self._parts.remove_earlier_files()
 
 
 def _row_group(chunks: Sequence[Chunk], layout: Chunk) -> tuple[pa.Table, int]:

@@ -191,6 +191,18 @@ def test_a_writer_keeps_the_rows_that_the_store_refuses(s3, tmp_path, monkeypatc
         calsweep.Writer("s3://bucket/b.parquet")
 
 
+def test_a_part_that_the_store_refuses_can_be_run_with_the_earlier(s3, run, tmp_path, monkeypatch):
+    (tmp_path / "a.parquet").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "a.parquet"))
+    monkeypatch.setattr("calsweep.stream.writer.GROUP_BYTES", 1)
+    monkeypatch.setattr("calsweep.stream.parts.PART_BYTES", 1)
+    s3.refuses = lambda request: "-00001.parquet" in request
+    with pytest.raises(OSError, match=r"The 240 rows so far are in .*, after the parts in s3://"):
+        written_in_parts(3)
+    download(s3.store, "a.parquet")
+    assert run("a.parquet").jobs["rows_read"].item() == 240
+
+
 def test_ranks_send_each_other_no_credentials(s3, sources, monkeypatch):
     sources(2)
     sent, encode = [], wire.encode

@@ -8,6 +8,7 @@ from calsweep.core.errors import InputError, listing
 from calsweep.core.limits import ROWS_BEYOND_CHANCE
 from calsweep.io.read import types
 from calsweep.io.read.shards import ParquetShard
+from calsweep.io.read.written import UNFINISHED
 from calsweep.io.storage.location import Location
 
 _ByRank = dict[int, list[ParquetShard]]
@@ -51,11 +52,9 @@ def _require_all(by_rank: _ByRank, root: Location, folder: Location) -> None:
                 "per_rank=False."
             )
     for files in by_rank.values():
-        last = files[-1]
-        if (
-            not last.written.is_last
-            or len({one.written.part for one in files}) <= last.written.part
-        ):
+        last, numbers = files[-1], {one.written.part for one in files}
+        is_last = last.written.is_last or last.relative.endswith(UNFINISHED)
+        if not is_last or len(numbers) <= last.written.part:
             raise InputError(
                 f"{root}: {last.relative} is one part of a Writer's rows, and another is missing. "
                 "Write them again."

@@ -10,6 +10,7 @@ from calsweep.core.errors import InputError
 from calsweep.io.read.source import SKETCH_COLUMN, Reduction
 
 SKETCH_VERSION = 1
+UNFINISHED = "-unfinished.parquet"  # ends the name of a file that was saved after a failure
 _SKETCH_KEY, _SHARD_KEY = b"calsweep.sketch", b"calsweep.shard"
 
 

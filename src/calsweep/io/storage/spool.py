@@ -19,7 +19,7 @@ class Spool(io.RawIOBase):
         """Open it on the file system of this folder, which need not exist yet."""
         while not os.path.lexists(folder):
             folder = os.path.dirname(folder)
-        self._backlog, self._stored = bytearray(), 0
+        self._backlog, self._stored, self._process = bytearray(), 0, os.getpid()
         try:
             self._file: Any = open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "r+b", 0)  # noqa: SIM115
             self._can_be_named = True
@@ -31,13 +31,19 @@ class Spool(io.RawIOBase):
     def size(self) -> int:
         return self._stored + len(self._backlog)
 
+    @property
+    def is_of_this_process(self) -> bool:
+        return self._process == os.getpid()
+
     def writable(self) -> bool:
         return True
 
     def write(self, content: Any) -> int:
-        self._backlog += content
-        with contextlib.suppress(OSError):
-            self.require_on_disk()
+        # A forked child shares the file, and would write a footer into it as it ends.
+        if self.is_of_this_process and not self.closed:
+            self._backlog += content
+            with contextlib.suppress(OSError):
+                self.require_on_disk()
         return len(content)
 
     def require_on_disk(self) -> None:
