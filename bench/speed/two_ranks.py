@@ -92,6 +92,7 @@ def exchanges(source: Path) -> pl.DataFrame:
             steps[name][1] += time.perf_counter() - start
             return part
 
+    job(source, ALONE)  # which loads the libraries
     job(source, Weighing())
     rows = [(name, size / 1e3, 1e3 * seconds) for name, (size, seconds) in steps.items()]
     return pl.DataFrame(rows, ["step", "kB", "ms to pack, unpack and add"], orient="row")

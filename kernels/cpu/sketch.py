@@ -42,7 +42,7 @@ def sketch(logits: Tensor, labels: Tensor) -> Tensor:
     sketches = np.empty((len(logits), SKETCH_WIDTH), np.float32)
 
     def work(start: int, stop: int) -> None:
-        terms, sums = np.empty(SPAN, inputs[0].dtype), np.empty(2 * WIDTH)
+        terms, sums = np.empty(2 * SPAN, inputs[0].dtype), np.empty(2 * WIDTH)
         _sketch(*inputs, rates, terms, sums, sketches, start, stop)
 
     in_parallel(work, len(logits), logits.shape[1] * NODES_AN_OCTAVE * 2)
@@ -78,9 +78,11 @@ def _sketch(
             sketches[row, 2] = -np.inf if is_unlisted else of_label - second
             sums[:] = 0
             for span in range(0, classes, SPAN):
+                count = min(SPAN, classes - span)
+                _store_margins(logits, row, span, top, second, terms[SPAN:])
                 for node in range(NODES_AN_OCTAVE):
-                    _store_terms(logits, row, span, top, second, rates[node], terms)
-                    _add_octaves(terms, min(SPAN, classes - span), sums[node:])
+                    _store_terms(terms[SPAN:], count, rates[node], terms)
+                    _add_octaves(terms, count, sums[node:])
         for node in range(0, _NODES, WIDTH):
             logs = convert(log(load(sums, node)), sketches)
             store(sketches, (row + 1) * SKETCH_WIDTH - _NODES + node, logs, _NODES - node)
@@ -106,16 +108,22 @@ def _two_largest(logits: Array, row: int) -> tuple[float, int, float]:
 
 
 @inlined
-def _store_terms(
-    logits: Array, row: int, span: int, top: int, second: float, rate: float, terms: Array
+def _store_margins(
+    logits: Array, row: int, span: int, top: int, second: float, margins: Array
 ) -> None:
-    """Store one span's terms at a rate. In one loop with the sums, registers would run out."""
+    """Store one span's z − z₂, with −inf for the top class."""
     classes, top_less_lane = logits.shape[1], top - lane_numbers()
     for first in range(span, min(span + SPAN, classes), WIDTH):
         prefetch(logits, (row + 1) * classes + first)
-        x = (load_classes(logits, row, first) - second) * rate
-        term = exp2(clamp_exponent(where(top_less_lane != first, x, -np.inf)))
-        store(terms, first - span, term, WIDTH)
+        x = load_classes(logits, row, first) - second
+        store(margins, first - span, where(top_less_lane != first, x, -np.inf), WIDTH)
+
+
+@inlined
+def _store_terms(margins: Array, count: int, rate: float, terms: Array) -> None:
+    """Store their terms at a rate. In one loop with the sums, registers would run out."""
+    for first in range(0, count, WIDTH):
+        store(terms, first, exp2(clamp_exponent(load(margins, first) * rate)), WIDTH)
 
 
 @inlined

@@ -52,7 +52,9 @@ def buffers_for(device: torch.device, source: Source, config: Config) -> Buffers
     larger = 1
     if device.type == "cuda":
         larger = _LARGER_IN_PLACE if source.resident == device else _LARGER_ON_GPU
-    most = BATCH_ROWS * (1 if config.studies else _MORE_ROWS * larger)
+    # A loop's part would be a single batch, which leaves all cores but one idle.
+    stays_small = config.studies or (source.is_part and device.type == "cpu")
+    most = BATCH_ROWS * (1 if stays_small else _MORE_ROWS * larger)
     rows = int(np.clip(_TABLE_ROWS * larger // tables, BATCH_ROWS // 4, most))
     size = BATCH_BYTES * larger
     if source.is_part and EVERY_CLASS in config.needs.offers:

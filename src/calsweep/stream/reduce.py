@@ -36,7 +36,7 @@ Reducer = Callable[[Chunk, ClassShards | None], Chunk]
 _OfRows = Callable[[Tensor, Tensor], Tensor]  # from logits [n, K] and labels [n], a few columns
 
 # Reducing may take 14 times the logits' size, and then goes block by block.
-_MOST_BLOCKS, _FEWEST_VALUES = 24, 1 << 18
+_MOST_BLOCKS, _FEWEST_VALUES = 64, 1 << 18
 
 
 def form_for(config: Config, sketch: bool) -> Form | None:
