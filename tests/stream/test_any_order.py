@@ -1,6 +1,7 @@
 """Updates, merges, saved states, resets, threads and interrupts in any order."""
 
 import contextlib
+import inspect
 import io
 import itertools
 import sys
@@ -57,7 +58,9 @@ def interrupt_at(call):
     calls = itertools.count()
 
     def trace(frame, *_):
-        if frame.f_globals.get("__name__", "").startswith("calsweep") and next(calls) == call:
+        is_ours = frame.f_globals.get("__name__", "").startswith("calsweep")
+        # A generator is also entered as it is freed, where Python ignores any exception.
+        if is_ours and not frame.f_code.co_flags & inspect.CO_GENERATOR and next(calls) == call:
             raise KeyboardInterrupt
 
     before = sys.gettrace()

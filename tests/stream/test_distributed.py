@@ -133,5 +133,27 @@ def test_files_of_a_run_that_did_not_end_well(folder, run):
         run(folder / "again")
 
 
+ENDING_AT_ONCE = """
+import sys, torch.distributed as dist
+from calsweep.stream import distributed
+dist.init_process_group("gloo", "file://" + sys.argv[1], rank=int(sys.argv[2]), world_size=4)
+ranks = distributed.ranks()
+sys.setswitchinterval(1)
+assert ranks.total(1, "the last step") == 4
+"""
+
+
+def test_a_process_may_end_right_after_an_exchange():
+    """Gloo's threads must then have nothing of Python's left to free."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = sys.executable, "-c", ENDING_AT_ONCE, os.path.abspath("store")
+    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(4)]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0] * 4
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
 if __name__ == "__main__":
     as_a_rank(int(sys.argv[1]))

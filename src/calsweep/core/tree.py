@@ -7,6 +7,7 @@ of it at the same step, and all can go on.
 
 from __future__ import annotations
 
+import collections
 import datetime
 import functools
 import math
@@ -49,6 +50,9 @@ class Tree(Ranks):
         self._gloo, self.rank, self.size = gloo, gloo.rank(), gloo.size()
         self._timeout, self.logins = timeout, logins
         self.bytes_sent = 0
+        # If a thread of gloo were the last to let go of a collective, it would need Python to free
+        # the tensors. While Python exits, that aborts the process.
+        self._latest: collections.deque[Any] = collections.deque(maxlen=4)
         self._agreed: Exception | None = None
 
     def total(self, part: Part | None, step: str, *, everywhere: bool = True) -> Part:
@@ -152,7 +156,8 @@ class Tree(Ranks):
 
     def _wait(self, operation: Callable[..., Any], *arguments: Any) -> None:
         try:
-            operation(*arguments).wait(self._timeout)
+            self._latest.append(operation(*arguments))
+            self._latest[-1].wait(self._timeout)
         except RuntimeError as error:
             self._lose(str(error).splitlines()[0])
 
