@@ -1,6 +1,8 @@
-"""A sweep on several ranks, which are threads of this process."""
+"""Several ranks on loopback: as threads of this process, or as processes of their own."""
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -39,3 +41,17 @@ def on_ranks(size, path, *overrides, timeout=120, progress=lambda *_: None):
         assert groups[0].is_broken or [rank.result() for rank in followers] == [7] * (size - 1)
     is_done = any(outcome.status == "done" for outcome in outcomes)
     return outcomes, calsweep.load(out) if is_done else None, groups
+
+
+def run_as_ranks(size, *words, folder=None, seconds=240, **variables):
+    """Run Python with these words and then its rank, in a process for each. All must end well."""
+    tests = str(Path(__file__).parent)
+    usual = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": tests}
+    environment = os.environ | usual | variables
+    commands = ([sys.executable, *words, str(rank)] for rank in range(size))
+    ranks = [subprocess.Popen(command, cwd=folder, env=environment) for command in commands]
+    try:
+        assert [rank.wait(seconds) for rank in ranks] == [0] * size
+    finally:
+        for rank in ranks:
+            rank.kill()

@@ -3,7 +3,6 @@
 import math
 import os
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from calsweep import InputError
 from calsweep.stream import held
 from helpers import assert_same
 from loops import NO_FIT, assert_near, assert_same_account, batches, keys, predictions
+from ranks import run_as_ranks
 
 pytestmark = pytest.mark.slow  # all share one start of the ranks
 
@@ -69,19 +69,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "logits").mkdir()
     (folder / "logits/rank-00003.parquet").write_text("from a run with more ranks")
-    tests = str(Path(__file__).parents[1])
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": tests,
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    commands = ([sys.executable, "-W", "ignore", __file__, str(rank)] for rank in range(RANKS))
-    ranks = [subprocess.Popen(command, cwd=folder, env=environment) for command in commands]
-    try:
-        assert [rank.wait(240) for rank in ranks] == [0] * RANKS
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_as_ranks(RANKS, "-W", "ignore", __file__, folder=folder)
     return folder
 
 
@@ -145,14 +133,7 @@ assert ranks.total(1, "the last step") == 4
 
 def test_a_process_may_end_right_after_an_exchange():
     """Gloo's threads must then have nothing of Python's left to free."""
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    command = sys.executable, "-c", ENDING_AT_ONCE, os.path.abspath("store")
-    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(4)]
-    try:
-        assert [rank.wait(120) for rank in ranks] == [0] * 4
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_as_ranks(4, "-c", ENDING_AT_ONCE, os.path.abspath("store"), seconds=120)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import math
 import os
 import pickle
-import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -22,6 +21,7 @@ from calsweep.kernels import cpu
 from calsweep.stream import held
 from helpers import assert_same, warnings_of
 from loops import NO_FIT, assert_same_account, predictions
+from ranks import run_as_ranks
 
 pytestmark = pytest.mark.slow  # all share one start of the ranks
 
@@ -132,15 +132,7 @@ def as_a_rank(rank):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    settings = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    environment = os.environ | settings | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    commands = ([sys.executable, __file__, str(rank)] for rank in range(4))
-    ranks = [subprocess.Popen(command, cwd=folder, env=environment) for command in commands]
-    try:
-        assert [rank.wait(240) for rank in ranks] == [0] * 4
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_as_ranks(4, __file__, folder=folder, OMP_NUM_THREADS="1")
     return folder
 
 

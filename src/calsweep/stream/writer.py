@@ -40,6 +40,7 @@ class Writer:
 
     The file appears when the `with` block ends or `close` is called, and not after an exception.
     Any thread may call it. A batch that is interrupted is added whole, or not at all.
+
     Args:
         path: A local path, or an s3:// or gs:// URI. What is there is replaced.
         sketch: Store 112 bytes for each row of logits, however many classes it has.
