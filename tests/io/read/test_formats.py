@@ -7,7 +7,7 @@ import json
 import lzma
 import random
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -396,7 +396,14 @@ def test_rows_are_held_only_if_all_fit(name):
 
 
 def test_a_pass_holds_no_more_for_more_rows(monkeypatch):
+    def at_once(_, convert, *block):  # how far threads have come would decide the peak
+        done = Future()
+        done.set_result(convert(*block))
+        return done
+
     monkeypatch.setattr(text, "BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(text.ThreadPoolExecutor, "submit", at_once)
+    monkeypatch.setattr(text.machine, "cores", lambda: 2)
     peaks = []
     for rows in 20_000, 200_000:
         file = parsed(with_names(f"q{row}" for row in range(rows)), room=100_000)
