@@ -11,6 +11,7 @@ import pytest
 from scipy.special import expit, softmax
 
 import calsweep
+from calsweep.data import passes
 from calsweep.engine.serving import apply
 from helpers import overconfident, value
 
@@ -32,6 +33,7 @@ KINDS = {
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
     monkeypatch.setattr(apply, "BATCH_BYTES", 8000)
+    monkeypatch.setattr(passes, "BATCH_BYTES", 5000)  # so that the two end at other rows
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -211,3 +213,22 @@ def test_threads_change_no_byte(fitted, write, command, threads):
         assert command("apply", "out", new, "-o", f"{count}.parquet")[0] == 0
     assert pq.read_metadata("4.parquet").num_row_groups > 10
     assert Path("1.parquet").read_bytes() == Path("4.parquet").read_bytes()
+
+
+def test_new_rows_that_look_like_another_kind_are_refused(fitted, write, command):
+    new = write("new.parquet", logits=softmax(LOGITS, axis=1))
+    status, _, error = command("apply", "out", new, "-o", "cal.parquet")
+    assert (status, "set data.logits=logits" in error) == (2, True)
+    assert command("apply", "out", new, "-o", "cal.parquet", "data.logits=logits")[0] == 0
+
+
+@pytest.mark.parametrize("flag", ["gave_up", "null"])
+def test_the_fits_column_of_abstentions_holds(flag, write, command):
+    """Under null, the column `abstained` means something else."""
+    columns = {"gave_up": np.arange(400) == 3, "abstained": ["maybe"] * 400}
+    fit = write("fit.parquet", logits=LOGITS, label=LABELS, **columns)
+    assert command("run", fit, "-o", "out", f"data.abstained={flag}")[0] == 0
+    logits = np.where(columns["gave_up"][:, None] & (flag != "null"), np.nan, LOGITS)
+    new = write("new.parquet", logits=logits, **columns)
+    assert command("apply", "out", new, "-o", "cal.parquet")[0] == 0
+    assert pl.read_parquet("cal.parquet")["probs"].null_count() == (flag != "null")

@@ -17,7 +17,7 @@ from scipy.special import expit, softmax
 import calsweep
 import gpu_check
 from calsweep.data import devices
-from calsweep.engine.serving import apply
+from calsweep.engine.serving import new_columns
 from calsweep.kernels import check, cpu
 from calsweep.kernels.cuda import driver, program
 from emulator import tensors
@@ -438,9 +438,9 @@ def test_apply_matches_the_cpu(calibrator, gpu, write, command, monkeypatch):
     path = write(logits=LOGITS, label=LABELS, model=KEYS["model"])
     settings = [f"calibrators={calibrator}", "studies=conformal", "data.by=model", "device=cpu"]
     calsweep.run(path, "out", [*settings, "bootstrap.resamples=0"])
-    new, serve, seen = write("new.parquet", logits=BAD, model=KEYS["model"]), apply.serve, []
+    new, serve, seen = write("new.parquet", logits=BAD, model=KEYS["model"]), new_columns.serve, []
     monkeypatch.setattr(
-        apply, "serve", lambda *given: seen.append(given[4].device) or serve(*given)
+        new_columns, "serve", lambda *given: seen.append(given[4].device) or serve(*given)
     )
     for device in "cuda", "cpu":
         words = "-o", f"{device}.parquet", "data.invalid=drop", f"device={device}"

@@ -19,6 +19,7 @@ from polars.testing import assert_frame_equal
 import calsweep
 from calsweep import Accumulator, InputError
 from calsweep.engine import budget
+from calsweep.stream.held import Held
 from helpers import METRICS, assert_same, overconfident, row, stated, value, warnings_of
 from loops import NO_FIT, assert_same_account, batches, fed, keys, predictions
 
@@ -39,6 +40,18 @@ def logits_of(classes, spoil=False, **options):
 
 
 SEQUENCES = dict(zip(("logits", "labels"), predictions(2400, 40, (600, 4)), strict=True))
+SCORES, SHARES = predictions(600, 4)[0], np.arange(600) % 5 / 4
+RAGGED = {
+    "logits": [one[: 4 if at < 9 else 2 + at % 2] for at, one in enumerate(SCORES.tolist())],
+    "label": [at % 2 for at in range(600)],
+}
+LISTED = {
+    "top": [
+        [{"token": token, "logprob": logprob} for token, logprob in zip("abc", one, strict=False)]
+        for one in SCORES.log_softmax(1).tolist()
+    ],
+    "label": list("abc" * 200),
+}
 # By name: the arguments, the settings, and whether early rows are folded away.
 JOBS = {
     "narrow": (logits_of(5), [NO_FIT, *KEYED], True),
@@ -69,6 +82,33 @@ JOBS = {
     ),
     "paired": (logits_of(90), [NO_FIT, "data.by=turn", "compare.baseline=0"], False),
     "drift": (SEQUENCES, ["studies=drift", "data.turn=position"], False),
+    "ranges": (logits_of(5), [NO_FIT, "data.by=model", "slice_bins={w:[0.5,1,9]}"], True),
+    "quantiles": (logits_of(5), [NO_FIT, "slice_bins={w:3}"], False),
+    "dropped by model": (
+        logits_of(90, True),
+        [NO_FIT, "data={by:model,invalid:drop}", "gate.epsilon=0.5"],
+        True,
+    ),
+    "own rows due": (logits_of(5), [NO_FIT, *KEYED, "data.due=own", "gate.epsilon=0.1"], True),
+    "outcomes in words": (
+        stated(600) | {"correct": ["ok", "no", "late"] * 100 + ["ok", "lost"] * 150},
+        [NO_FIT, "data.success=ok"],
+        True,
+    ),
+    "fractional": (stated(600) | {"correct": SHARES}, [NO_FIT, "data.fractional=true"], True),
+    "multilabel": (
+        {"logits": SCORES, "labels": (SCORES.roll(1, 0) + SCORES > 0).long(), "data": keys()},
+        [NO_FIT, "data.multilabel=true", "slices=topic"],
+        True,
+    ),
+    "ragged": ({"data": RAGGED}, [NO_FIT], True),
+    "top logprobs": ({"data": LISTED}, [NO_FIT, "data.top_logprobs=top"], False),
+    "options": (
+        {"data": LISTED},
+        [NO_FIT, "data.top_logprobs=top", "data.classes=[a,b,c]"],
+        True,
+    ),
+    "flags": (stated(600) | {"data": {"abstained": np.arange(600) > 590}}, [NO_FIT], False),
     "words": (
         {"probs": predictions(600, 2)[0].softmax(1), "labels": list("nyy" * 200)},
         [NO_FIT, "data.classes=[n,y]"],
@@ -92,10 +132,15 @@ def test_batches_give_the_tables_of_evaluate(name):
     found, expected = meter.compute(), at_once(name)
     assert_same(found, expected, 1e-9)
     assert_same_account(found, expected)
+    assert found.jobs["classes"].equals(expected.jobs["classes"])
+    assert warnings_of(found) == warnings_of(expected)
     assert_same(meter.compute(), found, 0)
 
 
-@pytest.mark.parametrize("name", ["wide", "ids", "classwise", "sequences", "cross-fitted"])
+SAVED = "wide", "ids", "classwise", "sequences", "cross-fitted", "ranges", "multilabel", "ragged"
+
+
+@pytest.mark.parametrize("name", [*SAVED, "outcomes in words"])
 def test_a_saved_state_goes_on_as_if_nothing_had_happened(name):
     arguments, overrides, _ = JOBS[name]
     meter, overrides = Accumulator([FEW, *overrides]), [FEW, *overrides]
@@ -107,10 +152,12 @@ def test_a_saved_state_goes_on_as_if_nothing_had_happened(name):
         meter.update(**batch)
         if number == 5:
             meter.compute()
-    assert_same(meter.compute(), at_once(name), 1e-9)
+    found, expected = meter.compute(), at_once(name)
+    assert_same(found, expected, 1e-9)
+    assert_frame_equal(*(one.jobs.select("classes", "warnings") for one in (found, expected)))
 
 
-@pytest.mark.parametrize("name", ["narrow", "ids", "sequences", "cross-fitted"])
+@pytest.mark.parametrize("name", ["narrow", "ids", "sequences", "cross-fitted", "multilabel"])
 def test_merging(name):
     arguments, overrides, folds = JOBS[name]
     meters = [Accumulator([FEW, *overrides]) for _ in range(4)]
@@ -533,15 +580,16 @@ def test_types_that_change_after_rows_were_summed():
     assert_same(found, calsweep.evaluate(logits, labels, [NO_FIT], data=ids), 1e-9)
 
 
-@pytest.mark.parametrize("name", ["an id", "absent slices"])
+@pytest.mark.parametrize("name", ["an id", "absent slices", "absent units"])
 def test_sums_that_only_the_first_release_would_have_made(name, monkeypatch):
-    arguments, settings = logits_of(5), [NO_FIT, FEW]
+    arguments, settings = logits_of(5), [NO_FIT, FEW, "slices=topic", "gate.epsilon=0.9"]
     if name == "an id":
         arguments["data"]["question"] = np.arange(600) // 2
+        settings.append("gate.slices=pooled")
     else:
-        settings += "data.by=model", "slices=topic", "gate.epsilon=0.9"
+        settings += "data.by=model", f"data.id={'unit' if name == 'absent units' else 'null'}"
     with monkeypatch.context() as patch:
-        patch.setattr("calsweep.engine.planner._needs_whole_source", lambda *_: False)
+        patch.setattr(Held, "_check", lambda *_: True)
         state = fed(settings, **arguments).state_dict()
     meter = Accumulator(settings)
     meter.load_state_dict(state)
@@ -549,6 +597,9 @@ def test_sums_that_only_the_first_release_would_have_made(name, monkeypatch):
     assert state["folded"]
     if name == "an id":
         assert "share values of 'question'" in warnings_of(found)
+        assert found.metrics["stderr"].is_null().all()
+        assert set(found.gates["verdict"]) == {"inconclusive", "pooled"}
+        assert value(found, "nll") == pytest.approx(value(at_once("gated"), "nll"))
     else:
         expected = calsweep.evaluate(overrides=settings, **arguments)
         assert expected.account["rows_absent"].sum()

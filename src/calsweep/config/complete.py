@@ -7,7 +7,7 @@ from typing import Any
 from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.config.keys import ADDED_ROLES, STUDY_COLUMNS, value_of, with_values
 from calsweep.core.errors import InputError, listing, require, suggestion
-from calsweep.core.needs import ONE_LABEL, WHOLE_OUTCOMES, Needs, Offer, Traits
+from calsweep.core.needs import ONE_LABEL, WHOLE_OUTCOMES, Needs, Offer, Traits, Use
 from calsweep.core.settings import Config, named_by
 from calsweep.data.keys.slices import joined
 from calsweep.data.kinds.multilabel import CLASS
@@ -88,8 +88,16 @@ def _needs_of_the_rest(config: Config) -> Needs:
         offers += (offer for name in config.metrics for offer in needs_of_metric(name))
         offers += (offer for name in config.calibrators for offer in CALIBRATORS[name])
     columns = (name for role in ADDED_ROLES for name in named_by(config, role))
-    needs = Needs(offers=tuple(offers), uses=dict.fromkeys(columns, "prediction"))
+    uses: dict[str, Use] = dict.fromkeys(columns, "prediction")
+    needs = Needs(offers=tuple(offers), uses=uses, whole_source=_gate_weighs_missing(config))
     return sum((study.needs_in_any_job(config) for study in STUDIES.values()), needs)
+
+
+def _gate_weighs_missing(config: Config) -> bool:
+    """Whether the gate must know more of the missing rows than their number."""
+    data = config.data
+    may_lack_others = data.by and data.due == "all" and (data.id or config.slices)
+    return config.is_gated() and bool(may_lack_others or (data.invalid == "drop" and data.weight))
 
 
 def _check_outcomes(config: Config) -> None:

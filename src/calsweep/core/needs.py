@@ -68,6 +68,7 @@ class Needs:
     unlabelled: bool = False  # evaluated rows may lack a label, and their predictions are kept
     unlabelled_elsewhere: bool = False  # so may the rows of other splits
     propensity_bins: int = 0  # if labelled rows stand for the others: in how many bins
+    predictions_only: bool = False  # no row needs an outcome, and none is read
     all_may_abstain: bool = False
     ids_may_restart: bool = False
     own_abstentions: bool = False  # data.abstained is an ordinary column, which the study reads

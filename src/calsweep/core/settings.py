@@ -130,6 +130,7 @@ class Origins(NamedTuple):
     changed: frozenset[str] = frozenset()  # with another value than the default, also by a preset
     role_is_argument: bool = False  # data.logits, say, only stands for evaluate(logits=...)
     finds_id: bool = False  # data.id was auto, and is now null or the column that was found
+    lacks_units: bool = False  # such a column may name them, but the rows have been summed
 
     @property
     def given(self) -> frozenset[str]:

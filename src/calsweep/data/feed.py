@@ -1,4 +1,4 @@
-"""Predictions on their way to a job's device, for `apply` as for the passes of `run`."""
+"""Predictions on their way to a job's device."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 import os
 import threading
@@ -110,7 +111,8 @@ class Passes:
     @property
     def classes(self) -> int:
         """The number of classes in the longest row so far."""
-        return max((int(seen.values[0]) for seen in self._lengths.values()), default=0)
+        earlier = int(self.census.earlier_classes.values) if self.census.earlier_classes else 0
+        return max([earlier, *(int(seen.values[0]) for seen in self._lengths.values())])
 
     @property
     def is_ragged(self) -> bool:
@@ -125,13 +127,15 @@ class Passes:
         again: bool | Role = False,
         everywhere: bool = True,
         in_place: bool = False,
+        in_order: bool = False,
         rest: Callable[[], Part | None] = lambda: None,
     ) -> Part:
         """Add up `summarise` over the rows with these roles.
 
         `again` says that a pass follows: over the same rows, or over those with another role.
         Unless the sum is wanted `everywhere`, ranks but the first get None. `in_place` is as for
-        `Batch`, and `rest` gives what `summarise` has left on the card.
+        `Batch`. `in_order` adds each batch straight to the sum of all before it. `rest` gives what
+        `summarise` has left on the card.
         """
         advance = self._monitor.task(task, int(self.census.rows[list(roles)].sum()))
 
@@ -160,6 +164,8 @@ class Passes:
         needed = self._holding([again]) if isinstance(again, Role) else holding if again else []
         starts, workers = {partition.start for partition, _ in needed}, self._workers(holding)
         partitions = [self._batches(p, last, p.start in starts) for p, last in holding]
+        if in_order:
+            partitions = [itertools.chain(*partitions)]
         total: Any = self._feed.fold(
             task, partitions, visit, workers, rest=left_on_the_card, everywhere=everywhere
         )
@@ -341,10 +347,10 @@ class Passes:
 
     def _check_mean_length(self) -> None:
         """Refuse far too many classes at once, and too few before they look like a bad label."""
-        ours = sum(partition.size for partition in self._dataset.reader.partitions)
-        size = self.source.ranks.total(ours, "the mean length")
-        mean = size / self.kind.dtype.itemsize / self.source.rows
-        if mean <= 1 or mean > limits.CLASSES:
+        ours = np.array([(p.size, p.stop - p.start) for p in self._dataset.reader.partitions])
+        size, rows = self.source.ranks.total(ours.reshape(-1, 2).sum(axis=0), "the mean length")
+        mean = size / self.kind.dtype.itemsize / max(rows, 1)
+        if (mean <= 1 and not self.source.is_part) or mean > limits.CLASSES:
             self.kind.check_classes(math.ceil(mean))
 
     def _check_shards(self) -> None:

@@ -13,7 +13,6 @@ import polars as pl
 
 from calsweep.core.arrays import take
 from calsweep.core.lazy import cpu, scipy
-from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
 from calsweep.data.keys import BatchKeys
 from calsweep.data.keys.counts import Grouped
@@ -26,6 +25,7 @@ from calsweep.io.read.source import RawBatch, Source
 from calsweep.io.results.schema import WHOLE
 from calsweep.stats.account import DUE, Absences, Absent
 from calsweep.stats.plan import Plan
+from calsweep.stats.summary import Summary
 
 _PLACE = "by", "slice"
 _SIZES = "rows", "weight"
@@ -73,21 +73,27 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
     return pl.concat(_named(held[slicing.number].frame(), slicing) for slicing in slicings)
 
 
-def absent_from_sums(plan: Plan, monitor: Monitor) -> Absences:
-    """Find the slices that each model lacks, where a state of version 1 has only sums."""
+def absent_from_sums(plan: Plan, summary: Summary) -> Absences:
+    """Find the units and slices that each model lacks, where a state of version 1 has only sums."""
     reader, census = plan.evaluated
-    if plan.ids and plan.models.size > 1:
-        monitor.warn(
-            "This state has only sums, so the gate cannot see whether a model lacks units that "
-            "others have. Give all batches to a new Accumulator."
-        )
     held = []
-    for slicing in plan.slicings[1:]:
-        if _own_columns(reader).isdisjoint(slicing.columns):
-            rows = census.slices[slicing.number].counts
-            columns = {"code": np.arange(len(rows)), "rows": rows, "weight": rows.astype(float)}
+    for slicing in plan.slicings:
+        if not _own_columns(reader).isdisjoint(slicing.columns):
+            continue
+        if units := summary.slicings[slicing.number].sizes.units:
+            rows = pl.lit(1, pl.Int64) if plan.is_weighted else pl.col("weight").cast(pl.Int64)
+            held.append(
+                _named(units.frame().select("unit", "weight", code="group", rows=rows), slicing)
+            )
+        elif slicing.number:
+            counts = census.slices[slicing.number].counts
+            columns = {
+                "code": np.arange(len(counts)),
+                "rows": counts,
+                "weight": counts.astype(float),
+            }
             held.append(_named(pl.DataFrame(columns).with_columns(unit=None), slicing))
-    return absent_from([pl.concat(held)], False)[0] if held else {}
+    return absent_from([pl.concat(held)], plan.units_span_parts)[0] if held else {}
 
 
 def _own_columns(reader: KeyReader) -> set[str | None]:

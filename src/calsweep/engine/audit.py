@@ -1,5 +1,6 @@
 """`calsweep audit`: a sample to verify, drawn without a look at confidence."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -69,9 +70,8 @@ def audit(
 def _units(source: FileSource, names: Sequence[str]) -> Units:
     for name in names:
         source.require_plain(name, "data.id")
-    partitions, parts = source.key_partitions(), []
-    identify = units.Identifier(source, partitions, names)
-    for batch in (batch for partition in partitions for batch in partition.read(names, False)):
+    identify, parts = units.Identifier(source, names), []
+    for batch in itertools.chain(*source.scan(names)):
         for name in names:
             is_missing = missing(batch.keys[name])
             if is_missing.any():

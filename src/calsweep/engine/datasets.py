@@ -197,7 +197,7 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
         else:
             monitor.warn(said)
     _check_remarks(evaluated, config, monitor)
-    if data.prediction and census.evaluated_zeros == rows:
+    if data.prediction and reader.reads_outcomes and census.evaluated_zeros == rows:
         monitor.warn(
             f"Column {data.prediction!r} never equals {data.label!r}, so every row counts as wrong."
         )

@@ -7,6 +7,7 @@ and by those it is renumbered before it is added to that of later rows.
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -16,7 +17,7 @@ import pyarrow as pa
 from calsweep.core.arrays import Codes
 from calsweep.data.keys import Role
 from calsweep.data.keys.census import Census, Counts
-from calsweep.data.keys.counts import Distinct
+from calsweep.data.keys.counts import Distinct, Largest
 from calsweep.data.keys.units import Restarts
 from calsweep.io.read.chunks import Chunk, in_type
 from calsweep.io.read.columns import Coded, Groups
@@ -24,7 +25,7 @@ from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Summary
 from calsweep.stats.summary.frames import renumbered
 
-_COUNT = ""  # no setting can name this column
+_MADE_UP = ""  # the name of a column that is not one of the loop's: no setting can name it
 
 
 class Partial(NamedTuple):
@@ -41,31 +42,37 @@ class Partial(NamedTuple):
     # The rows that have been put before it. Its buckets are turned by as many, or units with the
     # same numbers as theirs would be resampled together.
     rows_before: int = 0
+    remarks: Mapping[str, int] = {}  # as the census has them
+    classes: int = 0  # in the longest row
 
     @classmethod
-    def of(cls, plan: Plan, summary: Summary) -> Self:
+    def of(cls, plan: Plan, summary: Summary, classes: int) -> Self:
         """Label a summary with the values of its models and slices."""
         reader, census = plan.evaluated
-        slices = []
+        slices, made_up = [], {*reader.cuts, *plan.source.generated}
         for slicing in plan.slicings:
             models = pa.array([where.model for where in slicing.slices], pa.int64())
             values = [column.take(models) for column in plan.models.values]
-            values += slicing.values.values()
+            values += slicing.keys
             count = census.slices[slicing.number].counts if slicing.number else reader.rows_by_model
-            slices.append(pa.table([*values, count], [*plan.by, *slicing.values, _COUNT]))
+            names = [name if name not in plan.source.generated else _MADE_UP for name in plan.by]
+            names += (name if name not in made_up else _MADE_UP for name in slicing.columns)
+            slices.append(pa.table([*values, count], [*names, _MADE_UP]))
         counts = np.append(census.rows, census.evaluated_zeros)
         has_ids = plan.units_span_parts
         restarts, span = census.restarts if has_ids else None, None
         if census.rising and census.has_distinct_units:
             spans = sorted(filter(None, census.rising))
             span = spans[0][0], spans[-1][1]
-        return cls(counts, slices, summary, has_ids, restarts, span)
+        return cls(counts, slices, summary, has_ids, restarts, span, 0, census.remarks, classes)
 
     def in_types(self, layout: Chunk) -> Self:
         """Cast the slices' values to the layout's types, which may have widened, as nulls do."""
         slices = []
         for table in self.slices:
-            for at, name in enumerate(table.column_names[:-1]):
+            for at, name in enumerate(table.column_names):
+                if name == _MADE_UP:
+                    continue
                 kind = layout.type_of(name)
                 kind = pa.large_string() if kind in (pa.string(), pa.null()) else kind
                 table = table.set_column(at, name, in_type(name, table[at].combine_chunks(), kind))
@@ -81,12 +88,13 @@ class Partial(NamedTuple):
         """Give its part of the census of a job with these models. None of its rows can be read."""
         slices = {}
         for number in range(1, len(self.slices)):
-            counts = self.slices[number][_COUNT].to_numpy()
+            counts = self.slices[number].columns[-1].to_numpy()
             slices[number] = Distinct(self._crossed(number, models), counts=counts)
         roles = Role.EVALUATED, Role.FIT
         by_model, zeros = ({role: np.zeros(models.size, int) for role in roles} for _ in range(2))
         census = Census(self.counts[:-1].copy(), {}, by_model, zeros, slices, rising=[self.span])
-        census.earlier_zeros = int(self.counts[-1])
+        census.earlier_zeros, census.remarks = int(self.counts[-1]), dict(self.remarks)
+        census.earlier_classes = Largest(self.classes)
         census.restarts = self.restarts and self.restarts.renumbered(self._models_in(models))
         return census
 

@@ -54,7 +54,7 @@ def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> J
     _check_fit_of_baseline(inputs, config)
     with monitor.stage("read"):
         plan, passes = _plan(inputs, config, monitor)
-    absences = _absences(inputs, config, plan, monitor)
+    absences = _absences(inputs, config)
     with monitor.stage("fit"):
         fitted = _fit(plan, passes, monitor)
     with monitor.stage("score"):
@@ -83,7 +83,7 @@ def summarise_so_far(inputs: Inputs, config: Config) -> Partial:
     summary = summarise(plan, passes, None, {}, inputs.earlier)
     if not inputs.earlier:  # later plans repeat their own
         summary.warnings += monitor.warnings
-    return Partial.of(plan, summary)
+    return Partial.of(plan, summary, passes.classes)
 
 
 def _plan(inputs: Inputs, config: Config, monitor: Monitor) -> tuple[Plan, Passes]:
@@ -117,7 +117,7 @@ def _score(
     plan: Plan,
     passes: Passes,
     fitted: _Fitted,
-    absences: Absences,
+    absences: Absences | None,
     monitor: Monitor,
     earlier: Sequence[Partial] = (),
 ) -> SummaryView | None:
@@ -138,6 +138,7 @@ def _score(
     passes.require_classes_of(fitted.passes)
     passes.decoders |= fitted.passes.decoders
     has_fit = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
+    absences = absent_from_sums(plan, whole) if absences is None else absences
     account = Account(plan, whole, fates, absences, by_unit)
     return SummaryView(plan, whole, account, has_fit, fitted.rows, fitted.learned)
 
@@ -176,14 +177,14 @@ def _verdicts_if_credited(
     return judge(measure(measurer, fits, baseline, Monitor()), measurer.studies)
 
 
-def _absences(inputs: Inputs, config: Config, plan: Plan, monitor: Monitor) -> Absences:
-    """Find what the source's models lack of each other's rows, and of a baseline's."""
+def _absences(inputs: Inputs, config: Config) -> Absences | None:
+    """Find what each model lacks of the others' rows, or give None if only the summary can tell."""
     if inputs.absences is not None:
         return inputs.absences
     if not (may_lack(config) and (config.data.by or inputs.baseline)):
         return {}
     if inputs.source.is_part:
-        return absent_from_sums(plan, monitor)
+        return None
     as_text = have_unlike_ids(inputs.evaluated, config.data.id)
     held = [holdings(source, config, not inputs.baseline, as_text) for source in inputs.evaluated]
     return absent_from(held, bool(config.data.id))[0]

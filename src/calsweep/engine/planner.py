@@ -16,16 +16,14 @@ from calsweep.core.needs import Keep
 from calsweep.core.settings import Config, named_by
 from calsweep.data import devices
 from calsweep.data.keys.census import Census
-from calsweep.data.keys.find_id import candidates
 from calsweep.data.kinds import InputKind
-from calsweep.data.plan import Dataset
+from calsweep.data.plan import DataPlan, Dataset
 from calsweep.engine import budget, datasets
 from calsweep.engine.inputs import Inputs
 from calsweep.engine.match import match, without_true_class
 from calsweep.gate.rules import Gate
 from calsweep.io.read.columns import texts
 from calsweep.io.read.source import Source
-from calsweep.stats import account
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.metrics import METRICS
 from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS
@@ -44,55 +42,38 @@ from calsweep.studies import STUDIES, needs_by_study, traits_with
 
 def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     """Settle all that comes before the predictions. This is the last stage that sees the config."""
-    source, fit_source, ranks = inputs.source, inputs.fit_source, inputs.source.ranks
-    device = devices.choose_device(config.device, source.resident, ranks.local_rank)
-    if fit_source and datasets.is_the_same(source, fit_source):
-        fit_source = None
+    source, ranks = inputs.source, inputs.source.ranks
+    if inputs.fit_source and datasets.is_the_same(source, inputs.fit_source):
+        inputs = inputs._replace(fit_source=None)
         config = with_values(config, {"split.fit_path": None})
     if not inputs.more_may_follow:
         require_units(config)
 
     kind = datasets.kind_of(source, config)
     fit_kind = None
-    if fit_source and kind.has_confidence:
-        fit_kind = datasets.kind_like(kind, fit_source, config)
+    if inputs.fit_source and kind.has_confidence:
+        fit_kind = datasets.kind_like(kind, inputs.fit_source, config)
     config = match(config, kind, fit_kind, monitor)
     keeps = _keeps_by_asker(config, inputs.is_baseline)
     budget.require_room_for_rows(source, config, keeps)
 
-    evaluated = datasets.open_evaluated(inputs, kind, config, device, monitor)
-    census = evaluated.census
-    if census.without_answer:
+    reading = plan_reading(inputs, kind, fit_kind, config, monitor)
+    reader, census = reading.evaluated
+    is_open = inputs.more_may_follow and not inputs.earlier  # any later row may set a flag
+    if census.without_answer or (is_open and (reader.abstained or reader.unanswered)):
         keeps["data.abstained and data.unanswered"] = Keep.ROWS
         budget.require_room_for_rows(source, config, keeps)
-    monitor.warnings += source.warnings
-    fitted = evaluated if config.fits_any() else None
-    if fitted and fit_source and fit_kind:
-        fitted = datasets.open_to_fit(fit_source, fit_kind, config, device, evaluated)
-        monitor.warnings += fit_source.warnings
-    _vet_device(device, config, [evaluated, fitted], monitor)
-    knows_truth = kind.has_classes or bool(census.truths and not census.unknown_truths)
+    has_true_classes = reader.true_classes is not None and not census.unknown_truths
+    knows_truth = kind.has_classes or has_true_classes
     metrics = config.metrics if knows_truth else without_true_class(config, kind, monitor)
-    slicings = datasets.slicings_of(evaluated, config)
-    if not inputs.more_may_follow:
-        datasets.warn_of_measurements(slicings, monitor)
     is_clustered = bool(config.data.id or config.data.multilabel)
+    bootstrap = Bootstrap(config.bootstrap, is_clustered, reading.device)
     has_truth = knows_truth and not config.data.fractional
     is_compared = config.compare.baseline is not None
     plan = Plan(
-        evaluated=evaluated,
-        fitted=fitted,
-        slicings=slicings,
-        split=config.split,
-        fold_names=_fold_names(evaluated, config),
-        needs=config.needs,
-        columns=_columns_of_studies(source, config),
-        trusts_role=config.origins.has_typed_role(kind.role),
-        device=device,
-        memory_gb=config.memory_gb,
-        sites=ranks.total([_site(device, ranks.size > 1)], "where the ranks run"),
-        budget_bytes=ranks.least(machine.budget_bytes(config.memory_gb), "the memory budget"),
-        bootstrap=Bootstrap(config.bootstrap, is_clustered, device),
+        **vars(reading),
+        sites=ranks.total([_site(reading.device, ranks.size > 1)], "where the ranks run"),
+        bootstrap=bootstrap.without_draws() if config.origins.lacks_units else bootstrap,
         binning=config.binning,
         calibrators=_calibrators(config),
         histogram=config.histogram,
@@ -116,17 +97,40 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     return plan
 
 
+def plan_reading(
+    inputs: Inputs, kind: InputKind, fit_kind: InputKind | None, config: Config, monitor: Monitor
+) -> DataPlan:
+    """Choose the device, and take the census of the sources. `apply` needs no more of a plan."""
+    source, fit_source, ranks = inputs.source, inputs.fit_source, inputs.source.ranks
+    device = devices.choose_device(config.device, source.resident, ranks.local_rank)
+    evaluated = datasets.open_evaluated(inputs, kind, config, device, monitor)
+    monitor.warnings += source.warnings
+    fitted = evaluated if config.fits_any() else None
+    if fitted and fit_source and fit_kind:
+        fitted = datasets.open_to_fit(fit_source, fit_kind, config, device, evaluated)
+        monitor.warnings += fit_source.warnings
+    _vet_device(device, config, [evaluated, fitted], monitor)
+    slicings = datasets.slicings_of(evaluated, config)
+    if not inputs.more_may_follow:
+        datasets.warn_of_measurements(slicings, monitor)
+    return DataPlan(
+        evaluated=evaluated,
+        fitted=fitted,
+        slicings=slicings,
+        split=config.split,
+        fold_names=_fold_names(evaluated, config),
+        needs=config.needs,
+        columns=_columns_of_studies(source, config),
+        trusts_role=config.origins.has_typed_role(kind.role),
+        device=device,
+        memory_gb=config.memory_gb,
+        budget_bytes=ranks.least(machine.budget_bytes(config.memory_gb), "the memory budget"),
+    )
+
+
 def keep_of(config: Config) -> Keep:
     """The most that a job with these settings may have to keep of its rows."""
     return max(_keeps_by_asker(config, False).values(), default=Keep.SUMS)
-
-
-def _needs_whole_source(plan: Plan, config: Config) -> bool:
-    """Gather whether any stage has declared that it must see all rows before some are summed."""
-    of_input = plan.kind.needs_whole_source or plan.evaluated.reader.needs_whole_source
-    of_job = plan.fitted or plan.needs.whole_source or account.needs_whole_source(plan)
-    may_find_id = config.origins.finds_id and candidates(plan.source, config, or_null=True)
-    return bool(of_input or of_job or may_find_id)
 
 
 def _keeps_by_asker(config: Config, is_baseline: bool) -> dict[str, Keep]:
@@ -156,6 +160,7 @@ def _keeps(plan: Plan, config: Config, keep: Keep) -> Keeps:
             cells.setdefault((one.name, None if one.is_shared else calibrator), own)
     by_fold = bool(plan.fold_names) and any(issubclass(one, Ranking) for one in of_slices)
     merged = budget.level_limits(plan, config, by_fold) if keep == Keep.LEVELS else None
+    looks_ahead = bool(plan.fitted) or plan.needs.whole_source or plan.source.is_scanned
     return Keeps(
         of_wholes=tuple(of_wholes),
         cells=cells,
@@ -164,7 +169,7 @@ def _keeps(plan: Plan, config: Config, keep: Keep) -> Keeps:
         merged=merged,
         ranks_by_fold=by_fold,
         rows=keep > Keep.SUMS and not merged,
-        whole_source=keep == Keep.ROWS or _needs_whole_source(plan, config),
+        whole_source=keep == Keep.ROWS or looks_ahead,
         fit_rows=plan.needs.kept_fit_rows and plan.method != "folds",
     )
 

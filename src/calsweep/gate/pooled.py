@@ -55,7 +55,8 @@ class Pools:
         self, part: SliceView, calibrator: Calibrator, bins: Bins, values: MetricValues
     ) -> None:
         by = part.slice.by
-        if part.slice.is_whole or by in part.plan.slicings_by_truth or not self._rules_on(by):
+        is_pooled = not part.slice.is_whole and by not in part.plan.slicings_by_truth
+        if not (is_pooled and self._rules_on(by) and part.bootstrap.resamples):
             return
         binning, models = bins.binning[:2], np.atleast_1d(part.models)
         for model in np.unique(models).tolist():

@@ -44,13 +44,6 @@ def due_weights(plan: Plan, keys: BatchKeys | Keys) -> Floats:
     return np.where((keys.weight > 0) & (keys.weight <= greatest), keys.weight, greatest)
 
 
-def needs_whole_source(plan: Plan) -> bool:
-    """Whether the gate must know more of the missing rows than their number."""
-    weighs_invalid = plan.drops_invalid and (plan.by or plan.is_weighted)
-    may_lack_others = plan.by and (plan.ids or plan.slicings[1:])
-    return plan.gate.is_set and bool(weighs_invalid or may_lack_others)
-
-
 def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int, Floats] | None:
     """Sum the rows and weights [2, slices, fates] of each slicing, as the keys have them.
 

@@ -56,6 +56,12 @@ class Bootstrap:
         settings = dataclasses.replace(self._settings, level=level, resamples=resamples)
         return Bootstrap(settings, self.clustered, self._device)
 
+    def without_draws(self) -> Bootstrap:
+        """Copy it with no resamples, and the same buckets."""
+        plain = self.stricter(self.level, 0)
+        plain.buckets = self.buckets
+        return plain
+
     @property
     def tail(self) -> float:
         """The one-sided error rate of an interval."""

@@ -14,6 +14,7 @@ from calsweep.core.monitor import Monitor
 from calsweep.core.needs import Keep
 from calsweep.core.settings import Config
 from calsweep.data import devices
+from calsweep.data.keys.find_id import with_found_id
 from calsweep.data.kinds.multilabel import by_class
 from calsweep.engine import budget
 from calsweep.engine.inputs import Inputs
@@ -129,9 +130,8 @@ class Held(NamedTuple):
             end = end.plus(later.start)
         earlier = tuple(partial.in_types(layout) for partial in partials if partial)
         source = MemorySource(layout, state.chunks, state.start, end.rows, is_part=True)
-        partial = summarise_so_far(
-            Inputs(source, None, earlier=earlier, more_may_follow=True), config
-        )
+        inputs = Inputs(by_class(source, config), None, earlier=earlier, more_may_follow=True)
+        partial = summarise_so_far(inputs, config)
         every = (sums for part in partial.summary.slicings.values() for sums in part.sums.values())
         larger = 1 + sum(sums.nbytes for sums in every) // _SMALL_SUMMARY
         state = State(layout, partial, end)
@@ -144,6 +144,7 @@ class Held(NamedTuple):
         """
         start = functools.reduce(Offset.after, self.pending.chunks, self.state.end)
         source = by_class(MemorySource(layout, [chunk], start, is_part=True), config)
+        config = with_found_id(config, [source])
         with devices.torch_as_it_starts():
             plan = make_plan(Inputs(source, None, more_may_follow=True), config, Monitor())
             check_predictions(plan)

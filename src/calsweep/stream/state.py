@@ -108,6 +108,8 @@ def _plain_partial(partial: Partial) -> dict[str, Any]:
         "far": summary.far and list(summary.far),
         "warnings": list(summary.warnings),
         "span": partial.span,
+        "remarks": dict(partial.remarks),
+        "classes": partial.classes,
         "restarts": restarts and [restarts.steps, restarts.rises, restarts.seen.tolist()],
     }
 
@@ -129,7 +131,8 @@ def _partial(plain: Mapping[str, Any], version: int) -> Partial:
         steps, rises, seen = plain["restarts"]
         restarts = Restarts(steps, rises, np.array(seen, np.int64).reshape(-1, 3))
     counts, span = np.array(plain["counts"]), plain.get("span")
-    return Partial(counts, slices, summary, plain["has_ids"], restarts, span and tuple(span))
+    partial = Partial(counts, slices, summary, plain["has_ids"], restarts, span and tuple(span))
+    return partial._replace(remarks=dict(plain.get("remarks", {})), classes=plain.get("classes", 0))
 
 
 def _with_cubes(sizes: pl.DataFrame) -> pl.DataFrame:

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
-import polars as pl
 
 from calsweep.core import limits, machine
 from calsweep.core.arrays import Mask, Units, take
@@ -22,7 +21,7 @@ from calsweep.core.fold import added
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import Config
 from calsweep.data.keys import BatchKeys, Role
-from calsweep.data.keys.counts import Distinct, Grouped, Largest
+from calsweep.data.keys.counts import Distinct, Largest
 from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.data.keys.reader import KeyReader, Told
 from calsweep.data.keys.slices import crossed
@@ -51,13 +50,13 @@ class Census:
     weights: Largest | None = None  # minus the least, and the greatest
     # Under data.id, each batch's first and last unit, or None unless they rise from row to row.
     rising: list[tuple[int, int] | None] = field(default_factory=list)
-    truths: Grouped | None = None
     unknown_truths: int = 0
     without_answer: int = 0  # rows that abstained or went unanswered, of those that are due
     right_abstentions: int = 0  # with the outcome 1, which may be a hand-off's
     remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
     restarts: Restarts | None = None
     earlier_zeros: int = 0  # evaluated rows with the label 0 that have been summarised already
+    earlier_classes: Largest | None = None  # of the longest of those rows
 
     @property
     def evaluated_zeros(self) -> int:
@@ -138,7 +137,7 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
             rises = (units[1:] > units[:-1]).all()
             census.rising = [(int(units[0]), int(units[-1])) if rises else None]
         used = evaluated if is_evaluated else keys.has_role(Role.FIT)
-        census.remarks = reader.kind.count_remarks(columns, used)
+        census.remarks = reader.kind.count_remarks(columns, used) if reader.reads_outcomes else {}
         is_due = evaluated | keys.has_role(Role.UNSCORED)
         for flags in keys.abstained, keys.unanswered:
             census.without_answer += 0 if flags is None else int(np.count_nonzero(flags & is_due))
@@ -152,7 +151,6 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
             truth = columns[config.data.label]
             unknown = missing(truth) | equals(truth, config.data.ignore_label)
             census.unknown_truths = int(np.count_nonzero(unknown & evaluated))
-            census.truths = Grouped(pl.DataFrame({"truth": keys.truth[evaluated]}), ["truth"])
         return census
 
     def steps(partition: Partition) -> Iterator[Callable[[], Census]]:

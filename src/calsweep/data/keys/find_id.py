@@ -33,13 +33,8 @@ def with_found_id(config: Config, sources: Sequence[Source]) -> Config:
     """Settle the config's data.id, for sources that are compared or judged together."""
     if not config.origins.finds_id:
         return config
-    if sources[0].is_part:  # only the state of a release that took no such column for units
-        for name in candidates(sources[0], config):
-            sources[0].warnings.append(
-                f"This state has only sums, in which each row is a unit. If rows share values of "
-                f"{name!r}, the intervals are too narrow. Give all batches to a new Accumulator."
-            )
-        return config
+    if sources[0].is_part:
+        return _without_found_id(config, sources[0])
     ids = config.data.id or common_id(config, sources)
     for source in sources:
         if lacking := [name for name in ids or [] if name not in source.names]:
@@ -49,6 +44,18 @@ def with_found_id(config: Config, sources: Sequence[Source]) -> Config:
                 "data.id=null."
             )
     return dataclasses.replace(config, data=dataclasses.replace(config.data, id=ids))
+
+
+def _without_found_id(config: Config, part: Source) -> Config:
+    """Leave data.id unset, as a part cannot show whether rows share a column's values."""
+    part.is_scanned |= bool(candidates(part, config, or_null=True))
+    if not (names := candidates(part, config)):
+        return config
+    part.warnings.append(  # only a state of version 1 has summed such rows
+        f"This state has only sums, and rows may share values of {names[0]!r}, so there are no "
+        "intervals. Give all batches to a new Accumulator."
+    )
+    return dataclasses.replace(config, origins=config.origins._replace(lacks_units=True))
 
 
 def common_id(config: Config, sources: Sequence[Source]) -> list[str] | None:
@@ -183,12 +190,11 @@ class _Sample:
 
 def _sample(source: Source, number: int, names: list[str], config: Config) -> dict[str, _Sample]:
     """Sample each named column. `number` tells this source's models from those of the others."""
-    partitions, data = source.key_partitions(), config.data
-    split_column = config.split.column
+    data, split_column = config.data, config.split.column
     label = [data.label] if data.label and _is_plain(source, data.label) else []
     split = [split_column] if split_column and _is_plain(source, split_column) else []
     by = [name for name in data.by if name in source.names and not source.type_of(name).num_fields]
-    identifiers = {name: Identifier(source, partitions, [name]) for name in names}
+    identifiers = {name: Identifier(source, [name]) for name in names}
     step = source.rows_an_example  # several labels of one example are no repeats
 
     def of_batch(batch: RawBatch) -> dict[str, _Sample]:
@@ -213,7 +219,6 @@ def _sample(source: Source, number: int, names: list[str], config: Config) -> di
             samples[name] = _Sample(pl.DataFrame(columns), bool((placed[1:] == placed[:-1]).any()))
         return samples
 
-    columns = list(dict.fromkeys([*names, *by, *split, *label]))
-    batches = [partition.read(columns, False) for partition in partitions]
+    batches = source.scan(list(dict.fromkeys([*names, *by, *split, *label])))
     workers = min(torch.get_num_threads(), len(batches)) or 1
     return source.ranks.fold("the columns that may be ids", batches, of_batch, workers)

@@ -61,6 +61,7 @@ class KeyReader:
         self.source, self.kind = source, kind
         self._data, self._split_settings, self._needs = config.data, config.split, config.needs
         self._finds_id = config.origins.finds_id
+        self.reads_outcomes = not config.needs.predictions_only
         self.is_evaluated, data, split = evaluated is None, config.data, config.split
         self.split_column = sides.column
         self.fold_column = split.fold_column if sides.method == "folds" else None
@@ -83,10 +84,12 @@ class KeyReader:
         room = machine.cache_bytes(config.memory_gb) if source.rows_an_example == 1 else 0
         self.kept = KeptKeys(self.partitions, grouping, room)
 
-        identifier = functools.partial(units.Identifier, source, self.partitions)
-        self._ids = identifier(self._id) if self._id else None
-        self._truths = identifier([self.truth_column]) if self.truth_column else None
-        if kind.has_unclear_labels(source):
+        self._ids = units.Identifier(source, self._id) if self._id else None
+        self._truths = units.Identifier(source, [self.truth_column]) if self.truth_column else None
+        self.true_classes: Units | None = None  # in order, as `BatchKeys.truth` has them
+        if self._truths and (truths := self.distinct(data.label, in_use=True)):
+            self.true_classes = np.unique(self._truths({data.label: truths.groups.values[0]}))
+        if self.reads_outcomes and kind.has_unclear_labels(source):
             labels = self.distinct(data.label, in_use=True)
             kind.settle_labels(labels.groups.values[0], labels.counts)
         self._rows_before: dict[int, tuple[Codes, Units]] = {}  # see `_count_models`
@@ -97,7 +100,9 @@ class KeyReader:
 
     def _check_columns(self) -> list[tuple[str, str]]:
         """Check the columns to read, and list each after the setting that names it."""
-        source, data = self.source, self._data
+        source, data, kind = self.source, self._data, self.kind
+        outcomes = [*kind.label_columns.items()]
+        outcomes += (("data.confidence", name) for name in kind.answer_columns if self.abstained)
         named = [
             *((f"data.{key}", column) for key, column in self._required.items()),
             ("data.abstained", self.abstained),
@@ -106,8 +111,7 @@ class KeyReader:
             ("split.column", self.split_column),
             ("split.fold_column", self.fold_column),
             ("data.label", self.truth_column),
-            *self.kind.label_columns.items(),
-            *(("data.confidence", name) for name in self.kind.answer_columns if self.abstained),
+            *(outcomes if self.reads_outcomes else ()),
             ("data.weight", data.weight),
             *(("data.id", column) for column in self._id),
             *(("data.by", column) for column in data.by),
@@ -118,13 +122,6 @@ class KeyReader:
             if column and column != data.top_logprobs:
                 source.require_plain(column, key)
         return [(key, column) for key, column in named if column]
-
-    @property
-    def needs_whole_source(self) -> bool:
-        """Whether a row's keys depend on other rows, or its census is more than counts."""
-        has_float_ids = any(pa.types.is_floating(self.source.type_of(name)) for name in self._id)
-        has_flags = self.abstained or self.unanswered
-        return bool(self.truth_column or self.cuts or has_flags or has_float_ids)
 
     def fold_keys(
         self,
@@ -145,7 +142,7 @@ class KeyReader:
     def _fold_column(self, step: str, column: str, summarise: Callable[[RawBatch], Part]) -> Part:
         """Add up `summarise` over batches of one column, and the split's."""
         columns = list(dict.fromkeys([column, self.split_column or column]))
-        return self.fold_keys(step, [p.read(columns, False) for p in self.partitions], summarise)
+        return self.fold_keys(step, self.source.scan(columns), summarise)
 
     def distinct(self, column: str, in_use: bool = False) -> Distinct:
         """Count a column's values: in all rows, or in those of the splits that are in use."""
@@ -297,7 +294,7 @@ class KeyReader:
             abstained = read_flags(columns[name], name, rows, "data.abstained")
         if name := self.unanswered:
             unanswered = read_flags(columns[name], name, rows, "data.unanswered")
-        blank = _either(self._blank_abstentions(columns, abstained), unanswered)
+        blank = self._blank(columns, abstained, unanswered) if self.reads_outcomes else None
         unscored = _either(lacks_label, blank)
         for name in self._required.values():
             if unanswered is not None:  # after an error, a log may not know even its turn
@@ -332,7 +329,7 @@ class KeyReader:
             truth=self._truths(columns) if self._truths else None,
             abstained=abstained,
             unanswered=unanswered,
-            nll_among_others=self.kind.nll_among_others(columns),
+            nll_among_others=self.kind.nll_among_others(columns) if self.reads_outcomes else None,
             observed=observed,
         )
 
@@ -358,16 +355,21 @@ class KeyReader:
             return np.full(rows, not self.is_evaluated), np.full(rows, self.is_evaluated), None
         return self.sides.of(columns[self.split_column], self._split_settings)
 
-    def _blank_abstentions(self, columns: Columns, abstained: Mask | None) -> Mask | None:
-        """Mark those with no answer to score. A hand-off's outcome is not its confidence's."""
-        if abstained is None or (self._needs.credits_handoffs and self.kind.has_confidence):
-            return abstained
-        return abstained & roles.without_answer(columns, self.kind)
+    def _blank(
+        self, columns: Columns, abstained: Mask | None, unanswered: Mask | None
+    ) -> Mask | None:
+        """Mark the rows with no answer to score. A hand-off's outcome is not its confidence's."""
+        is_credited = self._needs.credits_handoffs and self.kind.has_confidence
+        if abstained is not None and not is_credited:
+            abstained = abstained & roles.without_answer(columns, self.kind)
+        return _either(abstained, unanswered)
 
     def _labels(
         self, columns: Columns, rows: RowFilter, unscored: Mask | None, blank: Mask | None
     ) -> tuple[Codes, Floats | None]:
         """Read the outcomes, as `InputKind.read_outcomes` does. An unscored row may lack one."""
+        if not self.reads_outcomes:
+            return np.zeros(len(rows.kept), np.int32), None
         if unscored is None or not unscored.any():
             return self.kind.read_outcomes(columns, rows)
         spared = unscored & rows.kept

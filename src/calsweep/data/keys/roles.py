@@ -1,5 +1,7 @@
 """Which rows count, and how: those with no label or answer, their weights, and their roles."""
 
+import itertools
+
 import numpy as np
 import pyarrow as pa
 
@@ -29,8 +31,7 @@ def only_abstains(source: Source, kind: InputKind, config: Config) -> bool:
         abstained = read_flags(batch.keys[name], name, rows)
         return bool(np.all(abstained & without_answer(batch.keys, kind)))
 
-    partitions, columns = source.key_partitions(), [name, *kind.answer_columns]
-    ours = all(is_blank(batch) for part in partitions for batch in part.read(columns, False))
+    ours = all(map(is_blank, itertools.chain(*source.scan([name, *kind.answer_columns]))))
     return source.ranks.least(ours, "whether all rows abstain")
 
 

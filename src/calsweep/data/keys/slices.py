@@ -89,11 +89,12 @@ class Slicing:
         """`groups` must come from the columns that `crossed` returns."""
         self.number, self.columns, self._models, self._groups = number, columns, models, groups
         self.by, self._cuts = joined(columns) or WHOLE, cuts or {}
+        self.keys = groups.values[models > 1 :] if groups else []  # with ranges by their numbers
         if groups is None:
             self.values: dict[str, pa.Array] = {}
             self.slices = [Slice(model, code=model) for model in range(models)]
             return
-        self.values = dict(zip(columns, groups.values[models > 1 :], strict=True))  # by slice
+        self.values = dict(zip(columns, self.keys, strict=True))  # by slice
         for name in self.values.keys() & self._cuts.keys():
             self.values[name] = self._cuts[name].names.take(self.values[name])
         of_model = groups.values[0].to_pylist() if models > 1 else [0] * groups.size

@@ -80,7 +80,7 @@ def sides_of_fit_source(source: Source, config: Config) -> Sides:
 
 def values_of(source: Source, column: str) -> list[str | None]:
     source.require_plain(column, "split.column")
-    partitions = [partition.read([column], False) for partition in source.key_partitions()]
+    partitions = source.scan([column])
     distinct = source.ranks.fold("the splits", partitions, lambda b: Distinct([b.keys[column]]), 1)
     return list(texts(distinct.groups.values[0]).to_pylist())
 

@@ -1,6 +1,7 @@
 """Each row's resampling unit and cross-fitting fold, and a check on the ids that name units."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -16,7 +17,7 @@ from calsweep.data.keys import BatchKeys
 from calsweep.data.kinds.labels import Columns
 from calsweep.io.read import types
 from calsweep.io.read.columns import as_mask, encode, integers, missing, order_by_code, texts
-from calsweep.io.read.source import Partition, Source
+from calsweep.io.read.source import Source
 
 _SAMPLE = 256
 _MOSTLY = 0.75  # the share of steps that must increase; for shuffled ids it is a half
@@ -25,9 +26,9 @@ _MOSTLY = 0.75  # the share of steps that must increase; for shuffled ids it is 
 class Identifier:
     """Unit ids from the values of some columns. Integers are kept, and others are hashed."""
 
-    def __init__(self, source: Source, partitions: list[Partition], names: Sequence[str]) -> None:
+    def __init__(self, source: Source, names: Sequence[str]) -> None:
         def holds_integers(name: str) -> bool:
-            batches = (batch for partition in partitions for batch in partition.read([name], False))
+            batches = itertools.chain(*source.scan([name]))
             ours = all(_as_integers(batch.keys[name]) is not None for batch in batches)
             return source.ranks.least(ours, f"the type of {name}")
 

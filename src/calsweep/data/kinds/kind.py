@@ -104,12 +104,6 @@ class InputKind(ABC):
             return f"column {self.columns[0]!r} is only a confidence."
         return f"column {self.columns[0]!r} is read as {self.name.replace('_', ' ')}."
 
-    @property
-    def needs_whole_source(self) -> bool:
-        """Whether all rows must have been seen before any is summed."""
-        is_plain = not (self.data.success or self.data.fractional or self.data.multilabel)
-        return not is_plain or self.classes is None or self.has_unclear_labels(self._source)
-
     @functools.cached_property
     def dtype(self) -> torch.dtype:
         return self._source.dtype_of(self.columns) if self.columns else torch.float64

@@ -198,10 +198,6 @@ class Options(Logits):
         return TopLogprobs.takes(kinds)
 
     @property
-    def needs_whole_source(self) -> bool:
-        return True  # its `remarks` are on all rows
-
-    @property
     def label_columns(self) -> dict[str, str]:
         return {"data.label": self.data.label, "data.top_logprobs": self.columns[0]}
 

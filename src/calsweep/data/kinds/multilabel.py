@@ -60,6 +60,7 @@ class ByClass(Source):
             self._match_labels()
         self.rows = stored.rows * classes
         self.names = list(dict.fromkeys([*stored.names, *self._types]))
+        self.generated = [*stored.generated, *self._types]
 
     def _item_type(self, columns: list[str], key: str) -> pa.DataType:
         kinds = [self._stored.require(column, key) for column in columns]
@@ -77,7 +78,7 @@ class ByClass(Source):
             return len(self.scores)
         if width := types.width(self._stored.type_of(self.scores[0])):
             return width
-        partitions = self._stored.partitions(self.scores, Buffers())
+        partitions, self.is_scanned = self._stored.partitions(self.scores, Buffers()), True
         firsts = (batch.predictions[0][:1] for part in partitions for batch in part.read([], True))
         first = next(firsts, None)
         ours = [] if first is None else [len(as_arrow(first)[0].as_py() or [])]
@@ -152,22 +153,22 @@ class ByClass(Source):
                 for key in keys:
                     if key in lists:
                         parts = [batch.keys[name][rows] for name in lists[key]]
-                        columns[key] = types.cast(self.flat(parts, key, start), self._types[key])
+                        columns[key] = types.cast(self._flat(parts, key, start), self._types[key])
                     else:
-                        columns[key] = self.spread(key, batch.keys, rows)
+                        columns[key] = self._spread(key, batch.keys, rows)
                 scores = [values[rows] for values in batch.predictions]
-                scores = scores and [self.flat(scores, self.scores[0], start)]
+                scores = scores and [self._flat(scores, self.scores[0], start)]
                 count = (rows.stop - first) * classes
                 yield RawBatch(start * classes, count, columns, scores, batch.decoder)
 
-    def spread(self, key: str, stored: Mapping[str, pa.Array], examples: slice) -> pa.Array:
+    def _spread(self, key: str, stored: Mapping[str, pa.Array], examples: slice) -> pa.Array:
         """Give a column of some examples, with a row for each of their classes."""
         numbers, classes = np.arange(examples.start, examples.stop), self.rows_an_example
         if key == CLASS:
             return self._classes.take(np.tile(np.arange(classes), len(numbers)))
         return stored[key].take(numbers.repeat(classes))
 
-    def flat(
+    def _flat(
         self, parts: Sequence[pa.Array | Tensor], column: str, start: int
     ) -> pa.Array | Tensor:
         """Flatten examples to a value for each class. A null list is null in every class."""

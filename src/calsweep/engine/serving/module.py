@@ -43,11 +43,10 @@ def serve(
     fits: Sequence[Parameters],
     groups: Codes | None,
     kind: InputKind,
-    values: Tensor,
+    prepared: Tensor,
     lengths: Tensor | None = None,
 ) -> Served:
-    """Calibrate predictions as they are stored, by `maps.calibrate` and with no kernel of ours."""
-    prepared = kind.prepare(values, lengths)
+    """Calibrate what `kind.prepare` gives, by `maps.calibrate` and with no kernel of ours."""
     largest = prepared.amax(1) if prepared.ndim == 2 else prepared
     invalid = ~largest.isfinite() if kind.stores_logits else largest.isnan()
     if name == "none":
@@ -102,7 +101,7 @@ class CalibratorModule(torch.nn.Module):
             values = values.movedim(class_dim, -1)
         rows = values.reshape(-1, values.shape[-1]) if kind.is_vector else values.reshape(-1)
         fit = {name: getattr(self, f"fitted_{name}").to(rows.device) for name in self._fitted}
-        probabilities, _, _, invalid = serve(self._name, [fit], None, kind, rows)
+        probabilities, _, _, invalid = serve(self._name, [fit], None, kind, kind.prepare(rows))
         invalid = invalid[:, None] if kind.is_vector else invalid
         probabilities = probabilities.masked_fill(invalid, math.nan)
         probabilities = probabilities.to(working_dtype(values.dtype)).reshape(values.shape)

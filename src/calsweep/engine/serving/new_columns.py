@@ -1,4 +1,4 @@
-"""The conformal sets that `calsweep apply` writes."""
+"""The columns that `calsweep apply` writes: probabilities, and conformal sets."""
 
 from collections.abc import Iterator
 
@@ -8,14 +8,65 @@ import torch
 
 from calsweep.calibrate.prediction_sets import THRESHOLDS, Sets
 from calsweep.config import record
-from calsweep.core.arrays import Codes, Floats, send
-from calsweep.engine.serving.module import Served
+from calsweep.core.arrays import Codes, Floats, fetch, send
+from calsweep.data.batch import Batch
+from calsweep.data.plan import DataPlan
+from calsweep.engine.serving.module import Served, as_tensors, serve
 from calsweep.engine.serving.stored_fit import StoredFit
-from calsweep.io.read.tensors import Block
 from calsweep.stats.summary.sums import on_host
 
+Arrays = list[pa.Array]
 
-class SetColumns:
+
+class NewColumns:
+    """Makes the new columns of each batch, with each model's own fit."""
+
+    def __init__(self, plan: DataPlan, fit: StoredFit) -> None:
+        self._plan, self._fit, self._sets, kind = plan, fit, _Sets(fit), plan.kind
+        self._fits = [as_tensors(one, kind, plan.device) for one in fit.models.values()]
+        has_models = bool(plan.models.values)
+        self._places = plan.models.positions_in(fit.models) if has_models else np.zeros(1, np.int32)
+        self.names = ["probs" if kind.has_classes else "confidence"]
+        self.names += ["top_class", "top_confidence"] if kind.is_vector else []
+        self.names += [*self._sets.names, *filter(None, [kind.answer_name])]
+
+    def of(self, batch: Batch) -> tuple[Arrays, int]:
+        """Give the new columns, and the number of invalid rows that were due a prediction."""
+        kind, keys, source = batch.kind, batch.keys, self._plan.source
+        if kind.is_vector:
+            self._fit.check_classes(int(batch.classes.max()), False, source.name)
+        models = self._places[keys.model]
+        if models.min() < 0:
+            row = int(models.argmin())
+            whose = self._plan.models.describe(keys.model[row])
+            complaint = f"no calibrator was fitted for the rows{whose}. Leave them out, or fit one."
+            raise source.bad_row(self._plan.by[0], batch.compact.rows[row], complaint)
+        name = self._fit.calibrator
+        served = serve(name, self._fits, models, kind, batch.prepared, batch.lengths)
+        sets = list(self._sets.of(served, batch, models))
+        served = fetch(served)
+        invalid = ~batch.valid_rows(served.invalid, keys.has_answer) & keys.has_answer
+        columns = _as_arrays(served, batch.classes)
+        if source.scores:  # a list for each example again
+            lists = pa.FixedSizeListArray.from_arrays(columns[0], source.rows_an_example)
+            columns = [lists.cast(pa.list_(columns[0].type))]
+        return [*columns, *sets], int(np.count_nonzero(invalid))
+
+
+def _as_arrays(served: Served, classes: Codes) -> Arrays:
+    """Convert to Arrow, with nulls for invalid rows. `classes` are those of each row, or of all."""
+    flat, chosen, confidence, invalid = (column.numpy() for column in served)
+    if flat.ndim == 1:
+        return [pa.array(flat, mask=invalid)]
+    counts = np.where(invalid, 0, classes)
+    is_full = counts.sum() == flat.size
+    flat = flat.ravel() if is_full else flat[np.arange(flat.shape[1]) < counts[:, None]]
+    offsets = np.append(0, counts.cumsum()).astype(np.int32)
+    lists = pa.ListArray.from_arrays(offsets, flat, mask=pa.array(invalid))
+    return [lists, pa.array(chosen, mask=invalid), pa.array(confidence, mask=invalid)]
+
+
+class _Sets:
     """A column for each method and α that the fit has thresholds for."""
 
     def __init__(self, fit: StoredFit) -> None:
@@ -28,16 +79,15 @@ class SetColumns:
                 self._thresholds[method, alpha] = np.nan_to_num(by_model, nan=np.inf)  # from null
         self.names = [f"{method}_set_{alpha}" for method, alpha in self._thresholds]
 
-    def of(self, served: Served, block: Block, models: Codes) -> Iterator[pa.Array]:
+    def of(self, served: Served, batch: Batch, models: Codes) -> Iterator[pa.Array]:
         """Yield each column: the rows' sets, as class indices in ascending order."""
         every, invalid = served.probabilities, on_host(served.invalid)
         if self._thresholds and every.ndim == 1:
             every = torch.stack([1 - every, every], 1)
-        sets = Sets(every, np.arange(len(every)) + block.start, self._seed)
+        sets = Sets(every, batch.compact.numbers, self._seed)
         for (method, _), thresholds in self._thresholds.items():
             members = on_host(sets.members(method, send(thresholds[models], every.device)))
             members[invalid] = False
-            if block.lengths is not None:
-                members &= np.arange(every.shape[1]) < block.lengths[:, None]
+            members &= np.arange(every.shape[1]) < batch.classes[:, None]
             offsets = np.append(0, members.sum(axis=1).cumsum()).astype(np.int32)
             yield pa.ListArray.from_arrays(offsets, members.nonzero()[1], mask=pa.array(invalid))

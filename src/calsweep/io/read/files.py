@@ -300,8 +300,8 @@ class FileSource(Source):
         for shard in self._shards:
             step = max(1, int(size / max(64, shard.row_bytes())))
             (span,) = shard.spans(range(shard.rows), [], shard.rows + 1)
-            start = 0
-            for batch in filter(len, shard.batches(span, shard.names, step)):
+            start, names = 0, [name for name in shard.names if name in {*kept, *predictions}]
+            for batch in filter(len, shard.batches(span, names, step)):
                 columns = {n: shard.stored_column(batch, n).cast(kind) for n, kind in kinds.items()}
                 yield pa.table(columns | {n: shard.column(batch, n, start) for n in predictions})
                 start += len(batch)

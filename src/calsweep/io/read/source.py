@@ -87,6 +87,7 @@ class Source(ABC):
     prediction: tuple[str, str] | None = None
     # Whether the job has rows that it cannot read: earlier ones, which `rows` counts, or later.
     is_part = False
+    is_scanned = False  # whether its plan rests on whole columns, so that no part can be summed
     generated: Sequence[str] = ()  # the columns that are made up, such as the sequences' numbers
 
     @abstractmethod
@@ -124,9 +125,10 @@ class Source(ABC):
         """Return some rows of a partition's key column, if it is a tensor on a GPU."""
         return None
 
-    def key_partitions(self) -> list[Partition]:
-        """Split this rank's rows for a pass that reads no predictions."""
-        return self.partitions([], Buffers())
+    def scan(self, columns: Sequence[str]) -> list[Iterator[RawBatch]]:
+        """Read whole key columns of this rank's rows, to settle how any one row is read."""
+        self.is_scanned = True
+        return [partition.read(columns, False) for partition in self.partitions([], Buffers())]
 
     @abstractmethod
     def locate(self, row: int) -> tuple[str, int]:

@@ -70,9 +70,8 @@ class TrueLabels(Labels):
 
     @classmethod
     def cells_in(cls, plan: Plan, calibrator: Calibrator) -> Cells:
-        if (truths := plan.evaluated.census.truths) is None:
+        if (known := plan.evaluated.reader.true_classes) is None:
             return super().cells_in(plan, calibrator)
-        known = truths.frame()["truth"].sort().to_numpy()
 
         def codes(keys: Keys | BatchKeys) -> Indices:
             return known.searchsorted(np.asarray(keys.truth))
