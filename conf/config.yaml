@@ -1,10 +1,5 @@
-# The defaults. Laid over them, in this order: a preset (sweep=NAME), your own file
-# (--config FILE), and key=value overrides. A single value will do wherever there is a list.
-defaults:
-  - calsweep_schema       # calsweep.config.keys.ConfigWithStudies
-  - _self_
-  - sweep: null
-  - cluster: none
+# The defaults. Hydra composes the rest over them: see docs/sweeps.md.
+# A single value will do wherever there is a list.
 
 data:
   path: null              # files, folders or globs; a PATH on the command line replaces them
@@ -62,6 +57,7 @@ binning:                  # every count is evaluated under every scheme
   closed: right           # equal-width bins are (low, high]; left makes them [low, high)
 
 metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has them all
+row_metrics: {}           # {cost: {_target_: my.module.cost}}: the mean of f(probabilities, labels)
 slices: []                # columns whose values are reported apart; [[a, b]] crosses two
 slice_bins: {}            # {age: 4} slices a numeric column at quantiles; {age: [18, 65]} at edges
 studies: []               # tail, drift, robustness, judges, repeats, severity, abstention, routing,

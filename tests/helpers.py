@@ -13,6 +13,9 @@ import pyarrow as pa
 from polars.testing import assert_frame_equal
 
 import calsweep
+from calsweep.config.compose import compose_one
+from calsweep.config.documents import read_given
+from calsweep.config.groups import PACKAGED, OwnConfigs
 from calsweep.stats import metrics
 
 # Those of one label a row.
@@ -219,3 +222,12 @@ def patch():
 
 threading.Thread(target=patch, daemon=True).start()
 """
+
+
+def choices(group):
+    """The options of one of conf/'s groups."""
+    return sorted(file.stem for file in Path(PACKAGED, group).glob("*.yaml"))
+
+
+def from_file(*overrides, file=None):
+    return compose_one(overrides, own=OwnConfigs(read_given(file)))

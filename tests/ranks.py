@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import calsweep
 from calsweep.config.compose import compose
+from calsweep.config.groups import OwnConfigs
 from calsweep.config.record import logins_in
 from calsweep.sweep.cluster.group import Group, Seat
 from calsweep.sweep.jobs.attempt import Watcher
@@ -23,17 +24,23 @@ def on_ranks(size, path, *overrides, timeout=120, progress=lambda *_: None):
     store, out = dist.HashStore(), f"out{len(list(Path().glob('out*')))}"
     groups, outcomes = [None] * size, []
 
-    logins = logins_in([variant.config for variant in compose(overrides)], [path])
+    configs = [variant.config for variant in compose(overrides)]
+    logins, code = logins_in(configs, [path]), [config.row_metrics for config in configs]
 
     def join(rank):
         groups[rank] = Group(store, Seat(rank, size, rank, size), timeout, logins)
         return groups[rank]
 
     with ThreadPoolExecutor(size) as pool:
-        followers = [pool.submit(lambda r=rank: join(r).follow()) for rank in range(1, size)]
+        followers = [pool.submit(lambda r=rank: join(r).follow(code)) for rank in range(1, size)]
         try:
             sweep = Sweep(
-                [path], out, [*overrides, "cluster=torchrun"], [], False, lambda *_: join(0)
+                [path],
+                out,
+                [*overrides, "cluster=torchrun"],
+                OwnConfigs(),
+                False,
+                lambda *_: join(0),
             )
             sweep.run(Watcher(outcomes.append, progress))
         finally:

@@ -24,6 +24,7 @@ import pyarrow.parquet as pq
 from polars.testing import assert_frame_equal
 
 import calsweep
+from calsweep.config.groups import OwnConfigs
 from calsweep.core import machine, wire
 from calsweep.core.fold import added
 from calsweep.core.ranks import ALONE, Ranks
@@ -50,7 +51,9 @@ def write_shards(folder: Path, rows: int) -> Path:
 
 def job(source: Path, ranks: Ranks) -> None:
     out, outcomes = source.with_suffix(f".out{ranks.size}"), []
-    Sweep([str(source)], out, SETTINGS, [], False, lambda *_: ranks).run(Watcher(outcomes.append))
+    Sweep([str(source)], out, SETTINGS, OwnConfigs(), False, lambda *_: ranks).run(
+        Watcher(outcomes.append)
+    )
     assert [outcome.status for outcome in outcomes] == ["done"], outcomes
 
 

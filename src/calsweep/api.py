@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from calsweep.config.documents import GivenConfig, StrPath, read_given
+from calsweep.config.groups import OwnConfigs
 from calsweep.core import forks
 from calsweep.core.errors import InputError
 from calsweep.core.messages import warn
@@ -17,12 +19,12 @@ from calsweep.io import storage
 from calsweep.io.read.arguments import Arguments
 from calsweep.io.read.memory import MemorySource
 from calsweep.io.results.folder import Folder
-from calsweep.io.results.frames import Results, as_results
+from calsweep.io.results.frames import Results, as_results, joined
 from calsweep.report.leaderboard import rank_models
 from calsweep.stream.accumulator import Accumulator
 from calsweep.stream.writer import Writer
 from calsweep.sweep.jobs.attempt import Outcome, Watcher, warnings_of
-from calsweep.sweep.run import StrPath, Sweep
+from calsweep.sweep.run import Sweep
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,7 +49,9 @@ def run(
     out: StrPath | None = None,
     overrides: Sequence[str] = (),
     *,
-    config: StrPath | Sequence[StrPath] | None = None,
+    config: GivenConfig = None,
+    config_dir: StrPath | None = None,
+    config_name: str | None = None,
     multirun: bool = False,
 ) -> Results:
     """Do what `calsweep run` does, and return all that the results folder then holds.
@@ -56,7 +60,9 @@ def run(
         paths: Files, folders of shards, or globs, local or as s3:// or gs:// URIs.
         out: The results folder; by default a new dated one under `outputs/`.
         overrides: Settings as `key=value`.
-        config: A YAML file to lay over the defaults, or several, in order.
+        config: Settings as a YAML file, a dict or a `DictConfig`; or several, in order.
+        config_dir: A folder of your own groups, presets and experiments.
+        config_name: The primary config in that folder, if it is not `config.yaml`.
         multirun: Make a job of each combination of comma-separated values, as `-m` does.
 
     Raises:
@@ -65,9 +71,9 @@ def run(
     """
     forks.make_safe()
     typed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files = [config] if isinstance(config, str | os.PathLike) else config or []
+    own = OwnConfigs(read_given(config), [config_dir] if config_dir else [], config_name)
     sources = [os.fspath(path) for path in typed]
-    sweep = Sweep(sources, out, in_memory.listed(overrides), files, multirun)
+    sweep = Sweep(sources, out, in_memory.listed(overrides), own, multirun)
     outcomes: list[Outcome] = []
     sweep.run(Watcher(lambda outcome: outcomes.append(outcome._replace(shown={}))))
     warn(warnings_of(outcomes, named=True))
@@ -86,6 +92,7 @@ def evaluate(
     correct: Any = None,
     data: Any = None,
     class_dim: int | None = -1,
+    config: GivenConfig = None,
 ) -> Results:
     """Run one job on predictions in memory, and write nothing.
 
@@ -101,29 +108,31 @@ def evaluate(
             supplies the other columns, such as weights and slices. Each has a value for every
             prediction, for every sequence or image, or a single one.
         class_dim: Where the classes are, such as 1 in [N, C, H, W]. None means binary scores.
-
+        config: Settings as for `run`, which the overrides go over.
     Raises:
         InputError: For bad input or config.
     """
     forks.make_safe()
     with devices.torch_as_it_starts():
         arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
-        settings, role = in_memory.listed(overrides), arguments.role
-        has_sequences = arguments.has_sequences
-        config = in_memory.config_for(settings, role, has_sequences, lambda: arguments.names)
-        chunk = arguments.chunk(config).flattened()
+        given = in_memory.listed(overrides), read_given(config)
+        kind = arguments.role, arguments.has_sequences
+        settings = in_memory.config_for(*given, *kind, lambda: arguments.names)
+        chunk = arguments.chunk(settings).flattened()
     if not chunk.rows:
         raise InputError("There are no rows. Pass logits= and labels=, or data=.")
     source = MemorySource(chunk, [chunk])
     with devices.explaining_lack_of_memory():
-        tables = in_memory.run_on(source, config)
+        tables = in_memory.run_on(source, settings)
     assert tables
-    results = in_memory.results_of(tables, source, config)
+    results = in_memory.results_of(tables, source, settings)
     warn(results.jobs["warnings"][0])
     return results
 
 
-def calibrator(results: Results | StrPath, name: str, /, **where: Any) -> "Module":
+def calibrator(
+    results: Results | StrPath | Sequence[StrPath], name: str, /, **where: Any
+) -> "Module":
     """A fitted calibrator as a torch module: predictions in, probabilities out.
 
     Args:
@@ -139,30 +148,39 @@ def calibrator(results: Results | StrPath, name: str, /, **where: Any) -> "Modul
     return CalibratorModule(pick_fit(_loaded(results), name, where))
 
 
-def load(out: StrPath) -> Results:
-    """Read a results folder, also while a sweep is writing to it."""
+def load(out: StrPath | Iterable[StrPath]) -> Results:
+    """Read a results folder, also while a sweep is writing to it, or several as one.
+
+    A key column that only some folders have is null in the others. If folders have the same job, as
+    after runs of one source under other settings, the key column `folder` tells them apart.
+    """
     forks.make_safe()
-    location = storage.locate(out)
-    path = str(location) if location.is_remote else Path(location.path)
-    folder = Folder(location)
-    results = as_results(folder.read(), path)
-    warn(folder.stray_warnings())
-    return results
+    places = map(storage.locate, [out] if isinstance(out, str | os.PathLike) else out)
+    loaded = []
+    for location in {place.resolved: place for place in places}.values():
+        folder = Folder(location)
+        path = str(location) if location.is_remote else Path(location.path)
+        loaded.append(as_results(folder.read(), path))
+        warn(folder.stray_warnings())
+    if not loaded:
+        raise InputError("There is no folder to load. Name one or more.")
+    return joined(loaded) if loaded[1:] else loaded[0]
 
 
-def leaderboard(results: Results | StrPath) -> pl.DataFrame:
+def leaderboard(results: Results | StrPath | Sequence[StrPath]) -> pl.DataFrame:
     """The models of some results, or of their folder. Those that pass the gate have a rank."""
     return rank_models(_loaded(results))
 
 
 def plot(
-    results: Results | StrPath,
+    results: Results | StrPath | Sequence[StrPath],
     picture: str,
     /,
     ax: "Axes | None" = None,
     *,
     metric: str | None = None,
     against: str | None = None,
+    over: str | Sequence[str] | None = None,
     **where: Any,
 ) -> "Axes":
     """Draw one of the report's plots, and return its axis.
@@ -172,8 +190,12 @@ def plot(
         picture: Its name, such as "reliability", "intervals", "sweep" or "slices".
         ax: Where to draw; by default in a new figure.
         metric: The metric, for a plot that can show any.
-        against: The swept key of "sweep"; for "differences", "model", "calibrator" or "slice".
-        **where: Only the rows with this value, or one of this list, in a column of the results.
+        against: For "sweep", a key or a column of slices that holds numbers or dates. For
+            "differences", "model", "calibrator" or "slice".
+        over: Key columns to average over, such as "seed". The mean is then drawn, with the sample
+            standard deviation on either side.
+        **where: Only the rows with this value, or one of this list, in a column of `metrics` or
+            `jobs`, or in one that is sliced by.
 
     Raises:
         InputError: If the results have nothing for that plot.
@@ -181,11 +203,11 @@ def plot(
     from calsweep.report import plot as pictures
     from calsweep.report.picture import Choice
 
-    return pictures.plot(_loaded(results), picture, ax, Choice(metric, against), where)
+    return pictures.plot(_loaded(results), picture, ax, Choice(metric, against), over, where)
 
 
 def table(
-    results: Results | StrPath,
+    results: Results | StrPath | Sequence[StrPath],
     /,
     rows: str | Sequence[str] | None = None,
     columns: str | Sequence[str] | None = None,
@@ -219,6 +241,6 @@ def table(
     return tabulate(loaded.metrics, loaded.jobs, rows, columns, over, digits, chosen)
 
 
-def _loaded(results: Results | StrPath) -> Results:
+def _loaded(results: Results | StrPath | Sequence[StrPath]) -> Results:
     forks.make_safe()
     return results if isinstance(results, Results) else load(results)

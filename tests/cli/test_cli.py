@@ -9,10 +9,9 @@ import polars as pl
 import pytest
 
 import calsweep
-from calsweep.config.compose import choices
 from calsweep.engine import pipeline
 from calsweep.io.results.text import summarise
-from helpers import as_table, overconfident, row
+from helpers import as_table, choices, overconfident, row
 
 LOGITS, LABELS = overconfident(120)
 

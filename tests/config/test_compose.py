@@ -7,25 +7,19 @@ from pathlib import Path
 import hydra
 import numpy as np
 import pytest
-from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
 import calsweep
 from calsweep import InputError
-from calsweep.config import compose as composing
 from calsweep.config import keys
-from calsweep.config.compose import choices, compose
-from helpers import overconfident
-
-
-def single(*overrides, file=None):
-    ((config, _),) = compose(overrides, [file] if file else [])
-    return config
+from calsweep.config.compose import compose
+from calsweep.config.groups import packaged_composer
+from helpers import choices, from_file, overconfident
 
 
 def test_the_defaults():
-    config = single()
+    config = from_file()
     assert keys.as_dict(config)["bootstrap"] == {
         "resamples": 1000,
         "level": 0.95,
@@ -70,29 +64,29 @@ def test_the_defaults():
     ],
 )
 def test_overrides(override, key, expected):
-    assert keys.value_of(single(override), key) == expected
+    assert keys.value_of(from_file(override), key) == expected
 
 
 def test_the_order_of_layers():
     Path("config.yml").write_text("binning: {bins: 7}\nbootstrap:\n  resamples: 300\n  seed: 4\n")
-    config = single("bootstrap.seed=8", "bootstrap.seed=9", "sweep=thorough", file="config.yml")
+    config = from_file("bootstrap.seed=8", "bootstrap.seed=9", "sweep=thorough", file="config.yml")
     assert (config.binning.scheme, config.binning.bins) == (["width", "mass"], [7])
     assert (config.bootstrap.resamples, config.bootstrap.seed) == (300, 9)
-    assert single().binning.bins == [15]
+    assert from_file().binning.bins == [15]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_editors_save_it(encoding):
     Path("mine").write_bytes("# é\r\nsweep: quick\r\nslices: région\r\ndata:\r\n".encode(encoding))
-    config = single(file="mine")
+    config = from_file(file="mine")
     assert (config.slices, config.calibrators) == ([["région"]], ["none"])
 
 
 def test_the_printed_defaults_are_a_config_file(command, preds):
     status, text, _ = command("run", "--defaults")
     Path("all.yaml").write_text(text)
-    assert (status, keys.as_dict(single(file="all.yaml"))) == (0, keys.as_dict(single()))
-    assert single(file="all.yaml").origins.given == {
+    assert (status, keys.as_dict(from_file(file="all.yaml"))) == (0, keys.as_dict(from_file()))
+    assert from_file(file="all.yaml").origins.given == {
         key for key in keys.TYPES if key == keys.LAUNCHER or not key.startswith("cluster.")
     }
     assert command("run", preds, "--config", "all.yaml")[0] == 0
@@ -126,7 +120,7 @@ def test_every_preset_runs(name, write, run):
         ("data.lable=y", "Did you mean 'data.label'"),
         ("+bootstrap.resample=5", "Did you mean 'bootstrap.resamples'"),
         ("binning={binz:5}", "Did you mean 'binning.bins'"),
-        ("zzz=1", "The keys are"),
+        ("zzz=1", "--defaults` lists them"),
         ("given=1", "Unknown key"),
         ("binning=5", "is a section"),
         ("metrics", "key=value"),
@@ -162,17 +156,17 @@ def test_every_preset_runs(name, write, run):
         ("slices=[[]]", "name a column"),
         ("memory_gb=lots", "memory_gb"),
         ("device=gpu", "device must"),
-        ("sweep=nope", "the presets are"),
+        ("sweep=nope", "The presets are"),
     ],
 )
 def test_bad_settings(override, words):
     with pytest.raises(InputError, match=words):
-        single(override)
+        from_file(override)
 
 
 def test_settings_that_are_too_much_together():
     with pytest.raises(InputError, match="over the limit"):
-        single("binning.bins=10000", "bootstrap.resamples=100000")
+        from_file("binning.bins=10000", "bootstrap.resamples=100000")
     for sweep in "split.seed=range(1000000000)", "bootstrap.level=interval(0,1)":
         with pytest.raises(InputError, match="must list"):
             compose([sweep], multirun=True)
@@ -195,14 +189,14 @@ def test_bad_files(content, words):
     if content:
         Path("mine.yaml").write_bytes(content)
     with pytest.raises(InputError, match=f"^mine.yaml: .*{words}"):
-        single(file="mine.yaml")
+        from_file(file="mine.yaml")
 
 
 def test_inside_another_hydra_app():
-    composing._packaged.cache_clear()
+    packaged_composer.cache_clear()
     Path("app.yaml").write_text("rate: 3")
     with hydra.initialize_config_dir(str(Path.cwd()), version_base=None):
-        assert single().binning.bins == [15]
+        assert from_file().binning.bins == [15]
         assert hydra.compose("app").rate == 3
     assert not GlobalHydra.instance().is_initialized()
 
@@ -237,8 +231,8 @@ def state():
 def main(_):
     OmegaConf.register_new_resolver("now", lambda _: "frozen", replace=True)
     before = state()
-    from calsweep.config.compose import compose
-    ((config, _),) = compose(["data.label=${hydra:job.name}", "data.weight=${now:%Y}"])
+    from calsweep.config.compose import compose_one
+    config = compose_one(["data.label=${hydra:job.name}", "data.weight=${now:%Y}"])
     assert state() == before
     print(config.data.label, config.data.weight)
 
@@ -253,12 +247,12 @@ def test_a_callers_hydra_app_is_left_alone():
 FOUR_THREADS = """
 import sys, threading
 from concurrent.futures import ThreadPoolExecutor
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose_one
 
 def settings(seed):
     together.wait(60)
     overrides = "sweep=thorough", f"bootstrap.seed={seed}", "split.seed=${bootstrap.seed}"
-    ((config, _),) = compose([*overrides, "data.label=${python_version:major}"])
+    config = compose_one([*overrides, "data.label=${python_version:major}"])
     return f"{config.split.seed},{config.bootstrap.resamples},{config.data.label}"
 
 together = threading.Barrier(4)
@@ -278,23 +272,10 @@ def test_resolvers(monkeypatch):
     Path("mine.yaml").write_text("data:\n  label: ${oc.env:COLUMN}\n  weight: w${now:%Y}\n")
     before = datetime.date.today()
     versions = "data.id=[${python_version:},${python_version:micro}]"
-    data = single(versions, file="mine.yaml").data
+    data = from_file(versions, file="mine.yaml").data
     assert data.label == "truth"
     assert data.weight in {f"w{day.year}" for day in (before, datetime.date.today())}
     assert data.id == [platform.python_version().rpartition(".")[0], platform.python_version()]
-
-
-@pytest.mark.parametrize(
-    "group", [f"{group}={name}" for group in ("sweep", "cluster") for name in choices(group)]
-)
-def test_hydra_composes_the_same_settings(group, monkeypatch):
-    monkeypatch.setattr(composing, "validated", lambda config: config)  # it adds what studies need
-    store = ConfigStore.instance()
-    monkeypatch.setattr(store, "repo", dict(store.repo))
-    store.store(name="calsweep_schema", node=composing.schema())
-    with hydra.initialize_config_module("calsweep.conf", version_base="1.3"):
-        expected = OmegaConf.to_object(hydra.compose("config", [group]))
-    assert keys.as_dict(single(group)) == keys.as_dict(expected)
 
 
 def test_a_choice_of_prediction_column_survives(write, command):

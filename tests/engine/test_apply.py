@@ -232,3 +232,17 @@ def test_the_fits_column_of_abstentions_holds(flag, write, command):
     new = write("new.parquet", logits=logits, **columns)
     assert command("apply", "out", new, "-o", "cal.parquet")[0] == 0
     assert pl.read_parquet("cal.parquet")["probs"].null_count() == (flag != "null")
+
+
+def test_a_reading_that_the_fit_insisted_on_holds(write, command):
+    path = write(logits=expit(LOGITS[:, 0]), label=LABELS == 0)
+    assert command("run", path, "data.logits=logits", "-o", "out")[0] == 0
+    assert command("apply", "out", path, "-o", "cal.parquet")[0] == 0
+
+
+@pytest.mark.parametrize("blank", ["", "NA"])
+def test_flags_that_text_leaves_blank(blank, write, command):
+    command("run", write(logits=LOGITS[:, 0], label=LABELS == 0), "-o", "out")
+    Path("new.csv").write_text(f"logits,unanswered\n2,{blank}\n-1,{blank}\n")
+    assert command("apply", "out", "new.csv", "-o", "cal.parquet")[0] == 0
+    assert pl.read_parquet("cal.parquet")["probs"].null_count() == 0

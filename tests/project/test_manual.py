@@ -13,10 +13,10 @@ import yaml
 
 import make_api_reference
 from calsweep.calibrate.curves import CURVES
-from calsweep.config.compose import choices
 from calsweep.io.results import schema
 from calsweep.stats.metrics import METRICS
 from calsweep.studies import STUDIES
+from helpers import choices
 from simulations import margin_errors
 
 ROOT = Path(__file__).parents[2]

@@ -101,6 +101,11 @@ JOBS = {
         [NO_FIT, "data.multilabel=true", "slices=topic"],
         True,
     ),
+    "a model a class": (
+        {"logits": SCORES, "labels": (SCORES > 1).long()},
+        [NO_FIT, "data={multilabel:true,by:class}"],
+        True,
+    ),
     "ragged": ({"data": RAGGED}, [NO_FIT], True),
     "top logprobs": ({"data": LISTED}, [NO_FIT, "data.top_logprobs=top"], False),
     "options": (

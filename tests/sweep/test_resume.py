@@ -18,7 +18,8 @@ import pytest
 import calsweep
 from calsweep import InputError
 from calsweep.config import record
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose_one
+from calsweep.config.groups import OwnConfigs
 from calsweep.io.results import schema
 from calsweep.io.storage.location import Location
 from calsweep.sweep.jobs.attempt import Watcher
@@ -122,7 +123,7 @@ def test_new_content_of_the_same_size_and_time(changed, write, totals):
 
 
 def test_a_key_that_the_record_does_not_know():
-    ((default, _),), ((other, _),) = compose([]), compose(["bootstrap.seed=1"])
+    default, other = compose_one(), compose_one(["bootstrap.seed=1"])
     older = json.loads(record.recorded_config(default, "logits"))
     del older["bootstrap"]["seed"]
     assert record.gives_the_same(json.dumps(older), default, "logits")
@@ -187,7 +188,7 @@ from calsweep.kernels import check
 import torch
 list(check.check(torch.device("cpu"), [torch.float32], [5]))
 import pandas  # pyarrow would import it in every fork, and compose would read conf/
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose, compose_one
 from calsweep.kernels.cpu.hashing import hash_into
 compose([])
 hash_into(torch.arange(2, dtype=torch.int32).numpy(), 0, 2)
@@ -305,7 +306,7 @@ def test_two_sweeps_with_other_key_columns_never_mix(sources, in_step):
 
 
 def test_a_sweep_that_another_overtakes(sources):
-    late, outcomes = Sweep([sources(1)], "out", [], [], False), []
+    late, outcomes = Sweep([sources(1)], "out", [], OwnConfigs(), False), []
     before = calsweep.run("runs/0.parquet", "out")
     late.run(Watcher(outcomes.append))
     assert "another run has written the key columns none" in str(outcomes[0].error)

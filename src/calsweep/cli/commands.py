@@ -4,6 +4,7 @@ import argparse
 import functools
 import importlib.resources
 import importlib.util
+import os
 import re
 
 from calsweep.core import messages
@@ -21,24 +22,39 @@ def _run(options: argparse.Namespace) -> int:
         print(described(), end="")
         return 0
     from calsweep.cli import terminal
+    from calsweep.config.defaults import as_yaml
+    from calsweep.config.documents import read_given
+    from calsweep.config.groups import OwnConfigs
     from calsweep.sweep.cluster import torchrun
-    from calsweep.sweep.run import Sweep
+    from calsweep.sweep.run import Sweep, compose_for
 
-    paths = [word for word in options.words if _is_path(word)]
-    overrides = [word for word in options.words if word not in paths]
+    own = OwnConfigs(read_given(options.config), options.config_dir or [], options.config_name)
+    paths: list[str] = []
+    overrides: list[str] = []
+    for word in options.words:
+        (paths if _is_path(word, options.config_dir or []) else overrides).append(word)
+    if options.cfg:
+        variants, _ = compose_for(paths, overrides, own, options.multirun)
+        print("---\n".join(as_yaml(variant, paths, options.cfg) for variant in variants), end="")
+        return 0
     join = functools.partial(torchrun.join, options.at_end.append)
-    sweep = Sweep(paths, options.out, overrides, options.config or [], options.multirun, join)
-    return terminal.follow(sweep)
+    return terminal.follow(Sweep(paths, options.out, overrides, own, options.multirun, join))
 
 
-def _is_path(word: str) -> bool:
+def _is_path(word: str, config_folders: list[str]) -> bool:
     from calsweep.io.read.paths import matching
 
-    match = re.match(r"[+~]*([\w.]+)=", word)
-    if not match or matching(word):
+    match = re.match(r"[+~]*([\w.@/-]+)(=|$)", word)
+    if not match or not (match[2] or word[0] == "~") or matching(word):
         return True
+    key = match[1]
+    is_group = any(
+        os.path.isdir(os.path.join(one, key.partition("@")[0])) for one in config_folders
+    )
+    if word[0] == "+" or key.startswith("hydra/") or (is_group and key[0] != "/"):
+        return False
     # A hive path that does not exist, such as model=a/test.parquet, is a path all the same.
-    return "/" in word and "." not in match[1] and not match[1].endswith("path")
+    return "/" in key or ("/" in word and "." not in key and not key.endswith("path"))
 
 
 def _apply(options: argparse.Namespace) -> int:
@@ -147,6 +163,7 @@ def _doctor(_: argparse.Namespace) -> int:
 
 def _demo(options: argparse.Namespace) -> int:
     from calsweep.cli import terminal
+    from calsweep.config.groups import OwnConfigs
     from calsweep.sweep.run import Sweep
 
     digits = importlib.resources.files("calsweep") / "digits.parquet"
@@ -155,7 +172,8 @@ def _demo(options: argparse.Namespace) -> int:
             "Three small networks read handwritten digits. Each one's temperature is fitted on\n"
             "clean images, and then scored on others under rising noise.\n"
         )
-        sweep = Sweep([str(path)], options.out, [*_DEMO_OVERRIDES, *options.words], [], False)
+        overrides = [*_DEMO_OVERRIDES, *options.words]
+        sweep = Sweep([str(path)], options.out, overrides, OwnConfigs(), False)
         status = terminal.follow(sweep)
     if sweep.folder.key_columns() is not None:
         _write_report(sweep.folder.location.typed)

@@ -15,6 +15,7 @@ examples:
   calsweep run preds.parquet gate.epsilon=0.05 slices=subject
   calsweep run shards/ sweep=thorough --config mine.yaml
   calsweep run preds.parquet -m bootstrap.seed=0,1,2
+  calsweep run --config-dir conf +experiment=nightly '~gate.epsilon' --cfg job
   calsweep run 's3://bucket/runs/*.parquet' -o results cluster=slurm cluster.partition=gpu
 
 exit status: 0 done, 1 a job failed, 2 bad input or config, 3 a gate failed,
@@ -72,6 +73,18 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         metavar="FILE.yaml",
         help="your own settings, laid over the defaults; several are laid over each other",
     )
+    run.add_argument(
+        "--config-dir",
+        "-cd",
+        action="append",
+        metavar="DIR",
+        help="a folder of your own groups, presets and experiments, and perhaps a config.yaml",
+    )
+    run.add_argument("--config-name", "-cn", metavar="NAME", help="another than its config.yaml")
+    run.add_argument(
+        "--cfg", "-c", choices=["job", "hydra", "all"], help="show the config and exit"
+    )
+    run.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always does
     run.add_argument(
         "-m", "--multirun", action="store_true", help="a job for each value of key=a,b"
     )

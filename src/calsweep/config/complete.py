@@ -11,9 +11,10 @@ from calsweep.core.needs import ONE_LABEL, WHOLE_OUTCOMES, Needs, Offer, Traits,
 from calsweep.core.settings import Config, named_by
 from calsweep.data.keys.slices import joined
 from calsweep.data.kinds.multilabel import CLASS
-from calsweep.gate.rules import WORSE_BY, Rule, rules_of
+from calsweep.gate.rules import POOLED_ECE, WORSE_BY, Rule, rules_of
 from calsweep.io.results.schema import WHOLE
 from calsweep.stats.metrics import METRICS, needs_of_metric
+from calsweep.stats.metrics.own import function_of, own_metrics
 from calsweep.studies import STUDIES, needs_by_study, traits_with
 from calsweep.studies.study import Study
 
@@ -34,6 +35,7 @@ def completed(config: Config) -> Config:
     for column in *config.slice_bins, *config.compare.reference:
         if not any(column in crossed for crossed in config.slices):
             config = _with_more(config, "slices", [[column]])
+    config = _with_more(config, "metrics", _names_of_row_metrics(config))
     config = dataclasses.replace(config, needs=config.needs + _needs_of_the_rest(config))
     if config.is_gated():
         _check_gate(config)
@@ -57,6 +59,14 @@ def require_units(config: Config) -> None:
         if needs.unit and not config.data.id:
             fault = f"The study {name} needs a column that names each row's {needs.unit}."
             raise InputError(f"{fault} Set data.id.")
+
+
+def _names_of_row_metrics(config: Config) -> list[str]:
+    for name in own_metrics(config.row_metrics):
+        is_free = name not in (*traits_with(STUDIES), "temperature", "units", POOLED_ECE)
+        require(is_free, f"row_metrics.{name}", "have a name that no metric of calsweep has")
+        function_of(name, config.row_metrics[name])
+    return list(config.row_metrics)
 
 
 def _with_study(config: Config, study: type[Study]) -> Config:
@@ -85,7 +95,7 @@ def _needs_of_the_rest(config: Config) -> Needs:
     """Gather what no study asks. Without one, metrics and calibrators say what rows must hold."""
     offers: list[Offer] = []
     if not config.studies:
-        offers += (offer for name in config.metrics for offer in needs_of_metric(name))
+        offers += (offer for name in config.metrics for offer in needs_of_metric(config, name))
         offers += (offer for name in config.calibrators for offer in CALIBRATORS[name])
     columns = (name for role in ADDED_ROLES for name in named_by(config, role))
     uses: dict[str, Use] = dict.fromkeys(columns, "prediction")
@@ -142,12 +152,14 @@ def _check_gate(config: Config) -> None:
 def _check_rule(rule: Rule, config: Config) -> None:
     owners = [name for name, study in STUDIES.items() if rule.metric in study.metrics]
     gated = [name for name, traits in traits_with(STUDIES).items() if traits.is_gated]
-    known, fault = [*gated, "temperature"], None
+    known, fault = [*gated, *config.row_metrics, "temperature"], None
     slicings = [WHOLE, *map(joined, config.slices)]
     if rule.metric not in known:
         fault = f"names no metric that can be gated.{suggestion(rule.metric, known)}"
     elif rule.metric in METRICS and not METRICS[rule.metric].draws:
         fault = f"cannot be judged, as {rule.metric} has no interval."
+    elif rule.metric in config.row_metrics and config.needs.propensity_bins:
+        fault = "cannot be judged, as it is not weighted for the rows that were not verified."
     elif owners and not set(owners) & set(config.studies):
         fault = f"needs its study. Add studies={owners[0]}."
     elif rule.metric == "temperature" and "temperature" not in config.calibrators:
@@ -162,11 +174,13 @@ def _check_rule(rule: Rule, config: Config) -> None:
 
 
 def _fault_of_margin(metric: str, config: Config) -> str | None:
-    traits = traits_with(config.studies).get(metric, Traits())
+    traits = (traits_with(config.studies) | own_metrics(config.row_metrics)).get(metric, Traits())
     if config.compare.baseline is None:
         return "needs a model to be compared with. Set compare.baseline."
     if not traits.is_compared:
         return f"cannot be judged, as models are not compared on {metric}. Give it a max or a min."
+    if traits.better is None and metric in config.row_metrics:
+        return f"needs to know what is worse. Set row_metrics.{metric}.better to lower or higher."
     if traits.better is None:
         return f"cannot be judged, as neither a higher nor a lower {metric} is worse."
     return None

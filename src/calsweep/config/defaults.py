@@ -1,10 +1,16 @@
-"""Every setting with its default and meaning, as one config file."""
+"""Settings as config files: the defaults with their meanings, and a job's own."""
 
 import dataclasses
 import importlib.resources
 import json
+from collections.abc import Sequence
 
-from calsweep.config.keys import STUDY_COLUMNS
+from omegaconf import OmegaConf
+
+from calsweep.config import literal
+from calsweep.config.compose import Variant
+from calsweep.config.keys import STUDY_COLUMNS, as_dict
+from calsweep.core.errors import without_secrets
 from calsweep.studies import STUDIES
 
 
@@ -28,6 +34,20 @@ def described() -> str:
         of_launcher = (conf / "cluster" / f"{name}.yaml").read_text("utf-8").splitlines()
         lines += ["", *(f"# {line.removeprefix('# ')}" for line in of_launcher)]
     return "\n".join(lines) + "\n"
+
+
+def as_yaml(variant: Variant, paths: Sequence[str], part: str) -> str:
+    """Write a composed config as Hydra's --cfg does. `part` is job, hydra or all."""
+    shown = OmegaConf.create()
+    if part != "hydra":
+        settings = as_dict(variant.as_composed)
+        settings["data"]["path"] = list(paths) or settings["data"]["path"]
+        shown = OmegaConf.create(literal.map_texts(literal.escaped, settings))
+    if part != "job":
+        for key, value in variant.hydra.items():
+            OmegaConf.update(shown, key, value)
+    swept = "".join(f"# {key}={value!r}\n" for key, value in variant.swept.items())
+    return without_secrets(swept + OmegaConf.to_yaml(shown))
 
 
 def _line(key: str, value: str, meaning: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import field
 from typing import Any
 
-from calsweep.core import wire
+from calsweep.core import machine, wire
 from calsweep.core.errors import InputError, listing, require, suggestion
 from calsweep.core.settings import Config, Data
 from calsweep.data.kinds import KINDS
@@ -16,9 +16,15 @@ from calsweep.studies import STUDIES
 SWEEP = "sweep"  # the config group of presets
 CLUSTER, LAUNCHER = "cluster", "cluster.launcher"  # a group too: cluster=slurm sets the launcher
 SBATCH_OPTIONS = "cluster.additional_parameters"
+ROW_METRICS = "row_metrics"
 _HYDRAS_LAUNCHER = "hydra.launcher"
+MODE, GRID, RUN_DIR, SWEEP_DIR = HYDRA = (
+    *("hydra.mode", "hydra.sweeper.params", "hydra.run.dir", "hydra.sweep.dir"),
+)
+_HYDRAS_SECTIONS = "hydra", "hydra.sweeper", "hydra.run", "hydra.sweep"
 # The settings whose entries the user names, each with an example.
 MAPPINGS = {"slice_bins": "age=4", "compare.reference": "sex=F", SBATCH_OPTIONS: "nice=5"}
+MAPPINGS |= {ROW_METRICS: "cost._target_=my.module.cost", GRID: "split.seed='0,1'"}
 
 
 def _extended(name: str, base: type, fields: Iterable[tuple[str, Any, Any]]) -> type:
@@ -65,23 +71,38 @@ TYPES: dict[str, Any] = dict(_leaves(ConfigWithStudies))
 SECTIONS = {key.partition(".")[0] for key in TYPES if "." in key}
 
 
-def known(key: str) -> str:
-    """Give the canonical key, with `hydra.launcher` mapped to `cluster`. An unknown one raises."""
-    if f"{key}.".startswith(f"{_HYDRAS_LAUNCHER}."):
-        key = key.replace(_HYDRAS_LAUNCHER, CLUSTER, 1)
-    if key in TYPES or key in SECTIONS or key == SWEEP or _mapping_of(key):
+_TOP_LEVEL = {key.partition(".")[0] for key in (*TYPES, *HYDRA)}
+
+
+def canonical(key: str) -> str:
+    """Map Hydra's names for a launcher's keys to those under `cluster`."""
+    if not f"{key}.".startswith(f"{_HYDRAS_LAUNCHER}."):
         return key
+    return key.replace(_HYDRAS_LAUNCHER, CLUSTER, 1).replace(".n_jobs", ".workers")
+
+
+def is_variable(key: str) -> bool:
+    """Whether a key is outside all settings. It is then for interpolations, or mistyped."""
+    return key.partition(".")[0] not in _TOP_LEVEL
+
+
+def unknown(key: str, others: Iterable[str] = ()) -> InputError:
+    """Make the error for a mistyped key, with the nearest keys or `others`."""
+    if key.startswith("hydra."):
+        hint = suggestion(key, HYDRA) or f" Under `hydra`, it takes `launcher`, {listing(HYDRA)}."
+        return InputError(f"calsweep has no use for {key!r}.{hint}")
     by_last_word = [known for known in TYPES if known.split(".")[-1] == key.split(".")[-1]]
     hint = f" Did you mean {' or '.join(map(repr, sorted(by_last_word)))}?" if by_last_word else ""
     section, _, name = key.rpartition(".")
     siblings = [known.removeprefix(f"{section}.") for known in TYPES if known.startswith(section)]
     if not hint and section in SECTIONS:
         hint = suggestion(name, siblings).replace("'", f"'{section}.", 1)
-    hint = hint or suggestion(key, [*TYPES, *SECTIONS, SWEEP])
-    raise InputError(f"Unknown key {key!r}.{hint or f' The keys are {listing(TYPES, 100)}.'}")
+    hint = hint or suggestion(key, [*TYPES, *SECTIONS, *others])
+    return InputError(f"Unknown key {key!r}.{hint or ' `calsweep run --defaults` lists them.'}")
 
 
-def _mapping_of(key: str) -> str | None:
+def mapping_of(key: str) -> str | None:
+    """Find the mapping in which a key names an entry."""
     return next((mapping for mapping in MAPPINGS if key.startswith(f"{mapping}.")), None)
 
 
@@ -94,28 +115,39 @@ def flatten(
     """
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        if (name, prefix) == ("hydra", "") and isinstance(value, Mapping):
-            flat.update(flatten(value, "hydra."))
-            continue
-        key = known(f"{prefix}{name}")
-        if mapping := _mapping_of(key):
+        key = canonical(f"{prefix}{name}")
+        is_section = key in SECTIONS or key in _HYDRAS_SECTIONS
+        if mapping := mapping_of(key):
             entries = flat.get(mapping, (earlier or {}).get(mapping, {}))
             require(isinstance(entries, dict), mapping, "be written out, to take another entry")
-            flat[mapping] = entries | {key.removeprefix(f"{mapping}."): value}
+            entry = key.removeprefix(f"{mapping}.")
+            if mapping == ROW_METRICS and "." in entry:
+                entry, _, argument = entry.partition(".")
+                value = {**(entries.get(entry) or {}), argument: value}
+            flat[mapping] = entries | {entry: value}
         elif key in MAPPINGS and not (isinstance(value, str) and value.startswith("${")):
             if not isinstance(value, Mapping | None):
                 raise InputError(f"{key} needs a name and a value, as in {key}.{MAPPINGS[key]}.")
             flat[key] = {str(name): entry for name, entry in (value or {}).items()}
-        elif key not in SECTIONS:
+        elif isinstance(value, Mapping) and (is_section or (value and is_variable(key))):
+            flat.update(flatten(value, f"{key}.", {**(earlier or {}), **flat}))
+        elif f"{prefix}{name}" == f"{_HYDRAS_LAUNCHER}.n_jobs" and value == -1:
+            flat[key] = machine.cores()
+        elif key in TYPES or key in HYDRA or is_variable(key):
             flat[key] = _shaped(value, TYPES.get(key))
-        elif isinstance(value, Mapping):
-            flat.update(flatten(value, f"{key}."))
-        elif key == CLUSTER:
-            flat[LAUNCHER] = "none" if value is None else value
+        elif not is_section:
+            raise unknown(f"{key}.{next(iter(value), '')}" if isinstance(value, dict) else key)
         elif value is not None:
-            inner = [known for known in TYPES if known.startswith(f"{key}.")]
+            inner = [known for known in (*TYPES, *HYDRA) if known.startswith(f"{key}.")]
             raise InputError(f"{key!r} is a section, not a value. Set one of {listing(inner)}.")
     return flat
+
+
+def laid_over(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge two layers of settings. A later choice of a prediction column sets aside an earlier."""
+    chooses = any(later.get(key) for key in ROLES)
+    kept = {key: value for key, value in earlier.items() if not (chooses and key in ROLES)}
+    return {**kept, **later}
 
 
 def _shaped(value: Any, annotation: Any) -> Any:

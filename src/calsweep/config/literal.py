@@ -14,7 +14,7 @@ _MISSING, _HIDDEN = "???", "\0???"  # OmegaConf has no escape for it
 # Besides the settings of text, these take a value of any type.
 _OF_ANY_TYPE = (
     *("compare.baseline", "compare.reference", "robustness.baseline", "robustness.order"),
-    *("data.classes", "data.success"),
+    *("data.classes", "data.success", keys.SWEEP, keys.GRID),
 )
 
 

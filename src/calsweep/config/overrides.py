@@ -1,46 +1,68 @@
-"""Hydra's key=value syntax, read into the settings of each point of a multirun."""
+"""Hydra's key=value syntax, with values that need no quotes."""
 
 import functools
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
 from calsweep.config import keys, literal
 from calsweep.config.literal import as_typed, written
 from calsweep.core import limits
-from calsweep.core.errors import InputError, without_secrets
+from calsweep.core.errors import InputError
 
-_PATH_KEYS = ("data.path", "split.fit_path", "compare.baseline", "cluster.logs")
+_PATH_KEYS = (
+    "data.path",
+    "split.fit_path",
+    "compare.baseline",
+    "cluster.logs",
+    keys.RUN_DIR,
+    keys.SWEEP_DIR,
+)
 
 
-class Point(NamedTuple):
-    settings: dict[str, Any]  # by dotted key
-    swept: dict[str, Any]  # the values that tell this point from the others
+class Given(NamedTuple):
+    """An override, but for its key."""
+
+    prefix: str  # + adds a key or a group, and ~ removes one
+    values: list[Any]
+    sweeps: bool = False
+    is_group: bool = False
 
 
-def expand(overrides: Sequence[str], multirun: bool, from_file: dict[str, Any]) -> list[Point]:
-    """Make a point of each combination of swept values. A later override replaces an earlier."""
-    values: dict[str, list[Any]] = {}
-    swept: dict[str, bool] = {}
+def read_all(
+    overrides: Iterable[str], multirun: bool, options_of: Callable[[str], list[str] | None]
+) -> dict[str, Given]:
+    """Read overrides by their keys. A later one replaces an earlier."""
+    given: dict[str, Given] = {}
     for text in overrides:
-        key, choices, sweeps = _read(text, multirun)
-        values.pop(key, None)
-        values[key], swept[key] = choices, sweeps
-    count = math.prod(map(len, values.values()))
+        prefixed, equals, value = text.partition("=")
+        key = prefixed.lstrip("+~")
+        prefix = prefixed.removesuffix(key)[:1]
+        if not (key and (equals or prefix == "~")):
+            raise InputError(f"Cannot read the override {text!r}. Write key=value, or key=null.")
+        options = options_of(key)
+        chooses = options is not None and not value.startswith("{")
+        read_as = keys.SWEEP if chooses else keys.canonical(key)
+        values, sweeps = _read(text, read_as, value if equals else "null", multirun, options or [])
+        given.pop(key, None)
+        given[key] = Given(prefix, values, sweeps, chooses)
+    return given
+
+
+def combinations(given: Mapping[str, Given]) -> Iterator[dict[str, Given]]:
+    """Yield the overrides with one value each, for every combination of their values."""
+    count = math.prod(len(one.values) for one in given.values())
     limits.enforce(count, limits.JOBS, "Points in the multirun", "Lists share a job: key=[a,b].")
-    points = []
-    for row in itertools.product(*values.values()):
-        chosen = dict(zip(values, row, strict=True))
-        varied = literal.map_texts(without_secrets, {k: chosen[k] for k in chosen if swept[k]})
-        points.append(Point(keys.flatten(chosen, earlier=from_file), varied))
-    return points
+    for row in itertools.product(*(one.values for one in given.values())):
+        pairs = zip(given.items(), row, strict=True)
+        yield {key: one._replace(values=[value]) for (key, one), value in pairs}
 
 
 @functools.cache
@@ -52,38 +74,38 @@ def _parse(text: str) -> Override:
     return _parser().parse_overrides([text])[0]
 
 
-def _read(text: str, multirun: bool) -> tuple[str, list[Any], bool]:
-    """Read an override into its key, its values, and whether it sweeps over them."""
-    key, equals, value = text.partition("=")
-    if not equals or key.startswith("~"):
-        raise InputError(f"Cannot read the override {text!r}. Write key=value, or key=null.")
-    key = keys.known(key.lstrip("+"))
+def _read(
+    text: str, key: str, value: str, multirun: bool, options: list[str]
+) -> tuple[list[Any], bool]:
+    """Read an override's values, and whether it sweeps over them."""
     if key in _PATH_KEYS and os.path.exists(value):
-        return key, [literal.escaped(value)], False
+        return [literal.escaped(value)], False
     try:
-        override = _parse(f"{key}={value}")
+        override = _parse(f"key={value}")
     except HydraException:
-        return key, *_read_unquoted(text, value, multirun and key not in _PATH_KEYS)
+        return _read_unquoted(text, value, multirun and key not in _PATH_KEYS)
     if not override.is_sweep_override():
         if key in _PATH_KEYS and isinstance(override.value(), int | float | dict):
-            return key, [value], False
-        return key, [as_typed(override.value(), _written(value), key)], False
+            return [value], False
+        return [as_typed(override.value(), _written(value), key)], False
     if not multirun:
         if key in _PATH_KEYS:
-            return key, [value], False
+            return [value], False
         raise InputError(
             f"{text!r} has several values. Add -m for a job with each, write a list as "
-            f"{key}=[a,b] for one job, or quote a value that holds a comma."
+            f"{text.partition('=')[0]}=[a,b] for one job, or quote a value that holds a comma."
         )
     try:
-        choices = list(itertools.islice(override.sweep_string_iterator(), limits.JOBS + 1))
+        glob = override.value()
+        every = glob.filter(options) if isinstance(glob, Glob) else override.sweep_string_iterator()
+        choices = list(itertools.islice(every, limits.JOBS + 1))
     except (HydraException, AssertionError):
         choices = []
     if not 0 < len(choices) <= limits.JOBS:
         raise InputError(f"{text!r} must list from 1 to {limits.JOBS:,} values, as a,b or range().")
-    values = [_parse(f"{key}={choice}").value() for choice in choices]
+    values = [_parse(f"key={choice}").value() for choice in choices]
     is_listed = "(" not in value  # and not range() or another function
-    return key, as_typed(values, _written(f"[{value}]") if is_listed else None, key), True
+    return as_typed(values, _written(f"[{value}]") if is_listed else None, key), True
 
 
 def _written(value: str) -> Any:

@@ -67,10 +67,13 @@ _SETS = (
 
 def validated(config: Config) -> Config:
     """Complete the config, drop repeated entries of its lists, and refuse what cannot be run."""
-    for key in keys.MAPPINGS:  # OmegaConf does not check the type of an interpolation
+    for key in (
+        keys.MAPPINGS.keys() & keys.TYPES
+    ):  # OmegaConf does not check the type of an interpolation
         _require(isinstance(keys.value_of(config, key), dict), config, key, "be a mapping")
     for key in keys.TYPES:
-        _check_entries(key, _entries(config, key))
+        own = config.row_metrics.keys() if key == "metrics" else ()
+        _check_entries(key, (one for one in _entries(config, key) if str(one) not in own))
     config = completed(config)
     for key in _SETS:
         distinct = {str(entry): entry for entry in keys.value_of(config, key)}
@@ -89,7 +92,7 @@ def validated(config: Config) -> Config:
 
 def _entries(config: Config, key: str) -> list[Any]:
     value = keys.value_of(config, key)
-    if key in ("gate.rules", "slice_bins"):  # they have checks of their own
+    if key in ("gate.rules", "slice_bins", keys.ROW_METRICS):  # they have checks of their own
         return []
     if key in keys.MAPPINGS:
         return list(value.values())

@@ -163,7 +163,7 @@ class Config:
     resume: bool
     cluster: Cluster
     slice_bins: dict[str, Any] = field(default_factory=dict)
-
+    row_metrics: dict[str, Any] = field(default_factory=dict)
     origins: Origins = field(default=Origins(), metadata=_NOT_A_KEY)
     needs: Needs = field(default_factory=Needs, metadata=_NOT_A_KEY)  # of all its studies
 

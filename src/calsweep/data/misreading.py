@@ -8,6 +8,7 @@ from calsweep.data.kinds.misread import FEWEST_ROWS
 from calsweep.data.passes import Passes
 from calsweep.data.plan import DataPlan
 
+AS_SET = "It is read as you have set."  # by which `apply` knows to read new rows so too
 _ROWS, _VALUES = 512, 1 << 18  # of each model, at most; but never under FEWEST_ROWS
 
 
@@ -23,7 +24,7 @@ def check_reading(plan: DataPlan, passes: Passes, monitor: Monitor) -> None:
             whose = f"column {kind.columns[0]!r}{plan.models.describe(model)}"
             said = f"{passes.source.name}: {whose} {found.sign}. {found.way_out}."
             if plan.trusts_role:
-                monitor.warn(said)
+                monitor.warn(f"{said} {AS_SET}")
             else:
                 setting = f"data.{kind.role}={getattr(kind.data, str(kind.role))[0]}"
                 raise InputError(f"{said} If it is read rightly, set {setting}.")

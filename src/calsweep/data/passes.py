@@ -358,7 +358,8 @@ class Passes:
 
         Hive partitions may differ, as tasks with their own numbers of choices do.
         """
-        if any(sum(seen.values) for seen in self._lengths.values()):
+        is_ragged = any(sum(seen.values) for seen in self._lengths.values())
+        if is_ragged or self._plan.needs.predictions_only:  # a fit has its own number of classes
             return
         first_in: dict[str, str] = {}
         for file in sorted(self._lengths):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose_one
 from calsweep.core.arrays import Mask, Units
 from calsweep.core.errors import InputError, listing
 from calsweep.core.lazy import cpu
@@ -42,7 +42,7 @@ def audit(
     overrides: Sequence[str],
 ) -> Audit:
     """Write a simple random sample of the rows, or of the units of data.id."""
-    ((config, _),) = compose(overrides)
+    config = compose_one(overrides)
     if others := sorted(config.origins.given - {"data.id"}):
         raise InputError(f"audit takes only the setting data.id, not {listing(others)}.")
     if not ((size is None or size > 0) and (share is None or 0 < share <= 1) and 0 <= seed < 2**59):

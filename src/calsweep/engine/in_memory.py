@@ -1,16 +1,18 @@
 """A job on rows in memory: its config, and its results."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import pyarrow as pa
 
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose_one
+from calsweep.config.documents import Document
+from calsweep.config.groups import OwnConfigs
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
 from calsweep.data import devices
 from calsweep.data.keys.find_id import with_found_id
+from calsweep.data.kinds.multilabel import CLASS, by_class
 from calsweep.engine.compare.find import Sources
 from calsweep.engine.inputs import Reuse, open_inputs
 from calsweep.engine.partial import Partial
@@ -25,29 +27,33 @@ from calsweep.io.results.tables import Identity, JobTables, job_id, key_type
 
 def listed(overrides: Sequence[str]) -> list[str]:
     settings = [overrides] if isinstance(overrides, str) else list(overrides or ())
-    if isinstance(overrides, dict) or not all(isinstance(setting, str) for setting in settings):
-        raise InputError("overrides must be a list of strings, such as ['binning.bins=[10,15]'].")
+    if isinstance(overrides, Mapping) or not all(isinstance(setting, str) for setting in settings):
+        raise InputError(
+            "overrides must be a list of strings, such as ['binning.bins=[10,15]']. Pass a dict or "
+            "a DictConfig as config=."
+        )
     return settings
 
 
 def config_for(
     overrides: Sequence[str],
+    documents: Sequence[Document],
     role: str | None,
     has_sequences: bool,
     columns: Callable[[], Collection[str]] = tuple,
 ) -> Config:
     """Compose the config. `role` names the argument that has the predictions, such as `logits`."""
     unit = {"data.id": SEQUENCE} if has_sequences else {}
-    ((config, _),) = compose(
-        [*overrides, f"data.{role}={role}"] if role else overrides,
+    config = compose_one(
+        overrides,
+        own=OwnConfigs(documents),
         carried=lambda _, chosen: {} if "data.id" in chosen else unit,
         columns=lambda _: columns(),
+        role=role,
     )
     if config.cluster.launcher != "none":
         raise InputError("This runs in your process. Leave `cluster` out, or use calsweep.run.")
-    is_typed = any(setting.lstrip("+").startswith(f"data.{role}=") for setting in overrides)
-    origins = config.origins._replace(role_is_argument=bool(role) and not is_typed)
-    return dataclasses.replace(config, origins=origins)
+    return config
 
 
 @devices.torch_as_it_starts()
@@ -60,6 +66,7 @@ def run_on(source: Source, config: Config, earlier: tuple[Partial, ...] = ()) ->
 
 
 def results_of(tables: JobTables, source: Source, config: Config) -> Results:
+    source = by_class(source, config) if CLASS in config.data.by else source
     names = dict(zip(schema.key_names(config.data.by), config.data.by, strict=True))
     keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
     identity = Identity(job_id(source.name, {}), source.name, keys, names, {})

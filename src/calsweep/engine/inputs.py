@@ -1,7 +1,7 @@
 """The sources that one job reads, and what a sweep carries from one job to the next."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from calsweep.io import storage
 from calsweep.io.read.files import FileSource, Parsed
 from calsweep.io.read.paths import Match, find_one
 from calsweep.io.read.source import Source
+from calsweep.stats.metrics.own import code_marks
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Inputs(NamedTuple):
     # In a loop: the summaries of this rank's rows before the source's, which have been dropped.
     earlier: tuple[Partial, ...] = ()
     more_may_follow: bool = False
+    code: Sequence[str] = ()  # marks of the user's functions
 
     @property
     def sources(self) -> list[Source]:
@@ -54,6 +56,7 @@ class Inputs(NamedTuple):
     def fingerprint(self) -> str | None:
         every: list[object] = [source.fingerprint for source in self.sources]
         every += [self.absences] if self.absences else []
+        every += self.code
         return self.source.fingerprint and hashlib.sha256(str(every).encode()).hexdigest()[:32]
 
 
@@ -68,7 +71,8 @@ def open_inputs(
             match = match._replace(path=source.name)
             path = find_one("split.fit_path", config.split.fit_path, match)
             fit_source = by_class(reuse.open(path, config), config)
-        return Inputs(source, fit_source, is_outside=match.is_outside)
+        code = code_marks(config.row_metrics)
+        return Inputs(source, fit_source, is_outside=match.is_outside, code=code)
 
     ours = with_fit_source(source, Match(source.name, captures))
     if baseline is None:

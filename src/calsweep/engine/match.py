@@ -4,6 +4,7 @@ A default that cannot be met is left out, with a note. The user's own choice is 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from calsweep.calibrate.calibrators import CALIBRATORS
@@ -60,7 +61,8 @@ def _met(
 ) -> list[str]:
     """Keep the names, from `metrics` or `calibrators`, whose needs are met."""
     gated = {config.gate.calibrator, *(rule.metric for rule in rules_of(config.gate))}
-    needs_of = needs_of_metric if key == "metrics" else CALIBRATORS.__getitem__
+    of_metric = functools.partial(needs_of_metric, config)
+    needs_of = of_metric if key == "metrics" else CALIBRATORS.__getitem__
     met = []
     for name in names:
         offer = next(filter(lacks, needs_of(name)), None)
@@ -69,8 +71,8 @@ def _met(
             continue
         reason = f"{name} needs {offer}, and {lacks(offer)}"
         # Every gate adds accuracy, and where all rows abstain a study gives it.
-        if offer != OUTCOME and (name in gated or key in config.origins.typed):
-            where = "gate" if name in gated else key
+        where = "gate" if name in gated else "row_metrics" if name in config.row_metrics else key
+        if offer != OUTCOME and (name in gated or where in config.origins.typed):
             leave = "Or leave" if offer == CONFIDENCE else "Leave"  # that reason has a way out
             raise InputError(f"{kind.source_name}: {reason} {leave} it out of `{where}`.")
         notes = _NOTES.get(offer, [f"{reason} It is left out."])

@@ -25,11 +25,12 @@ from calsweep.gate.rules import Gate
 from calsweep.io.read.columns import texts
 from calsweep.io.read.source import Source
 from calsweep.stats.bootstrap import Bootstrap
-from calsweep.stats.metrics import METRICS
+from calsweep.stats.metrics import METRICS, metrics_with
 from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS
 from calsweep.stats.metrics.compute import statistics_of
 from calsweep.stats.metrics.estimate import Metric
 from calsweep.stats.metrics.means import Means
+from calsweep.stats.metrics.own import own_metrics
 from calsweep.stats.metrics.ranking import Ranking
 from calsweep.stats.plan import Keeps, Plan, RankSite
 from calsweep.stats.statistics.bins import Bins
@@ -78,9 +79,9 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
         calibrators=_calibrators(config),
         histogram=config.histogram,
         insists_on_fit=_insists_on_fit(config),
-        metrics=_metrics(metrics, census),
-        whole_metrics=_metrics(metrics + _for_leaderboard(config, kind, has_truth), census),
-        traits=traits_with(config.studies),
+        metrics=_metrics(metrics, config, census),
+        whole_metrics=_metrics(metrics + _for_leaderboard(config, kind, has_truth), config, census),
+        traits=traits_with(config.studies) | own_metrics(config.row_metrics),
         studies={n: STUDIES[n].settings_in(config) for n in STUDIES if n in config.studies},
         compare=config.compare,
         compares_within=is_compared and not (inputs.baseline or inputs.is_baseline),
@@ -193,8 +194,10 @@ def _insists_on_fit(config: Config) -> bool:
     return is_named or "calibrators" in config.origins.given
 
 
-def _metrics(names: list[str], census: Census) -> dict[str, Metric[Any]]:
-    known = METRICS | {"accuracy": ACCURACY_OF_ATTEMPTS} if census.without_answer else METRICS
+def _metrics(names: list[str], config: Config, census: Census) -> dict[str, Metric[Any]]:
+    known = metrics_with(config)
+    if census.without_answer:
+        known["accuracy"] = ACCURACY_OF_ATTEMPTS
     return {name: known[name] for name in names if name in known}
 
 

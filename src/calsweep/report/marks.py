@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
 
 from calsweep.core.messages import printable
@@ -171,6 +172,12 @@ def _end_lines(ax: Axes, rows: pl.DataFrame, x: str, count: int) -> str:
     if (numbers(rows, x)[0] % 1 == 0).all():
         ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     return f"in colour, the worst {MOST_LINES} of {count:,}" if count > MOST_LINES else ""
+
+
+def date_ticks(ax: Axes) -> None:
+    locator = AutoDateLocator(minticks=2, maxticks=7)  # type: ignore[no-untyped-call]
+    ax.xaxis.set_major_locator(locator)
+    ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
 
 
 def zero(ax: Axes, *, is_upright: bool) -> None:

@@ -4,17 +4,19 @@ from functools import partial
 
 import numpy as np
 import polars as pl
+from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
 from calsweep.core.errors import InputError, listing
 from calsweep.report import marks
 from calsweep.report.picture import Choice, Picture, axis_name, of_one, with_model, worst_models
-from calsweep.report.view import IS_WHOLE, SLICE_NAME, View, is_seed, unfixed
+from calsweep.report.view import SLICE_NAME, View, is_seed, unfixed
 from calsweep.report.words import ECES, UNWEIGHTED, described, spelled
 from calsweep.studies import HIGHER_IS_BETTER
 
 _MOST_DIAGRAMS, _MOST_CURVES = 6, 3
+_ISO_DATE = r"^\d{4}-\d\d(-\d\d([ T].*)?)?$"
 _FEWEST_JOINED = 10  # rows of a bin
 # The figures whose axis starts at 0, weighted or not.
 _FROM_ZERO = ECES | {"rmsce", "mce", "debiased_rmsce", "confidence"}
@@ -107,24 +109,52 @@ def _draw_spread(ax: Axes, rows: pl.DataFrame, view: View) -> None:
 
 
 def _swept(view: View, metric: str) -> dict[str, str]:
-    """Find the numbers that a metric was swept over, with their columns."""
-    rows = view.metrics.filter(IS_WHOLE, metric=metric)
+    """Find the numbers and dates that a metric was swept over, with their columns."""
+    rows = view.of(metric, every_binning=True)
     fixed = "fixed_t" if "temperature" in view.keys else "temperature"
     lead = {name: column for name, column in view.keys.items() if name == view.sweep_key}
     candidates = lead | view.keys | {"bins": "bins", fixed: "fixed_t"}
-    numeric = {name: own for name, own in candidates.items() if rows[own].dtype.is_numeric()}
-    return {name: own for name, own in numeric.items() if rows[own].drop_nulls().n_unique() > 1}
+    varied = {
+        name: own for name, own in candidates.items() if rows[own].drop_nulls().n_unique() > 1
+    }
+    return {name: own for name, own in varied.items() if _on_an_axis(rows[own]) is not None}
+
+
+def _on_an_axis(values: pl.Series) -> pl.Series | None:
+    """Give numbers as they are, and dates or their ISO spellings as times. Others have no place."""
+    if values.dtype.is_numeric():
+        return values
+    if values.dtype == pl.String and values.drop_nulls().str.contains(_ISO_DATE).all():
+        whole = values.str.replace(r"^\d{4}-\d\d$", "$0-01").str.slice(0, 19).str.replace("T", " ")
+        times = whole.str.replace(r"^.{10}$", "$0 00:00:00").str.to_datetime("%F %T", strict=False)
+        return times if times.null_count() == values.null_count() else None
+    is_time = values.dtype in (pl.Date, pl.Datetime)
+    return values.cast(pl.Datetime("us")) if is_time else None
 
 
 def _sweep(view: View, choice: Choice) -> pl.DataFrame:
     metric = choice.metric or view.headline
     swept = _swept(view, metric)
+    if (
+        choice.against not in swept
+        and choice.against in view.metrics["slice_by"].unique().to_list()
+    ):
+        swept = {str(choice.against): "slice"}
     if choice.against not in (None, *swept):
         raise InputError(f"against={choice.against!r}: {metric} was swept over {listing(swept)}.")
     name = choice.against or next(iter(swept), None)
     if name is None:
         return view.metrics.clear()
-    rows, column = view.of(metric, every_binning=name == "bins"), swept[name]
+    column = swept[name]
+    rows = view.of(metric, sliced=column == "slice", every_binning=name == "bins")
+    x = rows[column]
+    if column == "slice":
+        rows = rows.filter(slice_by=name)
+        x = rows["slice"].cast(pl.Float64, strict=False)
+        x = x if x.null_count() == rows["slice"].null_count() else rows["slice"]
+    if (placed := _on_an_axis(x)) is None:
+        raise InputError(f"against={name!r}: its slices are neither numbers nor dates.")
+    rows = rows.with_columns(x=placed)
     rows = rows.filter(calibrator="fixed") if column == "fixed_t" else unfixed(rows)
     others = {key: own for key, own in view.keys.items() if own != column}
     named = [
@@ -132,22 +162,28 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
         for key, own in others.items()
         if rows[own].n_unique() > 1 and not is_seed(key)
     ]
-    alike = pl.struct(column, "how", "scheme", "slice_by", "slice", "param", *others.values())
+    alike = pl.struct("x", "how", "scheme", "slice_by", "slice", "param", *others.values())
     if rows.select(alike.is_duplicated().any()).item():  # only their sources tell them apart
         named = [pl.col("who")]
     if rows["scheme"].n_unique() > 1:
         named.append(pl.format("equal {}", "scheme"))
-    colour = _label(rows, *named, *_slice_if_several(rows))
+    slices = [] if column == "slice" else _slice_if_several(rows)
+    colour = _label(rows, *named, *slices) if named or slices else _label(rows, pl.lit(""))
     dashes = pl.lit("") if column == "fixed_t" else pl.col("how")
-    rows = rows.with_columns(x=column, against=pl.lit(name), colour=colour, dashes=dashes)
+    rows = rows.with_columns(against=pl.lit(name), colour=colour, dashes=dashes)
     line = pl.struct("colour", "dashes", *others.values())
     return rows.with_columns(series=line).drop_nulls("x")
 
 
 def _draw_sweep(ax: Axes, rows: pl.DataFrame, view: View) -> None:
+    has_dates = rows["x"].dtype == pl.Datetime
+    if has_dates:
+        rows = rows.with_columns(x=dates.date2num(rows["x"].to_numpy()))  # type: ignore[no-untyped-call]
     note, is_fixed = marks.curves(ax, rows), rows["x"].equals(rows["fixed_t"])
     (x,) = marks.numbers(rows, "x")
-    if is_fixed or 0 < np.nanmin(x) < np.nanmedian(x) < np.nanmax(x) / 10:
+    if has_dates:
+        marks.date_ticks(ax)
+    elif is_fixed or 0 < np.nanmin(x) < np.nanmedian(x) < np.nanmax(x) / 10:
         ax.set_xscale("log")
         is_narrow = np.nanmax(x) < 200 * np.nanmin(x)
         ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))

@@ -1,6 +1,7 @@
 """Every picture by its name, onto a caller's axis or as an image for the page."""
 
 import base64
+import dataclasses
 import io
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,10 +13,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from calsweep.core.errors import InputError, listing, suggestion
+from calsweep.io.read.columns import text_of
 from calsweep.io.results.frames import Results
 from calsweep.report import marks, of_calibration, of_studies
+from calsweep.report.averages import averaged
 from calsweep.report.picture import Choice, Picture
-from calsweep.report.view import View
+from calsweep.report.view import View, as_list, chosen
 from calsweep.report.words import spelled, title
 
 PICTURES = of_calibration.PICTURES | of_studies.PICTURES
@@ -34,11 +37,23 @@ class Image(NamedTuple):
 
 
 def plot(
-    results: Results, name: str, ax: Axes | None, choice: Choice, where: Mapping[str, Any]
+    results: Results,
+    name: str,
+    ax: Axes | None,
+    choice: Choice,
+    over: Any,
+    where: Mapping[str, Any],
 ) -> Axes:
     if name not in PICTURES:
         hint = suggestion(name, PICTURES)
         raise InputError(f"There is no plot {name!r}.{hint} They are {listing(PICTURES)}.")
+    where, over = _in_columns_of_metrics(results, where), as_list(over or ())
+    if over:
+        if name in ("reliability", "differences"):
+            raise InputError(f"The plot {name!r} has no means. Choose one, as with {over[0]}=.")
+        of_models = {key: where.pop(key) for key in ("job", "source", *over) if key in where}
+        results = dataclasses.replace(results, metrics=chosen(results.metrics, of_models))
+        results = averaged(results, over)
     view = View(results, where)
     known = view.metrics["metric"].unique(maintain_order=True).to_list()
     if choice.metric not in (None, *known):
@@ -54,9 +69,27 @@ def plot(
 
         _, ax = pyplot.subplots(figsize=_size(rows), layout="constrained")
     PICTURES[name].draw(ax, rows, view)
+    if over:
+        note = marks.plain(f"mean ± SD over {', '.join(over)}")
+        ax.set_xlabel(f"{ax.get_xlabel()}\n({note})")
     if rows["who"].n_unique() == 1 < len(view.worst_first):  # it has picked one
         ax.set_title(marks.plain(rows["who"][0]), loc="left", pad=20)
     return ax
+
+
+def _in_columns_of_metrics(results: Results, where: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn a choice by a column of `jobs`, or by one that is sliced by, into one of `metrics`."""
+    turned, jobs = dict(where), results.jobs
+    for name in [name for name in where if name not in results.metrics.columns]:
+        if name in results.metrics["slice_by"]:
+            if "slice_by" in turned:
+                raise InputError(f"Slices by {name!r} and by another column cannot both be chosen.")
+            texts = [one if one is None else text_of(one) for one in as_list(turned.pop(name))]
+            turned |= {"slice_by": name, "slice": texts}
+        elif name in jobs.columns:
+            jobs = chosen(jobs, {name: turned.pop(name), "job": turned.get("job", jobs["job"])})
+            turned["job"] = jobs["job"].to_list()
+    return turned
 
 
 def images(view: View) -> Iterator[Image]:

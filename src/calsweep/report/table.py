@@ -1,16 +1,15 @@
 """`calsweep.table`: figures as a paper prints them."""
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import polars as pl
 
-from calsweep.config import record
 from calsweep.core.errors import InputError, listing, require
-from calsweep.core.messages import warn
 from calsweep.io.results.text import key_text
-from calsweep.report.view import IS_WHOLE, chosen, require_columns
+from calsweep.report.averages import require_one_config, warn_of_uneven
+from calsweep.report.view import IS_WHOLE, as_list, chosen, require_columns
 from calsweep.report.words import figure
 
 _SETTINGS = "scheme", "bins", "param"  # which change what a metric means
@@ -26,8 +25,8 @@ def tabulate(
     where: Mapping[str, Any],
 ) -> pl.DataFrame:
     """Pivot the metrics into a frame of text. `where` chooses rows, and names the metrics too."""
-    rows, columns, over = (_listed(names or ()) for names in (rows, columns, over))
-    where = {name: _listed(values) for name, values in where.items()}
+    rows, columns, over = (as_list(names or ()) for names in (rows, columns, over))
+    where = {name: as_list(values) for name, values in where.items()}
     require(isinstance(digits, int) and digits >= 0, "digits", "be 0 or more")
     dimensions = metrics.columns[: metrics.columns.index("n")]
     if "metric" not in (*rows, *columns) and (not columns or len(where["metric"]) > 1):
@@ -47,14 +46,12 @@ def tabulate(
             _require_one(figures, name, named)
 
     if over:
-        _require_one_config(figures, jobs, cell, over)
+        require_one_config(figures, jobs, cell, over)
     cells = {
         key: _cell(own, bool(over), digits)
         for key, own in figures.group_by(cell, maintain_order=True)
     }
-    sizes = figures.group_by(cell).len("size ")["size "].unique().sort()
-    if len(sizes) > 1:
-        warn([f"Cells are means over {sizes[0]} to {sizes[-1]} values of {listing(over)}."])
+    warn_of_uneven(figures.group_by(cell).len("size ")["size "], over)
     table = _in_order(figures, rows).to_dict() if rows else {}
     labels = list(zip(*table.values(), strict=True)) or [()]
     headings = _in_order(figures, columns).rows() if columns else [()]
@@ -63,11 +60,6 @@ def tabulate(
         require(name not in table, f"The column {name!r}", "have a name of its own")
         table[name] = pl.Series([cells.get(label + key) for label in labels], dtype=pl.String)
     return pl.DataFrame(table)
-
-
-def _listed(values: Any) -> list[Any]:
-    is_single = isinstance(values, str) or not isinstance(values, Iterable)
-    return list(dict.fromkeys([values] if is_single else values))
 
 
 def _selected(metrics: pl.DataFrame, named: list[str], where: Mapping[str, Any]) -> pl.DataFrame:
@@ -99,21 +91,6 @@ def _require_one(figures: pl.DataFrame, name: str, within: list[str]) -> None:
             f"These results differ in {name!r}: {listing(values, 5)}. Choose one, as with "
             f"{name}={values[0]!r}, or name it in rows, columns or over."
         )
-
-
-def _require_one_config(
-    figures: pl.DataFrame, jobs: pl.DataFrame, cell: list[str], over: list[str]
-) -> None:
-    """Refuse a cell whose jobs differ in more than the settings that are averaged over."""
-    recorded = dict(jobs.filter(status="done").select("job", "config").rows())
-    for of_cell in figures.group_by(cell or pl.lit(0)).agg(pl.col("job").unique())["job"]:
-        first, *others = {recorded[job] for job in of_cell}
-        for other in others:
-            if keys := [key for key in record.differences(first, other) if key not in over]:
-                raise InputError(
-                    f"The jobs that {listing(over)} would be averaged over differ in "
-                    f"{listing(keys)}. Run them again with the same settings."
-                )
 
 
 def _cell(figures: pl.DataFrame, is_averaged: bool, digits: int) -> str | None:

@@ -1,5 +1,6 @@
 """Results as reports need them: each model under one short name, and the worst first."""
 
+import datetime
 import os
 import string
 from collections.abc import Iterable, Mapping
@@ -192,8 +193,16 @@ def require_columns(names: Iterable[str], columns: list[str]) -> None:
 def chosen(table: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
     """Keep the rows with that value, or one of that list, in each column that the table has."""
     for name in where.keys() & set(table.columns):
-        wanted = where[name] if isinstance(where[name], list) else [where[name]]
-        present = (value for value in table[name].unique().to_list() if value in wanted)
+        wanted = as_list(where[name])
+        # A date may be given as text, and one that is stored as text may be given as a date.
+        dates = {one.isoformat() for one in wanted if isinstance(one, datetime.date)}
+        present = (
+            value
+            for value in table[name].unique().to_list()
+            if value in wanted
+            or value in dates
+            or (isinstance(value, datetime.date) and str(value) in wanted)
+        )
         table = table.filter(pl.any_horizontal(False, *map(pl.col(name).eq_missing, present)))
     return table
 
@@ -223,3 +232,8 @@ def _key_label(name: str, value: object, config: dict[str, Any]) -> str:
     is_setting = name.removeprefix("key_").partition(".")[0] in config
     is_name = isinstance(value, str) and value.strip(string.digits) and not is_setting
     return str(value) if is_name else f"{name}={key_text(value)}"
+
+
+def as_list(values: Any) -> list[Any]:
+    is_single = isinstance(values, str) or not isinstance(values, Iterable)
+    return list(dict.fromkeys([values] if is_single else values))

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from calsweep.config import record
+from calsweep.config.documents import Document, GivenConfig, read_given
 from calsweep.core import forks, limits
 from calsweep.core.errors import InputError
 from calsweep.core.messages import warn
@@ -37,13 +38,18 @@ class Accumulator:
     Args:
         overrides: Settings as `key=value`.
         sketch: If something is fitted, keep sketches of logits that have over 28 classes.
-
+        config: Settings as for `calsweep.run`, which the overrides go over.
     Raises:
         InputError: For bad settings.
     """
 
-    def __init__(self, overrides: Sequence[str] = (), *, sketch: bool = True) -> None:
-        self._overrides, self._sketch = in_memory.listed(overrides), sketch
+    def __init__(
+        self, overrides: Sequence[str] = (), *, sketch: bool = True, config: GivenConfig = None
+    ) -> None:
+        self._start(in_memory.listed(overrides), read_given(config), sketch)
+
+    def _start(self, overrides: list[str], documents: list[Document], sketch: bool) -> None:
+        self._overrides, self._documents, self._sketch = overrides, documents, sketch
         self._configs: dict[tuple[str | None, bool], Config] = {}
         self._may_shard = may_shard(self._config_for(None, True), sketch)
         # It is only ever replaced as a whole, so reading it takes no lock.
@@ -155,17 +161,18 @@ class Accumulator:
                 self._held = Held.of(loaded)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"overrides": self._overrides, "state": self.state_dict()}
+        documents = list(map(tuple, self._documents))
+        return {"overrides": self._overrides, "documents": documents, "state": self.state_dict()}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        sketch = pickled["state"]["settings"]["sketch"]
-        Accumulator.__init__(self, pickled["overrides"], sketch=sketch)
+        documents = [Document(*one) for one in pickled.get("documents", ())]
+        self._start(pickled["overrides"], documents, pickled["state"]["settings"]["sketch"])
         self.load_state_dict(pickled["state"])
 
     def _config_for(self, role: str | None, has_sequences: bool) -> Config:
         key = role, has_sequences
         if key not in self._configs:
-            self._configs[key] = in_memory.config_for(self._overrides, *key)
+            self._configs[key] = in_memory.config_for(self._overrides, self._documents, *key)
         return self._configs[key]
 
     def _config(self, layout: Chunk) -> Config:

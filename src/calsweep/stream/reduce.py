@@ -42,11 +42,12 @@ _MOST_BLOCKS, _FEWEST_VALUES = 64, 1 << 18
 def form_for(config: Config, sketch: bool) -> Form | None:
     """Choose what wide logits may be reduced to under these settings, if anything."""
     by_study = {offer for needs in needs_by_study(config).values() for offer in needs.offers}
-    if EVERY_CLASS in by_study or config.data.absent == "mask" or config.data.multilabel:
+    data = config.data
+    if EVERY_CLASS in by_study or config.row_metrics or data.absent == "mask" or data.multilabel:
         return None
     if config.fits_any():
         return "sketches" if sketch else None
-    by_metric = {offer for name in config.metrics for offer in needs_of_metric(name)}
+    by_metric = {offer for name in config.metrics for offer in needs_of_metric(config, name)}
     needs_classes = (by_study | by_metric) & {EVERY_CLASS, STORED_PREDICTIONS}
     return None if needs_classes or config.data.classes else "scores"
 

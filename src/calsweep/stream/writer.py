@@ -53,7 +53,7 @@ class Writer:
         self._sketch, self._path = sketch, storage.locate(path)
         if self._path.path.lower().endswith(OTHER_FORMATS):
             raise InputError(f"{self._path}: the file is written as Parquet. Name it .parquet.")
-        self._config = in_memory.config_for([], None, False)
+        self._config = in_memory.config_for([], (), None, False)
         written, world = Written(), distributed.world() if per_rank else None
         if world is not None:
             run = distributed.name_of_run(self._path.identity)

@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from calsweep.config.compose import compose
-from calsweep.config.record import logins_in
+from calsweep.config import keys
+from calsweep.config.compose import Variant, compose, compose_one
+from calsweep.config.documents import StrPath
+from calsweep.config.groups import OwnConfigs
 from calsweep.core.errors import InputError, counted
 from calsweep.core.ranks import ALONE, Ranks
-from calsweep.core.settings import Cluster
+from calsweep.core.settings import Config
 from calsweep.data import devices
 from calsweep.engine.inputs import Reuse
 from calsweep.io import storage
@@ -25,9 +27,25 @@ from calsweep.sweep.jobs.attempt import Outcome, Watcher, attempt, record_failur
 from calsweep.sweep.jobs.plan import plan_jobs
 from calsweep.sweep.jobs.together import judged_together
 
-StrPath = str | os.PathLike[str]
-
 _OUTPUTS = "outputs"
+
+
+def compose_for(
+    paths: Sequence[str], overrides: Sequence[str], own: OwnConfigs, multirun: bool
+) -> tuple[list[Variant], dict[str, Any]]:
+    """Compose a run's configs, and give the settings that its sources have brought to them."""
+    brought: dict[str, Any] = {}
+
+    @functools.cache
+    def carried(in_config: tuple[str, ...], chosen: frozenset[str]) -> dict[str, Any]:
+        brought.update(settings := carried_settings(paths or in_config, chosen))
+        return settings
+
+    @functools.cache
+    def columns(in_config: tuple[str, ...]) -> set[str]:
+        return columns_in(paths or in_config, compose_one())
+
+    return compose(overrides, own, multirun, carried, columns), brought
 
 
 class Sweep:
@@ -36,26 +54,21 @@ class Sweep:
         paths: Sequence[str],
         out: StrPath | None,
         overrides: Sequence[str],
-        config: Sequence[StrPath],
+        own: OwnConfigs,
         multirun: bool,
-        join: Callable[[Cluster, Sequence[str]], Ranks] | None = None,
+        join: Callable[[Sequence[Config], Sequence[str]], Ranks] | None = None,
     ) -> None:
         """Plan the jobs, and refuse whatever can be refused before any of them starts.
 
         `join` meets torchrun's other ranks. Those may end their process, so only a command has one.
         """
-        self._carried: dict[str, Any] = {}
-
-        @functools.cache
-        def carried(in_config: tuple[str, ...], chosen: frozenset[str]) -> dict[str, Any]:
-            self._carried = carried_settings(paths or in_config, chosen)
-            return self._carried
-
-        @functools.cache
-        def columns(in_config: tuple[str, ...]) -> set[str]:
-            return columns_in(paths or in_config, compose([])[0].config)
-
-        variants = compose(overrides, config, multirun, carried, columns)
+        variants, self._carried = compose_for(paths, overrides, own, multirun)
+        if any(variant.swept.keys() != variants[0].swept.keys() for variant in variants):
+            raise InputError("These configs sweep different keys, and a folder holds one set.")
+        if out is None:
+            of_hydra = variants[0].hydra
+            out = of_hydra.get(keys.SWEEP_DIR if variants[0].swept else keys.RUN_DIR)
+            out = out or of_hydra.get(keys.RUN_DIR) or of_hydra.get(keys.SWEEP_DIR)
         self.cluster = variants[0].config.cluster
         if any(variant.config.cluster != self.cluster for variant in variants):
             raise InputError("-m cannot sweep `cluster` or its keys. Use two runs.")
@@ -66,7 +79,7 @@ class Sweep:
                     "cluster=torchrun is for `torchrun ... -m calsweep run`. From Python, use "
                     "cluster=local or cluster=slurm, with cluster.ranks."
                 )
-            ranks = join(self.cluster, logins_in([variant.config for variant in variants], paths))
+            ranks = join([variant.config for variant in variants], paths)
         if self.cluster.launcher == "slurm":
             slurm.check([*paths, os.fspath(out or "")], [variant.config for variant in variants])
         else:

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 import calsweep
 from calsweep import InputError
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose_one
 from calsweep.core import limits
 from calsweep.io.read.files import FileSource
 from calsweep.io.read.formats import text
@@ -141,7 +141,7 @@ WHOLE = {
     "a.arrows": FRAME.write_ipc_stream(None, compression="zstd").getvalue(),
     "a.npz": archive(probs=np.tile([0.25, 0.75], (8, 1)), label=[1, 0] * 4),
 }
-((CONFIG, _),) = compose([])
+CONFIG = compose_one([])
 
 
 def rows_of(name, content):

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import fuzz_pages
 from calsweep import InputError
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose_one
 from calsweep.io.read.files import FileSource
 from calsweep.io.read.pages import PageReader, UnsupportedError, header, page
 from calsweep.io.read.pages.extents import InMemory
@@ -27,7 +27,7 @@ from calsweep.kernels.cpu import runs
 from helpers import assert_same, overconfident, vectors
 
 FILES = Path(__file__).parent / "parquet"
-((CONFIG, _),) = compose([])
+CONFIG = compose_one([])
 
 
 def batches(path, column="logits", size=1 << 20):

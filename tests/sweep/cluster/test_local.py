@@ -10,7 +10,7 @@ import torch
 
 import calsweep
 from calsweep import InputError
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose_one
 from calsweep.core import machine
 from calsweep.kernels.cuda import driver
 from calsweep.sweep.cluster import local
@@ -18,6 +18,7 @@ from calsweep.sweep.cluster.missing import Missing, share_out
 from helpers import (
     assert_same,
     assert_same_tables,
+    from_file,
     has_ended,
     stall_at,
     stall_rank,
@@ -129,7 +130,7 @@ def test_each_worker_has_its_gpu_and_its_cores(overrides, gpus, visible, expecte
     monkeypatch.setattr(machine, "cores", lambda: 14)
     monkeypatch.setattr(driver, "gpu_count", lambda: gpus)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
-    ((config, _),) = compose(["cluster=local", *overrides])
+    config = compose_one(["cluster=local", *overrides])
     shares = local.shares([config], jobs=100)
     assert [(int(s["OMP_NUM_THREADS"]), s.get("CUDA_VISIBLE_DEVICES")) for s in shares] == expected
     assert len(local.shares([config], jobs=1)) == (config.cluster.ranks or 1)
@@ -193,7 +194,7 @@ def test_refused(overrides, words, preds, monkeypatch):
 )
 def test_one_option_of_sbatch_joins_the_files_and_a_mapping_replaces_them(override, options):
     Path("site.yaml").write_text("cluster: {launcher: slurm, additional_parameters: {nice: 5}}")
-    assert compose([override], ["site.yaml"])[0].config.cluster.additional_parameters == options
+    assert from_file(override, file="site.yaml").cluster.additional_parameters == options
 
 
 def test_options_of_sbatch_from_an_interpolation():
@@ -201,16 +202,16 @@ def test_options_of_sbatch_from_an_interpolation():
     Path("site.yaml").write_text(
         f'cluster: {{launcher: slurm, additional_parameters: "{options}"}}'
     )
-    assert compose([], ["site.yaml"])[0].config.cluster.additional_parameters == {"nice": 5}
+    assert from_file(file="site.yaml").cluster.additional_parameters == {"nice": 5}
     with pytest.raises(InputError, match="must be written out"):
-        compose(["cluster.additional_parameters.wckey=a"], ["site.yaml"])
+        from_file("cluster.additional_parameters.wckey=a", file="site.yaml")
 
 
 def test_a_parameters_name_with_a_line_break_is_blamed_on_its_own_key():
     cluster = '{launcher: slurm, account: lab, additional_parameters: {"ni\\nce": 5}}'
     Path("site.yaml").write_text(f"cluster: {cluster}")
     with pytest.raises(InputError, match="additional_parameters must be one line"):
-        compose([], ["site.yaml"])
+        from_file(file="site.yaml")
 
 
 @pytest.mark.parametrize(
@@ -222,8 +223,8 @@ def test_a_parameters_name_with_a_line_break_is_blamed_on_its_own_key():
 )
 def test_a_cluster_in_the_users_file(text):
     Path("site.yaml").write_text(text)
-    ((config, _),) = compose(["cluster.mem_gb=3"], ["site.yaml"])
+    config = from_file("cluster.mem_gb=3", file="site.yaml")
     cluster = config.cluster
     assert (cluster.launcher, cluster.partition, cluster.mem_gb) == ("slurm", "gpu", 3)
     assert (cluster.cpus_per_task, cluster.additional_parameters) == (8, {"nice": 5})
-    assert compose(["cluster=none"], ["site.yaml"])[0].config.cluster.launcher == "none"
+    assert from_file("cluster=none", file="site.yaml").cluster.launcher == "none"

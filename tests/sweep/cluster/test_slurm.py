@@ -14,7 +14,7 @@ import torch
 
 import calsweep
 import local_slurm
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose, compose_one
 from calsweep.sweep.cluster import ask
 from helpers import (
     assert_same,
@@ -244,7 +244,7 @@ def test_refused(words, message, preds, command):
 )
 def test_default_resources(cuda, overrides, expected, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    ((config, _),) = compose(["cluster=slurm", *overrides])
+    config = compose_one(["cluster=slurm", *overrides])
     assert ask._nodes(None) == ask._nodes("urgent") == [(16, 65536, True)]
     assert ask.resources([config])[1] == expected
 

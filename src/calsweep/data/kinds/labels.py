@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from calsweep.core.arrays import Codes, Floats, Indices, Mask
 from calsweep.core.errors import FIX_OR_DROP, InputError, listing
 from calsweep.io.read import types
-from calsweep.io.read.columns import encode, floats, integers, missing, spelled, texts
+from calsweep.io.read.columns import encode, floats, integers, missing, spelled, texts, texts_by_row
 from calsweep.io.read.formats import TRUTH_WORDS
+from calsweep.io.read.formats.values import MISSING
 from calsweep.io.read.source import Source
 
 Columns = Mapping[str, pa.Array]  # of one batch, by name
@@ -105,6 +106,8 @@ def read_flags(column: pa.Array, name: str, rows: RowFilter, key: str = "") -> M
     numbers = as_numbers(column)
     way_out = f" If the column means something else, set {key}=null." if key else ""
     bad = (numbers != 0) & (numbers != 1) & ~missing(column)
+    if bad.any():  # `apply` passes a text file's cells on as they are
+        bad &= ~np.isin(texts_by_row(column).fill_null("").to_pylist(), MISSING)
     fault = f"is not true, false, 0 or 1.{way_out}"
     rows.reject(bad, name, lambda row: f"{column[row].as_py()!r} {fault}")
     return np.asarray(numbers == 1)

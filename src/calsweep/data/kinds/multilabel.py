@@ -176,6 +176,8 @@ class ByClass(Source):
         if len(parts) > 1:
             joined = pa.concat_arrays([as_arrow(part).cast(self._types[column]) for part in parts])
             return joined.take(np.arange(len(joined)).reshape(classes, -1).T.ravel())
+        if isinstance(first, pa.NullArray):
+            return pa.nulls(len(first) * classes, self._types[column])
         if isinstance(first, torch.Tensor):
             lengths = np.full(len(first), first.shape[1])
         else:

@@ -63,7 +63,11 @@ class UncalibratedSide:
 
     def against(self, ours: MetricValues, plain: MetricValues) -> MetricValues:
         """Give the values of `none`, with the low draws of ECE that bound the difference best."""
-        values = {key: value for key, value in plain.items() if key.metric in METRICS}
+        values = {
+            key: value
+            for key, value in plain.items()
+            if key.metric in self._part.plan.metrics or key.metric in METRICS
+        }
         share = 1 - self._part.bootstrap.tail
         for key, low in self._lows.items():
             if key not in values:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from calsweep.config import record
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose_one
 from calsweep.config.keys import ROLES, value_of, with_values
 from calsweep.core.errors import InputError, counted, listing
 from calsweep.core.monitor import Monitor
@@ -120,7 +120,7 @@ def apply(
 
 def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
     """Compose the fit's `data` settings, with the overrides applied."""
-    ((config, _),) = compose(overrides)
+    config = compose_one(overrides)
     given = config.origins.given
     if others := sorted(key for key in given - {"device"} if not key.startswith("data.")):
         raise InputError(
@@ -130,9 +130,10 @@ def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
     of_fit = record.settings_in(fit.config)["data"]
     stored = {key: value for key, value in of_fit.items() if f"data.{key}" not in chosen}
     data = dataclasses.replace(config.data, **stored)
-    # A column with another name than its role's can only have been typed.
-    named = {f"data.{key}" for key in stored if stored[key] != getattr(config.data, key)} & ROLES
-    origins = config.origins._replace(typed=config.origins.typed | named)
+    # Only the user can have given a role another column, or have had a doubt overruled.
+    named = {f"data.{key}" for key in stored if stored[key] != getattr(config.data, key)}
+    typed = ROLES if fit.looked_misread else ROLES & named
+    origins = config.origins._replace(typed=config.origins.typed | typed)
     return dataclasses.replace(config, data=data, origins=origins)
 
 

@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calsweep.config import record
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose_one
 from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.core.lazy import torch
 from calsweep.data.kinds import KINDS, InputKind
 from calsweep.data.kinds.class_columns import class_names
+from calsweep.data.misreading import AS_SET
 from calsweep.io import storage
 from calsweep.io.read.chunks import Chunk
 from calsweep.io.read.columns import texts
@@ -34,11 +35,12 @@ class StoredFit(NamedTuple):
     target: str
     classes: int | None
     models: dict[tuple[str | None, ...], dict[str, Any]]  # parameters, by the values of data.by
+    looked_misread: bool  # and the user had insisted on its reading
 
     def input_kind(self) -> InputKind:
         """Make the kind that reads tensors like the predictions that it was fitted on."""
         (kind,) = (kind for kind in KINDS if kind.name == self.kind)
-        ((config, _),) = compose([])
+        config = compose_one()
         stored = record.settings_in(self.config)["data"]
         settings = {key: stored[key] for key in stored.keys() & _READING}
         data = dataclasses.replace(config.data, target=self.target, **settings)
@@ -156,4 +158,7 @@ def _stored(job: Mapping[str, Any], fits: pa.Table) -> StoredFit:
     values = list(zip(*columns, strict=True)) or [()]
     models = dict(zip(values, map(json.loads, fits["parameters"].to_pylist()), strict=True))
     name, kind, classes = fits["calibrator"][0].as_py(), job["input_kind"], job["classes"]
-    return StoredFit(name, job["source"], job["config"], kind, job["target"], classes, models)
+    looked_misread = any(warning.endswith(AS_SET) for warning in job["warnings"])
+    return StoredFit(
+        name, job["source"], job["config"], kind, job["target"], classes, models, looked_misread
+    )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import polars as pl
 import pyarrow as pa
 
-from calsweep.config.compose import compose
+from calsweep.config.compose import compose_one
 from calsweep.core.errors import InputError, counted, listing
 from calsweep.harness.importers.answers import Answer, LabelSet, Reply, choices_in
 from calsweep.harness.importers.runs import Imported, find_logs, write_rows
@@ -157,7 +157,7 @@ def _accuracies(table: pa.Table) -> Iterator[str]:
 
 def _read_labels(path: str) -> tuple[pl.DataFrame, list[str]]:
     """Read the labels, with `id` and `label` as text and first, and return any warnings too."""
-    ((config, _),) = compose([f"data.id=[{','.join(_IDS)}]"])
+    config = compose_one([f"data.id=[{','.join(_IDS)}]"])
     source = FileSource(path, config, all_columns=True)
     key = next((name for name in _IDS if name in source.names), None)
     if key is None or "label" not in source.names:

@@ -1,7 +1,7 @@
 """Results as users get them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import pyarrow as pa
 from calsweep.core.errors import InputError
 from calsweep.io.results import schema, text
 from calsweep.io.results.layout import as_html
+from calsweep.io.results.tables import job_id
 
 _WIDTH = 100
 
@@ -104,3 +105,33 @@ def as_results(tables: Mapping[str, pa.Table], path: Path | str | None) -> Resul
     empty = {name: schema.table_schema(name, keys).empty_table() for name in schema.STUDY_TABLES}
     frames = {name: pl.DataFrame(table) for name, table in {**empty, **tables}.items()}
     return Results(**frames, path=path)
+
+
+def joined(several: Sequence[Results]) -> Results:
+    """Join the results of several folders, under all of their key columns."""
+    keys = list(dict.fromkeys(name for one in several for name in _keys_of(one)))
+    ids = [job for one in several for job in one.jobs["job"].unique()]
+    label = schema.key_names([*keys, "folder"])[-1] if len(set(ids)) < len(ids) else None
+    kinds = pl.concat((one.jobs[_keys_of(one)].clear() for one in several), how="diagonal_relaxed")
+
+    def keyed(results: Results, name: str) -> pl.DataFrame:
+        frame: pl.DataFrame = getattr(results, name)
+        columns = {
+            key: (pl.col(key) if key in frame.columns else pl.lit(None)).cast(kinds.schema[key])
+            for key in keys
+        }
+        if label:
+            folder = str(results.path)
+            new_ids = {job: job_id(folder, {"job": job}) for job in results.jobs["job"]}
+            frame = frame.with_columns(pl.col("job").replace(new_ids))
+            columns[label] = pl.lit(folder)
+        return frame.with_columns(**columns).select(
+            *schema.LEADING, *columns, *schema.ALL_TABLES[name]
+        )
+
+    frames = {name: pl.concat(keyed(one, name) for one in several) for name in schema.ALL_TABLES}
+    return Results(**frames, path=None)
+
+
+def _keys_of(results: Results) -> list[str]:
+    return schema.model_keys(results.jobs.columns, "status")

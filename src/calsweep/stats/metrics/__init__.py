@@ -3,6 +3,7 @@
 from typing import Any
 
 from calsweep.core.needs import CONFIDENCE, Offer
+from calsweep.core.settings import Config
 from calsweep.stats.metrics import (
     baselines,
     binned,
@@ -17,6 +18,7 @@ from calsweep.stats.metrics import (
     unbinned,
 )
 from calsweep.stats.metrics.estimate import Metric
+from calsweep.stats.metrics.own import own_metrics
 
 METRICS: dict[str, Metric[Any]] = {
     "accuracy": means.ACCURACY,
@@ -51,6 +53,12 @@ METRICS: dict[str, Metric[Any]] = {
 }
 
 
-def needs_of_metric(name: str) -> tuple[Offer, ...]:
+def metrics_with(config: Config) -> dict[str, Metric[Any]]:
+    """Give every metric that a config can name: ours, and the user's own."""
+    return METRICS | own_metrics(config.row_metrics)
+
+
+def needs_of_metric(config: Config, name: str) -> tuple[Offer, ...]:
     """Return what an entry of `metrics` needs of the input. It may be the fitted temperature."""
-    return METRICS[name].needs if name in METRICS else (CONFIDENCE,)
+    metric = metrics_with(config).get(name)
+    return metric.needs if metric else (CONFIDENCE,)

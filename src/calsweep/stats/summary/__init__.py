@@ -81,6 +81,7 @@ class SlicingSummary:
     sizes: Sizes
     sums: dict[SumsKey, Sums] = field(default_factory=dict)
     worst_nll: dict[Calibrator, Largest] = field(default_factory=dict)
+    extremes: dict[tuple[str, Calibrator], Largest] = field(default_factory=dict)  # see own.py
     levels: dict[Calibrator, MergedLevels] = field(default_factory=dict)
     by_unit: ByUnit | None = None  # of the models in a gated loop: see engine/unit_accuracy.py
 

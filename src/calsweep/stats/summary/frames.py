@@ -18,6 +18,7 @@ from calsweep.stats.summary.rows import Calibrator
 from calsweep.stats.summary.sums import Sums
 
 Frames = dict[str, pl.DataFrame]
+_ENDS = "minus least", "greatest"
 
 
 def to_frames(part: SlicingSummary) -> Frames:
@@ -37,6 +38,9 @@ def to_frames(part: SlicingSummary) -> Frames:
         frames["sums", calibrator, name, sums.buckets] = pl.DataFrame(columns)
     for calibrator, worst in part.worst_nll.items():
         frames["worst_nll", calibrator] = pl.DataFrame({"group": group, "nll": worst.values})
+    for (name, calibrator), extremes in part.extremes.items():
+        ends = dict(zip(_ENDS, extremes.values, strict=True))
+        frames["extremes", calibrator, name] = pl.DataFrame({"group": group, **ends})
     for calibrator, levels in part.levels.items():
         for name, histogram in vars(levels).items():
             key = "levels", calibrator, name, tuple(histogram.keys), histogram.most
@@ -70,6 +74,9 @@ def from_frames(frames: Mapping[str, pl.DataFrame], groups: int) -> SlicingSumma
                 part.by_unit = ByUnit(frame)
             case "worst_nll", of:
                 part.worst_nll[Calibrator(*of)] = Largest(by_group(frame, "nll", -np.inf))
+            case "extremes", of, name:
+                ends = np.array([by_group(frame, end, -np.inf) for end in _ENDS])
+                part.extremes[name, Calibrator(*of)] = Largest(ends)
             case "levels", of, name, keys, most:
                 histogram = Histogram.restored(frame, keys, groups, most)
                 histograms.setdefault(Calibrator(*of), {})[name] = histogram

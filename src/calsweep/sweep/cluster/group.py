@@ -100,8 +100,11 @@ class Group(Tree):
         self.watch.fail(self._jobs)
         super()._fail(error)
 
-    def follow(self) -> int:
-        """Run the jobs that rank 0 sends, and return its exit status."""
+    def follow(self, row_metrics: Sequence[object] = ()) -> int:
+        """Run the jobs that rank 0 sends, and return its exit status.
+
+        No message may name code, so a job's `row_metrics` must be among those of this launch.
+        """
         reuse = Reuse(self)
         while True:
             job = self._guarded(lambda: cast(Job | int, self.total(None, "the next job")))
@@ -109,6 +112,8 @@ class Group(Tree):
                 self._guarded(lambda: self.total(None, "the end"))
                 self.watch.stop()
                 return job
+            if job.config.row_metrics and job.config.row_metrics not in row_metrics:
+                job = job._replace(refusal=f"Rank {self.rank} was started with other row_metrics.")
             try:
                 compute(job, None, Monitor(self.progress(None)), reuse)
             except Exception:  # it is the first rank's to report

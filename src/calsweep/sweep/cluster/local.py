@@ -14,6 +14,7 @@ import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
+from typing import Any
 
 from calsweep.config.record import logins_in
 from calsweep.core import machine
@@ -45,7 +46,8 @@ def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) 
     with contextlib.ExitStack() as stack:
         starts = range(0, len(environments), ranks)
         logins = logins_in([job.config for job in jobs])
-        busy = [_Worker(environments[at : at + ranks], folder, logins) for at in starts]
+        code = list({id(job.config.row_metrics): job.config.row_metrics for job in jobs}.values())
+        busy = [_Worker(environments[at : at + ranks], folder, logins, code) for at in starts]
         for worker in busy:
             stack.enter_context(contextlib.closing(worker)).begin(queue.pop())
         while busy:
@@ -86,8 +88,9 @@ class _Worker:
     """A process for each rank. They are given one job at a time, and replaced if one dies."""
 
     def __init__(
-        self, environments: list[dict[str, str]], folder: Folder, logins: list[str]
+        self, environments: list[dict[str, str]], folder: Folder, logins: list[str], code: list[Any]
     ) -> None:
+        self._code = code  # the jobs' row_metrics
         self._environments, self._folder, self._logins = environments, folder, logins
         self._processes: list[subprocess.Popen[bytes]] = []
         self._resources = contextlib.ExitStack()
@@ -121,6 +124,7 @@ class _Worker:
                 self._processes.append(self._resources.enter_context(process))
                 self.pipes.append(self._resources.enter_context(ours))
                 ours.send(store and (store, Seat(rank, size, rank, size), timeout, self._logins))
+                ours.send(self._code)
 
     def outcome(self) -> Outcome | None:
         """The current job's outcome, or None while it runs."""
@@ -162,10 +166,11 @@ def serve(descriptor: int) -> None:
             pipe.send(message)
 
     try:
-        if meeting := pipe.recv():
+        meeting, code = pipe.recv(), pipe.recv()
+        if meeting:
             ranks = Group.through_file(*meeting)
             if ranks.rank:
-                sys.exit(ranks.follow())
+                sys.exit(ranks.follow(code))
         reuse = Reuse(ranks)
         while True:
             job, sent = pipe.recv()

@@ -56,7 +56,7 @@ class Task:
             group.close()
         else:
             try:
-                group.follow()
+                group.follow([job.config.row_metrics for job in jobs])
             except RankLostError as error:
                 if error.reporter == seat.rank:
                     self._leave(LOSS, str(error).encode())

@@ -5,20 +5,22 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
+from calsweep.config.record import logins_in
 from calsweep.core import messages
 from calsweep.core.errors import InputError, JobError
 from calsweep.core.lazy import dist
 from calsweep.core.ranks import ALONE, Ranks
-from calsweep.core.settings import Cluster
+from calsweep.core.settings import Config
 from calsweep.sweep.cluster.group import Group, RankLostError, Seat, end_process
 
 _SEAT = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 
 
 def join(
-    at_end: Callable[[Callable[[int], None]], None], cluster: Cluster, logins: Sequence[str]
+    at_end: Callable[[Callable[[int], None]], None], configs: Sequence[Config], paths: Sequence[str]
 ) -> Ranks:
     """Join the group. Only rank 0 returns, to plan the jobs; the others run them and exit."""
+    cluster, logins = configs[0].cluster, logins_in(configs, paths)
     if missing := [name for name in (*_SEAT, "MASTER_ADDR") if not os.environ.get(name)]:
         raise InputError(
             f"cluster=torchrun, but {missing[0]} is not set. Start this command as `torchrun "
@@ -47,7 +49,7 @@ def join(
         at_end(finish)
         return group
     try:
-        sys.exit(group.follow())
+        sys.exit(group.follow([config.row_metrics for config in configs]))
     except RankLostError as error:
         if error.reporter == seat.rank:
             messages.say("error", str(error))
