@@ -1,11 +1,13 @@
 """What a small source costs in a large sweep, and what it costs to find that all is done.
 
-    python -m speed.many_sources [--sources 1000]
+    python -m speed.many_sources [--sources 1000] [--turns 3]
 
-Times are those of the whole command, with its imports. The peers' pipeline is timed on a few of
-the sources.
+Times are those of the whole command, with its imports. It is run in turns with the release, which
+git supplies. The peers' pipeline is timed on a few of the sources.
 """
 
+import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,44 +25,76 @@ from common.report import Aims, hardware, markdown, read_sizes
 from speed import headline
 
 ROWS, CLASSES = 10_000, 10
+_RELEASE = "246ce80"
 _PEER_SOURCES = 5
 
 
-def seconds_for(*words: object, command: Sequence[str] = ("run", "device=cpu")) -> float:
+def seconds_for(
+    *words: object, command: Sequence[str] = ("run", "device=cpu"), tree: Path | None = None
+) -> float:
     start = time.perf_counter()
     line = [sys.executable, "-m", "calsweep", *command, *map(str, words)]
-    subprocess.run(line, check=True, capture_output=True)
+    environment = os.environ | ({"PYTHONPATH": str(tree / "src")} if tree else {})
+    subprocess.run(line, check=True, capture_output=True, env=environment)
     return time.perf_counter() - start
 
 
+def release_in(folder: Path) -> Path:
+    folder.mkdir()
+    root = Path(__file__).parents[2]
+    archive = subprocess.run(
+        ["git", "archive", _RELEASE], cwd=root, check=True, capture_output=True
+    )
+    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
+    return folder
+
+
 def main() -> int:
-    count, aims = read_sizes(__doc__, sources=1000).sources, Aims()
+    sizes, aims = read_sizes(__doc__, sources=1000, turns=3), Aims()
+    count = sizes.sources
     print(f"{count:,} sources of {ROWS:,} × {CLASSES} logits on {hardware()}")
     with tempfile.TemporaryDirectory() as folder:
-        scratch, glob = Path(folder), f"{folder}/{{step}}.parquet"
+        scratch, out = Path(folder), Path(folder, "out")
+        (scratch / "0").mkdir()
         paths = [
-            write_logits(scratch / f"{step}.parquet", ROWS, CLASSES, ROWS, seed=step)
+            write_logits(scratch / "0" / f"{step}.parquet", ROWS, CLASSES, ROWS, seed=step)
             for step in range(count)
         ]
+        for copy in range(1, 10):
+            shutil.copytree(scratch / "0", scratch / str(copy), copy_function=os.link)
+        some, every = f"{folder}/0/{{step}}.parquet", f"{folder}/{{run}}/{{step}}.parquet"
         theirs = [peers.headline(path, peers.RESAMPLES) for path in paths[:_PEER_SOURCES]]
         headline.check_agreement(headline.run(paths[0], scratch / "check").metrics, theirs[0])
 
-        first, again = (seconds_for(glob, "-o", scratch / "out") for _ in range(2))
-        assert calsweep.load(scratch / "out").jobs["status"].to_list() == ["done"] * count
-        report = seconds_for(scratch / "out", command=["report"])
-        megabytes = (scratch / "out" / "report.html").stat().st_size / 1e6
+        def afresh(*words: object, tree: Path | None = None) -> float:
+            shutil.rmtree(out, ignore_errors=True)
+            return seconds_for(*words, "-o", out, tree=tree)
+
+        release = release_in(scratch / "release")
+        afresh(paths[0], tree=release)  # which compiles its kernels
+        turns = [(afresh(some, tree=release), afresh(some)) for _ in range(sizes.turns)]
+        released, ours = map(statistics.median, zip(*turns, strict=True))
+        assert calsweep.load(out).jobs["status"].to_list() == ["done"] * count
+        again, report = seconds_for(some, "-o", out), seconds_for(out, command=["report"])
+        megabytes = (out / "report.html").stat().st_size / 1e6
         seconds = {
-            "calsweep": first,
-            "the same again": again,
-            "calsweep report": report,
-            "calsweep, cluster=local": seconds_for(glob, "-o", scratch / "local", "cluster=local"),
+            "calsweep": ours,
+            f"the release {_RELEASE}": released,
             "the peers' pipeline, scaled": count
             * statistics.median(sum(answer.seconds.values()) for answer in theirs),
+            "cluster=none": afresh(some, "cluster=none"),
+            "the same again, all skipped": again,
+            "calsweep report": report,
+            "ten times the sources": (tenfold := afresh(every)),
+            "those again, all skipped": (tenfold_again := seconds_for(every, "-o", out)),
+            "--help": (helped := seconds_for(command=["run", "--help"])),
         }
     table = pl.DataFrame({"work": list(seconds), "seconds": list(seconds.values())})
-    print(markdown(table.with_columns(ratio=pl.col("seconds") / first), 2))
-    aims.at_most("milliseconds a source", 1000 * first / count, 60)
-    aims.at_most("seconds for the same command again", again, 10)
+    print(markdown(table.with_columns(ratio=pl.col("seconds") / ours), 2))
+    aims.at_most("time over the release's", ours / released, 1 / 3)
+    aims.at_most("time for ten times the sources, over that for these", tenfold / ours, 10)
+    aims.at_most("milliseconds for each skipped job", 1000 * (tenfold_again - again) / 9 / count, 2)
+    aims.at_most("seconds for --help", helped, 0.2)
     aims.at_most("seconds for the report", report, 30)
     aims.at_most("MB of the report", megabytes, 10)
     return aims.status

@@ -38,7 +38,7 @@ FILES = {
     "hydra:\n  sweeper:\n    params:\n      model: small,large\n      bootstrap.seed: range(2)",
     "experiment/queued.yaml": GLOBAL
     + "defaults:\n- override /hydra/launcher: submitit_slurm\nhydra: {launcher: {mem_gb: 3}}",
-    "experiment/headless.yaml": "metrics: [ece]",
+    "experiment/headless.yaml": "defaults: [override /sweep: gate]\nmetrics: [ece]",
     "experiment/mistyped.yaml": GLOBAL + "bootstrp: {seed: 1}",
     "experiment/lost.yaml": GLOBAL + "defaults:\n- /dta: wide",
     "other.yaml": "defaults:\n- config\n- data: wide\n- sweep: quick\n- _self_\nsplit: {seed: 3}",

@@ -235,7 +235,7 @@ def test_the_fits_column_of_abstentions_holds(flag, write, command):
 
 
 def test_a_reading_that_the_fit_insisted_on_holds(write, command):
-    path = write(logits=expit(LOGITS[:, 0]), label=LABELS == 0)
+    path = write(logits=np.linspace(0, 1, 400), label=np.arange(400) % 3 > 0)
     assert command("run", path, "data.logits=logits", "-o", "out")[0] == 0
     assert command("apply", "out", path, "-o", "cal.parquet")[0] == 0
 

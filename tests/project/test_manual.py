@@ -38,6 +38,7 @@ def test_examples(page, command):
         if language == "python":
             exec(text, names)
         elif language == "yaml":
+            Path(text.split()[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(text.split()[1]).write_text(text)
         for line in text.replace("\\\n", "").splitlines():
             if line.startswith("calsweep "):

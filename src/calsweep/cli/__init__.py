@@ -1,10 +1,7 @@
 """The command line. It imports the engine only once the arguments have been read."""
 
 import argparse
-import atexit
-import gc
 import io
-import os
 import sys
 from collections.abc import Sequence
 
@@ -30,10 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every locale has ε, or users' names
         sys.stdout.reconfigure(errors="backslashreplace")
     if "torch" not in sys.modules:
-        _size_thread_pools()
-        _collect_garbage_seldom()
-        if words[0] == "run":
-            _leave_pandas_unloaded()
+        from calsweep.core import process
+
+        process.set_up(runs_jobs=words[0] == "run")
     options.at_end = []  # what a command wants done with its exit status, once all is printed
     status = _status_of(words[0], options)
     for finish in options.at_end:
@@ -58,32 +54,3 @@ def _status_of(command: str, options: argparse.Namespace) -> int:
             said += " Jobs that had finished are in the results folder."
         print(said, *getattr(interrupt, "__notes__", []), sep="\n", file=sys.stderr)
         return _INTERRUPTED
-
-
-def _size_thread_pools() -> None:
-    from calsweep.core import machine
-
-    cores = machine.cores()
-    if cores < (os.cpu_count() or 1) and "OMP_NUM_THREADS" not in os.environ:
-        os.environ.update(machine.thread_settings(cores) | dict(os.environ))
-
-
-def _collect_garbage_seldom() -> None:
-    """Spare collections, and the exit, from traversing the many objects that imports create."""
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-
-
-def _leave_pandas_unloaded() -> None:
-    """Make pyarrow's one attempt to import pandas fail, as a run never has pandas objects."""
-    import pyarrow as pa
-
-    class Refusal:
-        def find_spec(self, name: str, *_: object, **__: object) -> None:
-            if name == "pandas":
-                raise ModuleNotFoundError(name)
-
-    refusal = Refusal()
-    sys.meta_path.insert(0, refusal)
-    pa.scalar(0)
-    sys.meta_path.remove(refusal)

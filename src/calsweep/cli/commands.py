@@ -152,6 +152,7 @@ def _write_report(folder: str, out: Output | None = None, form: str = "html") ->
             return
     with atomic_write(out.file() if out else target) as aside:
         aside.write(sealed_text(text, "report", is_json=form == "json"))
+        aside.sync()
     messages.done(f"The report is {target}")
 
 

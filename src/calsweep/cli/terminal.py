@@ -6,7 +6,7 @@ import functools
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 
 import polars as pl
 import pyarrow as pa
@@ -31,17 +31,23 @@ from calsweep.sweep.run import Sweep
 _PATIENCE = 0.5  # seconds before a progress bar is worth showing
 _PIPED_WIDTH = 200
 _MOST_TITLES = 5
+_PARTS_TO_JOIN = 256
 
 
 def follow(sweep: Sweep) -> int:
     """Run a sweep, show it, and give the exit status."""
     started = time.perf_counter()
     ended: dict[str, Outcome] = {}
+    planned, tables = {job.id: job for job in sweep.jobs}, _Tables()
     with _progress_bar(len(sweep.jobs), ended) as show:
 
         def report(outcome: Outcome) -> None:
             _report_error(outcome, named=len(sweep.jobs) > 1)
-            ended[outcome.job.id] = outcome
+            if not outcome.job.is_shown:
+                tables.add(outcome.shown)
+                outcome = outcome._replace(shown={})
+            # One from another process has a copy of its job.
+            ended[outcome.job.id] = outcome._replace(job=planned[outcome.job.id])
 
         sweep.run(Watcher(report, show, functools.partial(say, "note")))
     outcomes = [ended[job.id] for job in sweep.jobs if job.id in ended]
@@ -54,11 +60,13 @@ def follow(sweep: Sweep) -> int:
             say("note", f"{fate} the earlier results of {_some(titles)}.")
     for warning in sweep.folder.stray_warnings():
         say("warning", warning)
-    _show_results(outcomes)
+    for outcome in outcomes:
+        tables.add(outcome.shown)
+    _show_results(outcomes, tables)
     _show_totals(outcomes, sweep.folder.location, time.perf_counter() - started)
     errors = (outcome.error for outcome in outcomes if outcome.error)
     statuses = [2 if isinstance(error, InputError) else 1 for error in errors]
-    statuses += [exit_status(outcome.shown["gates"]) for outcome in outcomes if outcome.shown]
+    statuses += map(exit_status, tables.parts["gates"])
     return min(filter(None, statuses), default=0)
 
 
@@ -70,19 +78,35 @@ def _report_error(outcome: Outcome, named: bool) -> None:
         say("error", outcome.job.titled(message) if named else message)
 
 
-def _show_results(outcomes: Sequence[Outcome]) -> None:
-    parts = [outcome.shown for outcome in outcomes if outcome.shown]
-    if not parts:
-        return
-    metrics, comparisons, gates = (
-        pl.DataFrame(pa.concat_tables(part[name] for part in parts).combine_chunks())
-        for name in ("metrics", "comparisons", "gates")
-    )
-    width = Console().width if sys.stdout.isatty() else _PIPED_WIDTH
-    levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
-    _print(summary_lines(metrics, comparisons, levels, width))
-    if lines := list(gate_lines(gates, UnitCounts(metrics))):
-        _print([Text(), *lines, Text()])
+class _Tables:
+    """The shown tables of many jobs. A small table takes many times the room of its rows."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, list[pa.Table]] = collections.defaultdict(list)
+        self._joined: collections.Counter[str] = collections.Counter()
+
+    def add(self, tables: Mapping[str, pa.Table]) -> None:
+        for name, table in tables.items():
+            parts, first = self.parts[name], self._joined[name]
+            parts.append(table)
+            if len(parts) - first == _PARTS_TO_JOIN:
+                parts[first:] = [pa.concat_tables(parts[first:]).combine_chunks()]
+                self._joined[name] += 1
+
+    def frame(self, name: str) -> pl.DataFrame:
+        return pl.DataFrame(pa.concat_tables(self.parts[name]).combine_chunks())
+
+
+def _show_results(outcomes: Sequence[Outcome], tables: _Tables) -> None:
+    if tables.parts["metrics"]:
+        width = Console().width if sys.stdout.isatty() else _PIPED_WIDTH
+        levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
+        _print(summary_lines(tables.frame("metrics"), tables.frame("comparisons"), levels, width))
+        if others := sum(not outcome.job.is_shown for outcome in outcomes):
+            _print([styled(f"The figures of {others:,} more jobs are in the folder.", "faint")])
+    if tables.parts["gates"]:
+        lines = list(gate_lines(tables.frame("gates"), UnitCounts(tables.frame("units"))))
+        _print([Text(), *lines, Text()] if lines else [])
 
 
 def _print(lines: Iterable[Text]) -> None:

@@ -160,10 +160,10 @@ def _remove(settings: dict[str, Any], key: str, value: Any) -> list[str]:
 def _require_references(composed: Composed, composer: Composer) -> None:
     """Refuse a key that is no setting, unless an interpolation refers to it as a variable."""
     referred = set(re.findall(r"\$\{\s*\.*([\w-]+)", " ".join(composed.texts)))
-    for key in filter(keys.is_variable, composed.settings):
+    for key in filter(keys.is_variable, [*composed.typed, *composed.settings]):
         name, _, within = key.partition(".")
         document = composed.typed.get(key)
-        if name in referred:
+        if name in referred or key not in composed.settings:
             continue
         if document and within and composer.is_group(name):
             raise document.error(

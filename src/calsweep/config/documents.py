@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -22,6 +23,9 @@ StrPath = str | os.PathLike[str]
 _OneConfig = StrPath | Mapping[str, Any] | DictConfig
 GivenConfig = _OneConfig | Sequence[_OneConfig] | None
 GLOBAL = "_global_"  # Hydra's name for the package of the top level
+_HEADER = re.compile(
+    r"\ufeff?(?:#.*\n|[ \t\r]*\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)"
+)  # among the first comments
 
 
 class Document(NamedTuple):
@@ -61,14 +65,13 @@ def read_file(path: Path) -> Document:
         loaded = OmegaConf.load(io.BytesIO(content))
         if not isinstance(loaded, DictConfig):
             raise ValueError("It must hold keys and values, such as `metrics: [ece]`.")
-        start = yaml.reader.Reader(content).prefix(512).removeprefix("\ufeff")
-        header = ConfigSource._get_header_dict(start)
+        header = _HEADER.match(yaml.reader.Reader(content).prefix(len(content)))
     except yaml.reader.ReaderError as error:
         raise document.error(f"{error}. Save it as UTF-8.") from None
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise document.error(getattr(error, "strerror", None) or error) from None
     nested: Any = OmegaConf.to_container(loaded)
-    return Document(str(path), nested, literal.written(content), header["package"])
+    return Document(str(path), nested, literal.written(content), header and header[1])
 
 
 def read_given(config: GivenConfig) -> list[Document]:

@@ -175,8 +175,5 @@ def with_values(config: Config, values: Mapping[str, Any]) -> Config:
 
 def as_dict(config: Config) -> dict[str, Any]:
     """Nest the settings as they would stand in a YAML file."""
-    settings: dict[str, Any] = {}
-    for key in TYPES:
-        section, _, name = key.rpartition(".")
-        (settings.setdefault(section, {}) if section else settings)[name] = value_of(config, key)
-    return settings
+    members = ((name, value) for name, value in vars(config).items() if name in _TOP_LEVEL)
+    return {name: dict(vars(value)) if name in SECTIONS else value for name, value in members}

@@ -35,8 +35,10 @@ def recorded_config(config: Config, role: str | None = None) -> str:
         settings["compare"]["baseline"] = without_secrets(config.compare.baseline)
     if role:
         data |= dict.fromkeys(set(ROLE_NAMES) - {role})
+    text = json.dumps(settings)
+    if "${" in text:
+        text = json.dumps(literal.map_texts(literal.escaped, settings))
     # It is read again as YAML, which takes an escaped pair of surrogates for two characters.
-    text = json.dumps(literal.map_texts(literal.escaped, settings))
     return _PAIR.sub(lambda match: match[1] or json.loads(f'"{match[0]}"'), text)
 
 

@@ -53,9 +53,15 @@ def available_memory() -> int:
     bounds += [megabytes << 20 for megabytes in _numbers_in("SLURM_MEM_PER_NODE")]
     for cores in _numbers_in("SLURM_CPUS_ON_NODE"):
         bounds += [cores * megabytes << 20 for megabytes in _numbers_in("SLURM_MEM_PER_CPU")]
-    bounds.append(_reported("/proc/meminfo", "MemAvailable", bounds[0]))
+    bounds.append(_free_on_host(bounds[0], int(time.monotonic() * 20)))
     bounds += _own_limits(cgroup_limits, int(time.monotonic()))
     return min([*bounds, *_room_under_ulimits()])
+
+
+@functools.lru_cache(1)
+def _free_on_host(default: int, _moment: int) -> int:
+    """Read it once in 50 ms at most, as even a small job asks several times."""
+    return _reported("/proc/meminfo", "MemAvailable", default)
 
 
 def _room_under_ulimits() -> Iterator[int]:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -95,6 +96,18 @@ def overlooked_gpu(resident: torch.device | None, local_rank: int | None) -> str
         return obstacle(card)
     is_there = _DRIVER_NODE.exists() or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
     return why_no_gpu() if is_there and not _is_hidden() else None
+
+
+def may_have_gpu() -> bool:
+    """Tell without importing torch, which takes seconds, whether there may be a card."""
+    return _DRIVER_NODE.exists() and not _is_hidden()
+
+
+def allowed_threads() -> int:
+    """The cores that were given, or fewer by OMP_NUM_THREADS or the caller's setting of torch."""
+    by_variable = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(by_variable) if by_variable.isdigit() else machine.cores()
+    return min(torch.get_num_threads() if "torch" in sys.modules else threads, machine.cores())
 
 
 def _is_hidden() -> bool:

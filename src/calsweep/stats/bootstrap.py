@@ -24,6 +24,7 @@ from calsweep.kernels.interface import Summands
 _BUCKETS_BESIDE_EXACT = 2048
 _CELL_DRAWS = 1 << 22  # cells × buckets or replicates, held at once for each column
 _KEPT_DRAWS = 1 << 22
+_FEW_SUMS = 10  # a bucket, up to which skipping zeros is faster than a product of matrices
 
 
 # Kept between jobs, as making them takes a fifth of a small one.
@@ -35,6 +36,11 @@ def _draws(buckets: int, seed: int, resamples: int) -> Floats:
 @functools.lru_cache(2)
 def _blocks(buckets: int, seed: int, resamples: int) -> Floats:
     return cpu.in_blocks(_draws(buckets, seed, resamples))
+
+
+@functools.lru_cache(2)
+def _normals(count: int, seed: int, resamples: int) -> Floats:
+    return np.asarray(scipy.special.ndtri(np.exp(-cpu.draws(np.arange(count), seed, resamples))))
 
 
 class Bootstrap:
@@ -49,7 +55,7 @@ class Bootstrap:
         self.guards_rows = clustered and settings.guard == "row"
         self.buckets_seed = seed_for(Purpose.BUCKETS, self.seed)
         self._weights_seed = seed_for(Purpose.WEIGHTS, self.seed)
-        self._normals: Floats = np.empty((0, self.resamples))
+        self._most_normals = 16
 
     def stricter(self, level: float, resamples: int) -> Bootstrap:
         """Copy it at another level, with the same buckets so that it serves the same summary."""
@@ -88,9 +94,10 @@ class Bootstrap:
         """
         if self.buckets * self.resamples <= _KEPT_DRAWS:
             which = self.buckets, self._weights_seed, self.resamples
-            if buckets is None:
+            if buckets is None and np.count_nonzero(sums) > _FEW_SUMS * self.buckets:
                 matrix = torch.from_numpy(np.ascontiguousarray(sums))
                 return (matrix @ torch.from_numpy(_draws(*which))).numpy()
+            buckets = np.arange(self.buckets) if buckets is None else buckets
             listed = np.broadcast_to(buckets, (*sums.shape[:-2], sums.shape[-1]))
             flat = sums.reshape(-1, *sums.shape[-2:]), listed.reshape(-1, sums.shape[-1])
             replicates = cpu.weigh(*flat, _blocks(*which), self.resamples)
@@ -118,9 +125,7 @@ class Bootstrap:
 
     def normals(self, count: int) -> Floats:
         """Return standard normal draws [count, R], the same for every sample."""
-        known = self._normals  # read once, as another thread may replace it
-        if len(known) < count:
-            keys, seed = np.arange(len(known), count), seed_for(Purpose.NOISE, self.seed)
-            more = scipy.special.ndtri(np.exp(-cpu.draws(keys, seed, self.resamples)))
-            self._normals = known = np.vstack([known, more])
-        return known[:count]
+        self._most_normals = most = max(
+            1 << (count - 1).bit_length(), self._most_normals
+        )  # so that one set serves all
+        return _normals(most, seed_for(Purpose.NOISE, self.seed), self.resamples)[:count]

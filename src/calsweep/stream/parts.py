@@ -91,6 +91,7 @@ class Parts:
             # A rank with no rows must leave a sign. A file with no columns would stop polars.
             self._saved.append(self._path / self._written.name_if_empty)
             self._saved[-1].write(b"")
+            self._saved[-1].sync()
         while self._file is not None and not self._save_part(is_last=True):
             pass
         self._spool.close()

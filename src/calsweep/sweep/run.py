@@ -23,7 +23,7 @@ from calsweep.io import storage
 from calsweep.io.read.carried import carried_settings, columns_in
 from calsweep.io.results.folder import Folder
 from calsweep.sweep.cluster import local, slurm
-from calsweep.sweep.jobs.attempt import Outcome, Watcher, attempt, record_failure
+from calsweep.sweep.jobs.attempt import Outcome, Watcher, attempt_in_turn, record_failure
 from calsweep.sweep.jobs.plan import plan_jobs
 from calsweep.sweep.jobs.together import judged_together
 
@@ -123,12 +123,14 @@ class Sweep:
         elif self.cluster.launcher == "slurm":
             slurm.launch(self.jobs, self.folder, watcher, self._reuse)
         else:  # in this process: alone, or as the first of torchrun's ranks
-            for done, job in enumerate(self.jobs):
-                if self._reuse.ranks.is_broken:
-                    left = counted(len(self.jobs) - done, "job")
-                    watcher.note(f"{left} did not begin. Run it again.")
-                    break
-                watcher.outcome(attempt(job, self.folder, watcher.progress, self._reuse))
+            jobs, done = self.jobs, 0
+            if local.may_start_workers(jobs):
+                jobs = local.launch_small(jobs, self.folder, watcher, self._reuse)
+            for outcome in attempt_in_turn(jobs, self.folder, watcher.progress, self._reuse):
+                watcher.outcome(outcome)
+                done += 1
+            if done < len(jobs):
+                watcher.note(f"{counted(len(jobs) - done, 'job')} did not begin. Run it again.")
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -245,3 +246,15 @@ def test_folders_that_cannot_be_used(preds):
             calsweep.load("out")
         with pytest.raises(InputError, match=words):
             calsweep.run(preds, "out")
+
+
+def test_every_part_is_synced_before_any_is_in_place(preds, monkeypatch):
+    synced = []
+    monkeypatch.setattr(
+        os,
+        "fsync",
+        lambda file: synced.append((os.fstat(file).st_ino, os.path.exists("out/metrics"))),
+    )
+    calsweep.run(preds, "out")
+    parts = Path("out").glob("*/*.parquet")
+    assert set(synced) == {(part.stat().st_ino, False) for part in parts}

@@ -32,4 +32,5 @@ def test_a_write_is_synced_when_it_is_whole(monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor)))
     storage.locate("file").write(b"content")
+    storage.locate("file").sync()
     assert [(file.st_ino, file.st_size) for file in synced] == [(os.stat("file").st_ino, 7)]

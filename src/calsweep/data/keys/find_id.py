@@ -43,6 +43,8 @@ def with_found_id(config: Config, sources: Sequence[Source]) -> Config:
                 "source that it is compared or gated with. Add it. Or if rows are independent, set "
                 "data.id=null."
             )
+    if ids == config.data.id:
+        return config
     return dataclasses.replace(config, data=dataclasses.replace(config.data, id=ids))
 
 

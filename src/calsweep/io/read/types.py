@@ -11,6 +11,8 @@ from calsweep.core.lazy import torch
 
 def plain(kind: pa.DataType) -> pa.DataType:
     """Give the one type that stands for all with the same values, such as string for text."""
+    if pa.types.is_primitive(kind):
+        return kind
     if pa.types.is_dictionary(kind):
         return plain(kind.value_type)
     if isinstance(kind, pa.FixedShapeTensorType) and sum(size > 1 for size in kind.shape) > 1:

@@ -12,7 +12,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ import pyarrow as pa
 from calsweep.core.errors import InputError, listing
 from calsweep.io import storage
 from calsweep.io.results import schema
-from calsweep.io.results.parts import BrokenPartError, Part, encode
+from calsweep.io.results.parts import BrokenPartError, Part, content_of, encode
 from calsweep.io.storage.location import Location
 from calsweep.io.storage.table_file import TEMPORARY_PREFIX, temporary_folder
 
@@ -89,11 +89,11 @@ class Folder:
         by_job = storage.parallel_map(rows_of, sorted(jobs), self.location.is_remote)
         return [row for rows in by_job for row in rows]
 
-    def read_job(self, job: str) -> Tables | None:
-        """A job's tables, if it is whole."""
+    def read_job(self, job: str, wanted: Collection[str] = schema.ALL_TABLES) -> Tables | None:
+        """A job's row of `jobs` and at least the wanted tables, if it is whole."""
         with contextlib.suppress(BrokenPartError):
-            tables = self._read_once(job)
-            return tables if len(tables) > 1 else None
+            tables = self._read_once(job, wanted)
+            return tables if tables["jobs"]["status"][0].as_py() == "done" else None
         return None
 
     def read(self) -> Tables:
@@ -120,7 +120,7 @@ class Folder:
             for _ in _tries():
                 self._publish(job, tables)
                 with contextlib.suppress(BrokenPartError):
-                    self._parts(job, Part(self._part_file("jobs", job)))
+                    self._parts(job, Part(self._part_file("jobs", job)), ())
                     break
             else:
                 raise OSError(f"{self.location}: another run keeps writing this job.")
@@ -142,16 +142,22 @@ class Folder:
     def _publish(self, name: str, tables: Mapping[str, pa.Table]) -> None:
         (self.location / REPORT).remove()  # it would go on showing the earlier verdicts
         row = tables["jobs"]
-        steps = sorted(tables.items(), key=lambda step: step[0] == "jobs")
-        of_studies = [table for table in schema.STUDY_TABLES if table in tables]
-        replaces = len(tables) > 1 and self.has(name)
+        edition, of_studies = (
+            _edition(row),
+            [name for name in schema.STUDY_TABLES if name in tables],
+        )
+        others = {n: encode(tables[n], edition, of_studies, {}) for n in tables if n != "jobs"}
+        steps = [*others.items(), ("jobs", encode(row, edition, of_studies, others))]
+        replaces = bool(others) and self.has(name)
         if replaces:  # its old row must not vouch for the new parts
             at = row.schema.get_field_index("status")
-            steps.insert(0, ("jobs", row.set_column(at, "status", pa.array(["writing"]))))
-        edition = _edition(row)
+            writing = row.set_column(at, "status", pa.array(["writing"]))
+            steps.insert(0, ("jobs", encode(writing, edition, of_studies, {})))
         with temporary_folder(self.location) as aside:
-            for step, (_, rows) in enumerate(steps):
-                (aside / str(step)).write(encode(rows, edition, of_studies))
+            for step, (_, content) in enumerate(steps):
+                (aside / str(step)).write(content)
+            for step in range(len(steps)):  # faster once all are written
+                (aside / str(step)).sync()
             for step, (table, _) in enumerate(steps):
                 (aside / str(step)).publish(self._part_file(table, name))
                 if replaces and not step:
@@ -197,19 +203,23 @@ class Folder:
                     raise
         return {}
 
-    def _read_once(self, name: str) -> Tables:
+    def _read_once(self, name: str, wanted: Collection[str] = schema.ALL_TABLES) -> Tables:
         """A job's tables if its status is "done", and otherwise only its row of `jobs`."""
         last = Part(self._part_file("jobs", name))
         row = last.read()
-        parts = self._parts(name, last) if row["status"][0].as_py() == "done" else {}
+        parts = self._parts(name, last, wanted) if row["status"][0].as_py() == "done" else {}
         return {**{table: part.read() for table, part in parts.items()}, "jobs": row}
 
-    def _parts(self, job: str, last: Part) -> dict[str, Part]:
-        tables = [table for table in (*schema.TABLES, *last.study_tables) if table != "jobs"]
-        parts = {table: Part(self._part_file(table, job)) for table in tables}
-        for part in parts.values():
-            if part.edition != last.edition:
-                raise BrokenPartError(part.location, "is from another run than the job's others")
+    def _parts(self, job: str, last: Part, wanted: Collection[str]) -> dict[str, Part]:
+        """Open the wanted parts, and any that `last`, the job's row of `jobs`, cannot vouch for."""
+        parts = {}
+        for table in (name for name in (*schema.TABLES, *last.study_tables) if name != "jobs"):
+            file = self._part_file(table, job)
+            content = content_of(file)
+            if table in wanted or not last.vouches_for(table, content):
+                parts[table] = Part(file, content)
+                if parts[table].edition != last.edition:
+                    raise BrokenPartError(file, "is from another run than the job's others")
         return parts
 
     def _job_parts(self, failures: bool) -> Iterator[Part]:
@@ -242,11 +252,11 @@ class Folder:
 
     def _listed(self, table: str) -> list[str]:
         """A table's part names, without hidden files such as macOS's ._ files."""
-        files = sorted(name for name in (self.location / table).entries() if name[0] != ".")
+        files = sorted(name for name in (self.location / table).names() if name[0] != ".")
         return [file.removesuffix(".parquet") for file in files if file.endswith(".parquet")]
 
     def _part_file(self, table: str, name: str) -> Location:
-        return self.location / table / f"{name}.parquet"
+        return self.location / f"{table}/{name}.parquet"
 
 
 def _edition(row: pa.Table) -> str:

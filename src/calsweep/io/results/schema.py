@@ -1,5 +1,6 @@
 """Format version 1 of the result tables. docs/results.md says what each column means."""
 
+import functools
 from collections.abc import Iterable
 
 import pyarrow as pa
@@ -107,6 +108,7 @@ def key_names(wanted: Iterable[str]) -> list[str]:
     return names
 
 
+@functools.lru_cache(32)
 def table_schema(table: str, keys: pa.Schema) -> pa.Schema:
     fields = [*LEADING.items(), *keys, *ALL_TABLES[table].items()]
     return pa.schema(fields, metadata={VERSION_KEY: str(FORMAT_VERSION)})

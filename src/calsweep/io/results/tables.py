@@ -1,7 +1,9 @@
 """A job's result rows, gathered and then made into Arrow tables."""
 
+import collections
 import datetime
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Mapping
@@ -12,6 +14,8 @@ import pyarrow as pa
 
 from calsweep.core.errors import InputError, listing
 from calsweep.io.results import schema
+
+_NUMBERS = pa.float64(), pa.int64()
 
 
 class Identity(NamedTuple):
@@ -42,19 +46,22 @@ class TableRows:
         table_schema = schema.table_schema(self.name, identity.keys)
         if not self._runs:
             return pa.Table.from_batches([], table_schema)
-        arrays = ([v for v in run.values() if isinstance(v, np.ndarray)] for run in self._runs)
-        shapes = [np.broadcast_shapes(*(array.shape for array in of_run)) for of_run in arrays]
-        sizes = np.array(list(map(math.prod, shapes)), np.int64)
-        starts = sizes.cumsum() - sizes
+        runs, with_arrays, sizes = self._runs, collections.defaultdict(list), []
+        for number, run in enumerate(runs):
+            arrays = {name: v for name, v in run.items() if isinstance(v, np.ndarray)}
+            shape = np.broadcast_shapes(*(v.shape for v in arrays.values())) if arrays else ()
+            sizes.append(math.prod(shape))
+            for name in arrays:
+                with_arrays[name].append((number, shape))
+        starts, repeats = [0, *itertools.accumulate(sizes)], np.array(sizes)
 
         def gathered(name: str, dtype: type) -> np.ndarray:
-            values: list[Any] = [run.get(name) for run in self._runs]
-            null = math.nan if dtype is float else None
-            plain = (null if v is None or isinstance(v, np.ndarray) else v for v in values)
-            column: np.ndarray = np.fromiter(plain, dtype, len(values)).repeat(sizes)
-            for value, start, size, shape in zip(values, starts, sizes, shapes, strict=True):
-                if isinstance(value, np.ndarray):
-                    column[start : start + size].reshape(shape)[...] = value
+            values = [run.get(name) for run in runs]
+            for number, _ in with_arrays[name]:
+                values[number] = None
+            column: np.ndarray = np.fromiter(values, dtype, len(runs)).repeat(repeats)
+            for number, shape in with_arrays[name]:
+                column[starts[number] : starts[number + 1]].reshape(shape)[...] = runs[number][name]
             return column
 
         order = np.argsort(gathered("order", float), kind="stable")
@@ -62,10 +69,13 @@ class TableRows:
         def column(name: str, kind: pa.DataType) -> pa.Array:
             if name == "planned":
                 return pa.repeat(pa.scalar(identity.planned, kind), len(order))
-            if kind not in (pa.float64(), pa.int64()):
+            if kind not in _NUMBERS:
                 return pa.array(gathered(name, object)[order], kind)
             numbers = gathered(name, float)[order]
-            return pa.array(numbers, mask=np.isnan(numbers)).cast(kind)
+            is_null = np.isnan(numbers)
+            if kind == pa.int64():
+                numbers = np.where(is_null, 0, numbers).astype(np.int64)
+            return pa.array(numbers, kind, is_null)
 
         def key(field: pa.Field) -> pa.Array:
             if identity.by.get(field.name) in models:
@@ -73,7 +83,7 @@ class TableRows:
                 return values.take(column("model", pa.int64()))
             return pa.repeat(pa.scalar(identity.constants.get(field.name), field.type), len(order))
 
-        leading = [pa.repeat(text, len(order)) for text in (identity.job, identity.source)]
+        leading = [pa.repeat(pa.scalar(text, pa.string()), len(order)) for text in identity[:2]]
         rest = [column(name, kind) for name, kind in schema.ALL_TABLES[self.name].items()]
         keys = [key(field) for field in identity.keys]
         return pa.Table.from_arrays([*leading, *keys, *rest], schema=table_schema)

@@ -13,7 +13,7 @@ from calsweep.io.storage.location import Location
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_WAITING_THREADS = 16
+WAITING_THREADS = 16
 # A secret may hold a slash, and a glob a question mark, so urllib would split these wrongly.
 _URI = re.compile(
     r"\w+://((?P<user>[^/:@?]*)(:(?P<secret>.*))?@)?"
@@ -82,5 +82,5 @@ def parallel_map(
     """Map `work` over items, in threads if they are remote, and so mostly wait."""
     if not is_remote:
         return list(map(work, items))
-    with ThreadPoolExecutor(_WAITING_THREADS) as pool:
+    with ThreadPoolExecutor(WAITING_THREADS) as pool:
         return list(pool.map(work, items))

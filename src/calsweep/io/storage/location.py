@@ -131,7 +131,7 @@ class Location:
             return Marks(ascii(stamp[:2]), stamp)
         size = os.path.getsize(self.path)
         if size <= _SMALL_BYTES:
-            return Marks(self.digest(), None)
+            return Marks(hashlib.sha256(self.read()).hexdigest(), None)
         with self.open() as stream:
             ends = stream.read_at(_END_BYTES, 0) + stream.read_at(_END_BYTES, size - _END_BYTES)
         return Marks(hashlib.sha256(ends).hexdigest(), stamp)
@@ -159,11 +159,14 @@ class Location:
         if self.is_remote:
             files = self._filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
             return {file.base_name: _as_info(file) for file in files}
+        return {name: (self / name).info() or _BROKEN_LINK for name in self.names()}
+
+    def names(self) -> list[str]:
+        """The names in a folder. On a disk this spares a `stat` for each."""
         try:
-            names = os.listdir(self.path)
+            return list(self.entries()) if self.is_remote else os.listdir(self.path)
         except (FileNotFoundError, NotADirectoryError):
-            return {}
-        return {name: (self / name).info() or _BROKEN_LINK for name in names}
+            return []
 
     def children(self) -> dict[str, bool]:
         """Whether each entry is a folder, for globs. On a disk this spares a `stat` for each
@@ -182,6 +185,9 @@ class Location:
         return self._filesystem.open_input_file(self._arrow_path)
 
     def read(self) -> bytes:
+        if not self.is_remote:
+            with open(self.path, "rb", buffering=0) as file:
+                return file.read()
         with self._filesystem.open_input_stream(self._arrow_path, compression=None) as stream:
             return bytes(stream.read())
 
@@ -196,16 +202,18 @@ class Location:
 
     def create(self) -> pa.NativeFile:
         """Open it for writing from start to end, making any folders that it needs."""
-        if not self.is_remote:
-            os.makedirs(os.path.dirname(self.path) or ".", exist_ok=True)
+        if not (self.is_remote or os.path.isdir(folder := os.path.dirname(self.path) or ".")):
+            os.makedirs(folder, exist_ok=True)
         return self._filesystem.open_output_stream(self._arrow_path, compression=None)
 
     def write(self, content: bytes) -> None:
-        """Store the content durably. After a failure, part of it may be there."""
+        """Store the content, durably after `sync`. After a failure, part of it may be there."""
         with self.create() as stream:
             stream.write(content)
+
+    def sync(self) -> None:
         if not self.is_remote:
-            with open(self.path, "ab") as file:  # pyarrow's stream has no descriptor
+            with open(self.path, "ab", buffering=0) as file:  # pyarrow's stream has no descriptor
                 os.fsync(file.fileno())
 
     def publish(self, target: Self) -> None:

@@ -113,7 +113,7 @@ class Sample:
         """Σw²/Σw over the rows' weights."""
         return self._squares / self.weight
 
-    @property
+    @functools.cached_property
     def guard(self) -> Guard:
         return self.guard_of(self.weight, self.unit_weight, self.is_mixed)
 

@@ -16,12 +16,14 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
+from calsweep.config.keys import LAUNCHER
 from calsweep.config.record import logins_in
 from calsweep.core import machine
 from calsweep.core.errors import JobError, portable
 from calsweep.core.lazy import driver
 from calsweep.core.ranks import ALONE
 from calsweep.core.settings import Config
+from calsweep.data import devices
 from calsweep.engine.inputs import Reuse
 from calsweep.io.results.folder import Folder
 from calsweep.sweep.cluster.group import Group, Seat, end_process
@@ -30,23 +32,58 @@ from calsweep.sweep.jobs.attempt import Outcome, Watcher, attempt, failure
 from calsweep.sweep.jobs.plan import Job
 
 _CORES_A_WORKER = 4
+# Where no cluster is named. Starting a worker takes as long as about a hundred small jobs.
+_JOBS_A_WORKER, _SMALL_BYTES, _BYTES_A_WORKER = 100, 8 << 20, 1 << 30
 _PROGRAM = (
-    f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+    "import sys; sys.path[:] = sys.argv[2:]; from calsweep.core import process; "
+    f"process.set_up(runs_jobs=True); from {__name__} import serve; serve(int(sys.argv[1]))"
 )
 
 
 def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) -> None:
     """Give the jobs that are not done to the workers, the longest first."""
     missing = sorted(missing_jobs(jobs, folder, watcher, reuse), key=lambda entry: -entry.seconds)
-    if not missing:
-        return
-    environments = shares([job.config for job in jobs], len(missing))
-    queue = [job for job, _ in reversed(missing)]
+    if missing:
+        environments = shares([job.config for job in jobs], len(missing))
+        _run_on_workers([job for job, _ in missing], environments, folder, watcher)
+
+
+def may_start_workers(jobs: Sequence[Job]) -> bool:
+    """Whether a run that names no cluster may have workers, if its jobs prove to be small."""
+    config = jobs[0].config
+    if len(jobs) < 2 * _JOBS_A_WORKER or LAUNCHER in config.origins.typed:
+        return False
+    on_cpu = {"cpu"} if devices.may_have_gpu() else {"cpu", "auto"}
+    # A user's function may exist only in this process.
+    return all(job.config.device in on_cpu and not job.config.row_metrics for job in jobs)
+
+
+def launch_small(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) -> list[Job]:
+    """Run the small jobs that are not done on a worker for each core, and give the others.
+
+    A small job is mostly Python, in which threads would take turns.
+    """
+    missing = missing_jobs(jobs, folder, watcher, reuse)
+    small = [job for job, size in missing if size < _SMALL_BYTES]
+    by_memory = machine.available_memory() // _BYTES_A_WORKER
+    workers = min(devices.allowed_threads(), by_memory, len(small) // _JOBS_A_WORKER)
+    if workers < 2:
+        return [job for job, _ in missing]
+    environment = machine.thread_settings(1) | {machine.SHARE_VARIABLE: str(workers)}
+    _run_on_workers(small, [environment] * workers, folder, watcher)
+    return [job for job, size in missing if size >= _SMALL_BYTES]
+
+
+def _run_on_workers(
+    jobs: Sequence[Job], environments: list[dict[str, str]], folder: Folder, watcher: Watcher
+) -> None:
+    queue = list(reversed(jobs))
+    configs = list({id(job.config): job.config for job in jobs}.values())
     ranks = jobs[0].config.cluster.ranks or 1
     with contextlib.ExitStack() as stack:
         starts = range(0, len(environments), ranks)
-        logins = logins_in([job.config for job in jobs])
-        code = list({id(job.config.row_metrics): job.config.row_metrics for job in jobs}.values())
+        logins = logins_in(configs, (job.path for job in jobs))
+        code = [config.row_metrics for config in configs]
         busy = [_Worker(environments[at : at + ranks], folder, logins, code) for at in starts]
         for worker in busy:
             stack.enter_context(contextlib.closing(worker)).begin(queue.pop())
@@ -56,11 +93,11 @@ def launch(jobs: Sequence[Job], folder: Folder, watcher: Watcher, reuse: Reuse) 
             wait([pipe for worker in busy for pipe in worker.pipes], timeout=1)
             for worker in list(busy):
                 if outcome := worker.outcome():
-                    watcher.outcome(outcome)
                     if queue:
                         worker.begin(queue.pop())
                     else:
                         busy.remove(worker)
+                    watcher.outcome(outcome)
 
 
 def shares(configs: Sequence[Config], jobs: int) -> list[dict[str, str]]:

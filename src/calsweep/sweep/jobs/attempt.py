@@ -2,9 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import json
+import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
@@ -23,16 +27,20 @@ from calsweep.data.kinds import choose_kind
 from calsweep.engine.inputs import Inputs, Reuse, open_inputs
 from calsweep.engine.job_tables import failed_job
 from calsweep.engine.pipeline import run_job
+from calsweep.io.read.files import PARQUET
 from calsweep.io.results.folder import Folder
 from calsweep.io.results.schema import WHOLE
 from calsweep.io.results.tables import JobTables
 from calsweep.sweep.jobs.plan import Job
 
+_DECIDING = "warnings", "versions", "fingerprint", "config"  # of a stored job
+_SHORT = 2  # seconds of a job
+
 
 class Outcome(NamedTuple):
     job: Job
     status: Literal["done", "skipped", "failed"]
-    shown: dict[str, pa.Table]  # the tables that the terminal sums up, unless it failed
+    shown: dict[str, pa.Table]  # what the terminal needs of its tables, unless it failed
     warnings: list[str]
     error: Exception | None = None
     had_results: bool = False  # from an earlier run: they are replaced, or after a failure kept
@@ -68,14 +76,18 @@ def inputs_of(job: Job, reuse: Reuse) -> Inputs:
 
 
 def compute(
-    job: Job, folder: Folder | None, monitor: Monitor, reuse: Reuse
+    job: Job,
+    folder: Folder | None,
+    monitor: Monitor,
+    reuse: Reuse,
+    opened: Future[Inputs] | None = None,
 ) -> JobTables | Outcome | None:
     """Compute a job's tables, or skip it. Ranks other than 0 have no folder, and get None."""
 
     @devices.explaining_lack_of_memory()
     def work() -> JobTables | Outcome | None:
-        inputs = inputs_of(job, reuse)
-        config = with_found_id(job.config, inputs.evaluated)
+        inputs = opened.result() if opened else inputs_of(job, reuse)
+        config = with_found_id(job.whole_config, inputs.evaluated)
         skipped = already_done(job, inputs, folder, config) if folder else None
         if reuse.ranks.least(skipped is None, "whether to skip the job"):
             return run_job(inputs, config, monitor, reuse)
@@ -86,21 +98,68 @@ def compute(
 
 def attempt(job: Job, folder: Folder, progress: Progress | None, reuse: Reuse) -> Outcome:
     """Compute a job and write its tables. An error is returned in the outcome, not raised."""
+    computed = _computed(job, folder, progress, reuse)
+    return computed if isinstance(computed, Outcome) else computed()
+
+
+def attempt_in_turn(
+    jobs: Sequence[Job], folder: Folder, progress: Progress | None, reuse: Reuse
+) -> Iterator[Outcome]:
+    """Yield each job's outcome. While jobs are short, the last is written and the next is opened
+    as one is computed, which hides the waits for a disk or a store."""
+    writing: Future[Outcome] | None = None
+    opened: Future[Inputs] | None = None
+    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+        is_short = False
+        for job, following in itertools.zip_longest(jobs, jobs[1:]):
+            if reuse.ranks.is_broken:
+                break
+            started, ours, opened = time.monotonic(), opened, None
+            # Text is parsed as it is opened, which could double the memory.
+            if is_short and following and following.path.endswith(PARQUET):
+                opened = reader.submit(inputs_of, following, Reuse())
+            computed = _computed(job, folder, progress, reuse, ours)
+            if writing:
+                yield writing.result()
+            is_written = not isinstance(computed, Outcome)
+            is_short = is_written and time.monotonic() - started < _SHORT and reuse.ranks.size == 1
+            writing, opened = None, opened if is_short else None  # or its file may have changed
+            if isinstance(computed, Outcome):
+                yield computed
+            elif is_short and following:
+                writing = writer.submit(computed)
+            else:
+                yield computed()
+
+
+def _computed(
+    job: Job,
+    folder: Folder,
+    progress: Progress | None,
+    reuse: Reuse,
+    opened: Future[Inputs] | None = None,
+) -> Outcome | Callable[[], Outcome]:
+    """Compute a job. Unless it is skipped or fails, give the function that writes it."""
     monitor = Monitor(reuse.ranks.progress(progress))
     try:
-        # The other ranks need nothing of a launcher's commands, which may hold secrets.
-        launcher = Cluster(job.config.cluster.launcher)
-        reuse.ranks.begin(job._replace(config=dataclasses.replace(job.config, cluster=launcher)))
-        computed = compute(job, folder, monitor, reuse)
-        if isinstance(computed, Outcome):
-            return computed
-        assert computed
-        tables = computed.build(job.identity)
-        had_results = folder.has(job.id)
+        if reuse.ranks.size > 1:
+            # The other ranks need nothing of a launcher's commands, which may hold secrets.
+            bare = dataclasses.replace(job.config, cluster=Cluster(job.config.cluster.launcher))
+            reuse.ranks.begin(job._replace(config=bare))
+        computed = compute(job, folder, monitor, reuse, opened)
+    except Exception as error:
+        return failure(job, folder, error)
+    if isinstance(computed, Outcome):
+        return computed
+    assert computed
+    return functools.partial(_written, job, computed, folder, monitor)
+
+
+def _written(job: Job, computed: JobTables, folder: Folder, monitor: Monitor) -> Outcome:
+    try:
+        tables, had_results = computed.build(job.identity), folder.has(job.id)
         folder.write(job.id, tables)
     except Exception as error:
-        # Its frames would keep the job's rows and batches alive for the rest of the sweep.
-        traceback.clear_frames(error.__traceback__)
         return failure(job, folder, error)
     shown = _shown(job, tables)
     return Outcome(job, "done", shown, monitor.warnings, None, had_results, tuple(monitor.notes))
@@ -109,10 +168,11 @@ def attempt(job: Job, folder: Folder, progress: Progress | None, reuse: Reuse) -
 def already_done(job: Job, inputs: Inputs, folder: Folder, config: Config) -> Outcome | None:
     """Return a skipped outcome if the job's stored results stand. `config` has data.id settled."""
     is_queued = job.config.cluster.launcher == "slurm"
-    tables = folder.read_job(job.id) if job.config.resume or is_queued else None
+    tables = folder.read_job(job.id, _tables_shown(job)) if job.config.resume or is_queued else None
     if not tables:
         return None
-    (row,) = tables["jobs"].to_pylist()
+    keys = job.identity.constants.keys() & tables["jobs"].column_names
+    (row,) = tables["jobs"].select([*_DECIDING, *keys]).to_pylist()
     role = choose_kind(inputs.source, job.config).role
     warnings = row["warnings"]
     if (
@@ -123,7 +183,8 @@ def already_done(job: Job, inputs: Inputs, folder: Folder, config: Config) -> Ou
         or not record.gives_the_same(row["config"], config, role)
     ):
         # A task may have waited in the queue for hours, and must not undo what came after it.
-        if not (is_queued and job.identity.planned < row["planned"] < datetime.now(UTC)):
+        planned = tables["jobs"]["planned"][0].as_py()
+        if not (is_queued and job.identity.planned < planned < datetime.now(UTC)):
             return None
         warnings = [*warnings, "A later command has written this job, so its results stay."]
     else:
@@ -131,22 +192,40 @@ def already_done(job: Job, inputs: Inputs, folder: Folder, config: Config) -> Ou
     return Outcome(job, "skipped", _shown(job, tables), warnings)
 
 
+def _tables_shown(job: Job) -> tuple[str, ...]:
+    if job.is_shown:
+        return "metrics", "comparisons", "gates"
+    return ("metrics", "gates") if job.config.is_gated() else ()
+
+
 def _shown(job: Job, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
-    gates, comparisons = tables["gates"], tables["comparisons"]
-    # Given a plain string, pyarrow takes long to find its type.
-    judged = pa.scalar(job.config.gate.calibrator, pa.string())
-    is_judged = pc.or_(gates["binding"], pc.equal(gates["calibrator"], judged))
-    is_whole = pc.equal(comparisons["slice_by"], pa.scalar(WHOLE, pa.string()))
-    is_of_slices = pc.equal(comparisons["compared"], pa.scalar("slice", pa.string()))
-    whole = comparisons.filter(pc.or_(is_whole, is_of_slices))
-    return {"metrics": tables["metrics"], "comparisons": whole, "gates": gates.filter(is_judged)}
+    """Keep what the terminal needs. Of a job that it does not show, that is only for the gate."""
+
+    def has(table: str, column: str, text: str) -> pa.Array:
+        # Given a plain string, pyarrow takes long to find its type.
+        return pc.equal(tables[table][column], pa.scalar(text, pa.string()))
+
+    if not _tables_shown(job):
+        return {}
+    gates, metrics = tables["gates"], tables["metrics"]
+    is_judged = pc.or_(gates["binding"], has("gates", "calibrator", job.config.gate.calibrator))
+    units = metrics.filter(has("metrics", "metric", "units"))
+    shown = {"gates": gates.filter(is_judged), "units": units}
+    if job.is_shown:
+        is_main = pc.or_(
+            has("comparisons", "slice_by", WHOLE), has("comparisons", "compared", "slice")
+        )
+        shown |= {"metrics": metrics, "comparisons": tables["comparisons"].filter(is_main)}
+    return shown
 
 
 def failure(job: Job, folder: Folder, error: Exception) -> Outcome:
     """A failed outcome. Complete earlier results are kept, and partial ones are removed."""
+    # Its frames would keep the job's rows and batches alive for the rest of the sweep.
+    traceback.clear_frames(error.__traceback__)
     had_results = False
     with contextlib.suppress(OSError, InputError):
-        had_results = folder.read_job(job.id) is not None
+        had_results = folder.read_job(job.id, ()) is not None
         if not had_results:
             folder.withdraw(job.id)
     return Outcome(job, "failed", {}, [], error, had_results)
@@ -156,7 +235,7 @@ def record_failure(outcome: Outcome, folder: Folder) -> bool:
     """Write the failure to the table `jobs`. False if that fails too, as on a full disk."""
     assert outcome.error is not None
     job = outcome.job
-    row = failed_job(job.config, describe(outcome.error)).build(job.identity)["jobs"]
+    row = failed_job(job.whole_config, describe(outcome.error)).build(job.identity)["jobs"]
     try:
         folder.write_failure(job.id, row)
     except (OSError, InputError):

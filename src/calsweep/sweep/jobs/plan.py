@@ -1,8 +1,8 @@
 """A run's jobs: one for each source and -m point."""
 
 import contextlib
-import dataclasses
 import datetime
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -26,25 +26,27 @@ from calsweep.io.results.tables import Identity, as_key, job_id
 from calsweep.stats.account import Absences
 from calsweep.sweep.jobs.key_columns import Draft, plan_keys
 
+_MOST_SHOWN, _FIRST_SHOWN = 200, 12  # of more jobs than the one, the terminal shows the other
+
 
 class Job(NamedTuple):
     identity: Identity
-    config: Config
+    path: str  # of its source, with any credentials that were typed
+    config: Config  # with no data.path, so that many jobs can share it
     captures: dict[str, str]
     swept: dict[str, Any]
     baseline: paths.Match | None  # if it is a source
     refusal: str | None  # why it must fail, where that is known already
     absences: Absences | None = None  # if the run has set its source beside others
+    is_shown: bool = True  # whether the terminal has its figures, and not only its verdicts
 
     @property
     def id(self) -> str:
         return self.identity.job
 
     @property
-    def path(self) -> str:
-        """The path of the job's source, with any credentials that were typed."""
-        assert self.config.data.path
-        return self.config.data.path[0]
+    def whole_config(self) -> Config:
+        return keys.with_values(self.config, {"data.path": [self.path]})
 
     @property
     def title(self) -> str:
@@ -65,29 +67,37 @@ def plan_jobs(
     """Make a job for each source and variant. `folder` is None if the results go to a new one."""
     drafts = _drafts(typed_paths, variants, parsed)
     now = datetime.datetime.now(datetime.UTC)
-    keys = plan_keys(drafts, folder.key_columns() if folder else None, parsed)
-    jobs, everyone = [], Sources([draft.match for draft in drafts])
-    for (match, variant), values in zip(drafts, keys.constants, strict=True):
-        location = storage.locate(match.path)
-        constants, refusal = dict.fromkeys(values), None
-        for name, value in values.items():
+    columns = plan_keys(drafts, folder.key_columns() if folder else None, parsed)
+    jobs: list[Job] = []
+    everyone = Sources(list({draft.match.path: draft.match for draft in drafts}.values()))
+    configs = {id(one): keys.with_values(one.config, {"data.path": None}) for one in variants}
+    locate = functools.cache(storage.locate)
+
+    @functools.lru_cache(None, typed=True)
+    def as_stored(name: str, value: object) -> object:
+        return as_key(pa.array([value]), columns.fields.field(name))[0].as_py()
+
+    for (match, variant), constants in zip(drafts, columns.constants, strict=True):
+        location, config, refusal = locate(match.path), configs[id(variant)], None
+        for name, value in constants.items():
             try:
-                constants[name] = as_key(pa.array([value]), keys.fields.field(name))[0].as_py()
+                constants[name] = as_stored(name, value)
             except InputError as error:
-                refusal = f"{location}: {error}"
+                constants[name], refusal = None, f"{location}: {error}"
         job = job_id(location.identity, variant.swept)
-        identity = Identity(job, str(location), keys.fields, keys.by, constants, now)
-        data = dataclasses.replace(variant.config.data, path=[match.path])
-        config = dataclasses.replace(variant.config, data=data)
-        baseline = everyone.baseline_of(match, config)
-        jobs.append(Job(identity, config, match.captures, variant.swept, baseline, refusal))
+        identity = Identity(job, str(location), columns.fields, columns.by, constants, now)
+        given = match.captures, variant.swept, everyone.baseline_of(match, config), refusal
+        is_shown = len(drafts) <= _MOST_SHOWN or len(jobs) < _FIRST_SHOWN
+        jobs.append(Job(identity, match.path, config, *given, is_shown=is_shown))
     _require_a_challenger(jobs)
     return _under_earlier_ids(jobs, folder) if folder else jobs
 
 
 def _require_a_challenger(jobs: Sequence[Job]) -> None:
     """Refuse a run that compares only the baseline with itself, as its gate cannot fail."""
-    judged = [job for job in jobs if has_margins(rules_of(job.config.gate))]
+    judged = [
+        job for job in jobs if job.config.gate.rules and has_margins(rules_of(job.config.gate))
+    ]
     if judged and all(
         job.baseline
         and storage.locate(job.baseline.path).absolute == storage.locate(job.path).absolute
@@ -100,9 +110,11 @@ def _require_a_challenger(jobs: Sequence[Job]) -> None:
 
 def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant], parsed: Parsed) -> list[Draft]:
     """Pair each source with each variant. A source that two PATHs name is run once."""
-    drafts: dict[str, Draft] = {}
+    drafts: dict[tuple[str, str], Draft] = {}
     matches: dict[str, list[paths.Match]] = {}
+    absolute = functools.cache(lambda path: storage.locate(path).absolute)
     for variant in variants:
+        point = job_id("", variant.swept)
         typed = typed_paths or variant.config.data.path
         if not typed:
             advice = "Give a PATH, or set data.path in the config."
@@ -111,8 +123,7 @@ def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant], parsed: Par
             if pattern not in matches:
                 matches[pattern] = paths.find_sources(pattern)
             for match in joined(pattern, matches[pattern], variant.config, parsed):
-                same = job_id(storage.locate(match.path).absolute, variant.swept)
-                drafts.setdefault(same, Draft(match, variant))
+                drafts.setdefault((absolute(match.path), point), Draft(match, variant))
         limits.enforce(len(drafts), limits.JOBS, "Jobs", "Split the run.")
     return list(drafts.values())
 
@@ -123,7 +134,7 @@ def _under_earlier_ids(jobs: list[Job], folder: Folder) -> list[Job]:
     Ids hash the path as typed, so that a project can move.
     """
     stored, planned = folder.job_ids(), {job.id for job in jobs}
-    if planned <= stored:
+    if planned <= stored or stored <= planned:
         return jobs
     earlier: dict[str, list[dict[str, Any]]] = {}
     for row in folder.job_rows(stored - planned):

@@ -44,12 +44,7 @@ def _together(jobs: list[Job]) -> list[Job]:
     found = absent_from(list(held.values()), bool(config.data.id)) if held else []
     absences = dict(zip(held, found, strict=True))
 
-    def informed(job: Job) -> Job:
-        data = dataclasses.replace(job.config.data, id=config.data.id)
-        own = dataclasses.replace(job.config, data=data)
-        return job._replace(config=own, absences=absences.get(job.path))
-
-    return [informed(job) for job in jobs]
+    return [job._replace(config=config, absences=absences.get(job.path)) for job in jobs]
 
 
 def _readable(paths: Sequence[str], config: Config) -> dict[str, Source]:
