@@ -16,6 +16,7 @@ import calsweep
 from calsweep import InputError
 from calsweep.config import keys
 from calsweep.config.compose import compose
+from calsweep.config.documents import read_given
 from calsweep.config.groups import OwnConfigs
 from helpers import assert_same, choices, from_file, overconfident
 
@@ -41,6 +42,12 @@ FILES = {
     "experiment/headless.yaml": "defaults: [override /sweep: gate]\nmetrics: [ece]",
     "experiment/mistyped.yaml": GLOBAL + "bootstrp: {seed: 1}",
     "experiment/lost.yaml": GLOBAL + "defaults:\n- /dta: wide",
+    "gate/strict.yaml": "epsilon: 0.01",
+    "experiment/pooled.yaml": GLOBAL
+    + "defaults:\n- override /hydra/launcher: joblib\nhydra: {launcher: {n_jobs: 2}}",
+    "experiment/named.yaml": "name: a\ngate: {epsilon: 0.1}",
+    "experiment/own_preset.yaml": "---\n# Its own.\n" + GLOBAL + "sweep: quick\nout: ???",
+    "experiment/listed.yaml": GLOBAL + "columns: [a, [b, c]]\nslices: ${columns}",
     "other.yaml": "defaults:\n- config\n- data: wide\n- sweep: quick\n- _self_\nsplit: {seed: 3}",
 }
 
@@ -80,6 +87,21 @@ def variants(*overrides, name=None, multirun=False):
         ("+experiment=nightly ~gate.epsilon=0.1", {"gate.epsilon": None}),
         ("+experiment=nightly ~bootstrap", {"bootstrap.resamples": 1000}),
         ("+experiment=nightly ~slice_bins.age", {"slice_bins": {"size": 2}}),
+        ("sweep=gate ~gate", {"gate.epsilon": None}),
+        ("+experiment=nightly gate=strict", {"gate.epsilon": 0.01}),
+        ("+experiment=nightly ++data=narrow", {"data.id": ["user"]}),
+        ("+experiment=nightly ~data=wide", {"data.label": "label", "data.weight": "w"}),
+        ("+experiment=release +sweep=thorough", {"gate.epsilon": 0.05, "bootstrap.buckets": 8192}),
+        ("+sweep=gate +sweep=tail", {"gate.epsilon": 0.05, "studies": ["tail"]}),
+        ("+experiment=nightly +experiment=listed", {"gate.epsilon": 0.1}),
+        ("+experiment=listed", {"slices": [["a"], ["b", "c"]]}),
+        ("data=wide data.weight=${hydra:runtime.choices.data}", {"data.weight": "wide"}),
+        ("data.label=${oc.select:name,y} +name=z", {"data.label": "z"}),
+        ("+experiment=pooled", {"cluster.launcher": "local", "cluster.workers": 2}),
+        (
+            "+experiment=checkpoints hydra.mode=RUN hydra/launcher=submitit_slurm",
+            {"cluster.launcher": "slurm", "cluster.cpus_per_task": 8},
+        ),
         ("sweep=gate ~gate.epsilon", {"gate.epsilon": None}),
         ("cluster=site", {"cluster.partition": "gpu", "cluster.cpus_per_task": 8}),
         ("hydra/launcher=submitit_slurm hydra.launcher.qos=a", {"cluster.launcher": "slurm"}),
@@ -126,6 +148,12 @@ def test_a_file_may_have_a_defaults_list():
     assert (config.data.label, config.calibrators, config.split.seed) == ("y", ["none"], 3)
 
 
+def test_a_name_that_two_folders_have():
+    Path("a.yaml").write_text("defaults: [other, _self_]"), Path("other.yaml").write_text("{}")
+    with pytest.raises(InputError, match="could be"):
+        compose([], OwnConfigs(read_given("a.yaml"), ["conf"]))
+
+
 def test_only_the_users_own_settings_count_as_typed():
     assert "metrics" not in variants("sweep=metrics")[0].config.origins.typed
     assert variants("sweep=mine")[0].config.origins.typed == {"metrics"}
@@ -149,6 +177,11 @@ def test_a_grid_in_a_file(preds, command):
     ]
     assert len(variants("+experiment=grid", "split.seed=1,2,3", multirun=True)) == 12
     assert len(variants("+experiment=grid", "hydra.mode=RUN")) == 1
+    for others in "~bootstrap", "bootstrap={seed:5}":
+        assert [list(one.swept) for one in variants("+experiment=grid", others)] == [["model"]] * 2
+    Path("conf/config.yaml").write_text("hydra: {sweeper: {params: {+experiment: 'grid,grid'}}}")
+    assert len(variants()) == 8
+    Path("conf/config.yaml").unlink()
     assert len(variants("split.seed=1,2,3", "hydra.mode=MULTIRUN")) == 3
     assert len(variants("data=glob(*)", multirun=True)) == 2
 
@@ -197,6 +230,11 @@ def test_the_recorded_config_gives_the_same_tables(preds):
         ("~slice_bins.age", "has only none"),
         ("+experiment=grid model.bns=3", "Did you mean 'model.bins'"),
         ("+experiment=headless", "headless.yaml.*@package _global_"),
+        ("+experiment=named data.label=${experiment.name}", "'experiment.gate.epsilon'"),
+        ("+experiment=release +experiment=own_preset", "would drop .* sweep=gate"),
+        ("+experiment=own_preset hydra.run.dir=a/${out}", "Missing mandatory value"),
+        ("sweep=gate ~sweep=quick", "not its option"),
+        ("cluster=slurm hydra/launcher=joblib", "Keep one"),
         ("+experiment=mistyped", "mistyped.yaml.*Did you mean 'bootstrap.seed'"),
         ("+experiment=lost", "no group 'dta'. Did you mean 'data'"),
         ("--config-name othr", "Did you mean 'other'"),
@@ -217,6 +255,12 @@ def test_no_path_needs_quotes(write, command):
     words = "-cd", str(folder), "sweep=mine", "-m", "split.seed=0,1", "-o", "out"
     assert command("run", f"data.path={path}", *words)[0] == 0
     assert calsweep.load("out").jobs["source"].to_list() == [path] * 2
+
+
+def test_nor_does_one_in_a_variable():
+    Path("a,b").mkdir()
+    (variant,) = variants("+experiment=release", "models=a,b", multirun=True)
+    assert variant.config.data.path == ["a,b/{model}.parquet"]
 
 
 def test_the_experiment_checkpoints(write, command):

@@ -1,6 +1,7 @@
 """Several folders as one, and plots that average, filter and run along dates."""
 
 import datetime
+import warnings
 
 import numpy as np
 import polars as pl
@@ -100,3 +101,26 @@ def test_folders_with_the_same_jobs(swept):
     assert both.jobs["job"].n_unique() == 12
     eces = both.metrics.filter(metric="ece").join(both.jobs, ["job", "folder"])
     assert set(eces.select("folder", "bins").rows()) == {("a", 15), ("b", 5)}
+
+
+def test_means_over_sources_and_of_only_the_chosen_jobs(swept, write):
+    write("runs/3/1.parquet", **rows(31))
+    more = calsweep.run("runs/{seed}/{step}.parquet", "a", QUICK)
+    with warnings.catch_warnings(action="error"):
+        ((first,),) = drawn(more, "intervals", over="seed", step=0)[1]
+    folders = [f"of_{seed}" for seed in range(3)]
+    for seed, folder in enumerate(folders):
+        calsweep.run(f"runs/{seed}/{{step}}.parquet", folder, QUICK)
+    assert drawn(folders, over="source")[1][0][0, 1] == pytest.approx(first[0])
+    for seed, name in np.ndindex(2, 2):
+        write(f"twice/{seed}/{name}.parquet", **rows(seed))
+    with pytest.raises(InputError, match="Several sources have the same"):
+        drawn(calsweep.run("twice/{seed}/*.parquet", "b", QUICK), "intervals", over="seed")
+
+
+def test_keys_of_unlike_types_become_text(write):
+    for folder, day in ("a", DAYS[0]), ("b", 7):
+        calsweep.run(
+            write(f"{folder}.parquet", **rows(0), day=[day] * 200), folder, ["data.by=day"]
+        )
+    assert set(calsweep.load(["a", "b"]).metrics["day"]) == {"2024-01-30", "7"}

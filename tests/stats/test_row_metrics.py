@@ -34,6 +34,9 @@ class Scaled:
     def __call__(self, probabilities, labels):
         return self.by * cost(probabilities, labels)
 
+def twice(probabilities, labels, inner):
+    return 2 * inner(probabilities, labels)
+
 def zero(probabilities, labels):
     return 0.0 * labels
 
@@ -162,6 +165,7 @@ def test_a_changed_function_is_run_again(write, command):
         ("row_metrics.x={_target_:costs.cost,bounds:[0,0.5]}", "outside its bounds"),
         ("row_metrics.x={_target_:costs.cost,bounds:1}", r"\[low, high\]"),
         ("row_metrics.x={_target_:costs.cost,better:less}", "lower or higher"),
+        ("row_metrics.x={_target_:costs.cost,miss:{0:1}}", "only text as keys"),
         ("row_metrics.x={_target_:costs.cost,mis:2}", "argument 'mis'"),
     ],
 )
@@ -198,3 +202,9 @@ def test_results_that_name_code_are_read_without_it(write, command):
     Path("costs.py").write_text("raise SystemExit")
     del sys.modules["costs"]
     assert command("report", "out")[0] == command("apply", "out", path, "-o", "new.parquet")[0] == 0
+
+
+def test_an_argument_may_have_a_target_of_its_own():
+    nested = "{_target_:costs.twice,_convert_:all,inner:{_target_:costs.Scaled,by:3},better:lower}"
+    results = evaluate(f"row_metrics.x={nested}", "~row_metrics.x.better", **ROWS)
+    assert value(results, "x") == pytest.approx(6 * COSTS.mean())

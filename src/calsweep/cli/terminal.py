@@ -102,8 +102,8 @@ def _show_results(outcomes: Sequence[Outcome], tables: _Tables) -> None:
         width = Console().width if sys.stdout.isatty() else _PIPED_WIDTH
         levels = {outcome.job.config.bootstrap.level for outcome in outcomes}
         _print(summary_lines(tables.frame("metrics"), tables.frame("comparisons"), levels, width))
-        if others := sum(not outcome.job.is_shown for outcome in outcomes):
-            _print([styled(f"The figures of {others:,} more jobs are in the folder.", "faint")])
+    if others := sum(not (outcome.job.is_shown or outcome.error) for outcome in outcomes):
+        _print([styled(f"The figures of {others:,} more jobs are in the folder.", "faint")])
     if tables.parts["gates"]:
         lines = list(gate_lines(tables.frame("gates"), UnitCounts(tables.frame("units"))))
         _print([Text(), *lines, Text()] if lines else [])

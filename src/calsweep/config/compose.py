@@ -6,30 +6,32 @@ the typed defaults, where interpolations are resolved.
 
 import dataclasses
 import functools
-import json
 import os
 import pickle
 import re
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from calsweep.config import keys, literal
-from calsweep.config.groups import PACKAGED, Composed, Composer, OwnConfigs, packaged_composer
+from calsweep.config.documents import options_in
+from calsweep.config.groups import PACKAGED, Composer, OwnConfigs, packaged_composer
 from calsweep.config.keys import ROLES
-from calsweep.config.overrides import Given, combinations, read_all
+from calsweep.config.points import points_of
 from calsweep.config.validate import validated
-from calsweep.core import limits
-from calsweep.core.errors import InputError, listing, require, without_secrets
+from calsweep.core.errors import InputError, listing, require
 from calsweep.core.settings import Config, Origins
 
 # Hydra's parsers share their caches, and OmegaConf changes a config for a moment to merge it.
 _LOCK = threading.RLock()
+
+_RUNTIME = re.compile(r"(?<!\\)\$\{hydra:runtime\.(cwd|choices\.([\w/@.-]+))\}")
 
 # Given data.path and the keys that are chosen already: the settings that the sources bring.
 Carried = Callable[[tuple[str, ...], frozenset[str]], dict[str, Any]]
@@ -57,16 +59,16 @@ def compose(
         if not any(map(OmegaConf.has_resolver, ("now", "hydra", "python_version"))):
             setup_globals()
         composer = Composer(own) if any(own) else packaged_composer()
-        points = list(_points(overrides, multirun, composer))
+        points = list(points_of(overrides, multirun, composer))
     variants = []
-    for (settings, typed, _), swept in points:
+    for (settings, typed, _, choices), swept in points:
         origins = Origins(typed=frozenset(typed))
         if role:
             origins = origins._replace(role_is_argument=f"data.{role}" not in typed)
             argument = keys.flatten({f"data.{role}": role})
             settings = keys.laid_over(settings, argument)
             origins = origins._replace(typed=frozenset(keys.laid_over(typed, argument)))
-        config, hydra = _resolve(_with_names_kept(settings, columns), origins, carried)
+        config, hydra = _resolve(_with_plain_texts(settings, choices, columns), origins, carried)
         variants.append(Variant(validated(config), swept, config, hydra))
     return variants
 
@@ -79,110 +81,26 @@ def compose_one(overrides: Sequence[str] = (), **options: Any) -> Config:
     return first.config
 
 
-def _points(
-    overrides: Sequence[str], multirun: bool, composer: Composer
-) -> Iterator[tuple[Composed, dict[str, Any]]]:
-    """Yield the settings of each point, with its swept values."""
-    read = functools.partial(read_all, options_of=composer.options_of)
-    single = [text for text in overrides if not re.search("[,(]", text)]
-    multirun = multirun or _hydras_settings(read(single, False), composer)[0] == "MULTIRUN"
-    given, count = read(overrides, multirun), 0
-    # Each option of a group may bring a grid of its own. Overrides replace its entries.
-    for options in combinations({key: one for key, one in given.items() if one.is_group}):
-        mode, grid = _hydras_settings(given | options, composer)
-        of_grid = read((f"{key}={value}" for key, value in grid.items() if mode != "RUN"), True)
-        for point in combinations(of_grid | given | options):
-            limits.enforce(count := count + 1, limits.JOBS, "Points in the multirun", "Split it.")
-            swept = {keys.canonical(key): one.values[0] for key, one in point.items() if one.sweeps}
-            composed = _overridden(point, composer)
-            _require_references(composed, composer)
-            yield composed, literal.map_texts(without_secrets, swept)
+def _with_plain_texts(
+    settings: dict[str, Any], choices: Mapping[str, Any], columns: Columns
+) -> dict[str, Any]:
+    """Keep `${` and `???` as they are in the names of existing files and columns. Outside an app,
+    fill in what Hydra would know of its run."""
+    if settings.get("data.path") == [literal.MISSING] and not os.path.exists(literal.MISSING):
+        settings = settings | {"data.path": None}  # PATH will do, and its lack has a message
+    paths = tuple(map(literal.unescaped, options_in(settings.get("data.path"))))
 
+    def of_runtime(match: re.Match[str]) -> str:
+        value = choices.get(match[2]) if match[2] else os.getcwd()
+        return match[0] if value is None or HydraConfig.initialized() else literal.escaped(value)
 
-def _hydras_settings(given: Mapping[str, Given], composer: Composer) -> tuple[Any, dict[str, Any]]:
-    """Give hydra.mode and the grid, whose values are as on the command line."""
-    deciding = {key: one for key, one in given.items() if one.is_group or key.startswith("hydra")}
-    settings = _overridden(deciding, composer).settings
-    mode, grid = settings.get(keys.MODE), settings.get(keys.GRID, {})
-    require(mode in (None, "RUN", "MULTIRUN"), keys.MODE, "be RUN or MULTIRUN")
-    require(isinstance(grid, dict), keys.GRID, "be written out")
-    as_text = functools.partial(json.dumps, ensure_ascii=False)
-    return mode, {key: one if isinstance(one, str) else as_text(one) for key, one in grid.items()}
+    def plain(text: str) -> str:
+        is_special = "${" in text or text == literal.MISSING
+        if is_special and (os.path.exists(text) or text in columns(paths)):
+            return literal.hidden(literal.escaped(text))
+        return _RUNTIME.sub(of_runtime, text)
 
-
-def _overridden(point: Mapping[str, Given], composer: Composer) -> Composed:
-    """Compose with a point's options of groups, and apply its other overrides."""
-    by_use: tuple[dict[str, Any], ...] = {}, {}, {}, {}
-    chosen, added, values, removed = by_use
-    for key, (prefix, (value, *_), _, is_group) in point.items():
-        if is_group:
-            option = None if prefix == "~" or value is None else _as_names(value)
-            (added if prefix == "+" else chosen)[key] = option
-        else:
-            (removed if prefix == "~" else values)[key] = value
-    settings, typed, texts = composer.compose(chosen, added)
-    settings, typed = dict(settings), dict(typed)
-    for key, value in removed.items():
-        typed |= dict.fromkeys(_remove(settings, keys.canonical(key), value))
-    flat = keys.flatten(values, earlier=settings)
-    for key in filter(keys.is_variable, flat.keys() & point.keys() - settings.keys()):
-        if not point[key].prefix and "." in key:  # as in Hydra, a new one needs its +
-            raise keys.unknown(key, settings)
-    typed = keys.laid_over(typed, flat) | dict.fromkeys(flat)
-    if keys.LAUNCHER in settings:
-        typed.setdefault(keys.LAUNCHER, None)
-    return Composed(keys.laid_over(settings, flat), typed, [*texts, json.dumps(flat, default=str)])
-
-
-def _as_names(option: Any) -> str | list[str]:
-    return list(map(str, option)) if isinstance(option, list) else str(option)
-
-
-def _remove(settings: dict[str, Any], key: str, value: Any) -> list[str]:
-    """Take out a key, a section or an entry, so that its default holds. Give the keys affected."""
-    if mapping := keys.mapping_of(key):
-        entries, entry = dict(settings.get(mapping, {})), key.removeprefix(f"{mapping}.")
-        if entry not in entries:
-            raise InputError(f"~{key}: {mapping} has only {listing(entries)}.")
-        del entries[entry]
-        settings[mapping] = entries
-        return []
-    known = dict.fromkeys([*keys.TYPES, *keys.HYDRA, *settings])
-    if not (within := [one for one in known if f"{one}.".startswith(f"{key}.")]):
-        raise keys.unknown(key)
-    if value is not None and keys.flatten({key: value}) != {key: settings.get(key)}:
-        raise InputError(f"~{key}={value}: that is not its value. Write ~{key}, or key=null.")
-    for one in within:
-        settings.pop(one, None)
-    return [f"~{one}" for one in within]
-
-
-def _require_references(composed: Composed, composer: Composer) -> None:
-    """Refuse a key that is no setting, unless an interpolation refers to it as a variable."""
-    referred = set(re.findall(r"\$\{\s*\.*([\w-]+)", " ".join(composed.texts)))
-    for key in filter(keys.is_variable, [*composed.typed, *composed.settings]):
-        name, _, within = key.partition(".")
-        document = composed.typed.get(key)
-        if name in referred or key not in composed.settings:
-            continue
-        if document and within and composer.is_group(name):
-            raise document.error(
-                f"Its keys are under `{name}`, to which nothing refers. If they are settings, "
-                "begin the file with the line `# @package _global_`."
-            )
-        error = keys.unknown(key, composer.groups())
-        raise document.error(error) if document else error
-
-
-def _with_names_kept(settings: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    """Escape `${` in the names of existing files and columns, to prevent interpolation."""
-    paths = tuple(map(literal.unescaped, map(str, settings.get("data.path") or ())))
-
-    def kept(text: str) -> str:
-        is_name = "${" in text and (os.path.exists(text) or text in columns(paths))
-        return literal.escaped(text) if is_name else text
-
-    return dict(literal.map_texts(kept, settings))
+    return dict(literal.map_texts(plain, settings))
 
 
 def _resolve(
@@ -208,15 +126,22 @@ def _on_defaults(settings: dict[str, Any]) -> tuple[Config, set[str], dict[str, 
     with _LOCK:
         pickled, defaults = _defaults(str(settings.get(keys.LAUNCHER, "none")))
         composed, key, values = pickle.loads(pickled), "", {}
+
+    def resolved(key: str) -> Any:
+        value = OmegaConf.select(composed, key, throw_on_missing=True)
+        if not OmegaConf.is_config(value):
+            return value
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+
     try:
         for key, value in settings.items():
-            value = literal.map_texts(literal.hidden, value)
+            value = value if keys.is_interpolation(value) else keys.shaped(key, value)
             OmegaConf.update(composed, key, value, merge=False, force_add=key not in keys.TYPES)
-        for key in settings:
-            if not (keys.is_variable(key) or key == keys.GRID):
-                value = OmegaConf.select(composed, key)
-                is_nested = OmegaConf.is_config(value)
-                values[key] = OmegaConf.to_container(value, resolve=True) if is_nested else value
+        for key in [key for key in settings if not (keys.is_variable(key) or key == keys.GRID)]:
+            if keys.is_interpolation(settings[key]) and key not in keys.MAPPINGS:  # to type it
+                value = literal.map_texts(literal.escaped, keys.shaped(key, resolved(key)))
+                OmegaConf.update(composed, key, value, merge=False, force_add=key not in keys.TYPES)
+            values[key] = resolved(key)
     except OmegaConfBaseException as error:
         raise InputError(f"{key}: {str(error).splitlines()[0]}.") from None
     values = literal.map_texts(literal.shown, values)

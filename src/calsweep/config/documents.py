@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import itertools
 import json
 import os
 import re
@@ -24,7 +25,7 @@ _OneConfig = StrPath | Mapping[str, Any] | DictConfig
 GivenConfig = _OneConfig | Sequence[_OneConfig] | None
 GLOBAL = "_global_"  # Hydra's name for the package of the top level
 _HEADER = re.compile(
-    r"\ufeff?(?:#.*\n|[ \t\r]*\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)"
+    r"\ufeff?(?:#.*\n|(?:---)?\s*\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)"
 )  # among the first comments
 
 
@@ -36,6 +37,8 @@ class Document(NamedTuple):
     written: Any = None  # see `literal.written`
     package: str | None = None  # from its header
     is_the_users: bool = True
+    presets: list[str] | None = None  # that it chooses, once `with_choices_listed`
+    names_presets_plainly: bool = False  # by the key `sweep`, and not in its defaults list
 
     def error(self, reason: object) -> InputError:
         return InputError(f"{self.name}: cannot use this config. {' '.join(str(reason).split())}")
@@ -55,7 +58,24 @@ class Document(NamedTuple):
         if not isinstance(listed, list):
             raise self.error("Its `defaults` must be a list.")
         content["defaults"] = listed + [{f"override /{key}": choices[key]} for key in choices]
-        return self._replace(content=content)
+        entries = (one.items() for one in content["defaults"] if isinstance(one, dict))
+        of_presets = [
+            v for k, v in itertools.chain(*entries) if re.split("[ /]", k)[-1] == keys.SWEEP
+        ]
+        presets = options_in(of_presets[-1]) if of_presets else None
+        is_plain = keys.SWEEP in choices
+        return self._replace(content=content, presets=presets, names_presets_plainly=is_plain)
+
+
+def options_in(choice: Any) -> list[str]:
+    """List the options that a group is given: none, one or several."""
+    return (
+        []
+        if choice is None
+        else list(map(str, choice))
+        if isinstance(choice, list)
+        else [str(choice)]
+    )
 
 
 def read_file(path: Path) -> Document:
@@ -96,7 +116,9 @@ def _plain(value: Any) -> Any:
     if OmegaConf.is_config(value):
         # A node of the caller's config may refer to the rest of that, and a whole one to ours.
         is_node = value._get_parent() is not None
-        plain = OmegaConf.to_container(value, resolve=is_node, throw_on_missing=True)
+        plain = OmegaConf.to_container(
+            value, resolve=is_node, throw_on_missing=True, enum_to_str=True
+        )
         return literal.map_texts(literal.escaped, plain) if is_node else plain
     if isinstance(value, os.PathLike):
         return literal.escaped(os.fspath(value))
@@ -132,15 +154,15 @@ class Folder(FileConfigSource):
         super().__init__("", f"file://{path}")
         self._is_the_users = is_the_users
 
-    def _file(self, config_path: str) -> Path | None:
+    def file_of(self, config_path: str) -> Path | None:
         files = (Path(self.path, config_path + suffix) for suffix in (".yaml", ".yml", ""))
         return next((f for f in files if f.suffix in (".yaml", ".yml") and f.is_file()), None)
 
     def is_config(self, config_path: str) -> bool:
-        return self._file(config_path) is not None
+        return self.file_of(config_path) is not None
 
     def load_config(self, config_path: str) -> ConfigResult:
-        file = self._file(config_path)
+        file = self.file_of(config_path)
         assert file
         return Loaded.of(read_file(file)._replace(is_the_users=self._is_the_users), config_path)
 

@@ -6,7 +6,6 @@ this uses the loader behind it, which is why pyproject.toml holds Hydra to one m
 
 import functools
 import importlib.resources
-import itertools
 import json
 import os
 import re
@@ -25,14 +24,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from calsweep.config import keys, literal
-from calsweep.config.documents import GLOBAL, Document, Folder, Loaded, Named, StrPath
+from calsweep.config.documents import GLOBAL, Document, Folder, Loaded, Named, StrPath, options_in
 from calsweep.config.keys import ROLES
 from calsweep.core.errors import InputError, listing, suggestion
 
 PACKAGED = str(importlib.resources.files("calsweep.conf"))
 _ROOT, _PRIMARY = "_calsweep_", "config"
 _EXPERIMENT, _LAUNCHER = "experiment", "hydra/launcher"
-_FIRST = keys.SWEEP, keys.CLUSTER, _LAUNCHER  # the groups that the user's files go over
+_LAUNCHING = keys.CLUSTER, _LAUNCHER
 # In conf/, these would hide Hydra's own plugins from an app that has it on its search path.
 _LAUNCHERS = {"basic": "none", "joblib": "local", "submitit_local": "local"}
 _LAUNCHERS |= {"submitit_slurm": "slurm"}
@@ -51,6 +50,13 @@ class Composed(NamedTuple):
     settings: dict[str, Any]  # by dotted key
     typed: dict[str, Document | None]  # the keys that the user has written, and in which file
     texts: list[str]  # of all documents, in which interpolations refer to variables
+    choices: dict[str, Any]  # the option of each group
+
+
+class _Layer(NamedTuple):
+    document: Document
+    group: str
+    settings: dict[str, Any]
 
 
 class Composer(ConfigLoaderImpl):
@@ -59,7 +65,6 @@ class Composer(ConfigLoaderImpl):
         for folder in own.folders:
             if not os.path.isdir(folder):
                 raise InputError(f"--config-dir {folder}: there is no such folder.")
-        _require_one_preset(own.documents)
         files = {
             f"_file_{at}_": one._replace(package=GLOBAL) for at, one in enumerate(own.documents)
         }
@@ -67,7 +72,8 @@ class Composer(ConfigLoaderImpl):
         beside = [one.name for one in own.documents if one.written and "defaults" in one.content]
         folders = [*own.folders, *(os.path.dirname(name) or "." for name in beside)]
         self._named = Named(files | _hydras_own())
-        self.repository.sources = [*map(Folder, folders), self._named, Folder(PACKAGED, False)]
+        self._folders = list(map(Folder, folders))
+        self.repository.sources = [*self._folders, self._named, Folder(PACKAGED, False)]
         has_primary = any(Folder(folder).is_config(_PRIMARY) for folder in own.folders)
         self._primary = [own.name or _PRIMARY] if own.name or has_primary else []
         self._files = list(files)
@@ -90,11 +96,11 @@ class Composer(ConfigLoaderImpl):
 
     def _compose(self, choices: str) -> Composed:
         chosen, added = json.loads(choices)
-        chosen |= {group: added.pop(group) for group in _FIRST if group in added}
+        chosen |= {group: added.pop(group) for group in _LAUNCHING if group in added}
         placed: list[str] = []
         while True:
             try:
-                return self._merged(self._defaults_list(placed, chosen, added))
+                return self._merged(self._defaults_list(placed, chosen, added), chosen)
             except MissingConfigException as error:
                 raise self._missing(str(error.missing_cfg_file), error.options) from None
             except (HydraException, OmegaConfBaseException, ValueError, RecursionError) as error:
@@ -105,50 +111,66 @@ class Composer(ConfigLoaderImpl):
                 elif isinstance(error, InputError):
                     raise
                 else:
-                    raise InputError(" ".join(str(error).split())[:300]) from None
+                    said = " ".join(str(error).split()).removeprefix(f"In '{_ROOT}': ")
+                    raise InputError(said[:300]) from None
 
     def _defaults_list(
         self, placed: list[str], chosen: dict[str, Any], added: dict[str, Any]
     ) -> list[Any]:
-        last = [group for group in placed if group == _EXPERIMENT]
+        """List the layers in order. A group that only an override names goes where + would."""
         # Without the slash, Hydra 1.1 would take a place under hydra/ for an override.
+        places = {group: {f"/{group}": None} for group in placed}
+        first = [places.pop(group) for group in (keys.SWEEP, *_LAUNCHING) if group in places]
+        last = [places.pop(group) for group in (_EXPERIMENT, *chosen) if group in places]
+        others = {group: option for group, option in added.items() if group != keys.SWEEP}
         return [
-            *({f"/{group}": None} for group in placed if group not in last),
+            *first,
+            *(f"{keys.SWEEP}/{name}" for name in options_in(added.get(keys.SWEEP))),
             *self._primary,
-            *({group: None} for group in last),
-            *({group: option} for group, option in added.items()),
+            *places.values(),
+            *last[: _EXPERIMENT in placed],
+            *({group: option} for group, option in others.items()),
+            *last[_EXPERIMENT in placed :],
             *self._files,
             *({f"override {group}": option} for group, option in chosen.items()),
         ]
 
-    def _merged(self, defaults: list[Any]) -> Composed:
+    def _merged(self, defaults: list[Any], chosen: Mapping[str, Any]) -> Composed:
         self._named.documents[_ROOT] = Document("", {"defaults": defaults})
         repository = CachingConfigRepository(self.repository)
-        self._seen = Composed({}, {}, [])
         listed = create_defaults_list(
             repository, _ROOT, [], prepend_hydra=False, skip_missing=False
         )
+        self._layers: list[_Layer] = []
         merged: Any = self._compose_config_from_defaults_list(listed.defaults, repository)
         settings = literal.map_texts(literal.shown, OmegaConf.to_container(merged))
-        set_aside = ROLES - self._seen.typed.keys()
-        return self._seen._replace(
-            settings={k: settings[k] for k in settings if k not in set_aside}
-        )
+        typed: dict[str, Document | None] = {}
+        for document, _, own in self._layers:
+            if document.is_the_users:
+                kept = keys.laid_over(typed, own)
+                typed = {key: document if key in own else kept[key] for key in kept}
+        for key in ROLES - typed.keys():
+            settings.pop(key, None)
+        if keys.SWEEP not in chosen:
+            _require_presets_kept([layer.document for layer in self._layers])
+        settings |= _launcher(self._layers, chosen)
+        texts = [json.dumps(layer.settings, default=str) for layer in self._layers]
+        return Composed(settings, typed, texts, listed.overrides.known_choices)
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
         """Give Hydra a document's settings to merge, checked and under their dotted keys."""
-        loaded = cast(Loaded, repo.load_config(str(default.config_path)))
-        document, package = loaded.document, default.package or ""
+        path, package = str(default.config_path), default.package or ""
+        files = {file.resolve() for one in self._folders if (file := one.file_of(path))}
+        if len(files) > 1:
+            raise InputError(f"{path!r} could be {listing(sorted(map(str, files)))}. Rename one.")
+        loaded = cast(Loaded, repo.load_config(path))
+        document = loaded.document
         content = literal.as_typed(document.content, document.written, package)
         try:
             settings = keys.flatten({package: content} if package and content else content)
         except InputError as error:
             raise document.error(error) from None
-        if document.is_the_users:
-            kept = keys.laid_over(self._seen.typed, settings)
-            typed = {key: document if key in settings else kept[key] for key in kept}
-            self._seen = self._seen._replace(typed=typed)
-        self._seen.texts.append(json.dumps(settings, default=str))
+        self._layers.append(_Layer(document, path.rpartition("/")[0], settings))
         config = OmegaConf.create(literal.map_texts(literal.hidden, settings))
         return ConfigResult(loaded.provider, loaded.path, config, loaded.header)
 
@@ -159,7 +181,7 @@ class Composer(ConfigLoaderImpl):
         options = options or self.repository.get_group_options(group)
         noun = _NOUNS.get(group, "options" if group else "configs")
         hint = suggestion(name, options) or f" The {noun} are {listing(options, 25)}."
-        own = " Your own need --config-dir." if len(self.repository.sources) == 2 else ""
+        own = " Your own need --config-dir." if not self._folders else ""
         return InputError(f"{group or 'config'}={name}: there is no such config.{hint}{own}")
 
 
@@ -173,17 +195,34 @@ def _hydras_own() -> dict[str, Document]:
     values lie under all others in any case."""
     documents = {_PRIMARY: Document("", {}), "hydra/sweeper/basic": Document("", {})}
     for launcher, cluster in _LAUNCHERS.items():
-        choice = {"defaults": [{f"override /{keys.CLUSTER}@{GLOBAL}.{keys.CLUSTER}": cluster}]}
-        documents[f"{_LAUNCHER}/{launcher}"] = Document("", choice)
+        documents[f"{_LAUNCHER}/{launcher}"] = Document("", {"launcher": cluster})
     return documents
 
 
-def _require_one_preset(documents: Sequence[Document]) -> None:
-    named = [one for one in documents if keys.SWEEP in one.content]
-    for earlier, later in itertools.pairwise(named):
-        first, second = earlier.content[keys.SWEEP], later.content[keys.SWEEP]
-        if first and first != second:
+def _launcher(layers: Sequence[_Layer], chosen: Mapping[str, Any]) -> dict[str, str]:
+    """Settle which launcher holds, if both `cluster` and `hydra/launcher` name one."""
+    named = {
+        one.group: one.settings[keys.LAUNCHER] for one in layers if keys.LAUNCHER in one.settings
+    }
+    of_overrides = {named[group] for group in _LAUNCHING if group in chosen and group in named}
+    launchers = of_overrides or {named[group] for group in _LAUNCHING if group in named}
+    if len(launchers) > 1:
+        raise InputError(
+            f"`cluster` and `{_LAUNCHER}` choose {listing(sorted(launchers))}. Keep one of them."
+        )
+    return dict.fromkeys([keys.LAUNCHER], *of_overrides) if of_overrides else {}
+
+
+def _require_presets_kept(documents: Sequence[Document]) -> None:
+    """Refuse a plain `sweep: NAME` that would drop an earlier file's preset, such as its gate."""
+    earlier: list[str] = []
+    for document in documents:
+        if document.presets is None:
+            continue
+        if document.names_presets_plainly and not set(earlier) <= set(document.presets):
+            both = ", ".join(dict.fromkeys(earlier + document.presets))
             raise InputError(
-                f"{later.name}: its preset would drop that of an earlier file, sweep={first}. Keep "
-                f"one, or name both in each, as `sweep: [{first}, {second}]`."
+                f"{document.name}: its preset would drop that of an earlier file, "
+                f"sweep={','.join(earlier)}. Keep one, or write `sweep: [{both}]`."
             )
+        earlier = document.presets

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import field
 from typing import Any
 
@@ -76,9 +76,9 @@ _TOP_LEVEL = {key.partition(".")[0] for key in (*TYPES, *HYDRA)}
 
 def canonical(key: str) -> str:
     """Map Hydra's names for a launcher's keys to those under `cluster`."""
-    if not f"{key}.".startswith(f"{_HYDRAS_LAUNCHER}."):
-        return key
-    return key.replace(_HYDRAS_LAUNCHER, CLUSTER, 1).replace(".n_jobs", ".workers")
+    if f"{key}.".startswith(f"{_HYDRAS_LAUNCHER}."):
+        key = key.replace(_HYDRAS_LAUNCHER, CLUSTER, 1)
+    return f"{CLUSTER}.workers" if key == f"{CLUSTER}.n_jobs" else key
 
 
 def is_variable(key: str) -> bool:
@@ -86,11 +86,12 @@ def is_variable(key: str) -> bool:
     return key.partition(".")[0] not in _TOP_LEVEL
 
 
-def unknown(key: str, others: Iterable[str] = ()) -> InputError:
+def unknown(key: str, others: Collection[str] = ()) -> InputError:
     """Make the error for a mistyped key, with the nearest keys or `others`."""
     if key.startswith("hydra."):
-        hint = suggestion(key, HYDRA) or f" Under `hydra`, it takes `launcher`, {listing(HYDRA)}."
-        return InputError(f"calsweep has no use for {key!r}.{hint}")
+        return InputError(f"calsweep has no use for {key!r}, only for {listing(HYDRA)}.")
+    if key in others:
+        return InputError(f"{key!r} is a group. In a file, choose it in the defaults list.")
     by_last_word = [known for known in TYPES if known.split(".")[-1] == key.split(".")[-1]]
     hint = f" Did you mean {' or '.join(map(repr, sorted(by_last_word)))}?" if by_last_word else ""
     section, _, name = key.rpartition(".")
@@ -125,16 +126,16 @@ def flatten(
                 entry, _, argument = entry.partition(".")
                 value = {**(entries.get(entry) or {}), argument: value}
             flat[mapping] = entries | {entry: value}
-        elif key in MAPPINGS and not (isinstance(value, str) and value.startswith("${")):
+        elif key in MAPPINGS and not is_interpolation(value):
             if not isinstance(value, Mapping | None):
                 raise InputError(f"{key} needs a name and a value, as in {key}.{MAPPINGS[key]}.")
             flat[key] = {str(name): entry for name, entry in (value or {}).items()}
         elif isinstance(value, Mapping) and (is_section or (value and is_variable(key))):
             flat.update(flatten(value, f"{key}.", {**(earlier or {}), **flat}))
-        elif f"{prefix}{name}" == f"{_HYDRAS_LAUNCHER}.n_jobs" and value == -1:
+        elif key == f"{CLUSTER}.workers" and value == -1:  # as joblib says "all cores"
             flat[key] = machine.cores()
         elif key in TYPES or key in HYDRA or is_variable(key):
-            flat[key] = _shaped(value, TYPES.get(key))
+            flat[key] = value if is_interpolation(value) else shaped(key, value)
         elif not is_section:
             raise unknown(f"{key}.{next(iter(value), '')}" if isinstance(value, dict) else key)
         elif value is not None:
@@ -148,6 +149,16 @@ def laid_over(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str,
     chooses = any(later.get(key) for key in ROLES)
     kept = {key: value for key, value in earlier.items() if not (chooses and key in ROLES)}
     return {**kept, **later}
+
+
+def is_interpolation(value: Any) -> bool:
+    """Whether a value may be a list or a mapping once it is resolved."""
+    return isinstance(value, str) and value.startswith("${") and value.endswith("}")
+
+
+def shaped(key: str, value: Any) -> Any:
+    """Make a single value a list, if the key takes one."""
+    return _shaped(value, TYPES.get(key))
 
 
 def _shaped(value: Any, annotation: Any) -> Any:

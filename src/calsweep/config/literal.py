@@ -10,7 +10,7 @@ import yaml
 
 from calsweep.config import keys
 
-_MISSING, _HIDDEN = "???", "\0???"  # OmegaConf has no escape for it
+MISSING, _HIDDEN = "???", "\0???"  # OmegaConf has no escape for it
 # Besides the settings of text, these take a value of any type.
 _OF_ANY_TYPE = (
     *("compare.baseline", "compare.reference", "robustness.baseline", "robustness.order"),
@@ -35,11 +35,11 @@ def unescaped(text: str) -> str:
 
 
 def hidden(text: str) -> str:
-    return _HIDDEN if text == _MISSING else text
+    return _HIDDEN if text == MISSING else text
 
 
 def shown(text: str) -> str:
-    return _MISSING if text == _HIDDEN else text
+    return MISSING if text == _HIDDEN else text
 
 
 def written(text: str | bytes) -> Any:

@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
 from calsweep.config import keys, literal
+from calsweep.config.documents import options_in
 from calsweep.config.literal import as_typed, written
 from calsweep.core import limits
 from calsweep.core.errors import InputError
@@ -44,14 +45,18 @@ def read_all(
     for text in overrides:
         prefixed, equals, value = text.partition("=")
         key = prefixed.lstrip("+~")
-        prefix = prefixed.removesuffix(key)[:1]
+        prefix = prefixed.removesuffix(key)
         if not (key and (equals or prefix == "~")):
             raise InputError(f"Cannot read the override {text!r}. Write key=value, or key=null.")
         options = options_of(key)
         chooses = options is not None and not value.startswith("{")
         read_as = keys.SWEEP if chooses else keys.canonical(key)
         values, sweeps = _read(text, read_as, value if equals else "null", multirun, options or [])
-        given.pop(key, None)
+        earlier = given.pop(key, None)
+        if chooses and earlier and earlier.prefix == prefix == "+":
+            both = itertools.product(earlier.values, values)
+            values = [options_in(first) + options_in(second) for first, second in both]
+            sweeps |= earlier.sweeps
         given[key] = Given(prefix, values, sweeps, chooses)
     return given
 
@@ -78,7 +83,10 @@ def _read(
     text: str, key: str, value: str, multirun: bool, options: list[str]
 ) -> tuple[list[Any], bool]:
     """Read an override's values, and whether it sweeps over them."""
-    if key in _PATH_KEYS and os.path.exists(value):
+    may_be_path = key in _PATH_KEYS or (
+        key != keys.SWEEP and keys.is_variable(key) and "," in value
+    )
+    if may_be_path and os.path.exists(value):
         return [literal.escaped(value)], False
     try:
         override = _parse(f"key={value}")

@@ -19,14 +19,20 @@ def averaged(results: Results, over: list[str]) -> Results:
     """
     keys = schema.model_keys(results.metrics.columns)
     for name in over:
-        if name not in keys:
+        if name not in (*keys, "source"):
             hint = suggestion(name, keys) or f" They are {listing(keys)}."
             raise InputError(f"over={name!r}: there is no such key column.{hint}")
     identity, apart = ["job", "source", *keys], [key for key in keys if key not in over]
     models = results.metrics.select(identity).unique(maintain_order=True)
-    if models.select(keys).is_duplicated().any():
+    if "source" not in over and models.select(keys).is_duplicated().any():
+        if models.n_unique(["source", *apart]) == len(models):
+            raise InputError(
+                f"Several sources have the same {listing(keys)}. Give each a key, by a capture in "
+                "PATH, or name 'source' in over too."
+            )
         apart.append("source")
     require_one_config(models, results.jobs, apart, over)
+    named, over = over, [name for name in over if name != "source"]
     firsts = pl.col("job", "source").first().over(apart or pl.lit(0)).name.prefix("first ")
     models = models.with_columns(firsts)
 
@@ -47,7 +53,7 @@ def averaged(results: Results, over: list[str]) -> Results:
         ci_high=mean + value.std(),
         stderr=pl.len(),
     )
-    warn_of_uneven(means["stderr"], over)
+    warn_of_uneven(means["stderr"], named)
     means = means.with_columns(stderr=pl.lit(None, pl.Float64)).select(metrics.columns)
     emptied = {name: getattr(results, name).drop(over).clear() for name in schema.ALL_TABLES}
     kept = {"metrics": means, "gates": of_first(results.gates), "jobs": results.jobs.drop(over)}

@@ -39,8 +39,8 @@ def rank_models(results: Results) -> pl.DataFrame:
     gates = [_gate(json.loads(config)) for config in done["config"]]
     if not any(gate["gate"] for gate in gates):
         raise InputError(
-            f"{results.path}: no job here has a gate, so no model can be ranked. Run them again "
-            "with one, such as gate.epsilon=0.05."
+            f"{results.path or 'These results'}: no job here has a gate, so no model can be "
+            "ranked. Run them again with one, such as gate.epsilon=0.05."
         )
     # Key columns are set aside under plain names, so that none can meet a column made here.
     aside = {name: f"_{place}" for place, name in enumerate(model)}

@@ -51,9 +51,10 @@ def plot(
     if over:
         if name in ("reliability", "differences"):
             raise InputError(f"The plot {name!r} has no means. Choose one, as with {over[0]}=.")
-        of_models = {key: where.pop(key) for key in ("job", "source", *over) if key in where}
-        results = dataclasses.replace(results, metrics=chosen(results.metrics, of_models))
-        results = averaged(results, over)
+        metrics = chosen(results.metrics, where)
+        if len(metrics):
+            results = averaged(dataclasses.replace(results, metrics=metrics), over)
+            where = {key: where[key] for key in where if key not in ("job", "source", *over)}
     view = View(results, where)
     known = view.metrics["metric"].unique(maintain_order=True).to_list()
     if choice.metric not in (None, *known):
@@ -82,12 +83,14 @@ def _in_columns_of_metrics(results: Results, where: Mapping[str, Any]) -> dict[s
     turned, jobs = dict(where), results.jobs
     for name in [name for name in where if name not in results.metrics.columns]:
         if name in results.metrics["slice_by"]:
-            if "slice_by" in turned:
-                raise InputError(f"Slices by {name!r} and by another column cannot both be chosen.")
+            if turned.keys() & {"slice", "slice_by"}:
+                raise InputError(f"{name}= chooses a slice. Leave out the other choice of one.")
             texts = [one if one is None else text_of(one) for one in as_list(turned.pop(name))]
             turned |= {"slice_by": name, "slice": texts}
         elif name in jobs.columns:
             jobs = chosen(jobs, {name: turned.pop(name), "job": turned.get("job", jobs["job"])})
+            if jobs.filter(status="done").is_empty():
+                raise InputError(f"No results have {name}={where[name]!r}.")
             turned["job"] = jobs["job"].to_list()
     return turned
 

@@ -1,7 +1,9 @@
 """Results as reports need them: each model under one short name, and the worst first."""
 
+import contextlib
 import datetime
 import os
+import re
 import string
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -39,7 +41,7 @@ class View:
         columns = results.metrics.columns
         self.keys = {name: f"_{at}" for at, name in enumerate(model_keys(columns))}
         self.where = dict(where or {})
-        require_columns(self.where, [*columns, "compared"])
+        require_columns(self.where, [*columns, "compared", *results.metrics["slice_by"].unique()])
         self._identity = ["job", "source", *self.keys.values()]
         done = results.jobs.filter(status="done")
         self.configs = {job: record.settings_in(text) for job, text in done["job", "config"].rows()}
@@ -193,18 +195,21 @@ def require_columns(names: Iterable[str], columns: list[str]) -> None:
 def chosen(table: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
     """Keep the rows with that value, or one of that list, in each column that the table has."""
     for name in where.keys() & set(table.columns):
-        wanted = as_list(where[name])
-        # A date may be given as text, and one that is stored as text may be given as a date.
-        dates = {one.isoformat() for one in wanted if isinstance(one, datetime.date)}
-        present = (
-            value
-            for value in table[name].unique().to_list()
-            if value in wanted
-            or value in dates
-            or (isinstance(value, datetime.date) and str(value) in wanted)
-        )
-        table = table.filter(pl.any_horizontal(False, *map(pl.col(name).eq_missing, present)))
+        if table[name].dtype.is_nested():
+            raise InputError(f"The column {name!r} holds lists, and cannot be chosen by.")
+        wanted, values = set(map(_comparable, as_list(where[name]))), table[name].unique()
+        is_wanted = [_comparable(value) in wanted for value in values.to_list()]
+        kept = values.filter(pl.Series(is_wanted, dtype=pl.Boolean))
+        table = table.filter(pl.col(name).is_in(kept.implode(), nulls_equal=True))
     return table
+
+
+def _comparable(value: Any) -> Any:
+    """Make dates, times and their ISO spellings equal, and so for paths and their text."""
+    if isinstance(value, datetime.date) or re.match(r"\d{4}-\d\d-\d\d", str(value)):
+        with contextlib.suppress(ValueError):
+            return datetime.datetime.fromisoformat(str(value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def unfixed(rows: pl.DataFrame) -> pl.DataFrame:

@@ -69,6 +69,7 @@ class Sweep:
             of_hydra = variants[0].hydra
             out = of_hydra.get(keys.SWEEP_DIR if variants[0].swept else keys.RUN_DIR)
             out = out or of_hydra.get(keys.RUN_DIR) or of_hydra.get(keys.SWEEP_DIR)
+            out = None if out is None else str(out)
         self.cluster = variants[0].config.cluster
         if any(variant.config.cluster != self.cluster for variant in variants):
             raise InputError("-m cannot sweep `cluster` or its keys. Use two runs.")

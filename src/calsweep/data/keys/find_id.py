@@ -94,10 +94,8 @@ def _is_plain(source: Source, column: str | None, or_null: bool = False) -> bool
 def _choose(
     sources: Sequence[Source], names: list[str], config: Config, may_pair: bool
 ) -> list[str] | None:
-    samples = _sample(sources[0], 0, names, config)
-    for number, source in enumerate(sources[1:], 1):
-        for name, sample in _sample(source, number, names, config).items():
-            samples[name] += sample
+    of_each = [_sample(source, number, names, config) for number, source in enumerate(sources)]
+    samples = {name: _Sample.joined([one[name] for one in of_each]) for name in names}
     many = {name: samples[name] for name in names if samples[name].values >= _FEWEST_VALUES}
 
     def with_split(name: str) -> list[str]:
@@ -125,11 +123,13 @@ class _Sample:
         self._rows, self._has_repeats = rows, has_repeats
         self._merge()
 
+    @classmethod
+    def joined(cls, samples: Sequence[Self]) -> Self:
+        rows = pl.concat(sample._rows for sample in samples)
+        return cls(rows, any(sample._has_repeats for sample in samples))
+
     def __iadd__(self, other: Self) -> Self:
-        self._rows = pl.concat([self._rows, other._rows])
-        self._has_repeats |= other._has_repeats
-        self._merge()
-        return self
+        return self.joined([self, other])
 
     def _merge(self) -> None:
         lots = self._rows["lot"].unique().bottom_k(_SAMPLED)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -133,6 +134,7 @@ def pick_fit(results: Results, name: str, where: Mapping[str, Any]) -> StoredFit
         present = fits[column].unique(maintain_order=True).to_list()
         if not present:
             raise InputError("No calibrator was fitted. Run with calibrators=temperature.")
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
         if value not in present:
             raise InputError(f"No fit has {column}={value!r}. They have {listing(present)}.")
         fits = fits.filter([stored == value for stored in fits[column].to_list()])

@@ -112,12 +112,15 @@ def joined(several: Sequence[Results]) -> Results:
     keys = list(dict.fromkeys(name for one in several for name in _keys_of(one)))
     ids = [job for one in several for job in one.jobs["job"].unique()]
     label = schema.key_names([*keys, "folder"])[-1] if len(set(ids)) < len(ids) else None
-    kinds = pl.concat((one.jobs[_keys_of(one)].clear() for one in several), how="diagonal_relaxed")
+    kinds = {
+        key: _common_type([one.jobs[key] for one in several if key in _keys_of(one)])
+        for key in keys
+    }
 
     def keyed(results: Results, name: str) -> pl.DataFrame:
         frame: pl.DataFrame = getattr(results, name)
         columns = {
-            key: (pl.col(key) if key in frame.columns else pl.lit(None)).cast(kinds.schema[key])
+            key: (pl.col(key) if key in frame.columns else pl.lit(None)).cast(kinds[key])
             for key in keys
         }
         if label:
@@ -131,6 +134,16 @@ def joined(several: Sequence[Results]) -> Results:
 
     frames = {name: pl.concat(keyed(one, name) for one in several) for name in schema.ALL_TABLES}
     return Results(**frames, path=None)
+
+
+def _common_type(columns: list[pl.Series]) -> pl.DataType:
+    """Choose the type of a key column: its own, the wider of numbers, or else text."""
+    kinds = {column.dtype for column in columns}
+    if all(kind.is_numeric() for kind in kinds):
+        return pl.concat(
+            (one.to_frame().clear() for one in columns), how="vertical_relaxed"
+        ).dtypes[0]
+    return kinds.pop() if len(kinds) == 1 else pl.String()
 
 
 def _keys_of(results: Results) -> list[str]:

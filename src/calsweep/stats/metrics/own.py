@@ -32,6 +32,7 @@ from calsweep.stats.summary.rows import Calibrator, ScoredBatch
 
 # These keys of an entry describe the metric. The others are arguments of its target.
 _TARGET, _BETTER, _BOUNDS = "_target_", "better", "bounds"
+_MOOT = "_partial_", "_convert_", "_recursive_"  # Hydra's, on how a target is made
 
 
 class RowValues(Statistic):
@@ -74,7 +75,12 @@ class RowValues(Statistic):
         column = torch.zeros(len(scored.invalid), dtype=torch.float64, device=rows.device)
         if len(rows):
             given = scored.probabilities(calibrator)[rows].double(), batch.labels[rows].long()
-            column[rows] = cls._checked(function_of(cls.key, cls.entry)(*given), rows, batch, plan)
+            try:
+                returned = function_of(cls.key, cls.entry)(*given)
+            except Exception as error:
+                error.add_note(f"This is from row_metrics.{cls.key}.")
+                raise
+            column[rows] = cls._checked(returned, rows, batch, plan)
         return {str(cls.name): column}
 
     @classmethod
@@ -132,7 +138,10 @@ class RowValues(Statistic):
 
 def own_metrics(entries: Mapping[str, Any]) -> dict[str, Metric[Any]]:
     """Make a metric of each entry of `row_metrics`."""
-    return {key: _metric(key, json.dumps(entry)) for key, entry in entries.items()}
+    as_json = {key: json.dumps(entry) for key, entry in entries.items()}
+    for key, entry in entries.items():  # results record it as JSON
+        require(json.loads(as_json[key]) == entry, f"row_metrics.{key}", "have only text as keys")
+    return {key: _metric(key, as_json[key]) for key in entries}
 
 
 @functools.lru_cache(64)
@@ -169,8 +178,7 @@ def _target_of(key: str, entry: Mapping[str, Any]) -> Any:
 
 def function_of(key: str, entry: Mapping[str, Any]) -> Any:
     """Give an entry's function, with its arguments. A class is made with those, and then called."""
-    arguments = {name: entry[name] for name in entry.keys() - {_TARGET, _BETTER, _BOUNDS}}
-    arguments.pop("_partial_", None)  # a function is always given its arguments so
+    arguments = {name: entry[name] for name in entry.keys() - {_TARGET, _BETTER, _BOUNDS, *_MOOT}}
     try:
         return _with_arguments(_target_of(key, entry), json.dumps(arguments, sort_keys=True))
     except TypeError as error:
@@ -181,11 +189,15 @@ def function_of(key: str, entry: Mapping[str, Any]) -> Any:
 
 @functools.lru_cache(64)
 def _with_arguments(target: Any, as_json: str) -> Any:
+    arguments = json.loads(as_json)
+    for name, value in arguments.items():
+        if isinstance(value, dict) and _TARGET in value:
+            arguments[name] = hydra.utils.instantiate(value, _convert_="all")
     if inspect.isclass(target):
-        return target(**json.loads(as_json))
+        return target(**arguments)
     if inspect.isfunction(target):
-        inspect.signature(target).bind(None, None, **json.loads(as_json))
-    return functools.partial(target, **json.loads(as_json))
+        inspect.signature(target).bind(None, None, **arguments)
+    return functools.partial(target, **arguments)
 
 
 def code_marks(entries: Mapping[str, Any]) -> list[str]:

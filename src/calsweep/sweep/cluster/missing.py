@@ -11,7 +11,6 @@ from calsweep.core import limits
 from calsweep.data.keys.find_id import with_found_id
 from calsweep.engine.inputs import Reuse
 from calsweep.io import storage
-from calsweep.io.read.files import PARQUET
 from calsweep.io.results.folder import Folder
 from calsweep.sweep.jobs.attempt import Outcome, Watcher, already_done, inputs_of
 from calsweep.sweep.jobs.plan import Job
@@ -53,7 +52,7 @@ def missing_jobs(
     far = folder.location.is_remote or storage.is_uri(jobs[0].path)
     stored, missing = folder.job_ids(), []
     # On a disk, a second thread goes on while the first hashes or decodes. Text would be parsed.
-    are_many = len(stored) > _JOBS_AT_ONCE and all(job.path.endswith(PARQUET) for job in jobs)
+    are_many = len(stored) > _JOBS_AT_ONCE and all(job.reads_only_parquet for job in jobs)
     threads = storage.WAITING_THREADS if far else 2 if are_many else 1
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(jobs), _JOBS_AT_ONCE):

@@ -27,7 +27,6 @@ from calsweep.data.kinds import choose_kind
 from calsweep.engine.inputs import Inputs, Reuse, open_inputs
 from calsweep.engine.job_tables import failed_job
 from calsweep.engine.pipeline import run_job
-from calsweep.io.read.files import PARQUET
 from calsweep.io.results.folder import Folder
 from calsweep.io.results.schema import WHOLE
 from calsweep.io.results.tables import JobTables
@@ -115,8 +114,7 @@ def attempt_in_turn(
             if reuse.ranks.is_broken:
                 break
             started, ours, opened = time.monotonic(), opened, None
-            # Text is parsed as it is opened, which could double the memory.
-            if is_short and following and following.path.endswith(PARQUET):
+            if is_short and following and following.reads_only_parquet:
                 opened = reader.submit(inputs_of, following, Reuse())
             computed = _computed(job, folder, progress, reuse, ours)
             if writing:

@@ -19,7 +19,7 @@ from calsweep.engine.compare.find import Sources
 from calsweep.gate.rules import WORSE_BY, has_margins, rules_of
 from calsweep.io import storage
 from calsweep.io.read import paths
-from calsweep.io.read.files import FileSource, Parsed
+from calsweep.io.read.files import PARQUET, FileSource, Parsed
 from calsweep.io.read.paths import Match, filled_in
 from calsweep.io.results.folder import Folder
 from calsweep.io.results.tables import Identity, as_key, job_id
@@ -47,6 +47,12 @@ class Job(NamedTuple):
     @property
     def whole_config(self) -> Config:
         return keys.with_values(self.config, {"data.path": [self.path]})
+
+    @property
+    def reads_only_parquet(self) -> bool:
+        """Whether another thread may open it. Opening text parses it, into a shared cache."""
+        paths = self.path, self.config.split.fit_path, self.baseline and self.baseline.path
+        return all(path.endswith(PARQUET) for path in paths if path)
 
     @property
     def title(self) -> str:
