@@ -1,4 +1,4 @@
-"""The points of a multirun: each combination of overrides and the grid, over what Hydra composes."""
+"""The points of a multirun: what Hydra composes, under each combination of overrides and grid."""
 
 import copy
 import functools

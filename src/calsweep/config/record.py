@@ -39,6 +39,8 @@ def recorded_config(config: Config, role: str | None = None) -> str:
     if "${" in text:
         text = json.dumps(literal.map_texts(literal.escaped, settings))
     # It is read again as YAML, which takes an escaped pair of surrogates for two characters.
+    if "\\u" not in text:
+        return text
     return _PAIR.sub(lambda match: match[1] or json.loads(f'"{match[0]}"'), text)
 
 

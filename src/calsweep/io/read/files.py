@@ -77,7 +77,6 @@ class FileSource(Source):
         self.fingerprint = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
         self.contents = [(shard.info.size, shard.marks.content) for shard in self._shards]
         self.size = sum(shard.info.size for shard in self._shards)
-        self.files = [shard.path.resolved for shard in self._shards]
         self._add_path_columns()
         refuse_copies(self._shards)
         has_file = self._add_file_column()
@@ -90,6 +89,10 @@ class FileSource(Source):
         self.names = list(dict.fromkeys([*self.stored_names, *self._extract()]))
         self.own_names = set(self.names) - ({FILE} if has_file else set())
         self._types: dict[str, pa.DataType] = {}
+
+    @property
+    def files(self) -> list[str]:
+        return [shard.path.resolved for shard in self._shards]
 
     def _open_joined(self, root: Location, parsed: Parsed) -> Sequence[Shard]:
         """Open all that a path with captures matches. The captures become columns."""

@@ -80,7 +80,11 @@ class ColumnUses:
         return bool(pattern and (column == pattern or fnmatch.fnmatchcase(column, pattern)))
 
     def has_paths_into(self, column: str) -> bool:
-        return any(name.startswith(f"{column}.") for name in self.uses)
+        return any(name.startswith(f"{column}.") for name in self._paths)
+
+    @functools.cached_property
+    def _paths(self) -> list[str]:
+        return [name for name in self.uses if "." in name]
 
     @property
     def matches_fields(self) -> bool:

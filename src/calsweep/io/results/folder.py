@@ -132,7 +132,8 @@ class Folder:
             self._publish(job + _FAILURE, {"jobs": row})
 
     def forget_failure(self, job: str) -> None:
-        self._part_file("jobs", job + _FAILURE).remove()
+        if self.has(job + _FAILURE):
+            self._part_file("jobs", job + _FAILURE).remove()
 
     def withdraw(self, name: str) -> None:
         """Remove a job's parts, starting with the row of `jobs` that vouches for the others."""

@@ -62,7 +62,8 @@ class Part:
         self.location = location
         stream = pa.BufferReader(content_of(location) if content is None else content)
         try:
-            self._file = pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
+            self._file = pq.ParquetReader()  # ParquetFile would add a third to the time
+            self._file.open(stream, pre_buffer=False, page_checksum_verification=True)
         except (OSError, pa.ArrowException):
             raise BrokenPartError(location, "is damaged") from None
         metadata = self._file.metadata.metadata or {}
@@ -92,6 +93,6 @@ class Part:
         try:
             if not self._file.metadata.num_rows:
                 return pa.Table.from_batches([], self._file.schema_arrow)
-            return self._file.read(use_threads=False)
+            return self._file.read_all(use_threads=False)
         except (OSError, pa.ArrowException):
             raise BrokenPartError(self.location, "is damaged") from None

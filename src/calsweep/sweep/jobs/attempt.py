@@ -23,7 +23,7 @@ from calsweep.core.monitor import Monitor, Progress
 from calsweep.core.settings import Cluster, Config
 from calsweep.data import devices
 from calsweep.data.keys.find_id import with_found_id
-from calsweep.data.kinds import choose_kind
+from calsweep.data.kinds import choose_columns
 from calsweep.engine.inputs import Inputs, Reuse, open_inputs
 from calsweep.engine.job_tables import failed_job
 from calsweep.engine.pipeline import run_job
@@ -171,7 +171,7 @@ def already_done(job: Job, inputs: Inputs, folder: Folder, config: Config) -> Ou
         return None
     keys = job.identity.constants.keys() & tables["jobs"].column_names
     (row,) = tables["jobs"].select([*_DECIDING, *keys]).to_pylist()
-    role = choose_kind(inputs.source, job.config).role
+    role, _ = choose_columns(inputs.source, job.config) or (None, [])
     warnings = row["warnings"]
     if (
         not job.config.resume
