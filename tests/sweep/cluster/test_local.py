@@ -148,7 +148,9 @@ def test_each_worker_has_its_gpu_and_its_cores(overrides, gpus, visible, expecte
     ],
 )
 def test_small_sources_share_a_task(seconds, tasks, sizes):
-    groups = share_out([Missing(*each) for each in enumerate(seconds)], tasks)
+    sources = [Missing(job, round(300e6 * (own - 0.05))) for job, own in enumerate(seconds)]
+    assert [source.seconds for source in sources] == pytest.approx(seconds)
+    groups = share_out(sources, tasks)
     assert list(map(len, groups)) == sizes
     assert sorted(job for group in groups for job in group) == list(range(len(seconds)))
 
@@ -163,7 +165,7 @@ def test_threads_follow_the_cores_that_slurm_gave(preds, threads, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        (["cluster=pbs"], "the clusters are 'local', 'none', 'slurm', 'torchrun'"),
+        (["cluster=pbs"], "The clusters are 'local', 'none', 'slurm', 'torchrun'"),
         (["cluster.partition=gpu"], "Add cluster=slurm"),
         (["cluster.workers=2"], "Add cluster=local"),
         (["cluster.ranks=2"], "Add cluster=local"),
