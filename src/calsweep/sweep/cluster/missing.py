@@ -71,8 +71,8 @@ def share_out(missing: Sequence[Missing], tasks: int | None) -> list[list[Job]]:
     count = min(tasks or max(worthwhile, _FEWEST_TASKS), len(missing), limits.TASKS)
     groups: list[list[Job]] = [[] for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]
-    for job, seconds in sorted(missing, key=lambda entry: -entry.seconds):
+    for entry in sorted(missing, key=lambda entry: -entry.seconds):
         load, index = loads[0]
-        groups[index].append(job)
-        heapq.heapreplace(loads, (load + seconds, index))
+        groups[index].append(entry.job)
+        heapq.heapreplace(loads, (load + entry.seconds, index))
     return groups
