@@ -166,6 +166,11 @@ def test_an_experiment_as_editors_save_it(encoding):
     assert variants("+experiment=saved")[0].config.slices == [["région"]]
 
 
+def test_a_file_may_begin_with_many_empty_lines():
+    Path("spaced.yaml").write_text("\n" * 100 + "metrics: [nll]")
+    assert from_file(file="spaced.yaml").metrics == ["nll"]
+
+
 def test_a_grid_in_a_file(preds, command):
     assert command("run", preds, "-cd", "conf", "+experiment=grid", "-o", "out")[0] == 0
     eces = calsweep.load("out").metrics.filter(metric="ece")

@@ -8,7 +8,7 @@ import pytest
 
 import calsweep
 from calsweep import InputError
-from calsweep.data.keys import reader
+from calsweep.data.keys import settled
 from helpers import assert_same, evaluate, stated, value, warnings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::calsweep.core.errors.ResultWarning")
@@ -38,7 +38,7 @@ def test_quantiles_are_of_the_evaluated_rows_and_keep_ties_together():
 
 
 def test_quantiles_of_a_sample_do_not_depend_on_the_shards(write, run, monkeypatch):
-    monkeypatch.setattr(reader, "QUANTILE_ROWS", 1000)
+    monkeypatch.setattr(settled, "QUANTILE_ROWS", 1000)
     frame = pl.DataFrame(stated(4000) | {"age": np.arange(4000.0)})
     for at, part in enumerate(frame.iter_slices(700)):
         write(f"in/{at}.parquet", **part.to_dict(as_series=False))

@@ -24,9 +24,8 @@ StrPath = str | os.PathLike[str]
 _OneConfig = StrPath | Mapping[str, Any] | DictConfig
 GivenConfig = _OneConfig | Sequence[_OneConfig] | None
 GLOBAL = "_global_"  # Hydra's name for the package of the top level
-_HEADER = re.compile(
-    r"\ufeff?(?:#.*\n|(?:---)?\s*\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)"
-)  # among the first comments
+# Among a file's first comments.
+_HEADER = re.compile(r"\ufeff?(?:#.*\n|(?:---)?[ \t\r]*\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)")
 
 
 class Document(NamedTuple):
@@ -69,13 +68,9 @@ class Document(NamedTuple):
 
 def options_in(choice: Any) -> list[str]:
     """List the options that a group is given: none, one or several."""
-    return (
-        []
-        if choice is None
-        else list(map(str, choice))
-        if isinstance(choice, list)
-        else [str(choice)]
-    )
+    if choice is None:
+        return []
+    return list(map(str, choice)) if isinstance(choice, list) else [str(choice)]
 
 
 def read_file(path: Path) -> Document:
@@ -147,7 +142,7 @@ class Loaded(ConfigResult):
         return cls("", config_path, config, header, document=document._replace(content=content))
 
 
-class Folder(FileConfigSource):
+class GroupFolder(FileConfigSource):
     """A folder of groups. Hydra's own reader takes only UTF-8, and no `.yml`."""
 
     def __init__(self, path: StrPath, is_the_users: bool = True) -> None:

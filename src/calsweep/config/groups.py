@@ -24,7 +24,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from calsweep.config import keys, literal
-from calsweep.config.documents import GLOBAL, Document, Folder, Loaded, Named, StrPath, options_in
+from calsweep.config.documents import (
+    GLOBAL,
+    Document,
+    GroupFolder,
+    Loaded,
+    Named,
+    StrPath,
+    options_in,
+)
 from calsweep.config.keys import ROLES
 from calsweep.core.errors import InputError, listing, suggestion
 
@@ -72,9 +80,9 @@ class Composer(ConfigLoaderImpl):
         beside = [one.name for one in own.documents if one.written and "defaults" in one.content]
         folders = [*own.folders, *(os.path.dirname(name) or "." for name in beside)]
         self._named = Named(files | _hydras_own())
-        self._folders = list(map(Folder, folders))
-        self.repository.sources = [*self._folders, self._named, Folder(PACKAGED, False)]
-        has_primary = any(Folder(folder).is_config(_PRIMARY) for folder in own.folders)
+        self._folders = list(map(GroupFolder, folders))
+        self.repository.sources = [*self._folders, self._named, GroupFolder(PACKAGED, False)]
+        has_primary = any(GroupFolder(folder).is_config(_PRIMARY) for folder in own.folders)
         self._primary = [own.name or _PRIMARY] if own.name or has_primary else []
         self._files = list(files)
         self._composed = functools.lru_cache(1024)(self._compose)
@@ -121,16 +129,17 @@ class Composer(ConfigLoaderImpl):
         # Without the slash, Hydra 1.1 would take a place under hydra/ for an override.
         places = {group: {f"/{group}": None} for group in placed}
         first = [places.pop(group) for group in (keys.SWEEP, *_LAUNCHING) if group in places]
-        last = [places.pop(group) for group in (_EXPERIMENT, *chosen) if group in places]
+        experiment = [places.pop(_EXPERIMENT)] if _EXPERIMENT in places else []
+        last = [places.pop(group) for group in chosen if group in places]
         others = {group: option for group, option in added.items() if group != keys.SWEEP}
         return [
             *first,
             *(f"{keys.SWEEP}/{name}" for name in options_in(added.get(keys.SWEEP))),
             *self._primary,
             *places.values(),
-            *last[: _EXPERIMENT in placed],
+            *experiment,
             *({group: option} for group, option in others.items()),
-            *last[_EXPERIMENT in placed :],
+            *last,
             *self._files,
             *({f"override {group}": option} for group, option in chosen.items()),
         ]
@@ -210,7 +219,7 @@ def _launcher(layers: Sequence[_Layer], chosen: Mapping[str, Any]) -> dict[str, 
         raise InputError(
             f"`cluster` and `{_LAUNCHER}` choose {listing(sorted(launchers))}. Keep one of them."
         )
-    return dict.fromkeys([keys.LAUNCHER], *of_overrides) if of_overrides else {}
+    return {keys.LAUNCHER: of_overrides.pop()} if of_overrides else {}
 
 
 def _require_presets_kept(documents: Sequence[Document]) -> None:

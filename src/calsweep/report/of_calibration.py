@@ -168,7 +168,7 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
     if rows["scheme"].n_unique() > 1:
         named.append(pl.format("equal {}", "scheme"))
     slices = [] if column == "slice" else _slice_if_several(rows)
-    colour = _label(rows, *named, *slices) if named or slices else _label(rows, pl.lit(""))
+    colour = _label(rows, *named, *slices)
     dashes = pl.lit("") if column == "fixed_t" else pl.col("how")
     rows = rows.with_columns(against=pl.lit(name), colour=colour, dashes=dashes)
     line = pl.struct("colour", "dashes", *others.values())

@@ -125,7 +125,6 @@ class Bootstrap:
 
     def normals(self, count: int) -> Floats:
         """Return standard normal draws [count, R], the same for every sample."""
-        self._most_normals = most = max(
-            1 << (count - 1).bit_length(), self._most_normals
-        )  # so that one set serves all
+        # Only a few sizes are made, and the largest so far serves all.
+        self._most_normals = most = max(1 << (count - 1).bit_length(), self._most_normals)
         return _normals(most, seed_for(Purpose.NOISE, self.seed), self.resamples)[:count]

@@ -1,34 +1,18 @@
 """From a source's key columns to the keys of each batch."""
 
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from calsweep.core import limits, machine
 from calsweep.core.arrays import Codes, Floats, Mask, Units
-from calsweep.core.lazy import cpu, torch
-from calsweep.core.needs import TRUE_CLASS
-from calsweep.core.settings import Config
 from calsweep.data.keys import BatchKeys, Role, roles, units
-from calsweep.data.keys.counts import Distinct
-from calsweep.data.keys.kept import Batches, KeptKeys
-from calsweep.data.keys.slices import QUANTILE_ROWS, Ranges
-from calsweep.data.keys.splits import Sides
-from calsweep.data.kinds import InputKind
+from calsweep.data.keys.kept import Batches
+from calsweep.data.keys.settled import SettledKeys, row_numbers
 from calsweep.data.kinds.labels import Columns, RowFilter, as_numbers, read_flags
 from calsweep.data.kinds.multilabel import CLASS
-from calsweep.io.read.columns import Groups, floats, missing, nulls
-from calsweep.io.read.source import Buffers, Partition, RawBatch, Source
-from calsweep.io.read.types import is_number, is_numeric
-
-Item = TypeVar("Item")
-Part = TypeVar("Part")
-
-_ROWS_FOR_A_THREAD = 1 << 18
+from calsweep.io.read.columns import missing, nulls
+from calsweep.io.read.source import Partition, RawBatch
 
 
 class Told(NamedTuple):
@@ -38,168 +22,8 @@ class Told(NamedTuple):
     has_zero: bool
 
 
-class KeyReader:
-    """Reads the keys of batches independently, after settling what depends on whole columns."""
-
-    def __init__(
-        self,
-        source: Source,
-        kind: InputKind,
-        config: Config,
-        sides: Sides,
-        buffers: Buffers,
-        evaluated: Groups | None = None,
-        held_out: Units | None = None,
-        earlier: Distinct | None = None,
-    ) -> None:
-        """For a fit-only source, `evaluated` has the models of the evaluated source.
-
-        `held_out` has the pairs of a model and a unit, hashed, whose fit rows are ignored.
-        `earlier` has the models of this rank's rows that have been summarised already.
-        """
-        self.sides, self._held_out = sides, held_out
-        self.source, self.kind = source, kind
-        self._data, self._split_settings, self._needs = config.data, config.split, config.needs
-        self._finds_id = config.origins.finds_id
-        self.reads_outcomes = not config.needs.predictions_only
-        self.is_evaluated, data, split = evaluated is None, config.data, config.split
-        self.split_column = sides.column
-        self.fold_column = split.fold_column if sides.method == "folds" else None
-        self.abstained = roles.abstained_column(source, config)
-        self.unanswered = source.optional(config, "unanswered")
-        self._id = data.id or []
-        if self._finds_id and not self.is_evaluated:
-            self._id = [name for name in self._id if name in source.names]
-        self._required = required_columns(source, config) if self.is_evaluated else {}
-        has_truth_apart = TRUE_CLASS in kind.offers and not kind.has_classes
-        wants_truth = self.is_evaluated and has_truth_apart and config.wants_truth()
-        self.truth_column = data.label if wants_truth and data.label in source.names else None
-        self.slicings = config.slices if self.is_evaluated else []
-        self._named = self._check_columns()
-        self.columns = list(dict.fromkeys(column for _, column in self._named))
-        self.buffers = buffers
-        self.partitions = source.partitions(kind.columns, buffers, self.split_column)
-        grouping = [name for name in itertools.chain(*self.slicings, [self.fold_column]) if name]
-        # Several labels a row are cut into other batches with their scores than without them.
-        room = machine.cache_bytes(config.memory_gb) if source.rows_an_example == 1 else 0
-        self.kept = KeptKeys(self.partitions, grouping, room)
-
-        self._ids = units.Identifier(source, self._id) if self._id else None
-        self._truths = units.Identifier(source, [self.truth_column]) if self.truth_column else None
-        self.true_classes: Units | None = None  # in order, as `BatchKeys.truth` has them
-        if self._truths and (truths := self.distinct(data.label, in_use=True)):
-            self.true_classes = np.unique(self._truths({data.label: truths.groups.values[0]}))
-        if self.reads_outcomes and kind.has_unclear_labels(source):
-            labels = self.distinct(data.label, in_use=True)
-            kind.settle_labels(labels.groups.values[0], labels.counts)
-        self._rows_before: dict[int, tuple[Codes, Units]] = {}  # see `_count_models`
-        self.models, self.rows_by_model = self._count_models(earlier)
-        sliced = config.slice_bins if self.is_evaluated else {}
-        self.cuts = {column: self._cut(column, bins) for column, bins in sliced.items()}
-        self._renumbered = self.models.positions_in(evaluated.names()) if evaluated else None
-
-    def _check_columns(self) -> list[tuple[str, str]]:
-        """Check the columns to read, and list each after the setting that names it."""
-        source, data, kind = self.source, self._data, self.kind
-        outcomes = [*kind.label_columns.items()]
-        outcomes += (("data.confidence", name) for name in kind.answer_columns if self.abstained)
-        named = [
-            *((f"data.{key}", column) for key, column in self._required.items()),
-            ("data.abstained", self.abstained),
-            ("data.unanswered", self.unanswered),
-            *(("slices", column) for columns in self.slicings for column in columns),
-            ("split.column", self.split_column),
-            ("split.fold_column", self.fold_column),
-            ("data.label", self.truth_column),
-            *(outcomes if self.reads_outcomes else ()),
-            ("data.weight", data.weight),
-            *(("data.id", column) for column in self._id),
-            *(("data.by", column) for column in data.by),
-        ]
-        for key, column in named:
-            if column and key == "data.weight" and not is_numeric(source.require(column, key)):
-                raise source.wrong_type(column, key, "a single number")
-            if column and column != data.top_logprobs:
-                source.require_plain(column, key)
-        return [(key, column) for key, column in named if column]
-
-    def fold_keys(
-        self,
-        step: str,
-        partitions: Sequence[Iterator[Item]],
-        summarise: Callable[[Item], Part],
-        *,
-        everywhere: bool = True,
-        earlier: Part | None = None,
-    ) -> Part:
-        """Add up `summarise` over batches that have no predictions, and what came `earlier`."""
-        rows = sum(partition.stop - partition.start for partition in self.partitions)
-        workers = min(torch.get_num_threads(), max(1, -(-rows // _ROWS_FOR_A_THREAD)))
-        return self.source.ranks.fold(
-            step, partitions, summarise, workers, everywhere=everywhere, rest=lambda: earlier
-        )
-
-    def _fold_column(self, step: str, column: str, summarise: Callable[[RawBatch], Part]) -> Part:
-        """Add up `summarise` over batches of one column, and the split's."""
-        columns = list(dict.fromkeys([column, self.split_column or column]))
-        return self.fold_keys(step, self.source.scan(columns), summarise)
-
-    def distinct(self, column: str, in_use: bool = False) -> Distinct:
-        """Count a column's values: in all rows, or in those of the splits that are in use."""
-
-        def summarise(batch: RawBatch) -> Distinct:
-            chosen = np.logical_or(*self._split(batch.keys, batch.rows)[:2]) if in_use else None
-            return Distinct([batch.keys[column]], chosen)
-
-        return self._fold_column(f"the values of {column}", column, summarise)
-
-    def _cut(self, column: str, bins: int | list[float]) -> Ranges:
-        stored = self.source.type_of(column)
-        if not (is_number(stored) or stored == pa.null()):
-            raise self.source.wrong_type(column, "slice_bins", "a number")
-        if isinstance(bins, list):
-            return Ranges(bins)
-        one_in = -(-self.source.rows // QUANTILE_ROWS)
-
-        def sample(batch: RawBatch) -> list[Floats]:
-            is_drawn = cpu.hash_into(_numbers(batch), 0, one_in) == 0
-            return [floats(batch.keys[column])[is_drawn & self._split(batch.keys, batch.rows)[1]]]
-
-        drawn = self._fold_column(f"the quantiles of {column}", column, sample)
-        return Ranges.at_quantiles(np.concatenate(drawn), bins)
-
-    def _count_models(self, earlier: Distinct | None) -> tuple[Groups, Units]:
-        """Find the models and count their rows. Note each partition's, with their earlier rows."""
-        if not (by := self._data.by):
-            return Groups([]), np.array([self.source.rows])
-
-        check = functools.partial(_check_models, f"{self.source.name}: models under data.by={by}")
-
-        def numbered(partition: Partition) -> Iterator[tuple[int, RawBatch]]:
-            return ((partition.start, batch) for batch in partition.read(by, False))
-
-        def summarise(batch: tuple[int, RawBatch]) -> dict[int, Distinct]:
-            return {batch[0]: Distinct([batch[1].keys[name] for name in by], check=check)}
-
-        partitions, before = (
-            list(map(numbered, self.partitions)),
-            {-1: earlier} if earlier else None,
-        )
-        counted = self.fold_keys("the models", partitions, summarise, earlier=before)
-        values = zip(*(part.groups.values for part in counted.values()), strict=True)
-        models = Distinct([pa.concat_arrays(list(parts)) for parts in values], check=check).groups
-        seen = np.zeros(models.size, np.int64)
-        for start, part in sorted(counted.items()):
-            present = models.find(part.groups.values)
-            self._rows_before[start] = present, seen[present]
-            seen[present] += part.counts
-        return models, seen
-
-    def models_in(self, partition: Partition) -> Codes:
-        """List the models with rows in a partition, by their numbers in the evaluated source."""
-        before = self._rows_before
-        present = before[partition.start][0] if before else np.zeros(1, np.int32)
-        return present if self._renumbered is None else self._renumbered[present].clip(0)
+class KeyReader(SettledKeys):
+    """Reads the keys of each batch by itself."""
 
     def told_by_bounds(self, partition: Partition) -> Told | None:
         """Judge a partition by the source's bounds, if labels and a split are all its keys."""
@@ -341,19 +165,13 @@ class KeyReader:
             unit = self._ids(batch.keys)
             if self._finds_id:
                 is_alone = units.has_no_id(batch.keys[self._id[0]])
-                unit = np.where(is_alone, ~_numbers(batch), unit) if is_alone.any() else unit
+                unit = np.where(is_alone, ~row_numbers(batch), unit) if is_alone.any() else unit
             return models, unit
         if models is not None:
             unit = units.units_by_position(models, seen)
         if source.rows_an_example > 1 and CLASS not in by:
-            unit = (_numbers(batch) if unit is None else unit) // source.rows_an_example
+            unit = (row_numbers(batch) if unit is None else unit) // source.rows_an_example
         return models, unit
-
-    def _split(self, columns: Columns, rows: int) -> tuple[Mask, Mask, Mask | None]:
-        """Mark the rows to fit on, those to evaluate, and those that have no split."""
-        if not self.split_column:
-            return np.full(rows, not self.is_evaluated), np.full(rows, self.is_evaluated), None
-        return self.sides.of(columns[self.split_column], self._split_settings)
 
     def _blank(
         self, columns: Columns, abstained: Mask | None, unanswered: Mask | None
@@ -385,22 +203,5 @@ class KeyReader:
         return np.where(unscored & ~lenient.kept, np.int32(0), labels), observed
 
 
-def _numbers(batch: RawBatch) -> Units:
-    return np.arange(batch.start, batch.start + batch.rows)
-
-
 def _either(first: Mask | None, second: Mask | None) -> Mask | None:
     return second if first is None else first if second is None else first | second
-
-
-def required_columns(source: Source, config: Config) -> dict[str, str]:
-    """Name the columns in which studies need a value in every row, by their keys under `data`."""
-    columns = {key: getattr(config.data, key) for key in config.needs.required}
-    for key in config.needs.optional:
-        if column := source.optional(config, key):
-            columns[key] = column
-    return columns
-
-
-def _check_models(what: str, count: int) -> None:
-    limits.enforce(count, limits.MODELS, what, "Name columns with fewer values.")

@@ -300,10 +300,11 @@ class FileSource(Source):
             stored = {s.stored_type(name) if name in s.names else None for s in self._shards}
             agreed = self.type_of(name)
             kinds[name] = agreed if len(stored) > 1 or None in stored else stored.pop()
+        wanted = {*kept, *predictions}
         for shard in self._shards:
             step = max(1, int(size / max(64, shard.row_bytes())))
             (span,) = shard.spans(range(shard.rows), [], shard.rows + 1)
-            start, names = 0, [name for name in shard.names if name in {*kept, *predictions}]
+            start, names = 0, [name for name in shard.names if name in wanted]
             for batch in filter(len, shard.batches(span, names, step)):
                 columns = {n: shard.stored_column(batch, n).cast(kind) for n, kind in kinds.items()}
                 yield pa.table(columns | {n: shard.column(batch, n, start) for n in predictions})

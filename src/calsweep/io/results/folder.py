@@ -143,10 +143,8 @@ class Folder:
     def _publish(self, name: str, tables: Mapping[str, pa.Table]) -> None:
         (self.location / REPORT).remove()  # it would go on showing the earlier verdicts
         row = tables["jobs"]
-        edition, of_studies = (
-            _edition(row),
-            [name for name in schema.STUDY_TABLES if name in tables],
-        )
+        edition = _edition(row)
+        of_studies = [name for name in schema.STUDY_TABLES if name in tables]
         others = {n: encode(tables[n], edition, of_studies, {}) for n in tables if n != "jobs"}
         steps = [*others.items(), ("jobs", encode(row, edition, of_studies, others))]
         replaces = bool(others) and self.has(name)

@@ -72,10 +72,8 @@ class TableRows:
             if kind not in _NUMBERS:
                 return pa.array(gathered(name, object)[order], kind)
             numbers = gathered(name, float)[order]
-            is_null = np.isnan(numbers)
-            if kind == pa.int64():
-                numbers = np.where(is_null, 0, numbers).astype(np.int64)
-            return pa.array(numbers, kind, is_null)
+            floats = pa.array(numbers, mask=np.isnan(numbers))
+            return floats if kind == floats.type else floats.cast(kind)
 
         def key(field: pa.Field) -> pa.Array:
             if identity.by.get(field.name) in models:
@@ -83,7 +81,8 @@ class TableRows:
                 return values.take(column("model", pa.int64()))
             return pa.repeat(pa.scalar(identity.constants.get(field.name), field.type), len(order))
 
-        leading = [pa.repeat(pa.scalar(text, pa.string()), len(order)) for text in identity[:2]]
+        texts = identity.job, identity.source
+        leading = [pa.repeat(pa.scalar(text, pa.string()), len(order)) for text in texts]
         rest = [column(name, kind) for name, kind in schema.ALL_TABLES[self.name].items()]
         keys = [key(field) for field in identity.keys]
         return pa.Table.from_arrays([*leading, *keys, *rest], schema=table_schema)

@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from calsweep.core.needs import OUTCOME, Fate
 from calsweep.stats.metrics.estimate import BEYOND_SEEN, Draws, Interval, Metric, draws_of_mean
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.sample import replicates_first
-from calsweep.stats.statistics.statistic import Statistic
+from calsweep.stats.statistics.statistic import JointStatistic
 from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
 
@@ -29,7 +29,7 @@ class Totals(NamedTuple):
     brier: Floats
 
 
-class Means(Statistic):
+class Means(JointStatistic):
     """What the metrics without bins are computed from."""
 
     name = "means"
@@ -43,18 +43,6 @@ class Means(Statistic):
     @classmethod
     def columns(cls, plan: Plan) -> tuple[str, ...]:
         return Totals._fields[1:]
-
-    @classmethod
-    def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
-        return []
-
-    @classmethod
-    def joint_views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
-        return [cls(part, calibrator)]
-
-    @classmethod
-    def is_joint(cls, plan: Plan) -> bool:
-        return True
 
     @functools.cached_property
     def replicates(self) -> Totals:

@@ -8,9 +8,9 @@ import math
 import os
 import sys
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import hydra.utils
 import numpy as np
@@ -25,7 +25,7 @@ from calsweep.data.keys.counts import Largest
 from calsweep.stats.metrics.estimate import BEYOND_SEEN, Draws, Interval, Metric, draws_of_mean
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.sample import replicates_first
-from calsweep.stats.statistics.statistic import Statistic
+from calsweep.stats.statistics.statistic import JointStatistic
 from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary import Sizes, SlicingSummary, Summary
 from calsweep.stats.summary.rows import Calibrator, ScoredBatch
@@ -35,7 +35,7 @@ _TARGET, _BETTER, _BOUNDS = "_target_", "better", "bounds"
 _MOOT = "_partial_", "_convert_", "_recursive_"  # Hydra's, on how a target is made
 
 
-class RowValues(Statistic):
+class RowValues(JointStatistic):
     """The sums of one function's values. Each entry of `row_metrics` has a subclass."""
 
     key: str  # of its entry
@@ -53,25 +53,12 @@ class RowValues(Statistic):
         return (str(cls.name),)
 
     @classmethod
-    def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
-        return []
-
-    @classmethod
-    def joint_views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
-        return [cls(part, calibrator)]
-
-    @classmethod
-    def is_joint(cls, plan: Plan) -> bool:
-        return True
-
-    @classmethod
     def per_row(  # type: ignore[override]
         cls, plan: Plan, batch: Batch, scored: ScoredBatch, calibrator: Calibrator, _: object
     ) -> dict[str, Tensor]:
         """Call the function on the valid evaluated rows. The others get 0, and are not summed."""
-        rows = (batch.send(batch.compact.has_role(Role.EVALUATED)) & ~scored.invalid).nonzero()[
-            :, 0
-        ]
+        is_valid = batch.send(batch.compact.has_role(Role.EVALUATED)) & ~scored.invalid
+        rows = is_valid.nonzero()[:, 0]
         column = torch.zeros(len(scored.invalid), dtype=torch.float64, device=rows.device)
         if len(rows):
             given = scored.probabilities(calibrator)[rows].double(), batch.labels[rows].long()

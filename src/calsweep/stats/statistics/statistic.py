@@ -67,3 +67,19 @@ class Statistic:
     def is_joint(cls, plan: Plan) -> bool:
         """Whether all of its views are joint ones."""
         return False
+
+
+class JointStatistic(Statistic):
+    """A statistic with one view, which can hold many slices at once."""
+
+    @classmethod
+    def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
+        return []
+
+    @classmethod
+    def joint_views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
+        return [cls(part, calibrator)]
+
+    @classmethod
+    def is_joint(cls, plan: Plan) -> bool:
+        return True
