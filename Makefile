@@ -10,6 +10,7 @@ SPEED := $(filter-out speed.gpu,$(call scripts_in,speed))
 SIMULATIONS := $(call scripts_in,simulations)
 
 QUICK := tests/data/test_accepted.py tests/io/read/test_formats.py tests/io/read/test_nested.py \
+    tests/io/read/test_arrays.py tests/io/read/test_workbooks.py tests/data/test_labels_file.py \
     tests/io/read/test_pages.py tests/io/results tests/calibrate tests/stats/test_values.py \
     tests/stats/test_cases.py tests/studies tests/config tests/stream/test_accumulator.py \
     tests/stream/test_writer.py tests/cli tests/sweep/cluster/test_slurm_sites.py
@@ -70,7 +71,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/constraints.txt
 	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/constraints.txt --prefer-binary \
-	    --editable . duckdb hypothesis mapie pandas pytest pytest-xdist scikit-learn
+	    --editable . duckdb hypothesis mapie pandas pytest pytest-xdist scikit-learn xlsxwriter
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python

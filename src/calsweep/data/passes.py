@@ -101,7 +101,8 @@ class Passes:
             by_default = half if has_room_for_keys else 0
             self._room = by_default if memory_gb == "auto" else min(half, on_host)
         self.is_cached = self.source.ranks.least(size <= self._room, "the cache")
-        if size > self._room and memory_gb == "auto":
+        is_as_good_as_cached = self.source.is_mapped and not self._is_on_card
+        if is_as_good_as_cached or (size > self._room and memory_gb == "auto"):
             self._room = 0
 
     def _cost(self, partition: Partition) -> int:

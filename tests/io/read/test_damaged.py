@@ -16,6 +16,8 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pytest
+import safetensors.torch
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -33,6 +35,11 @@ LINE = '{"confidence": 0.5, "correct": 1}\n'
 
 def archive(**arrays):
     np.savez(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def saved(save, content):
+    save(content, buffer := io.BytesIO())
     return buffer.getvalue()
 
 
@@ -57,7 +64,7 @@ REFUSED = [
     ("a.csv", "logits,label\n" + "1,1\n" * 500 + "[1 2],1\n" * 500, "list"),
     ("a.csv", "Confidence,CONFIDENCE,correct\n1,1,1\n", "could each be 'confidence'"),
     ("a.csv", "confidence,confidence,correct\n1,1,1\n", "two columns are named"),
-    ("a.csv", "0.5,1\n0.7,0\n", "there is no column"),
+    ("a.csv", "0.5,1\n0.7,0\n", "it has no header"),
     ("a.csv", HEAD + "85,1,a\n", "Set data.scale"),
     ("a.csv", HEAD, "there are no rows"),
     ("a.csv", "", "there are no rows"),
@@ -75,13 +82,18 @@ REFUSED = [
     ("a.jsonl", LINE + "[" * 1_000_000, "line 2: it nests beyond"),
     ("a.jsonl", LINE.replace("0.5", '{"a": 1}'), "is an object"),
     ("a.jsonl", LINE.replace("0.5", "NaN"), "holds NaN"),
-    ("a.jsonl", '{"other": 1}\n', "The columns are 'other'. Name"),
+    ("a.jsonl", '{"other": 1}\n' * 2, "The columns are 'other'. Name"),
     ("a.npz", archive(logits=np.array([{}], object), label=[0]), "pickles, which are never read"),
     ("a.npz", archive(logits=np.ones((3, 2)), label=[0]), "differ in length"),
     ("a.npz", archive(logits=np.ones((1, 2, 2)), label=[0]), "has the shape"),
     ("a.npz", pickle.dumps([1]), "cannot be read as a NumPy archive"),
-    ("a.pt", pickle.dumps([1]), "a pickle, which could run code"),
-    ("a.xlsx", "PK", "Save the sheet as CSV"),
+    ("a.pkl", pickle.dumps([1]), "a pickle, which could run code"),
+    ("a.pt", pickle.dumps([1]), "only tensors are ever loaded"),
+    ("a.npy", pickle.dumps([1]), "cannot be read as a NumPy array"),
+    ("a.safetensors", HEAD, "cannot be read as safetensors"),
+    ("a.xlsx", "PK", "cannot be read as a workbook"),
+    ("a.xls", "PK", "a workbook that is not .xlsx"),
+    ("a.RData", gzip.compress(b"RDX3"), "a data file of R. Save its table with write.csv"),
     ("a.arrow", HEAD, "cannot be read as Arrow IPC"),
 ]
 
@@ -132,6 +144,7 @@ def test_python_exits_cleanly_while_rows_are_read_ahead():
 
 
 FRAME = pl.DataFrame({"note": ['a,"b'] * 8, "probs": [[0.25, 0.75]] * 8, "label": [1, 0] * 4})
+TENSORS = {"probs": torch.tensor([[0.25, 0.75]] * 8), "label": torch.tensor([1, 0] * 4)}
 WHOLE = {
     "a.csv": FRAME.to_pandas().to_csv().encode(),
     "a.csv.gz": gzip.compress(FRAME.to_pandas().to_csv().encode()),
@@ -140,6 +153,9 @@ WHOLE = {
     "a.arrow": FRAME.write_ipc(None).getvalue(),
     "a.arrows": FRAME.write_ipc_stream(None, compression="zstd").getvalue(),
     "a.npz": archive(probs=np.tile([0.25, 0.75], (8, 1)), label=[1, 0] * 4),
+    "a.pt": saved(torch.save, TENSORS),
+    "a.safetensors": safetensors.torch.save(TENSORS),
+    "a.xlsx": saved(pl.DataFrame.write_excel, FRAME),
 }
 CONFIG = compose_one([])
 

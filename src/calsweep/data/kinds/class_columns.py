@@ -19,6 +19,9 @@ def expand(names: list[str], source: Source, key: str) -> list[str]:
     """List the columns that a setting names: its own list, or what its pattern matches."""
     if len(set(names)) < len(names):
         raise InputError(f"{key} names a column twice. List each class once.")
+    if names == [key.removeprefix("data.")] and names[0] not in source.names:
+        of_frame = f"{names[0]}.*"  # as the columns of probs=frame are named
+        names = [of_frame] if len(fnmatch.filter(source.names, of_frame)) > 1 else names
     if len(names) > 1 or names[0] in source.names or not re.search(r"[*?[]", names[0]):
         return names
     matched = [name for name in source.names if fnmatch.fnmatchcase(name, names[0])]

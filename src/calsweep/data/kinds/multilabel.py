@@ -43,6 +43,7 @@ class ByClass(Source):
             self.warnings.append(f"{said} To use your own column of that name, rename it.")
         self.size, self.fingerprint = stored.size, stored.fingerprint
         self.resident, self.contents = stored.resident, stored.contents
+        self.is_mapped = stored.is_mapped
         listed = list(map(text_of, config.data.classes or []))
         self._labels = class_columns.expand([self._label], stored, "data.label")
         if listed and len(self.scores) > 1:

@@ -9,7 +9,7 @@ from calsweep.core.settings import Config
 from calsweep.io import storage
 from calsweep.io.read import paths
 from calsweep.io.read.columns import text_of
-from calsweep.io.read.formats import FORMATS, suffix_of
+from calsweep.io.read.formats import READ, suffix_of
 from calsweep.io.read.names import is_same_number, spelling
 from calsweep.io.read.paths import Match
 from calsweep.stats.plan import Plan
@@ -43,7 +43,7 @@ class Sources:
                 )
             return partner
         # A model may have the name of a folder, so beside data.by a source must look like one.
-        is_file = text.endswith(".parquet") or (suffix_of(text) in FORMATS and os.path.isfile(text))
+        is_file = text.endswith(".parquet") or (suffix_of(text) in READ and os.path.isfile(text))
         is_source = storage.is_uri(text) or is_file or text.endswith("/") or "{" in text
         if config.data.by and not is_source and storage.locate(text).absolute not in self._by_place:
             return None

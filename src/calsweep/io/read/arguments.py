@@ -107,6 +107,9 @@ class Arguments(NamedTuple):
         )
 
     def _chunk(self, role: str | None, settings: Data) -> Chunk:
+        if role and hasattr(frame := getattr(self, role), "columns"):
+            data = _columns_of(self.data) | _class_columns(role, frame, settings)
+            return self._replace(data=data, **{role: None})._chunk(None, settings)
         outcomes = {settings.label: self.labels, settings.correct: self.correct}
         columns, shape = {}, None
         if role:
@@ -211,6 +214,23 @@ def _columns_of(data: Any) -> dict[str, Any]:
         return columns
     table = data.to_arrow() if isinstance(data, pl.DataFrame) else pa.table(data)
     return {name: table[name] for name in table.column_names}
+
+
+def _class_columns(role: str, frame: Any, settings: Data) -> dict[str, Any]:
+    """Name a frame's columns after the argument, as `probs.cat`, which keeps their classes."""
+    columns = _columns_of(frame.reset_index(drop=True) if hasattr(frame, "iloc") else frame)
+    if len(columns) == 1:
+        return {role: next(iter(columns.values()))}
+    if role == "confidence":
+        raise InputError(f"confidence has the columns {listing(columns)}. Pass one of them.")
+    floats = [name for name, values in columns.items() if pa.types.is_floating(values.type)]
+    others = [name for name in columns if name not in (floats or columns) or name == settings.label]
+    if others:
+        raise InputError(
+            f"{role} has a column for each class, but {listing(others)} may be something else. "
+            "Pass other columns in data=, and cast those of classes to floats."
+        )
+    return {f"{role}.{name}": values for name, values in columns.items()}
 
 
 def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor | pa.Array, Shape]:

@@ -12,7 +12,7 @@ from calsweep.core.settings import Config
 from calsweep.io import storage
 from calsweep.io.read import paths
 from calsweep.io.read.files import PARQUET, FileSource
-from calsweep.io.read.formats import FORMATS, suffix_of
+from calsweep.io.read.formats import READ, suffix_of
 from calsweep.io.storage.location import Location
 from calsweep.io.storage.stored_settings import settings_in
 
@@ -54,7 +54,7 @@ def columns_in(typed_paths: Sequence[str], defaults: Config) -> set[str]:
 def _of_source(source: str) -> dict[str, Any] | None:
     """A source's stored settings. None if it cannot be read, which its job will report."""
     place = storage.locate(source)
-    if suffix_of(place.name) in FORMATS:
+    if suffix_of(place.name) in READ:
         return {}
     with contextlib.suppress(OSError, UnicodeError, pa.ArrowException):
         info = place.info()

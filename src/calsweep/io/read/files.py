@@ -21,7 +21,16 @@ from calsweep.core.ranks import ALONE, Piece, Ranks, deal
 from calsweep.core.settings import Config
 from calsweep.io import storage
 from calsweep.io.read import paths, types
-from calsweep.io.read.formats import FORMATS, reading, suffix_of
+from calsweep.io.read.array_shard import ArrayShard
+from calsweep.io.read.formats import (
+    ARRAY_FORMATS,
+    FORMATS,
+    READ,
+    REFUSED,
+    SELDOM_SHARDS,
+    reading,
+    suffix_of,
+)
 from calsweep.io.read.formats.parsed_file import ParsedFile, type_alike
 from calsweep.io.read.names import frequency_of
 from calsweep.io.read.nested import extractions
@@ -38,14 +47,6 @@ AShard = TypeVar("AShard", bound=Shard)
 PARQUET = ".parquet", ".parq", ".pq"
 
 FILE = "file"  # the column of each row's shard
-
-_PICKLE = "a pickle, which could run code and is never read. Save its arrays with numpy.savez."
-_REFUSED = {
-    **dict.fromkeys((".pt", ".pth", ".pkl", ".pickle", ".joblib"), _PICKLE),
-    **dict.fromkeys((".xlsx", ".xls", ".ods"), "a workbook. Save the sheet as CSV."),
-    ".npy": "a single array. Save it with its labels: numpy.savez(FILE, logits=..., label=...).",
-    ".eval": "a log of Inspect. Convert it with `calsweep import inspect`.",
-}
 
 # A cache of the last parsed file, shared by a sweep's planning and its jobs.
 Parsed = dict[str, ParsedFile]
@@ -77,6 +78,7 @@ class FileSource(Source):
         self.fingerprint = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
         self.contents = [(shard.info.size, shard.marks.content) for shard in self._shards]
         self.size = sum(shard.info.size for shard in self._shards)
+        self.is_mapped = all(shard.is_mapped for shard in self._shards)
         self._add_path_columns()
         refuse_copies(self._shards)
         has_file = self._add_file_column()
@@ -119,12 +121,14 @@ class FileSource(Source):
         if info.is_folder:
             return self._open_folder(root)
         suffix = suffix_of(root.name)
-        if suffix not in FORMATS | _REFUSED or is_parquet(root):
+        if suffix not in READ | REFUSED.keys() or is_parquet(root):
             return self._open_all({"": info}, lambda _: ParquetShard(root, "", info))
-        if suffix in _REFUSED:
-            raise InputError(f"{root}: this is {_REFUSED[suffix]}")
+        if suffix in REFUSED:
+            raise InputError(f"{root}: this is {REFUSED[suffix]}")
 
         def parse(_: str) -> Shard:
+            if suffix in ARRAY_FORMATS:
+                return ArrayShard(root, "", info, self._uses)
             key = repr((root.typed, info, self._uses, self._room > 0))
             if key not in parsed:
                 parsed.clear()
@@ -156,15 +160,18 @@ class FileSource(Source):
             for name, suffix in suffixes.items()
             if name.lower().endswith(PARQUET) or (not suffix and is_parquet(folder / name))
         ]
-        others = {n: FORMATS[s] for n, s in suffixes.items() if s in FORMATS and s not in NOTES}
+        readers = FORMATS | ARRAY_FORMATS
+        others = {n: readers[s] for n, s in suffixes.items() if s in READ and s not in NOTES}
+        others = {n: others[n] for n in others if suffixes[n] not in SELDOM_SHARDS} or others
         if not parquet and len(set(others.values())) != 1:
             complaint = "this folder holds no Parquet file, and is not of one other format."
             way_out = "Check the path, or name its files with a glob."
             raise InputError(f"{folder}: {complaint} {way_out}")
         left_out = [folder / name for name in sorted(files.keys() - (parquet or others.keys()))]
-        if unread := [file.name for file in left_out if suffix_of(file.name) in _REFUSED]:
+        passed_over = SELDOM_SHARDS | REFUSED.keys()
+        if unread := [file.name for file in left_out if suffix_of(file.name) in passed_over]:
             names = listing(unread, 5)
-            self.warnings.append(f"Left out of {folder}, as they cannot be read: {names}.")
+            self.warnings.append(f"Left out of {folder}, as they are of another format: {names}.")
         if parquet:
             opened = self._open_all(
                 {name: files[name] for name in parquet},
@@ -176,13 +183,15 @@ class FileSource(Source):
             refuse_other_shards(left_out if opened else [], opened, self._uses)
             return opened
 
-        def parse(name: str) -> ParsedShard:
-            file = ParsedFile(folder / name, others[name], self._uses, self._room)
+        def parse(name: str) -> Shard:
+            if suffixes[name] in ARRAY_FORMATS:
+                return ArrayShard(folder / name, name, files[name], self._uses)
+            file = ParsedFile(folder / name, FORMATS[suffixes[name]], self._uses, self._room)
             self._room -= file.held
             return ParsedShard(folder / name, name, files[name], file)
 
         shards = self._open_all({name: files[name] for name in others}, parse)
-        type_alike([shard.file for shard in shards])
+        type_alike([shard.file for shard in shards if isinstance(shard, ParsedShard)])
         refuse_other_shards(left_out, shards, self._uses)
         return shards
 

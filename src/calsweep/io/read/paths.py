@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from calsweep.core.errors import InputError, listing
 from calsweep.io import storage
-from calsweep.io.read.formats import FORMATS, suffix_of
+from calsweep.io.read.formats import FORMATS, SELDOM_SHARDS, suffix_of
+from calsweep.io.read.formats.delimited import NoHeaderError
 from calsweep.io.read.formats.parsed_file import ParsedFile
 from calsweep.io.read.shards import Shard
 from calsweep.io.read.uses import ColumnUses
@@ -214,10 +215,12 @@ def refuse_other_shards(
 
 def _holds(file: Location, columns: Collection[str], uses: ColumnUses) -> bool:
     suffix = suffix_of(file.name)
-    if suffix not in FORMATS:
+    if suffix not in FORMATS.keys() - SELDOM_SHARDS:
         return is_parquet(file)
     try:
         names = ParsedFile(file, FORMATS[suffix], uses, 0).names
+    except NoHeaderError:
+        return False
     except InputError:
         return suffix not in NOTES
     return any(name in names for name in columns)

@@ -50,6 +50,7 @@ class Shard(ABC):
     schema: pa.Schema  # of the columns that can be read
     singles: set[str]  # its lists that have one item a row
     written = Written()
+    is_mapped = False
     earlier_sequences = 0  # in other shards, which number theirs from 0 too
 
     def __init__(self, path: Location, relative: str, info: Info) -> None:
@@ -176,7 +177,9 @@ class ParquetShard(Shard):
         with reading(path, "Parquet"):
             groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
             self.groups = [(group.num_rows, max(1, group.total_byte_size)) for group in groups]
-            self.names, self.rows = self.schema.names, self._metadata.num_rows
+            self.names = self.schema.names
+            # Early versions of parquet-rs left the footer's own count at 0.
+            self.rows = self._metadata.num_rows or sum(rows for rows, _ in self.groups)
             if sum(rows for rows, _ in self.groups if rows > 0) != self.rows:
                 raise OSError("its row groups do not hold the rows that its footer counts")
             self.singles = {field.name for field in self.schema if self._is_single(field)}

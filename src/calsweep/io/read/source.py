@@ -78,6 +78,7 @@ class Source(ABC):
     size = 0  # stored bytes
     fingerprint: str | None = None  # changes when the data does
     contents: Sequence[object] = ()  # a mark for each of its files, which a copy shares
+    is_mapped = False  # whether reading its predictions again costs no more than a copy
     resident: torch.device | None = None  # where its tensors are, if it is made of tensors
     reduction: Reduction | None = None
     # Under data.multilabel: the number of classes, the stored columns of their scores, and the

@@ -23,6 +23,8 @@ class ColumnUses:
     one_hot: str | None = None  # the label column, if a vector in it is read as one-hot
     outcome: str = "correct"
     flags: str | None = None  # the column, or the pattern, of data.multilabel's labels
+    only: str | None = None  # what a file's only column is, if it has no name of its own
+    id: str = "id"  # the column that the keys of JSON become
 
     @classmethod
     def by(cls, config: Config, *, and_the_rest: bool = False) -> Self:
@@ -43,12 +45,13 @@ class ColumnUses:
             named = {"abstained": data.abstained, "unanswered": data.unanswered}
             flags = [key if column == "auto" else column for key, column in named.items()]
             ids = dict.fromkeys(USUAL_IDS if config.origins.finds_id else (), "id")
+        predictions = [name for role in chosen or roles for name in roles[role] or []]
         by_use: dict[Use, Sequence[str | None]] = {
             "group": [*sliced, *data.by],
             "name": [*names, *(data.id or []), *flags],
             "text": [data.label, data.prediction] if data.prediction else [],
             "number": [data.weight, *config.slice_bins],
-            "prediction": [name for role in chosen or roles for name in roles[role] or []],
+            "prediction": predictions,
             "token": [data.label] if data.top_logprobs and not data.classes else [],
             "tokens": [data.top_logprobs],
         }
@@ -61,7 +64,20 @@ class ColumnUses:
         drops = data.invalid == "drop"
         one_hot = None if data.classes or data.multilabel else data.label
         labels = data.label if data.multilabel else None
-        return cls(uses, data.scale, drops, and_the_rest, one_hot, data.correct, labels)
+        only = predictions[0] if len(predictions) == 1 else None
+        key = data.id[0] if data.id and len(data.id) == 1 else "id"
+        return cls(uses, data.scale, drops, and_the_rest, one_hot, data.correct, labels, only, key)
+
+    def name_of_only_column(self, file: str) -> str:
+        """Name a column that has none: as its file, unless the settings want another name.
+
+        So `data.logits=step_1` serves for step_2.npy too, and val_logits.npy holds `logits`.
+        """
+        stem = re.sub(r"(\.[A-Za-z]\w*){1,2}$", "", file)
+        if stem in self.uses:
+            return stem
+        named = {w for w in re.split(r"[\W_]+", stem.lower()) if self.uses.get(w) == "prediction"}
+        return self.only or (named.pop() if len(named) == 1 else stem)
 
     def use_of(self, column: str) -> Use | None:
         if column in self.uses:

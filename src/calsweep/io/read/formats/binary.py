@@ -12,7 +12,16 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep.core.errors import InputError, listing
-from calsweep.io.read.formats.format import BATCH_BYTES, Archive, Batches, Format, unpacked
+from calsweep.io.read.formats.arrays import as_column, require_column, require_one_length
+from calsweep.io.read.formats.format import (
+    BATCH_BYTES,
+    Archive,
+    Batches,
+    Format,
+    content_of,
+    is_packed,
+    unpacked,
+)
 from calsweep.io.read.uses import ColumnUses
 from calsweep.io.storage.location import Location
 
@@ -93,26 +102,21 @@ class Npz(Format):
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Archive]:
-        with self.location.open() as stream:
-            if not self.location.name.lower().endswith(".npz"):  # compressed again, so held whole
-                with unpacked(self.location) as packed:
-                    stream = io.BytesIO(packed.read())
-            with Archive(stream) as archive:
-                yield archive
+        location = self.location
+        stream = io.BytesIO(content_of(location)) if is_packed(location) else location.open()
+        with stream, Archive(stream) as archive:
+            yield archive
 
     def batches(self, columns: Sequence[str]) -> Batches:
         with contextlib.ExitStack() as stack:
             archive = stack.enter_context(self._open())
             streams = {n: stack.enter_context(archive.member(f"{n}.npy")) for n in columns}
             arrays = {name: self._header(name, stream) for name, stream in streams.items()}
-            if len({stored.shape[0] for stored in arrays.values()}) > 1:
-                sizes = listing(f"{name}: {array.shape[0]}" for name, array in arrays.items())
-                complaint = f"its arrays differ in length ({sizes})."
-                raise InputError(f"{self.location}: {complaint} Align them.")
+            require_one_length(self.location, {n: stored.shape[0] for n, stored in arrays.items()})
             step = max(1, BATCH_BYTES // sum(stored.row_bytes for stored in arrays.values()))
             parts = (_parts(streams[name], stored, step) for name, stored in arrays.items())
             for batch in zip(*parts, strict=True):
-                yield pa.table(list(map(_as_column, batch)), names=list(columns))
+                yield pa.table(list(map(as_column, batch)), names=list(columns))
 
     def _header(self, name: str, stream: IO[bytes]) -> _Stored:
         npy = np.lib.format
@@ -122,15 +126,7 @@ class Npz(Format):
             stored = _Stored(*read_header(stream))
         except (ValueError, SyntaxError, tokenize.TokenError) as error:
             raise zipfile.BadZipFile(error) from None
-        where, shape = f"{self.location}: the array {name!r}", stored.shape
-        if stored.dtype.kind not in "biufSU":
-            raise InputError(
-                f"{where} is of the type {stored.dtype}. Save numbers or text, as with "
-                "astype(float) or astype(str): objects are pickles, which are never read."
-            )
-        is_column = bool(shape) and sum(size > 1 for size in shape[1:]) <= 1
-        if not is_column or min(shape) < 0 or not stored.row_bytes:
-            raise InputError(f"{where} has the shape {shape}. Make it [rows, classes] or [rows].")
+        require_column(f"{self.location}: the array {name!r}", stored.shape, stored.dtype)
         return stored
 
 
@@ -148,12 +144,3 @@ def _parts(stream: IO[bytes], stored: _Stored, step: int) -> Iterator[np.ndarray
         yield read(min(step, rows - start)) if whole is None else whole[start : start + step]
     if stream.read(1):  # reaching the end also makes zipfile compare its checksum
         raise EOFError("an array is longer than its header says")
-
-
-def _as_column(part: np.ndarray) -> pa.Array:
-    dtype = np.dtype("f8") if part.dtype.kind == "f" and part.itemsize > 8 else part.dtype
-    flat = pa.array(part.astype(dtype.newbyteorder("="), order="C").ravel())
-    if dtype.kind == "S":
-        flat = flat.cast(pa.string())
-    width = math.prod(part.shape[1:])
-    return pa.FixedSizeListArray.from_arrays(flat, width) if width > 1 else flat

@@ -6,7 +6,7 @@ import contextlib
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +21,15 @@ from calsweep.io.read.uses import ColumnUses
 from calsweep.io.storage.location import Location
 
 _SEPARATORS = ",;\t|"
-_MOST_ABOVE = 50  # lines
+MOST_ABOVE = 50  # lines
 _BLANKS = " \t\r\n"
+_WHOLE = re.compile(r"[+-]?[0-9]+")
+_FRACTION = re.compile(r"[+-]?([0-9]*[.,][0-9]+([eE][+-]?[0-9]+)?|[0-9][eE]-[0-9]+)%?")
 _STRAY_QUOTE = "a quote opens a cell, and swallows the next rows. Close it, or double it."
+
+
+class NoHeaderError(InputError):
+    """A file's first line holds values, and the settings name no column by its place."""
 
 
 class _Header(NamedTuple):
@@ -35,19 +41,14 @@ class _Header(NamedTuple):
 
 class Delimited(text.Text):
     title = "CSV"
+    separators: ClassVar = f"{_SEPARATORS} "
 
     def __init__(self, location: Location, uses: ColumnUses) -> None:
         super().__init__(location, uses)
         lines = [line.decode() for line in self.first_lines()]
-        headers = (header for mark in _SEPARATORS for header in self._headers(lines, mark))
-        header = max(headers, key=lambda header: header.merit, default=None)
-        if header is None:
-            raise InputError(f"{location}: there are no rows. Check the step that wrote it.")
-        # Spaces come last, as a note above the header has words between them too.
-        if not header.merit[0] or len(header.cells) == 1:
-            tidy = [_single_spaces(line.lstrip("# ").encode()).decode() for line in lines]
-            spaced = (one for one in self._headers(tidy, " ") if one.merit[0])
-            header = max([header, *spaced], key=lambda one: one.merit)
+        header = self._best_header(lines)
+        if not header.merit[0]:
+            header = self._in_place_of_a_header(lines) or header
         self._separator, (above, end) = header.separator, header.lines
         if self._separator == ";":  # it mostly comes with decimal commas
             self.default_marks = frozenset(",.")
@@ -62,11 +63,44 @@ class Delimited(text.Text):
         if skipped := sum(bool(line.strip(_BLANKS + _SEPARATORS)) for line in lines[:above]):
             self.warn(f"skipped {counted(skipped, 'line')} above the header, line {above + 1}.")
 
+    def _best_header(self, lines: list[str]) -> _Header:
+        headers = (one for mark in self.separators.strip(" ") for one in self._headers(lines, mark))
+        header = max(headers, key=lambda header: header.merit, default=None)
+        if header is None:
+            raise InputError(f"{self.location}: there are no rows. Check the step that wrote it.")
+        # Spaces come last, as a note above the header has words between them too.
+        if " " in self.separators and (not header.merit[0] or len(header.cells) == 1):
+            spaced = (one for one in self._headers(_spaced(lines), " ") if one.merit[0])
+            header = max([header, *spaced], key=lambda one: one.merit)
+        return header
+
+    def _in_place_of_a_header(self, lines: list[str]) -> _Header | None:
+        """Name the columns by their places, if the first line is a row of values like the rest."""
+        widths = {}
+        for mark in self.separators:
+            rows = [cells for cells, _ in _split(_spaced(lines) if mark == " " else lines, mark)]
+            first, *others = [cells for cells in rows if "".join(cells).strip()] or [[]]
+            if _are_values(first) and all(len(cells) == len(first) for cells in others):
+                widths[mark] = len(first)
+        if not widths:
+            return None
+        mark = max(widths, key=widths.__getitem__)
+        names = [f"column_{place}" for place in range(1, widths[mark] + 1)]
+        if len(names) == 1:
+            names = [self.uses.name_of_only_column(self.location.name)]
+        elif not self.uses.matches(names):
+            raise NoHeaderError(
+                f"{self.location}: it has no header, as its first line holds values. Add a line of "
+                f"names. Or name its columns by their places, column_1 to {names[-1]}, as in "
+                f"data.label={names[-1]}."
+            )
+        return _Header((), mark, names, (0, 0))
+
     def _headers(self, lines: list[str], separator: str) -> Iterator[_Header]:
         """Candidate headers. Prefer the one with the most used columns, then the first full row."""
         rows = [row for row in _split(lines, separator) if "".join(row[0]).strip()]
         widths = collections.Counter(len(cells) for cells, _ in rows)
-        for index, (cells, span) in enumerate(rows[:_MOST_ABOVE]):
+        for index, (cells, span) in enumerate(rows[:MOST_ABOVE]):
             is_usual = widths[len(cells)] == max(widths.values()) and len(cells) > 1
             is_full = sum(bool(cell.strip()) for cell in cells) > min(1, len(cells) - 1)
             width = len(cells) if is_usual else 0
@@ -135,6 +169,18 @@ class Delimited(text.Text):
         complaint = f"{row.text[:60]!r} has {cells}, and the header has {row.expected_columns:,}."
         match = re.search(rb"(?<![^\r\n])%s[\r\n]" % re.escape(row.text.encode()), block)
         return self.in_line(line, block[: match.start()] if match else b"", f"{complaint} {cause}.")
+
+
+def _are_values(cells: list[str]) -> bool:
+    """Whether cells are numbers, and not the names 0, 1, 2 that pandas gives to columns."""
+    words = [cell.strip() for cell in cells]
+    if len(words) > 1 and words == list(map(str, range(len(words)))):
+        return False
+    return any(map(_FRACTION.fullmatch, words)) or all(map(_WHOLE.fullmatch, words or [""]))
+
+
+def _spaced(lines: list[str]) -> list[str]:
+    return [_single_spaces(line.lstrip("# ").encode()).decode() for line in lines]
 
 
 def _single_spaces(block: bytes) -> bytes:

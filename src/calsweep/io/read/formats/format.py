@@ -25,6 +25,7 @@ _CODECS = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\x04\x22\x4d\x18": "lz4",
 }
+PACKED = ".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"
 _XZ, _ZIP = b"\xfd7zXZ", b"PK\x03\x04"
 _UNSUPPORTED = re.compile(
     r"encrypt|not (yet )?(supported|implemented)|Expected all lists to be of size", re.IGNORECASE
@@ -136,6 +137,18 @@ def unpacked(location: Location) -> Iterator[IO[bytes]]:
                 raise InputError(f"{location}: {complaint} Save the table as a file of its own.")
             stream = stack.enter_context(archive.member(files[0]))
         yield stream
+
+
+def is_packed(location: Location) -> bool:
+    return location.name.lower().endswith(PACKED)
+
+
+def content_of(location: Location) -> bytes:
+    """Read a whole file. Its format may be a zip itself, so only its name says if it is packed."""
+    if not is_packed(location):
+        return location.read()
+    with unpacked(location) as stream:
+        return stream.read()
 
 
 class Archive(zipfile.ZipFile):

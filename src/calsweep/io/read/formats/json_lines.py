@@ -1,4 +1,4 @@
-"""JSON with one object a row: a line each, or all in one array."""
+"""JSON with one object a row: a line each, or all in one array or object."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,8 @@ from calsweep.core import limits
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import cpu
 from calsweep.io.read.cells import Path, value_at
-from calsweep.io.read.formats.text import BLOCK_BYTES, Text
+from calsweep.io.read.formats.json_document import as_lines, is_whole_line, keyed_rows
+from calsweep.io.read.formats.text import BLOCK_BYTES, Text, in_blocks
 from calsweep.io.read.uses import ColumnUses
 from calsweep.io.storage.location import Location
 
@@ -30,7 +31,8 @@ class JsonLines(Text):
 
     def __init__(self, location: Location, uses: ColumnUses) -> None:
         super().__init__(location, uses)
-        self._array: bytes | None = None
+        self._converted: bytes | None = None  # the rows of a single document, as lines
+        self._convert_if_keyed()
         lines: Iterable[bytes] = self.first_lines()
         if uses.keeps_the_rest or uses.matches_fields:  # which a late row may be the first to have
             lines = (line for _, block in self.blocks(BLOCK_BYTES) for line in block.splitlines())
@@ -54,6 +56,13 @@ class JsonLines(Text):
         unseen = [name for name in unseen if not name.startswith(within)]
         self.names, self.absent = [*self._paths, *unseen], set(unseen)
 
+    def _convert_if_keyed(self) -> None:
+        """Load the file whole if it may be one object, as it has one line or an unfinished one."""
+        first, *others = [line for line in self.first_lines() if line.strip()] or [b""]
+        if first.lstrip().startswith(b"{") and not (others and is_whole_line(first)):
+            rows = keyed_rows(b"".join(self.utf8()), self.uses, self.location.name)
+            self._converted = as_lines(rows) if rows else self._converted
+
     def _is_used(self, name: str) -> bool:
         return bool(self.uses.use_of(name)) or name in self._holders
 
@@ -70,7 +79,7 @@ class JsonLines(Text):
 
     def utf8(self) -> Iterator[bytes]:
         """Yield the text as JSON Lines. A top-level array is loaded whole, and converted."""
-        if self._array is None:
+        if self._converted is None:
             blocks = super().utf8()
             first = next(blocks, b"")
             if not re.match(rb"\s*\[\s*[{\]]", first):
@@ -82,9 +91,8 @@ class JsonLines(Text):
                 reason = getattr(error, "msg", "it is too deep or long")
                 complaint = f"this is not JSON ({reason}). It may be cut off."
                 raise self.in_line(getattr(error, "lineno", 1), b"", complaint) from None
-            self._array = "".join(f"{json.dumps(row)}\n" for row in rows).encode()
-        for start in range(0, len(self._array), BLOCK_BYTES):
-            yield self._array[start : start + BLOCK_BYTES]
+            self._converted = as_lines(rows)
+        yield from in_blocks(self._converted)
 
     def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
         at = cpu.nested_beyond(np.frombuffer(block, np.uint8), limits.NESTING)

@@ -189,6 +189,10 @@ def _in_threads(convert: Callable[[int, bytes], pa.Table], blocks: Blocks) -> Ba
         yield from (future.result() for future in pending)
 
 
+def in_blocks(text: bytes) -> Iterator[bytes]:
+    return (text[start : start + BLOCK_BYTES] for start in range(0, len(text), BLOCK_BYTES))
+
+
 def _last_line_end(text: bytearray, size: int) -> int:
     """Where the last whole line within `size` bytes ends, or else the last of all, or 0."""
     for stop in min(size, len(text)), len(text):
