@@ -3,6 +3,8 @@
 
 data:
   path: null              # files, folders or globs; a PATH on the command line replaces them
+  labels_path: null       # a second source with the labels and other columns, joined on data.id or
+                          # else by position; it may use PATH's captures
 
   # One prediction column: whichever of these three the file has, or the one that you set.
   logits: [logits]        # a list column, a pattern such as logit_*, or a list of columns;
@@ -32,8 +34,8 @@ data:
   by: []                  # columns that tell models apart; each model is calibrated by itself
   abstained: auto         # a column that is true where the model held back, which is not right
   unanswered: auto        # the same, where it gave no prediction, as after an error or a refusal
-  due: all                # a model owes the units and slices that others have; own, for models
-                          # on different test sets
+  due: all                # a model owes the rows of labels_path, and the units and slices that
+                          # others have; own, for models on different test sets
   ignore_label: -100
   invalid: error          # or drop: leave out and count rows with NaN, null or values out of range
 

@@ -7,6 +7,7 @@ from calsweep.kernels.cpu.cells import find_cells
 from calsweep.kernels.cpu.derivative_sums import add_derivatives
 from calsweep.kernels.cpu.grouping import count_ordered_pairs, count_runs, first_alike, sort
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs, hash_texts
+from calsweep.kernels.cpu.index import Index
 from calsweep.kernels.cpu.levels import from_levels, to_levels
 from calsweep.kernels.cpu.resample import draws, resample, resample_rows
 from calsweep.kernels.cpu.score import score, sum_scores
@@ -22,6 +23,7 @@ from calsweep.kernels.cpu.vector import vector
 
 __all__ = [
     "HostTables",
+    "Index",
     "add_at",
     "add_columns",
     "add_derivatives",

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from calsweep.calibrate.calibrators import CALIBRATORS
-from calsweep.config.keys import ADDED_ROLES, STUDY_COLUMNS, value_of, with_values
+from calsweep.config.keys import ADDED_ROLES, ROLE_NAMES, STUDY_COLUMNS, value_of, with_values
 from calsweep.core.errors import InputError, listing, require, suggestion
 from calsweep.core.needs import ONE_LABEL, WHOLE_OUTCOMES, Needs, Offer, Traits, Use
-from calsweep.core.settings import Config, named_by
+from calsweep.core.settings import OF_LABELS_PATH, Config, named_by
 from calsweep.data.keys.slices import joined
 from calsweep.data.kinds.multilabel import CLASS
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, Rule, rules_of
@@ -26,6 +26,7 @@ def completed(config: Config) -> Config:
         config = with_values(config, {"data.id": None, "origins": origins})
     if not config.origins.finds_id:
         require_units(config)
+    config = _with_label_apart(config)
     for name in config.studies:
         config = _with_study(config, STUDIES[name])
     if config.data.multilabel and CLASS not in config.data.by:
@@ -45,6 +46,14 @@ def completed(config: Config) -> Config:
         gated = [rule.metric for rule in rules if rule.metric in METRICS]
         config = _with_more(config, "metrics", ["accuracy", *gated])
     _check_outcomes(config)
+    return config
+
+
+def _with_label_apart(config: Config) -> Config:
+    """Tell the column of labels in data.labels_path from one of predictions with the same name."""
+    own = (name for key in (*ROLE_NAMES, "prediction") for name in named_by(config, key))
+    if config.data.labels_path and config.data.label in own:
+        return with_values(config, {"data.label": OF_LABELS_PATH + config.data.label})
     return config
 
 

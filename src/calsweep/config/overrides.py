@@ -20,6 +20,7 @@ from calsweep.core.errors import InputError
 
 _PATH_KEYS = (
     "data.path",
+    "data.labels_path",
     "split.fit_path",
     "compare.baseline",
     "cluster.logs",

@@ -11,8 +11,8 @@ from calsweep.core.errors import without_secrets
 from calsweep.core.settings import Config
 from calsweep.io import storage
 
-# These change no result. What the path leads to is in the job's id and fingerprint.
-_INCIDENTAL = ("data.path", "device", "memory_gb", "resume")
+# These change no result. What the paths lead to is in the job's id and fingerprint.
+_INCIDENTAL = ("data.path", "data.labels_path", "device", "memory_gb", "resume")
 # These add rows, verdicts or intervals, but change no value.
 _OF_NO_VALUE = (
     *("gate.", "compare.", "bootstrap.", "metrics", "calibrators", "temperatures", "slice"),
@@ -30,6 +30,7 @@ def recorded_config(config: Config, role: str | None = None) -> str:
     del settings["cluster"]
     data, split = settings["data"], settings["split"]
     data["path"] = data["path"] and list(map(without_secrets, data["path"]))
+    data["labels_path"] = data["labels_path"] and without_secrets(data["labels_path"])
     split["fit_path"] = split["fit_path"] and without_secrets(split["fit_path"])
     if isinstance(config.compare.baseline, str):
         settings["compare"]["baseline"] = without_secrets(config.compare.baseline)
@@ -48,7 +49,7 @@ def logins_in(configs: Iterable[Config], paths: Iterable[str] = ()) -> list[str]
     """List the credentials in all URIs, each as it was typed and as a `Location` spells it."""
     uris = list(paths)
     for config in configs:
-        uris += *(config.data.path or ()), str(config.split.fit_path), str(config.compare.baseline)
+        uris += config.paths()
     return [login for both in dict.fromkeys(map(storage.logins_of, uris)) for login in both]
 
 

@@ -23,6 +23,7 @@ CLASSWISE_BINS = 100
 CLASS_SUMS = 50_000_000  # slices × classes, for classwise ECE
 PARAMETERS = 5_000_000  # of vector scaling, over all models and folds
 JOBS = 1_000_000
+JOINED_ROWS = 2_000_000_000  # of a file of labels, by id
 WORKERS = 1_024
 RANKS = 4_096
 TASKS = 1_000  # Slurm's arrays stop at 1,001 by default

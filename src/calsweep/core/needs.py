@@ -93,7 +93,7 @@ class Fate(enum.IntEnum):
     SCORED = 0
     ABSTAINED = 1
     UNANSWERED = 2
-    UNLABELLED = 3  # as the studies verification and judges allow
+    UNLABELLED = 3  # as a file of labels, and the studies verification and judges, allow
     INVALID = 4
 
 

@@ -14,6 +14,9 @@ _UNITS = (
 )
 USUAL_IDS = *(f"{unit}_id" for unit in (*_UNITS, "sequence")), *_UNITS, "id"
 
+# Before data.label, where the predictions' own column has that name too.
+OF_LABELS_PATH = "labels_path."
+
 
 @dataclass(frozen=True)
 class Data:
@@ -44,6 +47,7 @@ class Data:
     abstained: str | None = "auto"
     unanswered: str | None = "auto"
     due: str = "all"
+    labels_path: str | None = None
 
 
 @dataclass(frozen=True)
@@ -167,6 +171,11 @@ class Config:
     origins: Origins = field(default=Origins(), metadata=_NOT_A_KEY)
     needs: Needs = field(default_factory=Needs, metadata=_NOT_A_KEY)  # of all its studies
 
+    def paths(self) -> list[str]:
+        """List all settings that may be paths of sources."""
+        others = self.data.labels_path, self.split.fit_path, self.compare.baseline
+        return [*(self.data.path or ()), *(str(path) for path in others if path)]
+
     def is_gated(self) -> bool:
         return self.gate.epsilon is not None or bool(self.gate.rules)
 
@@ -183,3 +192,9 @@ def named_by(config: Config, key: str) -> list[str]:
     """List the columns that data.<key> names: several, one or none."""
     named = getattr(config.data, key)
     return [named] if isinstance(named, str) else named or []
+
+
+def flag_columns(config: Config) -> list[str]:
+    """List the columns that data.abstained and data.unanswered name, or look for."""
+    named = {"abstained": config.data.abstained, "unanswered": config.data.unanswered}
+    return [key if column == "auto" else column for key, column in named.items() if column]

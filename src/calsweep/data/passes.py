@@ -348,7 +348,8 @@ class Passes:
 
     def _check_mean_length(self) -> None:
         """Refuse far too many classes at once, and too few before they look like a bad label."""
-        ours = np.array([(p.size, p.stop - p.start) for p in self._dataset.reader.partitions])
+        stored = (p for p in self._dataset.reader.partitions if not self.source.is_absent(p.start))
+        ours = np.array([(p.size, p.stop - p.start) for p in stored])
         size, rows = self.source.ranks.total(ours.reshape(-1, 2).sum(axis=0), "the mean length")
         mean = size / self.kind.dtype.itemsize / max(rows, 1)
         if (mean <= 1 and not self.source.is_part) or mean > limits.CLASSES:

@@ -17,6 +17,7 @@ from calsweep.core.settings import Config
 from calsweep.data.keys import BatchKeys
 from calsweep.data.keys.counts import Grouped
 from calsweep.data.keys.reader import KeyReader
+from calsweep.data.keys.roles import weights_due
 from calsweep.data.keys.slices import Slicing
 from calsweep.data.keys.units import has_no_id, identify
 from calsweep.engine.datasets import open_keys
@@ -44,6 +45,8 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
     """
     (reader, census), slicings = open_keys(source, config)
     own = _own_columns(reader)
+    if source.listing and source.listing.absent:  # whose slices the predictions would have told
+        own |= {name for name in source.names if name not in source.listing.columns}
     if not is_alone:  # a source's own rows decide its quantiles
         own |= {name for name, bins in config.slice_bins.items() if isinstance(bins, int)}
     slicings = [slicing for slicing in slicings if own.isdisjoint(slicing.columns)]
@@ -52,8 +55,7 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
 
     def of_batch(batch: tuple[RawBatch, BatchKeys]) -> dict[int, Grouped]:
         raw, keys = batch
-        weight = np.ones(len(keys)) if keys.weight is None else keys.weight
-        weight = np.where((weight > 0) & (weight <= greatest), weight, greatest)
+        weight = weights_due(keys, greatest)
         units, ids = keys.units, [raw.keys[name] for name in id_names]
         if as_text:
             units = functools.reduce(cpu.hash_pairs, (identify(texts_by_row(one)) for one in ids))
@@ -100,7 +102,7 @@ def _own_columns(reader: KeyReader) -> set[str | None]:
     """Name the columns whose slices a model's own answers decide."""
     kind = reader.kind
     answers = reader.abstained, reader.unanswered, kind.data.prediction
-    return {*kind.truth_columns, *kind.columns, *answers}
+    return {*kind.truth_columns, *kind.columns, *answers, *reader.made_up}
 
 
 def _named(held: pl.DataFrame, slicing: Slicing) -> pl.DataFrame:

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from calsweep.core.arrays import Units
-from calsweep.core.errors import InputError, counted
+from calsweep.core.errors import InputError, counted, listing
 from calsweep.core.fold import added
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
 from calsweep.data.keys import Role
-from calsweep.data.keys.census import find_straddlers, take_census
+from calsweep.data.keys.census import Census, find_straddlers, take_census
 from calsweep.data.keys.reader import KeyReader
 from calsweep.data.keys.roles import only_abstains
 from calsweep.data.keys.slices import Slicing
@@ -28,6 +28,7 @@ from calsweep.engine.inputs import Inputs
 from calsweep.engine.match import match
 from calsweep.engine.partial import Partial
 from calsweep.io.read.columns import encode
+from calsweep.io.read.listing import Listing
 from calsweep.io.read.source import Source
 
 _LEAST_FIT_SHARE = 0.1  # of the fit rows, once the units that are evaluated too have left them
@@ -171,6 +172,8 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
     """Refuse, or warn of, what only a whole column can show."""
     (reader, census), data = evaluated, config.data
     name = reader.source.name
+    if reader.source.listing:
+        _say_how_joined(reader.source.listing, census, config, monitor)
     if not (rows := census.rows[Role.EVALUATED]):
         raise InputError(
             f"{name}: no rows are left to evaluate: {census.rejected:,} were dropped as invalid, "
@@ -200,6 +203,19 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
     if data.prediction and reader.reads_outcomes and census.evaluated_zeros == rows:
         monitor.warn(
             f"Column {data.prediction!r} never equals {data.label!r}, so every row counts as wrong."
+        )
+
+
+def _say_how_joined(file: Listing, census: Census, config: Config, monitor: Monitor) -> None:
+    how = f"on {listing(file.key)}" if file.key else "by position"
+    truth = f"Labels are its column {file.truth!r}" if file.truth else "It gives no labels"
+    monitor.notes.append(f"{file.name} is joined {how}. {truth}.")
+    if census.absent:
+        monitor.warn(f"{file.name} lists {counted(census.absent, 'row')} with no prediction.")
+    unlabelled = census.unlabelled + (0 if census.unlisted is None else int(census.unlisted.sum()))
+    if unlabelled and not config.needs.unlabelled:
+        monitor.warn(
+            f"Not scored: {counted(unlabelled, 'prediction')} with no label in {file.name}."
         )
 
 

@@ -12,9 +12,8 @@ from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
 from calsweep.data import devices
 from calsweep.data.keys.find_id import with_found_id
-from calsweep.data.kinds.multilabel import CLASS, by_class
 from calsweep.engine.compare.find import Sources
-from calsweep.engine.inputs import Reuse, open_inputs
+from calsweep.engine.inputs import Reuse, open_inputs, types_of_models
 from calsweep.engine.partial import Partial
 from calsweep.engine.pipeline import run_job
 from calsweep.io.read.chunks import SEQUENCE
@@ -66,8 +65,8 @@ def run_on(source: Source, config: Config, earlier: tuple[Partial, ...] = ()) ->
 
 
 def results_of(tables: JobTables, source: Source, config: Config) -> Results:
-    source = by_class(source, config) if CLASS in config.data.by else source
+    kinds = types_of_models(source, Match(source.name, {}), config)
     names = dict(zip(schema.key_names(config.data.by), config.data.by, strict=True))
-    keys = pa.schema((name, key_type(source.type_of(column))) for name, column in names.items())
+    keys = pa.schema((name, key_type(kinds[column])) for name, column in names.items())
     identity = Identity(job_id(source.name, {}), source.name, keys, names, {})
     return as_results(tables.build(identity), None)

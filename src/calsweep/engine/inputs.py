@@ -5,9 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Config
-from calsweep.data.kinds.multilabel import by_class
+from calsweep.data.join import LabelsFile, Last, join
+from calsweep.data.kinds.multilabel import CLASS, by_class
 from calsweep.engine.partial import Partial
 from calsweep.io import storage
 from calsweep.io.read.files import FileSource, Parsed
@@ -18,10 +21,11 @@ from calsweep.stats.metrics.own import code_marks
 
 @dataclass
 class Reuse:
-    """What a process keeps between jobs: its fellow ranks, and the last text file and baseline."""
+    """What a process keeps between jobs: its fellow ranks, and its last files and baseline."""
 
     ranks: Ranks = ALONE
     parsed: Parsed = field(default_factory=dict)
+    labels: Last = field(default_factory=lambda: Last({}, {}))
     baselines: dict[object, Any] = field(default_factory=dict)
 
     def open(self, path: str, config: Config) -> FileSource:
@@ -66,11 +70,12 @@ def open_inputs(
     """Open a job's other sources. A baseline is fitted as its own job is, with its captures."""
 
     def with_fit_source(source: Source, match: Match) -> Inputs:
-        source, fit_source = by_class(source, config), None
+        match = match._replace(path=source.name)
+        fit_source: Source | None = None
         if config.split.fit_path and config.fits_any():
-            match = match._replace(path=source.name)
             path = find_one("split.fit_path", config.split.fit_path, match)
-            fit_source = by_class(reuse.open(path, config), config)
+            fit_source = reuse.open(path, config)
+        source, fit_source = as_evaluated(source, match, config, reuse, fit_source)
         code = code_marks(config.row_metrics)
         return Inputs(source, fit_source, is_outside=match.is_outside, code=code)
 
@@ -80,3 +85,22 @@ def open_inputs(
     if storage.locate(baseline.path).absolute == storage.locate(source.name).absolute:
         return ours._replace(is_baseline=True)
     return ours._replace(baseline=with_fit_source(reuse.open(baseline.path, config), baseline))
+
+
+def as_evaluated(
+    source: Source, match: Match, config: Config, reuse: Reuse, fit_source: Source | None = None
+) -> tuple[Source, Source | None]:
+    """Give stored sources the columns and rows that data.labels_path and data.multilabel add."""
+    if config.data.labels_path:
+        path = find_one("data.labels_path", config.data.labels_path, match)
+        labels = LabelsFile.open(path, source, config, reuse.labels)
+        source, fit_source = join(source, labels, config, match.captures, fit_source)
+    return by_class(source, config), fit_source and by_class(fit_source, config)
+
+
+def types_of_models(source: Source, match: Match, config: Config) -> dict[str, pa.DataType]:
+    """Give the types of the columns of data.by, which a stored source may lack."""
+    by = config.data.by
+    if CLASS in by or not set(by) <= set(source.names):
+        source, _ = as_evaluated(source, match, config, Reuse())
+    return {column: source.require(column, "data.by") for column in by}

@@ -106,7 +106,8 @@ def _counts(summary: SummaryView, fits: Calibrators | None, monitor: Monitor) ->
 def add_account(summary: SummaryView, studies: Sequence[Study], tables: JobTables) -> None:
     """Add the table `account`, if the job has a gate or any row was not scored."""
     plan, account = summary.plan, summary.account
-    if account.is_whole and not plan.gate.is_set:
+    unlisted = plan.evaluated.census.unlisted
+    if account.is_whole and not plan.gate.is_set and (unlisted is None or not unlisted.any()):
         return
     fates = [Fate.UNANSWERED, Fate.UNLABELLED] if plan.needs.unlabelled else [Fate.UNANSWERED]
     by_unit, is_by_unit = account.by_unit, plan.ids and plan.gate.is_set
@@ -119,6 +120,8 @@ def add_account(summary: SummaryView, studies: Sequence[Study], tables: JobTable
     for where in [*own, *account.absent_slices()]:
         row = {f"rows_{fate}": rows for fate, rows in account.counts(where).items()}
         row["missing_share"] = account.missing(where, fates)
+        if where.is_whole and unlisted is not None:  # they were not due
+            row["rows_unlabelled"] += int(unlisted[where.model])
         if where.is_whole and is_by_unit:
             row |= _by_unit(summary, by_unit, where, row)
         tables.own("account").add(model=where.model, slice_by=where.by, slice=where.value, **row)

@@ -49,7 +49,7 @@ class Partial(NamedTuple):
     def of(cls, plan: Plan, summary: Summary, classes: int) -> Self:
         """Label a summary with the values of its models and slices."""
         reader, census = plan.evaluated
-        slices, made_up = [], {*reader.cuts, *plan.source.generated}
+        slices, made_up = [], {*reader.cuts, *reader.made_up, *plan.source.generated}
         for slicing in plan.slicings:
             models = pa.array([where.model for where in slicing.slices], pa.int64())
             values = [column.take(models) for column in plan.models.values]

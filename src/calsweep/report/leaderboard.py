@@ -8,6 +8,7 @@ import polars as pl
 
 from calsweep.core.errors import InputError
 from calsweep.core.settings import GateSettings
+from calsweep.data.keys.predicted import PREDICTED
 from calsweep.data.keys.slices import joined
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, has_margins, rules_of
 from calsweep.io.results.frames import Results
@@ -210,7 +211,8 @@ def _gate(config: dict[str, Any]) -> dict[str, Any]:
     rules, binning, bootstrap = rules_of(gate), config["binning"], config["bootstrap"]
     data = config["data"]
     # A model's own answers decide the slices of these, and its own rows the quantiles.
-    own = {data[key] for key in ("label", "correct", "prediction")} | {"abstained", "unanswered"}
+    own = {data[key] for key in ("label", "correct", "prediction")}
+    own |= {"abstained", "unanswered", PREDICTED}
     own |= {name for name, bins in config.get("slice_bins", {}).items() if isinstance(bins, int)}
     each = "pooled over the slices" if gate.slices == "pooled" else "in each slice"
     flags = [f"no {flag} flag" for flag in flags_of(config["studies"])]

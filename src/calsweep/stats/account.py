@@ -13,6 +13,7 @@ import numpy as np
 from calsweep.core.arrays import Floats
 from calsweep.core.needs import Fate
 from calsweep.data.keys import BatchKeys, Keys, Role
+from calsweep.data.keys.roles import weights_due
 from calsweep.data.keys.slices import Slice, SliceName
 from calsweep.data.passes import Passes
 from calsweep.stats.plan import Plan
@@ -20,8 +21,9 @@ from calsweep.stats.summary import Summary
 from calsweep.stats.summary.sums import Sums
 
 DUE = Role.EVALUATED, Role.UNSCORED, Role.REJECTED
-# Among the sums, after the fates: the abstentions that have an answer, which is scored too.
-_WITHHELD = len(Fate)
+# Among the sums, after the fates: the abstentions that have an answer, which is scored too; the
+# rows of a file of labels that have no prediction; and those that have any, each counted once.
+_WITHHELD, _ABSENT, _MATCHED, _CELLS = range(len(Fate), len(Fate) + 4)
 _FATES = "fates", None  # among the sums of a loop
 
 
@@ -37,11 +39,7 @@ Absences = Mapping[SliceName, Absent]
 
 
 def due_weights(plan: Plan, keys: BatchKeys | Keys) -> Floats:
-    """Return the rows' weights [n]. One that is invalid counts as the greatest."""
-    if keys.weight is None:
-        return np.ones(len(keys))
-    greatest = plan.evaluated.census.weight_range[1]
-    return np.where((keys.weight > 0) & (keys.weight <= greatest), keys.weight, greatest)
+    return weights_due(keys, plan.evaluated.census.weight_range[1])
 
 
 def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int, Floats] | None:
@@ -66,19 +64,27 @@ def fates_of_part(plan: Plan, passes: Passes) -> Summary | None:
         return None
     summary = Summary.empty(plan.slicings)
     for number, fates in by_keys.items():
-        table = np.ascontiguousarray(fates.T).reshape(-1, 2)  # with a cell for each fate
+        of_a_loop = fates[..., :_ABSENT]
+        table = np.ascontiguousarray(of_a_loop.T).reshape(-1, 2)  # with a cell for each fate
         summary.slicings[number].sums[_FATES] = Sums(len(plan.slicings[number]), 1, None, table)
     return summary
 
 
 def _fates_by_keys(plan: Plan, passes: Passes) -> dict[int, Floats] | None:
+    listing = plan.source.listing
+
     def of_keys(keys: BatchKeys) -> dict[int, Floats]:
-        fates, sums = _fates(keys), {}
+        fates, weights, sums = _fates(keys), due_weights(plan, keys), {}
+        if listing:
+            fates[keys.numbers >= plan.source.rows] = _ABSENT
         for slicing in plan.slicings:
-            cells = keys.slice_codes(slicing.number).astype(np.int64) * (_WITHHELD + 1) + fates
-            size = len(slicing) * (_WITHHELD + 1)
-            both = [np.bincount(cells, terms, size) for terms in (None, due_weights(plan, keys))]
-            sums[slicing.number] = np.array(both, float).reshape(2, len(slicing), -1)
+            codes, size = keys.slice_codes(slicing.number), len(slicing)
+            cells = codes.astype(np.int64) * _CELLS + fates
+            both = [np.bincount(cells, terms, size * _CELLS) for terms in (None, weights)]
+            sums[slicing.number] = table = np.array(both, float).reshape(2, size, -1)
+            if listing and listing.repeats is not None:
+                once = (fates != _ABSENT) * weights / listing.repeats_of(keys.numbers).clip(1)
+                table[1, :, _MATCHED] = np.bincount(codes, once, size)
         return sums
 
     return passes.fold_keys(DUE, of_keys, "the rows that were due")
@@ -93,7 +99,7 @@ def _fates_of_parts(plan: Plan, summary: Summary) -> dict[int, Floats] | None:
     fates = {}
     for number, part in summary.slicings.items():
         rows, weight = part.sizes.rows, part.sizes.weight
-        fates[number] = np.zeros((2, len(rows), _WITHHELD + 1))
+        fates[number] = np.zeros((2, len(rows), _CELLS))
         kept = part.sums[_FATES].all_entries() if _FATES in part.sums else None
         if kept and kept.terms[0].sum() == census.rows[list(DUE)].sum():
             fates[number][:, kept.group, kept.cell] = kept.terms
@@ -118,6 +124,12 @@ def _fates(keys: BatchKeys) -> np.ndarray:
     return np.select(list(cases.values()), list(map(int, cases)), int(Fate.SCORED))
 
 
+def _repeat_the_absent(weights: Floats) -> None:
+    """Weigh absent rows as if they had the repeats of the others, which would else dilute them."""
+    matched, present = weights[:, _MATCHED], weights[:, :_ABSENT].sum(axis=1)
+    weights[:, _ABSENT] *= np.divide(present, matched, np.ones(len(matched)), where=matched > 0)
+
+
 class Account:
     def __init__(
         self,
@@ -137,7 +149,8 @@ class Account:
         self._sums: list[Floats] = []
         for number, part in summary.slicings.items():
             scored = np.array([part.sizes.rows, part.sizes.weight], float)
-            sums = by_keys[number].copy() if by_keys else np.zeros((*scored.shape, _WITHHELD + 1))
+            sums = by_keys[number].copy() if by_keys else np.zeros((*scored.shape, _CELLS))
+            _repeat_the_absent(sums[1])
             lost = sums[..., Fate.SCORED] + sums[..., _WITHHELD] - scored
             sums[..., Fate.INVALID] += np.where(lost[0] > 0, lost.clip(min=0), 0)
             sums[..., Fate.SCORED] = scored
@@ -162,7 +175,7 @@ class Account:
         known = {Fate.SCORED, *counted}
         if Fate.UNANSWERED in counted:
             known.add(Fate.ABSTAINED)
-        unknown = {Fate.UNANSWERED, Fate.INVALID, *self._unlabelled} - known
+        unknown = {Fate.UNANSWERED, Fate.INVALID, _ABSENT, *self._unlabelled} - known
         lacking = weights[list(unknown)].sum()
         return float(lacking and lacking / (lacking + weights[list(known)].sum()))
 
@@ -173,7 +186,7 @@ class Account:
     def empty_slices(self) -> Iterator[Slice]:
         """Yield the slices that were due, and have no scored row."""
         for slicing in self._plan.slicings[1:]:
-            due = [Fate.UNANSWERED, Fate.INVALID, *self._unlabelled]
+            due = [Fate.UNANSWERED, Fate.INVALID, _ABSENT, *self._unlabelled]
             if self._plan.evaluated.reader.abstained not in slicing.columns:
                 due.append(Fate.ABSTAINED)
             rows = self._sums[slicing.number][0]
@@ -191,11 +204,11 @@ class Account:
         withheld = min(rows[_WITHHELD], rows[Fate.SCORED])
         rows[[Fate.SCORED, Fate.ABSTAINED]] += -withheld, withheld
         counts = {fate.name.lower(): int(rows[fate]) for fate in Fate}
-        counts["absent"] = self.absences.get(where.name, Absent()).rows
+        counts["absent"] = int(rows[_ABSENT]) + self.absences.get(where.name, Absent()).rows
         return {"due": sum(counts.values()), **counts}
 
     def _of(self, where: Slice) -> Floats:
         """Return a slice's sums [2, fates], or the whole's if no slicing has it (if discovered)."""
         if not where.slicing and where.name in self.absences and not where.is_whole:
-            return np.zeros((2, _WITHHELD + 1))
+            return np.zeros((2, _CELLS))
         return self._sums[where.slicing][:, where.code if where.slicing else where.model]

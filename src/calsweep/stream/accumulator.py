@@ -51,7 +51,13 @@ class Accumulator:
     def _start(self, overrides: list[str], documents: list[Document], sketch: bool) -> None:
         self._overrides, self._documents, self._sketch = overrides, documents, sketch
         self._configs: dict[tuple[str | None, bool], Config] = {}
-        self._may_shard = may_shard(self._config_for(None, True), sketch)
+        config = self._config_for(None, True)
+        if config.data.labels_path:
+            raise InputError(
+                "An Accumulator takes each batch with its labels. For data.labels_path, use "
+                "calsweep.evaluate, or save the predictions and use calsweep.run."
+            )
+        self._may_shard = may_shard(config, sketch)
         # It is only ever replaced as a whole, so reading it takes no lock.
         self._held, self._lock = Held.of(State()), StateLock()
 

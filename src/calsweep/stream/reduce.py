@@ -17,6 +17,7 @@ from calsweep.core.lazy import Tensor, torch
 from calsweep.core.needs import EVERY_CLASS, STORED_PREDICTIONS, Keep
 from calsweep.core.settings import Config
 from calsweep.data import devices
+from calsweep.data.keys.predicted import is_sliced_by
 from calsweep.data.kinds import choose_kind
 from calsweep.data.kinds.labels import as_numbers
 from calsweep.data.kinds.reduced import KEEP_THE_LOGITS, ScoredLogits
@@ -49,7 +50,7 @@ def form_for(config: Config, sketch: bool) -> Form | None:
         return "sketches" if sketch else None
     by_metric = {offer for name in config.metrics for offer in needs_of_metric(config, name)}
     needs_classes = (by_study | by_metric) & {EVERY_CLASS, STORED_PREDICTIONS}
-    return None if needs_classes or config.data.classes else "scores"
+    return None if needs_classes or data.classes or is_sliced_by(config) else "scores"
 
 
 def may_shard(config: Config, sketch: bool) -> bool:

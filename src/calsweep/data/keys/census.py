@@ -26,7 +26,6 @@ from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.data.keys.reader import KeyReader, Told
 from calsweep.data.keys.slices import crossed
 from calsweep.data.keys.units import RandomFolds, Restarts, identify, with_models
-from calsweep.data.kinds.labels import Columns
 from calsweep.io.read.columns import equals, missing
 from calsweep.io.read.source import Partition, RawBatch
 
@@ -52,9 +51,14 @@ class Census:
     rising: list[tuple[int, int] | None] = field(default_factory=list)
     unknown_truths: int = 0
     without_answer: int = 0  # rows that abstained or went unanswered, of those that are due
+    unlabelled: int = 0  # those that have an answer, and no label
     right_abstentions: int = 0  # with the outcome 1, which may be a hand-off's
     remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
     restarts: Restarts | None = None
+    absent: int = 0  # of the rejected rows, those that a file of labels lists, with no prediction
+    unlisted: Counts | None = (
+        None  # by model: predictions that are ignored, as that file lacks them
+    )
     earlier_zeros: int = 0  # evaluated rows with the label 0 that have been summarised already
     earlier_classes: Largest | None = None  # of the longest of those rows
 
@@ -64,7 +68,7 @@ class Census:
 
     @property
     def rejected(self) -> int:
-        return int(self.rows[Role.REJECTED] + self.rows[Role.REJECTED_ELSEWHERE])
+        return int(self.rows[Role.REJECTED] + self.rows[Role.REJECTED_ELSEWHERE]) - self.absent
 
     @property
     def weight_range(self) -> tuple[float, float]:
@@ -114,8 +118,10 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
             census.random_folds = random_folds(keys, keys.has_role(Role.EVALUATED))
         return census
 
-    def of_batch(start: int, columns: Columns, keys: BatchKeys) -> Census:
-        census, last = _count(keys, models)
+    def of_batch(start: int, batch: RawBatch, keys: BatchKeys) -> Census:
+        (census, last), columns = _count(keys, models), batch.keys
+        census.absent = int(census.rows[Role.REJECTED]) * reader.source.is_absent(start)
+        census.unlisted = reader.count_unlisted(batch, keys)
         evaluated = keys.has_role(Role.EVALUATED)
         with lock:
             added(last_rows, {start: last})
@@ -141,6 +147,8 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
         is_due = evaluated | keys.has_role(Role.UNSCORED)
         for flags in keys.abstained, keys.unanswered:
             census.without_answer += 0 if flags is None else int(np.count_nonzero(flags & is_due))
+        if (is_unscored := keys.has_role(Role.UNSCORED)).any():
+            census.unlabelled = int(np.count_nonzero(is_unscored & keys.expanded().has_answer))
         if keys.abstained is not None and not reader.kind.has_classes:
             census.right_abstentions = int(keys.labels[keys.abstained & is_due].sum())
         if may_restart:
@@ -158,7 +166,7 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
             yield functools.partial(of_told, partition, told)
             return
         for batch, keys in reader.read_and_keep(partition):
-            yield functools.partial(of_batch, partition.start, batch.keys, keys)
+            yield functools.partial(of_batch, partition.start, batch, keys)
 
     partitions = list(map(steps, reader.partitions))
     census = reader.fold_keys("the census", partitions, operator.call, earlier=earlier)

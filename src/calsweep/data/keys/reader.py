@@ -14,6 +14,9 @@ from calsweep.data.kinds.multilabel import CLASS
 from calsweep.io.read.columns import missing, nulls
 from calsweep.io.read.source import Partition, RawBatch
 
+# Whether all of a partition's rows are fitted on, and evaluated; None if they may differ.
+Constant = tuple[bool, bool] | None
+
 
 class Told(NamedTuple):
     """A partition whose rows have one role, and labels that need no check."""
@@ -37,7 +40,7 @@ class KeyReader(SettledKeys):
         role = Role.EVALUATED if sides[1] else Role.FIT if sides[0] else Role.IGNORED
         return Told(role, not labels[0].as_py())
 
-    def _constant_sides(self, partition: Partition) -> tuple[bool, bool] | None:
+    def _constant_sides(self, partition: Partition) -> Constant:
         """Say whether a partition is fitted on and evaluated, if its bounds show a single side."""
         values = None
         if name := self.split_column or "":
@@ -91,28 +94,15 @@ class KeyReader(SettledKeys):
         sides = self._constant_sides(partition)
         needed = [name for key, name in self._named if not (sides and key == "split.column")]
         columns = list(dict.fromkeys([*needed, *more]))
+        is_absent = self.source.is_absent(partition.start)
         for batch in partition.read(columns, with_predictions):
-            yield batch, self._keys(batch, sides, seen)
+            keys = self._absent_keys(batch, seen) if is_absent else self._keys(batch, sides, seen)
+            yield batch, keys
 
-    def _keys(self, batch: RawBatch, sides: tuple[bool, bool] | None, seen: Units) -> BatchKeys:
-        """Check and convert a batch's key columns. `sides` is as `_constant_sides` gives it."""
+    def _keys(self, batch: RawBatch, sides: Constant, seen: Units) -> BatchKeys:
+        """Check and convert a batch's key columns."""
         columns, data = batch.keys, self._data
-        if sides:
-            to_fit, to_evaluate = (np.full(batch.rows, side) for side in sides)
-            has_no_split = None
-        else:
-            to_fit, to_evaluate, has_no_split = self._split(columns, batch.rows)
-        rows = RowFilter(self.source, batch.numbers, data.invalid == "drop")
-        rows.kept = to_fit | to_evaluate
-        lacks_label = None
-        if self._needs.unlabelled and self.kind.truth_column:
-            lacks_label = missing(columns[self.kind.truth_column])
-            rows.kept |= lacks_label
-        if has_no_split is not None and self.split_column:
-            is_due = has_no_split if lacks_label is None else has_no_split & ~lacks_label
-            rows.kept |= is_due
-            rows.reject(is_due, self.split_column, "the split is null or empty.")
-            to_evaluate = to_evaluate | (is_due & self.is_evaluated)
+        rows, to_fit, to_evaluate, lacks_label = self._rows_in_use(batch, sides)
         abstained = unanswered = None
         if name := self.abstained:
             abstained = read_flags(columns[name], name, rows, "data.abstained")
@@ -157,13 +147,70 @@ class KeyReader(SettledKeys):
             observed=observed,
         )
 
+    def _rows_in_use(
+        self, batch: RawBatch, sides: Constant
+    ) -> tuple[RowFilter, Mask, Mask, Mask | None]:
+        """Keep the rows that count, and mark those to fit on, to evaluate and with no label."""
+        if sides:
+            to_fit, to_evaluate = (np.full(batch.rows, side) for side in sides)
+            has_no_split = None
+        else:
+            to_fit, to_evaluate, has_no_split = self._split(batch.keys, batch.rows)
+        rows = RowFilter(self.source, batch.numbers, self._data.invalid == "drop")
+        rows.kept = to_fit | to_evaluate
+        truth, lacks_label, is_spared = self.kind.truth_column, None, self._unlisted(batch.numbers)
+        if truth and self._may_lack_labels:
+            lacks_label = missing(batch.keys[truth])
+        if lacks_label is not None and self._needs.unlabelled:
+            rows.kept |= lacks_label
+            is_spared = lacks_label
+        elif is_spared is not None:
+            rows.ignore(is_spared)
+        if has_no_split is not None and self.split_column:
+            is_due = has_no_split if is_spared is None else has_no_split & ~is_spared
+            rows.kept |= is_due
+            rows.reject(is_due, self.split_column, "the split is null or empty.")
+            to_evaluate = to_evaluate | (is_due & self.is_evaluated)
+        return rows, to_fit, to_evaluate, lacks_label
+
+    def _may_be_evaluated(self, batch: RawBatch) -> Mask:
+        _, to_evaluate, has_no_split = self._split(batch.keys, batch.rows)
+        return to_evaluate if has_no_split is None else to_evaluate | has_no_split
+
+    def _absent_keys(self, batch: RawBatch, seen: Units) -> BatchKeys:
+        """Give the rows with no prediction the role of invalid ones, unless they were not due."""
+        rows, weights = RowFilter(self.source, batch.numbers, drops=True), None
+        rows.kept = self._may_be_evaluated(batch)
+        if name := self.kind.truth_column:
+            rows.ignore(self.kind.is_ignored(batch.keys[name]))
+        if name := self._data.weight:
+            weights = roles.read_weights(batch.keys[name], name, rows)
+        rows.set_aside(rows.kept)
+        role = roles.roles_of(rows, np.ones(batch.rows, np.bool_), None)
+        models, unit = self._models_and_units(batch, seen)
+        labels = np.zeros(batch.rows, np.int32)
+        return BatchKeys(batch.numbers, role, labels, models, unit, weight=weights)
+
+    def _unlisted(self, rows: range) -> Mask | None:
+        listing = self.source.listing
+        if listing is None or listing.repeats is None:
+            return None
+        return listing.unlisted(np.arange(rows.start, rows.stop))
+
+    def count_unlisted(self, batch: RawBatch, keys: BatchKeys) -> Units | None:
+        """Count each model's rows that are ignored only as the file of labels lacks them."""
+        if (unlisted := self._unlisted(batch.numbers)) is None:
+            return None
+        unlisted &= keys.has_role(Role.IGNORED) & self._may_be_evaluated(batch)
+        return np.bincount(keys.models[unlisted], minlength=self.models.size)
+
     def _models_and_units(self, batch: RawBatch, seen: Units) -> tuple[Codes | None, Units | None]:
         by, source, models, unit = self._data.by, self.source, None, None
         if self.models.size > 1:
             models = self.models.find([batch.keys[name] for name in by])
         if self._ids:
             unit = self._ids(batch.keys)
-            if self._finds_id:
+            if self._finds_id or source.is_absent(batch.start):
                 is_alone = units.has_no_id(batch.keys[self._id[0]])
                 unit = np.where(is_alone, ~row_numbers(batch), unit) if is_alone.any() else unit
             return models, unit

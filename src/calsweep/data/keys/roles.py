@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from calsweep.core.arrays import Floats, Mask
 from calsweep.core.settings import Config
-from calsweep.data.keys import Role
+from calsweep.data.keys import BatchKeys, Keys, Role
 from calsweep.data.kinds import InputKind
 from calsweep.data.kinds.labels import Columns, RowFilter, read_flags
 from calsweep.io.read.columns import floats, missing
@@ -53,6 +53,13 @@ def read_weights(column: pa.Array, name: str, rows: RowFilter) -> Floats:
 
     rows.reject(~((weights > 0) & (weights <= _GREATEST_WEIGHT)), name, complaint)
     return weights
+
+
+def weights_due(keys: BatchKeys | Keys, greatest: float) -> Floats:
+    """Return the rows' weights [n], with the `greatest` of the scored ones for an invalid one."""
+    if keys.weight is None:
+        return np.ones(len(keys))
+    return np.where((keys.weight > 0) & (keys.weight <= _GREATEST_WEIGHT), keys.weight, greatest)
 
 
 def roles_of(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> Role | np.ndarray:

@@ -16,6 +16,7 @@ from calsweep.core.settings import Config
 from calsweep.data.keys import roles, units
 from calsweep.data.keys.counts import Distinct
 from calsweep.data.keys.kept import KeptKeys
+from calsweep.data.keys.predicted import PREDICTED, is_sliced_by, with_predicted
 from calsweep.data.keys.slices import QUANTILE_ROWS, Ranges
 from calsweep.data.keys.splits import Sides
 from calsweep.data.kinds import InputKind
@@ -54,6 +55,7 @@ class SettledKeys:
         self._data, self._split_settings, self._needs = config.data, config.split, config.needs
         self._finds_id = config.origins.finds_id
         self.reads_outcomes = not config.needs.predictions_only
+        self._may_lack_labels = config.needs.unlabelled or (source.listing and source.listing.truth)
         self.is_evaluated, data, split = evaluated is None, config.data, config.split
         self.split_column = sides.column
         self.fold_column = split.fold_column if sides.method == "folds" else None
@@ -67,10 +69,15 @@ class SettledKeys:
         wants_truth = self.is_evaluated and has_truth_apart and config.wants_truth()
         self.truth_column = data.label if wants_truth and data.label in source.names else None
         self.slicings = config.slices if self.is_evaluated else []
+        is_made_up = self.is_evaluated and is_sliced_by(config) and PREDICTED not in source.names
+        self.made_up = [PREDICTED] * is_made_up  # the key columns that the source lacks
         self._named = self._check_columns()
         self.columns = list(dict.fromkeys(column for _, column in self._named))
         self.buffers = buffers
         self.partitions = source.partitions(kind.columns, buffers, self.split_column)
+        self.partitions += source.absent_partitions()
+        if self.made_up:
+            self.partitions = with_predicted(self.partitions, source, kind)
         grouping = [name for name in itertools.chain(*self.slicings, [self.fold_column]) if name]
         # Several labels a row are cut into other batches with their scores than without them.
         room = machine.cache_bytes(config.memory_gb) if source.rows_an_example == 1 else 0
@@ -112,7 +119,7 @@ class SettledKeys:
         for key, column in named:
             if column and key == "data.weight" and not is_numeric(source.require(column, key)):
                 raise source.wrong_type(column, key, "a single number")
-            if column and column != data.top_logprobs:
+            if column and column != data.top_logprobs and column not in self.made_up:
                 source.require_plain(column, key)
         return [(key, column) for key, column in named if column]
 
@@ -185,7 +192,7 @@ class SettledKeys:
         for start, part in sorted(counted.items()):
             present = models.find(part.groups.values)
             self._rows_before[start] = present, seen[present]
-            seen[present] += part.counts
+            seen[present] += 0 if self.source.is_absent(start) else part.counts
         return models, seen
 
     def models_in(self, partition: Partition) -> Codes:

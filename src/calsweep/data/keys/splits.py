@@ -64,7 +64,9 @@ def choose_sides(source: Source, config: Config) -> Sides:
             )
         return Sides("path" if split.fit_path else "folds" if fits else "whole")
     if split.fit_path:
-        is_whole = not source.is_part and len(values_of(source, split.column)) == 1
+        listed = source.listing  # whose absent rows may be of other splits
+        may_differ = source.is_part or (listed and listed.absent and split.column in listed.columns)
+        is_whole = not may_differ and len(values_of(source, split.column)) == 1
         return Sides("path") if is_whole else Sides("path", split.column, (), (split.eval,))
     if fits and {"split.fold_column", "split.folds"} & config.origins.changed:
         return Sides("folds", split.column, (), (split.fit, split.eval))

@@ -61,19 +61,27 @@ def has_no_id(column: pa.Array) -> Mask:
     """Mark the rows [n] that hold null, NaN or empty text."""
     if types.plain(column.type) != pa.string():
         return missing(column)
+    if not pa.types.is_dictionary(column.type):
+        return as_mask(pc.equal(texts(column).fill_null(""), ""))
     codes, values = encode(column)
-    return as_mask(pc.equal(texts(values).fill_null(""), "")).take(codes)
+    return has_no_id(values).take(codes)
 
 
 def identify(column: pa.Array) -> Units:
     """Number each row [n] by its value: an integer as it is, and any other by its text's hash."""
     if pa.types.is_integer(column.type):
         return integers(column).astype(np.int64)
+    if pa.types.is_large_string(column.type):  # encoding ids would cost more than hashing them
+        return _hashed(column)
     codes, values = encode(column)
-    words = pa.concat_arrays([texts(values).fill_null("")])  # a copy starts at offset 0
+    return _hashed(texts(values)).take(codes)
+
+
+def _hashed(words: pa.Array) -> Units:
+    words = pa.concat_arrays([words.fill_null("")])  # a copy starts at offset 0
     _, offsets, data = words.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(words) + 1)
-    return cpu.hash_texts(np.frombuffer(data or b"", np.uint8).copy(), bounds.copy()).take(codes)
+    return cpu.hash_texts(np.frombuffer(data or b"", np.uint8).copy(), bounds.copy())
 
 
 def with_models(units: Units, models: Codes | None) -> Units:

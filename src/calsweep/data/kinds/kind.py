@@ -162,7 +162,7 @@ class InputKind(ABC):
 
     def settle_labels(self, values: pa.Array, counts: npt.NDArray[np.int64]) -> None:
         """Decide from the distinct labels and their counts whether they are names or numbers."""
-        counts = counts * ~(nulls(values) | self._is_ignored(values))
+        counts = counts * ~(nulls(values) | self.is_ignored(values))
         if len(self.columns) > 1:
             present = values.filter(counts > 0)
             where = f"{self.source_name}, column {self.data.label!r}"
@@ -215,9 +215,9 @@ class InputKind(ABC):
     def _filter_labels(self, column: pa.Array, name: str, rows: RowFilter) -> None:
         if column.null_count:
             rows.reject(nulls(column), name, "the label is null.")
-        rows.ignore(self._is_ignored(column))
+        rows.ignore(self.is_ignored(column))
 
-    def _is_ignored(self, column: pa.Array) -> Mask:
+    def is_ignored(self, column: pa.Array) -> Mask:
         is_a_class = text_of(self.data.ignore_label) in (self.class_names or [])
         return equals(column, None if is_a_class else self.data.ignore_label)
 
@@ -264,6 +264,13 @@ class InputKind(ABC):
     @abstractmethod
     def probabilities(self, prepared: Tensor) -> Tensor:
         """Give every class's uncalibrated probability [n, K]."""
+
+    def top_class(self, prepared: Tensor) -> Tensor:
+        """Give each row's likeliest class [n], the first of equals, or −1 if there is none."""
+        if prepared.ndim == 1:
+            return (prepared > 0.5).long().masked_fill_(prepared.isnan(), -1)
+        largest, top = prepared.max(1)
+        return top.masked_fill_(~largest.isfinite(), -1)
 
     def stated_confidence(self, prepared: Tensor) -> Tensor | None:
         """Give the uncalibrated confidence [n] in float64, if it is stored as such."""

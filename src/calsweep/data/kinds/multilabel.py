@@ -60,6 +60,12 @@ class ByClass(Source):
             self._types[self._label] = self._item_type(self._labels, "data.label")
             self._match_labels()
         self.rows = stored.rows * classes
+        if listed_in := stored.listing:
+            self.listing = listed_in._replace(
+                columns={*listed_in.columns, CLASS},
+                absent=listed_in.absent * classes,
+                rows_an_example=classes,
+            )
         self.names = list(dict.fromkeys([*stored.names, *self._types]))
         self.generated = [*stored.generated, *self._types]
 
@@ -136,11 +142,15 @@ class ByClass(Source):
     def partitions(
         self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
     ) -> list[Partition]:
-        classes = self.rows_an_example
-        return [
-            Partition(p.start * classes, p.stop * classes, p.size, functools.partial(self._read, p))
-            for p in self._stored.partitions(self.scores if predictions else [], buffers, apart)
-        ]
+        stored = self._stored.partitions(self.scores if predictions else [], buffers, apart)
+        return list(map(self._by_class, stored))
+
+    def absent_partitions(self) -> list[Partition]:
+        return list(map(self._by_class, self._stored.absent_partitions()))
+
+    def _by_class(self, part: Partition) -> Partition:
+        start, stop = part.start * self.rows_an_example, part.stop * self.rows_an_example
+        return Partition(start, stop, part.size, functools.partial(self._read, part))
 
     def _read(self, part: Partition, keys: Sequence[str], with_scores: bool) -> Iterator[RawBatch]:
         classes = self.rows_an_example

@@ -83,6 +83,9 @@ class Sketches(Reduced):
     def log_odds(self, prepared: Tensor, betas: Tensor, which: int) -> Tensor:
         return interpolate.log_odds(prepared, betas[:, which] if which else None)
 
+    def top_class(self, prepared: Tensor) -> Tensor:
+        return prepared[:, 0].masked_fill(prepared.isnan().any(1), -1).long()
+
     def split(self, prepared: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         top = prepared[:, :1].nan_to_num(0).long()
         return top, interpolate.log_odds(prepared), prepared

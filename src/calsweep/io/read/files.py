@@ -53,6 +53,8 @@ Parsed = dict[str, ParsedFile]
 
 
 class FileSource(Source):
+    fingerprint: str
+
     def __init__(
         self,
         typed: str,
@@ -61,11 +63,16 @@ class FileSource(Source):
         ranks: Ranks = ALONE,
         *,
         all_columns: bool = False,
+        uses: ColumnUses | None = None,
     ) -> None:
-        """Open a source. Text is parsed for the columns in use, or for all if `all_columns`."""
+        """Open a source. Text is parsed for the columns in use, or for all if `all_columns`.
+
+        `uses` replaces those that the config gives.
+        """
         root = storage.locate(typed)
         self.name, self.warnings, self.ranks = str(root), [], ranks
-        self._uses = ColumnUses.by(config, and_the_rest=all_columns)
+        self._typed, self._config = typed, config
+        self._uses = uses or ColumnUses.by(config, and_the_rest=all_columns)
         self._room = machine.cache_bytes(config.memory_gb) // 2
         with reading(root, "a source"):
             shards = self._open_joined(root, {} if parsed is None else parsed)
@@ -79,6 +86,7 @@ class FileSource(Source):
         self.contents = [(shard.info.size, shard.marks.content) for shard in self._shards]
         self.size = sum(shard.info.size for shard in self._shards)
         self.is_mapped = all(shard.is_mapped for shard in self._shards)
+        self.is_untyped = all(shard.is_untyped for shard in self._shards)
         self._add_path_columns()
         refuse_copies(self._shards)
         has_file = self._add_file_column()
@@ -95,6 +103,17 @@ class FileSource(Source):
     @property
     def files(self) -> list[str]:
         return [shard.path.resolved for shard in self._shards]
+
+    @property
+    def names_in_files(self) -> list[str]:
+        """The columns that the first file holds, without those that its path gives."""
+        return self._shards[0].names
+
+    def whole(self, columns: Sequence[str]) -> Source:
+        uses = self._uses.with_names(columns)
+        if self.ranks.size == 1 and uses == self._uses:
+            return self
+        return FileSource(self._typed, self._config, uses=uses)
 
     def _open_joined(self, root: Location, parsed: Parsed) -> Sequence[Shard]:
         """Open all that a path with captures matches. The captures become columns."""

@@ -50,7 +50,7 @@ class Shard(ABC):
     schema: pa.Schema  # of the columns that can be read
     singles: set[str]  # its lists that have one item a row
     written = Written()
-    is_mapped = False
+    is_mapped = is_untyped = False  # as for a Source
     earlier_sequences = 0  # in other shards, which number theirs from 0 too
 
     def __init__(self, path: Location, relative: str, info: Info) -> None:
@@ -330,7 +330,7 @@ class ParsedShard(Shard):
         super().__init__(path, relative, info)
         self.file, self.names, self.rows, self.marks = file, file.names, file.rows, file.marks
         self.groups, self.warnings = [(self.rows, 1)], file.warnings
-        self.schema = file.typed_columns()
+        self.schema, self.is_untyped = file.typed_columns(), file.is_text
         self.singles = {name for name in self.schema.names if file.value_count(name) == self.rows}
 
     def stored_type(self, column: str) -> pa.DataType:

@@ -12,6 +12,7 @@ from calsweep.core.errors import InputError, in_row, listing, suggestion
 from calsweep.core.lazy import Tensor, torch
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Config
+from calsweep.io.read.listing import Listing
 
 SKETCH_COLUMN = "sketch"  # in files
 BATCH_BYTES = 16 << 20
@@ -79,6 +80,8 @@ class Source(ABC):
     fingerprint: str | None = None  # changes when the data does
     contents: Sequence[object] = ()  # a mark for each of its files, which a copy shares
     is_mapped = False  # whether reading its predictions again costs no more than a copy
+    is_untyped = False  # whether it is text, so that its columns' types were inferred
+    listing: Listing | None = None  # if it is joined to a file of labels
     resident: torch.device | None = None  # where its tensors are, if it is made of tensors
     reduction: Reduction | None = None
     # Under data.multilabel: the number of classes, the stored columns of their scores, and the
@@ -107,6 +110,17 @@ class Source(ABC):
 
         If it is cheap, rows with different values of the column `apart` are put in different ones.
         """
+
+    def absent_partitions(self) -> list[Partition]:
+        """Give this rank's part of the rows of `Listing.absent`, which have only key columns."""
+        return []
+
+    def is_absent(self, row: int) -> bool:
+        return self.listing is not None and row >= self.rows
+
+    def whole(self, columns: Sequence[str]) -> Source:
+        """Give a source in which this rank alone can read these columns, even if none is used."""
+        return self
 
     def frequency_of(self, column: str) -> str | None:
         """Return the frequency of a column of pandas periods, and otherwise None."""
@@ -146,6 +160,8 @@ class Source(ABC):
         if column not in self.names:
             complaint = f"there is no column {column!r}.{suggestion(column, self.names)}"
             way_out = f"The columns are {listing(self.names)}. Set {key} to one of them."
+            if key in ("data.label", "data.correct") and not self.listing:
+                way_out += " If it is in another file, set data.labels_path."
             raise InputError(f"{self.name}: {complaint} {way_out}")
         return self.type_of(column)
 

@@ -4,14 +4,16 @@ import fnmatch
 import functools
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from calsweep.core.errors import InputError, listing
 from calsweep.core.needs import Use
-from calsweep.core.settings import USUAL_IDS, Config
+from calsweep.core.settings import USUAL_IDS, Config, flag_columns
 
 NUMERIC = "prediction", "number"
+PREDICTIONS = "prediction", "tokens"
+_OF_THE_MODEL = *PREDICTIONS, "text"  # which is the use of its answers
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,12 @@ class ColumnUses:
         chosen = [role for role in roles if f"data.{role}" in config.origins.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
         names = data.label, data.correct, split.column, split.fold_column
-        flags: list[str | None] = []
+        flags: list[str] = []
         ids: dict[str, Use] = {}
         if not and_the_rest:  # columns that are only passed on must keep their names and their text
-            named = {"abstained": data.abstained, "unanswered": data.unanswered}
-            flags = [key if column == "auto" else column for key, column in named.items()]
-            ids = dict.fromkeys(USUAL_IDS if config.origins.finds_id else (), "id")
+            flags = flag_columns(config)
+            may_need_ids = config.origins.finds_id or data.labels_path
+            ids = dict.fromkeys(USUAL_IDS if may_need_ids else (), "id")
         predictions = [name for role in chosen or roles for name in roles[role] or []]
         by_use: dict[Use, Sequence[str | None]] = {
             "group": [*sliced, *data.by],
@@ -68,6 +70,24 @@ class ColumnUses:
         key = data.id[0] if data.id and len(data.id) == 1 else "id"
         return cls(uses, data.scale, drops, and_the_rest, one_hot, data.correct, labels, only, key)
 
+    def of_labels(self, truth: str, stored_as: str, key: str | None) -> Self:
+        """Adapt them to a file with no predictions, whose column `stored_as` is the `truth`."""
+        kept = {n: use for n, use in self.uses.items() if n != truth and use not in _OF_THE_MODEL}
+        return replace(
+            self,
+            uses=kept | {stored_as: self.uses[truth]},
+            scale=None,
+            one_hot=stored_as if self.one_hot == truth else self.one_hot,
+            flags=self.flags and stored_as,
+            only=stored_as,
+            id=key or self.id,
+        )
+
+    def with_names(self, columns: Collection[str]) -> Self:
+        """Add columns to be read as names, unless they have a use."""
+        more: dict[str, Use] = {name: "name" for name in columns if not self.use_of(name)}
+        return replace(self, uses=self.uses | more)
+
     def name_of_only_column(self, file: str) -> str:
         """Name a column that has none: as its file, unless the settings want another name.
 
@@ -88,7 +108,7 @@ class ColumnUses:
 
     def scored_among(self, columns: Collection[str]) -> list[str]:
         """Pick the columns that hold predictions, or else the one of outcomes."""
-        predictions = [name for name in columns if self.use_of(name) in ("prediction", "tokens")]
+        predictions = [name for name in columns if self.use_of(name) in PREDICTIONS]
         return predictions or [name for name in (self.outcome,) if name in columns]
 
     def has_flags(self, column: str) -> bool:

@@ -48,10 +48,7 @@ def check(paths: Sequence[str], configs: Sequence[Config]) -> None:
             "cluster=slurm, but Slurm's commands are not on the PATH. Run this on a login node, or "
             "set cluster=local."
         )
-    named: set[str | None] = set(paths)
-    for config in configs:
-        named.update(config.data.path or [], [config.split.fit_path, config.compare.baseline])
-    for location in (storage.locate(str(path)) for path in named):
+    for location in map(storage.locate, set(paths).union(*(one.paths() for one in configs))):
         if location.has_secret:
             raise InputError(
                 f"{location}: with cluster=slurm, credentials in a URI would be stored beside the "

@@ -11,6 +11,7 @@ from calsweep.config import keys
 from calsweep.config.compose import Variant
 from calsweep.core.errors import InputError, listing
 from calsweep.core.settings import Config
+from calsweep.engine.inputs import types_of_models
 from calsweep.io import storage
 from calsweep.io.read import paths, types
 from calsweep.io.read.files import FileSource, Parsed
@@ -59,7 +60,7 @@ def plan_keys(drafts: Sequence[Draft], existing: pa.Schema | None, parsed: Parse
         typed = _swept_values(variants, key)
         kinds[name], values[name] = typed.type, typed.to_pylist()
     if existing is None:
-        sources = list(dict.fromkeys(draft.match.path for draft in drafts))
+        sources = list({draft.match.path: draft.match for draft in drafts}.values())
         by_types = _types_of(variants[0].config, sources, parsed)
         existing = pa.schema(zip(names, [*by_types, *kinds.values()], strict=True))
     constants = [{name: column[at] for name, column in values.items()} for at in range(len(drafts))]
@@ -79,20 +80,19 @@ def _swept_values(variants: Sequence[Variant], key: str) -> pa.Array:
     return pa.array(texts, pa.string())
 
 
-def _types_of(config: Config, sources: Sequence[str], parsed: Parsed) -> list[pa.DataType]:
+def _types_of(config: Config, sources: Sequence[paths.Match], parsed: Parsed) -> list[pa.DataType]:
     """The type that each data.by column has in all sources, or text where they differ."""
     columns = config.data.by
 
-    def types_in(path: str) -> dict[str, pa.DataType]:
+    def types_in(match: paths.Match) -> dict[str, pa.DataType]:
         with contextlib.suppress(InputError, OSError):  # its job will report that
-            source = FileSource(path, config, parsed)
-            return {column: source.type_of(column) for column in columns}
+            return types_of_models(FileSource(match.path, config, parsed), match, config)
         return {}
 
     if not columns:
         return []
     agreed = dict.fromkeys(columns, pa.null())
-    for in_source in storage.parallel_map(types_in, sources, storage.is_uri(sources[0])):
+    for in_source in storage.parallel_map(types_in, sources, storage.is_uri(sources[0].path)):
         for column, kind in in_source.items():
             agreed[column] = types.common(agreed[column], kind) or pa.string()
     return [key_type(kind) for kind in agreed.values()]

@@ -50,9 +50,10 @@ class Job(NamedTuple):
 
     @property
     def reads_only_parquet(self) -> bool:
-        """Whether another thread may open it. Opening text parses it, into a shared cache."""
+        """Whether another thread may open it. Text and labels are read into shared caches."""
         paths = self.path, self.config.split.fit_path, self.baseline and self.baseline.path
-        return all(path.endswith(PARQUET) for path in paths if path)
+        are_parquet = all(path.endswith(PARQUET) for path in paths if path)
+        return are_parquet and not self.config.data.labels_path
 
     @property
     def title(self) -> str:
@@ -128,7 +129,10 @@ def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant], parsed: Par
         for pattern in typed:
             if pattern not in matches:
                 matches[pattern] = paths.find_sources(pattern)
-            for match in joined(pattern, matches[pattern], variant.config, parsed):
+            found, labels = matches[pattern], variant.config.data.labels_path
+            if labels:  # which a glob may match beside the predictions
+                found = [one for one in found if absolute(one.path) != absolute(labels)] or found
+            for match in joined(pattern, found, variant.config, parsed):
                 drafts.setdefault((absolute(match.path), point), Draft(match, variant))
         limits.enforce(len(drafts), limits.JOBS, "Jobs", "Split the run.")
     return list(drafts.values())

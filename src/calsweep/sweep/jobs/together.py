@@ -9,9 +9,10 @@ from calsweep.core.errors import InputError
 from calsweep.core.settings import Config
 from calsweep.data.keys.find_id import common_id
 from calsweep.data.keys.units import have_unlike_ids
-from calsweep.data.kinds.multilabel import by_class
 from calsweep.engine.absences import absent_from, holdings, may_lack
-from calsweep.engine.inputs import Reuse
+from calsweep.engine.inputs import Reuse, as_evaluated
+from calsweep.io.read.files import FileSource
+from calsweep.io.read.paths import Match
 from calsweep.io.read.source import Source
 from calsweep.sweep.jobs.plan import Job
 
@@ -29,8 +30,8 @@ def _together(jobs: list[Job]) -> list[Job]:
     config = jobs[0].config
     if len(jobs) < 2 or not config.is_gated() or config.data.due != "all":
         return []
-    paths = [job.path for job in jobs] + [job.baseline.path for job in jobs if job.baseline]
-    sources = _readable(paths, config)
+    matches = [Match(job.path, job.captures) for job in jobs]
+    sources = _readable(matches + [job.baseline for job in jobs if job.baseline], config)
     if config.origins.finds_id:
         with contextlib.suppress(InputError, OSError):  # then each job looks for its own
             data = dataclasses.replace(config.data, id=common_id(config, list(sources.values())))
@@ -47,10 +48,13 @@ def _together(jobs: list[Job]) -> list[Job]:
     return [job._replace(config=config, absences=absences.get(job.path)) for job in jobs]
 
 
-def _readable(paths: Sequence[str], config: Config) -> dict[str, Source]:
+def _readable(matches: Sequence[Match], config: Config) -> dict[str, Source]:
     # They are all open at once, so none may keep its rows.
-    lean, sources = dataclasses.replace(config, memory_gb=0), {}
-    for path in dict.fromkeys(paths):
-        with contextlib.suppress(InputError, OSError):
-            sources[path] = by_class(Reuse().open(path, lean), config)
+    lean, reuse = dataclasses.replace(config, memory_gb=0), Reuse()
+    sources: dict[str, Source] = {}
+    for match in matches:
+        if match.path not in sources:
+            with contextlib.suppress(InputError, OSError):
+                source = FileSource(match.path, lean)
+                sources[match.path] = as_evaluated(source, match, config, reuse)[0]
     return sources

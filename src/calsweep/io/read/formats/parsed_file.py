@@ -32,6 +32,7 @@ class ParsedFile:
                 self._first_pass()
         self.names = [name for name in self._format.names if name not in self._format.absent]
         self.warnings = list(self._format.warnings)
+        self.is_text = isinstance(self._format, Text)
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out the cached rows, as another rank parses those that it needs itself."""
@@ -123,7 +124,7 @@ class ParsedFile:
 
 def type_alike(files: Sequence[ParsedFile]) -> None:
     """Give each column one type across text shards, whose types were only inferred."""
-    files = [file for file in files if file.rows and isinstance(file._format, Text)]
+    files = [file for file in files if file.rows and file.is_text]
     if not files:
         return
     casts = {}

@@ -1,0 +1,68 @@
+"""Which columns come from the file of labels, and which stay the predictions' own."""
+
+from calsweep.core.errors import InputError, listing
+from calsweep.core.settings import Config, flag_columns
+from calsweep.data.join.labels_file import LabelsFile
+from calsweep.io.read.source import Source
+from calsweep.io.read.uses import PREDICTIONS, ColumnUses
+
+
+def taken_from(
+    labels: LabelsFile, stored: Source, config: Config, *, is_judged: bool = True
+) -> list[str]:
+    """List the file's columns but for those that say what a model did, which are never another's.
+
+    So predictions cannot bring their own labels, weights, slices or split where the file has them.
+    """
+    data, uses = config.data, ColumnUses.by(config)
+
+    def is_prediction(name: str) -> bool:
+        is_score = uses.use_of(name) in PREDICTIONS and not uses.has_flags(name)
+        return is_score or name == data.prediction
+
+    own = {name for name in labels.names if is_prediction(name)}
+    own |= {name for name in flag_columns(config) if own or name in stored.names}
+    own |= config.needs.uses.keys() & set(stored.names) - {data.label, data.correct}
+    taken = [name for name in labels.names if name not in own]
+    _check_truth(labels, stored, config, taken, uses)
+    if is_judged:
+        _check_split(labels, stored, config)
+    return taken
+
+
+def _check_truth(
+    labels: LabelsFile, stored: Source, config: Config, taken: list[str], uses: ColumnUses
+) -> None:
+    """Refuse a file whose labels would go unused, or that has nothing to give."""
+    data, truth = config.data, labels.truth
+    if labels.has_truth_in(taken):
+        if stored.reduction:
+            raise InputError(
+                f"{stored.name}: its sketches were made with its own labels, which those of "
+                f"{labels.name} cannot replace. Leave the column {truth!r} out of that file."
+            )
+        return
+    key, other = ("label", data.correct) if truth == data.label else ("correct", data.label)
+    if f"data.{key}" in config.origins.typed and truth in stored.names:
+        return
+    lacks = f"{labels.name}: there is no column {labels.truth_stored_as!r}"
+    trust = f" Or to trust that of {stored.name}, set data.{key}={truth}." * (truth in stored.names)
+    if other in taken and key == "correct":
+        way_out = "Name the column of the model's answers with data.prediction."
+        raise InputError(f"{lacks}, and nothing to compare its {other!r} with. {way_out}{trust}")
+    others = [name for name in taken if name not in stored.names]
+    if other in taken or (others and not any(uses.use_of(n) not in (None, "id") for n in taken)):
+        way_out = f"The columns are {listing(labels.names)}. Set data.{key} to one of them."
+        raise InputError(f"{lacks}. {way_out}{trust}")
+
+
+def _check_split(labels: LabelsFile, stored: Source, config: Config) -> None:
+    column = config.split.column
+    is_own = column in stored.names and column not in labels.names
+    is_trusted = "split.column" in config.origins.typed or config.data.due == "own"
+    if is_own and config.is_gated() and not is_trusted:
+        raise InputError(
+            f"{stored.name}: its column {column!r} would choose which rows of {labels.name} the "
+            "gate judges. Put that column in the file of labels. Or set split.column=null to judge "
+            f"every row, or split.column={column} to trust it."
+        )
