@@ -15,7 +15,7 @@ class Index:
     """A table of the first row that has each id. There must be fewer than 2³¹ rows."""
 
     def __init__(self, ids: Array) -> None:
-        self._least, self.rows = int(ids.min()), len(ids)
+        self._least = int(ids.min())
         span = int(ids.max()) - self._least + 1
         self._ids = None if span <= _SPARSEST * len(ids) else ids  # kept only to tell collisions
         if self._ids is None:
@@ -23,7 +23,7 @@ class Index:
             self.distinct = _fill_directly(ids, self._least, self._table)
         else:
             self._table = np.full(1 << (2 * len(ids)).bit_length(), -1, np.int32)
-            self.distinct = _fill_by_hash(ids, self._table, np.empty(_BLOCK, np.int32))
+            self.distinct = _fill_by_hash(ids, self._table, np.empty(_BLOCK, np.int64))
 
     def find(self, ids: Array) -> Array:
         """Give the first row [n] with each of these ids, or −1."""
@@ -52,33 +52,66 @@ def _find_directly(ids: Array, least: int, table: Array, rows: Array) -> None:
         rows[at] = table[slot] if slot < np.uint64(len(table)) else -1
 
 
+# An entry of a hash table has its row in the low bits, and a part of its id's hash in the rest but
+# the sign. That rules out most other ids with no look at them.
+
+
+@inlined
+def _row_bits(table: Array) -> int:
+    return len(table) // 2 - 1
+
+
+@inlined
+def _tag(key: int, table: Array) -> int:
+    return np.int64(seeded_hash(key, 0) >> np.uint64(33)) & ~_row_bits(table)  # type: ignore[return-value]
+
+
 @inlined
 def _first_slot(key: int, table: Array) -> np.uint64:
     return seeded_hash(key, 0) & np.uint64(len(table) - 1)
 
 
 @inlined
-def _slot_of(key: int, ids: Array, table: Array) -> np.uint64:
-    """Find the slot that holds an id's row, or else the empty one that would."""
-    slot = _first_slot(key, table)
-    while table[slot] >= 0 and ids[np.uint64(table[slot])] != key:
+def _tagged_slot(slot: np.uint64, tag: int, table: Array) -> np.uint64:
+    """Find the first slot from this one on that is empty, or has the tag."""
+    while (table[slot] >= 0) & (table[slot] & ~_row_bits(table) != tag):
         slot = (slot + np.uint64(1)) & np.uint64(len(table) - 1)
     return slot
+
+
+@inlined
+def _slot_of(key: int, ids: Array, table: Array) -> np.uint64:
+    """Find the slot that holds an id's row, or else the empty one that would."""
+    slot, tag = _first_slot(key, table), _tag(key, table)
+    while True:
+        slot = _tagged_slot(slot, tag, table)
+        if table[slot] < 0 or ids[np.uint64(table[slot] & _row_bits(table))] == key:
+            return slot
+        slot = (slot + np.uint64(1)) & np.uint64(len(table) - 1)
+
+
+@inlined
+def _row_in(slot: np.uint64, table: Array) -> int:
+    return -1 if table[slot] < 0 else table[slot] & _row_bits(table)  # type: ignore[no-any-return]
+
+
+@inlined
+def _read_ahead(keys: Array, table: Array, ahead: Array) -> None:
+    for at in range(len(keys)):
+        ahead[at] = _first_slot(keys[at], table)
+    for at in range(len(keys)):
+        ahead[at] = table[np.uint64(ahead[at])]
 
 
 @kernel
 def _fill_by_hash(ids: Array, table: Array, ahead: Array) -> int:
     filled = 0
     for start in range(0, len(ids), _BLOCK):
-        stop = min(start + _BLOCK, len(ids))
-        for row in range(start, stop):
-            ahead[row - start] = table[_first_slot(ids[row], table)]
-        for at in range(stop - start):
-            ahead[at] = ids[np.uint64(max(ahead[at], 0))]
-        for row in range(start, stop):
+        _read_ahead(ids[start : start + _BLOCK], table, ahead)
+        for row in range(start, min(start + _BLOCK, len(ids))):
             slot = _slot_of(ids[row], ids, table)
             if table[slot] < 0:
-                table[slot] = row
+                table[slot] = _tag(ids[row], table) | row
                 filled += 1
     return filled
 
@@ -86,11 +119,14 @@ def _fill_by_hash(ids: Array, table: Array, ahead: Array) -> int:
 @kernel
 def _find_by_hash(wanted: Array, ids: Array, table: Array, rows: Array, ahead: Array) -> None:
     for start in range(0, len(wanted), _BLOCK):
-        stop = min(start + _BLOCK, len(wanted))
-        for at in range(start, stop):
-            rows[at] = table[_first_slot(wanted[at], table)]
-        for at in range(start, stop):
-            ahead[at - start] = ids[np.uint64(max(rows[at], 0))]
-        for at in range(start, stop):
-            if rows[at] >= 0 and ahead[at - start] != wanted[at]:
-                rows[at] = table[_slot_of(wanted[at], ids, table)]
+        keys, found = wanted[start : start + _BLOCK], rows[start : start + _BLOCK]
+        _read_ahead(keys, table, ahead)
+        for at, key in enumerate(keys):
+            found[at] = _row_in(
+                _tagged_slot(_first_slot(key, table), _tag(key, table), table), table
+            )
+        for at in range(len(keys)):
+            ahead[at] = ids[np.uint64(max(found[at], 0))]
+        for at, key in enumerate(keys):
+            if found[at] >= 0 and ahead[at] != key:
+                found[at] = _row_in(_slot_of(key, ids, table), table)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import polars as pl
 import pytest
+from polars.testing import assert_frame_equal
 
 import calsweep
 from calsweep import InputError
@@ -185,3 +186,38 @@ def test_baselines_and_fit_sources_get_the_same_checks(fault, role, tmp_path):
     }[role]
     with pytest.raises(InputError, match="faulty"):
         calsweep.run(path, "out", [*KINDS[read][1], "data.weight=w", *settings])
+
+
+_TURNS = ["slices=[topic,turn]"]  # so that rows are joined on their turns too
+_PATHS = "job", "source", "baseline"
+
+
+def with_labels_apart(mix, rows=None):
+    """Move the truth and the columns that all models share to a file. `b` keeps only `rows`."""
+    first = mix.frames["a"]
+    apart = [name for name in ("label", "topic", "w") if name in first.columns]
+    ids = ["question_id", "turn"]
+    first.select(*ids, *apart).reverse().write_parquet("labels.parquet")
+    frames = {name: frame.drop(apart) for name, frame in mix.frames.items()}
+    frames["b"] = frames["b"] if rows is None else frames["b"].filter(rows)
+    return mix.run("data.labels_path=labels.parquet", *_TURNS, **frames)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_labels_in_another_file_change_nothing_and_show_what_is_left_out(seed, first_run):
+    mix = Mix(seed, has_ids=True)
+    if not first_run(mix):
+        return
+    found, whole = with_labels_apart(mix), mix.run(*_TURNS)
+    for table in "metrics", "comparisons", "gates", "account":
+        frames = (getattr(each, table).select(pl.exclude(_PATHS)) for each in (found, whole))
+        assert_frame_equal(*frames)
+    is_kept = mix.unit % 10 > 0
+    found = with_labels_apart(mix, is_kept)
+    expected = mix.run(*_TURNS, b=mix.frames["b"].filter(is_kept))
+    assert found.metrics["value"].equals(expected.metrics["value"])
+    absent = found.account.filter(slice="all").select("model", "rows_absent").rows()
+    assert dict(absent) == {"a": 0, "b": np.count_nonzero(~is_kept), "c": 0}
+    ours, theirs = standings(found)["b"], standings(expected)["b"]
+    assert ours["ranked_accuracy"] == pytest.approx(theirs["ranked_accuracy"])
+    assert ours["verdict"] == theirs["verdict"]

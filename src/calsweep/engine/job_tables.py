@@ -124,6 +124,8 @@ def add_account(summary: SummaryView, studies: Sequence[Study], tables: JobTable
             row["rows_unlabelled"] += int(unlisted[where.model])
         if where.is_whole and is_by_unit:
             row |= _by_unit(summary, by_unit, where, row)
+            if account.units is not None:
+                row["units_due"] = account.units[where.model]
         tables.own("account").add(model=where.model, slice_by=where.by, slice=where.value, **row)
 
 

@@ -25,7 +25,7 @@ from calsweep.engine.measure import Measurer, measure
 from calsweep.engine.partial import Partial
 from calsweep.engine.planner import make_plan
 from calsweep.engine.summarise import check_summary, stated_fit_rows, summarise
-from calsweep.engine.unit_accuracy import accuracy_by_unit
+from calsweep.engine.unit_accuracy import accuracy_by_unit, count_units_due
 from calsweep.gate.rules import has_margins, rules_of
 from calsweep.gate.verdicts import Verdicts
 from calsweep.io.results.tables import JobTables
@@ -129,7 +129,7 @@ def _score(
         passes.check_classes()
         check_summary(whole, plan, monitor)
     fates = count_fates(plan, passes, whole)
-    by_unit = accuracy_by_unit(plan, passes, fits, whole)
+    by_unit, units = accuracy_by_unit(plan, passes, fits, whole), count_units_due(plan, passes)
     for reader, _ in filter(None, (plan.evaluated, plan.fitted)):
         reader.source.require_unchanged()
         reader.kept.clear()
@@ -139,7 +139,7 @@ def _score(
     passes.decoders |= fitted.passes.decoders
     has_fit = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
     absences = absent_from_sums(plan, whole) if absences is None else absences
-    account = Account(plan, whole, fates, absences, by_unit)
+    account = Account(plan, whole, fates, absences, by_unit, units)
     return SummaryView(plan, whole, account, has_fit, fitted.rows, fitted.learned)
 
 

@@ -51,6 +51,27 @@ def accuracy_by_unit(
     return np.array([right / np.where(weight > 0, weight, np.nan), units.round()])
 
 
+def count_units_due(plan: Plan, passes: Passes) -> Floats | None:
+    """Count each model's units, where some are absent and `accuracy_by_unit` does not count them.
+
+    All ranks must call it, and the first gets the counts.
+    """
+    if _is_ranked_by_unit(plan) or not (plan.gate.is_set and plan.ids and passes.census.absent):
+        return None
+
+    def collect(parts: range) -> dict[int, Pairs] | None:
+        def of_keys(keys: BatchKeys) -> dict[int, Pairs]:
+            return {0: Pairs(Paired(keys.units, keys.model, None), parts, plan.budget_bytes // 3)}
+
+        return passes.fold_keys(DUE, of_keys, "the units that were due")
+
+    def of_units(_: int, rows: Paired) -> Floats:
+        is_first = rows.firsts() == np.arange(len(rows.unit))
+        return np.bincount(_models(rows), is_first, plan.models.size)
+
+    return sum_over_units(collect, of_units, plan.source.ranks).get(0)
+
+
 def scores_by_unit(plan: Plan, passes: Passes) -> Summary | None:
     """Keep what `accuracy_by_unit` needs of a loop's part. All ranks must call it.
 

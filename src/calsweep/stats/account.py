@@ -138,12 +138,13 @@ class Account:
         by_keys: Mapping[int, Floats] | None,
         absences: Absences,
         by_unit: Floats | None = None,
+        units: Floats | None = None,
     ) -> None:
-        """Join the summary's counts with those of `count_fates` and `accuracy_by_unit`.
+        """Join the summary's counts with those of `count_fates`, and of unit_accuracy.py.
 
         `by_keys`, from the former, knows nothing of invalid predictions.
         """
-        self._plan, self.absences, self.by_unit = plan, absences, by_unit
+        self._plan, self.absences, self.by_unit, self.units = plan, absences, by_unit, units
         # Judges vote on items with no label, which are not due to be scored.
         self._unlabelled = [] if plan.needs.unlabelled_elsewhere else [Fate.UNLABELLED]
         self._sums: list[Floats] = []

@@ -18,6 +18,7 @@ from calsweep.core.arrays import Units
 from calsweep.core.errors import InputError, listing
 from calsweep.core.lazy import cpu, torch
 from calsweep.core.settings import USUAL_IDS, Config
+from calsweep.data.keys.pairs import run_starts
 from calsweep.data.keys.units import Identifier, has_no_id, have_unlike_ids, identify
 from calsweep.io.read import types
 from calsweep.io.read.source import RawBatch, Source
@@ -212,7 +213,9 @@ def _sample(source: Source, number: int, names: list[str], config: Config) -> di
             rows = np.flatnonzero(~has_no_id(batch.keys[name])[::step])
             lots = cpu.hash_pairs(values[name][rows], np.zeros(len(rows), np.int64))
             placed = np.sort(cpu.hash_pairs(lots, group[rows]))
-            is_kept = lots <= np.unique(lots)[:_SAMPLED].max(initial=np.iinfo(np.int64).min)
+            ordered = np.sort(lots)  # np.unique would take many times as long
+            least = ordered[run_starts(ordered)[:_SAMPLED]]
+            is_kept = lots <= least.max(initial=np.iinfo(np.int64).min)
             rows = rows[is_kept]
             columns = dict(zip(_PLACE, (lots[is_kept], model[rows], side[rows]), strict=True))
             columns["rows"] = np.ones(len(rows), np.int64)

@@ -33,7 +33,7 @@ def with_predicted(partitions: list[Partition], source: Source, kind: InputKind)
             "it was right. Name the column of the answers in `slices`."
         )
     if source.resident and source.resident.type == "cuda":  # other threads have other streams
-        torch.cuda.current_stream(source.resident).synchronize()
+        torch.cuda.current_stream(source.resident).record_event().synchronize()
     return [one._replace(read=functools.partial(_read, one, source, kind)) for one in partitions]
 
 
