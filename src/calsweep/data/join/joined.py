@@ -43,7 +43,7 @@ class Joined(Source):
                 absent=len(matched.absent), repeats=matched.repeats
             )
         self._bounds: dict[tuple[str, range], pa.Array | None] = {}
-        if labels.truth in taken:
+        if labels.truth in taken and not labels.source.is_mapped:
             labels.held(labels.truth)  # now, with all threads
 
     def type_of(self, column: str) -> pa.DataType:
@@ -75,21 +75,23 @@ class Joined(Source):
         return self._bounds[column, rows]
 
     def _bounds_in_the_file(self, column: str, rows: range) -> pa.Array | None:
-        kind, held = self.type_of(column), self._labels.held(column)
+        kind, ends = self.type_of(column), set()
         if not (pa.types.is_integer(kind) or kind in (pa.bool_(), pa.string())):
             return None
-        places = self._places(rows)
-        values = held[places] if isinstance(places, slice) else held.take(places)
-        if pa.types.is_dictionary(values.type):
-            values = values.unique().dictionary_decode()
-        return None if values.null_count else pa.array(pc.min_max(values).as_py().values(), kind)
+        for first in range(0, len(rows), BATCH_ROWS):
+            values = self._labels.take(column, self._places(rows[first : first + BATCH_ROWS]))
+            if pa.types.is_dictionary(values.type):
+                values = values.unique().dictionary_decode()
+            if values.null_count:
+                return None
+            ends.update(pc.min_max(values).as_py().values())
+        return pa.array([min(ends), max(ends)], kind)
 
     def locate(self, row: int) -> tuple[str, int]:
         return self._stored.locate(row)
 
     def bad_row(self, column: str, row: int, complaint: str) -> InputError:
-        places = self._places(range(row, row + 1))
-        place = places.start if isinstance(places, slice) else places[0]
+        (place,) = self._places(range(row, row + 1))
         is_theirs = column in self._taken or self.is_absent(row)
         if is_theirs and place >= 0:
             return self._labels.bad_row(column, place, complaint)
@@ -111,10 +113,10 @@ class Joined(Source):
             return []
         return [Partition(self.rows, self.rows + self.listing.absent, 0, self._read_absent)]
 
-    def _places(self, rows: range) -> slice | Codes:
+    def _places(self, rows: range) -> range | Codes:
         """Find where the file has some consecutive rows."""
         if not self._matched:
-            return slice(rows.start, rows.stop)
+            return rows
         if not self.is_absent(rows.start):
             return self._matched.places[rows.start : rows.stop]
         pairs = self._matched.absent[rows.start - self.rows : rows.stop - self.rows]

@@ -1,4 +1,4 @@
-"""The file of labels. Each column is read whole when it is first needed, and then kept."""
+"""The file of labels. A column that cannot be mapped is read whole when first needed, and kept."""
 
 from __future__ import annotations
 
@@ -82,13 +82,15 @@ class LabelsFile:
     def bad_row(self, column: str, row: int, complaint: str) -> InputError:
         return self.source.bad_row(self.stored_name(column), row, complaint)
 
-    def take(self, column: str, rows: slice | Codes) -> pa.Array:
+    def take(self, column: str, rows: range | Codes) -> pa.Array:
         """Give some rows of a column, as a source would. The row −1 is null."""
-        held = self.held(column)
-        if isinstance(rows, slice):
-            return types.cast(held[rows], self.type_of(column))
-        places = pa.array(rows, mask=rows < 0 if rows.min(initial=0) < 0 else None)
-        return types.cast(held.take(places), self.type_of(column))
+        if not isinstance(rows, range):
+            places = pa.array(rows, mask=rows < 0 if rows.min(initial=0) < 0 else None)
+            return types.cast(self.held(column).take(places), self.type_of(column))
+        stored = self.stored_name(column)
+        if self.source.is_mapped and stored in self.source.names_in_files:
+            return self.source.mapped_rows(stored, rows)
+        return types.cast(self.held(column)[rows.start : rows.stop], self.type_of(column))
 
     def held(self, column: str) -> pa.Array:
         """Give a whole column as it is kept: integers narrowed, and text perhaps coded."""

@@ -118,9 +118,9 @@ class ArrayShard(Shard):
     def batches(self, span: Span, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
         first, stop = self._starts[span.row_groups[0]], self._starts[span.row_groups[-1] + 1]
         for start in range(first, stop, rows):
-            yield self._batch(columns, slice(start, min(start + rows, stop)))
+            yield self.batch(columns, slice(start, min(start + rows, stop)))
 
-    def _batch(self, columns: Sequence[str], rows: slice) -> pa.RecordBatch:
+    def batch(self, columns: Sequence[str], rows: slice) -> pa.RecordBatch:
         with self._opened() as arrays:
             return pa.record_batch({n: as_column(as_numpy(n, arrays[n], rows)) for n in columns})
 

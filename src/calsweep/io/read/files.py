@@ -311,6 +311,17 @@ class FileSource(Source):
             partitions.append(Partition(first + rows.start, first + rows.stop, size, reader.read))
         return partitions
 
+    def mapped_rows(self, column: str, rows: range) -> pa.Array:
+        """Read any rows of a stored column of a source that `is_mapped`."""
+        parts = []
+        for shard, first in zip(self._shards, self._starts, strict=False):
+            assert isinstance(shard, ArrayShard)
+            own = slice(max(0, rows.start - first), min(shard.rows, rows.stop - first))
+            if own.start < own.stop:
+                values = shard.column(shard.batch([column], own), column, own.start)
+                parts.append(types.cast(values, self.type_of(column)))
+        return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
+
     @functools.cached_property
     def _share(self) -> list[Piece]:
         shards = enumerate(self._shards)
