@@ -19,6 +19,7 @@ nav:
   - Input:
       - input.md
       - formats.md
+      - labels.md
       - language-models.md
   - Measuring:
       - sweeps.md

@@ -98,7 +98,7 @@ def evaluate(
 
     Args:
         logits: A torch tensor or numpy array: [rows, classes], [batch, seq, vocab] or more
-            dimensions, or [rows] for a binary logit.
+            dimensions, or [rows] for a binary logit. Or a frame with a column for each class.
         labels: Each prediction's label, in the shape of the logits without their classes.
         overrides: Settings as `key=value`.
         probs: In the place of `logits`, probabilities.

@@ -26,10 +26,11 @@ Measure calibration before and after temperature scaling, and write the tables m
 calibrators, comparisons, gates and jobs as Parquet.
 
 A PATH is a file, a folder of shards, or a glob; {name} in a glob becomes a column. Files are
-Parquet, CSV, TSV, JSON Lines, Arrow IPC or .npz, compressed or not. Each needs the columns logits
-and label, probs and label, or confidence and correct; a language model's logprobs go in
-data.logprob or data.top_logprobs. The temperature is fitted where a column `split` is val, and
-scored where it is test; without one it is cross-fitted.
+Parquet, CSV, TSV, JSON, Arrow IPC, .xlsx, .npz, .npy, .safetensors or .pt, compressed or not. Each
+needs the columns logits and label, probs and label, or confidence and correct; labels in another
+file go in data.labels_path, and a language model's logprobs in data.logprob or data.top_logprobs.
+The temperature is fitted where a column `split` is val, and scored where it is test; without one it
+is cross-fitted.
 
 key=value changes a setting, and --defaults lists them all. Presets:
 sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures, sweep=metrics, sweep=calibrators,
