@@ -92,7 +92,7 @@ def _slot_of(key: int, ids: Array, table: Array) -> np.uint64:
 
 @inlined
 def _row_in(slot: np.uint64, table: Array) -> int:
-    return -1 if table[slot] < 0 else table[slot] & _row_bits(table)  # type: ignore[no-any-return]
+    return -1 if table[slot] < 0 else table[slot] & _row_bits(table)
 
 
 @inlined

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import torch
@@ -16,6 +17,7 @@ import calsweep
 from calsweep import InputError
 from calsweep.core import machine
 from calsweep.core.lazy import cpu
+from calsweep.io.read.formats import text
 from helpers import assert_same, overconfident, value
 from ranks import on_ranks
 
@@ -82,6 +84,9 @@ ONE_COLUMN = {
     "integers.txt": lambda name: np.savetxt(name, LABELS, "%d"),
     "titled.csv": lambda name: saved(name, gold=LABELS),
     "titled.parquet": lambda name: saved(name, gold=LABELS),
+    "series.csv": lambda name: pd.Series(LABELS, name="target").to_csv(name),
+    "nameless.csv": lambda name: pd.Series(LABELS).to_csv(name),
+    "list.json": lambda name: Path(name).write_text(json.dumps(LABELS.tolist(), indent=1)),
 }
 
 
@@ -209,6 +214,8 @@ def test_one_file_labels_the_fit_source_too(write, run, clean):
     split = np.where(NUMBERS < 150, "test", "val")
     assert_same(found, clean("data.id=id", id=NUMBERS, split=split))
     assert found.account.is_empty()
+    with pytest.raises(InputError, match=r"would be left out of those .* that the gate judges"):
+        run(path, LABELLED, "split.fit_path=val.parquet", "gate.epsilon=0.1")
     write("val.parquet", logits=LOGITS[150:], id=NUMBERS[:90])
     with pytest.raises(InputError, match="share 90 ids"):
         run(path, LABELLED, "split.fit_path=val.parquet")
@@ -216,12 +223,12 @@ def test_one_file_labels_the_fit_source_too(write, run, clean):
 
 def test_a_sweep_with_captures_and_with_one_file_among_its_matches(write, run):
     for step, rows in enumerate([NUMBERS, ORDER]):
-        write(f"runs/{step}.parquet", logits=LOGITS[rows] * (1 + step), id=rows)
+        write(f"runs/{step}.parquet", logits=LOGITS[rows] * (1 + step), id=rows * 7)
         write(f"clean/{step}.parquet", logits=LOGITS[rows] * (1 + step), label=LABELS[rows])
         np.save(f"labels_{step}.npy", LABELS[rows])
     expected = run("clean/{step}.parquet", FEW)
     assert_same(run("runs/{step}.parquet", FEW, "data.labels_path=labels_{step}.npy"), expected)
-    one = shuffled("runs/labels.parquet", id=NUMBERS, label=LABELS)
+    one = shuffled("runs/labels.parquet", id=NUMBERS * 7, label=LABELS)
     assert_same(run("runs/{step}.parquet", FEW, one), expected)
 
 
@@ -296,6 +303,23 @@ REFUSED = {  # by the message: the predictions' other columns, those of the labe
         {"id": NUMBERS},
         {"qid": ORDER, "label": LABELS},
     ),
+    r"has the column 'image', and labels.parquet has 'filename'": (
+        {"image": TEXT, "row": NUMBERS},
+        {"filename": TEXT[::-1], "line": NUMBERS, "label": LABELS},
+        "data.id=filename",
+    ),
+    r"column 'key' numbers them in another order": ({}, {"key": ORDER, "label": LABELS}),
+    r"floats may have lost digits": ({"id": NUMBERS + 2.0**60}, WITH_IDS),
+    r"some differ from their one row in labels.parquet in 'topic'": (
+        {"id": NUMBERS // 2, "topic": NUMBERS % 2},
+        {"id": NUMBERS, "topic": NUMBERS % 2, "label": LABELS},
+        "slices=topic",
+    ),
+    r"'task_id' would name the units": (
+        {"id": NUMBERS // 2, "task_id": NUMBERS // 4},
+        WITH_IDS,
+        "gate.epsilon=0.1",
+    ),
     r"share only 'id' of it": ({"id": NUMBERS, "topic": TOPICS}, WITH_IDS, "data.id=[topic,id]"),
     r"no column 'label'. The columns are 'id', 'gold'": (
         {"id": NUMBERS, "label": LABELS},
@@ -339,6 +363,60 @@ def test_rows_that_may_be_another_jobs_are_refused(write, run):
     setting = saved("labels.csv", model=["a"] * ROWS, **WITH_IDS)
     with pytest.raises(InputError, match=r"set data\.by=model"):
         run("{model}.parquet", setting)
+
+
+def test_other_columns_do_not_stand_in_the_way_of_a_join_by_position(run, clean):
+    others = {"names": np.array(TEXT, object), "images": np.zeros((ROWS, 2, 2)), "row": NUMBERS}
+    np.savez("outputs.npz", logits=LOGITS, **others)
+    assert_same(run("outputs.npz", FEW, saved("labels.csv", label=LABELS, n=NUMBERS)), clean())
+    vouched = saved("labels.csv", label=LABELS, n=ORDER), "data.id=null"
+    assert_same(run("outputs.npz", FEW, *vouched), clean())
+
+
+@pytest.mark.parametrize("save", [pl.DataFrame.write_csv, pl.DataFrame.write_excel, "pandas"])
+def test_an_empty_line_in_a_file_of_one_column_keeps_its_place(save, write, run, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 20)
+    rows = pl.DataFrame({"probs": np.linspace(0, 1, ROWS), "label": LABELS % 2}).with_row_index()
+    rows = rows.with_columns(
+        pl.when(pl.col("index") % 50 != 5).then("probs"),
+        pl.when(pl.col("index") % 50 > 2).then("label"),
+    )
+    suffix = "xlsx" if save is pl.DataFrame.write_excel else "csv"
+    for name in "probs", "label":
+        if save == "pandas":
+            rows.select(name).to_pandas().to_csv(f"{name}.csv", index=False)
+        else:
+            save(rows.select(name), f"{name}.{suffix}")
+    if suffix == "csv":
+        Path("label.csv").write_text(Path("label.csv").read_text() + "\n\n")
+    settings = FEW, "data.invalid=drop", "calibrators=none"
+    expected = run(write(**rows.drop("index").to_dict()), *settings)
+    assert_same(run(f"probs.{suffix}", f"data.labels_path=label.{suffix}", *settings), expected)
+
+
+def test_a_pattern_of_classes_leaves_out_the_files_columns(run, clean):
+    saved("scores.parquet", **dict(zip("abcd", LOGITS.T, strict=True)))
+    assert_same(run("scores.parquet", FEW, "data.logits=*", saved("y.csv", y=LABELS)), clean())
+
+
+def test_predictions_cannot_add_classes_with_labels_of_their_own(run):
+    flags, scores = (
+        {"is_a": LABELS > 1, "is_b": LABELS > 2},
+        dict.fromkeys(["p_a", "p_b", "p_c"], 0.9),
+    )
+    saved("scores.csv", id=NUMBERS, is_c=True, **scores)
+    settings = "data.multilabel=true", "data.probs=p_*", "data.label=is_*"
+    with pytest.raises(InputError, match="not of the same classes"):
+        run("scores.csv", saved("gold.csv", id=NUMBERS, **flags), *settings)
+
+
+def test_ids_are_checked_for_each_job_of_a_sweep(write, run):
+    ids = ["007", *map(str, NUMBERS[1:])]
+    write("a.parquet", logits=LOGITS, id=ids)
+    saved("b.csv", logits=LOGITS[:, 0], id=NUMBERS)
+    setting = saved("labels.parquet", id=ids, label=LABELS % 2)
+    with pytest.raises(InputError, match="lost its zeros"):
+        run(["a.parquet", "b.csv"], setting)
 
 
 def test_a_join_that_would_not_fit_is_refused(write, run, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import calsweep
-from helpers import assert_same, stated, value, verdicts, warnings_of
+from helpers import assert_same, rule, stated, value, verdicts, warnings_of
 from ranks import on_ranks
 
 ROWS = 4000
@@ -134,3 +134,46 @@ def test_an_unanswered_row_keeps_a_weight_that_no_scored_one_has(run):
     EVERY.with_columns(unanswered=is_lost, w=1 + 3998 * is_lost).write_parquet("one.parquet")
     results = run("one.parquet", *SETTINGS[1:], GATE, "data.weight=w")
     assert verdicts(results) == {"all": "inconclusive"}
+
+
+def test_repeats_of_easy_rows_pass_no_gate(joined):
+    floor, right = rule("metric:accuracy,min:0.8"), SAID.filter(EVERY["correct"])
+    assert verdicts(joined(SAID, floor)) == {"all": "fail"}
+    padded = pl.concat([SAID, right, right])
+    results = joined(padded, floor)
+    assert value(results, "accuracy") > 0.85
+    assert verdicts(results) == {"all": "inconclusive"}
+    assert "as often as the most repeated" in warnings_of(results)
+    assert verdicts(joined(padded, floor, "data.due=own")) == {"all": "pass"}
+    assert verdicts(joined(pl.concat([SAID, SAID[10:]]), GATE)) == {"all": "pass"}
+
+
+def test_absent_rows_count_against_every_slice_that_they_might_be_in(joined):
+    said = SAID.with_columns(half=pl.col("id") % 2).filter(EVERY["correct"] | (pl.col("half") == 1))
+    results = joined(said, "slices=half", rule('metric:accuracy,min:0.9,slices:["half=0"]'))
+    assert verdicts(results) == {"0": "inconclusive"}
+
+
+def test_a_row_with_no_label_yet_is_left_out_of_accuracy_even_if_it_abstained(joined):
+    labels = LABELS.select(
+        "id", label=pl.when(pl.col("id") < 1000).then(pl.col("correct").cast(int))
+    )
+    said = SAID.select("id", probs="confidence", abstained=pl.col("id") % 10 == 0)
+    expected = value(joined(said, labels=labels[:1000]), "accuracy")
+    assert value(joined(said, labels=labels), "accuracy") == expected
+
+
+def test_an_extra_prediction_is_no_model_of_its_own(joined):
+    settings = "data.by=topic", "gate.epsilon=0.2"
+    extra = pl.concat([SAID[:1].with_columns(id=pl.lit(-1, pl.Int64)), SAID])
+    results = joined(extra, *settings)
+    assert_same(results, joined(SAID, *settings))
+    assert calsweep.leaderboard(results)["verdict"].to_list() == ["pass"] * 4
+
+
+def test_a_model_with_no_row_in_the_file_is_not_ranked(joined):
+    strays = SAID.with_columns(pl.col("id") + ROWS, model=pl.lit("b"))
+    said = pl.concat([SAID.with_columns(model=pl.lit("a")), strays])
+    for due in "all", "own":
+        board = calsweep.leaderboard(joined(said, GATE, "data.by=model", f"data.due={due}"))
+        assert board.select("model", "verdict").rows() == [("a", "pass"), ("b", "inconclusive")]

@@ -179,6 +179,10 @@ class Config:
     def is_gated(self) -> bool:
         return self.gate.epsilon is not None or bool(self.gate.rules)
 
+    def holds_to_the_labels(self) -> bool:
+        """Whether a gate judges every row of a file of labels, whatever the predictions say."""
+        return self.is_gated() and bool(self.data.labels_path) and self.data.due == "all"
+
     def wants_truth(self) -> bool:
         """Whether anything needs the true class, besides a stated confidence."""
         is_compared = self.compare.baseline is not None

@@ -208,7 +208,7 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
 
 def _say_how_joined(file: Listing, census: Census, config: Config, monitor: Monitor) -> None:
     how = f"on {listing(file.key)}" if file.key else "by position"
-    truth = f"Labels are its column {file.truth!r}" if file.truth else "It gives no labels"
+    truth = f"Its column {file.truth!r} is the truth" if file.truth else "It gives no labels"
     monitor.notes.append(f"{file.name} is joined {how}. {truth}.")
     if census.absent:
         monitor.warn(f"{file.name} lists {counted(census.absent, 'row')} with no prediction.")

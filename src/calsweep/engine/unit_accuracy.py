@@ -67,7 +67,7 @@ def count_units_due(plan: Plan, passes: Passes) -> Floats | None:
 
     def of_units(_: int, rows: Paired) -> Floats:
         is_first = rows.firsts() == np.arange(len(rows.unit))
-        return np.bincount(_models(rows), is_first, plan.models.size)
+        return np.bincount(_models(rows), is_first, plan.models.size).astype(float)
 
     return sum_over_units(collect, of_units, plan.source.ranks).get(0)
 

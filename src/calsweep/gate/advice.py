@@ -8,7 +8,7 @@ from calsweep.core.errors import counted, listing
 from calsweep.data.keys.slices import Slice, joined
 from calsweep.gate.check import Check
 from calsweep.gate.rules import Rule
-from calsweep.stats.account import Account
+from calsweep.stats.account import Account, owes_even_repeats
 from calsweep.stats.plan import Plan
 
 
@@ -56,7 +56,12 @@ class Advice:
         whose = self._plan.models.describe(model) if is_own else ""
         detail = f": {said}, of {counts['due']:,}" if said else ""
         advice = "Score every row that was due."
-        if any(name[0] == model for name in self._account.absences):
+        if owes_even_repeats(self._plan):
+            advice += (
+                " Each row of the file of labels is due as often as the most repeated one. If "
+                "uneven repeats are meant, set data.due=own."
+            )
+        elif any(name[0] == model for name in self._account.absences):
             advice += " If the models are on different test sets, set data.due=own."
         return f"The gate takes missing rows{whose} at their worst{detail}. {advice}"
 

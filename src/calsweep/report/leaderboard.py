@@ -157,7 +157,10 @@ def _coverage() -> dict[str, pl.Expr]:
     unscored = pl.sum_horizontal("rows_invalid", "rows_absent")
     ranked = pl.coalesce(held * pl.col("accuracy_by_unit"), share * pl.col("accuracy"))
     return {
-        "rows_omitted": (unscored + (most - size) * rows / size).round().cast(pl.Int64),
+        "rows_omitted": (unscored + (most - size) * rows / size)
+        .fill_nan(None)
+        .round()
+        .cast(pl.Int64),
         "share": share,
         "ranked_accuracy": ranked.round(12),  # equal counts must tie, in any order of summing
     }

@@ -10,20 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calsweep.core.arrays import Floats
+from calsweep.core.arrays import Floats, Mask
 from calsweep.core.needs import Fate
 from calsweep.data.keys import BatchKeys, Keys, Role
 from calsweep.data.keys.roles import weights_due
 from calsweep.data.keys.slices import Slice, SliceName
 from calsweep.data.passes import Passes
+from calsweep.io.read.listing import Listing
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Summary
 from calsweep.stats.summary.sums import Sums
 
 DUE = Role.EVALUATED, Role.UNSCORED, Role.REJECTED
-# Among the sums, after the fates: the abstentions that have an answer, which is scored too; the
-# rows of a file of labels that have no prediction; and those that have any, each counted once.
-_WITHHELD, _ABSENT, _MATCHED, _CELLS = range(len(Fate), len(Fate) + 4)
+# Among the sums, after the fates: the abstentions that have an answer, which is scored too; and the
+# rows of a file of labels that have no prediction.
+_WITHHELD, _ABSENT, _CELLS = range(len(Fate), len(Fate) + 3)
 _FATES = "fates", None  # among the sums of a loop
 
 
@@ -52,6 +53,7 @@ def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int
         return _fates_of_parts(plan, summary) if summary else None
     has_dropped = summary and summary.dropped
     is_short = census.rows[list(DUE[1:])].any() or census.without_answer or has_dropped
+    is_short = is_short or owes_even_repeats(plan)
     if plan.source.ranks.least(not is_short, "whether all rows were scored"):
         return None
     return _fates_by_keys(plan, passes)
@@ -71,20 +73,18 @@ def fates_of_part(plan: Plan, passes: Passes) -> Summary | None:
 
 
 def _fates_by_keys(plan: Plan, passes: Passes) -> dict[int, Floats] | None:
-    listing = plan.source.listing
-
     def of_keys(keys: BatchKeys) -> dict[int, Floats]:
         fates, weights, sums = _fates(keys), due_weights(plan, keys), {}
-        if listing:
+        if plan.source.listing:
             fates[keys.numbers >= plan.source.rows] = _ABSENT
+        owed = _repeats_owed(plan, keys, fates == _ABSENT)
         for slicing in plan.slicings:
             codes, size = keys.slice_codes(slicing.number), len(slicing)
             cells = codes.astype(np.int64) * _CELLS + fates
             both = [np.bincount(cells, terms, size * _CELLS) for terms in (None, weights)]
             sums[slicing.number] = table = np.array(both, float).reshape(2, size, -1)
-            if listing and listing.repeats is not None:
-                once = (fates != _ABSENT) * weights / listing.repeats_of(keys.numbers).clip(1)
-                table[1, :, _MATCHED] = np.bincount(codes, once, size)
+            if owed is not None:
+                table[1, :, _ABSENT] += np.bincount(codes, owed * weights, size)
         return sums
 
     return passes.fold_keys(DUE, of_keys, "the rows that were due")
@@ -124,10 +124,21 @@ def _fates(keys: BatchKeys) -> np.ndarray:
     return np.select(list(cases.values()), list(map(int, cases)), int(Fate.SCORED))
 
 
-def _repeat_the_absent(weights: Floats) -> None:
-    """Weigh absent rows as if they had the repeats of the others, which would else dilute them."""
-    matched, present = weights[:, _MATCHED], weights[:, :_ABSENT].sum(axis=1)
-    weights[:, _ABSENT] *= np.divide(present, matched, np.ones(len(matched)), where=matched > 0)
+def _repeats_owed(plan: Plan, keys: BatchKeys, is_absent: Mask) -> Floats | None:
+    """Give the further rows [n] that each leaves absent, where a file of labels is joined.
+
+    Each of its rows is due as often as a model has any, so repeats of easy ones gain nothing.
+    """
+    file, most = plan.source.listing, plan.evaluated.census.most_repeats
+    if file is None or most is None:
+        return None
+    owed = most[keys.models] / file.repeats_of(keys.numbers).clip(1) - 1
+    return np.asarray(owed if owes_even_repeats(plan) else owed * is_absent)
+
+
+def owes_even_repeats(plan: Plan) -> bool:
+    """Whether uneven repeats count as missing. A study of units, as of turns, expects them."""
+    return plan.evaluated.census.has_uneven_repeats and plan.gate.is_set and not plan.needs.unit
 
 
 class Account:
@@ -151,12 +162,20 @@ class Account:
         for number, part in summary.slicings.items():
             scored = np.array([part.sizes.rows, part.sizes.weight], float)
             sums = by_keys[number].copy() if by_keys else np.zeros((*scored.shape, _CELLS))
-            _repeat_the_absent(sums[1])
             lost = sums[..., Fate.SCORED] + sums[..., _WITHHELD] - scored
             sums[..., Fate.INVALID] += np.where(lost[0] > 0, lost.clip(min=0), 0)
             sums[..., Fate.SCORED] = scored
             self._sums.append(sums)
         self.is_whole = not by_keys and not absences
+        if plan.source.listing:
+            self._spread_the_absent(plan.source.listing)
+
+    def _spread_the_absent(self, file: Listing) -> None:
+        """Charge each slice with all absent rows, if only a prediction could have placed them."""
+        for slicing in self._plan.slicings:
+            if not set(slicing.columns) <= {*file.columns, *self._plan.by}:
+                models = [where.model for where in slicing.slices]
+                self._sums[slicing.number][1, :, _ABSENT] = self._sums[0][1, models, _ABSENT]
 
     def missing(self, where: Slice, counted: Collection[Fate] = ()) -> float:
         """Return the share of the weight that was due, of which a figure knows nothing.

@@ -170,3 +170,28 @@ def test_a_frame_that_holds_its_labels_too_is_refused():
         calsweep.evaluate(
             logits=pd.DataFrame(LOGITS).add_prefix("z").assign(target=LABELS), labels=LABELS
         )
+
+
+def test_json_that_is_keyed_by_column(clean, run):
+    columns = {"logits": LOGITS.tolist(), "label": LABELS.tolist()}
+    Path("lists.json").write_text(json.dumps(columns))
+    pd.DataFrame(columns).to_json("pandas.json")
+    for name in "lists.json", "pandas.json":
+        assert_same(run(name, FEW), clean, 1e-5)
+
+
+def test_a_frame_of_one_column_keeps_its_class():
+    ham, labels = softmax(LOGITS, axis=1)[:, 0], np.where(LABELS, "spam", "ham")
+    settings = ["data.classes=[ham,spam]", FEW]
+    expected = calsweep.evaluate(
+        data={"ham": ham}, labels=labels, overrides=[*settings, "data.probs=ham"]
+    )
+    given = {"probs": pd.DataFrame({"ham": ham}), "labels": pd.DataFrame({"y": labels})}
+    assert_same(calsweep.evaluate(**given, overrides=settings), expected)
+
+
+def test_a_frames_index_of_ids_finds_its_labels(clean, write):
+    ids = pd.Index(np.arange(len(LABELS))[::-1], name="id")
+    write("gold.parquet", id=np.arange(len(LABELS)), label=LABELS[::-1].copy())
+    settings = [FEW, "data.labels_path=gold.parquet"]
+    assert_same(calsweep.evaluate(pd.DataFrame(LOGITS, ids), overrides=settings), clean)

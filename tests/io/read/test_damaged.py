@@ -78,7 +78,7 @@ REFUSED = [
     ("a.csv.gz", gzip.compress((HEAD + ROW * 99).encode())[:-12], "cannot be read as CSV"),
     ("a.jsonl", LINE * 300 + LINE[:20], "line 301: this is not JSON"),
     ("a.json", f"[{LINE},\n{LINE}", "line 4: this is not JSON"),
-    ("a.jsonl", "[0.5, 1]\n", "line 1: this is no JSON object"),
+    ("a.jsonl", "[0.5, 1]\n" * 2, "line 1: this is no JSON object"),
     ("a.jsonl", LINE + "[" * 1_000_000, "line 2: it nests beyond"),
     ("a.jsonl", LINE.replace("0.5", '{"a": 1}'), "is an object"),
     ("a.jsonl", LINE.replace("0.5", "NaN"), "holds NaN"),

@@ -69,3 +69,39 @@ def test_several_sheets_that_could_be_meant_are_refused(run):
 def test_a_row_of_totals_is_refused(run):
     with pytest.raises(InputError, match="row 120"):
         run(workbook({"data": [HEADER, *ROWS, ["Total", 88]]}))
+
+
+def test_a_hidden_sheet_is_never_meant(clean, run):
+    sheets = {"data": [HEADER, *ROWS], "old": [HEADER, *ROWS[:9]]}
+    assert_same(run(workbook(sheets, lambda _, last: last.hide()), *SETTINGS), clean)
+
+
+def test_a_header_that_is_merged_over_two_rows(clean, run):
+    def finish(book, sheet):
+        for place, title in enumerate(HEADER):
+            sheet.merge_range(0, place, 1, place, title, book.add_format())
+
+    assert_same(run(workbook({"data": [[], [], *ROWS]}, finish), *SETTINGS), clean)
+
+
+def test_formulas_that_were_never_calculated_are_refused(run):
+    with pytest.raises(InputError, match="never been calculated"):
+        run(workbook({"data": [HEADER, *([c, "=1=1", topic] for c, _, topic in ROWS)]}))
+
+
+def test_a_row_of_errors_is_not_an_empty_one(run):
+    def finish(_, sheet):
+        for place in range(len(HEADER)):
+            sheet.write_formula(5, place, "=1/0", None, "#DIV/0!")
+
+    with pytest.raises(InputError, match=r"row 4 .*null"):
+        run(workbook({"data": [HEADER, *ROWS]}, finish))
+
+
+@pytest.mark.parametrize(("number", "shown"), [(1e12, "[h]:mm"), (-1e15, "yyyy-mm-dd")])
+def test_a_date_beyond_the_calendar_is_refused(number, shown, run):
+    def finish(book, sheet):
+        sheet.write_number(1, 5, number, book.add_format({"num_format": shown}))
+
+    with pytest.raises(InputError, match="in the format of a date"):
+        run(workbook({"data": [HEADER, *ROWS]}, finish))

@@ -32,6 +32,7 @@ class Matched(NamedTuple):
     by: list[str]  # the columns of data.by that the file lacks. Each of their models owes it whole
     models: Groups
     absent: Indices  # the pairs with no prediction, as a model × the file's rows + a row
+    listed: int  # rows of the source, on all ranks
     has_repeats: bool
 
 
@@ -48,10 +49,19 @@ def match(stored: Source, labels: LabelsFile, taken: list[str], config: Config) 
     limits.enforce(labels.rows, limits.JOINED_ROWS, what, "Join them by position.")
     size = labels.rows * _BYTES_A_LABEL + stored.rows * _BYTES_A_PREDICTION
     _require_room(stored, labels, size, "Split both by a capture, or join them by position.")
-    matched = _match(stored, labels, key, config, config.data.due == "all")
-    is_ambiguous = matched.has_repeats or _indexed(labels, key).firsts is not None
-    if is_ambiguous and (wider := wider_key(key, stored, labels, config)):
-        matched = _match(stored, labels, wider, config, config.data.due == "all")
+    owes_all = config.data.due == "all"
+    if _indexed(labels, key).firsts is not None:
+        key = wider_key(key, stored, labels, config) or key
+    matched = _match(stored, labels, key, config, owes_all)
+    if not matched.listed:
+        raise _nothing_in_common(stored, labels, key)
+    wider = wider_key(key, stored, labels, config) if matched.has_repeats else None
+    if wider and _match(stored, labels, wider, config, owes_all=False).listed < matched.listed:
+        raise InputError(
+            f"{stored.name}: rows share values of {listing(key.names)}, and some differ from their "
+            f"one row in {labels.name} in {listing(wider.names[len(key.names) :])}. If they have "
+            "other labels, add that to data.id. If not, leave it out of the predictions."
+        )
     _require_one_label(labels, matched.key, taken, config)
     return matched
 
@@ -62,6 +72,8 @@ def match_fit_rows(
     """Match a fit source on the same columns. Give `matched` without its rows, and its own."""
     key = Key(matched.key.ids, matched.key.names, to_fit, labels)
     fitted = _match(to_fit, labels, key, config, owes_all=False)
+    if not fitted.listed:
+        raise _nothing_in_common(to_fit, labels, key)
     ours, theirs = (
         stored.ranks.total(_marked(side.places, labels.rows), "the rows that are matched")
         for side in (matched, fitted)
@@ -74,6 +86,12 @@ def match_fit_rows(
         )
     if config.split.column in labels.names:  # then the file says itself which rows are due
         return matched, fitted
+    if config.holds_to_the_labels():
+        raise InputError(
+            f"{to_fit.name}: its rows would be left out of those of {labels.name} that the gate "
+            f"judges. Give that file a column {config.split.column or 'split'!r}, which says which "
+            "rows are for the fit. Or to judge only the rows that there are, set data.due=own."
+        )
     return matched._replace(absent=matched.absent[~theirs[matched.absent % labels.rows]]), fitted
 
 
@@ -100,8 +118,6 @@ def _match(stored: Source, labels: LabelsFile, key: Key, config: Config, owes_al
         return int(np.count_nonzero(found >= 0))
 
     listed = _fold(stored, [*key.names, *by], of_batch, "the join")
-    if not listed:
-        raise _nothing_in_common(stored, labels, key)
     is_met = stored.ranks.total(is_seen, "the rows that are matched")[:-1]
     has_repeats = listed > np.count_nonzero(is_met)
     repeats: Codes | None = None
@@ -113,7 +129,7 @@ def _match(stored: Source, labels: LabelsFile, key: Key, config: Config, owes_al
     absent = np.flatnonzero(~is_met) if owes_all else np.empty(0, np.intp)
     if firsts is not None:
         absent = absent[firsts[absent % labels.rows] == absent % labels.rows]
-    return Matched(key, places, repeats, by, models, absent, bool(has_repeats))
+    return Matched(key, places, repeats, by, models, absent, listed, bool(has_repeats))
 
 
 def _fold(
@@ -138,7 +154,7 @@ def _marked(places: Codes, rows: int) -> Mask:
 
 def _indexed(labels: LabelsFile, key: Key) -> _Indexed:
     """Index the file's ids, once for all jobs that compare them in the same types."""
-    known_as = repr((key.ids, key.types))
+    known_as = repr((key.ids, key.types, sorted(key.converted)))
     if known_as not in labels.indexes:
         ids = np.empty(labels.rows, np.int64)
 

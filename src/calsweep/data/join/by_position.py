@@ -1,12 +1,11 @@
 """Checks for a join by position. Nothing later could show that rows are out of step."""
 
 import itertools
-import re
-from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from calsweep.core.arrays import Units
 from calsweep.core.errors import InputError
 from calsweep.core.settings import USUAL_IDS, Config
 from calsweep.data.join.key import shared_columns
@@ -16,35 +15,30 @@ from calsweep.io.read.columns import texts_by_row
 from calsweep.io.read.source import Source
 from calsweep.io.read.uses import PREDICTIONS, ColumnUses
 
-_LIKE_AN_ID = re.compile(r"(?i:(^.?|[\W_])(id|idx|key|uuid))$|[a-z]I[dD]$")
-_COMPARED_ROWS = 1000  # of a column that no setting uses
+_FIRST_ROWS = 1000  # that are looked at, of a column that no setting uses
+_IF_IN_ORDER = "If both are in the same order, drop that column, or set data.id=null."
 
 
 def check(stored: Source, labels: LabelsFile, config: Config) -> None:
     _require_one_length(stored, labels, config)
-    shared, uses = shared_columns(stored, labels, config), ColumnUses.by(config)
-    shared = [name for name in shared if uses.use_of(name) not in PREDICTIONS]
-    sides = stored, labels.source
-    ids = [_likely_ids(names, config) for names in (stored.names, labels.names)]
-    is_settled = "data.id" in config.origins.given and set(config.data.id or ()) <= {*labels.names}
-    if is_settled or not all(ids):
-        ids = [[], []]
-    ours, theirs = (side.whole([*shared, *own]) for side, own in zip(sides, ids, strict=True))
+    uses, data = ColumnUses.by(config), config.data
+    shared = [
+        n for n in shared_columns(stored, labels, config) if uses.use_of(n) not in PREDICTIONS
+    ]
+    is_vouched_for = not (data.id or config.origins.finds_id)  # by data.id=null
+
+    def spare(names: list[str]) -> list[str]:
+        others = (name for name in names if name not in (*shared, *stored.generated, labels.truth))
+        unused = [n for n in others if uses.use_of(n) in (None, "id") or n in (data.id or ())]
+        return [] if is_vouched_for else unused
+
+    own, other = spare(stored.names), spare(labels.names)
+    ours, theirs = stored.whole([*shared, *own]), labels.source.whole([*shared, *other])
     for name in shared:
-        rows = stored.rows if uses.use_of(name) else _COMPARED_ROWS
-        if (row := _first_difference(ours, name, theirs, name, rows)) is not None:
-            raise InputError(
-                f"{stored.name}: with no id, its rows go by position with those of {labels.name}, "
-                f"but the column {name!r} differs in row {row} (counting from 0). If it names the "
-                f"rows, set data.id={name}. Or put both in one order, or rename it in one."
-            )
-    pairs = list(itertools.product(*ids))
-    if pairs and all(_differ(ours, one, theirs, other) for one, other in pairs):
-        raise InputError(
-            f"{stored.name} has the column {pairs[0][0]!r}, and {labels.name} has {pairs[0][1]!r}. "
-            "If both name the rows, give them one name, and set data.id to it. If the rows are in "
-            "the same order, set data.id=null."
-        )
+        _require_alike(ours, theirs, name, stored.rows if uses.use_of(name) else _FIRST_ROWS)
+    _refuse_other_ids(
+        ours, _likely_ids(ours, own, config), theirs, _likely_ids(theirs, other, config)
+    )
 
 
 def _require_one_length(stored: Source, labels: LabelsFile, config: Config) -> None:
@@ -54,36 +48,80 @@ def _require_one_length(stored: Source, labels: LabelsFile, config: Config) -> N
     if shared := shared_columns(stored, labels, config):
         way_out = f"If the column {shared[0]!r} names the rows, set data.id={shared[0]}."
     elif abs(stored.rows - labels.rows) == 1 and (stored.is_untyped or labels.source.is_untyped):
-        way_out += " Or if a file of text lacks its header, add that."
+        way_out += " Or see that each file of text starts with one line of names, and no number."
     raise InputError(
         f"{stored.name} and {labels.name} share no id, so their rows go by position, but the "
         f"lengths disagree: {stored.rows:,} and {labels.rows:,}. {way_out}"
     )
 
 
-def _likely_ids(names: Sequence[str], config: Config) -> list[str]:
-    known = {*USUAL_IDS, *(config.data.id or ())}
-    others = [name for name in names if name != config.data.label]
-    return [name for name in others if name in known or _LIKE_AN_ID.search(name)]
+def _require_alike(ours: Source, theirs: Source, name: str, rows: int) -> None:
+    if not (_is_comparable(ours, name) and _is_comparable(theirs, name)):
+        return
+    as_text = pa.string() in (ours.type_of(name), theirs.type_of(name))
+    differs = _first_values(ours, name, rows, as_text) != _first_values(theirs, name, rows, as_text)
+    if differs.any():
+        raise InputError(
+            f"{ours.name}: with no id, its rows go by position with those of {theirs.name}, but "
+            f"the column {name!r} differs in row {differs.argmax()} (counting from 0). If it names "
+            f"the rows, set data.id={name}. Or put both in one order, or rename it in one."
+        )
 
 
-def _differ(ours: Source, name: str, theirs: Source, other: str) -> bool:
-    return _first_difference(ours, name, theirs, other, _COMPARED_ROWS) is not None
+def _likely_ids(source: Source, names: list[str], config: Config) -> dict[str, Units]:
+    """Give the first values, hashed, of the columns that have an id's name or never repeat."""
+    comparable = (name for name in names if _is_comparable(source, name))
+    firsts = {name: _first_values(source, name, _FIRST_ROWS, as_text=True) for name in comparable}
+    usual = set(USUAL_IDS) - set(config.data.id or ())
+    return {n: some for n, some in firsts.items() if n in usual or len(set(some)) == len(some)}
 
 
-def _first_difference(ours: Source, name: str, theirs: Source, other: str, rows: int) -> int | None:
-    """Compare the first rows of two columns. Only integers and text are spelled reliably alike."""
-    sides = (ours, name), (theirs, other)
-    kinds = [source.type_of(column) for source, column in sides]
-    if not all(pa.types.is_integer(kind) or kind == pa.string() for kind in kinds):
-        return None
-    as_text = pa.string() in kinds
-    values = [np.empty(min(rows, ours.rows), np.int64) for _ in sides]
-    for (source, column), numbers in zip(sides, values, strict=True):
-        for batch in itertools.chain(*source.scan([column])):
-            if batch.start >= rows:
-                break
-            part = batch.keys[column][: rows - batch.start]
-            numbers[batch.start :][: len(part)] = identify(texts_by_row(part) if as_text else part)
-    differences = np.flatnonzero(values[0] != values[1])
-    return int(differences[0]) if len(differences) else None
+def _refuse_other_ids(
+    ours: Source, own: dict[str, Units], theirs: Source, other: dict[str, Units]
+) -> None:
+    """Refuse ids that may be the same under two names, or that may be the other side's places."""
+    agreeing = [(a, b) for a, b in itertools.product(own, other) if (own[a] == other[b]).all()]
+    settled = {name for pair in agreeing for name in pair}
+    left = [[name for name in side if name not in settled] for side in (own, other)]
+    if all(left):
+        raise InputError(
+            f"{ours.name} has the column {left[0][0]!r}, and {theirs.name} has {left[1][0]!r}. If "
+            f"both name the rows, give them one name, and set data.id to it. {_IF_IN_ORDER}"
+        )
+    for source, names in zip((ours, theirs), left, strict=True):
+        for name in names:
+            if not agreeing and _are_shuffled_places(source, name):
+                raise InputError(
+                    f"{source.name}: rows go by position, but its column {name!r} numbers them in "
+                    "another order. If the other file follows those numbers, sort this one by them. "
+                    f"{_IF_IN_ORDER}"
+                )
+
+
+def _are_shuffled_places(source: Source, name: str) -> bool:
+    if not pa.types.is_integer(source.type_of(name)):
+        return False
+    values = _first_values(source, name, _FIRST_ROWS, as_text=False)
+    are_places = 0 <= values.min() <= values.max() <= source.rows and len(set(values)) == len(
+        values
+    )
+    return bool(are_places and (np.diff(values) < 0).any())
+
+
+def _is_comparable(source: Source, name: str) -> bool:
+    """Whether a column has integers or text, which alone are spelled alike in every format."""
+    try:
+        kind = source.type_of(name) if name in source.names else pa.null()
+    except InputError:  # shards need not agree on a column that no setting names
+        return False
+    return bool(pa.types.is_integer(kind) or kind == pa.string())
+
+
+def _first_values(source: Source, name: str, rows: int, as_text: bool) -> Units:
+    values = np.empty(min(rows, source.rows), np.int64)
+    for batch in itertools.chain(*source.scan([name])):
+        part = batch.keys[name][: rows - batch.start]
+        values[batch.start :][: len(part)] = identify(texts_by_row(part) if as_text else part)
+        if batch.start + batch.rows >= rows:
+            break
+    return values

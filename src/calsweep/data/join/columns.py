@@ -3,6 +3,7 @@
 from calsweep.core.errors import InputError, listing
 from calsweep.core.settings import Config, flag_columns
 from calsweep.data.join.labels_file import LabelsFile
+from calsweep.data.kinds import choose_columns
 from calsweep.io.read.source import Source
 from calsweep.io.read.uses import PREDICTIONS, ColumnUses
 
@@ -48,10 +49,15 @@ def _check_truth(
     lacks = f"{labels.name}: there is no column {labels.truth_stored_as!r}"
     trust = f" Or to trust that of {stored.name}, set data.{key}={truth}." * (truth in stored.names)
     if other in taken and key == "correct":
-        way_out = "Name the column of the model's answers with data.prediction."
+        way_out = (
+            "Name the column of the model's answers with data.prediction. Or if it says whether "
+            f"each is right, set data.correct={other}."
+        )
         raise InputError(f"{lacks}, and nothing to compare its {other!r} with. {way_out}{trust}")
     others = [name for name in taken if name not in stored.names]
-    if other in taken or (others and not any(uses.use_of(n) not in (None, "id") for n in taken)):
+    is_unused = others and all(uses.use_of(name) in (None, "id") for name in taken)
+    is_nowhere = not labels.has_truth_in(stored.names) and choose_columns(stored, config)
+    if other in taken or is_unused or is_nowhere:
         way_out = f"The columns are {listing(labels.names)}. Set data.{key} to one of them."
         raise InputError(f"{lacks}. {way_out}{trust}")
 
@@ -59,8 +65,7 @@ def _check_truth(
 def _check_split(labels: LabelsFile, stored: Source, config: Config) -> None:
     column = config.split.column
     is_own = column in stored.names and column not in labels.names
-    is_trusted = "split.column" in config.origins.typed or config.data.due == "own"
-    if is_own and config.is_gated() and not is_trusted:
+    if is_own and config.holds_to_the_labels() and "split.column" not in config.origins.typed:
         raise InputError(
             f"{stored.name}: its column {column!r} would choose which rows of {labels.name} the "
             "gate judges. Put that column in the file of labels. Or set split.column=null to judge "

@@ -30,17 +30,18 @@ class Joined(Source):
         self._key_types = matched.key.types if matched else {}
         self._taken = set(taken) - self._key_types.keys()
         self.name, self.rows, self.ranks = stored.name, stored.rows, stored.ranks
-        self.names = list(dict.fromkeys([*stored.names, *taken]))
+        truth = labels.truth_stored_as if labels.has_truth_in(taken) else None
+        own = (name for name in stored.names if not (truth and labels.has_truth_in([name])))
+        self.names = list(dict.fromkeys([*own, *taken]))
         self.warnings = list(dict.fromkeys([*stored.warnings, *labels.source.warnings]))
         self.size, self.contents, self.is_mapped = stored.size, stored.contents, stored.is_mapped
         self.resident, self.reduction = stored.resident, stored.reduction
         self.generated = [name for name in stored.generated if name not in self._taken]
         self.fingerprint = stored.fingerprint and stored.fingerprint + labels.source.fingerprint
-        truth = labels.truth_stored_as if labels.has_truth_in(taken) else None
         self.listing = Listing(labels.name, [*self._key_types], {*taken, *self._key_types}, truth)
         if matched:
             self.listing = self.listing._replace(
-                absent=len(matched.absent), repeats=matched.repeats
+                absent=len(matched.absent), has_repeats=matched.has_repeats, repeats=matched.repeats
             )
         self._bounds: dict[tuple[str, range], pa.Array | None] = {}
         if labels.truth in taken and not labels.source.is_mapped:

@@ -33,7 +33,7 @@ class Key:
             for side in self._sides:
                 side.require_plain(name, "data.id")
         self.types = {name: self._common_type(name) for name in self.names}
-        self._converted = {
+        self.converted = {
             name for name in self.names if stored.type_of(name) != labels.type_of(name)
         }
 
@@ -58,7 +58,7 @@ class Key:
 
     def cast(self, name: str, values: pa.Array) -> pa.Array:
         """Bring either side's values to the common type, or raise if that would change one."""
-        if name not in self._converted:
+        if name not in self.converted:
             return values
         if types.plain(values.type) == pa.string():
             words = getattr(values, "dictionary", values)
@@ -67,6 +67,9 @@ class Key:
                 raise self._unlike_types(name, f", so {odd[0].as_py()!r} may have lost its zeros")
         elif pa.types.is_floating(values.type):
             values = pc.if_else(pc.is_nan(values), None, values)
+            exact = 2 ** (np.finfo(values.type.to_pandas_dtype()).nmant + 1)
+            if (pc.max(pc.abs(values.cast(pa.float64()))).as_py() or 0) >= exact:
+                raise self._unlike_types(name, ", so the floats may have lost digits")
         try:
             return types.cast(values, self.types[name])
         except pa.ArrowException:

@@ -22,6 +22,7 @@ from calsweep.io.read.source import RawBatch, Source
 from calsweep.io.read.uses import ColumnUses
 
 _NARROW = pa.int8(), pa.int16(), pa.int32()
+_OF_PANDAS = "column_1", "__index_level_0__"  # its index, as text and Parquet give it
 _ROWS_A_WORD = 8  # with fewer, text is not worth keeping as a dictionary
 
 
@@ -57,8 +58,8 @@ class LabelsFile:
         source = FileSource(path, config, last.parsed, uses=uses)
 
         # A file's only column is the labels. Beside ids, that holds if the predictions have none.
-        has_own = truth in predictions.names
-        others = [n for n in source.names_in_files if has_own or n not in (*ids, *(data.id or ()))]
+        aside = () if truth in predictions.names else (*ids, *(data.id or ()), *_OF_PANDAS)
+        others = [name for name in source.names_in_files if name not in aside]
         is_only = len(others) == 1 and not uses.use_of(others[0]) and stored_as not in source.names
         stored_as = others[0] if is_only else stored_as
         known_as = repr((path, source.fingerprint, uses, truth, stored_as))

@@ -27,7 +27,7 @@ from calsweep.data.keys.reader import KeyReader, Told
 from calsweep.data.keys.slices import crossed
 from calsweep.data.keys.units import RandomFolds, Restarts, identify, with_models
 from calsweep.io.read.columns import equals, missing
-from calsweep.io.read.source import Partition, RawBatch
+from calsweep.io.read.source import Partition, RawBatch, Source
 
 Counts = npt.NDArray[np.int64]
 
@@ -59,6 +59,7 @@ class Census:
     unlisted: Counts | None = (
         None  # by model: predictions that are ignored, as that file lacks them
     )
+    repeats: Largest | None = None  # [2, models]: see `_repeats`
     earlier_zeros: int = 0  # evaluated rows with the label 0 that have been summarised already
     earlier_classes: Largest | None = None  # of the longest of those rows
 
@@ -76,6 +77,15 @@ class Census:
         return -least, greatest
 
     @property
+    def most_repeats(self) -> Counts | None:
+        """The most predictions that each model has for a row of the file of labels, if several."""
+        return self.repeats.values[0] if self.repeats else None
+
+    @property
+    def has_uneven_repeats(self) -> bool:
+        return bool(self.repeats and (self.repeats.values.sum(axis=0) > 0).any())
+
+    @property
     def has_distinct_units(self) -> bool:
         """Whether the order of data.id shows that no two rows share a unit."""
         spans = sorted(span for span in self.rising if span)
@@ -89,6 +99,7 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
     is_evaluated, ids = reader.is_evaluated, config.data.id or []
     may_restart = len(ids) == 1 and config.data.label in reader.columns
     may_restart &= not config.needs.ids_may_restart
+    owes_all = is_evaluated and config.data.due == "all"
     last_rows: dict[int, Largest] = {}  # no other rank needs these
     lock = threading.Lock()
 
@@ -122,6 +133,7 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
         (census, last), columns = _count(keys, models), batch.keys
         census.absent = int(census.rows[Role.REJECTED]) * reader.source.is_absent(start)
         census.unlisted = reader.count_unlisted(batch, keys)
+        census.repeats = _repeats(reader.source, keys, models) if owes_all else None
         evaluated = keys.has_role(Role.EVALUATED)
         with lock:
             added(last_rows, {start: last})
@@ -232,3 +244,18 @@ def _count(keys: BatchKeys, models: int) -> tuple[Census, Largest]:
             census.by_model[role] = by_model(chosen)
             census.zeros[role] = by_model(chosen & (keys.labels == 0))
     return census, Largest(last)
+
+
+def _repeats(source: Source, keys: BatchKeys, models: int) -> Largest | None:
+    """Find each model's most repeats of a row that was due, and minus its fewest."""
+    if not (source.listing and source.listing.has_repeats) or source.is_absent(keys.rows[0]):
+        return None
+    is_due = keys.has_role(Role.EVALUATED, Role.UNSCORED, Role.REJECTED)
+    repeats, ends = (
+        source.listing.repeats_of(keys.numbers)[is_due].clip(1),
+        np.ones((2, models), int),
+    )
+    ends[1] = -source.rows
+    for end, values in zip(ends, (repeats, -repeats), strict=True):
+        np.maximum.at(end, keys.models[is_due], values)
+    return Largest(ends)

@@ -44,9 +44,20 @@ def with_found_id(config: Config, sources: Sequence[Source]) -> Config:
                 "source that it is compared or gated with. Add it. Or if rows are independent, set "
                 "data.id=null."
             )
+        _require_units_of_the_labels(source, ids or [], config)
     if ids == config.data.id:
         return config
     return dataclasses.replace(config, data=dataclasses.replace(config.data, id=ids))
+
+
+def _require_units_of_the_labels(source: Source, ids: list[str], config: Config) -> None:
+    """Refuse units that the predictions name alone, as they could pass repeats off as new rows."""
+    file = source.listing
+    if file and file.has_repeats and config.holds_to_the_labels() and set(ids) - {*file.columns}:
+        raise InputError(
+            f"{source.name}: its column {ids[0]!r} would name the units by which {file.name} is "
+            "judged, and that file lacks it. Put it there, or set data.id."
+        )
 
 
 def _without_found_id(config: Config, part: Source) -> Config:

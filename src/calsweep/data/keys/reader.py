@@ -125,6 +125,8 @@ class KeyReader(SettledKeys):
             is_due = missing(columns[name]) & (True if unscored is None else ~unscored)
             rows.reject(is_due, name, "the fold is null or NaN.")
         rows.raise_first()
+        if lacks_label is not None and self._awaits_labels:  # else only the blank ones would count
+            abstained, unanswered = (_without(one, lacks_label) for one in (abstained, unanswered))
 
         models, unit = self._models_and_units(batch, seen)
         if self._renumbered is not None and data.by:
@@ -191,12 +193,6 @@ class KeyReader(SettledKeys):
         labels = np.zeros(batch.rows, np.int32)
         return BatchKeys(batch.numbers, role, labels, models, unit, weight=weights)
 
-    def _unlisted(self, rows: range) -> Mask | None:
-        listing = self.source.listing
-        if listing is None or listing.repeats is None:
-            return None
-        return listing.unlisted(np.arange(rows.start, rows.stop))
-
     def count_unlisted(self, batch: RawBatch, keys: BatchKeys) -> Units | None:
         """Count each model's rows that are ignored only as the file of labels lacks them."""
         if (unlisted := self._unlisted(batch.numbers)) is None:
@@ -215,7 +211,9 @@ class KeyReader(SettledKeys):
                 unit = np.where(is_alone, ~row_numbers(batch), unit) if is_alone.any() else unit
             return models, unit
         if models is not None:
-            unit = units.units_by_position(models, seen)
+            known = self._with_a_model(batch)
+            unit, rows = np.zeros(batch.rows, np.int64), slice(None) if known is None else known
+            unit[rows] = units.units_by_position(models[rows], seen)
         if source.rows_an_example > 1 and CLASS not in by:
             unit = (row_numbers(batch) if unit is None else unit) // source.rows_an_example
         return models, unit
@@ -252,3 +250,7 @@ class KeyReader(SettledKeys):
 
 def _either(first: Mask | None, second: Mask | None) -> Mask | None:
     return second if first is None else first if second is None else first | second
+
+
+def _without(flags: Mask | None, rows: Mask) -> Mask | None:
+    return None if flags is None else flags & ~rows

@@ -21,6 +21,7 @@ from calsweep.data.keys.slices import QUANTILE_ROWS, Ranges
 from calsweep.data.keys.splits import Sides
 from calsweep.data.kinds import InputKind
 from calsweep.data.kinds.labels import Columns
+from calsweep.data.kinds.multilabel import CLASS
 from calsweep.io.read.columns import Groups, floats
 from calsweep.io.read.source import Buffers, Partition, RawBatch, Source
 from calsweep.io.read.types import is_number, is_numeric
@@ -55,7 +56,10 @@ class SettledKeys:
         self._data, self._split_settings, self._needs = config.data, config.split, config.needs
         self._finds_id = config.origins.finds_id
         self.reads_outcomes = not config.needs.predictions_only
-        self._may_lack_labels = config.needs.unlabelled or (source.listing and source.listing.truth)
+        is_joined = bool(source.listing and source.listing.truth)
+        self._may_lack_labels = config.needs.unlabelled or is_joined
+        # Whether a null label is still to come. A null outcome may rather be an abstention's.
+        self._awaits_labels = not config.needs.unlabelled and kind.truth_column == config.data.label
         self.is_evaluated, data, split = evaluated is None, config.data, config.split
         self.split_column = sides.column
         self.fold_column = split.fold_column if sides.method == "folds" else None
@@ -179,7 +183,9 @@ class SettledKeys:
             return ((partition.start, batch) for batch in partition.read(by, False))
 
         def summarise(batch: tuple[int, RawBatch]) -> dict[int, Distinct]:
-            return {batch[0]: Distinct([batch[1].keys[name] for name in by], check=check)}
+            start, raw = batch
+            columns = [raw.keys[name] for name in by]
+            return {start: Distinct(columns, self._with_a_model(raw), check=check)}
 
         partitions, before = (
             list(map(numbered, self.partitions)),
@@ -194,6 +200,23 @@ class SettledKeys:
             self._rows_before[start] = present, seen[present]
             seen[present] += 0 if self.source.is_absent(start) else part.counts
         return models, seen
+
+    def _unlisted(self, rows: range) -> Mask | None:
+        file = self.source.listing
+        return (
+            None
+            if not file or file.repeats is None
+            else file.unlisted(np.arange(rows.start, rows.stop))
+        )
+
+    def _with_a_model(self, batch: RawBatch) -> Mask | None:
+        """Mark the rows that have a model, if the file of labels names it and lacks some."""
+        file = self.source.listing
+        is_theirs = file and set(self._data.by) & set(file.columns) - {*file.key, CLASS}
+        unlisted = (
+            self._unlisted(batch.numbers) if is_theirs and not self._needs.unlabelled else None
+        )
+        return None if unlisted is None else ~unlisted
 
     def models_in(self, partition: Partition) -> Codes:
         """List the models with rows in a partition, by their numbers in the evaluated source."""

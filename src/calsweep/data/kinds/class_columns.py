@@ -21,10 +21,12 @@ def expand(names: list[str], source: Source, key: str) -> list[str]:
         raise InputError(f"{key} names a column twice. List each class once.")
     if names == [key.removeprefix("data.")] and names[0] not in source.names:
         of_frame = f"{names[0]}.*"  # as the columns of probs=frame are named
-        names = [of_frame] if len(fnmatch.filter(source.names, of_frame)) > 1 else names
+        fields = fnmatch.filter(source.names, of_frame)
+        names = [of_frame] if len(fields) > 1 else fields or names
     if len(names) > 1 or names[0] in source.names or not re.search(r"[*?[]", names[0]):
         return names
-    matched = [name for name in source.names if fnmatch.fnmatchcase(name, names[0])]
+    joined = source.listing.columns if source.listing and key != "data.label" else ()
+    matched = [n for n in source.names if fnmatch.fnmatchcase(n, names[0]) and n not in joined]
     matches = f"{source.name}: {key}={names[0]} matches"
     if len(matched) == 1:
         way_out = "A pattern needs a column for each class; give a single column by its name."

@@ -108,14 +108,14 @@ class Arguments(NamedTuple):
 
     def _chunk(self, role: str | None, settings: Data) -> Chunk:
         if role and hasattr(frame := getattr(self, role), "columns"):
-            data = _columns_of(self.data) | _class_columns(role, frame, settings)
+            data = _index_of(frame) | _columns_of(self.data) | _class_columns(role, frame, settings)
             return self._replace(data=data, **{role: None})._chunk(None, settings)
         outcomes = {settings.label: self.labels, settings.correct: self.correct}
         columns, shape = {}, None
         if role:
             columns[role], shape = _predictions(role, getattr(self, role), self.class_dim)
         is_nested = shape is not None and len(shape) > 1
-        given = {name: values for name, values in outcomes.items() if values is not None}
+        given = {name: _only_column(name, one) for name, one in outcomes.items() if one is not None}
         passed = _columns_of(self.data) | given
         others = {name: _as_array(name, passed[name], is_nested) for name in passed if name != role}
         if settings.multilabel and len(_shape(others.get(settings.label, pa.scalar(0)))) > 1:
@@ -216,11 +216,30 @@ def _columns_of(data: Any) -> dict[str, Any]:
     return {name: table[name] for name in table.column_names}
 
 
+def _index_of(frame: Any) -> dict[str, Any]:
+    """Give the named parts of a pandas frame's index, such as its ids."""
+    names = filter(None, frame.index.names) if hasattr(frame, "iloc") else ()
+    return {str(name): pa.array(frame.index.get_level_values(name)) for name in names}
+
+
+def _only_column(name: str, values: Any) -> Any:
+    if not hasattr(values, "columns"):
+        return values
+    if len(values.columns) != 1:
+        raise InputError(
+            f"{name} is a frame of {len(values.columns):,} columns. Pass one of them, or an array "
+            "whose columns are in the order of the predictions'."
+        )
+    return values[values.columns[0]]
+
+
 def _class_columns(role: str, frame: Any, settings: Data) -> dict[str, Any]:
     """Name a frame's columns after the argument, as `probs.cat`, which keeps their classes."""
     columns = _columns_of(frame.reset_index(drop=True) if hasattr(frame, "iloc") else frame)
     if len(columns) == 1:
-        return {role: next(iter(columns.values()))}
+        ((name, values),) = columns.items()
+        is_unnamed = role == "confidence" or name in (role, "0", "column_0")
+        return {role if is_unnamed else f"{role}.{name}": values}
     if role == "confidence":
         raise InputError(f"confidence has the columns {listing(columns)}. Pass one of them.")
     floats = [name for name, values in columns.items() if pa.types.is_floating(values.type)]

@@ -110,7 +110,7 @@ class FileSource(Source):
         return self._shards[0].names
 
     def whole(self, columns: Sequence[str]) -> Source:
-        uses = self._uses.with_names(columns)
+        uses = self._uses.with_others(columns)
         if self.ranks.size == 1 and uses == self._uses:
             return self
         return FileSource(self._typed, self._config, uses=uses)

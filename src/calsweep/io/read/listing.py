@@ -14,6 +14,7 @@ class Listing(NamedTuple):
     columns: Collection[str]  # that it gives, and so those that an absent row has
     truth: str | None  # the file's name for its labels or outcomes, if those are taken from it
     absent: int = 0  # rows that it lists, with no prediction. They follow the source's own
+    has_repeats: bool = False  # whether a model has several predictions for any of its rows
     # For each of this rank's rows: how many of its model's rows have the same row in the file, or 0
     # if the file does not list it. None if that is 1 for every row.
     repeats: Codes | None = None

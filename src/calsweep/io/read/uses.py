@@ -27,6 +27,7 @@ class ColumnUses:
     flags: str | None = None  # the column, or the pattern, of data.multilabel's labels
     only: str | None = None  # what a file's only column is, if it has no name of its own
     id: str = "id"  # the column that the keys of JSON become
+    is_joined: bool = False  # whether a row's place may matter, so that an empty one is not skipped
 
     @classmethod
     def by(cls, config: Config, *, and_the_rest: bool = False) -> Self:
@@ -68,7 +69,8 @@ class ColumnUses:
         labels = data.label if data.multilabel else None
         only = predictions[0] if len(predictions) == 1 else None
         key = data.id[0] if data.id and len(data.id) == 1 else "id"
-        return cls(uses, data.scale, drops, and_the_rest, one_hot, data.correct, labels, only, key)
+        how = data.scale, drops, and_the_rest, one_hot, data.correct, labels
+        return cls(uses, *how, only, key, is_joined=bool(data.labels_path))
 
     def of_labels(self, truth: str, stored_as: str, key: str | None) -> Self:
         """Adapt them to a file with no predictions, whose column `stored_as` is the `truth`."""
@@ -83,9 +85,9 @@ class ColumnUses:
             id=key or self.id,
         )
 
-    def with_names(self, columns: Collection[str]) -> Self:
-        """Add columns to be read as names, unless they have a use."""
-        more: dict[str, Use] = {name: "name" for name in columns if not self.use_of(name)}
+    def with_others(self, columns: Collection[str]) -> Self:
+        """Add columns to be read as they are, unless they have a use."""
+        more: dict[str, Use] = {name: "other" for name in columns if not self.use_of(name)}
         return replace(self, uses=self.uses | more)
 
     def name_of_only_column(self, file: str) -> str:

@@ -11,6 +11,7 @@ from calsweep.config import keys
 from calsweep.config.compose import Variant
 from calsweep.core.errors import InputError, listing
 from calsweep.core.settings import Config
+from calsweep.data.kinds.multilabel import CLASS
 from calsweep.engine.inputs import types_of_models
 from calsweep.io import storage
 from calsweep.io.read import paths, types
@@ -89,8 +90,8 @@ def _types_of(config: Config, sources: Sequence[paths.Match], parsed: Parsed) ->
             return types_of_models(FileSource(match.path, config, parsed), match, config)
         return {}
 
-    if not columns:
-        return []
+    if not columns or (config.data.multilabel and CLASS in columns):  # which no file has
+        return [pa.string()] * len(columns)
     agreed = dict.fromkeys(columns, pa.null())
     for in_source in storage.parallel_map(types_in, sources, storage.is_uri(sources[0].path)):
         for column, kind in in_source.items():

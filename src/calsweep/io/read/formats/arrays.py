@@ -61,7 +61,8 @@ def _load_pt(file: File) -> Arrays:
         content = torch.load(stored, map_location="cpu", weights_only=True, mmap=is_path)
     except pickle.UnpicklingError as error:  # its message advises to run the file's code
         named = re.search(r"GLOBAL (\S+)", str(error))
-        fault = f"it holds {named[1]}" if named else "it is damaged, or holds more than tensors"
+        fault = "it is damaged, has its own pickle_protocol, or holds more than tensors"
+        fault = f"it holds {named[1]}" if named else fault
         raise InputError(f"{fault}, and only tensors are ever loaded. {_SAVE_TENSORS}") from None
     return dict(_tensors_in(content, ""))
 
@@ -103,6 +104,8 @@ def as_numpy(name: str, array: Any, rows: slice) -> np.ndarray:
 
 def require_column(where: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     """Refuse an array that does not have a number, a text or a vector for each row."""
+    if dtype.names:
+        raise InputError(f"{where} has fields. Save each as an array, with numpy.savez.")
     if dtype.kind not in "biufSU":
         raise InputError(
             f"{where} is of the type {dtype}. Save numbers or text, as with astype(float) or "

@@ -85,7 +85,7 @@ class Npz(Format):
         with self._open() as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]
             self.names = [name.removesuffix(".npy") for name in members]
-            if uses.keeps_the_rest:
+            if uses.keeps_the_rest or "other" in uses.uses.values():
                 self._keep_only_columns(archive)
 
     def _keep_only_columns(self, archive: Archive) -> None:

@@ -24,7 +24,7 @@ _SEPARATORS = ",;\t|"
 MOST_ABOVE = 50  # lines
 _BLANKS = " \t\r\n"
 _WHOLE = re.compile(r"[+-]?[0-9]+")
-_FRACTION = re.compile(r"[+-]?([0-9]*[.,][0-9]+([eE][+-]?[0-9]+)?|[0-9][eE]-[0-9]+)%?")
+_FRACTION = re.compile(r"[+-]?(([0-9]*\.|[0-9]+,)[0-9]+([eE][+-]?[0-9]+)?|[0-9][eE]-[0-9]+)%?")
 _STRAY_QUOTE = "a quote opens a cell, and swallows the next rows. Close it, or double it."
 
 
@@ -59,6 +59,9 @@ class Delimited(text.Text):
         has_row_names = self._separator in "\t " and is_wider and any(row[-1] for row in below)
         titles = ["", *header.cells] if has_row_names else header.cells
         self.names = uses.names_for(titles, location)
+        if self.names == ["0"]:  # pandas' name for a Series that has none
+            self.names = [uses.name_of_only_column(location.name)]
+        self._keeps_blanks = uses.is_joined and len(self.names) == 1  # as they are missing values
         self._header_bytes = len("".join(lines[:end]).encode())
         if skipped := sum(bool(line.strip(_BLANKS + _SEPARATORS)) for line in lines[:above]):
             self.warn(f"skipped {counted(skipped, 'line')} above the header, line {above + 1}.")
@@ -80,7 +83,9 @@ class Delimited(text.Text):
         for mark in self.separators:
             rows = [cells for cells, _ in _split(_spaced(lines) if mark == " " else lines, mark)]
             first, *others = [cells for cells in rows if "".join(cells).strip()] or [[]]
-            if _are_values(first) and all(len(cells) == len(first) for cells in others):
+            is_of_a_series = first == ["0"] and any(_FRACTION.fullmatch(row[0]) for row in others)
+            is_like_the_rest = all(len(cells) == len(first) for cells in others)
+            if _are_values(first) and is_like_the_rest and not is_of_a_series:
                 widths[mark] = len(first)
         if not widths:
             return None
@@ -91,8 +96,8 @@ class Delimited(text.Text):
         elif not self.uses.matches(names):
             raise NoHeaderError(
                 f"{self.location}: it has no header, as its first line holds values. Add a line of "
-                f"names. Or name its columns by their places, column_1 to {names[-1]}, as in "
-                f"data.label={names[-1]}."
+                f"names. Or name its columns by their places, column_1 to {names[-1]}, in settings "
+                "such as data.confidence and data.correct. If each is a class, save it as .npy."
             )
         return _Header((), mark, names, (0, 0))
 
@@ -103,6 +108,7 @@ class Delimited(text.Text):
         for index, (cells, span) in enumerate(rows[:MOST_ABOVE]):
             is_usual = widths[len(cells)] == max(widths.values()) and len(cells) > 1
             is_full = sum(bool(cell.strip()) for cell in cells) > min(1, len(cells) - 1)
+            is_full |= len(cells) == 2 and bool(cells[1].strip())  # as pandas heads a Series
             width = len(cells) if is_usual else 0
             merit = self.uses.matches(cells), is_usual, is_full, width, -index
             yield _Header(merit, separator, cells, span)
@@ -121,6 +127,8 @@ class Delimited(text.Text):
             end, stray = len(rest), -1
             if b'"' in rest:
                 end, stray = cpu.whole_records(np.frombuffer(rest, np.uint8), ord(self._separator))
+            if self._keeps_blanks:  # unless they end the file
+                end = _before_blank_lines(rest[:end])
             if end:
                 yield line, rest[:end]
             if stray >= 0:
@@ -136,7 +144,7 @@ class Delimited(text.Text):
     def parse(self, line: int, block: bytes, columns: Sequence[str]) -> pa.Table:
         names = list(map(str, range(len(self.names))))
         block = self._tidied(block)
-        uneven = []
+        uneven, keeps_blanks = [], self._keeps_blanks
 
         def on_uneven_row(row: Any) -> str:
             if not row.text.strip(_BLANKS + self._separator):
@@ -148,7 +156,7 @@ class Delimited(text.Text):
         content = b"\n" + block if block.startswith(codecs.BOM_UTF8) else block
         reading = ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names)
         parsing = ParseOptions(delimiter=self._separator, newlines_in_values=True)
-        parsing.invalid_row_handler = on_uneven_row
+        parsing.invalid_row_handler, parsing.ignore_empty_lines = on_uneven_row, not keeps_blanks
         as_text = ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string()))
         try:
             table = read_csv(pa.BufferReader(content), reading, parsing, as_text)
@@ -157,8 +165,8 @@ class Delimited(text.Text):
                 raise
             raise self._uneven_row(line, block, uneven[0]) from None
         indices = {name: index for index, name in enumerate(self.names)}
-        table = _without_empty_rows(table).select([indices[name] for name in columns])
-        return table.rename_columns(columns)
+        table = table if keeps_blanks else _without_empty_rows(table)
+        return table.select([indices[name] for name in columns]).rename_columns(columns)
 
     def _uneven_row(self, line: int, block: bytes, row: Any) -> InputError:
         """Make the error for a row with the wrong number of cells. pyarrow gives no line for it."""
@@ -177,6 +185,13 @@ def _are_values(cells: list[str]) -> bool:
     if len(words) > 1 and words == list(map(str, range(len(words)))):
         return False
     return any(map(_FRACTION.fullmatch, words)) or all(map(_WHOLE.fullmatch, words or [""]))
+
+
+def _before_blank_lines(text: bytes) -> int:
+    """Find where the last line that is not blank ends."""
+    end = len(text.rstrip())
+    line_end = re.compile(rb"[ \t]*(\r\n|\r|\n)").match(text, end)
+    return line_end.end() if end and line_end else end
 
 
 def _spaced(lines: list[str]) -> list[str]:

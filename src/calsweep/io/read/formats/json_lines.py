@@ -57,9 +57,10 @@ class JsonLines(Text):
         self.names, self.absent = [*self._paths, *unseen], set(unseen)
 
     def _convert_if_keyed(self) -> None:
-        """Load the file whole if it may be one object, as it has one line or an unfinished one."""
+        """Load the file whole if it may be one value, as it has one line or an unfinished one."""
         first, *others = [line for line in self.first_lines() if line.strip()] or [b""]
-        if first.lstrip().startswith(b"{") and not (others and is_whole_line(first)):
+        may_be_one = first.lstrip().startswith((b"{", b"[")) and self._converted is None
+        if may_be_one and not (others and is_whole_line(first)):
             rows = keyed_rows(b"".join(self.utf8()), self.uses, self.location.name)
             self._converted = as_lines(rows) if rows else self._converted
 

@@ -2,12 +2,15 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetVisibleEnum
+
 from calsweep.core.errors import InputError, listing
 from calsweep.io.read.formats.delimited import MOST_ABOVE, Delimited
-from calsweep.io.read.formats.format import content_of
+from calsweep.io.read.formats.format import Archive, content_of
 from calsweep.io.read.formats.text import in_blocks
 from calsweep.io.read.uses import ColumnUses
 from calsweep.io.storage.location import Location
@@ -15,6 +18,9 @@ from calsweep.io.storage.location import Location
 Rows = list[list[str]]
 
 _SURE_MATCHES = 2  # a sheet with this many of the used columns may be meant, whatever others have
+_EXACT = 10**15  # Excel keeps 15 digits
+_PARTS = re.compile(r"xl/(workbook|worksheets/\w+)\.xml")
+_FORMULAS_VALUE = re.compile(rb"</f><v>([^<]*)</v>")
 
 
 class Workbook(Delimited):
@@ -22,7 +28,7 @@ class Workbook(Delimited):
     separators = ","
 
     def __init__(self, location: Location, uses: ColumnUses) -> None:
-        sheets, text = _filled_sheets(location), io.StringIO()
+        sheets, text = _filled_sheets(location, uses), io.StringIO()
         matches = {name: max(map(uses.matches, rows[:MOST_ABOVE])) for name, rows in sheets.items()}
         fewest = min(max(matches.values(), default=0), _SURE_MATCHES)
         meant = [name for name in sheets if matches[name] >= fewest]
@@ -39,28 +45,55 @@ class Workbook(Delimited):
         return in_blocks(self._text)
 
 
-def _filled_sheets(location: Location) -> dict[str, Rows]:
-    """Read the cells of each sheet that has any, as text."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
+def _filled_sheets(location: Location, uses: ColumnUses) -> dict[str, Rows]:
+    """Read the cells of each visible sheet that has any, as text."""
+    content = content_of(location)
     try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(content_of(location)))
-        loaded = (book.get_sheet_by_name(n, load_merged_cells=True) for n in book.sheet_names)
-        sheets = {sheet.name: _cells(sheet) for sheet in loaded}
-    except CalamineError as error:
-        raise OSError(str(error)) from None
+        book = CalamineWorkbook.from_filelike(io.BytesIO(content))
+        shown = (
+            one.name for one in book.sheets_metadata if one.visible == SheetVisibleEnum.Visible
+        )
+        loaded = (book.get_sheet_by_name(name, load_merged_cells=True) for name in shown)
+        sheets = {sheet.name: _cells(sheet, uses) for sheet in loaded}
+    except BaseException as error:
+        is_panic = type(error).__name__ == "PanicException"  # Rust's, which cannot be imported
+        if is_panic or isinstance(error, OverflowError):
+            raise OSError(f"{error}, as for a huge number in the format of a date") from None
+        if isinstance(error, CalamineError):
+            raise OSError(str(error)) from None
+        raise
+    _require_calculated(location, content)
     return {name: rows for name, rows in sheets.items() if any(map(any, rows))}
 
 
-def _cells(sheet: Any) -> Rows:
-    rows = [list(map(_as_text, row)) for row in sheet.to_python(skip_empty_area=False)]
-    # Cells that are merged down a column show one value for all of their rows.
+def _require_calculated(location: Location, content: bytes) -> None:
+    """Refuse the 0 that a program writes for a formula's value, for Excel to work it out."""
+    with Archive(io.BytesIO(content)) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist() if _PARTS.fullmatch(name)}
+    is_left_to_excel = b'fullCalcOnLoad="1"' in parts.get("xl/workbook.xml", b"")
+    values = {value for part in parts.values() for value in _FORMULAS_VALUE.findall(part)}
+    if is_left_to_excel and values == {b"0"}:
+        raise InputError(
+            f"{location}: its formulas have never been calculated, so they all read as 0. Open it "
+            "in Excel and save it, or write values in their place."
+        )
+
+
+def _cells(sheet: Any, uses: ColumnUses) -> Rows:
+    stored = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    rows = [list(map(_as_text, row)) for row in stored]
+    # Cells that are merged down a column show one value for all of their rows, unless a title.
     for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1] if left == right else ():
-            row[left : left + 1] = rows[top][left : left + 1]
-    return rows
+            if top >= MOST_ABOVE or not uses.matches(rows[top][left : left + 1]):
+                row[left : left + 1] = rows[top][left : left + 1]
+    margin = sheet.start[1] if sheet.start else 0
+    return [row[margin:] for row in rows]
 
 
 def _as_text(cell: object) -> str:
     """Spell a cell. A workbook has only floats, so a whole one is taken for an integer."""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+    if isinstance(cell, CellError):
+        return "#N/A"
+    is_whole = isinstance(cell, float) and cell.is_integer() and abs(cell) < _EXACT
+    return f"{cell:.0f}" if is_whole else str(cell)
