@@ -195,3 +195,13 @@ def test_a_frames_index_of_ids_finds_its_labels(clean, write):
     write("gold.parquet", id=np.arange(len(LABELS)), label=LABELS[::-1].copy())
     settings = [FEW, "data.labels_path=gold.parquet"]
     assert_same(calsweep.evaluate(pd.DataFrame(LOGITS, ids), overrides=settings), clean)
+
+
+def test_pandas_objects_in_two_orders_are_refused():
+    frame, labels = pd.DataFrame(LOGITS), pd.Series(LABELS)
+    with pytest.raises(InputError, match="the same index in two orders"):
+        calsweep.evaluate(frame, labels[::-1])
+    assert_same(
+        calsweep.evaluate(frame, labels.set_axis(labels.index + 9)),
+        calsweep.evaluate(frame, labels),
+    )

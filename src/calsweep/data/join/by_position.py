@@ -47,8 +47,11 @@ def _require_one_length(stored: Source, labels: LabelsFile, config: Config) -> N
     way_out = "Give both a column of ids, and set data.id to it."
     if shared := shared_columns(stored, labels, config):
         way_out = f"If the column {shared[0]!r} names the rows, set data.id={shared[0]}."
-    elif abs(stored.rows - labels.rows) == 1 and (stored.is_untyped or labels.source.is_untyped):
-        way_out += " Or see that each file of text starts with one line of names, and no number."
+    elif stored.is_untyped or labels.source.is_untyped:
+        way_out += (
+            " Or check the text: a header that is missing or a number, and an empty line in a "
+            "single column, each change the count."
+        )
     raise InputError(
         f"{stored.name} and {labels.name} share no id, so their rows go by position, but the "
         f"lengths disagree: {stored.rows:,} and {labels.rows:,}. {way_out}"
@@ -93,8 +96,8 @@ def _refuse_other_ids(
             if not agreeing and _are_shuffled_places(source, name):
                 raise InputError(
                     f"{source.name}: rows go by position, but its column {name!r} numbers them in "
-                    "another order. If the other file follows those numbers, sort this one by them. "
-                    f"{_IF_IN_ORDER}"
+                    "another order. If the other file follows those numbers, sort this one by "
+                    f"them. {_IF_IN_ORDER}"
                 )
 
 

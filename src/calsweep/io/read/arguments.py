@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from calsweep.core.errors import InputError, in_row, listing
 from calsweep.core.lazy import Tensor, torch
 from calsweep.core.settings import Config, Data
-from calsweep.io.read import lists, types
+from calsweep.io.read import frames, lists, types
 from calsweep.io.read.cells import SAMPLE_ROWS, ShapeError
 from calsweep.io.read.chunks import Chunk, Shape, as_arrow
 from calsweep.io.read.given import addressable, as_rows, is_addressable
@@ -75,7 +75,7 @@ class Arguments(NamedTuple):
     def names(self) -> list[str]:
         """The names of the columns in `data`."""
         with _reading():
-            return list(_columns_of(self.data))
+            return list(frames.columns_of(self.data))
 
     def chunk(self, config: Config) -> Chunk:
         """The arguments as a chunk, which may share the caller's memory, and be `Unflattened`."""
@@ -108,15 +108,22 @@ class Arguments(NamedTuple):
 
     def _chunk(self, role: str | None, settings: Data) -> Chunk:
         if role and hasattr(frame := getattr(self, role), "columns"):
-            data = _index_of(frame) | _columns_of(self.data) | _class_columns(role, frame, settings)
+            frames.require_one_order(role, frame, self.labels)
+            data = (
+                frames.index_of(frame)
+                | frames.columns_of(self.data)
+                | frames.class_columns(role, frame, settings)
+            )
             return self._replace(data=data, **{role: None})._chunk(None, settings)
         outcomes = {settings.label: self.labels, settings.correct: self.correct}
         columns, shape = {}, None
         if role:
             columns[role], shape = _predictions(role, getattr(self, role), self.class_dim)
         is_nested = shape is not None and len(shape) > 1
-        given = {name: _only_column(name, one) for name, one in outcomes.items() if one is not None}
-        passed = _columns_of(self.data) | given
+        given = {
+            name: frames.only_column(name, one) for name, one in outcomes.items() if one is not None
+        }
+        passed = frames.columns_of(self.data) | given
         others = {name: _as_array(name, passed[name], is_nested) for name in passed if name != role}
         if settings.multilabel and len(_shape(others.get(settings.label, pa.scalar(0)))) > 1:
             given.pop(settings.label, None)
@@ -203,53 +210,6 @@ def _with_extracted(chunk: Chunk, config: Config) -> Chunk:
         except ShapeError as fault:
             raise in_row("<memory>", name, *fault.args) from None
     return dataclasses.replace(chunk, columns=columns)
-
-
-def _columns_of(data: Any) -> dict[str, Any]:
-    if data is None or isinstance(data, Mapping):
-        columns = {str(name): values for name, values in (data or {}).items()}
-        for outer in [name for name, values in columns.items() if isinstance(values, dict)]:
-            inner = _columns_of(columns.pop(outer))
-            columns = {f"{outer}.{name}": values for name, values in inner.items()} | columns
-        return columns
-    table = data.to_arrow() if isinstance(data, pl.DataFrame) else pa.table(data)
-    return {name: table[name] for name in table.column_names}
-
-
-def _index_of(frame: Any) -> dict[str, Any]:
-    """Give the named parts of a pandas frame's index, such as its ids."""
-    names = filter(None, frame.index.names) if hasattr(frame, "iloc") else ()
-    return {str(name): pa.array(frame.index.get_level_values(name)) for name in names}
-
-
-def _only_column(name: str, values: Any) -> Any:
-    if not hasattr(values, "columns"):
-        return values
-    if len(values.columns) != 1:
-        raise InputError(
-            f"{name} is a frame of {len(values.columns):,} columns. Pass one of them, or an array "
-            "whose columns are in the order of the predictions'."
-        )
-    return values[values.columns[0]]
-
-
-def _class_columns(role: str, frame: Any, settings: Data) -> dict[str, Any]:
-    """Name a frame's columns after the argument, as `probs.cat`, which keeps their classes."""
-    columns = _columns_of(frame.reset_index(drop=True) if hasattr(frame, "iloc") else frame)
-    if len(columns) == 1:
-        ((name, values),) = columns.items()
-        is_unnamed = role == "confidence" or name in (role, "0", "column_0")
-        return {role if is_unnamed else f"{role}.{name}": values}
-    if role == "confidence":
-        raise InputError(f"confidence has the columns {listing(columns)}. Pass one of them.")
-    floats = [name for name, values in columns.items() if pa.types.is_floating(values.type)]
-    others = [name for name in columns if name not in (floats or columns) or name == settings.label]
-    if others:
-        raise InputError(
-            f"{role} has a column for each class, but {listing(others)} may be something else. "
-            "Pass other columns in data=, and cast those of classes to floats."
-        )
-    return {f"{role}.{name}": values for name, values in columns.items()}
 
 
 def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor | pa.Array, Shape]:
