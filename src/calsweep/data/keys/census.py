@@ -51,14 +51,12 @@ class Census:
     rising: list[tuple[int, int] | None] = field(default_factory=list)
     unknown_truths: int = 0
     without_answer: int = 0  # rows that abstained or went unanswered, of those that are due
-    unlabelled: int = 0  # those that have an answer, and no label
+    unlabelled: int = 0  # rows that were due and have an answer, but no label
     right_abstentions: int = 0  # with the outcome 1, which may be a hand-off's
     remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
     restarts: Restarts | None = None
     absent: int = 0  # of the rejected rows, those that a file of labels lists, with no prediction
-    unlisted: Counts | None = (
-        None  # by model: predictions that are ignored, as that file lacks them
-    )
+    unlisted: Counts | None = None  # by model: the predictions that it does not list
     repeats: Largest | None = None  # [2, models]: see `_repeats`
     earlier_zeros: int = 0  # evaluated rows with the label 0 that have been summarised already
     earlier_classes: Largest | None = None  # of the longest of those rows
@@ -251,11 +249,8 @@ def _repeats(source: Source, keys: BatchKeys, models: int) -> Largest | None:
     if not (source.listing and source.listing.has_repeats) or source.is_absent(keys.rows[0]):
         return None
     is_due = keys.has_role(Role.EVALUATED, Role.UNSCORED, Role.REJECTED)
-    repeats, ends = (
-        source.listing.repeats_of(keys.numbers)[is_due].clip(1),
-        np.ones((2, models), int),
-    )
-    ends[1] = -source.rows
+    repeats = source.listing.repeats_of(keys.numbers)[is_due].clip(1)
+    ends = np.array([[1], [-source.rows]]).repeat(models, axis=1)
     for end, values in zip(ends, (repeats, -repeats), strict=True):
         np.maximum.at(end, keys.models[is_due], values)
     return Largest(ends)

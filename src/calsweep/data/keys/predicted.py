@@ -46,7 +46,7 @@ def _read(
     answers = [kind.data.prediction] if kind.data.prediction else []
     stored = list(dict.fromkeys([*(name for name in keys if name != PREDICTED), *answers]))
     # Batches of keys alone are longer than those with predictions, and must stay so.
-    others = _of_partition(kind, partition)
+    others = (_predicted(kind, one) for one in partition.read([], True))
     ahead: list[pa.Array] = []
     for batch in partition.read(stored, with_scores):
         if answers:
@@ -63,11 +63,6 @@ def _read(
         yield batch._replace(keys=batch.keys | {PREDICTED: column})
 
 
-def _of_partition(kind: InputKind, partition: Partition) -> Iterator[pa.Array]:
-    for batch in partition.read([], True):
-        yield _predicted(kind, batch)
-
-
 def _predicted(kind: InputKind, batch: RawBatch) -> pa.Array:
     """Give each row's answer, or null for a row with no valid prediction."""
     if (answers := kind.answers(batch.predictions)) is not None:
@@ -81,6 +76,7 @@ def _predicted(kind: InputKind, batch: RawBatch) -> pa.Array:
 
 
 def _named(kind: InputKind, classes: pa.Array) -> pa.Array:
+    """Give classes' numbers as answers: by their names, if they have any."""
     if not (kind.has_classes and kind.class_names):
         return classes.cast(pa.large_string()) if kind.answer_name else classes
     names = pa.array(kind.class_names, pa.large_string())

@@ -160,7 +160,7 @@ class KeyReader(SettledKeys):
             to_fit, to_evaluate, has_no_split = self._split(batch.keys, batch.rows)
         rows = RowFilter(self.source, batch.numbers, self._data.invalid == "drop")
         rows.kept = to_fit | to_evaluate
-        truth, lacks_label, is_spared = self.kind.truth_column, None, self._unlisted(batch.numbers)
+        truth, lacks_label, is_spared = self.kind.truth_column, None, self._unlisted(batch)
         if truth and self._may_lack_labels:
             lacks_label = missing(batch.keys[truth])
         if lacks_label is not None and self._needs.unlabelled:
@@ -195,7 +195,7 @@ class KeyReader(SettledKeys):
 
     def count_unlisted(self, batch: RawBatch, keys: BatchKeys) -> Units | None:
         """Count each model's rows that are ignored only as the file of labels lacks them."""
-        if (unlisted := self._unlisted(batch.numbers)) is None:
+        if (unlisted := self._unlisted(batch)) is None:
             return None
         unlisted &= keys.has_role(Role.IGNORED) & self._may_be_evaluated(batch)
         return np.bincount(keys.models[unlisted], minlength=self.models.size)

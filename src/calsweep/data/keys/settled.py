@@ -201,21 +201,18 @@ class SettledKeys:
             seen[present] += 0 if self.source.is_absent(start) else part.counts
         return models, seen
 
-    def _unlisted(self, rows: range) -> Mask | None:
+    def _unlisted(self, batch: RawBatch) -> Mask | None:
+        """Mark the rows that a file of labels lacks, or give None if it has all."""
         file = self.source.listing
-        return (
-            None
-            if not file or file.repeats is None
-            else file.unlisted(np.arange(rows.start, rows.stop))
-        )
+        return None if not file or file.repeats is None else file.unlisted(row_numbers(batch))
 
     def _with_a_model(self, batch: RawBatch) -> Mask | None:
         """Mark the rows that have a model, if the file of labels names it and lacks some."""
         file = self.source.listing
-        is_theirs = file and set(self._data.by) & set(file.columns) - {*file.key, CLASS}
-        unlisted = (
-            self._unlisted(batch.numbers) if is_theirs and not self._needs.unlabelled else None
-        )
+        if not file or self._needs.unlabelled:
+            return None
+        is_theirs = set(self._data.by) & set(file.columns) - {*file.key, CLASS}
+        unlisted = self._unlisted(batch) if is_theirs else None
         return None if unlisted is None else ~unlisted
 
     def models_in(self, partition: Partition) -> Codes:
