@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
@@ -229,3 +230,11 @@ def test_a_wrongly_typed_row_is_refused_or_counted(role, prediction, label, drop
         assert job["rows_evaluated"] + job["rows_dropped"] + job["rows_ignored"] == 3
         assert job["rows_evaluated"] >= 2
     assert refusal is None or re.search(r"row 1 |the labels run 1|data.target|near row", refusal)
+
+
+def test_a_footer_that_counts_no_rows_leaves_it_to_the_row_groups(write):
+    content = Path(write(confidence=[0.5] * 60, correct=[True, False, False] * 20)).read_bytes()
+    # In Thrift: the footer's count of 60, and then its list of row groups.
+    content = content.replace(b"\x16\x78\x19", b"\x16\x00\x19", 1)
+    assert pq.read_metadata(io.BytesIO(content)).num_rows == 0
+    assert value(outcome("a.parquet", content), "accuracy") == pytest.approx(1 / 3)
