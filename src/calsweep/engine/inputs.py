@@ -92,8 +92,7 @@ def as_evaluated(
 ) -> tuple[Source, Source | None]:
     """Give stored sources the columns and rows that data.labels_path and data.multilabel add."""
     if config.data.labels_path:
-        path = find_one("data.labels_path", config.data.labels_path, match)
-        labels = LabelsFile.open(path, source, config, reuse.labels)
+        labels = _open_labels(source, match, config, reuse)
         source, fit_source = join(source, labels, config, match.captures, fit_source)
     return by_class(source, config), fit_source and by_class(fit_source, config)
 
@@ -101,6 +100,15 @@ def as_evaluated(
 def types_of_models(source: Source, match: Match, config: Config) -> dict[str, pa.DataType]:
     """Give the types of the columns of data.by, which a stored source may lack."""
     by = config.data.by
-    if CLASS in by or not set(by) <= set(source.names):
+    if config.data.multilabel and CLASS in by:
         source, _ = as_evaluated(source, match, config, Reuse())
+    elif config.data.labels_path and not set(by) <= set(source.names):
+        labels = _open_labels(source, match, config, Reuse()).source
+        sides = {column: source if column in source.names else labels for column in by}
+        return {column: side.require(column, "data.by") for column, side in sides.items()}
     return {column: source.require(column, "data.by") for column in by}
+
+
+def _open_labels(source: Source, match: Match, config: Config, reuse: Reuse) -> LabelsFile:
+    path = find_one("data.labels_path", str(config.data.labels_path), match)
+    return LabelsFile.open(path, source, config, reuse.labels)

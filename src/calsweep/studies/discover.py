@@ -24,7 +24,7 @@ from calsweep.data.keys import Role
 from calsweep.data.keys.slices import Slice
 from calsweep.gate.check import RESOLVING
 from calsweep.gate.rules import Rule, Ruling
-from calsweep.io.read.columns import rows_by_code
+from calsweep.io.read.columns import decoded, rows_by_code
 from calsweep.io.read.source import RawBatch
 from calsweep.io.results.schema import DISCOVERED_GAP
 from calsweep.stats.figures import Figures
@@ -32,7 +32,7 @@ from calsweep.stats.metrics.estimate import Draws, MetricKey, MetricValue
 from calsweep.stats.metrics.ratios import mean_of
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.sample import RowSample
-from calsweep.stats.summary.rows import Calibrator, Rows, decoded
+from calsweep.stats.summary.rows import Calibrator, Rows
 from calsweep.stats.summary.sums import on_host
 from calsweep.studies.study import Fitting, Measured, Study, setting
 from calsweep.studies.subgroups import FEWEST_ROWS, BeamSearch, Feature

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from calsweep.core.errors import InputError, listing
 from calsweep.core.settings import Config
 from calsweep.data.join import by_id, by_position
-from calsweep.data.join.columns import taken_from
+from calsweep.data.join.columns import check_split, taken_from
 from calsweep.data.join.joined import Joined
 from calsweep.data.join.labels_file import LabelsFile, Last
 from calsweep.io.read.source import Source
@@ -23,8 +23,9 @@ def join(
     """Join a source, and the one to fit on if that has no labels. All ranks must call it."""
     stored.ranks.least(0, f"joining {labels.name}, which hashes to {labels.source.fingerprint[:8]}")
     taken = taken_from(labels, stored, config)
-    matched = by_id.match(stored, labels, taken, config)
+    check_split(labels, stored, config)
     _refuse_rows_of_other_jobs(labels, [name for name in captures if name not in stored.names])
+    matched = by_id.match(stored, labels, taken, config)
     if matched is None:
         by_position.check(stored, labels, config)
     if to_fit and to_fit.contents == stored.contents:
@@ -38,7 +39,7 @@ def join(
                 "'data.labels_path={split}_labels.npy' split.column=split."
             )
         matched, fitted = by_id.match_fit_rows(to_fit, stored, matched, labels, config)
-        to_fit = Joined(to_fit, labels, taken_from(labels, to_fit, config, is_judged=False), fitted)
+        to_fit = Joined(to_fit, labels, taken_from(labels, to_fit, config), fitted)
     return Joined(stored, labels, taken, matched), to_fit
 
 

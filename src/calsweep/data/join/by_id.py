@@ -1,26 +1,22 @@
 """Match rows by their ids, and find those that either side lacks."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from calsweep.core import limits, machine
 from calsweep.core.arrays import Codes, Indices, Mask
 from calsweep.core.errors import InputError, counted, listing
-from calsweep.core.lazy import cpu, torch
+from calsweep.core.lazy import cpu
 from calsweep.core.settings import Config
 from calsweep.data.join.key import Key, choose_key, wider_key
 from calsweep.data.join.labels_file import LabelsFile
 from calsweep.data.keys.counts import Distinct
 from calsweep.data.keys.units import has_no_id
-from calsweep.io.read.columns import Groups
+from calsweep.io.read.columns import Groups, decoded
 from calsweep.io.read.source import RawBatch, Source
 from calsweep.io.read.uses import ColumnUses
-
-Part = TypeVar("Part")
 
 _BYTES_A_LABEL, _BYTES_A_PREDICTION, _BYTES_A_PAIR = 28, 8, 24  # at most, for the ids alone
 
@@ -117,7 +113,7 @@ def _match(stored: Source, labels: LabelsFile, key: Key, config: Config, owes_al
         is_seen[cells[rows]] = True
         return int(np.count_nonzero(found >= 0))
 
-    listed = _fold(stored, [*key.names, *by], of_batch, "the join")
+    listed = stored.fold_columns("the join", [*key.names, *by], of_batch)
     is_met = stored.ranks.total(is_seen, "the rows that are matched")[:-1]
     has_repeats = listed > np.count_nonzero(is_met)
     repeats: Codes | None = None
@@ -132,18 +128,12 @@ def _match(stored: Source, labels: LabelsFile, key: Key, config: Config, owes_al
     return Matched(key, places, repeats, by, models, absent, listed, bool(has_repeats))
 
 
-def _fold(
-    source: Source, columns: Sequence[str], of_batch: Callable[[RawBatch], Part], step: str
-) -> Part:
-    return source.ranks.fold(step, source.scan(columns), of_batch, torch.get_num_threads())
-
-
 def _models(stored: Source, by: list[str]) -> Groups:
     for name in by:
         stored.require_plain(name, "data.by")
     if not by:
         return Groups([])
-    return _fold(stored, by, lambda b: Distinct([b.keys[name] for name in by]), "the models").groups
+    return stored.fold_columns("the models", by, lambda b: Distinct([b.keys[n] for n in by])).groups
 
 
 def _marked(places: Codes, rows: int) -> Mask:
@@ -165,7 +155,7 @@ def _indexed(labels: LabelsFile, key: Key) -> _Indexed:
                     raise labels.bad_row(name, row, "the id is null or empty. Fix the row.")
             ids[batch.start : batch.start + batch.rows] = key.of(batch.keys)
 
-        _fold(labels.source, key.names, of_batch, "the ids")
+        labels.source.fold_columns("the ids", key.names, of_batch)
         index = cpu.Index(ids)
         firsts = index.find(ids) if index.distinct < labels.rows else None
         labels.indexes[known_as] = _Indexed(index, firsts)
@@ -181,7 +171,7 @@ def _require_one_label(labels: LabelsFile, key: Key, taken: list[str], config: C
     used = [n for n in taken if n not in key.names and uses.use_of(n) not in (None, "id")]
     for name in sorted(used, key=lambda name: name != labels.truth):
         one, other = (labels.take(name, rows) for rows in (firsts[later], later.astype(np.int32)))
-        differs = _plain(one).ne_missing(_plain(other))
+        differs = pl.Series(decoded(one)).ne_missing(pl.Series(decoded(other)))
         if differs.any():
             at = int(differs.arg_true()[0])
             ids = key.describe({name: labels.held(name) for name in key.names}, later[at])
@@ -193,11 +183,6 @@ def _require_one_label(labels: LabelsFile, key: Key, taken: list[str], config: C
                 f"{one[at].as_py()!r} in row {firsts[later[at]]}. Keep one. Or if a column that "
                 "both files have tells them apart, add it to data.id, data.by or slices.",
             )
-
-
-def _plain(values: pa.Array) -> pl.Series:
-    is_coded = pa.types.is_dictionary(values.type)
-    return pl.Series(values.dictionary_decode() if is_coded else values)
 
 
 def _nothing_in_common(stored: Source, labels: LabelsFile, key: Key) -> InputError:

@@ -76,7 +76,7 @@ def _likely_ids(source: Source, names: list[str], config: Config) -> dict[str, U
     comparable = (name for name in names if _is_comparable(source, name))
     firsts = {name: _first_values(source, name, _FIRST_ROWS, as_text=True) for name in comparable}
     usual = set(USUAL_IDS) - set(config.data.id or ())
-    return {n: some for n, some in firsts.items() if n in usual or len(set(some)) == len(some)}
+    return {n: some for n, some in firsts.items() if n in usual or _are_distinct(some)}
 
 
 def _refuse_other_ids(
@@ -105,19 +105,18 @@ def _are_shuffled_places(source: Source, name: str) -> bool:
     if not pa.types.is_integer(source.type_of(name)):
         return False
     values = _first_values(source, name, _FIRST_ROWS, as_text=False)
-    are_places = 0 <= values.min() <= values.max() <= source.rows and len(set(values)) == len(
-        values
-    )
+    are_places = 0 <= values.min() <= values.max() <= source.rows and _are_distinct(values)
     return bool(are_places and (np.diff(values) < 0).any())
+
+
+def _are_distinct(values: Units) -> bool:
+    return len(set(values)) == len(values)
 
 
 def _is_comparable(source: Source, name: str) -> bool:
     """Whether a column has integers or text, which alone are spelled alike in every format."""
-    try:
-        kind = source.type_of(name) if name in source.names else pa.null()
-    except InputError:  # shards need not agree on a column that no setting names
-        return False
-    return bool(pa.types.is_integer(kind) or kind == pa.string())
+    kind = source.type_if_any(name)
+    return kind is not None and (pa.types.is_integer(kind) or kind == pa.string())
 
 
 def _first_values(source: Source, name: str, rows: int, as_text: bool) -> Units:

@@ -8,9 +8,7 @@ from calsweep.io.read.source import Source
 from calsweep.io.read.uses import PREDICTIONS, ColumnUses
 
 
-def taken_from(
-    labels: LabelsFile, stored: Source, config: Config, *, is_judged: bool = True
-) -> list[str]:
+def taken_from(labels: LabelsFile, stored: Source, config: Config) -> list[str]:
     """List the file's columns but for those that say what a model did, which are never another's.
 
     So predictions cannot bring their own labels, weights, slices or split where the file has them.
@@ -26,8 +24,6 @@ def taken_from(
     own |= config.needs.uses.keys() & set(stored.names) - {data.label, data.correct}
     taken = [name for name in labels.names if name not in own]
     _check_truth(labels, stored, config, taken, uses)
-    if is_judged:
-        _check_split(labels, stored, config)
     return taken
 
 
@@ -62,7 +58,8 @@ def _check_truth(
         raise InputError(f"{lacks}. {way_out}{trust}")
 
 
-def _check_split(labels: LabelsFile, stored: Source, config: Config) -> None:
+def check_split(labels: LabelsFile, stored: Source, config: Config) -> None:
+    """Refuse a split by which the predictions would choose the rows that a gate judges."""
     column = config.split.column
     is_own = column in stored.names and column not in labels.names
     if is_own and config.holds_to_the_labels() and "split.column" not in config.origins.typed:

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 
 from calsweep.core.arrays import Codes
 from calsweep.core.errors import InputError
-from calsweep.core.lazy import torch
 from calsweep.core.settings import OF_LABELS_PATH, USUAL_IDS, Config
 from calsweep.data.kinds import choose_kind
 from calsweep.io.read import types
@@ -104,8 +103,7 @@ class LabelsFile:
         def of_batch(batch: RawBatch) -> list[pa.Array]:
             return [_narrowed(batch.keys[column])]
 
-        batches, workers = self.source.scan([column]), torch.get_num_threads()
-        return _concatenated(self.source.ranks.fold(column, batches, of_batch, workers))
+        return _concatenated(self.source.fold_columns(column, [column], of_batch))
 
 
 def _narrowed(values: pa.Array) -> pa.Array:

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from calsweep.core.arrays import Units
 from calsweep.core.errors import InputError, listing
-from calsweep.core.lazy import cpu, torch
+from calsweep.core.lazy import cpu
 from calsweep.core.settings import USUAL_IDS, Config
 from calsweep.data.keys.pairs import run_starts
 from calsweep.data.keys.units import Identifier, has_no_id, have_unlike_ids, identify
@@ -95,9 +95,8 @@ def candidates(source: Source, config: Config, or_null: bool = False) -> list[st
 
 
 def _is_plain(source: Source, column: str | None, or_null: bool = False) -> bool:
-    try:
-        kind = source.type_of(column) if column in source.names else pa.null()
-    except InputError:  # shards need not agree on a column that no setting names
+    kind = source.type_if_any(column)
+    if kind is None:
         return False
     is_text = kind == pa.string() or "binary" in str(kind) or "uuid" in str(kind)
     return types.is_number(kind) or is_text or (or_null and kind == pa.null())
@@ -235,6 +234,5 @@ def _sample(source: Source, number: int, names: list[str], config: Config) -> di
             samples[name] = _Sample(pl.DataFrame(columns), bool((placed[1:] == placed[:-1]).any()))
         return samples
 
-    batches = source.scan(list(dict.fromkeys([*names, *by, *split, *label])))
-    workers = min(torch.get_num_threads(), len(batches)) or 1
-    return source.ranks.fold("the columns that may be ids", batches, of_batch, workers)
+    columns = list(dict.fromkeys([*names, *by, *split, *label]))
+    return source.fold_columns("the columns that may be ids", columns, of_batch)

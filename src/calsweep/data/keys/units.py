@@ -16,7 +16,15 @@ from calsweep.core.lazy import cpu
 from calsweep.data.keys import BatchKeys
 from calsweep.data.kinds.labels import Columns
 from calsweep.io.read import types
-from calsweep.io.read.columns import as_mask, encode, integers, missing, order_by_code, texts
+from calsweep.io.read.columns import (
+    as_mask,
+    decoded,
+    encode,
+    integers,
+    missing,
+    order_by_code,
+    texts,
+)
 from calsweep.io.read.source import Source
 
 _SAMPLE = 256
@@ -167,7 +175,7 @@ class Restarts(NamedTuple):
         units = keys.units
         starts = 1 + np.flatnonzero((units[1:] != units[:-1]) & chosen[1:])
         some = starts[:_SAMPLE]
-        after, before = (_decoded(ids.take(rows)) for rows in (some, some - 1))
+        after, before = (_comparable(ids.take(rows)) for rows in (some, some - 1))
         rises = int(pc.sum(pc.greater(after, before)).as_py() or 0) if len(some) else 0
         if len(starts) > _SAMPLE:  # keep the smallest ids, so batches' samples overlap
             starts = starts[_smallest(units[starts])]
@@ -196,6 +204,6 @@ def _smallest(units: Units) -> Indices:
     return rows[np.argpartition(units[rows], _SAMPLE)[:_SAMPLE]]
 
 
-def _decoded(ids: pa.Array) -> pa.Array:
-    ids = ids.dictionary_decode() if pa.types.is_dictionary(ids.type) else ids
+def _comparable(ids: pa.Array) -> pa.Array:
+    ids = decoded(ids)
     return ids.cast(pa.float32()) if pa.types.is_float16(ids.type) else ids

@@ -44,6 +44,11 @@ def encode(column: pa.Array | Coded) -> Coded:
     return Coded(codes if len(distinct) == len(values) else recode.take(codes), distinct)
 
 
+def decoded(column: pa.Array) -> pa.Array:
+    """Undo dictionary encoding, which text may have in one batch and not in the next."""
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
 class Groups:
     """The combinations of values that occur in some columns, in ascending order with null last."""
 

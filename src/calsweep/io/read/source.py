@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import pyarrow as pa
 
 from calsweep.core.errors import InputError, in_row, listing, suggestion
+from calsweep.core.fold import Part
 from calsweep.core.lazy import Tensor, torch
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Config
@@ -122,6 +123,13 @@ class Source(ABC):
         """Give a source in which this rank alone can read these columns, even if none is used."""
         return self
 
+    def type_if_any(self, column: str | None) -> pa.DataType | None:
+        """Give an unused column's type, or None if it is missing or the shards disagree on it."""
+        try:
+            return self.type_of(column) if column in self.names else None
+        except InputError:
+            return None
+
     def frequency_of(self, column: str) -> str | None:
         """Return the frequency of a column of pandas periods, and otherwise None."""
         return None
@@ -144,6 +152,15 @@ class Source(ABC):
         """Read whole key columns of this rank's rows, to settle how any one row is read."""
         self.is_scanned = True
         return [partition.read(columns, False) for partition in self.partitions([], Buffers())]
+
+    def fold_columns(
+        self, step: str, columns: Sequence[str], summarise: Callable[[RawBatch], Part]
+    ) -> Part:
+        """Add up `summarise` over the batches that `scan` gives on all ranks."""
+        batches = self.scan(columns)
+        return self.ranks.fold(
+            step, batches, summarise, min(torch.get_num_threads(), len(batches)) or 1
+        )
 
     @abstractmethod
     def locate(self, row: int) -> tuple[str, int]:

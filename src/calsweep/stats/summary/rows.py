@@ -13,6 +13,7 @@ from calsweep.core.arrays import Floats, Indices, Mask, concatenate, take
 from calsweep.core.fold import fold
 from calsweep.core.lazy import Tensor, torch
 from calsweep.data.keys import Keys, Role
+from calsweep.io.read.columns import decoded
 
 Array = npt.NDArray[Any]
 
@@ -129,8 +130,3 @@ class Rows:
         }
         by_calibrator = dict(zip(parts[0].scores, scores, strict=True))
         return Rows(keys, by_calibrator, is_valid, notes, np.arange(len(keys)), columns)
-
-
-def decoded(column: pa.Array) -> pa.Array:
-    """Undo dictionary encoding, which text may have in one batch and not in the next."""
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column

@@ -23,6 +23,7 @@ from calsweep.io.storage.location import Location
 _SEPARATORS = ",;\t|"
 MOST_ABOVE = 50  # lines
 _BLANKS = " \t\r\n"
+_LINE_END = re.compile(rb"[ \t]*(\r\n|\r|\n)")
 _WHOLE = re.compile(r"[+-]?[0-9]+")
 _FRACTION = re.compile(r"[+-]?(([0-9]*\.|[0-9]+,)[0-9]+([eE][+-]?[0-9]+)?|[0-9][eE]-[0-9]+)%?")
 _STRAY_QUOTE = "a quote opens a cell, and swallows the next rows. Close it, or double it."
@@ -190,7 +191,7 @@ def _are_values(cells: list[str]) -> bool:
 def _before_blank_lines(text: bytes) -> int:
     """Find where the last line that is not blank ends."""
     end = len(text.rstrip())
-    line_end = re.compile(rb"[ \t]*(\r\n|\r|\n)").match(text, end)
+    line_end = _LINE_END.match(text, end)
     return line_end.end() if end and line_end else end
 
 

@@ -38,7 +38,8 @@ def keyed_rows(text: bytes, uses: ColumnUses, file: str) -> list[Row] | None:
     except (ValueError, RecursionError):
         return None
     if isinstance(document, list) and all(map(_is_cell, document)):
-        return [{uses.name_of_only_column(file): value} for value in document]
+        name = uses.name_of_only_column(file)
+        return [{name: value} for value in document]
     if not isinstance(document, dict):
         return None
     if uses.matches(list(document)):

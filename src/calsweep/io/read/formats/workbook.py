@@ -19,7 +19,7 @@ Rows = list[list[str]]
 
 _SURE_MATCHES = 2  # a sheet with this many of the used columns may be meant, whatever others have
 _EXACT = 10**15  # Excel keeps 15 digits
-_PARTS = re.compile(r"xl/(workbook|worksheets/\w+)\.xml")
+_BOOK, _SHEET = "xl/workbook.xml", re.compile(r"xl/worksheets/\w+\.xml")
 _FORMULAS_VALUE = re.compile(rb"</f><v>([^<]*)</v>")
 
 
@@ -69,10 +69,12 @@ def _filled_sheets(location: Location, uses: ColumnUses) -> dict[str, Rows]:
 def _require_calculated(location: Location, content: bytes) -> None:
     """Refuse the 0 that a program writes for a formula's value, for Excel to work it out."""
     with Archive(io.BytesIO(content)) as archive:
-        parts = {name: archive.read(name) for name in archive.namelist() if _PARTS.fullmatch(name)}
-    is_left_to_excel = b'fullCalcOnLoad="1"' in parts.get("xl/workbook.xml", b"")
-    values = {value for part in parts.values() for value in _FORMULAS_VALUE.findall(part)}
-    if is_left_to_excel and values == {b"0"}:
+        names = archive.namelist()
+        if _BOOK not in names or b'fullCalcOnLoad="1"' not in archive.read(_BOOK):
+            return
+        sheets = map(archive.read, filter(_SHEET.fullmatch, names))
+        values = {value for sheet in sheets for value in _FORMULAS_VALUE.findall(sheet)}
+    if values == {b"0"}:
         raise InputError(
             f"{location}: its formulas have never been calculated, so they all read as 0. Open it "
             "in Excel and save it, or write values in their place."
