@@ -123,7 +123,9 @@ def test_digits_in_a_file_of_text_match_ids_that_are_text(write, run, clean):
 def test_json_keyed_by_id_on_both_sides(run, clean):
     Path("logits.json").write_text(json.dumps(dict(zip(TEXT, LOGITS.tolist(), strict=True))))
     Path("gold.json").write_text(json.dumps({TEXT[row]: int(LABELS[row]) for row in ORDER}))
-    assert_same(run("logits.json", FEW, "data.labels_path=gold.json"), clean(), 1e-5)
+    settings, expected = (FEW, "data.labels_path=gold.json"), clean()
+    assert_same(run("logits.json", *settings), expected, 1e-5)
+    assert_same(on_ranks(2, "logits.json", *settings)[1], expected, 1e-5)
 
 
 def test_an_id_of_two_columns_with_the_split_in_the_file(write, run, clean):
@@ -240,6 +242,15 @@ def test_on_ranks(has_ids, write, clean):
     expected = clean("slices=topic", topic=TOPICS)
     _, found, _ = on_ranks(3, path, FEW, "data.labels_path=labels.csv", "slices=topic")
     assert_same(found, expected, 1e-9)
+
+
+@pytest.mark.parametrize("suffix", SAVE)
+def test_each_format_and_join_on_ranks(suffix, write, clean):
+    expected = clean()
+    for save, ids in (saved, {}), (shuffled, {"id": NUMBERS}):
+        setting = save(f"labels.{suffix}", label=LABELS, **ids)
+        path = write(options={"row_group_size": 50}, logits=LOGITS, **ids)
+        assert_same(on_ranks(2, path, FEW, setting)[1], expected, 1e-9)
 
 
 def test_a_mapped_array_on_ranks(clean):

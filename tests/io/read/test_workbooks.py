@@ -1,5 +1,9 @@
 """Workbooks as people save them give the tables of a clean Parquet file."""
 
+import datetime
+from pathlib import Path
+
+import polars as pl
 import pytest
 import xlsxwriter
 
@@ -105,3 +109,20 @@ def test_a_date_beyond_the_calendar_is_refused(number, shown, run):
 
     with pytest.raises(InputError, match="in the format of a date"):
         run(workbook({"data": [HEADER, *ROWS]}, finish))
+
+
+def test_times_at_midnight_are_the_same_ids_as_in_text(clean, run):
+    times = [datetime.datetime(2026, 1, 1) + datetime.timedelta(hours=12 * n) for n in range(120)]
+    rows = pl.DataFrame(COLUMNS).with_columns(id=pl.Series(times))
+    rows.select("id", "confidence").to_pandas().to_csv("said.csv", index=False)
+    rows.drop("confidence").reverse().write_excel("gold.xlsx")
+    assert_same(run("said.csv", "data.labels_path=gold.xlsx", *SETTINGS), clean)
+
+
+def test_beside_other_shards_a_summary_is_left_out_and_more_rows_are_refused(write, run, clean):
+    write("folder/a.parquet", **COLUMNS)
+    Path(workbook({"one": [["ece"], [0.1]], "two": [["n"], [9]]})).rename("folder/b.xlsx")
+    assert_same(run("folder", *SETTINGS), clean)
+    Path(workbook({"data": [HEADER, *ROWS]})).replace("folder/b.xlsx")
+    with pytest.raises(InputError, match=r"b\.xlsx looks like a shard"):
+        run("folder", *SETTINGS)

@@ -215,14 +215,14 @@ def refuse_other_shards(
 
 def _holds(file: Location, columns: Collection[str], uses: ColumnUses) -> bool:
     suffix = suffix_of(file.name)
-    if suffix not in FORMATS.keys() - SELDOM_SHARDS:
+    if suffix not in FORMATS:
         return is_parquet(file)
     try:
         names = ParsedFile(file, FORMATS[suffix], uses, 0).names
     except NoHeaderError:
         return False
     except InputError:
-        return suffix not in NOTES
+        return suffix not in (*NOTES, *SELDOM_SHARDS)
     return any(name in names for name in columns)
 
 

@@ -1,6 +1,7 @@
 """Excel workbooks. One sheet is turned into CSV, and so is read as people save that."""
 
 import csv
+import datetime
 import io
 import re
 from collections.abc import Iterator
@@ -83,7 +84,9 @@ def _require_calculated(location: Location, content: bytes) -> None:
 
 def _cells(sheet: Any, uses: ColumnUses) -> Rows:
     stored = sheet.to_python(skip_empty_area=False, preserve_errors=True)
-    rows = [list(map(_as_text, row)) for row in stored]
+    # Midnight comes as a date alone, which among times would be spelled unlike the others.
+    timed = {at for row in stored for at, cell in enumerate(row) if type(cell) is datetime.datetime}
+    rows = [[_as_text(cell, at in timed) for at, cell in enumerate(row)] for row in stored]
     # Cells that are merged down a column show one value for all of their rows, unless a title.
     for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1] if left == right else ():
@@ -93,9 +96,11 @@ def _cells(sheet: Any, uses: ColumnUses) -> Rows:
     return [row[margin:] for row in rows]
 
 
-def _as_text(cell: object) -> str:
+def _as_text(cell: object, is_timed: bool) -> str:
     """Spell a cell. A workbook has only floats, so a whole one is taken for an integer."""
     if isinstance(cell, CellError):
         return "#N/A"
+    if is_timed and type(cell) is datetime.date:
+        return f"{cell} 00:00:00"
     is_whole = isinstance(cell, float) and cell.is_integer() and abs(cell) < _EXACT
     return f"{cell:.0f}" if is_whole else str(cell)
