@@ -10,13 +10,22 @@ data:
   logits: [logits]        # a list column, a pattern such as logit_*, or a list of columns;
                           # a scalar column is a binary logit
   probs: [probs]          # the same; a scalar column is P(class 1)
-  confidence: confidence  # goes with `correct`, or with `prediction` and `label`
+  confidence: confidence  # a number, or a reply that states one; goes with `correct`, or with
+                          # `prediction` and `label`
   logprob: null           # a confidence that is given as its logarithm
   top_logprobs: null      # each row's likeliest tokens: a list of {token, logprob}, or a mapping;
                           # `label` is then a token
+  token_logprobs: null    # the logprobs of an answer's tokens; goes with `correct`
+  answers: null           # a list of sampled answers, whose commonest is scored; goes with `label`
+  uncertainty: null       # a score of any range, where higher is less sure; goes with `correct`
+
+  confidence_pattern: null  # a regular expression with one group, for a confidence inside text
+  sequence: sum           # or mean: how token_logprobs become one logprob
 
   label: label
   correct: correct
+  judge: null             # a judge's verdict on every row; `correct` is then null where no person
+                          # labelled it
   pass_mark: null         # a reward in `correct` of at least this is a success
   success: null           # the word(s) in `correct` that mean success, such as Correct
   fractional: false       # outcomes may lie between 0 and 1: ties, or a share of votes
@@ -49,7 +58,8 @@ split:
   folds: 5                # 4. cross-fitting on random folds of whole units
   seed: 0
 
-calibrators: [none, temperature]  # also vector, platt, beta, isotonic, histogram
+calibrators: [none, temperature]  # also vector, platt, beta, isotonic, histogram; by default a
+                          # confidence gets platt too, and an uncertainty platt for temperature
 temperatures: []          # fixed values of T to evaluate too, as the calibrator `fixed`
 histogram: {bins: 15, scheme: width}  # the bins of the calibrator `histogram`
 

@@ -50,6 +50,7 @@ class Curve(NamedTuple):
 
     fit: Callable[[Floats, Floats, Floats, Floats, HistogramSettings], Fit]  # c, log-odds, y, w
     apply: Callable[[Parameters, Stated], Stated]  # with lists as tensors
+    is_smooth: bool = False  # if so, its parameters are numbers, and each row may have its own
 
 
 def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], least: float) -> Curve:
@@ -67,7 +68,11 @@ def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], leas
         certain = float(sizes.max(initial=0, where=np.isfinite(sizes))) + math.log(2)
         share = weight / weight.sum()
         columns = torch.stack(design(torch.tensor(log_odds), certain)).numpy()
-        scales = np.sqrt(columns**2 @ share).clip(min=1e-9)
+        # Standardised, as a score of uncertainty may have any origin and unit.
+        centres, rounding = np.append(columns[:-1] @ share, 0), 1e-9 * np.abs(columns).max(axis=1)
+        columns -= centres[:, None]
+        scales = np.sqrt(columns**2 @ share)
+        scales = np.where(scales > rounding, scales, np.inf)
         columns *= (1 - 2 * outcome) / scales[:, None]
 
         def loss(coefficients: Floats) -> tuple[float, Floats]:
@@ -83,7 +88,9 @@ def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], leas
         is_held = (optimum.x <= least) & (optimum.jac > 0)
         is_held[-1] = False  # the intercept has no bound
         converged = bool(np.abs(np.where(is_held, 0, optimum.jac)).max() < 1e-6)
-        parameters = dict(zip(names, (optimum.x / scales).tolist(), strict=True))
+        coefficients = optimum.x / scales
+        coefficients[-1] -= coefficients @ centres
+        parameters = dict(zip(names, coefficients.tolist(), strict=True))
         parameters["certain"] = certain
         return Fit(parameters, len(weight), converged, bool(optimum.fun < _NO_LOSS))
 
@@ -93,7 +100,7 @@ def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], leas
         log_odds = functools.reduce(torch.add, terms)
         return Stated(expit(log_odds), log_odds)
 
-    return Curve(fit, apply)
+    return Curve(fit, apply, is_smooth=True)
 
 
 def _tidied(rates: Floats) -> list[float]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,8 @@ class Uncalibrated:
         if self._parts is None:
             chosen, log_odds, others = self.kind.split(self.prepared, self._lengths)
             confidence = expit(log_odds) if self._confidence is None else self._confidence
+            if not self.kind.has_confidence:  # a score stands for both
+                confidence = log_odds
             self._parts = chosen, Stated(confidence, log_odds), others
         return self._parts
 
@@ -73,9 +75,21 @@ def calibrate(
         return torch.stack(CURVES[name].apply(parameters, Stated(*stated.unbind(1))), 1)
 
     chosen, stated, others = batch.split()
-    confidence, log_odds = _by_group(curve, fits, groups, torch.stack(stated, 1)).T.contiguous()
+    if CURVES[name].is_smooth and groups is not None and len(fits) > 1 and None not in fits:
+        confidence, log_odds = CURVES[name].apply(
+            _of_each_row(fits, groups, stated.log_odds), stated
+        )
+    else:
+        confidence, log_odds = _by_group(curve, fits, groups, torch.stack(stated, 1)).T.contiguous()
     logits = batch.kind.join(chosen, log_odds, others)
     return Calibrated(logits, chosen[:, 0], confidence, log_odds)
+
+
+def _of_each_row(fits: Sequence[Any], groups: Codes, like: Tensor) -> Parameters:
+    """Give each row [n] its group's parameters, which is faster than parting the rows."""
+    rows = send(groups, like.device)
+    by_group = {name: np.array([fit[name] for fit in fits]) for name in fits[0]}
+    return {name: send(own, like.device).index_select(0, rows) for name, own in by_group.items()}
 
 
 def _by_group(

@@ -17,7 +17,7 @@ from calsweep.data.batch import Batch
 from calsweep.data.kinds.kind import top_log_odds
 from calsweep.kernels.rows import RowKeys, Scores
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary.levels import level_of
+from calsweep.stats.summary.levels import level_of, level_of_score
 from calsweep.stats.summary.rows import NONE, Calibrator, Scored, ScoredBatch
 from calsweep.stats.summary.sums import on_host
 
@@ -107,7 +107,10 @@ class Scorer:
         for calibrator, scores in scored.scores.items():
             knows_more = calibrator != NONE or self.plan.kind.stores_logits
             exact = functools.partial(scored.log_odds, calibrator) if knows_more else None
-            level = level_of(on_host(scores.confidence), exact)
+            if calibrator == NONE and self.plan.kind.has_only_order:
+                level = level_of_score(scored.log_odds(NONE, np.arange(len(scores.confidence))))
+            else:
+                level = level_of(on_host(scores.confidence), exact)
             scored.scores[calibrator] = dataclasses.replace(scores, level=level)
         return scored
 

@@ -164,7 +164,7 @@ def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
         if plan.insists_on_fit:
             way_out = "Add rows, or set split.fit_path or calibrators=none"
             raise InputError(f"{name}: {reason}. {way_out}.")
-        monitor.warn(f"Temperature scaling is left out: {reason}.")
+        monitor.warn(f"The calibrators are left out: {reason}.")
     return fitted
 
 
@@ -184,8 +184,8 @@ def _within_the_range(search: Search, in_use: Mask, plan: Plan, monitor: Monitor
 def _warn(search: Search, in_use: Mask, has_far: bool, plan: Plan, monitor: Monitor) -> None:
     lowest, highest = plan.temperatures
     cause = (
-        "it can only move a confidence towards a half, which is not enough here. Try "
-        "calibrators=[none,platt], which can also shift it"
+        "it can only move a confidence towards a half, which is not enough here. The calibrator "
+        "platt can also shift it"
     )
     if has_far:
         cause = "a few labels are scored far below the rest"

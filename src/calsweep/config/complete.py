@@ -36,6 +36,8 @@ def completed(config: Config) -> Config:
     for column in *config.slice_bins, *config.compare.reference:
         if not any(column in crossed for crossed in config.slices):
             config = _with_more(config, "slices", [[column]])
+    if config.gate.calibrator == "platt" and "calibrators" not in config.origins.given:
+        config = _with_more(config, "calibrators", ["platt"])
     config = _with_more(config, "metrics", _names_of_row_metrics(config))
     config = dataclasses.replace(config, needs=config.needs + _needs_of_the_rest(config))
     if config.is_gated():

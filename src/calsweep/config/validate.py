@@ -22,6 +22,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "data.invalid": ("error", "drop"),
     "data.due": ("all", "own"),
     "data.absent": ("error", "mask"),
+    "data.sequence": ("sum", "mean"),
     "calibrators": CALIBRATORS,
     "histogram.scheme": ("width", "mass"),
     "binning.scheme": ("width", "mass"),
@@ -133,8 +134,21 @@ def _check_data(config: Config) -> None:
         _require(data.success, config, "data.success", "have at least one entry")
         is_alone = data.pass_mark is None and not data.prediction
         _require(is_alone, config, "data.success", "not go with data.pass_mark or data.prediction")
+    if data.confidence_pattern is not None:
+        _check_pattern(config, data.confidence_pattern)
     _require(not isinstance(data.ignore_label, list), config, "data.ignore_label", "be one value")
     _require(config.split.fit != config.split.eval, config, "split.fit", "differ from split.eval")
+
+
+def _check_pattern(config: Config, pattern: str) -> None:
+    try:
+        groups = re.compile(pattern).groups
+    except re.error as error:
+        raise InputError(
+            f"data.confidence_pattern: {pattern!r} is no regular expression: {error}."
+        ) from None
+    demand = "have one group, around the number, and any other as (?:...)"
+    _require(groups == 1, config, "data.confidence_pattern", demand)
 
 
 def _check_slice_bins(config: Config) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NewType
 Offer = NewType("Offer", str)
 OUTCOME = Offer("an outcome")
 CONFIDENCE = Offer("a confidence")
+ORDER = Offer("a confidence or an uncertainty")  # by which rows can be ranked
 EVERY_CLASS = Offer("every class's probability")
 STORED_PREDICTIONS = Offer("every class")  # as the model gave them, and not reduced to sketches
 TRUE_CLASS = Offer("every row's true class")
@@ -23,7 +24,19 @@ PLAIN_ANSWER = WHOLE_OUTCOMES, ONE_LABEL
 # How a column of a text file is read. A name is a number if all are; "other" is only passed on.
 # A group is a name that may be NA, and an id one that data.id=auto may take.
 # A token keeps its spaces, and "tokens" are lists of them with their logprobs.
-Use = Literal["prediction", "number", "name", "group", "id", "text", "token", "tokens", "other"]
+Use = Literal[
+    "prediction",
+    "number",
+    "name",
+    "group",
+    "id",
+    "text",
+    "token",
+    "other",
+    "tokens",
+    "logprobs",
+    "answers",
+]
 
 
 Better = Literal["lower", "higher", "zero"] | None

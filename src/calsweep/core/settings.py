@@ -48,6 +48,12 @@ class Data:
     unanswered: str | None = "auto"
     due: str = "all"
     labels_path: str | None = None
+    uncertainty: str | None = None
+    confidence_pattern: str | None = None
+    answers: str | None = None
+    token_logprobs: str | None = None
+    sequence: str = "sum"
+    judge: str | None = None
 
 
 @dataclass(frozen=True)

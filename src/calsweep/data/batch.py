@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from calsweep.core.arrays import Indices, Mask, send
@@ -106,11 +107,12 @@ class Batch:
 
     @cached
     def keys(self) -> Keys:
-        keys = self.compact.expanded()
-        folds = self._dataset.census.random_folds
-        if folds and keys.fold is None:
-            return dataclasses.replace(keys, fold=folds.assign(keys.model, keys.unit))
-        return keys
+        return dataclasses.replace(self.compact.expanded(), fold=self.folds)
+
+    @cached
+    def folds(self) -> npt.NDArray[np.int8] | None:
+        keys, random = self.compact, self._dataset.census.random_folds
+        return random.assign(keys.models, keys.units) if random and keys.fold is None else keys.fold
 
     @cached
     def labels(self) -> Tensor:

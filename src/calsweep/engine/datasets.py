@@ -174,6 +174,8 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
     name = reader.source.name
     if reader.source.listing:
         _say_how_joined(reader.source.listing, census, config, monitor)
+    if reader.kind.when_unanswered and census.unanswered:
+        _say_how_unanswered(evaluated, monitor)
     if not (rows := census.rows[Role.EVALUATED]):
         raise InputError(
             f"{name}: no rows are left to evaluate: {census.rejected:,} were dropped as invalid, "
@@ -204,6 +206,20 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
         monitor.warn(
             f"Column {data.prediction!r} never equals {data.label!r}, so every row counts as wrong."
         )
+
+
+def _say_how_unanswered(evaluated: Dataset, monitor: Monitor) -> None:
+    (reader, census), kind = evaluated, evaluated.reader.kind
+    due = census.rows[[Role.EVALUATED, Role.UNSCORED]].sum()
+    said = (
+        f"{census.unanswered:,} of {counted(due, 'row')} are unanswered, as any is where "
+        f"{kind.when_unanswered} in {kind.columns[0]!r}."
+    )
+    if "confidence_pattern" in kind.settings:
+        said += " If the replies word it otherwise, set data.confidence_pattern."
+    if census.unanswered == due:
+        raise InputError(f"{reader.source.name}: {said}")
+    monitor.warn(said)
 
 
 def _say_how_joined(file: Listing, census: Census, config: Config, monitor: Monitor) -> None:

@@ -5,45 +5,73 @@ A default that cannot be met is left out, with a note. The user's own choice is 
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
-from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, OUTCOME, TRUE_CLASS, Offer
+from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, ORDER, OUTCOME, TRUE_CLASS, Offer
 from calsweep.core.settings import Config
 from calsweep.data.kinds import InputKind
 from calsweep.gate.rules import rules_of
-from calsweep.stats.metrics import needs_of_metric
+from calsweep.stats.metrics import METRICS, needs_of_metric
 from calsweep.studies import needs_by_study
 
 # Says why the input lacks an offer, or gives None if it has it.
 Lacks = Callable[[Offer], str | None]
 
 # In place of a note for each name that is left out.
-_NOTES = {
-    CONFIDENCE: ["There is no confidence, so the metrics that need one are left out."],
-    OUTCOME: [],
+_NOTES: dict[Offer, Sequence[str]] = {
+    **dict.fromkeys(
+        (CONFIDENCE, ORDER), ("There is no confidence, so the metrics that need one are left out.",)
+    ),
+    OUTCOME: (),
 }
 _WAYS_OUT = {EVERY_CLASS: "Give logits or probabilities, or data.classes with data.top_logprobs."}
 
 
 def match(config: Config, kind: InputKind, fit_kind: InputKind | None, monitor: Monitor) -> Config:
     """Return the config as far as the evaluated source and the fit source can serve it."""
-    lacks = _lacks_of(kind)
     _require_studies(config, kind)
     _require_temperatures(config, kind)
+    config, lacks = _with_defaults_for(kind, config), _lacks_of(kind)
+    if kind.has_only_order and set(config.calibrators) - {"none"}:
+        _require_a_calibrated_gate(config, kind)
+        lacks = _lacks_of(kind, CONFIDENCE)  # under the calibrators
     metrics = _met(config, "metrics", config.metrics, kind, lacks, monitor)
     if not metrics and OUTCOME in kind.offers:
         metrics = ["accuracy"]
-    calibrators = _met(config, "calibrators", config.calibrators, kind, lacks, monitor)
-    if fit_kind:
-        lacks = _lacks_of(fit_kind)
-        calibrators = _met(config, "calibrators", calibrators, fit_kind, lacks, monitor)
+    calibrators = config.calibrators
+    for one in filter(None, (kind, fit_kind)):
+        calibrators = _met(config, "calibrators", calibrators, one, _lacks_of(one), monitor)
+    if ORDER not in kind.offers:
+        calibrators = ["none"]
     needs = config.needs
     if CONFIDENCE not in kind.offers:
-        calibrators, needs = ["none"], dataclasses.replace(needs, fit=False, kept_fit_rows=False)
+        needs = dataclasses.replace(needs, fit=False, kept_fit_rows=False)
     return dataclasses.replace(config, metrics=metrics, calibrators=calibrators, needs=needs)
+
+
+def _with_defaults_for(kind: InputKind, config: Config) -> Config:
+    """Suit the defaults to a lone score, which a temperature can flatten but not shift."""
+    if kind.has_classes or ORDER not in kind.offers:
+        return config
+    metrics, calibrators = config.metrics, config.calibrators
+    if "calibrators" not in config.origins.given:
+        unfit = "temperature" if kind.has_only_order else None
+        calibrators = [name for name in calibrators if name not in (unfit, "platt")] + ["platt"]
+    if kind.has_only_order and "metrics" not in config.origins.given:
+        metrics = list(dict.fromkeys([*metrics, "auroc", "aurc", "augrc"]))
+    return dataclasses.replace(config, metrics=metrics, calibrators=calibrators)
+
+
+def _require_a_calibrated_gate(config: Config, kind: InputKind) -> None:
+    for rule in rules_of(config.gate) if config.gate.calibrator == "none" else ():
+        if rule.metric in METRICS and CONFIDENCE in METRICS[rule.metric].needs:
+            raise InputError(
+                f"{kind.source_name}: the rule {rule} needs a probability, and uncalibrated, column "
+                f"{kind.columns[0]!r} is none. Set gate.calibrator=platt."
+            )
 
 
 def without_true_class(config: Config, kind: InputKind, monitor: Monitor) -> list[str]:
@@ -52,8 +80,8 @@ def without_true_class(config: Config, kind: InputKind, monitor: Monitor) -> lis
     return _met(config, "metrics", config.metrics, kind, {TRUE_CLASS: why}.get, monitor)
 
 
-def _lacks_of(kind: InputKind) -> Lacks:
-    return lambda offer: None if offer in kind.offers else kind.why_not(offer)
+def _lacks_of(kind: InputKind, *more: Offer) -> Lacks:
+    return lambda offer: None if offer in (*kind.offers, *more) else kind.why_not(offer)
 
 
 def _met(
@@ -73,7 +101,9 @@ def _met(
         # Every gate adds accuracy, and where all rows abstain a study gives it.
         where = "gate" if name in gated else "row_metrics" if name in config.row_metrics else key
         if offer != OUTCOME and (name in gated or where in config.origins.typed):
-            leave = "Or leave" if offer == CONFIDENCE else "Leave"  # that reason has a way out
+            leave = (
+                "Or leave" if offer in (CONFIDENCE, ORDER) else "Leave"
+            )  # that reason has a way out
             raise InputError(f"{kind.source_name}: {reason} {leave} it out of `{where}`.")
         notes = _NOTES.get(offer, [f"{reason} It is left out."])
         monitor.notes += [note for note in notes if note not in monitor.notes]

@@ -10,6 +10,7 @@ from calsweep.core.arrays import Floats
 from calsweep.core.fold import fold
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
+from calsweep.core.needs import CONFIDENCE
 from calsweep.data.keys.slices import Slice
 from calsweep.engine.compare.baseline import Baseline, Comparer, References
 from calsweep.engine.compare.margins import Margins
@@ -41,7 +42,7 @@ class Measurer:
 
     def values(self, part: SliceView, calibrator: Calibrator, only: str | None) -> MetricValues:
         """Compute a slice's values. Given `only`, skip what does not give that metric."""
-        metrics = part.plan.metrics_of(part.slice)
+        metrics = part.plan.metrics_of(part.slice, calibrator)
         metrics = {name: metrics[name] for name in metrics if only in (None, name)}
         values = compute.of_slice(part, calibrator, metrics)
         for study in self.studies:
@@ -142,7 +143,8 @@ class _Slices:
         for values in joint.values():
             self._measured.cautions.see(together, values)
         self._add_units(together, calibrators)
-        is_joint = _are_joint(summary.plan.metrics_of(run[0]), summary.plan)
+        plan = summary.plan
+        is_joint = _are_joint(plan.whole_metrics if run[0].is_whole else plan.metrics, plan)
         if is_joint and not (studies or self._comparer or self._references or self._margins):
             return
         for at, where in enumerate(run):
@@ -161,12 +163,13 @@ class _Slices:
         self, part: SliceView, calibrators: Sequence[Calibrator], *, joint: bool
     ) -> dict[Calibrator, MetricValues]:
         """Add the values and bins under each calibrator, and their differences from `none`."""
-        measured, metrics = self._measured, part.plan.metrics_of(part.slice)
+        measured, plan = self._measured, part.plan
         uncalibrated = UncalibratedSide(part, calibrators, self._fits, self._curves)
-        has_bins = part.plan.kind.has_confidence
         by_calibrator: dict[Calibrator, MetricValues] = {}
         for place, calibrator in enumerate(calibrators):
             values = by_calibrator[calibrator] = {}
+            metrics = plan.metrics_of(part.slice, calibrator)
+            has_bins = CONFIDENCE not in plan.lacks(part.slice.model, calibrator)
             views = compute.by_view(part, calibrator, metrics, joint=joint, with_bins=has_bins)
             for view, of_view in views:
                 values |= of_view

@@ -12,7 +12,7 @@ from calsweep.config.keys import with_values
 from calsweep.core import machine
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
-from calsweep.core.needs import Keep
+from calsweep.core.needs import ORDER, Keep
 from calsweep.core.settings import Config, named_by
 from calsweep.data import devices
 from calsweep.data.keys.census import Census
@@ -52,7 +52,7 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
 
     kind = datasets.kind_of(source, config)
     fit_kind = None
-    if inputs.fit_source and kind.has_confidence:
+    if inputs.fit_source and ORDER in kind.offers:
         fit_kind = datasets.kind_like(kind, inputs.fit_source, config)
     config = match(config, kind, fit_kind, monitor)
     keeps = _keeps_by_asker(config, inputs.is_baseline)
@@ -61,7 +61,8 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     reading = plan_reading(inputs, kind, fit_kind, config, monitor)
     reader, census = reading.evaluated
     is_open = inputs.more_may_follow and not inputs.earlier  # any later row may set a flag
-    if census.without_answer or (is_open and (reader.abstained or reader.unanswered)):
+    has_flags = reader.abstained or reader.unanswered or kind.when_unanswered
+    if census.without_answer or (is_open and has_flags):
         keeps["data.abstained and data.unanswered"] = Keep.ROWS
         budget.require_room_for_rows(source, config, keeps)
     has_true_classes = reader.true_classes is not None and not census.unknown_truths

@@ -13,6 +13,7 @@ import polars as pl
 from calsweep.config import record
 from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.core.settings import GateSettings
+from calsweep.data.kinds import KINDS
 from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.io.results.frames import Results
 from calsweep.io.results.schema import WHOLE, model_keys
@@ -27,6 +28,7 @@ SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
 
 _COMBINED = {"judges": "the panel", "routing": "the router"}
 
+_WITH_OUTCOMES = {kind.name for kind in KINDS if "pass_mark" in kind.settings}
 _HEADLINES = "weighted_ece", "ece", "rmsce", "mce", "smooth_ece", "brier", "nll", "accuracy"
 _USUAL_BINS = 15
 
@@ -128,7 +130,7 @@ class View:
     def is_by_truth(self, row: Row) -> bool:
         """Whether a slice is picked by the label or the outcome, and so has a gap in any model."""
         data = self.configs[row["job"]]["data"]
-        is_marked = self.kinds[row["job"]] in ("confidence", "logprob") and not data["prediction"]
+        is_marked = self.kinds[row["job"]] in _WITH_OUTCOMES and not data["prediction"]
         return data["correct" if is_marked else "label"] in row["slice_by"].split(",")
 
     def checks(self) -> pl.DataFrame:

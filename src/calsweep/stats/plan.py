@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from calsweep.core.lazy import torch
-from calsweep.core.needs import Traits
+from calsweep.core.needs import CONFIDENCE, ORDER, Offer, Traits
 from calsweep.core.settings import BinningSettings, Compare, HistogramSettings
 from calsweep.data.keys.slices import Slice
 from calsweep.data.kinds.kind import exact_edges
@@ -83,8 +83,16 @@ class Plan(DataPlan):
     has_truth: bool  # whether every evaluated row's true class is known
     keeps: Keeps = field(default_factory=Keeps)
 
-    def metrics_of(self, where: Slice) -> Mapping[str, Metric[Any]]:
-        return self.whole_metrics if where.is_whole else self.metrics
+    def metrics_of(self, where: Slice, calibrator: Calibrator) -> Mapping[str, Metric[Any]]:
+        metrics = self.whole_metrics if where.is_whole else self.metrics
+        lacking = self.lacks(where.model, calibrator)
+        return {name: one for name, one in metrics.items() if lacking.isdisjoint(one.needs)}
+
+    def lacks(self, model: int, calibrator: Calibrator) -> set[Offer]:
+        """Give what a model's rows lack under a calibrator, of a confidence and an order."""
+        if not self.kind.has_only_order:
+            return set() if self.kind.has_confidence else {CONFIDENCE, ORDER}
+        return {CONFIDENCE} if calibrator.is_identity else set()
 
     def traits_of(self, metric: str) -> Traits:
         """Look up a figure's traits. One with none, such as a count, is not compared or signed."""

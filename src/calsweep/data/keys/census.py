@@ -51,6 +51,7 @@ class Census:
     rising: list[tuple[int, int] | None] = field(default_factory=list)
     unknown_truths: int = 0
     without_answer: int = 0  # rows that abstained or went unanswered, of those that are due
+    unanswered: int = 0  # those of them that did not abstain
     unlabelled: int = 0  # rows that were due and have an answer, but no label
     right_abstentions: int = 0  # with the outcome 1, which may be a hand-off's
     remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
@@ -155,8 +156,12 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
         used = evaluated if is_evaluated else keys.has_role(Role.FIT)
         census.remarks = reader.kind.count_remarks(columns, used) if reader.reads_outcomes else {}
         is_due = evaluated | keys.has_role(Role.UNSCORED)
-        for flags in keys.abstained, keys.unanswered:
-            census.without_answer += 0 if flags is None else int(np.count_nonzero(flags & is_due))
+        if keys.abstained is not None or keys.unanswered is not None:
+            flagged = keys.expanded()
+            census.without_answer = int(np.count_nonzero(is_due & ~flagged.has_answer))
+            census.unanswered = int(
+                np.count_nonzero(is_due & ~flagged.has_answer & flagged.answered)
+            )
         if (is_unscored := keys.has_role(Role.UNSCORED)).any():
             census.unlabelled = int(np.count_nonzero(is_unscored & keys.expanded().has_answer))
         if keys.abstained is not None and not reader.kind.has_classes:

@@ -103,11 +103,7 @@ class KeyReader(SettledKeys):
         """Check and convert a batch's key columns."""
         columns, data = batch.keys, self._data
         rows, to_fit, to_evaluate, lacks_label = self._rows_in_use(batch, sides)
-        abstained = unanswered = None
-        if name := self.abstained:
-            abstained = read_flags(columns[name], name, rows, "data.abstained")
-        if name := self.unanswered:
-            unanswered = read_flags(columns[name], name, rows, "data.unanswered")
+        abstained, unanswered = self._flags(columns, rows)
         blank = self._blank(columns, abstained, unanswered) if self.reads_outcomes else None
         unscored = _either(lacks_label, blank)
         for name in self._required.values():
@@ -148,6 +144,17 @@ class KeyReader(SettledKeys):
             nll_among_others=self.kind.nll_among_others(columns) if self.reads_outcomes else None,
             observed=observed,
         )
+
+    def _flags(self, columns: Columns, rows: RowFilter) -> tuple[Mask | None, Mask | None]:
+        """Mark the rows that abstained, and those that went unanswered."""
+        abstained = unanswered = None
+        if name := self.abstained:
+            abstained = read_flags(columns[name], name, rows, "data.abstained")
+        if name := self.unanswered:
+            unanswered = read_flags(columns[name], name, rows, "data.unanswered")
+        if self.kind.when_unanswered:
+            unanswered = _either(unanswered, self.kind.lacks_confidence(columns))
+        return abstained, unanswered
 
     def _rows_in_use(
         self, batch: RawBatch, sides: Constant

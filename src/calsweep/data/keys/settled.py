@@ -116,14 +116,16 @@ class SettledKeys:
             ("split.fold_column", self.fold_column),
             ("data.label", self.truth_column),
             *(outcomes if self.reads_outcomes else ()),
+            *((f"data.{kind.role}", column) for column in kind.columns if kind.when_unanswered),
             ("data.weight", data.weight),
             *(("data.id", column) for column in self._id),
             *(("data.by", column) for column in data.by),
         ]
+        own = kind.columns if kind.when_unanswered or data.top_logprobs else []  # may be nested
         for key, column in named:
             if column and key == "data.weight" and not is_numeric(source.require(column, key)):
                 raise source.wrong_type(column, key, "a single number")
-            if column and column != data.top_logprobs and column not in self.made_up:
+            if column and column not in (*own, *self.made_up):
                 source.require_plain(column, key)
         return [(key, column) for key, column in named if column]
 

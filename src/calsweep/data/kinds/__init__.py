@@ -4,8 +4,8 @@ import dataclasses
 import re
 
 from calsweep.core.errors import InputError, listing
-from calsweep.core.needs import CONFIDENCE, OUTCOME
-from calsweep.core.settings import Config
+from calsweep.core.needs import CONFIDENCE, ORDER, OUTCOME
+from calsweep.core.settings import Config, Data
 from calsweep.data.kinds import class_columns
 from calsweep.data.kinds.confidence import Confidence, Outcomes, Runs
 from calsweep.data.kinds.kind import InputKind
@@ -13,6 +13,8 @@ from calsweep.data.kinds.logits import BinaryLogit, Logits
 from calsweep.data.kinds.logprobs import Logprob, Options, TopLogprobs
 from calsweep.data.kinds.probabilities import BinaryProbability, Probabilities
 from calsweep.data.kinds.reduced import ScoredLogits, Sketches
+from calsweep.data.kinds.replies import Answers, Prose, TokenLogprobs
+from calsweep.data.kinds.uncertainty import Uncertainty
 from calsweep.io.read import types
 from calsweep.io.read.source import SKETCH_COLUMN, Source
 from calsweep.kernels.interface import SKETCH_WIDTH
@@ -25,7 +27,11 @@ KINDS: list[type[InputKind]] = [
     Probabilities,
     BinaryProbability,
     Confidence,
+    Prose,
     Logprob,
+    TokenLogprobs,
+    Answers,
+    Uncertainty,
     Options,
     TopLogprobs,
 ]
@@ -54,7 +60,7 @@ def choose_kind(source: Source, config: Config) -> InputKind:
     elif columns == [SKETCH_COLUMN] and types.width(stored[0]) in (None, SKETCH_WIDTH):
         raise _lost_metadata(source)
     kind = fitting[0](source, columns, data)
-    _check_settings(kind)
+    _check_settings(kind, data)
     if kind.classes is not None:
         kind.check_classes(kind.classes)
     return kind
@@ -81,7 +87,8 @@ def choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | No
         choices = " or ".join(f"data.{role}={named[role][0]}" for role in roles)
         fault = "there is more than one prediction column"
         raise InputError(f"{source.name}: {fault}. Choose with only one of {choices}.")
-    if CONFIDENCE not in config.needs.offers and not (data.scale or data.normalize or data.classes):
+    is_implied = data.scale or data.normalize or data.classes or data.confidence_pattern
+    if {CONFIDENCE, ORDER}.isdisjoint(config.needs.offers) and not is_implied:
         return None
     if SKETCH_COLUMN in source.names:
         raise _lost_metadata(source)
@@ -94,8 +101,8 @@ def choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | No
     raise InputError(
         f"{source.name}: there is no column 'logits', 'probs' or 'confidence'. The columns are "
         f"{listing(source.names)}. Name the predictions with data.logits, data.probs or "
-        f"data.confidence{example}. A confidence's logarithm goes in data.logprob, and the "
-        "likeliest tokens in data.top_logprobs."
+        f"data.confidence{example}. For a language model, there are also data.logprob, "
+        "data.top_logprobs, data.token_logprobs, data.answers and data.uncertainty."
     )
 
 
@@ -107,8 +114,7 @@ def _lost_metadata(source: Source) -> InputError:
     )
 
 
-def _check_settings(kind: InputKind) -> None:
-    data = kind.data
+def _check_settings(kind: InputKind, data: Data) -> None:
     is_set = {
         "normalize": data.normalize,
         "scale": data.scale,
@@ -118,6 +124,8 @@ def _check_settings(kind: InputKind) -> None:
         "fractional": data.fractional,
         "absent": data.absent == "mask",
         "classes": data.classes,
+        "confidence_pattern": data.confidence_pattern is not None,
+        "sequence": data.sequence != "sum",
         "target": data.target == "positive",
     }
     applies = set(kind.settings)

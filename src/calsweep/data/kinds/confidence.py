@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from calsweep.core import limits
 from calsweep.core.arrays import Codes, Mask
 from calsweep.core.errors import InputError, counted, listing
+from calsweep.core.lazy import Tensor, torch
 from calsweep.core.settings import Data
 from calsweep.data.kinds.labels import Columns, RowFilter, as_numbers, folded, mind_their_spelling
 from calsweep.data.kinds.probabilities import BinaryProbability
@@ -63,6 +64,14 @@ class Confidence(BinaryProbability):
         return {"data.correct": self.data.correct}
 
     @property
+    def answer_column(self) -> str | None:
+        """The column of the model's answers, if they are compared with labels."""
+        return self.data.prediction
+
+    def _answers_in(self, columns: Columns) -> pa.Array:
+        return columns[str(self.answer_column)]
+
+    @property
     def answer_columns(self) -> list[str]:
         return [*self.label_columns.values(), *self.columns]
 
@@ -111,9 +120,18 @@ class Confidence(BinaryProbability):
     def _success(self) -> list[str]:
         return _words(pa.array(list(map(text_of, self.data.success or [])), pa.string()))[1]
 
+    def split(self, prepared: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.logits(prepared)
+        right = torch.ones_like(logits[:, :1], dtype=torch.int64)
+        return right, logits[:, 1].double() - logits[:, 0], logits
+
+    def join(self, chosen: Tensor, log_odds: Tensor, others: Tensor) -> Tensor:
+        odds = log_odds.to(others.dtype)
+        return torch.stack([odds.neg().clamp(max=0), odds.clamp(max=0)], 1)
+
     def count_remarks(self, columns: Columns, chosen: Mask) -> dict[str, int]:
-        if self.data.prediction and self._labels is not None:
-            codes, answers = encode(columns[self.data.prediction])
+        if self.answer_column and self._labels is not None:
+            codes, answers = encode(self._answers_in(columns))
             said = self._compared(spelled(answers))
             is_label = as_mask(pc.is_in(said, self._compared(self._labels)))
             return {"all": int(chosen.sum()), "labels": int((is_label[codes] & chosen).sum())}
@@ -132,8 +150,9 @@ class Confidence(BinaryProbability):
         if self._labels is not None:
             if not counts["labels"] and 2 * len(self._labels) <= counts["all"]:
                 some = listing(self._labels.to_pylist(), 5)
-                fault = f"no answer in {self.data.prediction!r} is one of the labels, {some}"
-                raise InputError(f"{self.source_name}: {fault}. {_LIST_THE_CLASSES}")
+                fault = f"no answer in {self.answer_column!r} is one of the labels, {some}"
+                way_out = _LIST_THE_CLASSES if self.data.prediction else "Spell both alike."
+                raise InputError(f"{self.source_name}: {fault}. {way_out}")
             return
         others = {word: count for word, count in counts.items() if word not in self._success}
         shown, where = listing(sorted(others)), f"column {self.data.correct!r}"

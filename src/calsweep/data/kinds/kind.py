@@ -23,7 +23,7 @@ from calsweep.data.kinds import class_columns, labels
 from calsweep.data.kinds.labels import Columns, RowFilter
 from calsweep.data.kinds.misread import FEWEST_ROWS, Misreading, Suspicion
 from calsweep.io.read import types
-from calsweep.io.read.columns import equals, nulls, spelled, text_of
+from calsweep.io.read.columns import equals, missing, nulls, spelled, text_of
 from calsweep.io.read.source import Source
 from calsweep.kernels.interface import log_expit
 from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores, working_dtype
@@ -43,6 +43,7 @@ class InputKind(ABC):
     is_vector: ClassVar[bool] = False
     has_classes: ClassVar[bool] = True  # a probability for every class, and the true one
     has_confidence: ClassVar[bool] = True
+    has_only_order: ClassVar[bool] = False  # whether it has a score that is no probability instead
     has_outcome: ClassVar[bool] = True
     # Whether `prepare` gives logits, which keep precision near 1 and may mask a class.
     stores_logits: ClassVar[bool] = False
@@ -54,6 +55,9 @@ class InputKind(ABC):
     hashes_folds: ClassVar[bool] = True  # whether its scoring can find a row's fold by itself
     versions: ClassVar[Mapping[str, str]] = {}  # of its format, for the table `jobs`
     answer_name: ClassVar[str | None] = None  # of the column that `answers` gives
+    # If the keys are read from its columns too, to find the unanswered rows: what makes one so.
+    when_unanswered: ClassVar[str | None] = None
+    even_odds: ClassVar[float] = 0.5  # as `as_numbers` gives them, if it has no classes
     suspicions: tuple[Suspicion, ...] = ()  # other kinds that its rows may really be
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
@@ -86,6 +90,7 @@ class InputKind(ABC):
         holds = {
             needs.OUTCOME: self.has_outcome,
             needs.CONFIDENCE: self.has_confidence,
+            needs.ORDER: self.has_confidence or self.has_only_order,
             needs.EVERY_CLASS: self.has_classes,
             needs.STORED_PREDICTIONS: True,
             needs.TRUE_CLASS: True,  # unless the census finds rows without one
@@ -147,12 +152,16 @@ class InputKind(ABC):
     @property
     def truth_columns(self) -> set[str]:
         """The columns by which rows can be picked so that even a calibrated model has a gap."""
-        return {self.truth_column or "", self.data.label} if self.has_confidence else set()
+        return {self.truth_column or "", self.data.label} if needs.ORDER in self.offers else set()
 
     @property
     def answer_columns(self) -> list[str]:
         """The columns that an abstention may leave blank."""
         return list(self.label_columns.values())
+
+    def lacks_confidence(self, columns: Columns) -> Mask:
+        """Mark the rows [n] whose own column, read among the keys, gives no confidence."""
+        return missing(columns[self.columns[0]])
 
     def has_unclear_labels(self, source: Source) -> bool:
         """Whether `settle_labels` must see the labels before any is read."""
@@ -342,7 +351,7 @@ class InputKind(ABC):
         return chosen, log_odds, others
 
     def join(self, chosen: Tensor, log_odds: Tensor, others: Tensor) -> Tensor:
-        """Undo `split`, into log-probabilities [n, K]."""
+        """Undo `split`, into logits [n, K]."""
         for_it, against = (log_expit(side * log_odds[:, None]).to(others.dtype) for side in (1, -1))
         return (others + against).scatter_(1, chosen, for_it)
 

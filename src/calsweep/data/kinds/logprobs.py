@@ -22,7 +22,7 @@ from calsweep.io.read.source import Source
 from calsweep.io.read.tokens import NOT_LISTED, TOKEN_LISTS
 from calsweep.kernels.rows import Derivatives, Predictions, RowKeys, Scores
 
-_SLACK = 1e-4  # how far above 0 a logprob may be, from rounding
+SLACK = 1e-4  # how far above 0 a logprob may be, from rounding
 _MOST_MASS = 1.1  # of a row's tokens: logprobs that are printed with one decimal stay below it
 _TOO_MUCH = (
     "the tokens' probabilities sum to more than 1. Give the log-probabilities of one position: "
@@ -35,12 +35,12 @@ class Logprob(Confidence):
 
     name = role = "logprob"
     settings: ClassVar[tuple[str, ...]] = (*OF_OUTCOMES, "absent")
-    stores_logits = True
+    stores_logits, even_odds = True, math.log(0.5)
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         logs = values.double()
         logs = logs.masked_fill(logs <= NOT_LISTED, -math.inf)
-        logs = logs.clamp(max=0).masked_fill_(logs > _SLACK, math.nan)
+        logs = logs.clamp(max=0).masked_fill_(logs > SLACK, math.nan)
         return torch.stack([logs.expm1().abs_().log_(), logs], 1)
 
     def logits(self, prepared: Tensor) -> Tensor:

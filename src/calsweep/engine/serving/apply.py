@@ -87,18 +87,24 @@ def apply(
 
     new = NewColumns(plan, fit)
     replaced = plan.source.scores or kind.columns
+    if kind.when_unanswered:  # the replies stay beside their confidence
+        replaced = [
+            name for name in (*kind.columns, plan.evaluated.reader.unanswered) if name in new.names
+        ]
     kept = [name for name in stored.stored_names if name not in replaced]
     added = [_unlike(kept, name) for name in new.names]
     carried = carried_settings([path], ROLES)
     if carried and kind.answer_name:
         carried["data.prediction"] = added[-1]
-    others = _Rows(stored.tables(kept, kind.columns if kind.answer_name else [], BATCH_BYTES))
+    others = _Rows(stored.tables(kept, [], BATCH_BYTES))
+    answers = _Rows(stored.tables([], kind.columns, BATCH_BYTES))
     with table_writer(target, out.command, use_dictionary=kept) as write_table:
 
         def write(columns: Arrays) -> None:
-            rows = others.take(len(columns[0])) if kept or kind.answer_name else {}
+            rows = others.take(len(columns[0])) if kept else {}
             if kind.answer_name:
-                columns.append(kind.answers([rows[n].combine_chunks() for n in kind.columns]))
+                said = answers.take(len(columns[0]))
+                columns.append(kind.answers([said[n].combine_chunks() for n in kind.columns]))
             columns = [*(rows[name] for name in kept), *columns]
             write_table(with_settings(pa.table(columns, names=kept + added), carried))
 

@@ -28,6 +28,7 @@ class NewColumns:
         self._places = plan.models.positions_in(fit.models) if has_models else np.zeros(1, np.int32)
         self.names = ["probs" if kind.has_classes else "confidence"]
         self.names += ["top_class", "top_confidence"] if kind.is_vector else []
+        self.names += ["unanswered"] if kind.when_unanswered else []
         self.names += [*self._sets.names, *filter(None, [kind.answer_name])]
 
     def of(self, batch: Batch) -> tuple[Arrays, int]:
@@ -50,6 +51,8 @@ class NewColumns:
         if source.scores:  # a list for each example again
             lists = pa.FixedSizeListArray.from_arrays(columns[0], source.rows_an_example)
             columns = [lists.cast(pa.list_(columns[0].type))]
+        if kind.when_unanswered:
+            columns.append(pa.array(keys.unanswered))
         return [*columns, *sets], int(np.count_nonzero(invalid))
 
 

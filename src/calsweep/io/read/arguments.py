@@ -189,12 +189,13 @@ def _reading() -> Iterator[None]:
 
 
 def _with_extracted(chunk: Chunk, config: Config) -> Chunk:
-    nested = {}
+    nested, data = {}, config.data
+    of_lists = data.top_logprobs, data.token_logprobs, data.answers
     for name, column in chunk.columns.items():
         if isinstance(column, pa.Array):
             kind = types.plain(column.type)
             holds_json = kind == pa.string() and ColumnUses.by(config).has_paths_into(name)
-            if kind.num_fields or holds_json or name == config.data.top_logprobs:
+            if kind.num_fields or holds_json or name in of_lists:
                 nested[name] = column
     if not nested:
         return chunk

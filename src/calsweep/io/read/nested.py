@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.io.read import cells, tokens, types
+from calsweep.core.needs import Use
+from calsweep.io.read import cells, samples, tokens, types
 from calsweep.io.read.cells import ShapeError
 from calsweep.io.read.uses import NUMERIC, ColumnUses
 
@@ -21,6 +22,14 @@ NOT_ONE_HOT = (
     "the label is a vector, but not one-hot. Give each row one class, or where several may apply, "
     + SEVERAL_LABELS
 )
+
+
+# The uses whose cells hold lists in many layouts: their one type, and how to convert to it.
+LISTS: dict[Use | None, tuple[pa.DataType, Callable[..., pa.Array]]] = {
+    "tokens": (tokens.TOKEN_LISTS, tokens.as_token_lists),
+    "logprobs": (types.plain(samples.LOGPROB_LISTS), samples.as_logprob_lists),
+    "answers": (types.plain(samples.ANSWER_LISTS), samples.as_answer_lists),
+}
 
 
 class Extracted(NamedTuple):
@@ -50,9 +59,9 @@ def extractions(
                 continue
             is_list = use != "other" and types.is_vector(kind)
             is_single = name in singles or types.width(kind) == 1
-            if use == "tokens" and tokens.may_hold_tokens(kind):
-                to_lists = functools.partial(tokens.as_token_lists, drops=uses.drops)
-                kind, steps = tokens.TOKEN_LISTS, [*steps, to_lists]
+            if _may_hold_lists(use, kind):
+                kind, convert = LISTS[use]
+                steps = [*steps, functools.partial(convert, drops=uses.drops)]
             elif use == "prediction" and _is_spark_vector(kind):
                 kind, steps = types.plain(kind["values"].type), [*steps, _dense_values]
             elif is_list and (is_single or types.is_vector(kind.value_type)):
@@ -62,6 +71,12 @@ def extractions(
             if steps:
                 found[name] = Extracted(root, kind, steps, width)
     return found
+
+
+def _may_hold_lists(use: Use, kind: pa.DataType) -> bool:
+    if use == "tokens":
+        return tokens.may_hold_tokens(kind)
+    return use in LISTS and (kind in (pa.string(), pa.null()) or types.is_vector(kind))
 
 
 def _paths(
@@ -96,7 +111,8 @@ def _paths(
         for path, values in fields.items():
             dotted = ".".join((name, *path))
             if use := uses.use_of(dotted):
-                as_text = use in ("text", "token", "tokens")
+                is_prose = dotted == uses.confidence and uses.is_prose(list(map(str, values)))
+                as_text = use in ("text", "token", *LISTS) or is_prose
                 own = pa.string() if as_text else cells.type_for(values, use in NUMERIC)
                 siblings = [other[-1] for other in fields if other[:-1] == path[:-1]]
                 last = functools.partial(cells.field_of, path, own, uses.drops)

@@ -252,6 +252,8 @@ class ParquetShard(Shard):
             return self.groups[row_group][0]
         with reading(self.path, "Parquet"):
             first, group = self._leaf(predictions[0]), self._metadata.row_group(row_group)
+            if self.type_of(predictions[0]) == pa.string():  # a reply takes the room of many
+                return int(max(group.num_rows, group.column(first).total_uncompressed_size // 8))
             leaves = range(first, first + _leaf_count(self.stored_type(predictions[0])))
             return sum(group.column(leaf).num_values for leaf in leaves) * len(predictions)
 

@@ -27,10 +27,13 @@ class SpanReader:
     def read(self, keys: Sequence[str], with_predictions: bool) -> Iterator[RawBatch]:
         """Yield the span's batches. pyarrow takes over where the page reader cannot go on."""
         shard, span, decoder = self.shard, self.span, "pyarrow"
-        if not with_predictions:
-            yield from self._through_arrow(span, keys, [], key_step(self.step))
-            return
         kinds = [self.source.type_of(name) for name in self.predictions]
+        if not with_predictions:
+            are_replies = kinds == [pa.string()]  # which are read among the keys too
+            yield from self._through_arrow(
+                span, keys, [], self.step if are_replies else key_step(self.step)
+            )
+            return
         is_list = len(kinds) == 1 and types.is_vector(kinds[0])
         is_stored_list = is_list and self.predictions[0] not in shard.extracted
         if is_stored_list and isinstance(shard, ParquetShard):

@@ -12,8 +12,10 @@ from calsweep.core.needs import Use
 from calsweep.core.settings import USUAL_IDS, Config, flag_columns
 
 NUMERIC = "prediction", "number"
-PREDICTIONS = "prediction", "tokens"
+PREDICTIONS = "prediction", "tokens", "logprobs", "answers"
 _OF_THE_MODEL = *PREDICTIONS, "text"  # which is the use of its answers
+# A cell with a word, unless it is an object, or what numpy or torch print for a number.
+_PROSE = re.compile(r"""(?!\s*(\{["']|[\w.]+\(|[+-]?inf\w*\s*$)).*?[^\W\d_]{2}""", re.DOTALL | re.I)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class ColumnUses:
     only: str | None = None  # what a file's only column is, if it has no name of its own
     id: str = "id"  # the column that the keys of JSON become
     is_joined: bool = False  # whether a row's place may matter, so that an empty one is not skipped
+    confidence: str | None = None  # the one column of predictions that may hold replies
+    has_pattern: bool = False  # whether it does so in any case
 
     @classmethod
     def by(cls, config: Config, *, and_the_rest: bool = False) -> Self:
@@ -38,10 +42,11 @@ class ColumnUses:
             "probs": data.probs,
             "confidence": [data.confidence] if data.confidence else None,
             "logprob": [data.logprob] if data.logprob else None,
+            "uncertainty": [data.uncertainty] if data.uncertainty else None,
         }
         chosen = [role for role in roles if f"data.{role}" in config.origins.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
-        names = data.label, data.correct, split.column, split.fold_column
+        names = data.label, data.correct, data.judge, split.column, split.fold_column
         flags: list[str] = []
         ids: dict[str, Use] = {}
         if not and_the_rest:  # columns that are only passed on must keep their names and their text
@@ -52,15 +57,17 @@ class ColumnUses:
         by_use: dict[Use, Sequence[str | None]] = {
             "group": [*sliced, *data.by],
             "name": [*names, *(data.id or []), *flags],
-            "text": [data.label, data.prediction] if data.prediction else [],
+            "text": [data.label, data.prediction] if data.prediction or data.answers else [],
             "number": [data.weight, *config.slice_bins],
             "prediction": predictions,
             "token": [data.label] if data.top_logprobs and not data.classes else [],
             "tokens": [data.top_logprobs],
+            "logprobs": [data.token_logprobs],
+            "answers": [data.answers],
         }
         if data.multilabel:
             by_use["prediction"] = [*by_use["prediction"], data.label]
-        if data.top_logprobs:
+        if data.top_logprobs or data.token_logprobs or data.answers:
             del by_use["prediction"]
         uses = {name: use for use, names in by_use.items() for name in names if name}
         uses = {**ids, **config.needs.uses, **uses}
@@ -70,7 +77,9 @@ class ColumnUses:
         only = predictions[0] if len(predictions) == 1 else None
         key = data.id[0] if data.id and len(data.id) == 1 else "id"
         how = data.scale, drops, and_the_rest, one_hot, data.correct, labels
-        return cls(uses, *how, only, key, is_joined=bool(data.labels_path))
+        confidence = data.confidence if data.confidence in by_use.get("prediction", ()) else None
+        in_text = confidence, data.confidence_pattern is not None
+        return cls(uses, *how, only, key, bool(data.labels_path), *in_text)
 
     def of_labels(self, truth: str, stored_as: str, key: str | None) -> Self:
         """Adapt them to a file with no predictions, whose column `stored_as` is the `truth`."""
@@ -83,6 +92,7 @@ class ColumnUses:
             flags=self.flags and stored_as,
             only=stored_as,
             id=key or self.id,
+            confidence=None,
         )
 
     def with_others(self, columns: Collection[str]) -> Self:
@@ -112,6 +122,10 @@ class ColumnUses:
         """Pick the columns that hold predictions, or else the one of outcomes."""
         predictions = [name for name in columns if self.use_of(name) in PREDICTIONS]
         return predictions or [name for name in (self.outcome,) if name in columns]
+
+    def is_prose(self, cells: Sequence[str]) -> bool:
+        """Whether some filled cells of the confidence are mostly replies, and not numbers."""
+        return self.has_pattern or 2 * sum(bool(_PROSE.match(cell)) for cell in cells) > len(cells)
 
     def has_flags(self, column: str) -> bool:
         pattern = self.flags

@@ -13,6 +13,7 @@ import numpy as np
 from calsweep.core.arrays import Floats, Indices
 from calsweep.core.fold import fold
 from calsweep.core.lazy import cpu, torch
+from calsweep.core.needs import ORDER
 from calsweep.data.keys.pairs import run_starts
 from calsweep.data.kinds import InputKind
 from calsweep.stats.binning import Ascending
@@ -208,7 +209,9 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
     def value(levels: Selection) -> Floats:
         return under(*descending(levels.exact))
 
-    return Metric(Selection, value, draws, better="lower", exposure=lambda _: _at_the_top)
+    return Metric(
+        Selection, value, draws, better="lower", exposure=lambda _: _at_the_top, needs=(ORDER,)
+    )
 
 
 def _at_the_top(share: float) -> float:
@@ -216,5 +219,7 @@ def _at_the_top(share: float) -> float:
     return share and share * (1 - math.log(share))
 
 
-AUROC = Metric(Ranking, _auroc_of_rows, _auroc_draws, better="higher", exposure=_missing_pairs)
+AUROC = Metric(
+    Ranking, _auroc_of_rows, _auroc_draws, better="higher", exposure=_missing_pairs, needs=(ORDER,)
+)
 AURC, AUGRC = _area(aurc), _area(augrc)

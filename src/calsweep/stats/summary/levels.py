@@ -50,6 +50,12 @@ def level_of(confidence: Floats, log_odds: Callable[[Indices], Floats] | None = 
     return level
 
 
+def level_of_score(score: Floats) -> Level:
+    """Turn scores of any range into levels that keep their order, and stand for no confidence."""
+    size = _bits(np.abs(score)) >> 2  # a level leaves room for an outcome beside it
+    return np.asarray(np.where(score < 0, -size, size))
+
+
 def confidence_of(level: Level) -> Floats:
     confidence, has_extremes = cpu.from_levels(level, _HALF, EXTREME)
     if has_extremes:

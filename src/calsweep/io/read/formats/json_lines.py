@@ -18,6 +18,7 @@ from calsweep.core.lazy import cpu
 from calsweep.io.read.cells import Path, value_at
 from calsweep.io.read.formats.json_document import as_lines, is_whole_line, keyed_rows
 from calsweep.io.read.formats.text import BLOCK_BYTES, Text, in_blocks
+from calsweep.io.read.nested import LISTS
 from calsweep.io.read.uses import ColumnUses
 from calsweep.io.storage.location import Location
 
@@ -112,7 +113,7 @@ class JsonLines(Text):
             for name, cells in self._cells(line, block, paths).items():
                 frame[name] = frame[name].fill_null(cells) if name in frame else cells
         for name in columns:
-            if self.uses.use_of(name) == "tokens":
+            if self.uses.use_of(name) in LISTS:
                 frame[name] = _exactly(block, as_keys[name])
                 if as_paths[name] != as_keys[name]:
                     frame[name] = frame[name].fill_null(_exactly(block, as_paths[name]))

@@ -152,6 +152,8 @@ def _count_values(values: pa.Array) -> int:
     kind, values = types.plain(values.type), getattr(values, "storage", values)
     if pa.types.is_struct(kind):
         return max(map(_count_values, values.flatten()), default=0)
+    if values.type == pa.large_string():  # a reply takes the room of many numbers
+        return int(max(len(values), values.nbytes // 8))
     if not types.is_vector(kind):
         return len(values)
     filled = pc.sum(pc.greater(pc.list_value_length(values), 0)).as_py() or 0

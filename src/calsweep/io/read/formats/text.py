@@ -17,8 +17,8 @@ from calsweep.core import limits, machine
 from calsweep.core.errors import InputError, in_row
 from calsweep.io.read.cells import ShapeError
 from calsweep.io.read.formats.format import BATCH_BYTES, Batches, ColumnType, Format, unpacked
-from calsweep.io.read.formats.values import BadCellError, InferredType, Spelling, compact
-from calsweep.io.read.tokens import as_token_lists
+from calsweep.io.read.formats.values import NO_NUMBER, BadCellError, InferredType, Spelling, compact
+from calsweep.io.read.nested import LISTS
 from calsweep.io.read.uses import NUMERIC
 
 BLOCK_BYTES = BATCH_BYTES // 4  # read at a time
@@ -68,16 +68,29 @@ class Text(Format):
 
     def column_type(self, column: str) -> ColumnType:
         use = self.uses.use_of(column) or "other"
-        return ColumnType() if use in (*NUMERIC, "tokens") else InferredType(use, self.spelling)
+        return ColumnType() if use in (*NUMERIC, *LISTS) else InferredType(use, self.spelling)
 
     @functools.cached_property
     def spelling(self) -> Spelling:
         """The decimal marks of the file's first rows, which resolve ambiguous numbers later."""
         numeric = [name for name in self.names if self.uses.use_of(name) in NUMERIC][:20]
+        first = self._first_cells([name for name in numeric if name != self._prose])
+        return Spelling.of(first, self.default_marks, self.uses)
+
+    @functools.cached_property
+    def _prose(self) -> str | None:
+        """The column of the confidence, if its first rows are replies and not numbers."""
+        name = self.uses.confidence
+        if name not in self.names:
+            return None
+        cells = [cell for column in self._first_cells([name]) for cell in column.to_pylist()]
+        return name if self.uses.is_prose([c for c in cells if c and c not in NO_NUMBER]) else None
+
+    def _first_cells(self, columns: Sequence[str]) -> list[pa.ChunkedArray]:
         with contextlib.closing(self.records(_SAMPLE_BYTES)) as blocks:
-            tables = (self.parse(line, block, numeric) for line, block in blocks)
-            first = next(filter(len, tables), None) if numeric else None
-        return Spelling.of(first.columns if first else [], self.default_marks, self.uses)
+            tables = (self.parse(line, block, columns) for line, block in blocks)
+            first = next(filter(len, tables), None) if columns else None
+        return first.columns if first else []
 
     def _values(
         self, line: int, block: bytes, columns: Sequence[str], *, is_first: bool = False
@@ -88,11 +101,13 @@ class Text(Format):
         for name in columns:
             words = table[name].combine_chunks()
             use = self.uses.use_of(name)
-            if use in NUMERIC:
+            if name == self._prose:
+                values[name] = words.cast(pa.large_string())
+            elif use in NUMERIC:
                 values[name] = self.spelling.numbers(words, name, is_first=is_first)
-            elif use == "tokens":
+            elif use in LISTS:
                 try:
-                    values[name] = as_token_lists(words, self.uses.drops)
+                    values[name] = LISTS[use][1](words, self.uses.drops)
                 except ShapeError as fault:
                     raise BadCellError(name, *fault.args) from None
             else:

@@ -114,13 +114,21 @@ class Spelling(NamedTuple):
         is_dropped = is_prediction and self.uses.drops and (numbers.count() or not is_first)
         if is_bad.any() and not is_dropped:
             row = int(is_bad.arg_true()[0])
-            raise BadCellError(column, row, self._complaint(cells[row], is_prediction))
+            raise BadCellError(column, row, self._complaint(cells[row], column))
         return numbers.to_arrow()
 
-    def _complaint(self, word: str, is_prediction: bool) -> str:
+    def _complaint(self, word: str, column: str) -> str:
+        is_prediction = self.uses.use_of(column) == "prediction"
         shown = repr(word if len(word) < 60 else f"{word[:57]}...")
         if "..." in word and word.startswith("["):
             return f"the list {shown} was shortened when it was printed. Save it with tolist()."
+        if column == self.uses.confidence and self.uses.is_prose([word]):
+            way_out = (
+                "Write all rows alike, or to read them all as text, set data.confidence_pattern"
+            )
+            return (
+                f"{shown} is text, and most of the first rows are numbers. {way_out}. {FIX_OR_DROP}"
+            )
         if word.endswith("%") and is_prediction and self.uses.scale:
             return f"{shown} is a percentage, which needs no data.scale. Leave that out."
         bare = word.rstrip("% ")
