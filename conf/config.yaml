@@ -70,6 +70,8 @@ binning:                  # every count is evaluated under every scheme
 
 metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has them all
 row_metrics: {}           # {cost: {_target_: my.module.cost}}: the mean of f(probabilities, labels)
+ways: {}                  # {stated: {confidence: reply}, sampled: {answers: samples}}: a job for each
+                          # way of getting a confidence, compared with the first or compare.baseline
 slices: []                # columns whose values are reported apart; [[a, b]] crosses two
 slice_bins: {}            # {age: 4} slices a numeric column at quantiles; {age: [18, 65]} at edges
 studies: []               # tail, drift, robustness, judges, repeats, severity, abstention, routing,

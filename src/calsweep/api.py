@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from calsweep.config.compose import Variant
 from calsweep.config.documents import GivenConfig, StrPath, read_given
 from calsweep.config.groups import OwnConfigs
+from calsweep.config.ways import WAY
 from calsweep.core import forks
 from calsweep.core.errors import InputError
 from calsweep.core.messages import warn
+from calsweep.core.settings import Config
 from calsweep.data import devices
 from calsweep.engine import in_memory
 from calsweep.engine.serving.stored_fit import pick_fit
@@ -117,17 +120,27 @@ def evaluate(
         arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
         given = in_memory.listed(overrides), read_given(config)
         kind = arguments.role, arguments.has_sequences
-        settings = in_memory.config_for(*given, *kind, lambda: arguments.names)
-        chunk = arguments.chunk(settings).flattened()
-    if not chunk.rows:
-        raise InputError("There are no rows. Pass logits= and labels=, or data=.")
-    source = MemorySource(chunk, [chunk])
-    with devices.explaining_lack_of_memory():
-        tables = in_memory.run_on(source, settings)
-    assert tables
-    results = in_memory.results_of(tables, source, settings)
-    warn(results.jobs["warnings"][0])
+        variants = in_memory.variants_for(*given, *kind, lambda: arguments.names)
+    every = [_evaluated(arguments, variant) for variant in variants]
+    results = every[0] if len(every) == 1 else joined(every)
+    warn(list(dict.fromkeys(text for texts in results.jobs["warnings"] for text in texts)))
     return results
+
+
+def _evaluated(arguments: Arguments, variant: Variant) -> Results:
+    def source_for(config: Config) -> MemorySource:
+        with devices.torch_as_it_starts():
+            chunk = arguments.chunk(config).flattened()
+        if not chunk.rows:
+            raise InputError("There are no rows. Pass logits= and labels=, or data=.")
+        return MemorySource(chunk, [chunk])
+
+    config = variant.config
+    source, theirs = source_for(config), config.baseline_way and source_for(config.baseline_way)
+    with devices.explaining_lack_of_memory():
+        tables = in_memory.run_on(source, config, of_baseline_way=theirs)
+    assert tables
+    return in_memory.results_of(tables, source, config, variant.swept.get(WAY))
 
 
 def calibrator(

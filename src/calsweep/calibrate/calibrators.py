@@ -96,4 +96,6 @@ def _warn(name: str, fits: Fits, plan: Plan, monitor: Monitor) -> None:
     findings = {f"goes to certainty, {why}": certain, "did not converge": unsettled}
     for finding, models in findings.items():
         for model in dict.fromkeys(models):
+            if plan.evaluated.reader.gives_no_confidence[model]:
+                continue
             monitor.warn(f"The calibrator {name}{plan.models.describe(model)} {finding}.")

@@ -50,7 +50,8 @@ def _draws_by_model(fits: TemperatureFits, plan: Plan) -> Iterator[tuple[int, in
                 draws = Draws(*(side[:, None] for side in _draws(fits, slopes, model, part, tally)))
             yield model, 1, draws
     else:
-        sizes = SlicingSizes(slopes.sizes, plan.is_weighted)
+        assert plan.fitted
+        sizes = SlicingSizes(slopes.sizes, plan.fitted.reader.is_weighted)
         for first in range(0, models, _MODELS_AT_ONCE):
             run = slice(first, min(first + _MODELS_AT_ONCE, models))
             sample = sizes.sample(run, bootstrap)

@@ -72,7 +72,7 @@ def _slopes(plan: Plan, passes: Passes, last: DerivativeSums, search: Search) ->
     sizes = Sizes(rows, weight, squares, None)
     has_unused = rows.sum() < passes.census.rows[plan.fit_role]
     counts = functools.partial(used_rows, plan) if has_unused else None
-    count_units(plan, passes, plan.fit_role, [sizes], counts)
+    count_units(plan, passes, (plan.fit_role,), [sizes], counts)
     return Slopes(sizes, last.slopes, last.steepest.values, last.rows, search.long_steps[:, 0])
 
 
@@ -146,7 +146,8 @@ def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> Temperatur
     if first.far:
         monitor.warn(first.far.warning(passes.source))
     if is_reported:
-        _warn(search, in_use, bool(first.far), plan, monitor)
+        has_confidence = ~plan.evaluated.reader.gives_no_confidence[:, None]
+        _warn(search, in_use & has_confidence, bool(first.far), plan, monitor)
     return fits
 
 

@@ -79,7 +79,8 @@ def _audit(options: argparse.Namespace) -> int:
     drawn = audit(options.path, out, options.size, options.share, options.seed, options.words)
     messages.done(
         f"Wrote {drawn.rows:,} of {drawn.of_rows:,} rows to {drawn.target}, each with the "
-        f"propensity {drawn.propensity:.4g}. Verify every one, and then run that file.",
+        f"propensity {drawn.propensity:.4g}. Verify every one, and then run that file. Or with "
+        "data.judge, run the source with that file as data.labels_path.",
         warnings=drawn.warnings,
     )
     return 0

@@ -7,12 +7,13 @@ from typing import Any
 from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.config.keys import ADDED_ROLES, ROLE_NAMES, STUDY_COLUMNS, value_of, with_values
 from calsweep.core.errors import InputError, listing, require, suggestion
-from calsweep.core.needs import ONE_LABEL, WHOLE_OUTCOMES, Needs, Offer, Traits, Use
+from calsweep.core.needs import ONE_LABEL, OUTCOME, WHOLE_OUTCOMES, Needs, Offer, Traits, Use
 from calsweep.core.settings import OF_LABELS_PATH, Config, named_by
 from calsweep.data.keys.slices import joined
 from calsweep.data.kinds.multilabel import CLASS
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, Rule, rules_of
 from calsweep.io.results.schema import WHOLE
+from calsweep.stats.judged.metrics import OF_THE_JUDGE
 from calsweep.stats.metrics import METRICS, needs_of_metric
 from calsweep.stats.metrics.own import function_of, own_metrics
 from calsweep.studies import STUDIES, needs_by_study, traits_with
@@ -111,7 +112,29 @@ def _needs_of_the_rest(config: Config) -> Needs:
     columns = (name for role in ADDED_ROLES for name in named_by(config, role))
     uses: dict[str, Use] = dict.fromkeys(columns, "prediction")
     needs = Needs(offers=tuple(offers), uses=uses, whole_source=_gate_weighs_missing(config))
+    if config.data.judge:
+        needs += _needs_of_a_judge(config)
     return sum((study.needs_in_any_job(config) for study in STUDIES.values()), needs)
+
+
+def _needs_of_a_judge(config: Config) -> Needs:
+    data = config.data
+    is_apart = data.judge not in (data.correct, data.label)
+    require(is_apart, "data.judge", "name another column than that of the true labels")
+    require(
+        not (data.fractional or data.multilabel),
+        "data.judge",
+        "not go with data.fractional or data.multilabel",
+    )
+    for name, needs in needs_by_study(config).items():
+        if not needs.takes_a_sample:
+            raise InputError(
+                f"The study {name} needs every row's true outcome, so it does not go with "
+                "data.judge. Leave one of them out."
+            )
+    columns = ("propensity" if name == "auto" else name for name in named_by(config, "propensity"))
+    uses: dict[str, Use] = dict.fromkeys(columns, "number")
+    return Needs(offers=(OUTCOME,), judged=True, unlabelled=True, whole_source=True, uses=uses)
 
 
 def _gate_weighs_missing(config: Config) -> bool:
@@ -173,6 +196,8 @@ def _check_rule(rule: Rule, config: Config) -> None:
         fault = "cannot be judged, as it is not weighted for the rows that were not verified."
     elif owners and not set(owners) & set(config.studies):
         fault = f"needs its study. Add studies={owners[0]}."
+    elif rule.metric in OF_THE_JUDGE and not config.data.judge:
+        fault = "needs data.judge."
     elif rule.metric == "temperature" and "temperature" not in config.calibrators:
         fault = "needs the calibrator of that name."
     elif rule.side == WORSE_BY:

@@ -25,6 +25,7 @@ from calsweep.config.groups import PACKAGED, Composer, OwnConfigs, packaged_comp
 from calsweep.config.keys import ROLES
 from calsweep.config.points import points_of
 from calsweep.config.validate import validated
+from calsweep.config.ways import WAY, settings_by_way
 from calsweep.core.errors import InputError, listing, require
 from calsweep.core.settings import Config, Origins
 
@@ -68,9 +69,33 @@ def compose(
             argument = keys.flatten({f"data.{role}": role})
             settings = keys.laid_over(settings, argument)
             origins = origins._replace(typed=frozenset(keys.laid_over(typed, argument)))
-        config, hydra = _resolve(_with_plain_texts(settings, choices, columns), origins, carried)
-        variants.append(Variant(validated(config), swept, config, hydra))
+        settings = _with_plain_texts(settings, choices, columns)
+        config, hydra = _resolve(settings, origins, carried)
+        if not config.ways:
+            variants.append(Variant(validated(config), swept, config, hydra))
+            continue
+        for name, own in _by_way(config, settings, origins, carried).items():
+            variants.append(Variant(own, swept | {WAY: name}, config, hydra))
     return variants
+
+
+def _by_way(
+    config: Config, settings: dict[str, Any], origins: Origins, carried: Carried
+) -> dict[str, Config]:
+    """Make a checked config for each of `ways`, with the baseline's in the others."""
+    configs = {}
+    for name, own in settings_by_way(config):
+        own = literal.map_texts(literal.escaped, own)  # they have been resolved
+        typed = keys.laid_over(
+            dict.fromkeys(origins.typed), {k: v for k, v in own.items() if k != "metrics"}
+        )
+        of_way = Origins(typed=frozenset(typed))
+        configs[name] = validated(_resolve(keys.laid_over(settings, own), of_way, carried)[0])
+    baseline = configs.get(str(next(iter(configs.values())).compare.baseline))
+    return {
+        name: own if own is baseline else dataclasses.replace(own, baseline_way=baseline)
+        for name, own in configs.items()
+    }
 
 
 def compose_one(overrides: Sequence[str] = (), **options: Any) -> Config:

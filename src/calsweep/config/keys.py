@@ -16,7 +16,7 @@ from calsweep.studies import STUDIES
 SWEEP = "sweep"  # the config group of presets
 CLUSTER, LAUNCHER = "cluster", "cluster.launcher"  # a group too: cluster=slurm sets the launcher
 SBATCH_OPTIONS = "cluster.additional_parameters"
-ROW_METRICS = "row_metrics"
+ROW_METRICS, WAYS = "row_metrics", "ways"
 _HYDRAS_LAUNCHER = "hydra.launcher"
 MODE, GRID, RUN_DIR, SWEEP_DIR = HYDRA = (
     *("hydra.mode", "hydra.sweeper.params", "hydra.run.dir", "hydra.sweep.dir"),
@@ -25,6 +25,7 @@ _HYDRAS_SECTIONS = "hydra", "hydra.sweeper", "hydra.run", "hydra.sweep"
 # The settings whose entries the user names, each with an example.
 MAPPINGS = {"slice_bins": "age=4", "compare.reference": "sex=F", SBATCH_OPTIONS: "nice=5"}
 MAPPINGS |= {ROW_METRICS: "cost._target_=my.module.cost", GRID: "split.seed='0,1'"}
+MAPPINGS |= {WAYS: "stated.confidence=reply"}
 
 
 def _extended(name: str, base: type, fields: Iterable[tuple[str, Any, Any]]) -> type:
@@ -122,7 +123,7 @@ def flatten(
             entries = flat.get(mapping, (earlier or {}).get(mapping, {}))
             require(isinstance(entries, dict), mapping, "be written out, to take another entry")
             entry = key.removeprefix(f"{mapping}.")
-            if mapping == ROW_METRICS and "." in entry:
+            if mapping in (ROW_METRICS, WAYS) and "." in entry:
                 entry, _, argument = entry.partition(".")
                 value = {**(entries.get(entry) or {}), argument: value}
             flat[mapping] = entries | {entry: value}

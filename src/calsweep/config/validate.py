@@ -93,7 +93,12 @@ def validated(config: Config) -> Config:
 
 def _entries(config: Config, key: str) -> list[Any]:
     value = keys.value_of(config, key)
-    if key in ("gate.rules", "slice_bins", keys.ROW_METRICS):  # they have checks of their own
+    if key in (
+        "gate.rules",
+        "slice_bins",
+        keys.ROW_METRICS,
+        keys.WAYS,
+    ):  # they have checks of their own
         return []
     if key in keys.MAPPINGS:
         return list(value.values())

@@ -62,6 +62,7 @@ class Needs:
     fit: bool = False  # rows to fit on, even where no calibrator is fitted
     kept_fit_rows: bool = False
     screens: bool = False  # the models' verdicts do not bind, and only say which of them it may use
+    takes_a_sample: bool = False  # whether a random few of the rows will do, as under data.judge
     # Columns, by their keys under `data`.
     required: tuple[str, ...] = ()  # every row needs a value in these
     optional: tuple[str, ...] = ()  # the same, if the source has them
@@ -80,8 +81,10 @@ class Needs:
     # Rows that would otherwise be refused, or read in another way.
     unlabelled: bool = False  # evaluated rows may lack a label, and their predictions are kept
     unlabelled_elsewhere: bool = False  # so may the rows of other splits
+    judged: bool = False  # a judge's verdict on every row is corrected by the labelled ones
     propensity_bins: int = 0  # if labelled rows stand for the others: in how many bins
     predictions_only: bool = False  # no row needs an outcome, and none is read
+    takes_bare_answers: bool = False  # a model may give no confidence in any row
     all_may_abstain: bool = False
     ids_may_restart: bool = False
     own_abstentions: bool = False  # data.abstained is an ordinary column, which the study reads

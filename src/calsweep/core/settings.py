@@ -16,6 +16,7 @@ USUAL_IDS = *(f"{unit}_id" for unit in (*_UNITS, "sequence")), *_UNITS, "id"
 
 # Before data.label, where the predictions' own column has that name too.
 OF_LABELS_PATH = "labels_path."
+SOURCE_ROW = "source_row"  # the column in which `calsweep audit` numbers the rows that it draws
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,9 @@ class Config:
     cluster: Cluster
     slice_bins: dict[str, Any] = field(default_factory=dict)
     row_metrics: dict[str, Any] = field(default_factory=dict)
+    ways: dict[str, Any] = field(default_factory=dict)
+    # The config of the way that this one is compared with, unless it is that one itself.
+    baseline_way: Any = field(default=None, metadata=_NOT_A_KEY)
     origins: Origins = field(default=Origins(), metadata=_NOT_A_KEY)
     needs: Needs = field(default_factory=Needs, metadata=_NOT_A_KEY)  # of all its studies
 
@@ -181,6 +185,10 @@ class Config:
         """List all settings that may be paths of sources."""
         others = self.data.labels_path, self.split.fit_path, self.compare.baseline
         return [*(self.data.path or ()), *(str(path) for path in others if path)]
+
+    def compares_ways(self) -> bool:
+        """Whether the baseline is the same source, as one of `ways` reads it."""
+        return str(self.compare.baseline) in self.ways
 
     def is_gated(self) -> bool:
         return self.gate.epsilon is not None or bool(self.gate.rules)

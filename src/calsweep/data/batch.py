@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +66,18 @@ class Batch:
         """Give the same fit rows, with the folds that another plan gives them."""
         assert plan.fitted
         return Batch(plan, plan.fitted, self._decoded, *self._selection)
+
+    def narrowed(
+        self,
+        keeps: Callable[[BatchKeys], Mask],
+        change: Callable[[BatchKeys], BatchKeys] | None = None,
+        in_place: bool = False,
+    ) -> Batch | None:
+        """Give the rows that `keeps` marks, with their keys changed, or None if there are none."""
+        keys = self._decoded.keys
+        chosen = self._selection[0] & keeps(keys)
+        decoded = self._decoded._replace(keys=change(keys)) if change else self._decoded
+        return Batch(self._plan, self._dataset, decoded, chosen, in_place) if chosen.any() else None
 
     # For kernels.
 

@@ -19,8 +19,11 @@ from calsweep.io.read.tensors import Block, to_blocks
 class Feed:
     """Brings stored predictions to the device, and folds over them no faster than it works."""
 
-    def __init__(self, kind: InputKind, device: torch.device, ranks: Ranks) -> None:
-        self._kind, self._device, self._ranks = kind, device, ranks
+    def __init__(
+        self, kind: InputKind, device: torch.device, ranks: Ranks, fills: bool = False
+    ) -> None:
+        """`fills` scores a missing confidence as even odds, for models that give none."""
+        self._kind, self._device, self._ranks, self._fills = kind, device, ranks, fills
         self._uploader = driver.Uploader(device) if device.type == "cuda" else None
 
     def blocks(
@@ -31,6 +34,9 @@ class Feed:
         if not stored:  # a log with no predictions is scored as a confidence that never varies
             stored = [torch.full((rows,), 0.5, dtype=torch.float64)]
         for block in map(_with_two_classes, to_blocks(start, stored)):
+            if self._fills:
+                filled = block.values.masked_fill(block.values.isnan(), self._kind.even_odds)
+                block = block._replace(values=filled)
             if self._uploader and block.values.device.type == "cpu":
                 yield block._replace(values=self._uploader.upload(block.values))
             else:

@@ -71,17 +71,21 @@ class Passes:
     def __init__(self, plan: DataPlan, dataset: Dataset, monitor: Monitor) -> None:
         self._plan, self._dataset, self._monitor = plan, dataset, monitor
         self.source, self.kind = dataset.reader.source, dataset.reader.kind
-        self.census = dataset.census
+        self.census, self.is_weighted = dataset.census, dataset.reader.is_weighted
         device, resident = plan.device, self.source.resident
         self._feed, self._is_on_card = (
-            Feed(self.kind, device, self.source.ranks),
+            Feed(
+                self.kind, device, self.source.ranks, bool(dataset.reader.gives_no_confidence.any())
+            ),
             device.type == "cuda",
         )
         self._is_in_place = resident == device
         self._buffers = dataset.reader.buffers
         self._lengths: dict[str, Largest] = {}  # by file: the longest row, and minus the shortest
         self.decoders: set[str] = set()  # that have read its predictions
-        self.whole_units: dict[Role, Floats | None] = {}  # once counted: see unit_sizes.py
+        self.whole_units: dict[
+            tuple[Role, ...], Floats | None
+        ] = {}  # once counted: see unit_sizes.py
         self._cached: dict[int, list[Decoded]] = {}
         self._begun: dict[int, Iterator[Decoded]] = {}  # by `first_rows`, for a pass to go on with
         self._lock, self._room, self.is_cached = threading.Lock(), 0, False

@@ -87,7 +87,12 @@ class DataPlan:
 
     @property
     def is_weighted(self) -> bool:
-        return self.kind.data.weight is not None
+        return self.evaluated.reader.is_weighted
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether the rows that are `EVALUATED` are only those of a judge's with a true label."""
+        return self.needs.judged
 
     @property
     def is_fractional(self) -> bool:
@@ -163,12 +168,13 @@ class DataPlan:
         if random := census.random_folds:
             # The fused kernels hash folds themselves, where a hash is all that it takes.
             are_hashed = random.is_hash and all(kind.hashes_folds for kind in self.kinds)
-            if not are_hashed or self.needs.unlabelled:
+            if not are_hashed or (self.needs.unlabelled and not self.is_judged):
                 fold = random.assign(keys.models, keys.units)
         elif census.fold_values and reader.fold_column:
             fold = census.fold_values.groups.find([columns[reader.fold_column]]).astype(np.int8)
-        if fold is not None and census.rows[[Role.UNSCORED, Role.UNLABELLED]].any():
-            # No fit has seen these rows, so any will do.
+        has_unscored = census.rows[[Role.UNSCORED, Role.UNLABELLED]].any()
+        if fold is not None and has_unscored and not self.is_judged:
+            # No fit has seen these rows, so any will do. A judge's must be scored as the others.
             fold *= keys.has_role(Role.EVALUATED)
         slices = tuple(slicing.find(keys, columns) for slicing in self.slicings[1:])
         return dataclasses.replace(keys, fold=fold, slices=slices)

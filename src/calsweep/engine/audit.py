@@ -12,6 +12,7 @@ from calsweep.core.arrays import Mask, Units
 from calsweep.core.errors import InputError, listing
 from calsweep.core.lazy import cpu
 from calsweep.core.seeds import Purpose, seed_for
+from calsweep.core.settings import SOURCE_ROW
 from calsweep.data.keys import units
 from calsweep.io.read import paths
 from calsweep.io.read.carried import carried_settings
@@ -83,12 +84,12 @@ def _units(source: FileSource, names: Sequence[str]) -> Units:
 
 def _drawn(source: FileSource, is_drawn: Mask, propensity: float) -> Iterator[pa.Table]:
     names, start = list(source.stored_names), 0
-    for added in "source_row", "propensity":
+    for added in SOURCE_ROW, "propensity":
         for place in [place for place, name in enumerate(names) if name == added]:
             while names.count(names[place]) > 1 or names[place] == added:
                 names[place] = f"earlier_{names[place]}"
     for table in source.tables(source.stored_names, [], GROUP_BYTES):
         rows = np.flatnonzero(is_drawn[start : start + len(table)])
         columns = [*table.take(rows).columns, rows + start, np.full(len(rows), propensity)]
-        yield pa.table(columns, names=[*names, "source_row", "propensity"])
+        yield pa.table(columns, names=[*names, SOURCE_ROW, "propensity"])
         start += len(table)

@@ -70,6 +70,11 @@ def kind_of(source: Source, config: Config) -> InputKind:
     kind = choose_kind(source, config)
     if not source.is_part and only_abstains(source, kind, config):
         return Runs(source, [], config.data)
+    if config.needs.judged and kind.has_classes:
+        raise InputError(
+            f"{source.name}: data.judge says whether an answer is right, and column "
+            f"{kind.columns[0]!r} scores every class. Give the top class's as data.confidence."
+        )
     if config.needs.credits_handoffs and kind.has_classes:
         raise InputError(
             f"{source.name}: abstention.credit_handoffs needs an outcome that says whether handing "
@@ -176,6 +181,11 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
         _say_how_joined(reader.source.listing, census, config, monitor)
     if reader.kind.when_unanswered and census.unanswered:
         _say_how_unanswered(evaluated, monitor)
+    if reader.judge and census.unlabelled and not census.rows[Role.EVALUATED]:
+        raise InputError(
+            f"{name}: no row has a true label in {reader.kind.truth_column!r}, so nothing can "
+            "correct the judge. `calsweep audit` draws rows to label, for data.labels_path."
+        )
     if not (rows := census.rows[Role.EVALUATED]):
         raise InputError(
             f"{name}: no rows are left to evaluate: {census.rejected:,} were dropped as invalid, "

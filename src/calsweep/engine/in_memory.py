@@ -4,9 +4,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import pyarrow as pa
 
-from calsweep.config.compose import compose_one
+from calsweep.config.compose import Variant, compose
 from calsweep.config.documents import Document
 from calsweep.config.groups import OwnConfigs
+from calsweep.config.keys import GRID
+from calsweep.config.ways import WAY
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
 from calsweep.core.settings import Config
@@ -34,39 +36,67 @@ def listed(overrides: Sequence[str]) -> list[str]:
     return settings
 
 
-def config_for(
+def variants_for(
     overrides: Sequence[str],
     documents: Sequence[Document],
     role: str | None,
     has_sequences: bool,
     columns: Callable[[], Collection[str]] = tuple,
-) -> Config:
-    """Compose the config. `role` names the argument that has the predictions, such as `logits`."""
+) -> list[Variant]:
+    """Compose the config, or one for each of `ways`. `role` names the argument that has the
+    predictions, such as `logits`."""
     unit = {"data.id": SEQUENCE} if has_sequences else {}
-    config = compose_one(
+    variants = compose(
         overrides,
         own=OwnConfigs(documents),
         carried=lambda _, chosen: {} if "data.id" in chosen else unit,
         columns=lambda _: columns(),
         role=role,
     )
-    if config.cluster.launcher != "none":
+    if len(variants) > max(1, len(variants[0].config.ways)):
+        raise InputError(f"{GRID} makes several jobs, which only `run` can. Leave it out.")
+    if variants[0].config.cluster.launcher != "none":
         raise InputError("This runs in your process. Leave `cluster` out, or use calsweep.run.")
+    return variants
+
+
+def config_for(
+    overrides: Sequence[str], documents: Sequence[Document], role: str | None, has_sequences: bool
+) -> Config:
+    """Compose the config of a loop, which is one job."""
+    config = variants_for(overrides, documents, role, has_sequences)[0].config
+    if config.ways:
+        raise InputError("`ways` makes several jobs. Use calsweep.evaluate or calsweep.run.")
     return config
 
 
 @devices.torch_as_it_starts()
-def run_on(source: Source, config: Config, earlier: tuple[Partial, ...] = ()) -> JobTables | None:
+def run_on(
+    source: Source,
+    config: Config,
+    earlier: tuple[Partial, ...] = (),
+    of_baseline_way: Source | None = None,
+) -> JobTables | None:
     """Run the job, as `run_job` does."""
     baseline = Sources([]).baseline_of(Match(source.name, {}), config)
     reuse = Reuse(source.ranks)
-    inputs = open_inputs(source, {}, baseline, config, reuse)._replace(earlier=earlier)
+    inputs = open_inputs(source, {}, baseline, config, reuse, of_baseline_way)._replace(
+        earlier=earlier
+    )
     return run_job(inputs, with_found_id(config, inputs.evaluated), Monitor(), reuse)
 
 
-def results_of(tables: JobTables, source: Source, config: Config) -> Results:
+def results_of(
+    tables: JobTables, source: Source, config: Config, way: str | None = None
+) -> Results:
     kinds = types_of_models(source, Match(source.name, {}), config)
-    names = dict(zip(schema.key_names(config.data.by), config.data.by, strict=True))
-    keys = pa.schema((name, key_type(kinds[column])) for name, column in names.items())
-    identity = Identity(job_id(source.name, {}), source.name, keys, names, {})
+    by, swept = config.data.by, {} if way is None else {WAY: way}
+    names = schema.key_names([*by, *swept])
+    of_keys = [*(key_type(kinds[column]) for column in by), *(pa.string() for _ in swept)]
+    keys, constants = (
+        pa.schema(zip(names, of_keys, strict=True)),
+        dict.fromkeys(names[len(by) :], way),
+    )
+    columns = dict(zip(names, by, strict=False))
+    identity = Identity(job_id(source.name, swept), source.name, keys, columns, constants)
     return as_results(tables.build(identity), None)

@@ -53,8 +53,9 @@ class Inputs(NamedTuple):
 
     @property
     def evaluated(self) -> list[Source]:
-        """The source, and its baseline's."""
-        return [self.source, self.baseline.source] if self.baseline else [self.source]
+        """The source, and its baseline's if that has other rows."""
+        is_apart = self.baseline and self.baseline.source.name != self.source.name
+        return [self.source, self.baseline.source] if self.baseline and is_apart else [self.source]
 
     @property
     def fingerprint(self) -> str | None:
@@ -65,11 +66,19 @@ class Inputs(NamedTuple):
 
 
 def open_inputs(
-    source: Source, captures: dict[str, str], baseline: Match | None, config: Config, reuse: Reuse
+    source: Source,
+    captures: dict[str, str],
+    baseline: Match | None,
+    config: Config,
+    reuse: Reuse,
+    of_baseline_way: Source | None = None,
 ) -> Inputs:
-    """Open a job's other sources. A baseline is fitted as its own job is, with its captures."""
+    """Open a job's other sources. A baseline is fitted as its own job is, with its captures.
 
-    def with_fit_source(source: Source, match: Match) -> Inputs:
+    `of_baseline_way` has rows in memory, as `config.baseline_way` reads them.
+    """
+
+    def with_fit_source(source: Source, match: Match, config: Config = config) -> Inputs:
         match = match._replace(path=source.name)
         fit_source: Source | None = None
         if config.split.fit_path and config.fits_any():
@@ -82,6 +91,9 @@ def open_inputs(
     ours = with_fit_source(source, Match(source.name, captures))
     if baseline is None:
         return ours
+    if way := config.baseline_way:
+        theirs = of_baseline_way or reuse.open(baseline.path, way)
+        return ours._replace(baseline=with_fit_source(theirs, baseline, way))
     if storage.locate(baseline.path).absolute == storage.locate(source.name).absolute:
         return ours._replace(is_baseline=True)
     return ours._replace(baseline=with_fit_source(reuse.open(baseline.path, config), baseline))

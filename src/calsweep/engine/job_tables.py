@@ -23,8 +23,8 @@ from calsweep.data.passes import Passes
 from calsweep.engine.unit_accuracy import accuracy_of_labelled
 from calsweep.io.results.tables import JobTables
 from calsweep.stats.account import DUE, Absent
-from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.view import SummaryView
+from calsweep.stats.summary import ALL
 from calsweep.studies.study import Study
 
 
@@ -65,7 +65,7 @@ def failed_job(config: Config, error: str) -> JobTables:
 
 def _say_which_id(summary: SummaryView, monitor: Monitor) -> None:
     """Name the column that data.id=auto found. Repeats widen the intervals, which may surprise."""
-    ids, sizes = summary.plan.ids, summary.summary.slicings[0].sizes
+    ids, sizes = summary.plan.ids, summary.summary.graded.slicings[0].sizes
     examples = sizes.rows // summary.plan.source.rows_an_example
     said = f"data.id is taken to be {listing(ids)}"
     if (sizes.unit_sizes()[0] < examples).any():
@@ -84,7 +84,8 @@ def _settings(config: Config, role: str | None = None, **software: str) -> dict[
 def _counts(summary: SummaryView, fits: Calibrators | None, monitor: Monitor) -> dict[str, int]:
     plan, temperature = summary.plan, fits and fits.temperature
     source, census = plan.source, plan.evaluated.census
-    dropped = census.rejected + summary.summary.dropped
+    graded = census.rows[Role.EVALUATED] + (census.unlabelled if plan.is_judged else 0)
+    dropped = census.rejected + summary.summary.graded.dropped
     if temperature and plan.method == "column":
         dropped += temperature.dropped
     if temperature and plan.fitted and plan.method == "path":
@@ -93,13 +94,13 @@ def _counts(summary: SummaryView, fits: Calibrators | None, monitor: Monitor) ->
             monitor.warn(f"Dropped {counted(in_fit_source, 'invalid row')} of {fit_source.name}.")
     if dropped:
         monitor.warn(f"Dropped {counted(dropped, 'invalid row')} of {source.rows:,}.")
-    used = census.rows[Role.EVALUATED] + census.rows[Role.FIT] + census.rejected
+    used = graded + census.rows[Role.FIT] + census.rejected
     return {
         "rows_read": source.rows,
         "rows_ignored": source.rows - used,
         "rows_dropped": dropped,
         "rows_fitted": temperature.rows[temperature.fitted, 0].sum() if temperature else 0,
-        "rows_evaluated": census.rows[Role.EVALUATED] - summary.summary.dropped,
+        "rows_evaluated": graded - summary.summary.graded.dropped,
     }
 
 
@@ -111,7 +112,7 @@ def add_account(summary: SummaryView, studies: Sequence[Study], tables: JobTable
         return
     fates = [Fate.UNANSWERED, Fate.UNLABELLED] if plan.needs.unlabelled else [Fate.UNANSWERED]
     by_unit, is_by_unit = account.by_unit, plan.ids and plan.gate.is_set
-    if is_by_unit and plan.needs.unlabelled and not plan.is_fractional:
+    if is_by_unit and plan.needs.unlabelled and not (plan.is_fractional or plan.is_judged):
         stands_for = next((s.stands_for for s in studies if s.stands_for is not None), None)
         by_unit = accuracy_of_labelled(plan, summary.all_rows, stands_for)
         for whole in plan.slicings[0].slices:
@@ -142,15 +143,16 @@ def _by_unit(
         return {"units_due": row["rows_due"] - absent.rows + absent.units}
     rows = summary.all_rows.keys if summary.plan.keeps.rows else None
     if not rows:
-        return {"units_due": summary.of(whole).sample.units + absent.units}
+        return {"units_due": summary.strata.get(ALL, summary).of(whole).sample.units + absent.units}
     is_due = (rows.model == whole.model) & rows.has_role(*DUE)
     return {"units_due": len(np.unique(rows.unit[is_due])) + absent.units}
 
 
 def add_calibrators(
-    tables: JobTables, fits: Calibrators, plan: Plan, studies: Sequence[Study]
+    tables: JobTables, fits: Calibrators, summary: SummaryView, studies: Sequence[Study]
 ) -> None:
     """Add a row for each fit, with what the studies store beside its parameters."""
+    plan = summary.plan
     assert plan.fitted is not None
     split = plan.split
     fitted_on = {"path": plan.fitted.reader.source.name, "column": f"{split.column}={split.fit}"}
@@ -164,6 +166,8 @@ def add_calibrators(
     is_in_file_order = isinstance(named, list) and follow_the_file(named, columns)
     classes = {"columns": columns} if is_in_file_order else {}
     for (name, model, column), fit in every.items():
+        if model in summary.biased or plan.evaluated.reader.gives_no_confidence[model]:
+            continue  # it must not be applied
         tables.calibrators.add(
             model=model,
             calibrator=name,

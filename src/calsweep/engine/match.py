@@ -54,7 +54,7 @@ def match(config: Config, kind: InputKind, fit_kind: InputKind | None, monitor: 
 
 def _with_defaults_for(kind: InputKind, config: Config) -> Config:
     """Suit the defaults to a lone score, which a temperature can flatten but not shift."""
-    if kind.has_classes or ORDER not in kind.offers:
+    if kind.has_classes or not kind.columns:
         return config
     metrics, calibrators = config.metrics, config.calibrators
     if "calibrators" not in config.origins.given:
@@ -69,8 +69,8 @@ def _require_a_calibrated_gate(config: Config, kind: InputKind) -> None:
     for rule in rules_of(config.gate) if config.gate.calibrator == "none" else ():
         if rule.metric in METRICS and CONFIDENCE in METRICS[rule.metric].needs:
             raise InputError(
-                f"{kind.source_name}: the rule {rule} needs a probability, and uncalibrated, column "
-                f"{kind.columns[0]!r} is none. Set gate.calibrator=platt."
+                f"{kind.source_name}: the rule {rule} needs a probability, and uncalibrated, "
+                f"column {kind.columns[0]!r} is none. Set gate.calibrator=platt."
             )
 
 

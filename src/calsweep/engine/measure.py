@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from calsweep.calibrate.calibrators import Calibrators
 from calsweep.calibrate.interval import temperatures
@@ -18,17 +20,23 @@ from calsweep.engine.compare.uncalibrated import UncalibratedSide
 from calsweep.engine.job_tables import add_account, add_calibrators
 from calsweep.engine.measurements import Measurements
 from calsweep.gate.checks import Checks
-from calsweep.gate.rules import has_margins
+from calsweep.gate.rules import Rule, Ruling, has_margins
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.figures import Figures
+from calsweep.stats.judged.diagram import corrected_diagram, labelled_bins
+from calsweep.stats.judged.strata import JudgedBins, Strata
 from calsweep.stats.metrics import compute
 from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS, Attempts
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.ratios import UNDEFINED
+from calsweep.stats.metrics.within_bins import DIAGRAM, diagram_of
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.bins import Bins
+from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator
 from calsweep.studies import STUDIES
+from calsweep.studies.study import Measured
 
 _REPLICATES_AT_ONCE = 1 << 20  # slices × bins × resamples, so that they stay in the CPU's cache
 
@@ -44,11 +52,14 @@ class Measurer:
         """Compute a slice's values. Given `only`, skip what does not give that metric."""
         metrics = part.plan.metrics_of(part.slice, calibrator)
         metrics = {name: metrics[name] for name in metrics if only in (None, name)}
-        values = compute.of_slice(part, calibrator, metrics)
+        return compute.of_slice(part, calibrator, metrics) | self.of_studies(part, calibrator, only)
+
+    def of_studies(self, part: SliceView, calibrator: Calibrator, only: str | None) -> MetricValues:
+        values: MetricValues = {}
         for study in self.studies:
             if only is None or only in study.metrics:
                 values |= study.compute(part, calibrator)
-        return values
+        return compute.trusted(self.summary, part.slice.model, values)
 
     def again(
         self, calibrator: Calibrator, where: Slice, name: str, bootstrap: Bootstrap
@@ -78,35 +89,42 @@ def measure(
     is_serial = not is_joint or plan.device.type != "cpu" or len(runs) < 4
     fold([iter(runs)], add, 1 if is_serial else torch.get_num_threads())
 
-    for figures in _of_empty_slices(summary, monitor):
-        measured.add(figures)
+    for result in (_without_fair_labels if plan.is_judged else _of_empty_slices)(summary, monitor):
+        measured.add(result)
     add_account(summary, studies, measured.tables)
     if fits:
-        for figures in _temperatures(fits, plan):
+        for figures in _temperatures(fits, summary):
             measured.add(figures)
-        add_calibrators(measured.tables, fits, plan, studies)
+        add_calibrators(measured.tables, fits, summary, studies)
     for study in studies:
         for result in study.conclude():
             measured.add(result)
     return measured
 
 
+def _diagram(plan: Plan) -> type[Statistic]:
+    """Give the statistic behind the table `bins`."""
+    return JudgedBins if plan.is_judged else Bins
+
+
 def _are_joint(metrics: compute.Metrics, plan: Plan) -> bool:
     """Whether all of these metrics, and the bins, can be computed for many slices at once."""
-    return all(one.is_joint(plan) for one in compute.statistics_of(metrics, with_bins=True))
+    return all(one.is_joint(plan) for one in compute.statistics_of(metrics, _diagram(plan)))
 
 
 def _runs(summary: SummaryView) -> Iterator[list[Slice]]:
     """Yield consecutive slices of a slicing that have the same calibrators."""
     bootstrap, bins = summary.plan.bootstrap, sum(summary.plan.binning.bins)
     most = max(1, _REPLICATES_AT_ONCE // (max(bins, 16) * max(bootstrap.resamples, 256)))
+    is_bare = summary.plan.evaluated.reader.gives_no_confidence
 
     def alike(numbered: tuple[int, Slice]) -> object:
         number, where = numbered
-        return where.slicing, where.code - number, where.code // most, summary.fitted[where.model]
+        of_model = summary.fitted[where.model], is_bare[where.model]
+        return where.slicing, where.code - number, where.code // most, of_model
 
     for _, run in itertools.groupby(enumerate(summary.slices()), alike):
-        if bootstrap.is_exact:
+        if bootstrap.is_exact or summary.plan.is_judged:
             yield from ([where] for _, where in run)
         else:
             yield [where for _, where in run]
@@ -170,16 +188,16 @@ class _Slices:
             values = by_calibrator[calibrator] = {}
             metrics = plan.metrics_of(part.slice, calibrator)
             has_bins = CONFIDENCE not in plan.lacks(part.slice.model, calibrator)
-            views = compute.by_view(part, calibrator, metrics, joint=joint, with_bins=has_bins)
-            for view, of_view in views:
+            diagram = _diagram(plan) if has_bins else None
+            views = compute.by_view(part, calibrator, metrics, joint=joint, diagram=diagram)
+            for statistic, view, of_view in views:
                 values |= of_view
-                if isinstance(view, Bins):
-                    measured.add_bins(part.where, calibrator, place, view)
-                    measured.checks.pools.add(part, calibrator, view, of_view)
-                    uncalibrated.see(calibrator, view)
+                if statistic is diagram:
+                    self._add_diagram(part, calibrator, place, view, of_view)
+                if statistic is diagram is Bins:
+                    uncalibrated.see(calibrator, cast(Bins, view))
             if not joint:
-                for study in self._measurer.studies:
-                    values |= study.compute(part, calibrator)
+                values |= self._measurer.of_studies(part, calibrator, None)
             if not values:
                 continue
             again = functools.partial(self._measurer.again, calibrator)
@@ -189,6 +207,25 @@ class _Slices:
                 theirs = uncalibrated.against(values, by_calibrator[NONE])
                 measured.add_differences(figures, theirs, "calibrator", NONE.name)
         return by_calibrator
+
+    def _add_diagram(
+        self,
+        part: SliceView,
+        calibrator: Calibrator,
+        place: int,
+        view: Statistic,
+        values: MetricValues,
+    ) -> None:
+        """Add one binning to the table `bins`, and to the gate's pools."""
+        assert isinstance(view, Bins | Strata)
+        assert view.binning
+        figures = diagram_of(view) if isinstance(view, Bins) else corrected_diagram(view)
+        if part.slice.model in part.summary.biased:
+            figures[DIAGRAM.index("accuracy") :] = math.nan
+        elif part.plan.gate.is_pooled:
+            bins = view if isinstance(view, Bins) else labelled_bins(part, calibrator, view.binning)
+            self._measured.checks.pools.add(part, calibrator, bins, values)
+        self._measured.add_bins(part.where, calibrator, place, view.binning, figures)
 
     def _add_units(self, part: SliceView, calibrators: Sequence[Calibrator]) -> None:
         """Add the counts of units, so that the gate's `rows_needed` can be stated in units."""
@@ -225,8 +262,39 @@ def _of_empty_slices(summary: SummaryView, monitor: Monitor) -> Iterator[Figures
             yield Figures(where, calibrator, values, attempts.sample)
 
 
-def _temperatures(fits: Calibrators, plan: Plan) -> Iterator[Figures]:
+def _without_fair_labels(summary: SummaryView, monitor: Monitor) -> Iterator[Measured]:
+    """Yield null figures for the slices with no true label, and doubt the biased models."""
+    plan = summary.plan
+    for model, sign in summary.biased.items():
+        way_out = (
+            "Check the propensities"
+            if plan.evaluated.reader.propensity
+            else "Give each its chance in a column `propensity`"
+        )
+        monitor.warn(
+            f"The true labels{plan.models.describe(model)} are no random draw: {sign}. So what "
+            f"rests on them is null, and no gate passes. {way_out}, or label rows that "
+            "`calsweep audit` draws."
+        )
+        if plan.gate.is_set:
+            yield Ruling(Slice(model), Rule("random_labels", "min", 1), "inconclusive")
+    every = (where for slicing in plan.slicings for where in slicing.slices)
+    for where in itertools.filterfalse(summary.rows_in, every):
+        if where.is_whole:
+            monitor.warn(f"No row{plan.models.describe(where.model)} has a true label.")
+        for place, calibrator in enumerate(summary.calibrators_of(where.model)):
+            metrics = plan.metrics_of(where, calibrator)
+            keys = [MetricKey(name) for name in ("accuracy", "gap") if name in metrics]
+            if "ece" in metrics:
+                keys += (MetricKey("ece", *width[:2]) for width in plan.widths(calibrator))
+            values = dict.fromkeys(keys, UNDEFINED) | {MetricKey("true_labels"): MetricValue(0)}
+            yield Figures(where, calibrator, values, place=place)
+
+
+def _temperatures(fits: Calibrators, summary: SummaryView) -> Iterator[Figures]:
     if "temperature" in fits.by_name:
-        for model, value in temperatures(fits.temperature, plan):
-            values = {MetricKey("temperature"): value}
+        for model, value in temperatures(fits.temperature, summary.plan):
+            if summary.plan.evaluated.reader.gives_no_confidence[model]:
+                continue
+            values = compute.trusted(summary, model, {MetricKey("temperature"): value})
             yield Figures(Slice(model), Calibrator("temperature"), values, always_binds=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from calsweep.core.arrays import Floats
 from calsweep.core.needs import Better, Traits
 from calsweep.data.keys.slices import Slice
 from calsweep.engine.compare.pairs import Lacking
@@ -12,12 +13,12 @@ from calsweep.gate.check import pull_of, pulled, worst_difference
 from calsweep.gate.checks import Checks
 from calsweep.gate.rules import Ruling
 from calsweep.io.results.tables import JobTables
+from calsweep.stats.binning import Binning
 from calsweep.stats.figures import Figures, OwnRows, key_columns
 from calsweep.stats.metrics.cautions import Cautions
 from calsweep.stats.metrics.estimate import Estimate, MetricValue, MetricValues
-from calsweep.stats.metrics.within_bins import accuracy_limits
+from calsweep.stats.metrics.within_bins import DIAGRAM
 from calsweep.stats.plan import Plan
-from calsweep.stats.statistics.bins import Bins
 from calsweep.stats.summary.rows import Calibrator
 from calsweep.studies.study import Measured
 
@@ -48,17 +49,15 @@ class Measurements:
             self.tables.metrics.add(**columns, **key._asdict(), n=rows, **estimate._asdict())
 
     def add_bins(
-        self, where: Slice | Sequence[Slice], calibrator: Calibrator, place: int, bins: Bins
+        self,
+        where: Slice | Sequence[Slice],
+        calibrator: Calibrator,
+        place: int,
+        binning: Binning,
+        figures: Floats,
     ) -> None:
-        """Add one binning's rows of the table `bins`, the empty bins too."""
-        totals, (scheme, count, edges, _) = bins.observed, bins.binning
-        means = [totals.mean(totals.confidence), totals.mean(totals.outcome)]
-        means += accuracy_limits(bins) if bins.sample.bootstrap.resamples else []
-        names = "n", "weight", "confidence", "accuracy", "ci_low", "ci_high"
-        figures = np.full((len(names), *bins.counts.shape[:-1], count), np.nan)  # written as null
-        figures[:2] = 0
-        figures[:2, ..., bins.numbers] = bins.counts, totals.weight
-        figures[2 : 2 + len(means), ..., bins.numbers] = np.where(bins.is_filled, means, np.nan)
+        """Add one binning's rows of the table `bins`, from their `DIAGRAM`."""
+        scheme, count, edges, _ = binning
         columns = key_columns(where, calibrator, place)
         self.tables.bins.add(
             **{name: v[:, None] if isinstance(v, np.ndarray) else v for name, v in columns.items()},
@@ -67,7 +66,7 @@ class Measurements:
             bin=np.arange(count),
             low=edges[:-1],
             high=edges[1:],
-            **dict(zip(names, figures, strict=True)),
+            **dict(zip(DIAGRAM, figures, strict=True)),
         )
 
     def add_differences(

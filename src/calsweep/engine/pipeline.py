@@ -30,6 +30,7 @@ from calsweep.gate.rules import has_margins, rules_of
 from calsweep.gate.verdicts import Verdicts
 from calsweep.io.results.tables import JobTables
 from calsweep.stats.account import Absences, Account, count_fates
+from calsweep.stats.judged.random_draw import biased_models
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.view import SummaryView
 from calsweep.stats.summary.rows import Calibrator, Rows
@@ -140,7 +141,10 @@ def _score(
     has_fit = fits.temperature.fitted if fits else np.zeros(plan.models.size, np.bool_)
     absences = absent_from_sums(plan, whole) if absences is None else absences
     account = Account(plan, whole, fates, absences, by_unit, units)
-    return SummaryView(plan, whole, account, has_fit, fitted.rows, fitted.learned)
+    view = SummaryView(plan, whole, account, has_fit, fitted.rows, fitted.learned)
+    if plan.is_judged:
+        view.biased = biased_models(view)
+    return view
 
 
 def _summarise_quietly(
@@ -181,12 +185,13 @@ def _absences(inputs: Inputs, config: Config) -> Absences | None:
     """Find what each model lacks of the others' rows, or give None if only the summary can tell."""
     if inputs.absences is not None:
         return inputs.absences
-    if not (may_lack(config) and (config.data.by or inputs.baseline)):
+    is_alone = len(inputs.evaluated) == 1
+    if not may_lack(config) or (is_alone and not config.data.by):
         return {}
     if inputs.source.is_part:
         return None
     as_text = have_unlike_ids(inputs.evaluated, config.data.id)
-    held = [holdings(source, config, not inputs.baseline, as_text) for source in inputs.evaluated]
+    held = [holdings(source, config, is_alone, as_text) for source in inputs.evaluated]
     return absent_from(held, bool(config.data.id))[0]
 
 
@@ -194,7 +199,7 @@ def _check_fit_of_baseline(inputs: Inputs, config: Config) -> None:
     """Refuse one fit for both sides. Under another model's calibrator a baseline looks bad, and a
     worse release would pass."""
     baseline = inputs.baseline
-    if not (baseline and baseline.fit_source and inputs.fit_source):
+    if config.compares_ways() or not (baseline and baseline.fit_source and inputs.fit_source):
         return
     is_shared = baseline.fit_source.contents == inputs.fit_source.contents
     is_judged = has_margins(rules_of(config.gate)) and Calibrator(config.gate.calibrator).is_fitted
@@ -212,6 +217,9 @@ def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline |
     """Summarise the baseline that is in another source, or reuse its summary."""
     if inputs is None:
         return None
+    if way := config.baseline_way:
+        needs = way.needs + Needs(credits_handoffs=config.needs.credits_handoffs)
+        config = with_values(way, {"data.id": config.data.id, "needs": needs})
     settings = with_values(config, {"data.path": None})
     key = inputs.source.name, inputs.fingerprint, repr(settings)
     if not reuse.ranks.least(key in reuse.baselines, "whether the baseline is known"):

@@ -25,6 +25,7 @@ from calsweep.gate.rules import Gate
 from calsweep.io.read.columns import texts
 from calsweep.io.read.source import Source
 from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.judged.metrics import CORRECTED, OF_THE_JUDGE
 from calsweep.stats.metrics import METRICS, metrics_with
 from calsweep.stats.metrics.attempts import ACCURACY_OF_ATTEMPTS
 from calsweep.stats.metrics.compute import statistics_of
@@ -199,6 +200,9 @@ def _metrics(names: list[str], config: Config, census: Census) -> dict[str, Metr
     known = metrics_with(config)
     if census.without_answer:
         known["accuracy"] = ACCURACY_OF_ATTEMPTS
+    if config.needs.judged:
+        known |= CORRECTED | OF_THE_JUDGE
+        names = [*names, *OF_THE_JUDGE]
     return {name: known[name] for name in names if name in known}
 
 

@@ -33,11 +33,10 @@ class ScoreSums:
     """Sums evaluated rows by slice, bin and bucket. Each method gives a part of the summary, which
     is None for what stays on the card until `rest`."""
 
-    def __init__(self, plan: Plan, scorer: Scorer) -> None:
+    def __init__(self, plan: Plan, scorer: Scorer, rows: int) -> None:
         self._plan, self._scorer = plan, scorer
         self._layout = layout_of(plan, plan.evaluated, plan.slicings)
         self._declared = {} if plan.bootstrap.is_exact else plan.keeps.cells
-        rows = int(plan.evaluated.census.rows[Role.EVALUATED])
         bins = (self._declared.get(("bins", calibrator)) for calibrator in scorer.calibrators)
         cuts = [np.empty(0) if cells is None else np.asarray(cells.cuts) for cells in bins]
         most_nll = -math.log(plan.kind.data.clip) if plan.kind.data.clip else np.inf
@@ -66,11 +65,11 @@ class ScoreSums:
             summary = added(summary, other.add(batch, None, batch.chosen, []))
         return summary
 
-    def of_scores(self, batch: Batch, scored: ScoredBatch, chosen: Mask) -> Summary | None:
+    def of_scores(self, batch: Batch, scored: ScoredBatch, chosen: Mask | None) -> Summary | None:
         every = [scored.scores[calibrator] for calibrator in self._scorer.calibrators]
         columns = [getattr(scores, name) for scores in every for name in SCORES]
         stacked = _stacked(columns, batch).view(len(every), len(SCORES), -1)
-        among = None if chosen.all() else chosen
+        among = None if chosen is None or chosen.all() else chosen
         keys = batch.sliced_keys._replace(chosen=batch.send(among))
         given = stacked, scored.invalid, keys
         summary = self._read(self._scores.add(self._scores.kernels.add_scores, batch.size, *given))

@@ -14,13 +14,15 @@ from calsweep.core.fold import added
 from calsweep.core.monitor import Monitor
 from calsweep.data.batch import Batch
 from calsweep.data.keys import Role
+from calsweep.data.keys.judged import GRADED
 from calsweep.data.passes import Passes
+from calsweep.engine.judged_sums import JudgedSums
 from calsweep.engine.partial import Partial
 from calsweep.engine.score_sums import ScoreSums
 from calsweep.engine.unit_accuracy import scores_by_unit
 from calsweep.stats.account import fates_of_part
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary import Sizes, Summary
+from calsweep.stats.summary import ALL, Sizes, Summary
 from calsweep.stats.summary.levels import merged_warning
 from calsweep.stats.summary.rows import NONE, Rows, ScoredBatch
 from calsweep.stats.summary.sums import on_host
@@ -48,17 +50,20 @@ def summarise(
             "unanswered. Give all batches to a new Accumulator."
         )
     summariser = Summariser(plan, fits, learned)
-    roles = [Role.EVALUATED, *_UNLABELLED] if plan.keeps.rows else [Role.EVALUATED]
-    in_place, rest = summariser.is_fused, summariser.sums.rest
+    roles = GRADED if plan.is_judged else (Role.EVALUATED,)
     summary = passes.fold(
-        roles, summariser.of_batch, "score", everywhere=False, in_place=in_place, rest=rest
+        [Role.EVALUATED, *_UNLABELLED] if plan.keeps.rows else roles,
+        summariser.of_batch,
+        "score",
+        everywhere=False,
+        in_place=summariser.is_fused or not summariser.takes_all,
+        rest=summariser.rest,
     )
     summary = summary or Summary()
     if plan.bootstrap.clustered or plan.is_weighted:
-        has_dropped = plan.source.ranks.total(summary.dropped, "the dropped rows")
-        sizes = [part.sizes for part in summary.slicings.values()]
-        sizes = sizes or [Sizes.empty(len(slicing)) for slicing in plan.slicings]
-        count_units(plan, passes, Role.EVALUATED, sizes, _valid_rows if has_dropped else None)
+        _count_units(plan, passes, (Role.EVALUATED,), summary)
+        if plan.is_judged:
+            _count_units(plan, passes, GRADED, summary.strata.get(ALL) or Summary())
         passes.release()
     if plan.source.is_part:
         summary = added(fates_of_part(plan, passes), added(scores_by_unit(plan, passes), summary))
@@ -67,6 +72,13 @@ def summarise(
             plan.source.ranks.total(ours, "the earlier rows", everywhere=False), summary
         )
     return summary
+
+
+def _count_units(plan: Plan, passes: Passes, roles: tuple[Role, ...], summary: Summary) -> None:
+    has_dropped = plan.source.ranks.total(summary.dropped, "the dropped rows")
+    sizes = [part.sizes for part in summary.slicings.values()]
+    sizes = sizes or [Sizes.empty(len(slicing)) for slicing in plan.slicings]
+    count_units(plan, passes, roles, sizes, _valid_rows if has_dropped else None)
 
 
 def _valid_rows(batch: Batch) -> Mask:
@@ -92,19 +104,31 @@ class Summariser:
 
     def __init__(self, plan: Plan, fits: Calibrators | None, learned: Mapping[str, Any]) -> None:
         self._plan, self._fits, self._scorer = plan, fits, Scorer(plan, fits, learned)
-        self.sums = ScoreSums(plan, self._scorer)
+        self._sums = ScoreSums(plan, self._scorer, int(plan.evaluated.census.rows[Role.EVALUATED]))
+        self._judged = JudgedSums(plan, fits) if plan.is_judged else None
         self._others = list(dict.fromkeys(s.of_batch for s in plan.keeps.statistics if s.of_batch))
         self._needs_rows = bool(plan.keeps.rows or self._others)
-        self.is_fused = self.sums.is_fused and not self._needs_rows
+        self.is_fused = self._sums.is_fused and not self._needs_rows
+        self.takes_all = plan.keeps.rows or not plan.is_judged  # or only the rows with a label
 
     def of_batch(self, batch: Batch) -> Summary | None:
         """Summarise a batch. It gives None if all of the sums stay on the card."""
+        ours = (
+            batch if self.takes_all else batch.narrowed(lambda keys: keys.has_role(Role.EVALUATED))
+        )
+        summary = self._of_own(ours) if ours else None
+        return added(summary, self._judged.of_batch(batch) if self._judged else None)
+
+    def rest(self) -> Summary | None:
+        return added(self._sums.rest(), self._judged.rest() if self._judged else None)
+
+    def _of_own(self, batch: Batch) -> Summary | None:
         if self.is_fused:
-            return self.sums.of_predictions(batch)
+            return self._sums.of_predictions(batch)
         scored = self._scorer.score(batch)
         is_evaluated = batch.compact.has_role(Role.EVALUATED)
         rest = self._of_rows(batch, scored, is_evaluated) if self._needs_rows else None
-        return added(self.sums.of_scores(batch, scored, is_evaluated), rest)
+        return added(self._sums.of_scores(batch, scored, is_evaluated), rest)
 
     def _of_rows(self, batch: Batch, scored: ScoredBatch, is_evaluated: Mask) -> Summary:
         """Fetch the scores, for the rows that are kept and for what is no sum of columns."""
@@ -157,7 +181,7 @@ def check_summary(summary: Summary, plan: Plan, monitor: Monitor) -> None:
         )
     if summary.far:
         monitor.warn(summary.far.warning(plan.source))
-    if dropped := summary.dropped_unlabelled:
+    if (dropped := summary.dropped_unlabelled) and not plan.is_judged:
         monitor.warn(f"Dropped {counted(dropped, 'invalid row')} without a label.")
     merged = [levels for part in summary.slicings.values() for levels in part.levels.values()]
     if share := max((levels.fine.largest_merged_share() for levels in merged), default=0):

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from calsweep.core.errors import InputError
+from calsweep.core.needs import CONFIDENCE, ORDER
 from calsweep.data.keys.slices import Slice
 from calsweep.gate.check import Check, pull_of, worst_difference
 from calsweep.gate.pooled import Pools
 from calsweep.gate.rules import WORSE_BY, Rule, Ruling
 from calsweep.stats.account import Account
 from calsweep.stats.figures import Figures, Remeasure, key_columns
+from calsweep.stats.metrics import METRICS
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary.rows import Calibrator
@@ -55,7 +57,9 @@ class Checks:
         self.alarms = {rule.metric for rule in alarms}
         ruled = {rule.metric for rule in rules}
         self._checked = [*rules, *(rule for rule in alarms if rule.metric not in ruled)]
-        self._unmet = {(rule, name) for rule in self.rules for name in rule.slices or [None]}
+        models = range(plan.models.size)
+        due = (rule for rule in self.rules if not all(self.spares(model, rule) for model in models))
+        self._unmet = {(rule, name) for rule in due for name in rule.slices or [None]}
         self.pending: list[PendingCheck] = []
         self.outright: list[Ruling] = []
         self.pools = Pools(self.rules if plan.gate.is_pooled else [])
@@ -76,9 +80,16 @@ class Checks:
         is_by_truth = where.by in self.plan.slicings_by_truth
         return not (is_by_truth and self.plan.traits_of(rule.metric).of_calibration)
 
+    def spares(self, model: int, rule: Rule) -> bool:
+        """Whether a rule is on a confidence, and the model is a judge that gives none."""
+        needs = METRICS[rule.metric].needs if rule.metric in METRICS else ()
+        is_of_confidence = rule.metric == "temperature" or not {CONFIDENCE, ORDER}.isdisjoint(needs)
+        return is_of_confidence and bool(self.plan.evaluated.reader.gives_no_confidence[model])
+
     def is_due(self, rule: Rule, where: Slice) -> bool:
         """Whether a rule asks for a verdict on each slice of this one's slicing."""
-        return bool(rule.names_for(where) & {None, where.by}) and self.applies(rule, where)
+        is_named = bool(rule.names_for(where) & {None, where.by})
+        return is_named and self.applies(rule, where) and not self.spares(where.model, rule)
 
     def is_small(self, subject: Subject) -> bool:
         return 0 < subject.units < self.plan.gate.min_units and not subject.slice.is_whole
@@ -145,6 +156,8 @@ class Checks:
     ) -> Check:
         """Check one value, with the rows that are missing at their worst."""
         rows = subject.rows if value.rows is None else value.rows
+        if self.plan.is_judged:  # only more true labels would settle it
+            rows = min(rows, subject.rows or rows)
         traits = self.plan.traits_of(rule.metric)
         check = Check.of(rule, value, traits, rows, self.plan.bootstrap)
         if check.is_signed and rule.bound <= 0:

@@ -137,6 +137,8 @@ class Verdicts:
             due[rule, name] |= params if self._plan.owes_all else set()
         of_models = (r for r in self._checks.rules if not self._plan.traits_of(r.metric).is_joint)
         for model, rule in itertools.product(range(self._plan.models.size), of_models):
+            if self._checks.spares(model, rule):
+                continue
             for name in rule.slices or [None]:
                 own = checked.get((model, rule, name))
                 by, equals, value = (name or WHOLE).partition("=")

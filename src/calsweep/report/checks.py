@@ -32,6 +32,7 @@ class UnitCounts:
         self._place = [*metrics.columns[: metrics.columns.index("calibrator")], "slice_by", "slice"]
         counts = metrics.filter(metric="units").select(*self._place, "value").rows()
         self._counts = {row[:-1]: int(row[-1]) for row in counts}
+        self._judged_jobs = set(metrics.filter(metric="true_labels")["job"])
 
     def of(self, check: Row) -> int | None:
         """Return a check's number of units, or None where each row is one."""
@@ -46,9 +47,10 @@ class UnitCounts:
 
     def shortfall(self, check: Row) -> str:
         """Say what a check with `rows_needed` has, and what would settle it."""
-        has, needs = counted(check["n"], "row"), check["rows_needed"]
+        which = "labelled " if check["job"] in self._judged_jobs else ""
+        has, needs = counted(check["n"], f"{which}row"), check["rows_needed"]
         if needed := self.needed(check):
-            has, needs = f"{counted(self.of(check) or 0, 'value')} of data.id", needed
+            has, needs = counted(self.of(check) or 0, f"{which}value") + " of data.id", needed
         return f"{has}, and about {needs:,} would settle it"
 
 

@@ -15,9 +15,10 @@ from calsweep.io.results.text import (
     slice_name,
     summarise,
 )
+from calsweep.stats.judged.metrics import OF_THE_JUDGE
 from calsweep.studies import STUDIES
 
-_HIGHLIGHTS = [name for study in STUDIES.values() for name in study.highlights]
+_HIGHLIGHTS = [*OF_THE_JUDGE, *(name for study in STUDIES.values() for name in study.highlights)]
 _PREFERRED = ("ece", "brier", "nll")  # of differences; Brier tells close models apart best
 
 

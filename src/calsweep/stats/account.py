@@ -51,8 +51,9 @@ def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int
     census = plan.evaluated.census
     if plan.source.is_part:
         return _fates_of_parts(plan, summary) if summary else None
-    has_dropped = summary and summary.dropped
-    is_short = census.rows[list(DUE[1:])].any() or census.without_answer or has_dropped
+    has_dropped = summary and summary.graded.dropped
+    unscored = [Role.REJECTED] if plan.is_judged else list(DUE[1:])
+    is_short = census.rows[unscored].any() or census.without_answer or has_dropped
     is_short = is_short or owes_even_repeats(plan)
     if plan.source.ranks.least(not is_short, "whether all rows were scored"):
         return None
@@ -118,7 +119,7 @@ def _fates(keys: BatchKeys) -> np.ndarray:
         Fate.INVALID: keys.has_role(Role.REJECTED),
         Fate.ABSTAINED: is_unscored & abstained,
         Fate.UNANSWERED: is_unscored & unanswered,
-        Fate.UNLABELLED: is_unscored,
+        Fate.UNLABELLED: is_unscored & (keys.verdict is None),
         _WITHHELD: abstained,
     }
     return np.select(list(cases.values()), list(map(int, cases)), int(Fate.SCORED))
@@ -159,7 +160,8 @@ class Account:
         # Judges vote on items with no label, which are not due to be scored.
         self._unlabelled = [] if plan.needs.unlabelled_elsewhere else [Fate.UNLABELLED]
         self._sums: list[Floats] = []
-        for number, part in summary.slicings.items():
+        self._labelled = [part.sizes.rows for part in summary.slicings.values()]
+        for number, part in summary.graded.slicings.items():
             scored = np.array([part.sizes.rows, part.sizes.weight], float)
             sums = by_keys[number].copy() if by_keys else np.zeros((*scored.shape, _CELLS))
             lost = sums[..., Fate.SCORED] + sums[..., _WITHHELD] - scored
@@ -200,17 +202,22 @@ class Account:
         return float(lacking and lacking / (lacking + weights[list(known)].sum()))
 
     def scored(self, where: Slice) -> int:
-        is_own = where.model < self._plan.models.size
-        return int(self._of(where)[0, Fate.SCORED]) if is_own else 0
+        """Count a slice's rows that have a score and a true outcome."""
+        is_own = where.model < self._plan.models.size and self._of(where)[0, Fate.SCORED]
+        return (
+            int(self._labelled[where.slicing][where.code if where.slicing else where.model])
+            if is_own
+            else 0
+        )
 
     def empty_slices(self) -> Iterator[Slice]:
-        """Yield the slices that were due, and have no scored row."""
+        """Yield the slices that were due, and have no scored row with a true outcome."""
         for slicing in self._plan.slicings[1:]:
-            due = [Fate.UNANSWERED, Fate.INVALID, _ABSENT, *self._unlabelled]
+            due = [Fate.SCORED, Fate.UNANSWERED, Fate.INVALID, _ABSENT, *self._unlabelled]
             if self._plan.evaluated.reader.abstained not in slicing.columns:
                 due.append(Fate.ABSTAINED)
             rows = self._sums[slicing.number][0]
-            is_empty = (rows[:, Fate.SCORED] == 0) & rows[:, due].any(axis=1)
+            is_empty = (self._labelled[slicing.number] == 0) & rows[:, due].any(axis=1)
             yield from (slicing.slices[code] for code in np.flatnonzero(is_empty))
         yield from self.absent_slices()
 

@@ -26,7 +26,7 @@ _SMALL_TABLES, _ROW_BYTES = 32 << 20, 64  # beyond both, rows' scores are less t
 
 def layout_of(plan: Plan, dataset: Dataset, slicings: Sequence[Slicing]) -> Layout:
     buckets = 1 if plan.bootstrap.is_exact else plan.bootstrap.buckets
-    weights = dataset.census.weight_range if plan.is_weighted else None
+    weights = dataset.census.weight_range if dataset.reader.is_weighted else None
     return Layout(tuple(map(len, slicings)), buckets, plan.bootstrap.buckets_seed, weights)
 
 

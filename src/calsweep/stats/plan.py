@@ -90,9 +90,9 @@ class Plan(DataPlan):
 
     def lacks(self, model: int, calibrator: Calibrator) -> set[Offer]:
         """Give what a model's rows lack under a calibrator, of a confidence and an order."""
-        if not self.kind.has_only_order:
-            return set() if self.kind.has_confidence else {CONFIDENCE, ORDER}
-        return {CONFIDENCE} if calibrator.is_identity else set()
+        if ORDER not in self.kind.offers or self.evaluated.reader.gives_no_confidence[model]:
+            return {CONFIDENCE, ORDER}
+        return {CONFIDENCE} if self.kind.has_only_order and calibrator.is_identity else set()
 
     def traits_of(self, metric: str) -> Traits:
         """Look up a figure's traits. One with none, such as a count, is not compared or signed."""

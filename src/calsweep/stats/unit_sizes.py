@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from calsweep.core.arrays import Codes, Floats, Mask, take
+from calsweep.core.arrays import Codes, Floats, Mask, as_index, take
 from calsweep.data.batch import Batch
 from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.counts import ByUnit
+from calsweep.data.keys.judged import GRADED, as_graded
 from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.data.passes import Passes
 from calsweep.io.read.columns import count_codes
@@ -23,32 +24,35 @@ from calsweep.stats.summary import Sizes, powers
 def count_units(
     plan: Plan,
     passes: Passes,
-    role: Role,
+    roles: tuple[Role, ...],
     sizes: Sequence[Sizes],
     counts: Callable[[Batch], Mask] | None,
 ) -> None:
     """Fill in the units of the first slicings' `sizes`, on the first rank. All ranks must call it.
 
-    `counts` picks the rows that count, if not all with the role do.
+    `counts` picks the rows that count, if not all with these roles do. Under the roles `GRADED`,
+    rows are taken as a judge has them.
     """
     slicings = range(len(sizes))
     is_part, has_ids = plan.source.is_part, bool(plan.ids)
     has_distinct_ids = has_ids and not is_part and passes.census.has_distinct_units
     are_rows = not plan.bootstrap.clustered or has_distinct_ids
-    if plan.bootstrap.is_exact or (are_rows and not plan.is_weighted):
+    if plan.bootstrap.is_exact or (are_rows and not passes.is_weighted):
         return
 
     def fold(of_runs: Callable[[int, Paired], Any]) -> Any:
         def of_keys(keys: BatchKeys) -> dict[int, Any] | None:
+            if roles == GRADED:
+                keys = as_graded(keys[as_index(keys.has_answer)])
             return {n: of_runs(n, _runs(keys, n)) for n in slicings} if len(keys) else None
 
         if counts is None:
-            return passes.fold_keys([role], of_keys, "the units")
+            return passes.fold_keys(roles, of_keys, "the units")
 
         def of_batch(batch: Batch) -> dict[int, Any] | None:
             return of_keys(batch.compact[np.flatnonzero(counts(batch))])
 
-        return passes.fold([role], of_batch, "units", again=True, everywhere=False)
+        return passes.fold(roles, of_batch, "units", again=True, everywhere=False)
 
     def closed(slicing: int, rows: Paired) -> Floats:
         """Sum the sizes [3, slices] of whole units, as `Sizes.unit_sizes` does."""
@@ -60,8 +64,8 @@ def count_units(
         for slicing, units in (fold(lambda _, rows: ByUnit(_frame(rows))) or {}).items():
             sizes[slicing].units = units
         return
-    if counts is None and role in passes.whole_units:  # the fit has counted the same rows
-        sizes[0].closed, slicings = passes.whole_units[role], slicings[1:]
+    if counts is None and roles in passes.whole_units:  # the fit has counted the same rows
+        sizes[0].closed, slicings = passes.whole_units[roles], slicings[1:]
     totals = {}
     if slicings and has_ids and not are_rows:
         room = plan.budget_bytes // (3 * len(slicings))  # a third, as trimming copies
@@ -73,7 +77,7 @@ def count_units(
     for slicing, total in totals.items():
         sizes[slicing].closed = total
     if counts is None:
-        passes.whole_units[role] = sizes[0].closed
+        passes.whole_units[roles] = sizes[0].closed
 
 
 def _runs(keys: BatchKeys, slicing: int) -> Paired:

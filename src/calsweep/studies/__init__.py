@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from calsweep.core.needs import Needs, Traits
 from calsweep.core.settings import Config
+from calsweep.stats.judged.metrics import OF_THE_JUDGE
 from calsweep.stats.metrics import METRICS
 from calsweep.studies.abstention import Abstention
 from calsweep.studies.conformal import Conformal
@@ -38,7 +39,7 @@ def flags_of(studies: Collection[str]) -> list[str]:
 
 def traits_with(studies: Collection[str]) -> dict[str, Traits]:
     """Gather the traits of every metric, and of the figures that these studies give."""
-    traits: dict[str, Traits] = dict(METRICS)
+    traits: dict[str, Traits] = {**METRICS, **OF_THE_JUDGE}
     for name in STUDIES:
         if name in studies:
             traits |= STUDIES[name].metrics

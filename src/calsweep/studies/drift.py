@@ -61,6 +61,7 @@ class Drift(Study):
             unit="conversation",
             required=("turn",),
             reads=("turn", "id"),
+            takes_a_sample=True,
             ids_may_restart=True,  # where conversations are stored turn by turn
         )
 

@@ -27,7 +27,7 @@ from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.statistics.view import SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator
 from calsweep.studies.study import AGENT, Measured, Study, agent_column, setting
-from calsweep.studies.vote import answers_of, read_ballots, vote
+from calsweep.studies.vote import answers_of, read_ballots, vote, with_measured_accuracy
 
 
 class Judges(Study):
@@ -50,14 +50,16 @@ class Judges(Study):
 
     @classmethod
     def needs(cls, config: Config) -> Needs:
+        has_answers = bool(config.data.prediction)
         return Needs(
-            offers=(CONFIDENCE, STORED_PREDICTIONS, *PLAIN_ANSWER),
+            offers=(*(() if has_answers else (CONFIDENCE,)), STORED_PREDICTIONS, *PLAIN_ANSWER),
+            takes_bare_answers=has_answers,
             keep=Keep.ROWS,
             row_bytes=150,
             unit="item",
             screens=True,
             required=("agent",),
-            reads=("id", "prediction", "label") if config.data.prediction else ("id",),
+            reads=("id", "prediction", "label") if has_answers else ("id",),
             agents=agent_column(config),
             unlabelled=True,
             unlabelled_elsewhere=True,
@@ -71,6 +73,17 @@ class Judges(Study):
         fitted = [name for name in config.calibrators if name != "fixed"]
         is_there = cls.settings_in(config).calibrator in fitted
         require(is_there, "judges.calibrator", f"be one of the calibrators, {listing(fitted)}")
+
+    @classmethod
+    def check(cls, plan: Plan) -> None:
+        if not plan.kind.has_confidence:
+            fault = f"the study judges needs {CONFIDENCE}, and {plan.kind.why_not(CONFIDENCE)}"
+            raise InputError(f"{plan.source.name}: {fault}")
+        if plan.evaluated.reader.gives_no_confidence.any() and len(plan.studies) > 1:
+            raise InputError(
+                f"{plan.source.name}: some judges give no confidence, which only the study judges "
+                "allows for. Run the other studies apart."
+            )
 
     @classmethod
     def annotate(cls, plan: Plan, fits: Calibrators | None, batch: Batch) -> dict[str, Any]:
@@ -99,6 +112,12 @@ class Judges(Study):
         rows = self.summary.all_rows
         ballots, answers, classes = read_ballots(rows, self.plan)
         names = list(map(joined, self.plan.models.names()))
+        if bare := np.flatnonzero(self.plan.evaluated.reader.gives_no_confidence).tolist():
+            ballots = with_measured_accuracy(ballots, bare, classes, self.plan.fold_seed)
+            self.monitor.notes.append(
+                "Weighted by their measured accuracy, and spared the rules on calibration, as they "
+                f"give no confidence: {listing(names[judge] for judge in bare)}."
+            )
         for panel, judges in self.plan.panels.items():
             of_panel = ballots.filter(pl.col("judge").is_in(judges))
             passing = [judge for judge in judges if judge not in left_out]

@@ -56,7 +56,7 @@ class Tail(Study):
 
     @classmethod
     def needs(cls, config: Config) -> Needs:
-        return Needs(offers=(CONFIDENCE,), keep=Keep.LEVELS, metrics=("ece",))
+        return Needs(offers=(CONFIDENCE,), keep=Keep.LEVELS, metrics=("ece",), takes_a_sample=True)
 
     @classmethod
     def check_settings(cls, config: Config) -> None:

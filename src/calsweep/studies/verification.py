@@ -59,7 +59,7 @@ class Verification(Study):
 
     columns: ClassVar = {
         "propensity": Column(
-            "auto", "each row's chance of being verified; null estimates it", "number"
+            "auto", "each row's chance of being verified, also under data.judge", "number"
         )
     }
     metrics: ClassVar = {

@@ -92,6 +92,32 @@ def _with_stated_answers(
     return ballots.with_columns(numbers), answers, max(2, len(classes))
 
 
+def with_measured_accuracy(
+    ballots: pl.DataFrame, judges: list[int], classes: int, seed: int
+) -> pl.DataFrame:
+    """Give these judges' votes the chance that they are right, from the items of the other folds.
+
+    A prior of one vote for each class makes a judge with no record count for nothing.
+    """
+    fold = pl.lit(cpu.hash_into(ballots["unit"].to_numpy(writable=True), seed, _FOLDS))
+    is_checked = pl.col("reference").is_not_null() & pl.col("is_cast")
+    weight = is_checked * pl.col("weight") / pl.col("weight").mean().over("judge")
+    sums = ballots.with_columns(
+        fold=pl.when(pl.col("reference").is_not_null()).then(fold),
+        checked=weight,
+        right=weight * pl.col("answer").eq_missing(pl.col("reference")),
+    )
+    right, checked = (
+        pl.sum(name).over("judge") - pl.sum(name).over("judge", "fold")
+        for name in ("right", "checked")
+    )
+    accuracy = pl.when(pl.col("judge").is_in(judges)).then((right + 1) / (checked + classes))
+    measured = sums.with_columns(
+        accuracy.otherwise(name).alias(name) for name in ("stated", "calibrated")
+    )
+    return measured.select(ballots.columns)
+
+
 def vote(
     ballots: pl.DataFrame, may_vote: pl.Expr, chance: str, classes: int, fold_seed: int | None
 ) -> pl.DataFrame:

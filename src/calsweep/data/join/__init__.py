@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from calsweep.core.errors import InputError, listing
 from calsweep.core.settings import Config
-from calsweep.data.join import by_id, by_position
+from calsweep.data.join import by_id, by_position, by_row
 from calsweep.data.join.columns import check_split, taken_from
 from calsweep.data.join.joined import Joined
 from calsweep.data.join.labels_file import LabelsFile, Last
@@ -25,14 +25,14 @@ def join(
     taken = taken_from(labels, stored, config)
     check_split(labels, stored, config)
     _refuse_rows_of_other_jobs(labels, [name for name in captures if name not in stored.names])
-    matched = by_id.match(stored, labels, taken, config)
+    matched = by_row.match(stored, labels, config) or by_id.match(stored, labels, taken, config)
     if matched is None:
         by_position.check(stored, labels, config)
     if to_fit and to_fit.contents == stored.contents:
         joined = Joined(stored, labels, taken, matched)
         return joined, joined
     if to_fit and not labels.has_truth_in(to_fit.names):
-        if matched is None:
+        if matched is None or not matched.key.names:
             raise InputError(
                 f"{to_fit.name}: it has no labels, and those of {labels.name} go by position with "
                 f"{stored.name}. Make the splits one source, as in '{{split}}_logits.npy' "

@@ -1,7 +1,7 @@
 """Which columns come from the file of labels, and which stay the predictions' own."""
 
 from calsweep.core.errors import InputError, listing
-from calsweep.core.settings import Config, flag_columns
+from calsweep.core.settings import Config, flag_columns, named_by
 from calsweep.data.join.labels_file import LabelsFile
 from calsweep.data.kinds import choose_columns
 from calsweep.io.read.source import Source
@@ -22,6 +22,9 @@ def taken_from(labels: LabelsFile, stored: Source, config: Config) -> list[str]:
     own = {name for name in labels.names if is_prediction(name)}
     own |= {name for name in flag_columns(config) if own or name in stored.names}
     own |= config.needs.uses.keys() & set(stored.names) - {data.label, data.correct}
+    if config.needs.judged:  # the file may list only a sample, and the other rows need these too
+        own |= set(stored.names) - {labels.truth}
+        own -= {"propensity", *named_by(config, "propensity")}
     taken = [name for name in labels.names if name not in own]
     _check_truth(labels, stored, config, taken, uses)
     return taken

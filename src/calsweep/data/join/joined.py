@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from calsweep.core.arrays import Codes
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import Tensor, torch
+from calsweep.core.settings import SOURCE_ROW
 from calsweep.data.join.by_id import Matched
 from calsweep.data.join.labels_file import LabelsFile
 from calsweep.io.read import types
@@ -41,7 +42,10 @@ class Joined(Source):
         self.listing = Listing(labels.name, [*self._key_types], {*taken, *self._key_types}, truth)
         if matched:
             self.listing = self.listing._replace(
-                absent=len(matched.absent), has_repeats=matched.has_repeats, repeats=matched.repeats
+                key=matched.key.names or [SOURCE_ROW],
+                absent=len(matched.absent),
+                has_repeats=matched.has_repeats,
+                repeats=matched.repeats,
             )
         self._bounds: dict[tuple[str, range], pa.Array | None] = {}
         if labels.truth in taken and not labels.source.is_mapped:

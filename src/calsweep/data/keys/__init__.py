@@ -13,6 +13,8 @@ import numpy.typing as npt
 from calsweep.core.arrays import Codes, Floats, Indices, Mask, Units, map_arrays
 from calsweep.core.lazy import Tensor
 
+NO_VERDICT = -1  # as a row with no answer may have
+
 
 class Role(enum.IntEnum):
     """How a row is used. When cross-fitting, the evaluated rows are the fit rows too."""
@@ -38,6 +40,21 @@ class _OptionalKeys:
     slices: tuple[Codes, ...] = ()  # its slice under each slicing but the first, which is `model`
     nll_among_others: Floats | None = None  # see InputKind
     observed: Floats | None = None  # an outcome that is a number, such as a share of votes
+    # Under data.judge.
+    verdict: npt.NDArray[np.int8] | None = None  # 1 for right, 0 for wrong, or NO_VERDICT
+    is_labelled: Mask | None = None
+    propensity: Floats | None = None  # that `weight` has been divided by; 1 with no label
+
+    @property
+    def is_approved(self) -> Mask:
+        return np.asarray(self.verdict == 1)
+
+    @property
+    def own_weight(self) -> Floats | None:
+        """The weights as data.weight has them, without the rows that each stands for."""
+        if self.weight is None or self.propensity is None:
+            return self.weight
+        return self.weight * self.propensity
 
 
 @dataclass(frozen=True)
@@ -137,6 +154,12 @@ class BatchKeys(_OptionalKeys):
 
     def slice_codes(self, slicing: int) -> Codes:
         return self.slices[slicing - 1] if slicing else self.models
+
+    @property
+    def has_answer(self) -> Mask:
+        """Whether it neither abstained nor went unanswered."""
+        flags = [one for one in (self.abstained, self.unanswered) if one is not None]
+        return ~np.any(flags, axis=0) if flags else np.ones(len(self), np.bool_)
 
     def expanded(self) -> Keys:
         """Make an array for every key but a hashed fold, for work on single rows."""

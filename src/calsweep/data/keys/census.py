@@ -22,6 +22,7 @@ from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import Config
 from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.counts import Distinct, Largest
+from calsweep.data.keys.judged import GRADED
 from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.data.keys.reader import KeyReader, Told
 from calsweep.data.keys.slices import crossed
@@ -147,6 +148,8 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
             census.random_folds = random_folds(keys, evaluated)
         if keys.weight is not None:
             weights = take(keys.weight, keys.has_role(Role.EVALUATED, Role.FIT))
+            if reader.judge and (own := keys.own_weight) is not None:
+                weights = np.append(weights, own[keys.has_role(*GRADED)])
             if len(weights):
                 census.weights = Largest(np.array([-weights.min(), weights.max()]))
         if ids:
@@ -157,13 +160,11 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
         census.remarks = reader.kind.count_remarks(columns, used) if reader.reads_outcomes else {}
         is_due = evaluated | keys.has_role(Role.UNSCORED)
         if keys.abstained is not None or keys.unanswered is not None:
-            flagged = keys.expanded()
-            census.without_answer = int(np.count_nonzero(is_due & ~flagged.has_answer))
-            census.unanswered = int(
-                np.count_nonzero(is_due & ~flagged.has_answer & flagged.answered)
-            )
+            census.without_answer = int(np.count_nonzero(is_due & ~keys.has_answer))
+            abstained = 0 if keys.abstained is None else np.count_nonzero(is_due & keys.abstained)
+            census.unanswered = census.without_answer - int(abstained)
         if (is_unscored := keys.has_role(Role.UNSCORED)).any():
-            census.unlabelled = int(np.count_nonzero(is_unscored & keys.expanded().has_answer))
+            census.unlabelled = int(np.count_nonzero(is_unscored & keys.has_answer))
         if keys.abstained is not None and not reader.kind.has_classes:
             census.right_abstentions = int(keys.labels[keys.abstained & is_due].sum())
         if may_restart:

@@ -89,7 +89,7 @@ def candidates(source: Source, config: Config, or_null: bool = False) -> list[st
     data, split = config.data, config.split
     used = {data.label, data.correct, data.prediction, data.weight, data.confidence, data.logprob}
     used.update([split.column, split.fold_column], data.logits or [], data.probs or [], data.by)
-    used.update(config.needs.uses, *config.slices)
+    used.update([data.judge, data.uncertainty], config.needs.uses, *config.slices)
     unused = [name for name in USUAL_IDS if name not in used and name in source.names]
     return [name for name in unused if _is_plain(source, name, or_null)]
 

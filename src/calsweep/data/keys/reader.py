@@ -1,14 +1,15 @@
 """From a source's key columns to the keys of each batch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from calsweep.core.arrays import Codes, Floats, Mask, Units
-from calsweep.data.keys import BatchKeys, Role, roles, units
+from calsweep.core.arrays import Codes, Floats, Indices, Mask, Units
+from calsweep.data.keys import BatchKeys, Role, judged, roles, units
 from calsweep.data.keys.kept import Batches
 from calsweep.data.keys.settled import SettledKeys, row_numbers
+from calsweep.data.kinds.confidence import Confidence
 from calsweep.data.kinds.labels import Columns, RowFilter, as_numbers, read_flags
 from calsweep.data.kinds.multilabel import CLASS
 from calsweep.io.read.columns import missing, nulls
@@ -111,15 +112,13 @@ class KeyReader(SettledKeys):
                 rows.set_aside(missing(columns[name]) & unanswered)
             rows.reject(missing(columns[name]), name, "the value is null or NaN.")
         labels, observed = self._labels(columns, rows, unscored, blank)
-        weights = None
-        if name := data.weight:
-            weights = roles.read_weights(columns[name], name, rows)
+        of_outcomes = self._weights_and_verdicts(columns, rows, to_evaluate, lacks_label, blank)
         if not self._finds_id:
             for name in self._id:
                 rows.reject(missing(columns[name]), name, "the id is null or NaN.")
-        if name := self.fold_column:
-            is_due = missing(columns[name]) & (True if unscored is None else ~unscored)
-            rows.reject(is_due, name, "the fold is null or NaN.")
+        if fold := self.fold_column:
+            is_due = missing(columns[fold]) & (True if unscored is None else ~unscored)
+            rows.reject(is_due, fold, "the fold is null or NaN.")
         rows.raise_first()
         if lacks_label is not None and self._awaits_labels:  # else only the blank ones would count
             abstained, unanswered = (_without(one, lacks_label) for one in (abstained, unanswered))
@@ -137,12 +136,12 @@ class KeyReader(SettledKeys):
             label=labels,
             model=models,
             unit=unit,
-            weight=weights,
             truth=self._truths(columns) if self._truths else None,
             abstained=abstained,
             unanswered=unanswered,
             nll_among_others=self.kind.nll_among_others(columns) if self.reads_outcomes else None,
             observed=observed,
+            **of_outcomes,
         )
 
     def _flags(self, columns: Columns, rows: RowFilter) -> tuple[Mask | None, Mask | None]:
@@ -152,9 +151,47 @@ class KeyReader(SettledKeys):
             abstained = read_flags(columns[name], name, rows, "data.abstained")
         if name := self.unanswered:
             unanswered = read_flags(columns[name], name, rows, "data.unanswered")
+        has_bare = self.gives_no_confidence.any() and self.kind.columns
+        if not (self.kind.when_unanswered or has_bare):
+            return abstained, unanswered
+        lacking = self.kind.lacks_confidence(columns)
+        if has_bare:
+            lacking = (
+                lacking
+                & ~self.gives_no_confidence[self.models.find([columns[n] for n in self._data.by])]
+            )
         if self.kind.when_unanswered:
-            unanswered = _either(unanswered, self.kind.lacks_confidence(columns))
+            return abstained, _either(unanswered, lacking)
+        flagged = _either(abstained, unanswered)
+        # Such rows would be filled in, as those of the models with no confidence are.
+        fault = "the confidence is null or NaN, and this judge gives one in other rows."
+        rows.reject(lacking if flagged is None else lacking & ~flagged, self.kind.columns[0], fault)
         return abstained, unanswered
+
+    def _weights_and_verdicts(
+        self,
+        columns: Columns,
+        rows: RowFilter,
+        to_evaluate: Mask,
+        lacks_label: Mask | None,
+        blank: Mask | None,
+    ) -> dict[str, Any]:
+        """Read the weights, and what data.judge adds, by their names among the keys."""
+        keys: dict[str, Any] = {}
+        if name := self._data.weight:
+            keys["weight"] = roles.read_weights(columns[name], name, rows)
+        if lacks_label is None or not self._needs.judged:
+            return keys
+        keys["is_labelled"] = is_labelled = ~lacks_label
+        if name := self.judge:
+            assert isinstance(self.kind, Confidence)
+            keys["verdict"] = judged.read_verdicts(
+                columns[name], self.kind, rows, to_evaluate, blank
+            )
+        if name := self.propensity:
+            chance = judged.read_propensities(columns[name], name, rows, is_labelled, blank)
+            keys |= {"propensity": chance, "weight": keys.get("weight", 1) / chance}
+        return keys
 
     def _rows_in_use(
         self, batch: RawBatch, sides: Constant
@@ -230,7 +267,8 @@ class KeyReader(SettledKeys):
     ) -> Mask | None:
         """Mark the rows with no answer to score. A hand-off's outcome is not its confidence's."""
         is_credited = self._needs.credits_handoffs and self.kind.has_confidence
-        if abstained is not None and not is_credited:
+        # Under a judge, a withheld answer with no label could not be told from no answer.
+        if abstained is not None and not (is_credited or self._needs.judged):
             abstained = abstained & roles.without_answer(columns, self.kind)
         return _either(abstained, unanswered)
 
@@ -242,6 +280,8 @@ class KeyReader(SettledKeys):
             return np.zeros(len(rows.kept), np.int32), None
         if unscored is None or not unscored.any():
             return self.kind.read_outcomes(columns, rows)
+        if self._needs.judged and blank is None and not self._data.prediction:
+            return self._few_labels(columns, rows, np.flatnonzero(~unscored)), None
         spared = unscored & rows.kept
         rows.ignore(spared)
         labels, observed = self.kind.read_outcomes(columns, rows)
@@ -253,6 +293,15 @@ class KeyReader(SettledKeys):
             lacks_answer = missing(columns[name]) & (True if blank is None else ~blank)
             rows.reject(lacks_answer, name, "the value is null or NaN.")
         return np.where(unscored & ~lenient.kept, np.int32(0), labels), observed
+
+    def _few_labels(self, columns: Columns, rows: RowFilter, labelled: Indices) -> Codes:
+        """Read the outcomes of these rows alone, which saves time where most have none."""
+        labels = np.zeros(len(rows.kept), np.int32)
+        if len(labelled):
+            some = {name: columns[name].take(labelled) for name in self.kind.label_columns.values()}
+            with rows.among(labelled) as few:
+                labels[labelled] = self.kind.read_labels(some, few)
+        return labels
 
 
 def _either(first: Mask | None, second: Mask | None) -> Mask | None:

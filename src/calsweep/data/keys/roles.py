@@ -57,9 +57,9 @@ def read_weights(column: pa.Array, name: str, rows: RowFilter) -> Floats:
 
 def weights_due(keys: BatchKeys | Keys, greatest: float) -> Floats:
     """Return the rows' weights [n], with the `greatest` of the scored ones for an invalid one."""
-    if keys.weight is None:
+    if (weight := keys.own_weight) is None:
         return np.ones(len(keys))
-    return np.where((keys.weight > 0) & (keys.weight <= _GREATEST_WEIGHT), keys.weight, greatest)
+    return np.where((weight > 0) & (weight <= _GREATEST_WEIGHT), weight, greatest)
 
 
 def roles_of(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> Role | np.ndarray:

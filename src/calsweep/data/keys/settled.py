@@ -65,6 +65,9 @@ class SettledKeys:
         self.fold_column = split.fold_column if sides.method == "folds" else None
         self.abstained = roles.abstained_column(source, config)
         self.unanswered = source.optional(config, "unanswered")
+        self.judge = data.judge if config.needs.judged and self.is_evaluated else None
+        self.propensity = source.optional(config, "propensity") if config.needs.judged else None
+        self.is_weighted = bool(data.weight or self.propensity)
         self._id = data.id or []
         if self._finds_id and not self.is_evaluated:
             self._id = [name for name in self._id if name in source.names]
@@ -98,6 +101,7 @@ class SettledKeys:
             kind.settle_labels(labels.groups.values[0], labels.counts)
         self._rows_before: dict[int, tuple[Codes, Units]] = {}  # see `_count_models`
         self.models, self.rows_by_model = self._count_models(earlier)
+        self.gives_no_confidence = self._find_bare_models()
         sliced = config.slice_bins if self.is_evaluated else {}
         self.cuts = {column: self._cut(column, bins) for column, bins in sliced.items()}
         self._renumbered = self.models.positions_in(evaluated.names()) if evaluated else None
@@ -107,6 +111,7 @@ class SettledKeys:
         source, data, kind = self.source, self._data, self.kind
         outcomes = [*kind.label_columns.items()]
         outcomes += (("data.confidence", name) for name in kind.answer_columns if self.abstained)
+        reads_own = kind.when_unanswered or self._needs.takes_bare_answers
         named = [
             *((f"data.{key}", column) for key, column in self._required.items()),
             ("data.abstained", self.abstained),
@@ -116,14 +121,17 @@ class SettledKeys:
             ("split.fold_column", self.fold_column),
             ("data.label", self.truth_column),
             *(outcomes if self.reads_outcomes else ()),
-            *((f"data.{kind.role}", column) for column in kind.columns if kind.when_unanswered),
+            *((f"data.{kind.role}", column) for column in kind.columns if reads_own),
             ("data.weight", data.weight),
+            ("data.judge", self.judge),
+            ("data.propensity", self.propensity),
             *(("data.id", column) for column in self._id),
             *(("data.by", column) for column in data.by),
         ]
         own = kind.columns if kind.when_unanswered or data.top_logprobs else []  # may be nested
         for key, column in named:
-            if column and key == "data.weight" and not is_numeric(source.require(column, key)):
+            is_number_due = key in ("data.weight", "data.propensity")
+            if column and is_number_due and not is_numeric(source.require(column, key)):
                 raise source.wrong_type(column, key, "a single number")
             if column and column not in (*own, *self.made_up):
                 source.require_plain(column, key)
@@ -202,6 +210,21 @@ class SettledKeys:
             self._rows_before[start] = present, seen[present]
             seen[present] += 0 if self.source.is_absent(start) else part.counts
         return models, seen
+
+    def _find_bare_models(self) -> Mask:
+        """Mark the models that have no confidence in any row, where a study allows that."""
+        by, kind, size = self._data.by, self.kind, self.models.size
+        if not (self._needs.takes_bare_answers and kind.columns):
+            return np.full(size, self._needs.takes_bare_answers)
+
+        def count(batch: RawBatch) -> Units:
+            models = np.broadcast_to(
+                self.models.find([batch.keys[name] for name in by]), batch.rows
+            )
+            return np.bincount(models[~kind.lacks_confidence(batch.keys)], minlength=size)
+
+        batches = self.source.scan([*by, *kind.columns])
+        return np.asarray(self.fold_keys("who gives a confidence", batches, count) == 0)
 
     def _unlisted(self, batch: RawBatch) -> Mask | None:
         """Mark the rows that a file of labels lacks, or give None if it has all."""

@@ -7,7 +7,7 @@ from calsweep.core.errors import InputError, listing
 from calsweep.core.needs import CONFIDENCE, ORDER, OUTCOME
 from calsweep.core.settings import Config, Data
 from calsweep.data.kinds import class_columns
-from calsweep.data.kinds.confidence import Confidence, Outcomes, Runs
+from calsweep.data.kinds.confidence import BareAnswers, Confidence, Outcomes, Runs
 from calsweep.data.kinds.kind import InputKind
 from calsweep.data.kinds.logits import BinaryLogit, Logits
 from calsweep.data.kinds.logprobs import Logprob, Options, TopLogprobs
@@ -44,6 +44,8 @@ def choose_kind(source: Source, config: Config) -> InputKind:
     if source.prediction:  # data.classes has named its slices
         data = dataclasses.replace(data, classes=None)
     if (chosen := choose_columns(source, config)) is None:
+        if config.needs.takes_bare_answers:
+            return BareAnswers(source, [], data)
         is_named = data.correct in source.names or "data.correct" in config.origins.changed
         has_outcome = is_named or data.prediction or OUTCOME in config.needs.offers
         return (Outcomes if has_outcome else Runs)(source, [], data)

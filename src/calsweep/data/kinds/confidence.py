@@ -16,7 +16,7 @@ from calsweep.core.lazy import Tensor, torch
 from calsweep.core.settings import Data
 from calsweep.data.kinds.labels import Columns, RowFilter, as_numbers, folded, mind_their_spelling
 from calsweep.data.kinds.probabilities import BinaryProbability
-from calsweep.io.read.columns import as_mask, encode, missing, spelled, text_of
+from calsweep.io.read.columns import as_mask, encode, missing, nulls, spelled, text_of
 from calsweep.io.read.formats import TRUTH_WORDS
 from calsweep.io.read.source import Source
 from calsweep.io.read.types import is_numeric, plain
@@ -84,11 +84,32 @@ class Confidence(BinaryProbability):
         self._filter_labels(columns[name], name, rows)
         if self.data.prediction:
             return self._agreement(columns, [self.data.prediction, name], rows).astype(np.int32)
-        if self.data.success:
-            codes, words = _words(columns[name])
-            rows.reject(np.isin(words, ["", "nan"]).take(codes), name, "it is empty.")
-            return np.isin(words, self._success).astype(np.int32).take(codes)
-        return _successes(columns[name], name, self.data.pass_mark, rows).astype(np.int32)
+        return self._are_successes(columns[name], name, rows).astype(np.int32)
+
+    def read_verdicts(self, column: pa.Array, rows: RowFilter) -> Mask:
+        """Read whether a judge calls each row right [n], as outcomes are read."""
+        name, data = str(self.data.judge), self.data
+        if column.null_count:
+            rows.reject(nulls(column), name, "the judge's verdict is null.")
+        if column.type == pa.bool_():
+            return as_mask(column)
+        if data.success or data.pass_mark is not None:
+            return self._are_successes(column, name, rows)
+        numbers = as_numbers(column)
+        fault = (
+            "is not true, false, 0 or 1. Convert it. Or only if the true labels are written in the "
+            "same way, set data.success or data.pass_mark, which apply to both."
+        )
+        is_bad = (numbers != 0) & (numbers != 1)
+        rows.reject(is_bad, name, lambda row: f"the verdict {column[row].as_py()!r} {fault}")
+        return np.asarray(numbers == 1)
+
+    def _are_successes(self, column: pa.Array, name: str, rows: RowFilter) -> Mask:
+        if not self.data.success:
+            return _successes(column, name, self.data.pass_mark, rows)
+        codes, words = _words(column)
+        rows.reject(np.isin(words, ["", "nan"]).take(codes), name, "it is empty.")
+        return np.isin(words, self._success).take(codes)
 
     def _agreement(self, columns: Columns, names: list[str], rows: RowFilter) -> Mask:
         """Whether the answers, in the first of these columns, are the labels in the second."""
@@ -171,6 +192,12 @@ class Outcomes(Confidence):
 
     name, role = "outcome", None  # type: ignore[assignment]
     has_confidence = False
+
+
+class BareAnswers(Confidence):
+    """The answers of a panel's judges, of which none gives a confidence. See `Plan.lacks`."""
+
+    name, role = "outcome", None  # type: ignore[assignment]
 
 
 class Runs(Outcomes):

@@ -57,7 +57,6 @@ class InputKind(ABC):
     answer_name: ClassVar[str | None] = None  # of the column that `answers` gives
     # If the keys are read from its columns too, to find the unanswered rows: what makes one so.
     when_unanswered: ClassVar[str | None] = None
-    even_odds: ClassVar[float] = 0.5  # as `as_numbers` gives them, if it has no classes
     suspicions: tuple[Suspicion, ...] = ()  # other kinds that its rows may really be
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
@@ -246,6 +245,11 @@ class InputKind(ABC):
     def as_numbers(self, stored: list[pa.Array]) -> list[pa.Array]:
         """Convert the stored prediction columns to what `to_blocks` takes."""
         return stored
+
+    @property
+    def even_odds(self) -> float:
+        """A confidence of a half, as `as_numbers` would give it."""
+        return sum(self.data.scale or (0, 1)) / 2
 
     def answers(self, stored: list[pa.Array]) -> pa.Array | None:
         """Give each row's answer, if the stored predictions hold it beside the numbers."""

@@ -1,7 +1,8 @@
 """Labels as class numbers, and the filter that sets aside the rows with a bad key."""
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -56,6 +57,16 @@ class RowFilter:
             self._faults[first] = self.source.bad_row(column, self._rows[first], message)
         self.rejected |= bad
         self.ignore(bad)
+
+    @contextlib.contextmanager
+    def among(self, some: Indices) -> Iterator["RowFilter"]:
+        """Give a filter for some of its consecutive rows, whose findings then count here."""
+        part = RowFilter(self.source, some + self._rows[0], self._drops)
+        part.kept = self.kept[some]
+        yield part
+        self.kept[some] = part.kept
+        self.rejected[some] |= part.rejected
+        self._faults |= {int(some[row]): fault for row, fault in part._faults.items()}
 
     def raise_first(self) -> None:
         """Raise the earliest row's error over all checks, so it does not depend on batching."""

@@ -35,7 +35,11 @@ class Logprob(Confidence):
 
     name = role = "logprob"
     settings: ClassVar[tuple[str, ...]] = (*OF_OUTCOMES, "absent")
-    stores_logits, even_odds = True, math.log(0.5)
+    stores_logits = True
+
+    @property
+    def even_odds(self) -> float:
+        return math.log(0.5)
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         logs = values.double()

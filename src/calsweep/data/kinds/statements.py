@@ -17,7 +17,7 @@ THINKING = r"<think>|\[THINK\]|<\|channel\|>analysis"
 
 _NUMBER = r"[-−]?(?:[0-9]+(?:[.,][0-9]+)*|\.[0-9]+)(?:e[-+]?[0-9]{1,2})?"
 _PERCENT = r"[ \xa0\u202f]*(?:\\?%|\uff05|per ?cent\b)"
-_OUT_OF = r" *(?:/|out of) *"
+_OUT_OF = r" *(?:/|(?:out )?of) *"
 _UNIT = rf"(?:{_PERCENT}|{_OUT_OF}{_NUMBER})"
 _UP_TO = r" *(?:[-\u2013\u2014~]|to|or|and) *"
 _AMOUNT = rf"{_NUMBER}{_UNIT}?(?:{_UP_TO}{_NUMBER}{_UNIT}?)?"
@@ -26,11 +26,10 @@ _NOUN = (
     r"(?:\b|_)(?:confidence|certainty)(?:[ _]?(?:level|score|rating|estimate|value))?"
     r"(?: in (?:my|this|the|that)(?: \w+)? ?(?:answer|choice|guess)?)?"
 )
-_SCALE = (
-    rf"(?: *[(\[][^)\]\n]{{0,20}}{_NUMBER}%?{_UP_TO}{_NUMBER}%?[)\]]| *\(%\))?"  # as in "(0-100)"
-)
+# As in "Confidence (0-100):".
+_SCALE = rf"(?: *[(\[][^)\]\n]{{0,20}}{_NUMBER}%?{_UP_TO}{_NUMBER}%?[)\]]| *\(%\))?"
 _HEDGES = "about|around|approximately|roughly|very|high|medium|moderate|low"
-_LINK = rf"""(?:[\s:\uff1a=*_"'`>()\[\]{{}}$~≈]|\b(?:is|of|at|{_HEDGES})\b|- )+"""
+_LINK = rf"""[>\s:\uff1a=*_"'\]](?:[\s:\uff1a=*_"'`()\[\]{{}}$~≈]|\b(?:is|of|at|{_HEDGES})\b|- )*"""
 _AFTER_A_NOUN = rf"{_NOUN}{_SCALE}{_LINK}{_AMOUNT}(?:[.)] | \w)?"
 
 _BOUND = (
@@ -53,7 +52,7 @@ class Statements:
     """Reads confidences, with NaN for a reply that has none, or two that differ."""
 
     def __init__(self, pattern: str | None, scale: list[float] | None, takes_bare: bool) -> None:
-        """`takes_bare` says that a cell with nothing but a number is a confidence, and no answer."""
+        """`takes_bare` says that a cell with only a number is a confidence, and no answer."""
         self._pattern = None if pattern is None else re.compile(pattern)
         self._scale, self._takes_bare = scale, takes_bare
 

@@ -21,6 +21,7 @@ from calsweep.engine.compare.find import partners_within
 from calsweep.io.read.columns import text_of
 from calsweep.io.read.names import spelling
 from calsweep.stats.metrics.estimate import MetricValues
+from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.sample import Sample
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
@@ -93,7 +94,7 @@ class Comparer:
             if partner is None or not opposite:
                 monitor.warn(f"The rows{whose} have no baseline to be compared with.")
             elif other or partner != whole.model:
-                name = theirs.source.name if other else str(joined(names[partner]))
+                name = _name_of_other(ours, theirs) if other else str(joined(names[partner]))
                 sides = summary.of(whole), self._baseline.summary.of(opposite)
                 shared, uneven = pairs.pair_units(*sides, by_id, repr(name))
                 self._partners[whole.model] = _Partner(partner, name, shared)
@@ -157,7 +158,7 @@ class Comparer:
         if opposite is None or calibrator not in baseline.summary.calibrators_of(partner.model):
             return None
         theirs = baseline.summary.of(opposite, ours.bootstrap)
-        here, there = ours.rows.keys.unit, theirs.rows.keys.unit
+        here, there = ours.graded.keys.unit, theirs.graded.keys.unit
         has_blanks = len(ours.blanks) or len(theirs.blanks)
         is_alike = (where.is_whole and partner.shared is None) or np.array_equal(here, there)
         if is_alike and not has_blanks:
@@ -170,13 +171,21 @@ class Comparer:
                 f"Models put the same unit in different slices of {where.by}. Each slice is "
                 "compared on the units that both put in it."
             )
-        if not shared[0].any():
+        sides = zip((ours, theirs), shared, strict=True)
+        if not all(side.graded.is_scored[chosen].any() for side, chosen in sides):
             return None
         if not has_blanks:
             return ours.subset(shared[0]), theirs.subset(shared[1])
         our_attempts = np.append(here, ours.blanks.keys.unit)
         attempted = np.intersect1d(our_attempts, np.append(there, theirs.blanks.keys.unit))
         return ours.compared_on(shared[0], attempted), theirs.compared_on(shared[1], attempted)
+
+
+def _name_of_other(ours: Plan, theirs: Plan) -> str:
+    """Name a baseline by its source, or by its way if it has our own rows."""
+    return (
+        str(ours.compare.baseline) if ours.source.name == theirs.source.name else theirs.source.name
+    )
 
 
 def _check_alike(ours: InputKind, theirs: InputKind) -> None:

@@ -31,6 +31,8 @@ class Sources:
         wanted = config.compare.baseline
         if wanted is None or isinstance(wanted, list):
             return None
+        if config.compares_ways():
+            return source
         text = text_of(wanted)
         alike = self._alike(text)
         pairs = [pair for pair in alike if pair[1] == text] or alike

@@ -10,6 +10,7 @@ from calsweep.core.arrays import Floats, Units, concatenate, take
 from calsweep.core.errors import InputError, counted
 from calsweep.core.lazy import cpu
 from calsweep.core.needs import Fate
+from calsweep.stats.account import due_weights
 from calsweep.stats.statistics.view import SliceView
 
 
@@ -34,7 +35,11 @@ def pair_units(
     same_rows = pl.col("rows") == pl.col("rows_other")
     if both.is_empty():
         raise InputError(f"{cannot} they have none in common. {way_out}")
-    if ours.plan.has_truth and theirs.plan.has_truth:
+    if (
+        ours.plan.has_truth
+        and theirs.plan.has_truth
+        and not (ours.plan.is_judged or theirs.plan.is_judged)
+    ):
         # A unit may have more rows on one side, as with repeats. Its labels must then overlap.
         unequal = pl.col("labels") != pl.col("labels_other")
         apart = (pl.col("least") > pl.col("most_other")) | (pl.col("most") < pl.col("least_other"))
@@ -54,12 +59,12 @@ def pair_units(
 
 
 def _units(whole: SliceView) -> pl.DataFrame:
-    keys = whole.rows.keys
+    keys = whole.graded.keys
     truth = keys.truth if whole.plan.has_truth else None
     label = keys.label.astype(np.int64) if truth is None else truth
     hashes = cpu.hash_pairs(label, label) >> 32  # their sum does not depend on the order of rows
     rows = pl.DataFrame({"unit": keys.unit, "row": keys.row, "label": label, "hash": hashes})
-    by_unit = rows.with_columns(weight=whole.rows.weights).group_by("unit")
+    by_unit = rows.with_columns(weight=due_weights(whole.plan, keys)).group_by("unit")
     labels = {"labels": pl.sum("hash"), "least": pl.min("label"), "most": pl.max("label")}
     return by_unit.agg(pl.min("row"), pl.sum("weight"), rows=pl.len(), **labels)
 
@@ -87,9 +92,9 @@ class _Side(NamedTuple):
 
 def _accounted(side: SliceView, counts_unanswered: bool) -> _Side:
     """The rows that a figure does not miss: those that it counts, and abstentions."""
-    scored, blank = side.rows.keys, side.blanks.keys
-    rest = take(_Side(blank.unit, blank.weights), ~blank.answered | counts_unanswered)
-    return concatenate([_Side(scored.unit, scored.weights), rest])
+    both = side.graded.keys, side.blanks.keys
+    graded, blank = (_Side(keys.unit, due_weights(side.plan, keys)) for keys in both)
+    return concatenate([graded, take(blank, ~both[1].answered | counts_unanswered)])
 
 
 def _absent(ours: _Side, theirs: _Side) -> float:

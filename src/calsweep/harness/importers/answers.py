@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from calsweep.data.kinds.statements import STATEMENT, THINKING, THOUGHT
 from calsweep.io.read.tokens import NOT_LISTED, SPACES
 
-_THOUGHT = re.compile(r".*(</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)", re.DOTALL)
-_THINKING = re.compile(r"<think>|\[THINK\]|<\|channel\|>analysis")
+_THOUGHT, _THINKING = re.compile(THOUGHT), re.compile(THINKING)
 _SPECIAL = re.compile(r"<[|\uff5c][^|\uff5c]*[|\uff5c]>|</s>|<(end_of_turn|eos|pad)>|\[(EOS|PAD)\]")
 # All that may stand before the answer in a reply that was cut off, unless its reasoning has ended.
 _OPENING = re.compile(r"\W*((the )?(correct |final )?answer( is)?\W*)?", re.IGNORECASE)
@@ -24,6 +24,12 @@ _MARKED = re.compile(r"(answer(\s+is|\W*:)|\\boxed)\W*$", re.IGNORECASE)
 _STATED = re.compile(r"(\bis|:|=)\W*$")
 _OWN_LINE, _PUNCTUATED = re.compile(r"[^\w\n]*(\n|$)"), re.compile(r"[.,:;)*\]]")
 _JOINED = re.compile(r"[ )*\]]*(,( *(or|and)\b)?|/|or\b|and\b)[ (*\[]*", re.IGNORECASE)
+_CONFIDENCE = re.compile(STATEMENT)
+# An answer that is no option: where it is marked as one, or as a reply of a few words.
+_ANY_ANSWER = re.compile(
+    r"\\boxed\{([^{}]*)\}|answer(?:\s+is|\W*:)[\s:*]*(\S.*?)(?:\.\s|\n|$)", re.I
+)
+_FEW_WORDS = re.compile(r"\s*(\S+(?: \S+){0,3})\s*")
 
 
 class Position(NamedTuple):
@@ -35,6 +41,7 @@ class Position(NamedTuple):
 class Reply(NamedTuple):
     positions: list[Position]  # none without logprobs
     is_cut_off: bool
+    text: str  # empty for a refusal
 
 
 class Answer(NamedTuple):
@@ -52,13 +59,25 @@ def choices_in(body: Mapping[str, Any]) -> list[Reply]:
     """Read the replies in the body of a response, a chat completion or an older completion."""
     if "output" in body:
         messages = (item for item in body["output"] or [] if item.get("type") == "message")
-        parts = (part for message in messages for part in message.get("content") or [])
+        parts = [part for message in messages for part in message.get("content") or []]
         entries = [entry for part in parts for entry in part.get("logprobs") or []]
-        return [Reply(_whole_characters(entries), body.get("status") == "incomplete")]
+        return [Reply(_whole_characters(entries), body.get("status") == "incomplete", _text(parts))]
     return [
-        Reply(_positions(choice.get("logprobs") or {}), choice.get("finish_reason") == "length")
+        Reply(
+            _positions(choice.get("logprobs") or {}),
+            choice.get("finish_reason") == "length",
+            _text((choice.get("message") or {}).get("content") or choice.get("text")),
+        )
         for choice in body["choices"] or [{}]
     ]
+
+
+def _text(content: str | Sequence[Mapping[str, Any]] | None) -> str:
+    return (
+        content
+        if isinstance(content, str)
+        else "".join(part.get("text") or "" for part in content or [])
+    )
 
 
 def _positions(logprobs: Mapping[str, Any]) -> list[Position]:
@@ -125,19 +144,15 @@ class LabelSet:
         """The commonest spelling of a label."""
         return self._by_key[self._key(label)]
 
+    def has(self, text: str) -> bool:
+        return self._key(text) in self._by_key
+
     def find(self, reply: Sequence[Position], is_cut_off: bool) -> Answer | None:
         """The option in a reply, or else the whole reply. None if it ends inside its reasoning."""
         text = "".join(position.token for position in reply)
-        thought = _THOUGHT.match(text)
-        start = thought.end() if thought else 0
-        if _THINKING.search(text, start) or (thought and not text[start:].strip()):
+        if (found := self._locate(text, is_cut_off and len(reply) > 1)) is None:
             return None
-        said = " " * start + _SPECIAL.sub(lambda match: " " * len(match[0]), text[start:])
-        match = self._option_in(said)
-        # A prompt may open the reasoning, so a reply that is cut off may be nothing else.
-        opens_with_answer = match and _OPENING.fullmatch(said, 0, match.start())
-        if is_cut_off and not (thought or len(reply) == 1 or opens_with_answer):
-            return None
+        said, match = found
         if match:
             low, high = match.span()
         else:
@@ -149,6 +164,35 @@ class LabelSet:
             return Answer(reply[0].token, [reply[0]], False, "")
         self._beginnings[self._key(spelling[0].token)].add(self._key(said[low:high]))
         return Answer(said[low:high], spelling, bool(match), said.strip())
+
+    def answer_in(self, reply: Reply) -> str | None:
+        """The answer in a reply's text, which is "" if it names none. None if there is no reply."""
+        text = _CONFIDENCE.sub("\n", reply.text)
+        found = self._locate(text, reply.is_cut_off and len(reply.text.split()) > 1)
+        if found is None or not reply.text.strip():
+            return None
+        said, match = found
+        if match:
+            return self.spelling(match[0])
+        # Samples that are wrong alike must agree, or a few right ones would outvote them.
+        marked = {
+            self._key((boxed or rest).strip("*$ .")) for boxed, rest in _ANY_ANSWER.findall(said)
+        }
+        if short := not marked and _FEW_WORDS.fullmatch(said):
+            marked = {self._key(short[1].strip("*$ ."))}
+        return self._by_key.get(key := marked.pop(), key) if len(marked) == 1 else ""
+
+    def _locate(self, text: str, is_cut_off: bool) -> tuple[str, re.Match[str] | None] | None:
+        """Blank out a text's reasoning, and find its option. None if it ends inside the former."""
+        thought = _THOUGHT.match(text)
+        start = thought.end() if thought else 0
+        if _THINKING.search(text, start) or (thought and not text[start:].strip()):
+            return None
+        said = " " * start + _SPECIAL.sub(lambda match: " " * len(match[0]), text[start:])
+        match = self._option_in(said)
+        # A prompt may open the reasoning, so a reply that is cut off may be nothing else.
+        opens_with_answer = match and _OPENING.fullmatch(said, 0, match.start())
+        return None if is_cut_off and not (thought or opens_with_answer) else (said, match)
 
     def _option_in(self, text: str) -> re.Match[str] | None:
         """The option at the answer's position, unless several candidates disagree.

@@ -9,7 +9,7 @@ from typing import Self
 
 from calsweep.core.errors import InputError, listing
 from calsweep.core.needs import Use
-from calsweep.core.settings import USUAL_IDS, Config, flag_columns
+from calsweep.core.settings import SOURCE_ROW, USUAL_IDS, Config, flag_columns
 
 NUMERIC = "prediction", "number"
 PREDICTIONS = "prediction", "tokens", "logprobs", "answers"
@@ -53,6 +53,8 @@ class ColumnUses:
             flags = flag_columns(config)
             may_need_ids = config.origins.finds_id or data.labels_path
             ids = dict.fromkeys(USUAL_IDS if may_need_ids else (), "id")
+            if data.judge and data.labels_path:
+                ids[SOURCE_ROW] = "id"
         predictions = [name for role in chosen or roles for name in roles[role] or []]
         by_use: dict[Use, Sequence[str | None]] = {
             "group": [*sliced, *data.by],

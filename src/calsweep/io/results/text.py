@@ -15,6 +15,8 @@ _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
 _MOST_FIGURES = 32  # of a single model
 _BESIDE = ["accuracy", "temperature", "robustness"]
+_COUNTS = "true_labels", "labels_saved"
+_CORRECTED = "accuracy", "confidence", "gap", "ece"  # under data.judge
 # How a metric's `param` is shown, unless it is as " at 0.1".
 _PARAMS = {
     **dict.fromkeys(("pass_hat_k", "pass_at_k"), " (k={:g})"),
@@ -61,11 +63,15 @@ def _tables(
 
 def _every_metric(whole: pl.DataFrame, digits: int) -> TextTable:
     is_share = (pl.col("metric") == "verified_share") & pl.col("param").is_not_null()
-    is_detail = is_share | pl.col("metric").is_in(["turn_reach", "units"])
+    is_detail = is_share | pl.col("metric").is_in(["turn_reach", "units", "true_labels"])
+    caption = f"Rows: {whole['n'][0]:,}"
+    if len(labels := whole.filter(metric="true_labels")):
+        whole = whole.sort(~pl.col("metric").is_in(_CORRECTED), maintain_order=True)
+        caption = f"Rows: {max(whole['n']):,}, of which {labels['value'][0]:,.0f} have a true label"
     entries: Entries = {}
     for row in whole.filter(~is_detail).to_dicts():
         entries.setdefault((metric_name(row),), {})[calibrator_name(row)] = figure(row, digits)
-    return pivot(f"Rows: {whole['n'][0]:,}", ["metric"], entries, _MOST_FIGURES)
+    return pivot(caption, ["metric"], entries, _MOST_FIGURES)
 
 
 def _discovered(found: pl.DataFrame, keys: list[str], digits: int) -> TextTable:
@@ -85,7 +91,10 @@ def _highlights(whole: pl.DataFrame, names: Sequence[str], digits: int) -> TextT
     for row in shown.iter_rows(named=True):
         label = metric_name(row), *key_texts(row, keys)
         entries.setdefault(label, {"value": figure(row, digits)})
-    return pivot("Studies", ["metric", *keys], entries)
+    is_of_a_judge = (shown["metric"] == "true_labels").any()
+    return pivot(
+        "The judge, and studies" if is_of_a_judge else "Studies", ["metric", *keys], entries
+    )
 
 
 def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits: int) -> TextTable:
@@ -162,6 +171,6 @@ def figure(row: Row, digits: int = 4, sign: str = "") -> Cell:
     """Write a row's value with its interval, as in "0.0420 [0.0391, 0.0466]"."""
     if row["value"] is None:
         return Cell("undefined", "faint")
-    form = f"{sign}.{digits}f"
+    form = ",.0f" if row.get("metric") in _COUNTS else f"{sign}.{digits}f"
     value, low, high = (format(row[name] or 0, form) for name in ("value", "ci_low", "ci_high"))
     return Cell(value, interval="" if row["ci_low"] is None else f" [{low}, {high}]")

@@ -27,6 +27,7 @@ from calsweep.stats.metrics.within_bins import (
     spread_of,
 )
 from calsweep.stats.statistics.bins import Bins, BinTotals
+from calsweep.stats.statistics.sample import Sample
 
 
 def deltas(totals: BinTotals) -> Floats:
@@ -67,23 +68,35 @@ def _noise_floor(bins: Bins, per: Floats, only_thin: bool) -> Floats:
     return np.asarray(np.moveaxis(noise, -1, 0))
 
 
-def _ece_draws(bins: Bins, value: Floats) -> Draws:
+def _ece_draws(bins: Bins, _: Floats) -> Draws:
+    replicates, weight = bins.residual_replicates
+    replicates /= weight[..., None]
+    noise = _noise_floor(bins, bins.sample.weight[..., None], only_thin=True)
+    return draws_of_ece(deltas(bins.observed), replicates, weight, noise, bins.sample)
+
+
+def draws_of_ece(
+    delta: Floats,
+    replicates: Floats,
+    weight: Floats,
+    noise: Floats,
+    sample: Sample,
+    worst: float = 1,
+) -> Draws:
     """Make the draws [R, ...] of ECE's interval (docs/methods.md, "The interval of each metric").
 
     Noise pushes every |δ_b| up, so plain percentiles would miss an ECE near 0. The upper draws are
-    Σ sign(δ_b)·δ′_b, with the signs as observed and a phantom whose error is 1. The lower ones are
-    ECE minus what the errors δ′_b − δ_b may have added to it, with normal noise in sparse bins.
+    Σ sign(δ_b)·δ′_b, with the signs as observed and a phantom whose error is `worst`. The lower
+    ones are ECE minus what the errors δ′_b − δ_b may have added to it, with `noise` in sparse bins.
+    It writes over the `replicates` [R, ..., B].
     """
-    sample, delta = bins.sample, deltas(bins.observed)
-    replicates, weight = bins.residual_replicates
-    replicates /= weight[..., None]
-    high = with_phantom(weighted_sum(replicates, signs(delta)), weight, 1, sample)
+    high = with_phantom(weighted_sum(replicates, signs(delta)), weight, worst, sample)
     plain = np.abs(replicates).sum(axis=-1)
     errors = np.subtract(replicates, delta, out=replicates)
     if not sample.is_plain:
         errors *= stretch(sample)
-    errors += _noise_floor(bins, sample.weight[..., None], only_thin=True)
-    low = value - excess_of_sum(delta, errors)
+    errors += noise
+    low = np.abs(delta).sum(axis=-1) - excess_of_sum(delta, errors)
     if not sample.is_plain:  # the stretch allows for a usual unit, and this for a heavy one
         beyond = np.maximum(0, sample.guard.weight - sample.unit_weight)
         phantom = np.multiply.outer(beyond, sample.bootstrap.phantom).T

@@ -10,6 +10,14 @@ from calsweep.core.lazy import scipy
 from calsweep.stats.statistics.bins import Bins, BinTotals
 from calsweep.stats.statistics.sample import FEWEST_UNITS
 
+DIAGRAM = (
+    "n",
+    "weight",
+    "confidence",
+    "accuracy",
+    "ci_low",
+    "ci_high",
+)  # as the table `bins` has them
 _FEWEST_CLUSTERS = 20  # with the rarer outcome, for a cluster to count as more than a row
 _SURELY_SPREAD = 64
 _ROUNDING, _TINY = 1e-9, np.finfo(float).tiny
@@ -89,7 +97,19 @@ def clopper_pearson(accuracy: Floats, rows: Floats, chance: Any) -> tuple[Floats
     return low, high
 
 
-def accuracy_limits(bins: Bins) -> tuple[Floats, Floats]:
+def diagram_of(bins: Bins) -> Floats:
+    """Give the `DIAGRAM` [6, ..., bins] of every bin, with NaN for what an empty one lacks."""
+    totals = bins.observed
+    means = [totals.mean(totals.confidence), totals.mean(totals.outcome)]
+    means += _accuracy_limits(bins) if bins.sample.bootstrap.resamples else []
+    figures = np.full((len(DIAGRAM), *bins.counts.shape[:-1], bins.binning.bins), np.nan)
+    figures[:2] = 0
+    figures[:2, ..., bins.numbers] = bins.counts, totals.weight
+    figures[2 : 2 + len(means), ..., bins.numbers] = np.where(bins.is_filled, means, np.nan)
+    return figures
+
+
+def _accuracy_limits(bins: Bins) -> tuple[Floats, Floats]:
     rows = bins.counts
     if not bins.sample.is_plain:
         spread = spread_of(bins)

@@ -177,11 +177,14 @@ def tally_bins(
 
 
 def equal_width_bins(part: SliceView, calibrator: Calibrator) -> Iterator[Bins]:
-    def tally(cuts: Cuts) -> Tally:
-        stored = part.plan.keeps.cells["bins", calibrator.scored_as].cuts
-        assert stored is not None
-        merged = np.append(0, cuts.searchsorted(stored, "right"))
-        merge = merged.take if len(cuts) < len(stored) else None
-        return part.tally("bins", calibrator, len(cuts) + 1, merge)
-
+    tally = functools.partial(width_tally, part, calibrator)
     return tally_bins(part.sample, part.plan.widths(calibrator), tally)
+
+
+def width_tally(part: SliceView, calibrator: Calibrator, cuts: Cuts) -> Tally:
+    """Tally the rows between some of the cuts of the equal-width binnings."""
+    stored = part.plan.keeps.cells["bins", calibrator.scored_as].cuts
+    assert stored is not None
+    merged = np.append(0, cuts.searchsorted(stored, "right"))
+    merge = merged.take if len(cuts) < len(stored) else None
+    return part.tally("bins", calibrator, len(cuts) + 1, merge)

@@ -167,13 +167,13 @@ class SlicingSizes:
 
     def __init__(self, sizes: Sizes, is_weighted: bool) -> None:
         self._sizes, self._is_weighted = sizes, is_weighted
-        units, self._squares, self._cubes = sizes.unit_sizes()
+        units, self.squares, self._cubes = sizes.unit_sizes()
         self._units = units.astype(np.int64)
 
     def sample(self, which: Which, bootstrap: Bootstrap) -> Sample:
         sizes = self._sizes
         weights = sizes.weight[which], sizes.squares[which]
-        units = self._units[which], self._squares[which], self._cubes[which]
+        units = self._units[which], self.squares[which], self._cubes[which]
         return Sample(bootstrap, sizes.rows[which], weights, units, self._is_weighted)
 
 

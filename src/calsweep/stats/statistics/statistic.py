@@ -54,7 +54,7 @@ class Statistic:
         return Cells() if cls.name else None
 
     @classmethod
-    def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
+    def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable["Statistic"]:
         """Give its views of one slice: as a rule one, or else one for each binning."""
         return [cls(part, calibrator)]
 

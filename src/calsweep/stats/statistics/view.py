@@ -34,6 +34,8 @@ class SummaryView:
         self.plan, self.summary, self.fitted, self.fit_rows = plan, summary, fitted, fit_rows
         self.sizes = [SlicingSizes(s.sizes, plan.is_weighted) for s in summary.slicings.values()]
         self._orders: dict[int, tuple[Indices, Indices]] = {}
+        # The models whose true labels are plainly no random draw of a judge's rows, and why.
+        self.biased: dict[int, str] = {}
 
     def calibrators_of(self, model: int) -> list[Calibrator]:
         return [c for c in self.plan.calibrators if self.fitted[model] or not c.is_fitted]
@@ -69,6 +71,20 @@ class SummaryView:
         rows = self.all_rows[np.flatnonzero(self.all_rows.keys.is_blank)]
         return {where: rows[members] for where, members in slices_of(rows.keys, self.plan.slicings)}
 
+    @functools.cached_property
+    def graded(self) -> dict[Slice, Rows]:
+        """By slice, the rows that a judge has graded, with a true label or without."""
+        rows = self.all_rows[np.flatnonzero(self.all_rows.is_valid)]
+        return {where: rows[members] for where, members in slices_of(rows.keys, self.plan.slicings)}
+
+    @functools.cached_property
+    def strata(self) -> dict[str, "SummaryView"]:
+        """Under data.judge, a view of each stratum that has rows."""
+        return {
+            name: SummaryView(self.plan, part, self.account, self.fitted, None)
+            for name, part in self.summary.strata.items()
+        }
+
     def rows_of(self, where: Slice) -> Rows:
         size = len(self.plan.slicings[where.slicing])
         if size == 1:
@@ -100,7 +116,7 @@ class SliceView:
         self._which: Which = first if isinstance(where, Slice) else slice(first, first + len(where))
         self.stored = summary.summary.slicings[self.slice.slicing]
         self.has_other_rows = rows is not None
-        self._is_summed = rows is None and not bootstrap.is_exact
+        self.is_summed = rows is None and not bootstrap.is_exact
         # In a comparison, where an answer may face a blank: the rows that accuracy is of.
         self._attempted: SliceView | None = None
         self.cache: dict[object, Any] = {}  # for what several metrics and studies share
@@ -115,14 +131,26 @@ class SliceView:
         return SliceView(self.summary, self.slice, self.bootstrap, rows)
 
     def subset(self, chosen: Mask) -> "SliceView":
-        return self if chosen.all() else self.with_rows(self.rows[chosen])
+        """View the chosen ones of its `graded` rows."""
+        return self if chosen.all() else self._with_graded(self.graded[chosen])
 
     def compared_on(self, chosen: Mask, attempted: Units) -> "SliceView":
-        """View only the chosen rows as scored, and these units' rows and blanks as attempts."""
-        part = self.with_rows(self.rows[chosen])
-        part._attempted = self.with_rows(self.rows[np.isin(self.rows.keys.unit, attempted)])
+        """View only the chosen rows as graded, and these units' rows and blanks as attempts."""
+        part, graded = self._with_graded(self.graded[chosen]), self.graded
+        part._attempted = self._with_graded(graded[np.isin(graded.keys.unit, attempted)])
         part._attempted.blanks = self.blanks[np.isin(self.blanks.keys.unit, attempted)]
         return part
+
+    def _with_graded(self, graded: Rows) -> "SliceView":
+        part = self.with_rows(graded[graded.is_scored] if self.plan.is_judged else graded)
+        part.graded = graded
+        return part
+
+    @functools.cached_property
+    def graded(self) -> Rows:
+        """Its rows with an outcome, even if that is only a judge's verdict."""
+        has_more = self.plan.is_judged and not self.has_other_rows
+        return self.summary.graded[self.slice] if has_more else self.rows
 
     @property
     def attempted(self) -> "SliceView":
@@ -151,7 +179,7 @@ class SliceView:
 
     @functools.cached_property
     def sample(self) -> Sample:
-        if not self._is_summed:
+        if not self.is_summed:
             return self.row_sample
         sample = self.summary.sizes[self.slice.slicing].sample(self._which, self.bootstrap)
         if self.bootstrap.guards_rows:
@@ -170,14 +198,14 @@ class SliceView:
         merge: Callable[[Any], Any] | None = None,
     ) -> Tally:
         """Tally the sums of a statistic, in this many cells. `merge` renumbers its cells."""
-        if self._is_summed:
+        if self.is_summed:
             return self.sample.tally_of(self.sums(name, calibrator), self._which, merge, cells)
         columns, codes = self._declared(name, calibrator)
         return self.row_sample.sum(columns, merge(codes) if merge else codes, cells)
 
     def weights_by_cell(self, name: str) -> tuple[Indices, Floats]:
         """Return the cells of some declared sums that hold rows, and their weights."""
-        if self._is_summed:
+        if self.is_summed:
             group = range(self.slice.code, self.slice.code + 1)
             _, codes, _, terms = self.sums(name, None).entries(group)
             weights: Floats | None = terms[0]
@@ -197,7 +225,7 @@ class SliceView:
         return columns, keeps.cells[name, calibrator and calibrator.scored_as].of(keys, columns)
 
     def worst_nll(self, calibrator: Calibrator) -> Any:
-        if self._is_summed:
+        if self.is_summed:
             return self.stored.worst_nll[calibrator.scored_as].values[self._which]
         return self.scored(calibrator).nll.max()
 

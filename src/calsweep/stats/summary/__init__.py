@@ -22,6 +22,10 @@ from calsweep.stats.summary.levels import MergedLevels
 from calsweep.stats.summary.rows import Calibrator, Rows, SumsKey
 from calsweep.stats.summary.sums import Sums
 
+# Under data.judge: all rows, with its verdicts for their outcomes; and the rows with a true label
+# that it calls right, and wrong.
+ALL, APPROVED, REJECTED = STRATA = "all", "approved", "rejected"
+
 
 class FarLabels(NamedTuple):
     rows: int
@@ -95,6 +99,12 @@ class Summary:
     infinite_nll: dict[Calibrator, int] = field(default_factory=dict)  # rows of probability 0
     far: FarLabels | None = None
     warnings: list[str] = field(default_factory=list)  # of a loop's first rows, which are gone
+    strata: dict[str, Summary] = field(default_factory=dict)  # by the names in STRATA
+
+    @property
+    def graded(self) -> Summary:
+        """The summary of all rows with an outcome, even if that is only a judge's verdict."""
+        return self.strata.get(ALL, self)
 
     @classmethod
     def empty(cls, slicings: Sequence[Slicing]) -> Summary:

@@ -207,7 +207,9 @@ def _shown(job: Job, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
         return {}
     gates, metrics = tables["gates"], tables["metrics"]
     is_judged = pc.or_(gates["binding"], has("gates", "calibrator", job.config.gate.calibrator))
-    units = metrics.filter(has("metrics", "metric", "units"))
+    units = metrics.filter(
+        pc.or_(*(has("metrics", "metric", name) for name in ("units", "true_labels")))
+    )
     shown = {"gates": gates.filter(is_judged), "units": units}
     if job.is_shown:
         is_main = pc.or_(

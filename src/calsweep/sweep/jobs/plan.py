@@ -107,6 +107,7 @@ def _require_a_challenger(jobs: Sequence[Job]) -> None:
     ]
     if judged and all(
         job.baseline
+        and not job.config.baseline_way
         and storage.locate(job.baseline.path).absolute == storage.locate(job.path).absolute
         for job in judged
     ):

@@ -1,0 +1,39 @@
+"""`ways`: several ways of getting a confidence for the same rows. Each is a job of its own."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from calsweep.config import keys
+from calsweep.core.errors import InputError, listing, require, suggestion
+from calsweep.core.settings import Config
+
+WAY = "way"  # the key column of their results
+
+_OF_A_WAY = (
+    *keys.ROLE_NAMES,
+    *("confidence_pattern", "sequence", "scale", "clip", "normalize", "absent", "classes"),
+    *("correct", "label", "prediction", "success", "pass_mark", "judge", "abstained", "unanswered"),
+)
+
+
+def settings_by_way(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each way's name, with the settings that it lays over the config."""
+    require(isinstance(config.ways, dict), keys.WAYS, "be a mapping")
+    shared: dict[str, Any] = {}
+    if config.compare.baseline is None:
+        shared["compare.baseline"] = next(iter(config.ways))
+    if "metrics" not in config.origins.given:  # a calibrator can mend the rest, but not the order
+        shared["metrics"] = [*config.metrics, "auroc"]
+    for name, way in config.ways.items():
+        if not isinstance(way, Mapping) or len(way.keys() & set(keys.ROLE_NAMES)) != 1:
+            raise InputError(
+                f"ways.{name} must name its column with one of {listing(keys.ROLE_NAMES)}, as in "
+                f"ways.{name}.confidence=reply."
+            )
+        for key in way:
+            if key not in _OF_A_WAY:
+                raise InputError(
+                    f"ways.{name} cannot set {key!r}.{suggestion(str(key), _OF_A_WAY)} It takes "
+                    f"these keys of `data`: {', '.join(_OF_A_WAY)}."
+                )
+        yield name, shared | keys.flatten({"data": way})
