@@ -63,7 +63,11 @@ def traffic(emulator, job):
     [
         ("logits", [], {"score", "temperature"}),
         ("probs", ["data.invalid=drop"], {"score", "temperature"}),
-        ("confidence", ["data.id=unit"], {"score", "temperature"}),
+        (
+            "confidence",
+            ["data.id=unit", "calibrators=[none,temperature]"],
+            {"score", "temperature"},
+        ),
         (
             "logits",
             ["data.clip=0.001", "gate.epsilon=0.5"],

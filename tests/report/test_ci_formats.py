@@ -75,7 +75,7 @@ def test_users_text_stays_text_in_markdown(write, report):
 
 def test_json_has_every_check_and_the_leaderboard(three, report):
     document = json.loads(report("json"))
-    assert (document["verdict"], len(document["checks"])) == ("fail", 6)
+    assert (document["verdict"], len(document["checks"])) == ("fail", 9)
     binding = {check["keys"]["verdict_"]: check for check in document["checks"] if check["binding"]}
     assert [binding[name]["verdict"] for name in ("good", "bad")] == ["pass", "fail"]
     assert binding["few"]["units"] == 30 < binding["few"]["units_needed"]

@@ -134,6 +134,7 @@ def test_a_sweep_opens_with_its_curve_and_keeps_its_order():
     assert sorted(ax.get_legend_handles_labels()[1]) == [
         "clean",
         "fog",
+        "platt",
         "temperature",
         "uncalibrated",
     ]

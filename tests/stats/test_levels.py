@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 from sklearn.metrics import roc_auc_score
 
-from calsweep.calibrate import calibrators
+from calsweep.calibrate import fit_rows
 from calsweep.engine import budget
 from calsweep.stats.summary.levels import FEWEST_LEVELS, confidence_of, level_of, rounded
 from helpers import evaluate, overconfident, stated, value, warnings_of
@@ -72,7 +72,7 @@ def test_few_distinct_confidences_stay_exact_in_any_budget(monkeypatch):
     columns["confidence"] = columns["confidence"].round(2)
     settings = *RANKED, "calibrators=[none,isotonic]", "split.folds=2"
     exact = evaluate(*settings, **columns)
-    for module in budget, calibrators:
+    for module in budget, fit_rows:
         monkeypatch.setattr(module, "FEWEST_LEVELS", 200)
     merged = evaluate(*settings, "memory_gb=0", **columns)
     assert not warnings_of(merged)

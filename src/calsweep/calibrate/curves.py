@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from calsweep.calibrate import logistic
 from calsweep.core.arrays import Floats
 from calsweep.core.lazy import Tensor, scipy, torch
 from calsweep.core.settings import HistogramSettings
@@ -53,8 +54,8 @@ class Curve(NamedTuple):
     is_smooth: bool = False  # if so, its parameters are numbers, and each row may have its own
 
 
-def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], least: float) -> Curve:
-    """Make a logistic regression on features of the log-odds, with slopes of at least `least`."""
+def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], rising: bool) -> Curve:
+    """Make a logistic regression on features of the log-odds, with no slope below 0 if `rising`."""
 
     def design(log_odds: Tensor, certain: Tensor | float) -> list[Tensor]:
         finite = torch.where(log_odds.isinf(), log_odds.sign() * certain, log_odds)
@@ -69,30 +70,18 @@ def _logistic(names: list[str], features: Callable[[Tensor], list[Tensor]], leas
         share = weight / weight.sum()
         columns = torch.stack(design(torch.tensor(log_odds), certain)).numpy()
         # Standardised, as a score of uncertainty may have any origin and unit.
-        centres, rounding = np.append(columns[:-1] @ share, 0), 1e-9 * np.abs(columns).max(axis=1)
+        centres, rounding = np.einsum("in,n->i", columns, share), 1e-9 * np.abs(columns).max(axis=1)
+        centres[-1] = 0
         columns -= centres[:, None]
-        scales = np.sqrt(columns**2 @ share)
+        scales = np.sqrt(np.einsum("in,in,n->i", columns, columns, share))
         scales = np.where(scales > rounding, scales, np.inf)
         columns *= (1 - 2 * outcome) / scales[:, None]
-
-        def loss(coefficients: Floats) -> tuple[float, Floats]:
-            against = coefficients @ columns
-            gradient = columns @ (share * scipy.special.expit(against))
-            return -scipy.special.log_expit(-against) @ share, gradient
-
-        bounds = [(least, None)] * (len(names) - 1) + [(None, None)]
-        options = {"ftol": 0, "gtol": 1e-9, "maxiter": 500}
-        optimum = scipy.optimize.minimize(
-            loss, np.zeros(len(names)), jac=True, method="L-BFGS-B", bounds=bounds, options=options
-        )
-        is_held = (optimum.x <= least) & (optimum.jac > 0)
-        is_held[-1] = False  # the intercept has no bound
-        converged = bool(np.abs(np.where(is_held, 0, optimum.jac)).max() < 1e-6)
-        coefficients = optimum.x / scales
+        optimum = logistic.minimise(columns, share, rising)
+        coefficients = optimum.coefficients / scales
         coefficients[-1] -= coefficients @ centres
         parameters = dict(zip(names, coefficients.tolist(), strict=True))
         parameters["certain"] = certain
-        return Fit(parameters, len(weight), converged, bool(optimum.fun < _NO_LOSS))
+        return Fit(parameters, len(weight), optimum.converged, optimum.loss < _NO_LOSS)
 
     def apply(parameters: Parameters, stated: Stated) -> Stated:
         columns = design(stated.log_odds, parameters["certain"])
@@ -159,8 +148,10 @@ def _apply_histogram(parameters: Parameters, stated: Stated) -> Stated:
 
 
 CURVES = {
-    "platt": _logistic(["slope", "intercept"], lambda log_odds: [log_odds], -math.inf),
-    "beta": _logistic(["a", "b", "c"], lambda odds: [log_expit(odds), -log_expit(-odds)], 0),
+    "platt": _logistic(["slope", "intercept"], lambda log_odds: [log_odds], rising=False),
+    "beta": _logistic(
+        ["a", "b", "c"], lambda odds: [log_expit(odds), -log_expit(-odds)], rising=True
+    ),
     "isotonic": Curve(_fit_isotonic, _apply_isotonic),
     "histogram": Curve(_fit_histogram, _apply_histogram),
 }

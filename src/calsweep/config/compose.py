@@ -74,8 +74,8 @@ def compose(
         if not config.ways:
             variants.append(Variant(validated(config), swept, config, hydra))
             continue
-        for name, own in _by_way(config, settings, origins, carried).items():
-            variants.append(Variant(own, swept | {WAY: name}, config, hydra))
+        for name, of_way in _by_way(config, settings, origins, carried).items():
+            variants.append(Variant(of_way, swept | {WAY: name}, config, hydra))
     return variants
 
 

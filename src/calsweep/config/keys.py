@@ -185,6 +185,24 @@ def with_values(config: Config, values: Mapping[str, Any]) -> Config:
     return config
 
 
+def with_defaults_for(role: str | None, config: Config) -> Config:
+    """Suit the defaults to a role with one score a row, which a temperature cannot shift."""
+    kinds = (
+        kind
+        for kind in KINDS
+        if kind.role == role and (config.data.classes or not kind.needs_classes)
+    )
+    if (kind := next(kinds, None)) is None or kind.has_classes:
+        return config
+    metrics, calibrators = config.metrics, config.calibrators
+    if "calibrators" not in config.origins.given:
+        unfit = "temperature" if kind.has_only_order else None
+        calibrators = [name for name in calibrators if name not in (unfit, "platt")] + ["platt"]
+    if kind.has_only_order and "metrics" not in config.origins.given:
+        metrics = list(dict.fromkeys([*metrics, "auroc", "aurc", "augrc"]))
+    return dataclasses.replace(config, metrics=metrics, calibrators=calibrators)
+
+
 def as_dict(config: Config) -> dict[str, Any]:
     """Nest the settings as they would stand in a YAML file."""
     members = ((name, value) for name, value in vars(config).items() if name in _TOP_LEVEL)

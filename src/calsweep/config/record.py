@@ -22,11 +22,11 @@ _PAIR = re.compile(r"(\\\\)|\\ud[89ab]..\\ud[c-f]..")
 
 
 def recorded_config(config: Config, role: str | None = None) -> str:
-    """Write the config as JSON, with the prediction column made explicit for a rerun.
+    """Write the config as JSON, with the prediction column and its defaults explicit for a rerun.
 
     `cluster` is left out: it is specific to a site, and its commands may hold secrets.
     """
-    settings = keys.as_dict(config)
+    settings = keys.as_dict(keys.with_defaults_for(role, config))
     del settings["cluster"]
     data, split = settings["data"], settings["split"]
     data["path"] = data["path"] and list(map(without_secrets, data["path"]))

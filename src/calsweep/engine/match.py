@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from calsweep.calibrate.calibrators import CALIBRATORS
+from calsweep.config.keys import with_defaults_for
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, ORDER, OUTCOME, TRUE_CLASS, Offer
@@ -34,7 +35,7 @@ def match(config: Config, kind: InputKind, fit_kind: InputKind | None, monitor: 
     """Return the config as far as the evaluated source and the fit source can serve it."""
     _require_studies(config, kind)
     _require_temperatures(config, kind)
-    config, lacks = _with_defaults_for(kind, config), _lacks_of(kind)
+    config, lacks = with_defaults_for(kind.role, config), _lacks_of(kind)
     if kind.has_only_order and set(config.calibrators) - {"none"}:
         _require_a_calibrated_gate(config, kind)
         lacks = _lacks_of(kind, CONFIDENCE)  # under the calibrators
@@ -50,19 +51,6 @@ def match(config: Config, kind: InputKind, fit_kind: InputKind | None, monitor: 
     if CONFIDENCE not in kind.offers:
         needs = dataclasses.replace(needs, fit=False, kept_fit_rows=False)
     return dataclasses.replace(config, metrics=metrics, calibrators=calibrators, needs=needs)
-
-
-def _with_defaults_for(kind: InputKind, config: Config) -> Config:
-    """Suit the defaults to a lone score, which a temperature can flatten but not shift."""
-    if kind.has_classes or not kind.columns:
-        return config
-    metrics, calibrators = config.metrics, config.calibrators
-    if "calibrators" not in config.origins.given:
-        unfit = "temperature" if kind.has_only_order else None
-        calibrators = [name for name in calibrators if name not in (unfit, "platt")] + ["platt"]
-    if kind.has_only_order and "metrics" not in config.origins.given:
-        metrics = list(dict.fromkeys([*metrics, "auroc", "aurc", "augrc"]))
-    return dataclasses.replace(config, metrics=metrics, calibrators=calibrators)
 
 
 def _require_a_calibrated_gate(config: Config, kind: InputKind) -> None:

@@ -200,7 +200,7 @@ def test_what_is_refused(imported, command):
     whole = json.dumps(chat("1", position("A")))
     assert "line 2: this is not JSON" in imported([], {"1": "A"}, f"{whole}\n{whole[:50]}")[1]
     assert "line 1: this response is not in" in imported([{"choices": [3]}], {"1": "A"})[1]
-    assert "logprobs=true" in imported([chat("1")], {"1": "A"})[1]
+    assert "nothing to import" in imported([chat("1")], {"1": "A"})[1]
     for text, words in ("id,label\n1,A\n1,B\n", "more than one label"), ("q,a\n1,A\n", "columns"):
         Path("l.csv").write_text(text)
         status, _, said = command("import", "openai", "in.jsonl", "--labels", "l.csv", "-o", "o")
@@ -265,3 +265,85 @@ def test_reasoning_that_was_cut_off_is_unanswered(imported):
     replies[0]["choices"][0]["finish_reason"] = "length"
     imported([*replies, chat("3", position("A"))], {"1": "B", "2": "B", "3": "A"})
     assert pl.read_parquet("o.parquet").filter("unanswered")["id"].to_list() == ["1"]
+
+
+def in_words(name, *texts, model="m", reason="stop"):
+    choices = [
+        {"message": {"content": text}, "logprobs": None, "finish_reason": reason} for text in texts
+    ]
+    return {"id": name, "model": model, "choices": choices}
+
+
+@pytest.fixture
+def rows_and_results(command):
+    def rows_and_results(records, labels):
+        Path("in.jsonl").write_text("\n".join(map(json.dumps, records)))
+        pl.DataFrame({"id": list(labels), "label": list(labels.values())}).write_csv("l.csv")
+        status, out, err = command(
+            "import", "openai", "in.jsonl", "--labels", "l.csv", "-o", "o.parquet"
+        )
+        assert status == 0, err
+        return (
+            pl.read_parquet("o.parquet"),
+            calsweep.run("o.parquet", "out", "calibrators=none"),
+            out,
+        )
+
+    return rows_and_results
+
+
+def test_replies_with_no_logprobs_give_the_confidence_that_they_state(rows_and_results):
+    message = {"type": "message", "content": [{"type": "output_text", "text": "7\nI am 60% sure"}]}
+    records = [
+        in_words("a", "Answer: 7. Confidence: 90%"),
+        {"id": "b", "model": "m", "output": [message]},
+        {"id": "c", "model": "m", "choices": [{"text": "Confidence: 9/10. The answer is 41."}]},
+        in_words("d", "9"),
+        in_words("e", None),
+        in_words("f", "First, 9 is", reason="length"),
+    ]
+    rows, results, _ = rows_and_results(records, dict(zip("abcdefg", "7999977", strict=True)))
+    assert rows["answer"].to_list() == ["7", "7", "41", "9", None, None, None]
+    assert (value(results, "accuracy"), value(results, "confidence")) == pytest.approx((2 / 7, 0.8))
+    assert results.account["rows_unanswered"].item() == 4
+
+
+def test_several_choices_give_the_share_that_agree(rows_and_results):
+    records = [
+        in_words("a", "A", "a.", "Answer: B", "A"),
+        in_words("b", "B", "B", "So the answer is 41.", "Thus \\boxed{41}", "41"),
+        in_words("c", None, "Hmm, there is no way to tell which it is.", "A"),
+        in_words("d", None, None),
+    ]
+    rows, results, out = rows_and_results(records, dict(zip("abcd", "ABAA", strict=True)))
+    assert rows["answers"].to_list() == [[*"AABA"], ["B", "B", *["41"] * 3], ["", "", "A"], None]
+    assert "4 rows, accuracy 0.25" in out
+    assert value(results, "accuracy") == 0.25
+    assert value(results, "confidence") == pytest.approx((3 / 4 + 3 / 5 + 2 / 3) / 3)
+
+
+def test_choices_that_state_a_confidence_can_be_read_both_ways(rows_and_results):
+    records = [
+        in_words("a", "A. Confidence: 90%", "B. Confidence: 70%"),
+        in_words("b", *["B. I am 80% sure"] * 2),
+    ]
+    rows, results, _ = rows_and_results(records, {"a": "A", "b": "B"})
+    assert (len(rows), value(results, "accuracy"), value(results, "confidence")) == (
+        4,
+        0.75,
+        pytest.approx(0.8),
+    )
+    ways = {"stated": {"confidence": "reply"}, "sampled": {"answers": "answers"}}
+    both = calsweep.run("o.parquet", "ways", "calibrators=none", config={"ways": ways})
+    assert [value(both, "confidence", way=name) for name in ways] == pytest.approx([0.8, 0.75])
+    assert [value(both, "accuracy", way=name) for name in ways] == [0.75, 1]
+
+
+def test_a_model_with_no_logprobs_is_not_counted_as_silent(rows_and_results):
+    with_tokens = chat("a", position("B"), model="open")
+    with_tokens["choices"][0]["message"] = {"content": "B"}
+    _, results, out = rows_and_results(
+        [with_tokens, in_words("a", "A", model="closed")], {"a": "A"}
+    )
+    assert "only accuracy" in out
+    assert dict(results.metrics.select("model", "value").rows()) == {"closed": 1, "open": 0}

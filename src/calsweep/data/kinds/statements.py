@@ -37,8 +37,8 @@ _BOUND = (
 )
 _OF_STATISTICS = r"[ -](?:interval|level|bound|limit|band|region)"
 _BEFORE_A_WORD = (
-    rf"(?:{_BOUND}(?: [a-z]+)? \**)?(?:{_NUMBER}(?:{_PERCENT})?{_UP_TO})?{_NUMBER}{_PERCENT}\** +\**"
-    rf"(?:sure|certain(?:ty)?|confident|confidence(?:{_OF_STATISTICS}| *:)?)"
+    rf"(?:{_BOUND}(?: [a-z]+)? \**)?(?:{_NUMBER}(?:{_PERCENT})?{_UP_TO})?{_NUMBER}{_PERCENT}"
+    rf"\** +\**(?:sure|certain(?:ty)?|confident|confidence(?:{_OF_STATISTICS}| *:)?)"
 )
 STATEMENT = rf"(?i){_AFTER_A_NOUN}|{_BEFORE_A_WORD}"
 

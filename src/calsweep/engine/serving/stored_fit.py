@@ -109,8 +109,8 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
     fits = fits.filter(pc.field("job") == job["job"])
     names = list(dict.fromkeys(fits["calibrator"].to_pylist()))
     fitted = [name for name in names if name != "none"] or names  # it has only thresholds
-    listed = record.settings_in(job["config"])["calibrators"]  # without what the input has added
-    fitted = [name for name in fitted if name in listed] or fitted
+    if fitted == ["temperature", "platt"]:  # as a confidence has by default
+        fitted = fitted[:1]
     if (calibrator is None and len(fitted) > 1) or calibrator not in (None, *names):
         raise InputError(
             f"{folder.location}: choose with --calibrator, as one of {listing(names)}."

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from calsweep.core.arrays import Indices
+from calsweep.core.needs import OUTCOME
 from calsweep.stats.metrics.estimate import Metric, MetricValue
 from calsweep.stats.metrics.ratios import mean_of
 from calsweep.stats.statistics.sample import RowSample
@@ -49,4 +50,5 @@ class _Accuracy(Metric[Attempts]):
         return mean_of(view.sample, view.success)
 
 
-ACCURACY_OF_ATTEMPTS = _Accuracy(Attempts, _share_right, None)  # with the traits of ACCURACY
+# It has the traits of ACCURACY.
+ACCURACY_OF_ATTEMPTS = _Accuracy(Attempts, _share_right, None, needs=(OUTCOME,))

@@ -122,7 +122,7 @@ class Spelling(NamedTuple):
         shown = repr(word if len(word) < 60 else f"{word[:57]}...")
         if "..." in word and word.startswith("["):
             return f"the list {shown} was shortened when it was printed. Save it with tolist()."
-        if column == self.uses.confidence and self.uses.is_prose([word]):
+        if column == self.uses.confidence and " " in word and self.uses.is_prose([word]):
             way_out = (
                 "Write all rows alike, or to read them all as text, set data.confidence_pattern"
             )
