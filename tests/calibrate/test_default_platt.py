@@ -4,17 +4,19 @@ import json
 
 import numpy as np
 import pytest
+from scipy.special import expit, logit
 
 from calsweep.calibrate import fit_rows
 from helpers import assert_same, evaluate, overconfident, stated, value, verdicts
 
 
 def test_a_confidence_gets_platt_scaling_which_can_shift_it():
-    columns = stated(4000, gap=0.45)
+    rng = np.random.default_rng(0)
+    confidence = rng.uniform(0.5, 1, 6000)
+    columns = {"confidence": confidence, "correct": rng.random(6000) < expit(logit(confidence) - 2)}
     results = evaluate("gate.epsilon=0.05", "gate.calibrator=platt", **columns)
-    assert (
-        value(results, calibrator="platt") < 0.03 < 0.15 < value(results, calibrator="temperature")
-    )
+    platt, temperature = (value(results, calibrator=name) for name in ("platt", "temperature"))
+    assert platt < 0.03 < 0.15 < temperature
     assert verdicts(results) == {"all": "pass"}
 
 

@@ -298,11 +298,13 @@ def test_apply_writes_the_commonest_answer(command, run):
         )[0]
         == 0
     )
-    assert pl.read_parquet("new.parquet")["top_answer"].to_list()[:6] == [
-        "a",
-        "b",
-        "",
-        "a",
-        "70",
-        "b",
-    ]
+    written = pl.read_parquet("new.parquet")["top_answer"]
+    assert written.to_list()[:6] == ["a", "b", "", "A", "70", "b"]
+
+
+def test_labels_that_differ_in_case_have_no_say_in_the_share():
+    columns = {"a": [["co", "CO", "CO", "N"], ["Co", "N"]], "label": ["CO", "Co"]}
+    results = evaluate("data.answers=a", PLAIN, **columns)
+    assert (value(results, "accuracy"), value(results, "confidence")) == (1, 0.625)
+    swapped = evaluate("data.answers=a", PLAIN, **columns | {"label": ["Co", "CO"]})
+    assert value(swapped, "accuracy") == 0

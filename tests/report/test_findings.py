@@ -139,7 +139,7 @@ def test_a_sweep_opens_with_its_curve_and_keeps_its_order():
         "uncalibrated",
     ]
     lines = [(line.get_color(), line.get_linestyle()) for line in ax.lines if len(line.get_xdata())]
-    assert (len(lines), *(len(set(looks)) for looks in zip(*lines, strict=True))) == (16, 2, 2)
+    assert (len(lines), *(len(set(looks)) for looks in zip(*lines, strict=True))) == (24, 2, 2)
 
 
 def test_the_most_harmful_agent_is_the_worst():

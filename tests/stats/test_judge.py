@@ -1,5 +1,7 @@
 """data.judge: the corrected figures, against the recipe written out, and what meets them."""
 
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -7,6 +9,7 @@ from polars.testing import assert_frame_equal
 
 import calsweep
 from calsweep import InputError
+from calsweep.report.page import render
 from helpers import assert_same, covers, row, rule, value, verdicts, warnings_of, width
 from ranks import on_ranks
 
@@ -126,7 +129,7 @@ def test_all_else_is_of_the_true_labels_alone_at_their_propensities():
     frame = graded().with_columns(id=pl.row_index(), propensity=0.5 - 0.4 * pl.col("confidence"))
     frame = labelled(frame, pl.col("lot") < pl.col("propensity"))
     settings = "metrics=[nll,brier,auroc,mce,ece]", "binning.scheme=[width,mass]", "studies=tail"
-    settings += ("calibrators=[none,temperature,isotonic]",)
+    settings += "calibrators=[none,temperature,isotonic]", "data.id=id"
     few = frame.drop_nulls("correct").with_columns(w=1 / pl.col("propensity"))
     sides = (
         judged(frame, *settings),
@@ -165,7 +168,7 @@ def test_too_few_labels_give_a_wide_interval_or_null():
         None
     ] * 3 + [0]
     assert results.gates.filter(slice="z")["verdict"].to_list() == ["inconclusive"] * 2
-    with pytest.raises(InputError, match="no row has a true label.*calsweep audit"):
+    with pytest.raises(InputError, match=r"no row has a true label.*calsweep audit"):
         judged(labelled(frame, pl.lit(False)))
 
 
@@ -190,6 +193,7 @@ def test_labels_that_are_no_random_draw_give_no_pass_unless_weighted(favoured, w
         "units",
     }
     assert results.bins["accuracy"].count() == len(results.calibrators) == 0
+    assert "give each label" in render(results)
     weighted = judged(frame, *settings, "tail.shares=0.5", "data.propensity=chance")
     assert set(weighted.gates.filter("binding")["verdict"]) <= {"pass", "skipped"}
     assert covers(weighted, "gap", 0)
@@ -282,10 +286,10 @@ def test_an_audit_is_drawn_labelled_and_joined(command, run):
     expected = judged(whole.with_columns(propensity=400 / 3000), *settings)
     assert_same(run("graded.parquet", *settings, "data.labels_path=done.csv"), expected)
     frame.reverse().write_parquet("reversed.parquet")
-    with pytest.raises(InputError, match="differs from row .* which 'source_row' names"):
+    with pytest.raises(InputError, match=r"differs from row .* which 'source_row' names"):
         run("reversed.parquet", *settings, "data.labels_path=done.csv")
     pl.concat([sample, sample[:1]]).write_csv("twice.csv")
-    with pytest.raises(InputError, match="row 400 .* is listed twice"):
+    with pytest.raises(InputError, match=r"row 400 .* is listed twice"):
         run("graded.parquet", *settings, "data.labels_path=twice.csv")
 
 
@@ -334,9 +338,9 @@ def test_the_terminal_and_the_report_count_in_labels(command):
         "labelled rows, and about",
     ):
         assert words in out
-    assert command("report", "out", "-o", "report.md")[0] == 0
-    with open("report.md") as report:
-        assert "true labels" in report.read()
+    status, out, _ = command("report", "out", "--format", "markdown")
+    assert (status, "More true labels can settle it" in out) == (0, True)
+    assert re.search(r"The judge agrees with 9\d% of 2\d\d true labels", out)
 
 
 def test_verdicts_are_read_as_outcomes_are():

@@ -83,7 +83,8 @@ def test_they_sit_beside_judges_with_a_confidence(as_prose, command):
 
 def test_a_judge_that_gives_a_confidence_must_give_all():
     frame = votes().with_columns(confidence=pl.when(pl.col("item") != 5, agent="good").then(0.9))
-    with pytest.raises(InputError, match="row 5 .* gives one in other rows"):
+    with pytest.raises(InputError, match=r"row 5 .* gives one in other rows"):
         calsweep.evaluate(data=frame, overrides=PANEL)
+    frame = frame.with_columns(confidence=pl.when(agent="good").then(0.9))
     with pytest.raises(InputError, match="Run the other studies apart"):
-        calsweep.evaluate(data=votes(), overrides=[*PANEL, "studies=[judges,tail]"])
+        calsweep.evaluate(data=frame, overrides=[*PANEL, "studies=[judges,tail]"])

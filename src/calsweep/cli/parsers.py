@@ -28,9 +28,10 @@ calibrators, comparisons, gates and jobs as Parquet.
 A PATH is a file, a folder of shards, or a glob; {name} in a glob becomes a column. Files are
 Parquet, CSV, TSV, JSON, Arrow IPC, .xlsx, .npz, .npy, .safetensors or .pt, compressed or not. Each
 needs the columns logits and label, probs and label, or confidence and correct; labels in another
-file go in data.labels_path, and a language model's logprobs in data.logprob or data.top_logprobs.
-The temperature is fitted where a column `split` is val, and scored where it is test; without one it
-is cross-fitted.
+file go in data.labels_path. A language model's confidence can be a reply in data.confidence, or
+data.answers, data.logprob, data.token_logprobs, data.top_logprobs or data.uncertainty; if a model
+graded its answers, name that column in data.judge. Calibrators are fitted where a column `split` is
+val, and scored where it is test; without one they are cross-fitted.
 
 key=value changes a setting, and --defaults lists them all. Presets:
 sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures, sweep=metrics, sweep=calibrators,
@@ -115,7 +116,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     )
     audit = commands.add_parser(
         "audit",
-        help="draw a sample to verify",
+        help="draw a sample to verify, or to label behind a judge",
         usage="calsweep audit PATH -o FILE [--size N | --share S] [--seed N] [data.id=COLUMN]",
         description="Draw rows at random, whatever their confidence, and write them with their "
         "propensity. With data.id, whole units are drawn. By default 10%, and 2,000 at most.",

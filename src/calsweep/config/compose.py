@@ -137,6 +137,7 @@ def _resolve(
     removed = {key[1:] for key in origins.typed if key.startswith("~")}
     chosen = frozenset({*typed, *removed, *changed - {"studies"}})
     chosen |= ROLES if any(settings.get(key) for key in ROLES) else set()
+    chosen |= {"data.prediction"} if any(map(settings.get, keys.ANSWERING_ROLES)) else set()
     if brought := keys.flatten(carried(tuple(config.data.path or ()), chosen)):
         if "studies" in brought:  # a preset's are added to them
             brought["studies"] = [*brought["studies"], *config.studies]

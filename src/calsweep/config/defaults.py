@@ -18,7 +18,11 @@ def described() -> str:
     conf = importlib.resources.files("calsweep.conf")
     text = (conf / "config.yaml").read_text("utf-8")
     data, _, rest = text[text.index("\ndata:") + 1 :].partition("\n\n# Where calibrators")
-    lines = [data, "", "  # Read only by the studies that need them."]
+    lines = [
+        data,
+        "",
+        "  # Read only by the studies that need them. data.judge reads the propensity too.",
+    ]
     for key, column in STUDY_COLUMNS.items():
         lines.append(_line(key, str(column.default), column.meaning))
     lines += ["", f"# Where calibrators{rest}"]

@@ -38,6 +38,8 @@ def _extended(name: str, base: type, fields: Iterable[tuple[str, Any, Any]]) -> 
 ROLE_NAMES = list(dict.fromkeys(str(kind.role) for kind in KINDS))
 ROLES = frozenset(f"data.{role}" for role in ROLE_NAMES)
 ADDED_ROLES = [role for role in ROLE_NAMES if role not in Data.__dataclass_fields__]
+# These hold the model's answer too, so data.prediction is not for them.
+ANSWERING_ROLES = ROLES - {f"data.{kind.role}" for kind in KINDS if "prediction" in kind.settings}
 # Studies declare their own columns and settings.
 STUDY_COLUMNS = {key: column for study in STUDIES.values() for key, column in study.columns.items()}
 _COLUMN_FIELDS = [

@@ -36,4 +36,7 @@ def settings_by_way(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
                     f"ways.{name} cannot set {key!r}.{suggestion(str(key), _OF_A_WAY)} It takes "
                     f"these keys of `data`: {', '.join(_OF_A_WAY)}."
                 )
-        yield name, shared | keys.flatten({"data": way})
+        own = keys.flatten({"data": way})
+        if not keys.ANSWERING_ROLES.isdisjoint(own):
+            own.setdefault("data.prediction", None)
+        yield name, shared | own

@@ -82,6 +82,7 @@ class Opening:
         sentences = {
             "Over the sweep": self._trend(),
             "How far off": self._how_far(),
+            "The judge": self._judge(),
             "Where": self._where(),
             "Can a calibrator fix it?": self._remedy(),
             "Against the baseline": self._against_baseline(),
@@ -198,6 +199,16 @@ class Opening:
         if row["ci_low"] is None:
             yield "With no intervals, nothing shows whether that is more than noise."
 
+    def _judge(self) -> Iterator[str]:
+        rows = self._shown.own(self._view.of("true_labels", "judge_agreement", "labels_saved"))
+        figures = {row["metric"]: row for row in uncalibrated(rows).to_dicts()}
+        if agreement := figures.get("judge_agreement"):
+            labels = counted(int(figures["true_labels"]["value"]), "true label")
+            yield f"The judge agrees with {percent(agreement['value'])} of {labels}."
+            yield "Accuracy, the gap and ECE are corrected for its errors."
+        if (saved := figures.get("labels_saved")) and saved["value"] >= 1:
+            yield f"Its verdicts are worth about {counted(round(saved['value']), 'more label')}."
+
     def _where(self) -> Iterator[str]:
         view, shown = self._view, self._shown
         if worst := list(map(self._in_slice, shown.slices[:_MOST_SLICES])):
@@ -211,7 +222,7 @@ class Opening:
         bins = uncalibrated(shown.own(view.reliability_bins().with_columns(value="accuracy")))
         is_clear = ~pl.col("confidence").is_between("ci_low", "ci_high").fill_null(False)
         error = (pl.col("confidence") - pl.col("accuracy")).abs() * pl.col("weight")
-        for row in bins.filter(is_clear).sort(error).tail(1).to_dicts():
+        for row in bins.filter(is_clear).drop_nulls("accuracy").sort(error).tail(1).to_dicts():
             mass = "weight" if view.configs[row["job"]]["data"]["weight"] else "rows"
             yield (
                 f"Confidences from {percent(row['low'])} to {percent(row['high'])} add most to the "
@@ -275,6 +286,9 @@ class Opening:
             yield f"Serve it as it was gated, with {words.method(min(self._gated))}."
         open_checks = view.gates.filter("binding", verdict="inconclusive")
         margins = open_checks.filter(rule=WORSE_BY)
+        if len(open_checks.filter(metric="random_labels")):
+            yield "Label rows that calsweep audit draws, or give each label's propensity."
+            return
         if verdict == "inconclusive" and margins["value"].has_nulls():
             yield "Check that it has the same slices as the baseline."
             if any(config.get("slice_bins") for config in view.configs.values()):
@@ -282,7 +296,8 @@ class Opening:
         elif verdict == "inconclusive" and margins["rows_needed"].has_nulls():
             yield "Check that it was scored on every row that the baseline was."
         elif verdict == "inconclusive" or (self._is_unsettled() and not view.is_gated):
-            yield "More rows can settle it. Choose their number first, and run it once."
+            what = "true labels" if len(view.of("true_labels")) else "rows"
+            yield f"More {what} can settle it. Choose their number first, and run it once."
         if shown.whole and shown.whole.row["ci_low"] is None:
             yield "For intervals, run again with bootstrap.resamples=1000."
             return
@@ -340,7 +355,7 @@ class Opening:
             config, by = view.configs[worst["job"]], worst["slice_by"]
             if [by] in config["slices"] and by not in config.get("slice_bins", {}):
                 yield f"To fit a calibrator for each {by}, add that to data.by, and try platt."
-        elif set(shown.figures["calibrator"]) <= {"none", "fixed", "temperature"}:
+        elif set(shown.figures["calibrator"]) <= {"none", "fixed", "temperature", "platt"}:
             yield "Try every calibrator, with sweep=calibrators."
 
 

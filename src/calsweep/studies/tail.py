@@ -109,9 +109,13 @@ class Tail(Study):
 
     def conclude(self) -> Iterator[Measured]:
         for (model, calibrator), worst in self._worst.items():
-            slices = (where for slicing in self.plan.slicings for where in slicing.slices)
-            missing = max(self.summary.account.missing(one) for one in slices if one.model == model)
+            every = (where for slicing in self.plan.slicings for where in slicing.slices)
+            slices = [where for where in every if where.model == model]
+            missing = max(map(self.summary.account.missing, slices))
             values = {key: worst[key].value().exposed(beside=missing) for key in worst}
+            is_unlabelled = self.plan.is_judged and not all(map(self.summary.rows_in, slices))
+            if is_unlabelled or model in self.summary.biased:
+                values = dict.fromkeys(values, UNDEFINED)
             yield Figures(Slice(model), calibrator, values)
 
 

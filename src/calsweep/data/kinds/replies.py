@@ -15,7 +15,7 @@ from calsweep.core.errors import FIX_OR_DROP
 from calsweep.core.lazy import Tensor
 from calsweep.core.settings import Data
 from calsweep.data.kinds.confidence import OF_OUTCOMES, Confidence
-from calsweep.data.kinds.labels import Columns, RowFilter
+from calsweep.data.kinds.labels import Columns, RowFilter, folded
 from calsweep.data.kinds.logprobs import SLACK, Logprob
 from calsweep.data.kinds.statements import Statements
 from calsweep.io.read import types
@@ -108,10 +108,10 @@ class Answers(Confidence):
         return self.columns[0]
 
     def as_numbers(self, stored: list[pa.Array]) -> list[pa.Array]:
-        return [pa.array(self._commonest(stored[0])[1])]
+        return [pa.array(_commonest(stored[0])[1])]
 
     def answers(self, stored: list[pa.Array]) -> pa.Array:
-        return self._commonest(stored[0])[0]
+        return _commonest(stored[0])[0]
 
     def lacks_confidence(self, columns: Columns) -> Mask:
         return np.asarray(_lengths(columns[self.columns[0]]) == 0)
@@ -120,31 +120,43 @@ class Answers(Confidence):
         return True
 
     def _answers_in(self, columns: Columns) -> pa.Array:
-        return self.answers([columns[self.columns[0]]])
+        return self._compared(self.answers([columns[self.columns[0]]]))
 
     def read_labels(self, columns: Columns, rows: RowFilter) -> Codes:
         name = self.data.label
         self._filter_labels(columns[name], name, rows)
         rows.reject(missing(columns[name]), name, "the value is null or NaN.")
         said, (codes, labels) = self._answers_in(columns), encode(columns[name])
-        is_label = pc.equal(said, self._compared(spelled(labels)).take(codes))
+        labels = self._compared(pc.utf8_trim_whitespace(spelled(labels)))
+        is_label = pc.equal(said, labels.take(codes))
         return (as_mask(is_label) & as_mask(pc.not_equal(said, ""))).astype(np.int32)
 
-    def _compared(self, words: pa.Array) -> pa.Array:
-        return super()._compared(pc.utf8_trim_whitespace(words))
 
-    def _commonest(self, lists: pa.Array) -> tuple[pa.Array, Floats]:
-        """Find each row's commonest answer, the first seen on a tie, and its share, or NaN."""
-        lengths, (spelling, spellings) = _lengths(lists), encode(lists.flatten())
-        of_spelling, answers = encode(self._compared(spelled(spellings).fill_null("")))
-        rows, answer = np.arange(len(lists)).repeat(lengths), of_spelling.take(spelling)
-        _, firsts, counts = np.unique(rows * len(answers) + answer, True, return_counts=True)
-        by_merit = np.lexsort((firsts, -counts, rows[firsts]))
-        filled, starts = np.unique(rows[firsts][by_merit], return_index=True)
-        best, share = np.full(len(lists), -1), np.full(len(lists), np.nan)
-        best[filled] = answer[firsts[by_merit[starts]]]
-        share[filled] = counts[by_merit[starts]] / lengths[filled]
-        return answers.take(pa.array(best, mask=best < 0)), share
+def _commonest(lists: pa.Array) -> tuple[pa.Array, Floats]:
+    """Find each row's commonest answer, the first seen on a tie, and its share, or NaN.
+
+    Spellings that differ in spaces or letter case vote together, and the commonest is given. The
+    labels have no say in that, as a confidence must be the same where there are none.
+    """
+    lengths, (stored, distinct) = _lengths(lists), encode(lists.flatten())
+    of_stored, spellings = encode(pc.utf8_trim_whitespace(spelled(distinct).fill_null("")))
+    rows, spelling = np.arange(len(lists)).repeat(lengths), of_stored.take(stored)
+    firsts, votes = _firsts_and_counts(rows, encode(folded(spellings))[0].take(spelling))
+    by_merit = np.lexsort((-_firsts_and_counts(rows, spelling)[1], firsts, -votes, rows))
+    is_filled = lengths > 0
+    winners = by_merit[(lengths.cumsum() - lengths)[is_filled]]
+    best, share = np.zeros(len(lists), np.int64), np.full(len(lists), np.nan)
+    best[is_filled], share[is_filled] = spelling[winners], votes[winners] / lengths[is_filled]
+    return spellings.take(pa.array(best, mask=~is_filled)), share
+
+
+def _firsts_and_counts(rows: np.ndarray, codes: Codes) -> tuple[np.ndarray, np.ndarray]:
+    """Give for each item the place of the first like it in its row, and how many there are."""
+    pairs = rows * (int(codes.max(initial=0)) + 1) + codes
+    _, firsts, pair, counts = np.unique(
+        pairs, return_index=True, return_inverse=True, return_counts=True
+    )
+    return firsts[pair], counts[pair]
 
 
 def _lengths(lists: pa.Array) -> npt.NDArray[np.integer]:

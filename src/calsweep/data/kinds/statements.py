@@ -64,7 +64,7 @@ class Statements:
         found = found.filter(pl.col("words").list.len() > 0).explode("words")
         read = self._amount if self._pattern else self._statement
         values = {words: read(words) for words in found["words"].unique()}
-        value = pl.col("words").replace_strict(values, return_dtype=pl.Float64)
+        value = pl.col("words").replace_strict(values).cast(pl.Float64)
         stated = found.select("index", value).filter(pl.col("words") != _NO_STATEMENT)
         agreed = stated.filter(pl.n_unique("words").over("index") == 1)
         confidence = np.full(len(distinct), np.nan)

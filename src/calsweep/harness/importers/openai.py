@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import polars as pl
@@ -91,7 +91,7 @@ def _table(known: pl.DataFrame, places: Mapping[str, int], rows: Sequence[Row]) 
     return table
 
 
-def _accuracies(table: pa.Table, settings: Mapping[str, str]) -> Iterator[str]:
+def _accuracies(table: pa.Table, settings: Collection[str]) -> Iterator[str]:
     answer, column = pl.col("answer"), "answer"
     if "data.top_logprobs" in settings:
         answer, column = pl.col("top_logprobs").list.first().struct.field("token"), "top_logprobs"

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -46,7 +46,7 @@ class Row(NamedTuple):
 
 class Read(NamedTuple):
     rows: list[Row]
-    settings: dict[str, str]  # that say how they are read
+    settings: dict[str, Any]  # that say how they are read
     lines: list[str]
 
 
@@ -77,7 +77,8 @@ def rows_of(requests: Sequence[Request], options: LabelSet, remarks: Remarks) ->
         return Read(rows, settings, [f"{said}, so the confidence is the one that they state."])
     way_out = "Ask with logprobs=true, for several choices, or for a line such as 'Confidence: 85%'"
     line = f"{said} and state no confidence, so there is only accuracy. {way_out}."
-    return Read(rows, {"data.prediction": "answer"}, [line])
+    of_accuracy = {"data.prediction": "answer", "metrics": ["accuracy"], "calibrators": ["none"]}
+    return Read(rows, of_accuracy, [line])
 
 
 def _answers(request: Request, options: LabelSet) -> list[str] | None:

@@ -16,7 +16,7 @@ from calsweep.io.read.columns import spelled, text_of
 ANSWER_LISTS, LOGPROB_LISTS = pa.large_list(pa.large_string()), pa.large_list(pa.float64())
 
 # An item of a printed list, with any space that parts it from the next.
-_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.+-]+)(\s+(?=['"\w.+-]))?""")
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.+-]+|})(\s+(?=['"{\w.+-]))?""")
 _IN_PYTHON = {"nan": "None", "-inf": "-1e999"}
 
 
