@@ -15,6 +15,7 @@ nav:
       - checkpoints.md
       - loops.md
       - llm-ci.md
+      - judge.md
       - clusters.md
   - Input:
       - input.md

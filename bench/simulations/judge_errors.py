@@ -1,6 +1,6 @@
 """How often the intervals and the gate are right behind a judge, and how many labels it saves.
 
-    python -m simulations.judge_errors [--trials 500]
+    python -m simulations.judge_errors [--trials 1000]
 
 A row is right with the chance c − gap, so the true gap and ECE are the same in any bins. Each judge
 agrees with the truth on about 90% of the rows. `alone` has the same true labels, and no judge.
@@ -147,7 +147,7 @@ def noticed(choice: str, labels: int, trials: int) -> dict[str, Any]:
 
 
 def main() -> int:
-    trials, aims = read_sizes(__doc__, trials=500).trials, Aims()
+    trials, aims = read_sizes(__doc__, trials=1000).trials, Aims()
     designs, figures = [*DESIGNS, *MORE], ["accuracy", "gap", "ece", "bins"]
     errors = ["false pass", "false fail", "false alarm"]
     table = over(coverage, trials, judge=JUDGES, design=designs, labels=(60, 600), gap=(0, BEYOND))

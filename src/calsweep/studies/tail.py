@@ -113,7 +113,8 @@ class Tail(Study):
             slices = [where for where in every if where.model == model]
             missing = max(map(self.summary.account.missing, slices))
             values = {key: worst[key].value().exposed(beside=missing) for key in worst}
-            is_unlabelled = self.plan.is_judged and not all(map(self.summary.rows_in, slices))
+            gated = (where for where in slices if where.by not in self.plan.slicings_by_truth)
+            is_unlabelled = self.plan.is_judged and not all(map(self.summary.rows_in, gated))
             if is_unlabelled or model in self.summary.biased:
                 values = dict.fromkeys(values, UNDEFINED)
             yield Figures(Slice(model), calibrator, values)
