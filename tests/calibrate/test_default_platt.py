@@ -72,3 +72,10 @@ def test_the_grid_on_a_gpu(gpu, monkeypatch):
         evaluate(*settings, f"device={name}", **columns_for_a_grid(400)) for name in ("cuda", "cpu")
     )
     assert_same(*sides, 1e-7)
+
+
+def test_apply_serves_the_calibrator_that_was_gated(write, command):
+    path = write(**stated(500, gap=0.1))
+    command("run", path, "gate.epsilon=0.5", "gate.calibrator=platt", "-o", "out")
+    status, out, _ = command("apply", "out", path, "-o", "new.parquet")
+    assert (status, "platt" in out) == (0, True)

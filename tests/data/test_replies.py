@@ -48,6 +48,13 @@ def read(reply, pattern=None, scale=None, takes_bare=False):
         "Answer: 25%\nConfidence: 85%",
         "The 95% confidence interval is 1 to 2. I am 85% confident.",
         "<think>I'm 60% sure.</think>Confidence: 85%",
+        "<thinking>I'm 60% sure.</thinking><b>Confidence:</b> 85%",
+        "Let me check, to be 100% sure. Confidence: \\boxed{85\\%}",
+        "For a confidence level of 95%, z is 1.96. I don't know it but I'm 85% sure.",
+        "Guess: Paris\nProbability: 0.85",
+        "Answer and Confidence (0-100): 42, 85%",
+        "Confidence (0-100): 85",
+        "Confidence: **8.5** (out of 10)",
     ],
 )
 def test_a_stated_confidence_is_found(reply):
@@ -61,6 +68,9 @@ def test_a_stated_confidence_is_found(reply):
         *("I'm 80% sure. Confidence: 90%", "Confidence: 80-90%", "between 80 and 90% sure"),
         *("Confidence: 150%", "Confidence: -5%", "Confidence: 1/0", "Confidence: >90%"),
         *("less than 50% sure", "I can't be 100% sure", "<think>I'm 60% sure"),
+        *("I cannot say with 100% certainty", "Nobody can be 100% sure", "Confidence: 50/50"),
+        *("We are 95% confident that the mean is 3", "Confidence: 60% → 90%", "Confidence: 90%+"),
+        *("Confidence: 10% for A, 90% for B", "Confidence (0-100): 0.9", "Probability: 0.25"),
         *("Confidence:\n1. First of all", "I lost confidence 1 time", "25% Confidence: 90%"),
     ],
 )

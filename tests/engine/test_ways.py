@@ -106,3 +106,11 @@ def test_what_is_refused(settings, words, questions):
 def test_a_loop_takes_one_way():
     with pytest.raises(InputError, match="several jobs"):
         calsweep.Accumulator(TWO)
+
+
+def test_the_terminal_shows_auroc_and_apply_takes_a_ways_name(questions, command):
+    assert "auroc" in command("run", "q.parquet", *TWO, "-o", "out")[1]
+    applied = "apply", "out", "q.parquet", "-o", "new.parquet"
+    assert "'stated', 'tokens'" in command(*applied)[2]
+    assert command(*applied, "--source", "tokens")[0] == 0
+    assert pl.read_parquet("new.parquet")["confidence"].n_unique() == len(questions)

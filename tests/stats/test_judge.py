@@ -286,7 +286,7 @@ def test_an_audit_is_drawn_labelled_and_joined(command, run):
     expected = judged(whole.with_columns(propensity=400 / 3000), *settings)
     assert_same(run("graded.parquet", *settings, "data.labels_path=done.csv"), expected)
     frame.reverse().write_parquet("reversed.parquet")
-    with pytest.raises(InputError, match=r"differs from row .* which 'source_row' names"):
+    with pytest.raises(InputError, match="differs from row"):
         run("reversed.parquet", *settings, "data.labels_path=done.csv")
     pl.concat([sample, sample[:1]]).write_csv("twice.csv")
     with pytest.raises(InputError, match=r"row 400 .* is listed twice"):
@@ -368,6 +368,7 @@ def test_verdicts_are_read_as_outcomes_are():
             "every class",
         ),
         ({}, ["data.correct=judge"], "another column"),
+        ({"judge": pl.lit("RIGHT")}, ["data.success=true"], "Add the judge's word"),
         ({}, ["data.fractional=true"], "not go with"),
         ({}, ["studies=verification"], "every row's true outcome"),
         ({}, ["data.judge=null", rule("metric:judge_agreement,min:0.9")], "needs data.judge"),
@@ -376,3 +377,38 @@ def test_verdicts_are_read_as_outcomes_are():
 def test_what_is_refused(change, settings, words):
     with pytest.raises(InputError, match=words):
         judged(graded(200, 0.5).with_columns(**change), *settings)
+
+
+def test_blank_rows_are_taken_by_their_verdict():
+    frame = graded(20_000, gap=0).with_columns(unanswered=pl.row_index() % 5 < 2)
+    frame = frame.with_columns(truth=pl.col("truth") & ~(pl.col("unanswered") & (pl.col("w") > 1)))
+    frame, truth = frame.with_columns(judge="truth"), frame["truth"].mean()
+    is_drawn, has_answer = pl.col("lot") < 0.1, ~pl.col("unanswered")
+    only_approved = judged(labelled(frame, is_drawn & (has_answer | pl.col("judge"))))
+    assert row(only_approved, "accuracy")["ci_low"] == pytest.approx(truth, abs=0.015)
+    no_verdicts = labelled(frame.with_columns(pl.when(has_answer).then("judge")), is_drawn)
+    for rows, settings in (no_verdicts, ()), (no_verdicts[:3000], ["bootstrap.buckets=null"]):
+        results = judged(rows, *settings)
+        assert covers(results, "accuracy", truth)
+        assert width(results, "accuracy") < 0.1
+
+
+def test_slices_by_the_verdict_the_truth_or_abstention_hold_up_no_gate():
+    frame = graded(20_000, 0.3, gap=0).with_columns(abstained=pl.row_index() % 50 == 0)
+    settings = "gate.epsilon=0.1", "abstention.credit_handoffs=false"
+    assert set(verdicts(judged(frame, "slices=[judge,abstained]", *settings)).values()) == {"pass"}
+    by_truth = judged(frame, "slices=correct", rule("metric:accuracy,max:1"))
+    assert None not in verdicts(by_truth)
+
+
+def test_a_large_slice_with_few_labels_is_not_skipped():
+    results = judged(graded(6000, 0.03), "slices=topic", "gate.epsilon=0.3", "gate.min_units=100")
+    assert "skipped" not in set(results.gates["verdict"])
+
+
+def test_biased_labels_are_shown_in_the_terminal(command):
+    labelled(graded(), ~pl.col("judge") | (pl.col("lot") < 0.05)).write_parquet("biased.parquet")
+    status, _, err = command(
+        "run", "biased.parquet", "data.judge=judge", "slices=topic", "gate.epsilon=0.5"
+    )
+    assert (status, "no random draw" in err) == (4, True)

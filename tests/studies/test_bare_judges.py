@@ -69,7 +69,7 @@ def test_no_vote_is_weighted_by_its_own_reference():
 def test_they_sit_beside_judges_with_a_confidence(as_prose, command):
     frame = votes(skills={"bare": 0.8, "honest": 0.8, "loud": 0.6, "other": 0.8})
     stated = pl.col("agent").replace_strict({"honest": 0.8, "loud": 0.99}, default=None)
-    said = pl.format("Confidence: {}", stated).fill_null("Yes.") if as_prose else stated
+    said = pl.format("Confidence: {}", stated) if as_prose else stated
     frame.with_columns(confidence=said).write_csv("votes.csv")
     status, _, err = command("run", "votes.csv", *PANEL, "-o", "out")
     results = calsweep.load("out")
@@ -88,3 +88,23 @@ def test_a_judge_that_gives_a_confidence_must_give_all():
     frame = frame.with_columns(confidence=pl.when(agent="good").then(0.9))
     with pytest.raises(InputError, match="Run the other studies apart"):
         calsweep.evaluate(data=frame, overrides=[*PANEL, "studies=[judges,tail]"])
+
+
+def test_a_confidence_that_cannot_be_read_is_unanswered():
+    said = pl.when(agent="good").then(pl.lit("Confidence: 90%")).otherwise(pl.lit("Sicher: 99"))
+    results = calsweep.evaluate(data=votes().with_columns(confidence=said), overrides=PANEL)
+    assert panel(results, "size") == 1
+    assert "unanswered" in warnings_of(results)
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings"), [(["No", "Yes"], []), ([0, 1], ["data.classes=[no,yes]"])]
+)
+def test_a_vote_matches_its_reference_as_an_answer_does(labels, settings):
+    frame = votes().with_columns(
+        pl.col("answer").replace_strict([False, True], ["no", "yes"]),
+        pl.col("label").replace_strict([False, True], labels),
+    )
+    results = calsweep.evaluate(data=frame, overrides=[*PANEL, *settings])
+    assert panel(results, "accuracy") == pytest.approx(0.9, abs=0.015)
+    assert set(results.panel["verdict"]) == set(map(str, labels))

@@ -92,10 +92,8 @@ def on_a_grid(plan: Plan, passes: Passes) -> pl.DataFrame:
     Each step stands at its rows' mean, so a smooth curve's error is of the order of its square.
     """
     assert plan.fitted
-    layout, folds = (
-        layout_of(plan, plan.fitted, plan.slicings[:1])._replace(buckets=1),
-        plan.fold_count,
-    )
+    layout = layout_of(plan, plan.fitted, plan.slicings[:1])._replace(buckets=1)
+    folds = plan.fold_count
     empty = functools.partial(ColumnTables.empty, layout, cells=_STEPS * folds * 2, columns=1)
     summing = PassTables(plan.device, int(passes.census.rows[plan.fit_role]), empty)
 

@@ -112,7 +112,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     apply.add_argument("path", help=argparse.SUPPRESS, metavar="PATH")
     apply.add_argument("--calibrator", metavar="NAME", help="which, if several were fitted")
     apply.add_argument(
-        "--source", help="whose fit, if DIR has several jobs: a source or a job's id"
+        "--source", help="whose fit, if DIR has several jobs: a source, a way or a job's id"
     )
     audit = commands.add_parser(
         "audit",

@@ -73,19 +73,14 @@ class Passes:
         self.source, self.kind = dataset.reader.source, dataset.reader.kind
         self.census, self.is_weighted = dataset.census, dataset.reader.is_weighted
         device, resident = plan.device, self.source.resident
-        self._feed, self._is_on_card = (
-            Feed(
-                self.kind, device, self.source.ranks, bool(dataset.reader.gives_no_confidence.any())
-            ),
-            device.type == "cuda",
-        )
-        self._is_in_place = resident == device
+        has_bare_models = bool(dataset.reader.gives_no_confidence.any())
+        self._feed = Feed(self.kind, device, self.source.ranks, has_bare_models)
+        self._is_on_card, self._is_in_place = device.type == "cuda", resident == device
         self._buffers = dataset.reader.buffers
         self._lengths: dict[str, Largest] = {}  # by file: the longest row, and minus the shortest
         self.decoders: set[str] = set()  # that have read its predictions
-        self.whole_units: dict[
-            tuple[Role, ...], Floats | None
-        ] = {}  # once counted: see unit_sizes.py
+        # Once they are counted: see unit_sizes.py.
+        self.whole_units: dict[tuple[Role, ...], Floats | None] = {}
         self._cached: dict[int, list[Decoded]] = {}
         self._begun: dict[int, Iterator[Decoded]] = {}  # by `first_rows`, for a pass to go on with
         self._lock, self._room, self.is_cached = threading.Lock(), 0, False

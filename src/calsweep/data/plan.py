@@ -90,7 +90,7 @@ class DataPlan:
         return self.evaluated.reader.is_weighted
 
     @property
-    def is_judged(self) -> bool:
+    def has_judge(self) -> bool:
         """Whether the rows that are `EVALUATED` are only those of a judge's with a true label."""
         return self.needs.judged
 
@@ -135,7 +135,7 @@ class DataPlan:
     @functools.cached_property
     def slicings_by_truth(self) -> set[str | None]:
         """The slicings in whose slices even a calibrated model has a gap."""
-        truth = self.kind.truth_columns
+        truth = self.kind.truth_columns | {self.evaluated.reader.judge}
         return {slicing.by for slicing in self.slicings if truth.intersection(slicing.columns)}
 
     @functools.cached_property
@@ -168,12 +168,12 @@ class DataPlan:
         if random := census.random_folds:
             # The fused kernels hash folds themselves, where a hash is all that it takes.
             are_hashed = random.is_hash and all(kind.hashes_folds for kind in self.kinds)
-            if not are_hashed or (self.needs.unlabelled and not self.is_judged):
+            if not are_hashed or (self.needs.unlabelled and not self.has_judge):
                 fold = random.assign(keys.models, keys.units)
         elif census.fold_values and reader.fold_column:
             fold = census.fold_values.groups.find([columns[reader.fold_column]]).astype(np.int8)
         has_unscored = census.rows[[Role.UNSCORED, Role.UNLABELLED]].any()
-        if fold is not None and has_unscored and not self.is_judged:
+        if fold is not None and has_unscored and not self.has_judge:
             # No fit has seen these rows, so any will do. A judge's must be scored as the others.
             fold *= keys.has_role(Role.EVALUATED)
         slices = tuple(slicing.find(keys, columns) for slicing in self.slicings[1:])

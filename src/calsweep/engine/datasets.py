@@ -238,6 +238,11 @@ def _say_how_joined(file: Listing, census: Census, config: Config, monitor: Moni
     monitor.notes.append(f"{file.name} is joined {how}. {truth}.")
     if census.absent:
         monitor.warn(f"{file.name} lists {counted(census.absent, 'row')} with no prediction.")
+    if census.left_unlabelled:
+        monitor.warn(
+            f"{file.name} has no true label for {counted(census.left_unlabelled, 'row')} of its "
+            "sample. Those may differ from the rest, so a gate takes them at their worst."
+        )
     unlabelled = census.unlabelled + (0 if census.unlisted is None else int(census.unlisted.sum()))
     if unlabelled and not config.needs.unlabelled:
         monitor.warn(

@@ -84,7 +84,7 @@ def _settings(config: Config, role: str | None = None, **software: str) -> dict[
 def _counts(summary: SummaryView, fits: Calibrators | None, monitor: Monitor) -> dict[str, int]:
     plan, temperature = summary.plan, fits and fits.temperature
     source, census = plan.source, plan.evaluated.census
-    graded = census.rows[Role.EVALUATED] + (census.unlabelled if plan.is_judged else 0)
+    graded = census.rows[Role.EVALUATED] + (census.unlabelled if plan.has_judge else 0)
     dropped = census.rejected + summary.summary.graded.dropped
     if temperature and plan.method == "column":
         dropped += temperature.dropped
@@ -110,9 +110,10 @@ def add_account(summary: SummaryView, studies: Sequence[Study], tables: JobTable
     unlisted = plan.evaluated.census.unlisted
     if account.is_whole and not plan.gate.is_set and (unlisted is None or not unlisted.any()):
         return
-    fates = [Fate.UNANSWERED, Fate.UNLABELLED] if plan.needs.unlabelled else [Fate.UNANSWERED]
+    is_allowed_for = plan.needs.unlabelled and not plan.has_judge
+    fates = [Fate.UNANSWERED, Fate.UNLABELLED] if is_allowed_for else [Fate.UNANSWERED]
     by_unit, is_by_unit = account.by_unit, plan.ids and plan.gate.is_set
-    if is_by_unit and plan.needs.unlabelled and not (plan.is_fractional or plan.is_judged):
+    if is_by_unit and plan.needs.unlabelled and not (plan.is_fractional or plan.has_judge):
         stands_for = next((s.stands_for for s in studies if s.stands_for is not None), None)
         by_unit = accuracy_of_labelled(plan, summary.all_rows, stands_for)
         for whole in plan.slicings[0].slices:

@@ -11,7 +11,7 @@ from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.judged import as_graded, is_graded
 from calsweep.engine.score_sums import ScoreSums
 from calsweep.stats.plan import Keeps, Plan
-from calsweep.stats.summary import ALL, APPROVED, REJECTED, STRATA, Summary
+from calsweep.stats.summary import ALL, APPROVED, NOT_APPROVED, STRATA, Summary
 
 
 class JudgedSums:
@@ -30,7 +30,7 @@ class JudgedSums:
         parts = {
             ALL: batch.narrowed(is_graded, as_graded, in_place=self._sums[ALL].is_fused),
             APPROVED: batch.narrowed(lambda keys: _has_label_and(keys, 1)),
-            REJECTED: batch.narrowed(lambda keys: _has_label_and(keys, 0)),
+            NOT_APPROVED: batch.narrowed(lambda keys: _has_label_and(keys, 0)),
         }
         return _of({name: self._summed(name, part) for name, part in parts.items() if part})
 

@@ -89,9 +89,8 @@ def _met(
         # Every gate adds accuracy, and where all rows abstain a study gives it.
         where = "gate" if name in gated else "row_metrics" if name in config.row_metrics else key
         if offer != OUTCOME and (name in gated or where in config.origins.typed):
-            leave = (
-                "Or leave" if offer in (CONFIDENCE, ORDER) else "Leave"
-            )  # that reason has a way out
+            has_way_out = offer in (CONFIDENCE, ORDER)
+            leave = "Or leave" if has_way_out else "Leave"
             raise InputError(f"{kind.source_name}: {reason} {leave} it out of `{where}`.")
         notes = _NOTES.get(offer, [f"{reason} It is left out."])
         monitor.notes += [note for note in notes if note not in monitor.notes]

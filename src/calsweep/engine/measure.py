@@ -89,7 +89,8 @@ def measure(
     is_serial = not is_joint or plan.device.type != "cpu" or len(runs) < 4
     fold([iter(runs)], add, 1 if is_serial else torch.get_num_threads())
 
-    for result in (_without_fair_labels if plan.is_judged else _of_empty_slices)(summary, monitor):
+    of_the_rest = _of_unlabelled_slices if plan.has_judge else _of_empty_slices
+    for result in *_of_biased_models(summary, monitor), *of_the_rest(summary, monitor):
         measured.add(result)
     add_account(summary, studies, measured.tables)
     if fits:
@@ -104,7 +105,7 @@ def measure(
 
 def _diagram(plan: Plan) -> type[Statistic]:
     """Give the statistic behind the table `bins`."""
-    return JudgedBins if plan.is_judged else Bins
+    return JudgedBins if plan.has_judge else Bins
 
 
 def _are_joint(metrics: compute.Metrics, plan: Plan) -> bool:
@@ -124,7 +125,7 @@ def _runs(summary: SummaryView) -> Iterator[list[Slice]]:
         return where.slicing, where.code - number, where.code // most, of_model
 
     for _, run in itertools.groupby(enumerate(summary.slices()), alike):
-        if bootstrap.is_exact or summary.plan.is_judged:
+        if bootstrap.is_exact or summary.plan.has_judge:
             yield from ([where] for _, where in run)
         else:
             yield [where for _, where in run]
@@ -194,7 +195,7 @@ class _Slices:
                 values |= of_view
                 if statistic is diagram:
                     self._add_diagram(part, calibrator, place, view, of_view)
-                if statistic is diagram is Bins:
+                if statistic is diagram and not plan.has_judge:
                     uncalibrated.see(calibrator, cast(Bins, view))
             if not joint:
                 values |= self._measurer.of_studies(part, calibrator, None)
@@ -262,8 +263,8 @@ def _of_empty_slices(summary: SummaryView, monitor: Monitor) -> Iterator[Figures
             yield Figures(where, calibrator, values, attempts.sample)
 
 
-def _without_fair_labels(summary: SummaryView, monitor: Monitor) -> Iterator[Measured]:
-    """Yield null figures for the slices with no true label, and doubt the biased models."""
+def _of_biased_models(summary: SummaryView, monitor: Monitor) -> Iterator[Measured]:
+    """Warn of true labels that are no random draw, and hold up their models' gates."""
     plan = summary.plan
     for model, sign in summary.biased.items():
         way_out = (
@@ -278,8 +279,13 @@ def _without_fair_labels(summary: SummaryView, monitor: Monitor) -> Iterator[Mea
         )
         if plan.gate.is_set:
             yield Ruling(Slice(model), Rule("random_labels", "min", 1), "inconclusive")
-    every = (where for slicing in plan.slicings for where in slicing.slices)
-    for where in itertools.filterfalse(summary.rows_in, every):
+
+
+def _of_unlabelled_slices(summary: SummaryView, monitor: Monitor) -> Iterator[Measured]:
+    """Yield null figures for the slices in which a judge's rows have no true label."""
+    plan = summary.plan
+    wholes = itertools.filterfalse(summary.rows_in, plan.slicings[0].slices)
+    for where in *wholes, *(one for one in summary.account.empty_slices() if one.slicing):
         if where.is_whole:
             monitor.warn(f"No row{plan.models.describe(where.model)} has a true label.")
         for place, calibrator in enumerate(summary.calibrators_of(where.model)):

@@ -142,7 +142,7 @@ def _score(
     absences = absent_from_sums(plan, whole) if absences is None else absences
     account = Account(plan, whole, fates, absences, by_unit, units)
     view = SummaryView(plan, whole, account, has_fit, fitted.rows, fitted.learned)
-    if plan.is_judged:
+    if plan.has_judge:
         view.biased = biased_models(view)
     return view
 

@@ -50,7 +50,7 @@ def summarise(
             "unanswered. Give all batches to a new Accumulator."
         )
     summariser = Summariser(plan, fits, learned)
-    roles = GRADED if plan.is_judged else (Role.EVALUATED,)
+    roles = GRADED if plan.has_judge else (Role.EVALUATED,)
     summary = passes.fold(
         [Role.EVALUATED, *_UNLABELLED] if plan.keeps.rows else roles,
         summariser.of_batch,
@@ -62,7 +62,7 @@ def summarise(
     summary = summary or Summary()
     if plan.bootstrap.clustered or plan.is_weighted:
         _count_units(plan, passes, (Role.EVALUATED,), summary)
-        if plan.is_judged:
+        if plan.has_judge:
             _count_units(plan, passes, GRADED, summary.strata.get(ALL) or Summary())
         passes.release()
     if plan.source.is_part:
@@ -105,11 +105,11 @@ class Summariser:
     def __init__(self, plan: Plan, fits: Calibrators | None, learned: Mapping[str, Any]) -> None:
         self._plan, self._fits, self._scorer = plan, fits, Scorer(plan, fits, learned)
         self._sums = ScoreSums(plan, self._scorer, int(plan.evaluated.census.rows[Role.EVALUATED]))
-        self._judged = JudgedSums(plan, fits) if plan.is_judged else None
+        self._judged = JudgedSums(plan, fits) if plan.has_judge else None
         self._others = list(dict.fromkeys(s.of_batch for s in plan.keeps.statistics if s.of_batch))
         self._needs_rows = bool(plan.keeps.rows or self._others)
         self.is_fused = self._sums.is_fused and not self._needs_rows
-        self.takes_all = plan.keeps.rows or not plan.is_judged  # or only the rows with a label
+        self.takes_all = plan.keeps.rows or not plan.has_judge  # or only the rows with a label
 
     def of_batch(self, batch: Batch) -> Summary | None:
         """Summarise a batch. It gives None if all of the sums stay on the card."""
@@ -181,7 +181,7 @@ def check_summary(summary: Summary, plan: Plan, monitor: Monitor) -> None:
         )
     if summary.far:
         monitor.warn(summary.far.warning(plan.source))
-    if (dropped := summary.dropped_unlabelled) and not plan.is_judged:
+    if (dropped := summary.dropped_unlabelled) and not plan.has_judge:
         monitor.warn(f"Dropped {counted(dropped, 'invalid row')} without a label.")
     merged = [levels for part in summary.slicings.values() for levels in part.levels.values()]
     if share := max((levels.fine.largest_merged_share() for levels in merged), default=0):

@@ -92,7 +92,8 @@ class Checks:
         return is_named and self.applies(rule, where) and not self.spares(where.model, rule)
 
     def is_small(self, subject: Subject) -> bool:
-        return 0 < subject.units < self.plan.gate.min_units and not subject.slice.is_whole
+        units = subject.units * self.account.rows_a_label(subject.slice)
+        return 0 < units < self.plan.gate.min_units and not subject.slice.is_whole
 
     def add(self, figures: Figures) -> None:
         """Check the figures against every rule that covers them."""
@@ -156,7 +157,7 @@ class Checks:
     ) -> Check:
         """Check one value, with the rows that are missing at their worst."""
         rows = subject.rows if value.rows is None else value.rows
-        if self.plan.is_judged:  # only more true labels would settle it
+        if self.plan.has_judge:  # only more true labels would settle it
             rows = min(rows, subject.rows or rows)
         traits = self.plan.traits_of(rule.metric)
         check = Check.of(rule, value, traits, rows, self.plan.bootstrap)

@@ -204,7 +204,8 @@ class Opening:
         figures = {row["metric"]: row for row in uncalibrated(rows).to_dicts()}
         if agreement := figures.get("judge_agreement"):
             labels = counted(int(figures["true_labels"]["value"]), "true label")
-            yield f"The judge agrees with {percent(agreement['value'])} of {labels}."
+            lead = f"For {self._shown.who}, the" if len(self._view.worst_first) > 1 else "The"
+            yield f"{lead} judge agrees with {percent(agreement['value'])} of {labels}."
             yield "Accuracy, the gap and ECE are corrected for its errors."
         if (saved := figures.get("labels_saved")) and saved["value"] >= 1:
             yield f"Its verdicts are worth about {counted(round(saved['value']), 'more label')}."
@@ -282,7 +283,7 @@ class Opening:
         if verdict != "pass":
             yield from self._harm()
             yield from self._fixing(verdict)
-        elif self._gated:
+        elif self._gated and len(view.bins):
             yield f"Serve it as it was gated, with {words.method(min(self._gated))}."
         open_checks = view.gates.filter("binding", verdict="inconclusive")
         margins = open_checks.filter(rule=WORSE_BY)
@@ -301,7 +302,8 @@ class Opening:
         if shown.whole and shown.whole.row["ci_low"] is None:
             yield "For intervals, run again with bootstrap.resamples=1000."
             return
-        if shown.whole and shown.whole.row["how"] != words.AS_IT_IS:
+        is_calibrated = shown.whole and shown.whole.row["how"] != words.AS_IT_IS
+        if is_calibrated and words.AS_IT_IS not in view.metrics["how"]:
             yield "To see the model as it is, add none to calibrators."
         if shown.whole and not (len(shown.sliced) or len(shown.discovered)):
             yield (
@@ -330,7 +332,8 @@ class Opening:
         how = remedy.ece["how"] if remedy and remedy.outcome == "fixes" else None
         would_be = shown.verdict_under(how) if how and how not in self._gated else None
         if how and (not view.is_gated or would_be == "pass"):
-            yield f"Serve it with {words.method(how)}: calsweep apply or calsweep.calibrator."
+            ways = f"calsweep apply --calibrator {how}, or calsweep.calibrator"
+            yield f"Serve it with {words.method(how)}: {ways}."
             if view.is_gated:
                 yield f"If you do, gate it that way, with gate.calibrator={how}."
             return

@@ -13,6 +13,7 @@ import numpy as np
 from calsweep.core.arrays import Floats, Mask
 from calsweep.core.needs import Fate
 from calsweep.data.keys import BatchKeys, Keys, Role
+from calsweep.data.keys.judged import left_unlabelled
 from calsweep.data.keys.roles import weights_due
 from calsweep.data.keys.slices import Slice, SliceName
 from calsweep.data.passes import Passes
@@ -52,9 +53,9 @@ def count_fates(plan: Plan, passes: Passes, summary: Summary | None) -> dict[int
     if plan.source.is_part:
         return _fates_of_parts(plan, summary) if summary else None
     has_dropped = summary and summary.graded.dropped
-    unscored = [Role.REJECTED] if plan.is_judged else list(DUE[1:])
+    unscored = [Role.REJECTED] if plan.has_judge else list(DUE[1:])
     is_short = census.rows[unscored].any() or census.without_answer or has_dropped
-    is_short = is_short or owes_even_repeats(plan)
+    is_short = is_short or census.left_unlabelled or owes_even_repeats(plan)
     if plan.source.ranks.least(not is_short, "whether all rows were scored"):
         return None
     return _fates_by_keys(plan, passes)
@@ -79,6 +80,7 @@ def _fates_by_keys(plan: Plan, passes: Passes) -> dict[int, Floats] | None:
         if plan.source.listing:
             fates[keys.numbers >= plan.source.rows] = _ABSENT
         owed = _repeats_owed(plan, keys, fates == _ABSENT)
+        is_left = left_unlabelled(plan.source, keys)
         for slicing in plan.slicings:
             codes, size = keys.slice_codes(slicing.number), len(slicing)
             cells = codes.astype(np.int64) * _CELLS + fates
@@ -86,6 +88,9 @@ def _fates_by_keys(plan: Plan, passes: Passes) -> dict[int, Floats] | None:
             sums[slicing.number] = table = np.array(both, float).reshape(2, size, -1)
             if owed is not None:
                 table[1, :, _ABSENT] += np.bincount(codes, owed * weights, size)
+            if is_left is not None and plan.source.listing:  # each stands for rows not drawn
+                left = np.bincount(codes, is_left * weights, size)
+                table[1, :, Fate.UNLABELLED] += left / plan.source.listing.listed_share
         return sums
 
     return passes.fold_keys(DUE, of_keys, "the rows that were due")
@@ -167,6 +172,8 @@ class Account:
             lost = sums[..., Fate.SCORED] + sums[..., _WITHHELD] - scored
             sums[..., Fate.INVALID] += np.where(lost[0] > 0, lost.clip(min=0), 0)
             sums[..., Fate.SCORED] = scored
+            if plan.has_judge:
+                sums[1, :, Fate.SCORED] = (scored[1] - sums[1, :, Fate.UNLABELLED]).clip(min=0)
             self._sums.append(sums)
         self.is_whole = not by_keys and not absences
         if plan.source.listing:
@@ -203,16 +210,20 @@ class Account:
 
     def scored(self, where: Slice) -> int:
         """Count a slice's rows that have a score and a true outcome."""
-        is_own = where.model < self._plan.models.size and self._of(where)[0, Fate.SCORED]
-        return (
-            int(self._labelled[where.slicing][where.code if where.slicing else where.model])
-            if is_own
-            else 0
-        )
+        if where.model >= self._plan.models.size or not self._of(where)[0, Fate.SCORED]:
+            return 0
+        return int(self._labelled[where.slicing][where.code if where.slicing else where.model])
+
+    def rows_a_label(self, where: Slice) -> float:
+        """Give how many of a slice's scored rows there are for each with a true outcome."""
+        labelled = self.scored(where) if self._plan.has_judge else 0
+        return float(self._of(where)[0, Fate.SCORED] / labelled) if labelled else 1
 
     def empty_slices(self) -> Iterator[Slice]:
         """Yield the slices that were due, and have no scored row with a true outcome."""
         for slicing in self._plan.slicings[1:]:
+            if self._plan.has_judge and self._plan.kind.truth_column in slicing.columns:
+                continue  # the rows with no label are its null slice
             due = [Fate.SCORED, Fate.UNANSWERED, Fate.INVALID, _ABSENT, *self._unlabelled]
             if self._plan.evaluated.reader.abstained not in slicing.columns:
                 due.append(Fate.ABSTAINED)

@@ -101,7 +101,8 @@ class Tail(Study):
 
     def note(self, part: SliceView, calibrator: Calibrator, values: MetricValues) -> None:
         is_judged = not (part.slice.is_whole or part.slice.by in self.plan.slicings_by_truth)
-        if is_judged and part.sample.units >= self.plan.gate.min_units:
+        units = part.sample.units * self.summary.account.rows_a_label(part.slice)
+        if is_judged and units >= self.plan.gate.min_units:
             worst = self._worst.setdefault((part.slice.model, calibrator), defaultdict(_Worst))
             for key in (key for key in values if key.metric == "ece"):
                 value = values[key]._replace(rows=part.sample.rows)
@@ -113,8 +114,8 @@ class Tail(Study):
             slices = [where for where in every if where.model == model]
             missing = max(map(self.summary.account.missing, slices))
             values = {key: worst[key].value().exposed(beside=missing) for key in worst}
-            gated = (where for where in slices if where.by not in self.plan.slicings_by_truth)
-            is_unlabelled = self.plan.is_judged and not all(map(self.summary.rows_in, gated))
+            empty = self.summary.account.empty_slices() if self.plan.has_judge else ()
+            is_unlabelled = any(where.model == model for where in empty)
             if is_unlabelled or model in self.summary.biased:
                 values = dict.fromkeys(values, UNDEFINED)
             yield Figures(Slice(model), calibrator, values)

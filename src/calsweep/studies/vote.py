@@ -15,6 +15,8 @@ from calsweep.calibrate.maps import Uncalibrated, calibrate
 from calsweep.core.arrays import Codes, Floats
 from calsweep.core.lazy import cpu, scipy, torch
 from calsweep.data.batch import Batch
+from calsweep.data.kinds import InputKind
+from calsweep.data.kinds.confidence import Confidence
 from calsweep.io.read.columns import encode, spelled
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary.rows import Rows
@@ -57,7 +59,7 @@ def read_ballots(every: Rows, plan: Plan) -> tuple[pl.DataFrame, list[str], int]
     ballots = pl.DataFrame(columns | rows.notes).with_columns(reference=reference)
     if data.prediction:
         sides = rows.column(data.prediction), rows.column(data.label)
-        ballots, answers, classes = _with_stated_answers(ballots, *sides)
+        ballots, answers, classes = _with_stated_answers(ballots, *sides, plan.kind)
     else:
         answers = plan.kind.class_names or list(map(str, range(rows.notes["classes"].max())))
         classes = len(answers)
@@ -70,18 +72,24 @@ def read_ballots(every: Rows, plan: Plan) -> tuple[pl.DataFrame, list[str], int]
 
 
 def _with_stated_answers(
-    ballots: pl.DataFrame, said: pa.Array, true: pa.Array
+    ballots: pl.DataFrame, said: pa.Array, true: pa.Array, kind: InputKind
 ) -> tuple[pl.DataFrame, list[str], int]:
     """Number the answers and references, which are columns beside a confidence. The classes are
     the references, so that a judge's stray words weigh on no other vote."""
 
-    def words(column: pa.Array, other: pa.Array) -> pl.Series:
+    assert isinstance(kind, Confidence)
+
+    def words(column: pa.Array, other: pa.Array) -> pl.DataFrame:
         is_mixed = pa.bool_() == column.type != other.type  # true is then 1
         codes, values = encode(column.cast(pa.int8()) if is_mixed else column)
-        return pl.Series(spelled(values).take(pa.array(codes)))
+        spellings = spelled(values)
+        return pl.DataFrame({"word": spellings, "key": kind.canonical(spellings)})[codes]
 
-    answer = words(said, true)
-    reference = words(true, said).set(ballots["reference"].is_null(), None)
+    # What counts as the same answer gets one spelling, which is a reference's if any has it.
+    both = pl.concat([words(true, said), words(said, true)])
+    alike = both.select(pl.first("word").over("key")).to_series()
+    answer, reference = alike[len(true) :], alike[: len(true)]
+    reference = reference.set(ballots["reference"].is_null(), None)
     classes = reference.drop_nulls().unique().sort().to_list()
     counts = answer.alias("word").value_counts().sort("count", "word", descending=True)
     answers = list(dict.fromkeys([*classes, *counts["word"]]))

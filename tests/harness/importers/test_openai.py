@@ -347,3 +347,16 @@ def test_a_model_with_no_logprobs_is_not_counted_as_silent(rows_and_results):
     )
     assert "only accuracy" in out
     assert dict(results.metrics.select("model", "value").rows()) == {"closed": 1, "open": 0}
+
+
+def test_more_ways_to_word_an_answer(rows_and_results):
+    replies = {
+        "<answer>B</answer><confidence>0.85</confidence>": "B",
+        "I think it's B. Confidence: 85%": "B",
+        "A. Wrong\nB. Right\nSo much for these two. Confidence: 85%": "",
+        "Answer: 1,000\nConfidence: 85%": "1000",
+        "<answer>42.0</answer> Confidence: 85%": "42",
+    }
+    records = [in_words(name, reply) for name, reply in zip("abcde", replies, strict=True)]
+    rows, _, _ = rows_and_results(records, dict(zip("abcde", "BBAAA", strict=True)))
+    assert rows["answer"].to_list() == list(replies.values())

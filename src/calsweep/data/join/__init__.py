@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from calsweep.core.errors import InputError, listing
 from calsweep.core.settings import Config
-from calsweep.data.join import by_id, by_position, by_row
+from calsweep.data.join import behind_a_judge, by_id, by_position, by_row
 from calsweep.data.join.columns import check_split, taken_from
 from calsweep.data.join.joined import Joined
 from calsweep.data.join.labels_file import LabelsFile, Last
@@ -28,6 +28,8 @@ def join(
     matched = by_row.match(stored, labels, config) or by_id.match(stored, labels, taken, config)
     if matched is None:
         by_position.check(stored, labels, config)
+    if config.needs.judged:
+        behind_a_judge.check(stored, labels, taken, matched, config)
     if to_fit and to_fit.contents == stored.contents:
         joined = Joined(stored, labels, taken, matched)
         return joined, joined

@@ -46,6 +46,7 @@ class Joined(Source):
                 absent=len(matched.absent),
                 has_repeats=matched.has_repeats,
                 repeats=matched.repeats,
+                listed_share=matched.listed / stored.rows,
             )
         self._bounds: dict[tuple[str, range], pa.Array | None] = {}
         if labels.truth in taken and not labels.source.is_mapped:

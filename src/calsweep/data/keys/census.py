@@ -20,7 +20,7 @@ from calsweep.core.arrays import Mask, Units, take
 from calsweep.core.fold import added
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import Config
-from calsweep.data.keys import BatchKeys, Role
+from calsweep.data.keys import BatchKeys, Role, judged
 from calsweep.data.keys.counts import Distinct, Largest
 from calsweep.data.keys.judged import GRADED
 from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
@@ -54,6 +54,7 @@ class Census:
     without_answer: int = 0  # rows that abstained or went unanswered, of those that are due
     unanswered: int = 0  # those of them that did not abstain
     unlabelled: int = 0  # rows that were due and have an answer, but no label
+    left_unlabelled: int = 0  # those of them that are in the sample behind a judge
     right_abstentions: int = 0  # with the outcome 1, which may be a hand-off's
     remarks: dict[str, int] = field(default_factory=dict)  # see InputKind
     restarts: Restarts | None = None
@@ -133,6 +134,8 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
         (census, last), columns = _count(keys, models), batch.keys
         census.absent = int(census.rows[Role.REJECTED]) * reader.source.is_absent(start)
         census.unlisted = reader.count_unlisted(batch, keys)
+        if (is_left := judged.left_unlabelled(reader.source, keys)) is not None:
+            census.left_unlabelled = int(is_left.sum())
         census.repeats = _repeats(reader.source, keys, models) if owes_all else None
         evaluated = keys.has_role(Role.EVALUATED)
         with lock:

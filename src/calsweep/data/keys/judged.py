@@ -10,6 +10,7 @@ from calsweep.data.keys import NO_VERDICT, BatchKeys, Role
 from calsweep.data.kinds.confidence import Confidence
 from calsweep.data.kinds.labels import RowFilter
 from calsweep.io.read.columns import floats, missing
+from calsweep.io.read.source import RawBatch, Source
 
 GRADED = Role.EVALUATED, Role.UNSCORED  # the roles of the rows that a judge has seen
 _LEAST_PROPENSITY = 1e-12
@@ -54,6 +55,26 @@ def read_propensities(
         may_drop=False,
     )
     return np.where(is_labelled & is_possible, chance, 1)
+
+
+def weights_of_the_absent(
+    source: Source, batch: RawBatch, propensity: str | None, weights: Floats | None
+) -> Floats | None:
+    """Weigh a sample's rows that have no prediction [n]. Each stands for others that have none."""
+    assert source.listing
+    if (share := source.listing.listed_share) >= 1:
+        return weights
+    chance = floats(batch.keys[propensity]) if propensity else np.full(batch.rows, share)
+    chance = np.where((chance > _LEAST_PROPENSITY) & (chance <= 1), chance, share)
+    return (1 if weights is None else weights) / chance
+
+
+def left_unlabelled(source: Source, keys: BatchKeys) -> Mask | None:
+    """Mark the rows that a sample lists with no label. None if no file lists only a sample."""
+    file = source.listing
+    if not file or file.listed_share >= 1 or keys.verdict is None:
+        return None
+    return keys.has_role(Role.UNSCORED) & keys.has_answer & ~file.unlisted(keys.numbers)
 
 
 def is_graded(keys: BatchKeys) -> Mask:

@@ -231,6 +231,8 @@ class KeyReader(SettledKeys):
             rows.ignore(self.kind.is_ignored(batch.keys[name]))
         if name := self._data.weight:
             weights = roles.read_weights(batch.keys[name], name, rows)
+        if self._needs.judged:
+            weights = judged.weights_of_the_absent(self.source, batch, self.propensity, weights)
         rows.set_aside(rows.kept)
         role = roles.roles_of(rows, np.ones(batch.rows, np.bool_), None)
         models, unit = self._models_and_units(batch, seen)

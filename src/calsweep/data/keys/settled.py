@@ -22,7 +22,7 @@ from calsweep.data.keys.splits import Sides
 from calsweep.data.kinds import InputKind
 from calsweep.data.kinds.labels import Columns
 from calsweep.data.kinds.multilabel import CLASS
-from calsweep.io.read.columns import Groups, floats
+from calsweep.io.read.columns import Groups, floats, missing
 from calsweep.io.read.source import Buffers, Partition, RawBatch, Source
 from calsweep.io.read.types import is_number, is_numeric
 
@@ -221,7 +221,7 @@ class SettledKeys:
             models = np.broadcast_to(
                 self.models.find([batch.keys[name] for name in by]), batch.rows
             )
-            return np.bincount(models[~kind.lacks_confidence(batch.keys)], minlength=size)
+            return np.bincount(models[~missing(batch.keys[kind.columns[0]])], minlength=size)
 
         batches = self.source.scan([*by, *kind.columns])
         return np.asarray(self.fold_keys("who gives a confidence", batches, count) == 0)

@@ -89,7 +89,8 @@ def choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | No
         choices = " or ".join(f"data.{role}={named[role][0]}" for role in roles)
         fault = "there is more than one prediction column"
         raise InputError(f"{source.name}: {fault}. Choose with only one of {choices}.")
-    is_implied = data.scale or data.normalize or data.classes or data.confidence_pattern
+    has_classes = data.classes and not data.prediction
+    is_implied = data.scale or data.normalize or has_classes or data.confidence_pattern
     if {CONFIDENCE, ORDER}.isdisjoint(config.needs.offers) and not is_implied:
         return None
     if SKETCH_COLUMN in source.names:

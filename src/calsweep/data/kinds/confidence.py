@@ -22,6 +22,7 @@ from calsweep.io.read.source import Source
 from calsweep.io.read.types import is_numeric, plain
 
 OF_OUTCOMES = "prediction", "pass_mark", "success", "fractional"  # keys under `data`
+_APPROVALS = ""  # among the counts of outcomes, none of which is empty
 _LIST_THE_CLASSES = (
     "Spell both alike. Or if one has names and the other their numbers, list the names from "
     "number 0 on, as in 'data.classes=[no,maybe,surely]'."
@@ -97,8 +98,8 @@ class Confidence(BinaryProbability):
             return self._are_successes(column, name, rows)
         numbers = as_numbers(column)
         fault = (
-            "is not true, false, 0 or 1. Convert it. Or only if the true labels are written in the "
-            "same way, set data.success or data.pass_mark, which apply to both."
+            "is not true, false, 0 or 1. List the words for a success, of both verdicts and true "
+            "labels, in data.success. Or if both are grades on one scale, set data.pass_mark."
         )
         is_bad = (numbers != 0) & (numbers != 1)
         rows.reject(is_bad, name, lambda row: f"the verdict {column[row].as_py()!r} {fault}")
@@ -106,7 +107,7 @@ class Confidence(BinaryProbability):
 
     def _are_successes(self, column: pa.Array, name: str, rows: RowFilter) -> Mask:
         if not self.data.success:
-            return _successes(column, name, self.data.pass_mark, rows)
+            return _successes(column, name, self.data, rows)
         codes, words = _words(column)
         rows.reject(np.isin(words, ["", "nan"]).take(codes), name, "it is empty.")
         return np.isin(words, self._success).take(codes)
@@ -122,10 +123,14 @@ class Confidence(BinaryProbability):
             fault = f"columns {names[0]!r} and {names[1]!r} are {kinds}, and cannot be compared"
             raise InputError(f"{self.source_name}: {fault}. {_LIST_THE_CLASSES}")
         said, true = (encode(s.cast(pa.int8()) if s.type == pa.bool_() else s) for s in sides)
-        words = [self._as_classes(self._compared(spelled(side.values))) for side in (said, true)]
+        words = [self.canonical(spelled(side.values)) for side in (said, true)]
         shared = pc.unique(pa.concat_arrays(words))
         of_said, of_true = (pc.index_in(own, shared).to_numpy() for own in words)
         return np.asarray(of_said.take(said.codes) == of_true.take(true.codes))
+
+    def canonical(self, words: pa.Array) -> pa.Array:
+        """Spell answers and labels alike where they count as the same."""
+        return self._as_classes(self._compared(words))
 
     def _as_classes(self, words: pa.Array) -> pa.Array:
         """Replace the names that data.classes lists by their numbers. Other words stay."""
@@ -160,12 +165,20 @@ class Confidence(BinaryProbability):
             return {}
         codes, words = _words(columns[self.data.correct])
         counts: collections.Counter[str] = collections.Counter()
+        counts[_APPROVALS] += self._approves_any(columns)
         of_words = np.bincount(codes[chosen], minlength=len(words))
         for word, count in zip(words, of_words, strict=True):
             counts[word] += int(count)
         what = f"{self.source_name}, column {self.data.correct!r}: distinct outcomes"
         limits.enforce(len(+counts), limits.OUTCOMES, what, "Check data.correct.")
         return dict(+counts)
+
+    def _approves_any(self, columns: Columns) -> bool:
+        """Whether data.success has a word of the judge's, if it needs one."""
+        verdicts = columns.get(self.data.judge or "")
+        if verdicts is None or verdicts.type == pa.bool_():
+            return True
+        return not set(_words(verdicts)[1]).isdisjoint(self._success)
 
     def remarks(self, counts: Mapping[str, int], wants_nll: bool) -> Iterator[str]:
         if self._labels is not None:
@@ -175,6 +188,10 @@ class Confidence(BinaryProbability):
                 way_out = _LIST_THE_CLASSES if self.data.prediction else "Spell both alike."
                 raise InputError(f"{self.source_name}: {fault}. {way_out}")
             return
+        if _APPROVALS not in counts:
+            fault = f"column {self.data.judge!r} never has data.success={self.data.success}"
+            raise InputError(f"{self.source_name}: {fault}. Add the judge's word for a success.")
+        counts = {word: count for word, count in counts.items() if word != _APPROVALS}
         others = {word: count for word, count in counts.items() if word not in self._success}
         shown, where = listing(sorted(others)), f"column {self.data.correct!r}"
         if len(others) == len(counts) > 1:
@@ -222,14 +239,16 @@ def _words(column: pa.Array) -> tuple[Codes, list[str]]:
     return codes, [truths.get(word, word) for word in words]
 
 
-def _successes(column: pa.Array, name: str, mark: float | None, rows: RowFilter) -> Mask:
-    numbers = as_numbers(column)
+def _successes(column: pa.Array, name: str, data: Data, rows: RowFilter) -> Mask:
+    numbers, mark = as_numbers(column), data.pass_mark
 
     def complaint(row: int) -> str:
         way_out = "If outcomes are words, list those that mean success in data.success."
         if np.isfinite(numbers[row]):
             way_out = "For a reward or a grade, set data.pass_mark to the least that is a success."
-        if 0 < numbers[row] < 1:
+        if data.judge:
+            way_out = f"If it is undecided, leave the cell empty. {way_out}"
+        elif 0 < numbers[row] < 1:
             way_out += " For a tie or a share of votes, set data.fractional=true."
         demand = "true, false, 0 or 1" if mark is None else "a number"
         return f"the label {column[row].as_py()!r} is not {demand}. {way_out}"

@@ -12,35 +12,47 @@ from calsweep.core.arrays import Floats
 from calsweep.io.read.columns import encode
 
 # These patterns are read by both polars and `re`, so they have no look-around.
-THOUGHT = r"(?s)^.*(?:</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)"
-THINKING = r"<think>|\[THINK\]|<\|channel\|>analysis"
+THOUGHT = r"(?s)^.*(?:</think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>)"
+THINKING = r"<think(?:ing)?>|\[THINK\]|<\|channel\|>analysis"
 
 _NUMBER = r"[-−]?(?:[0-9]+(?:[.,][0-9]+)*|\.[0-9]+)(?:e[-+]?[0-9]{1,2})?"
 _PERCENT = r"[ \xa0\u202f]*(?:\\?%|\uff05|per ?cent\b)"
-_OUT_OF = r" *(?:/|(?:out )?of) *"
+_OUT_OF = r"[ *(]*(?:/|(?:out )?of|in|on a scale (?:of|from) [01] to) *"
 _UNIT = rf"(?:{_PERCENT}|{_OUT_OF}{_NUMBER})"
-_UP_TO = r" *(?:[-\u2013\u2014~]|to|or|and) *"
+_UP_TO = r" *(?:[-=]>|[-\u2013\u2014~→]|to|or|and) *"
 _AMOUNT = rf"{_NUMBER}{_UNIT}?(?:{_UP_TO}{_NUMBER}{_UNIT}?)?"
 
 _NOUN = (
     r"(?:\b|_)(?:confidence|certainty)(?:[ _]?(?:level|score|rating|estimate|value))?"
     r"(?: in (?:my|this|the|that)(?: \w+)? ?(?:answer|choice|guess)?)?"
 )
-# As in "Confidence (0-100):".
-_SCALE = rf"(?: *[(\[][^)\]\n]{{0,20}}{_NUMBER}%?{_UP_TO}{_NUMBER}%?[)\]]| *\(%\))?"
-_HEDGES = "about|around|approximately|roughly|very|high|medium|moderate|low"
-_LINK = rf"""[>\s:\uff1a=*_"'\]](?:[\s:\uff1a=*_"'`()\[\]{{}}$~≈]|\b(?:is|of|at|{_HEDGES})\b|- )*"""
-_AFTER_A_NOUN = rf"{_NOUN}{_SCALE}{_LINK}{_AMOUNT}(?:[.)] | \w)?"
+# As in "Confidence (0-100):". Its group is the top of the scale.
+_SCALE = rf"(?: *[(\[][^)\]\n]{{0,20}}{_NUMBER}%?{_UP_TO}({_NUMBER})%?[)\]]| *\((%)\))?"
+_HEDGE = r"\b(?:is|of|at|about|around|approximately|roughly|very|(?:high|medium|moderate|low),?)"
+_MARKUP = r"""[\s:\uff1a=*_"'`|()\[\]{}$~≈\u2014]|- |</?[a-z]+>|\\boxed"""
+_LINK = rf"""(?:[>\s:\uff1a=*_"'\]]|</[bi]>)(?:{_MARKUP}|{_HEDGE})*"""
+# What makes the number before it a bound, or that of one option among several.
+_NO_SINGLE = rf"\+| or (?:higher|more|above|lower|less|below)| for \S+ {_NUMBER}"
+_AFTER_A_NOUN = rf"{_NOUN}{_SCALE}{_LINK}{_AMOUNT}(?:{_NO_SINGLE}|[.)] | \w)?"
 
-_BOUND = (
-    r"(?:\b(?:not|never|cannot|than|least|most|over|under|above|below|nearly|almost)|n['\u2019]t)"
-)
 _OF_STATISTICS = r"[ -](?:interval|level|bound|limit|band|region)"
 _BEFORE_A_WORD = (
-    rf"(?:{_BOUND}(?: [a-z]+)? \**)?(?:{_NUMBER}(?:{_PERCENT})?{_UP_TO})?{_NUMBER}{_PERCENT}"
+    rf"(?:{_NUMBER}(?:{_PERCENT})?{_UP_TO})?{_NUMBER}{_PERCENT}"
     rf"\** +\**(?:sure|certain(?:ty)?|confident|confidence(?:{_OF_STATISTICS}| *:)?)"
 )
 STATEMENT = rf"(?i){_AFTER_A_NOUN}|{_BEFORE_A_WORD}"
+
+# Words before a number by which it is a bound, a wish, the past, or someone else's.
+_BOUND = r"\b(?:than|least|most|over|under|above|below|nearly|almost|for|at|to be)(?: [a-z]+)? "
+_DENIAL = r"(?:\b(?:not|never|cannot|nobody|no one|if|was|you|we)|n['\u2019]t) [a-z'\u2019 ]{0,30}"
+_UNMEANT = rf"(?:{_BOUND}|{_DENIAL})\**"
+_OF_A_TEST = r"\b(?:for|at) (?:a|the) "
+_WITH_CONTEXT = rf"(?i)(?:{_OF_A_TEST})?{_AFTER_A_NOUN}|(?:{_UNMEANT})?{_BEFORE_A_WORD}"
+# The prompts of Tian and others (2023), and of Xiong and others (2024).
+_REWORDED = {
+    r"(?i)(\bguess\W*:.*\n\W*)probability": "${1}confidence",
+    r"(?i)answer and (confidence[^:\n]*:).*, ": "${1} ",
+}
 
 _ALONE = rf"(?i)^\s*({_AMOUNT})\s*$"
 _PARTS = re.compile(rf"({_NUMBER})(?:({_PERCENT})|{_OUT_OF}({_NUMBER}))?", re.IGNORECASE)
@@ -78,7 +90,9 @@ class Statements:
             return pl.Series(found, dtype=pl.List(pl.String))
         if self._takes_bare:
             said = said.str.replace(_ALONE, "confidence: ${1}")
-        return said.str.extract_all(STATEMENT)
+        for form, usual in _REWORDED.items():
+            said = said.str.replace_all(form, usual)
+        return said.str.extract_all(_WITH_CONTEXT)
 
     def _groups(self, pattern: re.Pattern[str], reply: str) -> list[str]:
         """Give the pattern's group in each match, with a unit such as % that follows it."""
@@ -87,24 +101,34 @@ class Statements:
 
     def _statement(self, words: str) -> float:
         if noun := re.match(rf"{_NOUN}{_SCALE}({_LINK})({_AMOUNT})(.*)", words, re.IGNORECASE):
-            link, amount, rest = noun.groups()
-            is_bare = not re.search(_UNIT, amount, re.IGNORECASE)
-            counts_things = rest.startswith(" ") and not re.search(r"[:\uff1a=>]", link)
-            opens_a_list = "\n" in link and amount.isdigit() and rest
-            return (
-                _NO_STATEMENT
-                if is_bare and (counts_things or opens_a_list)
-                else self._amount(amount)
-            )
-        if re.search(rf"^{_BOUND}|{_OF_STATISTICS}$", words, re.IGNORECASE):
-            return _NO_STATEMENT
+            top, percent, link, amount, rest = noun.groups()
+            return self._after_a_noun(link, amount, rest, "100" if percent else top)
+        own = re.split(r"(?i)\b(?:but|and|so) ", words)[-1]  # the clause that has the number
+        if re.search(rf"^(?:{_UNMEANT}|{_OF_A_TEST})|{_OF_STATISTICS}$", own, re.IGNORECASE):
+            is_range = len(_PARTS.findall(words)) > 1
+            return math.nan if is_range else _NO_STATEMENT
         # In "25% Confidence: 90%", the first number is the answer and the second has been missed.
         return math.nan if words.endswith(":") else self._amount(words)
+
+    def _after_a_noun(self, link: str, amount: str, rest: str, top: str | None) -> float:
+        """Read an amount, given the words around it and the top of any scale that is named."""
+        if re.match(_NO_SINGLE, rest, re.IGNORECASE):
+            return math.nan
+        if re.search(_UNIT, amount, re.IGNORECASE):
+            return self._amount(amount)
+        counts_things = rest.startswith(" ") and not re.search(r"[:\uff1a=>]", link)
+        opens_a_list = "\n" in link and amount.isdigit() and rest
+        if counts_things or opens_a_list:
+            return _NO_STATEMENT
+        if top is None:
+            return self._amount(amount)
+        may_be_a_share = amount.lstrip("0").startswith((".", ",")) and top not in ("1", "1.0")
+        return math.nan if may_be_a_share else self._amount(f"{amount}/{top}")
 
     def _amount(self, words: str) -> float:
         """Read the one number in some words. Only a bare one may be given outside 0 to 1."""
         parts = _PARTS.findall(words)
-        if len(parts) != 1:  # a range
+        if len(parts) != 1 or parts[0] == ("50", "", "50"):  # a range, or odds
             return math.nan
         ((number, percent, whole),) = parts
         low, high = map(Fraction, map(str, self._scale or (0, 1)))

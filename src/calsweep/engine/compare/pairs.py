@@ -38,7 +38,7 @@ def pair_units(
     if (
         ours.plan.has_truth
         and theirs.plan.has_truth
-        and not (ours.plan.is_judged or theirs.plan.is_judged)
+        and not (ours.plan.has_judge or theirs.plan.has_judge)
     ):
         # A unit may have more rows on one side, as with repeats. Its labels must then overlap.
         unequal = pl.col("labels") != pl.col("labels_other")

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from calsweep.config import record
 from calsweep.config.compose import compose_one
+from calsweep.config.ways import WAY
 from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.core.lazy import torch
 from calsweep.data.kinds import KINDS, InputKind
@@ -96,11 +97,14 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
         raise InputError(
             f"{folder.location}: no calibrator was fitted here. Run with calibrators=temperature."
         )
-    named = [job for job in jobs if source in (None, job["job"]) or _is_at(job["source"], source)]
+    named = [
+        job
+        for job in jobs
+        if source in (None, job["job"], job.get(WAY)) or _is_at(job["source"], source)
+    ]
     if len(named) != 1:
-        sources = [job["source"] for job in named or jobs]
-        ids = [job["job"] for job in named or jobs]
-        choices = sources if len(set(sources)) == len(sources) else ids
+        by_key = ([job.get(key) for job in named or jobs] for key in ("source", WAY, "job"))
+        choices = next(names for names in by_key if len(set(names) - {None}) == len(names))
         raise InputError(
             f"{folder.location}: choose the job with --source, as one of {listing(choices)}."
         )
@@ -110,7 +114,8 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
     names = list(dict.fromkeys(fits["calibrator"].to_pylist()))
     fitted = [name for name in names if name != "none"] or names  # it has only thresholds
     if fitted == ["temperature", "platt"]:  # as a confidence has by default
-        fitted = fitted[:1]
+        gated = record.settings_in(job["config"])["gate"]["calibrator"]
+        fitted = [gated] if gated in fitted else fitted[:1]
     if (calibrator is None and len(fitted) > 1) or calibrator not in (None, *names):
         raise InputError(
             f"{folder.location}: choose with --calibrator, as one of {listing(names)}."

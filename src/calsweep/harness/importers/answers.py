@@ -20,16 +20,17 @@ _SPECIAL = re.compile(r"<[|\uff5c][^|\uff5c]*[|\uff5c]>|</s>|<(end_of_turn|eos|p
 _OPENING = re.compile(r"\W*((the )?(correct |final )?answer( is)?\W*)?", re.IGNORECASE)
 _LETTERS = 26
 # What may stand before an option that is the answer, and after it.
-_MARKED = re.compile(r"(answer(\s+is|\W*:)|\\boxed)\W*$", re.IGNORECASE)
-_STATED = re.compile(r"(\bis|:|=)\W*$")
+_MARKED = re.compile(r"(answer(\s+is|\W*:|>)|\\boxed)\W*$", re.IGNORECASE)
+_STATED = re.compile(r"(\bis|\bit['\u2019]s|:|=)\W*$")
 _OWN_LINE, _PUNCTUATED = re.compile(r"[^\w\n]*(\n|$)"), re.compile(r"[.,:;)*\]]")
 _JOINED = re.compile(r"[ )*\]]*(,( *(or|and)\b)?|/|or\b|and\b)[ (*\[]*", re.IGNORECASE)
 _CONFIDENCE = re.compile(STATEMENT)
 # An answer that is no option: where it is marked as one, or as a reply of a few words.
 _ANY_ANSWER = re.compile(
-    r"\\boxed\{([^{}]*)\}|answer(?:\s+is|\W*:)[\s:*]*(\S.*?)(?:\.\s|\n|$)", re.I
+    r"\\boxed\{([^{}]*)\}|answer(?:\s+is|\W*:|>)[\s:*]*([^\s<].*?)(?:\.\s|</|\n|$)", re.I
 )
 _FEW_WORDS = re.compile(r"\s*(\S+(?: \S+){0,3})\s*")
+_NUMERAL = re.compile(r"^(-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+))(?:\.0+)?$")  # 1,000 and 1000.0
 
 
 class Position(NamedTuple):
@@ -180,7 +181,11 @@ class LabelSet:
         }
         if short := not marked and _FEW_WORDS.fullmatch(said):
             marked = {self._key(short[1].strip("*$ ."))}
-        return self._by_key.get(key := marked.pop(), key) if len(marked) == 1 else ""
+        if len(marked) != 1:
+            return ""
+        key = marked.pop()
+        plain = _NUMERAL.sub(lambda number: number[1].replace(",", ""), key)
+        return self._by_key.get(key) or self._by_key.get(plain, plain)
 
     def _locate(self, text: str, is_cut_off: bool) -> tuple[str, re.Match[str] | None] | None:
         """Blank out a text's reasoning, and find its option. None if it ends inside the former."""
@@ -207,12 +212,19 @@ class LabelSet:
                 return match
             is_article = match[0] == "a" and re.match(r" \w", after)
             if not self._opens_a_list(text, match.end()) and (
-                (opens and _PUNCTUATED.match(after))
+                (opens and _PUNCTUATED.match(after) and not self._goes_through_all(text))
                 or (_MARKED.search(before[-30:]) and not is_article)
                 or (ends and _STATED.search(before[-30:]))
             ):
                 placed.append(match)
         return placed[0] if len({self._key(match[0]) for match in placed}) == 1 else None
+
+    def _goes_through_all(self, text: str) -> bool:
+        """Whether lines open with different options, as in "A. Wrong" and then "B. Right"."""
+        lines = (line.lstrip(" *(") for line in text.splitlines())
+        openings = ((line, self._pattern.match(line)) for line in lines)
+        listed = {m[0] for line, m in openings if m and _PUNCTUATED.match(line, m.end())}
+        return len(listed) > 1
 
     def _opens_a_list(self, text: str, at: int) -> bool:
         """Whether another option follows, as in "B or C", and not as in "B, C is wrong"."""

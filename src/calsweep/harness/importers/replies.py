@@ -20,6 +20,7 @@ COLUMNS = {
     "answers": pa.list_(pa.string()),
 }
 
+_FEWEST_STATEMENTS = 0.25  # as a share of the replies. Fewer were not asked for
 _NO_LOGPROBS = "Counted as unanswered, as the reply has no logprobs, like a refusal or an empty one"
 _NO_TEXT = "Counted as unanswered, as the reply is a refusal, is empty or was cut off"
 _IN_THOUGHT = "Counted as unanswered, as the reply was cut off in its reasoning"
@@ -72,7 +73,7 @@ def rows_of(requests: Sequence[Request], options: LabelSet, remarks: Remarks) ->
             [f"{said}, so the confidence is the share of choices that agree."],
         )
     rows = list(_by_text(requests, options, remarks))
-    if states.any():
+    if states.mean() >= _FEWEST_STATEMENTS:
         settings = {"data.confidence": "reply", "data.prediction": "answer"}
         return Read(rows, settings, [f"{said}, so the confidence is the one that they state."])
     way_out = "Ask with logprobs=true, for several choices, or for a line such as 'Confidence: 85%'"

@@ -19,6 +19,7 @@ class Listing(NamedTuple):
     # if the file does not list it. None if that is 1 for every row.
     repeats: Codes | None = None
     rows_an_example: int = 1
+    listed_share: float = 1  # of the source's rows
 
     def repeats_of(self, rows: Units) -> Codes:
         """Give `repeats` for rows by their numbers. It is 1 for an absent one."""

@@ -32,6 +32,7 @@ class ColumnUses:
     is_joined: bool = False  # whether a row's place may matter, so that an empty one is not skipped
     confidence: str | None = None  # the one column of predictions that may hold replies
     has_pattern: bool = False  # whether it does so in any case
+    is_judged: bool = False  # whether a file of labels must agree on the predictions that it has
 
     @classmethod
     def by(cls, config: Config, *, and_the_rest: bool = False) -> Self:
@@ -81,11 +82,13 @@ class ColumnUses:
         how = data.scale, drops, and_the_rest, one_hot, data.correct, labels
         confidence = data.confidence if data.confidence in by_use.get("prediction", ()) else None
         in_text = confidence, data.confidence_pattern is not None
-        return cls(uses, *how, only, key, bool(data.labels_path), *in_text)
+        return cls(uses, *how, only, key, bool(data.labels_path), *in_text, bool(data.judge))
 
     def of_labels(self, truth: str, stored_as: str, key: str | None) -> Self:
         """Adapt them to a file with no predictions, whose column `stored_as` is the `truth`."""
         kept = {n: use for n, use in self.uses.items() if n != truth and use not in _OF_THE_MODEL}
+        if self.is_judged:
+            kept |= {name: "other" for name, use in self.uses.items() if use == "prediction"}
         return replace(
             self,
             uses=kept | {stored_as: self.uses[truth]},

@@ -14,7 +14,7 @@ from calsweep.io.results.schema import DISCOVERED_GAP, WHOLE, model_keys
 _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
 _MOST_FIGURES = 32  # of a single model
-_BESIDE = ["accuracy", "temperature", "robustness"]
+_BESIDE = ["accuracy", "auroc", "temperature", "robustness"]
 _COUNTS = "true_labels", "labels_saved"
 _CORRECTED = "accuracy", "confidence", "gap", "ece"  # under data.judge
 # How a metric's `param` is shown, unless it is as " at 0.1".
@@ -123,9 +123,11 @@ def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits
         if row[""]:
             titles[metric_name(row)] = None
             cells[calibrator_name(row) if side_by_side else "value"] = figure(row, digits)
+        elif row["value"] is None:
+            continue
         elif row["metric"] == "temperature":
             cells["T"] = f"{row['value']:.3g}"
-        elif row["value"] is not None:
+        else:
             name = "acc" if row["metric"] == "accuracy" else metric_name(row)
             cells.setdefault(name, f"{row['value']:.3f}")
     entries = {label: cells for own in models.values() for label, cells in own.items()}

@@ -1,61 +1,61 @@
 """The corrected accuracy where some rows abstained or went unanswered.
 
-Rows with a confidence and rows without are corrected apart, as logs often give an outcome to all
-of the latter, which would make the labels no random draw of both together.
+Such rows are taken by their verdict, apart from those with a confidence. Logs often give an outcome
+to all of one kind, which would make the labels no random draw of both together.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from calsweep.core.arrays import Mask, take
+from calsweep.core.arrays import take
 from calsweep.data.keys import NO_VERDICT, Keys
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.judged.correction import Correction
 from calsweep.stats.judged.strata import Strata
 from calsweep.stats.metrics.estimate import Draws, MetricValue
 from calsweep.stats.metrics.ratios import mean_of
-from calsweep.stats.statistics.sample import RowSample, Tally
+from calsweep.stats.statistics.sample import RowSample
 from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator
 
 
 def accuracy_of_attempts(part: SliceView, calibrator: Calibrator) -> MetricValue:
-    """Average the accuracies of the graded rows, of the blanks with a verdict, and of the rest."""
-    blanks, bootstrap, credits = part.blanks.keys, part.bootstrap, part.plan.credits_handoffs
-    may_be_right = (blanks.answered | credits) & (blanks.verdict != NO_VERDICT)
-    judged, known = take(blanks, may_be_right), take(blanks, ~may_be_right)
-    parts = [(part.graded.keys, Correction(Strata.of(part, calibrator)).accuracy())]
-    if len(judged):
-        parts.append((judged, _corrected(judged, bootstrap)))
-    if len(known):
-        successes = known.successes_without_scores(False, credits)
-        parts.append((known, mean_of(_sample(known, bootstrap), successes)))
-
-    tallies = [_sample(keys, bootstrap).sum([]) for keys, _ in parts]
-    value = np.average([own.value for _, own in parts], weights=[t.totals.item() for t in tallies])
+    """Average the accuracies of the graded rows and of each kind of blank one, by their weights."""
+    graded = part.graded.keys, Correction(Strata.of(part, calibrator)).accuracy()
+    kinds, values = zip(graded, *_of_blanks(part), strict=True)
+    tallies = [_sample(keys, part.bootstrap).sum([np.ones(len(keys))]) for keys in kinds]
+    value = np.average([own.value for own in values], weights=[t.totals[0, 0] for t in tallies])
     draws = None
-    if bootstrap.resamples:
+    if part.bootstrap.resamples:
         weights = np.array([tally.resample()[0] for tally in tallies])
-        every = np.array([own.draws for _, own in parts])
+        every = np.array([own.draws for own in values])
         draws = Draws(*(every * weights).sum(axis=0) / weights.sum(axis=0))
-    return MetricValue(float(value), draws, (0, 1), sum(len(keys) for keys, _ in parts))
+    return MetricValue(float(value), draws, (0, 1), sum(map(len, kinds)))
+
+
+def _of_blanks(part: SliceView) -> Iterator[tuple[Keys, MetricValue]]:
+    """Yield the blank rows of each verdict, with the accuracy of their true labels."""
+    blanks, bootstrap = part.blanks.keys, part.bootstrap
+    may_be_right = blanks.answered | part.plan.credits_handoffs
+    if len(wrong := take(blanks, ~may_be_right)):
+        yield wrong, _all_wrong(wrong, bootstrap)
+    for verdict in 1, 0, NO_VERDICT:
+        if not len(keys := take(blanks, may_be_right & (blanks.verdict == verdict))):
+            continue
+        if len(labelled := take(keys, np.asarray(keys.is_labelled))):
+            sample = RowSample(bootstrap, labelled.unit, labelled.weight)
+            yield keys, mean_of(sample, labelled.label == 1)
+        elif verdict == NO_VERDICT:
+            yield keys, _all_wrong(keys, bootstrap)
+        else:  # they may be anything
+            never = np.zeros(bootstrap.resamples)
+            yield keys, MetricValue(0, Draws(never, never, never + 1))
+
+
+def _all_wrong(keys: Keys, bootstrap: Bootstrap) -> MetricValue:
+    return mean_of(_sample(keys, bootstrap), np.zeros(len(keys)))
 
 
 def _sample(keys: Keys, bootstrap: Bootstrap) -> RowSample:
     return RowSample(bootstrap, keys.unit, keys.own_weight)
-
-
-def _corrected(keys: Keys, bootstrap: Bootstrap) -> MetricValue:
-    """Correct the verdicts on some blank rows. With no label, they may be anything."""
-    assert keys.is_labelled is not None
-    if not keys.is_labelled.any():
-        never = np.zeros(bootstrap.resamples)
-        return MetricValue(0, Draws(never, never, never + 1))
-
-    def tally(sample: RowSample, outcomes: Mask) -> Tally | None:
-        return sample.sum([outcomes, outcomes]) if sample.rows else None  # there is no confidence
-
-    sample, is_approved = RowSample(bootstrap, keys.unit, keys.weight), keys.is_approved
-    sides = keys.is_labelled & is_approved, keys.is_labelled & ~is_approved
-    tallies = [tally(sample.part(side), keys.label[side] == 1) for side in sides]
-    graded = tally(_sample(keys, bootstrap), is_approved)
-    return Correction(Strata(sample.part(keys.is_labelled), [graded, *tallies])).accuracy()

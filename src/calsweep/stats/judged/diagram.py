@@ -23,27 +23,25 @@ def corrected_diagram(strata: Strata) -> Floats:
     rejected). The three proportions' limits are joined in squares (Zou and Donner 2008).
     """
     figures, *sides = (_of_stratum(strata, tally) for tally in strata.tallies)
-    approval = figures[_ACCURACY:]
-    shares = np.array([approval[0], 1 - approval[0]])
-    rates, lows, highs = np.stack(sides, axis=1)[_ACCURACY:]
-    # A verdict with no label in its bin has the rate that it has in the slice, or else the other's.
-    is_unknown, labelled = np.isnan(rates), strata.observed[1:]
-    overall = [
-        side.outcome.sum() / side.weight.sum() if side.weight.any() else np.nan for side in labelled
-    ]
-    rates = np.where(is_unknown, np.array(overall)[:, None], rates)
-    rates = np.where(np.isnan(rates), rates[::-1], rates)
+    approval, least_approval, most_approval = figures[_ACCURACY:]
+    measured, lows, highs = np.stack(sides, axis=1)[_ACCURACY:]  # each [approved or not, bins]
+    shares, is_unknown = np.array([approval, 1 - approval]), np.isnan(measured)
+    rates = np.where(is_unknown, _rates_in_the_slice(strata)[:, None], measured)
     accuracy = np.where(is_unknown.all(axis=0), np.nan, (shares * rates).sum(axis=0))
 
-    errors = np.abs(approval[1:] - approval[0]) * np.abs(rates[0] - rates[1])
-    errors = np.where(rates[0] >= rates[1], errors, errors[::-1])
-    ends = np.where(is_unknown, 0, lows), np.where(is_unknown, 1, highs)
-    down, up = (
-        np.sqrt(np.square(shares * (end - rates)).sum(axis=0) + error**2)
-        for end, error in zip(ends, errors, strict=True)
-    )
+    moves = [(end - approval) * (rates[0] - rates[1]) for end in (least_approval, most_approval)]
+    falls = [np.minimum(*moves), *shares * (np.where(is_unknown, 0, lows) - rates)]
+    rises = [np.maximum(*moves), *shares * (np.where(is_unknown, 1, highs) - rates)]
+    down, up = np.linalg.norm([falls, rises], axis=1)
     figures[_ACCURACY:] = np.clip([accuracy, accuracy - down, accuracy + up], 0, 1)
     return figures
+
+
+def _rates_in_the_slice(strata: Strata) -> Floats:
+    """Give each verdict's accuracy over all bins, or both verdicts' if it has no label."""
+    totals = strata.observed
+    sides = (s if s.weight.any() else totals.labelled for s in (totals.approved, totals.rejected))
+    return np.array([side.outcome.sum() / side.weight.sum() for side in sides])
 
 
 def _of_stratum(strata: Strata, tally: Tally | None) -> Floats:

@@ -5,6 +5,7 @@ by confidence, and by slice. It cannot see a choice by anything else, such as th
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -65,10 +66,8 @@ def _by_verdict_and_confidence(whole: SliceView) -> Iterator[_Groups]:
     calibrators = whole.summary.calibrators_of(model) or plan.calibrators
     binned = (one for one in calibrators if CONFIDENCE not in plan.lacks(model, one))
     strata = first_bins(whole, next(binned, calibrators[0]))
-    graded, edges = (
-        strata.observed.graded,
-        strata.binning.edges if strata.binning else np.array([0, 1]),
-    )
+    graded = strata.observed.graded
+    edges = strata.binning.edges if strata.binning else np.array([0, 1])
     approved, rejected = (
         _weights_by_bucket(tally, whole, len(edges) - 1) for tally in strata.tallies[1:]
     )
@@ -77,17 +76,21 @@ def _by_verdict_and_confidence(whole: SliceView) -> Iterator[_Groups]:
         "that the judge calls wrong": (graded.weight - graded.outcome, rejected),
         "": (graded.weight, approved + rejected),
     }
-    for summed, lows in (np.cumsum, np.zeros_like(edges[1:])), (None, edges[:-1]):
-        for verdict, (weight, by_bucket) in sides.items():
-            if summed:
-                weight, by_bucket = summed(weight), summed(by_bucket, axis=0)
-            filled = np.flatnonzero(weight > 0)
-            words = [_in_words(verdict, lows[at], edges[at + 1]) for at in filled]
-            labelled = by_bucket[filled].sum(axis=-1)
-            # Units that share a bucket by chance add to its square.
-            squares = np.square(by_bucket[filled]).sum(axis=-1) - labelled**2 / by_bucket.shape[-1]
-            order = slice(None, None, -1)  # the widest first, which is the simplest to tell
-            yield _Groups(words[order], weight[filled][order], labelled[order], squares[order])
+    for verdict, (weight, by_bucket) in sides.items():
+        up_to = [_in_words(verdict, 0, high) for high in edges[1:]]
+        # The widest go first, as on a tie they are the simplest to tell.
+        yield _filled(up_to[::-1], weight.cumsum()[::-1], by_bucket.cumsum(axis=0)[::-1])
+    for verdict, (weight, by_bucket) in sides.items():
+        yield _filled([_in_words(verdict, *ends) for ends in pairwise(edges)], weight, by_bucket)
+
+
+def _filled(words: list[str], graded: Floats, by_bucket: Floats) -> _Groups:
+    """Keep the groups that have rows. `by_bucket` [groups, buckets] is their labelled weight."""
+    labelled = by_bucket.sum(axis=-1)
+    # Units that share a bucket by chance add to its square.
+    squares = np.square(by_bucket).sum(axis=-1) - labelled**2 / by_bucket.shape[-1]
+    kept = np.flatnonzero(graded > 0)
+    return _Groups([words[at] for at in kept], graded[kept], labelled[kept], squares[kept])
 
 
 def _weights_by_bucket(tally: Tally | None, whole: SliceView, cells: int) -> Floats:

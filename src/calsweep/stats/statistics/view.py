@@ -142,14 +142,14 @@ class SliceView:
         return part
 
     def _with_graded(self, graded: Rows) -> "SliceView":
-        part = self.with_rows(graded[graded.is_scored] if self.plan.is_judged else graded)
+        part = self.with_rows(graded[graded.is_scored] if self.plan.has_judge else graded)
         part.graded = graded
         return part
 
     @functools.cached_property
     def graded(self) -> Rows:
         """Its rows with an outcome, even if that is only a judge's verdict."""
-        has_more = self.plan.is_judged and not self.has_other_rows
+        has_more = self.plan.has_judge and not self.has_other_rows
         return self.summary.graded[self.slice] if has_more else self.rows
 
     @property

@@ -24,7 +24,7 @@ from calsweep.stats.summary.sums import Sums
 
 # Under data.judge: all rows, with its verdicts for their outcomes; and the rows with a true label
 # that it calls right, and wrong.
-ALL, APPROVED, REJECTED = STRATA = "all", "approved", "rejected"
+ALL, APPROVED, NOT_APPROVED = STRATA = "all", "approved", "rejected"
 
 
 class FarLabels(NamedTuple):

@@ -97,6 +97,7 @@ def plan_jobs(
         is_shown = len(drafts) <= _MOST_SHOWN or len(jobs) < _FIRST_SHOWN
         jobs.append(Job(identity, match.path, config, *given, is_shown=is_shown))
     _require_a_challenger(jobs)
+    _refuse_shared_true_labels(jobs)
     return _under_earlier_ids(jobs, folder) if folder else jobs
 
 
@@ -114,6 +115,24 @@ def _require_a_challenger(jobs: Sequence[Job]) -> None:
         raise InputError(
             f"A rule has {WORSE_BY}, but PATH names nothing besides compare.baseline to be judged."
         )
+
+
+def _refuse_shared_true_labels(jobs: Sequence[Job]) -> None:
+    """Refuse one file of outcomes for several judged sources, whose answers may differ."""
+    owners: dict[str, str] = {}
+    for job in jobs:
+        data = job.config.data
+        if not (data.judge and data.labels_path) or data.prediction or data.answers:
+            continue
+        for source in filter(None, (Match(job.path, job.captures), job.baseline)):
+            file = filled_in(data.labels_path, source.captures)
+            own = storage.locate(source.path).absolute
+            if owners.setdefault(file, own) != own:
+                raise InputError(
+                    f"{storage.locate(file)}: its true labels are of one source's answers, and "
+                    "would be joined to several. Give each its own, by a capture in "
+                    "data.labels_path."
+                )
 
 
 def _drafts(typed_paths: Sequence[str], variants: Sequence[Variant], parsed: Parsed) -> list[Draft]:

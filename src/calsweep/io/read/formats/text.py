@@ -17,7 +17,14 @@ from calsweep.core import limits, machine
 from calsweep.core.errors import InputError, in_row
 from calsweep.io.read.cells import ShapeError
 from calsweep.io.read.formats.format import BATCH_BYTES, Batches, ColumnType, Format, unpacked
-from calsweep.io.read.formats.values import NO_NUMBER, BadCellError, InferredType, Spelling, compact
+from calsweep.io.read.formats.values import (
+    NO_NUMBER,
+    BadCellError,
+    InferredType,
+    Spelling,
+    compact,
+    without_blanks,
+)
 from calsweep.io.read.nested import LISTS
 from calsweep.io.read.uses import NUMERIC
 
@@ -102,7 +109,7 @@ class Text(Format):
             words = table[name].combine_chunks()
             use = self.uses.use_of(name)
             if name == self._prose:
-                values[name] = words.cast(pa.large_string())
+                values[name] = without_blanks(words).cast(pa.large_string())
             elif use in NUMERIC:
                 values[name] = self.spelling.numbers(words, name, is_first=is_first)
             elif use in LISTS:

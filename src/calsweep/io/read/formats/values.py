@@ -260,12 +260,17 @@ def _distinct_words(values: pa.Array) -> tuple[pl.Series, pa.Array]:
     return pl.Series(coded.dictionary).cast(pl.String), coded.indices
 
 
+def without_blanks(words: pa.Array) -> pa.Array:
+    """Make null the cells that are empty, or a word such as NA."""
+    return pc.if_else(pc.is_in(words, pa.array(NO_NUMBER)), None, words)
+
+
 def _plain_numbers(words: pa.Array) -> pa.Array:
     """Parse cells that are all plain numbers or missing, quickly, or raise ArrowInvalid."""
     with contextlib.suppress(pa.ArrowInvalid):
         if not words.null_count:
             return words.cast(pa.float64())
-    present = pc.if_else(pc.is_in(words, pa.array(NO_NUMBER)), None, words)
+    present = without_blanks(words)
     return pa.nulls(len(words)) if present.null_count == len(words) else present.cast(pa.float64())
 
 
