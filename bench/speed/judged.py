@@ -3,7 +3,7 @@
     python -m speed.judged [--rows 10000000]
 
 One row in a hundred has a true label. Memory is the peak that a job adds in a process of its own,
-with no room for a cache, on the rows and on four times as many.
+with no room for a cache, on the rows, and on 4 and 12 times as many. It should level off.
 """
 
 import sys
@@ -47,24 +47,20 @@ def main() -> int:
     rows, aims, table = read_sizes(__doc__, rows=10_000_000).rows, Aims(), []
     print(f"{rows:,} confidences on {hardware()}")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        small, usual, large = (
-            write(Path(folder, f"{n}.parquet"), n) for n in (rows // 20, rows, 4 * rows)
-        )
+        sizes = rows // 20, rows, 4 * rows, 12 * rows
+        small, usual, *larger = (write(Path(folder, f"{n}.parquet"), n) for n in sizes)
         run = partial(headline.run, usual, Path(folder, "out"), "data.id=null")
         for name, settings in JOBS.items():
             both = {"plain": partial(run, *settings), "judged": partial(run, *settings, *JUDGED)}
             plain, judged = medians(both, 5).values()
             table.append((name, plain, judged, judged / plain))
         lean = [*JUDGED, "device=cpu", "data.id=null", "memory_gb=0"]
-        added = [in_new_process(memory.measure, small, path, lean)[1] for path in (usual, large)]
-    print(
-        markdown(
-            pl.DataFrame(table, ["job", "all labelled, s", "judged, s", "ratio"], orient="row"), 2
-        )
-    )
-    print(f"MB added: {added[0]:.0f}, and {added[1]:.0f} on four times the rows")
+        added = [in_new_process(memory.measure, small, path, lean)[1] for path in (usual, *larger)]
+    columns = ["job", "all labelled, s", "judged, s", "ratio"]
+    print(markdown(pl.DataFrame(table, columns, orient="row"), 2))
+    print("MB added on 1, 4 and 12 times the rows:", *(f"{mb:.0f}" for mb in added))
     aims.at_most("judged over all labelled", max(ratio for *_, ratio in table), 2)
-    aims.at_most("MB more on four times the rows", added[1] - added[0], MOST_GROWTH_MB)
+    aims.at_most("MB more from 4 to 12 times the rows", added[2] - added[1], MOST_GROWTH_MB)
     return aims.status
 
 

@@ -44,6 +44,7 @@ _LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
 _MORE_ROWS, _TABLE_ROWS = 4, 1 << 20  # the second bounds rows × calibrators × slicings
 # Every class's probability takes many times a batch's size, and a loop has little to spare.
 _BATCHES_A_PART, _SMALL_PART = 48, 32 << 20
+_IN_THE_KERNEL = {"none", "temperature", "fixed"}
 _KEY_BYTES = 32  # of a cached row, at most about
 
 
@@ -54,7 +55,9 @@ def buffers_for(device: torch.device, source: Source, config: Config) -> Buffers
     if device.type == "cuda":
         larger = _LARGER_IN_PLACE if source.resident == device else _LARGER_ON_GPU
     # A loop's part would be a single batch, which leaves all cores but one idle.
-    stays_small = config.studies or (source.is_part and device.type == "cpu")
+    stays_small = bool(config.studies) or (source.is_part and device.type == "cpu")
+    # Other calibrators are applied outside the kernel, in many arrays as long as a batch.
+    stays_small |= device.type == "cpu" and not set(config.calibrators) <= _IN_THE_KERNEL
     most = BATCH_ROWS * (1 if stays_small else _MORE_ROWS * larger)
     rows = int(np.clip(_TABLE_ROWS * larger // tables, BATCH_ROWS // 4, most))
     size = BATCH_BYTES * larger
