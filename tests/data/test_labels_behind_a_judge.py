@@ -6,6 +6,7 @@ import pytest
 
 from calsweep import InputError
 from helpers import assert_same, stated, verdicts, warnings_of
+from ranks import on_ranks
 
 JUDGED = "data.judge=judge", "data.labels_path=sample.csv", "calibrators=none"
 
@@ -90,3 +91,20 @@ def test_rows_of_a_sample_that_are_left_empty_are_missing(sample, run):
     assert results.account["missing_share"].item() == pytest.approx(0.25)
     assert "no true label for 500 rows of its sample" in warnings_of(results)
     assert verdicts(results) == {"all": "inconclusive"}
+
+
+def test_a_sample_with_no_judge_names_the_setting(sample, run):
+    sample.drop("id").write_csv("sample.csv")
+    with pytest.raises(InputError, match=r"with data\.judge"):
+        run("old.parquet", *JUDGED[1:])
+
+
+@pytest.mark.parametrize("left_out", ["id", "source_row"])
+def test_ranks_join_a_sample_alike(left_out, sample, run):
+    frame = pl.read_parquet("old.parquet").with_columns(model=pl.col("id") % 2)
+    frame.write_parquet("old.parquet", row_group_size=2000)
+    sample.with_columns(pl.when(pl.col("id") > 99).then("correct")).drop(left_out).write_csv(
+        "sample.csv"
+    )
+    settings = *JUDGED, "data.by=model", "data.due=own", "gate.epsilon=0.1"
+    assert_same(on_ranks(2, "old.parquet", *settings)[1], run("old.parquet", *settings), 1e-8)

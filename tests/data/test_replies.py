@@ -155,6 +155,7 @@ def test_a_reply_with_no_confidence_is_counted_and_holds_up_the_gate():
         ({"confidence": [0.5, 1]}, ["data.sequence=mean"], "does not apply"),
         ({"t": [[-1, 0.5], [-1]]}, ["data.token_logprobs=t"], "row 0 .* no logprob"),
         ({"t": [[-1], [None, -1]]}, ["data.token_logprobs=t"], "row 1 .* no logprob"),
+        ({"confidence": [2.5, 0.1]}, [], "entropy, name the column with data.uncertainty"),
         ({"t": [-1, -2]}, ["data.token_logprobs=t"], "a list of logprobs"),
         ({"a": ["['x' ... 'y']", "['x']"], "label": [*"xy"]}, ["data.answers=a"], "row 0"),
         ({"a": ["x", "y"], "label": [*"xy"]}, ["data.answers=a"], "row 0"),

@@ -129,7 +129,9 @@ def _check_data(config: Config) -> None:
     data = config.data
     if data.scale is not None:
         ordered = len(data.scale) == 2 and -math.inf < data.scale[0] < data.scale[1] < math.inf
-        _require(ordered, config, "data.scale", "be [low, high], with low below high")
+        demand = f"be [low, high], with low below high, but is {data.scale!r}"
+        way_out = "If higher is less sure, name the column with data.uncertainty"
+        require(ordered, "data.scale", f"{demand}. {way_out}")
     if data.classes is not None:
         distinct = len(set(map(str, data.classes))) == len(data.classes) > 1
         _require(distinct, config, "data.classes", "list two or more labels, each once")

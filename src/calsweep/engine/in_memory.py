@@ -80,9 +80,8 @@ def run_on(
     """Run the job, as `run_job` does."""
     baseline = Sources([]).baseline_of(Match(source.name, {}), config)
     reuse = Reuse(source.ranks)
-    inputs = open_inputs(source, {}, baseline, config, reuse, of_baseline_way)._replace(
-        earlier=earlier
-    )
+    inputs = open_inputs(source, {}, baseline, config, reuse, of_baseline_way)
+    inputs = inputs._replace(earlier=earlier)
     return run_job(inputs, with_found_id(config, inputs.evaluated), Monitor(), reuse)
 
 
@@ -93,10 +92,8 @@ def results_of(
     by, swept = config.data.by, {} if way is None else {WAY: way}
     names = schema.key_names([*by, *swept])
     of_keys = [*(key_type(kinds[column]) for column in by), *(pa.string() for _ in swept)]
-    keys, constants = (
-        pa.schema(zip(names, of_keys, strict=True)),
-        dict.fromkeys(names[len(by) :], way),
-    )
+    keys = pa.schema(zip(names, of_keys, strict=True))
+    constants = dict.fromkeys(names[len(by) :], way)
     columns = dict(zip(names, by, strict=False))
     identity = Identity(job_id(source.name, swept), source.name, keys, columns, constants)
     return as_results(tables.build(identity), None)

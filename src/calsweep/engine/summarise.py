@@ -113,9 +113,9 @@ class Summariser:
 
     def of_batch(self, batch: Batch) -> Summary | None:
         """Summarise a batch. It gives None if all of the sums stay on the card."""
-        ours = (
-            batch if self.takes_all else batch.narrowed(lambda keys: keys.has_role(Role.EVALUATED))
-        )
+        ours: Batch | None = batch
+        if not self.takes_all:
+            ours = batch.narrowed(lambda keys: keys.has_role(Role.EVALUATED))
         summary = self._of_own(ours) if ours else None
         return added(summary, self._judged.of_batch(batch) if self._judged else None)
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from calsweep.core.arrays import Units
 from calsweep.core.errors import InputError
-from calsweep.core.settings import USUAL_IDS, Config
+from calsweep.core.settings import SOURCE_ROW, USUAL_IDS, Config
 from calsweep.data.join.key import shared_columns
 from calsweep.data.join.labels_file import LabelsFile
 from calsweep.data.keys.units import identify
@@ -45,7 +45,9 @@ def _require_one_length(stored: Source, labels: LabelsFile, config: Config) -> N
     if stored.rows == labels.rows:
         return
     way_out = "Give both a column of ids, and set data.id to it."
-    if shared := shared_columns(stored, labels, config):
+    if SOURCE_ROW in labels.names and not config.data.judge:
+        way_out = "If it is a sample of true labels, name the judge's column with data.judge."
+    elif shared := shared_columns(stored, labels, config):
         way_out = f"If the column {shared[0]!r} names the rows, set data.id={shared[0]}."
     elif stored.is_untyped or labels.source.is_untyped:
         way_out += (

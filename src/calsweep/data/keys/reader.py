@@ -156,10 +156,8 @@ class KeyReader(SettledKeys):
             return abstained, unanswered
         lacking = self.kind.lacks_confidence(columns)
         if has_bare:
-            lacking = (
-                lacking
-                & ~self.gives_no_confidence[self.models.find([columns[n] for n in self._data.by])]
-            )
+            models = self.models.find([columns[name] for name in self._data.by])
+            lacking = lacking & ~self.gives_no_confidence[models]
         if self.kind.when_unanswered:
             return abstained, _either(unanswered, lacking)
         flagged = _either(abstained, unanswered)

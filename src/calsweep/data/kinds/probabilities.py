@@ -122,7 +122,8 @@ class BinaryProbability(InputKind):
             return f"{value:.6g} is outside data.scale={self.data.scale}. {FIX_OR_DROP}"
         way_out = (
             "Set data.scale to the ends of its scale: 'data.scale=[0,100]' for percentages, or "
-            "'data.scale=[1,5]' for such ratings."
+            "'data.scale=[1,5]' for such ratings. If higher is less sure, as with entropy, name "
+            "the column with data.uncertainty."
         )
         if 1 < value < _FAR_ABOVE_ONE:
             way_out = (

@@ -123,11 +123,9 @@ class Spelling(NamedTuple):
         if "..." in word and word.startswith("["):
             return f"the list {shown} was shortened when it was printed. Save it with tolist()."
         if column == self.uses.confidence and " " in word and self.uses.is_prose([word]):
-            way_out = (
-                "Write all rows alike, or to read them all as text, set data.confidence_pattern"
-            )
             return (
-                f"{shown} is text, and most of the first rows are numbers. {way_out}. {FIX_OR_DROP}"
+                f"{shown} is text, and most of the first rows are numbers. Write all rows alike, "
+                f"or to read them all as text, set data.confidence_pattern. {FIX_OR_DROP}"
             )
         if word.endswith("%") and is_prediction and self.uses.scale:
             return f"{shown} is a percentage, which needs no data.scale. Leave that out."
