@@ -8,7 +8,7 @@ from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.config.keys import ADDED_ROLES, ROLE_NAMES, STUDY_COLUMNS, value_of, with_values
 from calsweep.core.errors import InputError, listing, require, suggestion
 from calsweep.core.needs import ONE_LABEL, OUTCOME, WHOLE_OUTCOMES, Needs, Offer, Traits, Use
-from calsweep.core.settings import OF_LABELS_PATH, Config, named_by
+from calsweep.core.settings import OF_LABELS_PATH, Config, named_by, sought_by
 from calsweep.data.keys.slices import joined
 from calsweep.data.kinds.multilabel import CLASS
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, Rule, rules_of
@@ -96,10 +96,9 @@ def _with_study(config: Config, study: type[Study]) -> Config:
     config = _with_more(config, "gate.rules", needs.rules)
     if needs.agents:
         config = with_values(_with_more(config, "data.by", [needs.agents]), {"data.due": "own"})
-    uses = {}
+    uses: dict[str, Use] = {}
     for key in *study.columns, *needs.required, *needs.optional:
-        for column in named_by(config, key):
-            uses[key if column == "auto" else column] = STUDY_COLUMNS[key].use
+        uses |= dict.fromkeys(sought_by(config, key), STUDY_COLUMNS[key].use)
     return dataclasses.replace(config, needs=needs + config.needs + Needs(uses=uses))
 
 
@@ -132,8 +131,7 @@ def _needs_of_a_judge(config: Config) -> Needs:
                 f"The study {name} needs every row's true outcome, so it does not go with "
                 "data.judge. Leave one of them out."
             )
-    columns = ("propensity" if name == "auto" else name for name in named_by(config, "propensity"))
-    uses: dict[str, Use] = dict.fromkeys(columns, "number")
+    uses: dict[str, Use] = dict.fromkeys(sought_by(config, "propensity"), "number")
     return Needs(offers=(OUTCOME,), judged=True, unlabelled=True, whole_source=True, uses=uses)
 
 

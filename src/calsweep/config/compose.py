@@ -32,6 +32,7 @@ from calsweep.core.settings import Config, Origins
 # Hydra's parsers share their caches, and OmegaConf changes a config for a moment to merge it.
 _LOCK = threading.RLock()
 
+NO_GRID = f"{keys.GRID} makes several jobs, which only `run` can. Leave it out."
 _RUNTIME = re.compile(r"(?<!\\)\$\{hydra:runtime\.(cwd|choices\.([\w/@.-]+))\}")
 
 # Given data.path and the keys that are chosen already: the settings that the sources bring.
@@ -102,7 +103,7 @@ def compose_one(overrides: Sequence[str] = (), **options: Any) -> Config:
     """Compose a single config. The options are those of `compose`."""
     first, *others = compose(overrides, **options)
     if others:
-        raise InputError(f"{keys.GRID} makes several jobs, which only `run` can. Leave it out.")
+        raise InputError(NO_GRID)
     return first.config
 
 

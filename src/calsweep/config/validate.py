@@ -93,12 +93,8 @@ def validated(config: Config) -> Config:
 
 def _entries(config: Config, key: str) -> list[Any]:
     value = keys.value_of(config, key)
-    if key in (
-        "gate.rules",
-        "slice_bins",
-        keys.ROW_METRICS,
-        keys.WAYS,
-    ):  # they have checks of their own
+    has_its_own_checks = key in ("gate.rules", "slice_bins", keys.ROW_METRICS, keys.WAYS)
+    if has_its_own_checks:
         return []
     if key in keys.MAPPINGS:
         return list(value.values())

@@ -212,7 +212,11 @@ def named_by(config: Config, key: str) -> list[str]:
     return [named] if isinstance(named, str) else named or []
 
 
+def sought_by(config: Config, key: str) -> list[str]:
+    """List the columns that a key under `data` names. Under `auto`, that is the key's own name."""
+    return [key if column == "auto" else column for column in named_by(config, key) if column]
+
+
 def flag_columns(config: Config) -> list[str]:
     """List the columns that data.abstained and data.unanswered name, or look for."""
-    named = {"abstained": config.data.abstained, "unanswered": config.data.unanswered}
-    return [key if column == "auto" else column for key, column in named.items() if column]
+    return [*sought_by(config, "abstained"), *sought_by(config, "unanswered")]

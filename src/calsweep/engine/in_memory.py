@@ -4,10 +4,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import pyarrow as pa
 
-from calsweep.config.compose import Variant, compose
+from calsweep.config.compose import NO_GRID, Variant, compose
 from calsweep.config.documents import Document
 from calsweep.config.groups import OwnConfigs
-from calsweep.config.keys import GRID
 from calsweep.config.ways import WAY
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
@@ -54,7 +53,7 @@ def variants_for(
         role=role,
     )
     if len(variants) > max(1, len(variants[0].config.ways)):
-        raise InputError(f"{GRID} makes several jobs, which only `run` can. Leave it out.")
+        raise InputError(NO_GRID)
     if variants[0].config.cluster.launcher != "none":
         raise InputError("This runs in your process. Leave `cluster` out, or use calsweep.run.")
     return variants

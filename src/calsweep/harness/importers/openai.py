@@ -96,9 +96,8 @@ def _accuracies(table: pa.Table, settings: Collection[str]) -> Iterator[str]:
     if "data.top_logprobs" in settings:
         answer, column = pl.col("top_logprobs").list.first().struct.field("token"), "top_logprobs"
     is_right = (answer == pl.col("label")).fill_null(False)
-    by_model = pl.DataFrame(table.select(["model", "label", column])).group_by(
-        "model", maintain_order=True
-    )
+    frame = pl.DataFrame(table.select(["model", "label", column]))
+    by_model = frame.group_by("model", maintain_order=True)
     for model, rows, accuracy in by_model.agg(pl.len(), is_right.mean()).rows():
         yield f"{model}: {counted(rows, 'row')}, accuracy {accuracy:.6g}."
 

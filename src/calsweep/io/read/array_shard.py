@@ -67,9 +67,8 @@ class ArrayShard(Shard):
                     raise
         require_one_length(self.path, {name: len(arrays[name]) for name in used})
         rows = max((len(arrays[name]) for name in used or kinds), default=0)
-        is_unknown = not (
-            used or uses.keeps_the_rest
-        )  # so an error will list all that may be meant
+        # With no column in use, an error will list all that may be meant.
+        is_unknown = not (used or uses.keeps_the_rest)
         names = [name for name in kinds if len(arrays[name]) == rows or is_unknown]
         if uses.keeps_the_rest and (others := [name for name in arrays if name not in names]):
             said = f"left out {listing(others)}, with no value for each row"

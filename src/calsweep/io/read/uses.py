@@ -74,15 +74,22 @@ class ColumnUses:
             del by_use["prediction"]
         uses = {name: use for use, names in by_use.items() for name in names if name}
         uses = {**ids, **config.needs.uses, **uses}
-        drops = data.invalid == "drop"
-        one_hot = None if data.classes or data.multilabel else data.label
-        labels = data.label if data.multilabel else None
-        only = predictions[0] if len(predictions) == 1 else None
-        key = data.id[0] if data.id and len(data.id) == 1 else "id"
-        how = data.scale, drops, and_the_rest, one_hot, data.correct, labels
-        confidence = data.confidence if data.confidence in by_use.get("prediction", ()) else None
-        in_text = confidence, data.confidence_pattern is not None
-        return cls(uses, *how, only, key, bool(data.labels_path), *in_text, bool(data.judge))
+        may_be_prose = data.confidence in by_use.get("prediction", ())
+        return cls(
+            uses,
+            scale=data.scale,
+            drops=data.invalid == "drop",
+            keeps_the_rest=and_the_rest,
+            one_hot=None if data.classes or data.multilabel else data.label,
+            outcome=data.correct,
+            flags=data.label if data.multilabel else None,
+            only=predictions[0] if len(predictions) == 1 else None,
+            id=data.id[0] if data.id and len(data.id) == 1 else "id",
+            is_joined=bool(data.labels_path),
+            confidence=data.confidence if may_be_prose else None,
+            has_pattern=data.confidence_pattern is not None,
+            is_judged=bool(data.judge),
+        )
 
     def of_labels(self, truth: str, stored_as: str, key: str | None) -> Self:
         """Adapt them to a file with no predictions, whose column `stored_as` is the `truth`."""

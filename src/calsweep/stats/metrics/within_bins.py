@@ -10,14 +10,8 @@ from calsweep.core.lazy import scipy
 from calsweep.stats.statistics.bins import Bins, BinTotals
 from calsweep.stats.statistics.sample import FEWEST_UNITS
 
-DIAGRAM = (
-    "n",
-    "weight",
-    "confidence",
-    "accuracy",
-    "ci_low",
-    "ci_high",
-)  # as the table `bins` has them
+# The figures of a bin, as the table `bins` has them.
+DIAGRAM = "n", "weight", "confidence", "accuracy", "ci_low", "ci_high"
 _FEWEST_CLUSTERS = 20  # with the rarer outcome, for a cluster to count as more than a row
 _SURELY_SPREAD = 64
 _ROUNDING, _TINY = 1e-9, np.finfo(float).tiny
