@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from calsweep import InputError
-from helpers import assert_same, stated, verdicts, warnings_of
+from helpers import assert_same, covers, stated, value, verdicts, warnings_of
 from ranks import on_ranks
 
 JUDGED = "data.judge=judge", "data.labels_path=sample.csv", "calibrators=none"
@@ -90,6 +90,7 @@ def test_rows_of_a_sample_that_are_left_empty_are_missing(sample, run):
     results = run("old.parquet", *JUDGED, "gate.epsilon=0.1")
     assert results.account["missing_share"].item() == pytest.approx(0.25)
     assert "no true label for 500 rows of its sample" in warnings_of(results)
+    assert (value(results), "Label the whole sample" in warnings_of(results)) == (None, True)
     assert verdicts(results) == {"all": "inconclusive"}
 
 
@@ -108,3 +109,10 @@ def test_ranks_join_a_sample_alike(left_out, sample, run):
     )
     settings = *JUDGED, "data.by=model", "data.due=own", "gate.epsilon=0.1"
     assert_same(on_ranks(2, "old.parquet", *settings)[1], run("old.parquet", *settings), 1e-8)
+
+
+def test_a_few_empty_rows_leave_the_figures(sample, run):
+    sample.with_columns(pl.when(pl.col("id") % 100 > 0).then("correct")).write_csv("sample.csv")
+    results = run("old.parquet", *JUDGED)
+    assert results.account["missing_share"].item() == pytest.approx(0.05)
+    assert covers(results, "accuracy", 0.75)

@@ -412,3 +412,8 @@ def test_biased_labels_are_shown_in_the_terminal(command):
         "run", "biased.parquet", "data.judge=judge", "slices=topic", "gate.epsilon=0.5"
     )
     assert (status, "no random draw" in err) == (4, True)
+
+
+def test_the_report_finds_no_fault_in_slices_by_the_verdict():
+    page = render(judged(graded(20_000, 0.3, gap=0), "slices=judge"))
+    assert "No miscalibration is shown" in page

@@ -272,6 +272,8 @@ def _of_biased_models(summary: SummaryView, monitor: Monitor) -> Iterator[Measur
             if plan.evaluated.reader.propensity
             else "Give each its chance in a column `propensity`"
         )
+        if plan.evaluated.census.left_unlabelled:
+            way_out = "Label the whole sample"
         monitor.warn(
             f"The true labels{plan.models.describe(model)} are no random draw: {sign}. So what "
             f"rests on them is null, and no gate passes. {way_out}, or label rows that "

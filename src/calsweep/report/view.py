@@ -131,7 +131,8 @@ class View:
         """Whether a slice is picked by the label or the outcome, and so has a gap in any model."""
         data = self.configs[row["job"]]["data"]
         is_marked = self.kinds[row["job"]] in _WITH_OUTCOMES and not data["prediction"]
-        return data["correct" if is_marked else "label"] in row["slice_by"].split(",")
+        truths = {data["correct" if is_marked else "label"], data.get("judge")}
+        return not truths.isdisjoint(row["slice_by"].split(","))
 
     def checks(self) -> pl.DataFrame:
         """Select the checks that bind, and the others of the gate's calibrator."""

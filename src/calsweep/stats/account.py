@@ -219,6 +219,11 @@ class Account:
         labelled = self.scored(where) if self._plan.has_judge else 0
         return float(self._of(where)[0, Fate.SCORED] / labelled) if labelled else 1
 
+    def share_left_unlabelled(self, where: Slice) -> float:
+        """Give the share of a judge's rows for which their sample has an empty label."""
+        scored, left = self._of(where)[1, [Fate.SCORED, Fate.UNLABELLED]]
+        return float(left and left / (scored + left))
+
     def empty_slices(self) -> Iterator[Slice]:
         """Yield the slices that were due, and have no scored row with a true outcome."""
         for slicing in self._plan.slicings[1:]:

@@ -19,6 +19,7 @@ from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary import ALL
 
 _FALSE_ALARMS = 0.001  # for each model, at most
+_MOST_LEFT_EMPTY = 0.1  # of a sample, as where its graders stopped part of the way down
 _TINY = np.finfo(float).tiny
 
 
@@ -39,6 +40,8 @@ def biased_models(summary: SummaryView) -> dict[int, str]:
 
 
 def _plainest_sign(whole: SliceView) -> str | None:
+    if (left := whole.summary.account.share_left_unlabelled(whole.slice)) > _MOST_LEFT_EMPTY:
+        return f"{left:.0%} of the sample has yet to be labelled"
     every = [*_by_verdict_and_confidence(whole), *_by_slice(whole)]
     words, graded, labelled, squares = map(np.concatenate, zip(*every, strict=True))
     sample, population = whole.sample, whole.summary.strata[ALL].summary.slicings[0].sizes
