@@ -45,6 +45,8 @@ data:
   unanswered: auto        # the same, where it gave no prediction, as after an error or a refusal
   due: all                # a model owes the rows of labels_path, and the units and slices that
                           # others have; own, for models on different test sets
+  time_zone: UTC          # in which days begin, and in which a time that names no zone is read
+  day_first: null         # whether 03/04/2026 is in April; null asks the column's other dates
   ignore_label: -100
   invalid: error          # or drop: leave out and count rows with NaN, null or values out of range
 
@@ -65,17 +67,21 @@ histogram: {bins: 15, scheme: width}  # the bins of the calibrator `histogram`
 
 binning:                  # every count is evaluated under every scheme
   bins: [15]
-  scheme: [width]         # width, mass
+  scheme: [width]         # width, mass, or logit: equal widths in log-odds, for rare events
   closed: right           # equal-width bins are (low, high]; left makes them [low, high)
+  add_logit: null         # add logit where most rows share the first or last bin; null does so
+                          # unless you set `scheme`
 
 metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has them all
 row_metrics: {}           # {cost: {_target_: my.module.cost}}: the mean of f(probabilities, labels)
 ways: {}                  # {stated: {confidence: reply}, sampled: {answers: samples}}: a job for each
                           # way of getting a confidence, compared with the first or compare.baseline
 slices: []                # columns whose values are reported apart; [[a, b]] crosses two
-slice_bins: {}            # {age: 4} slices a numeric column at quantiles; {age: [18, 65]} at edges
+slice_bins: {}            # {age: 4} slices numbers or times at quantiles; {age: [18, 65]} and
+                          # {day: [2026-03-01]} at edges; {day: 1mo} by the calendar
 studies: []               # tail, drift, robustness, judges, repeats, severity, abstention, routing,
-                          # verification, evidence, discover, conformal; each has settings under its name
+                          # verification, evidence, discover, conformal, monitor; each has settings
+                          # under its name
 
 bootstrap:
   resamples: 1000         # 0 turns intervals off
@@ -96,6 +102,8 @@ gate:
   calibrator: none        # whose verdicts set the exit status
   min_units: 0            # slices with fewer units are listed as skipped
   slices: each            # each must pass; pooled asks that none fails, and that their mean passes
+  looks: auto             # once, or many: valid however often it is run on growing data; auto is
+                          # many under the study monitor
 
 device: auto              # a GPU if there is one; or cpu, cuda, cuda:1
 memory_gb: auto           # for caches, exact ranks and data.id; auto is half of what is free

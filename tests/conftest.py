@@ -133,7 +133,7 @@ def threads():
 @pytest.fixture
 def no_first_look(monkeypatch):
     """For tests that count a pass's reads: the check for misread input takes one more batch."""
-    monkeypatch.setattr(pipeline, "check_reading", lambda *_: None)
+    monkeypatch.setattr(pipeline, "check_reading", lambda *_: {})
 
 
 @pytest.fixture

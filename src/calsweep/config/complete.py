@@ -17,6 +17,7 @@ from calsweep.stats.judged.metrics import OF_THE_JUDGE
 from calsweep.stats.metrics import METRICS, needs_of_metric
 from calsweep.stats.metrics.own import function_of, own_metrics
 from calsweep.studies import STUDIES, needs_by_study, traits_with
+from calsweep.studies.monitoring import BY_PERIOD
 from calsweep.studies.study import Study
 
 
@@ -37,6 +38,12 @@ def completed(config: Config) -> Config:
     for column in *config.slice_bins, *config.compare.reference:
         if not any(column in crossed for crossed in config.slices):
             config = _with_more(config, "slices", [[column]])
+    if config.binning.add_logit is None:  # the recorded config must say, for a rerun
+        is_chosen = "binning.scheme" in config.origins.given
+        is_copied = "binning.add_logit" in config.origins.typed  # from the defaults, with `scheme`
+        config = with_values(config, {"binning.add_logit": is_copied or not is_chosen})
+    if "logit" in config.binning.scheme:
+        config = with_values(config, {"binning.add_logit": False})
     if config.gate.calibrator == "platt" and "calibrators" not in config.origins.given:
         config = _with_more(config, "calibrators", ["platt"])
     config = _with_more(config, "metrics", _names_of_row_metrics(config))
@@ -94,6 +101,11 @@ def _with_study(config: Config, study: type[Study]) -> Config:
     config = _with_more(config, "metrics", needs.metrics)
     config = _with_more(config, "calibrators", needs.calibrators)
     config = _with_more(config, "gate.rules", needs.rules)
+    if needs.schedule:  # every slicing is crossed with the periods anyway
+        others = (
+            [name for name in crossed if name != needs.schedule.column] for crossed in config.slices
+        )
+        config = with_values(config, {"slices": list(filter(None, others))})
     if needs.agents:
         config = with_values(_with_more(config, "data.by", [needs.agents]), {"data.due": "own"})
     uses: dict[str, Use] = {}
@@ -186,6 +198,7 @@ def _check_rule(rule: Rule, config: Config) -> None:
     gated = [name for name, traits in traits_with(STUDIES).items() if traits.is_gated]
     known, fault = [*gated, *config.row_metrics, "temperature"], None
     slicings = [WHOLE, *map(joined, config.slices)]
+    is_by_period = config.needs.schedule and config.looks_often()
     if rule.metric not in known:
         fault = f"names no metric that can be gated.{suggestion(rule.metric, known)}"
     elif rule.metric in METRICS and not METRICS[rule.metric].draws:
@@ -198,6 +211,8 @@ def _check_rule(rule: Rule, config: Config) -> None:
         fault = "needs data.judge."
     elif rule.metric == "temperature" and "temperature" not in config.calibrators:
         fault = "needs the calibrator of that name."
+    elif is_by_period and rule.metric not in (*BY_PERIOD, *config.row_metrics):
+        fault = "cannot allow for periods that differ. Gate it in a run without the study monitor."
     elif rule.side == WORSE_BY:
         fault = _fault_of_margin(rule.metric, config)
     for name in rule.slices or []:

@@ -24,7 +24,7 @@ def described() -> str:
         "  # Read only by the studies that need them. data.judge reads the propensity too.",
     ]
     for key, column in STUDY_COLUMNS.items():
-        lines.append(_line(key, str(column.default), column.meaning))
+        lines.append(_line(key, str(column.default).replace("None", "null"), column.meaning))
     lines += ["", f"# Where calibrators{rest}"]
     for name, study in STUDIES.items():
         defaults = study.Settings()

@@ -42,7 +42,7 @@ ADDED_ROLES = [role for role in ROLE_NAMES if role not in Data.__dataclass_field
 ANSWERING_ROLES = ROLES - {f"data.{kind.role}" for kind in KINDS if "prediction" in kind.settings}
 # Studies declare their own columns and settings.
 STUDY_COLUMNS = {key: column for study in STUDIES.values() for key, column in study.columns.items()}
-_COLUMN_FIELDS = [
+_COLUMN_FIELDS: list[tuple[str, Any, Any]] = [
     (key, list[str], field(default_factory=list))
     if isinstance(column.default, list)
     else (key, str | None, column.default)

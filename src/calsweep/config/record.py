@@ -16,7 +16,7 @@ _INCIDENTAL = ("data.path", "data.labels_path", "device", "memory_gb", "resume")
 # These add rows, verdicts or intervals, but change no value.
 _OF_NO_VALUE = (
     *("gate.", "compare.", "bootstrap.", "metrics", "calibrators", "temperatures", "slice"),
-    *("studies", "binning.bins", "binning.scheme", "data.due", "ways"),
+    *("studies", "binning.bins", "binning.scheme", "binning.add_logit", "data.due", "ways"),
 )
 _PAIR = re.compile(r"(\\\\)|\\ud[89ab]..\\ud[c-f]..")
 

@@ -2,13 +2,16 @@
 
 import math
 import re
+import zoneinfo
 from collections.abc import Collection, Iterable
+from datetime import UTC
 from typing import Any
 
 from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.config import keys
 from calsweep.config.complete import completed
 from calsweep.core import limits
+from calsweep.core.calendar import Length, in_iso_form
 from calsweep.core.errors import InputError, listing, require, suggestion
 from calsweep.core.settings import Config
 from calsweep.stats.metrics import METRICS
@@ -25,10 +28,11 @@ _CHOICES: dict[str, Collection[str]] = {
     "data.sequence": ("sum", "mean"),
     "calibrators": CALIBRATORS,
     "histogram.scheme": ("width", "mass"),
-    "binning.scheme": ("width", "mass"),
+    "binning.scheme": ("width", "mass", "logit"),
     "binning.closed": ("right", "left"),
     "bootstrap.guard": ("unit", "row"),
     "gate.slices": ("each", "pooled"),
+    "gate.looks": ("auto", "once", "many"),
     "metrics": (*METRICS, "temperature"),
     "studies": STUDIES,
 }
@@ -137,6 +141,9 @@ def _check_data(config: Config) -> None:
         _require(data.success, config, "data.success", "have at least one entry")
         is_alone = data.pass_mark is None and not data.prediction
         _require(is_alone, config, "data.success", "not go with data.pass_mark or data.prediction")
+    if data.time_zone != "UTC":
+        is_known = data.time_zone in zoneinfo.available_timezones()
+        _require(is_known, config, "data.time_zone", "name a zone, such as Europe/Berlin")
     if data.confidence_pattern is not None:
         _check_pattern(config, data.confidence_pattern)
     _require(not isinstance(data.ignore_label, list), config, "data.ignore_label", "be one value")
@@ -156,12 +163,22 @@ def _check_pattern(config: Config, pattern: str) -> None:
 
 def _check_slice_bins(config: Config) -> None:
     for column, bins in config.slice_bins.items():
+        key = f"slice_bins.{column}"
+        if isinstance(bins, str) and bins[-1:].isalpha():
+            require(Length.read(bins, key).count, key, "be a length above 0")
+            continue
         edges = bins if isinstance(bins, list) else []
+        times = [in_iso_form(edge) for edge in edges if isinstance(edge, str)]
+        if all(times) and len(times) == len(edges):
+            edges = [time.replace(tzinfo=time.tzinfo or UTC).timestamp() for time in times if time]
         are_numbers = all(type(edge) in (int, float) and math.isfinite(edge) for edge in edges)
         are_edges = are_numbers and 0 < len(edges) < limits.SLICE_BINS and edges == sorted({*edges})
         is_count = type(bins) is int and 2 <= bins <= limits.SLICE_BINS
-        demand = f"be a count from 2 to {limits.SLICE_BINS:,}, or rising edges, but is {bins!r}"
-        require(are_edges or is_count, f"slice_bins.{column}", demand)
+        demand = (
+            f"be a count from 2 to {limits.SLICE_BINS:,}, or rising edges (numbers, or times such "
+            f"as 2026-03-01), or a length such as 1w, but is {bins!r}"
+        )
+        require(are_edges or is_count, key, demand)
 
 
 def _check_cluster(config: Config) -> None:

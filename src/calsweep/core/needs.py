@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NewType
 
+from calsweep.core.calendar import Schedule
+
 # Something that rows can hold, in the words that follow "needs" in a message. A new kind of input
 # may bring its own.
 Offer = NewType("Offer", str)
@@ -63,6 +65,7 @@ class Needs:
     kept_fit_rows: bool = False
     screens: bool = False  # the models' verdicts do not bind, and only say which of them it may use
     takes_a_sample: bool = False  # whether a random few of the rows will do, as under data.judge
+    schedule: Schedule | None = None  # if rows are summed by their period too
     # Columns, by their keys under `data`.
     required: tuple[str, ...] = ()  # every row needs a value in these
     optional: tuple[str, ...] = ()  # the same, if the source has them
@@ -122,6 +125,7 @@ class Traits:
     is_gated: bool = True  # whether a rule may name it
     is_compared: bool = False  # whether models and slices are paired on it
     is_joint: bool = False  # whether it belongs to several models together
+    is_flag: bool = False  # whether it is the outcome of a test, and so has no interval to widen
     is_mean: bool = False  # over rows, so that the mean of the slices is the whole's value
     is_ece: bool = False  # whether it is a mean absolute gap, for which ε is a bound
     fixes_signs: bool = False  # whether its upper draws do, as ECE's: see `paired_with`

@@ -1,5 +1,6 @@
 """The type of every setting. Defaults and meanings are in conf/config.yaml."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,6 +56,8 @@ class Data:
     token_logprobs: str | None = None
     sequence: str = "sum"
     judge: str | None = None
+    time_zone: str = "UTC"
+    day_first: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class BinningSettings:
     bins: list[int]
     scheme: list[str]
     closed: str
+    add_logit: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,7 @@ class GateSettings:
     calibrator: str
     min_units: int
     slices: str = "each"
+    looks: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -193,6 +198,9 @@ class Config:
     def is_gated(self) -> bool:
         return self.gate.epsilon is not None or bool(self.gate.rules)
 
+    def looks_often(self) -> bool:
+        return looks_often(self.gate, self.studies)
+
     def holds_to_the_labels(self) -> bool:
         """Whether a gate judges every row of a file of labels, whatever the predictions say."""
         return self.is_gated() and bool(self.data.labels_path) and self.data.due == "all"
@@ -204,6 +212,11 @@ class Config:
 
     def fits_any(self) -> bool:
         return self.needs.fit or bool(set(self.calibrators) - {"none", "fixed"})
+
+
+def looks_often(gate: GateSettings, studies: Collection[str]) -> bool:
+    """Whether verdicts must hold however often the gate is run."""
+    return gate.looks == "many" or (gate.looks == "auto" and "monitor" in studies)
 
 
 def named_by(config: Config, key: str) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from calsweep.core.errors import InputError
+from calsweep.core.lazy import Tensor
 from calsweep.core.monitor import Monitor
 from calsweep.data.kinds.misread import FEWEST_ROWS
 from calsweep.data.passes import Passes
@@ -12,14 +13,15 @@ AS_SET = "It is read as you have set."  # by which `apply` knows to read new row
 _ROWS, _VALUES = 512, 1 << 18  # of each model, at most; but never under FEWEST_ROWS
 
 
-def check_reading(plan: DataPlan, passes: Passes, monitor: Monitor) -> None:
-    """Judge each model's first rows. A role that the user has typed only gets a warning."""
+def check_reading(plan: DataPlan, passes: Passes, monitor: Monitor) -> dict[int, Tensor]:
+    """Judge each model's first rows, and return them. A role that the user has typed only gets a
+    warning."""
     kind = passes.kind
-    if not kind.suspicions:
-        return
+    if not kind.columns:
+        return {}
     classes = kind.classes or 1
     rows = passes.first_rows(max(FEWEST_ROWS, min(_ROWS, _VALUES // classes)))
-    for model, values in rows.items():
+    for model, values in rows.items() if kind.suspicions else ():
         if found := kind.misreading(values):
             whose = f"column {kind.columns[0]!r}{plan.models.describe(model)}"
             said = f"{passes.source.name}: {whose} {found.sign}. {found.way_out}."
@@ -28,3 +30,4 @@ def check_reading(plan: DataPlan, passes: Passes, monitor: Monitor) -> None:
             else:
                 setting = f"data.{kind.role}={getattr(kind.data, str(kind.role))[0]}"
                 raise InputError(f"{said} If it is read rightly, set {setting}.")
+    return rows

@@ -172,7 +172,7 @@ class DataPlan:
                 fold = random.assign(keys.models, keys.units)
         elif census.fold_values and reader.fold_column:
             fold = census.fold_values.groups.find([columns[reader.fold_column]]).astype(np.int8)
-        has_unscored = census.rows[[Role.UNSCORED, Role.UNLABELLED]].any()
+        has_unscored = census.rows[[Role.UNSCORED, Role.UNLABELLED, Role.SHOWN]].any()
         if fold is not None and has_unscored and not self.has_judge:
             # No fit has seen these rows, so any will do. A judge's must be scored as the others.
             fold *= keys.has_role(Role.EVALUATED)

@@ -17,6 +17,7 @@ from calsweep.stats.summary.levels import FEWEST_LEVELS
 _KEY_BYTES, _SLICING_BYTES, _SCORE_BYTES = 150, 30, 150
 _LEVEL_BYTES = 500  # a merged level, or a bucket of one, with the room that merging takes
 _FEWEST_COARSE, _MOST_COARSE = 128, 512
+_PERIOD_SLOT_BYTES = 48
 
 
 def _row_bytes(config: Config) -> int:
@@ -68,6 +69,11 @@ def require_room_for_sums(plan: Plan) -> None:
         terms = len(plan.keeps.statistic(name).columns(plan)) + 2
         for slicing in plan.slicings[plan.keeps.slicings_of(name)]:
             size += min(count * len(slicing) * plan.bootstrap.buckets, 2 * rows) * 8 * terms
+    if plan.periods:
+        slots = len(plan.periods) * sum(map(len, plan.slicings)) * plan.periods.bootstrap.buckets
+        for calibrator in plan.scored_calibrators:
+            count = len(np.asarray(plan.keeps.cells["bins", calibrator].cuts)) + 1
+            size += min(count * slots, 2 * rows * len(plan.slicings)) * _PERIOD_SLOT_BYTES
     free = machine.available_memory()
     if size > free:
         raise InputError(
@@ -82,3 +88,12 @@ def require_room_for_bins(plan: Plan) -> None:
     rows = sum(map(len, plan.slicings)) * len(plan.calibrators) * bins
     what = f"{plan.source.name}: rows of the table `bins`"
     limits.enforce(rows, limits.RESULT_ROWS, what, "Use fewer slices, temperatures or bins.")
+
+
+def require_room_for_periods(plan: Plan) -> None:
+    if plan.periods:
+        where, way_out = plan.source.name, "Use a longer monitor.period, or a shorter log"
+        limits.enforce(len(plan.periods), limits.PERIODS, f"{where}: periods", f"{way_out}.")
+        slices = len(plan.periods) * sum(map(len, plan.slicings))
+        what = f"{where}: periods × slices"
+        limits.enforce(slices, limits.SLICES_OF_PERIODS, what, f"{way_out}, or fewer slices.")

@@ -186,6 +186,11 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
             f"{name}: no row has a true label in {reader.kind.truth_column!r}, so nothing can "
             "correct the judge. `calsweep audit` draws rows to label, for data.labels_path."
         )
+    if census.rows[Role.SHOWN] and not census.rows[Role.EVALUATED]:
+        raise InputError(
+            f"{name}: no period can be judged yet, as all with labels are within monitor.settle of "
+            "the newest, or before monitor.since."
+        )
     if not (rows := census.rows[Role.EVALUATED]):
         raise InputError(
             f"{name}: no rows are left to evaluate: {census.rejected:,} were dropped as invalid, "

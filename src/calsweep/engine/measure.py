@@ -38,8 +38,6 @@ from calsweep.stats.summary.rows import NONE, Calibrator
 from calsweep.studies import STUDIES
 from calsweep.studies.study import Measured
 
-_REPLICATES_AT_ONCE = 1 << 20  # slices × bins × resamples, so that they stay in the CPU's cache
-
 
 class Measurer:
     """The metrics and studies of one summary."""
@@ -74,7 +72,7 @@ def measure(
     """Measure all slices and studies. `baseline` is the one in another source."""
     summary, studies = measurer.summary, measurer.studies
     plan = summary.plan
-    measured = Measurements(plan, Checks(plan, summary.account))
+    measured = Measurements(plan, Checks(summary))
     slices = _Slices(measurer, measured, fits, baseline, monitor)
     advance = monitor.task("measure", sum(map(len, plan.slicings)))
 
@@ -83,7 +81,7 @@ def measure(
         advance(len(run))
 
     # Tables are sorted at the end, so runs that share no state can be measured in any order.
-    runs = list(_runs(summary))
+    runs = list(summary.runs())
     shares_state = plan.keeps.rows or plan.compare.reference or plan.gate.is_pooled
     is_joint = not (shares_state or studies) and _are_joint(plan.metrics, plan)
     is_serial = not is_joint or plan.device.type != "cpu" or len(runs) < 4
@@ -111,24 +109,6 @@ def _diagram(plan: Plan) -> type[Statistic]:
 def _are_joint(metrics: compute.Metrics, plan: Plan) -> bool:
     """Whether all of these metrics, and the bins, can be computed for many slices at once."""
     return all(one.is_joint(plan) for one in compute.statistics_of(metrics, _diagram(plan)))
-
-
-def _runs(summary: SummaryView) -> Iterator[list[Slice]]:
-    """Yield consecutive slices of a slicing that have the same calibrators."""
-    bootstrap, bins = summary.plan.bootstrap, sum(summary.plan.binning.bins)
-    most = max(1, _REPLICATES_AT_ONCE // (max(bins, 16) * max(bootstrap.resamples, 256)))
-    is_bare = summary.plan.evaluated.reader.gives_no_confidence
-
-    def alike(numbered: tuple[int, Slice]) -> object:
-        number, where = numbered
-        of_model = summary.fitted[where.model], is_bare[where.model]
-        return where.slicing, where.code - number, where.code // most, of_model
-
-    for _, run in itertools.groupby(enumerate(summary.slices()), alike):
-        if bootstrap.is_exact or summary.plan.has_judge:
-            yield from ([where] for _, where in run)
-        else:
-            yield [where for _, where in run]
 
 
 class _Slices:

@@ -44,7 +44,9 @@ class Measurements:
     def _add_metrics(self, figures: Figures) -> None:
         columns = key_columns(figures.where, figures.calibrator, figures.place)
         for key, value in figures.values.items():
-            rows = figures.sample.rows if figures.sample and value.rows is None else value.rows or 0
+            rows = value.rows
+            if rows is None:
+                rows = figures.sample.rows if figures.sample else 0
             estimate = value.estimate(self.plan.bootstrap.level)
             self.tables.metrics.add(**columns, **key._asdict(), n=rows, **estimate._asdict())
 

@@ -21,9 +21,11 @@ from calsweep.data.keys.counts import Distinct, Largest
 from calsweep.data.keys.units import Restarts
 from calsweep.io.read.chunks import Chunk, in_type
 from calsweep.io.read.columns import Coded, Groups
+from calsweep.stats.binning import all_cuts
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Summary
 from calsweep.stats.summary.frames import renumbered
+from calsweep.stats.summary.sums import Sums
 
 _MADE_UP = ""  # the name of a column that is not one of the loop's: no setting can name it
 
@@ -44,6 +46,7 @@ class Partial(NamedTuple):
     rows_before: int = 0
     remarks: Mapping[str, int] = {}  # as the census has them
     classes: int = 0  # in the longest row
+    has_old_cells: bool = False  # whether its bins were summed before binning.add_logit
 
     @classmethod
     def of(cls, plan: Plan, summary: Summary, classes: int) -> Self:
@@ -111,7 +114,10 @@ class Partial(NamedTuple):
                 slicings[number] = renumbered(part, codes, groups.size, turn)
             else:
                 slicings[number] = copy.deepcopy(part)
-        return replace(copy.deepcopy(replace(self.summary, slicings={})), slicings=slicings)
+        summary = replace(copy.deepcopy(replace(self.summary, slicings={})), slicings=slicings)
+        if self.has_old_cells and "logit" in plan.binning.scheme:
+            _part_by_log_odds(summary, plan)
+        return summary
 
     def _models_in(self, models: Groups) -> Codes:
         return models.find(_columns(self.slices[0])[:-1])
@@ -122,6 +128,20 @@ class Partial(NamedTuple):
         if models.size == 1:
             return values[by:]
         return [Coded(models.find(values[:by]), pa.array(np.arange(models.size))), *values[by:]]
+
+
+def _part_by_log_odds(summary: Summary, plan: Plan) -> None:
+    """Move the sums of each equal-width cell to the first of the finer cells within it."""
+    summary.lacks_log_odds = 1
+    for part in summary.slicings.values():
+        for calibrator in plan.scored_calibrators:
+            finer = np.asarray(plan.keeps.cells["bins", calibrator].cuts)
+            cuts = all_cuts([one for one in plan.widths(calibrator) if one.scheme == "width"])
+            if sums := part.sums.get(("bins", calibrator)):
+                entries = sums.all_entries()
+                cell = np.append(0, finer.searchsorted(cuts, "right"))[entries.cell]
+                moved = Sums.of_entries(entries._replace(cell=cell), sums.groups, sums.buckets)
+                part.sums["bins", calibrator] = moved
 
 
 def _columns(table: pa.Table) -> list[pa.Array]:

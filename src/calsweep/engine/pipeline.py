@@ -1,6 +1,7 @@
 """One job, from its source to its tables. `run`, `evaluate` and `Accumulator` all come here."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from calsweep.data import devices
 from calsweep.data.keys.units import have_unlike_ids
 from calsweep.data.misreading import check_reading
 from calsweep.data.passes import Passes
-from calsweep.engine import job_tables
+from calsweep.engine import crowding, job_tables
 from calsweep.engine.absences import absent_from, absent_from_sums, holdings, may_lack
 from calsweep.engine.compare.baseline import Baseline
 from calsweep.engine.inputs import Inputs, Reuse
@@ -59,10 +60,12 @@ def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> J
     with monitor.stage("fit"):
         fitted = _fit(plan, passes, monitor)
     with monitor.stage("score"):
-        summary = _score(plan, passes, fitted, absences, monitor, inputs.earlier)
+        score = functools.partial(_score, passes, fitted, absences, monitor, inputs.earlier)
+        plan, summary = crowding.score_in_fitting_bins(plan, score, monitor)
     with monitor.stage("measure"):
-        baseline = _baseline(inputs.baseline, config, reuse)
-        if_credited = _verdicts_if_credited(inputs, config, reuse, summary, baseline)
+        alike = with_values(config, {"binning": plan.binning})
+        baseline = _baseline(inputs.baseline, alike, reuse)
+        if_credited = _verdicts_if_credited(inputs, alike, reuse, summary, baseline)
         if summary is None:
             return None
         measurer = Measurer(summary, monitor)
@@ -92,8 +95,10 @@ def _plan(inputs: Inputs, config: Config, monitor: Monitor) -> tuple[Plan, Passe
     plan = make_plan(inputs, config, monitor)
     passes = Passes(plan, plan.evaluated, monitor)
     has_first_rows = not inputs.source.is_part or (inputs.more_may_follow and not inputs.earlier)
-    if has_first_rows:
-        check_reading(plan, passes, monitor)
+    first_rows = check_reading(plan, passes, monitor) if has_first_rows else {}
+    # A loop cannot go back to its rows.
+    if crowding.may_add(plan) and (plan.source.is_part or crowding.looks_crowded(plan, first_rows)):
+        plan = crowding.with_log_odds(plan)
     return plan, passes
 
 
@@ -115,12 +120,12 @@ def _fit(plan: Plan, passes: Passes, monitor: Monitor) -> _Fitted:
 
 
 def _score(
-    plan: Plan,
     passes: Passes,
     fitted: _Fitted,
     absences: Absences | None,
     monitor: Monitor,
-    earlier: Sequence[Partial] = (),
+    earlier: Sequence[Partial],
+    plan: Plan,
 ) -> SummaryView | None:
     """Summarise the evaluated rows, and account for the missing; None on ranks other than 0."""
     fits = fitted.calibrators
@@ -154,7 +159,7 @@ def _summarise_quietly(
     monitor = Monitor()
     plan, passes = _plan(inputs, config, monitor)
     fitted = _fit(plan, passes, monitor)
-    return _score(plan, passes, fitted, absences, monitor), fitted.calibrators
+    return _score(passes, fitted, absences, monitor, (), plan), fitted.calibrators
 
 
 def _verdicts_if_credited(
@@ -219,7 +224,9 @@ def _baseline(inputs: Inputs | None, config: Config, reuse: Reuse) -> Baseline |
         return None
     if way := config.baseline_way:
         needs = way.needs + Needs(credits_handoffs=config.needs.credits_handoffs)
-        config = with_values(way, {"data.id": config.data.id, "needs": needs})
+        config = with_values(
+            way, {"data.id": config.data.id, "needs": needs, "binning": config.binning}
+        )
     settings = with_values(config, {"data.path": None})
     key = inputs.source.name, inputs.fingerprint, repr(settings)
     if not reuse.ranks.least(key in reuse.baselines, "whether the baseline is known"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import socket
+from collections.abc import Sequence
 from typing import Any
 
 from calsweep.config.complete import require_units
@@ -33,6 +34,7 @@ from calsweep.stats.metrics.estimate import Metric
 from calsweep.stats.metrics.means import Means
 from calsweep.stats.metrics.own import own_metrics
 from calsweep.stats.metrics.ranking import Ranking
+from calsweep.stats.periods import Periods
 from calsweep.stats.plan import Keeps, Plan, RankSite
 from calsweep.stats.statistics.bins import Bins
 from calsweep.stats.statistics.levels import Levels
@@ -73,10 +75,12 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     bootstrap = Bootstrap(config.bootstrap, is_clustered, reading.device)
     has_truth = knows_truth and not config.data.fractional
     is_compared = config.compare.baseline is not None
+    if config.origins.lacks_units:
+        bootstrap = bootstrap.without_draws()
     plan = Plan(
         **vars(reading),
         sites=ranks.total([_site(reading.device, ranks.size > 1)], "where the ranks run"),
-        bootstrap=bootstrap.without_draws() if config.origins.lacks_units else bootstrap,
+        bootstrap=bootstrap,
         binning=config.binning,
         calibrators=_calibrators(config),
         histogram=config.histogram,
@@ -87,9 +91,11 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
         studies={n: STUDIES[n].settings_in(config) for n in STUDIES if n in config.studies},
         compare=config.compare,
         compares_within=is_compared and not (inputs.baseline or inputs.is_baseline),
-        gate=Gate.of(config.gate),
+        gate=Gate.of(config.gate, config.looks_often()),
         has_truth=has_truth,
+        periods=Periods(reading, reader.calendar, bootstrap) if reader.calendar else None,
     )
+    budget.require_room_for_periods(plan)
     budget.require_room_for_bins(plan)
     keep = max(keeps.values(), default=Keep.SUMS)
     plan = dataclasses.replace(plan, keeps=_keeps(plan, config, keep), gate=_gate(plan))
@@ -157,16 +163,12 @@ def _keeps(plan: Plan, config: Config, keep: Keep) -> Keeps:
     of_wholes = [one for one in statistics_of(plan.whole_metrics) if one not in of_slices]
     of_studies = [one for name in plan.studies for one in STUDIES[name].statistics]
     statistics = list(dict.fromkeys([*of_slices, *of_wholes, *of_studies]))
-    cells: dict[SumsKey, Cells] = {}
-    for calibrator, one in itertools.product(plan.scored_calibrators, statistics):
-        if one.name and (own := one.cells_in(plan, calibrator)):
-            cells.setdefault((one.name, None if one.is_shared else calibrator), own)
     by_fold = bool(plan.fold_names) and any(issubclass(one, Ranking) for one in of_slices)
     merged = budget.level_limits(plan, config, by_fold) if keep == Keep.LEVELS else None
     looks_ahead = bool(plan.fitted) or plan.needs.whole_source or plan.source.is_scanned
     return Keeps(
         of_wholes=tuple(of_wholes),
-        cells=cells,
+        cells=_cells(plan, statistics),
         statistics=(*statistics, Levels) if merged else tuple(statistics),
         levels=bool(plan.mass_counts or plan.needs.keep or any(one.keep for one in of_slices)),
         merged=merged,
@@ -175,6 +177,24 @@ def _keeps(plan: Plan, config: Config, keep: Keep) -> Keeps:
         whole_source=keep == Keep.ROWS or looks_ahead,
         fit_rows=plan.needs.kept_fit_rows and plan.method != "folds",
     )
+
+
+def _cells(plan: Plan, statistics: Sequence[type[Statistic]]) -> dict[SumsKey, Cells]:
+    cells: dict[SumsKey, Cells] = {}
+    for calibrator, one in itertools.product(plan.scored_calibrators, statistics):
+        if one.name and (own := one.cells_in(plan, calibrator)):
+            cells.setdefault((one.name, None if one.is_shared else calibrator), own)
+    return cells
+
+
+def with_schemes(plan: Plan, schemes: list[str]) -> Plan:
+    """Copy a plan, with the sums of other binnings of fixed edges."""
+    plan = dataclasses.replace(plan, binning=dataclasses.replace(plan.binning, scheme=schemes))
+    keeps = dataclasses.replace(plan.keeps, cells=_cells(plan, plan.keeps.statistics))
+    plan = dataclasses.replace(plan, keeps=keeps)
+    budget.require_room_for_bins(plan)
+    budget.require_room_for_sums(plan)
+    return plan
 
 
 def _gate(plan: Plan) -> Gate:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -29,6 +29,17 @@ from calsweep.stats.summary.sums import Cells, Sums
 _SQUARES = 3  # the place of w² among the terms of weighted bins
 
 
+def empty_tables(plan: Plan, scorer: Scorer, layout: Layout) -> Callable[..., ScoreTables]:
+    """Give the function that makes the score kernel's tables, as `PassTables` takes it."""
+    is_summed = not plan.bootstrap.is_exact or plan.periods
+    bins = (
+        plan.keeps.cells.get(("bins", one)) if is_summed else None for one in scorer.calibrators
+    )
+    cuts = [np.empty(0) if cells is None else np.asarray(cells.cuts) for cells in bins]
+    most_nll = -math.log(plan.kind.data.clip) if plan.kind.data.clip else np.inf
+    return functools.partial(ScoreTables.empty, layout, cuts=cuts, most_nll=most_nll)
+
+
 class ScoreSums:
     """Sums evaluated rows by slice, bin and bucket. Each method gives a part of the summary, which
     is None for what stays on the card until `rest`."""
@@ -37,11 +48,7 @@ class ScoreSums:
         self._plan, self._scorer = plan, scorer
         self._layout = layout_of(plan, plan.evaluated, plan.slicings)
         self._declared = {} if plan.bootstrap.is_exact else plan.keeps.cells
-        bins = (self._declared.get(("bins", calibrator)) for calibrator in scorer.calibrators)
-        cuts = [np.empty(0) if cells is None else np.asarray(cells.cuts) for cells in bins]
-        most_nll = -math.log(plan.kind.data.clip) if plan.kind.data.clip else np.inf
-        empty = functools.partial(ScoreTables.empty, self._layout, cuts=cuts, most_nll=most_nll)
-        self._scores = PassTables(plan.device, rows, empty)
+        self._scores = PassTables(plan.device, rows, empty_tables(plan, scorer, self._layout))
         self._columns = {
             name: plan.keeps.statistic(name).columns(plan) for name, _ in self._declared
         }
@@ -65,10 +72,16 @@ class ScoreSums:
             summary = added(summary, other.add(batch, None, batch.chosen, []))
         return summary
 
-    def of_scores(self, batch: Batch, scored: ScoredBatch, chosen: Mask | None) -> Summary | None:
+    def stacked(self, batch: Batch, scored: ScoredBatch) -> Tensor:
+        """Lay out the scores as kernels take them: [calibrators, SCORES, n]."""
         every = [scored.scores[calibrator] for calibrator in self._scorer.calibrators]
         columns = [getattr(scores, name) for scores in every for name in SCORES]
-        stacked = _stacked(columns, batch).view(len(every), len(SCORES), -1)
+        return _stacked(columns, batch).view(len(every), len(SCORES), -1)
+
+    def of_scores(
+        self, batch: Batch, scored: ScoredBatch, chosen: Mask | None, stacked: Tensor | None = None
+    ) -> Summary | None:
+        stacked = self.stacked(batch, scored) if stacked is None else stacked
         among = None if chosen is None or chosen.all() else chosen
         keys = batch.sliced_keys._replace(chosen=batch.send(among))
         given = stacked, scored.invalid, keys
@@ -92,7 +105,7 @@ class ScoreSums:
         summary = Summary(dropped=faults.invalid)
         means, bins, count = tables.means.read(), tables.bins.read(), len(layout.slices)
         for number, slices in enumerate(layout.slices):
-            sizes = _sizes(means[number], bins[number], slices, layout)
+            sizes = sizes_of(means[number], bins[number], slices, layout)
             summary.slicings[number] = SlicingSummary(sizes)
         for name, calibrator in self._declared:
             if (name, calibrator) in self._others:
@@ -100,7 +113,7 @@ class ScoreSums:
             assert calibrator
             first, terms = (
                 calibrators.index(calibrator) * count,
-                _terms_of(self._columns[name], layout),
+                terms_of(self._columns[name], layout),
             )
             for number, slices in enumerate(layout.slices[plan.keeps.slicings_of(name)]):
                 table = bins[first + number] if name == "bins" else means[first + number].of(terms)
@@ -167,13 +180,13 @@ def _is_among_means(cells: Cells, columns: Sequence[str]) -> bool:
     return cells.cuts is None and not cells.codes and set(columns) <= set(MEANS)
 
 
-def _terms_of(columns: Sequence[str], layout: Layout) -> list[int]:
+def terms_of(columns: Sequence[str], layout: Layout) -> list[int]:
     """The places of declared sums among the kernel's means."""
     names = ["weight", *columns, *(["rows"] if layout.weights else [])]
     return [MEANS.index(name) for name in names]
 
 
-def _sizes(means: Table, bins: Table, slices: int, layout: Layout) -> Sizes:
+def sizes_of(means: Table, bins: Table, slices: int, layout: Layout) -> Sizes:
     rows = means.totals(MEANS.index("rows"), slices, layout.buckets)
     if not layout.weights:
         return Sizes(rows.astype(np.int64), rows, rows.copy(), None)

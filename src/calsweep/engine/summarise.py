@@ -18,6 +18,7 @@ from calsweep.data.keys.judged import GRADED
 from calsweep.data.passes import Passes
 from calsweep.engine.judged_sums import JudgedSums
 from calsweep.engine.partial import Partial
+from calsweep.engine.period_sums import PeriodSums
 from calsweep.engine.score_sums import ScoreSums
 from calsweep.engine.unit_accuracy import scores_by_unit
 from calsweep.stats.account import fates_of_part
@@ -26,7 +27,7 @@ from calsweep.stats.summary import ALL, Sizes, Summary
 from calsweep.stats.summary.levels import merged_warning
 from calsweep.stats.summary.rows import NONE, Rows, ScoredBatch
 from calsweep.stats.summary.sums import on_host
-from calsweep.stats.unit_sizes import count_units
+from calsweep.stats.unit_sizes import count_units, count_units_of_periods
 from calsweep.studies import STUDIES
 
 _UNLABELLED = Role.UNSCORED, Role.UNLABELLED
@@ -60,6 +61,8 @@ def summarise(
         rest=summariser.rest,
     )
     summary = summary or Summary()
+    if plan.periods:
+        summary = _with_all_periods(plan, passes, Summariser(plan, fits, learned), summary)
     if plan.bootstrap.clustered or plan.is_weighted:
         _count_units(plan, passes, (Role.EVALUATED,), summary)
         if plan.has_judge:
@@ -71,6 +74,29 @@ def summarise(
         summary = added(
             plan.source.ranks.total(ours, "the earlier rows", everywhere=False), summary
         )
+    return summary
+
+
+def _with_all_periods(
+    plan: Plan, passes: Passes, summariser: "Summariser", summary: Summary
+) -> Summary:
+    """Add the periods that are only shown, those of the whole models, and the periods' units."""
+    assert plan.periods
+    if passes.census.rows[Role.SHOWN]:
+        shown = passes.fold(
+            [Role.SHOWN],
+            summariser.of_shown,
+            "periods",
+            everywhere=False,
+            rest=summariser.rest_of_periods,
+        )
+        summary = added(summary, shown or Summary())
+    by_period = summary.periods or Summary()
+    if by_period.slicings and len(plan.slicings) > 1:
+        by_period.slicings = {0: plan.periods.of_models(by_period.slicings[1])} | by_period.slicings
+    if plan.bootstrap.clustered or plan.is_weighted:
+        has_dropped = plan.source.ranks.total(by_period.dropped, "the dropped rows")
+        count_units_of_periods(plan, passes, by_period, _valid_rows if has_dropped else None)
     return summary
 
 
@@ -108,7 +134,9 @@ class Summariser:
         self._judged = JudgedSums(plan, fits) if plan.has_judge else None
         self._others = list(dict.fromkeys(s.of_batch for s in plan.keeps.statistics if s.of_batch))
         self._needs_rows = bool(plan.keeps.rows or self._others)
+        self._periods = PeriodSums(plan, self._scorer) if plan.periods else None
         self.is_fused = self._sums.is_fused and not self._needs_rows
+        self.is_fused &= not self._periods or self._periods.is_beside_the_rows
         self.takes_all = plan.keeps.rows or not plan.has_judge  # or only the rows with a label
 
     def of_batch(self, batch: Batch) -> Summary | None:
@@ -119,16 +147,36 @@ class Summariser:
         summary = self._of_own(ours) if ours else None
         return added(summary, self._judged.of_batch(batch) if self._judged else None)
 
+    def of_shown(self, batch: Batch) -> Summary | None:
+        """Summarise rows that count only in the figures of their periods."""
+        assert self._periods
+        scored = self._scorer.score(batch)
+        return self._periods.of_scores(
+            batch, self._sums.stacked(batch, scored), scored.invalid, None
+        )
+
     def rest(self) -> Summary | None:
-        return added(self._sums.rest(), self._judged.rest() if self._judged else None)
+        own = added(self._sums.rest(), self.rest_of_periods())
+        return added(own, self._judged.rest() if self._judged else None)
+
+    def rest_of_periods(self) -> Summary | None:
+        return self._periods.rest() if self._periods else None
 
     def _of_own(self, batch: Batch) -> Summary | None:
+        periods = self._periods
         if self.is_fused:
-            return self._sums.of_predictions(batch)
+            rest = periods.of_predictions(batch) if periods else None
+            return added(self._sums.of_predictions(batch), rest)
         scored = self._scorer.score(batch)
-        is_evaluated = batch.compact.has_role(Role.EVALUATED)
+        is_evaluated, stacked = (
+            batch.compact.has_role(Role.EVALUATED),
+            self._sums.stacked(batch, scored),
+        )
         rest = self._of_rows(batch, scored, is_evaluated) if self._needs_rows else None
-        return added(self._sums.of_scores(batch, scored, is_evaluated), rest)
+        if periods:
+            chosen = None if is_evaluated.all() else batch.send(is_evaluated)
+            rest = added(rest, periods.of_scores(batch, stacked, scored.invalid, chosen))
+        return added(self._sums.of_scores(batch, scored, is_evaluated, stacked), rest)
 
     def _of_rows(self, batch: Batch, scored: ScoredBatch, is_evaluated: Mask) -> Summary:
         """Fetch the scores, for the rows that are kept and for what is no sum of columns."""

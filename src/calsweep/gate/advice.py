@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from calsweep.core.errors import counted, listing
 from calsweep.data.keys.slices import Slice, joined
 from calsweep.gate.check import Check
+from calsweep.gate.looks import ENOUGH_PERIODS
 from calsweep.gate.rules import Rule
 from calsweep.stats.account import Account, owes_even_repeats
 from calsweep.stats.plan import Plan
@@ -18,12 +19,15 @@ class Advice:
         self._unsettled: dict[tuple[int, Rule, bool], None] = {}  # on slices; whether it can pool
         self._skipped: dict[Slice, list[Check]] = collections.defaultdict(list)
         self._short: dict[int, None] = {}  # the models that missing rows may have kept from a pass
+        self._young: set[int] = set()  # those that too few periods may have
 
     def see(self, where: Slice, check: Check, verdict: str, is_small: bool) -> None:
         if is_small and verdict == "skipped":
             self._skipped[where].append(check)
         if verdict != "inconclusive":
             return
+        if check.looks and check.looks.has_few_periods and where.is_whole:
+            self._young.add(where.model)
         if check.pull:
             self._short[where.model] = None
         elif not (where.is_whole or math.isnan(check.estimate.value)):
@@ -36,6 +40,12 @@ class Advice:
         """Word the warnings, given each model's binding verdicts. See `Checks.uninformative`."""
         yield from self._of_pooling({model for model in verdicts if "fail" in verdicts[model]})
         yield from self._of_skipped()
+        for model in sorted(self._young):
+            yield (
+                f"The rows{self._plan.models.describe(model)} weigh as under {ENOUGH_PERIODS} even "
+                "periods, which say little of how periods differ, so the gate's intervals are "
+                "wide. They narrow as the log grows."
+            )
         absent = (where.model for where in self._account.absent_slices())
         yield from map(self._of_missing, dict.fromkeys([*self._short, *absent]))
         if passed := [model for model in uninformative if verdicts.get(model) == {"pass"}]:

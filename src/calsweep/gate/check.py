@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from calsweep.core.needs import Traits
+from calsweep.gate.looks import Looks
 from calsweep.gate.rules import WORSE_BY, Rule
 from calsweep.stats.bootstrap import Bootstrap
-from calsweep.stats.metrics.estimate import Draws, Estimate, MetricValue, quantile
+from calsweep.stats.metrics.estimate import Draws, Estimate, Interval, MetricValue, quantile
 
 RESOLVING = 10  # replicates that must lie beyond a quantile for it to be estimated
 # With the rows at which the interval's end just meets the bound, half of all samples would settle
@@ -31,14 +32,26 @@ class Check(NamedTuple):
     # The share of the way to the worst excess that missing rows could move it, and that excess.
     pull: float = 0
     worst: float = math.inf
+    looks: Looks | None = None  # if its interval holds over many
 
     @classmethod
     def of(
-        cls, rule: Rule, value: MetricValue, traits: Traits, rows: int, bootstrap: Bootstrap
+        cls,
+        rule: Rule,
+        value: MetricValue,
+        traits: Traits,
+        rows: int,
+        bootstrap: Bootstrap,
+        looks: Looks | None = None,
     ) -> "Check":
         """Reduce a figure to what its verdict needs. For `worse_by`, it is how much worse."""
         estimate = value.estimate(bootstrap.level)
         is_signed = traits.is_signed and value.draws is not None and rule.side != WORSE_BY
+        if looks and not traits.is_flag:
+            down, up = looks.to_fail(1), looks.to_pass()
+            if (rule.side == "min") != (is_signed and estimate.value < 0):
+                down, up = up, down
+            estimate = stretched(estimate, down, up, value.bounds)
         if is_signed and not math.isnan(estimate.value):
             _, low, high, stderr = estimate
             value = absolute(value)
@@ -48,7 +61,7 @@ class Check(NamedTuple):
         lows = rule.bound - draws.high if rule.side == "min" else draws.low - rule.bound
         chance = min(0.25, max(bootstrap.tail, RESOLVING / len(lows)))
         median, far = (float(quantile(lows, share)) for share in (0.5, chance))
-        return cls(rule, rows, is_signed, estimate, median, far, chance)
+        return cls(rule, rows, is_signed, estimate, median, far, chance, looks=looks)
 
     def allowing_for(self, pull: float, worst: float) -> "Check":
         """Move the end that decides a pass this share of the way to the worst value."""
@@ -90,6 +103,14 @@ class Check(NamedTuple):
         reach = max(1, math.log(2 * chance) / math.log(2 * self.far_chance))
         return min(self.limits[0], self.median - reach * (self.median - self.far))
 
+    def least_excess_over_looks(self, family: int) -> float:
+        """Stretch its lower limit further, for a family of this many checks."""
+        assert self.looks
+        excess, further = self.excess(self.estimate.value), self.looks.to_fail(family)
+        if excess == self.limits[0]:
+            return excess
+        return excess - (excess - self.limits[0]) * further / self.looks.to_fail(1)
+
     def rows_to_settle(self, least_excess: float) -> int | None:
         """Estimate the rows that would give a verdict in 80% or more of such cases.
 
@@ -97,6 +118,8 @@ class Check(NamedTuple):
         that is biased upwards. More rows make up for none that are missing.
         """
         if math.isnan(self.median) or math.isnan(self.estimate.value):
+            return None
+        if self.looks and self.looks.has_few_periods:  # more rows in these would not help
             return None
         rows, guess = self.rows, max(self.median, self.limits[0])
         guess = self.excess(self.estimate.value) if self.is_signed else guess
@@ -108,6 +131,16 @@ class Check(NamedTuple):
         if abs(guess) < 1e-6 or math.isinf(end):
             return None
         return max(rows + 1, int(float(f"{_SAFETY * rows * (1 - end / guess) ** 2:.2g}")))
+
+
+def stretched(estimate: Estimate, down: float, up: float, bounds: Interval) -> Estimate:
+    """Move each end of an interval away from the value by a factor, as far as the bounds allow."""
+    value, low, high, _ = estimate
+    if low < value:
+        estimate = estimate._replace(ci_low=max(bounds[0], value - down * float(value - low)))
+    if high > value:
+        estimate = estimate._replace(ci_high=min(bounds[1], value + up * float(high - value)))
+    return estimate
 
 
 def absolute(signed: MetricValue) -> MetricValue:
@@ -126,6 +159,17 @@ def pull_of(missing: float, value: MetricValue, scored: int) -> float:
     if missing and value.rows and value.rows < scored:
         missing /= missing + (1 - missing) * value.rows / scored
     return min(1, value.exposure(missing))
+
+
+def worst_ratio(missing: float, expected: float, check: Check) -> tuple[float, float]:
+    """Return the pull and the worst value for the mean outcome over the mean confidence.
+
+    Missing rows may all be events at a confidence of 0, or none at a confidence of 1.
+    """
+    known = (1 - missing) * expected
+    if check.rule.side == "min":
+        return missing / (known + missing), 0
+    return missing, check.estimate.ci_high + 1 / known if known else math.inf
 
 
 def worst_difference(traits: Traits, difference: MetricValue) -> float:

@@ -1,21 +1,28 @@
 """A job's figures, each reduced against the rules that cover it. `verdicts.py` judges them."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from calsweep.core.errors import InputError
 from calsweep.core.needs import CONFIDENCE, ORDER
 from calsweep.data.keys.slices import Slice
-from calsweep.gate.check import Check, pull_of, worst_difference
+from calsweep.gate.check import Check, pull_of, worst_difference, worst_ratio
+from calsweep.gate.looks import Looks
 from calsweep.gate.pooled import Pools
 from calsweep.gate.rules import WORSE_BY, Rule, Ruling
-from calsweep.stats.account import Account
+from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.figures import Figures, Remeasure, key_columns
-from calsweep.stats.metrics import METRICS
+from calsweep.stats.metrics import METRICS, compute
+from calsweep.stats.metrics.binned import ECE
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
-from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.view import SummaryView
 from calsweep.stats.summary.rows import Calibrator
+
+_Again = Callable[[str, Bootstrap], MetricValues]  # a `Remeasure` of one slice
 
 
 class Subject(NamedTuple):
@@ -50,8 +57,9 @@ class PendingCheck(NamedTuple):
 class Checks:
     """All that the gate needs of a job's figures. Their draws would be too many to keep."""
 
-    def __init__(self, plan: Plan, account: Account) -> None:
-        self.plan, self.account = plan, account
+    def __init__(self, summary: SummaryView) -> None:
+        self._summary, plan = summary, summary.plan
+        self.plan, self.account = plan, summary.account
         rules, alarms = plan.gate.rules, plan.gate.alarms
         self.rules = [rule for rule in rules if not rule.only_fails]
         self.alarms = {rule.metric for rule in alarms}
@@ -62,7 +70,7 @@ class Checks:
         self._unmet = {(rule, name) for rule in due for name in rule.slices or [None]}
         self.pending: list[PendingCheck] = []
         self.outright: list[Ruling] = []
-        self.pools = Pools(self.rules if plan.gate.is_pooled else [])
+        self.pools = Pools(self.rules if plan.gate.is_pooled else [], self._looks_of_a_pool)
         # The models whose confidence is not shown to tell one outcome from the other.
         self.uninformative: list[int] = []
         for rule, name in self._unmet:
@@ -98,6 +106,8 @@ class Checks:
     def add(self, figures: Figures) -> None:
         """Check the figures against every rule that covers them."""
         where, calibrator, values, sample = figures[:4]
+        if figures.is_of_periods:
+            return
         self._note_separation(figures)
         gated = {key: value for key, value in values.items() if self.covers(key)}
         if not gated:
@@ -139,6 +149,7 @@ class Checks:
     def _add_slice(self, figures: Figures, where: Slice, values: MetricValues, sizes: Any) -> None:
         subject = Subject(where, figures.calibrator, figures.always_binds, figures.again, *sizes)
         cells = max(len(figures.values), *self.plan.binning.bins)
+        again = figures.again and functools.cache(functools.partial(figures.again, where))
         for rule in self._checked:
             names = rule.names_for(where) if self.applies(rule, where) else None
             if not names or (rule.side == WORSE_BY) != (figures.unpaired is not None):
@@ -149,18 +160,26 @@ class Checks:
                 self._unmet -= {(rule, name) for name in names}
                 cannot_fire = rule not in self.rules and value.bounds[1] <= rule.bound
                 only_fails = self.is_small(subject) or rule.only_fails or cannot_fire
-                check = self._check(rule, subject, value, figures.unpaired)
+                check = self._check(rule, subject, key, value, figures.unpaired, again)
                 self.pending.append(PendingCheck(subject, key, check, only_fails, cells))
 
     def _check(
-        self, rule: Rule, subject: Subject, value: MetricValue, unpaired: Mapping[str, float] | None
+        self,
+        rule: Rule,
+        subject: Subject,
+        key: MetricKey,
+        value: MetricValue,
+        unpaired: Mapping[str, float] | None,
+        again: _Again | None,
     ) -> Check:
         """Check one value, with the rows that are missing at their worst."""
         rows = subject.rows if value.rows is None else value.rows
         if self.plan.has_judge:  # only more true labels would settle it
             rows = min(rows, subject.rows or rows)
         traits = self.plan.traits_of(rule.metric)
-        check = Check.of(rule, value, traits, rows, self.plan.bootstrap)
+        units = subject.effective_units * rows / subject.rows if subject.rows else rows
+        looks = self._looks(subject.slice, units, key, value, again)
+        check = Check.of(rule, value, traits, rows, self.plan.bootstrap, looks)
         if check.is_signed and rule.bound <= 0:
             raise InputError(
                 f"gate.rules: {rule} makes no sense, as a metric with a sign is gated on its "
@@ -173,4 +192,39 @@ class Checks:
             least = 0 if check.is_signed else value.bounds[0]
             worst = least if rule.side == "min" else value.bounds[1]
         pull = pull_of(missing, value, self.account.scored(subject.slice))
+        if pull and value.expected is not None:
+            pull, worst = worst_ratio(missing, value.expected, check)
         return check.allowing_for(pull, worst) if pull else check
+
+    def _looks(
+        self, where: Slice, units: float, key: MetricKey, value: MetricValue, again: _Again | None
+    ) -> Looks | None:
+        """Gather what a figure's interval is stretched by, if the gate is run often."""
+        plan = self.plan
+        if not (plan.gate.looks_often and value.draws):
+            return None
+        looks = Looks(plan.bootstrap.tail, units)
+        usual = value.estimate(plan.bootstrap.level).stderr
+        if not plan.periods or plan.traits_of(key.metric).is_flag:
+            return looks
+        periods = self._summary.effective_periods(where) if again else 0
+        if not (again and periods > 1 and usual > 0):
+            return looks._replace(periods=periods)
+        by_period = again(key.metric, plan.periods.as_units)[key].draws
+        assert by_period
+        # Replicates of m periods show only (m − 1)/(m + 1) of the variance.
+        spread = by_period.plain.std() * math.sqrt((periods + 1) / (periods - 1)) / usual
+        return looks._replace(periods=periods, spread=float(np.nan_to_num(spread, nan=np.inf)))
+
+    def _looks_of_a_pool(self, model: int, calibrator: Calibrator, key: MetricKey) -> Looks | None:
+        """Give those of the whole model's ECE."""
+        if not self.plan.gate.looks_often:
+            return None
+        whole, of_ece = Slice(model, code=model), key._replace(metric="ece")
+
+        def again(name: str, bootstrap: Bootstrap) -> MetricValues:
+            return compute.of_slice(self._summary.of(whole, bootstrap), calibrator, {name: ECE})
+
+        value = again("ece", self.plan.bootstrap)[of_ece]
+        units = self._summary.of(whole).sample.effective_units
+        return self._looks(whole, units, of_ece, value, again)

@@ -6,7 +6,7 @@ units estimate its square without bias, and their sum over many cells is close t
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from calsweep.core.arrays import Floats
 from calsweep.core.lazy import scipy
 from calsweep.data.keys.slices import Slice
+from calsweep.gate.looks import Looks
 from calsweep.gate.rules import POOLED_ECE, Rule
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.metrics.estimate import Estimate, MetricKey, MetricValue, MetricValues, quantile
@@ -47,7 +48,11 @@ class Pooled(NamedTuple):
 class Pools:
     """The pools that a job's ceilings on ECE need."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(
+        self, rules: Sequence[Rule], looks_of: Callable[[int, Calibrator, MetricKey], Looks | None]
+    ) -> None:
+        """`looks_of` takes a model."""
+        self._looks_of = looks_of
         self._rules = [rule for rule in rules if rule.is_ece_ceiling]
         self._pools: dict[tuple[Slice, Calibrator, MetricKey], Pool] = {}
 
@@ -69,8 +74,10 @@ class Pools:
     def drain(self) -> Iterator[Pooled]:
         pools, self._pools = self._pools, {}
         for name, pool in pools.items():
+            looks = self._looks_of(name[0].model, *name[1:])
             for rule in self._rules_on(name[0].by):
-                yield Pooled(*name, rule, pool.rows, pool.estimate(rule.bound))
+                estimate = pool.estimate(rule.bound, looks.to_pass() if looks else 1)
+                yield Pooled(*name, rule, pool.rows, estimate)
 
     def _rules_on(self, by: str) -> list[Rule]:
         return [rule for rule in self._rules if rule.slices is None or by in rule.slices]
@@ -105,16 +112,20 @@ class Pool:
         self._total += np.atleast_1d(ece.value)[which] @ weights
         self._highs += ece.draws.high.reshape(len(self._highs), -1)[:, which] @ weights
 
-    def estimate(self, bound: float) -> Estimate:
+    def estimate(self, bound: float, stretch: float = 1) -> Estimate:
         """Take the lower of two upper limits: from the slices' replicates, and from the χ² test.
 
         The bisection tests `bound` first, so the limit always agrees with the test at `bound`.
+        Both limits are `stretch` times as many standard errors away as for one look.
         """
         cells = Cells(*map(np.concatenate, zip(*self._cells, strict=True)))
         weight, tail = cells.weight.sum(), self._bootstrap.tail
         value, high = self._total / weight, quantile(self._highs, 1 - tail) / weight
         value, high = float(value), float(max(value, high))
-        if self._effective_units >= _FEWEST_UNITS:
+        if stretch > 1:
+            high = min(1, value + stretch * (high - value)) if high > value else high
+            tail = float(scipy.special.ndtr(stretch * scipy.special.ndtri(tail)))
+        if self._effective_units >= _FEWEST_UNITS and tail:
             test = _Test(cells, self._design_effect(cells))
             high = min(high, test.least_bound(tail, bound))
             value = min(value, high, test.least_bound(0.5, bound))

@@ -58,15 +58,18 @@ class Gate(NamedTuple):
     calibrator: str
     min_units: int
     is_pooled: bool
+    looks_often: bool
     rules: tuple[Rule, ...]
     # These fail or pass, and need no more rows. They bind only beside rules, and a rule on the
     # metric of one takes its place.
     alarms: tuple[Rule, ...] = ()
 
     @classmethod
-    def of(cls, settings: GateSettings) -> "Gate":
+    def of(cls, settings: GateSettings, looks_often: bool) -> "Gate":
         rules, is_pooled = tuple(rules_of(settings)), settings.slices == "pooled"
-        return cls(settings.epsilon, settings.calibrator, settings.min_units, is_pooled, rules)
+        return cls(
+            settings.epsilon, settings.calibrator, settings.min_units, is_pooled, looks_often, rules
+        )
 
     @property
     def is_set(self) -> bool:

@@ -58,7 +58,13 @@ class Verdicts:
         sizes = collections.Counter(one.family for one in pending)
         for number, one in enumerate(pending):
             subject, check = one.subject, one.check
-            if not (0 < check.limits[0] < math.inf and sizes[one.family] > 1):
+            if not (0 < check.limits[0] < math.inf and (sizes[one.family] > 1 or check.looks)):
+                continue
+            if check.looks:
+                self._least[number] = check.least_excess_over_looks(sizes[one.family])
+                if subject.again and self._plan.traits_of(one.key.metric).is_flag:
+                    chance = check.looks.chance_of_a_test(sizes[one.family])
+                    yield Doubt(number, one, chance, usual.resamples)
                 continue
             chance = usual.tail / sizes[one.family]
             least = self._least[number] = check.least_excess(chance)

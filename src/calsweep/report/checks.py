@@ -10,7 +10,7 @@ from calsweep.core.errors import counted, listing
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, demand
 from calsweep.io.results import layout, text
 from calsweep.io.results.layout import Cell, Entries, TableRow, TextTable, styled
-from calsweep.io.results.schema import model_keys
+from calsweep.io.results.schema import ALARM, model_keys
 from calsweep.io.results.text import Row, slice_name
 from calsweep.report import words
 from calsweep.report.leaderboard import IS_SMALL_SLICE, VERDICTS, severity, worst_first
@@ -77,6 +77,10 @@ def sentence(check: Row, units: UnitCounts) -> str:
     if check["value"] is None:
         side = "either it or the baseline" if check["rule"] == WORSE_BY else "it"
         return f"{who} cannot be judged {where}: {side} has no {what}."
+    if check["metric"] == ALARM:
+        alarm = "an alarm says that its calibration" if check["value"] else "no alarm says that it"
+        alarm += words.after(check["how"])
+        return f"{who} {_VERBS[check['verdict']]} {where}: {alarm} has changed."
     allowed = f"where the rule allows {bound:g}"
     if check["rule"] != WORSE_BY:
         claim = f"{words.figure(check)}, and must be {words.demand(check['rule'], bound)}"
@@ -149,7 +153,9 @@ def gate_lines(gates: pl.DataFrame, units: UnitCounts) -> Iterator[Text]:
 
 def _verdict(check: Row, units: UnitCounts) -> Cell:
     remark, bound = "", check["bound"]
-    if check["verdict"] == "fail" and math.isfinite(check["value"]):
+    if check["metric"] == ALARM:
+        remark = ": calibration has changed"
+    elif check["verdict"] == "fail" and math.isfinite(check["value"]):
         remark = f": {abs(check['value'] - bound):.3g} beyond the bound"
         if check["ci_strict"] is not None:
             remark += f" (at least {abs(check['ci_strict'] - bound):.2g})"

@@ -1,15 +1,18 @@
 """The sentences that a report opens with."""
 
 import collections
+import itertools
 from collections.abc import Iterator
 
 import polars as pl
 
 from calsweep.core.errors import counted
+from calsweep.core.settings import GateSettings, looks_often
 from calsweep.gate.rules import WORSE_BY
 from calsweep.io.results.text import Row
-from calsweep.report import words
+from calsweep.report import over_time, words
 from calsweep.report.diagnosis import Diagnosis, Miscalibration, uncalibrated
+from calsweep.report.of_calibration import on_an_axis
 from calsweep.report.view import HAS_HIGHEST_PARAM, View
 from calsweep.report.words import figure, percent, points
 
@@ -29,6 +32,7 @@ _ANSWERS = {
 }
 # From a figure at its highest `param`: {0} is it as a percentage, {1} the param, {2} it in full.
 _OF_STUDIES = {
+    "observed_expected": "Its ratio of observed to expected is {2}: 1 is ideal.",
     "macro_ece": "The mean of its classes' ECE is {2}.",
     "cox_slope": "Its calibration slope is {2}: 1 is ideal, and less means too extreme.",
     "calibration_in_the_large": "Its calibration in the large is {2}: 0 is ideal.",
@@ -58,9 +62,12 @@ class Opening:
         self._view, self._shown = view, Diagnosis(view)
         hows = view.gates.filter("binding", who=self._shown.who)["how"]
         self._gated = set(hows) - {words.AS_IT_IS}  # the calibrators that it is judged under
+        self._has_changed = self._shown.who in over_time.alarms(view)["who"]
 
     def headline(self) -> str:
         shown, whole = self._shown, self._shown.whole
+        if changed := over_time.headline(self._view):
+            return changed
         if whole is None or whole.row["ci_low"] is None:
             return self._main_figure()
         if len(shown.models) > 1:
@@ -80,6 +87,7 @@ class Opening:
     def findings(self, verdict: str) -> dict[str, str]:
         """Return a paragraph for each topic on which there is something to say."""
         sentences = {
+            "Over time": over_time.sentences(self._view),
             "Over the sweep": self._trend(),
             "How far off": self._how_far(),
             "The judge": self._judge(),
@@ -233,8 +241,8 @@ class Opening:
 
     def _remedy(self) -> Iterator[str]:
         whole, remedy = self._shown.whole, self._shown.remedy
-        if whole and whole.ece and remedy:
-            change = f"from {whole.ece['value']:.3f} to {figure(remedy.ece)}"
+        if whole and whole.ece and remedy and not self._has_changed:  # a fit spans all periods
+            change = f"from {figure(whole.ece | {'ci_low': None})} to {figure(remedy.ece)}"
             method = words.method(remedy.ece["how"])
             whose = "the worst one's" if len(self._view.worst_first) > 1 else "its"
             yield f"{_ANSWERS[remedy.outcome]}: {method} takes {whose} ECE {change}."
@@ -280,7 +288,9 @@ class Opening:
 
     def _next_steps(self, verdict: str) -> Iterator[str]:
         view, shown = self._view, self._shown
-        if verdict != "pass":
+        if self._has_changed:
+            yield "Find what changed then. Once it is fixed, set monitor.since to that date."
+        elif verdict != "pass":
             yield from self._harm()
             yield from self._fixing(verdict)
         elif self._gated and len(view.bins):
@@ -298,7 +308,10 @@ class Opening:
             yield "Check that it was scored on every row that the baseline was."
         elif verdict == "inconclusive" or (self._is_unsettled() and not view.is_gated):
             what = "true labels" if len(view.of("true_labels")) else "rows"
-            yield f"More {what} can settle it. Choose their number first, and run it once."
+            gates = ((GateSettings(**one["gate"]), one["studies"]) for one in view.configs.values())
+            yield f"More {what} can settle it."
+            if not all(itertools.starmap(looks_often, gates)):
+                yield "Choose their number first, and run it once."
         if shown.whole and shown.whole.row["ci_low"] is None:
             yield "For intervals, run again with bootstrap.resamples=1000."
             return
@@ -310,6 +323,8 @@ class Opening:
                 "An average can hide a bad slice: name columns in slices, or search them with "
                 "sweep=discover."
             )
+        if dated := [key for key, own in view.keys.items() if _are_dates(view.metrics[own])]:
+            yield f"If this is one model over time, add studies=monitor data.time={dated[0]}."
         if not view.is_gated:
             rule = "gate.epsilon=0.05" if len(view.bins) else _FLOOR
             yield f"For a pass or a fail, run again with a bound, such as {rule}."
@@ -322,8 +337,8 @@ class Opening:
         if before and after:
             yield (
                 f"Do not serve it with {words.method(how)}, which takes its ECE from "
-                f"{before['value']:.3f} to {figure(after)}. Check that the fit rows are from the "
-                "same model, and like the evaluated ones."
+                f"{figure(before | {'ci_low': None})} to {figure(after)}. Check that the fit rows "
+                "are from the same model, and like the evaluated ones."
             )
 
     def _fixing(self, verdict: str) -> Iterator[str]:
@@ -360,6 +375,12 @@ class Opening:
                 yield f"To fit a calibrator for each {by}, add that to data.by, and try platt."
         elif set(shown.figures["calibrator"]) <= {"none", "fixed", "temperature", "platt"}:
             yield "Try every calibrator, with sweep=calibrators."
+
+
+def _are_dates(values: pl.Series) -> bool:
+    return (
+        not values.dtype.is_numeric() and values.n_unique() > 1 and on_an_axis(values) is not None
+    )
 
 
 def _sentences(rows: pl.DataFrame, texts: dict[str, str]) -> Iterator[str]:

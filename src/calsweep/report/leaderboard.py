@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from calsweep.core.errors import InputError
-from calsweep.core.settings import GateSettings
+from calsweep.core.settings import GateSettings, looks_often
 from calsweep.data.keys.predicted import PREDICTED
 from calsweep.data.keys.slices import joined
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, has_margins, rules_of
@@ -230,6 +230,8 @@ def _gate(config: dict[str, Any]) -> dict[str, Any]:
     parts.append(f"under the calibrator {gate.calibrator}")
     parts.append(f"in {'/'.join(map(str, binning['bins']))} {'/'.join(binning['scheme'])} bins")
     parts.append(f"at the level {bootstrap['level']:g}")
+    if looks_often(gate, config["studies"]):
+        parts.append("over many looks")
     if bootstrap.get("guard") == "row":
         parts.append("with bootstrap.guard=row")
     return {

@@ -10,48 +10,15 @@ from matplotlib.ticker import LogLocator
 
 from calsweep.core.errors import InputError, listing
 from calsweep.report import marks
-from calsweep.report.picture import Choice, Picture, axis_name, of_one, with_model, worst_models
+from calsweep.report.picture import Choice, Picture, axis_name, with_model
 from calsweep.report.view import SLICE_NAME, View, is_seed, unfixed
 from calsweep.report.words import ECES, UNWEIGHTED, described, spelled
 from calsweep.studies import HIGHER_IS_BETTER
 
-_MOST_DIAGRAMS, _MOST_CURVES = 6, 3
 _ISO_DATE = r"^\d{4}-\d\d(-\d\d([ T].*)?)?$"
-_FEWEST_JOINED = 10  # rows of a bin
 # The figures whose axis starts at 0, weighted or not.
 _FROM_ZERO = ECES | {"rmsce", "mce", "debiased_rmsce", "confidence"}
 _FROM_ZERO |= {"compliance", "barnum_acceptance", "trajectory_sequence"}
-
-
-def _bins(view: View, choice: Choice) -> pl.DataFrame:
-    rows = unfixed(of_one(view.reliability_bins(), choice))
-    if rows.is_empty():
-        return rows
-    rows = rows.filter(SLICE_NAME.first() == SLICE_NAME)
-    hows = dict.fromkeys([rows["how"][0], view.judged(rows)["how"][0], *rows["how"]])
-    return rows.filter(pl.col("how").is_in(list(hows)[:_MOST_CURVES]))
-
-
-def _draw_diagram(ax: Axes, rows: pl.DataFrame, view: View) -> None:
-    ax.plot([0, 1], [0, 1], color=marks.GREY, linewidth=1, zorder=1.5)
-    ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-    series = marks.each_series(rows, "how")
-    for place, (how, points) in enumerate(series):
-        style, filled = marks.style_of(place, how), points.filter(pl.col("n") > 0)
-        low, high, weight = marks.numbers(points, "low", "high", "weight")
-        width = (high - low) * 0.9 / len(series)
-        left = low + (high - low) * 0.05 + place * width
-        ax.bar(left, weight / weight.sum(), width, align="edge", color=style["color"], alpha=0.25)
-        x, y, bottom, top = marks.numbers(filled, "confidence", "accuracy", "ci_low", "ci_high")
-        is_firm = filled["n"].to_numpy() >= _FEWEST_JOINED
-        alpha = np.where(is_firm, 0.8, 0.2)
-        ax.vlines(x, bottom, top, color=style["color"], linewidth=1, alpha=alpha)
-        ax.plot(x[is_firm], y[is_firm], linewidth=1.5, **style)
-        style.update(label=None, linestyle="", markerfacecolor="white", alpha=0.6)
-        ax.plot(x[~is_firm], y[~is_firm], **style)
-    is_positive = view.targets.get(rows["job"][0]) == "positive"
-    names = ("P(class 1)", "Share of class 1") if is_positive else ("Confidence", "Accuracy")
-    marks.finish(ax, names[0], f"{names[1]} (lines), share of rows (bars)")
 
 
 def _intervals(view: View, choice: Choice) -> pl.DataFrame:
@@ -117,16 +84,17 @@ def _swept(view: View, metric: str) -> dict[str, str]:
     varied = {
         name: own for name, own in candidates.items() if rows[own].drop_nulls().n_unique() > 1
     }
-    return {name: own for name, own in varied.items() if _on_an_axis(rows[own]) is not None}
+    return {name: own for name, own in varied.items() if on_an_axis(rows[own]) is not None}
 
 
-def _on_an_axis(values: pl.Series) -> pl.Series | None:
+def on_an_axis(values: pl.Series) -> pl.Series | None:
     """Give numbers as they are, and dates or their ISO spellings as times. Others have no place."""
     if values.dtype.is_numeric():
         return values
     if values.dtype == pl.String and values.drop_nulls().str.contains(_ISO_DATE).all():
         whole = values.str.replace(r"^\d{4}-\d\d$", "$0-01").str.slice(0, 19).str.replace("T", " ")
-        times = whole.str.replace(r"^.{10}$", "$0 00:00:00").str.to_datetime("%F %T", strict=False)
+        whole = whole.str.replace(r"^.{10}$", "$0 00:00").str.replace(r"^.{16}$", "$0:00")
+        times = whole.str.to_datetime("%F %T", strict=False)
         return times if times.null_count() == values.null_count() else None
     is_time = values.dtype in (pl.Date, pl.Datetime)
     return values.cast(pl.Datetime("us")) if is_time else None
@@ -146,13 +114,15 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
     if name is None:
         return view.metrics.clear()
     column = swept[name]
-    rows = view.of(metric, sliced=column == "slice", every_binning=name == "bins")
+    rows = view.of(
+        metric, sliced=column == "slice", every_binning=name == "bins", with_periods=True
+    )
     x = rows[column]
     if column == "slice":
         rows = rows.filter(slice_by=name)
         x = rows["slice"].cast(pl.Float64, strict=False)
         x = x if x.null_count() == rows["slice"].null_count() else rows["slice"]
-    if (placed := _on_an_axis(x)) is None:
+    if (placed := on_an_axis(x)) is None:
         raise InputError(f"against={name!r}: its slices are neither numbers nor dates.")
     rows = rows.with_columns(x=placed)
     rows = rows.filter(calibrator="fixed") if column == "fixed_t" else unfixed(rows)
@@ -166,7 +136,7 @@ def _sweep(view: View, choice: Choice) -> pl.DataFrame:
     if rows.select(alike.is_duplicated().any()).item():  # only their sources tell them apart
         named = [pl.col("who")]
     if rows["scheme"].n_unique() > 1:
-        named.append(pl.format("equal {}", "scheme"))
+        named.append(pl.format("equal {}", pl.col("scheme").replace("logit", "log-odds")))
     slices = [] if column == "slice" else _slice_if_several(rows)
     colour = _label(rows, *named, *slices)
     dashes = pl.lit("") if column == "fixed_t" else pl.col("how")
@@ -236,14 +206,6 @@ def _draw_differences(ax: Axes, rows: pl.DataFrame, view: View) -> None:
 
 
 PICTURES = {
-    "reliability": Picture(
-        "Reliability",
-        "A calibrated model lies on the diagonal; below it is overconfident. Upright lines are "
-        f"intervals, and hollow points have under {_FEWEST_JOINED} rows.",
-        _bins,
-        _draw_diagram,
-        lambda view: worst_models(view, view.bins, _MOST_DIAGRAMS),
-    ),
     "intervals": Picture(
         "Models and calibrators",
         "Points are estimates, and lines their intervals. To pass a gate, drawn in black if there "

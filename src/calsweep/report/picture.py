@@ -10,6 +10,8 @@ from calsweep.report import marks
 from calsweep.report.view import View
 from calsweep.report.words import AS_IT_IS, capitalised, described
 
+SCHEMES = {"width": "equal-width", "mass": "equal-mass", "logit": "log-odds"}
+
 
 class Choice(NamedTuple):
     """What to show, where a picture can show several things. None is its default."""
@@ -33,7 +35,7 @@ def axis_name(rows: pl.DataFrame) -> str:
     param = first["param"] if rows["param"].n_unique() == 1 else None
     parts = [capitalised(described(first["metric"], param))]
     if first["bins"] and rows.n_unique(["scheme", "bins"]) == 1:
-        parts.append(f"{first['bins']} equal-{first['scheme']} bins")
+        parts.append(f"{first['bins']} {SCHEMES[first['scheme']]} bins")
     return ", ".join(parts) + under(rows)
 
 

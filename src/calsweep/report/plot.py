@@ -15,13 +15,13 @@ from matplotlib.figure import Figure
 from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.io.read.columns import text_of
 from calsweep.io.results.frames import Results
-from calsweep.report import marks, of_calibration, of_studies
+from calsweep.report import marks, of_calibration, of_studies, over_time, reliability
 from calsweep.report.averages import averaged
 from calsweep.report.picture import Choice, Picture
 from calsweep.report.view import View, as_list, chosen
 from calsweep.report.words import spelled, title
 
-PICTURES = of_calibration.PICTURES | of_studies.PICTURES
+PICTURES = over_time.PICTURES | reliability.PICTURES | of_calibration.PICTURES | of_studies.PICTURES
 
 _INCHES_WIDE, _INCHES_HIGH = 5.0, 3.7
 # Text stays text, so that a browser draws any script, and ids do not change from run to run.
@@ -33,7 +33,7 @@ class Image(NamedTuple):
     title: str
     reading: str
     address: str
-    is_lead: bool  # the curve of a sweep, which comes before all else
+    is_lead: bool  # a curve over time or over a sweep, which comes before all else
 
 
 def plot(
@@ -49,7 +49,7 @@ def plot(
         raise InputError(f"There is no plot {name!r}.{hint} They are {listing(PICTURES)}.")
     where, over = _in_columns_of_metrics(results, where), as_list(over or ())
     if over:
-        if name in ("reliability", "differences"):
+        if name in ("reliability", "differences", "periods"):
             raise InputError(f"The plot {name!r} has no means. Choose one, as with {over[0]}=.")
         metrics = chosen(results.metrics, where)
         if len(metrics):
@@ -107,7 +107,12 @@ def images(view: View) -> Iterator[Image]:
                 heading += f": {spelled(rows['metric'][0])}, by {choice.against}"
             if name == "sweep":
                 heading = f"{title(view.headline)} by {choice.against}"
-            is_lead = name == "sweep" and choice.against == view.sweep_key
+            if name == "periods":
+                whose = choice.who if len(view.worst_first) > 1 else None
+                heading = ": ".join(
+                    filter(None, [f"{title(str(choice.metric))} over time", whose, choice.against])
+                )
+            is_lead = name == "periods" or (name == "sweep" and choice.against == view.sweep_key)
             yield Image(name, heading, picture.reading, _data_uri(picture, rows, view), is_lead)
 
 

@@ -16,6 +16,7 @@ from calsweep.core.settings import GateSettings
 from calsweep.data.kinds import KINDS
 from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.io.results.frames import Results
+from calsweep.io.results.periods import of_periods
 from calsweep.io.results.schema import WHOLE, model_keys
 from calsweep.io.results.text import Row, key_text
 from calsweep.report.leaderboard import severity
@@ -31,6 +32,7 @@ _COMBINED = {"judges": "the panel", "routing": "the router"}
 _WITH_OUTCOMES = {kind.name for kind in KINDS if "pass_mark" in kind.settings}
 _HEADLINES = "weighted_ece", "ece", "rmsce", "mce", "smooth_ece", "brier", "nll", "accuracy"
 _USUAL_BINS = 15
+_HIGHER = 1.25  # times the ECE in equal widths, beyond which those hide too much
 
 
 class View:
@@ -57,7 +59,9 @@ class View:
         self.metrics, self.bins, self.comparisons, self.gates = map(
             self._tidy, (results.metrics, results.bins, results.comparisons, results.gates)
         )
+        self.periods = of_periods(self.metrics)
         self._calibrators = results.calibrators
+        self._by_log_odds = self._jobs_by_log_odds()
         if self.where and self.metrics.is_empty():
             wanted = listing(f"{name}={value}" for name, value in self.where.items())
             raise InputError(f"No results have {wanted}.")
@@ -88,15 +92,24 @@ class View:
         table: pl.DataFrame | None = None,
         sliced: bool = False,
         every_binning: bool = False,
+        with_periods: bool = False,
     ) -> pl.DataFrame:
         """Select metrics under each job's usual binning, the worst model first. They are of the
         whole, or of slices if those were asked for."""
         rows = (self.metrics if table is None else table).filter(
             pl.col("metric").is_in(metrics) if metrics else True
         )
-        if sliced or not {"slice", "slice_by"} & self.where.keys():
+        has_chosen = bool({"slice", "slice_by"} & self.where.keys())
+        if sliced or not has_chosen:
             rows = rows.filter(~IS_WHOLE if sliced else IS_WHOLE)
-        distance = (pl.col("bins") - _USUAL_BINS).abs() + (pl.col("scheme") == "mass") / 2
+        if sliced and not (has_chosen or with_periods):
+            rows = rows.join(self.periods, ["job", "slice_by"], "anti", maintain_order="left")
+        scheme = (
+            pl.when(pl.col("job").is_in(self._by_log_odds))
+            .then(pl.lit("logit"))
+            .otherwise(pl.lit("width"))
+        )
+        distance = (pl.col("bins") - _USUAL_BINS).abs() + (pl.col("scheme") != scheme) / 2
         usual_bins = pl.col("bins").get(distance.arg_min()).over("job", "metric")
         usual_scheme = pl.col("scheme").get(distance.arg_min()).over("job", "metric")
         is_usual = pl.col("bins").eq_missing(usual_bins) & pl.col("scheme").eq_missing(usual_scheme)
@@ -116,8 +129,9 @@ class View:
         of_job = pl.col("job").replace_strict(names, default=None, return_dtype=pl.String)
         return pl.col("calibrator") == of_job
 
-    def reliability_bins(self) -> pl.DataFrame:
-        return self.of(table=self.bins.with_columns(metric=pl.lit("ece"), param=pl.lit(0)))
+    def reliability_bins(self, scheme: str | None = None) -> pl.DataFrame:
+        bins = self.bins.filter(scheme=scheme) if scheme else self.bins
+        return self.of(table=bins.with_columns(metric=pl.lit("ece"), param=pl.lit(0)))
 
     def logged_abstentions(self) -> pl.DataFrame:
         """Select the rates of the models that did abstain. A simulated rate has a threshold."""
@@ -143,6 +157,31 @@ class View:
         figure = ["who", "slice_by", "slice", "metric", "param"]
         bounds = self.gates.filter(pl.col("rule") != WORSE_BY).select(*figure, "bound")
         return rows.join(bounds.unique(), figure, nulls_equal=True)
+
+    def _jobs_by_log_odds(self) -> list[str]:
+        """Find the jobs whose bins of log-odds show a higher ECE, or hold the rare events."""
+        eces = self.metrics.filter(IS_WHOLE, metric="ece")
+        by_scheme = {
+            name: pl.col("value").filter(pl.col("scheme") == name).max()
+            for name in ("width", "logit")
+        }
+        both = eces.group_by("job", "who", "how").agg(**by_scheme)
+        bins = self.bins.filter(IS_WHOLE, scheme="width", bin=0)
+        everyone = (
+            self.bins.filter(IS_WHOLE, scheme="width").group_by("job").agg(all=pl.sum("weight"))
+        )
+        rare = (
+            bins.group_by("job")
+            .agg(pl.sum("weight"))
+            .join(everyone, "job")
+            .filter(2 * pl.col("weight") > pl.col("all"))
+        )
+        is_rare = pl.col("job").is_in(rare["job"].implode()) & pl.col("logit").is_not_null()
+        return (
+            both.filter(is_rare | (pl.col("logit") > _HIGHER * pl.col("width")))["job"]
+            .unique()
+            .to_list()
+        )
 
     def _tidy(self, table: pl.DataFrame) -> pl.DataFrame:
         calibrator = pl.col("calibrator").replace("none", AS_IT_IS)

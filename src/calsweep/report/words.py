@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from calsweep.core.settings import GateSettings
+from calsweep.core.settings import GateSettings, looks_often
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, Rule, rules_of
 from calsweep.io.results import text
 from calsweep.io.results.schema import DISCOVERED_GAP, WHOLE
@@ -56,6 +56,8 @@ _CALIBRATORS = {
 
 
 def spelled(metric: str) -> str:
+    if metric == "observed_expected":
+        return "ratio of observed to expected"
     return " ".join(_SPELLED.get(word, word) for word in metric.split("_"))
 
 
@@ -99,18 +101,25 @@ def place(row: Row) -> str:
 
 def figure(row: Row, digits: int = 3) -> str:
     """Write a row's value with its interval, and an infinite value as a word."""
-    cell = text.figure(row, digits)
+    size = max(abs(row.get(name) or 0) for name in ("value", "ci_low", "ci_high"))
+    cell = text.figure(row, max(digits, _decimals(size, 2)) if math.isfinite(size) else digits)
     return str(cell if math.isfinite(row["value"] or 0) else cell._replace(text="infinite"))
 
 
 def points(share: float) -> str:
     size = abs(100 * share)
-    return f"{size:.{0 if size >= 9.95 else 1}f} points"
+    return f"{size:.{0 if size >= 9.95 else _decimals(size, 1)}f} points"
 
 
 def percent(share: float) -> str:
-    """Write a share as a percentage, with a decimal where it would round to all or nothing."""
-    return f"{share:.1%}" if 0 < min(share, 1 - share) < 0.01 else f"{share:.0%}"
+    """Write a share as a percentage, with decimals where it is near all or nothing."""
+    rarer = 100 * min(share, 1 - share)
+    return f"{share:.{_decimals(rarer, 2) if 0 < rarer < 3 else 0}%}"
+
+
+def _decimals(size: float, digits: int) -> int:
+    """Count the decimals, from 1 to 6, that show this many digits of a size."""
+    return min(max(1, digits - 1 - math.floor(math.log10(size))), 6) if size > 1e-9 else 1
 
 
 def capitalised(phrase: str) -> str:
@@ -144,6 +153,8 @@ def gate_of(config: dict[str, Any], signed: Collection[str], sliced: Collection[
         said += f" It is judged after {method(gate.calibrator)}."
     for flag in flags_of(config["studies"]):
         said += f" It must also have no flag for {flag}."
+    if looks_often(gate, config["studies"]):
+        said += " Its verdicts hold however often it is run on growing data."
     if gate.min_units > 1:
         said += f" Slices of under {gate.min_units:,} units are skipped."
     return said

@@ -12,6 +12,9 @@ from calsweep.core.settings import BinningSettings
 
 Cuts = npt.NDArray[Any]  # confidences, or levels
 
+# The scheme `logit` parts the log-odds from −12 to 12, and its outer bins reach to 0 and 1. The
+# range is fixed, so that sums merge, and figures of different files can be compared.
+LOG_ODDS_REACH = 12
 # Equal weights that add up to a bin's share exactly must fill it, whatever the rounding.
 _MASS_SLACK = 1e-12
 
@@ -24,15 +27,25 @@ class Binning(NamedTuple):
 
 
 def equal_width(settings: BinningSettings, rounded_edges: Callable[[int], Tensor]) -> list[Binning]:
-    """Make the equal-width binnings. `rounded_edges` gives what counts as on each inner edge."""
-    if "width" not in settings.scheme:
-        return []
+    """Make the binnings of equal width: in the confidence, and then in its log-odds.
+
+    `rounded_edges` gives what counts as on each inner edge of the first kind.
+    """
+
+    def cuts(images: Floats) -> Cuts:
+        if settings.closed == "right":
+            return np.asarray(images.max(axis=0))
+        return np.asarray(np.nextafter(images.min(axis=0), -np.inf))
+
     binnings = []
-    for bins in settings.bins:
-        images = rounded_edges(bins).numpy()
-        right = settings.closed == "right"
-        cuts = images.max(axis=0) if right else np.nextafter(images.min(axis=0), -np.inf)
-        binnings.append(Binning("width", bins, np.arange(bins + 1) / bins, cuts))
+    for bins in settings.bins if "width" in settings.scheme else []:
+        edges = np.arange(bins + 1) / bins
+        binnings.append(Binning("width", bins, edges, cuts(rounded_edges(bins).numpy())))
+    for bins in settings.bins if "logit" in settings.scheme else []:
+        inner = 1 / (1 + np.exp(LOG_ODDS_REACH * (1 - 2 * np.arange(1, bins) / bins)))
+        binnings.append(
+            Binning("logit", bins, np.concatenate([[0], inner, [1]]), cuts(inner[None]))
+        )
     return binnings
 
 

@@ -18,10 +18,12 @@ from calsweep.core.arrays import Codes, Floats, Indices, Units, send
 from calsweep.core.lazy import cpu, scipy, torch
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import BootstrapSettings
+from calsweep.data.keys import Keys
 from calsweep.kernels.interface import Summands
 
 # The exact form still takes the variance within a bin from buckets.
 _BUCKETS_BESIDE_EXACT = 2048
+_BUCKETS_OF_PERIODS = 2048  # only periods that are as far apart share one
 _CELL_DRAWS = 1 << 22  # cells × buckets or replicates, held at once for each column
 _KEPT_DRAWS = 1 << 22
 _FEW_SUMS = 10  # a bucket, up to which skipping zeros is faster than a product of matrices
@@ -56,11 +58,26 @@ class Bootstrap:
         self.buckets_seed = seed_for(Purpose.BUCKETS, self.seed)
         self._weights_seed = seed_for(Purpose.WEIGHTS, self.seed)
         self._most_normals = 16
+        self.resamples_periods = False  # in place of the units
 
     def stricter(self, level: float, resamples: int) -> Bootstrap:
         """Copy it at another level, with the same buckets so that it serves the same summary."""
         settings = dataclasses.replace(self._settings, level=level, resamples=resamples)
         return Bootstrap(settings, self.clustered, self._device)
+
+    def with_buckets(self, buckets: int) -> Bootstrap:
+        """Copy it with at most this many buckets."""
+        fewer = min(buckets, self._settings.buckets or buckets)
+        return Bootstrap(
+            dataclasses.replace(self._settings, buckets=fewer), self.clustered, self._device
+        )
+
+    def of_periods(self) -> Bootstrap:
+        """Make one that resamples the periods of data.time, each in a bucket of its own."""
+        settings = dataclasses.replace(self._settings, buckets=_BUCKETS_OF_PERIODS, guard="unit")
+        bootstrap = Bootstrap(settings, True, self._device)
+        bootstrap.resamples_periods = True
+        return bootstrap
 
     def without_draws(self) -> Bootstrap:
         """Copy it with no resamples, and the same buckets."""
@@ -84,7 +101,13 @@ class Bootstrap:
         units = np.maximum(2, units)
         return np.asarray(self.t_over_z(units) * np.sqrt((units + 1) / (units - 1)))
 
+    def units_of(self, keys: Keys) -> Units:
+        """Number the rows by what is resampled together."""
+        return np.asarray(keys.period, np.int64) if self.resamples_periods else keys.unit
+
     def buckets_of(self, units: Units) -> Codes:
+        if self.resamples_periods:
+            return (units % self.buckets).astype(np.int32)
         return cpu.hash_into(units, self.buckets_seed, self.buckets)
 
     def resample(self, sums: Floats, buckets: Indices | None = None) -> Floats:

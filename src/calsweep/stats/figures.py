@@ -30,6 +30,7 @@ class Figures(NamedTuple):
     always_binds: bool = False  # if it belongs to no calibrator that gate.calibrator could choose
     # If the values say how much worse than the baseline: by metric, the share that either lacks.
     unpaired: Mapping[str, float] | None = None
+    is_of_periods: bool = False  # then no rule applies
 
 
 class OwnRows(NamedTuple):

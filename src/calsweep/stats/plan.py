@@ -15,6 +15,7 @@ from calsweep.data.kinds.kind import exact_edges
 from calsweep.data.plan import DataPlan
 from calsweep.stats.binning import Binning, equal_width
 from calsweep.stats.bootstrap import Bootstrap
+from calsweep.stats.periods import Periods
 from calsweep.stats.summary.rows import Calibrator, SumsKey
 from calsweep.stats.summary.sums import Cells
 
@@ -82,6 +83,7 @@ class Plan(DataPlan):
     gate: Gate
     has_truth: bool  # whether every evaluated row's true class is known
     keeps: Keeps = field(default_factory=Keeps)
+    periods: Periods | None = None  # under the study monitor
 
     def metrics_of(self, where: Slice, calibrator: Calibrator) -> Mapping[str, Metric[Any]]:
         metrics = self.whole_metrics if where.is_whole else self.metrics
@@ -122,7 +124,7 @@ class Plan(DataPlan):
         return self.binning.bins if "mass" in self.binning.scheme else []
 
     def widths(self, calibrator: Calibrator) -> list[Binning]:
-        """Return the equal-width binnings. Stored values are on an edge if meant to be."""
+        """Return the binnings with fixed edges. Stored values are on an edge if meant to be."""
         return self._widths[calibrator.is_identity]
 
     @functools.cached_property

@@ -14,6 +14,7 @@ import pyarrow as pa
 from calsweep.core import wire
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import Tensor, torch
+from calsweep.data.keys import Role
 from calsweep.data.keys.units import Restarts
 from calsweep.engine.partial import Partial
 from calsweep.io.read.chunks import Chunk
@@ -24,7 +25,7 @@ from calsweep.stats.summary import FarLabels, Summary
 from calsweep.stats.summary.frames import from_frames, to_frames
 from calsweep.stats.summary.rows import Calibrator
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class State:
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> State:
-        if plain["version"] not in (1, VERSION):
+        if plain["version"] not in range(1, VERSION + 1):
             raise InputError(
                 f"This state has the version {plain['version']}, and this calsweep reads "
                 f"up to {VERSION}. Upgrade it."
@@ -110,6 +111,8 @@ def _plain_partial(partial: Partial) -> dict[str, Any]:
         "span": partial.span,
         "remarks": dict(partial.remarks),
         "classes": partial.classes,
+        "has_old_cells": partial.has_old_cells,
+        "lacks_log_odds": summary.lacks_log_odds,
         "restarts": restarts and [restarts.steps, restarts.rises, restarts.seen.tolist()],
     }
 
@@ -126,13 +129,20 @@ def _partial(plain: Mapping[str, Any], version: int) -> Partial:
     summary = Summary(
         slicings, [], plain["dropped"], 0, infinite, far, list(plain.get("warnings", ()))
     )
+    summary.lacks_log_odds = plain.get("lacks_log_odds", 0)
     restarts = None
     if plain.get("restarts"):
         steps, rises, seen = plain["restarts"]
         restarts = Restarts(steps, rises, np.array(seen, np.int64).reshape(-1, 3))
     counts, span = np.array(plain["counts"]), plain.get("span")
+    if version < 3:  # which had no Role.SHOWN
+        counts = np.insert(counts, Role.SHOWN, 0)
     partial = Partial(counts, slices, summary, plain["has_ids"], restarts, span and tuple(span))
-    return partial._replace(remarks=dict(plain.get("remarks", {})), classes=plain.get("classes", 0))
+    return partial._replace(
+        remarks=dict(plain.get("remarks", {})),
+        classes=plain.get("classes", 0),
+        has_old_cells=plain.get("has_old_cells", True),
+    )
 
 
 def _with_cubes(sizes: pl.DataFrame) -> pl.DataFrame:

@@ -48,7 +48,9 @@ class Drift(Study):
     }
     metrics: ClassVar = {
         **dict.fromkeys(("turn_gap", "drift_slope", "drift_acceleration", "drift_trend"), _SIGNED),
-        **dict.fromkeys(("drift_growing", "drift_streak"), Traits(of_calibration=True)),
+        **dict.fromkeys(
+            ("drift_growing", "drift_streak"), Traits(of_calibration=True, is_flag=True)
+        ),
     }
     highlights = "drift_slope", "drift_trend", "drift_growing"
     flag = "drift"

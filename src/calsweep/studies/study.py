@@ -44,7 +44,7 @@ def setting(default: Any, meaning: str, *, distinct: bool = False) -> Any:
 class Column(NamedTuple):
     """A study's key under `data`. `auto` is the column of the key's name, if the source has it."""
 
-    default: str | list[str]
+    default: str | list[str] | None
     meaning: str
     use: Use = "name"
 

@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from calsweep.core.arrays import Codes, Floats, Indices, Mask, Units, map_arrays
+from calsweep.core.calendar import Ordinals
 from calsweep.core.lazy import Tensor
 
 NO_VERDICT = -1  # as a row with no answer may have
@@ -26,6 +27,7 @@ class Role(enum.IntEnum):
     REJECTED = 4  # would be evaluated, but for a bad key
     REJECTED_ELSEWHERE = 5
     IGNORED = 6
+    SHOWN = 7  # would be evaluated, but its period is not judged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class _OptionalKeys:
     unanswered: Mask | None = None
     fold: npt.NDArray[np.int8] | None = None
     slices: tuple[Codes, ...] = ()  # its slice under each slicing but the first, which is `model`
+    period: Ordinals | None = None  # of data.time
     nll_among_others: Floats | None = None  # see InputKind
     observed: Floats | None = None  # an outcome that is a number, such as a share of votes
     # Under data.judge.

@@ -16,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 from calsweep.core import limits, machine
-from calsweep.core.arrays import Mask, Units, take
+from calsweep.core.arrays import Mask, Units, as_index, take
 from calsweep.core.fold import added
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import Config
@@ -26,6 +26,7 @@ from calsweep.data.keys.judged import GRADED
 from calsweep.data.keys.pairs import Paired, Pairs, run_starts, sum_over_units
 from calsweep.data.keys.reader import KeyReader, Told
 from calsweep.data.keys.slices import crossed
+from calsweep.data.keys.times import count_periods
 from calsweep.data.keys.units import RandomFolds, Restarts, identify, with_models
 from calsweep.io.read.columns import equals, missing
 from calsweep.io.read.source import Partition, RawBatch, Source
@@ -46,6 +47,7 @@ class Census:
     # By slicing. They count evaluated and rejected rows, and have the unscored ones' slices too.
     slices: dict[int, Distinct] = field(default_factory=dict)
     fold_values: Distinct | None = None
+    periods: dict[int, int] = field(default_factory=dict)  # the rows of each, judged or shown
     random_folds: RandomFolds | None = None
     weights: Largest | None = None  # minus the least, and the greatest
     # Under data.id, each batch's first and last unit, or None unless they rise from row to row.
@@ -142,15 +144,18 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
             added(last_rows, {start: last})
         for number, names in enumerate(reader.slicings, 1):
             counts = keys.has_role(Role.EVALUATED, Role.REJECTED)
-            chosen = counts | keys.has_role(Role.UNSCORED)
+            chosen = counts | keys.has_role(Role.UNSCORED, Role.SHOWN)
             by = crossed(keys, columns, names, models, reader.cuts)
             census.slices[number] = Distinct(by, chosen, counts, check_slices)
+        if keys.period is not None:
+            has_figures = keys.has_role(Role.EVALUATED, Role.SHOWN)
+            census.periods = count_periods(keys.period[as_index(has_figures)])
         if name := reader.fold_column:
             census.fold_values = Distinct([columns[name]], evaluated, check=check_folds)
         elif method == "folds":
             census.random_folds = random_folds(keys, evaluated)
         if keys.weight is not None:
-            weights = take(keys.weight, keys.has_role(Role.EVALUATED, Role.FIT))
+            weights = take(keys.weight, keys.has_role(Role.EVALUATED, Role.FIT, Role.SHOWN))
             if reader.judge and (own := keys.own_weight) is not None:
                 weights = np.append(weights, own[keys.has_role(*GRADED)])
             if len(weights):

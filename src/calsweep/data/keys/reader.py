@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from calsweep.core.arrays import Codes, Floats, Indices, Mask, Units
+from calsweep.core.calendar import Ordinals
 from calsweep.data.keys import BatchKeys, Role, judged, roles, units
 from calsweep.data.keys.kept import Batches
 from calsweep.data.keys.settled import SettledKeys, row_numbers
@@ -107,6 +108,7 @@ class KeyReader(SettledKeys):
         abstained, unanswered = self._flags(columns, rows)
         blank = self._blank(columns, abstained, unanswered) if self.reads_outcomes else None
         unscored = _either(lacks_label, blank)
+        period, is_shown = self._periods(columns, rows, to_evaluate, unscored)
         for name in self._required.values():
             if unanswered is not None:  # after an error, a log may not know even its turn
                 rows.set_aside(missing(columns[name]) & unanswered)
@@ -132,7 +134,8 @@ class KeyReader(SettledKeys):
             rows.ignore(to_fit & np.isin(units.with_models(unit, models), self._held_out))
         return BatchKeys(
             rows=batch.numbers,
-            role=roles.roles_of(rows, to_evaluate, unscored),
+            role=roles.roles_of(rows, to_evaluate, unscored, is_shown),
+            period=period,
             label=labels,
             model=models,
             unit=unit,
@@ -143,6 +146,29 @@ class KeyReader(SettledKeys):
             observed=observed,
             **of_outcomes,
         )
+
+    def _periods(
+        self, columns: Columns, rows: RowFilter, to_evaluate: Mask, unscored: Mask | None
+    ) -> tuple[Ordinals | None, Mask | None]:
+        """Check the times, and give each row's period, with a mask of those that are only shown.
+
+        In such a period nothing is due, and a label may still be to come.
+        """
+        for name, times in self.sliced_times.items():
+            times.checked(columns[name], rows)
+        if not (calendar := self.calendar):
+            return None, None
+        stamps = calendar.times.checked(columns[calendar.times.name], rows)
+        period = calendar.period.ordinals(stamps)
+        if calendar.judges_all:
+            return period, None
+        is_outside = ~(calendar.is_judged(period) | np.isnat(stamps))
+        if truth := self.kind.truth_column:
+            unscored = _either(unscored, missing(columns[truth]))
+        if unscored is not None:
+            rows.ignore(is_outside & unscored)
+        rows.ignore(is_outside & ~to_evaluate & (period >= calendar.stop))
+        return period, is_outside & to_evaluate
 
     def _flags(self, columns: Columns, rows: RowFilter) -> tuple[Mask | None, Mask | None]:
         """Mark the rows that abstained, and those that went unanswered."""

@@ -62,11 +62,15 @@ def weights_due(keys: BatchKeys | Keys, greatest: float) -> Floats:
     return np.where((weight > 0) & (weight <= _GREATEST_WEIGHT), weight, greatest)
 
 
-def roles_of(rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None) -> Role | np.ndarray:
+def roles_of(
+    rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None, is_shown: Mask | None = None
+) -> Role | np.ndarray:
     """Give each row's `Role`, or the one that all have. Outside the evaluated split, add 1."""
     roles = (~to_evaluate).view(np.int8)
     if unlabelled is not None:
         roles = roles + np.int8(Role.UNSCORED) * unlabelled
+    if is_shown is not None:  # which is odd, so that a rejected row is one of elsewhere
+        roles = np.where(is_shown, np.int8(Role.SHOWN), roles)
     if not rows.kept.all():
         rejected = np.int8(Role.REJECTED) + roles % 2
         set_aside = np.where(rows.rejected, rejected, np.int8(Role.IGNORED))

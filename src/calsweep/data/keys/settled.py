@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +17,15 @@ from calsweep.data.keys import roles, units
 from calsweep.data.keys.counts import Distinct
 from calsweep.data.keys.kept import KeptKeys
 from calsweep.data.keys.predicted import PREDICTED, is_sliced_by, with_predicted
-from calsweep.data.keys.slices import QUANTILE_ROWS, Ranges
+from calsweep.data.keys.slices import QUANTILE_ROWS, Ranges, around_quantiles, shortest
 from calsweep.data.keys.splits import Sides
+from calsweep.data.keys.times import Calendar, TimeColumn, roundest
 from calsweep.data.kinds import InputKind
 from calsweep.data.kinds.labels import Columns
 from calsweep.data.kinds.multilabel import CLASS
 from calsweep.io.read.columns import Groups, floats, missing
 from calsweep.io.read.source import Buffers, Partition, RawBatch, Source
+from calsweep.io.read.times import is_time
 from calsweep.io.read.types import is_number, is_numeric
 
 Item = TypeVar("Item")
@@ -103,7 +105,17 @@ class SettledKeys:
         self.models, self.rows_by_model = self._count_models(earlier)
         self.gives_no_confidence = self._find_bare_models()
         sliced = config.slice_bins if self.is_evaluated else {}
+        self.sliced_times = {
+            column: TimeColumn(source, column, "slice_bins", data)
+            for column, bins in sliced.items()
+            if _cuts_times(source.type_of(column), bins)
+        }
         self.cuts = {column: self._cut(column, bins) for column, bins in sliced.items()}
+        self.calendar = None
+        if (schedule := config.needs.schedule) and self.is_evaluated:
+            self.calendar = Calendar(
+                TimeColumn(source, schedule.column, "data.time", data), schedule
+            )
         self._renumbered = self.models.positions_in(evaluated.names()) if evaluated else None
 
     def _check_columns(self) -> list[tuple[str, str]]:
@@ -167,20 +179,25 @@ class SettledKeys:
 
         return self._fold_column(f"the values of {column}", column, summarise)
 
-    def _cut(self, column: str, bins: int | list[float]) -> Ranges:
-        stored = self.source.type_of(column)
-        if not (is_number(stored) or stored == pa.null()):
+    def _cut(self, column: str, bins: Any) -> Ranges:
+        stored, times = self.source.type_of(column), self.sliced_times.get(column)
+        if not (times or is_number(stored) or stored == pa.null()):
             raise self.source.wrong_type(column, "slice_bins", "a number")
-        if isinstance(bins, list):
-            return Ranges(bins)
-        one_in = -(-self.source.rows // QUANTILE_ROWS)
+        if not isinstance(bins, int):
+            return times.ranges(bins) if times else Ranges(bins)
+        one_in, read = -(-self.source.rows // QUANTILE_ROWS), times.as_numbers if times else floats
 
         def sample(batch: RawBatch) -> list[Floats]:
             is_drawn = cpu.hash_into(row_numbers(batch), 0, one_in) == 0
-            return [floats(batch.keys[column])[is_drawn & self._split(batch.keys, batch.rows)[1]]]
+            return [read(batch.keys[column])[is_drawn & self._split(batch.keys, batch.rows)[1]]]
 
-        drawn = self._fold_column(f"the quantiles of {column}", column, sample)
-        return Ranges.at_quantiles(np.concatenate(drawn), bins)
+        drawn = np.concatenate(self._fold_column(f"the quantiles of {column}", column, sample))
+        sides = around_quantiles(drawn, bins)
+        if not times:
+            return Ranges([shortest(*pair) for pair in sides])
+        if np.isnan(drawn).all():
+            raise self.source.wrong_type(column, "slice_bins", "a number or a time")
+        return times.ranges_at(np.array([roundest(*pair) for pair in sides], "M8[us]"))
 
     def _count_models(self, earlier: Distinct | None) -> tuple[Groups, Units]:
         """Find the models and count their rows. Note each partition's, with their earlier rows."""
@@ -251,6 +268,13 @@ class SettledKeys:
         if not self.split_column:
             return np.full(rows, not self.is_evaluated), np.full(rows, self.is_evaluated), None
         return self.sides.of(columns[self.split_column], self._split_settings)
+
+
+def _cuts_times(kind: pa.DataType, bins: Any) -> bool:
+    """Whether an entry of slice_bins is for times: by its edges, or for a count by the column."""
+    if isinstance(bins, int):
+        return is_time(kind) or kind == pa.string()
+    return isinstance(bins, str) or isinstance(bins[0], str)
 
 
 def row_numbers(batch: RawBatch) -> Units:

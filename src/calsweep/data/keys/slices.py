@@ -1,8 +1,8 @@
 """The sets of rows that are reported separately: each whole model, and its slices."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,30 +21,39 @@ SliceName = tuple[int, str, str | None]
 
 
 class Ranges:
-    def __init__(self, edges: Any) -> None:
-        self.edges = np.asarray(edges, float)
-        shown = list(map(as_text, self.edges))
+    def __init__(
+        self,
+        edges: Any,
+        shown: list[str] | None = None,
+        read: Callable[[pa.Array], Floats] | None = None,
+    ) -> None:
+        """Cut at these edges. For times, `shown` spells them, and `read` makes a column numbers."""
+        self.edges, self._read = np.asarray(edges, float), read
+        shown = shown or list(map(as_text, self.edges))
         between = [f"[{low}, {high})" for low, high in itertools.pairwise(shown)]
         self.names = pa.array([f"<{shown[0]}", *between, f">={shown[-1]}"] if shown else ["any"])
 
-    @classmethod
-    def at_quantiles(cls, values: Floats, count: int) -> Self:
-        """Cut into `count` ranges at quantiles, or fewer, as equal values stay together."""
-        values = np.sort(values[np.isfinite(values)])
-        distinct = np.unique(values)
-        if len(distinct) < 2:
-            return cls([])
-        places = distinct.searchsorted(values[np.arange(1, count) * len(values) // count])
-        return cls([shortest(*distinct[at - 1 : at + 1]) for at in np.unique(places.clip(1))])
-
     def coded(self, column: pa.Array) -> Coded:
         """Number each row by its range. NaN and null are one more range."""
-        values, edges = floats(column), self.edges
-        if pa.types.is_floating(column.type):  # float32's 0.7 lies on an edge of 0.7
+        values, edges = (self._read or floats)(column), self.edges
+        if pa.types.is_floating(column.type) and not self._read:  # float32's 0.7 is on that edge
             with np.errstate(over="ignore"):
                 edges = edges.astype(column.type.to_pandas_dtype())
         codes = np.where(np.isnan(values), len(self.names), edges.searchsorted(values, "right"))
         return Coded(codes.astype(np.int32), pa.array([*range(len(self.names)), None], pa.int32()))
+
+
+def around_quantiles(values: Floats, count: int) -> list[Floats]:
+    """Find the two values on either side of each cut into `count` ranges at quantiles.
+
+    There may be fewer, as equal values stay together.
+    """
+    values = np.sort(values[np.isfinite(values)])
+    distinct = np.unique(values)
+    if len(distinct) < 2:
+        return []
+    places = distinct.searchsorted(values[np.arange(1, count) * len(values) // count])
+    return [distinct[at - 1 : at + 1] for at in np.unique(places.clip(1))]
 
 
 def shortest(below: float, first: float) -> float:

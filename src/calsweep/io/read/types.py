@@ -40,6 +40,10 @@ def common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return second
     if pa.types.is_integer(first) and pa.types.is_integer(second):
         return pa.int64()
+    are_times = pa.types.is_timestamp(first) and pa.types.is_timestamp(second)
+    if are_times and (first.tz is None) == (second.tz is None):
+        unit = max(first.unit, second.unit, key=["s", "ms", "us", "ns"].index)
+        return pa.timestamp(unit, first.tz if first.tz == second.tz else "UTC")
     if is_vector(first) and is_vector(second) and first.value_type == second.value_type:
         return None if width(first) and width(second) else pa.list_(first.value_type)
     return None

@@ -33,6 +33,7 @@ class ColumnUses:
     confidence: str | None = None  # the one column of predictions that may hold replies
     has_pattern: bool = False  # whether it does so in any case
     is_judged: bool = False  # whether a file of labels must agree on the predictions that it has
+    ranged: Collection[str] = ()  # the columns of slice_bins, which hold numbers or times
 
     @classmethod
     def by(cls, config: Config, *, and_the_rest: bool = False) -> Self:
@@ -89,6 +90,7 @@ class ColumnUses:
             confidence=data.confidence if may_be_prose else None,
             has_pattern=data.confidence_pattern is not None,
             is_judged=bool(data.judge),
+            ranged=tuple(config.slice_bins),
         )
 
     def of_labels(self, truth: str, stored_as: str, key: str | None) -> Self:

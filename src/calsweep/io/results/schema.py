@@ -9,6 +9,8 @@ FORMAT_VERSION = 1
 VERSION_KEY = b"calsweep.format_version"
 WHOLE = "all"  # the slice that has all of a model's rows
 DISCOVERED_GAP = "discovered_gap"  # the metric whose slices are named by their conditions
+# Of the study monitor. Every period has the last, by which it is told from other slices.
+ALARM, CHANGED, JUDGED = "monitor_alarm", "monitor_changed", "monitor_judged"
 
 _TEXT, _FLOAT, _INT = pa.string(), pa.float64(), pa.int64()
 _SAMPLE = {"calibrator": _TEXT, "fixed_t": _FLOAT, "slice_by": _TEXT, "slice": _TEXT}

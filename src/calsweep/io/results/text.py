@@ -8,15 +8,20 @@ from typing import Any
 import polars as pl
 from rich.text import Text
 
+from calsweep.core.errors import counted
 from calsweep.io.results.layout import MOST_ROWS, Cell, Entries, TextTable, first_that_fits, pivot
-from calsweep.io.results.schema import DISCOVERED_GAP, WHOLE, model_keys
+from calsweep.io.results.periods import IS_OF_A_PERIOD, alarms_in, of_periods
+from calsweep.io.results.schema import ALARM, DISCOVERED_GAP, JUDGED, WHOLE, model_keys
 
 _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
 _MOST_FIGURES = 32  # of a single model
 _BESIDE = ["accuracy", "auroc", "temperature", "robustness"]
-_COUNTS = "true_labels", "labels_saved"
+_COUNTS = "true_labels", "labels_saved", ALARM
+_LAST_PERIODS = 7
+_STATES = {(JUDGED, 0): Cell("not judged", "faint"), (ALARM, 1): Cell("alarm", "fail")}
 _CORRECTED = "accuracy", "confidence", "gap", "ece"  # under data.judge
+_BINS = {"width": "bins", "mass": "equal-mass bins", "logit": "log-odds bins"}
 # How a metric's `param` is shown, unless it is as " at 0.1".
 _PARAMS = {
     **dict.fromkeys(("pass_hat_k", "pass_at_k"), " (k={:g})"),
@@ -48,7 +53,8 @@ def _tables(
 ) -> Iterator[TextTable]:
     """Yield every metric of one model, and the headline metric of several models or slices."""
     keys, found = model_keys(metrics.columns), metrics.filter(metric=DISCOVERED_GAP)
-    metrics = metrics.filter(pl.col("metric") != DISCOVERED_GAP)
+    periods = metrics.filter(IS_OF_A_PERIOD)
+    metrics = metrics.filter(pl.col("metric") != DISCOVERED_GAP, ~IS_OF_A_PERIOD)
     whole = metrics.filter(slice_by=WHOLE, slice=WHOLE)
     has_all = side_by_side and whole.n_unique(["job", *keys]) == 1
     if has_all:
@@ -59,6 +65,8 @@ def _tables(
         yield _highlights(whole, highlights, digits)
     if len(found):
         yield _discovered(found, identifying_keys(found, keys), digits)
+    if len(periods):
+        yield from _over_time(periods, identifying_keys(periods, keys), digits)
 
 
 def _every_metric(whole: pl.DataFrame, digits: int) -> TextTable:
@@ -80,6 +88,39 @@ def _discovered(found: pl.DataFrame, keys: list[str], digits: int) -> TextTable:
         label = *key_texts(row, keys), row["slice"], f"{row['n']:,}"
         entries.setdefault(label, {calibrator_name(row): figure(row, digits, "+")})
     return pivot("Gaps of discovered slices, on held-out rows", [*keys, "slice", "rows"], entries)
+
+
+def _over_time(metrics: pl.DataFrame, keys: list[str], digits: int) -> Iterator[TextTable]:
+    """Tabulate the last periods and the alarms, under each job's first calibrator."""
+    plain = {key: f"_{at}" for at, key in enumerate(model_keys(metrics.columns))}
+    own = [plain.get(key, key) for key in keys]
+    how = pl.struct("calibrator", "fixed_t")
+    periods = of_periods(metrics.filter(how == how.first().over("job")).rename(plain))
+    whole = periods.filter(pl.col("within").is_null())
+    count = max(1, _LAST_PERIODS // whole.n_unique(["job", *plain.values()]))
+    is_recent = pl.col("period").rank("dense", descending=True).over("job") <= count
+    entries: Entries = {}
+    for row in (
+        whole.filter(is_recent)
+        .sort("job", *plain.values(), "period", maintain_order=True)
+        .to_dicts()
+    ):
+        cells = entries.setdefault((*key_texts(row, own), row["period"], f"{row['n']:,}"), {})
+        if row["metric"] in ("gap", "observed_expected", "ece"):
+            cells.setdefault(row["metric"], figure(row, digits))
+        elif (state := _STATES.get((row["metric"], row["value"]))) is not None:
+            cells[""] = state
+    after = f", after {calibrator_name(row)}" if row["calibrator"] != "none" else ""
+    caption = f"The last of {counted(whole['period'].n_unique(), 'period')}{after}"
+    yield pivot(caption, [*keys, "period", "rows"], entries)
+    entries = {
+        (*key_texts(row, own), row["within"] or WHOLE): {
+            "since about": row["since"],
+            "raised on": row["raised"],
+        }
+        for row in alarms_in(periods).to_dicts()
+    }
+    yield pivot(f"Alarms: calibration has changed{after}", [*keys, "slice"], entries)
 
 
 def _highlights(whole: pl.DataFrame, names: Sequence[str], digits: int) -> TextTable:
@@ -161,7 +202,7 @@ def metric_name(row: Row) -> str:
     if row["param"] is not None:
         name += _PARAMS.get(row["metric"], " at {:g}").format(row["param"])
     if row["bins"]:
-        name += f" ({row['bins']} {'equal-mass bins' if row['scheme'] == 'mass' else 'bins'})"
+        name += f" ({row['bins']} {_BINS[row['scheme']]})"
     return name
 
 
@@ -175,4 +216,5 @@ def figure(row: Row, digits: int = 4, sign: str = "") -> Cell:
         return Cell("undefined", "faint")
     form = ",.0f" if row.get("metric") in _COUNTS else f"{sign}.{digits}f"
     value, low, high = (format(row[name] or 0, form) for name in ("value", "ci_low", "ci_high"))
-    return Cell(value, interval="" if row["ci_low"] is None else f" [{low}, {high}]")
+    has_interval = row["ci_low"] is not None and row.get("metric") != ALARM
+    return Cell(value, interval=f" [{low}, {high}]" if has_interval else "")

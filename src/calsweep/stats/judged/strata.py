@@ -76,7 +76,7 @@ class Strata(Statistic):
                 return own.tally("means", calibrator)
             return width_tally(own, calibrator, binning.cuts)
 
-        key = "strata", calibrator, binning and binning.bins
+        key = "strata", calibrator, binning and binning[:2]
         if key not in part.cache:
             views = (stratum(part, name) for name in STRATA)
             part.cache[key] = Strata(

@@ -24,6 +24,7 @@ METRICS: dict[str, Metric[Any]] = {
     "accuracy": means.ACCURACY,
     "confidence": means.MEAN_CONFIDENCE,
     "gap": means.GAP,
+    "observed_expected": means.OBSERVED_EXPECTED,
     "nll": means.NLL,
     "brier": means.BRIER,
     "ece": binned.ECE,

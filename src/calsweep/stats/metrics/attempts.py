@@ -32,7 +32,8 @@ class Attempts(Statistic):
         self.sample = part.row_sample
         if len(blank):
             weights = None if scored.weight is None else np.append(scored.weight, blank.weights)
-            self.sample = RowSample(part.bootstrap, np.append(scored.unit, blank.unit), weights)
+            units = np.append(*map(part.bootstrap.units_of, (scored, blank)))
+            self.sample = RowSample(part.bootstrap, units, weights)
 
     @functools.cached_property
     def places(self) -> Indices:

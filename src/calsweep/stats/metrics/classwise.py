@@ -39,6 +39,11 @@ _NORMALS = 512
 _LUMPINESS = 1.25
 
 
+def _widths(plan: Plan, calibrator: Calibrator) -> list[Binning]:
+    """Pick the binnings whose first bin holds all that is pooled."""
+    return [binning for binning in plan.widths(calibrator) if binning.scheme == "width"]
+
+
 class _ClassTerms:
     """One batch's rows, to be summed under any slicing."""
 
@@ -86,7 +91,7 @@ def _class_sums(plan: Plan, keys: Keys, scored: ScoredBatch, chosen: Mask) -> Su
     buckets = plan.bootstrap.buckets_of(keys.unit)
     for calibrator in plan.scored_calibrators:
         probabilities = scored.probabilities(calibrator)[rows]
-        terms = _ClassTerms(keys, probabilities, plan.widths(calibrator), plan.class_edge_slack)
+        terms = _ClassTerms(keys, probabilities, _widths(plan, calibrator), plan.class_edge_slack)
         for slicing in plan.slicings:
             codes = keys.slice_codes(slicing.number)
             places = codes * np.int64(count) + buckets
@@ -103,7 +108,7 @@ class ClassBins(Statistic):
     @classmethod
     def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable[Self]:
         """Give a view for each binning; none of other rows, as no probabilities are kept."""
-        widths = [] if part.has_other_rows else part.plan.widths(calibrator)
+        widths = [] if part.has_other_rows else _widths(part.plan, calibrator)
         return (cls(part, calibrator, binning) for binning in widths)
 
     def __init__(self, part: SliceView, calibrator: Calibrator, binning: Binning) -> None:
@@ -115,7 +120,7 @@ class ClassBins(Statistic):
         _, of_class, _, (sums,) = pooled.entries(group)
         self._pooled = np.bincount(of_class, sums, self.classes) / weight
 
-        stored = all_cuts(part.plan.widths(calibrator))
+        stored = all_cuts(_widths(part.plan, calibrator))
         _, cells, self._buckets, terms = large.entries(group)
         of_class, between = np.divmod(cells, len(stored) + 1)
         merged = np.append(0, binning.cuts.searchsorted(stored, "right"))

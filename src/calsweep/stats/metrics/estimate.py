@@ -48,10 +48,12 @@ class MetricValue(NamedTuple):
     value: Any  # NaN where it is undefined; an array for several slices at once
     draws: Draws | None = None
     bounds: Interval = (-math.inf, math.inf)
-    rows: int | None = None  # if not all of its sample's
+    rows: Any = None  # if not all of its sample's
     is_trivial: bool = False  # true by definition, so nothing for a gate to judge
     # Given the share of its rows that is missing: how far those could move it towards a bound.
     exposure: Exposure = float
+    expected: Any = None  # if it is the mean outcome over the mean confidence: the latter
+    estimated: Estimate | None = None  # in place of draws that are no longer needed
 
     @np.errstate(invalid="ignore")
     def minus(self, other: "MetricValue") -> "MetricValue":
@@ -91,13 +93,27 @@ class MetricValue(NamedTuple):
         value, draws = float(self.value[index]), None
         if self.draws and math.isfinite(value):
             draws = Draws(*(side[:, index] for side in self.draws))
-        return MetricValue(value, draws, self.bounds, exposure=self.exposure)
+        expected = None if self.expected is None else float(self.expected[index])
+        return MetricValue(value, draws, self.bounds, exposure=self.exposure, expected=expected)
+
+    def without_draws(self, level: float) -> "MetricValue":
+        """Keep only its interval at this level."""
+        return self._replace(draws=None, estimated=self.estimate(level))
+
+    def widened(self, factor: float) -> "MetricValue":
+        """Move the draws behind both ends of its interval further from the value."""
+        if self.draws is None:
+            return self
+        plain, *ends = self.draws
+        with np.errstate(invalid="ignore"):
+            low, high = (self.value + factor * (end - self.value) for end in ends)
+        return self._replace(draws=Draws(plain, low, high))
 
     @np.errstate(invalid="ignore")
     def estimate(self, level: float) -> Estimate:
         """Take the percentile interval of the draws, within the bounds and around the value."""
         if self.draws is None:
-            return Estimate(self.value)
+            return self.estimated or Estimate(self.value)
         value, (least, most) = self.value, self.bounds
         low = quantile(self.draws.low, (1 - level) / 2)
         high = quantile(self.draws.high, (1 + level) / 2)

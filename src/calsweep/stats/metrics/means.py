@@ -10,7 +10,14 @@ import numpy as np
 
 from calsweep.core.arrays import Floats
 from calsweep.core.needs import OUTCOME, Fate
-from calsweep.stats.metrics.estimate import BEYOND_SEEN, Draws, Interval, Metric, draws_of_mean
+from calsweep.stats.metrics.estimate import (
+    BEYOND_SEEN,
+    Draws,
+    Interval,
+    Metric,
+    MetricValue,
+    draws_of_mean,
+)
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.sample import replicates_first
 from calsweep.stats.statistics.statistic import JointStatistic
@@ -100,3 +107,30 @@ NLL = _loss(
     attrgetter("nll"), bounds=(0, math.inf), worst=lambda means: BEYOND_SEEN * means.worst_nll
 )
 BRIER = _loss(attrgetter("brier"), bounds=(0, 2), worst=attrgetter("worst_brier"))
+
+
+def _observed_over_expected(means: Means) -> Floats:
+    totals = means.observed
+    return np.asarray(totals.outcome / np.where(totals.confidence > 0, totals.confidence, np.nan))
+
+
+def _ratio_draws(means: Means, _: Floats) -> Draws:
+    """Divide the draws of the mean outcome by those of the mean confidence.
+
+    For rare events among plain rows, these are the exact limits of a Poisson count (Garwood 1936).
+    """
+    weight, confidence, outcome = means.replicates[:3]
+    ratio, expected = outcome / confidence, means.observed.confidence / means.observed.weight
+    rate = draws_of_mean(ratio * expected, weight, (0, 1), means.sample)
+    return Draws(ratio, rate.low / expected, rate.high / expected)
+
+
+class _Ratio(Metric[Means]):
+    def compute(self, view: Means) -> MetricValue:
+        expected = view.observed.confidence / view.observed.weight
+        return super().compute(view)._replace(expected=expected)
+
+
+OBSERVED_EXPECTED = _Ratio(
+    Means, _observed_over_expected, _ratio_draws, (0, math.inf), of_calibration=True
+)

@@ -1,6 +1,8 @@
 """A job's summary, slice by slice."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,8 @@ from calsweep.stats.statistics.sample import RowSample, Sample, SlicingSizes, Ta
 from calsweep.stats.summary import Summary
 from calsweep.stats.summary.rows import NONE, Calibrator, Rows, Scored
 from calsweep.stats.summary.sums import Sums
+
+_REPLICATES_AT_ONCE = 1 << 20  # slices × bins × resamples, so that they stay in the CPU's cache
 
 
 class SummaryView:
@@ -47,6 +51,23 @@ class SummaryView:
         """Yield the slices that have rows, in the order of the tables."""
         every = (where for slicing in self.plan.slicings for where in slicing.slices)
         return filter(self.rows_in, every)
+
+    def runs(self) -> Iterator[list[Slice]]:
+        """Yield the slices that have rows, in runs that can be measured at once."""
+        bootstrap, bins = self.plan.bootstrap, sum(self.plan.binning.bins)
+        most = max(1, _REPLICATES_AT_ONCE // (max(bins, 16) * max(bootstrap.resamples, 256)))
+        is_bare = self.plan.evaluated.reader.gives_no_confidence
+
+        def alike(numbered: tuple[int, Slice]) -> object:
+            number, where = numbered
+            of_model = self.fitted[where.model], is_bare[where.model]
+            return where.slicing, where.code - number, where.code // most, of_model
+
+        for _, run in itertools.groupby(enumerate(self.slices()), alike):
+            if bootstrap.is_exact or self.plan.has_judge:
+                yield from ([where] for _, where in run)
+            else:
+                yield [where for _, where in run]
 
     @functools.cached_property
     def all_rows(self) -> Rows:
@@ -96,7 +117,39 @@ class SummaryView:
         return self.rows[order[bounds[where.code] : bounds[where.code + 1]]]
 
     def of(self, where: Slice | Sequence[Slice], bootstrap: Bootstrap | None = None) -> "SliceView":
+        if bootstrap and bootstrap.resamples_periods and not self.plan.keeps.rows:
+            return SliceView(self._in_buckets_of_periods, where, bootstrap)
         return SliceView(self, where, bootstrap or self.plan.bootstrap)
+
+    @functools.cached_property
+    def _in_buckets_of_periods(self) -> "SummaryView":
+        assert self.plan.periods
+        assert self.summary.periods
+        summary = self.plan.periods.resampled_whole(self.summary.periods)
+        return SummaryView(self.plan, summary, self.account, self.fitted, None)
+
+    @functools.cached_property
+    def by_period(self) -> "SummaryView":
+        """View the slices of `plan.periods`, which have only sums."""
+        periods, summary = self.plan.periods, self.summary.periods
+        assert periods
+        assert summary
+        schemes = [scheme for scheme in self.plan.binning.scheme if scheme != "mass"]
+        plan = dataclasses.replace(
+            self.plan,
+            slicings=periods.slicings,
+            bootstrap=periods.bootstrap,
+            binning=dataclasses.replace(self.plan.binning, scheme=schemes),
+        )
+        return SummaryView(plan, summary, self.account, self.fitted, None)
+
+    def effective_periods(self, where: Slice) -> float:
+        """Count the judged periods of a slice, with uneven ones as fewer: (ΣW)²/ΣW²."""
+        assert self.plan.periods
+        assert self.summary.periods
+        weights = self.plan.periods.weights_in(self.summary.periods, where.slicing)
+        own = weights[where.code if where.slicing else where.model]
+        return float(own.sum() ** 2 / (own @ own)) if own.any() else 0
 
 
 class SliceView:
@@ -116,7 +169,8 @@ class SliceView:
         self._which: Which = first if isinstance(where, Slice) else slice(first, first + len(where))
         self.stored = summary.summary.slicings[self.slice.slicing]
         self.has_other_rows = rows is not None
-        self.is_summed = rows is None and not bootstrap.is_exact
+        needs_rows = bootstrap.is_exact or (bootstrap.resamples_periods and self.plan.keeps.rows)
+        self.is_summed = rows is None and not needs_rows
         # In a comparison, where an answer may face a blank: the rows that accuracy is of.
         self._attempted: SliceView | None = None
         self.cache: dict[object, Any] = {}  # for what several metrics and studies share
@@ -171,7 +225,9 @@ class SliceView:
 
     @functools.cached_property
     def row_sample(self) -> RowSample:
-        sample = RowSample(self.bootstrap, self.rows.keys.unit, self.rows.keys.weight)
+        sample = RowSample(
+            self.bootstrap, self.bootstrap.units_of(self.rows.keys), self.rows.keys.weight
+        )
         if self.bootstrap.guards_rows:
             columns, _ = self._declared("means", self.plan.calibrators[0])
             sample.is_mixed = _has_both_outcomes(sample.sum(columns))

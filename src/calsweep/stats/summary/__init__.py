@@ -100,6 +100,8 @@ class Summary:
     far: FarLabels | None = None
     warnings: list[str] = field(default_factory=list)  # of a loop's first rows, which are gone
     strata: dict[str, Summary] = field(default_factory=dict)  # by the names in STRATA
+    periods: Summary | None = None  # under the study monitor: see stats/periods.py
+    lacks_log_odds: int = 0  # of its parts, those from a state that was summed without such bins
 
     @property
     def graded(self) -> Summary:

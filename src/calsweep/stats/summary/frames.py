@@ -15,7 +15,7 @@ from calsweep.data.keys.counts import ByUnit, Largest
 from calsweep.stats.summary import Sizes, SlicingSummary
 from calsweep.stats.summary.levels import Histogram, MergedLevels
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.stats.summary.sums import Sums
+from calsweep.stats.summary.sums import Entries, Sums
 
 Frames = dict[str, pl.DataFrame]
 _ENDS = "minus least", "greatest"
@@ -68,8 +68,8 @@ def from_frames(frames: Mapping[str, pl.DataFrame], groups: int) -> SlicingSumma
             case "sums", of, name, buckets:
                 group, cell, bucket = frame[:, :3].cast(pl.Int64).to_numpy().T
                 terms = np.array([term.to_numpy() for term in frame[:, 3:]])
-                slots = (cell * groups + group) * buckets + bucket
-                part.sums[name, of and Calibrator(*of)] = Sums(groups, buckets, slots, terms)
+                sums = Sums.of_entries(Entries(group, cell, bucket, terms), groups, buckets)
+                part.sums[name, of and Calibrator(*of)] = sums
             case ["by_unit"]:
                 part.by_unit = ByUnit(frame)
             case "worst_nll", of:

@@ -61,6 +61,11 @@ class Sums:
         terms = table.terms if table.slots is None else table.terms.T
         return cls(groups, layout.buckets, table.slots, terms)
 
+    @classmethod
+    def of_entries(cls, entries: Entries, groups: int, buckets: int) -> Self:
+        group, cell, bucket, terms = entries
+        return cls(groups, buckets, (cell * groups + group) * buckets + bucket, terms)
+
     @property
     def cells(self) -> int:
         """The number of cells, up to the last one seen."""
@@ -143,6 +148,17 @@ class Sums:
         if self._pending:
             self._merge()
         return self._entries(*self._joined())
+
+    def by_cell(self) -> Entries:
+        """List the entries with all buckets added up, as bucket 0."""
+        if self._table is not None:
+            table = self._table.reshape(-1, self.buckets, self._table.shape[1]).sum(axis=1)
+        else:
+            slots, terms = self._joined()
+            table = np.zeros((self.cells * self.groups, len(terms)))
+            cpu.add_at(table, slots // self.buckets, terms)
+        slots, terms = _filled(table)
+        return self._entries(slots * self.buckets, terms)
 
     def _entries(self, slots: Slots, terms: Floats) -> Entries:
         rest, bucket = np.divmod(slots, self.buckets)

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -28,6 +29,7 @@ from calsweep.engine.inputs import Inputs, Reuse, open_inputs
 from calsweep.engine.job_tables import failed_job
 from calsweep.engine.pipeline import run_job
 from calsweep.io.results.folder import Folder
+from calsweep.io.results.periods import IS_OF_A_PERIOD
 from calsweep.io.results.schema import WHOLE
 from calsweep.io.results.tables import JobTables
 from calsweep.sweep.jobs.plan import Job
@@ -215,6 +217,10 @@ def _shown(job: Job, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
         is_main = pc.or_(
             has("comparisons", "slice_by", WHOLE), has("comparisons", "compared", "slice")
         )
+        if job.config.needs.schedule:  # its periods are shown as the gate sees them
+            is_gated = pl.col("calibrator") == job.config.gate.calibrator
+            is_kept = pl.DataFrame(metrics).select(~IS_OF_A_PERIOD | is_gated | ~is_gated.any())
+            metrics = metrics.filter(is_kept.to_series().to_arrow())
         shown |= {"metrics": metrics, "comparisons": tables["comparisons"].filter(is_main)}
     return shown
 

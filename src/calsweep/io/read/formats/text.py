@@ -11,10 +11,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import chardet
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from calsweep.core import limits, machine
 from calsweep.core.errors import InputError, in_row
+from calsweep.core.needs import Use
 from calsweep.io.read.cells import ShapeError
 from calsweep.io.read.formats.format import BATCH_BYTES, Batches, ColumnType, Format, unpacked
 from calsweep.io.read.formats.values import (
@@ -26,6 +28,7 @@ from calsweep.io.read.formats.values import (
     without_blanks,
 )
 from calsweep.io.read.nested import LISTS
+from calsweep.io.read.times import A_DATE
 from calsweep.io.read.uses import NUMERIC
 
 BLOCK_BYTES = BATCH_BYTES // 4  # read at a time
@@ -74,15 +77,25 @@ class Text(Format):
                 raise in_row(self.location, column, rows + row, complaint) from None
 
     def column_type(self, column: str) -> ColumnType:
-        use = self.uses.use_of(column) or "other"
+        use = self._use_of(column) or "other"
         return ColumnType() if use in (*NUMERIC, *LISTS) else InferredType(use, self.spelling)
 
     @functools.cached_property
     def spelling(self) -> Spelling:
         """The decimal marks of the file's first rows, which resolve ambiguous numbers later."""
-        numeric = [name for name in self.names if self.uses.use_of(name) in NUMERIC][:20]
+        numeric = [name for name in self.names if self._use_of(name) in NUMERIC][:20]
         first = self._first_cells([name for name in numeric if name != self._prose])
         return Spelling.of(first, self.default_marks, self.uses)
+
+    def _use_of(self, column: str) -> Use | None:
+        return "name" if column in self._dated else self.uses.use_of(column)
+
+    @functools.cached_property
+    def _dated(self) -> list[str]:
+        """The columns of slice_bins whose first rows have dates, and not numbers."""
+        names = [name for name in self.uses.ranged if name in self.names]
+        firsts = zip(names, self._first_cells(names), strict=False)
+        return [name for name, cells in firsts if pl.Series(cells).str.contains(A_DATE).any()]
 
     @functools.cached_property
     def _prose(self) -> str | None:
@@ -107,7 +120,7 @@ class Text(Format):
             return pa.table({})
         for name in columns:
             words = table[name].combine_chunks()
-            use = self.uses.use_of(name)
+            use = self._use_of(name)
             if name == self._prose:
                 values[name] = without_blanks(words).cast(pa.large_string())
             elif use in NUMERIC:

@@ -1,0 +1,157 @@
+"""The times of a key column: how they are read, cut into ranges, and parted into periods."""
+
+import numpy as np
+import pyarrow as pa
+
+from calsweep.core import limits
+from calsweep.core.arrays import Floats, Mask
+from calsweep.core.calendar import Length, Ordinals, Schedule, Times, in_iso_form
+from calsweep.core.errors import InputError
+from calsweep.core.settings import Data
+from calsweep.data.keys.slices import Ranges
+from calsweep.data.kinds.labels import RowFilter
+from calsweep.io.read.columns import encode, missing
+from calsweep.io.read.names import readable
+from calsweep.io.read.source import RawBatch, Source
+from calsweep.io.read.times import is_time, orders_of_day_and_month, read_times
+from calsweep.io.read.types import is_number
+
+_DAY = Length(1, "D")
+
+
+class TimeColumn:
+    def __init__(self, source: Source, name: str, key: str, data: Data) -> None:
+        """Take the column that the setting `key` names. All ranks must call it."""
+        self.source, self.name, self._zone = source, name, data.time_zone
+        kind, self._frequency = source.require(name, key), source.frequency_of(name)
+        if not (is_time(kind) or is_number(kind) or kind in (pa.string(), pa.null())):
+            raise source.wrong_type(name, key, "a date or a timestamp")
+        self.is_typed = is_time(kind)
+        self._day_first = bool(data.day_first)
+        if data.day_first is None and kind == pa.string():
+            self._day_first = self._has_day_first()
+
+    def _has_day_first(self) -> bool:
+        """Settle the order of day and month by the dates that can be read in only one way."""
+        source, name = self.source, self.name
+        seen = source.fold_columns(
+            f"the dates of {name}", [name], lambda batch: orders_of_day_and_month(batch.keys[name])
+        )
+        seen, where = seen or {}, f"{source.name}, column {name!r}"
+        if "day" in seen and "month" in seen:
+            raise InputError(
+                f"{where}: {seen['day'][0]!r} has its day first, and {seen['month'][0]!r} its "
+                "month. Write all dates alike, best as in 2026-03-14."
+            )
+        if list(seen) == ["either"] and not source.is_part:  # whose later rows may tell
+            raise InputError(
+                f"{where}: day and month are ambiguous in {seen['either'][0]!r}. Set "
+                "data.day_first=true if the day comes first, or false if the month does."
+            )
+        return "day" in seen
+
+    def read(self, column: pa.Array) -> Times:
+        if self._frequency:  # of pandas' periods, which are named by their start
+            codes, values = encode(column)
+            names = (name and name.partition("/")[0] for name in readable(values, self._frequency))
+            column = pa.array(names, pa.string()).take(codes)
+        return read_times(column, self._zone, self._day_first)
+
+    def checked(self, column: pa.Array, rows: RowFilter) -> Times:
+        """Read the column, and reject the rows with a value that is no time."""
+        times = self.read(column)
+
+        def complaint(row: int) -> str:
+            return (
+                f"{column[row].as_py()!r} is no date or time that can be read. Write it as in "
+                "2026-03-14, or 2026-03-14T09:30+01:00."
+            )
+
+        if not self.is_typed:
+            rows.reject(np.isnat(times) & ~missing(column), self.name, complaint)
+        return times
+
+    def of_setting(self, text: object) -> np.datetime64:
+        """Read a setting in ISO form on the column's clock."""
+        return np.datetime64(read_times(pa.array([in_iso_form(text)]), self._zone, False)[0])
+
+    def periods_in(self, length: Length) -> Ordinals:
+        """List the periods that any row of the source is in, ascending."""
+
+        def of_batch(batch: RawBatch) -> dict[int, int]:
+            times = self.read(batch.keys[self.name])
+            return count_periods(length.ordinals(times[~np.isnat(times)]))
+
+        found = self.source.fold_columns(f"the periods of {self.name}", [self.name], of_batch)
+        return np.array(sorted(found or ()), np.int32)
+
+    def as_numbers(self, column: pa.Array) -> Floats:
+        """Read the times as microseconds, which a float holds exactly for centuries."""
+        times = self.read(column)
+        return np.where(np.isnat(times), np.nan, times.view(np.int64))
+
+    def ranges(self, bins: str | list[str]) -> Ranges:
+        """Cut at these edges, or wherever a period of this length begins."""
+        if isinstance(bins, list):
+            return self.ranges_at(np.array(list(map(self.of_setting, bins))))
+        length = Length.read(bins, f"slice_bins.{self.name}")
+        present = self.periods_in(length)
+        what = f"{self.source.name}, column {self.name!r}: ranges"
+        limits.enforce(len(present), limits.SLICE_BINS, what, "Use longer ones.")
+        return self.ranges_at(length.starts(np.union1d(present, present + 1)))
+
+    def ranges_at(self, edges: Times) -> Ranges:
+        names = np.datetime_as_string(edges, "auto").tolist()
+        return Ranges(edges.astype("M8[us]").view(np.int64), names, self.as_numbers)
+
+
+def roundest(below: float, first: float) -> np.datetime64:
+    """Find the time with the fewest digits that is above `below` and up to `first`, in µs."""
+    time = np.datetime64(int(first), "us")
+    rounded = (time.astype(f"M8[{unit}]").astype("M8[us]") for unit in ("D", "m", "s", "us"))
+    return np.datetime64(next(edge for edge in rounded if edge.astype(np.int64) > below))
+
+
+def count_periods(ordinals: Ordinals) -> dict[int, int]:
+    """Count the rows of each period that has any."""
+    first = int(ordinals.min()) if len(ordinals) else 0
+    if len(ordinals) and int(ordinals.max()) - first <= len(ordinals):
+        counts = np.bincount(ordinals - first)
+        present, counts = first + np.flatnonzero(counts), counts[counts > 0]
+    else:
+        present, counts = np.unique(ordinals, return_counts=True)
+    return dict(zip(present.tolist(), counts.tolist(), strict=True))
+
+
+class Calendar:
+    """The periods of data.time. Those from `first` up to `stop` are judged."""
+
+    def __init__(self, times: TimeColumn, schedule: Schedule) -> None:
+        self.times, self.period = times, schedule.period
+        self.first, self.stop = -(2**31), 2**31 - 1
+        if schedule.since:
+            self.first = self._period_of(times.of_setting(schedule.since))
+        if schedule.settle.count and (end := self._end_of_the_log(schedule.settle)) is not None:
+            self.stop = self._period_of(schedule.settle.before(end))
+
+    def _period_of(self, time: np.datetime64) -> int:
+        return int(self.period.ordinals(np.array([time], "M8[us]"))[0])
+
+    def _end_of_the_log(self, settle: Length) -> np.datetime64 | None:
+        """Find the end of the newest day, or shorter period, with any prediction.
+
+        A stray date in the future would make every label look settled, so it does not count.
+        """
+        step = min(self.period, _DAY, key=lambda length: length.days)
+        ends = step.starts(self.times.periods_in(step) + 1)
+        tomorrow = np.datetime64("today") + np.timedelta64(2, "D")
+        gaps = np.diff(ends) / np.timedelta64(1, "D")
+        strays = np.flatnonzero((ends[1:] > tomorrow) & (gaps > settle.days))
+        return ends[strays[0] if len(strays) else -1] if len(ends) else None
+
+    def is_judged(self, ordinals: Ordinals) -> Mask:
+        return (ordinals >= self.first) & (ordinals < self.stop)
+
+    @property
+    def judges_all(self) -> bool:
+        return (self.first, self.stop) == (-(2**31), 2**31 - 1)

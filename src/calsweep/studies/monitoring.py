@@ -1,0 +1,237 @@
+"""A log over time: each period's figures, and an alarm when calibration has changed."""
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from calsweep.core.arrays import Indices
+from calsweep.core.calendar import Length, Schedule, in_iso_form
+from calsweep.core.errors import listing, require
+from calsweep.core.fold import fold
+from calsweep.core.lazy import torch
+from calsweep.core.monitor import Monitor
+from calsweep.core.needs import CONFIDENCE, Keep, Needs, Traits
+from calsweep.core.settings import Config
+from calsweep.data.keys.slices import Slice
+from calsweep.gate.rules import Rule, rules_of
+from calsweep.io.results.schema import ALARM, CHANGED, JUDGED, WHOLE
+from calsweep.stats.figures import Figures
+from calsweep.stats.metrics import METRICS, compute
+from calsweep.stats.metrics.estimate import Draws, Metric, MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.means import Means
+from calsweep.stats.plan import Plan
+from calsweep.stats.statistics.bins import Bins, width_tally
+from calsweep.stats.statistics.view import SummaryView
+from calsweep.stats.summary.rows import Calibrator
+from calsweep.studies.change import Change, Series, find_change
+from calsweep.studies.severity import Severity
+from calsweep.studies.study import Column, Measured, Study, setting
+from calsweep.studies.tail import Tail
+
+_USUAL_TOLERANCE = 0.02
+_USUAL_BINS = 15
+# The figures that a gate can resample by period, beside the user's own.
+BY_PERIOD = {*METRICS, *Tail.metrics, *Severity.metrics, ALARM} - {"classwise_ece"}
+
+
+class Monitoring(Study):
+    name = "monitor"
+
+    @dataclass(frozen=True)
+    class Settings:
+        period: str = setting("1d", "of the figures and the alarm: such as 1h, 1d, 1w or 1mo")
+        tolerance: float | None = setting(
+            None, "the ECE that raises no alarm; null is gate.epsilon, or else 0.02"
+        )
+        settle: str = setting(
+            "0d", "how long labels take: the newest periods are shown, not judged"
+        )
+        since: str | None = setting(None, "a date before which the same holds, as after a fix")
+
+    columns: ClassVar = {"time": Column(None, "a date or timestamp")}
+    metrics: ClassVar = {ALARM: Traits(of_calibration=True, is_flag=True)}
+    highlights = (ALARM,)
+    flag = "change"
+
+    @classmethod
+    def needs(cls, config: Config) -> Needs:
+        settings, column = cls.settings_in(config), getattr(config.data, "time", None)
+        period, settle = (
+            Length.read(getattr(settings, key), f"monitor.{key}") for key in ("period", "settle")
+        )
+        ruled = {rule.metric for rule in rules_of(config.gate)} - {ALARM}
+        is_summed = "mass" not in config.binning.scheme and all(
+            name in METRICS and _is_summed(METRICS[name]) for name in ruled
+        )
+        return Needs(
+            offers=(CONFIDENCE,),
+            keep=Keep.ROWS if ruled and config.looks_often() and not is_summed else Keep.SUMS,
+            whole_source=True,
+            schedule=Schedule(str(column), period, settle, settings.since),
+            required=("time",),
+            metrics=("gap", "ece"),
+        )
+
+    @classmethod
+    def check_settings(cls, config: Config) -> None:
+        settings, schedule = cls.settings_in(config), cls.needs(config).schedule
+        assert schedule
+        require(schedule.period.count, "monitor.period", "be above 0")
+        require(0 <= (settings.tolerance or 0) < 1, "monitor.tolerance", "lie from 0 up to 1")
+        is_date = settings.since is None or in_iso_form(settings.since)
+        require(is_date, "monitor.since", "be a date, such as 2026-03-01")
+        has_edges = {"width", "logit"} & set(config.binning.scheme)
+        require(has_edges, "binning.scheme", "include width or logit, for the study monitor")
+        others = {
+            "slice_bins": config.slice_bins,
+            "compare.reference": config.compare.reference,
+            "data.by": config.data.by,
+        }
+        for key, columns in others.items():
+            require(
+                schedule.column not in columns, key, "not have data.time, which monitor.period cuts"
+            )
+
+    @classmethod
+    def alarms(cls, plan: Plan) -> list[Rule]:
+        return [Rule(ALARM, "max", 0)] if plan.bootstrap.resamples else []
+
+    def __init__(self, summary: SummaryView, monitor: Monitor) -> None:
+        super().__init__(summary, monitor)
+        assert self.plan.periods
+        self._periods, self._view = self.plan.periods, summary.by_period
+        ceilings = (
+            rule.bound
+            for rule in self.plan.gate.rules
+            if rule.is_ece_ceiling and WHOLE in (rule.slices or [WHOLE])
+        )
+        given = self.settings.tolerance
+        self._tolerance = min(ceilings, default=_USUAL_TOLERANCE) if given is None else given
+        self._metrics = {name: one for name, one in self.plan.metrics.items() if _is_summed(one)}
+
+    def conclude(self) -> Iterator[Measured]:
+        self._say_what_is_left_out()
+        for whole in self.plan.slicings[0].slices:
+            self._say_if_rare(whole)
+        runs = list(self._view.runs())
+        is_serial = self.plan.device.type != "cpu" or len(runs) < 4
+        yield from (
+            fold([iter(runs)], self._of_run, 1 if is_serial else torch.get_num_threads()) or []
+        )
+        for slicing in self.plan.slicings:
+            for where in slicing.slices:
+                yield from self._of_slice(where)
+
+    def _say_what_is_left_out(self) -> None:
+        if others := [name for name in self.plan.metrics if name not in self._metrics]:
+            self.monitor.notes.append(
+                f"Single periods have no {listing(others)}, as those are no sums of scores."
+            )
+        if len(self._periods) == 1:
+            self.monitor.warn(
+                "All rows are of one period. If each file is one, give their folder as PATH, in "
+                "place of a pattern, which makes each a model of its own."
+            )
+
+    def _say_if_rare(self, whole: Slice) -> None:
+        if self.summary.rows_in(whole) and (
+            calibrators := self.summary.calibrators_of(whole.model)
+        ):
+            totals = Means(self.summary.of(whole), calibrators[0]).observed
+            rate = max(totals.confidence, totals.outcome) / totals.weight
+            if rate < self._tolerance:
+                self.monitor.warn(
+                    f"Events{self.plan.models.describe(whole.model)} have a rate of about {rate:.2g}, "
+                    f"which could double within the alarm's tolerance of {self._tolerance:g}. Set "
+                    f"a lower one, such as monitor.tolerance={rate / 5:.1g}."
+                )
+
+    def _of_run(self, run: Sequence[Slice]) -> list[Figures]:
+        """Measure consecutive periods at once."""
+        part, bootstrap = self._view.of(run), self._periods.bootstrap
+        few_buckets = float(bootstrap.stretch(bootstrap.buckets))
+        figures, where = [], self._after_the_slices(run)
+        for place, calibrator in enumerate(self._view.calibrators_of(run[0].model)):
+            values: MetricValues = {}
+            for _, _, of_view in compute.by_view(part, calibrator, self._metrics, joint=True):
+                values |= {key: value.widened(few_buckets) for key, value in of_view.items()}
+            # The draws of all periods would not fit in memory.
+            estimates = {key: value.without_draws(bootstrap.level) for key, value in values.items()}
+            figures.append(
+                Figures(where, calibrator, estimates, part.sample, place=place, is_of_periods=True)
+            )
+        return figures
+
+    def _after_the_slices(self, slices: Sequence[Slice]) -> list[Slice]:
+        """Renumber periods' slices, so that they follow the job's own in the tables."""
+        return [where._replace(slicing=where.slicing + len(self.plan.slicings)) for where in slices]
+
+    def _of_slice(self, where: Slice) -> Iterator[Figures]:
+        """Yield a slice's alarm under each calibrator, and what that means for each period."""
+        every = self._periods.of(where)
+        rows = self._view.of(every).sample.rows
+        filled, judged = np.flatnonzero(rows), np.flatnonzero(rows * self._periods.is_judged)
+        shown = self._after_the_slices([every[at] for at in filled])
+        is_watched = len(judged) and where.by not in self.plan.slicings_by_truth
+        for place, calibrator in enumerate(
+            self.summary.calibrators_of(where.model) if shown else ()
+        ):
+            is_judged = self._periods.is_judged[filled]
+            flags: dict[str, Any] = {JUDGED: is_judged}
+            if is_watched:
+                change = self._change(where, every, judged, calibrator)
+                since, raised = judged[list(change)] if change else (len(every), len(every))
+                flags |= {
+                    name: np.where(is_judged, filled >= first, np.nan)
+                    for name, first in ((CHANGED, since), (ALARM, raised))
+                }
+                yield self._alarm(where, calibrator, place, bool(change))
+            values = {
+                MetricKey(name): MetricValue(flag.astype(float), rows=rows[filled])
+                for name, flag in flags.items()
+            }
+            yield Figures(shown, calibrator, values, place=place, is_of_periods=True)
+
+    def _alarm(self, where: Slice, calibrator: Calibrator, place: int, is_raised: bool) -> Figures:
+        resamples, flag = self.plan.bootstrap.resamples, float(is_raised)
+        value = MetricValue(
+            flag, Draws(*np.full((3, resamples), flag)) if resamples else None, (0, 1)
+        )
+        sample = self.summary.of(where).sample
+        return Figures(where, calibrator, {MetricKey(ALARM): value}, sample, place=place)
+
+    def _change(
+        self, where: Slice, every: list[Slice], judged: Indices, calibrator: Calibrator
+    ) -> Change | None:
+        part = self._view.of(every)
+        binnings = self.plan.widths(calibrator)
+        binning = min(
+            binnings, key=lambda one: (one.scheme != "logit", abs(one.bins - _USUAL_BINS))
+        )
+        weight, confidence, outcome = width_tally(part, calibrator, binning.cuts).by_bucket[
+            :3, judged
+        ]
+        sample = part.sample
+        with np.errstate(invalid="ignore"):  # in periods with no rows
+            of_rows, of_units = sample.row_weight[judged], sample.unit_weight[judged]
+        is_plain = not sample.is_weighted and (sample.units == sample.rows).all()
+        series = Series(weight, confidence, outcome, of_rows, None if is_plain else of_units)
+        return find_change(
+            series,
+            self._tolerance,
+            self._periods.length.days,
+            self._families[where.model, where.is_whole],
+        )
+
+    @functools.cached_property
+    def _families(self) -> collections.Counter[tuple[int, bool]]:
+        """Count the series that share a chance of a false alarm: a model's whole, or its slices."""
+        return collections.Counter((one.model, one.is_whole) for one in self.summary.slices())
+
+
+def _is_summed(metric: Metric[Any]) -> bool:
+    return metric.statistic in (Means, Bins)
