@@ -15,6 +15,7 @@ nav:
       - checkpoints.md
       - loops.md
       - llm-ci.md
+      - monitor.md
       - judge.md
       - clusters.md
   - Input:

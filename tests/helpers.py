@@ -231,3 +231,18 @@ def choices(group):
 
 def from_file(*overrides, file=None):
     return compose_one(overrides, own=OwnConfigs(read_given(file)))
+
+
+def daily(days, rows=200, gap=0.0, spread=0.0, seed=0):
+    """A log from 2026-01-01 on. `gap` may be a function of each row's day and region."""
+    rng, day = np.random.default_rng(seed), np.arange(days).repeat(rows)
+    region, confidence = rng.choice(["eu", "us"], len(day)), rng.uniform(0.5, 0.9, len(day))
+    gaps = (gap(day, region) if callable(gap) else gap) + rng.normal(0, spread, days)[day]
+    clock = (rng.random(len(day)) * 86_400).astype("m8[s]")
+    columns = {
+        "time": (np.datetime64("2026-01-01") + day + clock).astype("M8[us]"),
+        "confidence": confidence,
+        "correct": rng.random(len(day)) < confidence - gaps,
+        "region": region,
+    }
+    return pl.DataFrame(columns)

@@ -140,7 +140,7 @@ def test_the_host_waits_only_for_batches_that_are_long_under_way(
         return total
 
     monkeypatch.setattr(Ranks, "fold", tracing)
-    run(path, *SMALL, "calibrators=none", "device=cuda")
+    run(path, *SMALL, "calibrators=none", "binning.scheme=width", "device=cuda")
     events = "".join(what[0] for what, _ in traces[-1])
     assert re.fullmatch(r"([su]+l){4}([su]+lw){6}([su]*d+w)+", events)
     assert ("stage", 800) not in traces[-1]  # predictions are decoded into pinned memory

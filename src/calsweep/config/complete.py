@@ -48,6 +48,8 @@ def completed(config: Config) -> Config:
         config = _with_more(config, "calibrators", ["platt"])
     config = _with_more(config, "metrics", _names_of_row_metrics(config))
     config = dataclasses.replace(config, needs=config.needs + _needs_of_the_rest(config))
+    if config.needs.schedule:
+        _check_beside_monitor(config)
     if config.is_gated():
         _check_gate(config)
         rules = rules_of(config.gate)
@@ -145,6 +147,15 @@ def _needs_of_a_judge(config: Config) -> Needs:
             )
     uses: dict[str, Use] = dict.fromkeys(sought_by(config, "propensity"), "number")
     return Needs(offers=(OUTCOME,), judged=True, unlabelled=True, whole_source=True, uses=uses)
+
+
+def _check_beside_monitor(config: Config) -> None:
+    for name, needs in needs_by_study(config).items():
+        if needs.unlabelled or needs.agents:
+            raise InputError(
+                f"The study {name} does not go with monitor, whose alarm would not allow for "
+                "which rows have labels, or for several agents. Run them apart."
+            )
 
 
 def _gate_weighs_missing(config: Config) -> bool:

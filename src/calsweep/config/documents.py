@@ -1,6 +1,7 @@
 """Config files and mappings, read as people save them, and offered to Hydra as its sources."""
 
 import dataclasses
+import datetime
 import io
 import itertools
 import json
@@ -117,6 +118,8 @@ def _plain(value: Any) -> Any:
         return literal.map_texts(literal.escaped, plain) if is_node else plain
     if isinstance(value, os.PathLike):
         return literal.escaped(os.fspath(value))
+    if isinstance(value, datetime.date):
+        return value.isoformat()
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping | range):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 SHARE_VARIABLE = "CALSWEEP_WORKERS"  # how many processes of one sweep share the machine
 # Raise it with any change to a figure or a verdict. Stored jobs of another revision are run again.
-REVISION_KEY, REVISION = "revision", "4"
+REVISION_KEY, REVISION = "revision", "5"
 MOST_CACHED_BYTES = 2_000_000_000
 
 _LIBRARIES = ("calsweep", "torch", "numba", "numpy", "pyarrow", "polars", "scipy", "hydra-core")

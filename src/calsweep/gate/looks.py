@@ -1,7 +1,6 @@
 """`gate.looks=many`: how much wider an interval must be, to hold at every size of a growing sample.
 
-The boundary is that of a normal mixture (Robbins 1970; Waudby-Smith and others 2024). "Many looks"
-in docs/methods.md has the formulas.
+The boundary is that of a normal mixture. "Many looks" in docs/methods.md has the formulas.
 """
 
 import math

@@ -19,6 +19,7 @@ from calsweep.report.view import View
 
 _MOST_MODELS, _MOST_SLICES, _MOST_TOLD = 3, 3, 4
 _MOST_MARKED = 60  # periods, beyond which only a line is drawn
+_FAR_SMALLER = 10
 _IDEALS = {"gap": 0, "observed_expected": 1}
 
 
@@ -134,20 +135,19 @@ def _draw(ax: Axes, rows: pl.DataFrame, view: View) -> None:
         ax.axvline(raised, color=marks.PALETTE[0], linewidth=1.5, label="alarm")
     if metric in _IDEALS:
         ax.axhline(_IDEALS[metric], color=marks.GREY, linewidth=1, zorder=1.5)
-    _leave_out_the_widest(ax, low, high, _IDEALS.get(metric))
+    _fit_to_usual_periods(ax, rows, _IDEALS.get(metric))
     marks.date_ticks(ax)
     name = f"Confidence minus accuracy{under(rows)}" if metric == "gap" else axis_name(rows)
     marks.finish(ax, "Period", name)
 
 
-def _leave_out_the_widest(ax: Axes, low: np.ndarray, high: np.ndarray, ideal: float | None) -> None:
-    """Fit the axis to the usual periods, which one of three rows would otherwise flatten."""
-    widths = high - low
-    if np.isfinite(widths).any():
-        is_usual = widths <= 3 * np.nanmedian(widths)
-        ends = np.concatenate([low[is_usual], high[is_usual], [] if ideal is None else [ideal]])
-        margin = 0.08 * np.ptp(ends) or 0.01
-        ax.set_ylim(ends.min() - margin, ends.max() + margin)
+def _fit_to_usual_periods(ax: Axes, rows: pl.DataFrame, ideal: float | None) -> None:
+    """Set the limits without the far smaller periods, as one of three rows would flatten all."""
+    usual = rows.filter(pl.col("n") * _FAR_SMALLER > pl.median("n"))
+    ends = np.append(marks.numbers(usual, "value", "ci_low", "ci_high"), ideal or 0)
+    least, most = np.nanmin(ends), np.nanmax(ends)
+    margin = 0.08 * (most - least) or 0.01
+    ax.set_ylim(least - margin, most + margin)
 
 
 PICTURES = {

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from calsweep.core.arrays import Codes, Floats, Indices, as_index
+from calsweep.core.arrays import Codes, Floats, Indices, take
 from calsweep.core.calendar import Ordinals
 from calsweep.core.lazy import cpu
 from calsweep.data.keys import BatchKeys
@@ -64,7 +64,10 @@ class Periods:
         """Add up the slices of the first slicing by columns, which gives the whole models'."""
         models = np.array([where.model for where in self._plan.slicings[1].slices])
         codes = (models[:, None] * len(self) + np.arange(len(self))).ravel()
-        return _merged(sliced, codes, self._plan.models.size * len(self), None)
+        size = self._plan.models.size * len(self)
+        whole = _merged_sizes(sliced, codes, size)
+        whole.sums = {key: sums.regrouped(codes, size) for key, sums in sliced.sums.items()}
+        return whole
 
     def weights_in(self, by_period: Summary, slicing: int) -> Floats:
         """Give the weight [slices, periods] that is judged."""
@@ -78,8 +81,13 @@ class Periods:
         for number, part in by_period.slicings.items():
             size = len(self._plan.slicings[number])
             codes = np.where(self.is_judged, np.arange(size)[:, None], -1).ravel()
-            buckets = np.tile(self.ordinals.astype(np.int64) % self.as_units.buckets, size)
-            whole = _merged(part, codes, size, (buckets, self.as_units.buckets))
+            whole, count = _merged_sizes(part, codes, size), self.as_units.buckets
+            for key, sums in part.sums.items():
+                group, cell, _, terms = sums.by_cell()
+                (code, place), is_judged = np.divmod(group, len(self)), codes[group] >= 0
+                bucket = self.ordinals[place].astype(np.int64) % count
+                entries = Entries(*take((code, cell, bucket), is_judged), terms[:, is_judged])
+                whole.sums[key] = Sums.of_entries(entries, size, count)
             whole.sizes.closed = np.sum(powers(self.weights_in(by_period, number)), axis=-1)
             summary.slicings[number] = whole
         return summary
@@ -100,13 +108,8 @@ class _Crossed(Slicing):
                 yield Slice(where.model, self.by, joined([period, *parts]), self.number, code)
 
 
-def _merged(
-    part: SlicingSummary, codes: Indices, size: int, buckets: tuple[Indices, int] | None
-) -> SlicingSummary:
-    """Add slice i to slice codes[i] of `size`, or leave it out for −1.
-
-    Given `buckets`, a bucket for each slice and their number, all of a slice goes to its own.
-    """
+def _merged_sizes(part: SlicingSummary, codes: Indices, size: int) -> SlicingSummary:
+    """Add all of slice i but its sums to slice codes[i] of `size`, or leave it out for −1."""
     kept, sizes = codes >= 0, part.sizes
 
     def summed(of_slices: Any) -> Floats:
@@ -114,12 +117,6 @@ def _merged(
 
     rows = summed(sizes.rows).astype(np.int64)
     merged = SlicingSummary(Sizes(rows, summed(sizes.weight), summed(sizes.squares), None))
-    for key, sums in part.sums.items():
-        group, cell, bucket, terms = sums.by_cell() if buckets else sums.all_entries()
-        bucket, count = (buckets[0][group], buckets[1]) if buckets else (bucket, sums.buckets)
-        chosen = as_index(kept[group])
-        entries = Entries(codes[group[chosen]], cell[chosen], bucket[chosen], terms[:, chosen])
-        merged.sums[key] = Sums.of_entries(entries, size, count)
     for calibrator, worst in part.worst_nll.items():
         merged.worst_nll[calibrator] = Largest(np.full(size, -np.inf))
         np.maximum.at(merged.worst_nll[calibrator].values, codes[kept], worst.values[kept])

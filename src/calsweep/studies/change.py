@@ -1,8 +1,9 @@
 """A detector of miscalibration that begins at some period, from each period's sums by bin.
 
-It is the mean of two e-detectors (Shin, Ramdas and Rinaldo 2024): one of Shiryaev and Roberts, for
-four patterns of signs, and one over the last few periods, for any pattern. "The alarm" in
-docs/methods.md has the formulas. Shapes: T periods, B bins and G buckets.
+It is the mean of two e-detectors: a Shiryaev–Roberts one for four patterns of signs, and one over
+the last few periods for any pattern. "The alarm" in docs/methods.md has the formulas.
+
+Shapes: T periods, B bins and G buckets.
 """
 
 import math

@@ -145,9 +145,9 @@ class Monitoring(Study):
             rate = max(totals.confidence, totals.outcome) / totals.weight
             if rate < self._tolerance:
                 self.monitor.warn(
-                    f"Events{self.plan.models.describe(whole.model)} have a rate of about {rate:.2g}, "
-                    f"which could double within the alarm's tolerance of {self._tolerance:g}. Set "
-                    f"a lower one, such as monitor.tolerance={rate / 5:.1g}."
+                    f"Events{self.plan.models.describe(whole.model)} have a rate of about "
+                    f"{rate:.2g}, which could double within the alarm's tolerance of "
+                    f"{self._tolerance:g}. Try monitor.tolerance={rate / 5:.1g}."
                 )
 
     def _of_run(self, run: Sequence[Slice]) -> list[Figures]:

@@ -94,22 +94,29 @@ class KeyReader(SettledKeys):
             present, rows = self._rows_before[partition.start]
             seen[present] = rows
         sides = self._constant_sides(partition)
-        needed = [name for key, name in self._named if not (sides and key == "split.column")]
+        rows = range(partition.start, partition.stop)
+        period = self.calendar.sole_period(rows) if self.calendar else None
+        is_known = {"split.column": bool(sides), "data.time": period is not None}
+        needed = [name for key, name in self._named if not is_known.get(key)]
         columns = list(dict.fromkeys([*needed, *more]))
         is_absent = self.source.is_absent(partition.start)
         for batch in partition.read(columns, with_predictions):
-            keys = self._absent_keys(batch, seen) if is_absent else self._keys(batch, sides, seen)
+            keys = (
+                self._absent_keys(batch, seen)
+                if is_absent
+                else self._keys(batch, sides, period, seen)
+            )
             yield batch, keys
 
-    def _keys(self, batch: RawBatch, sides: Constant, seen: Units) -> BatchKeys:
-        """Check and convert a batch's key columns."""
+    def _keys(self, batch: RawBatch, sides: Constant, sole: int | None, seen: Units) -> BatchKeys:
+        """Check and convert a batch's key columns. `sole` is its period, if that is known."""
         columns, data = batch.keys, self._data
         rows, to_fit, to_evaluate, lacks_label = self._rows_in_use(batch, sides)
         abstained, unanswered = self._flags(columns, rows)
         blank = self._blank(columns, abstained, unanswered) if self.reads_outcomes else None
         unscored = _either(lacks_label, blank)
-        period, is_shown = self._periods(columns, rows, to_evaluate, unscored)
-        for name in self._required.values():
+        period, is_shown = self._periods(columns, rows, sole, to_evaluate, unscored)
+        for name in filter(columns.__contains__, self._required.values()):
             if unanswered is not None:  # after an error, a log may not know even its turn
                 rows.set_aside(missing(columns[name]) & unanswered)
             rows.reject(missing(columns[name]), name, "the value is null or NaN.")
@@ -148,7 +155,12 @@ class KeyReader(SettledKeys):
         )
 
     def _periods(
-        self, columns: Columns, rows: RowFilter, to_evaluate: Mask, unscored: Mask | None
+        self,
+        columns: Columns,
+        rows: RowFilter,
+        sole: int | None,
+        to_evaluate: Mask,
+        unscored: Mask | None,
     ) -> tuple[Ordinals | None, Mask | None]:
         """Check the times, and give each row's period, with a mask of those that are only shown.
 
@@ -158,11 +170,13 @@ class KeyReader(SettledKeys):
             times.checked(columns[name], rows)
         if not (calendar := self.calendar):
             return None, None
-        stamps = calendar.times.checked(columns[calendar.times.name], rows)
-        period = calendar.period.ordinals(stamps)
+        period, has_none = np.full(len(to_evaluate), sole or 0, np.int32), np.zeros(1, np.bool_)
+        if sole is None:
+            stamps = calendar.times.checked(columns[calendar.times.name], rows)
+            period, has_none = calendar.period.ordinals(stamps), np.isnat(stamps)
         if calendar.judges_all:
             return period, None
-        is_outside = ~(calendar.is_judged(period) | np.isnat(stamps))
+        is_outside = ~(calendar.is_judged(period) | has_none)
         if truth := self.kind.truth_column:
             unscored = _either(unscored, missing(columns[truth]))
         if unscored is not None:

@@ -114,8 +114,12 @@ def roundest(below: float, first: float) -> np.datetime64:
 
 def count_periods(ordinals: Ordinals) -> dict[int, int]:
     """Count the rows of each period that has any."""
-    first = int(ordinals.min()) if len(ordinals) else 0
-    if len(ordinals) and int(ordinals.max()) - first <= len(ordinals):
+    if not len(ordinals):
+        return {}
+    first, last = int(ordinals.min()), int(ordinals.max())
+    if first == last:
+        return {first: len(ordinals)}
+    if last - first <= len(ordinals):
         counts = np.bincount(ordinals - first)
         present, counts = first + np.flatnonzero(counts), counts[counts > 0]
     else:
@@ -148,6 +152,15 @@ class Calendar:
         gaps = np.diff(ends) / np.timedelta64(1, "D")
         strays = np.flatnonzero((ends[1:] > tomorrow) & (gaps > settle.days))
         return ends[strays[0] if len(strays) else -1] if len(ends) else None
+
+    def sole_period(self, rows: range) -> int | None:
+        """Give the period of all of a partition's rows, if a file's footer or its path tells it."""
+        ends = self.times.source.bounds(self.times.name, rows)
+        if ends is None or not (self.times.is_typed or ends[0] == ends[1]):
+            return None
+        times = self.times.read(ends)
+        first, last = self.period.ordinals(times)
+        return int(first) if first == last and not np.isnat(times).any() else None
 
     def is_judged(self, ordinals: Ordinals) -> Mask:
         return (ordinals >= self.first) & (ordinals < self.stop)

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import itertools
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
@@ -31,6 +32,7 @@ _BUFFER_BYTES, _REMOTE_BUFFERS_BYTES = 1 << 16, 16 << 20
 _SHORTER_SPANS = 8
 _SIGNATURE_BYTES = 28
 _CODED_BYTES = 4  # for each value: text that takes less has few distinct values
+_TIME_UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 
 
 class Span(NamedTuple):
@@ -238,13 +240,20 @@ class ParquetShard(Shard):
     def _stored_bounds(self, column: str, row_groups: range) -> pa.Array | None:
         """Take bounds from the footer. Those of floats leave out NaN, and so are not used."""
         kind = types.plain(self.stored_type(column))
-        if not (pa.types.is_integer(kind) or kind in (pa.bool_(), pa.string())):
+        is_time = pa.types.is_timestamp(kind)
+        if not (
+            is_time or pa.types.is_integer(kind) or kind in (pa.bool_(), pa.string(), pa.date32())
+        ):
             return None
         with reading(self.path, "Parquet"):
             leaf, filled = self._leaf(column), (at for at in row_groups if self.groups[at][0])
             every = [self._metadata.row_group(at).column(leaf).statistics for at in filled]
             if not all(s and s.has_min_max and s.null_count == 0 for s in every):
                 return None
+            if is_time:  # Python's times lack nanoseconds
+                unit = _TIME_UNITS[json.loads(every[0].logical_type.to_json())["timeUnit"]]
+                ends = min(s.min_raw for s in every), max(s.max_raw for s in every)
+                return pa.array(ends, pa.timestamp(unit, kind.tz))
             return pa.array([min(s.min for s in every), max(s.max for s in every)], kind)
 
     def _values(self, row_group: int, predictions: Sequence[str]) -> int:

@@ -117,7 +117,7 @@ def _observed_over_expected(means: Means) -> Floats:
 def _ratio_draws(means: Means, _: Floats) -> Draws:
     """Divide the draws of the mean outcome by those of the mean confidence.
 
-    For rare events among plain rows, these are the exact limits of a Poisson count (Garwood 1936).
+    For rare events among plain rows, these are the exact limits of a Poisson count.
     """
     weight, confidence, outcome = means.replicates[:3]
     ratio, expected = outcome / confidence, means.observed.confidence / means.observed.weight

@@ -149,6 +149,18 @@ class Sums:
             self._merge()
         return self._entries(*self._joined())
 
+    def regrouped(self, codes: Indices, groups: int) -> "Sums":
+        """Add group i to group codes[i] of `groups`."""
+        if self._table is None:
+            group, *others = self._entries(*self._joined())
+            return Sums.of_entries(Entries(codes[group], *others), groups, self.buckets)
+        width = self._table.shape[1]
+        ours = self._table.reshape(self.cells, self.groups, -1)
+        table = np.zeros((self.cells, groups, ours.shape[-1]))
+        for group, code in enumerate(codes.tolist()):
+            table[:, code] += ours[:, group]
+        return Sums(groups, self.buckets, None, table.reshape(-1, width))
+
     def by_cell(self) -> Entries:
         """List the entries with all buckets added up, as bucket 0."""
         if self._table is not None:
