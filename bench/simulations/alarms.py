@@ -32,6 +32,7 @@ LOGS = {
     "3 rows a day": Log(rows=3),
 }
 CLICKS_A_DAY, OF_CLICKS = 10_000, 0.0006
+CHANGES = {"none": {}, "rate × 1.5": {"times": 1.5}, "slope 0.24": {"slope": 0.24}}
 
 
 def first_days(draw: Draw, settings: list[str], trials: int) -> pl.DataFrame:
@@ -72,18 +73,24 @@ def of_log(log: str, trials: int) -> dict[str, Any]:
     return found
 
 
-def of_clicks(change: str, trials: int) -> dict[str, Any]:
+def of_clicks(kept: str, change: str, trials: int) -> dict[str, Any]:
     days = YEAR if change == "none" else GOOD_DAYS + BAD_DAYS
     day = np.arange(days).repeat(CLICKS_A_DAY)
 
     def draw(rng: np.random.Generator) -> pl.DataFrame:
         good = GOOD_DAYS * CLICKS_A_DAY
-        how = {"none": {}, "rate × 1.5": {"times": 1.5}, "slope 0.24": {"slope": 0.24}}[change]
-        rows = pl.concat([clicks(rng, good), clicks(rng, len(day) - good, **how)])
-        return rows.with_columns(day=FIRST_DAY + day)
+        rows = pl.concat([clicks(rng, good), clicks(rng, len(day) - good, **CHANGES[change])])
+        rows = rows.with_columns(day=FIRST_DAY + day, weight=rng.lognormal(size=len(day)))
+        if kept != "2% of negatives":
+            return rows
+        rows = rows.filter(pl.col("label") | pl.Series(rng.random(len(day)) < 0.02))
+        return rows.with_columns(weight=pl.when("label").then(1).otherwise(50))
 
-    found = first_days(draw, [f"monitor.tolerance={OF_CLICKS}"], trials)
-    return {"% with an alarm": 100 * found["alarm"].is_finite().mean(), "days": delay(found)}
+    weights = [] if kept == "all" else ["data.weight=weight"]
+    found = first_days(draw, [f"monitor.tolerance={OF_CLICKS}", *weights], trials)
+    if change == "none":
+        return {"figure": 100 * found["alarm"].is_finite().mean()}
+    return {"figure": delay(found)}
 
 
 def main() -> int:
@@ -99,12 +106,12 @@ def main() -> int:
     )
     aims.at_most("days to the alarm, at 200 plain rows", table["days, to 0.1"][0], 14)
 
-    table = over(of_clicks, trials // 5, change=["none", "rate × 1.5", "slope 0.24"])
-    print(f"{CLICKS_A_DAY:,} clicks a day, at a tolerance of {OF_CLICKS}, in {trials // 5:,} logs")
+    kept = "all", "all, with weights", "2% of negatives"
+    table = over(of_clicks, trials // 7, kept=kept, change=CHANGES).pivot("change", values="figure")
+    print(f"{CLICKS_A_DAY:,} clicks a day, at a tolerance of {OF_CLICKS}, in {trials // 7:,} logs:")
+    print("% of healthy years with an alarm, and days to the alarm")
     print(markdown(table, 1))
-    aims.at_most(
-        "alarms of a calibrated click model", table["% with an alarm"][0] / 100, MOST_ERRORS
-    )
+    aims.at_most("alarms of a calibrated click model", table["none"].max() / 100, MOST_ERRORS)
     return aims.status
 
 

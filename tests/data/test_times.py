@@ -30,6 +30,9 @@ SPELLINGS = {
     "JavaScript": IN_TOKYO.dt.to_string("%a %b %d %Y %T GMT%z (Japan Standard Time)"),
     "ctime": TIME.dt.to_string("%c"),
     "digits": TIME.dt.to_string("%Y%m%d").cast(pl.Int64),
+    "digits to the hour": TIME.dt.to_string("%Y%m%d%H").cast(pl.Int64),
+    "digits to the second": TIME.dt.to_string("%Y%m%d%H%M%S"),
+    "Go": IN_TOKYO.dt.to_string("%F %T %z JST"),
     "Unix seconds": TIME.dt.epoch("ms") / 1000,
     "Unix milliseconds": TIME.dt.epoch("ms"),
 }
@@ -56,6 +59,8 @@ def test_every_spelling_gives_the_same_periods_and_ranges(spelling, form, run):
         ("2026-03-01 00:30:00 UTC+2", "2026-02-28T22:30"),
         ("20260301T133000Z", "2026-03-01T13:30"),
         (" 2026-3-1 ", "2026-03-01"),
+        ("2026-03-01 13", "2026-03-01T13:00"),
+        ("639079200000000000", "NaT"),
         ("2026-03", "2026-03-01"),
         *(
             (text, "NaT")
@@ -81,6 +86,20 @@ def test_days_begin_in_the_time_zone(run):
         assert_same(run("log.parquet", *settings), expected)
     with pytest.raises(InputError, match="name a zone"):
         run("log.parquet", "data.time_zone=JST")
+
+
+def test_an_hour_that_comes_twice(run):
+    times = pl.datetime_range(
+        datetime.datetime(2026, 10, 25, 0, 10),
+        datetime.datetime(2026, 10, 25, 1, 10),
+        "1m",
+        time_zone="UTC",
+        eager=True,
+    )
+    frame = LOG[:61].with_columns(time=times)
+    frame.write_parquet("log.parquet")
+    settings = *MONITOR[:-1], "data.time_zone=Europe/Berlin", "monitor.period=15min"
+    assert_same(run("log.parquet", *settings), calsweep.evaluate(data=frame, overrides=settings))
 
 
 def test_shards_may_differ_in_zone_and_unit(run, tmp_path):

@@ -14,8 +14,9 @@ from polars.testing import assert_frame_equal
 from calsweep import InputError
 from calsweep.core import machine
 from calsweep.core.fold import added
-from calsweep.engine import measure, pipeline
+from calsweep.engine import pipeline
 from calsweep.kernels.cpu import sparse
+from calsweep.stats.statistics import view
 from calsweep.stats.summary import sums as sums_module
 from calsweep.stats.summary.sums import Sums
 from helpers import assert_same, evaluate, overconfident, row, stated
@@ -67,7 +68,7 @@ def test_slices_that_are_measured_at_once_match_those_measured_alone(settings, m
     settings += "slices=topic", "data.by=model", "binning.bins=[4,15]", "gate.epsilon=0.1"
     settings += ("bootstrap.resamples=200",)
     at_once = evaluate(*settings, **COLUMNS)
-    monkeypatch.setattr(measure, "_REPLICATES_AT_ONCE", 1)
+    monkeypatch.setattr(view, "_REPLICATES_AT_ONCE", 1)
     assert_same(at_once, evaluate(*settings, **COLUMNS), 1e-9)
 
 

@@ -158,7 +158,7 @@ def test_simulated_abstention_is_not_told_as_fact():
 def test_one_task_with_many_runs_does_not_stand_for_all():
     runs = {"id": [0] * 5 + [*range(1, 101)] * 2, "correct": [True] * 105 + [False] * 100}
     text = as_markdown(evaluate("studies=repeats", "data.id=id", **runs))
-    assert "All 5 runs of a task succeed for 1.0% of the tasks" in text
+    assert "All 5 runs of a task succeed for 0.99% of the tasks" in text
 
 
 def test_the_worst_gap_may_be_below_zero():

@@ -1,3 +1,4 @@
+import datetime
 import re
 from pathlib import Path
 
@@ -24,9 +25,9 @@ def changed(command):
 def test_the_terminal(changed):
     status, out, _ = changed("gate.epsilon=0.12")
     assert status == 3
-    assert re.search(r"region=eu +2026-02-20 +2026-02-2[0-3]\n", out)
+    assert re.search(r"region=eu +2026-02-20 +now +2026-02-2[0-3]\n", out)
     assert re.search(r"2026-03-01 +400 .*not judged", out)
-    assert "fail: calibration has changed" in out
+    assert "fail: an alarm was raised" in out
     assert "time,region" not in out
     assert "2026-01-15" not in out
 
@@ -70,3 +71,18 @@ def test_days_that_were_run_as_models_are_pointed_to_the_study(command):
         rows.write_parquet(f"{day}.parquet")
     command("run", "{day}.parquet", "-o", "out")
     assert "studies=monitor data.time=day" in command("report", "out", "--format", "markdown")[1]
+
+
+def test_a_change_that_lasts_comes_before_one_that_is_over(command):
+    frame = daily(100, 400, lambda day, _: 0.25 * ((day // 5 == 2) | (day >= 90)))
+    frame[0, "time"], frame[1, "time"] = datetime.datetime.min, datetime.datetime.max
+    frame.write_parquet("log.parquet")
+    command("run", "log.parquet", *MONITOR[:2], "monitor.tolerance=0.05", "-o", "out")
+    text = command("report", "out", "--format", "markdown")[1]
+    assert text.startswith("## Calibration has changed overall, since about 2026-04-01.")
+    assert "was off overall from about 2026-01-11 to about 2026-01-15. The alarm was raised" in text
+    assert command("report", "out")[0] == 0
+    assert (
+        "without 2 stray periods"
+        in calsweep.plot("out", "periods", Figure().subplots()).get_xlabel()
+    )

@@ -78,7 +78,7 @@ def test_every_picture_appears_when_its_study_ran(write, page):
     path = write("vectors.parquet", logits=logits, label=label, family=log()["family"])
     calsweep.run(path, "last", [FAST, "studies=[discover,conformal]", "discover.columns=family"])
     seen |= shown(page("last"))
-    assert PICTURES.keys() - seen.keys() == {"spread"}
+    assert PICTURES.keys() - seen.keys() == {"spread", "periods"}  # see test_over_time.py
     assert "fog" in seen["shift"]
     assert "barnum" in seen["evidence"]
 

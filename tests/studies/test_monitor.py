@@ -8,6 +8,7 @@ from polars.testing import assert_frame_equal
 import calsweep
 from calsweep import InputError
 from calsweep.core import limits
+from common.logs import clicks
 from helpers import assert_same, daily, overconfident, row, rule, value, verdicts, warnings_of
 from ranks import on_ranks
 
@@ -91,7 +92,11 @@ def test_an_alarm_is_raised_on_its_day_and_stays():
     raised = datetime.date.fromisoformat(first_with(monitored(frame, GATE), "monitor_alarm"))
     assert value(monitored(frame.filter(raised >= DAY), GATE), "monitor_alarm") == 1
     assert value(monitored(frame.filter(raised > DAY), GATE), "monitor_alarm") == 0
-    assert value(monitored(frame, GATE), "monitor_alarm") == 1
+    results = monitored(frame, GATE)
+    assert value(results, "monitor_alarm") == 1
+    changed = results.metrics.filter(metric="monitor_changed", value=1)["slice"]
+    assert changed[0] == "2026-02-10"
+    assert "2026-02-27" < changed[-1] < "2026-03-04"
     after_the_fix = monitored(frame, GATE, "monitor.since=2026-03-02")
     assert set(after_the_fix.gates["verdict"]) == {"pass"}
     assert row(after_the_fix)["n"] == 60 * 200
@@ -203,14 +208,105 @@ def test_labels_may_be_null_until_they_are_due(late_labels):
     assert row(monitored(frame, "monitor.settle=3d"))["n"] == 27 * 200
     with pytest.raises(InputError, match="is null"):
         monitored(frame, "monitor.settle=2d")
-    with pytest.raises(InputError, match="no period can be judged yet"):
-        monitored(frame, "monitor.settle=5w")
 
 
-def test_a_stray_date_in_the_future_settles_nothing():
+def test_a_log_with_nothing_to_judge_yet_is_inconclusive(command):
+    daily(3).write_parquet("log.parquet")
+    for setting in "monitor.settle=3d", "monitor.since=2026-01-04":
+        status, _, err = command("run", "log.parquet", *MONITOR, GATE, setting)
+        assert status == 4
+        assert "no period can be judged yet" in err
+
+
+def test_an_unfinished_day_does_not_settle_a_whole_one():
+    def judged(hour):
+        frame = daily(10).filter(pl.col("time") < datetime.datetime(2026, 1, 10, hour))
+        return row(monitored(frame, "monitor.settle=1d"))["n"] // 200
+
+    assert list(map(judged, (0, 1, 6, 23))) == [8, 8, 8, 9]
+
+
+def test_todays_date_is_an_unfinished_day():
+    today = datetime.datetime.now(datetime.UTC).date()
+    frame = daily(10).with_columns(time=DAY + (today - datetime.date(2026, 1, 10)))
+    assert row(monitored(frame, "monitor.settle=1d"))["n"] == 8 * 200
+
+
+def test_since_leaves_out_the_period_that_it_falls_within():
+    assert row(monitored(daily(40), "monitor.period=1mo", "monitor.since=2026-01-30"))["n"] == 1800
+
+
+def test_the_time_of_a_label_is_not_joined_on(run):
+    frame = daily(20).with_row_index("id").with_columns(time=DAY)
+    frame.drop("correct").write_parquet("log.parquet")
+    arrival = pl.col("time") + pl.duration(days=pl.col("correct").cast(pl.Int64))
+    frame.select("id", "correct", arrival).write_parquet("labels.parquet")
+    results = run("log.parquet", *MONITOR, "data.labels_path=labels.parquet")
+    assert_same(results, monitored(frame))
+
+
+def test_labels_that_have_stopped_hold_up_the_gate(run):
+    frame = daily(60).with_row_index("id")
+    frame.drop("correct").write_parquet("log.parquet")
+    settings = *MONITOR, GATE, "data.labels_path=labels.parquet", "monitor.settle=3d"
+    frame.filter(DAY.dt.weekday() < 6).select("id", "correct").write_parquet("labels.parquet")
+    assert set(run("log.parquet", *settings).gates["verdict"]) == {"pass"}
+    frame[: 50 * 200].select("id", "correct").write_parquet("labels.parquet")
+    results = run("log.parquet", *settings)
+    assert verdicts(results, metric="recent_labels") == {"all": "inconclusive"}
+    assert "No row after 2026-02-19 has been scored" in warnings_of(results)
+
+
+def test_a_missing_row_does_not_hold_up_the_alarm():
+    frame = daily(40)
+    frame[7, "confidence"] = None
+    assert set(monitored(frame, GATE, "data.invalid=drop").gates["verdict"]) == {"pass"}
+
+
+def test_bins_of_log_odds_hide_no_error_in_the_middle():
+    frame, rng = daily(30, 400), np.random.default_rng(1)
+    middle = frame.with_columns(confidence=pl.Series(rng.uniform(0.7, 0.91, len(frame))))
+    error = 0.18 * (0.805 - pl.col("confidence")).sign() * (DAY.dt.day() > 20)
+    middle = middle.with_columns(
+        correct=pl.Series(rng.random(len(frame))) < pl.col("confidence") + error
+    )
+    assert (
+        first_with(monitored(middle, GATE, "binning.scheme=[width,logit]"), "monitor_changed")
+        == "2026-01-21"
+    )
+
+
+@pytest.mark.parametrize(("times", "since"), [(1, None), (3, "2026-02-10"), (0, "2026-02-10")])
+def test_rare_events_with_few_negatives_kept(times, since):
+    rng, day = np.random.default_rng(0), np.arange(60).repeat(20_000)
+    frame = clicks(rng, len(day), times=np.where(day < 40, 1, times))
+    frame = frame.with_columns(
+        time=np.datetime64("2026-01-01") + day, w=pl.when("label").then(1).otherwise(100)
+    )
+    frame = frame.filter(pl.col("label") | pl.Series(rng.random(len(day)) < 0.01))
+    results = monitored(frame, "data.weight=w", "monitor.tolerance=0.0006")
+    assert first_with(results, "monitor_changed") == since
+
+
+def test_no_events_where_few_are_due_is_no_alarm():
+    frame = daily(100, 50).with_columns(
+        confidence=0.0002, correct=False, w=pl.col("confidence") ** 4
+    )
+    results = monitored(frame, "data.weight=w", "monitor.tolerance=0.00001")
+    assert value(results, "monitor_alarm") == 0
+    assert value(monitored(frame.with_columns(confidence=1.0, correct=True)), "monitor_alarm") == 0
+
+
+@pytest.mark.parametrize(("year", "rows"), [(2026, 1), (2199, 100)])
+def test_a_stray_date_settles_nothing(year, rows):
     frame = daily(10)
-    frame[5, "time"] = datetime.datetime(2199, 1, 1)
-    assert row(monitored(frame, "monitor.settle=3d"))["n"] == 7 * 200 - 1
+    frame[list(range(rows)), "time"] = datetime.datetime(year, 10, 1)
+    assert row(monitored(frame, "monitor.settle=3d"))["n"] == 7 * 200 - rows
+
+
+def test_its_settings_without_it_are_pointed_out():
+    results = calsweep.evaluate(data=daily(2), overrides=["data.time=time"])
+    assert "data.time has no effect without studies=monitor" in warnings_of(results)
 
 
 def test_a_null_time_is_an_invalid_row():

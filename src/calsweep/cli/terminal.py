@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from calsweep.core.errors import InputError, counted, describe, is_foreseen
+from calsweep.core.errors import InputError, TooEarlyError, counted, describe, is_foreseen
 from calsweep.core.messages import say
 from calsweep.gate.verdicts import exit_status
 from calsweep.io.results.frames import Results
@@ -65,9 +65,13 @@ def follow(sweep: Sweep) -> int:
     _show_results(outcomes, tables)
     _show_totals(outcomes, sweep.folder.location, time.perf_counter() - started)
     errors = (outcome.error for outcome in outcomes if outcome.error)
-    statuses = [2 if isinstance(error, InputError) else 1 for error in errors]
+    statuses = list(map(_status_of, errors))
     statuses += map(exit_status, tables.parts["gates"])
     return min(filter(None, statuses), default=0)
+
+
+def _status_of(error: Exception) -> int:
+    return 4 if isinstance(error, TooEarlyError) else 2 if isinstance(error, InputError) else 1
 
 
 def _report_error(outcome: Outcome, named: bool) -> None:

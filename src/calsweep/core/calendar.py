@@ -3,7 +3,7 @@
 import datetime
 import re
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -71,7 +71,7 @@ class Length:
         unit = "m" if self.unit == "h" else self.unit
         return list(map(str, self.starts(ordinals).astype(f"M8[{unit}]")))
 
-    def before(self, time: np.datetime64) -> np.datetime64:
+    def before(self, time: Any) -> Any:
         """Go back by this length, with months of the mean length."""
         return time - np.timedelta64(round(self.days * 1440), "m")
 

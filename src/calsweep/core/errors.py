@@ -25,6 +25,10 @@ class InputError(ValueError):
         super().__init__(without_secrets(message))
 
 
+class TooEarlyError(InputError):
+    """A log has no period to judge yet. On the command line, that is inconclusive."""
+
+
 class JobError(RuntimeError):
     """A job failed in another process, or with it."""
 
@@ -101,4 +105,5 @@ def portable(error: Exception, addition: str = "") -> Exception:
     """Copy an error for another process. A traceback cannot go with it, so it is printed here."""
     if not is_foreseen(error):
         traceback.print_exception(error)
-    return (InputError if isinstance(error, InputError) else JobError)(describe(error) + addition)
+    kinds = (kind for kind in (TooEarlyError, InputError) if isinstance(error, kind))
+    return next(kinds, JobError)(describe(error) + addition)

@@ -10,6 +10,7 @@ start, which saves a second pass.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping
 
@@ -61,28 +62,32 @@ class _Crowding:
     @classmethod
     def of(cls, summary: SummaryView) -> _Crowding:
         plan, found = summary.plan, cls()
-        for whole in filter(summary.rows_in, plan.slicings[0].slices):
-            for calibrator in summary.calibrators_of(whole.model):
+        for run in itertools.takewhile(lambda run: run[0].is_whole, summary.runs()):
+            part, model = summary.of(run if len(run) > 1 else run[0]), run[0].model
+            for calibrator in summary.calibrators_of(model):
                 is_judged = calibrator.is_identity or calibrator.name == plan.gate.calibrator
-                if is_judged and CONFIDENCE not in plan.lacks(whole.model, calibrator):
-                    found._see(list(equal_width_bins(summary.of(whole), calibrator)))
+                if is_judged and CONFIDENCE not in plan.lacks(model, calibrator):
+                    found._see(list(equal_width_bins(part, calibrator)))
         return found
 
     def _see(self, binnings: list[Bins]) -> None:
+        """Look at the finest binnings of one model, or of several at once."""
         count = max(bins.binning.bins for bins in binnings)
         finest = {bins.binning.scheme: bins for bins in binnings if bins.binning.bins == count}
         widths, log_odds = finest["width"], finest.get("logit")
-        weights = widths.observed.weight
-        if count < _FEWEST_BINS or weights.max() <= _MOST * weights.sum():
-            return
-        fullest = widths.numbers[weights.argmax()]
-        if fullest == 0:
-            _, predicted, seen = np.sum(widths.observed, axis=-1) / weights.sum()
-            self.is_rare, self.rate = True, float(max(self.rate, predicted, seen))
-        if fullest == count - 1 and widths.sample.bootstrap.resamples:
+        weight, confidence, outcome = np.sum(widths.observed, axis=-1)
+        is_crowded = (widths.observed.weight.max(axis=-1) > _MOST * weight) & (
+            count >= _FEWEST_BINS
+        )
+        fullest = widths.numbers[widths.observed.weight.argmax(axis=-1)]
+        is_rare, is_sure = is_crowded & (fullest == 0), is_crowded & (fullest == count - 1)
+        if is_rare.any():
+            rates = np.maximum(confidence, outcome) / weight
+            self.is_rare, self.rate = True, max(self.rate, float(np.max(rates * is_rare)))
+        if is_sure.any() and widths.sample.bootstrap.resamples and not self.hides_errors:
             level = widths.sample.bootstrap.level
             least = ECE.compute(log_odds).estimate(level).ci_low if log_odds else math.inf
-            self.hides_errors |= bool(least > ece(widths.observed))
+            self.hides_errors = bool(np.any(is_sure & (least > ece(widths.observed))))
 
     def __bool__(self) -> bool:
         return self.is_rare or self.hides_errors
@@ -99,15 +104,11 @@ def score_in_fitting_bins(
     if not may_add(plan):
         return plan, summary
 
-    def seen() -> _Crowding:
-        ours = [_Crowding.of(summary)] if summary else []
-        return plan.source.ranks.total(ours, "whether a bin is crowded")[0]
-
-    crowding = seen()
+    crowding = _on_all_ranks(plan, summary)
     if crowding and "logit" not in plan.binning.scheme:
         plan, summary = with_log_odds(plan), None  # two summaries may not fit
         summary = score(plan)
-        crowding = seen()
+        crowding = _on_all_ranks(plan, summary)
     if summary and summary.summary.lacks_log_odds:
         if crowding.is_rare:
             monitor.warn(
@@ -119,6 +120,11 @@ def score_in_fitting_bins(
     if summary:
         summary.plan = plan
     return plan, summary
+
+
+def _on_all_ranks(plan: Plan, summary: SummaryView | None) -> _Crowding:
+    ours = [_Crowding.of(summary)] if summary else []
+    return plan.source.ranks.total(ours, "whether a bin is crowded")[0]
 
 
 def _as_needed(plan: Plan, crowding: _Crowding, monitor: Monitor) -> Plan:

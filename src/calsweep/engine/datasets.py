@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from calsweep.core.arrays import Units
-from calsweep.core.errors import InputError, counted, listing
+from calsweep.core.errors import InputError, TooEarlyError, counted, listing
 from calsweep.core.fold import added
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
@@ -133,7 +133,7 @@ def is_the_same(source: Source, fit_source: Source) -> bool:
 def _check_sides(dataset: Dataset, config: Config) -> None:
     (reader, census), sides = dataset, dataset.reader.sides
     lacks_fit = sides.fit and not census.rows[Role.FIT]
-    if lacks_fit or (sides.evaluated and not census.rows[Role.EVALUATED]):
+    if lacks_fit or (sides.evaluated and not census.rows[[Role.EVALUATED, Role.SHOWN]].any()):
         require_sides(reader.source, sides, config)
 
 
@@ -186,9 +186,10 @@ def _check_keys(evaluated: Dataset, config: Config, monitor: Monitor) -> None:
             f"{name}: no row has a true label in {reader.kind.truth_column!r}, so nothing can "
             "correct the judge. `calsweep audit` draws rows to label, for data.labels_path."
         )
-    if census.rows[Role.SHOWN] and not census.rows[Role.EVALUATED]:
-        raise InputError(
-            f"{name}: no period can be judged yet, as all with labels are within monitor.settle of "
+    is_waiting = reader.calendar and not reader.calendar.judges_all and not census.rejected
+    if (is_waiting or census.rows[Role.SHOWN]) and not census.rows[Role.EVALUATED]:
+        raise TooEarlyError(
+            f"{name}: no period can be judged yet, as any with labels are within monitor.settle of "
             "the newest, or before monitor.since."
         )
     if not (rows := census.rows[Role.EVALUATED]):

@@ -53,6 +53,8 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     if not inputs.more_may_follow:
         require_units(config)
 
+    if unused := _unused_time_settings(config):
+        monitor.warn(f"{unused[0]} has no effect without studies=monitor.")
     kind = datasets.kind_of(source, config)
     fit_kind = None
     if inputs.fit_source and ORDER in kind.offers:
@@ -135,6 +137,11 @@ def plan_reading(
         memory_gb=config.memory_gb,
         budget_bytes=ranks.least(machine.budget_bytes(config.memory_gb), "the memory budget"),
     )
+
+
+def _unused_time_settings(config: Config) -> list[str]:
+    changed = () if config.needs.schedule else config.origins.changed
+    return [key for key in ("monitor.settle", "monitor.since", "data.time") if key in changed]
 
 
 def keep_of(config: Config) -> Keep:

@@ -49,7 +49,9 @@ class Check(NamedTuple):
         is_signed = traits.is_signed and value.draws is not None and rule.side != WORSE_BY
         if looks and not traits.is_flag:
             down, up = looks.to_fail(1), looks.to_pass()
-            if (rule.side == "min") != (is_signed and estimate.value < 0):
+            lower_end_passes = rule.side == "min"
+            is_mirrored = is_signed and estimate.value < 0  # by the absolute value, below
+            if lower_end_passes != is_mirrored:
                 down, up = up, down
             estimate = stretched(estimate, down, up, value.bounds)
         if is_signed and not math.isnan(estimate.value):

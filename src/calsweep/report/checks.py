@@ -78,9 +78,8 @@ def sentence(check: Row, units: UnitCounts) -> str:
         side = "either it or the baseline" if check["rule"] == WORSE_BY else "it"
         return f"{who} cannot be judged {where}: {side} has no {what}."
     if check["metric"] == ALARM:
-        alarm = "an alarm says that its calibration" if check["value"] else "no alarm says that it"
-        alarm += words.after(check["how"])
-        return f"{who} {_VERBS[check['verdict']]} {where}: {alarm} has changed."
+        alarm = f"{'an' if check['value'] else 'no'} alarm was raised{words.after(check['how'])}"
+        return f"{who} {_VERBS[check['verdict']]} {where}: {alarm}."
     allowed = f"where the rule allows {bound:g}"
     if check["rule"] != WORSE_BY:
         claim = f"{words.figure(check)}, and must be {words.demand(check['rule'], bound)}"
@@ -154,7 +153,7 @@ def gate_lines(gates: pl.DataFrame, units: UnitCounts) -> Iterator[Text]:
 def _verdict(check: Row, units: UnitCounts) -> Cell:
     remark, bound = "", check["bound"]
     if check["metric"] == ALARM:
-        remark = ": calibration has changed"
+        remark = ": an alarm was raised"
     elif check["verdict"] == "fail" and math.isfinite(check["value"]):
         remark = f": {abs(check['value'] - bound):.3g} beyond the bound"
         if check["ci_strict"] is not None:

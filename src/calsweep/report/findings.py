@@ -10,10 +10,9 @@ from calsweep.core.errors import counted
 from calsweep.core.settings import GateSettings, looks_often
 from calsweep.gate.rules import WORSE_BY
 from calsweep.io.results.text import Row
-from calsweep.report import over_time, words
+from calsweep.report import changes, words
 from calsweep.report.diagnosis import Diagnosis, Miscalibration, uncalibrated
-from calsweep.report.of_calibration import on_an_axis
-from calsweep.report.view import HAS_HIGHEST_PARAM, View
+from calsweep.report.view import HAS_HIGHEST_PARAM, View, on_an_axis
 from calsweep.report.words import figure, percent, points
 
 _MOST_SLICES = _MOST_COMPARED = 3
@@ -23,6 +22,7 @@ _SIDES = {"above": "overconfident", "below": "underconfident", "both": "miscalib
 _SIDES_OF_CLASS_1 = _SIDES | {"above": "overpredicting", "below": "underpredicting"}
 _NOT_SHOWN = "not shown to be miscalibrated"
 _FLOOR = "'gate.rules=[{metric:accuracy,min:0.8}]'"
+_RATIO = "'gate.rules=[{metric:observed_expected,min:0.8,max:1.25}]'"
 _ANSWERS = {
     "fixes": "Yes",
     "helps": "Partly",
@@ -62,11 +62,11 @@ class Opening:
         self._view, self._shown = view, Diagnosis(view)
         hows = view.gates.filter("binding", who=self._shown.who)["how"]
         self._gated = set(hows) - {words.AS_IT_IS}  # the calibrators that it is judged under
-        self._has_changed = self._shown.who in over_time.alarms(view)["who"]
+        self._has_changed = self._shown.who in changes.alarms(view)["who"]
 
     def headline(self) -> str:
         shown, whole = self._shown, self._shown.whole
-        if changed := over_time.headline(self._view):
+        if changed := changes.headline(self._view):
             return changed
         if whole is None or whole.row["ci_low"] is None:
             return self._main_figure()
@@ -87,7 +87,7 @@ class Opening:
     def findings(self, verdict: str) -> dict[str, str]:
         """Return a paragraph for each topic on which there is something to say."""
         sentences = {
-            "Over time": over_time.sentences(self._view),
+            "Over time": changes.sentences(self._view),
             "Over the sweep": self._trend(),
             "How far off": self._how_far(),
             "The judge": self._judge(),
@@ -231,7 +231,7 @@ class Opening:
         bins = uncalibrated(shown.own(view.reliability_bins().with_columns(value="accuracy")))
         is_clear = ~pl.col("confidence").is_between("ci_low", "ci_high").fill_null(False)
         error = (pl.col("confidence") - pl.col("accuracy")).abs() * pl.col("weight")
-        for row in bins.filter(is_clear).drop_nulls("accuracy").sort(error).tail(1).to_dicts():
+        for row in bins.drop_nulls("accuracy").sort(error).tail(1).filter(is_clear).to_dicts():
             mass = "weight" if view.configs[row["job"]]["data"]["weight"] else "rows"
             yield (
                 f"Confidences from {percent(row['low'])} to {percent(row['high'])} add most to the "
@@ -289,7 +289,12 @@ class Opening:
     def _next_steps(self, verdict: str) -> Iterator[str]:
         view, shown = self._view, self._shown
         if self._has_changed:
-            yield "Find what changed then. Once it is fixed, set monitor.since to that date."
+            configs = (one for one in view.configs.values() if "monitor" in one["studies"])
+            if any(
+                one["data"]["labels_path"] and one["monitor"]["settle"] == "0d" for one in configs
+            ):
+                yield "If labels take time to arrive, set monitor.settle: the first are biased."
+            yield "Find the cause. Once it is fixed, set monitor.since to the day after."
         elif verdict != "pass":
             yield from self._harm()
             yield from self._fixing(verdict)
@@ -327,6 +332,7 @@ class Opening:
             yield f"If this is one model over time, add studies=monitor data.time={dated[0]}."
         if not view.is_gated:
             rule = "gate.epsilon=0.05" if len(view.bins) else _FLOOR
+            rule = _RATIO if len(view.of("observed_expected")) else rule
             yield f"For a pass or a fail, run again with a bound, such as {rule}."
 
     def _harm(self) -> Iterator[str]:

@@ -11,11 +11,10 @@ from matplotlib.ticker import LogLocator
 from calsweep.core.errors import InputError, listing
 from calsweep.report import marks
 from calsweep.report.picture import Choice, Picture, axis_name, with_model
-from calsweep.report.view import SLICE_NAME, View, is_seed, unfixed
+from calsweep.report.view import SLICE_NAME, View, is_seed, on_an_axis, unfixed
 from calsweep.report.words import ECES, UNWEIGHTED, described, spelled
 from calsweep.studies import HIGHER_IS_BETTER
 
-_ISO_DATE = r"^\d{4}-\d\d(-\d\d([ T].*)?)?$"
 # The figures whose axis starts at 0, weighted or not.
 _FROM_ZERO = ECES | {"rmsce", "mce", "debiased_rmsce", "confidence"}
 _FROM_ZERO |= {"compliance", "barnum_acceptance", "trajectory_sequence"}
@@ -85,19 +84,6 @@ def _swept(view: View, metric: str) -> dict[str, str]:
         name: own for name, own in candidates.items() if rows[own].drop_nulls().n_unique() > 1
     }
     return {name: own for name, own in varied.items() if on_an_axis(rows[own]) is not None}
-
-
-def on_an_axis(values: pl.Series) -> pl.Series | None:
-    """Give numbers as they are, and dates or their ISO spellings as times. Others have no place."""
-    if values.dtype.is_numeric():
-        return values
-    if values.dtype == pl.String and values.drop_nulls().str.contains(_ISO_DATE).all():
-        whole = values.str.replace(r"^\d{4}-\d\d$", "$0-01").str.slice(0, 19).str.replace("T", " ")
-        whole = whole.str.replace(r"^.{10}$", "$0 00:00").str.replace(r"^.{16}$", "$0:00")
-        times = whole.str.to_datetime("%F %T", strict=False)
-        return times if times.null_count() == values.null_count() else None
-    is_time = values.dtype in (pl.Date, pl.Datetime)
-    return values.cast(pl.Datetime("us")) if is_time else None
 
 
 def _sweep(view: View, choice: Choice) -> pl.DataFrame:

@@ -9,7 +9,7 @@ from calsweep.core.errors import counted
 from calsweep.io.results import layout
 from calsweep.io.results.layout import Cell, Entries, TableRow, TextTable, stacked, styled
 from calsweep.io.results.schema import model_keys
-from calsweep.io.results.text import Row, figure, identifying_keys, key_texts
+from calsweep.io.results.text import Row, decimals, figure, identifying_keys, key_texts
 from calsweep.report import words
 from calsweep.report.checks import briefly, not_passed
 from calsweep.report.leaderboard import severity
@@ -29,7 +29,7 @@ def _cells(model: Row, digits: int) -> dict[str, Cell | str]:
         "accuracy": figure(model | {"value": model["accuracy"]}, digits),
         "n": "" if model["n"] is None else f"{model['n']:,}",
         "majority class": "" if majority is None else f"{majority:.{digits}f}",
-        "ece": "" if ece is None else f"{ece:.{digits}f}",
+        "ece": "" if ece is None else f"{ece:.{max(digits, decimals(ece, 2))}f}",
     }
 
 

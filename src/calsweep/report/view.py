@@ -32,6 +32,7 @@ _COMBINED = {"judges": "the panel", "routing": "the router"}
 _WITH_OUTCOMES = {kind.name for kind in KINDS if "pass_mark" in kind.settings}
 _HEADLINES = "weighted_ece", "ece", "rmsce", "mce", "smooth_ece", "brier", "nll", "accuracy"
 _USUAL_BINS = 15
+_ISO_DATE = r"^\d{4}-\d\d(-\d\d([ T].*)?)?$"
 _HIGHER = 1.25  # times the ECE in equal widths, beyond which those hide too much
 
 
@@ -252,6 +253,19 @@ def _comparable(value: Any) -> Any:
         with contextlib.suppress(ValueError):
             return datetime.datetime.fromisoformat(str(value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def on_an_axis(values: pl.Series) -> pl.Series | None:
+    """Give numbers as they are, and dates or their ISO spellings as times. Others have no place."""
+    if values.dtype.is_numeric():
+        return values
+    if values.dtype == pl.String and values.drop_nulls().str.contains(_ISO_DATE).all():
+        whole = values.str.replace(r"^\d{4}-\d\d$", "$0-01").str.slice(0, 19).str.replace("T", " ")
+        whole = whole.str.replace(r"^.{10}$", "$0 00:00").str.replace(r"^.{16}$", "$0:00")
+        times = whole.str.to_datetime("%F %T", strict=False)
+        return times if times.null_count() == values.null_count() else None
+    is_time = values.dtype in (pl.Date, pl.Datetime)
+    return values.cast(pl.Datetime("us")) if is_time else None
 
 
 def unfixed(rows: pl.DataFrame) -> pl.DataFrame:

@@ -101,25 +101,19 @@ def place(row: Row) -> str:
 
 def figure(row: Row, digits: int = 3) -> str:
     """Write a row's value with its interval, and an infinite value as a word."""
-    size = max(abs(row.get(name) or 0) for name in ("value", "ci_low", "ci_high"))
-    cell = text.figure(row, max(digits, _decimals(size, 2)) if math.isfinite(size) else digits)
+    cell = text.figure(row, digits)
     return str(cell if math.isfinite(row["value"] or 0) else cell._replace(text="infinite"))
 
 
 def points(share: float) -> str:
     size = abs(100 * share)
-    return f"{size:.{0 if size >= 9.95 else _decimals(size, 1)}f} points"
+    return f"{size:.{0 if size >= 9.95 else text.decimals(size, 1)}f} points"
 
 
 def percent(share: float) -> str:
     """Write a share as a percentage, with decimals where it is near all or nothing."""
     rarer = 100 * min(share, 1 - share)
-    return f"{share:.{_decimals(rarer, 2) if 0 < rarer < 3 else 0}%}"
-
-
-def _decimals(size: float, digits: int) -> int:
-    """Count the decimals, from 1 to 6, that show this many digits of a size."""
-    return min(max(1, digits - 1 - math.floor(math.log10(size))), 6) if size > 1e-9 else 1
+    return f"{share:.{text.decimals(rarer, 2) if 0 < rarer < 3 else 0}%}"
 
 
 def capitalised(phrase: str) -> str:

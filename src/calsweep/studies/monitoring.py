@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from calsweep.core.arrays import Indices
+from calsweep.core.arrays import Floats, Indices, Mask
 from calsweep.core.calendar import Length, Schedule, in_iso_form
 from calsweep.core.errors import listing, require
 from calsweep.core.fold import fold
@@ -17,8 +17,9 @@ from calsweep.core.monitor import Monitor
 from calsweep.core.needs import CONFIDENCE, Keep, Needs, Traits
 from calsweep.core.settings import Config
 from calsweep.data.keys.slices import Slice
-from calsweep.gate.rules import Rule, rules_of
+from calsweep.gate.rules import Rule, Ruling, rules_of
 from calsweep.io.results.schema import ALARM, CHANGED, JUDGED, WHOLE
+from calsweep.stats.binning import all_cuts
 from calsweep.stats.figures import Figures
 from calsweep.stats.metrics import METRICS, compute
 from calsweep.stats.metrics.estimate import Draws, Metric, MetricKey, MetricValue, MetricValues
@@ -27,7 +28,8 @@ from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.bins import Bins, width_tally
 from calsweep.stats.statistics.view import SummaryView
 from calsweep.stats.summary.rows import Calibrator
-from calsweep.studies.change import Change, Series, find_change
+from calsweep.studies.change import Change, find_change
+from calsweep.studies.series import Series
 from calsweep.studies.severity import Severity
 from calsweep.studies.study import Column, Measured, Study, setting
 from calsweep.studies.tail import Tail
@@ -117,6 +119,7 @@ class Monitoring(Study):
         self._say_what_is_left_out()
         for whole in self.plan.slicings[0].slices:
             self._say_if_rare(whole)
+        yield from self._if_labels_have_stopped()
         runs = list(self._view.runs())
         is_serial = self.plan.device.type != "cpu" or len(runs) < 4
         yield from (
@@ -136,6 +139,23 @@ class Monitoring(Study):
                 "All rows are of one period. If each file is one, give their folder as PATH, in "
                 "place of a pattern, which makes each a model of its own."
             )
+
+    def _if_labels_have_stopped(self) -> Iterator[Ruling]:
+        """Hold up the gate if the last settled periods have gone unscored for longer than ever."""
+        calendar, periods = self.plan.evaluated.reader.calendar, self._periods
+        assert calendar
+        scored = periods.ordinals[periods.is_judged]
+        if calendar.last_settled is None or calendar.last_settled - scored[-1] < max(
+            2, np.diff(scored).max(initial=0)
+        ):
+            return
+        last, due = periods.length.names([scored[-1], calendar.last_settled])
+        self.monitor.warn(
+            f"No row after {last} has been scored, though labels are due up to {due}. So no gate "
+            "passes. Check that they still arrive, or raise monitor.settle."
+        )
+        for whole in self.plan.slicings[0].slices if self.plan.gate.is_set else ():
+            yield Ruling(whole, Rule("recent_labels", "min", 1), "inconclusive")
 
     def _say_if_rare(self, whole: Slice) -> None:
         if self.summary.rows_in(whole) and (
@@ -174,63 +194,56 @@ class Monitoring(Study):
         """Yield a slice's alarm under each calibrator, and what that means for each period."""
         every = self._periods.of(where)
         rows = self._view.of(every).sample.rows
-        filled, judged = np.flatnonzero(rows), np.flatnonzero(rows * self._periods.is_judged)
+        if not len(filled := np.flatnonzero(rows)):
+            return
+        is_judged = self._periods.is_judged[filled]
         shown = self._after_the_slices([every[at] for at in filled])
-        is_watched = len(judged) and where.by not in self.plan.slicings_by_truth
-        for place, calibrator in enumerate(
-            self.summary.calibrators_of(where.model) if shown else ()
-        ):
-            is_judged = self._periods.is_judged[filled]
-            flags: dict[str, Any] = {JUDGED: is_judged}
+        is_watched = is_judged.any() and where.by not in self.plan.slicings_by_truth
+        family = self._families[where.model, where.is_whole]
+        for place, calibrator in enumerate(self.summary.calibrators_of(where.model)):
+            flags = {JUDGED: is_judged.astype(float)}
             if is_watched:
-                change = self._change(where, every, judged, calibrator)
-                since, raised = judged[list(change)] if change else (len(every), len(every))
-                flags |= {
-                    name: np.where(is_judged, filled >= first, np.nan)
-                    for name, first in ((CHANGED, since), (ALARM, raised))
-                }
+                series = self._series(every, filled[is_judged], calibrator)
+                change = find_change(series, self._tolerance, self._periods.length.days, family)
+                flags |= _flags_of(change, is_judged)
                 yield self._alarm(where, calibrator, place, bool(change))
             values = {
-                MetricKey(name): MetricValue(flag.astype(float), rows=rows[filled])
-                for name, flag in flags.items()
+                MetricKey(name): MetricValue(flags[name], rows=rows[filled]) for name in flags
             }
             yield Figures(shown, calibrator, values, place=place, is_of_periods=True)
 
     def _alarm(self, where: Slice, calibrator: Calibrator, place: int, is_raised: bool) -> Figures:
         resamples, flag = self.plan.bootstrap.resamples, float(is_raised)
-        value = MetricValue(
-            flag, Draws(*np.full((3, resamples), flag)) if resamples else None, (0, 1)
-        )
+        draws = Draws(*np.full((3, resamples), flag)) if resamples else None
+        value = MetricValue(flag, draws, (0, 1)).exposed(0)  # the rules weigh any missing rows
         sample = self.summary.of(where).sample
         return Figures(where, calibrator, {MetricKey(ALARM): value}, sample, place=place)
 
-    def _change(
-        self, where: Slice, every: list[Slice], judged: Indices, calibrator: Calibrator
-    ) -> Change | None:
-        part = self._view.of(every)
-        binnings = self.plan.widths(calibrator)
-        binning = min(
-            binnings, key=lambda one: (one.scheme != "logit", abs(one.bins - _USUAL_BINS))
-        )
-        weight, confidence, outcome = width_tally(part, calibrator, binning.cuts).by_bucket[
-            :3, judged
-        ]
-        sample = part.sample
+    def _series(self, every: list[Slice], judged: Indices, calibrator: Calibrator) -> Series:
+        """Sum a slice's judged periods between the cuts of each scheme's usual binning."""
+        part, binnings = self._view.of(every), self.plan.widths(calibrator)
+        usual = min((one.bins for one in binnings), key=lambda bins: abs(bins - _USUAL_BINS))
+        cuts = all_cuts([one for one in binnings if one.bins == usual])
+        sums, sample = width_tally(part, calibrator, cuts).by_bucket[:3, judged], part.sample
+        if not sample.is_weighted and (sample.units == sample.rows).all():
+            return Series(sums, None)
+        lightest = self.plan.evaluated.census.weight_range[0]
         with np.errstate(invalid="ignore"):  # in periods with no rows
-            of_rows, of_units = sample.row_weight[judged], sample.unit_weight[judged]
-        is_plain = not sample.is_weighted and (sample.units == sample.rows).all()
-        series = Series(weight, confidence, outcome, of_rows, None if is_plain else of_units)
-        return find_change(
-            series,
-            self._tolerance,
-            self._periods.length.days,
-            self._families[where.model, where.is_whole],
-        )
+            return Series(sums, (lightest, sample.row_weight[judged], sample.unit_weight[judged]))
 
     @functools.cached_property
     def _families(self) -> collections.Counter[tuple[int, bool]]:
         """Count the series that share a chance of a false alarm: a model's whole, or its slices."""
         return collections.Counter((one.model, one.is_whole) for one in self.summary.slices())
+
+
+def _flags_of(change: Change | None, is_judged: Mask) -> dict[str, Floats]:
+    """Give each period's flags, which are NaN for one that is not judged."""
+    changed, raised = np.where([is_judged, is_judged], 0, np.nan)
+    if change:
+        changed[is_judged] = change.is_changed
+        raised[np.flatnonzero(is_judged)[change.raised :]] = 1
+    return {CHANGED: changed, ALARM: raised}
 
 
 def _is_summed(metric: Metric[Any]) -> bool:

@@ -94,8 +94,8 @@ class KeyReader(SettledKeys):
             present, rows = self._rows_before[partition.start]
             seen[present] = rows
         sides = self._constant_sides(partition)
-        rows = range(partition.start, partition.stop)
-        period = self.calendar.sole_period(rows) if self.calendar else None
+        numbers = range(partition.start, partition.stop)
+        period = self.calendar.sole_period(numbers) if self.calendar else None
         is_known = {"split.column": bool(sides), "data.time": period is not None}
         needed = [name for key, name in self._named if not is_known.get(key)]
         columns = list(dict.fromkeys([*needed, *more]))

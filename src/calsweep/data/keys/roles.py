@@ -66,13 +66,14 @@ def roles_of(
     rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None, is_shown: Mask | None = None
 ) -> Role | np.ndarray:
     """Give each row's `Role`, or the one that all have. Outside the evaluated split, add 1."""
-    roles = (~to_evaluate).view(np.int8)
+    is_elsewhere = ~to_evaluate if is_shown is None else ~to_evaluate | is_shown
+    roles = is_elsewhere.view(np.int8)
     if unlabelled is not None:
         roles = roles + np.int8(Role.UNSCORED) * unlabelled
-    if is_shown is not None:  # which is odd, so that a rejected row is one of elsewhere
+    if is_shown is not None:
         roles = np.where(is_shown, np.int8(Role.SHOWN), roles)
     if not rows.kept.all():
-        rejected = np.int8(Role.REJECTED) + roles % 2
+        rejected = np.int8(Role.REJECTED) + is_elsewhere
         set_aside = np.where(rows.rejected, rejected, np.int8(Role.IGNORED))
         roles = np.where(rows.kept, roles, set_aside)
     return Role(roles[0]) if roles.min() == roles.max() else roles

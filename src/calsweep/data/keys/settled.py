@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from calsweep.core import limits, machine
 from calsweep.core.arrays import Codes, Floats, Mask, Units
+from calsweep.core.errors import InputError
 from calsweep.core.lazy import cpu, torch
 from calsweep.core.needs import TRUE_CLASS
 from calsweep.core.settings import Config
@@ -181,6 +182,8 @@ class SettledKeys:
 
     def _cut(self, column: str, bins: Any) -> Ranges:
         stored, times = self.source.type_of(column), self.sliced_times.get(column)
+        if is_time(stored) and not times:
+            raise InputError(f"slice_bins.{column} cuts times. Write its edges as in 2026-03-01.")
         if not (times or is_number(stored) or stored == pa.null()):
             raise self.source.wrong_type(column, "slice_bins", "a number")
         if not isinstance(bins, int):

@@ -1,6 +1,9 @@
 """The times of a key column: how they are read, cut into ranges, and parted into periods."""
 
+import datetime
+
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from calsweep.core import limits
@@ -8,6 +11,7 @@ from calsweep.core.arrays import Floats, Mask
 from calsweep.core.calendar import Length, Ordinals, Schedule, Times, in_iso_form
 from calsweep.core.errors import InputError
 from calsweep.core.settings import Data
+from calsweep.data.keys.counts import Grouped
 from calsweep.data.keys.slices import Ranges
 from calsweep.data.kinds.labels import RowFilter
 from calsweep.io.read.columns import encode, missing
@@ -16,13 +20,16 @@ from calsweep.io.read.source import RawBatch, Source
 from calsweep.io.read.times import is_time, orders_of_day_and_month, read_times
 from calsweep.io.read.types import is_number
 
-_DAY = Length(1, "D")
+_DAY, _INSTANT = Length(1, "D"), np.timedelta64(1, "us")
+_EVER = -(2**31), 2**31 - 1
+_STRAY = 0.2  # of a usual day's rows
+_SLACK = 0.1  # of monitor.settle, by which the newest day may stop early and count as whole
 
 
 class TimeColumn:
     def __init__(self, source: Source, name: str, key: str, data: Data) -> None:
         """Take the column that the setting `key` names. All ranks must call it."""
-        self.source, self.name, self._zone = source, name, data.time_zone
+        self.source, self.name, self.zone = source, name, data.time_zone
         kind, self._frequency = source.require(name, key), source.frequency_of(name)
         if not (is_time(kind) or is_number(kind) or kind in (pa.string(), pa.null())):
             raise source.wrong_type(name, key, "a date or a timestamp")
@@ -55,7 +62,7 @@ class TimeColumn:
             codes, values = encode(column)
             names = (name and name.partition("/")[0] for name in readable(values, self._frequency))
             column = pa.array(names, pa.string()).take(codes)
-        return read_times(column, self._zone, self._day_first)
+        return read_times(column, self.zone, self._day_first)
 
     def checked(self, column: pa.Array, rows: RowFilter) -> Times:
         """Read the column, and reject the rows with a value that is no time."""
@@ -73,17 +80,20 @@ class TimeColumn:
 
     def of_setting(self, text: object) -> np.datetime64:
         """Read a setting in ISO form on the column's clock."""
-        return np.datetime64(read_times(pa.array([in_iso_form(text)]), self._zone, False)[0])
+        return np.datetime64(read_times(pa.array([in_iso_form(text)]), self.zone, False)[0])
 
-    def periods_in(self, length: Length) -> Ordinals:
-        """List the periods that any row of the source is in, ascending."""
+    def periods_in(self, length: Length) -> pl.DataFrame:
+        """List each `period` that any row of the source is in, with its `rows` and `last` time."""
 
-        def of_batch(batch: RawBatch) -> dict[int, int]:
+        def of_batch(batch: RawBatch) -> Grouped:
             times = self.read(batch.keys[self.name])
-            return count_periods(length.ordinals(times[~np.isnat(times)]))
+            times = times[~np.isnat(times)]
+            rows = pl.DataFrame({"period": length.ordinals(times), "last": times})
+            periods = rows.group_by("period").agg(pl.max("last"), rows=pl.len().cast(pl.Int64))
+            return Grouped(periods, ["period"], last="max")
 
         found = self.source.fold_columns(f"the periods of {self.name}", [self.name], of_batch)
-        return np.array(sorted(found or ()), np.int32)
+        return found.frame().sort("period")
 
     def as_numbers(self, column: pa.Array) -> Floats:
         """Read the times as microseconds, which a float holds exactly for centuries."""
@@ -95,7 +105,7 @@ class TimeColumn:
         if isinstance(bins, list):
             return self.ranges_at(np.array(list(map(self.of_setting, bins))))
         length = Length.read(bins, f"slice_bins.{self.name}")
-        present = self.periods_in(length)
+        present = self.periods_in(length)["period"].to_numpy()
         what = f"{self.source.name}, column {self.name!r}: ranges"
         limits.enforce(len(present), limits.SLICE_BINS, what, "Use longer ones.")
         return self.ranges_at(length.starts(np.union1d(present, present + 1)))
@@ -132,31 +142,46 @@ class Calendar:
 
     def __init__(self, times: TimeColumn, schedule: Schedule) -> None:
         self.times, self.period = times, schedule.period
-        self.first, self.stop = -(2**31), 2**31 - 1
-        if schedule.since:
-            self.first = self._period_of(times.of_setting(schedule.since))
-        if schedule.settle.count and (end := self._end_of_the_log(schedule.settle)) is not None:
-            self.stop = self._period_of(schedule.settle.before(end))
+        self.first, self.stop = _EVER
+        self.last_settled: int | None = None  # the last judged period with any prediction
+        if schedule.since:  # a period that it falls within may have bad rows
+            self.first = self._period_of(times.of_setting(schedule.since) - _INSTANT) + 1
+        if schedule.settle.count:
+            step = min(self.period, _DAY, key=lambda length: length.days)
+            if len(steps := times.periods_in(step)):
+                end = self._end_of_the_log(steps, step, schedule.settle)
+                self.stop = times.source.ranks.least(
+                    self._period_of(schedule.settle.before(end)), "the last period"
+                )
+                periods = self.period.ordinals(steps["last"].to_numpy())
+                self.last_settled = max(periods[self.is_judged(periods)].tolist(), default=None)
 
     def _period_of(self, time: np.datetime64) -> int:
         return int(self.period.ordinals(np.array([time], "M8[us]"))[0])
 
-    def _end_of_the_log(self, settle: Length) -> np.datetime64 | None:
-        """Find the end of the newest day, or shorter period, with any prediction.
+    def _end_of_the_log(self, steps: pl.DataFrame, step: Length, settle: Length) -> np.datetime64:
+        """Find the time up to which the log reaches, from its days or shorter periods.
 
-        A stray date in the future would make every label look settled, so it does not count.
+        That is the end of the newest one, unless it stops earlier than the others do. A few rows
+        far ahead, or any in the future, would make every label look settled, and do not count.
         """
-        step = min(self.period, _DAY, key=lambda length: length.days)
-        ends = step.starts(self.times.periods_in(step) + 1)
-        tomorrow = np.datetime64("today") + np.timedelta64(2, "D")
-        gaps = np.diff(ends) / np.timedelta64(1, "D")
-        strays = np.flatnonzero((ends[1:] > tomorrow) & (gaps > settle.days))
-        return ends[strays[0] if len(strays) else -1] if len(ends) else None
+        now = self.times.of_setting(datetime.datetime.now(datetime.UTC).isoformat())
+        lasts, rows = steps["last"].to_numpy(), steps["rows"].to_numpy()
+        is_apart = settle.before(lasts[1:]) > lasts[:-1]
+        are_few = rows[::-1].cumsum()[::-1][1:] < _STRAY * np.median(rows)
+        strays = np.flatnonzero(is_apart & (are_few | (_DAY.before(lasts[1:]) > now)))
+        lasts = lasts[: strays[0] + 1] if len(strays) else lasts
+        ends = step.starts(step.ordinals(lasts) + 1)
+        unused = (ends - lasts) / _INSTANT
+        early = _INSTANT * round(unused[-1] - np.median(unused))
+        end = ends[-1] - early if early > _SLACK * (now - settle.before(now)) else ends[-1]
+        return np.datetime64(min(end, now) if lasts[-1] <= now else end)
 
     def sole_period(self, rows: range) -> int | None:
         """Give the period of all of a partition's rows, if a file's footer or its path tells it."""
         ends = self.times.source.bounds(self.times.name, rows)
-        if ends is None or not (self.times.is_typed or ends[0] == ends[1]):
+        may_turn_back = self.times.zone != "UTC" and self.period.days < 1  # the clock, in autumn
+        if ends is None or may_turn_back or not (self.times.is_typed or ends[0] == ends[1]):
             return None
         times = self.times.read(ends)
         first, last = self.period.ordinals(times)
@@ -167,4 +192,4 @@ class Calendar:
 
     @property
     def judges_all(self) -> bool:
-        return (self.first, self.stop) == (-(2**31), 2**31 - 1)
+        return (self.first, self.stop) == _EVER

@@ -30,11 +30,13 @@ _WITH_CLOCK = r"""(?x)^(?P<date>.*?\d)
         (?P<minute>\d\d)? (?: :?(?P<second>\d\d(?:[.,]\d+)?) )?
         \s* (?i: (?P<half>[ap])\.?m\.? )?
         \s* (?P<utc>Z|UTC|GMT)?
-        \s* (?: (?P<sign>[+-]) (?P<hours>\d\d?) :? (?P<minutes>\d\d)? \s* (?:[(\[].*[)\]])? )?
+        \s* (?: (?P<sign>[+-]) (?P<hours>\d\d?) :? (?P<minutes>\d\d)?
+            \s* (?:[(\[].*[)\]]|[A-Z]+)? )?
         (?P<year>\s+\d{4})?
     )?$"""
-_UNIX_SECONDS = 1e8, 1e10  # from 1973 to 2286, so that the size of a number tells its unit
-_AS_DIGITS = 19_000_101, 21_001_231  # such as 20260301
+_BARE_HOUR = r"^(\d{4}-\d\d-\d\d \d\d)($|[Z+-])"
+# From 2001 to 2033, so that the size of a number tells its unit, and that it is not 2026030112.
+_UNIX_SECONDS = 1e9, 2e9
 
 
 def is_time(kind: pa.DataType) -> bool:
@@ -80,7 +82,7 @@ def _from_utc(times: Times, zone: str) -> Times:
 
 
 def _of_numbers(numbers: Floats, zone: str) -> Times:
-    """Read Unix times in s, ms, µs or ns, and dates such as 20260301."""
+    """Read Unix times in s, ms, µs or ns, and digits such as 20260301 or 202603011230."""
     times: Times = np.full(len(numbers), _NAT)
     for per_second in 1, 1e3, 1e6, 1e9:
         fits = (numbers >= _UNIX_SECONDS[0] * per_second) & (
@@ -88,9 +90,13 @@ def _of_numbers(numbers: Floats, zone: str) -> Times:
         )
         times[fits] = (numbers[fits] * (1e6 / per_second)).astype(np.int64).view("M8[us]")
     times = _from_utc(times, zone).copy()
-    fits = (numbers >= _AS_DIGITS[0]) & (numbers <= _AS_DIGITS[1])
-    digits = pl.Series(numbers[fits]).cast(pl.Int64).cast(pl.String)
-    times[fits] = digits.str.to_date("%Y%m%d", strict=False).to_numpy()
+    for digits in 8, 10, 12, 14:
+        year = numbers / 10 ** (digits - 4)
+        fits = (year >= (1900 if digits == 8 else 2000)) & (year < 2100)
+        padded = pl.Series(numbers[fits] * 10 ** (14 - digits)).cast(pl.Int64).cast(pl.String)
+        times[fits] = padded.str.to_datetime(
+            "%Y%m%d%H%M%S", time_unit="us", strict=False
+        ).to_numpy()
     return times
 
 
@@ -105,7 +111,8 @@ def _of_words(words: pl.Series, zone: str, day_first: bool) -> Times:
     ahead = pl.concat_str("sign", pl.lit("60")).cast(pl.Int64).fill_null(0)
     ahead *= 60 * number("hours") + number("minutes")
     seconds = 3600 * hour + 60 * minute + second.clip(0, 59.999999) - ahead
-    parts = words.str.extract_groups(_WITH_CLOCK).struct.unnest()
+    with_minutes = words.str.replace(_BARE_HOUR, "${1}:00${2}")
+    parts = with_minutes.str.extract_groups(_WITH_CLOCK).struct.unnest()
     dates, clocks, has_zone = parts.select(
         pl.when(is_valid).then(pl.concat_str("date", "year", ignore_nulls=True)),
         clock=(1e6 * seconds).floor().cast(pl.Int64),

@@ -22,13 +22,23 @@ def of_periods(metrics: pl.DataFrame) -> pl.DataFrame:
 
 
 def alarms_in(periods: pl.DataFrame) -> pl.DataFrame:
-    """List the alarms, the earliest first: `since` about when, and when it was `raised`."""
+    """List the stretches of periods that are off, the earliest first.
+
+    Each is from `since` to `until`, which is null if it lasts. The first of a slice has the period
+    in which its alarm was `raised`. `is_first` says whether it begins with the first period.
+    """
     series = ["job", "source", *model_keys(periods.columns), "calibrator", "fixed_t", "within"]
-
-    def first_with(flag: str) -> pl.Expr:
-        return pl.col("period").filter(pl.col("metric") == flag, pl.col("value") == 1).min()
-
-    alarms = periods.group_by(series, maintain_order=True).agg(
-        since=first_with(CHANGED), raised=first_with(ALARM)
+    period, is_set = pl.col("period"), pl.col("value") == 1
+    alarms = periods.filter(is_set, metric=ALARM).group_by(series).agg(raised=period.min())
+    flags = periods.filter(metric=CHANGED).drop_nulls("value").sort("period", maintain_order=True)
+    flags = flags.with_columns(
+        stretch=is_set.rle_id().over(series), is_last=period == period.max().over(series)
     )
-    return alarms.drop_nulls("raised").sort("raised", "within", maintain_order=True)
+    until = pl.when(~pl.col("is_last").any()).then(period.max())
+    grouped = flags.filter(is_set).group_by(*series, "stretch", maintain_order=True)
+    stretches = grouped.agg(since=period.min(), until=until).join(
+        alarms, series, nulls_equal=True, maintain_order="left"
+    )
+    raised = pl.when(pl.col("stretch") <= 1).then("raised")
+    stretches = stretches.with_columns(raised=raised, is_first=pl.col("stretch") == 0)
+    return stretches.sort("since", "within", maintain_order=True)

@@ -1,6 +1,7 @@
 """The table `metrics` as printed results show it, and the short names of its rows."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ _MOST_FIGURES = 32  # of a single model
 _BESIDE = ["accuracy", "auroc", "temperature", "robustness"]
 _COUNTS = "true_labels", "labels_saved", ALARM
 _LAST_PERIODS = 7
+_ROUNDING = 1e-7
 _STATES = {(JUDGED, 0): Cell("not judged", "faint"), (ALARM, 1): Cell("alarm", "fail")}
 _CORRECTED = "accuracy", "confidence", "gap", "ece"  # under data.judge
 _BINS = {"width": "bins", "mass": "equal-mass bins", "logit": "log-odds bins"}
@@ -110,17 +112,15 @@ def _over_time(metrics: pl.DataFrame, keys: list[str], digits: int) -> Iterator[
             cells.setdefault(row["metric"], figure(row, digits))
         elif (state := _STATES.get((row["metric"], row["value"]))) is not None:
             cells[""] = state
-    after = f", after {calibrator_name(row)}" if row["calibrator"] != "none" else ""
+    first = whole.row(0, named=True)
+    after = "" if first["calibrator"] == "none" else f", after {calibrator_name(first)}"
     caption = f"The last of {counted(whole['period'].n_unique(), 'period')}{after}"
     yield pivot(caption, [*keys, "period", "rows"], entries)
-    entries = {
-        (*key_texts(row, own), row["within"] or WHOLE): {
-            "since about": row["since"],
-            "raised on": row["raised"],
-        }
-        for row in alarms_in(periods).to_dicts()
-    }
-    yield pivot(f"Alarms: calibration has changed{after}", [*keys, "slice"], entries)
+    entries = {}
+    for row in alarms_in(periods).to_dicts():
+        label = *key_texts(row, own), row["within"] or WHOLE, row["since"]
+        entries[label] = {"until": row["until"] or "now", "raised on": row["raised"] or ""}
+    yield pivot(f"Alarms{after}", [*keys, "slice", "off since about"], entries)
 
 
 def _highlights(whole: pl.DataFrame, names: Sequence[str], digits: int) -> TextTable:
@@ -210,10 +210,18 @@ def calibrator_name(row: Row) -> str:
     return f"T={row['fixed_t']:g}" if row["fixed_t"] else str(row["calibrator"])
 
 
+def decimals(size: float, digits: int) -> int:
+    """Count the decimals, from 1 to 7, that show this many digits of a size, as of a rare event."""
+    is_shown = _ROUNDING < size < math.inf
+    return min(max(1, digits - 1 - math.floor(math.log10(size))), 7) if is_shown else 1
+
+
 def figure(row: Row, digits: int = 4, sign: str = "") -> Cell:
     """Write a row's value with its interval, as in "0.0420 [0.0391, 0.0466]"."""
     if row["value"] is None:
         return Cell("undefined", "faint")
+    size = max(abs(row.get(name) or 0) for name in ("value", "ci_low", "ci_high"))
+    digits = max(digits, decimals(size, 2))
     form = ",.0f" if row.get("metric") in _COUNTS else f"{sign}.{digits}f"
     value, low, high = (format(row[name] or 0, form) for name in ("value", "ci_low", "ci_high"))
     has_interval = row["ci_low"] is not None and row.get("metric") != ALARM

@@ -152,8 +152,10 @@ class Sums:
     def regrouped(self, codes: Indices, groups: int) -> "Sums":
         """Add group i to group codes[i] of `groups`."""
         if self._table is None:
-            group, *others = self._entries(*self._joined())
-            return Sums.of_entries(Entries(codes[group], *others), groups, self.buckets)
+            entries = self._entries(*self._joined())
+            return Sums.of_entries(
+                entries._replace(group=codes[entries.group]), groups, self.buckets
+            )
         width = self._table.shape[1]
         ours = self._table.reshape(self.cells, self.groups, -1)
         table = np.zeros((self.cells, groups, ours.shape[-1]))
