@@ -55,7 +55,8 @@ def buffers_for(device: torch.device, source: Source, config: Config) -> Buffers
     if device.type == "cuda":
         larger = _LARGER_IN_PLACE if source.resident == device else _LARGER_ON_GPU
     # A loop's part would be a single batch, which leaves all cores but one idle.
-    stays_small = bool(config.studies) or (source.is_part and device.type == "cpu")
+    stays_small = source.is_part and device.type == "cpu"
+    stays_small |= bool(set(config.studies) - {"monitor"})  # which is summed in the kernel
     # Other calibrators are applied outside the kernel, in many arrays as long as a batch.
     stays_small |= device.type == "cpu" and not set(config.calibrators) <= _IN_THE_KERNEL
     most = BATCH_ROWS * (1 if stays_small else _MORE_ROWS * larger)
