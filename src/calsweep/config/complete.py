@@ -104,9 +104,8 @@ def _with_study(config: Config, study: type[Study]) -> Config:
     config = _with_more(config, "calibrators", needs.calibrators)
     config = _with_more(config, "gate.rules", needs.rules)
     if needs.schedule:  # every slicing is crossed with the periods anyway
-        others = (
-            [name for name in crossed if name != needs.schedule.column] for crossed in config.slices
-        )
+        time = needs.schedule.column
+        others = ([name for name in crossed if name != time] for crossed in config.slices)
         config = with_values(config, {"slices": list(filter(None, others))})
     if needs.agents:
         config = with_values(_with_more(config, "data.by", [needs.agents]), {"data.due": "own"})

@@ -75,10 +75,10 @@ class _Crowding:
         count = max(bins.binning.bins for bins in binnings)
         finest = {bins.binning.scheme: bins for bins in binnings if bins.binning.bins == count}
         widths, log_odds = finest["width"], finest.get("logit")
+        if count < _FEWEST_BINS:
+            return
         weight, confidence, outcome = np.sum(widths.observed, axis=-1)
-        is_crowded = (widths.observed.weight.max(axis=-1) > _MOST * weight) & (
-            count >= _FEWEST_BINS
-        )
+        is_crowded = widths.observed.weight.max(axis=-1) > _MOST * weight
         fullest = widths.numbers[widths.observed.weight.argmax(axis=-1)]
         is_rare, is_sure = is_crowded & (fullest == 0), is_crowded & (fullest == count - 1)
         if is_rare.any():
@@ -139,13 +139,18 @@ def _as_needed(plan: Plan, crowding: _Crowding, monitor: Monitor) -> Plan:
             "Most rows share one bin, so ECE is also measured in bins of log-odds. To leave those "
             "out, set binning.scheme=width."
         )
-    ceilings = [rule.bound for rule in plan.gate.rules if rule.is_ece_ceiling]
-    has_ratio = any(rule.metric == "observed_expected" for rule in plan.gate.rules)
-    if crowding.is_rare and min(ceilings, default=0) > crowding.rate and not has_ratio:
-        monitor.warn(
-            f"Events have a rate of about {crowding.rate:.2g}, so even a model that never predicts "
-            f"one has an ECE within {min(ceilings):g}. Set a ceiling well below that rate, or add "
-            "a rule such as {metric: observed_expected, min: 0.8, max: 1.25}."
-        )
+    if crowding.is_rare:
+        _warn_of_a_high_ceiling(plan, crowding.rate, monitor)
     metrics, of_wholes = {**plan.metrics, **more}, {**plan.whole_metrics, **more}
     return dataclasses.replace(plan, binning=binning, metrics=metrics, whole_metrics=of_wholes)
+
+
+def _warn_of_a_high_ceiling(plan: Plan, rate: float, monitor: Monitor) -> None:
+    ceiling = min((rule.bound for rule in plan.gate.rules if rule.is_ece_ceiling), default=0)
+    has_ratio = any(rule.metric == "observed_expected" for rule in plan.gate.rules)
+    if ceiling > rate and not has_ratio:
+        monitor.warn(
+            f"Events have a rate of about {rate:.2g}, so even a model that never predicts one has "
+            f"an ECE within {ceiling:g}. Set a ceiling well below that rate, or add a rule such "
+            "as {metric: observed_expected, min: 0.8, max: 1.25}."
+        )

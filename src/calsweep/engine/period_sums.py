@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from calsweep.calibrate.score import Scorer
-from calsweep.core.arrays import Codes
+from calsweep.core.arrays import Indices
 from calsweep.core.errors import InvalidRowError
 from calsweep.core.lazy import Tensor
 from calsweep.data.batch import Batch
@@ -22,7 +20,7 @@ from calsweep.stats.metrics.means import Means
 from calsweep.stats.pass_tables import PassTables, layout_of
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Sizes, SlicingSummary, Summary
-from calsweep.stats.summary.sums import Sums
+from calsweep.stats.summary.sums import Entries, Sums
 
 
 class PeriodSums:
@@ -48,29 +46,24 @@ class PeriodSums:
         return PassTables(plan.device, self._rows, empty_tables(plan, self._scorer, layout))
 
     def of_predictions(self, batch: Batch) -> Summary | None:
-        def arguments(keys: RowKeys) -> tuple[Any, ...]:
-            return batch.predictions, keys, self._scorer.betas
-
-        return self._add(batch, "sum_scores", arguments)
+        tables, keys, span = self._for(batch)
+        given = batch.predictions, keys, self._scorer.betas
+        return self._read(tables.add(tables.kernels.sum_scores, batch.size, *given), span)
 
     def of_scores(
         self, batch: Batch, stacked: Tensor, invalid: Tensor, chosen: Tensor | None
     ) -> Summary | None:
-        return self._add(
-            batch, "add_scores", lambda keys: (stacked, invalid, keys._replace(chosen=chosen))
-        )
+        tables, keys, span = self._for(batch)
+        given = stacked, invalid, keys._replace(chosen=chosen)
+        return self._read(tables.add(tables.kernels.add_scores, batch.size, *given), span)
 
     def rest(self) -> Summary | None:
         return self._read(self._of_all.rest(), range(len(self._periods)))
 
-    def _add(
-        self, batch: Batch, kernel: str, arguments: Callable[[RowKeys], tuple[Any, ...]]
-    ) -> Summary | None:
-        places, tables, span = (
-            self._periods.places(batch.compact),
-            self._of_all,
-            range(len(self._periods)),
-        )
+    def _for(self, batch: Batch) -> tuple[PassTables[ScoreTables], RowKeys, range]:
+        """Give a batch's tables, its keys with their slices, and the periods that they span."""
+        places = self._periods.places(batch.compact)
+        tables, span = self._of_all, range(len(self._periods))
         if self._plan.device.type == "cpu":
             span = range(int(places.min()), int(places.max()) + 1)
             tables = self._tables(len(span))
@@ -78,10 +71,7 @@ class PeriodSums:
         codes = codes.astype(np.int32, copy=False)
         codes *= len(span)
         codes += places - span.start
-        keys = batch.row_keys._replace(slices=batch.send(codes))
-        return self._read(
-            tables.add(getattr(tables.kernels, kernel), batch.size, *arguments(keys)), span
-        )
+        return tables, batch.row_keys._replace(slices=batch.send(codes)), span
 
     def _read(self, tables: ScoreTables | None, span: range) -> Summary | None:
         if tables is None:
@@ -91,39 +81,33 @@ class PeriodSums:
             raise InvalidRowError(faults.first_invalid)
         means, bins, count = tables.means.read(), tables.bins.read(), len(layout.slices)
         worst = np.split(tables.worst_nll.numpy(), np.cumsum(layout.slices[:-1]), axis=1)
-        of_means, summary = (
-            terms_of(Means.columns(self._plan), layout),
-            Summary(dropped=faults.invalid),
-        )
+        of_means = terms_of(Means.columns(self._plan), layout)
+        summary = Summary(dropped=faults.invalid)
         for at, slicing in enumerate(self._slicings, 1):
             size = len(slicing) * len(self._periods)
             codes = np.add.outer(np.arange(0, size, len(self._periods)), span).ravel()
             spread = functools.partial(_spread, codes, size)
+            among_all = functools.partial(_among_all, codes, size, layout)
             own = sizes_of(means[at], bins[at], len(codes), layout)
-            part = SlicingSummary(
-                Sizes(spread(own.rows), spread(own.weight), spread(own.squares), None)
-            )
+            sizes = Sizes(spread(own.rows), spread(own.weight), spread(own.squares), None)
+            part = SlicingSummary(sizes)
             for which, calibrator in enumerate(self._scorer.calibrators):
-                both = {
-                    "means": means[which * count + at].of(of_means),
-                    "bins": bins[which * count + at],
-                }
-                for name, table in (
-                    both.items() if calibrator in self._plan.scored_calibrators else ()
-                ):
-                    part.sums[name, calibrator] = _among_all(table, codes, size, layout)
+                if calibrator not in self._plan.scored_calibrators:
+                    continue
+                part.sums["means", calibrator] = among_all(means[which * count + at].of(of_means))
+                part.sums["bins", calibrator] = among_all(bins[which * count + at])
                 part.worst_nll[calibrator] = Largest(spread(worst[at][which], -np.inf))
             summary.slicings[slicing.number] = part
         return Summary(periods=summary)
 
 
-def _spread(codes: Codes, size: int, values: np.ndarray, absent: float = 0) -> np.ndarray:
+def _spread(codes: Indices, size: int, values: np.ndarray, absent: float = 0) -> np.ndarray:
     every = np.full(size, absent, values.dtype)
     every[codes] = values
     return every
 
 
-def _among_all(table: Table, codes: Codes, size: int, layout: Layout) -> Sums:
+def _among_all(codes: Indices, size: int, layout: Layout, table: Table) -> Sums:
     """Take the sums of a table whose slice i is slice codes[i] of `size`."""
     if len(codes) == size:
         return Sums.of(table, size, layout)
@@ -133,6 +117,4 @@ def _among_all(table: Table, codes: Codes, size: int, layout: Layout) -> Sums:
         terms = terms[slots]
     rest, bucket = np.divmod(slots, layout.buckets)
     cell, group = np.divmod(rest, len(codes))
-    return Sums(
-        size, layout.buckets, (cell * size + codes[group]) * layout.buckets + bucket, terms.T
-    )
+    return Sums.of_entries(Entries(codes[group], cell, bucket, terms.T), size, layout.buckets)

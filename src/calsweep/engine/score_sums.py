@@ -31,10 +31,8 @@ _SQUARES = 3  # the place of w² among the terms of weighted bins
 
 def empty_tables(plan: Plan, scorer: Scorer, layout: Layout) -> Callable[..., ScoreTables]:
     """Give the function that makes the score kernel's tables, as `PassTables` takes it."""
-    is_summed = not plan.bootstrap.is_exact or plan.periods
-    bins = (
-        plan.keeps.cells.get(("bins", one)) if is_summed else None for one in scorer.calibrators
-    )
+    declared = plan.keeps.cells if plan.periods or not plan.bootstrap.is_exact else {}
+    bins = (declared.get(("bins", calibrator)) for calibrator in scorer.calibrators)
     cuts = [np.empty(0) if cells is None else np.asarray(cells.cuts) for cells in bins]
     most_nll = -math.log(plan.kind.data.clip) if plan.kind.data.clip else np.inf
     return functools.partial(ScoreTables.empty, layout, cuts=cuts, most_nll=most_nll)

@@ -168,10 +168,8 @@ class Summariser:
             rest = periods.of_predictions(batch) if periods else None
             return added(self._sums.of_predictions(batch), rest)
         scored = self._scorer.score(batch)
-        is_evaluated, stacked = (
-            batch.compact.has_role(Role.EVALUATED),
-            self._sums.stacked(batch, scored),
-        )
+        is_evaluated = batch.compact.has_role(Role.EVALUATED)
+        stacked = self._sums.stacked(batch, scored)
         rest = self._of_rows(batch, scored, is_evaluated) if self._needs_rows else None
         if periods:
             chosen = None if is_evaluated.all() else batch.send(is_evaluated)

@@ -30,10 +30,8 @@ class Looks(NamedTuple):
         """Give the factor for the end of the interval that decides a pass."""
         if self.periods is None or self.has_few_periods:
             return self.to_fail(1)
-        student = scipy.special.stdtrit(self.periods - 1, self.tail) / scipy.special.ndtri(
-            self.tail
-        )
-        of_periods = self.spread * student * _boundary(self.periods, _TUNED_PERIODS, self.tail, 1)
+        t_over_z = -scipy.special.stdtrit(self.periods - 1, self.tail) / self._usual
+        of_periods = self.spread * t_over_z * _boundary(self.periods, _TUNED_PERIODS, self.tail, 1)
         return max(_boundary(self.units, _TUNED_UNITS, self.tail, 1), of_periods) / self._usual
 
     def to_fail(self, family: int) -> float:

@@ -289,10 +289,8 @@ class Opening:
     def _next_steps(self, verdict: str) -> Iterator[str]:
         view, shown = self._view, self._shown
         if self._has_changed:
-            configs = (one for one in view.configs.values() if "monitor" in one["studies"])
-            if any(
-                one["data"]["labels_path"] and one["monitor"]["settle"] == "0d" for one in configs
-            ):
+            joined = (one for one in view.configs.values() if one["data"].get("labels_path"))
+            if any(one.get("monitor", {}).get("settle") == "0d" for one in joined):
                 yield "If labels take time to arrive, set monitor.settle: the first are biased."
             yield "Find the cause. Once it is fixed, set monitor.since to the day after."
         elif verdict != "pass":

@@ -40,12 +40,8 @@ def _choices(view: View) -> list[Choice]:
     metric = "observed_expected" if "observed_expected" in view.periods["metric"] else "gap"
     models = [who for who in view.worst_first if who in view.periods["who"]][:_MOST_MODELS]
     choices = [Choice(metric, who=who) for who in models]
-    sliced = (
-        alarms(view)
-        .drop_nulls("within")
-        .unique(["who", "within"], keep="first", maintain_order=True)
-        .head(_MOST_SLICES)
-    )
+    of_slices = alarms(view).drop_nulls("within")
+    sliced = of_slices.unique(["who", "within"], keep="first", maintain_order=True)[:_MOST_SLICES]
     choices += (Choice(metric, within, who) for within, who in sliced["within", "who"].rows())
     return [*choices, Choice("ece", who=models[0])]
 

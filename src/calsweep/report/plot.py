@@ -109,9 +109,8 @@ def images(view: View) -> Iterator[Image]:
                 heading = f"{title(view.headline)} by {choice.against}"
             if name == "periods":
                 whose = choice.who if len(view.worst_first) > 1 else None
-                heading = ": ".join(
-                    filter(None, [f"{title(str(choice.metric))} over time", whose, choice.against])
-                )
+                parts = f"{title(str(choice.metric))} over time", whose, choice.against
+                heading = ": ".join(filter(None, parts))
             is_lead = name == "periods" or (name == "sweep" and choice.against == view.sweep_key)
             yield Image(name, heading, picture.reading, _data_uri(picture, rows, view), is_lead)
 

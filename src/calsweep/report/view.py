@@ -105,11 +105,8 @@ class View:
             rows = rows.filter(~IS_WHOLE if sliced else IS_WHOLE)
         if sliced and not (has_chosen or with_periods):
             rows = rows.join(self.periods, ["job", "slice_by"], "anti", maintain_order="left")
-        scheme = (
-            pl.when(pl.col("job").is_in(self._by_log_odds))
-            .then(pl.lit("logit"))
-            .otherwise(pl.lit("width"))
-        )
+        is_preferred = pl.col("job").is_in(self._by_log_odds)
+        scheme = pl.when(is_preferred).then(pl.lit("logit")).otherwise(pl.lit("width"))
         distance = (pl.col("bins") - _USUAL_BINS).abs() + (pl.col("scheme") != scheme) / 2
         usual_bins = pl.col("bins").get(distance.arg_min()).over("job", "metric")
         usual_scheme = pl.col("scheme").get(distance.arg_min()).over("job", "metric")
@@ -160,29 +157,17 @@ class View:
         return rows.join(bounds.unique(), figure, nulls_equal=True)
 
     def _jobs_by_log_odds(self) -> list[str]:
-        """Find the jobs whose bins of log-odds show a higher ECE, or hold the rare events."""
+        """Find the jobs whose bins of log-odds hold rare events, or show a higher ECE."""
+
+        def largest(scheme: str) -> pl.Expr:
+            return pl.col("value").filter(pl.col("scheme") == scheme).max().over("who", "how")
+
         eces = self.metrics.filter(IS_WHOLE, metric="ece")
-        by_scheme = {
-            name: pl.col("value").filter(pl.col("scheme") == name).max()
-            for name in ("width", "logit")
-        }
-        both = eces.group_by("job", "who", "how").agg(**by_scheme)
-        bins = self.bins.filter(IS_WHOLE, scheme="width", bin=0)
-        everyone = (
-            self.bins.filter(IS_WHOLE, scheme="width").group_by("job").agg(all=pl.sum("weight"))
-        )
-        rare = (
-            bins.group_by("job")
-            .agg(pl.sum("weight"))
-            .join(everyone, "job")
-            .filter(2 * pl.col("weight") > pl.col("all"))
-        )
-        is_rare = pl.col("job").is_in(rare["job"].implode()) & pl.col("logit").is_not_null()
-        return (
-            both.filter(is_rare | (pl.col("logit") > _HIGHER * pl.col("width")))["job"]
-            .unique()
-            .to_list()
-        )
+        higher = eces.filter(largest("logit") > _HIGHER * largest("width"))
+        bins, weight = self.bins.filter(IS_WHOLE), pl.col("weight")
+        holds_most = 2 * weight > weight.sum().over("who", "how", "scheme", "bins")
+        rare = bins.filter(holds_most, scheme="width", bin=0)
+        return list({*higher["job"], *rare["job"]} & set(bins.filter(scheme="logit")["job"]))
 
     def _tidy(self, table: pl.DataFrame) -> pl.DataFrame:
         calibrator = pl.col("calibrator").replace("none", AS_IT_IS)

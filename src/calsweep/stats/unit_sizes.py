@@ -99,13 +99,11 @@ class _Counter:
         plan, are_rows = self._plan, self._are_rows
 
         def of_units(slicing: int, rows: Paired) -> Floats:
-            totals = (
-                rows.value if are_rows else np.bincount(rows.firsts(), rows.value, len(rows.unit))
-            )
-            terms = powers(totals.astype(float))
-            return np.array(
-                [count_codes(_codes(rows), slices[slicing], term) for term in terms], np.float64
-            )
+            totals = rows.value
+            if not are_rows:
+                totals = np.bincount(rows.firsts(), rows.value, len(rows.unit))
+            size, terms = slices[slicing], powers(totals.astype(float))
+            return np.array([count_codes(_codes(rows), size, term) for term in terms], np.float64)
 
         if not slices:
             return {}

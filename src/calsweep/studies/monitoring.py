@@ -66,9 +66,8 @@ class Monitoring(Study):
             Length.read(getattr(settings, key), f"monitor.{key}") for key in ("period", "settle")
         )
         ruled = {rule.metric for rule in rules_of(config.gate)} - {ALARM}
-        is_summed = "mass" not in config.binning.scheme and all(
-            name in METRICS and _is_summed(METRICS[name]) for name in ruled
-        )
+        are_summed = all(name in METRICS and _is_summed(METRICS[name]) for name in ruled)
+        is_summed = are_summed and "mass" not in config.binning.scheme
         return Needs(
             offers=(CONFIDENCE,),
             keep=Keep.ROWS if ruled and config.looks_often() and not is_summed else Keep.SUMS,
@@ -122,9 +121,8 @@ class Monitoring(Study):
         yield from self._if_labels_have_stopped()
         runs = list(self._view.runs())
         is_serial = self.plan.device.type != "cpu" or len(runs) < 4
-        yield from (
-            fold([iter(runs)], self._of_run, 1 if is_serial else torch.get_num_threads()) or []
-        )
+        workers = 1 if is_serial else torch.get_num_threads()
+        yield from fold([iter(runs)], self._of_run, workers) or []
         for slicing in self.plan.slicings:
             for where in slicing.slices:
                 yield from self._of_slice(where)
@@ -145,9 +143,8 @@ class Monitoring(Study):
         calendar, periods = self.plan.evaluated.reader.calendar, self._periods
         assert calendar
         scored = periods.ordinals[periods.is_judged]
-        if calendar.last_settled is None or calendar.last_settled - scored[-1] < max(
-            2, np.diff(scored).max(initial=0)
-        ):
+        unusual = max(2, np.diff(scored).max(initial=0))
+        if calendar.last_settled is None or calendar.last_settled - scored[-1] < unusual:
             return
         last, due = periods.length.names([scored[-1], calendar.last_settled])
         self.monitor.warn(
@@ -158,17 +155,17 @@ class Monitoring(Study):
             yield Ruling(whole, Rule("recent_labels", "min", 1), "inconclusive")
 
     def _say_if_rare(self, whole: Slice) -> None:
-        if self.summary.rows_in(whole) and (
-            calibrators := self.summary.calibrators_of(whole.model)
-        ):
-            totals = Means(self.summary.of(whole), calibrators[0]).observed
-            rate = max(totals.confidence, totals.outcome) / totals.weight
-            if rate < self._tolerance:
-                self.monitor.warn(
-                    f"Events{self.plan.models.describe(whole.model)} have a rate of about "
-                    f"{rate:.2g}, which could double within the alarm's tolerance of "
-                    f"{self._tolerance:g}. Try monitor.tolerance={rate / 5:.1g}."
-                )
+        calibrators = self.summary.calibrators_of(whole.model)
+        if not (calibrators and self.summary.rows_in(whole)):
+            return
+        totals = Means(self.summary.of(whole), calibrators[0]).observed
+        rate = max(totals.confidence, totals.outcome) / totals.weight
+        if rate < self._tolerance:
+            self.monitor.warn(
+                f"Events{self.plan.models.describe(whole.model)} have a rate of about {rate:.2g}, "
+                f"which could double within the alarm's tolerance of {self._tolerance:g}. Try "
+                f"monitor.tolerance={rate / 5:.1g}."
+            )
 
     def _of_run(self, run: Sequence[Slice]) -> list[Figures]:
         """Measure consecutive periods at once."""

@@ -99,10 +99,8 @@ def choose_key(stored: Source, labels: LabelsFile, config: Config) -> Key | None
         )
     if not (ids := named or _usual_among(shared)):
         return None
-    # A label's time is that of its arrival.
-    studied = (
-        name for key in {*config.needs.required} - {"time"} for name in named_by(config, key)
-    )
+    required = {*config.needs.required} - {"time"}  # a label's time is that of its arrival
+    studied = (name for key in required for name in named_by(config, key))
     apart = {*data.by, config.split.column, *studied}
     return Key(ids, [name for name in shared if name in apart], stored, labels)
 

@@ -101,12 +101,10 @@ class KeyReader(SettledKeys):
         columns = list(dict.fromkeys([*needed, *more]))
         is_absent = self.source.is_absent(partition.start)
         for batch in partition.read(columns, with_predictions):
-            keys = (
-                self._absent_keys(batch, seen)
-                if is_absent
-                else self._keys(batch, sides, period, seen)
-            )
-            yield batch, keys
+            if is_absent:
+                yield batch, self._absent_keys(batch, seen)
+            else:
+                yield batch, self._keys(batch, sides, period, seen)
 
     def _keys(self, batch: RawBatch, sides: Constant, sole: int | None, seen: Units) -> BatchKeys:
         """Check and convert a batch's key columns. `sole` is its period, if that is known."""

@@ -241,9 +241,8 @@ class ParquetShard(Shard):
         """Take bounds from the footer. Those of floats leave out NaN, and so are not used."""
         kind = types.plain(self.stored_type(column))
         is_time = pa.types.is_timestamp(kind)
-        if not (
-            is_time or pa.types.is_integer(kind) or kind in (pa.bool_(), pa.string(), pa.date32())
-        ):
+        is_plain = pa.types.is_integer(kind) or kind in (pa.bool_(), pa.string(), pa.date32())
+        if not (is_time or is_plain):
             return None
         with reading(self.path, "Parquet"):
             leaf, filled = self._leaf(column), (at for at in row_groups if self.groups[at][0])

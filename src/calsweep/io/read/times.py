@@ -85,9 +85,8 @@ def _of_numbers(numbers: Floats, zone: str) -> Times:
     """Read Unix times in s, ms, µs or ns, and digits such as 20260301 or 202603011230."""
     times: Times = np.full(len(numbers), _NAT)
     for per_second in 1, 1e3, 1e6, 1e9:
-        fits = (numbers >= _UNIX_SECONDS[0] * per_second) & (
-            numbers < _UNIX_SECONDS[1] * per_second
-        )
+        seconds = numbers / per_second
+        fits = (seconds >= _UNIX_SECONDS[0]) & (seconds < _UNIX_SECONDS[1])
         times[fits] = (numbers[fits] * (1e6 / per_second)).astype(np.int64).view("M8[us]")
     times = _from_utc(times, zone).copy()
     for digits in 8, 10, 12, 14:

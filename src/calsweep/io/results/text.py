@@ -102,11 +102,8 @@ def _over_time(metrics: pl.DataFrame, keys: list[str], digits: int) -> Iterator[
     count = max(1, _LAST_PERIODS // whole.n_unique(["job", *plain.values()]))
     is_recent = pl.col("period").rank("dense", descending=True).over("job") <= count
     entries: Entries = {}
-    for row in (
-        whole.filter(is_recent)
-        .sort("job", *plain.values(), "period", maintain_order=True)
-        .to_dicts()
-    ):
+    recent = whole.filter(is_recent).sort("job", *plain.values(), "period", maintain_order=True)
+    for row in recent.to_dicts():
         cells = entries.setdefault((*key_texts(row, own), row["period"], f"{row['n']:,}"), {})
         if row["metric"] in ("gap", "observed_expected", "ece"):
             cells.setdefault(row["metric"], figure(row, digits))
