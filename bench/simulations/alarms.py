@@ -15,7 +15,7 @@ import polars as pl
 
 from common.logs import FIRST_DAY, MONITOR, Log, clicks
 from common.report import Aims, markdown, read_sizes
-from common.trials import MOST_ERRORS, Draw, over, simulate
+from common.trials import DESIGNS, LEAST_COVERAGE, MOST_ERRORS, Draw, covered, over, simulate
 
 TOLERANCE, YEAR, GOOD_DAYS, BAD_DAYS = 0.05, 365, 180, 90
 LOGS = {
@@ -93,6 +93,19 @@ def of_clicks(kept: str, change: str, trials: int) -> dict[str, Any]:
     return {"figure": delay(found)}
 
 
+def of_periods(design: str, rows: int, trials: int) -> dict[str, Any]:
+    """Find how often a single day's intervals cover, in logs of 20 days."""
+    log, found = Log(design, rows), {}
+    for gap in 0, TOLERANCE:
+        settings = [*MONITOR, "metrics=[gap,ece]", *log.settings]
+        metrics = simulate(partial(log.draw, days=20, gap=gap), settings, trials, "metrics")
+        for name in "gap", "ece":
+            found[f"{name} of {gap}"] = 100 * covered(
+                metrics.filter(slice_by="day", metric=name), gap
+            )
+    return found
+
+
 def main() -> int:
     trials, aims = read_sizes(__doc__, trials=300).trials, Aims()
     table = over(of_log, trials, log=LOGS)
@@ -112,6 +125,12 @@ def main() -> int:
     print("% of healthy years with an alarm, and days to the alarm")
     print(markdown(table, 1))
     aims.at_most("alarms of a calibrated click model", table["none"].max() / 100, MOST_ERRORS)
+
+    table = over(of_periods, trials // 3, design=DESIGNS, rows=[3, 200, 5000])
+    print(f"coverage of one day's intervals, in % of {20 * (trials // 3):,} days")
+    print(markdown(table, 1))
+    least = table.select(pl.min_horizontal(pl.col("^.* of .*$")).min()).item()
+    aims.at_least("the least coverage", least / 100, LEAST_COVERAGE)
     return aims.status
 
 

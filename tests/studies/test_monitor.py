@@ -8,6 +8,7 @@ from polars.testing import assert_frame_equal
 import calsweep
 from calsweep import InputError
 from calsweep.core import limits
+from calsweep.core.errors import TooEarlyError
 from common.logs import clicks
 from helpers import assert_same, daily, overconfident, row, rule, value, verdicts, warnings_of
 from ranks import on_ranks
@@ -216,6 +217,8 @@ def test_a_log_with_nothing_to_judge_yet_is_inconclusive(command):
         status, _, err = command("run", "log.parquet", *MONITOR, GATE, setting)
         assert status == 4
         assert "no period can be judged yet" in err
+    (outcome,), *_ = on_ranks(2, "log.parquet", *MONITOR, setting)
+    assert isinstance(outcome.error, TooEarlyError)
 
 
 def test_an_unfinished_day_does_not_settle_a_whole_one():

@@ -18,12 +18,13 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from calsweep.core.errors import InputError, JobError
+from calsweep.core.errors import InputError, JobError, TooEarlyError
 from calsweep.core.lazy import torch
 
 ALSO_SENT: set[type] = set()  # classes from outside calsweep, such as the settings of a study
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_ERRORS = TooEarlyError, InputError, JobError
 _ALIGNMENT, _LENGTH_BYTES = 64, 8
 _LOGIN = re.compile("\0login (\\d+)\0")
 
@@ -102,7 +103,8 @@ class _Encoder:
             case datetime.datetime():
                 return ["time", value.isoformat()]
             case InputError() | JobError():
-                return ["error", isinstance(value, InputError), self.node(str(value))]
+                number = next(at for at, one in enumerate(_ERRORS) if isinstance(value, one))
+                return ["error", number, self.node(str(value))]
         if not _may_be_sent(kind):
             raise TypeError(f"{kind} cannot be sent to another rank")
         name = kind.__module__, kind.__qualname__
@@ -171,8 +173,8 @@ class _Decoder:
                 return range(start, stop, step)
             case "time", text:
                 return datetime.datetime.fromisoformat(text)
-            case "error", is_of_input, text:
-                return (InputError if is_of_input else JobError)(self.value(text))
+            case "error", number, text:
+                return _ERRORS[number](self.value(text))
             case "member", name, member:
                 return _class_named(*name).__members__[member]
             case "record", name, *members:
