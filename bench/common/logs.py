@@ -32,7 +32,7 @@ class Log(NamedTuple):
 
 
 def clicks(rng: np.random.Generator, rows: int, slope: float = 1, times: Any = 1) -> pl.DataFrame:
-    """Draw a click model's rows, with a mean prediction of 0.3% and 1.1% in its top tenth.
+    """Draw a click model's rows, with a mean prediction of 0.3% and 1.3% in its top tenth.
 
     The true log-odds have this `slope` in the predicted ones, and about the same mean rate.
     """
