@@ -28,6 +28,7 @@ def metrics(
         "accuracy": right.mean(),
         "confidence": confidence.mean(),
         "gap": (confidence - right).mean(),
+        "observed_expected": right.mean() / confidence.mean(),
         "nll": -(true * np.log(np.maximum(stated, clip))).sum(axis=1).mean(),
         "brier": brier,
         "classwise_ece width": np.mean([np.abs(sums).sum() for sums in by_class]) / len(true),
