@@ -150,6 +150,17 @@ def test_a_state_that_was_summed_without_them(monkeypatch):
     assert "summed without bins of log-odds" in warnings_of(results)
 
 
+def test_such_a_state_passes_no_bound_on_ece(monkeypatch):
+    monkeypatch.setattr("calsweep.stream.held.PART_BYTES", 50_000)
+    meter = calsweep.Accumulator([PLAIN, "gate.epsilon=0.01"])
+    state = summed(model(20_000), "binning.add_logit=false", "gate.epsilon=0.01").state_dict()
+    state |= {"version": 2, "settings": meter.state_dict()["settings"]}
+    del state["folded"]["has_old_cells"], state["folded"]["counts"][-2]
+    meter.load_state_dict(state)
+    verdicts = dict(meter.compute().gates.select("metric", "verdict").rows())
+    assert verdicts == {"ece": "pass", "log_odds_bins": "inconclusive"}
+
+
 @pytest.mark.parametrize("events", [0, 3, 20])
 def test_the_ratio_has_the_limits_of_a_poisson_count(events):
     frame = pl.DataFrame({"probs": np.full(20_000, 0.001), "label": np.arange(20_000) < events})

@@ -291,6 +291,15 @@ def test_rare_events_with_few_negatives_kept(times, since):
     assert first_with(results, "monitor_changed") == since
 
 
+@pytest.mark.parametrize("gate", [[], [GATE]])
+@pytest.mark.parametrize(("times", "alarm"), [(1, 0), (2, 1)])
+def test_the_default_tolerance_sees_a_rare_rate_double(times, alarm, gate):
+    rng, day = np.random.default_rng(0), np.arange(30).repeat(20_000)
+    frame = clicks(rng, len(day), times=np.where(day < 15, 1, times))
+    results = monitored(frame.with_columns(time=np.datetime64("2026-01-01") + day), *gate)
+    assert value(results, "monitor_alarm") == alarm
+
+
 def test_no_events_where_few_are_due_is_no_alarm():
     frame = daily(100, 50).with_columns(
         confidence=0.0002, correct=False, w=pl.col("confidence") ** 4

@@ -111,9 +111,11 @@ def score_in_fitting_bins(
         crowding = _on_all_ranks(plan, summary)
     if summary and summary.summary.lacks_log_odds:
         if crowding.is_rare:
+            summary.may_hide_errors = True
             monitor.warn(
                 "Most rows share one bin, in which errors may cancel, and this state was summed "
-                "without bins of log-odds. Give all batches to a new Accumulator."
+                "without bins of log-odds. So no bound on ECE passes. Give all batches to a new "
+                "Accumulator."
             )
         crowding = _Crowding()
     plan = _as_needed(plan, crowding, monitor)

@@ -90,6 +90,9 @@ def measure(
     of_the_rest = _of_unlabelled_slices if plan.has_judge else _of_empty_slices
     for result in *_of_biased_models(summary, monitor), *of_the_rest(summary, monitor):
         measured.add(result)
+    if summary.may_hide_errors and any(rule.is_ece_ceiling for rule in plan.gate.rules):
+        for whole in plan.slicings[0].slices:
+            measured.add(Ruling(whole, Rule("log_odds_bins", "min", 1), "inconclusive"))
     add_account(summary, studies, measured.tables)
     if fits:
         for figures in _temperatures(fits, summary):

@@ -26,7 +26,7 @@ from calsweep.stats.metrics.estimate import Draws, Metric, MetricKey, MetricValu
 from calsweep.stats.metrics.means import Means
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.bins import Bins, width_tally
-from calsweep.stats.statistics.view import SummaryView
+from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import Calibrator
 from calsweep.studies.change import Change, find_change
 from calsweep.studies.series import Series
@@ -35,6 +35,7 @@ from calsweep.studies.study import Column, Measured, Study, setting
 from calsweep.studies.tail import Tail
 
 _USUAL_TOLERANCE = 0.02
+_OF_A_RATE = 0.5  # the greatest default tolerance, so that a rate which doubles is well beyond it
 _USUAL_BINS = 15
 # The figures that a gate can resample by period, beside the user's own.
 BY_PERIOD = {*METRICS, *Tail.metrics, *Severity.metrics, ALARM} - {"classwise_ece"}
@@ -47,7 +48,7 @@ class Monitoring(Study):
     class Settings:
         period: str = setting("1d", "of the figures and the alarm: such as 1h, 1d, 1w or 1mo")
         tolerance: float | None = setting(
-            None, "the ECE that raises no alarm; null is gate.epsilon, or else 0.02"
+            None, "the ECE that raises no alarm; null is gate.epsilon or 0.02, less for rare events"
         )
         settle: str = setting(
             "0d", "how long labels take: the newest periods are shown, not judged"
@@ -110,22 +111,20 @@ class Monitoring(Study):
             for rule in self.plan.gate.rules
             if rule.is_ece_ceiling and WHOLE in (rule.slices or [WHOLE])
         )
-        given = self.settings.tolerance
-        self._tolerance = min(ceilings, default=_USUAL_TOLERANCE) if given is None else given
+        self._ceiling = min(ceilings, default=_USUAL_TOLERANCE)
         self._metrics = {name: one for name, one in self.plan.metrics.items() if _is_summed(one)}
 
     def conclude(self) -> Iterator[Measured]:
         self._say_what_is_left_out()
-        for whole in self.plan.slicings[0].slices:
-            self._say_if_rare(whole)
         yield from self._if_labels_have_stopped()
         runs = list(self._view.runs())
         is_serial = self.plan.device.type != "cpu" or len(runs) < 4
         workers = 1 if is_serial else torch.get_num_threads()
         yield from fold([iter(runs)], self._of_run, workers) or []
+        tolerances = list(map(self._tolerance, self.plan.slicings[0].slices))
         for slicing in self.plan.slicings:
             for where in slicing.slices:
-                yield from self._of_slice(where)
+                yield from self._of_slice(where, tolerances[where.model])
 
     def _say_what_is_left_out(self) -> None:
         if others := [name for name in self.plan.metrics if name not in self._metrics]:
@@ -154,18 +153,21 @@ class Monitoring(Study):
         for whole in self.plan.slicings[0].slices if self.plan.gate.is_set else ():
             yield Ruling(whole, Rule("recent_labels", "min", 1), "inconclusive")
 
-    def _say_if_rare(self, whole: Slice) -> None:
+    def _tolerance(self, whole: Slice) -> float:
+        """Choose a model's tolerance. The default suits the rate of events that it predicts."""
+        if self.settings.tolerance is not None:
+            return float(self.settings.tolerance)
         calibrators = self.summary.calibrators_of(whole.model)
         if not (calibrators and self.summary.rows_in(whole)):
-            return
+            return self._ceiling
         totals = Means(self.summary.of(whole), calibrators[0]).observed
-        rate = max(totals.confidence, totals.outcome) / totals.weight
-        if rate < self._tolerance:
-            self.monitor.warn(
-                f"Events{self.plan.models.describe(whole.model)} have a rate of about {rate:.2g}, "
-                f"which could double within the alarm's tolerance of {self._tolerance:g}. Try "
-                f"monitor.tolerance={rate / 5:.1g}."
+        tolerance = float(_OF_A_RATE * totals.confidence / totals.weight)
+        if tolerance < self._ceiling:
+            whose = self.plan.models.describe(whole.model)
+            self.monitor.notes.append(
+                f"Events{whose} are rare, so the alarm's tolerance is {tolerance:.2g}."
             )
+        return min(tolerance, self._ceiling)
 
     def _of_run(self, run: Sequence[Slice]) -> list[Figures]:
         """Measure consecutive periods at once."""
@@ -187,10 +189,11 @@ class Monitoring(Study):
         """Renumber periods' slices, so that they follow the job's own in the tables."""
         return [where._replace(slicing=where.slicing + len(self.plan.slicings)) for where in slices]
 
-    def _of_slice(self, where: Slice) -> Iterator[Figures]:
+    def _of_slice(self, where: Slice, tolerance: float) -> Iterator[Figures]:
         """Yield a slice's alarm under each calibrator, and what that means for each period."""
         every = self._periods.of(where)
-        rows = self._view.of(every).sample.rows
+        part = self._view.of(every)
+        rows = part.sample.rows
         if not len(filled := np.flatnonzero(rows)):
             return
         is_judged = self._periods.is_judged[filled]
@@ -200,8 +203,8 @@ class Monitoring(Study):
         for place, calibrator in enumerate(self.summary.calibrators_of(where.model)):
             flags = {JUDGED: is_judged.astype(float)}
             if is_watched:
-                series = self._series(every, filled[is_judged], calibrator)
-                change = find_change(series, self._tolerance, self._periods.length.days, family)
+                series = self._series(part, filled[is_judged], calibrator)
+                change = find_change(series, tolerance, self._periods.length.days, family)
                 flags |= _flags_of(change, is_judged)
                 yield self._alarm(where, calibrator, place, bool(change))
             values = {
@@ -216,9 +219,9 @@ class Monitoring(Study):
         sample = self.summary.of(where).sample
         return Figures(where, calibrator, {MetricKey(ALARM): value}, sample, place=place)
 
-    def _series(self, every: list[Slice], judged: Indices, calibrator: Calibrator) -> Series:
+    def _series(self, part: SliceView, judged: Indices, calibrator: Calibrator) -> Series:
         """Sum a slice's judged periods between the cuts of each scheme's usual binning."""
-        part, binnings = self._view.of(every), self.plan.widths(calibrator)
+        binnings = self.plan.widths(calibrator)
         usual = min((one.bins for one in binnings), key=lambda bins: abs(bins - _USUAL_BINS))
         cuts = all_cuts([one for one in binnings if one.bins == usual])
         sums, sample = width_tally(part, calibrator, cuts).by_bucket[:3, judged], part.sample

@@ -40,6 +40,7 @@ class SummaryView:
         self._orders: dict[int, tuple[Indices, Indices]] = {}
         # The models whose true labels are plainly no random draw of a judge's rows, and why.
         self.biased: dict[int, str] = {}
+        self.may_hide_errors = False  # if it has rare events, and no bins of log-odds for them
 
     def calibrators_of(self, model: int) -> list[Calibrator]:
         return [c for c in self.plan.calibrators if self.fitted[model] or not c.is_fitted]
