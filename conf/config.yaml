@@ -60,8 +60,9 @@ split:
   folds: 5                # 4. cross-fitting on random folds of whole units
   seed: 0
 
-calibrators: [none, temperature]  # also vector, platt, beta, isotonic, histogram; by default a
-                          # confidence gets platt too, and an uncertainty platt for temperature
+calibrators: [none, temperature]  # also vector, matrix, dirichlet, platt, beta, isotonic,
+                          # histogram, and best, which chooses among them; by default a confidence
+                          # gets platt too, and an uncertainty platt for temperature
 temperatures: []          # fixed values of T to evaluate too, as the calibrator `fixed`
 histogram: {bins: 15, scheme: width}  # the bins of the calibrator `histogram`
 
@@ -95,6 +96,7 @@ compare:
   baseline: null          # the model that the others are compared with: a value of data.by or of a
                           # capture, or a source, which may use PATH's captures
   reference: {}           # {sex: F}: the other slices of that column are compared with this one
+  calibrator: none        # the calibrator that the others are compared with
 
 gate:
   epsilon: null           # short for the rule {metric: ece, max: epsilon}

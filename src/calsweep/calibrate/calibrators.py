@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from calsweep.calibrate import fit_rows
-from calsweep.calibrate.curves import CURVES, Fit, Fits, Parameters
+from calsweep.calibrate.curves import CHOICE, CURVES, Fit, Fits, Parameters
 from calsweep.calibrate.maps import on_device
+from calsweep.calibrate.matrix import MATRICES, fit_matrices
 from calsweep.calibrate.temperature import TemperatureFits, fit_temperatures
 from calsweep.calibrate.vector import fit_vectors
 from calsweep.core.lazy import torch
@@ -18,6 +20,7 @@ from calsweep.core.monitor import Monitor
 from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, ORDER, WHOLE_OUTCOMES, Offer
 from calsweep.data.passes import Passes
 from calsweep.stats.plan import Plan
+from calsweep.stats.summary.rows import BEST, Calibrator
 
 # What each calibrator needs of the input.
 CALIBRATORS: dict[str, tuple[Offer, ...]] = {
@@ -25,10 +28,13 @@ CALIBRATORS: dict[str, tuple[Offer, ...]] = {
     "temperature": (CONFIDENCE,),
     "fixed": (CONFIDENCE,),
     "vector": (CONFIDENCE, WHOLE_OUTCOMES, EVERY_CLASS),
+    "matrix": (CONFIDENCE, WHOLE_OUTCOMES, EVERY_CLASS),
+    "dirichlet": (CONFIDENCE, WHOLE_OUTCOMES, EVERY_CLASS),
     "platt": (ORDER,),
     "beta": (CONFIDENCE,),
     "isotonic": (ORDER,),
     "histogram": (CONFIDENCE,),
+    "best": (ORDER,),
 }
 
 
@@ -39,19 +45,40 @@ class Calibrators:
 
     def by_group(self, name: str, device: torch.device) -> list[Parameters | None]:
         """Give the parameters that score each group of rows: never of a fit that saw it."""
+        return [fit and on_device(fit.parameters, device) for fit in self._of_groups(name)]
+
+    def _of_groups(self, name: str) -> list[Fit | None]:
         models, columns = self.temperature.betas.shape
         wanted = range(1, columns) if columns > 1 else [0]
-        fits = map(self.by_name[name].get, itertools.product(range(models), wanted))
-        return [on_device(fit.parameters, device) if fit else None for fit in fits]
+        return list(map(self.by_name[name].get, itertools.product(range(models), wanted)))
+
+    def choices(self) -> tuple[list[Calibrator], Calibrators]:
+        """Give what `best` has chosen for each group, and its fits under those calibrators' names.
+
+        `none` is then a temperature of 1.
+        """
+        betas = np.ones_like(self.temperature.betas)
+        by_name: dict[str, Fits] = collections.defaultdict(dict)
+        for place, fit in self.by_name[BEST.name].items():
+            by_name[_applied_as(fit)][place] = fit
+            betas[place] = 1 / fit.parameters.get("temperature", 1)
+        chosen = [Calibrator(_applied_as(fit)) for fit in self._of_groups(BEST.name)]
+        return chosen, Calibrators(replace(self.temperature, betas=betas), by_name)
 
 
-def fit_calibrators(plan: Plan, passes: Passes, monitor: Monitor) -> Calibrators:
-    """Fit all of the plan's calibrators on the rows of `passes`."""
-    names = [calibrator.name for calibrator in plan.calibrators if calibrator.is_fitted]
+def _applied_as(fit: Fit | None) -> str:
+    choice: str = fit.parameters[CHOICE] if fit else "none"
+    return "temperature" if choice == "none" else choice
+
+
+def fit_each(plan: Plan, passes: Passes, monitor: Monitor) -> Calibrators:
+    """Fit the plan's calibrators on the rows of `passes`, but for `best`."""
+    names = [one.name for one in plan.calibrators if one.is_fitted and one != BEST]
     temperature = fit_temperatures(plan, passes, monitor)
     fits: dict[str, Fits] = {}
     if "vector" in names:
         fits["vector"] = fit_vectors(plan, passes, temperature, monitor)
+    fits |= {n: fit_matrices(n, plan, passes, temperature) for n in names if n in MATRICES}
     curves = [name for name in names if name in CURVES]
     gridded = [n for n in curves if CURVES[n].is_smooth and fit_rows.suits_a_grid(plan, passes)]
     if gridded:
@@ -59,7 +86,7 @@ def fit_calibrators(plan: Plan, passes: Passes, monitor: Monitor) -> Calibrators
     if others := [name for name in curves if name not in gridded]:
         fits |= _fit_curves(others, fit_rows.by_row(plan, passes, monitor), temperature, plan)
     for name in fits:
-        _warn(name, fits[name], plan, monitor)
+        warn_of_fits(name, fits[name], plan, monitor)
     fits["temperature"] = _as_fits(temperature)
     return Calibrators(temperature, {name: fits[name] for name in names})
 
@@ -89,7 +116,7 @@ def _fit_curves(
     return fits
 
 
-def _warn(name: str, fits: Fits, plan: Plan, monitor: Monitor) -> None:
+def warn_of_fits(name: str, fits: Fits, plan: Plan, monitor: Monitor) -> None:
     why = "as its fit rows are all alike or can be told apart without error"
     certain = [model for (model, _), fit in fits.items() if fit.at_bound]
     unsettled = [model for (model, _), fit in fits.items() if not fit.converged]

@@ -20,6 +20,8 @@ from calsweep.kernels.interface import expit, log_expit
 from calsweep.stats import binning
 
 Parameters = dict[str, Any]
+# What `best` stores beside the parameters of its choice: that one's name, and each candidate's NLL.
+CHOICE, HELD_OUT = "choice", "held_out_nll"
 
 _EDGE_SLACK = 2e-7  # so that float32 0.3 lies on the edge 0.3
 _NO_LOSS = 1e-6

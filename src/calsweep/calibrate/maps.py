@@ -6,13 +6,15 @@ other classes share the rest as they did before.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from calsweep.calibrate.curves import CURVES, Parameters, Stated
+from calsweep.calibrate.curves import CURVES, HELD_OUT, Parameters, Stated
+from calsweep.calibrate.matrix import MATRICES, apply_matrix
 from calsweep.calibrate.prediction_sets import THRESHOLDS
 from calsweep.core.arrays import Codes, send
 from calsweep.core.errors import InputError
@@ -58,7 +60,7 @@ def on_device(parameters: Parameters, device: torch.device) -> Parameters:
     return {
         name: send(np.array(value, float), device) if isinstance(value, list) else value
         for name, value in parameters.items()
-        if name not in ("columns", THRESHOLDS)
+        if name not in ("columns", THRESHOLDS, HELD_OUT)
     }
 
 
@@ -69,7 +71,8 @@ def calibrate(
     as they are. With no groups it is all torch, with no branch on values, so it can be exported."""
     if name not in CURVES:
         logits = batch.kind.logits(batch.prepared)
-        return Calibrated(_by_group(_affine, fits, groups, logits.to(working_dtype(logits.dtype))))
+        affine = functools.partial(apply_matrix, name) if name in MATRICES else _affine
+        return Calibrated(_by_group(affine, fits, groups, logits.to(working_dtype(logits.dtype))))
 
     def curve(parameters: Parameters, stated: Tensor) -> Tensor:
         return torch.stack(CURVES[name].apply(parameters, Stated(*stated.unbind(1))), 1)
@@ -83,6 +86,14 @@ def calibrate(
         confidence, log_odds = _by_group(curve, fits, groups, torch.stack(stated, 1)).T.contiguous()
     logits = batch.kind.join(chosen, log_odds, others)
     return Calibrated(logits, chosen[:, 0], confidence, log_odds)
+
+
+def picked(which: Tensor, *options: Tensor) -> Tensor:
+    """Take row i from options[which[i]]."""
+    result, which = options[0], which.view((-1, 1)[: options[0].ndim])
+    for number, option in enumerate(options[1:], 1):
+        result = torch.where(which == number, option, result)
+    return result
 
 
 def _of_each_row(fits: Sequence[Any], groups: Codes, like: Tensor) -> Parameters:

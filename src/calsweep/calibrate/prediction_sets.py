@@ -16,7 +16,7 @@ from calsweep.core.lazy import Tensor, cpu, torch
 from calsweep.core.seeds import Purpose, seed_for
 
 METHODS = "lac", "aps"
-THRESHOLDS = "thresholds"  # among a calibrator's stored parameters: by method, and then by α
+THRESHOLDS = "thresholds"  # among a calibrator's stored parameters: by method, α and perhaps class
 
 _STEPS = 1 << 30
 _SLACK = 2e-7  # so that rows that tie with a threshold stay in, however float32 rounds them
@@ -54,7 +54,7 @@ class Sets:
         return falling, falling.cumsum(1).addcmul_(falling, self._shares - 1)
 
     def members(self, method: str, thresholds: Tensor) -> Tensor:
-        """Mark the classes in each row's set [n, K], given a threshold for each row."""
+        """Mark the classes in each row's set [n, K], given thresholds [n], or by class [n, K]."""
         return self._probabilities >= self._least(method, thresholds)
 
     def coverage_and_sizes(
@@ -62,15 +62,16 @@ class Sets:
     ) -> tuple[Tensor, Tensor]:
         """Say whether each row's set has its label, and how many classes it has."""
         every, least = self._probabilities, self._least(method, thresholds)
-        covers = (every.gather(1, labels.long()[:, None]) >= least)[:, 0]
-        if every.device.type == "cpu":  # torch would first widen a mask of every class
+        own, is_by_class = labels.long()[:, None], least.shape[1] > 1
+        covers = (every.gather(1, own) >= (least.gather(1, own) if is_by_class else least))[:, 0]
+        if every.device.type == "cpu" and not is_by_class:  # torch would first widen a mask of every class
             return covers, cpu.count_at_least(every, least[:, 0])
         return covers, (every >= least).sum(1, dtype=torch.int32)
 
     def _least(self, method: str, thresholds: Tensor) -> Tensor:
-        """Find the least probability that is in each row's set [n, 1]."""
+        """Find the least probability that is in each row's set: [n, 1], or by class [n, K]."""
         every = self._probabilities
-        limit = thresholds[:, None] + _SLACK
+        limit = thresholds.reshape(len(every), -1)[:, : every.shape[1]] + _SLACK
         if method == "lac":
             return (1 - limit).to(every.dtype)
         falling, scores = self._ranked

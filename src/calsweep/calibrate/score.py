@@ -10,15 +10,15 @@ import numpy as np
 
 from calsweep.calibrate import fractional
 from calsweep.calibrate.calibrators import Calibrators
-from calsweep.calibrate.maps import Calibrated, Uncalibrated, calibrate
-from calsweep.core.arrays import Floats, Indices, send
+from calsweep.calibrate.maps import Calibrated, Uncalibrated, calibrate, picked
+from calsweep.core.arrays import Floats, Indices, map_arrays, send
 from calsweep.core.lazy import Tensor
 from calsweep.data.batch import Batch
 from calsweep.data.kinds.kind import top_log_odds
 from calsweep.kernels.rows import RowKeys, Scores
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary.levels import level_of, level_of_score
-from calsweep.stats.summary.rows import NONE, Calibrator, Scored, ScoredBatch
+from calsweep.stats.summary.rows import BEST, NONE, Calibrator, Scored, ScoredBatch
 from calsweep.stats.summary.sums import on_host
 
 
@@ -36,15 +36,17 @@ class Scorer:
         others = [c for c in plan.calibrators if not c.is_identity and (fits or not c.is_fitted)]
         # Temperatures share one kernel with the uncalibrated scores.
         self._scaled = [c for c in others if c.is_scaling]
-        mapped = [c for c in others if not c.is_scaling]
+        mapped = [c for c in others if not c.is_scaling and c != BEST]
+        self._best = _Best(plan, fits) if fits and BEST in others else None
         self._mapped = {c: fits.by_group(c.name, plan.device) for c in mapped if fits}
         groups = plan.models.size * plan.fold_count
         fitted = fits.temperature.betas_by_group() if fits else np.ones(groups)
         betas = [np.full(groups, 1 / c.fixed_t) if c.fixed_t else fitted for c in self._scaled]
         self.betas = send(np.stack([np.ones(groups), *betas], axis=1), plan.device)
-        self.calibrators = [NONE, *self._scaled, *self._mapped]
+        apart = [*self._mapped, BEST] if self._best else self._mapped
+        self.calibrators = [NONE, *self._scaled, *apart]
         # Whether one kernel gives all of the scores, and so can sum them too.
-        self.is_fused = plan.kind.is_fused and not (self._mapped or plan.is_fractional)
+        self.is_fused = plan.kind.is_fused and not (apart or plan.is_fractional)
 
     def score(self, batch: Batch) -> ScoredBatch:
         observed = batch.send(batch.compact.observed)
@@ -98,7 +100,8 @@ class Scorer:
                 scores = scores._replace(confidence=confidence[None])
                 scores = scores._replace(outcome=top.outcome, correct=top.correct)
             scored[calibrator] = self._scored(batch, scores, 0)
-        return ScoredBatch(scored, plain.invalid, probabilities, log_odds)
+        result = ScoredBatch(scored, plain.invalid, probabilities, log_odds)
+        return self._best.added_to(result, batch, keys) if self._best else result
 
     def with_levels(self, scored: ScoredBatch) -> ScoredBatch:
         """Add each row's sort key, which rank metrics need. The scores must be on the host."""
@@ -122,6 +125,34 @@ class Scorer:
             nll = nll.double().clamp(max=-math.log(clip))
         confidence, brier = scores.confidence[which], scores.brier[which]
         return Scored(confidence, scores.outcome, scores.correct, nll, brier)
+
+
+class _Best:
+    """Scores each row under the calibrator that `best` has chosen for its group."""
+
+    def __init__(self, plan: Plan, fits: Calibrators) -> None:
+        by_group, own = fits.choices()
+        self._chosen = list(dict.fromkeys(by_group))
+        self._places = np.array(list(map(self._chosen.index, by_group)))
+        self._scorer = Scorer(dataclasses.replace(plan, calibrators=self._chosen), own)
+
+    def added_to(self, others: ScoredBatch, batch: Batch, keys: RowKeys) -> ScoredBatch:
+        every, chosen = self._scorer._score(batch, keys), self._chosen
+        which = self._places[self._scorer.plan.fit_groups(batch.keys)]
+        pick = functools.partial(picked, batch.send(which))
+
+        def probabilities(calibrator: Calibrator) -> Tensor:
+            if calibrator != BEST:
+                return others.probabilities(calibrator)
+            return pick(*map(every.probabilities, chosen))
+
+        def log_odds(calibrator: Calibrator, rows: Indices) -> Floats:
+            if calibrator != BEST:
+                return others.log_odds(calibrator, rows)
+            return np.asarray(np.choose(which[rows], [every.log_odds(c, rows) for c in chosen]))
+
+        scores = others.scores | {BEST: map_arrays(pick, *(every.scores[one] for one in chosen))}
+        return ScoredBatch(scores, others.invalid, probabilities, log_odds)
 
 
 def _probabilities(calibrated: Calibrated) -> Tensor:

@@ -158,7 +158,7 @@ def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
     is_evaluated = plan.evaluated.census.by_model[Role.EVALUATED] > 0
     for model in np.flatnonzero(is_evaluated & ~fitted).tolist():
         name, whose = plan.fitted.reader.source.name, plan.models.describe(model)
-        if plan.method != "folds":
+        if not plan.fold_names:
             reason = f"no valid rows{whose} are there to fit calibrators on"
             raise InputError(f"{name}: {reason}. Add some, or set calibrators=none.")
         reason = f"the valid rows{whose} are in one unit or fold at most, too few to cross-fit on"

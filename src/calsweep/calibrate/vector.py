@@ -12,11 +12,11 @@ import numpy as np
 
 from calsweep import kernels
 from calsweep.calibrate.curves import Fit, Fits, Parameters
+from calsweep.calibrate.lbfgs import Search, minimise
 from calsweep.calibrate.temperature import TemperatureFits
 from calsweep.core import limits
 from calsweep.core.arrays import Floats, fetch, send
 from calsweep.core.errors import counted
-from calsweep.core.lazy import scipy
 from calsweep.core.monitor import Monitor
 from calsweep.data.batch import Batch
 from calsweep.data.passes import Passes
@@ -94,12 +94,10 @@ def fit_vectors(plan: Plan, passes: Passes, start: TemperatureFits, monitor: Mon
         gradient = np.einsum("...ij,j...->i...", whiten, gradient + ridge * offset)
         return value + ridge * float(np.square(offset).sum()) / 2, gradient.ravel()
 
-    options = {"ftol": 0, "gtol": _GOAL, "maxcor": 20}
-    options |= {"maxfun": _MOST_PASSES, "maxiter": _MOST_PASSES}
-    zeros = np.zeros(origin.size)
-    optimum = scipy.optimize.minimize(loss, zeros, jac=True, method="L-BFGS-B", options=options)
-    scales, biases = origin + offsets(optimum.x)
-    converged = np.abs(optimum.jac.reshape(shape)).max(axis=(0, -1)) < _GOOD_ENOUGH
+    search = Search(origin.size, _GOAL)
+    minimise({"all": search}, lambda points: {"all": loss(points["all"])}, _MOST_PASSES)
+    scales, biases = origin + offsets(search.point)
+    converged = np.abs(search.gradient.reshape(shape)).max(axis=(0, -1)) < _GOOD_ENOUGH
     unseen = (label_shares[:, 0] == 0).sum(axis=-1)
     for model in np.flatnonzero(start.fitted & (unseen > 0)).tolist():
         whose, labels = plan.models.describe(model), counted(unseen[model], "label")

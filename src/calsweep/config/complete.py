@@ -46,6 +46,8 @@ def completed(config: Config) -> Config:
         config = with_values(config, {"binning.add_logit": False})
     if config.gate.calibrator == "platt" and "calibrators" not in config.origins.given:
         config = _with_more(config, "calibrators", ["platt"])
+    if config.compare.calibrator != "none":
+        config = _with_more(config, "calibrators", [config.compare.calibrator])
     config = _with_more(config, "metrics", _names_of_row_metrics(config))
     config = dataclasses.replace(config, needs=config.needs + _needs_of_the_rest(config))
     if config.needs.schedule:

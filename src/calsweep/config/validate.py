@@ -27,6 +27,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "data.absent": ("error", "mask"),
     "data.sequence": ("sum", "mean"),
     "calibrators": CALIBRATORS,
+    "compare.calibrator": CALIBRATORS,
     "histogram.scheme": ("width", "mass"),
     "binning.scheme": ("width", "mass", "logit"),
     "binning.closed": ("right", "left"),
@@ -208,6 +209,9 @@ def _check_sweep(config: Config) -> None:
     _require(has_calibrator, config, "calibrators", "have at least one entry")
     if "fixed" in config.calibrators:
         _require(config.temperatures, config, "temperatures", "list the values of `fixed`")
+    if config.compare.calibrator == "fixed":
+        is_one = len(config.temperatures) == 1
+        _require(is_one, config, "temperatures", "have one value, for compare.calibrator=fixed")
     if "temperature" in config.metrics:
         fitted = "temperature" in config.calibrators
         _require(fitted, config, "calibrators", "include temperature for the metric of that name")

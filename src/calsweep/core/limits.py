@@ -24,6 +24,7 @@ RESULT_ROWS = 50_000_000
 CLASSWISE_BINS = 100
 CLASS_SUMS = 50_000_000  # slices × classes, for classwise ECE
 PARAMETERS = 5_000_000  # of vector scaling, over all models and folds
+MATRIX_PARAMETERS = 12_000_000  # the same, of `matrix` or `dirichlet`
 JOBS = 1_000_000
 JOINED_ROWS = 2_000_000_000  # of a file of labels, by id
 WORKERS = 1_024

@@ -15,6 +15,7 @@ class Purpose(enum.IntEnum):
     CONFORMAL = 8
     SAMPLE = 9
     HALVES = 10
+    CHOICE = 11
 
 
 _APART = 0x1E3779B97F4A7C10  # takes purposes from 8 on away from the next seed's first ones

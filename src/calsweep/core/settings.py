@@ -98,6 +98,7 @@ class HistogramSettings:
 class Compare:
     baseline: Any  # a value, a list of them, or a path
     reference: dict[str, Any] = field(default_factory=dict)
+    calibrator: str = "none"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import itertools
 import math
@@ -88,10 +89,18 @@ class Passes:
         self._cached: dict[int, list[Decoded]] = {}
         self._begun: dict[int, Iterator[Decoded]] = {}  # by `first_rows`, for a pass to go on with
         self._lock, self._room, self.is_cached = threading.Lock(), 0, False
+        self._changed: Callable[[Decoded], Decoded] = lambda decoded: decoded
         if dataset is plan.fitted:
             self._size_the_cache()
         if self.kind.classes is None:
             self._check_mean_length()
+
+    def with_keys(self, plan: DataPlan, change: Callable[[BatchKeys], BatchKeys]) -> Passes:
+        """Give passes with the same cache, in which rows have other folds, or some are ignored."""
+        other = copy.copy(self)
+        other._plan, other._room = plan, 0
+        other._changed = lambda decoded: decoded._replace(keys=change(decoded.keys))
+        return other
 
     def _size_the_cache(self) -> None:
         """Set the cache's room. By default it is all or none, so a huge source takes no memory."""
@@ -144,6 +153,7 @@ class Passes:
         advance = self._monitor.task(task, int(self.census.rows[list(roles)].sum()))
 
         def visit(decoded: Decoded) -> dict[str, Any] | None:
+            decoded = self._changed(decoded)
             chosen = decoded.keys.has_role(*roles)
             if not chosen.any():
                 return None
@@ -199,7 +209,7 @@ class Passes:
 
         def first_rows(partition: Partition) -> Iterator[Batch]:
             wanted = math.ceil(rows / count)
-            for decoded in self._decode(partition):
+            for decoded in map(self._changed, self._decode(partition)):
                 chosen = decoded.keys.has_role(role)
                 chosen[np.flatnonzero(chosen)[wanted:]] = False
                 if chosen.any():

@@ -76,6 +76,7 @@ def _met(
     config: Config, key: str, names: list[str], kind: InputKind, lacks: Lacks, monitor: Monitor
 ) -> list[str]:
     """Keep the names, from `metrics` or `calibrators`, whose needs are met."""
+    paired = config.compare.calibrator if key == "calibrators" else "none"
     gated = {config.gate.calibrator, *(rule.metric for rule in rules_of(config.gate))}
     of_metric = functools.partial(needs_of_metric, config)
     needs_of = of_metric if key == "metrics" else CALIBRATORS.__getitem__
@@ -88,7 +89,8 @@ def _met(
         reason = f"{name} needs {offer}, and {lacks(offer)}"
         # Every gate adds accuracy, and where all rows abstain a study gives it.
         where = "gate" if name in gated else "row_metrics" if name in config.row_metrics else key
-        if offer != OUTCOME and (name in gated or where in config.origins.typed):
+        where = "compare.calibrator" if name == paired else where
+        if offer != OUTCOME and (name in (*gated, paired) or where in config.origins.typed):
             has_way_out = offer in (CONFIDENCE, ORDER)
             leave = "Or leave" if has_way_out else "Leave"
             raise InputError(f"{kind.source_name}: {reason} {leave} it out of `{where}`.")

@@ -164,11 +164,12 @@ class _Slices:
     def _add(
         self, part: SliceView, calibrators: Sequence[Calibrator], *, joint: bool
     ) -> dict[Calibrator, MetricValues]:
-        """Add the values and bins under each calibrator, and their differences from `none`."""
+        """Add the values and bins under each calibrator, and their differences."""
         measured, plan = self._measured, part.plan
         uncalibrated = UncalibratedSide(part, calibrators, self._fits, self._curves)
         by_calibrator: dict[Calibrator, MetricValues] = {}
-        for place, calibrator in enumerate(calibrators):
+        reference = next((c for c in calibrators if c.name == plan.compare.calibrator), NONE)
+        for place, calibrator in sorted(enumerate(calibrators), key=lambda at: at[1] != reference):
             values = by_calibrator[calibrator] = {}
             metrics = plan.metrics_of(part.slice, calibrator)
             has_bins = CONFIDENCE not in plan.lacks(part.slice.model, calibrator)
@@ -187,9 +188,9 @@ class _Slices:
             again = functools.partial(self._measurer.again, calibrator)
             figures = Figures(part.where, calibrator, values, part.sample, again, place)
             measured.add(figures)
-            if calibrator != NONE and by_calibrator.get(NONE):
-                theirs = uncalibrated.against(values, by_calibrator[NONE])
-                measured.add_differences(figures, theirs, "calibrator", NONE.name)
+            if calibrator != reference and by_calibrator.get(reference):
+                theirs = uncalibrated.against(values, by_calibrator[reference])
+                measured.add_differences(figures, theirs, "calibrator", reference.name)
         return by_calibrator
 
     def _add_diagram(

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calsweep.calibrate.calibrators import Calibrators, fit_calibrators
+from calsweep.calibrate.best import fit_calibrators
+from calsweep.calibrate.calibrators import Calibrators
 from calsweep.config.keys import with_values
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor

@@ -129,7 +129,7 @@ class Diagnosis:
         """Select what each calibrator does to ECE."""
         view = self._view
         changes = view.of(f"{view.weighted}ece", table=view.comparisons)
-        return self.own(changes).filter(compared="calibrator")
+        return self.own(changes).filter(compared="calibrator", baseline="none")
 
     def ece_if_worse(self, how: str) -> Row | None:
         """Return ECE under a calibrator, if that is shown to raise it."""

@@ -18,10 +18,11 @@ GREY, FAINT = "#666666", "#C8C8C8"
 MOST_ROWS, MOST_LINES = 16, 6
 LINE_LENGTH = 26  # of a label, which has two lines at most
 
-_MARKERS = "osD^vPX"
+_MARKERS = "osD^vPX<>*"
 _DASHED, _DOTTED = (0, (4, 2)), (0, (1, 1.5))
 _DASHES: Any = "-", _DASHED, _DOTTED, "-.", (0, (8, 2)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 4))
 _CALIBRATORS = "uncalibrated", "temperature", "isotonic", "vector", "platt", "beta", "histogram"
+_CALIBRATORS += "matrix", "dirichlet", "best"
 _CONTEXT, _MOST_MARKERS, _MOST_FAINT = 8, 25, 60
 
 
@@ -52,7 +53,8 @@ def _without_shared_ends(names: Sequence[str]) -> list[str]:
 def style_of(place: int, name: str) -> dict[str, Any]:
     """Choose the look of a series. A calibrator looks the same in every picture."""
     place = _CALIBRATORS.index(name) if name in _CALIBRATORS else place % len(PALETTE)
-    return {"color": PALETTE[place], "marker": _MARKERS[place], "ms": 4.5, "label": plain(name)}
+    colour = PALETTE[place if place < len(PALETTE) else place - 4]  # not those of the usual three
+    return {"color": colour, "marker": _MARKERS[place], "ms": 4.5, "label": plain(name)}
 
 
 def numbers(rows: pl.DataFrame, *names: str) -> list[np.ndarray]:

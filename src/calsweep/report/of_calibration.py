@@ -188,6 +188,8 @@ def _draw_differences(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     note = marks.forest(ax, rows)
     marks.zero(ax, is_upright=True)
     other, label = _AGAINST[rows["compared"][0]]
+    if rows["compared"][0] == "calibrator" and set(rows["baseline"]) != {"none"}:
+        other = " or ".join(rows["baseline"].unique(maintain_order=True))
     marks.finish(ax, f"Change in {spelled(rows['metric'][0])} from {other}", label, note=note)
 
 

@@ -35,7 +35,7 @@ def summary_lines(
 
 
 def _differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
-    """Draw each model against the baseline, or else a single model's calibrators against none."""
+    """Draw each model against the baseline, or else a single model's calibrators against theirs."""
     keys = model_keys(comparisons.columns)
     judged = comparisons.filter(pl.col("verdict").is_not_null(), pl.col("compared") != "slice")
     shown, caption = judged.filter(compared="model"), "Difference from the baseline"
@@ -43,7 +43,8 @@ def _differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
         shown = judged.filter(pl.col("calibrator") != "fixed")
         if shown.is_empty() or shown.n_unique(["job", *keys]) > 1:
             return []
-        caption, keys = "Difference from uncalibrated", []
+        other = shown["baseline"][0]
+        caption, keys = f"Difference from {'uncalibrated' if other == 'none' else other}", []
     else:
         keys = identifying_keys(shown, keys) or ["source"]
         if shown["baseline"].n_unique() == 1 and len(shown["baseline"][0]) < width // 2:

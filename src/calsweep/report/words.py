@@ -48,6 +48,9 @@ _QUALIFIED = {
 _CALIBRATORS = {
     "temperature": "temperature scaling",
     "vector": "vector scaling",
+    "matrix": "matrix scaling",
+    "dirichlet": "Dirichlet calibration",
+    "best": "the calibrator that best chose",
     "platt": "Platt scaling",
     "beta": "beta calibration",
     "isotonic": "isotonic regression",

@@ -14,12 +14,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from calsweep.calibrate.calibrators import fit_calibrators
+from calsweep.calibrate.best import fit_calibrators
 from calsweep.calibrate.prediction_sets import METHODS, THRESHOLDS, Sets, threshold
 from calsweep.calibrate.score import Scorer
 from calsweep.core import machine
-from calsweep.core.arrays import Codes, Floats, concatenate, send, take
-from calsweep.core.errors import InputError, require
+from calsweep.core.arrays import Codes, Floats, Indices, concatenate, send, take
+from calsweep.core.errors import InputError, listing, require
 from calsweep.core.lazy import Tensor
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, PLAIN_ANSWER, Needs, Traits
@@ -48,13 +48,14 @@ _COPIES = 3  # of the fit rows' scores, while their parts are joined and sorted
 class _FitRows(NamedTuple):
     model: Codes
     fold: Any
+    label: Codes | None  # if each class has a threshold
     weight: Floats | None
     scores: dict[tuple[Calibrator, str], Floats]
 
 
 class _Learned(NamedTuple):
     classes: int
-    # [α, models, 1 + folds]: from all fit rows, and then without each fold.
+    # [α, models, 1 + folds, 1 or K]: from all fit rows, and then without each fold.
     thresholds: dict[tuple[Calibrator, str], Floats]
 
 
@@ -69,10 +70,11 @@ def _set_columns(
     settings: Conformal.Settings = plan.studies[Conformal.name]
     sets = Sets(scored.probabilities(calibrator), keys.row, plan.split.seed)
     found = learned[Conformal.name].thresholds
-    fit = 0 if keys.fold is None else keys.fold + 1
+    column = 0 if keys.fold is None else keys.fold + 1
+    fits = batch.send(keys.model.astype(np.int64) * (1 + len(plan.fold_names)) + column)
     for method, (at, alpha) in itertools.product(settings.methods, enumerate(settings.alphas)):
-        thresholds = found[calibrator, method][at][keys.model, fit]
-        covers, sizes = sets.coverage_and_sizes(method, send(thresholds, device), batch.labels)
+        thresholds = send(found[calibrator, method][at], device).flatten(0, 1)[fits]
+        covers, sizes = sets.coverage_and_sizes(method, thresholds, batch.labels)
         sizes = sizes if batch.lengths is None else sizes.minimum(batch.lengths)
         columns[_column(MetricKey(f"{method}_coverage", param=alpha))] = covers
         columns[_column(MetricKey(f"{method}_set_size", param=alpha))] = sizes.double()
@@ -101,6 +103,7 @@ class Conformal(Study):
         methods: list[str] = setting(
             list(METHODS), "lac gives the smallest sets, and aps adapts", distinct=True
         )
+        by_class: bool = setting(False, "give each class a threshold, so that each is covered")
 
     metrics: ClassVar = {f"{m}_{name}": _FIGURES[name] for m in METHODS for name in _FIGURES}
     statistics = (_SetSums,)
@@ -136,6 +139,7 @@ class Conformal(Study):
         plan, _, passes, fits, monitor = fitting
         assert passes
         scorer, scorings, seed = Scorer(plan, fits), _scorings(plan), plan.split.seed
+        by_class = plan.studies[cls.name].by_class
         flexible = [one for one in plan.scored_calibrators if one.is_fitted and not one.is_scaling]
         unseen = _scorer_of_folds(plan) if flexible and not plan.fold_names else None
 
@@ -147,22 +151,16 @@ class Conformal(Study):
                 chances = (held_out if calibrator in flexible else scored).probabilities(calibrator)
                 sets = Sets(chances, keys.row, seed, plan.method == "path")
                 scores |= {one: on_host(sets.scores(one[1], batch.labels)) for one in some}
-            rows = _FitRows(keys.model, keys.fold, keys.weight, scores)
+            rows = _FitRows(keys.model, keys.fold, keys.label if by_class else None, keys.weight, scores)
             return [take(rows, batch.valid_rows(scored.invalid))]
 
         rows = concatenate(passes.fold([plan.fit_role], of_batch, "conformal scores", again=True))
-        alphas = plan.studies[Conformal.name].alphas
-        shape = len(alphas), plan.models.size, 1 + len(plan.fold_names)
-        thresholds = {scoring: np.full(shape, np.inf) for scoring in scorings}
-        for model, members in enumerate(rows_by_code(rows.model, plan.models.size)):
-            of_model = rows if plan.models.size == 1 else take(rows, members)
-            for column in range(shape[2]):
-                own = take(of_model, of_model.fold != column - 1) if column else of_model
-                for scoring, (at, alpha) in itertools.product(scorings, enumerate(alphas)):
-                    found = threshold(own.scores[scoring], own.weight, alpha)
-                    thresholds[scoring][at, model, column] = found
-                    if found == math.inf and len(members):
-                        monitor.warn(_too_few(alpha, plan.models.describe(model)))
+        thresholds = _thresholds(plan, rows, passes.classes if by_class else 1)
+        for at, alpha in enumerate(plan.studies[cls.name].alphas):
+            is_open = np.isinf(thresholds[scorings[0]][at]).any(axis=1)
+            for model in np.intersect1d(rows.model, np.flatnonzero(is_open.any(axis=1))).tolist():
+                classes = np.flatnonzero(is_open[model]) if by_class else None
+                monitor.warn(_too_few(alpha, plan.models.describe(model), classes))
         return _Learned(passes.classes, thresholds)
 
     def compute(self, part: SliceView, calibrator: Calibrator) -> MetricValues:
@@ -185,11 +183,29 @@ class Conformal(Study):
         for (calibrator, method), table in self.learned.thresholds.items():
             if calibrator not in self.plan.calibrators or calibrator.name == "fixed":
                 continue
-            for model, column in np.ndindex(table.shape[1:]):
-                found = (None if math.isinf(q) else q for q in table[:, model, column].tolist())
+            for model, column in np.ndindex(table.shape[1:3]):
+                own = table[:, model, column, slice(None) if self.settings.by_class else 0]
+                found = np.where(np.isinf(own), np.array(None), own).tolist()
                 of_fit = stored.setdefault((calibrator.name, model, column), {THRESHOLDS: {}})
                 of_fit[THRESHOLDS][method] = dict(zip(map(repr, alphas), found, strict=True))
         return stored
+
+
+def _thresholds(plan: Plan, rows: _FitRows, classes: int) -> dict[tuple[Calibrator, str], Floats]:
+    """Find the thresholds of each model and class, as `_Learned` has them."""
+    alphas, models = plan.studies[Conformal.name].alphas, plan.models.size
+    shape = len(alphas), models, 1 + len(plan.fold_names), classes
+    thresholds = {scoring: np.full(shape, np.inf) for scoring in rows.scores}
+    groups = rows.model if rows.label is None else rows.model * classes + rows.label
+    for group, members in enumerate(rows_by_code(groups, models * classes)):
+        model, label = divmod(group, classes)
+        of_group = rows if models * classes == 1 else take(rows, members)
+        for column in range(shape[2]) if len(members) else ():
+            own = take(of_group, of_group.fold != column - 1) if column else of_group
+            for scoring, (at, alpha) in itertools.product(rows.scores, enumerate(alphas)):
+                found = threshold(own.scores[scoring], own.weight, alpha)
+                thresholds[scoring][at, model, column, label] = found
+    return thresholds
 
 
 def _scorer_of_folds(plan: Plan) -> Scorer:
@@ -205,9 +221,10 @@ def _scorer_of_folds(plan: Plan) -> Scorer:
     return Scorer(inner, fits)
 
 
-def _too_few(alpha: float, whose: str) -> str:
+def _too_few(alpha: float, whose: str, classes: Indices | None) -> str:
     fewest = math.ceil(round(1 / alpha, 9)) - 1
-    return f"At α = {alpha:g}, sets{whose} hold every class: a threshold needs {fewest:,} fit rows."
+    held = "every class" if classes is None else f"the classes {listing(classes.tolist(), 5)}"
+    return f"At α = {alpha:g}, sets{whose} hold {held}: a threshold needs {fewest:,} fit rows."
 
 
 def _scorings(plan: Plan) -> list[tuple[Calibrator, str]]:

@@ -29,7 +29,7 @@ _FOLDS, _STEPS, _SUREST = 5, 8, 1e-4
 
 
 class UncalibratedSide:
-    """The side of `none` in each comparison, for one slice or several."""
+    """The side of compare.calibrator in each comparison, for one slice or several."""
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class UncalibratedSide:
         self._curves = curves  # each model's Platt curves, kept for all of its slices
         self._lows: dict[MetricKey, Floats] = {}
         is_wanted = part.bootstrap.resamples and "ece" in part.plan.metrics
+        is_wanted = is_wanted and part.plan.compare.calibrator == NONE.name
         self._is_wanted = is_wanted and not all(one.is_identity for one in calibrators)
 
     def see(self, calibrator: Calibrator, bins: Bins) -> None:
@@ -62,7 +63,7 @@ class UncalibratedSide:
         self._lows[key] = with_phantom(signed, weight, -1, bins.sample)
 
     def against(self, ours: MetricValues, plain: MetricValues) -> MetricValues:
-        """Give the values of `none`, with the low draws of ECE that bound the difference best."""
+        """Give its values, and for `none` the low draws of ECE that bound the difference best."""
         values = {
             key: value
             for key, value in plain.items()

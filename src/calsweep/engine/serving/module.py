@@ -1,20 +1,23 @@
 """A fitted calibrator on new predictions: for `calsweep apply`, and as a torch module."""
 
+import functools
 import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from calsweep.calibrate.curves import Parameters
-from calsweep.calibrate.maps import Uncalibrated, calibrate, on_device
-from calsweep.core.arrays import Codes
+from calsweep.calibrate.curves import CHOICE, Parameters
+from calsweep.calibrate.maps import Uncalibrated, calibrate, on_device, picked
+from calsweep.core.arrays import Codes, map_arrays, send
 from calsweep.core.errors import InputError
 from calsweep.data.kinds import InputKind
 from calsweep.engine.serving.stored_fit import StoredFit
 from calsweep.kernels.rows import working_dtype
+from calsweep.stats.summary.rows import BEST
 
 # The score kernel's confidence, on which bins were fitted, is this near torch's in log-odds.
 _EDGE_SLACK = 1e-5
@@ -40,13 +43,15 @@ def as_tensors(parameters: Parameters, kind: InputKind, device: torch.device) ->
 
 def serve(
     name: str,
-    fits: Sequence[Parameters],
+    fits: Sequence[Parameters | None],
     groups: Codes | None,
     kind: InputKind,
     prepared: Tensor,
     lengths: Tensor | None = None,
 ) -> Served:
     """Calibrate what `kind.prepare` gives, by `maps.calibrate` and with no kernel of ours."""
+    if name == BEST.name:
+        return _serve_choices(fits, groups, kind, prepared, lengths)
     largest = prepared.amax(1) if prepared.ndim == 2 else prepared
     invalid = ~largest.isfinite() if kind.stores_logits else largest.isnan()
     if name == "none":
@@ -65,6 +70,20 @@ def serve(
     return Served(probabilities, chosen, confidence, invalid)
 
 
+def _serve_choices(
+    fits: Sequence[Any], groups: Codes | None, kind: InputKind, *rows: Any
+) -> Served:
+    """Serve each model's rows with the calibrator that `best` has chosen for it."""
+    assert groups is not None
+    names, places = np.unique([fit[CHOICE] for fit in fits], return_inverse=True)
+    served = [
+        serve(name, [fit if fit[CHOICE] == name else None for fit in fits], groups, kind, *rows)
+        for name in names.tolist()
+    ]
+    which = send(places[groups], served[0].invalid.device)
+    return map_arrays(functools.partial(picked, which), *served)  # type: ignore[no-any-return]
+
+
 class CalibratorModule(torch.nn.Module):
     """Predictions in, probabilities out. Its parameters are buffers, and stay in float64."""
 
@@ -73,15 +92,16 @@ class CalibratorModule(torch.nn.Module):
     def __init__(self, fit: StoredFit) -> None:
         super().__init__()
         (parameters,) = fit.models.values()
-        self._name, self._kind = fit.calibrator, fit.input_kind()
+        self._kind = fit.input_kind()
         tensors = as_tensors(parameters, self._kind, torch.device("cpu"))
+        self._name = tensors.pop(CHOICE, fit.calibrator)
         self._fitted = list(tensors)
         # Some, such as `to`, are also the names of a module's methods.
         for name, value in tensors.items():
             buffer = torch.as_tensor(value, dtype=torch.float64, device="cpu")
             self.register_buffer(f"fitted_{name}", buffer)
         data = self._kind.data
-        of_fit = [fit.calibrator, fit.kind, fit.target, fit.classes]
+        of_fit = [self._name, fit.kind, fit.target, fit.classes]
         text = json.dumps([*of_fit, data.scale, data.normalize, data.clip]).encode()
         self.register_buffer("settings", torch.tensor(list(text), dtype=torch.uint8, device="cpu"))
 

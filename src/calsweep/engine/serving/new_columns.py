@@ -75,7 +75,7 @@ class _Sets:
     def __init__(self, fit: StoredFit) -> None:
         self._seed = record.settings_in(fit.config)["split"]["seed"]
         models = [parameters.get(THRESHOLDS, {}) for parameters in fit.models.values()]
-        self._thresholds: dict[tuple[str, str], Floats] = {}
+        self._thresholds: dict[tuple[str, str], Floats] = {}  # [models], or [models, K]
         for method, alphas in models[0].items():
             for alpha in alphas:
                 by_model = np.array([model[method][alpha] for model in models], float)

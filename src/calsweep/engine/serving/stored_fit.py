@@ -113,6 +113,8 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
     fits = fits.filter(pc.field("job") == job["job"])
     names = list(dict.fromkeys(fits["calibrator"].to_pylist()))
     fitted = [name for name in names if name != "none"] or names  # it has only thresholds
+    if "best" in fitted:
+        fitted = ["best"]
     if fitted == ["temperature", "platt"]:  # as a confidence has by default
         gated = record.settings_in(job["config"])["gate"]["calibrator"]
         fitted = [gated] if gated in fitted else fitted[:1]

@@ -42,7 +42,7 @@ class Calibrator(NamedTuple):
         return NONE if self.is_identity else self
 
 
-NONE = Calibrator("none")
+NONE, BEST = Calibrator("none"), Calibrator("best")
 SumsKey = tuple[str, Calibrator | None]  # None for sums that all calibrators share
 
 
