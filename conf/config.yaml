@@ -19,6 +19,8 @@ data:
   answers: null           # a list of sampled answers, whose commonest is scored; goes with `label`
   uncertainty: null       # a score of any range, where higher is less sure; goes with `correct`
 
+  members: false          # true: each row has an ensemble's [members, classes], which are averaged;
+                          # or the column or capture that tells apart the members' own rows
   confidence_pattern: null  # a regular expression with one group, for a confidence inside text
   sequence: sum           # or mean: how token_logprobs become one logprob
 
@@ -43,6 +45,8 @@ data:
   by: []                  # columns that tell models apart; each model is calibrated by itself
   abstained: auto         # a column that is true where the model held back, which is not right
   unanswered: auto        # the same, where it gave no prediction, as after an error or a refusal
+  ood: null               # a column that is true for rows from outside the distribution, which need
+                          # no label, and count only in the study ood
   due: all                # a model owes the rows of labels_path, and the units and slices that
                           # others have; own, for models on different test sets
   time_zone: UTC          # in which days begin, and in which a time that names no zone is read
@@ -74,6 +78,7 @@ binning:                  # every count is evaluated under every scheme
                           # unless you set `scheme`
 
 metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has them all
+rank_by: confidence       # or entropy, mutual_information: the order of auroc, aurc and augrc
 row_metrics: {}           # {cost: {_target_: my.module.cost}}: the mean of f(probabilities, labels)
 ways: {}                  # {stated: {confidence: reply}, sampled: {answers: samples}}: a job for each
                           # way of getting a confidence, compared with the first or compare.baseline
@@ -81,8 +86,8 @@ slices: []                # columns whose values are reported apart; [[a, b]] cr
 slice_bins: {}            # {age: 4} slices numbers or times at quantiles; {age: [18, 65]} and
                           # {day: [2026-03-01]} at edges; {day: 1mo} by the calendar
 studies: []               # tail, drift, robustness, judges, repeats, severity, abstention, routing,
-                          # verification, evidence, discover, conformal, monitor; each has settings
-                          # under its name
+                          # verification, evidence, discover, conformal, ood, monitor; each has
+                          # settings under its name
 
 bootstrap:
   resamples: 1000         # 0 turns intervals off

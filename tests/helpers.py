@@ -18,8 +18,12 @@ from calsweep.config.documents import read_given
 from calsweep.config.groups import PACKAGED, OwnConfigs
 from calsweep.stats import metrics
 
-# Those of one label a row.
-METRICS = {name: metric for name, metric in metrics.METRICS.items() if name != "macro_ece"}
+# Those of one model, and one label a row.
+METRICS = {
+    name: metric
+    for name, metric in metrics.METRICS.items()
+    if name not in ("macro_ece", "mutual_information")
+}
 BASIC_METRICS = "metrics=[accuracy,confidence,gap,nll,brier,ece,rmsce,mce]"
 
 

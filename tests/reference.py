@@ -122,6 +122,7 @@ def every_metric(probabilities, labels, weights, bins=15, positive=False, scalar
         weights=weights,
     )
 
+    found["entropy"] = share @ -np.log(probabilities**probabilities).sum(axis=1)
     found["observed_expected"] = share @ y / (share @ c) if share @ c else None
     numbers = bin_numbers(c, bins)
     members = [numbers == number for number in np.unique(numbers)]

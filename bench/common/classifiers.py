@@ -15,7 +15,7 @@ from common import population
 Floats = npt.NDArray[np.float64]
 
 BINS = population.BINS
-OF_ONE_LABEL = [name for name in METRICS if name != "macro_ece"]
+OF_ONE_LABEL = [name for name in METRICS if name not in ("macro_ece", "mutual_information")]
 WITH_INTERVALS = [name for name in OF_ONE_LABEL if METRICS[name].draws]
 _POPULATION = 2_000_000
 _SHARED = 0.7  # the share of a row's logits and luck that it has from its cluster

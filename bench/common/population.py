@@ -31,6 +31,7 @@ def metrics(
         "observed_expected": right.mean() / confidence.mean(),
         "nll": -(true * np.log(np.maximum(stated, clip))).sum(axis=1).mean(),
         "brier": brier,
+        "entropy": special.entr(stated).sum(axis=1).mean(),
         "classwise_ece width": np.mean([np.abs(sums).sum() for sums in by_class]) / len(true),
         "majority_accuracy": frequencies.max(),
         "brier_skill": 1 - brier / (1 - frequencies @ frequencies),

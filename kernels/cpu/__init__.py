@@ -9,6 +9,7 @@ from calsweep.kernels.cpu.grouping import count_ordered_pairs, count_runs, first
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs, hash_texts
 from calsweep.kernels.cpu.index import Index
 from calsweep.kernels.cpu.levels import from_levels, to_levels
+from calsweep.kernels.cpu.members import average
 from calsweep.kernels.cpu.resample import draws, resample, resample_rows
 from calsweep.kernels.cpu.score import score, sum_scores
 from calsweep.kernels.cpu.score_sums import add_scores
@@ -28,6 +29,7 @@ __all__ = [
     "add_columns",
     "add_derivatives",
     "add_scores",
+    "average",
     "count_at_least",
     "count_below",
     "count_ordered_pairs",

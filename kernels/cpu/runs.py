@@ -69,9 +69,35 @@ def check_repetitions(data: Array, count: int, length: int, until_row: int) -> i
 
 
 @kernel
+def check_nested_repetitions(data: Array, count: int, length: int, inner: int, done: int) -> int:
+    """Check `count` levels of rows of `length` values in lists of `inner`, from the `done`-th of a
+    row on. They must be 0 where a row starts, 1 where another list does, and else 2."""
+    at, lists = 0, length // inner
+    until, coming = -done % inner, -(-done // inner) % lists  # the next list, in its row
+    while count:
+        run, is_packed, start, at = _run(data, at, 2)
+        if run < 0:
+            return DAMAGED
+        run, place = min(run, count), 0
+        count -= run
+        while place < run:
+            byte = _byte(data, start + (place >> 2) * is_packed)
+            level, alike = (byte >> 2 * (place & 3) & 3, 1) if is_packed else (byte, run - place)
+            if is_packed and byte == 0b10101010:
+                alike = min(4 - (place & 3), run - place)
+            if level == 2 and alike <= until:
+                until, place = until - alike, place + alike
+            elif level == min(coming, 1) and not until:
+                until, coming, place = inner - 1, coming + 1 if coming + 1 < lists else 0, place + 1
+            else:
+                return DIFFERENT
+    return at
+
+
+@kernel
 def check_definitions(data: Array, count: int, level: int) -> int:
-    """Check that `count` levels all are `level`, the greatest, which is 1, 2 or 3."""
-    at, width = 0, 1 + (level > 1)
+    """Check that `count` levels all are `level`, the greatest, which is from 1 to 7."""
+    at, width = 0, 1 + (level > 1) + (level > 3)
     packed = 255 // ((1 << width) - 1) * level
     while count:
         run, is_packed, start, at = _run(data, at, width)
@@ -79,7 +105,12 @@ def check_definitions(data: Array, count: int, level: int) -> int:
             return DAMAGED
         run = min(run, count)
         count -= run
-        if is_packed:
+        if is_packed and width == 3:  # eight levels take three bytes
+            for group in range(0, run, 8):
+                levels = np.int64(_word(data, start + group * 3 // 8, start + group * 3 // 8 + 3))
+                if (levels ^ 0o11111111 * level) & (1 << 3 * min(8, run - group)) - 1:
+                    return DIFFERENT
+        elif is_packed:
             wrong, whole, rest = 0, start + run * width // 8, run * width % 8
             for place in range(start, whole):
                 wrong |= _byte(data, place) ^ packed

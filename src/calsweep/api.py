@@ -1,5 +1,6 @@
 """calsweep from Python."""
 
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -102,6 +103,7 @@ def evaluate(
     Args:
         logits: A torch tensor or numpy array: [rows, classes], [batch, seq, vocab] or more
             dimensions, or [rows] for a binary logit. Or a frame with a column for each class.
+            Under `data.members=true`, an axis of members comes just before the classes.
         labels: Each prediction's label, in the shape of the logits without their classes.
         overrides: Settings as `key=value`.
         probs: In the place of `logits`, probabilities.
@@ -119,8 +121,10 @@ def evaluate(
     with devices.torch_as_it_starts():
         arguments = Arguments(logits, probs, confidence, labels, correct, data, class_dim).joined()
         given = in_memory.listed(overrides), read_given(config)
-        kind = arguments.role, arguments.has_sequences
-        variants = in_memory.variants_for(*given, *kind, lambda: arguments.names)
+        compose = functools.partial(in_memory.variants_for, *given, arguments.role)
+        variants = compose(arguments.has_sequences(), lambda: arguments.names)
+        if variants[0].config.data.members is True:  # whose axis is no sequence
+            variants = compose(arguments.has_sequences(has_members=True), lambda: arguments.names)
     every = [_evaluated(arguments, variant) for variant in variants]
     results = every[0] if len(every) == 1 else joined(every)
     warn(list(dict.fromkeys(text for texts in results.jobs["warnings"] for text in texts)))

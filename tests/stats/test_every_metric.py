@@ -42,7 +42,7 @@ def assert_as_the_reference(found, expected, is_weighted):
 
 def test_the_presets_have_them_all():
     both = (compose([f"sweep={name}"])[0].config.metrics for name in ("metrics", "risk"))
-    assert {"separation", "observed_expected"}.union(*both) == METRICS.keys()
+    assert {"separation", "observed_expected", "entropy"}.union(*both) == METRICS.keys()
 
 
 @settings(max_examples=40)

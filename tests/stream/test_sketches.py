@@ -11,7 +11,7 @@ from helpers import METRICS, value, warnings_of
 from loops import assert_near, fed, keys, predictions
 
 LOGITS, LABELS = predictions(1500, 300)
-TOP_LABEL = [name for name in METRICS if name not in ("classwise_ece", "calibration_p")]
+TOP_LABEL = [name for name in METRICS if name not in ("classwise_ece", "entropy", "calibration_p")]
 
 
 def both(logits, labels, *overrides, **data):

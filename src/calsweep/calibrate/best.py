@@ -78,11 +78,15 @@ def _require_rows(plan: Plan, fits: Calibrators) -> None:
 def _candidates(plan: Plan, classes: int) -> list[str]:
     """List the other calibrators, or without two of them all that apply. The simplest is first."""
     offers = set.intersection(*(kind.offers for kind in plan.kinds))
-    usable = [name for name, needs in CALIBRATORS.items() if offers.issuperset(needs or [CONFIDENCE])]
+    usable = [
+        name for name, needs in CALIBRATORS.items() if offers.issuperset(needs or [CONFIDENCE])
+    ]
     usable = [name for name in usable if name not in ("fixed", BEST.name)]
     names = [name for name in usable if name in plan.calibrator_names]
     if len(names) < 2:
-        names += (n for n in usable if n not in names and (classes <= _MOST_CLASSES or n not in MATRICES))
+        names += (
+            n for n in usable if n not in names and (classes <= _MOST_CLASSES or n not in MATRICES)
+        )
     return sorted(names, key=lambda name: (name != "temperature", usable.index(name)))
 
 

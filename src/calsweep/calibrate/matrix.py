@@ -169,11 +169,13 @@ class _Coordinates:
         change, of_bias = point.reshape(self._scale.shape) * self._scale, sums["bias"][:, None]
         gradient = np.hstack([sums["weights"] - of_bias * self._mean, of_bias])
         pull = self._ridge * change
-        return float(sums["nll"] + (pull * change).sum()), ((gradient + 2 * pull) * self._scale).ravel()
+        return float(sums["nll"] + (pull * change).sum()), (
+            (gradient + 2 * pull) * self._scale
+        ).ravel()
 
 
 def fit_matrices(name: str, plan: Plan, passes: Passes, start: TemperatureFits) -> Fits:
-    places: list[Place] = list(map(tuple, np.argwhere(start.in_use).tolist()))
+    places = [(model, column) for model, column in np.argwhere(start.in_use).tolist()]
     size = passes.classes * (passes.classes + 1)
     way_out = "Use fewer models or folds, or the calibrator vector."
     limits.enforce(len(places) * size, limits.MATRIX_PARAMETERS, f"Parameters of `{name}`", way_out)

@@ -35,6 +35,7 @@ def completed(config: Config) -> Config:
         config = _with_more(config, "slices", [[CLASS]])
         if "metrics" not in config.origins.typed:
             config = _with_more(config, "metrics", ["macro_ece"])
+    config = _with_uncertainties(config)
     for column in *config.slice_bins, *config.compare.reference:
         if not any(column in crossed for crossed in config.slices):
             config = _with_more(config, "slices", [[column]])
@@ -69,6 +70,17 @@ def _with_label_apart(config: Config) -> Config:
     if config.data.labels_path and config.data.label in own:
         return with_values(config, {"data.label": OF_LABELS_PATH + config.data.label})
     return config
+
+
+def _with_uncertainties(config: Config) -> Config:
+    """Add the metrics that an ensemble has by default, and those of `rank_by`."""
+    is_default = "metrics" not in config.origins.typed
+    added: list[str] = []
+    if config.data.members and is_default:
+        added += "entropy", "mutual_information"
+    if config.rank_by != "confidence":
+        added += [config.rank_by, "auroc", "aurc", "augrc"] if is_default else [config.rank_by]
+    return _with_more(config, "metrics", dict.fromkeys(added))
 
 
 def _with_more(config: Config, key: str, entries: Iterable[Any]) -> Config:
@@ -109,6 +121,8 @@ def _with_study(config: Config, study: type[Study]) -> Config:
         time = needs.schedule.column
         others = ([name for name in crossed if name != time] for crossed in config.slices)
         config = with_values(config, {"slices": list(filter(None, others))})
+    if needs.outside and not config.data.ood:
+        config = with_values(config, {"data.ood": "ood"})
     if needs.agents:
         config = with_values(_with_more(config, "data.by", [needs.agents]), {"data.due": "own"})
     uses: dict[str, Use] = {}

@@ -1,5 +1,6 @@
 """Check a config's choices, ranges and limits, which its types do not express."""
 
+import itertools
 import math
 import re
 import zoneinfo
@@ -35,6 +36,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "gate.slices": ("each", "pooled"),
     "gate.looks": ("auto", "once", "many"),
     "metrics": (*METRICS, "temperature"),
+    "rank_by": ("confidence", "entropy", "mutual_information"),
     "studies": STUDIES,
 }
 _RANGES: dict[str, tuple[float, float]] = {
@@ -142,6 +144,12 @@ def _check_data(config: Config) -> None:
         _require(data.success, config, "data.success", "have at least one entry")
         is_alone = data.pass_mark is None and not data.prediction
         _require(is_alone, config, "data.success", "not go with data.pass_mark or data.prediction")
+    _require(
+        isinstance(data.members, bool | str), config, "data.members", "be true, false or a column"
+    )
+    is_apart = data.members not in (*data.by, *(data.id or ()), *itertools.chain(*config.slices))
+    demand = "not be in data.by, data.id or slices too, as the members become one prediction"
+    _require(is_apart, config, "data.members", demand)
     if data.time_zone != "UTC":
         is_known = data.time_zone in zoneinfo.available_timezones()
         _require(is_known, config, "data.time_zone", "name a zone, such as Europe/Berlin")

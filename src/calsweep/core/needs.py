@@ -18,6 +18,7 @@ CONFIDENCE = Offer("a confidence")
 ORDER = Offer("a confidence or an uncertainty")  # by which rows can be ranked
 EVERY_CLASS = Offer("every class's probability")
 STORED_PREDICTIONS = Offer("every class")  # as the model gave them, and not reduced to sketches
+MEMBERS = Offer("an ensemble's members")
 TRUE_CLASS = Offer("every row's true class")
 WHOLE_OUTCOMES = Offer("outcomes of 0 or 1")
 ONE_LABEL = Offer("one label a row")
@@ -84,6 +85,7 @@ class Needs:
     # Rows that would otherwise be refused, or read in another way.
     unlabelled: bool = False  # evaluated rows may lack a label, and their predictions are kept
     unlabelled_elsewhere: bool = False  # so may the rows of other splits
+    outside: bool = False  # the rows of data.ood are read, and not ignored
     judged: bool = False  # a judge's verdict on every row is corrected by the labelled ones
     propensity_bins: int = 0  # if labelled rows stand for the others: in how many bins
     predictions_only: bool = False  # no row needs an outcome, and none is read

@@ -58,6 +58,8 @@ class Data:
     judge: str | None = None
     time_zone: str = "UTC"
     day_first: bool | None = None
+    ood: str | None = None
+    members: Any = False  # true, or the name of a column
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,7 @@ class Config:
     memory_gb: Any  # a number, or "auto"
     resume: bool
     cluster: Cluster
+    rank_by: str = "confidence"
     slice_bins: dict[str, Any] = field(default_factory=dict)
     row_metrics: dict[str, Any] = field(default_factory=dict)
     ways: dict[str, Any] = field(default_factory=dict)
@@ -213,6 +216,11 @@ class Config:
 
     def fits_any(self) -> bool:
         return self.needs.fit or bool(set(self.calibrators) - {"none", "fixed"})
+
+
+def column_of_members(config: Config) -> str | None:
+    members = config.data.members
+    return members if isinstance(members, str) else None
 
 
 def looks_often(gate: GateSettings, studies: Collection[str]) -> bool:

@@ -25,6 +25,7 @@ class Decoded(NamedTuple):
     keys: BatchKeys
     columns: dict[str, pa.Array]  # that the plan keeps
     decoder: str | None
+    information: Tensor | None = None  # of an ensemble
 
 
 class Batch:
@@ -53,7 +54,7 @@ class Batch:
             self._stored = values[rows]
         else:
             self._stored = values.index_select(0, send(rows, values.device))
-        self.compact = decoded.keys[rows]
+        self._rows, self.compact = rows, decoded.keys[rows]
         width = self.kind.classes_in(values)
         self.classes = np.array([width], np.int32) if lengths is None else lengths[rows]
         self._is_ragged = lengths is not None
@@ -146,6 +147,12 @@ class Batch:
             values = values.masked_fill(self.send(self._unfit).view(by_row), math.nan)
         return self.kind.prepare(values, self.lengths)
 
+    @cached
+    def information(self) -> Tensor:
+        """The mutual information [n] of an ensemble's members."""
+        every, rows = self.send(self._decoded.information), self._rows
+        return every[rows if isinstance(rows, slice) else self.send(rows)]  # type: ignore[no-any-return]
+
     def columns(self) -> dict[str, pa.Array]:
         rows = self.compact.numbers - self._decoded.block.start
         return {name: column.take(rows) for name, column in self._decoded.columns.items()}
@@ -214,6 +221,13 @@ class Batch:
     def _describe(self, row: int) -> InputError:
         label, kind = int(self.compact.label[row]), self.kind
         classes = int(np.broadcast_to(self.classes, len(self.compact))[row])
+        if kind.data.members is True and not kind.is_vector and label > 1:
+            return self._bad_label(
+                row,
+                f"the label is {label}, and under data.members=true a flat list has each member's "
+                "binary score. Give each row [members, classes]. Or if each member has a row or a "
+                "file of its own, name their column, as in data.members=seed.",
+            )
         if classes and not 0 <= label < classes:
             return self._bad_label(
                 row,

@@ -354,7 +354,8 @@ class Passes:
             for block in self._feed.blocks(raw.start, raw.rows, raw.predictions):
                 rows = slice(block.start - raw.start, block.start - raw.start + len(block.values))
                 columns = {name: raw.keys[name][rows] for name in kept}
-                yield Decoded(block, keys[rows], columns, raw.decoder)
+                information = None if raw.information is None else raw.information[rows]
+                yield Decoded(block, keys[rows], columns, raw.decoder, information)
 
     def _with_groups(self, raw: RawBatch, keys: BatchKeys) -> BatchKeys:
         return self._plan.with_groups(keys, raw.keys) if self._dataset.reader.is_evaluated else keys

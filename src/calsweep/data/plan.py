@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep.core.arrays import Codes
-from calsweep.core.lazy import torch
+from calsweep.core.lazy import cpu, torch
 from calsweep.core.needs import Needs
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import Split
@@ -176,6 +176,9 @@ class DataPlan:
         if fold is not None and has_unscored and not self.has_judge:
             # No fit has seen these rows, so any will do. A judge's must be scored as the others.
             fold *= keys.has_role(Role.EVALUATED)
+        if fold is not None and census.rows[Role.OUTSIDE]:  # to be scored as the others are
+            dealt = cpu.hash_into(keys.units, self.fold_seed, self.fold_count).astype(np.int8)
+            fold = np.where(keys.has_role(Role.OUTSIDE), dealt, fold)
         slices = tuple(slicing.find(keys, columns) for slicing in self.slicings[1:])
         return dataclasses.replace(keys, fold=fold, slices=slices)
 

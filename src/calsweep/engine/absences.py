@@ -6,6 +6,7 @@ Models that share no unit, or no slice of a column, are taken to be on different
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ import polars as pl
 from calsweep.core.arrays import take
 from calsweep.core.lazy import cpu, scipy
 from calsweep.core.settings import Config
-from calsweep.data.keys import BatchKeys
+from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.counts import Grouped
 from calsweep.data.keys.reader import KeyReader
 from calsweep.data.keys.roles import weights_due
@@ -24,7 +25,7 @@ from calsweep.engine.datasets import open_keys
 from calsweep.io.read.columns import texts_by_row
 from calsweep.io.read.source import RawBatch, Source
 from calsweep.io.results.schema import WHOLE
-from calsweep.stats.account import DUE, Absences, Absent
+from calsweep.stats.account import DUE, OF_OUTSIDE, Absences, Absent
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary import Summary
 
@@ -53,7 +54,9 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
     greatest = census.weight_range[1]
     id_names = config.data.id or []
 
-    def of_batch(batch: tuple[RawBatch, BatchKeys]) -> dict[int, Grouped]:
+    sides = {False: DUE, True: (Role.OUTSIDE,)} if config.needs.outside else {False: DUE}
+
+    def of_batch(batch: tuple[RawBatch, BatchKeys]) -> dict[tuple[int, bool], Grouped]:
         raw, keys = batch
         weight = weights_due(keys, greatest)
         units, ids = keys.units, [raw.keys[name] for name in id_names]
@@ -65,14 +68,18 @@ def holdings(source: Source, config: Config, is_alone: bool, as_text: bool) -> p
         held = {}
         for slicing in slicings:
             codes = slicing.find(keys, raw.keys) if slicing.number else keys.models
-            rows = pl.DataFrame(take({"code": codes} | columns, keys.has_role(*DUE)))
-            rows = rows.with_columns(unit=pl.when("has_id").then("unit")).drop("has_id")
-            held[slicing.number] = Grouped(rows, ["code", "unit"])
+            for is_outside, roles in sides.items():
+                rows = pl.DataFrame(take({"code": codes} | columns, keys.has_role(*roles)))
+                rows = rows.with_columns(unit=pl.when("has_id").then("unit")).drop("has_id")
+                held[slicing.number, is_outside] = Grouped(rows, ["code", "unit"])
         return held
 
     partitions = [reader.read(partition, False, id_names) for partition in reader.partitions]
     held = reader.fold_keys("what each model has", partitions, of_batch)
-    return pl.concat(_named(held[slicing.number].frame(), slicing) for slicing in slicings)
+    return pl.concat(
+        _named(held[slicing.number, is_outside].frame(), slicing, is_outside)
+        for slicing, is_outside in itertools.product(slicings, sides)
+    )
 
 
 def absent_from_sums(plan: Plan, summary: Summary) -> Absences:
@@ -105,19 +112,21 @@ def _own_columns(reader: KeyReader) -> set[str | None]:
     return {*kind.truth_columns, *kind.columns, *answers, *reader.made_up}
 
 
-def _named(held: pl.DataFrame, slicing: Slicing) -> pl.DataFrame:
+def _named(held: pl.DataFrame, slicing: Slicing, is_outside: bool = False) -> pl.DataFrame:
     schema = {"model": pl.Int64, "by": pl.String, "slice": pl.String}
     names = pl.DataFrame([where.name for where in slicing.slices], schema, orient="row")
-    return names[held["code"]].hstack(held.drop("code"))
+    return names[held["code"]].hstack(held.drop("code")).with_columns(is_outside=is_outside)
 
 
 def absent_from(held: Sequence[pl.DataFrame], has_ids: bool) -> list[Absences]:
     """Find what the models of each source lack, given the `holdings` of them all."""
     every = pl.concat(one.with_columns(source=number) for number, one in enumerate(held))
     every = every.with_columns(who=pl.struct("source", "model").rank("dense").cast(pl.Int64) - 1)
-    named = every.drop_nulls("unit")
-    found = [*_absent_units(named)] if len(named) else []
-    found += _absent_slices(every, has_ids)
+    found: list[pl.DataFrame] = []
+    for (is_outside,), side in every.partition_by("is_outside", as_dict=True).items():
+        named, prefix = side.drop_nulls("unit"), OF_OUTSIDE if is_outside else ""
+        frames = [*(_absent_units(named) if len(named) else ()), *_absent_slices(side, has_ids)]
+        found += (frame.with_columns(by=prefix + pl.col("by")) for frame in frames)
     models = dict(every.select("who", pl.struct("source", "model")).unique().rows())
     absences: list[dict[tuple[int, str, str | None], Absent]] = [{} for _ in held]
     for who, by, value, *sizes in (row for frame in found for row in frame.rows()):

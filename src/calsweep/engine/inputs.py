@@ -11,6 +11,7 @@ from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Config
 from calsweep.data.join import LabelsFile, Last, join
 from calsweep.data.kinds.multilabel import CLASS, by_class
+from calsweep.data.members import averaged
 from calsweep.engine.partial import Partial
 from calsweep.io import storage
 from calsweep.io.read.files import FileSource, Parsed
@@ -102,7 +103,8 @@ def open_inputs(
 def as_evaluated(
     source: Source, match: Match, config: Config, reuse: Reuse, fit_source: Source | None = None
 ) -> tuple[Source, Source | None]:
-    """Give stored sources the columns and rows that data.labels_path and data.multilabel add."""
+    """Turn stored sources into what data.members, data.labels_path and data.multilabel make."""
+    source, fit_source = averaged(source, config), fit_source and averaged(fit_source, config)
     if config.data.labels_path:
         labels = _open_labels(source, match, config, reuse)
         source, fit_source = join(source, labels, config, match.captures, fit_source)

@@ -35,6 +35,7 @@ def match(config: Config, kind: InputKind, fit_kind: InputKind | None, monitor: 
     """Return the config as far as the evaluated source and the fit source can serve it."""
     _require_studies(config, kind)
     _require_temperatures(config, kind)
+    _require_an_order(config, kind)
     config, lacks = with_defaults_for(kind.role, config), _lacks_of(kind)
     if kind.has_only_order and set(config.calibrators) - {"none"}:
         _require_a_calibrated_gate(config, kind)
@@ -109,6 +110,11 @@ def _require_studies(config: Config, kind: InputKind) -> None:
                     f"{kind.source_name}: the study {name} needs {offer}, and "
                     f"{kind.why_not(offer)} {way_out}"
                 )
+
+
+def _require_an_order(config: Config, kind: InputKind) -> None:
+    if config.rank_by != "confidence":
+        kind.require(f"rank_by={config.rank_by}", METRICS[config.rank_by].needs)
 
 
 def _require_temperatures(config: Config, kind: InputKind) -> None:

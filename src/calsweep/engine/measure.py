@@ -14,13 +14,13 @@ from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import CONFIDENCE
 from calsweep.data.keys.slices import Slice
-from calsweep.engine.compare.baseline import Baseline, Comparer, References
-from calsweep.engine.compare.margins import Margins
+from calsweep.engine.compare.baseline import Baseline
 from calsweep.engine.compare.uncalibrated import UncalibratedSide
 from calsweep.engine.job_tables import add_account, add_calibrators
 from calsweep.engine.measurements import Measurements
+from calsweep.engine.pairings import Pairings
 from calsweep.gate.checks import Checks
-from calsweep.gate.rules import Rule, Ruling, has_margins
+from calsweep.gate.rules import Rule, Ruling
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.figures import Figures
 from calsweep.stats.judged.diagram import corrected_diagram, labelled_bins
@@ -36,7 +36,7 @@ from calsweep.stats.statistics.statistic import Statistic
 from calsweep.stats.statistics.view import SliceView, SummaryView
 from calsweep.stats.summary.rows import NONE, Calibrator
 from calsweep.studies import STUDIES
-from calsweep.studies.study import Measured
+from calsweep.studies.study import Measured, Study
 
 
 class Measurer:
@@ -99,6 +99,8 @@ def measure(
             measured.add(figures)
         add_calibrators(measured.tables, fits, summary, studies)
     for study in studies:
+        if study.view:
+            _add_own_slices(study, measured, baseline, monitor)
         for result in study.conclude():
             measured.add(result)
     return measured
@@ -125,16 +127,10 @@ class _Slices:
         baseline: Baseline | None,
         monitor: Monitor,
     ) -> None:
-        summary, plan = measurer.summary, measurer.summary.plan
+        summary = measurer.summary
         self._measurer, self._measured, self._fits = measurer, measured, fits
         self._curves: dict[int, Floats] = {}  # see UncalibratedSide
-        self._comparer = self._references = self._margins = None
-        if baseline or plan.compares_within:
-            self._comparer = Comparer(summary, measurer.values, baseline, monitor)
-        if plan.compare.reference:
-            self._references = References(summary, measurer.values, monitor)
-        if has_margins(measured.checks.rules):
-            self._margins = Margins(summary, self._comparer, measured.checks)
+        self._pairs = Pairings(summary, measurer.values, measured, baseline, monitor)
 
     def add_run(self, run: Sequence[Slice]) -> None:
         """Measure what is joint for all these slices at once, and then the rest one by one."""
@@ -147,7 +143,7 @@ class _Slices:
         self._add_units(together, calibrators)
         plan = summary.plan
         is_joint = _are_joint(plan.whole_metrics if run[0].is_whole else plan.metrics, plan)
-        if is_joint and not (studies or self._comparer or self._references or self._margins):
+        if is_joint and not (studies or self._pairs):
             return
         for at, where in enumerate(run):
             part = summary.of(where) if len(run) > 1 else together
@@ -159,7 +155,7 @@ class _Slices:
                 values = values | own[calibrator]
                 for study in studies:
                     study.note(part, calibrator, values)
-                self._compare(part, Figures(where, calibrator, values, part.sample, place=place))
+                self._pairs.add(part, Figures(where, calibrator, values, part.sample, place=place))
 
     def _add(
         self, part: SliceView, calibrators: Sequence[Calibrator], *, joint: bool
@@ -219,18 +215,29 @@ class _Slices:
             last = len(calibrators)
             self._measured.add(Figures(part.where, calibrators[0], units, part.sample, place=last))
 
-    def _compare(self, part: SliceView, figures: Figures) -> None:
-        measured, calibrator = self._measured, figures.calibrator
-        paired = self._comparer.pair(part, calibrator, figures.values) if self._comparer else None
-        if paired:
-            ours = figures._replace(values=paired.ours, sample=paired.sample)
-            measured.add_differences(ours, paired.theirs, "model", paired.baseline, paired.lacking)
-            measured.cautions.see_difference(paired.sample, paired.ours, paired.theirs)
-        if self._references:
-            for where, theirs in self._references.of(part, calibrator):
-                measured.add_differences(figures, theirs, "slice", where.value)
-        if self._margins:
-            measured.checks.add(self._margins.of(part, figures, paired))
+
+def _add_own_slices(
+    study: Study, measured: Measurements, baseline: Baseline | None, monitor: Monitor
+) -> None:
+    """Measure and compare the slices of a study's own view."""
+    view = study.view
+    assert view
+
+    def values(part: SliceView, calibrator: Calibrator, _: str | None = None) -> MetricValues:
+        return study.compute(part, calibrator)
+
+    def again(calibrator: Calibrator, where: Slice, _: str, strict: Bootstrap) -> MetricValues:
+        return values(view.of(where, strict), calibrator)
+
+    theirs = type(study)(baseline.summary, Monitor()).view if baseline else None
+    pairs = Pairings(view, values, measured, Baseline(theirs, values) if theirs else None, monitor)
+    for where in view.slices():
+        part = view.of(where)
+        for calibrator in view.calibrators_of(where.model):
+            remeasure = functools.partial(again, calibrator)
+            figures = Figures(where, calibrator, values(part, calibrator), part.sample, remeasure)
+            measured.add(figures)
+            pairs.add(part, figures)
 
 
 def _of_empty_slices(summary: SummaryView, monitor: Monitor) -> Iterator[Figures]:

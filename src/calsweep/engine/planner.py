@@ -64,6 +64,9 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     budget.require_room_for_rows(source, config, keeps)
 
     reading = plan_reading(inputs, kind, fit_kind, config, monitor)
+    if source.members > 1:
+        form = "probabilities" if kind.is_vector else "binary scores"
+        monitor.notes.append(f"Each prediction is the mean of {source.members:,} members' {form}.")
     reader, census = reading.evaluated
     is_open = inputs.more_may_follow and not inputs.earlier  # any later row may set a flag
     has_flags = reader.abstained or reader.unanswered or kind.when_unanswered
@@ -89,6 +92,7 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
         insists_on_fit=_insists_on_fit(config),
         metrics=_metrics(metrics, config, census),
         whole_metrics=_metrics(metrics + _for_leaderboard(config, kind, has_truth), config, census),
+        rank_by=config.rank_by,
         traits=traits_with(config.studies) | own_metrics(config.row_metrics),
         studies={n: STUDIES[n].settings_in(config) for n in STUDIES if n in config.studies},
         compare=config.compare,
@@ -155,6 +159,8 @@ def _keeps_by_asker(config: Config, is_baseline: bool) -> dict[str, Keep]:
     keeps |= {f"the study {name}": needs.keep for name, needs in needs_by_study(config).items()}
     if "mass" in config.binning.scheme:
         keeps["binning.scheme=mass"] = Keep.LEVELS
+    if config.rank_by != "confidence":
+        keeps["rank_by"] = Keep.ROWS
     if config.compare.baseline is not None and not is_baseline:
         keeps["compare.baseline"] = Keep.ROWS  # to pair units
     if config.bootstrap.buckets is None and config.bootstrap.resamples:

@@ -21,8 +21,10 @@ LINE_LENGTH = 26  # of a label, which has two lines at most
 _MARKERS = "osD^vPX<>*"
 _DASHED, _DOTTED = (0, (4, 2)), (0, (1, 1.5))
 _DASHES: Any = "-", _DASHED, _DOTTED, "-.", (0, (8, 2)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 4))
-_CALIBRATORS = "uncalibrated", "temperature", "isotonic", "vector", "platt", "beta", "histogram"
-_CALIBRATORS += "matrix", "dirichlet", "best"
+_CALIBRATORS = (
+    *("uncalibrated", "temperature", "isotonic", "vector", "platt", "beta", "histogram"),
+    *("matrix", "dirichlet", "best"),
+)
 _CONTEXT, _MOST_MARKERS, _MOST_FAINT = 8, 25, 60
 
 

@@ -24,6 +24,7 @@ BY_K = "pass_hat_k", "pass_at_k"
 ECES = {POOLED_ECE} | {name for name, traits in traits_with(STUDIES).items() if traits.is_ece}
 
 _SPELLED = {name: name.upper() for name in ("ece", "rmsce", "mce", "nll", "auroc", "lac", "aps")}
+_SPELLED |= {name: name.upper() for name in ("ood", "aupr", "fpr95")}
 _SPELLED |= {"brier": "Brier score", "cox": "Cox"}
 # {0} is the figure's `param`, and {1} the same as a percentage.
 _WITH_PARAM = {

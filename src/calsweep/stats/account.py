@@ -38,6 +38,7 @@ class Absent(NamedTuple):
 
 
 Absences = Mapping[SliceName, Absent]
+OF_OUTSIDE = "\0"  # before the `by` of a slice's name, for its rows of data.ood
 
 
 def due_weights(plan: Plan, keys: BatchKeys | Keys) -> Floats:
@@ -161,7 +162,8 @@ class Account:
 
         `by_keys`, from the former, knows nothing of invalid predictions.
         """
-        self._plan, self.absences, self.by_unit, self.units = plan, absences, by_unit, units
+        self._plan, self._every_absence, self.by_unit, self.units = plan, absences, by_unit, units
+        self.absences = {n: absences[n] for n in absences if not n[1].startswith(OF_OUTSIDE)}
         # Judges vote on items with no label, which are not due to be scored.
         self._unlabelled = [] if plan.needs.unlabelled_elsewhere else [Fate.UNLABELLED]
         self._sums: list[Floats] = []
@@ -175,7 +177,7 @@ class Account:
             if plan.has_judge:
                 sums[1, :, Fate.SCORED] = (scored[1] - sums[1, :, Fate.UNLABELLED]).clip(min=0)
             self._sums.append(sums)
-        self.is_whole = not by_keys and not absences
+        self.is_whole = not by_keys and not self.absences
         if plan.source.listing:
             self._spread_the_absent(plan.source.listing)
 
@@ -207,6 +209,12 @@ class Account:
         unknown = {Fate.UNANSWERED, Fate.INVALID, _ABSENT, *self._unlabelled} - known
         lacking = weights[list(unknown)].sum()
         return float(lacking and lacking / (lacking + weights[list(known)].sum()))
+
+    def absent_outside(self, where: Slice) -> float:
+        """Return the share of a slice's rows from outside that only other models have."""
+        return self._every_absence.get(
+            (where.model, OF_OUTSIDE + where.by, where.value), Absent()
+        ).share
 
     def scored(self, where: Slice) -> int:
         """Count a slice's rows that have a score and a true outcome."""

@@ -16,6 +16,7 @@ from calsweep.core.settings import Config
 from calsweep.data import devices
 from calsweep.data.keys.find_id import with_found_id
 from calsweep.data.kinds.multilabel import by_class
+from calsweep.data.members import averaged
 from calsweep.engine import budget
 from calsweep.engine.inputs import Inputs
 from calsweep.engine.pipeline import summarise_so_far
@@ -86,7 +87,8 @@ class Held(NamedTuple):
 
     def expecting_more_like(self, chunk: Chunk, config: Config) -> Held:
         """Let `plus_usual` take plain tensors like those of this chunk, which was the last."""
-        if len(chunk.columns) != 2 or chunk.reduction or not self.first_rows.has_seen_all(config):
+        is_changed = chunk.reduction or config.data.members
+        if len(chunk.columns) != 2 or is_changed or not self.first_rows.has_seen_all(config):
             return self
         logits, labels = chunk.columns.values()
         return self._replace(usual=(logits.shape, logits.dtype, labels.shape, labels.dtype))
@@ -130,7 +132,9 @@ class Held(NamedTuple):
             end = end.plus(later.start)
         earlier = tuple(partial.in_types(layout) for partial in partials if partial)
         source = MemorySource(layout, state.chunks, state.start, end.rows, is_part=True)
-        inputs = Inputs(by_class(source, config), None, earlier=earlier, more_may_follow=True)
+        inputs = Inputs(
+            by_class(averaged(source, config), config), None, earlier=earlier, more_may_follow=True
+        )
         partial = summarise_so_far(inputs, config)
         every = (sums for part in partial.summary.slicings.values() for sums in part.sums.values())
         larger = 1 + sum(sums.nbytes for sums in every) // _SMALL_SUMMARY
@@ -143,7 +147,8 @@ class Held(NamedTuple):
         It waits for the device.
         """
         start = functools.reduce(Offset.after, self.pending.chunks, self.state.end)
-        source = by_class(MemorySource(layout, [chunk], start, is_part=True), config)
+        stored = MemorySource(layout, [chunk], start, is_part=True)
+        source = by_class(averaged(stored, config), config)
         config = with_found_id(config, [source])
         with devices.torch_as_it_starts():
             plan = make_plan(Inputs(source, None, more_may_follow=True), config, Monitor())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from calsweep.data.keys.predicted import is_sliced_by
 from calsweep.data.kinds import choose_kind
 from calsweep.data.kinds.labels import as_numbers
 from calsweep.data.kinds.reduced import KEEP_THE_LOGITS, ScoredLogits
+from calsweep.data.members.mean import INFORMATION, kind_of_a_member, mean_of
 from calsweep.engine.planner import keep_of
 from calsweep.io.read.chunks import Chunk
 from calsweep.io.read.memory import MemorySource
@@ -44,7 +46,9 @@ def form_for(config: Config, sketch: bool) -> Form | None:
     """Choose what wide logits may be reduced to under these settings, if anything."""
     by_study = {offer for needs in needs_by_study(config).values() for offer in needs.offers}
     data = config.data
-    if EVERY_CLASS in by_study or config.row_metrics or data.absent == "mask" or data.multilabel:
+    if EVERY_CLASS in by_study or config.row_metrics or data.absent == "mask":
+        return None
+    if data.multilabel or data.members or data.ood:
         return None
     if config.fits_any():
         return "sketches" if sketch else None
@@ -60,6 +64,8 @@ def may_shard(config: Config, sketch: bool) -> bool:
 
 def reducer_for(first: Chunk, config: Config, sketch: bool, shards: ClassShards | None) -> Reducer:
     """Choose what a loop keeps, by its first batch. Logits are kept where they take less room."""
+    if config.data.members is True:
+        return functools.partial(_averaged, config=config)
     label, form = config.data.label, form_for(config, sketch)
     classes = shards.classes if shards else first.classes
     if first.role != "logits" or label not in first.columns or form is None:
@@ -99,6 +105,21 @@ def sketched(chunk: Chunk, shards: ClassShards | None, label: str) -> Chunk:
         rows = _by_blocks(kernels.for_device(logits.device).sketch, logits, labels, is_fused=True)
     classes = shards.classes if shards else chunk.classes
     return _with_rows(chunk, rows, Reduction("sketches", "logits", classes, label))
+
+
+def _averaged(chunk: Chunk, _: ClassShards | None, config: Config) -> Chunk:
+    members, role = chunk.predictions, str(chunk.role)
+    if members is None or members.ndim < 2 or role == "confidence":
+        raise InputError(
+            "data.members=true needs logits or probs as a tensor or a numpy array: [rows, members, "
+            "classes], or [rows, members] for binary scores."
+        )
+    members = members[..., 0] if members.shape[2:] == (1,) else members
+    source = MemorySource(chunk.layout(), [])
+    kind = kind_of_a_member(source, role, [role], config.data, members.ndim == 3)
+    mean, information = mean_of(members, kind)
+    columns = chunk.columns | {role: mean, INFORMATION: information}
+    return dataclasses.replace(chunk, columns=columns, members=members.shape[1])
 
 
 def _kept(chunk: Chunk, shards: ClassShards | None) -> Chunk:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -93,6 +94,9 @@ class FirstRows(NamedTuple):
         values, by = chunk.predictions, config.data.by
         if values is None or self.has_seen_all(config):
             return self
+        if config.data.members is True and values.ndim > 1:  # the first stands for them all
+            values = values[:, 0, 0] if values.shape[2:] == (1,) else values[:, 0]
+            chunk = dataclasses.replace(chunk, columns=chunk.columns | {str(chunk.role): values})
         if config.data.multilabel or config.origins.has_typed_role(chunk.role):
             return self._replace(seen={(): None})
         seen, most = dict(self.seen), _MOST_VALUES // chunk.classes + FEWEST_ROWS

@@ -25,7 +25,7 @@ from calsweep.stats.summary import FarLabels, Summary
 from calsweep.stats.summary.frames import from_frames, to_frames
 from calsweep.stats.summary.rows import Calibrator
 
-VERSION = 3
+VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,9 @@ def _chunk(plain: Mapping[str, Any]) -> Chunk:
             columns[name] = _unpacked(column["arrow"])[0].combine_chunks()
     reduction = plain["reduction"] and Reduction(*plain["reduction"])
     shapes = list(map(tuple, plain["shapes"]))
-    return Chunk(columns, shapes, plain["role"], plain["has_sequences"], reduction)
+    return Chunk(
+        columns, shapes, plain["role"], plain["has_sequences"], reduction, plain.get("members", 0)
+    )
 
 
 def _plain_partial(partial: Partial) -> dict[str, Any]:
@@ -135,8 +137,7 @@ def _partial(plain: Mapping[str, Any], version: int) -> Partial:
         steps, rises, seen = plain["restarts"]
         restarts = Restarts(steps, rises, np.array(seen, np.int64).reshape(-1, 3))
     counts, span = np.array(plain["counts"]), plain.get("span")
-    if version < 3:  # which had no Role.SHOWN
-        counts = np.insert(counts, Role.SHOWN, 0)
+    counts = np.insert(counts, -1, [0] * (len(Role) + 1 - len(counts)))  # for the later roles
     partial = Partial(counts, slices, summary, plain["has_ids"], restarts, span and tuple(span))
     return partial._replace(
         remarks=dict(plain.get("remarks", {})),

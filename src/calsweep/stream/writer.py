@@ -44,16 +44,20 @@ class Writer:
     Args:
         path: A local path, or an s3:// or gs:// URI. What is there is replaced.
         sketch: Store 112 bytes for each row of logits, however many classes it has.
+        members: Each prediction has an ensemble's members before its classes, as under
+            `data.members=true`.
         per_rank: If torch.distributed is running, make `path` a folder with a file for each rank.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], sketch: bool = False, *, per_rank: bool = True
+        self, path: str | os.PathLike[str], sketch: bool = False, *, members: bool = False, per_rank: bool = True
     ) -> None:
         self._sketch, self._path = sketch, storage.locate(path)
         if self._path.path.lower().endswith(OTHER_FORMATS):
             raise InputError(f"{self._path}: the file is written as Parquet. Name it .parquet.")
-        self._config = in_memory.config_for([], (), None, False)
+        if sketch and members:
+            raise InputError("A sketch is of one model's logits. Leave out sketch= or members=.")
+        self._config = in_memory.config_for(["data.members=true"] if members else [], (), None, False)
         written, world = Written(), distributed.world() if per_rank else None
         if world is not None:
             run = distributed.name_of_run(self._path.identity)
@@ -96,7 +100,8 @@ class Writer:
             try:
                 chunk = arguments.chunk(self._config)
             except InputError as error:
-                raise InputError(str(error).replace(SEVERAL_LABELS, _SEVERAL_LABELS)) from None
+                said = str(error).replace(SEVERAL_LABELS, _SEVERAL_LABELS)
+                raise InputError(said.replace("set data.members=true", "pass members=True")) from None
             if not chunk.rows:
                 return
             with self._lock.on_stream(chunk):
@@ -193,7 +198,7 @@ class Writer:
             try:
                 if layout and chunks:
                     self._pending = Pending(layout)
-                    self._parts.add(*_row_group(chunks, layout))
+                    self._parts.add(*_row_group(chunks, layout, self._config.data.members))
                 if is_last:
                     self._parts.finish()
                 else:
@@ -206,9 +211,9 @@ class Writer:
                 self._parts.remove_earlier_files()
 
 
-def _row_group(chunks: Sequence[Chunk], layout: Chunk) -> tuple[pa.Table, int]:
+def _row_group(chunks: Sequence[Chunk], layout: Chunk, has_members: bool) -> tuple[pa.Table, int]:
     """Join batches into a table, and count its sequences if they are numbered here."""
-    schema, tables, sequences = _schema(layout), [], 0
+    schema, tables, sequences = _schema(layout, has_members), [], 0
     for chunk in chunks:
         columns = [_stored(name, chunk, layout) for name in layout.columns]
         columns += (chunk.generate(name, range(chunk.rows), sequences) for name in layout.generated)
@@ -239,7 +244,7 @@ def _stored_type(kind: pa.DataType) -> pa.DataType:
     return pa.int64() if pa.types.is_integer(kind) and kind != pa.uint64() else kind
 
 
-def _schema(layout: Chunk) -> pa.Schema:
+def _schema(layout: Chunk, has_members: bool = False) -> pa.Schema:
     def field(name: str) -> tuple[str, pa.DataType]:
         is_sketch = layout.reduction and name == layout.reduction.column
         return SKETCH_COLUMN if is_sketch else name, _stored_type(layout.type_of(name))
@@ -248,5 +253,6 @@ def _schema(layout: Chunk) -> pa.Schema:
         schema = pa.schema(map(field, [*layout.columns, *layout.generated]))
     except UnicodeError as error:
         raise InputError(f"A column's name cannot be stored: {error}. Rename it.") from None
-    settings = {"data.id": SEQUENCE} if layout.has_sequences else {}
+    settings: dict[str, Any] = {"data.id": SEQUENCE} if layout.has_sequences else {}
+    settings |= {"data.members": True} if has_members else {}
     return schema.with_metadata(settings_metadata(settings) | sketch_metadata(layout.reduction))

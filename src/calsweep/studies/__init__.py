@@ -13,6 +13,7 @@ from calsweep.studies.drift import Drift
 from calsweep.studies.evidence import Evidence
 from calsweep.studies.judges import Judges
 from calsweep.studies.monitoring import Monitoring
+from calsweep.studies.ood import Ood
 from calsweep.studies.repeats import Repeats
 from calsweep.studies.robustness import Robustness
 from calsweep.studies.routing import Routing
@@ -25,7 +26,7 @@ STUDIES: dict[str, type[Study]] = {
     study.name: study
     for study in (
         *(Tail, Drift, Robustness, Repeats, Severity, Abstention, Routing, Verification),
-        *(Evidence, Discover, Conformal, Judges, Monitoring),
+        *(Evidence, Discover, Conformal, Ood, Judges, Monitoring),
     )
 }
 

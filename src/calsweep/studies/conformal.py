@@ -151,7 +151,9 @@ class Conformal(Study):
                 chances = (held_out if calibrator in flexible else scored).probabilities(calibrator)
                 sets = Sets(chances, keys.row, seed, plan.method == "path")
                 scores |= {one: on_host(sets.scores(one[1], batch.labels)) for one in some}
-            rows = _FitRows(keys.model, keys.fold, keys.label if by_class else None, keys.weight, scores)
+            rows = _FitRows(
+                keys.model, keys.fold, keys.label if by_class else None, keys.weight, scores
+            )
             return [take(rows, batch.valid_rows(scored.invalid))]
 
         rows = concatenate(passes.fold([plan.fit_role], of_batch, "conformal scores", again=True))

@@ -85,6 +85,8 @@ class Study:
     flag: ClassVar[str | None] = None  # what its alarms are for, if the gate's wording names them
     # For each of `summary.all_rows`: the rows that it stands for, if only some have a label.
     stands_for: Floats | None = None
+    # If its slices have other rows than the job's: the view of them, which `compute` is given too.
+    view: SummaryView | None = None
 
     # With the config, before any job.
 

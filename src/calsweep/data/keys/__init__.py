@@ -28,6 +28,7 @@ class Role(enum.IntEnum):
     REJECTED_ELSEWHERE = 5
     IGNORED = 6
     SHOWN = 7  # would be evaluated, but its period is not judged
+    OUTSIDE = 8  # of the distribution: only the study ood sees it
 
 
 @dataclass(frozen=True, kw_only=True)

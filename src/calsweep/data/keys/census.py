@@ -144,7 +144,7 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
             added(last_rows, {start: last})
         for number, names in enumerate(reader.slicings, 1):
             counts = keys.has_role(Role.EVALUATED, Role.REJECTED)
-            chosen = counts | keys.has_role(Role.UNSCORED, Role.SHOWN)
+            chosen = counts | keys.has_role(Role.UNSCORED, Role.SHOWN, Role.OUTSIDE)
             by = crossed(keys, columns, names, models, reader.cuts)
             census.slices[number] = Distinct(by, chosen, counts, check_slices)
         if keys.period is not None:

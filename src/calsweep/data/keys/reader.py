@@ -109,7 +109,7 @@ class KeyReader(SettledKeys):
     def _keys(self, batch: RawBatch, sides: Constant, sole: int | None, seen: Units) -> BatchKeys:
         """Check and convert a batch's key columns. `sole` is its period, if that is known."""
         columns, data = batch.keys, self._data
-        rows, to_fit, to_evaluate, lacks_label = self._rows_in_use(batch, sides)
+        rows, to_fit, to_evaluate, lacks_label, is_outside = self._rows_in_use(batch, sides)
         abstained, unanswered = self._flags(columns, rows)
         blank = self._blank(columns, abstained, unanswered) if self.reads_outcomes else None
         unscored = _either(lacks_label, blank)
@@ -119,6 +119,13 @@ class KeyReader(SettledKeys):
                 rows.set_aside(missing(columns[name]) & unanswered)
             rows.reject(missing(columns[name]), name, "the value is null or NaN.")
         labels, observed = self._labels(columns, rows, unscored, blank)
+        if is_outside is not None:  # they need no outcome, but a weight and an id
+            rows.kept |= is_outside
+            labels, to_evaluate = (
+                np.where(is_outside, np.int32(0), labels),
+                to_evaluate | is_outside,
+            )
+            unscored = _either(unscored, is_outside)
         of_outcomes = self._weights_and_verdicts(columns, rows, to_evaluate, lacks_label, blank)
         if not self._finds_id:
             for name in self._id:
@@ -139,7 +146,7 @@ class KeyReader(SettledKeys):
             rows.ignore(to_fit & np.isin(units.with_models(unit, models), self._held_out))
         return BatchKeys(
             rows=batch.numbers,
-            role=roles.roles_of(rows, to_evaluate, unscored, is_shown),
+            role=roles.roles_of(rows, to_evaluate, unscored, is_shown, is_outside),
             period=period,
             label=labels,
             model=models,
@@ -231,8 +238,11 @@ class KeyReader(SettledKeys):
 
     def _rows_in_use(
         self, batch: RawBatch, sides: Constant
-    ) -> tuple[RowFilter, Mask, Mask, Mask | None]:
-        """Keep the rows that count, and mark those to fit on, to evaluate and with no label."""
+    ) -> tuple[RowFilter, Mask, Mask, Mask | None, Mask | None]:
+        """Keep the rows that count, and mark those to fit on, to evaluate and with no label.
+
+        Those from outside are not kept. It marks the ones of them that the study ood takes.
+        """
         if sides:
             to_fit, to_evaluate = (np.full(batch.rows, side) for side in sides)
             has_no_split = None
@@ -240,6 +250,13 @@ class KeyReader(SettledKeys):
             to_fit, to_evaluate, has_no_split = self._split(batch.keys, batch.rows)
         rows = RowFilter(self.source, batch.numbers, self._data.invalid == "drop")
         rows.kept = to_fit | to_evaluate
+        is_inside: Mask | bool = True
+        is_outside = None
+        if name := self.outside:
+            is_inside = ~read_flags(batch.keys[name], name, rows, "data.ood")
+            if self._needs.outside and self.is_evaluated:
+                is_due = to_evaluate if has_no_split is None else to_evaluate | has_no_split
+                is_outside = ~is_inside & is_due
         truth, lacks_label, is_spared = self.kind.truth_column, None, self._unlisted(batch)
         if truth and self._may_lack_labels:
             lacks_label = missing(batch.keys[truth])
@@ -249,11 +266,14 @@ class KeyReader(SettledKeys):
         elif is_spared is not None:
             rows.ignore(is_spared)
         if has_no_split is not None and self.split_column:
-            is_due = has_no_split if is_spared is None else has_no_split & ~is_spared
+            is_due = has_no_split & is_inside
+            is_due = is_due if is_spared is None else is_due & ~is_spared
             rows.kept |= is_due
             rows.reject(is_due, self.split_column, "the split is null or empty.")
             to_evaluate = to_evaluate | (is_due & self.is_evaluated)
-        return rows, to_fit, to_evaluate, lacks_label
+        if self.outside:
+            rows.kept &= is_inside
+        return rows, to_fit, to_evaluate, lacks_label, is_outside
 
     def _may_be_evaluated(self, batch: RawBatch) -> Mask:
         _, to_evaluate, has_no_split = self._split(batch.keys, batch.rows)
@@ -263,6 +283,8 @@ class KeyReader(SettledKeys):
         """Give the rows with no prediction the role of invalid ones, unless they were not due."""
         rows, weights = RowFilter(self.source, batch.numbers, drops=True), None
         rows.kept = self._may_be_evaluated(batch)
+        if self.outside and not self._needs.outside:
+            rows.ignore(as_numbers(batch.keys[self.outside]) == 1)
         if name := self.kind.truth_column:
             rows.ignore(self.kind.is_ignored(batch.keys[name]))
         if name := self._data.weight:

@@ -63,7 +63,11 @@ def weights_due(keys: BatchKeys | Keys, greatest: float) -> Floats:
 
 
 def roles_of(
-    rows: RowFilter, to_evaluate: Mask, unlabelled: Mask | None, is_shown: Mask | None = None
+    rows: RowFilter,
+    to_evaluate: Mask,
+    unlabelled: Mask | None,
+    is_shown: Mask | None = None,
+    is_outside: Mask | None = None,
 ) -> Role | np.ndarray:
     """Give each row's `Role`, or the one that all have. Outside the evaluated split, add 1."""
     is_elsewhere = ~to_evaluate if is_shown is None else ~to_evaluate | is_shown
@@ -72,6 +76,8 @@ def roles_of(
         roles = roles + np.int8(Role.UNSCORED) * unlabelled
     if is_shown is not None:
         roles = np.where(is_shown, np.int8(Role.SHOWN), roles)
+    if is_outside is not None:
+        roles = np.where(is_outside, np.int8(Role.OUTSIDE), roles)
     if not rows.kept.all():
         rejected = np.int8(Role.REJECTED) + is_elsewhere
         set_aside = np.where(rows.rejected, rejected, np.int8(Role.IGNORED))

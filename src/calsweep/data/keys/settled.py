@@ -22,7 +22,7 @@ from calsweep.data.keys.slices import QUANTILE_ROWS, Ranges, around_quantiles, s
 from calsweep.data.keys.splits import Sides
 from calsweep.data.keys.times import Calendar, TimeColumn, roundest
 from calsweep.data.kinds import InputKind
-from calsweep.data.kinds.labels import Columns
+from calsweep.data.kinds.labels import Columns, as_numbers
 from calsweep.data.kinds.multilabel import CLASS
 from calsweep.io.read.columns import Groups, floats, missing
 from calsweep.io.read.source import Buffers, Partition, RawBatch, Source
@@ -68,6 +68,7 @@ class SettledKeys:
         self.fold_column = split.fold_column if sides.method == "folds" else None
         self.abstained = roles.abstained_column(source, config)
         self.unanswered = source.optional(config, "unanswered")
+        self.outside = data.ood if self.is_evaluated or data.ood in source.names else None
         self.judge = data.judge if config.needs.judged and self.is_evaluated else None
         self.propensity = source.optional(config, "propensity") if config.needs.judged else None
         self.is_weighted = bool(data.weight or self.propensity)
@@ -129,6 +130,7 @@ class SettledKeys:
             *((f"data.{key}", column) for key, column in self._required.items()),
             ("data.abstained", self.abstained),
             ("data.unanswered", self.unanswered),
+            ("data.ood", self.outside),
             *(("slices", column) for columns in self.slicings for column in columns),
             ("split.column", self.split_column),
             ("split.fold_column", self.fold_column),
@@ -167,15 +169,15 @@ class SettledKeys:
         )
 
     def _fold_column(self, step: str, column: str, summarise: Callable[[RawBatch], Part]) -> Part:
-        """Add up `summarise` over batches of one column, and the split's."""
-        columns = list(dict.fromkeys([column, self.split_column or column]))
+        """Add up `summarise` over batches of one column, and those that `_sides_inside` takes."""
+        columns = list(dict.fromkeys([column, self.split_column or column, self.outside or column]))
         return self.fold_keys(step, self.source.scan(columns), summarise)
 
     def distinct(self, column: str, in_use: bool = False) -> Distinct:
         """Count a column's values: in all rows, or in those of the splits that are in use."""
 
         def summarise(batch: RawBatch) -> Distinct:
-            chosen = np.logical_or(*self._split(batch.keys, batch.rows)[:2]) if in_use else None
+            chosen = np.logical_or(*self._sides_inside(batch)) if in_use else None
             return Distinct([batch.keys[column]], chosen)
 
         return self._fold_column(f"the values of {column}", column, summarise)
@@ -192,7 +194,7 @@ class SettledKeys:
 
         def sample(batch: RawBatch) -> list[Floats]:
             is_drawn = cpu.hash_into(row_numbers(batch), 0, one_in) == 0
-            return [read(batch.keys[column])[is_drawn & self._split(batch.keys, batch.rows)[1]]]
+            return [read(batch.keys[column])[is_drawn & self._sides_inside(batch)[1]]]
 
         drawn = np.concatenate(self._fold_column(f"the quantiles of {column}", column, sample))
         sides = around_quantiles(drawn, bins)
@@ -265,6 +267,12 @@ class SettledKeys:
         before = self._rows_before
         present = before[partition.start][0] if before else np.zeros(1, np.int32)
         return present if self._renumbered is None else self._renumbered[present].clip(0)
+
+    def _sides_inside(self, batch: RawBatch) -> tuple[Mask, Mask]:
+        """Mark the rows to fit on and those to evaluate, without any of data.ood."""
+        to_fit, to_evaluate, _ = self._split(batch.keys, batch.rows)
+        is_inside = as_numbers(batch.keys[self.outside]) != 1 if self.outside else True
+        return to_fit & is_inside, to_evaluate & is_inside
 
     def _split(self, columns: Columns, rows: int) -> tuple[Mask, Mask, Mask | None]:
         """Mark the rows to fit on, those to evaluate, and those that have no split."""

@@ -92,6 +92,7 @@ class InputKind(ABC):
             needs.ORDER: self.has_confidence or self.has_only_order,
             needs.EVERY_CLASS: self.has_classes,
             needs.STORED_PREDICTIONS: True,
+            needs.MEMBERS: bool(self.data.members),
             needs.TRUE_CLASS: True,  # unless the census finds rows without one
             needs.WHOLE_OUTCOMES: not self.data.fractional,
             needs.ONE_LABEL: not self.data.multilabel,
@@ -102,11 +103,25 @@ class InputKind(ABC):
         """Say why it lacks an offer, as the end of the sentence "x needs <offer>, and ..."."""
         if not self.columns:
             return "there is none. Name the column with data.confidence, data.probs or data.logits."
+        if offer == needs.MEMBERS:
+            return "data.members is not set."
         if offer == needs.WHOLE_OUTCOMES:
             return "data.fractional is set."
         if offer == needs.EVERY_CLASS and self.has_confidence:
             return f"column {self.columns[0]!r} is only a confidence."
         return f"column {self.columns[0]!r} is read as {self.name.replace('_', ' ')}."
+
+    def require(self, setting: str, offers: Sequence[Offer]) -> None:
+        """Refuse a setting by which rows are ranked, unless they have what that needs."""
+        for offer in offers:
+            if offer not in self.offers:
+                raise InputError(
+                    f"{self.source_name}: {setting} needs {offer}, and {self.why_not(offer)}"
+                )
+        if needs.MEMBERS in offers and self._source.members == 1:
+            raise InputError(
+                f"{self.source_name}: {setting} needs two members or more, and has one."
+            )
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from calsweep.core import limits
 from calsweep.core.errors import InputError, listing
@@ -15,9 +14,11 @@ from calsweep.core.lazy import Tensor, torch
 from calsweep.core.settings import Config
 from calsweep.data.kinds import choose_columns, class_columns
 from calsweep.io.read import types
+from calsweep.io.read.cells import ShapeError
 from calsweep.io.read.chunks import as_arrow
 from calsweep.io.read.columns import text_of
 from calsweep.io.read.source import BATCH_ROWS, Buffers, Partition, RawBatch, Source
+from calsweep.io.read.tensors import as_tensor, flattened
 
 CLASS = "class"  # the column that it adds
 
@@ -43,7 +44,7 @@ class ByClass(Source):
             self.warnings.append(f"{said} To use your own column of that name, rename it.")
         self.size, self.fingerprint = stored.size, stored.fingerprint
         self.resident, self.contents = stored.resident, stored.contents
-        self.is_mapped = stored.is_mapped
+        self.is_mapped, self.members = stored.is_mapped, stored.members
         listed = list(map(text_of, config.data.classes or []))
         self._labels = class_columns.expand([self._label], stored, "data.label")
         if listed and len(self.scores) > 1:
@@ -170,7 +171,8 @@ class ByClass(Source):
                 scores = [values[rows] for values in batch.predictions]
                 scores = scores and [self._flat(scores, self.scores[0], start)]
                 count = (rows.stop - first) * classes
-                yield RawBatch(start * classes, count, columns, scores, batch.decoder)
+                information = None if batch.information is None else batch.information[rows].ravel()
+                yield RawBatch(start * classes, count, columns, scores, batch.decoder, information)
 
     def _spread(self, key: str, stored: Mapping[str, pa.Array], examples: slice) -> pa.Array:
         """Give a column of some examples, with a row for each of their classes."""
@@ -189,21 +191,14 @@ class ByClass(Source):
             return joined.take(np.arange(len(joined)).reshape(classes, -1).T.ravel())
         if isinstance(first, pa.NullArray):
             return pa.nulls(len(first) * classes, self._types[column])
-        if isinstance(first, torch.Tensor):
-            lengths = np.full(len(first), first.shape[1])
-        else:
-            first = getattr(first, "storage", first)
-            lengths = pc.list_value_length(first).fill_null(classes).to_numpy()
-        if (lengths != classes).any():
-            row = int((lengths != classes).argmax())
+        try:
+            if isinstance(first, torch.Tensor):
+                return as_tensor(first, (classes,)).reshape(-1)
+            return flattened(getattr(first, "storage", first), classes)
+        except ShapeError as fault:
+            row, *_, length = fault.args
             complaint = (
-                f"the list has {lengths[row]:,} values, and there are {classes:,} classes. Give "
-                "each class one: as a label, 0 or 1, and not the numbers of those that apply."
+                f"the list has {length:,} values, and there are {classes:,} classes. Give each "
+                "class one: as a label, 0 or 1, and not the numbers of those that apply."
             )
-            raise self._stored.bad_row(column, start + row, complaint)
-        if isinstance(first, torch.Tensor):
-            return first.reshape(-1)
-        if not first.null_count:
-            return first.flatten()
-        is_there = first.is_valid().to_numpy(zero_copy_only=False).repeat(classes)
-        return first.flatten().take(pa.array(is_there.cumsum() - 1, mask=~is_there))
+            raise self._stored.bad_row(column, start + row, complaint) from None

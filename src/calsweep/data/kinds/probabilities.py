@@ -8,6 +8,7 @@ from calsweep.core.settings import Data
 from calsweep.data.kinds import misread
 from calsweep.data.kinds.kind import VECTOR, InputKind, exact_edges
 from calsweep.io.read.source import Source
+from calsweep.kernels.members import is_traced
 from calsweep.kernels.rows import MOST_ROUNDING, RANGE_SLACK, Predictions, sum_slack, working_dtype
 
 _FAR_ABOVE_ONE = 1.5  # a value beyond this is rather on another scale
@@ -147,8 +148,7 @@ class BinaryProbability(InputKind):
 
 def _known_to_hold(tests: Tensor) -> bool:
     """Whether all hold. False on a GPU, which would wait, and in a trace, which cannot branch."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return tests.device.type == "cpu" and not is_traced and bool(tests.all())
+    return tests.device.type == "cpu" and not is_traced() and bool(tests.all())
 
 
 def _sums_to_one(values: Tensor, off: Tensor) -> Tensor:

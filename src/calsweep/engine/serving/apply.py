@@ -13,6 +13,7 @@ import pyarrow as pa
 from calsweep.config import record
 from calsweep.config.compose import compose_one
 from calsweep.config.keys import ROLES, value_of, with_values
+from calsweep.core.arrays import Indices
 from calsweep.core.errors import InputError, counted, listing
 from calsweep.core.monitor import Monitor
 from calsweep.core.needs import Needs
@@ -23,6 +24,7 @@ from calsweep.data.keys import Role
 from calsweep.data.kinds import choose_columns, choose_kind
 from calsweep.data.kinds.class_columns import follow_the_file
 from calsweep.data.kinds.multilabel import by_class
+from calsweep.data.members import ByRow, averaged
 from calsweep.data.misreading import check_reading
 from calsweep.data.passes import Passes
 from calsweep.data.plan import DataPlan
@@ -34,7 +36,7 @@ from calsweep.io import storage
 from calsweep.io.read import paths
 from calsweep.io.read.carried import carried_settings
 from calsweep.io.read.files import FileSource
-from calsweep.io.read.source import BATCH_BYTES
+from calsweep.io.read.source import BATCH_BYTES, Source
 from calsweep.io.results.folder import Folder
 from calsweep.io.storage.location import Location
 from calsweep.io.storage.stored_settings import with_settings
@@ -81,7 +83,9 @@ def apply(
     found = paths.find_one("PATH", path, paths.Match(path, {}))
     stored = FileSource(found, config, all_columns=True)
     target = out.parquet_file([*stored.files, storage.locate(fit.source).resolved])
-    plan = _plan(stored, fit, config, monitor)
+    config = _in_the_fits_order(stored, fit, config)
+    examples = averaged(stored, config)
+    plan = _plan(examples, fit, config, monitor)
     passes, kind = Passes(plan, plan.evaluated, monitor), plan.kind
     check_reading(plan, passes, monitor)
 
@@ -91,12 +95,15 @@ def apply(
         replaced = [
             name for name in (*kind.columns, plan.evaluated.reader.unanswered) if name in new.names
         ]
-    kept = [name for name in stored.stored_names if name not in replaced]
+    kept = [name for name in stored.stored_names if name not in (*replaced, config.data.members)]
     added = [_unlike(kept, name) for name in new.names]
     carried = carried_settings([path], ROLES)
     if carried and kind.answer_name:
         carried["data.prediction"] = added[-1]
-    others = _Rows(stored.tables(kept, [], BATCH_BYTES))
+    tables = stored.tables(kept, [], BATCH_BYTES)
+    others = _Rows(
+        _only(examples.first_members(), tables) if isinstance(examples, ByRow) else tables
+    )
     answers = _Rows(stored.tables([], kind.columns, BATCH_BYTES))
     with table_writer(target, out.command, use_dictionary=kept) as write_table:
 
@@ -121,7 +128,7 @@ def apply(
             f"Rows have {passes.classes:,} classes at most, and the calibrator was fitted on "
             f"{fit.classes:,}."
         )
-    return Applied(fit, target, stored.rows, monitor.warnings, added)
+    return Applied(fit, target, examples.rows, monitor.warnings, added)
 
 
 def _config(fit: StoredFit, overrides: Sequence[str]) -> Config:
@@ -159,9 +166,8 @@ def _in_the_fits_order(source: FileSource, fit: StoredFit, config: Config) -> Co
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **listed))
 
 
-def _plan(stored: FileSource, fit: StoredFit, config: Config, monitor: Monitor) -> DataPlan:
+def _plan(stored: Source, fit: StoredFit, config: Config, monitor: Monitor) -> DataPlan:
     """Plan to read the predictions, their flags and their models, and no other column."""
-    config = _in_the_fits_order(stored, fit, config)
     source, by = by_class(stored, config), config.data.by
     missing = [name for name in by if name not in source.names]
     if len(fit.models) > 1 and len(by) != len(next(iter(fit.models))):
@@ -176,7 +182,7 @@ def _plan(stored: FileSource, fit: StoredFit, config: Config, monitor: Monitor) 
         )
     # The fit's flags hold for these rows too, if they have those columns or the fit had none.
     flags = {key for key in _FLAGS if value_of(config, key) in (None, *source.names)}
-    settings: dict[str, Any] = dict.fromkeys(["data.id", "data.weight", "split.column"])
+    settings: dict[str, Any] = dict.fromkeys(["data.id", "data.weight", "data.ood", "split.column"])
     settings["data.by"], settings["calibrators"] = [] if missing else by, ["none"]
     settings["needs"] = config.needs + Needs(predictions_only=True)
     settings["origins"] = config.origins._replace(changed=config.origins.changed | flags)
@@ -194,6 +200,15 @@ def _plan(stored: FileSource, fit: StoredFit, config: Config, monitor: Monitor) 
 
 def _unlike(taken: Sequence[str], name: str) -> str:
     return _unlike(taken, f"calibrated_{name}") if name in taken else name
+
+
+def _only(rows: Indices, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Keep these rows, which ascend, of a stream of tables."""
+    start = 0
+    for table in tables:
+        first, stop = rows.searchsorted([start, start + len(table)])
+        yield table.take(rows[first:stop] - start)
+        start += len(table)
 
 
 class _Rows:

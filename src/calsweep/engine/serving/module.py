@@ -15,6 +15,7 @@ from calsweep.calibrate.maps import Uncalibrated, calibrate, on_device, picked
 from calsweep.core.arrays import Codes, map_arrays, send
 from calsweep.core.errors import InputError
 from calsweep.data.kinds import InputKind
+from calsweep.data.members.mean import mean_of
 from calsweep.engine.serving.stored_fit import StoredFit
 from calsweep.kernels.rows import working_dtype
 from calsweep.stats.summary.rows import BEST
@@ -109,9 +110,13 @@ class CalibratorModule(torch.nn.Module):
         """Return probabilities in the shape of `predictions`, in float32 unless those are float64.
 
         Binary scores and confidences have no dimension of classes. An invalid prediction gives NaN.
+        An ensemble's fit takes [rows, ..., members, classes], and gives its mean's probabilities.
         """
         kind, shape = self._kind, predictions.shape
         values = predictions if predictions.is_floating_point() else predictions.double()
+        if kind.data.members:
+            values = self._mean_of(values, class_dim)
+            shape, class_dim = values.shape, -1
         if kind.is_vector:
             if shape[class_dim] != kind.classes:
                 raise InputError(
@@ -126,6 +131,17 @@ class CalibratorModule(torch.nn.Module):
         probabilities = probabilities.masked_fill(invalid, math.nan)
         probabilities = probabilities.to(working_dtype(values.dtype)).reshape(values.shape)
         return probabilities.movedim(-1, class_dim) if kind.is_vector else probabilities
+
+    def _mean_of(self, members: Tensor, class_dim: int) -> Tensor:
+        axes = 2 if self._kind.is_vector else 1
+        if members.ndim <= axes:
+            due = "[rows, members, classes]" if axes == 2 else "[rows, members]"
+            raise InputError(
+                f"It was fitted on an ensemble, and takes {due}, not {list(members.shape)}."
+            )
+        members = members.movedim(class_dim, -1) if axes == 2 else members
+        mean, _ = mean_of(members.flatten(end_dim=-1 - axes), self._kind)
+        return mean.reshape(*members.shape[:-axes], *mean.shape[1:])
 
     def extra_repr(self) -> str:
         return f"{self._name}, on {self._kind.name}"

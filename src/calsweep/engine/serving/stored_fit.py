@@ -26,7 +26,13 @@ from calsweep.io.results import schema
 from calsweep.io.results.folder import Folder
 from calsweep.io.results.frames import Results
 
-_READING = "scale", "normalize", "clip", "absent"  # the settings that say how a tensor is read
+_READING = (
+    "scale",
+    "normalize",
+    "clip",
+    "absent",
+    "members",
+)  # the settings that say how a tensor is read
 
 
 class StoredFit(NamedTuple):

@@ -26,6 +26,7 @@ from calsweep.io.read.nested import NOT_ONE_HOT, extractions
 from calsweep.io.read.uses import ColumnUses
 
 _ROLES = "logits", "probs", "confidence"
+_ROWS_FIRST = "Stack members as [rows, members, classes], as torch.stack(members, 1) does."
 _SCALARS = str, bytes, int, float, np.generic, pa.Scalar, type(None)
 
 
@@ -65,11 +66,10 @@ class Arguments(NamedTuple):
             raise InputError(f"Pass only one of {' and '.join(f'{role}=' for role in roles)}.")
         return roles[0]
 
-    @property
-    def has_sequences(self) -> bool:
+    def has_sequences(self, has_members: bool = False) -> bool:
         values = getattr(self, self.role or "logits")
-        has_classes = self.class_dim is not None and self.role != "confidence"
-        return isinstance(values, torch.Tensor | np.ndarray) and values.ndim > 1 + has_classes
+        of_a_row = has_members + (self.class_dim is not None and self.role != "confidence")
+        return isinstance(values, torch.Tensor | np.ndarray) and values.ndim > 1 + of_a_row
 
     @property
     def names(self) -> list[str]:
@@ -79,7 +79,8 @@ class Arguments(NamedTuple):
 
     def chunk(self, config: Config) -> Chunk:
         """The arguments as a chunk, which may share the caller's memory, and be `Unflattened`."""
-        if self.are_plain and not config.data.multilabel and config.data.label != "logits":
+        data = config.data
+        if self.are_plain and not (data.multilabel or data.members) and data.label != "logits":
             logits = self.logits.detach() if self.logits.requires_grad else self.logits
             columns = {"logits": logits, config.data.label: self.labels}
             return Chunk(columns, [tuple(self.labels.shape)], "logits", False)
@@ -118,7 +119,10 @@ class Arguments(NamedTuple):
         outcomes = {settings.label: self.labels, settings.correct: self.correct}
         columns, shape = {}, None
         if role:
-            columns[role], shape = _predictions(role, getattr(self, role), self.class_dim)
+            has_members = settings.members is True
+            columns[role], shape = _predictions(
+                role, getattr(self, role), self.class_dim, has_members
+            )
         is_nested = shape is not None and len(shape) > 1
         given = {
             name: frames.only_column(name, one) for name, one in outcomes.items() if one is not None
@@ -143,7 +147,8 @@ class Arguments(NamedTuple):
                 sizes[name] = shape[0]
         if not is_nested and len(set(sizes.values())) > 1:
             listed = listing(f"{name}: {size}" for name, size in sizes.items())
-            raise InputError(f"The inputs differ in their number of rows ({listed}). Align them.")
+            way_out = _ROWS_FIRST if settings.members is True else "Align them."
+            raise InputError(f"The inputs differ in their number of rows ({listed}). {way_out}")
         columns |= {name: _for_each_row(name, values, shape) for name, values in others.items()}
         return Chunk(columns, [shape], role, is_nested)
 
@@ -173,6 +178,9 @@ class Arguments(NamedTuple):
         if role in ("logits", "probs") and fitting:
             dim = fitting[0]
             way_out = f"If the classes are along dimension {dim}, pass class_dim={dim}."
+        if role in ("logits", "probs") and len(whole) == 3 and own in (whole[:1], whole[1:2]):
+            way_out += " Or for an ensemble's members, set data.members=true."
+            way_out += f" {_ROWS_FIRST}" if own != whole[:1] else ""
         demand = f"{role or 'data'} of the shape {list(whole)} need {list(due)}"
         return InputError(f"{name} has the shape {list(own)}, but {demand}. {way_out}")
 
@@ -213,8 +221,10 @@ def _with_extracted(chunk: Chunk, config: Config) -> Chunk:
     return dataclasses.replace(chunk, columns=columns)
 
 
-def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor | pa.Array, Shape]:
-    """The predictions flattened to rows, and their shape without the class dimension."""
+def _predictions(
+    role: str, values: Any, class_dim: int | None, has_members: bool
+) -> tuple[Tensor | pa.Array, Shape]:
+    """The predictions flattened to rows, and their shape without the classes and the members."""
     if isinstance(values, Mapping):  # as a model of transformers gives
         raise InputError(f"{role} is a mapping of {listing(values)}. Pass the array in it.")
     if isinstance(values, np.ma.MaskedArray):
@@ -235,12 +245,17 @@ def _predictions(role: str, values: Any, class_dim: int | None) -> tuple[Tensor 
     if values.dtype == torch.bool:
         raise InputError(f"{role} holds true and false. Pass the model's scores.")
     values = values if values.is_floating_point() else values.double()
+    has_members = has_members and len(shape) > 1
+    if has_members and (class_dim is None or len(shape) == 2):
+        return values.flatten(end_dim=-2), shape[:-1]
     if class_dim is None or role == "confidence" or len(shape) == 1:
         return values.reshape(-1), shape
     if not isinstance(class_dim, int) or not -len(shape) <= class_dim < len(shape):
         raise InputError(f"class_dim={class_dim!r} is no dimension of the shape {list(shape)}.")
     if class_dim != -1:
         values = values.movedim(class_dim, -1)
+    if has_members:
+        return values.flatten(end_dim=-3), tuple(values.shape[:-2])
     rows = values.reshape(-1) if values.shape[-1] == 1 else as_rows(values)
     return rows, tuple(values.shape[:-1])
 
@@ -282,7 +297,7 @@ def _for_each_row(name: str, values: Any, shape: Shape) -> Tensor | pa.Array:
         return values
     if isinstance(values, pa.Scalar):
         return pa.repeat(values, rows)
-    if len(shape) == 1 and len(own) == 2 and own[0] == rows and own[1] > 1:  # such as logits
+    if len(shape) == 1 and len(own) in (2, 3) and own[0] == rows and max(own[1:]) > 1:  # as logits
         return as_arrow(torch.as_tensor(values))
     padded = (*own, *[1] * (len(shape) - len(own)))
     spreads = len(own) <= len(shape) and all(size in (1, shape[d]) for d, size in enumerate(own))

@@ -35,6 +35,7 @@ class ArrayShard(Shard):
     def __init__(self, path: Location, relative: str, info: Info, uses: ColumnUses) -> None:
         super().__init__(path, relative, info)
         self._suffix, self._only_name = suffix_of(path.name), uses.name_of_only_column(path.name)
+        self._uses = uses
         title, _, may_map = ARRAY_FORMATS[self._suffix]
         with reading(path, title):
             self._stamp: object = path.stamp()
@@ -60,8 +61,8 @@ class ArrayShard(Shard):
             where = f"{self.path}: the array {name!r}"
             try:
                 sample = as_numpy(where, array if array.ndim else array[None], slice(1))
-                require_column(where, tuple(array.shape), sample.dtype)
-                kinds[name] = as_column(sample).type
+                require_column(where, tuple(array.shape), sample.dtype, uses.has_members_in(name))
+                kinds[name] = as_column(sample, uses.has_members_in(name)).type
             except InputError:
                 if name in used or len(arrays) == 1:
                     raise
@@ -124,7 +125,9 @@ class ArrayShard(Shard):
 
     def batch(self, columns: Sequence[str], rows: slice) -> pa.RecordBatch:
         with self._opened() as arrays:
-            return pa.record_batch({n: as_column(as_numpy(n, arrays[n], rows)) for n in columns})
+            parts = {name: as_numpy(name, arrays[name], rows) for name in columns}
+            has_members = self._uses.has_members_in
+            return pa.record_batch({n: as_column(parts[n], has_members(n)) for n in columns})
 
     def require_unchanged(self) -> None:
         if self._held is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ class Chunk:
     role: str | None  # the column of the predictions, if they came as an argument of their own
     has_sequences: bool
     reduction: Reduction | None = None
+    members: int = 0  # if the predictions have been replaced by the mean of that many
 
     @property
     def rows(self) -> int:
@@ -52,7 +54,7 @@ class Chunk:
         if self.reduction:
             return self.reduction.classes
         values = self.predictions
-        return values.shape[1] if values is not None and values.ndim == 2 else 2
+        return values.shape[-1] if values is not None and values.ndim > 1 else 2
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +68,7 @@ class Chunk:
     def signature(self) -> object:
         """Describe the columns' names and types. Chunks with equal signatures can be joined."""
         kinds = [(name, _form(column)) for name, column in self.columns.items()]
-        return kinds, self.role, self.has_sequences, self.reduction
+        return kinds, self.role, self.has_sequences, self.reduction, self.members
 
     def type_of(self, name: str) -> pa.DataType:
         if name not in self.columns:
@@ -75,7 +77,7 @@ class Chunk:
         if isinstance(column, pa.Array):
             return types.plain(column.type)
         element = as_arrow(torch.empty(0, dtype=column.dtype, device="cpu")).type
-        return pa.list_(element, column.shape[1]) if column.ndim == 2 else element
+        return functools.reduce(pa.list_, column.shape[:0:-1], element)
 
     def layout(self) -> Chunk:
         """Make a chunk with the same columns and no rows, on the host."""
@@ -103,7 +105,7 @@ class Chunk:
         """Make a deep copy, as the caller may reuse its arrays. The predictions may be ours."""
         ours = None if with_predictions else self.role
         columns = {n: c if n == ours else _copy(c) for n, c in self.columns.items()}
-        return Chunk(columns, list(self.shapes), self.role, self.has_sequences, self.reduction)
+        return replace(self, columns=columns, shapes=list(self.shapes))
 
     def with_keys_on_host(self) -> Chunk:
         """Convert all to Arrow but float predictions and `keys_on_card`. It waits for the card."""
@@ -159,6 +161,8 @@ def _require_alike(first: Chunk, later: Chunk) -> None:
     if first.has_sequences != later.has_sequences:
         words = "plain rows", "sequences or images"
         raise _unlike(words[later.has_sequences], words[first.has_sequences])
+    if first.members != later.members:
+        raise _unlike(f"{later.members:,} members", f"{first.members:,}")
     if first.reduction != later.reduction:
         raise _unlike(_described(later), _described(first))
 
@@ -236,9 +240,9 @@ def _is_float(column: Any) -> bool:
 
 
 def as_arrow(column: Tensor | pa.Array) -> pa.Array:
-    """Convert a tensor [n] or [n, K] to Arrow, with bfloat16, which Arrow lacks, as float32."""
+    """Convert a tensor [n, ...] to Arrow, with bfloat16, which Arrow lacks, as float32."""
     if isinstance(column, pa.Array):
         return column
     values = column.cpu()
     array = pa.array((values.float() if values.dtype == torch.bfloat16 else values).numpy().ravel())
-    return pa.FixedSizeListArray.from_arrays(array, values.shape[1]) if values.ndim == 2 else array
+    return functools.reduce(pa.FixedSizeListArray.from_arrays, values.shape[:0:-1], array)

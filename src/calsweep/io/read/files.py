@@ -18,7 +18,7 @@ from calsweep.core import machine
 from calsweep.core.errors import InputError, counted, listing
 from calsweep.core.lazy import torch
 from calsweep.core.ranks import ALONE, Piece, Ranks, deal
-from calsweep.core.settings import Config
+from calsweep.core.settings import Config, column_of_members
 from calsweep.io import storage
 from calsweep.io.read import paths, types
 from calsweep.io.read.array_shard import ArrayShard
@@ -90,7 +90,7 @@ class FileSource(Source):
         self._add_path_columns()
         refuse_copies(self._shards)
         has_file = self._add_file_column()
-        self._number_sequences(config.data.by)
+        self._number_sequences([*config.data.by, *filter(None, [column_of_members(config)])])
         self.reduction = self._reduction()
         self._starts = list(itertools.accumulate((shard.rows for shard in self._shards), initial=0))
         self.rows = self._starts[-1]

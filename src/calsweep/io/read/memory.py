@@ -52,7 +52,7 @@ class MemorySource(Source):
         """Hold chunks whose columns have the types of `layout`. A loop's chunks have a `start`,
         and `rows` counts those of other ranks and those that were summarised too."""
         self.warnings, self.ranks, self.reduction = [], ranks, layout.reduction
-        self.is_part, self.generated = is_part, layout.generated
+        self.is_part, self.generated, self.members = is_part, layout.generated, layout.members
         self._layout, self._is_of_a_loop = layout, start is not None
         self._chunks = [chunk.with_keys_on_host() for chunk in chunks]
         self._starts = list(itertools.accumulate(chunks, Offset.after, initial=start or Offset()))

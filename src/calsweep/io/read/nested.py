@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from calsweep.core.needs import Use
 from calsweep.io.read import cells, samples, tokens, types
 from calsweep.io.read.cells import ShapeError
+from calsweep.io.read.source import SET_MEMBERS
 from calsweep.io.read.uses import NUMERIC, ColumnUses
 
 Step = Callable[[pa.Array], pa.Array]
@@ -64,6 +65,8 @@ def extractions(
                 steps = [*steps, functools.partial(convert, drops=uses.drops)]
             elif use == "prediction" and _is_spark_vector(kind):
                 kind, steps = types.plain(kind["values"].type), [*steps, _dense_values]
+            elif uses.has_members_in(name):
+                pass  # an axis of one member stays
             elif is_list and (is_single or types.is_vector(kind.value_type)):
                 kind, steps = kind.value_type, [*steps, _only_item]
             if name == uses.one_hot and types.is_vector(kind) and types.is_numeric(kind.value_type):
@@ -129,6 +132,8 @@ def _only_item(lists: pa.Array) -> pa.Array:
     row = pc.index(pc.greater(lengths, 1), True).as_py()
     if row >= 0:
         complaint = f"the cell holds {lengths[row].as_py():,} items. Write a row for each."
+        if types.is_vector(types.plain(lists.type.value_type)):
+            complaint += f" {SET_MEMBERS}."
         raise ShapeError(row, complaint)
     is_filled = pc.equal(lengths, 1).fill_null(False).to_numpy(zero_copy_only=False)
     items = lists.flatten()

@@ -293,8 +293,16 @@ class ParquetShard(Shard):
     ) -> contextlib.AbstractContextManager[PageReader]:
         """Open a column of lists in the span's whole row groups. Use it within `reading`."""
         leaf, kind = self._leaf(column), types.plain(self.stored_type(column))
-        chunks = [chunk_of(self._metadata, index, leaf, kind) for index in span.row_groups]
+        inner = 0
+        if types.is_vector(kind.value_type):
+            inner = types.width(kind.value_type) or self._first_inner_length(column)
+        chunks = [chunk_of(self._metadata, index, leaf, kind, inner) for index in span.row_groups]
         return open_column(self.path, chunks, allocate, threads)
+
+    def _first_inner_length(self, column: str) -> int:
+        (span,) = self.spans(range(1), [], 2)
+        first = next(filter(len, self.batches(span, [column], 1)))[column].flatten()
+        return len(first[0].values or ()) if len(first) else 0
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

@@ -13,9 +13,11 @@ from calsweep.core.fold import Part
 from calsweep.core.lazy import Tensor, torch
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Config
+from calsweep.io.read import types
 from calsweep.io.read.listing import Listing
 
 SKETCH_COLUMN = "sketch"  # in files
+SET_MEMBERS = "If those are an ensemble's members, set data.members=true"
 BATCH_BYTES = 16 << 20
 BATCH_ROWS = 1 << 17  # at most, as a rule: a narrow row's keys and scores outweigh its prediction
 _FEWEST_ROWS_OF_COLUMNS = 2048  # with a column a class, each batch pays for every column
@@ -42,6 +44,7 @@ class RawBatch(NamedTuple):
     keys: dict[str, pa.Array]  # in the types that `Source.type_of` gives; text may be coded
     predictions: list[pa.Array | Tensor]  # empty unless they were asked for
     decoder: str | None = None  # of the predictions, if they come from a file
+    information: Tensor | None = None  # the mutual information, if they are means of members
 
     @property
     def numbers(self) -> range:
@@ -85,6 +88,7 @@ class Source(ABC):
     listing: Listing | None = None  # if it is joined to a file of labels
     resident: torch.device | None = None  # where its tensors are, if it is made of tensors
     reduction: Reduction | None = None
+    members = 0  # of which each prediction is the mean
     # Under data.multilabel: the number of classes, the stored columns of their scores, and the
     # role and column of the one score that a row then has.
     rows_an_example = 1
@@ -191,6 +195,8 @@ class Source(ABC):
     def wrong_type(self, column: str, key: str, demand: str) -> InputError:
         way_out = "Convert it, or name another column"
         kind = self.type_of(column)
+        if types.depth(kind) == 2 and key in ("data.logits", "data.probs"):
+            way_out = SET_MEMBERS
         if pa.types.is_struct(kind) and kind.num_fields:
             way_out = f"Name a field, as in {key}={column}.{kind[0].name}"
             if "list" in demand:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from calsweep.core.lazy import Tensor, torch
 from calsweep.io.read import types
+from calsweep.io.read.cells import ShapeError
 
 _MOST_PADDING = 1 << 22
 
@@ -55,6 +56,61 @@ def _from_lists(start: int, lists: pa.Array) -> Iterator[Block]:
         filled = torch.from_numpy(np.arange(shape[1]) < lengths[:, None])
         padded = torch.full(shape, -math.inf, dtype=flat.dtype).masked_scatter_(filled, flat)
         yield Block(start, padded, lengths)
+
+
+def first_shape(values: pa.Array | Tensor, kind: pa.DataType) -> tuple[int, ...]:
+    """Give the shape of the first row of lists that is not null or empty, or () if all are."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return tuple(kind.shape[axis] for axis in kind.permutation or range(len(kind.shape)))
+    if isinstance(values, torch.Tensor):
+        return tuple(values.shape[1:])
+    shape, values = [], getattr(values, "storage", values)
+    for _ in range(types.depth(kind)):
+        shape.append(next(filter(None, pc.list_value_length(values).to_pylist()), 0))
+        values = values.flatten()
+    return tuple(shape) if all(shape) else ()
+
+
+def as_tensor(values: pa.Array | Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Convert rows of one shape to a tensor [n, *shape]. A null list is NaN throughout.
+
+    A list of another length raises ShapeError, with its row, its axis and that length.
+    """
+    if isinstance(values, torch.Tensor):
+        for axis, (length, due) in enumerate(zip(values.shape[1:], shape, strict=True)):
+            if length != due:
+                raise ShapeError(0, axis, length)
+        return values
+    rows, kind = len(values), values.type
+    is_tensor = isinstance(kind, pa.FixedShapeTensorType) and len(shape) > 1
+    values = getattr(values, "storage", values)
+    for axis, length in enumerate([math.prod(shape)] if is_tensor else shape):
+        try:
+            values = flattened(values, length)
+        except ShapeError as fault:
+            raise ShapeError(
+                fault.args[0] // math.prod(shape[:axis]), axis, fault.args[1]
+            ) from None
+    if is_tensor and kind.permutation == [1, 0]:
+        return _floats(values).reshape(rows, *shape[::-1]).transpose(1, 2)
+    return _floats(values).reshape(rows, *shape)
+
+
+def flattened(lists: pa.Array, length: int) -> pa.Array:
+    """Flatten lists of one length, with that many nulls for a null one.
+
+    Another length raises ShapeError, with its row and that length.
+    """
+    if isinstance(lists, pa.NullArray):
+        return pa.nulls(len(lists) * length)
+    lengths = pc.list_value_length(lists).fill_null(length).to_numpy()
+    if (lengths != length).any():
+        row = int((lengths != length).argmax())
+        raise ShapeError(row, int(lengths[row]))
+    if not lists.null_count:
+        return lists.flatten()
+    is_there = lists.is_valid().to_numpy(zero_copy_only=False).repeat(length)
+    return lists.flatten().take(pa.array(is_there.cumsum() - 1, mask=~is_there))
 
 
 def _floats(array: pa.Array) -> Tensor:

@@ -73,9 +73,20 @@ def width(kind: pa.DataType) -> int | None:
     return kind.list_size if isinstance(kind, pa.FixedSizeListType) else None
 
 
+def depth(kind: pa.DataType) -> int:
+    """The number of axes in each row."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return len(kind.shape)
+    return 1 + depth(kind.value_type) if is_vector(kind) else 0
+
+
+def innermost(kind: pa.DataType) -> pa.DataType:
+    return innermost(kind.value_type) if depth(kind) else kind
+
+
 def tensor_dtype(kinds: Iterable[pa.DataType]) -> torch.dtype:
     """The tensor type of these columns: their own float type if they share one, or float64."""
-    elements = {kind.value_type if is_vector(kind) else kind for kind in kinds}
+    elements = set(map(innermost, kinds))
     if elements == {pa.float16()}:
         return torch.float16
     return torch.float32 if elements == {pa.float32()} else torch.float64

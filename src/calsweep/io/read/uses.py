@@ -9,7 +9,7 @@ from typing import Self
 
 from calsweep.core.errors import InputError, listing
 from calsweep.core.needs import Use
-from calsweep.core.settings import SOURCE_ROW, USUAL_IDS, Config, flag_columns
+from calsweep.core.settings import SOURCE_ROW, USUAL_IDS, Config, column_of_members, flag_columns
 
 NUMERIC = "prediction", "number"
 PREDICTIONS = "prediction", "tokens", "logprobs", "answers"
@@ -33,6 +33,7 @@ class ColumnUses:
     confidence: str | None = None  # the one column of predictions that may hold replies
     has_pattern: bool = False  # whether it does so in any case
     is_judged: bool = False  # whether a file of labels must agree on the predictions that it has
+    has_members: bool = False  # whether predictions have an axis of members first
     ranged: Collection[str] = ()  # the columns of slice_bins, which hold numbers or times
 
     @classmethod
@@ -48,7 +49,7 @@ class ColumnUses:
         }
         chosen = [role for role in roles if f"data.{role}" in config.origins.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
-        names = data.label, data.correct, data.judge, split.column, split.fold_column
+        names = data.label, data.correct, data.judge, data.ood, split.column, split.fold_column
         flags: list[str] = []
         ids: dict[str, Use] = {}
         if not and_the_rest:  # columns that are only passed on must keep their names and their text
@@ -59,7 +60,7 @@ class ColumnUses:
                 ids[SOURCE_ROW] = "id"
         predictions = [name for role in chosen or roles for name in roles[role] or []]
         by_use: dict[Use, Sequence[str | None]] = {
-            "group": [*sliced, *data.by],
+            "group": [*sliced, *data.by, column_of_members(config)],
             "name": [*names, *(data.id or []), *flags],
             "text": [data.label, data.prediction] if data.prediction or data.answers else [],
             "number": [data.weight, *config.slice_bins],
@@ -90,6 +91,7 @@ class ColumnUses:
             confidence=data.confidence if may_be_prose else None,
             has_pattern=data.confidence_pattern is not None,
             is_judged=bool(data.judge),
+            has_members=data.members is True,
             ranged=tuple(config.slice_bins),
         )
 
@@ -107,6 +109,7 @@ class ColumnUses:
             only=stored_as,
             id=key or self.id,
             confidence=None,
+            has_members=False,
         )
 
     def with_others(self, columns: Collection[str]) -> Self:
@@ -140,6 +143,11 @@ class ColumnUses:
     def is_prose(self, cells: Sequence[str]) -> bool:
         """Whether some filled cells of the confidence are mostly replies, and not numbers."""
         return self.has_pattern or 2 * sum(bool(_PROSE.match(cell)) for cell in cells) > len(cells)
+
+    def has_members_in(self, column: str) -> bool:
+        return (
+            self.has_members and self.use_of(column) == "prediction" and not self.has_flags(column)
+        )
 
     def has_flags(self, column: str) -> bool:
         pattern = self.flags

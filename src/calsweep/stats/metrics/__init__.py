@@ -9,6 +9,7 @@ from calsweep.stats.metrics import (
     binned,
     classwise,
     decomposition,
+    entropy,
     floor,
     macro,
     means,
@@ -50,6 +51,8 @@ METRICS: dict[str, Metric[Any]] = {
     "cox_intercept": risk.COX_INTERCEPT,
     "calibration_in_the_large": risk.CALIBRATION_IN_THE_LARGE,
     "spiegelhalter_p": risk.SPIEGELHALTER_P,
+    "entropy": entropy.ENTROPY,
+    "mutual_information": entropy.MUTUAL_INFORMATION,
     "macro_ece": macro.MACRO_ECE,
 }
 

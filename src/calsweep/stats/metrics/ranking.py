@@ -5,7 +5,7 @@ Their levels must keep ties, and put all folds on one scale. Totals ascend in co
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +22,7 @@ from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.bins import BinTotals
 from calsweep.stats.statistics.levels import Levels, Points
 from calsweep.stats.statistics.view import SliceView
-from calsweep.stats.summary.levels import EXTREME, Level, confidence_of, level_of
+from calsweep.stats.summary.levels import EXTREME, Level, confidence_of, level_of, level_of_score
 from calsweep.stats.summary.rows import NONE, Calibrator
 
 _DECIMALS, _FLOAT32_ROUNDING = 4, 6e-8
@@ -51,11 +51,31 @@ class Ranking(Levels):
             return cls.like(ours, functools.partial(_on_one_scale, ours.points, scale.points))
         return cls.like(ours, _with_complements_tied if is_mirrored else None)
 
+    @classmethod
+    def views(cls, part: SliceView, calibrator: Calibrator) -> Iterable["Ranking"]:
+        """Give the order of the rank metrics, which `rank_by` may take from another column."""
+        name = part.plan.rank_by
+        if name == "confidence":
+            return [cls.of(part, calibrator)]
+        ours = by_uncertainty(part, calibrator, name)
+        if not (part.plan.fold_names and calibrator.is_fitted):
+            return [cls.like(ours)]
+        scale = by_uncertainty(part, NONE, name).points
+        return [cls.like(ours, functools.partial(_on_one_scale, ours.points, scale))]
+
 
 class Selection(Ranking):
     """The levels of the top class's probability, against being right, whatever the target is."""
 
     of_top_class = True
+
+
+def by_uncertainty(part: SliceView, calibrator: Calibrator, column: str) -> Levels:
+    """Return the levels of a column in which higher is less sure, against being right."""
+    keys, scored = part.rows.keys, part.scored(calibrator)
+    level, correct = level_of_score(-scored.column(column)), scored.correct
+    points = Points(level, scored.confidence, correct, correct, keys.weight, keys.fold)
+    return Levels(part.row_sample, points)
 
 
 def ranked_as(plan: Plan, calibrator: Calibrator) -> Calibrator:
@@ -136,14 +156,14 @@ def _on_one_scale(calibrated: Points, uncalibrated: Points, points: Points) -> P
     return replace(points, level=placed, confidence=confidence_of(placed))
 
 
-def _zeros(totals: BinTotals) -> Floats:
+def zeros_of(totals: BinTotals) -> Floats:
     zeros = totals.weight - totals.outcome
     return np.maximum(zeros, 0, out=zeros)
 
 
 def auroc(totals: BinTotals) -> Floats:
     """Area under the ROC curve: P(c where y = 1 > c where y = 0), ties counting half."""
-    ones, zeros = totals.outcome, _zeros(totals)
+    ones, zeros = totals.outcome, zeros_of(totals)
     dot = functools.partial(np.einsum, "...i,...i->...")
     pairs = dot(ones, zeros.cumsum(axis=-1)) - dot(ones, zeros) / 2
     with np.errstate(invalid="ignore"):  # undefined without both outcomes
@@ -163,11 +183,11 @@ def _auroc_draws(levels: Ranking, value: float) -> Draws:
     """Make AUROC's draws. The phantom has the rarer outcome, and lies beyond every row."""
     replicates = levels.outcome_replicates
     plain = np.nan_to_num(auroc(replicates) - auroc(levels.cells)) + value
-    rarer = np.minimum(replicates.outcome.sum(axis=-1), _zeros(replicates).sum(axis=-1))
+    rarer = np.minimum(replicates.outcome.sum(axis=-1), zeros_of(replicates).sum(axis=-1))
     return draws_of_mean(plain, rarer, (0, 1), levels.sample)
 
 
-def _missing_pairs(levels: Ranking) -> Exposure:
+def missing_pairs(levels: Ranking) -> Exposure:
     """Bound the share of pairs with a missing row, by giving those rows the rarer outcome."""
 
     def exposure(share: float) -> float:
@@ -193,7 +213,7 @@ def augrc(weight: Floats, wrong: Floats) -> Floats:
 
 def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
     def descending(totals: BinTotals) -> tuple[Floats, Floats]:
-        return totals.weight[..., ::-1], _zeros(totals)[..., ::-1]
+        return totals.weight[..., ::-1], zeros_of(totals)[..., ::-1]
 
     def draws(selection: Selection, value: float) -> Draws:
         """Make the area's draws. The phantom is the most confident of all, and right or wrong."""
@@ -210,16 +230,16 @@ def _area(under: Callable[[Floats, Floats], Floats]) -> Metric[Selection]:
         return under(*descending(levels.exact))
 
     return Metric(
-        Selection, value, draws, better="lower", exposure=lambda _: _at_the_top, needs=(ORDER,)
+        Selection, value, draws, better="lower", exposure=lambda _: at_the_top, needs=(ORDER,)
     )
 
 
-def _at_the_top(share: float) -> float:
+def at_the_top(share: float) -> float:
     """Return what wrong rows add to AURC as the most confident, which is more than to AUGRC."""
     return share and share * (1 - math.log(share))
 
 
 AUROC = Metric(
-    Ranking, _auroc_of_rows, _auroc_draws, better="higher", exposure=_missing_pairs, needs=(ORDER,)
+    Ranking, _auroc_of_rows, _auroc_draws, better="higher", exposure=missing_pairs, needs=(ORDER,)
 )
 AURC, AUGRC = _area(aurc), _area(augrc)

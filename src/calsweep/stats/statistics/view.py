@@ -23,6 +23,8 @@ _REPLICATES_AT_ONCE = 1 << 20  # slices × bins × resamples, so that they stay 
 
 
 class SummaryView:
+    has_sums = True  # of the rows that its slices have
+
     def __init__(
         self,
         plan: Plan,
@@ -171,7 +173,7 @@ class SliceView:
         self.stored = summary.summary.slicings[self.slice.slicing]
         self.has_other_rows = rows is not None
         needs_rows = bootstrap.is_exact or (bootstrap.resamples_periods and self.plan.keeps.rows)
-        self.is_summed = rows is None and not needs_rows
+        self.is_summed = rows is None and summary.has_sums and not needs_rows
         # In a comparison, where an answer may face a blank: the rows that accuracy is of.
         self._attempted: SliceView | None = None
         self.cache: dict[object, Any] = {}  # for what several metrics and studies share

@@ -14,7 +14,7 @@ from calsweep.config import keys
 from calsweep.config.compose import Variant
 from calsweep.core import limits
 from calsweep.core.errors import InputError
-from calsweep.core.settings import Config
+from calsweep.core.settings import Config, column_of_members
 from calsweep.engine.compare.find import Sources
 from calsweep.gate.rules import WORSE_BY, has_margins, rules_of
 from calsweep.io import storage
@@ -216,5 +216,5 @@ def _named_columns(config: Config) -> set[str]:
         *(column for crossed in config.slices for column in crossed),
         *(getattr(config.data, key) for key in config.needs.required),
         *(name for name in chosen if isinstance(name, str) and name in config.needs.uses),
-        *filter(None, [split.fold_column, split_column]),
+        *filter(None, [split.fold_column, split_column, column_of_members(config)]),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import os
@@ -102,7 +103,9 @@ def as_numpy(name: str, array: Any, rows: slice) -> np.ndarray:
     return (part.float() if part.dtype == torch.bfloat16 else part).numpy()
 
 
-def require_column(where: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def require_column(
+    where: str, shape: tuple[int, ...], dtype: np.dtype[Any], has_members: bool = False
+) -> None:
     """Refuse an array that does not have a number, a text or a vector for each row."""
     if dtype.names:
         raise InputError(f"{where} has fields. Save each as an array, with numpy.savez.")
@@ -112,6 +115,12 @@ def require_column(where: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> 
             "astype(str): objects are pickles, which are never read."
         )
     is_column = bool(shape) and sum(size > 1 for size in shape[1:]) <= 1
+    if len(shape) == 3 and not (is_column or has_members):
+        raise InputError(
+            f"{where} has the shape {shape}. Make it [rows, classes] or [rows]. Or for an "
+            "ensemble, make it [rows, members, classes], and set data.members=true."
+        )
+    is_column |= len(shape) == 3
     if not is_column or min(shape) < 0 or not math.prod(shape[1:]) * dtype.itemsize:
         raise InputError(f"{where} has the shape {shape}. Make it [rows, classes] or [rows].")
 
@@ -122,11 +131,13 @@ def require_one_length(file: object, lengths: dict[str, int]) -> None:
         raise InputError(f"{file}: its arrays differ in length ({sizes}). Align them.")
 
 
-def as_column(part: np.ndarray) -> pa.Array:
-    """Copy rows [n] or [n, K] into Arrow."""
+def as_column(part: np.ndarray, has_members: bool = False) -> pa.Array:
+    """Copy rows [n] or [n, K] into Arrow, or those with an axis of members."""
     dtype = np.dtype("f8") if part.dtype.kind == "f" and part.itemsize > 8 else part.dtype
     flat = pa.array(np.array(part, dtype.newbyteorder("="), order="C").ravel())
     if dtype.kind == "S":
         flat = flat.cast(pa.string())
+    if has_members:
+        return functools.reduce(pa.FixedSizeListArray.from_arrays, part.shape[:0:-1], flat)
     width = math.prod(part.shape[1:])
     return pa.FixedSizeListArray.from_arrays(flat, width) if width > 1 else flat

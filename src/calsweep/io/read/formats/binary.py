@@ -115,8 +115,9 @@ class Npz(Format):
             require_one_length(self.location, {n: stored.shape[0] for n, stored in arrays.items()})
             step = max(1, BATCH_BYTES // sum(stored.row_bytes for stored in arrays.values()))
             parts = (_parts(streams[name], stored, step) for name, stored in arrays.items())
+            have_members = list(map(self.uses.has_members_in, columns))
             for batch in zip(*parts, strict=True):
-                yield pa.table(list(map(as_column, batch)), names=list(columns))
+                yield pa.table(list(map(as_column, batch, have_members)), names=list(columns))
 
     def _header(self, name: str, stream: IO[bytes]) -> _Stored:
         npy = np.lib.format
@@ -126,7 +127,8 @@ class Npz(Format):
             stored = _Stored(*read_header(stream))
         except (ValueError, SyntaxError, tokenize.TokenError) as error:
             raise zipfile.BadZipFile(error) from None
-        require_column(f"{self.location}: the array {name!r}", stored.shape, stored.dtype)
+        where = f"{self.location}: the array {name!r}"
+        require_column(where, stored.shape, stored.dtype, self.uses.has_members_in(name))
         return stored
 
 

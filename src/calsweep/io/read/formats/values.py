@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from calsweep.core.errors import FIX_OR_DROP
 from calsweep.core.needs import Use
 from calsweep.io.read.formats.format import ColumnType
+from calsweep.io.read.source import SET_MEMBERS
 from calsweep.io.read.uses import ColumnUses
 
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "\\N"]
@@ -35,6 +36,7 @@ _AS_PRINTED = (
 _EXPONENT = r"([eE][+-]?\d+)?"
 _WITH_COMMA = rf"^[+-]?(\d*|[1-9]\d{{0,2}}([. ']\d{{3}})+)(,\d+)?{_EXPONENT}$"
 _WITH_POINT = rf"^[+-]?(\d*|[1-9]\d{{0,2}}([, ']\d{{3}})+)(\.\d*)?{_EXPONENT}$"
+_NESTED = r"^\[\s*(?:[\w.]+\()?\["
 _WRAPPED = r"^(?:\w+\.)*(?:tensor|array)\((\[[^\]]*\]+|[^,()]*)(?:,.*)?\)$"
 
 
@@ -106,7 +108,8 @@ class Spelling(NamedTuple):
         # The majority decides between lists and numbers. On a tie, the first cell does.
         are_lists = cells.drop_nulls().str.contains(r"^[\[({]")
         if is_prediction and 2 * are_lists.sum() + are_lists[0] > len(are_lists):
-            numbers = _lists(cells)
+            is_nested = self.uses.has_members_in(column) and cells.str.contains(_NESTED).any()
+            numbers = _lists_of_lists(cells) if is_nested else _lists(cells)
         else:
             numbers = self.read(cells, 0.01 if not scale else 1 if scale == [0, 100] else None)
         is_bad = numbers.is_null() & cells.is_not_null()
@@ -138,6 +141,8 @@ class Spelling(NamedTuple):
             return f"{shown} is an object. Name a field in it after a dot, or {by_line}."
         if not is_prediction:
             return f"{shown} is not a number. Fix the row."
+        if re.match(_NESTED, word) and not self.uses.has_members:
+            return f"{shown} is not a flat list of numbers, but has lists in it. {SET_MEMBERS}."
         return f"{shown} is not a number, or a flat list of numbers as in every row. {FIX_OR_DROP}"
 
 
@@ -315,3 +320,15 @@ def _lists(cells: pl.Series) -> pl.Series:
     frame = pl.select(numbers=numbers)
     is_whole = pl.col("numbers").list.len() == pl.col("numbers").list.drop_nulls().list.len()
     return frame.select(pl.when(is_whole).then("numbers")).to_series()
+
+
+def _lists_of_lists(cells: pl.Series) -> pl.Series:
+    """Parse lists of what `_lists` takes. Null for any other cell."""
+    inner = cells.str.extract_all(r"\[[^\[\]]*\]")
+    rest = cells.str.replace_all(r"(?:[\w.]+\()?\[[^\[\]]*\](?:[^()\[\]]*\))?", "")
+    frame = pl.DataFrame({"list": inner}).with_row_index().explode("list")
+    frame = frame.with_columns(list=_lists(frame["list"]))
+    is_whole = pl.col("list").is_not_null().all().alias("is_whole")
+    rows = frame.group_by("index", maintain_order=True).agg("list", is_whole)
+    is_nested = rest.str.contains(r"^\[[\s,]*\]$")
+    return rows.select(pl.when(pl.col("is_whole") & is_nested).then("list")).to_series()

@@ -35,19 +35,20 @@ class PageReader:
         allocate: Allocate,
         pool: ThreadPoolExecutor | None = None,
     ) -> None:
-        self._length, self._word = chunks[0].length, chunks[0].word
+        self._length, self._word, inner = chunks[0].length, chunks[0].word, chunks[0].inner
+        self._shape = (self._length // inner, inner) if inner else (self._length,)
         self._pages, self._allocate = _pages(chunks, stored), allocate
         self._map = pool.map if pool else map
         self._done = 0  # values
         self._ahead: list[Page] = []  # the page that holds the next value, once it is known
 
     def read(self, rows: int) -> Tensor:
-        """The next rows [rows, K], in their stored type."""
+        """The next rows [rows, K] or [rows, M, K], in their stored type."""
         first, buffer = self._done, self._allocate(rows * self._length * self._word.itemsize)
         values = buffer.numpy().view(self._word)
         self._visit(rows, lambda page: page.fill(values, first))
         dtype = types.tensor_dtype([pa.from_numpy_dtype(f"f{values.itemsize}")])
-        return buffer.view(dtype).view(rows, self._length)
+        return buffer.view(dtype).view(rows, *self._shape)
 
     def skip(self, rows: int) -> None:
         """Skip rows. Their levels are still checked, as later rows' offsets depend on them."""
@@ -87,26 +88,36 @@ def open_column(
 
 
 def chunk_of(
-    metadata: pq.FileMetaData, row_group: int, leaf: int, kind: pa.DataType
+    metadata: pq.FileMetaData, row_group: int, leaf: int, kind: pa.DataType, inner: int = 0
 ) -> ColumnChunk:
     """Describe lists of the plain type `kind`, whose values are Parquet's column `leaf`, in one
-    row group. Raise UnsupportedError if pyarrow must read them."""
+    row group. Raise UnsupportedError if pyarrow must read them.
+
+    For lists of lists, `inner` is the length that those are thought to have.
+    """
     group, schema = metadata.row_group(row_group), metadata.schema.column(leaf)
     column, defined = group.column(leaf), schema.max_definition_level
-    fixed_bytes = max(0, schema.length) if kind.value_type == pa.float16() else 0
-    if _STORED_AS.get(kind.value_type) != (schema.physical_type, fixed_bytes) or column.file_path:
-        raise UnsupportedError(f"lists of {kind.value_type}")
-    if schema.max_repetition_level != 1 or not 1 <= defined <= 3:
+    item, depth = types.innermost(kind), 2 if inner else 1
+    fixed_bytes = max(0, schema.length) if item == pa.float16() else 0
+    if _STORED_AS.get(item) != (schema.physical_type, fixed_bytes) or column.file_path:
+        raise UnsupportedError(f"lists of {item}")
+    if schema.max_repetition_level != depth or not depth <= defined <= 2 * depth + 1:
         raise UnsupportedError("nested lists")
     if column.compression not in _CODECS:
         raise UnsupportedError(f"{column.compression} compression")
     length, rest = divmod(column.num_values, group.num_rows)
-    if rest or not 2 <= length <= limits.CLASSES or types.width(kind) not in (None, length):
+    outer, uneven = divmod(length, inner or 1)
+    if (
+        rest
+        or uneven
+        or not 2 <= length <= limits.CLASSES
+        or types.width(kind) not in (None, outer)
+    ):
         raise UnsupportedError("rows of different lengths")
     offset, size = column.data_page_offset, column.total_compressed_size
     if column.has_dictionary_page and 0 < column.dictionary_page_offset < offset:
         offset = column.dictionary_page_offset
     if min(offset, size) < 0 or offset + size >= 2**62:
         raise OSError("its footer places a column outside the file")
-    word, codec = np.dtype(f"u{kind.value_type.byte_width}"), _CODECS[column.compression]
-    return ColumnChunk(offset, size, codec, column.num_values, length, defined, word)
+    word, codec = np.dtype(f"u{item.byte_width}"), _CODECS[column.compression]
+    return ColumnChunk(offset, size, codec, column.num_values, length, defined, word, inner)

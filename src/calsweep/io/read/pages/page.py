@@ -42,6 +42,7 @@ class ColumnChunk(NamedTuple):
     length: int  # of each row, if they have one
     defined: int  # the definition level of a value that is not null
     word: np.dtype[Any]  # the unsigned integer that is as wide as a value
+    inner: int = 0  # the length of the lists within a row, if it has any
 
 
 def pages_of(chunk: ColumnChunk, stored: ChunkBytes, first: int) -> Iterator["Page"]:
@@ -106,9 +107,14 @@ class Page:
         if self._after_levels is None:
             header, chunk = self._header, self._chunk
             repetitions, definitions, rest = self._split(_verified(self._body, header))
-            until_row = -self.start % chunk.length
             defined = runs.check_definitions(definitions, header.values, chunk.defined)
-            repeated = runs.check_repetitions(repetitions, header.values, chunk.length, until_row)
+            given = repetitions, header.values, chunk.length
+            if chunk.inner:
+                repeated = runs.check_nested_repetitions(
+                    *given, chunk.inner, self.start % chunk.length
+                )
+            else:
+                repeated = runs.check_repetitions(*given, -self.start % chunk.length)
             for levels, used, what in (
                 (definitions, defined, "nulls or empty rows"),
                 (repetitions, repeated, "rows of different lengths"),

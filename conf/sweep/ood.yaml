@@ -1,0 +1,3 @@
+# @package _global_
+# Does its uncertainty tell rows from outside the distribution from its own?
+studies: [ood]
