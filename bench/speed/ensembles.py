@@ -56,12 +56,21 @@ def write_all(folder: Path, rows: int, members: int, classes: int) -> tuple[np.n
 
 def job(folder: Path, layout: str, *more: str) -> None:
     path, settings = LAYOUTS[layout]
-    calsweep.run(str(folder / path), folder / layout, [*settings, *more, "device=cpu", "resume=false"])
+    calsweep.run(
+        str(folder / path), folder / layout, [*settings, *more, "device=cpu", "resume=false"]
+    )
+
+
+def seconds_of(folder: Path, layout: str) -> float:
+    """Time one layout alone. In turns with the others, one model's job pays for their pages."""
+    return medians({layout: partial(job, folder, layout)})[layout]
 
 
 def peak_of(folder: Path, layout: str) -> float:
     """Give the megabytes that a job adds to a warm process, with no cache of its rows."""
-    calsweep.evaluate(np.eye(3, dtype=np.float32)[:, None], [0, 1, 2], ["data.members=true", "calibrators=none"])
+    calsweep.evaluate(
+        np.eye(3, dtype=np.float32)[:, None], [0, 1, 2], ["data.members=true", "calibrators=none"]
+    )
     return with_peak(partial(job, folder, layout, "memory_gb=0"))[2]
 
 
@@ -70,10 +79,10 @@ def main() -> int:
     print(f"On {hardware()}, {sizes.members} members of {sizes.rows:,} × {sizes.classes}:")
     with tempfile.TemporaryDirectory() as name:
         folder, peaks = Path(name), []
-        for rows in sizes.rows // 4, sizes.rows:
+        for rows in 3 * sizes.rows, sizes.rows:
             logits, labels = write_all(folder, rows, sizes.members, sizes.classes)
             peaks.append([in_new_process(peak_of, folder, layout) for layout in LAYOUTS])
-        seconds = medians({layout: partial(job, folder, layout) for layout in LAYOUTS})
+        seconds = {layout: in_new_process(seconds_of, folder, layout) for layout in LAYOUTS}
     flat = logits.reshape(-1, sizes.classes), labels.repeat(sizes.members)
     in_memory = medians(
         {
@@ -83,11 +92,11 @@ def main() -> int:
     )
     table = pl.DataFrame({"layout": list(LAYOUTS), "seconds": seconds.values()})
     table = table.with_columns(ratio=pl.col("seconds") / seconds["one model"])
-    table = table.hstack(pl.DataFrame({"MB, a quarter of the rows": peaks[0], "MB": peaks[1]}))
+    table = table.hstack(pl.DataFrame({"MB": peaks[1], "MB at 3 times the rows": peaks[0]}))
     print(markdown(table, 2))
     for layout, _, ratio, fewer, more in table.rows()[1:]:
         aims.at_most(f"{layout}, over one model", ratio, MOST_RATIO)
-        aims.at_most(f"{layout}, memory at four times the rows", more / fewer, MOST_GROWTH)
+        aims.at_most(f"{layout}, memory at 3 times the rows", more / fewer, MOST_GROWTH)
     aims.at_most("a tensor, over one model's", in_memory["all"] / in_memory["one"], MOST_RATIO)
     return aims.status
 

@@ -5,6 +5,7 @@ Beside the functions of `interface.Kernels` it has those for the host alone, whi
 
 from calsweep.kernels.cpu.cells import find_cells
 from calsweep.kernels.cpu.derivative_sums import add_derivatives
+from calsweep.kernels.cpu.entropy import entropy
 from calsweep.kernels.cpu.grouping import count_ordered_pairs, count_runs, first_alike, sort
 from calsweep.kernels.cpu.hashing import hash_into, hash_pairs, hash_texts
 from calsweep.kernels.cpu.index import Index
@@ -36,6 +37,7 @@ __all__ = [
     "count_runs",
     "differentiate",
     "draws",
+    "entropy",
     "find_cells",
     "first_alike",
     "from_levels",

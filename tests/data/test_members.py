@@ -37,7 +37,7 @@ def evaluated(*settings, logits=LOGITS, labels=LABELS, **more):
 
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
-    monkeypatch.setattr(ensemble, "BATCH_BYTES", 50 * LOGITS[0].nbytes)
+    monkeypatch.setattr(ensemble, "BATCH_BYTES", 13 * LOGITS[0].nbytes)
 
 
 def long(logits=LOGITS):
@@ -66,7 +66,9 @@ def test_entropy_and_mutual_information():
         assert found["ci_low"] < found["value"] == pytest.approx(INFORMATION.mean())
 
 
-@pytest.mark.parametrize(("name", "scores"), [("entropy", ENTROPY), ("mutual_information", INFORMATION)])
+@pytest.mark.parametrize(
+    ("name", "scores"), [("entropy", ENTROPY), ("mutual_information", INFORMATION)]
+)
 def test_they_can_rank_rows(name, scores):
     expected = roc_auc_score(MEAN.argmax(axis=1) == LABELS, -scores)
     results = evaluated(f"rank_by={name}")
@@ -137,7 +139,10 @@ ORDERS = {
     "by example": lambda frame: frame,
     "by member": lambda frame: frame.sort("seed", maintain_order=True),
     "shuffled": lambda frame: pl.concat(
-        [frame.filter(seed=0), frame.filter(pl.col("seed") > 0).sample(fraction=1, shuffle=True, seed=0)]
+        [
+            frame.filter(seed=0),
+            frame.filter(pl.col("seed") > 0).sample(fraction=1, shuffle=True, seed=0),
+        ]
     ),
 }
 
@@ -183,7 +188,9 @@ def test_on_ranks(setting):
 def test_on_a_gpu(gpu):
     logits, labels = (TENSORS[name].to("cuda:0") for name in ("logits", "label"))
     small = "bootstrap.buckets=16", "binning.bins=4", "calibrators=none"
-    assert_same(evaluated(*small, logits=logits, labels=labels), evaluated(*small, "device=cpu"), 1e-6)
+    assert_same(
+        evaluated(*small, logits=logits, labels=labels), evaluated(*small, "device=cpu"), 1e-6
+    )
 
 
 @pytest.mark.parametrize("calibrators", ["none", "temperature"])
@@ -223,7 +230,9 @@ def test_probabilities_that_were_rounded_in_print():
 def test_binary_scores(role):
     scores, labels = LOGITS[..., 0], LABELS == 0
     chances = expit(scores)
-    results = evaluated(**{"logits": None, role: scores if role == "logits" else chances}, labels=labels)
+    results = evaluated(
+        **{"logits": None, role: scores if role == "logits" else chances}, labels=labels
+    )
     assert value(results, "nll") == pytest.approx(log_loss(labels, chances.mean(axis=1)))
     both = np.stack([chances, 1 - chances])
     information = entr(both.mean(axis=2)).sum(axis=0) - entr(both).sum(axis=0).mean(axis=1)
@@ -232,7 +241,9 @@ def test_binary_scores(role):
 
 def test_a_share_of_votes_stays_on_its_bins_edge():
     votes = (np.arange(10) < np.array([[3], [7]])).astype(np.float32)
-    results = evaluated("binning.bins=10", "calibrators=none", logits=None, probs=votes, labels=[0, 1])
+    results = evaluated(
+        "binning.bins=10", "calibrators=none", logits=None, probs=votes, labels=[0, 1]
+    )
     assert results.bins.filter(pl.col("n") > 0)["bin"].to_list() == [2, 6]
 
 
@@ -309,8 +320,14 @@ AT_FIVE = pl.int_range(pl.len()) == 5
         (long().with_columns(seed=pl.when(~AT_FIVE).then("seed")), "row 5.* the member is null"),
         (long().drop("seed"), "there is no column 'seed'"),
         (NESTED.with_columns(seed=0), "data.members=true"),
-        (pl.DataFrame({"logits": [[0.0, 1], [0.0, 1, 2]], "label": 0, "seed": [0, 1]}), "row 1.* 3 classes"),
-        (pl.DataFrame({"confidence": [0.5], "correct": 1, "seed": 0}), "needs each member's logits"),
+        (
+            pl.DataFrame({"logits": [[0.0, 1], [0.0, 1, 2]], "label": 0, "seed": [0, 1]}),
+            "row 1.* 3 classes",
+        ),
+        (
+            pl.DataFrame({"confidence": [0.5], "correct": 1, "seed": 0}),
+            "needs each member's logits",
+        ),
     ],
 )
 def test_rows_that_are_no_ensemble(frame, message):

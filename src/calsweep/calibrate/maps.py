@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calsweep.calibrate.curves import CURVES, HELD_OUT, Parameters, Stated
+from calsweep.calibrate.curves import CHOICE, CURVES, HELD_OUT, Parameters, Stated
 from calsweep.calibrate.matrix import MATRICES, apply_matrix
 from calsweep.calibrate.prediction_sets import THRESHOLDS
 from calsweep.core.arrays import Codes, send
@@ -60,7 +60,7 @@ def on_device(parameters: Parameters, device: torch.device) -> Parameters:
     return {
         name: send(np.array(value, float), device) if isinstance(value, list) else value
         for name, value in parameters.items()
-        if name not in ("columns", THRESHOLDS, HELD_OUT)
+        if name not in ("columns", THRESHOLDS, CHOICE, HELD_OUT)
     }
 
 

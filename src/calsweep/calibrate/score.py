@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from calsweep.calibrate import fractional
 from calsweep.calibrate.calibrators import Calibrators
 from calsweep.calibrate.maps import Calibrated, Uncalibrated, calibrate, picked
 from calsweep.core.arrays import Floats, Indices, map_arrays, send
-from calsweep.core.lazy import Tensor
+from calsweep.core.lazy import Tensor, cpu, torch
 from calsweep.data.batch import Batch
 from calsweep.data.kinds.kind import top_log_odds
 from calsweep.kernels.rows import RowKeys, Scores
@@ -20,6 +20,8 @@ from calsweep.stats.plan import Plan
 from calsweep.stats.summary.levels import level_of, level_of_score
 from calsweep.stats.summary.rows import BEST, NONE, Calibrator, Scored, ScoredBatch
 from calsweep.stats.summary.sums import on_host
+
+_Column = Callable[[Calibrator], "Tensor"]
 
 
 class Scorer:
@@ -92,6 +94,14 @@ class Scorer:
             betas = self.betas[:, which[calibrator]].index_select(0, batch.send(groups()))
             return kind.scaled_logits(batch.prepared, betas).softmax(1)
 
+        def entropy(calibrator: Calibrator) -> Tensor:
+            is_of_logits = calibrator in which and kind.stores_logits and kind.is_fused
+            if is_of_logits and self.plan.device.type == "cpu":  # several times as fast
+                return cpu.entropy(batch.prepared, self.betas[groups(), which[calibrator]])
+            every = probabilities(calibrator)
+            logs = every.clamp(min=torch.finfo(every.dtype).tiny).log_()
+            return logs.mul_(every).sum(1).neg_().double()
+
         scored = {calibrator: self._scored(batch, plain, at) for calibrator, at in which.items()}
         for calibrator, (logits, _, confidence, _) in mapped.items():
             scores = kind.score_logits(logits, RowKeys(keys.labels), self.betas[:1, :1])
@@ -100,7 +110,7 @@ class Scorer:
                 scores = scores._replace(confidence=confidence[None])
                 scores = scores._replace(outcome=top.outcome, correct=top.correct)
             scored[calibrator] = self._scored(batch, scores, 0)
-        result = ScoredBatch(scored, plain.invalid, probabilities, log_odds)
+        result = ScoredBatch(scored, plain.invalid, probabilities, log_odds, entropy)
         return self._best.added_to(result, batch, keys) if self._best else result
 
     def with_levels(self, scored: ScoredBatch) -> ScoredBatch:
@@ -141,10 +151,8 @@ class _Best:
         which = self._places[self._scorer.plan.fit_groups(batch.keys)]
         pick = functools.partial(picked, batch.send(which))
 
-        def probabilities(calibrator: Calibrator) -> Tensor:
-            if calibrator != BEST:
-                return others.probabilities(calibrator)
-            return pick(*map(every.probabilities, chosen))
+        def either(ours: _Column, theirs: _Column) -> _Column:
+            return lambda one: pick(*map(ours, chosen)) if one == BEST else theirs(one)
 
         def log_odds(calibrator: Calibrator, rows: Indices) -> Floats:
             if calibrator != BEST:
@@ -152,7 +160,9 @@ class _Best:
             return np.asarray(np.choose(which[rows], [every.log_odds(c, rows) for c in chosen]))
 
         scores = others.scores | {BEST: map_arrays(pick, *(every.scores[one] for one in chosen))}
-        return ScoredBatch(scores, others.invalid, probabilities, log_odds)
+        probabilities = either(every.probabilities, others.probabilities)
+        entropy = either(every.entropy, others.entropy)
+        return ScoredBatch(scores, others.invalid, probabilities, log_odds, entropy)
 
 
 def _probabilities(calibrated: Calibrated) -> Tensor:

@@ -50,14 +50,21 @@ class Writer:
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], sketch: bool = False, *, members: bool = False, per_rank: bool = True
+        self,
+        path: str | os.PathLike[str],
+        sketch: bool = False,
+        *,
+        members: bool = False,
+        per_rank: bool = True,
     ) -> None:
         self._sketch, self._path = sketch, storage.locate(path)
         if self._path.path.lower().endswith(OTHER_FORMATS):
             raise InputError(f"{self._path}: the file is written as Parquet. Name it .parquet.")
         if sketch and members:
             raise InputError("A sketch is of one model's logits. Leave out sketch= or members=.")
-        self._config = in_memory.config_for(["data.members=true"] if members else [], (), None, False)
+        self._config = in_memory.config_for(
+            ["data.members=true"] if members else [], (), None, False
+        )
         written, world = Written(), distributed.world() if per_rank else None
         if world is not None:
             run = distributed.name_of_run(self._path.identity)
@@ -101,7 +108,9 @@ class Writer:
                 chunk = arguments.chunk(self._config)
             except InputError as error:
                 said = str(error).replace(SEVERAL_LABELS, _SEVERAL_LABELS)
-                raise InputError(said.replace("set data.members=true", "pass members=True")) from None
+                raise InputError(
+                    said.replace("set data.members=true", "pass members=True")
+                ) from None
             if not chunk.rows:
                 return
             with self._lock.on_stream(chunk):

@@ -20,7 +20,6 @@ from calsweep.io.read.columns import floats
 from calsweep.io.read.types import is_number
 from calsweep.kernels.rows import MOST_ROUNDING
 from calsweep.stats.metrics.detection import DETECTION
-from calsweep.stats.metrics.entropy import entropy_of
 from calsweep.stats.metrics.estimate import MetricValues
 from calsweep.stats.metrics.ranking import Ranking, Selection
 from calsweep.stats.metrics.ratios import UNDEFINED
@@ -162,7 +161,7 @@ def _uncertainty(plan: Plan, batch: Batch, scored: ScoredBatch, calibrator: Cali
     if score == "column":
         return floats(batch.columns()[str(plan.column("ood_score"))])
     if score == "entropy":
-        return on_host(entropy_of(scored.probabilities(calibrator)))
+        return on_host(scored.entropy(calibrator))
     if score == "energy":
         return -on_host(batch.prepared.double().logsumexp(1))
     return on_host(batch.information)

@@ -88,6 +88,9 @@ class ByRow(Ensemble):
             )
             raise self._stored.bad_row(self._columns[0], batch.start + row, complaint) from None
 
+    def _on_host(self, batch: RawBatch) -> Tensor:
+        return self._as_tensor(batch).cpu().to(self.dtype_of(self._columns))
+
     def locate(self, row: int) -> tuple[str, int]:
         return self._stored.locate(int(self._rows[row].min()))
 
@@ -103,14 +106,17 @@ class ByRow(Ensemble):
     def _of_members(
         self, predictions: Sequence[str], step: int, apart: str | None
     ) -> list[Partition]:
-        stored = self._stored.partitions(predictions, Buffers(rows=step))
+        are_adjacent = np.ptp(self._rows[0]) < self.members
+        rows = step * self.members if are_adjacent else step
+        stored = self._stored.partitions(predictions, Buffers(rows=rows))
         examples = [self._slots[part.start : part.stop] // self.members for part in stored]
         if predictions:
             self._require_room(examples)
-        # Within this rank's share, cut wherever no stored partition has examples on both sides.
+        # Within this rank's share, cut wherever that decodes no stored partition twice.
         start, stop = (self.rows * (self.ranks.rank + end) // self.ranks.size for end in (0, 1))
         firsts, lasts = np.array(sorted((own.min(), own.max()) for own in examples)).T
-        cuts = firsts[1:][firsts[1:] > np.maximum.accumulate(lasts)[:-1]]
+        cuts = np.maximum.accumulate(lasts)[:-1] + 1
+        cuts = cuts[cuts - firsts[1:] <= 1]
         bounds = sorted({start, stop, *cuts[(start < cuts) & (cuts < stop)].tolist()})
         return [
             Partition(*ends, 0, functools.partial(self._gathered, stored, range(*ends, step)))
@@ -120,7 +126,7 @@ class ByRow(Ensemble):
     def _require_room(self, examples: list[Indices]) -> None:
         """Refuse an order in which too many examples wait for their last member."""
         waiting = max(int((np.maximum.accumulate(own) - own).max()) for own in examples)
-        row_bytes = math.prod(self._shape) * self._stored.dtype_of(self._columns).itemsize
+        row_bytes = math.prod(self._shape) * self.dtype_of(self._columns).itemsize
         size, free = waiting * self.members * row_bytes, machine.available_memory()
         if size > free:
             raise InputError(
@@ -135,13 +141,13 @@ class ByRow(Ensemble):
         """Yield a batch for each step of `examples`."""
         if not with_scores:
             examples = range(examples.start, examples.stop, key_step(examples.step))
-        starts = np.array([part.start for part in stored])
-        reached, readers = starts.copy(), [part.read(keys, with_scores) for part in stored]
+        reached, stops = np.array([(part.start, part.stop) for part in stored]).T
+        readers = [part.read(keys, with_scores) for part in stored]
         pending: dict[int, _Gathering] = {}
         for number, start in enumerate(examples):
             rows = self._rows[start : min(start + examples.step, examples.stop)].ravel()
-            lasts = np.full(len(stored), -1)
-            np.maximum.at(lasts, starts.searchsorted(rows, "right") - 1, rows)
+            rows = np.append(-1, np.sort(rows))
+            lasts = rows[rows.searchsorted(stops) - 1]  # that are needed, up to each one's end
             for place in np.flatnonzero(lasts >= reached).tolist():
                 while reached[place] <= lasts[place]:
                     batch = next(readers[place])
@@ -154,7 +160,7 @@ class ByRow(Ensemble):
         size, count = examples.step * self.members, (examples.stop - examples.start) * self.members
         slots = self._slots[batch.start : batch.start + batch.rows] - examples.start * self.members
         numbers = np.where((slots >= 0) & (slots < count), slots // size, -1)
-        values = self._as_tensor(batch).cpu() if batch.predictions else None
+        values = self._on_host(batch) if batch.predictions else None
         for number in np.flatnonzero(np.bincount(numbers + 1)[1:]).tolist():
             if number not in pending:
                 pending[number] = _Gathering(self._room(min(size, count - number * size), values))
@@ -164,7 +170,7 @@ class ByRow(Ensemble):
             gathering.keys.append({n: _taken(column, rows) for n, column in batch.keys.items()})
             gathering.decoder = batch.decoder
             if values is not None and gathering.values is not None:
-                gathering.values.index_copy_(0, torch.from_numpy(own), values[rows])
+                gathering.values.numpy()[own] = values.numpy()[rows]  # torch takes twice as long
 
     def _room(self, slots: int, like: Tensor | None) -> Tensor | None:
         if like is None:

@@ -20,6 +20,7 @@ from calsweep.io.read.source import BATCH_BYTES, Buffers, Partition, RawBatch, S
 from calsweep.kernels.rows import working_dtype
 
 _FIRST_ROWS = 64
+_LARGER_IF_FUSED = 4  # as later stages pay for each batch. Other means take copies of the members
 
 
 class Ensemble(Source):
@@ -90,7 +91,9 @@ class Ensemble(Source):
         self, predictions: Sequence[str], buffers: Buffers, apart: str | None = None
     ) -> list[Partition]:
         row_bytes = math.prod(self._shape) * self.dtype_of(self._columns).itemsize
-        step = max(1, min(buffers.rows, BATCH_BYTES // (self.members * row_bytes)))
+        is_fused = self._kind.stores_logits and (self.resident or torch.device("cpu")).type == "cpu"
+        batch_bytes = BATCH_BYTES * (_LARGER_IF_FUSED if is_fused else 1)
+        step = max(1, min(buffers.rows, batch_bytes // (self.members * row_bytes)))
         partitions = []
         for part in self._of_members(self._columns if predictions else [], step, apart):
             size = (part.stop - part.start) * row_bytes if predictions else 0

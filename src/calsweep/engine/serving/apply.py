@@ -97,7 +97,7 @@ def apply(
         ]
     kept = [name for name in stored.stored_names if name not in (*replaced, config.data.members)]
     added = [_unlike(kept, name) for name in new.names]
-    carried = carried_settings([path], ROLES)
+    carried = carried_settings([path], {*ROLES, "data.members"})
     if carried and kind.answer_name:
         carried["data.prediction"] = added[-1]
     tables = stored.tables(kept, [], BATCH_BYTES)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calsweep.calibrate.curves import CHOICE, Parameters
+from calsweep.calibrate.curves import Parameters
 from calsweep.calibrate.maps import Uncalibrated, calibrate, on_device, picked
 from calsweep.core.arrays import Codes, map_arrays, send
 from calsweep.core.errors import InputError
@@ -18,7 +18,6 @@ from calsweep.data.kinds import InputKind
 from calsweep.data.members.mean import mean_of
 from calsweep.engine.serving.stored_fit import StoredFit
 from calsweep.kernels.rows import working_dtype
-from calsweep.stats.summary.rows import BEST
 
 # The score kernel's confidence, on which bins were fitted, is this near torch's in log-odds.
 _EDGE_SLACK = 1e-5
@@ -51,8 +50,6 @@ def serve(
     lengths: Tensor | None = None,
 ) -> Served:
     """Calibrate what `kind.prepare` gives, by `maps.calibrate` and with no kernel of ours."""
-    if name == BEST.name:
-        return _serve_choices(fits, groups, kind, prepared, lengths)
     largest = prepared.amax(1) if prepared.ndim == 2 else prepared
     invalid = ~largest.isfinite() if kind.stores_logits else largest.isnan()
     if name == "none":
@@ -71,17 +68,16 @@ def serve(
     return Served(probabilities, chosen, confidence, invalid)
 
 
-def _serve_choices(
-    fits: Sequence[Any], groups: Codes | None, kind: InputKind, *rows: Any
+def serve_each(
+    names: Sequence[str], fits: Sequence[Parameters], models: Codes, kind: InputKind, *rows: Any
 ) -> Served:
-    """Serve each model's rows with the calibrator that `best` has chosen for it."""
-    assert groups is not None
-    names, places = np.unique([fit[CHOICE] for fit in fits], return_inverse=True)
-    served = [
-        serve(name, [fit if fit[CHOICE] == name else None for fit in fits], groups, kind, *rows)
-        for name in names.tolist()
-    ]
-    which = send(places[groups], served[0].invalid.device)
+    """Serve each model's rows with the calibrator that it has the name and the fit of."""
+    distinct, places = np.unique(names, return_inverse=True)
+    served = []
+    for place, name in enumerate(distinct.tolist()):
+        own = [fit if at == place else None for at, fit in zip(places, fits, strict=True)]
+        served.append(serve(name, own, models, kind, *rows))
+    which = send(places[models], served[0].invalid.device)
     return map_arrays(functools.partial(picked, which), *served)  # type: ignore[no-any-return]
 
 
@@ -93,9 +89,8 @@ class CalibratorModule(torch.nn.Module):
     def __init__(self, fit: StoredFit) -> None:
         super().__init__()
         (parameters,) = fit.models.values()
-        self._kind = fit.input_kind()
+        (self._name,), self._kind = fit.applied, fit.input_kind()
         tensors = as_tensors(parameters, self._kind, torch.device("cpu"))
-        self._name = tensors.pop(CHOICE, fit.calibrator)
         self._fitted = list(tensors)
         # Some, such as `to`, are also the names of a module's methods.
         for name, value in tensors.items():

@@ -11,7 +11,7 @@ from calsweep.config import record
 from calsweep.core.arrays import Codes, Floats, fetch, send
 from calsweep.data.batch import Batch
 from calsweep.data.plan import DataPlan
-from calsweep.engine.serving.module import Served, as_tensors, serve
+from calsweep.engine.serving.module import Served, as_tensors, serve_each
 from calsweep.engine.serving.stored_fit import StoredFit
 from calsweep.stats.summary.sums import on_host
 
@@ -42,8 +42,9 @@ class NewColumns:
             whose = self._plan.models.describe(keys.model[row])
             complaint = f"no calibrator was fitted for the rows{whose}. Leave them out, or fit one."
             raise source.bad_row(self._plan.by[0], batch.compact.rows[row], complaint)
-        name = self._fit.calibrator
-        served = serve(name, self._fits, models, kind, batch.prepared, batch.lengths)
+        served = serve_each(
+            self._fit.applied, self._fits, models, kind, batch.prepared, batch.lengths
+        )
         sets = list(self._sets.of(served, batch, models))
         served = fetch(served)
         invalid = ~batch.valid_rows(served.invalid, keys.has_answer) & keys.has_answer

@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from calsweep.calibrate.curves import CHOICE
 from calsweep.config import record
 from calsweep.config.compose import compose_one
 from calsweep.config.ways import WAY
@@ -60,6 +61,11 @@ class StoredFit(NamedTuple):
     def columns(self) -> list[str] | None:
         """The columns of its classes, in order, if a pattern or the parameters depend on that."""
         return next(iter(self.models.values())).get("columns")
+
+    @property
+    def applied(self) -> list[str]:
+        """The calibrator of each model, which for `best` is its choice."""
+        return [parameters.get(CHOICE, self.calibrator) for parameters in self.models.values()]
 
     def check(self, kind: InputKind, name: str) -> None:
         columns = self.columns or kind.columns

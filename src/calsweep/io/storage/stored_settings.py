@@ -11,7 +11,7 @@ from calsweep.core.errors import InputError
 _KEY = b"calsweep.settings"
 # A file may describe its columns, but may not set gates, paths or clusters.
 _ALLOWED = (
-    *("data.by", "data.id", "data.pass_mark", "data.resources"),
+    *("data.by", "data.id", "data.pass_mark", "data.resources", "data.members"),
     *("data.top_logprobs", "data.confidence", "data.answers", "data.prediction"),
     *("slices", "studies", "metrics", "calibrators", "compare.baseline"),
 )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from calsweep.core.arrays import Floats
-from calsweep.core.lazy import Tensor, torch
+from calsweep.core.lazy import Tensor
 from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, MEMBERS
 from calsweep.data.batch import Batch
 from calsweep.stats.metrics.estimate import Draws, Metric, draws_of_mean
@@ -20,16 +20,10 @@ from calsweep.stats.statistics.view import SliceView
 from calsweep.stats.summary.rows import Calibrator, ScoredBatch
 
 
-def entropy_of(probabilities: Tensor) -> Tensor:
-    """Give each row's entropy [n]."""
-    logs = probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log_()
-    return logs.mul_(probabilities).sum(1).neg_().double()
-
-
 def _entropies(
     plan: Plan, batch: Batch, scored: ScoredBatch, calibrator: Calibrator, _: Mapping[str, Any]
 ) -> dict[str, Tensor]:
-    entropy = entropy_of(scored.probabilities(calibrator))
+    entropy = scored.entropy(calibrator)
     most = batch.send(np.log(batch.classes.clip(min=1), dtype=float))
     return {"entropy": entropy, "most_entropy": most.expand(len(entropy))}
 

@@ -79,6 +79,7 @@ class ScoredBatch(NamedTuple):
     invalid: Tensor
     probabilities: Callable[[Calibrator], Tensor]  # of every class, [n, K]
     log_odds: Callable[[Calibrator, Indices], Floats]  # of some rows' confidence
+    entropy: Callable[[Calibrator], Tensor]  # [n] float64
 
 
 @dataclass(frozen=True)
