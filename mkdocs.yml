@@ -13,6 +13,7 @@ nav:
   - Guides:
       - start.md
       - checkpoints.md
+      - ensembles.md
       - loops.md
       - llm-ci.md
       - monitor.md

@@ -19,9 +19,11 @@ def network() -> torch.nn.Module:
     return torch.nn.Linear(FEATURES, CLASSES)
 
 
-def trained(training: TensorDataset) -> torch.nn.Module:
-    model, (inputs, labels) = network(), training.tensors
-    optimiser = torch.optim.Adam(model.parameters(), 0.1)
+def trained(
+    training: TensorDataset, model: torch.nn.Module | None = None, rate: float = 0.1
+) -> torch.nn.Module:
+    model, (inputs, labels) = model or network(), training.tensors
+    optimiser = torch.optim.Adam(model.parameters(), rate)
     for _ in range(200):
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(model(inputs), labels).backward()

@@ -69,7 +69,9 @@ def main() -> int:
     print(f"On {hardware()}")
     for name, frame in frames.items():
         sides = {one: partial(ours, one, frame) for one in OURS} | {"sms": partial(theirs, frame)}
-        nll, seconds = {side: work() for side, work in sides.items()}, medians(sides, 3)
+        nll = {side: work() for side, work in sides.items()}
+        # Not in turns, as their threads go on spinning into the next run.
+        seconds = {side: medians({side: work}, 3)[side] for side, work in sides.items()}
         best = job(frame, "calibrators=best", "compare.calibrator=temperature")
         choice = json.loads(best.calibrators.filter(calibrator="best")["parameters"][0])["choice"]
         verdict = best.comparisons["verdict"][0]

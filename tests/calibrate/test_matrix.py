@@ -42,6 +42,13 @@ def test_it_minimises_the_nll_with_its_ridge(name):
         np.where(np.eye(CLASSES, CLASSES + 1) + (np.arange(CLASSES + 1) == CLASSES), 4, 12) / 500
     )
 
+    chances = softmax(inputs[:500], axis=1)
+    variances = (chances * (1 - chances)).sum(axis=0)
+    excess = (np.bincount(LABELS[:500]) - chances.sum(axis=0)) ** 2 - variances
+    ridge[:, -1] = (
+        1 / (1 / CLASSES + 2 * np.clip(excess.sum() / (variances @ variances), 0, 1)) / 500
+    )
+
     def calibrated(change):
         return softmax(inputs + centred @ change.reshape(ridge.shape).T, axis=1)
 

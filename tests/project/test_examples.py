@@ -38,6 +38,17 @@ def test_a_plain_loop(monkeypatch, capsys):
     torch.testing.assert_close(probabilities.sum(1), torch.ones(208))
 
 
+def test_an_ensemble_under_shift(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    results = runpy.run_path(f"{ROOT}/examples/ensemble.py")["results"]
+    assert re.search(r"│ ensemble ┆ temperature ┆ 0\.\d", capsys.readouterr().out)
+    assert Path("shift.png").read_bytes().startswith(b"\x89PNG")
+    errors = results.metrics.filter(metric="ece", calibrator="none").sort("noise")
+    single, ensemble = (errors.filter(method=name)["value"] for name in ("single", "ensemble"))
+    assert (ensemble < single).all()
+    assert ensemble.is_sorted()
+
+
 @pytest.mark.slow
 def test_two_ranks(run):
     printed = output_of("ddp.py")

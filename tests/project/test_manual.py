@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import make_api_reference
-from calsweep.calibrate.curves import CURVES
+from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.io.results import schema
 from calsweep.stats.metrics import METRICS
 from calsweep.studies import STUDIES
@@ -75,7 +75,7 @@ def test_the_ci_job(new_gap, status, word):
     [
         ("results.md", [column for table in schema.ALL_TABLES.values() for column in table]),
         ("metrics.md", METRICS),
-        ("calibrators.md", ["temperature", "vector", *CURVES]),
+        ("calibrators.md", CALIBRATORS),
         ("sweeps.md", choices("sweep")),
     ],
 )

@@ -36,6 +36,7 @@ _DEEPEST = 30  # how far below a row's largest any x is, so that a masked class 
 _MOST_PASSES = 500
 _GOAL, _GOOD_ENOUGH = 1e-5, 1e-3  # of the gradient, in coordinates whose curvature is 1
 _FEW_CLASSES = 32  # beyond which products take the time, and are in the logits' own precision
+_WIDEST_BIASES = 1.0  # their variance, so that a class with no label keeps a chance
 _DECIMALS = 9  # that are stored, of up to millions of weights
 
 Place = tuple[int, int]  # a fit's key in `Fits`
@@ -68,8 +69,9 @@ def apply_matrix(name: str, parameters: Parameters, logits: Tensor) -> Tensor:
 
 def _by_class(logits: Tensor, classes: int) -> Tensor:
     """Lay out logits [n, K] as [classes, n]. Those that a short row lacks are impossible."""
-    padding = 0, 0, 0, classes - logits.shape[1]
-    return torch.nn.functional.pad(logits.T.contiguous(), padding, value=-math.inf)
+    if logits.shape[1] < classes:
+        logits = torch.nn.functional.pad(logits, (0, classes - logits.shape[1]), value=-math.inf)
+    return logits.T.clone(memory_format=torch.contiguous_format)
 
 
 def _inputs(name: str, logits: Tensor, beta: float | Tensor) -> Tensor:
@@ -103,8 +105,8 @@ class _Summer:
                 rows = slice(None) if len(members) == len(keys) else batch.send(members)
                 ours, labels = _by_class(logits[rows].to(dtype), classes), batch.labels[rows].long()
                 is_used = ours.amax(0).isfinite() & ours.gather(0, labels[None])[0].isfinite()
-                ours = ours.masked_fill(~is_used, 0)
-                masks = torch.zeros_like(ours).masked_fill_(ours.isneginf(), -math.inf)
+                ours.masked_fill_(~is_used, 0)
+                masks = ours - ours.clamp(min=torch.finfo(dtype).min)
                 for place in own:
                     shares = keys.weights[members] / self._totals[place]
                     if keys.fold is not None:
@@ -122,7 +124,9 @@ def _moments(_: Place, rows: _Rows) -> dict[str, Tensor]:
     inputs, shares = rows.inputs.double(), rows.shares.double()
     chances = inputs.softmax(0)
     spread = chances * (1 - chances) * shares
+    residuals = chances.scatter(0, rows.labels, chances.gather(0, rows.labels) - 1)
     return {
+        "residual": residuals @ shares,
         "squares": shares.square().sum(),
         "mean": inputs @ shares,
         "zeroth": spread.sum(1, keepdim=True),
@@ -140,13 +144,14 @@ def _loss(rows: _Rows, weights: Tensor, bias: Tensor) -> dict[str, Tensor]:
     return {
         "nll": -(of_labels[0].double() @ shares.double()),
         "weights": (residuals @ inputs.T).double(),
-        "bias": residuals.sum(1, dtype=torch.float64),
+        "bias": residuals.sum(1).double(),
     }
 
 
 class _Coordinates:
-    """One fit's matrix as softmax(x + change·[x − mean, 1]), with its `change` [K, K + 1] divided
-    by the root of each entry's curvature at 0."""
+    """One fit's matrix as softmax(x + change·[x − mean, 1]), with its `change` [K, K + 1] in
+    coordinates whose curvature is 1 at 0. Only a class's own weight and bias are set apart, as
+    those would otherwise do much the same, and take many passes."""
 
     def __init__(self, moments: dict[str, Floats]) -> None:
         self._mean = mean = moments["mean"]
@@ -154,24 +159,41 @@ class _Coordinates:
         # An entry's ridge is the size of its group, over the effective rows.
         sizes = np.full((classes, classes + 1), classes * (classes - 1), float)
         np.fill_diagonal(sizes, classes)
-        sizes[:, -1] = classes
+        sizes[:, -1] = 1 / (1 / classes + 2 * _variance_of_biases(moments))
         self._ridge = sizes * moments["squares"]
+
         of_weights = moments["second"] - 2 * mean * moments["first"] + mean**2 * zeroth
-        self._scale = (np.hstack([of_weights.clip(min=0), zeroth]) + 2 * self._ridge) ** -0.5
+        curvature = np.hstack([of_weights.clip(min=0), zeroth]) + 2 * self._ridge
+        shared = moments["first"].diagonal() - mean * zeroth[:, 0]
+        self._offset = shared / curvature[:, -1]  # of the bias, for a unit of the own weight
+        curvature[np.diag_indices(classes)] -= shared * self._offset
+        self._scale = curvature**-0.5
+
+    def _change(self, point: Floats) -> Floats:
+        change = point.reshape(self._scale.shape) * self._scale
+        change[:, -1] -= self._offset * change.diagonal()
+        return np.asarray(change)
 
     def weights_and_bias(self, point: Floats) -> tuple[Floats, Floats]:
-        change = point.reshape(self._scale.shape) * self._scale
+        change = self._change(point)
         shift = np.einsum("ij,j->i", change[:, :-1], self._mean)
         return np.eye(len(change)) + change[:, :-1], change[:, -1] - shift
 
     def with_ridge(self, point: Floats, sums: dict[str, Floats]) -> tuple[float, Floats]:
         """Give the loss and its gradient, from the sums of `_loss`."""
-        change, of_bias = point.reshape(self._scale.shape) * self._scale, sums["bias"][:, None]
-        gradient = np.hstack([sums["weights"] - of_bias * self._mean, of_bias])
+        change, of_bias = self._change(point), sums["bias"][:, None]
         pull = self._ridge * change
-        return float(sums["nll"] + (pull * change).sum()), (
-            (gradient + 2 * pull) * self._scale
-        ).ravel()
+        gradient = np.hstack([sums["weights"] - of_bias * self._mean, of_bias]) + 2 * pull
+        gradient[np.diag_indices(len(change))] -= self._offset * gradient[:, -1]
+        return float(sums["nll"] + (pull * change).sum()), (gradient * self._scale).ravel()
+
+
+def _variance_of_biases(moments: dict[str, Floats]) -> float:
+    """Estimate it from how far the classes' shares of the labels are from their probabilities,
+    beyond chance. With many classes, the ridge alone would leave a biased model nearly as it is."""
+    curvature = moments["zeroth"][:, 0]
+    excess = (moments["residual"] ** 2 - curvature * moments["squares"]).sum()
+    return min(max(excess, 0) / max((curvature**2).sum(), 1e-30), _WIDEST_BIASES)
 
 
 def fit_matrices(name: str, plan: Plan, passes: Passes, start: TemperatureFits) -> Fits:

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 from calsweep.core import machine
 from calsweep.core.arrays import Indices, as_index
 from calsweep.core.errors import InputError
-from calsweep.core.lazy import Tensor, torch
+from calsweep.core.lazy import Tensor
 from calsweep.core.settings import Config
 from calsweep.data.members.ensemble import Ensemble
 from calsweep.data.members.examples import find_examples
