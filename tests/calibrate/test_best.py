@@ -139,9 +139,7 @@ def test_calibrators_are_compared_with_any_one(other, command):
 
 
 def test_a_comparison_that_cannot_be_made():
-    with pytest.raises(
-        InputError, match="leave it out of `compare.calibrator`|Leave it out of `compare"
-    ):
+    with pytest.raises(InputError, match=r"Leave it out of `compare\.calibrator`"):
         evaluate("compare.calibrator=vector", **stated(50))
-    with pytest.raises(InputError, match="have one value, for compare.calibrator=fixed"):
+    with pytest.raises(InputError, match=r"have one value, for compare\.calibrator=fixed"):
         evaluate("compare.calibrator=fixed", "temperatures=[2,3]", **stated(50))

@@ -107,6 +107,7 @@ def test_every_preset_runs(name, write, run):
     columns = dict.fromkeys(["turn", "condition", "agent", "severity", "family"], step)
     columns |= {"evidence": ["strong", "thin"] * 250, "rating": step + 1, "warranted": step + 2}
     columns["day"] = np.datetime64("2026-01-01") + step
+    columns["ood"] = item % 5 == 0
     path = write(logits=logits, label=label[::2].repeat(2), item=item, **columns)
     settings = "data.id=item", "discover.columns=turn", "data.time=day", "bootstrap.buckets=64"
     own, default = (run(path, *settings, f"sweep={each}") for each in (name, "null"))

@@ -131,7 +131,7 @@ def test_a_file_with_an_axis_of_members(name, run):
 
 @pytest.mark.parametrize("name", FILES)
 def test_without_the_setting_the_message_names_it(name, run):
-    with pytest.raises(InputError, match="set data.members=true"):
+    with pytest.raises(InputError, match=r"set data\.members=true"):
         run(FILES[name]())
 
 
@@ -357,9 +357,9 @@ def test_tensors_that_would_be_misread(given, message):
 
 
 def test_tensors_without_the_setting():
-    with pytest.raises(InputError, match="set data.members=true"):
+    with pytest.raises(InputError, match=r"set data\.members=true"):
         calsweep.evaluate(LOGITS, LABELS)
-    with pytest.raises(InputError, match="needs an ensemble's members, and data.members is not"):
+    with pytest.raises(InputError, match=r"needs an ensemble's members, and data\.members is not"):
         calsweep.evaluate(CENTRE, LABELS, ["metrics=mutual_information"])
     with pytest.raises(InputError, match="sums to 1 in every row"):
         calsweep.Accumulator([AXIS]).update(PROBS, LABELS)

@@ -438,9 +438,13 @@ def test_apply_matches_the_cpu(calibrator, gpu, write, command, monkeypatch):
     path = write(logits=LOGITS, label=LABELS, model=KEYS["model"])
     settings = [f"calibrators={calibrator}", "studies=conformal", "data.by=model", "device=cpu"]
     calsweep.run(path, "out", [*settings, "bootstrap.resamples=0"])
-    new, serve, seen = write("new.parquet", logits=BAD, model=KEYS["model"]), new_columns.serve, []
+    new, serve, seen = (
+        write("new.parquet", logits=BAD, model=KEYS["model"]),
+        new_columns.serve_each,
+        [],
+    )
     monkeypatch.setattr(
-        new_columns, "serve", lambda *given: seen.append(given[4].device) or serve(*given)
+        new_columns, "serve_each", lambda *given: seen.append(given[4].device) or serve(*given)
     )
     for device in "cuda", "cpu":
         words = "-o", f"{device}.parquet", "data.invalid=drop", f"device={device}"

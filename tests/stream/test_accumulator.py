@@ -358,8 +358,8 @@ def test_other_refusals():
         Accumulator([NO_FIT]).load_state_dict(meter.state_dict())
     with pytest.raises(InputError, match="merge takes an Accumulator"):
         meter.merge(meter.state_dict())
-    with pytest.raises(InputError, match="version 4"):
-        meter.load_state_dict(meter.state_dict() | {"version": 4})
+    with pytest.raises(InputError, match="version 5"):
+        meter.load_state_dict(meter.state_dict() | {"version": 5})
     with pytest.raises(InputError, match="not an Accumulator's state"):
         meter.load_state_dict({})
     with pytest.raises(InputError, match="no rows are left"):

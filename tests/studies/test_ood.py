@@ -245,6 +245,7 @@ LOGPROBS = FRAME.with_columns(logits=LOGITS - logsumexp(LOGITS, axis=1, keepdims
         (FRAME[:INSIDE], PLAIN, "needs rows from outside, and column 'ood' marks none"),
         (FRAME[INSIDE:], PLAIN, "no rows are left to evaluate"),
         (FRAME.drop("ood"), PLAIN, "there is no column 'ood'.* Set data.ood"),
+        (FRAME, "studies=[]", "the label is null. If column 'ood' marks"),
         (FRAME, "data.ood=source", "is not true, false, 0 or 1"),
         (FRAME, "ood.score=distance", "data.ood_score"),
         (FRAME, "ood.score=mutual_information", "data.members is not set"),

@@ -37,7 +37,7 @@ key=value changes a setting, and --defaults lists them all. Presets:
 sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures, sweep=metrics, sweep=calibrators,
 sweep=gate, sweep=tail, sweep=drift, sweep=robustness, sweep=judges, sweep=repeats,
 sweep=severity, sweep=abstention, sweep=routing, sweep=verification, sweep=evidence,
-sweep=discover, sweep=conformal, sweep=risk, sweep=monitor.
+sweep=discover, sweep=conformal, sweep=ood, sweep=risk, sweep=monitor.
 
 cluster=local and cluster=slurm spread the jobs over workers. The same command again does only
 what is missing from its results folder."""

@@ -237,7 +237,9 @@ class InputKind(ABC):
 
     def _filter_labels(self, column: pa.Array, name: str, rows: RowFilter) -> None:
         if column.null_count:
-            rows.reject(nulls(column), name, "the label is null.")
+            may_be_outside = not self.data.ood and "ood" in rows.source.names
+            hint = " If column 'ood' marks rows that need none, set data.ood=ood."
+            rows.reject(nulls(column), name, f"the label is null.{hint if may_be_outside else ''}")
         rows.ignore(self.is_ignored(column))
 
     def is_ignored(self, column: pa.Array) -> Mask:

@@ -142,7 +142,7 @@ class Spelling(NamedTuple):
         if not is_prediction:
             return f"{shown} is not a number. Fix the row."
         if re.match(_NESTED, word) and not self.uses.has_members:
-            return f"{shown} is not a flat list of numbers, but has lists in it. {SET_MEMBERS}."
+            return f"{shown} is not a number, or a flat list of numbers. {SET_MEMBERS}."
         return f"{shown} is not a number, or a flat list of numbers as in every row. {FIX_OR_DROP}"
 
 
