@@ -19,6 +19,16 @@ data:
   answers: null           # a list of sampled answers, whose commonest is scored; goes with `label`
   uncertainty: null       # a score of any range, where higher is less sure; goes with `correct`
 
+  # Or a forecast of a number, which `label` has observed.
+  mean: null              # with `std`
+  std: null
+  quantiles: null         # a list column or a pattern of columns, with `levels`
+  levels: null            # [0.05, 0.5, 0.95]; or a column, where each quantile has a row and `id`
+                          # names the forecast
+  samples: null           # a list column or a pattern; or a scalar column, where each has a row
+  intervals: null         # the central ones to measure: null is [0.5, 0.8, 0.9, 0.95], or all that
+                          # the quantiles have
+
   members: false          # true: each row has an ensemble's [members, classes], which are averaged;
                           # or the column or capture that tells apart the members' own rows
   confidence_pattern: null  # a regular expression with one group, for a confidence inside text
@@ -66,7 +76,7 @@ split:
 
 calibrators: [none, temperature]  # also vector, matrix, dirichlet, platt, beta, isotonic,
                           # histogram, and best, which chooses among them; by default a confidence
-                          # gets platt too, and an uncertainty platt for temperature
+                          # gets platt too, an uncertainty platt for temperature, and a std sigma
 temperatures: []          # fixed values of T to evaluate too, as the calibrator `fixed`
 histogram: {bins: 15, scheme: width}  # the bins of the calibrator `histogram`
 
@@ -104,7 +114,8 @@ compare:
   calibrator: none        # the calibrator that the others are compared with
 
 gate:
-  epsilon: null           # short for the rule {metric: ece, max: epsilon}
+  epsilon: null           # short for the rule {metric: ece, max: epsilon}; of a forecast, it bounds
+                          # quantile_error and coverage_error
   rules: []               # each {metric, max or min or worse_by}, and optionally param and slices
   calibrator: none        # whose verdicts set the exit status
   min_units: 0            # slices with fewer units are listed as skipped

@@ -57,6 +57,7 @@ class RowKeys(NamedTuple):
     slices: Tensor | None = None  # int32 [slicings − 1, n]. The first slicing is by model
     fold_count: int = 1
     fold_seed: int = 0
+    observed: Tensor | None = None  # float64: an outcome that is a number. No kernel reads it
 
 
 class Scores(NamedTuple):

@@ -17,12 +17,13 @@ from calsweep.config.compose import compose_one
 from calsweep.config.documents import read_given
 from calsweep.config.groups import PACKAGED, OwnConfigs
 from calsweep.stats import metrics
+from calsweep.stats.metrics.forecast import FORECAST_METRICS
 
-# Those of one model, and one label a row.
+# Those of one classifier, and one label a row.
 METRICS = {
     name: metric
     for name, metric in metrics.METRICS.items()
-    if name not in ("macro_ece", "mutual_information")
+    if name not in ("macro_ece", "mutual_information", *FORECAST_METRICS)
 }
 BASIC_METRICS = "metrics=[accuracy,confidence,gap,nll,brier,ece,rmsce,mce]"
 

@@ -10,12 +10,15 @@ import pyarrow as pa
 from scipy.special import softmax
 
 from calsweep.stats.metrics import METRICS
+from calsweep.stats.metrics.forecast import FORECAST_METRICS
 from common import population
 
 Floats = npt.NDArray[np.float64]
 
 BINS = population.BINS
-OF_ONE_LABEL = [name for name in METRICS if name not in ("macro_ece", "mutual_information")]
+OF_ONE_LABEL = [
+    name for name in METRICS if name not in ("macro_ece", "mutual_information", *FORECAST_METRICS)
+]
 WITH_INTERVALS = [name for name in OF_ONE_LABEL if METRICS[name].draws]
 _POPULATION = 2_000_000
 _SHARED = 0.7  # the share of a row's logits and luck that it has from its cluster

@@ -3,7 +3,7 @@
 python -m speed.matrix_scaling [FILE ...]
 
 Each file has `logits` and `label`, with a `split` of val and test, or a `fold`. With no file,
-logits of 100 and 1,000 classes are simulated. Both sides fit, and then score the held-out rows. Ours
+logits of 100 and 1,000 classes are simulated. Both sides fit, and score the held-out rows. Ours
 also gives intervals, and with folds one more fit. `best` is paired with temperature scaling.
 """
 

@@ -94,5 +94,6 @@ def key_arguments(keys: RowKeys, rows: int, models: int, layout: Layout | None) 
     counts = None
     if layout.slices[1:]:
         counts = driver.upload(torch.tensor(layout.slices[1:], device="cpu"), keys.labels.device)
-    given = (key.contiguous() if isinstance(key, torch.Tensor) else key for key in keys)
+    read = keys[:-1]  # all but `observed`
+    given = (key.contiguous() if isinstance(key, torch.Tensor) else key for key in read)
     return [*given, rows, models, len(layout.slices), counts, layout.buckets, layout.seed]

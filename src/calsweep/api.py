@@ -152,6 +152,8 @@ def calibrator(
 ) -> "Module":
     """A fitted calibrator as a torch module: predictions in, probabilities out.
 
+    That of `sigma` takes standard deviations, and gives them calibrated.
+
     Args:
         results: Results, or their folder.
         name: Such as "temperature" or "isotonic".
@@ -161,8 +163,10 @@ def calibrator(
         InputError: Unless that leaves exactly one fit.
     """
     from calsweep.engine.serving.module import CalibratorModule
+    from calsweep.engine.serving.sigma import SigmaModule
 
-    return CalibratorModule(pick_fit(_loaded(results), name, where))
+    fit = pick_fit(_loaded(results), name, where)
+    return SigmaModule(fit) if name == "sigma" else CalibratorModule(fit)
 
 
 def load(out: StrPath | Iterable[StrPath]) -> Results:

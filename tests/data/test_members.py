@@ -168,6 +168,26 @@ def test_a_file_for_each_member(run):
     assert_same(run("csv", "data.members=file", "data.logits=z*", FEW), evaluated(), 1e-7)
 
 
+def test_an_id_that_repeats_is_told_apart_by_another():
+    frame = ORDERS["shuffled"](long()).with_columns(patient=pl.col("label"))
+    settings = ["data.members=seed", "data.id=patient", "calibrators=none", FEW]
+    results = calsweep.evaluate(data=frame, overrides=settings)
+    assert value(results, "mutual_information") == pytest.approx(INFORMATION.mean())
+    with pytest.raises(InputError, match="their rows cannot be matched"):
+        calsweep.evaluate(data=frame.drop("example"), overrides=settings)
+
+
+def test_the_members_of_images_come_before_the_classes():
+    images = torch.tensor(LOGITS).reshape(15, 4, 4, MEMBERS, CLASSES).movedim((3, 4), (1, 2))
+    results = evaluated(logits=images, labels=LABELS.reshape(15, 4, 4), class_dim=2)
+    assert value(results, "mutual_information") == pytest.approx(INFORMATION.mean())
+    served = calsweep.calibrator(evaluated(), "temperature")
+    flat = served(torch.tensor(LOGITS)).reshape(15, 4, 4, CLASSES).movedim(-1, 1)
+    torch.testing.assert_close(served(images, class_dim=2), flat)
+    with pytest.raises(InputError, match="no axis for the members"):
+        served(images.transpose(1, 2), class_dim=1)
+
+
 def test_each_model_has_its_own_members():
     other = long(LOGITS / 2).with_columns(pl.col("seed") + 10, model=pl.lit("b"))
     frame = pl.concat([long().with_columns(model=pl.lit("a")), other])

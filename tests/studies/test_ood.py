@@ -7,7 +7,6 @@ import torch
 from polars.testing import assert_frame_equal
 from scipy.special import entr, logsumexp, softmax
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
-from torchmetrics.functional import classification
 
 import calsweep
 from calsweep import InputError
@@ -70,6 +69,7 @@ def test_figures_are_those_of_scikit_learn(score, weights):
 
 
 def test_and_those_of_torchmetrics():
+    classification = pytest.importorskip("torchmetrics.functional.classification")
     given = torch.from_numpy(SCORES["confidence"]), torch.from_numpy(IS_INSIDE).long()
     specificity, _ = classification.binary_specificity_at_sensitivity(*given, 0.95 - 1e-6)
     areas = classification.binary_auroc(*given), classification.binary_average_precision(*given)
@@ -218,6 +218,26 @@ def test_losing_the_hard_rows_passes_no_gate(how, bound):
     assert verdicts(alone) == {"all": "pass"}
     lost = whole.with_columns(logits=pl.when(~is_hard).then("logits")) if how == "invalid" else easy
     assert verdicts(studied(two_models(lost), *settings), model="new") == {"all": "inconclusive"}
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_a_source_that_a_model_lacks_is_inconclusive(has_ids):
+    both = two_models(FRAME.with_row_index("id").filter(pl.col("source") != "near"))
+    settings = rule("metric:ood_auroc,min:0.1,slices:source"), "slices=source", "data.by=model"
+    results = studied(both if has_ids else both.drop("id"), *settings, PLAIN)
+    assert verdicts(results, model="new") == {"far": "pass", "near": "inconclusive"}
+
+
+@pytest.mark.parametrize("is_flat", [True, False])
+def test_padding_is_no_row_from_outside(is_flat):
+    logits, is_outside = LOGITS.reshape(90, 10, -1).copy(), ~IS_INSIDE[::10]
+    labels = logits.argmax(axis=2)
+    cut = calsweep.evaluate(logits[:, :5], labels[:, :5], [*OOD, PLAIN], data={"ood": is_outside})
+    logits[:, 5:, 0], labels[:, 5:] = 20, -100
+    if is_flat:
+        logits, labels, is_outside = logits.reshape(900, -1), labels.ravel(), ~IS_INSIDE
+    padded = calsweep.evaluate(logits, labels, [*OOD, PLAIN], data={"ood": is_outside})
+    assert figures(padded) == pytest.approx(figures(cut))
 
 
 def test_in_a_loop_on_ranks_and_in_a_csv_file(run):

@@ -14,6 +14,7 @@ from calsweep.calibrate.calibrators import CALIBRATORS, Calibrators, fit_each, w
 from calsweep.calibrate.curves import CHOICE, HELD_OUT, Fit, Fits
 from calsweep.calibrate.matrix import MATRICES
 from calsweep.calibrate.score import Scorer
+from calsweep.calibrate.temperature import TooFewUnitsError
 from calsweep.core.arrays import Floats, fetch
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import cpu
@@ -120,9 +121,16 @@ def _held_out_sums(plan: Plan, passes: Passes, names: list[str], column: int) ->
         fold = cpu.hash_into(keys.units, seed, _FOLDS).astype(np.int8)
         return dataclasses.replace(keys, role=role, fold=fold, nll_among_others=None)
 
-    inner = dataclasses.replace(_only(plan, names), fold_names=list(map(str, range(_FOLDS))))
+    folds = list(map(str, range(_FOLDS)))
+    inner = dataclasses.replace(_only(plan, names), fold_names=folds, insists_on_fit=True)
     within = passes.with_keys(inner, refold)
-    fits = fit_each(inner, within, Monitor())
+    try:
+        fits = fit_each(inner, within, Monitor())
+    except TooFewUnitsError:
+        raise InputError(
+            f"{plan.source.name}: the calibrator best cross-validates within the fit rows, whose "
+            "units are too few for that. Add units, or use temperature."
+        ) from None
     for some in fits.by_name.values():
         some.update({place: _never_certain(fit) for place, fit in some.items()})
     scorer, models = Scorer(inner, fits), plan.models.size

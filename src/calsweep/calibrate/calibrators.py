@@ -13,11 +13,12 @@ from calsweep.calibrate import fit_rows
 from calsweep.calibrate.curves import CHOICE, CURVES, Fit, Fits, Parameters
 from calsweep.calibrate.maps import on_device
 from calsweep.calibrate.matrix import MATRICES, fit_matrices
+from calsweep.calibrate.sigma import fit_scales
 from calsweep.calibrate.temperature import TemperatureFits, fit_temperatures
 from calsweep.calibrate.vector import fit_vectors
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
-from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, ORDER, WHOLE_OUTCOMES, Offer
+from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, ORDER, SIGMA, WHOLE_OUTCOMES, Offer
 from calsweep.data.passes import Passes
 from calsweep.stats.plan import Plan
 from calsweep.stats.summary.rows import BEST, Calibrator
@@ -35,6 +36,7 @@ CALIBRATORS: dict[str, tuple[Offer, ...]] = {
     "isotonic": (ORDER,),
     "histogram": (CONFIDENCE,),
     "best": (ORDER,),
+    "sigma": (SIGMA,),
 }
 
 
@@ -74,6 +76,9 @@ def _applied_as(fit: Fit | None) -> str:
 def fit_each(plan: Plan, passes: Passes, monitor: Monitor) -> Calibrators:
     """Fit the plan's calibrators on the rows of `passes`, but for `best`."""
     names = [one.name for one in plan.calibrators if one.is_fitted and one != BEST]
+    if names == ["sigma"]:  # which has no other beside it
+        scales = fit_scales(plan, passes, monitor)
+        return Calibrators(scales, {"sigma": _as_fits(scales, "scale")})
     temperature = fit_temperatures(plan, passes, monitor)
     fits: dict[str, Fits] = {}
     if "vector" in names:
@@ -87,14 +92,14 @@ def fit_each(plan: Plan, passes: Passes, monitor: Monitor) -> Calibrators:
         fits |= _fit_curves(others, fit_rows.by_row(plan, passes, monitor), temperature, plan)
     for name in fits:
         warn_of_fits(name, fits[name], plan, monitor)
-    fits["temperature"] = _as_fits(temperature)
+    fits["temperature"] = _as_fits(temperature, "temperature")
     return Calibrators(temperature, {name: fits[name] for name in names})
 
 
-def _as_fits(fits: TemperatureFits) -> Fits:
+def _as_fits(fits: TemperatureFits, parameter: str) -> Fits:
     def fit(*at: int) -> Fit:
         converged, at_bound = bool(fits.converged[at]), bool(fits.at_bound[at])
-        return Fit({"temperature": 1 / fits.betas[at]}, int(fits.rows[at]), converged, at_bound)
+        return Fit({parameter: 1 / fits.betas[at]}, int(fits.rows[at]), converged, at_bound)
 
     return {(model, i): fit(model, i) for model, i in np.argwhere(fits.in_use).tolist()}
 
@@ -118,9 +123,15 @@ def _fit_curves(
 
 def warn_of_fits(name: str, fits: Fits, plan: Plan, monitor: Monitor) -> None:
     why = "as its fit rows are all alike or can be told apart without error"
-    certain = [model for (model, _), fit in fits.items() if fit.at_bound]
+    at_bound = [(model, fit) for (model, _), fit in fits.items() if fit.at_bound]
+    certain = [model for model, fit in at_bound if fit.parameters.get("temperature", 0) <= 1]
+    flat = [model for model, fit in at_bound if fit.parameters.get("temperature", 0) > 1]
     unsettled = [model for (model, _), fit in fits.items() if not fit.converged]
-    findings = {f"goes to certainty, {why}": certain, "did not converge": unsettled}
+    findings = {
+        f"{'rests on its penalty' if name in MATRICES else 'goes to certainty'}, {why}": certain,
+        "gives every class the same chance, as the logits tell nothing of the labels": flat,
+        "did not converge": unsettled,
+    }
     for finding, models in findings.items():
         for model in dict.fromkeys(models):
             if plan.evaluated.reader.gives_no_confidence[model]:

@@ -45,14 +45,15 @@ class Scorer:
         fitted = fits.temperature.betas_by_group() if fits else np.ones(groups)
         betas = [np.full(groups, 1 / c.fixed_t) if c.fixed_t else fitted for c in self._scaled]
         self.betas = send(np.stack([np.ones(groups), *betas], axis=1), plan.device)
+        self._which = {calibrator: at for at, calibrator in enumerate([NONE, *self._scaled])}
         apart = [*self._mapped, BEST] if self._best else self._mapped
         self.calibrators = [NONE, *self._scaled, *apart]
         # Whether one kernel gives all of the scores, and so can sum them too.
         self.is_fused = plan.kind.is_fused and not (apart or plan.is_fractional)
 
     def score(self, batch: Batch) -> ScoredBatch:
-        observed = batch.send(batch.compact.observed)
-        if not self.plan.is_fractional:
+        observed = batch.row_keys.observed
+        if observed is None or not self.plan.is_fractional:
             scored = self._score(batch, batch.row_keys)
         else:
             sides = fractional.both_labels(batch.row_keys)
@@ -60,18 +61,18 @@ class Scorer:
             for calibrator, success in scored.scores.items():
                 mixed = fractional.mixed_scores(observed, failure.scores[calibrator], success)
                 scored.scores[calibrator] = mixed
-        offered = batch.kind.row_columns(batch.predictions, observed)
         for calibrator in self.plan.scored_calibrators:
             if calibrator in scored.scores:
                 more = scored.scores[calibrator].more
-                more.update(offered)
+                betas = self.betas[:, self._which.get(calibrator, 0)]
+                more.update(batch.kind.row_columns(batch.predictions, batch.row_keys, betas))
                 for columns_of in self._per_row:
                     more.update(columns_of(self.plan, batch, scored, calibrator, self._learned))
         return scored
 
     def _score(self, batch: Batch, keys: RowKeys) -> ScoredBatch:
         kind, plain = batch.kind, batch.kind.score(batch.predictions, keys, self.betas)
-        which = {calibrator: at for at, calibrator in enumerate([NONE, *self._scaled])}
+        which = self._which
         groups = functools.cache(lambda: self.plan.fit_groups(batch.keys))
         mapped = {}
         if self._mapped:

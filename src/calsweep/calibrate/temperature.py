@@ -29,6 +29,10 @@ from calsweep.stats.unit_sizes import count_units
 _MOST_PASSES = 80  # bisection alone would need 30
 
 
+class TooFewUnitsError(InputError):
+    """The rows cannot be cross-fitted, as one fold has them all."""
+
+
 @dataclass
 class Slopes:
     """The rows' first two derivatives near the minimum, by model, for column 0's interval."""
@@ -85,13 +89,17 @@ def _first_betas(plan: Plan, passes: Passes) -> Floats:
     return np.tile(several, (plan.models.size, 1)) if near is None else near
 
 
+def folds_learned_from(plan: Plan) -> Counts:
+    """Mark the folds that each of a model's fits learns from: [1 + folds, folds or 1]."""
+    folds = len(plan.fold_names)
+    return np.vstack([np.ones(folds or 1), 1 - np.eye(folds or 1)[:folds]]).astype(np.int64)
+
+
 def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> TemperatureFits:
-    models, folds = plan.models.size, len(plan.fold_names)
-    # For each fit, the folds that it learns from.
-    learns = np.vstack([np.ones(folds or 1), 1 - np.eye(folds or 1)[:folds]]).astype(np.int64)
+    models, learns = plan.models.size, folds_learned_from(plan)
     fit_rows = int(passes.census.rows[plan.fit_role])
     if not fit_rows:
-        _fittable(np.zeros((models, 1), np.int64), plan, monitor)
+        fittable(np.zeros((models, 1), np.int64), plan, monitor)
     is_reported = "temperature" in plan.calibrator_names
     has_interval = bool(plan.bootstrap.resamples) and is_reported
 
@@ -111,7 +119,7 @@ def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> Temperatur
     if valid_rows.any():
         passes.check_classes()
     valid, used = (rows.reshape(models, -1) @ learns.T for rows in (valid_rows, first.used))
-    fitted = _fittable(valid, plan, monitor)
+    fitted = fittable(valid, plan, monitor)
     by_beta = np.einsum("jf,mfkd->mjkd", learns, by_fold)
     lowest, highest = plan.temperatures
     search = Search(by_beta, tried[:, None], (1 / highest, 1 / lowest))
@@ -151,7 +159,7 @@ def fit_temperatures(plan: Plan, passes: Passes, monitor: Monitor) -> Temperatur
     return fits
 
 
-def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
+def fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
     """Mark the models whose every fit has rows. Only the default calibrator may be left out."""
     assert plan.fitted
     fitted: Mask = rows.min(axis=1) > 0
@@ -164,7 +172,7 @@ def _fittable(rows: Counts, plan: Plan, monitor: Monitor) -> Mask:
         reason = f"the valid rows{whose} are in one unit or fold at most, too few to cross-fit on"
         if plan.insists_on_fit:
             way_out = "Add rows, or set split.fit_path or calibrators=none"
-            raise InputError(f"{name}: {reason}. {way_out}.")
+            raise TooFewUnitsError(f"{name}: {reason}. {way_out}.")
         monitor.warn(f"The calibrators are left out: {reason}.")
     return fitted
 

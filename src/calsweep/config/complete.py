@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from calsweep.calibrate.calibrators import CALIBRATORS
+from calsweep.config.forecasts import for_forecasts, score_of
 from calsweep.config.keys import ADDED_ROLES, ROLE_NAMES, STUDY_COLUMNS, value_of, with_values
 from calsweep.core.errors import InputError, listing, require, suggestion
 from calsweep.core.needs import ONE_LABEL, OUTCOME, WHOLE_OUTCOMES, Needs, Offer, Traits, Use
@@ -28,7 +29,7 @@ def completed(config: Config) -> Config:
         config = with_values(config, {"data.id": None, "origins": origins})
     if not config.origins.finds_id:
         require_units(config)
-    config = _with_label_apart(config)
+    config = for_forecasts(_with_label_apart(config))
     for name in config.studies:
         config = _with_study(config, STUDIES[name])
     if config.data.multilabel and CLASS not in config.data.by:
@@ -59,7 +60,7 @@ def completed(config: Config) -> Config:
         for rule in rules:
             _check_rule(rule, config)
         gated = [rule.metric for rule in rules if rule.metric in METRICS]
-        config = _with_more(config, "metrics", ["accuracy", *gated])
+        config = _with_more(config, "metrics", [score_of(vars(config.data)) or "accuracy", *gated])
     _check_outcomes(config)
     return config
 

@@ -194,7 +194,7 @@ def with_defaults_for(role: str | None, config: Config) -> Config:
         for kind in KINDS
         if kind.role == role and (config.data.classes or not kind.needs_classes)
     )
-    if (kind := next(kinds, None)) is None or kind.has_classes:
+    if (kind := next(kinds, None)) is None or kind.has_classes or config.data.has_forecasts:
         return config
     metrics, calibrators = config.metrics, config.calibrators
     if "calibrators" not in config.origins.given:

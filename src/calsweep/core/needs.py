@@ -23,6 +23,14 @@ TRUE_CLASS = Offer("every row's true class")
 WHOLE_OUTCOMES = Offer("outcomes of 0 or 1")
 ONE_LABEL = Offer("one label a row")
 PLAIN_ANSWER = WHOLE_OUTCOMES, ONE_LABEL
+# Of forecasts of a number.
+FORECAST = Offer("a forecast of a number")
+MEDIAN = Offer("a forecast's median")
+INTERVALS = Offer("a forecast's central intervals")
+DISTRIBUTION = Offer("a normal forecast, or samples")
+SIGMA = Offer("a forecast's standard deviation")
+QUANTILES = Offer("a forecast's quantiles")
+SAMPLES = Offer("a forecast's samples")
 
 # How a column of a text file is read. A name is a number if all are; "other" is only passed on.
 # A group is a name that may be NA, and an id one that data.id=auto may take.

@@ -58,8 +58,18 @@ class Data:
     judge: str | None = None
     time_zone: str = "UTC"
     day_first: bool | None = None
+    mean: list[str] | None = None
+    std: str | None = None
+    quantiles: list[str] | None = None
+    levels: Any = None  # a list, or the name of a column
+    samples: list[str] | None = None
+    intervals: list[float] | None = None
     ood: str | None = None
     members: Any = False  # true, or the name of a column
+
+    @property
+    def has_forecasts(self) -> bool:
+        return bool(self.mean or self.quantiles or self.samples)
 
 
 @dataclass(frozen=True)

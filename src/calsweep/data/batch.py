@@ -15,6 +15,7 @@ from calsweep.core.arrays import Indices, Mask, send
 from calsweep.core.errors import FIX_OR_DROP, InputError
 from calsweep.core.lazy import Tensor, cached
 from calsweep.data.keys import BatchKeys, Keys, Role
+from calsweep.data.kinds.labels import OF_NUMBERS, are_measurements
 from calsweep.data.plan import DataPlan, Dataset
 from calsweep.io.read.tensors import Block
 from calsweep.kernels.rows import Predictions, RowKeys, Scores
@@ -105,6 +106,7 @@ class Batch:
             folds=self.send(keys.fold),
             fold_count=self._plan.fold_count,
             fold_seed=self._plan.fold_seed,
+            observed=self.send(keys.observed),
         )
 
     @cached
@@ -184,11 +186,21 @@ class Batch:
         return self._other_numbering(np.array([row])) or self._describe(row)
 
     def refuse_other_numberings(self) -> None:
-        """Refuse labels of 1..K, or of ±1, even under `drop`, which would lose a whole class."""
+        """Refuse measurements, and labels of 1..K or ±1, even under `drop`, which would hide it."""
+        if self._unfit is not None and self._has_measurements():
+            raise self._describe(int(self._unfit.argmax()))
         if not self._has_zero.all() and self._unfit is not None:
             rows = np.flatnonzero(self._unfit if self.chosen is None else self._unfit & self.chosen)
             if error := self._other_numbering(rows):
                 raise error
+
+    def _has_measurements(self) -> bool:
+        assert self._unfit is not None
+        chosen = slice(None) if self.chosen is None else self.chosen
+        is_outside = self._unfit & (self.classes > 0)
+        return self.kind.has_classes and are_measurements(
+            self.compact.labels[chosen], is_outside[chosen]
+        )
 
     @property
     def _has_zero(self) -> Mask:
@@ -227,6 +239,13 @@ class Batch:
                 f"the label is {label}, and under data.members=true a flat list has each member's "
                 "binary score. Give each row [members, classes]. Or if each member has a row or a "
                 "file of its own, name their column, as in data.members=seed.",
+            )
+        if classes and not 0 <= label < classes and self._has_measurements():
+            fault = f"the label {label} is outside 0..{classes - 1}, as many others are"
+            return self._bad_label(
+                row,
+                f"{fault}. {OF_NUMBERS} For classes that are numbered otherwise, list them in "
+                "data.classes.",
             )
         if classes and not 0 <= label < classes:
             return self._bad_label(

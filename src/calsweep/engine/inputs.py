@@ -11,6 +11,7 @@ from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Config
 from calsweep.data.join import LabelsFile, Last, join
 from calsweep.data.kinds.multilabel import CLASS, by_class
+from calsweep.data.long import by_forecast
 from calsweep.data.members import averaged
 from calsweep.engine.partial import Partial
 from calsweep.io import storage
@@ -103,12 +104,17 @@ def open_inputs(
 def as_evaluated(
     source: Source, match: Match, config: Config, reuse: Reuse, fit_source: Source | None = None
 ) -> tuple[Source, Source | None]:
-    """Turn stored sources into what data.members, data.labels_path and data.multilabel make."""
-    source, fit_source = averaged(source, config), fit_source and averaged(fit_source, config)
+    """Give stored sources a row for each prediction, with the columns of data.labels_path."""
+    source, fit_source = by_example(source, config), fit_source and by_example(fit_source, config)
     if config.data.labels_path:
         labels = _open_labels(source, match, config, reuse)
         source, fit_source = join(source, labels, config, match.captures, fit_source)
     return by_class(source, config), fit_source and by_class(fit_source, config)
+
+
+def by_example(source: Source, config: Config) -> Source:
+    """Give a source one row for each example's members, quantiles or samples."""
+    return by_forecast(averaged(source, config), config)
 
 
 def types_of_models(source: Source, match: Match, config: Config) -> dict[str, pa.DataType]:

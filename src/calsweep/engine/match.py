@@ -11,7 +11,7 @@ from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.config.keys import with_defaults_for
 from calsweep.core.errors import InputError
 from calsweep.core.monitor import Monitor
-from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, ORDER, OUTCOME, TRUE_CLASS, Offer
+from calsweep.core.needs import CONFIDENCE, EVERY_CLASS, FORECAST, ORDER, OUTCOME, TRUE_CLASS, Offer
 from calsweep.core.settings import Config
 from calsweep.data.kinds import InputKind
 from calsweep.gate.rules import rules_of
@@ -46,7 +46,7 @@ def match(config: Config, kind: InputKind, fit_kind: InputKind | None, monitor: 
     calibrators = config.calibrators
     for one in filter(None, (kind, fit_kind)):
         calibrators = _met(config, "calibrators", calibrators, one, _lacks_of(one), monitor)
-    if ORDER not in kind.offers:
+    if not kind.can_be_calibrated:
         calibrators = ["none"]
     needs = config.needs
     if CONFIDENCE not in kind.offers:
@@ -91,8 +91,9 @@ def _met(
         # Every gate adds accuracy, and where all rows abstain a study gives it.
         where = "gate" if name in gated else "row_metrics" if name in config.row_metrics else key
         where = "compare.calibrator" if name == paired else where
-        if offer != OUTCOME and (name in (*gated, paired) or where in config.origins.typed):
-            has_way_out = offer in (CONFIDENCE, ORDER)
+        is_excused = offer == OUTCOME and FORECAST not in kind.offers
+        if not is_excused and (name in (*gated, paired) or where in config.origins.typed):
+            has_way_out = offer in (CONFIDENCE, ORDER) and FORECAST not in kind.offers
             leave = "Or leave" if has_way_out else "Leave"
             raise InputError(f"{kind.source_name}: {reason} {leave} it out of `{where}`.")
         notes = _NOTES.get(offer, [f"{reason} It is left out."])

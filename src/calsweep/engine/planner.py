@@ -13,7 +13,7 @@ from calsweep.config.keys import with_values
 from calsweep.core import machine
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
-from calsweep.core.needs import ORDER, Keep
+from calsweep.core.needs import QUANTILES, Keep
 from calsweep.core.settings import Config, named_by
 from calsweep.data import devices
 from calsweep.data.keys.census import Census
@@ -57,7 +57,7 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
         monitor.warn(f"{unused[0]} has no effect without studies=monitor.")
     kind = datasets.kind_of(source, config)
     fit_kind = None
-    if inputs.fit_source and ORDER in kind.offers:
+    if inputs.fit_source and kind.can_be_calibrated:
         fit_kind = datasets.kind_like(kind, inputs.fit_source, config)
     config = match(config, kind, fit_kind, monitor)
     keeps = _keeps_by_asker(config, inputs.is_baseline)
@@ -91,7 +91,7 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
         histogram=config.histogram,
         insists_on_fit=_insists_on_fit(config),
         metrics=_metrics(metrics, config, census),
-        whole_metrics=_metrics(metrics + _for_leaderboard(config, kind, has_truth), config, census),
+        whole_metrics=_metrics(metrics + _of_wholes(config, kind, has_truth), config, census),
         rank_by=config.rank_by,
         traits=traits_with(config.studies) | own_metrics(config.row_metrics),
         studies={n: STUDIES[n].settings_in(config) for n in STUDIES if n in config.studies},
@@ -239,10 +239,16 @@ def _metrics(names: list[str], config: Config, census: Census) -> dict[str, Metr
     return {name: known[name] for name in names if name in known}
 
 
-def _for_leaderboard(config: Config, kind: InputKind, has_truth: bool) -> list[str]:
-    """The metrics that the whole of a gated model gets besides."""
-    can_have = {"majority_accuracy": has_truth, "separation": kind.has_confidence}
-    return [name for name in can_have if can_have[name] and config.is_gated()]
+def _of_wholes(config: Config, kind: InputKind, has_truth: bool) -> list[str]:
+    """The metrics that the whole of a model gets besides: for the leaderboard, and the report."""
+    gets = {
+        "majority_accuracy": has_truth and config.is_gated(),
+        "separation": kind.has_confidence and config.is_gated(),
+        "quantile_coverage": "quantile_error" in config.metrics,
+        "spread_coverage": "coverage_error" in config.metrics,
+        "crossed_rows": QUANTILES in kind.offers,
+    }
+    return [name for name in gets if gets[name]]
 
 
 def _columns_of_studies(source: Source, config: Config) -> dict[str, list[str]]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from calsweep.calibrate.score import Scorer
 from calsweep.core import limits
-from calsweep.core.arrays import Mask
+from calsweep.core.arrays import Mask, send
 from calsweep.core.errors import InvalidRowError
 from calsweep.core.fold import added
-from calsweep.core.lazy import Tensor, torch
+from calsweep.core.lazy import Tensor, cpu, torch
 from calsweep.data.batch import Batch
 from calsweep.data.keys import Role
 from calsweep.data.keys.counts import Largest
@@ -130,9 +130,10 @@ class _ColumnSums:
 
     def __init__(self, plan: Plan, layout: Layout, key: SumsKey, columns: Sequence[str]) -> None:
         self.columns, self._key = columns, key
-        _, self._codes, count = plan.keeps.cells[key]
+        cuts, self._codes, count = plan.keeps.cells[key]
+        self._cuts = None if cuts is None else send(cuts, plan.device)
         self._layout = layout._replace(slices=layout.slices[plan.keeps.slicings_of(key[0])])
-        cells = (count or limits.CLASSES) if self._codes else 1
+        cells = (count or limits.CLASSES) if self._codes else 1 if cuts is None else len(cuts) + 1
         empty = functools.partial(
             ColumnTables.empty, self._layout, cells=cells, columns=len(columns)
         )
@@ -145,7 +146,10 @@ class _ColumnSums:
         keys = batch.sliced_keys if self._layout.slices[1:] else batch.row_keys
         keys = keys if chosen is batch.chosen else keys._replace(chosen=batch.send(chosen))
         cells = self._codes and batch.send(self._codes(batch.compact)).int()
-        given = _stacked(columns, batch), cells, invalid, keys
+        stacked = _stacked(columns, batch)
+        if self._cuts is not None:
+            cells = _cells_of(stacked[0], self._cuts)
+        given = stacked, cells, invalid, keys
         return self._read(self._tables.add(self._tables.kernels.add_columns, batch.size, *given))
 
     def rest(self) -> Summary | None:
@@ -160,6 +164,12 @@ class _ColumnSums:
             sums = Sums.of(table, slices, self._layout)
             summary.slicings[number] = SlicingSummary(Sizes.empty(slices), {self._key: sums})
         return summary
+
+
+def _cells_of(values: Tensor, cuts: Tensor) -> Tensor:
+    if values.device.type == "cpu":  # several times as fast
+        return torch.from_numpy(cpu.find_cells(values.numpy(), cuts.numpy())).int()
+    return torch.bucketize(values, cuts, out_int32=True)
 
 
 def _stacked(columns: Sequence[Tensor], batch: Batch) -> Tensor:

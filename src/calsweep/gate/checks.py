@@ -123,7 +123,8 @@ class Checks:
 
     def add_missing_slice(self, where: Slice) -> None:
         """Leave the margins inconclusive on a slice that only the baseline has."""
-        if where.name in self.account.absences:  # then it is an empty slice, for every rule
+        absent = *self.account.absences, *(one.name for one in self.account.absent_sources())
+        if where.name in absent:  # then it is an empty slice, for every rule
             return
         for rule in self.rules:
             if rule.side == WORSE_BY and self.is_due(rule, where):

@@ -21,6 +21,7 @@ from calsweep.gate.rules import WORSE_BY, Rule, Ruling
 from calsweep.io.results.schema import WHOLE
 from calsweep.stats.bootstrap import Bootstrap
 from calsweep.stats.figures import key_columns
+from calsweep.stats.metrics.detection import DETECTION
 from calsweep.stats.metrics.estimate import Estimate, MetricKey, MetricValue
 from calsweep.stats.summary.rows import Calibrator
 
@@ -156,7 +157,10 @@ class Verdicts:
         checks = self._checks
         seen = {(one.subject.slice.name, one.check.rule) for one in checks.pending}
         empty = dict.fromkeys(checks.account.empty_slices())
-        for where, rule in itertools.product(empty, checks.rules):
+        of_outside = [rule for rule in checks.rules if rule.metric in DETECTION]
+        sources = (where for where in checks.account.absent_sources() if where not in empty)
+        pairs = *itertools.product(empty, checks.rules), *itertools.product(sources, of_outside)
+        for where, rule in pairs:
             if checks.is_due(rule, where) and (where.name, rule) not in seen:
                 yield where, rule
 

@@ -66,21 +66,10 @@ class Diagnosis:
         gap = next((row for row in rows if row["metric"] not in ECES), None)
         ece = next((row for row in rows if row["metric"] in ECES), None)
         tests = family * (2 if gap and ece else 1)  # either can raise a false alarm
-        of_gap, of_ece = (self._least(row, tests) if row else 0 for row in (gap, ece))
+        of_gap, of_ece = (least_size(self._view, row, tests) if row else 0 for row in (gap, ece))
         if gap and of_gap > 0 and 2 * abs(gap["value"]) >= of_ece:
             return Miscalibration("above" if gap["value"] > 0 else "below", gap, of_gap, gap, ece)
         return Miscalibration("both" if of_ece > 0 else None, ece or rows[0], of_ece, gap, ece)
-
-    def _least(self, row: Row, family: int = 1) -> float:
-        """Return the least size that a row's interval allows. The worst of many looks worse than it
-        is, so the interval is widened for the `family`, as Bonferroni would widen a normal one."""
-        value = row["value"]
-        if row["ci_low"] is None:
-            return 0
-        reach = value - row["ci_low"] if value >= 0 else row["ci_high"] - value
-        tail = (1 - self._view.configs[row["job"]]["bootstrap"]["level"]) / 2
-        quantile = NormalDist().inv_cdf
-        return float(abs(value) - reach * quantile(tail / family) / quantile(tail))
 
     def _worse_slices(self) -> list[Miscalibration]:
         """Find the slices shown to be further off than the model overall. If that is not shown to
@@ -140,7 +129,7 @@ class Diagnosis:
     def drifts(self, how: str) -> bool:
         """Whether the gap is shown to move over the turns of a conversation."""
         trends = self.own(self._view.of("drift_trend")).filter(how=how).to_dicts()
-        return any(self._least(row) > 0 for row in trends)
+        return any(least_size(self._view, row) > 0 for row in trends)
 
     def verdict_under(self, how: str) -> str | None:
         """Return the verdict that the gate would give with that calibrator."""
@@ -150,8 +139,8 @@ class Diagnosis:
     def _worst_slice_under(self, calibrated: Row) -> Row | None:
         named = self.sliced.filter(metric=calibrated["metric"], how=calibrated["how"]).to_dicts()
         found = self.discovered.filter(how=calibrated["how"]).to_dicts()
-        leasts = [(self._least(row, len(named)), row) for row in named]
-        leasts += [(self._least(row), row) for row in found]
+        leasts = [(least_size(self._view, row, len(named)), row) for row in named]
+        leasts += [(least_size(self._view, row), row) for row in found]
         least, row = max(leasts, key=lambda each: each[0], default=(0, None))
         return row if least > _SMALL else None
 
@@ -161,3 +150,15 @@ def uncalibrated(rows: pl.DataFrame) -> pl.DataFrame:
     is_plain = pl.col("how") == AS_IT_IS
     kept = pl.when(is_plain.any()).then(is_plain).otherwise(pl.col("how") == pl.first("how"))
     return rows.filter(kept.over("who")) if len(rows) else rows
+
+
+def least_size(view: View, row: Row, family: int = 1) -> float:
+    """Return the least size that a row's interval allows. The worst of many looks worse than it
+    is, so the interval is widened for the `family`, as Bonferroni would widen a normal one."""
+    value = row["value"]
+    if row["ci_low"] is None:
+        return 0
+    reach = value - row["ci_low"] if value >= 0 else row["ci_high"] - value
+    tail = (1 - view.configs[row["job"]]["bootstrap"]["level"]) / 2
+    quantile = NormalDist().inv_cdf
+    return float(abs(value) - reach * quantile(tail / family) / quantile(tail))

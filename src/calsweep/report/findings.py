@@ -253,11 +253,14 @@ class Opening:
                 yield f"That leaves its {what} at {figure(left)} {words.place(left)}."
 
     def _against_baseline(self) -> Iterator[str]:
+        return self._differences(self._view.headline)
+
+    def _differences(self, metric: str) -> Iterator[str]:
         view = self._view
         of_models = view.comparisons.filter(compared="model")
-        rows = view.judged(view.of(view.headline, table=of_models)).drop_nulls("verdict")
+        rows = view.judged(view.of(metric, table=of_models)).drop_nulls("verdict")
         accuracies = view.judged(view.of("accuracy", table=of_models)).drop_nulls("verdict")
-        moved = accuracies.filter(pl.col("verdict") != "inconclusive", view.headline != "accuracy")
+        moved = accuracies.filter(pl.col("verdict") != "inconclusive", metric != "accuracy")
         for row in rows.head(_MOST_COMPARED).to_dicts():
             what = words.described(row["metric"], row["param"]) + words.after(row["how"])
             verdict = row["verdict"].replace("inconclusive", "not clearly different")

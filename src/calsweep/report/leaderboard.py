@@ -1,4 +1,4 @@
-"""Models ranked by accuracy, but only those that pass their gate."""
+"""Models ranked by accuracy, or forecasts by a proper score, if they pass their gate."""
 
 import json
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from calsweep.config.forecasts import score_of
 from calsweep.core.errors import InputError
 from calsweep.core.settings import GateSettings, looks_often
 from calsweep.data.keys.predicted import PREDICTED
@@ -22,11 +23,13 @@ IS_SMALL_SLICE = (pl.col("verdict") == "skipped") & (pl.col("metric") != "drift_
 _FIGURES = "accuracy", "ci_low", "ci_high", "majority_accuracy", "ece", "n", "worst"
 _CAVEATS = "rows_omitted", "ranked_accuracy", "best_rank", "worst_rank", "slices_skipped"
 _COLUMNS = *_FIGURES, "epsilon", "gate", *_CAVEATS, "is_informative"
+_OF_FORECASTS = "scoring_rule", "proper_score", "quantile_error", "coverage_error"
 _OWN = {"rank", *_COLUMNS} - {"accuracy"}
 _SETTINGS: dict[str, Any] = {  # what `_gate` takes from a job's config
     "gate": pl.String,
     "epsilon": pl.Float64,
     "judged": pl.String,
+    "scoring_rule": pl.String,
     "is_weighted": pl.Boolean,
     "owes_all": pl.Boolean,
     "own_slicings": pl.List(pl.String),
@@ -37,7 +40,11 @@ def rank_models(results: Results) -> pl.DataFrame:
     """Make the leaderboard: a row for each model of each job, with a rank if it passes."""
     done = results.jobs.filter(status="done")
     model = results.metrics.columns[: results.metrics.columns.index("calibrator")]
-    gates = [_gate(json.loads(config)) for config in done["config"]]
+    levels = results.metrics.filter(metric="quantile_coverage").select("job", "param")
+    gates = [
+        _gate(json.loads(config), levels.filter(job=job)["param"].unique().sort().to_list())
+        for job, config in done["job", "config"].rows()
+    ]
     if not any(gate["gate"] for gate in gates):
         raise InputError(
             f"{results.path or 'These results'}: no job here has a gate, so no model can be "
@@ -55,15 +62,22 @@ def rank_models(results: Results) -> pl.DataFrame:
         plain, weighted = (pl.col("metric") == name for name in (metric, f"weighted_{metric}"))
         return pl.col(column).filter(weighted | (plain & ~weighted.any()))
 
+    is_ranked_by = pl.col("metric") == pl.col("scoring_rule")
+
+    def ranked_by(column: str) -> pl.Expr:
+        of_score = pl.col(column).filter(is_ranked_by).first()
+        return pl.coalesce(figure("accuracy", column).first(), of_score)
+
     figures = (
         metrics.filter(is_judged | pl.col("gate").is_null(), slice_by=WHOLE, slice=WHOLE)
         .group_by(keys, maintain_order=True)
         .agg(
             figure("accuracy").first().alias("accuracy"),
-            *(figure("accuracy", name).first() for name in ("ci_low", "ci_high")),
+            *map(ranked_by, ("ci_low", "ci_high", "n")),
             figure("majority_accuracy").first().alias("majority_accuracy"),
             figure("ece").max().alias("ece"),
-            figure("accuracy", "n").first(),
+            *(figure(name).first().alias(name) for name in ("quantile_error", "coverage_error")),
+            proper_score=pl.col("value").filter(is_ranked_by).first(),
             verifiable=figure("verified_share", "n").max(),
             units=figure("units").first(),
             is_informative=figure("separation", "ci_low").first() > 0,
@@ -82,24 +96,30 @@ def rank_models(results: Results) -> pl.DataFrame:
     verdicts = _verdicts(checks, keys, results.jobs, whole)
 
     passes = (pl.col("verdict") == "pass").fill_null(False)
-    rank = pl.when(passes).then("ranked_accuracy").rank("min", descending=True).over("gate")
-    order = "gate", severity(), -pl.col("ranked_accuracy"), -pl.col("accuracy")
+    # A score has no worst value that an omitted forecast could be given.
+    of_score = pl.when(pl.col("share") > 1 - 1e-9).then(-pl.col("proper_score"))
+    merit = pl.coalesce("ranked_accuracy", of_score)
+    rank = pl.when(passes).then("merit").rank("min", descending=True).over("gate")
+    order = "gate", severity(), -pl.col("merit"), -pl.col("accuracy")
     board = (
         figures.join(
             verdicts, keys, "full", nulls_equal=True, coalesce=True, maintain_order="left_right"
         )
-        .filter(pl.col("accuracy").is_not_null() | ~passes)
         .join(settings, "_0", maintain_order="left")
+        .filter(pl.coalesce("accuracy", "scoring_rule").is_not_null() | ~passes)
         .join(weights, keys, "left", nulls_equal=True, maintain_order="left")
         .join(skipped, keys, "left", nulls_equal=True, maintain_order="left")
         .join(account, keys, "left", nulls_equal=True, maintain_order="left")
         .with_columns(**_coverage())
+        .with_columns(merit=merit)
         .with_columns(rank=rank.cast(pl.Int64), worst=pl.when(~passes).then("worst"))
         .sort(order, nulls_last=True, maintain_order=True)
     )
     board = pl.concat(map(_with_rank_limits, board.partition_by("gate") or [board]))
-    names = {plain: f"key_{name}" if name in _OWN else name for name, plain in aside.items()}
-    return board.select("rank", *keys, "verdict", *_COLUMNS).rename(names)
+    more = _OF_FORECASTS if board["scoring_rule"].count() else ()
+    taken = {*_OWN, *more}
+    names = {plain: f"key_{name}" if name in taken else name for name, plain in aside.items()}
+    return board.select("rank", *keys, "verdict", *_COLUMNS, *more).rename(names)
 
 
 def _verdicts(
@@ -169,9 +189,11 @@ def _coverage() -> dict[str, pl.Expr]:
 def _with_rank_limits(models: pl.DataFrame) -> pl.DataFrame:
     """Add each model's best and worst rank, by limits for unpaired differences (Newcombe 1998)."""
     ranked = models.drop_nulls("rank")  # they come first
-    ends = pl.col("ci_low").fill_null(0), pl.col("ci_high").fill_null(1)
-    reaches = ((end - pl.col("accuracy")).abs() * pl.col("share") for end in ends)
-    values, below, above = ranked.select("ranked_accuracy", *reaches).to_numpy().T
+    ends, figure = (pl.col("ci_low").fill_null(0), pl.col("ci_high").fill_null(1)), "accuracy"
+    if ranked["proper_score"].count():  # of which less is better
+        ends, figure = (pl.col("ci_high").fill_null(np.inf), ends[0]), "proper_score"
+    reaches = ((end - pl.col(figure)).abs() * pl.col("share") for end in ends)
+    values, below, above = ranked.select("merit", *reaches).to_numpy().T
     best, worst = [], []
     for value, down, up in zip(values, below, above, strict=True):
         best.append(1 + np.count_nonzero(values - value > np.hypot(below, up)))
@@ -208,8 +230,11 @@ def _in_words() -> pl.Expr:
     )
 
 
-def _gate(config: dict[str, Any]) -> dict[str, Any]:
-    """Read a job's `_SETTINGS` from its config. Jobs whose gates read alike are ranked together."""
+def _gate(config: dict[str, Any], levels: list[float]) -> dict[str, Any]:
+    """Read a job's `_SETTINGS` from its config, and the `levels` of its forecasts.
+
+    Jobs whose gates read alike are ranked together.
+    """
     gate = GateSettings(**config["gate"])
     rules, binning, bootstrap = rules_of(gate), config["binning"], config["bootstrap"]
     data = config["data"]
@@ -228,7 +253,14 @@ def _gate(config: dict[str, Any]) -> dict[str, Any]:
     if gate.min_units > 1:
         parts.append(f"from {gate.min_units:,} units")
     parts.append(f"under the calibrator {gate.calibrator}")
-    parts.append(f"in {'/'.join(map(str, binning['bins']))} {'/'.join(binning['scheme'])} bins")
+    score = score_of(data)
+    if score == "wis":  # which only compares at equal levels
+        parts.append(f"on the quantiles {'/'.join(f'{level:g}' for level in levels)}")
+    elif score:
+        parts.append("on whole distributions")
+    else:
+        bins, schemes = "/".join(map(str, binning["bins"])), "/".join(binning["scheme"])
+        parts.append(f"in {bins} {schemes} bins")
     parts.append(f"at the level {bootstrap['level']:g}")
     if looks_often(gate, config["studies"]):
         parts.append("over many looks")
@@ -238,6 +270,7 @@ def _gate(config: dict[str, Any]) -> dict[str, Any]:
         "gate": ", ".join(parts) if rules else None,
         "epsilon": gate.epsilon,
         "judged": gate.calibrator,
+        "scoring_rule": score,
         "is_weighted": data["weight"] is not None,
         "owes_all": data.get("due", "all") == "all",
         "own_slicings": [joined(by) for by in config["slices"] if own.intersection(by)],

@@ -54,7 +54,8 @@ def _without_shared_ends(names: Sequence[str]) -> list[str]:
 
 def style_of(place: int, name: str) -> dict[str, Any]:
     """Choose the look of a series. A calibrator looks the same in every picture."""
-    place = _CALIBRATORS.index(name) if name in _CALIBRATORS else place % len(PALETTE)
+    look = "temperature" if name == "sigma" else name  # they are never in one job
+    place = _CALIBRATORS.index(look) if look in _CALIBRATORS else place % len(PALETTE)
     colour = PALETTE[place if place < len(PALETTE) else place - 4]  # not those of the usual three
     return {"color": colour, "marker": _MARKERS[place], "ms": 4.5, "label": plain(name)}
 

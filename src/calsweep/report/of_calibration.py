@@ -18,6 +18,7 @@ from calsweep.studies import HIGHER_IS_BETTER
 # The figures whose axis starts at 0, weighted or not.
 _FROM_ZERO = ECES | {"rmsce", "mce", "debiased_rmsce", "confidence"}
 _FROM_ZERO |= {"compliance", "barnum_acceptance", "trajectory_sequence"}
+_FROM_ZERO |= {"quantile_error", "coverage_error"}
 
 
 def _intervals(view: View, choice: Choice) -> pl.DataFrame:
@@ -227,14 +228,16 @@ PICTURES = {
     ),
     "differences": Picture(
         "Paired differences",
-        "For ECE, NLL and the Brier score, left of 0 is an improvement. An interval that crosses 0 "
-        "shows no clear difference.",
+        "For an error or a loss, such as ECE, left of 0 is an improvement. An interval that "
+        "crosses 0 shows no clear difference.",
         _differences,
         _draw_differences,
         lambda view: [
             Choice(metric, compared)
             for compared in _AGAINST
-            for metric in dict.fromkeys([UNWEIGHTED.get(view.headline, view.headline), "brier"])
+            for metric in dict.fromkeys(
+                [UNWEIGHTED.get(view.headline, view.headline), "brier", "crps", "wis"]
+            )
         ],
     ),
 }

@@ -12,7 +12,7 @@ from calsweep.core.errors import counted
 from calsweep.core.messages import printable
 from calsweep.io.results.frames import Results
 from calsweep.io.results.layout import TableRow, TextTable, shortened
-from calsweep.report import of_studies
+from calsweep.report import of_forecasts, of_studies
 from calsweep.report.plot import images
 from calsweep.report.verdict import problems, verdict_of, warnings
 from calsweep.report.view import View
@@ -30,6 +30,8 @@ def render(results: Results) -> str:
     for image in drawn:
         if image.name == "reliability":
             sections["Reliability"].append(image)
+        elif image.name in of_forecasts.PICTURES:
+            sections["Calibration"].append(image)
         elif not image.is_lead:
             sections["Studies" if image.name in of_studies.PICTURES else "Comparing"].append(image)
     bootstraps = (config["bootstrap"] for config in view.configs.values())

@@ -15,13 +15,14 @@ from matplotlib.figure import Figure
 from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.io.read.columns import text_of
 from calsweep.io.results.frames import Results
-from calsweep.report import marks, of_calibration, of_studies, over_time, reliability
+from calsweep.report import marks, of_calibration, of_forecasts, of_studies, over_time, reliability
 from calsweep.report.averages import averaged
 from calsweep.report.picture import Choice, Picture
 from calsweep.report.view import View, as_list, chosen
 from calsweep.report.words import spelled, title
 
-PICTURES = over_time.PICTURES | reliability.PICTURES | of_calibration.PICTURES | of_studies.PICTURES
+PICTURES = over_time.PICTURES | reliability.PICTURES | of_forecasts.PICTURES
+PICTURES |= of_calibration.PICTURES | of_studies.PICTURES
 
 _INCHES_WIDE, _INCHES_HIGH = 5.0, 3.7
 # Text stays text, so that a browser draws any script, and ids do not change from run to run.
@@ -49,7 +50,7 @@ def plot(
         raise InputError(f"There is no plot {name!r}.{hint} They are {listing(PICTURES)}.")
     where, over = _in_columns_of_metrics(results, where), as_list(over or ())
     if over:
-        if name in ("reliability", "differences", "periods"):
+        if name in ("reliability", "differences", "periods", *of_forecasts.PICTURES):
             raise InputError(f"The plot {name!r} has no means. Choose one, as with {over[0]}=.")
         metrics = chosen(results.metrics, where)
         if len(metrics):

@@ -25,9 +25,14 @@ _UNGATED = "Run without a gate, so not ranked"
 def _cells(model: Row, digits: int) -> dict[str, Cell | str]:
     """Write the figures of a row of the leaderboard, under the terminal's names for them."""
     majority, ece = model["majority_accuracy"], model["ece"]
+    rows = "" if model["n"] is None else f"{model['n']:,}"
+    if score := model.get("scoring_rule"):
+        errors = {name: model[name] for name in ("quantile_error", "coverage_error")}
+        cells = {name: "" if one is None else f"{one:.{digits}f}" for name, one in errors.items()}
+        return {score: figure(model | {"value": model["proper_score"]}, digits), "n": rows, **cells}
     return {
         "accuracy": figure(model | {"value": model["accuracy"]}, digits),
-        "n": "" if model["n"] is None else f"{model['n']:,}",
+        "n": rows,
         "majority class": "" if majority is None else f"{majority:.{digits}f}",
         "ece": "" if ece is None else f"{ece:.{max(digits, decimals(ece, 2))}f}",
     }
@@ -46,7 +51,10 @@ def _remarks(model: Row) -> str:
     remarks = []
     if omitted := model["rows_omitted"]:
         remarks.append(f"{counted(omitted, 'row')} omitted")
-    if model["rank"] and abs(model["ranked_accuracy"] - model["accuracy"]) >= 0.0005:
+    if model.get("scoring_rule"):
+        if omitted and model["verdict"] == "pass":
+            remarks[0] += ", so not ranked"
+    elif model["rank"] and abs(model["ranked_accuracy"] - model["accuracy"]) >= 0.0005:
         ranked = f"ranked at {model['ranked_accuracy']:.3f}"
         unit_by_unit = f"{ranked}, with each unit counted once"
         remarks = [f"{remarks[0]}, so {ranked}" if remarks else unit_by_unit]
@@ -71,7 +79,8 @@ def leaderboard_lines(board: pl.DataFrame) -> Iterator[Text]:
         if passed.is_empty():
             why = "No rule judges a model alone, so none is ranked."
             yield from (styled("No model passed." if len(rest) else why, "heading"), Text())
-        yield from stacked(_standings("Passed, by accuracy", passed, keys))
+        ranked_by = models.row(0, named=True).get("scoring_rule") or "accuracy"
+        yield from stacked(_standings(f"Passed, by {ranked_by}", passed, keys))
         if _has_ranges(passed):
             yield from (styled(_RANGE_OF_RANKS, "faint"), Text())
         yield from stacked(_standings("Not ranked", rest, keys))
@@ -83,7 +92,7 @@ def _standings(caption: str, models: pl.DataFrame, keys: list[str]) -> TextTable
     for row in models.iter_rows(named=True):
         cells = _cells(row, 4)
         if row["majority_accuracy"] is None:
-            cells["majority class"] = Cell("unknown", "faint")
+            cells |= {} if row.get("scoring_rule") else {"majority class": Cell("unknown", "faint")}
         elif (row["accuracy"] or 0) <= row["majority_accuracy"]:
             cells["majority class"] = f"{cells['majority class']} (not beaten)"
         if row["worst"]:
@@ -115,6 +124,8 @@ def leaderboard_table(board: pl.DataFrame, view: View) -> TextTable:
         rows.append([_rank(row), row["who"], Cell(verdict, verdict), *figures, why, _remarks(row)])
     accuracy, ece = (words.title(view.weighted + name) for name in ("accuracy", "ece"))
     header = ["Rank", "Model", "Verdict", accuracy, "Rows", "Majority class", ece]
+    if score := board.row(0, named=True).get("scoring_rule"):
+        header[3:] = words.title(score), "Rows", "Quantile error", "Coverage error"
     header += ["Worst check", "Remarks"]
     used = [at for at in range(len(header)) if any(str(row[at]) for row in rows)]
     shown = _cut([[row[at] for at in used] for row in rows], view, _MOST_BEST, _MOST_WORST)
@@ -131,9 +142,10 @@ def figures_table(view: View) -> TextTable:
     by_merit = means[1:].sort("value", descending=is_high_better, nulls_last=True)
     hows = [*means["how"][:1], *by_merit["how"]][:_MOST_CALIBRATORS]
     name = words.described(view.headline, figures["param"][0] if len(figures) else None)
+    beside = f"{view.weighted}accuracy", f"{view.weighted}confidence"
     columns = {
         words.spelled(metric): view.judged(view.of(metric))
-        for metric in (f"{view.weighted}accuracy", f"{view.weighted}confidence")
+        for metric in (*beside, "crps", "wis", "coverage_error")
         if metric != view.headline
     } | {name + words.after(how): figures.filter(how=how) for how in hows}
     cells = {

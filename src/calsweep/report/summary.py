@@ -19,7 +19,8 @@ from calsweep.stats.judged.metrics import OF_THE_JUDGE
 from calsweep.studies import STUDIES
 
 _HIGHLIGHTS = [*OF_THE_JUDGE, *(name for study in STUDIES.values() for name in study.highlights)]
-_PREFERRED = ("ece", "brier", "nll")  # of differences; Brier tells close models apart best
+# Of differences. A proper score tells close models apart best.
+_PREFERRED = "ece", "brier", "crps", "wis", "coverage_error", "nll"
 
 
 def summary_lines(

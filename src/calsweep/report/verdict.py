@@ -12,6 +12,7 @@ from calsweep.io.results.schema import model_keys
 from calsweep.report import words
 from calsweep.report.checks import UnitCounts, not_passed, sentence
 from calsweep.report.findings import Opening
+from calsweep.report.forecast_findings import ForecastOpening
 from calsweep.report.leaderboard import VERDICTS, rank_models, worst_first
 from calsweep.report.standings import figures_table, leaderboard_table
 from calsweep.report.view import IS_WHOLE, View, combined_names
@@ -42,7 +43,8 @@ def verdict_of(results: Results, view: View) -> Verdict:
     """Judge the results. If some jobs did not finish, it says first that it is incomplete."""
     if not view.configs:
         return Verdict("fail", "No job has finished, so there is nothing to judge.", [], {}, "", [])
-    opening = Opening(view) if len(view.metrics) else None
+    teller = ForecastOpening if view.is_of_forecasts else Opening
+    opening = teller(view) if len(view.metrics) else None
     if view.is_gated:
         word, headline, sentences, tables = _gated(results, view)
     else:
@@ -51,6 +53,7 @@ def verdict_of(results: Results, view: View) -> Verdict:
         tables = [figures_table(view)]
     findings = opening.findings(word) if opening else {}
     glossary = words.WHAT_ECE_IS if view.metrics["metric"].is_in(words.ECES).any() else ""
+    glossary = words.WHAT_ITS_ERRORS_ARE if view.is_of_forecasts else glossary
     if count := len(unfinished(results)):
         if word == "pass":
             word, headline = "inconclusive", "The gate is not passed until all do."

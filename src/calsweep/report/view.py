@@ -14,6 +14,7 @@ from calsweep.config import record
 from calsweep.core.errors import InputError, listing, suggestion
 from calsweep.core.settings import GateSettings
 from calsweep.data.kinds import KINDS
+from calsweep.data.kinds.forecasts import Forecast
 from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.io.results.frames import Results
 from calsweep.io.results.periods import of_periods
@@ -30,7 +31,11 @@ SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
 _COMBINED = {"judges": "the panel", "routing": "the router"}
 
 _WITH_OUTCOMES = {kind.name for kind in KINDS if "pass_mark" in kind.settings}
-_HEADLINES = "weighted_ece", "ece", "rmsce", "mce", "smooth_ece", "brier", "nll", "accuracy"
+_FORECASTS = {kind.name for kind in KINDS if issubclass(kind, Forecast)}
+_HEADLINES = (
+    *("quantile_error", "coverage_error", "crps", "wis"),
+    *("weighted_ece", "ece", "rmsce", "mce", "smooth_ece", "brier", "nll", "accuracy"),
+)
 _USUAL_BINS = 15
 _ISO_DATE = r"^\d{4}-\d\d(-\d\d([ T].*)?)?$"
 _HIGHER = 1.25  # times the ECE in equal widths, beyond which those hide too much
@@ -52,6 +57,7 @@ class View:
         self.configs = {job: record.settings_in(text) for job, text in done["job", "config"].rows()}
         self.targets = dict(done["job", "target"].rows())
         self.kinds = dict(done["job", "input_kind"].rows())
+        self.is_of_forecasts = set(self.kinds.values()) <= _FORECASTS
         gates = (GateSettings(**config["gate"]) for config in self.configs.values())
         self.is_gated = any(map(rules_of, gates))
         # A model with no row left has a verdict, and no figures.

@@ -19,12 +19,18 @@ WHAT_ECE_IS = (
     "often it is right. 0 is perfect, and 0.05 is 5 percentage points."
 )
 
+WHAT_ITS_ERRORS_ARE = (
+    "The quantile error is the mean distance between a quantile's level and the share of outcomes "
+    "below it. The coverage error is the same for central intervals. 0 is perfect, and 0.05 is 5 "
+    "percentage points."
+)
+
 UNWEIGHTED = {f"weighted_{name}": name for name in METRICS}  # of the study verification
 BY_K = "pass_hat_k", "pass_at_k"
 ECES = {POOLED_ECE} | {name for name, traits in traits_with(STUDIES).items() if traits.is_ece}
 
 _SPELLED = {name: name.upper() for name in ("ece", "rmsce", "mce", "nll", "auroc", "lac", "aps")}
-_SPELLED |= {name: name.upper() for name in ("ood", "aupr", "fpr95")}
+_SPELLED |= {name: name.upper() for name in ("ood", "aupr", "fpr95", "mae", "rmse", "crps", "wis")}
 _SPELLED |= {"brier": "Brier score", "cox": "Cox"}
 # {0} is the figure's `param`, and {1} the same as a percentage.
 _WITH_PARAM = {
@@ -37,6 +43,10 @@ _WITH_PARAM = {
     "turn_reach": "conversations that reach turn {0}",
     "severity_cvar": "mean severity of the worst {1} of runs",
     "confident_severity": "share of severity at a confidence of {1} or more",
+    "interval_coverage": "coverage of the {1} interval",
+    "interval_width": "width of the {1} interval",
+    "quantile_coverage": "share of outcomes below the {1} quantile",
+    "spread_coverage": "coverage at a width of {0}",
     "verified_share": "verified share in the bin up to {1}",
 }
 _OF_ESCALATION = "escalation_threshold", "escalation_share", "escalation_error"
@@ -52,6 +62,7 @@ _CALIBRATORS = {
     "matrix": "matrix scaling",
     "dirichlet": "Dirichlet calibration",
     "best": "the calibrator that best chose",
+    "sigma": "scaling of σ",
     "platt": "Platt scaling",
     "beta": "beta calibration",
     "isotonic": "isotonic regression",
@@ -118,6 +129,11 @@ def percent(share: float) -> str:
     """Write a share as a percentage, with decimals where it is near all or nothing."""
     rarer = 100 * min(share, 1 - share)
     return f"{share:.{text.decimals(rarer, 2) if 0 < rarer < 3 else 0}%}"
+
+
+def about(number: float) -> str:
+    """Write a number to two significant digits."""
+    return f"{float(f'{number:.2g}'):,.12g}"
 
 
 def capitalised(phrase: str) -> str:

@@ -249,6 +249,13 @@ class Account:
         own = {where.name for slicing in self._plan.slicings for where in slicing.slices}
         return (Slice(*name) for name in self.absences if name not in own)
 
+    def absent_sources(self) -> Iterator[Slice]:
+        """Yield the slices whose rows from outside only other models have."""
+        for (model, by, value), absent in self._every_absence.items():
+            where = Slice(model, by.removeprefix(OF_OUTSIDE), value)
+            if by.startswith(OF_OUTSIDE) and absent.share == 1:
+                yield where
+
     def counts(self, where: Slice) -> dict[str, Any]:
         """Count a slice's rows, by the columns of the table `account`."""
         rows = self._of(where)[0].astype(np.int64)

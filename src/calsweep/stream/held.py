@@ -16,9 +16,8 @@ from calsweep.core.settings import Config
 from calsweep.data import devices
 from calsweep.data.keys.find_id import with_found_id
 from calsweep.data.kinds.multilabel import by_class
-from calsweep.data.members import averaged
 from calsweep.engine import budget
-from calsweep.engine.inputs import Inputs
+from calsweep.engine.inputs import Inputs, by_example
 from calsweep.engine.pipeline import summarise_so_far
 from calsweep.engine.planner import keep_of, make_plan
 from calsweep.io.read.chunks import Chunk, in_type, join
@@ -133,7 +132,10 @@ class Held(NamedTuple):
         earlier = tuple(partial.in_types(layout) for partial in partials if partial)
         source = MemorySource(layout, state.chunks, state.start, end.rows, is_part=True)
         inputs = Inputs(
-            by_class(averaged(source, config), config), None, earlier=earlier, more_may_follow=True
+            by_class(by_example(source, config), config),
+            None,
+            earlier=earlier,
+            more_may_follow=True,
         )
         partial = summarise_so_far(inputs, config)
         every = (sums for part in partial.summary.slicings.values() for sums in part.sums.values())
@@ -148,7 +150,7 @@ class Held(NamedTuple):
         """
         start = functools.reduce(Offset.after, self.pending.chunks, self.state.end)
         stored = MemorySource(layout, [chunk], start, is_part=True)
-        source = by_class(averaged(stored, config), config)
+        source = by_class(by_example(stored, config), config)
         config = with_found_id(config, [source])
         with devices.torch_as_it_starts():
             plan = make_plan(Inputs(source, None, more_may_follow=True), config, Monitor())

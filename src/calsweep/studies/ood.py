@@ -92,7 +92,8 @@ class Ood(Study):
             among = f" among those whose {split!r} is {plan.split.eval!r} or null" if split else ""
             raise InputError(
                 f"{source.name}: the study ood needs rows from outside, and column "
-                f"{kind.data.ood!r} marks none{among}. Add some, or leave it out of `studies`."
+                f"{kind.data.ood!r} marks none{among}, but for any with a weight of 0 or in "
+                "padding (data.ignore_label). Add some, or leave it out of `studies`."
             )
 
     @classmethod

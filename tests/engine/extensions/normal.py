@@ -35,9 +35,9 @@ class Normal(Runs):
         constant = torch.where(mean.isfinite() & (spread > 0), 0.5, math.nan)
         return super().score(self.predictions(constant), keys, betas)
 
-    def row_columns(self, predictions, observed):
+    def row_columns(self, predictions, keys, betas):
         mean, spread = predictions.values.double().T
-        return {"pit": torch.special.ndtr((observed - mean) / spread)}
+        return {"pit": torch.special.ndtr((keys.observed - mean) / spread)}
 
     def explain(self, row):
         return "the standard deviation must be above 0."

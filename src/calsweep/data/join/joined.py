@@ -37,7 +37,7 @@ class Joined(Source):
         self.warnings = list(dict.fromkeys([*stored.warnings, *labels.source.warnings]))
         self.size, self.contents, self.is_mapped = stored.size, stored.contents, stored.is_mapped
         self.resident, self.reduction = stored.resident, stored.reduction
-        self.members = stored.members
+        self.members, self.levels = stored.members, stored.levels
         self.generated = [name for name in stored.generated if name not in self._taken]
         self.fingerprint = stored.fingerprint and stored.fingerprint + labels.source.fingerprint
         self.listing = Listing(labels.name, [*self._key_types], {*taken, *self._key_types}, truth)

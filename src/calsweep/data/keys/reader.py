@@ -257,6 +257,8 @@ class KeyReader(SettledKeys):
             if self._needs.outside and self.is_evaluated:
                 is_due = to_evaluate if has_no_split is None else to_evaluate | has_no_split
                 is_outside = ~is_inside & is_due
+            if is_outside is not None and self._pads_outside:
+                is_outside &= ~self.kind.is_ignored(batch.keys[str(self.kind.truth_column)])
         truth, lacks_label, is_spared = self.kind.truth_column, None, self._unlisted(batch)
         if truth and self._may_lack_labels:
             lacks_label = missing(batch.keys[truth])

@@ -96,6 +96,7 @@ class SettledKeys:
 
         self._ids = units.Identifier(source, self._id) if self._id else None
         self._truths = units.Identifier(source, [self.truth_column]) if self.truth_column else None
+        self._pads_outside = self._finds_padding()
         self.true_classes: Units | None = None  # in order, as `BatchKeys.truth` has them
         are_unclear = self.reads_outcomes and kind.has_unclear_labels(source)
         labels = self.distinct(data.label, in_use=True) if self._truths or are_unclear else None
@@ -172,6 +173,25 @@ class SettledKeys:
         """Add up `summarise` over batches of one column, and those that `_sides_inside` takes."""
         columns = list(dict.fromkeys([column, self.split_column or column, self.outside or column]))
         return self.fold_keys(step, self.source.scan(columns), summarise)
+
+    def _finds_padding(self) -> bool:
+        """Whether data.ignore_label marks padding in the rows from outside, or just no label.
+
+        It is padding in sequences, and where rows inside have it and rows outside have labels.
+        """
+        label, source = self.kind.truth_column, self.source
+        if not (self._needs.outside and self.is_evaluated and self.outside and label):
+            return False
+        if source.has_sequences or source.is_part:
+            return source.has_sequences
+
+        def count(batch: RawBatch) -> Floats:
+            is_outside = as_numbers(batch.keys[str(self.outside)]) == 1
+            is_ignored = self.kind.is_ignored(batch.keys[label])
+            has_label = ~is_ignored & ~missing(batch.keys[label])
+            return np.array([(is_ignored & ~is_outside).sum(), (has_label & is_outside).sum()])
+
+        return bool(self._fold_column("the padding", label, count).all())
 
     def distinct(self, column: str, in_use: bool = False) -> Distinct:
         """Count a column's values: in all rows, or in those of the splits that are in use."""

@@ -8,7 +8,9 @@ from calsweep.core.needs import CONFIDENCE, ORDER, OUTCOME
 from calsweep.core.settings import Config, Data
 from calsweep.data.kinds import class_columns
 from calsweep.data.kinds.confidence import BareAnswers, Confidence, Outcomes, Runs
+from calsweep.data.kinds.forecasts import Normal, Quantiles, Samples
 from calsweep.data.kinds.kind import InputKind
+from calsweep.data.kinds.labels import OF_NUMBERS
 from calsweep.data.kinds.logits import BinaryLogit, Logits
 from calsweep.data.kinds.logprobs import Logprob, Options, TopLogprobs
 from calsweep.data.kinds.probabilities import BinaryProbability, Probabilities
@@ -34,6 +36,9 @@ KINDS: list[type[InputKind]] = [
     Uncertainty,
     Options,
     TopLogprobs,
+    Normal,
+    Quantiles,
+    Samples,
 ]
 _REDUCED = {"sketches": Sketches, "scores": ScoredLogits}
 
@@ -105,7 +110,7 @@ def choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | No
         f"{source.name}: there is no column 'logits', 'probs' or 'confidence'. The columns are "
         f"{listing(source.names)}. Name the predictions with data.logits, data.probs or "
         f"data.confidence{example}. For a language model, there are also data.logprob, "
-        "data.top_logprobs, data.token_logprobs, data.answers and data.uncertainty."
+        "data.top_logprobs, data.token_logprobs, data.answers and data.uncertainty. " + OF_NUMBERS
     )
 
 

@@ -57,6 +57,7 @@ class InputKind(ABC):
     answer_name: ClassVar[str | None] = None  # of the column that `answers` gives
     # If the keys are read from its columns too, to find the unanswered rows: what makes one so.
     when_unanswered: ClassVar[str | None] = None
+    levels: tuple[float, ...] = ()  # of the quantiles at which a forecast is judged
     suspicions: tuple[Suspicion, ...] = ()  # other kinds that its rows may really be
 
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
@@ -98,6 +99,10 @@ class InputKind(ABC):
             needs.ONE_LABEL: not self.data.multilabel,
         }
         return {offer for offer in holds if holds[offer]}
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        return not self.offers.isdisjoint((needs.ORDER, needs.SIGMA))
 
     def why_not(self, offer: Offer) -> str:
         """Say why it lacks an offer, as the end of the sentence "x needs <offer>, and ..."."""
@@ -322,8 +327,10 @@ class InputKind(ABC):
     def differentiate(self, predictions: Predictions, keys: RowKeys, betas: Tensor) -> Derivatives:
         return kernels.for_device(betas.device).differentiate(predictions, keys, betas)
 
-    def row_columns(self, predictions: Predictions, observed: Tensor | None) -> dict[str, Tensor]:
-        """Give any further columns [n] that it offers, from the outcomes that are numbers."""
+    def row_columns(
+        self, predictions: Predictions, keys: RowKeys, betas: Tensor
+    ) -> dict[str, Tensor]:
+        """Give any further columns [n] that it offers, at one calibrator's betas [groups]."""
         return {}
 
     def score_logits(self, logits: Tensor, keys: RowKeys, betas: Tensor) -> Scores:

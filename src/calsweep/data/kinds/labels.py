@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -19,6 +20,11 @@ from calsweep.io.read.source import Source
 
 Columns = Mapping[str, pa.Array]  # of one batch, by name
 
+OF_NUMBERS = (
+    "For a forecast of a number, set data.mean and data.std, or data.quantiles and data.levels, "
+    "or data.samples."
+)
+_FEWEST_MEASUREMENTS = 10  # distinct ones
 _TRUTHS = {"false": 0.0, "true": 1.0}
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+(\.[0-9]*)?([eE][+-][0-9]+)?\s*")
 _WRAPPED = re.compile(r"(?:tensor|array|np\.\w+)\((.*?)(?:, \w+=.*)?\)")
@@ -159,14 +165,26 @@ def by_number(
     if numbers.dtype.kind == "f":
         bad |= numbers != np.floor(numbers)
 
+    is_beyond_a_share = bad & ~((numbers > 0) & (numbers < 1) & is_binary)
+    is_measured = bad.any() and are_measurements(numbers[rows.kept], is_beyond_a_share[rows.kept])
+
     def complaint(row: int) -> str:
         fault = f"the label {column[row].as_py()!r} is not a class's number."
-        if is_binary and 0 < numbers[row] < 1:
+        if is_binary and 0 < numbers[row] < 1 and not is_measured:
             return f"{fault} For a tie or a share of votes, set data.fractional=true."
-        return fault
+        return f"{fault} {OF_NUMBERS}" if is_measured else fault
 
-    rows.reject(bad, name, complaint)
+    rows.reject(bad, name, complaint, may_drop=not is_measured)
     return (np.where(bad, 0, numbers) if bad.any() else numbers).astype(np.int32)
+
+
+def are_measurements(labels: npt.NDArray[Any], is_no_class: Mask) -> bool:
+    """Whether many labels are no class, and have many values, as where a number was forecast."""
+    others = labels[is_no_class & np.isfinite(labels)]
+    is_common = 4 * len(others) > len(labels)
+    return is_common and len(np.unique(others)) >= min(
+        _FEWEST_MEASUREMENTS, max(2, len(labels) // 4)
+    )
 
 
 def by_name(column: pa.Array, name: str, rows: RowFilter, classes: list[str]) -> Codes:

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from calsweep.core import machine
 from calsweep.core.arrays import Indices, as_index
@@ -26,7 +25,7 @@ from calsweep.data.members.ensemble import Ensemble
 from calsweep.data.members.examples import find_examples
 from calsweep.io.read import types
 from calsweep.io.read.cells import ShapeError
-from calsweep.io.read.columns import decoded
+from calsweep.io.read.columns import decoded, first_unequal
 from calsweep.io.read.source import Buffers, Partition, RawBatch, Source, key_step, pooled_bytes
 from calsweep.io.read.tensors import as_tensor, first_shape, to_blocks
 
@@ -190,21 +189,18 @@ class ByRow(Ensemble):
 
     def _agreed(self, name: str, column: pa.Array, places: Indices, start: int) -> pa.Array:
         """Give each example's value of a key column, which all of its members must have."""
-        if pa.types.is_floating(column.type):
-            column = pc.if_else(column.is_null(nan_is_null=True), None, column)
         first = column.take(places[:, 0])
         for member in range(1, self.members):
             own = column.take(places[:, member])
-            if own.equals(first):
+            if (example := first_unequal(own, first)) is None:
                 continue
-            example = next(at for at in range(len(own)) if not own[at].equals(first[at]))
             file, row = self._stored.locate(int(self._rows[start + example, 0]))
             raise self._stored.bad_row(
                 name,
                 self._rows[start + example, member],
                 f"the members disagree: this one has {own[example].as_py()!r}, and row {row} of "
-                f"{file} has {first[example].as_py()!r}. If those are different examples, name the "
-                "examples' column with data.id.",
+                f"{file} has {first[example].as_py()!r}. Give all of an example's members the "
+                "same. Or if those are different examples, name the examples' column with data.id.",
             )
         return first
 

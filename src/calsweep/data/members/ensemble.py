@@ -46,6 +46,7 @@ class Ensemble(Source):
             stored.contents,
         )
         self.resident, self.generated = stored.resident, stored.generated
+        self.has_sequences = stored.has_sequences
         self.is_part, self.is_untyped = stored.is_part, stored.is_untyped
         self._shape: tuple[int, ...] = ()  # of one member's prediction: [K], or [] if binary
 

@@ -3,32 +3,36 @@
 import functools
 
 import numpy as np
-import pyarrow as pa
 
 from calsweep.core.arrays import Indices, Units
 from calsweep.core.errors import InputError, listing
 from calsweep.core.lazy import cpu
 from calsweep.core.settings import USUAL_IDS, Config
 from calsweep.data.keys.units import identify
-from calsweep.io.read.columns import Groups, decoded, missing, order_by_code
+from calsweep.io.read import types
+from calsweep.io.read.columns import Groups, missing, order_by_code
 from calsweep.io.read.source import Source
 
 
 def find_examples(source: Source, config: Config) -> Indices:
     """Give the rows [examples, M] of each example's members, in the order of their first rows.
 
-    Where a member has an id in several rows, its first goes with the others' first, and so on.
+    Where a member has an id in several rows, other columns with an id's usual name tell them
+    apart. Failing that, its first goes with the others' first, and so on.
     """
     name, by = str(config.data.members), config.data.by
     source.require_plain(name, "data.members")
     ids = config.data.id or []
+    usual = [column for column in USUAL_IDS if column in source.names and column != name]
     if config.origins.finds_id:
-        ids = [column for column in USUAL_IDS if column in source.names and column != name][:1]
+        ids = usual[:1]
+    others = [column for column in usual if column not in ids] if ids else []
+    finer = [column for column in others if not types.depth(source.type_of(column))]
     split = [column for column in [config.split.column] if column and column in source.names]
     for key, names in ("data.by", by), ("data.id", ids):
         for column in names:
             source.require_plain(column, key)
-    columns = _whole_columns(source, [name, *by, *ids, *split])
+    columns = source.whole_columns([name, *by, *ids, *finer, *split])
     if (lacks := missing(columns[name])).any():
         raise source.bad_row(name, int(lacks.argmax()), "the member is null. Fix the row.")
 
@@ -43,23 +47,27 @@ def find_examples(source: Source, config: Config) -> Indices:
     parts = (identify(columns[column]) for column in (*ids, *split))
     keys = functools.reduce(cpu.hash_pairs, parts, np.zeros(source.rows, np.int64))
     rows, names = np.split(order, bounds[1:-1]), members.values[-1].to_pylist()
-    by_model = []
+    by_model, finer_keys = [], [identify(columns[column]) for column in finer]
     for own in np.argsort(models, kind="stable").reshape(-1, counts[0]).tolist():
-        first = rows[own[0]]
-        aligned = [_aligned(rows[member], first, keys) for member in own]
+        first, own_keys = rows[own[0]], keys
+        for values in finer_keys:
+            # A column that numbers the rows, and not the examples, differs between members.
+            if len({int(values[rows[member]].sum()) for member in own}) == 1:
+                own_keys = cpu.hash_pairs(own_keys, values)
+        aligned = [_aligned(rows[member], first, own_keys) for member in own]
         for member, found in zip(own, aligned, strict=True):
             if found is None:
                 sizes = {names[one]: len(rows[one]) for one in (own[0], member)}
                 raise _other_examples(source, name, sizes, ids)
+        if _is_a_guess([own_keys[rows[member]] for member in own]):
+            raise InputError(
+                f"{source.name}: a member of {name!r} has a value of {listing([*ids, *split])} in "
+                "several rows, and the members are in different orders, so their rows cannot be "
+                "matched. Name each example in a column `id`."
+            )
         by_model.append(np.stack(aligned, axis=1))  # type: ignore[arg-type]
     examples = np.concatenate(by_model)
     return examples[np.argsort(examples.min(axis=1), kind="stable")]
-
-
-def _whole_columns(source: Source, names: list[str]) -> dict[str, pa.Array]:
-    names = list(dict.fromkeys(names))
-    batches = source.fold_columns("the members", names, lambda batch: [batch.keys])
-    return {name: pa.concat_arrays([decoded(one[name]) for one in batches]) for name in names}
 
 
 def _aligned(rows: Indices, first: Indices, keys: Units) -> Indices | None:
@@ -71,6 +79,15 @@ def _aligned(rows: Indices, first: Indices, keys: Units) -> Indices | None:
         rows = rows.copy()
         rows[np.argsort(theirs, kind="stable")] = rows[np.argsort(ours, kind="stable")]
     return rows if np.array_equal(keys[rows], theirs) else None
+
+
+def _is_a_guess(by_member: list[Units]) -> bool:
+    """Whether the members' orders differ, and the rows that share a key are scattered in one."""
+    first = by_member[0]
+    if all(np.array_equal(first, keys) for keys in by_member):
+        return False
+    distinct = len(np.unique(first))
+    return any(np.count_nonzero(keys[1:] != keys[:-1]) >= distinct for keys in by_member)
 
 
 def _other_examples(

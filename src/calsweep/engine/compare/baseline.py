@@ -190,6 +190,11 @@ def _name_of_other(ours: Plan, theirs: Plan) -> str:
 
 def _check_alike(ours: InputKind, theirs: InputKind) -> None:
     """Refuse kinds that give the metrics other meanings. Logits and probabilities are alike."""
+    if ours.levels and theirs.levels and ours.levels != theirs.levels:
+        raise InputError(
+            f"{ours.source_name}: its forecasts are judged at other levels than those of the "
+            f"baseline {theirs.source_name}, which changes their scores. Give both the same."
+        )
     if len({(kind.worst_brier, kind.target, kind.has_classes) for kind in (ours, theirs)}) > 1:
         raise InputError(
             f"{ours.source_name}: its predictions ({ours.name}) and those of the baseline "

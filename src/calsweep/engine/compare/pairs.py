@@ -11,6 +11,7 @@ from calsweep.core.errors import InputError, counted
 from calsweep.core.lazy import cpu
 from calsweep.core.needs import Fate
 from calsweep.stats.account import due_weights
+from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.view import SliceView
 
 
@@ -35,11 +36,7 @@ def pair_units(
     same_rows = pl.col("rows") == pl.col("rows_other")
     if both.is_empty():
         raise InputError(f"{cannot} they have none in common. {way_out}")
-    if (
-        ours.plan.has_truth
-        and theirs.plan.has_truth
-        and not (ours.plan.has_judge or theirs.plan.has_judge)
-    ):
+    if _shows_the_truth(ours.plan) and _shows_the_truth(theirs.plan):
         # A unit may have more rows on one side, as with repeats. Its labels must then overlap.
         unequal = pl.col("labels") != pl.col("labels_other")
         apart = (pl.col("least") > pl.col("most_other")) | (pl.col("most") < pl.col("least_other"))
@@ -58,10 +55,16 @@ def pair_units(
     return None if is_whole else both["unit"].to_numpy(), len(both.filter(~is_even))
 
 
+def _shows_the_truth(plan: Plan) -> bool:
+    return (plan.has_truth and not plan.has_judge) or plan.kind.data.has_forecasts
+
+
 def _units(whole: SliceView) -> pl.DataFrame:
     keys = whole.graded.keys
     truth = keys.truth if whole.plan.has_truth else None
     label = keys.label.astype(np.int64) if truth is None else truth
+    if whole.plan.kind.data.has_forecasts:  # in the lesser precision that either may have
+        label = (np.asarray(keys.observed, np.float32) + 0).view(np.int32).astype(np.int64)
     hashes = cpu.hash_pairs(label, label) >> 32  # their sum does not depend on the order of rows
     rows = pl.DataFrame({"unit": keys.unit, "row": keys.row, "label": label, "hash": hashes})
     by_unit = rows.with_columns(weight=due_weights(whole.plan, keys)).group_by("unit")

@@ -17,6 +17,7 @@ from calsweep.core.errors import InputError
 from calsweep.data.kinds import InputKind
 from calsweep.data.members.mean import mean_of
 from calsweep.engine.serving.stored_fit import StoredFit
+from calsweep.io.read.arguments import members_last
 from calsweep.kernels.rows import working_dtype
 
 # The score kernel's confidence, on which bins were fitted, is this near torch's in log-odds.
@@ -81,8 +82,21 @@ def serve_each(
     return map_arrays(functools.partial(picked, which), *served)  # type: ignore[no-any-return]
 
 
-class CalibratorModule(torch.nn.Module):
-    """Predictions in, probabilities out. Its parameters are buffers, and stay in float64."""
+class FittedModule(torch.nn.Module):
+    """A module whose parameters are buffers, and stay in float64."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Move the buffers but keep their types, as a model's `half()` must not round the fit."""
+
+        def moved(buffer: Tensor) -> Tensor:
+            converted = fn(buffer)
+            return converted if converted.dtype == buffer.dtype else buffer.to(converted.device)
+
+        return super()._apply(moved, recurse)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class CalibratorModule(FittedModule):
+    """Predictions in, probabilities out."""
 
     settings: Tensor  # JSON, of all that the fit does not hold and its output depends on
 
@@ -111,7 +125,10 @@ class CalibratorModule(torch.nn.Module):
         values = predictions if predictions.is_floating_point() else predictions.double()
         if kind.data.members:
             values = self._mean_of(values, class_dim)
-            shape, class_dim = values.shape, -1
+            # The classes take the members' place.
+            class_dim = class_dim % len(shape) - 1 if kind.is_vector and len(shape) > 3 else -1
+            values = values.movedim(-1, class_dim)
+            shape = values.shape
         if kind.is_vector:
             if shape[class_dim] != kind.classes:
                 raise InputError(
@@ -134,21 +151,12 @@ class CalibratorModule(torch.nn.Module):
             raise InputError(
                 f"It was fitted on an ensemble, and takes {due}, not {list(members.shape)}."
             )
-        members = members.movedim(class_dim, -1) if axes == 2 else members
+        members = members_last(members, class_dim) if axes == 2 else members
         mean, _ = mean_of(members.flatten(end_dim=-1 - axes), self._kind)
         return mean.reshape(*members.shape[:-axes], *mean.shape[1:])
 
     def extra_repr(self) -> str:
         return f"{self._name}, on {self._kind.name}"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Move the buffers but keep their types, as a model's `half()` must not round the fit."""
-
-        def moved(buffer: Tensor) -> Tensor:
-            converted = fn(buffer)
-            return converted if converted.dtype == buffer.dtype else buffer.to(converted.device)
-
-        return super()._apply(moved, recurse)  # type: ignore[no-any-return,no-untyped-call]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
         """Load a fit with the same settings. Its curve may have another number of points."""

@@ -11,6 +11,7 @@ from calsweep.config import record
 from calsweep.core.arrays import Codes, Floats, fetch, send
 from calsweep.data.batch import Batch
 from calsweep.data.plan import DataPlan
+from calsweep.engine.serving import sigma
 from calsweep.engine.serving.module import Served, as_tensors, serve_each
 from calsweep.engine.serving.stored_fit import StoredFit
 from calsweep.stats.summary.sums import on_host
@@ -30,6 +31,7 @@ class NewColumns:
         self.names += ["top_class", "top_confidence"] if kind.is_vector else []
         self.names += ["unanswered"] if kind.when_unanswered else []
         self.names += [*self._sets.names, *filter(None, [kind.answer_name])]
+        self.names = sigma.NAMES if kind.data.has_forecasts else self.names
 
     def of(self, batch: Batch) -> tuple[Arrays, int]:
         """Give the new columns, and the number of invalid rows that were due a prediction."""
@@ -42,6 +44,8 @@ class NewColumns:
             whose = self._plan.models.describe(keys.model[row])
             complaint = f"no calibrator was fitted for the rows{whose}. Leave them out, or fit one."
             raise source.bad_row(self._plan.by[0], batch.compact.rows[row], complaint)
+        if kind.data.has_forecasts:
+            return sigma.new_forecasts(self._fit, batch, models)
         served = serve_each(
             self._fit.applied, self._fits, models, kind, batch.prepared, batch.lengths
         )

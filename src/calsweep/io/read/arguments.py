@@ -252,12 +252,26 @@ def _predictions(
         return values.reshape(-1), shape
     if not isinstance(class_dim, int) or not -len(shape) <= class_dim < len(shape):
         raise InputError(f"class_dim={class_dim!r} is no dimension of the shape {list(shape)}.")
+    if has_members:
+        values = members_last(values, class_dim)
+        return values.flatten(end_dim=-3), tuple(values.shape[:-2])
     if class_dim != -1:
         values = values.movedim(class_dim, -1)
-    if has_members:
-        return values.flatten(end_dim=-3), tuple(values.shape[:-2])
     rows = values.reshape(-1) if values.shape[-1] == 1 else as_rows(values)
     return rows, tuple(values.shape[:-1])
+
+
+def members_last(values: Tensor, class_dim: int) -> Tensor:
+    """Move an ensemble's axes of members and of classes to the end."""
+    if values.ndim == 3:
+        return values.movedim(class_dim, -1)
+    if class_dim % values.ndim < 2:
+        raise InputError(
+            f"class_dim={class_dim} leaves no axis for the members in the shape "
+            f"{list(values.shape)}. Put them just before the classes, as in [rows, members, "
+            "classes, height, width] with class_dim=2."
+        )
+    return values.movedim((class_dim - 1, class_dim), (-2, -1))
 
 
 def _as_array(name: str, values: Any, is_nested: bool) -> Any:
@@ -298,7 +312,7 @@ def _for_each_row(name: str, values: Any, shape: Shape) -> Tensor | pa.Array:
     if isinstance(values, pa.Scalar):
         return pa.repeat(values, rows)
     if len(shape) == 1 and len(own) in (2, 3) and own[0] == rows and max(own[1:]) > 1:  # as logits
-        return as_arrow(torch.as_tensor(values))
+        return as_arrow(values if isinstance(values, torch.Tensor) else torch.tensor(values))
     padded = (*own, *[1] * (len(shape) - len(own)))
     spreads = len(own) <= len(shape) and all(size in (1, shape[d]) for d, size in enumerate(own))
     if not spreads or (len(own) == 1 and own != shape[:1]):

@@ -197,6 +197,17 @@ def missing(column: pa.Array) -> Mask:
     return as_mask(column.is_null(nan_is_null=True)) if is_float else nulls(column)
 
 
+def first_unequal(ours: pa.Array, theirs: pa.Array) -> int | None:
+    """Find the first row in which two columns differ. NaN and null are all equal."""
+    if pa.types.is_floating(ours.type):
+        ours, theirs = (
+            pc.if_else(one.is_null(nan_is_null=True), None, one) for one in (ours, theirs)
+        )
+    if ours.equals(theirs):
+        return None
+    return next(row for row in range(len(ours)) if not ours[row].equals(theirs[row]))
+
+
 def integers(column: pa.Array) -> npt.NDArray[np.integer]:
     """Convert a column to numpy integers [n], with 0 for null."""
     return np.asarray((column.fill_null(0) if column.null_count else column).to_numpy())

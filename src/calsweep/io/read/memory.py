@@ -55,6 +55,7 @@ class MemorySource(Source):
         self.is_part, self.generated, self.members = is_part, layout.generated, layout.members
         self._layout, self._is_of_a_loop = layout, start is not None
         self._chunks = [chunk.with_keys_on_host() for chunk in chunks]
+        self.has_sequences = any(chunk.has_sequences for chunk in chunks)
         self._starts = list(itertools.accumulate(chunks, Offset.after, initial=start or Offset()))
         every = (chunk.predictions for chunk in (*self._chunks[::-1], layout))
         self.resident = next((values.device for values in every if values is not None), None)

@@ -14,6 +14,7 @@ from calsweep.core.lazy import Tensor, torch
 from calsweep.core.ranks import ALONE, Ranks
 from calsweep.core.settings import Config
 from calsweep.io.read import types
+from calsweep.io.read.columns import decoded
 from calsweep.io.read.listing import Listing
 
 SKETCH_COLUMN = "sketch"  # in files
@@ -88,6 +89,8 @@ class Source(ABC):
     listing: Listing | None = None  # if it is joined to a file of labels
     resident: torch.device | None = None  # where its tensors are, if it is made of tensors
     reduction: Reduction | None = None
+    levels: tuple[float, ...] = ()  # of its quantiles, if it had them in a column
+    has_sequences = False  # whether it is made of tensors of tokens or pixels
     members = 0  # of which each prediction is the mean
     # Under data.multilabel: the number of classes, the stored columns of their scores, and the
     # role and column of the one score that a row then has.
@@ -165,6 +168,13 @@ class Source(ABC):
         return self.ranks.fold(
             step, batches, summarise, min(torch.get_num_threads(), len(batches)) or 1
         )
+
+    def whole_columns(self, columns: Sequence[str]) -> dict[str, pa.Array]:
+        """Read all ranks' rows of some columns into memory. All ranks must call it."""
+        names = list(dict.fromkeys(columns))
+        batches = self.fold_columns("whole columns", names, lambda one: {one.start: one.keys})
+        parts = [batches[start] for start in sorted(batches)]
+        return {name: pa.concat_arrays([decoded(part[name]) for part in parts]) for name in names}
 
     @abstractmethod
     def locate(self, row: int) -> tuple[str, int]:

@@ -46,6 +46,9 @@ class ColumnUses:
             "confidence": [data.confidence] if data.confidence else None,
             "logprob": [data.logprob] if data.logprob else None,
             "uncertainty": [data.uncertainty] if data.uncertainty else None,
+            "mean": [*data.mean, str(data.std)] if data.mean else None,
+            "quantiles": data.quantiles,
+            "samples": data.samples,
         }
         chosen = [role for role in roles if f"data.{role}" in config.origins.given and roles[role]]
         sliced = (column for crossed in config.slices for column in crossed)
@@ -70,6 +73,9 @@ class ColumnUses:
             "logprobs": [data.token_logprobs],
             "answers": [data.answers],
         }
+        if data.has_forecasts:
+            levels = data.levels if isinstance(data.levels, str) else None
+            by_use["number"] = [*by_use["number"], data.label, levels]
         if data.multilabel:
             by_use["prediction"] = [*by_use["prediction"], data.label]
         if data.top_logprobs or data.token_logprobs or data.answers:
@@ -82,7 +88,7 @@ class ColumnUses:
             scale=data.scale,
             drops=data.invalid == "drop",
             keeps_the_rest=and_the_rest,
-            one_hot=None if data.classes or data.multilabel else data.label,
+            one_hot=None if data.classes or data.multilabel or data.has_forecasts else data.label,
             outcome=data.correct,
             flags=data.label if data.multilabel else None,
             only=predictions[0] if len(predictions) == 1 else None,

@@ -15,9 +15,12 @@ from calsweep.io.results.periods import IS_OF_A_PERIOD, alarms_in, of_periods
 from calsweep.io.results.schema import ALARM, DISCOVERED_GAP, JUDGED, WHOLE, model_keys
 
 _MOST_COLUMNS = 3  # calibrators side by side
-_HEADLINES = ("ece", "rmsce", "mce", "brier", "nll")
+_HEADLINES = ("ece", "rmsce", "mce", "brier", "quantile_error", "crps", "wis", "nll")
 _MOST_FIGURES = 32  # of a single model
-_BESIDE = ["accuracy", "auroc", "temperature", "robustness"]
+_OF_FORECASTS = ["crps", "wis", "coverage_error"]
+_BESIDE = ["accuracy", "auroc", "temperature", "robustness", *_OF_FORECASTS]
+_DETAILS = ["turn_reach", "units", "true_labels"]
+_DETAILS += ["quantile_coverage", "spread_coverage", "crossed_rows"]
 _COUNTS = "true_labels", "labels_saved", ALARM
 _LAST_PERIODS = 7
 _ROUNDING = 1e-7
@@ -73,7 +76,7 @@ def _tables(
 
 def _every_metric(whole: pl.DataFrame, digits: int) -> TextTable:
     is_share = (pl.col("metric") == "verified_share") & pl.col("param").is_not_null()
-    is_detail = is_share | pl.col("metric").is_in(["turn_reach", "units", "true_labels"])
+    is_detail = is_share | pl.col("metric").is_in(_DETAILS)
     caption = f"Rows: {whole['n'][0]:,}"
     if len(labels := whole.filter(metric="true_labels")):
         whole = whole.sort(~pl.col("metric").is_in(_CORRECTED), maintain_order=True)
@@ -143,6 +146,7 @@ def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits
     as_best = [column.eq_missing(column.get(place.arg_min()).over("job")) for column in columns]
     shown = metrics.with_columns(pl.all_horizontal(as_best).alias(""))  # no key has this name
     shown = shown.filter(pl.col("") | pl.col("metric").is_in(_BESIDE))
+    shown = shown.sort(~pl.col("metric").is_in(_OF_FORECASTS), maintain_order=True)
     if metrics.n_unique(["job", *keys]) > MOST_ROWS // 2:
         shown = shown.filter(slice_by=WHOLE)
     keys = identifying_keys(shown, keys)

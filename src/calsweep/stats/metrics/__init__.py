@@ -11,6 +11,7 @@ from calsweep.stats.metrics import (
     decomposition,
     entropy,
     floor,
+    forecast,
     macro,
     means,
     ranking,
@@ -54,12 +55,14 @@ METRICS: dict[str, Metric[Any]] = {
     "entropy": entropy.ENTROPY,
     "mutual_information": entropy.MUTUAL_INFORMATION,
     "macro_ece": macro.MACRO_ECE,
+    **forecast.FORECAST_METRICS,
 }
 
 
 def metrics_with(config: Config) -> dict[str, Metric[Any]]:
     """Give every metric that a config can name: ours, and the user's own."""
-    return METRICS | own_metrics(config.row_metrics)
+    of_forecasts = {"nll": forecast.NLL} if config.data.has_forecasts else {}
+    return METRICS | of_forecasts | own_metrics(config.row_metrics)
 
 
 def needs_of_metric(config: Config, name: str) -> tuple[Offer, ...]:

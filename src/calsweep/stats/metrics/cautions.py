@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from calsweep.core.errors import counted
 from calsweep.core.lazy import scipy
 from calsweep.stats.metrics.estimate import MetricKey, MetricValue, MetricValues
+from calsweep.stats.metrics.forecast import CROSSED
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.sample import Sample
 from calsweep.stats.statistics.view import SliceView
@@ -28,8 +30,11 @@ class Cautions:
         self._bootstrap = plan.bootstrap
         self._may_guard_rows = self._bootstrap.clustered and not self._bootstrap.guards_rows
         self._is_mostly_phantom = False
+        self._crossed: dict[int, int] = {}  # by the first of some models
 
     def see(self, part: SliceView, values: MetricValues) -> None:
+        if (crossed := values.get(MetricKey(CROSSED))) and part.slice.is_whole:
+            self._crossed[part.slice.model] = int(np.sum(crossed.value))
         if not self._bootstrap.resamples:
             return
         for key in values.keys() & _MEANS:
@@ -50,6 +55,8 @@ class Cautions:
                 self._is_mostly_phantom = True
 
     def warnings(self) -> Iterator[str]:
+        if crossed := sum(self._crossed.values()):
+            yield f"The quantiles cross in {counted(crossed, 'forecast')}, and have been sorted."
         bootstrap = self._bootstrap
         if 0 < bootstrap.resamples * bootstrap.tail < _FEWEST_IN_TAIL - 1e-9:
             yield (

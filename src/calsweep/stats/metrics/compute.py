@@ -58,8 +58,8 @@ def by_view(
         views = statistic.joint_views if joint else statistic.views
         own = {name: metric for name, metric in metrics.items() if metric.statistic is statistic}
         for view in views(part, calibrator):
-            binning = view.binning[:2] if view.binning else ()
-            values = {MetricKey(name, *binning): own[name].compute(view) for name in own}
+            scheme, bins = view.binning[:2] if view.binning else (None, None)
+            values = {MetricKey(n, scheme, bins, view.param): own[n].compute(view) for n in own}
             yield statistic, view, trusted(part.summary, part.slice.model, values)
 
 

@@ -1,6 +1,7 @@
 """The one protocol of statistics that merge."""
 
-from collections.abc import Callable, Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from calsweep.core.arrays import Mask
@@ -38,10 +39,18 @@ class Statistic:
     of_batch: ClassVar[OfBatch | None] = None
 
     binning: Binning | None = None
+    param: float | None = None
 
     def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
         self.sample: Sample = part.sample
         self.tally = part.tally(str(self.name), calibrator)
+
+    def at_each(self, params: Iterable[float]) -> Iterator[Self]:
+        """Copy this view for each `param`."""
+        for param in params:
+            view = copy.copy(self)
+            view.param = param
+            yield view
 
     @classmethod
     def columns(cls, plan: Plan) -> tuple[str, ...]:

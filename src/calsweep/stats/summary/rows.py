@@ -34,8 +34,8 @@ class Calibrator(NamedTuple):
 
     @property
     def is_scaling(self) -> bool:
-        """Whether it divides the logits by one temperature."""
-        return self.name in ("temperature", "fixed")
+        """Whether it divides the logits, or a forecast's z, by one temperature."""
+        return self.name in ("temperature", "fixed", "sigma")
 
     @property
     def scored_as(self) -> "Calibrator":

@@ -118,7 +118,8 @@ def require_column(
     if len(shape) == 3 and not (is_column or has_members):
         raise InputError(
             f"{where} has the shape {shape}. Make it [rows, classes] or [rows]. Or for an "
-            "ensemble, make it [rows, members, classes], and set data.members=true."
+            "ensemble, make it [rows, members, classes], and set data.members=true. It must then "
+            "be named as the predictions are, such as `logits`."
         )
     is_column |= len(shape) == 3
     if not is_column or min(shape) < 0 or not math.prod(shape[1:]) * dtype.itemsize:

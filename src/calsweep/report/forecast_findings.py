@@ -1,0 +1,182 @@
+"""The sentences that a report on forecasts opens with: too narrow, too wide, or off centre."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import polars as pl
+
+from calsweep.core.errors import counted
+from calsweep.data.kinds.forecasts import main_interval
+from calsweep.io.results.text import Row
+from calsweep.report import words
+from calsweep.report.diagnosis import least_size, uncalibrated
+from calsweep.report.findings import Opening
+from calsweep.report.view import View
+from calsweep.report.words import figure, percent, points
+
+_ERRORS = "quantile_error", "coverage_error"
+_MOST_SLICES = 3
+_SMALL, _UNSETTLED = 0.01, 0.1  # errors below the one count as fixed; above the other, as open
+
+
+class Faults(NamedTuple):
+    """What is shown to be wrong with one model's forecasts."""
+
+    phrases: list[str]  # such as "too narrow"
+    coverage: Row | None  # of the main interval
+    centre: Row | None  # the share of outcomes below the median
+    errors: list[Row]
+
+
+class ForecastOpening(Opening):
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        rows = view.of(*_ERRORS, "interval_coverage", "quantile_coverage").drop_nulls("value")
+        by_model = rows.partition_by("who", as_dict=True)
+        self._faults = {
+            str(who): self._diagnose(uncalibrated(own), len(by_model))
+            for (who,), own in by_model.items()
+        }
+        off = (who for who in view.worst_first if who in self._faults and self._faults[who].phrases)
+        self._who = view.worst_first[0] if view.is_gated else next(off, view.worst_first[0])
+        self._own = self._faults.get(self._who, Faults([], None, None, []))
+        self._rows = rows.filter(who=self._who)
+
+    def _diagnose(self, rows: pl.DataFrame, models: int) -> Faults:
+        coverages, tests = rows.filter(metric="interval_coverage"), 3 * models
+        coverage = next(iter(_of_the_main_interval(coverages)), None)
+        centre = next(iter(rows.filter(metric="quantile_coverage", param=0.5).to_dicts()), None)
+        errors = rows.filter(pl.col("metric").is_in(_ERRORS)).to_dicts()
+        shown = {row["metric"] for row in errors if least_size(self._view, row, tests) > 0}
+        largest = max(errors, key=lambda row: row["value"])["metric"] if errors else None
+        of_coverage = self._side_of(coverage, coverage["param"], tests) if coverage else 0
+        of_centre = self._side_of(centre, 0.5, tests) if centre else 0
+        holds = {
+            # A bias alone lowers the coverage a little.
+            "too narrow": of_coverage < 0 and (not of_centre or largest == "coverage_error"),
+            # Outcomes on a quantile, as counts often are, raise the coverage but not its error.
+            "too wide": of_coverage > 0 and "coverage_error" in shown,
+            "off centre (too high)": of_centre > 0,
+            "off centre (too low)": of_centre < 0,
+        }
+        phrases = [phrase for phrase in holds if holds[phrase]]
+        if shown and not phrases:
+            phrases = ["miscalibrated"]
+        return Faults(phrases, coverage, centre, errors)
+
+    def _side_of(self, row: Row, ideal: float, tests: int) -> int:
+        """Give +1 or −1 if a share is shown to be above or below its ideal, and else 0."""
+        if row["ci_low"] is None:
+            return 0
+        gap = row | {name: row[name] - ideal for name in ("value", "ci_low", "ci_high")}
+        return (1 if gap["value"] > 0 else -1) * (least_size(self._view, gap, tests) > 0)
+
+    def _most_error(self) -> float | None:
+        return max(filter(None, (row["ci_high"] for row in self._own.errors)), default=None)
+
+    def headline(self) -> str:
+        own, most = self._own, self._most_error()
+        if most is None:
+            return self._main_figure()
+        if len(self._faults) > 1:
+            off = sum(bool(one.phrases) for one in self._faults.values())
+            some = f"{off or 'None'} of {len(self._faults):,} models"
+            return f"{some} {'are' if off > 1 else 'is'} shown to be miscalibrated."
+        after = words.after(own.errors[0]["how"])
+        if own.phrases:
+            return f"The forecasts are {' and '.join(own.phrases)}{after}."
+        if most > _UNSETTLED:
+            return f"There are too few rows to tell{after}: the error may be up to {points(most)}."
+        return f"No miscalibration is shown overall{after}, and any is within {points(most)}."
+
+    def _how_far(self) -> Iterator[str]:
+        own, state = self._own, " and ".join(self._own.phrases) or "not shown to be miscalibrated"
+        has_intervals = self._most_error() is not None
+        if has_intervals and len(self._view.worst_first) > 1:
+            yield f"The worst is {self._who}, whose forecasts are {state}."
+        elif has_intervals and self._view.is_gated:  # the headline is then the gate's
+            is_before = self._gated and own.errors[0]["how"] == words.AS_IT_IS
+            yield f"{'Before calibration' if is_before else 'Overall'}, the forecasts are {state}."
+        if row := own.coverage:
+            yield f"The {percent(row['param'])} intervals hold {percent(row['value'])} of outcomes."
+        if row := own.centre:
+            yield f"The medians lie above {percent(row['value'])} of them."
+        for row in own.errors[:1]:
+            lead = f"On {counted(row['n'], 'forecast')}{words.after(row['how'])}"
+            yield f"{lead}, {_stated(own.errors)}."
+
+    def _where(self) -> Iterator[str]:
+        """Tell the slices and the spreads whose coverage is shown to differ from the overall."""
+        if not (whole := self._own.coverage):
+            return
+        view, same = self._view, {"who": self._who, "how": whole["how"]}
+        sliced = view.of("interval_coverage", sliced=True).filter(**same, param=whole["param"])
+        spreads = view.of("spread_coverage").filter(**same)
+        for rows, most in (sliced, _MOST_SLICES), (spreads, 2):
+            for row in self._further_off(rows, whole)[:most]:
+                width = f"where their width is about {words.about(row['param'])}"
+                place = width if row["metric"] == "spread_coverage" else words.place(row)
+                held = f"the {percent(whole['param'])} intervals hold {percent(row['value'])}"
+                yield f"{words.capitalised(place)}, {held}."
+
+    def _further_off(self, rows: pl.DataFrame, whole: Row) -> list[Row]:
+        ordered = rows.drop_nulls("value").sort(-(pl.col("value") - whole["param"]).abs())
+        return [
+            row
+            for row in ordered.to_dicts()
+            if (side := self._side_of(row, whole["param"], len(rows)))
+            and side == self._side_of(row, whole["value"], len(rows))
+        ]
+
+    def _under_sigma(self) -> tuple[str, list[Row]]:
+        """Say whether the calibrator sigma fixes what is shown, with the errors that it leaves."""
+        left = self._rows.filter(pl.col("metric").is_in(_ERRORS), how="sigma").to_dicts()
+        if not (left and self._own.phrases and self._own.errors[0]["how"] == words.AS_IT_IS):
+            return "", []
+        before = max(row["value"] for row in self._own.errors)
+        after = max(row["ci_high"] for row in left)
+        if max(row["ci_low"] for row in left) > _SMALL:
+            return "Partly" if after < before else "No", left
+        return "Yes" if after < before else "That is not shown", left
+
+    def _remedy(self) -> Iterator[str]:
+        answer, left = self._under_sigma()
+        if answer:
+            yield f"{answer}: after {words.method('sigma')}, {_stated(left)}."
+
+    def _against_baseline(self) -> Iterator[str]:
+        is_a_pair = len(self._view.worst_first) <= 2
+        for metric in "crps", "wis", *(_ERRORS if is_a_pair else ()):
+            yield from self._differences(metric)
+
+    def _next_steps(self, verdict: str) -> Iterator[str]:
+        view, most = self._view, self._most_error()
+        if verdict == "pass":
+            if self._gated:
+                yield f"Serve it as it was gated, with {words.method('sigma')}."
+            return
+        if self._under_sigma()[0] == "Yes" and not self._gated:
+            yield f"Serve it with {words.method('sigma')}: calsweep apply, or calsweep.calibrator."
+            if view.is_gated:
+                yield "If you do, gate it that way, with gate.calibrator=sigma."
+        elif any(phrase.startswith("off centre") for phrase in self._own.phrases):
+            yield "Correct the forecasts' bias first, as no scaling of their spread does."
+        elif verdict == "fail":
+            yield "Start with the first check above, and read the rows that it is about."
+        is_unsettled = not (view.is_gated or self._own.phrases) and (most or 0) > _UNSETTLED
+        if verdict == "inconclusive" or is_unsettled:
+            yield "More forecasts can settle it, unless the checks above name missing ones."
+        if self._own.errors and most is None:
+            yield "For intervals, run again with bootstrap.resamples=1000."
+        elif not view.is_gated:
+            yield "For a pass or a fail, run again with a bound, such as gate.epsilon=0.05."
+
+
+def _stated(errors: list[Row]) -> str:
+    return " and ".join(f"the {words.spelled(row['metric'])} is {figure(row)}" for row in errors)
+
+
+def _of_the_main_interval(coverages: pl.DataFrame) -> list[Row]:
+    if coverages.is_empty():
+        return []
+    return coverages.filter(param=main_interval(coverages["param"])).to_dicts()
