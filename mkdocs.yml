@@ -14,6 +14,7 @@ nav:
       - start.md
       - checkpoints.md
       - ensembles.md
+      - forecasts.md
       - loops.md
       - llm-ci.md
       - monitor.md

@@ -96,7 +96,7 @@ def truths(case: Case) -> pl.DataFrame:
     is_zero = pl.col("metric").is_in(ERRORS) & (is_exact and (case.scale, case.bias) == (1, 0))
     truth = pl.when(is_zero).then(0).otherwise("value")
     if case.outcomes == "t":  # whose squares have a mean that no sample shows
-        exact = {"sigma_scale": 1, "rmse": np.exp(0.25), "nll": np.log(2 * np.pi) / 2 + 0.5}
+        exact = {"sigma_scale": 1.0, "rmse": np.exp(0.25), "nll": np.log(2 * np.pi) / 2 + 0.5}
         truth = pl.col("metric").replace_strict(exact, default=truth, return_dtype=pl.Float64)
     return found.select("metric", "param", truth=truth).drop_nulls("truth")
 
