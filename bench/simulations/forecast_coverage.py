@@ -56,7 +56,8 @@ CASES = {
     "10 samples, perfect": Case("samples"),
     "10 samples, narrow": Case("samples", scale=0.7),
     "10 samples of counts, perfect": Case("samples", "counts"),
-    "quantiles of counts": Case("quantiles", "counts"),
+    "quantiles of counts, perfect": Case("quantiles", "counts"),
+    "quantiles of counts, high": Case("quantiles", "counts", bias=0.3),
     "mean and σ, heavy tails": Case("normal", "t"),
 }
 FAULTS = "too narrow", "too wide", "off centre"
@@ -74,7 +75,8 @@ def forecasts(case: Case, rows_a_unit: int, rows: int, rng: np.random.Generator)
     unit = np.arange(rows) // rows_a_unit
     spread, luck = rng.lognormal(0, 0.5, rows), luck_of(rng, unit)
     if case.outcomes == "counts":
-        label, forecast = stats.poisson.ppf(luck, 3 * spread), stats.poisson(3 * spread[:, None])
+        label = stats.poisson.ppf(luck, 3 * spread)
+        forecast = stats.poisson(3 * (1 + case.bias) * spread[:, None])
     else:
         z = stats.t.ppf(luck, 3) / 3**0.5 if case.outcomes == "t" else special.ndtri(luck)
         label = spread * z
@@ -92,8 +94,8 @@ def truths(case: Case) -> pl.DataFrame:
     frame = forecasts(case, 1, MANY, np.random.default_rng(1))
     settings = [*case.settings, "calibrators=none", "bootstrap.resamples=0", "data.id=null"]
     found = calsweep.evaluate(data=frame, overrides=settings).metrics
-    is_exact = case.outcomes == "normal" or case.kind == "samples"
-    is_zero = pl.col("metric").is_in(ERRORS) & (is_exact and (case.scale, case.bias) == (1, 0))
+    is_perfect = case.outcomes != "t" and (case.scale, case.bias) == (1, 0)
+    is_zero = pl.col("metric").is_in(ERRORS) & is_perfect
     truth = pl.when(is_zero).then(0).otherwise("value")
     if case.outcomes == "t":  # whose squares have a mean that no sample shows
         exact = {"sigma_scale": 1.0, "rmse": np.exp(0.25), "nll": np.log(2 * np.pi) / 2 + 0.5}

@@ -87,11 +87,11 @@ def test_quantiles_and_samples_agree_with_scoringrules():
 def test_intervals_and_their_widths():
     for kind in NORMAL, QUANTILES:
         results = evaluated(FRAME, *kind)
-        held = ((Q[:, 0] <= Y) & (Y <= Q[:, -1])).mean()
+        held = ((Q[:, 0] <= Y) & (Q[:, -1] >= Y)).mean()
         assert value(results, "interval_coverage", param=0.9) == pytest.approx(held)
         assert value(results, "interval_width", param=0.9) == pytest.approx(np.ptp(Q, 1).mean())
         assert value(results, "quantile_coverage", param=0.25) == pytest.approx(
-            (Y < Q[:, 1]).mean()
+            (Q[:, 1] > Y).mean()
         )
 
 
@@ -103,6 +103,33 @@ def test_ten_perfect_samples_and_counts_are_calibrated():
         assert covers(results, "interval_coverage", 0.9, param=0.9)
         assert set(results.gates["verdict"]) == {"pass"}
         assert value(results, "interval_width", param=0.9) is None  # ten do not reach its ends
+
+
+def test_two_samples_cannot_show_a_90_percent_interval():
+    results = evaluated({"x": X[:, :2], "label": Y + 1000}, *SAMPLES)
+    assert value(results, "interval_coverage", param=0.9) is None
+    assert value(results, "interval_coverage", param=0.5) == pytest.approx(0.25)
+    assert "spread_coverage" not in results.metrics["metric"]
+
+
+@pytest.mark.parametrize(
+    ("quantiles", "errors"),
+    [([0, 1, 2], (0, 0)), ([0, 0, 0], (0.45 / 3, 0.1)), ([-1, 1, 3], (0.5 / 3, 0.5))],
+)
+def test_an_outcome_on_a_quantile_counts_on_either_side(quantiles, errors):
+    data = {"q": np.tile(quantiles, (100, 1)), "label": np.repeat([0, 1, 2], [40, 30, 30])}
+    results = evaluated(data, "data.quantiles=q", "data.levels=[0.25,0.5,0.75]")
+    found = value(results, "quantile_error"), value(results, "coverage_error")
+    assert found == pytest.approx(errors)
+
+
+def test_forecasts_that_an_id_would_merge_are_refused():
+    numbered = LONG["samples"].with_columns(draw=pl.int_range(pl.len()) % DRAWS, label=0.0)
+    assert row(evaluated(numbered, *SAMPLES, "data.id=case"), "crps")["n"] == ROWS
+    with pytest.raises(InputError, match="has this sample twice"):
+        evaluated(numbered, *SAMPLES, "data.id=site")
+    with pytest.raises(InputError, match=r"has the level 0\.95 twice"):
+        evaluated(LONG["quantiles"], *BY_ROW["quantiles"], "data.id=site")
 
 
 def test_rows_may_have_different_numbers_of_samples():
@@ -277,6 +304,14 @@ def test_epsilon_bounds_both_errors(scale, bias, failed):
     gates = evaluated(forecasts(3000, scale, bias), *NORMAL, "gate.epsilon=0.06").gates
     assert gates.filter("binding", verdict="fail")["metric"].to_list() == failed
     assert set(gates["metric"]) == {"quantile_error", "coverage_error"}
+
+
+def test_abstaining_passes_no_bound_on_a_score():
+    is_wide = pl.col("sd") > 2
+    frame = FRAME.with_columns(pl.when(~is_wide).then(pl.col("mu", "label")), abstained=is_wide)
+    bound = "gate.rules=[{metric:crps,max:1.5}]"
+    assert verdicts(evaluated(FRAME.filter(~is_wide), *NORMAL, bound)) == {"all": "pass"}
+    assert verdicts(evaluated(frame, *NORMAL, bound)) == {"all": "inconclusive"}
 
 
 def test_dropping_the_worst_forecasts_passes_no_gate():

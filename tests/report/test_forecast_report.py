@@ -37,6 +37,7 @@ def told(results):
         (normal(0.7), "The forecasts are too narrow.", "Yes"),
         (normal(1.4), "The forecasts are too wide.", "Yes"),
         (normal(bias=0.4), "The forecasts are off centre (too high).", "No"),
+        (normal(0.5, 1), "The forecasts are too narrow and off centre (too high).", "Partly"),
         (normal(0.4, -0.3), "The forecasts are too narrow and off centre (too low).", "Partly"),
     ],
 )
@@ -52,7 +53,7 @@ def test_counts_on_their_quantiles_are_not_called_too_wide():
     data = {"q": stats.poisson.ppf(levels, rates[:, None]), "label": RNG.poisson(rates)}
     results = calsweep.evaluate(data=data, overrides=["data.quantiles=q", f"data.levels={levels}"])
     assert results.metrics.filter(metric="interval_coverage", param=0.9)["ci_low"].item() > 0.9
-    assert "too wide" not in told(results).headline
+    assert told(results).headline.startswith("No miscalibration is shown")
 
 
 def test_errors_that_cancel_over_the_spread_or_slices():
@@ -74,10 +75,14 @@ def test_the_pictures():
     np.testing.assert_allclose(steps.values, np.histogram(pit, 20, (0, 1), density=True)[0])
 
 
-def test_those_that_pass_are_ranked_by_their_score():
+@pytest.mark.parametrize("how", ["absent", "unanswered", "abstained"])
+def test_those_that_pass_are_ranked_by_their_score(how):
     models = {"blunt": normal(noise=2), "sharp": normal(), "narrow": normal(0.7)}
-    models["partial"] = normal()[10:]
+    models["partial"] = normal()
     frame = pl.concat(own.with_columns(model=pl.lit(name)) for name, own in models.items())
+    is_left = (pl.col("model") == "partial") & (pl.col("id") < 10)
+    blank = frame.with_columns(pl.when(~is_left).then(pl.col("mu", "label")), is_left.alias(how))
+    frame = frame.filter(~is_left) if how == "absent" else blank
     results = evaluated(frame, "data.by=model", "gate.epsilon=0.05")
     board = calsweep.leaderboard(results)
     assert board.select("model", "rank", "worst_rank", "verdict").rows() == [

@@ -17,7 +17,7 @@ from matplotlib.image import imread
 import calsweep
 import make_picture
 from calsweep.io.results import schema
-from calsweep.report import marks
+from calsweep.report import marks, of_forecasts
 from calsweep.report.plot import PICTURES
 from helpers import evaluate, overconfident, row, stated
 
@@ -78,7 +78,7 @@ def test_every_picture_appears_when_its_study_ran(write, page):
     path = write("vectors.parquet", logits=logits, label=label, family=log()["family"])
     calsweep.run(path, "last", [FAST, "studies=[discover,conformal]", "discover.columns=family"])
     seen |= shown(page("last"))
-    assert PICTURES.keys() - seen.keys() == {"spread", "periods"}  # see test_over_time.py
+    assert PICTURES.keys() - seen.keys() == {"spread", "periods", *of_forecasts.PICTURES}
     assert "fog" in seen["shift"]
     assert "barnum" in seen["evidence"]
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from calsweep.core import machine
-from calsweep.core.arrays import Floats
+from calsweep.core.arrays import Codes, Floats, Indices
 from calsweep.core.errors import InputError
 from calsweep.core.lazy import torch
 from calsweep.core.ranks import ALONE
@@ -27,6 +27,7 @@ from calsweep.io.read.source import Buffers, Partition, RawBatch, Source, key_st
 from calsweep.io.read.uses import ColumnUses
 
 _ROW_BYTES, _MOST_LEVELS = 120, 1000
+_NUMBERING = "sample_id", "sample", "sample_index", "draw", "member", "output_type_id"
 _NAME_THEM = "Name all the columns that tell forecasts apart, in data.by or data.id."
 
 
@@ -44,6 +45,18 @@ def by_forecast(stored: Source, config: Config) -> Source:
     return Long(stored, columns[0], config) if is_scalar else stored
 
 
+def _numbering_in(stored: Source, values: str) -> list[str]:
+    """Name the columns that tell a forecast's samples apart, if it has any by a usual name."""
+    names = [name for name in _NUMBERING if name in stored.names and name != values]
+    return [*names, "chain"] if names and "chain" in stored.names else names
+
+
+def _first_repeat(codes: Codes | Indices) -> int | None:
+    is_repeat = np.ones(len(codes), np.bool_)
+    is_repeat[np.unique(codes, return_index=True)[1]] = False
+    return int(is_repeat.argmax()) if is_repeat.any() else None
+
+
 class Long(Source):
     """Each forecast is one row, with a list in the column of its quantiles or samples."""
 
@@ -56,13 +69,19 @@ class Long(Source):
         self.is_part, self.is_scanned = stored.is_part, True  # a forecast may span a loop's batches
         self._require_keys(config)
         names = [*data.by, *(data.id or ()), *([data.levels] if data.quantiles else [])]
-        self._held = stored.whole_columns([column, *self._in_use(config, names)])
+        numbering = [] if data.quantiles else _numbering_in(stored, column)
+        self._held = stored.whole_columns([column, *self._in_use(config, [*names, *numbering])])
         keys = [self._held[name] for name in (*data.by, *(data.id or ()))]
         # Numbered in the order of their first rows.
         _, firsts, codes = np.unique(Groups(keys).codes, return_index=True, return_inverse=True)
         self._firsts, self._forecasts = np.sort(firsts), np.argsort(np.argsort(firsts))[codes]
         self.rows, values = len(firsts), floats(self._held[column])
         self._lists = self._by_level(values, data.levels) if data.quantiles else self._all(values)
+        if numbering:
+            samples = Groups([*keys, *(self._held[name] for name in numbering)]).codes
+            if (row := _first_repeat(samples)) is not None:
+                complaint = f"its forecast has this sample twice. {_NAME_THEM}"
+                raise stored.bad_row(numbering[0], row, complaint)
         self._keys: dict[str, pa.Array] = {}
         self._lock = threading.Lock()
 
@@ -103,10 +122,8 @@ class Long(Source):
                 "and 1, such as 0.05. Check data.levels."
             )
         slots = self._forecasts[rows] * len(levels) + places
-        is_repeat = np.ones(len(rows), np.bool_)
-        is_repeat[np.unique(slots, return_index=True)[1]] = False
-        if is_repeat.any():
-            row = int(rows[is_repeat.argmax()])
+        if (repeat := _first_repeat(slots)) is not None:
+            row = int(rows[repeat])
             complaint = f"its forecast has the level {stated[row]:g} twice. {_NAME_THEM}"
             raise self._stored.bad_row(name, row, complaint)
         # The rest of a forecast may come in a loop's later batch.

@@ -1,6 +1,7 @@
 """The sentences that a report on forecasts opens with: too narrow, too wide, or off centre."""
 
 from collections.abc import Iterator
+from statistics import NormalDist
 from typing import NamedTuple
 
 import polars as pl
@@ -48,12 +49,14 @@ class ForecastOpening(Opening):
         centre = next(iter(rows.filter(metric="quantile_coverage", param=0.5).to_dicts()), None)
         errors = rows.filter(pl.col("metric").is_in(_ERRORS)).to_dicts()
         shown = {row["metric"] for row in errors if least_size(self._view, row, tests) > 0}
-        largest = max(errors, key=lambda row: row["value"])["metric"] if errors else None
         of_coverage = self._side_of(coverage, coverage["param"], tests) if coverage else 0
         of_centre = self._side_of(centre, 0.5, tests) if centre else 0
+        is_narrow = of_coverage < 0
+        if coverage and centre and of_centre:  # a bias alone lowers the coverage
+            due = _coverage_when_biased(coverage["param"], centre)
+            is_narrow = self._side_of(coverage, due, tests) < 0
         holds = {
-            # A bias alone lowers the coverage a little.
-            "too narrow": of_coverage < 0 and (not of_centre or largest == "coverage_error"),
+            "too narrow": is_narrow,
             # Outcomes on a quantile, as counts often are, raise the coverage but not its error.
             "too wide": of_coverage > 0 and "coverage_error" in shown,
             "off centre (too high)": of_centre > 0,
@@ -170,6 +173,16 @@ class ForecastOpening(Opening):
             yield "For intervals, run again with bootstrap.resamples=1000."
         elif not view.is_gated:
             yield "For a pass or a fail, run again with a bound, such as gate.epsilon=0.05."
+
+
+def _coverage_when_biased(level: float, centre: Row) -> float:
+    """Give the least coverage of a normal forecast with the right σ, and this share below μ."""
+    share = min(centre["ci_low"], 1 - centre["ci_high"])
+    if share <= 0:
+        return 0
+    normal = NormalDist()
+    bias, reach = normal.inv_cdf(share), normal.inv_cdf((1 + level) / 2)
+    return normal.cdf(bias + reach) - normal.cdf(bias - reach)
 
 
 def _stated(errors: list[Row]) -> str:

@@ -174,7 +174,11 @@ def _coverage() -> dict[str, pl.Expr]:
     is_weighed = pl.col("is_weighted") & (size < most) & pl.col("verifiable").is_null()
     held = pl.min_horizontal(size / most, pl.when(is_weighed).then(by_weight))
     share = held * (1 - pl.col("missing_share").fill_null(0))
-    unscored = pl.sum_horizontal("rows_invalid", "rows_absent")
+    blank = pl.col("rows_due") - pl.col("n") - pl.col("rows_unlabelled")
+    unscored = pl.coalesce(
+        pl.when(pl.col("scoring_rule").is_not_null()).then(blank),
+        pl.sum_horizontal("rows_invalid", "rows_absent"),
+    )
     ranked = pl.coalesce(held * pl.col("accuracy_by_unit"), share * pl.col("accuracy"))
     return {
         "rows_omitted": (unscored + (most - size) * rows / size)

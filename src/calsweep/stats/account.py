@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from calsweep.core.arrays import Floats, Mask
-from calsweep.core.needs import Fate
+from calsweep.core.needs import FORECAST, Fate
 from calsweep.data.keys import BatchKeys, Keys, Role
 from calsweep.data.keys.judged import left_unlabelled
 from calsweep.data.keys.roles import weights_due
@@ -191,7 +191,7 @@ class Account:
     def missing(self, where: Slice, counted: Collection[Fate] = ()) -> float:
         """Return the share of the weight that was due, of which a figure knows nothing.
 
-        `counted` are the fates that it counts beside the scored rows. No abstention is missing.
+        `counted` are the fates that it counts beside the scored rows. A classifier may abstain.
         """
         if self.is_whole:
             return 0
@@ -207,6 +207,8 @@ class Account:
         if Fate.UNANSWERED in counted:
             known.add(Fate.ABSTAINED)
         unknown = {Fate.UNANSWERED, Fate.INVALID, _ABSENT, *self._unlabelled} - known
+        if FORECAST in self._plan.kind.offers:  # it has no accuracy that would pay for these
+            known, unknown = {Fate.SCORED}, unknown | {Fate.UNANSWERED, Fate.ABSTAINED}
         lacking = weights[list(unknown)].sum()
         return float(lacking and lacking / (lacking + weights[list(known)].sum()))
 

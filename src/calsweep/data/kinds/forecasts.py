@@ -31,6 +31,7 @@ from calsweep.kernels.rows import Predictions, RowKeys, Scores
 _LEVELS = tuple(step / 20 for step in range(1, 20))
 _INTERVALS = 0.5, 0.8, 0.9, 0.95
 _MAIN_INTERVAL = 0.9
+LEAST_LEVEL = "least level"  # a column: 1/(M + 1), the level of the lowest of M samples
 DECIMALS = 6  # of a level, so that 1 − 0.95 is 0.05, in float32 too
 
 
@@ -165,6 +166,7 @@ class Quantiles(Forecast):
     def __init__(self, source: Source, columns: list[str], data: Data) -> None:
         super().__init__(source, columns, data)
         stated = np.round(source.levels or data.levels, DECIMALS)
+        self._has_a_row_each = bool(source.levels)
         if self.classes not in (None, len(stated)):
             raise InputError(
                 f"{source.name}: data.quantiles has {self.classes:,} quantiles, and data.levels "
@@ -210,9 +212,8 @@ class Quantiles(Forecast):
         stated, observed = predictions.values, keys.observed
         quantiles = stated.sort(1).values
         at = dict(zip(self.levels, quantiles.T, strict=True))
-        edges = send(np.array([0, *self.levels, 1], float), stated.device)
-        under, up_to = _counts(quantiles, observed)
-        columns = _shares_below(edges[under], edges[up_to + 1], self.levels)
+        columns = {below(level): observed <= at[level] for level in at}
+        columns |= {tied(level): observed == at[level] for level in at}
         crossed = (stated != quantiles).any(1).double()
         columns["crossed"] = crossed if keys.weights is None else crossed / keys.weights  # a count
         pairs = pairs_in(self.levels)
@@ -220,6 +221,7 @@ class Quantiles(Forecast):
             level = round(high - low, DECIMALS)
             columns[within(level)] = (at[low] <= observed) & (observed <= at[high])
             columns[width(level)] = at[high] - at[low]
+            columns[tied(low, high)] = columns[tied(low)] & columns[tied(high)]
         if 0.5 in at:
             columns["absolute error"] = (observed - at[0.5]).abs()
         if symmetric := [one for one in self.levels if one in (0.5, *pairs, *pairs.values())]:
@@ -234,7 +236,10 @@ class Quantiles(Forecast):
             fault = f"it has {len(row):,} quantiles, and there are {len(self.levels):,} levels"
             return f"{fault}. {FIX_OR_DROP}"
         level = self.levels[int((~row[self._order].isfinite()).int().argmax())]
-        return f"the forecast has no finite quantile at the level {level:g}. {FIX_OR_DROP}"
+        fault = f"the forecast has no finite quantile at the level {level:g}."
+        if self._has_a_row_each:
+            fault += " All models of a source owe all its levels: give others a source each."
+        return f"{fault} {FIX_OR_DROP}"
 
 
 class Samples(Forecast):
@@ -249,7 +254,7 @@ class Samples(Forecast):
 
     @property
     def scores(self) -> list[str]:
-        return ["absolute error", "squared error", "crps", "fair crps", "least level"]
+        return ["absolute error", "squared error", "crps", "fair crps", LEAST_LEVEL]
 
     def prepare(self, values: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Pad with +inf, which sorts last."""
@@ -265,8 +270,7 @@ class Samples(Forecast):
         errors = predictions.values.sort(1).values - keys.observed[:, None]
         is_there = errors.isfinite()
         count, filled = is_there.sum(1, dtype=torch.float64), errors.masked_fill(~is_there, 0)
-        low, high = (one / (count + 1) for one in _counts(errors, torch.zeros_like(count)))
-        high = high + 1 / (count + 1)
+        low, high = (errors < 0).sum(1) / (count + 1), ((errors <= 0).sum(1) + 1) / (count + 1)
 
         def quantile(level: float) -> Tensor:
             """Take the k-th smallest as the quantile at k/(M + 1), as the PIT does."""
@@ -283,7 +287,7 @@ class Samples(Forecast):
             "squared error": (filled.sum(1) / count).square(),
             "crps": distance - spread / count,
             "fair crps": distance - spread / (count - 1),
-            "least level": 1 / (count + 1),
+            LEAST_LEVEL: 1 / (count + 1),
         }
         for level in self.intervals:
             ends = (1 - level) / 2, (1 + level) / 2
@@ -314,6 +318,11 @@ def below(level: float) -> str:
     return f"below {level!r}"
 
 
+def tied(*levels: float) -> str:
+    """Name the column that marks the outcomes which equal the quantiles at all these levels."""
+    return f"tied {levels!r}"
+
+
 def pairs_in(levels: Sequence[float]) -> dict[float, float]:
     """Map the lower level of each central interval to its upper one."""
     mirrored = {low: round(1 - low, DECIMALS) for low in levels if low < 0.5}
@@ -326,11 +335,6 @@ def _of_rows(by_group: Tensor, keys: RowKeys) -> Tensor:
     if keys.models is not None and keys.folds is not None:
         groups = groups + keys.folds  # type: ignore[operator]
     return by_group[:1] if groups is None else by_group.index_select(0, groups.int())
-
-
-def _counts(values: Tensor, observed: Tensor) -> tuple[Tensor, Tensor]:
-    """Count each row's values [n, K] that are below what was observed, and those up to it."""
-    return (values < observed[:, None]).sum(1), (values <= observed[:, None]).sum(1)
 
 
 def _shares_below(low: Tensor, high: Tensor, levels: Sequence[float]) -> dict[str, Tensor]:

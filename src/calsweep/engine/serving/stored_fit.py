@@ -35,6 +35,8 @@ _READING = (
     "members",
 )  # the settings that say how a tensor is read
 
+_FIT_ONE = "Run a classifier with calibrators=temperature, or a mean and std with sigma."
+
 
 class StoredFit(NamedTuple):
     calibrator: str
@@ -106,9 +108,7 @@ def find_fit(folder: Folder, calibrator: str | None, source: str | None) -> Stor
     done = tables["jobs"].filter(pc.field("status") == "done").to_pylist()
     jobs = [job for job in done if job["job"] in with_fits]
     if not jobs:
-        raise InputError(
-            f"{folder.location}: no calibrator was fitted here. Run with calibrators=temperature."
-        )
+        raise InputError(f"{folder.location}: no calibrator was fitted here. {_FIT_ONE}")
     named = [
         job
         for job in jobs
@@ -154,7 +154,7 @@ def pick_fit(results: Results, name: str, where: Mapping[str, Any]) -> StoredFit
             )
         present = fits[column].unique(maintain_order=True).to_list()
         if not present:
-            raise InputError("No calibrator was fitted. Run with calibrators=temperature.")
+            raise InputError(f"No calibrator was fitted. {_FIT_ONE}")
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         if value not in present:
             raise InputError(f"No fit has {column}={value!r}. They have {listing(present)}.")

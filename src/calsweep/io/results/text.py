@@ -171,7 +171,8 @@ def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits
             cells["T"] = f"{row['value']:.3g}"
         else:
             name = "acc" if row["metric"] == "accuracy" else metric_name(row)
-            cells.setdefault(name, f"{row['value']:.3f}")
+            is_in_units = row["metric"] in ("crps", "wis")
+            cells.setdefault(name, format(row["value"], ",.5g" if is_in_units else ".3f"))
     entries = {label: cells for own in models.values() for label, cells in own.items()}
     caption = " or ".join(list(titles)[:3]) + (" ..." if len(titles) > 3 else "")
     return pivot(caption, [*keys, *namers], entries)

@@ -7,16 +7,25 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from calsweep.core import needs
-from calsweep.core.arrays import Floats
+from calsweep.core.arrays import Floats, Mask
 from calsweep.core.needs import Offer
-from calsweep.data.kinds.forecasts import Forecast, below, pairs_in, width, within
+from calsweep.data.kinds.forecasts import (
+    LEAST_LEVEL,
+    Forecast,
+    below,
+    pairs_in,
+    tied,
+    width,
+    within,
+)
 from calsweep.stats.metrics import by_cell
 from calsweep.stats.metrics.binned import draws_of_ece
 from calsweep.stats.metrics.estimate import (
@@ -37,7 +46,7 @@ from calsweep.stats.summary.sums import Cells
 CROSSED = "crossed_rows"
 _SPREAD_CUTS = 2 ** (np.arange(-72, 108) / 3)  # a third of a doubling apart
 _SPREAD_GROUPS, _FEWEST_IN_A_GROUP = 8, 50
-_POSITIVE = 0, math.inf
+_POSITIVE, _ROUNDING = (0, math.inf), 1e-9
 
 
 def _kind(plan: Plan) -> Forecast:
@@ -90,10 +99,22 @@ class Interval(RowScores):
     def joint_views(cls, part: SliceView, calibrator: Calibrator) -> Iterator[Self]:
         return cls(part, calibrator).at_each(_kind(part.plan).intervals)
 
+    def _least_level(self) -> Floats:
+        return self.mean(LEAST_LEVEL) if LEAST_LEVEL in self.terms else np.zeros(())
+
+    def coverage(self) -> Floats:
+        is_known = _tells_coverage(self._least_level(), self.param)
+        return np.where(is_known, self.mean(within(self.param)), np.nan)
+
     def mean_width(self) -> Floats:
         """Give the mean width. It is undefined where too few samples reach the interval's ends."""
-        least = self.mean("least level") if "least level" in self.terms else 0
-        return np.where(least < (1 - self.param) / 2 + 1e-9, self.mean(width(self.param)), np.nan)
+        is_known = self._least_level() < (1 - self.param) / 2 + _ROUNDING
+        return np.where(is_known, self.mean(width(self.param)), np.nan)
+
+
+def _tells_coverage(least_level: Floats, level: float) -> Mask:
+    """Whether there are so many samples that an outcome beyond them all is at most half inside."""
+    return least_level < 1 - level + _ROUNDING
 
 
 def _score(column: str, offer: Offer, bounds: tuple[float, float] = _POSITIVE) -> Metric[RowScores]:
@@ -119,68 +140,100 @@ def _root(column: str, offer: Offer, **traits: Any) -> Metric[RowScores]:
     )
 
 
+class Shares(NamedTuple):
+    """Shares of outcomes that should be `ideal` [B], as matrices [B, terms] on a `Pits`' terms.
+
+    Where outcomes equal a quantile, a share may be anything from the `least` to the `most`.
+    """
+
+    ideal: Floats
+    least: Floats
+    most: Floats
+
+    def nearest(self, terms: Floats) -> Floats:
+        """From terms [..., terms], give each share [..., B] that is nearest to its ideal."""
+        return np.asarray(np.clip(self.ideal, terms @ self.least.T, terms @ self.most.T))
+
+
 class Pits(Statistic):
-    """F at each of the forecast's levels."""
+    """F at each of the forecast's levels. Of quantiles, the shares that are tied follow."""
 
     name = "pit"
     param: float
 
     def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
         self.sample, self._kind = part.sample, _kind(part.plan)
-        self.levels = np.array(self._kind.levels)
+        self.levels, self._terms = np.array(self._kind.levels), _terms_of(self._kind)
         cells = len(self.levels) + 1 if self._kind.has_one_pit else 1
         self.tally = part.tally(self.name, calibrator, cells)
 
     @classmethod
     def columns(cls, plan: Plan) -> tuple[str, ...]:
-        kind = _kind(plan)
-        return ("pit",) if kind.has_one_pit else tuple(map(below, kind.levels))
+        return ("pit",) if _kind(plan).has_one_pit else _terms_of(_kind(plan))
 
     @classmethod
     def cells_in(cls, plan: Plan, calibrator: Calibrator) -> Cells:
         return Cells(np.array(_kind(plan).levels)) if _kind(plan).has_one_pit else Cells()
 
-    def _shares(self, sums: Floats) -> tuple[Floats, Floats]:
-        """From sums [terms, cells, ...], give F [levels, ...] and the weight [...]."""
+    def _means(self, sums: Floats) -> tuple[Floats, Floats]:
+        """From sums [1 + columns, cells, ...], give the terms [..., terms] and the weight [...]."""
         if self._kind.has_one_pit:
             reached = sums[0].cumsum(axis=0)
-            return reached[:-1] / reached[-1], reached[-1]
-        return sums[1:, 0] / sums[0, 0], sums[0, 0]
+            return (reached[:-1] / reached[-1]).T, reached[-1]
+        return (sums[1:, 0] / sums[0, 0]).T, sums[0, 0]
 
     @functools.cached_property
     def observed(self) -> Floats:
-        return self._shares(self.tally.totals)[0]
+        return self._means(self.tally.totals)[0]
 
     @functools.cached_property
     def replicates(self) -> tuple[Floats, Floats]:
-        return self._shares(self.tally.resample(slice(1 if self._kind.has_one_pit else None)))
+        return self._means(self.tally.resample(slice(1 if self._kind.has_one_pit else None)))
 
-    def of_intervals(self) -> Floats:
-        """Give the matrix [intervals, levels] that turns F into the central intervals' coverage."""
-        low, high = np.array(list(pairs_in(self._kind.levels).items())).T[..., None]
-        return np.asarray((self.levels == high).astype(float) - (self.levels == low))
+    def _pick(self, names: Iterable[str]) -> Floats:
+        """Give the matrix that picks these terms. One that the forecast lacks is 0."""
+        return np.array([[name == term for term in self._terms] for name in names], float)
+
+    def below_quantiles(self) -> Shares:
+        most = self._pick(map(below, self._kind.levels))
+        return Shares(self.levels, most - self._pick(map(tied, self._kind.levels)), most)
+
+    def within_intervals(self) -> Shares:
+        lows, highs = zip(*pairs_in(self._kind.levels).items(), strict=True)
+        between = self._pick(map(below, highs)) - self._pick(map(below, lows))
+        least = between - self._pick(map(tied, highs)) + self._pick(map(tied, lows, highs))
+        return Shares(np.subtract(highs, lows), least, between + self._pick(map(tied, lows)))
 
 
-def _error(terms: Callable[[Pits], Floats], offer: Offer) -> Metric[Pits]:
-    """Make the mean of |share − its ideal| over shares that are `terms` [B, levels] times F."""
+def _terms_of(kind: Forecast) -> tuple[str, ...]:
+    ties = [*map(tied, kind.levels), *itertools.starmap(tied, pairs_in(kind.levels).items())]
+    return *map(below, kind.levels), *(ties if needs.QUANTILES in kind.offers else ())
+
+
+def _error(shares_in: Callable[[Pits], Shares], offer: Offer) -> Metric[Pits]:
+    """Make the mean of |share − its ideal|."""
 
     def draws(pits: Pits, _: float) -> Draws:
-        matrix, (shares, weight), sample = terms(pits), pits.replicates, pits.sample
-        ideal, observed, count = matrix @ pits.levels, matrix @ pits.observed, len(matrix)
-        replicates = np.einsum("bl,lr->rb", matrix, shares)
+        shares, (terms, weight), sample = shares_in(pits), pits.replicates, pits.sample
+        ideal, count, levels = shares.ideal, len(shares.ideal), len(pits.levels)
+        observed, replicates = shares.nearest(pits.observed), shares.nearest(terms)
         # As for ECE, a share with few rows on one side gets the noise of a calibrated forecast.
         units = sample.effective_units
         is_thin = np.minimum(observed, 1 - observed) * units < FEWEST_UNITS
         lacking = (ideal * (1 - ideal) / units - replicates.var(axis=0)).clip(min=0)
         noise = sample.bootstrap.normals(count).T * np.sqrt(lacking * is_thin)
         # The phantom's PIT lies where it adds the most.
-        of_one_row = matrix @ np.tri(len(pits.levels), len(pits.levels) + 1) - ideal[:, None]
+        of_one_row = shares.most[:, :levels] @ np.tri(levels, levels + 1) - ideal[:, None]
         worst = max(float((signs(observed - ideal) @ of_one_row).max()) / count, 0)
         delta, replicates = (observed - ideal) / count, (replicates - ideal) / count
+        # Where ties explain all of a share's distance, its error has no sign to keep.
+        is_explained = (delta == 0) & ((shares.most - shares.least) @ pits.observed > 0)
+        replicates = np.where(is_explained, np.abs(replicates), replicates)
         return draws_of_ece(delta, replicates, weight, noise / count, sample, worst)
 
     def value(pits: Pits) -> Floats:
-        return np.asarray(np.abs(terms(pits) @ (pits.observed - pits.levels)).mean())
+        shares = shares_in(pits)
+        return np.asarray(np.abs(shares.nearest(pits.observed) - shares.ideal).mean())
 
     traits: dict[str, Any] = {"of_calibration": True, "fixes_signs": True}
     return Metric(Pits, value, draws, needs=(offer,), better="lower", **traits)
@@ -196,13 +249,16 @@ class Level(Pits):
             _ = pits.replicates  # once for all views
         return pits.at_each(pits.levels.tolist())
 
-    def share(self) -> float:
-        return float(self.observed[self.levels.searchsorted(self.param)])
+    def _share_in(self, terms: Floats) -> Floats:
+        at = self.levels == self.param
+        return Shares(*(side[at] for side in self.below_quantiles())).nearest(terms)[..., 0]
+
+    def share(self) -> Floats:
+        return self._share_in(self.observed)
 
     def draws(self, _: float) -> Draws:
-        shares, weight = self.replicates
-        own = shares[self.levels.searchsorted(self.param)]
-        return draws_of_mean(own, weight, (0, 1), self.sample)
+        terms, weight = self.replicates
+        return draws_of_mean(self._share_in(terms), weight, (0, 1), self.sample)
 
 
 class BySpread(Statistic):
@@ -213,7 +269,9 @@ class BySpread(Statistic):
 
     @classmethod
     def columns(cls, plan: Plan) -> tuple[str, ...]:
-        return width(_kind(plan).main_interval), within(_kind(plan).main_interval)
+        kind = _kind(plan)
+        of_samples = [LEAST_LEVEL] if LEAST_LEVEL in kind.scores else []
+        return width(kind.main_interval), within(kind.main_interval), *of_samples
 
     @classmethod
     def cells_in(cls, plan: Plan, calibrator: Calibrator) -> Cells:
@@ -225,7 +283,10 @@ class BySpread(Statistic):
     @classmethod
     def views(cls, part: SliceView, calibrator: Calibrator) -> Iterator[Self]:
         """Merge the cells into ranges of about equal weight. `param` is a range's mean width."""
-        weights = part.tally(cls.name, calibrator, len(_SPREAD_CUTS) + 1).totals[0]
+        totals = part.tally(cls.name, calibrator, len(_SPREAD_CUTS) + 1).totals
+        weights = totals[0]
+        if not _tells_coverage(totals[3:].sum() / weights.sum(), _kind(part.plan).main_interval):
+            return
         count = np.clip(part.sample.rows // _FEWEST_IN_A_GROUP, 1, _SPREAD_GROUPS)
         middles = (weights.cumsum() - weights / 2) / weights.sum()
         groups = (middles * count).astype(np.int32).clip(max=count - 1)
@@ -254,11 +315,11 @@ FORECAST_METRICS: dict[str, Metric[Any]] = {
         _score("wis", needs.QUANTILES), needs=(needs.QUANTILES, needs.INTERVALS)
     ),
     "sigma_scale": _root("squared z", needs.SIGMA, of_calibration=True),
-    "quantile_error": _error(lambda pits: np.eye(len(pits.levels)), needs.FORECAST),
-    "coverage_error": _error(Pits.of_intervals, needs.INTERVALS),
+    "quantile_error": _error(Pits.below_quantiles, needs.FORECAST),
+    "coverage_error": _error(Pits.within_intervals, needs.INTERVALS),
     "interval_coverage": Metric(
         Interval,
-        lambda view: view.mean(within(view.param)),
+        Interval.coverage,
         lambda view, _: view.draws(within(view.param), (0, 1)),
         needs=(needs.INTERVALS,),
         **_SHARE,
