@@ -113,13 +113,13 @@ def coverage(case: str, design: str, rows: int, trials: int) -> dict[str, object
     joined = found.join(truths(own), ["metric", "param"], nulls_equal=True)
     shares = dict(joined.group_by("metric").agg(holds).rows())
     scores = [shares[name] for name in shares if name not in (*ERRORS, *SHARES)]
-    squares = [shares.get(name, 1.0) for name in ("rmse", "nll", "sigma_scale")]
-    linear = [shares.get(name, 1.0) for name in ("mae", "crps", "fair_crps", "wis")]
+    squares = [shares[name] for name in shares if name in ("rmse", "nll", "sigma_scale")]
+    linear = [shares[name] for name in shares if name in ("mae", "crps", "fair_crps", "wis")]
     return {
         **{name: shares[name] for name in ERRORS},
         "shares": min(shares[name] for name in SHARES),
         "mae, crps, wis": min(linear),
-        "rmse, nll, sigma_scale": min(squares),
+        "rmse, nll, sigma_scale": min(squares, default=None),
         "any score or width": min(scores),
     }
 
@@ -159,19 +159,21 @@ def worded(model: str, rows: int, trials: int) -> dict[str, float]:
 
 def main() -> int:
     trials, aims = read_sizes(__doc__, trials=600).trials, Aims()
-    table = over(coverage, trials, case=CASES, design=("plain", "both"), rows=(60, 500, 5000))
+    table = over(coverage, trials, case=CASES, design=("plain", "both"), rows=(60, 200, 5000))
     figures = table.columns[3:]
     print(markdown(table.group_by("case", maintain_order=True).agg(pl.min(*figures)), 3))
     light = table.filter(~pl.col("case").str.contains("heavy"))
     for name in figures:
         aims.at_least(f"the least coverage of {name}", light[name].min(), LEAST_COVERAGE)
     perfect = [name for name in CASES if name.endswith("perfect")]
-    good = over(passes, trials, model=perfect, rows=[GATED_ROWS])
+    good = over(passes, 3 * trials, model=perfect, rows=(GATED_ROWS, 600))
     bad = over(passes, trials, model=("narrow", "wide", "biased"), rows=(GATED_ROWS, 5000))
     print(markdown(pl.concat([good, bad]), 3))
-    aims.at_least("a calibrated model passes", good["passes"].min(), LEAST_POWER)
+    aims.at_least(
+        "a calibrated model passes", good.filter(rows=GATED_ROWS)["passes"].min(), LEAST_POWER
+    )
     aims.at_most("one just beyond passes", bad["passes"].max(), MOST_ERRORS)
-    said = over(worded, trials // 2, model=WORDED, rows=(30, GATED_ROWS))
+    said = over(worded, trials, model=WORDED, rows=(30, GATED_ROWS))
     print(markdown(said, 3))
     false = said.filter(pl.col("model").is_in(perfect))["any fault"]
     aims.at_most("a calibrated model is said to have a fault", false.max(), MOST_ERRORS)

@@ -44,11 +44,12 @@ class ForecastOpening(Opening):
         self._rows = rows.filter(who=self._who)
 
     def _diagnose(self, rows: pl.DataFrame, models: int) -> Faults:
-        coverages, tests = rows.filter(metric="interval_coverage"), 3 * models
+        coverages, tests = rows.filter(metric="interval_coverage"), 4 * models
         coverage = next(iter(_of_the_main_interval(coverages)), None)
         centre = next(iter(rows.filter(metric="quantile_coverage", param=0.5).to_dicts()), None)
         errors = rows.filter(pl.col("metric").is_in(_ERRORS)).to_dicts()
-        shown = {row["metric"] for row in errors if least_size(self._view, row, tests) > 0}
+        # At a true error of 0, all of an interval's misses are at its lower end.
+        shown = {row["metric"] for row in errors if least_size(self._view, row, 2 * tests) > 0}
         of_coverage = self._side_of(coverage, coverage["param"], tests) if coverage else 0
         of_centre = self._side_of(centre, 0.5, tests) if centre else 0
         is_narrow = of_coverage < 0

@@ -35,6 +35,7 @@ from calsweep.stats.metrics.estimate import (
     MetricValue,
     draws_of_mean,
     signs,
+    with_phantom,
 )
 from calsweep.stats.plan import Plan
 from calsweep.stats.statistics.sample import FEWEST_UNITS, replicates_first
@@ -46,6 +47,7 @@ from calsweep.stats.summary.sums import Cells
 CROSSED = "crossed_rows"
 _SPREAD_CUTS = 2 ** (np.arange(-72, 108) / 3)  # a third of a doubling apart
 _SPREAD_GROUPS, _FEWEST_IN_A_GROUP = 8, 50
+_FEWEST_TO_KEEP_SIGNS = 150  # effective units
 _POSITIVE, _ROUNDING = (0, math.inf), 1e-9
 
 
@@ -229,7 +231,11 @@ def _error(shares_in: Callable[[Pits], Shares], offer: Offer) -> Metric[Pits]:
         # Where ties explain all of a share's distance, its error has no sign to keep.
         is_explained = (delta == 0) & ((shares.most - shares.least) @ pits.observed > 0)
         replicates = np.where(is_explained, np.abs(replicates), replicates)
-        return draws_of_ece(delta, replicates, weight, noise / count, sample, worst)
+        found = draws_of_ece(delta, replicates, weight, noise / count, sample, worst)
+        if units >= _FEWEST_TO_KEEP_SIGNS:
+            return found
+        # The shares' errors move together, so wrong signs would make them seem to cancel.
+        return found._replace(high=with_phantom(found.plain, weight, worst, sample))
 
     def value(pits: Pits) -> Floats:
         shares = shares_in(pits)
