@@ -116,7 +116,7 @@ def test_conformal_sets_under_it():
 def test_too_few_fit_rows():
     with pytest.raises(InputError, match="best needs 20 fit rows to choose by, and has 12"):
         evaluate("calibrators=best", logits=LOGITS[:12], label=LABELS[:12])
-    with pytest.raises(InputError, match="too few to cross-fit on"):
+    with pytest.raises(InputError, match="best cross-validates within the fit rows"):
         evaluate("calibrators=best", "data.id=u", logits=LOGITS, label=LABELS, split=SPLIT, u=SPLIT)
 
 

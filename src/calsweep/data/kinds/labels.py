@@ -182,9 +182,8 @@ def are_measurements(labels: npt.NDArray[Any], is_no_class: Mask) -> bool:
     """Whether many labels are no class, and have many values, as where a number was forecast."""
     others = labels[is_no_class & np.isfinite(labels)]
     is_common = 4 * len(others) > len(labels)
-    return is_common and len(np.unique(others)) >= min(
-        _FEWEST_MEASUREMENTS, max(2, len(labels) // 4)
-    )
+    fewest = min(_FEWEST_MEASUREMENTS, max(3, len(labels) // 4))
+    return is_common and len(np.unique(others)) >= fewest
 
 
 def by_name(column: pa.Array, name: str, rows: RowFilter, classes: list[str]) -> Codes:
