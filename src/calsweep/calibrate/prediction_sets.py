@@ -64,9 +64,8 @@ class Sets:
         every, least = self._probabilities, self._least(method, thresholds)
         own, is_by_class = labels.long()[:, None], least.shape[1] > 1
         covers = (every.gather(1, own) >= (least.gather(1, own) if is_by_class else least))[:, 0]
-        if (
-            every.device.type == "cpu" and not is_by_class
-        ):  # torch would first widen a mask of every class
+        if every.device.type == "cpu" and not is_by_class:
+            # torch would first widen a mask of every class.
             return covers, cpu.count_at_least(every, least[:, 0])
         return covers, (every >= least).sum(1, dtype=torch.int32)
 

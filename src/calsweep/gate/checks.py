@@ -123,9 +123,8 @@ class Checks:
 
     def add_missing_slice(self, where: Slice) -> None:
         """Leave the margins inconclusive on a slice that only the baseline has."""
-        absent = *self.account.absences, *(one.name for one in self.account.absent_sources())
-        if where.name in absent:  # then it is an empty slice, for every rule
-            return
+        if where.name in self.account.absences or self.account.absent_outside(where) == 1:
+            return  # it is left inconclusive with the empty slices
         for rule in self.rules:
             if rule.side == WORSE_BY and self.is_due(rule, where):
                 self.outright.append(Ruling(where, rule, "inconclusive"))

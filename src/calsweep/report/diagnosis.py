@@ -11,7 +11,7 @@ from calsweep.report.leaderboard import worst_first
 from calsweep.report.view import SLICE_NAME, View
 from calsweep.report.words import AS_IT_IS, ECES
 
-_SMALL = 0.01  # an error that is not shown to be above this counts as fixed
+SMALL = 0.01  # an error that is not shown to be above this counts as fixed
 
 
 class Miscalibration(NamedTuple):
@@ -111,7 +111,7 @@ class Diagnosis:
         left = self._worst_slice_under(after)
         if not (is_apart or paired == ["better"]):
             return Remedy(after, "fails" if left or paired == ["worse"] else "unclear", left)
-        is_left = left or self.drifts(after["how"]) or after["ci_low"] > _SMALL
+        is_left = left or self.drifts(after["how"]) or after["ci_low"] > SMALL
         return Remedy(after, "helps" if is_left else "fixes", left)
 
     def _changes(self) -> pl.DataFrame:
@@ -142,7 +142,7 @@ class Diagnosis:
         leasts = [(least_size(self._view, row, len(named)), row) for row in named]
         leasts += [(least_size(self._view, row), row) for row in found]
         least, row = max(leasts, key=lambda each: each[0], default=(0, None))
-        return row if least > _SMALL else None
+        return row if least > SMALL else None
 
 
 def uncalibrated(rows: pl.DataFrame) -> pl.DataFrame:

@@ -15,9 +15,9 @@ from calsweep.report.diagnosis import Diagnosis, Miscalibration, uncalibrated
 from calsweep.report.view import HAS_HIGHEST_PARAM, View, on_an_axis
 from calsweep.report.words import figure, percent, points
 
-_MOST_SLICES = _MOST_COMPARED = 3
+MOST_SLICES = _MOST_COMPARED = 3
 _NEARLY_ALL = 0.9
-_UNSETTLED = 0.1  # an ECE that may be above this is no reassurance
+UNSETTLED = 0.1  # an error that may be above this is no reassurance
 _SIDES = {"above": "overconfident", "below": "underconfident", "both": "miscalibrated"}
 _SIDES_OF_CLASS_1 = _SIDES | {"above": "overpredicting", "below": "underpredicting"}
 _NOT_SHOWN = "not shown to be miscalibrated"
@@ -105,7 +105,7 @@ class Opening:
 
     def _is_unsettled(self) -> bool:
         ece = self._shown.whole.ece if self._shown.whole and not self._shown.is_off else None
-        return bool(ece and (ece["ci_high"] or 0) > _UNSETTLED)
+        return bool(ece and (ece["ci_high"] or 0) > UNSETTLED)
 
     def _side(self, one: Miscalibration) -> str:
         return (_SIDES_OF_CLASS_1 if self._is_of_class_1(one.row) else _SIDES)[one.side or "both"]
@@ -220,7 +220,7 @@ class Opening:
 
     def _where(self) -> Iterator[str]:
         view, shown = self._view, self._shown
-        if worst := list(map(self._in_slice, shown.slices[:_MOST_SLICES])):
+        if worst := list(map(self._in_slice, shown.slices[:MOST_SLICES])):
             yield f"It is {'; '.join(worst)}."
             if more := len(shown.slices) - len(worst):
                 yield f"That leaves out {counted(more, 'more slice')} of this kind."

@@ -10,14 +10,12 @@ from calsweep.core.errors import counted
 from calsweep.data.kinds.forecasts import main_interval
 from calsweep.io.results.text import Row
 from calsweep.report import words
-from calsweep.report.diagnosis import least_size, uncalibrated
-from calsweep.report.findings import Opening
+from calsweep.report.diagnosis import SMALL, least_size, uncalibrated
+from calsweep.report.findings import MOST_SLICES, UNSETTLED, Opening
 from calsweep.report.view import View
 from calsweep.report.words import figure, percent, points
 
 _ERRORS = "quantile_error", "coverage_error"
-_MOST_SLICES = 3
-_SMALL, _UNSETTLED = 0.01, 0.1  # errors below the one count as fixed; above the other, as open
 
 
 class Faults(NamedTuple):
@@ -89,7 +87,7 @@ class ForecastOpening(Opening):
         after = words.after(own.errors[0]["how"])
         if own.phrases:
             return f"The forecasts are {' and '.join(own.phrases)}{after}."
-        if most > _UNSETTLED:
+        if most > UNSETTLED:
             return f"There are too few rows to tell{after}: the error may be up to {points(most)}."
         return f"No miscalibration is shown overall{after}, and any is within {points(most)}."
 
@@ -116,7 +114,7 @@ class ForecastOpening(Opening):
         view, same = self._view, {"who": self._who, "how": whole["how"]}
         sliced = view.of("interval_coverage", sliced=True).filter(**same, param=whole["param"])
         spreads = view.of("spread_coverage").filter(**same)
-        for rows, most in (sliced, _MOST_SLICES), (spreads, 2):
+        for rows, most in (sliced, MOST_SLICES), (spreads, 2):
             for row in self._further_off(rows, whole)[:most]:
                 width = f"where their width is about {words.about(row['param'])}"
                 place = width if row["metric"] == "spread_coverage" else words.place(row)
@@ -139,7 +137,7 @@ class ForecastOpening(Opening):
             return "", []
         before = max(row["value"] for row in self._own.errors)
         after = max(row["ci_high"] for row in left)
-        if max(row["ci_low"] for row in left) > _SMALL:
+        if max(row["ci_low"] for row in left) > SMALL:
             return "Partly" if after < before else "No", left
         return "Yes" if after < before else "That is not shown", left
 
@@ -167,7 +165,7 @@ class ForecastOpening(Opening):
             yield "Correct the forecasts' bias first, as no scaling of their spread does."
         elif verdict == "fail":
             yield "Start with the first check above, and read the rows that it is about."
-        is_unsettled = not (view.is_gated or self._own.phrases) and (most or 0) > _UNSETTLED
+        is_unsettled = not (view.is_gated or self._own.phrases) and (most or 0) > UNSETTLED
         if verdict == "inconclusive" or is_unsettled:
             yield "More forecasts can settle it, unless the checks above name missing ones."
         if self._own.errors and most is None:

@@ -40,11 +40,10 @@ def rank_models(results: Results) -> pl.DataFrame:
     """Make the leaderboard: a row for each model of each job, with a rank if it passes."""
     done = results.jobs.filter(status="done")
     model = results.metrics.columns[: results.metrics.columns.index("calibrator")]
-    levels = results.metrics.filter(metric="quantile_coverage").select("job", "param")
-    gates = [
-        _gate(json.loads(config), levels.filter(job=job)["param"].unique().sort().to_list())
-        for job, config in done["job", "config"].rows()
-    ]
+    curves = results.metrics.filter(metric="quantile_coverage")
+    levels = dict(curves.group_by("job").agg(pl.col("param").unique().sort()).rows())
+    configs = done["job", "config"].rows()
+    gates = [_gate(json.loads(config), levels.get(job, [])) for job, config in configs]
     if not any(gate["gate"] for gate in gates):
         raise InputError(
             f"{results.path or 'These results'}: no job here has a gate, so no model can be "

@@ -121,10 +121,8 @@ class KeyReader(SettledKeys):
         labels, observed = self._labels(columns, rows, unscored, blank)
         if is_outside is not None:  # they need no outcome, but a weight and an id
             rows.kept |= is_outside
-            labels, to_evaluate = (
-                np.where(is_outside, np.int32(0), labels),
-                to_evaluate | is_outside,
-            )
+            labels = np.where(is_outside, np.int32(0), labels)
+            to_evaluate = to_evaluate | is_outside
             unscored = _either(unscored, is_outside)
         of_outcomes = self._weights_and_verdicts(columns, rows, to_evaluate, lacks_label, blank)
         if not self._finds_id:

@@ -194,7 +194,7 @@ class Pits(Statistic):
 
     def _pick(self, names: Iterable[str]) -> Floats:
         """Give the matrix that picks these terms. One that the forecast lacks is 0."""
-        return np.array([[name == term for term in self._terms] for name in names], float)
+        return np.asarray(np.array(list(names))[:, None] == np.array(self._terms), float)
 
     def below_quantiles(self) -> Shares:
         most = self._pick(map(below, self._kind.levels))
@@ -248,6 +248,10 @@ def _error(shares_in: Callable[[Pits], Shares], offer: Offer) -> Metric[Pits]:
 class Level(Pits):
     """The same sums, with a view for each level."""
 
+    def __init__(self, part: SliceView, calibrator: Calibrator) -> None:
+        super().__init__(part, calibrator)
+        self._shares = self.below_quantiles()
+
     @classmethod
     def views(cls, part: SliceView, calibrator: Calibrator) -> Iterator[Self]:
         pits = cls(part, calibrator)
@@ -257,7 +261,7 @@ class Level(Pits):
 
     def _share_in(self, terms: Floats) -> Floats:
         at = self.levels == self.param
-        return Shares(*(side[at] for side in self.below_quantiles())).nearest(terms)[..., 0]
+        return Shares(*(side[at] for side in self._shares)).nearest(terms)[..., 0]
 
     def share(self) -> Floats:
         return self._share_in(self.observed)
