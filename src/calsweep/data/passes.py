@@ -7,14 +7,13 @@ import copy
 import functools
 import itertools
 import math
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from calsweep.core import limits, machine
+from calsweep.core import machine
 from calsweep.core.arrays import Floats, Mask, as_index, fetch, send
 from calsweep.core.errors import InputError, InvalidRowError
 from calsweep.core.fold import added
@@ -26,6 +25,7 @@ from calsweep.data.batch import Batch, Decoded
 from calsweep.data.feed import Feed
 from calsweep.data.keys import BatchKeys, Role
 from calsweep.data.keys.counts import Largest
+from calsweep.data.lengths import check_mean_length, check_shards
 from calsweep.data.plan import DataPlan, Dataset
 from calsweep.io.read.columns import rows_by_code
 from calsweep.io.read.source import (
@@ -93,7 +93,7 @@ class Passes:
         if dataset is plan.fitted:
             self._size_the_cache()
         if self.kind.classes is None:
-            self._check_mean_length()
+            check_mean_length(dataset.reader)
 
     def with_keys(self, plan: DataPlan, change: Callable[[BatchKeys], BatchKeys]) -> Passes:
         """Give passes with the same cache, in which rows have other folds, or some are ignored."""
@@ -186,7 +186,8 @@ class Passes:
         if total:
             self._lengths = added(self._lengths, total["lengths"])
             self.decoders.update(filter(None, total["decoders"]))
-        self._check_shards()
+        if not self._plan.needs.predictions_only:  # a fit has its own classes
+            check_shards(self._lengths, self.kind.columns)
         if again is False:
             self.release()
         return total and total["part"]  # type: ignore[no-any-return]
@@ -359,34 +360,6 @@ class Passes:
 
     def _with_groups(self, raw: RawBatch, keys: BatchKeys) -> BatchKeys:
         return self._plan.with_groups(keys, raw.keys) if self._dataset.reader.is_evaluated else keys
-
-    def _check_mean_length(self) -> None:
-        """Refuse far too many classes at once, and too few before they look like a bad label."""
-        stored = (p for p in self._dataset.reader.partitions if not self.source.is_absent(p.start))
-        ours = np.array([(p.size, p.stop - p.start) for p in stored])
-        size, rows = self.source.ranks.total(ours.reshape(-1, 2).sum(axis=0), "the mean length")
-        mean = size / self.kind.dtype.itemsize / max(rows, 1)
-        if (mean <= 1 and not self.source.is_part) or mean > limits.CLASSES:
-            self.kind.check_classes(math.ceil(mean))
-
-    def _check_shards(self) -> None:
-        """Refuse shards whose plain lists differ in length, which is known once they are read.
-
-        Hive partitions may differ, as tasks with their own numbers of choices do.
-        """
-        is_ragged = any(sum(seen.values) for seen in self._lengths.values())
-        if is_ragged or self._plan.needs.predictions_only:  # a fit has its own number of classes
-            return
-        first_in: dict[str, str] = {}
-        for file in sorted(self._lengths):
-            other = first_in.setdefault(os.path.dirname(file), file)
-            here, there = (self._lengths[name].values[0] for name in (file, other))
-            if here != there:
-                raise InputError(
-                    f"{file}: the shards disagree: column {self.kind.columns[0]!r} has {here:,} "
-                    f"classes here, but {there:,} in {other}. Run each as a source of its own "
-                    "with a glob, or put them in partitions if they belong together."
-                )
 
 
 def _after(first: list[Decoded], rest: Iterator[Decoded]) -> Iterator[Decoded]:
