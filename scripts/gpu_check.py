@@ -20,12 +20,6 @@ from calsweep.kernels.cuda import driver
 
 ROOT = Path(__file__).parent.parent
 MISSED = 3  # the exit status of a benchmark that missed an aim
-ON_A_CARD = (
-    "tests/kernels",
-    "tests/engine/test_gpu.py",
-    "tests/stream",
-    "tests/sweep/cluster/test_ranks.py",
-)
 PYTEST = sys.executable, "-m", "pytest", "-q", "-m", "hardware"
 # The bindings probe the driver as they load, and memcheck would report each probe as an error.
 MEMCHECK = "compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=9"
@@ -39,7 +33,7 @@ class Step(NamedTuple):
 
 
 STEPS = {
-    "tests": Step((*PYTEST, *ON_A_CARD), r"^FAILED .*|^\d+ \w+.* in .*"),
+    "tests": Step(PYTEST, r"^(?:FAILED|ERROR) .*|^\d+ \w+.* in .*"),
     "memcheck": Step(
         # Without torch's caching allocator, each tensor has bounds of its own.
         ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *MEMCHECK, *PYTEST, "tests/kernels"),
