@@ -4,7 +4,7 @@
 //   mapping                    classes                who has a row
 //   binary_rows                one score for two      a thread
 //   narrow_rows                to ITEMS               a thread; the block loads its rows together
-//   team_rows                  to TEAM_LANES * ITEMS  TEAM_LANES threads
+//   team_rows                  to TEAM_LANES * ITEMS  TEAM_LANES threads, and then one for its ending
 //   row_chunks, merged_chunks  any                    a team for each chunk, then one to merge
 //
 // Chunks keep the card busy on a few rows of a whole vocabulary. A mapping ends by calling
@@ -60,6 +60,7 @@ struct Row {
         const bool has_peak = peak.value > -infinity() && peak.value < infinity();
         return label >= 0 && (stated_top < 0 ? has_peak : is_stated_validly);
     }
+    __device__ int safe_label() const { return label < 0 ? 0 : label; }
     __device__ int top() const { return stated_top < 0 ? peak.top : stated_top; }
     __device__ Real margin() const { return listed(of_label, peak.value) - peak.value; }
 };
@@ -93,6 +94,8 @@ struct Input {
         return reading.are_probabilities ? as_logit(stored, reading.least_log) : stored;
     }
 
+    __device__ Real logit_of_label(const Row& row) const { return logit(widen(span(row.number).data[row.safe_label()])); }
+
     // The first of the betas that needs a softmax.
     template <class Finish>
     __device__ int first_scaled() const { return Finish::TAKES_STATED && reading.are_probabilities; }
@@ -113,20 +116,25 @@ struct Input {
            __longlong_as_double(least_log), __longlong_as_double(sum_slack)},                              \
           betas, count, KEYS, chunks, chunk_peaks, chunk_tops, chunk_moments}
 
+// Give a row of probabilities its stated scores, which one thread must hand on.
+template <class Finish>
+__device__ void take_stated(const Input& input, const Finish& finish, Row& row, const Stated& stated, bool hands_on) {
+    row.stated_top = stated.top, row.is_stated_validly = stated.valid;
+    if constexpr (Finish::TAKES_STATED) {
+        if (hands_on) finish.end(input, row, 0, stated.confidence, stated.nll, stated.brier);
+    }
+}
+
 // All that is done for a row before its softmax. Every lane of its team must call this.
 template <bool BINARY = false, int LANES, class Finish>
 __device__ Row open_row(const Team<LANES>& team, const Input& input, const Finish& finish, Heading heading) {
     Row row = input.row(heading);
     const Span span = input.span(row.number);
-    const int label = row.label < 0 ? 0 : row.label;
-    if constexpr (!BINARY) row.of_label = input.logit(widen(span.data[label]));
+    if constexpr (!BINARY) row.of_label = input.logit_of_label(row);
     if (!input.reading.are_probabilities) return row;
-    const Stated stated =
-        BINARY ? read_binary(widen(span.data[0]), label, input.reading) : read_vector(team, span, label, input.reading);
-    row.stated_top = stated.top, row.is_stated_validly = stated.valid;
-    if constexpr (Finish::TAKES_STATED) {
-        if (team.lane == 0) finish.end(input, row, 0, stated.confidence, stated.nll, stated.brier);
-    }
+    const Stated stated = BINARY ? read_binary(widen(span.data[0]), row.safe_label(), input.reading)
+                                 : read_vector(team, span, row.safe_label(), input.reading);
+    take_stated(input, finish, row, stated, team.lane == 0);
     return row;
 }
 
@@ -251,6 +259,52 @@ struct Held {
     }
 };
 
+// An ending takes longer than a walk, and needs one thread. So a team walks several rows in turn,
+// until each lane holds one row at one temperature, and then all lanes end at once. With more
+// temperatures than lanes it has a single row, which later rounds read from the cache.
+template <class Finish>
+__device__ void team_rows(const Input& input, const Finish& finish) {
+    using Sums = typename Finish::Sums;
+    const Lanes team;
+    const int count = input.count, first_scaled = input.first_scaled<Finish>();
+    const int at_once = lesser(count, TEAM_LANES), turns = TEAM_LANES / at_once;  // as in softmax.py
+    const int own_turn = team.lane / at_once;
+    const Index first_row = team.number * turns;
+#pragma unroll 1
+    for (int first = 0; first < count; first += at_once) {
+        const int own = first + team.lane % at_once, stop = lesser(first + at_once, count);
+        Stated own_stated = {};
+        Peak own_peak;
+        Sums own_sums;
+#pragma unroll 1
+        for (int turn = 0; turn < turns; ++turn) {
+            const Index number = first_row + turn;
+            if (!input.has(number)) continue;
+            const Heading heading = input.heading(number);
+            if (input.reading.are_probabilities) {
+                const Stated stated = read_vector(team, input.span(number), input.row(heading).safe_label(), input.reading);
+                if (turn == own_turn) own_stated = stated;
+                if (first_scaled == count) continue;
+            }
+            Held held(team, input.span(number), 0);
+            const Peak peak = held.largest<true>(team, input.reading);
+            if (turn == own_turn) own_peak = peak;
+            const double* betas = input.row(heading).betas;
+#pragma unroll 1
+            for (int which = first ? first : first_scaled; which < stop; ++which) {
+                Sums sums = held.moments<Sums>(Real(betas[which]));
+                sums.share(team);
+                if (turn == own_turn && which == own) own_sums = sums;
+            }
+        }
+        if (own_turn >= turns || own >= count || !input.has(first_row + own_turn)) continue;
+        Row row = input.row(input.heading(first_row + own_turn));
+        row.of_label = input.logit_of_label(row), row.peak = own_peak;
+        if (input.reading.are_probabilities) take_stated(input, finish, row, own_stated, own == 0);
+        if (own >= first_scaled) finish(input, row, own, Real(row.betas[own]), own_sums);
+    }
+}
+
 // Add up each lane's part(which, beta) for every temperature, and hand it to use(which, beta, sums).
 // Lanes keep a temperature each, so that what follows is done for all of them at once.
 template <class Finish, class Part, class Use>
@@ -267,21 +321,6 @@ __device__ void each_temperature(const Lanes& team, const Input& input, const Ro
         }
         if (first + team.lane < count) use(first + team.lane, Real(row.betas[first + team.lane]), kept);
     }
-}
-
-template <class Finish>
-__device__ void team_rows(const Input& input, const Finish& finish) {
-    using Sums = typename Finish::Sums;
-    const Lanes team;
-    if (!input.has(team.number)) return;
-    const Heading heading = input.heading(team.number);
-    Held held(team, input.span(team.number), 0);
-    Row row = open_row(team, input, finish, heading);
-    if (input.first_scaled<Finish>() == input.count) return;
-    row.peak = held.largest<true>(team, input.reading);
-    each_temperature<Finish>(
-        team, input, row, [&](int, Real beta) { return held.moments<Sums>(beta); },
-        [&](int which, Real beta, const Sums& sums) { finish(input, row, which, beta, sums); });
 }
 
 template <class Finish>

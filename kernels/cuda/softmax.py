@@ -153,7 +153,8 @@ def _walk(
     if width <= items:
         fitting = [_BINARY if width == 1 else _NARROW]
     if fitting:
-        start(fitting[0], rows, 0, None, None, None)
+        rows_a_team = max(1, fitting[0].lanes // count)
+        start(fitting[0], -(-rows // rows_a_team), 0, None, None, None)
         return
     chunks, dtype = _chunks(values), working_dtype(values.dtype)
     scratch = (

@@ -2,6 +2,17 @@
 #include "derivative_sums.cuh"
 #include "score_sums.cuh"
 
+// The long integers of tables.cuh [slots, limbs + 2, width], as float64 [slots, width].
+KERNEL round_sums(const Index* words, Index slots, Index limbs, Index width, Index finest, double* sums) {
+    const Index at = Index(blockIdx.x) * THREADS + threadIdx.x;
+    if (at >= slots * width) return;
+    words += at / width * (limbs + 2) * width + at % width;
+    double sum = 0;
+    for (int limb = 0; limb < limbs; ++limb) sum += ldexp(double(words[limb * width]), int(finest) + limb * LIMB_BITS);
+    const double infinite = __uint_as_float(0x7F800000u);
+    sums[at] = sum + ((words[limbs * width] ? infinite : 0) - (words[(limbs + 1) * width] ? infinite : 0));
+}
+
 // The thread's row, or -1 if it has none that is chosen.
 __device__ Index own_row(const Keys& keys) {
     const Index row = Index(blockIdx.x) * THREADS + threadIdx.x;

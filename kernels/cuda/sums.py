@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from calsweep.kernels.cuda.launch import blocks, launch
-from calsweep.kernels.cuda.program import Program
 from calsweep.kernels.cuda.tables import (
+    PROGRAM,
     derivative_arguments,
     key_arguments,
     score_arguments,
@@ -18,8 +18,6 @@ from calsweep.kernels.tables import (
     check_cells,
     check_terms,
 )
-
-PROGRAM = Program.of("sums.cu")
 
 
 def add_scores(scores: Tensor, invalid: Tensor, keys: RowKeys, tables: ScoreTables) -> None:

@@ -35,22 +35,23 @@ __device__ __noinline__ void add_exactly(Index* words, int stride, int limbs, in
 // The terms of one slot.
 struct Slot {
     Index* words;
-    int width, limbs, finest;
+    int copies, width, limbs, finest;
 
     __device__ void add(Index place, double term) const {
-        if (term != 0) add_exactly(words + place, width, limbs, finest, term);
+        if (term != 0) add_exactly(words + place * copies, width * copies, limbs, finest, term);
     }
 };
 
 // CardTables of tables.py. Small tables have several copies, so that few threads meet at a word.
+// Copies lie side by side, as the cache takes a warp's atomics on neighbouring words together.
 struct Tables {
-    Index* words;         // [slots of all tables, copies, limbs + 2, width]
+    Index* words;         // [slots of all tables, limbs + 2, width, copies]
     const Index* starts;  // each table's first slot
     Index copies, limbs, width, finest;
 
     __device__ Slot slot(Index table, Index slot, Index row) const {
-        const Index copy = (starts[table] + slot) * copies + (row & (copies - 1));
-        return {words + copy * (limbs + 2) * width, int(width), int(limbs), int(finest)};
+        const Index first = (starts[table] + slot) * (limbs + 2) * width * copies;
+        return {words + first + (row & (copies - 1)), int(copies), int(width), int(limbs), int(finest)};
     }
 };
 

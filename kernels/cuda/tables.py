@@ -7,10 +7,12 @@ from typing import Self
 import torch
 
 from calsweep.kernels.cuda import driver
-from calsweep.kernels.cuda.launch import Argument
+from calsweep.kernels.cuda.launch import Argument, blocks, launch
+from calsweep.kernels.cuda.program import Program
 from calsweep.kernels.rows import RowKeys, check_keys
 from calsweep.kernels.tables import DerivativeTables, Layout, ScoreTables, Shape, Table
 
+PROGRAM = Program.of("sums.cu")
 _LIMB_BITS = 26
 _FEWEST_SLOTS = 512  # with fewer, atomics would queue at the same words
 
@@ -23,7 +25,7 @@ def _exponent(value: float) -> int:
 def _dimensions(shape: Shape) -> tuple[int, int, int, int]:
     slots, bits = sum(shape.sizes), _exponent(shape.greatest) + 1 - _exponent(shape.finest)
     copies = 1 << _exponent(max(1, _FEWEST_SLOTS / slots))
-    return slots, copies, math.ceil(bits / _LIMB_BITS) + 2, shape.width
+    return slots, math.ceil(bits / _LIMB_BITS) + 2, shape.width, copies
 
 
 class CardTables:
@@ -32,7 +34,7 @@ class CardTables:
     def __init__(self, shape: Shape, words: torch.Tensor) -> None:
         self._words, self._finest, self.sizes = words, _exponent(shape.finest), shape.sizes
         self._starts = list(itertools.accumulate(shape.sizes, initial=0))
-        starts, (_, copies, limbs, width) = torch.tensor(self._starts, device="cpu"), words.shape
+        starts, (_, limbs, width, copies) = torch.tensor(self._starts, device="cpu"), words.shape
         there = driver.upload(starts, words.device)
         self.arguments: list[Argument] = [words, there, copies, limbs - 2, width, self._finest]
 
@@ -46,11 +48,11 @@ class CardTables:
 
     def read(self) -> list[Table]:
         """Round the sums to float64 on the card, and wait for them."""
-        *limbs, above, below = self._words.sum(1).unbind(1)
-        sums = torch.zeros_like(above, dtype=torch.float64)
-        for number, limb in enumerate(limbs):
-            sums += limb.double() * math.ldexp(1, self._finest + number * _LIMB_BITS)
-        sums += torch.where(above > 0, math.inf, 0.0) - torch.where(below > 0, math.inf, 0.0)
+        slots, limbs, width, copies = self._words.shape
+        words = self._words.sum(3) if copies > 1 else self._words
+        sums = torch.empty((slots, width), dtype=torch.float64, device=words.device)
+        given = words, slots, limbs - 2, width, self._finest, sums
+        launch(PROGRAM, "round_sums", (blocks(slots * width),), *given)
         terms = driver.download([sums])[0].numpy()
         return [Table(None, terms[start:stop]) for start, stop in itertools.pairwise(self._starts)]
 

@@ -57,6 +57,7 @@ inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, 
 #define log1p emulated_log1p
 #define log emulated_log
 #define fabs __builtin_fabs
+#define ldexp __builtin_ldexp
 #define rint __builtin_rint
 #define fmin emulated_fmin
 #define fmax emulated_fmax

@@ -21,7 +21,15 @@ from calsweep.engine.serving import new_columns
 from calsweep.kernels import check, cpu
 from calsweep.kernels.cuda import driver, program
 from emulator import tensors
-from helpers import BASIC_METRICS, METRICS, as_table, assert_same, overconfident, warnings_of
+from helpers import (
+    BASIC_METRICS,
+    METRICS,
+    as_table,
+    assert_same,
+    assert_same_tables,
+    overconfident,
+    warnings_of,
+)
 from speed import gpu as benchmark
 
 GPU = torch.device("cuda", 0)
@@ -161,7 +169,7 @@ def test_local_workers_share_a_real_card(hardware, sources, run):
     glob = sources(3)
     spread = run(glob, "cluster=local", "cluster.workers=2")
     assert spread.jobs["device"].to_list() == ["cuda:0"] * 3
-    assert_same(spread, run(glob), 0)
+    assert_same_tables(spread.path, run(glob).path)  # as jobs start in any order
 
 
 def test_work_queued_on_the_callers_real_stream_comes_first(hardware):

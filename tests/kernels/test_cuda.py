@@ -205,8 +205,8 @@ WRONG = "wrong answers"
         ),
         pytest.param(
             "tables.cuh",
-            "(limbs + 2) * width,",
-            "(limbs + 3) * width,",
+            "(limbs + 2) * width * copies;",
+            "(limbs + 3) * width * copies;",
             2,
             "heap-buffer-overflow",
             id="slots too far apart",

@@ -16,7 +16,7 @@ from calsweep.core.errors import DeviceError
 from calsweep.kernels import cache, check
 from calsweep.kernels.cuda import driver, program, softmax
 from calsweep.kernels.cuda.resample import PROGRAM as RESAMPLE
-from calsweep.kernels.cuda.sums import PROGRAM as SUMS
+from calsweep.kernels.cuda.tables import PROGRAM as SUMS
 from calsweep.kernels.cuda.tally import PROGRAM as TALLY
 from emulator import card
 
