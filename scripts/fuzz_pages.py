@@ -11,6 +11,7 @@ import contextlib
 import functools
 import itertools
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
@@ -21,10 +22,10 @@ import pyarrow.parquet as pq
 
 from calsweep.io.read.pages import UnsupportedError, column, extents, header, page
 from calsweep.io.read.source import Buffers
-from calsweep.kernels.cpu import runs
+from calsweep.kernels.cpu import pages, runs
 
 ROWS, _STEP = 12, 5
-_KERNELS = "check_repetitions", "check_definitions", "look_up", "join_streams"
+_KERNELS = "check_levels", "check_repetitions", "check_definitions", "look_up", "join_streams"
 
 
 @functools.cache
@@ -63,8 +64,9 @@ def check(data: bytes) -> bool:
     content, chunk = files()[data[0] % len(files()) if data else 0]
     stored = data[1 : 1 + chunk.size].ljust(chunk.size, b"\0")
     with _as_python():
-        checked = _read(stored, chunk)
-    assert checked == _read(stored, chunk)
+        checked = _read(extents.InMemory(np.frombuffer(bytearray(stored), np.uint8)), chunk)
+    with tempfile.TemporaryFile(buffering=0) as file:  # where plain pages are read together
+        assert checked == _read(extents.OnDisk(file.fileno(), 0, file.write(stored)), chunk)
     if checked is None:
         return False
     whole = content[: chunk.offset] + stored + content[chunk.offset + chunk.size :]
@@ -77,9 +79,8 @@ def check(data: bytes) -> bool:
     return True
 
 
-def _read(stored: bytes, chunk: page.ColumnChunk) -> bytes | None:
-    held = extents.InMemory(np.frombuffer(bytearray(stored), np.uint8))
-    reader = column.PageReader([chunk], lambda *_: held, Buffers(0).allocate)
+def _read(held: extents.Extent, chunk: page.ColumnChunk) -> bytes | None:
+    reader = column.PageReader([chunk], lambda *_: held, Buffers())
     try:
         parts = [reader.read(min(_STEP, ROWS - start)) for start in range(0, ROWS, _STEP)]
     except (OSError, UnsupportedError):
@@ -87,7 +88,8 @@ def _read(stored: bytes, chunk: page.ColumnChunk) -> bytes | None:
     return b"".join(part.numpy().tobytes() for part in parts)
 
 
-def _as_python() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _as_python() -> Iterator[None]:
     """So that numpy checks each index, and atheris sees each branch."""
 
     def load_word(data: np.ndarray, at: int) -> np.uint64:
@@ -95,7 +97,11 @@ def _as_python() -> contextlib.AbstractContextManager[object]:
         return data[at + np.arange(8)].view(np.uint64)[0]
 
     plain = {name: getattr(runs, name).py_func for name in _KERNELS}
-    return mock.patch.multiple(runs, load_word=load_word, **plain)
+    with (
+        mock.patch.multiple(runs, load_word=load_word, **plain),
+        mock.patch.object(pages, "read_header", pages.read_header.py_func),
+    ):
+        yield
 
 
 def main() -> None:
@@ -106,7 +112,7 @@ def main() -> None:
     for number, seed in enumerate(seeds()):
         (corpus / f"seed{number}").write_bytes(seed)
         assert check(seed)
-    for owner in header, page, page.Page, runs:
+    for owner in header, page, page.Page, pages, runs:
         for member in vars(owner).values():
             function = getattr(member, "py_func", member)
             if hasattr(function, "__code__") and function.__module__.startswith(page.__package__):

@@ -57,9 +57,9 @@ def _load(kept: Any, signature: object, context: object) -> Any:
     return kept._load_overload(signature, context)
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, nogil: bool = True) -> Function:
     """Compile an entry point on first use. No fastmath: NaN and infinity carry meaning here."""
-    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
     if folder := cache.folder():
         previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
@@ -69,6 +69,11 @@ def kernel(function: Function) -> Function:
         finally:
             numba.config.CACHE_DIR = previous
     return cast(Function, dispatcher)
+
+
+def brief_kernel(function: Function) -> Function:
+    """Compile an entry point that ends sooner than another thread could take Python's lock."""
+    return kernel(function, nogil=False)
 
 
 def inlined(function: Function) -> Function:

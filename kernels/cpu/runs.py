@@ -123,6 +123,22 @@ def check_definitions(data: Array, count: int, level: int) -> int:
     return at
 
 
+@kernel
+def check_levels(
+    repetitions: Array, definitions: Array, count: int, first: int, row: tuple[int, int, int]
+) -> tuple[int, int]:
+    """Check both levels of `count` values from a column's `first` on, and give both outcomes.
+
+    `row` is the length of a row, that of the lists within it or 0, and the greatest definition.
+    """
+    length, inner, defined = row
+    if inner:
+        repeated = check_nested_repetitions(repetitions, count, length, inner, first % length)
+    else:
+        repeated = check_repetitions(repetitions, count, length, -first % length)
+    return repeated, check_definitions(definitions, count, defined)
+
+
 @inlined
 def _word(data: Array, start: int, stop: int) -> np.uint64:
     """Read a little-endian integer of up to eight bytes."""

@@ -42,10 +42,12 @@ Part = TypeVar("Part")
 
 # On a GPU a batch costs a few launches whatever its size, so batches are larger.
 _LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
+_BATCHES_IN_PLACE = 32  # so that a copy of one takes little beside the source
 _MORE_ROWS, _TABLE_ROWS = 4, 1 << 20  # the second bounds rows × calibrators × slicings
 # Every class's probability takes many times a batch's size, and a loop has little to spare.
 _BATCHES_A_PART, _SMALL_PART = 48, 32 << 20
 _IN_THE_KERNEL = {"none", "temperature", "fixed"}
+_FIRST_LOOK = 1 << 15  # rows
 _KEY_BYTES = 32  # of a cached row, at most about
 
 
@@ -62,8 +64,12 @@ def buffers_for(device: torch.device, source: Source, config: Config) -> Buffers
     stays_small |= device.type == "cpu" and not set(config.calibrators) <= _IN_THE_KERNEL
     most = BATCH_ROWS * (1 if stays_small else _MORE_ROWS * larger)
     rows = int(np.clip(_TABLE_ROWS * larger // tables, BATCH_ROWS // 4, most))
-    size = BATCH_BYTES * larger
-    if source.is_part and EVERY_CLASS in config.needs.offers:
+    size, needs_every_class = BATCH_BYTES * larger, EVERY_CLASS in config.needs.offers
+    is_only_read = set(config.calibrators) <= _IN_THE_KERNEL and not config.studies
+    if source.resident == device != torch.device("cpu") and is_only_read:
+        # A card reads a batch in less time than the host takes to launch it.
+        size = size if needs_every_class else max(size, source.size // _BATCHES_IN_PLACE)
+    if source.is_part and needs_every_class:
         size = min(size, max(source.size, _SMALL_PART) // _BATCHES_A_PART)
     if device.type != "cuda":
         return Buffers(size, rows=rows)
@@ -230,8 +236,7 @@ class Passes:
         wanted = np.add(*(self.census.by_model[role] for role in roles)).clip(max=count)
         parts: list[tuple[int, Tensor]] = []
 
-        def take_from(decoded: Decoded) -> None:
-            keys, values = decoded.keys, decoded.block.values
+        def take_from(keys: BatchKeys, values: Tensor) -> None:
             used = np.flatnonzero(keys.has_role(*roles) & (wanted > 0)[keys.models])
             for model, members in enumerate(rows_by_code(keys.models[used], len(wanted))):
                 rows = used[members[: wanted[model]]]
@@ -245,7 +250,10 @@ class Passes:
                 continue
             batches = self._decode(partition)
             for number, decoded in enumerate(batches):
-                take_from(decoded)
+                for start in range(0, len(decoded.keys), _FIRST_LOOK):  # a batch may be far longer
+                    if wanted[present].any():
+                        some = slice(start, start + _FIRST_LOOK)
+                        take_from(decoded.keys[some], decoded.block.values[some])
                 if not wanted[present].any():
                     if number == 0 and not self._begun:
                         self._begun[partition.start] = _after([decoded], batches)

@@ -20,9 +20,10 @@ import fuzz_pages
 from calsweep import InputError
 from calsweep.config.compose import compose_one
 from calsweep.io.read.files import FileSource
-from calsweep.io.read.pages import PageReader, UnsupportedError, header, page
+from calsweep.io.read.pages import PageReader, UnsupportedError, chunk_of, header, open_column, page
 from calsweep.io.read.pages.extents import InMemory
 from calsweep.io.read.source import Buffers
+from calsweep.io.storage.location import Location
 from calsweep.kernels.cpu import runs
 from helpers import assert_same, overconfident, vectors
 
@@ -157,7 +158,7 @@ def cut_into_pages(lengths, page_values):
         content += outer + b"\x2c" + inner + b"\0\0" + body
     count, stored = len(repetitions), InMemory(np.frombuffer(bytearray(content), np.uint8))
     chunk = page.ColumnChunk(0, len(content), None, count, count // len(lengths), 1, np.dtype("u4"))
-    return PageReader([chunk], lambda *_: stored, Buffers(0).allocate)
+    return PageReader([chunk], lambda *_: stored, Buffers())
 
 
 @pytest.mark.parametrize("page_values", [1, 3, 7, 12, 50])
@@ -218,17 +219,19 @@ def test_a_job_says_what_decoded_it(options, dtype, decoder, write, run):
     assert_same(results, run(other), 0)
 
 
-def test_threads_share_one_row_group(write, threads, monkeypatch):
+@pytest.mark.parametrize(("codec", "pages"), [("snappy", page.Page), ("none", page.PlainPages)])
+def test_threads_share_one_row_group(codec, pages, write, threads, monkeypatch):
     logits, labels = overconfident(4000, 20)
-    path = write(options={"data_page_size": 2000}, logits=logits, label=labels)
-    fill, meeting, calls = page.Page.fill, threading.Barrier(3, timeout=60), itertools.count()
+    options = {"data_page_size": 2000, "compression": codec, "use_dictionary": False}
+    path = write(options=options, logits=logits, label=labels)
+    fill, meeting, calls = pages.fill, threading.Barrier(3, timeout=60), itertools.count()
 
     def filling(*arguments):
         if next(calls) < 3:
             meeting.wait()
         fill(*arguments)
 
-    monkeypatch.setattr(page.Page, "fill", filling)
+    monkeypatch.setattr(pages, "fill", filling)
     threads(3)
     assert decoders_of(path, size=40_000) == ["pages"]
 
@@ -276,6 +279,7 @@ def pool():
 @EVERY_KIND
 def test_a_header_that_lies_about_a_size(version, codec, encoding, monkeypatch, pool):
     path, parse = small_file(version, codec, encoding), header.parse_header
+    monkeypatch.setattr(page, "_plain_pages", lambda *_: None)  # which would read the true one
     sizes = "size", "stored_size", "values", "repetition_bytes", "definition_bytes"
     for (_, true), name in itertools.product(list(pages_in(path)), sizes):
         size = getattr(true, name)
@@ -309,6 +313,37 @@ def test_any_changed_byte_of_a_header_is_refused_or_harmless(version, codec, enc
     assert refused > 20
 
 
+def test_the_values_of_plain_pages_take_one_read(monkeypatch):
+    path, preadv, sizes = small_file("1.0", "none", "PLAIN"), os.preadv, []
+    monkeypatch.setattr(os, "preadv", lambda *given: sizes.append(preadv(*given)) or sizes[-1])
+    (values,) = (batch.predictions[0] for batch in batches(path))
+    assert len(list(pages_in(path))) > len(sizes) == 1
+    monkeypatch.setattr(os, "preadv", lambda file, parts, at: preadv(file, parts[:2], at))
+    (after_short_reads,) = (batch.predictions[0] for batch in batches(path))
+    assert repr(after_short_reads.tolist()) == repr(values.tolist())
+
+
+def test_plain_pages_are_refused_together_as_they_are_one_by_one(monkeypatch):
+    path = small_file("1.0", "none", "PLAIN", write_statistics=True)
+    content, (start, found) = Path(path).read_bytes(), list(pages_in(path))[1]
+    chunk = chunk_of(pq.read_metadata(path), 0, 1, pa.list_(pa.float32()))
+    levels_end = start + found.length + found.size - 4 * found.values
+
+    def outcome(run_bytes):
+        try:
+            with open_column(Location(path), [chunk], Buffers(run_bytes), 1) as reader:
+                return reader.read(60).numpy().tobytes()
+        except (OSError, UnsupportedError) as error:
+            return repr(error)
+
+    outcomes = set()
+    for at, bit in itertools.product(range(start, levels_end), range(8)):
+        Path(path).write_bytes(content[:at] + bytes([content[at] ^ 1 << bit]) + content[at + 1 :])
+        outcomes.add(together := outcome(1 << 20))
+        assert together == outcome(0), (at - start, bit)
+    assert len(outcomes) > 5
+
+
 @EVERY_KIND
 def test_a_checksum_is_checked_in_every_page(version, codec, encoding):
     path = small_file(version, codec, encoding, write_page_checksum=True)
@@ -320,8 +355,9 @@ def test_a_checksum_is_checked_in_every_page(version, codec, encoding):
             list(batches(path))
 
 
-def test_a_file_cut_short_while_it_is_read():
-    reading = batches(path := small_file("2.0", "none", "PLAIN"), size=400)
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_a_file_cut_short_while_it_is_read(version):
+    reading = batches(path := small_file(version, "none", "PLAIN"), size=400)
     next(reading)
     os.truncate(path, os.path.getsize(path) // 2)
     with pytest.raises(InputError, match=r"^a\.parquet: it changed while it was read"):

@@ -7,6 +7,7 @@ import numpy as np
 
 from calsweep.core.arrays import Codes, Floats, Indices, Mask, Units
 from calsweep.core.calendar import Ordinals
+from calsweep.core.lazy import cached
 from calsweep.data.keys import BatchKeys, Role, judged, roles, units
 from calsweep.data.keys.kept import Batches
 from calsweep.data.keys.settled import SettledKeys, row_numbers
@@ -32,6 +33,15 @@ class KeyReader(SettledKeys):
 
     def told_by_bounds(self, partition: Partition) -> Told | None:
         """Judge a partition by the source's bounds, if labels and a split are all its keys."""
+        if partition.start not in self._told:
+            self._told[partition.start] = self._tell(partition)
+        return self._told[partition.start]
+
+    @cached
+    def _told(self) -> dict[int, Told | None]:
+        return {}
+
+    def _tell(self, partition: Partition) -> Told | None:
         others = [(key, column) for key, column in self._named if key != "split.column"]
         data, sides = self._data, self._constant_sides(partition)
         if len(others) != 1 or others[0] not in self.kind.label_columns.items() or not sides:

@@ -21,7 +21,8 @@ from calsweep.io.read.chunks import SEQUENCE
 from calsweep.io.read.formats import reading
 from calsweep.io.read.formats.parsed_file import ParsedFile
 from calsweep.io.read.nested import Extracted
-from calsweep.io.read.pages import Allocate, PageReader, chunk_of, open_column
+from calsweep.io.read.pages import PageReader, chunk_of, open_column
+from calsweep.io.read.source import Buffers
 from calsweep.io.read.written import Written, written_in
 from calsweep.io.results.schema import VERSION_KEY
 from calsweep.io.storage.location import Info, Location, Marks
@@ -289,7 +290,7 @@ class ParquetShard(Shard):
                 raise OSError("its pages do not hold the rows that its footer counts")
 
     def pages(
-        self, span: Span, column: str, allocate: Allocate, threads: int
+        self, span: Span, column: str, buffers: Buffers, threads: int
     ) -> contextlib.AbstractContextManager[PageReader]:
         """Open a column of lists in the span's whole row groups. Use it within `reading`."""
         leaf, kind = self._leaf(column), types.plain(self.stored_type(column))
@@ -297,7 +298,7 @@ class ParquetShard(Shard):
         if types.is_vector(kind.value_type):
             inner = types.width(kind.value_type) or self._first_inner_length(column)
         chunks = [chunk_of(self._metadata, index, leaf, kind, inner) for index in span.row_groups]
-        return open_column(self.path, chunks, allocate, threads)
+        return open_column(self.path, chunks, buffers, threads)
 
     def _first_inner_length(self, column: str) -> int:
         (span,) = self.spans(range(1), [], 2)

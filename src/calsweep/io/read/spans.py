@@ -51,7 +51,7 @@ class SpanReader:
     def _by_pages(self, shard: ParquetShard, keys: Sequence[str]) -> Iterator[RawBatch]:
         with contextlib.ExitStack() as stack:
             with shard.reading():
-                how = self.predictions[0], self.buffers.allocate, self.threads
+                how = self.predictions[0], self.buffers, self.threads
                 pages = stack.enter_context(shard.pages(self.span, *how))
                 for start in range(0, self.span.skipped, self.step):
                     pages.skip(min(self.step, self.span.skipped - start))

@@ -4,7 +4,7 @@ It reads only what it can prove to be rows of one length with no nulls. For anyt
 `UnsupportedError`, and pyarrow takes over. What is certainly damaged raises OSError.
 """
 
-from calsweep.io.read.pages.column import Allocate, PageReader, chunk_of, open_column
+from calsweep.io.read.pages.column import PageReader, chunk_of, open_column
 from calsweep.io.read.pages.header import UnsupportedError
 
-__all__ = ["Allocate", "PageReader", "UnsupportedError", "chunk_of", "open_column"]
+__all__ = ["PageReader", "UnsupportedError", "chunk_of", "open_column"]

@@ -15,9 +15,9 @@ from calsweep.io.read import types
 from calsweep.io.read.pages.extents import FileBytes, open_file
 from calsweep.io.read.pages.header import UnsupportedError
 from calsweep.io.read.pages.page import ColumnChunk, Page, pages_of
+from calsweep.io.read.pages.plain import PlainPages
+from calsweep.io.read.source import Buffers
 from calsweep.io.storage.location import Location
-
-Allocate = Callable[[int], Tensor]  # gives that many bytes
 
 _CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "ZSTD": "zstd"}
 _STORED_AS = {
@@ -32,15 +32,17 @@ class PageReader:
         self,
         chunks: Sequence[ColumnChunk],
         stored: FileBytes,
-        allocate: Allocate,
+        buffers: Buffers,
         pool: ThreadPoolExecutor | None = None,
+        threads: int = 1,
     ) -> None:
+        """Read into `buffers`, with the pages of each shared among a pool of that many threads."""
         self._length, self._word, inner = chunks[0].length, chunks[0].word, chunks[0].inner
         self._shape = (self._length // inner, inner) if inner else (self._length,)
-        self._pages, self._allocate = _pages(chunks, stored), allocate
-        self._map = pool.map if pool else map
+        self._pages = _pages(chunks, stored, buffers.size // threads)
+        self._allocate, self._map = buffers.allocate, pool.map if pool else map
         self._done = 0  # values
-        self._ahead: list[Page] = []  # the page that holds the next value, once it is known
+        self._ahead: list[Page | PlainPages] = []  # what holds the next value, once it is known
 
     def read(self, rows: int) -> Tensor:
         """The next rows [rows, K] or [rows, M, K], in their stored type."""
@@ -52,13 +54,13 @@ class PageReader:
 
     def skip(self, rows: int) -> None:
         """Skip rows. Their levels are still checked, as later rows' offsets depend on them."""
-        self._visit(rows, Page.prove)
+        self._visit(rows, lambda page: page.prove())
 
-    def _visit(self, rows: int, work: Callable[[Page], object]) -> None:
+    def _visit(self, rows: int, work: Callable[[Page | PlainPages], object]) -> None:
         """Visit pages up to the next row's first level, which proves that the last row ended."""
         self._done += rows * self._length
 
-        def pages() -> Iterator[Page]:
+        def pages() -> Iterator[Page | PlainPages]:
             while page := self._ahead.pop() if self._ahead else next(self._pages, None):
                 if page.stop > self._done:
                     self._ahead.append(page)
@@ -69,22 +71,24 @@ class PageReader:
         collections.deque(self._map(work, pages()), maxlen=0)
 
 
-def _pages(chunks: Sequence[ColumnChunk], stored: FileBytes) -> Iterator[Page]:
+def _pages(
+    chunks: Sequence[ColumnChunk], stored: FileBytes, run_bytes: int
+) -> Iterator[Page | PlainPages]:
     first = 0
     for chunk in chunks:
-        yield from pages_of(chunk, stored(chunk.offset, chunk.size), first)
+        yield from pages_of(chunk, stored(chunk.offset, chunk.size), first, run_bytes)
         first += chunk.values
 
 
 @contextlib.contextmanager
 def open_column(
-    path: Location, chunks: Sequence[ColumnChunk], allocate: Allocate, threads: int
+    path: Location, chunks: Sequence[ColumnChunk], buffers: Buffers, threads: int
 ) -> Iterator[PageReader]:
     """Open a column of lists, from what `chunk_of` says of it in each row group."""
     if len({chunk.length for chunk in chunks}) > 1:
         raise UnsupportedError("rows of different lengths")
     with open_file(path) as stored, ThreadPoolExecutor(threads) as pool:
-        yield PageReader(chunks, stored, allocate, pool if threads > 1 else None)
+        yield PageReader(chunks, stored, buffers, pool if threads > 1 else None, threads)
 
 
 def chunk_of(

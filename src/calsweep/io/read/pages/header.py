@@ -1,14 +1,16 @@
-"""A page's header, from Thrift's compact protocol. Numbers are those of parquet.thrift."""
+"""A page's header. The numbers of its structs and fields are those of parquet.thrift."""
 
 import enum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-MOST_BYTES = 1024  # statistics of floats are short, so a header takes well under 100
+import numpy as np
 
-_TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 1, 2, 4, 5, 6, 8, 12
-_RLE, _DEEPEST = 3, 4
+from calsweep.core import lazy
 
-Fields = dict[tuple[int, ...], int]  # by the ids that lead to each
+if TYPE_CHECKING:
+    from calsweep.kernels.cpu import pages
+else:
+    pages = lazy.Module("calsweep.kernels.cpu.pages")
 
 
 class UnsupportedError(Exception):
@@ -43,52 +45,30 @@ class Header(NamedTuple):
 
 
 def parse_header(data: bytes) -> Header:
-    fields: Fields = {}
+    fields = np.empty((pages.IDS, pages.IDS), np.int64)
+    length = pages.read_header(np.frombuffer(bytearray(data), np.uint8), fields)
+
+    def optional(struct: int, field: int) -> int | None:
+        value = fields.item(struct, field)
+        return None if value == pages.ABSENT else value
+
+    def required(struct: int, field: int) -> int:
+        if length == pages.UNKNOWN or (value := optional(struct, field)) is None:
+            raise ValueError("a field is missing")
+        return value
+
     try:
-        length = _struct(data, 0, (), fields)
-        kind = PageType(fields[1,])
-        start = length, kind, fields[2,], fields[3,], fields.get((4,))
+        kind = PageType(required(0, 1))
+        start = length, kind, required(0, 2), required(0, 3), optional(0, 4)
         if kind == PageType.DICTIONARY:
-            return Header(*start, fields[7, 1], Encoding(fields[7, 2]))
+            return Header(*start, required(7, 1), Encoding(required(7, 2)))
         if kind == PageType.DATA_V1:
-            if not fields[5, 3] == fields[5, 4] == _RLE:
+            if not required(5, 3) == required(5, 4) == pages.RLE:
                 raise ValueError("levels in an old encoding")
-            return Header(*start, fields[5, 1], Encoding(fields[5, 2]))
-        if fields[8, 2]:
+            return Header(*start, required(5, 1), Encoding(required(5, 2)))
+        if required(8, 2):
             raise UnsupportedError("nulls or empty rows")
-        levels, is_compressed = (fields[8, 6], fields[8, 5]), bool(fields.get((8, 7), True))
-        return Header(*start, fields[8, 1], Encoding(fields[8, 4]), *levels, is_compressed)
-    except (LookupError, ValueError):
+        levels, is_compressed = (required(8, 6), required(8, 5)), optional(8, 7) != 0
+        return Header(*start, required(8, 1), Encoding(required(8, 4)), *levels, is_compressed)
+    except ValueError:
         raise UnsupportedError("a page of another kind") from None
-
-
-def _struct(data: bytes, at: int, path: tuple[int, ...], fields: Fields) -> int:
-    """Collect a struct's integers and booleans into `fields`, and return its end offset."""
-    field = 0
-    while byte := data[at]:
-        step, kind = divmod(byte, 16)
-        if not step:
-            raise ValueError("a field far beyond the known ones")
-        field, at = field + step, at + 1
-        if kind in (_I16, _I32, _I64):
-            zigzag, at = varint(data, at)
-            fields[*path, field] = (zigzag >> 1) ^ -(zigzag & 1)
-        elif kind in (_TRUE, _FALSE):
-            fields[*path, field] = kind == _TRUE
-        elif kind == _BINARY:
-            at = sum(varint(data, at))
-        elif kind == _STRUCT and len(path) < _DEEPEST:
-            at = _struct(data, at, (*path, field), fields)
-        else:
-            raise ValueError("a type that no known field has")
-    return at + 1
-
-
-def varint(data: bytes, at: int) -> tuple[int, int]:
-    """Decode the variable-length integer at `at`, and return it with its end offset."""
-    value = 0
-    for place, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 127) << 7 * place
-        if byte < 128:
-            return value, at + place + 1
-    raise ValueError("a number has no end")

@@ -9,26 +9,24 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from calsweep.core import lazy
-from calsweep.io.read.pages.extents import Bytes, ChunkBytes, Extent, InMemory
+from calsweep.io.read.pages.extents import Bytes, ChunkBytes, Extent, InMemory, OnDisk
 from calsweep.io.read.pages.header import (
-    MOST_BYTES,
     Encoding,
     Header,
     PageType,
     UnsupportedError,
     parse_header,
-    varint,
 )
+from calsweep.io.read.pages.plain import MOST_PAGES, PlainPages
 
 if TYPE_CHECKING:
-    from calsweep.kernels.cpu import runs
+    from calsweep.kernels.cpu import pages, runs
 else:
+    pages = lazy.Module("calsweep.kernels.cpu.pages")
     runs = lazy.Module("calsweep.kernels.cpu.runs")
 
 Array = npt.NDArray[Any]
 
-# Beyond its own bytes, what a value's levels and index can take at worst; and padding.
-_MOST_OVERHEAD, _MOST_PADDING = 8, 4096
 _WRONG_SIZE = "a page does not have the size that its header gives"
 
 
@@ -44,14 +42,31 @@ class ColumnChunk(NamedTuple):
     word: np.dtype[Any]  # the unsigned integer that is as wide as a value
     inner: int = 0  # the length of the lists within a row, if it has any
 
+    @property
+    def row(self) -> tuple[int, int, int]:
+        """What `runs.check_levels` must know of a row."""
+        return self.length, self.inner, self.defined
 
-def pages_of(chunk: ColumnChunk, stored: ChunkBytes, first: int) -> Iterator["Page"]:
-    """A chunk's data pages, with only their headers read. Values are numbered from `first`."""
+
+def pages_of(
+    chunk: ColumnChunk, stored: ChunkBytes, first: int, run_bytes: int
+) -> Iterator["Page | PlainPages"]:
+    """Yield a chunk's data pages, with no value read. Values are numbered from `first`.
+
+    Plain pages come together, up to `run_bytes` of values at a time.
+    """
     at, stop, dictionary = 0, first + chunk.values, None
     while first < stop:
         if at >= chunk.size:
             raise OSError("its pages do not hold the values that its footer counts")
-        header = parse_header(stored.part(at, min(MOST_BYTES, chunk.size - at)).read().tobytes())
+        if isinstance(stored, OnDisk) and not chunk.codec:
+            values = first, min(stop, first + run_bytes // chunk.word.itemsize)
+            if plain := _plain_pages(chunk, stored.part(at, chunk.size - at), values):
+                yield plain
+                at, first = plain.end - stored.offset, plain.stop
+                continue
+        head = stored.part(at, min(pages.MOST_BYTES, chunk.size - at))
+        header = parse_header(head.read().tobytes())
         start, at = at + header.length, at + header.length + header.stored_size
         _check_sizes(header, chunk)
         if at > chunk.size:
@@ -68,10 +83,18 @@ def pages_of(chunk: ColumnChunk, stored: ChunkBytes, first: int) -> Iterator["Pa
             first += header.values
 
 
+def _plain_pages(chunk: ColumnChunk, rest: OnDisk, values: tuple[int, int]) -> PlainPages | None:
+    """Find the plain pages that `rest` begins with, within this range of the column's values."""
+    found, itemsize = np.empty((MOST_PAGES, 2), np.int64), chunk.word.itemsize
+    offsets = rest.offset, rest.offset + rest.size
+    count = pages.find_plain_pages(rest.descriptor, offsets, values, chunk.row, itemsize, found)
+    return PlainPages(rest.descriptor, found[:count], values[0], itemsize) if count else None
+
+
 def _check_sizes(header: Header, chunk: ColumnChunk) -> None:
     """Check a header's sizes before they are used to allocate memory."""
     levels = header.repetition_bytes, header.definition_bytes
-    most = header.values * (chunk.word.itemsize + _MOST_OVERHEAD) + _MOST_PADDING
+    most = header.values * (chunk.word.itemsize + pages.MOST_OVERHEAD) + pages.MOST_PADDING
     if (
         min(header.values, *levels) < 0
         or not sum(levels) <= min(header.size, header.stored_size) <= header.size <= most
@@ -107,14 +130,9 @@ class Page:
         if self._after_levels is None:
             header, chunk = self._header, self._chunk
             repetitions, definitions, rest = self._split(_verified(self._body, header))
-            defined = runs.check_definitions(definitions, header.values, chunk.defined)
-            given = repetitions, header.values, chunk.length
-            if chunk.inner:
-                repeated = runs.check_nested_repetitions(
-                    *given, chunk.inner, self.start % chunk.length
-                )
-            else:
-                repeated = runs.check_repetitions(*given, -self.start % chunk.length)
+            repeated, defined = runs.check_levels(
+                repetitions, definitions, header.values, self.start, chunk.row
+            )
             for levels, used, what in (
                 (definitions, defined, "nulls or empty rows"),
                 (repetitions, repeated, "rows of different lengths"),
@@ -185,10 +203,13 @@ def _decompressed(stored: Extent, codec: str | None, size: int) -> Extent:
 
 
 def _snappy_size(content: Bytes) -> int | None:
-    try:
-        return varint(content[:5].tobytes(), 0)[0]
-    except ValueError:
-        return None
+    """Decode the variable-length integer that the content begins with."""
+    size = 0
+    for place, byte in enumerate(content[:5].tolist()):
+        size |= (byte & 127) << 7 * place
+        if byte < 128:
+            return size
+    return None
 
 
 def _prefixed(body: Extent) -> tuple[Bytes, Extent]:
