@@ -89,6 +89,7 @@ binning:                  # every count is evaluated under every scheme
 
 metrics: [accuracy, confidence, gap, ece, nll, brier]  # docs/metrics.md has them all
 rank_by: confidence       # or entropy, mutual_information: the order of auroc, aurc and augrc
+confident_errors: 10      # of each model are listed, with their file, row and data.id
 row_metrics: {}           # {cost: {_target_: my.module.cost}}: the mean of f(probabilities, labels)
 ways: {}                  # {stated: {confidence: reply}, sampled: {answers: samples}}: a job for each
                           # way of getting a confidence, compared with the first or compare.baseline

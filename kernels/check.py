@@ -98,7 +98,7 @@ def _solve(
     for name, part in answer._asdict().items():
         if hasattr(part, "read"):
             parts[name] = torch.from_numpy(np.concatenate([table.terms for table in part.read()]))
-        elif isinstance(part, Tensor) and name != "cuts":
+        elif isinstance(part, Tensor) and name != "cuts" and part.numel():
             parts[name] = part.cpu()
     for name in Scores._fields[:5] if isinstance(answer, Scores) else ():
         parts[name] = parts[name][..., ~parts["invalid"]]
@@ -147,7 +147,9 @@ def _problems(
     rows = 150
     keys, invalid, terms = _keys(rows, 3, generator), uniform(rows) < 0.1, uniform((2, 5, rows))
     by_model = keys._replace(slices=None)
+    terms[:, 1].round_()  # the outcomes
     tables = functools.partial(ScoreTables.empty, _LAYOUT, cuts=[np.array([0.3, 0.6])] * 2)
+    tables = functools.partial(tables, errors=5, is_of_class_1=True)
     yield _Problem("add_scores", "scores", exact, (terms, invalid, keys), tables)
     derivatives = Derivatives(terms - 0.5, ~invalid & (uniform(rows) < 0.9), invalid)
     yield _Problem(

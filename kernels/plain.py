@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calsweep.kernels import cpu
+from calsweep.kernels import cpu, errors
 from calsweep.kernels.interface import SKETCH_BETAS, Summands
 from calsweep.kernels.rows import SCORES, Derivatives, Predictions, RowKeys, Scores, is_unlisted
 from calsweep.kernels.tables import ColumnTables, DerivativeTables, Layout, ScoreTables, Table
@@ -128,6 +128,17 @@ def add_scores(scores: Tensor, invalid: Tensor, keys: RowKeys, tables: ScoreTabl
         for worst, codes in zip(by_slicing, _slices(keys), strict=True):
             worst.scatter_reduce_(0, codes[rows].long(), nll[rows], "amax")
     _note_invalid(tables.faults, keys, invalid)
+    _keep_errors(tables, scores[0, 0], scores[0, 1], keys, rows)
+
+
+def _keep_errors(
+    tables: ScoreTables, confidence: Tensor, outcome: Tensor, keys: RowKeys, rows: Tensor
+) -> None:
+    is_wrong = (confidence - outcome).abs() > 0.5 if tables.is_of_class_1 else outcome == 0
+    for model, kept in enumerate(tables.errors.numpy()):
+        own = np.flatnonzero((rows & is_wrong & (_slices(keys)[0] == model)).numpy())
+        given = confidence.numpy()[own], outcome.long().numpy()[own], keys.first + own
+        kept[:] = errors.greatest(kept, errors.keys_of(*given))
 
 
 def sum_derivatives(

@@ -16,6 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 from calsweep.core.lazy import Tensor, torch
+from calsweep.kernels.errors import NO_ERROR
 from calsweep.kernels.rows import ORDERS, SCORES
 
 FAR = 700  # in log-probability: at about this distance, float64 rounds a probability to 0
@@ -103,6 +104,8 @@ class ScoreTables(NamedTuple):
     worst_nll: Tensor  # [M, the slices of all slicings], or NaN if any is
     infinite_nll: Tensor  # [M] rows
     faults: Tensor
+    errors: Tensor  # [models, any]: the greatest keys of errors.py at the first β, descending
+    is_of_class_1: bool  # whether the confidence is, so that a low one can be an error too
 
     @classmethod
     def empty(
@@ -112,6 +115,8 @@ class ScoreTables(NamedTuple):
         send: Callable[[np.ndarray], Tensor],
         cuts: Sequence[npt.NDArray[np.float64]],
         most_nll: float = math.inf,
+        errors: int = 0,
+        is_of_class_1: bool = False,
     ) -> Self:
         """`cuts` are the inner edges under each β, and `send` copies an array to the device."""
         cells = [len(inner) + 1 for inner in cuts]
@@ -127,6 +132,8 @@ class ScoreTables(NamedTuple):
             send(np.full((len(cuts), sum(layout.slices)), -np.inf)),
             send(np.zeros(len(cuts), np.int64)),
             send(np.array(Faults())),
+            send(np.full((layout.slices[0], errors), NO_ERROR)),
+            is_of_class_1,
         )
 
 

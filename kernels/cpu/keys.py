@@ -174,10 +174,15 @@ def _hash_units(keys: KeyArrays, block: Block, count: int) -> None:
 
 
 @inlined
+def number_of(keys: KeyArrays, row: int) -> np.int64:
+    """Give a row's number in the source."""
+    return np.int64(keys.numbers[row] if len(keys.numbers) else keys.first + np.int64(row))
+
+
+@inlined
 def note_fault(faults: Array, kind: int, keys: KeyArrays, row: int) -> None:
-    number = keys.numbers[row] if len(keys.numbers) else keys.first + np.int64(row)
     faults[kind] += 1
-    faults[kind + 1] = min(faults[kind + 1], number)
+    faults[kind + 1] = min(faults[kind + 1], number_of(keys, row))
 
 
 @inlined

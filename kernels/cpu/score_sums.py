@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from calsweep.kernels.cpu.cells import fill_cells, grid_of
+from calsweep.kernels.cpu.errors import keep_errors
 from calsweep.kernels.cpu.keys import (
     BLOCK_ROWS,
     FAR_LABEL,
@@ -48,6 +49,8 @@ class ScoreArrays(NamedTuple):
     worst_nll: Array
     infinite_nll: Array
     faults: Array
+    errors: Array
+    is_of_class_1: bool
 
     @classmethod
     def of(cls, tables: ScoreTables, betas: int, rows: int) -> Self:
@@ -60,6 +63,8 @@ class ScoreArrays(NamedTuple):
             with_room(tables.means, rows),
             with_room(tables.bins, rows),
             *map(as_array, (tables.worst_nll, tables.infinite_nll, tables.faults)),
+            as_array(tables.errors),
+            tables.is_of_class_1,
         )
 
 
@@ -70,7 +75,16 @@ def _grids(cuts: bytes, betas: int) -> Array:
 
 _FLOATS, _COUNTS = np.empty((0, 0)), np.empty(0, np.int64)
 NO_SUMS = ScoreArrays(
-    _FLOATS, np.empty((0, 0), np.uint32), 0.0, NO_TABLES, NO_TABLES, _FLOATS, _COUNTS, _COUNTS
+    _FLOATS,
+    np.empty((0, 0), np.uint32),
+    0.0,
+    NO_TABLES,
+    NO_TABLES,
+    _FLOATS,
+    _COUNTS,
+    _COUNTS,
+    np.empty((0, 0), np.int64),
+    False,
 )
 
 
@@ -108,6 +122,8 @@ def add_block(scores: Array, keys: KeyArrays, block: Block, count: int, sums: Sc
         for which in range(len(scores)):
             drop_columns(scores[which], block.invalid, count)
         count = drop_rows(block, block.invalid, count)
+    if sums.errors.shape[1]:
+        keep_errors(sums.errors, sums.is_of_class_1, scores[0], keys, block, count)
     for which in range(len(scores)):
         _check_nll(scores[which, _NLL], which, keys, block, count, sums)
         fill_cells(scores[which, 0, :count], sums.cuts[which], sums.grids[which], block.cells)

@@ -1,5 +1,6 @@
 // Adding one row's scores at one beta to ScoreTables. cpu/score_sums.py is its twin.
 #pragma once
+#include "errors.cuh"
 #include "tables.cuh"
 
 struct RowScores { double confidence, outcome, correct, nll, brier; };
@@ -12,6 +13,7 @@ struct ScoreTables {
     double* worst_nll;  // [count, slice_total]
     Index slice_total;
     Index *infinite_nll, *faults;
+    Errors errors;
 
     __device__ void add(const Keys& keys, Index row, Index which, bool valid, RowScores scores) const {
         if (!valid) {
@@ -23,6 +25,7 @@ struct ScoreTables {
         else if (nll > FAR && which == 0) note_fault(faults, FAR_LABEL, keys.number(row));
 
         const double w = keys.weight(row), c = scores.confidence, y = scores.outcome;
+        if (which == 0) errors.add(keys, row, c, y != 0);
         const Index cell = count_below(cuts + which * cells, cells - 1, c), bucket = keys.bucket(row);
         double* worst = worst_nll + which * slice_total;
         for (Index slicing = 0; slicing < keys.slicings; worst += keys.size(slicing++)) {
@@ -41,7 +44,8 @@ struct ScoreTables {
 
 #define SCORE_TABLE_PARAMETERS                                                                             \
     const double *cuts, Index cells, Index most_nll, TABLE_PARAMETERS(means), TABLE_PARAMETERS(bins),      \
-    double *worst_nll, Index slice_total, Index *infinite_nll, Index *faults
+    double *worst_nll, Index slice_total, Index *infinite_nll, Index *faults,                              \
+    Index *errors, Index error_count, Index is_of_class_1
 #define SCORE_TABLES                                                                                       \
     ScoreTables{cuts, cells, __longlong_as_double(most_nll), TABLES(means), TABLES(bins), worst_nll,       \
-                slice_total, infinite_nll, faults}
+                slice_total, infinite_nll, faults, {errors, error_count, bool(is_of_class_1)}}

@@ -64,6 +64,7 @@ def table_arguments(tables: object) -> list[Argument]:
 
 
 NO_SCORE_TABLES: list[Argument] = [None, 0, 0, *[None, None, 0, 0, 0, 0] * 2, None, 0, None, None]
+NO_SCORE_TABLES += [None, 0, 0]
 NO_DERIVATIVE_TABLES: list[Argument] = [*[None, None, 0, 0, 0, 0] * 2, None, None, None]
 
 
@@ -76,6 +77,7 @@ def score_arguments(tables: ScoreTables, betas: int) -> list[Argument]:
         *table_arguments(tables.means),
         *table_arguments(tables.bins),
         *(tables.worst_nll, tables.worst_nll.shape[1], tables.infinite_nll, tables.faults),
+        *(tables.errors, tables.errors.shape[1], tables.is_of_class_1),
     ]
 
 

@@ -17,6 +17,7 @@ _INCIDENTAL = ("data.path", "data.labels_path", "device", "memory_gb", "resume")
 _OF_NO_VALUE = (
     *("gate.", "compare.", "bootstrap.", "metrics", "calibrators", "temperatures", "slice"),
     *("studies", "binning.bins", "binning.scheme", "binning.add_logit", "data.due", "ways"),
+    "confident_errors",
 )
 _PAIR = re.compile(r"(\\\\)|\\ud[89ab]..\\ud[c-f]..")
 

@@ -45,6 +45,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "temperatures": (limits.LOWEST_TEMPERATURE, limits.HIGHEST_TEMPERATURE),
     "binning.bins": (1, limits.BINS),
     "histogram.bins": (1, limits.BINS),
+    "confident_errors": (0, limits.CONFIDENT_ERRORS),
     "bootstrap.resamples": (0, limits.RESAMPLES),
     "bootstrap.seed": (0, _LARGEST_SEED),
     "bootstrap.buckets": (_FEWEST_BUCKETS, limits.BUCKETS),

@@ -12,6 +12,7 @@ OUTCOMES = 1000  # distinct words under data.success
 SLICE_BINS = 1000
 PERIODS = 10_000
 FOLDS = 100
+CONFIDENT_ERRORS = 1_000  # of each model
 RESAMPLES = 100_000
 BUCKETS = 65_536
 BIN_REPLICATES = 50_000_000  # bins × the larger of resamples and buckets, held at once

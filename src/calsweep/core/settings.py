@@ -192,6 +192,7 @@ class Config:
     resume: bool
     cluster: Cluster
     rank_by: str = "confidence"
+    confident_errors: int = 10
     slice_bins: dict[str, Any] = field(default_factory=dict)
     row_metrics: dict[str, Any] = field(default_factory=dict)
     ways: dict[str, Any] = field(default_factory=dict)

@@ -21,6 +21,7 @@ from calsweep.data.passes import Passes
 from calsweep.engine import crowding, job_tables
 from calsweep.engine.absences import absent_from, absent_from_sums, holdings, may_lack
 from calsweep.engine.compare.baseline import Baseline
+from calsweep.engine.confident_errors import add_errors, find_errors
 from calsweep.engine.inputs import Inputs, Reuse
 from calsweep.engine.judge import judge, record_verdicts
 from calsweep.engine.measure import Measurer, measure
@@ -63,6 +64,7 @@ def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> J
     with monitor.stage("score"):
         score = functools.partial(_score, passes, fitted, absences, monitor, inputs.earlier)
         plan, summary = crowding.score_in_fitting_bins(plan, score, monitor)
+        errors = find_errors(plan, summary and summary.summary)
     with monitor.stage("measure"):
         alike = with_values(config, {"binning": plan.binning})
         baseline = _baseline(inputs.baseline, alike, reuse)
@@ -73,6 +75,7 @@ def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> J
         measured = measure(measurer, fitted.calibrators, baseline, monitor)
         verdicts = judge(measured, measurer.studies)
         record_verdicts(measured, verdicts, if_credited, monitor)
+        add_errors(measured.tables, plan, *errors)
     row = job_tables.done_job(config, summary, fitted.calibrators, passes, monitor)
     measured.tables.jobs.add(started=started, fingerprint=inputs.fingerprint, **row)
     return measured.tables

@@ -93,6 +93,7 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
         metrics=_metrics(metrics, config, census),
         whole_metrics=_metrics(metrics + _of_wholes(config, kind, has_truth), config, census),
         rank_by=config.rank_by,
+        confident_errors=config.confident_errors,
         traits=traits_with(config.studies) | own_metrics(config.row_metrics),
         studies={n: STUDIES[n].settings_in(config) for n in STUDIES if n in config.studies},
         compare=config.compare,

@@ -22,7 +22,7 @@ from calsweep.kernels.rows import SCORES
 from calsweep.kernels.tables import MEANS, ColumnTables, Faults, Layout, ScoreTables, Table
 from calsweep.stats.pass_tables import PassTables, layout_of
 from calsweep.stats.plan import Plan
-from calsweep.stats.summary import FarLabels, Sizes, SlicingSummary, Summary
+from calsweep.stats.summary import ConfidentErrors, FarLabels, Sizes, SlicingSummary, Summary
 from calsweep.stats.summary.rows import NONE, ScoredBatch, SumsKey
 from calsweep.stats.summary.sums import Cells, Sums
 
@@ -42,11 +42,16 @@ class ScoreSums:
     """Sums evaluated rows by slice, bin and bucket. Each method gives a part of the summary, which
     is None for what stays on the card until `rest`."""
 
-    def __init__(self, plan: Plan, scorer: Scorer, rows: int) -> None:
+    def __init__(self, plan: Plan, scorer: Scorer, rows: int, errors: int = 0) -> None:
+        """Prepare for this many rows, and keep each model's `errors` most confident errors."""
         self._plan, self._scorer = plan, scorer
         self._layout = layout_of(plan, plan.evaluated, plan.slicings)
         self._declared = {} if plan.bootstrap.is_exact else plan.keeps.cells
-        self._scores = PassTables(plan.device, rows, empty_tables(plan, scorer, self._layout))
+        empty = empty_tables(plan, scorer, self._layout)
+        empty = functools.partial(
+            empty, errors=errors, is_of_class_1=plan.kind.target == "positive"
+        )
+        self._scores = PassTables(plan.device, rows, empty)
         self._columns = {
             name: plan.keeps.statistic(name).columns(plan) for name, _ in self._declared
         }
@@ -100,7 +105,8 @@ class ScoreSums:
         faults = Faults(*tables.faults.tolist())
         if faults.invalid and not plan.drops_invalid:
             raise InvalidRowError(faults.first_invalid)
-        summary = Summary(dropped=faults.invalid)
+        errors = ConfidentErrors(tables.errors.numpy()) if tables.errors.numel() else None
+        summary = Summary(dropped=faults.invalid, errors=errors)
         means, bins, count = tables.means.read(), tables.bins.read(), len(layout.slices)
         for number, slices in enumerate(layout.slices):
             sizes = sizes_of(means[number], bins[number], slices, layout)

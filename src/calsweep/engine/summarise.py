@@ -16,6 +16,7 @@ from calsweep.data.batch import Batch
 from calsweep.data.keys import Role
 from calsweep.data.keys.judged import GRADED
 from calsweep.data.passes import Passes
+from calsweep.engine.confident_errors import errors_to_keep
 from calsweep.engine.judged_sums import JudgedSums
 from calsweep.engine.partial import Partial
 from calsweep.engine.period_sums import PeriodSums
@@ -130,7 +131,8 @@ class Summariser:
 
     def __init__(self, plan: Plan, fits: Calibrators | None, learned: Mapping[str, Any]) -> None:
         self._plan, self._fits, self._scorer = plan, fits, Scorer(plan, fits, learned)
-        self._sums = ScoreSums(plan, self._scorer, int(plan.evaluated.census.rows[Role.EVALUATED]))
+        rows = int(plan.evaluated.census.rows[Role.EVALUATED])
+        self._sums = ScoreSums(plan, self._scorer, rows, errors_to_keep(plan))
         self._judged = JudgedSums(plan, fits) if plan.has_judge else None
         self._others = list(dict.fromkeys(s.of_batch for s in plan.keeps.statistics if s.of_batch))
         self._needs_rows = bool(plan.keeps.rows or self._others)

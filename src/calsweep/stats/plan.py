@@ -77,6 +77,7 @@ class Plan(DataPlan):
     metrics: Mapping[str, Metric[Any]]  # of every slice
     whole_metrics: Mapping[str, Metric[Any]]  # of each model's whole, which may have more
     rank_by: str  # the column that rank metrics take their order from
+    confident_errors: int  # that are listed of each model
     traits: Mapping[str, Traits]  # of all that the metrics and the studies give
     studies: Mapping[str, Any]  # the settings of each, by its name
     compare: Compare

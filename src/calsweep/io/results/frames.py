@@ -28,6 +28,7 @@ class Results:
         comparisons: Paired differences between calibrators, models and slices.
         gates: One row for each check, with its verdict.
         account: What became of the rows that were due, where there is a gate or some had no score.
+        confident_errors: The rows in which each model was surest, and wrong.
         conversations: The long streaks that the study `drift` found.
         panel: The answers of the study `judges`.
         jobs: One row for each job, with its config, warnings and times.
@@ -40,6 +41,7 @@ class Results:
     comparisons: pl.DataFrame
     gates: pl.DataFrame
     account: pl.DataFrame
+    confident_errors: pl.DataFrame
     conversations: pl.DataFrame
     panel: pl.DataFrame
     jobs: pl.DataFrame

@@ -86,6 +86,12 @@ STUDY_TABLES: dict[str, dict[str, pa.DataType]] = {
         "units_due": _INT,
         "accuracy_by_unit": _FLOAT,
     },
+    "confident_errors": {
+        "error_file": _TEXT,
+        "error_row": _INT,
+        "unit": _TEXT,
+        "confidence": _FLOAT,
+    },
     "conversations": {
         "calibrator": _TEXT,
         "fixed_t": _FLOAT,

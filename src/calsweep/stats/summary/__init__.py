@@ -17,6 +17,7 @@ from calsweep.core.errors import counted
 from calsweep.data.keys.counts import ByUnit, Largest
 from calsweep.data.keys.slices import Slicing
 from calsweep.io.read.source import Source
+from calsweep.kernels import errors
 from calsweep.kernels.tables import FAR, Faults
 from calsweep.stats.summary.levels import MergedLevels
 from calsweep.stats.summary.rows import Calibrator, Rows, SumsKey
@@ -45,6 +46,13 @@ class FarLabels(NamedTuple):
             f"That holds for {counted(self.rows, 'row')}, which can swamp the NLL and a fit. "
             "Set data.clip, as in data.clip=1e-6, to limit what one row can weigh."
         )
+
+
+class ConfidentErrors(NamedTuple):
+    keys: errors.Keys  # [models, a few], descending
+
+    def __iadd__(self, other: ConfidentErrors) -> ConfidentErrors:  # type: ignore[misc,override]
+        return ConfidentErrors(errors.greatest(self.keys, other.keys))
 
 
 @np.errstate(over="ignore")  # see Sample.heavy_weight
@@ -98,6 +106,7 @@ class Summary:
     dropped_unlabelled: int = 0
     infinite_nll: dict[Calibrator, int] = field(default_factory=dict)  # rows of probability 0
     far: FarLabels | None = None
+    errors: ConfidentErrors | None = None
     warnings: list[str] = field(default_factory=list)  # of a loop's first rows, which are gone
     strata: dict[str, Summary] = field(default_factory=dict)  # by the names in STRATA
     periods: Summary | None = None  # under the study monitor: see stats/periods.py
