@@ -2,6 +2,7 @@
 
 import re
 import warnings
+import zlib
 from collections.abc import Iterable
 
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.text import Text
 
 from calsweep.core.errors import ResultWarning
 
+LONGEST_NAME, LONGEST_MESSAGE = 200, 4000  # characters that are shown
 # A quoted name, a word with a slash or with a dot in it, and a number with its noun.
 _PARTICULARS = re.compile(r"'[^']*'|\S*(?:/|\.\w)\S*|\d[\d,]*(?: \w+)?")
 _STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
@@ -19,8 +21,16 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+def clipped(text: str, most: int = LONGEST_NAME) -> str:
+    """Leave out the middle of a long text. A checksum keeps two such texts apart."""
+    if len(text) <= most:
+        return text
+    checksum, kept = zlib.crc32(text.encode(errors="replace")), most // 3
+    return f"{text[:kept]}… ({len(text):,} characters, {checksum:08x}) …{text[-kept:]}"
+
+
 def say(kind: str, message: str) -> None:
-    line = Text.assemble((f"{kind}: ", _STYLES[kind]), printable(message))
+    line = Text.assemble((f"{kind}: ", _STYLES[kind]), printable(clipped(message, LONGEST_MESSAGE)))
     Console(stderr=True).print(line, soft_wrap=True)
 
 

@@ -10,12 +10,12 @@ from calsweep.core.errors import counted, listing
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, demand
 from calsweep.io.results import layout, text
 from calsweep.io.results.layout import Cell, Entries, TableRow, TextTable, styled
-from calsweep.io.results.schema import ALARM, model_keys
+from calsweep.io.results.schema import ALARM, WHOLE, model_keys
 from calsweep.io.results.text import Row, slice_name
 from calsweep.report import words
-from calsweep.report.leaderboard import IS_SMALL_SLICE, VERDICTS, severity, worst_first
+from calsweep.report.leaderboard import IS_SMALL_SLICE, VERDICTS, worst_first
 
-_MOST_IN_TERMINAL, _MOST_IN_TABLE = 12, 30
+_MOST_IN_TERMINAL, _MOST_DIGITS = 30, 6
 _VERBS = {
     "pass": "passes",
     "inconclusive": "is inconclusive",
@@ -59,6 +59,16 @@ def not_passed(checks: pl.DataFrame) -> pl.DataFrame:
     return worst_first(checks).filter(pl.col("verdict") != "pass")
 
 
+def in_turns(checks: pl.DataFrame) -> pl.DataFrame:
+    """Order checks so that failures come first, and no rule or model waits for another's slices."""
+    model = checks.columns[: checks.columns.index("calibrator")]
+    turn, is_open = pl.int_range(pl.len()), pl.col("verdict") != "fail"
+    is_sliced = pl.col("slice_by") != WHOLE
+    in_rule = turn.over(*model, "metric", "param", "rule", is_sliced)
+    ordered = checks.sort(is_open, in_rule, is_sliced, maintain_order=True)
+    return ordered.sort(is_open, turn.over(model), maintain_order=True)
+
+
 def place_of(check: Row) -> str:
     return f"pooled by {check['slice_by']}" if check["metric"] == POOLED_ECE else slice_name(check)
 
@@ -80,21 +90,47 @@ def sentence(check: Row, units: UnitCounts) -> str:
     if check["metric"] == ALARM:
         alarm = f"{'an' if check['value'] else 'no'} alarm was raised{words.after(check['how'])}"
         return f"{who} {_VERBS[check['verdict']]} {where}: {alarm}."
-    allowed = f"where the rule allows {bound:g}"
     if check["rule"] != WORSE_BY:
-        claim = f"{words.figure(check)}, and must be {words.demand(check['rule'], bound)}"
-    elif check["value"] <= 0:
-        claim = "estimated to be no worse than the baseline's"
-        if check["ci_high"] is not None:
-            claim += f". It may be worse by up to {max(0, check['ci_high']):.4f}, {allowed}"
+        claim = f"{_figure(check)}, and must be {words.demand(check['rule'], bound)}"
     else:
-        claim = f"worse than the baseline's by {words.figure(check, 4)}, {allowed}"
+        claim = f"{_against(check)}, where the rule allows it to be worse by {bound:g}"
     advice = f" It has {units.shortfall(check)}." if check["rows_needed"] else ""
     if check["metric"] == POOLED_ECE and check["verdict"] != "pass":
         advice += " A pooled check can pass, but never fails."
     if check["verdict"] == "pooled":
         advice += " The slice is too small to judge alone."
     return f"{who} {_VERBS[check['verdict']]} {where}: its {what} is {claim}.{advice}"
+
+
+def _figure(check: Row) -> str:
+    """Write a check's value, in enough digits to tell its interval's nearer end from the bound."""
+    ends = [end for end in (check["ci_low"], check["ci_high"]) if end is not None]
+    nearest = min(ends, key=lambda end: abs(end - check["bound"]), default=None)
+    return words.figure(check, min(words.digits_apart(nearest, check["bound"]), _MOST_DIGITS))
+
+
+def _change(check: Row) -> str:
+    """Write how much better or worse than its baseline a figure is, with no sign to read."""
+    if check["value"] is None:
+        return "undefined"
+    if check["value"] > 0:
+        return f"worse by {_figure(check)}"
+    digits = min(words.digits_apart(check["ci_high"], check["bound"]), _MOST_DIGITS)
+    gain = words.figure(check | {"value": abs(check["value"]), "ci_low": None}, digits)
+    change = f"better by {gain}" if check["value"] else "the same"
+    if (check["ci_high"] or 0) > 0:
+        change += f", but may be worse by {check['ci_high']:.{digits}f}"
+    return change
+
+
+def _against(check: Row) -> str:
+    """Write a check of a View beside its baseline."""
+    baseline = check["baseline"] or "the baseline"
+    if check["old"] is None:
+        return f"{_change(check)} against {baseline}"
+    sides = (abs(check[side]) if check["absolute"] else check[side] for side in ("new", "old"))
+    new, old = words.numbers_apart(*sides)
+    return f"{new} against {old} for {baseline}: {_change(check)}"
 
 
 def briefly(check: Row) -> str:
@@ -105,28 +141,38 @@ def briefly(check: Row) -> str:
     return f"{words.quantity(check)}: {value} {words.place(check)}"
 
 
-def checks_table(checks: pl.DataFrame) -> TextTable:
-    """Tabulate the checks of a View: those that bind first, and the worst first."""
-    urgency = pl.col("binding"), severity()
-    worst = checks.sort(urgency, descending=True, nulls_last=True, maintain_order=True)
+def checks_table(caption: str, checks: pl.DataFrame, most: int) -> TextTable:
+    """Tabulate checks of a View, in their order."""
     rows: list[TableRow | int] = []
-    for row in worst.head(_MOST_IN_TABLE).iter_rows(named=True):
+    for row in checks.head(most).iter_rows(named=True):
         rule = f"{words.quantity(row)}: {words.demand(row['rule'], row['bound'])}"
-        rule += words.after(row["how"])
-        rows.append([row["who"], place_of(row), rule, words.figure(row, 4), row["verdict"]])
-    if more := len(checks) - len(rows):
-        rows.append(more)
-    caption = f"{counted(len(checks), 'check')}, the worst first."
-    return TextTable(caption, ["Model", "Slice", "Rule", "Value", "Verdict"], rows)
+        rule += words.after(row["how"]) + ("" if row["binding"] else " (not binding)")
+        value = _against(row) if row["rule"] == WORSE_BY else _figure(row)
+        verdict = Cell(row["verdict"], row["verdict"] if row["verdict"] in VERDICTS else "faint")
+        rows.append([row["who"], place_of(row), rule, value, verdict])
+    if len(checks) > most:
+        rows.append(len(checks) - most)
+    header = ["Model", "Slice", "Rule", "Value", "Verdict"]
+    return TextTable(caption, header, rows, header[:4], "gates")
+
+
+def open_checks_table(checks: pl.DataFrame) -> TextTable:
+    """Tabulate the checks that did not pass, the binding ones first, and count the others."""
+    doubted = in_turns(not_passed(checks)).sort(~pl.col("binding"), maintain_order=True)
+    caption = f"{len(doubted):,} of {counted(len(checks), 'check')} did not pass."
+    if unjudged := (~checks["verdict"].is_in(VERDICTS)).sum():
+        caption += f" {unjudged:,} more had too few rows to be judged alone."
+    return checks_table(caption, doubted, layout.MOST_ROWS)
 
 
 def gate_lines(gates: pl.DataFrame, units: UnitCounts) -> Iterator[Text]:
     """Draw for the terminal what did not pass, what was skipped, and the gate's verdict."""
     keys = text.identifying_keys(gates, model_keys(gates.columns))
-    doubted, entries = not_passed(gates), Entries()
+    doubted, entries = in_turns(not_passed(gates)), Entries()
     for row in doubted.head(_MOST_IN_TERMINAL).iter_rows(named=True):
         label = *text.key_texts(row, keys), place_of(row), rule_of(row)
-        entries.setdefault(label, {"value": text.figure(row), "verdict": _verdict(row, units)})
+        value = _change(row) if row["rule"] == WORSE_BY else text.figure(row)
+        entries.setdefault(label, {"value": value, "verdict": _verdict(row, units)})
     if entries:
         table = layout.pivot("Did not pass", [*keys, "slice", "rule"], entries)
         yield from layout.lines_of(table)

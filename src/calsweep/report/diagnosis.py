@@ -1,5 +1,6 @@
-"""What the intervals show: which models and slices are off, and whether a calibrator fixes that."""
+"""What the intervals show: which models and slices are off, and to which side."""
 
+import math
 from statistics import NormalDist
 from typing import Literal, NamedTuple
 
@@ -28,12 +29,6 @@ class Miscalibration(NamedTuple):
         return float(abs(self.row["value"]))
 
 
-class Remedy(NamedTuple):
-    ece: Row  # under the best calibrator
-    outcome: Literal["fixes", "helps", "fails", "unclear", "degenerate"]
-    left: Row | None  # a slice that is still clearly off
-
-
 class Diagnosis:
     """What the intervals show. Of several models, all but `models` is about the worst."""
 
@@ -52,14 +47,16 @@ class Diagnosis:
         self.discovered = self.own(view.of(DISCOVERED_GAP, sliced=True)).drop_nulls("ci_low")
         self.slices = self._worse_slices()
         self.is_off = bool(self.whole and (self.whole.side or self.slices))
-        self.remedy = self._remedy()
 
     def own(self, rows: pl.DataFrame) -> pl.DataFrame:
         return rows.filter(pl.col("value").is_not_null(), who=self.who)
 
-    def _each(self, rows: pl.DataFrame, name: pl.Expr) -> dict[str, Miscalibration]:
+    def _each(
+        self, rows: pl.DataFrame, name: pl.Expr, picked_from: int = 1
+    ) -> dict[str, Miscalibration]:
         groups = uncalibrated(rows).with_columns(group=name).partition_by("group")
-        return {own["group"][0]: self._judged(own.to_dicts(), len(groups)) for own in groups}
+        family = len(groups) * max(1, picked_from)
+        return {own["group"][0]: self._judged(own.to_dicts(), family) for own in groups}
 
     def _judged(self, rows: list[Row], family: int) -> Miscalibration:
         """Judge by the signed gap, if it is significant and at least half of ECE's lower limit."""
@@ -75,56 +72,12 @@ class Diagnosis:
         """Find the slices shown to be further off than the model overall. If that is not shown to
         be off, also those that a search confirmed."""
         usual = abs((self.whole.ece or self.whole.row)["value"]) if self.whole else 0
-        named = self._each(self.sliced, SLICE_NAME).values()
+        named = self._each(self.sliced, SLICE_NAME, len(self.models)).values()
         found = [self._judged([row], 1) for row in uncalibrated(self.discovered).to_dicts()]
         of_found = usual if self.whole and self.whole.side else 0
         worse = [one for one in named if one.side and one.least > usual]
         worse += [one for one in found if one.side and one.least > of_found]
         return sorted(worse, key=lambda one: -one.least)
-
-    def _best(self, fitted: list[Row]) -> Row:
-        """Of the calibrators whose ECE is about the lowest, pick the best by the Brier score, as
-        one can lower ECE by blunting a model. Temperature scaling wins a near tie."""
-        nll, brier = (self.own(self._view.of(name)) for name in ("nll", "brier"))
-        unsafe = nll.filter(pl.col("value").is_infinite())["how"]  # gave some label no chance
-        fitted = [row for row in fitted if row["how"] not in unsafe] or fitted
-        near = {row["how"]: row for row in fitted if row["value"] <= fitted[0]["ci_high"]}
-        scores = brier.filter(pl.col("how").is_in(list(near))).sort("value").to_dicts()
-        hows = [row["how"] for row in scores if row["value"] <= scores[0]["ci_high"]] or list(near)
-        return near["temperature" if "temperature" in hows else hows[0]]
-
-    def _remedy(self) -> Remedy | None:
-        before = self.whole.ece if self.whole and self.is_off else None
-        if before is None or before["how"] != AS_IT_IS:
-            return None
-        rows = self.own(self.figures).filter(metric=before["metric"]).sort("value")
-        fitted = rows.filter(~pl.col("calibrator").is_in(["none", "fixed"])).to_dicts()
-        if not fitted:
-            return None
-        at_bound = self._view.fits_at_bound().filter(who=self.who)["calibrator"]
-        sound = [row for row in fitted if row["calibrator"] not in at_bound]
-        if not sound:
-            return Remedy(fitted[0], "degenerate", None)
-        after = self._best(sound)
-        paired = self._changes().filter(how=after["how"])["verdict"].to_list()
-        is_apart = after["ci_high"] < before["ci_low"]
-        left = self._worst_slice_under(after)
-        if not (is_apart or paired == ["better"]):
-            return Remedy(after, "fails" if left or paired == ["worse"] else "unclear", left)
-        is_left = left or self.drifts(after["how"]) or after["ci_low"] > SMALL
-        return Remedy(after, "helps" if is_left else "fixes", left)
-
-    def _changes(self) -> pl.DataFrame:
-        """Select what each calibrator does to ECE."""
-        view = self._view
-        changes = view.of(f"{view.weighted}ece", table=view.comparisons)
-        return self.own(changes).filter(compared="calibrator", baseline="none")
-
-    def ece_if_worse(self, how: str) -> Row | None:
-        """Return ECE under a calibrator, if that is shown to raise it."""
-        worse = self._changes().filter(verdict="worse", how=how)
-        rows = self.own(self.figures).join(worse, ["metric", "how"], "semi")
-        return next(rows.iter_rows(named=True), None)
 
     def drifts(self, how: str) -> bool:
         """Whether the gap is shown to move over the turns of a conversation."""
@@ -135,14 +88,6 @@ class Diagnosis:
         """Return the verdict that the gate would give with that calibrator."""
         checks = worst_first(self._view.gates.filter(who=self.who, how=how))
         return next(iter(checks["verdict"]), None)
-
-    def _worst_slice_under(self, calibrated: Row) -> Row | None:
-        named = self.sliced.filter(metric=calibrated["metric"], how=calibrated["how"]).to_dicts()
-        found = self.discovered.filter(how=calibrated["how"]).to_dicts()
-        leasts = [(least_size(self._view, row, len(named)), row) for row in named]
-        leasts += [(least_size(self._view, row), row) for row in found]
-        least, row = max(leasts, key=lambda each: each[0], default=(0, None))
-        return row if least > SMALL else None
 
 
 def uncalibrated(rows: pl.DataFrame) -> pl.DataFrame:
@@ -159,6 +104,32 @@ def least_size(view: View, row: Row, family: int = 1) -> float:
     if row["ci_low"] is None:
         return 0
     reach = value - row["ci_low"] if value >= 0 else row["ci_high"] - value
+    return float(abs(value) - reach * _widening(view, row, family))
+
+
+def most_size(view: View, row: Row, family: int = 1) -> float:
+    """Return the greatest size that a row's interval allows, widened as in `least_size`."""
+    value = row["value"]
+    if row["ci_low"] is None:
+        return math.inf
+    reach = row["ci_high"] - value if value >= 0 else value - row["ci_low"]
+    return float(abs(value) + reach * _widening(view, row, family))
+
+
+def _widening(view: View, row: Row, family: int) -> float:
     tail = (1 - view.configs[row["job"]]["bootstrap"]["level"]) / 2
-    quantile = NormalDist().inv_cdf
-    return float(abs(value) - reach * quantile(tail / family) / quantile(tail))
+    return NormalDist().inv_cdf(tail / max(1, family)) / NormalDist().inv_cdf(tail)
+
+
+def shown_verdicts(view: View, differences: pl.DataFrame, family: int = 0) -> pl.DataFrame:
+    """Make each verdict inconclusive that does not hold for the family: by default, for all."""
+    family = family or len(differences)
+    verdicts = [
+        "inconclusive"
+        if row["verdict"] in ("better", "worse") and not least_size(view, row, family) > 0
+        else row["verdict"]
+        for row in differences.select("job", "value", "ci_low", "ci_high", "verdict").iter_rows(
+            named=True
+        )
+    ]
+    return differences.with_columns(verdict=pl.Series(verdicts, dtype=pl.String))

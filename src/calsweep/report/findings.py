@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Iterator
 
 import polars as pl
@@ -10,12 +11,14 @@ from calsweep.core.errors import counted
 from calsweep.core.settings import GateSettings, looks_often
 from calsweep.gate.rules import WORSE_BY
 from calsweep.io.results.text import Row
-from calsweep.report import changes, words
-from calsweep.report.diagnosis import Diagnosis, Miscalibration, uncalibrated
-from calsweep.report.view import HAS_HIGHEST_PARAM, View, on_an_axis
+from calsweep.report import baseline, changes, words
+from calsweep.report.diagnosis import Diagnosis, Miscalibration, least_size, most_size, uncalibrated
+from calsweep.report.left_out import LeftOut
+from calsweep.report.remedies import Remedies
+from calsweep.report.view import HAS_HIGHEST_PARAM, IS_WHOLE, View, on_an_axis
 from calsweep.report.words import figure, percent, points
 
-MOST_SLICES = _MOST_COMPARED = 3
+MOST_SLICES = 3
 _NEARLY_ALL = 0.9
 UNSETTLED = 0.1  # an error that may be above this is no reassurance
 _SIDES = {"above": "overconfident", "below": "underconfident", "both": "miscalibrated"}
@@ -23,13 +26,6 @@ _SIDES_OF_CLASS_1 = _SIDES | {"above": "overpredicting", "below": "underpredicti
 _NOT_SHOWN = "not shown to be miscalibrated"
 _FLOOR = "'gate.rules=[{metric:accuracy,min:0.8}]'"
 _RATIO = "'gate.rules=[{metric:observed_expected,min:0.8,max:1.25}]'"
-_ANSWERS = {
-    "fixes": "Yes",
-    "helps": "Partly",
-    "fails": "No",
-    "unclear": "That is not shown",
-    "degenerate": "No",
-}
 # From a figure at its highest `param`: {0} is it as a percentage, {1} the param, {2} it in full.
 _OF_STUDIES = {
     "observed_expected": "Its ratio of observed to expected is {2}: 1 is ideal.",
@@ -47,6 +43,7 @@ _OF_STUDIES = {
     "aps_coverage": "Its APS sets for α = {1:g} hold the label in {0} of the rows.",
     "aps_set_size": "Their mean size is {2}.",
 }
+_OF_THRESHOLDS = "escalation_threshold", "escalation_share"
 _OF_PANELS = {
     "panel_accuracy": "The panel of judges that passed is right on {0} of the items.",
     "unscreened_accuracy": "With every judge voting, that is {0}.",
@@ -60,14 +57,17 @@ class Opening:
 
     def __init__(self, view: View) -> None:
         self._view, self._shown = view, Diagnosis(view)
+        self.who = self._shown.who  # of several models, the one that the details are of
+        self._remedies, self._left_out = Remedies(view, self._shown), LeftOut(view)
         hows = view.gates.filter("binding", who=self._shown.who)["how"]
         self._gated = set(hows) - {words.AS_IT_IS}  # the calibrators that it is judged under
         self._has_changed = self._shown.who in changes.alarms(view)["who"]
 
     def headline(self) -> str:
+        return changes.headline(self._view) or self._left_out.scoped(self._claim())
+
+    def _claim(self) -> str:
         shown, whole = self._shown, self._shown.whole
-        if changed := changes.headline(self._view):
-            return changed
         if whole is None or whole.row["ci_low"] is None:
             return self._main_figure()
         if len(shown.models) > 1:
@@ -76,24 +76,28 @@ class Opening:
             return f"The model is {self._off(whole)}."
         after = words.after(whole.row["how"])
         if shown.slices:
-            return f"The model looks calibrated overall, but is {self._in_slice(shown.slices[0])}."
+            return f"The model is {self._in_slice(shown.slices[0])}."
         if whole.ece is None:
             return f"The model is not shown to be off on average{after}."
         most = points(whole.ece["ci_high"])
         if self._is_unsettled():
-            return f"There are too few rows to tell{after}: the model may be off by up to {most}."
-        return f"No miscalibration is shown{after}, and any is within {most}."
+            return f"There are too few rows to tell{after}: its ECE may be up to {most}."
+        if self._has_one_bin():
+            return f"Nearly all rows share one bin, which can hide any miscalibration{after}."
+        return f"No miscalibration is shown{after}, and ECE is at most {most}."
 
     def findings(self, verdict: str) -> dict[str, str]:
         """Return a paragraph for each topic on which there is something to say."""
         sentences = {
+            "Rows left out": self._left_out.sentences(),
             "Over time": changes.sentences(self._view),
             "Over the sweep": self._trend(),
             "How far off": self._how_far(),
             "The judge": self._judge(),
             "Where": self._where(),
             "Can a calibrator fix it?": self._remedy(),
-            "Against the baseline": self._against_baseline(),
+            "Where calibration does harm": self._remedies.harm_sentences(),
+            "Against the baseline": baseline.sentences(self._view),
             "Also measured": self._studies(),
             "What to do next": self._next_steps(verdict),
         }
@@ -105,7 +109,26 @@ class Opening:
 
     def _is_unsettled(self) -> bool:
         ece = self._shown.whole.ece if self._shown.whole and not self._shown.is_off else None
-        return bool(ece and (ece["ci_high"] or 0) > UNSETTLED)
+        if ece is None:
+            return False
+        # An error of a point is small beside a rate of a half, and large beside one of 1%.
+        stated = self._mean_confidence(ece) or 0.5
+        return bool((ece["ci_high"] or 0) > min(UNSETTLED, stated / 2, (1 - stated) / 2))
+
+    def _mean_confidence(self, row: Row) -> float | None:
+        rows = self._shown.own(self._view.of(f"{self._view.weighted}confidence"))
+        return next(iter(rows.filter(how=row["how"])["value"]), None)
+
+    def _bins(self) -> pl.DataFrame:
+        """Select the model's bins that have rows, each with its accuracy as the `value`."""
+        bins = self._view.reliability_bins().with_columns(value="accuracy")
+        return uncalibrated(self._shown.own(bins))
+
+    def _has_one_bin(self) -> bool:
+        """Whether the first or the last of equal-width bins has nearly all of the weight."""
+        bins, is_an_end = self._bins(), (pl.col("bin") == 0) | (pl.col("bin") == pl.col("bins") - 1)
+        is_crowded = pl.col("weight") > _NEARLY_ALL * pl.sum("weight")
+        return bool(len(bins.filter(is_an_end, is_crowded, scheme="width")))
 
     def _side(self, one: Miscalibration) -> str:
         return (_SIDES_OF_CLASS_1 if self._is_of_class_1(one.row) else _SIDES)[one.side or "both"]
@@ -118,7 +141,7 @@ class Opening:
         return f"{self._off(one)} {words.place(one.row)}"
 
     def _stated(self, confidence: float, outcome: float, row: Row) -> str:
-        said, seen = percent(confidence), percent(min(max(0, round(outcome, 9)), 1))
+        said, seen = words.percents(confidence, min(max(0, round(outcome, 9)), 1))
         if self._is_of_class_1(row):
             return f"it predicts {said}, and {seen} are positive"
         return f"it is {said} sure, and right {seen} of the time"
@@ -184,23 +207,22 @@ class Opening:
             yield f"Of the {len(shown.models):,} models, {' and '.join(parts)}."
         if whole.row["ci_low"] is None:
             if len(view.worst_first) > 1:
-                yield f"The worst is {shown.who}."
+                yield f"The details are of {self.who}."
         elif len(view.worst_first) > 1:
-            yield f"The worst is {shown.who}, which overall is {self._off(whole)}."
+            yield f"The details are of {self.who}, which overall is {self._off(whole)}."
         elif view.is_gated:  # the headline is then the gate's
             is_before = self._gated and whole.row["how"] == words.AS_IT_IS
             lead = "Before calibration" if is_before else "Overall"
             yield f"{lead}, the model is {self._off(whole)}."
         row = whole.ece or whole.row
-        stated = shown.own(view.of(f"{view.weighted}confidence")).filter(how=row["how"])["value"]
-        if len(stated) and whole.gap:
+        if whole.gap and (stated := self._mean_confidence(row)) is not None:
             lead = "On average"
             for rate in shown.own(view.logged_abstentions()).to_dicts():
                 is_credited = view.configs[row["job"]]["abstention"].get("credit_handoffs")
                 lead = "With its hand-offs," if is_credited else "With its withheld answers,"
                 lead = "Where it has an answer," if rate["n"] > row["n"] else lead
-            yield f"{lead} {self._stated(stated[0], stated[0] - whole.gap['value'], row)}."
-        if whole.side == "both" and whole.gap:
+            yield f"{lead} {self._stated(stated, stated - whole.gap['value'], row)}."
+        if whole.side == "both" and whole.gap and whole.least > most_size(view, whole.gap):
             yield "Its errors go both ways, and partly cancel in the mean."
         what = words.spelled(row["metric"]) + words.after(row["how"])
         yield f"Its {what} is {figure(row)}, on {counted(row['n'], 'row')}."
@@ -228,59 +250,34 @@ class Opening:
             yield "No slice is shown to be further off than the model is overall."
         if not (shown.whole and shown.whole.side) or view.weighted:
             return
-        bins = uncalibrated(shown.own(view.reliability_bins().with_columns(value="accuracy")))
-        is_clear = ~pl.col("confidence").is_between("ci_low", "ci_high").fill_null(False)
+        bins = self._bins()
         error = (pl.col("confidence") - pl.col("accuracy")).abs() * pl.col("weight")
-        for row in bins.drop_nulls("accuracy").sort(error).tail(1).filter(is_clear).to_dicts():
-            mass = "weight" if view.configs[row["job"]]["data"]["weight"] else "rows"
-            yield (
-                f"Confidences from {percent(row['low'])} to {percent(row['high'])} add most to the "
-                f"error, with {percent(row['weight'] / bins['weight'].sum())} of the {mass}: there "
-                f"{self._stated(row['confidence'], row['accuracy'], row)}."
-            )
+        for row in bins.sort(error).tail(1).drop_nulls("ci_low").to_dicts():
+            gap = row | {
+                end: row[end] - row["confidence"] for end in ("value", "ci_low", "ci_high")
+            }
+            if len(bins) > 1 and least_size(view, gap, len(bins) * len(shown.models)) > 0:
+                mass = "weight" if view.configs[row["job"]]["data"]["weight"] else "rows"
+                share = f"{percent(row['weight'] / bins['weight'].sum())} of the {mass}"
+                span = f"from {percent(row['low'])} to {percent(row['high'])}"
+                stated = self._stated(row["confidence"], row["accuracy"], row)
+                yield f"At confidences {span}, which have {share}, {stated}."
 
     def _remedy(self) -> Iterator[str]:
-        whole, remedy = self._shown.whole, self._shown.remedy
-        if whole and whole.ece and remedy and not self._has_changed:  # a fit spans all periods
-            change = f"from {figure(whole.ece | {'ci_low': None})} to {figure(remedy.ece)}"
-            method = words.method(remedy.ece["how"])
-            whose = "the worst one's" if len(self._view.worst_first) > 1 else "its"
-            yield f"{_ANSWERS[remedy.outcome]}: {method} takes {whose} ECE {change}."
-            if remedy.outcome == "degenerate":
-                yield "But its fit ran to a limit, and cannot be trusted on new rows."
-            if left := remedy.left:
-                what = words.described(left["metric"], None)
-                yield f"That leaves its {what} at {figure(left)} {words.place(left)}."
-
-    def _against_baseline(self) -> Iterator[str]:
-        return self._differences(self._view.headline)
-
-    def _differences(self, metric: str) -> Iterator[str]:
-        view = self._view
-        of_models = view.comparisons.filter(compared="model")
-        rows = view.judged(view.of(metric, table=of_models)).drop_nulls("verdict")
-        accuracies = view.judged(view.of("accuracy", table=of_models)).drop_nulls("verdict")
-        moved = accuracies.filter(pl.col("verdict") != "inconclusive", metric != "accuracy")
-        for row in rows.head(_MOST_COMPARED).to_dicts():
-            what = words.described(row["metric"], row["param"]) + words.after(row["how"])
-            verdict = row["verdict"].replace("inconclusive", "not clearly different")
-            yield f"In {what}, {row['who']} is {verdict}: the difference is {figure(row)}."
-            for accuracy in moved.filter(who=row["who"]).to_dicts():
-                yield f"Its accuracy is {accuracy['verdict']}, by {points(accuracy['value'])}."
-        if len(rows) > _MOST_COMPARED:
-            counts = (f"{(rows['verdict'] == side).sum():,} {side}" for side in ("better", "worse"))
-            yield f"Of {len(rows):,} in all: {', '.join(counts)}."
+        if not self._has_changed:  # a fit spans all periods
+            yield from self._remedies.sentences()
 
     def _studies(self) -> Iterator[str]:
         view, shown = self._view, self._shown
         rows = view.judged(view.of(*_OF_PANELS, *_OF_STUDIES, "drift_trend")).drop_nulls("value")
         if view.of(*_OF_PANELS)["who"].n_unique() == 1:
             yield from _sentences(rows, _OF_PANELS)
+            yield from _traffic(view)
         # One run says nothing of repeats, and the tasks with more runs do not stand for all.
         has_most_tasks = pl.col("n") >= _NEARLY_ALL * pl.max("n").over("metric")
         is_telling = (pl.col("param") > 1) & has_most_tasks
         own = shown.own(rows).filter(~pl.col("metric").is_in(words.BY_K) | is_telling)
-        told = list(_sentences(own, _OF_STUDIES))
+        told = [*_sentences(own, _OF_STUDIES), *_thresholds(shown.own(view.of(*_OF_THRESHOLDS)))]
         if told and len(view.worst_first) > 1:
             yield f"The following is of {shown.who}."
         yield from told
@@ -291,13 +288,15 @@ class Opening:
 
     def _next_steps(self, verdict: str) -> Iterator[str]:
         view, shown = self._view, self._shown
-        if self._has_changed:
+        if self._left_out.are_most:
+            yield "Find out why most rows have no score."
+        elif self._has_changed:
             joined = (one for one in view.configs.values() if one["data"].get("labels_path"))
             if any(one.get("monitor", {}).get("settle") == "0d" for one in joined):
                 yield "If labels take time to arrive, set monitor.settle: the first are biased."
             yield "Find the cause. Once it is fixed, set monitor.since to the day after."
         elif verdict != "pass":
-            yield from self._harm()
+            yield from self._against_serving()
             yield from self._fixing(verdict)
         elif self._gated and len(view.bins):
             yield f"Serve it as it was gated, with {words.method(min(self._gated))}."
@@ -336,26 +335,28 @@ class Opening:
             rule = _RATIO if len(view.of("observed_expected")) else rule
             yield f"For a pass or a fail, run again with a bound, such as {rule}."
 
-    def _harm(self) -> Iterator[str]:
+    def _against_serving(self) -> Iterator[str]:
         """Warn if the calibrator to serve (the gate's, or else temperature scaling) does harm."""
-        shown, how = self._shown, min(self._gated, default="temperature")
-        before = shown.whole.ece if shown.whole else None
-        after = shown.ece_if_worse(how) if before else None
-        if before and after:
+        how = min(self._gated, default="temperature")
+        harmed = self._remedies.harms.filter(IS_WHOLE, how=how)["who"].to_list()
+        if harmed:
+            whom = words.series(harmed[:MOST_SLICES]) if len(self._view.worst_first) > 1 else "it"
             yield (
-                f"Do not serve it with {words.method(how)}, which takes its ECE from "
-                f"{figure(before | {'ci_low': None})} to {figure(after)}. Check that the fit rows "
-                "are from the same model, and like the evaluated ones."
+                f"Do not serve {whom} with {words.method(how)}. Check that the fit rows are from "
+                "the same model, and like the evaluated ones."
             )
 
     def _fixing(self, verdict: str) -> Iterator[str]:
         """Advise on a fix. A calibrator is offered for a gate only if it would pass every rule."""
-        view, shown, remedy = self._view, self._shown, self._shown.remedy
-        how = remedy.ece["how"] if remedy and remedy.outcome == "fixes" else None
+        view, shown, remedy = self._view, self._shown, self._remedies.best
+        good = ("fixes", "helps", "partly") if view.is_gated else ("fixes", "helps")
+        how = remedy.after["how"] if remedy and remedy.outcome in good else None
+        how = None if how and self._remedies.does_harm(how) else how
         would_be = shown.verdict_under(how) if how and how not in self._gated else None
         if how and (not view.is_gated or would_be == "pass"):
+            whom = self.who if len(view.worst_first) > 1 else "it"
             ways = f"calsweep apply --calibrator {how}, or calsweep.calibrator"
-            yield f"Serve it with {words.method(how)}: {ways}."
+            yield f"Serve {whom} with {words.method(how)}: {ways}."
             if view.is_gated:
                 yield f"If you do, gate it that way, with gate.calibrator={how}."
             return
@@ -369,19 +370,43 @@ class Opening:
             return
         if verdict == "fail":
             yield "Start with the first check above, and read the rows that it is about."
-        if not shown.is_off or how:
+        if not shown.is_off or (remedy and remedy.outcome in ("fixes", "helps")):
             return
+        left = remedy.left if remedy and remedy.left is not remedy.after else None
         if shown.drifts(words.AS_IT_IS):
-            yield "No calibrator fixes drift, as each treats all turns alike."
-        elif shown.slices:
-            worst = shown.slices[0].row
+            yield "Look for the cause of the drift, as a calibrator does not see the turn."
+        elif worst := left or (shown.slices[0].row if shown.slices else None):
             if verdict != "fail":
                 yield f"Look at the rows {words.place(worst)}."
             config, by = view.configs[worst["job"]], worst["slice_by"]
             if [by] in config["slices"] and by not in config.get("slice_bins", {}):
-                yield f"To fit a calibrator for each {by}, add that to data.by, and try platt."
+                yield f"To fit a calibrator for each {by}, add that to data.by."
         elif set(shown.figures["calibrator"]) <= {"none", "fixed", "temperature", "platt"}:
-            yield "Try every calibrator, with sweep=calibrators."
+            yield "To try other calibrators, add sweep=calibrators."
+
+
+def _traffic(view: View) -> Iterator[str]:
+    """Tell which tool loses the most traffic to the others' overconfidence."""
+    shares = view.of("stated_share", "calibrated_share")
+    penalties = view.of("honesty_penalty").drop_nulls("value").sort("value")
+    for row in penalties.tail(1).to_dicts():
+        own = dict(shares.filter(who=row["who"])["metric", "value"].rows())
+        if row["value"] > 0 and least_size(view, row, len(penalties)) > 0:
+            stated, calibrated = words.percents(own["stated_share"], own["calibrated_share"])
+            by_stated = f"By stated confidence, {row['who']} gets {stated} of the traffic"
+            yield f"{by_stated}, and by calibrated confidence {calibrated}."
+
+
+def _thresholds(rows: pl.DataFrame) -> Iterator[str]:
+    for (rate,), own in rows.sort("param").partition_by("param", as_dict=True).items():
+        figures = dict(own["metric", "value"].rows())
+        if figures.keys() == set(_OF_THRESHOLDS):
+            threshold, share = (figures[name] for name in _OF_THRESHOLDS)
+            lowest = math.ceil(round(1e4 * threshold, 6)) / 1e4  # a lower one has no guarantee
+            yield (
+                f"For at most {100 * rate:g}% of errors, answer from a confidence of {lowest:g}, "
+                f"and hand over the other {percent(share)} of the runs."
+            )
 
 
 def _are_dates(values: pl.Series) -> bool:

@@ -10,8 +10,9 @@ from calsweep.core.errors import counted
 from calsweep.data.kinds.forecasts import main_interval
 from calsweep.io.results.text import Row
 from calsweep.report import words
-from calsweep.report.diagnosis import SMALL, least_size, uncalibrated
+from calsweep.report.diagnosis import SMALL, least_size, most_size, uncalibrated
 from calsweep.report.findings import MOST_SLICES, UNSETTLED, Opening
+from calsweep.report.remedies import where_fitted
 from calsweep.report.view import View
 from calsweep.report.words import figure, percent, points
 
@@ -37,9 +38,9 @@ class ForecastOpening(Opening):
             for (who,), own in by_model.items()
         }
         off = (who for who in view.worst_first if who in self._faults and self._faults[who].phrases)
-        self._who = view.worst_first[0] if view.is_gated else next(off, view.worst_first[0])
-        self._own = self._faults.get(self._who, Faults([], None, None, []))
-        self._rows = rows.filter(who=self._who)
+        self.who = view.worst_first[0] if view.is_gated else next(off, view.worst_first[0])
+        self._own = self._faults.get(self.who, Faults([], None, None, []))
+        self._rows = rows.filter(who=self.who)
 
     def _diagnose(self, rows: pl.DataFrame, models: int) -> Faults:
         coverages, tests = rows.filter(metric="interval_coverage"), 4 * models
@@ -76,7 +77,7 @@ class ForecastOpening(Opening):
     def _most_error(self) -> float | None:
         return max(filter(None, (row["ci_high"] for row in self._own.errors)), default=None)
 
-    def headline(self) -> str:
+    def _claim(self) -> str:
         own, most = self._own, self._most_error()
         if most is None:
             return self._main_figure()
@@ -89,18 +90,21 @@ class ForecastOpening(Opening):
             return f"The forecasts are {' and '.join(own.phrases)}{after}."
         if most > UNSETTLED:
             return f"There are too few rows to tell{after}: the error may be up to {points(most)}."
-        return f"No miscalibration is shown overall{after}, and any is within {points(most)}."
+        return (
+            f"No miscalibration is shown overall{after}, and the error is at most {points(most)}."
+        )
 
     def _how_far(self) -> Iterator[str]:
         own, state = self._own, " and ".join(self._own.phrases) or "not shown to be miscalibrated"
         has_intervals = self._most_error() is not None
         if has_intervals and len(self._view.worst_first) > 1:
-            yield f"The worst is {self._who}, whose forecasts are {state}."
+            yield f"The details are of {self.who}, whose forecasts are {state}."
         elif has_intervals and self._view.is_gated:  # the headline is then the gate's
             is_before = self._gated and own.errors[0]["how"] == words.AS_IT_IS
             yield f"{'Before calibration' if is_before else 'Overall'}, the forecasts are {state}."
         if row := own.coverage:
-            yield f"The {percent(row['param'])} intervals hold {percent(row['value'])} of outcomes."
+            held = words.percents(row["value"], row["param"])[0]
+            yield f"The {percent(row['param'])} intervals hold {held} of outcomes."
         if row := own.centre:
             yield f"The medians lie above {percent(row['value'])} of them."
         for row in own.errors[:1]:
@@ -111,7 +115,7 @@ class ForecastOpening(Opening):
         """Tell the slices and the spreads whose coverage is shown to differ from the overall."""
         if not (whole := self._own.coverage):
             return
-        view, same = self._view, {"who": self._who, "how": whole["how"]}
+        view, same = self._view, {"who": self.who, "how": whole["how"]}
         sliced = view.of("interval_coverage", sliced=True).filter(**same, param=whole["param"])
         spreads = view.of("spread_coverage").filter(**same)
         for rows, most in (sliced, MOST_SLICES), (spreads, 2):
@@ -135,21 +139,21 @@ class ForecastOpening(Opening):
         left = self._rows.filter(pl.col("metric").is_in(_ERRORS), how="sigma").to_dicts()
         if not (left and self._own.phrases and self._own.errors[0]["how"] == words.AS_IT_IS):
             return "", []
-        before = max(row["value"] for row in self._own.errors)
-        after = max(row["ci_high"] for row in left)
-        if max(row["ci_low"] for row in left) > SMALL:
-            return "Partly" if after < before else "No", left
-        return "Yes" if after < before else "That is not shown", left
+        view, family = self._view, 2 * len(_ERRORS) * len(self._faults)
+        before = max(least_size(view, row, family) for row in self._own.errors)
+        after = max(most_size(view, row, family) for row in left)
+        if after >= before:
+            return "That is not shown", left
+        if max(least_size(view, row, family) for row in left) > SMALL:
+            return "Partly", left
+        return "Yes" if 2 * after <= before else "It helps", left
 
     def _remedy(self) -> Iterator[str]:
         answer, left = self._under_sigma()
         if answer:
-            yield f"{answer}: after {words.method('sigma')}, {_stated(left)}."
-
-    def _against_baseline(self) -> Iterator[str]:
-        is_a_pair = len(self._view.worst_first) <= 2
-        for metric in "crps", "wis", *(_ERRORS if is_a_pair else ()):
-            yield from self._differences(metric)
+            yield f"{answer}. After {words.method('sigma')}, {_stated(left)}."
+            for fit in self._view.fits().filter(who=self.who).to_dicts():
+                yield f"It was fitted on {where_fitted(fit)}."
 
     def _next_steps(self, verdict: str) -> Iterator[str]:
         view, most = self._view, self._most_error()
@@ -157,7 +161,7 @@ class ForecastOpening(Opening):
             if self._gated:
                 yield f"Serve it as it was gated, with {words.method('sigma')}."
             return
-        if self._under_sigma()[0] == "Yes" and not self._gated:
+        if self._under_sigma()[0] in ("Yes", "It helps") and not self._gated:
             yield f"Serve it with {words.method('sigma')}: calsweep apply, or calsweep.calibrator."
             if view.is_gated:
                 yield "If you do, gate it that way, with gate.calibrator=sigma."

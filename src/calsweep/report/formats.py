@@ -14,11 +14,13 @@ from calsweep.io.results.frames import Results
 from calsweep.io.results.layout import TextTable
 from calsweep.io.results.schema import model_keys
 from calsweep.io.results.text import Row
-from calsweep.report.checks import UnitCounts, checks_table, place_of, rule_of, sentence
+from calsweep.report.checks import UnitCounts, place_of, rule_of, sentence
+from calsweep.report.figures import errors_table
 from calsweep.report.leaderboard import rank_models
 from calsweep.report.verdict import problems, unfinished, verdict_of, warnings
 from calsweep.report.view import View
 
+_MOST_ERRORS = 5
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 # The last character of each match would begin emphasis, code, a cell, a link or a list.
 _MARKUP = re.compile(
@@ -34,9 +36,8 @@ def as_markdown(results: Results) -> str:
     for topic, text in verdict.findings.items():
         points.append(f"{topic} {text}" if topic.endswith("?") else f"{topic}: {text}")
     blocks = [f"## {_escaped(verdict.headline)}", _bullets(points), _escaped(verdict.glossary)]
-    blocks += map(_table, verdict.tables)
-    if len(view.checks()):
-        blocks.append(_table(checks_table(view.checks())))
+    errors = errors_table(view, verdict.subject, _MOST_ERRORS)
+    blocks += (_table(table) for table in (*verdict.tables, errors) if table.rows)
     for title, lines in ("Failed jobs", problems(results)), ("Warnings", warnings(results)):
         if lines:
             blocks += [f"### {title}", _bullets(lines)]
@@ -57,7 +58,7 @@ def _table(table: TextTable) -> str:
         return f"| {' | '.join(_escaped(str(cell)) for cell in cells)} |"
 
     header, rule = line(table.header), "|---" * len(table.header) + "|"
-    rows = (line([f"{row:,} more"] if isinstance(row, int) else row) for row in table.rows)
+    rows = (line([table.more(row)] if isinstance(row, int) else row) for row in table.rows)
     return "\n".join([_escaped(table.caption), "", header, rule, *rows]).lstrip()
 
 
@@ -118,6 +119,7 @@ def as_junit(results: Results) -> str:
     for element in root, *suites.values():
         for attribute, tag in _COUNTED.items():
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
+    del root.attrib["skipped"]  # the schema of Jenkins' xUnit allows it only on a suite
     ElementTree.indent(root)
     xml: bytes = ElementTree.tostring(root, "us-ascii", xml_declaration=True)
     return xml.decode() + "\n"

@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter
 
 from calsweep.data.kinds.forecasts import main_interval
 from calsweep.report import marks
-from calsweep.report.picture import Choice, Picture, of_one, worst_models
+from calsweep.report.picture import Choice, Picture, both_ends, of_one
 from calsweep.report.view import View
 from calsweep.report.words import about
 
@@ -59,10 +59,10 @@ def _draw_by_spread(ax: Axes, rows: pl.DataFrame, view: View) -> None:
     marks.finish(ax, f"Mean width of the {100 * level:g}% interval", "Share of outcomes within it")
 
 
-def _worst(view: View) -> list[Choice]:
+def _models(view: View) -> list[Choice]:
     if len(view.worst_first) == 1:
         return [Choice()]
-    return worst_models(view, view.of("quantile_coverage"), _MOST_MODELS)
+    return both_ends(view, view.of("quantile_coverage"), _MOST_MODELS)
 
 
 PICTURES = {
@@ -72,7 +72,7 @@ PICTURES = {
         "narrow, and a steeper one too wide. Above the diagonal throughout, it is too high.",
         lambda view, choice: _rows_of("quantile_coverage", view, choice),
         _draw_curve,
-        _worst,
+        _models,
     ),
     "pit": Picture(
         "PIT histogram",
@@ -80,7 +80,7 @@ PICTURES = {
         "off centre.",
         lambda view, choice: _rows_of("quantile_coverage", view, choice),
         _draw_pit,
-        _worst,
+        _models,
     ),
     "coverage_by_spread": Picture(
         "Coverage by predicted spread",
@@ -88,6 +88,6 @@ PICTURES = {
         "cancel in the overall figures.",
         _by_spread,
         _draw_by_spread,
-        _worst,
+        _models,
     ),
 }

@@ -155,12 +155,14 @@ PICTURES = {
         "Towards the left are fewer and surer rows. Above 0, they are overconfident.",
         partial(_by_model, "tail_gap"),
         draw_lines("Share of the rows, from the most confident", _GAP, is_signed=True),
+        along="param",
     ),
     "drift": Picture(
         "Gap by turn",
         "Above 0 is overconfident, and a rising line is drift. Bands are intervals.",
         partial(_by_model, "turn_gap"),
         draw_lines("Turn", _GAP, is_signed=True),
+        along="param",
     ),
     "caused_drift": Picture(
         "Gap by turn, minus the baseline's",
@@ -168,6 +170,7 @@ PICTURES = {
         "does not have.",
         _caused_drift,
         draw_lines("Turn", "Difference in the gap", is_signed=True),
+        along="param",
     ),
     "shift": Picture(
         "Under shift",
@@ -188,6 +191,7 @@ PICTURES = {
         "one success says.",
         _passes,
         draw_lines("Runs of a task, k", "Share of the tasks"),
+        along="param",
     ),
     "profiles": Picture(
         "Reliability against accuracy",
@@ -207,6 +211,7 @@ PICTURES = {
         "At the threshold t an error costs t/(1 − t). Below 0, silence would score more.",
         partial(_by_model, "penalised_score"),
         draw_lines("Threshold, t", "Penalised score", is_signed=True),
+        along="param",
     ),
     "traffic": Picture(
         "Traffic shares",
@@ -219,12 +224,14 @@ PICTURES = {
         "The selector learns only from its own traffic. A tool that stays low is starved.",
         partial(_by_model, "learned_share"),
         draw_lines("Round", "Share of the traffic"),
+        along="param",
     ),
     "verification": Picture(
         "Who was checked",
         "A flat line means that checking ignores confidence. Otherwise, read the weighted results.",
         partial(_by_model, "verified_share"),
         draw_lines("Confidence, at a bin's upper edge", "Share verified"),
+        along="param",
     ),
     "discovered": Picture(
         "Discovered slices",

@@ -13,11 +13,14 @@ from calsweep.core.messages import printable
 from calsweep.io.results.frames import Results
 from calsweep.io.results.layout import TableRow, TextTable, shortened
 from calsweep.report import of_forecasts, of_studies
+from calsweep.report.checks import checks_table
+from calsweep.report.figures import errors_table
+from calsweep.report.picture import both_ends
 from calsweep.report.plot import images
 from calsweep.report.verdict import problems, verdict_of, warnings
-from calsweep.report.view import View
+from calsweep.report.view import IS_WHOLE, View
 
-_MOST_INPUTS, _MOST_CONFIGS = 20, 4
+_MOST_INPUTS, _MOST_CONFIGS, _MOST_CHECKS, _MOST_ERROR_TABLES = 20, 4, 500, 12
 _FATES = "read", "ignored", "dropped", "fitted", "evaluated"
 _COUNTS = {f"rows_{fate}": fate.capitalize() for fate in _FATES}
 
@@ -34,6 +37,9 @@ def render(results: Results) -> str:
             sections["Calibration"].append(image)
         elif not image.is_lead:
             sections["Studies" if image.name in of_studies.PICTURES else "Comparing"].append(image)
+    verdict = verdict_of(results, view)
+    models = [one.who for one in both_ends(view, view.metrics, _MOST_ERROR_TABLES // 2)]
+    errors = (errors_table(view, str(who)) for who in dict.fromkeys([verdict.subject, *models]))
     bootstraps = (config["bootstrap"] for config in view.configs.values())
     levels = {f"{100 * each['level']:g}%" for each in bootstraps if each["resamples"]}
     environment = jinja2.Environment(
@@ -48,17 +54,29 @@ def render(results: Results) -> str:
         made=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
         jobs=counted(len(done), "finished job"),
         models=view.bins["who"].n_unique(),
+        diagrams=len({image.who for image in sections.get("Reliability", ())}),
         levels=" or ".join(sorted(levels)),
-        verdict=verdict_of(results, view),
+        verdict=verdict,
+        other_checks=_other_checks(view),
+        errors=[table for table in errors if table.rows],
         leads=[image for image in drawn if image.is_lead],
         sections=sections,
-        dropped=done["rows_dropped"].sum(),
         inputs=_inputs(done),
         problems=problems(results),
         warnings=warnings(results),
         configs=_configs(view),
         versions=[json.loads(text) for text in jobs["versions"].unique(maintain_order=True)],
     )
+
+
+def _other_checks(view: View) -> TextTable:
+    """Tabulate the checks that passed or were not judged, which the page folds away."""
+    others = view.checks().filter(~pl.col("verdict").is_in(["fail", "inconclusive"]))
+    others = others.sort(pl.col("verdict") == "pass", ~IS_WHOLE, maintain_order=True)
+    passed = (others["verdict"] == "pass").sum()
+    caption = f"{counted(int(passed), 'check')} that passed"
+    caption += f", and {len(others) - passed:,} not judged" if passed < len(others) else ""
+    return checks_table(caption, others, _MOST_CHECKS)
 
 
 def _inputs(done: pl.DataFrame) -> TextTable:
@@ -73,7 +91,7 @@ def _inputs(done: pl.DataFrame) -> TextTable:
     if len(done) > 1:
         shown.append(["All", "", *(f"{done[name].sum():,}" for name in _COUNTS), ""])
     header = ["Source", "Kind", *_COUNTS.values(), "Device"]
-    return TextTable("What became of each source's rows.", header, shown, ["Source"])
+    return TextTable("What became of each source's rows.", header, shown, ["Source"], "jobs")
 
 
 def _configs(view: View) -> list[tuple[str, list[str]]]:

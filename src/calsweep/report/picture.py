@@ -27,6 +27,13 @@ class Picture(NamedTuple):
     rows: Callable[[View, Choice], pl.DataFrame]  # empty if the results have nothing for it
     draw: Callable[[Axes, pl.DataFrame, View], None]
     choices: Callable[[View], list[Choice]] = lambda _: [Choice()]  # those that a page shows
+    along: str | None = None  # the column of a curve's x, if it is one
+
+    def is_telling(self, rows: pl.DataFrame) -> bool:
+        """Whether it would show more than one point, which a table gives as well."""
+        if "bin" in rows.columns:
+            return rows.filter(pl.col("n") > 0)["bin"].n_unique() > 1
+        return (rows[self.along].n_unique() if self.along else len(rows)) > 1
 
 
 def axis_name(rows: pl.DataFrame) -> str:
@@ -57,6 +64,12 @@ def with_model(rows: pl.DataFrame, label: pl.Expr, separator: str = ", ") -> pl.
 def worst_models(view: View, rows: pl.DataFrame, most: int) -> list[Choice]:
     present = set(rows["who"])
     return [Choice(who=who) for who in view.worst_first if who in present][:most]
+
+
+def both_ends(view: View, rows: pl.DataFrame, each: int) -> list[Choice]:
+    """Choose the worst few models and the best few, which under a gate are those that passed."""
+    every = worst_models(view, rows, len(view.worst_first))
+    return every if len(every) <= 2 * each else every[:each] + every[-each:]
 
 
 def draw_lines(x: str, y: str, *, is_signed: bool = False) -> Callable[..., None]:

@@ -32,9 +32,10 @@ _FOR_THE_PAGE: Any = {"svg.fonttype": "none", "svg.hashsalt": "calsweep", "font.
 class Image(NamedTuple):
     name: str
     title: str
-    reading: str
+    reading: str  # how to read it, under the first of its kind alone
     address: str
     is_lead: bool  # a curve over time or over a sweep, which comes before all else
+    who: str | None
 
 
 def plot(
@@ -62,9 +63,10 @@ def plot(
         raise InputError(f"These results have no {choice.metric!r}. They have {listing(known)}.")
     rows = PICTURES[name].rows(view, choice)
     if rows.is_empty():
+        others = [other for other, one in PICTURES.items() if len(one.rows(view, Choice()))]
         raise InputError(
             f"These results have nothing for the plot {name!r}. Check the metric, and that its "
-            "study, slices or sweep ran."
+            f"study, slices or sweep ran. They have {listing(others)}."
         )
     if ax is None:
         from matplotlib import pyplot
@@ -99,9 +101,10 @@ def _in_columns_of_metrics(results: Results, where: Mapping[str, Any]) -> dict[s
 def images(view: View) -> Iterator[Image]:
     """Draw every picture that the results have rows for."""
     for name, picture in PICTURES.items():
+        reading = picture.reading
         for choice in picture.choices(view):
             rows = picture.rows(view, choice)
-            if rows.is_empty():
+            if rows.is_empty() or not picture.is_telling(rows):
                 continue
             heading = picture.title + (f": {choice.who}" if choice.who else "")
             if name == "differences":
@@ -113,7 +116,9 @@ def images(view: View) -> Iterator[Image]:
                 parts = f"{title(str(choice.metric))} over time", whose, choice.against
                 heading = ": ".join(filter(None, parts))
             is_lead = name == "periods" or (name == "sweep" and choice.against == view.sweep_key)
-            yield Image(name, heading, picture.reading, _data_uri(picture, rows, view), is_lead)
+            address = _data_uri(picture, rows, view)
+            yield Image(name, heading, reading, address, is_lead, choice.who)
+            reading = ""
 
 
 def _data_uri(picture: Picture, rows: pl.DataFrame, view: View) -> str:

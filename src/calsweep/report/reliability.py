@@ -7,7 +7,7 @@ from matplotlib.ticker import FuncFormatter, LogitLocator
 
 from calsweep.core.lazy import scipy
 from calsweep.report import marks
-from calsweep.report.picture import Choice, Picture, of_one, worst_models
+from calsweep.report.picture import Choice, Picture, both_ends, of_one
 from calsweep.report.view import SLICE_NAME, View, unfixed
 from calsweep.stats.binning import LOG_ODDS_REACH
 
@@ -25,9 +25,9 @@ def _bins(view: View, choice: Choice) -> pl.DataFrame:
 
 
 def _diagrams(view: View) -> list[Choice]:
-    """Choose the worst models, each with its usual bins and with any of log-odds."""
+    """Choose the models of `both_ends`, each with its usual bins and with any of log-odds."""
     choices = []
-    for choice in worst_models(view, view.bins, _MOST_DIAGRAMS):
+    for choice in both_ends(view, view.bins, _MOST_DIAGRAMS):
         choices.append(choice)
         if "logit" not in view.reliability_bins().filter(who=choice.who)["scheme"]:
             choices.append(choice._replace(against="logit"))

@@ -1,4 +1,4 @@
-"""Tables with a row for each model: the leaderboard, and the figures of a run with no gate."""
+"""The leaderboard, for the terminal and for a report."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,12 +13,11 @@ from calsweep.io.results.text import Row, decimals, figure, identifying_keys, ke
 from calsweep.report import words
 from calsweep.report.checks import briefly, not_passed
 from calsweep.report.leaderboard import severity
-from calsweep.report.view import HAS_HIGHEST_PARAM, IS_WHOLE, View, unfixed
-from calsweep.studies import HIGHER_IS_BETTER
+from calsweep.report.view import IS_WHOLE, View
 
-_MOST_BEST, _MOST_WORST, _MOST_CALIBRATORS, _ENDS_OF_A_SWEEP = 10, 15, 3, 25
+_AT_EACH_END = 25  # of a long table
 _RANGE_OF_RANKS = "In parentheses: the ranks that the data cannot tell apart."
-_OF_ABSTENTIONS = "Accuracy counts an abstention as a failure, unless it is a credited hand-off."
+OF_ABSTENTIONS = "Accuracy counts an abstention as a failure, unless it is a credited hand-off."
 _UNGATED = "Run without a gate, so not ranked"
 
 
@@ -91,16 +90,15 @@ def _standings(caption: str, models: pl.DataFrame, keys: list[str]) -> TextTable
     entries: Entries = {}
     for row in models.iter_rows(named=True):
         cells = _cells(row, 4)
-        if row["majority_accuracy"] is None:
-            cells |= {} if row.get("scoring_rule") else {"majority class": Cell("unknown", "faint")}
-        elif (row["accuracy"] or 0) <= row["majority_accuracy"]:
+        majority = row["majority_accuracy"]
+        if majority is not None and (row["accuracy"] or 0) <= majority:
             cells["majority class"] = f"{cells['majority class']} (not beaten)"
         if row["worst"]:
             cells["verdict"] = Cell(row["verdict"], row["verdict"], remark=f": {row['worst']}")
         if remarks := _remarks(row):
             cells["remarks"] = Cell(remarks, "caution")
         entries[key_texts(row | {"rank": _rank(row)}, labels)] = cells
-    return layout.pivot(caption, labels, entries, most=len(entries))
+    return layout.without_empty_columns(layout.pivot(caption, labels, entries, len(entries)))
 
 
 def leaderboard_table(board: pl.DataFrame, view: View) -> TextTable:
@@ -113,7 +111,7 @@ def leaderboard_table(board: pl.DataFrame, view: View) -> TextTable:
     if _has_ranges(board):
         caption += f" {_RANGE_OF_RANKS}"
     if len(view.logged_abstentions()):
-        caption += f" {_OF_ABSTENTIONS}"
+        caption += f" {OF_ABSTENTIONS}"
     doubted = not_passed(view.checks()).unique("who", keep="first")
     worst = {check["who"]: briefly(check) for check in doubted.to_dicts()}
     ordered = board.sort(severity(), "rank", "ece", maintain_order=True)
@@ -127,45 +125,11 @@ def leaderboard_table(board: pl.DataFrame, view: View) -> TextTable:
     if score := board.row(0, named=True).get("scoring_rule"):
         header[3:] = words.title(score), "Rows", "Quantile error", "Coverage error"
     header += ["Worst check", "Remarks"]
-    used = [at for at in range(len(header)) if any(str(row[at]) for row in rows)]
-    shown = _cut([[row[at] for at in used] for row in rows], view, _MOST_BEST, _MOST_WORST)
-    wrapping = "Model", "Worst check", "Remarks"
-    return TextTable(caption, [header[at] for at in used], shown, wrapping)
+    shown, wrapping = cut(rows), ("Model", "Worst check", "Remarks")
+    return layout.without_empty_columns(TextTable(caption, header, shown, wrapping, "gates"))
 
 
-def figures_table(view: View) -> TextTable:
-    """Tabulate each model's main figures. Of many calibrators, it has the first and the best."""
-    figures = unfixed(view.of(view.headline)).filter(HAS_HIGHEST_PARAM)
-    figures = view.in_sweep_order(figures) if view.sweep_key else figures
-    means = figures.group_by("how", maintain_order=True).agg(pl.mean("value"))
-    is_high_better = view.headline in HIGHER_IS_BETTER
-    by_merit = means[1:].sort("value", descending=is_high_better, nulls_last=True)
-    hows = [*means["how"][:1], *by_merit["how"]][:_MOST_CALIBRATORS]
-    name = words.described(view.headline, figures["param"][0] if len(figures) else None)
-    beside = f"{view.weighted}accuracy", f"{view.weighted}confidence"
-    columns = {
-        words.spelled(metric): view.judged(view.of(metric))
-        for metric in (*beside, "crps", "wis", "coverage_error")
-        if metric != view.headline
-    } | {name + words.after(how): figures.filter(how=how) for how in hows}
-    cells = {
-        words.capitalised(title): {row["who"]: words.figure(row) for row in own.to_dicts()}
-        for title, own in columns.items()
-        if len(own)
-    }
-    models = figures["who"].unique(maintain_order=True)
-    rows: list[TableRow] = [[who, *(own.get(who, "") for own in cells.values())] for who in models]
-    notes = ["The worst first."] if len(rows) > 1 and not view.sweep_key else []
-    if len(view.logged_abstentions()):
-        notes.append(_OF_ABSTENTIONS)
-    if len(means) > len(hows):
-        notes.append("Of the calibrators, these did best.")
-    shown = _cut(rows, view, _MOST_WORST, _MOST_BEST)
-    return TextTable(" ".join(notes), ["Model", *cells], shown, ["Model"])
-
-
-def _cut(rows: list[TableRow], view: View, first: int, last: int) -> Sequence[TableRow | int]:
+def cut(rows: list[TableRow]) -> Sequence[TableRow | int]:
     """Leave out the middle of a long table, unless that is a single row."""
-    if view.sweep_key:
-        first = last = _ENDS_OF_A_SWEEP
-    return layout.shortened(rows, first, last) if len(rows) > first + last + 1 else rows
+    is_long = len(rows) > 2 * _AT_EACH_END + 1
+    return layout.shortened(rows, _AT_EACH_END, _AT_EACH_END) if is_long else rows

@@ -9,7 +9,6 @@ from calsweep.io.results.text import (
     calibrator_name,
     figure,
     identifying_keys,
-    key_text,
     key_texts,
     metric_name,
     slice_name,
@@ -59,7 +58,7 @@ def _differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
             label = *key_texts(row, keys), calibrator_name(row)
             cell = figure(row, sign="+")._replace(remark=f" {row['verdict']}")
             entries.setdefault(label, {})[metric_name(row)] = cell
-        return pivot(caption, [*keys, "calibrator"], entries)
+        return pivot(caption, [*keys, "calibrator"], entries, stored="comparisons")
 
     return first_that_fits([[table(2)], [table(1)]], width)
 
@@ -78,9 +77,10 @@ def _slices(comparisons: pl.DataFrame) -> TextTable:
     shown = shown.filter(pl.col("calibrator") == pl.first("calibrator"))
     entries: Entries = {}
     for row in _of_preferred(shown, ("gap", *_PREFERRED), 2).iter_rows(named=True):
-        label = *key_texts(row, keys), slice_name(row), key_text(row["baseline"])
+        label = *key_texts(row, keys), slice_name(row), *key_texts(row, ["baseline"])
         entries.setdefault(label, {}).setdefault(metric_name(row), figure(row, sign="+"))
-    return pivot("Difference from the reference", [*keys, "slice", "reference"], entries)
+    labels = [*keys, "slice", "reference"]
+    return pivot("Difference from the reference", labels, entries, stored="comparisons")
 
 
 def _drift(comparisons: pl.DataFrame) -> TextTable:
@@ -91,4 +91,4 @@ def _drift(comparisons: pl.DataFrame) -> TextTable:
     for row in comparisons.filter(is_of_drift, compared="model").iter_rows(named=True):
         label = *key_texts(row, keys), metric_name(row)
         entries.setdefault(label, {"value": figure(row, sign="+")})
-    return pivot("Drift, minus the baseline's", [*keys, "metric"], entries)
+    return pivot("Drift, minus the baseline's", [*keys, "metric"], entries, stored="comparisons")

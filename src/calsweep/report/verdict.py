@@ -6,16 +6,18 @@ from typing import NamedTuple
 import polars as pl
 
 from calsweep.core.errors import counted, listing
+from calsweep.core.messages import LONGEST_MESSAGE, clipped
 from calsweep.io.results.frames import Results
 from calsweep.io.results.layout import TextTable
 from calsweep.io.results.schema import model_keys
-from calsweep.report import words
-from calsweep.report.checks import UnitCounts, not_passed, sentence
+from calsweep.report import baseline, figures, words
+from calsweep.report.checks import UnitCounts, in_turns, not_passed, open_checks_table, sentence
 from calsweep.report.findings import Opening
 from calsweep.report.forecast_findings import ForecastOpening
 from calsweep.report.leaderboard import VERDICTS, rank_models, worst_first
-from calsweep.report.standings import figures_table, leaderboard_table
-from calsweep.report.view import IS_WHOLE, View, combined_names
+from calsweep.report.remedies import PROPER_SCORES
+from calsweep.report.standings import leaderboard_table
+from calsweep.report.view import View, combined_names
 
 _MOST_SENTENCES, _MOST_MESSAGES = 6, 30
 _OF_ONE = {
@@ -36,7 +38,8 @@ class Verdict(NamedTuple):
     sentences: list[str]  # on the checks that did not pass
     findings: dict[str, str]  # a paragraph for each topic
     glossary: str
-    tables: list[TextTable]
+    tables: list[TextTable]  # the checks that did not pass, the models, and then the details
+    subject: str = ""  # the model that the details are of
 
 
 def verdict_of(results: Results, view: View) -> Verdict:
@@ -50,8 +53,10 @@ def verdict_of(results: Results, view: View) -> Verdict:
     else:
         word, headline = "ungated", opening.headline() if opening else "Nothing was measured."
         sentences = _failures(view.gates.filter(verdict="fail"), view)
-        tables = [figures_table(view)]
-    findings = opening.findings(word) if opening else {}
+        tables = [figures.models_table(view)]
+    findings, subject = (opening.findings(word), opening.who) if opening else ({}, "")
+    tables = [open_checks_table(view.checks()), *tables]
+    tables += _details(view, subject) if opening else []
     glossary = words.WHAT_ECE_IS if view.metrics["metric"].is_in(words.ECES).any() else ""
     glossary = words.WHAT_ITS_ERRORS_ARE if view.is_of_forecasts else glossary
     if count := len(unfinished(results)):
@@ -59,7 +64,19 @@ def verdict_of(results: Results, view: View) -> Verdict:
             word, headline = "inconclusive", "The gate is not passed until all do."
         headline = f"Incomplete, as {counted(count, 'job')} did not finish. {headline}"
         sentences = of_stale_results(results.jobs) + sentences
-    return Verdict(word, headline, sentences, findings, glossary, tables)
+    return Verdict(
+        word, headline, sentences, findings, glossary, [one for one in tables if one.rows], subject
+    )
+
+
+def _details(view: View, subject: str) -> list[TextTable]:
+    """Tabulate the baseline, the calibrators, and every figure that no other table has."""
+    calibrators = figures.calibrators_table(view, subject)
+    told = [
+        view.headline,
+        *(PROPER_SCORES if calibrators.rows and len(view.worst_first) == 1 else ()),
+    ]
+    return [baseline.table(view), calibrators, figures.metrics_table(view, told)]
 
 
 def unfinished(results: Results) -> pl.DataFrame:
@@ -96,6 +113,7 @@ def warnings(results: Results) -> list[str]:
 
 
 def _some(messages: list[str]) -> list[str]:
+    messages = [clipped(message, LONGEST_MESSAGE) for message in messages]
     more = len(messages) - _MOST_MESSAGES
     rest = f"There are {more:,} more of these."
     return [*messages[:_MOST_MESSAGES], rest] if more > 0 else messages
@@ -136,12 +154,8 @@ def _failures(checks: pl.DataFrame, view: View) -> list[str]:
     """Tell the checks that did not pass, round-robin over the models and each one's rules."""
     alike = "who", "how", "slice_by", "slice", "metric", "param", "rule"  # under any binning
     doubted = not_passed(checks).unique(alike, keep="first", maintain_order=True)
-    turn, is_open = pl.int_range(pl.len()), pl.col("verdict") != "fail"
-    turn_in_rule = turn.over("who", "metric", "rule", IS_WHOLE)
-    doubted = doubted.sort(is_open, turn_in_rule, ~IS_WHOLE, maintain_order=True)
-    shown = doubted.sort(is_open, turn.over("who"), maintain_order=True).head(_MOST_SENTENCES)
-    units = UnitCounts(view.metrics)
+    shown, units = in_turns(doubted).head(_MOST_SENTENCES), UnitCounts(view.metrics)
     sentences = [sentence(check, units) for check in shown.to_dicts()]
     if more := len(doubted) - len(shown):
-        sentences.append(f"{counted(more, 'more check')} did not pass.")
+        sentences.append(f"{counted(more, 'more check')} did not pass, as the table below shows.")
     return sentences

@@ -12,6 +12,7 @@ import polars as pl
 
 from calsweep.config import record
 from calsweep.core.errors import InputError, listing, suggestion
+from calsweep.core.messages import LONGEST_NAME, clipped
 from calsweep.core.settings import GateSettings
 from calsweep.data.kinds import KINDS
 from calsweep.data.kinds.forecasts import Forecast
@@ -28,6 +29,7 @@ IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
 HAS_HIGHEST_PARAM = pl.col("param").eq_missing(pl.max("param"))
 SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
 
+_FIGURE = ["who", "how", "slice_by", "slice", "metric", "scheme", "bins", "param"]
 _COMBINED = {"judges": "the panel", "routing": "the router"}
 
 _WITH_OUTCOMES = {kind.name for kind in KINDS if "pass_mark" in kind.settings}
@@ -66,8 +68,10 @@ class View:
         self.metrics, self.bins, self.comparisons, self.gates = map(
             self._tidy, (results.metrics, results.bins, results.comparisons, results.gates)
         )
+        self.comparisons = self._with_both_sides(self.comparisons)
+        self.gates = self._with_baselines(self.gates)
         self.periods = of_periods(self.metrics)
-        self._calibrators = results.calibrators
+        self._results, self.jobs = results, done
         self._by_log_odds = self._jobs_by_log_odds()
         if self.where and self.metrics.is_empty():
             wanted = listing(f"{name}={value}" for name, value in self.where.items())
@@ -141,9 +145,17 @@ class View:
         """Select the rates of the models that did abstain. A simulated rate has a threshold."""
         return self.of("abstention_rate").filter(pl.col("param").is_null(), pl.col("value") > 0)
 
-    def fits_at_bound(self) -> pl.DataFrame:
-        fits = self._calibrators.filter("at_bound", pl.col("held_out_fold").is_null())
-        return self.named(fits.rename(self.keys))
+    def fits(self) -> pl.DataFrame:
+        """Select each calibrator's fit on all of its rows."""
+        fits = self._results.calibrators.filter(pl.col("held_out_fold").is_null())
+        return self.named(fits.filter(pl.col("calibrator") != "none").rename(self.keys))
+
+    def account(self) -> pl.DataFrame:
+        return self._results.account.rename(self.keys)
+
+    def confident_errors(self) -> pl.DataFrame:
+        errors = self.named(self._results.confident_errors.rename(self.keys))
+        return errors.with_columns(_clipped(errors["unit"]))
 
     def is_by_truth(self, row: Row) -> bool:
         """Whether a slice is picked by the label or the outcome, and so has a gap in any model."""
@@ -178,7 +190,24 @@ class View:
     def _tidy(self, table: pl.DataFrame) -> pl.DataFrame:
         calibrator = pl.col("calibrator").replace("none", AS_IT_IS)
         how = pl.coalesce(pl.format("T={}", "fixed_t"), calibrator)
-        return self.named(chosen(table, self.where).rename(self.keys)).with_columns(how=how)
+        rows = self.named(chosen(table, self.where).rename(self.keys))
+        names = (_clipped(rows[name]) for name in ("slice", "baseline") if name in rows.columns)
+        return rows.with_columns(*names, how=how)
+
+    def _with_both_sides(self, differences: pl.DataFrame) -> pl.DataFrame:
+        """Add `new` and `old`, of which each is the difference, unless it is of only some rows."""
+        figure = [*_FIGURE, "n"]
+        ours = self.metrics.select(*figure, new="value").unique(figure)
+        both = differences.join(ours, figure, "left", nulls_equal=True, maintain_order="left")
+        old = pl.col("new") - pl.col("value")
+        return both.with_columns(old=pl.when(old.is_finite()).then(old))
+
+    def _with_baselines(self, gates: pl.DataFrame) -> pl.DataFrame:
+        """Add the `baseline`, `new` and `old` of each check against one."""
+        sides = self.comparisons.filter(compared="model").with_columns(rule=pl.lit(WORSE_BY))
+        sides = sides.select(*_FIGURE, "rule", "baseline", "new", "old").unique(_FIGURE)
+        on = [*_FIGURE, "rule"]
+        return gates.join(sides, on, "left", nulls_equal=True, maintain_order="left")
 
     def _named(self, identities: pl.DataFrame) -> pl.DataFrame:
         models = identities.unique(maintain_order=True)
@@ -191,7 +220,7 @@ class View:
             parts = [row["source"].removeprefix(root).lstrip("/")] if needs_source else []
             config = self.configs[row["job"]]
             parts += [_key_label(name, row[column], config) for name, column in telling.items()]
-            names.append(", ".join(parts))
+            names.append(", ".join(map(clipped, parts)))
         who = pl.col("who")
         again = pl.format("{} ({})", who, who.cum_count().over("who"))
         models = models.with_columns(who=pl.Series(names, dtype=pl.String))
@@ -217,6 +246,11 @@ class View:
         badness = "severity", "value"
         ordered = everyone.sort(badness, descending=True, nulls_last=True, maintain_order=True)
         return ordered["who"].to_list()
+
+
+def _clipped(names: pl.Series) -> pl.Series:
+    long = names.filter(names.str.len_chars() > LONGEST_NAME).unique()
+    return names.replace({name: clipped(name) for name in long}) if len(long) else names
 
 
 def require_columns(names: Iterable[str], columns: list[str]) -> None:

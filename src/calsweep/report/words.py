@@ -1,7 +1,8 @@
 """Metrics, slices, rules and numbers in a reader's words."""
 
+import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from calsweep.core.settings import GateSettings, looks_often
@@ -31,7 +32,7 @@ ECES = {POOLED_ECE} | {name for name, traits in traits_with(STUDIES).items() if 
 
 _SPELLED = {name: name.upper() for name in ("ece", "rmsce", "mce", "nll", "auroc", "lac", "aps")}
 _SPELLED |= {name: name.upper() for name in ("ood", "aupr", "fpr95", "mae", "rmse", "crps", "wis")}
-_SPELLED |= {"brier": "Brier score", "cox": "Cox"}
+_SPELLED |= {"brier": "Brier score", "cox": "Cox", "f": "F"}
 # {0} is the figure's `param`, and {1} the same as a percentage.
 _WITH_PARAM = {
     "pass_hat_k": "share of tasks where all {0} runs succeed",
@@ -49,11 +50,14 @@ _WITH_PARAM = {
     "spread_coverage": "coverage at a width of {0}",
     "verified_share": "verified share in the bin up to {1}",
 }
+_NEAR_AN_END = 5  # percentage points
 _OF_ESCALATION = "escalation_threshold", "escalation_share", "escalation_error"
 _LEARNED = "learned", "learned_exploring", "learned_probing"
+_RANDOM = [f"{by}_{how}" for by in ("stated", "calibrated") for how in ("exploring", "probing")]
 _QUALIFIED = {
     **dict.fromkeys(_OF_ESCALATION, "for an error rate of {1}"),
     **dict.fromkeys(Conformal.metrics, "for α = {0}"),
+    **{f"{name}_{of}": "at a rate of {1}" for name in _RANDOM for of in ("share", "accuracy")},
     **{f"{name}_{of}": "in round {0}" for name in _LEARNED for of in ("share", "accuracy")},
 }
 _CALIBRATORS = {
@@ -120,15 +124,50 @@ def figure(row: Row, digits: int = 3) -> str:
     return str(cell if math.isfinite(row["value"] or 0) else cell._replace(text="infinite"))
 
 
+def apart(old: Row, new: Row) -> tuple[str, str]:
+    """Write an old value, and a new one with its interval, in enough digits to tell them apart."""
+    digits = digits_apart(old["value"], new["value"])
+    return figure(old | {"ci_low": None}, digits), figure(new, digits)
+
+
+def numbers_apart(first: float, second: float) -> tuple[str, str]:
+    digits = digits_apart(first, second)
+    return f"{first:.{digits}f}", f"{second:.{digits}f}"
+
+
+def digits_apart(*numbers: float | None) -> int:
+    """Count the decimals, three at least, that show each number and each one's difference."""
+    known = sorted(number for number in numbers if number is not None)
+    steps = (text.decimals(high - low, 1) for low, high in itertools.pairwise(known))
+    return max(3, text.decimals(max(map(abs, known), default=0), 2), *steps)
+
+
 def points(share: float) -> str:
+    """Write a share as percentage points, to two significant digits."""
     size = abs(100 * share)
-    return f"{size:.{0 if size >= 9.95 else text.decimals(size, 1)}f} points"
+    return f"{size:.{0 if size >= 9.95 else text.decimals(size, 2)}f} points"
 
 
 def percent(share: float) -> str:
-    """Write a share as a percentage, with decimals where it is near all or nothing."""
-    rarer = 100 * min(share, 1 - share)
-    return f"{share:.{text.decimals(rarer, 2) if 0 < rarer < 3 else 0}%}"
+    return percents(share)[0]
+
+
+def percents(*shares: float) -> list[str]:
+    """Write shares as percentages that differ if they do, with three digits near all or nothing."""
+    rarer = [100 * min(share, 1 - share) for share in shares]
+    digits = [text.decimals(size, 2) for size in rarer if 0 < size < _NEAR_AN_END]
+    if digits and max(rarer) < _NEAR_AN_END:
+        digits.append(text.decimals(max(rarer), 3))
+    steps = [100 * (high - low) for low, high in itertools.pairwise(sorted(shares))]
+    digits += [min(text.decimals(step, 1), 2) for step in steps if 0 < step < 1]
+    if len(shares) == 1:  # with no zeros at its end, as it may be a level or an edge
+        return [f"{round(100 * shares[0], max(digits, default=0)):.10g}%"]
+    return [f"{share:.{max(digits, default=0)}%}" for share in shares]
+
+
+def series(names: Sequence[str]) -> str:
+    """Join names as in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def about(number: float) -> str:

@@ -9,13 +9,15 @@ import statistics
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+import polars as pl
 import rich.table
 from rich.console import Console
 from rich.text import Text
 
 from calsweep.core.messages import printable
 
-MOST_ROWS = 24
+MOST_ROWS = 100
+_MOST_PARAMS = 12
 STYLES = {
     "": "",
     "heading": "bold",
@@ -50,6 +52,10 @@ class TextTable(NamedTuple):
     header: list[str]
     rows: Sequence[TableRow | int]  # a number stands for that many rows that are left out
     wrapping: Collection[str] = ()  # the columns whose lines a page may break
+    stored: str = ""  # the result table that has the rows that are left out
+
+    def more(self, rows: int) -> str:
+        return f"{rows:,} more" + (f" in the table `{self.stored}`" if self.stored else "")
 
 
 def shortened(rows: list[TableRow], first: int, last: int) -> Sequence[TableRow | int]:
@@ -58,14 +64,33 @@ def shortened(rows: list[TableRow], first: int, last: int) -> Sequence[TableRow 
     return [*rows[:first], between, *rows[first + between :]] if between > 0 else rows
 
 
-def pivot(caption: str, labels: list[str], entries: Entries, most: int = MOST_ROWS) -> TextTable:
+def thinned(figures: pl.DataFrame, most: int = _MOST_PARAMS) -> pl.DataFrame:
+    """Keep evenly spaced values of `param`, and the last, where a metric has a long series."""
+    place = pl.col("param").rank("dense").over("metric").cast(pl.Int64).fill_null(1)
+    count = pl.col("param").n_unique().over("metric")
+    return figures.filter(((place - 1) % ((count + most - 1) // most) == 0) | (place == count))
+
+
+def without_empty_columns(table: TextTable) -> TextTable:
+    full = [row for row in table.rows if not isinstance(row, int)]
+    used = [at for at in range(len(table.header)) if any(str(row[at]) for row in full)]
+    rows = [row if isinstance(row, int) else [row[at] for at in used] for row in table.rows]
+    return table._replace(header=[table.header[at] for at in used], rows=rows)
+
+
+def pivot(
+    caption: str,
+    labels: list[str],
+    entries: Entries,
+    most: int = MOST_ROWS,
+    stored: str = "metrics",
+) -> TextTable:
     """Make a table whose columns are the labels, and then whichever the entries have."""
     columns = list(dict.fromkeys(column for cells in entries.values() for column in cells))
     rows: list[TableRow] = [
         [*label, *(cells.get(column, "") for column in columns)] for label, cells in entries.items()
     ]
-    # The last row stays, as the temperature comes last.
-    return TextTable(caption, labels + columns, shortened(rows, most - 1, 1))
+    return TextTable(caption, labels + columns, shortened(rows, most - 1, 1), (), stored)
 
 
 def styled(cell: Cell | str, tone: str = "") -> Text:
@@ -83,7 +108,7 @@ def lines_of(table: TextTable) -> list[Text]:
     lines = _aligned(rows)
     for at, row in enumerate(table.rows, 1):
         if isinstance(row, int):
-            lines.insert(at, styled(f"({row:,} more)", "faint"))
+            lines.insert(at, styled(f"({table.more(row)})", "faint"))
     return [styled(table.caption, "heading"), *lines]
 
 
@@ -130,7 +155,7 @@ def as_html(table: TextTable) -> str:
 
     header, lines = "".join(tagged("th", name) for name in table.header), []
     for row in table.rows:
-        cells: TableRow = [f"({row:,} more)"] if isinstance(row, int) else row
+        cells: TableRow = [f"({table.more(row)})"] if isinstance(row, int) else row
         lines.append(f"<tr>{''.join(tagged('td', cell) for cell in cells)}</tr>")
     head = f"{tagged('caption', table.caption)}<thead><tr>{header}</tr></thead>"
     return f"<table>{head}<tbody>{''.join(lines)}</tbody></table>"

@@ -10,18 +10,36 @@ import polars as pl
 from rich.text import Text
 
 from calsweep.core.errors import counted
-from calsweep.io.results.layout import MOST_ROWS, Cell, Entries, TextTable, first_that_fits, pivot
+from calsweep.core.messages import clipped
+from calsweep.io.results.layout import (
+    MOST_ROWS,
+    Cell,
+    Entries,
+    TableRow,
+    TextTable,
+    first_that_fits,
+    pivot,
+    shortened,
+    thinned,
+)
 from calsweep.io.results.periods import IS_OF_A_PERIOD, alarms_in, of_periods
 from calsweep.io.results.schema import ALARM, DISCOVERED_GAP, JUDGED, WHOLE, model_keys
 
 _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "quantile_error", "crps", "wis", "nll")
-_MOST_FIGURES = 32  # of a single model
+_LONGEST_SERIES = 40  # of one metric, over turns, rounds or thresholds
+_MOST_MODELS = 12  # of which slices, and each further metric, are shown
+_USUAL = ["accuracy", "confidence", "gap", "ece", "nll", "brier", "temperature"]
 _OF_FORECASTS = ["crps", "wis", "coverage_error"]
-_BESIDE = ["accuracy", "auroc", "temperature", "robustness", *_OF_FORECASTS]
+_BESIDE = ["accuracy", "temperature", "robustness", *_OF_FORECASTS]
 _DETAILS = ["turn_reach", "units", "true_labels"]
 _DETAILS += ["quantile_coverage", "spread_coverage", "crossed_rows"]
-_COUNTS = "true_labels", "labels_saved", ALARM
+_IS_OF_A_BIN = (pl.col("metric") == "verified_share") & pl.col("param").is_not_null()
+_IS_EARLY = pl.col("param") < pl.max("param").over("metric")
+# Counts, and the points of curves that only plots show.
+IS_DETAIL = pl.col("metric").is_in(_DETAILS) | _IS_OF_A_BIN
+IS_DETAIL |= pl.col("metric").str.starts_with("learned_") & _IS_EARLY.fill_null(False)
+_COUNTS = "tool_rank", "true_labels", "labels_saved", ALARM
 _LAST_PERIODS = 7
 _ROUNDING = 1e-7
 _STATES = {(JUDGED, 0): Cell("not judged", "faint"), (ALARM, 1): Cell("alarm", "fail")}
@@ -66,8 +84,8 @@ def _tables(
         yield _every_metric(whole, digits)
     if not has_all or len(whole) < len(metrics):
         yield _headline(metrics, keys, side_by_side, digits)
-    if highlights and not has_all:
-        yield _highlights(whole, highlights, digits)
+    if not has_all:
+        yield _further(whole, highlights, digits)
     if len(found):
         yield _discovered(found, identifying_keys(found, keys), digits)
     if len(periods):
@@ -75,22 +93,20 @@ def _tables(
 
 
 def _every_metric(whole: pl.DataFrame, digits: int) -> TextTable:
-    is_share = (pl.col("metric") == "verified_share") & pl.col("param").is_not_null()
-    is_detail = is_share | pl.col("metric").is_in(_DETAILS)
     caption = f"Rows: {whole['n'][0]:,}"
     if len(labels := whole.filter(metric="true_labels")):
         whole = whole.sort(~pl.col("metric").is_in(_CORRECTED), maintain_order=True)
         caption = f"Rows: {max(whole['n']):,}, of which {labels['value'][0]:,.0f} have a true label"
     entries: Entries = {}
-    for row in whole.filter(~is_detail).to_dicts():
+    for row in thinned(whole.filter(~IS_DETAIL), _LONGEST_SERIES).to_dicts():
         entries.setdefault((metric_name(row),), {})[calibrator_name(row)] = figure(row, digits)
-    return pivot(caption, ["metric"], entries, _MOST_FIGURES)
+    return pivot(caption, ["metric"], entries, len(entries))
 
 
 def _discovered(found: pl.DataFrame, keys: list[str], digits: int) -> TextTable:
     entries: Entries = {}
     for row in found.to_dicts():
-        label = *key_texts(row, keys), row["slice"], f"{row['n']:,}"
+        label = *key_texts(row, keys), slice_name(row), f"{row['n']:,}"
         entries.setdefault(label, {calibrator_name(row): figure(row, digits, "+")})
     return pivot("Gaps of discovered slices, on held-out rows", [*keys, "slice", "rows"], entries)
 
@@ -118,24 +134,28 @@ def _over_time(metrics: pl.DataFrame, keys: list[str], digits: int) -> Iterator[
     yield pivot(caption, [*keys, "period", "rows"], entries)
     entries = {}
     for row in alarms_in(periods).to_dicts():
-        label = *key_texts(row, own), row["within"] or WHOLE, row["since"]
+        label = *key_texts(row, own), clipped(row["within"] or WHOLE), row["since"]
         entries[label] = {"until": row["until"] or "now", "raised on": row["raised"] or ""}
     yield pivot(f"Alarms{after}", [*keys, "slice", "off since about"], entries)
 
 
-def _highlights(whole: pl.DataFrame, names: Sequence[str], digits: int) -> TextTable:
-    """Tabulate what the studies found, under each figure's first calibrator."""
+def _further(whole: pl.DataFrame, highlights: Sequence[str], digits: int) -> TextTable:
+    """Tabulate all but the usual metrics, under each one's first calibrator and binning.
+
+    What the studies highlight comes first. Of many models, each figure has the first few.
+    """
     keys = identifying_keys(whole, model_keys(whole.columns))
-    place = pl.col("metric").replace_strict(names, range(len(names)), default=None)
-    shown = whole.filter(place.is_not_null()).sort(place, "param", maintain_order=True)
-    entries: Entries = {}
-    for row in shown.iter_rows(named=True):
-        label = metric_name(row), *key_texts(row, keys)
-        entries.setdefault(label, {"value": figure(row, digits)})
-    is_of_a_judge = (shown["metric"] == "true_labels").any()
-    return pivot(
-        "The judge, and studies" if is_of_a_judge else "Studies", ["metric", *keys], entries
-    )
+    headline = next((name for name in _HEADLINES if name in whole["metric"]), "")
+    shown = whole.filter(~pl.col("metric").is_in([*_USUAL, *_OF_FORECASTS, headline]), ~IS_DETAIL)
+    shown = pl.concat([whole.filter(metric="true_labels"), thinned(shown)])
+    last = len(highlights)
+    place = pl.col("metric").replace_strict(highlights, range(last), default=last)
+    figures: dict[tuple[str, float | None], dict[tuple[str, ...], TableRow]] = {}
+    for row in shown.sort(place, maintain_order=True).iter_rows(named=True):
+        model, own = key_texts(row, keys), figures.setdefault((row["metric"], row["param"]), {})
+        own.setdefault(model, [metric_name(row), *model, figure(row, digits)])
+    rows = [row for own in figures.values() for row in shortened([*own.values()], _MOST_MODELS, 0)]
+    return TextTable("Further figures", ["metric", *keys, "value"], rows, (), "metrics")
 
 
 def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits: int) -> TextTable:
@@ -147,7 +167,7 @@ def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits
     shown = metrics.with_columns(pl.all_horizontal(as_best).alias(""))  # no key has this name
     shown = shown.filter(pl.col("") | pl.col("metric").is_in(_BESIDE))
     shown = shown.sort(~pl.col("metric").is_in(_OF_FORECASTS), maintain_order=True)
-    if metrics.n_unique(["job", *keys]) > MOST_ROWS // 2:
+    if metrics.n_unique(["job", *keys]) > _MOST_MODELS:
         shown = shown.filter(slice_by=WHOLE)
     keys = identifying_keys(shown, keys)
     root = os.path.dirname(os.path.commonprefix(shown["source"].unique().to_list()))
@@ -174,6 +194,8 @@ def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits
             is_in_units = row["metric"] in ("crps", "wis")
             cells.setdefault(name, format(row["value"], ",.5g" if is_in_units else ".3f"))
     entries = {label: cells for own in models.values() for label, cells in own.items()}
+    if namers.get("slice") and len(entries) > MOST_ROWS:  # no overall figure makes way for a slice
+        entries = dict(sorted(entries.items(), key=lambda entry: entry[0][len(keys)] != WHOLE))
     caption = " or ".join(list(titles)[:3]) + (" ..." if len(titles) > 3 else "")
     return pivot(caption, [*keys, *namers], entries)
 
@@ -189,13 +211,15 @@ def key_text(value: object) -> str:
 
 
 def key_texts(row: Row, keys: list[str]) -> tuple[str, ...]:
-    return tuple(key_text(row[key]) for key in keys)
+    return tuple(clipped(key_text(row[key])) for key in keys)
 
 
 def slice_name(row: Row) -> str:
     if row["metric"] == DISCOVERED_GAP:
-        return str(row["slice"])
-    return WHOLE if row["slice_by"] == WHOLE else f"{row['slice_by']}={key_text(row['slice'])}"
+        return clipped(row["slice"])
+    if row["slice_by"] == WHOLE:
+        return WHOLE
+    return f"{row['slice_by']}={clipped(key_text(row['slice']))}"
 
 
 def metric_name(row: Row) -> str:
@@ -223,7 +247,8 @@ def figure(row: Row, digits: int = 4, sign: str = "") -> Cell:
     if row["value"] is None:
         return Cell("undefined", "faint")
     size = max(abs(row.get(name) or 0) for name in ("value", "ci_low", "ci_high"))
-    digits = max(digits, decimals(size, 2))
+    width = 0 if row["ci_low"] is None else row["ci_high"] - row["ci_low"]
+    digits = max(digits, decimals(size, 2), decimals(width, 1))
     form = ",.0f" if row.get("metric") in _COUNTS else f"{sign}.{digits}f"
     value, low, high = (format(row[name] or 0, form) for name in ("value", "ci_low", "ci_high"))
     has_interval = row["ci_low"] is not None and row.get("metric") != ALARM

@@ -1,0 +1,114 @@
+"""A report's tables of figures: by model, calibrator and metric, and the most confident errors."""
+
+import polars as pl
+
+from calsweep.core.errors import counted
+from calsweep.io.results import text
+from calsweep.io.results.layout import TableRow, TextTable, thinned, without_empty_columns
+from calsweep.report import words
+from calsweep.report.remedies import PROPER_SCORES, by_proper_score, where_fitted
+from calsweep.report.standings import OF_ABSTENTIONS, cut
+from calsweep.report.view import HAS_HIGHEST_PARAM, View, unfixed
+
+_MOST_CALIBRATORS, _MOST_COLUMNS = 3, 6
+_BESIDE = "crps", "wis", "coverage_error"
+# The opening and the other tables give these.
+_TOLD_ELSEWHERE = "accuracy", "confidence", "gap", "temperature"
+
+
+def models_table(view: View) -> TextTable:
+    """Tabulate each model's main figures. Of many calibrators, it has the first and the best."""
+    figures = unfixed(view.of(view.headline)).filter(HAS_HIGHEST_PARAM)
+    figures = view.in_sweep_order(figures) if view.sweep_key else figures
+    every = list(
+        dict.fromkeys([*figures["how"][:1], *by_proper_score(view, figures), *figures["how"]])
+    )
+    name = words.described(view.headline, figures["param"][0] if len(figures) else None)
+    beside = f"{view.weighted}accuracy", f"{view.weighted}confidence", *_BESIDE
+    columns = {
+        words.spelled(metric): view.judged(view.of(metric))
+        for metric in beside
+        if metric != view.headline
+    } | {name + words.after(how): figures.filter(how=how) for how in every[:_MOST_CALIBRATORS]}
+    cells = {
+        words.capitalised(title): {row["who"]: words.figure(row) for row in own.to_dicts()}
+        for title, own in columns.items()
+        if len(own)
+    }
+    models = figures["who"].unique(maintain_order=True)
+    rows: list[TableRow] = [[who, *(own.get(who, "") for own in cells.values())] for who in models]
+    notes = [f"In order of {name}, from the worst."] if len(rows) > 1 and not view.sweep_key else []
+    if len(view.logged_abstentions()):
+        notes.append(OF_ABSTENTIONS)
+    shown = cut(rows)
+    return TextTable(" ".join(notes), ["Model", *cells], shown, ["Model"], "metrics")
+
+
+def calibrators_table(view: View, who: str) -> TextTable:
+    """Tabulate what every calibrator that was tried does to one model, and where it was fitted."""
+    names = list(dict.fromkeys([view.headline, *PROPER_SCORES]))
+    own = view.of(*names).filter(pl.col("param").is_null(), who=who)
+    fits = {fit["calibrator"]: fit for fit in view.fits().filter(who=who).to_dicts()}
+    fitted = by_proper_score(view, own)
+    rows: list[TableRow] = []
+    for how in [*own.filter(calibrator="none")["how"][:1], *fitted] if fitted else []:
+        cells = {row["metric"]: words.figure(row) for row in own.filter(how=how).to_dicts()}
+        place = where_fitted(fits[how]) if how in fits else ""
+        place += ", and ran to a limit" if how in fits and fits[how]["at_bound"] else ""
+        rows.append(
+            [words.capitalised(words.method(how)), *(cells.get(n, "") for n in names), place]
+        )
+    caption = f"The calibrators of {who}" if len(view.worst_first) > 1 else "The calibrators"
+    if len(fitted) > 1 and (score := next((n for n in PROPER_SCORES if n in own["metric"]), None)):
+        caption += f", by {words.spelled(score)}, and with any infinite NLL last"
+    header = ["Calibrator", *map(words.title, names), "Fitted on"]
+    return without_empty_columns(TextTable(f"{caption}.", header, rows, ["Fitted on"]))
+
+
+def metrics_table(view: View, told: list[str]) -> TextTable:
+    """Tabulate every overall figure but those that are `told`, for the first few models."""
+    figures = view.judged(view.of()).filter(
+        ~pl.col("metric").is_in([*told, *_TOLD_ELSEWHERE]), ~text.IS_DETAIL
+    )
+    every = figures["who"].unique(maintain_order=True).to_list()
+    # The panel and the router come last in any order, and have figures that no other has.
+    alone = figures.filter(pl.n_unique("who").over("metric") == 1)["who"]
+    models = list(dict.fromkeys([*every[:_MOST_COLUMNS], *alone]))
+    names = thinned(figures.unique(["metric", "param"], keep="first", maintain_order=True))
+    cells = {
+        (r["metric"], r["param"], r["who"]): words.figure(r)
+        for r in figures.filter(pl.col("who").is_in(models)).to_dicts()
+    }
+    rows: list[TableRow] = []
+    for metric, param, how in names.select("metric", "param", "how").rows():
+        name = words.capitalised(words.described(metric, param) + words.after(how))
+        rows.append([name, *(cells.get((metric, param, who), "") for who in models)])
+    caption = "The other figures"
+    if len(models) < len(every):
+        caption += f", of {len(models)} of the {counted(len(every), 'model')}"
+    if len(names) < figures.n_unique(["metric", "param"]):
+        caption += ", with a selection from each long series"
+    header = ["Figure", *(models if len(view.worst_first) > 1 else ["Value"])]
+    return TextTable(f"{caption}.", header, rows, ["Figure"])
+
+
+def errors_table(view: View, who: str, most: int | None = None) -> TextTable:
+    """Tabulate the rows in which one model was surest, and wrong."""
+    errors = view.confident_errors().filter(who=who)[:most]
+    is_of_class_1 = any(view.targets[job] == "positive" for job in errors["job"])
+    rows: list[TableRow] = [
+        [file, str(row), unit or "", _confidence(confidence, is_of_class_1)]
+        for file, row, unit, confidence in errors[
+            "error_file", "error_row", "unit", "confidence"
+        ].rows()
+    ]
+    whose = f" of {who}" if len(view.worst_first) > 1 else ""
+    caption = f"The most confident errors{whose}, before calibration."
+    header = ["File", "Row, from 0", "Id", "P(class 1)" if is_of_class_1 else "Confidence"]
+    return without_empty_columns(TextTable(caption, header, rows, ["File", "Id"]))
+
+
+def _confidence(confidence: float, is_of_class_1: bool) -> str:
+    doubt = min(confidence, 1 - confidence)
+    figure = f"{confidence:.{max(3, text.decimals(doubt, 2))}f}"
+    return f"{figure}, and it was {int(confidence < 0.5)}" if is_of_class_1 else figure
