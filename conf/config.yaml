@@ -9,7 +9,7 @@ data:
   # One prediction column: whichever of these three the file has, or the one that you set.
   logits: [logits]        # a list column, a pattern such as logit_*, or a list of columns;
                           # a scalar column is a binary logit
-  probs: [probs]          # the same; a scalar column is P(class 1)
+  probs: [probs]          # a list column, a pattern or a list of columns; a scalar is P(class 1)
   confidence: confidence  # a number, or a reply that states one; goes with `correct`, or with
                           # `prediction` and `label`
   logprob: null           # a confidence that is given as its logarithm
@@ -54,7 +54,7 @@ data:
                           # auto looks for one with a usual name, and null makes each row a unit
   by: []                  # columns that tell models apart; each model is calibrated by itself
   abstained: auto         # a column that is true where the model held back, which is not right
-  unanswered: auto        # the same, where it gave no prediction, as after an error or a refusal
+  unanswered: auto        # one that is true where it gave no prediction, as after an error
   ood: null               # a column that is true for rows from outside the distribution, which need
                           # no label, and count only in the study ood
   due: all                # a model owes the rows of labels_path, and the units and slices that
@@ -66,8 +66,8 @@ data:
 
 # Where calibrators are fitted: the first of these that applies.
 split:
-  fit_path: null          # 1. another source; it may use PATH's captures: runs/{model}/val.parquet
-  column: split           # 2. this column, if the file has it
+  fit_path: null          # 1. fit on another source, with PATH's captures: runs/{model}/val.parquet
+  column: split           # 2. fit and evaluate by this column, if the file has it
   fit: val
   eval: test
   fold_column: null       # 3. cross-fitting on your own folds

@@ -93,6 +93,7 @@ def test_a_baseline_that_is_a_model_is_compared_within_each_way(questions):
     ("settings", "words"),
     [
         (["ways.a=reply"], "ways.a must name its column"),
+        (["ways.a.answers=samples", "ways.a.zzz=1"], "Beside answers, it takes(?!.*logits)"),
         (["ways.a.confidence=reply", "ways.a.answers=samples"], "ways.a must name its column"),
         (["ways.a.confidence=reply", "ways.a.weight=id"], "cannot set 'weight'"),
         ([*TWO, "ways.tokens.sequence=median"], "not one of"),

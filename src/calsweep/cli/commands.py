@@ -16,12 +16,7 @@ _DEMO_OVERRIDES = ["data.by=model", "data.id=image", "slices=noise"]
 
 
 def _run(options: argparse.Namespace) -> int:
-    if options.defaults:
-        from calsweep.config.defaults import described
-
-        print(described(), end="")
-        return 0
-    from calsweep.cli import terminal
+    from calsweep.cli import defaults, terminal
     from calsweep.config.defaults import as_yaml
     from calsweep.config.documents import read_given
     from calsweep.config.groups import OwnConfigs
@@ -33,6 +28,9 @@ def _run(options: argparse.Namespace) -> int:
     overrides: list[str] = []
     for word in options.words:
         (paths if _is_path(word, options.config_dir or []) else overrides).append(word)
+    if options.defaults:
+        print(defaults.text_for(paths, overrides, own, options.multirun), end="")
+        return 0
     if options.cfg:
         variants, _ = compose_for(paths, overrides, own, options.multirun)
         print("---\n".join(as_yaml(variant, paths, options.cfg) for variant in variants), end="")

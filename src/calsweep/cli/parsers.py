@@ -33,7 +33,7 @@ data.answers, data.logprob, data.token_logprobs, data.top_logprobs or data.uncer
 graded its answers, name that column in data.judge. Calibrators are fitted where a column `split` is
 val, and scored where it is test; without one they are cross-fitted.
 
-key=value changes a setting, and --defaults lists them all. Presets:
+key=value changes a setting, and --defaults lists those that matter to the command. Presets:
 sweep=quick, sweep=thorough, sweep=bins, sweep=temperatures, sweep=metrics, sweep=calibrators,
 sweep=gate, sweep=tail, sweep=drift, sweep=robustness, sweep=judges, sweep=repeats,
 sweep=severity, sweep=abstention, sweep=routing, sweep=verification, sweep=evidence,
@@ -90,7 +90,12 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     run.add_argument(
         "-m", "--multirun", action="store_true", help="a job for each value of key=a,b"
     )
-    run.add_argument("--defaults", action="store_true", help="show every setting and exit")
+    run.add_argument(
+        "--defaults",
+        action="store_true",
+        help="show the settings for this input, these studies and this launcher, and exit; alone, "
+        "the common ones, or all into a pipe or a file",
+    )
     demo = commands.add_parser(
         "demo",
         help="run the bundled example",

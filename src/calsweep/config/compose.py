@@ -21,10 +21,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from calsweep.config import keys, literal
 from calsweep.config.documents import options_in
-from calsweep.config.groups import PACKAGED, Composer, OwnConfigs, packaged_composer
+from calsweep.config.groups import PACKAGED, Composed, Composer, OwnConfigs, packaged_composer
 from calsweep.config.keys import ROLES
 from calsweep.config.points import points_of
-from calsweep.config.validate import validated
+from calsweep.config.validate import check_entries, validated
 from calsweep.config.ways import WAY, settings_by_way
 from calsweep.core.errors import InputError, listing, require
 from calsweep.core.settings import Config, Origins
@@ -57,13 +57,8 @@ def compose(
     role: str | None = None,
 ) -> list[Variant]:
     """Compose each point of the multirun, or just one. `role` names an argument of predictions."""
-    with _LOCK:
-        if not any(map(OmegaConf.has_resolver, ("now", "hydra", "python_version"))):
-            setup_globals()
-        composer = Composer(own) if any(own) else packaged_composer()
-        points = list(points_of(overrides, multirun, composer))
     variants = []
-    for (settings, typed, _, choices), swept in points:
+    for (settings, typed, _, choices), swept in _points(overrides, own, multirun):
         origins = Origins(typed=frozenset(typed))
         if role:
             origins = origins._replace(role_is_argument=f"data.{role}" not in typed)
@@ -78,6 +73,29 @@ def compose(
         for name, of_way in _by_way(config, settings, origins, carried).items():
             variants.append(Variant(of_way, swept | {WAY: name}, config, hydra))
     return variants
+
+
+def drafts(
+    overrides: Sequence[str], own: OwnConfigs, multirun: bool, carried: Carried, columns: Columns
+) -> list[Config]:
+    """Compose each point as `compose` does, but allow it to lack what a job would need."""
+    configs = []
+    for (settings, typed, _, choices), _ in _points(overrides, own, multirun):
+        settings = _with_plain_texts(settings, choices, columns)
+        config, _ = _resolve(settings, Origins(typed=frozenset(typed)), carried)
+        check_entries(config)
+        configs.append(config)
+    return configs
+
+
+def _points(
+    overrides: Sequence[str], own: OwnConfigs, multirun: bool
+) -> list[tuple[Composed, dict[str, Any]]]:
+    with _LOCK:
+        if not any(map(OmegaConf.has_resolver, ("now", "hydra", "python_version"))):
+            setup_globals()
+        composer = Composer(own) if any(own) else packaged_composer()
+        return list(points_of(overrides, multirun, composer))
 
 
 def _by_way(

@@ -8,6 +8,7 @@ from calsweep.config.keys import with_values
 from calsweep.core.errors import InputError, require
 from calsweep.core.settings import Config
 from calsweep.data.kinds.forecasts import DECIMALS, pairs_in
+from calsweep.stats.metrics.forecast import FORECAST_METRICS
 
 _OF_ALL = "quantile_error", "coverage_error", "interval_coverage", "interval_width"
 # By role: the default metrics. The first is the proper score that ranks models.
@@ -21,6 +22,29 @@ _METRICS = {
 def score_of(data: Mapping[str, object]) -> str | None:
     """Name the proper score that goes with the settings under `data`, or None for a classifier."""
     return next((_METRICS[role][0] for role in _METRICS if data.get(role)), None)
+
+
+def fits_the_input(config: Config, name: str) -> bool:
+    """Whether a metric or a calibrator is for this kind of forecast, or else for a classifier."""
+    for role in _METRICS:
+        if getattr(config.data, role):
+            return name in (*_METRICS[role], *_calibrators_of(role))
+    return name not in (*FORECAST_METRICS, "sigma")
+
+
+def defaults_of(role: str) -> dict[str, object]:
+    """Give the defaults that a forecast has in place of a classifier's. Other roles have none."""
+    if role not in _METRICS:
+        return {}
+    return {
+        "metrics": list(_METRICS[role]),
+        "calibrators": _calibrators_of(role),
+        "data.ignore_label": None,
+    }
+
+
+def _calibrators_of(role: str) -> list[str]:
+    return ["none", "sigma"] if role == "mean" else ["none"]
 
 
 def for_forecasts(config: Config) -> Config:
@@ -45,7 +69,7 @@ def for_forecasts(config: Config) -> Config:
     if "metrics" not in typed:
         changes["metrics"] = list(_METRICS[role])
     if "calibrators" not in typed and config.fits_any():
-        changes["calibrators"] = ["none", "sigma"] if role == "mean" else ["none"]
+        changes["calibrators"] = _calibrators_of(role)
     if "data.ignore_label" not in config.origins.changed:  # −100 may well have been observed
         changes["data.ignore_label"] = None
     if (epsilon := config.gate.epsilon) is not None:

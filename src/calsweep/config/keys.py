@@ -26,6 +26,15 @@ _HYDRAS_SECTIONS = "hydra", "hydra.sweeper", "hydra.run", "hydra.sweep"
 MAPPINGS = {"slice_bins": "age=4", "compare.reference": "sex=F", SBATCH_OPTIONS: "nice=5"}
 MAPPINGS |= {ROW_METRICS: "cost._target_=my.module.cost", GRID: "split.seed='0,1'"}
 MAPPINGS |= {WAYS: "stated.confidence=reply"}
+# The keys that most jobs start with.
+COMMON = (
+    *("data.logits", "data.probs", "data.confidence", "data.label", "data.correct"),
+    *("data.labels_path", "data.weight", "data.id", "data.by", "data.invalid"),
+    *("split.fit_path", "split.column", "split.fit", "split.eval", "calibrators", "binning.bins"),
+    *("metrics", "slices", "studies", "bootstrap.resamples", "bootstrap.level"),
+    *("compare.baseline", "gate.epsilon", "gate.rules", "device"),
+)
+_FEW_KEYS = 8
 
 
 def _extended(name: str, base: type, fields: Iterable[tuple[str, Any, Any]]) -> type:
@@ -95,14 +104,24 @@ def unknown(key: str, others: Collection[str] = ()) -> InputError:
         return InputError(f"calsweep has no use for {key!r}, only for {listing(HYDRA)}.")
     if key in others:
         return InputError(f"{key!r} is a group. In a file, choose it in the defaults list.")
-    by_last_word = [known for known in TYPES if known.split(".")[-1] == key.split(".")[-1]]
-    hint = f" Did you mean {' or '.join(map(repr, sorted(by_last_word)))}?" if by_last_word else ""
     section, _, name = key.rpartition(".")
+    namesakes = [known for known in TYPES if known.split(".")[-1] == name]
+    namesakes = [known for known in namesakes if known in COMMON] or namesakes
+    hint = f" Did you mean {' or '.join(map(repr, sorted(namesakes)))}?" if namesakes else ""
     siblings = [known.removeprefix(f"{section}.") for known in TYPES if known.startswith(section)]
     if not hint and section in SECTIONS:
         hint = suggestion(name, siblings).replace("'", f"'{section}.", 1)
+        hint = hint or f" {_keys_of_section(section)}"
     hint = hint or suggestion(key, [*TYPES, *SECTIONS, *others])
     return InputError(f"Unknown key {key!r}.{hint or ' `calsweep run --defaults` lists them.'}")
+
+
+def _keys_of_section(section: str) -> str:
+    """Name a section's keys in a sentence. Of a long one, say where to find those that matter."""
+    inner = [known for known in (*TYPES, *HYDRA) if known.startswith(f"{section}.")]
+    if len(inner) <= _FEW_KEYS:
+        return f"Set one of {listing(inner)}."
+    return "Add `--defaults` to `calsweep run` with your PATH and settings, for the keys that fit."
 
 
 def mapping_of(key: str) -> str | None:
@@ -142,8 +161,7 @@ def flatten(
         elif not is_section:
             raise unknown(f"{key}.{next(iter(value), '')}" if isinstance(value, dict) else key)
         elif value is not None:
-            inner = [known for known in (*TYPES, *HYDRA) if known.startswith(f"{key}.")]
-            raise InputError(f"{key!r} is a section, not a value. Set one of {listing(inner)}.")
+            raise InputError(f"{key!r} is a section, not a value. {_keys_of_section(key)}")
     return flat
 
 

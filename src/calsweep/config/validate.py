@@ -11,6 +11,7 @@ from typing import Any
 from calsweep.calibrate.calibrators import CALIBRATORS
 from calsweep.config import keys
 from calsweep.config.complete import completed
+from calsweep.config.forecasts import fits_the_input
 from calsweep.core import limits
 from calsweep.core.calendar import Length, in_iso_form
 from calsweep.core.errors import InputError, listing, require, suggestion
@@ -20,6 +21,7 @@ from calsweep.studies import STUDIES
 
 _LARGEST_SEED = 2**59
 _FEWEST_BUCKETS = 16
+_FEW_CHOICES = 5
 
 _CHOICES: dict[str, Collection[str]] = {
     "data.target": ("auto", "top", "positive"),
@@ -75,13 +77,7 @@ _SETS = (
 
 def validated(config: Config) -> Config:
     """Complete the config, drop repeated entries of its lists, and refuse what cannot be run."""
-    for key in (
-        keys.MAPPINGS.keys() & keys.TYPES
-    ):  # OmegaConf does not check the type of an interpolation
-        _require(isinstance(keys.value_of(config, key), dict), config, key, "be a mapping")
-    for key in keys.TYPES:
-        own = config.row_metrics.keys() if key == "metrics" else ()
-        _check_entries(key, (one for one in _entries(config, key) if str(one) not in own))
+    check_entries(config)
     config = completed(config)
     for key in _SETS:
         distinct = {str(entry): entry for entry in keys.value_of(config, key)}
@@ -98,6 +94,16 @@ def validated(config: Config) -> Config:
     return config
 
 
+def check_entries(config: Config) -> None:
+    """Refuse a value that is wrong whatever the other settings are."""
+    # OmegaConf does not check the type of an interpolation.
+    for key in keys.MAPPINGS.keys() & keys.TYPES:
+        _require(isinstance(keys.value_of(config, key), dict), config, key, "be a mapping")
+    for key in keys.TYPES:
+        own = config.row_metrics.keys() if key == "metrics" else ()
+        _check_values(config, key, (one for one in _entries(config, key) if str(one) not in own))
+
+
 def _entries(config: Config, key: str) -> list[Any]:
     value = keys.value_of(config, key)
     has_its_own_checks = key in ("gate.rules", "slice_bins", keys.ROW_METRICS, keys.WAYS)
@@ -110,18 +116,28 @@ def _entries(config: Config, key: str) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _check_entries(key: str, entries: Iterable[Any]) -> None:
+def _check_values(config: Config, key: str, entries: Iterable[Any]) -> None:
     for entry in entries:
         if isinstance(entry, list | dict) or entry is None:
             raise InputError(f"{key}: expected a single value, not {entry!r}.")
         if entry == "" and key not in ("data.classes", "data.ignore_label"):
             raise InputError(f"{key} is empty. Give it a value, or write null for none.")
         if key in _CHOICES and entry not in _CHOICES[key]:
-            hint = suggestion(entry, _CHOICES[key])
-            raise InputError(f"{key}: {entry!r} is not one of {listing(_CHOICES[key])}.{hint}")
+            raise _no_such_choice(config, key, entry)
         if key in _RANGES and not _RANGES[key][0] <= entry <= _RANGES[key][1]:
             low, high = _RANGES[key]
             raise InputError(f"{key}: {entry} is outside the limits, {low:,} to {high:,}.")
+
+
+def _no_such_choice(config: Config, key: str, entry: str) -> InputError:
+    """Make the error for a mistyped choice, with the nearest one or those that fit the input."""
+    choices = list(_CHOICES[key])
+    if key in ("metrics", "calibrators", "compare.calibrator"):
+        choices = [name for name in choices if fits_the_input(config, name)]
+    hint = suggestion(entry, choices)
+    if hint and len(choices) > _FEW_CHOICES:
+        return InputError(f"{key}: {entry!r} is unknown.{hint}")
+    return InputError(f"{key}: {entry!r} is not one of {listing(choices)}.{hint}")
 
 
 def _require(holds: object, config: Config, key: str, demand: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from calsweep.config.complete import require_units
 from calsweep.config.keys import with_values
+from calsweep.config.relevant import idle_keys
 from calsweep.core import machine
 from calsweep.core.lazy import torch
 from calsweep.core.monitor import Monitor
@@ -53,8 +54,8 @@ def make_plan(inputs: Inputs, config: Config, monitor: Monitor) -> Plan:
     if not inputs.more_may_follow:
         require_units(config)
 
-    if unused := _unused_time_settings(config):
-        monitor.warn(f"{unused[0]} has no effect without studies=monitor.")
+    for key, studies in idle_keys(config).items():
+        monitor.warn(f"{key} has no effect without studies={' or '.join(studies)}.")
     kind = datasets.kind_of(source, config)
     fit_kind = None
     if inputs.fit_source and kind.can_be_calibrated:
@@ -141,11 +142,6 @@ def plan_reading(
         memory_gb=config.memory_gb,
         budget_bytes=ranks.least(machine.budget_bytes(config.memory_gb), "the memory budget"),
     )
-
-
-def _unused_time_settings(config: Config) -> list[str]:
-    changed = () if config.needs.schedule else config.origins.changed
-    return [key for key in ("monitor.settle", "monitor.since", "data.time") if key in changed]
 
 
 def keep_of(config: Config) -> Keep:

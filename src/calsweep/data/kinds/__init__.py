@@ -1,22 +1,21 @@
 """The kinds of input. Each is one class, and one entry of this table."""
 
 import dataclasses
-import re
 
-from calsweep.core.errors import InputError, listing
+from calsweep.core.errors import InputError
 from calsweep.core.needs import CONFIDENCE, ORDER, OUTCOME
 from calsweep.core.settings import Config, Data
 from calsweep.data.kinds import class_columns
 from calsweep.data.kinds.confidence import BareAnswers, Confidence, Outcomes, Runs
 from calsweep.data.kinds.forecasts import Normal, Quantiles, Samples
 from calsweep.data.kinds.kind import InputKind
-from calsweep.data.kinds.labels import OF_NUMBERS
 from calsweep.data.kinds.logits import BinaryLogit, Logits
 from calsweep.data.kinds.logprobs import Logprob, Options, TopLogprobs
 from calsweep.data.kinds.probabilities import BinaryProbability, Probabilities
 from calsweep.data.kinds.reduced import ScoredLogits, Sketches
 from calsweep.data.kinds.replies import Answers, Prose, TokenLogprobs
 from calsweep.data.kinds.uncertainty import Uncertainty
+from calsweep.data.kinds.unrecognised import no_predictions
 from calsweep.io.read import types
 from calsweep.io.read.source import SKETCH_COLUMN, Source
 from calsweep.kernels.interface import SKETCH_WIDTH
@@ -100,18 +99,7 @@ def choose_columns(source: Source, config: Config) -> tuple[str, list[str]] | No
         return None
     if SKETCH_COLUMN in source.names:
         raise _lost_metadata(source)
-    matches = (re.fullmatch(r"(.*\D)\d+", name) for name in source.names)
-    numbered = [f"{match[1]}*" for match in matches if match]
-    example = ""
-    if len(numbered) > 1:
-        example = f", as in 'data.logits={numbered[0]}' for logits"
-        example += f" or 'data.probs={numbered[0]}' for probabilities"
-    raise InputError(
-        f"{source.name}: there is no column 'logits', 'probs' or 'confidence'. The columns are "
-        f"{listing(source.names)}. Name the predictions with data.logits, data.probs or "
-        f"data.confidence{example}. For a language model, there are also data.logprob, "
-        "data.top_logprobs, data.token_logprobs, data.answers and data.uncertainty. " + OF_NUMBERS
-    )
+    raise no_predictions(source)
 
 
 def _lost_metadata(source: Source) -> InputError:
