@@ -233,7 +233,7 @@ def table(
     rows: str | Sequence[str] | None = None,
     columns: str | Sequence[str] | None = None,
     *,
-    metric: str | Sequence[str] = "ece",
+    metric: str | Sequence[str] | None = None,
     over: str | Sequence[str] | None = None,
     digits: int = 3,
     **where: Any,
@@ -246,7 +246,8 @@ def table(
         results: Results, or their folder.
         rows: The columns of the results whose values become rows, such as "step".
         columns: Those whose values become columns, such as "shift" or "calibrator".
-        metric: One metric, or several for a column each.
+        metric: One metric, or several for a column each. By default `ece`. For forecasts it is
+            `coverage_error`, or `quantile_error` if they have no central interval.
         over: The columns to average over, such as "seed". A cell then has the mean and the sample
             standard deviation. Without this, it has one value and its interval.
         digits: How many decimals to print.
@@ -255,10 +256,10 @@ def table(
     Raises:
         InputError: If a cell would mix values that differ in anything but `over`.
     """
-    from calsweep.report.table import tabulate
+    from calsweep.report.table import default_metric, tabulate
 
     loaded = _loaded(results)
-    chosen = where | {"metric": metric}
+    chosen = where | {"metric": default_metric(loaded.metrics) if metric is None else metric}
     return tabulate(loaded.metrics, loaded.jobs, rows, columns, over, digits, chosen)
 
 

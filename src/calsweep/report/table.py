@@ -13,6 +13,16 @@ from calsweep.report.view import IS_WHOLE, as_list, chosen, require_columns
 from calsweep.report.words import figure
 
 _SETTINGS = "scheme", "bins", "param"  # which change what a metric means
+_CALIBRATION_ERRORS = "ece", "coverage_error", "quantile_error"
+
+
+def default_metric(metrics: pl.DataFrame) -> str:
+    """Choose the calibration error that these results have: a classifier's, or a forecast's."""
+    present = metrics["metric"].unique(maintain_order=True).to_list()
+    for name in _CALIBRATION_ERRORS:
+        if name in present:
+            return name
+    raise InputError(f"These results have no ece. Set metric to one of {listing(present)}.")
 
 
 def tabulate(
