@@ -444,3 +444,18 @@ def test_bad_predictions_are_dropped_wherever_batches_end():
     uses = ColumnUses(USES.uses, scale=None, drops=True)
     file = parsed("confidence\n0.5\n" + "sure\n" * 500, uses=uses)
     assert column_of(file, "confidence") == [0.5] + [None] * 500
+
+
+@pytest.mark.parametrize(
+    ("means", "row"),
+    [
+        (["(118.89)", "3.5"], 0),
+        (["3.5", "(118.89)", "(8)"], 1),
+        (["(118.89)", "(8.1)"], 0),
+        (['"(1,118.89)"', "3.5"], 0),
+    ],
+)
+def test_a_number_in_parentheses_is_blamed_and_is_no_list(means, row, run):
+    Path("a.csv").write_text("mu,sd,label\n" + "".join(f"{mean},1,2\n" for mean in means))
+    with pytest.raises(InputError, match=rf"row {row} .*in parentheses.*minus signs"):
+        run("a.csv", "data.mean=mu", "data.std=sd")

@@ -36,6 +36,8 @@ _AS_PRINTED = (
 _EXPONENT = r"([eE][+-]?\d+)?"
 _WITH_COMMA = rf"^[+-]?(\d*|[1-9]\d{{0,2}}([. ']\d{{3}})+)(,\d+)?{_EXPONENT}$"
 _WITH_POINT = rf"^[+-]?(\d*|[1-9]\d{{0,2}}([, ']\d{{3}})+)(\.\d*)?{_EXPONENT}$"
+# One number in parentheses is no list: spreadsheets write a negative one so.
+_IN_PARENTHESES = r"^\(\s*(\d*\.?\d+|[1-9]\d{0,2}(,\d{3})+\.\d+)\s*\)$"
 _NESTED = r"^\[\s*(?:[\w.]+\()?\["
 _WRAPPED = r"^(?:\w+\.)*(?:tensor|array)\((\[[^\]]*\]+|[^,()]*)(?:,.*)?\)$"
 
@@ -106,7 +108,8 @@ class Spelling(NamedTuple):
             cells = cells.str.replace_all(r"\s+", " ").str.replace(_WRAPPED, "${1}")
         scale = self.uses.scale if is_prediction else None
         # The majority decides between lists and numbers. On a tie, the first cell does.
-        are_lists = cells.drop_nulls().str.contains(r"^[\[({]")
+        filled = cells.drop_nulls()
+        are_lists = filled.str.contains(r"^[\[({]") & ~filled.str.contains(_IN_PARENTHESES)
         if is_prediction and 2 * are_lists.sum() + are_lists[0] > len(are_lists):
             is_nested = self.uses.has_members_in(column) and cells.str.contains(_NESTED).any()
             numbers = _lists_of_lists(cells) if is_nested else _lists(cells)
@@ -125,6 +128,11 @@ class Spelling(NamedTuple):
         shown = repr(word if len(word) < 60 else f"{word[:57]}...")
         if "..." in word and word.startswith("["):
             return f"the list {shown} was shortened when it was printed. Save it with tolist()."
+        if re.match(_IN_PARENTHESES, word):
+            return (
+                f"{shown} is in parentheses, as a spreadsheet may write a negative number. Save "
+                "the file with plain numbers and minus signs."
+            )
         if column == self.uses.confidence and " " in word and self.uses.is_prose([word]):
             return (
                 f"{shown} is text, and most of the first rows are numbers. Write all rows alike, "
