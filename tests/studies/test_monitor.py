@@ -434,3 +434,12 @@ def test_refusals(setting, message, monkeypatch):
     monkeypatch.setattr(limits, "PERIODS", 10)
     with pytest.raises(InputError, match=message):
         monitored(daily(2), setting)
+
+
+def test_a_null_time_gets_advice_about_times():
+    frame = daily(2)
+    frame[3, "time"] = None
+    with pytest.raises(InputError, match=r"row 3 .*in no period.*data.invalid=drop") as caught:
+        monitored(frame)
+    assert "unanswered" not in str(caught.value)
+    assert row(monitored(frame, "data.invalid=drop"))["n"] == len(frame) - 1

@@ -5,9 +5,9 @@ import re
 import traceback
 from collections.abc import Iterable
 
+OR_DROP = "Or leave such rows out with data.invalid=drop, and a gate will take them at their worst."
 FIX_OR_DROP = (
-    "Fix the row. If the model gave no answer, mark it as true in a column `unanswered`. Or leave "
-    "such rows out with data.invalid=drop, and a gate will take them at their worst."
+    "Fix the row. If the model gave no answer, mark it as true in a column `unanswered`. " + OR_DROP
 )
 
 _LOGIN = re.compile(r"(://|\b(?:s3|gs|gcs):/*)[^\s/:@]*:\S*@")

@@ -7,6 +7,7 @@ import numpy as np
 
 from calsweep.core.arrays import Codes, Floats, Indices, Mask, Units
 from calsweep.core.calendar import Ordinals
+from calsweep.core.errors import OR_DROP
 from calsweep.core.lazy import cached
 from calsweep.data.keys import BatchKeys, Role, judged, roles, units
 from calsweep.data.keys.kept import Batches
@@ -26,6 +27,11 @@ class Told(NamedTuple):
 
     role: Role
     has_zero: bool
+
+
+_NO_TIME = (
+    "the time is null or NaN, so the row is in no period. Give it the time of its prediction."
+)
 
 
 class KeyReader(SettledKeys):
@@ -124,10 +130,15 @@ class KeyReader(SettledKeys):
         blank = self._blank(columns, abstained, unanswered) if self.reads_outcomes else None
         unscored = _either(lacks_label, blank)
         period, is_shown = self._periods(columns, rows, sole, to_evaluate, unscored)
-        for name in filter(columns.__contains__, self._required.values()):
+        for key, name in self._required.items():
+            if name not in columns:
+                continue
             if unanswered is not None:  # after an error, a log may not know even its turn
                 rows.set_aside(missing(columns[name]) & unanswered)
-            rows.reject(missing(columns[name]), name, "the value is null or NaN.")
+            if key == "time":
+                rows.reject(missing(columns[name]), name, _NO_TIME, way_out=OR_DROP)
+            else:
+                rows.reject(missing(columns[name]), name, "the value is null or NaN.")
         labels, observed = self._labels(columns, rows, unscored, blank)
         if is_outside is not None:  # they need no outcome, but a weight and an id
             rows.kept |= is_outside

@@ -9,7 +9,7 @@ import pyarrow as pa
 from calsweep.core import limits
 from calsweep.core.arrays import Floats, Mask
 from calsweep.core.calendar import Length, Ordinals, Schedule, Times, in_iso_form
-from calsweep.core.errors import InputError
+from calsweep.core.errors import OR_DROP, InputError
 from calsweep.core.settings import Data
 from calsweep.data.keys.counts import Grouped
 from calsweep.data.keys.slices import Ranges
@@ -75,7 +75,7 @@ class TimeColumn:
             )
 
         if not self.is_typed:
-            rows.reject(np.isnat(times) & ~missing(column), self.name, complaint)
+            rows.reject(np.isnat(times) & ~missing(column), self.name, complaint, way_out=OR_DROP)
         return times
 
     def of_setting(self, text: object) -> np.datetime64:

@@ -50,7 +50,12 @@ class RowFilter:
         self.ignore(rows)
 
     def reject(
-        self, rows: Mask, column: str, complaint: str | Callable[[int], str], may_drop: bool = True
+        self,
+        rows: Mask,
+        column: str,
+        complaint: str | Callable[[int], str],
+        may_drop: bool = True,
+        way_out: str = FIX_OR_DROP,
     ) -> None:
         """Count rows as invalid. A `complaint` that is a function takes the first one's index."""
         bad = rows & self.kept
@@ -59,7 +64,7 @@ class RowFilter:
         if not (self._drops and may_drop):
             first = int(bad.argmax())
             fault = complaint if isinstance(complaint, str) else complaint(first)
-            message = f"{fault} {FIX_OR_DROP}" if may_drop else fault
+            message = f"{fault} {way_out}" if may_drop else fault
             self._faults[first] = self.source.bad_row(column, self._rows[first], message)
         self.rejected |= bad
         self.ignore(bad)
