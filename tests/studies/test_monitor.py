@@ -443,3 +443,12 @@ def test_a_null_time_gets_advice_about_times():
         monitored(frame)
     assert "unanswered" not in str(caught.value)
     assert row(monitored(frame, "data.invalid=drop"))["n"] == len(frame) - 1
+
+
+def test_after_an_alarm_no_number_of_rows_is_said_to_settle_a_check():
+    steady, changed = (
+        monitored(daily(30, gap=gap), GATE).gates.filter(metric="ece").row(0, named=True)
+        for gap in (0.04, jump(24))
+    )
+    assert steady["verdict"] == changed["verdict"] == "inconclusive"
+    assert (steady["rows_needed"] > steady["n"], changed["rows_needed"]) == (True, None)

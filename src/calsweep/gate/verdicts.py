@@ -6,6 +6,7 @@
 import collections
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -97,8 +98,24 @@ class Verdicts:
         if self._is_first_round:
             for where, rule in [*self._unjudged_rules(), *self._unjudged_slices()]:
                 self.rows.append(self._outright_row(Ruling(where, rule, "inconclusive")))
+        self._withdraw_rows_needed()
         checks.pending, checks.outright = [], []
         self._least, self._is_first_round = {}, False
+
+    def _withdraw_rows_needed(self) -> None:
+        """Give no `rows_needed` for a model whose log has raised an alarm.
+
+        The estimate takes later periods to be like those so far. After a change they are not, and
+        the spread between periods, which sets the interval's width, is the change itself.
+        """
+        if not self._plan.periods:
+            return
+        fitted = operator.itemgetter("model", "calibrator", "fixed_t")
+        alarms = (row for row in self.rows if row["metric"] in self._checks.alarms)
+        changed = {fitted(row) for row in alarms if row["verdict"] == "fail"}
+        for row in self.rows:
+            if fitted(row) in changed:
+                row["rows_needed"] = None
 
     def make_advisory(self) -> set[int]:
         """Make the verdicts on single models non-binding. Returns the models that did not pass."""
