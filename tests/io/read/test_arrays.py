@@ -75,6 +75,14 @@ def test_bfloat16_keeps_its_values(write, run):
     assert_same(run("a.safetensors", FEW), expected)
 
 
+def test_numbers_beside_the_tensors_are_no_columns(run):
+    torch.save(TENSORS, "plain.pt")
+    torch.save({**TENSORS, "step": 500, "loss": 0.3}, "a.pt")
+    assert_same(run("a.pt", FEW), run("plain.pt", FEW))
+    with pytest.raises(InputError, match=r"'step' has the shape \(\)"):
+        run("a.pt", "slices=step")
+
+
 class Touches:
     def __reduce__(self):
         return Path.touch, (Path("ran"),)

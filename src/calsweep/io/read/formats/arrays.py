@@ -77,6 +77,8 @@ def _tensors_in(content: object, name: str) -> Iterator[tuple[str, Tensor]]:
             yield from _tensors_in(member, f"{name}.{key}" if name else str(key))
     elif isinstance(content, torch.Tensor):
         yield name, content
+    elif name and isinstance(content, int | float):  # such as the step: no column, as if a tensor
+        yield name, torch.tensor(float(content))
     else:
         what = f"{name!r} in it is" if name else "it holds"
         way_out = "Join batches with torch.cat. " if isinstance(content, list) else ""
