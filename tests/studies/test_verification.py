@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 import pytest
@@ -111,6 +113,24 @@ def test_the_size_of_an_audit(words, rows, preds, command):
 )
 def test_an_audit_refuses(words, preds, command):
     assert command("audit", preds, "-o", "sample.parquet", *words)[0] == 2
+
+
+def test_an_audit_as_csv_has_the_same_rows_and_is_not_written_over(preds, command, run):
+    for name in "sample.parquet", "sample.csv":
+        assert command("audit", preds, "-o", name)[0] == 0
+    as_csv, as_parquet = pl.read_csv("sample.csv"), pl.read_parquet("sample.parquet")
+    assert as_csv.drop("logits").rows() == as_parquet.drop("logits").rows()
+    assert value(run("sample.csv"), "nll") == pytest.approx(value(run("sample.parquet"), "nll"))
+    status, _, err = command("audit", preds, "-o", "sample.csv")
+    assert (status, "may have labels" in err) == (2, True)
+    assert command("audit", preds, "-o", "sample.csv", "--force")[0] == 0
+
+
+def test_an_audit_refuses_what_its_format_cannot_hold(command):
+    pl.DataFrame({"confidence": [0.5], "image": [b"\xff"]}).write_parquet("a.parquet")
+    assert "column 'image'" in command("audit", "a.parquet", "-o", "sample.csv")[2]
+    assert ".parquet or .csv" in command("audit", "a.parquet", "-o", "sample.xlsx")[2]
+    assert not list(Path().glob("sample*"))
 
 
 def test_a_slice_that_nobody_checked_does_not_pass():

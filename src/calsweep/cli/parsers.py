@@ -160,8 +160,9 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     for command in apply, audit:
         command.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     for command in apply, audit, importer:
+        formats = "Parquet or CSV" if command is audit else "Parquet"
         command.add_argument(
-            "-o", "--out", metavar="FILE", required=True, help="the Parquet file to write"
+            "-o", "--out", metavar="FILE", required=True, help=f"the {formats} file to write"
         )
 
     board = commands.add_parser(

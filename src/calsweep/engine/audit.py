@@ -14,14 +14,16 @@ from calsweep.core.lazy import cpu
 from calsweep.core.seeds import Purpose, seed_for
 from calsweep.core.settings import SOURCE_ROW
 from calsweep.data.keys import units
+from calsweep.io import storage
 from calsweep.io.read import paths
 from calsweep.io.read.carried import carried_settings
 from calsweep.io.read.columns import missing
 from calsweep.io.read.files import FileSource
 from calsweep.io.read.written import sketch_metadata
+from calsweep.io.storage.csv_file import is_csv, write_csv
 from calsweep.io.storage.location import Location
 from calsweep.io.storage.stored_settings import settings_metadata
-from calsweep.io.storage.table_file import GROUP_BYTES, Output, write_tables
+from calsweep.io.storage.table_file import GROUP_BYTES, OTHER_FORMATS, Output, write_tables
 
 DEFAULT_SHARE, DEFAULT_MOST = 0.1, 2000
 
@@ -52,7 +54,7 @@ def audit(
         )
     found = paths.find_one("PATH", path, paths.Match(path, {}))
     source = FileSource(found, config, all_columns=True)
-    target = out.parquet_file(source.files)
+    target = _target(out, source)
     of_row = _units(source, config.data.id) if config.data.id else np.arange(source.rows)
     lots = cpu.hash_pairs(np.full(source.rows, seed_for(Purpose.AUDIT, seed)), of_row)
     distinct = np.unique(lots)
@@ -61,11 +63,38 @@ def audit(
         size = max(1, size if share else min(size, DEFAULT_MOST))
     size = min(size, len(distinct))
     is_drawn, propensity = lots <= distinct[size - 1], size / len(distinct)
-    metadata = settings_metadata(carried_settings([path], ())) | sketch_metadata(source.reduction)
+    settings, warnings = carried_settings([path], ()), list(source.warnings)
     drawn = _drawn(source, is_drawn, propensity)
-    tables = (table.replace_schema_metadata(metadata or None) for table in drawn)
-    write_tables(target, out.command, tables)
-    return Audit(target, int(is_drawn.sum()), source.rows, propensity, source.warnings)
+    if is_csv(target):
+        write_csv(target, drawn)
+        if settings:
+            warnings.append(
+                f"CSV cannot carry the source's settings. To run {target} itself, set "
+                f"{listing(f'{key}={value}' for key, value in settings.items())}."
+            )
+    else:
+        metadata = settings_metadata(settings) | sketch_metadata(source.reduction)
+        tables = (table.replace_schema_metadata(metadata or None) for table in drawn)
+        write_tables(target, out.command, tables)
+    return Audit(target, int(is_drawn.sum()), source.rows, propensity, warnings)
+
+
+def _target(out: Output, source: FileSource) -> Location:
+    """Locate the sample's file, and refuse a name whose format cannot be written."""
+    target = storage.locate(out.typed)
+    if not is_csv(target):
+        if target.path.lower().endswith(OTHER_FORMATS):
+            raise InputError(f"{target}: a sample is Parquet or CSV. Name it .parquet or .csv.")
+        return out.file(source.files)
+    if source.reduction:
+        raise InputError(f"{target}: CSV cannot hold what a Writer reduced. Name it .parquet.")
+    info = target.info()
+    if info and info.size and not (info.is_folder or out.force):  # CSV has no place for a seal
+        raise InputError(
+            f"{target} exists, and may have labels by now. Name a new file with -o, or replace it "
+            "with --force."
+        )
+    return out.file(source.files)
 
 
 def _units(source: FileSource, names: Sequence[str]) -> Units:

@@ -7,6 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import calsweep
+from calsweep.io.read.formats import PACKED, READ, REFUSED
+from calsweep.io.storage.table_file import OTHER_FORMATS
 
 COMMANDS = {
     "apply": ["apply", "out", "preds.parquet"],
@@ -42,3 +44,7 @@ def test_a_pipe_is_not_replaced_and_a_link_is_followed(name, preds, command):
     Path("empty").touch(), Path("link").symlink_to("empty")
     assert command(*COMMANDS[name], "-o", "link")[0] == 0
     assert (Path("link").is_symlink(), Path("empty").stat().st_size > 0) == (True, True)
+
+
+def test_parquet_is_written_under_no_name_that_is_read_as_something_else():
+    assert {*READ, *REFUSED, *PACKED} <= set(OTHER_FORMATS)

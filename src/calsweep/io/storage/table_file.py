@@ -22,7 +22,13 @@ _TAIL_BYTES = 16 << 20
 _TEXT_ENDINGS = b" -->\n", b'"\n}\n'
 GROUP_BYTES = 32 << 20
 TEMPORARY_PREFIX = ".writing-"
-OTHER_FORMATS = ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".arrow", ".feather", ".npz", ".gz"
+# A Parquet file under one of these names could not be read back.
+OTHER_FORMATS = (
+    *(".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".arrow", ".arrows"),
+    *(".feather", ".ipc", ".xlsx", ".xlsm", ".xls", ".xlsb", ".ods", ".npz", ".npy", ".pt", ".pth"),
+    *(".safetensors", ".pkl", ".pickle", ".joblib", ".rda", ".rdata", ".rds", ".eval"),
+    *(".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"),
+)
 
 
 class SealingStream(io.RawIOBase):
