@@ -417,3 +417,8 @@ def test_biased_labels_are_shown_in_the_terminal(command):
 def test_the_report_finds_no_fault_in_slices_by_the_verdict():
     page = render(judged(graded(20_000, 0.3, gap=0), "slices=judge"))
     assert "No miscalibration is shown" in page
+
+
+def test_verdicts_with_no_column_of_true_labels_are_pointed_to_an_audit():
+    with pytest.raises(InputError, match=r"no column 'correct' of true labels.*calsweep audit"):
+        evaluate("data.judge=verdict", confidence=[0.6, 0.9], verdict=[True, False])

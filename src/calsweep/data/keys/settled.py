@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from calsweep.core import limits, machine
 from calsweep.core.arrays import Codes, Floats, Mask, Units
-from calsweep.core.errors import InputError
+from calsweep.core.errors import InputError, listing
 from calsweep.core.lazy import cpu, torch
 from calsweep.core.needs import TRUE_CLASS
 from calsweep.core.settings import Config
@@ -124,6 +124,8 @@ class SettledKeys:
     def _check_columns(self) -> list[tuple[str, str]]:
         """Check the columns to read, and list each after the setting that names it."""
         source, data, kind = self.source, self._data, self.kind
+        if self.judge in source.names and not source.listing and self.reads_outcomes:
+            _require_true_labels(source, kind.label_columns)
         outcomes = [*kind.label_columns.items()]
         outcomes += (("data.confidence", name) for name in kind.answer_columns if self.abstained)
         reads_own = kind.when_unanswered or self._needs.takes_bare_answers
@@ -319,6 +321,17 @@ def required_columns(source: Source, config: Config) -> dict[str, str]:
         if column := source.optional(config, key):
             columns[key] = column
     return columns
+
+
+def _require_true_labels(source: Source, label_columns: dict[str, str]) -> None:
+    """Refuse a judged source with no column of true labels, and say how to get some."""
+    for key, column in label_columns.items():
+        if key in ("data.correct", "data.label") and column not in source.names:
+            raise InputError(
+                f"{source.name}: there is no column {column!r} of true labels, so nothing can "
+                "correct the judge. `calsweep audit` draws rows to label, for data.labels_path. "
+                f"Or if one of {listing(source.names)} has them, name it with {key}."
+            )
 
 
 def _check_models(what: str, count: int) -> None:
