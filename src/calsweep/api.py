@@ -246,8 +246,8 @@ def table(
         results: Results, or their folder.
         rows: The columns of the results whose values become rows, such as "step".
         columns: Those whose values become columns, such as "shift" or "calibrator".
-        metric: One metric, or several for a column each. By default `ece`. For forecasts it is
-            `coverage_error`, or `quantile_error` if they have no central interval.
+        metric: One metric, or several for a column each. By default `ece`, or for forecasts
+            `quantile_error`.
         over: The columns to average over, such as "seed". A cell then has the mean and the sample
             standard deviation. Without this, it has one value and its interval.
         digits: How many decimals to print.

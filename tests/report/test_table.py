@@ -80,13 +80,10 @@ def test_refused(results, options, message):
         calsweep.table(results, rows="step", **options)
 
 
-@pytest.mark.parametrize(
-    ("levels", "metric"), [("[0.1,0.9]", "coverage_error"), ("[0.8,0.9]", "quantile_error")]
-)
-def test_forecasts_get_a_calibration_error_of_their_own(levels, metric):
+def test_forecasts_get_a_calibration_error_of_their_own():
     columns = {"q1": np.zeros(40), "q2": np.ones(40), "label": np.linspace(-1, 2, 40)}
-    results = evaluate("data.quantiles=q*", f"data.levels={levels}", **columns)
-    assert calsweep.table(results).columns == [metric]
+    results = evaluate("data.quantiles=q*", "data.levels=[0.1,0.9]", **columns)
+    assert calsweep.table(results).columns == ["quantile_error"]
 
 
 def test_with_no_calibration_error_a_metric_must_be_named():

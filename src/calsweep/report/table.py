@@ -13,7 +13,7 @@ from calsweep.report.view import IS_WHOLE, as_list, chosen, require_columns
 from calsweep.report.words import figure
 
 _SETTINGS = "scheme", "bins", "param"  # which change what a metric means
-_CALIBRATION_ERRORS = "ece", "coverage_error", "quantile_error"
+_CALIBRATION_ERRORS = "ece", "quantile_error"
 
 
 def default_metric(metrics: pl.DataFrame) -> str:
