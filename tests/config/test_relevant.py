@@ -4,7 +4,6 @@ import re
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
 
@@ -106,9 +105,10 @@ def test_an_error_names_the_few_that_fit(overrides, named, unnamed):
         (["x"], []),
     ],
 )
-def test_unrecognised_columns_get_the_settings_that_their_names_suggest(columns, advised, write):
+def test_unrecognised_columns_get_the_settings_that_their_names_suggest(columns, advised):
+    Path("a.csv").write_text(f"{','.join(columns)}\n{','.join('1' * len(columns))}\n")
     with pytest.raises(InputError, match="no column 'logits'") as caught:
-        calsweep.run(write(**dict.fromkeys(columns, np.ones(2))), "out")
+        calsweep.run("a.csv", "out")
     assert re.findall(r"data\.\w+=[\w.*]*[\w*]", str(caught.value)) == advised
 
 

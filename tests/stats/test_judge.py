@@ -421,4 +421,14 @@ def test_the_report_finds_no_fault_in_slices_by_the_verdict():
 
 def test_verdicts_with_no_column_of_true_labels_are_pointed_to_an_audit():
     with pytest.raises(InputError, match=r"no column 'correct' of true labels.*calsweep audit"):
-        evaluate("data.judge=verdict", confidence=[0.6, 0.9], verdict=[True, False])
+        judged(graded(50).drop("correct"))
+
+
+def test_a_sample_of_a_text_file_may_keep_columns_that_are_not_in_use(command, run):
+    frame = graded(600).drop("correct")
+    frame.write_csv("graded.csv")
+    frame.write_parquet("graded.parquet")
+    assert command("audit", "graded.csv", "-o", "sample.csv", "--size", "200")[0] == 0
+    pl.read_csv("sample.csv").with_columns(correct="truth").write_csv("done.csv")
+    settings = *JUDGED, "data.labels_path=done.csv"
+    assert_same(run("graded.csv", *settings), run("graded.parquet", *settings))

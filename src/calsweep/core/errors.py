@@ -44,6 +44,10 @@ class InvalidRowError(Exception):
         self.row = row  # its number in the source
 
 
+class UnparsedColumnError(LookupError):
+    """A file has this column, but no setting uses it, so its type was never worked out."""
+
+
 class OutOfMemoryError(MemoryError):
     """Memory ran out. The message names the limit that was met, and the ways out."""
 

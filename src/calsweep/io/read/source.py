@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from calsweep.core.errors import InputError, in_row, listing, suggestion
+from calsweep.core.errors import InputError, UnparsedColumnError, in_row, listing, suggestion
 from calsweep.core.fold import Part
 from calsweep.core.lazy import Tensor, torch
 from calsweep.core.ranks import ALONE, Ranks
@@ -131,10 +131,10 @@ class Source(ABC):
         return self
 
     def type_if_any(self, column: str | None) -> pa.DataType | None:
-        """Give an unused column's type, or None if it is missing or the shards disagree on it."""
+        """Give an unused column's type. None if it is missing, unparsed or of several types."""
         try:
             return self.type_of(column) if column in self.names else None
-        except InputError:
+        except (InputError, UnparsedColumnError):
             return None
 
     def frequency_of(self, column: str) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calsweep.core.errors import InputError
+from calsweep.core.errors import InputError, UnparsedColumnError
 from calsweep.io.read import types
 from calsweep.io.read.formats.format import BATCH_BYTES, Format, reading
 from calsweep.io.read.formats.text import Text
@@ -39,6 +39,8 @@ class ParsedFile:
         return vars(self) | {"_kept": [], "held": 0, "_stamp": None}
 
     def stored_type(self, column: str) -> pa.DataType:
+        if column not in self._columns:
+            raise UnparsedColumnError(column)
         return self._casts.get(column, self._columns[column].type)
 
     def typed_columns(self) -> pa.Schema:
