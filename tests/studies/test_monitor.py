@@ -434,3 +434,21 @@ def test_refusals(setting, message, monkeypatch):
     monkeypatch.setattr(limits, "PERIODS", 10)
     with pytest.raises(InputError, match=message):
         monitored(daily(2), setting)
+
+
+def test_a_null_time_gets_advice_about_times():
+    frame = daily(2)
+    frame[3, "time"] = None
+    with pytest.raises(InputError, match=r"row 3 .*in no period.*data.invalid=drop") as caught:
+        monitored(frame)
+    assert "unanswered" not in str(caught.value)
+    assert row(monitored(frame, "data.invalid=drop"))["n"] == len(frame) - 1
+
+
+def test_after_an_alarm_no_number_of_rows_is_said_to_settle_a_check():
+    steady, changed = (
+        monitored(daily(30, gap=gap), GATE).gates.filter(metric="ece").row(0, named=True)
+        for gap in (0.04, jump(24))
+    )
+    assert steady["verdict"] == changed["verdict"] == "inconclusive"
+    assert (steady["rows_needed"] > steady["n"], changed["rows_needed"]) == (True, None)

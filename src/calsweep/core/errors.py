@@ -5,9 +5,9 @@ import re
 import traceback
 from collections.abc import Iterable
 
+OR_DROP = "Or leave such rows out with data.invalid=drop, and a gate will take them at their worst."
 FIX_OR_DROP = (
-    "Fix the row. If the model gave no answer, mark it as true in a column `unanswered`. Or leave "
-    "such rows out with data.invalid=drop, and a gate will take them at their worst."
+    "Fix the row. If the model gave no answer, mark it as true in a column `unanswered`. " + OR_DROP
 )
 
 _LOGIN = re.compile(r"(://|\b(?:s3|gs|gcs):/*)[^\s/:@]*:\S*@")
@@ -42,6 +42,10 @@ class InvalidRowError(Exception):
 
     def __init__(self, row: int) -> None:
         self.row = row  # its number in the source
+
+
+class UnparsedColumnError(LookupError):
+    """A file has this column, but no setting uses it, so its type was never worked out."""
 
 
 class OutOfMemoryError(MemoryError):
