@@ -42,7 +42,11 @@ inline float __half2float(unsigned short bits) {
 inline double __longlong_as_double(long long bits) { return same_bits<double>(bits); }
 inline long long __double_as_longlong(double value) { return same_bits<long long>(value); }
 inline void atomicAdd(unsigned long long* word, unsigned long long amount) { *word += amount; }
-inline void atomicMax(long long* word, long long value) { *word = value > *word ? value : *word; }
+inline long long atomicMax(long long* word, long long value) {
+    const long long old = *word;
+    *word = value > old ? value : old;
+    return old;
+}
 inline void atomicMin(long long* word, long long value) { *word = value < *word ? value : *word; }
 inline void atomicMin(unsigned long long* word, unsigned long long value) { *word = value < *word ? value : *word; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
