@@ -1,4 +1,4 @@
-"""The Parquet metadata of a file from `calsweep.Writer`. docs/accumulator.md has the format."""
+"""The Parquet metadata of a file from `calsweep.Writer`. docs/internals.md has the format."""
 
 import json
 from collections.abc import Mapping
