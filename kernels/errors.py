@@ -34,7 +34,7 @@ def keys_of(confidence: npt.NDArray[np.float64], outcome: Keys, rows: Keys) -> K
     """Give the keys of some wrong rows."""
     doubt = np.where(outcome, confidence, 1 - confidence).astype(np.float32)
     sureness = MOST_DOUBT - (doubt.view(np.int32).astype(np.int64) >> DROPPED_BITS)
-    return sureness << ROW_BITS + 1 | (LAST_ROW - rows) << 1 | outcome
+    return np.asarray(sureness << ROW_BITS + 1 | (LAST_ROW - rows) << 1 | outcome)
 
 
 def greatest(ours: Keys, theirs: Keys) -> Keys:

@@ -3,7 +3,7 @@
     python -m speed.gpu [--device cuda:0] [--scale 1]
 
 Kernels are timed by CUDA events, as medians, with their launchers' checks and allocations. It
-needs about 16 GB of GPU memory; --scale 0.25 takes a quarter of the rows.
+needs about 45 GB of GPU memory; --scale 0.25 takes a quarter of the rows.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow.parquet as pq
 import torch
 from polars.testing import assert_frame_equal
 from torch import Tensor
@@ -44,6 +45,8 @@ SHAPES = {
     (1000, torch.float64): 250_000,
     (128_000, torch.float16): 4_000,
 }
+# The rows of whole jobs, by their classes. The aims are for the last of each.
+JOBS = {1000: (1000, 500_000, 10_000_000), 10: (20_000_000, 200_000_000)}
 ROWS, RESAMPLES, BUCKETS, REPEATS = 10_000_000, 1000, 2048, 11
 
 
@@ -102,18 +105,31 @@ def softmax_kernels(
     scores = milliseconds(partial(cuda.sum_scores, *arguments, of_scores))
     derivatives = milliseconds(partial(cuda.sum_derivatives, *arguments, of_derivatives))
     ece = milliseconds(partial(headline.kernel_ece, logits, labels.int(), BUCKETS))
-    job = milliseconds(partial(calsweep.evaluate, logits, labels, ["calibrators=none"]))
     return {
         "logits": f"{rows:,} × {classes:,} {dtype}",
         "copy GB/s": 2 * logits.nbytes / copy / 1e6,  # it reads and writes each byte
         "scores / copy": copy / scores / 2,
         "derivatives / copy": copy / derivatives / 2,
-        "whole job / copy": copy / job / 2,
-        "whole job, billion rows/s": rows / job / 1e6,
         "scores × torch": milliseconds(partial(torch_score, logits, labels)) / scores,
         "derivatives × torch": milliseconds(partial(torch_derivatives, logits, labels))
         / derivatives,
         "ECE × torchmetrics": milliseconds(partial(peers.ece, logits, labels)) / ece,
+    }
+
+
+def whole_job(rows: int, classes: int, copy: float, device: torch.device) -> dict[str, object]:
+    """Time `evaluate` on tensors that are on the card. `copy` is its bandwidth, in GB/s."""
+    logits = torch.randn((rows, classes), device=device).mul_(3)
+    labels = torch.randint(classes, (rows,), device=device)
+    labels[::2] = logits.argmax(1)[::2]
+    job = milliseconds(partial(calsweep.evaluate, logits, labels, ["calibrators=none"]))
+    return {
+        "rows": rows,
+        "classes": classes,
+        "ms": job,
+        "/ copy": logits.nbytes / job / 1e6 / copy,
+        "billion rows/s": rows / job / 1e6,
+        "cross-fitted, ms": milliseconds(partial(calsweep.evaluate, logits, labels)),
     }
 
 
@@ -177,20 +193,28 @@ def whole_sweep(rows: int, device: torch.device) -> None:
 
 def feed(rows: int, device: torch.device, aims: Aims) -> None:
     """Time a job on ten links to one warm file, of which the first 20% are fitted on."""
+    speeds, each = [], max(5, rows // 10)
     with tempfile.TemporaryDirectory() as folder:
-        shard = write_logits(Path(folder, "shard"), max(5, rows // 10), 1000, max(1, rows // 250))
-        source = Path(folder, "source")
-        source.mkdir()
-        for number in range(10):
-            part = source / f"copy={number}"
-            part.mkdir()  # copies side by side are refused
-            os.link(shard, part / "rows.parquet")
-        run, size = partial(calsweep.run, source, Path(folder, "out")), 10 * shard.stat().st_size
-        ways = {str(at): partial(run, [f"device={at}", "resume=false"]) for at in (device, "cpu")}
-        speeds = {at: size / 1e9 / took for at, took in medians(ways, min(REPEATS, 3)).items()}
-    print(f"{size / 1e9:.1f} GB of 1,000 logits a row")
-    print(markdown(pl.DataFrame({"on": list(speeds), "GB/s": list(speeds.values())}), 1))
-    aims.at_least("GB/s from a warm file", speeds[str(device)], 20)
+        table = pq.read_table(write_logits(Path(folder, "rows"), each, 1000, each // 5))
+        for groups, codec in (25, "none"), (5, "none"), (5, "snappy"):
+            source = Path(folder, f"{groups}-{codec}")
+            shard = source.with_suffix(".parquet")
+            pq.write_table(table, shard, max(1, each // groups), compression=codec)
+            for number in range(10):
+                part = source / f"copy={number}"
+                part.mkdir(parents=True)  # copies side by side are refused
+                os.link(shard, part / "rows.parquet")
+            run = partial(calsweep.run, source, source.with_suffix(".out"))
+            ways = {
+                str(at): partial(run, [f"device={at}", "resume=false"]) for at in (device, "cpu")
+            }
+            size = 10 * shard.stat().st_size / 1e9
+            layout = {"GB": size, "row group, MB": 100 * size / groups, "compression": codec}
+            took = medians(ways, min(REPEATS, 3))
+            speeds.append(layout | {f"GB/s on {at}": size / took[at] for at in ways})
+    print("Warm files of 1,000 logits a row")
+    print(markdown(pl.DataFrame(speeds), 1))
+    aims.at_least("GB/s from a warm file", speeds[0][f"GB/s on {device}"], 20)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -210,24 +234,27 @@ def main(arguments: list[str] | None = None) -> int:
         sys.exit(f"The kernels differ from the CPU's: {faults}")
 
     def scaled(rows: int) -> int:
-        return max(2, int(rows * options.scale))
+        return max(10, int(rows * options.scale))
 
     table = pl.DataFrame(
         [softmax_kernels(scaled(rows), *shape, device) for shape, rows in SHAPES.items()]
     )
-    print("The whole job is `evaluate` with nothing to fit, on tensors that are on the card.")
     print("/ copy: the share of the copy's bandwidth, counting only the logits. ×: times as fast.")
     print(markdown(table, 2))
     for column, aim in {
         "scores / copy": 0.7,
         "derivatives / copy": 0.7,
-        "whole job / copy": 0.5,
         "ECE × torchmetrics": 5,
     }.items():
         aims.at_least(column, table[column][0], aim)
     halves = table.filter(pl.col("logits").str.ends_with("bfloat16"))
     aims.at_least("scores / copy in bfloat16", halves["scores / copy"][0], 0.8)
-    aims.at_least("billion rows a second at 10 classes", table["whole job, billion rows/s"][1], 1)
+    sizes = [(scaled(rows), classes) for classes, every in JOBS.items() for rows in every]
+    jobs = pl.DataFrame([whole_job(*size, table["copy GB/s"][0], device) for size in sizes])
+    print("The whole job is `evaluate` with nothing to fit, on tensors that are on the card.")
+    print(markdown(jobs, 2))
+    aims.at_least("whole job / copy", jobs.filter(classes=1000)["/ copy"][-1], 0.5)
+    aims.at_least("billion rows a second at 10 classes", jobs["billion rows/s"][-1], 1)
     sum_kernels(scaled(ROWS), device, aims)
     whole_sweep(scaled(2_000_000), device)
     feed(scaled(2_500_000), device, aims)

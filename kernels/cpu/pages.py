@@ -8,7 +8,7 @@ import numpy as np
 from numba import types
 
 from calsweep.kernels.cpu.launch import Array, brief_kernel, inlined, kernel
-from calsweep.kernels.cpu.runs import check_levels
+from calsweep.kernels.cpu.runs import byte_at, check_levels
 
 MOST_BYTES = 1024  # statistics of floats are short, so a header takes well under 100
 # Beyond its own bytes, what a value's levels and index can take at worst; and a page's padding.
@@ -30,7 +30,7 @@ def _varint(data: Array, at: int) -> tuple[int, int]:
     """Decode an integer under 2⁶³, and give its end. It is negative if it is damaged."""
     number = 0
     for place in range(min(9, len(data) - at)):
-        number |= (np.int64(data[at + place]) & 127) << 7 * place
+        number |= (byte_at(data, at + place) & 127) << 7 * place
         if data[at + place] < 128:
             return number, at + place + 1
     return -1, at
@@ -45,7 +45,7 @@ def read_header(data: Array, fields: Array) -> int:
     fields[:] = ABSENT
     at = depth = outer = inner = 0
     while at < len(data):
-        step, kind = data[at] >> 4, data[at] & 15
+        step, kind = byte_at(data, at) >> 4, byte_at(data, at) & 15
         at += 1
         if not (step or kind):
             if not depth:
@@ -55,13 +55,13 @@ def read_header(data: Array, fields: Array) -> int:
         if not step:  # a field far beyond the known ones
             return UNKNOWN
         if depth == 0:
-            outer, inner = outer + np.int64(step), 0
+            outer, inner = outer + step, 0
         elif depth == 1:
-            inner += np.int64(step)
+            inner += step
         if kind == _STRUCT:
             depth += 1
             continue
-        value = np.int64(kind == _TRUE)
+        value = 1 if kind == _TRUE else 0
         if _I16 <= kind <= _I64 or kind == _BINARY:
             number, at = _varint(data, at)
             if number < 0:
@@ -80,7 +80,7 @@ def _field_end(data: Array, at: int) -> int:
     """Give the end of a field that has a four-byte length prefix. It may lie beyond the data."""
     size = 0
     for place in range(min(4, len(data) - at)):
-        size |= np.int64(data[at + place]) << 8 * place
+        size |= byte_at(data, at + place) << 8 * place
     return at + 4 + size
 
 

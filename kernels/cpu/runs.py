@@ -14,7 +14,7 @@ DIFFERENT, DAMAGED = -1, -2  # in the place of the count of bytes that were used
 
 
 @inlined
-def _byte(data: Array, at: int) -> int:
+def byte_at(data: Array, at: int) -> int:
     return np.int64(data[np.uint64(at)])  # type: ignore[return-value]
 
 
@@ -26,7 +26,7 @@ def _run(data: Array, at: int, width: int) -> tuple[int, bool, int, int]:
     """
     number = 0
     for place in range(min(5, len(data) - at)):
-        number |= (_byte(data, at + place) & 127) << 7 * place
+        number |= (byte_at(data, at + place) & 127) << 7 * place
         if data[at + place] < 128:
             start, half = at + place + 1, number >> 1
             if number & 1:
@@ -53,10 +53,10 @@ def check_repetitions(data: Array, count: int, length: int, until_row: int) -> i
         if is_packed:
             wrong, whole, rest = 0, start + run // 8, run % 8
             for place in range(start, whole):
-                wrong |= ~(_byte(data, place) ^ starts << min(until_row, 8))
+                wrong |= ~(byte_at(data, place) ^ starts << min(until_row, 8))
                 until_row += (length if until_row < shift else 0) - shift
             if rest:
-                wrong |= ~(_byte(data, whole) ^ starts << min(until_row, 8)) & (1 << rest) - 1
+                wrong |= ~(byte_at(data, whole) ^ starts << min(until_row, 8)) & (1 << rest) - 1
             if wrong & 255:
                 return DIFFERENT
         elif data[start] == 1 and run <= until_row:
@@ -81,7 +81,7 @@ def check_nested_repetitions(data: Array, count: int, length: int, inner: int, d
         run, place = min(run, count), 0
         count -= run
         while place < run:
-            byte = _byte(data, start + (place >> 2) * is_packed)
+            byte = byte_at(data, start + (place >> 2) * is_packed)
             level, alike = (byte >> 2 * (place & 3) & 3, 1) if is_packed else (byte, run - place)
             if is_packed and byte == 0b10101010:
                 alike = min(4 - (place & 3), run - place)
@@ -113,9 +113,9 @@ def check_definitions(data: Array, count: int, level: int) -> int:
         elif is_packed:
             wrong, whole, rest = 0, start + run * width // 8, run * width % 8
             for place in range(start, whole):
-                wrong |= _byte(data, place) ^ packed
+                wrong |= byte_at(data, place) ^ packed
             if rest:
-                wrong |= (_byte(data, whole) ^ packed) & (1 << rest) - 1
+                wrong |= (byte_at(data, whole) ^ packed) & (1 << rest) - 1
             if wrong:
                 return DIFFERENT
         elif run and data[start] != level:
@@ -153,7 +153,7 @@ def look_up(data: Array, skipped: int, dictionary: Array, values: Array) -> bool
     """Fill `values` from the indices after the first `skipped`. False if they are damaged."""
     if not len(data) or not len(dictionary) or data[0] > 32:
         return False
-    width, at, done = _byte(data, 0), 1, -skipped
+    width, at, done = byte_at(data, 0), 1, -skipped
     mask, last = np.uint64((1 << width) - 1), np.uint64(len(dictionary) - 1)
     while done < len(values):
         run, is_packed, start, at = _run(data, at, width)

@@ -62,7 +62,9 @@ class ScoreArrays(NamedTuple):
             tables.most_nll,
             with_room(tables.means, rows),
             with_room(tables.bins, rows),
-            *map(as_array, (tables.worst_nll, tables.infinite_nll, tables.faults)),
+            as_array(tables.worst_nll),
+            as_array(tables.infinite_nll),
+            as_array(tables.faults),
             as_array(tables.errors),
             tables.is_of_class_1,
         )

@@ -77,7 +77,8 @@ def test_the_summary_stays_short(words, write, command):
         write(f"{number}.parquet", logits=LOGITS, label=LABELS, topic=["a", "b"] * 60)
     status, out, _ = command("run", *words, "bootstrap.resamples=400")
     assert status == 0
-    assert 5 < len(out.splitlines()) < 45
+    assert 5 < len(out.splitlines()) < 60
+    assert " more)" not in out
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,15 @@ def test_only_evaluated_wrong_answers_count_and_ties_go_to_the_first():
     ]
 
 
+@pytest.mark.parametrize("form", ["parquet", "csv", "ndjson"])
+def test_an_id_that_no_rows_share_names_them_unless_there_is_to_be_none(form, run):
+    frame = pl.DataFrame(stated(100) | {"question_id": [f"q{row}" for row in range(100)]})
+    getattr(frame, f"write_{form}")(path := f"log.{form}")
+    errors = run(path).confident_errors
+    assert errors["unit"].to_list() == [f"q{row}" for row in errors["error_row"]] != []
+    assert run(path, "data.id=null").confident_errors["unit"].null_count() == 10
+
+
 def test_none_are_kept_if_none_are_wanted_or_defined(write, run):
     path = write(**stated(100), id=np.arange(100))
     assert len(pl.read_parquet(f"{run(path).path}/confident_errors")) == 10

@@ -58,8 +58,9 @@ def test_markdown_has_the_verdict_first(three, report):
     page = rendered(report("markdown"))
     assert (page[0].tag, page[0].text[:26]) == ("h2", "1 of 3 models passed the g")
     assert page.find("ul/li").text.startswith("bad fails overall")
-    checks = page.findall("table")[-1].findall("tbody/tr")
-    assert [row[-1].text for row in checks] == ["fail", "inconclusive", "pass"]
+    checks, models = (table.findall("tbody/tr") for table in page.findall("table")[:2])
+    assert [row[-1].text for row in checks] == ["fail", "inconclusive"]
+    assert [row[1].text for row in models] == ["good", "few", "bad"]
 
 
 def test_users_text_stays_text_in_markdown(write, report):
@@ -104,7 +105,7 @@ def test_users_text_stays_text_in_json_and_junit(write, report):
     assert {check["keys"]["model"] for check in json.loads(report("json"))["checks"]} == set(names)
     suites = [suite.get("name") for suite in ElementTree.fromstring(report("junit"))]
     assert (set(suites) > set(NAMES), len(suites)) == (True, len(names))
-    assert len(rendered(report("markdown")).find("table/tbody")) == len(names)
+    assert len(rendered(report("markdown")).findall("table/tbody")[1]) == len(names)
 
 
 def test_a_job_that_failed_is_never_a_pass(write, command, report):
@@ -119,7 +120,8 @@ def test_a_job_that_failed_is_never_a_pass(write, command, report):
 def test_no_gate_is_said_to_be_none(preds, report):
     calsweep.run(preds, "out")
     assert json.loads(report("json"))["verdict"] == "ungated"
-    assert ElementTree.fromstring(report("junit")).get("skipped") == "1"
+    root = ElementTree.fromstring(report("junit"))
+    assert (root.get("skipped"), root[0].get("skipped")) == (None, "1")
     assert rendered(report("markdown"))[0].text.startswith("The model is overconfident by")
 
 

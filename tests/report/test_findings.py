@@ -28,13 +28,13 @@ def test_it_says_which_way_and_that_scaling_mends_it(temperature, side):
     logits, label = overconfident(6000, temperature=temperature)
     headline, found = opening(logits=logits, label=label)
     assert re.fullmatch(rf"The model is {side} by \d\d points\.", headline)
-    assert found[MEND].startswith("Yes: temperature scaling takes its ECE from 0.")
+    assert found[MEND].startswith("Yes. Temperature scaling takes its ECE from 0.")
     assert "Serve it with temperature scaling" in found[NEXT]
 
 
 def test_a_calibrated_model_is_not_accused_in_any_of_many_slices():
     headline, found = opening("slices=part", **stated(8000), part=np.arange(8000) % 40)
-    assert headline.startswith("No miscalibration is shown, and any is within ")
+    assert headline.startswith("No miscalibration is shown, and ECE is at most ")
     assert found["Where"] == "No slice is shown to be further off than the model is overall."
     assert MEND not in found
 
@@ -83,13 +83,13 @@ def test_no_calibrator_is_offered_for_what_it_cannot_mend():
     talk, turn = np.divmod(np.arange(12_000), 6)
     log = stated(12_000, 0.9, gap=0.015 * turn**2) | {"talk": talk, "turn": turn}
     _, found = opening("sweep=drift", "data.id=talk", "gate.epsilon=0.2", **log)
-    assert (found[MEND][:6], "No calibrator fixes drift" in found[NEXT]) == ("Partly", True)
+    assert (found[MEND][:6], "the cause of the drift" in found[NEXT]) == ("Partly", True)
 
 
 def test_a_calibrator_that_blunts_the_model_is_not_the_best():
     logits, label = overconfident(3000, classes=2)
     _, found = opening("sweep=calibrators", logits=logits + np.array([9, 0]), label=label)
-    assert "vector scaling" in found[MEND]
+    assert "Vector scaling" in found[MEND]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_the_worst_gap_may_be_below_zero():
     sides = stated(2000, 0.7, 0.05), stated(2000, 0.7, -0.25)
     columns = {name: np.concatenate([side[name] for side in sides]) for name in sides[0]}
     results = evaluate("metrics=gap", "data.by=m", **columns, m=np.repeat(["over", "under"], 2000))
-    assert "The worst is under" in as_markdown(results)
+    assert "The details are of under" in as_markdown(results)
 
 
 @pytest.mark.parametrize("gate", [[], ["gate.epsilon=0.2"]])
@@ -175,7 +175,7 @@ def test_the_table_says_why_its_accuracy_is_below_that_of_the_opening(is_logged,
     log |= {"abstained": np.arange(1000) < 500} if is_logged else {}
     results = evaluate(FAST, "studies=abstention", *gate, **log)
     verdict = verdict_of(results, View(results))
-    ((caption, header, (line,), _),) = verdict.tables
+    caption, header, (line,), *_ = next(one for one in verdict.tables if "Accuracy" in one.header)
     assert "right 80% of the time" in dict(verdict.findings)["How far off"]
     assert line[header.index("Accuracy")].startswith("0.400" if is_logged else "0.800")
     assert ("counts an abstention as a failure" in caption) == is_logged
@@ -184,7 +184,7 @@ def test_the_table_says_why_its_accuracy_is_below_that_of_the_opening(is_logged,
 def test_a_fit_at_its_bound_is_no_fix():
     logits, label = overconfident(4000)
     _, found = opening(logits=-logits, label=label)
-    assert found[MEND].startswith("No: ")
+    assert found[MEND].startswith("That is not shown. ")
     assert ("labels belong" in found[NEXT], "Serve" in found[NEXT]) == (True, False)
 
 
@@ -210,7 +210,7 @@ def test_a_loss_of_accuracy_is_named_beside_an_unchanged_ece():
     columns |= {"release": np.repeat(["old", "new"], 4000), "id": np.arange(8000) % 4000}
     _, found = opening("data={by:release,id:id}", "compare.baseline=old", **columns)
     assert re.match(
-        r"In ECE, new is not clearly different.* Its accuracy is worse, by \d\d points",
+        r"Compared with old, new is worse in accuracy \(0.6\d+ against 0.7.*different in ECE",
         found["Against the baseline"],
     )
 

@@ -36,7 +36,7 @@ def told(results):
         (normal()[30:60], "There are too few rows to tell", ""),
         (normal(0.7), "The forecasts are too narrow.", "Yes"),
         (normal(1.4), "The forecasts are too wide.", "Yes"),
-        (normal(bias=0.4), "The forecasts are off centre (too high).", "No"),
+        (normal(bias=0.4), "The forecasts are off centre (too high).", "That is not shown"),
         (normal(0.5, 1), "The forecasts are too narrow and off centre (too high).", "Partly"),
         (normal(0.4, -0.3), "The forecasts are too narrow and off centre (too low).", "Partly"),
     ],
@@ -44,7 +44,7 @@ def told(results):
 def test_the_fault_in_words(frame, headline, remedy):
     verdict = told(evaluated(frame))
     assert verdict.headline.startswith(headline)
-    assert verdict.findings.get("Can a calibrator fix it?", "").partition(":")[0] == remedy
+    assert verdict.findings.get("Can a calibrator fix it?", "").partition(".")[0] == remedy
     assert ("Serve it" in verdict.findings["What to do next"]) == (remedy == "Yes")
 
 

@@ -132,10 +132,13 @@ def test_names_stay_text(write, page, command):
 def test_many_models_show_the_worst_and_sum_up_the_rest(write, page):
     step = np.arange(40).repeat(100)
     correct = np.tile(np.arange(100), 40) < 90 - step
-    path = write(confidence=[0.9] * 4000, correct=correct, step=step)
+    path = write(confidence=[0.85, 0.95] * 2000, correct=correct, step=step)
     calsweep.run(path, "out", [FAST, "data.by=step", "calibrators=none"])
     text = page()
-    assert re.findall(r"<h3>Reliability: step=(\d+)", text) == list(map(str, range(39, 33, -1)))
+    diagrams = list(map(int, re.findall(r"<h3>Reliability: step=(\d+)", text)))
+    assert (diagrams[:6], len(diagrams)) == (list(range(39, 33, -1)), 12)
+    assert max(diagrams[6:]) < 12
+    assert text.count("lies on the diagonal") == 1
     assert f"the worst {marks.MOST_ROWS} of 40" in shown(text)["intervals"]
     assert {"spread", "sweep"} <= shown(text).keys()
 

@@ -41,7 +41,7 @@ from calsweep.io.read.source import (
 Part = TypeVar("Part")
 
 # On a GPU a batch costs a few launches whatever its size, so batches are larger.
-_LARGER_ON_GPU, _LARGER_IN_PLACE = 2, 8
+_LARGER_ON_GPU, _LARGER_IN_PLACE = 4, 8
 _BATCHES_IN_PLACE = 32  # so that a copy of one takes little beside the source
 _MORE_ROWS, _TABLE_ROWS = 4, 1 << 20  # the second bounds rows × calibrators × slicings
 # Every class's probability takes many times a batch's size, and a loop has little to spare.

@@ -7,6 +7,8 @@ from functools import partial
 import pyarrow as pa
 
 from calsweep.core.needs import CONFIDENCE, WHOLE_OUTCOMES
+from calsweep.core.settings import Config
+from calsweep.data.keys.find_id import candidates
 from calsweep.data.keys.slices import joined
 from calsweep.io.read.columns import decoded, texts
 from calsweep.io.read.source import Partition, RawBatch
@@ -26,20 +28,22 @@ def errors_to_keep(plan: Plan) -> int:
     return plan.confident_errors if has_errors and is_lasting else 0
 
 
-def find_errors(plan: Plan, summary: Summary | None) -> tuple[ByModel, Ids]:
+def find_errors(plan: Plan, config: Config, summary: Summary | None) -> tuple[ByModel, Ids]:
     """Decode the first rank's errors, and read their ids. All ranks must call it."""
     found: ByModel = {}
     for model, keys in enumerate(summary.errors.keys if summary and summary.errors else ()):
         if not plan.evaluated.reader.gives_no_confidence[model]:
             found[model] = list(map(errors.decode, keys[keys != errors.NO_ERROR].tolist()))
-    if not (plan.ids and errors_to_keep(plan)):
+    # An id that no rows share is not taken for data.id, but names a row all the same.
+    names = plan.ids or (candidates(plan.source, config)[:1] if config.origins.finds_id else [])
+    if not (names and errors_to_keep(plan)):
         return found, {}
     rows = [error.row for own in found.values() for error in own]
-    return found, _ids_of(plan, sorted(plan.source.ranks.total(rows, "the errors")))
+    return found, _ids_of(plan, names, sorted(plan.source.ranks.total(rows, "the errors")))
 
 
-def _ids_of(plan: Plan, rows: Sequence[int]) -> Ids:
-    reader, names = plan.evaluated.reader, list(plan.ids)
+def _ids_of(plan: Plan, names: list[str], rows: Sequence[int]) -> Ids:
+    reader = plan.evaluated.reader
 
     def of_batch(batch: RawBatch, wanted: Sequence[int]) -> Ids:
         places = pa.array([row - batch.start for row in wanted])

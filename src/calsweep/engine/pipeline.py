@@ -64,7 +64,7 @@ def run_job(inputs: Inputs, config: Config, monitor: Monitor, reuse: Reuse) -> J
     with monitor.stage("score"):
         score = functools.partial(_score, passes, fitted, absences, monitor, inputs.earlier)
         plan, summary = crowding.score_in_fitting_bins(plan, score, monitor)
-        errors = find_errors(plan, summary and summary.summary)
+        errors = find_errors(plan, config, summary.summary if summary else None)
     with monitor.stage("measure"):
         alike = with_values(config, {"binning": plan.binning})
         baseline = _baseline(inputs.baseline, alike, reuse)

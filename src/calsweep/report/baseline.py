@@ -70,6 +70,7 @@ def table(view: View) -> TextTable:
             rows.append([*names, words.capitalised(what), old, new, change, verdict])
     name = baselines[0] if len(baselines) == 1 else "the baselines"
     caption = f"Compared with {name}, on the rows that both sides have."
+    caption += " A verdict allows for the number of figures, and an interval does not."
     old_name = ["Baseline", "Old"] if len(baselines) > 1 else [*baselines]
     header = ["Model", *old_name[:-1], "Figure", *old_name[-1:], "New", "Change", "Verdict"]
     most = sum(len(thinned(own)) for own in models[:_MOST_TABULATED])

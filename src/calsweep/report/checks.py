@@ -161,7 +161,7 @@ def open_checks_table(checks: pl.DataFrame) -> TextTable:
     doubted = in_turns(not_passed(checks)).sort(~pl.col("binding"), maintain_order=True)
     caption = f"{len(doubted):,} of {counted(len(checks), 'check')} did not pass."
     if unjudged := (~checks["verdict"].is_in(VERDICTS)).sum():
-        caption += f" {unjudged:,} more had too few rows to be judged alone."
+        caption += f" Of the others, {unjudged:,} had too few rows to be judged alone."
     return checks_table(caption, doubted, layout.MOST_ROWS)
 
 

@@ -45,6 +45,7 @@ class Diagnosis:
         by_truth = [row["slice_by"] for row in slicings if view.is_by_truth(row)]
         self.sliced = sliced.filter(~pl.col("slice_by").is_in(by_truth))
         self.discovered = self.own(view.of(DISCOVERED_GAP, sliced=True)).drop_nulls("ci_low")
+        self.bins = uncalibrated(self.own(view.reliability_bins().with_columns(value="accuracy")))
         self.slices = self._worse_slices()
         self.is_off = bool(self.whole and (self.whole.side or self.slices))
 
@@ -78,6 +79,17 @@ class Diagnosis:
         worse = [one for one in named if one.side and one.least > usual]
         worse += [one for one in found if one.side and one.least > of_found]
         return sorted(worse, key=lambda one: -one.least)
+
+    def worst_bin(self) -> Row | None:
+        """Return the bin that adds most to a model's error, if it is shown to be off."""
+        if len(self.bins) < 2 or not (self.whole and self.whole.side) or self._view.weighted:
+            return None
+        error = (pl.col("confidence") - pl.col("accuracy")).abs() * pl.col("weight")
+        row = self.bins.sort(error).row(-1, named=True)
+        if row["ci_low"] is None:
+            return None
+        gap = row | {end: row[end] - row["confidence"] for end in ("value", "ci_low", "ci_high")}
+        return row if least_size(self._view, gap, len(self.bins) * len(self.models)) > 0 else None
 
     def drifts(self, how: str) -> bool:
         """Whether the gap is shown to move over the turns of a conversation."""

@@ -50,14 +50,15 @@ def calibrators_table(view: View, who: str) -> TextTable:
     own = view.of(*names).filter(pl.col("param").is_null(), who=who)
     fits = {fit["calibrator"]: fit for fit in view.fits().filter(who=who).to_dicts()}
     fitted = by_proper_score(view, own)
+    temperatures = view.of("temperature").filter(who=who).drop_nulls("value")["value"]
     rows: list[TableRow] = []
     for how in [*own.filter(calibrator="none")["how"][:1], *fitted] if fitted else []:
         cells = {row["metric"]: words.figure(row) for row in own.filter(how=how).to_dicts()}
         place = where_fitted(fits[how]) if how in fits else ""
         place += ", and ran to a limit" if how in fits and fits[how]["at_bound"] else ""
-        rows.append(
-            [words.capitalised(words.method(how)), *(cells.get(n, "") for n in names), place]
-        )
+        name = words.capitalised(words.method(how))
+        name += f", T = {temperatures[0]:.3g}" if how == "temperature" and len(temperatures) else ""
+        rows.append([name, *(cells.get(metric, "") for metric in names), place])
     caption = f"The calibrators of {who}" if len(view.worst_first) > 1 else "The calibrators"
     if len(fitted) > 1 and (score := next((n for n in PROPER_SCORES if n in own["metric"]), None)):
         caption += f", by {words.spelled(score)}, and with any infinite NLL last"

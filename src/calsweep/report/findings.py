@@ -56,18 +56,18 @@ class Opening:
     """Tells a Diagnosis in words."""
 
     def __init__(self, view: View) -> None:
-        self._view, self._shown = view, Diagnosis(view)
-        self.who = self._shown.who  # of several models, the one that the details are of
-        self._remedies, self._left_out = Remedies(view, self._shown), LeftOut(view)
-        hows = view.gates.filter("binding", who=self._shown.who)["how"]
+        self._view, self.shown = view, Diagnosis(view)
+        self.who = self.shown.who  # of several models, the one that the details are of
+        self.remedies, self._left_out = Remedies(view, self.shown), LeftOut(view)
+        hows = view.gates.filter("binding", who=self.shown.who)["how"]
         self._gated = set(hows) - {words.AS_IT_IS}  # the calibrators that it is judged under
-        self._has_changed = self._shown.who in changes.alarms(view)["who"]
+        self._has_changed = self.shown.who in changes.alarms(view)["who"]
 
     def headline(self) -> str:
         return changes.headline(self._view) or self._left_out.scoped(self._claim())
 
     def _claim(self) -> str:
-        shown, whole = self._shown, self._shown.whole
+        shown, whole = self.shown, self.shown.whole
         if whole is None or whole.row["ci_low"] is None:
             return self._main_figure()
         if len(shown.models) > 1:
@@ -96,7 +96,7 @@ class Opening:
             "The judge": self._judge(),
             "Where": self._where(),
             "Can a calibrator fix it?": self._remedy(),
-            "Where calibration does harm": self._remedies.harm_sentences(),
+            "Where calibration does harm": self.remedies.harm_sentences(),
             "Against the baseline": baseline.sentences(self._view),
             "Also measured": self._studies(),
             "What to do next": self._next_steps(verdict),
@@ -108,7 +108,7 @@ class Opening:
         return bool(self._view.targets[row["job"]] == "positive")
 
     def _is_unsettled(self) -> bool:
-        ece = self._shown.whole.ece if self._shown.whole and not self._shown.is_off else None
+        ece = self.shown.whole.ece if self.shown.whole and not self.shown.is_off else None
         if ece is None:
             return False
         # An error of a point is small beside a rate of a half, and large beside one of 1%.
@@ -116,17 +116,15 @@ class Opening:
         return bool((ece["ci_high"] or 0) > min(UNSETTLED, stated / 2, (1 - stated) / 2))
 
     def _mean_confidence(self, row: Row) -> float | None:
-        rows = self._shown.own(self._view.of(f"{self._view.weighted}confidence"))
+        rows = self.shown.own(self._view.of(f"{self._view.weighted}confidence"))
         return next(iter(rows.filter(how=row["how"])["value"]), None)
-
-    def _bins(self) -> pl.DataFrame:
-        """Select the model's bins that have rows, each with its accuracy as the `value`."""
-        bins = self._view.reliability_bins().with_columns(value="accuracy")
-        return uncalibrated(self._shown.own(bins))
 
     def _has_one_bin(self) -> bool:
         """Whether the first or the last of equal-width bins has nearly all of the weight."""
-        bins, is_an_end = self._bins(), (pl.col("bin") == 0) | (pl.col("bin") == pl.col("bins") - 1)
+        bins, is_an_end = (
+            self.shown.bins,
+            (pl.col("bin") == 0) | (pl.col("bin") == pl.col("bins") - 1),
+        )
         is_crowded = pl.col("weight") > _NEARLY_ALL * pl.sum("weight")
         return bool(len(bins.filter(is_an_end, is_crowded, scheme="width")))
 
@@ -147,7 +145,7 @@ class Opening:
         return f"it is {said} sure, and right {seen} of the time"
 
     def _count(self) -> str:
-        models = self._shown.models.values()
+        models = self.shown.models.values()
         off = [model for model in models if model.side]
         if not off:
             return f"None of {len(models):,} models is shown to be miscalibrated overall."
@@ -192,13 +190,14 @@ class Opening:
         ends = rows.filter(pl.col(column) == last)["value"].sort()
         if each > 1:
             yield f"They end between {ends[0]:.3f} and {ends[-1]:.3f}."
+        at_the_ends = round(means[first], 3), round(means[last], 3)
         for name, pick in ("lowest", min), ("highest", max):
             extreme = pick(means, key=means.__getitem__)
-            if extreme in between:
+            if extreme in between and round(means[extreme], 3) not in at_the_ends:
                 yield f"Its {name} is {at[extreme]}."
 
     def _how_far(self) -> Iterator[str]:
-        view, shown, whole = self._view, self._shown, self._shown.whole
+        view, shown, whole = self._view, self.shown, self.shown.whole
         if whole is None:
             return
         sides = collections.Counter(self._side(one) for one in shown.models.values() if one.side)
@@ -230,45 +229,37 @@ class Opening:
             yield "With no intervals, nothing shows whether that is more than noise."
 
     def _judge(self) -> Iterator[str]:
-        rows = self._shown.own(self._view.of("true_labels", "judge_agreement", "labels_saved"))
+        rows = self.shown.own(self._view.of("true_labels", "judge_agreement", "labels_saved"))
         figures = {row["metric"]: row for row in uncalibrated(rows).to_dicts()}
         if agreement := figures.get("judge_agreement"):
             labels = counted(int(figures["true_labels"]["value"]), "true label")
-            lead = f"For {self._shown.who}, the" if len(self._view.worst_first) > 1 else "The"
+            lead = f"For {self.shown.who}, the" if len(self._view.worst_first) > 1 else "The"
             yield f"{lead} judge agrees with {percent(agreement['value'])} of {labels}."
             yield "Accuracy, the gap and ECE are corrected for its errors."
         if (saved := figures.get("labels_saved")) and saved["value"] >= 1:
             yield f"Its verdicts are worth about {counted(round(saved['value']), 'more label')}."
 
     def _where(self) -> Iterator[str]:
-        view, shown = self._view, self._shown
+        view, shown = self._view, self.shown
         if worst := list(map(self._in_slice, shown.slices[:MOST_SLICES])):
             yield f"It is {'; '.join(worst)}."
             if more := len(shown.slices) - len(worst):
                 yield f"That leaves out {counted(more, 'more slice')} of this kind."
         elif shown.sliced["ci_low"].count() or len(shown.discovered):
             yield "No slice is shown to be further off than the model is overall."
-        if not (shown.whole and shown.whole.side) or view.weighted:
-            return
-        bins = self._bins()
-        error = (pl.col("confidence") - pl.col("accuracy")).abs() * pl.col("weight")
-        for row in bins.sort(error).tail(1).drop_nulls("ci_low").to_dicts():
-            gap = row | {
-                end: row[end] - row["confidence"] for end in ("value", "ci_low", "ci_high")
-            }
-            if len(bins) > 1 and least_size(view, gap, len(bins) * len(shown.models)) > 0:
-                mass = "weight" if view.configs[row["job"]]["data"]["weight"] else "rows"
-                share = f"{percent(row['weight'] / bins['weight'].sum())} of the {mass}"
-                span = f"from {percent(row['low'])} to {percent(row['high'])}"
-                stated = self._stated(row["confidence"], row["accuracy"], row)
-                yield f"At confidences {span}, which have {share}, {stated}."
+        if row := shown.worst_bin():
+            mass = "weight" if view.configs[row["job"]]["data"]["weight"] else "rows"
+            share = f"{percent(row['weight'] / shown.bins['weight'].sum())} of the {mass}"
+            span = f"from {percent(row['low'])} to {percent(row['high'])}"
+            stated = self._stated(row["confidence"], row["accuracy"], row)
+            yield f"At confidences {span}, which have {share}, {stated}."
 
     def _remedy(self) -> Iterator[str]:
         if not self._has_changed:  # a fit spans all periods
-            yield from self._remedies.sentences()
+            yield from self.remedies.sentences()
 
     def _studies(self) -> Iterator[str]:
-        view, shown = self._view, self._shown
+        view, shown = self._view, self.shown
         rows = view.judged(view.of(*_OF_PANELS, *_OF_STUDIES, "drift_trend")).drop_nulls("value")
         if view.of(*_OF_PANELS)["who"].n_unique() == 1:
             yield from _sentences(rows, _OF_PANELS)
@@ -287,7 +278,7 @@ class Opening:
             yield f"Within a conversation, confidence minus accuracy {course}."
 
     def _next_steps(self, verdict: str) -> Iterator[str]:
-        view, shown = self._view, self._shown
+        view, shown = self._view, self.shown
         if self._left_out.are_most:
             yield "Find out why most rows have no score."
         elif self._has_changed:
@@ -338,7 +329,7 @@ class Opening:
     def _against_serving(self) -> Iterator[str]:
         """Warn if the calibrator to serve (the gate's, or else temperature scaling) does harm."""
         how = min(self._gated, default="temperature")
-        harmed = self._remedies.harms.filter(IS_WHOLE, how=how)["who"].to_list()
+        harmed = self.remedies.harms.filter(IS_WHOLE, how=how)["who"].to_list()
         if harmed:
             whom = words.series(harmed[:MOST_SLICES]) if len(self._view.worst_first) > 1 else "it"
             yield (
@@ -348,10 +339,10 @@ class Opening:
 
     def _fixing(self, verdict: str) -> Iterator[str]:
         """Advise on a fix. A calibrator is offered for a gate only if it would pass every rule."""
-        view, shown, remedy = self._view, self._shown, self._remedies.best
+        view, shown, remedy = self._view, self.shown, self.remedies.best
         good = ("fixes", "helps", "partly") if view.is_gated else ("fixes", "helps")
         how = remedy.after["how"] if remedy and remedy.outcome in good else None
-        how = None if how and self._remedies.does_harm(how) else how
+        how = None if how and (self.remedies.does_harm(how) or shown.drifts(how)) else how
         would_be = shown.verdict_under(how) if how and how not in self._gated else None
         if how and (not view.is_gated or would_be == "pass"):
             whom = self.who if len(view.worst_first) > 1 else "it"

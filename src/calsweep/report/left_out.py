@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import polars as pl
-
 from calsweep.core.errors import counted
 from calsweep.report.view import IS_WHOLE, View
 
@@ -26,21 +24,18 @@ class LeftOut:
         self._not_due = max(0, int(jobs["rows_ignored"].sum()) - unscored)
         self._dropped_elsewhere = max(0, int(jobs["rows_dropped"].sum()) - fates["invalid"])
         # A judge's verdicts, or weights, stand in for the labels that these lack.
-        is_estimated = pl.col("job").is_in(
-            view.of("true_labels", "weighted_accuracy")["job"].to_list()
-        )
-        unlabelled = pl.col("rows_due") - pl.sum_horizontal(
-            f"rows_{fate}" for fate in ("scored", *_REASONS) if fate != "unlabelled"
-        )
-        fates["unlabelled"] = int(account.filter(~is_estimated).select(unlabelled.sum()).item())
+        estimated = account.join(view.of("true_labels", "weighted_accuracy"), "job", "semi")
+        stood_in_for = int(estimated["rows_unlabelled"].sum())
+        fates["unlabelled"] -= stood_in_for
         self._fates = {fate: rows for fate, rows in fates.items() if rows}
-        complete = jobs.join(account, "job", "anti")["rows_evaluated"].sum()
-        self.due = int(account["rows_due"].sum() + complete)
-        self.scored = self.due - sum(self._fates.values())
+        of_whole_jobs = int(jobs.join(account, "job", "anti")["rows_evaluated"].sum())
+        self.scored = int(account["rows_scored"].sum()) + stood_in_for + of_whole_jobs
+        self.due = self.scored + sum(fates.values())
 
     @property
     def are_most(self) -> bool:
-        return 2 * self.scored < self.due
+        """Whether most rows were lost. An abstention is an answer."""
+        return 2 * self.scored < self.due - self._fates.get("abstained", 0)
 
     def scoped(self, claim: str) -> str:
         """Limit a sentence to the rows that it rests on, unless those are all."""

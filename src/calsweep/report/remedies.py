@@ -68,9 +68,10 @@ def where_fitted(fit: Row) -> str:
 class Remedies:
     def __init__(self, view: View, shown: Diagnosis) -> None:
         self._view, self._shown = view, shown
-        self._ece = f"{view.weighted}ece"
+        self._ece = view.headline if view.is_of_forecasts else f"{view.weighted}ece"
         both = (
-            view.of(self._ece, "brier", table=view.comparisons, sliced=s) for s in (False, True)
+            view.of(self._ece, "brier", "crps", table=view.comparisons, sliced=s)
+            for s in (False, True)
         )
         changes = pl.concat(both).filter(pl.col("calibrator") != "fixed")
         self._changes = changes.filter(compared="calibrator", baseline="none")
@@ -103,12 +104,14 @@ class Remedies:
         better = shown_verdicts(view, paired, family).filter(verdict="better")
         is_lower = most < least or self._ece in better["metric"]
         gain = None if is_lower else next(better.iter_rows(named=True), None)
-        left = self._left(after, min(SMALL, _LEFT_OVER * before["value"]), family)
+        small = min(SMALL, _LEFT_OVER * before["value"])
+        left = self._left(after, small, family)
         if not (is_lower or gain):
             return Remedy(before, after, "unclear", left)
         if left or shown.drifts(after["how"]) or self.does_harm(after["how"]):
             return Remedy(before, after, "partly", left, gain)
-        return Remedy(before, after, "fixes" if 2 * most <= least else "helps", None, gain)
+        is_fixed = 2 * most <= least and not self._left(after, small, 0)
+        return Remedy(before, after, "fixes" if is_fixed else "helps", None, gain)
 
     def _simplest(self, hows: list[str]) -> str:
         """Take the best, or temperature scaling if its Brier score is about as good."""
@@ -120,7 +123,10 @@ class Remedies:
         return hows[0]
 
     def _left(self, after: Row, small: float, family: int) -> Row | None:
-        """Find the largest error that is shown to be left: in a slice, or else overall."""
+        """Find the largest error that is shown to be left, overall or in a slice.
+
+        With a `family` of 0, no interval is widened, so that any sign of one counts.
+        """
         view, shown = self._view, self._shown
         sliced = pl.concat([shown.sliced.filter(metric=self._ece), shown.discovered])
         rows = [after, *sliced.filter(how=after["how"]).to_dicts()]
@@ -138,10 +144,10 @@ class Remedies:
         if remedy is None:
             return
         how, who = remedy.after["how"], self._shown.who
-        whose = f"{who}'s" if len(view.worst_first) > 1 else "its"
         old, new = words.apart(remedy.before, remedy.after)
         yield _ANSWERS[remedy.outcome]
-        yield f"{words.capitalised(words.method(how))} takes {whose} ECE from {old} to {new}."
+        method = words.capitalised(words.method(how))
+        yield f"{method} takes {self._of(who, 'ECE')} from {old} to {new}."
         if remedy.gain:
             fall = words.about(-remedy.gain["value"])
             yield f"That may be noise, but it is shown to lower the Brier score, by {fall}."
@@ -152,17 +158,22 @@ class Remedies:
         elif left := remedy.left:
             what = words.described(left["metric"], None)
             yield f"That leaves its {what} at {words.figure(left)} {words.place(left)}."
+        elif self._shown.drifts(how):
+            yield "That leaves the drift over turns."
         for fit in view.fits().filter(who=who, calibrator=how).to_dicts():
             yield f"It was fitted on {where_fitted(fit)}."
 
+    def _of(self, who: str, what: str) -> str:
+        return f"the {what} of {who}" if len(self._view.worst_first) > 1 else f"its {what}"
+
     def harm_sentences(self) -> Iterator[str]:
         for row in self.harms.head(_MOST_HARMS).to_dicts():
-            whose = f"{row['who']}'s" if len(self._view.worst_first) > 1 else "its"
-            what, change = words.spelled(row["metric"]), f"by {words.figure(row)}"
+            what = self._of(row["who"], words.spelled(row["metric"]))
+            change = f"by {words.figure(row)}"
             if row["old"] is not None:
                 change = "from {} to {}".format(*words.numbers_apart(row["old"], row["new"]))
             method = words.capitalised(words.method(row["how"]))
-            yield f"{method} raises {whose} {what} {change} {words.place(row)}."
+            yield f"{method} raises {what} {change} {words.place(row)}."
         if len(self.harms) > _MOST_HARMS:
             more = counted(len(self.harms) - _MOST_HARMS, "more such case")
             yield f"The table `comparisons` has {more}."

@@ -193,7 +193,10 @@ def take_census(reader: KeyReader, config: Config, models: int, earlier: Census 
             yield functools.partial(of_batch, partition.start, batch, keys)
 
     partitions = list(map(steps, reader.partitions))
-    census = reader.fold_keys("the census", partitions, operator.call, earlier=earlier)
+    decoded = itertools.filterfalse(reader.told_by_bounds, reader.partitions)
+    census = reader.fold_keys(
+        "the census", partitions, operator.call, earlier=earlier, decoded=decoded
+    )
     census.last_rows = last_rows
     check_folds(census.fold_values.groups.size if census.fold_values else 0)
     check_slices(sum(part.groups.size for part in census.slices.values()))

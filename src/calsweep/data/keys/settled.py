@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -163,9 +163,15 @@ class SettledKeys:
         *,
         everywhere: bool = True,
         earlier: Part | None = None,
+        decoded: Iterable[Partition] | None = None,
     ) -> Part:
-        """Add up `summarise` over batches that have no predictions, and what came `earlier`."""
-        rows = sum(partition.stop - partition.start for partition in self.partitions)
+        """Add up `summarise` over batches that have no predictions, and what came `earlier`.
+
+        If only some partitions are `decoded`, the others get no threads.
+        """
+        rows = sum(
+            one.stop - one.start for one in (self.partitions if decoded is None else decoded)
+        )
         workers = min(torch.get_num_threads(), max(1, -(-rows // _ROWS_FOR_A_THREAD)))
         return self.source.ranks.fold(
             step, partitions, summarise, workers, everywhere=everywhere, rest=lambda: earlier

@@ -41,7 +41,7 @@ IS_DETAIL = pl.col("metric").is_in(_DETAILS) | _IS_OF_A_BIN
 IS_DETAIL |= pl.col("metric").str.starts_with("learned_") & _IS_EARLY.fill_null(False)
 _COUNTS = "tool_rank", "true_labels", "labels_saved", ALARM
 _LAST_PERIODS = 7
-_ROUNDING = 1e-7
+_ROUNDING, _MOST_DIGITS = 1e-7, 5
 _STATES = {(JUDGED, 0): Cell("not judged", "faint"), (ALARM, 1): Cell("alarm", "fail")}
 _CORRECTED = "accuracy", "confidence", "gap", "ece"  # under data.judge
 _BINS = {"width": "bins", "mass": "equal-mass bins", "logit": "log-odds bins"}
@@ -248,6 +248,7 @@ def figure(row: Row, digits: int = 4, sign: str = "") -> Cell:
         return Cell("undefined", "faint")
     size = max(abs(row.get(name) or 0) for name in ("value", "ci_low", "ci_high"))
     width = 0 if row["ci_low"] is None else row["ci_high"] - row["ci_low"]
+    digits = min(digits, decimals(size, _MOST_DIGITS)) if 1 < size < math.inf else digits
     digits = max(digits, decimals(size, 2), decimals(width, 1))
     form = ",.0f" if row.get("metric") in _COUNTS else f"{sign}.{digits}f"
     value, low, high = (format(row[name] or 0, form) for name in ("value", "ci_low", "ci_high"))

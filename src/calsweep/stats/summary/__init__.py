@@ -106,11 +106,11 @@ class Summary:
     dropped_unlabelled: int = 0
     infinite_nll: dict[Calibrator, int] = field(default_factory=dict)  # rows of probability 0
     far: FarLabels | None = None
-    errors: ConfidentErrors | None = None
     warnings: list[str] = field(default_factory=list)  # of a loop's first rows, which are gone
     strata: dict[str, Summary] = field(default_factory=dict)  # by the names in STRATA
     periods: Summary | None = None  # under the study monitor: see stats/periods.py
     lacks_log_odds: int = 0  # of its parts, those from a state that was summed without such bins
+    errors: ConfidentErrors | None = None
 
     @property
     def graded(self) -> Summary:

@@ -208,7 +208,7 @@ def _snappy_size(content: Bytes) -> int | None:
     for place, byte in enumerate(content[:5].tolist()):
         size |= (byte & 127) << 7 * place
         if byte < 128:
-            return size
+            return int(size)
     return None
 
 

@@ -39,7 +39,8 @@ class PlainPages:
             skipped, rest = max(0, skipped - (stop - start)), rest[size:]
         if not parts:
             return
-        at, buffers = parts[0][0], []
+        at = parts[0][0]
+        buffers: list[bytearray | memoryview] = []
         for offset, target in parts:
             buffers += [bytearray(offset - at), target.data]  # a header and levels, then values
             at = offset + len(target)
