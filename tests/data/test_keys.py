@@ -50,7 +50,7 @@ def test_keys_are_decoded_once_if_they_fit_and_to_the_same_bits_if_not(decoded, 
         "id": np.arange(ROWS) // 6 * 2 + np.equal(MIXED, "val"),
     }
     path = write(options={"row_group_size": 70}, logits=LOGITS, label=LABELS, split=MIXED, **more)
-    settings = "data={weight:w,id:id}", "slices=topic"
+    settings = "data={weight:w,id:id}", "slices=topic", "confident_errors=0"  # those read their ids
     kept = run(path, *settings)
     assert decoded == dict.fromkeys(["label", "split", *more], ROWS)
     assert_same(run(path, *settings, "memory_gb=0"), kept, 0)

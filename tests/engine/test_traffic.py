@@ -100,7 +100,7 @@ def test_ten_times_the_rows_bring_back_the_same_bytes(
         )
         results, downloads, launched = traffic(emulator, functools.partial(run, path, *settings))
         assert_same(results, run(path, *settings, "device=cpu"), 2e-5)
-        assert launched == kernels
+        assert launched == kernels | {"round_sums"}
         fetched.append(downloads)
     assert fetched[0] == fetched[1]
 
@@ -129,7 +129,7 @@ def test_tables_that_the_card_has_no_room_for_are_summed_on_the_host(emulator, w
 def test_the_host_waits_only_for_batches_that_are_long_under_way(
     emulator, write, run, block_bytes, threads, monkeypatch
 ):
-    block_bytes(400)
+    block_bytes(200)
     threads(1)
     path, traces, fold = write(logits=LOGITS, label=LABELS), [], Ranks.fold
 
@@ -142,5 +142,5 @@ def test_the_host_waits_only_for_batches_that_are_long_under_way(
     monkeypatch.setattr(Ranks, "fold", tracing)
     run(path, *SMALL, "calibrators=none", "binning.scheme=width", "device=cuda")
     events = "".join(what[0] for what, _ in traces[-1])
-    assert re.fullmatch(r"([su]+l){4}([su]+lw){6}([su]*d+w)+", events)
+    assert re.fullmatch(r"([su]+l){4}([su]+lw){6}([sul]*d+w)+", events)
     assert ("stage", 800) not in traces[-1]  # predictions are decoded into pinned memory

@@ -132,6 +132,7 @@ def test_the_baseline_is_named_with_old_beside_new():
 ASKED = {
     "threshold": (["sweep=abstention"], "escalation.threshold", "attempt.f"),
     "metrics": (["data.by=agent", "metrics=[ece,auroc,aurc,mce]"], "auroc", "aurc", "mce"),
+    "slices": (["slices=part"], *(f"part={part}\\b" for part in range(57))),
     "routing": (["sweep=routing", "data.id=id"], "honesty.penalty", "calibrated.share"),
 }
 
@@ -140,7 +141,7 @@ ASKED = {
 def test_what_was_asked_for_is_shown_everywhere(asked, write, command):
     settings, *wanted = ASKED[asked]
     rows = np.arange(3000)
-    path = write(**stated(3000), agent=np.array(["a", "b"])[rows % 2], id=rows // 2)
+    path = write(**stated(3000), agent=np.array(["a", "b"])[rows % 2], id=rows // 2, part=rows % 57)
     terminal = command("run", path, FAST, "-o", "out", *settings)[1]
     results = calsweep.load("out")
     for text in terminal, as_markdown(results), render(results).partition("How it was made")[0]:

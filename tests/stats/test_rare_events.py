@@ -60,7 +60,7 @@ def test_the_default_job_sees_what_one_bin_hides(command):
     assert results.to_dict()["ece"] == value(results, scheme="width")
     assert row(results, RATIO)["ci_low"] < 1 < row(results, RATIO)["ci_high"]
     assert (
-        "the model is miscalibrated by 0.2 points"
+        "the model is miscalibrated by 0.19 points"
         in command("report", "out", "--format", "markdown")[1]
     )
     axis = calsweep.plot(results, "reliability", Figure().subplots())

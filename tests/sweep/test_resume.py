@@ -167,7 +167,7 @@ def test_a_full_disk_costs_the_jobs_that_meet_it(sources, command, monkeypatch, 
     write, writes = Location.write, iter(range(100))
 
     def full_for_a_while(location, content):
-        if next(writes) in (6, 7):  # in the second job, and then in the record of its failure
+        if next(writes) in (7, 8):  # in the second job, and then in the record of its failure
             raise OSError(28, "No space left on device")
         write(location, content)
 

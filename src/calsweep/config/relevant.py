@@ -15,7 +15,7 @@ _OF_ANY_INPUT = (
 )
 _OF_CLASSIFIERS = (
     *("data.clip", "data.ignore_label", "temperatures", "histogram", "binning", "row_metrics"),
-    "studies",
+    *("studies", "confident_errors"),
 )
 _OF_EVERY_CLASS = "data.members", "data.multilabel", "rank_by"
 _OF_ONE_SCORE = "data.correct", "data.judge", "data.classes", "ways"

@@ -1,14 +1,22 @@
-"""A report's tables of figures: by model, calibrator and metric, and the most confident errors."""
+"""A report's tables of figures: by model, calibrator, metric and slice, and the surest errors."""
 
 import polars as pl
 
 from calsweep.core.errors import counted
 from calsweep.io.results import text
-from calsweep.io.results.layout import TableRow, TextTable, thinned, without_empty_columns
+from calsweep.io.results.layout import (
+    MOST_ROWS,
+    TableRow,
+    TextTable,
+    shortened,
+    thinned,
+    without_empty_columns,
+)
 from calsweep.report import words
 from calsweep.report.remedies import PROPER_SCORES, by_proper_score, where_fitted
 from calsweep.report.standings import OF_ABSTENTIONS, cut
 from calsweep.report.view import HAS_HIGHEST_PARAM, View, unfixed
+from calsweep.studies import HIGHER_IS_BETTER
 
 _MOST_CALIBRATORS, _MOST_COLUMNS = 3, 6
 _BESIDE = "crps", "wis", "coverage_error"
@@ -91,6 +99,26 @@ def metrics_table(view: View, told: list[str]) -> TextTable:
         caption += ", with a selection from each long series"
     header = ["Figure", *(models if len(view.worst_first) > 1 else ["Value"])]
     return TextTable(f"{caption}.", header, rows, ["Figure"])
+
+
+def slices_table(view: View, who: str) -> TextTable:
+    """Tabulate one model's slices by the headline metric, beside those that explain it."""
+    names = [view.headline, f"{view.weighted}accuracy", f"{view.weighted}confidence"]
+    own = view.judged(view.of(*names, sliced=True).filter(who=who))
+    leading = own.filter(metric=view.headline).filter(HAS_HIGHEST_PARAM)
+    badness = pl.col("value") if view.headline in HIGHER_IS_BETTER else -pl.col("value").abs()
+    cells = {(text.slice_name(row), row["metric"]): words.figure(row) for row in own.to_dicts()}
+    beside = [name for name in names[1:] if name != view.headline]
+    rows: list[TableRow] = []
+    for row in leading.sort(badness, nulls_last=True, maintain_order=True).to_dicts():
+        name = text.slice_name(row)
+        others = (cells.get((name, metric), "") for metric in beside)
+        rows.append([name, f"{row['n']:,}", words.figure(row), *others])
+    whose = f" of {who}" if len(view.worst_first) > 1 else ""
+    after = words.after(leading["how"][0]) if rows else ""
+    header = ["Slice", "Rows", *map(words.title, [view.headline, *beside])]
+    caption, shown = f"The slices{whose}{after}, from the worst.", shortened(rows, MOST_ROWS, 0)
+    return without_empty_columns(TextTable(caption, header, shown, ["Slice"], "metrics"))
 
 
 def errors_table(view: View, who: str, most: int | None = None) -> TextTable:

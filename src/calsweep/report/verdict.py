@@ -76,7 +76,9 @@ def _details(view: View, subject: str) -> list[TextTable]:
         view.headline,
         *(PROPER_SCORES if calibrators.rows and len(view.worst_first) == 1 else ()),
     ]
-    return [baseline.table(view), calibrators, figures.metrics_table(view, told)]
+    tables = [baseline.table(view), calibrators, figures.metrics_table(view, told)]
+    # Under a gate, the checks give the slices.
+    return tables if view.is_gated else [*tables, figures.slices_table(view, subject)]
 
 
 def unfinished(results: Results) -> pl.DataFrame:

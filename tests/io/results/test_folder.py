@@ -22,11 +22,12 @@ def test_polars_reads_each_table(preds):
         "bins",
         "calibrators",
         "comparisons",
+        "confident_errors",
         "gates",
         "jobs",
         "metrics",
     ]
-    for table in schema.TABLES:
+    for table in *schema.TABLES, "confident_errors":
         frame = pl.read_parquet(f"out/{table}")
         assert frame.equals(getattr(results, table))
         assert frame.equals(getattr(calsweep.load("out"), table))
@@ -196,7 +197,7 @@ def test_one_bad_source_costs_its_own_job_alone(write, command):
     ]
 
 
-@pytest.mark.parametrize("tables_written", range(6))
+@pytest.mark.parametrize("tables_written", range(7))
 def test_a_failed_write_loses_nothing_and_leaves_no_part(
     tables_written, preds, command, monkeypatch
 ):
@@ -219,7 +220,7 @@ def test_a_failed_write_loses_nothing_and_leaves_no_part(
     )
     assert pl.read_parquet("out/metrics").equals(before.metrics)
     assert calsweep.load("out").jobs["status"].to_list() == ["done", "failed"]
-    assert len(list(Path("out").iterdir())) == len(schema.TABLES)
+    assert {path.name for path in Path("out").iterdir()} == {*schema.TABLES, "confident_errors"}
 
 
 def test_load_passes_over_a_job_that_is_not_whole(preds, write):

@@ -244,6 +244,7 @@ def test_input_and_output(s3, sources, write, command):
         "bins",
         "calibrators",
         "comparisons",
+        "confident_errors",
         "gates",
         "jobs",
         "metrics",
