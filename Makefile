@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 MARKED := not slow
+OF_TORCH := torch|torch-[^/]*|torchgen|functorch|(cuda|nvidia|triton)[^/]*
 
 # The scripts in a folder of bench/, as modules. The GPU's is left to gpu-check.
 scripts_in = $(patsubst bench/$(1)/%.py,$(1).%,$(sort $(wildcard bench/$(1)/[a-z]*.py)))
@@ -67,8 +68,11 @@ $(BIN)/python:
 	$(INSTALL) .
 	@touch $@
 
-.venv-lowest/.installed: pyproject.toml constraints.txt
+# It links to the torch of .venv, as PyPI's build and its CUDA libraries take gigabytes.
+.venv-lowest/.installed: .venv/.installed-dev
 	$(PYTHON) -m venv --clear .venv-lowest
+	cd .venv-lowest/lib/python*/site-packages && find "$(CURDIR)"/.venv/lib/python*/site-packages \
+	    -maxdepth 1 -regextype egrep -regex '.*/($(OF_TORCH))' -exec ln -s {} . ';'
 	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/constraints.txt
 	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/constraints.txt --prefer-binary \
 	    --editable . duckdb hypothesis mapie pandas pytest pytest-xdist scikit-learn xlsxwriter

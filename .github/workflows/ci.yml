@@ -13,6 +13,8 @@ jobs:
       image: python:3.11-bookworm
       options: --privileged  # for the network namespaces of the torchrun tests
     timeout-minutes: 120
+    env:
+      PIP_NO_CACHE_DIR: "1"  # it would keep a second copy of torch's wheels, on a disk of 14 GB
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run

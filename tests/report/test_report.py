@@ -101,10 +101,12 @@ def test_the_verdict_comes_first_and_names_what_failed(write, page):
 
 
 def test_the_worst_check_may_wrap(write, page):
-    calsweep.run(write(**stated(500, gap=0.3)), "out", [FAST, "gate.epsilon=0.01"])
+    calsweep.run(
+        write(**stated(500, gap=0.3)), "out", [FAST, "gate.rules=[{metric:brier,max:0.01}]"]
+    )
     text = page()
     assert "<th>Worst check</th>" in text
-    assert re.search(r'<td class="words">ECE: [\d.]+ overall</td>', text)
+    assert re.search(r'<td class="words">Brier score: [\d.]+ overall</td>', text)
 
 
 def test_names_stay_text(write, page, command):
