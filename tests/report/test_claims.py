@@ -129,7 +129,57 @@ def test_the_baseline_is_named_with_old_beside_new():
         assert f"{new} against {old} for v1: better by 0.0" in text
 
 
+def test_a_clear_loss_on_the_shared_rows_is_no_tie():
+    sides = stated(900, 0.8), stated(1200, 0.8, gap=0.2)
+    columns = {name: np.concatenate([side[name] for side in sides]) for name in sides[0]}
+    columns |= {"release": ["old"] * 900 + ["new"] * 1200, "id": np.r_[:900, :1200]}
+    verdict = told("data={by:release,id:id}", "compare.baseline=old", **columns)
+    assert "new is worse on the shared rows in accuracy" in verdict.findings["Against the baseline"]
+    assert list(table_with("Change", verdict)[0]) == ["Model", "Figure", "Change", "Verdict"]
+
+
+def test_a_baseline_is_shown_without_intervals_and_in_a_failed_check(write, command):
+    correct = np.r_[np.arange(500) < 400, np.arange(500) < 300]
+    path = write(confidence=[0.8] * 1000, correct=correct, release=["a"] * 500 + ["b"] * 500)
+    words = "run", path, "data.by=release", "compare.baseline=a"
+    assert "from the baseline, a" in command(*words, "bootstrap.resamples=0", "-o", "bare")[1]
+    assert "accuracy (0.600 against 0.800)" in as_markdown(calsweep.load("bare"))
+    assert "0.600 against 0.800 for a" in command(*words, rule("metric:accuracy,worse_by:0.01"))[1]
+
+
+@pytest.mark.parametrize("has_confidence", [True, False])
+def test_an_abstention_is_left_out_only_if_it_has_no_confidence(has_confidence):
+    confidence = [0.8 if has_confidence or row >= 50 else None for row in range(500)]
+    verdict = told(
+        **stated(500, 0.8) | {"confidence": confidence, "abstained": np.arange(500) < 50}
+    )
+    assert verdict.headline.startswith("On the 450 of 500 rows") != has_confidence
+    assert ("Rows left out" in verdict.findings) != has_confidence
+
+
+def test_slices_by_the_outcome_show_no_harm():
+    findings = told("slices=correct", **stated(4000, gap=0.15)).findings
+    assert "Where calibration does harm" not in findings
+
+
+@pytest.mark.parametrize("compared_with", ["none", "temperature"])
+def test_harm_in_a_slice_is_found_whatever_the_calibrators_are_compared_with(compared_with):
+    is_fine = np.arange(8000) % 4 == 0
+    columns = stated(8000, gap=0.25 * ~is_fine) | {"fine": is_fine}
+    findings = told("slices=fine", f"compare.calibrator={compared_with}", **columns).findings
+    assert "where fine is true" in findings["Where calibration does harm"]
+    assert "Serve" not in findings[NEXT]
+
+
+def test_a_headline_on_calibrated_models_says_so():
+    verdict = told("data.by=m", "calibrators=platt", **stated(2000, gap=0.1), m=[0, 1] * 1000)
+    assert verdict.headline.endswith("miscalibrated overall after Platt scaling.")
+
+
 ASKED = {
+    "a reference": (["compare.reference.part=0"], "from the reference", "part=56"),
+    "many models": (["data.by=part", "metrics=[ece,auroc]"], "auroc"),
+    "slices with no rule": (["slices=agent", rule("metric:accuracy,min:0.3")], "agent=b"),
     "threshold": (["sweep=abstention"], "escalation.threshold", "attempt.f"),
     "metrics": (["data.by=agent", "metrics=[ece,auroc,aurc,mce]"], "auroc", "aurc", "mce"),
     "slices": (["slices=part"], *(f"part={part}\\b" for part in range(57))),

@@ -127,7 +127,7 @@ def test_a_sweep_opens_with_its_curve_and_keeps_its_order():
     assert re.search(
         r"ECE goes from 0.0\d+ at step=30 to 0.[23]\d+ at step=900, as a mean of 8", page
     )
-    assert re.findall(r"step=(\d+)</td>", page) == ["30"] * 8 + ["200"] * 8 + ["900"] * 8
+    assert re.findall(r"step=(\d+)</td>", page) == 2 * (["30"] * 8 + ["200"] * 8 + ["900"] * 8)
     assert page.count("expected calibration error") == 1
 
     ax = calsweep.plot(results, "sweep", Figure().add_subplot())

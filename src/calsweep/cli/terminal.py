@@ -19,6 +19,7 @@ from calsweep.core.messages import say
 from calsweep.gate.verdicts import exit_status
 from calsweep.io.results.frames import Results
 from calsweep.io.results.layout import styled
+from calsweep.io.results.sides import with_baselines, with_both_sides
 from calsweep.io.storage.location import Location
 from calsweep.report.checks import UnitCounts, gate_lines
 from calsweep.report.leaderboard import rank_models
@@ -109,7 +110,11 @@ def _show_results(outcomes: Sequence[Outcome], tables: _Tables) -> None:
     if others := sum(not (outcome.job.is_shown or outcome.error) for outcome in outcomes):
         _print([styled(f"The figures of {others:,} more jobs are in the folder.", "faint")])
     if tables.parts["gates"]:
-        lines = list(gate_lines(tables.frame("gates"), UnitCounts(tables.frame("units"))))
+        sides = None
+        if tables.parts["metrics"]:
+            sides = with_both_sides(tables.frame("comparisons"), tables.frame("metrics"))
+        checks = with_baselines(tables.frame("gates"), sides)
+        lines = list(gate_lines(checks, UnitCounts(tables.frame("units"))))
         _print([Text(), *lines, Text()] if lines else [])
 
 

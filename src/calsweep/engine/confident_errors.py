@@ -10,6 +10,7 @@ from calsweep.core.needs import CONFIDENCE, WHOLE_OUTCOMES
 from calsweep.core.settings import Config
 from calsweep.data.keys.find_id import candidates
 from calsweep.data.keys.slices import joined
+from calsweep.data.kinds.multilabel import CLASS
 from calsweep.io.read.columns import decoded, texts
 from calsweep.io.read.source import Partition, RawBatch
 from calsweep.io.results.tables import JobTables
@@ -36,6 +37,7 @@ def find_errors(plan: Plan, config: Config, summary: Summary | None) -> tuple[By
             found[model] = list(map(errors.decode, keys[keys != errors.NO_ERROR].tolist()))
     # An id that no rows share is not taken for data.id, but names a row all the same.
     names = plan.ids or (candidates(plan.source, config)[:1] if config.origins.finds_id else [])
+    names = list(dict.fromkeys([*names, CLASS])) if config.data.multilabel else names
     if not (names and errors_to_keep(plan)):
         return found, {}
     rows = [error.row for own in found.values() for error in own]

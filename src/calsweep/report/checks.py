@@ -7,10 +7,12 @@ import polars as pl
 from rich.text import Text
 
 from calsweep.core.errors import counted, listing
+from calsweep.core.messages import clipped
 from calsweep.gate.rules import POOLED_ECE, WORSE_BY, demand
 from calsweep.io.results import layout, text
 from calsweep.io.results.layout import Cell, Entries, TableRow, TextTable, styled
 from calsweep.io.results.schema import ALARM, WHOLE, model_keys
+from calsweep.io.results.sides import NEW, OLD
 from calsweep.io.results.text import Row, slice_name
 from calsweep.report import words
 from calsweep.report.leaderboard import IS_SMALL_SLICE, VERDICTS, worst_first
@@ -113,6 +115,8 @@ def _change(check: Row) -> str:
     """Write how much better or worse than its baseline a figure is, with no sign to read."""
     if check["value"] is None:
         return "undefined"
+    if math.isinf(check["value"]):
+        return f"infinitely {'worse' if check['value'] > 0 else 'better'}"
     if check["value"] > 0:
         return f"worse by {_figure(check)}"
     digits = min(words.digits_apart(check["ci_high"], check["bound"]), _MOST_DIGITS)
@@ -124,11 +128,11 @@ def _change(check: Row) -> str:
 
 
 def _against(check: Row) -> str:
-    """Write a check of a View beside its baseline."""
-    baseline = check["baseline"] or "the baseline"
-    if check["old"] is None:
+    """Write a check beside its baseline, from what `with_baselines` has added."""
+    baseline = clipped(check["baseline"] or "the baseline")
+    if check[OLD] is None:
         return f"{_change(check)} against {baseline}"
-    sides = (abs(check[side]) if check["absolute"] else check[side] for side in ("new", "old"))
+    sides = (abs(check[side]) if check["absolute"] else check[side] for side in (NEW, OLD))
     new, old = words.numbers_apart(*sides)
     return f"{new} against {old} for {baseline}: {_change(check)}"
 
@@ -166,12 +170,15 @@ def open_checks_table(checks: pl.DataFrame) -> TextTable:
 
 
 def gate_lines(gates: pl.DataFrame, units: UnitCounts) -> Iterator[Text]:
-    """Draw for the terminal what did not pass, what was skipped, and the gate's verdict."""
+    """Draw for the terminal what did not pass, what was skipped, and the gate's verdict.
+
+    The checks have what `with_baselines` adds.
+    """
     keys = text.identifying_keys(gates, model_keys(gates.columns))
     doubted, entries = in_turns(not_passed(gates)), Entries()
     for row in doubted.head(_MOST_IN_TERMINAL).iter_rows(named=True):
         label = *text.key_texts(row, keys), place_of(row), rule_of(row)
-        value = _change(row) if row["rule"] == WORSE_BY else text.figure(row)
+        value = _against(row) if row["rule"] == WORSE_BY else text.figure(row)
         entries.setdefault(label, {"value": value, "verdict": _verdict(row, units)})
     if entries:
         table = layout.pivot("Did not pass", [*keys, "slice", "rule"], entries)

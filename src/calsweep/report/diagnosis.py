@@ -40,10 +40,7 @@ class Diagnosis:
         off = (who for who in view.worst_first if who in self.models and self.models[who].side)
         self.who = view.worst_first[0] if view.is_gated else next(off, view.worst_first[0])
         self.whole = self.models.get(self.who)
-        sliced = self.own(view.of(*names, sliced=True))
-        slicings = sliced.unique("slice_by").to_dicts()
-        by_truth = [row["slice_by"] for row in slicings if view.is_by_truth(row)]
-        self.sliced = sliced.filter(~pl.col("slice_by").is_in(by_truth))
+        self.sliced = view.without_truths(self.own(view.of(*names, sliced=True)))
         self.discovered = self.own(view.of(DISCOVERED_GAP, sliced=True)).drop_nulls("ci_low")
         self.bins = uncalibrated(self.own(view.reliability_bins().with_columns(value="accuracy")))
         self.slices = self._worse_slices()

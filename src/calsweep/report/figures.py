@@ -2,7 +2,6 @@
 
 import polars as pl
 
-from calsweep.core.errors import counted
 from calsweep.io.results import text
 from calsweep.io.results.layout import (
     MOST_ROWS,
@@ -75,30 +74,37 @@ def calibrators_table(view: View, who: str) -> TextTable:
 
 
 def metrics_table(view: View, told: list[str]) -> TextTable:
-    """Tabulate every overall figure but those that are `told`, for the first few models."""
-    figures = view.judged(view.of()).filter(
-        ~pl.col("metric").is_in([*told, *_TOLD_ELSEWHERE]), ~text.IS_DETAIL
-    )
-    every = figures["who"].unique(maintain_order=True).to_list()
-    # The panel and the router come last in any order, and have figures that no other has.
-    alone = figures.filter(pl.n_unique("who").over("metric") == 1)["who"]
-    models = list(dict.fromkeys([*every[:_MOST_COLUMNS], *alone]))
-    names = thinned(figures.unique(["metric", "param"], keep="first", maintain_order=True))
-    cells = {
-        (r["metric"], r["param"], r["who"]): words.figure(r)
-        for r in figures.filter(pl.col("who").is_in(models)).to_dicts()
+    """Tabulate every overall figure but those that are `told`, for as many models as fit."""
+    is_told = pl.col("metric").is_in([*told, *_TOLD_ELSEWHERE])
+    figures = view.judged(view.of()).filter(~is_told, ~text.IS_DETAIL)
+    distinct = figures.unique(["metric", "param"], keep="first", maintain_order=True)
+    names = {
+        (metric, param): words.capitalised(words.described(metric, param) + words.after(how))
+        for metric, param, how in thinned(distinct).select("metric", "param", "how").rows()
     }
-    rows: list[TableRow] = []
-    for metric, param, how in names.select("metric", "param", "how").rows():
-        name = words.capitalised(words.described(metric, param) + words.after(how))
-        rows.append([name, *(cells.get((metric, param, who), "") for who in models)])
-    caption = "The other figures"
-    if len(models) < len(every):
-        caption += f", of {len(models)} of the {counted(len(every), 'model')}"
-    if len(names) < figures.n_unique(["metric", "param"]):
-        caption += ", with a selection from each long series"
+    models = every = figures["who"].unique(maintain_order=True).to_list()
+    is_by_model = len(names) <= _MOST_COLUMNS < len(every)
+    if is_by_model and view.sweep_key:
+        models = view.in_sweep_order(figures)["who"].unique(maintain_order=True).to_list()
+    elif not is_by_model:
+        # The panel and the router come last in any order, and have figures that no other has.
+        alone = figures.filter(pl.n_unique("who").over("metric") == 1)["who"]
+        models = list(dict.fromkeys([*every[:_MOST_COLUMNS], *alone]))
+    cells = {
+        ((row["metric"], row["param"]), row["who"]): words.figure(row)
+        for row in figures.filter(pl.col("who").is_in(models)).to_dicts()
+    }
+    caption = "The other figures."
+    if len(models) < len(every) or len(names) < len(distinct):
+        caption += " The table `metrics` has those of every model, turn and round."
+    if is_by_model:
+        rows: list[TableRow] = [
+            [who, *(cells.get((key, who), "") for key in names)] for who in models
+        ]
+        return TextTable(caption, ["Model", *names.values()], cut(rows), ["Model"], "metrics")
+    rows = [[name, *(cells.get((key, who), "") for who in models)] for key, name in names.items()]
     header = ["Figure", *(models if len(view.worst_first) > 1 else ["Value"])]
-    return TextTable(f"{caption}.", header, rows, ["Figure"])
+    return TextTable(caption, header, rows, ["Figure"])
 
 
 def slices_table(view: View, who: str) -> TextTable:
@@ -133,11 +139,17 @@ def errors_table(view: View, who: str, most: int | None = None) -> TextTable:
     ]
     whose = f" of {who}" if len(view.worst_first) > 1 else ""
     caption = f"The most confident errors{whose}, before calibration."
-    header = ["File", "Row, from 0", "Id", "P(class 1)" if is_of_class_1 else "Confidence"]
-    return without_empty_columns(TextTable(caption, header, rows, ["File", "Id"]))
+    is_multilabel = any(view.configs[job]["data"].get("multilabel") for job in errors["job"])
+    header = ["File", "Row, from 0", "Id and class" if is_multilabel else "Id"]
+    header.append("Probability" if is_of_class_1 else "Confidence")
+    return without_empty_columns(TextTable(caption, header, rows, ["File", header[2]]))
 
 
 def _confidence(confidence: float, is_of_class_1: bool) -> str:
     doubt = min(confidence, 1 - confidence)
     figure = f"{confidence:.{max(3, text.decimals(doubt, 2))}f}"
-    return f"{figure}, and it was {int(confidence < 0.5)}" if is_of_class_1 else figure
+    return (
+        f"{figure}, for a {'positive' if confidence < 0.5 else 'negative'}"
+        if is_of_class_1
+        else figure
+    )

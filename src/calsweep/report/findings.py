@@ -147,11 +147,12 @@ class Opening:
     def _count(self) -> str:
         models = self.shown.models.values()
         off = [model for model in models if model.side]
+        after = after_all([model.row for model in models])
         if not off:
-            return f"None of {len(models):,} models is shown to be miscalibrated overall."
+            return f"None of {len(models):,} models is shown to be miscalibrated overall{after}."
         side, *others = set(map(self._side, off))
         verb, reach = ("is", "by") if len(off) == 1 else ("are", "by up to")
-        state = f"{verb} {_SIDES['both'] if others else side}, {reach}"
+        state = f"{verb} {_SIDES['both'] if others else side}{after}, {reach}"
         return f"{len(off):,} of {len(models):,} models {state} {points(max(m.size for m in off))}."
 
     def _main_figure(self) -> str:
@@ -235,7 +236,7 @@ class Opening:
             labels = counted(int(figures["true_labels"]["value"]), "true label")
             lead = f"For {self.shown.who}, the" if len(self._view.worst_first) > 1 else "The"
             yield f"{lead} judge agrees with {percent(agreement['value'])} of {labels}."
-            yield "Accuracy, the gap and ECE are corrected for its errors."
+            yield "The figures allow for its errors."
         if (saved := figures.get("labels_saved")) and saved["value"] >= 1:
             yield f"Its verdicts are worth about {counted(round(saved['value']), 'more label')}."
 
@@ -268,7 +269,10 @@ class Opening:
         has_most_tasks = pl.col("n") >= _NEARLY_ALL * pl.max("n").over("metric")
         is_telling = (pl.col("param") > 1) & has_most_tasks
         own = shown.own(rows).filter(~pl.col("metric").is_in(words.BY_K) | is_telling)
-        told = [*_sentences(own, _OF_STUDIES), *_thresholds(shown.own(view.of(*_OF_THRESHOLDS)))]
+        told = [
+            *_sentences(own, _OF_STUDIES),
+            *_thresholds(view.of(*_OF_THRESHOLDS).filter(who=self.who)),
+        ]
         if told and len(view.worst_first) > 1:
             yield f"The following is of {shown.who}."
         yield from told
@@ -311,9 +315,7 @@ class Opening:
         if shown.whole and shown.whole.row["ci_low"] is None:
             yield "For intervals, run again with bootstrap.resamples=1000."
             return
-        is_calibrated = shown.whole and shown.whole.row["how"] != words.AS_IT_IS
-        if is_calibrated and words.AS_IT_IS not in view.metrics["how"]:
-            yield "To see the model as it is, add none to calibrators."
+        yield from self._without_none()
         if shown.whole and not (len(shown.sliced) or len(shown.discovered)):
             yield (
                 "An average can hide a bad slice: name columns in slices, or search them with "
@@ -325,6 +327,10 @@ class Opening:
             rule = "gate.epsilon=0.05" if len(view.bins) else _FLOOR
             rule = _RATIO if len(view.of("observed_expected")) else rule
             yield f"For a pass or a fail, run again with a bound, such as {rule}."
+
+    def _without_none(self) -> Iterator[str]:
+        if "none" not in self._view.of(self._view.headline)["calibrator"]:
+            yield "To see the model as it is, add none to calibrators."
 
     def _against_serving(self) -> Iterator[str]:
         """Warn if the calibrator to serve (the gate's, or else temperature scaling) does harm."""
@@ -376,6 +382,12 @@ class Opening:
             yield "To try other calibrators, add sweep=calibrators."
 
 
+def after_all(rows: list[Row]) -> str:
+    """Say that some models' figures are of calibrated predictions, if any are."""
+    first, *others = {row["how"] for row in rows}
+    return " after calibration" if others else words.after(first)
+
+
 def _traffic(view: View) -> Iterator[str]:
     """Tell which tool loses the most traffic to the others' overconfidence."""
     shares = view.of("stated_share", "calibrated_share")
@@ -391,7 +403,9 @@ def _traffic(view: View) -> Iterator[str]:
 def _thresholds(rows: pl.DataFrame) -> Iterator[str]:
     for (rate,), own in rows.sort("param").partition_by("param", as_dict=True).items():
         figures = dict(own["metric", "value"].rows())
-        if figures.keys() == set(_OF_THRESHOLDS):
+        if None in map(figures.get, _OF_THRESHOLDS):
+            yield f"No threshold is shown to keep errors to {100 * rate:g}%."
+        else:
             threshold, share = (figures[name] for name in _OF_THRESHOLDS)
             lowest = math.ceil(round(1e4 * threshold, 6)) / 1e4  # a lower one has no guarantee
             yield (

@@ -11,7 +11,7 @@ from calsweep.data.kinds.forecasts import main_interval
 from calsweep.io.results.text import Row
 from calsweep.report import words
 from calsweep.report.diagnosis import SMALL, least_size, most_size, uncalibrated
-from calsweep.report.findings import MOST_SLICES, UNSETTLED, Opening
+from calsweep.report.findings import MOST_SLICES, UNSETTLED, Opening, after_all
 from calsweep.report.remedies import where_fitted
 from calsweep.report.view import View
 from calsweep.report.words import figure, percent, points
@@ -83,8 +83,9 @@ class ForecastOpening(Opening):
             return self._main_figure()
         if len(self._faults) > 1:
             off = sum(bool(one.phrases) for one in self._faults.values())
+            after = after_all([row for one in self._faults.values() for row in one.errors])
             some = f"{off or 'None'} of {len(self._faults):,} models"
-            return f"{some} {'are' if off > 1 else 'is'} shown to be miscalibrated."
+            return f"{some} {'are' if off > 1 else 'is'} shown to be miscalibrated{after}."
         after = words.after(own.errors[0]["how"])
         if own.phrases:
             return f"The forecasts are {' and '.join(own.phrases)}{after}."
@@ -162,7 +163,9 @@ class ForecastOpening(Opening):
                 yield f"Serve it as it was gated, with {words.method('sigma')}."
             return
         if self._under_sigma()[0] in ("Yes", "It helps") and not self._gated:
-            yield f"Serve it with {words.method('sigma')}: calsweep apply, or calsweep.calibrator."
+            whom = self.who if len(view.worst_first) > 1 else "it"
+            ways = "calsweep apply, or calsweep.calibrator"
+            yield f"Serve {whom} with {words.method('sigma')}: {ways}."
             if view.is_gated:
                 yield "If you do, gate it that way, with gate.calibrator=sigma."
         elif any(phrase.startswith("off centre") for phrase in self._own.phrases):
@@ -172,6 +175,7 @@ class ForecastOpening(Opening):
         is_unsettled = not (view.is_gated or self._own.phrases) and (most or 0) > UNSETTLED
         if verdict == "inconclusive" or is_unsettled:
             yield "More forecasts can settle it, unless the checks above name missing ones."
+        yield from self._without_none()
         if self._own.errors and most is None:
             yield "For intervals, run again with bootstrap.resamples=1000."
         elif not view.is_gated:

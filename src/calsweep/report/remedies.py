@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import polars as pl
 
 from calsweep.core.errors import counted
+from calsweep.io.results.sides import NEW, OLD
 from calsweep.io.results.text import Row
 from calsweep.report import words
 from calsweep.report.diagnosis import SMALL, Diagnosis, least_size, most_size, shown_verdicts
@@ -14,6 +15,7 @@ from calsweep.report.view import IS_WHOLE, View
 
 PROPER_SCORES = "brier", "nll", "crps", "wis"  # the first that was computed chooses
 _MOST_HARMS = 3
+_STEPWISE = "histogram", "isotonic"  # the likeliest to blunt, where no score tells
 _LEFT_OVER = 0.25  # of the error before, at most, if that is under SMALL
 _ANSWERS = {
     "fixes": "Yes.",
@@ -52,8 +54,9 @@ def by_proper_score(view: View, rows: pl.DataFrame) -> list[str]:
     )
     infinite = set(scores.filter(pl.col("value").is_infinite())["how"])
 
-    def badness(how: str) -> tuple[bool, float]:
-        return how in infinite, math.inf if means.get(how) is None else means[how]
+    def badness(how: str) -> tuple[bool, float, bool]:
+        score = math.inf if means.get(how) is None else means[how]
+        return how in infinite, score, how in _STEPWISE
 
     return sorted(hows.unique(maintain_order=True), key=badness)
 
@@ -65,16 +68,43 @@ def where_fitted(fit: Row) -> str:
     return f"{counted(fit['n'], 'row')} of {fit['fitted_on']}"
 
 
+def _changes(view: View, metrics: list[str]) -> pl.DataFrame:
+    """Select what each fitted calibrator does to these metrics, overall and in slices.
+
+    Where it was compared with another than `none`, a change lies between the intervals' far ends.
+    """
+
+    def of(table: pl.DataFrame) -> pl.DataFrame:
+        both = (view.of(*metrics, table=table, sliced=sliced) for sliced in (False, True))
+        return view.without_truths(pl.concat(both)).filter(pl.col("calibrator") != "fixed")
+
+    paired = of(view.comparisons).filter(compared="calibrator", baseline="none")
+    figures, figure = of(view.metrics), ["who", "slice_by", "slice", "metric"]
+    before = figures.filter(calibrator="none").select(
+        *figure, pl.col("value").alias(OLD), least="ci_low", most="ci_high"
+    )
+    unpaired = (
+        figures.filter(pl.col("calibrator") != "none")
+        .join(paired, [*figure, "how"], "anti", nulls_equal=True, maintain_order="left")
+        .join(before, figure, nulls_equal=True, maintain_order="left")
+        .with_columns(
+            pl.col("value").alias(NEW),
+            value=pl.col("value") - pl.col(OLD),
+            ci_low=pl.col("ci_low") - pl.col("most"),
+            ci_high=pl.col("ci_high") - pl.col("least"),
+        )
+        .with_columns(
+            verdict=pl.when(pl.col("value") > 0).then(pl.lit("worse")).otherwise(pl.lit("better"))
+        )
+    )
+    return pl.concat([paired, unpaired.drop("least", "most")], how="diagonal")
+
+
 class Remedies:
     def __init__(self, view: View, shown: Diagnosis) -> None:
         self._view, self._shown = view, shown
         self._ece = view.headline if view.is_of_forecasts else f"{view.weighted}ece"
-        both = (
-            view.of(self._ece, "brier", "crps", table=view.comparisons, sliced=s)
-            for s in (False, True)
-        )
-        changes = pl.concat(both).filter(pl.col("calibrator") != "fixed")
-        self._changes = changes.filter(compared="calibrator", baseline="none")
+        self._changes = _changes(view, [self._ece, "brier", "crps"])
         self.harms = self._harms()
         self.best = self._best()
 
@@ -95,7 +125,9 @@ class Remedies:
             return None
         at_bound = set(view.fits().filter("at_bound", who=shown.who)["calibrator"])
         sound = [how for how in hows if how not in at_bound]
-        after = eces.filter(how=self._simplest(sound) if sound else hows[0]).row(0, named=True)
+        after = eces.filter(how=self._simplest(sound, eces) if sound else hows[0]).row(
+            0, named=True
+        )
         if not sound:
             return Remedy(before, after, "degenerate")
         family = 2 * len(hows) * len(shown.models)  # the model and the calibrator were both picked
@@ -113,14 +145,16 @@ class Remedies:
         is_fixed = 2 * most <= least and not self._left(after, small, 0)
         return Remedy(before, after, "fixes" if is_fixed else "helps", None, gain)
 
-    def _simplest(self, hows: list[str]) -> str:
-        """Take the best, or temperature scaling if its Brier score is about as good."""
-        own = self._shown.own(self._changes).filter(IS_WHOLE, metric="brier").drop_nulls("ci_high")
-        gains = {row["how"]: row for row in own.to_dicts()}
-        if {"temperature", hows[0]} <= gains.keys() & hows:
-            is_as_good = gains["temperature"]["value"] <= gains[hows[0]]["ci_high"]
-            return "temperature" if is_as_good else hows[0]
-        return hows[0]
+    def _simplest(self, hows: list[str], eces: pl.DataFrame) -> str:
+        """Take the best, or temperature scaling if it is about as good in Brier score and ECE."""
+        gains = self._shown.own(self._changes).filter(IS_WHOLE, metric="brier")
+
+        def is_as_good(rows: pl.DataFrame) -> bool:
+            ours, best = rows.filter(how="temperature"), rows.filter(how=hows[0])
+            return len(ours) == len(best) == 1 and (ours["value"] <= best["ci_high"]).any()
+
+        is_tie = "temperature" in hows and is_as_good(gains) and is_as_good(eces)
+        return "temperature" if is_tie else hows[0]
 
     def _left(self, after: Row, small: float, family: int) -> Row | None:
         """Find the largest error that is shown to be left, overall or in a slice.
@@ -170,8 +204,8 @@ class Remedies:
         for row in self.harms.head(_MOST_HARMS).to_dicts():
             what = self._of(row["who"], words.spelled(row["metric"]))
             change = f"by {words.figure(row)}"
-            if row["old"] is not None:
-                change = "from {} to {}".format(*words.numbers_apart(row["old"], row["new"]))
+            if row[OLD] is not None:
+                change = "from {} to {}".format(*words.numbers_apart(row[OLD], row[NEW]))
             method = words.capitalised(words.method(row["how"]))
             yield f"{method} raises {what} {change} {words.place(row)}."
         if len(self.harms) > _MOST_HARMS:

@@ -15,7 +15,7 @@ from calsweep.report.checks import briefly, not_passed
 from calsweep.report.leaderboard import severity
 from calsweep.report.view import IS_WHOLE, View
 
-_AT_EACH_END = 25  # of a long table
+_AT_EACH_END = layout.MOST_ROWS // 2  # of a long table
 _RANGE_OF_RANKS = "In parentheses: the ranks that the data cannot tell apart."
 OF_ABSTENTIONS = "Accuracy counts an abstention as a failure, unless it is a credited hand-off."
 _UNGATED = "Run without a gate, so not ranked"

@@ -27,7 +27,7 @@ def summary_lines(
 ) -> list[Text]:
     """Draw the metrics and their differences. `levels` are those of the jobs' intervals."""
     lines = summarise(metrics, width, _HIGHLIGHTS) + _differences(comparisons, width)
-    lines += stacked(_drift(comparisons), _slices(comparisons))
+    lines += stacked(_drift(comparisons), reference_table(comparisons))
     if metrics["ci_low"].is_not_null().any():
         level = f"{min(levels) * 100:g}% " if len(levels) == 1 else ""
         lines.append(styled(f"In brackets: {level}intervals.", "faint"))
@@ -37,7 +37,10 @@ def summary_lines(
 def _differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
     """Draw each model against the baseline, or else a single model's calibrators against theirs."""
     keys = model_keys(comparisons.columns)
-    judged = comparisons.filter(pl.col("verdict").is_not_null(), pl.col("compared") != "slice")
+    is_bare = pl.col("ci_low").is_null() & (pl.col("compared") == "model")
+    judged = comparisons.filter(
+        pl.col("verdict").is_not_null() | is_bare, pl.col("compared") != "slice"
+    )
     shown, caption = judged.filter(compared="model"), "Difference from the baseline"
     if shown.is_empty():
         shown = judged.filter(pl.col("calibrator") != "fixed")
@@ -56,7 +59,7 @@ def _differences(comparisons: pl.DataFrame, width: int) -> list[Text]:
         entries: Entries = {}
         for row in _of_preferred(firsts, _PREFERRED, most).iter_rows(named=True):
             label = *key_texts(row, keys), calibrator_name(row)
-            cell = figure(row, sign="+")._replace(remark=f" {row['verdict']}")
+            cell = figure(row, sign="+")._replace(remark=f" {row['verdict'] or ''}".rstrip())
             entries.setdefault(label, {})[metric_name(row)] = cell
         return pivot(caption, [*keys, "calibrator"], entries, stored="comparisons")
 
@@ -70,7 +73,7 @@ def _of_preferred(rows: pl.DataFrame, preferred: tuple[str, ...], most: int) -> 
     return rows.filter(pl.col("metric").is_in(metrics[:most]))
 
 
-def _slices(comparisons: pl.DataFrame) -> TextTable:
+def reference_table(comparisons: pl.DataFrame) -> TextTable:
     """Tabulate each slice minus the one of compare.reference, under the first calibrator."""
     keys = model_keys(comparisons.columns) or identifying_keys(comparisons, [])
     shown = comparisons.filter(compared="slice")

@@ -17,7 +17,8 @@ from calsweep.report.forecast_findings import ForecastOpening
 from calsweep.report.leaderboard import VERDICTS, rank_models, worst_first
 from calsweep.report.remedies import PROPER_SCORES
 from calsweep.report.standings import leaderboard_table
-from calsweep.report.view import View, combined_names
+from calsweep.report.summary import reference_table
+from calsweep.report.view import IS_WHOLE, View, combined_names
 
 _MOST_SENTENCES, _MOST_MESSAGES = 6, 30
 _OF_ONE = {
@@ -52,11 +53,11 @@ def verdict_of(results: Results, view: View) -> Verdict:
         word, headline, sentences, tables = _gated(results, view)
     else:
         word, headline = "ungated", opening.headline() if opening else "Nothing was measured."
-        sentences = _failures(view.gates.filter(verdict="fail"), view)
+        sentences = _failures(view.checks().filter(verdict="fail"), view)
         tables = [figures.models_table(view)]
     findings, subject = (opening.findings(word), opening.who) if opening else ({}, "")
     tables = [open_checks_table(view.checks()), *tables]
-    tables += _details(view, subject) if opening else []
+    tables += _details(results, view, subject) if opening else []
     glossary = words.WHAT_ECE_IS if view.metrics["metric"].is_in(words.ECES).any() else ""
     glossary = words.WHAT_ITS_ERRORS_ARE if view.is_of_forecasts else glossary
     if count := len(unfinished(results)):
@@ -69,7 +70,7 @@ def verdict_of(results: Results, view: View) -> Verdict:
     )
 
 
-def _details(view: View, subject: str) -> list[TextTable]:
+def _details(results: Results, view: View, subject: str) -> list[TextTable]:
     """Tabulate the baseline, the calibrators, and every figure that no other table has."""
     calibrators = figures.calibrators_table(view, subject)
     told = [
@@ -77,8 +78,9 @@ def _details(view: View, subject: str) -> list[TextTable]:
         *(PROPER_SCORES if calibrators.rows and len(view.worst_first) == 1 else ()),
     ]
     tables = [baseline.table(view), calibrators, figures.metrics_table(view, told)]
-    # Under a gate, the checks give the slices.
-    return tables if view.is_gated else [*tables, figures.slices_table(view, subject)]
+    if view.checks().filter(~IS_WHOLE, metric=view.headline).is_empty():  # or those give them
+        tables.append(figures.slices_table(view, subject))
+    return [*tables, reference_table(results.comparisons)]
 
 
 def unfinished(results: Results) -> pl.DataFrame:

@@ -20,6 +20,7 @@ from calsweep.gate.rules import WORSE_BY, rules_of
 from calsweep.io.results.frames import Results
 from calsweep.io.results.periods import of_periods
 from calsweep.io.results.schema import WHOLE, model_keys
+from calsweep.io.results.sides import with_baselines, with_both_sides
 from calsweep.io.results.text import Row, key_text
 from calsweep.report.leaderboard import severity
 from calsweep.report.words import AS_IT_IS, UNWEIGHTED
@@ -29,7 +30,6 @@ IS_WHOLE = (pl.col("slice_by") == WHOLE) & (pl.col("slice") == WHOLE)
 HAS_HIGHEST_PARAM = pl.col("param").eq_missing(pl.max("param"))
 SLICE_NAME = pl.format("{}={}", "slice_by", pl.col("slice").fill_null("null"))
 
-_FIGURE = ["who", "how", "slice_by", "slice", "metric", "scheme", "bins", "param"]
 _COMBINED = {"judges": "the panel", "routing": "the router"}
 
 _WITH_OUTCOMES = {kind.name for kind in KINDS if "pass_mark" in kind.settings}
@@ -68,8 +68,8 @@ class View:
         self.metrics, self.bins, self.comparisons, self.gates = map(
             self._tidy, (results.metrics, results.bins, results.comparisons, results.gates)
         )
-        self.comparisons = self._with_both_sides(self.comparisons)
-        self.gates = self._with_baselines(self.gates)
+        self.comparisons = with_both_sides(self.comparisons, self.metrics)
+        self.gates = with_baselines(self.gates, self.comparisons)
         self.periods = of_periods(self.metrics)
         self._results, self.jobs = results, done
         self._by_log_odds = self._jobs_by_log_odds()
@@ -164,6 +164,12 @@ class View:
         truths = {data["correct" if is_marked else "label"], data.get("judge")}
         return not truths.isdisjoint(row["slice_by"].split(","))
 
+    def without_truths(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Drop the slices that `is_by_truth`."""
+        slicings = rows.unique(["job", "slice_by"]).to_dicts()
+        by_truth = [row["slice_by"] for row in slicings if self.is_by_truth(row)]
+        return rows.filter(~pl.col("slice_by").is_in(by_truth))
+
     def checks(self) -> pl.DataFrame:
         """Select the checks that bind, and the others of the gate's calibrator."""
         return self.gates.filter(pl.col("binding") | self.is_of_the_gates_calibrator())
@@ -193,21 +199,6 @@ class View:
         rows = self.named(chosen(table, self.where).rename(self.keys))
         names = (_clipped(rows[name]) for name in ("slice", "baseline") if name in rows.columns)
         return rows.with_columns(*names, how=how)
-
-    def _with_both_sides(self, differences: pl.DataFrame) -> pl.DataFrame:
-        """Add `new` and `old`, of which each is the difference, unless it is of only some rows."""
-        figure = [*_FIGURE, "n"]
-        ours = self.metrics.select(*figure, new="value").unique(figure)
-        both = differences.join(ours, figure, "left", nulls_equal=True, maintain_order="left")
-        old = pl.col("new") - pl.col("value")
-        return both.with_columns(old=pl.when(old.is_finite()).then(old))
-
-    def _with_baselines(self, gates: pl.DataFrame) -> pl.DataFrame:
-        """Add the `baseline`, `new` and `old` of each check against one."""
-        sides = self.comparisons.filter(compared="model").with_columns(rule=pl.lit(WORSE_BY))
-        sides = sides.select(*_FIGURE, "rule", "baseline", "new", "old").unique(_FIGURE)
-        on = [*_FIGURE, "rule"]
-        return gates.join(sides, on, "left", nulls_equal=True, maintain_order="left")
 
     def _named(self, identities: pl.DataFrame) -> pl.DataFrame:
         models = identities.unique(maintain_order=True)

@@ -28,7 +28,7 @@ from calsweep.io.results.schema import ALARM, DISCOVERED_GAP, JUDGED, WHOLE, mod
 _MOST_COLUMNS = 3  # calibrators side by side
 _HEADLINES = ("ece", "rmsce", "mce", "brier", "quantile_error", "crps", "wis", "nll")
 _LONGEST_SERIES = 40  # of one metric, over turns, rounds or thresholds
-_MOST_MODELS = 12  # of which slices, and each further metric, are shown
+_MOST_MODELS, _MOST_PLACES = 12, 60  # beyond both, the models' slices are left out
 _USUAL = ["accuracy", "confidence", "gap", "ece", "nll", "brier", "temperature"]
 _OF_FORECASTS = ["crps", "wis", "coverage_error"]
 _BESIDE = ["accuracy", "temperature", "robustness", *_OF_FORECASTS]
@@ -154,7 +154,8 @@ def _further(whole: pl.DataFrame, highlights: Sequence[str], digits: int) -> Tex
     for row in shown.sort(place, maintain_order=True).iter_rows(named=True):
         model, own = key_texts(row, keys), figures.setdefault((row["metric"], row["param"]), {})
         own.setdefault(model, [metric_name(row), *model, figure(row, digits)])
-    rows = [row for own in figures.values() for row in shortened([*own.values()], _MOST_MODELS, 0)]
+    most = max(_MOST_MODELS, MOST_ROWS // max(1, len(figures)))
+    rows = [row for own in figures.values() for row in shortened([*own.values()], most, 0)]
     return TextTable("Further figures", ["metric", *keys, "value"], rows, (), "metrics")
 
 
@@ -167,7 +168,9 @@ def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits
     shown = metrics.with_columns(pl.all_horizontal(as_best).alias(""))  # no key has this name
     shown = shown.filter(pl.col("") | pl.col("metric").is_in(_BESIDE))
     shown = shown.sort(~pl.col("metric").is_in(_OF_FORECASTS), maintain_order=True)
-    if metrics.n_unique(["job", *keys]) > _MOST_MODELS:
+    places = shown.n_unique(["job", *keys, "slice_by", "slice"])
+    is_crowded = _MOST_MODELS < shown.n_unique(["job", *keys]) < places and places > _MOST_PLACES
+    if is_crowded:
         shown = shown.filter(slice_by=WHOLE)
     keys = identifying_keys(shown, keys)
     root = os.path.dirname(os.path.commonprefix(shown["source"].unique().to_list()))
@@ -197,6 +200,7 @@ def _headline(metrics: pl.DataFrame, keys: list[str], side_by_side: bool, digits
     if namers.get("slice") and len(entries) > MOST_ROWS:  # no overall figure makes way for a slice
         entries = dict(sorted(entries.items(), key=lambda entry: entry[0][len(keys)] != WHOLE))
     caption = " or ".join(list(titles)[:3]) + (" ..." if len(titles) > 3 else "")
+    caption += ", overall. The table `metrics` has the slices" if is_crowded else ""
     return pivot(caption, [*keys, *namers], entries)
 
 
