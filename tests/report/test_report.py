@@ -164,6 +164,14 @@ def test_a_key_may_have_any_name(key, write, page):
     assert key in shown(text)["sweep"]
 
 
+@pytest.mark.parametrize("key", ["*", "^x.*$"])
+def test_a_key_is_no_pattern(key, write, command):
+    path = write(**stated(200), **{key: ["a", "b"] * 100})
+    status, out, _ = command("run", path, f"data.by='{key}'", "gate.epsilon=0.9", "-o", "out")
+    assert (status, f"key_{key}" in out) == (0, True)
+    assert command("report", "out", "--format", "json")[0] == 0
+
+
 def test_a_bound_is_drawn_only_where_it_holds():
     rules = "gate.rules=[{metric:ece,max:0.01,slices:'agent=a'},{metric:ece,max:0.5,slices:all}]"
     results = evaluate(FAST, "slices=agent", rules, **log())

@@ -1,6 +1,7 @@
 """Format version 1 of the result tables. docs/results.md says what each column means."""
 
 import functools
+import re
 from collections.abc import Iterable
 
 import pyarrow as pa
@@ -103,14 +104,15 @@ STUDY_TABLES: dict[str, dict[str, pa.DataType]] = {
 }
 ALL_TABLES = TABLES | STUDY_TABLES
 
+_PATTERN = re.compile(r"\*|\^.*\$", re.DOTALL)
 _TAKEN = {*LEADING, *(name for table in ALL_TABLES.values() for name in table)}
 
 
 def key_names(wanted: Iterable[str]) -> list[str]:
-    """Names for key columns, with key_ in front of any that is already taken."""
+    """Name key columns, with key_ in front of any that is taken, or a pattern to polars."""
     names: list[str] = []
     for name in wanted:
-        while name in _TAKEN or name in names:
+        while name in _TAKEN or name in names or _PATTERN.fullmatch(name):
             name = f"key_{name}"
         names.append(name)
     return names
