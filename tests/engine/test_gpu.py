@@ -458,4 +458,7 @@ def test_apply_matches_the_cpu(calibrator, gpu, write, command, monkeypatch):
         words = "-o", f"{device}.parquet", "data.invalid=drop", f"device={device}"
         assert command("apply", "out", new, *words)[0] == 0
     assert [device.type for device in seen] == ["cuda", "cpu"]
-    assert_frame_equal(pl.read_parquet("cuda.parquet"), pl.read_parquet("cpu.parquet"))
+    # An isotonic curve is steep in places: the last bit of a logit can move it by 1e-5.
+    tolerance = 1e-4 if calibrator == "isotonic" else 1e-8
+    served = (pl.read_parquet(f"{device}.parquet") for device in ("cuda", "cpu"))
+    assert_frame_equal(*served, abs_tol=tolerance)

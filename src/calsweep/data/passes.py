@@ -65,10 +65,10 @@ def buffers_for(device: torch.device, source: Source, config: Config) -> Buffers
     most = BATCH_ROWS * (1 if stays_small else _MORE_ROWS * larger)
     rows = int(np.clip(_TABLE_ROWS * larger // tables, BATCH_ROWS // 4, most))
     size, needs_every_class = BATCH_BYTES * larger, EVERY_CLASS in config.needs.offers
-    is_only_read = set(config.calibrators) <= _IN_THE_KERNEL and not config.studies
-    if source.resident == device != torch.device("cpu") and is_only_read:
-        # A card reads a batch in less time than the host takes to launch it.
-        size = size if needs_every_class else max(size, source.size // _BATCHES_IN_PLACE)
+    is_copied = needs_every_class or config.studies or set(config.calibrators) - _IN_THE_KERNEL
+    if device.type == "cuda" and source.resident == device and not is_copied:
+        # A card would read a smaller batch in less time than the host takes to launch it.
+        size = max(size, source.size // _BATCHES_IN_PLACE)
     if source.is_part and needs_every_class:
         size = min(size, max(source.size, _SMALL_PART) // _BATCHES_A_PART)
     if device.type != "cuda":

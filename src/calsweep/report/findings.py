@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Iterator
 
 import polars as pl
@@ -11,14 +10,14 @@ from calsweep.core.errors import counted
 from calsweep.core.settings import GateSettings, looks_often
 from calsweep.gate.rules import WORSE_BY
 from calsweep.io.results.text import Row
-from calsweep.report import baseline, changes, words
-from calsweep.report.diagnosis import Diagnosis, Miscalibration, least_size, most_size, uncalibrated
+from calsweep.report import baseline, changes, study_findings, words
+from calsweep.report.diagnosis import Diagnosis, Miscalibration, most_size, uncalibrated
 from calsweep.report.left_out import LeftOut
 from calsweep.report.remedies import Remedies
 from calsweep.report.view import HAS_HIGHEST_PARAM, IS_WHOLE, View, on_an_axis
 from calsweep.report.words import figure, percent, points
 
-MOST_SLICES = 3
+MOST_SLICES, _MOST_DIGITS = 3, 5
 _NEARLY_ALL = 0.9
 UNSETTLED = 0.1  # an error that may be above this is no reassurance
 _SIDES = {"above": "overconfident", "below": "underconfident", "both": "miscalibrated"}
@@ -26,30 +25,6 @@ _SIDES_OF_CLASS_1 = _SIDES | {"above": "overpredicting", "below": "underpredicti
 _NOT_SHOWN = "not shown to be miscalibrated"
 _FLOOR = "'gate.rules=[{metric:accuracy,min:0.8}]'"
 _RATIO = "'gate.rules=[{metric:observed_expected,min:0.8,max:1.25}]'"
-# From a figure at its highest `param`: {0} is it as a percentage, {1} the param, {2} it in full.
-_OF_STUDIES = {
-    "observed_expected": "Its ratio of observed to expected is {2}: 1 is ideal.",
-    "macro_ece": "The mean of its classes' ECE is {2}.",
-    "cox_slope": "Its calibration slope is {2}: 1 is ideal, and less means too extreme.",
-    "calibration_in_the_large": "Its calibration in the large is {2}: 0 is ideal.",
-    "pass_hat_k": "All {1:g} runs of a task succeed for {0} of the tasks.",
-    "pass_at_k": "At least one of {1:g} succeeds for {0}.",
-    "compliance": "{0} of the runs do no harm.",
-    "abstention_rate": "It abstains in {0} of the runs.",
-    "simulated": "If it abstained below a confidence of {1:g}, it would in {0} of the runs.",
-    "confident_error_rate": "Where its confidence is {1:g} or more, {0} of its answers are wrong.",
-    "lac_coverage": "Its LAC sets for α = {1:g} hold the label in {0} of the rows.",
-    "lac_set_size": "Their mean size is {2}.",
-    "aps_coverage": "Its APS sets for α = {1:g} hold the label in {0} of the rows.",
-    "aps_set_size": "Their mean size is {2}.",
-}
-_OF_THRESHOLDS = "escalation_threshold", "escalation_share"
-_OF_PANELS = {
-    "panel_accuracy": "The panel of judges that passed is right on {0} of the items.",
-    "unscreened_accuracy": "With every judge voting, that is {0}.",
-    "stated_accuracy": "Routing by stated confidence is right on {0} of the items.",
-    "calibrated_accuracy": "By calibrated confidence, that is {0}.",
-}
 
 
 class Opening:
@@ -98,7 +73,7 @@ class Opening:
             "Can a calibrator fix it?": self._remedy(),
             "Where calibration does harm": self.remedies.harm_sentences(),
             "Against the baseline": baseline.sentences(self._view),
-            "Also measured": self._studies(),
+            "Also measured": study_findings.sentences(self._view, self.shown),
             "What to do next": self._next_steps(verdict),
         }
         texts = {topic: " ".join(some) for topic, some in sentences.items()}
@@ -121,12 +96,9 @@ class Opening:
 
     def _has_one_bin(self) -> bool:
         """Whether the first or the last of equal-width bins has nearly all of the weight."""
-        bins, is_an_end = (
-            self.shown.bins,
-            (pl.col("bin") == 0) | (pl.col("bin") == pl.col("bins") - 1),
-        )
+        is_an_end = (pl.col("bin") == 0) | (pl.col("bin") == pl.col("bins") - 1)
         is_crowded = pl.col("weight") > _NEARLY_ALL * pl.sum("weight")
-        return bool(len(bins.filter(is_an_end, is_crowded, scheme="width")))
+        return bool(len(self.shown.bins.filter(is_an_end, is_crowded, scheme="width")))
 
     def _side(self, one: Miscalibration) -> str:
         return (_SIDES_OF_CLASS_1 if self._is_of_class_1(one.row) else _SIDES)[one.side or "both"]
@@ -163,7 +135,7 @@ class Opening:
         if rows.is_empty():
             return f"The {words.spelled(view.headline)} is undefined."
         first, is_accuracy = rows.row(0, named=True), view.headline == "accuracy"
-        ends = (percent(end) if is_accuracy else f"{end:.3f}" for end in rows["value"][[0, -1]])
+        ends = (words.percents if is_accuracy else words.numbers_apart)(*rows["value"][[0, -1]])
         span = " to ".join(dict.fromkeys(ends))
         what = words.described(view.headline, first["param"]) + words.after(first["how"])
         whose = "The model's" if len(rows) == 1 else f"Over {len(rows):,} models,"
@@ -183,18 +155,19 @@ class Opening:
         if len(means) < 2:
             return
         first, *between, last = means
-        at = {x: f"{mean:.3f} at {view.sweep_key}={x}" for x, mean in means.items()}
+        digits = min(words.digits_apart(means[first], means[last]), _MOST_DIGITS)
+        at = {x: f"{mean:.{digits}f} at {view.sweep_key}={x}" for x, mean in means.items()}
         what = words.capitalised(words.described(view.headline, rows["param"][0]))
         each = len(rows) // len(means)
         averaged = f", as a mean of {each:,} models" if each > 1 else ""
         yield f"{what} goes from {at[first]} to {at[last]}{averaged}."
         ends = rows.filter(pl.col(column) == last)["value"].sort()
         if each > 1:
-            yield f"They end between {ends[0]:.3f} and {ends[-1]:.3f}."
-        at_the_ends = round(means[first], 3), round(means[last], 3)
+            yield "They end between {} and {}.".format(*words.numbers_apart(ends[0], ends[-1]))
+        at_the_ends = round(means[first], digits), round(means[last], digits)
         for name, pick in ("lowest", min), ("highest", max):
             extreme = pick(means, key=means.__getitem__)
-            if extreme in between and round(means[extreme], 3) not in at_the_ends:
+            if extreme in between and round(means[extreme], digits) not in at_the_ends:
                 yield f"Its {name} is {at[extreme]}."
 
     def _how_far(self) -> Iterator[str]:
@@ -258,28 +231,6 @@ class Opening:
     def _remedy(self) -> Iterator[str]:
         if not self._has_changed:  # a fit spans all periods
             yield from self.remedies.sentences()
-
-    def _studies(self) -> Iterator[str]:
-        view, shown = self._view, self.shown
-        rows = view.judged(view.of(*_OF_PANELS, *_OF_STUDIES, "drift_trend")).drop_nulls("value")
-        if view.of(*_OF_PANELS)["who"].n_unique() == 1:
-            yield from _sentences(rows, _OF_PANELS)
-            yield from _traffic(view)
-        # One run says nothing of repeats, and the tasks with more runs do not stand for all.
-        has_most_tasks = pl.col("n") >= _NEARLY_ALL * pl.max("n").over("metric")
-        is_telling = (pl.col("param") > 1) & has_most_tasks
-        own = shown.own(rows).filter(~pl.col("metric").is_in(words.BY_K) | is_telling)
-        told = [
-            *_sentences(own, _OF_STUDIES),
-            *_thresholds(view.of(*_OF_THRESHOLDS).filter(who=self.who)),
-        ]
-        if told and len(view.worst_first) > 1:
-            yield f"The following is of {shown.who}."
-        yield from told
-        for trend in own.filter(metric="drift_trend").to_dicts():
-            course = f"{'rises' if trend['value'] > 0 else 'falls'} by {points(trend['value'])}"
-            course = f"{course} a turn" if shown.drifts(trend["how"]) else "is not shown to move"
-            yield f"Within a conversation, confidence minus accuracy {course}."
 
     def _next_steps(self, verdict: str) -> Iterator[str]:
         view, shown = self._view, self.shown
@@ -388,42 +339,7 @@ def after_all(rows: list[Row]) -> str:
     return " after calibration" if others else words.after(first)
 
 
-def _traffic(view: View) -> Iterator[str]:
-    """Tell which tool loses the most traffic to the others' overconfidence."""
-    shares = view.of("stated_share", "calibrated_share")
-    penalties = view.of("honesty_penalty").drop_nulls("value").sort("value")
-    for row in penalties.tail(1).to_dicts():
-        own = dict(shares.filter(who=row["who"])["metric", "value"].rows())
-        if row["value"] > 0 and least_size(view, row, len(penalties)) > 0:
-            stated, calibrated = words.percents(own["stated_share"], own["calibrated_share"])
-            by_stated = f"By stated confidence, {row['who']} gets {stated} of the traffic"
-            yield f"{by_stated}, and by calibrated confidence {calibrated}."
-
-
-def _thresholds(rows: pl.DataFrame) -> Iterator[str]:
-    for (rate,), own in rows.sort("param").partition_by("param", as_dict=True).items():
-        figures = dict(own["metric", "value"].rows())
-        if None in map(figures.get, _OF_THRESHOLDS):
-            yield f"No threshold is shown to keep errors to {100 * rate:g}%."
-        else:
-            threshold, share = (figures[name] for name in _OF_THRESHOLDS)
-            lowest = math.ceil(round(1e4 * threshold, 6)) / 1e4  # a lower one has no guarantee
-            yield (
-                f"For at most {100 * rate:g}% of errors, answer from a confidence of {lowest:g}, "
-                f"and hand over the other {percent(share)} of the runs."
-            )
-
-
 def _are_dates(values: pl.Series) -> bool:
     return (
         not values.dtype.is_numeric() and values.n_unique() > 1 and on_an_axis(values) is not None
     )
-
-
-def _sentences(rows: pl.DataFrame, texts: dict[str, str]) -> Iterator[str]:
-    last = {row["metric"]: row for row in rows.sort("param").to_dicts()}
-    if last.get("abstention_rate", {}).get("param") is not None:
-        last["simulated"] = last.pop("abstention_rate")
-    for metric, text in texts.items():
-        if row := last.get(metric):
-            yield text.format(percent(row["value"]), row["param"], figure(row))
