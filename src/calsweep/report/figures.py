@@ -78,6 +78,8 @@ def metrics_table(view: View, told: list[str]) -> TextTable:
     is_told = pl.col("metric").is_in([*told, *_TOLD_ELSEWHERE])
     figures = view.judged(view.of()).filter(~is_told, ~text.IS_DETAIL)
     distinct = figures.unique(["metric", "param"], keep="first", maintain_order=True)
+    first_place = pl.int_range(pl.len()).alias("place")
+    distinct = distinct.with_columns(first_place).sort(pl.min("place").over("metric"), "param")
     names = {
         (metric, param): words.capitalised(words.described(metric, param) + words.after(how))
         for metric, param, how in thinned(distinct).select("metric", "param", "how").rows()
